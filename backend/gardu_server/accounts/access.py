@@ -1,0 +1,92 @@
+"""Who is calling, what their role allows, and the one place that scopes a query to a tenant."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+from sqlalchemy import Select, select
+
+from gardu_server.accounts.models import Org
+from gardu_server.core.errors import Forbidden, NotFound
+from gardu_server.core.platform import Tx
+from gardu_server.core.tables import Table
+
+ADMIN = "admin"
+_Owned = TypeVar("_Owned", bound=Table)
+
+
+class May(Enum):
+    SEE_ACCOUNT = "see the wallet, usage, quota and members"
+    SEE_JOBS = "see jobs"
+    RUN_JOBS = "run or cancel jobs"
+    SEE_AUDIT_LOG = "see the audit log"
+    MANAGE = "manage members and projects, or others' keys and jobs"
+
+
+_GRANTS: dict[str, set[May]] = {
+    "owner": set(May),
+    "member": {May.SEE_ACCOUNT, May.SEE_JOBS, May.RUN_JOBS},
+    "billing": {May.SEE_ACCOUNT, May.SEE_AUDIT_LOG},
+    "viewer": {May.SEE_ACCOUNT, May.SEE_JOBS},
+}
+
+
+@dataclass(frozen=True)
+class Caller:
+    actor: str  # The key's id, as the audit log names it.
+    role: str
+    org_id: str | None = None
+    member_id: str | None = None
+
+    def may(self, action: May) -> bool:
+        return action in _GRANTS.get(self.role, ())
+
+    def require(self, action: May) -> str:
+        """Return the caller's organisation, if their role allows the action in it."""
+        if self.org_id is None:
+            raise Forbidden(
+                f"An admin key has no organisation. Use a member's key to {action.value}."
+            )
+        if not self.may(action):
+            raise Forbidden(f"The role '{self.role}' may not {action.value}. Ask an owner.")
+        return self.org_id
+
+    def require_admin(self) -> None:
+        if self.role != ADMIN:
+            raise Forbidden("Only a platform admin may do this. Use an admin key.")
+
+
+# Whoever can open the database directly, as `gardu up` and `gardu admin bootstrap` do.
+SYSTEM = Caller("system", ADMIN)
+
+
+def scoped(table: type[_Owned], org_id: str) -> Select[_Owned]:
+    return select(table).filter_by(org_id=org_id)
+
+
+def get_scoped(tx: Tx, table: type[_Owned], org_id: str, noun: str, **key: Any) -> _Owned:
+    """Another organisation's object is not found, exactly like one that does not exist."""
+    found = tx.scalar(scoped(table, org_id).filter_by(**key))
+    if found is None:
+        raise NotFound(noun)
+    return found
+
+
+def lock_org(tx: Tx, org_id: str) -> None:
+    """Take the lock that guards all of an organisation's jobs, money, quota and members.
+
+    A transaction takes one such lock, before it reads what it will change. So limits are exact
+    and nothing deadlocks. SQLite has no row locks and needs none: it has one writer at a time.
+    """
+    if org_id in tx.locked_orgs:
+        return
+    if tx.scalar(select(Org.id).filter_by(id=org_id).with_for_update(key_share=True)) is None:
+        raise NotFound("organisation")
+    tx.locked_orgs.add(org_id)
+
+
+def org_for_admin(tx: Tx, caller: Caller, org_id: str) -> str:
+    caller.require_admin()
+    if tx.get(Org, org_id) is None:
+        raise NotFound("organisation")
+    return org_id

@@ -1,0 +1,110 @@
+"""API keys: stored hashed, shown once, revocable."""
+
+from sqlalchemy import select
+
+from gardu import models as answers
+from gardu_server.accounts.access import ADMIN, SYSTEM, Caller, May, get_scoped, lock_org, scoped
+from gardu_server.accounts.models import ApiKey, Member
+from gardu_server.audit import service as audit
+from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
+from gardu_server.core.ids import hash_secret, new_id, new_secret
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+
+_LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None)
+
+
+def authenticate(tx: Tx, secret: str) -> Caller:
+    found = tx.execute(
+        select(ApiKey.id, ApiKey.org_id, ApiKey.member_id, Member.role)
+        .outerjoin(Member, ApiKey.member_id == Member.id)
+        .where(ApiKey.secret_hash == hash_secret(secret), ApiKey.revoked_at.is_(None))
+    ).first()
+    if found is None:
+        raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
+    return Caller(found.id, found.role if found.org_id else ADMIN, found.org_id, found.member_id)
+
+
+def issue(tx: Tx, caller: Caller, name: str, member: Member | None) -> answers.NewApiKey:
+    secret = new_secret("gardu")
+    key = ApiKey(
+        id=new_id("key"),
+        org_id=member and member.org_id,
+        member_id=member and member.id,
+        name=name,
+        prefix=secret[:12],
+        secret_hash=hash_secret(secret),
+        created_at=tx.now,
+    )
+    tx.add(key)
+    audit.record(
+        tx, caller.actor, "key.created", key.org_id, key.id, name=name, member_id=key.member_id
+    )
+    return answers.NewApiKey(**dict(answers.ApiKey.model_validate(key)), api_key=secret)
+
+
+def create(tx: Tx, caller: Caller, name: str, member_id: str | None) -> answers.NewApiKey:
+    member_id = member_id or caller.member_id
+    org_id = caller.require(May.SEE_ACCOUNT if member_id == caller.member_id else May.MANAGE)
+    lock_org(tx, org_id)
+    member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
+    return issue(tx, caller, name, member)
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
+    query = scoped(ApiKey, caller.require(May.SEE_ACCOUNT))
+    if not caller.may(May.MANAGE):
+        query = query.filter_by(member_id=caller.member_id)
+    return page_of(tx, query, ApiKey.id, window)
+
+
+def revoke(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
+    org_id = caller.require(May.SEE_ACCOUNT)
+    lock_org(tx, org_id)
+    key = get_scoped(tx, ApiKey, org_id, "key", id=key_id)
+    if key.member_id != caller.member_id:
+        caller.require(May.MANAGE)
+    return _revoke(tx, caller, key)
+
+
+def revoke_all_of(tx: Tx, caller: Caller, member: Member) -> None:
+    for key in tx.scalars(scoped(ApiKey, member.org_id).filter_by(member_id=member.id)).all():
+        _revoke(tx, caller, key)
+
+
+def bootstrap(tx: Tx, *, force: bool = False) -> answers.NewApiKey:
+    """Make the first platform admin."""
+    if not force and tx.scalar(_LIVE_ADMIN_KEYS.limit(1)):
+        raise Conflict(
+            "A platform admin exists already. Make more with 'gardu admin key create', "
+            "or pass --force if every admin key is lost."
+        )
+    return issue(tx, SYSTEM, "bootstrap", None)
+
+
+def create_admin(tx: Tx, caller: Caller, name: str) -> answers.NewApiKey:
+    caller.require_admin()
+    return issue(tx, caller, name, None)
+
+
+def list_admins(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
+    caller.require_admin()
+    return page_of(tx, select(ApiKey).filter_by(org_id=None), ApiKey.id, window)
+
+
+def revoke_any(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
+    caller.require_admin()
+    admin_keys = tx.scalars(_LIVE_ADMIN_KEYS.order_by(ApiKey.id).with_for_update()).all()
+    key = tx.get(ApiKey, key_id)
+    if key is None:
+        raise NotFound("key")
+    if list(admin_keys) == [key]:
+        raise Conflict("This is the last admin key. Make another before you revoke it.")
+    return _revoke(tx, caller, key)
+
+
+def _revoke(tx: Tx, caller: Caller, key: ApiKey) -> ApiKey:
+    if key.revoked_at is None:
+        key.revoked_at = tx.now
+        audit.record(tx, caller.actor, "key.revoked", key.org_id, key.id, name=key.name)
+    return key

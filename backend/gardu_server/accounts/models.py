@@ -1,0 +1,51 @@
+from datetime import datetime
+
+from sqlalchemy import ForeignKey, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column
+
+from gardu_server.core.tables import Key, Table
+
+
+class Org(Table):
+    __tablename__ = "orgs"
+
+    id: Mapped[Key]
+    name: Mapped[str]
+    created_at: Mapped[datetime]
+
+
+class Project(Table):
+    __tablename__ = "projects"
+    __table_args__ = (UniqueConstraint("org_id", "name"),)
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    name: Mapped[str]
+    created_at: Mapped[datetime]
+
+
+class Member(Table):
+    __tablename__ = "members"
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    name: Mapped[str]
+    email: Mapped[str | None]
+    role: Mapped[str]
+    created_at: Mapped[datetime]
+    removed_at: Mapped[datetime | None]
+
+
+class ApiKey(Table):
+    """A member's key, or, with no organisation, a platform admin's."""
+
+    __tablename__ = "api_keys"
+
+    id: Mapped[Key]
+    org_id: Mapped[str | None] = mapped_column(ForeignKey("orgs.id"), index=True)
+    member_id: Mapped[str | None] = mapped_column(ForeignKey("members.id"))
+    name: Mapped[str]
+    prefix: Mapped[str]
+    secret_hash: Mapped[str] = mapped_column(unique=True)
+    created_at: Mapped[datetime]
+    revoked_at: Mapped[datetime | None]

@@ -1,0 +1,125 @@
+"""Organisations, their members and their projects."""
+
+from sqlalchemy import Select, select
+
+from gardu import models as answers
+from gardu_server.accounts import keys
+from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, org_for_admin, scoped
+from gardu_server.accounts.models import Member, Org, Project
+from gardu_server.audit import service as audit
+from gardu_server.core.errors import Conflict, Invalid
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+
+
+def identify(tx: Tx, caller: Caller) -> answers.Identity:
+    org = tx.get(Org, caller.org_id) if caller.org_id else None
+    return answers.Identity.model_validate(
+        {**vars(caller), "key_id": caller.actor, "org_name": org and org.name}
+    )
+
+
+def create_org(tx: Tx, caller: Caller, name: str, owner_email: str | None = None) -> answers.NewOrg:
+    caller.require_admin()
+    org = Org(id=new_id("org"), name=name, created_at=tx.now)
+    tx.add(org)
+    tx.flush()
+    tx.add(Project(id=new_id("prj"), org_id=org.id, name="default", created_at=tx.now))
+    audit.record(tx, caller.actor, "org.created", org.id, org.id, name=name)
+    owner = _add_member(tx, caller, org.id, "Owner", "owner", owner_email)
+    key = keys.issue(tx, caller, "first key", owner)
+    return answers.NewOrg(id=org.id, name=name, created_at=org.created_at, api_key=key.api_key)
+
+
+def list_orgs(tx: Tx, caller: Caller, window: Window) -> Rows[Org]:
+    caller.require_admin()
+    return page_of(tx, select(Org), Org.id, window)
+
+
+def create_owner_key(tx: Tx, caller: Caller, org_id: str, name: str) -> answers.NewApiKey:
+    lock_org(tx, org_for_admin(tx, caller, org_id))
+    owner = tx.scalars(_members(org_id).filter_by(role="owner").order_by(Member.id).limit(1)).one()
+    return keys.issue(tx, caller, name, owner)
+
+
+def list_members(tx: Tx, caller: Caller, window: Window) -> Rows[Member]:
+    return page_of(tx, _members(caller.require(May.SEE_ACCOUNT)), Member.id, window)
+
+
+def add_member(tx: Tx, caller: Caller, name: str, role: str, email: str | None) -> Member:
+    org_id = caller.require(May.MANAGE)
+    lock_org(tx, org_id)
+    if email and tx.scalar(_members(org_id).filter_by(email=email)):
+        raise Conflict(f"email: {email} is a member already. Change their role instead.")
+    return _add_member(tx, caller, org_id, name, role, email)
+
+
+def set_role(tx: Tx, caller: Caller, member_id: str, role: str) -> Member:
+    member = _member_to_change(tx, caller, member_id, stays_owner=role == "owner")
+    if member.role != role:
+        audit.record(
+            tx,
+            caller.actor,
+            "member.role_changed",
+            member.org_id,
+            member.id,
+            before=member.role,
+            after=role,
+        )
+        member.role = role
+    return member
+
+
+def remove_member(tx: Tx, caller: Caller, member_id: str) -> Member:
+    member = _member_to_change(tx, caller, member_id, stays_owner=False)
+    member.removed_at = tx.now
+    audit.record(tx, caller.actor, "member.removed", member.org_id, member.id, role=member.role)
+    keys.revoke_all_of(tx, caller, member)
+    return member
+
+
+def list_projects(tx: Tx, caller: Caller, window: Window) -> Rows[Project]:
+    return page_of(tx, scoped(Project, caller.require(May.SEE_ACCOUNT)), Project.id, window)
+
+
+def create_project(tx: Tx, caller: Caller, name: str) -> Project:
+    org_id = caller.require(May.MANAGE)
+    project_id = new_id("prj")
+    if not tx.insert_if_absent(Project, id=project_id, org_id=org_id, name=name, created_at=tx.now):
+        raise Conflict(f"name: there is a project '{name}' already.")
+    return tx.get_one(Project, project_id)
+
+
+def project_name(tx: Tx, org_id: str, name_or_id: str) -> str:
+    named = (Project.name == name_or_id) | (Project.id == name_or_id)
+    project = tx.scalar(scoped(Project, org_id).where(named))
+    if project is None:
+        raise Invalid("project", f"there is no project '{name_or_id}'; an owner can create it")
+    return project.name
+
+
+def _members(org_id: str) -> Select[Member]:
+    return scoped(Member, org_id).filter_by(removed_at=None)
+
+
+def _add_member(
+    tx: Tx, caller: Caller, org_id: str, name: str, role: str, email: str | None
+) -> Member:
+    member = Member(
+        id=new_id("mem"), org_id=org_id, name=name, role=role, email=email, created_at=tx.now
+    )
+    tx.add(member)
+    tx.flush()
+    audit.record(tx, caller.actor, "member.added", org_id, member.id, role=role)
+    return member
+
+
+def _member_to_change(tx: Tx, caller: Caller, member_id: str, *, stays_owner: bool) -> Member:
+    org_id = caller.require(May.MANAGE)
+    lock_org(tx, org_id)
+    member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
+    other_owners = _members(org_id).where(Member.role == "owner", Member.id != member.id)
+    if not stays_owner and tx.scalar(other_owners.limit(1)) is None:
+        raise Conflict("This is the last owner. Make another member an owner first.")
+    return member

@@ -1,0 +1,1 @@
+"""What every route shares, and the app that joins them."""

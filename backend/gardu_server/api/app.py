@@ -1,0 +1,71 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from anyio import CapacityLimiter
+from fastapi import FastAPI
+from sqlalchemy import select
+
+from gardu_server.accounts import routes as accounts
+from gardu_server.api import problems
+from gardu_server.audit import routes as audit
+from gardu_server.billing import routes as billing
+from gardu_server.core.platform import Platform
+from gardu_server.fleet import routes as fleet
+from gardu_server.gateway import routes as gateway
+from gardu_server.gateway.watchdog import Watchdog
+from gardu_server.jobs import routes as jobs
+from gardu_server.metering import routes as metering
+from gardu_server.quotas import routes as quotas
+from gardu_server.storage import routes as storage
+
+_GATEWAY_THREADS = 8
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["schemas"] |= problems.problem_schemas()
+        return document
+
+
+def create_app(platform: Platform) -> FastAPI:
+    watchdog = Watchdog(platform)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.gateway_threads = CapacityLimiter(_GATEWAY_THREADS)
+        with watchdog.running():
+            yield
+
+    app = _App(
+        title="Gardu",
+        summary="GPU jobs, billed by the second in Rupiah.",
+        version=version("gardu"),
+        lifespan=lifespan,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.platform, app.state.watchdog = platform, watchdog
+    problems.install(app)
+    for feature in (jobs, storage, billing, metering, quotas, accounts, audit, gateway):
+        app.include_router(feature.router)
+    for feature in (accounts, billing, quotas, fleet, metering, audit):
+        app.include_router(feature.admin)
+
+    @app.get("/healthz", tags=["health"])
+    async def check_health() -> dict[str, str]:
+        """The process is up."""
+        return {"status": "ok"}
+
+    @app.get("/readyz", tags=["health"], responses=problems.PROBLEM_RESPONSES)
+    def check_readiness() -> dict[str, str]:
+        """The database answers. Redis is not asked: without it Gardu is slower, but right."""
+        with platform.read() as tx:
+            tx.execute(select(1))
+        return {"status": "ok"}
+
+    return app

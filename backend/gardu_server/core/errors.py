@@ -1,0 +1,53 @@
+"""Refusals that a caller can act on. The API turns each into an RFC 9457 problem."""
+
+from gardu.errors import ApiError
+
+
+class Refusal(ApiError):
+    STATUS: int
+    CODE: str
+
+    def __init__(self, detail: str, *, code: str | None = None) -> None:
+        super().__init__(self.STATUS, code or self.CODE, detail)
+
+
+class Unauthenticated(Refusal):
+    STATUS, CODE = 401, "unauthenticated"
+
+
+class InsufficientFunds(Refusal):
+    STATUS, CODE = 402, "insufficient_funds"
+
+
+class Forbidden(Refusal):
+    STATUS, CODE = 403, "forbidden"
+
+
+class QuotaExceeded(Refusal):
+    STATUS, CODE = 403, "quota_exceeded"
+
+
+class NotFound(Refusal):
+    STATUS, CODE = 404, "not_found"
+
+    def __init__(self, noun: str) -> None:
+        super().__init__(
+            f"No such {noun}. Check the id, and that your key is for its organisation."
+        )
+
+
+class Conflict(Refusal):
+    STATUS, CODE = 409, "conflict"
+
+
+class TooLarge(Refusal):
+    STATUS, CODE = 413, "too_large"
+
+
+class Invalid(Refusal):
+    STATUS, CODE = 422, "invalid"
+
+    def __init__(self, field: str, message: str, *, code: str | None = None) -> None:
+        super().__init__(f"{field}: {message}", code=code)
+        self.field = field
+        self.message = message

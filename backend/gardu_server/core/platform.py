@@ -1,0 +1,75 @@
+"""The handle that every service gets: settings, the clock and transactions."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Engine, Executable
+from sqlalchemy.orm import Session
+
+from gardu_server.core.bus import Bus, RedisBus
+from gardu_server.core.engines import open_engines
+from gardu_server.core.settings import Settings
+from gardu_server.core.tables import Table
+
+Clock = Callable[[], datetime]
+
+
+class Tx(Session):
+    """One transaction. What it wakes or sends happens only after it has committed."""
+
+    def __init__(self, platform: "Platform", engine: Engine) -> None:
+        super().__init__(engine, expire_on_commit=False)
+        self.platform = platform
+        self.settings = platform.settings
+        self.locked_orgs: set[str] = set()
+        self.topics: set[str] = set()
+        self.tasks: list[tuple[str, str]] = []
+
+    @property
+    def now(self) -> datetime:
+        return self.platform.clock()
+
+    def wake(self, *topics: str) -> None:
+        self.topics.update(topics)
+
+    def change(self, statement: Executable) -> int:
+        """Run an UPDATE, INSERT or DELETE, and return how many rows it touched."""
+        self.flush()
+        options = {"preserve_rowcount": True}
+        return self.connection().execute(statement, execution_options=options).rowcount
+
+    def insert_if_absent(self, table: type[Table], **values: Any) -> bool:
+        """The unique index settles a race; reading first would not."""
+        return self.change(self.platform.engines.insert_if_absent(table).values(values)) == 1
+
+
+class Platform:
+    def __init__(self, settings: Settings, clock: Clock = lambda: datetime.now(UTC)) -> None:
+        self.settings = settings
+        self.clock = clock
+        self.engines = open_engines(settings)
+        self.bus = RedisBus(settings.redis_url) if settings.redis_url else Bus()
+        # Set in a process that has Celery. Elsewhere, tasks wait in the outbox for the reconciler.
+        self.send_task: Callable[[str, str], None] | None = None
+
+    @contextmanager
+    def read(self) -> Iterator[Tx]:
+        with Tx(self, self.engines.reader) as tx:
+            yield tx
+
+    @contextmanager
+    def write(self) -> Iterator[Tx]:
+        with self.engines.write_turn, Tx(self, self.engines.writer) as tx:
+            yield tx
+            tx.commit()
+        if self.send_task:
+            for task, subject_id in tx.tasks:
+                self.send_task(task, subject_id)
+        if tx.topics:
+            self.bus.publish(tx.topics)
+
+    def close(self) -> None:
+        self.bus.close()
+        self.engines.writer.dispose()

@@ -1,0 +1,69 @@
+"""Server settings. Each is a `GARDU_*` environment variable; docs/operating.md lists them."""
+
+from pathlib import Path
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from gardu.errors import InputError
+from gardu.fields import Seconds, Slug, explain
+
+_Period = Annotated[Seconds, Field(ge=1)]
+_Size = Annotated[int, Field(ge=1)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="GARDU_", env_ignore_empty=True, frozen=True)
+
+    data_dir: Path = Path(".gardu")
+    database_url: str | None = Field(None, repr=False)
+    redis_url: str | None = Field(None, repr=False)
+    log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
+    time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
+    region: Slug = "default"
+
+    hold_seconds: _Period = 600
+    meter_interval_seconds: _Period = 60
+    max_grace_seconds: Seconds = 120
+    node_dead_seconds: float = Field(15, ge=1, le=86400)
+    join_token_seconds: _Period = 3600
+    queue_timeout_seconds: _Period = 35 * 86400
+    start_timeout_seconds: _Period = 1800
+    collect_timeout_seconds: _Period = 3600
+    max_restarts: int = Field(5, ge=0)
+
+    max_body_bytes: _Size = 2**20
+    max_upload_bytes: _Size = 2 * 2**30
+    max_unpacked_bytes: _Size = 8 * 2**30
+    max_log_bytes: _Size = 128 * 2**20
+    max_output_bytes: _Size = 20 * 2**30
+    max_output_files: _Size = 10_000
+
+    @field_validator("database_url")
+    @classmethod
+    def _use_psycopg(cls, url: str | None) -> str | None:
+        scheme, _, rest = (url or "").partition("://")
+        if url is None or scheme == "sqlite":
+            return url
+        if scheme not in ("postgres", "postgresql", "postgresql+psycopg"):
+            raise ValueError("must start with postgresql:// or sqlite:///")
+        return f"postgresql+psycopg://{rest}"
+
+    @field_validator("redis_url")
+    @classmethod
+    def _is_redis(cls, url: str | None) -> str | None:
+        if url is not None and not url.startswith(("redis://", "rediss://")):
+            raise ValueError("must start with redis:// or rediss://")
+        return url
+
+
+def load_settings(**flags: Any) -> Settings:
+    """Read the environment; a flag that is not None wins over it."""
+    try:
+        return Settings(**{name: value for name, value in flags.items() if value is not None})
+    except ValidationError as error:
+        problems = map(explain, error.errors())
+        lines = (f"GARDU_{path[0].upper()}: {message}" for path, message in problems)
+        raise InputError("\n".join(lines)) from None

@@ -1,0 +1,1 @@
+"""Pools, nodes and the GPUs that attempts have claimed."""

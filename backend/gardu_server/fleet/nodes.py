@@ -1,0 +1,149 @@
+"""Which nodes there are, whether they are alive, and which of their GPUs are free."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import NamedTuple
+
+from sqlalchemy import delete, func, select, update
+
+from gardu import models as answers
+from gardu.protocol import Hello
+from gardu_server.accounts.access import Caller
+from gardu_server.core import bus
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.fleet.models import Claim, Node
+
+
+class NodeState(StrEnum):
+    PROVISIONING = "provisioning"
+    READY = "ready"
+    LOST = "lost"
+    REMOVED = "removed"
+
+
+class Shape(NamedTuple):
+    """So many nodes of one kind."""
+
+    gpu_type: str
+    region: str
+    gpus: int
+    nodes: int
+
+
+class Capacity(NamedTuple):
+    node_id: str
+    name: str
+    address: str
+    gpu_type: str
+    region: str
+    free_devices: tuple[int, ...]
+
+
+def shapes(tx: Tx) -> list[Shape]:
+    """What the fleet could ever hold: a node that is lost or still booting counts."""
+    kind = (Node.gpu_type, Node.region, Node.gpus)
+    query = select(*kind, func.count()).where(Node.state != NodeState.REMOVED).group_by(*kind)
+    return [Shape._make(row) for row in tx.execute(query) if row.gpu_type]
+
+
+def capacity(tx: Tx, node_ids: Collection[str] | None = None) -> list[Capacity]:
+    """The nodes that can take work now."""
+    claims = select(Claim.node_id, Claim.device)
+    usable = select(Node.id, Node.name, Node.address, Node.gpu_type, Node.region, Node.gpus).where(
+        Node.state == NodeState.READY, Node.connection_id.is_not(None)
+    )
+    if node_ids is not None:
+        claims, usable = (
+            claims.where(Claim.node_id.in_(node_ids)),
+            usable.where(Node.id.in_(node_ids)),
+        )
+    taken = defaultdict(set)
+    for node_id, device in tx.execute(claims):
+        taken[node_id].add(device)
+    return [
+        Capacity._make((*node[:5], tuple(d for d in range(node.gpus) if d not in taken[node.id])))
+        for node in tx.execute(usable.order_by(Node.name))
+    ]
+
+
+def claim(tx: Tx, attempt_id: str, node_id: str, devices: Sequence[int]) -> None:
+    tx.add_all(Claim(node_id=node_id, device=device, attempt_id=attempt_id) for device in devices)
+
+
+def release(tx: Tx, attempt_id: str) -> None:
+    tx.change(delete(Claim).filter_by(attempt_id=attempt_id))
+    tx.wake(bus.SCHEDULER)
+
+
+def connect(tx: Tx, node_id: str, hello: Hello) -> str:
+    """Record a new connection, which replaces any earlier one, and return its id."""
+    connection_id = new_id("con")
+    tx.change(
+        update(Node)
+        .where(Node.id == node_id, Node.state != NodeState.REMOVED)
+        .values(
+            hello.model_dump(exclude={"type"})
+            | {"state": NodeState.READY, "connection_id": connection_id, "last_heard_at": tx.now}
+        )
+    )
+    tx.wake(bus.SCHEDULER, bus.node_topic(node_id))
+    return connection_id
+
+
+def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
+    tx.change(
+        update(Node).filter_by(id=node_id, connection_id=connection_id).values(connection_id=None)
+    )
+
+
+def is_replaced(tx: Tx, node_id: str, connection_id: str) -> bool:
+    """Whether the node has since been given up, or has connected again."""
+    state, current = tx.execute(select(Node.state, Node.connection_id).filter_by(id=node_id)).one()
+    return state != NodeState.READY or current not in (None, connection_id)
+
+
+def note_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:
+    rows = [{"id": node_id, "last_heard_at": at} for node_id, at in sorted(heard_at.items())]
+    tx.execute(update(Node), rows)
+
+
+def heard_since(tx: Tx, moment: datetime) -> set[str]:
+    """The names of the connected nodes that have spoken since then."""
+    query = select(Node.name).where(Node.connection_id.is_not(None), Node.last_heard_at >= moment)
+    return set(tx.scalars(query))
+
+
+def silent_since(tx: Tx, moment: datetime) -> Sequence[str]:
+    query = select(Node.id).where(Node.state == NodeState.READY, Node.last_heard_at < moment)
+    return tx.scalars(query).all()
+
+
+def mark_lost(tx: Tx, node_id: str, silent_since: datetime) -> None:
+    tx.change(
+        update(Node)
+        .where(Node.id == node_id, Node.state == NodeState.READY, Node.last_heard_at < silent_since)
+        .values(state=NodeState.LOST, connection_id=None)
+    )
+    tx.wake(bus.node_topic(node_id))
+
+
+def stranded_attempts(tx: Tx) -> Sequence[tuple[str, str]]:
+    """Each attempt and node where the attempt still has GPUs on a node that is gone."""
+    query = select(Claim.attempt_id, Claim.node_id).join(Node).where(Node.state != NodeState.READY)
+    return [(attempt_id, node_id) for attempt_id, node_id in tx.execute(query.distinct())]
+
+
+def list_nodes(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Node]:
+    caller.require_admin()
+    rows = page_of(tx, select(Node).where(Node.state != NodeState.REMOVED), Node.name, window)
+    counts = select(Claim.node_id, func.count()).group_by(Claim.node_id)
+    in_use = dict(tx.execute(counts).all())
+    views = [
+        answers.Node.model_validate(vars(node) | {"gpus_in_use": in_use.get(node.id, 0)})
+        for node in rows.items
+    ]
+    return Rows(views, rows.next_cursor)

@@ -1,0 +1,24 @@
+from gardu.fields import Input, Slug
+from gardu.models import JoinToken, Node, Page
+from gardu_server.api.idempotency import Once
+from gardu_server.api.routing import Paged, Server, Who, admin_router, page
+from gardu_server.fleet import joining, nodes
+
+admin = admin_router()
+
+
+class JoinTokenIn(Input):
+    region: Slug | None = None
+
+
+@admin.post("/join-tokens", status_code=201)
+def create_join_token(caller: Who, once: Once, body: JoinTokenIn | None = None) -> JoinToken:
+    """A single-use, expiring token, which an agent trades for its own credential."""
+    wanted = body or JoinTokenIn()
+    return once.run(JoinToken, wanted, lambda tx: joining.create_token(tx, caller, wanted.region))
+
+
+@admin.get("/nodes")
+def list_nodes(server: Server, caller: Who, window: Paged) -> Page[Node]:
+    with server.read() as tx:
+        return page(nodes.list_nodes(tx, caller, window), Node)

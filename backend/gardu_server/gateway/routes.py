@@ -1,0 +1,104 @@
+"""The routes that agents use. They are no part of the public API."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, TypeVar
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, WebSocket, WebSocketDisconnect
+from fastapi.requests import HTTPConnection
+from fastapi.responses import FileResponse
+from pydantic import TypeAdapter
+
+from gardu.protocol import AgentMessage, Hello, Join
+from gardu_server.api.bodies import JsonRoute, limited
+from gardu_server.api.routing import Server
+from gardu_server.core import bus
+from gardu_server.core.errors import Unauthenticated
+from gardu_server.core.loop import surviving
+from gardu_server.fleet import joining
+from gardu_server.gateway.link import Link
+from gardu_server.jobs import reports
+from gardu_server.storage import blobs, code, outputs
+
+router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
+
+_MESSAGE = TypeAdapter[AgentMessage](AgentMessage)
+_RESEND_SECONDS = 3
+_HELLO_TIMEOUT_SECONDS = 30
+_Result = TypeVar("_Result")
+
+
+def _authenticate(connection: HTTPConnection, server: Server) -> str:
+    with server.read() as tx:
+        credential = connection.headers.get("Authorization", "").removeprefix("Bearer ")
+        return joining.authenticate(tx, credential)
+
+
+NodeId = Annotated[str, Depends(_authenticate)]
+
+
+@router.post("/join", status_code=204)
+def join(body: Join, server: Server) -> None:
+    with server.write() as tx:
+        joining.join(tx, body)
+
+
+@router.get("/attempts/{attempt_id}/code")
+def download_code(attempt_id: str, server: Server, node_id: NodeId) -> FileResponse:
+    with server.read() as tx:
+        attempt, _ = reports.require_seat(tx, node_id, attempt_id)
+        return FileResponse(code.file_of(tx, attempt.org_id, attempt.job.spec["code"]))
+
+
+@router.put("/attempts/{attempt_id}/output", status_code=204)
+async def upload_output(
+    attempt_id: str, path: str, request: Request, server: Server, node_id: NodeId
+) -> None:
+    def keep(upload: blobs.Upload) -> None:
+        with server.write() as tx:
+            attempt, seat = reports.require_seat(tx, node_id, attempt_id)
+            outputs.add(tx, attempt.org_id, attempt.job_id, seat.node_rank, path, upload)
+
+    body = limited(request, server.settings.max_output_bytes)
+    async with blobs.receive(server.settings, body) as upload:
+        await to_thread.run_sync(keep, upload)
+
+
+@router.websocket("/connect")
+async def connect(socket: WebSocket, server: Server) -> None:
+    async def blocking(work: Callable[[], _Result]) -> _Result:
+        # Threads of their own, so that a flood of API requests cannot silence the fleet.
+        return await to_thread.run_sync(work, limiter=socket.app.state.gateway_threads)
+
+    async def send_desired(link: Link) -> None:
+        with server.bus.waiter(bus.node_topic(link.node_id)) as wait:
+            while desired := await blocking(link.desired):
+                await socket.send_text(desired.model_dump_json())
+                await wait(_RESEND_SECONDS)
+
+    async def receive_reports(link: Link) -> None:
+        # In order, and any failure ends the connection: the agent relies on both.
+        while not isinstance(message := _MESSAGE.validate_json(await socket.receive_text()), Hello):
+            await blocking(partial(link.receive, message))
+
+    with surviving("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
+        try:
+            node_id = await blocking(partial(_authenticate, socket, server))
+        except Unauthenticated:
+            await socket.close()
+            return
+        await socket.accept()
+        async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
+            hello = Hello.model_validate_json(await socket.receive_text())
+        link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
+        halves = [asyncio.create_task(half(link)) for half in (send_desired, receive_reports)]
+        try:
+            await next(asyncio.as_completed(halves))
+        finally:
+            for half in halves:
+                half.cancel()
+            await asyncio.gather(*halves, return_exceptions=True)
+            await blocking(link.close)

@@ -1,0 +1,61 @@
+"""Notices lost nodes and missed deadlines.
+
+It runs in the API, where agents connect, and judges only time through which it was listening.
+So the server's own downtime never makes a healthy node look lost.
+"""
+
+import threading
+from contextlib import AbstractContextManager
+from datetime import datetime, timedelta
+
+from gardu_server.core.loop import running_loop
+from gardu_server.core.platform import Platform
+from gardu_server.fleet import nodes
+from gardu_server.jobs import repairs, states
+
+
+class Watchdog:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        dead_seconds = platform.settings.node_dead_seconds
+        self.heartbeat_seconds = min(1.0, dead_seconds / 5)
+        self._period = timedelta(seconds=self.heartbeat_seconds / 2)
+        # Short of the setting, so that the loss is acted on within it.
+        self._silence = timedelta(seconds=dead_seconds) - 2 * self._period
+        self._heard_at: dict[str, datetime] = {}
+        self._lock = threading.Lock()
+        self._listening_since = platform.clock()
+        self._last_look_at: datetime | None = None
+
+    def running(self) -> AbstractContextManager[None]:
+        return running_loop(self._platform, "watchdog", self.look, self._period.total_seconds())
+
+    def hear(self, node_id: str) -> None:
+        """Note a sign of life. All are written together, in one transaction for each look."""
+        with self._lock:
+            self._heard_at[node_id] = self._platform.clock()
+
+    def look(self) -> None:
+        platform = self._platform
+        # Left unset if this look fails, so that listening starts again when the database is back.
+        last_look_at, self._last_look_at = self._last_look_at, None
+        now = platform.clock()
+        with self._lock:
+            heard_at, self._heard_at = self._heard_at, {}
+        if heard_at:
+            with platform.write() as tx:
+                nodes.note_heard(tx, heard_at)
+        with platform.read() as tx:
+            silent = nodes.silent_since(tx, now - self._silence)
+        if last_look_at is None or platform.clock() - last_look_at > self._silence / 2:
+            self._listening_since = platform.clock()
+        listened = now - self._listening_since
+        for node_id in silent if listened >= self._silence else ():
+            with platform.write() as tx:
+                nodes.mark_lost(tx, node_id, now - self._silence)
+        repairs.leave_lost_nodes(platform)
+        longest_stop_seconds = platform.settings.max_grace_seconds + states.KILL_TIMEOUT_SECONDS
+        repairs.enforce_deadlines(
+            platform, queued_only=listened.total_seconds() < longest_stop_seconds
+        )
+        self._last_look_at = platform.clock()

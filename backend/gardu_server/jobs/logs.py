@@ -1,0 +1,79 @@
+"""A job's log: one byte stream over all nodes and attempts, which only ever grows."""
+
+from sqlalchemy import func, select
+
+from gardu.protocol import LOG_TAIL_BYTES, LogPiece
+from gardu_server.core import bus
+from gardu_server.core.platform import Tx
+from gardu_server.jobs.models import Attempt, LogChunk, LogHead, Seat
+
+_CHUNKS_PER_READ = 32
+
+
+class LogGap(Exception):
+    """A piece is missing. Dropping the connection makes the agent resume at the right place."""
+
+
+def size_bytes(tx: Tx, job_id: str) -> int:
+    return tx.scalar(select(LogHead.size_bytes).filter_by(job_id=job_id)) or 0
+
+
+def received_bytes(tx: Tx, seat: Seat) -> int:
+    return tx.scalar(select(func.max(LogChunk.source_end)).filter_by(source=_source(seat))) or 0
+
+
+def append(tx: Tx, attempt: Attempt, seat: Seat, piece: LogPiece) -> None:
+    """Store each byte of a node's log exactly once, however often it is sent."""
+    head = _lock_head(tx, attempt.job_id)
+    received = received_bytes(tx, seat)
+    if piece.end <= received:
+        return
+    if piece.start != received:
+        raise LogGap(f"{_source(seat)} sent bytes from {piece.start}, not {received}")
+    # The node keeps to the limit itself, but a trusted job can write past it into the file.
+    within_limit = piece.start <= attempt.log_limit_bytes + 4 * LOG_TAIL_BYTES
+    if data := piece.text.encode() if within_limit else b"":
+        _add(tx, head, data, _source(seat), piece.end)
+    else:
+        last = select(LogChunk).filter_by(source=_source(seat), source_end=received)
+        tx.scalars(last).one().source_end = piece.end
+
+
+def note(tx: Tx, job_id: str, text: str) -> None:
+    _add(tx, _lock_head(tx, job_id), f"[gardu] {text}\n".encode())
+
+
+def read(tx: Tx, job_id: str, offset: int) -> bytes:
+    """The next stretch of the log from a byte offset; empty at its end."""
+    query = select(LogChunk.end_offset, LogChunk.data).where(
+        LogChunk.job_id == job_id, LogChunk.end_offset > offset
+    )
+    chunks = tx.execute(query.order_by(LogChunk.end_offset).limit(_CHUNKS_PER_READ)).all()
+    if not chunks:
+        return b""
+    return b"".join(data for _, data in chunks)[offset - chunks[-1].end_offset :]
+
+
+def _source(seat: Seat) -> str:
+    return f"{seat.attempt_id}/{seat.node_rank}"
+
+
+def _lock_head(tx: Tx, job_id: str) -> LogHead:
+    tx.insert_if_absent(LogHead, job_id=job_id, size_bytes=0)
+    return tx.get_one(LogHead, job_id, with_for_update=True)
+
+
+def _add(
+    tx: Tx, head: LogHead, data: bytes, source: str | None = None, source_end: int | None = None
+) -> None:
+    head.size_bytes += len(data)
+    tx.add(
+        LogChunk(
+            job_id=head.job_id,
+            end_offset=head.size_bytes,
+            source=source,
+            source_end=source_end,
+            data=data,
+        )
+    )
+    tx.wake(bus.job_topic(head.job_id))

@@ -1,0 +1,143 @@
+from datetime import datetime
+
+from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column, relationship
+
+from gardu.protocol import Phase
+from gardu_server.core.tables import Json, Key, Table
+from gardu_server.metering.rules import Terms
+
+
+class Job(Table):
+    __tablename__ = "jobs"
+    __table_args__ = (Index(None, "org_id", "id"), Index(None, "state", "org_id", "id"))
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    member_id: Mapped[str] = mapped_column(ForeignKey("members.id"))
+    spec: Mapped[Json]
+    created_at: Mapped[datetime]
+
+    # What the scheduler and the meter need of the spec.
+    gpu_type: Mapped[str]
+    region: Mapped[str | None]
+    nodes: Mapped[int]
+    gpus_per_node: Mapped[int]
+    price_idr_per_gpu_hour: Mapped[int]
+    grace_seconds: Mapped[int]
+    runtime_left_seconds: Mapped[int | None]
+    cost_left_idr: Mapped[int | None]
+
+    state: Mapped[str]
+    reason_code: Mapped[str | None]
+    reason_message: Mapped[str | None]
+    deadline_at: Mapped[datetime | None] = mapped_column(index=True)
+    not_before: Mapped[datetime | None]
+    finished_at: Mapped[datetime | None]
+    cancel_requested: Mapped[bool] = mapped_column(default=False)
+    exit_code: Mapped[int | None]
+    event_count: Mapped[int] = mapped_column(default=0)
+    attempt_count: Mapped[int] = mapped_column(default=0)
+    retry_count: Mapped[int] = mapped_column(default=0)
+    restart_count: Mapped[int] = mapped_column(default=0)
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(
+            self.nodes * self.gpus_per_node,
+            self.price_idr_per_gpu_hour,
+            self.grace_seconds,
+            self.runtime_left_seconds,
+            self.cost_left_idr,
+        )
+
+
+class JobEvent(Table):
+    __tablename__ = "job_events"
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    number: Mapped[int] = mapped_column(primary_key=True)
+    at: Mapped[datetime]
+    state: Mapped[str]
+    code: Mapped[str]
+    message: Mapped[str]
+
+
+class Attempt(Table):
+    """One run of a job on one gang of nodes."""
+
+    __tablename__ = "attempts"
+    __table_args__ = (UniqueConstraint("job_id", "number"),)
+
+    id: Mapped[Key]
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
+    org_id: Mapped[str]
+    number: Mapped[int]
+    master_address: Mapped[str]
+    master_port: Mapped[int | None]
+    log_limit_bytes: Mapped[int]  # For each node.
+
+    launched_at: Mapped[datetime | None]
+    released_at: Mapped[datetime | None]  # When its commands were allowed to start.
+    started_at: Mapped[datetime | None]
+    ended_at: Mapped[datetime | None]
+    closed_at: Mapped[datetime | None]
+
+    # Why it is being stopped, or how it ended.
+    reason_code: Mapped[str | None]
+    reason_message: Mapped[str | None]
+    blame: Mapped[str | None]
+    exit_code: Mapped[int | None]
+    stop_grace_seconds: Mapped[int | None]
+    stopped_at_ms: Mapped[int | None]
+
+    job: Mapped[Job] = relationship(lazy="joined", innerjoin=True)
+    seats: Mapped[list["Seat"]] = relationship(lazy="joined", order_by="Seat.node_rank")
+
+    @property
+    def heard_ms(self) -> int:
+        """How far every node has been heard; once all have ended, the attempt's length."""
+        unsure = [
+            seat.elapsed_ms for seat in self.seats if seat.is_cut_off or seat.phase < Phase.EXITED
+        ]
+        return min(unsure) if unsure else max(seat.elapsed_ms for seat in self.seats)
+
+
+class Seat(Table):
+    """One node's part in an attempt."""
+
+    __tablename__ = "seats"
+    __table_args__ = (Index(None, "node_id", "phase"),)
+
+    attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
+    node_rank: Mapped[int] = mapped_column(primary_key=True)
+    node_id: Mapped[str] = mapped_column(ForeignKey("nodes.id"))
+    node_name: Mapped[str]
+    devices: Mapped[list[int]] = mapped_column(JSON)
+    phase: Mapped[int] = mapped_column(default=Phase.PREPARING)
+    elapsed_ms: Mapped[int] = mapped_column(default=0)
+    # Its processes were never seen to end, so its last sign of life is the attempt's end.
+    is_cut_off: Mapped[bool] = mapped_column(default=False)
+    finished_well: Mapped[bool] = mapped_column(default=False)
+    progress: Mapped[Json | None]
+
+
+class LogHead(Table):
+    """A job's log size. Its row lock orders the writers without holding up the organisation."""
+
+    __tablename__ = "log_heads"
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    size_bytes: Mapped[int]
+
+
+class LogChunk(Table):
+    __tablename__ = "log_chunks"
+    __table_args__ = (Index(None, "source", "source_end"),)
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    end_offset: Mapped[int] = mapped_column(primary_key=True)
+    # The seat that wrote it, and how far into that node's own log file it reaches.
+    source: Mapped[str | None]
+    source_end: Mapped[int | None]
+    data: Mapped[bytes] = mapped_column(LargeBinary)

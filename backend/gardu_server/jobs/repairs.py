@@ -1,0 +1,59 @@
+"""The way out of every state: lost nodes and missed deadlines."""
+
+from sqlalchemy import select
+
+from gardu.protocol import Phase
+from gardu.units import format_seconds
+from gardu_server.accounts.access import lock_org
+from gardu_server.core.loop import surviving
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet import nodes
+from gardu_server.jobs import attempts, outcomes, states
+from gardu_server.jobs.models import Job
+from gardu_server.jobs.outcomes import Blame, Outcome
+
+
+def leave_lost_nodes(platform: Platform) -> None:
+    with platform.read() as tx:
+        stranded = nodes.stranded_attempts(tx)
+    for attempt_id, node_id in stranded:
+        with surviving("lost node", attempt_id=attempt_id), platform.write() as tx:
+            attempt = attempts.lock(tx, attempt_id)
+            for seat in attempt.seats:
+                if seat.node_id == node_id:
+                    attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat.node_name))
+
+
+def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
+    with platform.read() as tx:
+        query = select(Job.org_id, Job.id).where(Job.deadline_at <= tx.now)
+        overdue = tx.execute(query.filter_by(state="queued") if queued_only else query).all()
+    for org_id, job_id in overdue:
+        with surviving("deadline", job_id=job_id), platform.write() as tx:
+            lock_org(tx, org_id)
+            job = tx.get_one(Job, job_id)
+            if job.deadline_at and job.deadline_at <= tx.now:
+                _time_out(tx, job)
+
+
+def _time_out(tx: Tx, job: Job) -> None:
+    if job.state == "queued":
+        waited = format_seconds(tx.settings.queue_timeout_seconds)
+        message = f"The job waited {waited} and did not start. {job.reason_message or ''}".strip()
+        states.move(tx, job, "failed", "queue_timeout", message, is_reason=True)
+        return
+    attempt = attempts.current(tx, job)
+    if job.state in ("provisioning", "starting"):
+        attempts.stop(
+            tx,
+            attempt,
+            outcomes.platform_fault("start_timeout", "The nodes did not get ready in time."),
+        )
+        return
+    is_collecting = all(seat.phase >= Phase.EXITED for seat in attempt.seats)
+    for seat in attempt.seats:
+        if is_collecting:
+            message = f"The node {seat.node_name} did not deliver the outputs in time."
+            attempts.abandon(tx, attempt, seat, Outcome("collect_timeout", message, Blame.NOBODY))
+        elif seat.phase < Phase.EXITED:
+            attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat.node_name))

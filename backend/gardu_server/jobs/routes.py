@@ -1,0 +1,97 @@
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from fastapi import Query, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page
+from gardu.spec import JobSpec
+from gardu_server.api.idempotency import Once
+from gardu_server.api.routing import Paged, Server, Who, customer_router, page
+from gardu_server.core import bus
+from gardu_server.jobs import logs, service
+
+router = customer_router("jobs")
+_FOLLOW_RECHECK_SECONDS = 2
+
+
+@router.post("/estimates")
+def estimate_job(spec: JobSpec, server: Server, caller: Who) -> Estimate:
+    """What a job would cost. Nothing is submitted."""
+    with server.read() as tx:
+        return service.estimate(tx, caller, spec)
+
+
+@router.post("/jobs", status_code=201)
+def submit_job(spec: JobSpec, caller: Who, once: Once) -> Job:
+    """A job that only has to wait is queued. One that could never run is refused."""
+    return once.run(Job, spec, lambda tx: service.submit(tx, caller, spec))
+
+
+@router.get("/jobs")
+def list_jobs(
+    server: Server, caller: Who, window: Paged, state: JobState | None = None
+) -> Page[Job]:
+    """Newest first."""
+    with server.read() as tx:
+        return page(service.list_jobs(tx, caller, state, window), Job)
+
+
+@router.get("/jobs/{job_id}")
+def get_job(job_id: str, server: Server, caller: Who) -> Job:
+    with server.read() as tx:
+        return service.get(tx, caller, job_id)
+
+
+@router.post("/jobs/{job_id}/cancel")
+def cancel_job(job_id: str, server: Server, caller: Who) -> Job:
+    """Safe to repeat, in every state."""
+    with server.write() as tx:
+        return service.cancel(tx, caller, job_id)
+
+
+@router.get("/jobs/{job_id}/events")
+def list_job_events(job_id: str, server: Server, caller: Who, window: Paged) -> Page[JobEvent]:
+    """What happened, when and why. Oldest first."""
+    with server.read() as tx:
+        return page(service.list_events(tx, caller, job_id, window), JobEvent)
+
+
+class _LogResponse(StreamingResponse):
+    media_type = "text/plain"
+
+
+@router.get("/jobs/{job_id}/logs", response_class=_LogResponse)
+async def get_job_logs(
+    job_id: str,
+    request: Request,
+    server: Server,
+    caller: Who,
+    follow: Annotated[bool, Query(description="Stream until the job has ended.")] = False,
+    offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes to skip.")] = 0,
+) -> _LogResponse:
+    """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
+
+    def read(start: int) -> tuple[bytes, bool]:
+        # One snapshot, and a job ends only after its last line is stored: no line can be missed.
+        with server.read() as tx:
+            has_ended = service.find(tx, caller, job_id).state in FINAL_STATES
+            return logs.read(tx, job_id, start), has_ended
+
+    async def stream(data: bytes) -> AsyncIterator[bytes]:
+        position = offset
+        with server.bus.waiter(bus.job_topic(job_id)) as wait:
+            while True:
+                if data:
+                    position += len(data)
+                    yield data
+                data, has_ended = await run_in_threadpool(read, position)
+                if not data:
+                    if has_ended or not follow or await request.is_disconnected():
+                        return
+                    await wait(_FOLLOW_RECHECK_SECONDS)
+
+    headers = {"X-Content-Type-Options": "nosniff", "X-Accel-Buffering": "no"}
+    first, _ = await run_in_threadpool(read, offset)
+    return _LogResponse(stream(first), headers=headers)

@@ -1,0 +1,65 @@
+"""The one transition table. Every change of a job's state goes through `move`."""
+
+from datetime import timedelta
+
+from gardu.models import FINAL_STATES, JobState
+from gardu_server.core import bus
+from gardu_server.core.platform import Tx
+from gardu_server.jobs.models import Job, JobEvent
+
+NEXT_STATES: dict[str | None, set[JobState]] = {
+    None: {"queued"},
+    "queued": {"provisioning", "failed", "cancelled"},
+    "provisioning": {"starting", "stopping"},
+    "starting": {"running", "stopping"},
+    "running": {"succeeded", "stopping"},
+    "stopping": {"queued", "succeeded", "failed", "cancelled"},
+}
+# Past its grace period, how long a node may take to confirm that its processes are gone.
+KILL_TIMEOUT_SECONDS = 60
+
+
+class IllegalTransition(Exception):
+    pass
+
+
+def move(
+    tx: Tx, job: Job, to: JobState, code: str, message: str, *, is_reason: bool = False
+) -> None:
+    """Change the state and write the event. With `is_reason` the job shows it as its reason."""
+    if job.org_id not in tx.locked_orgs or to not in NEXT_STATES.get(job.state, ()):
+        raise IllegalTransition(f"{job.id} cannot go from {job.state} to {to}")
+    job.state = to
+    job.reason_code, job.reason_message = (code, message) if is_reason else (None, None)
+    job.finished_at = tx.now if to in FINAL_STATES else None
+    timeouts_seconds = {
+        "queued": tx.settings.queue_timeout_seconds,
+        "provisioning": tx.settings.start_timeout_seconds,
+        "starting": tx.settings.start_timeout_seconds,
+        "stopping": job.grace_seconds + KILL_TIMEOUT_SECONDS,
+    }
+    # A running job's deadline is its funding, which the meter keeps.
+    set_deadline(tx, job, timeouts_seconds.get(to))
+    record_event(tx, job, code, message)
+    if to == "queued":
+        tx.wake(bus.SCHEDULER)
+    if to in FINAL_STATES:
+        tx.wake(bus.job_topic(job.id))
+
+
+def set_deadline(tx: Tx, job: Job, seconds: float | None) -> None:
+    job.deadline_at = None if seconds is None else tx.now + timedelta(seconds=seconds)
+
+
+def record_event(tx: Tx, job: Job, code: str, message: str) -> None:
+    job.event_count += 1
+    tx.add(
+        JobEvent(
+            job_id=job.id,
+            number=job.event_count,
+            at=tx.now,
+            state=job.state,
+            code=code,
+            message=message,
+        )
+    )

@@ -1,0 +1,97 @@
+"""Jobs as the API shows them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from sqlalchemy import select
+
+from gardu import models as answers
+from gardu_server.core.platform import Tx
+from gardu_server.jobs.models import Attempt, Job
+from gardu_server.metering import meters
+
+
+class AttemptFacts(NamedTuple):
+    """What a customer would recompute a charge from."""
+
+    gpus: int
+    price_idr_per_gpu_hour: int
+    duration: timedelta
+    is_closed: bool
+
+
+def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
+    attempts, readings = defaultdict(list), {}
+    if placed_ids := [job.id for job in jobs if job.attempt_count]:
+        readings = meters.readings(tx, placed_ids)
+        query = select(Attempt).where(Attempt.job_id.in_(placed_ids)).order_by(Attempt.number)
+        for attempt in tx.scalars(query).unique():
+            attempts[attempt.job_id].append(attempt)
+    return [_job(job, attempts[job.id], readings) for job in jobs]
+
+
+def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
+    query = select(
+        Attempt.id,
+        Job.nodes * Job.gpus_per_node,
+        Job.price_idr_per_gpu_hour,
+        Attempt.started_at,
+        Attempt.ended_at,
+        Attempt.closed_at,
+    ).join(Attempt.job)
+    return {
+        attempt_id: AttemptFacts(
+            gpus, price, end - start if start and end else timedelta(), bool(closed)
+        )
+        for attempt_id, gpus, price, start, end, closed in tx.execute(query)
+    }
+
+
+def _job(job: Job, attempts: list[Attempt], readings: dict[str, meters.Reading]) -> answers.Job:
+    runs = [_attempt(attempt, readings[attempt.id]) for attempt in attempts]
+    status = {
+        "id": job.id,
+        "state": job.state,
+        "reason": _reason(job),
+        "exit_code": job.exit_code,
+        "progress": _latest_progress(attempts),
+        "price_idr_per_gpu_hour": job.price_idr_per_gpu_hour,
+        "gpu_seconds": sum(run.gpu_seconds for run in runs),
+        "cost_idr": sum(run.cost_idr for run in runs),
+        "refunded_idr": sum(run.refunded_idr for run in runs),
+        "attempts": runs,
+        "member_id": job.member_id,
+        "created_at": job.created_at,
+        "finished_at": job.finished_at,
+    }
+    return answers.Job.model_validate(job.spec | status)
+
+
+def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
+    return answers.Attempt(
+        id=attempt.id,
+        number=attempt.number,
+        nodes=[seat.node_name for seat in attempt.seats],
+        started_at=attempt.started_at,
+        ended_at=attempt.ended_at,
+        reason=_reason(attempt),
+        gpu_seconds=reading.gpu_seconds,
+        price_idr_per_gpu_hour=attempt.job.price_idr_per_gpu_hour,
+        cost_idr=reading.cost_idr,
+        refunded_idr=reading.refunded_idr,
+    )
+
+
+def _reason(row: Job | Attempt) -> answers.Reason | None:
+    if row.reason_code is None:
+        return None
+    return answers.Reason(code=row.reason_code, message=row.reason_message or "")
+
+
+def _latest_progress(attempts: list[Attempt]) -> dict[str, Any] | None:
+    for attempt in reversed(attempts):
+        if lines := [seat.progress for seat in attempt.seats if seat.progress]:
+            return max(lines, key=lambda line: line["step"])
+    return None

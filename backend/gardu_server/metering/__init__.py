@@ -1,0 +1,1 @@
+"""Turns running time into usage records and charges."""

@@ -1,0 +1,59 @@
+from datetime import datetime
+
+from sqlalchemy import ForeignKey, Index
+from sqlalchemy.orm import Mapped, mapped_column
+
+from gardu_server.core.tables import Key, Table
+from gardu_server.metering.rules import Terms
+
+
+class Meter(Table):
+    """One attempt's running totals."""
+
+    __tablename__ = "meters"
+    __table_args__ = (Index(None, "org_id", "closed_at"),)
+
+    attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    job_id: Mapped[str] = mapped_column(index=True)
+    project: Mapped[str]
+    gpu_type: Mapped[str]
+    gpus: Mapped[int]
+    price_idr_per_gpu_hour: Mapped[int]
+    grace_seconds: Mapped[int]
+    runtime_left_seconds: Mapped[int | None]
+    cost_left_idr: Mapped[int | None]
+
+    started_at: Mapped[datetime | None]
+    seconds: Mapped[int] = mapped_column(default=0)
+    cost_idr: Mapped[int] = mapped_column(default=0)
+    refunded_idr: Mapped[int] = mapped_column(default=0)
+    funded_seconds: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime | None] = mapped_column(index=True)
+    closed_at: Mapped[datetime | None]
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(
+            self.gpus,
+            self.price_idr_per_gpu_hour,
+            self.grace_seconds,
+            self.runtime_left_seconds,
+            self.cost_left_idr,
+        )
+
+
+class UsageRecord(Table):
+    """The seconds [first_second, end_second) of an attempt. Triggers refuse any change."""
+
+    __tablename__ = "usage_records"
+    __table_args__ = (Index(None, "org_id", "period"),)
+
+    attempt_id: Mapped[Key] = mapped_column(ForeignKey("meters.attempt_id"))
+    first_second: Mapped[int] = mapped_column(primary_key=True)
+    end_second: Mapped[int]
+    org_id: Mapped[str]
+    period: Mapped[int]  # Quarter hours since 1970.
+    gpu_seconds: Mapped[int]
+    cost_idr: Mapped[int]
+    written_off_idr: Mapped[int]

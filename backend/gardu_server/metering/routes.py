@@ -1,0 +1,48 @@
+import re
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import Query
+from pydantic import BeforeValidator
+
+from gardu.models import BooksReport, Usage
+from gardu_server.api.routing import Server, Who, admin_router, customer_router
+from gardu_server.metering import books, usage
+
+router = customer_router("billing")
+admin = admin_router()
+
+
+def _read_moment(text: str) -> datetime:
+    # An unescaped '+' in a query string arrives as a space.
+    tidy = re.sub(r"(:[0-9.]+) (\d\d:?\d\d)$", r"\1+\2", text.strip().upper())
+    try:
+        moment = datetime.fromisoformat(tidy)
+    except ValueError:
+        raise ValueError("must be like 2027-01-31 or 2027-01-31T08:00:00+07:00") from None
+    if not 1970 <= moment.year < 9000:
+        raise ValueError("must be between the years 1970 and 9000")
+    return moment
+
+
+Moment = Annotated[datetime | None, BeforeValidator(_read_moment)]
+
+
+@router.get("/usage")
+def get_usage(
+    server: Server,
+    caller: Who,
+    start: Annotated[Moment, Query(alias="from")] = None,
+    end: Annotated[Moment, Query(alias="to", description="Not included.")] = None,
+    group_by: usage.GroupBy | None = None,
+) -> Usage:
+    """Exact to the second. Days, and times with no zone, are in the operator's time zone."""
+    with server.read() as tx:
+        return usage.report(tx, caller, start, end, group_by)
+
+
+@admin.get("/books")
+def check_books(server: Server, caller: Who) -> BooksReport:
+    """Recompute every balance and charge. Sound books have no `differences`."""
+    with server.read() as tx:
+        return books.check(tx, caller)

@@ -1,0 +1,1 @@
+"""Limits that an admin sets on an organisation."""

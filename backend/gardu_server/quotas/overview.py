@@ -1,0 +1,18 @@
+"""An organisation's limits beside its use of them."""
+
+from dataclasses import asdict
+
+from gardu.models import Quota
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import queue
+from gardu_server.metering import meters, usage
+from gardu_server.quotas.service import limits_of
+
+
+def overview(tx: Tx, org_id: str) -> Quota:
+    return Quota(
+        **asdict(limits_of(tx, org_id)),
+        gpus_in_use=meters.gpus_in_use(tx, org_id),
+        queued_jobs=queue.length(tx, org_id),
+        gpu_hours_this_month=usage.gpu_seconds_this_month(tx, org_id) / 3600,
+    )

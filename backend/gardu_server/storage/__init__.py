@@ -1,0 +1,1 @@
+"""Uploaded code and collected outputs."""

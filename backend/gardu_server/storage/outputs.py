@@ -1,0 +1,57 @@
+"""What jobs wrote to `GARDU_OUTPUT_DIR`."""
+
+from pathlib import Path
+
+from sqlalchemy import delete, func, select
+
+from gardu.archive import safe_relative_path
+from gardu.errors import InputError
+from gardu.units import format_bytes
+from gardu_server.accounts.access import get_scoped, lock_org, scoped
+from gardu_server.core.errors import Invalid, TooLarge
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.storage import blobs
+from gardu_server.storage.models import Output
+
+
+def add(tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blobs.Upload) -> None:
+    """Keep a file. It replaces what an earlier attempt, or an earlier try, left under its name."""
+    try:
+        path = safe_relative_path(path)
+    except InputError as error:
+        raise Invalid("path", str(error)) from None
+    if not path:
+        raise Invalid("path", "is empty")
+    lock_org(tx, org_id)
+    tx.change(delete(Output).filter_by(job_id=job_id, node_rank=node_rank, path=path))
+    totals = select(func.count(Output.id), func.sum(Output.size_bytes)).filter_by(job_id=job_id)
+    files, size_bytes = tx.execute(totals).one()
+    if files >= tx.settings.max_output_files:
+        raise TooLarge(f"The job's outputs pass the limit of {tx.settings.max_output_files} files.")
+    if (size_bytes or 0) + upload.size_bytes > tx.settings.max_output_bytes:
+        limit = format_bytes(tx.settings.max_output_bytes)
+        raise TooLarge(f"The job's outputs pass the limit of {limit}.")
+    blobs.keep(tx.settings, org_id, upload)
+    tx.add(
+        Output(
+            id=new_id("out"),
+            org_id=org_id,
+            job_id=job_id,
+            node_rank=node_rank,
+            path=path,
+            sha256=upload.sha256,
+            size_bytes=upload.size_bytes,
+        )
+    )
+
+
+def list_outputs(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[Output]:
+    return page_of(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, window)
+
+
+def file_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[Path, str]:
+    """Where the file lies, and its own name."""
+    output = get_scoped(tx, Output, org_id, "output", id=output_id, job_id=job_id)
+    return blobs.location(tx.settings, org_id, output.sha256), output.path.rpartition("/")[2]

@@ -1,0 +1,1 @@
+"""Alembic migrations for both databases. `gardu_server.schema` runs them."""

@@ -1,0 +1,376 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+from gardu_migrations.append_only import forbid_changes
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "audit_log",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("actor", sa.Text(), nullable=False),
+        sa.Column("action", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=True),
+        sa.Column("subject", sa.Text(), nullable=False),
+        sa.Column("details", sa.JSON(none_as_null=True), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_audit_log"),
+    )
+    op.create_index("ix_audit_log_org_id_id", "audit_log", ["org_id", "id"], unique=False)
+    op.create_table(
+        "idempotency_keys",
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("request_hash", sa.Text(), nullable=False),
+        sa.Column("answer", sa.LargeBinary(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("owner", "key", name="pk_idempotency_keys"),
+    )
+    op.create_index(
+        "ix_idempotency_keys_created_at", "idempotency_keys", ["created_at"], unique=False
+    )
+    op.create_table(
+        "leases",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("token", sa.Text(), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("name", name="pk_leases"),
+    )
+    op.create_table(
+        "orgs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_orgs"),
+    )
+    op.create_table(
+        "outbox",
+        sa.Column("task", sa.Text(), nullable=False),
+        sa.Column("subject_id", sa.Text(), nullable=False),
+        sa.Column("resends", sa.BigInteger(), nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("task", "subject_id", name="pk_outbox"),
+    )
+    op.create_index("ix_outbox_due_at", "outbox", ["due_at"], unique=False)
+    op.create_table(
+        "pools",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("provider", sa.Text(), nullable=False),
+        sa.Column("config", sa.JSON(none_as_null=True), nullable=False),
+        sa.PrimaryKeyConstraint("name", name="pk_pools"),
+    )
+    op.create_table(
+        "prices",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("name", name="pk_prices"),
+    )
+    op.create_table(
+        "code",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_code_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_code"),
+        sa.UniqueConstraint("org_id", "sha256", name="uq_code_org_id_sha256"),
+    )
+    op.create_table(
+        "holds",
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("amount_idr", sa.BigInteger(), nullable=False),
+        sa.CheckConstraint("amount_idr >= 0", name=op.f("ck_holds_never_negative")),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_holds_org_id"),
+        sa.PrimaryKeyConstraint("attempt_id", name="pk_holds"),
+    )
+    op.create_index("ix_holds_org_id", "holds", ["org_id"], unique=False)
+    op.create_table(
+        "ledger",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("cause", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("debit", sa.Text(), nullable=False),
+        sa.Column("credit", sa.Text(), nullable=False),
+        sa.Column("amount_idr", sa.BigInteger(), nullable=False),
+        sa.Column("balance_after_idr", sa.BigInteger(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=True),
+        sa.Column("attempt_id", sa.Text(), nullable=True),
+        sa.Column("note", sa.Text(), nullable=False),
+        sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+        sa.CheckConstraint("amount_idr > 0", name=op.f("ck_ledger_positive")),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_ledger_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_ledger"),
+        sa.UniqueConstraint("cause", name="uq_ledger_cause"),
+        sa.UniqueConstraint("org_id", "number", name="uq_ledger_org_id_number"),
+    )
+    op.create_table(
+        "members",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("email", sa.Text(), nullable=True),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("removed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_members_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_members"),
+    )
+    op.create_index("ix_members_org_id", "members", ["org_id"], unique=False)
+    op.create_table(
+        "nodes",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=True),
+        sa.Column("gpus", sa.BigInteger(), nullable=False),
+        sa.Column("address", sa.Text(), nullable=True),
+        sa.Column("credential_hash", sa.Text(), nullable=True),
+        sa.Column("connection_id", sa.Text(), nullable=True),
+        sa.Column("last_heard_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("pool", sa.Text(), nullable=True),
+        sa.Column("machine", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("provisioned_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["pool"], ["pools.name"], name="fk_nodes_pool"),
+        sa.PrimaryKeyConstraint("id", name="pk_nodes"),
+        sa.UniqueConstraint("credential_hash", name="uq_nodes_credential_hash"),
+        sa.UniqueConstraint("name", name="uq_nodes_name"),
+    )
+    op.create_table(
+        "projects",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_projects_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_projects"),
+        sa.UniqueConstraint("org_id", "name", name="uq_projects_org_id_name"),
+    )
+    op.create_table(
+        "quotas",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("max_gpus", sa.BigInteger(), nullable=True),
+        sa.Column("max_queued_jobs", sa.BigInteger(), nullable=True),
+        sa.Column("max_gpu_hours_per_month", sa.Double(), nullable=True),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_quotas_org_id"),
+        sa.PrimaryKeyConstraint("org_id", name="pk_quotas"),
+    )
+    op.create_table(
+        "wallets",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("balance_idr", sa.BigInteger(), nullable=False),
+        sa.Column("entries", sa.BigInteger(), nullable=False),
+        sa.CheckConstraint("balance_idr >= 0", name=op.f("ck_wallets_never_negative")),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_wallets_org_id"),
+        sa.PrimaryKeyConstraint("org_id", name="pk_wallets"),
+    )
+    op.create_table(
+        "api_keys",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=True),
+        sa.Column("member_id", sa.Text(), nullable=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("prefix", sa.Text(), nullable=False),
+        sa.Column("secret_hash", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_api_keys_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_api_keys_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_api_keys"),
+        sa.UniqueConstraint("secret_hash", name="uq_api_keys_secret_hash"),
+    )
+    op.create_index("ix_api_keys_org_id", "api_keys", ["org_id"], unique=False)
+    op.create_table(
+        "jobs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Text(), nullable=False),
+        sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=True),
+        sa.Column("nodes", sa.BigInteger(), nullable=False),
+        sa.Column("gpus_per_node", sa.BigInteger(), nullable=False),
+        sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("grace_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("runtime_left_seconds", sa.BigInteger(), nullable=True),
+        sa.Column("cost_left_idr", sa.BigInteger(), nullable=True),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("reason_code", sa.Text(), nullable=True),
+        sa.Column("reason_message", sa.Text(), nullable=True),
+        sa.Column("deadline_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("not_before", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("finished_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("cancel_requested", sa.Boolean(), nullable=False),
+        sa.Column("exit_code", sa.BigInteger(), nullable=True),
+        sa.Column("event_count", sa.BigInteger(), nullable=False),
+        sa.Column("attempt_count", sa.BigInteger(), nullable=False),
+        sa.Column("retry_count", sa.BigInteger(), nullable=False),
+        sa.Column("restart_count", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_jobs_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_jobs_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_jobs"),
+    )
+    op.create_index("ix_jobs_deadline_at", "jobs", ["deadline_at"], unique=False)
+    op.create_index("ix_jobs_org_id_id", "jobs", ["org_id", "id"], unique=False)
+    op.create_index("ix_jobs_state_org_id_id", "jobs", ["state", "org_id", "id"], unique=False)
+    op.create_table(
+        "join_tokens",
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
+        sa.Column("for_node_id", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["for_node_id"], ["nodes.id"], name="fk_join_tokens_for_node_id"),
+        sa.PrimaryKeyConstraint("token_hash", name="pk_join_tokens"),
+    )
+    op.create_table(
+        "attempts",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("master_address", sa.Text(), nullable=False),
+        sa.Column("master_port", sa.BigInteger(), nullable=True),
+        sa.Column("log_limit_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("launched_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("released_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("ended_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("closed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("reason_code", sa.Text(), nullable=True),
+        sa.Column("reason_message", sa.Text(), nullable=True),
+        sa.Column("blame", sa.Text(), nullable=True),
+        sa.Column("exit_code", sa.BigInteger(), nullable=True),
+        sa.Column("stop_grace_seconds", sa.BigInteger(), nullable=True),
+        sa.Column("stopped_at_ms", sa.BigInteger(), nullable=True),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_attempts_job_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_attempts"),
+        sa.UniqueConstraint("job_id", "number", name="uq_attempts_job_id_number"),
+    )
+    op.create_table(
+        "job_events",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("code", sa.Text(), nullable=False),
+        sa.Column("message", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_job_events_job_id"),
+        sa.PrimaryKeyConstraint("job_id", "number", name="pk_job_events"),
+    )
+    op.create_table(
+        "log_chunks",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("end_offset", sa.BigInteger(), nullable=False),
+        sa.Column("source", sa.Text(), nullable=True),
+        sa.Column("source_end", sa.BigInteger(), nullable=True),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_log_chunks_job_id"),
+        sa.PrimaryKeyConstraint("job_id", "end_offset", name="pk_log_chunks"),
+    )
+    op.create_index(
+        "ix_log_chunks_source_source_end", "log_chunks", ["source", "source_end"], unique=False
+    )
+    op.create_table(
+        "log_heads",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_log_heads_job_id"),
+        sa.PrimaryKeyConstraint("job_id", name="pk_log_heads"),
+    )
+    op.create_table(
+        "outputs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("node_rank", sa.BigInteger(), nullable=False),
+        sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_outputs_job_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_outputs_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_outputs"),
+        sa.UniqueConstraint("job_id", "node_rank", "path", name="uq_outputs_job_id_node_rank_path"),
+    )
+    op.create_table(
+        "claims",
+        sa.Column("node_id", sa.Text(), nullable=False),
+        sa.Column("device", sa.BigInteger(), nullable=False),
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_claims_attempt_id"),
+        sa.ForeignKeyConstraint(["node_id"], ["nodes.id"], name="fk_claims_node_id"),
+        sa.PrimaryKeyConstraint("node_id", "device", name="pk_claims"),
+    )
+    op.create_index("ix_claims_attempt_id", "claims", ["attempt_id"], unique=False)
+    op.create_table(
+        "meters",
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("project", sa.Text(), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("gpus", sa.BigInteger(), nullable=False),
+        sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("grace_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("runtime_left_seconds", sa.BigInteger(), nullable=True),
+        sa.Column("cost_left_idr", sa.BigInteger(), nullable=True),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("seconds", sa.BigInteger(), nullable=False),
+        sa.Column("cost_idr", sa.BigInteger(), nullable=False),
+        sa.Column("refunded_idr", sa.BigInteger(), nullable=False),
+        sa.Column("funded_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("closed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_meters_attempt_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_meters_org_id"),
+        sa.PrimaryKeyConstraint("attempt_id", name="pk_meters"),
+    )
+    op.create_index("ix_meters_due_at", "meters", ["due_at"], unique=False)
+    op.create_index("ix_meters_job_id", "meters", ["job_id"], unique=False)
+    op.create_index("ix_meters_org_id_closed_at", "meters", ["org_id", "closed_at"], unique=False)
+    op.create_table(
+        "seats",
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("node_rank", sa.BigInteger(), nullable=False),
+        sa.Column("node_id", sa.Text(), nullable=False),
+        sa.Column("node_name", sa.Text(), nullable=False),
+        sa.Column("devices", sa.JSON(), nullable=False),
+        sa.Column("phase", sa.BigInteger(), nullable=False),
+        sa.Column("elapsed_ms", sa.BigInteger(), nullable=False),
+        sa.Column("is_cut_off", sa.Boolean(), nullable=False),
+        sa.Column("finished_well", sa.Boolean(), nullable=False),
+        sa.Column("progress", sa.JSON(none_as_null=True), nullable=True),
+        sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_seats_attempt_id"),
+        sa.ForeignKeyConstraint(["node_id"], ["nodes.id"], name="fk_seats_node_id"),
+        sa.PrimaryKeyConstraint("attempt_id", "node_rank", name="pk_seats"),
+    )
+    op.create_index("ix_seats_node_id_phase", "seats", ["node_id", "phase"], unique=False)
+    op.create_table(
+        "usage_records",
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("first_second", sa.BigInteger(), nullable=False),
+        sa.Column("end_second", sa.BigInteger(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("period", sa.BigInteger(), nullable=False),
+        sa.Column("gpu_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("cost_idr", sa.BigInteger(), nullable=False),
+        sa.Column("written_off_idr", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["attempt_id"], ["meters.attempt_id"], name="fk_usage_records_attempt_id"
+        ),
+        sa.PrimaryKeyConstraint("attempt_id", "first_second", name="pk_usage_records"),
+    )
+    op.create_index(
+        "ix_usage_records_org_id_period", "usage_records", ["org_id", "period"], unique=False
+    )
+    for table in ("audit_log", "ledger", "usage_records"):
+        forbid_changes(table)

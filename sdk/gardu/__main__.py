@@ -1,0 +1,3 @@
+from gardu.cli.main import main
+
+main()

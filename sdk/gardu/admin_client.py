@@ -1,0 +1,88 @@
+"""The typed client for platform admins, reached as `Client.admin`."""
+
+from collections.abc import Iterator
+
+from gardu import models
+from gardu.transport import Transport, path
+
+
+class AdminClient:
+    def __init__(self, http: Transport) -> None:
+        self._http = http
+
+    def create_org(self, name: str, *, owner_email: str | None = None) -> models.NewOrg:
+        body = {"name": name, "owner_email": owner_email}
+        return self._http.call(models.NewOrg, "POST", "/v1/admin/orgs", json=body)
+
+    def orgs(self) -> Iterator[models.Org]:
+        return self._http.items(models.Org, "/v1/admin/orgs")
+
+    def create_owner_key(self, org_id: str, name: str) -> models.NewApiKey:
+        """A new key for the organisation's first owner, for when theirs are lost."""
+        route = path("/v1/admin/orgs/{}/keys", org_id)
+        return self._http.call(models.NewApiKey, "POST", route, json={"name": name})
+
+    def credit(
+        self, org_id: str, amount_idr: int, *, note: str = "", idempotency_key: str | None = None
+    ) -> models.WalletEntry:
+        route = path("/v1/admin/orgs/{}/credits", org_id)
+        body = {"amount_idr": amount_idr, "note": note}
+        return self._http.call(models.WalletEntry, "POST", route, idempotency_key, json=body)
+
+    def reverse_credit(self, org_id: str, entry_id: str, *, note: str = "") -> models.WalletEntry:
+        route = path("/v1/admin/orgs/{}/credits/{}/reverse", org_id, entry_id)
+        return self._http.call(models.WalletEntry, "POST", route, json={"note": note})
+
+    def wallet(self, org_id: str) -> models.Wallet:
+        return self._http.call(models.Wallet, "GET", path("/v1/admin/orgs/{}/wallet", org_id))
+
+    def quota(self, org_id: str) -> models.Quota:
+        return self._http.call(models.Quota, "GET", path("/v1/admin/orgs/{}/quota", org_id))
+
+    def set_quota(
+        self,
+        org_id: str,
+        *,
+        max_gpus: int | None = None,
+        max_queued_jobs: int | None = None,
+        max_gpu_hours_per_month: float | None = None,
+    ) -> models.Quota:
+        """Replace all three limits. One that is left out is lifted."""
+        body = {
+            "max_gpus": max_gpus,
+            "max_queued_jobs": max_queued_jobs,
+            "max_gpu_hours_per_month": max_gpu_hours_per_month,
+        }
+        route = path("/v1/admin/orgs/{}/quota", org_id)
+        return self._http.call(models.Quota, "PUT", route, json=body)
+
+    def set_price(self, gpu_type: str, price_idr_per_gpu_hour: int) -> models.GpuType:
+        route = path("/v1/admin/gpu-types/{}/price", gpu_type)
+        body = {"price_idr_per_gpu_hour": price_idr_per_gpu_hour}
+        return self._http.call(models.GpuType, "PUT", route, json=body)
+
+    def create_join_token(self, *, region: str | None = None) -> models.JoinToken:
+        body = {"region": region}
+        return self._http.call(models.JoinToken, "POST", "/v1/admin/join-tokens", json=body)
+
+    def nodes(self) -> Iterator[models.Node]:
+        return self._http.items(models.Node, "/v1/admin/nodes")
+
+    def keys(self) -> Iterator[models.ApiKey]:
+        return self._http.items(models.ApiKey, "/v1/admin/keys")
+
+    def create_key(self, name: str) -> models.NewApiKey:
+        """A key for another platform admin."""
+        return self._http.call(models.NewApiKey, "POST", "/v1/admin/keys", json={"name": name})
+
+    def revoke_key(self, key_id: str) -> models.ApiKey:
+        """Revoke any key, an admin's or a customer's."""
+        return self._http.call(models.ApiKey, "DELETE", path("/v1/admin/keys/{}", key_id))
+
+    def audit_log(
+        self, *, org_id: str | None = None, limit: int | None = None
+    ) -> Iterator[models.AuditEntry]:
+        return self._http.items(models.AuditEntry, "/v1/admin/audit-log", limit, org_id=org_id)
+
+    def check_books(self) -> models.BooksReport:
+        return self._http.call(models.BooksReport, "GET", "/v1/admin/books", timeout=600)

@@ -1,0 +1,185 @@
+"""Commands for an organisation's money, limits and people."""
+
+from typing import Annotated
+
+import typer
+
+from gardu import saved_login
+from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list
+from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_wallet
+from gardu.client import Client
+from gardu.money import format_idr
+
+app = typer.Typer()
+keys = typer.Typer(no_args_is_help=True, help="API keys.")
+members = typer.Typer(no_args_is_help=True, help="The organisation's members and their roles.")
+projects = typer.Typer(no_args_is_help=True, help="The organisation's projects.")
+app.add_typer(keys, name="key")
+app.add_typer(members, name="member")
+app.add_typer(projects, name="project")
+
+Role = Annotated[str, typer.Argument(help="owner, member, billing or viewer.")]
+
+
+@app.command()
+def login(
+    url: Annotated[str, typer.Option(envvar="GARDU_URL", prompt="Server URL")],
+    api_key: Annotated[
+        str,
+        typer.Option("--api-key", "--key", envvar="GARDU_API_KEY", prompt="Key", hide_input=True),
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Check a key and save it for later commands."""
+    with Client(url, api_key) as client:
+        me = client.me()
+    saved_login.save(saved_login.Login(client.url, api_key.strip()))
+    who = f"{me.role} of {me.org_name}" if me.org_name else "a platform admin"
+    show(me, as_json, f"Logged in to {client.url} as {who}.")
+
+
+@app.command()
+def wallet(
+    entries: Annotated[
+        int | None, typer.Option(min=1, help="List this many of the latest entries instead.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the balance, and how much of it running jobs hold."""
+    with Client() as client:
+        if entries is None:
+            show_wallet(client.wallet(), as_json)
+            return
+        show_list(
+            client.wallet_entries(limit=entries),
+            as_json,
+            "time kind amount balance job note",
+            lambda entry: (
+                local_time(entry.at),
+                entry.kind,
+                format_idr(entry.amount_idr),
+                format_idr(entry.balance_after_idr),
+                entry.job_id,
+                entry.note,
+            ),
+        )
+
+
+@app.command()
+def usage(
+    start: Annotated[str | None, typer.Option("--from", help="A date or a time.")] = None,
+    end: Annotated[str | None, typer.Option("--to", help="Not included.")] = None,
+    group_by: Annotated[str | None, typer.Option(help="day, job, project or gpu_type.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show GPU-hours and their cost."""
+    with Client() as client:
+        used = client.usage(start=start, end=end, group_by=group_by)
+    if as_json:
+        print_json(used)
+        return
+    rows = [
+        (g.key, g.gpu_seconds, f"{g.gpu_hours:.4f}", format_idr(g.cost_idr)) for g in used.groups
+    ]
+    total = ("total", used.gpu_seconds, f"{used.gpu_hours:.4f}", format_idr(used.cost_idr))
+    refunds = [("refunded", "", "", format_idr(-used.refunded_idr))] if used.refunded_idr else []
+    header = ((group_by or "").upper(), "GPU-SECONDS", "GPU-HOURS", "COST")
+    print_rows([header, *rows, total, *refunds])
+
+
+@app.command()
+def quota(as_json: AsJson = False) -> None:
+    """Show the organisation's limits and its use of them."""
+    with Client() as client:
+        show_quota(client.quota(), as_json)
+
+
+@app.command()
+def prices(as_json: AsJson = False) -> None:
+    """List GPU types and their prices."""
+    with Client() as client:
+        show_list(
+            client.gpu_types(),
+            as_json,
+            "type price/gpu-hour",
+            lambda found: (found.name, format_idr(found.price_idr_per_gpu_hour)),
+        )
+
+
+@app.command()
+def audit(limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False) -> None:
+    """List the organisation's changes to money, quota, roles and keys."""
+    with Client() as client:
+        show_audit_log(client.audit_log(limit=limit), as_json)
+
+
+@keys.command("ls")
+def list_keys(as_json: AsJson = False) -> None:
+    """List your keys; an owner sees everyone's."""
+    with Client() as client:
+        show_keys(client.keys(), as_json)
+
+
+@keys.command("create")
+def create_key(
+    name: str,
+    member: Annotated[str | None, typer.Option(help="Make it for this member's id.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Make a key, which acts with its member's role."""
+    with Client() as client:
+        show_new_key(client.create_key(name, member_id=member), as_json)
+
+
+@keys.command("revoke")
+def revoke_key(key_id: str, as_json: AsJson = False) -> None:
+    """Stop a key from working."""
+    with Client() as client:
+        show_keys([client.revoke_key(key_id)], as_json)
+
+
+@members.command("ls")
+def list_members(as_json: AsJson = False) -> None:
+    """List members."""
+    with Client() as client:
+        header = "id name email role"
+        show_list(client.members(), as_json, header, lambda m: (m.id, m.name, m.email, m.role))
+
+
+@members.command("add")
+def add_member(name: str, role: Role, email: str | None = None, as_json: AsJson = False) -> None:
+    """Add a person or an app. Then give it a key with `gardu key create --member`."""
+    with Client() as client:
+        member = client.add_member(name, role, email=email)
+    show(member, as_json, member.id)
+
+
+@members.command("role")
+def set_role(member_id: str, role: Role, as_json: AsJson = False) -> None:
+    """Change a member's role."""
+    with Client() as client:
+        member = client.set_role(member_id, role)
+    show(member, as_json, f"{member.name} is now {member.role}.")
+
+
+@members.command("rm")
+def remove_member(member_id: str, as_json: AsJson = False) -> None:
+    """Remove a member and revoke their keys."""
+    with Client() as client:
+        member = client.remove_member(member_id)
+    show(member, as_json, f"Removed {member.name}.")
+
+
+@projects.command("ls")
+def list_projects(as_json: AsJson = False) -> None:
+    """List projects."""
+    with Client() as client:
+        show_list(client.projects(), as_json, "id name", lambda found: (found.id, found.name))
+
+
+@projects.command("create")
+def create_project(name: str, as_json: AsJson = False) -> None:
+    """Make a project."""
+    with Client() as client:
+        project = client.create_project(name)
+    show(project, as_json, project.id)

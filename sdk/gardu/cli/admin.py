@@ -1,0 +1,184 @@
+"""`gardu admin`: the commands that go through the API."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+import typer
+
+from gardu.cli.output import AsJson, local_time, show, show_list
+from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_wallet
+from gardu.client import Client
+from gardu.errors import InputError
+from gardu.money import format_idr, parse_idr
+
+app = typer.Typer()
+orgs = typer.Typer(no_args_is_help=True, help="Customer organisations.")
+keys = typer.Typer(no_args_is_help=True, help="Platform admins' keys.")
+app.add_typer(orgs, name="org")
+app.add_typer(keys, name="key")
+
+OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]
+Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
+Note = Annotated[str, typer.Option(help="Shown to the customer.")]
+Limit = Annotated[str | None, typer.Option(help="A number, or `none` to lift the limit.")]
+_Number = TypeVar("_Number", int, float)
+
+
+@orgs.command("create")
+def create_org(name: str, owner_email: str | None = None, as_json: AsJson = False) -> None:
+    """Make an organisation, and print its owner's first key."""
+    with Client() as client:
+        org = client.admin.create_org(name, owner_email=owner_email)
+    show(org, as_json, f"Organisation  {org.id}\nOwner's key   {org.api_key}  (not shown again)")
+
+
+@orgs.command("ls")
+def list_orgs(as_json: AsJson = False) -> None:
+    """List organisations."""
+    with Client() as client:
+        header = "id name created"
+        show_list(
+            client.admin.orgs(), as_json, header, lambda o: (o.id, o.name, local_time(o.created_at))
+        )
+
+
+@orgs.command("key")
+def create_owner_key(org_id: OrgId, name: str = "recovery", as_json: AsJson = False) -> None:
+    """Make a new key for an organisation's owner."""
+    with Client() as client:
+        show_new_key(client.admin.create_owner_key(org_id, name), as_json)
+
+
+@app.command()
+def credit(org_id: OrgId, amount: Amount, note: Note = "", as_json: AsJson = False) -> None:
+    """Add money to a wallet."""
+    amount_idr = parse_idr(amount)
+    with Client() as client:
+        entry = client.admin.credit(org_id, amount_idr, note=note)
+    balance = format_idr(entry.balance_after_idr)
+    show(entry, as_json, f"Credited {format_idr(amount_idr)} ({entry.id}). Balance: {balance}.")
+
+
+@app.command()
+def reverse_credit(org_id: OrgId, entry_id: str, note: Note = "", as_json: AsJson = False) -> None:
+    """Take back a credit that was a mistake."""
+    with Client() as client:
+        entry = client.admin.reverse_credit(org_id, entry_id, note=note)
+    show(entry, as_json, f"Reversed. Balance: {format_idr(entry.balance_after_idr)}.")
+
+
+@app.command()
+def wallet(org_id: OrgId, as_json: AsJson = False) -> None:
+    """Show an organisation's balance."""
+    with Client() as client:
+        show_wallet(client.admin.wallet(org_id), as_json)
+
+
+@app.command()
+def quota(
+    org_id: OrgId,
+    max_gpus: Limit = None,
+    max_queued_jobs: Limit = None,
+    max_gpu_hours_per_month: Limit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show an organisation's quota, or change the limits that are named."""
+    with Client() as client:
+        now = client.admin.quota(org_id)
+        if (max_gpus, max_queued_jobs, max_gpu_hours_per_month) != (None, None, None):
+            now = client.admin.set_quota(
+                org_id,
+                max_gpus=_limit("--max-gpus", max_gpus, now.max_gpus, int),
+                max_queued_jobs=_limit(
+                    "--max-queued-jobs", max_queued_jobs, now.max_queued_jobs, int
+                ),
+                max_gpu_hours_per_month=_limit(
+                    "--max-gpu-hours-per-month",
+                    max_gpu_hours_per_month,
+                    now.max_gpu_hours_per_month,
+                    float,
+                ),
+            )
+    show_quota(now, as_json)
+
+
+def _limit(
+    flag: str, typed: str | None, current: _Number | None, number: Callable[[str], _Number]
+) -> _Number | None:
+    if typed is None:
+        return current
+    if typed.strip().lower() == "none":
+        return None
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", typed):
+        raise InputError(f"{flag}: {typed!r} is ambiguous; write it without a thousands separator")
+    if not re.fullmatch(r"[0-9]{1,12}" + ("([.,][0-9]+)?" if number is float else ""), typed):
+        raise InputError(f"{flag}: {typed!r} is not a limit; write a number, or none")
+    return number(typed.replace(",", "."))
+
+
+@app.command()
+def price(gpu_type: str, amount: Amount, as_json: AsJson = False) -> None:
+    """Set the price of one GPU for one hour. Jobs already submitted keep theirs."""
+    amount_idr = parse_idr(amount)
+    with Client() as client:
+        priced = client.admin.set_price(gpu_type, amount_idr)
+    show(priced, as_json, f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour.")
+
+
+@app.command()
+def join_token(region: str | None = None, as_json: AsJson = False) -> None:
+    """Print a token with which one machine can join, once."""
+    with Client() as client:
+        token = client.admin.create_join_token(region=region)
+    show(token, as_json, token.token)
+
+
+@app.command()
+def nodes(as_json: AsJson = False) -> None:
+    """List the fleet."""
+    with Client() as client:
+        show_list(
+            client.admin.nodes(),
+            as_json,
+            "name state type in-use region pool heard",
+            lambda node: (
+                node.name,
+                node.state,
+                node.gpu_type,
+                f"{node.gpus_in_use}/{node.gpus}",
+                node.region,
+                node.pool,
+                local_time(node.last_heard_at),
+            ),
+        )
+
+
+@app.command()
+def audit(
+    org: str | None = None, limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False
+) -> None:
+    """List every change to money, quota, role, key or price, newest first."""
+    with Client() as client:
+        show_audit_log(client.admin.audit_log(org_id=org, limit=limit), as_json)
+
+
+@keys.command("ls")
+def list_keys(as_json: AsJson = False) -> None:
+    """List admins' keys."""
+    with Client() as client:
+        show_keys(client.admin.keys(), as_json)
+
+
+@keys.command("create")
+def create_key(name: str, as_json: AsJson = False) -> None:
+    """Make a key for another platform admin."""
+    with Client() as client:
+        show_new_key(client.admin.create_key(name), as_json)
+
+
+@keys.command("revoke")
+def revoke_key(key_id: str, as_json: AsJson = False) -> None:
+    """Stop any key from working, an admin's or a customer's."""
+    with Client() as client:
+        show_keys([client.admin.revoke_key(key_id)], as_json)

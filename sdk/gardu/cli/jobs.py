@@ -1,0 +1,135 @@
+"""Commands that look at jobs and stop them."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gardu.cli.output import (
+    AsJson,
+    describe_charge,
+    local_time,
+    print_json,
+    print_rows,
+    progress_bars,
+    show_list,
+)
+from gardu.client import Client
+from gardu.errors import GarduError
+from gardu.models import FINAL_STATES, Job
+from gardu.money import format_idr
+
+app = typer.Typer()
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+
+
+def _shape(job: Job) -> str:
+    return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}"
+
+
+@app.command()
+def ps(
+    state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    with Client() as client:
+        show_list(
+            client.jobs(state=state, limit=limit),
+            as_json,
+            "id name state gpus paid submitted reason",
+            lambda job: (
+                job.id,
+                job.name,
+                job.state,
+                _shape(job),
+                format_idr(job.cost_idr - job.refunded_idr),
+                local_time(job.created_at),
+                job.reason and job.reason.code,
+            ),
+        )
+
+
+@app.command()
+def show(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show a job, its charge and what has happened to it."""
+    with Client() as client:
+        job = client.job(job_id)
+        if as_json:
+            print_json(job)
+            return
+        facts = [
+            ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
+            ("State", job.state),
+            ("Reason", job.reason and job.reason.message),
+            ("Exit code", job.exit_code),
+            ("GPUs", _shape(job)),
+            ("Progress", job.progress and json.dumps(job.progress)),
+            ("Charge", describe_charge(job)),
+        ]
+        for attempt in job.attempts:
+            span = f"{local_time(attempt.started_at)} to {local_time(attempt.ended_at)}"
+            bill = f"{attempt.gpu_seconds} GPU-seconds, {format_idr(attempt.cost_idr)}"
+            facts.append(
+                (f"Attempt {attempt.number}", f"{' '.join(attempt.nodes)}, {span}, {bill}")
+            )
+        print_rows(fact for fact in facts if fact[1] is not None)
+        print()
+        print_rows(
+            (local_time(event.at), event.state, event.reason.message.partition("\n")[0])
+            for event in client.events(job_id)
+        )
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+    offset: Annotated[int, typer.Option(min=0, help="Skip this many bytes.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+) -> None:
+    """Print the log of all nodes and attempts."""
+    with Client() as client:
+        for text in client.logs(job_id, follow=follow, offset=offset):
+            offset += len(text.encode())
+            line = json.dumps({"text": text, "next_offset": offset}) + "\n" if as_json else text
+            sys.stdout.write(line)
+            sys.stdout.flush()
+
+
+@app.command()
+def cancel(
+    job_id: JobId,
+    wait: Annotated[bool, typer.Option("--wait", help="Until the job has ended.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stop a job: SIGTERM, its grace period, then SIGKILL."""
+    with Client() as client:
+        job = client.cancel(job_id)
+        job = client.wait(job_id) if wait else job
+    if as_json:
+        print_json(job)
+    else:
+        print(f"{job.id} {job.state}")
+
+
+@app.command()
+def download(
+    job_id: JobId,
+    folder: Annotated[Path | None, typer.Argument(help="By default, the job's id.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Save what the job wrote to GARDU_OUTPUT_DIR."""
+    with Client() as client:
+        job = client.job(job_id)
+        with progress_bars() as on_progress:
+            files = client.download(job.id, folder or job.id, on_progress=on_progress)
+    if not files and job.state not in FINAL_STATES:
+        raise GarduError(f"{job.id} is {job.state}; outputs are collected when it ends")
+    if as_json:
+        print(json.dumps([str(file) for file in files], indent=2))
+    else:
+        print_rows([(file,) for file in files] or [("The job wrote no outputs.",)])

@@ -1,0 +1,64 @@
+"""Builds the command tree and turns errors into exit codes."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from gardu.cli import account, admin, jobs, run
+from gardu.cli.output import plain
+from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
+
+# These modules import only Typer until one of their commands runs, so they load without extras.
+_SERVICE_COMMANDS = ("gardu_server.cli", "gardu_worker.cli", "gardu_agent.cli")
+_EXIT_CODES = {400: 2, 413: 2, 422: 2, 401: 3, 403: 3, 404: 4, 402: 5}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gardu {version('gardu')}")
+        raise typer.Exit
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def gardu(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+        ] = False,
+    ) -> None:
+        """Run GPU jobs and pay by the second, in Rupiah."""
+
+    admin_app = typer.Typer(no_args_is_help=True, help="Operate the platform, with an admin key.")
+    admin_app.add_typer(admin.app)
+    for commands in (run.app, jobs.app, account.app):
+        app.add_typer(commands)
+    for module in _SERVICE_COMMANDS:
+        import_module(module).register(app, admin_app)
+    app.add_typer(admin_app, name="admin")
+    return app
+
+
+def exit_code_of(error: Exception) -> int:
+    if isinstance(error, ApiError):
+        return 5 if error.code == "quota_exceeded" else _EXIT_CODES.get(error.status, 1)
+    if isinstance(error, ServerUnreachable):
+        return 6
+    return 2 if isinstance(error, InputError) else 1
+
+
+def main() -> None:
+    try:
+        build()(prog_name="gardu")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (GarduError, OSError) as error:
+        print(f"error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(exit_code_of(error))

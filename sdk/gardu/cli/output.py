@@ -1,0 +1,95 @@
+"""How commands print. Results go to standard output, and everything else to standard error."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Annotated, TypeVar
+
+import typer
+from pydantic import BaseModel
+
+from gardu.models import Job
+from gardu.money import format_idr
+from gardu.transfers import OnProgress
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_Item = TypeVar("_Item", bound=BaseModel)
+
+
+def plain(text: str) -> str:
+    """Keep other people's text from steering the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def tell(message: str) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def local_time(moment: datetime | None) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else "-"
+
+
+def print_json(result: BaseModel | Iterable[BaseModel]) -> None:
+    if isinstance(result, BaseModel):
+        print(result.model_dump_json(indent=2))
+    else:
+        print(json.dumps([item.model_dump(mode="json") for item in result], indent=2))
+
+
+def print_rows(rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns that never wrap or cut a value, so ids survive a copy or a pipe."""
+    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def show(result: BaseModel, as_json: bool, text: str) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print(plain(text))
+
+
+def show_list(
+    items: Iterable[_Item], as_json: bool, header: str, row: Callable[[_Item], Sequence[object]]
+) -> None:
+    if as_json:
+        print_json(items)
+    else:
+        print_rows([header.upper().split(), *map(row, items)])
+
+
+def describe_charge(job: Job) -> str:
+    text = (
+        f"{job.gpu_seconds} GPU-seconds of {job.gpu_type} at "
+        f"{format_idr(job.price_idr_per_gpu_hour)} a GPU-hour: {format_idr(job.cost_idr)}"
+    )
+    return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
+
+
+@contextmanager
+def progress_bars() -> Iterator[OnProgress]:
+    """One bar for each stage of a transfer, shown only on a terminal."""
+    from rich import console, progress
+
+    terminal = console.Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    tasks: dict[str, progress.TaskID] = {}
+    with progress.Progress(*columns, console=terminal, disable=not terminal.is_terminal) as bars:
+
+        def advance(stage: str, done_bytes: int, total_bytes: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = bars.add_task(stage.capitalize(), total=total_bytes)
+            bars.update(tasks[stage], completed=done_bytes)
+
+        yield advance

@@ -1,0 +1,143 @@
+"""`gardu run`: from a file to a running job."""
+
+import re
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gardu.cli.output import AsJson, describe_charge, print_json, print_rows, progress_bars, tell
+from gardu.client import Client
+from gardu.errors import InputError
+from gardu.models import Estimate, Job
+from gardu.money import format_idr
+
+if TYPE_CHECKING:
+    from gardu.spec import JobSpec
+
+app = typer.Typer()
+
+
+@app.command()
+def run(
+    file: Annotated[Path, typer.Argument(help="A YAML or JSON spec, or a script for torchrun.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The script's own arguments, after `--`.")
+    ] = None,
+    nodes: Annotated[int | None, typer.Option(help="How many nodes.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="GPUs on each node.")] = None,
+    gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
+    name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
+    project: Annotated[str | None, typer.Option(help="The project that pays.")] = None,
+    env: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
+    max_runtime: Annotated[str | None, typer.Option(help="Such as 90m.")] = None,
+    max_cost: Annotated[str | None, typer.Option(help="Such as Rp500.000.")] = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="Running again with this key gives the same job.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not follow the job.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec and stop.")] = False,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Print the price and stop.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job with the folder it is in, follow its log, and exit with its status."""
+    flags = {
+        "nodes": nodes,
+        "gpus_per_node": gpus,
+        "gpu_type": gpu_type,
+        "name": name,
+        "project": project,
+        "env": dict(map(_variable, env)) if env else None,
+        "max_runtime": max_runtime,
+        "max_cost_idr": max_cost,
+    }
+    spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
+    if dry_run:
+        if as_json:
+            print_json(spec)
+        else:
+            print_rows((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
+        return
+    with Client() as client:
+        # Asked first, so that a job which cannot run is refused before a long upload.
+        price = client.estimate(spec.model_copy(update={"code": None}))
+        if estimate:
+            print(price.model_dump_json(indent=2) if as_json else _describe_price(price))
+            return
+        job = client.submit(_with_code(client, spec, file.parent), idempotency_key=idempotency_key)
+        if not (detach and as_json):
+            tell(f"Submitted {job.id}: {_describe_price(price)}")
+        if not detach:
+            job = _follow(client, job, as_json)
+    if as_json:
+        print_json(job)
+    elif detach:
+        print(job.id)
+    if not detach and job.state != "succeeded":
+        raise typer.Exit(job.exit_code or 1)
+
+
+def _variable(assignment: str) -> tuple[str, str]:
+    name, equals, value = assignment.partition("=")
+    if not equals:
+        raise InputError(f"--env: {assignment!r} has no value; write NAME=VALUE")
+    return name, value
+
+
+def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpec":
+    from gardu.spec_file import build_spec, load_spec
+
+    if file.suffix.lower() != ".py":
+        if arguments:
+            raise InputError(f"unexpected {arguments[0]!r}: only a script takes arguments")
+        return load_spec(file, **flags)
+    if not file.is_file():
+        raise InputError(f"{file}: no such file")
+    script = f"./{file.name}" if file.name.startswith("-") else file.name
+    return build_spec({"name": file.stem, "command": ["torchrun", script, *arguments]} | flags)
+
+
+def _with_code(client: Client, spec: "JobSpec", beside: Path) -> "JobSpec":
+    if re.fullmatch(r"code_[0-9a-f]{16,}", spec.code or ""):
+        return spec
+    folder = beside / Path(spec.code or ".").expanduser()
+    with progress_bars() as on_progress:
+        code = client.upload_code(folder, on_progress=on_progress)
+    return spec.model_copy(update={"code": code.id})
+
+
+def _describe_price(price: Estimate) -> str:
+    text = f"{price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an hour"
+    if price.max_cost_idr is None:
+        return f"{text}, with no limit but the wallet"
+    return f"{text}, at most {format_idr(price.max_cost_idr)}"
+
+
+def _follow(client: Client, job: Job, as_json: bool) -> Job:
+    log = sys.stderr if as_json else sys.stdout
+    try:
+        _report_waiting(client, job)
+        for text in client.logs(job.id, follow=True):
+            log.write(text)
+            log.flush()
+    except KeyboardInterrupt:
+        tell(f"\nThe job goes on, and is billed. Stop it with: gardu cancel {job.id}")
+        raise typer.Exit(130) from None
+    job = client.job(job.id)
+    tell(f"{job.id} {job.state}" + (f": {job.reason.message}" if job.reason else ""))
+    tell(describe_charge(job))
+    return job
+
+
+def _report_waiting(client: Client, job: Job) -> None:
+    told = None
+    pause_seconds = 0.05
+    while job.state == "queued" and not job.attempts:
+        if job.reason and job.reason != told:
+            told = job.reason
+            tell(job.reason.message)
+        time.sleep(pause_seconds)
+        pause_seconds = min(pause_seconds * 1.5, 2)
+        job = client.job(job.id)

@@ -1,0 +1,59 @@
+"""Printing that the customer's and the admin's commands share."""
+
+import json
+from collections.abc import Iterable
+
+from gardu.cli.output import local_time, print_json, print_rows, show, show_list, tell
+from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Wallet
+from gardu.money import format_idr
+
+
+def show_wallet(wallet: Wallet, as_json: bool) -> None:
+    show(
+        wallet,
+        as_json,
+        f"Balance    {format_idr(wallet.balance_idr)}\n"
+        f"Held       {format_idr(wallet.held_idr)}\n"
+        f"Available  {format_idr(wallet.available_idr)}",
+    )
+
+
+def show_quota(quota: Quota, as_json: bool) -> None:
+    if as_json:
+        print_json(quota)
+        return
+    rows = [
+        ("GPUs", quota.gpus_in_use, quota.max_gpus),
+        ("Queued jobs", quota.queued_jobs, quota.max_queued_jobs),
+        (
+            "GPU-hours this month",
+            round(quota.gpu_hours_this_month, 4),
+            quota.max_gpu_hours_per_month,
+        ),
+    ]
+    shown = [(name, used, "none" if limit is None else limit) for name, used, limit in rows]
+    print_rows([("", "USED", "LIMIT"), *shown])
+
+
+def show_keys(keys: Iterable[ApiKey], as_json: bool) -> None:
+    show_list(
+        keys,
+        as_json,
+        "id name key member revoked",
+        lambda key: (key.id, key.name, f"{key.prefix}…", key.member_id, local_time(key.revoked_at)),
+    )
+
+
+def show_new_key(key: NewApiKey, as_json: bool) -> None:
+    if not as_json:
+        tell(f"Made {key.id}. Save the key now: it is not shown again.")
+    show(key, as_json, key.api_key)
+
+
+def show_audit_log(entries: Iterable[AuditEntry], as_json: bool) -> None:
+    show_list(
+        entries,
+        as_json,
+        "time actor action subject details",
+        lambda e: (local_time(e.at), e.actor, e.action, e.subject, json.dumps(e.details)),
+    )

@@ -1,0 +1,191 @@
+"""The typed client for customers."""
+
+import codecs
+import time
+from collections.abc import Iterator, Mapping
+from datetime import date
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from gardu import models, transfers
+from gardu.admin_client import AdminClient
+from gardu.errors import ServerUnreachable
+from gardu.transfers import OnProgress
+from gardu.transport import Transport, path
+
+if TYPE_CHECKING:
+    from gardu.spec import JobSpec
+
+_FOLLOW_PATIENCE_SECONDS = 120
+
+
+class Client:
+    """Talks to one Gardu server.
+
+    Without arguments it uses `GARDU_URL` and `GARDU_API_KEY`, then what `gardu login` saved.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, timeout_seconds: float = 30
+    ) -> None:
+        self._http = Transport(url, api_key, timeout_seconds)
+        self.url = self._http.url
+        self.admin = AdminClient(self._http)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def me(self) -> models.Identity:
+        return self._http.call(models.Identity, "GET", "/v1/me")
+
+    def upload_code(
+        self, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
+    ) -> models.Code:
+        """Upload a folder, less what `.gitignore` excludes. Give its `id` as a spec's `code`."""
+        return transfers.upload_folder(self._http, Path(folder), on_progress)
+
+    def estimate(self, spec: "JobSpec | Mapping[str, Any]") -> models.Estimate:
+        return self._http.call(models.Estimate, "POST", "/v1/estimates", json=_body(spec))
+
+    def submit(
+        self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
+    ) -> models.Job:
+        return self._http.call(models.Job, "POST", "/v1/jobs", idempotency_key, json=_body(spec))
+
+    def job(self, job_id: str) -> models.Job:
+        return self._http.call(models.Job, "GET", path("/v1/jobs/{}", job_id))
+
+    def jobs(self, *, state: str | None = None, limit: int | None = None) -> Iterator[models.Job]:
+        """Newest first."""
+        return self._http.items(models.Job, "/v1/jobs", limit, state=state)
+
+    def cancel(self, job_id: str) -> models.Job:
+        return self._http.call(models.Job, "POST", path("/v1/jobs/{}/cancel", job_id))
+
+    def events(self, job_id: str) -> Iterator[models.JobEvent]:
+        """Oldest first."""
+        return self._http.items(models.JobEvent, path("/v1/jobs/{}/events", job_id))
+
+    def wait(self, job_id: str, *, timeout_seconds: float | None = None) -> models.Job:
+        """Return the job once it has ended, with its final bill, or raise `TimeoutError`."""
+        began = time.monotonic()
+        while (job := self.job(job_id)).state not in models.FINAL_STATES:
+            waited_seconds = time.monotonic() - began
+            if timeout_seconds is not None and waited_seconds > timeout_seconds:
+                raise TimeoutError(f"{job_id} is still {job.state} after {timeout_seconds:g} s")
+            time.sleep(min(0.05 + waited_seconds / 20, 2))
+        return job
+
+    def logs(self, job_id: str, *, follow: bool = False, offset: int = 0) -> Iterator[str]:
+        """Yield the log in pieces, from a byte offset.
+
+        With `follow`, go on until the job has ended, resuming if the connection drops.
+        """
+        route = path("/v1/jobs/{}/logs", job_id)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        has_connected = False
+        follow_next = follow
+        while True:
+            try:
+                params = {"follow": follow_next, "offset": offset}
+                with self._http.stream("GET", route, params=params, timeout=60) as response:
+                    has_connected = True
+                    for piece in response.iter_bytes():
+                        offset += len(piece)
+                        yield decoder.decode(piece)
+                if not follow_next:
+                    return
+                # A proxy can end a stream early, so only a read after the job's end is the last.
+                follow_next = self.job(job_id).state not in models.FINAL_STATES
+            except ServerUnreachable:
+                if not (follow and has_connected):
+                    raise
+                self._await_server(job_id)
+
+    def _await_server(self, job_id: str) -> None:
+        deadline = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
+        while True:
+            time.sleep(0.2)
+            try:
+                self.job(job_id)
+                return
+            except ServerUnreachable:
+                if time.monotonic() > deadline:
+                    raise
+
+    def outputs(self, job_id: str) -> Iterator[models.Output]:
+        return self._http.items(models.Output, path("/v1/jobs/{}/outputs", job_id))
+
+    def download(
+        self, job_id: str, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
+    ) -> list[Path]:
+        """Save what the job wrote to `GARDU_OUTPUT_DIR`, and return the files."""
+        return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
+
+    def gpu_types(self) -> Iterator[models.GpuType]:
+        return self._http.items(models.GpuType, "/v1/gpu-types")
+
+    def wallet(self) -> models.Wallet:
+        return self._http.call(models.Wallet, "GET", "/v1/wallet")
+
+    def wallet_entries(self, *, limit: int | None = None) -> Iterator[models.WalletEntry]:
+        """Newest first."""
+        return self._http.items(models.WalletEntry, "/v1/wallet/entries", limit)
+
+    def usage(
+        self,
+        *,
+        start: date | str | None = None,
+        end: date | str | None = None,
+        group_by: str | None = None,
+    ) -> models.Usage:
+        """Usage from `start` up to, and not including, `end`."""
+        params = {"from": start and str(start), "to": end and str(end), "group_by": group_by}
+        return self._http.call(models.Usage, "GET", "/v1/usage", params=params)
+
+    def quota(self) -> models.Quota:
+        return self._http.call(models.Quota, "GET", "/v1/quota")
+
+    def projects(self) -> Iterator[models.Project]:
+        return self._http.items(models.Project, "/v1/projects")
+
+    def create_project(self, name: str) -> models.Project:
+        return self._http.call(models.Project, "POST", "/v1/projects", json={"name": name})
+
+    def members(self) -> Iterator[models.Member]:
+        return self._http.items(models.Member, "/v1/members")
+
+    def add_member(self, name: str, role: str, *, email: str | None = None) -> models.Member:
+        body = {"name": name, "role": role, "email": email}
+        return self._http.call(models.Member, "POST", "/v1/members", json=body)
+
+    def set_role(self, member_id: str, role: str) -> models.Member:
+        route = path("/v1/members/{}/role", member_id)
+        return self._http.call(models.Member, "PUT", route, json={"role": role})
+
+    def remove_member(self, member_id: str) -> models.Member:
+        return self._http.call(models.Member, "DELETE", path("/v1/members/{}", member_id))
+
+    def keys(self) -> Iterator[models.ApiKey]:
+        return self._http.items(models.ApiKey, "/v1/keys")
+
+    def create_key(self, name: str, *, member_id: str | None = None) -> models.NewApiKey:
+        body = {"name": name, "member_id": member_id}
+        return self._http.call(models.NewApiKey, "POST", "/v1/keys", json=body)
+
+    def revoke_key(self, key_id: str) -> models.ApiKey:
+        return self._http.call(models.ApiKey, "DELETE", path("/v1/keys/{}", key_id))
+
+    def audit_log(self, *, limit: int | None = None) -> Iterator[models.AuditEntry]:
+        return self._http.items(models.AuditEntry, "/v1/audit-log", limit)
+
+
+def _body(spec: "JobSpec | Mapping[str, Any]") -> dict[str, Any]:
+    return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(exclude_unset=True)

@@ -1,0 +1,134 @@
+"""Field types for everything that people send: forgiving about spelling, strict about meaning."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from gardu.money import MAX_IDR, parse_idr
+from gardu.units import parse_seconds
+
+MAX_DURATION_SECONDS = 366 * 86400
+
+
+class TypedFloat(float):
+    """A JSON number that remembers its spelling, so that `3.10` and `500.000` keep their zeros."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def _as_typed(value: object) -> object:
+    if isinstance(value, TypedFloat):
+        return value.text
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _storable(text: str) -> str:
+    if re.search("[\x00\ud800-\udfff]", text):
+        raise ValueError("holds a NUL character or broken Unicode; remove it")
+    return text
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
+        raise ValueError("must be one line, without control characters")
+    return text
+
+
+def _trimmed(value: object) -> object:
+    value = _as_typed(value)
+    return _storable(value).strip() if isinstance(value, str) else value
+
+
+def fold_case(value: object) -> object:
+    value = _trimmed(value)
+    return value.lower() if isinstance(value, str) else value
+
+
+def _slug(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", text):
+        raise ValueError(f"{text!r} may hold only letters, digits, '.', '_' and '-'")
+    return text
+
+
+def _count(value: object) -> object:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    text = _trimmed(value)
+    if not isinstance(text, str) or not re.fullmatch(r"[+-]?[0-9]{1,18}(\.0{1,2})?", text):
+        raise ValueError(f"must be a whole number, not {str(text)[:40]!r}")
+    return int(text.partition(".")[0])
+
+
+def _rupiah(value: object) -> object:
+    text = _as_typed(value)
+    return parse_idr(text) if isinstance(text, str) else value
+
+
+def _seconds(value: object) -> object:
+    text = _as_typed(value)
+    return parse_seconds(text) if isinstance(text, str) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_typed), AfterValidator(_storable)]
+_ONE_LINE = BeforeValidator(_trimmed), AfterValidator(_one_line)
+Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
+Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
+Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
+Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
+Rupiah = Annotated[
+    int, Field(ge=0, le=MAX_IDR), BeforeValidator(_rupiah, json_schema_input_type=int | str)
+]
+Seconds = Annotated[
+    int,
+    Field(ge=0, le=MAX_DURATION_SECONDS),
+    BeforeValidator(_seconds, json_schema_input_type=int | str),
+]
+
+
+class Input(BaseModel):
+    """Something that a person wrote. An unknown key is refused, with the nearest right name."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: object) -> object:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                shown = str(key)[:60].encode(errors="replace").decode()
+                tidy = shown.lower().replace("-", "_")
+                near = difflib.get_close_matches(tidy, cls.model_fields, n=1)
+                near = near or [name for name in cls.model_fields if name.startswith(tidy)]
+                keys = ", ".join(cls.model_fields)
+                hint = f"did you mean '{near[0]}'?" if near else f"the keys are {keys}"
+                raise field_error(shown, f"unknown key; {hint}")
+        return given
+
+
+def field_error(field: str, message: str) -> PydanticCustomError:
+    """An error that a check of the whole model pins on one field."""
+    return PydanticCustomError("field_error", "{message}", {"field": field, "message": message})
+
+
+def explain(error: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
+    """Turn one of Pydantic's errors into the path of its field and a plain message."""
+    path = tuple(str(step) for step in error["loc"] if step != "[key]")
+    if error["type"] == "field_error":
+        path += (error["ctx"]["field"],)
+    if error["type"] == "missing":
+        return path, "is required"
+    if error["type"] in ("dict_type", "model_type", "model_attributes_type"):
+        return path, "must be a set of 'key: value' pairs"
+    message: str = error["msg"].removeprefix("Value error, ")
+    return path, re.sub(r"^(Input|String|Value|List|Dictionary) should", "must", message)

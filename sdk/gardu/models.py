@@ -1,0 +1,262 @@
+"""What the API answers. Unknown fields are ignored, so an older client reads a newer server."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Role = Literal["owner", "member", "billing", "viewer"]
+JobState = Literal[
+    "queued", "provisioning", "starting", "running", "stopping", "succeeded", "failed", "cancelled"
+]
+FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
+
+_Item = TypeVar("_Item")
+
+
+class _Answer(BaseModel):
+    # Built on first use: a command that needs two of these should not pay for all.
+    model_config = ConfigDict(from_attributes=True, defer_build=True)
+
+
+class Page(_Answer, Generic[_Item]):
+    items: list[_Item]
+    next_cursor: str | None = None
+
+
+class FieldProblem(_Answer):
+    field: str
+    message: str
+
+
+class Problem(_Answer):
+    """An RFC 9457 problem."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str
+    detail: str
+    errors: list[FieldProblem] = []
+
+
+class Reason(_Answer):
+    code: str
+    message: str
+
+
+class Attempt(_Answer):
+    id: str
+    number: int
+    nodes: list[str]
+    started_at: datetime | None
+    ended_at: datetime | None
+    reason: Reason | None
+    gpu_seconds: int
+    price_idr_per_gpu_hour: int
+    cost_idr: int
+    refunded_idr: int
+
+
+class Job(_Answer):
+    """The spec as understood, and how the job has fared."""
+
+    id: str
+    name: str
+    kind: str
+    command: str | list[str] | None
+    nodes: int
+    gpus_per_node: int
+    gpu_type: str
+    region: str | None
+    tier: str
+    project: str
+    code: str | None
+    inputs: str | None
+    env: dict[str, str]
+    labels: dict[str, str]
+    max_runtime: int | None
+    max_cost_idr: int | None
+    grace_period: int
+    hang_timeout: int
+    retries: int
+    state: JobState
+    reason: Reason | None
+    exit_code: int | None
+    progress: dict[str, Any] | None
+    price_idr_per_gpu_hour: int
+    gpu_seconds: int
+    cost_idr: int
+    refunded_idr: int
+    attempts: list[Attempt]
+    member_id: str
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class JobEvent(_Answer):
+    at: datetime
+    state: JobState
+    reason: Reason
+
+
+class Estimate(_Answer):
+    gpu_type: str
+    gpus: int
+    price_idr_per_gpu_hour: int
+    price_idr_per_hour: int
+    max_cost_idr: int | None = Field(
+        description="The most that the job can cost, if it has a limit."
+    )
+    hold_idr: int = Field(description="What the wallet must have available for the job to start.")
+
+
+class Code(_Answer):
+    id: str
+    sha256: str
+    size_bytes: int
+
+
+class Output(_Answer):
+    id: str
+    path: str
+    node_rank: int
+    size_bytes: int
+    sha256: str
+
+
+class Limits(_Answer):
+    max_body_bytes: int
+    max_upload_bytes: int
+    max_unpacked_bytes: int
+    max_log_bytes: int
+    max_output_bytes: int
+    max_output_files: int
+    max_grace_seconds: int
+
+
+class GpuType(_Answer):
+    name: str
+    price_idr_per_gpu_hour: int
+
+
+class Wallet(_Answer):
+    balance_idr: int
+    held_idr: int
+    available_idr: int
+
+
+class WalletEntry(_Answer):
+    id: str
+    at: datetime
+    kind: str
+    amount_idr: int = Field(description="Positive into the wallet, negative out of it.")
+    balance_after_idr: int
+    job_id: str | None
+    note: str
+
+
+class UsageGroup(_Answer):
+    key: str
+    gpu_seconds: int
+    gpu_hours: float
+    cost_idr: int
+
+
+class Usage(_Answer):
+    gpu_seconds: int
+    gpu_hours: float
+    cost_idr: int
+    refunded_idr: int
+    groups: list[UsageGroup]
+
+
+class Quota(_Answer):
+    """Each limit, null where there is none, and its current use."""
+
+    max_gpus: int | None
+    max_queued_jobs: int | None
+    max_gpu_hours_per_month: float | None
+    gpus_in_use: int
+    queued_jobs: int
+    gpu_hours_this_month: float
+
+
+class Org(_Answer):
+    id: str
+    name: str
+    created_at: datetime
+
+
+class NewOrg(Org):
+    api_key: str = Field(description="The owner's first key. It is shown only this once.")
+
+
+class Project(_Answer):
+    id: str
+    name: str
+    created_at: datetime
+
+
+class Member(_Answer):
+    id: str
+    name: str
+    email: str | None
+    role: Role
+    created_at: datetime
+
+
+class ApiKey(_Answer):
+    id: str
+    name: str
+    prefix: str
+    member_id: str | None
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class NewApiKey(ApiKey):
+    api_key: str = Field(description="Shown only this once.")
+
+
+class Identity(_Answer):
+    key_id: str
+    role: Role | Literal["admin"]
+    org_id: str | None
+    org_name: str | None
+    member_id: str | None
+
+
+class AuditEntry(_Answer):
+    id: str
+    at: datetime
+    actor: str = Field(description="The id of the key that acted, or `system`.")
+    action: str
+    org_id: str | None
+    subject: str
+    details: dict[str, Any]
+
+
+class JoinToken(_Answer):
+    token: str
+    expires_at: datetime
+
+
+class Node(_Answer):
+    id: str
+    name: str
+    state: str
+    region: str
+    pool: str | None
+    gpu_type: str | None
+    gpus: int
+    gpus_in_use: int
+    address: str | None
+    last_heard_at: datetime | None
+
+
+class BooksReport(_Answer):
+    wallets: int
+    entries: int
+    attempts: int
+    differences: list[str]

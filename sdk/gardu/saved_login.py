@@ -1,0 +1,33 @@
+"""The server and key that `gardu login` saved."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from gardu.errors import InputError
+from gardu.private_files import write_private
+from gardu.text_files import decode_text
+
+
+class Login(NamedTuple):
+    url: str
+    api_key: str
+
+
+def location() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "gardu/login.json"
+
+
+def load() -> Login | None:
+    try:
+        saved = json.loads(decode_text(location().read_bytes()))
+        return Login(str(saved["url"]), str(saved["api_key"]))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{location()} cannot be read; run 'gardu login' again") from None
+
+
+def save(login: Login) -> None:
+    write_private(location(), json.dumps(login._asdict(), indent=2) + "\n")

@@ -1,0 +1,142 @@
+"""The job spec: what a customer asks for."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
+
+from gardu.fields import (
+    Count,
+    Input,
+    Name,
+    Note,
+    Rupiah,
+    Seconds,
+    Slug,
+    Text,
+    field_error,
+    fold_case,
+)
+
+# Linux refuses to start a program when one argument or variable passes 128 KiB.
+MAX_ARGUMENT_BYTES = 100_000
+PLATFORM_VARIABLES = frozenset(
+    {
+        "CUDA_VISIBLE_DEVICES",
+        "GARDU_ATTEMPT",
+        "GARDU_CHECKPOINT_DIR",
+        "GARDU_DEVICES",
+        "GARDU_INPUTS_FILE",
+        "GARDU_JOB_ID",
+        "GARDU_OUTPUT_DIR",
+        "GARDU_PROGRESS_FILE",
+        "GARDU_SHARD_COUNT",
+        "GARDU_SHARD_INDEX",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "NNODES",
+        "NODE_RANK",
+    }
+)
+
+
+def _passable(text: str) -> str:
+    if len(text.encode()) > MAX_ARGUMENT_BYTES:
+        raise ValueError(f"is longer than {MAX_ARGUMENT_BYTES} bytes; put it in a file")
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
+        raise ValueError("is not a variable name; use letters, digits and '_'")
+    if name in PLATFORM_VARIABLES:
+        raise ValueError("is set by Gardu for each node; remove it")
+    return name
+
+
+def _keyword(value: object) -> object:
+    value = fold_case(value)
+    return re.sub("[- ]", "_", value) if isinstance(value, str) else value
+
+
+_Argument = Annotated[Text, AfterValidator(_passable)]
+_SHELL_LINE = TypeAdapter[str](_Argument)
+_ARGV = TypeAdapter[list[str]](list[_Argument])
+
+
+class JobSpec(Input):
+    """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
+
+    name: Name = "job"
+    kind: Annotated[Literal["training", "inference", "batch"], BeforeValidator(_keyword)] = (
+        "training"
+    )
+    command: str | list[str] | None = Field(
+        None, description="A shell line or an argv list. It runs once on each node."
+    )
+    recipe: dict[str, Any] | None = None
+    nodes: Annotated[Count, Field(ge=1, le=4096)] = 1
+    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = 1
+    gpu_type: Slug | None = Field(None, description="May be left out where the fleet has one type.")
+    region: Slug | None = None
+    tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = "on_demand"
+    project: Slug = "default"
+    code: Note | None = Field(
+        None, description="The id of uploaded code. In a spec file, also a folder to upload."
+    )
+    inputs: Note | None = Field(
+        None, description="A glob over the code folder. Its files are dealt out between the nodes."
+    )
+    env: dict[Annotated[str, AfterValidator(_variable_name)], _Argument] = Field({}, max_length=256)
+    labels: dict[Name, Note] = Field({}, max_length=64)
+    max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
+    max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
+    grace_period: Seconds = Field(30, description="From SIGTERM to SIGKILL.")
+    hang_timeout: Annotated[Seconds, Field(ge=1)] = Field(
+        600, description="Without progress, once the job has reported some."
+    )
+    retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
+    image: Note | None = None
+    requirements: list[Note] = Field([], max_length=256)
+    secrets: list[Name] = Field([], max_length=64)
+    volumes: list[Name] = Field([], max_length=64)
+    after: list[Name] = Field([], max_length=64)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _read_command(cls, given: object) -> str | list[str]:
+        if isinstance(given, dict):
+            raise ValueError("must be a shell line or a list; put it in quotes if it holds ': '")
+        command = (_ARGV if isinstance(given, list) else _SHELL_LINE).validate_python(given)
+        if not "".join(command[:1] if isinstance(command, list) else command).strip():
+            raise ValueError("is empty; say what to run")
+        return command
+
+    @field_validator("inputs")
+    @classmethod
+    def _stay_in_code_folder(cls, pattern: str) -> str:
+        if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
+            raise ValueError("must be a pattern inside the code folder, such as data/*.jsonl")
+        return pattern
+
+    @model_validator(mode="after")
+    def _one_thing_to_run(self) -> Self:
+        if self.command is None and self.recipe is None:
+            raise field_error("command", "is required; say what to run")
+        if self.command is not None and self.recipe is not None:
+            raise field_error("recipe", "replaces 'command'; give only one of the two")
+        return self

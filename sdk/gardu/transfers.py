@@ -1,0 +1,125 @@
+"""Streams code to the server and outputs from it."""
+
+import hashlib
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from gardu import archive
+from gardu.code_folder import files_to_upload
+from gardu.errors import GarduError, InputError
+from gardu.models import Code, Limits, Output
+from gardu.transport import Transport, path
+from gardu.units import format_bytes
+
+# Called with the stage ("packing", "uploading" or "downloading"), the bytes done and the total.
+OnProgress = Callable[[str, int, int], None]
+
+_CHUNK_BYTES = 2**20
+# The server reads a whole archive through before it answers.
+_UPLOAD_TIMEOUT_SECONDS = 600
+
+
+def _counter(stage: str, total_bytes: int, on_progress: OnProgress | None) -> Callable[[int], None]:
+    done_bytes = 0
+
+    def advance(size_bytes: int) -> None:
+        nonlocal done_bytes
+        done_bytes += size_bytes
+        if on_progress:
+            on_progress(stage, done_bytes, total_bytes)
+
+    return advance
+
+
+def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None) -> Code:
+    limits = http.call(Limits, "GET", "/v1/limits")
+    folder = folder.resolve()
+    with tempfile.TemporaryFile() as packed:
+        try:
+            files = files_to_upload(folder)
+            sizes = {file: file.lstat().st_size for file in files if not file.is_dir()}
+            _refuse_past(limits.max_unpacked_bytes, sum(sizes.values()), sizes)
+            count = _counter("packing", sum(sizes.values()), on_progress)
+
+            def on_file(size_bytes: int) -> None:
+                count(size_bytes)
+                _refuse_past(limits.max_upload_bytes, packed.tell(), sizes)
+
+            archive.pack(folder, files, packed, on_file)
+        except OSError as error:
+            raise InputError(f"code: cannot pack {error.filename}: {error.strerror}") from None
+        size_bytes = packed.tell()
+        with http.stream(
+            "POST",
+            "/v1/code",
+            content=_chunks(packed, _counter("uploading", size_bytes, on_progress)),
+            headers={"Content-Length": str(size_bytes), "Content-Type": "application/gzip"},
+            timeout=_UPLOAD_TIMEOUT_SECONDS,
+        ) as response:
+            return Code.model_validate_json(response.read())
+
+
+def _refuse_past(limit_bytes: int, size_bytes: int, sizes: dict[Path, int]) -> None:
+    if size_bytes > limit_bytes:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InputError(
+            f"code: the folder is over the limit of {format_bytes(limit_bytes)}; list large files "
+            f"in .gitignore, such as {largest} ({format_bytes(sizes[largest])})"
+        )
+
+
+def _chunks(file: IO[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
+    file.seek(0)
+    while chunk := file.read(_CHUNK_BYTES):
+        yield chunk
+        advance(len(chunk))
+
+
+def download_outputs(
+    http: Transport, job_id: str, folder: Path, on_progress: OnProgress | None
+) -> list[Path]:
+    outputs = local_names(list(http.items(Output, path("/v1/jobs/{}/outputs", job_id))))
+    advance = _counter("downloading", sum(o.size_bytes for o in outputs.values()), on_progress)
+    for name, output in outputs.items():
+        target = folder / name
+        if not target.resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{name!r} would be written outside {folder}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _download(http, job_id, output, target, advance)
+    return [folder / name for name in outputs]
+
+
+def local_names(outputs: list[Output]) -> dict[str, Output]:
+    """Merge the nodes' outputs. If two disagree about a name, each node gets its own folder."""
+    named = [(archive.safe_relative_path(output.path), output) for output in outputs]
+    digests = defaultdict(set)
+    for name, output in named:
+        digests[name].add(output.sha256)
+    folders = {str(parent) for name in digests for parent in PurePosixPath(name).parents}
+    if any(len(found) > 1 or name in folders for name, found in digests.items()):
+        return {f"node-{output.node_rank}/{name}": output for name, output in named}
+    return dict(named)
+
+
+def _download(
+    http: Transport, job_id: str, output: Output, target: Path, advance: Callable[[int], None]
+) -> None:
+    draft = target.with_name(f".{output.sha256[:16]}.part")
+    digest = hashlib.sha256()
+    try:
+        with (
+            http.stream("GET", path("/v1/jobs/{}/outputs/{}", job_id, output.id)) as response,
+            draft.open("wb") as file,
+        ):
+            for chunk in response.iter_bytes(_CHUNK_BYTES):
+                file.write(chunk)
+                digest.update(chunk)
+                advance(len(chunk))
+        if digest.hexdigest() != output.sha256:
+            raise GarduError(f"{output.path!r} arrived damaged; download it again")
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,123 @@
+"""HTTP for the client: errors in Gardu's terms, paging, and retries that are safe."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel
+
+from gardu import saved_login
+from gardu.errors import ApiError, InputError, ServerUnreachable
+
+_RETRY_PAUSES_SECONDS = (0.2, 1.0)
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+def path(template: str, *ids: str) -> str:
+    """Fill in a route, keeping each id inside its own segment."""
+    if not all(id_.strip() for id_ in ids):
+        raise InputError("an id is empty")
+    return template.format(*(quote(id_.strip(), safe="").replace(".", "%2E") for id_ in ids))
+
+
+class Transport:
+    def __init__(self, url: str | None, api_key: str | None, timeout_seconds: float) -> None:
+        url = url or os.environ.get("GARDU_URL")
+        api_key = api_key or os.environ.get("GARDU_API_KEY")
+        if not (url and api_key) and (saved := saved_login.load()):
+            url = url or saved.url
+            # A saved key goes only to the server that it was saved for.
+            if not api_key and checked_url(url) == saved.url:
+                api_key = saved.api_key
+        if not url or not api_key:
+            raise InputError("not logged in; run 'gardu login', or set GARDU_URL and GARDU_API_KEY")
+        api_key = api_key.strip()
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise InputError("the API key holds characters that no key has; copy it again")
+        self.url = checked_url(url)
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {api_key}"},
+            timeout=timeout_seconds,
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def call(
+        self, answer: type[_Model], method: str, route: str, key: str | None = None, **options: Any
+    ) -> _Model:
+        return answer.model_validate(self._json(method, route, key, **options))
+
+    def items(
+        self, item: type[_Model], route: str, limit: int | None = None, **params: object
+    ) -> Iterator[_Model]:
+        """Go through a list page by page, up to `limit` items."""
+        while limit is None or limit > 0:
+            page = self._json("GET", route, None, params=params | {"limit": min(limit or 200, 200)})
+            yield from map(item.model_validate, page["items"])
+            if not page["next_cursor"]:
+                return
+            params["cursor"] = page["next_cursor"]
+            limit = None if limit is None else limit - len(page["items"])
+
+    @contextmanager
+    def stream(self, method: str, route: str, **options: Any) -> Iterator[httpx.Response]:
+        if params := options.get("params"):
+            options["params"] = {name: value for name, value in params.items() if value is not None}
+        try:
+            with self._http.stream(method, route, **options) as response:
+                if not response.is_success:
+                    raise _refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            cause = str(error) or type(error).__name__
+            raise ServerUnreachable(f"cannot reach {self.url}: {cause}") from error
+
+    def _json(self, method: str, route: str, key: str | None, **options: Any) -> Any:
+        if method == "POST":
+            # One key for all tries: a request whose answer was lost is not carried out twice.
+            key = key or uuid.uuid4().hex
+            if not (key.isascii() and key.isprintable()):
+                raise InputError("an idempotency key may hold only printable ASCII characters")
+            options["headers"] = {"Idempotency-Key": key.strip()}
+        for pause_seconds in (*_RETRY_PAUSES_SECONDS, None):
+            try:
+                with self.stream(method, route, **options) as response:
+                    response.read()
+                    break
+            except ServerUnreachable:
+                if pause_seconds is None:
+                    raise
+                time.sleep(pause_seconds)
+        try:
+            return response.json()
+        except ValueError:
+            raise ServerUnreachable(f"{self.url} does not answer like a Gardu server") from None
+
+
+def checked_url(url: str) -> str:
+    url = url.strip().rstrip("/")
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        parsed = httpx.URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host:
+        raise InputError(f"{url!r} is not a URL; write it like https://gardu.example.com")
+    return url
+
+
+def _refusal(response: httpx.Response) -> Exception:
+    response.read()
+    try:
+        code, detail = response.json()["code"], response.json()["detail"]
+    except (ValueError, KeyError, TypeError):
+        code, detail = "http_error", f"{response.url} answered HTTP {response.status_code}"
+    if response.status_code in (502, 503, 504):
+        return ServerUnreachable(detail)
+    return ApiError(response.status_code, code, detail)

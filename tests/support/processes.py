@@ -1,0 +1,131 @@
+"""Starts real processes on loopback, and ends exactly those."""
+
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).parents[2]
+GARDU = [sys.executable, "-m", "gardu"]
+
+
+def clean_env(**extra):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GARDU_")}
+    return env | {"XDG_CONFIG_HOME": "/nonexistent"} | {k: str(v) for k, v in extra.items()}
+
+
+def gardu(*arguments, cwd=None, stdin=None, **env):
+    return subprocess.run(
+        [*GARDU, *map(str, arguments)],
+        env=clean_env(**env),
+        cwd=cwd,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+
+
+def free_port():
+    """Below the kernel's own range, so that no connection takes it before a server binds it."""
+    for port in random.SystemRandom().sample(range(10000, 20000), 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no free port")
+
+
+def program(name, package, folders=()):
+    found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
+    if found is None:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"{name} is missing; install it with 'apt-get install {package}'")
+    return found
+
+
+def eventually(check, what="the condition", timeout_seconds=90):
+    """The check's first true result. The timeout only keeps a broken test from hanging."""
+    deadline = time.monotonic() + timeout_seconds
+    while not (result := check()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"{what} never came")
+        time.sleep(0.05)
+    return result
+
+
+def is_alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Service:
+    """A process that can be killed and started again."""
+
+    def __init__(self, command, log_file, **options):
+        self.command = [str(part) for part in command]
+        self.log_file = Path(log_file)
+        self._options = options
+        self._left_behind = []
+        self.start()
+
+    def start(self):
+        with self.log_file.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options
+            )
+
+    def family(self):
+        with suppress(psutil.NoSuchProcess):
+            if self.process.poll() is None:
+                return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def until(self, check, what):
+        def ready():
+            assert self.process.poll() is None, f"{what} failed:\n{self.log_file.read_text()}"
+            return check()
+
+        return eventually(ready, what)
+
+    def kill(self, *, with_family=False):
+        """SIGKILL. With its family, it is as if the machine had lost power."""
+        with suppress(ProcessLookupError):
+            self.process.send_signal(signal.SIGSTOP)
+        family = self.family()
+        self.process.kill()
+        self.process.wait()
+        self._left_behind += family
+        if with_family:
+            self._kill_left_behind()
+
+    def stop(self, number=signal.SIGTERM):
+        self._left_behind += self.family()
+        self.process.send_signal(number)
+        self.process.send_signal(signal.SIGCONT)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+            self._kill_left_behind()
+
+    def _kill_left_behind(self):
+        doomed = list(self._left_behind)
+        for process in self._left_behind:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                doomed += process.children(recursive=True)
+        for process in doomed:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        eventually(lambda: not any(p.is_running() and is_alive(p.pid) for p in doomed))
+        self._left_behind = []

@@ -1,0 +1,122 @@
+"""The two set-ups, as real processes."""
+
+import json
+from contextlib import suppress
+
+import httpx
+
+from gardu import Client
+from tests.support.processes import GARDU, Service, clean_env, eventually, free_port, gardu
+from tests.support.servers import Redis
+
+PRICE_IDR = 74_000
+CREDIT_IDR = 1_234_567
+
+
+class Stack:
+    def __init__(self, folder, settings):
+        self.folder = folder
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.data_dir = folder / "data"
+        self.env = {f"GARDU_{name.upper()}": value for name, value in settings.items()}
+        self.services = {}
+        self.admin_key = None
+        self._clients = []
+
+    def __enter__(self):
+        try:
+            self.start()
+            self.admin = self.client(self.admin_key).admin
+            self.admin.set_price("cpu", PRICE_IDR)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for client in self._clients:
+            client.close()
+        for service in reversed(self.services.values()):
+            service.stop()
+
+    def spawn(self, name, *arguments, env=None):
+        env = clean_env(**(self.env if env is None else env))
+        self.services[name] = Service([*GARDU, *arguments], self.folder / f"{name}.log", env=env)
+        return self.services[name]
+
+    def client(self, key):
+        self._clients.append(Client(self.url, key))
+        return self._clients[-1]
+
+    def customer(self, credit_idr=CREDIT_IDR):
+        """A client of a new organisation, with `org_id` and `key` beside it."""
+        org = self.admin.create_org("Customer")
+        self.admin.credit(org.id, credit_idr)
+        client = self.client(org.api_key)
+        client.org_id, client.key = org.id, org.api_key
+        return client
+
+    def join(self, name, slots=2):
+        options = {"url": self.url, "token": self.admin.create_join_token().token, "name": name}
+        options |= {
+            "data-dir": self.folder / name,
+            "shared-dir": self.folder / "shared",
+            "slots": slots,
+            "runtime": "process",
+        }
+        agent = self.spawn(name, "agent", *(f"--{k}={v}" for k, v in options.items()), env={})
+        agent.until(lambda: self.node_states().get(name) == "ready", f"the agent {name}")
+        return agent
+
+    def node_states(self):
+        return {node.name: node.state for node in self.admin.nodes()}
+
+    def is_ready(self):
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/readyz").is_success
+
+    def assert_sound(self):
+        assert self.admin.check_books().differences == []
+        for log_file in [*self.folder.glob("*.log"), *self.data_dir.glob("nodes/*/agent.log")]:
+            assert "Traceback" not in log_file.read_text(), log_file.read_text()
+
+
+class Embedded(Stack):
+    def __init__(self, folder, nodes=2, slots=2, **settings):
+        super().__init__(folder, settings)
+        self._fleet = ["--nodes", nodes, "--slots", slots]
+
+    def start(self):
+        up = self.spawn("up", "up", "--data-dir", self.data_dir, "--port", self.port, *self._fleet)
+        file = self.data_dir / "credentials.json"
+        up.until(lambda: self.is_ready() and file.exists(), "gardu up")
+        self.credentials = json.loads(file.read_text())
+        self.admin_key = self.credentials["admin_key"]
+
+
+class Separate(Stack):
+    """PostgreSQL, Redis, and the API, worker and metering as processes of their own."""
+
+    def __init__(self, folder, postgres, nodes=2, slots=2, **settings):
+        self.postgres, self.redis = postgres, Redis(folder)
+        places = {"database_url": postgres.new_database(), "redis_url": self.redis.url}
+        super().__init__(folder, settings | places | {"data_dir": folder / "data"})
+        self._nodes, self._slots = nodes, slots
+
+    def start(self):
+        made = gardu("admin", "bootstrap", "--json", **self.env)
+        assert made.returncode == 0, made.stderr
+        self.admin_key = json.loads(made.stdout)["api_key"]
+        api = self.spawn("api", "api", "--port", self.port)
+        self.spawn("metering", "metering")
+        self.spawn(
+            "worker", "worker", "--url", self.url, "--nodes", self._nodes, "--slots", self._slots
+        )
+        api.until(self.is_ready, "gardu api")
+        self.admin = self.client(self.admin_key).admin
+        eventually(lambda: list(self.node_states().values()) == ["ready"] * self._nodes, "nodes")
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self.redis.close()

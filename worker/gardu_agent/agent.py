@@ -1,0 +1,186 @@
+"""Keeps the node's attempts as the server wants them, over one connection that it dials itself."""
+
+import asyncio
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import structlog
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from gardu.errors import GarduError
+from gardu.protocol import Assignment, Desired, Hello, Phase
+from gardu_agent import diagnosis
+from gardu_agent.node import Node
+from gardu_agent.reporter import Reporter
+from gardu_agent.run import Run
+from gardu_agent.workspace import Workspace
+
+log = structlog.get_logger()
+
+_BUSY_POLL_SECONDS = 0.1
+# The server repeats the desired state every few seconds, so silence means a dead connection.
+_SILENCE_SECONDS = 10
+_FAREWELL_SECONDS = 5
+_TRANSFER_THREADS = 64
+
+
+class Agent:
+    def __init__(self, node: Node, credential: str) -> None:
+        self._node = node
+        self._credential = credential
+        self._runs: dict[str, Run] = {}
+        self._lives: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self._leaving = asyncio.Event()
+        self._heartbeat_seconds = 1.0
+        self._is_connected = False
+
+    async def serve(self) -> None:
+        """Run until SIGTERM or SIGINT, then stop the jobs gracefully. After SIGKILL they go on."""
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(_TRANSFER_THREADS))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._leaving.set)
+        self._adopt_leftovers()
+        tasks = [
+            asyncio.create_task(work) for work in (self._stay_connected(), self._leave_when_asked())
+        ]
+        try:
+            await next(asyncio.as_completed(tasks))
+        finally:
+            for run in self._runs.values():
+                run.stop_transfers()
+
+    def _adopt_leftovers(self) -> None:
+        for root in sorted((self._node.data_dir / "attempts").glob("*")):
+            workspace = Workspace(root)
+            try:
+                assignment = Assignment.model_validate_json(workspace.assignment_file.read_bytes())
+                run = Run(self._node, assignment, self._changed.set)
+            except (OSError, ValueError):
+                run = None
+            if run and run.adopt():
+                log.info("adopted an attempt", attempt_id=root.name)
+                self._keep(run)
+            else:
+                workspace.remove()
+
+    def _keep(self, run: Run) -> None:
+        async def live(others: list[Run]) -> None:
+            try:
+                await run.live(others)
+            finally:
+                del self._runs[run.assignment.attempt_id]
+
+        life = asyncio.create_task(live(list(self._runs.values())))
+        self._runs[run.assignment.attempt_id] = run
+        self._lives.add(life)
+        life.add_done_callback(self._lives.discard)
+
+    async def _leave_when_asked(self) -> None:
+        await self._leaving.wait()
+        log.info("leaving", attempts=len(self._runs))
+        self._stop_all()
+        for run in list(self._runs.values()):
+            await run.processes_gone.wait()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while self._runs and self._is_connected:
+            if any(run.phase == Phase.EXITED for run in self._runs.values()):
+                deadline = time.monotonic() + _FAREWELL_SECONDS  # Outputs are still going up.
+            if time.monotonic() > deadline:
+                return
+            await asyncio.sleep(0.02)
+
+    def _stop_all(self) -> None:
+        for run in self._runs.values():
+            run.stop(run.assignment.grace_seconds, diagnosis.SHUTDOWN)
+        self._changed.set()
+
+    async def _stay_connected(self) -> None:
+        url = self._node.server.url.replace("http", "ws", 1) + "/v1/agent/connect"
+        headers = {"Authorization": f"Bearer {self._credential}"}
+        has_warned = False
+        while True:
+            try:
+                async with connect(
+                    url,
+                    additional_headers=headers,
+                    max_size=None,
+                    ping_interval=None,
+                    open_timeout=5,
+                    close_timeout=1,
+                ) as socket:
+                    has_warned = False
+                    await self._converse(socket)
+            except (OSError, WebSocketException) as error:
+                if isinstance(error, InvalidStatus) and error.response.status_code == 403:
+                    await self._give_up()
+                if not has_warned:
+                    log.warning("the server is away; jobs go on", error=repr(error))
+                has_warned = True
+            await asyncio.sleep(self._heartbeat_seconds * random.uniform(0.2, 1))
+
+    async def _give_up(self) -> None:
+        for run in self._runs.values():
+            run.discard()
+        await asyncio.gather(*self._lives)
+        raise GarduError("the server does not know this node's credential; join with a new --token")
+
+    async def _converse(self, socket: ClientConnection) -> None:
+        node = self._node
+        node.address = node.address or socket.local_address[0]
+        hello = Hello(
+            gpu_type=node.inventory.gpu_type, gpus=node.inventory.count, address=node.address
+        )
+        await socket.send(hello.model_dump_json())
+        reporter = Reporter(socket.send)
+        await self._receive(socket, reporter)
+        log.info("connected", node=node.name, gpu_type=hello.gpu_type, gpus=hello.gpus)
+
+        async def listen() -> None:
+            while True:
+                await self._receive(socket, reporter)
+
+        halves = [asyncio.create_task(half) for half in (listen(), self._talk(reporter))]
+        self._is_connected = True
+        try:
+            await next(asyncio.as_completed(halves))
+        finally:
+            self._is_connected = False
+            for half in halves:
+                half.cancel()
+            await asyncio.gather(*halves, return_exceptions=True)
+
+    async def _receive(self, socket: ClientConnection, reporter: Reporter) -> None:
+        async with asyncio.timeout(_SILENCE_SECONDS):
+            desired = Desired.model_validate_json(await socket.recv())
+        self._heartbeat_seconds = desired.heartbeat_seconds
+        wanted = {assignment.attempt_id: assignment for assignment in desired.assignments}
+        for attempt_id in self._runs.keys() - wanted.keys():
+            self._runs[attempt_id].discard()
+        for attempt_id, assignment in wanted.items():
+            if attempt_id not in self._runs:
+                self._keep(Run(self._node, assignment, self._changed.set))
+            self._runs[attempt_id].update(assignment)
+        reporter.follow(desired.assignments)
+        if self._leaving.is_set():
+            self._stop_all()
+        self._changed.set()
+
+    async def _talk(self, reporter: Reporter) -> None:
+        while True:
+            self._changed.clear()
+            runs = [run for run in self._runs.values() if not run.is_replaced]
+            has_more = await reporter.speak(
+                runs, self._heartbeat_seconds, leaving=self._leaving.is_set()
+            )
+            pause_seconds = reporter.seconds_to_heartbeat()
+            if runs:
+                pause_seconds = 0 if has_more else min(pause_seconds, _BUSY_POLL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause_seconds):
+                    await self._changed.wait()

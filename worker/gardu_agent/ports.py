@@ -1,0 +1,42 @@
+"""Rendezvous ports that stay free until the job binds them, seconds later."""
+
+import random
+import socket
+from typing import NamedTuple
+
+# Below the ports that the kernel hands to outgoing connections, and torchrun's default 29500.
+_PORTS = range(20000, 29500)
+
+
+class Reservation(NamedTuple):
+    port: int
+    token: socket.socket
+
+
+def reserve() -> Reservation:
+    for port in random.sample(_PORTS, 200):
+        if token := hold(port):
+            if _is_free(port):
+                return Reservation(port, token)
+            token.close()
+    raise OSError(f"no free port between {_PORTS.start} and {_PORTS.stop}")
+
+
+def hold(port: int) -> socket.socket | None:
+    """Keep other agents on this machine off the port without binding it, which the job must do."""
+    token = socket.socket(socket.AF_UNIX)
+    try:
+        token.bind(f"\0gardu-port-{port}")
+    except OSError:
+        token.close()
+        return None
+    return token
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True

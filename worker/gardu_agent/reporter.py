@@ -1,0 +1,67 @@
+"""What one connection has told the server, and what it has still to tell."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from gardu.protocol import Assignment, LogPiece, Phase, Report
+from gardu_agent.run import Run
+from gardu_agent.tails import next_log_piece
+
+
+class Reporter:
+    """Nothing is acknowledged: the server takes messages in order or drops the connection."""
+
+    def __init__(self, send: Callable[[str], Awaitable[None]]) -> None:
+        self._send = send
+        self._log_offsets: dict[str, int] = {}
+        self._told: dict[str, object] = {}
+        self._heartbeat_at = 0.0
+        self._told_leaving = False
+
+    def follow(self, assignments: Sequence[Assignment]) -> None:
+        """A new connection resumes each log where the server's copy ends."""
+        self._log_offsets = {
+            found.attempt_id: self._log_offsets.get(found.attempt_id, found.log_received_bytes)
+            for found in assignments
+        }
+        self._told = {id_: told for id_, told in self._told.items() if id_ in self._log_offsets}
+
+    def seconds_to_heartbeat(self) -> float:
+        return max(0, self._heartbeat_at - time.monotonic())
+
+    async def speak(self, runs: Sequence[Run], heartbeat_seconds: float, *, leaving: bool) -> bool:
+        """Send new log lines, then what has changed. Return whether more lines are waiting."""
+        is_heartbeat = self.seconds_to_heartbeat() == 0
+        reports, has_more = [], False
+        for run in runs:
+            attempt_id = run.assignment.attempt_id
+            report = run.report(read_progress=is_heartbeat)
+            if await self._send_log(run, is_complete=report.phase >= Phase.EXITED):
+                has_more = True
+                report.phase = min(report.phase, Phase.EXITED)
+            report.log_bytes = self._log_offsets.get(attempt_id, 0)
+            news = (report.phase, report.failure)
+            is_new = news != self._told.get(attempt_id, (Phase.PREPARING, None))
+            if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
+                self._told[attempt_id] = news
+                reports.append(report)
+        if reports or is_heartbeat or leaving != self._told_leaving:
+            await self._send(Report(attempts=reports, leaving=leaving).model_dump_json())
+            self._told_leaving = leaving
+        if is_heartbeat:
+            self._heartbeat_at = time.monotonic() + heartbeat_seconds
+        return has_more
+
+    async def _send_log(self, run: Run, *, is_complete: bool) -> bool:
+        attempt_id = run.assignment.attempt_id
+        start = self._log_offsets.get(attempt_id)
+        if start is None:
+            return False
+        text, end = next_log_piece(run.workspace.log_file, start, is_complete=is_complete)
+        if not text:
+            return False
+        self._log_offsets[attempt_id] = end
+        await self._send(
+            LogPiece(attempt_id=attempt_id, start=start, end=end, text=text).model_dump_json()
+        )
+        return bool(next_log_piece(run.workspace.log_file, end, is_complete=is_complete)[0])

@@ -1,0 +1,100 @@
+"""The agent's side of a supervisor: starts one, or finds the one that an earlier agent left."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from gardu_agent import supervisor
+from gardu_agent.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Status:
+    started_ns: int | None = None  # On the machine's monotonic clock, which all processes share.
+    ended_ns: int | None = None
+    exit_code: int | None = None
+    interrupted: bool = False
+    trouble: str | None = None
+
+
+class Supervision:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._fifo = workspace.control / "commands"
+        self._commands: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def start(self, launch: dict[str, Any]) -> None:
+        control = self._workspace.control
+        (control / "launch.json").write_text(json.dumps(launch))
+        os.mkfifo(self._fifo, 0o600)
+        supervisor_end = os.open(self._fifo, os.O_RDWR)
+        try:
+            self.attach()
+            self._child = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__, control],
+                stdin=supervisor_end,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+        finally:
+            os.close(supervisor_end)
+
+    def attach(self) -> bool:
+        """Whether a supervisor is alive: a FIFO with no reader cannot be opened for writing."""
+        with suppress(OSError):
+            self._commands = os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK)
+        return self._commands is not None
+
+    def send(self, command: str) -> None:
+        if self._commands is not None:
+            with suppress(OSError):
+                os.write(self._commands, f"{command}\n".encode())
+
+    def status(self) -> Status:
+        facts: dict[str, Any] = {}
+        with suppress(OSError, ValueError):
+            for line in (self._workspace.control / "status").read_text().splitlines():
+                facts |= json.loads(line)
+        return Status(**facts)
+
+    async def ended(self) -> Status:
+        """Wait until the attempt has no process left."""
+        if self._commands is not None:
+            loop, closed = asyncio.get_running_loop(), asyncio.Event()
+            # The write end of a FIFO turns readable only when its last reader has gone.
+            loop.add_reader(self._commands, closed.set)
+            try:
+                await closed.wait()
+            finally:
+                loop.remove_reader(self._commands)
+            os.close(self._commands)
+            self._commands = None
+        if self._child:
+            await asyncio.to_thread(self._child.wait)
+        status = self.status()
+        while status.ended_ns is None and await asyncio.to_thread(self._kill_strays):
+            await asyncio.sleep(0.05)
+        return status
+
+    def _kill_strays(self) -> bool:
+        """The supervisor was itself killed, so find the job's processes by their environment."""
+        marker = str(self._workspace.progress_file)
+        strays: list[psutil.Process] = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("GARDU_PROGRESS_FILE") == marker:
+                    strays += [process, *process.children(recursive=True)]
+        for process in strays:
+            with suppress(psutil.Error):
+                process.kill()
+        return bool(strays)

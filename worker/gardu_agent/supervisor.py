@@ -1,0 +1,239 @@
+"""Runs one attempt's command on one node, and does not exit until all its processes are gone.
+
+It is a process of its own, so a job outlives its agent. It adopts every orphan of the job:
+torchrun's workers lead their own sessions, so a signal to a process group would miss them.
+It starts for every job, so it imports little, and only from the standard library.
+
+In its folder it reads `launch.json`, and writes `log` and the JSON lines of `status`.
+Its standard input is a FIFO of commands, whose closing tells the agent that it has ended.
+"""
+
+import ctypes
+import json
+import os
+import select
+import signal
+import sys
+import time
+
+_PR_SET_CHILD_SUBREAPER = 36
+# How long leftovers get after the command itself has ended: enough for `tee` to finish.
+_LINGER_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+
+
+class Log:
+    """Writes output up to a limit, then keeps only its tail, to be written at the end."""
+
+    def __init__(self, path: str, prefix: bytes, limit_bytes: int, tail_bytes: int) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._prefix = prefix
+        self._room_bytes = limit_bytes
+        self._tail_bytes = tail_bytes
+        self._tail: bytes | None = None
+        self._dropped_bytes = 0
+        self._last_byte = b"\n"
+
+    def write(self, data: bytes) -> None:
+        data = self._prefixed(data)
+        if self._tail is None:
+            if len(data) <= self._room_bytes:
+                self._room_bytes -= len(data)
+                self._append(data)
+                return
+            cut = data.find(b"\n", max(0, self._room_bytes - 1), self._room_bytes + 4096) + 1
+            head = data[:cut] if cut else data[: self._room_bytes] + b"\n"
+            self._append(
+                head + self._noted("The log limit is reached. The last lines follow at the end.")
+            )
+            self._tail, data = b"", data[cut or self._room_bytes :]
+        self._tail += data
+        self._dropped_bytes += max(0, len(self._tail) - self._tail_bytes)
+        self._tail = self._tail[-self._tail_bytes :]
+
+    def note(self, text: str) -> None:
+        self._end_line()
+        self.write(f"[gardu] {text}\n".encode(errors="replace"))
+
+    def close(self) -> None:
+        self._end_line()
+        if self._tail is None:
+            return
+        if self._dropped_bytes:
+            cut = self._tail.find(b"\n", 0, -1) + 1
+            self._append(self._noted(f"{self._dropped_bytes + cut} bytes were left out here."))
+            self._tail = self._tail[cut:]
+        self._append(self._tail)
+
+    def _end_line(self) -> None:
+        if self._last_byte != b"\n":
+            self.write(b"\n")
+
+    def _noted(self, text: str) -> bytes:
+        return self._prefix + f"[gardu] {text}\n".encode()
+
+    def _prefixed(self, data: bytes) -> bytes:
+        last_byte, self._last_byte = self._last_byte, data[-1:]
+        if not self._prefix:
+            return data
+        starts_line = last_byte == b"\n" or (last_byte == b"\r" and data[:1] != b"\n")
+        return self._prefix * starts_line + self._prefix.join(data.splitlines(keepends=True))
+
+    def _append(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._file, data) :]
+
+
+def descendants() -> dict[int, tuple[int, int]]:
+    """Every process below this one, with its parent and its process group."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].split()
+            children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
+        except (OSError, IndexError):
+            continue
+    found, parents = {}, [os.getpid()]
+    for parent in parents:
+        for pid, group in children.pop(parent, ()):
+            found[pid] = (parent, group)
+            parents.append(pid)
+    return found
+
+
+class Supervisor:
+    def __init__(self, folder: str) -> None:
+        with open(f"{folder}/launch.json") as file:
+            self._launch = launch = json.load(file)
+        self._log = Log(
+            f"{folder}/log",
+            launch["prefix"].encode(),
+            launch["log_limit_bytes"],
+            launch["tail_bytes"],
+        )
+        self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._command_pid = 0
+        self._exit_code: int | None = None
+        self._interrupted = False
+        self._trouble: str | None = None
+        self._kill_at: float | None = None
+        self._warned: set[int] = set()
+
+    def run(self) -> None:
+        if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+            raise OSError("cannot become a subreaper")
+        signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        # The write end stays open here too, so the pipe never reads as ended.
+        output, output_sink = os.pipe()
+        self._record(started_ns=time.monotonic_ns())
+        self._spawn(output_sink)
+        while self._reap():
+            self._press()
+            timeout = None if self._kill_at is None else _POLL_SECONDS
+            for ready in select.select([output, signals, 0], [], [], timeout)[0]:
+                data = os.read(ready, 2**16)
+                if ready == output:
+                    self._write(data)
+                elif ready == 0:
+                    self._obey(data)
+                elif signal.SIGTERM in data:
+                    self._stop(self._launch["grace_seconds"], "node_shutdown")
+        ended_ns = time.monotonic_ns()
+        while select.select([output], [], [], 0)[0]:
+            self._write(os.read(output, 2**16))
+        self._write(None)
+        self._record(
+            ended_ns=ended_ns,
+            exit_code=self._exit_code,
+            interrupted=self._interrupted,
+            trouble=self._trouble,
+        )
+
+    def _record(self, **facts: object) -> None:
+        os.write(self._status, json.dumps(facts).encode() + b"\n")
+
+    def _spawn(self, output: int) -> None:
+        argv, env = self._launch["argv"], self._launch["env"]
+        os.chdir(self._launch["cwd"])
+        os.environ["PATH"] = env["PATH"]
+        try:
+            self._command_pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                env,
+                file_actions=[
+                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                    (os.POSIX_SPAWN_DUP2, output, 1),
+                    (os.POSIX_SPAWN_DUP2, output, 2),
+                ],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
+            )
+        except OSError as error:
+            self._log.note(f"Cannot run {argv[0]!r}: {error.strerror}.")
+            self._exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+
+    def _write(self, data: bytes | None) -> None:
+        try:
+            if data is None:
+                self._log.close()
+            else:
+                self._log.write(data)
+        except OSError:
+            self._trouble = self._trouble or "disk_full"
+            self._stop(0)
+
+    def _obey(self, commands: bytes) -> None:
+        for line in commands.decode().splitlines():
+            verb, _, argument = line.partition(" ")
+            if verb == "stop":
+                self._stop(float(argument))
+
+    def _stop(self, grace_seconds: float, trouble: str | None = None) -> None:
+        if self._exit_code is None and not self._interrupted:
+            self._interrupted, self._trouble = True, self._trouble or trouble
+        deadline = time.monotonic() + grace_seconds
+        self._kill_at = deadline if self._kill_at is None else min(self._kill_at, deadline)
+
+    def _reap(self) -> bool:
+        """Collect the processes that have ended. Return whether any are left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self._command_pid and self._exit_code is None:
+                code = os.waitstatus_to_exitcode(status)
+                self._exit_code = code if code >= 0 else 128 - code
+                if self._kill_at is None:
+                    self._stop(min(_LINGER_SECONDS, self._launch["grace_seconds"]))
+
+    def _press(self) -> None:
+        """SIGTERM, once, to each process that has no parent to pass it on; SIGKILL when due."""
+        if self._kill_at is None:
+            return
+        is_due = time.monotonic() >= self._kill_at
+        is_first = not self._warned
+        for pid, (parent, group) in descendants().items():
+            # Only at first for the group: what a handler starts later is its way of cleaning up.
+            is_target = parent == os.getpid() or (is_first and group == self._command_pid)
+            try:
+                if is_due:
+                    os.kill(pid, signal.SIGKILL)
+                elif is_target and pid not in self._warned:
+                    self._warned.add(pid)
+                    os.kill(pid, signal.SIGTERM)
+            except (ProcessLookupError, PermissionError):
+                continue
+
+
+if __name__ == "__main__":
+    Supervisor(sys.argv[1]).run()
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""The Celery worker, its providers, and the embedded platform that runs everything at once."""

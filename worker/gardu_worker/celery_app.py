@@ -1,0 +1,85 @@
+"""The Celery app, and its worker as a thread beside the process's other services."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import structlog
+from celery import Celery
+from celery.worker import state
+
+from gardu_server.core.loop import surviving
+from gardu_server.core.platform import Platform
+from gardu_worker.tasks import TASKS
+
+log = structlog.get_logger()
+
+_THREADS = 8
+
+
+def create_app(platform: Platform) -> Celery:
+    app = Celery("gardu", set_as_current=False)
+    url = platform.settings.redis_url or "memory://localhost/"
+    app.conf.update(
+        # Both, since a CELERY_BROKER_URL meant for another program would override broker_url.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_transport=None
+        if platform.settings.redis_url
+        else "gardu_worker.memory_broker:Transport",
+        broker_transport_options={"socket_connect_timeout": 1, "max_retries": 0},
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        task_default_queue="gardu",
+        task_ignore_result=True,
+        # The outbox is what makes delivery reliable, so Celery need neither retry nor hold back.
+        task_publish_retry=False,
+        worker_prefetch_multiplier=0,
+        worker_enable_remote_control=False,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+    )
+    for name, work in TASKS.items():
+        app.task(name=name, shared=False, lazy=False)(_bound(name, work, platform))
+    return app
+
+
+def _bound(
+    name: str, work: Callable[[Platform, str], None], platform: Platform
+) -> Callable[[str], None]:
+    def task(subject_id: str) -> None:
+        with surviving(name, subject_id=subject_id):
+            work(platform, subject_id)
+
+    return task
+
+
+@contextmanager
+def running_worker(platform: Platform) -> Iterator[None]:
+    app = create_app(platform)
+    app.set_default()  # The pool's threads look their tasks up in the default app.
+
+    def send(task: str, subject_id: str) -> None:
+        try:
+            app.tasks[task].apply_async((subject_id,))
+        except Exception as error:
+            log.warning("a task waits in the outbox", task=task, error=str(error))
+
+    controller: Any = app.WorkController
+    worker = controller(
+        pool_cls="threads",
+        concurrency=_THREADS,
+        use_eventloop=False,  # Celery's event loop and its thread pool do not wake each other.
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+    thread = threading.Thread(target=worker.start, name="celery", daemon=True)
+    thread.start()
+    platform.send_task = send
+    try:
+        yield
+    finally:
+        platform.send_task = None
+        state.should_stop = 0  # type: ignore[assignment]
+        thread.join(3)

@@ -1,0 +1,70 @@
+"""`gardu up`, `gardu worker` and `gardu demo`. Each imports what it needs only when it runs."""
+
+from contextlib import nullcontext
+from typing import Annotated
+
+import typer
+
+from gardu.cli import extras
+from gardu.cli.output import tell
+from gardu_server.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
+
+Slots = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="Give each node so many `cpu` slots, not GPUs.")
+]
+
+
+def register(app: typer.Typer, admin: typer.Typer) -> None:
+    for command in (demo, up, worker):
+        app.command(rich_help_panel=PANEL)(command)
+
+
+def demo() -> None:
+    """Train on two local nodes through the REST API, and print the bill."""
+    extras.require("server", "train")
+    from gardu_worker.demo import run_demo
+
+    run_demo()
+
+
+def up(
+    data_dir: DataDir = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8470,
+    nodes: Annotated[
+        int | None, typer.Option(min=0, max=64, help="By default 1 with GPUs, else 2.")
+    ] = None,
+    slots: Slots = None,
+    database_url: DatabaseUrl = None,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Run the whole platform and local nodes in the foreground, on loopback."""
+    with opened(
+        migrate=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
+    ) as platform:
+        from gardu_worker import embedded, local_pool
+
+        embedded.up(platform, port, local_pool.machines_here(nodes, slots))
+
+
+def worker(
+    nodes: Annotated[int, typer.Option(min=0, max=64, help="Agents to run on this machine.")] = 0,
+    slots: Slots = None,
+    url: Annotated[
+        str, typer.Option(envvar="GARDU_URL", help="The API, for those agents.")
+    ] = "http://127.0.0.1:8470",
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    redis_url: RedisUrl = None,
+) -> None:
+    """Schedule jobs, provision nodes and launch attempts."""
+    with opened(
+        needs_redis=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
+    ) as platform:
+        from gardu_server.core.process import idle_until, stop_requests
+        from gardu_worker import local_pool, service
+
+        machines = local_pool.machines_here(nodes, slots)
+        agents = local_pool.running(platform, url, machines) if machines else nullcontext()
+        with stop_requests() as stop, service.running(platform), agents:
+            tell("The worker is running")
+            idle_until(stop)

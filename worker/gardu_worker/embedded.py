@@ -1,0 +1,116 @@
+"""`gardu up`: the whole platform in one process, with its agents as children."""
+
+import fcntl
+import json
+import os
+import threading
+import time
+from pathlib import Path
+
+from gardu.cli.output import tell
+from gardu.errors import GarduError
+from gardu.money import format_idr
+from gardu.private_files import write_private
+from gardu.protocol import CPU_TYPE
+from gardu_server.accounts import keys
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import SYSTEM, org_for_admin
+from gardu_server.api.serving import listen, serving
+from gardu_server.billing import prices, wallets
+from gardu_server.core.errors import NotFound
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.process import idle_until, stop_requests
+from gardu_server.fleet import nodes
+from gardu_server.fleet.pools import Machine
+from gardu_server.metering import service as metering
+from gardu_server.schema import prepare_data_dir
+from gardu_worker import local_pool, service
+
+DEMO_CREDIT_IDR = 10_000_000
+# Examples, so that a first job can run. An admin's own prices replace them.
+EXAMPLE_CPU_PRICE_IDR = 10_000
+EXAMPLE_GPU_PRICE_IDR = 74_000
+_NODES_TIMEOUT_SECONDS = 60
+
+
+def up(platform: Platform, port: int, machines: list[Machine]) -> None:
+    data_dir = platform.settings.data_dir
+    _claim(data_dir)
+    with stop_requests() as stop, listen("127.0.0.1", port) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        file = data_dir / "credentials.json"
+        credentials = _credentials(platform, file, machines)
+        with (
+            serving(platform, listener),
+            metering.running(platform),
+            service.running(platform),
+            local_pool.running(platform, url, machines),
+        ):
+            if _await_nodes(platform, machines, stop):
+                write_private(file, json.dumps({"url": url} | credentials, indent=2) + "\n")
+                _greet(url, file, machines)
+                idle_until(stop)
+            tell("Stopping. Running jobs get their grace period, and restart with the platform.")
+
+
+def _claim(data_dir: Path) -> None:
+    prepare_data_dir(data_dir)
+    try:
+        fcntl.flock(os.open(data_dir, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise GarduError(f"'gardu up' is already running on {data_dir}") from None
+
+
+def _credentials(platform: Platform, file: Path, machines: list[Machine]) -> dict[str, str]:
+    """The keys of an earlier start on this folder, or new ones."""
+    # The file's appearance says "ready", so until then the keys wait under another name.
+    waiting = file.with_name(".credentials.json")
+    if file.exists():
+        file.replace(waiting)
+    with platform.write() as tx:
+        for gpu_type in {CPU_TYPE, *(machine.gpu_type for machine in machines)}:
+            if prices.price_of(tx, gpu_type) is None:
+                price_idr = EXAMPLE_CPU_PRICE_IDR if gpu_type == CPU_TYPE else EXAMPLE_GPU_PRICE_IDR
+                prices.set_price(tx, SYSTEM, gpu_type, price_idr)
+        if kept := _kept_credentials(tx, waiting):
+            return kept
+        org = accounts.create_org(tx, SYSTEM, "Demo")
+        wallets.credit(tx, SYSTEM, org.id, DEMO_CREDIT_IDR, "Demo credit")
+        admin_key = keys.bootstrap(tx, force=True).api_key
+        made = {"admin_key": admin_key, "demo_key": org.api_key, "demo_org_id": org.id}
+        write_private(waiting, json.dumps(made))
+        return made
+
+
+def _kept_credentials(tx: Tx, file: Path) -> dict[str, str] | None:
+    try:
+        saved = json.loads(file.read_bytes())
+        kept = {name: saved[name] for name in ("admin_key", "demo_key", "demo_org_id")}
+        org_for_admin(tx, SYSTEM, kept["demo_org_id"])
+    except (OSError, ValueError, KeyError, TypeError, NotFound):
+        return None
+    return kept
+
+
+def _await_nodes(platform: Platform, machines: list[Machine], stop: threading.Event) -> bool:
+    deadline = time.monotonic() + _NODES_TIMEOUT_SECONDS
+    began = platform.clock()
+    while True:
+        with platform.read() as tx:
+            missing = {machine.name for machine in machines} - nodes.heard_since(tx, began)
+        if not missing:
+            return True
+        if time.monotonic() > deadline:
+            log_file = platform.settings.data_dir / "nodes" / min(missing) / "agent.log"
+            raise GarduError(f"the node {min(missing)} did not come up; see {log_file}")
+        if stop.wait(0.05):
+            return False
+
+
+def _greet(url: str, file: Path, machines: list[Machine]) -> None:
+    fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in machines) or "none"
+    tell(f"Gardu is up at {url}")
+    tell(f"  Nodes: {fleet}")
+    tell(f"  Keys:  {file}")
+    tell(f"  The demo organisation starts with {format_idr(DEMO_CREDIT_IDR)} of demo credit.")
+    tell("  Jobs run as your own user, with no isolation: share keys only with people you trust.")
