@@ -31,9 +31,7 @@ def main():
             times = [start_ms(client, nodes) for _ in range(WARM_UPS + RUNS)][WARM_UPS:]
             median, slow = statistics.median(times), statistics.quantiles(times, n=20)[-1]
             verdict = "met" if median <= TARGET_MS else "MISSED"
-            print(
-                f"{nodes} node(s): median {median:.0f} ms, 95th percentile {slow:.0f} ms ({verdict})"
-            )
+            print(f"{nodes} node(s): median {median:.0f} ms ({verdict}), p95 {slow:.0f} ms")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -52,7 +53,7 @@ def _trimmed(value: object) -> object:
 
 def fold_case(value: object) -> object:
     value = _trimmed(value)
-    return value.lower() if isinstance(value, str) else value
+    return unicodedata.normalize("NFKC", value).lower() if isinstance(value, str) else value
 
 
 def _slug(text: str) -> str:

@@ -38,10 +38,8 @@ class Tree:
 
 
 def read_tree(text: str) -> Tree:
-    # Text pasted from a web page or a word processor is indented with no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=^-)\xa0", lambda run: " " * len(run[0]), text)
     try:
-        return _Reader(YAML(typ="safe", pure=True).parse(text)).read()
+        return _Reader(YAML(typ="safe", pure=True).parse(_mended(text))).read()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise InputError(f"line {mark.line + 1}: {_describe(error)}") from None
@@ -49,6 +47,19 @@ def read_tree(text: str) -> Tree:
         if isinstance(error, InputError):
             raise
         raise InputError(f"is not YAML or JSON: {str(error).splitlines()[0]}") from None
+
+
+def _mended(text: str) -> str:
+    """Undo what pasting and editors do to a file, where only one meaning is possible."""
+    text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
+    # No-break spaces in the indentation, and after a dash or a key.
+    structure = r"""(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:["']?[\w.-]+["']?:[ \xa0]+)?"""
+    text = re.sub(structure, lambda start: start[0].replace("\xa0", " "), text)
+    if not re.search(r"(?m)^ +[^\s#]", text):
+        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+    if re.match(r"(?:\s|//.*\n)*+{", text):
+        text = re.sub(r"(?m)^[ \t]*//.*", "", text)
+    return text
 
 
 def _describe(error: MarkedYAMLError) -> str:

@@ -48,9 +48,6 @@ class Postgres:
         self._run(f"CREATE DATABASE {name} TEMPLATE {template.rpartition('/')[2]}")
         return f"{self._server}/{name}"
 
-    def drop_database(self, url):
-        self._run(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
-
     def _run(self, statement):
         with psycopg.connect(f"{self._server}/postgres", autocommit=True) as connection:
             return connection.execute(statement).statusmessage

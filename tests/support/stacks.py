@@ -85,7 +85,7 @@ class Stack:
 class Embedded(Stack):
     def __init__(self, folder, nodes=2, slots=2, **settings):
         super().__init__(folder, settings)
-        self._fleet = ["--nodes", nodes, "--slots", slots]
+        self._fleet = ["--nodes", nodes, *(["--slots", slots] if slots else [])]
 
     def start(self):
         up = self.spawn("up", "up", "--data-dir", self.data_dir, "--port", self.port, *self._fleet)

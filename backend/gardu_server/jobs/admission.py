@@ -34,10 +34,6 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
             raise Invalid(field, "is not supported by this server; remove it", code="unsupported")
     if spec.tier != "on_demand":
         raise Invalid("tier", "this server sells only on_demand", code="unsupported")
-    if spec.inputs and not spec.code:
-        raise Invalid("inputs", "are files in the code folder, so the job needs 'code'")
-    if spec.code:
-        code.require(tx, org_id, spec.code)
     gpu_type = _fitting_type(spec, nodes.shapes(tx))
     price_idr = prices.price_of(tx, gpu_type)
     if price_idr is None:
@@ -65,6 +61,13 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
     return Quote(spec, terms, estimate)
+
+
+def check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
+    if spec.inputs and not spec.code:
+        raise Invalid("inputs", "are files in the code folder, so the job needs 'code'")
+    if spec.code:
+        code.require(tx, org_id, spec.code)
 
 
 def check_account(tx: Tx, org_id: str, offer: Quote) -> None:

@@ -114,7 +114,7 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
         return
     # However fast a node's clock runs, nothing ran for longer than it has been allowed to.
     allowed_ms = (tx.now - attempt.released_at) // timedelta(milliseconds=1)
-    elapsed_ms = max(1, min(report.elapsed_ms, allowed_ms))
+    elapsed_ms = max(0, min(report.elapsed_ms, allowed_ms))
     seat.elapsed_ms = max(seat.elapsed_ms, elapsed_ms)
     if attempt.started_at is None:
         attempt.started_at = tx.now - timedelta(milliseconds=elapsed_ms)

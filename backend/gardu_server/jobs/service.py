@@ -19,6 +19,7 @@ def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
     org_id = caller.require(May.RUN_JOBS)
     offer = admission.quote(tx, org_id, spec)
+    admission.check_code(tx, org_id, spec)
     lock_org(tx, org_id)
     admission.check_account(tx, org_id, offer)
     job = Job(

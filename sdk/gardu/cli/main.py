@@ -1,5 +1,6 @@
 """Builds the command tree and turns errors into exit codes."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -54,6 +55,10 @@ def exit_code_of(error: Exception) -> int:
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        # Logs and JSON are UTF-8, whatever the locale says.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
     try:
         build()(prog_name="gardu")
     except BrokenPipeError:

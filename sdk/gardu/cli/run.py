@@ -62,7 +62,7 @@ def run(
         return
     with Client() as client:
         # Asked first, so that a job which cannot run is refused before a long upload.
-        price = client.estimate(spec.model_copy(update={"code": None}))
+        price = client.estimate(spec)
         if estimate:
             print(price.model_dump_json(indent=2) if as_json else _describe_price(price))
             return

@@ -1,0 +1,75 @@
+import os
+import shutil
+from contextlib import closing
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gardu_server.core.settings import Settings
+from gardu_server.schema import open_platform
+from tests.support.processes import ROOT
+from tests.support.servers import Postgres
+from tests.support.world import World
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("GARDU_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CONFIG_HOME", "/nonexistent")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Postgres()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+def new_database(request, tmp_path_factory):
+    """Makes settings for a new, migrated database, copied from one that Alembic made."""
+    template = tmp_path_factory.mktemp("template")
+    server = request.getfixturevalue("postgres") if request.param == "postgresql" else None
+    template_url = server and server.new_database()
+    open_platform(Settings(data_dir=template, database_url=template_url), migrate=True).close()
+
+    def make():
+        data_dir = shutil.copytree(template, tmp_path_factory.mktemp("data"), dirs_exist_ok=True)
+        return {"data_dir": data_dir, "database_url": server and server.new_database(template_url)}
+
+    return make
+
+
+@pytest.fixture
+def new_world(new_database):
+    worlds = []
+
+    def make(**options):
+        worlds.append(World(**new_database(), **options))
+        return worlds[-1]
+
+    yield make
+    for world in worlds:
+        world.close()
+
+
+@pytest.fixture
+def world(new_world):
+    return new_world()
+
+
+@pytest.fixture
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the recorded data in ../shared/data is absent")
+    return folder

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.support.stacks import Embedded, Separate
+
+SETTINGS = {"hold_seconds": 5, "max_log_bytes": 2**21, "max_output_bytes": 2**23}
+
+
+@pytest.fixture(scope="module", params=["embedded", "separate"])
+def stack(request, tmp_path_factory):
+    """Each set-up, with two nodes of two slots."""
+    folder = tmp_path_factory.mktemp(request.param)
+    if request.param == "embedded":
+        made = Embedded(folder, **SETTINGS)
+    else:
+        made = Separate(folder, request.getfixturevalue("postgres"), **SETTINGS)
+    with made:
+        yield made
+        made.assert_sound()
+
+
+@pytest.fixture(scope="module")
+def embedded(tmp_path_factory):
+    with Embedded(tmp_path_factory.mktemp("embedded"), **SETTINGS) as made:
+        yield made
+        made.assert_sound()

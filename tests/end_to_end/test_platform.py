@@ -1,0 +1,109 @@
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from gardu_agent import gpus
+from tests.support.jobs import await_log, run
+from tests.support.processes import ROOT, clean_env, eventually, gardu, is_alive
+from tests.support.stacks import Embedded
+
+
+def test_gardu_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    def call(*command):
+        return subprocess.check_output(command, cwd=tmp_path, env=clean_env(), text=True)
+
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    call(sys.executable, "-m", "venv", "--without-pip", "env")
+    python = tmp_path / "env/bin/python"
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--no-deps",
+        "--no-index",
+        *tmp_path.glob("*.whl"),
+    )
+    # The dependencies are borrowed. A path file does not bring the editable install with them.
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    (tmp_path / "env/bin/torchrun").symlink_to(f"{sysconfig.get_path('scripts')}/torchrun")
+    assert call(python, "-c", "import gardu_server; print(gardu_server.__file__)").startswith(
+        str(site)
+    )
+
+    printed = call(tmp_path / "env/bin/gardu", "demo")
+    before, after, charge = (
+        int(re.search(rf"{label} +Rp(\d{{1,3}}(\.\d{{3}})*)\s", printed)[1].replace(".", ""))
+        for label in ("Wallet before", "Wallet after", "Charge")
+    )
+    assert before - after == charge > 0
+    assert len(set(re.findall(r"weights sha256 (\w+)", printed))) == 1
+
+
+def test_a_restart_keeps_the_keys_and_the_jobs_and_leaves_no_process_behind(tmp_path):
+    with Embedded(tmp_path) as stack:
+        credentials, file = stack.credentials, stack.data_dir / "credentials.json"
+        assert list(credentials) == ["url", "admin_key", "demo_key", "demo_org_id"]
+        assert file.stat().st_mode & 0o777 == 0o600
+        assert "already running" in gardu("up", "--data-dir", stack.data_dir, "--port", 0).stderr
+        client = stack.client(credentials["demo_key"])
+        assert [entry.note for entry in client.wallet_entries()] == ["Demo credit"]
+        job = client.submit({"command": "echo up; [ $GARDU_ATTEMPT = 2 ] || sleep 600"})
+        await_log(client, job, "up")
+
+        up = stack.services["up"]
+        family = up.family()
+        up.process.terminate()
+        assert up.process.wait(60) == 0
+        assert not any(is_alive(process.pid) for process in family)
+
+        stack.start()
+        assert json.loads(file.read_text()) == credentials
+        assert client.wait(job.id).state == "succeeded"
+        assert [kind.price_idr_per_gpu_hour for kind in client.gpu_types()] == [74_000]
+        stack.assert_sound()
+
+
+def test_a_machine_joins_with_a_token_and_comes_back_without_one(tmp_path):
+    with Embedded(tmp_path, nodes=0) as stack:
+        assert stack.node_states() == {}
+        agent = stack.join("rack-1", slots=3)
+        client = stack.customer()
+        assert run(client, "true", gpus_per_node=3)[0].attempts[0].nodes == ["rack-1"]
+
+        arguments = agent.command[3:]
+        assert "another agent is using" in gardu(*arguments).stderr
+        reused = gardu(*arguments, "--name=thief", f"--data-dir={tmp_path / 'thief'}")
+        assert (reused.returncode, "used or expired" in reused.stderr) == (3, True)
+        assert agent.stop() == 0
+        stack.spawn("again", *(part for part in arguments if not part.startswith("--token")))
+        assert run(client, "true")[0].state == "succeeded"
+
+
+def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
+    with Embedded(tmp_path, nodes=1, node_dead_seconds=3) as stack:
+        [agent] = stack.services["up"].family()
+        agent.kill()
+        eventually(lambda: not is_alive(agent.pid))
+        assert run(stack.customer(), "true")[0].state == "succeeded"
+
+
+@pytest.mark.gpu
+def test_a_job_sees_exactly_the_gpu_that_it_was_given(tmp_path):
+    found = gpus.discover()
+    if not found:
+        pytest.skip("NVML finds no GPU on this machine")
+    script = (
+        "import torch; print(torch.cuda.device_count(), torch.cuda.get_device_properties(0).uuid)"
+    )
+    with Embedded(tmp_path, nodes=1, slots=None) as stack:
+        job, log = run(stack.customer(), ["python", "-c", script])
+    assert (job.state, job.gpu_type) == ("succeeded", gpus.type_name(found[0]))
+    assert log.split()[-2:] == ["1", found[0].uuid.removeprefix("GPU-")]

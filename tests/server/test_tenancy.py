@@ -1,0 +1,121 @@
+"""Walks the OpenAPI document, so a new route is covered as soon as it exists."""
+
+import io
+import re
+import tarfile
+
+import pytest
+
+PUBLIC = {"/healthz", "/readyz"}
+# A route with a body needs a valid one here, or it would be refused for the wrong reason.
+BODIES = {"set_role": {"role": "viewer"}}
+
+
+def operations(world):
+    paths = world.http(None).get("/openapi.json").json()["paths"]
+    found = [(method, path, spec) for path in paths for method, spec in paths[path].items()]
+    return sorted(found, key=lambda operation: operation[0] == "delete")
+
+
+def archive():
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        tar.addfile(tarfile.TarInfo("a.py"))
+    return buffer.getvalue()
+
+
+def belongings(world, customer):
+    """One object of every kind. A new path parameter fails the walk until it is added here."""
+    http = customer.http
+    code_id = http.post("/v1/code", content=archive()).json()["id"]
+    project_id = http.post("/v1/projects", json={"name": f"p-{customer.org_id}"}).json()["id"]
+    job_id = customer.start(code=code_id, project=project_id)
+    node = next(node for node in world.nodes if node.process_of(job_id))
+    attempt_id = node.process_of(job_id).assignment.attempt_id
+    world.http(node.credential).put(f"/v1/agent/attempts/{attempt_id}/output?path=a", content=b"x")
+    world.run_for(1)
+    return {
+        "job_id": job_id,
+        "output_id": http.get(f"/v1/jobs/{job_id}/outputs").json()["items"][0]["id"],
+        "member_id": http.post("/v1/members", json={"name": "app", "role": "member"}).json()["id"],
+        "key_id": http.post("/v1/keys", json={"name": "spare"}).json()["id"],
+        "org_id": customer.org_id,
+        "entry_id": customer.entries()[-1].id,
+        "attempt_id": attempt_id,
+        "code_id": code_id,
+        "project_id": project_id,
+    }
+
+
+@pytest.fixture
+def tenants(world):
+    customers = world.customer(), world.customer()
+    return [(customer.http, belongings(world, customer)) for customer in customers]
+
+
+def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
+    (http, own), (_, foreign) = tenants
+    walked = 0
+    for method, path, spec in operations(world):
+        names = re.findall(r"{(\w+)}", path)
+        if not names or path.startswith("/v1/admin/"):
+            continue
+        body = BODIES[spec["operationId"]] if "requestBody" in spec else None
+        for swapped in (names, *([name] for name in names)):
+            theirs, made_up = (
+                http.request(method, path.format_map(own | {n: ids(n) for n in swapped}), json=body)
+                for ids in (foreign.get, lambda _: "none_0")
+            )
+            assert (theirs.status_code, theirs.json()) == (404, made_up.json()), (method, path)
+        assert http.request(method, path.format_map(own), json=body).is_success, (method, path)
+        walked += 1
+    assert walked >= 9
+
+
+def test_no_list_shows_anything_of_another_organisation(world, tenants):
+    (http, own), (_, foreign) = tenants
+    seen = http.get("/v1/usage?group_by=job").text
+    for method, path, _ in operations(world):
+        if method == "get" and "{" not in path:
+            seen += http.get(path).text
+    assert [name for name, id_ in foreign.items() if id_ in seen] == []
+    assert {name for name, id_ in own.items() if id_ not in seen} == {"output_id"}
+
+
+def test_a_body_cannot_name_another_organisations_object(tenants):
+    (http, _), (_, foreign) = tenants
+    for field in ("code", "project"):
+        answer = http.post("/v1/jobs", json={"command": "x", field: foreign[f"{field}_id"]})
+        assert (answer.status_code, answer.json()["errors"][0]["field"]) == (422, field)
+    assert (
+        http.post("/v1/keys", json={"name": "x", "member_id": foreign["member_id"]}).status_code
+        == 404
+    )
+
+
+def test_every_route_needs_a_key_and_every_admin_route_an_admins(world):
+    customer, nobody = world.customer(), world.http(None)
+    node = world.http(world.nodes[0].credential)
+    for method, path, _ in operations(world):
+        url = re.sub(r"{\w+}", "x", path.replace("{org_id}", customer.org_id))
+        for stranger in (nobody, node):
+            expected = 200 if path in PUBLIC else 401
+            assert stranger.request(method, url, json={}).status_code == expected, (method, path)
+        if path.startswith("/v1/admin/"):
+            assert customer.http.request(method, url, json={}).status_code == 403, (method, path)
+
+
+def test_a_node_reaches_only_its_own_attempts(world, tenants):
+    http, own = tenants[0]
+    route = f"/v1/agent/attempts/{own['attempt_id']}"
+    host, other = (world.http(node.credential) for node in world.nodes)
+    assert [who.get(f"{route}/code").status_code for who in (host, other, http)] == [200, 404, 401]
+    assert other.put(f"{route}/output?path=b", content=b"x").status_code == 404
+    assert host.put(f"{route}/output?path=../b", content=b"x").status_code == 422
+
+
+def test_every_post_that_creates_something_takes_an_idempotency_key(world):
+    for _, path, spec in operations(world):
+        # An upload is named by its content, so it is idempotent with any key or none.
+        if "201" in spec["responses"] and path != "/v1/code":
+            assert "Idempotency-Key" in [found["name"] for found in spec["parameters"]], path

@@ -1,0 +1,231 @@
+"""The real services on a real database, with a fake clock and scripted nodes."""
+
+from contextlib import ExitStack
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+
+import httpx
+
+from gardu import JobSpec
+from gardu.protocol import AttemptReport, Failure, Hello, Join, LogPiece, Phase, Report
+from gardu_server.accounts import keys
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import SYSTEM
+from gardu_server.api.serving import listen, serving
+from gardu_server.billing import prices, wallets
+from gardu_server.core.ids import new_secret
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Platform
+from gardu_server.core.settings import Settings
+from gardu_server.fleet import joining
+from gardu_server.gateway.link import Link
+from gardu_server.gateway.watchdog import Watchdog
+from gardu_server.jobs import logs
+from gardu_server.jobs import service as jobs
+from gardu_server.metering import books
+from gardu_server.metering.service import meter_due
+from gardu_server.quotas import service as quotas
+from gardu_server.scheduling.service import schedule
+from gardu_worker.tasks import TASKS
+
+PRICE_IDR = 74_000
+START = datetime(2027, 1, 15, 3, 0, 0, 250_000, tzinfo=UTC)
+
+
+class World:
+    def __init__(self, nodes=2, gpus=8, start=START, **settings):
+        self.now = start
+        self.platform = Platform(Settings(**settings), lambda: self.now)
+        self.sent_tasks = []
+        self.platform.send_task = lambda *task: self.sent_tasks.append(task)
+        self.watchdog = Watchdog(self.platform)
+        self._exits = ExitStack()
+        self._exits.callback(self.platform.close)
+        self.write(prices.set_price, SYSTEM, "cpu", PRICE_IDR)
+        self.nodes = [Node(self, f"n{number}", gpus) for number in range(nodes)]
+
+    def close(self):
+        self._exits.close()
+
+    def write(self, service, *arguments, **options):
+        with self.platform.write() as tx:
+            return service(tx, *arguments, **options)
+
+    def read(self, service, *arguments, **options):
+        with self.platform.read() as tx:
+            return service(tx, *arguments, **options)
+
+    def customer(self, credit_idr=10_000_000):
+        return Customer(self, credit_idr)
+
+    @cached_property
+    def url(self):
+        listener = self._exits.enter_context(listen("127.0.0.1", 0))
+        self._exits.enter_context(serving(self.platform, listener))
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+    def http(self, key):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        client = httpx.Client(base_url=self.url, headers=headers, timeout=60)
+        return self._exits.enter_context(client)
+
+    @cached_property
+    def admin(self):
+        return self.http(self.write(keys.bootstrap).api_key)
+
+    def deliver_tasks(self):
+        while self.sent_tasks:
+            task, subject_id = self.sent_tasks.pop(0)
+            TASKS[task](self.platform, subject_id)
+
+    def settle(self):
+        """Let everything happen that needs no time to pass."""
+        while True:
+            meter_due(self.platform)
+            schedule(self.platform)
+            self.deliver_tasks()
+            if not [node for node in self.nodes if node.sync()]:
+                return
+
+    def run_for(self, seconds, step_seconds=1):
+        end = self.now + timedelta(seconds=seconds)
+        while self.now < end:
+            self.now = min(end, self.now + timedelta(seconds=step_seconds))
+            for node in self.nodes:
+                node.sync()
+            self.watchdog.look()
+            self.settle()
+
+    def finish(self, job, exit_code=0):
+        for node in self.nodes:
+            node.exit(job, exit_code)
+        self.settle()
+
+    def assert_sound(self):
+        assert self.read(books.check, SYSTEM).differences == []
+
+
+class Customer:
+    def __init__(self, world, credit_idr):
+        self.world = world
+        org = world.write(accounts.create_org, SYSTEM, "Customer")
+        self.org_id, self.key = org.id, org.api_key
+        self.caller = world.read(keys.authenticate, self.key)
+        if credit_idr:
+            self.credit(credit_idr)
+
+    @cached_property
+    def http(self):
+        return self.world.http(self.key)
+
+    def credit(self, amount_idr):
+        return self.world.write(wallets.credit, SYSTEM, self.org_id, amount_idr, "")
+
+    def set_quota(self, **limits):
+        self.world.write(quotas.set_limits, SYSTEM, self.org_id, quotas.Limits(**limits))
+
+    def submit(self, **spec):
+        return self.world.write(jobs.submit, self.caller, JobSpec(**{"command": "x"} | spec)).id
+
+    def start(self, **spec):
+        job_id = self.submit(**spec)
+        self.world.settle()
+        return job_id
+
+    def job(self, job_id):
+        return self.world.read(jobs.get, self.caller, job_id)
+
+    def cancel(self, job_id):
+        return self.world.write(jobs.cancel, self.caller, job_id)
+
+    def events(self, job_id):
+        found = self.world.read(jobs.list_events, self.caller, job_id, Window(200)).items
+        return [(event.state, event.reason.code) for event in found]
+
+    def log(self, job_id):
+        return self.world.read(logs.read, job_id, 0).decode()
+
+    def wallet(self):
+        return self.world.read(wallets.show_own, self.caller)
+
+    def entries(self):
+        return self.world.read(wallets.list_entries, self.caller, Window(10_000)).items
+
+
+class Process:
+    """A scripted node's idea of one attempt. It obeys SIGTERM only if its command is `polite`."""
+
+    def __init__(self, assignment):
+        self.assignment = assignment
+        self.report = AttemptReport(
+            attempt_id=assignment.attempt_id, phase=Phase.READY, master_port=20000
+        )
+        self.started_at = self.kill_at = None
+
+    def follow(self, assignment, now, clock_rate):
+        self.assignment, report = assignment, self.report
+        if (grace := assignment.stop_grace_seconds) is not None:
+            waits = self.started_at and assignment.command != "polite"
+            deadline = now + timedelta(seconds=grace if waits else 0)
+            self.kill_at = min(self.kill_at or deadline, deadline)
+        elif assignment.may_start and report.phase == Phase.READY:
+            self.started_at, report.phase = now, Phase.RUNNING
+        if report.phase == Phase.RUNNING:
+            ran = min(now, self.kill_at or now) - self.started_at
+            report.elapsed_ms = ran * clock_rate // timedelta(milliseconds=1)
+        if self.kill_at and now >= self.kill_at and report.phase < Phase.DONE:
+            report.phase, report.interrupted = Phase.DONE, True
+
+
+class Node:
+    def __init__(self, world, name, gpus, gpu_type="cpu", region=None):
+        self.world, self.name = world, name
+        self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1")
+        self.credential = new_secret("node")
+        token = world.write(joining.create_token, SYSTEM, region).token
+        world.write(joining.join, Join(token=token, name=name, credential=self.credential))
+        self.id = world.read(joining.authenticate, self.credential)
+        self.processes = {}
+        self.clock_rate = 1
+        self.is_silent = False
+        self.connect()
+
+    def connect(self):
+        self.is_silent = False
+        self.link = Link(self.world.platform, self.world.watchdog, self.id, self.hello)
+
+    def listen(self):
+        while (desired := self.link.desired()) is None:
+            self.connect()
+        self.processes = {
+            found.attempt_id: self.processes.get(found.attempt_id) or Process(found)
+            for found in desired.assignments
+        }
+        for found in desired.assignments:
+            self.processes[found.attempt_id].follow(found, self.world.now, self.clock_rate)
+
+    def sync(self):
+        """Learn the desired state and report. Return whether any phase was news to the server."""
+        if self.is_silent:
+            return False
+        self.listen()
+        running = self.processes.values()
+        self.link.receive(Report(attempts=[process.report for process in running]))
+        return any(process.report.phase != process.assignment.phase for process in running)
+
+    def process_of(self, job_id):
+        return next((p for p in self.processes.values() if p.assignment.job_id == job_id), None)
+
+    def exit(self, job_id, exit_code=0):
+        if (process := self.process_of(job_id)) and process.report.phase == Phase.RUNNING:
+            process.follow(process.assignment, self.world.now, self.clock_rate)
+            process.report.phase, process.report.exit_code = Phase.DONE, exit_code
+            if exit_code:
+                process.report.failure = Failure(code="job_failed", message=f"exit {exit_code}")
+
+    def print(self, job_id, text):
+        report = self.process_of(job_id).report
+        start, report.log_bytes = report.log_bytes, report.log_bytes + len(text.encode())
+        piece = LogPiece(attempt_id=report.attempt_id, start=start, end=report.log_bytes, text=text)
+        self.link.receive(piece)
+        return piece
