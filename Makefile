@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test lint format test-gpu bench
+.PHONY: help install demo test lint format test-beds test-gpu bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -32,6 +32,9 @@ format: install ## Fix style
 
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest
+
+test-beds: install ## Run docker-compose.yml on a private Docker engine; needs root
+	$(BIN)/pytest tests/beds
 
 test-gpu: install ## Run the tests that need an NVIDIA GPU
 	$(BIN)/pytest -m gpu

@@ -1,0 +1,17 @@
+# Each stage does as much of an official image's documented job as docker-compose.yml relies on.
+
+FROM stand-in-debian AS stand-in-redis
+USER redis
+CMD ["redis-server"]
+
+FROM stand-in-debian AS stand-in-postgres
+ENV PATH=/usr/lib/postgresql/15/bin:/usr/bin PGDATA=/var/lib/postgresql/data
+RUN install -d -o postgres -m 700 $PGDATA
+COPY postgres.sh /
+USER postgres
+STOPSIGNAL SIGINT
+CMD ["bash", "/postgres.sh"]
+
+FROM stand-in-debian AS stand-in-base
+COPY wheels /wheels
+ENV PATH=/usr/sbin:/usr/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels
