@@ -1,1 +1,10 @@
-"""Code that runs inside a job. This is the only part of Gardu that imports torch."""
+"""Helpers for a training loop. They work outside Gardu too. See docs/faults.md.
+
+This package is the only part of Gardu that imports torch.
+"""
+
+from gardu.train._checkpointer import Checkpointer
+from gardu.train._progress import report_checkpoint, report_progress
+from gardu.train._store import AttemptReplaced
+
+__all__ = ["AttemptReplaced", "Checkpointer", "report_checkpoint", "report_progress"]
