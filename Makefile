@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test lint format test-beds test-gpu bench
+.PHONY: help install demo test lint format test-beds test-gpu simulate chaos bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -31,7 +31,7 @@ format: install ## Fix style
 	$(BIN)/ruff format .
 
 test: lint ## Run the checks and the tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-beds: install ## Run docker-compose.yml on a private Docker engine; needs root
 	$(BIN)/pytest tests/beds
@@ -39,5 +39,14 @@ test-beds: install ## Run docker-compose.yml on a private Docker engine; needs r
 test-gpu: install ## Run the tests that need an NVIDIA GPU
 	$(BIN)/pytest -m gpu
 
+simulate: install ## Drive the services through 100,000 events of seeded disorder
+	$(BIN)/python -m tests.simulation
+
+chaos: install ## Run jobs for ten minutes while the platform's processes are killed
+	$(BIN)/python -m tests.chaos
+
 bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.start_latency
+	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.save_stall
+	$(BIN)/python -m benchmarks.step_overhead

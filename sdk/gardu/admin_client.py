@@ -68,6 +68,27 @@ class AdminClient:
     def nodes(self) -> Iterator[models.Node]:
         return self._http.items(models.Node, "/v1/admin/nodes")
 
+    def drain(self, node_name: str) -> models.Node:
+        """Give the node no new work, and move its jobs away gracefully."""
+        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/drain", node_name))
+
+    def resume(self, node_name: str) -> models.Node:
+        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/resume", node_name))
+
+    def preempt(self, job_id: str) -> models.Job:
+        """Stop a job gracefully and put it back in the queue."""
+        return self._http.call(models.Job, "POST", path("/v1/admin/jobs/{}/preempt", job_id))
+
+    def refunds(self, *, state: str | None = None) -> Iterator[models.Refund]:
+        return self._http.items(models.Refund, "/v1/admin/refunds", state=state)
+
+    def decide_refund(self, refund_id: str, *, approve: bool, note: str = "") -> models.Refund:
+        """Pay or decline the part of a refund that was past the daily cap."""
+        route = path("/v1/admin/refunds/{}/decision", refund_id)
+        return self._http.call(
+            models.Refund, "POST", route, json={"approve": approve, "note": note}
+        )
+
     def keys(self) -> Iterator[models.ApiKey]:
         return self._http.items(models.ApiKey, "/v1/admin/keys")
 

@@ -2,7 +2,7 @@
 
 import gzip
 import os
-import posixpath
+import re
 import shutil
 import tarfile
 import zlib
@@ -16,6 +16,17 @@ from gardu.units import format_bytes
 
 MAX_FILES = 100_000
 _MAX_HEADER_BYTES = 64 * 1024
+_MAX_PADDING_BYTES = 4 * 2**20
+_DAMAGE = (
+    tarfile.TarError,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    RecursionError,
+    ValueError,
+    LookupError,
+    OverflowError,
+)
 
 
 def safe_relative_path(name: str) -> str:
@@ -97,9 +108,17 @@ class _BoundedHeader(tarfile.TarInfo):
 @contextmanager
 def _opened(path: Path) -> Iterator[tarfile.TarFile]:
     try:
-        with tarfile.open(path, "r:gz", tarinfo=_BoundedHeader) as archive:
+        with (
+            gzip.open(path) as stream,
+            tarfile.open(fileobj=stream, mode="r:", tarinfo=_BoundedHeader) as archive,
+        ):
             yield archive
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RecursionError) as error:
+            # tarfile takes a damaged header for the end, and gzip checks its sum only at its own.
+            if stream.read(_MAX_PADDING_BYTES).strip(b"\0") or stream.read(1):
+                raise tarfile.ReadError("a header is damaged")
+    except InputError:
+        raise
+    except _DAMAGE as error:
         raise InputError(f"this is not a whole .tar.gz archive ({error})") from None
 
 
@@ -133,9 +152,14 @@ def _safe_entries(
 
 def _check_kind(name: str, entry: tarfile.TarInfo, files: set[str]) -> None:
     if entry.issym():
-        target = posixpath.normpath(posixpath.join(posixpath.dirname(name), entry.linkname))
-        if not entry.linkname or target.startswith("/") or target.split("/")[0] == "..":
+        # '..' only at the start: after another link, it could climb further than it seems to.
+        climb = re.match(r"(?:\.\.?(?:/|$))*", entry.linkname)
+        climbed = climb[0] if climb else ""
+        if not entry.linkname or climbed.count("..") > name.count("/"):
             raise InputError(f"{name!r} is a link to outside its folder")
+        safe_relative_path(entry.linkname.removeprefix(climbed))
+        if len(climbed) > 1024:
+            raise InputError(f"{name!r} is a link whose target is too long")
     elif entry.islnk():
         if safe_relative_path(entry.linkname) not in files:
             raise InputError(f"{name!r} is a hard link to something that is not in the archive")

@@ -139,6 +139,10 @@ class Client:
         """Newest first."""
         return self._http.items(models.WalletEntry, "/v1/wallet/entries", limit)
 
+    def refunds(self, *, limit: int | None = None) -> Iterator[models.Refund]:
+        """Newest first."""
+        return self._http.items(models.Refund, "/v1/refunds", limit)
+
     def usage(
         self,
         *,

@@ -71,6 +71,17 @@ def _count(value: object) -> object:
     return int(text.partition(".")[0])
 
 
+def _decimal(value: object) -> object:
+    text = _trimmed(value)
+    if not isinstance(text, str):
+        return value
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", text):
+        raise ValueError(
+            f"{text!r} is ambiguous; write it with no thousands separator or fewer decimals"
+        )
+    return text.replace(",", ".")
+
+
 def _rupiah(value: object) -> object:
     text = _as_typed(value)
     return parse_idr(text) if isinstance(text, str) else value
@@ -87,6 +98,7 @@ Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
 Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
 Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
+Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_decimal)]
 Rupiah = Annotated[
     int, Field(ge=0, le=MAX_IDR), BeforeValidator(_rupiah, json_schema_input_type=int | str)
 ]
@@ -109,8 +121,10 @@ class Input(BaseModel):
             if key not in cls.model_fields:
                 shown = str(key)[:60].encode(errors="replace").decode()
                 tidy = shown.lower().replace("-", "_")
-                near = difflib.get_close_matches(tidy, cls.model_fields, n=1)
-                near = near or [name for name in cls.model_fields if name.startswith(tidy)]
+                near = [
+                    name for name in cls.model_fields if len(tidy) > 2 and name.startswith(tidy)
+                ]
+                near = near or difflib.get_close_matches(tidy, cls.model_fields, n=1)
                 keys = ", ".join(cls.model_fields)
                 hint = f"did you mean '{near[0]}'?" if near else f"the keys are {keys}"
                 raise field_error(shown, f"unknown key; {hint}")

@@ -9,6 +9,7 @@ Role = Literal["owner", "member", "billing", "viewer"]
 JobState = Literal[
     "queued", "provisioning", "starting", "running", "stopping", "succeeded", "failed", "cancelled"
 ]
+RefundState = Literal["paid", "pending", "approved", "declined"]
 FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
 
 _Item = TypeVar("_Item")
@@ -43,6 +44,16 @@ class Problem(_Answer):
 class Reason(_Answer):
     code: str
     message: str
+
+
+class Goodput(_Answer):
+    """Where the billed time went, in seconds of the whole gang. The first four add up to it."""
+
+    computing_seconds: float
+    starting_seconds: float
+    checkpointing_seconds: float
+    lost_seconds: float
+    refunded_seconds: float
 
 
 class Attempt(_Answer):
@@ -88,6 +99,7 @@ class Job(_Answer):
     gpu_seconds: int
     cost_idr: int
     refunded_idr: int
+    goodput: Goodput
     attempts: list[Attempt]
     member_id: str
     created_at: datetime
@@ -154,6 +166,20 @@ class WalletEntry(_Answer):
     balance_after_idr: int
     job_id: str | None
     note: str
+
+
+class Refund(_Answer):
+    id: str
+    org_id: str
+    job_id: str
+    attempt_id: str
+    cause: str
+    seconds: int
+    amount_idr: int = Field(description="What the lost time had cost.")
+    paid_idr: int = Field(description="Less than the amount while an admin has yet to decide.")
+    state: RefundState
+    note: str
+    created_at: datetime
 
 
 class UsageGroup(_Answer):

@@ -13,6 +13,8 @@ from gardu.fields import Name, Note, Slug, Text
 CPU_TYPE = "cpu"
 # Past its share of the log limit, a node keeps this much of its last output for the end.
 LOG_TAIL_BYTES = 64 * 1024
+# A close code of our own, so that no proxy's refusal can make an agent give up its jobs.
+UNKNOWN_NODE_CLOSE_CODE = 4401
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=10**15)]
@@ -47,6 +49,18 @@ class Failure(BaseModel):
     message: Annotated[Text, Field(max_length=8000)]
     platform_fault: bool = False
     retriable: bool = True  # False where the same job would only fail the same way.
+    allows_grace: bool = False  # The node is still whole, so the gang can save before it ends.
+    is_secondary: bool = False  # It only lost a peer, so the cause is likely on another node.
+    exit_code: int | None = Field(None, ge=0, le=255)
+
+
+class Milestones(BaseModel):
+    """What the job has written to its progress file, in time since its command started."""
+
+    first_step_ms: _Milliseconds | None = None
+    last_step_ms: _Milliseconds | None = None
+    snapshot_ms: _Milliseconds | None = None  # Of the last complete checkpoint.
+    stalled_ms: _Milliseconds = 0  # In all, waiting for checkpoints.
 
 
 class AttemptReport(BaseModel):
@@ -54,9 +68,11 @@ class AttemptReport(BaseModel):
     phase: Phase
     master_port: int | None = Field(None, ge=1, le=65535)
     elapsed_ms: _Milliseconds | None = None  # Since the command started, on a monotonic clock.
+    ended_ago_ms: _Milliseconds = 0
     end_unknown: bool = False  # The processes vanished at some time after the last report.
-    interrupted: bool = False  # The command was signalled, or was never let start.
-    exit_code: int | None = Field(None, ge=0, le=255)
+    succeeded: bool = False  # The command exited with 0, and nobody had signalled it.
+    hogs_memory: bool = False  # If the node goes silent now, this job has smothered it.
+    milestones: Milestones = Milestones()
     failure: Failure | None = None
     log_bytes: _Offset = 0
     progress: dict[str, Any] | None = None
@@ -103,6 +119,9 @@ class Assignment(BaseModel):
     phase: Phase  # As far as the server knows.
     may_start: bool
     stop_grace_seconds: int | None  # Set when the attempt must stop.
+    wants_stacks: bool  # Before it stops, each rank's Python stack is to go in the log.
+    cut_off_seconds: int
+    mtbf_seconds: int
     log_received_bytes: int
     log_limit_bytes: int
     max_unpacked_bytes: int

@@ -1,9 +1,20 @@
 """Log output of the long-running processes."""
 
 import logging
-import sys
+import os
+from contextlib import suppress
 
 import structlog
+
+
+class _Stderr:
+    """Drops a line that cannot be written: a full disk must not end a service."""
+
+    def msg(self, line: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = exception = msg
 
 
 def configure(level: str = "info") -> None:
@@ -18,5 +29,5 @@ def configure(level: str = "info") -> None:
             ),
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )

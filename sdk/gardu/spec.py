@@ -35,6 +35,7 @@ PLATFORM_VARIABLES = frozenset(
         "GARDU_DEVICES",
         "GARDU_INPUTS_FILE",
         "GARDU_JOB_ID",
+        "GARDU_MTBF_SECONDS",
         "GARDU_OUTPUT_DIR",
         "GARDU_PROGRESS_FILE",
         "GARDU_SHARD_COUNT",

@@ -4,8 +4,10 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gardu.protocol import Milestones
+from gardu_agent.progress import ProgressFile
 from gardu_agent.supervisor import Log
-from gardu_agent.tails import ProgressFile, next_log_piece
+from gardu_agent.tails import next_log_piece
 
 
 def logged(path, chunks, prefix=b"", limit_bytes=10**6, tail_bytes=20):
@@ -60,8 +62,28 @@ def test_progress_is_the_latest_line_with_a_step(tmp_path):
     ]
     file.write_text("\n".join(['{"step": 1}', '{"step": 2, "loss": NaN}', *junk]))
     progress = ProgressFile(file)
-    progress.refresh()
+    progress.refresh(0)
     assert progress.latest == {"step": 2, "loss": None}
+
+
+def test_only_a_new_step_is_progress_and_a_snapshot_is_dated_by_its_age(tmp_path):
+    file, progress = tmp_path / "progress", ProgressFile(tmp_path / "progress")
+    written = {
+        1000: '{"step": 1}\n{"ste',
+        2000: 'p": 2}\n',
+        3000: '{"step": 2}\n{"checkpoint": "a", "age_seconds": 0.5, "stall_seconds": 0.1}',
+        4000: '\n{"checkpoint": "b", "age_seconds": 1e9, "stall_seconds": -5}\n',
+    }
+    for elapsed_ms, text in written.items():
+        with file.open("a") as appending:
+            appending.write(text)
+        progress.refresh(elapsed_ms)
+    assert progress.milestones == Milestones(
+        first_step_ms=1000, last_step_ms=2000, snapshot_ms=2500, stalled_ms=100
+    )
+    adopted = ProgressFile(file)
+    adopted.refresh(9000, is_backlog=True)
+    assert (adopted.milestones.last_step_ms, adopted.milestones.snapshot_ms) == (9000, None)
 
 
 def test_a_progress_file_swapped_for_a_pipe_or_a_link_is_not_read(tmp_path):
@@ -70,5 +92,5 @@ def test_a_progress_file_swapped_for_a_pipe_or_a_link_is_not_read(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name in ("link", "pipe"):
         progress = ProgressFile(tmp_path / name)
-        progress.refresh()
+        progress.refresh(0)
         assert progress.latest is None

@@ -1,4 +1,6 @@
+import gzip
 import io
+import random
 import subprocess
 import tarfile
 
@@ -88,6 +90,9 @@ UNSAFE = {
     "link-out": [("a", LINK, ".."), ("a/escaped", FILE, "")],
     "link-chain": [("a", LINK, "."), ("b", LINK, "a/.."), ("b/escaped", FILE, "")],
     "file-over-link": [("a", LINK, "."), ("b", LINK, "a/../escaped"), ("b", FILE, "")],
+    "climb-through-link": [("a/b", LINK, ".."), ("c", LINK, "a/b/../escaped")],
+    "absolute-link": [("a", LINK, "/etc")],
+    "long-link": [("a", LINK, "x" * 5000)],
     "hard-link-out": [("a", HARD, "../a.tgz")],
     "device": [("a", tarfile.CHRTYPE, "")],
     "huge-header": [("a" * 100_000, FILE, "")],
@@ -110,9 +115,28 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path, case):
     assert {path.name for path in tmp_path.iterdir()} <= {"a.tgz", "folder"}
 
 
-def test_a_truncated_archive_is_refused(tmp_path):
-    make(tmp_path / "code", {"a": bytes(range(256)) * 4000})
-    (tmp_path / "a.tgz").write_bytes(packed(tmp_path / "code")[:-200])
+def flipped(data, index):
+    return data[:index] + bytes([data[index] ^ 1]) + data[index + 1 :]
+
+
+def with_bad_sparse_map(_):
+    entry = tarfile.TarInfo("a")
+    entry.pax_headers = {"GNU.sparse.map": "x,y"}
+    return gzip.compress(entry.tobuf() + bytes(1024))
+
+
+DAMAGE = {
+    "truncated": lambda data: data[:-200],
+    "flipped-bit": lambda data: flipped(data, len(data) // 2),
+    "bad-header": lambda data: gzip.compress(flipped(gzip.decompress(data), 512)),
+    "bad-sparse-map": with_bad_sparse_map,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_archive_is_refused(tmp_path, damage):
+    make(tmp_path / "code", {"a": "", "b": random.Random(0).randbytes(100_000)})
+    (tmp_path / "a.tgz").write_bytes(DAMAGE[damage](packed(tmp_path / "code")))
     with pytest.raises(InputError, match="not a whole"):
         archive.check(tmp_path / "a.tgz", 10**9)
 

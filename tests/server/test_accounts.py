@@ -72,6 +72,17 @@ def test_a_change_of_role_and_a_removal_bind_the_members_keys_at_once(world):
     assert http.get("/v1/me").status_code == 401
 
 
+def test_a_replay_is_not_a_way_around_a_role(world):
+    customer = world.customer()
+    _, billing = member_of(world, customer, "billing")
+    for route, body in {"jobs": {"command": "x"}, "projects": {"name": "x"}}.items():
+        codes = [
+            http.post(f"/v1/{route}", json=body, headers={"Idempotency-Key": route}).status_code
+            for http in (customer.http, billing)
+        ]
+        assert codes == [201, 403]
+
+
 def test_the_last_owner_and_the_last_admin_stay(world):
     customer = world.customer()
     route = f"/v1/members/{customer.caller.member_id}"

@@ -46,6 +46,8 @@ BAD_BODIES = {
     '{"command": "x", "project": "nope"}': "project: there is no project",
     '{"command": "x", "grace_period": "3m"}': "grace_period: may be at most 120s",
     '{"command": "x", "image": "ubuntu"}': "image: is not supported",
+    '{"recipe": {}}': "recipe: is not supported",
+    '{"command": "x", "gpus": 2}': "did you mean 'gpus_per_node'?",
     '{"command": "x", "inputs": "*"}': "inputs: ",
     '{"command": "x", "nodes": true}': "nodes: must be a whole number",
     '{"command": "x", "nodes": 1e400}': "nodes: must be a whole number",
@@ -178,4 +180,5 @@ def test_a_quota_is_shown_with_its_use_and_absent_means_no_limit(world):
         "queued_jobs": 1,
         "gpu_hours_this_month": 0.01,
     }
+    assert "ambiguous" in world.admin.put(route, content='{"max_gpu_hours_per_month": 1.500}').text
     assert world.admin.put("/v1/admin/orgs/org_0/quota", json={}).status_code == 404

@@ -158,11 +158,24 @@ def test_a_job_does_not_end_before_its_last_lines_are_stored(world):
     assert (customer.job(job_id).state, customer.log(job_id)) == ("succeeded", "last\n")
 
 
+def test_a_cancel_does_not_shorten_the_time_to_deliver_outputs(world):
+    customer, node = world.customer(), world.nodes[0]
+    job_id = customer.start()
+    node.exit(job_id)
+    report = node.process_of(job_id).report
+    node.link.receive(Report(attempts=[report.model_copy(update={"phase": Phase.EXITED})]))
+    customer.cancel(job_id)
+    world.now += timedelta(minutes=30)
+    repairs.enforce_deadlines(world.platform)
+    node.link.receive(Report(attempts=[report]))
+    assert customer.job(job_id).state == "succeeded"
+
+
 def test_a_node_cannot_speak_for_an_attempt_that_is_not_on_it(world):
     customer = world.customer()
     job_id = customer.start()
     report = world.nodes[0].process_of(job_id).report
-    forged = report.model_copy(update={"phase": Phase.DONE, "exit_code": 0})
+    forged = report.model_copy(update={"phase": Phase.DONE, "succeeded": True})
     world.nodes[1].link.receive(Report(attempts=[forged]))
     world.nodes[1].link.receive(LogPiece(attempt_id=report.attempt_id, start=0, end=2, text="x\n"))
     assert (customer.job(job_id).state, customer.log(job_id)) == ("running", "")

@@ -13,7 +13,7 @@ GANG = {"job_id": "j", "org_id": "o", "gpu_type": "h200", "nodes": 2, "gpus_per_
 
 
 def host(name, free, gpu_type="h200", region="jakarta"):
-    return Host(name, gpu_type, region, tuple(range(free)))
+    return Host(name, gpu_type, region, 8, tuple(range(free)))
 
 
 ROOMY = [host("a", 2), host("b", 2)]
@@ -42,6 +42,19 @@ def test_a_gang_is_placed_whole_or_told_why_not(case):
     hosts, changes, allowance, expected = CASES[case]
     [decision] = plan(Snapshot(START, hosts, [Request(**GANG | changes)], {"o": allowance}))
     assert (decision.devices_by_host if isinstance(decision, Place) else decision.code) == expected
+
+
+def test_a_restart_goes_first_avoids_suspect_nodes_and_keeps_room_for_itself():
+    def outcome(hosts, **changes):
+        small = Request("small", "o", "h200", 1, 1)
+        restart = Request(**GANG | changes, is_restarting=True)
+        decisions = plan(Snapshot(START, hosts, [small, restart], {"o": RICH}))
+        return {d.job_id: list(d.devices_by_host) for d in decisions if isinstance(d, Place)}
+
+    assert outcome(ROOMY) == {"j": ["a", "b"]}
+    assert outcome([*ROOMY, host("c", 8)], suspect_hosts={"a"}) == {"j": ["b", "c"], "small": ["a"]}
+    assert outcome([host("a", 2), host("b", 1)]) == {}
+    assert outcome([host("a", 2)]) == {"small": ["a"]}  # It cannot resume until a node is back.
 
 
 @given(

@@ -57,10 +57,10 @@ class Stack:
         client.org_id, client.key = org.id, org.api_key
         return client
 
-    def join(self, name, slots=2):
+    def join(self, name, slots=2, data_dir=None):
         options = {"url": self.url, "token": self.admin.create_join_token().token, "name": name}
         options |= {
-            "data-dir": self.folder / name,
+            "data-dir": data_dir or self.folder / name,
             "shared-dir": self.folder / "shared",
             "slots": slots,
             "runtime": "process",
@@ -116,6 +116,11 @@ class Separate(Stack):
         api.until(self.is_ready, "gardu api")
         self.admin = self.client(self.admin_key).admin
         eventually(lambda: list(self.node_states().values()) == ["ready"] * self._nodes, "nodes")
+
+    def parts(self):
+        """Every process of the control plane, by name."""
+        own = {name: self.services[name] for name in ("api", "worker", "metering")}
+        return own | {"redis": self.redis.service, "postgres": self.postgres.service}
 
     def __exit__(self, *_):
         super().__exit__()

@@ -7,7 +7,7 @@ from functools import cached_property
 import httpx
 
 from gardu import JobSpec
-from gardu.protocol import AttemptReport, Failure, Hello, Join, LogPiece, Phase, Report
+from gardu.protocol import AttemptReport, Failure, Hello, Join, LogPiece, Milestones, Phase, Report
 from gardu_server.accounts import keys
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import SYSTEM
@@ -158,7 +158,10 @@ class Process:
     def __init__(self, assignment):
         self.assignment = assignment
         self.report = AttemptReport(
-            attempt_id=assignment.attempt_id, phase=Phase.READY, master_port=20000
+            attempt_id=assignment.attempt_id,
+            phase=Phase.READY,
+            master_port=20000,
+            milestones=Milestones(),
         )
         self.started_at = self.kill_at = None
 
@@ -172,9 +175,9 @@ class Process:
             self.started_at, report.phase = now, Phase.RUNNING
         if report.phase == Phase.RUNNING:
             ran = min(now, self.kill_at or now) - self.started_at
-            report.elapsed_ms = ran * clock_rate // timedelta(milliseconds=1)
+            report.elapsed_ms = max(0, ran * clock_rate // timedelta(milliseconds=1))
         if self.kill_at and now >= self.kill_at and report.phase < Phase.DONE:
-            report.phase, report.interrupted = Phase.DONE, True
+            report.phase = Phase.DONE
 
 
 class Node:
@@ -219,9 +222,31 @@ class Node:
     def exit(self, job_id, exit_code=0):
         if (process := self.process_of(job_id)) and process.report.phase == Phase.RUNNING:
             process.follow(process.assignment, self.world.now, self.clock_rate)
-            process.report.phase, process.report.exit_code = Phase.DONE, exit_code
+            process.report.phase, process.report.succeeded = Phase.DONE, exit_code == 0
             if exit_code:
-                process.report.failure = Failure(code="job_failed", message=f"exit {exit_code}")
+                process.report.failure = Failure(
+                    code="job_failed", message="it failed.", exit_code=exit_code
+                )
+
+    def checkpoint(self, job_id, age_seconds=0, stall_seconds=0):
+        report = self.process_of(job_id).report
+        report.milestones.snapshot_ms = report.elapsed_ms - int(age_seconds * 1000)
+        report.milestones.stalled_ms += int(stall_seconds * 1000)
+        self.sync()
+
+    def step(self, job_id):
+        report = self.process_of(job_id).report
+        seen = report.milestones
+        seen.first_step_ms, seen.last_step_ms = (
+            seen.first_step_ms or report.elapsed_ms,
+            report.elapsed_ms,
+        )
+        self.sync()
+
+    def fail(self, job_id, **failure):
+        self.exit(job_id, 1)
+        self.process_of(job_id).report.failure = Failure(**{"message": "it failed."} | failure)
+        self.sync()
 
     def print(self, job_id, text):
         report = self.process_of(job_id).report

@@ -9,11 +9,11 @@ from contextlib import suppress
 
 import structlog
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from gardu.errors import GarduError
-from gardu.protocol import Assignment, Desired, Hello, Phase
-from gardu_agent import diagnosis
+from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Hello, Phase
+from gardu_agent import diagnosis, health
 from gardu_agent.node import Node
 from gardu_agent.reporter import Reporter
 from gardu_agent.run import Run
@@ -37,7 +37,7 @@ class Agent:
         self._changed = asyncio.Event()
         self._leaving = asyncio.Event()
         self._heartbeat_seconds = 1.0
-        self._is_connected = False
+        self._is_connected = self._has_warned = False
 
     async def serve(self) -> None:
         """Run until SIGTERM or SIGINT, then stop the jobs gracefully. After SIGKILL they go on."""
@@ -47,7 +47,12 @@ class Agent:
             loop.add_signal_handler(number, self._leaving.set)
         self._adopt_leftovers()
         tasks = [
-            asyncio.create_task(work) for work in (self._stay_connected(), self._leave_when_asked())
+            asyncio.create_task(work)
+            for work in (
+                self._stay_connected(),
+                self._leave_when_asked(),
+                health.watch(self._node, self._runs),
+            )
         ]
         try:
             await next(asyncio.as_completed(tasks))
@@ -103,7 +108,6 @@ class Agent:
     async def _stay_connected(self) -> None:
         url = self._node.server.url.replace("http", "ws", 1) + "/v1/agent/connect"
         headers = {"Authorization": f"Bearer {self._credential}"}
-        has_warned = False
         while True:
             try:
                 async with connect(
@@ -114,14 +118,14 @@ class Agent:
                     open_timeout=5,
                     close_timeout=1,
                 ) as socket:
-                    has_warned = False
                     await self._converse(socket)
             except (OSError, WebSocketException) as error:
-                if isinstance(error, InvalidStatus) and error.response.status_code == 403:
+                closed = error.rcvd if isinstance(error, ConnectionClosed) else None
+                if closed and closed.code == UNKNOWN_NODE_CLOSE_CODE:
                     await self._give_up()
-                if not has_warned:
+                if not self._has_warned:
                     log.warning("the server is away; jobs go on", error=repr(error))
-                has_warned = True
+                self._has_warned = True
             await asyncio.sleep(self._heartbeat_seconds * random.uniform(0.2, 1))
 
     async def _give_up(self) -> None:
@@ -146,7 +150,7 @@ class Agent:
                 await self._receive(socket, reporter)
 
         halves = [asyncio.create_task(half) for half in (listen(), self._talk(reporter))]
-        self._is_connected = True
+        self._is_connected, self._has_warned = True, False
         try:
             await next(asyncio.as_completed(halves))
         finally:

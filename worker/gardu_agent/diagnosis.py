@@ -1,29 +1,97 @@
-"""Says in words why a command ended badly."""
+"""Says in words why a command ended badly, and whose fault that is."""
 
+import errno
+import re
 import signal
 
 from gardu.protocol import Failure
+from gardu_agent.crash_log import Crash, read_crash
 from gardu_agent.supervision import Status
 
-SHUTDOWN = Failure(code="node_lost", message="the node is shutting down.", platform_fault=True)
-VANISHED = Failure(
-    code="node_lost",
-    message="the job's processes vanished; the node may have restarted.",
-    platform_fault=True,
+
+def _node_fault(message: str, *, allows_grace: bool = False) -> Failure:
+    return Failure(
+        code="node_lost", message=message, platform_fault=True, allows_grace=allows_grace
+    )
+
+
+SHUTDOWN = _node_fault("the agent is shutting down.", allows_grace=True)
+CUT_OFF = _node_fault("the job was stopped because the node could not reach the server.")
+VANISHED = _node_fault("the job's processes vanished; the node may have restarted.")
+SUPERVISOR_KILLED = Failure(
+    code="job_failed", message="the job's supervisor was killed.", exit_code=137
 )
-DISK_FULL = Failure(
-    code="disk_full", message="the disk is full. Write less, or clean up as you go."
+DISK_FULL = Failure(code="disk_full", message="the disk is full. Write less, or delete as you go.")
+DISK_FULL_OF_OTHERS = Failure(
+    code="disk_full", message="something else filled the disk.", platform_fault=True
+)
+
+_TROUBLES = {"disk_full": DISK_FULL, "node_shutdown": SHUTDOWN, "cut_off": CUT_OFF}
+_CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_HOST_MEMORY = re.compile(
+    r"MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"
+)
+_DISK = re.compile(r"No space left on device|Disk quota exceeded")
+_DISK_ADVICE = "The disk is full. Write less, or delete as you go."
+_CUDA_ADVICE = (
+    "It ran out of GPU memory (CUDA out of memory). Use a smaller micro-batch with gradient "
+    "accumulation, activation checkpointing or BF16, or shard the model over more GPUs."
+)
+_HOST_ADVICE = (
+    "It ran out of host memory. Use fewer data loader workers, stream the data instead of "
+    "loading it whole, or spread the job over more nodes."
 )
 
 
-def diagnose(status: Status) -> Failure | None:
-    if status.ended_ns is None:
-        return VANISHED
+def unprepared(error: Exception) -> Failure:
+    """The command never started, so nothing was billed, and another node may do better."""
+    number, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (None, None)
+    return Failure(
+        code=DISK_FULL.code if number in (errno.ENOSPC, errno.EDQUOT) else "node_error",
+        message=f"the job could not be prepared: {cause or type(error).__name__}.",
+        platform_fault=True,
+    )
+
+
+def diagnose(status: Status, log_tail: str) -> Failure | None:
+    """For a command whose supervisor saw it to its end."""
     if status.trouble:
-        return DISK_FULL if status.trouble == "disk_full" else SHUTDOWN
-    if status.interrupted or not status.exit_code:
+        return _TROUBLES[status.trouble]
+    if not status.exit_code:
         return None
-    message = f"the command exited with code {status.exit_code}"
-    if status.exit_code - 128 in set(signal.Signals):
-        message += f" ({signal.Signals(status.exit_code - 128).name})"
-    return Failure(code="job_failed", message=f"{message}.")
+    crash = read_crash(log_tail)
+    if status.interrupted and crash.rank is None:
+        return None  # It ended because it was told to, unless a rank had failed already.
+    return _explain(crash, crash.exit_code or status.exit_code, status.saw_oom_kill)
+
+
+def _explain(crash: Crash, exit_code: int, saw_oom_kill: bool) -> Failure:
+    exit_code = min(128 - exit_code if exit_code < 0 else exit_code, 255)
+    who = "the command" if crash.rank is None else f"rank {crash.rank}"
+    if exit_code - 128 in set(signal.Signals):
+        headline = f"{who} was killed by {signal.Signals(exit_code - 128).name}."
+    elif crash.exception:
+        headline = f"{who} failed with {crash.exception.rstrip('.')}."
+    else:
+        headline = f"{who} exited with code {exit_code}."
+
+    evidence = crash.exception or "\n".join(crash.last_lines[-3:])
+    code = "job_failed"
+    if _CUDA_MEMORY.search(evidence):
+        code, headline = "out_of_memory", f"{headline} {_CUDA_ADVICE}"
+    elif _HOST_MEMORY.search(evidence) or (saw_oom_kill and _was_killed(exit_code, evidence)):
+        code, headline = "out_of_memory", f"{headline} {_HOST_ADVICE}"
+    elif _DISK.search(evidence):
+        code, headline = DISK_FULL.code, f"{headline} {_DISK_ADVICE}"
+    if crash.last_lines:
+        headline += "\nIts last lines:\n" + "\n".join(f"  {line}" for line in crash.last_lines)
+    return Failure(
+        code=code,
+        message=headline.replace("\0", ""),
+        exit_code=exit_code,
+        is_secondary=crash.only_lost_a_peer,
+    )
+
+
+def _was_killed(exit_code: int, evidence: str) -> bool:
+    return exit_code == 128 + signal.SIGKILL or "Killed" in evidence

@@ -27,6 +27,7 @@ def job_environment(
         "LANG": "C.UTF-8",
         "USER": "gardu",
         "PYTHONUNBUFFERED": 1,
+        "PYTHONFAULTHANDLER": 1,  # A crash prints its Python stack.
         **{f"PET_{name}": value for name, value in gang.items()},
         "PET_NPROC_PER_NODE": len(assignment.devices),
         # Left to itself, torchrun would tell its workers a host name that peers may not resolve.
@@ -43,6 +44,7 @@ def job_environment(
         "GARDU_DEVICES": ",".join(map(str, assignment.devices)),
         "GARDU_JOB_ID": assignment.job_id,
         "GARDU_ATTEMPT": assignment.attempt_number,
+        "GARDU_MTBF_SECONDS": assignment.mtbf_seconds,
         "GARDU_OUTPUT_DIR": workspace.output,
         "GARDU_CHECKPOINT_DIR": checkpoint_dir(node, assignment),
         "GARDU_PROGRESS_FILE": workspace.progress_file,

@@ -35,13 +35,13 @@ class Reporter:
         reports, has_more = [], False
         for run in runs:
             attempt_id = run.assignment.attempt_id
-            report = run.report(read_progress=is_heartbeat)
+            report = run.report()
             if await self._send_log(run, is_complete=report.phase >= Phase.EXITED):
                 has_more = True
                 report.phase = min(report.phase, Phase.EXITED)
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
-            news = (report.phase, report.failure)
-            is_new = news != self._told.get(attempt_id, (Phase.PREPARING, None))
+            news = (report.phase, report.failure, report.milestones.snapshot_ms)
+            is_new = news != self._told.get(attempt_id, (Phase.PREPARING, None, None))
             if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
                 self._told[attempt_id] = news
                 reports.append(report)

@@ -9,17 +9,23 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import psutil
 import structlog
 
 from gardu.protocol import LOG_TAIL_BYTES, Assignment, AttemptReport, Failure, Phase
-from gardu_agent import diagnosis, ports, staging
+from gardu_agent import diagnosis, ports, stacks, staging
 from gardu_agent.environment import checkpoint_dir, job_environment
 from gardu_agent.node import Node
+from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision
-from gardu_agent.tails import ProgressFile
+from gardu_agent.tails import read_from
 from gardu_agent.workspace import Workspace
 
 log = structlog.get_logger()
+
+_WATCH_SECONDS = 0.1
+_SECOND_THOUGHTS_SECONDS = 1
+_TAIL_BYTES = 256 * 1024
 
 
 class Run:
@@ -29,6 +35,7 @@ class Run:
         self.phase = Phase.PREPARING
         self.processes_gone = asyncio.Event()
         self.is_replaced = False
+        self.hogs_memory = self.disk_is_full_of_others = False
         self._node = node
         self._on_change = on_change
         self._supervision = Supervision(self.workspace)
@@ -38,20 +45,26 @@ class Run:
         self._port: int | None = None
         self._port_token: socket.socket | None = None
         self._was_launched = False
+        self._stack_reading: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
         self._stopping = threading.Event()
         self._unwanted = threading.Event()
 
     def adopt(self) -> bool:
         """Take over from an earlier agent. False if the command was never started."""
-        self._was_launched = self._supervision.attach() or bool(
-            self._supervision.status().started_ns
-        )
+        is_alive, self._status = self._supervision.attach(), self._supervision.status()
+        self._was_launched = is_alive or self._status.started_ns is not None
+        self._progress.refresh(self._elapsed_ms() or 0, is_backlog=True)
         return self._was_launched
 
     def update(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        if assignment.stop_grace_seconds is not None:
+        self._supervision.send("wanted")
+        if assignment.wants_stacks and not self._stopping.is_set():
+            self._stack_reading = self._stack_reading or asyncio.create_task(
+                self._log_stacks_then_stop()
+            )
+        elif assignment.stop_grace_seconds is not None:
             self.stop(assignment.stop_grace_seconds)
         self._news.set()
 
@@ -73,28 +86,22 @@ class Run:
         self._stopping.set()
         self._unwanted.set()
 
-    def report(self, *, read_progress: bool) -> AttemptReport:
-        if self._was_launched and self.phase < Phase.RUNNING:
-            self._status = self._supervision.status()
-            if self._status.started_ns:
-                self.phase = Phase.RUNNING
-        status, elapsed_ms = self._status, None
-        end_unknown = self._was_launched and self.phase >= Phase.EXITED and status.ended_ns is None
-        if status.started_ns and not end_unknown:
-            elapsed_ms = math.ceil(
-                ((status.ended_ns or time.monotonic_ns()) - status.started_ns) / 1e6
-            )
-        if read_progress and self.phase == Phase.RUNNING:
-            self._progress.refresh()
+    def processes(self) -> list[psutil.Process]:
+        return self._supervision.processes()
+
+    def report(self) -> AttemptReport:
+        status, has_ended = self._status, self.phase >= Phase.EXITED
+        end_unknown = self._was_launched and has_ended and status.ended_ns is None
         return AttemptReport(
             attempt_id=self.assignment.attempt_id,
             phase=self.phase,
             master_port=self._port,
-            elapsed_ms=elapsed_ms,
+            elapsed_ms=None if end_unknown else self._elapsed_ms(),
+            ended_ago_ms=(time.monotonic_ns() - status.ended_ns) // 10**6 if status.ended_ns else 0,
             end_unknown=end_unknown,
-            interrupted=status.interrupted
-            or (self.phase >= Phase.EXITED and not self._was_launched),
-            exit_code=None if status.interrupted else status.exit_code,
+            succeeded=has_ended and status.exit_code == 0 and not status.interrupted,
+            hogs_memory=self.hogs_memory,
+            milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,
         )
@@ -105,9 +112,7 @@ class Run:
         if not self._was_launched:
             await self._launch(others)
         if self._was_launched:
-            self._status = await self._supervision.ended()
-            self._progress.refresh()
-            self._fail(diagnosis.diagnose(self._status))
+            await self._supervise()
         if self._port_token:
             self._port_token.close()
         self.processes_gone.set()
@@ -116,6 +121,58 @@ class Run:
         self._enter(Phase.DONE)
         await self._until(lambda: self.is_replaced)
         await asyncio.to_thread(self.workspace.remove)
+
+    def _elapsed_ms(self) -> int | None:
+        started_ns, ended_ns = self._status.started_ns, self._status.ended_ns
+        if started_ns is None:
+            return None
+        return max(0, math.ceil(((ended_ns or time.monotonic_ns()) - started_ns) / 1e6))
+
+    async def _supervise(self) -> None:
+        was_seen_alive = self._supervision.is_attached
+        ending = asyncio.create_task(self._supervision.ended())
+        while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS))[0]:
+            if self.phase < Phase.RUNNING:
+                self._status = self._supervision.status()
+            if (elapsed_ms := self._elapsed_ms()) is not None:
+                self._progress.refresh(elapsed_ms)
+                if self.phase < Phase.RUNNING:
+                    self._enter(Phase.RUNNING)
+        self._status = status = ending.result()
+        self._progress.refresh(self._elapsed_ms() or 0)
+        failure: Failure | None
+        if status.ended_ns is None:
+            failure = diagnosis.SUPERVISOR_KILLED if was_seen_alive else diagnosis.VANISHED
+        else:
+            failure = diagnosis.diagnose(status, self._log_tail() if status.exit_code else "")
+        if failure and not failure.platform_fault and self._may_be_the_nodes_doing(failure):
+            await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
+        if failure and failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others:
+            failure = diagnosis.DISK_FULL_OF_OTHERS
+        self._fail(failure)
+
+    def _may_be_the_nodes_doing(self, failure: Failure) -> bool:
+        """A dying machine kills jobs first, and a crash can come before its Xid is seen."""
+        is_suspicious = failure.exit_code in (137, 143) or failure.code == diagnosis.DISK_FULL.code
+        return self.phase == Phase.RUNNING and (is_suspicious or bool(self._node.inventory.uuids))
+
+    def _log_tail(self) -> str:
+        text = read_from(self.workspace.log_file, -_TAIL_BYTES, _TAIL_BYTES).decode(
+            errors="replace"
+        )
+        return "\n".join(line.removeprefix(self._log_prefix) for line in text.splitlines())
+
+    @property
+    def _log_prefix(self) -> str:
+        return f"[node {self.assignment.node_rank}] " if self.assignment.nodes > 1 else ""
+
+    async def _log_stacks_then_stop(self) -> None:
+        try:
+            await self._supervision.note(await stacks.describe(self.processes()))
+            # The other nodes are reading theirs, and a rank that loses its peer would move on.
+            await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
+        finally:
+            self.stop(self.assignment.stop_grace_seconds or 0)
 
     async def _launch(self, others: Sequence["Run"]) -> None:
         try:
@@ -144,10 +201,12 @@ class Run:
         except staging.StagingError as error:
             self._fail(error.failure)
         except Exception as error:
-            log.exception("an attempt could not be prepared", attempt_id=self.assignment.attempt_id)
-            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
-            message = f"the job could not be prepared: {cause}."
-            self._fail(Failure(code="node_error", message=message, platform_fault=True))
+            log.warning(
+                "an attempt could not be prepared",
+                folder=str(self.workspace.root),
+                error=repr(error),
+            )
+            self._fail(diagnosis.unprepared(error))
 
     def _start(self) -> None:
         assignment = self.assignment
@@ -160,7 +219,8 @@ class Run:
                 "argv": argv,
                 "env": env,
                 "cwd": str(self.workspace.work),
-                "prefix": f"[node {assignment.node_rank}] " if assignment.nodes > 1 else "",
+                "prefix": self._log_prefix,
+                "cut_off_seconds": assignment.cut_off_seconds,
                 "grace_seconds": assignment.grace_seconds,
                 "log_limit_bytes": assignment.log_limit_bytes,
                 "tail_bytes": LOG_TAIL_BYTES,

@@ -22,6 +22,8 @@ class Status:
     exit_code: int | None = None
     interrupted: bool = False
     trouble: str | None = None
+    saw_oom_kill: bool = False
+    pid: int | None = None
 
 
 class Supervision:
@@ -53,12 +55,28 @@ class Supervision:
         """Whether a supervisor is alive: a FIFO with no reader cannot be opened for writing."""
         with suppress(OSError):
             self._commands = os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK)
+        return self.is_attached
+
+    @property
+    def is_attached(self) -> bool:
         return self._commands is not None
 
     def send(self, command: str) -> None:
         if self._commands is not None:
             with suppress(OSError):
                 os.write(self._commands, f"{command}\n".encode())
+
+    async def note(self, text: str) -> None:
+        """Have the supervisor put a remark in the log, between two of the job's lines."""
+        for line in text.splitlines():
+            self.send(f"note {json.dumps(line[:300])}")  # Short enough to pass the FIFO whole.
+            await asyncio.sleep(0.001)
+
+    def processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self._commands is not None and (pid := self.status().pid):
+                return psutil.Process(pid).children(recursive=True)
+        return []
 
     def status(self) -> Status:
         facts: dict[str, Any] = {}

@@ -16,6 +16,10 @@ import signal
 import sys
 import time
 
+TYPE_CHECKING = False  # Importing `typing` would delay every job.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
@@ -102,6 +106,19 @@ def descendants() -> dict[int, tuple[int, int]]:
     return found
 
 
+def _oom_kills() -> int:
+    with open("/proc/vmstat", "rb") as file:
+        return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
+
+
+def _set_oom_score(score: int) -> None:
+    try:
+        with open("/proc/self/oom_score_adj", "w") as file:
+            file.write(str(score))
+    except OSError:
+        return
+
+
 class Supervisor:
     def __init__(self, folder: str) -> None:
         with open(f"{folder}/launch.json") as file:
@@ -114,11 +131,13 @@ class Supervisor:
         )
         self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._command_pid = 0
+        self._unread = b""
         self._exit_code: int | None = None
         self._interrupted = False
         self._trouble: str | None = None
         self._kill_at: float | None = None
         self._warned: set[int] = set()
+        self._cut_off_at = time.monotonic() + launch["cut_off_seconds"]
 
     def run(self) -> None:
         if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
@@ -129,28 +148,34 @@ class Supervisor:
             signal.signal(number, lambda *_: None)
         # The write end stays open here too, so the pipe never reads as ended.
         output, output_sink = os.pipe()
-        self._record(started_ns=time.monotonic_ns())
+        oom_kills_before = _oom_kills()
+        self._record(started_ns=time.monotonic_ns(), pid=os.getpid())
         self._spawn(output_sink)
         while self._reap():
+            if self._kill_at is None and time.monotonic() >= self._cut_off_at:
+                self._stop(self._launch["grace_seconds"], "cut_off")
             self._press()
-            timeout = None if self._kill_at is None else _POLL_SECONDS
-            for ready in select.select([output, signals, 0], [], [], timeout)[0]:
+            timeout = (
+                self._cut_off_at - time.monotonic() if self._kill_at is None else _POLL_SECONDS
+            )
+            for ready in select.select([output, signals, 0], [], [], max(0, timeout))[0]:
                 data = os.read(ready, 2**16)
                 if ready == output:
-                    self._write(data)
+                    self._write(self._log.write, data)
                 elif ready == 0:
                     self._obey(data)
                 elif signal.SIGTERM in data:
                     self._stop(self._launch["grace_seconds"], "node_shutdown")
         ended_ns = time.monotonic_ns()
         while select.select([output], [], [], 0)[0]:
-            self._write(os.read(output, 2**16))
-        self._write(None)
+            self._write(self._log.write, os.read(output, 2**16))
+        self._write(self._log.close)
         self._record(
             ended_ns=ended_ns,
             exit_code=self._exit_code,
             interrupted=self._interrupted,
             trouble=self._trouble,
+            saw_oom_kill=_oom_kills() > oom_kills_before,
         )
 
     def _record(self, **facts: object) -> None:
@@ -160,6 +185,9 @@ class Supervisor:
         argv, env = self._launch["argv"], self._launch["env"]
         os.chdir(self._launch["cwd"])
         os.environ["PATH"] = env["PATH"]
+        _set_oom_score(
+            1000
+        )  # The job inherits it: short of memory, the kernel kills the job first.
         try:
             self._command_pid = os.posix_spawnp(
                 argv[0],
@@ -177,22 +205,25 @@ class Supervisor:
         except OSError as error:
             self._log.note(f"Cannot run {argv[0]!r}: {error.strerror}.")
             self._exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+        _set_oom_score(0)
 
-    def _write(self, data: bytes | None) -> None:
+    def _write(self, write: "Callable[..., None]", *content: bytes | str) -> None:
         try:
-            if data is None:
-                self._log.close()
-            else:
-                self._log.write(data)
+            write(*content)
         except OSError:
             self._trouble = self._trouble or "disk_full"
             self._stop(0)
 
     def _obey(self, commands: bytes) -> None:
-        for line in commands.decode().splitlines():
+        *lines, self._unread = (self._unread + commands).split(b"\n")
+        for line in map(bytes.decode, lines):
             verb, _, argument = line.partition(" ")
             if verb == "stop":
                 self._stop(float(argument))
+            elif verb == "wanted":  # The server has just asked for this attempt again.
+                self._cut_off_at = time.monotonic() + self._launch["cut_off_seconds"]
+            elif verb == "note":
+                self._write(self._log.note, json.loads(argument))
 
     def _stop(self, grace_seconds: float, trouble: str | None = None) -> None:
         if self._exit_code is None and not self._interrupted:

@@ -1,16 +1,11 @@
-"""Reads the files that a running job appends to: its log and its progress."""
+"""Reads a file that a running job appends to."""
 
 import codecs
-import json
-import math
 import os
 import stat
 from pathlib import Path
-from typing import Any
 
 _PIECE_BYTES = 128 * 1024
-_PROGRESS_WINDOW_BYTES = 256 * 1024
-_PROGRESS_LINE_BYTES = 4096
 
 
 def read_from(path: Path, offset: int, size_bytes: int) -> bytes:
@@ -41,36 +36,3 @@ def next_log_piece(path: Path, offset: int, *, is_complete: bool) -> tuple[str, 
         return "", offset
     text, used_bytes = codecs.utf_8_decode(data, "replace", False)
     return text, offset + used_bytes
-
-
-class ProgressFile:
-    """Follows `GARDU_PROGRESS_FILE`. A line that is not a JSON object is passed over."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.latest: dict[str, Any] | None = None
-
-    def refresh(self) -> None:
-        data = read_from(self._path, -_PROGRESS_WINDOW_BYTES, _PROGRESS_WINDOW_BYTES)
-        for line in reversed(data.split(b"\n")):
-            entry = _parse(line)
-            if type(entry.get("step")) in (int, float):
-                self.latest = entry
-                return
-
-
-def _finite(text: str) -> float | None:
-    number = float(text)
-    return number if math.isfinite(number) else None
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    if len(line) > _PROGRESS_LINE_BYTES or line.count(b"[") + line.count(b"{") > 64:
-        return {}
-    try:
-        # A diverged loss is NaN, which JSON cannot carry.
-        entry = json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
-        json.dumps(entry, ensure_ascii=False).encode()
-    except ValueError:
-        return {}
-    return entry if isinstance(entry, dict) else {}

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,11 +60,14 @@ def running_worker(platform: Platform) -> Iterator[None]:
     app = create_app(platform)
     app.set_default()  # The pool's threads look their tasks up in the default app.
 
+    stand_in = ThreadPoolExecutor(_THREADS, "task")
+
     def send(task: str, subject_id: str) -> None:
         try:
             app.tasks[task].apply_async((subject_id,))
         except Exception as error:
-            log.warning("a task waits in the outbox", task=task, error=str(error))
+            log.warning("the broker is away; running a task here", task=task, error=str(error))
+            stand_in.submit(app.tasks[task].run, subject_id)
 
     controller: Any = app.WorkController
     worker = controller(
@@ -82,4 +86,5 @@ def running_worker(platform: Platform) -> Iterator[None]:
     finally:
         platform.send_task = None
         state.should_stop = 0  # type: ignore[assignment]
+        stand_in.shutdown(cancel_futures=True)
         thread.join(3)

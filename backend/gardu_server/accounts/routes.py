@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator
 from gardu import models as answers
 from gardu.fields import Input, Name, Note, Slug, fold_case
 from gardu_server.accounts import keys, service
+from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
 
@@ -103,7 +104,10 @@ def list_keys(server: Server, caller: Who, window: Paged) -> answers.Page[answer
 @router.post("/keys", status_code=201)
 def create_key(body: KeyIn, caller: Who, once: Once) -> answers.NewApiKey:
     return once.run(
-        answers.NewApiKey, body, lambda tx: keys.create(tx, caller, body.name, body.member_id)
+        answers.NewApiKey,
+        body,
+        lambda tx: keys.create(tx, caller, body.name, body.member_id),
+        May.SEE_ACCOUNT,
     )
 
 

@@ -53,7 +53,7 @@ def create_app(platform: Platform) -> FastAPI:
     problems.install(app)
     for feature in (jobs, storage, billing, metering, quotas, accounts, audit, gateway):
         app.include_router(feature.router)
-    for feature in (accounts, billing, quotas, fleet, metering, audit):
+    for feature in (accounts, billing, quotas, fleet, jobs, metering, audit):
         app.include_router(feature.admin)
 
     @app.get("/healthz", tags=["health"])

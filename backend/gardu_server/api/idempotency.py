@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from sqlalchemy import LargeBinary, delete, update
 from sqlalchemy.orm import Mapped, mapped_column
 
+from gardu_server.accounts.access import Caller, May
 from gardu_server.api.routing import Secret, Server, Who
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.platform import Platform, Tx
@@ -41,14 +42,26 @@ class StoredAnswer(Table):
 @dataclass(frozen=True)
 class _Once:
     platform: Platform
-    owner: str
+    caller: Caller
     key: str | None
     route: str
     secret: str
     response: Response
 
-    def run(self, answer: type[_Answer], body: BaseModel, work: Callable[[Tx], object]) -> _Answer:
-        """Do the work once for this key. A failure rolls the key back, so only success replays."""
+    def run(
+        self,
+        answer: type[_Answer],
+        body: BaseModel,
+        work: Callable[[Tx], object],
+        needs: May = May.MANAGE,
+    ) -> _Answer:
+        """Do the work once for this key. A failure rolls the key back, so only success replays.
+
+        A replay never reaches the service that checks the role, so a customer's route says here
+        what it `needs`, if that is less than an owner.
+        """
+        if self.caller.org_id:
+            self.caller.require(needs)
         with self.platform.write() as tx:
             if self.key is None:
                 return answer.model_validate(work(tx))
@@ -56,7 +69,7 @@ class _Once:
                 [self.route, body.model_dump(exclude_defaults=True)], sort_keys=True
             )
             request_hash = hashlib.sha256(request.encode()).hexdigest()
-            mine = {"owner": self.owner, "key": self.key}
+            mine = {"owner": self.caller.org_id or "admin", "key": self.key}
             # A twin that is still in flight blocks this insert until it has committed or failed.
             if not tx.insert_if_absent(
                 StoredAnswer, **mine, request_hash=request_hash, answer=b"", created_at=tx.now
@@ -108,7 +121,7 @@ async def _once(
     ] = None,
 ) -> _Once:
     key = key and key.strip('"')  # The IETF draft quotes it; most clients do not.
-    return _Once(server, caller.org_id or "admin", key, request.url.path, secret, response)
+    return _Once(server, caller, key, request.url.path, secret, response)
 
 
 Once = Annotated[_Once, Depends(_once)]

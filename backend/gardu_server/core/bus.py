@@ -16,6 +16,7 @@ log = structlog.get_logger()
 
 SCHEDULER = "scheduler"
 METERING = "metering"
+WATCHDOG = "watchdog"
 _REDIS_PAUSE_SECONDS = 0.5
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Engine, Executable
@@ -51,8 +51,16 @@ class Platform:
         self.clock = clock
         self.engines = open_engines(settings)
         self.bus = RedisBus(settings.redis_url) if settings.redis_url else Bus()
+        self._figures: dict[str, tuple[datetime, float]] = {}
         # Set in a process that has Celery. Elsewhere, tasks wait in the outbox for the reconciler.
         self.send_task: Callable[[str, str], None] | None = None
+
+    def remembered(self, name: str, lifetime: timedelta, compute: Callable[[], float]) -> float:
+        """A figure that is slow to work out and may be a little old."""
+        now = self.clock()
+        if name not in self._figures or self._figures[name][0] <= now:
+            self._figures[name] = (now + lifetime, compute())
+        return self._figures[name][1]
 
     @contextmanager
     def read(self) -> Iterator[Tx]:

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from gardu.errors import InputError
-from gardu.fields import Seconds, Slug, explain
+from gardu.fields import Rupiah, Seconds, Slug, explain
 
 _Period = Annotated[Seconds, Field(ge=1)]
 _Size = Annotated[int, Field(ge=1)]
@@ -32,7 +32,10 @@ class Settings(BaseSettings):
     queue_timeout_seconds: _Period = 35 * 86400
     start_timeout_seconds: _Period = 1800
     collect_timeout_seconds: _Period = 3600
-    max_restarts: int = Field(5, ge=0)
+    max_restarts: int = Field(5, ge=0, le=1000)
+    cut_off_seconds: Annotated[Seconds, Field(ge=2)] = 600
+    refund_cap_seconds: Seconds = 3600
+    refund_daily_cap_idr: Rupiah = 5_000_000
 
     max_body_bytes: _Size = 2**20
     max_upload_bytes: _Size = 2 * 2**30

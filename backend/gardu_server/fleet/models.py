@@ -19,6 +19,7 @@ class Node(Table):
     credential_hash: Mapped[str | None] = mapped_column(unique=True)
     # Names the agent's live connection. A node with none gets no new work.
     connection_id: Mapped[str | None]
+    is_draining: Mapped[bool] = mapped_column(default=False)
     last_heard_at: Mapped[datetime | None]
     # A machine that joined by hand has no pool.
     pool: Mapped[str | None] = mapped_column(ForeignKey("pools.name"))

@@ -11,7 +11,9 @@ from sqlalchemy import delete, func, select, update
 from gardu import models as answers
 from gardu.protocol import Hello
 from gardu_server.accounts.access import Caller
+from gardu_server.audit import service as audit
 from gardu_server.core import bus
+from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
@@ -23,6 +25,9 @@ class NodeState(StrEnum):
     READY = "ready"
     LOST = "lost"
     REMOVED = "removed"
+
+
+_PRESENT = select(Node).where(Node.state != NodeState.REMOVED)
 
 
 class Shape(NamedTuple):
@@ -40,6 +45,7 @@ class Capacity(NamedTuple):
     address: str
     gpu_type: str
     region: str
+    gpus: int
     free_devices: tuple[int, ...]
 
 
@@ -54,7 +60,7 @@ def capacity(tx: Tx, node_ids: Collection[str] | None = None) -> list[Capacity]:
     """The nodes that can take work now."""
     claims = select(Claim.node_id, Claim.device)
     usable = select(Node.id, Node.name, Node.address, Node.gpu_type, Node.region, Node.gpus).where(
-        Node.state == NodeState.READY, Node.connection_id.is_not(None)
+        Node.state == NodeState.READY, Node.connection_id.is_not(None), ~Node.is_draining
     )
     if node_ids is not None:
         claims, usable = (
@@ -65,7 +71,7 @@ def capacity(tx: Tx, node_ids: Collection[str] | None = None) -> list[Capacity]:
     for node_id, device in tx.execute(claims):
         taken[node_id].add(device)
     return [
-        Capacity._make((*node[:5], tuple(d for d in range(node.gpus) if d not in taken[node.id])))
+        Capacity._make((*node, tuple(d for d in range(node.gpus) if d not in taken[node.id])))
         for node in tx.execute(usable.order_by(Node.name))
     ]
 
@@ -131,19 +137,41 @@ def mark_lost(tx: Tx, node_id: str, silent_since: datetime) -> None:
     tx.wake(bus.node_topic(node_id))
 
 
-def stranded_attempts(tx: Tx) -> Sequence[tuple[str, str]]:
-    """Each attempt and node where the attempt still has GPUs on a node that is gone."""
-    query = select(Claim.attempt_id, Claim.node_id).join(Node).where(Node.state != NodeState.READY)
-    return [(attempt_id, node_id) for attempt_id, node_id in tx.execute(query.distinct())]
+def unfit_claims(tx: Tx) -> list[tuple[str, str, bool]]:
+    """Each attempt and node where the node is gone (True) or is being drained (False)."""
+    is_gone = Node.state != NodeState.READY
+    query = select(Claim.attempt_id, Claim.node_id, is_gone).join(Node)
+    return list(tx.execute(query.where(is_gone | Node.is_draining).distinct()))
+
+
+def set_draining(tx: Tx, caller: Caller, name: str, is_draining: bool) -> answers.Node:
+    caller.require_admin()
+    node = tx.scalar(_PRESENT.filter_by(name=name.lower()))
+    if node is None:
+        raise NotFound("node")
+    if node.is_draining != is_draining:
+        node.is_draining = is_draining
+        action = "node.drained" if is_draining else "node.resumed"
+        audit.record(tx, caller.actor, action, None, node.id, name=node.name)
+    tx.wake(bus.WATCHDOG, bus.SCHEDULER)
+    return _views(tx, [node])[0]
 
 
 def list_nodes(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Node]:
     caller.require_admin()
-    rows = page_of(tx, select(Node).where(Node.state != NodeState.REMOVED), Node.name, window)
-    counts = select(Claim.node_id, func.count()).group_by(Claim.node_id)
-    in_use = dict(tx.execute(counts).all())
-    views = [
-        answers.Node.model_validate(vars(node) | {"gpus_in_use": in_use.get(node.id, 0)})
-        for node in rows.items
-    ]
-    return Rows(views, rows.next_cursor)
+    rows = page_of(tx, _PRESENT, Node.name, window)
+    return Rows(_views(tx, rows.items), rows.next_cursor)
+
+
+def _views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
+    counts = select(Claim.node_id, func.count()).where(
+        Claim.node_id.in_([node.id for node in found])
+    )
+    in_use = dict(tx.execute(counts.group_by(Claim.node_id)).all())
+    views = []
+    for node in found:
+        shown = {"gpus_in_use": in_use.get(node.id, 0), "state": node.state}
+        if node.is_draining and node.state == NodeState.READY:
+            shown["state"] = "draining" if node.id in in_use else "drained"
+        views.append(answers.Node.model_validate(vars(node) | shown))
+    return views

@@ -22,3 +22,16 @@ def create_join_token(caller: Who, once: Once, body: JoinTokenIn | None = None) 
 def list_nodes(server: Server, caller: Who, window: Paged) -> Page[Node]:
     with server.read() as tx:
         return page(nodes.list_nodes(tx, caller, window), Node)
+
+
+@admin.post("/nodes/{name}/drain")
+def drain_node(name: str, server: Server, caller: Who) -> Node:
+    """Give the node no new work. Its jobs get their grace period, then restart elsewhere."""
+    with server.write() as tx:
+        return nodes.set_draining(tx, caller, name, True)
+
+
+@admin.post("/nodes/{name}/resume")
+def resume_node(name: str, server: Server, caller: Who) -> Node:
+    with server.write() as tx:
+        return nodes.set_draining(tx, caller, name, False)

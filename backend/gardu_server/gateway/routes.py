@@ -12,7 +12,7 @@ from fastapi.requests import HTTPConnection
 from fastapi.responses import FileResponse
 from pydantic import TypeAdapter
 
-from gardu.protocol import AgentMessage, Hello, Join
+from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join
 from gardu_server.api.bodies import JsonRoute, limited
 from gardu_server.api.routing import Server
 from gardu_server.core import bus
@@ -77,7 +77,7 @@ async def connect(socket: WebSocket, server: Server) -> None:
         with server.bus.waiter(bus.node_topic(link.node_id)) as wait:
             while desired := await blocking(link.desired):
                 await socket.send_text(desired.model_dump_json())
-                await wait(_RESEND_SECONDS)
+                await wait(min(_RESEND_SECONDS, server.settings.cut_off_seconds / 4))
 
     async def receive_reports(link: Link) -> None:
         # In order, and any failure ends the connection: the agent relies on both.
@@ -85,12 +85,12 @@ async def connect(socket: WebSocket, server: Server) -> None:
             await blocking(partial(link.receive, message))
 
     with surviving("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
+        await socket.accept()
         try:
             node_id = await blocking(partial(_authenticate, socket, server))
         except Unauthenticated:
-            await socket.close()
+            await socket.close(UNKNOWN_NODE_CLOSE_CODE)
             return
-        await socket.accept()
         async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
             hello = Hello.model_validate_json(await socket.receive_text())
         link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))

@@ -8,6 +8,7 @@ import threading
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
 
+from gardu_server.core import bus
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
@@ -28,7 +29,7 @@ class Watchdog:
         self._last_look_at: datetime | None = None
 
     def running(self) -> AbstractContextManager[None]:
-        return running_loop(self._platform, "watchdog", self.look, self._period.total_seconds())
+        return running_loop(self._platform, bus.WATCHDOG, self.look, self._period.total_seconds())
 
     def hear(self, node_id: str) -> None:
         """Note a sign of life. All are written together, in one transaction for each look."""
@@ -53,7 +54,7 @@ class Watchdog:
         for node_id in silent if listened >= self._silence else ():
             with platform.write() as tx:
                 nodes.mark_lost(tx, node_id, now - self._silence)
-        repairs.leave_lost_nodes(platform)
+        repairs.leave_unfit_nodes(platform)
         longest_stop_seconds = platform.settings.max_grace_seconds + states.KILL_TIMEOUT_SECONDS
         repairs.enforce_deadlines(
             platform, queued_only=listened.total_seconds() < longest_stop_seconds

@@ -30,7 +30,7 @@ class Quote:
 
 def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
     for field in _UNSUPPORTED:
-        if getattr(spec, field):
+        if getattr(spec, field) not in (None, []):
             raise Invalid(field, "is not supported by this server; remove it", code="unsupported")
     if spec.tier != "on_demand":
         raise Invalid("tier", "this server sells only on_demand", code="unsupported")

@@ -11,15 +11,13 @@ from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import nodes
-from gardu_server.jobs import logs, outcomes, states
+from gardu_server.jobs import endings, logs, states
 from gardu_server.jobs.models import Attempt, Job, Seat
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.metering import meters
 
-# A node's clock may drift. A failure this soon after its last sign of life is put down to it.
+# Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
 _SAME_MOMENT_MS = 3000
-_FIRST_BACKOFF_SECONDS = 10
-_LONGEST_BACKOFF_SECONDS = 300
 
 
 def lock(tx: Tx, attempt_id: str) -> Attempt:
@@ -38,7 +36,7 @@ def place(tx: Tx, job: Job, gang: Sequence[tuple[nodes.Capacity, Sequence[int]]]
         logs.size_bytes(tx, job.id) if job.attempt_count else 0
     )
     job.attempt_count += 1
-    job.not_before = None
+    job.not_before, job.is_restarting = None, False
     names = ", ".join(node.name for node, _ in gang)
     states.move(
         tx, job, "provisioning", "placed", f"Attempt {job.attempt_count} placed on {names}."
@@ -102,14 +100,21 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
     if is_first or _explains(attempt, outcome, heard_ms):
         attempt.reason_code, attempt.reason_message = outcome.code, outcome.message
         attempt.blame, attempt.exit_code = outcome.blame, outcome.exit_code
+        attempt.is_secondary = outcome.is_secondary
+        if outcome.node_id:
+            job.suspect_node_ids = sorted({*job.suspect_node_ids, outcome.node_id})
         if is_first:
             attempt.stopped_at_ms = max(seat.elapsed_ms for seat in attempt.seats)
             states.move(tx, job, "stopping", outcome.code, outcome.message, is_reason=True)
+            if attempt.ended_at:  # Only the outputs are left, and they keep their time.
+                states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
         else:
             job.reason_code, job.reason_message = outcome.code, outcome.message
             states.record_event(tx, job, outcome.code, outcome.message)
-    graces = (job.grace_seconds, outcome.grace_seconds, attempt.stop_grace_seconds)
-    attempt.stop_grace_seconds = min(grace for grace in graces if grace is not None)
+    # A rank that crashes while the gang is stopping does not cut the others' grace period short.
+    if is_first or outcome.blame == Blame.PLATFORM:
+        graces = (job.grace_seconds, outcome.grace_seconds, attempt.stop_grace_seconds)
+        attempt.stop_grace_seconds = min(grace for grace in graces if grace is not None)
     wake_agents(tx, attempt)
     if attempt.launched_at is None:
         for seat in attempt.seats:
@@ -118,9 +123,11 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
 
 
 def _explains(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> bool:
+    if attempt.is_secondary and outcome.blame == Blame.JOB:
+        return not outcome.is_secondary
     # When a node dies, its peers crash on the broken connection long before it is missed.
     return (
-        (attempt.blame, outcome.blame) == (Blame.JOB, Blame.PLATFORM)
+        attempt.blame != outcome.blame == Blame.PLATFORM
         and heard_ms is not None
         and heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
     )
@@ -146,46 +153,6 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     if any(seat.phase < Phase.DONE for seat in attempt.seats):
         return
     attempt.closed_at = tx.now
-    reading = meters.close(tx, attempt.id, attempt.heard_ms)
+    meters.close(tx, attempt.id, attempt.heard_ms)
     nodes.release(tx, attempt.id)
-    if job.runtime_left_seconds is not None:
-        job.runtime_left_seconds -= reading.seconds
-    if job.cost_left_idr is not None:
-        job.cost_left_idr -= reading.cost_idr - reading.refunded_idr
-    _conclude(tx, job, attempt)
-
-
-def _conclude(tx: Tx, job: Job, attempt: Attempt) -> None:
-    if all(seat.finished_well for seat in attempt.seats):
-        # It finished by itself before any stop reached it, and the work is paid for.
-        attempt.reason_code = attempt.reason_message = attempt.blame = None
-        job.exit_code = 0
-        states.move(tx, job, "succeeded", "succeeded", "Every node exited with code 0.")
-        return
-    code, message = attempt.reason_code or "", attempt.reason_message or ""
-    if job.exit_code is None:
-        job.exit_code = attempt.exit_code
-    if job.cancel_requested:
-        states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
-    elif not _take_another_try(tx, job, attempt):
-        states.move(tx, job, "failed", code, message, is_reason=True)
-    elif limit := job.terms.spent_limit:
-        message = f"{outcomes.limit_reached(limit).message} Before that: {message}"
-        states.move(tx, job, "failed", limit, message, is_reason=True)
-    else:
-        states.move(tx, job, "queued", code, f"Trying again. {message}", is_reason=True)
-
-
-def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
-    if attempt.blame == Blame.JOB and job.retry_count < job.spec["retries"]:
-        job.retry_count += 1
-        return True
-    if attempt.blame == Blame.PLATFORM and job.restart_count < tx.settings.max_restarts:
-        if job.restart_count:
-            backoff_seconds = _FIRST_BACKOFF_SECONDS * 2 ** (job.restart_count - 1)
-            job.not_before = tx.now + timedelta(
-                seconds=min(backoff_seconds, _LONGEST_BACKOFF_SECONDS)
-            )
-        job.restart_count += 1
-        return True
-    return False
+    endings.conclude(tx, attempt)

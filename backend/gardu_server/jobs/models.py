@@ -1,9 +1,10 @@
+from collections.abc import Callable, Iterable
 from datetime import datetime
 
 from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from gardu.protocol import Phase
+from gardu.protocol import Milestones, Phase
 from gardu_server.core.tables import Json, Key, Table
 from gardu_server.metering.rules import Terms
 
@@ -40,6 +41,9 @@ class Job(Table):
     attempt_count: Mapped[int] = mapped_column(default=0)
     retry_count: Mapped[int] = mapped_column(default=0)
     restart_count: Mapped[int] = mapped_column(default=0)
+    # The platform interrupted it, so it goes ahead of the queue, and away from the nodes at fault.
+    is_restarting: Mapped[bool] = mapped_column(default=False)
+    suspect_node_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
 
     @property
     def terms(self) -> Terms:
@@ -81,13 +85,14 @@ class Attempt(Table):
     released_at: Mapped[datetime | None]  # When its commands were allowed to start.
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
-    closed_at: Mapped[datetime | None]
+    closed_at: Mapped[datetime | None] = mapped_column(index=True)
 
     # Why it is being stopped, or how it ended.
     reason_code: Mapped[str | None]
     reason_message: Mapped[str | None]
     blame: Mapped[str | None]
     exit_code: Mapped[int | None]
+    is_secondary: Mapped[bool] = mapped_column(default=False)
     stop_grace_seconds: Mapped[int | None]
     stopped_at_ms: Mapped[int | None]
 
@@ -101,6 +106,20 @@ class Attempt(Table):
             seat.elapsed_ms for seat in self.seats if seat.is_cut_off or seat.phase < Phase.EXITED
         ]
         return min(unsure) if unsure else max(seat.elapsed_ms for seat in self.seats)
+
+    @property
+    def milestones(self) -> Milestones:
+        """The whole gang's. Any node may report for it."""
+
+        def pick(choose: Callable[..., int | None], values: Iterable[int | None]) -> int | None:
+            return choose((value for value in values if value is not None), default=None)
+
+        return Milestones(
+            first_step_ms=pick(min, (seat.first_step_ms for seat in self.seats)),
+            last_step_ms=pick(max, (seat.last_step_ms for seat in self.seats)),
+            snapshot_ms=pick(max, (seat.snapshot_ms for seat in self.seats)),
+            stalled_ms=max(seat.stalled_ms for seat in self.seats),
+        )
 
 
 class Seat(Table):
@@ -119,7 +138,12 @@ class Seat(Table):
     # Its processes were never seen to end, so its last sign of life is the attempt's end.
     is_cut_off: Mapped[bool] = mapped_column(default=False)
     finished_well: Mapped[bool] = mapped_column(default=False)
+    hogs_memory: Mapped[bool] = mapped_column(default=False)
     progress: Mapped[Json | None]
+    first_step_ms: Mapped[int | None]
+    last_step_ms: Mapped[int | None]
+    snapshot_ms: Mapped[int | None]
+    stalled_ms: Mapped[int] = mapped_column(default=0)
 
 
 class LogHead(Table):

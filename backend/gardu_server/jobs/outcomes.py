@@ -1,7 +1,11 @@
 """Why an attempt is stopped, and whose doing that is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+
+from gardu.protocol import Failure
+from gardu.units import format_seconds
+from gardu_server.jobs.models import Seat
 
 # When one node has failed, its peers cannot finish a collective, so a long wait only costs money.
 PEER_GRACE_SECONDS = 5
@@ -9,7 +13,8 @@ PEER_GRACE_SECONDS = 5
 
 class Blame(StrEnum):
     JOB = "job"  # Tried again if `retries` allows.
-    PLATFORM = "platform"  # Restarted from the platform's own budget.
+    PLATFORM = "platform"  # Refunded, and restarted from the platform's own budget.
+    OPERATOR = "operator"  # Refunded, and restarted however often it happens.
     NOBODY = "nobody"  # A cancel or a limit. The job ends.
 
 
@@ -20,8 +25,12 @@ class Outcome:
     blame: Blame
     exit_code: int | None = None
     grace_seconds: int | None = None  # At most this, where the job's own period is too long.
+    is_secondary: bool = False
+    node_id: str | None = None  # The node at fault.
 
 
+HUNG = "hung"
+PREEMPTED = Outcome("preempted", "The operator needed the GPUs.", Blame.OPERATOR)
 CANCELLED = Outcome("cancelled", "Cancelled on request.", Blame.NOBODY)
 
 _LIMITS = {
@@ -36,9 +45,39 @@ def limit_reached(code: str) -> Outcome:
     return Outcome(code, _LIMITS[code], Blame.NOBODY)
 
 
-def platform_fault(code: str, message: str) -> Outcome:
-    return Outcome(code, message, Blame.PLATFORM, grace_seconds=0)
+def platform_fault(code: str, message: str, node_id: str | None = None) -> Outcome:
+    """The gang is broken and can no longer checkpoint, so it is killed at once."""
+    return Outcome(code, message, Blame.PLATFORM, grace_seconds=0, node_id=node_id)
 
 
-def node_lost(node_name: str) -> Outcome:
-    return platform_fault("node_lost", f"The node {node_name} stopped answering.")
+def node_lost(seat: Seat) -> Outcome:
+    message = f"The node {seat.node_name} stopped answering"
+    if seat.hogs_memory:
+        message += " after the job had used up its memory. Load less at once, or use more nodes."
+        return Outcome("out_of_memory", message, Blame.JOB, grace_seconds=0)
+    return platform_fault("node_lost", f"{message}.", seat.node_id)
+
+
+def drained(seat: Seat) -> Outcome:
+    return Outcome(
+        "drained", f"The operator is draining the node {seat.node_name}.", Blame.OPERATOR
+    )
+
+
+def hung(timeout_seconds: int) -> Outcome:
+    message = (
+        f"The job made no progress for {format_seconds(timeout_seconds)}, its hang_timeout. "
+        "The log shows where each Python process stood."
+    )
+    return Outcome(HUNG, message, Blame.JOB, grace_seconds=PEER_GRACE_SECONDS)
+
+
+def reported(seat: Seat, failure: Failure) -> Outcome:
+    message = f"On {seat.node_name} (node {seat.node_rank}), {failure.message}"
+    if failure.platform_fault:
+        outcome = platform_fault(failure.code, message, seat.node_id)
+        return replace(outcome, grace_seconds=None) if failure.allows_grace else outcome
+    blame = Blame.JOB if failure.retriable else Blame.NOBODY
+    return Outcome(
+        failure.code, message, blame, failure.exit_code, PEER_GRACE_SECONDS, failure.is_secondary
+    )

@@ -16,7 +16,7 @@ def length(tx: Tx, org_id: str) -> int:
 
 
 def waiting(tx: Tx) -> Sequence[Job]:
-    """Oldest first, so a job that has run before goes ahead of those submitted since."""
+    """Oldest first."""
     query = select(Job).filter_by(state="queued").options(defer(Job.spec)).order_by(Job.id)
     return tx.scalars(query).all()
 

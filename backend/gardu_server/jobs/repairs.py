@@ -13,15 +13,18 @@ from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 
 
-def leave_lost_nodes(platform: Platform) -> None:
+def leave_unfit_nodes(platform: Platform) -> None:
+    """End each attempt that is on a lost node, and stop each that is on a draining one."""
     with platform.read() as tx:
-        stranded = nodes.stranded_attempts(tx)
-    for attempt_id, node_id in stranded:
-        with surviving("lost node", attempt_id=attempt_id), platform.write() as tx:
+        unfit = nodes.unfit_claims(tx)
+    for attempt_id, node_id, is_gone in unfit:
+        with surviving("unfit node", attempt_id=attempt_id), platform.write() as tx:
             attempt = attempts.lock(tx, attempt_id)
-            for seat in attempt.seats:
-                if seat.node_id == node_id:
-                    attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat.node_name))
+            [seat] = [seat for seat in attempt.seats if seat.node_id == node_id]
+            if is_gone:
+                attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))
+            elif attempt.reason_code is None and seat.phase < Phase.EXITED:
+                attempts.stop(tx, attempt, outcomes.drained(seat))
 
 
 def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
@@ -56,4 +59,4 @@ def _time_out(tx: Tx, job: Job) -> None:
             message = f"The node {seat.node_name} did not deliver the outputs in time."
             attempts.abandon(tx, attempt, seat, Outcome("collect_timeout", message, Blame.NOBODY))
         elif seat.phase < Phase.EXITED:
-            attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat.node_name))
+            attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))

@@ -2,27 +2,33 @@
 
 from datetime import timedelta
 
+import structlog
+from pydantic import ValidationError
 from sqlalchemy import select
 
 from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase
 from gardu_server.accounts.access import lock_org
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import attempts, logs, outcomes, states
+from gardu_server.jobs import attempts, logs, outcomes, reliability, states
 from gardu_server.jobs.models import Attempt, Seat
-from gardu_server.jobs.outcomes import Blame, Outcome
+from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
+
+log = structlog.get_logger()
 
 
 def assignments(tx: Tx, node_id: str) -> list[Assignment]:
     seated = select(Seat.attempt_id).where(Seat.node_id == node_id, Seat.phase < Phase.DONE)
     query = select(Attempt).where(Attempt.id.in_(seated), Attempt.launched_at.is_not(None))
-    return [
-        _assignment(tx, attempt, seat)
-        for attempt in tx.scalars(query.order_by(Attempt.id)).unique()
-        for seat in attempt.seats
-        if seat.node_id == node_id
-    ]
+    found = []
+    for attempt in tx.scalars(query.order_by(Attempt.id)).unique().all():
+        try:
+            found += [_assignment(tx, attempt, s) for s in attempt.seats if s.node_id == node_id]
+        except ValidationError:
+            # Its start timeout ends it. The node's other tenants must not pay for it.
+            log.exception("an attempt cannot be assigned", attempt_id=attempt.id)
+    return found
 
 
 def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
@@ -44,6 +50,9 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
         phase=Phase(seat.phase),
         may_start=attempt.released_at is not None,
         stop_grace_seconds=attempt.stop_grace_seconds,
+        wants_stacks=attempt.reason_code == outcomes.HUNG,
+        cut_off_seconds=tx.settings.cut_off_seconds,
+        mtbf_seconds=round(reliability.node_mtbf_seconds(tx) / job.nodes),
         log_received_bytes=logs.received_bytes(tx, seat),
         log_limit_bytes=attempt.log_limit_bytes,
         max_unpacked_bytes=tx.settings.max_unpacked_bytes,
@@ -86,12 +95,11 @@ def apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
         report = report.model_copy(update={"phase": Phase.EXITED})  # The last lines come first.
     if seat.phase < Phase.EXITED:
         _note_time(tx, attempt, seat, report)
-    if report.progress and report.progress != seat.progress:
-        seat.progress = report.progress
+    _note_progress(seat, report)
     if seat.node_rank == 0 and attempt.released_at is None:
         attempt.master_port = report.master_port
-    seat.phase = report.phase
-    seat.finished_well = report.exit_code == 0 and not (report.interrupted or report.failure)
+    seat.phase, seat.hogs_memory = report.phase, report.hogs_memory
+    seat.finished_well = report.succeeded and not report.failure
 
     if outcome := _failure(attempt, seat, report):
         attempts.stop(tx, attempt, outcome, heard_ms=seat.elapsed_ms)
@@ -117,23 +125,37 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
     elapsed_ms = max(0, min(report.elapsed_ms, allowed_ms))
     seat.elapsed_ms = max(seat.elapsed_ms, elapsed_ms)
     if attempt.started_at is None:
-        attempt.started_at = tx.now - timedelta(milliseconds=elapsed_ms)
+        age_ms = max(0, min(elapsed_ms + report.ended_ago_ms, allowed_ms))
+        attempt.started_at = tx.now - timedelta(milliseconds=age_ms)
         meters.start(tx, attempt.id, attempt.started_at)
         if attempt.job.state == "starting":
             states.move(tx, attempt.job, "running", "started", "The command has started.")
 
 
+def _note_progress(seat: Seat, report: AttemptReport) -> None:
+    if report.progress and report.progress != seat.progress:
+        seat.progress = report.progress
+    seen = report.milestones
+    if seat.first_step_ms is None:
+        seat.first_step_ms = seen.first_step_ms
+    # Each only rises: a restarted agent knows less than the server already does.
+    for name in ("last_step_ms", "snapshot_ms", "stalled_ms"):
+        if (value := getattr(seen, name)) is not None:
+            setattr(seat, name, max(min(value, seat.elapsed_ms), getattr(seat, name) or 0))
+
+
 def _failure(attempt: Attempt, seat: Seat, report: AttemptReport) -> Outcome | None:
-    where = f"On {seat.node_name} (node {seat.node_rank})"
-    if failure := report.failure:
-        message = f"{where}: {failure.message}"
-        if failure.platform_fault:
-            return outcomes.platform_fault(failure.code, message)
-        if not failure.retriable:
-            return Outcome(failure.code, message, Blame.NOBODY, None, outcomes.PEER_GRACE_SECONDS)
-        return Outcome(
-            failure.code, message, Blame.JOB, report.exit_code, outcomes.PEER_GRACE_SECONDS
-        )
-    if report.phase >= Phase.EXITED and not seat.finished_well and attempt.reason_code is None:
-        return outcomes.platform_fault("node_error", f"{where}: the agent stopped the job unasked.")
-    return None
+    if report.failure:
+        return outcomes.reported(seat, report.failure)
+    if attempt.reason_code is not None:
+        return None
+    if report.phase >= Phase.EXITED and not seat.finished_well:
+        message = f"The agent on {seat.node_name} stopped the job unasked."
+        return outcomes.platform_fault("node_error", message, seat.node_id)
+    last_step_ms, timeout_seconds = (
+        attempt.milestones.last_step_ms,
+        attempt.job.spec["hang_timeout"],
+    )
+    # Only time through which every node has been heard, so that silence never looks like a hang.
+    is_stuck = last_step_ms is not None and attempt.heard_ms - last_step_ms > timeout_seconds * 1000
+    return outcomes.hung(timeout_seconds) if is_stuck and report.phase == Phase.RUNNING else None

@@ -4,15 +4,18 @@ from typing import Annotated
 from fastapi import Query, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import OperationalError
 
 from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page
 from gardu.spec import JobSpec
+from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
-from gardu_server.api.routing import Paged, Server, Who, customer_router, page
+from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
 from gardu_server.core import bus
 from gardu_server.jobs import logs, service
 
 router = customer_router("jobs")
+admin = admin_router()
 _FOLLOW_RECHECK_SECONDS = 2
 
 
@@ -26,7 +29,7 @@ def estimate_job(spec: JobSpec, server: Server, caller: Who) -> Estimate:
 @router.post("/jobs", status_code=201)
 def submit_job(spec: JobSpec, caller: Who, once: Once) -> Job:
     """A job that only has to wait is queued. One that could never run is refused."""
-    return once.run(Job, spec, lambda tx: service.submit(tx, caller, spec))
+    return once.run(Job, spec, lambda tx: service.submit(tx, caller, spec), May.RUN_JOBS)
 
 
 @router.get("/jobs")
@@ -58,6 +61,13 @@ def list_job_events(job_id: str, server: Server, caller: Who, window: Paged) -> 
         return page(service.list_events(tx, caller, job_id, window), JobEvent)
 
 
+@admin.post("/jobs/{job_id}/preempt")
+def preempt_job(job_id: str, server: Server, caller: Who) -> Job:
+    """Stop a job gracefully and put it back in the queue. Its unsaved work is refunded."""
+    with server.write() as tx:
+        return service.preempt(tx, caller, job_id)
+
+
 class _LogResponse(StreamingResponse):
     media_type = "text/plain"
 
@@ -86,7 +96,12 @@ async def get_job_logs(
                 if data:
                     position += len(data)
                     yield data
-                data, has_ended = await run_in_threadpool(read, position)
+                try:
+                    data, has_ended = await run_in_threadpool(read, position)
+                except OperationalError:
+                    if not follow:
+                        raise  # Breaks the response off, so that it cannot pass for the whole log.
+                    data, has_ended = b"", False
                 if not data:
                     if has_ended or not follow or await request.is_disconnected():
                         return

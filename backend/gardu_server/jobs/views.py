@@ -9,7 +9,9 @@ from sqlalchemy import select
 
 from gardu import models as answers
 from gardu_server.core.platform import Tx
+from gardu_server.jobs import goodput
 from gardu_server.jobs.models import Attempt, Job
+from gardu_server.jobs.outcomes import Blame
 from gardu_server.metering import meters
 
 
@@ -61,6 +63,7 @@ def _job(job: Job, attempts: list[Attempt], readings: dict[str, meters.Reading])
         "gpu_seconds": sum(run.gpu_seconds for run in runs),
         "cost_idr": sum(run.cost_idr for run in runs),
         "refunded_idr": sum(run.refunded_idr for run in runs),
+        "goodput": goodput.total([_split(attempt, readings[attempt.id]) for attempt in attempts]),
         "attempts": runs,
         "member_id": job.member_id,
         "created_at": job.created_at,
@@ -81,6 +84,15 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
         price_idr_per_gpu_hour=attempt.job.price_idr_per_gpu_hour,
         cost_idr=reading.cost_idr,
         refunded_idr=reading.refunded_idr,
+    )
+
+
+def _split(attempt: Attempt, reading: meters.Reading) -> goodput.Split:
+    return goodput.split(
+        reading.seconds * 1000,
+        attempt.milestones,
+        was_cut_short=attempt.closed_at is not None and attempt.blame not in (None, Blame.NOBODY),
+        refunded_ms=reading.refunded_seconds * 1000,
     )
 
 

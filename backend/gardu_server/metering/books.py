@@ -11,7 +11,7 @@ from gardu_server.accounts.access import Caller
 from gardu_server.billing import books as ledger_books
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import views
-from gardu_server.metering.models import Meter, UsageRecord
+from gardu_server.metering.models import Meter, Refund, UsageRecord
 
 
 @dataclass
@@ -19,6 +19,7 @@ class _Recorded:
     seconds: int = 0
     gpu_seconds: int = 0
     cost_idr: int = 0
+    returned_idr: int = 0
     has_gap: bool = False
 
 
@@ -49,6 +50,9 @@ def _sum_records(tx: Tx) -> dict[str, _Recorded]:
         total.seconds = record.end_second
         total.gpu_seconds += record.gpu_seconds
         total.cost_idr += record.cost_idr
+        total.returned_idr += record.written_off_idr
+    for attempt_id, paid_idr in tx.execute(select(Refund.attempt_id, Refund.paid_idr)):
+        sums.setdefault(attempt_id, _Recorded()).returned_idr += paid_idr
     return sums
 
 
@@ -68,6 +72,7 @@ def _compare(
         "cost in the usage records": (recorded.cost_idr, cost_idr),
         "cost in the ledger": (totals.charged_idr.pop(meter.attempt_id, 0), cost_idr),
         "refund on the meter": (meter.refunded_idr, totals.returned_idr.pop(meter.attempt_id, 0)),
+        "refund in the records": (recorded.returned_idr, meter.refunded_idr),
         "number of holds": (
             int(meter.attempt_id in totals.held_attempt_ids),
             int(not run.is_closed),

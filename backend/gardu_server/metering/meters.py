@@ -27,6 +27,10 @@ class Reading(NamedTuple):
     cost_idr: int
     refunded_idr: int
 
+    @property
+    def refunded_seconds(self) -> int:
+        return round(self.seconds * self.refunded_idr / self.cost_idr) if self.cost_idr else 0
+
 
 def open_meter(
     tx: Tx,
@@ -92,7 +96,7 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     return funding.limit if spare_seconds <= 0 else None
 
 
-def close(tx: Tx, attempt_id: str, duration_ms: int) -> Reading:
+def close(tx: Tx, attempt_id: str, duration_ms: int) -> None:
     """Charge the rest, rounded up to a second, and release the hold."""
     meter = tx.get_one(Meter, attempt_id)
     if meter.started_at:
@@ -101,7 +105,6 @@ def close(tx: Tx, attempt_id: str, duration_ms: int) -> Reading:
         _charge(tx, meter, meter.started_at, seconds)
     wallets.release_hold(tx, attempt_id)
     meter.closed_at, meter.due_at = tx.now, None
-    reading = _reading(meter)
     if meter.cost_idr:
         audit.record(
             tx,
@@ -110,9 +113,8 @@ def close(tx: Tx, attempt_id: str, duration_ms: int) -> Reading:
             meter.org_id,
             attempt_id,
             job_id=meter.job_id,
-            **reading._asdict(),
+            **_reading(meter)._asdict(),
         )
-    return reading
 
 
 def readings(tx: Tx, job_ids: Collection[str]) -> dict[str, Reading]:

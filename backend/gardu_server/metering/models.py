@@ -43,6 +43,26 @@ class Meter(Table):
         )
 
 
+class Refund(Table):
+    """Time that the platform lost. What is past the daily cap waits for an admin."""
+
+    __tablename__ = "refunds"
+    __table_args__ = (Index(None, "org_id", "created_at"),)
+
+    id: Mapped[Key]
+    attempt_id: Mapped[str] = mapped_column(ForeignKey("meters.attempt_id"), unique=True)
+    org_id: Mapped[str]
+    job_id: Mapped[str]
+    cause: Mapped[str]
+    seconds: Mapped[int]
+    amount_idr: Mapped[int]
+    automatic_idr: Mapped[int]
+    paid_idr: Mapped[int]
+    state: Mapped[str]
+    note: Mapped[str]
+    created_at: Mapped[datetime]
+
+
 class UsageRecord(Table):
     """The seconds [first_second, end_second) of an attempt. Triggers refuse any change."""
 

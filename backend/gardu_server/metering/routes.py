@@ -5,12 +5,19 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import BeforeValidator
 
-from gardu.models import BooksReport, Usage
-from gardu_server.api.routing import Server, Who, admin_router, customer_router
-from gardu_server.metering import books, usage
+from gardu.fields import Input, Note
+from gardu.models import BooksReport, Page, Refund, RefundState, Usage
+from gardu_server.api.idempotency import Once
+from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
+from gardu_server.metering import books, refunds, usage
 
 router = customer_router("billing")
 admin = admin_router()
+
+
+class DecisionIn(Input):
+    approve: bool
+    note: Note = ""
 
 
 def _read_moment(text: str) -> datetime:
@@ -39,6 +46,28 @@ def get_usage(
     """Exact to the second. Days, and times with no zone, are in the operator's time zone."""
     with server.read() as tx:
         return usage.report(tx, caller, start, end, group_by)
+
+
+@router.get("/refunds")
+def list_refunds(server: Server, caller: Who, window: Paged) -> Page[Refund]:
+    with server.read() as tx:
+        return page(refunds.list_own(tx, caller, window), Refund)
+
+
+@admin.get("/refunds")
+def list_all_refunds(
+    server: Server, caller: Who, window: Paged, state: RefundState | None = None
+) -> Page[Refund]:
+    with server.read() as tx:
+        return page(refunds.list_all(tx, caller, state, window), Refund)
+
+
+@admin.post("/refunds/{refund_id}/decision")
+def decide_refund(refund_id: str, body: DecisionIn, caller: Who, once: Once) -> Refund:
+    """Pay or decline the part of a refund that was past the daily cap. Safe to repeat."""
+    return once.run(
+        Refund, body, lambda tx: refunds.decide(tx, caller, refund_id, body.approve, body.note)
+    )
 
 
 @admin.get("/books")

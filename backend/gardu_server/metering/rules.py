@@ -94,6 +94,11 @@ def first_hold_idr(terms: Terms, hold_seconds: int) -> int:
     return terms.cost_idr(fund(terms, hold_seconds + terms.grace_seconds).seconds)
 
 
+def lost_seconds(seconds: int, snapshot_ms: int | None, cap_seconds: int) -> int:
+    """The time since the last complete checkpoint's snapshot. Its own second counts as lost."""
+    return max(0, min(seconds - (snapshot_ms or 0) // 1000, cap_seconds))
+
+
 def record_seconds(metered_seconds: int, longest_seconds: int) -> int:
     """The next record's length: a second at first, so that cost shows at once, then longer."""
     return max(1, min(metered_seconds // 10, longest_seconds))

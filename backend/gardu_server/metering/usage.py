@@ -12,6 +12,7 @@ from gardu.models import Usage, UsageGroup
 from gardu_server.accounts.access import Caller, May
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
+from gardu_server.metering import refunds
 from gardu_server.metering.models import Meter, UsageRecord
 from gardu_server.metering.rules import PERIOD_SECONDS
 
@@ -24,7 +25,7 @@ class _Part(NamedTuple):
     key: str | int
     gpu_seconds: int
     cost_idr: int
-    refunded_idr: int
+    written_off_idr: int
 
 
 def _period_of(moment: datetime) -> int:
@@ -63,9 +64,10 @@ def report(
             groups[day.isoformat()].append(part)
         else:
             groups[part.key].append(part)
+    written_off_idr = sum(part.written_off_idr for part in parts)
     return Usage(
         **_total("", parts).model_dump(exclude={"key"}),
-        refunded_idr=sum(part.refunded_idr for part in parts),
+        refunded_idr=written_off_idr + refunds.paid_between_idr(tx, org_id, start, end),
         groups=[_total(key, groups[key]) for key in sorted(groups)],
     )
 

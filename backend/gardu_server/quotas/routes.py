@@ -1,6 +1,4 @@
-from pydantic import Field
-
-from gardu.fields import Count, Input
+from gardu.fields import Count, Hours, Input
 from gardu.models import Quota
 from gardu_server.accounts.access import May, org_for_admin
 from gardu_server.api.routing import Server, Who, admin_router, customer_router
@@ -16,7 +14,7 @@ class QuotaIn(Input):
 
     max_gpus: Count | None = None
     max_queued_jobs: Count | None = None
-    max_gpu_hours_per_month: float | None = Field(None, ge=0, le=10**9, strict=True)
+    max_gpu_hours_per_month: Hours | None = None
 
 
 @router.get("/quota")

@@ -10,6 +10,7 @@ class Host:
     id: str
     gpu_type: str
     region: str
+    gpus: int
     free_devices: tuple[int, ...]
 
 
@@ -25,6 +26,8 @@ class Request:
     least_gpu_seconds: int = 0  # Of the monthly quota, to start at all.
     hold_gpu_seconds: int = 0  # Of the monthly quota, set aside if there is that much.
     not_before: datetime | None = None
+    is_restarting: bool = False
+    suspect_hosts: frozenset[str] = frozenset()  # Used only when no others are free.
 
     @property
     def gpus(self) -> int:
@@ -62,11 +65,11 @@ class Wait:
 
 
 def plan(snapshot: Snapshot) -> list[Place | Wait]:
-    """Give each job, in the queue's order, its whole gang or the reason that it waits."""
+    """Give each job its whole gang or the reason that it waits: restarts first, then in order."""
     hosts = {host.id: host for host in snapshot.hosts}
     allowances = dict(snapshot.allowances)
     decisions: list[Place | Wait] = []
-    for job in snapshot.queue:
+    for job in sorted(snapshot.queue, key=lambda job: not job.is_restarting):
         allowance = allowances[job.org_id]
         if obstacle := _own_obstacle(job, allowance, snapshot.now):
             decisions.append(Wait(job.job_id, *obstacle))
@@ -77,6 +80,9 @@ def plan(snapshot: Snapshot) -> list[Place | Wait]:
             allowances[job.org_id] = _after(job, allowance)
             decisions.append(Place(job.job_id, taken))
         else:
+            if job.is_restarting:
+                for host in _nearest_to_free(job, hosts):
+                    del hosts[host.id]  # Or smaller jobs could keep it from ever resuming.
             shape = f"{job.nodes} × {job.gpus_per_node} {job.gpu_type}"
             decisions.append(Wait(job.job_id, "no_capacity", f"Waiting for {shape} to be free."))
     return decisions
@@ -95,20 +101,26 @@ def _own_obstacle(job: Request, allowance: Allowance, now: datetime) -> tuple[st
 
 
 def _tightest_gang(job: Request, hosts: Mapping[str, Host]) -> list[Host]:
-    """The fullest nodes of one region that fit, so that empty nodes stay whole."""
+    """The fullest nodes that fit, so that empty nodes stay whole."""
+    fitting = [host for host in hosts.values() if len(host.free_devices) >= job.gpus_per_node]
+    fitting.sort(key=lambda host: (host.id in job.suspect_hosts, len(host.free_devices)))
+    return _first_gang(job, fitting)
+
+
+def _nearest_to_free(job: Request, hosts: Mapping[str, Host]) -> list[Host]:
+    large_enough = [host for host in hosts.values() if host.gpus >= job.gpus_per_node]
+    return _first_gang(job, sorted(large_enough, key=lambda host: -len(host.free_devices)))
+
+
+def _first_gang(job: Request, candidates: list[Host]) -> list[Host]:
+    """The first nodes of the job's type that make a whole gang within one region."""
     by_region: dict[str, list[Host]] = {}
-    fitting = (
-        host
-        for host in hosts.values()
-        if host.gpu_type == job.gpu_type
-        and job.region in (None, host.region)
-        and len(host.free_devices) >= job.gpus_per_node
-    )
-    for host in sorted(fitting, key=lambda host: len(host.free_devices)):
-        gang = by_region.setdefault(host.region, [])
-        gang.append(host)
-        if len(gang) == job.nodes:
-            return gang
+    for host in candidates:
+        if host.gpu_type == job.gpu_type and job.region in (None, host.region):
+            gang = by_region.setdefault(host.region, [])
+            gang.append(host)
+            if len(gang) == job.nodes:
+                return gang
     return []
 
 

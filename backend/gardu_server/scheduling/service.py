@@ -65,7 +65,10 @@ def _place(tx: Tx, org_id: str, decision: Place) -> None:
 def _snapshot(tx: Tx, jobs: Sequence[queue.Job], fleet: Sequence[nodes.Capacity]) -> Snapshot:
     return Snapshot(
         now=tx.now,
-        hosts=[Host(node.node_id, node.gpu_type, node.region, node.free_devices) for node in fleet],
+        hosts=[
+            Host(node.node_id, node.gpu_type, node.region, node.gpus, node.free_devices)
+            for node in fleet
+        ],
         queue=[_request(job, tx.settings.hold_seconds) for job in jobs],
         allowances={org_id: _allowance(tx, org_id) for org_id in {job.org_id for job in jobs}},
     )
@@ -85,6 +88,8 @@ def _request(job: queue.Job, hold_seconds: int) -> Request:
         least_gpu_seconds=terms.gpus * terms.shortest_seconds,
         hold_gpu_seconds=terms.gpus * held_seconds,
         not_before=job.not_before,
+        is_restarting=job.is_restarting,
+        suspect_hosts=frozenset(job.suspect_node_ids),
     )
 
 

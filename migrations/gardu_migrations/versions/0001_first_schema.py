@@ -136,6 +136,7 @@ def upgrade() -> None:
         sa.Column("address", sa.Text(), nullable=True),
         sa.Column("credential_hash", sa.Text(), nullable=True),
         sa.Column("connection_id", sa.Text(), nullable=True),
+        sa.Column("is_draining", sa.Boolean(), nullable=False),
         sa.Column("last_heard_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("pool", sa.Text(), nullable=True),
         sa.Column("machine", sa.JSON(none_as_null=True), nullable=True),
@@ -216,6 +217,8 @@ def upgrade() -> None:
         sa.Column("attempt_count", sa.BigInteger(), nullable=False),
         sa.Column("retry_count", sa.BigInteger(), nullable=False),
         sa.Column("restart_count", sa.BigInteger(), nullable=False),
+        sa.Column("is_restarting", sa.Boolean(), nullable=False),
+        sa.Column("suspect_node_ids", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_jobs_member_id"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_jobs_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_jobs"),
@@ -250,12 +253,14 @@ def upgrade() -> None:
         sa.Column("reason_message", sa.Text(), nullable=True),
         sa.Column("blame", sa.Text(), nullable=True),
         sa.Column("exit_code", sa.BigInteger(), nullable=True),
+        sa.Column("is_secondary", sa.Boolean(), nullable=False),
         sa.Column("stop_grace_seconds", sa.BigInteger(), nullable=True),
         sa.Column("stopped_at_ms", sa.BigInteger(), nullable=True),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_attempts_job_id"),
         sa.PrimaryKeyConstraint("id", name="pk_attempts"),
         sa.UniqueConstraint("job_id", "number", name="uq_attempts_job_id_number"),
     )
+    op.create_index("ix_attempts_closed_at", "attempts", ["closed_at"], unique=False)
     op.create_table(
         "job_events",
         sa.Column("job_id", sa.Text(), nullable=False),
@@ -348,12 +353,40 @@ def upgrade() -> None:
         sa.Column("elapsed_ms", sa.BigInteger(), nullable=False),
         sa.Column("is_cut_off", sa.Boolean(), nullable=False),
         sa.Column("finished_well", sa.Boolean(), nullable=False),
+        sa.Column("hogs_memory", sa.Boolean(), nullable=False),
         sa.Column("progress", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("first_step_ms", sa.BigInteger(), nullable=True),
+        sa.Column("last_step_ms", sa.BigInteger(), nullable=True),
+        sa.Column("snapshot_ms", sa.BigInteger(), nullable=True),
+        sa.Column("stalled_ms", sa.BigInteger(), nullable=False),
         sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_seats_attempt_id"),
         sa.ForeignKeyConstraint(["node_id"], ["nodes.id"], name="fk_seats_node_id"),
         sa.PrimaryKeyConstraint("attempt_id", "node_rank", name="pk_seats"),
     )
     op.create_index("ix_seats_node_id_phase", "seats", ["node_id", "phase"], unique=False)
+    op.create_table(
+        "refunds",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("cause", sa.Text(), nullable=False),
+        sa.Column("seconds", sa.BigInteger(), nullable=False),
+        sa.Column("amount_idr", sa.BigInteger(), nullable=False),
+        sa.Column("automatic_idr", sa.BigInteger(), nullable=False),
+        sa.Column("paid_idr", sa.BigInteger(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("note", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["attempt_id"], ["meters.attempt_id"], name="fk_refunds_attempt_id"
+        ),
+        sa.PrimaryKeyConstraint("id", name="pk_refunds"),
+        sa.UniqueConstraint("attempt_id", name="uq_refunds_attempt_id"),
+    )
+    op.create_index(
+        "ix_refunds_org_id_created_at", "refunds", ["org_id", "created_at"], unique=False
+    )
     op.create_table(
         "usage_records",
         sa.Column("attempt_id", sa.Text(), nullable=False),

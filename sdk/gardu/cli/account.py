@@ -6,7 +6,14 @@ import typer
 
 from gardu import saved_login
 from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list
-from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_wallet
+from gardu.cli.views import (
+    show_audit_log,
+    show_keys,
+    show_new_key,
+    show_quota,
+    show_refunds,
+    show_wallet,
+)
 from gardu.client import Client
 from gardu.money import format_idr
 
@@ -63,6 +70,13 @@ def wallet(
                 entry.note,
             ),
         )
+
+
+@app.command()
+def refunds(limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False) -> None:
+    """List refunds of work that the platform lost."""
+    with Client() as client:
+        show_refunds(client.refunds(limit=limit), as_json)
 
 
 @app.command()

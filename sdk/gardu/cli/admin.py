@@ -1,20 +1,26 @@
 """`gardu admin`: the commands that go through the API."""
 
-import re
-from collections.abc import Callable
-from typing import Annotated, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 from gardu.cli.output import AsJson, local_time, show, show_list
-from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_wallet
+from gardu.cli.views import (
+    show_audit_log,
+    show_keys,
+    show_new_key,
+    show_quota,
+    show_refunds,
+    show_wallet,
+)
 from gardu.client import Client
-from gardu.errors import InputError
 from gardu.money import format_idr, parse_idr
 
 app = typer.Typer()
 orgs = typer.Typer(no_args_is_help=True, help="Customer organisations.")
 keys = typer.Typer(no_args_is_help=True, help="Platform admins' keys.")
+refunds = typer.Typer(no_args_is_help=True, help="Refunds past the daily cap.")
+app.add_typer(refunds, name="refund")
 app.add_typer(orgs, name="org")
 app.add_typer(keys, name="key")
 
@@ -22,7 +28,6 @@ OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id
 Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
 Note = Annotated[str, typer.Option(help="Shown to the customer.")]
 Limit = Annotated[str | None, typer.Option(help="A number, or `none` to lift the limit.")]
-_Number = TypeVar("_Number", int, float)
 
 
 @orgs.command("create")
@@ -84,37 +89,18 @@ def quota(
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's quota, or change the limits that are named."""
+    typed: dict[str, Any] = {
+        "max_gpus": max_gpus,
+        "max_queued_jobs": max_queued_jobs,
+        "max_gpu_hours_per_month": max_gpu_hours_per_month,
+    }
+    # Sent as typed: the server reads the numbers, and refuses what is ambiguous.
+    changes = {k: None if v.lower() == "none" else v for k, v in typed.items() if v is not None}
     with Client() as client:
         now = client.admin.quota(org_id)
-        if (max_gpus, max_queued_jobs, max_gpu_hours_per_month) != (None, None, None):
-            now = client.admin.set_quota(
-                org_id,
-                max_gpus=_limit("--max-gpus", max_gpus, now.max_gpus, int),
-                max_queued_jobs=_limit(
-                    "--max-queued-jobs", max_queued_jobs, now.max_queued_jobs, int
-                ),
-                max_gpu_hours_per_month=_limit(
-                    "--max-gpu-hours-per-month",
-                    max_gpu_hours_per_month,
-                    now.max_gpu_hours_per_month,
-                    float,
-                ),
-            )
+        if changes:
+            now = client.admin.set_quota(org_id, **now.model_dump(include=set(typed)) | changes)
     show_quota(now, as_json)
-
-
-def _limit(
-    flag: str, typed: str | None, current: _Number | None, number: Callable[[str], _Number]
-) -> _Number | None:
-    if typed is None:
-        return current
-    if typed.strip().lower() == "none":
-        return None
-    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", typed):
-        raise InputError(f"{flag}: {typed!r} is ambiguous; write it without a thousands separator")
-    if not re.fullmatch(r"[0-9]{1,12}" + ("([.,][0-9]+)?" if number is float else ""), typed):
-        raise InputError(f"{flag}: {typed!r} is not a limit; write a number, or none")
-    return number(typed.replace(",", "."))
 
 
 @app.command()
@@ -152,6 +138,51 @@ def nodes(as_json: AsJson = False) -> None:
                 local_time(node.last_heard_at),
             ),
         )
+
+
+@app.command()
+def drain(node_name: str, as_json: AsJson = False) -> None:
+    """Give a node no new work, and move its jobs away gracefully."""
+    with Client() as client:
+        node = client.admin.drain(node_name)
+    show(node, as_json, f"{node.name} is {node.state}, with {node.gpus_in_use} GPUs in use.")
+
+
+@app.command()
+def resume(node_name: str, as_json: AsJson = False) -> None:
+    """Let a drained node take work again."""
+    with Client() as client:
+        node = client.admin.resume(node_name)
+    show(node, as_json, f"{node.name} is {node.state}.")
+
+
+@app.command()
+def preempt(job_id: str, as_json: AsJson = False) -> None:
+    """Stop a job gracefully and put it back in the queue."""
+    with Client() as client:
+        job = client.admin.preempt(job_id)
+    show(job, as_json, f"{job.id} {job.state}")
+
+
+@refunds.command("ls")
+def list_refunds(state: str = "pending", as_json: AsJson = False) -> None:
+    """List refunds; by default, those that wait for a decision."""
+    with Client() as client:
+        show_refunds(client.admin.refunds(state=state), as_json)
+
+
+@refunds.command()
+def approve(refund_id: str, note: Note = "", as_json: AsJson = False) -> None:
+    """Pay the rest of a refund."""
+    with Client() as client:
+        show_refunds([client.admin.decide_refund(refund_id, approve=True, note=note)], as_json)
+
+
+@refunds.command()
+def decline(refund_id: str, note: Note = "", as_json: AsJson = False) -> None:
+    """Refuse the rest of a refund."""
+    with Client() as client:
+        show_refunds([client.admin.decide_refund(refund_id, approve=False, note=note)], as_json)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from gardu.cli.output import (
     AsJson,
     describe_charge,
     local_time,
+    plain,
     print_json,
     print_rows,
     progress_bars,
@@ -27,6 +28,12 @@ JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
 
 def _shape(job: Job) -> str:
     return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}"
+
+
+def _goodput(job: Job) -> str:
+    return ", ".join(
+        f"{value:.1f} s {name.removesuffix('_seconds')}" for name, value in job.goodput
+    )
 
 
 @app.command()
@@ -61,13 +68,15 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
         if as_json:
             print_json(job)
             return
+        headline, _, details = (job.reason.message if job.reason else "").partition("\n")
         facts = [
             ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
             ("State", job.state),
-            ("Reason", job.reason and job.reason.message),
+            ("Reason", headline or None),
             ("Exit code", job.exit_code),
             ("GPUs", _shape(job)),
             ("Progress", job.progress and json.dumps(job.progress)),
+            ("Goodput", _goodput(job) if job.gpu_seconds else None),
             ("Charge", describe_charge(job)),
         ]
         for attempt in job.attempts:
@@ -77,7 +86,7 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
                 (f"Attempt {attempt.number}", f"{' '.join(attempt.nodes)}, {span}, {bill}")
             )
         print_rows(fact for fact in facts if fact[1] is not None)
-        print()
+        print(f"\n{plain(details)}\n" if details else "")
         print_rows(
             (local_time(event.at), event.state, event.reason.message.partition("\n")[0])
             for event in client.events(job_id)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from gardu.cli.output import local_time, print_json, print_rows, show, show_list, tell
-from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Wallet
+from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Wallet
 from gardu.money import format_idr
 
 
@@ -48,6 +48,23 @@ def show_new_key(key: NewApiKey, as_json: bool) -> None:
     if not as_json:
         tell(f"Made {key.id}. Save the key now: it is not shown again.")
     show(key, as_json, key.api_key)
+
+
+def show_refunds(refunds: Iterable[Refund], as_json: bool) -> None:
+    show_list(
+        refunds,
+        as_json,
+        "id job cause seconds amount paid state",
+        lambda r: (
+            r.id,
+            r.job_id,
+            r.cause,
+            r.seconds,
+            format_idr(r.amount_idr),
+            format_idr(r.paid_idr),
+            r.state,
+        ),
+    )
 
 
 def show_audit_log(entries: Iterable[AuditEntry], as_json: bool) -> None:

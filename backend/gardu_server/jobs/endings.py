@@ -1,0 +1,82 @@
+"""What becomes of a job when its attempt has closed: a refund, another try, or its end."""
+
+from datetime import timedelta
+
+from gardu.money import format_idr
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import outcomes, states
+from gardu_server.jobs.models import Attempt, Job
+from gardu_server.jobs.outcomes import Blame
+from gardu_server.metering import meters, refunds
+
+_FIRST_BACKOFF_SECONDS = 10
+_LONGEST_BACKOFF_SECONDS = 300
+# This much saved work renews the budget of restarts: a run of weeks will meet many faults.
+_HEALTHY_MS = 3600 * 1000
+
+
+def conclude(tx: Tx, attempt: Attempt) -> None:
+    job = attempt.job
+    if all(seat.finished_well for seat in attempt.seats):
+        # It finished by itself before any stop reached it, and the work is paid for.
+        attempt.reason_code = attempt.reason_message = attempt.blame = None
+        job.exit_code = 0
+        states.move(tx, job, "succeeded", "succeeded", "Every node exited with code 0.")
+        return
+    code, message = attempt.reason_code or "", attempt.reason_message or ""
+    if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
+        _refund(tx, attempt, code)
+    _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
+    if job.exit_code is None:
+        job.exit_code = attempt.exit_code
+    if job.cancel_requested:
+        states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
+    elif not _take_another_try(tx, job, attempt):
+        if attempt.blame == Blame.PLATFORM:
+            message += f" The platform has restarted the job {job.restart_count} times, its limit."
+        states.move(tx, job, "failed", code, message, is_reason=True)
+    elif limit := job.terms.spent_limit:
+        message = f"{outcomes.limit_reached(limit).message} Before that: {message}"
+        states.move(tx, job, "failed", limit, message, is_reason=True)
+    else:
+        states.move(tx, job, "queued", code, f"Trying again. {message}", is_reason=True)
+
+
+def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:
+    refund = refunds.grant(tx, attempt.id, cause, attempt.milestones.snapshot_ms)
+    if refund is None:
+        return
+    message = f"Refunded {format_idr(refund.paid_idr)} for the last {refund.seconds} s."
+    if waiting_idr := refund.amount_idr - refund.paid_idr:
+        message += f" {format_idr(waiting_idr)} more is past the daily cap; an admin decides."
+    states.record_event(tx, attempt.job, "refunded", message)
+
+
+def _use_up_limits(job: Job, reading: meters.Reading) -> None:
+    if job.runtime_left_seconds is not None:
+        job.runtime_left_seconds -= reading.seconds
+    if job.cost_left_idr is not None:
+        job.cost_left_idr -= reading.cost_idr - reading.refunded_idr
+
+
+def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
+    if (attempt.milestones.snapshot_ms or 0) >= _HEALTHY_MS:
+        job.restart_count = 0
+    if attempt.blame == Blame.JOB and job.retry_count < job.spec["retries"]:
+        job.retry_count += 1
+        return True
+    if attempt.blame == Blame.PLATFORM and job.restart_count < tx.settings.max_restarts:
+        if job.restart_count:
+            seconds = min(
+                _FIRST_BACKOFF_SECONDS << (job.restart_count - 1), _LONGEST_BACKOFF_SECONDS
+            )
+            job.not_before = tx.now + timedelta(seconds=seconds)
+        job.restart_count += 1
+    elif attempt.blame != Blame.OPERATOR:
+        return False
+    if attempt.reason_code == outcomes.PREEMPTED.code:
+        # It gave way on purpose, so it must not take the same GPUs straight back.
+        job.not_before = tx.now + timedelta(seconds=_FIRST_BACKOFF_SECONDS)
+    else:
+        job.is_restarting = True
+    return True

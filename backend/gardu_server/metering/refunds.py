@@ -1,0 +1,112 @@
+"""Refunds of time that the platform lost."""
+
+from datetime import datetime
+
+from sqlalchemy import func, select
+
+from gardu_server.accounts.access import Caller, May, lock_org, scoped
+from gardu_server.audit import service as audit
+from gardu_server.billing import ledger
+from gardu_server.core import bus
+from gardu_server.core.errors import Conflict, NotFound
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.metering import rules
+from gardu_server.metering.models import Meter, Refund
+
+
+def grant(tx: Tx, attempt_id: str, cause: str, snapshot_ms: int | None) -> Refund | None:
+    """Refund a closed attempt from its last snapshot on. The caller holds the lock."""
+    meter = tx.get_one(Meter, attempt_id)
+    seconds = rules.lost_seconds(meter.seconds, snapshot_ms, tx.settings.refund_cap_seconds)
+    # What was written off lies at the attempt's end too, and is not given back twice.
+    amount_idr = meter.cost_idr - meter.terms.cost_idr(meter.seconds - seconds) - meter.refunded_idr
+    if amount_idr <= 0:
+        return None
+    automatic_idr = min(amount_idr, _left_today_idr(tx, meter.org_id))
+    refund = Refund(
+        id=new_id("ref"),
+        attempt_id=attempt_id,
+        org_id=meter.org_id,
+        job_id=meter.job_id,
+        cause=cause,
+        seconds=seconds,
+        amount_idr=amount_idr,
+        automatic_idr=automatic_idr,
+        paid_idr=0,
+        state="paid" if automatic_idr == amount_idr else "pending",
+        note="",
+        created_at=tx.now,
+    )
+    tx.add(refund)
+    _pay(tx, "system", refund, automatic_idr)
+    return refund
+
+
+def decide(tx: Tx, caller: Caller, refund_id: str, approve: bool, note: str) -> Refund:
+    caller.require_admin()
+    org_id = tx.scalar(select(Refund.org_id).filter_by(id=refund_id))
+    if org_id is None:
+        raise NotFound("refund")
+    lock_org(tx, org_id)
+    refund, state = tx.get_one(Refund, refund_id), "approved" if approve else "declined"
+    if refund.state == "pending":
+        refund.state, refund.note = state, note
+        _pay(tx, caller.actor, refund, refund.amount_idr - refund.paid_idr if approve else 0)
+    elif refund.state != state:
+        raise Conflict(f"This refund is {refund.state} already.")
+    return refund
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[Refund]:
+    query = scoped(Refund, caller.require(May.SEE_ACCOUNT))
+    return page_of(tx, query, Refund.id, window, newest_first=True)
+
+
+def list_all(tx: Tx, caller: Caller, state: str | None, window: Window) -> Rows[Refund]:
+    caller.require_admin()
+    query = select(Refund).filter_by(state=state) if state else select(Refund)
+    return page_of(tx, query, Refund.id, window, newest_first=True)
+
+
+def paid_between_idr(tx: Tx, org_id: str, start: datetime, end: datetime) -> int:
+    """For the faults in [start, end), whenever it was paid."""
+    in_range = (Refund.org_id == org_id, Refund.created_at >= start, Refund.created_at < end)
+    return int(tx.scalar(select(func.sum(Refund.paid_idr)).where(*in_range)) or 0)
+
+
+def _left_today_idr(tx: Tx, org_id: str) -> int:
+    local_now = tx.now.astimezone(tx.settings.time_zone)
+    midnight = local_now.replace(hour=0, minute=0, second=0, microsecond=0)
+    today = select(func.sum(Refund.automatic_idr)).where(
+        Refund.org_id == org_id, Refund.created_at >= midnight
+    )
+    return max(0, tx.settings.refund_daily_cap_idr - int(tx.scalar(today) or 0))
+
+
+def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
+    audit.record(
+        tx,
+        actor,
+        f"refund.{refund.state}",
+        refund.org_id,
+        refund.id,
+        amount_idr=amount_idr,
+        cause=refund.cause,
+    )
+    if not amount_idr:
+        return
+    ledger.post(
+        tx,
+        refund.org_id,
+        ledger.Kind.REFUND,
+        amount_idr,
+        cause=f"refund:{refund.attempt_id}:{refund.paid_idr}",
+        note=f"{refund.cause}: {refund.seconds} s of work was lost",
+        job_id=refund.job_id,
+        attempt_id=refund.attempt_id,
+    )
+    refund.paid_idr += amount_idr
+    tx.get_one(Meter, refund.attempt_id).refunded_idr += amount_idr
+    tx.wake(bus.SCHEDULER)

@@ -1,0 +1,134 @@
+"""What real torchrun cannot be made to do here: GPU errors, and races with a fixed order."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from gardu_agent import health, stacks, xid
+from gardu_agent.diagnosis import diagnose
+from gardu_agent.supervision import Status
+
+CUDA_OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
+LOST_PEER = "RuntimeError: [pair.cc:547] Connection closed by peer [10.0.0.2]:4711"
+
+
+def traceback(exception, prefix=""):
+    lines = ["Traceback (most recent call last):", '  File "train.py", line 1', exception]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+def summary(*ranks_and_codes):
+    entries = "".join(
+        f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : {code} (pid: 1)\n"
+        for rank, code in ranks_and_codes
+    )
+    return (
+        traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ") + entries
+    )
+
+
+CASES = {
+    "cuda-memory": (
+        traceback(CUDA_OOM, "[rank5]: ") + summary((4, -15), (5, 1)),
+        ("out_of_memory", 1, False),
+        "rank 5 failed with torch.OutOfMemoryError",
+    ),
+    "torchrun-blames-the-victim": (
+        traceback(LOST_PEER, "[rank0]: ") + summary((2, -15), (1, -9), (0, 1)),
+        ("job_failed", 137, False),
+        "rank 1 was killed by SIGKILL",
+    ),
+    "only-a-victim": (
+        traceback(LOST_PEER, "[rank0]: ") + summary((1, -15), (0, 1)),
+        ("job_failed", 1, True),
+        "rank 0 failed with RuntimeError",
+    ),
+    "before-the-process-group": (
+        traceback("ModuleNotFoundError: No module named 'x'") + summary((0, 1)),
+        ("job_failed", 1, False),
+        "rank 0 failed with ModuleNotFoundError",
+    ),
+    "own-exit-code": (
+        "bad config\n" + summary((0, 3)),
+        ("job_failed", 3, False),
+        "rank 0 exited with code 3",
+    ),
+    "caught-long-ago": (
+        traceback(CUDA_OOM) + "step\n" * 20,
+        ("job_failed", 1, False),
+        "the command exited",
+    ),
+    "disk": (
+        traceback("OSError: [Errno 28] No space left on device"),
+        ("disk_full", 1, False),
+        "the command failed",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cause_is_read_from_the_log(case):
+    log, expected, words = CASES[case]
+    failure = diagnose(Status(exit_code=1), log)
+    assert (failure.code, failure.exit_code, failure.is_secondary) == expected
+    assert failure.message.startswith(words)
+    assert ("micro-batch" in failure.message, failure.platform_fault) == (
+        case == "cuda-memory",
+        False,
+    )
+
+
+def test_a_stop_is_no_failure_unless_a_rank_had_failed_already():
+    stopped = Status(exit_code=1, interrupted=True)
+    assert diagnose(stopped, traceback("api.SignalException: Process 1 got signal: 15")) is None
+    assert diagnose(stopped, traceback(CUDA_OOM, "[rank1]: ")).code == "out_of_memory"
+
+
+def test_only_a_hardware_xid_ends_only_the_attempts_on_that_gpu():
+    stopped = []
+    runs = [
+        SimpleNamespace(
+            assignment=SimpleNamespace(devices=devices),
+            stop=lambda *why, d=devices: stopped.append((d, *why)),
+        )
+        for devices in ([0, 1], [2])
+    ]
+    health.blame_gpus(runs, [(0, 31), (2, 79)])
+    [(devices, grace_seconds, failure)] = stopped
+    assert (devices, grace_seconds, failure.code, failure.platform_fault) == (
+        [2],
+        0,
+        "gpu_error",
+        True,
+    )
+
+
+def test_the_xids_agree_with_the_catalogue(shared_data):
+    codes = json.loads((shared_data / "hardware/xid.json").read_text())["codes"]
+    fatal = {
+        c["xid"]
+        for c in codes
+        if c["fault"] in ("hardware", "firmware") and c["action"] != "monitor"
+    }
+    assert set(xid.HARDWARE_XIDS) == fatal
+
+
+def test_without_py_spy_a_process_is_made_to_print_its_own_stack(monkeypatch, tmp_path):
+    monkeypatch.setattr(stacks, "_PY_SPY", tmp_path / "absent")
+    script = "import time\ndef stuck_here(): print(flush=True); time.sleep(600)\nstuck_here()"
+    env = {"PYTHONFAULTHANDLER": "1", "RANK": "2"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], env=env, **pipes) as process:
+        try:
+            process.stdout.readline()
+            assert "SIGABRT to rank 2" in asyncio.run(
+                stacks.describe([psutil.Process(process.pid)])
+            )
+            assert "in stuck_here" in process.stderr.read()
+        finally:
+            process.kill()

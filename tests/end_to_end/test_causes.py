@@ -1,0 +1,144 @@
+"""Hangs, crashes and graceful stops under real torchrun."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import await_log, log_of, run
+from tests.support.processes import ROOT, eventually
+
+PRELUDE = """
+import os, signal, time, torch
+from gardu.train import Checkpointer, report_progress
+torch.distributed.init_process_group("gloo")
+rank = torch.distributed.get_rank()
+torch.distributed.barrier()
+"""
+
+
+@pytest.fixture
+def client(embedded):
+    return embedded.customer()
+
+
+@pytest.fixture
+def torchrun(client, tmp_path):
+    def submit(script, **spec):
+        (tmp_path / "train.py").write_text(PRELUDE + script)
+        code_id = client.upload_code(tmp_path).id
+        return client.submit({"command": "torchrun train.py", "code": code_id, **spec})
+
+    return submit
+
+
+def test_the_first_rank_to_fail_is_named_with_its_node_and_exception(client, torchrun):
+    script = "if rank == 3: raise ValueError('bad batch 17')\ntorch.distributed.barrier()"
+    job = client.wait(torchrun(script, nodes=2, gpus_per_node=2).id)
+    headline, _, details = job.reason.message.partition("\n")
+    node = job.attempts[0].nodes[1]
+    assert headline == f"On {node} (node 1), rank 3 failed with ValueError: bad batch 17."
+    assert "if rank == 3: raise ValueError" in details
+    assert (job.state, job.exit_code, job.refunded_idr) == ("failed", 1, 0)
+
+
+def test_a_signal_is_named_though_torchrun_exits_with_1(client, torchrun):
+    script = "if rank == 1: os.kill(os.getpid(), signal.SIGSEGV)\ntorch.distributed.barrier()"
+    job = client.wait(torchrun(script, gpus_per_node=2).id)
+    assert (job.exit_code, "rank 1 was killed by SIGSEGV" in job.reason.message) == (139, True)
+
+
+def test_a_failed_allocation_is_out_of_memory_with_advice(client, torchrun):
+    job = client.wait(torchrun("torch.empty(2**50)").id)
+    assert (job.reason.code, "host memory. Use fewer" in job.reason.message) == (
+        "out_of_memory",
+        True,
+    )
+
+
+@pytest.fixture
+def small_memory():
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    own = [line.split(":")[2] for line in lines if line.split(":")[1] == "memory"]
+    try:
+        group = Path(f"/sys/fs/cgroup/memory{own[0]}/gardu-test-{os.getpid()}")
+        group.mkdir()
+    except (IndexError, OSError):
+        pytest.skip("limiting memory needs root and the cgroup v1 memory controller")
+    (group / "memory.limit_in_bytes").write_text("64M")
+    (group / "memory.swappiness").write_text("0")
+    yield group
+    group.rmdir()
+
+
+def test_the_kernels_oom_killer_is_told_from_any_other_sigkill(client, small_memory):
+    hog = f"echo $$ > {small_memory}/cgroup.procs; exec python -c 'b\"x\" * 2**30'"
+    jobs = [run(client, command)[0] for command in (hog, "kill -9 $$")]
+    assert [(job.reason.code, job.exit_code) for job in jobs] == [
+        ("out_of_memory", 137),
+        ("job_failed", 137),
+    ]
+
+
+def test_a_hang_is_stopped_with_each_ranks_stack_in_the_log(client, torchrun):
+    script = (
+        "def load_next_shard(): os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "def wait_for_peers(): torch.distributed.barrier()\n"
+        "report_progress(1)\n"
+        "load_next_shard() if rank else wait_for_peers()\n"
+    )
+    job = client.wait(torchrun(script, nodes=2, hang_timeout=2).id)
+    log = log_of(client, job)
+    assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "hung", 0)
+    assert re.search(r"\[node 0\] .*wait_for_peers", log), log
+    assert re.search(r"\[node 1\] .*load_next_shard", log), log
+
+
+def test_a_hung_job_is_retried_if_it_has_retries(client):
+    same_step = "while true; do echo '{\"step\": 1}' >> $GARDU_PROGRESS_FILE; sleep 0.2; done"
+    job, _ = run(client, f"[ $GARDU_ATTEMPT = 2 ] || {same_step}", hang_timeout=1, retries=1)
+    assert (job.state, job.attempts[0].reason.code) == ("succeeded", "hung")
+
+
+def test_the_grace_period_outlasts_torchruns_own_30_seconds(client, torchrun):
+    script = (
+        "def save(*_): time.sleep(32); print('saved'); os._exit(0)\n"
+        "signal.signal(signal.SIGTERM, save)\n"
+        "print('up')\n"
+        "while True: time.sleep(0.1)\n"
+    )
+    job = torchrun(script, grace_period=90)
+    await_log(client, job, r"(?m)^up$")
+    assert client.wait(client.cancel(job.id).id).state == "cancelled"
+    assert "\nsaved\n" in log_of(client, job)
+
+
+def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(client, torchrun):
+    script = (
+        "saves = Checkpointer(torch.nn.Linear(1, 1))\n"
+        "try:\n"
+        "    loader = torch.utils.data.DataLoader(range(10**6), num_workers=1)\n"
+        "    for step, _ in enumerate(loader, 1):\n"
+        "        time.sleep(0.2); report_progress(step); saves.step(step)\n"
+        "except SystemExit:\n"
+        "    print('saved', saves.resume() == step)\n"
+    )
+    job = torchrun(script)
+    eventually(lambda: client.job(job.id).progress)
+    client.wait(client.cancel(job.id).id)
+    assert "saved True" in log_of(client, job)
+
+
+def test_the_hugging_face_trainer_saves_on_sigterm_and_resumes(embedded, client):
+    code_id = client.upload_code(ROOT / "examples/trainer").id
+    spec = {"command": "torchrun train.py", "code": code_id, "nodes": 2, "env": {"STEPS": 10**6}}
+    job = client.submit(spec)
+    eventually(lambda: "loss" in (client.job(job.id).progress or {}), "a logged loss")
+    embedded.admin.preempt(job.id)
+    eventually(lambda: client.job(job.id).state == "queued", "the preemption")
+    stopped_at = client.job(job.id).progress["step"]
+    resumed = await_log(client, job, r"resuming from .*/attempt-1/checkpoint-(\d+)", count=2)
+    assert resumed == [str(stopped_at)] * 2
+    eventually(lambda: client.job(job.id).progress["step"] > stopped_at, "the next step")
+    client.wait(client.cancel(job.id).id)

@@ -1,0 +1,230 @@
+"""Drives the real services with a fake clock through seeded disorder, checking invariants."""
+
+import random
+import re
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+
+import structlog
+from sqlalchemy import event, text
+
+from gardu.models import FINAL_STATES
+from gardu_server.accounts.access import SYSTEM
+from gardu_server.core.errors import Refusal
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import nodes
+from gardu_server.gateway.watchdog import Watchdog
+from gardu_server.jobs import service as jobs
+from gardu_server.metering import refunds
+from gardu_server.metering.service import meter_due
+from gardu_server.scheduling.service import schedule
+from gardu_worker.service import reconcile
+from gardu_worker.tasks import TASKS
+from tests.simulation.faulty_nodes import FaultyNode
+from tests.support.invariants import assert_nothing_leaks
+from tests.support.world import World
+
+SETTINGS = {
+    "hold_seconds": 20,
+    "max_restarts": 3,
+    "max_grace_seconds": 10,
+    "refund_cap_seconds": 20,
+    "refund_daily_cap_idr": 3000,
+    "queue_timeout_seconds": 600,
+    "start_timeout_seconds": 100,
+}
+
+
+class Crash(BaseException):
+    """The process died here. Not an Exception, so that no service can catch it."""
+
+
+class Simulation:
+    def __init__(self, seed, **database):
+        self.seed, self.chance = seed, random.Random(seed)
+        self.world = world = World(nodes=0, **database, **SETTINGS)
+        world.nodes = [FaultyNode(world, f"n{n}", 4, self.chance) for n in range(4)]
+        self.customers = [world.customer(credit_idr) for credit_idr in (8000, 40_000, 10**6)]
+        self.customers[2].set_quota(max_gpus=6, max_queued_jobs=4, max_gpu_hours_per_month=2)
+        self.jobs, self.live = [], []
+        self.seen = Counter()
+        self._steps_to_crash = None
+        event.listen(world.platform.engines.writer, "before_cursor_execute", self._maybe_crash)
+        world.platform.send_task = self._send_task
+
+    def run(self, events):
+        event.listen(Tx, "before_commit", self._maybe_crash)
+        try:
+            with structlog.testing.capture_logs() as logged:
+                for number in range(events):
+                    self._one_event()
+                    assert not logged, logged
+                    if number % 200 == 0:
+                        self._check()
+                self._calm_down()
+                assert not logged, logged
+            self._check_the_end()
+        except BaseException as error:
+            error.add_note(f"The simulation's seed was {self.seed}.")
+            raise
+        finally:
+            event.remove(Tx, "before_commit", self._maybe_crash)
+            self.world.close()
+        return self.seen
+
+    def _maybe_crash(self, *_):
+        if self._steps_to_crash is not None:
+            self._steps_to_crash -= 1
+            if self._steps_to_crash < 0:
+                self._steps_to_crash = None
+                raise Crash
+
+    def _send_task(self, *task):
+        self._maybe_crash()  # After the commit, and before the message.
+        self.world.sent_tasks += [task] * self.chance.choice([0, 1, 1, 1, 1, 2])
+
+    def _one_event(self):
+        chance, world, platform = self.chance, self.world, self.world.platform
+        node, customer = chance.choice(world.nodes), chance.choice(self.customers)
+        weights = {
+            "time": (8, self._pass_time),
+            "submit": (3, partial(self._submit, customer)),
+            "cancel": (0.8, self._cancel),
+            "credit": (0.3, partial(customer.credit, chance.randint(1, 9000))),
+            "schedule": (7, partial(schedule, platform)),
+            "task": (7, self._run_task),
+            "reconcile": (2, partial(reconcile, platform)),
+            "meter": (5, partial(meter_due, platform)),
+            "watchdog": (6, world.watchdog.look),
+            "hear": (20, node.hear),
+            "work": (10, node.work),
+            "speak": (20, partial(self._speak, node)),
+            "disconnect": (0.7, node.drop_connection),
+            "reboot": (0.1, node.reboot),
+            "partition": (0.12, lambda: setattr(node, "is_silent", True)),
+            "operator": (0.4, partial(self._operate, node)),
+            "outage": (0.05, self._restart_server),
+        }
+        [name] = chance.choices(list(weights), [weight for weight, _ in weights.values()])
+        if node.is_silent and name in ("hear", "speak"):
+            node.is_silent = chance.random() > 0.02
+            return
+        self._steps_to_crash = chance.randrange(30) if chance.random() < 0.1 else None
+        try:
+            with suppress(Refusal):
+                weights[name][1]()
+        except Crash:
+            self.seen[f"crash in {name}"] += 1
+            if name in ("hear", "speak"):
+                node.drop_connection()
+        finally:
+            self._steps_to_crash = None
+
+    def _pass_time(self):
+        self.world.now += timedelta(seconds=self.chance.choice([0.01, 0.2, 0.5, 1, 2]))
+
+    def _speak(self, node):
+        node.speak()
+        if self.chance.random() < 0.85:
+            node.deliver()
+
+    def _submit(self, customer):
+        pick = self.chance.choice
+        if len(self.live) > 10:
+            self.live = [job for job in self.live if job[0].job(job[1]).state not in FINAL_STATES]
+            return
+        job_id = customer.submit(
+            command=pick(["polite", "stubborn"]),
+            nodes=pick([1, 1, 2, 3]),
+            gpus_per_node=pick([1, 2, 4]),
+            retries=pick([0, 1]),
+            grace_period=pick([0, 3, 10]),
+            hang_timeout=pick([3, 600]),
+            max_runtime=pick([None, None, 6]),
+            max_cost_idr=pick([None, None, 1000]),
+        )
+        self.jobs.append((customer, job_id))
+        self.live.append((customer, job_id))
+
+    def _cancel(self):
+        if self.live:
+            customer, job_id = self.chance.choice(self.live)
+            self.seen[f"cancel while {customer.job(job_id).state}"] += 1
+            customer.cancel(job_id)
+
+    def _run_task(self):
+        if waiting := self.world.sent_tasks:
+            task, subject_id = waiting.pop(self.chance.randrange(len(waiting)))
+            TASKS[task](self.world.platform, subject_id)
+
+    def _operate(self, node):
+        world, roll = self.world, self.chance.random()
+        if roll < 0.6:
+            for other in world.nodes:
+                world.write(nodes.set_draining, SYSTEM, other.name, other is node and roll < 0.2)
+        elif roll < 0.8 and self.live:
+            world.write(jobs.preempt, SYSTEM, self.chance.choice(self.live)[1])
+        else:
+            for refund in world.read(refunds.list_all, SYSTEM, "pending", Window(1)).items:
+                world.write(refunds.decide, SYSTEM, refund.id, roll < 0.9, "")
+
+    def _restart_server(self):
+        world = self.world
+        world.now += timedelta(seconds=self.chance.choice([1, 30, 200]))
+        world.watchdog, world.sent_tasks = Watchdog(world.platform), []
+        for node in world.nodes:
+            node.in_flight = []
+            node.drop_connection()
+
+    def _check(self):
+        self.world.assert_sound()
+        with self.world.platform.read() as tx:
+            claimed = tx.scalar(text("SELECT count(*) FROM claims"))
+            open_meters = "SELECT coalesce(sum(gpus), 0) FROM meters WHERE closed_at IS NULL"
+            assert claimed == tx.scalar(text(open_meters))
+            limited = text(f"{open_meters} AND org_id = :org_id")
+            assert tx.scalar(limited, {"org_id": self.customers[2].org_id}) <= 6
+
+    def _calm_down(self):
+        """The faults stop and the programs finish. The platform alone must end every job."""
+        world = self.world
+        for node in world.nodes:
+            world.write(nodes.set_draining, SYSTEM, node.name, False)
+            node.is_silent = False
+        unfinished = text("SELECT count(*) FROM jobs WHERE finished_at IS NULL")
+        for _ in range(1000):
+            if not world.read(lambda tx: tx.scalar(unfinished)):
+                return
+            world.now += timedelta(seconds=3)
+            for node in world.nodes:
+                node.hear()
+                for process in node.processes.values():
+                    node.exit(process.assignment.job_id)
+                node.speak()
+                node.deliver(faults=False)
+            for repair in (reconcile, meter_due, schedule):
+                repair(world.platform)
+            world.watchdog.look()
+            world.deliver_tasks()
+        raise AssertionError("a job never ended")
+
+    def _check_the_end(self):
+        self._check()
+        self.world.read(assert_nothing_leaks)
+        by_name = {node.name: node for node in self.world.nodes}
+        for customer, job_id in self.jobs:
+            job, log = customer.job(job_id), customer.log(job_id)
+            assert job.cost_idr - job.refunded_idr <= (job.max_cost_idr or job.cost_idr), job
+            self.seen.update([job.state, *(a.reason.code for a in job.attempts if a.reason)])
+            self.seen["refunded"] += job.refunded_idr > 0
+            for attempt in job.attempts:
+                # However fast a node's clock, nothing is billed for longer than the job existed.
+                if attempt.ended_at:
+                    assert attempt.ended_at - attempt.started_at <= job.finished_at - job.created_at
+                for name in attempt.nodes:
+                    stored = re.findall(f"{attempt.id} {name} .*\n", log)
+                    printed = by_name[name].lines.get(attempt.id, [])
+                    assert stored == (printed[: len(stored)] if attempt.reason else printed), job

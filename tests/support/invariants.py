@@ -1,0 +1,15 @@
+from sqlalchemy import text
+
+LEAKS = {
+    "unfinished jobs": "jobs WHERE finished_at IS NULL",
+    "open attempts": "attempts WHERE closed_at IS NULL",
+    "open meters": "meters WHERE closed_at IS NULL",
+    "holds": "holds",
+    "claimed GPUs": "claims",
+}
+
+
+def assert_nothing_leaks(tx):
+    """For when every job should have ended."""
+    found = {name: tx.scalar(text(f"SELECT count(*) FROM {rows}")) for name, rows in LEAKS.items()}
+    assert not any(found.values()), found

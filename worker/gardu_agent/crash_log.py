@@ -1,0 +1,80 @@
+"""Finds, in a node's last log lines, the rank that failed first and what it said.
+
+torchrun exits 1 whatever happened. The rank and its signal are only in its closing summary, and
+the exception is in the rank's own traceback, further up.
+"""
+
+import re
+from dataclasses import dataclass
+
+_TRACEBACK = "Traceback (most recent call last):"
+_RANK_PREFIX = re.compile(r"\[rank(\d+)\]: ?")
+_SUMMARY_ENTRY = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) ")
+_TORCHRUN_REMARK = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ .*torch/distributed/|\*{20,}$")
+_TORCHRUN_ERRORS = ("ChildFailedError", "SignalException")
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError"
+    r"|remote process exited|Failed to recv"
+)
+_LAST_LINES = 10
+
+
+@dataclass(frozen=True)
+class Crash:
+    rank: int | None
+    exit_code: int | None  # The rank's own; negative for a signal.
+    exception: str | None
+    last_lines: list[str]
+
+    @property
+    def only_lost_a_peer(self) -> bool:
+        said = [self.exception] if self.exception else self.last_lines
+        return any(map(_LOST_PEER.search, said))
+
+
+def read_crash(log_tail: str) -> Crash:
+    lines, summary = _split_off_torchrun(log_tail.splitlines())
+    by_rank: dict[int, list[str]] = {}
+    for line in lines:
+        if prefix := _RANK_PREFIX.match(line):
+            by_rank.setdefault(int(prefix[1]), []).append(line[prefix.end() :])
+    # torchrun lists its own idea of the root cause last.
+    listed = [(int(rank), int(code)) for rank, code in _SUMMARY_ENTRY.findall(summary)]
+    ranks: list[tuple[int, int | None]] = [*listed[-1:], *listed[:-1]]
+    ranks = ranks or [(rank, None) for rank, said in by_rank.items() if _TRACEBACK in said]
+    unclaimed = [line for line in lines if not _RANK_PREFIX.match(line)]
+    crashes = [_crash(rank, code, by_rank.get(rank, []), unclaimed) for rank, code in ranks]
+
+    def is_victim(crash: Crash) -> bool:
+        return crash.only_lost_a_peer or (crash.exit_code == -15 and crash is not crashes[0])
+
+    return min(crashes, key=is_victim, default=_crash(None, None, [], lines))
+
+
+def _crash(rank: int | None, exit_code: int | None, own: list[str], unclaimed: list[str]) -> Crash:
+    # Until it joins a process group, a rank's lines carry no prefix.
+    said = [line for line in (own if _TRACEBACK in own else unclaimed) if line.strip()]
+    exception = _last_exception(said)
+    if exit_code is not None and exit_code < 0 and _TRACEBACK not in own:
+        exception = None  # A signal ended it, so an unmarked traceback is someone else's.
+    return Crash(rank, exit_code, exception, [line[:300] for line in said[-_LAST_LINES:]])
+
+
+def _last_exception(lines: list[str]) -> str | None:
+    starts = [index for index, line in enumerate(lines) if line.endswith(_TRACEBACK)]
+    after = lines[starts[-1] + 1 :] if starts else []
+    unindented = [line for line in after if not line[0].isspace()]
+    # A traceback that much else follows was caught, and is not why the program ended.
+    return unindented[0][:500] if 0 < len(unindented) <= _LAST_LINES else None
+
+
+def _split_off_torchrun(lines: list[str]) -> tuple[list[str], str]:
+    """The job's own lines, and torchrun's last traceback with its summary."""
+    lines = [line for line in lines if not _TORCHRUN_REMARK.match(line)]
+    for start in reversed(range(len(lines))):
+        if lines[start] == _TRACEBACK:
+            ending = "\n".join(lines[start:])
+            if any(name in ending for name in _TORCHRUN_ERRORS):
+                return lines[:start], ending
+            break
+    return lines, ""

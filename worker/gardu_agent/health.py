@@ -1,0 +1,90 @@
+"""Watches the node's disk, memory and GPUs, and pins trouble on the attempt that it belongs to."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pynvml
+import structlog
+
+from gardu.protocol import Phase
+from gardu_agent import diagnosis, xid
+from gardu_agent.environment import checkpoint_dir
+from gardu_agent.node import Node
+from gardu_agent.run import Run
+
+log = structlog.get_logger()
+
+_PERIOD_SECONDS = 0.5
+_FULL_DISK_BYTES = 256 * 1024
+_BLAMELESS_DISK_FRACTION = 0.01
+_LOW_MEMORY_FRACTION = 0.03
+
+
+async def watch(node: Node, runs: Mapping[str, Run]) -> None:
+    events = None
+    try:
+        events = xid.XidEvents(node.inventory.uuids) if node.inventory.uuids else None
+    except pynvml.NVMLError as error:
+        log.warning("GPU errors cannot be watched on this node", error=str(error))
+    while True:
+        await asyncio.sleep(_PERIOD_SECONDS)
+        active = [run for run in runs.values() if run.phase == Phase.RUNNING]
+        if events:
+            blame_gpus(active, events.pending())
+        if active:
+            with suppress(OSError):
+                _mark_memory_hog(active)
+                await _check_disk(node, active)
+
+
+def blame_gpus(runs: list[Run], events: Iterable[tuple[int | None, int]]) -> None:
+    for device, code in events:
+        if failure := xid.failure_for(code):
+            for run in runs:
+                if device is None or device in run.assignment.devices:
+                    run.stop(0, failure)
+
+
+def _mark_memory_hog(runs: list[Run]) -> None:
+    memory = psutil.virtual_memory()
+    is_short = memory.available < memory.total * _LOW_MEMORY_FRACTION
+    for run in runs:
+        run.hogs_memory = is_short and sum(map(_resident_bytes, run.processes())) > memory.total / 2
+
+
+def _resident_bytes(process: psutil.Process) -> int:
+    with suppress(psutil.Error):
+        return process.memory_info().rss
+    return 0
+
+
+async def _check_disk(node: Node, runs: list[Run]) -> None:
+    disk = shutil.disk_usage(node.data_dir)
+    if disk.free >= _FULL_DISK_BYTES:
+        return
+    sizes = {run: await asyncio.to_thread(_written_bytes, node, run) for run in runs}
+    largest = max(sizes, key=sizes.__getitem__)
+    is_to_blame = sizes[largest] >= disk.total * _BLAMELESS_DISK_FRACTION
+    for run in runs:
+        run.disk_is_full_of_others = not (is_to_blame and run is largest)
+    largest.stop(0, diagnosis.DISK_FULL if is_to_blame else diagnosis.DISK_FULL_OF_OTHERS)
+
+
+def _written_bytes(node: Node, run: Run) -> int:
+    folders = (run.workspace.root, run.workspace.tmp, checkpoint_dir(node, run.assignment))
+    device = node.data_dir.stat().st_dev
+    return sum(_tree_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device)
+
+
+def _tree_bytes(root: Path) -> int:
+    total_bytes = 0
+    for parent, _, names in os.walk(root):
+        for name in names:
+            with suppress(OSError):
+                total_bytes += Path(parent, name).lstat().st_blocks * 512
+    return total_bytes
