@@ -58,6 +58,7 @@ CASES = {
         ("job_failed", 3, False),
         "rank 0 exited with code 3",
     ),
+    "absurd-rank": (f"[rank{'9' * 5000}]: x\n", ("job_failed", 1, False), "the command exited"),
     "caught-long-ago": (
         traceback(CUDA_OOM) + "step\n" * 20,
         ("job_failed", 1, False),
@@ -74,7 +75,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_cause_is_read_from_the_log(case):
     log, expected, words = CASES[case]
-    failure = diagnose(Status(exit_code=1), log)
+    failure = diagnose(Status(started_ns=1, ended_ns=2, exit_code=1), log)
     assert (failure.code, failure.exit_code, failure.is_secondary) == expected
     assert failure.message.startswith(words)
     assert ("micro-batch" in failure.message, failure.platform_fault) == (
@@ -84,9 +85,15 @@ def test_the_cause_is_read_from_the_log(case):
 
 
 def test_a_stop_is_no_failure_unless_a_rank_had_failed_already():
-    stopped = Status(exit_code=1, interrupted=True)
+    stopped = Status(started_ns=1, ended_ns=2, exit_code=1, interrupted=True)
     assert diagnose(stopped, traceback("api.SignalException: Process 1 got signal: 15")) is None
     assert diagnose(stopped, traceback(CUDA_OOM, "[rank1]: ")).code == "out_of_memory"
+
+
+def test_a_supervisor_that_is_gone_is_the_jobs_doing_only_if_it_was_seen_running_it():
+    cases = [(Status(started_ns=1), True), (Status(started_ns=1), False), (Status(), True)]
+    faults = [diagnose(status, "", was_watched=seen).platform_fault for status, seen in cases]
+    assert faults == [False, True, True]
 
 
 def test_only_a_hardware_xid_ends_only_the_attempts_on_that_gpu():

@@ -45,6 +45,8 @@ def test_a_lease_has_one_holder_and_a_stale_token_cannot_write(world):
         ("HOLD_SECONDS", "soon"),
         ("TIME_ZONE", "Mars/Olympus"),
         ("DATABASE_URL", "mysql://me:secret@db"),
+        ("DATABASE_URL", "postgresql://me:pw@db:secret/gardu"),
+        ("REDIS_URL", "redis://:secret/x@redis/0"),
     ],
 )
 def test_a_bad_setting_is_named_without_its_secret(monkeypatch, name, value):

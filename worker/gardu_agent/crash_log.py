@@ -8,8 +8,8 @@ import re
 from dataclasses import dataclass
 
 _TRACEBACK = "Traceback (most recent call last):"
-_RANK_PREFIX = re.compile(r"\[rank(\d+)\]: ?")
-_SUMMARY_ENTRY = re.compile(r"rank +: (\d+) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) ")
+_RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
+_SUMMARY_ENTRY = re.compile(r"rank +: (\d{1,7}) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) ")
 _TORCHRUN_REMARK = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ .*torch/distributed/|\*{20,}$")
 _TORCHRUN_ERRORS = ("ChildFailedError", "SignalException")
 _LOST_PEER = re.compile(

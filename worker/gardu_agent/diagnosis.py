@@ -53,8 +53,10 @@ def unprepared(error: Exception) -> Failure:
     )
 
 
-def diagnose(status: Status, log_tail: str) -> Failure | None:
-    """For a command whose supervisor saw it to its end."""
+def diagnose(status: Status, log_tail: str, *, was_watched: bool = True) -> Failure | None:
+    """`was_watched`: this agent saw the supervisor alive, so no reboot can have ended it."""
+    if status.ended_ns is None:
+        return SUPERVISOR_KILLED if was_watched and status.started_ns else VANISHED
     if status.trouble:
         return _TROUBLES[status.trouble]
     if not status.exit_code:

@@ -129,7 +129,7 @@ class Run:
         return max(0, math.ceil(((ended_ns or time.monotonic_ns()) - started_ns) / 1e6))
 
     async def _supervise(self) -> None:
-        was_seen_alive = self._supervision.is_attached
+        was_watched = self._supervision.is_attached
         ending = asyncio.create_task(self._supervision.ended())
         while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS))[0]:
             if self.phase < Phase.RUNNING:
@@ -140,11 +140,8 @@ class Run:
                     self._enter(Phase.RUNNING)
         self._status = status = ending.result()
         self._progress.refresh(self._elapsed_ms() or 0)
-        failure: Failure | None
-        if status.ended_ns is None:
-            failure = diagnosis.SUPERVISOR_KILLED if was_seen_alive else diagnosis.VANISHED
-        else:
-            failure = diagnosis.diagnose(status, self._log_tail() if status.exit_code else "")
+        log_tail = self._log_tail() if status.exit_code else ""
+        failure = diagnosis.diagnose(status, log_tail, was_watched=was_watched)
         if failure and not failure.platform_fault and self._may_be_the_nodes_doing(failure):
             await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
         if failure and failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others:

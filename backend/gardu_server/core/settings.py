@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationError, field_validator
@@ -52,14 +53,25 @@ class Settings(BaseSettings):
             return url
         if scheme not in ("postgres", "postgresql", "postgresql+psycopg"):
             raise ValueError("must start with postgresql:// or sqlite:///")
-        return f"postgresql+psycopg://{rest}"
+        return _parsable(f"postgresql+psycopg://{rest}")
 
     @field_validator("redis_url")
     @classmethod
     def _is_redis(cls, url: str | None) -> str | None:
         if url is not None and not url.startswith(("redis://", "rediss://")):
             raise ValueError("must start with redis:// or rediss://")
-        return url
+        return url and _parsable(url)
+
+
+def _parsable(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        parts = None
+    if parts is None or "@" in parts.path + parts.fragment:
+        raise ValueError("is not a URL; percent-encode any '/', '#' or '?' in its password")
+    return url
 
 
 def load_settings(**flags: Any) -> Settings:
