@@ -3,12 +3,14 @@ import re
 import subprocess
 import sys
 import sysconfig
+from contextlib import closing
 
 import pytest
 
 from gardu_agent import gpus
 from tests.support.jobs import await_log, run
 from tests.support.processes import ROOT, clean_env, eventually, gardu, is_alive
+from tests.support.servers import Redis
 from tests.support.stacks import Embedded
 
 
@@ -69,6 +71,15 @@ def test_a_restart_keeps_the_keys_and_the_jobs_and_leaves_no_process_behind(tmp_
         assert client.wait(job.id).state == "succeeded"
         assert [kind.price_idr_per_gpu_hour for kind in client.gpu_types()] == [74_000]
         stack.assert_sound()
+
+
+def test_gardu_up_runs_on_postgresql_and_redis(tmp_path, postgres):
+    with closing(Redis(tmp_path)) as redis:
+        places = {"database_url": postgres.new_database(), "redis_url": redis.url}
+        with Embedded(tmp_path, **places) as stack:
+            assert run(stack.customer(), "true", nodes=2)[0].state == "succeeded"
+            assert not (stack.data_dir / "gardu.db").exists()
+            stack.assert_sound()
 
 
 def test_a_machine_joins_with_a_token_and_comes_back_without_one(tmp_path):

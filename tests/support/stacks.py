@@ -89,9 +89,8 @@ class Embedded(Stack):
 
     def start(self):
         up = self.spawn("up", "up", "--data-dir", self.data_dir, "--port", self.port, *self._fleet)
-        file = self.data_dir / "credentials.json"
-        up.until(lambda: self.is_ready() and file.exists(), "gardu up")
-        self.credentials = json.loads(file.read_text())
+        up.until(self.is_ready, "gardu up")
+        self.credentials = json.loads((self.data_dir / "credentials.json").read_text())
         self.admin_key = self.credentials["admin_key"]
 
 

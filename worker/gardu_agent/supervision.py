@@ -1,18 +1,26 @@
 """The agent's side of a supervisor: starts one, or finds the one that an earlier agent left."""
 
 import asyncio
-import json
+import marshal
 import os
 import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from gardu_agent import supervisor
 from gardu_agent.workspace import Workspace
+
+# Without `site`, and imported so that its bytecode is cached: both shorten every job's start.
+_SUPERVISOR = (
+    *(sys.executable, "-I", "-S", "-X", "utf8", "-c"),
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from gardu_agent import supervisor; supervisor.main(sys.argv[2])",
+    str(Path(__file__).parents[1]),
+)
 
 
 @dataclass(frozen=True)
@@ -35,13 +43,13 @@ class Supervision:
 
     def start(self, launch: dict[str, Any]) -> None:
         control = self._workspace.control
-        (control / "launch.json").write_text(json.dumps(launch))
+        (control / "launch").write_bytes(marshal.dumps(launch))
         os.mkfifo(self._fifo, 0o600)
         supervisor_end = os.open(self._fifo, os.O_RDWR)
         try:
             self.attach()
             self._child = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__, control],
+                [*_SUPERVISOR, control],
                 stdin=supervisor_end,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -69,7 +77,7 @@ class Supervision:
     async def note(self, text: str) -> None:
         """Have the supervisor put a remark in the log, between two of the job's lines."""
         for line in text.splitlines():
-            self.send(f"note {json.dumps(line[:300])}")  # Short enough to pass the FIFO whole.
+            self.send(f"note {line[:300]}")  # Short enough to pass the FIFO whole.
             await asyncio.sleep(0.001)
 
     def processes(self) -> list[psutil.Process]:
@@ -80,9 +88,12 @@ class Supervision:
 
     def status(self) -> Status:
         facts: dict[str, Any] = {}
-        with suppress(OSError, ValueError):
-            for line in (self._workspace.control / "status").read_text().splitlines():
-                facts |= json.loads(line)
+        with (
+            suppress(OSError, EOFError, ValueError),
+            (self._workspace.control / "status").open("rb") as file,
+        ):
+            while True:
+                facts |= marshal.load(file)
         return Status(**facts)
 
     async def ended(self) -> Status:

@@ -2,19 +2,20 @@
 
 It is a process of its own, so a job outlives its agent. It adopts every orphan of the job:
 torchrun's workers lead their own sessions, so a signal to a process group would miss them.
-It starts for every job, so it imports little, and only from the standard library.
+It starts for every job, so it imports little: `json` alone would double its start-up time.
 
-In its folder it reads `launch.json`, and writes `log` and the JSON lines of `status`.
+In its folder it reads `launch`, and writes `log` and the marshalled records of `status`.
 Its standard input is a FIFO of commands, whose closing tells the agent that it has ended.
 """
 
 import ctypes
-import json
+import marshal
 import os
 import select
 import signal
-import sys
 import time
+
+from gardu_agent.log_writer import Log
 
 TYPE_CHECKING = False  # Importing `typing` would delay every job.
 if TYPE_CHECKING:
@@ -24,68 +25,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
 _POLL_SECONDS = 0.05
-
-
-class Log:
-    """Writes output up to a limit, then keeps only its tail, to be written at the end."""
-
-    def __init__(self, path: str, prefix: bytes, limit_bytes: int, tail_bytes: int) -> None:
-        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._prefix = prefix
-        self._room_bytes = limit_bytes
-        self._tail_bytes = tail_bytes
-        self._tail: bytes | None = None
-        self._dropped_bytes = 0
-        self._last_byte = b"\n"
-
-    def write(self, data: bytes) -> None:
-        data = self._prefixed(data)
-        if self._tail is None:
-            if len(data) <= self._room_bytes:
-                self._room_bytes -= len(data)
-                self._append(data)
-                return
-            cut = data.find(b"\n", max(0, self._room_bytes - 1), self._room_bytes + 4096) + 1
-            head = data[:cut] if cut else data[: self._room_bytes] + b"\n"
-            self._append(
-                head + self._noted("The log limit is reached. The last lines follow at the end.")
-            )
-            self._tail, data = b"", data[cut or self._room_bytes :]
-        self._tail += data
-        self._dropped_bytes += max(0, len(self._tail) - self._tail_bytes)
-        self._tail = self._tail[-self._tail_bytes :]
-
-    def note(self, text: str) -> None:
-        self._end_line()
-        self.write(f"[gardu] {text}\n".encode(errors="replace"))
-
-    def close(self) -> None:
-        self._end_line()
-        if self._tail is None:
-            return
-        if self._dropped_bytes:
-            cut = self._tail.find(b"\n", 0, -1) + 1
-            self._append(self._noted(f"{self._dropped_bytes + cut} bytes were left out here."))
-            self._tail = self._tail[cut:]
-        self._append(self._tail)
-
-    def _end_line(self) -> None:
-        if self._last_byte != b"\n":
-            self.write(b"\n")
-
-    def _noted(self, text: str) -> bytes:
-        return self._prefix + f"[gardu] {text}\n".encode()
-
-    def _prefixed(self, data: bytes) -> bytes:
-        last_byte, self._last_byte = self._last_byte, data[-1:]
-        if not self._prefix:
-            return data
-        starts_line = last_byte == b"\n" or (last_byte == b"\r" and data[:1] != b"\n")
-        return self._prefix * starts_line + self._prefix.join(data.splitlines(keepends=True))
-
-    def _append(self, data: bytes) -> None:
-        while data:
-            data = data[os.write(self._file, data) :]
 
 
 def descendants() -> dict[int, tuple[int, int]]:
@@ -121,8 +60,8 @@ def _set_oom_score(score: int) -> None:
 
 class Supervisor:
     def __init__(self, folder: str) -> None:
-        with open(f"{folder}/launch.json") as file:
-            self._launch = launch = json.load(file)
+        with open(f"{folder}/launch", "rb") as file:
+            self._launch = launch = marshal.load(file)
         self._log = Log(
             f"{folder}/log",
             launch["prefix"].encode(),
@@ -179,15 +118,14 @@ class Supervisor:
         )
 
     def _record(self, **facts: object) -> None:
-        os.write(self._status, json.dumps(facts).encode() + b"\n")
+        os.write(self._status, marshal.dumps(facts))
 
     def _spawn(self, output: int) -> None:
         argv, env = self._launch["argv"], self._launch["env"]
         os.chdir(self._launch["cwd"])
         os.environ["PATH"] = env["PATH"]
-        _set_oom_score(
-            1000
-        )  # The job inherits it: short of memory, the kernel kills the job first.
+        # The job inherits it, so that the kernel kills the job first when memory runs out.
+        _set_oom_score(1000)
         try:
             self._command_pid = os.posix_spawnp(
                 argv[0],
@@ -223,9 +161,10 @@ class Supervisor:
             elif verb == "wanted":  # The server has just asked for this attempt again.
                 self._cut_off_at = time.monotonic() + self._launch["cut_off_seconds"]
             elif verb == "note":
-                self._write(self._log.note, json.loads(argument))
+                self._write(self._log.note, argument)
 
     def _stop(self, grace_seconds: float, trouble: str | None = None) -> None:
+        self._reap()  # A command that has just finished was not interrupted.
         if self._exit_code is None and not self._interrupted:
             self._interrupted, self._trouble = True, self._trouble or trouble
         deadline = time.monotonic() + grace_seconds
@@ -244,7 +183,8 @@ class Supervisor:
                 code = os.waitstatus_to_exitcode(status)
                 self._exit_code = code if code >= 0 else 128 - code
                 if self._kill_at is None:
-                    self._stop(min(_LINGER_SECONDS, self._launch["grace_seconds"]))
+                    linger_seconds = min(_LINGER_SECONDS, self._launch["grace_seconds"])
+                    self._kill_at = time.monotonic() + linger_seconds
 
     def _press(self) -> None:
         """SIGTERM, once, to each process that has no parent to pass it on; SIGKILL when due."""
@@ -265,6 +205,6 @@ class Supervisor:
                 continue
 
 
-if __name__ == "__main__":
-    Supervisor(sys.argv[1]).run()
+def main(folder: str) -> None:
+    Supervisor(folder).run()
     os._exit(0)

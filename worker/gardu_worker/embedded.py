@@ -31,6 +31,7 @@ DEMO_CREDIT_IDR = 10_000_000
 EXAMPLE_CPU_PRICE_IDR = 10_000
 EXAMPLE_GPU_PRICE_IDR = 74_000
 _NODES_TIMEOUT_SECONDS = 60
+_WAITING_FILE = ".credentials.json"
 
 
 def up(platform: Platform, port: int, machines: list[Machine]) -> None:
@@ -39,15 +40,18 @@ def up(platform: Platform, port: int, machines: list[Machine]) -> None:
     with stop_requests() as stop, listen("127.0.0.1", port) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         file = data_dir / "credentials.json"
-        credentials = _credentials(platform, file, machines)
+        credentials = {"url": url} | _credentials(platform, file, url, machines)
+        started = threading.Event()
         with (
-            serving(platform, listener),
+            serving(platform, listener, started.is_set),
             metering.running(platform),
             service.running(platform),
             local_pool.running(platform, url, machines),
         ):
             if _await_nodes(platform, machines, stop):
-                write_private(file, json.dumps({"url": url} | credentials, indent=2) + "\n")
+                write_private(file, json.dumps(credentials, indent=2) + "\n")
+                file.with_name(_WAITING_FILE).unlink()
+                started.set()
                 _greet(url, file, machines)
                 idle_until(stop)
             tell("Stopping. Running jobs get their grace period, and restart with the platform.")
@@ -61,12 +65,16 @@ def _claim(data_dir: Path) -> None:
         raise GarduError(f"'gardu up' is already running on {data_dir}") from None
 
 
-def _credentials(platform: Platform, file: Path, machines: list[Machine]) -> dict[str, str]:
+def _credentials(
+    platform: Platform, file: Path, url: str, machines: list[Machine]
+) -> dict[str, str]:
     """The keys of an earlier start on this folder, or new ones."""
-    # The file's appearance says "ready", so until then the keys wait under another name.
-    waiting = file.with_name(".credentials.json")
+    # The file's appearance says "ready", so until then new keys wait under another name.
+    waiting = file.with_name(_WAITING_FILE)
     if file.exists():
-        file.replace(waiting)
+        write_private(waiting, file.read_text())
+        if f'"{url}"' not in waiting.read_text():
+            file.unlink()  # It would send a client to the old port.
     with platform.write() as tx:
         for gpu_type in {CPU_TYPE, *(machine.gpu_type for machine in machines)}:
             if prices.price_of(tx, gpu_type) is None:

@@ -1,6 +1,6 @@
 """The ASGI application."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
@@ -13,6 +13,7 @@ from gardu_server.accounts import routes as accounts
 from gardu_server.api import problems
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
+from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import routes as fleet
 from gardu_server.gateway import routes as gateway
@@ -32,7 +33,7 @@ class _App(FastAPI):
         return document
 
 
-def create_app(platform: Platform) -> FastAPI:
+def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     watchdog = Watchdog(platform)
 
     @asynccontextmanager
@@ -64,6 +65,8 @@ def create_app(platform: Platform) -> FastAPI:
     @app.get("/readyz", tags=["health"], responses=problems.PROBLEM_RESPONSES)
     def check_readiness() -> dict[str, str]:
         """The database answers. Redis is not asked: without it Gardu is slower, but right."""
+        if not has_started():
+            raise Unavailable("The platform is still starting. Try again shortly.")
         with platform.read() as tx:
             tx.execute(select(1))
         return {"status": "ok"}

@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from gardu.fields import explain
 from gardu.models import FieldProblem, Problem
-from gardu_server.core.errors import Invalid, Refusal
+from gardu_server.core.errors import Invalid, Refusal, Unavailable
 
 log = structlog.get_logger()
 
@@ -76,7 +76,7 @@ def install(app: FastAPI) -> None:
     async def unavailable(_: Request, error: Exception) -> Response:
         log.warning("the database is away", error=str(error).partition("\n")[0])
         detail = "The database is not answering. Try again shortly."
-        return _problem(503, "unavailable", detail, headers={"Retry-After": "2"})
+        return _problem(Unavailable.STATUS, Unavailable.CODE, detail, headers={"Retry-After": "2"})
 
     @app.exception_handler(Exception)
     async def broken(_: Request, error: Exception) -> Response:

@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
@@ -22,9 +22,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(platform: Platform, listener: socket.socket) -> Iterator[None]:
+def serving(
+    platform: Platform, listener: socket.socket, has_started: Callable[[], bool] = lambda: True
+) -> Iterator[None]:
     config = uvicorn.Config(
-        create_app(platform),
+        create_app(platform, has_started),
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=2,  # A followed log would otherwise hold the server up.

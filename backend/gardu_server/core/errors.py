@@ -44,6 +44,10 @@ class TooLarge(Refusal):
     STATUS, CODE = 413, "too_large"
 
 
+class Unavailable(Refusal):
+    STATUS, CODE = 503, "unavailable"
+
+
 class Invalid(Refusal):
     STATUS, CODE = 422, "invalid"
 
