@@ -23,12 +23,13 @@ def traceback(exception, prefix=""):
 
 
 def summary(*ranks_and_codes):
-    entries = "".join(
-        f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : {code} (pid: 1)\n"
-        for rank, code in ranks_and_codes
-    )
+    """torchrun's last words. It has itself signalled each rank that ends with -15."""
+    remark = "W1225 10:00:00 7 torch/distributed/a.py] Sending process 9{} closing signal SIGTERM\n"
+    entry = "  rank      : {0} (local_rank: {0})\n  exitcode  : {1} (pid: 9{0})\n"
     return (
-        traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ") + entries
+        "".join(remark.format(rank) for rank, code in ranks_and_codes if code == -15)
+        + traceback("torch.distributed.elastic.multiprocessing.errors.ChildFailedError: ")
+        + "".join(entry.format(*pair) for pair in ranks_and_codes)
     )
 
 
@@ -94,6 +95,17 @@ def test_a_supervisor_that_is_gone_is_the_jobs_doing_only_if_it_was_seen_running
     cases = [(Status(started_ns=1), True), (Status(started_ns=1), False), (Status(), True)]
     faults = [diagnose(status, "", was_watched=seen).platform_fault for status, seen in cases]
     assert faults == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    "ending", [{"exit_code": 137}, {"exit_code": 143, "interrupted": True, "trouble": "signalled"}]
+)
+def test_a_kill_is_the_platforms_only_if_it_took_the_agent_too(ending):
+    status = Status(started_ns=1, ended_ns=2, **ending)
+    assert [diagnose(status, "", was_watched=seen).platform_fault for seen in (True, False)] == [
+        False,
+        True,
+    ]
 
 
 def test_only_a_hardware_xid_ends_only_the_attempts_on_that_gpu():

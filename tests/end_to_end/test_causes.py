@@ -43,6 +43,21 @@ def test_the_first_rank_to_fail_is_named_with_its_node_and_exception(client, tor
     assert (job.state, job.exit_code, job.refunded_idr) == ("failed", 1, 0)
 
 
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_rank_that_stays_busy_does_not_hide_its_neighbours_failure(client, torchrun, nodes):
+    script = (
+        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
+        "report_progress(1)\n"
+        "torch.distributed.barrier()\n"
+        "if rank == 0: os._exit(3)\n"
+        "if rank == 1: time.sleep(600)\n"
+        "torch.distributed.recv(torch.zeros(1), 0)\n"
+    )
+    job = torchrun(script, nodes=nodes, gpus_per_node=2, grace_period=120, hang_timeout=60)
+    job = client.wait(job.id)
+    assert (job.exit_code, "rank 0 exited with code 3" in job.reason.message) == (3, True), job
+
+
 def test_a_signal_is_named_though_torchrun_exits_with_1(client, torchrun):
     script = "if rank == 1: os.kill(os.getpid(), signal.SIGSEGV)\ntorch.distributed.barrier()"
     job = client.wait(torchrun(script, gpus_per_node=2).id)

@@ -72,7 +72,8 @@ def test_what_a_finished_command_left_running_is_ended_too(client):
     assert not is_alive(int(log.split()[1]))
 
 
-def test_a_program_under_a_shell_gets_one_sigterm_and_its_time_to_save(client, tmp_path):
+@pytest.mark.parametrize("rest", ["; echo never", " 2>&1 | tee train.log"])
+def test_a_program_under_a_shell_gets_one_sigterm_and_its_time_to_save(client, tmp_path, rest):
     (tmp_path / "save.py").write_text(
         "import signal, time\n"
         "seen = []\n"
@@ -83,7 +84,7 @@ def test_a_program_under_a_shell_gets_one_sigterm_and_its_time_to_save(client, t
         "print('saved after', len(seen))\n"
     )
     job = client.submit(
-        {"command": "python save.py; echo never", "code": client.upload_code(tmp_path).id}
+        {"command": f"python save.py{rest}", "code": client.upload_code(tmp_path).id}
     )
     await_log(client, job, "up")
     client.wait(client.cancel(job.id).id)

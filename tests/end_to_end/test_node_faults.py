@@ -1,8 +1,10 @@
 """Nodes that die, freeze, restart and fill up, with real processes."""
 
+import marshal
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -74,7 +76,12 @@ def test_a_restarted_agent_adopts_a_running_job_and_one_that_ended_meanwhile(tmp
         pids = [int(await_log(client, job, r"pid (\d+)")[0]) for job in (early, late)]
         agent.kill()
         (tmp_path / "e").touch()
-        eventually(lambda: not is_alive(pids[0]))
+        status = tmp_path / "a/attempts" / client.job(early.id).attempts[0].id / "control/status"
+        eventually(lambda: b"ended_ns" in status.read_bytes())
+        # As if the machine had rebooted too, so that those times lie in its clock's future.
+        future_ns = time.monotonic_ns() + 10**14
+        with status.open("ab") as records:
+            marshal.dump({"started_ns": future_ns, "ended_ns": future_ns + 10**9}, records)
         agent.start()
         client.wait(early.id)
         (tmp_path / "l").touch()
@@ -123,9 +130,10 @@ def test_a_node_that_is_cut_off_for_too_long_stops_its_jobs(tmp_path):
         assert first.refunded_idr == first.cost_idr > 0
 
 
-def test_a_job_that_kills_its_supervisor_is_cleaned_up_and_earns_nothing(stack):
+@pytest.mark.parametrize("name", ["KILL", "TERM"])
+def test_a_job_that_kills_its_supervisor_is_cleaned_up_and_earns_nothing(stack, name):
     stack.join("a")
-    job, log = run(stack.customer(), "echo $$; sleep 1.5; kill -9 $PPID; sleep 600")
+    job, log = run(stack.customer(), f"echo $$; sleep 1.5; kill -{name} $PPID; sleep 600")
     assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "job_failed", 0)
     assert not is_alive(int(log))
 

@@ -172,6 +172,21 @@ def test_a_jobs_own_failure_earns_nothing_even_if_a_node_dies_afterwards(world, 
     assert (job.state, job.reason.code, job.refunded_idr) == ("failed", code, 0)
 
 
+def test_a_node_lost_during_the_grace_period_is_refunded_and_the_limit_stands(world):
+    customer = world.customer()
+    job_id = customer.start(max_runtime=6)
+    world.run_for(2)
+    world.nodes[0].checkpoint(job_id)
+    world.run_for(18)
+    lose(world, world.nodes[0])
+    job = customer.job(job_id)
+    assert (job.state, job.reason.code, job.cost_idr - job.refunded_idr) == (
+        "failed",
+        "max_runtime",
+        cost(2),
+    )
+
+
 def test_a_job_that_smothers_its_node_earns_nothing(world):
     customer = world.customer()
     job_id = customer.start()

@@ -95,6 +95,25 @@ def test_a_checkpoint_holds_its_own_step_though_training_goes_on(tmp_path, monke
     assert [line["checkpoint"] for line in lines if line.get("age_seconds")] == ["step-2", "step-4"]
 
 
+@pytest.mark.parametrize("save_at", [0, 2, 5])
+def test_saving_and_resuming_leave_adam_exactly_as_it_was(tmp_path, save_at):
+    def train(folder, save_at):
+        torch.manual_seed(0)
+        model = torch.nn.ModuleDict({name: torch.nn.Linear(3, 1) for name in ("early", "late")})
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        with Checkpointer(model, optimizer, folder=tmp_path / folder) as saves:
+            for step in range(saves.resume(), 8):
+                if step == save_at:
+                    saves.save(step)
+                optimizer.zero_grad()
+                used = ["early", "late"] if step > 3 else ["early"]
+                sum(model[name](torch.randn(3)).square() for name in used).backward()
+                optimizer.step()
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    assert train("plain", None) == train("saved", save_at) == train("saved", None)
+
+
 def test_a_failed_save_is_raised_and_never_committed(tmp_path):
     saves = Checkpointer(torch.nn.Linear(1, 1), folder=tmp_path)
     (tmp_path / "attempt-1/checkpoint-1").touch()

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 
 _TRACEBACK = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
-_SUMMARY_ENTRY = re.compile(r"rank +: (\d{1,7}) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) ")
+_SUMMARY_ENTRY = re.compile(
+    r"rank +: (\d{1,7}) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) \(pid: (\d{1,10})"
+)
+_SIGNALLED = re.compile(r"Sending process (\d{1,10}) closing signal")
 _TORCHRUN_REMARK = re.compile(r"[IWE]\d{4} [\d:.]+ +\d+ .*torch/distributed/|\*{20,}$")
 _TORCHRUN_ERRORS = ("ChildFailedError", "SignalException")
 _LOST_PEER = re.compile(
@@ -39,16 +42,23 @@ def read_crash(log_tail: str) -> Crash:
         if prefix := _RANK_PREFIX.match(line):
             by_rank.setdefault(int(prefix[1]), []).append(line[prefix.end() :])
     # torchrun lists its own idea of the root cause last.
-    listed = [(int(rank), int(code)) for rank, code in _SUMMARY_ENTRY.findall(summary)]
-    ranks: list[tuple[int, int | None]] = [*listed[-1:], *listed[:-1]]
+    listed = _SUMMARY_ENTRY.findall(summary)
+    signalled = _SIGNALLED.findall(log_tail)
+    ranks: list[tuple[int, int | None]] = [
+        (int(rank), int(code))
+        for rank, code, pid in listed[-1:] + listed[:-1]
+        if pid not in signalled
+    ]
     ranks = ranks or [(rank, None) for rank, said in by_rank.items() if _TRACEBACK in said]
     unclaimed = [line for line in lines if not _RANK_PREFIX.match(line)]
     crashes = [_crash(rank, code, by_rank.get(rank, []), unclaimed) for rank, code in ranks]
+    unranked = _crash(None, None, [], lines)
+    return min(crashes, key=lambda crash: crash.only_lost_a_peer, default=unranked)
 
-    def is_victim(crash: Crash) -> bool:
-        return crash.only_lost_a_peer or (crash.exit_code == -15 and crash is not crashes[0])
 
-    return min(crashes, key=is_victim, default=_crash(None, None, [], lines))
+def signalled_after_a_failure(log_tail: str) -> set[int]:
+    """The ranks that torchrun is ending of its own accord, not because it was signalled itself."""
+    return set(map(int, _SIGNALLED.findall(log_tail.partition("death signal")[0])))
 
 
 def _crash(rank: int | None, exit_code: int | None, own: list[str], unclaimed: list[str]) -> Crash:

@@ -26,7 +26,9 @@ DISK_FULL_OF_OTHERS = Failure(
     code="disk_full", message="something else filled the disk.", platform_fault=True
 )
 
-_TROUBLES = {"disk_full": DISK_FULL, "node_shutdown": SHUTDOWN, "cut_off": CUT_OFF}
+KILLED_EXIT_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+
+_TROUBLES = {"disk_full": DISK_FULL, "cut_off": CUT_OFF}
 _CUDA_MEMORY = re.compile(r"(CUDA|HIP)( error:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _HOST_MEMORY = re.compile(
     r"MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"
@@ -57,6 +59,9 @@ def diagnose(status: Status, log_tail: str, *, was_watched: bool = True) -> Fail
     """`was_watched`: this agent saw the supervisor alive, so no reboot can have ended it."""
     if status.ended_ns is None:
         return SUPERVISOR_KILLED if was_watched and status.started_ns else VANISHED
+    if status.trouble == "signalled":
+        # An agent that is leaving says so itself, so only the job can have sent this one.
+        return SUPERVISOR_KILLED if was_watched else VANISHED
     if status.trouble:
         return _TROUBLES[status.trouble]
     if not status.exit_code:
@@ -64,7 +69,10 @@ def diagnose(status: Status, log_tail: str, *, was_watched: bool = True) -> Fail
     crash = read_crash(log_tail)
     if status.interrupted and crash.rank is None:
         return None  # It ended because it was told to, unless a rank had failed already.
-    return _explain(crash, crash.exit_code or status.exit_code, status.saw_oom_kill)
+    failure = _explain(crash, crash.exit_code or status.exit_code, status.saw_oom_kill)
+    was_killed = failure.code == "job_failed" and failure.exit_code in KILLED_EXIT_CODES
+    # Whatever killed the job took the agent too.
+    return VANISHED if was_killed and not was_watched else failure
 
 
 def _explain(crash: Crash, exit_code: int, saw_oom_kill: bool) -> Failure:

@@ -19,6 +19,7 @@ from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision
 from gardu_agent.tails import read_from
+from gardu_agent.teardown import Teardown
 from gardu_agent.workspace import Workspace
 
 log = structlog.get_logger()
@@ -40,12 +41,13 @@ class Run:
         self._on_change = on_change
         self._supervision = Supervision(self.workspace)
         self._progress = ProgressFile(self.workspace.progress_file)
+        self._teardown = Teardown(self.workspace.log_file, self.processes)
         self._status = Status()
         self._failure: Failure | None = None
         self._port: int | None = None
         self._port_token: socket.socket | None = None
         self._was_launched = False
-        self._stack_reading: asyncio.Task[None] | None = None
+        self._late_stop: asyncio.Task[None] | None = None
         self._news = asyncio.Event()
         self._stopping = threading.Event()
         self._unwanted = threading.Event()
@@ -61,9 +63,12 @@ class Run:
         self.assignment = assignment
         self._supervision.send("wanted")
         if assignment.wants_stacks and not self._stopping.is_set():
-            self._stack_reading = self._stack_reading or asyncio.create_task(
-                self._log_stacks_then_stop()
-            )
+            self._late_stop = self._late_stop or asyncio.create_task(self._log_stacks_then_stop())
+        elif assignment.stop_grace_seconds and not self._stopping.is_set():
+            if self._teardown.look(at_once=True):
+                self._late_stop = asyncio.create_task(self._let_torchrun_report_then_stop())
+            elif self._late_stop is None:
+                self.stop(assignment.stop_grace_seconds)
         elif assignment.stop_grace_seconds is not None:
             self.stop(assignment.stop_grace_seconds)
         self._news.set()
@@ -92,12 +97,14 @@ class Run:
     def report(self) -> AttemptReport:
         status, has_ended = self._status, self.phase >= Phase.EXITED
         end_unknown = self._was_launched and has_ended and status.ended_ns is None
+        # Never negative, though after a reboot the clock has begun again.
+        ended_ago_ns = max(0, time.monotonic_ns() - status.ended_ns) if status.ended_ns else 0
         return AttemptReport(
             attempt_id=self.assignment.attempt_id,
             phase=self.phase,
             master_port=self._port,
-            elapsed_ms=None if end_unknown else self._elapsed_ms(),
-            ended_ago_ms=(time.monotonic_ns() - status.ended_ns) // 10**6 if status.ended_ns else 0,
+            elapsed_ms=self._elapsed_ms(),
+            ended_ago_ms=ended_ago_ns // 10**6,
             end_unknown=end_unknown,
             succeeded=has_ended and status.exit_code == 0 and not status.interrupted,
             hogs_memory=self.hogs_memory,
@@ -124,7 +131,7 @@ class Run:
 
     def _elapsed_ms(self) -> int | None:
         started_ns, ended_ns = self._status.started_ns, self._status.ended_ns
-        if started_ns is None:
+        if started_ns is None or (ended_ns is None and not self._supervision.is_attached):
             return None
         return max(0, math.ceil(((ended_ns or time.monotonic_ns()) - started_ns) / 1e6))
 
@@ -134,6 +141,8 @@ class Run:
         while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS))[0]:
             if self.phase < Phase.RUNNING:
                 self._status = self._supervision.status()
+            if not self._stopping.is_set():
+                self._teardown.look()
             if (elapsed_ms := self._elapsed_ms()) is not None:
                 self._progress.refresh(elapsed_ms)
                 if self.phase < Phase.RUNNING:
@@ -150,7 +159,10 @@ class Run:
 
     def _may_be_the_nodes_doing(self, failure: Failure) -> bool:
         """A dying machine kills jobs first, and a crash can come before its Xid is seen."""
-        is_suspicious = failure.exit_code in (137, 143) or failure.code == diagnosis.DISK_FULL.code
+        is_suspicious = (
+            failure.exit_code in diagnosis.KILLED_EXIT_CODES
+            or failure.code == diagnosis.DISK_FULL.code
+        )
         return self.phase == Phase.RUNNING and (is_suspicious or bool(self._node.inventory.uuids))
 
     def _log_tail(self) -> str:
@@ -170,6 +182,10 @@ class Run:
             await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
         finally:
             self.stop(self.assignment.stop_grace_seconds or 0)
+
+    async def _let_torchrun_report_then_stop(self) -> None:
+        await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
+        self.stop(self.assignment.stop_grace_seconds or 0)
 
     async def _launch(self, others: Sequence["Run"]) -> None:
         try:

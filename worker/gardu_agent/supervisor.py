@@ -25,6 +25,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+_FILTERS = b"awk cat cut gawk grep gzip mawk sed tee tr ts".split()
 
 
 def descendants() -> dict[int, tuple[int, int]]:
@@ -43,6 +44,13 @@ def descendants() -> dict[int, tuple[int, int]]:
             found[pid] = (parent, group)
             parents.append(pid)
     return found
+
+
+def _is_output_filter(pid: int) -> bool:
+    """Such as the `tee` in `train | tee log`: without it, the job would die at its next print."""
+    with open(f"/proc/{pid}/comm", "rb") as file:
+        name = file.read().strip()
+    return name in _FILTERS and os.readlink(f"/proc/{pid}/fd/0").startswith("pipe:")
 
 
 def _oom_kills() -> int:
@@ -104,7 +112,7 @@ class Supervisor:
                 elif ready == 0:
                     self._obey(data)
                 elif signal.SIGTERM in data:
-                    self._stop(self._launch["grace_seconds"], "node_shutdown")
+                    self._stop(self._launch["grace_seconds"], "signalled")
         ended_ns = time.monotonic_ns()
         while select.select([output], [], [], 0)[0]:
             self._write(self._log.write, os.read(output, 2**16))
@@ -200,8 +208,9 @@ class Supervisor:
                     os.kill(pid, signal.SIGKILL)
                 elif is_target and pid not in self._warned:
                     self._warned.add(pid)
-                    os.kill(pid, signal.SIGTERM)
-            except (ProcessLookupError, PermissionError):
+                    if not _is_output_filter(pid):
+                        os.kill(pid, signal.SIGTERM)
+            except OSError:
                 continue
 
 

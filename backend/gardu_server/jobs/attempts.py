@@ -125,12 +125,12 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
 def _explains(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> bool:
     if attempt.is_secondary and outcome.blame == Blame.JOB:
         return not outcome.is_secondary
+    if attempt.blame == Blame.PLATFORM or outcome.blame != Blame.PLATFORM or heard_ms is None:
+        return False
+    if attempt.blame != Blame.JOB:
+        return True  # It was being stopped gracefully, and the fault took its last chance to save.
     # When a node dies, its peers crash on the broken connection long before it is missed.
-    return (
-        attempt.blame != outcome.blame == Blame.PLATFORM
-        and heard_ms is not None
-        and heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
-    )
+    return heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
 
 
 def abandon(tx: Tx, attempt: Attempt, seat: Seat, outcome: Outcome) -> None:

@@ -3,10 +3,12 @@
 import io
 import os
 import random
+import re
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Self
 
 import numpy
@@ -96,15 +98,27 @@ class Checkpointer:
         state: dict[str, Any] = {"model": get_model_state_dict(self._model), own: b""}
         load(state, checkpoint_id=path, process_group=self._group)
         if self._optimizer:
-            moments = {"optimizer": get_optimizer_state_dict(self._model, self._optimizer)}
-            # A parameter that has had no gradient yet has no state to load.
-            planner = DefaultLoadPlanner(allow_partial_load=True)
-            load(moments, checkpoint_id=path, planner=planner, process_group=self._group)
-            set_optimizer_state_dict(self._model, self._optimizer, moments["optimizer"])
+            self._resume_optimizer(self._optimizer, path, names)
         set_model_state_dict(self._model, state["model"])
         self._restore_own(state[own], with_generators=is_same_size)
         self._saved_step = step
         return step
+
+    def _resume_optimizer(
+        self, optimizer: torch.optim.Optimizer, path: Path, names: Iterable[str]
+    ) -> None:
+        state: dict[str, Any] = {"optimizer": get_optimizer_state_dict(self._model, optimizer)}
+        planner = DefaultLoadPlanner(allow_partial_load=True)
+        load(state, checkpoint_id=path, planner=planner, process_group=self._group)
+        set_optimizer_state_dict(self._model, optimizer, state["optimizer"])
+        # A parameter that had no gradient yet had no state, and must not keep torch's placeholder.
+        prefixes = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
+        for saved, group in zip(
+            state["optimizer"]["param_groups"], optimizer.param_groups, strict=True
+        ):
+            for name, parameter in zip(saved["params"], group["params"], strict=True):
+                if f"optimizer.state.{name}" not in prefixes:
+                    optimizer.state.pop(parameter, None)
 
     def step(self, step: int) -> None:
         """Call on every rank after each optimizer step. It saves when that is due.
@@ -127,9 +141,16 @@ class Checkpointer:
         called_at = time.monotonic()
         self.wait()
         snapshot_at = time.monotonic()
-        state = {"model": get_model_state_dict(self._model), f"rank-{self._rank}": self._own()}
+        state: dict[str, Any] = {
+            "model": get_model_state_dict(self._model),
+            f"rank-{self._rank}": self._own(),
+        }
         if self._optimizer:
+            is_unused = not self._optimizer.state
             state["optimizer"] = get_optimizer_state_dict(self._model, self._optimizer)
+            if is_unused:  # Undo the empty step that torch has just taken to make some state.
+                self._optimizer.state.clear()
+                state["optimizer"]["state"] = {}
         writing: Any = async_save(
             state,
             checkpoint_id=self._store.path_for(step),
