@@ -1,68 +1,90 @@
 """A training step under Gardu beside the same step under bare torchrun.
 
-The script is the same, and reports progress after every step. Runs take turns in the order ABBA,
-so that a drift of the machine cancels out. During a bare run the platform is not running at all.
+A shared machine's speed drifts by more than the effect, so the two runs are alive together and take
+turns of three steps. During the bare run's turns the platform and its agent are frozen, so all
+that they do falls in the other's turns. The script is the same, and reports after every step.
 """
 
-import re
+import socket
 import statistics
-import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.jobs import run
-from tests.support.processes import clean_env, free_port
+import psutil
+
+from tests.support.processes import Service, clean_env, free_port
 from tests.support.stacks import Embedded
 
-PAIRS = 8
+PAIRS, TURNS = 4, 130
 TARGET_PERCENT = 1
 SCRIPT = """
-import statistics, time, torch
+import socket, sys, time, torch
 from gardu.train import report_progress
 torch.distributed.init_process_group("gloo")
 layers = [torch.nn.Linear(256, 256) for _ in range(4)]
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-optimizer, inputs, times = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(1024, 256), []
-for step in range(400):
+optimizer, inputs, step = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(1024, 256), 0
+referee = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+while referee.recv(1):
     began = time.perf_counter()
-    optimizer.zero_grad()
-    model(inputs).square().mean().backward()
-    optimizer.step()
-    report_progress(step)
-    times.append(time.perf_counter() - began)
-print("step_ms", statistics.mean(times[50:]) * 1000)
+    for step in range(step + 1, step + 4):
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        report_progress(step)
+    referee.send(str((time.perf_counter() - began) / 3).encode())
 torch.distributed.destroy_process_group()
 """
 
 
-def bare(code):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
-    env = clean_env(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
-    return subprocess.check_output([*torchrun, "train.py"], cwd=code, env=env, text=True)
+def step_seconds(run, frozen=()):
+    for process in frozen:
+        process.suspend()
+    try:
+        run.send(b".")
+        return float(run.recv(100))
+    finally:
+        for process in frozen:
+            process.resume()
 
 
-def under_gardu(code):
-    with tempfile.TemporaryDirectory() as folder, Embedded(Path(folder), nodes=1) as stack:
-        client = stack.customer()
-        return run(client, "torchrun train.py", code=client.upload_code(code).id)[1]
-
-
-def main(code):
+def one_pair(folder):
+    """The step times of each turn, bare and under Gardu, after some turns to warm up."""
+    code = folder / "code"
+    code.mkdir()
     (code / "train.py").write_text(SCRIPT)
-    times = {bare: [], under_gardu: []}
-    for pair in range(PAIRS):
-        for way in (bare, under_gardu) if pair % 2 else (under_gardu, bare):
-            times[way].append(float(re.search(r"step_ms (\S+)", way(code))[1]))
-    for way, found in times.items():
-        print(
-            f"{way.__name__}: median {statistics.median(found):.2f} ms a step, "
-            f"from {min(found):.2f} to {max(found):.2f}"
-        )
-    percent = 100 * (statistics.median(times[under_gardu]) / statistics.median(times[bare]) - 1)
-    print(f"difference {percent:+.1f}% ({'met' if percent <= TARGET_PERCENT else 'MISSED'})")
+    with ExitStack() as exits:
+        referee = exits.enter_context(socket.create_server(("127.0.0.1", 0)))
+        referee.settimeout(120)
+        script = ["train.py", str(referee.getsockname()[1])]
+        stack = exits.enter_context(Embedded(folder, nodes=1))
+        up = stack.services["up"]
+        platform = [psutil.Process(up.process.pid), *up.family()]
+        client = stack.customer()
+        client.submit({"command": ["torchrun", *script], "code": client.upload_code(code).id})
+        managed = exits.enter_context(referee.accept()[0])
+
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
+        env = clean_env(OMP_NUM_THREADS=1, GLOO_SOCKET_IFNAME="lo")
+        exits.callback(Service([*torchrun, *script], folder / "bare.log", cwd=code, env=env).stop)
+        bare = exits.enter_context(referee.accept()[0])
+        return [(step_seconds(bare, platform), step_seconds(managed)) for _ in range(TURNS + 9)][9:]
+
+
+def main():
+    turns = []
+    for _ in range(PAIRS):
+        with tempfile.TemporaryDirectory() as folder:
+            turns += one_pair(Path(folder))
+    bare_ms, managed_ms = (statistics.mean(times) * 1000 for times in zip(*turns, strict=True))
+    percents = [100 * (managed - bare) * 1000 / bare_ms for bare, managed in turns]
+    percent, margin = statistics.mean(percents), 2 * statistics.stdev(percents) / len(turns) ** 0.5
+    verdict = "met" if percent <= TARGET_PERCENT else "MISSED"
+    print(f"bare {bare_ms:.2f} ms a step, under Gardu {managed_ms:.2f} ms")
+    print(f"difference {percent:+.1f}%, give or take {margin:.1f} ({verdict})")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    main()

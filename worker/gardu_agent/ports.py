@@ -14,7 +14,8 @@ class Reservation(NamedTuple):
 
 
 def reserve() -> Reservation:
-    for port in random.sample(_PORTS, 200):
+    for _ in range(200):
+        port = random.choice(_PORTS)
         if token := hold(port):
             if _is_free(port):
                 return Reservation(port, token)

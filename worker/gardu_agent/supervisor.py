@@ -12,14 +12,16 @@ import ctypes
 import marshal
 import os
 import select
-import signal
 import time
 
 from gardu_agent.log_writer import Log
 
 TYPE_CHECKING = False  # Importing `typing` would delay every job.
 if TYPE_CHECKING:
+    import signal
     from collections.abc import Callable
+else:
+    import _signal as signal  # The same functions, without the 8 ms of importing `enum`.
 
 _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeVar
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, bindparam, select
 
 from gardu_server.accounts.models import Org
 from gardu_server.core.errors import Forbidden, NotFound
@@ -12,6 +12,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.tables import Table
 
 ADMIN = "admin"
+_LOCK_ORG = select(Org.id).filter_by(id=bindparam("org_id")).with_for_update(key_share=True)
 _Owned = TypeVar("_Owned", bound=Table)
 
 
@@ -80,7 +81,7 @@ def lock_org(tx: Tx, org_id: str) -> None:
     """
     if org_id in tx.locked_orgs:
         return
-    if tx.scalar(select(Org.id).filter_by(id=org_id).with_for_update(key_share=True)) is None:
+    if tx.scalar(_LOCK_ORG, {"org_id": org_id}) is None:
         raise NotFound("organisation")
     tx.locked_orgs.add(org_id)
 

@@ -1,6 +1,6 @@
 """API keys: stored hashed, shown once, revocable."""
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from gardu import models as answers
 from gardu_server.accounts.access import ADMIN, SYSTEM, Caller, May, get_scoped, lock_org, scoped
@@ -12,14 +12,15 @@ from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 
 _LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None)
+_HOLDER = (
+    select(ApiKey.id, ApiKey.org_id, ApiKey.member_id, Member.role)
+    .outerjoin(Member, ApiKey.member_id == Member.id)
+    .where(ApiKey.secret_hash == bindparam("secret_hash"), ApiKey.revoked_at.is_(None))
+)
 
 
 def authenticate(tx: Tx, secret: str) -> Caller:
-    found = tx.execute(
-        select(ApiKey.id, ApiKey.org_id, ApiKey.member_id, Member.role)
-        .outerjoin(Member, ApiKey.member_id == Member.id)
-        .where(ApiKey.secret_hash == hash_secret(secret), ApiKey.revoked_at.is_(None))
-    ).first()
+    found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret)}).first()
     if found is None:
         raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
     return Caller(found.id, found.role if found.org_id else ADMIN, found.org_id, found.member_id)

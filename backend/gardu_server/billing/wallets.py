@@ -1,6 +1,6 @@
 """Balances, holds and admin credits."""
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import bindparam, delete, func, select
 
 from gardu import models as answers
 from gardu.money import MAX_IDR, format_idr
@@ -14,14 +14,18 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 
+# Built once: every start asks several times, and building it costs more than running it.
+_TOTALS = select(
+    select(Wallet.balance_idr).filter_by(org_id=bindparam("org_id")).scalar_subquery(),
+    select(func.sum(Hold.amount_idr))
+    .where(Hold.org_id == bindparam("org_id"), Hold.attempt_id != bindparam("attempt_id"))
+    .scalar_subquery(),
+)
+
 
 def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> answers.Wallet:
     """The wallet. For an attempt, its own hold counts as available."""
-    balance = select(Wallet.balance_idr).filter_by(org_id=org_id)
-    held = select(func.sum(Hold.amount_idr)).where(
-        Hold.org_id == org_id, Hold.attempt_id != for_attempt_id
-    )
-    totals = tx.execute(select(balance.scalar_subquery(), held.scalar_subquery())).one()
+    totals = tx.execute(_TOTALS, {"org_id": org_id, "attempt_id": for_attempt_id}).one()
     balance_idr, held_idr = (int(total or 0) for total in totals)
     return answers.Wallet(
         balance_idr=balance_idr, held_idr=held_idr, available_idr=balance_idr - held_idr
@@ -32,8 +36,7 @@ def set_hold(tx: Tx, org_id: str, attempt_id: str, amount_idr: int) -> None:
     lock_org(tx, org_id)
     if amount_idr > funds(tx, org_id, for_attempt_id=attempt_id).available_idr:
         raise ledger.LedgerError(f"the hold for {attempt_id} is more than the wallet has")
-    if not tx.change(update(Hold).filter_by(attempt_id=attempt_id).values(amount_idr=amount_idr)):
-        tx.add(Hold(attempt_id=attempt_id, org_id=org_id, amount_idr=amount_idr))
+    tx.merge(Hold(attempt_id=attempt_id, org_id=org_id, amount_idr=amount_idr))
 
 
 def release_hold(tx: Tx, attempt_id: str) -> None:

@@ -34,15 +34,15 @@ class Tx(Session):
     def wake(self, *topics: str) -> None:
         self.topics.update(topics)
 
-    def change(self, statement: Executable) -> int:
+    def change(self, statement: Executable, values: dict[str, Any] | None = None) -> int:
         """Run an UPDATE, INSERT or DELETE, and return how many rows it touched."""
         self.flush()
         options = {"preserve_rowcount": True}
-        return self.connection().execute(statement, execution_options=options).rowcount
+        return self.connection().execute(statement, values, execution_options=options).rowcount
 
     def insert_if_absent(self, table: type[Table], **values: Any) -> bool:
         """The unique index settles a race; reading first would not."""
-        return self.change(self.platform.engines.insert_if_absent(table).values(values)) == 1
+        return self.change(self.platform.engines.insert_if_absent(table), values) == 1
 
 
 class Platform:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import structlog
 from pydantic import ValidationError
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase
 from gardu_server.accounts.access import lock_org
@@ -17,12 +17,19 @@ from gardu_server.metering import meters
 
 log = structlog.get_logger()
 
+_SEATED = select(Seat.attempt_id).where(
+    Seat.node_id == bindparam("node_id"), Seat.phase < Phase.DONE
+)
+_ASSIGNED = (
+    select(Attempt)
+    .where(Attempt.id.in_(_SEATED), Attempt.launched_at.is_not(None))
+    .order_by(Attempt.id)
+)
+
 
 def assignments(tx: Tx, node_id: str) -> list[Assignment]:
-    seated = select(Seat.attempt_id).where(Seat.node_id == node_id, Seat.phase < Phase.DONE)
-    query = select(Attempt).where(Attempt.id.in_(seated), Attempt.launched_at.is_not(None))
     found = []
-    for attempt in tx.scalars(query.order_by(Attempt.id)).unique().all():
+    for attempt in tx.scalars(_ASSIGNED, {"node_id": node_id}).unique().all():
         try:
             found += [_assignment(tx, attempt, s) for s in attempt.seats if s.node_id == node_id]
         except ValidationError:

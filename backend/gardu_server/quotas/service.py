@@ -1,6 +1,6 @@
 """Keeps the limits. Submission, placement and metering each enforce their own."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 
 from gardu_server.accounts.access import Caller, lock_org, org_for_admin
 from gardu_server.audit import service as audit
@@ -22,16 +22,19 @@ class Limits:
 
 
 def limits_of(tx: Tx, org_id: str) -> Limits:
-    row = tx.get(Quota, org_id)
-    return (
-        Limits(row.max_gpus, row.max_queued_jobs, row.max_gpu_hours_per_month) if row else Limits()
-    )
+    known = tx.info.setdefault("limits", {})  # A placement asks several times.
+    if org_id not in known:
+        row = tx.get(Quota, org_id)
+        known[org_id] = Limits(*(getattr(row, field.name, None) for field in fields(Limits)))
+    limits: Limits = known[org_id]
+    return limits
 
 
 def set_limits(tx: Tx, caller: Caller, org_id: str, limits: Limits) -> None:
     lock_org(tx, org_for_admin(tx, caller, org_id))
     before = limits_of(tx, org_id)
     tx.merge(Quota(org_id=org_id, **asdict(limits)))
+    tx.info["limits"][org_id] = limits
     audit.record(
         tx, caller.actor, "quota.set", org_id, org_id, before=asdict(before), after=asdict(limits)
     )
