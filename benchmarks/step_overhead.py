@@ -3,6 +3,7 @@
 A shared machine's speed drifts by more than the effect, so the two runs are alive together and take
 turns of three steps. During the bare run's turns the platform and its agent are frozen, so all
 that they do falls in the other's turns. The script is the same, and reports after every step.
+A second pass freezes only the agent, since in production the server is on another machine.
 """
 
 import socket
@@ -50,7 +51,7 @@ def step_seconds(run, frozen=()):
             process.resume()
 
 
-def one_pair(folder):
+def one_pair(folder, with_server):
     """The step times of each turn, bare and under Gardu, after some turns to warm up."""
     code = folder / "code"
     code.mkdir()
@@ -61,7 +62,7 @@ def one_pair(folder):
         script = ["train.py", str(referee.getsockname()[1])]
         stack = exits.enter_context(Embedded(folder, nodes=1))
         up = stack.services["up"]
-        platform = [psutil.Process(up.process.pid), *up.family()]
+        platform = up.family() + [psutil.Process(up.process.pid)] * with_server
         client = stack.customer()
         client.submit({"command": ["torchrun", *script], "code": client.upload_code(code).id})
         managed = exits.enter_context(referee.accept()[0])
@@ -73,11 +74,11 @@ def one_pair(folder):
         return [(step_seconds(bare, platform), step_seconds(managed)) for _ in range(TURNS + 9)][9:]
 
 
-def main():
+def measure(with_server):
     turns = []
     for _ in range(PAIRS):
         with tempfile.TemporaryDirectory() as folder:
-            turns += one_pair(Path(folder))
+            turns += one_pair(Path(folder), with_server)
     bare_ms, managed_ms = (statistics.mean(times) * 1000 for times in zip(*turns, strict=True))
     percents = [100 * (managed - bare) * 1000 / bare_ms for bare, managed in turns]
     percent, margin = statistics.mean(percents), 2 * statistics.stdev(percents) / len(turns) ** 0.5
@@ -87,4 +88,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    print("the whole platform")
+    measure(with_server=True)
+    print("the node's part alone")
+    measure(with_server=False)
