@@ -86,6 +86,16 @@ def lock_org(tx: Tx, org_id: str) -> None:
     tx.locked_orgs.add(org_id)
 
 
+def get_locked(tx: Tx, table: type[_Owned], noun: str, row_id: str) -> _Owned:
+    """Any organisation's object, read under its lock. For the platform itself and its admins."""
+    columns = table.__table__.c
+    org_id = tx.scalar(select(columns.org_id).where(columns.id == row_id))
+    if org_id is None:
+        raise NotFound(noun)
+    lock_org(tx, org_id)
+    return tx.get_one(table, row_id)
+
+
 def org_for_admin(tx: Tx, caller: Caller, org_id: str) -> str:
     caller.require_admin()
     if tx.get(Org, org_id) is None:

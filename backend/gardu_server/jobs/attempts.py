@@ -6,7 +6,7 @@ from datetime import timedelta
 from sqlalchemy import select
 
 from gardu.protocol import Phase
-from gardu_server.accounts.access import lock_org
+from gardu_server.accounts.access import get_locked
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
@@ -21,8 +21,7 @@ _SAME_MOMENT_MS = 3000
 
 
 def lock(tx: Tx, attempt_id: str) -> Attempt:
-    lock_org(tx, tx.scalars(select(Attempt.org_id).filter_by(id=attempt_id)).one())
-    return tx.get_one(Attempt, attempt_id)
+    return get_locked(tx, Attempt, "attempt", attempt_id)
 
 
 def current(tx: Tx, job: Job) -> Attempt:

@@ -4,9 +4,8 @@ from sqlalchemy import select
 
 from gardu import models as answers
 from gardu.spec import JobSpec
-from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, scoped
+from gardu_server.accounts.access import Caller, May, get_locked, get_scoped, lock_org, scoped
 from gardu_server.audit import service as audit
-from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
@@ -86,12 +85,8 @@ def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
 
 def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     caller.require_admin()
-    org_id = tx.scalar(select(Job.org_id).filter_by(id=job_id))
-    if org_id is None:
-        raise NotFound("job")
-    lock_org(tx, org_id)
-    job = tx.get_one(Job, job_id)
+    job = get_locked(tx, Job, "job", job_id)
     if job.state in ("provisioning", "starting", "running"):
-        audit.record(tx, caller.actor, "job.preempted", org_id, job_id)
+        audit.record(tx, caller.actor, "job.preempted", job.org_id, job_id)
         attempts.stop(tx, attempts.current(tx, job), outcomes.PREEMPTED)
     return views.describe(tx, [job])[0]

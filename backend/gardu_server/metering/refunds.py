@@ -4,11 +4,11 @@ from datetime import datetime
 
 from sqlalchemy import func, select
 
-from gardu_server.accounts.access import Caller, May, lock_org, scoped
+from gardu_server.accounts.access import Caller, May, get_locked, scoped
 from gardu_server.audit import service as audit
 from gardu_server.billing import ledger
 from gardu_server.core import bus
-from gardu_server.core.errors import Conflict, NotFound
+from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
@@ -46,11 +46,8 @@ def grant(tx: Tx, attempt_id: str, cause: str, snapshot_ms: int | None) -> Refun
 
 def decide(tx: Tx, caller: Caller, refund_id: str, approve: bool, note: str) -> Refund:
     caller.require_admin()
-    org_id = tx.scalar(select(Refund.org_id).filter_by(id=refund_id))
-    if org_id is None:
-        raise NotFound("refund")
-    lock_org(tx, org_id)
-    refund, state = tx.get_one(Refund, refund_id), "approved" if approve else "declined"
+    refund = get_locked(tx, Refund, "refund", refund_id)
+    state = "approved" if approve else "declined"
     if refund.state == "pending":
         refund.state, refund.note = state, note
         _pay(tx, caller.actor, refund, refund.amount_idr - refund.paid_idr if approve else 0)
