@@ -13,6 +13,7 @@ from gardu.cli.output import AsJson, print_json, tell
 from gardu.cli.views import show_new_key
 from gardu.client import Client
 from gardu.errors import InputError
+from gardu_server.scheduling.simulator.cli import simulate
 
 if TYPE_CHECKING:
     from gardu_server.core.platform import Platform
@@ -28,6 +29,7 @@ def register(app: typer.Typer, admin: typer.Typer) -> None:
         app.command(rich_help_panel=PANEL)(service)
     for command in (migrate, bootstrap, check_books):
         admin.command(rich_help_panel="On the database")(command)
+    admin.command(rich_help_panel="With no server")(simulate)
 
 
 @contextmanager

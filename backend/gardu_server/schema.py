@@ -16,7 +16,17 @@ from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.core.tables import Table
 
-_FEATURES = ("accounts", "audit", "billing", "fleet", "jobs", "metering", "quotas", "storage")
+_FEATURES = (
+    "accounts",
+    "audit",
+    "billing",
+    "fleet",
+    "jobs",
+    "metering",
+    "quotas",
+    "reservations",
+    "storage",
+)
 _SHARED_TABLES = ("api.idempotency", "core.leases", "core.outbox")
 _MIGRATION_LOCK = 0x6761726475
 

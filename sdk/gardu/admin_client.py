@@ -1,6 +1,7 @@
 """The typed client for platform admins, reached as `Client.admin`."""
 
 from collections.abc import Iterator
+from datetime import datetime
 
 from gardu import models
 from gardu.transport import Transport, path
@@ -56,17 +57,84 @@ class AdminClient:
         route = path("/v1/admin/orgs/{}/quota", org_id)
         return self._http.call(models.Quota, "PUT", route, json=body)
 
-    def set_price(self, gpu_type: str, price_idr_per_gpu_hour: int) -> models.GpuType:
+    def set_price(
+        self,
+        gpu_type: str,
+        price_idr_per_gpu_hour: int,
+        *,
+        spot_price_idr_per_gpu_hour: int | None = None,
+    ) -> models.GpuType:
+        """Without a spot price, the server's spot discount applies."""
         route = path("/v1/admin/gpu-types/{}/price", gpu_type)
-        body = {"price_idr_per_gpu_hour": price_idr_per_gpu_hour}
+        body = {
+            "price_idr_per_gpu_hour": price_idr_per_gpu_hour,
+            "spot_price_idr_per_gpu_hour": spot_price_idr_per_gpu_hour,
+        }
         return self._http.call(models.GpuType, "PUT", route, json=body)
 
-    def create_join_token(self, *, region: str | None = None) -> models.JoinToken:
-        body = {"region": region}
+    def offer_reservation(
+        self,
+        org_id: str,
+        *,
+        price_idr: int,
+        duration: int | str,
+        starts_at: datetime | str | None = None,
+        gpu_type: str | None = None,
+        nodes: int = 1,
+        gpus_per_node: int | None = None,
+        region: str | None = None,
+        note: str = "",
+    ) -> models.Reservation:
+        """Offer GPUs for a window; without `gpus_per_node`, whole machines."""
+        body = {
+            "price_idr": price_idr,
+            "duration": duration,
+            "starts_at": starts_at and str(starts_at),
+            "gpu_type": gpu_type,
+            "nodes": nodes,
+            "gpus_per_node": gpus_per_node,
+            "region": region,
+            "note": note,
+        }
+        route = path("/v1/admin/orgs/{}/reservations", org_id)
+        return self._http.call(models.Reservation, "POST", route, json=body)
+
+    def reservations(self) -> Iterator[models.Reservation]:
+        return self._http.items(models.Reservation, "/v1/admin/reservations")
+
+    def cancel_reservation(
+        self, reservation_id: str, *, refund_idr: int | None = None
+    ) -> models.Reservation:
+        """End it now. By default, the share of the window that is left is refunded."""
+        route = path("/v1/admin/reservations/{}/cancel", reservation_id)
+        return self._http.call(models.Reservation, "POST", route, json={"refund_idr": refund_idr})
+
+    def create_join_token(
+        self,
+        *,
+        region: str | None = None,
+        fabric: str | None = None,
+        leaf: str | None = None,
+        nvlink_domain: str | None = None,
+    ) -> models.JoinToken:
+        body = {"region": region, "fabric": fabric, "leaf": leaf, "nvlink_domain": nvlink_domain}
         return self._http.call(models.JoinToken, "POST", "/v1/admin/join-tokens", json=body)
 
     def nodes(self) -> Iterator[models.Node]:
         return self._http.items(models.Node, "/v1/admin/nodes")
+
+    def set_topology(
+        self,
+        node_name: str,
+        *,
+        fabric: str | None = None,
+        leaf: str | None = None,
+        nvlink_domain: str | None = None,
+    ) -> models.Node:
+        """Say how a node is joined to others. A level that is left out is cleared."""
+        body = {"fabric": fabric, "leaf": leaf, "nvlink_domain": nvlink_domain}
+        route = path("/v1/admin/nodes/{}/topology", node_name)
+        return self._http.call(models.Node, "PUT", route, json=body)
 
     def drain(self, node_name: str) -> models.Node:
         """Give the node no new work, and move its jobs away gracefully."""

@@ -62,9 +62,11 @@ class Client:
     def job(self, job_id: str) -> models.Job:
         return self._http.call(models.Job, "GET", path("/v1/jobs/{}", job_id))
 
-    def jobs(self, *, state: str | None = None, limit: int | None = None) -> Iterator[models.Job]:
+    def jobs(
+        self, *, state: str | None = None, sweep_id: str | None = None, limit: int | None = None
+    ) -> Iterator[models.Job]:
         """Newest first."""
-        return self._http.items(models.Job, "/v1/jobs", limit, state=state)
+        return self._http.items(models.Job, "/v1/jobs", limit, state=state, sweep_id=sweep_id)
 
     def cancel(self, job_id: str) -> models.Job:
         return self._http.call(models.Job, "POST", path("/v1/jobs/{}/cancel", job_id))
@@ -128,6 +130,37 @@ class Client:
     ) -> list[Path]:
         """Save what the job wrote to `GARDU_OUTPUT_DIR`, and return the files."""
         return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
+
+    def submit_sweep(
+        self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
+    ) -> models.Sweep:
+        """Submit a spec that has a `sweep`: all of its jobs, or none."""
+        return self._http.call(
+            models.Sweep, "POST", "/v1/sweeps", idempotency_key, json=_body(spec)
+        )
+
+    def sweep(self, sweep_id: str) -> models.Sweep:
+        return self._http.call(models.Sweep, "GET", path("/v1/sweeps/{}", sweep_id))
+
+    def sweeps(self, *, limit: int | None = None) -> Iterator[models.Sweep]:
+        """Newest first."""
+        return self._http.items(models.Sweep, "/v1/sweeps", limit)
+
+    def cancel_sweep(self, sweep_id: str) -> models.Sweep:
+        return self._http.call(models.Sweep, "POST", path("/v1/sweeps/{}/cancel", sweep_id))
+
+    def reservations(self) -> Iterator[models.Reservation]:
+        """Offers too, newest first."""
+        return self._http.items(models.Reservation, "/v1/reservations")
+
+    def reservation(self, reservation_id: str) -> models.Reservation:
+        route = path("/v1/reservations/{}", reservation_id)
+        return self._http.call(models.Reservation, "GET", route)
+
+    def book_reservation(self, reservation_id: str) -> models.Reservation:
+        """Take an admin's offer, and pay its price. Safe to repeat."""
+        route = path("/v1/reservations/{}/book", reservation_id)
+        return self._http.call(models.Reservation, "POST", route)
 
     def gpu_types(self) -> Iterator[models.GpuType]:
         return self._http.items(models.GpuType, "/v1/gpu-types")

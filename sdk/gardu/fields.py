@@ -4,6 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -92,12 +93,26 @@ def _seconds(value: object) -> object:
     return parse_seconds(text) if isinstance(text, str) else value
 
 
+def _moment(value: object) -> object:
+    text = _trimmed(value)
+    if not isinstance(text, str):
+        return value
+    try:
+        return datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise ValueError(
+            f"{text[:40]!r} is not a time; write 2027-01-31 09:00 or 2027-01-31T09:00:00+07:00"
+        ) from None
+
+
 Text = Annotated[str, BeforeValidator(_as_typed), AfterValidator(_storable)]
 _ONE_LINE = BeforeValidator(_trimmed), AfterValidator(_one_line)
 Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
 Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
 Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
+Whole = Annotated[int, BeforeValidator(_count)]
+Moment = Annotated[datetime, BeforeValidator(_moment)]
 Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_decimal)]
 Rupiah = Annotated[
     int, Field(ge=0, le=MAX_IDR), BeforeValidator(_rupiah, json_schema_input_type=int | str)

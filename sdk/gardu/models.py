@@ -10,6 +10,7 @@ JobState = Literal[
     "queued", "provisioning", "starting", "running", "stopping", "succeeded", "failed", "cancelled"
 ]
 RefundState = Literal["paid", "pending", "approved", "declined"]
+ReservationState = Literal["offered", "booked", "active", "ended", "cancelled"]
 FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
 
 _Item = TypeVar("_Item")
@@ -63,10 +64,18 @@ class Attempt(_Answer):
     started_at: datetime | None
     ended_at: datetime | None
     reason: Reason | None
+    reservation_id: str | None = Field(description="Inside a reservation, the price is 0.")
     gpu_seconds: int
     price_idr_per_gpu_hour: int
     cost_idr: int
     refunded_idr: int
+
+
+class QueuePlace(_Answer):
+    position: int = Field(description="From 1, among the jobs that wait for this GPU type.")
+    estimated_start_at: datetime | None = Field(
+        description="If every job runs to its limit. Null where it depends on a top-up or a repair."
+    )
 
 
 class Job(_Answer):
@@ -81,6 +90,11 @@ class Job(_Answer):
     gpu_type: str
     region: str | None
     tier: str
+    topology: str
+    priority: int
+    reservation: str | None
+    after: list[str]
+    sweep_id: str | None
     project: str
     code: str | None
     inputs: str | None
@@ -93,6 +107,7 @@ class Job(_Answer):
     retries: int
     state: JobState
     reason: Reason | None
+    queue: QueuePlace | None = Field(description="While it waits.")
     exit_code: int | None
     progress: dict[str, Any] | None
     price_idr_per_gpu_hour: int
@@ -106,6 +121,40 @@ class Job(_Answer):
     finished_at: datetime | None
 
 
+class Sweep(_Answer):
+    id: str
+    name: str
+    state: Literal["running", "succeeded", "failed", "cancelled"] = Field(
+        description="`running` until every job has ended."
+    )
+    grid: dict[str, list[str]]
+    max_concurrent: int | None
+    job_ids: list[str] = Field(description="In the grid's order; its last name changes fastest.")
+    jobs_by_state: dict[JobState, int]
+    cost_idr: int
+    refunded_idr: int
+    created_at: datetime
+
+
+class Reservation(_Answer):
+    id: str
+    org_id: str
+    state: ReservationState
+    gpu_type: str
+    region: str | None
+    nodes: int
+    gpus_per_node: int
+    is_dedicated: bool = Field(description="Whole machines, on which nobody else runs.")
+    starts_at: datetime | None = Field(description="Null in an offer that starts when booked.")
+    ends_at: datetime | None
+    duration: int
+    price_idr: int = Field(description="For the whole window, whether used or not.")
+    refunded_idr: int
+    node_names: list[str]
+    note: str
+    created_at: datetime
+
+
 class JobEvent(_Answer):
     at: datetime
     state: JobState
@@ -114,11 +163,12 @@ class JobEvent(_Answer):
 
 class Estimate(_Answer):
     gpu_type: str
-    gpus: int
+    jobs: int = Field(description="More than 1 for a sweep.")
+    gpus: int = Field(description="Of each job.")
     price_idr_per_gpu_hour: int
-    price_idr_per_hour: int
+    price_idr_per_hour: int = Field(description="Of each job.")
     max_cost_idr: int | None = Field(
-        description="The most that the job can cost, if it has a limit."
+        description="The most that the job or the whole sweep can cost, if it has a limit."
     )
     hold_idr: int = Field(description="What the wallet must have available for the job to start.")
 
@@ -150,6 +200,7 @@ class Limits(_Answer):
 class GpuType(_Answer):
     name: str
     price_idr_per_gpu_hour: int
+    spot_price_idr_per_gpu_hour: int
 
 
 class Wallet(_Answer):
@@ -273,6 +324,9 @@ class Node(_Answer):
     name: str
     state: str
     region: str
+    fabric: str | None
+    leaf: str | None
+    nvlink_domain: str | None
     pool: str | None
     gpu_type: str | None
     gpus: int

@@ -4,9 +4,9 @@ Each message holds a whole state, never a change, so one that is lost or doubled
 """
 
 from enum import IntEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gardu.fields import Name, Note, Slug, Text
 
@@ -37,11 +37,26 @@ class Join(BaseModel):
     credential: Annotated[Note, Field(min_length=32)]
 
 
+class Wiring(BaseModel):
+    """A label for each of a node's GPUs. Those with the same label are joined in that way."""
+
+    nvlink: list[int]
+    pcie_switch: list[int]
+    numa: list[int]
+
+
 class Hello(BaseModel):
     type: Literal["hello"] = "hello"
     gpu_type: Slug
     gpus: int = Field(ge=1, le=1024)
     address: Name
+    wiring: Wiring | None = None
+
+    @model_validator(mode="after")
+    def _wiring_covers_the_gpus(self) -> Self:
+        if any(len(labels) != self.gpus for _, labels in self.wiring or ()):
+            raise ValueError("the wiring needs one label for each GPU")
+        return self
 
 
 class Failure(BaseModel):

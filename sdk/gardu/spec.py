@@ -1,5 +1,6 @@
 """The job spec: what a customer asks for."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -21,12 +22,14 @@ from gardu.fields import (
     Seconds,
     Slug,
     Text,
+    Whole,
     field_error,
     fold_case,
 )
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
+MAX_SWEEP_JOBS = 1000
 PLATFORM_VARIABLES = frozenset(
     {
         "CUDA_VISIBLE_DEVICES",
@@ -67,9 +70,33 @@ def _keyword(value: object) -> object:
     return re.sub("[- ]", "_", value) if isinstance(value, str) else value
 
 
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple | dict) else [value]
+
+
 _Argument = Annotated[Text, AfterValidator(_passable)]
+_Variable = Annotated[str, AfterValidator(_variable_name)]
 _SHELL_LINE = TypeAdapter[str](_Argument)
 _ARGV = TypeAdapter[list[str]](list[_Argument])
+
+
+class SweepSpec(Input):
+    """One job for each combination of values, which it gets as environment variables."""
+
+    grid: dict[
+        _Variable, Annotated[list[_Argument], Field(min_length=1), BeforeValidator(_listed)]
+    ] = Field(min_length=1, max_length=32)
+    max_concurrent: Annotated[Count, Field(ge=1)] | None = None
+
+    @property
+    def jobs(self) -> int:
+        return math.prod(map(len, self.grid.values()))
+
+    @model_validator(mode="after")
+    def _not_too_many(self) -> Self:
+        if self.jobs > MAX_SWEEP_JOBS:
+            raise field_error("grid", f"makes {self.jobs} jobs; the limit is {MAX_SWEEP_JOBS}")
+        return self
 
 
 class JobSpec(Input):
@@ -88,6 +115,13 @@ class JobSpec(Input):
     gpu_type: Slug | None = Field(None, description="May be left out where the fleet has one type.")
     region: Slug | None = None
     tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = "on_demand"
+    topology: Annotated[Literal["nvlink", "leaf", "fabric"], BeforeValidator(_keyword)] = Field(
+        "fabric", description="The loosest link that may lie between the job's nodes."
+    )
+    priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
+        0, description="Higher goes first, among your organisation's own jobs."
+    )
+    reservation: Name | None = Field(None, description="Run only inside this reservation.")
     project: Slug = "default"
     code: Note | None = Field(
         None, description="The id of uploaded code. In a spec file, also a folder to upload."
@@ -95,7 +129,7 @@ class JobSpec(Input):
     inputs: Note | None = Field(
         None, description="A glob over the code folder. Its files are dealt out between the nodes."
     )
-    env: dict[Annotated[str, AfterValidator(_variable_name)], _Argument] = Field({}, max_length=256)
+    env: dict[_Variable, _Argument] = Field({}, max_length=256)
     labels: dict[Name, Note] = Field({}, max_length=64)
     max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
     max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
@@ -108,7 +142,10 @@ class JobSpec(Input):
     requirements: list[Note] = Field([], max_length=256)
     secrets: list[Name] = Field([], max_length=64)
     volumes: list[Name] = Field([], max_length=64)
-    after: list[Name] = Field([], max_length=64)
+    after: Annotated[list[Name], BeforeValidator(_listed)] = Field(
+        [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
+    )
+    sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
 
     @model_validator(mode="before")
     @classmethod

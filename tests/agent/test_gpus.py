@@ -3,7 +3,8 @@ from xml.etree import ElementTree
 import pytest
 
 from gardu import GarduError
-from gardu_agent import gpus, ports
+from gardu.protocol import Wiring
+from gardu_agent import gpus, ports, wiring
 from gardu_agent.gpus import Gpu
 from gardu_worker.local_pool import divide
 
@@ -76,3 +77,29 @@ def test_a_reserved_port_is_not_given_out_again_until_it_is_let_go():
     assert ports.hold(reservation.port) is None
     reservation.token.close()
     ports.hold(reservation.port).close()
+
+
+PATHS = {"PIX": 10, "PXB": 20, "PHB": 30, "NODE": 40, "SYS": 50}  # NVML's values.
+
+
+def wiring_of(matrix):
+    return wiring.from_pairs(
+        len(matrix), lambda a, b: "NV" in matrix[a][b], lambda a, b: PATHS.get(matrix[a][b], 50)
+    )
+
+
+def test_the_wiring_of_recorded_machines(shared_data):
+    found = {}
+    for file in (shared_data / "fixtures").glob("topo_*.txt"):
+        lines = file.read_text().splitlines()[1:]
+        matrix = [line.split()[1:] for line in lines if line.startswith("GPU")]
+        found[len(matrix)] = wiring_of(matrix)
+    assert found[8].nvlink == [0] * 8
+    assert found[4] == Wiring(nvlink=[0, 1, 2, 3], pcie_switch=[0, 1, 2, 3], numa=[0, 0, 2, 2])
+    assert found[2] == Wiring(nvlink=[0, 1], pcie_switch=[0, 1], numa=[0, 0])
+
+
+def test_only_gpus_that_are_all_joined_form_a_group():
+    ring = ["X NV1 PIX NV1", "NV1 X NV1 PXB", "PIX NV1 X NV1", "NV1 PXB NV1 X"]
+    found = wiring_of([row.split() for row in ring])
+    assert (found.nvlink, found.pcie_switch) == ([0, 0, 2, 2], [0, 1, 0, 1])

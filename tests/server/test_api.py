@@ -39,7 +39,7 @@ def test_numbers_in_a_json_body_mean_what_was_typed(http):
 
 BAD_BODIES = {
     '{"command": "x", "gpu_per_node": 2}': "gpu_per_node: unknown key; did you mean 'gpus_per",
-    '{"command": "x", "nodes": 3}': "nodes: no region has more than 2",
+    '{"command": "x", "nodes": 3}': "nodes: no region or fabric has more than 2",
     '{"command": "x", "gpus_per_node": 9}': "gpus_per_node: the largest cpu node has 8",
     '{"command": "x", "gpu_type": "h200"}': "gpu_type: the fleet has no 'h200'",
     '{"command": "x", "region": "moon"}': "region: cpu is only in default",

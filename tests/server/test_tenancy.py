@@ -33,8 +33,14 @@ def belongings(world, customer):
     node = next(node for node in world.nodes if node.process_of(job_id))
     attempt_id = node.process_of(job_id).assignment.attempt_id
     world.http(node.credential).put(f"/v1/agent/attempts/{attempt_id}/output?path=a", content=b"x")
+    sweep = {"command": "x", "gpus_per_node": 1, "sweep": {"grid": {"A": 1}}, "after": job_id}
+    offer = {"price_idr": 1, "duration": 60, "gpus_per_node": 1}
+    offered = world.admin.post(f"/v1/admin/orgs/{customer.org_id}/reservations", json=offer)
+    sweep_id = http.post("/v1/sweeps", json=sweep).json()["id"]
     world.run_for(1)
     return {
+        "sweep_id": sweep_id,
+        "reservation_id": offered.json()["id"],
         "job_id": job_id,
         "output_id": http.get(f"/v1/jobs/{job_id}/outputs").json()["items"][0]["id"],
         "member_id": http.post("/v1/members", json={"name": "app", "role": "member"}).json()["id"],
@@ -75,6 +81,7 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
 def test_no_list_shows_anything_of_another_organisation(world, tenants):
     (http, own), (_, foreign) = tenants
     seen = http.get("/v1/usage?group_by=job").text
+    assert http.get("/v1/jobs", params={"sweep_id": foreign["sweep_id"]}).json()["items"] == []
     for method, path, _ in operations(world):
         if method == "get" and "{" not in path:
             seen += http.get(path).text
@@ -84,8 +91,15 @@ def test_no_list_shows_anything_of_another_organisation(world, tenants):
 
 def test_a_body_cannot_name_another_organisations_object(tenants):
     (http, _), (_, foreign) = tenants
-    for field in ("code", "project"):
-        answer = http.post("/v1/jobs", json={"command": "x", field: foreign[f"{field}_id"]})
+    kinds = [
+        ("code",) * 2,
+        ("project",) * 2,
+        ("reservation",) * 2,
+        ("after", "job"),
+        ("after", "sweep"),
+    ]
+    for field, kind in kinds:
+        answer = http.post("/v1/jobs", json={"command": "x", field: foreign[f"{kind}_id"]})
         assert (answer.status_code, answer.json()["errors"][0]["field"]) == (422, field)
     assert (
         http.post("/v1/keys", json={"name": "x", "member_id": foreign["member_id"]}).status_code

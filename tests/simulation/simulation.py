@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import combinations
 
 import structlog
 from sqlalchemy import event, text
@@ -20,6 +21,8 @@ from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import service as jobs
 from gardu_server.metering import refunds
 from gardu_server.metering.service import meter_due
+from gardu_server.reservations import calendar
+from gardu_server.reservations import service as reservations
 from gardu_server.scheduling.service import schedule
 from gardu_worker.service import reconcile
 from gardu_worker.tasks import TASKS
@@ -49,7 +52,7 @@ class Simulation:
         world.nodes = [FaultyNode(world, f"n{n}", 4, self.chance) for n in range(4)]
         self.customers = [world.customer(credit_idr) for credit_idr in (8000, 40_000, 10**6)]
         self.customers[2].set_quota(max_gpus=6, max_queued_jobs=4, max_gpu_hours_per_month=2)
-        self.jobs, self.live = [], []
+        self.jobs, self.live, self.reservations = [], [], []
         self.seen = Counter()
         self._steps_to_crash = None
         event.listen(world.platform.engines.writer, "before_cursor_execute", self._maybe_crash)
@@ -93,6 +96,7 @@ class Simulation:
             "time": (8, self._pass_time),
             "submit": (3, partial(self._submit, customer)),
             "cancel": (0.8, self._cancel),
+            "reserve": (0.15, partial(self._reserve, customer)),
             "credit": (0.3, partial(customer.credit, chance.randint(1, 9000))),
             "schedule": (7, partial(schedule, platform)),
             "task": (7, self._run_task),
@@ -136,7 +140,13 @@ class Simulation:
         if len(self.live) > 10:
             self.live = [job for job in self.live if job[0].job(job[1]).state not in FINAL_STATES]
             return
+        own = [job_id for owner, job_id in self.live if owner is customer]
+        booked = [found.id for owner, found in self.reservations[-2:] if owner is customer]
         job_id = customer.submit(
+            tier=pick(["on_demand", "on_demand", "spot"]),
+            priority=pick([0, 0, 1]),
+            after=pick([[], [], [], own[-1:]]),
+            reservation=pick([None] * 8 + booked),
             command=pick(["polite", "stubborn"]),
             nodes=pick([1, 1, 2, 3]),
             gpus_per_node=pick([1, 2, 4]),
@@ -148,6 +158,18 @@ class Simulation:
         )
         self.jobs.append((customer, job_id))
         self.live.append((customer, job_id))
+
+    def _reserve(self, customer):
+        pick = self.chance.choice
+        if self.reservations and self.chance.random() < 0.2:
+            self.world.write(reservations.cancel, SYSTEM, self.reservations[-1][1].id, None)
+            return
+        found = customer.reserve(
+            gpus_per_node=pick([None, 2]),
+            duration=pick([10, 40]),
+            starts_at=pick([None, self.world.now + timedelta(seconds=20)]),
+        )
+        self.reservations.append((customer, found))
 
     def _cancel(self):
         if self.live:
@@ -185,6 +207,10 @@ class Simulation:
             claimed = tx.scalar(text("SELECT count(*) FROM claims"))
             open_meters = "SELECT coalesce(sum(gpus), 0) FROM meters WHERE closed_at IS NULL"
             assert claimed == tx.scalar(text(open_meters))
+            for first, second in combinations(calendar.live(tx), 2):
+                if first.starts_at < second.ends_at and second.starts_at < first.ends_at:
+                    for node_id, devices in first.devices_by_node.items():
+                        assert {*devices}.isdisjoint(second.devices_by_node.get(node_id, ()))
             limited = text(f"{open_meters} AND org_id = :org_id")
             assert tx.scalar(limited, {"org_id": self.customers[2].org_id}) <= 6
 

@@ -4,6 +4,7 @@ LEAKS = {
     "unfinished jobs": "jobs WHERE finished_at IS NULL",
     "open attempts": "attempts WHERE closed_at IS NULL",
     "open meters": "meters WHERE closed_at IS NULL",
+    "dependencies": "dependencies",
     "holds": "holds",
     "claimed GPUs": "claims",
 }

@@ -18,6 +18,7 @@ from gardu_server.core.paging import Window
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import joining
+from gardu_server.fleet.nodes import Location
 from gardu_server.gateway.link import Link
 from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import logs
@@ -25,6 +26,7 @@ from gardu_server.jobs import service as jobs
 from gardu_server.metering import books
 from gardu_server.metering.service import meter_due
 from gardu_server.quotas import service as quotas
+from gardu_server.reservations import service as reservations
 from gardu_server.scheduling.service import schedule
 from gardu_worker.tasks import TASKS
 
@@ -132,6 +134,20 @@ class Customer:
         self.world.settle()
         return job_id
 
+    def offer(self, **terms):
+        terms = reservations.OfferIn(**{"price_idr": 1000, "duration": 100} | terms)
+        return self.world.write(reservations.offer, SYSTEM, self.org_id, terms).id
+
+    def book(self, offer_id):
+        return self.world.write(reservations.book, self.caller, offer_id)
+
+    def reserve(self, **terms):
+        return self.book(self.offer(**terms))
+
+    def reason(self, job_id):
+        reason = self.job(job_id).reason
+        return reason and reason.code
+
     def job(self, job_id):
         return self.world.read(jobs.get, self.caller, job_id)
 
@@ -181,11 +197,11 @@ class Process:
 
 
 class Node:
-    def __init__(self, world, name, gpus, gpu_type="cpu", region=None):
+    def __init__(self, world, name, gpus, gpu_type="cpu", region=None, wiring=None, **location):
         self.world, self.name = world, name
-        self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1")
+        self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1", wiring=wiring)
         self.credential = new_secret("node")
-        token = world.write(joining.create_token, SYSTEM, region).token
+        token = world.write(joining.create_token, SYSTEM, region, Location(**location)).token
         world.write(joining.join, Join(token=token, name=name, credential=self.credential))
         self.id = world.read(joining.authenticate, self.credential)
         self.processes = {}

@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from gardu.errors import GarduError
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Hello, Phase
-from gardu_agent import diagnosis, health
+from gardu_agent import diagnosis, health, wiring
 from gardu_agent.node import Node
 from gardu_agent.reporter import Reporter
 from gardu_agent.run import Run
@@ -32,6 +32,7 @@ class Agent:
     def __init__(self, node: Node, credential: str) -> None:
         self._node = node
         self._credential = credential
+        self._wiring = wiring.discover(node.inventory.uuids)
         self._runs: dict[str, Run] = {}
         self._lives: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
@@ -138,7 +139,10 @@ class Agent:
         node = self._node
         node.address = node.address or socket.local_address[0]
         hello = Hello(
-            gpu_type=node.inventory.gpu_type, gpus=node.inventory.count, address=node.address
+            gpu_type=node.inventory.gpu_type,
+            gpus=node.inventory.count,
+            address=node.address,
+            wiring=self._wiring,
         )
         await socket.send(hello.model_dump_json())
         reporter = Reporter(socket.send)

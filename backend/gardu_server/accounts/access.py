@@ -21,13 +21,14 @@ class May(Enum):
     SEE_JOBS = "see jobs"
     RUN_JOBS = "run or cancel jobs"
     SEE_AUDIT_LOG = "see the audit log"
+    BOOK = "book a reservation"
     MANAGE = "manage members and projects, or others' keys and jobs"
 
 
 _GRANTS: dict[str, set[May]] = {
     "owner": set(May),
     "member": {May.SEE_ACCOUNT, May.SEE_JOBS, May.RUN_JOBS},
-    "billing": {May.SEE_ACCOUNT, May.SEE_AUDIT_LOG},
+    "billing": {May.SEE_ACCOUNT, May.SEE_AUDIT_LOG, May.BOOK},
     "viewer": {May.SEE_ACCOUNT, May.SEE_JOBS},
 }
 

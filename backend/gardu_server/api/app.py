@@ -21,6 +21,7 @@ from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
 from gardu_server.quotas import routes as quotas
+from gardu_server.reservations import routes as reservations
 from gardu_server.storage import routes as storage
 
 _GATEWAY_THREADS = 8
@@ -52,9 +53,19 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     )
     app.state.platform, app.state.watchdog = platform, watchdog
     problems.install(app)
-    for feature in (jobs, storage, billing, metering, quotas, accounts, audit, gateway):
+    for feature in (
+        jobs,
+        storage,
+        reservations,
+        billing,
+        metering,
+        quotas,
+        accounts,
+        audit,
+        gateway,
+    ):
         app.include_router(feature.router)
-    for feature in (accounts, billing, quotas, fleet, jobs, metering, audit):
+    for feature in (accounts, billing, quotas, fleet, jobs, reservations, metering, audit):
         app.include_router(feature.admin)
 
     @app.get("/healthz", tags=["health"])

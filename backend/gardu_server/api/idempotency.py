@@ -66,7 +66,7 @@ class _Once:
             if self.key is None:
                 return answer.model_validate(work(tx))
             request = json.dumps(
-                [self.route, body.model_dump(exclude_defaults=True)], sort_keys=True
+                [self.route, body.model_dump(mode="json", exclude_defaults=True)], sort_keys=True
             )
             request_hash = hashlib.sha256(request.encode()).hexdigest()
             mine = {"owner": self.caller.org_id or "admin", "key": self.key}

@@ -18,6 +18,8 @@ class Kind(StrEnum):
     USAGE = "usage"
     REFUND = "refund"
     WRITE_OFF = "write_off"
+    RESERVATION = "reservation"
+    RESERVATION_REFUND = "reservation_refund"
 
 
 # The account that is debited, and the one that is credited.
@@ -27,6 +29,8 @@ ACCOUNTS: dict[str, tuple[str, str]] = {
     Kind.USAGE: (WALLET, "revenue"),
     Kind.REFUND: ("refunds", WALLET),
     Kind.WRITE_OFF: ("write_offs", WALLET),
+    Kind.RESERVATION: (WALLET, "revenue"),
+    Kind.RESERVATION_REFUND: ("refunds", WALLET),
 }
 
 

@@ -57,3 +57,4 @@ class Price(Table):
 
     name: Mapped[Key]
     price_idr_per_gpu_hour: Mapped[int]
+    spot_price_idr_per_gpu_hour: Mapped[int | None]  # None follows the operator's discount.

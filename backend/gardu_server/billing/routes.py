@@ -24,6 +24,9 @@ class CreditIn(NoteIn):
 
 class PriceIn(Input):
     price_idr_per_gpu_hour: Annotated[Rupiah, Field(le=10**10)]
+    spot_price_idr_per_gpu_hour: Rupiah | None = Field(
+        None, description="By default, the price less the operator's spot discount."
+    )
 
 
 @router.get("/wallet")
@@ -74,6 +77,6 @@ def reverse_credit(
 def set_price(name: Annotated[Slug, Path()], body: PriceIn, server: Server, caller: Who) -> GpuType:
     """Jobs already submitted keep their price."""
     with server.write() as tx:
-        return GpuType.model_validate(
-            prices.set_price(tx, caller, name, body.price_idr_per_gpu_hour)
+        return prices.set_price(
+            tx, caller, name, body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
         )

@@ -1,6 +1,9 @@
 """Balances, holds and admin credits."""
 
-from sqlalchemy import bindparam, delete, func, select
+from collections import Counter
+from collections.abc import Collection
+
+from sqlalchemy import BindParameter, bindparam, delete, func, select
 
 from gardu import models as answers
 from gardu.money import MAX_IDR, format_idr
@@ -21,6 +24,19 @@ _TOTALS = select(
     .where(Hold.org_id == bindparam("org_id"), Hold.attempt_id != bindparam("attempt_id"))
     .scalar_subquery(),
 )
+_OF_ORGS: BindParameter[list[str]] = bindparam("org_ids", expanding=True)
+_AVAILABLE = (
+    select(Wallet.org_id, Wallet.balance_idr)
+    .where(Wallet.org_id.in_(_OF_ORGS))
+    .union_all(select(Hold.org_id, -Hold.amount_idr).where(Hold.org_id.in_(_OF_ORGS)))
+)
+
+
+def available_idr_by_org(tx: Tx, org_ids: Collection[str]) -> Counter[str]:
+    available_idr = Counter[str]()
+    for org_id, amount_idr in tx.execute(_AVAILABLE, {"org_ids": list(org_ids)}):
+        available_idr[org_id] += amount_idr
+    return available_idr
 
 
 def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> answers.Wallet:

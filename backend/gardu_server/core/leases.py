@@ -18,6 +18,12 @@ class LeaseRow(Table):
     expires_at: Mapped[datetime]
 
 
+def take_turn(tx: Tx, name: str) -> None:
+    """Wait for any other transaction that has taken this name's turn, and keep it to the end."""
+    tx.insert_if_absent(LeaseRow, name=name, token="", expires_at=tx.now)
+    tx.get_one(LeaseRow, name, with_for_update=True)
+
+
 class Lease:
     def __init__(self, name: str, seconds: float) -> None:
         self._name = name

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from gardu.errors import InputError
 from gardu.fields import Rupiah, Seconds, Slug, explain
@@ -24,6 +24,7 @@ class Settings(BaseSettings):
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
     region: Slug = "default"
+    region_data_dirs: dict[Slug, Path] = {}
 
     hold_seconds: _Period = 600
     meter_interval_seconds: _Period = 60
@@ -33,6 +34,8 @@ class Settings(BaseSettings):
     queue_timeout_seconds: _Period = 35 * 86400
     start_timeout_seconds: _Period = 1800
     collect_timeout_seconds: _Period = 3600
+    ageing_seconds: _Period = 4 * 86400
+    spot_discount_percent: int = Field(50, ge=0, le=100)
     max_restarts: int = Field(5, ge=0, le=1000)
     cut_off_seconds: Annotated[Seconds, Field(ge=2)] = 600
     refund_cap_seconds: Seconds = 3600
@@ -78,6 +81,10 @@ def load_settings(**flags: Any) -> Settings:
     """Read the environment; a flag that is not None wins over it."""
     try:
         return Settings(**{name: value for name, value in flags.items() if value is not None})
+    except SettingsError:
+        raise InputError(
+            'GARDU_REGION_DATA_DIRS: must be JSON, such as {"batam": "/mnt/batam"}'
+        ) from None
     except ValidationError as error:
         problems = map(explain, error.errors())
         lines = (f"GARDU_{path[0].upper()}: {message}" for path, message in problems)

@@ -12,11 +12,16 @@ from gardu_server.core.errors import Conflict, Unauthenticated
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import JoinToken, Node
-from gardu_server.fleet.nodes import NodeState
+from gardu_server.fleet.nodes import Location, NodeState
 
 
 def create_token(
-    tx: Tx, caller: Caller, region: str | None = None, *, for_node_id: str | None = None
+    tx: Tx,
+    caller: Caller,
+    region: str | None = None,
+    location: Location | None = None,
+    *,
+    for_node_id: str | None = None,
 ) -> answers.JoinToken:
     caller.require_admin()
     tx.change(delete(JoinToken).where(JoinToken.expires_at <= tx.now))
@@ -25,6 +30,7 @@ def create_token(
         token_hash=hash_secret(secret),
         region=region or tx.settings.region,
         for_node_id=for_node_id,
+        **(location or Location())._asdict(),
         expires_at=tx.now + timedelta(seconds=tx.settings.join_token_seconds),
     )
     tx.add(token)
@@ -66,6 +72,7 @@ def join(tx: Tx, request: Join) -> None:
         if node.state != NodeState.REMOVED and (node.pool or node.connection_id):
             raise Conflict(f"There is a node '{node.name}' already. Choose another --name.")
         node.state, node.region = NodeState.PROVISIONING, token.region
+        node.fabric, node.leaf, node.nvlink_domain = token.fabric, token.leaf, token.nvlink_domain
         node.pool = node.machine = None
     node.credential_hash = credential_hash
     tx.delete(token)

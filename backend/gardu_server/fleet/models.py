@@ -6,7 +6,15 @@ from sqlalchemy.orm import Mapped, mapped_column
 from gardu_server.core.tables import Json, Key, Table
 
 
-class Node(Table):
+class _Located:
+    """How a machine is joined to others, as the operator says."""
+
+    fabric: Mapped[str | None]
+    leaf: Mapped[str | None]
+    nvlink_domain: Mapped[str | None]
+
+
+class Node(_Located, Table):
     __tablename__ = "nodes"
 
     id: Mapped[Key]
@@ -15,6 +23,7 @@ class Node(Table):
     region: Mapped[str]
     gpu_type: Mapped[str | None]
     gpus: Mapped[int] = mapped_column(default=0)
+    wiring: Mapped[Json | None]
     address: Mapped[str | None]
     credential_hash: Mapped[str | None] = mapped_column(unique=True)
     # Names the agent's live connection. A node with none gets no new work.
@@ -35,7 +44,7 @@ class Pool(Table):
     config: Mapped[Json]
 
 
-class JoinToken(Table):
+class JoinToken(_Located, Table):
     __tablename__ = "join_tokens"
 
     token_hash: Mapped[Key]

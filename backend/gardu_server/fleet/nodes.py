@@ -1,7 +1,6 @@
-"""Which nodes there are, whether they are alive, and which of their GPUs are free."""
+"""Which nodes there are, whether they are alive, and which of their GPUs are claimed."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
@@ -30,50 +29,10 @@ class NodeState(StrEnum):
 _PRESENT = select(Node).where(Node.state != NodeState.REMOVED)
 
 
-class Shape(NamedTuple):
-    """So many nodes of one kind."""
-
-    gpu_type: str
-    region: str
-    gpus: int
-    nodes: int
-
-
-class Capacity(NamedTuple):
-    node_id: str
-    name: str
-    address: str
-    gpu_type: str
-    region: str
-    gpus: int
-    free_devices: tuple[int, ...]
-
-
-def shapes(tx: Tx) -> list[Shape]:
-    """What the fleet could ever hold: a node that is lost or still booting counts."""
-    kind = (Node.gpu_type, Node.region, Node.gpus)
-    query = select(*kind, func.count()).where(Node.state != NodeState.REMOVED).group_by(*kind)
-    return [Shape._make(row) for row in tx.execute(query) if row.gpu_type]
-
-
-def capacity(tx: Tx, node_ids: Collection[str] | None = None) -> list[Capacity]:
-    """The nodes that can take work now."""
-    claims = select(Claim.node_id, Claim.device)
-    usable = select(Node.id, Node.name, Node.address, Node.gpu_type, Node.region, Node.gpus).where(
-        Node.state == NodeState.READY, Node.connection_id.is_not(None), ~Node.is_draining
-    )
-    if node_ids is not None:
-        claims, usable = (
-            claims.where(Claim.node_id.in_(node_ids)),
-            usable.where(Node.id.in_(node_ids)),
-        )
-    taken = defaultdict(set)
-    for node_id, device in tx.execute(claims):
-        taken[node_id].add(device)
-    return [
-        Capacity._make((*node, tuple(d for d in range(node.gpus) if d not in taken[node.id])))
-        for node in tx.execute(usable.order_by(Node.name))
-    ]
+class Location(NamedTuple):
+    fabric: str | None = None
+    leaf: str | None = None
+    nvlink_domain: str | None = None
 
 
 def claim(tx: Tx, attempt_id: str, node_id: str, devices: Sequence[int]) -> None:
@@ -144,11 +103,24 @@ def unfit_claims(tx: Tx) -> list[tuple[str, str, bool]]:
     return list(tx.execute(query.where(is_gone | Node.is_draining).distinct()))
 
 
-def set_draining(tx: Tx, caller: Caller, name: str, is_draining: bool) -> answers.Node:
+def _named(tx: Tx, caller: Caller, name: str) -> Node:
     caller.require_admin()
     node = tx.scalar(_PRESENT.filter_by(name=name.lower()))
     if node is None:
         raise NotFound("node")
+    return node
+
+
+def set_location(tx: Tx, caller: Caller, name: str, location: Location) -> answers.Node:
+    node = _named(tx, caller, name)
+    node.fabric, node.leaf, node.nvlink_domain = location
+    audit.record(tx, caller.actor, "node.topology_set", None, node.id, **location._asdict())
+    tx.wake(bus.SCHEDULER)
+    return _views(tx, [node])[0]
+
+
+def set_draining(tx: Tx, caller: Caller, name: str, is_draining: bool) -> answers.Node:
+    node = _named(tx, caller, name)
     if node.is_draining != is_draining:
         node.is_draining = is_draining
         action = "node.drained" if is_draining else "node.resumed"

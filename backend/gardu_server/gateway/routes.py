@@ -62,8 +62,13 @@ async def upload_output(
             attempt, seat = reports.require_seat(tx, node_id, attempt_id)
             outputs.add(tx, attempt.org_id, attempt.job_id, seat.node_rank, path, upload)
 
+    def store() -> str | None:
+        with server.read() as tx:
+            attempt, _ = reports.require_seat(tx, node_id, attempt_id)
+            return blobs.store_for(tx.settings, attempt.job.spec["region"])
+
     body = limited(request, server.settings.max_output_bytes)
-    async with blobs.receive(server.settings, body) as upload:
+    async with blobs.receive(server.settings, body, await to_thread.run_sync(store)) as upload:
         await to_thread.run_sync(keep, upload)
 
 

@@ -1,6 +1,5 @@
 """Decides whether a spec can ever run here, and at what price."""
 
-import difflib
 from dataclasses import dataclass
 
 from gardu.models import Estimate
@@ -8,17 +7,20 @@ from gardu.money import format_idr
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
 from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import lock_org
 from gardu_server.billing import prices, wallets
 from gardu_server.core.errors import InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import nodes
-from gardu_server.jobs import queue
+from gardu_server.fleet import fitting
+from gardu_server.jobs import dependencies, queue
+from gardu_server.jobs.models import Job
 from gardu_server.metering import rules
 from gardu_server.quotas import service as quotas
+from gardu_server.reservations import calendar
 from gardu_server.storage import code
 
 # In the spec, but beyond this server. Ignoring one would run something other than was asked.
-_UNSUPPORTED = ("recipe", "image", "requirements", "secrets", "volumes", "after")
+_UNSUPPORTED = ("recipe", "image", "requirements", "secrets", "volumes")
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,12 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
     for field in _UNSUPPORTED:
         if getattr(spec, field) not in (None, []):
             raise Invalid(field, "is not supported by this server; remove it", code="unsupported")
-    if spec.tier != "on_demand":
-        raise Invalid("tier", "this server sells only on_demand", code="unsupported")
-    gpu_type = _fitting_type(spec, nodes.shapes(tx))
-    price_idr = prices.price_of(tx, gpu_type)
+    gpu_type = spec.gpu_type
+    if spec.reservation:
+        gpu_type = calendar.type_for_job(tx, org_id, spec.reservation, spec)
+    shape = fitting.check(tx, gpu_type, spec.nodes, spec.gpus_per_node, spec.region, spec.topology)
+    gpu_type = shape.gpu_type
+    price_idr = 0 if spec.reservation else prices.price_of(tx, gpu_type, spec.tier)
     if price_idr is None:
         raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
     filled = {
@@ -52,26 +56,38 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
             f"must be at least {format_idr(terms.cost_idr(terms.shortest_seconds))} to pay for the "
             f"grace period of {format_seconds(spec.grace_period)}; raise it or shorten that",
         )
+    jobs = spec.sweep.jobs if spec.sweep else 1
     estimate = Estimate(
         gpu_type=gpu_type,
+        jobs=jobs,
         gpus=gpus,
         price_idr_per_gpu_hour=price_idr,
         price_idr_per_hour=gpus * price_idr,
-        max_cost_idr=terms.max_cost_idr,
+        max_cost_idr=terms.max_cost_idr and jobs * terms.max_cost_idr,
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
     return Quote(spec, terms, estimate)
 
 
-def check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
+def admit(tx: Tx, org_id: str, spec: JobSpec) -> tuple[Quote, list[Job]]:
+    """Check a job or a sweep, and take the lock. Return its terms and the jobs that it follows."""
+    offer = quote(tx, org_id, spec)
+    _check_code(tx, org_id, spec)
+    lock_org(tx, org_id)
+    after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
+    _check_account(tx, org_id, offer)
+    return offer, after
+
+
+def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
     if spec.inputs and not spec.code:
         raise Invalid("inputs", "are files in the code folder, so the job needs 'code'")
     if spec.code:
         code.require(tx, org_id, spec.code)
 
 
-def check_account(tx: Tx, org_id: str, offer: Quote) -> None:
-    """Refuse what the quota or the wallet rules out. The caller holds the organisation's lock."""
+def _check_account(tx: Tx, org_id: str, offer: Quote) -> None:
+    """Refuse what the quota or the wallet rules out."""
     limits, gpus = quotas.limits_of(tx, org_id), offer.terms.gpus
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(
@@ -84,13 +100,14 @@ def check_account(tx: Tx, org_id: str, offer: Quote) -> None:
             f"The quota max_gpu_hours_per_month, {limits.max_gpu_hours_per_month:g}, would not "
             "cover even this job's grace period. Ask an admin for more."
         )
-    if limits.max_queued_jobs is not None and queue.length(tx, org_id) >= limits.max_queued_jobs:
+    most, jobs = limits.max_queued_jobs, offer.estimate.jobs
+    if most is not None and queue.length(tx, org_id) + jobs > most:
+        problem = "is used up" if jobs == 1 else f"has no room for {jobs} more"
         raise QuotaExceeded(
-            f"The quota max_queued_jobs, {limits.max_queued_jobs}, is used up. "
-            "Wait for a job to start, or cancel one."
+            f"The quota max_queued_jobs, {most}, {problem}. Wait for a job to start, or cancel one."
         )
     available_idr = wallets.funds(tx, org_id).available_idr
-    if available_idr < offer.estimate.hold_idr:
+    if available_idr < offer.estimate.hold_idr and not calendar.could_hold(tx, org_id, offer.spec):
         raise InsufficientFunds(
             f"The job must hold {format_idr(offer.estimate.hold_idr)} to start, and the wallet has "
             f"{format_idr(available_idr)} available. Top it up, or set a lower max_runtime or "
@@ -102,36 +119,3 @@ def _grace_seconds(spec: JobSpec, longest_seconds: int) -> int:
     if spec.grace_period > longest_seconds and "grace_period" in spec.model_fields_set:
         raise Invalid("grace_period", f"may be at most {longest_seconds}s here")
     return min(spec.grace_period, longest_seconds)
-
-
-def _fitting_type(spec: JobSpec, fleet: list[nodes.Shape]) -> str:
-    types = sorted({shape.gpu_type for shape in fleet})
-    if not types:
-        raise _never_fits("gpu_type", "the fleet has no nodes yet; ask an admin")
-    if spec.gpu_type is None and len(types) > 1:
-        raise Invalid("gpu_type", f"is required, since the fleet has {', '.join(types)}")
-    gpu_type = spec.gpu_type or types[0]
-    if gpu_type not in types:
-        near = difflib.get_close_matches(gpu_type, types, n=1)
-        hint = f"did you mean '{near[0]}'?" if near else f"it has {', '.join(types)}"
-        raise _never_fits("gpu_type", f"the fleet has no '{gpu_type}'; {hint}")
-    fleet = [shape for shape in fleet if shape.gpu_type == gpu_type]
-    regions = sorted({shape.region for shape in fleet})
-    if spec.region not in (None, *regions):
-        raise _never_fits("region", f"{gpu_type} is only in {', '.join(regions)}")
-    fleet = [shape for shape in fleet if spec.region in (None, shape.region)]
-    if (largest := max(shape.gpus for shape in fleet)) < spec.gpus_per_node:
-        raise _never_fits("gpus_per_node", f"the largest {gpu_type} node has {largest}")
-    most_nodes = max(
-        sum(s.nodes for s in fleet if s.region == region and s.gpus >= spec.gpus_per_node)
-        for region in regions
-    )
-    if most_nodes < spec.nodes:
-        raise _never_fits(
-            "nodes", f"no region has more than {most_nodes} with {spec.gpus_per_node} × {gpu_type}"
-        )
-    return gpu_type
-
-
-def _never_fits(field: str, message: str) -> Invalid:
-    return Invalid(field, message, code="unschedulable")

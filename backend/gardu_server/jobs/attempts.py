@@ -1,6 +1,7 @@
 """An attempt's life: placed, launched, stopped and closed. Callers hold the organisation's lock."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 from sqlalchemy import select
@@ -10,7 +11,7 @@ from gardu_server.accounts.access import get_locked
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import nodes
+from gardu_server.fleet import inventory, nodes
 from gardu_server.jobs import endings, logs, states
 from gardu_server.jobs.models import Attempt, Job, Seat
 from gardu_server.jobs.outcomes import Blame, Outcome
@@ -29,14 +30,18 @@ def current(tx: Tx, job: Job) -> Attempt:
     return tx.scalars(query).unique().one()
 
 
-def place(tx: Tx, job: Job, gang: Sequence[tuple[nodes.Capacity, Sequence[int]]]) -> None:
+def place(
+    tx: Tx, job: Job, gang: Sequence[inventory.Share], reservation_id: str | None = None
+) -> None:
     """Claim the GPUs and the money, and ask the worker to launch."""
     log_left_bytes = tx.settings.max_log_bytes - (
         logs.size_bytes(tx, job.id) if job.attempt_count else 0
     )
     job.attempt_count += 1
-    job.not_before, job.is_restarting = None, False
-    names = ", ".join(node.name for node, _ in gang)
+    job.not_before, job.is_restarting, job.is_promised = None, False, False
+    names = ", ".join(node.name for node in gang)
+    if reservation_id:
+        names += f", inside {reservation_id}"
     states.move(
         tx, job, "provisioning", "placed", f"Attempt {job.attempt_count} placed on {names}."
     )
@@ -45,11 +50,12 @@ def place(tx: Tx, job: Job, gang: Sequence[tuple[nodes.Capacity, Sequence[int]]]
         job=job,
         org_id=job.org_id,
         number=job.attempt_count,
-        master_address=gang[0][0].address,
+        master_address=gang[0].address,
+        reservation_id=reservation_id,
         log_limit_bytes=max(0, log_left_bytes) // len(gang),
         seats=[
-            Seat(node_rank=rank, node_id=node.node_id, node_name=node.name, devices=list(devices))
-            for rank, (node, devices) in enumerate(gang)
+            Seat(node_rank=rank, node_id=node.node_id, node_name=node.name, devices=node.devices)
+            for rank, node in enumerate(gang)
         ],
     )
     tx.add(attempt)
@@ -59,11 +65,12 @@ def place(tx: Tx, job: Job, gang: Sequence[tuple[nodes.Capacity, Sequence[int]]]
     meters.open_meter(
         tx,
         attempt.id,
-        job.terms,
+        replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour),
         org_id=job.org_id,
         job_id=job.id,
         project=job.spec["project"],
         gpu_type=job.gpu_type,
+        tier="reserved" if reservation_id else job.tier,
     )
     outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
 

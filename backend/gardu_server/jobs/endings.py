@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from gardu.money import format_idr
 from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
 from gardu_server.jobs import outcomes, states
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
@@ -27,6 +28,9 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
     if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
         _refund(tx, attempt, code)
     _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
+    if attempt.milestones.snapshot_ms is not None:
+        # Its checkpoints are there, and no other region can read them.
+        job.region = job.region or inventory.region_of(tx, attempt.seats[0].node_id)
     if job.exit_code is None:
         job.exit_code = attempt.exit_code
     if job.cancel_requested:
@@ -64,7 +68,10 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
         job.restart_count = 0
     if attempt.blame == Blame.JOB and job.retry_count < job.spec["retries"]:
         job.retry_count += 1
+        job.waiting_since = tx.now
         return True
+    if attempt.blame == Blame.TERMS:
+        return not job.reservation_id
     if attempt.blame == Blame.PLATFORM and job.restart_count < tx.settings.max_restarts:
         if job.restart_count:
             seconds = min(

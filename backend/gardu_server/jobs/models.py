@@ -24,6 +24,11 @@ class Job(Table):
     region: Mapped[str | None]
     nodes: Mapped[int]
     gpus_per_node: Mapped[int]
+    topology: Mapped[str]
+    tier: Mapped[str]
+    priority: Mapped[int]
+    sweep_id: Mapped[str | None] = mapped_column(ForeignKey("sweeps.id"), index=True)
+    reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
     price_idr_per_gpu_hour: Mapped[int]
     grace_seconds: Mapped[int]
     runtime_left_seconds: Mapped[int | None]
@@ -34,6 +39,9 @@ class Job(Table):
     reason_message: Mapped[str | None]
     deadline_at: Mapped[datetime | None] = mapped_column(index=True)
     not_before: Mapped[datetime | None]
+    waiting_since: Mapped[datetime]  # What its age in the queue counts from.
+    # GPUs have stood idle for it, so no later job may overtake it.
+    is_promised: Mapped[bool] = mapped_column(default=False)
     finished_at: Mapped[datetime | None]
     cancel_requested: Mapped[bool] = mapped_column(default=False)
     exit_code: Mapped[int | None]
@@ -54,6 +62,37 @@ class Job(Table):
             self.runtime_left_seconds,
             self.cost_left_idr,
         )
+
+
+class Dependency(Table):
+    """A waiting job, and one that has yet to succeed before it may start."""
+
+    __tablename__ = "dependencies"
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    after_job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"), index=True)
+
+
+class Sweep(Table):
+    __tablename__ = "sweeps"
+    __table_args__ = (Index(None, "org_id", "id"),)
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    member_id: Mapped[str] = mapped_column(ForeignKey("members.id"))
+    name: Mapped[str]
+    grid: Mapped[Json]
+    max_concurrent: Mapped[int | None]
+    created_at: Mapped[datetime]
+
+
+class Forecast(Table):
+    """Each waiting job's place and estimated start. One start moves them all, hence one row."""
+
+    __tablename__ = "forecasts"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    by_job_id: Mapped[Json]
 
 
 class JobEvent(Table):
@@ -77,6 +116,7 @@ class Attempt(Table):
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
     org_id: Mapped[str]
     number: Mapped[int]
+    reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
     master_address: Mapped[str]
     master_port: Mapped[int | None]
     log_limit_bytes: Mapped[int]  # For each node.
@@ -98,6 +138,10 @@ class Attempt(Table):
 
     job: Mapped[Job] = relationship(lazy="joined", innerjoin=True)
     seats: Mapped[list["Seat"]] = relationship(lazy="joined", order_by="Seat.node_rank")
+
+    @property
+    def price_idr_per_gpu_hour(self) -> int:
+        return 0 if self.reservation_id else self.job.price_idr_per_gpu_hour
 
     @property
     def heard_ms(self) -> int:

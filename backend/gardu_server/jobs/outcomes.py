@@ -15,6 +15,7 @@ class Blame(StrEnum):
     JOB = "job"  # Tried again if `retries` allows.
     PLATFORM = "platform"  # Refunded, and restarted from the platform's own budget.
     OPERATOR = "operator"  # Refunded, and restarted however often it happens.
+    TERMS = "terms"  # Spot, or a reservation's end: agreed to, so not refunded. It queues again.
     NOBODY = "nobody"  # A cancel or a limit. The job ends.
 
 
@@ -31,6 +32,9 @@ class Outcome:
 
 HUNG = "hung"
 PREEMPTED = Outcome("preempted", "The operator needed the GPUs.", Blame.OPERATOR)
+SPOT_PREEMPTED = Outcome("preempted", "On-demand work needed the spot GPUs.", Blame.TERMS)
+RESERVED = Outcome("reserved", "It ran late, into a time when its GPUs are booked.", Blame.OPERATOR)
+RESERVATION_ENDED = Outcome("reservation_ended", "The reservation has ended.", Blame.TERMS)
 CANCELLED = Outcome("cancelled", "Cancelled on request.", Blame.NOBODY)
 
 _LIMITS = {

@@ -1,24 +1,30 @@
-"""The waiting jobs, as the scheduler sees them."""
+"""The queue's length, and what each waiting job is told."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
 
 from sqlalchemy import func, select
 from sqlalchemy.orm import defer
 
+from gardu.models import QueuePlace
 from gardu_server.accounts.access import lock_org
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import states
-from gardu_server.jobs.models import Job as Job
+from gardu_server.jobs import outcomes, states
+from gardu_server.jobs.models import Forecast, Job
+
+# By job id: its position, and its estimated start in seconds since 1970.
+Places = dict[str, list[int | None]]
+
+
+class Standing(NamedTuple):
+    code: str | None
+    message: str | None
+    is_promised: bool
 
 
 def length(tx: Tx, org_id: str) -> int:
     return tx.scalar(select(func.count(Job.id)).filter_by(state="queued", org_id=org_id)) or 0
-
-
-def waiting(tx: Tx) -> Sequence[Job]:
-    """Oldest first."""
-    query = select(Job).filter_by(state="queued").options(defer(Job.spec)).order_by(Job.id)
-    return tx.scalars(query).all()
 
 
 def lock_if_waiting(tx: Tx, org_id: str, job_id: str) -> Job | None:
@@ -26,8 +32,36 @@ def lock_if_waiting(tx: Tx, org_id: str, job_id: str) -> Job | None:
     return tx.scalar(select(Job).filter_by(id=job_id, state="queued"))
 
 
-def explain_wait(tx: Tx, org_id: str, job_id: str, code: str, message: str) -> None:
+def fail_without_reservation(tx: Tx, org_id: str, job_id: str) -> None:
     if job := lock_if_waiting(tx, org_id, job_id):
-        if job.reason_code != code:
-            states.record_event(tx, job, code, message)
+        outcome = outcomes.RESERVATION_ENDED
+        states.move(tx, job, "failed", outcome.code, outcome.message, is_reason=True)
+
+
+def explain(tx: Tx, org_id: str, standings: Mapping[str, Standing], places: Places) -> None:
+    lock_org(tx, org_id)
+    tx.merge(Forecast(org_id=org_id, by_job_id=places))
+    waiting = select(Job).where(Job.id.in_(standings), Job.state == "queued")
+    for job in tx.scalars(waiting.options(defer(Job.spec))).all() if standings else ():
+        code, message, job.is_promised = standings[job.id]
+        if code and job.reason_code != code:
+            states.record_event(tx, job, code, message or "")
         job.reason_code, job.reason_message = code, message
+
+
+def places_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Places]:
+    query = select(Forecast.org_id, Forecast.by_job_id).where(Forecast.org_id.in_(org_ids))
+    return dict(tx.execute(query).all())
+
+
+def places_of(tx: Tx, jobs: Sequence[Job]) -> dict[str, QueuePlace]:
+    # A job with no reason yet has not been seen by the scheduler.
+    waiting = [job for job in jobs if job.state == "queued" and job.reason_code]
+    known = places_by_org(tx, {job.org_id for job in waiting}) if waiting else {}
+    found = {}
+    for job in waiting:
+        position, start_s = known.get(job.org_id, {}).get(job.id, (None, None))
+        if position:
+            start_at = None if start_s is None else datetime.fromtimestamp(start_s, UTC)
+            found[job.id] = QueuePlace(position=position, estimated_start_at=start_at)
+    return found

@@ -6,13 +6,14 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
-from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page
+from gardu.fields import Name
+from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page, Sweep
 from gardu.spec import JobSpec
 from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
 from gardu_server.core import bus
-from gardu_server.jobs import logs, service
+from gardu_server.jobs import logs, service, sweeps
 
 router = customer_router("jobs")
 admin = admin_router()
@@ -34,11 +35,15 @@ def submit_job(spec: JobSpec, caller: Who, once: Once) -> Job:
 
 @router.get("/jobs")
 def list_jobs(
-    server: Server, caller: Who, window: Paged, state: JobState | None = None
+    server: Server,
+    caller: Who,
+    window: Paged,
+    state: JobState | None = None,
+    sweep_id: Name | None = None,
 ) -> Page[Job]:
     """Newest first."""
     with server.read() as tx:
-        return page(service.list_jobs(tx, caller, state, window), Job)
+        return page(service.list_jobs(tx, caller, state, window, sweep_id), Job)
 
 
 @router.get("/jobs/{job_id}")
@@ -59,6 +64,32 @@ def list_job_events(job_id: str, server: Server, caller: Who, window: Paged) -> 
     """What happened, when and why. Oldest first."""
     with server.read() as tx:
         return page(service.list_events(tx, caller, job_id, window), JobEvent)
+
+
+@router.post("/sweeps", status_code=201)
+def submit_sweep(spec: JobSpec, caller: Who, once: Once) -> Sweep:
+    """A spec with a `sweep`. All of its jobs are queued, or none."""
+    return once.run(Sweep, spec, lambda tx: sweeps.submit(tx, caller, spec), May.RUN_JOBS)
+
+
+@router.get("/sweeps")
+def list_sweeps(server: Server, caller: Who, window: Paged) -> Page[Sweep]:
+    """Newest first."""
+    with server.read() as tx:
+        return page(sweeps.list_sweeps(tx, caller, window), Sweep)
+
+
+@router.get("/sweeps/{sweep_id}")
+def get_sweep(sweep_id: str, server: Server, caller: Who) -> Sweep:
+    with server.read() as tx:
+        return sweeps.get(tx, caller, sweep_id)
+
+
+@router.post("/sweeps/{sweep_id}/cancel")
+def cancel_sweep(sweep_id: str, server: Server, caller: Who) -> Sweep:
+    """Cancel all of its jobs at once. Safe to repeat."""
+    with server.write() as tx:
+        return sweeps.cancel(tx, caller, sweep_id)
 
 
 @admin.post("/jobs/{job_id}/preempt")

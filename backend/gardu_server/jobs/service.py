@@ -1,15 +1,18 @@
 """What a customer does with jobs."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import select
 
 from gardu import models as answers
 from gardu.spec import JobSpec
 from gardu_server.accounts.access import Caller, May, get_locked, get_scoped, lock_org, scoped
 from gardu_server.audit import service as audit
+from gardu_server.core.errors import Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import admission, attempts, outcomes, states, views
+from gardu_server.jobs import admission, attempts, dependencies, outcomes, states, views
 from gardu_server.jobs.models import Job, JobEvent
 
 
@@ -18,21 +21,36 @@ def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
-    org_id = caller.require(May.RUN_JOBS)
-    offer = admission.quote(tx, org_id, spec)
-    admission.check_code(tx, org_id, spec)
-    lock_org(tx, org_id)
-    admission.check_account(tx, org_id, offer)
+    if spec.sweep:
+        raise Invalid("sweep", "makes many jobs; send this spec to POST /v1/sweeps")
+    offer, after = admission.admit(tx, caller.require(May.RUN_JOBS), spec)
+    return views.describe(tx, [enqueue(tx, caller, offer, offer.spec, after)])[0]
+
+
+def enqueue(
+    tx: Tx,
+    caller: Caller,
+    offer: admission.Quote,
+    spec: JobSpec,
+    after: Sequence[Job],
+    sweep_id: str | None = None,
+) -> Job:
     job = Job(
         id=new_id("job"),
-        org_id=org_id,
+        org_id=caller.org_id,
         member_id=caller.member_id,
-        spec=offer.spec.model_dump(),
+        spec=spec.model_dump(exclude={"sweep"}),
         created_at=tx.now,
-        gpu_type=offer.spec.gpu_type,
+        waiting_since=tx.now,
+        gpu_type=spec.gpu_type,
         region=spec.region,
         nodes=spec.nodes,
         gpus_per_node=spec.gpus_per_node,
+        topology=spec.topology,
+        tier=spec.tier,
+        priority=spec.priority,
+        sweep_id=sweep_id,
+        reservation_id=spec.reservation,
         price_idr_per_gpu_hour=offer.terms.price_idr_per_gpu_hour,
         grace_seconds=offer.terms.grace_seconds,
         runtime_left_seconds=spec.max_runtime,
@@ -42,7 +60,12 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
     )
     tx.add(job)
     states.move(tx, job, "queued", "submitted", "Submitted.")
-    return views.describe(tx, [job])[0]
+    # The same outcome whether the earlier job failed just before this submit or just after.
+    if failed := next((first for first in after if first.state in ("failed", "cancelled")), None):
+        states.move(tx, job, "failed", *dependencies.failure(failed), is_reason=True)
+    else:
+        dependencies.add(tx, job, after)
+    return job
 
 
 def find(tx: Tx, caller: Caller, job_id: str) -> Job:
@@ -53,9 +76,12 @@ def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     return views.describe(tx, [find(tx, caller, job_id)])[0]
 
 
-def list_jobs(tx: Tx, caller: Caller, state: str | None, window: Window) -> Rows[answers.Job]:
+def list_jobs(
+    tx: Tx, caller: Caller, state: str | None, window: Window, sweep_id: str | None = None
+) -> Rows[answers.Job]:
     query = scoped(Job, caller.require(May.SEE_JOBS))
     query = query.filter_by(state=state) if state else query
+    query = query.filter_by(sweep_id=sweep_id) if sweep_id else query
     rows = page_of(tx, query, Job.id, window, newest_first=True)
     return Rows(views.describe(tx, rows.items), rows.next_cursor)
 
@@ -75,12 +101,16 @@ def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     job = find(tx, caller, job_id)
     if job.member_id != caller.member_id:
         caller.require(May.MANAGE)
+    stop_for_good(tx, job)
+    return views.describe(tx, [job])[0]
+
+
+def stop_for_good(tx: Tx, job: Job) -> None:
     if job.state == "queued":
         states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
     elif job.state not in answers.FINAL_STATES:
         job.cancel_requested = True
         attempts.stop(tx, attempts.current(tx, job), outcomes.CANCELLED)
-    return views.describe(tx, [job])[0]
 
 
 def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:

@@ -5,6 +5,7 @@ from datetime import timedelta
 from gardu.models import FINAL_STATES, JobState
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
+from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Job, JobEvent
 
 NEXT_STATES: dict[str | None, set[JobState]] = {
@@ -27,8 +28,24 @@ def move(
     tx: Tx, job: Job, to: JobState, code: str, message: str, *, is_reason: bool = False
 ) -> None:
     """Change the state and write the event. With `is_reason` the job shows it as its reason."""
+    _move(tx, job, to, code, message, is_reason)
+    ended = [job] if to in FINAL_STATES else []
+    while ended:  # A loop, since a pipeline may be longer than Python's stack is deep.
+        first = ended.pop()
+        for later in dependencies.resolve(tx, first):
+            if first.state == "succeeded":
+                later.waiting_since = tx.now
+                set_deadline(tx, later, tx.settings.queue_timeout_seconds)
+                tx.wake(bus.SCHEDULER)
+            else:
+                _move(tx, later, "failed", *dependencies.failure(first), True)
+                ended.append(later)
+
+
+def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bool) -> None:
     if job.org_id not in tx.locked_orgs or to not in NEXT_STATES.get(job.state, ()):
         raise IllegalTransition(f"{job.id} cannot go from {job.state} to {to}")
+    was_queued = job.state == "queued" and to in FINAL_STATES
     job.state = to
     job.reason_code, job.reason_message = (code, message) if is_reason else (None, None)
     job.finished_at = tx.now if to in FINAL_STATES else None
@@ -41,7 +58,7 @@ def move(
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
-    if to == "queued":
+    if to == "queued" or was_queued:  # Those behind it move up.
         tx.wake(bus.SCHEDULER)
     if to in FINAL_STATES:
         tx.wake(bus.job_topic(job.id))

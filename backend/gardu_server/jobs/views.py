@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import case, select
 
 from gardu import models as answers
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import goodput
+from gardu_server.jobs import goodput, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.metering import meters
@@ -31,14 +31,15 @@ def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
         query = select(Attempt).where(Attempt.job_id.in_(placed_ids)).order_by(Attempt.number)
         for attempt in tx.scalars(query).unique():
             attempts[attempt.job_id].append(attempt)
-    return [_job(job, attempts[job.id], readings) for job in jobs]
+    places = queue.places_of(tx, jobs)
+    return [_job(job, attempts[job.id], readings, places.get(job.id)) for job in jobs]
 
 
 def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
     query = select(
         Attempt.id,
         Job.nodes * Job.gpus_per_node,
-        Job.price_idr_per_gpu_hour,
+        case((Attempt.reservation_id.is_(None), Job.price_idr_per_gpu_hour), else_=0),
         Attempt.started_at,
         Attempt.ended_at,
         Attempt.closed_at,
@@ -51,12 +52,19 @@ def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
     }
 
 
-def _job(job: Job, attempts: list[Attempt], readings: dict[str, meters.Reading]) -> answers.Job:
+def _job(
+    job: Job,
+    attempts: list[Attempt],
+    readings: dict[str, meters.Reading],
+    place: answers.QueuePlace | None,
+) -> answers.Job:
     runs = [_attempt(attempt, readings[attempt.id]) for attempt in attempts]
     status = {
         "id": job.id,
         "state": job.state,
         "reason": _reason(job),
+        "queue": place,
+        "sweep_id": job.sweep_id,
         "exit_code": job.exit_code,
         "progress": _latest_progress(attempts),
         "price_idr_per_gpu_hour": job.price_idr_per_gpu_hour,
@@ -80,8 +88,9 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
         started_at=attempt.started_at,
         ended_at=attempt.ended_at,
         reason=_reason(attempt),
+        reservation_id=attempt.reservation_id,
         gpu_seconds=reading.gpu_seconds,
-        price_idr_per_gpu_hour=attempt.job.price_idr_per_gpu_hour,
+        price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour,
         cost_idr=reading.cost_idr,
         refunded_idr=reading.refunded_idr,
     )

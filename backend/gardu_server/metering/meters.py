@@ -14,7 +14,7 @@ from gardu_server.audit import service as audit
 from gardu_server.billing import ledger, wallets
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.metering import rules, usage
+from gardu_server.metering import recent_use, rules, usage
 from gardu_server.metering.models import Meter, UsageRecord
 from gardu_server.quotas import service as quotas
 
@@ -41,6 +41,7 @@ def open_meter(
     job_id: str,
     project: str,
     gpu_type: str,
+    tier: str,
 ) -> None:
     meter = Meter(
         attempt_id=attempt_id,
@@ -48,6 +49,7 @@ def open_meter(
         job_id=job_id,
         project=project,
         gpu_type=gpu_type,
+        tier=tier,
         seconds=0,
         cost_idr=0,
         refunded_idr=0,
@@ -123,6 +125,13 @@ def readings(tx: Tx, job_ids: Collection[str]) -> dict[str, Reading]:
     return {meter.attempt_id: _reading(meter) for meter in found}
 
 
+def totals_idr(tx: Tx, job_ids: Collection[str]) -> tuple[int, int]:
+    """What the jobs have cost, and how much of that was refunded."""
+    sums = select(func.sum(Meter.cost_idr), func.sum(Meter.refunded_idr))
+    cost_idr, refunded_idr = tx.execute(sums.where(Meter.job_id.in_(job_ids))).one()
+    return int(cost_idr or 0), int(refunded_idr or 0)
+
+
 def next_due(tx: Tx, limit: int) -> Sequence[tuple[str, datetime]]:
     """The attempts whose meters are to be advanced soonest, and when."""
     query = select(Meter.attempt_id, Meter.due_at).where(Meter.due_at.is_not(None))
@@ -173,6 +182,8 @@ def _funding(tx: Tx, meter: Meter, elapsed_seconds: int) -> rules.Funding:
 
 def _charge(tx: Tx, meter: Meter, started_at: datetime, through_seconds: int) -> None:
     terms = meter.terms
+    if through_seconds > meter.seconds:
+        recent_use.add(tx, meter, (through_seconds - meter.seconds) * meter.gpus)
     for first, end, period in rules.spans(started_at, meter.seconds, through_seconds):
         # From the running total, so that how the time is cut never changes the sum.
         cost_idr = terms.cost_idr(end) - meter.cost_idr

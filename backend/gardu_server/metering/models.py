@@ -18,6 +18,7 @@ class Meter(Table):
     job_id: Mapped[str] = mapped_column(index=True)
     project: Mapped[str]
     gpu_type: Mapped[str]
+    tier: Mapped[str]  # The job's, or "reserved" inside a reservation.
     gpus: Mapped[int]
     price_idr_per_gpu_hour: Mapped[int]
     grace_seconds: Mapped[int]
@@ -41,6 +42,18 @@ class Meter(Table):
             self.runtime_left_seconds,
             self.cost_left_idr,
         )
+
+
+class RecentUse(Table):
+    """For fair share: a moving average of the GPUs that an organisation has had in use."""
+
+    __tablename__ = "recent_use"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    gpu_type: Mapped[Key]
+    tier: Mapped[Key]
+    gpus: Mapped[float]
+    at: Mapped[datetime]
 
 
 class Refund(Table):

@@ -37,6 +37,14 @@ class Terms:
         return self.grace_seconds + STOP_MARGIN_SECONDS
 
     @property
+    def longest_seconds(self) -> int | None:
+        """How long the job's own limits let the attempt keep its GPUs."""
+        ends = [self.seconds_for(self.cost_left_idr)]
+        if self.runtime_left_seconds is not None:
+            ends.append(self.runtime_left_seconds + self.grace_seconds)
+        return min((end for end in ends if end is not None), default=None)
+
+    @property
     def max_cost_idr(self) -> int | None:
         limits_idr = [self.cost_left_idr]
         if self.runtime_left_seconds is not None:

@@ -1,6 +1,9 @@
 """Keeps the limits. Submission, placement and metering each enforce their own."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
+
+from sqlalchemy import bindparam, select
 
 from gardu_server.accounts.access import Caller, lock_org, org_for_admin
 from gardu_server.audit import service as audit
@@ -21,13 +24,21 @@ class Limits:
         return None if hours is None else round(hours * 3600)
 
 
+_LIMITS = select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
+    Quota.org_id.in_(bindparam("org_ids", expanding=True))
+)
+
+
 def limits_of(tx: Tx, org_id: str) -> Limits:
+    return limits_by_org(tx, [org_id])[org_id]
+
+
+def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:
     known = tx.info.setdefault("limits", {})  # A placement asks several times.
-    if org_id not in known:
-        row = tx.get(Quota, org_id)
-        known[org_id] = Limits(*(getattr(row, field.name, None) for field in fields(Limits)))
-    limits: Limits = known[org_id]
-    return limits
+    if missing := [org_id for org_id in org_ids if org_id not in known]:
+        known |= dict.fromkeys(missing, Limits())
+        known |= {row[0]: Limits(*row[1:]) for row in tx.execute(_LIMITS, {"org_ids": missing})}
+    return {org_id: known[org_id] for org_id in org_ids}
 
 
 def set_limits(tx: Tx, caller: Caller, org_id: str, limits: Limits) -> None:

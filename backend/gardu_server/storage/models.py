@@ -26,5 +26,6 @@ class Output(Table):
     job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
     node_rank: Mapped[int]
     path: Mapped[str]
+    store: Mapped[str | None]  # A region's, or else the server's own.
     sha256: Mapped[str]
     size_bytes: Mapped[int]

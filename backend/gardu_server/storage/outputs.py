@@ -41,6 +41,7 @@ def add(tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blo
             job_id=job_id,
             node_rank=node_rank,
             path=path,
+            store=upload.store,
             sha256=upload.sha256,
             size_bytes=upload.size_bytes,
         )
@@ -54,4 +55,5 @@ def list_outputs(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[Outpu
 def file_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[Path, str]:
     """Where the file lies, and its own name."""
     output = get_scoped(tx, Output, org_id, "output", id=output_id, job_id=job_id)
-    return blobs.location(tx.settings, org_id, output.sha256), output.path.rpartition("/")[2]
+    file = blobs.location(tx.settings, org_id, output.sha256, output.store)
+    return file, output.path.rpartition("/")[2]

@@ -68,6 +68,7 @@ def upgrade() -> None:
         "prices",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("spot_price_idr_per_gpu_hour", sa.BigInteger(), nullable=True),
         sa.PrimaryKeyConstraint("name", name="pk_prices"),
     )
     op.create_table(
@@ -80,6 +81,13 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_code_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_code"),
         sa.UniqueConstraint("org_id", "sha256", name="uq_code_org_id_sha256"),
+    )
+    op.create_table(
+        "forecasts",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("by_job_id", sa.JSON(none_as_null=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_forecasts_org_id"),
+        sa.PrimaryKeyConstraint("org_id", name="pk_forecasts"),
     )
     op.create_table(
         "holds",
@@ -133,6 +141,7 @@ def upgrade() -> None:
         sa.Column("region", sa.Text(), nullable=False),
         sa.Column("gpu_type", sa.Text(), nullable=True),
         sa.Column("gpus", sa.BigInteger(), nullable=False),
+        sa.Column("wiring", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("address", sa.Text(), nullable=True),
         sa.Column("credential_hash", sa.Text(), nullable=True),
         sa.Column("connection_id", sa.Text(), nullable=True),
@@ -141,6 +150,9 @@ def upgrade() -> None:
         sa.Column("pool", sa.Text(), nullable=True),
         sa.Column("machine", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("provisioned_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("fabric", sa.Text(), nullable=True),
+        sa.Column("leaf", sa.Text(), nullable=True),
+        sa.Column("nvlink_domain", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["pool"], ["pools.name"], name="fk_nodes_pool"),
         sa.PrimaryKeyConstraint("id", name="pk_nodes"),
         sa.UniqueConstraint("credential_hash", name="uq_nodes_credential_hash"),
@@ -165,6 +177,40 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_quotas_org_id"),
         sa.PrimaryKeyConstraint("org_id", name="pk_quotas"),
     )
+    op.create_table(
+        "recent_use",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("tier", sa.Text(), nullable=False),
+        sa.Column("gpus", sa.Double(), nullable=False),
+        sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_recent_use_org_id"),
+        sa.PrimaryKeyConstraint("org_id", "gpu_type", "tier", name="pk_recent_use"),
+    )
+    op.create_table(
+        "reservations",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=True),
+        sa.Column("nodes", sa.BigInteger(), nullable=False),
+        sa.Column("gpus_per_node", sa.BigInteger(), nullable=False),
+        sa.Column("is_dedicated", sa.Boolean(), nullable=False),
+        sa.Column("duration_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("starts_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("ends_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("price_idr", sa.BigInteger(), nullable=False),
+        sa.Column("refunded_idr", sa.BigInteger(), nullable=False),
+        sa.Column("note", sa.Text(), nullable=False),
+        sa.Column("devices_by_node", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("booked_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("cancelled_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_reservations_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_reservations"),
+    )
+    op.create_index("ix_reservations_ends_at", "reservations", ["ends_at"], unique=False)
+    op.create_index("ix_reservations_org_id_id", "reservations", ["org_id", "id"], unique=False)
     op.create_table(
         "wallets",
         sa.Column("org_id", sa.Text(), nullable=False),
@@ -191,6 +237,32 @@ def upgrade() -> None:
     )
     op.create_index("ix_api_keys_org_id", "api_keys", ["org_id"], unique=False)
     op.create_table(
+        "join_tokens",
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
+        sa.Column("for_node_id", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("fabric", sa.Text(), nullable=True),
+        sa.Column("leaf", sa.Text(), nullable=True),
+        sa.Column("nvlink_domain", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["for_node_id"], ["nodes.id"], name="fk_join_tokens_for_node_id"),
+        sa.PrimaryKeyConstraint("token_hash", name="pk_join_tokens"),
+    )
+    op.create_table(
+        "sweeps",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("grid", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("max_concurrent", sa.BigInteger(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_sweeps_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_sweeps_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_sweeps"),
+    )
+    op.create_index("ix_sweeps_org_id_id", "sweeps", ["org_id", "id"], unique=False)
+    op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
@@ -201,6 +273,11 @@ def upgrade() -> None:
         sa.Column("region", sa.Text(), nullable=True),
         sa.Column("nodes", sa.BigInteger(), nullable=False),
         sa.Column("gpus_per_node", sa.BigInteger(), nullable=False),
+        sa.Column("topology", sa.Text(), nullable=False),
+        sa.Column("tier", sa.Text(), nullable=False),
+        sa.Column("priority", sa.BigInteger(), nullable=False),
+        sa.Column("sweep_id", sa.Text(), nullable=True),
+        sa.Column("reservation_id", sa.Text(), nullable=True),
         sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
         sa.Column("grace_seconds", sa.BigInteger(), nullable=False),
         sa.Column("runtime_left_seconds", sa.BigInteger(), nullable=True),
@@ -210,6 +287,8 @@ def upgrade() -> None:
         sa.Column("reason_message", sa.Text(), nullable=True),
         sa.Column("deadline_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("not_before", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("waiting_since", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("is_promised", sa.Boolean(), nullable=False),
         sa.Column("finished_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("cancel_requested", sa.Boolean(), nullable=False),
         sa.Column("exit_code", sa.BigInteger(), nullable=True),
@@ -221,26 +300,23 @@ def upgrade() -> None:
         sa.Column("suspect_node_ids", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_jobs_member_id"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_jobs_org_id"),
+        sa.ForeignKeyConstraint(
+            ["reservation_id"], ["reservations.id"], name="fk_jobs_reservation_id"
+        ),
+        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name="fk_jobs_sweep_id"),
         sa.PrimaryKeyConstraint("id", name="pk_jobs"),
     )
     op.create_index("ix_jobs_deadline_at", "jobs", ["deadline_at"], unique=False)
     op.create_index("ix_jobs_org_id_id", "jobs", ["org_id", "id"], unique=False)
     op.create_index("ix_jobs_state_org_id_id", "jobs", ["state", "org_id", "id"], unique=False)
-    op.create_table(
-        "join_tokens",
-        sa.Column("token_hash", sa.Text(), nullable=False),
-        sa.Column("region", sa.Text(), nullable=False),
-        sa.Column("for_node_id", sa.Text(), nullable=True),
-        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
-        sa.ForeignKeyConstraint(["for_node_id"], ["nodes.id"], name="fk_join_tokens_for_node_id"),
-        sa.PrimaryKeyConstraint("token_hash", name="pk_join_tokens"),
-    )
+    op.create_index("ix_jobs_sweep_id", "jobs", ["sweep_id"], unique=False)
     op.create_table(
         "attempts",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("reservation_id", sa.Text(), nullable=True),
         sa.Column("master_address", sa.Text(), nullable=False),
         sa.Column("master_port", sa.BigInteger(), nullable=True),
         sa.Column("log_limit_bytes", sa.BigInteger(), nullable=False),
@@ -257,10 +333,22 @@ def upgrade() -> None:
         sa.Column("stop_grace_seconds", sa.BigInteger(), nullable=True),
         sa.Column("stopped_at_ms", sa.BigInteger(), nullable=True),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_attempts_job_id"),
+        sa.ForeignKeyConstraint(
+            ["reservation_id"], ["reservations.id"], name="fk_attempts_reservation_id"
+        ),
         sa.PrimaryKeyConstraint("id", name="pk_attempts"),
         sa.UniqueConstraint("job_id", "number", name="uq_attempts_job_id_number"),
     )
     op.create_index("ix_attempts_closed_at", "attempts", ["closed_at"], unique=False)
+    op.create_table(
+        "dependencies",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("after_job_id", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["after_job_id"], ["jobs.id"], name="fk_dependencies_after_job_id"),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_dependencies_job_id"),
+        sa.PrimaryKeyConstraint("job_id", "after_job_id", name="pk_dependencies"),
+    )
+    op.create_index("ix_dependencies_after_job_id", "dependencies", ["after_job_id"], unique=False)
     op.create_table(
         "job_events",
         sa.Column("job_id", sa.Text(), nullable=False),
@@ -299,6 +387,7 @@ def upgrade() -> None:
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("node_rank", sa.BigInteger(), nullable=False),
         sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("store", sa.Text(), nullable=True),
         sa.Column("sha256", sa.Text(), nullable=False),
         sa.Column("size_bytes", sa.BigInteger(), nullable=False),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_outputs_job_id"),
@@ -323,6 +412,7 @@ def upgrade() -> None:
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("project", sa.Text(), nullable=False),
         sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("tier", sa.Text(), nullable=False),
         sa.Column("gpus", sa.BigInteger(), nullable=False),
         sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
         sa.Column("grace_seconds", sa.BigInteger(), nullable=False),

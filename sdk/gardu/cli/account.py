@@ -115,8 +115,12 @@ def prices(as_json: AsJson = False) -> None:
         show_list(
             client.gpu_types(),
             as_json,
-            "type price/gpu-hour",
-            lambda found: (found.name, format_idr(found.price_idr_per_gpu_hour)),
+            "type price/gpu-hour spot",
+            lambda found: (
+                found.name,
+                format_idr(found.price_idr_per_gpu_hour),
+                format_idr(found.spot_price_idr_per_gpu_hour),
+            ),
         )
 
 

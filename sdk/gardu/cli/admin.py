@@ -27,6 +27,9 @@ app.add_typer(keys, name="key")
 OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]
 Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
 Note = Annotated[str, typer.Option(help="Shown to the customer.")]
+Fabric = Annotated[str | None, typer.Option(help="A gang never spans two.")]
+Leaf = Annotated[str | None, typer.Option(help="The InfiniBand leaf switch.")]
+NvlinkDomain = Annotated[str | None, typer.Option(help="The supernode, such as an NVL72 rack.")]
 Limit = Annotated[str | None, typer.Option(help="A number, or `none` to lift the limit.")]
 
 
@@ -104,19 +107,37 @@ def quota(
 
 
 @app.command()
-def price(gpu_type: str, amount: Amount, as_json: AsJson = False) -> None:
+def price(
+    gpu_type: str,
+    amount: Amount,
+    spot: Annotated[str | None, typer.Option(help="By default, less the spot discount.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Set the price of one GPU for one hour. Jobs already submitted keep theirs."""
-    amount_idr = parse_idr(amount)
+    amount_idr, spot_idr = parse_idr(amount), None if spot is None else parse_idr(spot)
     with Client() as client:
-        priced = client.admin.set_price(gpu_type, amount_idr)
-    show(priced, as_json, f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour.")
+        priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
+    as_spot = format_idr(priced.spot_price_idr_per_gpu_hour)
+    show(
+        priced,
+        as_json,
+        f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour; spot, {as_spot}.",
+    )
 
 
 @app.command()
-def join_token(region: str | None = None, as_json: AsJson = False) -> None:
+def join_token(
+    region: str | None = None,
+    fabric: Fabric = None,
+    leaf: Leaf = None,
+    nvlink_domain: NvlinkDomain = None,
+    as_json: AsJson = False,
+) -> None:
     """Print a token with which one machine can join, once."""
     with Client() as client:
-        token = client.admin.create_join_token(region=region)
+        token = client.admin.create_join_token(
+            region=region, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
+        )
     show(token, as_json, token.token)
 
 
@@ -127,17 +148,37 @@ def nodes(as_json: AsJson = False) -> None:
         show_list(
             client.admin.nodes(),
             as_json,
-            "name state type in-use region pool heard",
+            "name state type in-use region fabric leaf nvlink-domain pool heard",
             lambda node: (
                 node.name,
                 node.state,
                 node.gpu_type,
                 f"{node.gpus_in_use}/{node.gpus}",
                 node.region,
+                node.fabric,
+                node.leaf,
+                node.nvlink_domain,
                 node.pool,
                 local_time(node.last_heard_at),
             ),
         )
+
+
+@app.command()
+def topology(
+    node_name: str,
+    fabric: Fabric = None,
+    leaf: Leaf = None,
+    nvlink_domain: NvlinkDomain = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say how a node is joined to others. A level that is left out is cleared."""
+    with Client() as client:
+        node = client.admin.set_topology(
+            node_name, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
+        )
+    levels = {"fabric": node.fabric, "leaf": node.leaf, "NVLink domain": node.nvlink_domain}
+    show(node, as_json, f"{node.name}: " + ", ".join(f"{k} {v or '-'}" for k, v in levels.items()))
 
 
 @app.command()

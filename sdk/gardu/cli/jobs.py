@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,8 @@ import typer
 from gardu.cli.output import (
     AsJson,
     describe_charge,
+    describe_place,
+    describe_sweep,
     local_time,
     plain,
     print_json,
@@ -19,15 +22,18 @@ from gardu.cli.output import (
 )
 from gardu.client import Client
 from gardu.errors import GarduError
-from gardu.models import FINAL_STATES, Job
+from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr
 
 app = typer.Typer()
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+JobOrSweepId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or a sweep's.")]
 
 
 def _shape(job: Job) -> str:
-    return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}"
+    return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}" + (
+        " spot" if job.tier == "spot" else ""
+    )
 
 
 def _goodput(job: Job) -> str:
@@ -39,15 +45,16 @@ def _goodput(job: Job) -> str:
 @app.command()
 def ps(
     state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
+    sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
     limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     with Client() as client:
         show_list(
-            client.jobs(state=state, limit=limit),
+            client.jobs(state=state, sweep_id=sweep, limit=limit),
             as_json,
-            "id name state gpus paid submitted reason",
+            "id name state gpus paid submitted reason place starts",
             lambda job: (
                 job.id,
                 job.name,
@@ -56,14 +63,19 @@ def ps(
                 format_idr(job.cost_idr - job.refunded_idr),
                 local_time(job.created_at),
                 job.reason and job.reason.code,
+                job.queue and job.queue.position,
+                local_time(job.queue.estimated_start_at if job.queue else None),
             ),
         )
 
 
 @app.command()
-def show(job_id: JobId, as_json: AsJson = False) -> None:
-    """Show a job, its charge and what has happened to it."""
+def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
+    """Show a job, its charge and what has happened to it; or a sweep and its jobs."""
     with Client() as client:
+        if job_id.startswith("sweep_"):
+            _show_sweep(client, client.sweep(job_id), as_json)
+            return
         job = client.job(job_id)
         if as_json:
             print_json(job)
@@ -73,6 +85,9 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
             ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
             ("State", job.state),
             ("Reason", headline or None),
+            ("Queue", describe_place(job)),
+            ("After", " ".join(job.after) or None),
+            ("Sweep", job.sweep_id),
             ("Exit code", job.exit_code),
             ("GPUs", _shape(job)),
             ("Progress", job.progress and json.dumps(job.progress)),
@@ -93,6 +108,23 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
         )
 
 
+def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
+    if as_json:
+        print_json(sweep)
+        return
+    print(f"{describe_sweep(sweep)}; paid {format_idr(sweep.cost_idr - sweep.refunded_idr)}\n")
+    rows = [
+        (
+            job.id,
+            job.state,
+            *map(job.env.get, sweep.grid),
+            job.progress and json.dumps(job.progress),
+        )
+        for job in client.jobs(sweep_id=sweep.id)
+    ]
+    print_rows([("ID", "STATE", *sweep.grid, "PROGRESS"), *reversed(rows)])
+
+
 @app.command()
 def logs(
     job_id: JobId,
@@ -111,18 +143,25 @@ def logs(
 
 @app.command()
 def cancel(
-    job_id: JobId,
+    job_id: JobOrSweepId,
     wait: Annotated[bool, typer.Option("--wait", help="Until the job has ended.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Stop a job: SIGTERM, its grace period, then SIGKILL."""
+    """Stop a job, or all of a sweep: SIGTERM, the grace period, then SIGKILL."""
+    ended: Job | Sweep
     with Client() as client:
-        job = client.cancel(job_id)
-        job = client.wait(job_id) if wait else job
+        if job_id.startswith("sweep_"):
+            ended = client.cancel_sweep(job_id)
+            while wait and ended.state == "running":
+                time.sleep(0.2)
+                ended = client.sweep(job_id)
+        else:
+            ended = client.cancel(job_id)
+            ended = client.wait(job_id) if wait else ended
     if as_json:
-        print_json(job)
+        print_json(ended)
     else:
-        print(f"{job.id} {job.state}")
+        print(describe_sweep(ended) if isinstance(ended, Sweep) else f"{ended.id} {ended.state}")
 
 
 @app.command()

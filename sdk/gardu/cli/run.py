@@ -8,10 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, describe_charge, print_json, print_rows, progress_bars, tell
+from gardu.cli.output import (
+    AsJson,
+    describe_charge,
+    describe_place,
+    describe_sweep,
+    print_json,
+    print_rows,
+    progress_bars,
+    tell,
+)
 from gardu.client import Client
 from gardu.errors import InputError
-from gardu.models import Estimate, Job
+from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
 
 if TYPE_CHECKING:
@@ -34,6 +43,13 @@ def run(
     env: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
     max_runtime: Annotated[str | None, typer.Option(help="Such as 90m.")] = None,
     max_cost: Annotated[str | None, typer.Option(help="Such as Rp500.000.")] = None,
+    tier: Annotated[str | None, typer.Option(help="on_demand, or the cheaper spot.")] = None,
+    priority: Annotated[int | None, typer.Option(help="Among your own jobs.")] = None,
+    region: Annotated[str | None, typer.Option(help="Run only there.")] = None,
+    reservation: Annotated[str | None, typer.Option(help="Run only inside it.")] = None,
+    after: Annotated[
+        list[str] | None, typer.Option(help="A job or sweep that must succeed first.")
+    ] = None,
     idempotency_key: Annotated[
         str | None, typer.Option(help="Running again with this key gives the same job.")
     ] = None,
@@ -52,6 +68,11 @@ def run(
         "env": dict(map(_variable, env)) if env else None,
         "max_runtime": max_runtime,
         "max_cost_idr": max_cost,
+        "tier": tier,
+        "priority": priority,
+        "region": region,
+        "reservation": reservation,
+        "after": after or None,
     }
     spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
     if dry_run:
@@ -66,17 +87,24 @@ def run(
         if estimate:
             print(price.model_dump_json(indent=2) if as_json else _describe_price(price))
             return
-        job = client.submit(_with_code(client, spec, file.parent), idempotency_key=idempotency_key)
+        submit = client.submit_sweep if spec.sweep else client.submit
+        job = submit(_with_code(client, spec, file.parent), idempotency_key=idempotency_key)
         if not (detach and as_json):
             tell(f"Submitted {job.id}: {_describe_price(price)}")
         if not detach:
-            job = _follow(client, job, as_json)
+            try:
+                job = (
+                    _watch(client, job) if isinstance(job, Sweep) else _follow(client, job, as_json)
+                )
+            except KeyboardInterrupt:
+                tell(f"\nThe job goes on, and is billed. Stop it with: gardu cancel {job.id}")
+                raise typer.Exit(130) from None
     if as_json:
         print_json(job)
     elif detach:
         print(job.id)
     if not detach and job.state != "succeeded":
-        raise typer.Exit(job.exit_code or 1)
+        raise typer.Exit(1 if isinstance(job, Sweep) else job.exit_code or 1)
 
 
 def _variable(assignment: str) -> tuple[str, str]:
@@ -110,34 +138,46 @@ def _with_code(client: Client, spec: "JobSpec", beside: Path) -> "JobSpec":
 
 def _describe_price(price: Estimate) -> str:
     text = f"{price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an hour"
+    if price.jobs > 1:
+        text = f"{price.jobs} jobs, each {text}"
     if price.max_cost_idr is None:
         return f"{text}, with no limit but the wallet"
-    return f"{text}, at most {format_idr(price.max_cost_idr)}"
+    return f"{text}, at most {format_idr(price.max_cost_idr)}" + " in all" * (price.jobs > 1)
 
 
 def _follow(client: Client, job: Job, as_json: bool) -> Job:
     log = sys.stderr if as_json else sys.stdout
-    try:
-        _report_waiting(client, job)
-        for text in client.logs(job.id, follow=True):
-            log.write(text)
-            log.flush()
-    except KeyboardInterrupt:
-        tell(f"\nThe job goes on, and is billed. Stop it with: gardu cancel {job.id}")
-        raise typer.Exit(130) from None
+    _report_waiting(client, job)
+    for text in client.logs(job.id, follow=True):
+        log.write(text)
+        log.flush()
     job = client.job(job.id)
     tell(f"{job.id} {job.state}" + (f": {job.reason.message}" if job.reason else ""))
     tell(describe_charge(job))
     return job
 
 
+def _watch(client: Client, sweep: Sweep) -> Sweep:
+    told = None
+    while True:
+        if sweep.jobs_by_state != told:
+            told = sweep.jobs_by_state
+            tell(describe_sweep(sweep))
+        if sweep.state != "running":
+            paid = format_idr(sweep.cost_idr - sweep.refunded_idr)
+            tell(f"Paid {paid}. For each job: gardu show {sweep.id}")
+            return sweep
+        time.sleep(0.5)
+        sweep = client.sweep(sweep.id)
+
+
 def _report_waiting(client: Client, job: Job) -> None:
     told = None
     pause_seconds = 0.05
     while job.state == "queued" and not job.attempts:
-        if job.reason and job.reason != told:
-            told = job.reason
-            tell(job.reason.message)
+        if job.reason and (news := (job.reason, job.queue and job.queue.position)) != told:
+            told = news
+            tell(f"{job.reason.message} {describe_place(job) or ''}".strip())
         time.sleep(pause_seconds)
         pause_seconds = min(pause_seconds * 1.5, 2)
         job = client.job(job.id)

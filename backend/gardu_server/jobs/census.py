@@ -1,0 +1,185 @@
+"""The waiting and the running jobs, as the scheduler sees them."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import Select, select
+
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import dependencies
+from gardu_server.jobs.models import Attempt, Job, Seat, Sweep
+from gardu_server.jobs.queue import Standing
+from gardu_server.metering import rules
+from gardu_server.scheduling.policy.bits import mask_of
+from gardu_server.scheduling.policy.snapshot import UNKNOWN, Request, Running
+from gardu_server.scheduling.policy.topology import Fleet, Shape
+
+# Plain columns: making objects of 10,000 rows would take longer than the plan itself.
+_SHAPE = Job.gpu_type, Job.nodes, Job.gpus_per_node, Job.region, Job.topology
+_TERMS = (
+    Job.nodes * Job.gpus_per_node,
+    Job.price_idr_per_gpu_hour,
+    Job.grace_seconds,
+    Job.runtime_left_seconds,
+    Job.cost_left_idr,
+)
+_STANDING = Job.reason_code, Job.reason_message, Job.is_promised
+_OWNER = Job.id, Job.org_id, Job.sweep_id, Job.reservation_id
+_CLAIM = Job.tier, Job.priority, Job.waiting_since, Job.not_before
+_RESTART = Job.is_restarting, Job.suspect_node_ids
+_WAITING: Select[*tuple[Any, ...]] = (
+    select(*_SHAPE, *_TERMS, *_STANDING, *_OWNER, *_CLAIM, *_RESTART)
+    .where(Job.state == "queued")
+    .order_by(Job.id)
+)
+_IS_OPEN = Attempt.closed_at.is_(None)
+_RUNNING: Select[*tuple[Any, ...]] = (
+    select(
+        *_TERMS,
+        *(Attempt.id, Job.id, Job.org_id, Job.gpu_type, Job.tier, Job.sweep_id),
+        *(Attempt.reservation_id, Attempt.started_at),
+        Attempt.reason_code.is_not(None) | Attempt.ended_at.is_not(None),
+    )
+    .join(Attempt.job)
+    .where(_IS_OPEN)
+    .order_by(Attempt.id)
+)
+_SEATS = (
+    select(Seat.attempt_id, Seat.node_id, Seat.devices, Seat.snapshot_ms)
+    .join(Attempt)
+    .where(_IS_OPEN)
+)
+_ANYTHING = select(
+    select(Job.id).filter_by(state="queued").exists()
+    | select(Attempt.id).where(_IS_OPEN, Attempt.reservation_id.is_not(None)).exists()
+)
+
+
+class _Needs(NamedTuple):
+    limit_s: float
+    grace_s: int
+    hold_idr: int
+    least_gpu_seconds: int
+    hold_gpu_seconds: int
+
+
+def has_work(tx: Tx) -> bool:
+    """Whether a job waits, or runs inside a reservation, whose end must be kept."""
+    return bool(tx.scalar(_ANYTHING))
+
+
+def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
+    """Oldest first, and what each was last told."""
+    after = dependencies.unfinished_by_job(tx)
+    requests, standings = [], {}
+    for row in tx.connection().execute(_WAITING).all():
+        shape, terms, standing = Shape._make(row[:5]), row[5:10], Standing._make(row[10:13])
+        job_id, org_id, sweep_id, reservation_id = row[13:17]
+        tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[17:]
+        needs = _needs(terms, tx.settings.hold_seconds)
+        suspects = [fleet.number_of[id_] for id_ in suspect_ids if id_ in fleet.number_of]
+        standings[job_id] = standing
+        requests.append(
+            Request(
+                job_id=job_id,
+                org_id=org_id,
+                shape=shape,
+                waiting_since_s=waiting_since.timestamp(),
+                limit_s=needs.limit_s,
+                grace_s=needs.grace_s,
+                priority=priority,
+                is_spot=tier == "spot",
+                hold_idr=needs.hold_idr,
+                least_gpu_seconds=needs.least_gpu_seconds,
+                hold_gpu_seconds=needs.hold_gpu_seconds,
+                not_before_s=not_before.timestamp() if not_before else -math.inf,
+                is_restarting=is_restarting,
+                is_promised=standing.is_promised,
+                suspect_hosts=mask_of(suspects),
+                after=after.get(job_id, ()),
+                sweep_id=sweep_id,
+                reservation_id=reservation_id,
+            )
+        )
+    return requests, standings
+
+
+def running(
+    tx: Tx, fleet: Fleet, reservation_ends_s: Mapping[str, float]
+) -> tuple[list[Running], dict[str, str]]:
+    """Every open attempt, and their ids by job."""
+    now_s = tx.now.timestamp()
+    seats, saved_ms = defaultdict(list), Counter[str]()
+    for attempt_id, node_id, devices, snapshot_ms in tx.connection().execute(_SEATS).all():
+        if (host := fleet.number_of.get(node_id)) is not None:
+            seats[attempt_id].append((host, mask_of(devices) & fleet.all_gpus[host]))
+        if snapshot_ms:
+            saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
+    runs, attempt_ids = [], {}
+    for row in tx.connection().execute(_RUNNING).all():
+        attempt_id, job_id, org_id, gpu_type, tier, sweep_id, inside, started_at, leaves = row[5:]
+        terms = (row[0], 0, *row[2:5]) if inside else row[:5]
+        limit_s, grace_s, *_ = _needs(terms, tx.settings.hold_seconds)
+        started_s = started_at.timestamp() if started_at else now_s
+        ends_by_s = min(
+            started_s + limit_s,
+            now_s + grace_s if leaves else UNKNOWN,
+            reservation_ends_s.get(inside, now_s + grace_s) if inside else UNKNOWN,
+        )
+        attempt_ids[job_id] = attempt_id
+        runs.append(
+            Running(
+                job_id=job_id,
+                org_id=org_id,
+                gpu_type=gpu_type,
+                gpus=row[0],
+                seats=tuple(sorted(seats[attempt_id])),
+                started_s=started_s,
+                ends_by_s=max(ends_by_s, now_s + 1),  # One that is overdue has still not left.
+                grace_s=grace_s,
+                is_spot=tier == "spot" and not inside,
+                saved_s=min(now_s, started_s + saved_ms[attempt_id] / 1000),
+                is_stopping=bool(leaves),
+                sweep_id=sweep_id,
+                reservation_id=inside,
+            )
+        )
+    return runs, attempt_ids
+
+
+def is_unchanged(job: Job, request: Request, hold_seconds: int) -> bool:
+    """Whether the job still needs what it did when it was read."""
+    limit_s, _, hold_idr, *_ = _needs(astuple(job.terms), hold_seconds)
+    not_before_s = job.not_before.timestamp() if job.not_before else -math.inf
+    was = request.limit_s, request.hold_idr, request.not_before_s, request.shape.region
+    return (limit_s, hold_idr, not_before_s, job.region) == was
+
+
+def sweep_room(tx: Tx, sweep_ids: Sequence[str]) -> dict[str, int]:
+    """How many more jobs of each capped sweep may start."""
+    if not sweep_ids:
+        return {}
+    caps = select(Sweep.id, Sweep.max_concurrent).where(Sweep.id.in_(sweep_ids))
+    active = select(Job.sweep_id).where(
+        Job.sweep_id.in_(sweep_ids), Job.state != "queued", Job.finished_at.is_(None)
+    )
+    counts = Counter(tx.scalars(active))
+    return {id_: cap - counts[id_] for id_, cap in tx.execute(caps) if cap}
+
+
+@lru_cache(maxsize=4096)
+def _needs(columns: tuple[int, ...], hold_seconds: int) -> _Needs:
+    """From the columns `_TERMS`, which most of a long queue has in common."""
+    terms = rules.Terms(*columns)
+    held_seconds = rules.fund(terms, hold_seconds + terms.grace_seconds).seconds
+    return _Needs(
+        terms.longest_seconds or UNKNOWN,
+        terms.grace_seconds,
+        terms.cost_idr(held_seconds),
+        terms.gpus * terms.shortest_seconds,
+        terms.gpus * held_seconds,
+    )

@@ -1,0 +1,91 @@
+"""Sweeps: one job for each point of a grid, capped and cancelled as one."""
+
+from collections import Counter
+from itertools import product
+from typing import Any
+
+from sqlalchemy import select
+from sqlalchemy.orm import defer
+
+from gardu import models as answers
+from gardu.spec import JobSpec
+from gardu.units import format_bytes
+from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, scoped
+from gardu_server.core.errors import Invalid
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import admission, service
+from gardu_server.jobs.models import Job, Sweep
+from gardu_server.metering import meters
+
+_MOST_SPEC_BYTES = 32 * 2**20  # Of all of a sweep's jobs together.
+
+
+def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
+    org_id = caller.require(May.RUN_JOBS)
+    if spec.sweep is None:
+        raise Invalid("sweep", "is required; give its 'grid', or send the spec to POST /v1/jobs")
+    grid = spec.sweep.grid
+    each_bytes = len(spec.model_dump_json(exclude={"sweep"}))
+    each_bytes += sum(max(map(len, values)) for values in grid.values())
+    if each_bytes * spec.sweep.jobs > _MOST_SPEC_BYTES:
+        limit = format_bytes(_MOST_SPEC_BYTES)
+        raise Invalid("sweep", f"its jobs' specs pass {limit} together; put large values in files")
+    offer, after = admission.admit(tx, org_id, spec)
+    sweep = Sweep(
+        id=new_id("sweep"),
+        org_id=org_id,
+        member_id=caller.member_id,
+        name=spec.name,
+        grid=grid,
+        max_concurrent=spec.sweep.max_concurrent,
+        created_at=tx.now,
+    )
+    tx.add(sweep)
+    tx.flush()
+    for number, values in enumerate(product(*grid.values()), 1):
+        env = spec.env | dict(zip(grid, values, strict=True))
+        point = offer.spec.model_copy(update={"name": f"{spec.name[:95]}-{number}", "env": env})
+        service.enqueue(tx, caller, offer, point, after, sweep.id)
+    return _view(tx, sweep)
+
+
+def get(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
+    return _view(tx, get_scoped(tx, Sweep, caller.require(May.SEE_JOBS), "sweep", id=sweep_id))
+
+
+def list_sweeps(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Sweep]:
+    query = scoped(Sweep, caller.require(May.SEE_JOBS))
+    rows = page_of(tx, query, Sweep.id, window, newest_first=True)
+    return Rows([_view(tx, sweep) for sweep in rows.items], rows.next_cursor)
+
+
+def cancel(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
+    org_id = caller.require(May.RUN_JOBS)
+    lock_org(tx, org_id)
+    sweep = get_scoped(tx, Sweep, org_id, "sweep", id=sweep_id)
+    if sweep.member_id != caller.member_id:
+        caller.require(May.MANAGE)
+    unfinished = select(Job).filter_by(sweep_id=sweep.id, finished_at=None).order_by(Job.id)
+    for job in tx.scalars(unfinished.options(defer(Job.spec))).all():
+        service.stop_for_good(tx, job)
+    return _view(tx, sweep)
+
+
+def _view(tx: Tx, sweep: Sweep) -> answers.Sweep:
+    query = select(Job.id, Job.state).filter_by(sweep_id=sweep.id).order_by(Job.id)
+    states = dict(tx.execute(query).all())
+    counts = Counter(states.values())
+    cost_idr, refunded_idr = meters.totals_idr(tx, states)
+    state = "running"
+    if counts.keys() <= set(answers.FINAL_STATES):
+        state = next(found for found in ("cancelled", "failed", "succeeded") if found in counts)
+    status: dict[str, Any] = {
+        "state": state,
+        "job_ids": list(states),
+        "jobs_by_state": counts,
+        "cost_idr": cost_idr,
+        "refunded_idr": refunded_idr,
+    }
+    return answers.Sweep.model_validate(vars(sweep) | status)

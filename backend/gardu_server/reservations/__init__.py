@@ -1,0 +1,1 @@
+"""GPUs and whole machines that an organisation has booked for a window."""

@@ -1,0 +1,71 @@
+"""The reservations that are booked and have not ended."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import bindparam, select
+
+from gardu.spec import JobSpec
+from gardu_server.accounts.access import scoped
+from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Tx
+from gardu_server.reservations.models import Reservation
+from gardu_server.scheduling.policy import snapshot
+from gardu_server.scheduling.policy.bits import mask_of
+from gardu_server.scheduling.policy.topology import Fleet
+
+_LIVE = (
+    select(Reservation)
+    .where(Reservation.booked_at.is_not(None), Reservation.cancelled_at.is_(None))
+    .where(Reservation.ends_at > bindparam("now"))
+    .order_by(Reservation.id)
+)
+
+
+def live(tx: Tx) -> Sequence[Reservation]:
+    return tx.scalars(_LIVE, {"now": tx.now}).all()
+
+
+def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reservation]:
+    return [
+        snapshot.Reservation(
+            booked.id,
+            booked.org_id,
+            booked.starts_at.timestamp(),
+            booked.ends_at.timestamp(),
+            tuple(
+                (host, mask_of(devices) & fleet.all_gpus[host])
+                for node_id, devices in booked.devices_by_node.items()
+                if (host := fleet.number_of.get(node_id)) is not None
+            ),
+        )
+        for booked in found
+        if booked.starts_at and booked.ends_at
+    ]
+
+
+def type_for_job(tx: Tx, org_id: str, reservation_id: str, spec: JobSpec) -> str:
+    """The GPU type of the reservation that a job names, if it could ever run there."""
+    booked = tx.scalar(scoped(Reservation, org_id).filter_by(id=reservation_id))
+    if booked is None:
+        raise Invalid("reservation", "is not the id of one of your reservations")
+    if booked not in live(tx):
+        problem = "has ended" if booked.booked_at or booked.cancelled_at else "is not booked yet"
+        raise Invalid("reservation", problem)
+    if not _holds(booked, spec):
+        shape = f"{booked.nodes} × {booked.gpus_per_node} {booked.gpu_type}"
+        message = f"is {shape} in {booked.region}, which cannot hold this job"
+        raise Invalid("reservation", message, code="unschedulable")
+    return booked.gpu_type
+
+
+def could_hold(tx: Tx, org_id: str, spec: JobSpec) -> bool:
+    return any(booked.org_id == org_id and _holds(booked, spec) for booked in live(tx))
+
+
+def _holds(booked: Reservation, spec: JobSpec) -> bool:
+    return (
+        spec.gpu_type in (None, booked.gpu_type)
+        and spec.region in (None, booked.region)
+        and spec.nodes <= booked.nodes
+        and spec.gpus_per_node <= booked.gpus_per_node
+    )

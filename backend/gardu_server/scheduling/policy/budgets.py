@@ -1,0 +1,59 @@
+"""What stands in a job's own way: its organisation's quota and wallet, and its sweep's cap."""
+
+from gardu_server.scheduling.policy.snapshot import Allowance, Request, Snapshot, Why
+
+
+def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> Why | None:
+    if job.shape.gpus > allowance.gpus:
+        return Why.MAX_GPUS
+    if job.least_gpu_seconds > allowance.gpu_seconds:
+        return Why.MONTHLY_HOURS
+    if job.hold_idr > allowance.available_idr and not is_prepaid:
+        return Why.FUNDS
+    return None
+
+
+def _less(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowance:
+    return Allowance(
+        allowance.available_idr - (0 if is_prepaid else job.hold_idr),
+        allowance.gpus - job.shape.gpus,
+        max(0, allowance.gpu_seconds - job.hold_gpu_seconds),
+        allowance.max_gpus,
+    )
+
+
+class Budgets:
+    """The allowances as one pass uses them up."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._now_s = snapshot.now_s
+        self._left = dict(snapshot.allowances)
+        self._sweep_room = dict(snapshot.sweep_room)
+        self._kept: dict[str, tuple[float, Request]] = {}
+
+    def obstacle(self, job: Request, is_prepaid: bool) -> Why | None:
+        if job.sweep_id and self._sweep_room.get(job.sweep_id, 1) <= 0:
+            return Why.SWEEP
+        return obstacle(job, self._left[job.org_id], is_prepaid=is_prepaid)
+
+    def would_delay_its_own(self, job: Request, is_prepaid: bool) -> bool:
+        """Whether it would take the allowance that an earlier job of its organisation needs."""
+        if job.org_id not in self._kept:
+            return False
+        start_s, earlier = self._kept[job.org_id]
+        if earlier is job or self._now_s + job.limit_s <= start_s:
+            return False
+        left = self._left[job.org_id]
+        if earlier.hold_idr > left.available_idr or earlier.reservation_id:
+            is_prepaid = True  # Money is not what the earlier job is counting on.
+        return obstacle(earlier, _less(left, job, is_prepaid), is_prepaid=is_prepaid) is not None
+
+    def keep_for(self, job: Request, start_s: float) -> None:
+        self._kept.setdefault(job.org_id, (start_s, job))
+
+    def spend(self, job: Request, is_prepaid: bool) -> None:
+        self._left[job.org_id] = _less(self._left[job.org_id], job, is_prepaid)
+        if job.sweep_id in self._sweep_room:
+            self._sweep_room[job.sweep_id] -= 1
+        if self._kept and self._kept.get(job.org_id, (0, None))[1] is job:
+            del self._kept[job.org_id]

@@ -1,0 +1,148 @@
+"""Each waiting job's place in the queue, and when it may be expected to start.
+
+The jobs that GPUs are kept for have a time from the plan. The rest are played through in order,
+counting GPUs and not nodes, with every job running to its limit.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from heapq import heapify, heappop, heappush
+
+from gardu_server.scheduling.policy.promises import guessed_end_s
+from gardu_server.scheduling.policy.snapshot import UNKNOWN, Plan, Request, Running, Snapshot, Why
+
+_UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
+_NOT_A_MATTER_OF_TIME = (Why.FUNDS, Why.MONTHLY_HOURS)
+
+
+class _Line:
+    """So many units, which come back at known times and go to jobs in turn."""
+
+    def __init__(self, now_s: float, idle: float, returns: Iterable[tuple[float, int]]) -> None:
+        self._now_s, self._idle = now_s, idle
+        self._returns = list(returns)
+        heapify(self._returns)
+        self._total = idle + sum(units for _, units in self._returns)
+        self._has_moved = False
+
+    def serve(self, units: int, length_s: float, not_before_s: float) -> float:
+        if units > self._total:
+            return UNKNOWN
+        # What is idle now is of no use to these jobs, or they would not be waiting.
+        while self._returns and (self._idle < units or not self._has_moved):
+            at_s, returned = heappop(self._returns)
+            self._now_s, self._has_moved = max(self._now_s, at_s), True
+            self._idle += returned
+        start_s = max(self._now_s, not_before_s)
+        self._idle -= units
+        heappush(self._returns, (start_s + length_s, units))
+        return start_s
+
+
+class _Forecast:
+    def __init__(self, snapshot: Snapshot, plan: Plan) -> None:
+        self._snapshot, self._plan = snapshot, plan
+        now_s = snapshot.now_s
+        self._running = [
+            *snapshot.running,
+            *(place.job.started(now_s, *place[1:]) for place in plan.places),
+        ]
+        self._ends_s = {
+            run.job_id: run.ends_by_s
+            if run.ends_by_s != UNKNOWN
+            else max(guessed_end_s(run, now_s), run.started_s + _UNLIMITED_S)
+            for run in self._running
+        }
+        self._reservations = {found.id: found for found in snapshot.reservations}
+        self._lines: dict[Hashable, _Line] = {}
+        self._runs_by: dict[str, dict[object, list[Running]]] = {}
+
+    def start_s(self, job: Request, why: Why) -> float:
+        length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
+        now_s, units = self._snapshot.now_s, job.shape.gpus
+        if why in _NOT_A_MATTER_OF_TIME:
+            start_s = UNKNOWN
+        elif why is Why.DEPENDENCY:
+            start_s = max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
+        elif why is Why.BACKOFF:
+            start_s = job.not_before_s
+        elif why is Why.SWEEP:
+            start_s = self._line(self._sweep, job.sweep_id).serve(1, length_s, now_s)
+        elif why is Why.MAX_GPUS:
+            start_s = self._line(self._quota, job.org_id).serve(units, length_s, now_s)
+        else:
+            kept_s = self._plan.starts_s.get(job.job_id)
+            if job.reservation_id:
+                line = self._line(self._reservation, job.reservation_id)
+            else:
+                line = self._line(self._area, job.shape.gpu_type, job.shape.region)
+            start_s = line.serve(units, length_s, kept_s or now_s)
+            if kept_s is not None and job.job_id not in self._plan.guessed:
+                start_s = kept_s
+        self._ends_s[job.job_id] = start_s + length_s
+        return start_s
+
+    def _line(self, make: Callable[..., _Line], *key: str | None) -> _Line:
+        name = make.__name__, key
+        if name not in self._lines:
+            self._lines[name] = make(*key)
+        return self._lines[name]
+
+    def _runs(self, field: str, value: str) -> list[Running]:
+        if field not in self._runs_by:
+            groups = self._runs_by[field] = {}
+            for run in self._running:
+                groups.setdefault(getattr(run, field), []).append(run)
+        return self._runs_by[field].get(value, [])
+
+    def _of(self, total: float, runs: list[Running], now_s: float | None = None) -> _Line:
+        returns = [(self._ends_s[run.job_id], run.gpus) for run in runs]
+        idle = total - sum(run.gpus for run in runs)
+        return _Line(now_s or self._snapshot.now_s, idle, returns)
+
+    def _sweep(self, sweep_id: str) -> _Line:
+        returns = [(self._ends_s[run.job_id], 1) for run in self._runs("sweep_id", sweep_id)]
+        return _Line(self._snapshot.now_s, 0, returns)
+
+    def _quota(self, org_id: str) -> _Line:
+        return self._of(self._snapshot.allowances[org_id].max_gpus, self._runs("org_id", org_id))
+
+    def _reservation(self, reservation_id: str) -> _Line:
+        found = self._reservations.get(reservation_id)
+        if found is None:
+            return self._of(0, [])
+        gpus = sum(gpus.bit_count() for _, gpus in found.seats)
+        opens_s = max(found.start_s, self._snapshot.now_s)
+        return self._of(gpus, self._runs("reservation_id", reservation_id), opens_s)
+
+    def _area(self, gpu_type: str, region: str | None) -> _Line:
+        now_s, hosts = self._snapshot.now_s, self._snapshot.fleet.hosts
+        inside = {
+            number
+            for number, host in enumerate(hosts)
+            if host.gpu_type == gpu_type and region in (None, host.region)
+        }
+        returns = [
+            (self._ends_s[run.job_id], run.gpus)
+            for run in self._runs("gpu_type", gpu_type)
+            if run.seats and run.seats[0][0] in inside and not run.reservation_id
+        ]
+        returns += [
+            (found.end_s, gpus.bit_count())
+            for found in self._snapshot.reservations
+            for host, gpus in found.seats
+            if found.start_s <= now_s and host in inside
+        ]
+        total = sum(hosts[number].gpus for number in inside)
+        return _Line(now_s, total - sum(gpus for _, gpus in returns), returns)
+
+
+def forecast(snapshot: Snapshot, plan: Plan) -> list[tuple[int, float]]:
+    """For each of the plan's waits: its position among those for its GPU type, and its start."""
+    if not plan.waits:
+        return []
+    played, ahead, found = _Forecast(snapshot, plan), Counter[str](), []
+    for job, why in plan.waits:
+        position = ahead[job.shape.gpu_type] = ahead[job.shape.gpu_type] + 1
+        found.append((position, played.start_s(job, why)))
+    return found

@@ -1,0 +1,143 @@
+"""How GPUs and hosts are joined, and which of them sit closest together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from gardu_server.scheduling.policy.bits import mask_of, numbers_in
+
+# Between hosts, tightest first.
+LEVEL_NAMES = {"nvlink": "NVLink domain", "leaf": "InfiniBand leaf", "fabric": "fabric"}
+LEVELS = tuple(LEVEL_NAMES)
+# A host's GPUs in groups: by NVLink, by PCIe switch and by NUMA node. Empty where not known.
+Links = tuple[tuple[int, ...], ...]
+# Each host's number in the fleet and its GPUs, in the order of node rank.
+Seats = tuple[tuple[int, int], ...]
+Chooser = Callable[[int, int], list[int]]  # Picks so many of these hosts.
+
+
+class Host(NamedTuple):
+    id: str
+    gpu_type: str
+    region: str
+    gpus: int
+    fabric: str | None = None  # A region's hosts that name none form one fabric.
+    leaf: str | None = None
+    nvlink_domain: str | None = None
+    links: Links = ()
+
+
+class Shape(NamedTuple):
+    gpu_type: str
+    nodes: int
+    gpus_per_node: int
+    region: str | None = None
+    topology: str = "fabric"  # The loosest level that will do.
+
+    def __str__(self) -> str:
+        return f"{self.nodes} × {self.gpus_per_node} {self.gpu_type}"
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
+
+    @property
+    def needs_nvlink(self) -> bool:
+        return self.topology == "nvlink" and self.gpus_per_node > 1
+
+
+class Fleet:
+    """Hosts, numbered in the order given. Of equals the first is used, so list neighbours so."""
+
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self.hosts = hosts
+        self.number_of = {host.id: number for number, host in enumerate(hosts)}
+        self.all_gpus = {number: (1 << host.gpus) - 1 for number, host in enumerate(hosts)}
+        self.gpus_by_type = Counter[str]()
+        self._areas: dict[tuple[str, str | None], int] = defaultdict(int)
+        groups: dict[tuple[str, int, str, str | None, str | None], int] = defaultdict(int)
+        for number, host in enumerate(hosts):
+            self.gpus_by_type[host.gpu_type] += host.gpus
+            for region in (None, host.region):
+                self._areas[host.gpu_type, region] |= 1 << number
+            for level, name in enumerate((host.nvlink_domain, host.leaf, "")):
+                if name is not None:
+                    groups[host.gpu_type, level, host.region, host.fabric, name] |= 1 << number
+        self._levels: dict[str, list[list[int]]] = {
+            gpu_type: [[] for _ in LEVELS] for gpu_type in self.gpus_by_type
+        }
+        for (gpu_type, level, *_), members in groups.items():
+            self._levels[gpu_type][level].append(members)
+
+    def area(self, shape: Shape) -> int:
+        """The hosts of the shape's GPU type and region."""
+        return self._areas.get((shape.gpu_type, shape.region), 0)
+
+    def fabric_of(self, host: int) -> int:
+        fabrics = self._levels[self.hosts[host].gpu_type][-1]
+        return next(members for members in fabrics if members >> host & 1)
+
+    def has_room(self, host: int, gpus: int, shape: Shape) -> bool:
+        """Whether these GPUs of the host can be one node of the shape."""
+        if not shape.needs_nvlink:
+            return gpus.bit_count() >= shape.gpus_per_node
+        return any((gpus & group).bit_count() >= shape.gpus_per_node for group in self.nvlink(host))
+
+    def nvlink(self, host: int) -> tuple[int, ...]:
+        links = self.hosts[host].links
+        return links[0] if links else ()
+
+    def groups(self, shape: Shape, candidates: int) -> Iterator[list[int]]:
+        """Level by level, tightest first: the candidates in each group that has enough."""
+        nodes = shape.nodes
+        if candidates.bit_count() < nodes:
+            return
+        if nodes == 1:
+            yield [candidates]
+            return
+        for level in self._levels[shape.gpu_type][: LEVELS.index(shape.topology) + 1]:
+            if found := [part for g in level if (part := g & candidates).bit_count() >= nodes]:
+                yield found
+
+    def gang(self, shape: Shape, candidates: int, choose: Chooser) -> list[int]:
+        """Hosts from the smallest group that has enough, so that large groups stay whole."""
+        if shape.nodes == 1:
+            return choose(candidates, 1) if candidates else []
+        for groups in self.groups(shape, candidates):
+            inner_levels = self._levels[shape.gpu_type][-2::-1]
+            return _fewest_parts(inner_levels, min(groups, key=int.bit_count), shape.nodes, choose)
+        return []
+
+    def seat(self, host: int, gpus: int, shape: Shape) -> tuple[int, int]:
+        return host, closest_gpus(self.hosts[host].links, gpus, shape.gpus_per_node)
+
+
+def _fewest_parts(levels: list[list[int]], members: int, count: int, choose: Chooser) -> list[int]:
+    """Take whole groups, largest first, and the rest from the smallest that has that many."""
+    if not levels:
+        return choose(members, count)
+    parts = [part for group in levels[0] if (part := group & members)]
+    parts.sort(key=int.bit_count, reverse=True)
+    gang: list[int] = []
+    for place, part in enumerate(parts):
+        left = count - len(gang)
+        if part.bit_count() >= left:
+            enough = [other for other in parts[place:] if other.bit_count() >= left]
+            return gang + _fewest_parts(levels[1:], min(enough, key=int.bit_count), left, choose)
+        gang += _fewest_parts(levels[1:], part, part.bit_count(), choose)
+        members &= ~part
+    return gang + _fewest_parts(levels[1:], members, count - len(gang), choose)
+
+
+@lru_cache(maxsize=8192)
+def closest_gpus(links: Links, free: int, count: int) -> int:
+    """So many of a host's free GPUs, joined as closely as can be, breaking up the least."""
+    for groups in links:
+        if enough := [part for group in groups if (part := group & free).bit_count() >= count]:
+            free = min(enough, key=int.bit_count)
+    for groups in links:
+        largest = max((group & free for group in groups), key=int.bit_count, default=0)
+        if 1 < largest.bit_count() < count:
+            return largest | closest_gpus(links, free & ~largest, count - largest.bit_count())
+    return mask_of(numbers_in(free, count))

@@ -1,0 +1,1 @@
+"""`gardu admin simulate`: replays a trace through the scheduler."""

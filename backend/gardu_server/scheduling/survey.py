@@ -1,0 +1,63 @@
+"""Reads the scheduler's snapshot from the database."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from gardu_server.billing import wallets
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
+from gardu_server.jobs import census
+from gardu_server.jobs.queue import Standing
+from gardu_server.metering import meters, recent_use
+from gardu_server.quotas import service as quotas
+from gardu_server.reservations import calendar
+from gardu_server.scheduling.policy.snapshot import Allowance, Snapshot
+
+
+class Survey(NamedTuple):
+    snapshot: Snapshot
+    standings: Mapping[str, Standing]  # What each waiting job was last told.
+    attempt_ids: Mapping[str, str]  # Of each running job.
+
+
+def take(tx: Tx) -> Survey:
+    fleet = inventory.usable(tx)
+    reservations = calendar.on_fleet(calendar.live(tx), fleet)
+    queue, standings = census.waiting(tx, fleet)
+    running, attempt_ids = census.running(tx, fleet, {r.id: r.end_s for r in reservations})
+    free, gpus_by_org = dict(fleet.all_gpus), dict.fromkeys((job.org_id for job in queue), 0)
+    in_use = Counter[str]()
+    for run in running:
+        in_use[run.org_id] += run.gpus
+        for host, gpus in run.seats:
+            free[host] &= ~gpus
+    snapshot = Snapshot(
+        now_s=tx.now.timestamp(),
+        fleet=fleet,
+        free=free,
+        queue=queue,
+        allowances=allowances(tx, {org_id: in_use[org_id] for org_id in gpus_by_org}),
+        running=running,
+        recent_gpus=recent_use.gpus_by_account(tx) if len(queue) > 1 else {},
+        reservations=reservations,
+        sweep_room=census.sweep_room(tx, sorted({job.sweep_id for job in queue if job.sweep_id})),
+        ageing_s=tx.settings.ageing_seconds,
+    )
+    return Survey(snapshot, standings, attempt_ids)
+
+
+def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allowance]:
+    available_idr = wallets.available_idr_by_org(tx, gpus_in_use_by_org)
+    found = {}
+    for org_id, limits in quotas.limits_by_org(tx, gpus_in_use_by_org).items():
+        max_gpus = math.inf if limits.max_gpus is None else limits.max_gpus
+        left_seconds = meters.quota_left_gpu_seconds(tx, org_id)
+        found[org_id] = Allowance(
+            available_idr=available_idr[org_id],
+            gpus=max_gpus - gpus_in_use_by_org[org_id],
+            gpu_seconds=math.inf if left_seconds is None else left_seconds,
+            max_gpus=max_gpus,
+        )
+    return found

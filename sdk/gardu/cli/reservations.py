@@ -1,0 +1,111 @@
+"""Commands for reservations: the customer's, and the admin's."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+from gardu.cli.output import AsJson, local_time, print_json, show_list
+from gardu.client import Client
+from gardu.models import Reservation
+from gardu.money import format_idr, parse_idr
+from gardu.units import format_seconds
+
+app = typer.Typer(no_args_is_help=True, help="GPUs and machines booked for a window.")
+admin = typer.Typer(no_args_is_help=True, help="Offer and cancel reservations.")
+ReservationId = Annotated[str, typer.Argument(metavar="RESERVATION", help="Its id.")]
+
+
+def _show_all(found: Iterable[Reservation], as_json: bool) -> None:
+    show_list(
+        found,
+        as_json,
+        "id org state gpus from until price refunded note",
+        lambda r: (
+            r.id,
+            r.org_id,
+            r.state,
+            f"{r.nodes}×{r.gpus_per_node} {r.gpu_type}{', dedicated' if r.is_dedicated else ''}",
+            local_time(r.starts_at) if r.starts_at else "when booked",
+            local_time(r.ends_at) if r.ends_at else f"{format_seconds(r.duration)} later",
+            format_idr(r.price_idr),
+            format_idr(r.refunded_idr) if r.refunded_idr else None,
+            r.note or None,
+        ),
+    )
+
+
+def _show(found: Reservation, as_json: bool) -> None:
+    if as_json:
+        print_json(found)
+    else:
+        _show_all([found], as_json)
+
+
+@app.command("ls")
+def list_own(as_json: AsJson = False) -> None:
+    """List reservations, and offers of one."""
+    with Client() as client:
+        _show_all(client.reservations(), as_json)
+
+
+@app.command()
+def book(reservation_id: ReservationId, as_json: AsJson = False) -> None:
+    """Take an offer, and pay its whole price."""
+    with Client() as client:
+        _show(client.book_reservation(reservation_id), as_json)
+
+
+@admin.command("ls")
+def list_all(as_json: AsJson = False) -> None:
+    """List every organisation's reservations and offers."""
+    with Client() as client:
+        _show_all(client.admin.reservations(), as_json)
+
+
+@admin.command()
+def offer(
+    org_id: Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")],
+    price: Annotated[str, typer.Option(help="For the whole window, such as 25jt.")],
+    duration: Annotated[str, typer.Option(help="Such as 12h or 30d.")],
+    start: Annotated[
+        str | None, typer.Option(help="Such as '2027-01-31 09:00'. By default, when booked.")
+    ] = None,
+    nodes: int = 1,
+    gpus: Annotated[
+        int | None, typer.Option(help="On each node. Without it, dedicated machines.")
+    ] = None,
+    gpu_type: str | None = None,
+    region: str | None = None,
+    note: Annotated[str, typer.Option(help="Shown to the customer.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Offer an organisation GPUs for a window, at a price."""
+    price_idr = parse_idr(price)
+    with Client() as client:
+        offered = client.admin.offer_reservation(
+            org_id,
+            price_idr=price_idr,
+            duration=duration,
+            starts_at=start,
+            gpu_type=gpu_type,
+            nodes=nodes,
+            gpus_per_node=gpus,
+            region=region,
+            note=note,
+        )
+    _show(offered, as_json)
+
+
+@admin.command()
+def cancel(
+    reservation_id: ReservationId,
+    refund: Annotated[
+        str | None, typer.Option(help="By default, the share for the time that is left.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Withdraw an offer, or end a reservation."""
+    refund_idr = None if refund is None else parse_idr(refund)
+    with Client() as client:
+        _show(client.admin.cancel_reservation(reservation_id, refund_idr=refund_idr), as_json)

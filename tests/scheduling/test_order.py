@@ -1,0 +1,139 @@
+import pytest
+
+from gardu_server.scheduling.policy.forecast import forecast
+from gardu_server.scheduling.policy.plan import plan
+from gardu_server.scheduling.policy.snapshot import UNKNOWN, Allowance
+from tests.support.snapshots import DAY, HOUR, NOW, booked, hosts, job, outcome, run, snapshot
+
+FULL = [run("a", {0: range(8)}, left=HOUR)]
+HEAVY = {("heavy", "h200", False): 7.0}
+
+
+def order(queue, **fields):
+    return [waiting.job_id for waiting, _ in plan(snapshot(hosts(1), queue, FULL, **fields)).waits]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        pytest.param({"waited": 61}, {"waited": 60}, id="older"),
+        pytest.param({"limit_s": 600}, {"limit_s": DAY, "waited": 60}, id="short-before-long"),
+        pytest.param({"limit_s": HOUR}, {}, id="a-limit-before-none"),
+        pytest.param({"gpus": 1}, {}, id="small-before-large"),
+        pytest.param({}, {"org": "heavy", "waited": DAY, "limit_s": 60}, id="light-before-heavy"),
+        pytest.param({"priority": 1, "limit_s": DAY}, {"limit_s": 60, "waited": 99}, id="priority"),
+        pytest.param({"waited": 60}, {"org": "p", "priority": 999}, id="no-priority-over-others"),
+        pytest.param({"waited": 4 * DAY}, {"limit_s": 60, "waited": DAY, "priority": 9}, id="aged"),
+        pytest.param({}, {"is_spot": True, "waited": 9 * DAY}, id="on-demand-before-spot"),
+    ],
+)
+def test_who_goes_first(first, second):
+    queue = [job("second", **second), job("first", **first)]
+    assert order(queue, recent_gpus=HEAVY) == ["first", "second"]
+
+
+def test_of_two_heavy_users_the_lighter_goes_first():
+    queue = [job(org, org=org) for org in "xy"]
+    recent = {("x", "h200", False): 4.0, ("y", "h200", False): 3.0}
+    assert order(queue, recent_gpus=recent) == ["y", "x"]
+
+
+def test_an_aged_flood_does_not_go_before_a_light_tenants_share():
+    flood = [job(f"f{n}", gpus=1, org="heavy", waited=9 * DAY, limit_s=60) for n in range(50)]
+    light = [job(f"l{n}", gpus=1, limit_s=DAY) for n in range(5)]
+    found = order(flood + light, recent_gpus=HEAVY)
+    assert found[:4] == ["l0", "l1", "l2", "f0"]  # Three share eight GPUs.
+
+
+HALF = [run("a", {0: range(8)}, left=HOUR)]
+GANG = job("gang", 2, waited=DAY, limit_s=HOUR)
+
+
+@pytest.mark.parametrize(
+    ("limit_s", "expected"),
+    [(HOUR, {1: [0]}), (HOUR + 1, "SET_ASIDE"), (UNKNOWN, "SET_ASIDE")],
+)
+def test_backfill_must_end_before_the_first_job_can_start(limit_s, expected):
+    queue = [GANG, job("small", gpus=1, limit_s=limit_s)]
+    assert outcome(hosts(2), queue, HALF) == {"gang": "CAPACITY", "small": expected}
+
+
+def test_a_long_job_may_have_what_the_first_job_will_not_need():
+    queue = [job("gang", 2, 6, waited=DAY), job("two", gpus=2), job("one", gpus=1, priority=-1)]
+    assert outcome(hosts(2), queue, HALF)["two"] == {1: [6, 7]}
+    assert outcome(hosts(2), queue, HALF)["one"] == "SET_ASIDE"
+
+
+def test_once_gpus_stand_idle_for_a_job_nothing_overtakes_it():
+    gang, rival = job("gang", 2, limit_s=DAY), job("rival", org="p", waited=DAY, limit_s=2 * HOUR)
+    assert plan(snapshot(hosts(2), [gang], HALF)).promised == {"gang"}
+    assert plan(snapshot(hosts(1), [job("next")], FULL)).promised == set()
+    assert outcome(hosts(2), [gang._replace(is_promised=True), rival], HALF)["rival"] == "SET_ASIDE"
+
+
+def test_backfill_leaves_the_first_job_its_quota():
+    busy = [run("a", {0: range(4)}, left=HOUR), run("b", {1: range(4)})]
+    queue = [job("whole", waited=DAY), job("long", gpus=1), job("short", gpus=1, limit_s=HOUR)]
+    found = outcome(hosts(2), queue, busy, {"o": Allowance(1, gpus=8, max_gpus=8)})
+    assert (found["long"], found["short"]) == ("SET_ASIDE", {0: [4]})
+
+
+def test_each_fabric_keeps_gpus_for_its_own_first_job():
+    fleet = hosts(2) + hosts(2, region="batam")
+    busy = [*HALF, run("b", {2: range(8)}, left=HOUR)]
+    gangs = [job(region, 2, region=region, waited=DAY) for region in ("jakarta", "batam")]
+    assert outcome(fleet, [*gangs, job("long")], busy)["long"] == "SET_ASIDE"
+
+
+@pytest.mark.parametrize(("age", "expected"), [(HOUR, "SET_ASIDE"), (30 * DAY, {0: [1]})])
+def test_gpus_are_kept_idle_behind_a_job_with_no_limit_but_not_for_good(age, expected):
+    queue = [job("gang", 2, waited=HOUR), job("small", gpus=1)]
+    assert outcome(hosts(2), queue, [run("a", {0: [0]}, age=age)])["small"] == expected
+
+
+@pytest.mark.parametrize("held", [Allowance(0), Allowance(9, gpus=8, max_gpus=16)])
+def test_a_job_held_by_its_own_wallet_or_quota_blocks_nobody(held):
+    stuck = job("stuck", 2, waited=DAY, hold_idr=1, priority=9)
+    queue = [stuck, job("own", gpus=1), job("other", gpus=1, org="p")]
+    found = outcome(hosts(2), queue, HALF, {"o": held})
+    assert (list(found["own"]), list(found["other"])) == ([1], [1])
+
+
+def test_an_aged_job_is_not_kept_from_its_quota_by_its_organisations_smaller_ones():
+    queue = [job("large", waited=4 * DAY), job("own", gpus=1), job("other", gpus=1, org="p")]
+    found = outcome(hosts(2), queue, HALF, {"o": Allowance(9, gpus=7, max_gpus=8)})
+    assert found == {"large": "MAX_GPUS", "own": "SET_ASIDE", "other": {1: [0]}}
+
+
+def test_a_job_is_promised_the_gap_before_a_reservation_if_it_fits_there():
+    def start_s(limit_s):
+        later = [booked({0: range(8)}, "p", starts_in=3 * HOUR, ends_in=DAY)]
+        decided = plan(snapshot(hosts(1), [job("j", limit_s=limit_s)], FULL, reservations=later))
+        return decided.starts_s["j"] - NOW
+
+    assert (start_s(2 * HOUR), start_s(2 * HOUR + 1)) == (HOUR, DAY)
+
+
+def test_each_waiting_job_has_a_place_and_an_estimate():
+    queue = [
+        job("first", waited=9, limit_s=600),
+        job("second", limit_s=600),
+        job("after", after=["second"]),
+        job("poor", org="poor", hold_idr=1),
+        job("paused", not_before_s=NOW + 10),
+        job("capped", org="other"),
+        job("too-large", 2, org="p"),
+    ]
+    allowances = {"poor": Allowance(0), "other": Allowance(9, gpus=0, max_gpus=8)}
+    taken = snapshot(hosts(1), queue, FULL, allowances)
+    decided = plan(taken)
+    found = zip(decided.waits, forecast(taken, decided), strict=True)
+    assert {wait[0].job_id: (place, start_s - NOW) for wait, (place, start_s) in found} == {
+        "first": (1, HOUR),
+        "too-large": (2, UNKNOWN),
+        "second": (3, HOUR + 600),
+        "after": (4, HOUR + 1200),
+        "poor": (5, UNKNOWN),
+        "paused": (6, 10),
+        "capped": (7, HOUR),
+    }
