@@ -50,3 +50,4 @@ bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.save_stall
 	$(BIN)/python -m benchmarks.step_overhead
+	$(BIN)/python -m benchmarks.scheduler_pass

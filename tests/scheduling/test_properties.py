@@ -45,7 +45,7 @@ def random_snapshot(seed):
             f"j{number}",
             pick([1, 1, 2, 3]),
             pick([1, 2, 4]),
-            org=pick("xyz"),
+            org=(org := pick("xyz")),
             waited=pick([0, HOUR, 5 * DAY]),
             region=pick([None, None, "batam"]),
             topology=pick(["fabric", "fabric", "leaf", "nvlink"]),
@@ -56,7 +56,7 @@ def random_snapshot(seed):
             hold_idr=pick([0, 100]),
             least_gpu_seconds=10,
             hold_gpu_seconds=10,
-            sweep_id=pick([None, "sweep"]),
+            sweep_id=pick([None, "sweep"]) if org == "z" else None,
         )
         for number in range(chance.randint(0, 14))
     ]

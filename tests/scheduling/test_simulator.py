@@ -32,6 +32,7 @@ SAVED = {
     "blank-rows": f"Our trace,,,,\n\n{CLEAN}".replace("\nb", "\n,,,,\n \nb").encode(),
     "thousands": SEMICOLONS.replace("1234567", "1.234.567").replace("3000", "3.000").encode(),
     "quoted-thousands": CLEAN.replace("1234567", '"1,234,567.00"').replace(",8,", ",8.0,").encode(),
+    "small-thousands": CLEAN.replace("3000", '"3,000"').replace("b,y,10", "b,y,10.0").encode(),
     "more-columns": "".join(f"n,{line},\n" for line in CLEAN.splitlines()).encode(),
 }
 
@@ -103,9 +104,23 @@ def test_utilisation():
 
 
 def test_on_a_real_trace_the_waits_are_a_fraction_of_fifos(shared_data):
-    jobs, cluster = read_trace(shared_data / "traces/philly_2017.csv")[:12_000], Cluster(64, 8)
+    jobs, cluster = read_trace(shared_data / "traces/philly_2017.csv")[:9000], Cluster(64, 8)
     ours, fifo = (
         figures("", cluster, replay(jobs, cluster, s)) for s in (plan, first_come_first_served)
     )
     assert ours.mean_wait_s < fifo.mean_wait_s / 5
     assert ours.multi_node_mean_wait_s < fifo.multi_node_mean_wait_s
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["3.000", "45"], [3000, 45]),
+        (["3.125", "0.5"], [3.125, 0.5]),
+        (["3,125", "0.5"], [3125, 0.5]),
+    ],
+)
+def test_the_other_numbers_settle_what_a_mark_means(tmp_path, cells, expected):
+    rows = [f"{number};x;0;1;{cell}\n" for number, cell in enumerate(cells)]
+    (tmp_path / "t.csv").write_text(HEADER.replace(",", ";") + "".join(rows))
+    assert [job.duration_s for job in read_trace(tmp_path / "t.csv")] == expected

@@ -30,6 +30,8 @@ class Budgets:
         self._left = dict(snapshot.allowances)
         self._sweep_room = dict(snapshot.sweep_room)
         self._kept: dict[str, tuple[float, Request]] = {}
+        # Any other organisation's jobs were checked when the pass began, and nothing has changed.
+        self.orgs_to_check: set[str] = set()
 
     def obstacle(self, job: Request, is_prepaid: bool) -> Why | None:
         if job.sweep_id and self._sweep_room.get(job.sweep_id, 1) <= 0:
@@ -50,9 +52,11 @@ class Budgets:
 
     def keep_for(self, job: Request, start_s: float) -> None:
         self._kept.setdefault(job.org_id, (start_s, job))
+        self.orgs_to_check.add(job.org_id)
 
     def spend(self, job: Request, is_prepaid: bool) -> None:
         self._left[job.org_id] = _less(self._left[job.org_id], job, is_prepaid)
+        self.orgs_to_check.add(job.org_id)
         if job.sweep_id in self._sweep_room:
             self._sweep_room[job.sweep_id] -= 1
         if self._kept and self._kept.get(job.org_id, (0, None))[1] is job:

@@ -12,7 +12,7 @@ from gardu_server.scheduling.policy.promises import guessed_end_s
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Plan, Request, Running, Snapshot, Why
 
 _UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
-_NOT_A_MATTER_OF_TIME = (Why.FUNDS, Why.MONTHLY_HOURS)
+_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM, Why.RESERVATION
 
 
 class _Line:
@@ -31,9 +31,11 @@ class _Line:
         # What is idle now is of no use to these jobs, or they would not be waiting.
         while self._returns and (self._idle < units or not self._has_moved):
             at_s, returned = heappop(self._returns)
-            self._now_s, self._has_moved = max(self._now_s, at_s), True
             self._idle += returned
-        start_s = max(self._now_s, not_before_s)
+            self._has_moved = True
+            if at_s > self._now_s:
+                self._now_s = at_s
+        start_s = self._now_s if self._now_s > not_before_s else not_before_s
         self._idle -= units
         heappush(self._returns, (start_s + length_s, units))
         return start_s
@@ -60,8 +62,15 @@ class _Forecast:
     def start_s(self, job: Request, why: Why) -> float:
         length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
         now_s, units = self._snapshot.now_s, job.shape.gpus
-        if why in _NOT_A_MATTER_OF_TIME:
-            start_s = UNKNOWN
+        if why in _FOR_GPUS:
+            kept_s = self._plan.starts_s.get(job.job_id)
+            if job.reservation_id:
+                line = self._line(self._reservation, job.reservation_id)
+            else:
+                line = self._line(self._area, job.shape.gpu_type, job.shape.region)
+            start_s = line.serve(units, length_s, kept_s or now_s)
+            if kept_s is not None and job.job_id not in self._plan.guessed:
+                start_s = kept_s
         elif why is Why.DEPENDENCY:
             start_s = max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
         elif why is Why.BACKOFF:
@@ -71,22 +80,15 @@ class _Forecast:
         elif why is Why.MAX_GPUS:
             start_s = self._line(self._quota, job.org_id).serve(units, length_s, now_s)
         else:
-            kept_s = self._plan.starts_s.get(job.job_id)
-            if job.reservation_id:
-                line = self._line(self._reservation, job.reservation_id)
-            else:
-                line = self._line(self._area, job.shape.gpu_type, job.shape.region)
-            start_s = line.serve(units, length_s, kept_s or now_s)
-            if kept_s is not None and job.job_id not in self._plan.guessed:
-                start_s = kept_s
+            start_s = UNKNOWN  # It takes a top-up or a new quota, not time.
         self._ends_s[job.job_id] = start_s + length_s
         return start_s
 
     def _line(self, make: Callable[..., _Line], *key: str | None) -> _Line:
-        name = make.__name__, key
-        if name not in self._lines:
-            self._lines[name] = make(*key)
-        return self._lines[name]
+        line = self._lines.get((make, key))
+        if line is None:
+            line = self._lines[make, key] = make(*key)
+        return line
 
     def _runs(self, field: str, value: str) -> list[Running]:
         if field not in self._runs_by:

@@ -55,19 +55,23 @@ def _sort_out(
     """The jobs that compete for GPUs, and those that could not use any, which block nobody."""
     prepaid_orgs = {found.org_id for found in begun}
     begun_ids = {None, *(found.id for found in begun)}
-    ready, held = [], []
+    budgets.orgs_to_check |= prepaid_orgs
+    now_s, ready, held = snapshot.now_s, [], []
     for job in snapshot.queue:
         why: Why | None
         if job.after:
             why = Why.DEPENDENCY
-        elif job.not_before_s > snapshot.now_s:
+        elif job.not_before_s > now_s:
             why = Why.BACKOFF
         elif job.reservation_id not in begun_ids:
             why = Why.RESERVATION
         else:
             why = budgets.obstacle(job, job.org_id in prepaid_orgs)
-        if why is None or (why is Why.MAX_GPUS and _is_owed_its_quota(snapshot, job)):
+        if why is None:
             ready.append(job)
+        elif why is Why.MAX_GPUS and _is_owed_its_quota(snapshot, job):
+            ready.append(job)
+            budgets.orgs_to_check.add(job.org_id)
         else:
             held.append((job, why))
     return ready, held

@@ -46,18 +46,17 @@ class Round:
         self._boards = [self._board]
         # GPUs only get fewer during a round, so a shape that did not fit never will.
         self._misfits: dict[tuple[Shape, View], Why] = {}
-        self._hopeless: set[tuple[Shape, float]] = set()
+        self._settled: dict[tuple[Shape, float], Why] = {}  # Nothing more is tried for their like.
         self._promised_fabrics = 0
         self._looks_left = _MOST_SPARE_LOOKS
 
     def offer(self, job: Request) -> Why | None:
         """Place the job, or say why it waits."""
-        if why := self._budgets.obstacle(job, self._is_prepaid):
-            if why is Why.MAX_GPUS and job.waiting_since_s <= self._aged_before_s:
-                self._budgets.keep_for(job, self._now_s)
+        if job.org_id in self._budgets.orgs_to_check and (why := self._own_obstacle(job)):
             return why
-        if self._budgets.would_delay_its_own(job, self._is_prepaid):
-            return Why.SET_ASIDE
+        why = self._settled.get((job.shape, job.limit_s))
+        if why and not (job.is_restarting or job.is_promised):
+            return why
         view = self._board.until(self._now_s + job.limit_s)
         why = self._misfits.get((job.shape, view))
         if why is None:
@@ -66,6 +65,14 @@ class Round:
                 return None
             why = self._misfits[job.shape, view] = self._diagnose(job.shape, view)
         return self._plan_ahead(job, why)
+
+    def _own_obstacle(self, job: Request) -> Why | None:
+        why = self._budgets.obstacle(job, self._is_prepaid)
+        if why is None and self._budgets.would_delay_its_own(job, self._is_prepaid):
+            return Why.SET_ASIDE
+        if why is Why.MAX_GPUS and job.waiting_since_s <= self._aged_before_s:
+            self._budgets.keep_for(job, self._now_s)
+        return why
 
     def _new_board(self, gpus: Mapping[int, int]) -> Board:
         board = Board(self._fleet, gpus)
@@ -97,16 +104,13 @@ class Round:
         """Keep GPUs for the first job that waits in each fabric, and for every restart."""
         whole_area = self._fleet.area(job.shape)
         area = whole_area & ~self._promised_fabrics
-        is_extra = job.is_restarting or job.is_promised
-        if (
-            (area or is_extra)
-            and self._looks_left
-            and (job.shape, job.limit_s) not in self._hopeless
-        ):
-            has_promise = self._promise(job, whole_area if is_extra else area)
+        wanted = whole_area if job.is_restarting or job.is_promised else area
+        has_promise = False
+        if wanted and self._looks_left:
+            has_promise = self._promise(job, wanted)
             self._looks_left -= not (has_promise and area)
-            if not has_promise:
-                self._hopeless.add((job.shape, job.limit_s))
+        if not has_promise:
+            self._settled[job.shape, job.limit_s] = why
         return why
 
     def _as_expected(self) -> Sequence[Running]:

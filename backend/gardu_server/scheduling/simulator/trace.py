@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
@@ -91,9 +92,7 @@ def _rows(text: str) -> Iterator[_Row]:
 def _jobs(rows: list[_Row]) -> list[TraceJob]:
     if not rows:
         raise InputError("has no jobs below its header")
-    decimal_mark = _decimal_mark(
-        [cell for _, row in rows for cell in row[2:] if not cell.isdigit()]
-    )
+    decimal_mark = _decimal_mark([[row[place] for _, row in rows] for place in (2, 3, 4)])
     jobs, row_of = [], dict[str, int]()
     for number, row in rows:
         try:
@@ -117,21 +116,25 @@ def _job(row: list[str], decimal_mark: str | None) -> TraceJob:
     return TraceJob(row[0], row[1], submit_s, gpus, duration_s)
 
 
-def _decimal_mark(cells: list[str]) -> str | None:
-    """What the file's other numbers say about `1.234`, if they agree."""
+def _decimal_mark(columns: list[list[str]]) -> str | None:
+    """What the file's numbers say about `1.234`, if they agree."""
     marks = set()
-    for text in cells:
-        if _EITHER_WAY.fullmatch(text):
-            continue
-        if grouped := _GROUPED.fullmatch(text):
-            marks |= {",", "."} - {grouped[2]} if grouped[2] in ",." else set()
-        elif _PLAIN.fullmatch(text):
-            marks |= {",", "."} & {*text}
+    for column in columns:
+        marked = [text for text in column if not text.isdigit()]
+        for text in marked:
+            grouped = _GROUPED.fullmatch(text)
+            # Decimals that end in 0 come from a fixed format, which leaves no number bare.
+            if _EITHER_WAY.fullmatch(text) and (text[-1] != "0" or len(marked) == len(column)):
+                continue
+            if grouped:
+                marks |= {",", "."} - {grouped[2]} if grouped[2] in ",." else set()
+            elif _PLAIN.fullmatch(text):
+                marks |= {",", "."} & {*text}
     return marks.pop() if len(marks) == 1 else None
 
 
 def _number(name: str, text: str, decimal_mark: str | None) -> int | float:
-    tidy = re.sub("[\u00a0\u202f\u2009]", " ", text) if not text.isascii() else text
+    tidy = unicodedata.normalize("NFKC", text)
     if _EITHER_WAY.fullmatch(tidy) and decimal_mark is None:
         raise InputError(
             f"{name}: {text!r} has two readings; save the numbers with no thousands separator, "
