@@ -7,6 +7,8 @@ the exception is in the rank's own traceback, further up.
 import re
 from dataclasses import dataclass
 
+OWN_SIGNAL_REMARK = "death signal"  # torchrun says so when it is signalled itself.
+
 _TRACEBACK = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
 _SUMMARY_ENTRY = re.compile(
@@ -58,7 +60,7 @@ def read_crash(log_tail: str) -> Crash:
 
 def signalled_after_a_failure(log_tail: str) -> set[int]:
     """The ranks that torchrun is ending of its own accord, not because it was signalled itself."""
-    return set(map(int, _SIGNALLED.findall(log_tail.partition("death signal")[0])))
+    return set(map(int, _SIGNALLED.findall(log_tail.partition(OWN_SIGNAL_REMARK)[0])))
 
 
 def _crash(rank: int | None, exit_code: int | None, own: list[str], unclaimed: list[str]) -> Crash:

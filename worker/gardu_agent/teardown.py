@@ -11,18 +11,20 @@ from pathlib import Path
 
 import psutil
 
-from gardu_agent.crash_log import signalled_after_a_failure
+from gardu_agent.crash_log import OWN_SIGNAL_REMARK, signalled_after_a_failure
 from gardu_agent.tails import read_from
 
 _PATIENCE_SECONDS = 3
 _WINDOW_BYTES = 64 * 1024
+_OVERLAP_BYTES = 64  # Enough for a remark that two reads cut in half.
 
 
 class Teardown:
     def __init__(self, log_file: Path, processes: Callable[[], list[psutil.Process]]) -> None:
         self._log_file = log_file
         self._processes = processes
-        self._size_bytes = 0
+        self._offset = self._ignored_until_offset = 0
+        self._overlap = b""
         self._kill_at: dict[int, float] = {}
         self._killed: set[int] = set()
 
@@ -40,11 +42,22 @@ class Teardown:
         return bool(due)
 
     def _read_log(self) -> None:
-        with suppress(OSError):
-            size_bytes, self._size_bytes = self._size_bytes, self._log_file.stat().st_size
-            if size_bytes == self._size_bytes:
-                return
-        tail = read_from(self._log_file, -_WINDOW_BYTES, _WINDOW_BYTES)
-        if b"closing signal" in tail:
-            for pid in signalled_after_a_failure(tail.decode(errors="replace")):
+        text = self._new_text()
+        if self._offset > self._ignored_until_offset:
+            for pid in signalled_after_a_failure(text):
                 self._kill_at.setdefault(pid, time.monotonic() + _PATIENCE_SECONDS)
+        if OWN_SIGNAL_REMARK in text:  # The ranks that it names next are saving.
+            self._ignored_until_offset = self._offset + _WINDOW_BYTES
+
+    def _new_text(self) -> str:
+        try:
+            size_bytes = self._log_file.stat().st_size
+        except OSError:
+            return ""
+        if size_bytes <= self._offset:
+            return ""
+        start = max(self._offset, size_bytes - _WINDOW_BYTES)  # Of a flood, only the end.
+        new = read_from(self._log_file, start, size_bytes - start)
+        data = self._overlap + new if start == self._offset else new
+        self._offset, self._overlap = start + len(new), data[-_OVERLAP_BYTES:]
+        return data.decode(errors="replace")
