@@ -1,8 +1,10 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 
 from gardu_agent import teardown
+from gardu_agent.run import Run
 from gardu_agent.tails import read_from
 
 CLOSING = "W1225 10:00:00 7 api.py:897] Sending process {} closing signal SIGTERM\n"
@@ -52,3 +54,27 @@ def test_ranks_keep_their_grace_period_when_torchrun_was_signalled_itself(job):
     assert job.killed == []
     job.print("a later torchrun's line\n" * 5000, CLOSING.format(4712))
     assert job.killed == [4712]
+
+
+def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period(
+    tmp_path, monkeypatch
+):
+    clock, stops = SimpleNamespace(monotonic=lambda: 100), []
+    monkeypatch.setattr(teardown, "time", clock)
+    assignment = SimpleNamespace(attempt_id="att", wants_stacks=False, stop_grace_seconds=5)
+    run = Run(SimpleNamespace(data_dir=tmp_path), assignment, lambda: None)
+    job = Job(tmp_path / "log")
+    run._teardown = job.teardown
+    job.print(CLOSING.format(4711))
+    clock.monotonic = lambda: 103.75
+
+    async def be_told_to_stop():
+        stopped = asyncio.Event()
+        run.stop = lambda grace_seconds: (stops.append(grace_seconds), stopped.set())
+        run.update(assignment)
+        run.update(assignment)
+        assert stops == []
+        await stopped.wait()
+
+    asyncio.run(be_told_to_stop())
+    assert (job.killed, stops) == ([4711], [4.75])

@@ -47,7 +47,7 @@ class Run:
         self._port: int | None = None
         self._port_token: socket.socket | None = None
         self._was_launched = False
-        self._late_stop: asyncio.Task[None] | None = None
+        self._late_stop: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
         self._stopping = threading.Event()
         self._unwanted = threading.Event()
@@ -65,15 +65,15 @@ class Run:
         if assignment.wants_stacks and not self._stopping.is_set():
             self._late_stop = self._late_stop or asyncio.create_task(self._log_stacks_then_stop())
         elif assignment.stop_grace_seconds and not self._stopping.is_set():
-            if self._teardown.look(at_once=True):
-                self._late_stop = asyncio.create_task(self._let_torchrun_report_then_stop())
-            elif self._late_stop is None:
-                self.stop(assignment.stop_grace_seconds)
+            self._teardown.look(at_once=True)
+            self._late_stop = self._late_stop or self._stop_once_torchrun_has_reported(
+                assignment.stop_grace_seconds
+            )
         elif assignment.stop_grace_seconds is not None:
             self.stop(assignment.stop_grace_seconds)
         self._news.set()
 
-    def stop(self, grace_seconds: int, failure: Failure | None = None) -> None:
+    def stop(self, grace_seconds: float, failure: Failure | None = None) -> None:
         if failure and self.phase < Phase.EXITED and not self._stopping.is_set():
             self._fail(failure)
         self._stopping.set()
@@ -183,9 +183,13 @@ class Run:
         finally:
             self.stop(self.assignment.stop_grace_seconds or 0)
 
-    async def _let_torchrun_report_then_stop(self) -> None:
-        await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
-        self.stop(self.assignment.stop_grace_seconds or 0)
+    def _stop_once_torchrun_has_reported(self, grace_seconds: int) -> asyncio.TimerHandle | None:
+        """The wait comes out of the grace period, so the attempt ends no later for it."""
+        if wait_seconds := min(self._teardown.seconds_to_report(), grace_seconds):
+            loop = asyncio.get_running_loop()
+            return loop.call_later(wait_seconds, self.stop, grace_seconds - wait_seconds)
+        self.stop(grace_seconds)
+        return None
 
     async def _launch(self, others: Sequence["Run"]) -> None:
         try:

@@ -15,6 +15,7 @@ from gardu_agent.crash_log import OWN_SIGNAL_REMARK, signalled_after_a_failure
 from gardu_agent.tails import read_from
 
 _PATIENCE_SECONDS = 3
+_REPORT_SECONDS = 4
 _WINDOW_BYTES = 64 * 1024
 _OVERLAP_BYTES = 64  # Enough for a remark that two reads cut in half.
 
@@ -27,9 +28,10 @@ class Teardown:
         self._overlap = b""
         self._kill_at: dict[int, float] = {}
         self._killed: set[int] = set()
+        self._report_due_at = 0.0
 
-    def look(self, *, at_once: bool = False) -> bool:
-        """Kill the ranks that have had their time. Return whether there were any."""
+    def look(self, *, at_once: bool = False) -> None:
+        """Kill the ranks that have had their time."""
         self._read_log()
         now = time.monotonic()
         due = {pid for pid, at in self._kill_at.items() if at_once or at <= now} - self._killed
@@ -37,9 +39,13 @@ class Teardown:
         # The log is the job's to write, so only its own processes are ever signalled.
         for process in self._processes() if due else ():
             if process.pid in due:
+                self._report_due_at = now + _REPORT_SECONDS
                 with suppress(psutil.Error):
                     process.kill()
-        return bool(due)
+
+    def seconds_to_report(self) -> float:
+        """How long torchrun may still need to say who failed. A SIGTERM would silence it."""
+        return max(0, self._report_due_at - time.monotonic())
 
     def _read_log(self) -> None:
         text = self._new_text()
