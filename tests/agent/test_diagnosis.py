@@ -44,6 +44,21 @@ CASES = {
         ("job_failed", 137, False),
         "rank 1 was killed by SIGKILL",
     ),
+    "slower-to-exit-than-its-victim": (
+        traceback("ValueError: bad batch", "[rank1]: ")
+        + traceback(LOST_PEER, "[rank0]: ")
+        + summary((1, -15), (0, 1)),
+        ("job_failed", 1, False),
+        "rank 1 failed with ValueError",
+    ),
+    "raised-only-when-signalled": (
+        traceback(LOST_PEER, "[rank0]: ")
+        + summary((1, -15), (0, 1)).replace(
+            "SIGTERM\n", "SIGTERM\n" + traceback("RuntimeError: worker killed", "[rank1]: ")
+        ),
+        ("job_failed", 1, True),
+        "rank 0 failed with RuntimeError",
+    ),
     "only-a-victim": (
         traceback(LOST_PEER, "[rank0]: ") + summary((1, -15), (0, 1)),
         ("job_failed", 1, True),

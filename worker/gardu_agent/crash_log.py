@@ -11,6 +11,7 @@ OWN_SIGNAL_REMARK = "death signal"  # torchrun says so when it is signalled itse
 
 _TRACEBACK = "Traceback (most recent call last):"
 _RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
+_RAISED = re.compile(f"(?m)^{_RANK_PREFIX.pattern}{re.escape(_TRACEBACK)}$")
 _SUMMARY_ENTRY = re.compile(
     r"rank +: (\d{1,7}) \(local_rank: \d+\)\n +exitcode +: (-?\d{1,3}) \(pid: (\d{1,10})"
 )
@@ -52,6 +53,8 @@ def read_crash(log_tail: str) -> Crash:
         if pid not in signalled
     ]
     ranks = ranks or [(rank, None) for rank, said in by_rank.items() if _TRACEBACK in said]
+    # A rank that had raised already may be signalled while it exits, after its victim has gone.
+    ranks += [(int(rank), None) for rank in _RAISED.findall(_SIGNALLED.split(log_tail)[0])]
     unclaimed = [line for line in lines if not _RANK_PREFIX.match(line)]
     crashes = [_crash(rank, code, by_rank.get(rank, []), unclaimed) for rank, code in ranks]
     unranked = _crash(None, None, [], lines)
