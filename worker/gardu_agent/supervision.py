@@ -111,7 +111,10 @@ class Supervision:
         if self._child:
             await asyncio.to_thread(self._child.wait)
         status = self.status()
-        while status.ended_ns is None and await asyncio.to_thread(self._kill_strays):
+        # One search can miss a process: in the middle of an exec, it has no environment.
+        empty_searches = 0
+        while status.ended_ns is None and empty_searches < 2:
+            empty_searches = 0 if await asyncio.to_thread(self._kill_strays) else empty_searches + 1
             await asyncio.sleep(0.05)
         return status
 
