@@ -350,3 +350,17 @@ def test_goodput_accounts_for_every_billed_second(world):
         "lost_seconds": 6,
         "refunded_seconds": 6,
     }
+
+
+def test_a_snapshot_after_the_lost_nodes_last_heartbeat_leaves_nothing_to_refund(world):
+    customer = world.customer()
+    job_id = customer.start(nodes=2)
+    world.run_for(10)
+    world.nodes[1].is_silent = True
+    world.run_for(0.5)
+    world.nodes[0].checkpoint(job_id)
+    lose(world, world.nodes[1])
+    first, _ = customer.job(job_id).attempts
+    assert (first.reason.code, first.cost_idr, first.refunded_idr) == ("node_lost", cost(20), 0)
+    assert world.read(refunds.list_own, customer.caller, Window()).items == []
+    assert ("stopping", "refunded") not in customer.events(job_id)
