@@ -31,7 +31,7 @@ format: install ## Fix style
 	$(BIN)/ruff format .
 
 test: lint ## Run the checks and the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-beds: install ## Run docker-compose.yml on a private Docker engine; needs root
 	$(BIN)/pytest tests/beds

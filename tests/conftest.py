@@ -21,6 +21,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The long files first, so that parallel workers end together on the short ones."""
+    items.sort(key=lambda item: item.path.parent.name not in ("end_to_end", "simulation", "train"))
+
+
 @pytest.fixture(autouse=True)
 def _no_outside_settings(monkeypatch):
     for name in [name for name in os.environ if name.startswith("GARDU_")]:

@@ -2,7 +2,10 @@
 
 import re
 
-from tests.support.processes import eventually
+from tests.support.processes import ROOT, eventually
+
+# For the `env` of a job that imports torch.
+BRISK = {"PYTHONPATH": str(ROOT / "tests/end_to_end/brisk")}
 
 
 def log_of(client, job):
@@ -14,6 +17,11 @@ def run(client, command, **spec):
     job = client.submit({"command": command, **spec})
     log = "".join(client.logs(job.id, follow=True))
     return client.job(job.id), log
+
+
+def wait_for_file(path):
+    """A shell command that holds a job back until the test makes the file."""
+    return f"until [ -e {path} ]; do sleep 0.05; done"
 
 
 def await_log(client, job, pattern, count=1):

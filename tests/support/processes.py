@@ -14,12 +14,16 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gardu_agent import ports
+
 ROOT = Path(__file__).parents[2]
 GARDU = [sys.executable, "-m", "gardu"]
+_HELD_PORTS = []
 
 
 def clean_env(**extra):
     env = {name: value for name, value in os.environ.items() if not name.startswith("GARDU_")}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every process would compile Gardu anew.
     return env | {"XDG_CONFIG_HOME": "/nonexistent"} | {k: str(v) for k, v in extra.items()}
 
 
@@ -40,7 +44,10 @@ def free_port():
     for port in random.SystemRandom().sample(range(10000, 20000), 100):
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
-            return port
+            # Nor another test process, while the server starts or is down.
+            if token := ports.hold(port):
+                _HELD_PORTS.append(token)
+                return port
     raise RuntimeError("no free port")
 
 
@@ -52,13 +59,15 @@ def program(name, package, folders=()):
     return found
 
 
-def eventually(check, what="the condition", timeout_seconds=90):
+def eventually(check, what="the condition", timeout_seconds=180):
     """The check's first true result. The timeout only keeps a broken test from hanging."""
-    deadline = time.monotonic() + timeout_seconds
+    began = time.monotonic()
     while not (result := check()):
-        if time.monotonic() > deadline:
+        waited_seconds = time.monotonic() - began
+        if waited_seconds > timeout_seconds:
             raise AssertionError(f"{what} never came")
-        time.sleep(0.05)
+        # Ever less often, since checks take their processor time from what they wait for.
+        time.sleep(min(0.03 + waited_seconds / 20, 0.3))
     return result
 
 

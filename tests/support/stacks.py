@@ -1,6 +1,7 @@
 """The two set-ups, as real processes."""
 
 import json
+import ssl
 from contextlib import suppress
 
 import httpx
@@ -11,6 +12,7 @@ from tests.support.servers import Redis
 
 PRICE_IDR = 74_000
 CREDIT_IDR = 1_234_567
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Stack:
@@ -74,7 +76,8 @@ class Stack:
 
     def is_ready(self):
         with suppress(httpx.TransportError):
-            return httpx.get(f"{self.url}/readyz").is_success
+            # There is no TLS here, and loading the certificates takes far longer than the request.
+            return httpx.get(f"{self.url}/readyz", verify=_NO_CERTIFICATES).is_success
 
     def assert_sound(self):
         assert self.admin.check_books().differences == []
