@@ -2,20 +2,35 @@
 
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import await_log, log_of, run
+from tests.support.jobs import BRISK, await_log, log_of, run
 from tests.support.processes import ROOT, eventually
+from tests.support.stacks import Embedded
 
+# A rank takes seconds to import torch, so only those that need it do.
 PRELUDE = """
-import os, signal, time, torch
-from gardu.train import Checkpointer, report_progress
-torch.distributed.init_process_group("gloo")
-rank = torch.distributed.get_rank()
-torch.distributed.barrier()
+import os, signal, time
+rank = int(os.environ["RANK"])
+def report_step():
+    with open(os.environ["GARDU_PROGRESS_FILE"], "a") as file: print('{"step": 1}', file=file)
+def process_group():
+    from torch import distributed
+    distributed.init_process_group("gloo")
+    distributed.barrier()
+    return distributed
 """
+
+
+@pytest.fixture(scope="module")
+def embedded(tmp_path_factory):
+    """With a third node, so that `slow_saver` is in no test's way."""
+    with Embedded(tmp_path_factory.mktemp("causes"), nodes=3) as made:
+        yield made
+        made.assert_sound()
 
 
 @pytest.fixture
@@ -23,18 +38,41 @@ def client(embedded):
     return embedded.customer()
 
 
+def submit_script(client, folder, script, **spec):
+    (folder / "train.py").write_text(PRELUDE + script)
+    code_id = client.upload_code(folder).id
+    return client.submit({"command": "torchrun train.py", "code": code_id, "env": BRISK, **spec})
+
+
 @pytest.fixture
 def torchrun(client, tmp_path):
-    def submit(script, **spec):
-        (tmp_path / "train.py").write_text(PRELUDE + script)
-        code_id = client.upload_code(tmp_path).id
-        return client.submit({"command": "torchrun train.py", "code": code_id, **spec})
+    return partial(submit_script, client, tmp_path)
 
-    return submit
+
+@pytest.fixture(scope="module")
+def slow_saver(embedded, tmp_path_factory):
+    """A cancelled job that needs 32 s to save. The tests between its two run meanwhile."""
+    script = (
+        "def save(*_): time.sleep(32); print('saved'); os._exit(0)\n"
+        "signal.signal(signal.SIGTERM, save)\n"
+        "print('up')\n"
+        "while True: time.sleep(0.1)\n"
+    )
+    client = embedded.customer()
+    job = submit_script(client, tmp_path_factory.mktemp("saver"), script, grace_period=120)
+    await_log(client, job, r"(?m)^up$")
+    return client, client.cancel(job.id)
+
+
+def test_a_cancel_answers_while_the_job_is_still_saving(slow_saver):
+    _, job = slow_saver
+    assert (job.state, job.reason.code) == ("stopping", "cancelled")
 
 
 def test_the_first_rank_to_fail_is_named_with_its_node_and_exception(client, torchrun):
-    script = "if rank == 3: raise ValueError('bad batch 17')\ntorch.distributed.barrier()"
+    script = (
+        "group = process_group()\nif rank == 3: raise ValueError('bad batch 17')\ngroup.barrier()"
+    )
     job = client.wait(torchrun(script, nodes=2, gpus_per_node=2).id)
     headline, _, details = job.reason.message.partition("\n")
     node = job.attempts[0].nodes[1]
@@ -46,12 +84,12 @@ def test_the_first_rank_to_fail_is_named_with_its_node_and_exception(client, tor
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_a_rank_that_stays_busy_does_not_hide_its_neighbours_failure(client, torchrun, nodes):
     script = (
-        "signal.signal(signal.SIGTERM, lambda *_: None)\n"
-        "report_progress(1)\n"
-        "torch.distributed.barrier()\n"
-        "if rank == 0: os._exit(3)\n"
+        "if rank == 1: signal.signal(signal.SIGTERM, lambda *_: None); open('busy', 'w')\n"
+        "if os.environ['NNODES'] == '2': group = process_group()\n"
+        "while rank == 0 and not os.path.exists('busy'): time.sleep(0.05)\n"
+        "if rank == 0: report_step(); os._exit(3)\n"
         "if rank == 1: time.sleep(600)\n"
-        "torch.distributed.recv(torch.zeros(1), 0)\n"
+        "group.barrier()\n"
     )
     job = torchrun(script, nodes=nodes, gpus_per_node=2, grace_period=120, hang_timeout=60)
     job = client.wait(job.id)
@@ -59,13 +97,13 @@ def test_a_rank_that_stays_busy_does_not_hide_its_neighbours_failure(client, tor
 
 
 def test_a_signal_is_named_though_torchrun_exits_with_1(client, torchrun):
-    script = "if rank == 1: os.kill(os.getpid(), signal.SIGSEGV)\ntorch.distributed.barrier()"
+    script = "if rank == 1: os.kill(os.getpid(), signal.SIGSEGV)\ntime.sleep(600)"
     job = client.wait(torchrun(script, gpus_per_node=2).id)
     assert (job.exit_code, "rank 1 was killed by SIGSEGV" in job.reason.message) == (139, True)
 
 
-def test_a_failed_allocation_is_out_of_memory_with_advice(client, torchrun):
-    job = client.wait(torchrun("torch.empty(2**50)").id)
+def test_a_failed_allocation_is_out_of_memory_with_advice(client):
+    job, _ = run(client, ["python", "-c", "import torch; torch.empty(2**50)"], env=BRISK)
     assert (job.reason.code, "host memory. Use fewer" in job.reason.message) == (
         "out_of_memory",
         True,
@@ -98,12 +136,12 @@ def test_the_kernels_oom_killer_is_told_from_any_other_sigkill(client, small_mem
 
 def test_a_hang_is_stopped_with_each_ranks_stack_in_the_log(client, torchrun):
     script = (
-        "def load_next_shard(): os.kill(os.getpid(), signal.SIGSTOP)\n"
-        "def wait_for_peers(): torch.distributed.barrier()\n"
-        "report_progress(1)\n"
+        # The step comes only when both ranks are where they will stay.
+        "def load_next_shard(): process_group(); os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "def wait_for_peers(): group = process_group(); report_step(); group.barrier()\n"
         "load_next_shard() if rank else wait_for_peers()\n"
     )
-    job = client.wait(torchrun(script, nodes=2, hang_timeout=2).id)
+    job = client.wait(torchrun(script, nodes=2, hang_timeout=1).id)
     log = log_of(client, job)
     assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "hung", 0)
     assert re.search(r"\[node 0\] .*wait_for_peers", log), log
@@ -116,21 +154,11 @@ def test_a_hung_job_is_retried_if_it_has_retries(client):
     assert (job.state, job.attempts[0].reason.code) == ("succeeded", "hung")
 
 
-def test_the_grace_period_outlasts_torchruns_own_30_seconds(client, torchrun):
+def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(embedded, client, torchrun):
     script = (
-        "def save(*_): time.sleep(32); print('saved'); os._exit(0)\n"
-        "signal.signal(signal.SIGTERM, save)\n"
-        "print('up')\n"
-        "while True: time.sleep(0.1)\n"
-    )
-    job = torchrun(script, grace_period=90)
-    await_log(client, job, r"(?m)^up$")
-    assert client.wait(client.cancel(job.id).id).state == "cancelled"
-    assert "\nsaved\n" in log_of(client, job)
-
-
-def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(client, torchrun):
-    script = (
+        "import torch\n"
+        "from gardu.train import Checkpointer, report_progress\n"
+        "process_group()\n"
         "saves = Checkpointer(torch.nn.Linear(1, 1))\n"
         "try:\n"
         "    loader = torch.utils.data.DataLoader(range(10**6), num_workers=1)\n"
@@ -139,21 +167,34 @@ def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(client, torchrun
         "except SystemExit:\n"
         "    print('saved', saves.resume() == step)\n"
     )
-    job = torchrun(script)
+    job = torchrun(script, grace_period=120)
     eventually(lambda: client.job(job.id).progress)
-    client.wait(client.cancel(job.id).id)
+    embedded.admin.preempt(job.id)
+    job = client.wait(client.cancel(job.id).id)
+    assert job.attempts[0].reason.code == "preempted"
     assert "saved True" in log_of(client, job)
 
 
+@pytest.mark.timeout(600)
 def test_the_hugging_face_trainer_saves_on_sigterm_and_resumes(embedded, client):
     code_id = client.upload_code(ROOT / "examples/trainer").id
-    spec = {"command": "torchrun train.py", "code": code_id, "nodes": 2, "env": {"STEPS": 10**6}}
-    job = client.submit(spec)
+    spec = {"command": "torchrun train.py", "code": code_id, "nodes": 2, "grace_period": 120}
+    job = client.submit(spec | {"env": BRISK | {"STEPS": 10**6}})
     eventually(lambda: "loss" in (client.job(job.id).progress or {}), "a logged loss")
-    embedded.admin.preempt(job.id)
-    eventually(lambda: client.job(job.id).state == "queued", "the preemption")
+    embedded.admin.set_quota(client.org_id, max_gpus=0)  # It keeps the next attempt waiting.
+    node = client.job(job.id).attempts[0].nodes[1]
+    embedded.admin.drain(node)
+    eventually(lambda: client.job(job.id).state == "queued", "the drain")
+    embedded.admin.resume(node)
     stopped_at = client.job(job.id).progress["step"]
+    embedded.admin.set_quota(client.org_id, max_gpus=2)
     resumed = await_log(client, job, r"resuming from .*/attempt-1/checkpoint-(\d+)", count=2)
     assert resumed == [str(stopped_at)] * 2
     eventually(lambda: client.job(job.id).progress["step"] > stopped_at, "the next step")
     client.wait(client.cancel(job.id).id)
+
+
+def test_the_grace_period_outlasts_torchruns_own_30_seconds(slow_saver):
+    client, job = slow_saver
+    assert client.wait(job.id).state == "cancelled"
+    assert "\nsaved\n" in log_of(client, job)

@@ -9,7 +9,7 @@ from gardu import InputError
 from gardu.train import AttemptReplaced, Checkpointer, _store, report_progress
 from gardu.train._store import Store
 from gardu.train._timing import best_interval_seconds
-from tests.support.processes import clean_env, free_port
+from tests.support.processes import clean_env
 
 
 @pytest.fixture
@@ -124,42 +124,44 @@ def test_a_failed_save_is_raised_and_never_committed(tmp_path):
         Checkpointer(torch.nn.Linear(1, 1), keep=0)
 
 
+# The ranks are forked, since each would take seconds to import torch for itself.
 SHARDED = """
-import os, signal, sys, torch
+import multiprocessing, os, signal, sys, torch, torch._dynamo
 from torch.distributed.fsdp import fully_shard
 from gardu.train import Checkpointer
-torch.distributed.init_process_group("gloo")
-rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-torch.manual_seed(0)
-model = fully_shard(torch.nn.Linear(6, 6), mesh=torch.distributed.init_device_mesh("cpu", (ranks,)))
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
-with Checkpointer(model, optimizer) as saves:
-    done = saves.resume()
-    for step in range(done + 1, 9):
-        batch = torch.randn(4, 6, generator=torch.Generator().manual_seed(step))
-        optimizer.zero_grad()
-        model(batch.chunk(ranks)[rank]).square().mean().backward()
-        optimizer.step()
-        if (rank, step) == (1, 5):
-            os.kill(os.getpid(), signal.SIGTERM)
-        saves.step(step)
-print([done, model.weight.full_tensor().tolist()])
-torch.distributed.destroy_process_group()
+
+def train(rank, ranks, folder, store):
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    torch.manual_seed(0)
+    mesh = torch.distributed.init_device_mesh("cpu", (ranks,))
+    model = fully_shard(torch.nn.Linear(6, 6), mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    with Checkpointer(model, optimizer, folder=folder) as saves:
+        done = saves.resume()
+        for step in range(done + 1, 9):
+            batch = torch.randn(4, 6, generator=torch.Generator().manual_seed(step))
+            optimizer.zero_grad()
+            model(batch.chunk(ranks)[rank]).square().mean().backward()
+            optimizer.step()
+            if (rank, step) == (1, 5):
+                os.kill(os.getpid(), signal.SIGTERM)
+            saves.step(step)
+    print([done, model.weight.full_tensor().tolist()])
+    torch.distributed.destroy_process_group()
+
+Process = multiprocessing.get_context("fork").Process
+for ranks, folder in (2, "stopped"), (1, "stopped"), (1, "fresh"):
+    store = f"file://{os.getcwd()}/store-{ranks}-{folder}"
+    gang = [Process(target=train, args=(rank, ranks, folder, store)) for rank in range(ranks)]
+    for process in gang: process.start()
+    for process in gang: process.join()
+    print([process.exitcode for process in gang], flush=True)
 """
 
 
 def test_ranks_agree_on_the_step_to_stop_at_and_resume_on_another_world_size(tmp_path):
-    (tmp_path / "train.py").write_text(SHARDED)
-
-    def train(ranks, folder):
-        options = [f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
-        env = clean_env(GARDU_CHECKPOINT_DIR=tmp_path / folder, GLOO_SOCKET_IFNAME="lo")
-        command = [sys.executable, "-m", "torch.distributed.run", *options, tmp_path / "train.py"]
-        return subprocess.run(command, env=env, capture_output=True, text=True)
-
-    assert train(2, "stopped").returncode != 0
-    (done, resumed), (_, undisturbed) = (
-        json.loads(train(1, name).stdout) for name in ("stopped", "fresh")
-    )
-    assert done == 5
+    env = clean_env(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
+    printed = subprocess.check_output([sys.executable, "-c", SHARDED], env=env, cwd=tmp_path)
+    stop_codes, (done, resumed), _, (_, undisturbed), _ = map(json.loads, printed.splitlines())
+    assert (stop_codes, done) == ([143, 143], 5)
     torch.testing.assert_close(torch.tensor(resumed), torch.tensor(undisturbed), rtol=0, atol=1e-5)
