@@ -8,7 +8,8 @@ from functools import partial
 
 import pytest
 
-from tests.support.processes import GARDU, ROOT, clean_env, free_port, gardu
+from tests.support.jobs import BRISK
+from tests.support.processes import GARDU, ROOT, clean_env, eventually, free_port, gardu
 
 EXAMPLES = ROOT / "examples"
 
@@ -29,7 +30,7 @@ def answer(result):
 
 
 def outputs_of(cli, tmp_path, *run_arguments):
-    job = answer(cli("run", "--json", *run_arguments))
+    job = answer(cli("run", "--json", "-e", f"PYTHONPATH={BRISK['PYTHONPATH']}", *run_arguments))
     files = answer(cli("download", job["id"], "out", "--json"))
     return {file.removeprefix("out/"): (tmp_path / file).read_text().strip() for file in files}
 
@@ -41,8 +42,17 @@ def test_the_training_example(cli, tmp_path):
 
 
 def test_a_script_is_short_for_a_torchrun_job(cli, tmp_path):
-    arguments = EXAMPLES / "ddp/train.py", "--nodes", 1, "--gpus", 2, "--", "--steps", 150
-    assert outputs_of(cli, tmp_path, *arguments) == {"weights.txt": "2.00 -3.00 0.50"}
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/train.py").write_text(
+        "import os, sys\n"
+        "path = '{GARDU_OUTPUT_DIR}/{RANK}-of-{WORLD_SIZE}'.format(**os.environ)\n"
+        "with open(path, 'w') as file: print(*sys.argv[1:], file=file)\n"
+    )
+    arguments = "code/train.py", "--nodes", 1, "--gpus", 2, "--", "--steps", 150
+    assert outputs_of(cli, tmp_path, *arguments) == {
+        "0-of-2": "--steps 150",
+        "1-of-2": "--steps 150",
+    }
 
 
 def test_the_inference_example_scores_each_input_once(cli, tmp_path):
@@ -69,12 +79,14 @@ def test_run_prints_only_the_log_and_exits_with_the_jobs_status(cli, tmp_path):
     assert "at Rp74.000 a GPU-hour: Rp" in result.stderr
 
 
-def test_detach_show_cancel_wallet_and_usage(cli, tmp_path):
+def test_detach_show_cancel_wallet_and_usage(cli, embedded, login, tmp_path):
+    client = embedded.client(login["GARDU_API_KEY"])
     (tmp_path / "job.yaml").write_text("name: '[red]nap'\ncommand: sleep 600\n")
     submit = "run", "job.yaml", "--detach", "--idempotency-key", "k"
     job_id = answer(cli(*submit, "--json"))["id"]
     assert cli(*submit).stdout == f"{job_id}\n"
     assert "outputs are collected when it ends" in cli("download", job_id).stderr
+    eventually(lambda: client.job(job_id).cost_idr, "a charge")
     job = answer(cli("cancel", job_id, "--wait", "--json"))
     assert job == answer(cli("show", job_id, "--json"))
     assert "Cancelled on request." in cli("show", job_id).stdout

@@ -1,6 +1,7 @@
 """`kill -9` of each part of the control plane, while jobs run and end."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -16,7 +17,7 @@ NODE_DEAD_SECONDS = 6
 COUNTER = """
 import os, sys, time
 began, line = time.monotonic(), 0
-print("pid", os.getpid())
+print("supervisor", os.getppid())
 while not os.path.exists(sys.argv[1]):
     line += 1
     print(line)
@@ -40,23 +41,28 @@ def stack(tmp_path_factory):
         made.assert_sound()
 
 
-def survives(stack, service, folder, *, with_family=False):
+def survives(stack, service, folder, *, outage_seconds=NODE_DEAD_SECONDS + 1, with_family=False):
     client = stack.customer()
-    ends_early, ends_late = folder / "early", folder / "late"
+    ends_early, ends_late, ticks = folder / "early", folder / "late", folder / "late.ran"
+    ticks.touch()
+    submitted_at = time.monotonic()
     jobs = [
         client.submit({"command": ["python", "-c", COUNTER, str(flag)]})
         for flag in (ends_early, ends_late)
     ]
-    pids = [int(await_log(client, job, r"pid (\d+)")[0]) for job in jobs]
+    supervisor, _ = (int(await_log(client, job, r"supervisor (\d+)")[0]) for job in jobs)
+    following = client.logs(jobs[1].id, follow=True)
+    first_piece = next(following)  # Only a stream that has begun waits for the server.
     with ThreadPoolExecutor() as pool:
-        followed = pool.submit(lambda: "".join(client.logs(jobs[1].id, follow=True)))
+        followed = pool.submit(lambda: first_piece + "".join(following))
         try:
             eventually(lambda: client.wallet().balance_idr < CREDIT_IDR, "a charge")
             service.kill(with_family=with_family)
             ends_early.touch()
-            ticks = folder / "late.ran"
-            outlasted = ticks.stat().st_size + 10 * (NODE_DEAD_SECONDS + 1)
-            eventually(lambda: ticks.stat().st_size > outlasted and not is_alive(pids[0]))
+            eventually(lambda: not is_alive(supervisor), "the first job's end")
+            most_early_seconds = math.ceil(time.monotonic() - submitted_at)
+            outlasted = ticks.stat().st_size + 10 * outage_seconds
+            eventually(lambda: ticks.stat().st_size > outlasted, "the outage's end")
             service.start()
             eventually(stack.is_ready, "the restart")
             charged_idr = client.job(jobs[1].id).cost_idr
@@ -74,14 +80,16 @@ def survives(stack, service, folder, *, with_family=False):
         assert job.gpu_seconds == math.ceil((attempt.ended_at - attempt.started_at).total_seconds())
         assert job.gpu_seconds >= float(own_seconds)
         assert job.cost_idr == job.gpu_seconds * PRICE_IDR // 3600
-    assert jobs[0].gpu_seconds < jobs[1].gpu_seconds - NODE_DEAD_SECONDS + 1
+    assert jobs[0].gpu_seconds <= most_early_seconds  # So the rest of the outage is not billed.
     assert client.wallet().balance_idr == CREDIT_IDR - sum(job.cost_idr for job in jobs)
     assert run(client, "echo next")[1] == "next\n"
 
 
 @pytest.mark.parametrize("part", ["api", "worker", "metering", "redis", "postgres"])
 def test_nothing_is_lost_or_counted_twice_when_a_part_is_killed(stack, part, tmp_path):
-    survives(stack, stack.parts()[part], tmp_path, with_family=True)
+    # Heartbeats do not pass through these two, so their outage need not outlast a node's silence.
+    seconds = 2 if part in ("worker", "metering") else NODE_DEAD_SECONDS + 1
+    survives(stack, stack.parts()[part], tmp_path, outage_seconds=seconds, with_family=True)
 
 
 def test_nothing_is_lost_when_the_embedded_platform_is_killed(tmp_path):
@@ -96,3 +104,4 @@ def test_jobs_still_start_while_redis_is_away(stack):
         assert run(stack.customer(), "echo slower")[1] == "slower\n"
     finally:
         stack.redis.service.start()
+        stack.redis.await_ready()

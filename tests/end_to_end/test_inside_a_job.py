@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import await_log, log_of, run
+from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import eventually, is_alive
 
 PRINT_ENV = [
@@ -95,7 +95,7 @@ def test_one_nodes_failure_ends_the_whole_gang(client, tmp_path):
     ready = tmp_path / "ready"
     command = f"""
         if [ $NODE_RANK = 0 ]; then echo pid $$; touch {ready}; sleep 600; fi
-        until [ -e {ready} ]; do sleep 0.05; done; exit 3"""
+        {wait_for_file(ready)}; exit 3"""
     job, log = run(client, command, nodes=2)
     assert (job.state, job.exit_code, job.reason.code) == ("failed", 3, "job_failed")
     assert job.attempts[0].nodes[1] in job.reason.message

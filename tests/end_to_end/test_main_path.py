@@ -9,7 +9,7 @@ from itertools import accumulate
 import pytest
 
 from gardu import ApiError
-from tests.support.jobs import await_log, run
+from tests.support.jobs import BRISK, await_log, run
 from tests.support.processes import ROOT, eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
@@ -17,7 +17,8 @@ from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 def test_the_demos_job_trains_on_two_nodes_and_is_charged_by_the_formula(stack, tmp_path):
     client = stack.customer()
     shutil.copy(ROOT / "sdk/gardu/train/_demo.py", tmp_path / "train.py")
-    job, log = run(client, "torchrun train.py", nodes=2, code=client.upload_code(tmp_path).id)
+    code_id = client.upload_code(tmp_path).id
+    job, log = run(client, "torchrun train.py", nodes=2, code=code_id, env=BRISK)
 
     assert (job.state, job.exit_code) == ("succeeded", 0), log
     digests = dict(re.findall(r"\[node (\d)\] rank \d weights sha256 (\w+)", log))
@@ -62,10 +63,11 @@ def test_no_line_is_lost_doubled_or_mixed_up_to_the_very_last(stack):
 
 
 def test_a_job_whose_money_runs_out_is_stopped_gracefully(stack):
-    client = stack.customer(credit_idr=PRICE_IDR * 9 // 3600)
-    job, log = run(client, "trap 'echo saved; exit' TERM; sleep 600 & wait", grace_period=4)
+    credit_idr = PRICE_IDR * 65 // 3600  # The grace period, and a few seconds before it.
+    client = stack.customer(credit_idr)
+    job, log = run(client, "trap 'echo saved; exit' TERM; sleep 600 & wait", grace_period=60)
     assert (job.state, job.reason.code, log) == ("failed", "insufficient_funds", "saved\n")
-    assert client.wallet().balance_idr == PRICE_IDR * 9 // 3600 - job.cost_idr + job.refunded_idr
+    assert client.wallet().balance_idr == credit_idr - job.cost_idr + job.refunded_idr
 
 
 def test_a_job_cancelled_while_queued_costs_nothing(stack):

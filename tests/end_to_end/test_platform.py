@@ -1,5 +1,6 @@
 import json
 import re
+import sqlite3
 import subprocess
 import sys
 import sysconfig
@@ -100,6 +101,12 @@ def test_a_machine_joins_with_a_token_and_comes_back_without_one(tmp_path):
 
 def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
     with Embedded(tmp_path, nodes=1, node_dead_seconds=3) as stack:
+        # Made older, since the worker gives a new node 15 s before it asks for it again.
+        with (
+            closing(sqlite3.connect(stack.data_dir / "gardu.db", timeout=60)) as database,
+            database,
+        ):
+            database.execute("UPDATE nodes SET provisioned_at = '2020-01-01 00:00:00.000000'")
         [agent] = stack.services["up"].family()
         agent.kill()
         eventually(lambda: not is_alive(agent.pid))
