@@ -66,9 +66,9 @@ def test_a_long_job_may_have_what_the_first_job_will_not_need():
 
 def test_once_gpus_stand_idle_for_a_job_nothing_overtakes_it():
     gang, rival = job("gang", 2, limit_s=DAY), job("rival", org="p", waited=DAY, limit_s=2 * HOUR)
-    assert plan(snapshot(hosts(2), [gang], HALF)).promised == {"gang"}
-    assert plan(snapshot(hosts(1), [job("next")], FULL)).promised == set()
-    assert outcome(hosts(2), [gang._replace(is_promised=True), rival], HALF)["rival"] == "SET_ASIDE"
+    assert plan(snapshot(hosts(2), [gang], HALF)).promised == {"gang": 1}
+    assert plan(snapshot(hosts(1), [job("next")], FULL)).promised == {}
+    assert outcome(hosts(2), [gang._replace(promise_rank=1), rival], HALF)["rival"] == "SET_ASIDE"
 
 
 def test_backfill_leaves_the_first_job_its_quota():

@@ -38,7 +38,7 @@ def place(
         logs.size_bytes(tx, job.id) if job.attempt_count else 0
     )
     job.attempt_count += 1
-    job.not_before, job.is_restarting, job.is_promised = None, False, False
+    job.not_before, job.is_restarting, job.promise_rank = None, False, None
     names = ", ".join(node.name for node in gang)
     if reservation_id:
         names += f", inside {reservation_id}"

@@ -27,7 +27,7 @@ _TERMS = (
     Job.runtime_left_seconds,
     Job.cost_left_idr,
 )
-_STANDING = Job.reason_code, Job.reason_message, Job.is_promised
+_STANDING = Job.reason_code, Job.reason_message, Job.promise_rank
 _OWNER = Job.id, Job.org_id, Job.sweep_id, Job.reservation_id
 _CLAIM = Job.tier, Job.priority, Job.waiting_since, Job.not_before
 _RESTART = Job.is_restarting, Job.suspect_node_ids
@@ -98,7 +98,7 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
                 hold_gpu_seconds=needs.hold_gpu_seconds,
                 not_before_s=not_before.timestamp() if not_before else -math.inf,
                 is_restarting=is_restarting,
-                is_promised=standing.is_promised,
+                promise_rank=standing.promise_rank,
                 suspect_hosts=mask_of(suspects),
                 after=after.get(job_id, ()),
                 sweep_id=sweep_id,

@@ -40,8 +40,8 @@ class Job(Table):
     deadline_at: Mapped[datetime | None] = mapped_column(index=True)
     not_before: Mapped[datetime | None]
     waiting_since: Mapped[datetime]  # What its age in the queue counts from.
-    # GPUs have stood idle for it, so no later job may overtake it.
-    is_promised: Mapped[bool] = mapped_column(default=False)
+    # GPUs have stood idle for it, so it keeps this place at the head of the queue.
+    promise_rank: Mapped[int | None]
     finished_at: Mapped[datetime | None]
     cancel_requested: Mapped[bool] = mapped_column(default=False)
     exit_code: Mapped[int | None]

@@ -20,7 +20,7 @@ Places = dict[str, list[int | None]]
 class Standing(NamedTuple):
     code: str | None
     message: str | None
-    is_promised: bool
+    promise_rank: int | None
 
 
 def length(tx: Tx, org_id: str) -> int:
@@ -43,7 +43,7 @@ def explain(tx: Tx, org_id: str, standings: Mapping[str, Standing], places: Plac
     tx.merge(Forecast(org_id=org_id, by_job_id=places))
     waiting = select(Job).where(Job.id.in_(standings), Job.state == "queued")
     for job in tx.scalars(waiting.options(defer(Job.spec))).all() if standings else ():
-        code, message, job.is_promised = standings[job.id]
+        code, message, job.promise_rank = standings[job.id]
         if code and job.reason_code != code:
             states.record_event(tx, job, code, message or "")
         job.reason_code, job.reason_message = code, message

@@ -110,7 +110,7 @@ def _explain(platform: Platform, seen: survey.Survey, decided: Plan) -> None:
     foreseen = forecast(seen.snapshot, decided)
     for (job, why), (position, start_s) in zip(decided.waits, foreseen, strict=True):
         places[job.org_id][job.job_id] = [position, _whole_seconds(start_s, seen.snapshot.now_s)]
-        standing = queue.Standing(*_reason(why, job.shape), job.job_id in decided.promised)
+        standing = queue.Standing(*_reason(why, job.shape), decided.promised.get(job.job_id))
         if standing != seen.standings[job.job_id]:
             changed.append((job, standing))
     standings: dict[str, dict[str, queue.Standing]] = defaultdict(dict)

@@ -63,8 +63,8 @@ def _ranked(snapshot: Snapshot, jobs: list[Request], weight: float) -> list[_Ent
         since_s = job.waiting_since_s
         if job.is_restarting:
             entries.append((_RESTARTING, since_s, job))
-        elif job.is_promised:
-            entries.append((_PROMISED, since_s, job))
+        elif job.promise_rank:
+            entries.append((_PROMISED, job.promise_rank, job))
         elif since_s <= aged_before_s:
             entries.append((_AGED, since_s, job))
         else:

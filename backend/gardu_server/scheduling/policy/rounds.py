@@ -20,6 +20,7 @@ from gardu_server.scheduling.policy.topology import Seats, Shape
 
 # These bound a pass's time. A pass that has stopped a job is followed by another at once.
 _MOST_PREEMPTING_JOBS = 8
+_MOST_AGED_PROMISES = 4
 _MOST_SPARE_LOOKS = 8  # For restarts, and for jobs that turn out not to fit the fleet as it is.
 
 
@@ -47,7 +48,8 @@ class Round:
         # GPUs only get fewer during a round, so a shape that did not fit never will.
         self._misfits: dict[tuple[Shape, View], Why] = {}
         self._settled: dict[tuple[Shape, float], Why] = {}  # Nothing more is tried for their like.
-        self._promised_fabrics = 0
+        self._closed_fabrics = 0  # Those that are keeping GPUs for their first job.
+        self._aged_left = _MOST_AGED_PROMISES
         self._looks_left = _MOST_SPARE_LOOKS
 
     def offer(self, job: Request) -> Why | None:
@@ -55,7 +57,7 @@ class Round:
         if job.org_id in self._budgets.orgs_to_check and (why := self._own_obstacle(job)):
             return why
         why = self._settled.get((job.shape, job.limit_s))
-        if why and not (job.is_restarting or job.is_promised):
+        if why and not self._is_special(job):
             return why
         view = self._board.until(self._now_s + job.limit_s)
         why = self._misfits.get((job.shape, view))
@@ -100,35 +102,45 @@ class Round:
         fits = passing is not view and any(self._fleet.groups(shape, passing.fitting(shape)))
         return Why.SET_ASIDE if fits else Why.CAPACITY
 
+    def _is_special(self, job: Request) -> bool:
+        """Whether GPUs are kept for it even if they are for another job already."""
+        is_aged = job.waiting_since_s <= self._aged_before_s
+        return bool(job.is_restarting or job.promise_rank or (is_aged and self._aged_left))
+
     def _plan_ahead(self, job: Request, why: Why) -> Why:
-        """Keep GPUs for the first job that waits in each fabric, and for every restart."""
-        whole_area = self._fleet.area(job.shape)
-        area = whole_area & ~self._promised_fabrics
-        wanted = whole_area if job.is_restarting or job.is_promised else area
-        has_promise = False
-        if wanted and self._looks_left:
-            has_promise = self._promise(job, wanted)
-            self._looks_left -= not (has_promise and area)
-        if not has_promise:
+        """Keep GPUs for the first job that waits in each fabric, and for the special ones."""
+        area, is_special = self._fleet.area(job.shape), self._is_special(job)
+        is_aged = job.waiting_since_s <= self._aged_before_s
+        if not is_special:
+            area &= ~self._closed_fabrics
+        span = None
+        if area and self._looks_left:
+            span = self._promise(job, area)
+            self._aged_left -= is_aged and self._aged_left > 0
+            self._looks_left -= span is None or job.is_restarting
+        if span is None:
             self._settled[job.shape, job.limit_s] = why
+        elif not (is_aged and is_special):  # Or a flood of aged jobs could shut the others out.
+            self._closed_fabrics |= self._fleet.fabric_of(span.seats[0][0])
         return why
 
     def _as_expected(self) -> Sequence[Running]:
         return self.running
 
-    def _promise(self, job: Request, area: int) -> bool:
+    def _promise(self, job: Request, area: int) -> Span | None:
         outlook = Outlook(self._fleet, self._now_s, self.free, self._as_expected(), self.spans)
         firm = outlook.earliest(job, area)
         span = firm or outlook.nearest(job, area)
         if span is None:
-            return False
-        self._plan.starts_s.setdefault(job.job_id, span.start_s)
+            return None
+        plan = self._plan
+        plan.starts_s.setdefault(job.job_id, span.start_s)
+        idle = self._board.until(span.end_s).gpus
         if not firm:
-            self._plan.guessed.add(job.job_id)
-        self._promised_fabrics |= self._fleet.fabric_of(span.seats[0][0])
-        # Once GPUs stand idle for it, letting another job overtake it would waste that time.
-        if firm and (job.is_promised or any(self.free[host] & gpus for host, gpus in span.seats)):
-            self._plan.promised.add(job.job_id)
+            plan.guessed.add(job.job_id)
+        elif job.promise_rank or any(idle[host] & gpus for host, gpus in span.seats):
+            # Letting another job overtake it now would waste the time that they stand idle.
+            plan.promised.setdefault(job.job_id, len(plan.promised) + 1)
         # Behind a job that may never end, GPUs are not left idle for good.
         patience_s = max(ASSUMED_LIMIT_S, self._now_s - job.waiting_since_s)
         if firm or span.start_s - self._now_s <= 3 * patience_s:
@@ -136,7 +148,7 @@ class Round:
             for board in self._boards:
                 board.fence(span)
             self._budgets.keep_for(job, span.start_s)
-        return True
+        return span
 
 
 class PreemptingRound(Round):

@@ -27,7 +27,7 @@ class Request(NamedTuple):
     hold_gpu_seconds: int = 0  # Of the monthly quota, set aside if there is that much.
     not_before_s: float = -math.inf
     is_restarting: bool = False
-    is_promised: bool = False  # As the last plan's `promised` said.
+    promise_rank: int | None = None  # As the last plan's `promised` said.
     suspect_hosts: int = 0  # Used only when no others are free.
     after: Sequence[str] = ()  # The jobs that have yet to succeed.
     sweep_id: str | None = None
@@ -138,4 +138,5 @@ class Plan:
     waits: list[tuple[Request, Why]] = field(default_factory=list)  # In the order of the queue.
     starts_s: dict[str, float] = field(default_factory=dict)  # Of the jobs that GPUs are kept for.
     guessed: set[str] = field(default_factory=set)  # Those of them behind jobs with no limit.
-    promised: set[str] = field(default_factory=set)  # Those of them that must not be overtaken.
+    # Those for which GPUs stand idle. Their rank, from 1, holds in the next plan.
+    promised: dict[str, int] = field(default_factory=dict)

@@ -84,7 +84,7 @@ class _Replay:
         self._queue: dict[str, Request] = {}
         self._running: dict[str, Running] = {}
         self._ends: list[tuple[float, str]] = []
-        self._promised: set[str] = set()
+        self._promised: dict[str, int] = {}
         self._in_use = Counter[Account]()
         self._recent_gpus: dict[Account, float] = {}
         self._now_s = 0.0
@@ -131,8 +131,9 @@ class _Replay:
         )
         for place in plan.places:
             self._start(place)
-        for job_id in (plan.promised ^ self._promised) & self._queue.keys():
-            self._queue[job_id] = self._queue[job_id]._replace(is_promised=job_id in plan.promised)
+        for job_id in self._promised | plan.promised:
+            if job := self._queue.get(job_id):
+                self._queue[job_id] = job._replace(promise_rank=plan.promised.get(job_id))
         self._promised = plan.promised
 
     def _start(self, place: Place) -> None:
