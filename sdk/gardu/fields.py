@@ -160,5 +160,5 @@ def explain(error: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
         return path, "is required"
     if error["type"] in ("dict_type", "model_type", "model_attributes_type"):
         return path, "must be a set of 'key: value' pairs"
-    message: str = error["msg"].removeprefix("Value error, ")
+    message: str = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
     return path, re.sub(r"^(Input|String|Value|List|Dictionary) should", "must", message)

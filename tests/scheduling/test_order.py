@@ -85,7 +85,7 @@ def test_each_fabric_keeps_gpus_for_its_own_first_job():
     assert outcome(fleet, [*gangs, job("long")], busy)["long"] == "SET_ASIDE"
 
 
-@pytest.mark.parametrize(("age", "expected"), [(HOUR, "SET_ASIDE"), (30 * DAY, {0: [1]})])
+@pytest.mark.parametrize(("age", "expected"), [(DAY, "SET_ASIDE"), (DAY + 1, {0: [1]})])
 def test_gpus_are_kept_idle_behind_a_job_with_no_limit_but_not_for_good(age, expected):
     queue = [job("gang", 2, waited=HOUR), job("small", gpus=1)]
     assert outcome(hosts(2), queue, [run("a", {0: [0]}, age=age)])["small"] == expected
@@ -111,7 +111,7 @@ def test_a_job_is_promised_the_gap_before_a_reservation_if_it_fits_there():
         decided = plan(snapshot(hosts(1), [job("j", limit_s=limit_s)], FULL, reservations=later))
         return decided.starts_s["j"] - NOW
 
-    assert (start_s(2 * HOUR), start_s(2 * HOUR + 1)) == (HOUR, DAY)
+    assert (start_s(2 * HOUR - 60), start_s(2 * HOUR - 59)) == (HOUR, DAY)
 
 
 def test_each_waiting_job_has_a_place_and_an_estimate():
@@ -134,6 +134,41 @@ def test_each_waiting_job_has_a_place_and_an_estimate():
         "second": (3, HOUR + 600),
         "after": (4, HOUR + 1200),
         "poor": (5, UNKNOWN),
-        "paused": (6, 10),
-        "capped": (7, HOUR),
+        "paused": (6, 2 * HOUR + 1200),
+        "capped": (7, 3 * HOUR + 1200),
     }
+
+
+@pytest.mark.parametrize("left", [UNKNOWN, 6 * DAY, 300 * DAY])
+def test_an_organisation_cannot_idle_the_fleet_behind_its_own_small_job(left):
+    queue = [job("huge", 4, waited=5 * DAY, limit_s=60), job("small", gpus=1, org="p")]
+    busy = [run("own", {0: [0]}, org="o", left=left)]
+    assert outcome(hosts(4), queue, busy)["small"] == {0: [1]}
+
+
+@pytest.mark.parametrize("ends_in", [2 * DAY, 60 * DAY])
+def test_a_first_job_that_waits_for_a_far_reservation_leaves_the_next_its_promise(ends_in):
+    queue = [
+        job("endless", gpus=1, priority=2),
+        job("gang", 2, limit_s=600, priority=1),
+        job("long", limit_s=HOUR + 1),
+    ]
+    later = [booked({0: range(8), 1: range(8)}, "p", ends_in - DAY, ends_in)]
+    assert outcome(hosts(2), queue, HALF, reservations=later)["long"] == "SET_ASIDE"
+
+
+def test_only_as_many_of_a_sweeps_jobs_compete_as_may_start():
+    queue = [job(str(n), waited=5 * DAY, sweep_id="s", limit_s=600) for n in range(3)]
+    taken = snapshot(hosts(1), queue, FULL, sweep_room={"s": 1})
+    decided = plan(taken)
+    assert ([why.name for _, why in decided.waits], list(decided.starts_s)) == (
+        ["CAPACITY", "SWEEP", "SWEEP"],
+        ["0"],
+    )
+    assert [start_s - NOW for _, start_s in forecast(taken, decided)] == [3600, 4200, 4800]
+
+
+def test_a_dependent_jobs_estimate_allows_for_those_ahead_of_it():
+    queue = [job("next", limit_s=DAY), job("after", after=["a"])]
+    taken = snapshot(hosts(1), queue, FULL)
+    assert [start_s - NOW for _, start_s in forecast(taken, plan(taken))] == [HOUR, HOUR + DAY]

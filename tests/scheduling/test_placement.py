@@ -110,3 +110,9 @@ def test_a_restart_goes_first_avoids_suspect_nodes_and_keeps_room_for_itself():
     assert placed(TWO + hosts(1), suspect_hosts=1) == {"j": [1, 2], "small": [0]}
     assert placed(TWO, [run("a", {1: [0]})]) == {}
     assert placed(TWO[:1]) == {"small": [0]}  # It cannot resume until a node is back.
+
+
+@pytest.mark.parametrize(("limit_s", "host"), [(60, 0), (10**5, 1)])
+def test_a_long_job_joins_other_long_ones_so_that_a_node_can_empty(limit_s, host):
+    busy = [run("a", {0: range(6)}, left=600), run("b", {1: [0]}, left=10**5)]
+    assert list(outcome(hosts(3), [job("j", gpus=1, limit_s=limit_s)], busy)["j"]) == [host]

@@ -97,3 +97,10 @@ def test_for_one_node_no_other_victims_are_fewer_or_lose_less(jobs, wanted):
     leaving = [found for found in running if found.job_id in chosen]
     assert suffices(leaving)
     assert cost(leaving) == min(map(cost, filter(suffices, every)))
+
+
+def test_a_spot_job_that_has_made_room_is_not_put_straight_back():
+    running = [run("a", {0: WHOLE}, left=DAY), run("b", {1: WHOLE}, is_stopping=True)]
+    queue = [job("all", 3, waited=DAY), job("two", 2, limit_s=60), job("s", is_spot=True)]
+    found = outcome(hosts(3), queue, running)
+    assert (found["two"], found["s"]) == ("MAKING_ROOM", "CAPACITY")

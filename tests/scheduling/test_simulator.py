@@ -58,6 +58,7 @@ def test_a_trace_as_a_spreadsheet_saves_it(tmp_path, form):
         (CLEAN + "d,x,0,1,1,500\n", "row 5: has more cells than the header"),
         (CLEAN + "a,x,0,1,5\n", "row 5: job_id: 'a' is in row 2 too"),
         (HEADER + "d,x,0,1,1.500\n", "row 2: duration_s: '1.500' has two readings"),
+        (CLEAN.replace("b,y", 'b,"y'), "row 3: has a quote that is not closed"),
         ("PK\x03\x04", "is a workbook"),
     ],
 )

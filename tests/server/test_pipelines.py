@@ -119,3 +119,11 @@ def test_a_bad_sweep_or_pipeline_queues_nothing(world):
     customer.set_quota(max_queued_jobs=5)
     assert sweep(customer).json()["code"] == "quota_exceeded"
     assert customer.http.get("/v1/jobs").json()["items"] == []
+
+
+def test_time_behind_its_sweeps_cap_does_not_time_a_job_out(new_world):
+    world = new_world(queue_timeout_seconds=3)
+    customer = world.customer()
+    job_ids = sweep(customer).json()["job_ids"]
+    world.run_for(8)
+    assert states(customer, job_ids) == ["running"] * 2 + ["queued"] * 4

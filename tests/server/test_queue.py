@@ -28,7 +28,7 @@ def test_a_waiting_job_says_why_where_and_when_and_nothing_of_others(world):
     assert [(p.position, (p.estimated_start_at - start).seconds) for p in places] == [
         (1, 0),
         (2, 300),
-        (3, 300),
+        (3, 360),
     ]
     shown = str([first, second, customer.http.get(f"/v1/jobs/{first['id']}/events").json()])
     assert not [word for word in ("secret", other.org_id, running, ahead) if word in shown]

@@ -92,7 +92,7 @@ def test_before_its_window_short_jobs_and_spot_use_it_and_leave_in_time(new_worl
     owner, other = world.customer(), world.customer()
     booked = owner.reserve(starts_at=later(world, 700))
     mine = owner.start(reservation=booked.id, **WHOLE)
-    jobs = [other.start(max_runtime=670), other.start(tier="spot"), other.start(max_runtime=671)]
+    jobs = [other.start(max_runtime=610), other.start(tier="spot"), other.start(max_runtime=611)]
     assert [other.job(job).state for job in jobs] == ["running", "running", "queued"]
     world.run_for(700, 10)
     assert owner.job(mine).attempts[0].started_at == booked.starts_at
@@ -102,18 +102,65 @@ def test_before_its_window_short_jobs_and_spot_use_it_and_leave_in_time(new_worl
     ]
 
 
-def test_a_job_that_runs_late_into_it_is_moved_and_refunded(new_world):
-    world = new_world(nodes=1, node_dead_seconds=100)
+def test_a_job_that_starts_too_slowly_to_end_before_it_is_moved_at_no_cost(new_world):
+    world = new_world(nodes=1, node_dead_seconds=200)
     owner, other = world.customer(), world.customer()
-    owner.reserve(starts_at=later(world, 60))
+    owner.reserve(starts_at=later(world, 200))
     world.nodes[0].is_silent = True
-    job_id = other.start(max_runtime=50, grace_period=5)
-    world.run_for(20, 5)
+    job_id = other.start(max_runtime=130, grace_period=5)
+    world.run_for(70, 35)
     world.nodes[0].is_silent = False
-    world.run_for(40, 5)
+    world.settle()
     [attempt] = other.job(job_id).attempts
-    assert (attempt.reason.code, other.job(job_id).state) == ("reserved", "queued")
-    assert attempt.refunded_idr == attempt.cost_idr > 0
+    assert (attempt.reason.code, attempt.cost_idr, other.job(job_id).state) == (
+        "reserved",
+        0,
+        "queued",
+    )
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_it_is_not_left_idle_for_a_job_that_it_may_never_have_room_for(world, is_named):
+    customer, other = world.customer(), world.customer()
+    booked = customer.reserve(duration="5d")
+    named = {"reservation": booked.id if is_named else None}
+    first = other.start(**WHOLE)
+    customer.start(**named)
+    light = other.start(max_runtime=600, **WHOLE)
+    large, small = customer.start(**WHOLE, **named), customer.start(**named)
+    assert customer.job(small).attempts[0].reservation_id == booked.id
+    world.finish(first)
+    assert (other.job(light).state, customer.job(large).state) == ("running", "queued")
+
+
+def test_a_cost_limit_does_not_make_a_job_short_where_it_costs_nothing(new_world):
+    world = new_world(nodes=1)
+    customer = world.customer()
+    booked = customer.reserve(duration="1d")
+    customer.start(max_runtime=600)
+    customer.start(reservation=booked.id, **WHOLE)
+    assert customer.job(customer.start(max_cost_idr=5000)).state == "queued"
+
+
+def test_inside_it_spot_gives_way_to_its_own_organisations_work(new_world):
+    world = new_world(nodes=1)
+    customer = world.customer()
+    spec = {"reservation": customer.reserve().id, "command": "polite", **WHOLE}
+    spot, urgent = customer.start(tier="spot", **spec), customer.start(**spec)
+    assert [customer.job(job).state for job in (spot, urgent)] == ["queued", "running"]
+
+
+def test_on_a_busy_fleet_a_node_is_cleared_to_replace_a_lost_one(world):
+    owner, other = world.customer(), world.customer()
+    booked = owner.reserve(duration="1h")
+    first, second, third = (other.start(gpus_per_node=4, max_runtime=300) for _ in range(3))
+    world.admin.post("/v1/admin/nodes/n0/drain")
+    mine = owner.start(reservation=booked.id)
+    assert "to be replaced" in owner.job(mine).reason.message
+    world.run_for(1)
+    for job_id in (first, second):
+        world.finish(job_id)
+    assert (owner.job(mine).attempts[0].nodes, other.job(third).state) == (["n1"], "queued")
 
 
 def test_at_its_end_a_job_goes_on_at_its_own_price_unless_it_named_it(world):

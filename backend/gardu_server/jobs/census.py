@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from sqlalchemy import Select, select
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, Job, Seat, Sweep
-from gardu_server.jobs.queue import Standing
+from gardu_server.jobs.queue import SWEEP_LIMIT, Standing
 from gardu_server.metering import rules
 from gardu_server.scheduling.policy.bits import mask_of
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Request, Running
@@ -61,6 +61,7 @@ _ANYTHING = select(
 
 class _Needs(NamedTuple):
     limit_s: float
+    prepaid_limit_s: float
     grace_s: int
     hold_idr: int
     least_gpu_seconds: int
@@ -75,7 +76,7 @@ def has_work(tx: Tx) -> bool:
 def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
     """Oldest first, and what each was last told."""
     after = dependencies.unfinished_by_job(tx)
-    requests, standings = [], {}
+    now_s, requests, standings = tx.now.timestamp(), [], {}
     for row in tx.connection().execute(_WAITING).all():
         shape, terms, standing = Shape._make(row[:5]), row[5:10], Standing._make(row[10:13])
         job_id, org_id, sweep_id, reservation_id = row[13:17]
@@ -88,8 +89,11 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
                 job_id=job_id,
                 org_id=org_id,
                 shape=shape,
-                waiting_since_s=waiting_since.timestamp(),
+                waiting_since_s=now_s
+                if standing.code == SWEEP_LIMIT
+                else waiting_since.timestamp(),
                 limit_s=needs.limit_s,
+                prepaid_limit_s=needs.prepaid_limit_s,
                 grace_s=needs.grace_s,
                 priority=priority,
                 is_spot=tier == "spot",
@@ -122,8 +126,8 @@ def running(
     runs, attempt_ids = [], {}
     for row in tx.connection().execute(_RUNNING).all():
         attempt_id, job_id, org_id, gpu_type, tier, sweep_id, inside, started_at, leaves = row[5:]
-        terms = (row[0], 0, *row[2:5]) if inside else row[:5]
-        limit_s, grace_s, *_ = _needs(terms, tx.settings.hold_seconds)
+        needs = _needs(row[:5], tx.settings.hold_seconds)
+        limit_s, grace_s = needs.prepaid_limit_s if inside else needs.limit_s, needs.grace_s
         started_s = started_at.timestamp() if started_at else now_s
         ends_by_s = min(
             started_s + limit_s,
@@ -141,7 +145,7 @@ def running(
                 started_s=started_s,
                 ends_by_s=max(ends_by_s, now_s + 1),  # One that is overdue has still not left.
                 grace_s=grace_s,
-                is_spot=tier == "spot" and not inside,
+                is_spot=tier == "spot",
                 saved_s=min(now_s, started_s + saved_ms[attempt_id] / 1000),
                 is_stopping=bool(leaves),
                 sweep_id=sweep_id,
@@ -153,10 +157,10 @@ def running(
 
 def is_unchanged(job: Job, request: Request, hold_seconds: int) -> bool:
     """Whether the job still needs what it did when it was read."""
-    limit_s, _, hold_idr, *_ = _needs(astuple(job.terms), hold_seconds)
+    needs = _needs(astuple(job.terms), hold_seconds)
     not_before_s = job.not_before.timestamp() if job.not_before else -math.inf
-    was = request.limit_s, request.hold_idr, request.not_before_s, request.shape.region
-    return (limit_s, hold_idr, not_before_s, job.region) == was
+    was = request.prepaid_limit_s, request.hold_idr, request.not_before_s, request.shape.region
+    return (needs.prepaid_limit_s, needs.hold_idr, not_before_s, job.region) == was
 
 
 def sweep_room(tx: Tx, sweep_ids: Sequence[str]) -> dict[str, int]:
@@ -178,6 +182,7 @@ def _needs(columns: tuple[int, ...], hold_seconds: int) -> _Needs:
     held_seconds = rules.fund(terms, hold_seconds + terms.grace_seconds).seconds
     return _Needs(
         terms.longest_seconds or UNKNOWN,
+        replace(terms, price_idr_per_gpu_hour=0).longest_seconds or UNKNOWN,
         terms.grace_seconds,
         terms.cost_idr(held_seconds),
         terms.gpus * terms.shortest_seconds,

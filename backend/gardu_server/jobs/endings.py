@@ -71,7 +71,7 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
         job.waiting_since = tx.now
         return True
     if attempt.blame == Blame.TERMS:
-        return not job.reservation_id
+        return not (job.reservation_id and attempt.reason_code == outcomes.RESERVATION_ENDED.code)
     if attempt.blame == Blame.PLATFORM and job.restart_count < tx.settings.max_restarts:
         if job.restart_count:
             seconds = min(

@@ -33,7 +33,7 @@ class Outcome:
 HUNG = "hung"
 PREEMPTED = Outcome("preempted", "The operator needed the GPUs.", Blame.OPERATOR)
 SPOT_PREEMPTED = Outcome("preempted", "On-demand work needed the spot GPUs.", Blame.TERMS)
-RESERVED = Outcome("reserved", "It ran late, into a time when its GPUs are booked.", Blame.OPERATOR)
+RESERVED = Outcome("reserved", "It could no longer end before its GPUs are booked.", Blame.OPERATOR)
 RESERVATION_ENDED = Outcome("reservation_ended", "The reservation has ended.", Blame.TERMS)
 CANCELLED = Outcome("cancelled", "Cancelled on request.", Blame.NOBODY)
 

@@ -13,6 +13,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.jobs import outcomes, states
 from gardu_server.jobs.models import Forecast, Job
 
+# Time behind its own sweep's cap neither ages a job nor times it out.
+SWEEP_LIMIT = "sweep_limit"
 # By job id: its position, and its estimated start in seconds since 1970.
 Places = dict[str, list[int | None]]
 
@@ -44,6 +46,8 @@ def explain(tx: Tx, org_id: str, standings: Mapping[str, Standing], places: Plac
     waiting = select(Job).where(Job.id.in_(standings), Job.state == "queued")
     for job in tx.scalars(waiting.options(defer(Job.spec))).all() if standings else ():
         code, message, job.promise_rank = standings[job.id]
+        if job.reason_code == SWEEP_LIMIT != code:
+            states.restart_wait(tx, job)
         if code and job.reason_code != code:
             states.record_event(tx, job, code, message or "")
         job.reason_code, job.reason_message = code, message

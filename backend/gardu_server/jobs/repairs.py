@@ -8,7 +8,7 @@ from gardu_server.accounts.access import lock_org
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import nodes
-from gardu_server.jobs import attempts, dependencies, outcomes, states
+from gardu_server.jobs import attempts, dependencies, outcomes, queue, states
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 
@@ -40,7 +40,8 @@ def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
 
 
 def _time_out(tx: Tx, job: Job) -> None:
-    if job.state == "queued" and (job.reservation_id or dependencies.is_waiting(tx, job)):
+    is_held = job.reservation_id or job.reason_code == queue.SWEEP_LIMIT
+    if job.state == "queued" and (is_held or dependencies.is_waiting(tx, job)):
         # The end of that reservation, or of those jobs, is its way out.
         states.set_deadline(tx, job, tx.settings.queue_timeout_seconds)
         return

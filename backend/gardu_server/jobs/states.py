@@ -34,8 +34,7 @@ def move(
         first = ended.pop()
         for later in dependencies.resolve(tx, first):
             if first.state == "succeeded":
-                later.waiting_since = tx.now
-                set_deadline(tx, later, tx.settings.queue_timeout_seconds)
+                restart_wait(tx, later)
                 tx.wake(bus.SCHEDULER)
             else:
                 _move(tx, later, "failed", *dependencies.failure(first), True)
@@ -62,6 +61,11 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
         tx.wake(bus.SCHEDULER)
     if to in FINAL_STATES:
         tx.wake(bus.job_topic(job.id))
+
+
+def restart_wait(tx: Tx, job: Job) -> None:
+    job.waiting_since = tx.now
+    set_deadline(tx, job, tx.settings.queue_timeout_seconds)
 
 
 def set_deadline(tx: Tx, job: Job, seconds: float | None) -> None:

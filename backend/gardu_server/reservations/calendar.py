@@ -11,7 +11,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.reservations.models import Reservation
 from gardu_server.scheduling.policy import snapshot
 from gardu_server.scheduling.policy.bits import mask_of
-from gardu_server.scheduling.policy.topology import Fleet
+from gardu_server.scheduling.policy.topology import Fleet, Shape
 
 _LIVE = (
     select(Reservation)
@@ -37,6 +37,9 @@ def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reserv
                 for node_id, devices in booked.devices_by_node.items()
                 if (host := fleet.number_of.get(node_id)) is not None
             ),
+            None
+            if booked.devices_by_node.keys() <= fleet.number_of.keys()
+            else Shape(booked.gpu_type, 1, booked.gpus_per_node, booked.region),
         )
         for booked in found
         if booked.starts_at and booked.ends_at

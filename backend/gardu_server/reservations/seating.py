@@ -83,8 +83,7 @@ def _next_move(tx: Tx) -> tuple[Reservation, str, dict[str, list[int]]] | None:
         lost = sorted(lost_ids & found.devices_by_node.keys())
         kept = [room.fleet.number_of.get(id_) for id_ in found.devices_by_node if id_ not in lost]
         if lost and found.starts_at and found.ends_at and None not in kept:
-            hosts = [host for host in kept if host is not None]
-            others = room.fleet.fabric_of(hosts[0]) & ~mask_of(hosts) if hosts else -1
+            others = room.fleet.beside(host for host in kept if host is not None)
             if new := room.find(found, 1, (max(found.starts_at, tx.now), found.ends_at), others):
                 return found, lost[0], new
     return None

@@ -21,7 +21,7 @@ from gardu.cli.output import (
     show_list,
 )
 from gardu.client import Client
-from gardu.errors import GarduError
+from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr
 
@@ -34,6 +34,11 @@ def _shape(job: Job) -> str:
     return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}" + (
         " spot" if job.tier == "spot" else ""
     )
+
+
+def _refuse_sweep(job_id: str) -> None:
+    if job_id.startswith("sweep_"):
+        raise InputError(f"that is a sweep; name one of the jobs in 'gardu show {job_id}'")
 
 
 def _goodput(job: Job) -> str:
@@ -133,6 +138,7 @@ def logs(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """Print the log of all nodes and attempts."""
+    _refuse_sweep(job_id)
     with Client() as client:
         for text in client.logs(job_id, follow=follow, offset=offset):
             offset += len(text.encode())
@@ -171,6 +177,7 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Save what the job wrote to GARDU_OUTPUT_DIR."""
+    _refuse_sweep(job_id)
     with Client() as client:
         job = client.job(job_id)
         with progress_bars() as on_progress:

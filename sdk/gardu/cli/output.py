@@ -67,7 +67,9 @@ def describe_place(job: Job) -> str | None:
     if job.queue is None:
         return None
     start = job.queue.estimated_start_at
-    estimate = f"expected to start by {local_time(start)}" if start else "with no start in sight"
+    estimate = (
+        f"expected to start around {local_time(start)}" if start else "with no start in sight"
+    )
     return f"Number {job.queue.position} in the queue, {estimate}."
 
 

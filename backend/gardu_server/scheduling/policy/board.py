@@ -2,11 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gardu_server.scheduling.policy.bits import mask_of, numbers_in
 from gardu_server.scheduling.policy.topology import Fleet, Seats, Shape
+
+_HOSTS_COMPARED = 8
 
 
 class Span(NamedTuple):
@@ -51,13 +53,22 @@ class View:
             return mask_of(h for h in numbers_in(hosts) if has_room(h, self.gpus[h], shape))
         return hosts
 
-    def find(self, shape: Shape, avoided_hosts: int = 0) -> Seats:
-        """A whole gang, or nothing."""
+    def find(
+        self, shape: Shape, avoided_hosts: int = 0, cost: Callable[[int], int] | None = None
+    ) -> Seats:
+        """A whole gang, or nothing. `cost` picks a lone node's host from among the fullest."""
         fleet, hosts = self.fleet, self.fitting(shape)
-        gang = fleet.gang(shape, hosts & ~avoided_hosts, self._fullest)
-        if avoided_hosts and not gang:
+        if avoided_hosts and any(fleet.groups(shape, hosts & ~avoided_hosts)):
+            hosts &= ~avoided_hosts
+        if cost and shape.nodes == 1 and (used := hosts & self._partly_used()).bit_count() > 1:
+            gang = [min(self._fullest(used, _HOSTS_COMPARED), key=cost)]
+        else:
             gang = fleet.gang(shape, hosts, self._fullest)
         return tuple([fleet.seat(host, self.gpus[host], shape) for host in gang])
+
+    def _partly_used(self) -> int:
+        sizes = self.fleet.hosts_by_size.items()
+        return ~sum(hosts & self._at_least[n] for n, hosts in sizes if n < len(self._at_least))
 
     def _fullest(self, hosts: int, count: int) -> list[int]:
         """So that empty hosts stay whole."""

@@ -1,4 +1,4 @@
-"""What stands in a job's own way: its organisation's quota and wallet, and its sweep's cap."""
+"""What stands in a job's own way: its organisation's quota and wallet."""
 
 from gardu_server.scheduling.policy.snapshot import Allowance, Request, Snapshot, Why
 
@@ -28,14 +28,11 @@ class Budgets:
     def __init__(self, snapshot: Snapshot) -> None:
         self._now_s = snapshot.now_s
         self._left = dict(snapshot.allowances)
-        self._sweep_room = dict(snapshot.sweep_room)
         self._kept: dict[str, tuple[float, Request]] = {}
         # Any other organisation's jobs were checked when the pass began, and nothing has changed.
         self.orgs_to_check: set[str] = set()
 
     def obstacle(self, job: Request, is_prepaid: bool) -> Why | None:
-        if job.sweep_id and self._sweep_room.get(job.sweep_id, 1) <= 0:
-            return Why.SWEEP
         return obstacle(job, self._left[job.org_id], is_prepaid=is_prepaid)
 
     def would_delay_its_own(self, job: Request, is_prepaid: bool) -> bool:
@@ -43,7 +40,7 @@ class Budgets:
         if job.org_id not in self._kept:
             return False
         start_s, earlier = self._kept[job.org_id]
-        if earlier is job or self._now_s + job.limit_s <= start_s:
+        if earlier.job_id == job.job_id or self._now_s + job.limit_s <= start_s:
             return False
         left = self._left[job.org_id]
         if earlier.hold_idr > left.available_idr or earlier.reservation_id:
@@ -57,7 +54,5 @@ class Budgets:
     def spend(self, job: Request, is_prepaid: bool) -> None:
         self._left[job.org_id] = _less(self._left[job.org_id], job, is_prepaid)
         self.orgs_to_check.add(job.org_id)
-        if job.sweep_id in self._sweep_room:
-            self._sweep_room[job.sweep_id] -= 1
-        if self._kept and self._kept.get(job.org_id, (0, None))[1] is job:
+        if job.org_id in self._kept and self._kept[job.org_id][1].job_id == job.job_id:
             del self._kept[job.org_id]

@@ -4,7 +4,7 @@ The jobs that GPUs are kept for have a time from the plan. The rest are played t
 counting GPUs and not nodes, with every job running to its limit.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from heapq import heapify, heappop, heappush
 
@@ -12,7 +12,7 @@ from gardu_server.scheduling.policy.promises import guessed_end_s
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Plan, Request, Running, Snapshot, Why
 
 _UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
-_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM, Why.RESERVATION
+_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM
 
 
 class _Line:
@@ -25,11 +25,13 @@ class _Line:
         self._total = idle + sum(units for _, units in self._returns)
         self._has_moved = False
 
-    def serve(self, units: int, length_s: float, not_before_s: float) -> float:
+    def serve(
+        self, units: int, length_s: float, not_before_s: float, *, can_use_idle: bool = False
+    ) -> float:
         if units > self._total:
             return UNKNOWN
-        # What is idle now is of no use to these jobs, or they would not be waiting.
-        while self._returns and (self._idle < units or not self._has_moved):
+        # What is idle now is of no use to a job that waits for it, or it would not be waiting.
+        while self._returns and (self._idle < units or not (self._has_moved or can_use_idle)):
             at_s, returned = heappop(self._returns)
             self._idle += returned
             self._has_moved = True
@@ -56,33 +58,42 @@ class _Forecast:
             for run in self._running
         }
         self._reservations = {found.id: found for found in snapshot.reservations}
+        self._waiting_by_sweep = defaultdict(list)
+        for job, why in plan.waits if snapshot.sweep_room else ():
+            if why in _FOR_GPUS:
+                self._waiting_by_sweep[job.sweep_id].append(job.job_id)
         self._lines: dict[Hashable, _Line] = {}
         self._runs_by: dict[str, dict[object, list[Running]]] = {}
 
     def start_s(self, job: Request, why: Why) -> float:
         length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
-        now_s, units = self._snapshot.now_s, job.shape.gpus
-        if why in _FOR_GPUS:
-            kept_s = self._plan.starts_s.get(job.job_id)
-            if job.reservation_id:
-                line = self._line(self._reservation, job.reservation_id)
-            else:
-                line = self._line(self._area, job.shape.gpu_type, job.shape.region)
-            start_s = line.serve(units, length_s, kept_s or now_s)
-            if kept_s is not None and job.job_id not in self._plan.guessed:
-                start_s = kept_s
-        elif why is Why.DEPENDENCY:
-            start_s = max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
-        elif why is Why.BACKOFF:
-            start_s = job.not_before_s
-        elif why is Why.SWEEP:
-            start_s = self._line(self._sweep, job.sweep_id).serve(1, length_s, now_s)
-        elif why is Why.MAX_GPUS:
-            start_s = self._line(self._quota, job.org_id).serve(units, length_s, now_s)
+        kept_s = self._plan.starts_s.get(job.job_id)
+        is_held = why not in _FOR_GPUS
+        start_s = self._let_go_s(job, why, length_s) if is_held else kept_s or 0
+        if job.reservation_id:
+            line = self._line(self._reservation, job.reservation_id)
         else:
-            start_s = UNKNOWN  # It takes a top-up or a new quota, not time.
+            line = self._line(self._area, job.shape.gpu_type, job.shape.region)
+        if start_s != UNKNOWN:
+            start_s = line.serve(job.shape.gpus, length_s, start_s, can_use_idle=is_held)
+        if kept_s is not None and job.job_id not in self._plan.guessed:
+            start_s = kept_s
+        if (found := self._reservations.get(job.reservation_id or "")) and start_s >= found.end_s:
+            start_s = UNKNOWN
         self._ends_s[job.job_id] = start_s + length_s
         return start_s
+
+    def _let_go_s(self, job: Request, why: Why, length_s: float) -> float:
+        """When the job's own obstacle will be gone."""
+        if why is Why.DEPENDENCY:
+            return max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
+        if why is Why.SWEEP:
+            return self._line(self._sweep, job.sweep_id).serve(1, length_s, 0)
+        if why is Why.MAX_GPUS:
+            return self._line(self._quota, job.org_id).serve(job.shape.gpus, length_s, 0)
+        if why in (Why.BACKOFF, Why.RESERVATION):
+            return job.not_before_s
+        return UNKNOWN  # It takes a top-up, a new quota or a repair, not time.
 
     def _line(self, make: Callable[..., _Line], *key: str | None) -> _Line:
         line = self._lines.get((make, key))
@@ -103,7 +114,10 @@ class _Forecast:
         return _Line(now_s or self._snapshot.now_s, idle, returns)
 
     def _sweep(self, sweep_id: str) -> _Line:
-        returns = [(self._ends_s[run.job_id], 1) for run in self._runs("sweep_id", sweep_id)]
+        # Its jobs that may start, but wait for GPUs, have been played through before these.
+        active = [run.job_id for run in self._runs("sweep_id", sweep_id)]
+        active += self._waiting_by_sweep[sweep_id]
+        returns = [(self._ends_s.get(job_id, UNKNOWN), 1) for job_id in active]
         return _Line(self._snapshot.now_s, 0, returns)
 
     def _quota(self, org_id: str) -> _Line:

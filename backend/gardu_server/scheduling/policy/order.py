@@ -9,9 +9,8 @@ from operator import itemgetter
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Account, Request, Snapshot
 
 HALF_LIFE_S = 86400
-ASSUMED_LIMIT_S = 86400  # Of a job that has none.
+_ASSUMED_LIMIT_S = 86400  # Of a job that has none.
 _LIMIT_OFFSET_S = 60  # So that a limit of one second buys no better place than one of ten.
-_LIMIT_EXPONENT = 1.5
 _HALVINGS_FOR_WHOLE_FLEET = 10
 
 # The classes of the queue, first to last. A job is owed if it lies within its organisation's share.
@@ -68,8 +67,8 @@ def _ranked(snapshot: Snapshot, jobs: list[Request], weight: float) -> list[_Ent
         elif since_s <= aged_before_s:
             entries.append((_AGED, since_s, job))
         else:
-            limit_s = ASSUMED_LIMIT_S if job.limit_s == UNKNOWN else job.limit_s
-            size = (limit_s + _LIMIT_OFFSET_S) ** _LIMIT_EXPONENT * math.sqrt(job.shape.gpus)
+            limit_s = _ASSUMED_LIMIT_S if job.limit_s == UNKNOWN else job.limit_s
+            size = (limit_s + _LIMIT_OFFSET_S) * math.sqrt(job.shape.gpus)
             entries.append((_OTHER, -weight * (now_s - since_s + 1) / size, job))
     entries.sort(key=_RANK)
     return entries

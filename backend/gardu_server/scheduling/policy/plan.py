@@ -1,12 +1,12 @@
 """One pass of the scheduler."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from gardu_server.scheduling.policy.board import Span
 from gardu_server.scheduling.policy.budgets import Budgets
 from gardu_server.scheduling.policy.order import in_order
-from gardu_server.scheduling.policy.rounds import PreemptingRound, Round
+from gardu_server.scheduling.policy.rounds import Ground, Pass, PreemptingRound, Round
 from gardu_server.scheduling.policy.snapshot import (
     Cause,
     Plan,
@@ -18,35 +18,52 @@ from gardu_server.scheduling.policy.snapshot import (
 
 # A spot job may use GPUs that are spoken for, since it gives way, unless they are needed sooner.
 _SHORTEST_SPOT_RUN_S = 600
+_START_UP_S = 60  # A job that must end before a reservation is allowed this long to start.
 
 
 def plan(snapshot: Snapshot) -> Plan:
     """Give each waiting job its whole gang or the reason that it waits."""
-    result = Plan(stops=dict(_reservation_stops(snapshot)))
-    budgets = Budgets(snapshot)
+    result, budgets = Plan(stops=dict(_reservation_stops(snapshot))), Budgets(snapshot)
     begun = [found for found in snapshot.reservations if found.start_s <= snapshot.now_s]
     ready, held = _sort_out(snapshot, budgets, begun)
     queue = in_order(snapshot, ready)
-    whys = _fill_reservations(snapshot, result, budgets, begun, queue) if begun else {}
-
-    spans = [Span(found.start_s, found.end_s, found.seats) for found in snapshot.reservations]
-    turn: Round
-    if any(run.is_spot for run in snapshot.running):
-        turn = PreemptingRound(snapshot, result, budgets, spans)
-    else:
-        turn = Round(snapshot, result, budgets, snapshot.free, snapshot.running, spans)
-    is_spot_turn = False
+    whole = Pass(snapshot, result, budgets, len({job.org_id for job in queue}) or 1)
+    whys = _fill_reservations(whole, begun, queue) if begun else {}
+    spans = [Span(r.start_s - _START_UP_S, r.end_s, r.seats) for r in snapshot.reservations]
+    outside = [job for job in queue if job.job_id not in whys] if whys else queue
+    answers = _deal(whole, Ground(snapshot.free, snapshot.running, spans), outside)
     for job in queue:
-        if job.is_spot and not is_spot_turn:
-            near = [s for s in turn.spans if s.start_s < snapshot.now_s + _SHORTEST_SPOT_RUN_S]
-            turn, is_spot_turn = (
-                Round(snapshot, result, budgets, turn.free, turn.running, near),
-                True,
-            )
-        if why := whys[job.job_id] if job.job_id in whys else turn.offer(job):
+        if why := whys[job.job_id] if job.job_id in whys else next(answers):
             result.waits.append((job, why))
     result.waits += held
     return result
+
+
+def _deal(whole: Pass, ground: Ground, queue: Sequence[Request]) -> Iterator[Why | None]:
+    """An answer for each job: the on-demand ones in one round, and the spot ones in the next."""
+    # Waiting spot jobs count too, or one that has just made room would be put straight back.
+    graces_s = [job.grace_s for job in queue if job.is_spot]
+    graces_s += [run.grace_s for run in ground.running if run.is_spot]
+    turn = PreemptingRound(whole, ground, max(graces_s)) if graces_s else Round(whole, ground)
+    if ground.inside is None:
+        _keep_replacements(whole.snapshot, turn)
+    is_spots_turn = False
+    for job in queue:
+        if job.is_spot and not is_spots_turn:
+            soon_s = whole.snapshot.now_s + _SHORTEST_SPOT_RUN_S
+            near = [span for span in turn.spans if span.start_s < soon_s]
+            turn = Round(whole, Ground(turn.free, turn.running, near, ground.inside))
+            is_spots_turn = True
+        yield turn.offer(job)
+
+
+def _keep_replacements(snapshot: Snapshot, turn: Round) -> None:
+    """On a busy fleet, no node would ever come free for a reservation that has lost one."""
+    now_s, fleet = snapshot.now_s, snapshot.fleet
+    for found in snapshot.reservations:
+        if found.missing and found.start_s <= now_s:
+            area = fleet.area(found.missing) & fleet.beside(host for host, _ in found.seats)
+            turn.keep(Request(found.id, "", found.missing, now_s, found.end_s - now_s), area)
 
 
 def _sort_out(
@@ -56,7 +73,7 @@ def _sort_out(
     prepaid_orgs = {found.org_id for found in begun}
     begun_ids = {None, *(found.id for found in begun)}
     budgets.orgs_to_check |= prepaid_orgs
-    now_s, ready, held = snapshot.now_s, [], []
+    now_s, room, ready, held = snapshot.now_s, dict(snapshot.sweep_room), [], []
     for job in snapshot.queue:
         why: Why | None
         if job.after:
@@ -67,6 +84,9 @@ def _sort_out(
             why = Why.RESERVATION
         else:
             why = budgets.obstacle(job, job.org_id in prepaid_orgs)
+        if why is None and job.sweep_id in room:
+            room[job.sweep_id] -= 1
+            why = Why.SWEEP if room[job.sweep_id] < 0 else None
         if why is None:
             ready.append(job)
         elif why is Why.MAX_GPUS and _is_owed_its_quota(snapshot, job):
@@ -84,13 +104,10 @@ def _is_owed_its_quota(snapshot: Snapshot, job: Request) -> bool:
 
 
 def _fill_reservations(
-    snapshot: Snapshot,
-    result: Plan,
-    budgets: Budgets,
-    begun: Iterable[Reservation],
-    queue: Iterable[Request],
+    whole: Pass, begun: Iterable[Reservation], queue: Iterable[Request]
 ) -> dict[str, Why | None]:
     """Each reservation is a small fleet of its own. Return the jobs that look no further."""
+    snapshot = whole.snapshot
     jobs_by_org, runs_by_reservation = defaultdict(list), defaultdict(list)
     for job in queue:
         jobs_by_org[job.org_id].append(job)
@@ -98,19 +115,26 @@ def _fill_reservations(
         runs_by_reservation[run.reservation_id].append(run)
     whys: dict[str, Why | None] = {}
     for found in begun:
-        mine = dict(found.seats)
+        mine, left_s = dict(found.seats), found.end_s - snapshot.now_s
         free = {host: snapshot.free[host] & gpus for host, gpus in found.seats}
         running = [
             run._replace(seats=tuple((h, gpus & mine[h]) for h, gpus in run.seats if h in mine))
             for run in runs_by_reservation[found.id]
         ]
-        turn = Round(snapshot, result, budgets, free, running, reservation_id=found.id)
+        jobs = []
         for job in jobs_by_org[found.org_id]:
-            if job.job_id in whys or job.reservation_id not in (None, found.id):
-                continue
-            has_time = snapshot.now_s + job.grace_s < found.end_s
-            why = turn.offer(job) if has_time else Why.RESERVATION
-            if why is None or job.reservation_id:
+            if job.job_id not in whys and job.reservation_id in (None, found.id):
+                if job.grace_s < left_s:
+                    limit_s = min(job.prepaid_limit_s or job.limit_s, left_s)
+                    jobs.append(job._replace(limit_s=limit_s))
+                elif job.reservation_id:
+                    whys[job.job_id] = Why.RESERVATION
+        for job, why in zip(
+            jobs, _deal(whole, Ground(free, running, (), found), jobs), strict=True
+        ):
+            if job.reservation_id and found.missing and why is Why.CAPACITY:
+                whys[job.job_id] = Why.RESERVATION_SHORT
+            elif job.reservation_id or why in (None, Why.MAKING_ROOM):
                 whys[job.job_id] = why
     return whys
 
@@ -130,6 +154,10 @@ def _reservation_stops(snapshot: Snapshot) -> Iterator[tuple[str, Cause]]:
         elif on_host and not run.is_stopping:
             for host, used in run.seats:
                 for found, gpus in on_host.get(host, ()):
-                    if gpus & used and now_s + run.grace_s >= found.start_s < run.ends_by_s:
-                        cause = Cause.PREEMPTED if run.is_spot else Cause.RESERVATION_BEGINS
-                        yield run.job_id, cause
+                    if not gpus & used or run.ends_by_s <= found.start_s:
+                        continue
+                    if not run.is_spot:
+                        # It started too slowly to end in time: better now, with nothing done.
+                        yield run.job_id, Cause.RESERVATION_BEGINS
+                    elif now_s + run.grace_s >= found.start_s:
+                        yield run.job_id, Cause.PREEMPTED

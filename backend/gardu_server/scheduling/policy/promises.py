@@ -10,7 +10,7 @@ from operator import itemgetter
 from gardu_server.scheduling.policy.bits import mask_of, numbers_in
 from gardu_server.scheduling.policy.board import Span
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Request, Running
-from gardu_server.scheduling.policy.topology import Fleet
+from gardu_server.scheduling.policy.topology import Fleet, Seats
 
 _TIME = itemgetter(0)
 
@@ -67,13 +67,17 @@ class Outlook:
                 return Span(at_s, at_s + job.limit_s, seats)
         return None
 
-    def nearest(self, job: Request, area: int) -> Span | None:
-        """Where jobs with no limit are in the way: the GPUs that are nearest to being free."""
+    def nearest(self, job: Request, area: int, since_s: float) -> Span | None:
+        """Where jobs with no limit are in the way: the GPUs that are nearest to being free.
+
+        One that has run from before `since_s` may never end, so nothing is kept idle behind it.
+        """
         fleet, shape = self.fleet, job.shape
         usable = dict(self.free)
         for run in self.running:
-            for host, gpus in run.seats:
-                usable[host] |= gpus
+            if run.ends_by_s != UNKNOWN or run.started_s >= since_s:
+                for host, gpus in run.seats:
+                    usable[host] |= gpus
         for span in self.spans:
             for host, gpus in span.seats:
                 usable[host] &= ~gpus
@@ -81,13 +85,17 @@ class Outlook:
         gang = fleet.gang(shape, fitting & area, self._emptiest)
         if not gang:
             return None
-        chosen = {host: self._idle_first(host, usable[host], job) for host in gang}
-        in_the_way = [
-            guessed_end_s(run, self.now_s)
+        seats = tuple((host, self._idle_first(host, usable[host], job)) for host in gang)
+        ends_s = [guessed_end_s(run, self.now_s) for run in self.in_the_way(seats)]
+        return Span(max([self.now_s, *ends_s]), UNKNOWN, seats)
+
+    def in_the_way(self, seats: Seats) -> list[Running]:
+        wanted = dict(seats)
+        return [
+            run
             for run in self.running
-            if any(gpus & chosen.get(host, 0) for host, gpus in run.seats)
+            if any(gpus & wanted.get(host, 0) for host, gpus in run.seats)
         ]
-        return Span(max([self.now_s, *in_the_way]), UNKNOWN, tuple(chosen.items()))
 
     @cached_property
     def _spans_by_host(self) -> dict[int, list[tuple[Span, int]]]:

@@ -19,6 +19,7 @@ class Request(NamedTuple):
     shape: Shape
     waiting_since_s: float
     limit_s: float = UNKNOWN  # The longest that it can keep its GPUs, grace period included.
+    prepaid_limit_s: float | None = None  # If it differs where running costs nothing.
     grace_s: int = 0
     priority: int = 0
     is_spot: bool = False
@@ -43,7 +44,7 @@ class Request(NamedTuple):
             now_s,
             now_s + self.limit_s,
             self.grace_s,
-            self.is_spot and reservation_id is None,
+            self.is_spot,
             now_s,
             False,
             self.sweep_id,
@@ -73,6 +74,7 @@ class Reservation(NamedTuple):
     start_s: float
     end_s: float
     seats: Seats
+    missing: Shape | None = None  # One node, if any of its own is out of service.
 
 
 class Allowance(NamedTuple):
@@ -114,6 +116,7 @@ class Why(Enum):
     DEPENDENCY = "dependency", "Waiting for the jobs in 'after' to succeed."
     SWEEP = "sweep_limit", "Waiting for room under its sweep's max_concurrent."
     RESERVATION = "reservation", "Waiting for its reservation's window."
+    RESERVATION_SHORT = "reservation", "Waiting for a node of its reservation to be replaced."
     BACKOFF = "backoff", "Pausing before the next restart."
 
 

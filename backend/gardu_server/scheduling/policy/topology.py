@@ -1,7 +1,7 @@
 """How GPUs and hosts are joined, and which of them sit closest together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -55,10 +55,12 @@ class Fleet:
         self.number_of = {host.id: number for number, host in enumerate(hosts)}
         self.all_gpus = {number: (1 << host.gpus) - 1 for number, host in enumerate(hosts)}
         self.gpus_by_type = Counter[str]()
+        self.hosts_by_size: dict[int, int] = defaultdict(int)
         self._areas: dict[tuple[str, str | None], int] = defaultdict(int)
         groups: dict[tuple[str, int, str, str | None, str | None], int] = defaultdict(int)
         for number, host in enumerate(hosts):
             self.gpus_by_type[host.gpu_type] += host.gpus
+            self.hosts_by_size[host.gpus] |= 1 << number
             for region in (None, host.region):
                 self._areas[host.gpu_type, region] |= 1 << number
             for level, name in enumerate((host.nvlink_domain, host.leaf, "")):
@@ -77,6 +79,11 @@ class Fleet:
     def fabric_of(self, host: int) -> int:
         fabrics = self._levels[self.hosts[host].gpu_type][-1]
         return next(members for members in fabrics if members >> host & 1)
+
+    def beside(self, hosts: Iterable[int]) -> int:
+        """The other hosts of their fabric; with none given, every host."""
+        taken = mask_of(hosts)
+        return self.fabric_of(taken.bit_length() - 1) & ~taken if taken else -1
 
     def has_room(self, host: int, gpus: int, shape: Shape) -> bool:
         """Whether these GPUs of the host can be one node of the shape."""

@@ -83,6 +83,8 @@ def _rows(text: str) -> Iterator[_Row]:
                 f"row {number}: has more cells than the header; quote a value that holds "
                 f"{delimiter!r}"
             )
+        if len(cells) < len(names) and cells and "\n" in cells[-1]:
+            raise InputError(f"row {number}: has a quote that is not closed")
         row = [cells[place] if place < len(cells) else "" for place in places]
         is_header_again = row[0][:1] in "jJ" and _names(row) == list(COLUMNS)
         if any(row) and not is_header_again:
