@@ -13,6 +13,7 @@ from gardu.cli.output import AsJson, print_json, tell
 from gardu.cli.views import show_new_key
 from gardu.client import Client
 from gardu.errors import InputError
+from gardu_server.core.process import collect_garbage_seldom, idle_until, stop_requests
 from gardu_server.scheduling.simulator.cli import simulate
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ def opened(
     *, migrate: bool = False, needs_redis: bool = False, **flags: object
 ) -> Iterator["Platform"]:
     extras.require("server")
+    collect_garbage_seldom()
     from gardu import service_log
     from gardu_server.core.settings import load_settings
     from gardu_server.schema import open_platform
@@ -61,7 +63,6 @@ def api(
         needs_redis=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
     ) as platform:
         from gardu_server.api.serving import listen, serving
-        from gardu_server.core.process import idle_until, stop_requests
         from gardu_server.schema import prepare_data_dir
 
         prepare_data_dir(platform.settings.data_dir)
@@ -75,7 +76,6 @@ def metering(
 ) -> None:
     """Record and charge running jobs, and stop those that reach a limit."""
     with opened(data_dir=data_dir, database_url=database_url, redis_url=redis_url) as platform:
-        from gardu_server.core.process import idle_until, stop_requests
         from gardu_server.metering import service
 
         with stop_requests() as stop, service.running(platform):

@@ -7,6 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+def collect_garbage_seldom() -> None:
+    """Imports and a long queue's snapshot make many objects, and next to no cycles."""
+    gc.set_threshold(50_000)
+
+
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
     """An event that SIGTERM, SIGINT or SIGHUP sets. A second such signal ends the process."""
