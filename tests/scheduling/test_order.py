@@ -75,7 +75,7 @@ def test_backfill_leaves_the_first_job_its_quota():
     busy = [run("a", {0: range(4)}, left=HOUR), run("b", {1: range(4)})]
     queue = [job("whole", waited=DAY), job("long", gpus=1), job("short", gpus=1, limit_s=HOUR)]
     found = outcome(hosts(2), queue, busy, {"o": Allowance(1, gpus=8, max_gpus=8)})
-    assert (found["long"], found["short"]) == ("SET_ASIDE", {0: [4]})
+    assert (found["long"], found["short"]) == ("EARLIER_JOB", {0: [4]})
 
 
 def test_each_fabric_keeps_gpus_for_its_own_first_job():
@@ -99,10 +99,23 @@ def test_a_job_held_by_its_own_wallet_or_quota_blocks_nobody(held):
     assert (list(found["own"]), list(found["other"])) == ([1], [1])
 
 
-def test_an_aged_job_is_not_kept_from_its_quota_by_its_organisations_smaller_ones():
-    queue = [job("large", waited=4 * DAY), job("own", gpus=1), job("other", gpus=1, org="p")]
-    found = outcome(hosts(2), queue, HALF, {"o": Allowance(9, gpus=7, max_gpus=8)})
-    assert found == {"large": "MAX_GPUS", "own": "SET_ASIDE", "other": {1: [0]}}
+@pytest.mark.parametrize(
+    ("in_the_way", "hold_idr", "waits"),
+    [
+        pytest.param({"left": 59}, 0, True, id="it-would-outlast-the-job-in-the-way"),
+        pytest.param({"left": 60}, 0, False, id="it-ends-in-time"),
+        pytest.param({"age": HOUR}, 0, True, id="that-job-may-end-soon"),
+        pytest.param({"age": 30 * DAY}, 0, False, id="that-job-may-never-end"),
+        pytest.param({"left": 59}, 10, False, id="funds-are-lacking-too"),
+    ],
+)
+def test_an_aged_job_is_not_kept_from_its_quota_by_smaller_ones(in_the_way, hold_idr, waits):
+    large = job("large", waited=4 * DAY, hold_idr=hold_idr)
+    queue = [large, job("own", gpus=1, limit_s=60), job("other", gpus=1, org="p")]
+    busy = [run("a", {0: [0]}, org="o", **in_the_way)]
+    found = outcome(hosts(2), queue, busy, {"o": Allowance(9, gpus=7, max_gpus=8)})
+    assert (found["large"], list(found["other"])) == ("MAX_GPUS", [0])
+    assert (found["own"] == "EARLIER_JOB") == waits
 
 
 def test_a_job_is_promised_the_gap_before_a_reservation_if_it_fits_there():
@@ -172,3 +185,28 @@ def test_a_dependent_jobs_estimate_allows_for_those_ahead_of_it():
     queue = [job("next", limit_s=DAY), job("after", after=["a"])]
     taken = snapshot(hosts(1), queue, FULL)
     assert [start_s - NOW for _, start_s in forecast(taken, plan(taken))] == [HOUR, HOUR + DAY]
+
+
+def test_a_promise_does_not_carry_a_job_past_one_that_was_ahead_of_it():
+    busy = [run("a", {0: range(8)}, left=600), run("b", {1: range(4)}, left=5 * HOUR)]
+    queue = [job("light", limit_s=HOUR), job("aged", 2, org="heavy", waited=5 * DAY, limit_s=DAY)]
+    assert plan(
+        snapshot(hosts(2), queue, busy, recent_gpus={("heavy", "h200", False): 16})
+    ).promised == {
+        "light": 1,
+        "aged": 2,
+    }
+
+
+def test_jobs_that_nothing_can_be_kept_for_cost_no_other_organisation_its_promise():
+    hopeless = [job(str(n), 3, org="p", waited=9 * DAY, limit_s=60 + n) for n in range(40)]
+    queue = [*hopeless, job("gang", 2, waited=DAY, limit_s=60), job("long", gpus=1)]
+    assert outcome(hosts(2), queue, HALF)["long"] == "SET_ASIDE"
+
+
+@pytest.mark.parametrize(("ends_in", "expected"), [(HOUR, {0: [4]}), (DAY, "SET_ASIDE")])
+@pytest.mark.parametrize("starts_in", [-1, 600])
+def test_a_node_is_kept_for_a_reservation_only_if_it_comes_in_time(starts_in, ends_in, expected):
+    short = booked({}, "p", starts_in, ends_in)._replace(missing=job("").shape)
+    busy = [run("a", {0: range(4)}, left=10 * HOUR)]
+    assert outcome(hosts(1), [job("j", gpus=1)], busy, reservations=[short])["j"] == expected

@@ -1,6 +1,6 @@
 """What stands in a job's own way: its organisation's quota and wallet."""
 
-from gardu_server.scheduling.policy.snapshot import Allowance, Request, Snapshot, Why
+from gardu_server.scheduling.policy.snapshot import UNKNOWN, Allowance, Request, Snapshot, Why
 
 
 def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> Why | None:
@@ -26,7 +26,8 @@ class Budgets:
     """The allowances as one pass uses them up."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self._now_s = snapshot.now_s
+        self._snapshot, self._now_s = snapshot, snapshot.now_s
+        self._quotas_looked_at: set[str] = set()
         self._left = dict(snapshot.allowances)
         self._kept: dict[str, tuple[float, Request]] = {}
         # Any other organisation's jobs were checked when the pass began, and nothing has changed.
@@ -50,6 +51,28 @@ class Budgets:
     def keep_for(self, job: Request, start_s: float) -> None:
         self._kept.setdefault(job.org_id, (start_s, job))
         self.orgs_to_check.add(job.org_id)
+
+    def keep_quota_for(self, job: Request, is_prepaid: bool) -> None:
+        """If the job waits for max_gpus alone: from when its organisation will have room."""
+        left = self._left[job.org_id]
+        if job.org_id in self._quotas_looked_at or obstacle(
+            job, left._replace(gpus=left.max_gpus), is_prepaid=is_prepaid
+        ):
+            return
+        self._quotas_looked_at.add(job.org_id)
+        # A job with no limit may end at any moment; one that has run for very long, never.
+        lasting_s = self._now_s - self._snapshot.ageing_s
+        returns = sorted(
+            (self._now_s if run.ends_by_s == UNKNOWN else run.ends_by_s, run.gpus)
+            for run in self._snapshot.running
+            if run.org_id == job.org_id and (run.ends_by_s != UNKNOWN or run.started_s > lasting_s)
+        )
+        gpus = left.gpus
+        for at_s, returned in returns:
+            gpus += returned
+            if gpus >= job.shape.gpus:
+                self.keep_for(job, at_s)
+                return
 
     def spend(self, job: Request, is_prepaid: bool) -> None:
         self._left[job.org_id] = _less(self._left[job.org_id], job, is_prepaid)

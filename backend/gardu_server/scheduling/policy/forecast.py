@@ -12,7 +12,7 @@ from gardu_server.scheduling.policy.promises import guessed_end_s
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Plan, Request, Running, Snapshot, Why
 
 _UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
-_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM
+_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM, Why.EARLIER_JOB
 
 
 class _Line:

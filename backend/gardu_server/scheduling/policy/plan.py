@@ -5,8 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gardu_server.scheduling.policy.board import Span
 from gardu_server.scheduling.policy.budgets import Budgets
+from gardu_server.scheduling.policy.clearing import PreemptingRound
 from gardu_server.scheduling.policy.order import in_order
-from gardu_server.scheduling.policy.rounds import Ground, Pass, PreemptingRound, Round
+from gardu_server.scheduling.policy.rounds import (
+    FURTHEST_PROMISE_S,
+    Ground,
+    Pass,
+    Round,
+)
 from gardu_server.scheduling.policy.snapshot import (
     Cause,
     Plan,
@@ -27,7 +33,7 @@ def plan(snapshot: Snapshot) -> Plan:
     begun = [found for found in snapshot.reservations if found.start_s <= snapshot.now_s]
     ready, held = _sort_out(snapshot, budgets, begun)
     queue = in_order(snapshot, ready)
-    whole = Pass(snapshot, result, budgets, len({job.org_id for job in queue}) or 1)
+    whole = Pass(snapshot, result, budgets)
     whys = _fill_reservations(whole, begun, queue) if begun else {}
     spans = [Span(r.start_s - _START_UP_S, r.end_s, r.seats) for r in snapshot.reservations]
     outside = [job for job in queue if job.job_id not in whys] if whys else queue
@@ -61,9 +67,11 @@ def _keep_replacements(snapshot: Snapshot, turn: Round) -> None:
     """On a busy fleet, no node would ever come free for a reservation that has lost one."""
     now_s, fleet = snapshot.now_s, snapshot.fleet
     for found in snapshot.reservations:
-        if found.missing and found.start_s <= now_s:
+        if found.missing and found.start_s < now_s + FURTHEST_PROMISE_S:
             area = fleet.area(found.missing) & fleet.beside(host for host, _ in found.seats)
-            turn.keep(Request(found.id, "", found.missing, now_s, found.end_s - now_s), area)
+            turn.keep(
+                Request(found.id, "", found.missing, now_s, found.end_s - now_s), area, found.end_s
+            )
 
 
 def _sort_out(

@@ -1,16 +1,15 @@
 """Deals one set of GPUs out to jobs, in the order in which they ask."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gardu_server.scheduling.policy.board import Board, Span, View
 from gardu_server.scheduling.policy.budgets import Budgets
-from gardu_server.scheduling.policy.preemption import SpotJobs
 from gardu_server.scheduling.policy.promises import Outlook
 from gardu_server.scheduling.policy.snapshot import (
     UNKNOWN,
-    Cause,
     Place,
     Plan,
     Request,
@@ -22,11 +21,12 @@ from gardu_server.scheduling.policy.snapshot import (
 from gardu_server.scheduling.policy.topology import Seats, Shape
 
 _DAY_S = 86400
-_FURTHEST_PROMISE_S = 7 * _DAY_S
-# These bound a pass's time. A pass that has stopped a job is followed by another at once.
-_MOST_PREEMPTING_JOBS = 8
+FURTHEST_PROMISE_S = 7 * _DAY_S
+_IDLE_GPUS_FOR_EACH_OWN = 4
+# These bound a pass's time.
 _MOST_AGED_PROMISES = 4
-_MOST_SPARE_LOOKS = 8  # For restarts, and for jobs that nothing can usefully be kept for.
+_MOST_RESTART_PROMISES = 8
+_MOST_VAIN_LOOKS, _MOST_VAIN_LOOKS_FOR_ONE_ORG = 16, 2  # At jobs that nothing can be kept for.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,6 @@ class Pass:
     snapshot: Snapshot
     plan: Plan
     budgets: Budgets
-    waiting_orgs: int
 
 
 class Ground(NamedTuple):
@@ -59,7 +58,7 @@ class Round:
         self._aged_before_s = self._now_s - whole.snapshot.ageing_s
         self._inside_id = inside.id if inside else None
         self._last_start_s = min(
-            self._now_s + _FURTHEST_PROMISE_S, inside.end_s if inside else UNKNOWN
+            self._now_s + FURTHEST_PROMISE_S, inside.end_s if inside else UNKNOWN
         )
         self._reopenings_s = {span.end_s for span in spans}
         self._board = self._new_board(free)
@@ -70,7 +69,8 @@ class Round:
         self._busy_until_s: dict[int, float] = {}  # By host, for the first `_runs_noted` runs.
         self._runs_noted = 0
         self._closed_fabrics = 0  # Those that are keeping GPUs for their first job.
-        self._aged_left, self._looks_left = _MOST_AGED_PROMISES, _MOST_SPARE_LOOKS
+        self._looks = Counter[tuple[str, str]]()  # Ahead, by their kind and GPU type.
+        self._unranked: dict[str, list[str]] = defaultdict(list)
 
     def offer(self, job: Request) -> Why | None:
         """Place the job, or say why it waits."""
@@ -89,26 +89,24 @@ class Round:
             why = self._misfits[job.shape, view] = self._diagnose(job.shape, view)
         return self._plan_ahead(job, why)
 
-    def keep(self, job: Request, area: int) -> Span | None:
+    def keep(self, job: Request, area: int, before_s: float = UNKNOWN) -> Span | None:
         """Fence off the GPUs that the job can have soonest, unless that is too far off."""
+        before_s = min(before_s, self._last_start_s) - job.grace_s
         outlook = Outlook(self._fleet, self._now_s, self.free, self._as_expected(), self.spans)
         span = outlook.earliest(job, area)
-        is_firm = span is not None and span.start_s + job.grace_s < self._last_start_s
+        is_firm = span is not None and span.start_s < before_s
         if not is_firm:
-            is_aged = job.waiting_since_s <= self._aged_before_s
-            span = outlook.nearest(
-                job, area, self._aged_before_s if is_aged else self._now_s - _DAY_S
-            )
-        if span is None or span.start_s + job.grace_s >= self._last_start_s:
+            since_s = self._aged_before_s if self._is_aged(job) else self._now_s - _DAY_S
+            span = outlook.nearest(job, area, since_s)
+        if span is None or span.start_s >= before_s or self._blocks_itself(job, outlook, span):
             return None
-        if self._blocks_itself(job, outlook, span):
-            return None
-        idle = self._board.until(span.end_s).gpus
-        if not is_firm:
+        if is_firm:
+            # To let another job overtake it now would waste the time that GPUs have stood idle.
+            idle = self._board.until(span.end_s).gpus
+            self._note_start(job, span.start_s, any(idle[h] & gpus for h, gpus in span.seats))
+        else:
+            self._plan.starts_s[job.job_id] = span.start_s
             self._plan.guessed.add(job.job_id)
-        elif job.promise_rank or any(idle[host] & gpus for host, gpus in span.seats):
-            self._rank(job)  # To let another job overtake it now would waste their idle time.
-        self._plan.starts_s[job.job_id] = span.start_s
         self.spans.append(span)
         for board in self._boards:
             board.fence(span)
@@ -116,23 +114,34 @@ class Round:
 
     def _blocks_itself(self, job: Request, outlook: Outlook, span: Span) -> bool:
         """Else one small job and one huge one would let an organisation idle the whole fleet."""
-        share_gpus = self._fleet.gpus_by_type[job.shape.gpu_type] / self._whole.waiting_orgs
-        if job.shape.gpus <= share_gpus:
+        gpu_type, gpus = job.shape.gpu_type, job.shape.gpus
+        if gpus <= _IDLE_GPUS_FOR_EACH_OWN:
             return False
         lasting = [r for r in outlook.in_the_way(span.seats) if r.ends_by_s > self._now_s + _DAY_S]
         own_gpus = sum(run.gpus for run in lasting if run.org_id == job.org_id)
-        return 0 < own_gpus * 4 < job.shape.gpus
+        if not 0 < own_gpus * _IDLE_GPUS_FOR_EACH_OWN < gpus:
+            return False
+        sharers = {run.org_id for run in self.running if run.gpu_type == gpu_type}
+        sharers |= {j.org_id for j in self._whole.snapshot.queue if j.shape.gpu_type == gpu_type}
+        return gpus > self._fleet.gpus_by_type[gpu_type] / len(sharers)
 
-    def _rank(self, job: Request) -> None:
-        self._plan.promised[job.job_id] = len(self._plan.promised) + 1
+    def _note_start(self, job: Request, start_s: float, keeps_its_place: bool) -> None:
+        self._plan.starts_s[job.job_id] = start_s
+        unranked = self._unranked[job.shape.gpu_type]
+        unranked.append(job.job_id)
+        if keeps_its_place or job.promise_rank:
+            # Those ahead of it too, or its rank would carry it past them.
+            for job_id in unranked:
+                self._plan.promised[job_id] = len(self._plan.promised) + 1
+            unranked.clear()
 
     def _own_obstacle(self, job: Request) -> Why | None:
         is_prepaid = self._inside_id is not None
         why = self._budgets.obstacle(job, is_prepaid)
         if why is None and self._budgets.would_delay_its_own(job, is_prepaid):
-            return Why.SET_ASIDE
-        if why is Why.MAX_GPUS and job.waiting_since_s <= self._aged_before_s:
-            self._budgets.keep_for(job, self._now_s)
+            return Why.EARLIER_JOB
+        if why is Why.MAX_GPUS and self._is_aged(job):
+            self._budgets.keep_quota_for(job, is_prepaid)
         return why
 
     def _new_board(self, gpus: Mapping[int, int]) -> Board:
@@ -171,90 +180,41 @@ class Round:
         fits = passing is not view and any(self._fleet.groups(shape, passing.fitting(shape)))
         return Why.SET_ASIDE if fits else Why.CAPACITY
 
+    def _is_aged(self, job: Request) -> bool:
+        return job.waiting_since_s <= self._aged_before_s
+
     def _is_special(self, job: Request) -> bool:
         """Whether GPUs are kept for it even if they are for another job already."""
-        is_aged = job.waiting_since_s <= self._aged_before_s
-        return bool(job.is_restarting or job.promise_rank or (is_aged and self._aged_left))
+        if job.promise_rank:
+            return True
+        if job.is_restarting:
+            return self._looks["restart", job.shape.gpu_type] < _MOST_RESTART_PROMISES
+        return self._is_aged(job) and self._looks["aged", job.shape.gpu_type] < _MOST_AGED_PROMISES
 
     def _plan_ahead(self, job: Request, why: Why) -> Why:
         """Keep GPUs for the first job that waits in each fabric, and for the special ones."""
         if job.reservation_id != self._inside_id:
             return why  # It goes on to the rest of the fleet.
-        area, is_special = self._fleet.area(job.shape), self._is_special(job)
-        # An aged job closes no fabric, or a flood of them could shut the others out.
-        closes = not (is_special and job.waiting_since_s <= self._aged_before_s)
-        if not is_special:
-            area &= ~self._closed_fabrics
-        if not (area and self._looks_left):
-            self._settled[job.shape, job.limit_s] = why
-            return why
+        gpu_type, is_special = job.shape.gpu_type, self._is_special(job)
+        area = self._fleet.area(job.shape) & (-1 if is_special else ~self._closed_fabrics)
+        if not job.promise_rank:
+            if not area or self._looks["vain", gpu_type] >= _MOST_VAIN_LOOKS:
+                self._settled[job.shape, job.limit_s] = why
+                return why
+            if self._looks[job.org_id, gpu_type] >= _MOST_VAIN_LOOKS_FOR_ONE_ORG:
+                return why
         span = self.keep(job, area)
-        is_useful = span is not None and span.start_s not in self._reopenings_s
-        self._aged_left -= not closes and self._aged_left > 0
         if span:
             self._budgets.keep_for(job, span.start_s)
-        if span and is_useful and closes:
+        # Waiting for a reservation to end, it needs no GPUs kept, and others should have theirs.
+        if span is None or span.start_s in self._reopenings_s:
+            self._looks.update([("vain", gpu_type), (job.org_id, gpu_type)])
+        elif is_special and self._is_aged(job) and not job.is_restarting:
+            self._looks["aged", gpu_type] += 1  # If it closed the fabric, a flood could keep it so.
+        else:
+            self._looks["restart", gpu_type] += job.is_restarting
             self._closed_fabrics |= self._fleet.fabric_of(span.seats[0][0])
-        if not is_useful:
-            self._settled[job.shape, job.limit_s] = why
-        self._looks_left -= job.is_restarting or not is_useful
         return why
 
     def _as_expected(self) -> Sequence[Running]:
         return self.running
-
-
-class PreemptingRound(Round):
-    """On-demand jobs' round, where there are spot jobs."""
-
-    def __init__(self, whole: Pass, ground: Ground, spot_grace_s: int) -> None:
-        super().__init__(whole, ground)
-        self._cleared_s = self._now_s + spot_grace_s
-        soon, cleared, spot = dict(self.free), dict(self.free), []
-        for run in self.running:
-            is_leaving = run.is_stopping or run.job_id in self._plan.stops
-            is_leaving = is_leaving or run.ends_by_s <= self._cleared_s
-            if run.is_spot and not is_leaving:
-                spot.append(run)
-            for host, gpus in run.seats if is_leaving or run.is_spot else ():
-                cleared[host] |= gpus
-                soon[host] |= gpus if is_leaving else 0
-        # What is free once the leaving jobs have left, and once every spot job has too.
-        self._soon, self._cleared = self._new_board(soon), self._new_board(cleared)
-        self._boards += [self._soon, self._cleared]
-        self._spot = SpotJobs(self._fleet, spot, self._now_s)
-        self._preemptions_left = _MOST_PREEMPTING_JOBS
-
-    def _plan_ahead(self, job: Request, why: Why) -> Why:
-        shape, end_s = job.shape, self._cleared_s + job.limit_s
-        cleared = self._cleared.until(end_s)
-        if (shape, cleared) not in self._misfits:
-            can_fit = any(self._fleet.groups(shape, cleared.fitting(shape)))
-            if can_fit and (
-                seats := self._soon.until(end_s).find(shape) or self._preempt(shape, end_s)
-            ):
-                self._take(job, seats)
-                self.spans.append(Span(self._now_s, end_s, seats))
-                self._plan.starts_s[job.job_id] = self._cleared_s
-                if job.promise_rank:
-                    self._rank(job)
-                return Why.MAKING_ROOM
-            self._misfits[shape, cleared] = why
-        return super()._plan_ahead(job, why)
-
-    def _preempt(self, shape: Shape, end_s: float) -> Seats:
-        if not self._preemptions_left:
-            return ()
-        self._preemptions_left -= 1
-        seats, victims = self._spot.clear(
-            shape, self._soon.until(end_s), self._cleared.until(end_s)
-        )
-        for victim in victims:
-            self._plan.stops[victim.job_id] = Cause.PREEMPTED
-            self._soon.give(victim.seats)
-        return seats
-
-    def _as_expected(self) -> Sequence[Running]:
-        return [
-            run._replace(ends_by_s=self._cleared_s) if run.is_spot else run for run in self.running
-        ]

@@ -113,6 +113,7 @@ class Why(Enum):
     MAX_GPUS = "quota_exceeded", "Waiting for room under the quota max_gpus."
     MONTHLY_HOURS = "quota_exceeded", "Waiting for room under the quota max_gpu_hours_per_month."
     FUNDS = "insufficient_funds", "Waiting for funds: the wallet cannot cover the job's hold."
+    EARLIER_JOB = "earlier_job", "An earlier job of yours needs the quota or the funds first."
     DEPENDENCY = "dependency", "Waiting for the jobs in 'after' to succeed."
     SWEEP = "sweep_limit", "Waiting for room under its sweep's max_concurrent."
     RESERVATION = "reservation", "Waiting for its reservation's window."
