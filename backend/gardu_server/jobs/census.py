@@ -119,8 +119,8 @@ def running(
     now_s = tx.now.timestamp()
     seats, saved_ms = defaultdict(list), Counter[str]()
     for attempt_id, node_id, devices, snapshot_ms in tx.connection().execute(_SEATS).all():
-        if (host := fleet.number_of.get(node_id)) is not None:
-            seats[attempt_id].append((host, mask_of(devices) & fleet.all_gpus[host]))
+        if seat := fleet.locate(node_id, devices):
+            seats[attempt_id].append(seat)
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}

@@ -10,7 +10,6 @@ from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.reservations.models import Reservation
 from gardu_server.scheduling.policy import snapshot
-from gardu_server.scheduling.policy.bits import mask_of
 from gardu_server.scheduling.policy.topology import Fleet, Shape
 
 _LIVE = (
@@ -33,9 +32,9 @@ def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reserv
             booked.starts_at.timestamp(),
             booked.ends_at.timestamp(),
             tuple(
-                (host, mask_of(devices) & fleet.all_gpus[host])
+                seat
                 for node_id, devices in booked.devices_by_node.items()
-                if (host := fleet.number_of.get(node_id)) is not None
+                if (seat := fleet.locate(node_id, devices))
             ),
             None
             if booked.devices_by_node.keys() <= fleet.number_of.keys()
@@ -55,7 +54,7 @@ def type_for_job(tx: Tx, org_id: str, reservation_id: str, spec: JobSpec) -> str
         problem = "has ended" if booked.booked_at or booked.cancelled_at else "is not booked yet"
         raise Invalid("reservation", problem)
     if not _holds(booked, spec):
-        shape = f"{booked.nodes} × {booked.gpus_per_node} {booked.gpu_type}"
+        shape = Shape(booked.gpu_type, booked.nodes, booked.gpus_per_node)
         message = f"is {shape} in {booked.region}, which cannot hold this job"
         raise Invalid("reservation", message, code="unschedulable")
     return booked.gpu_type

@@ -55,7 +55,8 @@ def schedule(platform: Platform) -> None:
         if not (census.has_work(tx) or calendar.live(tx)):
             return
         seen = survey.take(tx)
-    if seen.snapshot.reservations and seating.replace_lost_nodes(platform):
+    is_short = any(found.missing for found in seen.snapshot.reservations)
+    if is_short and seating.replace_lost_nodes(platform):
         with platform.read() as tx:
             seen = survey.take(tx)
     decided = plan(seen.snapshot)

@@ -27,8 +27,7 @@ def take(tx: Tx) -> Survey:
     reservations = calendar.on_fleet(calendar.live(tx), fleet)
     queue, standings = census.waiting(tx, fleet)
     running, attempt_ids = census.running(tx, fleet, {r.id: r.end_s for r in reservations})
-    free, gpus_by_org = dict(fleet.all_gpus), dict.fromkeys((job.org_id for job in queue), 0)
-    in_use = Counter[str]()
+    free, in_use = dict(fleet.all_gpus), Counter[str]()
     for run in running:
         in_use[run.org_id] += run.gpus
         for host, gpus in run.seats:
@@ -38,7 +37,7 @@ def take(tx: Tx) -> Survey:
         fleet=fleet,
         free=free,
         queue=queue,
-        allowances=allowances(tx, {org_id: in_use[org_id] for org_id in gpus_by_org}),
+        allowances=allowances(tx, {job.org_id: in_use[job.org_id] for job in queue}),
         running=running,
         recent_gpus=recent_use.gpus_by_account(tx) if len(queue) > 1 else {},
         reservations=reservations,

@@ -79,14 +79,14 @@ def describe_sweep(sweep: Sweep) -> str:
 
 
 def describe_charge(job: Job) -> str:
+    reserved = sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id)
     text = (
-        f"{job.gpu_seconds} GPU-seconds of {job.gpu_type} at "
+        f"{job.gpu_seconds - reserved} GPU-seconds of {job.gpu_type} at "
         f"{format_idr(job.price_idr_per_gpu_hour)} a GPU-hour: {format_idr(job.cost_idr)}"
     )
-    if reserved := sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id):
+    if reserved:
         inside = f"{reserved} GPU-seconds of {job.gpu_type} inside a reservation"
-        paid = text.replace(str(job.gpu_seconds), str(job.gpu_seconds - reserved), 1)
-        text = f"{inside}: Rp0" if reserved == job.gpu_seconds else f"{inside}, and {paid}"
+        text = f"{inside}: Rp0" if reserved == job.gpu_seconds else f"{inside}, and {text}"
     return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
 
 

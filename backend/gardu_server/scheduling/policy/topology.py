@@ -72,6 +72,11 @@ class Fleet:
         for (gpu_type, level, *_), members in groups.items():
             self._levels[gpu_type][level].append(members)
 
+    def locate(self, host_id: str, devices: Iterable[int]) -> tuple[int, int] | None:
+        """Stored devices as a seat, if the host is in this fleet, less any that it has lost."""
+        host = self.number_of.get(host_id)
+        return None if host is None else (host, mask_of(devices) & self.all_gpus[host])
+
     def area(self, shape: Shape) -> int:
         """The hosts of the shape's GPU type and region."""
         return self._areas.get((shape.gpu_type, shape.region), 0)
