@@ -1,0 +1,68 @@
+"""All that the rest of the agent knows about a maker of GPUs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a job can be given: a whole GPU, or a MIG slice of one."""
+
+    uuid: str  # Each library numbers GPUs its own way, so one is always named by this.
+    model: str
+    memory_mib: int | None  # None on a machine whose GPU shares the host's memory.
+    slice_profile: str | None = None  # Such as `1g.10gb`.
+    power_limit_watts: int | None = None  # For a slice, its share.
+    device_files: tuple[str, ...] = ()  # What a process must open to use this GPU and no other.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One GPU at one moment. None is what the hardware does not report."""
+
+    utilisation_percent: float | None = None
+    memory_used_mib: int | None = None
+    temperature_c: float | None = None
+    power_watts: float | None = None
+    energy_joules: float | None = None  # A counter, which starts again with the driver.
+    clock_mhz: int | None = None
+    max_clock_mhz: int | None = None
+    is_hot: bool = False  # Slowed down by heat.
+    is_power_capped: bool = False
+    uncorrected_errors: int = 0  # Of its memory, since the driver started.
+    links_up: int | None = None  # To other GPUs: NVLink or xGMI.
+    is_missing: bool = False  # It no longer answers.
+
+
+class HardwareError(NamedTuple):
+    device: int | None  # Its place among the GPUs asked about; None where it cannot be told.
+    what: str  # Such as `no answer on PCIe (Xid 79)`.
+
+
+class Vendor(Protocol):
+    name: str
+    poll_seconds: float  # How often `read` can be afforded.
+
+    def gpus(self) -> list[Gpu]:
+        """Those that this process's environment allows; none where there is no driver."""
+
+    def driver_version(self) -> str: ...
+
+    def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
+        """The matrix of `nvidia-smi topo -m`: X, NVLINK, PIX, PXB, PHB, NODE or SYS."""
+
+    def read(self, gpus: Sequence[Gpu]) -> list[Reading]:
+        """One for each GPU. It does not raise."""
+
+    def errors(self, gpus: Sequence[Gpu]) -> list[HardwareError]:
+        """The hardware's own errors since the last call, never an application's. It is quick."""
+
+    def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        """The variables that point a process at these GPUs alone."""
+
+    def engine_arguments(self, gpus: Sequence[Gpu], engine: str) -> list[str]:
+        """What gives a `docker` or `podman` container these GPUs and their driver."""
+
+    def test_memory(self, gpu: Gpu) -> str | None:
+        """Fill the GPU's memory and read it back, in a child process. Return what went wrong."""
