@@ -1,0 +1,40 @@
+"""Runs a program that talks to a GPU's driver, and so may never come back."""
+
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+
+from gardu.errors import GarduError
+
+
+class ChildFailed(GarduError):
+    """Its text is the program's last line, or else how it ended."""
+
+
+def output_of(argv: list[str], timeout_seconds: float, env: Mapping[str, str] | None = None) -> str:
+    try:
+        process = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise ChildFailed(str(error)) from None
+    try:
+        output, complaints = process.communicate(timeout=timeout_seconds)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        # subprocess.run would wait for ever here: a process stuck in a driver outlives SIGKILL.
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=1)
+        raise ChildFailed(f"no answer in {timeout_seconds:g} s") from None
+    if process.returncode < 0:
+        raise ChildFailed(f"killed by signal {-process.returncode}")
+    if process.returncode:
+        last_line = complaints.strip().rpartition("\n")[2] or " ".join(output.split())
+        raise ChildFailed(last_line[:300] or f"exit code {process.returncode}")
+    return output

@@ -1,0 +1,27 @@
+"""The memory test, seen from the agent, which a faulty GPU must not hang or crash."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Literal
+
+from gardu_agent.hardware import child
+from gardu_agent.hardware.vendor import Gpu
+
+_PROGRAM = Path(__file__).with_name("memory_patterns.py")
+_UNIFIED_LIMIT_MIB = 2048  # Filling memory that the host shares would starve the host.
+_START_SECONDS = 60
+_SECONDS_PER_GIB = 2  # Enough for reading everything back twice at 1 GiB/s.
+
+
+def fault(gpu: Gpu, api: Literal["cuda", "hip"], environment: dict[str, str]) -> str | None:
+    limit_mib = gpu.memory_mib or _UNIFIED_LIMIT_MIB
+    try:
+        child.output_of(
+            [sys.executable, "-I", str(_PROGRAM), api, str(limit_mib)],
+            _START_SECONDS + _SECONDS_PER_GIB * limit_mib // 1024,
+            os.environ | environment,
+        )
+    except child.ChildFailed as error:
+        return str(error)
+    return None
