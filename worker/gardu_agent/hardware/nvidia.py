@@ -1,0 +1,176 @@
+"""NVIDIA's GPUs and MIG slices, through NVML."""
+
+import os
+from collections.abc import Sequence
+from itertools import combinations
+from pathlib import Path
+
+import pynvml
+
+from gardu.errors import GarduError
+from gardu_agent.hardware import memory, nvml
+from gardu_agent.hardware.nvml import Device, optional
+from gardu_agent.hardware.vendor import Gpu, HardwareError, Reading
+from gardu_agent.hardware.xid import XidEvents
+
+_PATHS = {
+    pynvml.NVML_TOPOLOGY_INTERNAL: "PIX",  # Two GPUs on one card.
+    pynvml.NVML_TOPOLOGY_SINGLE: "PIX",
+    pynvml.NVML_TOPOLOGY_MULTIPLE: "PXB",
+    pynvml.NVML_TOPOLOGY_HOSTBRIDGE: "PHB",
+    pynvml.NVML_TOPOLOGY_NODE: "NODE",
+}
+# Plain HwSlowdown is in neither: it also shows for a moment whenever the clock changes.
+_HEAT = (
+    pynvml.nvmlClocksEventReasonSwThermalSlowdown | pynvml.nvmlClocksEventReasonHwThermalSlowdown
+)
+_POWER = pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
+
+
+class Nvidia:
+    """Its other methods are about what `gpus` returned. NVML stays open for their handles."""
+
+    name = "nvidia"
+    poll_seconds = 2.0
+
+    def __init__(self, proc_root: Path = Path("/proc")) -> None:
+        self._proc_root = proc_root
+        self._devices: dict[str, Device] = {}
+        self._xids = XidEvents()
+
+    def gpus(self) -> list[Gpu]:
+        try:
+            pynvml.nvmlInit()
+        except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+            return []
+        except pynvml.NVMLError as error:
+            raise GarduError(
+                f"the NVIDIA driver is not working: {error}; check nvidia-smi"
+            ) from None
+        try:
+            found = nvml.devices(self._proc_root)
+        except pynvml.NVMLError as error:
+            raise GarduError(f"a GPU cannot be read: {error}; check nvidia-smi") from None
+        self._devices |= {device.gpu.uuid: device for device in found}
+        setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return [device.gpu for device in found if setting is None or _is_named(device, setting)]
+
+    def driver_version(self) -> str:
+        return str(optional(pynvml.nvmlSystemGetDriverVersion) or "unknown")
+
+    def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
+        if any(gpu.slice_profile for gpu in gpus):
+            return None  # Slices cannot use the links between their boards.
+        boards = [self._devices[gpu.uuid].board for gpu in gpus]
+        matrix = [["X"] * len(boards) for _ in boards]
+        try:
+            for a, b in combinations(range(len(boards)), 2):
+                matrix[a][b] = matrix[b][a] = _link(boards[a], boards[b])
+        except pynvml.NVMLError:
+            return None
+        return matrix
+
+    def read(self, gpus: Sequence[Gpu]) -> list[Reading]:
+        readings = []
+        for gpu in gpus:
+            try:
+                readings.append(_read(self._devices[gpu.uuid]))
+            except (KeyError, pynvml.NVMLError):
+                readings.append(Reading(is_missing=True))
+        return readings
+
+    def errors(self, gpus: Sequence[Gpu]) -> list[HardwareError]:
+        return self._xids.errors([self._devices[gpu.uuid] for gpu in gpus])
+
+    def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
+
+    def engine_arguments(self, gpus: Sequence[Gpu], engine: str) -> list[str]:
+        if engine == "podman":
+            return [word for gpu in gpus for word in ("--device", f"nvidia.com/gpu={gpu.uuid}")]
+        uuids = ",".join(gpu.uuid for gpu in gpus)
+        # CUDA's images set this to `all`, and NVIDIA's runtime would obey them.
+        variable = ["--env", f"NVIDIA_VISIBLE_DEVICES={uuids or 'void'}"]
+        # Docker reads the value as a line of CSV, so the quotes have to reach it.
+        return ["--gpus", f'"device={uuids}"', *variable] if gpus else variable
+
+    def test_memory(self, gpu: Gpu) -> str | None:
+        return memory.fault(gpu, "cuda", self.environment([gpu]))
+
+
+def _is_named(device: Device, setting: str) -> bool:
+    """By number, or by the start of a UUID. To name a board is to name all its slices."""
+    return any(
+        name == str(device.board_index)
+        or device.gpu.uuid.startswith(name)
+        or device.board_uuid.startswith(name)
+        for name in map(str.strip, setting.split(","))
+        if name
+    )
+
+
+def _link(first: object, second: object) -> str:
+    status = optional(
+        pynvml.nvmlDeviceGetP2PStatus, first, second, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+    )
+    if status == pynvml.NVML_P2P_STATUS_OK:
+        return "NVLINK"
+    return _PATHS.get(pynvml.nvmlDeviceGetTopologyCommonAncestor(first, second), "SYS")
+
+
+def _read(device: Device) -> Reading:
+    board, is_whole = device.board, device.gpu_instance is None
+    rates = optional(pynvml.nvmlDeviceGetUtilizationRates, board) if is_whole else None
+    milliwatts = optional(pynvml.nvmlDeviceGetPowerUsage, board)
+    millijoules = optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, board)
+    slowdowns = _slowdowns(board)
+    reading = Reading(
+        utilisation_percent=None if rates is None else rates.gpu,
+        memory_used_mib=_memory_used_mib(device.handle) if device.gpu.memory_mib else None,
+        temperature_c=optional(pynvml.nvmlDeviceGetTemperature, board, pynvml.NVML_TEMPERATURE_GPU),
+        power_watts=None if milliwatts is None else milliwatts * device.share / 1000,
+        energy_joules=None if millijoules is None else millijoules * device.share / 1000,
+        clock_mhz=optional(pynvml.nvmlDeviceGetClockInfo, board, pynvml.NVML_CLOCK_SM),
+        max_clock_mhz=optional(pynvml.nvmlDeviceGetMaxClockInfo, board, pynvml.NVML_CLOCK_SM),
+        is_hot=bool(slowdowns & _HEAT),
+        is_power_capped=bool(slowdowns & _POWER),
+        uncorrected_errors=_uncorrected_errors(board),
+        links_up=_links_up(board) if is_whole else None,
+    )
+    # A dead GPU may answer everything with "unknown error" and never with "lost".
+    return Reading(is_missing=True) if reading == Reading() else reading
+
+
+def _memory_used_mib(handle: object) -> int | None:
+    # The first version of the query counts what the driver reserves as used.
+    for version in (pynvml.nvmlMemory_v2, None):
+        if (found := optional(pynvml.nvmlDeviceGetMemoryInfo, handle, version)) is not None:
+            return int(found.used) // 2**20
+    return None
+
+
+def _slowdowns(board: object) -> int:
+    reasons = optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, board)
+    if reasons is None:  # Older drivers know only the older name.
+        reasons = optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, board)
+    return int(reasons or 0)
+
+
+def _uncorrected_errors(board: object) -> int:
+    count = optional(
+        pynvml.nvmlDeviceGetTotalEccErrors,
+        board,
+        pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
+        pynvml.NVML_VOLATILE_ECC,
+    )
+    *_, has_failed_remap = optional(pynvml.nvmlDeviceGetRemappedRows, board) or [False]
+    return int(count or 0) + bool(has_failed_remap)
+
+
+def _links_up(board: object) -> int | None:
+    states = [
+        optional(pynvml.nvmlDeviceGetNvLinkState, board, link)
+        for link in range(pynvml.NVML_NVLINK_MAX_LINKS)
+    ]
+    has_links = any(state is not None for state in states)
+    return states.count(pynvml.NVML_FEATURE_ENABLED) if has_links else None
