@@ -108,7 +108,7 @@ def store(world, taken):
             if is_running:
                 shares[row.id] = row.org_id, found.seats
         for job_id, (org_id, seats) in shares.items():
-            gang = [inventory.Share(node_ids[f"n{h}"], "", "", numbers_in(g)) for h, g in seats]
+            gang = [inventory.Share(node_ids[f"n{h}"], numbers_in(g)) for h, g in seats]
             attempts.place(tx, queue.lock_if_waiting(tx, org_id, job_id), gang)
 
 

@@ -25,7 +25,9 @@ _FEATURES = (
     "metering",
     "quotas",
     "reservations",
+    "secrets",
     "storage",
+    "telemetry",
 )
 _SHARED_TABLES = ("api.idempotency", "core.leases", "core.outbox")
 _MIGRATION_LOCK = 0x6761726475

@@ -1,7 +1,8 @@
 """The typed client for platform admins, reached as `Client.admin`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime
+from typing import Any
 
 from gardu import models
 from gardu.transport import Transport, path
@@ -112,16 +113,42 @@ class AdminClient:
     def create_join_token(
         self,
         *,
+        pool: str | None = None,
         region: str | None = None,
         fabric: str | None = None,
         leaf: str | None = None,
         nvlink_domain: str | None = None,
     ) -> models.JoinToken:
         body = {"region": region, "fabric": fabric, "leaf": leaf, "nvlink_domain": nvlink_domain}
+        body["pool"] = pool
         return self._http.call(models.JoinToken, "POST", "/v1/admin/join-tokens", json=body)
+
+    def apply_pool(self, spec: Mapping[str, Any]) -> models.Pool:
+        """Make the pool, or change it. Its nodes dial this client's URL, unless it names one."""
+        body = {**spec, "server_url": spec.get("server_url") or self._http.url}
+        route = path("/v1/admin/pools/{}", str(spec.get("name", "")))
+        return self._http.call(models.Pool, "PUT", route, json=body)
+
+    def pools(self) -> Iterator[models.Pool]:
+        return self._http.items(models.Pool, "/v1/admin/pools")
+
+    def pool(self, name: str) -> models.Pool:
+        return self._http.call(models.Pool, "GET", path("/v1/admin/pools/{}", name))
+
+    def delete_pool(self, name: str) -> models.Pool:
+        """It takes no new work, and goes when its jobs have ended and its machines are gone."""
+        return self._http.call(models.Pool, "DELETE", path("/v1/admin/pools/{}", name))
 
     def nodes(self) -> Iterator[models.Node]:
         return self._http.items(models.Node, "/v1/admin/nodes")
+
+    def node(self, node_name: str) -> models.Node:
+        return self._http.call(models.Node, "GET", path("/v1/admin/nodes/{}", node_name))
+
+    def telemetry(self, node_name: str, *, limit: int | None = None) -> Iterator[models.Sample]:
+        """The figures of each of the node's GPUs, newest first."""
+        route = path("/v1/admin/nodes/{}/telemetry", node_name)
+        return self._http.items(models.Sample, route, limit)
 
     def set_topology(
         self,
@@ -136,12 +163,25 @@ class AdminClient:
         route = path("/v1/admin/nodes/{}/topology", node_name)
         return self._http.call(models.Node, "PUT", route, json=body)
 
+    def cordon(self, node_name: str) -> models.Node:
+        """Give the node no new work. Its jobs go on."""
+        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/cordon", node_name))
+
     def drain(self, node_name: str) -> models.Node:
         """Give the node no new work, and move its jobs away gracefully."""
         return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/drain", node_name))
 
     def resume(self, node_name: str) -> models.Node:
+        """Let the node take work again; after a hardware fault, once it passes a self-test."""
         return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/resume", node_name))
+
+    def remove_node(self, node_name: str) -> models.Node:
+        """Take an idle node out of the fleet."""
+        return self._http.call(models.Node, "DELETE", path("/v1/admin/nodes/{}", node_name))
+
+    def revoke_node(self, node_name: str) -> models.Node:
+        """Stop the node's credential from working, at once. Its jobs restart elsewhere."""
+        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/revoke", node_name))
 
     def preempt(self, job_id: str) -> models.Job:
         """Stop a job gracefully and put it back in the queue."""

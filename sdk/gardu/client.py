@@ -131,6 +131,21 @@ class Client:
         """Save what the job wrote to `GARDU_OUTPUT_DIR`, and return the files."""
         return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
 
+    def telemetry(self, job_id: str, *, limit: int | None = None) -> Iterator[models.Sample]:
+        """The figures of each of the job's GPUs, newest first."""
+        return self._http.items(models.Sample, path("/v1/jobs/{}/telemetry", job_id), limit)
+
+    def secrets(self) -> Iterator[models.Secret]:
+        """Their names. A value is never returned."""
+        return self._http.items(models.Secret, "/v1/secrets")
+
+    def set_secret(self, name: str, value: str) -> models.Secret:
+        route = path("/v1/secrets/{}", name)
+        return self._http.call(models.Secret, "PUT", route, json={"value": value})
+
+    def delete_secret(self, name: str) -> models.Secret:
+        return self._http.call(models.Secret, "DELETE", path("/v1/secrets/{}", name))
+
     def submit_sweep(
         self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
     ) -> models.Sweep:

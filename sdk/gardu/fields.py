@@ -63,6 +63,20 @@ def _slug(text: str) -> str:
     return text
 
 
+def listed(value: object) -> object:
+    """One item may be given bare."""
+    return value if isinstance(value, list | tuple | dict) else [value]
+
+
+def _image(text: str) -> str:
+    part = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"
+    registry = r"([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]{1,5})?/)?"
+    ending = r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
+    if not re.fullmatch(f"{registry}{part}(/{part})*{ending}", text, re.ASCII):
+        raise ValueError("is not an image's name; write it like registry.example.com/team/app:1.2")
+    return text
+
+
 def _count(value: object) -> object:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
@@ -110,6 +124,7 @@ _ONE_LINE = BeforeValidator(_trimmed), AfterValidator(_one_line)
 Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
 Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
 Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
+Image = Annotated[str, Field(max_length=255), BeforeValidator(_trimmed), AfterValidator(_image)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
 Whole = Annotated[int, BeforeValidator(_count)]
 Moment = Annotated[datetime, BeforeValidator(_moment)]

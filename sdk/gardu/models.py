@@ -78,6 +78,12 @@ class QueuePlace(_Answer):
     )
 
 
+class Advice(_Answer):
+    code: str = Field(description="`gpus_idle`, `starved_for_data`, `throttled` or `straggler`.")
+    message: str
+    wasted_idr: int = Field(description="An estimate, at the job's price.")
+
+
 class Job(_Answer):
     """The spec as understood, and how the job has fared."""
 
@@ -104,7 +110,13 @@ class Job(_Answer):
     max_cost_idr: int | None
     grace_period: int
     hang_timeout: int
+    idle_timeout: int | None
     retries: int
+    exclusive: bool
+    image: str | None
+    registry_secret: str | None
+    requirements: list[str]
+    secrets: list[str]
     state: JobState
     reason: Reason | None
     queue: QueuePlace | None = Field(description="While it waits.")
@@ -115,6 +127,8 @@ class Job(_Answer):
     cost_idr: int
     refunded_idr: int
     goodput: Goodput
+    energy_kwh: float | None = Field(description="Of its GPUs, where they report power.")
+    advice: list[Advice]
     attempts: list[Attempt]
     member_id: str
     created_at: datetime
@@ -171,6 +185,27 @@ class Estimate(_Answer):
         description="The most that the job or the whole sweep can cost, if it has a limit."
     )
     hold_idr: int = Field(description="What the wallet must have available for the job to start.")
+
+
+class Sample(_Answer):
+    """One GPU through one stretch of time. Null is what the hardware does not report."""
+
+    at: datetime = Field(description="When the stretch ended.")
+    seconds: float
+    node: str
+    device: int
+    utilisation_percent: float | None
+    memory_used_mib: int | None = Field(description="The most.")
+    temperature_c: float | None = Field(description="The highest.")
+    power_watts: float | None
+    energy_kwh: float | None
+    hot_seconds: float = Field(description="Slowed down by heat.")
+    power_capped_seconds: float
+
+
+class Secret(_Answer):
+    name: str
+    updated_at: datetime
 
 
 class Code(_Answer):
@@ -323,6 +358,7 @@ class Node(_Answer):
     id: str
     name: str
     state: str
+    reason: str | None = Field(description="Why it is cordoned, or why it did not come up.")
     region: str
     fabric: str | None
     leaf: str | None
@@ -331,8 +367,22 @@ class Node(_Answer):
     gpu_type: str | None
     gpus: int
     gpus_in_use: int
+    runtime: str | None
+    hardware: dict[str, Any] | None
     address: str | None
     last_heard_at: datetime | None
+
+
+class Pool(_Answer):
+    name: str
+    provider: str
+    spec: dict[str, Any] = Field(description="As understood, without its credentials.")
+    credential_names: list[str]
+    is_being_deleted: bool
+    nodes_by_state: dict[str, int]
+    gpus_in_use: int
+    last_error: str | None
+    last_error_at: datetime | None
 
 
 class BooksReport(_Answer):

@@ -1,6 +1,7 @@
 """What an agent and the server say to each other. See docs/architecture.md.
 
 Each message holds a whole state, never a change, so one that is lost or doubled does no harm.
+Telemetry alone is sent once: a lost message leaves a gap in a chart.
 """
 
 from enum import IntEnum
@@ -11,13 +12,17 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 from gardu.fields import Name, Note, Slug, Text
 
 CPU_TYPE = "cpu"
+SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
 # Past its share of the log limit, a node keeps this much of its last output for the end.
 LOG_TAIL_BYTES = 64 * 1024
+SHORTEST_MASKED_BYTES = 4  # A shorter line of a secret would mask half of any log.
 # A close code of our own, so that no proxy's refusal can make an agent give up its jobs.
 UNKNOWN_NODE_CLOSE_CODE = 4401
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=10**15)]
+_Figure = Annotated[float, Field(ge=0, le=10**12)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Phase(IntEnum):
@@ -45,12 +50,25 @@ class Wiring(BaseModel):
     numa: list[int]
 
 
+class Hardware(BaseModel):
+    """What discovery found, for the operator to see."""
+
+    model: Note
+    memory_mib: int | None  # None where the GPU shares the host's memory.
+    driver: Note
+    links: list[list[Name]] | None
+    infiniband: list[Note]
+
+
 class Hello(BaseModel):
     type: Literal["hello"] = "hello"
     gpu_type: Slug
     gpus: int = Field(ge=1, le=1024)
     address: Name
     wiring: Wiring | None = None
+    runtime: Slug = "process"
+    hardware: Hardware | None = None
+    fault: Note | None = None
 
     @model_validator(mode="after")
     def _wiring_covers_the_gpus(self) -> Self:
@@ -100,10 +118,42 @@ class AttemptReport(BaseModel):
         return line
 
 
+class SelfTest(BaseModel):
+    id: Name
+    problem: Note | None
+
+
+class Condition(BaseModel):
+    fault: Note | None = None  # Of the hardware. It stands until a self-test has passed.
+    self_test: SelfTest | None = None  # The last one's result.
+
+
 class Report(BaseModel):
     type: Literal["report"] = "report"
     attempts: list[AttemptReport]
     leaving: bool = False
+    condition: Condition = Condition()
+
+
+class GpuSample(BaseModel):
+    """One GPU through one stretch of time. None is what the hardware does not report."""
+
+    device: int = Field(ge=0, le=1023)
+    attempt_id: Name | None = None
+    age_ms: _Milliseconds = 0  # Since the stretch ended.
+    seconds: float = Field(gt=0, le=86400)
+    utilisation_percent: Annotated[float, Field(ge=0, le=100)] | None = None
+    memory_used_mib: Annotated[int, Field(ge=0, le=10**9)] | None = None  # The most.
+    temperature_c: _Figure | None = None  # The highest.
+    energy_joules: _Figure | None = None
+    clock_fraction: _Fraction | None = None  # Of its top speed.
+    hot_fraction: _Fraction = 0  # Of the time, slowed down by heat.
+    power_capped_fraction: _Fraction = 0
+
+
+class Telemetry(BaseModel):
+    type: Literal["telemetry"] = "telemetry"
+    samples: list[GpuSample] = Field(max_length=4096)
 
 
 class LogPiece(BaseModel):
@@ -114,18 +164,26 @@ class LogPiece(BaseModel):
     text: str
 
 
-AgentMessage = Annotated[Hello | Report | LogPiece, Field(discriminator="type")]
+AgentMessage = Annotated[Hello | Report | LogPiece | Telemetry, Field(discriminator="type")]
 
 
 class Assignment(BaseModel):
     attempt_id: str
     job_id: str
+    org_id: str
     attempt_number: int
     node_rank: int
     nodes: int
     devices: list[int]
     command: str | list[str]
     env: dict[str, str]
+    # These two are sent only until the command has started, and are never saved on the node.
+    secrets: dict[str, str] = Field({}, repr=False)
+    registry_login: str | None = Field(None, repr=False)
+    image: str | None
+    pool_image: str | None
+    requirements: list[str]
+    install_timeout_seconds: int
     code_id: str | None
     inputs: str | None
     grace_seconds: int
@@ -148,3 +206,5 @@ class Desired(BaseModel):
 
     assignments: list[Assignment]
     heartbeat_seconds: float
+    telemetry_seconds: float
+    self_test_id: str | None

@@ -13,8 +13,10 @@ from pydantic import (
     model_validator,
 )
 
+from gardu import requirements
 from gardu.fields import (
     Count,
+    Image,
     Input,
     Name,
     Note,
@@ -25,6 +27,7 @@ from gardu.fields import (
     Whole,
     field_error,
     fold_case,
+    listed,
 )
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
@@ -70,12 +73,10 @@ def _keyword(value: object) -> object:
     return re.sub("[- ]", "_", value) if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple | dict) else [value]
-
-
 _Argument = Annotated[Text, AfterValidator(_passable)]
 _Variable = Annotated[str, AfterValidator(_variable_name)]
+SecretName = Annotated[Name, AfterValidator(_variable_name)]
+_Requirement = Annotated[Note, AfterValidator(requirements.checked)]
 _SHELL_LINE = TypeAdapter[str](_Argument)
 _ARGV = TypeAdapter[list[str]](list[_Argument])
 
@@ -84,7 +85,7 @@ class SweepSpec(Input):
     """One job for each combination of values, which it gets as environment variables."""
 
     grid: dict[
-        _Variable, Annotated[list[_Argument], Field(min_length=1), BeforeValidator(_listed)]
+        _Variable, Annotated[list[_Argument], Field(min_length=1), BeforeValidator(listed)]
     ] = Field(min_length=1, max_length=32)
     max_concurrent: Annotated[Count, Field(ge=1)] | None = None
 
@@ -138,11 +139,22 @@ class JobSpec(Input):
         600, description="Without progress, once the job has reported some."
     )
     retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
-    image: Note | None = None
-    requirements: list[Note] = Field([], max_length=256)
-    secrets: list[Name] = Field([], max_length=64)
+    idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
+        None, description="Stop the job once all its GPUs have been idle for so long."
+    )
+    exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
+    image: Image | None = None
+    registry_secret: SecretName | None = Field(
+        None, description="The secret that holds USER:PASSWORD for the image's registry."
+    )
+    requirements: Annotated[list[_Requirement], BeforeValidator(listed)] = Field(
+        [], max_length=512, description="Packages for pip. In a spec file, also a file's name."
+    )
+    secrets: Annotated[list[SecretName], BeforeValidator(listed)] = Field(
+        [], max_length=64, description="Each becomes the variable of the same name."
+    )
     volumes: list[Name] = Field([], max_length=64)
-    after: Annotated[list[Name], BeforeValidator(_listed)] = Field(
+    after: Annotated[list[Name], BeforeValidator(listed)] = Field(
         [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
     )
     sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
@@ -177,4 +189,13 @@ class JobSpec(Input):
             raise field_error("command", "is required; say what to run")
         if self.command is not None and self.recipe is not None:
             raise field_error("recipe", "replaces 'command'; give only one of the two")
+        return self
+
+    @model_validator(mode="after")
+    def _secrets_have_a_use(self) -> Self:
+        if self.registry_secret and not self.image:
+            raise field_error("registry_secret", "is for pulling an image; name the 'image' too")
+        for name in self.secrets:
+            if name in self.env or (self.sweep and name in self.sweep.grid):
+                raise field_error("secrets", f"'{name}' is also set as a variable; keep one")
         return self

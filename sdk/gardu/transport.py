@@ -1,6 +1,7 @@
 """HTTP for the client: errors in Gardu's terms, paging, and retries that are safe."""
 
 import os
+import ssl
 import time
 import uuid
 from collections.abc import Iterator
@@ -44,6 +45,8 @@ class Transport:
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"},
             timeout=timeout_seconds,
+            # Loading the certificates takes longer than a request, and plain HTTP needs none.
+            verify=self.url.lower().startswith("https") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
         )
 
     def close(self) -> None:

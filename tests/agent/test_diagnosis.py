@@ -1,15 +1,13 @@
 """What real torchrun cannot be made to do here: GPU errors, and races with a fixed order."""
 
 import asyncio
-import json
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from gardu_agent import health, stacks, xid
+from gardu_agent import stacks
 from gardu_agent.diagnosis import diagnose
 from gardu_agent.supervision import Status
 
@@ -123,33 +121,9 @@ def test_a_kill_is_the_platforms_only_if_it_took_the_agent_too(ending):
     ]
 
 
-def test_only_a_hardware_xid_ends_only_the_attempts_on_that_gpu():
-    stopped = []
-    runs = [
-        SimpleNamespace(
-            assignment=SimpleNamespace(devices=devices),
-            stop=lambda *why, d=devices: stopped.append((d, *why)),
-        )
-        for devices in ([0, 1], [2])
-    ]
-    health.blame_gpus(runs, [(0, 31), (2, 79)])
-    [(devices, grace_seconds, failure)] = stopped
-    assert (devices, grace_seconds, failure.code, failure.platform_fault) == (
-        [2],
-        0,
-        "gpu_error",
-        True,
-    )
-
-
-def test_the_xids_agree_with_the_catalogue(shared_data):
-    codes = json.loads((shared_data / "hardware/xid.json").read_text())["codes"]
-    fatal = {
-        c["xid"]
-        for c in codes
-        if c["fault"] in ("hardware", "firmware") and c["action"] != "monitor"
-    }
-    assert set(xid.HARDWARE_XIDS) == fatal
+@pytest.mark.parametrize("status", [Status(1), Status(1, 2, 143, True, "signalled")])
+def test_an_isolated_job_cannot_have_ended_its_supervisor(status):
+    assert diagnose(status, "", is_isolated=True).platform_fault
 
 
 def test_without_py_spy_a_process_is_made_to_print_its_own_stack(monkeypatch, tmp_path):

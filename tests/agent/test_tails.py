@@ -12,7 +12,7 @@ from gardu_agent.tails import next_log_piece
 
 def logged(path, chunks, prefix=b"", limit_bytes=10**6, tail_bytes=20):
     path.unlink(missing_ok=True)
-    log = Log(str(path), prefix, limit_bytes, tail_bytes)
+    log = Log(str(path), prefix, limit_bytes, tail_bytes, [])
     for chunk in filter(None, chunks):
         log.write(chunk)
     log.close()

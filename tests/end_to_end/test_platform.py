@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from gardu_agent import gpus
+from gardu_agent.hardware import discovery
 from tests.support.jobs import await_log, run
 from tests.support.processes import ROOT, clean_env, eventually, gardu, is_alive
 from tests.support.servers import Redis
@@ -115,7 +115,7 @@ def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
 
 @pytest.mark.gpu
 def test_a_job_sees_exactly_the_gpu_that_it_was_given(tmp_path):
-    found = gpus.discover()
+    found = discovery.discover()
     if not found:
         pytest.skip("NVML finds no GPU on this machine")
     script = (

@@ -5,7 +5,7 @@ import pytest
 from gardu.protocol import LogPiece, Phase, Report
 from gardu_server.accounts.access import SYSTEM
 from gardu_server.core.paging import Window
-from gardu_server.fleet import nodes
+from gardu_server.fleet import upkeep
 from gardu_server.jobs import repairs
 from gardu_server.jobs.logs import LogGap
 from gardu_server.scheduling.service import schedule
@@ -14,7 +14,7 @@ from tests.support.world import Node
 
 
 def gpus_in_use(world):
-    return sum(node.gpus_in_use for node in world.read(nodes.list_nodes, SYSTEM, Window()).items)
+    return sum(node.gpus_in_use for node in world.read(upkeep.list_nodes, SYSTEM, Window()).items)
 
 
 def test_a_job_goes_through_every_state_and_says_so(world):

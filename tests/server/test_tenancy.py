@@ -37,8 +37,11 @@ def belongings(world, customer):
     offer = {"price_idr": 1, "duration": 60, "gpus_per_node": 1}
     offered = world.admin.post(f"/v1/admin/orgs/{customer.org_id}/reservations", json=offer)
     sweep_id = http.post("/v1/sweeps", json=sweep).json()["id"]
+    secret_name = f"S_{customer.org_id.upper()}"
+    http.put(f"/v1/secrets/{secret_name}", json={"value": "hunter2"})
     world.run_for(1)
     return {
+        "secret_name": secret_name,
         "sweep_id": sweep_id,
         "reservation_id": offered.json()["id"],
         "job_id": job_id,
@@ -64,7 +67,8 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
     walked = 0
     for method, path, spec in operations(world):
         names = re.findall(r"{(\w+)}", path)
-        if not names or path.startswith("/v1/admin/"):
+        # To set a secret of that name makes one's own; test_secrets.py covers it.
+        if not names or path.startswith("/v1/admin/") or spec["operationId"] == "set_secret":
             continue
         body = BODIES[spec["operationId"]] if "requestBody" in spec else None
         for swapped in (names, *([name] for name in names)):

@@ -16,7 +16,7 @@ from gardu_server.accounts.access import SYSTEM
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import nodes
+from gardu_server.fleet import upkeep
 from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import service as jobs
 from gardu_server.metering import refunds
@@ -186,7 +186,8 @@ class Simulation:
         world, roll = self.world, self.chance.random()
         if roll < 0.6:
             for other in world.nodes:
-                world.write(nodes.set_draining, SYSTEM, other.name, other is node and roll < 0.2)
+                change = upkeep.drain if other is node and roll < 0.2 else upkeep.resume
+                world.write(change, SYSTEM, other.name)
         elif roll < 0.8 and self.live:
             world.write(jobs.preempt, SYSTEM, self.chance.choice(self.live)[1])
         else:
@@ -218,7 +219,7 @@ class Simulation:
         """The faults stop and the programs finish. The platform alone must end every job."""
         world = self.world
         for node in world.nodes:
-            world.write(nodes.set_draining, SYSTEM, node.name, False)
+            world.write(upkeep.resume, SYSTEM, node.name)
             node.is_silent = False
         unfinished = text("SELECT count(*) FROM jobs WHERE finished_at IS NULL")
         for _ in range(1000):

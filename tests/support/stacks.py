@@ -59,15 +59,16 @@ class Stack:
         client.org_id, client.key = org.id, org.api_key
         return client
 
-    def join(self, name, slots=2, data_dir=None):
+    def join(self, name, slots=2, data_dir=None, runtime="process", env=None, **more):
         options = {"url": self.url, "token": self.admin.create_join_token().token, "name": name}
         options |= {
             "data-dir": data_dir or self.folder / name,
             "shared-dir": self.folder / "shared",
             "slots": slots,
-            "runtime": "process",
+            "runtime": runtime,
         }
-        agent = self.spawn(name, "agent", *(f"--{k}={v}" for k, v in options.items()), env={})
+        arguments = (f"--{option}={value}" for option, value in (options | more).items())
+        agent = self.spawn(name, "agent", *arguments, env=env or {})
         agent.until(lambda: self.node_states().get(name) == "ready", f"the agent {name}")
         return agent
 
@@ -86,9 +87,10 @@ class Stack:
 
 
 class Embedded(Stack):
-    def __init__(self, folder, nodes=2, slots=2, **settings):
+    def __init__(self, folder, nodes=2, slots=2, runtime="process", **settings):
         super().__init__(folder, settings)
         self._fleet = ["--nodes", nodes, *(["--slots", slots] if slots else [])]
+        self._fleet += ["--runtime", runtime] if runtime else []
 
     def start(self):
         up = self.spawn("up", "up", "--data-dir", self.data_dir, "--port", self.port, *self._fleet)
@@ -112,9 +114,8 @@ class Separate(Stack):
         self.admin_key = json.loads(made.stdout)["api_key"]
         api = self.spawn("api", "api", "--port", self.port)
         self.spawn("metering", "metering")
-        self.spawn(
-            "worker", "worker", "--url", self.url, "--nodes", self._nodes, "--slots", self._slots
-        )
+        fleet = ["--nodes", self._nodes, "--slots", self._slots, "--runtime", "process"]
+        self.spawn("worker", "worker", "--url", self.url, *fleet)
         api.until(self.is_ready, "gardu api")
         self.admin = self.client(self.admin_key).admin
         eventually(lambda: list(self.node_states().values()) == ["ready"] * self._nodes, "nodes")

@@ -12,8 +12,9 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from gardu.errors import GarduError
-from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Hello, Phase
-from gardu_agent import diagnosis, health, wiring
+from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
+from gardu_agent import diagnosis, health, preparation
+from gardu_agent.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.reporter import Reporter
 from gardu_agent.run import Run
@@ -32,10 +33,10 @@ class Agent:
     def __init__(self, node: Node, credential: str) -> None:
         self._node = node
         self._credential = credential
-        self._wiring = wiring.discover(node.inventory.uuids)
         self._runs: dict[str, Run] = {}
         self._lives: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
+        self._monitor = Monitor(node, self._runs, self._changed.set)
         self._leaving = asyncio.Event()
         self._heartbeat_seconds = 1.0
         self._is_connected = self._has_warned = False
@@ -46,13 +47,15 @@ class Agent:
         loop.set_default_executor(ThreadPoolExecutor(_TRANSFER_THREADS))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._leaving.set)
-        self._adopt_leftovers()
+        await self._adopt_leftovers()
+        await self._monitor.look()
         tasks = [
             asyncio.create_task(work)
             for work in (
                 self._stay_connected(),
                 self._leave_when_asked(),
                 health.watch(self._node, self._runs),
+                self._monitor.watch(),
             )
         ]
         try:
@@ -61,19 +64,22 @@ class Agent:
             for run in self._runs.values():
                 run.stop_transfers()
 
-    def _adopt_leftovers(self) -> None:
+    async def _adopt_leftovers(self) -> None:
         for root in sorted((self._node.data_dir / "attempts").glob("*")):
             workspace = Workspace(root)
             try:
                 assignment = Assignment.model_validate_json(workspace.assignment_file.read_bytes())
-                run = Run(self._node, assignment, self._changed.set)
+                run = self._new_run(assignment)
             except (OSError, ValueError):
                 run = None
             if run and run.adopt():
                 log.info("adopted an attempt", attempt_id=root.name)
                 self._keep(run)
             else:
-                workspace.remove()
+                await preparation.clear_away(self._node, workspace)
+
+    def _new_run(self, assignment: Assignment) -> Run:
+        return Run(self._node, assignment, self._changed.set, self._monitor.look)
 
     def _keep(self, run: Run) -> None:
         async def live(others: list[Run]) -> None:
@@ -138,14 +144,9 @@ class Agent:
     async def _converse(self, socket: ClientConnection) -> None:
         node = self._node
         node.address = node.address or socket.local_address[0]
-        hello = Hello(
-            gpu_type=node.inventory.gpu_type,
-            gpus=node.inventory.count,
-            address=node.address,
-            wiring=self._wiring,
-        )
+        hello = node.hello(self._monitor.condition.fault)
         await socket.send(hello.model_dump_json())
-        reporter = Reporter(socket.send)
+        reporter = Reporter(socket.send, self._monitor)
         await self._receive(socket, reporter)
         log.info("connected", node=node.name, gpu_type=hello.gpu_type, gpus=hello.gpus)
 
@@ -167,12 +168,14 @@ class Agent:
         async with asyncio.timeout(_SILENCE_SECONDS):
             desired = Desired.model_validate_json(await socket.recv())
         self._heartbeat_seconds = desired.heartbeat_seconds
+        self._monitor.sampler.period_seconds = desired.telemetry_seconds
+        self._monitor.wanted_test_id = desired.self_test_id
         wanted = {assignment.attempt_id: assignment for assignment in desired.assignments}
         for attempt_id in self._runs.keys() - wanted.keys():
             self._runs[attempt_id].discard()
         for attempt_id, assignment in wanted.items():
             if attempt_id not in self._runs:
-                self._keep(Run(self._node, assignment, self._changed.set))
+                self._keep(self._new_run(assignment))
             self._runs[attempt_id].update(assignment)
         reporter.follow(desired.assignments)
         if self._leaving.is_set():

@@ -1,5 +1,6 @@
-"""`gardu agent`. It imports what it needs only when it runs."""
+"""`gardu agent` and `gardu doctor`. Each imports what it needs only when it runs."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -7,12 +8,23 @@ from typing import Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.output import tell
-from gardu.errors import GarduError
+from gardu.cli.output import AsJson, plain, tell
+from gardu.errors import GarduError, InputError
+
+SharedDir = Annotated[
+    Path | None, typer.Option(help="A file system that all nodes share, for checkpoints.")
+]
 
 
 def register(app: typer.Typer, admin: typer.Typer) -> None:
-    app.command(rich_help_panel="Run the platform")(agent)
+    for command in (agent, doctor):
+        app.command(rich_help_panel="Run the platform")(command)
+
+
+def _require_agent() -> None:
+    if sys.platform != "linux":
+        raise GarduError("an agent runs only on Linux")
+    extras.require("agent")
 
 
 def agent(
@@ -25,39 +37,99 @@ def agent(
     slots: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Offer `cpu` slots, not GPUs.")
     ] = None,
-    shared_dir: Annotated[
-        Path | None, typer.Option(help="A file system that all nodes share, for checkpoints.")
+    gpu_type: Annotated[
+        str | None, typer.Option(help="Which to offer, on a machine that has several.")
     ] = None,
-    runtime: Annotated[str, typer.Option(help="How jobs are kept apart.")] = "process",
+    shared_dir: SharedDir = None,
+    runtime: Annotated[
+        str | None,
+        typer.Option(help="container, sandbox or process. By default, one that isolates."),
+    ] = None,
+    expose: Annotated[
+        list[Path] | None, typer.Option(help="A folder that every job may read. Repeatable.")
+    ] = None,
+    cache_dir: Annotated[
+        Path | None, typer.Option(help="For jobs' packages. By default, in the data folder.")
+    ] = None,
     address: Annotated[
         str | None, typer.Option(help="The IP address at which other nodes reach this one.")
     ] = None,
 ) -> None:
     """Join this machine to the fleet and run its jobs."""
-    if sys.platform != "linux":
-        raise GarduError("an agent runs only on Linux")
-    extras.require("agent")
+    _require_agent()
     import asyncio
     import socket
 
     from gardu import service_log
     from gardu.protocol import CPU_TYPE
     from gardu.transport import Transport
-    from gardu_agent import gpus, identity, runtimes
+    from gardu_agent import identity, runtimes
     from gardu_agent.agent import Agent
+    from gardu_agent.hardware import discovery
     from gardu_agent.node import Node
 
     service_log.configure()
-    chosen_runtime = runtimes.by_name(runtime)
-    inventory = gpus.Inventory(CPU_TYPE, slots) if slots else gpus.inventory(gpus.discover())
     data_dir, name = data_dir.resolve(), name or socket.gethostname()
-    identity.claim_data_dir(data_dir)
-    credential = identity.credential_in(data_dir)
-    server = Transport(url, credential, timeout_seconds=30)
-    identity.join(server, data_dir, name, token, credential)
-    tell("The process runtime does not isolate jobs: let only trusted users run them here.")
-    if shared_dir is None:
-        tell("Without --shared-dir, other nodes cannot see this node's checkpoints.")
+    is_shared = shared_dir is not None
     shared_dir = (shared_dir or data_dir / "shared").resolve()
-    node = Node(name, data_dir, shared_dir, inventory, chosen_runtime, server, address)
+    cache_dir = (cache_dir or data_dir / "packages").resolve()
+    exposed = [folder.absolute() for folder in expose or ()]
+    for folder in exposed:
+        if not folder.exists():
+            raise InputError(f"--expose: {folder} does not exist")
+    chosen = runtimes.choose(runtime, exposed, hidden=(data_dir, shared_dir, cache_dir))
+    inventory = discovery.Inventory(CPU_TYPE, slots or 0)
+    if not slots:
+        inventory = discovery.choose(discovery.discover(), gpu_type)
+    identity.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
+    credential = identity.join(url, data_dir, name, token)
+    if chosen.is_isolated:
+        tell(f"Jobs are kept apart by the {chosen.name} runtime.")
+    else:
+        tell("The process runtime does not isolate jobs: let only trusted users run them here.")
+    if not is_shared:
+        tell("Without --shared-dir, other nodes cannot see this node's checkpoints.")
+    server = Transport(url, credential, timeout_seconds=30)
+    node = Node(name, data_dir, shared_dir, cache_dir, inventory, chosen, server, address)
     asyncio.run(Agent(node, credential).serve())
+
+
+def doctor(
+    url: Annotated[str | None, typer.Option(envvar="GARDU_URL", help="The server.")] = None,
+    data_dir: Annotated[Path, typer.Option(help="The agent's.")] = Path(),
+    shared_dir: SharedDir = None,
+    memory_test: Annotated[
+        bool, typer.Option("--memory-test", help="Also fill each GPU's memory; for an idle node.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check this machine as a node, and say how to fix each finding. Exits 1 on a failure."""
+    _require_agent()
+    from gardu import service_log
+    from gardu.transport import checked_url
+    from gardu_agent import checkup
+    from gardu_agent.checkup import Finding
+    from gardu_agent.faults import Baseline
+    from gardu_agent.hardware import discovery
+
+    service_log.configure("error")
+    findings: list[Finding] = []
+    try:
+        for found in (inventories := discovery.discover()):
+            baseline = Baseline(data_dir if len(inventories) == 1 else None)
+            findings += checkup.of_gpus(found, baseline, tests_memory=memory_test)
+        if not inventories:
+            fix = "If it has GPUs, install NVIDIA's driver, or ROCm with amd-smi."
+            findings.append(Finding("warning", "no GPU is found, so it offers cpu slots", fix))
+    except GarduError as error:
+        fix = "Reinstall the driver to match the kernel, and reboot."
+        findings.append(Finding("failure", str(error), fix))
+    findings += [*checkup.of_network(), *checkup.of_runtimes()]
+    for folder in filter(None, (data_dir, shared_dir)):
+        findings += checkup.of_disk(folder.resolve())
+    findings += checkup.of_server(checked_url(url)) if url else ()
+    if as_json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    for level, text, how in () if as_json else findings:
+        print(plain(f"{level:8} {text}" + (f"\n{'':8} Fix: {how}" if how else "")))
+    raise typer.Exit(any(finding.level == "failure" for finding in findings))

@@ -55,13 +55,16 @@ def unprepared(error: Exception) -> Failure:
     )
 
 
-def diagnose(status: Status, log_tail: str, *, was_watched: bool = True) -> Failure | None:
+def diagnose(
+    status: Status, log_tail: str, *, was_watched: bool = True, is_isolated: bool = False
+) -> Failure | None:
     """`was_watched`: this agent saw the supervisor alive, so no reboot can have ended it."""
+    may_be_the_jobs_doing = was_watched and not is_isolated
     if status.ended_ns is None:
-        return SUPERVISOR_KILLED if was_watched and status.started_ns else VANISHED
+        return SUPERVISOR_KILLED if may_be_the_jobs_doing and status.started_ns else VANISHED
     if status.trouble == "signalled":
         # An agent that is leaving says so itself, so only the job can have sent this one.
-        return SUPERVISOR_KILLED if was_watched else VANISHED
+        return SUPERVISOR_KILLED if may_be_the_jobs_doing else VANISHED
     if status.trouble:
         return _TROUBLES[status.trouble]
     if not status.exit_code:

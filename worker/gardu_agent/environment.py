@@ -1,56 +1,96 @@
-"""The variables that a job is given."""
+"""The folders and the variables that a job is given."""
 
+import os
 from pathlib import Path
 
 from gardu.protocol import Assignment
+from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.node import Node, interface_of
-from gardu_agent.workspace import Workspace
+from gardu_agent.runtimes.base import Mount
+from gardu_agent.workspace import INSIDE, Workspace
 
 
 def checkpoint_dir(node: Node, assignment: Assignment) -> Path:
     return node.shared_dir / "checkpoints" / assignment.job_id
 
 
+def mount(node: Node, source: Path, name: str, *, is_writable: bool = True) -> Mount:
+    """Its target is where the job sees it, whatever the runtime."""
+    return Mount(source, INSIDE / name if node.runtime.has_own_files else source, is_writable)
+
+
+def scratch_mounts(node: Node, workspace: Workspace) -> dict[str, Mount]:
+    folders = {"work": workspace.work, "home": workspace.home, "/tmp": workspace.tmp}
+    return {name: mount(node, folder, name) for name, folder in folders.items()}
+
+
+def job_mounts(node: Node, assignment: Assignment, workspace: Workspace) -> dict[str, Mount]:
+    paths = {path.name: path for path in (workspace.progress_file, workspace.inputs_file)}
+    paths |= {"output": workspace.output, "checkpoints": checkpoint_dir(node, assignment)}
+    return scratch_mounts(node, workspace) | {n: mount(node, p, n) for n, p in paths.items()}
+
+
+def basics(mounts: dict[str, Mount]) -> dict[str, str]:
+    return {
+        "HOME": str(mounts["home"].target),
+        "TMPDIR": str(mounts["/tmp"].target),
+        "LANG": "C.UTF-8",
+        "USER": "gardu",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
 def job_environment(
-    node: Node, assignment: Assignment, workspace: Workspace, master_port: int
+    node: Node, assignment: Assignment, mounts: dict[str, Mount], master_port: int
 ) -> dict[str, str]:
-    uuids = node.inventory.uuids
+    is_apart = node.runtime.has_own_network(assignment.nodes > 1)
+    address = "127.0.0.1" if is_apart else node.address
     gang = {
-        "MASTER_ADDR": assignment.master_address,
+        "MASTER_ADDR": address if is_apart else assignment.master_address,
         "MASTER_PORT": master_port,
         "NNODES": assignment.nodes,
         "NODE_RANK": assignment.node_rank,
     }
     defaults: dict[str, object] = {
-        "HOME": workspace.home,
-        "TMPDIR": workspace.tmp,
-        "LANG": "C.UTF-8",
-        "USER": "gardu",
-        "PYTHONUNBUFFERED": 1,
+        **basics(mounts),
         "PYTHONFAULTHANDLER": 1,  # A crash prints its Python stack.
         **{f"PET_{name}": value for name, value in gang.items()},
         "PET_NPROC_PER_NODE": len(assignment.devices),
         # Left to itself, torchrun would tell its workers a host name that peers may not resolve.
-        "PET_LOCAL_ADDR": node.address,
+        "PET_LOCAL_ADDR": address,
         # torchrun would kill its workers after 30 s; the supervisor keeps the real deadline.
         "PET_SHUTDOWN_TIMEOUT": assignment.grace_seconds + 5,
     }
-    if interface := interface_of(node.address):
+    if interface := interface_of(address):
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    if not uuids:
+    if vendor := node.inventory.vendor:
+        defaults |= _for_nccl(node, assignment, interface)
+        devices = vendor.environment(node.gpus_of(assignment))
+    else:
         defaults["OMP_NUM_THREADS"] = 1
-    fixed = gang | {
-        "CUDA_VISIBLE_DEVICES": ",".join(uuids[d] for d in assignment.devices) if uuids else "",
+        devices = {"CUDA_VISIBLE_DEVICES": ""}
+    defaults |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+    fixed = (gang | devices) | {
         "GARDU_DEVICES": ",".join(map(str, assignment.devices)),
         "GARDU_JOB_ID": assignment.job_id,
         "GARDU_ATTEMPT": assignment.attempt_number,
         "GARDU_MTBF_SECONDS": assignment.mtbf_seconds,
-        "GARDU_OUTPUT_DIR": workspace.output,
-        "GARDU_CHECKPOINT_DIR": checkpoint_dir(node, assignment),
-        "GARDU_PROGRESS_FILE": workspace.progress_file,
+        "GARDU_OUTPUT_DIR": mounts["output"].target,
+        "GARDU_CHECKPOINT_DIR": mounts["checkpoints"].target,
+        "GARDU_PROGRESS_FILE": mounts["progress.jsonl"].target,
         "GARDU_SHARD_INDEX": assignment.node_rank,
         "GARDU_SHARD_COUNT": assignment.nodes,
     }
     if assignment.inputs:
-        fixed["GARDU_INPUTS_FILE"] = workspace.inputs_file
-    return {name: str(value) for name, value in (defaults | assignment.env | fixed).items()}
+        fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
+    whole = defaults | assignment.env | assignment.secrets | fixed
+    return {name: str(value) for name, value in whole.items()}
+
+
+def _for_nccl(node: Node, assignment: Assignment, interface: str | None) -> dict[str, str]:
+    own = assignment.devices
+    links = node.links and [[node.links[a][b] for b in own] for a in own]
+    # A box is given the adapters only when the job spans nodes.
+    has_adapters = assignment.nodes > 1 or not node.runtime.has_own_files
+    ports = infiniband.ports() if has_adapters else []
+    return nccl.variables(ports, interface, links, assignment.nodes)

@@ -1,23 +1,19 @@
-"""Watches the node's disk, memory and GPUs, and pins trouble on the attempt that it belongs to."""
+"""Watches the node's disk and memory, and pins trouble on the attempt that it belongs to."""
 
 import asyncio
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pynvml
-import structlog
 
 from gardu.protocol import Phase
-from gardu_agent import diagnosis, xid
+from gardu_agent import diagnosis
 from gardu_agent.environment import checkpoint_dir
 from gardu_agent.node import Node
 from gardu_agent.run import Run
-
-log = structlog.get_logger()
 
 _PERIOD_SECONDS = 0.5
 _FULL_DISK_BYTES = 256 * 1024
@@ -26,28 +22,13 @@ _LOW_MEMORY_FRACTION = 0.03
 
 
 async def watch(node: Node, runs: Mapping[str, Run]) -> None:
-    events = None
-    try:
-        events = xid.XidEvents(node.inventory.uuids) if node.inventory.uuids else None
-    except pynvml.NVMLError as error:
-        log.warning("GPU errors cannot be watched on this node", error=str(error))
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
         active = [run for run in runs.values() if run.phase == Phase.RUNNING]
-        if events:
-            blame_gpus(active, events.pending())
         if active:
             with suppress(OSError):
                 _mark_memory_hog(active)
                 await _check_disk(node, active)
-
-
-def blame_gpus(runs: list[Run], events: Iterable[tuple[int | None, int]]) -> None:
-    for device, code in events:
-        if failure := xid.failure_for(code):
-            for run in runs:
-                if device is None or device in run.assignment.devices:
-                    run.stop(0, failure)
 
 
 def _mark_memory_hog(runs: list[Run]) -> None:

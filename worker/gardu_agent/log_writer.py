@@ -2,11 +2,16 @@
 
 import os
 
+from gardu_agent.masking import Masker
+
 
 class Log:
     """Writes output up to a limit, then keeps only its tail, to be written at the end."""
 
-    def __init__(self, path: str, prefix: bytes, limit_bytes: int, tail_bytes: int) -> None:
+    def __init__(
+        self, path: str, prefix: bytes, limit_bytes: int, tail_bytes: int, masks: list[bytes]
+    ) -> None:
+        self._masker = Masker(masks)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._prefix = prefix
         self._room_bytes = limit_bytes
@@ -16,6 +21,11 @@ class Log:
         self._last_byte = b"\n"
 
     def write(self, data: bytes) -> None:
+        self._write(self._masker.feed(data))
+
+    def _write(self, data: bytes) -> None:
+        if not data:
+            return
         data = self._prefixed(data)
         if self._tail is None:
             if len(data) <= self._room_bytes:
@@ -34,9 +44,10 @@ class Log:
 
     def note(self, text: str) -> None:
         self._end_line()
-        self.write(f"[gardu] {text}\n".encode(errors="replace"))
+        self._write(self._masker.whole(f"[gardu] {text}\n".encode(errors="replace")))
 
     def close(self) -> None:
+        self._write(self._masker.flush())
         self._end_line()
         if self._tail is None:
             return
@@ -48,7 +59,7 @@ class Log:
 
     def _end_line(self) -> None:
         if self._last_byte != b"\n":
-            self.write(b"\n")
+            self._write(b"\n")
 
     def _noted(self, text: str) -> bytes:
         return self._prefix + f"[gardu] {text}\n".encode()

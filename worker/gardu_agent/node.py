@@ -6,9 +6,12 @@ from pathlib import Path
 
 import psutil
 
+from gardu.protocol import Assignment, Hardware, Hello
 from gardu.transport import Transport
-from gardu_agent.gpus import Inventory
-from gardu_agent.runtimes import Runtime
+from gardu_agent.hardware import infiniband, wiring
+from gardu_agent.hardware.discovery import Inventory
+from gardu_agent.hardware.vendor import Gpu
+from gardu_agent.runtimes.base import Runtime
 
 
 @dataclass
@@ -16,10 +19,45 @@ class Node:
     name: str
     data_dir: Path
     shared_dir: Path
+    cache_dir: Path
     inventory: Inventory
     runtime: Runtime
     server: Transport
     address: str | None = None  # Where the other nodes reach this one.
+
+    def __post_init__(self) -> None:
+        vendor = self.inventory.vendor
+        self.links = vendor.links(self.inventory.gpus) if vendor else None
+        self._driver = vendor.driver_version() if vendor else ""
+
+    def gpus_of(self, assignment: Assignment) -> list[Gpu]:
+        gpus = self.inventory.gpus
+        return [gpus[device] for device in assignment.devices] if gpus else []
+
+    def box_name(self, attempt_id: str) -> str:
+        # With the node's name, since two agents may share one container engine.
+        return f"gardu-{self.name.lower()}-{attempt_id}"
+
+    def hello(self, fault: str | None) -> Hello:
+        hardware = None
+        if gpus := self.inventory.gpus:
+            ports = [port for port in infiniband.ports() if port.is_active]
+            hardware = Hardware(
+                model=gpus[0].model,
+                memory_mib=gpus[0].memory_mib,
+                driver=self._driver,
+                links=self.links,
+                infiniband=[f"{port.name} at {port.rate_gbit:g} Gbit/s" for port in ports],
+            )
+        return Hello(
+            gpu_type=self.inventory.gpu_type,
+            gpus=self.inventory.count,
+            address=self.address or "",
+            wiring=wiring.from_links(self.links) if self.links else None,
+            runtime=self.runtime.name,
+            hardware=hardware,
+            fault=fault,
+        )
 
 
 def interface_of(address: str | None) -> str | None:

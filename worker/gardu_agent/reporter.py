@@ -3,7 +3,8 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from gardu.protocol import Assignment, LogPiece, Phase, Report
+from gardu.protocol import Assignment, LogPiece, Phase, Report, Telemetry
+from gardu_agent.monitor import Monitor
 from gardu_agent.run import Run
 from gardu_agent.tails import next_log_piece
 
@@ -11,8 +12,9 @@ from gardu_agent.tails import next_log_piece
 class Reporter:
     """Nothing is acknowledged: the server takes messages in order or drops the connection."""
 
-    def __init__(self, send: Callable[[str], Awaitable[None]]) -> None:
-        self._send = send
+    def __init__(self, send: Callable[[str], Awaitable[None]], monitor: Monitor) -> None:
+        self._send, self._monitor = send, monitor
+        self._told_condition = monitor.condition
         self._log_offsets: dict[str, int] = {}
         self._told: dict[str, object] = {}
         self._heartbeat_at = 0.0
@@ -45,9 +47,16 @@ class Reporter:
             if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
                 self._told[attempt_id] = news
                 reports.append(report)
-        if reports or is_heartbeat or leaving != self._told_leaving:
-            await self._send(Report(attempts=reports, leaving=leaving).model_dump_json())
-            self._told_leaving = leaving
+        # Before the reports: once an attempt is done, the server takes no more of its samples.
+        ended = [report.attempt_id for report in reports if report.phase >= Phase.EXITED]
+        if samples := self._monitor.take_samples(ended):
+            await self._send(Telemetry(samples=samples).model_dump_json())
+        condition = self._monitor.condition
+        is_new = (leaving, condition) != (self._told_leaving, self._told_condition)
+        if reports or is_heartbeat or is_new:
+            message = Report(attempts=reports, leaving=leaving, condition=condition)
+            await self._send(message.model_dump_json())
+            self._told_leaving, self._told_condition = leaving, condition
         if is_heartbeat:
             self._heartbeat_at = time.monotonic() + heartbeat_seconds
         return has_more

@@ -6,18 +6,17 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 import psutil
 import structlog
 
-from gardu.protocol import LOG_TAIL_BYTES, Assignment, AttemptReport, Failure, Phase
-from gardu_agent import diagnosis, ports, stacks, staging
-from gardu_agent.environment import checkpoint_dir, job_environment
+from gardu.protocol import Assignment, AttemptReport, Failure, Phase
+from gardu_agent import diagnosis, ports, preparation, stacks, staging
 from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
-from gardu_agent.supervision import Status, Supervision
+from gardu_agent.supervision import Status, Supervision, masks_of
 from gardu_agent.tails import read_from
 from gardu_agent.teardown import Teardown
 from gardu_agent.workspace import Workspace
@@ -30,7 +29,13 @@ _TAIL_BYTES = 256 * 1024
 
 
 class Run:
-    def __init__(self, node: Node, assignment: Assignment, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        node: Node,
+        assignment: Assignment,
+        on_change: Callable[[], None],
+        look_at_hardware: Callable[[], Awaitable[None]],
+    ) -> None:
         self.assignment = assignment
         self.workspace = Workspace(node.data_dir / "attempts" / assignment.attempt_id)
         self.phase = Phase.PREPARING
@@ -38,8 +43,8 @@ class Run:
         self.is_replaced = False
         self.hogs_memory = self.disk_is_full_of_others = False
         self._node = node
-        self._on_change = on_change
-        self._supervision = Supervision(self.workspace)
+        self._on_change, self._look_at_hardware = on_change, look_at_hardware
+        self._supervision = Supervision(self.workspace.control, self.workspace.progress_file)
         self._progress = ProgressFile(self.workspace.progress_file)
         self._teardown = Teardown(self.workspace.log_file, self.processes)
         self._status = Status()
@@ -62,6 +67,8 @@ class Run:
     def update(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self._supervision.send("wanted")
+        if assignment.requirements:
+            preparation.keep_packages(self.workspace)
         if assignment.wants_stacks and not self._stopping.is_set():
             self._late_stop = self._late_stop or asyncio.create_task(self._log_stacks_then_stop())
         elif assignment.stop_grace_seconds and not self._stopping.is_set():
@@ -120,6 +127,8 @@ class Run:
             await self._launch(others)
         if self._was_launched:
             await self._supervise()
+        else:
+            await self._clean()
         if self._port_token:
             self._port_token.close()
         self.processes_gone.set()
@@ -150,12 +159,21 @@ class Run:
         self._status = status = ending.result()
         self._progress.refresh(self._elapsed_ms() or 0)
         log_tail = self._log_tail() if status.exit_code else ""
-        failure = diagnosis.diagnose(status, log_tail, was_watched=was_watched)
+        failure = diagnosis.diagnose(
+            status, log_tail, was_watched=was_watched, is_isolated=self._node.runtime.is_isolated
+        )
+        runtimes_failure = await self._clean()
+        failure = failure and (runtimes_failure or failure)
         if failure and not failure.platform_fault and self._may_be_the_nodes_doing(failure):
             await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
+            await self._look_at_hardware()
         if failure and failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others:
             failure = diagnosis.DISK_FULL_OF_OTHERS
         self._fail(failure)
+
+    async def _clean(self) -> Failure | None:
+        runtime, name = self._node.runtime, self._node.box_name(self.assignment.attempt_id)
+        return await asyncio.to_thread(runtime.clean, name) if runtime.has_own_files else None
 
     def _may_be_the_nodes_doing(self, failure: Failure) -> bool:
         """A dying machine kills jobs first, and a crash can come before its Xid is seen."""
@@ -163,7 +181,7 @@ class Run:
             failure.exit_code in diagnosis.KILLED_EXIT_CODES
             or failure.code == diagnosis.DISK_FULL.code
         )
-        return self.phase == Phase.RUNNING and (is_suspicious or bool(self._node.inventory.uuids))
+        return bool(self._node.inventory.gpus) or (self.phase == Phase.RUNNING and is_suspicious)
 
     def _log_tail(self) -> str:
         text = read_from(self.workspace.log_file, -_TAIL_BYTES, _TAIL_BYTES).decode(
@@ -193,16 +211,9 @@ class Run:
 
     async def _launch(self, others: Sequence["Run"]) -> None:
         try:
-            self.workspace.create()
-            checkpoint_dir(self._node, self.assignment).mkdir(parents=True, exist_ok=True)
-            if self.assignment.code_id:
-                await asyncio.to_thread(
-                    staging.stage_code,
-                    self._node.server,
-                    self.assignment,
-                    self.workspace,
-                    self._stopping,
-                )
+            prepared = await preparation.prepare(
+                self._node, self.assignment, self.workspace, self._stopping, self._note
+            )
             for other in others:
                 if set(other.assignment.devices) & set(self.assignment.devices):
                     await other.processes_gone.wait()
@@ -212,7 +223,7 @@ class Run:
                 self._enter(Phase.READY)
                 await self._until(lambda: self.assignment.may_start or self._stopping.is_set())
             if not self._stopping.is_set():
-                self._start()
+                self._start(prepared)
         except staging.Abandoned:
             pass
         except staging.StagingError as error:
@@ -225,23 +236,19 @@ class Run:
             )
             self._fail(diagnosis.unprepared(error))
 
-    def _start(self) -> None:
+    def _start(self, prepared: preparation.Prepared) -> None:
         assignment = self.assignment
-        port = assignment.master_port or self._port or 0
-        env = job_environment(self._node, assignment, self.workspace, port)
-        argv, env = self._node.runtime.wrap(assignment.command, env)
-        self.workspace.assignment_file.write_text(assignment.model_dump_json())
+        launch = prepared.launch(assignment, assignment.master_port or self._port or 0)
+        saved = assignment.model_dump_json(exclude={"secrets", "registry_login"})
+        self.workspace.assignment_file.write_text(saved)
         self._supervision.start(
-            {
-                "argv": argv,
-                "env": env,
-                "cwd": str(self.workspace.work),
-                "prefix": self._log_prefix,
-                "cut_off_seconds": assignment.cut_off_seconds,
-                "grace_seconds": assignment.grace_seconds,
-                "log_limit_bytes": assignment.log_limit_bytes,
-                "tail_bytes": LOG_TAIL_BYTES,
-            }
+            launch,
+            self.workspace.work,
+            cut_off_seconds=assignment.cut_off_seconds,
+            grace_seconds=assignment.grace_seconds,
+            log_limit_bytes=assignment.log_limit_bytes,
+            masks=masks_of(assignment),
+            prefix=self._log_prefix,
         )
         self._was_launched = True
 
@@ -267,7 +274,7 @@ class Run:
 
     def _note(self, text: str) -> None:
         with suppress(OSError), self.workspace.log_file.open("ab") as file:
-            file.write(f"[gardu] {text}\n".encode(errors="replace"))
+            file.write(f"{self._log_prefix}[gardu] {text}\n".encode(errors="replace"))
 
     def _fail(self, failure: Failure | None) -> None:
         self._failure = self._failure or failure

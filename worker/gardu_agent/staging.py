@@ -11,7 +11,7 @@ from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.protocol import Assignment, Failure
 from gardu.transport import Transport
 from gardu.units import format_bytes
-from gardu_agent.workspace import Workspace
+from gardu_agent.workspace import INSIDE, Workspace
 
 _CHUNK_BYTES = 2**20
 _RETRY_SECONDS = 0.5
@@ -32,8 +32,13 @@ class Abandoned(Exception):
 
 
 def stage_code(
-    server: Transport, assignment: Assignment, workspace: Workspace, give_up: threading.Event
+    server: Transport,
+    assignment: Assignment,
+    workspace: Workspace,
+    seen_as: Path,
+    give_up: threading.Event,
 ) -> None:
+    """`seen_as` is the code folder's path for the job."""
     packed = workspace.control / "code.tar.gz"
 
     def download() -> None:
@@ -51,16 +56,17 @@ def stage_code(
         ) from None
     packed.unlink()
     if assignment.inputs:
-        _deal_inputs(assignment.inputs, assignment, workspace)
+        _deal_inputs(assignment.inputs, assignment, workspace, seen_as)
 
 
-def _deal_inputs(pattern: str, assignment: Assignment, workspace: Workspace) -> None:
+def _deal_inputs(pattern: str, assignment: Assignment, workspace: Workspace, seen_as: Path) -> None:
     try:
         files = sorted(path for path in workspace.work.glob(pattern) if path.is_file())
     except (ValueError, IndexError):
         files = []
     if not files:
         raise StagingError("no_inputs", f"no file in the code folder matches inputs: {pattern}")
+    files = [seen_as / file.relative_to(workspace.work) for file in files]
     shard = files[assignment.node_rank :: assignment.nodes]
     workspace.inputs_file.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in shard))
 
@@ -81,9 +87,9 @@ def collect_outputs(
             with server.stream("PUT", route, params={"path": name}, content=chunks, timeout=300):
                 pass
 
-    files = sorted((file.stat().st_size, file) for file in _output_files(workspace, note))
-    for size_bytes, file in files:
-        name = os.fsencode(file.relative_to(workspace.output)).decode(errors="backslashreplace")
+    files = sorted((file.stat().st_size, path, file) for path, file in _outputs(workspace, note))
+    for size_bytes, path, file in files:
+        name = os.fsencode(path.relative_to(workspace.output)).decode(errors="backslashreplace")
         try:
             if size_bytes > assignment.max_output_bytes:
                 limit = format_bytes(assignment.max_output_bytes)
@@ -96,16 +102,21 @@ def collect_outputs(
             ) from None
 
 
-def _output_files(workspace: Workspace, note: Callable[[str], None]) -> Iterator[Path]:
+def _outputs(workspace: Workspace, note: Callable[[str], None]) -> Iterator[tuple[Path, Path]]:
+    """Each output's path, and the file that it stands for."""
     # A link is followed only inside the job's own folders: the agent can read more than the job.
-    own = [workspace.root.resolve() / folder.name for folder in (workspace.output, workspace.work)]
+    root = workspace.root.resolve()
+    own = [root / folder.name for folder in (workspace.output, workspace.work)]
     for parent, folders, names in os.walk(workspace.output):
         links = [name for name in folders if Path(parent, name).is_symlink()]
-        for file in (Path(parent, name) for name in (*names, *links)):
-            if file.is_file() and any(map(file.resolve().is_relative_to, own)):
-                yield file
+        for path in (Path(parent, name) for name in (*names, *links)):
+            file = Path(os.path.realpath(path))
+            if file.is_relative_to(INSIDE) and not file.is_relative_to(root):
+                file = Path(os.path.realpath(root / file.relative_to(INSIDE)))
+            if any(map(file.is_relative_to, own)) and file.is_file():
+                yield path, file
             else:
-                note(f"Not collected, as it is not a file of the job's own: {file.name}")
+                note(f"Not collected, as it is not a file of the job's own: {path.name}")
 
 
 def _until(give_up: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]:

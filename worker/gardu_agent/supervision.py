@@ -12,7 +12,9 @@ from typing import Any
 
 import psutil
 
-from gardu_agent.workspace import Workspace
+from gardu.protocol import LOG_TAIL_BYTES, SHORTEST_MASKED_BYTES, Assignment
+from gardu_agent.process_tree import first_process
+from gardu_agent.runtimes.base import Launch
 
 # Without `site`, and imported so that its bytecode is cached: both shorten every job's start.
 _SUPERVISOR = (
@@ -32,18 +34,47 @@ class Status:
     trouble: str | None = None
     saw_oom_kill: bool = False
     pid: int | None = None
+    box: str | None = None
+
+
+def masks_of(assignment: Assignment) -> list[bytes]:
+    """Line by line, since a log is marked with its node line by line."""
+    lines = (
+        line for secret in assignment.secrets.values() for line in secret.encode().splitlines()
+    )
+    return sorted({line.strip() for line in lines if len(line.strip()) >= SHORTEST_MASKED_BYTES})
 
 
 class Supervision:
-    def __init__(self, workspace: Workspace) -> None:
-        self._workspace = workspace
-        self._fifo = workspace.control / "commands"
+    def __init__(self, control: Path, progress_file: Path | None = None) -> None:
+        self._control, self._progress_file = control, progress_file
+        self._fifo = control / "commands"
+        self._root: psutil.Process | None = None
         self._commands: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, launch: dict[str, Any]) -> None:
-        control = self._workspace.control
-        (control / "launch").write_bytes(marshal.dumps(launch))
+    def start(
+        self,
+        launch: Launch,
+        cwd: Path,
+        *,
+        cut_off_seconds: int,
+        grace_seconds: int,
+        log_limit_bytes: int,
+        masks: list[bytes],
+        prefix: str = "",
+    ) -> None:
+        control = self._control
+        terms = {
+            "cwd": str(cwd),
+            "prefix": prefix,
+            "cut_off_seconds": cut_off_seconds,
+            "grace_seconds": grace_seconds,
+            "log_limit_bytes": log_limit_bytes,
+            "tail_bytes": LOG_TAIL_BYTES,
+            "masks": masks,
+        }
+        (control / "launch").write_bytes(marshal.dumps(vars(launch) | terms))
         os.mkfifo(self._fifo, 0o600)
         supervisor_end = os.open(self._fifo, os.O_RDWR)
         try:
@@ -82,15 +113,19 @@ class Supervision:
 
     def processes(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
-            if self._commands is not None and (pid := self.status().pid):
-                return psutil.Process(pid).children(recursive=True)
+            if self._commands is not None and self._root is None:
+                status = self.status()
+                pid = first_process(status.box) if status.box else status.pid
+                self._root = psutil.Process(pid) if pid else None
+            if self._commands is not None and self._root:
+                return self._root.children(recursive=True)
         return []
 
     def status(self) -> Status:
         facts: dict[str, Any] = {}
         with (
             suppress(OSError, EOFError, ValueError),
-            (self._workspace.control / "status").open("rb") as file,
+            (self._control / "status").open("rb") as file,
         ):
             while True:
                 facts |= marshal.load(file)
@@ -120,7 +155,7 @@ class Supervision:
 
     def _kill_strays(self) -> bool:
         """The supervisor was itself killed, so find the job's processes by their environment."""
-        marker = str(self._workspace.progress_file)
+        marker = str(self._progress_file)
         strays: list[psutil.Process] = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):

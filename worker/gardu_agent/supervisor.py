@@ -15,6 +15,7 @@ import select
 import time
 
 from gardu_agent.log_writer import Log
+from gardu_agent.process_tree import descendants, first_process
 
 TYPE_CHECKING = False  # Importing `typing` would delay every job.
 if TYPE_CHECKING:
@@ -27,25 +28,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+_ENGINE_SECONDS = 30  # For a container engine to kill a container.
 _FILTERS = b"awk cat cut gawk grep gzip mawk sed tee tr ts".split()
-
-
-def descendants() -> dict[int, tuple[int, int]]:
-    """Every process below this one, with its parent and its process group."""
-    children: dict[int, list[tuple[int, int]]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as file:
-                fields = file.read().rpartition(b")")[2].split()
-            children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
-        except (OSError, IndexError):
-            continue
-    found, parents = {}, [os.getpid()]
-    for parent in parents:
-        for pid, group in children.pop(parent, ()):
-            found[pid] = (parent, group)
-            parents.append(pid)
-    return found
 
 
 def _is_output_filter(pid: int) -> bool:
@@ -72,19 +56,23 @@ class Supervisor:
     def __init__(self, folder: str) -> None:
         with open(f"{folder}/launch", "rb") as file:
             self._launch = launch = marshal.load(file)
+        os.unlink(f"{folder}/launch")  # It holds the secrets.
         self._log = Log(
             f"{folder}/log",
             launch["prefix"].encode(),
             launch["log_limit_bytes"],
             launch["tail_bytes"],
+            launch["masks"],
         )
         self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._command_pid = 0
+        self._root: int | None = None if launch["box"] else os.getpid()  # Who adopts orphans.
         self._unread = b""
         self._exit_code: int | None = None
         self._interrupted = False
         self._trouble: str | None = None
         self._kill_at: float | None = None
+        self._asked_engine_at = 0.0
         self._warned: set[int] = set()
         self._cut_off_at = time.monotonic() + launch["cut_off_seconds"]
 
@@ -98,7 +86,7 @@ class Supervisor:
         # The write end stays open here too, so the pipe never reads as ended.
         output, output_sink = os.pipe()
         oom_kills_before = _oom_kills()
-        self._record(started_ns=time.monotonic_ns(), pid=os.getpid())
+        self._record(started_ns=time.monotonic_ns(), pid=os.getpid(), box=self._launch["box"])
         self._spawn(output_sink)
         while self._reap():
             if self._kill_at is None and time.monotonic() >= self._cut_off_at:
@@ -133,7 +121,7 @@ class Supervisor:
     def _spawn(self, output: int) -> None:
         argv, env = self._launch["argv"], self._launch["env"]
         os.chdir(self._launch["cwd"])
-        os.environ["PATH"] = env["PATH"]
+        os.environ["PATH"] = env.get("PATH", os.defpath)
         # The job inherits it, so that the kernel kills the job first when memory runs out.
         _set_oom_score(1000)
         try:
@@ -197,21 +185,46 @@ class Supervisor:
                     self._kill_at = time.monotonic() + linger_seconds
 
     def _press(self) -> None:
-        """SIGTERM, once, to each process that has no parent to pass it on; SIGKILL when due."""
         if self._kill_at is None:
             return
-        is_due = time.monotonic() >= self._kill_at
-        is_first = not self._warned
-        for pid, (parent, group) in descendants().items():
+        if time.monotonic() >= self._kill_at:
+            self._kill(self._kill_at)
+            return
+        self._root = self._root or first_process(self._launch["box"])
+        try:
+            if self._root:
+                self._warn(self._root)
+        except OSError:  # The box has just ended.
+            return
+
+    def _warn(self, root: int) -> None:
+        """SIGTERM, once, to each process that has no parent to pass it on."""
+        is_first, own_group = not self._warned, self._command_pid
+        if self._launch["box"]:
+            own_group = os.getpgid(root)
+            if is_first:
+                os.kill(root, signal.SIGTERM)  # It then waits for the others.
+        for pid, (parent, group) in descendants(root).items():
             # Only at first for the group: what a handler starts later is its way of cleaning up.
-            is_target = parent == os.getpid() or (is_first and group == self._command_pid)
-            try:
-                if is_due:
-                    os.kill(pid, signal.SIGKILL)
-                elif is_target and pid not in self._warned:
-                    self._warned.add(pid)
+            if pid not in self._warned and (parent == root or (is_first and group == own_group)):
+                self._warned.add(pid)
+                try:
                     if not _is_output_filter(pid):
                         os.kill(pid, signal.SIGTERM)
+                except OSError:
+                    continue
+
+    def _kill(self, due_at: float) -> None:
+        if (argv := self._launch["kill_argv"]) and time.monotonic() < due_at + _ENGINE_SECONDS:
+            # The engine's client stays, so that the attempt ends when the container does.
+            if time.monotonic() > self._asked_engine_at + 1:
+                quiet = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_RDWR, 0) for n in range(3)]
+                os.posix_spawn(argv[0], argv, self._launch["env"], file_actions=quiet)
+                self._asked_engine_at = time.monotonic()
+            return
+        for pid in descendants(os.getpid()):
+            try:
+                os.kill(pid, signal.SIGKILL)
             except OSError:
                 continue
 

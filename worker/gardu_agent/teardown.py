@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from gardu_agent.crash_log import OWN_SIGNAL_REMARK, signalled_after_a_failure
+from gardu_agent.process_tree import inner_pid
 from gardu_agent.tails import read_from
 
 _PATIENCE_SECONDS = 3
@@ -38,7 +39,7 @@ class Teardown:
         self._killed |= due
         # The log is the job's to write, so only its own processes are ever signalled.
         for process in self._processes() if due else ():
-            if process.pid in due:
+            if inner_pid(process.pid) in due:
                 self._report_due_at = now + _REPORT_SECONDS
                 with suppress(psutil.Error):
                     process.kill()

@@ -1,6 +1,6 @@
 """`gardu up`, `gardu worker` and `gardu demo`. Each imports what it needs only when it runs."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated
 
 import typer
@@ -11,6 +11,12 @@ from gardu_server.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
 
 Slots = Annotated[
     int | None, typer.Option(min=1, max=1024, help="Give each node so many `cpu` slots, not GPUs.")
+]
+Runtime = Annotated[
+    str | None,
+    typer.Option(
+        envvar="GARDU_RUNTIME", help="container, sandbox or process. By default, the first to work."
+    ),
 ]
 
 
@@ -34,6 +40,7 @@ def up(
         int | None, typer.Option(min=0, max=64, help="By default 1 with GPUs, else 2.")
     ] = None,
     slots: Slots = None,
+    runtime: Runtime = None,
     database_url: DatabaseUrl = None,
     redis_url: RedisUrl = None,
 ) -> None:
@@ -43,12 +50,14 @@ def up(
     ) as platform:
         from gardu_worker import embedded, local_pool
 
-        embedded.up(platform, port, local_pool.machines_here(nodes, slots))
+        places = local_pool.places_here(nodes, slots)
+        embedded.up(platform, port, places, _runtime(runtime, falls_back=True) if places else "")
 
 
 def worker(
     nodes: Annotated[int, typer.Option(min=0, max=64, help="Agents to run on this machine.")] = 0,
     slots: Slots = None,
+    runtime: Runtime = None,
     url: Annotated[
         str, typer.Option(envvar="GARDU_URL", help="The API, for those agents.")
     ] = "http://127.0.0.1:8470",
@@ -63,8 +72,21 @@ def worker(
         from gardu_server.core.process import idle_until, stop_requests
         from gardu_worker import local_pool, service
 
-        machines = local_pool.machines_here(nodes, slots)
-        agents = local_pool.running(platform, url, machines) if machines else nullcontext()
+        agents: AbstractContextManager[None] = nullcontext()
+        if places := local_pool.places_here(nodes, slots):
+            agents = local_pool.running(platform, url, places, _runtime(runtime, falls_back=False))
         with stop_requests() as stop, service.running(platform), agents:
             tell("The worker is running")
             idle_until(stop)
+
+
+def _runtime(name: str | None, *, falls_back: bool) -> str:
+    from gardu_agent import runtimes
+
+    try:
+        return runtimes.choose(name).name
+    except runtimes.Unusable as error:
+        if name or not falls_back:
+            raise
+        tell(f"Falling back to the process runtime: {error.reasons}.")
+        return "process"

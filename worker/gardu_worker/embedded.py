@@ -21,7 +21,7 @@ from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
 from gardu_server.fleet import nodes
-from gardu_server.fleet.pools import Machine
+from gardu_server.fleet.pools import Place
 from gardu_server.metering import service as metering
 from gardu_server.schema import prepare_data_dir
 from gardu_worker import local_pool, service
@@ -34,25 +34,25 @@ _NODES_TIMEOUT_SECONDS = 60
 _WAITING_FILE = ".credentials.json"
 
 
-def up(platform: Platform, port: int, machines: list[Machine]) -> None:
+def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None:
     data_dir = platform.settings.data_dir
     _claim(data_dir)
     with stop_requests() as stop, listen("127.0.0.1", port) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         file = data_dir / "credentials.json"
-        credentials = {"url": url} | _credentials(platform, file, url, machines)
+        credentials = {"url": url} | _credentials(platform, file, url, places)
         started = threading.Event()
         with (
             serving(platform, listener, started.is_set),
             metering.running(platform),
             service.running(platform),
-            local_pool.running(platform, url, machines),
+            local_pool.running(platform, url, places, runtime),
         ):
-            if _await_nodes(platform, machines, stop):
+            if _await_nodes(platform, places, stop):
                 write_private(file, json.dumps(credentials, indent=2) + "\n")
                 file.with_name(_WAITING_FILE).unlink()
                 started.set()
-                _greet(url, file, machines)
+                _greet(url, file, places, runtime)
                 idle_until(stop)
             tell("Stopping. Running jobs get their grace period, and restart with the platform.")
 
@@ -65,9 +65,7 @@ def _claim(data_dir: Path) -> None:
         raise GarduError(f"'gardu up' is already running on {data_dir}") from None
 
 
-def _credentials(
-    platform: Platform, file: Path, url: str, machines: list[Machine]
-) -> dict[str, str]:
+def _credentials(platform: Platform, file: Path, url: str, places: list[Place]) -> dict[str, str]:
     """The keys of an earlier start on this folder, or new ones."""
     # The file's appearance says "ready", so until then new keys wait under another name.
     waiting = file.with_name(_WAITING_FILE)
@@ -76,7 +74,7 @@ def _credentials(
         if f'"{url}"' not in waiting.read_text():
             file.unlink()  # It would send a client to the old port.
     with platform.write() as tx:
-        for gpu_type in {CPU_TYPE, *(machine.gpu_type for machine in machines)}:
+        for gpu_type in {CPU_TYPE, *(place.gpu_type for place in places)}:
             if prices.price_of(tx, gpu_type) is None:
                 price_idr = EXAMPLE_CPU_PRICE_IDR if gpu_type == CPU_TYPE else EXAMPLE_GPU_PRICE_IDR
                 prices.set_price(tx, SYSTEM, gpu_type, price_idr)
@@ -100,12 +98,12 @@ def _kept_credentials(tx: Tx, file: Path) -> dict[str, str] | None:
     return kept
 
 
-def _await_nodes(platform: Platform, machines: list[Machine], stop: threading.Event) -> bool:
+def _await_nodes(platform: Platform, places: list[Place], stop: threading.Event) -> bool:
     deadline = time.monotonic() + _NODES_TIMEOUT_SECONDS
     began = platform.clock()
     while True:
         with platform.read() as tx:
-            missing = {machine.name for machine in machines} - nodes.heard_since(tx, began)
+            missing = {place.name for place in places} - nodes.heard_since(tx, began)
         if not missing:
             return True
         if time.monotonic() > deadline:
@@ -115,10 +113,15 @@ def _await_nodes(platform: Platform, machines: list[Machine], stop: threading.Ev
             return False
 
 
-def _greet(url: str, file: Path, machines: list[Machine]) -> None:
-    fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in machines) or "none"
+def _greet(url: str, file: Path, places: list[Place], runtime: str) -> None:
+    fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in places) or "none"
     tell(f"Gardu is up at {url}")
     tell(f"  Nodes: {fleet}")
     tell(f"  Keys:  {file}")
     tell(f"  The demo organisation starts with {format_idr(DEMO_CREDIT_IDR)} of demo credit.")
-    tell("  Jobs run as your own user, with no isolation: share keys only with people you trust.")
+    if runtime == "process":
+        tell(
+            "  Jobs run as your own user, with no isolation: share keys only with those you trust."
+        )
+    elif runtime:
+        tell(f"  Jobs are kept apart by the {runtime} runtime.")

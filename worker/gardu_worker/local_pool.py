@@ -2,48 +2,60 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 
 from gardu.protocol import CPU_TYPE
-from gardu_agent import gpus
+from gardu_agent.hardware import discovery
+from gardu_agent.hardware.discovery import Inventory
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import pools
-from gardu_server.fleet.pools import Machine
+from gardu_server.fleet.pools import Place
 from gardu_worker.providers.local import LocalProvider
 
-POOL = "local"
 DEFAULT_SLOTS = 2
 
 
-def divide(found: list[gpus.Gpu], nodes: int | None, slots: int | None) -> list[Machine]:
-    """Deal the GPUs out between the nodes; with too few, or with `slots`, give `cpu` slots."""
+def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list[Place]:
+    """Deal the GPUs out between the nodes; with too few, or with `slots`, give `cpu` slots.
+
+    A node has one type, so there are never fewer nodes than types.
+    """
     nodes = (1 if found else 2) if nodes is None else nodes
-    if slots or len(found) < nodes:
-        slots = slots or DEFAULT_SLOTS
-        return [Machine(f"local-{n}", CPU_TYPE, slots, {"slots": slots}) for n in range(nodes)]
-    # Neighbours stay together, since they are the likeliest to share a link.
-    shares = [found[n * len(found) // nodes : (n + 1) * len(found) // nodes] for n in range(nodes)]
+    shares: list[tuple[str, int, dict[str, str]]] = []
+    if slots or not nodes or sum(kind.count for kind in found) < nodes:
+        shares = [(CPU_TYPE, slots or DEFAULT_SLOTS, {})] * nodes
+    else:
+        parts = [1] * len(found)
+        while sum(parts) < nodes:
+            parts[max(range(len(found)), key=lambda n: found[n].count / parts[n])] += 1
+        for kind, count in zip(found, parts, strict=True):
+            # Neighbours stay together, since they are the likeliest to share a link.
+            for start, end in pairwise(n * kind.count // count for n in range(count + 1)):
+                env = kind.vendor.environment(kind.gpus[start:end]) if kind.vendor else {}
+                shares.append((kind.gpu_type, end - start, env))
     return [
-        Machine(f"local-{n}", share.gpu_type, share.count, {"uuids": share.uuids})
-        for n, share in enumerate(map(gpus.inventory, shares))
+        Place(f"local-{n}", gpu_type, gpus, {"gpu_type": gpu_type, "env": env})
+        for n, (gpu_type, gpus, env) in enumerate(shares)
     ]
 
 
-def machines_here(nodes: int | None, slots: int | None) -> list[Machine]:
-    return divide([] if nodes == 0 or (nodes and slots) else gpus.discover(), nodes, slots)
+def places_here(nodes: int | None, slots: int | None) -> list[Place]:
+    return divide([] if nodes == 0 or (nodes and slots) else discovery.discover(), nodes, slots)
 
 
 @contextmanager
-def running(platform: Platform, url: str, machines: list[Machine]) -> Iterator[None]:
-    """Have the worker provision these machines, and end their agents afterwards."""
+def running(platform: Platform, url: str, places: list[Place], runtime: str) -> Iterator[None]:
+    """Have the worker start agents in these places, and end them afterwards."""
     data_dir = platform.settings.data_dir.resolve()
-    config = {"url": url, "folder": str(data_dir / "nodes"), "shared_dir": str(data_dir / "shared")}
+    spec = {"server_url": url, "runtime": runtime}
+    spec |= {"folder": str(data_dir / "nodes"), "shared_dir": str(data_dir / "shared")}
     with platform.write() as tx:
-        pools.define(tx, POOL, "local", config, machines)
+        pools.define_local(tx, spec, places)
     try:
         yield
     finally:
         platform.send_task = None  # Or the reconciler would bring them back.
-        provider = LocalProvider(**config)
-        for end in (provider.ask_to_leave, provider.destroy):
-            for machine in machines:
-                end(machine.name)
+        provider = LocalProvider(pools.Setup(pools.LOCAL, spec, {}), platform.settings)
+        for end in (provider.ask_to_leave, provider.end):
+            for place in places:
+                end(place.name)

@@ -4,27 +4,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from gardu_server.api import idempotency
-from gardu_server.core import outbox
+from gardu_server.core import bus, outbox
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
-from gardu_server.fleet import pools
+from gardu_server.fleet import scaling
+from gardu_server.reservations import calendar
 from gardu_server.scheduling import service as scheduler
+from gardu_server.telemetry import retention
 from gardu_worker.celery_app import running_worker
 
 
 def reconcile(platform: Platform) -> None:
-    """Repair what a lost message or a dead process has left undone."""
+    """Repair what a lost message or a dead process has left undone, and do what time makes due."""
     with platform.write() as tx:
         outbox.resend_overdue(tx)
-        pools.revive(tx)
         idempotency.forget_expired(tx)
+        booked_from = calendar.booked_from(tx)
+    scaling.resize(platform, booked_from)
+    retention.thin_out(platform)
 
 
 @contextmanager
 def running(platform: Platform) -> Iterator[None]:
     with (
         running_worker(platform),
-        running_loop(platform, "reconciler", lambda: reconcile(platform), period_seconds=1),
+        running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
         scheduler.running(platform),
     ):
         yield

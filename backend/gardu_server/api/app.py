@@ -22,7 +22,9 @@ from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
 from gardu_server.quotas import routes as quotas
 from gardu_server.reservations import routes as reservations
+from gardu_server.secrets import routes as secrets
 from gardu_server.storage import routes as storage
+from gardu_server.telemetry import routes as telemetry
 
 _GATEWAY_THREADS = 8
 
@@ -56,6 +58,8 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     for feature in (
         jobs,
         storage,
+        telemetry,
+        secrets,
         reservations,
         billing,
         metering,
@@ -65,7 +69,17 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         gateway,
     ):
         app.include_router(feature.router)
-    for feature in (accounts, billing, quotas, fleet, jobs, reservations, metering, audit):
+    for feature in (
+        accounts,
+        billing,
+        quotas,
+        fleet,
+        telemetry,
+        jobs,
+        reservations,
+        metering,
+        audit,
+    ):
         app.include_router(feature.admin)
 
     @app.get("/healthz", tags=["health"])

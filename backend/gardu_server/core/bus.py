@@ -17,6 +17,7 @@ log = structlog.get_logger()
 SCHEDULER = "scheduler"
 METERING = "metering"
 WATCHDOG = "watchdog"
+RECONCILER = "reconciler"
 _REDIS_PAUSE_SECONDS = 0.5
 
 

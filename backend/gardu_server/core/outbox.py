@@ -9,8 +9,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.tables import Key, Table
 
 LAUNCH_ATTEMPT = "gardu.launch_attempt"
-PROVISION_NODE = "gardu.provision_node"
-DESTROY_NODE = "gardu.destroy_node"
+TEND_ALLOCATION = "gardu.tend_allocation"
+SWEEP_POOL = "gardu.sweep_pool"
 
 _FIRST_RESEND_SECONDS = 2
 _LONGEST_RESEND_SECONDS = 30

@@ -21,6 +21,8 @@ class Settings(BaseSettings):
     data_dir: Path = Path(".gardu")
     database_url: str | None = Field(None, repr=False)
     redis_url: str | None = Field(None, repr=False)
+    encryption_key: str | None = Field(None, repr=False)
+    provider_dir: Path = Path("/etc/gardu/providers")
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
     region: Slug = "default"
@@ -33,6 +35,10 @@ class Settings(BaseSettings):
     join_token_seconds: _Period = 3600
     queue_timeout_seconds: _Period = 35 * 86400
     start_timeout_seconds: _Period = 1800
+    install_timeout_seconds: _Period = 900
+    sweep_seconds: _Period = 300
+    telemetry_seconds: float = Field(15, ge=0.1, le=300)
+    telemetry_kept_seconds: _Period = 90 * 86400
     collect_timeout_seconds: _Period = 3600
     ageing_seconds: _Period = 4 * 86400
     spot_discount_percent: int = Field(50, ge=0, le=100)
@@ -57,6 +63,13 @@ class Settings(BaseSettings):
         if scheme not in ("postgres", "postgresql", "postgresql+psycopg"):
             raise ValueError("must start with postgresql:// or sqlite:///")
         return _parsable(f"postgresql+psycopg://{rest}")
+
+    @field_validator("encryption_key")
+    @classmethod
+    def _is_long(cls, keys: str | None) -> str | None:
+        if keys is not None and min(len(key.strip()) for key in keys.split(",")) < 32:
+            raise ValueError("needs 32 characters or more; make one with 'openssl rand -hex 32'")
+        return keys
 
     @field_validator("redis_url")
     @classmethod

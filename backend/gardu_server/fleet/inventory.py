@@ -5,28 +5,43 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, bindparam, select
+from sqlalchemy import Select, bindparam, func, select
 
 from gardu_server.core.platform import Tx
-from gardu_server.fleet.models import Claim, Node
+from gardu_server.fleet import nodes
+from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
+from gardu_server.scheduling.policy import power
 from gardu_server.scheduling.policy.topology import Fleet, Host, Links
 
-_TAKES_WORK = Node.state == NodeState.READY, Node.connection_id.is_not(None), ~Node.is_draining
-_HOSTS = select(
-    Node.id,
-    Node.gpu_type,
-    Node.region,
-    Node.gpus,
-    Node.fabric,
-    Node.leaf,
-    Node.nvlink_domain,
-    Node.wiring,
-).order_by(Node.name)
+COUNTS = (
+    Node.state != NodeState.REMOVED,
+    Node.gpu_type.is_not(None),
+    Node.attempt_id.is_(None),
+    ~Node.is_retired,
+)
+_IS_CORDONED = Node.is_cordoned | Node.is_retired | Node.fault.is_not(None)
+_IS_READY = (Node.state == NodeState.READY) & Node.connection_id.is_not(None)
+_IS_BOOTING = (Node.state == NodeState.PROVISIONING) & Node.allocation_id.is_not(None)
+_MAY_BOOT = (
+    (Node.state == NodeState.STANDBY)
+    & (Node.retry_at.is_(None) | (Node.retry_at <= bindparam("now")))
+    & (Pool.retry_at.is_(None) | (Pool.retry_at <= bindparam("now")))
+)
+_TAKES_WORK = ~_IS_CORDONED, _IS_READY | _IS_BOOTING | _MAY_BOOT
+_HOSTS = (
+    select(Node.id, Node.gpu_type, Node.region, Node.gpus)
+    .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
+    .add_columns(Node.takes_images, Pool.is_exclusive, Pool.name, Pool.powered_gpus)
+    .outerjoin(Pool)
+    .where(*COUNTS)
+    .order_by(Node.name)
+)
 _USABLE = _HOSTS.where(*_TAKES_WORK)
-_PRESENT = _HOSTS.where(Node.state != NodeState.REMOVED, Node.gpu_type.is_not(None))
 _CHOSEN = (
-    select(Node.id, Node.name, Node.address, Node.gpu_type, Node.gpus, Claim.device)
+    select(Node.id, Node.gpu_type, Node.gpus, Pool.name, Pool.powered_gpus, Claim.device)
+    .select_from(Node)
+    .outerjoin(Pool)
     .outerjoin(Claim)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)), *_TAKES_WORK)
 )
@@ -36,38 +51,53 @@ class Share(NamedTuple):
     """Some of one node's GPUs."""
 
     node_id: str
-    name: str
-    address: str
     devices: list[int]
 
 
-def usable(tx: Tx) -> Fleet:
-    """The nodes that can take work now."""
-    return _fleet(tx, _USABLE)
+def usable(tx: Tx, booked_ids: Collection[str] = ()) -> Fleet:
+    """The nodes that can take work now or after a boot, as far as power budgets reach."""
+    hosts, budgets = _hosts(tx, _USABLE)
+    for (pool, powered_gpus), ids in budgets.items():
+        claimed: dict[str, int] = defaultdict(int)
+        in_pool = select(Claim.node_id, Claim.device).join(Node).where(Node.pool == pool)
+        for node_id, device in tx.execute(in_pool):
+            claimed[node_id] |= 1 << device
+        powered = power.within([hosts.pop(id_) for id_ in ids], powered_gpus, claimed, booked_ids)
+        hosts |= {host.id: host for host in powered}
+    return _fleet(hosts)
 
 
 def present(tx: Tx) -> Fleet:
-    """What the fleet could ever hold: a node that is lost or still booting counts."""
-    return _fleet(tx, _PRESENT)
+    """What the fleet could ever hold: a node that is lost or cordoned counts."""
+    return _fleet(_hosts(tx, _HOSTS)[0])
 
 
 def if_still_free(
     tx: Tx, gpu_type: str, devices_by_node: Mapping[str, list[int]]
 ) -> list[Share] | None:
-    shares = {}
-    rows = tx.execute(_CHOSEN, {"node_ids": list(devices_by_node)})
-    for node_id, name, address, its_type, gpus, claimed_device in rows:
+    """It takes the nodes' locks, so that none is ended as idle under the new job."""
+    nodes.lock(tx, Node.id.in_(devices_by_node))
+    seen, budgets = set(), defaultdict(set)
+    rows = tx.execute(_CHOSEN, {"node_ids": list(devices_by_node), "now": tx.now})
+    for node_id, its_type, gpus, pool, powered_gpus, claimed_device in rows.all():
         devices = devices_by_node[node_id]
         if claimed_device in devices or max(devices) >= gpus or its_type != gpu_type:
             return None
-        shares[node_id] = Share(node_id, name, address or "", devices)
-    return [shares[id_] for id_ in devices_by_node] if len(shares) == len(devices_by_node) else None
+        seen.add(node_id)
+        if powered_gpus is not None:
+            budgets[pool, powered_gpus].add(node_id)
+    for (pool, powered_gpus), ids in budgets.items():
+        working = tx.scalar(select(func.count(Claim.device)).join(Node).where(Node.pool == pool))
+        if (working or 0) + sum(len(devices_by_node[id_]) for id_ in ids) > powered_gpus:
+            return None
+    return list(map(Share._make, devices_by_node.items())) if seen == {*devices_by_node} else None
 
 
 def out_of_service(tx: Tx, node_ids: Collection[str]) -> set[str]:
-    """Those that are lost, removed or draining, and not merely between two connections."""
-    is_out = (Node.state != NodeState.READY) | Node.is_draining
-    return set(tx.scalars(select(Node.id).where(Node.id.in_(node_ids), is_out)))
+    """Those that are lost, removed or cordoned, and not merely between two connections."""
+    is_out = ~((Node.state == NodeState.READY) | _IS_BOOTING | _MAY_BOOT) | _IS_CORDONED
+    query = select(Node.id).outerjoin(Pool).where(Node.id.in_(node_ids), is_out)
+    return set(tx.scalars(query, {"now": tx.now}))
 
 
 def names_of(tx: Tx, node_ids: Collection[str]) -> dict[str, str]:
@@ -78,11 +108,27 @@ def region_of(tx: Tx, node_id: str) -> str:
     return tx.scalars(select(Node.region).filter_by(id=node_id)).one()
 
 
-def _fleet(tx: Tx, query: Select[*tuple[Any, ...]]) -> Fleet:
-    hosts = [Host._make((*row, _links(wiring))) for *row, wiring in tx.execute(query)]
+def _hosts(
+    tx: Tx, query: Select[*tuple[Any, ...]]
+) -> tuple[dict[str, Host], dict[tuple[str, int], list[str]]]:
+    """By id, and the ids under each pool's power budget."""
+    hosts, budgets = {}, defaultdict(list)
+    for row in tx.connection().execute(query, {"now": tx.now}).all():
+        wiring, state, takes_images, is_exclusive, pool, powered_gpus = row[7:]
+        is_cold = state != NodeState.READY
+        traits = _links(wiring), is_cold, takes_images, bool(is_exclusive), False
+        hosts[row[0]] = Host._make((*row[:7], *traits))
+        if powered_gpus is not None:
+            budgets[pool, powered_gpus].append(row[0])
+    return hosts, budgets
+
+
+def _fleet(hosts: Mapping[str, Host]) -> Fleet:
     # Neighbours together, so that single nodes fill one rack before they open the next.
-    hosts.sort(key=lambda h: (h.region, h.fabric or "", h.leaf or "", h.nvlink_domain or ""))
-    return Fleet(hosts)
+    def order(h: Host) -> tuple[object, ...]:
+        return h.is_cold, h.region, h.fabric or "", h.leaf or "", h.nvlink_domain or ""
+
+    return Fleet(sorted(hosts.values(), key=order))
 
 
 def _links(wiring: Mapping[str, list[int]] | None) -> Links:

@@ -8,11 +8,14 @@ from gardu import models as answers
 from gardu.protocol import Join
 from gardu_server.accounts.access import Caller
 from gardu_server.audit import service as audit
-from gardu_server.core.errors import Conflict, Unauthenticated
+from gardu_server.core.errors import Conflict, Invalid, Unauthenticated
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.platform import Tx
-from gardu_server.fleet.models import JoinToken, Node
+from gardu_server.fleet import nodes, pools
+from gardu_server.fleet.models import JoinToken, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
+
+_BAD_TOKEN = "This join token is wrong, used or expired. Get one with 'gardu admin join-token'."
 
 
 def create_token(
@@ -20,63 +23,86 @@ def create_token(
     caller: Caller,
     region: str | None = None,
     location: Location | None = None,
-    *,
-    for_node_id: str | None = None,
+    pool: str | None = None,
 ) -> answers.JoinToken:
     caller.require_admin()
-    tx.change(delete(JoinToken).where(JoinToken.expires_at <= tx.now))
+    location = location or Location()
+    if pool:
+        found = _manual_pool(tx, pool)
+        if region not in (None, found.spec["region"]):
+            raise Invalid("region", f"is {found.spec['region']} for the pool {pool}")
+        region = found.spec["region"]
+        location = location._replace(fabric=location.fabric or pools.fabric_of(found))
+    tx.change(delete(JoinToken).where(JoinToken.expires_at <= tx.now).filter_by(for_node_id=None))
     secret = new_secret("join")
     token = JoinToken(
         token_hash=hash_secret(secret),
         region=region or tx.settings.region,
-        for_node_id=for_node_id,
-        **(location or Location())._asdict(),
+        pool=pool,
+        **location._asdict(),
         expires_at=tx.now + timedelta(seconds=tx.settings.join_token_seconds),
     )
     tx.add(token)
-    audit.record(
-        tx, caller.actor, "join_token.created", None, for_node_id or "any node", region=token.region
-    )
+    audit.record(tx, caller.actor, "join_token.created", None, pool or "fleet", region=token.region)
     return answers.JoinToken(token=secret, expires_at=token.expires_at)
+
+
+def token_for(tx: Tx, node: Node, seconds: int) -> str:
+    """One with which only this node of a pool can join."""
+    secret, expires_at = new_secret("join"), tx.now + timedelta(seconds=seconds)
+    key = {"token_hash": hash_secret(secret), "for_node_id": node.id}
+    tx.add(JoinToken(**key, region=node.region, expires_at=expires_at))
+    return secret
+
+
+def require_token(tx: Tx, secret: str) -> JoinToken:
+    token = tx.get(JoinToken, hash_secret(secret), populate_existing=True)
+    if token is None or token.expires_at <= tx.now:
+        raise Unauthenticated(_BAD_TOKEN)
+    return token
 
 
 def join(tx: Tx, request: Join) -> None:
     credential_hash = hash_secret(request.credential)
-    token = tx.get(JoinToken, hash_secret(request.token), with_for_update=True)
+    spend_token = delete(JoinToken).filter_by(token_hash=hash_secret(request.token))
     if known := tx.scalar(select(Node).filter_by(credential_hash=credential_hash)):
         if known.name != request.name:
             raise Conflict(
                 f"This data folder is the node '{known.name}'. Use that name, or a new folder."
             )
-        if token:
-            tx.delete(token)
+        tx.change(spend_token)
         return
-    if token is None or token.expires_at <= tx.now:
-        raise Unauthenticated(
-            "This join token is wrong, used or expired. Get one with 'gardu admin join-token'."
-        )
-    tx.insert_if_absent(
-        Node,
-        id=new_id("node"),
-        name=request.name,
-        state=NodeState.PROVISIONING,
-        region=token.region,
-        gpus=0,
-    )
-    node = tx.scalars(
-        select(Node).filter_by(name=request.name).with_for_update(key_share=True)
-    ).one()
+    token = require_token(tx, request.token)
+    fresh = {"id": new_id("node"), "state": NodeState.REMOVED, "region": token.region}
+    tx.insert_if_absent(Node, name=request.name, **fresh)
+    [node] = nodes.lock(tx, Node.name == request.name)
     if token.for_node_id not in (None, node.id):
         raise Unauthenticated("This join token was made for another node.")
+    if not tx.change(spend_token):
+        raise Unauthenticated(_BAD_TOKEN)
     if token.for_node_id is None:
-        if node.state != NodeState.REMOVED and (node.pool or node.connection_id):
-            raise Conflict(f"There is a node '{node.name}' already. Choose another --name.")
-        node.state, node.region = NodeState.PROVISIONING, token.region
-        node.fabric, node.leaf, node.nvlink_domain = token.fabric, token.leaf, token.nvlink_domain
-        node.pool = node.machine = None
+        _join_by_hand(tx, node, token)
+    tx.change(delete(JoinToken).filter_by(for_node_id=node.id))
     node.credential_hash = credential_hash
-    tx.delete(token)
     audit.record(tx, "system", "node.joined", None, node.id, name=node.name)
+
+
+def _join_by_hand(tx: Tx, node: Node, token: JoinToken) -> None:
+    if node.machine is not None or node.connection_id:
+        raise Conflict(f"There is a node '{node.name}' already. Choose another --name.")
+    nodes.reset(node, NodeState.PROVISIONING, token.pool)
+    node.region, node.fabric = token.region, token.fabric
+    node.leaf, node.nvlink_domain = token.leaf, token.nvlink_domain
+    if token.pool:
+        spec = _manual_pool(tx, token.pool).spec
+        node.gpu_type, node.gpus = spec["gpu_type"], spec["gpus_per_node"]
+
+
+def _manual_pool(tx: Tx, name: str) -> Pool:
+    pool = tx.get(Pool, name)
+    if pool is None or pool.provider != pools.MANUAL or pool.deleted_at:
+        raise Invalid("pool", f"'{name}' is not a pool with the provider manual")
+    return pool
 
 
 def authenticate(tx: Tx, credential: str) -> str:

@@ -1,6 +1,6 @@
 from datetime import datetime
 
-from sqlalchemy import ForeignKey
+from sqlalchemy import JSON, ForeignKey, LargeBinary
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.core.tables import Json, Key, Table
@@ -15,6 +15,8 @@ class _Located:
 
 
 class Node(_Located, Table):
+    """A machine, or a pool's place for one. Jobs are placed on either; see docs/architecture.md."""
+
     __tablename__ = "nodes"
 
     id: Mapped[Key]
@@ -24,16 +26,28 @@ class Node(_Located, Table):
     gpu_type: Mapped[str | None]
     gpus: Mapped[int] = mapped_column(default=0)
     wiring: Mapped[Json | None]
+    hardware: Mapped[Json | None]
+    runtime: Mapped[str | None]
+    takes_images: Mapped[bool] = mapped_column(default=False)
     address: Mapped[str | None]
     credential_hash: Mapped[str | None] = mapped_column(unique=True)
     # Names the agent's live connection. A node with none gets no new work.
     connection_id: Mapped[str | None]
-    is_draining: Mapped[bool] = mapped_column(default=False)
     last_heard_at: Mapped[datetime | None]
-    # A machine that joined by hand has no pool.
-    pool: Mapped[str | None] = mapped_column(ForeignKey("pools.name"))
-    machine: Mapped[Json | None]  # What the pool's provider is to make.
-    provisioned_at: Mapped[datetime | None]
+
+    is_cordoned: Mapped[bool] = mapped_column(default=False)
+    is_draining: Mapped[bool] = mapped_column(default=False)
+    fault: Mapped[str | None]  # Of its hardware.
+    self_test_id: Mapped[str | None]  # The one that it is to run.
+
+    pool: Mapped[str | None] = mapped_column(ForeignKey("pools.name"), index=True)
+    machine: Mapped[Json | None]  # What a provider is to make. None if it joined by hand.
+    allocation_id: Mapped[str | None] = mapped_column(ForeignKey("allocations.id"), index=True)
+    attempt_id: Mapped[str | None] = mapped_column(index=True)  # If it is made for that alone.
+    is_retired: Mapped[bool] = mapped_column(default=False)  # Its pool no longer lists it.
+    idle_since: Mapped[datetime | None]
+    boot_error: Mapped[str | None]
+    retry_at: Mapped[datetime | None]
 
 
 class Pool(Table):
@@ -41,7 +55,49 @@ class Pool(Table):
 
     name: Mapped[Key]
     provider: Mapped[str]
-    config: Mapped[Json]
+    spec: Mapped[Json]
+    sealed_credentials: Mapped[bytes | None] = mapped_column(LargeBinary)
+    credential_names: Mapped[list[str]] = mapped_column(JSON, default=list)
+
+    # What the scheduler and the scaling need of the spec.
+    min_nodes: Mapped[int]
+    idle_seconds: Mapped[int]
+    boot_seconds: Mapped[int]
+    is_single_use: Mapped[bool] = mapped_column(default=False)
+    is_exclusive: Mapped[bool] = mapped_column(default=False)
+    has_fixed_hosts: Mapped[bool] = mapped_column(default=False)
+    powered_gpus: Mapped[int | None]  # How many may work at once within its power budget.
+    image: Mapped[str | None]
+
+    failures: Mapped[int] = mapped_column(default=0)  # Since a machine last came up.
+    retry_at: Mapped[datetime | None]
+    last_error: Mapped[str | None]
+    last_error_at: Mapped[datetime | None]
+    sweep_due_at: Mapped[datetime]
+    deleted_at: Mapped[datetime | None]
+
+
+class Allocation(Table):
+    """What a provider makes at one go: a machine, or a gang. The row exists before it and after."""
+
+    __tablename__ = "allocations"
+
+    id: Mapped[Key]  # Also its name at the provider.
+    pool: Mapped[str] = mapped_column(ForeignKey("pools.name"), index=True)
+    state: Mapped[str]
+    job: Mapped[Json | None]  # For a gang: `allocations.Tenant`.
+    since: Mapped[datetime]  # When it was asked for, or asked to end.
+    failure_code: Mapped[str | None]
+    failure_message: Mapped[str | None]
+
+
+class Installation(Table):
+    """One row. Its mark is in the name of all that this installation has a provider make."""
+
+    __tablename__ = "installation"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    mark: Mapped[str]
 
 
 class JoinToken(_Located, Table):
@@ -49,7 +105,8 @@ class JoinToken(_Located, Table):
 
     token_hash: Mapped[Key]
     region: Mapped[str]
-    for_node_id: Mapped[str | None] = mapped_column(ForeignKey("nodes.id"))
+    pool: Mapped[str | None]
+    for_node_id: Mapped[str | None] = mapped_column(ForeignKey("nodes.id"), index=True)
     expires_at: Mapped[datetime]
 
 

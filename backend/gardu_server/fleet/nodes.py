@@ -1,38 +1,88 @@
-"""Which nodes there are, whether they are alive, and which of their GPUs are claimed."""
+"""Whether nodes are alive and well, and which of their GPUs are claimed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import ColumnElement, bindparam, delete, select, update
 
-from gardu import models as answers
-from gardu.protocol import Hello
-from gardu_server.accounts.access import Caller
+from gardu.protocol import CPU_TYPE, Condition, Hello
 from gardu_server.audit import service as audit
 from gardu_server.core import bus
-from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
-from gardu_server.fleet.models import Claim, Node
+from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
 
 
 class NodeState(StrEnum):
+    STANDBY = "standby"  # A pool's place with no machine in it.
     PROVISIONING = "provisioning"
     READY = "ready"
     LOST = "lost"
+    STOPPING = "stopping"
     REMOVED = "removed"
 
 
-_PRESENT = select(Node).where(Node.state != NodeState.REMOVED)
+class AllocationState(StrEnum):
+    CREATING = "creating"
+    BOOTING = "booting"
+    UP = "up"
+    ENDING = "ending"
 
 
 class Location(NamedTuple):
     fabric: str | None = None
     leaf: str | None = None
     nvlink_domain: str | None = None
+
+
+class Unfit(NamedTuple):
+    """An attempt on a node that cannot go on serving it."""
+
+    attempt_id: str
+    node_id: str
+    is_gone: bool
+    is_draining: bool
+    failure_code: str | None  # Why its machine did not come up.
+    failure_message: str | None
+
+
+class Current(NamedTuple):
+    name: str
+    self_test_id: str | None
+
+
+class Reachable(NamedTuple):
+    address: str
+    pool_image: str | None
+
+
+_IS_GONE = Node.state.in_([NodeState.LOST, NodeState.STOPPING, NodeState.REMOVED]) | (
+    (Node.state == NodeState.PROVISIONING) & Node.allocation_id.is_(None)
+)
+_UNFIT = [
+    select(Claim.attempt_id, Node.id, _IS_GONE, Node.is_draining)
+    .add_columns(Allocation.failure_code, Allocation.failure_message)
+    .join(Node, serves)
+    .outerjoin(Allocation)
+    .where(_IS_GONE | Node.is_draining | Node.fault.is_not(None))
+    .distinct()
+    for serves in (Node.id == Claim.node_id, Node.attempt_id == Claim.attempt_id)
+]
+_REACHABLE = (
+    select(Node.id, Node.address, Pool.image)
+    .outerjoin(Pool)
+    .where(Node.id.in_(bindparam("node_ids", expanding=True)))
+    .where(Node.state == NodeState.READY, Node.fault.is_(None))
+)
+
+
+def lock(tx: Tx, *which: ColumnElement[bool]) -> Sequence[Node]:
+    """Always in this order, and after any pool's lock, so that nothing deadlocks."""
+    query = select(Node).where(*which).order_by(Node.id).with_for_update(key_share=True)
+    tx.flush()
+    return tx.scalars(query.execution_options(populate_existing=True)).all()
 
 
 def claim(tx: Tx, attempt_id: str, node_id: str, devices: Sequence[int]) -> None:
@@ -44,19 +94,67 @@ def release(tx: Tx, attempt_id: str) -> None:
     tx.wake(bus.SCHEDULER)
 
 
+def revoke(tx: Tx, node: Node, state: NodeState) -> None:
+    """Its agent is turned away from now on, and gives up its jobs."""
+    node.state, node.credential_hash, node.connection_id = state, None, None
+    tx.change(delete(JoinToken).filter_by(for_node_id=node.id))
+    tx.wake(bus.node_topic(node.id), bus.WATCHDOG)
+
+
+def reset(node: Node, state: NodeState, pool: str | None) -> None:
+    """The name passes to another machine, or to none."""
+    node.state, node.pool = state, pool
+    node.is_cordoned = node.is_draining = node.is_retired = False
+    node.fault = node.self_test_id = node.boot_error = node.machine = node.gpu_type = None
+    node.fabric = node.leaf = node.nvlink_domain = node.wiring = node.hardware = None
+
+
 def connect(tx: Tx, node_id: str, hello: Hello) -> str:
     """Record a new connection, which replaces any earlier one, and return its id."""
     connection_id = new_id("con")
-    tx.change(
-        update(Node)
-        .where(Node.id == node_id, Node.state != NodeState.REMOVED)
-        .values(
-            hello.model_dump(exclude={"type"})
-            | {"state": NodeState.READY, "connection_id": connection_id, "last_heard_at": tx.now}
-        )
-    )
+    for node in lock(tx, Node.id == node_id, Node.credential_hash.is_not(None)):
+        node.state, node.connection_id, node.last_heard_at = NodeState.READY, connection_id, tx.now
+        node.address, node.runtime = hello.address, hello.runtime
+        node.takes_images, node.boot_error = hello.runtime == "container", None
+        if not (mismatch := _mismatch(node, hello)):
+            node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
+            node.wiring = hello.wiring.model_dump() if hello.wiring else None
+            node.hardware = hello.hardware.model_dump() if hello.hardware else None
+        _note_fault(tx, node, mismatch or hello.fault)
+        if node.allocation_id and not node.attempt_id:
+            tx.get_one(Allocation, node.allocation_id).state = AllocationState.UP
     tx.wake(bus.SCHEDULER, bus.node_topic(node_id))
     return connection_id
+
+
+def _mismatch(node: Node, hello: Hello) -> str | None:
+    """A node that comes back with less than it had has lost a GPU, or its driver."""
+    if node.gpu_type is None or (node.gpu_type, node.gpus) == (hello.gpu_type, hello.gpus):
+        return None
+    has_lost = node.gpu_type != CPU_TYPE and (hello.gpu_type == CPU_TYPE or hello.gpus < node.gpus)
+    if not (has_lost or node.pool):
+        return None
+    return f"it has {hello.gpus} × {hello.gpu_type}, and should have {node.gpus} × {node.gpu_type}"
+
+
+def note_condition(tx: Tx, node_id: str, hello: Hello, condition: Condition) -> None:
+    if not (found := lock(tx, Node.id == node_id)):
+        return
+    [node] = found
+    if (result := condition.self_test) and result.id == node.self_test_id:
+        node.self_test_id = None
+        node.fault = _mismatch(node, hello) or result.problem
+        action = "node.self_test_failed" if node.fault else "node.self_test_passed"
+        audit.record(tx, "system", action, None, node.id, name=node.name, fault=node.fault)
+        tx.wake(bus.SCHEDULER)
+    _note_fault(tx, node, condition.fault)
+
+
+def _note_fault(tx: Tx, node: Node, fault: str | None) -> None:
+    if fault and not node.fault:
+        node.fault = fault
+        audit.record(tx, "system", "node.cordoned", None, node.id, name=node.name, fault=fault)
+        tx.wake(bus.WATCHDOG)
 
 
 def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
@@ -65,15 +163,24 @@ def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
     )
 
 
-def is_replaced(tx: Tx, node_id: str, connection_id: str) -> bool:
-    """Whether the node has since been given up, or has connected again."""
-    state, current = tx.execute(select(Node.state, Node.connection_id).filter_by(id=node_id)).one()
-    return state != NodeState.READY or current not in (None, connection_id)
+def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
+    """None if the node has since been given up or has connected again."""
+    query = select(Node.name, Node.self_test_id, Node.connection_id)
+    found = tx.execute(query.filter_by(id=node_id, state=NodeState.READY)).first()
+    return Current(found[0], found[1]) if found and found[2] in (None, connection_id) else None
+
+
+def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
+    """Those whose agents have come up sound."""
+    rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)})
+    return {node_id: Reachable(address or "", image) for node_id, address, image in rows}
 
 
 def note_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:
-    rows = [{"id": node_id, "last_heard_at": at} for node_id, at in sorted(heard_at.items())]
-    tx.execute(update(Node), rows)
+    heard = update(Node).where(Node.id == bindparam("node")).values(last_heard_at=bindparam("at"))
+    tx.connection().execute(
+        heard, [{"node": id_, "at": at} for id_, at in sorted(heard_at.items())]
+    )
 
 
 def heard_since(tx: Tx, moment: datetime) -> set[str]:
@@ -96,54 +203,5 @@ def mark_lost(tx: Tx, node_id: str, silent_since: datetime) -> None:
     tx.wake(bus.node_topic(node_id))
 
 
-def unfit_claims(tx: Tx) -> list[tuple[str, str, bool]]:
-    """Each attempt and node where the node is gone (True) or is being drained (False)."""
-    is_gone = Node.state != NodeState.READY
-    query = select(Claim.attempt_id, Claim.node_id, is_gone).join(Node)
-    return list(tx.execute(query.where(is_gone | Node.is_draining).distinct()))
-
-
-def _named(tx: Tx, caller: Caller, name: str) -> Node:
-    caller.require_admin()
-    node = tx.scalar(_PRESENT.filter_by(name=name.lower()))
-    if node is None:
-        raise NotFound("node")
-    return node
-
-
-def set_location(tx: Tx, caller: Caller, name: str, location: Location) -> answers.Node:
-    node = _named(tx, caller, name)
-    node.fabric, node.leaf, node.nvlink_domain = location
-    audit.record(tx, caller.actor, "node.topology_set", None, node.id, **location._asdict())
-    tx.wake(bus.SCHEDULER)
-    return _views(tx, [node])[0]
-
-
-def set_draining(tx: Tx, caller: Caller, name: str, is_draining: bool) -> answers.Node:
-    node = _named(tx, caller, name)
-    if node.is_draining != is_draining:
-        node.is_draining = is_draining
-        action = "node.drained" if is_draining else "node.resumed"
-        audit.record(tx, caller.actor, action, None, node.id, name=node.name)
-    tx.wake(bus.WATCHDOG, bus.SCHEDULER)
-    return _views(tx, [node])[0]
-
-
-def list_nodes(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Node]:
-    caller.require_admin()
-    rows = page_of(tx, _PRESENT, Node.name, window)
-    return Rows(_views(tx, rows.items), rows.next_cursor)
-
-
-def _views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
-    counts = select(Claim.node_id, func.count()).where(
-        Claim.node_id.in_([node.id for node in found])
-    )
-    in_use = dict(tx.execute(counts.group_by(Claim.node_id)).all())
-    views = []
-    for node in found:
-        shown = {"gpus_in_use": in_use.get(node.id, 0), "state": node.state}
-        if node.is_draining and node.state == NodeState.READY:
-            shown["state"] = "draining" if node.id in in_use else "drained"
-        views.append(answers.Node.model_validate(vars(node) | shown))
-    return views
+def unfit_claims(tx: Tx) -> list[Unfit]:
+    return [Unfit._make(row) for query in _UNFIT for row in tx.execute(query)]

@@ -1,26 +1,35 @@
-"""Pools: nodes that the worker makes, and keeps alive, through a provider."""
+"""Pools: what each is to consist of."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from sqlalchemy import select
 
-from gardu_server.accounts.access import SYSTEM
-from gardu_server.core import outbox
-from gardu_server.core.errors import Conflict
+from gardu import models as answers
+from gardu.pool_spec import PoolSpec
+from gardu_server.accounts.access import Caller
+from gardu_server.audit import service as audit
+from gardu_server.core import bus, vault
+from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import joining
-from gardu_server.fleet.models import Node, Pool
-from gardu_server.fleet.nodes import NodeState
+from gardu_server.fleet import allocations, nodes, upkeep
+from gardu_server.fleet.models import Allocation, Node, Pool
+from gardu_server.fleet.nodes import AllocationState, NodeState
 
-_REPROVISION_AFTER = timedelta(seconds=15)
+LOCAL = "local"
+MANUAL = "manual"
+_BOOT_SECONDS = {"slurm": 86400}  # Slurm's own queue is part of the wait.
+_RUNTIMES = {"kubernetes": "pod", "slurm": "sandbox"}
+# With one of these changed, machines that exist would be misdescribed, or never found again.
+_FIXED = ("gpu_type", "gpus_per_node", "region")
+_FIXED_IN_BLOCK = ("folder", "aws_region", "endpoint_url", "url", "namespace", "program")
 
 
-@dataclass(frozen=True)
-class Machine:
+class Place(NamedTuple):
     name: str
     gpu_type: str
     gpus: int
@@ -28,60 +37,193 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Order:
-    """What a provider needs to make or end one machine."""
+class Setup:
+    """What a provider is built from."""
 
     provider: str
-    config: dict[str, Any]
-    name: str
-    details: dict[str, Any]
-    join_token: str | None  # None when the machine is to be ended.
+    spec: dict[str, Any]
+    credentials: Mapping[str, str] = field(repr=False)
 
 
-def define(
-    tx: Tx, name: str, provider: str, config: dict[str, Any], machines: Sequence[Machine]
-) -> None:
-    """Make the pool consist of exactly these machines."""
-    tx.merge(Pool(name=name, provider=provider, config=config))
+def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
+    """Make the pool, or change it."""
+    caller.require_admin()
+    if spec.name == LOCAL:
+        raise Invalid("name", f"'{LOCAL}' is the pool of the server's own agents; choose another")
+    stored = spec.model_dump(exclude={"credentials"}, exclude_none=True)
+    stored["region"] = spec.region or tx.settings.region
+    pool, members = _open(tx, spec.name, spec.provider)
+    _refuse_unsafe_change(pool, members, stored)
+    if spec.credentials is not None:
+        pool.sealed_credentials = vault.seal(tx.settings, f"pool:{pool.name}", spec.credentials)
+        pool.credential_names = sorted(spec.credentials)
+    if (
+        spec.ssh or (spec.slurm and spec.slurm.login)
+    ) and "private_key" not in pool.credential_names:
+        raise Invalid("credentials", "ssh needs a 'private_key'")
+    has_moved = pool.spec.get("fabric") != spec.fabric
+    pool.spec, pool.image, pool.min_nodes = stored, spec.image, spec.min_nodes
+    pool.idle_seconds = spec.idle_timeout
+    pool.boot_seconds = spec.boot_timeout or _BOOT_SECONDS.get(spec.provider, 900)
+    pool.is_single_use, pool.is_exclusive = spec.is_single_use, spec.exclusive
+    pool.has_fixed_hosts = bool(spec.host_names)
+    budget_watts = spec.power_budget_watts
+    pool.powered_gpus = budget_watts // (spec.gpu_watts or 1) if budget_watts else None
+    if spec.provider != MANUAL:
+        members = _fill(tx, pool, members, _places(spec))
+    for node in members:
+        if node.attempt_id is None and (has_moved or node.fabric is None):
+            node.fabric = fabric_of(pool)
+        if node.state == NodeState.STANDBY:
+            node.runtime = _RUNTIMES.get(spec.provider, spec.runtime or "container")
+            node.takes_images = node.runtime == "container" or bool(
+                spec.kubernetes and spec.kubernetes.customer_images
+            )
+    details = {"spec": stored, "credentials": sorted(spec.credentials or ())}
+    audit.record(tx, caller.actor, "pool.applied", None, pool.name, **details)
+    return _view(tx, pool)
+
+
+def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
+    """The agents on the worker's own machine. They ended with the last worker, so ask again."""
+    pool, members = _open(tx, LOCAL, LOCAL)
+    pool.spec = spec | {"region": tx.settings.region}
+    pool.min_nodes, pool.has_fixed_hosts = len(places), True
+    for node in _fill(tx, pool, members, places):
+        node.takes_images = spec["runtime"] == "container"
+        node.fault = None  # Its GPUs were counted just now, and its agent tells of any other.
+        if node.allocation_id:
+            allocation = tx.get_one(Allocation, node.allocation_id)
+            if allocation.state != AllocationState.ENDING:
+                allocations.restart(tx, allocation)
+        elif not node.is_cordoned:
+            allocations.start(tx, node)
+
+
+def delete(tx: Tx, caller: Caller, name: str) -> answers.Pool:
+    """It takes no new work, and `scaling` does the rest."""
+    get(tx, caller, name)
+    if name == LOCAL:
+        raise Conflict("This pool is set by --nodes, where the server is started.")
+    if (pool := lock(tx, name)) is None:
+        raise NotFound("pool")
+    pool.deleted_at, pool.min_nodes = pool.deleted_at or tx.now, 0
+    pool.sweep_due_at = tx.now
+    for node in nodes.lock(tx, Node.pool == name):
+        if node.machine is None:
+            node.pool = None  # It joined by hand, and stays in the fleet.
+        elif node.attempt_id is None:
+            node.is_retired = True
+    audit.record(tx, caller.actor, "pool.deleted", None, name)
+    return _view(tx, pool)
+
+
+def get(tx: Tx, caller: Caller, name: str) -> answers.Pool:
+    caller.require_admin()
+    if (pool := tx.get(Pool, name)) is None:
+        raise NotFound("pool")
+    return _view(tx, pool)
+
+
+def list_pools(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Pool]:
+    caller.require_admin()
+    rows = page_of(tx, select(Pool), Pool.name, window)
+    return Rows([_view(tx, pool) for pool in rows.items], rows.next_cursor)
+
+
+def lock(tx: Tx, name: str) -> Pool | None:
     tx.flush()
-    wanted = {machine.name for machine in machines}
-    for node in tx.scalars(select(Node).filter_by(pool=name)).all():
-        if node.name not in wanted and node.state != NodeState.REMOVED:
-            node.state, node.credential_hash, node.connection_id = NodeState.REMOVED, None, None
-            outbox.enqueue(tx, outbox.DESTROY_NODE, node.id)
-    for machine in machines:
-        node = tx.scalar(select(Node).filter_by(name=machine.name)) or Node(
-            id=new_id("node"), name=machine.name, pool=name, state=NodeState.PROVISIONING
-        )
-        if node.pool != name:
-            raise Conflict(f"A node '{machine.name}' has joined by hand; the pool needs that name.")
-        if node.state == NodeState.REMOVED:
-            node.state = NodeState.PROVISIONING
-        node.gpu_type, node.gpus, node.region = machine.gpu_type, machine.gpus, tx.settings.region
-        node.machine, node.provisioned_at = machine.details, tx.now
-        tx.add(node)
-        outbox.enqueue(tx, outbox.PROVISION_NODE, node.id)
+    return tx.get(Pool, name, with_for_update={"key_share": True}, populate_existing=True)
 
 
-def revive(tx: Tx) -> None:
-    """Ask again for each pool node that was lost or never came up."""
-    down = select(Node).where(
-        Node.pool.is_not(None),
-        Node.state.in_([NodeState.PROVISIONING, NodeState.LOST]),
-        Node.provisioned_at <= tx.now - _REPROVISION_AFTER,
-    )
-    for node in tx.scalars(down.with_for_update(key_share=True, skip_locked=True)).all():
-        node.provisioned_at = tx.now
-        outbox.enqueue(tx, outbox.PROVISION_NODE, node.id)
+def fabric_of(pool: Pool) -> str:
+    return pool.spec.get("fabric") or f"pool:{pool.name}"
 
 
-def order_for(tx: Tx, node_id: str) -> Order | None:
-    """What is to be done for the node as it stands now, whichever task asked."""
-    node = tx.get(Node, node_id)
-    if node is None or node.pool is None:
+def setup_of(tx: Tx, name: str) -> Setup | None:
+    pool = tx.get(Pool, name)
+    if pool is None or pool.provider == MANUAL:
         return None
-    pool = tx.get_one(Pool, node.pool)
-    token = None
-    if node.state != NodeState.REMOVED:
-        token = joining.create_token(tx, SYSTEM, node.region, for_node_id=node.id).token
-    return Order(pool.provider, pool.config, node.name, node.machine or {}, token)
+    sealed = pool.sealed_credentials
+    credentials = vault.unseal(tx.settings, f"pool:{name}", sealed) if sealed else {}
+    return Setup(pool.provider, pool.spec, credentials)
+
+
+def note_error(tx: Tx, name: str, message: str) -> None:
+    if pool := lock(tx, name):
+        pool.last_error, pool.last_error_at = one_line(message), tx.now
+
+
+def one_line(message: str) -> str:
+    return " ".join(message.replace("\0", "").split())[:1000]
+
+
+def _open(tx: Tx, name: str, provider: str) -> tuple[Pool, Sequence[Node]]:
+    allocations.ensure_mark(tx)
+    sizes = {"min_nodes": 0, "idle_seconds": 0, "boot_seconds": 900}
+    tx.insert_if_absent(Pool, name=name, provider=provider, spec={}, sweep_due_at=tx.now, **sizes)
+    pool = lock(tx, name)
+    if pool is None or pool.deleted_at:
+        raise Conflict(f"The pool {name} is being deleted. Wait for that, or use another name.")
+    if pool.provider != provider:
+        raise Conflict(f"The pool {name} has the provider {pool.provider}. Use another name.")
+    pool.failures, pool.retry_at = 0, None  # The change may be the cure.
+    tx.wake(bus.SCHEDULER, bus.RECONCILER)
+    return pool, nodes.lock(tx, Node.pool == name)
+
+
+def _refuse_unsafe_change(pool: Pool, members: Sequence[Node], new: dict[str, Any]) -> None:
+    if all(node.state == NodeState.STANDBY for node in members):
+        return
+    old_block, new_block = pool.spec.get(pool.provider, {}), new.get(pool.provider, {})
+    changed = [key for key in _FIXED if pool.spec[key] != new[key]]
+    changed += [key for key in _FIXED_IN_BLOCK if old_block.get(key) != new_block.get(key)]
+    if changed:
+        raise Conflict(
+            f"'{changed[0]}' cannot change while the pool has machines. Set max_nodes to 0 and "
+            "wait for them to go, or make another pool."
+        )
+
+
+def _places(spec: PoolSpec) -> list[Place]:
+    names = spec.host_names or [f"{spec.name}-{n}" for n in range(1, (spec.max_nodes or 0) + 1)]
+    details: list[dict[str, Any]] = [{"name": name} for name in names]
+    if spec.ssh:
+        details = [host.model_dump() | d for host, d in zip(spec.ssh.hosts, details, strict=True)]
+    places = [Place(d["name"], spec.gpu_type, spec.gpus_per_node, d) for d in details]
+    return places[: spec.max_nodes]
+
+
+def _fill(tx: Tx, pool: Pool, members: Sequence[Node], places: Sequence[Place]) -> list[Node]:
+    """Make the pool consist of these places. One that is left out goes when it is idle."""
+    names = {place.name for place in places}
+    for node in members:
+        node.is_retired = node.attempt_id is None and node.name not in names
+    known = {node.name: node for node in tx.scalars(select(Node).where(Node.name.in_(names)))}
+    filled = []
+    for place in places:
+        node = known.get(place.name) or Node(
+            id=new_id("node"), name=place.name, state=NodeState.REMOVED
+        )
+        if node.state == NodeState.REMOVED:
+            nodes.reset(node, NodeState.STANDBY, pool.name)
+        if node.pool != pool.name:
+            raise Conflict(f"There is a node '{place.name}' already; the pool needs that name.")
+        node.gpu_type, node.gpus, node.region = place.gpu_type, place.gpus, pool.spec["region"]
+        node.machine, node.retry_at = place.details, None
+        filled.append(node)
+    tx.add_all(filled)
+    return filled
+
+
+def _view(tx: Tx, pool: Pool) -> answers.Pool:
+    members = tx.scalars(select(Node).filter_by(pool=pool.name, attempt_id=None)).all()
+    shown = upkeep.views(tx, members)
+    return answers.Pool.model_validate(
+        vars(pool)
+        | {
+            "is_being_deleted": pool.deleted_at is not None,
+            "nodes_by_state": Counter(node.state for node in shown),
+            "gpus_in_use": sum(node.gpus_in_use for node in shown),
+        }
+    )

@@ -1,10 +1,13 @@
+from fastapi import Request
 from pydantic import Field
 
 from gardu.fields import Input, Slug
-from gardu.models import JoinToken, Node, Page
+from gardu.models import JoinToken, Node, Page, Pool
+from gardu.pool_spec import PoolSpec
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, page
-from gardu_server.fleet import joining, nodes
+from gardu_server.core.errors import Invalid
+from gardu_server.fleet import joining, nodes, pools, upkeep
 
 admin = admin_router()
 
@@ -21,6 +24,7 @@ class TopologyIn(Input):
 
 class JoinTokenIn(TopologyIn):
     region: Slug | None = None
+    pool: Slug | None = Field(None, description="One with the provider `manual`.")
 
 
 @admin.post("/join-tokens", status_code=201)
@@ -30,31 +34,88 @@ def create_join_token(caller: Who, once: Once, body: JoinTokenIn | None = None) 
     return once.run(
         JoinToken,
         wanted,
-        lambda tx: joining.create_token(tx, caller, wanted.region, wanted.location),
+        lambda tx: joining.create_token(tx, caller, wanted.region, wanted.location, wanted.pool),
     )
 
 
 @admin.get("/nodes")
 def list_nodes(server: Server, caller: Who, window: Paged) -> Page[Node]:
     with server.read() as tx:
-        return page(nodes.list_nodes(tx, caller, window), Node)
+        return page(upkeep.list_nodes(tx, caller, window), Node)
+
+
+@admin.get("/nodes/{name}")
+def get_node(name: Slug, server: Server, caller: Who) -> Node:
+    with server.read() as tx:
+        return upkeep.get(tx, caller, name)
 
 
 @admin.put("/nodes/{name}/topology")
-def set_node_topology(name: str, body: TopologyIn, server: Server, caller: Who) -> Node:
+def set_node_topology(name: Slug, body: TopologyIn, server: Server, caller: Who) -> Node:
     """Say how the node is joined to others. Running jobs stay where they are."""
     with server.write() as tx:
-        return nodes.set_location(tx, caller, name, body.location)
+        return upkeep.set_location(tx, caller, name, body.location)
+
+
+@admin.post("/nodes/{name}/cordon")
+def cordon_node(name: Slug, server: Server, caller: Who) -> Node:
+    """Give the node no new work. Its jobs go on."""
+    with server.write() as tx:
+        return upkeep.cordon(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/drain")
-def drain_node(name: str, server: Server, caller: Who) -> Node:
+def drain_node(name: Slug, server: Server, caller: Who) -> Node:
     """Give the node no new work. Its jobs get their grace period, then restart elsewhere."""
     with server.write() as tx:
-        return nodes.set_draining(tx, caller, name, True)
+        return upkeep.drain(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/resume")
-def resume_node(name: str, server: Server, caller: Who) -> Node:
+def resume_node(name: Slug, server: Server, caller: Who) -> Node:
+    """Let the node take work again; after a hardware fault, once it passes a self-test."""
     with server.write() as tx:
-        return nodes.set_draining(tx, caller, name, False)
+        return upkeep.resume(tx, caller, name)
+
+
+@admin.post("/nodes/{name}/revoke")
+def revoke_node(name: Slug, server: Server, caller: Who) -> Node:
+    """Stop the node's credential from working, at once. Its jobs restart elsewhere."""
+    with server.write() as tx:
+        return upkeep.remove(tx, caller, name, even_if_busy=True)
+
+
+@admin.delete("/nodes/{name}")
+def remove_node(name: Slug, server: Server, caller: Who) -> Node:
+    """Take an idle node out of the fleet."""
+    with server.write() as tx:
+        return upkeep.remove(tx, caller, name)
+
+
+@admin.put("/pools/{name}")
+def apply_pool(name: Slug, spec: PoolSpec, request: Request, server: Server, caller: Who) -> Pool:
+    """Make the pool, or change it. Without `server_url`, its nodes dial this request's address."""
+    if name != spec.name:
+        raise Invalid("name", f"is not '{name}', which the path names")
+    url = spec.server_url or str(request.base_url).rstrip("/")
+    with server.write() as tx:
+        return pools.apply(tx, caller, spec.model_copy(update={"server_url": url}))
+
+
+@admin.get("/pools")
+def list_pools(server: Server, caller: Who, window: Paged) -> Page[Pool]:
+    with server.read() as tx:
+        return page(pools.list_pools(tx, caller, window), Pool)
+
+
+@admin.get("/pools/{name}")
+def get_pool(name: Slug, server: Server, caller: Who) -> Pool:
+    with server.read() as tx:
+        return pools.get(tx, caller, name)
+
+
+@admin.delete("/pools/{name}")
+def delete_pool(name: Slug, server: Server, caller: Who) -> Pool:
+    """It takes no new work, and goes when its jobs have ended and its machines are gone."""
+    with server.write() as tx:
+        return pools.delete(tx, caller, name)

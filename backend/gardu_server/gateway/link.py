@@ -1,43 +1,69 @@
 """One agent's connection, apart from the socket that carries it."""
 
-from gardu.protocol import Desired, Hello, LogPiece, Report
+from gardu.protocol import Condition, Desired, Hello, LogPiece, Report, Telemetry
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.gateway.watchdog import Watchdog
-from gardu_server.jobs import reports
+from gardu_server.jobs import attempts, reports
 
 
 class Link:
     def __init__(self, platform: Platform, watchdog: Watchdog, node_id: str, hello: Hello) -> None:
         self._platform = platform
         self._watchdog = watchdog
+        self._hello = hello
+        self._condition = Condition()
         self.node_id = node_id
         with platform.write() as tx:
             self._connection_id = nodes.connect(tx, node_id, hello)
+            awaiting = attempts.awaiting(tx, node_id)
+        for attempt_id in awaiting:
+            with platform.write() as tx:
+                attempts.launch(tx, attempt_id)
 
     def desired(self) -> Desired | None:
         """What the node should run, or None if this connection no longer speaks for it."""
         with self._platform.read() as tx:
-            if nodes.is_replaced(tx, self.node_id, self._connection_id):
+            if (current := nodes.if_current(tx, self.node_id, self._connection_id)) is None:
                 return None
             return Desired(
                 assignments=reports.assignments(tx, self.node_id),
                 heartbeat_seconds=self._watchdog.heartbeat_seconds,
+                telemetry_seconds=tx.settings.telemetry_seconds,
+                self_test_id=current.self_test_id,
             )
 
-    def receive(self, message: Report | LogPiece) -> None:
+    def receive(self, message: Report | LogPiece | Telemetry) -> None:
         self._watchdog.hear(self.node_id)
         if isinstance(message, LogPiece):
             with self._platform.write() as tx:
                 reports.apply_log(tx, self.node_id, message)
-            return
+        elif isinstance(message, Telemetry):
+            self._measure(message)
+        else:
+            self._apply(message)
+
+    def close(self) -> None:
+        with self._platform.write() as tx:
+            nodes.disconnect(tx, self.node_id, self._connection_id)
+
+    def _apply(self, message: Report) -> None:
         if message.leaving:
             self.close()
+        # Before the failure that it causes, or the job could restart on the same GPU.
+        if message.condition != self._condition:
+            with self._platform.write() as tx:
+                nodes.note_condition(tx, self.node_id, self._hello, message.condition)
+            self._condition = message.condition
         for report in message.attempts:
             with self._platform.write() as tx:
                 reports.apply(tx, self.node_id, report)
             self._watchdog.hear(self.node_id)
 
-    def close(self) -> None:
+    def _measure(self, message: Telemetry) -> None:
         with self._platform.write() as tx:
-            nodes.disconnect(tx, self.node_id, self._connection_id)
+            current = nodes.if_current(tx, self.node_id, self._connection_id)
+            idle = current and reports.apply_telemetry(tx, self.node_id, current.name, message)
+        for attempt_id in idle or ():
+            with self._platform.write() as tx:
+                reports.stop_as_idle(tx, attempt_id)

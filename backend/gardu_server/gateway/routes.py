@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, TypeVar
 
 from anyio import to_thread
-from fastapi import APIRouter, Depends, Request, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect
 from fastapi.requests import HTTPConnection
 from fastapi.responses import FileResponse
 from pydantic import TypeAdapter
@@ -18,7 +18,7 @@ from gardu_server.api.routing import Server
 from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import surviving
-from gardu_server.fleet import joining
+from gardu_server.fleet import joining, wheel
 from gardu_server.gateway.link import Link
 from gardu_server.jobs import reports
 from gardu_server.storage import blobs, code, outputs
@@ -44,6 +44,16 @@ NodeId = Annotated[str, Depends(_authenticate)]
 def join(body: Join, server: Server) -> None:
     with server.write() as tx:
         joining.join(tx, body)
+
+
+@router.get("/wheel")
+def download_wheel(request: Request, server: Server) -> Response:
+    """For a machine that is about to join. It does not use the token up."""
+    with server.read() as tx:
+        joining.require_token(tx, request.headers.get("Authorization", "").removeprefix("Bearer "))
+    name, content = wheel.build()
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return Response(content, media_type="application/zip", headers=headers)
 
 
 @router.get("/attempts/{attempt_id}/code")
@@ -92,12 +102,14 @@ async def connect(socket: WebSocket, server: Server) -> None:
     with surviving("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
         await socket.accept()
         try:
+            await blocking(partial(_authenticate, socket, server))
+            async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
+                hello = Hello.model_validate_json(await socket.receive_text())
+            # Again, since it may have been revoked meanwhile.
             node_id = await blocking(partial(_authenticate, socket, server))
         except Unauthenticated:
             await socket.close(UNKNOWN_NODE_CLOSE_CODE)
             return
-        async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
-            hello = Hello.model_validate_json(await socket.receive_text())
         link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
         halves = [asyncio.create_task(half(link)) for half in (send_desired, receive_reports)]
         try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gardu.models import Estimate
 from gardu.money import format_idr
+from gardu.protocol import SLICE_MARK
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
 from gardu_server.accounts import service as accounts
@@ -17,10 +18,12 @@ from gardu_server.jobs.models import Job
 from gardu_server.metering import rules
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import calendar
+from gardu_server.scheduling.policy.topology import Shape
+from gardu_server.secrets import service as secrets
 from gardu_server.storage import code
 
 # In the spec, but beyond this server. Ignoring one would run something other than was asked.
-_UNSUPPORTED = ("recipe", "image", "requirements", "secrets", "volumes")
+_UNSUPPORTED = ("recipe", "volumes")
 
 
 @dataclass(frozen=True)
@@ -37,17 +40,21 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
     gpu_type = spec.gpu_type
     if spec.reservation:
         gpu_type = calendar.type_for_job(tx, org_id, spec.reservation, spec)
-    shape = fitting.check(tx, gpu_type, spec.nodes, spec.gpus_per_node, spec.region, spec.topology)
+    shape = _shape(tx, gpu_type, spec)
     gpu_type = shape.gpu_type
     price_idr = 0 if spec.reservation else prices.price_of(tx, gpu_type, spec.tier)
     if price_idr is None:
         raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
     filled = {
         "gpu_type": gpu_type,
+        "gpus_per_node": shape.gpus_per_node,
         "project": accounts.project_name(tx, org_id, spec.project),
         "grace_period": _grace_seconds(spec, tx.settings.max_grace_seconds),
     }
     spec = spec.model_copy(update=filled)
+    for field, names in ("secrets", spec.secrets), ("registry_secret", [spec.registry_secret]):
+        for name in secrets.missing(tx, org_id, [name for name in names if name]):
+            raise Invalid(field, f"there is no secret '{name}'; store it with 'gardu secret set'")
     gpus = spec.nodes * spec.gpus_per_node
     terms = rules.Terms(gpus, price_idr, spec.grace_period, spec.max_runtime, spec.max_cost_idr)
     if terms.spent_limit:
@@ -77,6 +84,19 @@ def admit(tx: Tx, org_id: str, spec: JobSpec) -> tuple[Quote, list[Job]]:
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_account(tx, org_id, offer)
     return offer, after
+
+
+def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
+    is_whole = spec.exclusive and not spec.reservation
+    gpus = None if is_whole and "gpus_per_node" not in spec.model_fields_set else spec.gpus_per_node
+    traits = spec.region, spec.topology, spec.exclusive, spec.image is not None
+    shape = fitting.check(tx, fitting.Wish(gpu_type, spec.nodes, gpus, *traits))
+    if SLICE_MARK in shape.gpu_type and (shape.gpus_per_node > 1 or spec.exclusive):
+        field = "exclusive" if spec.exclusive else "gpus_per_node"
+        raise Invalid(
+            field, "a job has one MIG slice of a shared GPU on each node; take whole GPUs"
+        )
+    return shape
 
 
 def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:

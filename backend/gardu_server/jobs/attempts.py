@@ -11,11 +11,12 @@ from gardu_server.accounts.access import get_locked
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory, nodes
-from gardu_server.jobs import endings, logs, states
+from gardu_server.fleet import allocations, inventory, nodes
+from gardu_server.jobs import endings, logs, outcomes, states
 from gardu_server.jobs.models import Attempt, Job, Seat
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.metering import meters
+from gardu_server.secrets import service as secrets
 
 # Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
 _SAME_MOMENT_MS = 3000
@@ -33,29 +34,35 @@ def current(tx: Tx, job: Job) -> Attempt:
 def place(
     tx: Tx, job: Job, gang: Sequence[inventory.Share], reservation_id: str | None = None
 ) -> None:
-    """Claim the GPUs and the money, and ask the worker to launch."""
+    """Claim the GPUs and the money, and ask the worker for the machines and the launch."""
     log_left_bytes = tx.settings.max_log_bytes - (
         logs.size_bytes(tx, job.id) if job.attempt_count else 0
     )
     job.attempt_count += 1
     job.not_before, job.is_restarting, job.promise_rank = None, False, None
-    names = ", ".join(node.name for node in gang)
+    attempt_id, longest_seconds = new_id("att"), job.terms.longest_seconds
+    tenant = allocations.Tenant(
+        job.id, job.org_id, job.gpus_per_node, job.spec["image"], job.is_exclusive, longest_seconds
+    )
+    agents, boot_seconds = allocations.provide(tx, attempt_id, tenant, [s.node_id for s in gang])
+    names = ", ".join(agent.name for agent in agents)
     if reservation_id:
         names += f", inside {reservation_id}"
-    states.move(
-        tx, job, "provisioning", "placed", f"Attempt {job.attempt_count} placed on {names}."
-    )
+    message = f"Attempt {job.attempt_count} placed on {names}."
+    if boot_seconds:
+        message += " It waits for the nodes to come up, which is free."
+    states.move(tx, job, "provisioning", "placed", message)
+    states.set_deadline(tx, job, boot_seconds + tx.settings.start_timeout_seconds)
     attempt = Attempt(
-        id=new_id("att"),
+        id=attempt_id,
         job=job,
         org_id=job.org_id,
         number=job.attempt_count,
-        master_address=gang[0].address,
         reservation_id=reservation_id,
         log_limit_bytes=max(0, log_left_bytes) // len(gang),
         seats=[
-            Seat(node_rank=rank, node_id=node.node_id, node_name=node.name, devices=node.devices)
-            for rank, node in enumerate(gang)
+            Seat(node_rank=rank, agent_id=agent.node_id, node_name=agent.name, **share._asdict())
+            for rank, (share, agent) in enumerate(zip(gang, agents, strict=True))
         ],
     )
     tx.add(attempt)
@@ -76,11 +83,18 @@ def place(
 
 
 def launch(tx: Tx, attempt_id: str) -> None:
-    """Hand the attempt to its agents. Safe to repeat."""
+    """Hand the attempt to its agents, once all of them are up. Safe to repeat."""
     attempt = lock(tx, attempt_id)
-    outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
-    if attempt.launched_at or attempt.closed_at:
+    is_due = not (attempt.launched_at or attempt.closed_at)
+    up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats]) if is_due else {}
+    if is_due and len(up) < len(attempt.seats):
         return
+    outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
+    if not (is_due and _copy_secrets(tx, attempt)):
+        return
+    for seat in attempt.seats:
+        seat.pool_image = up[seat.agent_id].pool_image
+    attempt.master_address = up[attempt.seats[0].agent_id].address
     attempt.launched_at = tx.now
     if len(attempt.seats) == 1:
         attempt.released_at = tx.now  # With no peers to wait for, it starts as soon as it is ready.
@@ -90,8 +104,24 @@ def launch(tx: Tx, attempt_id: str) -> None:
     wake_agents(tx, attempt)
 
 
+def awaiting(tx: Tx, node_id: str) -> Sequence[str]:
+    """The attempts whose launch may be waiting for this node."""
+    query = select(Attempt.id).join(Seat).where(Seat.agent_id == node_id, Seat.phase < Phase.DONE)
+    return tx.scalars(query.where(Attempt.launched_at.is_(None))).all()
+
+
+def _copy_secrets(tx: Tx, attempt: Attempt) -> bool:
+    spec = attempt.job.spec
+    if names := {*spec["secrets"], spec["registry_secret"]} - {None}:
+        attempt.sealed_secrets = copies = secrets.sealed_copies(tx, attempt.org_id, names)
+        if missing := names - copies.keys():
+            stop(tx, attempt, outcomes.secret_missing(min(missing)))
+            return False
+    return True
+
+
 def wake_agents(tx: Tx, attempt: Attempt) -> None:
-    tx.wake(*(bus.node_topic(seat.node_id) for seat in attempt.seats))
+    tx.wake(*(bus.node_topic(seat.agent_id) for seat in attempt.seats))
 
 
 def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = None) -> None:
@@ -158,7 +188,9 @@ def settle(tx: Tx, attempt: Attempt) -> None:
         states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
     if any(seat.phase < Phase.DONE for seat in attempt.seats):
         return
-    attempt.closed_at = tx.now
+    attempt.closed_at, attempt.sealed_secrets = tx.now, None
     meters.close(tx, attempt.id, attempt.heard_ms)
     nodes.release(tx, attempt.id)
+    if attempt.seats[0].agent_id != attempt.seats[0].node_id:
+        allocations.end_gang(tx, attempt.id)
     endings.conclude(tx, attempt)

@@ -19,7 +19,10 @@ from gardu_server.scheduling.policy.snapshot import UNKNOWN, Request, Running
 from gardu_server.scheduling.policy.topology import Fleet, Shape
 
 # Plain columns: making objects of 10,000 rows would take longer than the plan itself.
-_SHAPE = Job.gpu_type, Job.nodes, Job.gpus_per_node, Job.region, Job.topology
+_SHAPE = (
+    *(Job.gpu_type, Job.nodes, Job.gpus_per_node, Job.region, Job.topology),
+    *(Job.is_exclusive, Job.needs_image),
+)
 _TERMS = (
     Job.nodes * Job.gpus_per_node,
     Job.price_idr_per_gpu_hour,
@@ -78,9 +81,9 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
     after = dependencies.unfinished_by_job(tx)
     now_s, requests, standings = tx.now.timestamp(), [], {}
     for row in tx.connection().execute(_WAITING).all():
-        shape, terms, standing = Shape._make(row[:5]), row[5:10], Standing._make(row[10:13])
-        job_id, org_id, sweep_id, reservation_id = row[13:17]
-        tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[17:]
+        shape, terms, standing = Shape._make(row[:7]), row[7:12], Standing._make(row[12:15])
+        job_id, org_id, sweep_id, reservation_id = row[15:19]
+        tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:]
         needs = _needs(terms, tx.settings.hold_seconds)
         suspects = [fleet.number_of[id_] for id_ in suspect_ids if id_ in fleet.number_of]
         standings[job_id] = standing

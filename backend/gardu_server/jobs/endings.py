@@ -2,9 +2,11 @@
 
 from datetime import timedelta
 
+from sqlalchemy import func, select
+
 from gardu.money import format_idr
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
+from gardu_server.fleet import inventory, orders
 from gardu_server.jobs import outcomes, states
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
@@ -70,6 +72,8 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
         job.retry_count += 1
         job.waiting_since = tx.now
         return True
+    if attempt.reason_code == orders.NO_CAPACITY:
+        return _wait_for_room(tx, job)
     if attempt.blame == Blame.TERMS:
         return not (job.reservation_id and attempt.reason_code == outcomes.RESERVATION_ENDED.code)
     if attempt.blame == Blame.PLATFORM and job.restart_count < tx.settings.max_restarts:
@@ -87,3 +91,12 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
     else:
         job.is_restarting = True
     return True
+
+
+def _wait_for_room(tx: Tx, job: Job) -> bool:
+    """It is only more waiting, so the queue's timeout bounds it and no budget does."""
+    pause_seconds = min(_FIRST_BACKOFF_SECONDS * job.attempt_count, _LONGEST_BACKOFF_SECONDS)
+    job.not_before = tx.now + timedelta(seconds=pause_seconds)
+    ran_until = tx.scalar(select(func.max(Attempt.ended_at)).filter_by(job_id=job.id))
+    waited = tx.now - max(job.waiting_since, ran_until or job.waiting_since)
+    return waited.total_seconds() < tx.settings.queue_timeout_seconds

@@ -25,6 +25,8 @@ class Job(Table):
     nodes: Mapped[int]
     gpus_per_node: Mapped[int]
     topology: Mapped[str]
+    is_exclusive: Mapped[bool]
+    needs_image: Mapped[bool]
     tier: Mapped[str]
     priority: Mapped[int]
     sweep_id: Mapped[str | None] = mapped_column(ForeignKey("sweeps.id"), index=True)
@@ -117,9 +119,10 @@ class Attempt(Table):
     org_id: Mapped[str]
     number: Mapped[int]
     reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
-    master_address: Mapped[str]
+    master_address: Mapped[str | None]
     master_port: Mapped[int | None]
     log_limit_bytes: Mapped[int]  # For each node.
+    sealed_secrets: Mapped[Json | None]  # From its launch until it closes.
 
     launched_at: Mapped[datetime | None]
     released_at: Mapped[datetime | None]  # When its commands were allowed to start.
@@ -170,12 +173,15 @@ class Seat(Table):
     """One node's part in an attempt."""
 
     __tablename__ = "seats"
-    __table_args__ = (Index(None, "node_id", "phase"),)
+    __table_args__ = (Index(None, "agent_id", "phase"),)
 
     attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
     node_rank: Mapped[int] = mapped_column(primary_key=True)
-    node_id: Mapped[str] = mapped_column(ForeignKey("nodes.id"))
+    node_id: Mapped[str] = mapped_column(ForeignKey("nodes.id"))  # Whose GPUs it has claimed.
+    # The node that runs it: the same one, or one that is made for this attempt alone.
+    agent_id: Mapped[str]
     node_name: Mapped[str]
+    pool_image: Mapped[str | None]
     devices: Mapped[list[int]] = mapped_column(JSON)
     phase: Mapped[int] = mapped_column(default=Phase.PREPARING)
     elapsed_ms: Mapped[int] = mapped_column(default=0)
@@ -188,6 +194,10 @@ class Seat(Table):
     last_step_ms: Mapped[int | None]
     snapshot_ms: Mapped[int | None]
     stalled_ms: Mapped[int] = mapped_column(default=0)
+
+    @property
+    def agents_devices(self) -> list[int]:
+        return self.devices if self.agent_id == self.node_id else list(range(len(self.devices)))
 
 
 class LogHead(Table):

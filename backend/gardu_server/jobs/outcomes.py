@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from gardu.protocol import Failure
 from gardu.units import format_seconds
+from gardu_server.fleet import orders
 from gardu_server.jobs.models import Seat
 
 # When one node has failed, its peers cannot finish a collective, so a long wait only costs money.
@@ -15,7 +16,7 @@ class Blame(StrEnum):
     JOB = "job"  # Tried again if `retries` allows.
     PLATFORM = "platform"  # Refunded, and restarted from the platform's own budget.
     OPERATOR = "operator"  # Refunded, and restarted however often it happens.
-    TERMS = "terms"  # Spot, or a reservation's end: agreed to, so not refunded. It queues again.
+    TERMS = "terms"  # Spot, a reservation's end or a full provider. It only queues again.
     NOBODY = "nobody"  # A cancel or a limit. The job ends.
 
 
@@ -60,6 +61,28 @@ def node_lost(seat: Seat) -> Outcome:
         message += " after the job had used up its memory. Load less at once, or use more nodes."
         return Outcome("out_of_memory", message, Blame.JOB, grace_seconds=0)
     return platform_fault("node_lost", f"{message}.", seat.node_id)
+
+
+def not_provided(seat: Seat, code: str, detail: str) -> Outcome:
+    """A provider's own words are for the operator, unless they are about the job's image."""
+    if code == orders.IMAGE_ERROR:
+        return Outcome(code, f"The image did not start: {detail}", Blame.JOB)
+    if code == orders.NO_CAPACITY:
+        return Outcome(code, "The provider had no room for the job just now.", Blame.TERMS)
+    return platform_fault(code, f"The node {seat.node_name} did not come up.", seat.node_id)
+
+
+def faulty(seat: Seat) -> Outcome:
+    return platform_fault("gpu_error", f"{seat.node_name} has a hardware fault.", seat.node_id)
+
+
+def secret_missing(name: str) -> Outcome:
+    return Outcome("secret_missing", f"The secret {name} has been deleted.", Blame.NOBODY)
+
+
+def idle(timeout_seconds: int) -> Outcome:
+    message = f"The job's GPUs were idle for {format_seconds(timeout_seconds)}, its idle_timeout."
+    return Outcome("idle", message, Blame.NOBODY)
 
 
 def drained(seat: Seat) -> Outcome:

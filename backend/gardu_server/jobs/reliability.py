@@ -17,7 +17,7 @@ def node_mtbf_seconds(tx: Tx) -> float:
     """A busy node's mean time between the platform's faults."""
 
     def measure() -> float:
-        recent = Attempt.closed_at >= tx.now - _WINDOW
+        recent = (Attempt.closed_at >= tx.now - _WINDOW) & Attempt.started_at.is_not(None)
         busy_ms = tx.scalar(select(func.sum(Seat.elapsed_ms)).join(Attempt).where(recent))
         faults = tx.scalar(
             select(func.count(Attempt.id)).where(recent, Attempt.blame == Blame.PLATFORM)

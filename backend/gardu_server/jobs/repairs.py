@@ -14,17 +14,24 @@ from gardu_server.jobs.outcomes import Blame, Outcome
 
 
 def leave_unfit_nodes(platform: Platform) -> None:
-    """End each attempt that is on a lost node, and stop each that is on a draining one."""
+    """End each attempt whose node is gone or never came up, and stop each on a draining one."""
     with platform.read() as tx:
         unfit = nodes.unfit_claims(tx)
-    for attempt_id, node_id, is_gone in unfit:
-        with surviving("unfit node", attempt_id=attempt_id), platform.write() as tx:
-            attempt = attempts.lock(tx, attempt_id)
-            [seat] = [seat for seat in attempt.seats if seat.node_id == node_id]
-            if is_gone:
+    for found in unfit:
+        with surviving("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
+            attempt = attempts.lock(tx, found.attempt_id)
+            [seat] = [s for s in attempt.seats if found.node_id in (s.node_id, s.agent_id)]
+            if found.failure_code and found.failure_message and not attempt.launched_at:
+                outcome = outcomes.not_provided(seat, found.failure_code, found.failure_message)
+                attempts.stop(tx, attempt, outcome)
+            elif found.is_gone:
                 attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))
-            elif attempt.reason_code is None and seat.phase < Phase.EXITED:
+            elif attempt.reason_code or seat.phase >= Phase.EXITED:
+                continue
+            elif found.is_draining:
                 attempts.stop(tx, attempt, outcomes.drained(seat))
+            elif not attempt.launched_at:  # Later, the agent knows whose GPU the fault is on.
+                attempts.stop(tx, attempt, outcomes.faulty(seat))
 
 
 def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:

@@ -6,19 +6,22 @@ import structlog
 from pydantic import ValidationError
 from sqlalchemy import bindparam, select
 
-from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase
+from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Telemetry
 from gardu_server.accounts.access import lock_org
+from gardu_server.core import vault
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import attempts, logs, outcomes, reliability, states
 from gardu_server.jobs.models import Attempt, Seat
 from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
+from gardu_server.secrets import service as secrets
+from gardu_server.telemetry import service as telemetry
 
 log = structlog.get_logger()
 
 _SEATED = select(Seat.attempt_id).where(
-    Seat.node_id == bindparam("node_id"), Seat.phase < Phase.DONE
+    Seat.agent_id == bindparam("node_id"), Seat.phase < Phase.DONE
 )
 _ASSIGNED = (
     select(Attempt)
@@ -31,8 +34,8 @@ def assignments(tx: Tx, node_id: str) -> list[Assignment]:
     found = []
     for attempt in tx.scalars(_ASSIGNED, {"node_id": node_id}).unique().all():
         try:
-            found += [_assignment(tx, attempt, s) for s in attempt.seats if s.node_id == node_id]
-        except ValidationError:
+            found += [_assignment(tx, attempt, s) for s in attempt.seats if s.agent_id == node_id]
+        except (ValidationError, vault.Locked):
             # Its start timeout ends it. The node's other tenants must not pay for it.
             log.exception("an attempt cannot be assigned", attempt_id=attempt.id)
     return found
@@ -40,19 +43,28 @@ def assignments(tx: Tx, node_id: str) -> list[Assignment]:
 
 def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
     job = attempt.job
+    sealed = attempt.sealed_secrets if seat.phase < Phase.RUNNING else None
+    values = secrets.reveal(tx, job.org_id, sealed) if sealed else {}
     return Assignment(
         attempt_id=attempt.id,
         job_id=job.id,
+        org_id=job.org_id,
         attempt_number=attempt.number,
         node_rank=seat.node_rank,
         nodes=job.nodes,
-        devices=seat.devices,
+        devices=seat.agents_devices,
         command=job.spec["command"],
         env=job.spec["env"],
+        secrets={name: value for name, value in values.items() if name in job.spec["secrets"]},
+        registry_login=values.get(job.spec["registry_secret"]),
+        image=job.spec["image"],
+        pool_image=seat.pool_image,
+        requirements=job.spec["requirements"],
+        install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=job.spec["code"],
         inputs=job.spec["inputs"],
         grace_seconds=job.grace_seconds,
-        master_address=attempt.master_address,
+        master_address=attempt.master_address or "",
         master_port=attempt.master_port,
         phase=Phase(seat.phase),
         may_start=attempt.released_at is not None,
@@ -70,7 +82,7 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
 def _active_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Seat] | None:
     attempt = tx.get(Attempt, attempt_id)
     for seat in attempt.seats if attempt and attempt.launched_at else ():
-        if attempt and seat.node_id == node_id and seat.phase < Phase.DONE:
+        if attempt and seat.agent_id == node_id and seat.phase < Phase.DONE:
             return attempt, seat
     return None
 
@@ -86,6 +98,36 @@ def require_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Seat]:
 def apply_log(tx: Tx, node_id: str, piece: LogPiece) -> None:
     if found := _active_seat(tx, node_id, piece.attempt_id):
         logs.append(tx, *found, piece)
+
+
+def apply_telemetry(tx: Tx, node_id: str, node_name: str, message: Telemetry) -> list[str]:
+    """Return the attempts that have been idle for longer than they asked to be."""
+    named = {sample.attempt_id for sample in message.samples if sample.attempt_id}
+    seats = {id_: found for id_ in named if (found := _active_seat(tx, node_id, id_))}
+    samples = [
+        sample
+        for sample in message.samples
+        if sample.attempt_id not in seats
+        or sample.device in seats[sample.attempt_id][1].agents_devices
+    ]
+    owners = {id_: telemetry.Owner(a.job_id, seat.node_rank) for id_, (a, seat) in seats.items()}
+    telemetry.record(tx, node_name, samples, owners)
+    return [attempt.id for attempt, _ in seats.values() if _is_idle(tx, attempt)]
+
+
+def stop_as_idle(tx: Tx, attempt_id: str) -> None:
+    attempt = attempts.lock(tx, attempt_id)
+    if attempt.job.state == "running" and attempt.ended_at is None:
+        attempts.stop(tx, attempt, outcomes.idle(attempt.job.spec["idle_timeout"]))
+
+
+def _is_idle(tx: Tx, attempt: Attempt) -> bool:
+    seconds = attempt.job.spec["idle_timeout"]
+    ranks = [seat.node_rank for seat in attempt.seats if seat.phase < Phase.EXITED]
+    if not (seconds and ranks):
+        return False
+    idle_gpus = telemetry.gpus_idle_for(tx, attempt.id, ranks, seconds)
+    return idle_gpus == len(ranks) * attempt.job.gpus_per_node
 
 
 def apply(tx: Tx, node_id: str, report: AttemptReport) -> None:

@@ -47,6 +47,8 @@ def enqueue(
         nodes=spec.nodes,
         gpus_per_node=spec.gpus_per_node,
         topology=spec.topology,
+        is_exclusive=spec.exclusive,
+        needs_image=spec.image is not None,
         tier=spec.tier,
         priority=spec.priority,
         sweep_id=sweep_id,

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from sqlalchemy import case, select
 
 from gardu import models as answers
+from gardu.protocol import CPU_TYPE
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import goodput, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.metering import meters
+from gardu_server.telemetry import advice
+from gardu_server.telemetry import service as telemetry
 
 
 class AttemptFacts(NamedTuple):
@@ -32,7 +35,8 @@ def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
         for attempt in tx.scalars(query).unique():
             attempts[attempt.job_id].append(attempt)
     places = queue.places_of(tx, jobs)
-    return [_job(job, attempts[job.id], readings, places.get(job.id)) for job in jobs]
+    tallies = telemetry.tallies(tx, [a.id for of in attempts.values() for a in of if a.started_at])
+    return [_job(job, attempts[job.id], readings, places.get(job.id), tallies) for job in jobs]
 
 
 def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
@@ -57,8 +61,23 @@ def _job(
     attempts: list[Attempt],
     readings: dict[str, meters.Reading],
     place: answers.QueuePlace | None,
+    tallies: dict[str, dict[tuple[int, int], advice.Tally]],
 ) -> answers.Job:
     runs = [_attempt(attempt, readings[attempt.id]) for attempt in attempts]
+    measured = [
+        advice.Run(
+            {
+                f"GPU {d} of {run.nodes[rank]}": tally
+                for (rank, d), tally in tallies[run.id].items()
+            },
+            run.cost_idr - run.refunded_idr,
+            is_gang=job.spec["kind"] == "training",
+            has_gpus=job.gpu_type != CPU_TYPE,
+        )
+        for run in runs
+        if run.id in tallies
+    ]
+    joules = [t.energy_joules for run in measured for t in run.tallies.values() if t.energy_joules]
     status = {
         "id": job.id,
         "state": job.state,
@@ -72,6 +91,8 @@ def _job(
         "cost_idr": sum(run.cost_idr for run in runs),
         "refunded_idr": sum(run.refunded_idr for run in runs),
         "goodput": goodput.total([_split(attempt, readings[attempt.id]) for attempt in attempts]),
+        "energy_kwh": sum(joules) / telemetry.JOULES_PER_KWH if joules else None,
+        "advice": advice.advise(measured),
         "attempts": runs,
         "member_id": job.member_id,
         "created_at": job.created_at,

@@ -1,6 +1,7 @@
 """The reservations that are booked and have not ended."""
 
 from collections.abc import Sequence
+from datetime import datetime
 
 from sqlalchemy import bindparam, select
 
@@ -8,6 +9,7 @@ from gardu.spec import JobSpec
 from gardu_server.accounts.access import scoped
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
 from gardu_server.reservations.models import Reservation
 from gardu_server.scheduling.policy import snapshot
 from gardu_server.scheduling.policy.topology import Fleet, Shape
@@ -22,6 +24,18 @@ _LIVE = (
 
 def live(tx: Tx) -> Sequence[Reservation]:
     return tx.scalars(_LIVE, {"now": tx.now}).all()
+
+
+def booked_from(tx: Tx) -> dict[str, datetime]:
+    """When each booked node's first reservation begins."""
+    starts = [(r.starts_at, id_) for r in live(tx) for id_ in r.devices_by_node if r.starts_at]
+    return {node_id: start for start, node_id in sorted(starts, reverse=True)}
+
+
+def fleet_and_bookings(tx: Tx) -> tuple[Fleet, list[snapshot.Reservation]]:
+    found = live(tx)
+    fleet = inventory.usable(tx, {node_id for one in found for node_id in one.devices_by_node})
+    return fleet, on_fleet(found, fleet)
 
 
 def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reservation]:

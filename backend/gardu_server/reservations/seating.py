@@ -26,8 +26,7 @@ class _Room:
 
     @classmethod
     def read(cls, tx: Tx) -> "_Room":
-        fleet = inventory.usable(tx)
-        booked = calendar.on_fleet(calendar.live(tx), fleet)
+        fleet, booked = calendar.fleet_and_bookings(tx)
         running, _ = census.running(tx, fleet, {found.id: found.end_s for found in booked})
         return cls(fleet, running, booked)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from gardu_server.billing import wallets
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
 from gardu_server.jobs import census
 from gardu_server.jobs.queue import Standing
 from gardu_server.metering import meters, recent_use
@@ -23,8 +22,7 @@ class Survey(NamedTuple):
 
 
 def take(tx: Tx) -> Survey:
-    fleet = inventory.usable(tx)
-    reservations = calendar.on_fleet(calendar.live(tx), fleet)
+    fleet, reservations = calendar.fleet_and_bookings(tx)
     queue, standings = census.waiting(tx, fleet)
     running, attempt_ids = census.running(tx, fleet, {r.id: r.end_s for r in reservations})
     free, in_use = dict(fleet.all_gpus), Counter[str]()

@@ -23,6 +23,28 @@ def upgrade() -> None:
     )
     op.create_index("ix_audit_log_org_id_id", "audit_log", ["org_id", "id"], unique=False)
     op.create_table(
+        "gpu_samples",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("at_s", sa.BigInteger(), nullable=False),
+        sa.Column("step_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("device", sa.BigInteger(), nullable=False),
+        sa.Column("job_id", sa.Text(), nullable=True),
+        sa.Column("seconds", sa.Double(), nullable=False),
+        sa.Column("busy_seconds", sa.Double(), nullable=True),
+        sa.Column("energy_joules", sa.Double(), nullable=True),
+        sa.Column("hot_seconds", sa.Double(), nullable=False),
+        sa.Column("power_capped_seconds", sa.Double(), nullable=False),
+        sa.Column("memory_used_mib", sa.BigInteger(), nullable=True),
+        sa.Column("temperature_c", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name="pk_gpu_samples"),
+    )
+    op.create_index("ix_gpu_samples_job_id_id", "gpu_samples", ["job_id", "id"], unique=False)
+    op.create_index("ix_gpu_samples_node_id", "gpu_samples", ["node", "id"], unique=False)
+    op.create_index(
+        "ix_gpu_samples_step_seconds_at_s", "gpu_samples", ["step_seconds", "at_s"], unique=False
+    )
+    op.create_table(
         "idempotency_keys",
         sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("key", sa.Text(), nullable=False),
@@ -33,6 +55,12 @@ def upgrade() -> None:
     )
     op.create_index(
         "ix_idempotency_keys_created_at", "idempotency_keys", ["created_at"], unique=False
+    )
+    op.create_table(
+        "installation",
+        sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("mark", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_installation"),
     )
     op.create_table(
         "leases",
@@ -61,7 +89,23 @@ def upgrade() -> None:
         "pools",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("provider", sa.Text(), nullable=False),
-        sa.Column("config", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("sealed_credentials", sa.LargeBinary(), nullable=True),
+        sa.Column("credential_names", sa.JSON(), nullable=False),
+        sa.Column("min_nodes", sa.BigInteger(), nullable=False),
+        sa.Column("idle_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("boot_seconds", sa.BigInteger(), nullable=False),
+        sa.Column("is_single_use", sa.Boolean(), nullable=False),
+        sa.Column("is_exclusive", sa.Boolean(), nullable=False),
+        sa.Column("has_fixed_hosts", sa.Boolean(), nullable=False),
+        sa.Column("powered_gpus", sa.BigInteger(), nullable=True),
+        sa.Column("image", sa.Text(), nullable=True),
+        sa.Column("failures", sa.BigInteger(), nullable=False),
+        sa.Column("retry_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("last_error", sa.Text(), nullable=True),
+        sa.Column("last_error_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("sweep_due_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("deleted_at", sa.DateTime(timezone=True), nullable=True),
         sa.PrimaryKeyConstraint("name", name="pk_pools"),
     )
     op.create_table(
@@ -71,6 +115,19 @@ def upgrade() -> None:
         sa.Column("spot_price_idr_per_gpu_hour", sa.BigInteger(), nullable=True),
         sa.PrimaryKeyConstraint("name", name="pk_prices"),
     )
+    op.create_table(
+        "allocations",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("pool", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("job", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("since", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("failure_code", sa.Text(), nullable=True),
+        sa.Column("failure_message", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["pool"], ["pools.name"], name="fk_allocations_pool"),
+        sa.PrimaryKeyConstraint("id", name="pk_allocations"),
+    )
+    op.create_index("ix_allocations_pool", "allocations", ["pool"], unique=False)
     op.create_table(
         "code",
         sa.Column("id", sa.Text(), nullable=False),
@@ -134,31 +191,6 @@ def upgrade() -> None:
     )
     op.create_index("ix_members_org_id", "members", ["org_id"], unique=False)
     op.create_table(
-        "nodes",
-        sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("state", sa.Text(), nullable=False),
-        sa.Column("region", sa.Text(), nullable=False),
-        sa.Column("gpu_type", sa.Text(), nullable=True),
-        sa.Column("gpus", sa.BigInteger(), nullable=False),
-        sa.Column("wiring", sa.JSON(none_as_null=True), nullable=True),
-        sa.Column("address", sa.Text(), nullable=True),
-        sa.Column("credential_hash", sa.Text(), nullable=True),
-        sa.Column("connection_id", sa.Text(), nullable=True),
-        sa.Column("is_draining", sa.Boolean(), nullable=False),
-        sa.Column("last_heard_at", sa.DateTime(timezone=True), nullable=True),
-        sa.Column("pool", sa.Text(), nullable=True),
-        sa.Column("machine", sa.JSON(none_as_null=True), nullable=True),
-        sa.Column("provisioned_at", sa.DateTime(timezone=True), nullable=True),
-        sa.Column("fabric", sa.Text(), nullable=True),
-        sa.Column("leaf", sa.Text(), nullable=True),
-        sa.Column("nvlink_domain", sa.Text(), nullable=True),
-        sa.ForeignKeyConstraint(["pool"], ["pools.name"], name="fk_nodes_pool"),
-        sa.PrimaryKeyConstraint("id", name="pk_nodes"),
-        sa.UniqueConstraint("credential_hash", name="uq_nodes_credential_hash"),
-        sa.UniqueConstraint("name", name="uq_nodes_name"),
-    )
-    op.create_table(
         "projects",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
@@ -212,6 +244,15 @@ def upgrade() -> None:
     op.create_index("ix_reservations_ends_at", "reservations", ["ends_at"], unique=False)
     op.create_index("ix_reservations_org_id_id", "reservations", ["org_id", "id"], unique=False)
     op.create_table(
+        "secrets",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("sealed", sa.LargeBinary(), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_secrets_org_id"),
+        sa.PrimaryKeyConstraint("org_id", "name", name="pk_secrets"),
+    )
+    op.create_table(
         "wallets",
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("balance_idr", sa.BigInteger(), nullable=False),
@@ -237,17 +278,47 @@ def upgrade() -> None:
     )
     op.create_index("ix_api_keys_org_id", "api_keys", ["org_id"], unique=False)
     op.create_table(
-        "join_tokens",
-        sa.Column("token_hash", sa.Text(), nullable=False),
+        "nodes",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
         sa.Column("region", sa.Text(), nullable=False),
-        sa.Column("for_node_id", sa.Text(), nullable=True),
-        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=True),
+        sa.Column("gpus", sa.BigInteger(), nullable=False),
+        sa.Column("wiring", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("hardware", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("runtime", sa.Text(), nullable=True),
+        sa.Column("takes_images", sa.Boolean(), nullable=False),
+        sa.Column("address", sa.Text(), nullable=True),
+        sa.Column("credential_hash", sa.Text(), nullable=True),
+        sa.Column("connection_id", sa.Text(), nullable=True),
+        sa.Column("last_heard_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("is_cordoned", sa.Boolean(), nullable=False),
+        sa.Column("is_draining", sa.Boolean(), nullable=False),
+        sa.Column("fault", sa.Text(), nullable=True),
+        sa.Column("self_test_id", sa.Text(), nullable=True),
+        sa.Column("pool", sa.Text(), nullable=True),
+        sa.Column("machine", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("allocation_id", sa.Text(), nullable=True),
+        sa.Column("attempt_id", sa.Text(), nullable=True),
+        sa.Column("is_retired", sa.Boolean(), nullable=False),
+        sa.Column("idle_since", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("boot_error", sa.Text(), nullable=True),
+        sa.Column("retry_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("fabric", sa.Text(), nullable=True),
         sa.Column("leaf", sa.Text(), nullable=True),
         sa.Column("nvlink_domain", sa.Text(), nullable=True),
-        sa.ForeignKeyConstraint(["for_node_id"], ["nodes.id"], name="fk_join_tokens_for_node_id"),
-        sa.PrimaryKeyConstraint("token_hash", name="pk_join_tokens"),
+        sa.ForeignKeyConstraint(
+            ["allocation_id"], ["allocations.id"], name="fk_nodes_allocation_id"
+        ),
+        sa.ForeignKeyConstraint(["pool"], ["pools.name"], name="fk_nodes_pool"),
+        sa.PrimaryKeyConstraint("id", name="pk_nodes"),
+        sa.UniqueConstraint("credential_hash", name="uq_nodes_credential_hash"),
+        sa.UniqueConstraint("name", name="uq_nodes_name"),
     )
+    op.create_index("ix_nodes_allocation_id", "nodes", ["allocation_id"], unique=False)
+    op.create_index("ix_nodes_attempt_id", "nodes", ["attempt_id"], unique=False)
+    op.create_index("ix_nodes_pool", "nodes", ["pool"], unique=False)
     op.create_table(
         "sweeps",
         sa.Column("id", sa.Text(), nullable=False),
@@ -274,6 +345,8 @@ def upgrade() -> None:
         sa.Column("nodes", sa.BigInteger(), nullable=False),
         sa.Column("gpus_per_node", sa.BigInteger(), nullable=False),
         sa.Column("topology", sa.Text(), nullable=False),
+        sa.Column("is_exclusive", sa.Boolean(), nullable=False),
+        sa.Column("needs_image", sa.Boolean(), nullable=False),
         sa.Column("tier", sa.Text(), nullable=False),
         sa.Column("priority", sa.BigInteger(), nullable=False),
         sa.Column("sweep_id", sa.Text(), nullable=True),
@@ -311,15 +384,30 @@ def upgrade() -> None:
     op.create_index("ix_jobs_state_org_id_id", "jobs", ["state", "org_id", "id"], unique=False)
     op.create_index("ix_jobs_sweep_id", "jobs", ["sweep_id"], unique=False)
     op.create_table(
+        "join_tokens",
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
+        sa.Column("pool", sa.Text(), nullable=True),
+        sa.Column("for_node_id", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("fabric", sa.Text(), nullable=True),
+        sa.Column("leaf", sa.Text(), nullable=True),
+        sa.Column("nvlink_domain", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["for_node_id"], ["nodes.id"], name="fk_join_tokens_for_node_id"),
+        sa.PrimaryKeyConstraint("token_hash", name="pk_join_tokens"),
+    )
+    op.create_index("ix_join_tokens_for_node_id", "join_tokens", ["for_node_id"], unique=False)
+    op.create_table(
         "attempts",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("number", sa.BigInteger(), nullable=False),
         sa.Column("reservation_id", sa.Text(), nullable=True),
-        sa.Column("master_address", sa.Text(), nullable=False),
+        sa.Column("master_address", sa.Text(), nullable=True),
         sa.Column("master_port", sa.BigInteger(), nullable=True),
         sa.Column("log_limit_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("sealed_secrets", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("launched_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("released_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("started_at", sa.DateTime(timezone=True), nullable=True),
@@ -406,6 +494,24 @@ def upgrade() -> None:
     )
     op.create_index("ix_claims_attempt_id", "claims", ["attempt_id"], unique=False)
     op.create_table(
+        "gpu_totals",
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("node_rank", sa.BigInteger(), nullable=False),
+        sa.Column("device", sa.BigInteger(), nullable=False),
+        sa.Column("samples", sa.BigInteger(), nullable=False),
+        sa.Column("seconds", sa.Double(), nullable=False),
+        sa.Column("energy_joules", sa.Double(), nullable=True),
+        sa.Column("idle_seconds", sa.Double(), nullable=False),
+        sa.Column("idle_streak_seconds", sa.Double(), nullable=False),
+        sa.Column("working_seconds", sa.Double(), nullable=False),
+        sa.Column("busy_seconds", sa.Double(), nullable=False),
+        sa.Column("clock_seconds", sa.Double(), nullable=False),
+        sa.Column("starved_seconds", sa.Double(), nullable=False),
+        sa.Column("throttled_seconds", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_gpu_totals_attempt_id"),
+        sa.PrimaryKeyConstraint("attempt_id", "node_rank", "device", name="pk_gpu_totals"),
+    )
+    op.create_table(
         "meters",
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
@@ -437,7 +543,9 @@ def upgrade() -> None:
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("node_rank", sa.BigInteger(), nullable=False),
         sa.Column("node_id", sa.Text(), nullable=False),
+        sa.Column("agent_id", sa.Text(), nullable=False),
         sa.Column("node_name", sa.Text(), nullable=False),
+        sa.Column("pool_image", sa.Text(), nullable=True),
         sa.Column("devices", sa.JSON(), nullable=False),
         sa.Column("phase", sa.BigInteger(), nullable=False),
         sa.Column("elapsed_ms", sa.BigInteger(), nullable=False),
@@ -453,7 +561,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["node_id"], ["nodes.id"], name="fk_seats_node_id"),
         sa.PrimaryKeyConstraint("attempt_id", "node_rank", name="pk_seats"),
     )
-    op.create_index("ix_seats_node_id_phase", "seats", ["node_id", "phase"], unique=False)
+    op.create_index("ix_seats_agent_id_phase", "seats", ["agent_id", "phase"], unique=False)
     op.create_table(
         "refunds",
         sa.Column("id", sa.Text(), nullable=False),

@@ -27,9 +27,6 @@ app.add_typer(keys, name="key")
 OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]
 Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
 Note = Annotated[str, typer.Option(help="Shown to the customer.")]
-Fabric = Annotated[str | None, typer.Option(help="A gang never spans two.")]
-Leaf = Annotated[str | None, typer.Option(help="The InfiniBand leaf switch.")]
-NvlinkDomain = Annotated[str | None, typer.Option(help="The supernode, such as an NVL72 rack.")]
 Limit = Annotated[str | None, typer.Option(help="A number, or `none` to lift the limit.")]
 
 
@@ -123,78 +120,6 @@ def price(
         as_json,
         f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour; spot, {as_spot}.",
     )
-
-
-@app.command()
-def join_token(
-    region: str | None = None,
-    fabric: Fabric = None,
-    leaf: Leaf = None,
-    nvlink_domain: NvlinkDomain = None,
-    as_json: AsJson = False,
-) -> None:
-    """Print a token with which one machine can join, once."""
-    with Client() as client:
-        token = client.admin.create_join_token(
-            region=region, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
-        )
-    show(token, as_json, token.token)
-
-
-@app.command()
-def nodes(as_json: AsJson = False) -> None:
-    """List the fleet."""
-    with Client() as client:
-        show_list(
-            client.admin.nodes(),
-            as_json,
-            "name state type in-use region fabric leaf nvlink-domain pool heard",
-            lambda node: (
-                node.name,
-                node.state,
-                node.gpu_type,
-                f"{node.gpus_in_use}/{node.gpus}",
-                node.region,
-                node.fabric,
-                node.leaf,
-                node.nvlink_domain,
-                node.pool,
-                local_time(node.last_heard_at),
-            ),
-        )
-
-
-@app.command()
-def topology(
-    node_name: str,
-    fabric: Fabric = None,
-    leaf: Leaf = None,
-    nvlink_domain: NvlinkDomain = None,
-    as_json: AsJson = False,
-) -> None:
-    """Say how a node is joined to others. A level that is left out is cleared."""
-    with Client() as client:
-        node = client.admin.set_topology(
-            node_name, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
-        )
-    levels = {"fabric": node.fabric, "leaf": node.leaf, "NVLink domain": node.nvlink_domain}
-    show(node, as_json, f"{node.name}: " + ", ".join(f"{k} {v or '-'}" for k, v in levels.items()))
-
-
-@app.command()
-def drain(node_name: str, as_json: AsJson = False) -> None:
-    """Give a node no new work, and move its jobs away gracefully."""
-    with Client() as client:
-        node = client.admin.drain(node_name)
-    show(node, as_json, f"{node.name} is {node.state}, with {node.gpus_in_use} GPUs in use.")
-
-
-@app.command()
-def resume(node_name: str, as_json: AsJson = False) -> None:
-    """Let a drained node take work again."""
-    with Client() as client:
-        node = client.admin.resume(node_name)
-    show(node, as_json, f"{node.name} is {node.state}.")
 
 
 @app.command()

@@ -20,6 +20,7 @@ from gardu.cli.output import (
     progress_bars,
     show_list,
 )
+from gardu.cli.views import show_samples
 from gardu.client import Client
 from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
@@ -98,6 +99,8 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             ("Progress", job.progress and json.dumps(job.progress)),
             ("Goodput", _goodput(job) if job.gpu_seconds else None),
             ("Charge", describe_charge(job)),
+            ("Energy", None if job.energy_kwh is None else f"{job.energy_kwh:.3f} kWh"),
+            *(("Advice", advice.message) for advice in job.advice),
         ]
         for attempt in job.attempts:
             span = f"{local_time(attempt.started_at)} to {local_time(attempt.ended_at)}"
@@ -145,6 +148,16 @@ def logs(
             line = json.dumps({"text": text, "next_offset": offset}) + "\n" if as_json else text
             sys.stdout.write(line)
             sys.stdout.flush()
+
+
+@app.command()
+def telemetry(
+    job_id: JobId, limit: Annotated[int, typer.Option(min=1)] = 32, as_json: AsJson = False
+) -> None:
+    """Show the figures of a job's GPUs, newest first."""
+    _refuse_sweep(job_id)
+    with Client() as client:
+        show_samples(client.telemetry(job_id, limit=limit), as_json)
 
 
 @app.command()

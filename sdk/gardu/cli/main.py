@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli import account, admin, jobs, reservations, run
+from gardu.cli import account, admin, fleet, jobs, reservations, run, secrets
 from gardu.cli.output import plain
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
 
@@ -38,8 +38,10 @@ def build() -> typer.Typer:
 
     admin_app = typer.Typer(no_args_is_help=True, help="Operate the platform, with an admin key.")
     admin_app.add_typer(admin.app)
+    admin_app.add_typer(fleet.app)
     admin_app.add_typer(reservations.admin, name="reservation")
     app.add_typer(reservations.app, name="reservation")
+    app.add_typer(secrets.app, name="secret")
     for commands in (run.app, jobs.app, account.app):
         app.add_typer(commands)
     for module in _SERVICE_COMMANDS:

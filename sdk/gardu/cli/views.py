@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from gardu.cli.output import local_time, print_json, print_rows, show, show_list, tell
-from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Wallet
+from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Sample, Wallet
 from gardu.money import format_idr
 
 
@@ -73,4 +73,26 @@ def show_audit_log(entries: Iterable[AuditEntry], as_json: bool) -> None:
         as_json,
         "time actor action subject details",
         lambda e: (local_time(e.at), e.actor, e.action, e.subject, json.dumps(e.details)),
+    )
+
+
+def show_samples(samples: Iterable[Sample], as_json: bool) -> None:
+    def figure(value: float | None, unit: str) -> str | None:
+        return None if value is None else f"{value:.0f}{unit}"
+
+    show_list(
+        samples,
+        as_json,
+        "time node gpu over busy memory temperature power throttled",
+        lambda s: (
+            local_time(s.at),
+            s.node,
+            s.device,
+            figure(s.seconds, "s"),
+            figure(s.utilisation_percent, "%"),
+            figure(s.memory_used_mib, "MiB"),
+            figure(s.temperature_c, "°C"),
+            figure(s.power_watts, "W"),
+            "heat" if s.hot_seconds else "power" if s.power_capped_seconds else None,
+        ),
     )

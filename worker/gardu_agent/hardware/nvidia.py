@@ -1,6 +1,8 @@
 """NVIDIA's GPUs and MIG slices, through NVML."""
 
 import os
+import shutil
+import subprocess
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
@@ -51,6 +53,9 @@ class Nvidia:
             found = nvml.devices(self._proc_root)
         except pynvml.NVMLError as error:
             raise GarduError(f"a GPU cannot be read: {error}; check nvidia-smi") from None
+        if found and not os.path.exists("/dev/nvidia-uvm") and shutil.which("nvidia-modprobe"):
+            # CUDA would make this file on first use, which in a sandbox it cannot.
+            subprocess.run(["nvidia-modprobe", "-u", "-c", "0"], capture_output=True, check=False)
         self._devices |= {device.gpu.uuid: device for device in found}
         setting = os.environ.get("CUDA_VISIBLE_DEVICES")
         return [device.gpu for device in found if setting is None or _is_named(device, setting)]

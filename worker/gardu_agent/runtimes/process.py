@@ -3,30 +3,34 @@
 import os
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-_SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+from gardu_agent.runtimes.base import Cell, Launch, Runtime, search_paths
+
+SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # These describe the machine. Everything else in the agent's environment stays out of the job's.
-_INHERITED = (
-    "LD_LIBRARY_PATH",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "REQUESTS_CA_BUNDLE",
-    "TZ",
-    "NCCL_",
-)
+_INHERITED = ("LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "TZ")
 
 
-class ProcessRuntime:
-    def __init__(self) -> None:
-        self._shell = shutil.which("bash", path=_SYSTEM_PATH) or "/bin/sh"
-        self._env = {
-            name: value for name, value in os.environ.items() if name.startswith(_INHERITED)
-        }
-        self._env["PATH"] = f"{Path(sys.executable).parent}:{_SYSTEM_PATH}"
+def host_environment() -> dict[str, str]:
+    """For a job that runs the agent's own software."""
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return env | {"PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}"}
 
-    def wrap(
-        self, command: str | list[str], env: dict[str, str]
-    ) -> tuple[list[str], dict[str, str]]:
-        argv = [self._shell, "-c", command] if isinstance(command, str) else command
-        return argv, self._env | env
+
+def argv_of(command: str | list[str]) -> list[str]:
+    if isinstance(command, list):
+        return command
+    return [shutil.which("bash", path=SYSTEM_PATH) or "/bin/sh", "-c", command]
+
+
+class ProcessRuntime(Runtime):
+    name = "process"
+    is_isolated = False
+
+    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+        whole = host_environment() | dict(env)
+        for name, folder in search_paths(packages).items():
+            whole[name] = f"{folder}:{whole[name]}" if whole.get(name) else folder
+        return Launch(argv_of(cell.command), whole)

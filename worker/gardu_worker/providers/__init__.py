@@ -1,20 +1,14 @@
 """Providers differ only in how an agent is started. One file a provider."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from importlib import import_module
 
-from gardu_worker.providers.local import LocalProvider
-
-
-class Provider(Protocol):
-    """Both methods are idempotent, since a task may be delivered twice or die halfway."""
-
-    def create(self, name: str, details: Mapping[str, Any], join_token: str) -> None:
-        """Make sure that the machine exists and runs an agent, which joins under this name."""
-
-    def destroy(self, name: str) -> None:
-        """Make sure that the machine is gone."""
+from gardu_server.core.settings import Settings
+from gardu_server.fleet.pools import Setup
+from gardu_worker.providers.base import Provider
 
 
-# Each is built from its pool's `config`.
-PROVIDERS: dict[str, Callable[..., Provider]] = {"local": LocalProvider}
+def build(setup: Setup, settings: Settings) -> Provider:
+    # On first use, since a cloud's library is large and most operators need one at most.
+    module = import_module(f"{__name__}.{setup.provider}")
+    provider: Provider = getattr(module, f"{setup.provider.capitalize()}Provider")(setup, settings)
+    return provider

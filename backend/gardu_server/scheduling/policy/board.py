@@ -58,8 +58,9 @@ class View:
     ) -> Seats:
         """A whole gang, or nothing. `cost` picks a lone node's host from among the fullest."""
         fleet, hosts = self.fleet, self.fitting(shape)
-        if avoided_hosts and any(fleet.groups(shape, hosts & ~avoided_hosts)):
-            hosts &= ~avoided_hosts
+        for avoided in (avoided_hosts, fleet.cold):
+            if avoided and any(fleet.groups(shape, hosts & ~avoided)):
+                hosts &= ~avoided
         if cost and shape.nodes == 1 and (used := hosts & self._partly_used()).bit_count() > 1:
             gang = [min(self._fullest(used, _HOSTS_COMPARED), key=cost)]
         else:

@@ -26,6 +26,10 @@ class Host(NamedTuple):
     leaf: str | None = None
     nvlink_domain: str | None = None
     links: Links = ()
+    is_cold: bool = False  # It has yet to boot.
+    takes_images: bool = False
+    is_exclusive: bool = False  # Only for jobs that take all its GPUs.
+    is_partial: bool = False  # It has more GPUs than are on offer.
 
 
 class Shape(NamedTuple):
@@ -34,6 +38,8 @@ class Shape(NamedTuple):
     gpus_per_node: int
     region: str | None = None
     topology: str = "fabric"  # The loosest level that will do.
+    is_exclusive: bool = False
+    needs_image: bool = False
 
     def __str__(self) -> str:
         return f"{self.nodes} × {self.gpus_per_node} {self.gpu_type}"
@@ -57,6 +63,11 @@ class Fleet:
         self.gpus_by_type = Counter[str]()
         self.hosts_by_size: dict[int, int] = defaultdict(int)
         self._areas: dict[tuple[str, str | None], int] = defaultdict(int)
+        self._areas_by_shape: dict[Shape, int] = {}
+        self.cold = mask_of(n for n, host in enumerate(hosts) if host.is_cold)
+        self._for_images = mask_of(n for n, host in enumerate(hosts) if host.takes_images)
+        self._exclusive = mask_of(n for n, host in enumerate(hosts) if host.is_exclusive)
+        self._partial = mask_of(n for n, host in enumerate(hosts) if host.is_partial)
         groups: dict[tuple[str, int, str, str | None, str | None], int] = defaultdict(int)
         for number, host in enumerate(hosts):
             self.gpus_by_type[host.gpu_type] += host.gpus
@@ -78,8 +89,15 @@ class Fleet:
         return None if host is None else (host, mask_of(devices) & self.all_gpus[host])
 
     def area(self, shape: Shape) -> int:
-        """The hosts of the shape's GPU type and region."""
-        return self._areas.get((shape.gpu_type, shape.region), 0)
+        """The hosts that could ever be one of the shape's nodes, if they are large enough."""
+        hosts = self._areas_by_shape.get(shape)
+        if hosts is None:
+            hosts = self._areas.get((shape.gpu_type, shape.region), 0)
+            hosts &= self._for_images if shape.needs_image else -1
+            filled = self.hosts_by_size.get(shape.gpus_per_node, 0) & ~self._partial
+            hosts &= filled if shape.is_exclusive else filled | ~self._exclusive
+            self._areas_by_shape[shape] = hosts
+        return hosts
 
     def fabric_of(self, host: int) -> int:
         fabrics = self._levels[self.hosts[host].gpu_type][-1]

@@ -1,0 +1,127 @@
+"""Asks for machines and gives them up. The worker carries it out; see `orders`."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from gardu_server.core import outbox
+from gardu_server.core.ids import new_id
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import nodes
+from gardu_server.fleet.models import Allocation, Installation, Node, Pool
+from gardu_server.fleet.nodes import AllocationState, NodeState
+
+
+class Tenant(NamedTuple):
+    """What a gang's provider is told of the job."""
+
+    job_id: str
+    org_id: str
+    gpus_per_node: int
+    image: str | None
+    is_exclusive: bool
+    longest_seconds: int | None
+
+
+class Agent(NamedTuple):
+    """Who runs a node's part of an attempt."""
+
+    node_id: str
+    name: str
+
+
+def provide(
+    tx: Tx, attempt_id: str, tenant: Tenant, node_ids: Sequence[str]
+) -> tuple[list[Agent], int]:
+    """See that these locked nodes have agents. Return them, and how long they may take to boot."""
+    placed = [tx.get_one(Node, node_id) for node_id in node_ids]
+    cold = [node for node in placed if node.state != NodeState.READY]
+    pools = [tx.get_one(Pool, node.pool) for node in cold]
+    if pools and pools[0].is_single_use:
+        placed = _new_gang(tx, attempt_id, tenant, placed)
+    else:
+        for node in placed:
+            node.idle_since = None
+            if node.state == NodeState.STANDBY:
+                start(tx, node)
+    boot_seconds = max((pool.boot_seconds for pool in pools), default=0)
+    return [Agent(node.id, node.name) for node in placed], boot_seconds
+
+
+def start(tx: Tx, node: Node) -> None:
+    node.allocation_id = _new(tx, node.pool, None).id
+    node.state, node.idle_since = NodeState.PROVISIONING, None
+
+
+def restart(tx: Tx, allocation: Allocation) -> None:
+    """Have the provider make sure again that the machine exists and runs an agent."""
+    allocation.state, allocation.since = AllocationState.CREATING, tx.now
+    _tend(tx, allocation)
+
+
+def end(tx: Tx, allocation_id: str) -> None:
+    members = nodes.lock(tx, Node.allocation_id == allocation_id)
+    allocation = tx.get(Allocation, allocation_id, populate_existing=True)
+    if allocation and allocation.state != AllocationState.ENDING:
+        allocation.state, allocation.since = AllocationState.ENDING, tx.now
+        for node in members:
+            nodes.revoke(tx, node, NodeState.STOPPING)
+        _tend(tx, allocation)
+
+
+def end_gang(tx: Tx, attempt_id: str) -> None:
+    if allocation_id := tx.scalar(select(Node.allocation_id).filter_by(attempt_id=attempt_id)):
+        end(tx, allocation_id)
+
+
+def strays_among(tx: Tx, names: Sequence[str]) -> set[str]:
+    """Those that this installation made and has no row for."""
+    mark = tx.scalar(select(Installation.mark))
+    ours = {name for name in names if re.fullmatch(f"gardu-{mark}-[0-9a-f]{{10}}", name)}
+    return ours - set(tx.scalars(select(Allocation.id)))
+
+
+def ensure_mark(tx: Tx) -> None:
+    tx.insert_if_absent(Installation, id=1, mark=secrets.token_hex(4))
+
+
+def _new(tx: Tx, pool: str | None, tenant: Tenant | None) -> Allocation:
+    allocation = Allocation(
+        id=f"gardu-{tx.get_one(Installation, 1).mark}-{secrets.token_hex(5)}",
+        pool=pool,
+        job=tenant and tenant._asdict(),
+    )
+    restart(tx, allocation)
+    tx.add(allocation)
+    tx.flush()
+    return allocation
+
+
+def _new_gang(tx: Tx, attempt_id: str, tenant: Tenant, places: Sequence[Node]) -> list[Node]:
+    first = places[0]
+    allocation = _new(tx, first.pool, tenant)
+    gang = [
+        Node(
+            id=new_id("node"),
+            name=f"{first.pool}-{allocation.id[-10:]}-{rank}",
+            state=NodeState.PROVISIONING,
+            region=first.region,
+            gpu_type=first.gpu_type,
+            gpus=tenant.gpus_per_node,
+            pool=first.pool,
+            machine={},
+            allocation_id=allocation.id,
+            attempt_id=attempt_id,
+        )
+        for rank in range(len(places))
+    ]
+    tx.add_all(gang)
+    return gang
+
+
+def _tend(tx: Tx, allocation: Allocation) -> None:
+    outbox.finish(tx, outbox.TEND_ALLOCATION, allocation.id)  # So that its pauses start short.
+    outbox.enqueue(tx, outbox.TEND_ALLOCATION, allocation.id)

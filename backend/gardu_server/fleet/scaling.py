@@ -1,0 +1,124 @@
+"""Keeps each pool at its minimum, and ends machines that idle.
+
+Growing for a job needs nothing here: the scheduler places it on standby nodes, which starts them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import partial
+
+from sqlalchemy import ColumnElement, select
+
+from gardu_server.core import outbox
+from gardu_server.core.loop import surviving
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet import allocations, nodes, pools
+from gardu_server.fleet.models import Allocation, Claim, Node, Pool
+from gardu_server.fleet.nodes import AllocationState, NodeState
+
+# A machine whose job was cancelled while it booted waits this long for another.
+_UNWANTED_BOOT_SECONDS = 10
+_LAST_SWEEP_TIMEOUT = timedelta(hours=1)
+_Move = Callable[[], object]
+
+
+def resize(platform: Platform, booked_from: Mapping[str, datetime]) -> None:
+    """`booked_from` says when each node's next reservation begins, so that it is up by then."""
+    with platform.read() as tx:
+        due = [
+            pool.name
+            for pool in tx.scalars(select(Pool)).all()
+            if any(_moves(tx, pool, tx.scalars(select(Node).where(*_of(pool))).all(), booked_from))
+        ]
+    for name in due:
+        with surviving("scaling", pool=name), platform.write() as tx:
+            if pool := pools.lock(tx, name):
+                for move in list(_moves(tx, pool, nodes.lock(tx, *_of(pool)), booked_from)):
+                    move()
+
+
+def note_swept(tx: Tx, name: str, *, is_clean: bool) -> None:
+    outbox.finish(tx, outbox.SWEEP_POOL, name)
+    pool = pools.lock(tx, name)
+    if pool and pool.deleted_at and not tx.scalar(select(Node.id).filter_by(pool=name).limit(1)):
+        if is_clean or tx.now - pool.deleted_at > _LAST_SWEEP_TIMEOUT:
+            tx.delete(pool)
+        else:
+            pool.sweep_due_at = tx.now + timedelta(minutes=1)
+
+
+def _of(pool: Pool) -> tuple[ColumnElement[bool], ...]:
+    return Node.pool == pool.name, Node.machine.is_not(None), Node.attempt_id.is_(None)
+
+
+def _moves(
+    tx: Tx, pool: Pool, members: Sequence[Node], booked_from: Mapping[str, datetime]
+) -> Iterator[_Move]:
+    now = tx.now
+    if pool.sweep_due_at <= now and not (pool.deleted_at and members):
+        yield partial(_sweep, tx, pool)
+    claimed = select(Claim.node_id).join(Node).where(Node.pool == pool.name).distinct()
+    busy = set(tx.scalars(claimed))
+    soon = now + timedelta(seconds=pool.boot_seconds)
+    spare = sum(_is_sound(node) and _is_live(node) for node in members) - pool.min_nodes
+    for node in members:
+        is_booked = _is_sound(node) and node.id in booked_from and booked_from[node.id] <= soon
+        is_wanted = is_booked or node.self_test_id is not None
+        if node.is_retired and node.id not in busy:
+            if node.state != NodeState.STOPPING:
+                yield partial(_retire, tx, node)
+        elif node.state == NodeState.STANDBY:
+            may_boot = not pool.is_single_use and all(
+                at is None or at <= now for at in (node.retry_at, pool.retry_at)
+            )
+            if may_boot and (is_wanted or (spare < 0 and _is_sound(node))):
+                spare += _is_sound(node)
+                yield partial(allocations.start, tx, node)
+        elif not _is_live(node) or node.allocation_id is None:
+            continue
+        elif node.id in busy or is_wanted:
+            if node.idle_since:
+                yield partial(setattr, node, "idle_since", None)
+        elif node.idle_since is None:
+            yield partial(setattr, node, "idle_since", now)
+        elif _may_end(pool, node, spare, (now - node.idle_since).total_seconds()):
+            spare -= _is_sound(node)
+            yield partial(allocations.end, tx, node.allocation_id)
+        if node.state == NodeState.LOST and node.allocation_id:
+            allocation = tx.get_one(Allocation, node.allocation_id)
+            if allocation.state == AllocationState.UP:
+                yield partial(_revive, tx, allocation)
+
+
+def _is_live(node: Node) -> bool:
+    return node.state in (NodeState.PROVISIONING, NodeState.READY, NodeState.LOST)
+
+
+def _is_sound(node: Node) -> bool:
+    return not (node.is_cordoned or node.fault or node.is_retired)
+
+
+def _may_end(pool: Pool, node: Node, spare: int, idle_seconds: float) -> bool:
+    is_booting = node.state == NodeState.PROVISIONING
+    if idle_seconds < min(pool.idle_seconds, _UNWANTED_BOOT_SECONDS if is_booting else 10**9):
+        return False
+    # The operator's own machine stays up to be looked at. A rented one only costs money.
+    return spare > 0 if _is_sound(node) else not pool.has_fixed_hosts
+
+
+def _revive(tx: Tx, allocation: Allocation) -> None:
+    if allocation.state == AllocationState.UP:
+        allocations.restart(tx, allocation)
+
+
+def _retire(tx: Tx, node: Node) -> None:
+    if node.allocation_id:
+        allocations.end(tx, node.allocation_id)
+    else:
+        nodes.reset(node, NodeState.REMOVED, None)
+
+
+def _sweep(tx: Tx, pool: Pool) -> None:
+    pause_seconds = 2 if pool.deleted_at else tx.settings.sweep_seconds
+    pool.sweep_due_at = tx.now + timedelta(seconds=pause_seconds)
+    outbox.enqueue(tx, outbox.SWEEP_POOL, pool.name)

@@ -1,0 +1,117 @@
+"""What an operator does to one node."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import func, select
+
+from gardu import models as answers
+from gardu_server.accounts.access import Caller
+from gardu_server.audit import service as audit
+from gardu_server.core import bus
+from gardu_server.core.errors import Conflict, NotFound
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import allocations, nodes
+from gardu_server.fleet.models import Claim, Node, Pool
+from gardu_server.fleet.nodes import Location, NodeState
+
+_IS_PRESENT = Node.state != NodeState.REMOVED
+
+
+def get(tx: Tx, caller: Caller, name: str) -> answers.Node:
+    return views(tx, [_named(tx, caller, name)])[0]
+
+
+def list_nodes(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Node]:
+    caller.require_admin()
+    rows = page_of(tx, select(Node).where(_IS_PRESENT), Node.name, window)
+    return Rows(views(tx, rows.items), rows.next_cursor)
+
+
+def set_location(tx: Tx, caller: Caller, name: str, location: Location) -> answers.Node:
+    node = _locked(tx, caller, name)
+    if node.pool and tx.get_one(Pool, node.pool).is_single_use:
+        raise Conflict(f"The pool {node.pool} leaves the placing to its own engine.")
+    node.fabric, node.leaf, node.nvlink_domain = location
+    return _changed(tx, caller, node, "topology_set", **location._asdict())
+
+
+def cordon(tx: Tx, caller: Caller, name: str) -> answers.Node:
+    node = _locked(tx, caller, name)
+    node.is_cordoned = True
+    return _changed(tx, caller, node, "cordoned")
+
+
+def drain(tx: Tx, caller: Caller, name: str) -> answers.Node:
+    node = _locked(tx, caller, name)
+    node.is_cordoned = node.is_draining = True
+    return _changed(tx, caller, node, "drained")
+
+
+def resume(tx: Tx, caller: Caller, name: str) -> answers.Node:
+    node = _locked(tx, caller, name)
+    node.is_cordoned = node.is_draining = False
+    node.retry_at = None
+    if node.fault:
+        node.self_test_id = node.self_test_id or new_id("test")
+    return _changed(tx, caller, node, "resumed")
+
+
+def remove(tx: Tx, caller: Caller, name: str, *, even_if_busy: bool = False) -> answers.Node:
+    """Revoke its credential. A pool's machine is ended, and its place stays."""
+    node = _locked(tx, caller, name)
+    if not even_if_busy and views(tx, [node])[0].gpus_in_use:
+        raise Conflict(f"{node.name} is running jobs. Drain it first, or revoke it.")
+    if node.pool and node.machine is not None:
+        # Or the pool would hand a new credential straight back to the same machine.
+        is_fixed = tx.get_one(Pool, node.pool).has_fixed_hosts
+        node.is_cordoned = node.is_cordoned or is_fixed or node.state == NodeState.STANDBY
+        if node.allocation_id:
+            allocations.end(tx, node.allocation_id)
+    else:
+        nodes.revoke(tx, node, NodeState.REMOVED)
+        node.pool = None
+    return _changed(tx, caller, node, "revoked" if even_if_busy else "removed")
+
+
+def views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
+    counts = select(Claim.node_id, func.count()).where(
+        Claim.node_id.in_([node.id for node in found])
+    )
+    in_use = dict(tx.execute(counts.group_by(Claim.node_id)).all())
+    return [_view(node, node.gpus if node.attempt_id else in_use.get(node.id, 0)) for node in found]
+
+
+def _view(node: Node, gpus_in_use: int) -> answers.Node:
+    state = node.state
+    if state in (NodeState.READY, NodeState.STANDBY):
+        if node.self_test_id:
+            state = "testing"
+        elif node.is_draining:
+            state = "draining" if gpus_in_use else "drained"
+        elif node.is_cordoned or node.fault or node.is_retired:
+            state = "cordoned"
+    reason = node.fault or node.boot_error or ("its pool has shrunk" if node.is_retired else None)
+    shown = {"gpus_in_use": gpus_in_use, "state": state, "reason": reason}
+    return answers.Node.model_validate(vars(node) | shown)
+
+
+def _named(tx: Tx, caller: Caller, name: str) -> Node:
+    caller.require_admin()
+    node = tx.scalar(select(Node).where(_IS_PRESENT, Node.name == name.lower()))
+    if node is None:
+        raise NotFound("node")
+    return node
+
+
+def _locked(tx: Tx, caller: Caller, name: str) -> Node:
+    node = _named(tx, caller, name)
+    nodes.lock(tx, Node.attempt_id == node.attempt_id if node.attempt_id else Node.id == node.id)
+    return node
+
+
+def _changed(tx: Tx, caller: Caller, node: Node, action: str, **details: object) -> answers.Node:
+    audit.record(tx, caller.actor, f"node.{action}", None, node.id, name=node.name, **details)
+    tx.wake(bus.WATCHDOG, bus.SCHEDULER, bus.node_topic(node.id))
+    return views(tx, [node])[0]

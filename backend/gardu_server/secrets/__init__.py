@@ -1,0 +1,1 @@
+"""Values that an organisation stores once and names in its jobs."""

@@ -1,0 +1,43 @@
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from gardu.fields import Input, Name, Text
+from gardu.models import Page, Secret
+from gardu.protocol import SHORTEST_MASKED_BYTES
+from gardu.spec import SecretName
+from gardu_server.api.routing import Paged, Server, Who, customer_router, page
+from gardu_server.secrets import service
+
+router = customer_router("secrets")
+
+
+def _maskable(value: str) -> str:
+    if max(len(line.strip()) for line in f"{value}\n".encode().splitlines()) < (
+        SHORTEST_MASKED_BYTES
+    ):
+        raise ValueError(f"needs {SHORTEST_MASKED_BYTES} characters, or no log could mask it")
+    return value
+
+
+class SecretIn(Input):
+    value: Annotated[Text, Field(max_length=16_384, repr=False), AfterValidator(_maskable)]
+
+
+@router.put("/secrets/{secret_name}")
+def set_secret(secret_name: SecretName, body: SecretIn, server: Server, caller: Who) -> Secret:
+    """Store a value or replace it. No route returns it."""
+    with server.write() as tx:
+        return Secret.model_validate(service.put(tx, caller, secret_name, body.value))
+
+
+@router.get("/secrets")
+def list_secrets(server: Server, caller: Who, window: Paged) -> Page[Secret]:
+    with server.read() as tx:
+        return page(service.list_own(tx, caller, window), Secret)
+
+
+@router.delete("/secrets/{secret_name}")
+def delete_secret(secret_name: Name, server: Server, caller: Who) -> Secret:
+    with server.write() as tx:
+        return Secret.model_validate(service.delete(tx, caller, secret_name))

@@ -1,0 +1,1 @@
+"""What the GPUs report, and the advice that follows from it."""

@@ -1,0 +1,107 @@
+"""Stores samples, and reads them back."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, fields
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from sqlalchemy import func, insert, select
+
+from gardu import models as answers
+from gardu.protocol import GpuSample
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.telemetry.advice import Tally
+from gardu_server.telemetry.models import GpuTotal, Sample
+
+JOULES_PER_KWH = 3_600_000
+_TALLY = [field.name for field in fields(Tally)]
+
+
+class Owner(NamedTuple):
+    job_id: str
+    node_rank: int
+
+
+def sample_id(at_s: int, device: int) -> str:
+    return f"{at_s:011d}{device:04d}{secrets.randbelow(10**12):012d}"
+
+
+def record(tx: Tx, node: str, samples: Sequence[GpuSample], owners: Mapping[str, Owner]) -> None:
+    """`owners` are the attempts that this node may speak for."""
+    rows = []
+    for sample in samples:
+        at_s = max(0, int(tx.now.timestamp() - sample.age_ms / 1000))
+        owner, percent = owners.get(sample.attempt_id or ""), sample.utilisation_percent
+        rows.append(
+            sample.model_dump(
+                include={"device", "seconds", "energy_joules", "memory_used_mib", "temperature_c"}
+            )
+            | {
+                "id": sample_id(at_s, sample.device),
+                "at_s": at_s,
+                "step_seconds": 0,
+                "node": node,
+                "job_id": owner and owner.job_id,
+                "busy_seconds": None if percent is None else sample.seconds * percent / 100,
+                "hot_seconds": sample.seconds * sample.hot_fraction,
+                "power_capped_seconds": sample.seconds * sample.power_capped_fraction,
+            }
+        )
+    if rows:
+        tx.execute(insert(Sample), rows)
+    for attempt_id, owner in owners.items():
+        _add_to_totals(tx, attempt_id, owner, [s for s in samples if s.attempt_id == attempt_id])
+
+
+def _add_to_totals(tx: Tx, attempt_id: str, owner: Owner, samples: Sequence[GpuSample]) -> None:
+    key = {"attempt_id": attempt_id, "node_rank": owner.node_rank}
+    totals = {total.device: total for total in tx.scalars(select(GpuTotal).filter_by(**key))}
+    for sample in samples:
+        if sample.device not in totals:
+            totals[sample.device] = GpuTotal(**key, device=sample.device, **asdict(Tally()))
+            tx.add(totals[sample.device])
+        total = totals[sample.device]
+        tally = Tally(*(getattr(total, name) for name in _TALLY)).plus(sample)
+        for name in _TALLY:
+            setattr(total, name, getattr(tally, name))
+
+
+def gpus_idle_for(tx: Tx, attempt_id: str, node_ranks: Collection[int], seconds: int) -> int:
+    query = select(func.count()).where(
+        GpuTotal.attempt_id == attempt_id,
+        GpuTotal.node_rank.in_(node_ranks),
+        GpuTotal.idle_streak_seconds >= seconds,
+    )
+    return tx.scalar(query) or 0
+
+
+def tallies(tx: Tx, attempt_ids: Collection[str]) -> dict[str, dict[tuple[int, int], Tally]]:
+    """For each attempt, by node rank and device."""
+    found: dict[str, dict[tuple[int, int], Tally]] = defaultdict(dict)
+    columns = (getattr(GpuTotal, name) for name in ("attempt_id", "node_rank", "device", *_TALLY))
+    query = select(*columns).where(GpuTotal.attempt_id.in_(attempt_ids))
+    for attempt_id, node_rank, device, *figures in tx.execute(query) if attempt_ids else ():
+        found[attempt_id][node_rank, device] = Tally(*figures)
+    return found
+
+
+def list_samples(tx: Tx, window: Window, **of: str) -> Rows[answers.Sample]:
+    """Of one `job_id` or one `node`, which the caller may see."""
+    rows = page_of(tx, select(Sample).filter_by(**of), Sample.id, window, newest_first=True)
+    return Rows([_view(row) for row in rows.items], rows.next_cursor)
+
+
+def _view(row: Sample) -> answers.Sample:
+    def per(figure: float | None, divisor: float) -> float | None:
+        return None if figure is None else figure / divisor
+
+    worked_out = {
+        "at": datetime.fromtimestamp(row.at_s, UTC),
+        "utilisation_percent": per(row.busy_seconds, row.seconds / 100),
+        "power_watts": per(row.energy_joules, row.seconds),
+        "energy_kwh": per(row.energy_joules, JOULES_PER_KWH),
+    }
+    return answers.Sample.model_validate(vars(row) | worked_out)

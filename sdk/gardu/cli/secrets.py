@@ -1,0 +1,56 @@
+"""`gardu secret`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gardu.cli.output import AsJson, local_time, show, show_list
+from gardu.client import Client
+from gardu.errors import InputError
+from gardu.text_files import decode_text
+
+app = typer.Typer(no_args_is_help=True, help="Values that only the jobs that name them are given.")
+SecretName = Annotated[str, typer.Argument(help="The variable's name, such as HF_TOKEN.")]
+
+_MOST_BYTES = 256 * 1024
+
+
+def read_secret(file: Path | None) -> str:
+    """A file's or standard input's text, less the line end that editors and `echo` add."""
+    with file.expanduser().open("rb") if file else sys.stdin.buffer as source:
+        data = source.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise InputError(f"{file or 'the input'} is too large to be a secret")
+    text = decode_text(data)
+    return text if "\n" in text.strip() else text.strip()
+
+
+@app.command("set")
+def set_secret(
+    name: SecretName,
+    file: Annotated[Path | None, typer.Option(help="Read the value from here.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Store a secret. It is asked for, or read from standard input, so no history keeps it."""
+    is_typed = file is None and sys.stdin.isatty()
+    value = typer.prompt(name, hide_input=True, err=True).strip() if is_typed else read_secret(file)
+    with Client() as client:
+        secret = client.set_secret(name, value)
+    show(secret, as_json, f"Stored. A job gets it with 'secrets: [{secret.name}]'.")
+
+
+@app.command("ls")
+def list_secrets(as_json: AsJson = False) -> None:
+    """List their names."""
+    with Client() as client:
+        header = "name updated"
+        show_list(client.secrets(), as_json, header, lambda s: (s.name, local_time(s.updated_at)))
+
+
+@app.command("rm")
+def delete_secret(name: SecretName, as_json: AsJson = False) -> None:
+    """Delete a secret. Jobs that are running keep it; those that wait will fail."""
+    with Client() as client:
+        show(client.delete_secret(name), as_json, f"Deleted {name}.")

@@ -1,0 +1,38 @@
+import pytest
+
+from gardu_agent import ports
+from gardu_agent.hardware import discovery
+from gardu_worker.local_pool import divide
+from tests.support.nvml import Board, Nvml, Slice
+
+SLICED = Board(slices=[Slice(instance=1), Slice(instance=2)])
+
+
+@pytest.mark.parametrize(
+    ("boards", "nodes", "slots", "expected"),
+    [
+        ([], None, None, [("cpu", 2)] * 2),
+        (4, None, None, [("h100", 4)]),
+        (4, 3, None, [("h100", 1), ("h100", 1), ("h100", 2)]),
+        (1, 2, None, [("cpu", 2)] * 2),
+        (4, 2, 8, [("cpu", 8)] * 2),
+        (4, 0, None, []),
+        ([Board(), SLICED], None, None, [("h100", 1), ("h100-mig-1g.10gb", 2)]),
+        ([Board(), SLICED], 3, None, [("h100", 1), *[("h100-mig-1g.10gb", 1)] * 2]),
+    ],
+)
+def test_gardu_up_divides_the_machine(monkeypatch, boards, nodes, slots, expected):
+    boards = [Board() for _ in range(boards)] if isinstance(boards, int) else boards
+    Nvml(boards).install(monkeypatch)
+    places = divide(discovery.discover(), nodes, slots)
+    assert [(place.gpu_type, place.gpus) for place in places] == expected
+    settings = [env["CUDA_VISIBLE_DEVICES"] for place in places if (env := place.details["env"])]
+    uuids = [uuid for setting in settings for uuid in setting.split(",")]
+    assert len(set(uuids)) == sum(place.gpus for place in places if place.gpu_type != "cpu")
+
+
+def test_a_reserved_port_is_not_given_out_again_until_it_is_let_go():
+    reservation = ports.reserve()
+    assert ports.hold(reservation.port) is None
+    reservation.token.close()
+    ports.hold(reservation.port).close()

@@ -1,0 +1,55 @@
+"""What counts as broken hardware."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gardu.private_files import write_private
+from gardu_agent.hardware.infiniband import Port
+from gardu_agent.hardware.vendor import Reading
+
+BASELINE_FILE = "links.json"
+
+
+class Fault(NamedTuple):
+    what: str
+    device: int | None = None  # None where it is no one GPU's, or cannot be told.
+    is_link: bool = False  # Then only jobs that send over it are hurt.
+
+
+class Baseline:
+    """The links that this node has had up. It is saved, so a restart does not hide a dead one."""
+
+    def __init__(self, data_dir: Path | None) -> None:
+        self._file = data_dir and data_dir / BASELINE_FILE
+        self.links_up: dict[str, int] = {}  # By device.
+        self.ports: list[str] = []
+        with suppress(OSError, ValueError, TypeError):
+            self.links_up, self.ports = json.loads(self._file.read_bytes() if self._file else "")
+
+    def learn(self, readings: Sequence[Reading], ports: Sequence[Port]) -> None:
+        links_up = {
+            str(device): max(reading.links_up or 0, self.links_up.get(str(device), 0))
+            for device, reading in enumerate(readings)
+        }
+        names = sorted({*self.ports, *(port.name for port in ports if port.is_active)})
+        if (links_up, names) != (self.links_up, self.ports):
+            self.links_up, self.ports = links_up, names
+            if self._file:
+                with suppress(OSError):
+                    write_private(self._file, json.dumps([links_up, names]))
+
+
+def find(readings: Sequence[Reading], ports: Sequence[Port], baseline: Baseline) -> Iterator[Fault]:
+    for device, reading in enumerate(readings):
+        had = baseline.links_up.get(str(device), 0)
+        if reading.is_missing:
+            yield Fault(f"GPU {device} no longer answers", device)
+        elif reading.uncorrected_errors:
+            yield Fault(f"GPU {device} has had uncorrectable memory errors", device)
+        elif reading.links_up is not None and reading.links_up < had:
+            yield Fault(f"GPU {device} has {reading.links_up} of its {had} links up", device, True)
+    for name in sorted(set(baseline.ports) - {port.name for port in ports if port.is_active}):
+        yield Fault(f"the InfiniBand port {name} is down", is_link=True)

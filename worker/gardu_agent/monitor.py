@@ -1,0 +1,136 @@
+"""Watches the GPUs: measures them, and keeps the node's condition."""
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import psutil
+
+from gardu.protocol import Condition, Failure, GpuSample, Phase, SelfTest
+from gardu_agent import checkup, faults
+from gardu_agent.faults import Baseline, Fault
+from gardu_agent.hardware import infiniband
+from gardu_agent.hardware.vendor import Reading
+from gardu_agent.node import Node
+from gardu_agent.run import Run
+from gardu_agent.sampler import Sampler
+
+_TICK_SECONDS = 0.5
+_SLOT_POLL_SECONDS = 5
+
+
+class Monitor:
+    def __init__(self, node: Node, runs: Mapping[str, Run], on_change: Callable[[], None]) -> None:
+        self.sampler = Sampler()
+        self.wanted_test_id: str | None = None
+        self._node, self._runs, self._on_change = node, runs, on_change
+        self._baseline = Baseline(node.data_dir)
+        self._faults: list[Fault] = []  # They stand until a self-test has passed.
+        self._suspected: set[Fault] = set()
+        self._self_test: SelfTest | None = None
+        self._processor_seconds: dict[str, tuple[float, float]] = {}  # By attempt, with its time.
+        self._turn = asyncio.Lock()
+
+    @property
+    def condition(self) -> Condition:
+        fault = self._faults[0].what[:500] if self._faults else None
+        return Condition(fault=fault, self_test=self._self_test)
+
+    def take_samples(self, ended_attempt_ids: list[str]) -> list[GpuSample]:
+        for attempt_id in ended_attempt_ids:
+            self.sampler.close(attempt_id, goes_on=self._node.inventory.vendor is not None)
+        return self.sampler.take(time.monotonic())
+
+    async def watch(self) -> None:
+        vendor, read_at = self._node.inventory.vendor, 0.0
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            poll_seconds = vendor.poll_seconds if vendor else _SLOT_POLL_SECONDS
+            is_due = time.monotonic() - read_at >= min(poll_seconds, self.sampler.period_seconds)
+            read_at = time.monotonic() if is_due else read_at
+            await self.look(reads=is_due)
+            if is_due and not vendor:
+                self._measure_slots()
+            await self._test_if_asked()
+
+    async def look(self, *, reads: bool = True) -> None:
+        """Stop the jobs on hardware that has failed."""
+        vendor, gpus = self._node.inventory.vendor, self._node.inventory.gpus
+        if vendor is None:
+            return
+        async with self._turn:
+            errors = await asyncio.to_thread(vendor.errors, gpus)
+            found = [
+                Fault(f"{'a GPU' if device is None else f'GPU {device}'} had {what}", device)
+                for device, what in errors
+            ]
+            if reads:
+                found += self._judge(await asyncio.to_thread(vendor.read, gpus))
+        if new := [fault for fault in dict.fromkeys(found) if fault not in self._faults]:
+            self._faults += new
+            self._on_change()
+        for fault in self._faults:
+            for run in self._runs.values():
+                if run.phase < Phase.EXITED and _hurts(fault, run):
+                    _stop(run, fault)
+
+    def _judge(self, readings: list[Reading]) -> list[Fault]:
+        now, ports = time.monotonic(), infiniband.ports()
+        running = [run.assignment for run in self._runs.values() if run.phase == Phase.RUNNING]
+        owners = {device: job.attempt_id for job in running for device in job.devices}
+        for device, reading in enumerate(readings):
+            self.sampler.add(device, owners.get(device), reading, now)
+        self._baseline.learn(readings, ports)
+        seen = list(faults.find(readings, ports, self._baseline))
+        # A link may be down for a moment while it retrains.
+        found = [fault for fault in seen if not fault.is_link or fault in self._suspected]
+        self._suspected = set(seen)
+        return found
+
+    def _measure_slots(self) -> None:
+        """A slot stands for one processor, and a job's work fills its slots in order."""
+        before, self._processor_seconds = self._processor_seconds, {}
+        for attempt_id, run in self._runs.items():
+            if run.phase != Phase.RUNNING:
+                continue
+            now, seconds, resident_bytes = time.monotonic(), 0.0, 0
+            for process in run.processes():
+                with suppress(psutil.Error):
+                    seconds += sum(process.cpu_times()[:4])  # Its own, and its ended children's.
+                    resident_bytes += process.memory_info().rss
+            self._processor_seconds[attempt_id] = seconds, now
+            earlier_seconds, then = before.get(attempt_id, (seconds, now - 1))
+            # Less than before means that a process has gone, which is no idleness.
+            busy = abs(seconds - earlier_seconds) / (now - then)
+            memory_mib = resident_bytes // 2**20 // len(run.assignment.devices)
+            for place, device in enumerate(run.assignment.devices):
+                reading = Reading(100 * max(0, min(1, busy - place)), memory_mib)
+                self.sampler.add(device, attempt_id, reading, now)
+        for attempt_id in before.keys() - self._processor_seconds.keys():
+            self.sampler.close(attempt_id, goes_on=False)
+
+    async def _test_if_asked(self) -> None:
+        test_id = self.wanted_test_id
+        is_busy = any(run.phase < Phase.EXITED for run in self._runs.values())
+        if test_id is None or is_busy or (self._self_test and self._self_test.id == test_id):
+            return
+        async with self._turn:
+            problem = await asyncio.to_thread(checkup.self_test, self._node, self._baseline)
+        self._faults = [Fault(problem)] if problem else []
+        self._self_test = SelfTest(id=test_id, problem=self.condition.fault)
+        self._on_change()
+
+
+def _hurts(fault: Fault, run: Run) -> bool:
+    job = run.assignment
+    if not fault.is_link:
+        return fault.device is None or fault.device in job.devices
+    if fault.device is None:
+        return job.nodes > 1
+    return fault.device in job.devices and job.nodes * len(job.devices) > 1
+
+
+def _stop(run: Run, fault: Fault) -> None:
+    message = f"the hardware failed: {fault.what}."
+    run.stop(0, Failure(code="gpu_error", message=message, platform_fault=True))

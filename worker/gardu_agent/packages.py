@@ -1,0 +1,162 @@
+"""Installs a job's `requirements` before the meter starts, and keeps them for its organisation."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import platform
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gardu.protocol import Assignment
+from gardu.units import format_seconds
+from gardu_agent import environment
+from gardu_agent.node import Node
+from gardu_agent.runtimes.base import Cell
+from gardu_agent.staging import Abandoned, StagingError
+from gardu_agent.supervision import Supervision, masks_of
+from gardu_agent.tails import read_from
+from gardu_agent.workspace import Workspace, make_own, make_passable, remove_tree
+
+_UNUSED_SECONDS = 30 * 86400
+_LOG_BYTES = 2**20
+_PIP_OPTIONS = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS", "NO_INDEX", "TRUSTED_HOST", "PRE")
+_JOBS_VARIABLES = [f"PIP_{name}" for name in (*_PIP_OPTIONS, "NO_BUILD_ISOLATION")]
+# An environment on top of the job's own Python, so that pip leaves its torch alone.
+_LINK = """
+import glob, os, site, sys
+[own] = glob.glob(sys.argv[1] + "/lib/python*/site-packages")
+with open(own + "/base.pth", "w") as file:
+    file.write("import site; list(map(site.addsitedir, %r))" % site.getsitepackages())
+os.symlink(os.path.relpath(own, sys.argv[1]), sys.argv[1] + "/site")
+"""
+_INSTALL = """set -e
+python=$(command -v python || command -v python3) || { echo 'There is no Python here.'; exit 127; }
+link=$1; shift
+"$python" -I -m venv --without-pip "$0"
+"$python" -I -c "$link" "$0"
+exec "$0/bin/python" -I -m pip install --no-input --no-cache-dir --disable-pip-version-check "$@"
+"""
+
+
+class Packages:
+    def __init__(self, node: Node, assignment: Assignment, image: str | None) -> None:
+        self._node, self._assignment, self._image = node, assignment, image
+        given = assignment.env | assignment.secrets if node.runtime.hides_gpus else {}
+        self._pip_env = {name: given[name] for name in _JOBS_VARIABLES if name in given}
+        self.folder = node.cache_dir / assignment.org_id / self._key()
+        self.record = self.folder.with_suffix(".lock")  # It holds `done`; its time is its last use.
+
+    async def provide(self, workspace: Workspace, give_up: threading.Event) -> str:
+        """Return a remark for the log."""
+        make_passable(self.folder.parent)
+        await asyncio.to_thread(_remove_unused, self._node.cache_dir)
+        while not give_up.is_set():
+            with suppress(BlockingIOError), _locked(self.record) as descriptor:
+                is_cached = os.pread(descriptor, 4, 0) == b"done" and self.folder.is_dir()
+                if not is_cached:
+                    os.ftruncate(descriptor, 0)
+                    await self._install(workspace, give_up)
+                os.pwrite(descriptor, b"done", 0)
+                return f"The requirements {'are cached' if is_cached else 'are installed'}."
+            await asyncio.sleep(0.2)  # Another of its jobs is installing the same.
+        raise Abandoned
+
+    def _key(self) -> str:
+        job = self._assignment
+        sources = [*job.requirements, self._pip_env.get("PIP_FIND_LINKS", "https://")]
+        uses_code = any(re.search(r"^[./]|file:|^[^:]*(/|\.whl$|\.gz$|\.zip$)", s) for s in sources)
+        uses_code = uses_code or "://" not in sources[-1]
+        software = self._image or (sys.prefix, sys.version)
+        facts = job.requirements, self._pip_env, uses_code and job.code_id, software
+        place = platform.machine(), self._node.runtime.has_own_files
+        return hashlib.sha256(repr((facts, place)).encode()).hexdigest()[:32]
+
+    async def _install(self, workspace: Workspace, give_up: threading.Event) -> None:
+        node, job = self._node, self._assignment
+        mounts = environment.scratch_mounts(node, workspace)
+        mounts["packages"] = environment.mount(node, self.folder, "packages")
+        command = ["/bin/sh", "-c", _INSTALL, str(mounts["packages"].target), _LINK]
+        command += [*self._only_wheels(), "--", *job.requirements]
+        name = f"{node.box_name(job.attempt_id)}-install"
+        share = len(job.devices) / node.inventory.count
+        cell = Cell(
+            name,
+            command,
+            workspace.work,
+            workspace.env_file,
+            [*mounts.values()],
+            share,
+            self._image,
+        )
+        operators = {n: v for n, v in os.environ.items() if re.match(r"(?i)PIP_|\w+_proxy$", n)}
+        env = environment.basics(mounts) | operators | self._pip_env | {"CUDA_VISIBLE_DEVICES": ""}
+        await asyncio.to_thread(remove_tree, self.folder)
+        make_own(self.folder, node.runtime.job_user)
+        workspace.install.mkdir()
+        supervision = Supervision(workspace.install)
+        try:
+            await asyncio.to_thread(node.runtime.create, cell)
+            # Nothing tells this supervisor that it is still wanted, so its cut-off is the limit.
+            supervision.start(
+                node.runtime.launch(cell, env, None),
+                cell.cwd,
+                cut_off_seconds=job.install_timeout_seconds,
+                grace_seconds=0,
+                log_limit_bytes=_LOG_BYTES,
+                masks=masks_of(job),
+            )
+            ending = asyncio.create_task(supervision.ended())
+            while not (await asyncio.wait([ending], timeout=0.1))[0]:
+                if give_up.is_set():
+                    supervision.send("stop 0")
+        finally:
+            failure = await asyncio.to_thread(node.runtime.clean, name)
+        status = ending.result()
+        if status.exit_code == 0 and not status.interrupted:
+            return
+        await asyncio.to_thread(remove_tree, self.folder)
+        if give_up.is_set():
+            raise Abandoned
+        if failure:
+            raise StagingError(failure.code, failure.message, platform_fault=failure.platform_fault)
+        limit = format_seconds(job.install_timeout_seconds)
+        problem = f"took more than {limit}" if status.trouble == "cut_off" else "failed"
+        lines = read_from(workspace.install / "log", -4096, 4096).decode(errors="replace")
+        last = "".join(f"\n  {line}" for line in lines.replace("\0", "").splitlines()[-15:])
+        raise StagingError("requirements_failed", f"installing the requirements {problem}.{last}")
+
+    def _only_wheels(self) -> list[str]:
+        """Where the GPUs cannot be taken away, nothing of the customer's may run."""
+        if self._node.runtime.hides_gpus:
+            return []
+        for line in self._assignment.requirements:
+            if re.search(r"^\.|[@/:]|\.(whl|zip|tar|t?gz|t?bz2?|t?xz|t?lz|lzma)\b", line, re.I):
+                message = f"requirements must be names on the index here, and {line!r} is not."
+                raise StagingError("requirements_failed", message)
+        return ["--only-binary=:all:"]
+
+
+@contextmanager
+def _locked(record: Path) -> Iterator[int]:
+    descriptor = os.open(record, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _remove_unused(cache_dir: Path) -> None:
+    for record in cache_dir.glob("*/*.lock"):
+        with suppress(OSError):
+            status = record.lstat()
+            if status.st_size and status.st_mtime < time.time() - _UNUSED_SECONDS:
+                with _locked(record) as descriptor:
+                    os.ftruncate(descriptor, 0)
+                    remove_tree(record.with_suffix(""))

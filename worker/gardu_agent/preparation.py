@@ -1,0 +1,93 @@
+"""All that is done for an attempt before its meter starts."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gardu.protocol import Assignment
+from gardu_agent import environment, staging
+from gardu_agent.node import Node
+from gardu_agent.packages import Packages
+from gardu_agent.runtimes.base import Cell, Launch, Mount
+from gardu_agent.supervision import Supervision
+from gardu_agent.workspace import Workspace, make_own
+
+
+@dataclass(frozen=True)
+class Prepared:
+    node: Node
+    cell: Cell
+    mounts: dict[str, Mount]
+
+    def launch(self, assignment: Assignment, master_port: int) -> Launch:
+        env = environment.job_environment(self.node, assignment, self.mounts, master_port)
+        packages = self.mounts.get("packages")
+        return self.node.runtime.launch(self.cell, env, packages and packages.target)
+
+
+async def prepare(
+    node: Node,
+    assignment: Assignment,
+    workspace: Workspace,
+    give_up: threading.Event,
+    note: Callable[[str], None],
+) -> Prepared:
+    runtime = node.runtime
+    workspace.create()
+    make_own(environment.checkpoint_dir(node, assignment), runtime.job_user)
+    mounts = environment.job_mounts(node, assignment, workspace)
+
+    def fetch() -> str | None:
+        if assignment.code_id:
+            staging.stage_code(node.server, assignment, workspace, mounts["work"].target, give_up)
+        if user := runtime.job_user:
+            workspace.hand_over(user)
+        return runtime.fetch_image(assignment, give_up)
+
+    # A thread costs a bare job a part of its start, and it has nothing to wait for.
+    is_bare = not (assignment.code_id or runtime.is_isolated)
+    image = None if is_bare else await asyncio.to_thread(fetch)
+    if assignment.requirements:
+        packages = Packages(node, assignment, image)
+        note(await packages.provide(workspace, give_up))
+        _packages_link(workspace).symlink_to(packages.record)
+        mounts["packages"] = environment.mount(node, packages.folder, "packages", is_writable=False)
+    cell = Cell(
+        name=node.box_name(assignment.attempt_id),
+        command=assignment.command,
+        cwd=workspace.work,
+        env_file=workspace.env_file,
+        mounts=list(mounts.values()),
+        share=len(assignment.devices) / node.inventory.count,
+        image=image,
+        gpus=node.gpus_of(assignment),
+        vendor=node.inventory.vendor,
+        spans_nodes=assignment.nodes > 1,
+    )
+    if not is_bare:
+        await asyncio.to_thread(runtime.create, cell)
+    return Prepared(node, cell, mounts)
+
+
+def keep_packages(workspace: Workspace) -> None:
+    """Mark them as used, or they would expire under a job that runs for weeks."""
+    if _packages_link(workspace).exists():
+        _packages_link(workspace).touch()
+
+
+async def clear_away(node: Node, workspace: Workspace) -> None:
+    """Of an attempt that an earlier agent was still preparing."""
+    installing = Supervision(workspace.install)
+    if installing.attach():
+        installing.send("stop 0")
+        await installing.ended()
+    name = node.box_name(workspace.root.name)
+    for box in (name, f"{name}-install"):
+        await asyncio.to_thread(node.runtime.clean, box)
+    workspace.remove()
+
+
+def _packages_link(workspace: Workspace) -> Path:
+    return workspace.control / "packages"

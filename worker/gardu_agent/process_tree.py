@@ -1,0 +1,40 @@
+"""Reads /proc. The supervisor imports this, so it imports next to nothing itself."""
+
+import os
+
+
+def descendants(root: int) -> dict[int, tuple[int, int]]:
+    """Every process below `root`, with its parent and its process group."""
+    children: dict[int, list[tuple[int, int]]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = _read(name, "stat").rpartition(b")")[2].split()
+        if len(fields) > 2:
+            children.setdefault(int(fields[1]), []).append((int(name), int(fields[2])))
+    found, parents = {}, [root]
+    for parent in parents:
+        for pid, group in children.pop(parent, ()):
+            found[pid] = (parent, group)
+            parents.append(pid)
+    return found
+
+
+def inner_pid(pid: int) -> int:
+    """The number by which a process knows itself, inside a container or a sandbox."""
+    _, found, rest = _read(str(pid), "status").partition(b"\nNSpid:")
+    return int(rest.partition(b"\n")[0].split()[-1]) if found else pid
+
+
+def first_process(box: str) -> int | None:
+    """Process 1 of the container or sandbox of this name, which is its shell's `$0`."""
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        if _read(name, "cmdline").split(b"\0")[3:4] == [box.encode()] and inner_pid(int(name)) == 1:
+            return int(name)
+    return None
+
+
+def _read(pid: str, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

@@ -1,0 +1,119 @@
+"""What a runtime has to do."""
+
+import os
+import shlex
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from gardu.errors import GarduError
+from gardu.protocol import Assignment, Failure
+from gardu_agent.hardware.vendor import Gpu, Vendor
+
+_UNPRIVILEGED_ID = 61000  # Not `nobody`, whom the host's own daemons may run as.
+
+
+class Unusable(GarduError):
+    def __init__(self, reasons: str, advice: str = "'gardu doctor' says how to fix it") -> None:
+        super().__init__(f"{reasons}; {advice}")
+        self.reasons = reasons
+
+
+class Mount(NamedTuple):
+    source: Path
+    target: Path
+    is_writable: bool = False
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A command, and all that it is to be given."""
+
+    name: str
+    command: str | list[str]
+    cwd: Path  # On the node.
+    env_file: Path
+    mounts: Sequence[Mount]
+    share: float  # Of the node's processors and memory.
+    image: str | None = None
+    gpus: Sequence[Gpu] = ()
+    vendor: Vendor | None = None
+    spans_nodes: bool = False  # So it needs the host's network and InfiniBand.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the supervisor is to start."""
+
+    argv: list[str]
+    env: dict[str, str] = field(repr=False)
+    box: str | None = None  # The container or sandbox in which the job's processes are.
+    kill_argv: list[str] | None = None  # Where they are not the supervisor's descendants.
+
+
+class Runtime:
+    """The methods may block, so the agent calls all but `launch` in a thread."""
+
+    name: str
+    has_own_files = False  # The job sees its folders under `INSIDE`.
+    is_isolated = True
+    hides_gpus = True  # From a command that is given none.
+
+    def __init__(self, exposed: Sequence[Path] = (), hidden: Sequence[Path] = ()) -> None:
+        self._exposed, self._hidden = exposed, hidden
+
+    @property
+    def job_user(self) -> tuple[int, int] | None:
+        """Who must own the job's folders, if not the agent's own user."""
+        return (_UNPRIVILEGED_ID,) * 2 if self.is_isolated and os.geteuid() == 0 else None
+
+    def probe(self) -> None:
+        """Run something, and raise `Unusable` if that fails."""
+
+    def fetch_image(self, assignment: Assignment, give_up: threading.Event) -> str | None:
+        """Return the image's id, or None if the job gets the agent's own software."""
+        return None
+
+    def has_own_network(self, spans_nodes: bool) -> bool:
+        return False
+
+    def create(self, cell: Cell) -> None:
+        """Do what can be done before the meter starts, without running any of the job."""
+
+    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+        raise NotImplementedError
+
+    def clean(self, name: str) -> Failure | None:
+        """Make sure that nothing of the cell is left. Say if the runtime itself failed it."""
+        return None
+
+    def _write_env(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> None:
+        """In a file, since LD_PRELOAD and its like must not reach what starts the job."""
+        lines = [f"export {name}={shlex.quote(value)}\n" for name, value in env.items()]
+        for name, folder in search_paths(packages).items():
+            lines.append(f'export {name}={shlex.quote(folder)}"${{{name}:+:${name}}}"\n')
+        cell.env_file.write_text("".join(lines))
+
+
+def search_paths(packages: Path | None) -> dict[str, str]:
+    """What goes in front of these variables. A bare `torchrun` finds packages only by the last."""
+    return {"PATH": f"{packages}/bin", "PYTHONPATH": f"{packages}/site"} if packages else {}
+
+
+def as_user(user: tuple[int, int], devices: Sequence[str]) -> list[str]:
+    groups = ",".join(map(str, device_groups(devices)))
+    return [
+        *("setpriv", f"--reuid={user[0]}", f"--regid={user[1]}", "--no-new-privs"),
+        f"--groups={groups}" if groups else "--clear-groups",
+    ]
+
+
+def device_groups(devices: Sequence[str]) -> list[int]:
+    """Such as `render`, which an AMD GPU's files belong to."""
+    return sorted({os.stat(device).st_gid for device in devices} - {0})
+
+
+def gpu_files(cell: Cell) -> list[str]:
+    return sorted({file for gpu in cell.gpus for file in gpu.device_files if os.path.exists(file)})

@@ -1,0 +1,173 @@
+"""Runs a job in a Docker or Podman container."""
+
+import json
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import structlog
+
+from gardu.protocol import Assignment, Failure
+from gardu_agent.hardware import infiniband
+from gardu_agent.runtimes import boxes
+from gardu_agent.runtimes.base import (
+    Cell,
+    Launch,
+    Mount,
+    Runtime,
+    Unusable,
+    device_groups,
+    gpu_files,
+)
+from gardu_agent.runtimes.engine import Engine, EngineError
+from gardu_agent.runtimes.process import host_environment
+from gardu_agent.staging import StagingError
+from gardu_agent.workspace import INSIDE
+
+log = structlog.get_logger()
+
+NETWORK = "gardu-jobs"
+_EMPTY_IMAGE = "localhost/gardu-empty"  # The node's own software is mounted into it.
+_JOBS_MEMORY_FRACTION = 0.9
+_LEAST_MEMORY_BYTES = 512 * 2**20
+
+
+class ContainerRuntime(Runtime):
+    name = "container"
+    has_own_files = True
+    can_lock_memory = True
+    network = NETWORK
+
+    def probe(self) -> None:
+        self._engine = Engine.find()
+        self._choose_network()
+        try:
+            boxes.try_out(self, self._engine.name)
+        except Unusable:
+            self.can_lock_memory = False  # The engine itself may lack the right.
+            boxes.try_out(self, self._engine.name)
+
+    def fetch_image(self, assignment: Assignment, give_up: threading.Event) -> str | None:
+        name = assignment.image or assignment.pool_image
+        if name is None:
+            return None
+        local = self._engine.local_image(name)
+        if name == assignment.pool_image:
+            try:
+                if local is None:
+                    self._engine.pull_as_the_operator(name, give_up)
+            except StagingError as error:
+                raise StagingError("node_error", str(error), platform_fault=True) from None
+        elif local is None or local[1]:
+            # Even if it is here: it may be another customer's, and only the registry can say.
+            self._engine.pull_as_a_customer(name, assignment.registry_login, give_up)
+        if (local := self._engine.local_image(name)) is None:
+            raise EngineError(f"the image {name} is gone")
+        return local[0]
+
+    def has_own_network(self, spans_nodes: bool) -> bool:
+        return not spans_nodes and self.network != "host"
+
+    def create(self, cell: Cell) -> None:
+        self.clean(cell.name)
+        if cell.image is None and self._engine.local_image(_EMPTY_IMAGE) is None:
+            self._engine.run("import", "-", _EMPTY_IMAGE, given="\0" * 10240)  # An empty tar file.
+        shell, *arguments = boxes.init_argv(cell)
+        self._engine.run(
+            *("create", f"--name={cell.name}", "--pull=never", "--label=gardu=job"),
+            *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck"),
+            *("--log-driver=none", "--oom-score-adj=1000", "--init=false"),
+            f"--network={'host' if cell.spans_nodes else self.network}",
+            *self._user(),
+            *self._limits(cell),
+            *self._devices(cell),
+            *self._mounts(cell),
+            *(f"--workdir={INSIDE}/work", f"--entrypoint={shell}"),
+            *(cell.image or _EMPTY_IMAGE, *arguments),
+        )
+
+    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+        self._write_env(cell, ({} if cell.image else host_environment()) | dict(env), packages)
+        program = self._engine.program
+        argv = [program, "start", "--attach", cell.name]
+        return Launch(argv, self._engine.env, cell.name, [program, "kill", cell.name])
+
+    def clean(self, name: str) -> Failure | None:
+        try:
+            state = json.loads(self._engine.run("container", "inspect", name))[0]["State"]
+            self._engine.run("rm", "--force", "--volumes", *self._at_once(), name)
+        except EngineError as error:
+            if "no such" in str(error).lower():
+                return None
+            state = {"Error": str(error)}
+        said = state.get("Error") or ("it lost the container" if state.get("Running") else "")
+        if "/bin/sh" in said:
+            message = "the image has no /bin/sh that can run, and Gardu needs one."
+            return Failure(code="image_error", message=message, retriable=False)
+        message = f"the container engine failed: {said[:500]}"
+        return Failure(code="node_error", message=message, platform_fault=True) if said else None
+
+    def _at_once(self) -> list[str]:
+        return ["--time=0"] if self._engine.name == "podman" else []
+
+    def _choose_network(self) -> None:
+        """One on which containers reach the world, and not each other."""
+        engine = self._engine
+        if chosen := os.environ.get("GARDU_CONTAINER_NETWORK"):
+            self.network = chosen
+        elif engine.name == "podman":
+            self.network = "private" if engine.is_rootless else "slirp4netns"
+        else:
+            apart = "--opt=com.docker.network.bridge.enable_icc=false"
+            with suppress(EngineError):  # Another agent may be making it too.
+                if NETWORK not in engine.run("network", "ls", "--format={{.Name}}").split():
+                    engine.run("network", "create", apart, NETWORK)
+            try:
+                self.network = engine.run("network", "ls", "-q", f"--filter=name=^{NETWORK}$")
+            except EngineError:
+                self.network = ""
+            self.network = min(self.network.split(), default="none")
+            if self.network == "none":
+                log.warning("jobs on one node get no network; set GARDU_CONTAINER_NETWORK")
+
+    def _user(self) -> list[str]:
+        user, group = self.job_user or (os.geteuid(), os.getegid())
+        if self._engine.is_rootless and self._engine.name == "docker":
+            user = group = 0  # Outside, that is the agent's own user.
+        keep = ["--userns=keep-id"] * (self._engine.is_rootless and self._engine.name == "podman")
+        return [f"--user={user}:{group}", *keep]
+
+    def _limits(self, cell: Cell) -> list[str]:
+        total_bytes = psutil.virtual_memory().total * _JOBS_MEMORY_FRACTION
+        memory_bytes = max(int(total_bytes * cell.share), _LEAST_MEMORY_BYTES)
+        return [
+            f"--cpus={max(1, len(os.sched_getaffinity(0)) * cell.share):.2f}",
+            *(f"--memory={memory_bytes}", f"--memory-swap={memory_bytes}"),
+            f"--shm-size={memory_bytes}",  # What is put there counts as its memory.
+            f"--pids-limit={boxes.MOST_PROCESSES}",
+            *["--ulimit=memlock=-1:-1"] * self.can_lock_memory,
+        ]
+
+    def _devices(self, cell: Cell) -> list[str]:
+        files = infiniband.device_files() if cell.spans_nodes else []
+        if cell.vendor and cell.gpus and cell.image:
+            arguments = cell.vendor.engine_arguments(cell.gpus, self._engine.name)
+        else:
+            # An image may say `all`, which NVIDIA's runtime obeys where it is the default.
+            arguments = ["--env=NVIDIA_VISIBLE_DEVICES=void"]
+            files += gpu_files(cell)
+        groups = [f"--group-add={group}" for group in device_groups(files)]
+        return [*arguments, *groups, *(f"--device={file}" for file in files)]
+
+    def _mounts(self, cell: Cell) -> list[str]:
+        shown = [*([] if cell.image else boxes.software_of_the_host()), *self._exposed]
+        arguments = []
+        for source, target, is_writable in [*boxes.own_mounts(cell), *(Mount(p, p) for p in shown)]:
+            fields = [f"source={source}", f"target={target}", *["readonly"] * (not is_writable)]
+            quoted = ('"{}"'.format(f.replace('"', '""')) if "," in f else f for f in fields)
+            arguments.append(f"--mount=type=bind,{','.join(quoted)}")
+        cover = "notmpcopyup" if self._engine.name == "podman" else "ro"
+        return arguments + [f"--tmpfs={p}:{cover}" for p in boxes.to_cover(self._hidden, shown)]

@@ -1,0 +1,78 @@
+"""Runs a job under bubblewrap, as an unprivileged user, with the node's own software."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from gardu_agent.hardware import infiniband
+from gardu_agent.runtimes import boxes
+from gardu_agent.runtimes.base import (
+    Cell,
+    Launch,
+    Mount,
+    Runtime,
+    Unusable,
+    as_user,
+    gpu_files,
+)
+from gardu_agent.runtimes.process import SYSTEM_PATH, host_environment
+from gardu_agent.workspace import INSIDE
+
+_NETWORK_FILES = ("/etc/gai.conf", "/etc/hosts", "/etc/resolv.conf")
+
+
+class SandboxRuntime(Runtime):
+    name = "sandbox"
+    has_own_files = True
+    _bwrap = "bwrap"
+    _can_deny_namespaces = True
+
+    def probe(self) -> None:
+        found = shutil.which("bwrap") or shutil.which("bwrap", path=SYSTEM_PATH)
+        if found is None:
+            raise Unusable("bubblewrap is not installed")
+        self._bwrap = found
+        try:
+            boxes.try_out(self, "bubblewrap")
+        except Unusable:
+            self._can_deny_namespaces = False  # It cannot before 0.8, nor where it is setuid.
+            boxes.try_out(self, "bubblewrap")
+
+    def create(self, cell: Cell) -> None:
+        user, group = self.job_user or (os.geteuid(), os.getegid())
+        entries = {"passwd": f"{user}:{group}::{INSIDE}/home:/bin/sh", "group": f"{group}:"}
+        for name, entry in entries.items():
+            cell.env_file.with_name(name).write_text(f"gardu:x:{entry}\n")
+            cell.env_file.with_name(name).chmod(0o644)
+
+    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+        self._write_env(cell, host_environment() | dict(env), packages)
+        shown = [*boxes.software_of_the_host(), *self._exposed]
+        own = boxes.own_mounts(cell)
+        own += [Mount(cell.env_file.with_name(n), Path("/etc", n)) for n in ("passwd", "group")]
+        paths = [*shown, *filter(Path.exists, map(Path, _NETWORK_FILES))]
+        # Outermost first: the job's /tmp would cover a Python that is installed below it.
+        mounts = sorted([*own, *(Mount(p, p) for p in paths)], key=lambda m: len(m.target.parts))
+        devices = gpu_files(cell) + (infiniband.device_files() if cell.spans_nodes else [])
+        argv = []
+        if user := self.job_user:
+            # That user could not reach the folders, so they are first laid out where it can.
+            argv = [self._bwrap, "--die-with-parent", "--dev-bind", "/", "/", "--tmpfs", "/tmp"]
+            argv += ["--ro-bind", self._bwrap, "/tmp/bwrap"]
+            for number, mount in enumerate(mounts):
+                argv += ["--bind", str(mount.source), f"/tmp/{number}"]
+                mounts[number] = mount._replace(source=Path(f"/tmp/{number}"))
+            argv += as_user(user, devices)
+        argv += ["/tmp/bwrap" if user else self._bwrap, "--unshare-all", "--share-net"]
+        argv += ["--unshare-user", "--disable-userns"] if self._can_deny_namespaces else []
+        argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
+        argv += ["--dev", "/dev", "--tmpfs", "/dev/shm", "--ro-bind", "/sys", "/sys"]
+        for source, target, is_writable in mounts:
+            argv += ["--bind" if is_writable else "--ro-bind", str(source), str(target)]
+        for folder in boxes.to_cover(self._hidden, shown):
+            argv += ["--tmpfs", str(folder)]
+        for device in devices:
+            argv += ["--dev-bind", device, device]
+        argv += ["--remount-ro", "/", "--chdir", str(INSIDE / "work"), *boxes.init_argv(cell)]
+        return Launch(argv, {"PATH": SYSTEM_PATH}, box=cell.name)

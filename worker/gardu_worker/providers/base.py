@@ -1,0 +1,47 @@
+"""What a provider has to do."""
+
+from typing import Any, Protocol
+
+from gardu.protocol import CPU_TYPE
+from gardu_server.fleet.orders import PROVISION_FAILED, Machine, Order
+
+
+class ProviderError(Exception):
+    """The provider could not be reached, or refused."""
+
+
+class WontStart(ProviderError):
+    """The machine is certain not to come up."""
+
+    def __init__(self, message: str, code: str = PROVISION_FAILED) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Provider(Protocol):
+    """Each method is idempotent and has a timeout: a task may come twice, or die halfway."""
+
+    def create(self, order: Order) -> None:
+        """Make sure that the machine exists and is starting its agents. It does not wait."""
+
+    def check(self, order: Order) -> bool:
+        """Raise `WontStart` if it has failed. Return whether it is still queued for room."""
+
+    def destroy(self, machine: Machine) -> None:
+        """Make sure that the machine is gone, or going."""
+
+    def machines(self) -> list[Machine]:
+        """Those that exist and may be Gardu's. The sweep decides which are."""
+
+
+def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:
+    """For `gardu agent` on a node of the pool, apart from its name, folder and token."""
+    is_cpu = spec["gpu_type"] == CPU_TYPE
+    options = [f"--url={spec['server_url']}", f"--runtime={runtime}"]
+    options.append(f"--slots={gpus}" if is_cpu else f"--gpu-type={spec['gpu_type']}")
+    options += [f"--shared-dir={spec['shared_dir']}"] if "shared_dir" in spec else []
+    return options + [f"--expose={folder}" for folder in spec["expose"]]
+
+
+def last_words(text: str) -> str:
+    return " ".join(text.split())[-600:] or "it said nothing"

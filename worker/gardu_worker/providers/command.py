@@ -1,0 +1,50 @@
+"""Runs the operator's own `create`, `list` and `destroy` programs. See docs/fleet.md."""
+
+import os
+
+from gardu_server.core.settings import Settings
+from gardu_server.fleet.orders import NO_CAPACITY, Machine, Order
+from gardu_server.fleet.pools import Setup
+from gardu_worker.providers import bootstrap
+from gardu_worker.providers.base import WontStart
+from gardu_worker.providers.shells import Failed, run_here
+
+
+class CommandProvider:
+    def __init__(self, setup: Setup, settings: Settings) -> None:
+        self._spec, block = setup.spec, setup.spec["command"]
+        # Only from this folder, so that an admin's key alone cannot run a program on the worker.
+        self._folder = settings.provider_dir.resolve() / block["program"]
+        self._env = block["env"] | dict(setup.credentials)
+        self._env |= {"GARDU_POOL": setup.spec["name"], "GARDU_HOSTS": " ".join(block["hosts"])}
+
+    def create(self, order: Order) -> None:
+        if self._exists(order.machine):
+            return
+        try:
+            self._run("create", order.machine, bootstrap.start(self._spec, order))
+        except Failed as error:
+            if error.exit_code == os.EX_TEMPFAIL:
+                raise WontStart(str(error), NO_CAPACITY) from None
+            raise
+
+    def check(self, order: Order) -> bool:
+        if not self._exists(order.machine):
+            raise WontStart("'list' does not show the machine")
+        return False
+
+    def destroy(self, machine: Machine) -> None:
+        if self._exists(machine):
+            self._run("destroy", machine)
+
+    def machines(self) -> list[Machine]:
+        lines = filter(None, map(str.split, self._run("list").splitlines()))
+        return [Machine(words[0], {"name": "".join(words[1:2])}) for words in lines]
+
+    def _exists(self, machine: Machine) -> bool:
+        return any(found.id == machine.id for found in self.machines())
+
+    def _run(self, program: str, machine: Machine | None = None, text: str = "") -> str:
+        argv = [str(self._folder / program)]
+        argv += [machine.id, machine.details["name"]] if machine else []
+        return run_here(argv, text, self._env, self._spec["command"]["timeout"])

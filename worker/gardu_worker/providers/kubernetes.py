@@ -1,0 +1,119 @@
+"""One pod for each node of an attempt, which is used once."""
+
+import base64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any, cast
+
+from httpx2 import HTTPError, Timeout
+from lightkube import ApiError, Client, ConfigError, KubeConfig
+from lightkube.config.models import Cluster, User
+from lightkube.resources.core_v1 import Pod
+
+from gardu_server.core.settings import Settings
+from gardu_server.fleet.orders import IMAGE_ERROR, NO_CAPACITY, PROVISION_FAILED, Machine, Order
+from gardu_server.fleet.pools import Setup
+from gardu_worker.providers import pod_manifest
+from gardu_worker.providers.base import ProviderError, WontStart, last_words
+from gardu_worker.providers.pod_manifest import LABEL
+
+_STUCK = {
+    "CreateContainerConfigError",
+    "CreateContainerError",
+    "ErrImageNeverPull",
+    "ImagePullBackOff",
+    "InvalidImageName",
+}
+
+
+class KubernetesProvider:
+    def __init__(self, setup: Setup, settings: Settings) -> None:
+        self._spec, self._cluster = setup.spec, setup.spec["kubernetes"]
+        self._token = setup.credentials.get("token")
+
+    def create(self, order: Order) -> None:
+        with self._client() as client:
+            for rank in range(len(order.names)):
+                manifest = pod_manifest.build(self._spec, order, rank)
+                try:
+                    client.create(cast(Pod, Pod.from_dict(manifest)))
+                except ApiError as error:
+                    if "exceeded quota" in str(error):
+                        raise WontStart(str(error), NO_CAPACITY) from None
+                    if error.status.code != 409:  # An earlier try made it.
+                        raise
+
+    def check(self, order: Order) -> bool:
+        with self._client() as client:
+            pods = [pod.to_dict() for pod in client.list(Pod, labels={LABEL: order.machine.id})]
+        if len(pods) < len(order.names):
+            raise WontStart("one of its pods has been deleted")
+        for pod in pods:
+            if problem := _problem(pod["status"]):
+                is_jobs = order.tenant and order.tenant.image
+                raise WontStart(problem, IMAGE_ERROR if is_jobs else PROVISION_FAILED)
+        placed_at = [moment for pod in pods if (moment := _placed_at(pod["status"]))]
+        if 0 < len(placed_at) < len(pods):
+            # Two such gangs could hold each other's GPUs for ever.
+            held_seconds = (datetime.now(UTC) - min(placed_at)).total_seconds()
+            if held_seconds > self._cluster["gang_timeout"]:
+                message = f"only {len(placed_at)} of its {len(pods)} pods found room"
+                raise WontStart(message, NO_CAPACITY)
+        return len(placed_at) < len(pods)
+
+    def destroy(self, machine: Machine) -> None:
+        with self._client() as client:
+            for pod in list(client.list(Pod, labels={LABEL: machine.id})):
+                try:
+                    client.delete(Pod, pod.to_dict()["metadata"]["name"])
+                except ApiError as error:
+                    if error.status.code != 404:
+                        raise
+
+    def machines(self) -> list[Machine]:
+        with self._client() as client:
+            found = [pod.to_dict()["metadata"] for pod in client.list(Pod, labels={LABEL: None})]
+        ids = {pod["labels"][LABEL] for pod in found if "deletionTimestamp" not in pod}
+        return [Machine(machine_id, {}) for machine_id in sorted(ids)]
+
+    @contextmanager
+    def _client(self) -> Iterator[Client]:
+        client = None
+        try:
+            client = Client(self._config(), self._cluster["namespace"], Timeout(30))
+            yield client
+        except (ApiError, ConfigError, HTTPError, OSError) as error:
+            raise ProviderError(f"Kubernetes: {str(error) or type(error).__name__}") from None
+        finally:
+            if client:
+                client.close()
+
+    def _config(self) -> KubeConfig:
+        """Never a kubeconfig, which could name a program for the worker to run."""
+        if "url" not in self._cluster:
+            return KubeConfig.from_service_account()
+        certificate = self._cluster.get("ca_certificate")
+        cluster = Cluster(
+            server=self._cluster["url"],
+            certificate_auth_data=certificate and base64.b64encode(certificate.encode()).decode(),
+        )
+        return KubeConfig.from_one(cluster=cluster, user=User(token=self._token))
+
+
+def _problem(status: dict[str, Any]) -> str | None:
+    for container in status.get("containerStatuses", ()):
+        waiting, ended = (container["state"].get(kind, {}) for kind in ("waiting", "terminated"))
+        if ended or waiting.get("reason") in _STUCK:
+            state = ended or waiting
+            return f"{state.get('reason')}: {last_words(state.get('message', ''))}"
+    if status.get("phase") in ("Failed", "Succeeded"):
+        return f"its pod has ended: {last_words(status.get('message', ''))}"
+    return None
+
+
+def _placed_at(status: dict[str, Any]) -> datetime | None:
+    for condition in status.get("conditions", ()):
+        if (condition["type"], condition["status"]) == ("PodScheduled", "True"):
+            return datetime.fromisoformat(condition["lastTransitionTime"])
+    return None

@@ -1,0 +1,145 @@
+"""Carries out the fleet's orders through providers, outside any transaction and under a lease."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from gardu_server.core import vault
+from gardu_server.core.leases import Lease
+from gardu_server.core.loop import surviving
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet import allocations, orders, pools, scaling
+from gardu_server.fleet.orders import Order
+from gardu_server.jobs import repairs
+from gardu_worker import providers
+from gardu_worker.providers.base import Provider, ProviderError, WontStart
+
+log = structlog.get_logger()
+
+THREADS = 32  # Of the worker's. The rest are kept for launching jobs.
+_LEASE_SECONDS = 10
+_threads = threading.Semaphore(THREADS)
+
+
+def tend(platform: Platform, allocation_id: str) -> None:
+    """Take an allocation as far as it will go now. The outbox asks again until it is settled."""
+    with _held(platform, f"allocation:{allocation_id}") as lease:
+        done = set()
+        while lease:
+            with platform.write() as tx:
+                order = orders.next_order(tx, allocation_id) if lease.take(tx) else None
+            if order is None or order.step in done:
+                return
+            done.add(order.step)
+            _carry_out(platform, lease, order)
+
+
+def sweep(platform: Platform, name: str) -> None:
+    """End what this installation made and has lost track of."""
+    with _held(platform, f"sweep:{name}") as lease:
+        if not lease:
+            return
+        error = None
+        try:
+            with _provider(platform, name) as provider:
+                # Listed first: a row is written before its machine is made, so none looks stray.
+                machines = provider.machines() if provider else []
+                with platform.read() as tx:
+                    strays = allocations.strays_among(tx, [machine.id for machine in machines])
+                for machine in machines:
+                    if provider and machine.id in strays:
+                        log.warning("ending a stray machine", pool=name, machine=machine.id)
+                        provider.destroy(machine)
+        except ProviderError as raised:
+            error = raised
+        with platform.write() as tx:
+            if error:
+                pools.note_error(tx, name, f"the sweep failed: {error}")
+            scaling.note_swept(tx, name, is_clean=error is None)
+
+
+def _carry_out(platform: Platform, lease: Lease, order: Order) -> None:
+    if order.step == "destroy":
+        repairs.leave_unfit_nodes(platform)  # While the rows still say why.
+    is_queued, error = False, None
+    try:
+        with _provider(platform, order.pool) as provider:
+            if provider and order.step == "create":
+                provider.create(order)
+            elif provider and order.step == "check":
+                is_queued = provider.check(order)
+            elif provider:
+                provider.destroy(order.machine)
+    except ProviderError as raised:
+        error = raised
+        log.warning("a provider failed", pool=order.pool, step=order.step, error=str(error))
+    with platform.write() as tx:
+        if lease.take(tx):
+            _record(tx, order, is_queued, error)
+
+
+def _record(tx: Tx, order: Order, is_queued: bool, error: ProviderError | None) -> None:
+    allocation_id = order.machine.id
+    if error and (order.step == "create" or isinstance(error, WontStart)):
+        code = error.code if isinstance(error, WontStart) else orders.PROVISION_FAILED
+        orders.note_failure(tx, allocation_id, code, str(error))
+    elif error:  # It is tried again until its deadline.
+        pools.note_error(tx, order.pool, f"{order.names[0]}: {error}")
+    elif order.step == "create":
+        orders.note_created(tx, allocation_id)
+    elif order.step == "check":
+        orders.note_waiting(tx, allocation_id, is_queued)
+    else:
+        orders.note_destroyed(tx, allocation_id)
+
+
+@contextmanager
+def _provider(platform: Platform, name: str) -> Iterator[Provider | None]:
+    """Whatever goes wrong with it comes out as a `ProviderError` with no credential in it."""
+    try:
+        with platform.read() as tx:
+            setup = pools.setup_of(tx, name)
+    except vault.Locked as error:
+        raise ProviderError(error.detail) from None
+    try:
+        yield providers.build(setup, platform.settings) if setup else None
+    except ProviderError as error:
+        message = str(error)
+        for value in setup.credentials.values() if setup else ():
+            message = message.replace(value, "***") if value else message
+        error.args = (message,)
+        raise
+
+
+@contextmanager
+def _held(platform: Platform, name: str) -> Iterator[Lease | None]:
+    """Renewed while its holder lives, so that slow work keeps it and a dead worker's soon ends."""
+    if not _threads.acquire(blocking=False):
+        yield None
+        return
+    lease, is_done = Lease(name, _LEASE_SECONDS), threading.Event()
+
+    def renew() -> None:
+        while not is_done.wait(_LEASE_SECONDS / 3):
+            with surviving("lease"), platform.write() as tx:
+                lease.take(tx)
+
+    try:
+        with platform.write() as tx:
+            is_held = lease.take(tx)
+        if not is_held:
+            yield None
+            return
+        renewal = threading.Thread(target=renew, daemon=True)
+        renewal.start()
+        try:
+            yield lease
+        finally:
+            is_done.set()
+            renewal.join()
+            with platform.write() as tx:
+                lease.release(tx)
+    finally:
+        _threads.release()
