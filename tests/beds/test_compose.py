@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.beds.engine import run
+from tests.beds.commands import run
 from tests.support.processes import GARDU, ROOT, Service, clean_env
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
@@ -53,7 +53,7 @@ class Checkout:
 
     def gardu(self, key, *arguments, cwd=None):
         env = clean_env(GARDU_URL=URL, GARDU_API_KEY=key)
-        return run(*self.engine.on_host(*GARDU, *arguments), env=env, cwd=cwd).stdout
+        return run(*self.engine.bed.on_network(*GARDU, *arguments), env=env, cwd=cwd).stdout
 
     def ask(self, key, *arguments, cwd=None):
         return json.loads(self.gardu(key, *arguments, "--json", cwd=cwd))
@@ -85,7 +85,9 @@ def agent(deployed, admin_key, tmp_path):
     token = deployed.ask(admin_key, "admin", "join-token")["token"]
     command = [*GARDU, "agent", "--url", URL, "--token", token, "--name", "gpu-1"]
     command += ["--data-dir", tmp_path / "agent", "--slots", 2, "--runtime", "process"]
-    agent = Service(deployed.engine.on_host(*command), tmp_path / "agent.log", env=clean_env())
+    agent = Service(
+        deployed.engine.bed.on_network(*command), tmp_path / "agent.log", env=clean_env()
+    )
     yield agent
     agent.stop()
 

@@ -1,0 +1,52 @@
+"""What images are made of, fetched outside the beds, which have no network."""
+
+import shutil
+import sys
+import tomllib
+
+from tests.beds.cache import cached
+from tests.beds.commands import SBIN, run
+from tests.support.processes import ROOT, program
+
+_PACKAGES = "python3-pip,python3-venv,postgresql-15,redis-server"
+_UNUSED = ["var/cache/apt", "var/lib/apt", "var/lib/postgresql/15", "usr/share/doc"]
+_UNUSED += ["usr/share/locale", "usr/lib/postgresql/15/lib/bitcode"]
+# The bulk of what only the databases need.
+_DATABASES = ["usr/*/postgresql", "usr/share/i18n", "usr/share/perl", "usr/lib/*/perl"]
+_DATABASES += [f"usr/lib/*/lib{name}*" for name in ("LLVM", "icu", "perl", "z3")]
+
+
+def wheels(*extras):
+    """A folder with all that pip needs to build Gardu and install it with these extras."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needs = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
+    for extra in extras:
+        needs += project["project"]["optional-dependencies"][extra]
+    needs = [need for need in needs if not need.startswith("gardu[")]
+    needs.append("async-timeout")  # redis needs it on Debian's Python, 3.11.2, and on no later one.
+    pins = ROOT / "constraints.txt"
+
+    def fetch(folder):
+        pip = [sys.executable, "-m", "pip", "download", "--constraint", pins]
+        # For Debian's Python, which may not be the one that runs the tests.
+        run(*pip, "--python-version=3.11", "--only-binary=:all:", "--dest", folder, *needs)
+
+    return cached(f"{extras[0]}-wheels", [needs, pins.read_text()], fetch)
+
+
+def debian(*, databases):
+    """A root file system with Python, as a tar file."""
+    folder = cached("debian", [_PACKAGES, _UNUSED, _DATABASES], _install_debian)
+    return folder / ("databases.tar" if databases else "python.tar")
+
+
+def _install_debian(folder):
+    debootstrap, root = program("debootstrap", "debootstrap", SBIN), folder / "root"
+    # The namespaces take its mounts and stray daemons with them.
+    isolated = ["unshare", "--pid", "--kill-child", "--mount-proc"]
+    run(*isolated, debootstrap, "--variant=minbase", f"--include={_PACKAGES}", "bookworm", root)
+    for name, left_out in ("databases", _UNUSED), ("python", _UNUSED + _DATABASES):
+        tar = ["tar", "--create", "--numeric-owner", f"--file=../{name}.tar"]
+        excludes = [f"--exclude=./{path}" for path in left_out]
+        run(*tar, "--no-wildcards-match-slash", *excludes, ".", cwd=root)
+    shutil.rmtree(root)
