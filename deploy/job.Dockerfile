@@ -1,0 +1,39 @@
+# The default image for jobs: CUDA, torch and the agent. Build it from the root of the checkout:
+#   docker build -f deploy/job.Dockerfile .
+# The base may be any Debian-like image whose python3 is 3.11 or newer. Torch's wheels bring their
+# own CUDA libraries, so the smallest NVIDIA image of the same CUDA version is enough.
+ARG BASE_IMAGE=nvidia/cuda:13.0.3-base-ubuntu24.04
+
+FROM ${BASE_IMAGE} AS dependencies
+# NCCL needs the RDMA libraries for InfiniBand and RoCE, and torch.compile needs a compiler.
+# A base that reaches no package mirror goes without them, and must bring Python itself.
+RUN if apt-get update --error-on=any; then \
+        DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+            ca-certificates g++ ibverbs-providers libibverbs1 librdmacm1 python3-dev python3-venv; \
+    else \
+        echo "No package mirror: this image will lack the RDMA libraries and a compiler." >&2; \
+    fi \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/gardu
+# NVIDIA's images ask for every GPU of the machine, even in a container that was given none.
+ENV PATH=/opt/gardu/bin:$PATH PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=void
+
+# For a build from wheels of your own.
+ARG PIP_FIND_LINKS
+ARG PIP_NO_INDEX
+COPY constraints.txt pyproject.toml /usr/share/gardu/
+RUN cd /usr/share/gardu \
+    && python -c 'import tomllib; \
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+extras = project["optional-dependencies"]; \
+print(*project["dependencies"], *extras["train"], *extras["agent"], sep="\n")' >requirements.txt \
+    && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
+
+FROM dependencies AS package
+ARG PIP_FIND_LINKS
+ARG PIP_NO_INDEX
+COPY . /src
+RUN pip install --no-cache-dir --no-deps --prefix /staged /src
+
+FROM dependencies
+COPY --from=package /staged /opt/gardu
