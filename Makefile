@@ -33,16 +33,13 @@ format: install ## Fix style
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-# With no folder named, pytest would run the whole suite.
-bed_folders = $(wildcard tests/beds/$(1) tests/providers)
-bed_tests = $(if $(bed_folders),$(BIN)/pytest $(bed_folders),true)
 test-beds: install ## Test on a private Docker engine, Kubernetes and Slurm; needs root
 	$(BIN)/pytest tests/beds/test_compose.py
-	$(BIN)/python -m tests.beds docker -- $(BIN)/pytest tests/beds/docker
-	$(BIN)/python -m tests.beds kubernetes -- $(call bed_tests,kubernetes)
-	$(BIN)/python -m tests.beds slurm -- $(call bed_tests,slurm)
+	$(BIN)/python -m tests.beds docker -- $(BIN)/pytest tests/beds/docker tests/runtimes
+	$(BIN)/python -m tests.beds kubernetes -- $(BIN)/pytest tests/providers
+	$(BIN)/python -m tests.beds slurm -- $(BIN)/pytest tests/providers
 
-test-gpu: install ## Run the tests that need an NVIDIA GPU
+test-gpu: install ## Run the tests that need a GPU
 	$(BIN)/pytest -m gpu
 
 simulate: install ## Drive the services through 100,000 events of seeded disorder

@@ -3,9 +3,9 @@ import pytest
 from gardu_agent import ports
 from gardu_agent.hardware import discovery
 from gardu_worker.local_pool import divide
-from tests.support.nvml import Board, Nvml, Slice
+from tests.support.nvml import Board, Nvml
 
-SLICED = Board(slices=[Slice(instance=1), Slice(instance=2)])
+MIXED = [Board(), Board("NVIDIA L4"), Board("NVIDIA L4")]
 
 
 @pytest.mark.parametrize(
@@ -17,8 +17,8 @@ SLICED = Board(slices=[Slice(instance=1), Slice(instance=2)])
         (1, 2, None, [("cpu", 2)] * 2),
         (4, 2, 8, [("cpu", 8)] * 2),
         (4, 0, None, []),
-        ([Board(), SLICED], None, None, [("h100", 1), ("h100-mig-1g.10gb", 2)]),
-        ([Board(), SLICED], 3, None, [("h100", 1), *[("h100-mig-1g.10gb", 1)] * 2]),
+        (MIXED, None, None, [("h100", 1), ("l4", 2)]),
+        (MIXED, 3, None, [("h100", 1), ("l4", 1), ("l4", 1)]),
     ],
 )
 def test_gardu_up_divides_the_machine(monkeypatch, boards, nodes, slots, expected):

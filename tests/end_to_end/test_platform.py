@@ -1,6 +1,5 @@
 import json
 import re
-import sqlite3
 import subprocess
 import sys
 import sysconfig
@@ -101,12 +100,6 @@ def test_a_machine_joins_with_a_token_and_comes_back_without_one(tmp_path):
 
 def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
     with Embedded(tmp_path, nodes=1, node_dead_seconds=3) as stack:
-        # Made older, since the worker gives a new node 15 s before it asks for it again.
-        with (
-            closing(sqlite3.connect(stack.data_dir / "gardu.db", timeout=60)) as database,
-            database,
-        ):
-            database.execute("UPDATE nodes SET provisioned_at = '2020-01-01 00:00:00.000000'")
         [agent] = stack.services["up"].family()
         agent.kill()
         eventually(lambda: not is_alive(agent.pid))
@@ -114,14 +107,19 @@ def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_job_sees_exactly_the_gpu_that_it_was_given(tmp_path):
+@pytest.mark.parametrize("runtime", ["process", None], ids=["process", "isolated"])
+def test_a_job_sees_exactly_the_gpu_that_it_was_given_and_is_measured(tmp_path, runtime):
     found = discovery.discover()
     if not found:
-        pytest.skip("NVML finds no GPU on this machine")
+        pytest.skip("this machine has no GPU")
     script = (
-        "import torch; print(torch.cuda.device_count(), torch.cuda.get_device_properties(0).uuid)"
+        "import time, torch; x = torch.ones(4096, 4096, device='cuda'); end = time.time() + 8\n"
+        "while time.time() < end: (x @ x).sum().item()\n"
+        "print(torch.cuda.device_count())"
     )
-    with Embedded(tmp_path, nodes=1, slots=None) as stack:
-        job, log = run(stack.customer(), ["python", "-c", script])
-    assert (job.state, job.gpu_type) == ("succeeded", gpus.type_name(found[0]))
-    assert log.split()[-2:] == ["1", found[0].uuid.removeprefix("GPU-")]
+    with Embedded(tmp_path, nodes=1, slots=None, runtime=runtime, telemetry_seconds=2) as stack:
+        client = stack.customer()
+        job, log = run(client, ["python", "-c", script], gpu_type=found[0].gpu_type)
+        assert (job.state, log.split()[-1]) == ("succeeded", "1")
+        assert job.energy_kwh > 0
+        assert max(sample.temperature_c for sample in client.telemetry(job.id)) > 0

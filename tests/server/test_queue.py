@@ -17,8 +17,8 @@ ALL = {"nodes": 2, "gpus_per_node": 8}
 
 def test_a_waiting_job_says_why_where_and_when_and_nothing_of_others(world):
     other, customer = world.customer(), world.customer()
-    running = other.start(name="secret", max_runtime=600, grace_period=10, **ALL)
-    ahead = other.start(name="secret", max_runtime=60, grace_period=0, **ALL)
+    running = other.start(name="rahasia", max_runtime=600, grace_period=10, **ALL)
+    ahead = other.start(name="rahasia", max_runtime=60, grace_period=0, **ALL)
     waiting = customer.start(after=customer.submit(max_runtime=300, grace_period=0, **ALL))
     first, second = reversed(customer.http.get("/v1/jobs").json()["items"])
     start = world.now.replace(microsecond=0) + timedelta(seconds=611)
@@ -31,7 +31,7 @@ def test_a_waiting_job_says_why_where_and_when_and_nothing_of_others(world):
         (3, 360),
     ]
     shown = str([first, second, customer.http.get(f"/v1/jobs/{first['id']}/events").json()])
-    assert not [word for word in ("secret", other.org_id, running, ahead) if word in shown]
+    assert not [word for word in ("rahasia", other.org_id, running, ahead) if word in shown]
     customer.cancel(first["id"])
     world.settle()
     assert (other.job(ahead).queue.position, customer.job(first["id"]).queue) == (1, None)

@@ -1,18 +1,29 @@
 """The real services on a real database, with a fake clock and scripted nodes."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 
 import httpx
 
 from gardu import JobSpec
-from gardu.protocol import AttemptReport, Failure, Hello, Join, LogPiece, Milestones, Phase, Report
+from gardu.protocol import (
+    AttemptReport,
+    Condition,
+    Failure,
+    Hello,
+    Join,
+    LogPiece,
+    Milestones,
+    Phase,
+    Report,
+)
 from gardu_server.accounts import keys
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import SYSTEM
 from gardu_server.api.serving import listen, serving
 from gardu_server.billing import prices, wallets
+from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Platform
@@ -197,11 +208,17 @@ class Process:
 
 
 class Node:
-    def __init__(self, world, name, gpus, gpu_type="cpu", region=None, wiring=None, **location):
+    def __init__(
+        self, world, name, gpus, gpu_type="cpu", region=None, wiring=None, token=None, **location
+    ):
         self.world, self.name = world, name
         self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1", wiring=wiring)
+        self.hello.runtime = location.pop("runtime", "sandbox")
+        self.condition = Condition()
         self.credential = new_secret("node")
-        token = world.write(joining.create_token, SYSTEM, region, Location(**location)).token
+        token = (
+            token or world.write(joining.create_token, SYSTEM, region, Location(**location)).token
+        )
         world.write(joining.join, Join(token=token, name=name, credential=self.credential))
         self.id = world.read(joining.authenticate, self.credential)
         self.processes = {}
@@ -215,6 +232,9 @@ class Node:
 
     def listen(self):
         while (desired := self.link.desired()) is None:
+            self.is_silent = self.is_revoked()
+            if self.is_silent:
+                return
             self.connect()
         self.processes = {
             found.attempt_id: self.processes.get(found.attempt_id) or Process(found)
@@ -225,12 +245,20 @@ class Node:
 
     def sync(self):
         """Learn the desired state and report. Return whether any phase was news to the server."""
+        if not self.is_silent:
+            self.listen()
         if self.is_silent:
             return False
-        self.listen()
         running = self.processes.values()
-        self.link.receive(Report(attempts=[process.report for process in running]))
+        self.link.receive(
+            Report(attempts=[process.report for process in running], condition=self.condition)
+        )
         return any(process.report.phase != process.assignment.phase for process in running)
+
+    def is_revoked(self):
+        with suppress(Unauthenticated):
+            return not self.world.read(joining.authenticate, self.credential)
+        return True
 
     def process_of(self, job_id):
         return next((p for p in self.processes.values() if p.assignment.job_id == job_id), None)

@@ -86,6 +86,8 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
 
 def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
     """The agents on the worker's own machine. They ended with the last worker, so ask again."""
+    if not (places or tx.get(Pool, LOCAL)):
+        return
     pool, members = _open(tx, LOCAL, LOCAL)
     pool.spec = spec | {"region": tx.settings.region}
     pool.min_nodes, pool.has_fixed_hosts = len(places), True

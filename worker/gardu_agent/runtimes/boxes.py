@@ -19,7 +19,12 @@ _INIT = f"""[ $$ = 1 ] || exit 125
 exec 3>&2 2>/dev/null
 trap 'stopping=1' TERM
 if [ "$1" = shell ]; then set -- "$(command -v bash || echo /bin/sh)" -c "$2"; else shift; fi
-(exec 2>&3 3>&-; . {INSIDE}/env; exec "$@")
+(
+  exec 2>&3 3>&-
+  . {INSIDE}/env
+  command -v -- "$1" >/dev/null || {{ echo "[gardu] Cannot run '$1': not found."; exit 127; }}
+  exec "$@"
+)
 code=$? ticks=0
 while kill -s 0 -- -1 && [ $ticks -lt 40 ]; do
   [ -n "$stopping" ] || ticks=$((ticks + 1))

@@ -2,10 +2,14 @@
 
 import os
 import shutil
+import signal
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from gardu_agent.hardware import infiniband
+from gardu_agent.process_tree import first_process
 from gardu_agent.runtimes import boxes
 from gardu_agent.runtimes.base import (
     Cell,
@@ -76,3 +80,10 @@ class SandboxRuntime(Runtime):
             argv += ["--dev-bind", device, device]
         argv += ["--remount-ro", "/", "--chdir", str(INSIDE / "work"), *boxes.init_argv(cell)]
         return Launch(argv, {"PATH": SYSTEM_PATH}, box=cell.name)
+
+    def clean(self, name: str) -> None:
+        """It outlives a killed supervisor where the two are different users."""
+        while pid := first_process(name):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)

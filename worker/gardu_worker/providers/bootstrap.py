@@ -18,13 +18,20 @@ exec 9>>script.lock
 flock 9
 """
 _DOWNLOAD = """
-import os, sys, urllib.request
+import os, sys, time, urllib.request
 headers = {"Authorization": "Bearer " + os.environ["GARDU_JOIN_TOKEN"]}
 request = urllib.request.Request(sys.argv[1] + "/v1/agent/wheel", headers=headers)
-with urllib.request.urlopen(request, timeout=60) as answer:
-    name = os.path.basename(answer.headers.get_filename())
-    with open(name, "wb") as file:
-        file.write(answer.read())
+for tries_left in reversed(range(60)):
+    try:
+        with urllib.request.urlopen(request, timeout=30) as answer:
+            name, content = os.path.basename(answer.headers.get_filename()), answer.read()
+        break
+    except OSError as error:
+        if not tries_left or getattr(error, "code", 500) < 500:
+            sys.exit("cannot fetch Gardu from %s: %s" % (sys.argv[1], error))
+        time.sleep(2)
+with open(name, "wb") as file:
+    file.write(content)
 print(name)
 """
 

@@ -1,0 +1,142 @@
+"""A real agent and server, with a stand-in for NVML. Nothing here runs on a GPU."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.jobs import await_log, run
+from tests.support.processes import ROOT, Service, clean_env, eventually, gardu
+from tests.support.stacks import Embedded
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hardware")
+
+    def set_hardware(**state):
+        (folder / "draft").write_text(json.dumps(state))
+        (folder / "draft").replace(folder / "hardware")
+
+    set_hardware()
+    with Embedded(folder, nodes=0, max_restarts=0, telemetry_seconds=0.5) as made:
+        made.set_hardware = set_hardware
+        made.admin.set_price("h100", 3_600_000)
+        command = [sys.executable, "-m", "tests.support.nvml_agent", folder / "hardware", "agent"]
+        command += [f"--url={made.url}", f"--token={made.admin.create_join_token().token}"]
+        command += ["--name=g", f"--data-dir={folder / 'g'}", "--runtime=process"]
+        agent = made.services["g"] = Service(command, folder / "g.log", cwd=ROOT, env=clean_env())
+        agent.until(lambda: made.node_states() == {"g": "ready"}, "the agent")
+        yield made
+        made.assert_sound()
+
+
+def started(client, **spec):
+    job = client.submit({"command": "echo up; sleep 600", **spec})
+    await_log(client, job, "up")
+    return job
+
+
+def after_a_self_test(stack):
+    assert stack.admin.resume("g").state == "testing"
+    return eventually(lambda: (node := stack.admin.node("g")).state != "testing" and node)
+
+
+def test_a_job_is_given_what_was_discovered_and_is_measured(stack):
+    stack.set_hardware(gpu={"utilisation_percent": 80, "energy_joules": None, "power_watts": 500})
+    client = stack.customer(10**9)
+    job, log = run(
+        client, "sleep 2; echo $CUDA_VISIBLE_DEVICES $NCCL_SOCKET_IFNAME", gpus_per_node=2
+    )
+    assert log == "GPU-0,GPU-1 =lo\n"
+    hardware = stack.admin.node("g").hardware
+    assert (hardware["links"][0], hardware["memory_mib"]) == (["X", "NVLINK"], 81_559)
+    assert hardware["infiniband"] == ["mlx5_0:1 at 400 Gbit/s"]
+    last = next(sample for sample in client.telemetry(job.id) if sample.device == 0)
+    assert (round(last.utilisation_percent), round(last.power_watts)) == (80, 500)
+    assert job.energy_kwh > 0
+    printed = gardu("admin", "node", "g", GARDU_URL=stack.url, GARDU_API_KEY=stack.admin_key).stdout
+    assert all(word in printed for word in ("NVLINK", "H100", "500W"))
+
+
+def test_only_a_hardware_xid_cordons_the_node_and_ends_only_the_job_on_that_gpu(stack):
+    client = stack.customer(10**9)
+    struck, spared = started(client), started(client)
+    stack.set_hardware(xid=31, gpu={"temperature_c": 61})
+    eventually(lambda: [s for s in client.telemetry(struck.id) if s.temperature_c == 61][1:])
+    assert (stack.node_states()["g"], client.job(struck.id).state) == ("ready", "running")
+
+    stack.set_hardware(xid=48, bad_memory="it read back wrong")
+    struck = client.wait(struck.id)
+    assert (struck.reason.code, struck.refunded_idr) == ("gpu_error", struck.cost_idr)
+    assert "Xid 48" in stack.admin.node("g").reason
+    assert (stack.node_states()["g"], client.job(spared.id).state) == ("cordoned", "running")
+    client.cancel(spared.id)
+    failed = after_a_self_test(stack)
+    assert (failed.state, failed.reason) == ("cordoned", "GPU 0: it read back wrong")
+    stack.set_hardware(gpu={"temperature_c": 62})
+    eventually(lambda: any(s.temperature_c == 62 for s in stack.admin.telemetry("g", limit=2)))
+    assert after_a_self_test(stack).state == "ready"
+
+
+@pytest.mark.parametrize(
+    ("state", "words", "hurts"),
+    [
+        ({"gpu": {"ecc_errors": 1}}, "uncorrectable", True),
+        ({"gpu": {"is_lost": True}}, "answer", True),
+        ({"gpu": {"nvlinks": [True, False, True, True]}}, "3 of its 4 links", True),
+        ({"port_is_down": True}, "mlx5_0:1 is down", False),
+    ],
+)
+def test_broken_hardware_cordons_the_node_until_it_is_mended(stack, state, words, hurts):
+    client = stack.customer(10**9)
+    job = started(client, gpus_per_node=2)
+    stack.set_hardware(**state)
+    assert words in eventually(lambda: stack.admin.node("g").reason)
+    if not hurts:
+        client.cancel(job.id)
+    assert client.wait(job.id).reason.code == ("gpu_error" if hurts else "cancelled")
+    assert after_a_self_test(stack).state == "cordoned"
+    stack.set_hardware(gpu={"temperature_c": (mark := len(words) + 40)})
+    eventually(lambda: any(s.temperature_c == mark for s in stack.admin.telemetry("g", limit=2)))
+    assert after_a_self_test(stack).state == "ready"
+
+
+def test_a_revoked_agent_ends_its_jobs_and_rejoins_only_with_a_new_credential(stack):
+    client, agent = stack.customer(10**9), stack.services["g"]
+    job, old = started(client), (stack.folder / "g/credential").read_text()
+    family = agent.family()
+    stack.admin.revoke_node("g")
+    assert agent.process.wait(60) == 1
+    assert not any(process.is_running() for process in family)
+    assert client.wait(job.id).reason.code == "node_lost"
+    agent.command.append(f"--token={stack.admin.create_join_token().token}")
+    agent.start()
+    agent.until(lambda: stack.node_states() == {"g": "ready"}, "the agent")
+    assert (stack.folder / "g/credential").read_text() != old
+
+
+def test_the_doctor_says_how_to_fix_each_finding(stack, tmp_path):
+    (tmp_path / "hardware").write_text(json.dumps({"gpu": {"ecc_errors": 2}}))
+    command = [sys.executable, "-m", "tests.support.nvml_agent", tmp_path / "hardware", "doctor"]
+    command += ["--json", f"--url={stack.url}", f"--data-dir={tmp_path}", "--memory-test"]
+    doctor = Service(command, tmp_path / "out", cwd=ROOT, env=clean_env(PATH="/absent"))
+    assert doctor.process.wait(60) == 1
+    findings = {found["text"]: found for found in json.loads(doctor.log_file.read_text())}
+    assert findings[f"{stack.url} answers"]["level"] == "ok"
+    assert findings["GPU 0 has had uncorrectable memory errors"]["level"] == "failure"
+    assert "no container runtime: neither Docker nor Podman is installed" in findings
+    assert all(bool(found["fix"]) == (found["level"] != "ok") for found in findings.values())
+
+
+def test_with_no_way_to_isolate_an_agent_refuses_and_gardu_up_says_that_it_falls_back(tmp_path):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho no user namespaces >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    refused = gardu("agent", "--url=http://127.0.0.1:1", f"--data-dir={tmp_path}", PATH=tmp_path)
+    assert (refused.returncode, "no user namespaces" in refused.stderr) == (1, True)
+    assert "--runtime process" in refused.stderr
+    stack = Embedded(tmp_path, nodes=1, runtime=None)
+    stack.env["PATH"] = tmp_path
+    with stack:
+        assert [node.runtime for node in stack.admin.nodes()] == ["process"]
+        assert "Falling back to the process runtime" in (tmp_path / "up.log").read_text()

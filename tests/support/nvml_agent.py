@@ -1,0 +1,42 @@
+"""`gardu`, with a stand-in for NVML that follows a JSON file: `nvml_agent FILE ARGUMENTS...`."""
+
+import json
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from gardu.cli.main import main
+from gardu_agent.hardware import infiniband, memory, nvidia
+from gardu_agent.hardware.infiniband import Port
+from tests.support.nvml import Board, Nvml
+
+file = Path(sys.argv.pop(1))
+boards = [Board(minor=n, nvlinks=[True] * 4, uuid=f"GPU-{n}") for n in range(2)]
+nvml = Nvml(boards, [["X", "NV4"], ["NV4", "X"]]).install(pytest.MonkeyPatch())
+state = {}
+nvidia.Nvidia.poll_seconds = 0.5
+memory.fault = lambda *_: state.get("bad_memory")
+infiniband.ports = lambda: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
+
+
+def look():
+    if (new := json.loads(file.read_text())) != state:
+        state.clear()
+        state.update(new)
+        vars(boards[0]).update(vars(Board(nvlinks=[True] * 4, uuid="GPU-0")) | new.get("gpu", {}))
+        if "xid" in new:
+            nvml.xid(0, new["xid"])
+
+
+def follow():
+    while True:
+        time.sleep(0.05)
+        look()
+
+
+look()
+threading.Thread(target=follow, daemon=True).start()
+main()
