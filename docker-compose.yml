@@ -96,6 +96,8 @@ services:
   worker:
     <<: *gardu
     command: [gardu, worker]
+    volumes:
+      - data:/var/lib/gardu # For the encryption key.
 
   metering:
     <<: *gardu

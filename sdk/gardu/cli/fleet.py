@@ -81,7 +81,9 @@ def show_node(node_name: str, as_json: AsJson = False) -> None:
         links = hardware.pop("links", None) or []
         print_rows((name, json.dumps(value)) for name, value in hardware.items())
         print_rows((f"GPU{number}", *row) for number, row in enumerate(links))
-        show_samples(client.admin.telemetry(node_name, limit=node.gpus), as_json)
+        recent = list(client.admin.telemetry(node_name, limit=4 * node.gpus))
+    latest = {sample.device: sample for sample in reversed(recent)}
+    show_samples((latest[device] for device in sorted(latest)), as_json)
 
 
 @app.command()
