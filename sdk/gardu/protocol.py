@@ -55,6 +55,7 @@ class Hardware(BaseModel):
 
     model: Note
     memory_mib: int | None  # None where the GPU shares the host's memory.
+    power_limit_watts: int | None
     driver: Note
     links: list[list[Name]] | None
     infiniband: list[Note]

@@ -6,8 +6,10 @@ import zipfile
 import psutil
 import pytest
 
+from gardu_agent.process_tree import first_process
 from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import eventually, is_alive
+from tests.support.stacks import Embedded
 
 PRY = """
 import os, signal, sys
@@ -212,3 +214,16 @@ def test_requirements_that_fail_cost_nothing_and_say_why(stack):
     job, _ = run(stack.customer(), "true", requirements=["absent==9"], env={"PIP_NO_INDEX": "1"})
     assert (job.reason.code, job.gpu_seconds) == ("requirements_failed", 0)
     assert "No matching distribution found for absent==9" in job.reason.message
+
+
+def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
+    (tmp_path / "code").mkdir()
+    source_package(tmp_path / "code/salam", "import time; time.sleep(600)")
+    with Embedded(tmp_path, nodes=0, install_timeout_seconds=4) as hasty:
+        hasty.join("a", runtime=next(stack.admin.nodes()).runtime, env=stack.agent_env)
+        client = hasty.customer()
+        spec = {"requirements": ["./salam"], "code": client.upload_code(tmp_path / "code").id}
+        job, _ = run(client, "true", **spec, env={"PIP_NO_INDEX": "1"})
+        assert (job.reason.code, job.cost_idr) == ("requirements_failed", 0)
+        assert "took more than 4s" in job.reason.message
+        assert not first_process(f"gardu-a-{job.attempts[0].id}-install")

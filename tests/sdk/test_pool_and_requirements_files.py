@@ -52,7 +52,7 @@ def test_a_bad_pool_names_its_mistake(tmp_path, lines, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_requirements_file_is_read_as_pip_writes_it(tmp_path, encoding):
     text = (
-        "# Made by a tool\r\n\r\npeft==0.17 \\\r\n    --hash=sha256:ab \\\r\n    --hash=sha256:cd\r\n"
+        "# Pinned\r\n\r\npeft==0.17 \\\r\n    --hash=sha256:ab \\\r\n    --hash=sha256:cd\r\n"
         "  tqdm ; python_version > '3'  # why\r\ngit+https://example.com/a.git#egg=a"
     )
     saved(tmp_path, "requirements.txt", text, encoding)

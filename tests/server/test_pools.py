@@ -1,3 +1,4 @@
+import random
 from datetime import timedelta
 
 import pytest
@@ -270,7 +271,7 @@ def test_an_exclusive_job_has_whole_nodes_and_an_exclusive_pool_takes_no_others(
         customer.submit(exclusive=True, gpus_per_node=2)
     cloud.pool("manual", exclusive=True)
     join_manual(cloud, 2)
-    small = customer.start(gpus_per_node=8 - 1), customer.start()
+    small = customer.start(gpus_per_node=7), customer.start()
     assert [customer.job(job).attempts[0].nodes for job in (whole, small[0])] == [["m0"], ["n0"]]
     assert customer.job(small[1]).state == "queued"
     world.finish(sharer)
@@ -287,3 +288,38 @@ def test_an_image_goes_only_to_a_node_that_runs_containers(new_cloud):
     job = customer.start(image="ubuntu:24.04")
     given = cloud.world.nodes[1].process_of(job).assignment
     assert (given.image, given.pool_image) == ("ubuntu:24.04", "gardu-job")
+
+
+def test_through_seeded_disorder_every_job_ends_and_no_machine_is_left(new_cloud):
+    cloud, dice = new_cloud(node_dead_seconds=3, sweep_seconds=60), random.Random(0)
+    world, customer, jobs = cloud.world, cloud.world.customer(), []
+    cloud.pool(max_nodes=3, idle_timeout=3, boot_timeout=8)
+    cloud.pool("slurm", "q", max_nodes=2, boot_timeout=8)
+    troubles = [ProviderError("away"), WontStart("broken"), WontStart("full", "no_capacity")]
+    for _ in range(100):
+        roll = dice.random()
+        if roll < 0.25:
+            shape = {"nodes": dice.randint(1, 2), "gpus_per_node": dice.choice([2, 8])}
+            jobs.append(customer.submit(**shape, command="polite", max_runtime=dice.randint(1, 9)))
+        elif roll < 0.35 and jobs:
+            customer.cancel(dice.choice(jobs))
+        elif roll < 0.45 and world.nodes:
+            dice.choice(world.nodes).is_silent = True
+        elif roll < 0.55:
+            step = dice.choice(["create", "created", "check", "destroy"])
+            cloud.errors = {step: dice.choice(troubles)}
+        elif roll < 0.8:
+            cloud.errors, cloud.boots_at_once = {}, dice.random() < 0.7
+        cloud.run_for(1)
+        assert sum(order.pool == "p" for order in cloud.orders.values()) <= 3
+    cloud.errors, cloud.boots_at_once = {}, True
+    for _ in range(40):
+        if not cloud.orders and all(customer.job(job).finished_at for job in jobs):
+            break
+        skip(cloud, 300)
+        cloud.run_for(3)  # Long enough to miss a silent node.
+    skip(cloud, 300)
+    assert (cloud.orders, set(cloud.states().values())) == ({}, {"standby"})
+    assert any(customer.job(job).cost_idr for job in jobs)
+    world.read(assert_nothing_leaks)
+    world.assert_sound()

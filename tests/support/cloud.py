@@ -1,7 +1,10 @@
 """A scripted provider for the world: its machines boot when the test says so."""
 
+from contextlib import suppress
+
 from gardu.pool_spec import PoolSpec
 from gardu_server.accounts.access import SYSTEM
+from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.paging import Window
 from gardu_server.fleet import pools, upkeep
 from gardu_worker import providers
@@ -40,10 +43,10 @@ class Cloud:
         for id_, order in self.orders.items():
             if id_ not in self.booted:
                 terms = {"gpus": order.gpus_per_node} | hello
-                self.booted[id_] = [
-                    Node(self.world, name, token=token, **terms)
-                    for name, token in zip(order.names, order.join_tokens, strict=True)
-                ]
+                self.booted[id_] = []
+                with suppress(Unauthenticated):  # It has been given up meanwhile.
+                    for name, token in zip(order.names, order.join_tokens, strict=True):
+                        self.booted[id_].append(Node(self.world, name, token=token, **terms))
                 self.world.nodes += self.booted[id_]
 
     def states(self):

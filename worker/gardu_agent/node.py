@@ -45,6 +45,7 @@ class Node:
             hardware = Hardware(
                 model=gpus[0].model,
                 memory_mib=gpus[0].memory_mib,
+                power_limit_watts=gpus[0].power_limit_watts,
                 driver=self._driver,
                 links=self.links,
                 infiniband=[f"{port.name} at {port.rate_gbit:g} Gbit/s" for port in ports],

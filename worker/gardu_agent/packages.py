@@ -116,7 +116,8 @@ class Packages:
                 if give_up.is_set():
                     supervision.send("stop 0")
         finally:
-            failure = await asyncio.to_thread(node.runtime.clean, name)
+            lines = read_from(workspace.install / "log", -4096, 4096).decode(errors="replace")
+            failure = await asyncio.to_thread(node.runtime.clean, name, lines)
         status = ending.result()
         if status.exit_code == 0 and not status.interrupted:
             return
@@ -127,7 +128,6 @@ class Packages:
             raise StagingError(failure.code, failure.message, platform_fault=failure.platform_fault)
         limit = format_seconds(job.install_timeout_seconds)
         problem = f"took more than {limit}" if status.trouble == "cut_off" else "failed"
-        lines = read_from(workspace.install / "log", -4096, 4096).decode(errors="replace")
         last = "".join(f"\n  {line}" for line in lines.replace("\0", "").splitlines()[-15:])
         raise StagingError("requirements_failed", f"installing the requirements {problem}.{last}")
 

@@ -162,8 +162,9 @@ class Run:
         failure = diagnosis.diagnose(
             status, log_tail, was_watched=was_watched, is_isolated=self._node.runtime.is_isolated
         )
-        runtimes_failure = await self._clean()
-        failure = failure and (runtimes_failure or failure)
+        runtimes_failure = await self._clean(log_tail)
+        if failure and not failure.platform_fault:
+            failure = runtimes_failure or failure
         if failure and not failure.platform_fault and self._may_be_the_nodes_doing(failure):
             await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
             await self._look_at_hardware()
@@ -171,9 +172,11 @@ class Run:
             failure = diagnosis.DISK_FULL_OF_OTHERS
         self._fail(failure)
 
-    async def _clean(self) -> Failure | None:
+    async def _clean(self, log_tail: str = "") -> Failure | None:
         runtime, name = self._node.runtime, self._node.box_name(self.assignment.attempt_id)
-        return await asyncio.to_thread(runtime.clean, name) if runtime.has_own_files else None
+        if not runtime.has_own_files:
+            return None
+        return await asyncio.to_thread(runtime.clean, name, log_tail)
 
     def _may_be_the_nodes_doing(self, failure: Failure) -> bool:
         """A dying machine kills jobs first, and a crash can come before its Xid is seen."""

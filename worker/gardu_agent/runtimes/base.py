@@ -85,7 +85,7 @@ class Runtime:
     def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
         raise NotImplementedError
 
-    def clean(self, name: str) -> Failure | None:
+    def clean(self, name: str, log_tail: str = "") -> Failure | None:
         """Make sure that nothing of the cell is left. Say if the runtime itself failed it."""
         return None
 

@@ -95,7 +95,7 @@ class ContainerRuntime(Runtime):
         argv = [program, "start", "--attach", cell.name]
         return Launch(argv, self._engine.env, cell.name, [program, "kill", cell.name])
 
-    def clean(self, name: str) -> Failure | None:
+    def clean(self, name: str, log_tail: str = "") -> Failure | None:
         try:
             state = json.loads(self._engine.run("container", "inspect", name))[0]["State"]
             self._engine.run("rm", "--force", "--volumes", *self._at_once(), name)
@@ -104,6 +104,8 @@ class ContainerRuntime(Runtime):
                 return None
             state = {"Error": str(error)}
         said = state.get("Error") or ("it lost the container" if state.get("Running") else "")
+        if state.get("Status") in ("created", "configured", "initialized"):
+            said = said or log_tail[-500:].strip() or "it did not start"  # Podman keeps no error.
         if "/bin/sh" in said:
             message = "the image has no /bin/sh that can run, and Gardu needs one."
             return Failure(code="image_error", message=message, retriable=False)

@@ -81,7 +81,7 @@ class SandboxRuntime(Runtime):
         argv += ["--remount-ro", "/", "--chdir", str(INSIDE / "work"), *boxes.init_argv(cell)]
         return Launch(argv, {"PATH": SYSTEM_PATH}, box=cell.name)
 
-    def clean(self, name: str) -> None:
+    def clean(self, name: str, log_tail: str = "") -> None:
         """It outlives a killed supervisor where the two are different users."""
         while pid := first_process(name):
             with suppress(ProcessLookupError):
