@@ -135,6 +135,11 @@ class AdminClient:
     def pool(self, name: str) -> models.Pool:
         return self._http.call(models.Pool, "GET", path("/v1/admin/pools/{}", name))
 
+    def resume_host(self, pool_name: str, host: str) -> models.Pool:
+        """Let Kubernetes or Slurm use a machine again that had a hardware fault."""
+        route = path("/v1/admin/pools/{}/hosts/{}/resume", pool_name, host)
+        return self._http.call(models.Pool, "POST", route)
+
     def delete_pool(self, name: str) -> models.Pool:
         """It takes no new work, and goes when its jobs have ended and its machines are gone."""
         return self._http.call(models.Pool, "DELETE", path("/v1/admin/pools/{}", name))

@@ -381,6 +381,7 @@ class Pool(_Answer):
     is_being_deleted: bool
     nodes_by_state: dict[str, int]
     gpus_in_use: int
+    cordoned_hosts: dict[str, str] = Field(description="Of Kubernetes or Slurm, with the fault.")
     last_error: str | None
     last_error_at: datetime | None
 

@@ -70,6 +70,9 @@ class Hello(BaseModel):
     runtime: Slug = "process"
     hardware: Hardware | None = None
     fault: Note | None = None
+    host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = (
+        None  # As its engine says.
+    )
 
     @model_validator(mode="after")
     def _wiring_covers_the_gpus(self) -> Self:

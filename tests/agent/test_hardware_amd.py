@@ -7,6 +7,7 @@ from gardu import GarduError
 from gardu_agent.hardware import amd_smi
 from gardu_agent.hardware.amd import Amd
 from gardu_agent.hardware.vendor import Gpu, Reading
+from gardu_agent.runtimes.base import device_groups
 
 BUSES = (0x0C, 0x22, 0x9F, 0xAF)
 UUIDS = [f"GPU-00000000000abc{bus:02x}" for bus in BUSES]
@@ -205,10 +206,8 @@ def test_an_environment_means_the_same_gpus_where_the_others_are_hidden(
 def test_a_container_gets_the_device_files_and_their_group(vendor, tmp_path):
     devices = ["--device", "/dev/kfd"]
     devices += ["--device", "/dev/dri/renderD128", "--device", "/dev/dri/renderD136"]
-    gpus = vendor.gpus()[:2]
-    assert vendor.engine_arguments(gpus, "podman") == [*devices, "--group-add", "keep-groups"]
+    assert vendor.engine_arguments(vendor.gpus()[:2], "podman") == devices
     file = tmp_path / "renderD128"
     file.touch()
     os.chown(file, -1, group := os.getgid() or 44)
-    arguments = vendor.engine_arguments([Gpu("", "", 1, device_files=(str(file),))], "docker")
-    assert arguments == ["--device", str(file), "--group-add", str(group)]
+    assert device_groups([str(file), "/dev/null"]) == [group]

@@ -31,3 +31,9 @@ def test_only_what_may_be_the_start_of_a_secret_is_held_back():
         b"",
         b"ses",
     ]
+
+
+def test_secrets_that_overlap_without_end_are_not_held_without_end():
+    masker = Masker([b"abab", b"baba"])
+    assert all(masker.feed(b"ab" * 1000) == b"***" for _ in range(3))
+    assert masker.flush() == b"***"

@@ -102,6 +102,13 @@ def test_broken_hardware_cordons_the_node_until_it_is_mended(stack, state, words
     assert after_a_self_test(stack).state == "ready"
 
 
+def test_a_driver_that_hangs_cordons_the_node(stack):
+    stack.set_hardware(driver_hangs=True)
+    assert "does not answer" in eventually(lambda: stack.admin.node("g").reason)
+    stack.set_hardware()
+    assert after_a_self_test(stack).state == "ready"
+
+
 def test_a_revoked_agent_ends_its_jobs_and_rejoins_only_with_a_new_credential(stack):
     client, agent = stack.customer(10**9), stack.services["g"]
     job, old = started(client), (stack.folder / "g/credential").read_text()

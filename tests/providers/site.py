@@ -34,7 +34,7 @@ class Site(Embedded):
         return Order("create", "p", machine, ["n-0"], 1, 0, tenant, ["join_none"])
 
     def query(self, statement):
-        with closing(sqlite3.connect(self.data_dir / "gardu.db", timeout=60)) as database:
+        with closing(sqlite3.connect(self.data_dir / "gardu.db", timeout=60)) as database, database:
             return database.execute(statement).fetchall()
 
     def await_empty(self):

@@ -199,3 +199,31 @@ def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(s
     assert (refused.reason.code, refused.cost_idr) == ("requirements_failed", 0)
     logs = [run(client, "python -c 'import numpy'", requirements=["numpy"])[1] for _ in range(2)]
     assert [log.split()[-1] for log in logs] == ["installed.", "cached."]
+
+
+@pytest.mark.provider("slurm")
+def test_a_job_past_the_partitions_time_limit_fails_at_once(site):
+    site.admin.apply_pool(site.rig.pool())
+    call("scontrol", "update", "PartitionName=gpu", "MaxTime=60")
+    try:
+        job, _ = run(site.customer(), "true", max_runtime="2h")
+    finally:
+        call("scontrol", "update", "PartitionName=gpu", "MaxTime=UNLIMITED")
+    assert (job.reason.code, "PartitionTimeLimit" in job.reason.message) == ("unschedulable", True)
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_the_engine_names_its_host_and_keeps_off_one_that_is_cordoned(site):
+    site.admin.apply_pool(site.rig.pool())
+    client, hosts = site.customer(), []
+    for cordoned in "{}", '{"node1": "broken"}':
+        site.query(f"UPDATE pools SET cordoned_hosts = '{cordoned}'")
+        job = client.submit({"command": "echo up; sleep 600"})
+        if hosts and site.rig.name == "kubernetes":  # It has no other.
+            eventually(lambda: "node affinity" in site.rig.ask("get", "pods", "-ojson"))
+        else:
+            await_log(client, job, "up")
+            hosts += site.query("SELECT host FROM nodes WHERE host IS NOT NULL")
+        client.cancel(job.id)
+        site.await_empty()
+    assert hosts == [("node1",), ("node2",)][: 1 + (site.rig.name == "slurm")]

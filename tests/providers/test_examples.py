@@ -64,6 +64,11 @@ def test_openstack(stand_in, tmp_path):
     assert raised.value.code == "no_capacity"
 
 
+def test_a_pool_sets_only_the_variables_that_its_programs_list():
+    with pytest.raises(ProviderError, match="LD_PRELOAD is not one of the names"):
+        provider_of("openstack", {}, LD_PRELOAD="x")
+
+
 def test_a_program_that_hangs_is_ended_at_its_timeout(stand_in):
     stand_in("openstack", "#!/bin/sh\nsleep 600")
     with pytest.raises(ProviderError, match="took more than 1 s"):

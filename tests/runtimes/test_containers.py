@@ -7,6 +7,9 @@ from contextlib import closing
 import psutil
 import pytest
 
+from gardu_agent import runtimes
+from gardu_agent.hardware.nvidia import Nvidia
+from gardu_agent.hardware.vendor import Gpu
 from tests.beds.commands import run as call
 from tests.beds.registry import Registry
 from tests.support.jobs import await_log, run, wait_for_file
@@ -29,6 +32,7 @@ def test_a_job_runs_in_its_image_within_its_share_and_leaves_no_container(stack)
     assert (limits["Memory"], int(shm_bytes)) == pytest.approx((half_bytes, half_bytes), rel=0.01)
     assert limits["NanoCpus"] == max(1, len(os.sched_getaffinity(0)) / 2) * 10**9
     assert (limits["PidsLimit"], limits["Privileged"]) == (32_768, False)
+    assert limits["ReadonlyRootfs"]
     assert "NVIDIA_VISIBLE_DEVICES=void" in found["Config"]["Env"]
     gate.touch()
     assert client.wait(job.id).state == "succeeded"
@@ -69,12 +73,16 @@ def test_a_private_image_needs_its_login_even_once_it_is_on_the_node(stack, tmp_
     with closing(Registry(tmp_path / "registry")) as registry:
         allow = f'[[registry]]\nlocation = "{registry.address}"\ninsecure = true\n'
         stack.registries_file.write_text(allow)
-        (tmp_path / "Dockerfile").write_text(f"FROM {IMAGE}\nENV MARK={stack.kind}\n")
+        (tmp_path / "Dockerfile").write_text(
+            f"FROM {IMAGE}\nENV MARK={stack.kind}\nVOLUME /tmp /v\n"
+        )
         call("docker", "build", "--tag=private", "--file", tmp_path / "Dockerfile", stack.exposed)
         image, bare = registry.push("private", "team/app:1"), registry.push("bare", "team/bare:1")
         owner.set_secret("LOGIN", f"{registry.user}:{registry.password}")
-        job, log = run(owner, 'echo "$MARK[$LOGIN]"', image=image, registry_secret="LOGIN")
-        assert (job.state, log) == ("succeeded", f"{stack.kind}[]\n"), job.reason
+        job, log = run(
+            owner, 'echo "$MARK[$LOGIN]" $(stat -fc %T /v)', image=image, registry_secret="LOGIN"
+        )
+        assert (job.state, log) == ("succeeded", f"{stack.kind}[] tmpfs\n"), job.reason
         image_id = call(stack.kind, "inspect", "--format={{.Id}}", image).stdout.strip()
         other.set_secret("LOGIN", "customer:wrong")
         for spec in {}, {"registry_secret": "LOGIN"}:
@@ -101,3 +109,9 @@ def test_a_pools_default_image_trains_on_two_nodes(stack):
     for name in "cd":
         stack.admin.remove_node(name)
     eventually(lambda: not containers(stack))
+
+
+def test_an_engine_with_no_gpu_toolkit_is_found_out(stack, monkeypatch):
+    monkeypatch.setenv("PATH", stack.agent_env.get("PATH", os.environ["PATH"]))
+    with pytest.raises(runtimes.Unusable, match="NVIDIA Container Toolkit"):
+        runtimes.choose("container").probe_gpus(Nvidia(), [Gpu("GPU-0", "none", None)])

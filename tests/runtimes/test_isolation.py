@@ -25,7 +25,8 @@ print("signalled", [pid for pid in pids if can_signal(int(pid))])
 print("processes", sum(name.isdigit() for name in os.listdir("/proc")))
 status = dict(line.split(":") for line in open("/proc/self/status"))
 print("powers", os.getuid() == 0, int(status["CapEff"], 16), int(status["NoNewPrivs"]))
-print("writable", [path for path in ("/usr", sys.prefix + "/lib") if os.access(path, os.W_OK)])
+system = "/", "/dev", "/usr", sys.prefix + "/lib"
+print("writable", [path for path in system if os.access(path, os.W_OK)])
 print("variables", [name for name, value in os.environ.items() if value.startswith("join_")])
 """
 
@@ -227,3 +228,10 @@ def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
         assert (job.reason.code, job.cost_idr) == ("requirements_failed", 0)
         assert "took more than 4s" in job.reason.message
         assert not first_process(f"gardu-a-{job.attempts[0].id}-install")
+
+
+def test_outputs_that_cannot_be_read_fail_only_their_job(stack):
+    chain = "import os; [os.symlink(str(n + 1), str(n)) for n in range(1500)]"
+    job, _ = run(stack.customer(), f"cd $GARDU_OUTPUT_DIR; python -c '{chain}'")
+    assert job.refunded_idr == 0
+    assert run(stack.customer(), "true", nodes=2, gpus_per_node=2)[0].state == "succeeded"

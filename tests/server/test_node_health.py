@@ -4,7 +4,7 @@ from gardu import ApiError
 from gardu.protocol import Condition, SelfTest
 from gardu_server.accounts.access import SYSTEM
 from gardu_server.billing import prices
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import pools, upkeep
 from tests.support.world import Node
 
 
@@ -67,8 +67,37 @@ def test_a_rented_machine_that_is_not_what_its_pool_says_is_replaced(cloud):
     cloud.boot(gpus=7)
     cloud.boots_at_once = True
     cloud.run_for(4)
+    assert cloud.orders == {}
+    assert "should have 8" in cloud.world.read(pools.get, SYSTEM, "p").last_error
+    cloud.run_for(10)
     first, second = customer.job(job).attempts
-    assert (first.reason.code, first.cost_idr, second.reason) == ("gpu_error", 0, None)
+    assert (first.cost_idr, second.reason, customer.job(job).state) == (0, None, "running")
+
+
+def test_an_engine_is_kept_off_a_faulty_machine_until_it_is_resumed(cloud):
+    cloud.pool("slurm")
+    cloud.boots_at_once, customer, world = False, cloud.world.customer(), cloud.world
+    job = customer.start()
+    cloud.boot(host="Node7")
+    cloud.run_for(2)
+    world.nodes[0].condition = Condition(fault="GPU 0 no longer answers")
+    world.nodes[0].fail(job, code="gpu_error", platform_fault=True)
+    cloud.run_for(2)
+    assert [order.avoided_hosts for order in cloud.orders.values()] == [["Node7"]]
+    assert world.read(pools.get, SYSTEM, "p").cordoned_hosts == {"Node7": "GPU 0 no longer answers"}
+    assert world.admin.post("/v1/admin/pools/p/hosts/Node7/resume").json()["cordoned_hosts"] == {}
+
+
+def test_a_drained_host_may_have_its_agent_stopped(cloud):
+    cloud.pool(min_nodes=1, max_nodes=None, command={"program": "x", "hosts": ["h"]})
+    cloud.run_for(1)
+    cloud.world.write(upkeep.drain, SYSTEM, "h")
+    cloud.world.nodes[0].is_silent = True
+    cloud.run_for(17)
+    assert (cloud.states(), cloud.creates) == ({"h": "lost"}, 1)
+    cloud.world.write(upkeep.resume, SYSTEM, "h")
+    cloud.run_for(1)
+    assert cloud.creates == 2
 
 
 def test_only_an_idle_node_is_removed_and_a_revoked_one_is_shut_out_at_once(world):

@@ -111,15 +111,53 @@ def test_a_full_provider_is_only_a_wait_which_the_queues_timeout_ends(new_cloud)
     assert (customer.job(job).state, customer.reason(job)) == ("failed", "no_capacity")
 
 
+def test_a_gang_that_cannot_get_its_last_machine_does_not_keep_the_others_rented(cloud):
+    cloud.pool(max_nodes=3, idle_timeout="1h")
+    cloud.room, customer = 2, cloud.world.customer()
+    job, rented_seconds = customer.start(nodes=3), 0
+    for _ in range(60):
+        skip(cloud, 8)
+        rented_seconds += 10 * bool(cloud.orders)
+    assert customer.job(job).cost_idr == 0
+    assert 0 < rented_seconds < 150
+
+
+def test_an_idle_machine_is_replaced_when_its_pool_changes_its_runtime(cloud):
+    cloud.pool(min_nodes=1, max_nodes=1, runtime="process")
+    cloud.run_for(2)
+    cloud.pool(min_nodes=1, max_nodes=1)
+    cloud.run_for(3)
+    assert [node.hello.runtime for node in cloud.world.nodes] == ["container"]
+
+
+def test_one_stray_that_cannot_be_ended_does_not_shield_the_next(cloud, monkeypatch):
+    cloud.pool(min_nodes=1)
+    cloud.run_for(1)
+    [order], ended = cloud.orders.values(), []
+    strays = [order.machine._replace(id=order.machine.id[:-10] + n * 10) for n in "01"]
+
+    def destroy(machine):
+        if machine == strays[0]:
+            raise ProviderError("it is protected")
+        ended.append(machine)
+
+    monkeypatch.setattr(cloud, "machines", lambda: [*strays, order.machine])
+    monkeypatch.setattr(cloud, "destroy", destroy)
+    skip(cloud, 301)
+    assert (ended, pool_of(cloud).last_error) == (strays[1:], "the sweep failed: it is protected")
+
+
 def test_a_machine_that_cannot_be_ended_is_left_to_the_sweep(cloud):
-    cloud.pool(min_nodes=1, credentials={"KEY": "open sesame"})
+    cloud.pool(min_nodes=1, credentials={"KEY": "open sesame\n"})
     cloud.run_for(1)
     cloud.errors["destroy"] = ProviderError("open sesame is refused")
     cloud.pool(idle_timeout=0)
     cloud.run_for(3)
     assert cloud.states()["p-1"] == "stopping"
     assert pool_of(cloud).last_error == "p-1: *** is refused"
-    skip(cloud, 601)
+    skip(cloud, 3600)
+    assert cloud.states()["p-1"] == "stopping"
+    skip(cloud, 86400)
     assert (cloud.states()["p-1"], len(cloud.orders)) == ("standby", 1)
     cloud.errors = {}
     skip(cloud, 301)
@@ -130,8 +168,10 @@ def test_a_lost_machine_is_asked_for_again_and_then_replaced(cloud):
     cloud.pool(min_nodes=1, max_nodes=1, boot_timeout=30)
     cloud.run_for(1)
     [first], cloud.world.nodes[0].is_silent = cloud.orders, True
+    cloud.errors["create"] = ProviderError("busy just now")
     cloud.run_for(17)
-    assert (cloud.states(), cloud.creates) == ({"p-1": "lost"}, 2)
+    assert (cloud.states(), cloud.creates > 1) == ({"p-1": "lost"}, True)
+    cloud.errors = {}
     skip(cloud, 31)
     skip(cloud, 10)
     assert (cloud.states(), first in cloud.orders) == ({"p-1": "ready"}, False)
@@ -161,6 +201,19 @@ def test_each_attempt_on_an_engine_gets_nodes_and_credentials_of_its_own(cloud):
     assert (lost.reason.code, lost.refunded_idr) == ("node_lost", lost.cost_idr)
     assert again.nodes != lost.nodes
     world.assert_sound()
+
+
+def test_a_pod_that_its_job_ran_out_of_memory_is_not_refunded(cloud):
+    cloud.pool("slurm")
+    customer = cloud.world.customer()
+    job = customer.start()
+    cloud.run_for(5)
+    [node], cloud.errors["check"] = cloud.world.nodes, WontStart("killed", "out_of_memory")
+    node.is_silent = True
+    node.link.close()
+    cloud.run_for(2)
+    ended = customer.job(job)
+    assert (ended.state, ended.reason.code, ended.refunded_idr) == ("failed", "out_of_memory", 0)
 
 
 def test_time_in_an_engines_own_queue_is_no_fault(new_cloud):
@@ -215,7 +268,10 @@ def test_credentials_are_encrypted_kept_on_a_change_and_never_shown(cloud):
     shown = world.admin.put("/v1/admin/pools/p", json=spec | {"credentials": {"K": "sesame"}}).text
     shown += world.admin.put("/v1/admin/pools/p", json=spec | {"min_nodes": 1}).text
     cloud.run_for(1)
-    assert (cloud.setup.credentials, cloud.setup.spec["server_url"]) == ({"K": "sesame"}, world.url)
+    setup = cloud.setups["p"]
+    assert (setup.credentials, setup.spec["server_url"]) == ({"K": "sesame"}, world.url)
+    moved = spec | {"command": {"program": "x", "env": {"URL": "elsewhere"}}}
+    assert "must be given again" in world.admin.put("/v1/admin/pools/p", json=moved).text
     shown += "".join(world.admin.get(f"/v1/admin/{what}").text for what in ("pools", "audit-log"))
     [row] = world.read(lambda tx: tx.execute(text("SELECT * FROM pools")).all())
     assert "sesame" not in shown + repr([bytes(c) if isinstance(c, memoryview) else c for c in row])

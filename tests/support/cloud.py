@@ -8,6 +8,7 @@ from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.paging import Window
 from gardu_server.fleet import pools, upkeep
 from gardu_worker import providers
+from gardu_worker.providers.base import WontStart
 from gardu_worker.service import reconcile
 from tests.support.world import Node
 
@@ -23,7 +24,7 @@ class Cloud:
         self.world, self.orders, self.booted = world, {}, {}
         self.boots_at_once, self.is_queued = True, False
         self.errors = {}  # By step: what it raises.
-        self.creates = 0
+        self.creates, self.room, self.setups = 0, 100, {}
         monkeypatch.setattr(providers, "build", lambda setup, _: self._seeing(setup))
 
     def pool(self, provider="command", name="p", **keys):
@@ -42,7 +43,8 @@ class Cloud:
     def boot(self, **hello):
         for id_, order in self.orders.items():
             if id_ not in self.booted:
-                terms = {"gpus": order.gpus_per_node} | hello
+                runtime = pools.runtime_of(self.setups[order.pool])
+                terms = {"gpus": order.gpus_per_node, "runtime": runtime} | hello
                 self.booted[id_] = []
                 with suppress(Unauthenticated):  # It has been given up meanwhile.
                     for name, token in zip(order.names, order.join_tokens, strict=True):
@@ -56,6 +58,8 @@ class Cloud:
     def create(self, order):
         self.creates += 1
         self._fail("create")
+        if order.machine.id not in self.orders and len(self.orders) >= self.room:
+            raise WontStart("full", "no_capacity")
         self.orders.setdefault(order.machine.id, order)
         self._fail("created")
 
@@ -73,7 +77,7 @@ class Cloud:
         return [order.machine for order in self.orders.values()]
 
     def _seeing(self, setup):
-        self.setup = setup
+        self.setups[setup.spec["name"]] = setup
         return self
 
     def _fail(self, step):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gardu.cli.main import main
+from gardu_agent import monitor
 from gardu_agent.hardware import infiniband, memory, nvidia
 from gardu_agent.hardware.infiniband import Port
 from tests.support.nvml import Board, Nvml
@@ -17,9 +18,17 @@ file = Path(sys.argv.pop(1))
 boards = [Board(minor=n, nvlinks=[True] * 4, uuid=f"GPU-{n}") for n in range(2)]
 nvml = Nvml(boards, [["X", "NV4"], ["NV4", "X"]]).install(pytest.MonkeyPatch())
 state = {}
+monitor._DRIVER_TIMEOUT_SECONDS = 5
+read = nvidia.Nvidia.read
 nvidia.Nvidia.poll_seconds = 0.5
 memory.fault = lambda *_: state.get("bad_memory")
 infiniband.ports = lambda: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
+
+
+def read_unless_it_hangs(*arguments):
+    while state.get("driver_hangs"):
+        time.sleep(0.05)
+    return read(*arguments)
 
 
 def look():
@@ -37,6 +46,7 @@ def follow():
         look()
 
 
+nvidia.Nvidia.read = read_unless_it_hangs
 look()
 threading.Thread(target=follow, daemon=True).start()
 main()

@@ -214,6 +214,7 @@ class Node:
         self.world, self.name = world, name
         self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1", wiring=wiring)
         self.hello.runtime = location.pop("runtime", "sandbox")
+        self.hello.host = location.pop("host", None)
         self.condition = Condition()
         self.credential = new_secret("node")
         token = (

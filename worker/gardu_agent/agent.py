@@ -79,7 +79,7 @@ class Agent:
                 await preparation.clear_away(self._node, workspace)
 
     def _new_run(self, assignment: Assignment) -> Run:
-        return Run(self._node, assignment, self._changed.set, self._monitor.look)
+        return Run(self._node, assignment, self._changed.set, self._monitor.look_twice)
 
     def _keep(self, run: Run) -> None:
         async def live(others: list[Run]) -> None:

@@ -42,10 +42,16 @@ def self_test(node: Node, baseline: Baseline) -> str | None:
     """The first thing that is wrong with an idle node."""
     try:
         node.runtime.probe()
+        probe_gpus(node.runtime, node.inventory)
     except GarduError as error:
         return " ".join(str(error).split())
     findings = [*of_gpus(node.inventory, baseline, tests_memory=True), *of_disk(node.data_dir)]
     return next((" ".join(f.text.split()) for f in findings if f.level == "failure"), None)
+
+
+def probe_gpus(runtime: runtimes.Runtime, found: Inventory) -> None:
+    if found.vendor:
+        runtime.probe_gpus(found.vendor, found.gpus)
 
 
 def of_gpus(found: Inventory, baseline: Baseline, *, tests_memory: bool) -> Iterator[Finding]:
@@ -93,7 +99,7 @@ def of_network() -> Iterator[Finding]:
         yield Finding("warning", text, "Start the agent with LimitMEMLOCK=infinity.")
 
 
-def of_runtimes() -> Iterator[Finding]:
+def of_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
     findings = []
     for name, fix in _FIXES.items():
         try:
@@ -102,6 +108,13 @@ def of_runtimes() -> Iterator[Finding]:
             findings.append(Finding("warning", f"no {name} runtime: {error.reasons}", fix))
             continue
         findings.append(Finding("ok", f"the {name} runtime works"))
+        try:
+            for found in inventories:
+                probe_gpus(runtime, found)
+        except runtimes.Unusable as error:
+            findings.append(
+                Finding("failure", error.reasons, f"{error.advice[0].upper()}{error.advice[1:]}.")
+            )
         if isinstance(runtime, ContainerRuntime) and not runtime.can_lock_memory:
             text = "containers cannot lock unlimited memory, which InfiniBand needs"
             findings.append(

@@ -63,7 +63,7 @@ def agent(
     from gardu import service_log
     from gardu.protocol import CPU_TYPE
     from gardu.transport import Transport
-    from gardu_agent import identity, runtimes
+    from gardu_agent import checkup, identity, runtimes
     from gardu_agent.agent import Agent
     from gardu_agent.hardware import discovery
     from gardu_agent.node import Node
@@ -81,6 +81,7 @@ def agent(
     inventory = discovery.Inventory(CPU_TYPE, slots or 0)
     if not slots:
         inventory = discovery.choose(discovery.discover(), gpu_type)
+        checkup.probe_gpus(chosen, inventory)
     identity.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
     credential = identity.join(url, data_dir, name, token)
     if chosen.is_isolated:
@@ -114,6 +115,7 @@ def doctor(
 
     service_log.configure("error")
     findings: list[Finding] = []
+    inventories = []
     try:
         for found in (inventories := discovery.discover()):
             baseline = Baseline(data_dir if len(inventories) == 1 else None)
@@ -124,7 +126,7 @@ def doctor(
     except GarduError as error:
         fix = "Reinstall the driver to match the kernel, and reboot."
         findings.append(Finding("failure", str(error), fix))
-    findings += [*checkup.of_network(), *checkup.of_runtimes()]
+    findings += [*checkup.of_network(), *checkup.of_runtimes(inventories)]
     for folder in filter(None, (data_dir, shared_dir)):
         findings += checkup.of_disk(folder.resolve())
     findings += checkup.of_server(checked_url(url)) if url else ()

@@ -1,16 +1,14 @@
 """Watches the node's disk and memory, and pins trouble on the attempt that it belongs to."""
 
 import asyncio
-import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
 from gardu.protocol import Phase
-from gardu_agent import diagnosis
+from gardu_agent import diagnosis, trees
 from gardu_agent.environment import checkpoint_dir
 from gardu_agent.node import Node
 from gardu_agent.run import Run
@@ -24,7 +22,7 @@ _LOW_MEMORY_FRACTION = 0.03
 async def watch(node: Node, runs: Mapping[str, Run]) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
-        active = [run for run in runs.values() if run.phase == Phase.RUNNING]
+        active = [run for run in runs.values() if run.phase < Phase.EXITED]
         if active:
             with suppress(OSError):
                 _mark_memory_hog(active)
@@ -57,15 +55,6 @@ async def _check_disk(node: Node, runs: list[Run]) -> None:
 
 
 def _written_bytes(node: Node, run: Run) -> int:
-    folders = (run.workspace.root, run.workspace.tmp, checkpoint_dir(node, run.assignment))
+    folders = (*run.workspace.own_folders(), checkpoint_dir(node, run.assignment))
     device = node.data_dir.stat().st_dev
-    return sum(_tree_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device)
-
-
-def _tree_bytes(root: Path) -> int:
-    total_bytes = 0
-    for parent, _, names in os.walk(root):
-        for name in names:
-            with suppress(OSError):
-                total_bytes += Path(parent, name).lstat().st_blocks * 512
-    return total_bytes
+    return sum(trees.size_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device)

@@ -14,33 +14,26 @@ class Masker:
             return data
         data = self._held + data
         cut = min(_unfinished_from(data, secret) for secret in self._secrets)
-        stretches = self._stretches(data)
-        cut = next((start for start, end in stretches if start < cut < end), cut)
+        found = self._places(data)
+        cut = next((start for start, end in found if start < cut < end), cut)
         self._held = data[cut:]
-        return _masked(data[:cut], [stretch for stretch in stretches if stretch[0] < cut])
+        return _masked(data[:cut], [place for place in found if place[0] < cut])
 
     def flush(self) -> bytes:
         data, self._held = self._held, b""
         return self.whole(data)
 
     def whole(self, data: bytes) -> bytes:
-        return _masked(data, self._stretches(data))
+        return _masked(data, self._places(data))
 
-    def _stretches(self, data: bytes) -> list[tuple[int, int]]:
-        """Secrets that overlap make one stretch, so that no piece of either shows."""
+    def _places(self, data: bytes) -> list[tuple[int, int]]:
         found = []
         for secret in self._secrets:
             start = data.find(secret)
             while start >= 0:
                 found.append((start, start + len(secret)))
                 start = data.find(secret, start + len(secret))
-        merged: list[tuple[int, int]] = []
-        for start, end in sorted(found):
-            if merged and start < merged[-1][1]:
-                merged[-1] = merged[-1][0], max(end, merged[-1][1])
-            else:
-                merged.append((start, end))
-        return merged
+        return sorted(found)
 
 
 def _unfinished_from(data: bytes, secret: bytes) -> int:
@@ -52,6 +45,11 @@ def _unfinished_from(data: bytes, secret: bytes) -> int:
     return len(data)
 
 
-def _masked(data: bytes, stretches: list[tuple[int, int]]) -> bytes:
-    edges = [0, *(edge for stretch in stretches for edge in stretch), len(data)]
-    return _MASK.join(data[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
+def _masked(data: bytes, places: list[tuple[int, int]]) -> bytes:
+    """Secrets that overlap get one mask, so that no piece of either shows."""
+    shown, done = [], 0
+    for start, end in places:
+        if start >= done:
+            shown.append(data[done:start])
+        done = max(done, end)
+    return _MASK.join([*shown, data[done:]])

@@ -11,13 +11,16 @@ from gardu.protocol import Condition, Failure, GpuSample, Phase, SelfTest
 from gardu_agent import checkup, faults
 from gardu_agent.faults import Baseline, Fault
 from gardu_agent.hardware import infiniband
-from gardu_agent.hardware.vendor import Reading
+from gardu_agent.hardware.vendor import HardwareError, Reading, Vendor
 from gardu_agent.node import Node
 from gardu_agent.run import Run
 from gardu_agent.sampler import Sampler
 
 _TICK_SECONDS = 0.5
 _SLOT_POLL_SECONDS = 5
+_RETRAIN_SECONDS = 2  # A link may be down for a moment while it retrains.
+_DRIVER_TIMEOUT_SECONDS = 60
+_DRIVER_HANGS = Fault("the GPUs' driver does not answer")
 
 
 class Monitor:
@@ -27,7 +30,8 @@ class Monitor:
         self._node, self._runs, self._on_change = node, runs, on_change
         self._baseline = Baseline(node.data_dir)
         self._faults: list[Fault] = []  # They stand until a self-test has passed.
-        self._suspected: set[Fault] = set()
+        self._down_since: dict[Fault, float] = {}
+        self._asking: asyncio.Future[tuple[list[HardwareError], list[Reading] | None]] | None = None
         self._self_test: SelfTest | None = None
         self._processor_seconds: dict[str, tuple[float, float]] = {}  # By attempt, with its time.
         self._turn = asyncio.Lock()
@@ -54,19 +58,19 @@ class Monitor:
                 self._measure_slots()
             await self._test_if_asked()
 
+    async def look_twice(self) -> None:
+        """After a job's crash, which a link that has only just gone down may explain."""
+        await self.look()
+        if any(fault not in self._faults for fault in self._down_since):
+            await asyncio.sleep(_RETRAIN_SECONDS)
+            await self.look()
+
     async def look(self, *, reads: bool = True) -> None:
         """Stop the jobs on hardware that has failed."""
-        vendor, gpus = self._node.inventory.vendor, self._node.inventory.gpus
-        if vendor is None:
+        if (vendor := self._node.inventory.vendor) is None:
             return
         async with self._turn:
-            errors = await asyncio.to_thread(vendor.errors, gpus)
-            found = [
-                Fault(f"{'a GPU' if device is None else f'GPU {device}'} had {what}", device)
-                for device, what in errors
-            ]
-            if reads:
-                found += self._judge(await asyncio.to_thread(vendor.read, gpus))
+            found = await self._ask(vendor, reads)
         if new := [fault for fault in dict.fromkeys(found) if fault not in self._faults]:
             self._faults += new
             self._on_change()
@@ -74,6 +78,22 @@ class Monitor:
             for run in self._runs.values():
                 if run.phase < Phase.EXITED and _hurts(fault, run):
                     _stop(run, fault)
+
+    async def _ask(self, vendor: Vendor, reads: bool) -> list[Fault]:
+        gpus = self._node.inventory.gpus
+        if self._asking and not self._asking.done():
+            return [_DRIVER_HANGS]
+        self._asking = asyncio.get_running_loop().run_in_executor(
+            None, lambda: (vendor.errors(gpus), vendor.read(gpus) if reads else None)
+        )
+        if not (await asyncio.wait([self._asking], timeout=_DRIVER_TIMEOUT_SECONDS))[0]:
+            return [_DRIVER_HANGS]
+        errors, readings = self._asking.result()
+        found = [
+            Fault(f"{'a GPU' if device is None else f'GPU {device}'} had {what}", device)
+            for device, what in errors
+        ]
+        return found + (self._judge(readings) if readings else [])
 
     def _judge(self, readings: list[Reading]) -> list[Fault]:
         now, ports = time.monotonic(), infiniband.ports()
@@ -83,10 +103,8 @@ class Monitor:
             self.sampler.add(device, owners.get(device), reading, now)
         self._baseline.learn(readings, ports)
         seen = list(faults.find(readings, ports, self._baseline))
-        # A link may be down for a moment while it retrains.
-        found = [fault for fault in seen if not fault.is_link or fault in self._suspected]
-        self._suspected = set(seen)
-        return found
+        self._down_since = {f: self._down_since.get(f, now) for f in seen if f.is_link}
+        return [f for f in seen if not f.is_link or now - self._down_since[f] >= _RETRAIN_SECONDS]
 
     def _measure_slots(self) -> None:
         """A slot stands for one processor, and a job's work fills its slots in order."""
@@ -113,6 +131,7 @@ class Monitor:
     async def _test_if_asked(self) -> None:
         test_id = self.wanted_test_id
         is_busy = any(run.phase < Phase.EXITED for run in self._runs.values())
+        is_busy = is_busy or bool(self._asking and not self._asking.done())
         if test_id is None or is_busy or (self._self_test and self._self_test.id == test_id):
             return
         async with self._turn:

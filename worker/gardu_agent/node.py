@@ -1,5 +1,6 @@
 """What an agent knows about its machine."""
 
+import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,7 @@ class Node:
             runtime=self.runtime.name,
             hardware=hardware,
             fault=fault,
+            host=os.environ.get("GARDU_ENGINE_HOST") or None,
         )
 
 

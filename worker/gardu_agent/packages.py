@@ -6,6 +6,7 @@ import hashlib
 import os
 import platform
 import re
+import shutil
 import sys
 import threading
 import time
@@ -15,15 +16,16 @@ from pathlib import Path
 
 from gardu.protocol import Assignment
 from gardu.units import format_seconds
-from gardu_agent import environment
+from gardu_agent import environment, trees
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import Cell
 from gardu_agent.staging import Abandoned, StagingError
 from gardu_agent.supervision import Supervision, masks_of
 from gardu_agent.tails import read_from
-from gardu_agent.workspace import Workspace, make_own, make_passable, remove_tree
+from gardu_agent.workspace import Workspace, make_own, make_passable
 
 _UNUSED_SECONDS = 30 * 86400
+_UNUSED_SECONDS_WHEN_SHORT, _SHORT_DISK_FRACTION = 600, 0.1
 _LOG_BYTES = 2**20
 _PIP_OPTIONS = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS", "NO_INDEX", "TRUSTED_HOST", "PRE")
 _JOBS_VARIABLES = [f"PIP_{name}" for name in (*_PIP_OPTIONS, "NO_BUILD_ISOLATION")]
@@ -96,7 +98,7 @@ class Packages:
         )
         operators = {n: v for n, v in os.environ.items() if re.match(r"(?i)PIP_|\w+_proxy$", n)}
         env = environment.basics(mounts) | operators | self._pip_env | {"CUDA_VISIBLE_DEVICES": ""}
-        await asyncio.to_thread(remove_tree, self.folder)
+        await asyncio.to_thread(trees.remove, self.folder)
         make_own(self.folder, node.runtime.job_user)
         workspace.install.mkdir()
         supervision = Supervision(workspace.install)
@@ -121,7 +123,7 @@ class Packages:
         status = ending.result()
         if status.exit_code == 0 and not status.interrupted:
             return
-        await asyncio.to_thread(remove_tree, self.folder)
+        await asyncio.to_thread(trees.remove, self.folder)
         if give_up.is_set():
             raise Abandoned
         if failure:
@@ -153,10 +155,13 @@ def _locked(record: Path) -> Iterator[int]:
 
 
 def _remove_unused(cache_dir: Path) -> None:
+    disk = shutil.disk_usage(cache_dir)
+    is_short = disk.free < disk.total * _SHORT_DISK_FRACTION
+    unused_seconds = _UNUSED_SECONDS_WHEN_SHORT if is_short else _UNUSED_SECONDS
     for record in cache_dir.glob("*/*.lock"):
         with suppress(OSError):
             status = record.lstat()
-            if status.st_size and status.st_mtime < time.time() - _UNUSED_SECONDS:
+            if status.st_size and status.st_mtime < time.time() - unused_seconds:
                 with _locked(record) as descriptor:
                     os.ftruncate(descriptor, 0)
-                    remove_tree(record.with_suffix(""))
+                    trees.remove(record.with_suffix(""))

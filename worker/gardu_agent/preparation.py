@@ -1,10 +1,11 @@
 """All that is done for an attempt before its meter starts."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from gardu.protocol import Assignment
 from gardu_agent import environment, staging
@@ -44,15 +45,15 @@ async def prepare(
             staging.stage_code(node.server, assignment, workspace, mounts["work"].target, give_up)
         if user := runtime.job_user:
             workspace.hand_over(user)
-        return runtime.fetch_image(assignment, give_up)
+        return runtime.fetch_image(assignment, workspace.control, give_up)
 
     # A thread costs a bare job a part of its start, and it has nothing to wait for.
     is_bare = not (assignment.code_id or runtime.is_isolated)
     image = None if is_bare else await asyncio.to_thread(fetch)
     if assignment.requirements:
         packages = Packages(node, assignment, image)
+        workspace.packages_link.symlink_to(packages.record)
         note(await packages.provide(workspace, give_up))
-        _packages_link(workspace).symlink_to(packages.record)
         mounts["packages"] = environment.mount(node, packages.folder, "packages", is_writable=False)
     cell = Cell(
         name=node.box_name(assignment.attempt_id),
@@ -73,8 +74,8 @@ async def prepare(
 
 def keep_packages(workspace: Workspace) -> None:
     """Mark them as used, or they would expire under a job that runs for weeks."""
-    if _packages_link(workspace).exists():
-        _packages_link(workspace).touch()
+    with suppress(OSError):
+        os.utime(workspace.packages_link)
 
 
 async def clear_away(node: Node, workspace: Workspace) -> None:
@@ -86,8 +87,4 @@ async def clear_away(node: Node, workspace: Workspace) -> None:
     name = node.box_name(workspace.root.name)
     for box in (name, f"{name}-install"):
         await asyncio.to_thread(node.runtime.clean, box)
-    workspace.remove()
-
-
-def _packages_link(workspace: Workspace) -> Path:
-    return workspace.control / "packages"
+    await asyncio.to_thread(workspace.remove)

@@ -129,6 +129,7 @@ class Run:
             await self._supervise()
         else:
             await self._clean()
+        self.workspace.forget_secrets()
         if self._port_token:
             self._port_token.close()
         self.processes_gone.set()
@@ -271,8 +272,9 @@ class Run:
         except staging.StagingError as error:
             self._note(str(error))
             self._fail(error.failure)
-        except OSError as error:
-            message = f"the outputs could not be read: {error.strerror}."
+        except Exception as error:  # Such as from a chain of a thousand links.
+            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
+            message = f"the outputs could not be read: {cause}."
             self._fail(Failure(code="collect_failed", message=message, retriable=False))
 
     def _note(self, text: str) -> None:

@@ -11,6 +11,7 @@ from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.protocol import Assignment, Failure
 from gardu.transport import Transport
 from gardu.units import format_bytes
+from gardu_agent import trees
 from gardu_agent.workspace import INSIDE, Workspace
 
 _CHUNK_BYTES = 2**20
@@ -60,13 +61,11 @@ def stage_code(
 
 
 def _deal_inputs(pattern: str, assignment: Assignment, workspace: Workspace, seen_as: Path) -> None:
-    try:
-        files = sorted(path for path in workspace.work.glob(pattern) if path.is_file())
-    except (ValueError, IndexError):
-        files = []
+    found = (Path(e).relative_to(workspace.work) for e in trees.walk(workspace.work) if e.is_file())
+    parts = Path(pattern).parts
+    files = sorted(seen_as / path for path in found if trees.matches(path.parts, parts))
     if not files:
         raise StagingError("no_inputs", f"no file in the code folder matches inputs: {pattern}")
-    files = [seen_as / file.relative_to(workspace.work) for file in files]
     shard = files[assignment.node_rank :: assignment.nodes]
     workspace.inputs_file.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in shard))
 
@@ -107,16 +106,16 @@ def _outputs(workspace: Workspace, note: Callable[[str], None]) -> Iterator[tupl
     # A link is followed only inside the job's own folders: the agent can read more than the job.
     root = workspace.root.resolve()
     own = [root / folder.name for folder in (workspace.output, workspace.work)]
-    for parent, folders, names in os.walk(workspace.output):
-        links = [name for name in folders if Path(parent, name).is_symlink()]
-        for path in (Path(parent, name) for name in (*names, *links)):
-            file = Path(os.path.realpath(path))
-            if file.is_relative_to(INSIDE) and not file.is_relative_to(root):
-                file = Path(os.path.realpath(root / file.relative_to(INSIDE)))
-            if any(map(file.is_relative_to, own)) and file.is_file():
-                yield path, file
-            else:
-                note(f"Not collected, as it is not a file of the job's own: {path.name}")
+    for path in (
+        Path(e) for e in trees.walk(workspace.output) if not e.is_dir(follow_symlinks=False)
+    ):
+        file = Path(os.path.realpath(path))
+        if file.is_relative_to(INSIDE) and not file.is_relative_to(root):
+            file = Path(os.path.realpath(root / file.relative_to(INSIDE)))
+        if any(map(file.is_relative_to, own)) and file.is_file():
+            yield path, file
+        else:
+            note(f"Not collected, as it is not a file of the job's own: {path.name}")
 
 
 def _until(give_up: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]:

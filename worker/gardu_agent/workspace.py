@@ -1,11 +1,11 @@
 """An attempt's folders on a node."""
 
 import os
-import shutil
-import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+from gardu_agent import trees
 
 INSIDE = Path("/gardu")  # Where a container or a sandbox sees them.
 
@@ -23,6 +23,7 @@ class Workspace:
         self.assignment_file = self.control / "assignment.json"
         self.log_file = self.control / "log"
         self.install = self.control / "install"  # The supervisor's while packages are installed.
+        self.packages_link = self.control / "packages"  # To their record in the cache.
         self._tmp_link = self.control / "tmp"
 
     @property
@@ -44,15 +45,25 @@ class Workspace:
         """Make the job's own files that user's. It is done before anything of the job has run."""
         own = [self.work, self.output, self.home, self.tmp]
         own += [self.progress_file, self.inputs_file, self.env_file]
-        for parent, folders, files in os.walk(self.work):
-            own += [Path(parent, name) for name in (*folders, *files)]
+        own += [Path(entry) for entry in trees.walk(self.work)]
         for path in own:
             os.chown(path, *user, follow_symlinks=False)
 
+    def forget_secrets(self) -> None:
+        with suppress(OSError):
+            os.truncate(self.env_file, 0)
+
+    def own_folders(self) -> list[Path]:
+        """All that the job, or the installing of its packages, has written to."""
+        folders = [self.root]
+        for link in filter(Path.is_symlink, (self._tmp_link, self.packages_link)):
+            folders.append(link.readlink().with_suffix(""))
+        return folders
+
     def remove(self) -> None:
         if self._tmp_link.is_symlink():
-            remove_tree(self.tmp)
-        remove_tree(self.root)
+            trees.remove(self.tmp)
+        trees.remove(self.root)
 
 
 def make_passable(folder: Path) -> None:
@@ -73,16 +84,3 @@ def make_own(folder: Path, user: tuple[int, int] | None) -> None:
             os.chown(folder, *user, follow_symlinks=False)
     except PermissionError:  # NFS takes root's rights away. Only its name now guards it.
         folder.chmod(0o777)
-
-
-def remove_tree(root: Path) -> None:
-    shutil.rmtree(root, ignore_errors=True)
-    # What is left is in folders that the job made read-only.
-    for parent, folders, _ in () if root.is_symlink() else os.walk(root):
-        with suppress(OSError):
-            Path(parent).chmod(stat.S_IRWXU)
-        for folder in (Path(parent, name) for name in folders):
-            with suppress(OSError):
-                if not folder.is_symlink():
-                    folder.chmod(stat.S_IRWXU)
-    shutil.rmtree(root, ignore_errors=True)

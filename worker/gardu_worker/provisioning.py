@@ -41,23 +41,27 @@ def sweep(platform: Platform, name: str) -> None:
     with _held(platform, f"sweep:{name}") as lease:
         if not lease:
             return
-        error = None
+        errors, machines = [], []
         try:
             with _provider(platform, name) as provider:
-                # Listed first: a row is written before its machine is made, so none looks stray.
                 machines = provider.machines() if provider else []
-                with platform.read() as tx:
-                    strays = allocations.strays_among(tx, [machine.id for machine in machines])
-                for machine in machines:
-                    if provider and machine.id in strays:
-                        log.warning("ending a stray machine", pool=name, machine=machine.id)
+        except ProviderError as error:
+            errors.append(error)
+        # Read second: a row is written before its machine is made, so no new one looks stray.
+        with platform.read() as tx:
+            strays = allocations.strays_among(tx, [machine.id for machine in machines])
+        for machine in (machine for machine in machines if machine.id in strays):
+            log.warning("ending a stray machine", pool=name, machine=machine.id)
+            try:
+                with _provider(platform, name) as provider:
+                    if provider:
                         provider.destroy(machine)
-        except ProviderError as raised:
-            error = raised
+            except ProviderError as error:
+                errors.append(error)
         with platform.write() as tx:
-            if error:
-                pools.note_error(tx, name, f"the sweep failed: {error}")
-            scaling.note_swept(tx, name, is_clean=error is None)
+            if errors:
+                pools.note_error(tx, name, f"the sweep failed: {errors[0]}")
+            scaling.note_swept(tx, name, is_clean=not errors)
 
 
 def _carry_out(platform: Platform, lease: Lease, order: Order) -> None:
@@ -82,7 +86,9 @@ def _carry_out(platform: Platform, lease: Lease, order: Order) -> None:
 
 def _record(tx: Tx, order: Order, is_queued: bool, error: ProviderError | None) -> None:
     allocation_id = order.machine.id
-    if error and (order.step == "create" or isinstance(error, WontStart)):
+    # A machine that has worked is not given up for one failed request.
+    is_refused = order.step == "create" and not order.has_been_up
+    if error and (is_refused or isinstance(error, WontStart)):
         code = error.code if isinstance(error, WontStart) else orders.PROVISION_FAILED
         orders.note_failure(tx, allocation_id, code, str(error))
     elif error:  # It is tried again until its deadline.
@@ -107,8 +113,8 @@ def _provider(platform: Platform, name: str) -> Iterator[Provider | None]:
         yield providers.build(setup, platform.settings) if setup else None
     except ProviderError as error:
         message = str(error)
-        for value in setup.credentials.values() if setup else ():
-            message = message.replace(value, "***") if value else message
+        for line in "\n".join(setup.credentials.values() if setup else ()).splitlines():
+            message = message.replace(line.strip(), "***") if line.strip() else message
         error.args = (message,)
         raise
 

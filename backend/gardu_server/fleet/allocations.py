@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -13,6 +14,9 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import nodes
 from gardu_server.fleet.models import Allocation, Installation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
+
+# A machine whose job never started waits only this long for another.
+_UNWANTED_SECONDS = 10
 
 
 class Tenant(NamedTuple):
@@ -75,6 +79,13 @@ def end(tx: Tx, allocation_id: str) -> None:
 def end_gang(tx: Tx, attempt_id: str) -> None:
     if allocation_id := tx.scalar(select(Node.allocation_id).filter_by(attempt_id=attempt_id)):
         end(tx, allocation_id)
+
+
+def let_go(tx: Tx, node_ids: Sequence[str]) -> None:
+    """Or a gang that never gets its last machine would keep the others rented, unbilled."""
+    for node in nodes.lock(tx, Node.id.in_(node_ids), Node.allocation_id.is_not(None)):
+        idle_seconds = max(0, tx.get_one(Pool, node.pool).idle_seconds - _UNWANTED_SECONDS)
+        node.idle_since = tx.now - timedelta(seconds=idle_seconds)
 
 
 def strays_among(tx: Tx, names: Sequence[str]) -> set[str]:

@@ -30,6 +30,7 @@ class Node(_Located, Table):
     runtime: Mapped[str | None]
     takes_images: Mapped[bool] = mapped_column(default=False)
     address: Mapped[str | None]
+    host: Mapped[str | None]  # The machine that its engine put it on.
     credential_hash: Mapped[str | None] = mapped_column(unique=True)
     # Names the agent's live connection. A node with none gets no new work.
     connection_id: Mapped[str | None]
@@ -69,6 +70,8 @@ class Pool(Table):
     powered_gpus: Mapped[int | None]  # How many may work at once within its power budget.
     image: Mapped[str | None]
 
+    # For an engine: the machines that it is to keep away from, and their faults.
+    cordoned_hosts: Mapped[Json] = mapped_column(default=dict)
     failures: Mapped[int] = mapped_column(default=0)  # Since a machine last came up.
     retry_at: Mapped[datetime | None]
     last_error: Mapped[str | None]
@@ -87,6 +90,7 @@ class Allocation(Table):
     state: Mapped[str]
     job: Mapped[Json | None]  # For a gang: `allocations.Tenant`.
     since: Mapped[datetime]  # When it was asked for, or asked to end.
+    has_been_up: Mapped[bool] = mapped_column(default=False)
     failure_code: Mapped[str | None]
     failure_message: Mapped[str | None]
 

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, bindparam, delete, select, update
 
 from gardu.protocol import CPU_TYPE, Condition, Hello
 from gardu_server.audit import service as audit
-from gardu_server.core import bus
+from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
@@ -113,16 +113,20 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
     """Record a new connection, which replaces any earlier one, and return its id."""
     connection_id = new_id("con")
     for node in lock(tx, Node.id == node_id, Node.credential_hash.is_not(None)):
+        is_new = node.state == NodeState.PROVISIONING
         node.state, node.connection_id, node.last_heard_at = NodeState.READY, connection_id, tx.now
-        node.address, node.runtime = hello.address, hello.runtime
+        node.address, node.runtime, node.host = hello.address, hello.runtime, hello.host
         node.takes_images, node.boot_error = hello.runtime == "container", None
         if not (mismatch := _mismatch(node, hello)):
             node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
             node.wiring = hello.wiring.model_dump() if hello.wiring else None
             node.hardware = hello.hardware.model_dump() if hello.hardware else None
         _note_fault(tx, node, mismatch or hello.fault)
-        if node.allocation_id and not node.attempt_id:
-            tx.get_one(Allocation, node.allocation_id).state = AllocationState.UP
+        if node.allocation_id and (node.attempt_id or (is_new and node.fault)):
+            outbox.enqueue(tx, outbox.TEND_ALLOCATION, node.allocation_id)
+        elif node.allocation_id:
+            allocation = tx.get_one(Allocation, node.allocation_id)
+            allocation.state, allocation.has_been_up = AllocationState.UP, True
     tx.wake(bus.SCHEDULER, bus.node_topic(node_id))
     return connection_id
 
@@ -158,9 +162,11 @@ def _note_fault(tx: Tx, node: Node, fault: str | None) -> None:
 
 
 def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
-    tx.change(
-        update(Node).filter_by(id=node_id, connection_id=connection_id).values(connection_id=None)
-    )
+    for node in lock(tx, Node.id == node_id, Node.connection_id == connection_id):
+        node.connection_id = None
+        if node.attempt_id and node.allocation_id:
+            # Its engine may know that the job itself ended it.
+            outbox.enqueue(tx, outbox.TEND_ALLOCATION, node.allocation_id)
 
 
 def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:

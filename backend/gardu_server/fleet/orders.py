@@ -18,9 +18,13 @@ from gardu_server.fleet.nodes import AllocationState, NodeState
 NO_CAPACITY = "no_capacity"
 PROVISION_FAILED = "provision_failed"
 IMAGE_ERROR = "image_error"
+UNSCHEDULABLE = "unschedulable"
+# For what an engine ends a node that was up, and what the job has then used up.
+JOBS_OWN_DOING = {"out_of_memory": "memory", "disk_full": "disk"}
 
-# A machine that cannot be ended in this time is left to the sweep.
-_END_TIMEOUT = timedelta(minutes=10)
+# A machine that cannot be ended in this time is left to the sweep. A rented one keeps its place
+# for longer, or a pool would rent ever more beside those that it cannot end.
+_END_TIMEOUT, _RENTED_END_TIMEOUT = timedelta(minutes=10), timedelta(days=1)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 600
 
 
@@ -41,6 +45,8 @@ class Order:
     age_seconds: float
     tenant: Tenant | None = None
     join_tokens: list[str] = field(default_factory=list, repr=False)
+    avoided_hosts: list[str] = field(default_factory=list)
+    has_been_up: bool = False
 
 
 def next_order(tx: Tx, allocation_id: str) -> Order | None:
@@ -50,21 +56,16 @@ def next_order(tx: Tx, allocation_id: str) -> Order | None:
         outbox.finish(tx, outbox.TEND_ALLOCATION, allocation_id)
         return None
     pool, allocation, members = found
-    is_waiting = any(node.state in (NodeState.PROVISIONING, NodeState.LOST) for node in members)
-    if allocation.state == AllocationState.BOOTING and not is_waiting:
-        allocation.state = AllocationState.UP
+    _advance(tx, pool, allocation, members)
     if allocation.state == AllocationState.UP:
-        pool.failures, pool.retry_at = 0, None
         outbox.finish(tx, outbox.TEND_ALLOCATION, allocation_id)
         return None
     age = tx.now - allocation.since
-    if allocation.state == AllocationState.ENDING and age > _END_TIMEOUT:
+    is_rented = not (pool.has_fixed_hosts or pool.is_single_use or pool.deleted_at)
+    end_timeout = _RENTED_END_TIMEOUT if is_rented else _END_TIMEOUT
+    if allocation.state == AllocationState.ENDING and age > end_timeout:
         note_destroyed(tx, allocation_id)
         return next_order(tx, allocation_id)
-    if allocation.state != AllocationState.ENDING and age.total_seconds() > pool.boot_seconds:
-        message = f"it did not come up within {format_seconds(pool.boot_seconds)}"
-        code = allocation.failure_code or PROVISION_FAILED
-        note_failure(tx, allocation_id, code, message)
     tokens = []
     step: Literal["create", "check", "destroy"] = "destroy"
     if allocation.state == AllocationState.CREATING:
@@ -81,7 +82,27 @@ def next_order(tx: Tx, allocation_id: str) -> Order | None:
         age.total_seconds(),
         Tenant(**allocation.job) if allocation.job else None,
         tokens,
+        sorted(_cordoned_hosts(tx, pool)) if pool.is_single_use else [],
+        allocation.has_been_up,
     )
+
+
+def _advance(tx: Tx, pool: Pool, allocation: Allocation, members: Sequence[Node]) -> None:
+    """By what its nodes have done, and by its deadline."""
+    is_whole = all(node.state == NodeState.READY and node.connection_id for node in members)
+    faults = [node.fault for node in members if node.fault]
+    if allocation.state == AllocationState.UP and allocation.job and not is_whole:
+        allocation.state, allocation.since = AllocationState.BOOTING, tx.now
+    if allocation.state == AllocationState.BOOTING:
+        if faults and not (allocation.has_been_up or pool.has_fixed_hosts):
+            note_failure(tx, allocation.id, PROVISION_FAILED, faults[0])
+        elif is_whole:
+            allocation.state, allocation.has_been_up = AllocationState.UP, True
+    if allocation.state == AllocationState.UP:
+        pool.failures, pool.retry_at = 0, None
+    elif (tx.now - allocation.since).total_seconds() > pool.boot_seconds:
+        message = f"it did not come up within {format_seconds(pool.boot_seconds)}"
+        note_failure(tx, allocation.id, allocation.failure_code or PROVISION_FAILED, message)
 
 
 def note_created(tx: Tx, allocation_id: str) -> None:
@@ -101,6 +122,8 @@ def note_failure(tx: Tx, allocation_id: str, code: str, message: str) -> None:
     if found is None or found[1].state in (AllocationState.UP, AllocationState.ENDING):
         return
     pool, allocation, members = found
+    if allocation.job and allocation.has_been_up and code not in JOBS_OWN_DOING:
+        return  # Its agents may be leaving gracefully. If not, they will be missed.
     allocation.failure_code, allocation.failure_message = code, message
     pools.note_error(tx, pool.name, f"{members[0].name}: {message}")
     if not pool.is_single_use:  # There it is the job that pauses, since a smaller one may fit.
@@ -118,8 +141,11 @@ def note_destroyed(tx: Tx, allocation_id: str) -> None:
     if (found := _lock(tx, allocation_id)) is None:
         return
     pool, allocation, members = found
+    if pool.is_single_use:
+        pool.cordoned_hosts = _cordoned_hosts(tx, pool)
     for node in members:
         node.state, node.allocation_id, node.idle_since = NodeState.STANDBY, None, None
+        pools.expect_runtime(pool, node)
         if node.attempt_id:
             tx.delete(node)
         elif not pool.has_fixed_hosts:  # The next machine in this place is another one.
@@ -128,6 +154,12 @@ def note_destroyed(tx: Tx, allocation_id: str) -> None:
     tx.flush()
     tx.delete(allocation)
     tx.wake(bus.SCHEDULER)
+
+
+def _cordoned_hosts(tx: Tx, pool: Pool) -> dict[str, Any]:
+    """A single-use node goes with its attempt, so its fault passes to the machine under it."""
+    faulty = select(Node.host, Node.fault).where(Node.pool == pool.name, Node.fault.is_not(None))
+    return pool.cordoned_hosts | {host: fault for host, fault in tx.execute(faulty) if host}
 
 
 def _lock(tx: Tx, allocation_id: str) -> tuple[Pool, Allocation, Sequence[Node]] | None:

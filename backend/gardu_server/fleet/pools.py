@@ -26,7 +26,9 @@ _BOOT_SECONDS = {"slurm": 86400}  # Slurm's own queue is part of the wait.
 _RUNTIMES = {"kubernetes": "pod", "slurm": "sandbox"}
 # With one of these changed, machines that exist would be misdescribed, or never found again.
 _FIXED = ("gpu_type", "gpus_per_node", "region")
-_FIXED_IN_BLOCK = ("folder", "aws_region", "endpoint_url", "url", "namespace", "program")
+_FIXED_IN_BLOCK = ("folder", "aws_region", "endpoint_url", "url", "namespace", "program", "login")
+# With one of these changed, the stored credentials would be sent somewhere new.
+_TRUSTED_IN_BLOCK = ("url", "ca_certificate", "endpoint_url", "program", "env")
 
 
 class Place(NamedTuple):
@@ -54,6 +56,9 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     stored["region"] = spec.region or tx.settings.region
     pool, members = _open(tx, spec.name, spec.provider)
     _refuse_unsafe_change(pool, members, stored)
+    if spec.credentials is None and pool.credential_names:
+        for key in _changed_in_block(pool, stored, _TRUSTED_IN_BLOCK):
+            raise Invalid("credentials", f"must be given again when '{key}' changes")
     if spec.credentials is not None:
         pool.sealed_credentials = vault.seal(tx.settings, f"pool:{pool.name}", spec.credentials)
         pool.credential_names = sorted(spec.credentials)
@@ -75,10 +80,7 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
         if node.attempt_id is None and (has_moved or node.fabric is None):
             node.fabric = fabric_of(pool)
         if node.state == NodeState.STANDBY:
-            node.runtime = _RUNTIMES.get(spec.provider, spec.runtime or "container")
-            node.takes_images = node.runtime == "container" or bool(
-                spec.kubernetes and spec.kubernetes.customer_images
-            )
+            expect_runtime(pool, node)
     details = {"spec": stored, "credentials": sorted(spec.credentials or ())}
     audit.record(tx, caller.actor, "pool.applied", None, pool.name, **details)
     return _view(tx, pool)
@@ -86,13 +88,13 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
 
 def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
     """The agents on the worker's own machine. They ended with the last worker, so ask again."""
-    if not (places or tx.get(Pool, LOCAL)):
+    if not places and tx.get(Pool, LOCAL) is None:
         return
     pool, members = _open(tx, LOCAL, LOCAL)
     pool.spec = spec | {"region": tx.settings.region}
     pool.min_nodes, pool.has_fixed_hosts = len(places), True
     for node in _fill(tx, pool, members, places):
-        node.takes_images = spec["runtime"] == "container"
+        expect_runtime(pool, node)
         node.fault = None  # Its GPUs were counted just now, and its agent tells of any other.
         if node.allocation_id:
             allocation = tx.get_one(Allocation, node.allocation_id)
@@ -120,6 +122,15 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Pool:
     return _view(tx, pool)
 
 
+def resume_host(tx: Tx, caller: Caller, name: str, host: str) -> answers.Pool:
+    caller.require_admin()
+    if (pool := lock(tx, name)) is None:
+        raise NotFound("pool")
+    pool.cordoned_hosts = {key: why for key, why in pool.cordoned_hosts.items() if key != host}
+    audit.record(tx, caller.actor, "pool.host_resumed", None, name, host=host)
+    return _view(tx, pool)
+
+
 def get(tx: Tx, caller: Caller, name: str) -> answers.Pool:
     caller.require_admin()
     if (pool := tx.get(Pool, name)) is None:
@@ -140,6 +151,17 @@ def lock(tx: Tx, name: str) -> Pool | None:
 
 def fabric_of(pool: Pool) -> str:
     return pool.spec.get("fabric") or f"pool:{pool.name}"
+
+
+def runtime_of(pool: Pool) -> str:
+    return _RUNTIMES.get(pool.provider) or pool.spec.get("runtime") or "container"
+
+
+def expect_runtime(pool: Pool, node: Node) -> None:
+    """Of the machine that is yet to fill this place."""
+    node.runtime = runtime_of(pool)
+    in_pods = pool.spec.get("kubernetes", {}).get("customer_images", False)
+    node.takes_images = node.runtime == "container" or in_pods
 
 
 def setup_of(tx: Tx, name: str) -> Setup | None:
@@ -177,14 +199,18 @@ def _open(tx: Tx, name: str, provider: str) -> tuple[Pool, Sequence[Node]]:
 def _refuse_unsafe_change(pool: Pool, members: Sequence[Node], new: dict[str, Any]) -> None:
     if all(node.state == NodeState.STANDBY for node in members):
         return
-    old_block, new_block = pool.spec.get(pool.provider, {}), new.get(pool.provider, {})
     changed = [key for key in _FIXED if pool.spec[key] != new[key]]
-    changed += [key for key in _FIXED_IN_BLOCK if old_block.get(key) != new_block.get(key)]
+    changed += _changed_in_block(pool, new, _FIXED_IN_BLOCK)
     if changed:
         raise Conflict(
             f"'{changed[0]}' cannot change while the pool has machines. Set max_nodes to 0 and "
             "wait for them to go, or make another pool."
         )
+
+
+def _changed_in_block(pool: Pool, new: dict[str, Any], keys: Sequence[str]) -> list[str]:
+    old_block, new_block = pool.spec.get(pool.provider, {}), new.get(pool.provider, {})
+    return [key for key in keys if old_block.get(key) != new_block.get(key)]
 
 
 def _places(spec: PoolSpec) -> list[Place]:

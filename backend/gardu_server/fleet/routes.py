@@ -1,7 +1,7 @@
 from fastapi import Request
 from pydantic import Field
 
-from gardu.fields import Input, Slug
+from gardu.fields import Input, Name, Slug
 from gardu.models import JoinToken, Node, Page, Pool
 from gardu.pool_spec import PoolSpec
 from gardu_server.api.idempotency import Once
@@ -112,6 +112,13 @@ def list_pools(server: Server, caller: Who, window: Paged) -> Page[Pool]:
 def get_pool(name: Slug, server: Server, caller: Who) -> Pool:
     with server.read() as tx:
         return pools.get(tx, caller, name)
+
+
+@admin.post("/pools/{name}/hosts/{host}/resume")
+def resume_host(name: Slug, host: Name, server: Server, caller: Who) -> Pool:
+    """Let Kubernetes or Slurm use a machine again that had a hardware fault."""
+    with server.write() as tx:
+        return pools.resume_host(tx, caller, name, host)
 
 
 @admin.delete("/pools/{name}")

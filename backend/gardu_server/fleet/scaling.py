@@ -16,8 +16,6 @@ from gardu_server.fleet import allocations, nodes, pools
 from gardu_server.fleet.models import Allocation, Claim, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 
-# A machine whose job was cancelled while it booted waits this long for another.
-_UNWANTED_BOOT_SECONDS = 10
 _LAST_SWEEP_TIMEOUT = timedelta(hours=1)
 _Move = Callable[[], object]
 
@@ -38,8 +36,8 @@ def resize(platform: Platform, booked_from: Mapping[str, datetime]) -> None:
 
 
 def note_swept(tx: Tx, name: str, *, is_clean: bool) -> None:
-    outbox.finish(tx, outbox.SWEEP_POOL, name)
     pool = pools.lock(tx, name)
+    outbox.finish(tx, outbox.SWEEP_POOL, name)
     if pool and pool.deleted_at and not tx.scalar(select(Node.id).filter_by(pool=name).limit(1)):
         if is_clean or tx.now - pool.deleted_at > _LAST_SWEEP_TIMEOUT:
             tx.delete(pool)
@@ -84,7 +82,9 @@ def _moves(
         elif _may_end(pool, node, spare, (now - node.idle_since).total_seconds()):
             spare -= _is_sound(node)
             yield partial(allocations.end, tx, node.allocation_id)
-        if node.state == NodeState.LOST and node.allocation_id:
+        # An operator who is mending a machine must be able to keep its agent stopped.
+        is_being_mended = pool.has_fixed_hosts and not (_is_sound(node) or is_wanted)
+        if node.state == NodeState.LOST and node.allocation_id and not is_being_mended:
             allocation = tx.get_one(Allocation, node.allocation_id)
             if allocation.state == AllocationState.UP:
                 yield partial(_revive, tx, allocation)
@@ -99,8 +99,9 @@ def _is_sound(node: Node) -> bool:
 
 
 def _may_end(pool: Pool, node: Node, spare: int, idle_seconds: float) -> bool:
-    is_booting = node.state == NodeState.PROVISIONING
-    if idle_seconds < min(pool.idle_seconds, _UNWANTED_BOOT_SECONDS if is_booting else 10**9):
+    if node.state == NodeState.READY and node.runtime != pools.runtime_of(pool):
+        return True  # The pool has changed, perhaps away from `process`.
+    if idle_seconds < pool.idle_seconds:
         return False
     # The operator's own machine stays up to be looked at. A rented one only costs money.
     return spare > 0 if _is_sound(node) else not pool.has_fixed_hosts

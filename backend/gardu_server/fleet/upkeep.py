@@ -61,8 +61,13 @@ def resume(tx: Tx, caller: Caller, name: str) -> answers.Node:
 def remove(tx: Tx, caller: Caller, name: str, *, even_if_busy: bool = False) -> answers.Node:
     """Revoke its credential. A pool's machine is ended, and its place stays."""
     node = _locked(tx, caller, name)
-    if not even_if_busy and views(tx, [node])[0].gpus_in_use:
-        raise Conflict(f"{node.name} is running jobs. Drain it first, or revoke it.")
+    if views(tx, [node])[0].gpus_in_use:
+        if node.state == NodeState.STANDBY:
+            raise Conflict(
+                f"{node.name} only counts GPUs. Drain it, or revoke its jobs' own nodes."
+            )
+        if not even_if_busy:
+            raise Conflict(f"{node.name} is running jobs. Drain it first, or revoke it.")
     if node.pool and node.machine is not None:
         # Or the pool would hand a new credential straight back to the same machine.
         is_fixed = tx.get_one(Pool, node.pool).has_fixed_hosts

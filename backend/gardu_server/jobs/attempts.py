@@ -40,7 +40,8 @@ def place(
     )
     job.attempt_count += 1
     job.not_before, job.is_restarting, job.promise_rank = None, False, None
-    attempt_id, longest_seconds = new_id("att"), job.terms.longest_seconds
+    attempt_id = new_id("att")
+    longest_seconds = job.terms.longest_seconds if job.runtime_left_seconds else None
     tenant = allocations.Tenant(
         job.id, job.org_id, job.gpus_per_node, job.spec["image"], job.is_exclusive, longest_seconds
     )
@@ -193,4 +194,6 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     nodes.release(tx, attempt.id)
     if attempt.seats[0].agent_id != attempt.seats[0].node_id:
         allocations.end_gang(tx, attempt.id)
+    elif attempt.launched_at is None:
+        allocations.let_go(tx, [seat.node_id for seat in attempt.seats])
     endings.conclude(tx, attempt)

@@ -14,6 +14,7 @@ from gardu_server.metering import meters, refunds
 
 _FIRST_BACKOFF_SECONDS = 10
 _LONGEST_BACKOFF_SECONDS = 300
+_LONGEST_WAIT_SECONDS = 900  # Between two tries of a provider that is full.
 # This much saved work renews the budget of restarts: a run of weeks will meet many faults.
 _HEALTHY_MS = 3600 * 1000
 
@@ -95,7 +96,7 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
 
 def _wait_for_room(tx: Tx, job: Job) -> bool:
     """It is only more waiting, so the queue's timeout bounds it and no budget does."""
-    pause_seconds = min(_FIRST_BACKOFF_SECONDS * job.attempt_count, _LONGEST_BACKOFF_SECONDS)
+    pause_seconds = min(_FIRST_BACKOFF_SECONDS * job.attempt_count**2, _LONGEST_WAIT_SECONDS)
     job.not_before = tx.now + timedelta(seconds=pause_seconds)
     ran_until = tx.scalar(select(func.max(Attempt.ended_at)).filter_by(job_id=job.id))
     waited = tx.now - max(job.waiting_since, ran_until or job.waiting_since)

@@ -67,6 +67,11 @@ def not_provided(seat: Seat, code: str, detail: str) -> Outcome:
     """A provider's own words are for the operator, unless they are about the job's image."""
     if code == orders.IMAGE_ERROR:
         return Outcome(code, f"The image did not start: {detail}", Blame.JOB)
+    if code == orders.UNSCHEDULABLE:
+        return Outcome(code, f"The cluster will never run the job: {detail}.", Blame.NOBODY)
+    if code in orders.JOBS_OWN_DOING:
+        message = f"The job used up the {orders.JOBS_OWN_DOING[code]} of {seat.node_name}."
+        return Outcome(code, message, Blame.JOB, grace_seconds=0)
     if code == orders.NO_CAPACITY:
         return Outcome(code, "The provider had no room for the job just now.", Blame.TERMS)
     return platform_fault(code, f"The node {seat.node_name} did not come up.", seat.node_id)

@@ -7,7 +7,7 @@ from gardu.units import format_seconds
 from gardu_server.accounts.access import lock_org
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.fleet import nodes
+from gardu_server.fleet import nodes, orders
 from gardu_server.jobs import attempts, dependencies, outcomes, queue, states
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome
@@ -21,9 +21,9 @@ def leave_unfit_nodes(platform: Platform) -> None:
         with surviving("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
             attempt = attempts.lock(tx, found.attempt_id)
             [seat] = [s for s in attempt.seats if found.node_id in (s.node_id, s.agent_id)]
-            if found.failure_code and found.failure_message and not attempt.launched_at:
-                outcome = outcomes.not_provided(seat, found.failure_code, found.failure_message)
-                attempts.stop(tx, attempt, outcome)
+            code, message = found.failure_code, found.failure_message
+            if code and message and (code in orders.JOBS_OWN_DOING or not attempt.launched_at):
+                attempts.abandon(tx, attempt, seat, outcomes.not_provided(seat, code, message))
             elif found.is_gone:
                 attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))
             elif attempt.reason_code or seat.phase >= Phase.EXITED:

@@ -43,7 +43,7 @@ def create(machine_id, node):
     set_tag(node, machine_id)  # First, so that a machine which is on can always be found.
     power(node, "On", "On")
     ssh = ["ssh", "-oBatchMode=yes", "-oStrictHostKeyChecking=yes", "-oConnectTimeout=10"]
-    ssh.append(os.environ["SSH_TARGET"].format(node=node))
+    ssh += ["--", os.environ["SSH_TARGET"].format(node=node)]
     while subprocess.run([*ssh, "true"], stdin=subprocess.DEVNULL).returncode:
         time.sleep(5)  # Until it has booted, or the pool's timeout ends this program.
     subprocess.run([*ssh, "sh -s"], check=True)
@@ -52,8 +52,10 @@ def create(machine_id, node):
 def destroy(machine_id, node):
     if call(node).get("AssetTag") == machine_id:
         power(node, "Off", "GracefulShutdown")
-        while call(node)["PowerState"] != "Off":
+        deadline = time.monotonic() + 120
+        while call(node)["PowerState"] != "Off" and time.monotonic() < deadline:
             time.sleep(2)
+        power(node, "Off", "ForceOff")  # It has hung.
         set_tag(node, "")
 
 

@@ -140,7 +140,8 @@ def revoke(node_name: str, as_json: AsJson = False) -> None:
 
 def _sizes(pool: Pool) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in sorted(pool.nodes_by_state.items()))
-    return f"{counts or 'no nodes'}{'; being deleted' if pool.is_being_deleted else ''}"
+    remarks = [f"{host} cordoned" for host in pool.cordoned_hosts]
+    return "; ".join([counts or "no nodes", *remarks, *["being deleted"] * pool.is_being_deleted])
 
 
 @pools.command()
@@ -197,6 +198,14 @@ def show_pool(name: str) -> None:
     """Print a pool as JSON."""
     with Client() as client:
         print_json(client.admin.pool(name))
+
+
+@pools.command("resume")
+def resume_host(name: str, host: str, as_json: AsJson = False) -> None:
+    """Let Kubernetes or Slurm use a machine again that had a hardware fault."""
+    with Client() as client:
+        pool = client.admin.resume_host(name, host)
+    show(pool, as_json, f"{pool.name}: {_sizes(pool)}.")
 
 
 @pools.command("rm")

@@ -1,6 +1,5 @@
 """AMD's GPUs, through the `amd-smi` program."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -97,17 +96,8 @@ class Amd:
         }
 
     def engine_arguments(self, gpus: Sequence[Gpu], engine: str) -> list[str]:
-        files = list(dict.fromkeys(file for gpu in gpus for file in gpu.device_files))
-        # The files belong to the host's render group, which an image has under another number.
-        if engine == "podman":
-            groups = ["keep-groups"] if files else []
-        else:
-            owners = {os.stat(file).st_gid for file in files if os.path.exists(file)}
-            groups = [str(group) for group in sorted(owners - {0})]
-        return [
-            *(word for file in files for word in ("--device", file)),
-            *(word for group in groups for word in ("--group-add", group)),
-        ]
+        files = dict.fromkeys(file for gpu in gpus for file in gpu.device_files)
+        return [word for file in files for word in ("--device", file)]
 
     def test_memory(self, gpu: Gpu) -> str | None:
         return memory.fault(gpu, "hip", self.environment([gpu]))

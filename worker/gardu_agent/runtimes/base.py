@@ -18,7 +18,7 @@ _UNPRIVILEGED_ID = 61000  # Not `nobody`, whom the host's own daemons may run as
 class Unusable(GarduError):
     def __init__(self, reasons: str, advice: str = "'gardu doctor' says how to fix it") -> None:
         super().__init__(f"{reasons}; {advice}")
-        self.reasons = reasons
+        self.reasons, self.advice = reasons, advice
 
 
 class Mount(NamedTuple):
@@ -72,7 +72,12 @@ class Runtime:
     def probe(self) -> None:
         """Run something, and raise `Unusable` if that fails."""
 
-    def fetch_image(self, assignment: Assignment, give_up: threading.Event) -> str | None:
+    def probe_gpus(self, vendor: Vendor, gpus: Sequence[Gpu]) -> None:
+        """Raise `Unusable` if it has no way to give these to a job."""
+
+    def fetch_image(
+        self, assignment: Assignment, scratch: Path, give_up: threading.Event
+    ) -> str | None:
         """Return the image's id, or None if the job gets the agent's own software."""
         return None
 

@@ -7,11 +7,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import psutil
+
 import gardu
 from gardu_agent.runtimes.base import Cell, Mount, Runtime, Unusable
 from gardu_agent.workspace import INSIDE
 
 MOST_PROCESSES = 32_768  # Threads count too.
+_JOBS_MEMORY_FRACTION = 0.9
+_LEAST_MEMORY_BYTES = 512 * 2**20
 
 # Process 1. When it exits the kernel kills the rest, so it stays until they have had their time.
 # The supervisor signals them from outside, and sends it SIGTERM to say that a stop has begun.
@@ -47,6 +51,11 @@ def init_argv(cell: Cell) -> list[str]:
     is_line = isinstance(cell.command, str)
     command = ["shell", str(cell.command)] if is_line else ["argv", *cell.command]
     return ["/bin/sh", "-c", _INIT, cell.name, *command]
+
+
+def memory_bytes(cell: Cell) -> int:
+    total_bytes = psutil.virtual_memory().total * _JOBS_MEMORY_FRACTION
+    return max(int(total_bytes * cell.share), _LEAST_MEMORY_BYTES)
 
 
 def own_mounts(cell: Cell) -> list[Mount]:

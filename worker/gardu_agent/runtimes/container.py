@@ -2,16 +2,18 @@
 
 import json
 import os
+import re
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import structlog
 
 from gardu.protocol import Assignment, Failure
 from gardu_agent.hardware import infiniband
+from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.runtimes import boxes
 from gardu_agent.runtimes.base import (
     Cell,
@@ -22,7 +24,7 @@ from gardu_agent.runtimes.base import (
     device_groups,
     gpu_files,
 )
-from gardu_agent.runtimes.engine import Engine, EngineError
+from gardu_agent.runtimes.engine import Engine, EngineError, Pull
 from gardu_agent.runtimes.process import host_environment
 from gardu_agent.staging import StagingError
 from gardu_agent.workspace import INSIDE
@@ -31,8 +33,7 @@ log = structlog.get_logger()
 
 NETWORK = "gardu-jobs"
 _EMPTY_IMAGE = "localhost/gardu-empty"  # The node's own software is mounted into it.
-_JOBS_MEMORY_FRACTION = 0.9
-_LEAST_MEMORY_BYTES = 512 * 2**20
+_NO_TOOLKIT = re.compile(r"could not select device driver|CDI|nvidia-container|GPU vendor")
 
 
 class ContainerRuntime(Runtime):
@@ -50,23 +51,35 @@ class ContainerRuntime(Runtime):
             self.can_lock_memory = False  # The engine itself may lack the right.
             boxes.try_out(self, self._engine.name)
 
-    def fetch_image(self, assignment: Assignment, give_up: threading.Event) -> str | None:
+    def probe_gpus(self, vendor: Vendor, gpus: Sequence[Gpu]) -> None:
+        arguments = vendor.engine_arguments(gpus[:1], self._engine.name)
+        try:  # It always fails, for the image is empty. The question is where.
+            self._engine.run("run", "--rm", "--network=none", *arguments, _EMPTY_IMAGE, "/absent")
+        except EngineError as error:
+            if _NO_TOOLKIT.search(str(error)):
+                advice = "install the NVIDIA Container Toolkit; Podman also needs its CDI file"
+                raise Unusable(f"a container cannot be given a GPU ({error})", advice) from None
+
+    def fetch_image(
+        self, assignment: Assignment, scratch: Path, give_up: threading.Event
+    ) -> str | None:
         name = assignment.image or assignment.pool_image
         if name is None:
             return None
         local = self._engine.local_image(name)
+        pull = Pull(name, time.monotonic() + assignment.install_timeout_seconds, give_up)
         if name == assignment.pool_image:
             try:
                 if local is None:
-                    self._engine.pull_as_the_operator(name, give_up)
+                    self._engine.pull_as_the_operator(pull)
             except StagingError as error:
                 raise StagingError("node_error", str(error), platform_fault=True) from None
-        elif local is None or local[1]:
+        elif local is None or local.is_from_a_registry:
             # Even if it is here: it may be another customer's, and only the registry can say.
-            self._engine.pull_as_a_customer(name, assignment.registry_login, give_up)
+            self._engine.pull_as_a_customer(pull, assignment.registry_login, scratch)
         if (local := self._engine.local_image(name)) is None:
             raise EngineError(f"the image {name} is gone")
-        return local[0]
+        return local.id
 
     def has_own_network(self, spans_nodes: bool) -> bool:
         return not spans_nodes and self.network != "host"
@@ -80,6 +93,7 @@ class ContainerRuntime(Runtime):
             *("create", f"--name={cell.name}", "--pull=never", "--label=gardu=job"),
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck"),
             *("--log-driver=none", "--oom-score-adj=1000", "--init=false"),
+            "--read-only",  # So that all it writes is in folders that the agent measures.
             f"--network={'host' if cell.spans_nodes else self.network}",
             *self._user(),
             *self._limits(cell),
@@ -98,11 +112,14 @@ class ContainerRuntime(Runtime):
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
         try:
             state = json.loads(self._engine.run("container", "inspect", name))[0]["State"]
-            self._engine.run("rm", "--force", "--volumes", *self._at_once(), name)
         except EngineError as error:
             if "no such" in str(error).lower():
                 return None
             state = {"Error": str(error)}
+        try:
+            self._engine.run("rm", "--force", "--volumes", *self._at_once(), name)
+        except EngineError as error:
+            log.warning("a container could not be removed", name=name, error=str(error))
         said = state.get("Error") or ("it lost the container" if state.get("Running") else "")
         if state.get("Status") in ("created", "configured", "initialized"):
             said = said or log_tail[-500:].strip() or "it did not start"  # Podman keeps no error.
@@ -143,8 +160,7 @@ class ContainerRuntime(Runtime):
         return [f"--user={user}:{group}", *keep]
 
     def _limits(self, cell: Cell) -> list[str]:
-        total_bytes = psutil.virtual_memory().total * _JOBS_MEMORY_FRACTION
-        memory_bytes = max(int(total_bytes * cell.share), _LEAST_MEMORY_BYTES)
+        memory_bytes = boxes.memory_bytes(cell)
         return [
             f"--cpus={max(1, len(os.sched_getaffinity(0)) * cell.share):.2f}",
             *(f"--memory={memory_bytes}", f"--memory-swap={memory_bytes}"),
@@ -161,15 +177,31 @@ class ContainerRuntime(Runtime):
             # An image may say `all`, which NVIDIA's runtime obeys where it is the default.
             arguments = ["--env=NVIDIA_VISIBLE_DEVICES=void"]
             files += gpu_files(cell)
-        groups = [f"--group-add={group}" for group in device_groups(files)]
-        return [*arguments, *groups, *(f"--device={file}" for file in files)]
+        groups = list(map(str, device_groups([*files, *gpu_files(cell)])))
+        if groups and self._engine.is_rootless and self._engine.name == "podman":
+            groups = ["keep-groups"]  # There a number would mean another group.
+        arguments += [f"--group-add={group}" for group in groups]
+        return arguments + [f"--device={file}" for file in files]
 
     def _mounts(self, cell: Cell) -> list[str]:
         shown = [*([] if cell.image else boxes.software_of_the_host()), *self._exposed]
-        arguments = []
-        for source, target, is_writable in [*boxes.own_mounts(cell), *(Mount(p, p) for p in shown)]:
-            fields = [f"source={source}", f"target={target}", *["readonly"] * (not is_writable)]
-            quoted = ('"{}"'.format(f.replace('"', '""')) if "," in f else f for f in fields)
-            arguments.append(f"--mount=type=bind,{','.join(quoted)}")
+        mounts = [*boxes.own_mounts(cell), *(Mount(path, path) for path in shown)]
+        arguments = [
+            _mount(
+                "bind", f"source={source}", f"target={target}", *["readonly"] * (not is_writable)
+            )
+            for source, target, is_writable in mounts
+        ]
+        # The engine would put an image's volumes on the node's disk. In memory, they have a limit.
+        image = cell.image and self._engine.local_image(cell.image)
+        volumes = {Path("/", volume) for volume in (image.volumes if image else ())}
+        volumes -= {mount.target for mount in mounts}
+        arguments += [_mount("tmpfs", f"target={volume}") for volume in sorted(volumes)]
         cover = "notmpcopyup" if self._engine.name == "podman" else "ro"
         return arguments + [f"--tmpfs={p}:{cover}" for p in boxes.to_cover(self._hidden, shown)]
+
+
+def _mount(kind: str, *fields: str) -> str:
+    """The engine reads it as a line of CSV."""
+    quoted = ('"{}"'.format(f.replace('"', '""')) if re.search('[,"\n]', f) else f for f in fields)
+    return f"--mount=type={kind},{','.join(quoted)}"

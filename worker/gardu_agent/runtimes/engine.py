@@ -7,8 +7,11 @@ import shutil
 import subprocess
 import tempfile
 import threading
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from gardu_agent.runtimes.base import Unusable
 from gardu_agent.staging import Abandoned, StagingError
@@ -16,6 +19,7 @@ from gardu_agent.staging import Abandoned, StagingError
 _TIMEOUT_SECONDS = 120
 _PULL_TRIES = 3
 _REFUSALS = ("denied", "unauthorized", "not found", "unknown", "no basic auth", "authentication")
+_NODES_OWN = ("no space left", "connect to the docker daemon", "connect to the docker api")
 _DOCKER_HUB = ("docker.io", "https://index.docker.io/v1/")
 
 
@@ -25,6 +29,18 @@ class EngineError(OSError):
 
     def __str__(self) -> str:
         return str(self.strerror)
+
+
+class Image(NamedTuple):
+    id: str
+    is_from_a_registry: bool
+    volumes: list[str]
+
+
+class Pull(NamedTuple):
+    name: str
+    deadline: float  # On the monotonic clock.
+    give_up: threading.Event
 
 
 class Engine:
@@ -37,6 +53,11 @@ class Engine:
             raise EngineError(errors[0])
         if "host" in info:  # Some systems install Podman under the name `docker`.
             self.name = "podman"
+        if self.name == "docker" and "DOCKER_HOST" not in self.env:
+            # A customer's pull has a configuration of its own, which knows no context.
+            with suppress(EngineError):
+                endpoint = self.run("context", "inspect", "--format={{.Endpoints.docker.Host}}")
+                self.env["DOCKER_HOST"] = endpoint
         self.is_rootless = "name=rootless" in (info.get("SecurityOptions") or ()) or bool(
             info.get("host", {}).get("security", {}).get("rootless")
         )
@@ -67,33 +88,34 @@ class Engine:
             raise EngineError(done.stderr or done.stdout)
         return done.stdout.strip()
 
-    def local_image(self, name: str) -> tuple[str, bool] | None:
-        """Its id, and whether it came from a registry."""
+    def local_image(self, name: str) -> Image | None:
         try:
             [image] = json.loads(self.run("image", "inspect", name))
         except EngineError:
             return None
         digests = image.get("RepoDigests") or ()
         # Podman gives what is built here a digest too, under the name `localhost`.
-        return image["Id"], any(not digest.startswith("localhost/") for digest in digests)
+        is_pulled = any(not digest.startswith("localhost/") for digest in digests)
+        return Image(image["Id"], is_pulled, list((image.get("Config") or {}).get("Volumes") or ()))
 
-    def pull_as_the_operator(self, name: str, give_up: threading.Event) -> None:
-        self._pull(name, self.env, give_up)
+    def pull_as_the_operator(self, pull: Pull) -> None:
+        self._pull(pull, self.env)
 
-    def pull_as_a_customer(self, name: str, login: str | None, give_up: threading.Event) -> None:
+    def pull_as_a_customer(self, pull: Pull, login: str | None, scratch: Path) -> None:
         """With their own login or none, never the operator's."""
-        first, slash, _ = name.partition("/")
+        first, slash, _ = pull.name.partition("/")
         is_host = slash and ("." in first or ":" in first or first == "localhost")
         registries = (first,) if is_host and first != _DOCKER_HUB[0] else _DOCKER_HUB
         entry = {"auth": base64.b64encode(login.encode()).decode()} if login else {}
-        with tempfile.TemporaryDirectory(prefix="gardu-login-") as folder:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
             # Never an empty list, or Docker would ask the machine's own credential helper.
             file = Path(folder, "config.json")
             file.write_text(json.dumps({"auths": dict.fromkeys(registries, entry)}))
             own = {"DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": str(file)}
-            self._pull(name, self.env | own, give_up)
+            self._pull(pull, self.env | own)
 
-    def _pull(self, name: str, env: Mapping[str, str], give_up: threading.Event) -> None:
+    def _pull(self, pull: Pull, env: Mapping[str, str]) -> None:
+        name, deadline, give_up = pull
         # Left bare, Podman would read `dir:x` and its like as a path on this machine.
         argv = [
             self.program,
@@ -107,14 +129,17 @@ class Engine:
                     argv, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
                 )
                 while process.poll() is None:
-                    if give_up.wait(0.05):
+                    if give_up.wait(0.05) or time.monotonic() > deadline:
                         process.kill()
                         process.wait()
-                        raise Abandoned
+                        late = StagingError("image_error", f"pulling {name} took too long.")
+                        raise Abandoned if give_up.is_set() else late
                 output.seek(0)
                 said = " ".join(output.read().split())[-500:]
             if process.returncode == 0:
                 return
+            if any(words in said.lower() for words in _NODES_OWN):
+                raise EngineError(said)
             if tries == _PULL_TRIES or any(word in said.lower() for word in _REFUSALS):
                 raise StagingError("image_error", f"the image {name} could not be pulled: {said}")
             give_up.wait(tries)

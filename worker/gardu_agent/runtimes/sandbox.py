@@ -30,7 +30,7 @@ class SandboxRuntime(Runtime):
     name = "sandbox"
     has_own_files = True
     _bwrap = "bwrap"
-    _can_deny_namespaces = True
+    _is_recent = True
 
     def probe(self) -> None:
         found = shutil.which("bwrap") or shutil.which("bwrap", path=SYSTEM_PATH)
@@ -40,7 +40,7 @@ class SandboxRuntime(Runtime):
         try:
             boxes.try_out(self, "bubblewrap")
         except Unusable:
-            self._can_deny_namespaces = False  # It cannot before 0.8, nor where it is setuid.
+            self._is_recent = False  # Before 0.8, or setuid, it lacks two of the options.
             boxes.try_out(self, "bubblewrap")
 
     def create(self, cell: Cell) -> None:
@@ -69,16 +69,19 @@ class SandboxRuntime(Runtime):
                 mounts[number] = mount._replace(source=Path(f"/tmp/{number}"))
             argv += as_user(user, devices)
         argv += ["/tmp/bwrap" if user else self._bwrap, "--unshare-all", "--share-net"]
-        argv += ["--unshare-user", "--disable-userns"] if self._can_deny_namespaces else []
+        argv += ["--unshare-user", "--disable-userns"] if self._is_recent else []
         argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
-        argv += ["--dev", "/dev", "--tmpfs", "/dev/shm", "--ro-bind", "/sys", "/sys"]
+        argv += ["--dev", "/dev", "--ro-bind", "/sys", "/sys"]
+        argv += ["--size", str(boxes.memory_bytes(cell))] if self._is_recent else []
+        argv += ["--tmpfs", "/dev/shm"]
         for source, target, is_writable in mounts:
             argv += ["--bind" if is_writable else "--ro-bind", str(source), str(target)]
         for folder in boxes.to_cover(self._hidden, shown):
-            argv += ["--tmpfs", str(folder)]
+            argv += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
         for device in devices:
             argv += ["--dev-bind", device, device]
-        argv += ["--remount-ro", "/", "--chdir", str(INSIDE / "work"), *boxes.init_argv(cell)]
+        argv += ["--remount-ro", "/dev", "--remount-ro", "/"]
+        argv += ["--chdir", str(INSIDE / "work"), *boxes.init_argv(cell)]
         return Launch(argv, {"PATH": SYSTEM_PATH}, box=cell.name)
 
     def clean(self, name: str, log_tail: str = "") -> None:

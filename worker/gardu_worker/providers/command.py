@@ -2,11 +2,12 @@
 
 import os
 
+from gardu.text_files import decode_text
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.orders import NO_CAPACITY, Machine, Order
 from gardu_server.fleet.pools import Setup
 from gardu_worker.providers import bootstrap
-from gardu_worker.providers.base import WontStart
+from gardu_worker.providers.base import ProviderError, WontStart
 from gardu_worker.providers.shells import Failed, run_here
 
 
@@ -16,6 +17,10 @@ class CommandProvider:
         # Only from this folder, so that an admin's key alone cannot run a program on the worker.
         self._folder = settings.provider_dir.resolve() / block["program"]
         self._env = block["env"] | dict(setup.credentials)
+        allowed = self._folder / "variables"
+        names = decode_text(allowed.read_bytes()).split() if allowed.is_file() else []
+        for name in self._env.keys() - set(names):  # Such as PATH or LD_PRELOAD.
+            raise ProviderError(f"{name} is not one of the names in {allowed}")
         self._env |= {"GARDU_POOL": setup.spec["name"], "GARDU_HOSTS": " ".join(block["hosts"])}
 
     def create(self, order: Order) -> None:
@@ -29,7 +34,8 @@ class CommandProvider:
             raise
 
     def check(self, order: Order) -> bool:
-        if not self._exists(order.machine):
+        # A fixed host does not vanish, but its controller may miss a listing.
+        if not (self._spec["command"]["hosts"] or self._exists(order.machine)):
             raise WontStart("'list' does not show the machine")
         return False
 

@@ -30,7 +30,7 @@ _STUCK = {
 class KubernetesProvider:
     def __init__(self, setup: Setup, settings: Settings) -> None:
         self._spec, self._cluster = setup.spec, setup.spec["kubernetes"]
-        self._token = setup.credentials.get("token")
+        self._token = setup.credentials.get("token", "").strip() or None
 
     def create(self, order: Order) -> None:
         with self._client() as client:
@@ -49,6 +49,9 @@ class KubernetesProvider:
             pods = [pod.to_dict() for pod in client.list(Pod, labels={LABEL: order.machine.id})]
         if len(pods) < len(order.names):
             raise WontStart("one of its pods has been deleted")
+        for pod in pods:
+            if code := _jobs_own_doing(pod["status"]):
+                raise WontStart(f"its pod was ended: {code}", code)
         for pod in pods:
             if problem := _problem(pod["status"]):
                 is_jobs = order.tenant and order.tenant.image
@@ -99,6 +102,16 @@ class KubernetesProvider:
             certificate_auth_data=certificate and base64.b64encode(certificate.encode()).decode(),
         )
         return KubeConfig.from_one(cluster=cluster, user=User(token=self._token))
+
+
+def _jobs_own_doing(status: dict[str, Any]) -> str | None:
+    """Under cgroup v2 the kernel kills the whole pod, so its agent cannot tell of it."""
+    said = status.get("message", "") if status.get("reason") == "Evicted" else ""
+    if "exceeds the total limit" in said or "exceeded its local ephemeral storage" in said:
+        return "disk_full"
+    states = (container["state"] for container in status.get("containerStatuses", ()))
+    is_killed = any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)
+    return "out_of_memory" if is_killed else None
 
 
 def _problem(status: dict[str, Any]) -> str | None:

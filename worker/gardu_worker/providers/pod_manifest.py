@@ -32,7 +32,13 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         # Always, or a customer could name another's private image that is on the node.
         "imagePullPolicy": "Always" if own_image else "IfNotPresent",
         "command": ["gardu", "agent", *(option.replace("$", "$$") for option in options)],
-        "env": [{"name": "GARDU_JOIN_TOKEN", "value": order.join_tokens[rank]}],
+        "env": [
+            {"name": "GARDU_JOIN_TOKEN", "value": order.join_tokens[rank]},
+            {
+                "name": "GARDU_ENGINE_HOST",
+                "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}},
+            },
+        ],
         "resources": {"limits": _limits(cluster, order.gpus_per_node)},
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -43,7 +49,7 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
             "capabilities": {"drop": ["ALL"], "add": _CAPABILITIES},
         },
     }
-    pod = {
+    pod: dict[str, Any] = {
         "containers": [container],
         "volumes": volumes,
         "restartPolicy": "Never",
@@ -57,6 +63,15 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         "tolerations": [{"key": cluster["gpu_resource"], "operator": "Exists"}],
         "imagePullSecrets": [] if own_image else [{"name": n} for n in cluster["pull_secrets"]],
     }
+    if order.avoided_hosts:
+        others = [
+            {"key": "metadata.name", "operator": "NotIn", "values": [host]}  # It takes one value.
+            for host in order.avoided_hosts
+        ]
+        terms = {"nodeSelectorTerms": [{"matchFields": others}]}
+        pod["affinity"] = {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
+        }
     metadata = {
         "name": f"{order.machine.id}-{rank}",
         "labels": {LABEL: order.machine.id},

@@ -2,10 +2,11 @@
 
 import asyncio
 import math
+import re
 import shlex
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import Machine, Order
+from gardu_server.fleet.orders import UNSCHEDULABLE, Machine, Order
 from gardu_server.fleet.pools import Setup
 from gardu_worker.providers.base import WontStart, agent_options, last_words
 from gardu_worker.providers.shells import run_here, run_there
@@ -14,6 +15,8 @@ _TIMEOUT_SECONDS = 60
 _LOGS = '"$HOME"/.cache/gardu/slurm'
 _SPARE_MINUTES = 30  # Beside the job's own limit, for its code, packages and outputs.
 _ALIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED"}
+# Slurm takes such a job, and leaves it pending for ever.
+_NEVER = re.compile(r"Partition(Time|Node)Limit|(QOS|Assoc)Max\w*Per(Job|Node)\w*")
 
 
 class SlurmProvider:
@@ -30,6 +33,8 @@ class SlurmProvider:
             options.append(f"--time={math.ceil(tenant.longest_seconds / 60) + _SPARE_MINUTES}")
         if self._spec["exclusive"] or (tenant and tenant.is_exclusive):
             options.append("--exclusive")
+        if order.avoided_hosts:
+            options.append(f"--exclude={','.join(order.avoided_hosts)}")
         options += self._slurm["options"]
         options += [f"--job-name={name}", f"--nodes={len(order.names)}", "--ntasks-per-node=1"]
         self._run(
@@ -40,9 +45,11 @@ class SlurmProvider:
 
     def check(self, order: Order) -> bool:
         states = self._states(order.machine)
-        if not _ALIVE & states:
+        if not _ALIVE & states.keys():
             said = self._run(f"tail -n 8 {_LOGS}/{order.machine.id}.log 2>&1 || true")
             raise WontStart(f"its allocation is {min(states, default='gone')}: {last_words(said)}")
+        for reason in filter(_NEVER.fullmatch, states.values()):
+            raise WontStart(f"it is past one of Slurm's limits ({reason})", UNSCHEDULABLE)
         return "PENDING" in states
 
     def destroy(self, machine: Machine) -> None:
@@ -53,9 +60,10 @@ class SlurmProvider:
         names = self._run(f"squeue --me --noheader --states={','.join(_ALIVE)} --format=%j")
         return [Machine(name, {}) for name in names.splitlines()]
 
-    def _states(self, machine: Machine) -> set[str]:
-        query = f"squeue --me --noheader --states=all --name={machine.id} --format=%T"
-        return set(self._run(query).split())
+    def _states(self, machine: Machine) -> dict[str, str]:
+        """Each with its reason."""
+        query = f"squeue --me --noheader --states=all --name={machine.id} --format=%T:%r"
+        return dict(line.partition(":")[::2] for line in self._run(query).splitlines())
 
     def _batch_script(self, order: Order) -> str:
         # All tenants share the allocation's Unix user, so only the sandbox keeps them apart.
@@ -67,13 +75,14 @@ class SlurmProvider:
 set -- $GARDU_JOIN_TOKENS
 shift "$SLURM_NODEID"
 unset GARDU_JOIN_TOKENS
+export GARDU_ENGINE_HOST=$SLURMD_NODENAME
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 trap : TERM
 GARDU_JOIN_TOKEN=$1 {shlex.join([self._slurm["gardu"], "agent", *options])} \\
   --name={prefix}"$SLURM_NODEID" --data-dir="$folder"
 """
-        return f"""#!/bin/bash
+        return f"""#!/bin/bash -l
 set -e
 {self._slurm["setup"]}
 export GARDU_JOIN_TOKENS={shlex.quote(" ".join(order.join_tokens))}

@@ -1,0 +1,49 @@
+"""Walks and removes folders that a job has made, however deep or tangled. No link is followed."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+
+def walk(root: Path) -> Iterator[os.DirEntry[str]]:
+    """Everything below it. `os.walk` recurses, and so fails on a deep tree."""
+    folders = [str(root)]
+    while folders:
+        with suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                yield entry
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+
+
+def size_bytes(root: Path) -> int:
+    total_bytes = 0
+    for entry in walk(root):
+        with suppress(OSError):
+            total_bytes += entry.stat(follow_symlinks=False).st_blocks * 512
+    return total_bytes
+
+
+def remove(root: Path) -> None:
+    with suppress(RecursionError):
+        shutil.rmtree(root, ignore_errors=True)
+    if root.is_dir() and not root.is_symlink():  # It is too deep, or parts of it are read-only.
+        for command in ("chmod", "-R", "u+rwX"), ("rm", "-rf"):
+            subprocess.run([*command, "--", root], env={"PATH": os.defpath}, capture_output=True)
+
+
+def matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
+    """A glob, in a time that no pattern can blow up. Both are lists of names."""
+    reached = {0}  # Places in the pattern.
+    for name in path:
+        for place, part in enumerate(pattern):
+            if place in reached and part == "**":
+                reached.add(place + 1)
+        parts = [(place, pattern[place]) for place in reached if place < len(pattern)]
+        reached = {place for place, part in parts if part == "**"}
+        reached |= {place + 1 for place, part in parts if fnmatchcase(name, part)}
+    return len(pattern) in reached
