@@ -1,0 +1,1 @@
+"""The recipes' options, which need no torch. What they run is in `gardu.train._recipes`."""

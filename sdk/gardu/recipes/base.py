@@ -1,0 +1,48 @@
+"""What all recipes' options have in common."""
+
+import re
+from typing import Annotated, NamedTuple, Self
+
+from pydantic import AfterValidator
+
+from gardu.fields import Input, Note
+
+
+class Place(NamedTuple):
+    """A file or a folder: `NAME:/path` in a volume, or else a path in the job's code."""
+
+    volume: str | None
+    path: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_-]*):(.*)", text)
+        volume, path = (match[1].lower(), match[2]) if match else (None, text)
+        parts = [part for part in re.split(r"[/\\]", path) if part not in ("", ".")]
+        if ".." in parts or (volume is None and (not parts or path.startswith("/"))):
+            raise ValueError("must be a path inside the code folder, or VOLUME:/path")
+        return cls(volume, "/".join(parts))
+
+    def __str__(self) -> str:
+        return f"{self.volume}:/{self.path}" if self.volume else self.path
+
+
+Location = Annotated[Note, AfterValidator(lambda text: str(Place.parse(text)))]
+
+
+class Recipe(Input):
+    """Subclasses add their options. The first line of their docstring is what customers see."""
+
+    name: str
+
+    def fitted(self, nodes: int, gpus_per_node: int) -> Self:
+        """With what was left out filled in. Raises a `field_error` if it cannot run on these."""
+        return self
+
+    def places(self) -> dict[str, Place]:
+        """What it reads, by the option that names it."""
+        return {}
+
+    def hub_model(self) -> str | None:
+        """The model that it downloads, which a node keeps for the organisation's next job."""
+        return None
