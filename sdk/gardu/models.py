@@ -91,6 +91,8 @@ class Job(_Answer):
     name: str
     kind: str
     command: str | list[str] | None
+    recipe: dict[str, Any] | None
+    volumes: list[str]
     nodes: int
     gpus_per_node: int
     gpu_type: str

@@ -18,6 +18,8 @@ LOG_TAIL_BYTES = 64 * 1024
 SHORTEST_MASKED_BYTES = 4  # A shorter line of a secret would mask half of any log.
 # A close code of our own, so that no proxy's refusal can make an agent give up its jobs.
 UNKNOWN_NODE_CLOSE_CODE = 4401
+OPTIONS_VARIABLE = "GARDU_RECIPE"
+BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=10**15)]
@@ -181,6 +183,10 @@ class Assignment(BaseModel):
     devices: list[int]
     command: str | list[str]
     env: dict[str, str]
+    recipe: str | None  # Its options, as JSON.
+    prepare_command: list[str] | None
+    prepare_timeout_seconds: int
+    hub_model: str | None
     # These two are sent only until the command has started, and are never saved on the node.
     secrets: dict[str, str] = Field({}, repr=False)
     registry_login: str | None = Field(None, repr=False)

@@ -2,13 +2,14 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
     TypeAdapter,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -29,6 +30,8 @@ from gardu.fields import (
     fold_case,
     listed,
 )
+from gardu.recipes.base import Recipe
+from gardu.recipes.catalogue import AnyRecipe
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
@@ -41,9 +44,12 @@ PLATFORM_VARIABLES = frozenset(
         "GARDU_DEVICES",
         "GARDU_INPUTS_FILE",
         "GARDU_JOB_ID",
+        "GARDU_MODEL_CACHE_DIR",
         "GARDU_MTBF_SECONDS",
         "GARDU_OUTPUT_DIR",
         "GARDU_PROGRESS_FILE",
+        "GARDU_RECIPE",
+        "GARDU_RESUME_DIR",
         "GARDU_SHARD_COUNT",
         "GARDU_SHARD_INDEX",
         "MASTER_ADDR",
@@ -63,9 +69,14 @@ def _passable(text: str) -> str:
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
         raise ValueError("is not a variable name; use letters, digits and '_'")
-    if name in PLATFORM_VARIABLES:
+    if name in PLATFORM_VARIABLES or name.startswith("GARDU_VOLUME_"):
         raise ValueError("is set by Gardu for each node; remove it")
     return name
+
+
+def volume_variable(name: str) -> str:
+    """The variable that holds a volume's path."""
+    return f"GARDU_VOLUME_{name.upper().replace('-', '_')}"
 
 
 def _keyword(value: object) -> object:
@@ -110,9 +121,10 @@ class JobSpec(Input):
     command: str | list[str] | None = Field(
         None, description="A shell line or an argv list. It runs once on each node."
     )
-    recipe: dict[str, Any] | None = None
     nodes: Annotated[Count, Field(ge=1, le=4096)] = 1
     gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = 1
+    exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
+    recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
     gpu_type: Slug | None = Field(None, description="May be left out where the fleet has one type.")
     region: Slug | None = None
     tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = "on_demand"
@@ -142,7 +154,6 @@ class JobSpec(Input):
     idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
         None, description="Stop the job once all its GPUs have been idle for so long."
     )
-    exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
     image: Image | None = None
     registry_secret: SecretName | None = Field(
         None, description="The secret that holds USER:PASSWORD for the image's registry."
@@ -175,6 +186,14 @@ class JobSpec(Input):
         if not "".join(command[:1] if isinstance(command, list) else command).strip():
             raise ValueError("is empty; say what to run")
         return command
+
+    @field_validator("recipe")
+    @classmethod
+    def _fits_the_gpus(cls, recipe: Recipe, given: ValidationInfo) -> Recipe:
+        """Only a check: the server fills in what is left out, once it knows the GPUs."""
+        if {"nodes", "gpus_per_node"} <= given.data.keys() and not given.data.get("exclusive"):
+            recipe.fitted(given.data["nodes"], given.data["gpus_per_node"])
+        return recipe
 
     @field_validator("inputs")
     @classmethod

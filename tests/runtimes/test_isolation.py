@@ -227,7 +227,7 @@ def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
         job, _ = run(client, "true", **spec, env={"PIP_NO_INDEX": "1"})
         assert (job.reason.code, job.cost_idr) == ("requirements_failed", 0)
         assert "took more than 4s" in job.reason.message
-        assert not first_process(f"gardu-a-{job.attempts[0].id}-install")
+        assert not first_process(f"gardu-a-{job.attempts[0].id}-chore")
 
 
 def test_outputs_that_cannot_be_read_fail_only_their_job(stack):

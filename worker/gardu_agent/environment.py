@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from gardu.protocol import Assignment
+from gardu.protocol import OPTIONS_VARIABLE, Assignment
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.node import Node, interface_of
 from gardu_agent.runtimes.base import Mount
@@ -40,6 +40,21 @@ def basics(mounts: dict[str, Mount]) -> dict[str, str]:
     }
 
 
+def of_the_job(assignment: Assignment, mounts: dict[str, Mount]) -> dict[str, str]:
+    """What a recipe is told while it prepares, as well as while it runs."""
+    env = {OPTIONS_VARIABLE: assignment.recipe} if assignment.recipe else {}
+    if models := mounts.get("models"):
+        env["GARDU_MODEL_CACHE_DIR"] = str(models.target)
+    return env | {
+        "GARDU_JOB_ID": assignment.job_id,
+        "GARDU_ATTEMPT": str(assignment.attempt_number),
+        "GARDU_SHARD_INDEX": str(assignment.node_rank),
+        "GARDU_SHARD_COUNT": str(assignment.nodes),
+        "GARDU_DEVICES": ",".join(map(str, assignment.devices)),
+        "GARDU_CHECKPOINT_DIR": str(mounts["checkpoints"].target),
+    }
+
+
 def job_environment(
     node: Node, assignment: Assignment, mounts: dict[str, Mount], master_port: int
 ) -> dict[str, str]:
@@ -71,15 +86,10 @@ def job_environment(
         devices = {"CUDA_VISIBLE_DEVICES": ""}
     defaults |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     fixed = (gang | devices) | {
-        "GARDU_DEVICES": ",".join(map(str, assignment.devices)),
-        "GARDU_JOB_ID": assignment.job_id,
-        "GARDU_ATTEMPT": assignment.attempt_number,
+        **of_the_job(assignment, mounts),
         "GARDU_MTBF_SECONDS": assignment.mtbf_seconds,
         "GARDU_OUTPUT_DIR": mounts["output"].target,
-        "GARDU_CHECKPOINT_DIR": mounts["checkpoints"].target,
         "GARDU_PROGRESS_FILE": mounts["progress.jsonl"].target,
-        "GARDU_SHARD_INDEX": assignment.node_rank,
-        "GARDU_SHARD_COUNT": assignment.nodes,
     }
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target

@@ -8,25 +8,18 @@ import platform
 import re
 import shutil
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gardu.protocol import Assignment
 from gardu.units import format_seconds
-from gardu_agent import environment, trees
-from gardu_agent.node import Node
-from gardu_agent.runtimes.base import Cell
+from gardu_agent import chores, environment, trees
 from gardu_agent.staging import Abandoned, StagingError
-from gardu_agent.supervision import Supervision, masks_of
-from gardu_agent.tails import read_from
-from gardu_agent.workspace import Workspace, make_own, make_passable
+from gardu_agent.workspace import make_own, make_passable
 
 _UNUSED_SECONDS = 30 * 86400
 _UNUSED_SECONDS_WHEN_SHORT, _SHORT_DISK_FRACTION = 600, 0.1
-_LOG_BYTES = 2**20
 _PIP_OPTIONS = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS", "NO_INDEX", "TRUSTED_HOST", "PRE")
 _JOBS_VARIABLES = [f"PIP_{name}" for name in (*_PIP_OPTIONS, "NO_BUILD_ISOLATION")]
 # An environment on top of the job's own Python, so that pip leaves its torch alone.
@@ -47,23 +40,24 @@ exec "$0/bin/python" -I -m pip install --no-input --no-cache-dir --disable-pip-v
 
 
 class Packages:
-    def __init__(self, node: Node, assignment: Assignment, image: str | None) -> None:
-        self._node, self._assignment, self._image = node, assignment, image
+    def __init__(self, helper: chores.Chores) -> None:
+        node, assignment = helper.node, helper.assignment
+        self._helper, self._node, self._assignment = helper, node, assignment
         given = assignment.env | assignment.secrets if node.runtime.hides_gpus else {}
         self._pip_env = {name: given[name] for name in _JOBS_VARIABLES if name in given}
         self.folder = node.cache_dir / assignment.org_id / self._key()
         self.record = self.folder.with_suffix(".lock")  # It holds `done`; its time is its last use.
 
-    async def provide(self, workspace: Workspace, give_up: threading.Event) -> str:
+    async def provide(self) -> str:
         """Return a remark for the log."""
         make_passable(self.folder.parent)
         await asyncio.to_thread(_remove_unused, self._node.cache_dir)
-        while not give_up.is_set():
+        while not self._helper.give_up.is_set():
             with suppress(BlockingIOError), _locked(self.record) as descriptor:
                 is_cached = os.pread(descriptor, 4, 0) == b"done" and self.folder.is_dir()
                 if not is_cached:
                     os.ftruncate(descriptor, 0)
-                    await self._install(workspace, give_up)
+                    await self._install()
                 os.pwrite(descriptor, b"done", 0)
                 return f"The requirements {'are cached' if is_cached else 'are installed'}."
             await asyncio.sleep(0.2)  # Another of its jobs is installing the same.
@@ -74,64 +68,30 @@ class Packages:
         sources = [*job.requirements, self._pip_env.get("PIP_FIND_LINKS", "https://")]
         uses_code = any(re.search(r"^[./]|file:|^[^:]*(/|\.whl$|\.gz$|\.zip$)", s) for s in sources)
         uses_code = uses_code or "://" not in sources[-1]
-        software = self._image or (sys.prefix, sys.version)
+        software = self._helper.image or (sys.prefix, sys.version)
         facts = job.requirements, self._pip_env, uses_code and job.code_id, software
         place = platform.machine(), self._node.runtime.has_own_files
         return hashlib.sha256(repr((facts, place)).encode()).hexdigest()[:32]
 
-    async def _install(self, workspace: Workspace, give_up: threading.Event) -> None:
+    async def _install(self) -> None:
         node, job = self._node, self._assignment
-        mounts = environment.scratch_mounts(node, workspace)
+        mounts = environment.scratch_mounts(node, self._helper.workspace)
         mounts["packages"] = environment.mount(node, self.folder, "packages")
         command = ["/bin/sh", "-c", _INSTALL, str(mounts["packages"].target), _LINK]
         command += [*self._only_wheels(), "--", *job.requirements]
-        name = f"{node.box_name(job.attempt_id)}-install"
-        share = len(job.devices) / node.inventory.count
-        cell = Cell(
-            name,
-            command,
-            workspace.work,
-            workspace.env_file,
-            [*mounts.values()],
-            share,
-            self._image,
-        )
-        operators = {n: v for n, v in os.environ.items() if re.match(r"(?i)PIP_|\w+_proxy$", n)}
-        env = environment.basics(mounts) | operators | self._pip_env | {"CUDA_VISIBLE_DEVICES": ""}
+        env = chores.operators_variables("PIP_") | self._pip_env
         await asyncio.to_thread(trees.remove, self.folder)
         make_own(self.folder, node.runtime.job_user)
-        workspace.install.mkdir()
-        supervision = Supervision(workspace.install)
         try:
-            await asyncio.to_thread(node.runtime.create, cell)
-            # Nothing tells this supervisor that it is still wanted, so its cut-off is the limit.
-            supervision.start(
-                node.runtime.launch(cell, env, None),
-                cell.cwd,
-                cut_off_seconds=job.install_timeout_seconds,
-                grace_seconds=0,
-                log_limit_bytes=_LOG_BYTES,
-                masks=masks_of(job),
-            )
-            ending = asyncio.create_task(supervision.ended())
-            while not (await asyncio.wait([ending], timeout=0.1))[0]:
-                if give_up.is_set():
-                    supervision.send("stop 0")
-        finally:
-            lines = read_from(workspace.install / "log", -4096, 4096).decode(errors="replace")
-            failure = await asyncio.to_thread(node.runtime.clean, name, lines)
-        status = ending.result()
-        if status.exit_code == 0 and not status.interrupted:
-            return
-        await asyncio.to_thread(trees.remove, self.folder)
-        if give_up.is_set():
-            raise Abandoned
-        if failure:
-            raise StagingError(failure.code, failure.message, platform_fault=failure.platform_fault)
-        limit = format_seconds(job.install_timeout_seconds)
-        problem = f"took more than {limit}" if status.trouble == "cut_off" else "failed"
-        last = "".join(f"\n  {line}" for line in lines.replace("\0", "").splitlines()[-15:])
-        raise StagingError("requirements_failed", f"installing the requirements {problem}.{last}")
+            result = await self._helper.run(command, mounts, env, job.install_timeout_seconds)
+            if result.exit_code != 0:
+                limit = format_seconds(job.install_timeout_seconds)
+                problem = "failed" if result.exit_code else f"took more than {limit}"
+                message = f"installing the requirements {problem}.{result.tail}"
+                raise StagingError("requirements_failed", message)
+        except (Abandoned, StagingError):
+            await asyncio.to_thread(trees.remove, self.folder)
+            raise
 
     def _only_wheels(self) -> list[str]:
         """Where the GPUs cannot be taken away, nothing of the customer's may run."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gardu.protocol import Assignment
-from gardu_agent import environment, staging
+from gardu_agent import chores, environment, recipes, staging
 from gardu_agent.node import Node
 from gardu_agent.packages import Packages
 from gardu_agent.runtimes.base import Cell, Launch, Mount
@@ -50,11 +50,18 @@ async def prepare(
     # A thread costs a bare job a part of its start, and it has nothing to wait for.
     is_bare = not (assignment.code_id or runtime.is_isolated)
     image = None if is_bare else await asyncio.to_thread(fetch)
+    helper = chores.Chores(node, assignment, workspace, image, give_up)
     if assignment.requirements:
-        packages = Packages(node, assignment, image)
+        packages = Packages(helper)
         workspace.packages_link.symlink_to(packages.record)
-        note(await packages.provide(workspace, give_up))
+        note(await packages.provide())
         mounts["packages"] = environment.mount(node, packages.folder, "packages", is_writable=False)
+    if assignment.hub_model:
+        folder = node.cache_dir / assignment.org_id / "models"
+        make_own(folder, runtime.job_user)
+        mounts["models"] = environment.mount(node, folder, "models")
+    if assignment.prepare_command:
+        await recipes.prepare(helper, assignment.prepare_command, mounts, note)
     cell = Cell(
         name=node.box_name(assignment.attempt_id),
         command=assignment.command,
@@ -80,11 +87,10 @@ def keep_packages(workspace: Workspace) -> None:
 
 async def clear_away(node: Node, workspace: Workspace) -> None:
     """Of an attempt that an earlier agent was still preparing."""
-    installing = Supervision(workspace.install)
-    if installing.attach():
-        installing.send("stop 0")
-        await installing.ended()
-    name = node.box_name(workspace.root.name)
-    for box in (name, f"{name}-install"):
+    chore = Supervision(workspace.chore)
+    if chore.attach():
+        chore.send("stop 0")
+        await chore.ended()
+    for box in (node.box_name(workspace.root.name), chores.box_name(node, workspace.root.name)):
         await asyncio.to_thread(node.runtime.clean, box)
     await asyncio.to_thread(workspace.remove)

@@ -22,7 +22,7 @@ class Workspace:
         self.env_file = root / "env"
         self.assignment_file = self.control / "assignment.json"
         self.log_file = self.control / "log"
-        self.install = self.control / "install"  # The supervisor's while packages are installed.
+        self.chore = self.control / "chore"  # The supervisor's before the meter starts.
         self.packages_link = self.control / "packages"  # To their record in the cache.
         self._tmp_link = self.control / "tmp"
 

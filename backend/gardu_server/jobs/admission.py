@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass
 
+from pydantic_core import PydanticCustomError
+
 from gardu.models import Estimate
 from gardu.money import format_idr
 from gardu.protocol import SLICE_MARK
+from gardu.recipes.base import Recipe
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
 from gardu_server.accounts import service as accounts
@@ -23,7 +26,7 @@ from gardu_server.secrets import service as secrets
 from gardu_server.storage import code
 
 # In the spec, but beyond this server. Ignoring one would run something other than was asked.
-_UNSUPPORTED = ("recipe", "volumes")
+_UNSUPPORTED = ("volumes",)
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,14 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
     price_idr = 0 if spec.reservation else prices.price_of(tx, gpu_type, spec.tier)
     if price_idr is None:
         raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
-    filled = {
+    filled: dict[str, object] = {
         "gpu_type": gpu_type,
         "gpus_per_node": shape.gpus_per_node,
         "project": accounts.project_name(tx, org_id, spec.project),
         "grace_period": _grace_seconds(spec, tx.settings.max_grace_seconds),
     }
+    if spec.recipe:
+        filled["recipe"] = _fitted(spec.recipe, shape)
     spec = spec.model_copy(update=filled)
     for field, names in ("secrets", spec.secrets), ("registry_secret", [spec.registry_secret]):
         for name in secrets.missing(tx, org_id, [name for name in names if name]):
@@ -99,9 +104,19 @@ def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
     return shape
 
 
+def _fitted(recipe: Recipe, shape: Shape) -> Recipe:
+    try:
+        return recipe.fitted(shape.nodes, shape.gpus_per_node)
+    except PydanticCustomError as error:
+        raise Invalid(f"recipe.{(error.context or {})['field']}", error.message()) from None
+
+
 def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
     if spec.inputs and not spec.code:
         raise Invalid("inputs", "are files in the code folder, so the job needs 'code'")
+    for option, place in (spec.recipe.places() if spec.recipe else {}).items():
+        if not (place.volume or spec.code):
+            raise Invalid(f"recipe.{option}", f"'{place}' is in no volume, so the job needs 'code'")
     if spec.code:
         code.require(tx, org_id, spec.code)
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from sqlalchemy import bindparam, select
 
 from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Telemetry
+from gardu.recipes import catalogue
 from gardu_server.accounts.access import lock_org
 from gardu_server.core import vault
 from gardu_server.core.errors import NotFound
@@ -45,6 +46,7 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
     job = attempt.job
     sealed = attempt.sealed_secrets if seat.phase < Phase.RUNNING else None
     values = secrets.reveal(tx, job.org_id, sealed) if sealed else {}
+    recipe = catalogue.read(job.spec["recipe"]) if job.spec["recipe"] else None
     return Assignment(
         attempt_id=attempt.id,
         job_id=job.id,
@@ -53,8 +55,12 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
         node_rank=seat.node_rank,
         nodes=job.nodes,
         devices=seat.agents_devices,
-        command=job.spec["command"],
+        command=catalogue.RUN_COMMAND if recipe else job.spec["command"],
         env=job.spec["env"],
+        recipe=recipe.model_dump_json() if recipe else None,
+        prepare_command=catalogue.PREPARE_COMMAND if recipe else None,
+        prepare_timeout_seconds=tx.settings.start_timeout_seconds,
+        hub_model=recipe.hub_model() if recipe else None,
         secrets={name: value for name, value in values.items() if name in job.spec["secrets"]},
         registry_login=values.get(job.spec["registry_secret"]),
         image=job.spec["image"],

@@ -1,0 +1,7 @@
+from typing import Literal
+
+from gardu.recipes.base import Recipe
+
+
+class BatchInfer(Recipe):
+    name: Literal["batch-infer"]

@@ -1,0 +1,40 @@
+"""Every recipe, and how a job runs one."""
+
+import difflib
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from gardu.fields import field_error, fold_case
+from gardu.recipes.base import Recipe
+from gardu.recipes.batch_infer import BatchInfer
+from gardu.recipes.finetune import Finetune
+from gardu.recipes.pretrain import Pretrain
+
+RECIPES: dict[str, type[Recipe]] = {
+    "pretrain": Pretrain,
+    "finetune": Finetune,
+    "batch-infer": BatchInfer,
+}
+# -P keeps the customer's code folder off the import path, where `datasets.py` would be a module.
+PREPARE_COMMAND = ["python", "-P", "-m", "gardu.train._recipes", "prepare"]
+RUN_COMMAND = ["torchrun", "--no-python", *PREPARE_COMMAND[:-1], "run"]
+
+
+def read(given: object) -> Recipe:
+    """By its name alone, so that a mistake is not reported once for each recipe."""
+    if isinstance(given, Recipe):
+        return given
+    options = {"name": given} if isinstance(given, str) else given
+    if not isinstance(options, dict):
+        raise ValueError("must be a set of 'key: value' pairs")
+    name = str(fold_case(options.get("name") or "")).replace("_", "-")
+    if name not in RECIPES:
+        near = difflib.get_close_matches(name, RECIPES, n=1)
+        hint = f"; did you mean '{near[0]}'?" if near else ""
+        raise field_error("name", f"must be one of {', '.join(RECIPES)}{hint}")
+    given_options = {key: value for key, value in options.items() if value is not None}
+    return RECIPES[name].model_validate(given_options | {"name": name})
+
+
+AnyRecipe = Annotated[Pretrain | Finetune | BatchInfer, BeforeValidator(read)]

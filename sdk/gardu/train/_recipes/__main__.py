@@ -1,0 +1,28 @@
+"""`prepare` runs once on each node before the meter starts, with no GPU. `run` is each rank."""
+
+import json
+import os
+import sys
+from importlib import import_module
+
+from gardu.errors import InputError
+from gardu.protocol import BAD_INPUT_EXIT_CODE, OPTIONS_VARIABLE
+from gardu.recipes import catalogue
+
+
+def main(stage: str) -> None:
+    recipe = catalogue.read(json.loads(os.environ[OPTIONS_VARIABLE]))
+    if cache_dir := os.environ.get("GARDU_MODEL_CACHE_DIR"):
+        os.environ["HF_HOME"] = cache_dir
+    if stage == "run":
+        os.environ["HF_HUB_OFFLINE"] = "1"  # Nothing is downloaded on the meter.
+    try:
+        module = import_module(f"{__package__}.{recipe.name.replace('-', '_')}")
+        getattr(module, stage)(recipe)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(BAD_INPUT_EXIT_CODE)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,33 @@
+"""Has a recipe check its data and fetch its model before the meter starts."""
+
+from collections.abc import Callable
+
+from gardu.protocol import BAD_INPUT_EXIT_CODE
+from gardu.units import format_seconds
+from gardu_agent import chores, environment
+from gardu_agent.runtimes.base import Mount
+from gardu_agent.staging import StagingError
+
+_REMARK = "[gardu] "
+
+
+async def prepare(
+    helper: chores.Chores, command: list[str], mounts: dict[str, Mount], note: Callable[[str], None]
+) -> None:
+    job = helper.assignment
+    env = chores.operators_variables("HF_ENDPOINT$|HF_HUB_") | {"OMP_NUM_THREADS": "1"}
+    given = job.env | job.secrets
+    if not helper.node.runtime.hides_gpus:  # So nothing of the customer's may run yet.
+        given = {name: value for name, value in given.items() if name == "HF_TOKEN"}
+        mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
+    env |= given | environment.of_the_job(job, mounts)
+    result = await helper.run(command, mounts, env, job.prepare_timeout_seconds)
+    for line in result.lines if job.node_rank == 0 else ():
+        if line.startswith(_REMARK):
+            note(line.removeprefix(_REMARK))
+    if result.exit_code == BAD_INPUT_EXIT_CODE:
+        raise StagingError("bad_input", "\n".join(result.lines).rpartition("error: ")[2])
+    if result.exit_code != 0:
+        limit = format_seconds(job.prepare_timeout_seconds)
+        problem = "failed" if result.exit_code else f"took more than {limit}"
+        raise StagingError("prepare_failed", f"preparing the recipe {problem}.{result.tail}")
