@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test lint format test-beds test-gpu simulate chaos bench
+.PHONY: help install demo test lint format test-recipes test-beds test-gpu simulate chaos bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
@@ -31,7 +31,10 @@ format: install ## Fix style
 	$(BIN)/ruff format .
 
 test: lint ## Run the checks and the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/recipes
+
+test-recipes: install ## Train with every recipe and example on two nodes; downloads two small models
+	$(BIN)/pytest tests/recipes
 
 test-beds: install ## Test on a private Docker engine, Kubernetes and Slurm; needs root
 	$(BIN)/pytest tests/beds/test_compose.py

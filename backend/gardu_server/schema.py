@@ -28,6 +28,7 @@ _FEATURES = (
     "secrets",
     "storage",
     "telemetry",
+    "volumes",
 )
 _SHARED_TABLES = ("api.idempotency", "core.leases", "core.outbox")
 _MIGRATION_LOCK = 0x6761726475

@@ -48,12 +48,14 @@ class AdminClient:
         max_gpus: int | None = None,
         max_queued_jobs: int | None = None,
         max_gpu_hours_per_month: float | None = None,
+        max_storage_gb: float | None = None,
     ) -> models.Quota:
-        """Replace all three limits. One that is left out is lifted."""
+        """Replace all the limits. One that is left out is lifted."""
         body = {
             "max_gpus": max_gpus,
             "max_queued_jobs": max_queued_jobs,
             "max_gpu_hours_per_month": max_gpu_hours_per_month,
+            "max_storage_gb": max_storage_gb,
         }
         route = path("/v1/admin/orgs/{}/quota", org_id)
         return self._http.call(models.Quota, "PUT", route, json=body)

@@ -13,6 +13,7 @@ from gardu.admin_client import AdminClient
 from gardu.errors import ServerUnreachable
 from gardu.transfers import OnProgress
 from gardu.transport import Transport, path
+from gardu.volume_client import VolumeClient
 
 if TYPE_CHECKING:
     from gardu.spec import JobSpec
@@ -32,6 +33,7 @@ class Client:
         self._http = Transport(url, api_key, timeout_seconds)
         self.url = self._http.url
         self.admin = AdminClient(self._http)
+        self.volumes = VolumeClient(self._http)
 
     def __enter__(self) -> Self:
         return self
@@ -176,6 +178,9 @@ class Client:
         """Take an admin's offer, and pay its price. Safe to repeat."""
         route = path("/v1/reservations/{}/book", reservation_id)
         return self._http.call(models.Reservation, "POST", route)
+
+    def recipes(self) -> Iterator[models.Recipe]:
+        return self._http.items(models.Recipe, "/v1/recipes")
 
     def gpu_types(self) -> Iterator[models.GpuType]:
         return self._http.items(models.GpuType, "/v1/gpu-types")

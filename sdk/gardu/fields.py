@@ -10,6 +10,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from gardu.archive import safe_relative_path
+from gardu.errors import InputError
 from gardu.money import MAX_IDR, parse_idr
 from gardu.units import parse_seconds
 
@@ -77,6 +79,20 @@ def _image(text: str) -> str:
     return text
 
 
+def _volume_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", text):
+        raise ValueError(f"{text[:70]!r} must be up to 63 letters, digits, '_' and '-'")
+    return text
+
+
+def path_in_volume(text: str) -> str:
+    """With no slash at either end; the volume's root is empty."""
+    try:
+        return safe_relative_path(_storable(text).lstrip("/"))
+    except ValueError as error:
+        raise InputError(f"{text[:200]!a} cannot be in a volume: {error}") from None
+
+
 def _count(value: object) -> object:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
@@ -124,11 +140,14 @@ _ONE_LINE = BeforeValidator(_trimmed), AfterValidator(_one_line)
 Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
 Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
 Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
+VolumeName = Annotated[str, BeforeValidator(fold_case), AfterValidator(_volume_name)]
+VolumePath = Annotated[str, AfterValidator(path_in_volume)]
 Image = Annotated[str, Field(max_length=255), BeforeValidator(_trimmed), AfterValidator(_image)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
 Whole = Annotated[int, BeforeValidator(_count)]
 Moment = Annotated[datetime, BeforeValidator(_moment)]
 Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_decimal)]
+Gigabytes = Hours
 Rupiah = Annotated[
     int, Field(ge=0, le=MAX_IDR), BeforeValidator(_rupiah, json_schema_input_type=int | str)
 ]

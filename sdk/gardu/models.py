@@ -93,6 +93,7 @@ class Job(_Answer):
     command: str | list[str] | None
     recipe: dict[str, Any] | None
     volumes: list[str]
+    resume_from: str | None
     nodes: int
     gpus_per_node: int
     gpu_type: str
@@ -231,7 +232,62 @@ class Limits(_Answer):
     max_log_bytes: int
     max_output_bytes: int
     max_output_files: int
+    max_volume_files: int
+    max_checkpoint_bytes: int
     max_grace_seconds: int
+
+
+class Recipe(_Answer):
+    name: str
+    description: str
+    options: dict[str, Any] = Field(description="A JSON schema.")
+
+
+class Volume(_Answer):
+    id: str
+    name: str
+    region: str
+    files: int
+    size_bytes: int
+    created_at: datetime
+
+
+class VolumeFile(_Answer):
+    path: str
+    size_bytes: int
+    chunks: list[str] = Field(description="The SHA-256 of each 16 MiB of it.")
+    is_executable: bool
+    updated_at: datetime | None = None
+
+
+class Changed(_Answer):
+    missing: list[str] = Field(description="Chunks to upload first. If any, nothing was changed.")
+
+
+class Snapshot(_Answer):
+    name: str
+    files: int
+    size_bytes: int
+    created_at: datetime
+
+
+class Restored(_Answer):
+    volume: Volume
+    saved_as: str | None = Field(description="A new snapshot of what no other one held.")
+
+
+class Storage(_Answer):
+    stored_bytes: int = Field(description="A chunk counts once in a region, however often used.")
+    price_idr_per_gb_month: int = Field(description="For 10^9 bytes through 30 days.")
+    owed_idr: int = Field(description="What the wallet could not pay yet.")
+
+
+class StorageCharge(_Answer):
+    started_at: datetime
+    ended_at: datetime
+    byte_seconds: int
+    price_idr_per_gb_month: int
+    cost_idr: int
 
 
 class GpuType(_Answer):
@@ -291,9 +347,11 @@ class Quota(_Answer):
     max_gpus: int | None
     max_queued_jobs: int | None
     max_gpu_hours_per_month: float | None
+    max_storage_gb: float | None
     gpus_in_use: int
     queued_jobs: int
     gpu_hours_this_month: float
+    storage_gb: float
 
 
 class Org(_Answer):

@@ -142,6 +142,8 @@ class PoolSpec(Input):
     power_budget_watts: _Positive | None = None
     gpu_watts: _Positive | None = Field(None, description="What a working GPU counts for.")
     shared_dir: _Path | None = None
+    cache_dir: _Path | None = Field(None, description="On each node's own disk.")
+    cache_gb: _Positive | None = None
     expose: Annotated[list[_Path], BeforeValidator(listed)] = Field(
         [], description="Folders of a node that its jobs may read."
     )
@@ -204,7 +206,7 @@ class PoolSpec(Input):
         unused = {
             "kubernetes": ("min_nodes", "fabric", "runtime", "shared_dir", "expose"),
             "slurm": ("min_nodes", "fabric", "runtime", "image"),
-            "manual": ("runtime", "shared_dir", "expose"),
+            "manual": ("runtime", "shared_dir", "cache_dir", "cache_gb", "expose"),
         }
         for key in unused.get(self.provider, ()):
             if getattr(self, key):

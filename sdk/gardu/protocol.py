@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gardu.fields import Name, Note, Slug, Text
+from gardu.models import VolumeFile
 
 CPU_TYPE = "cpu"
 SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
@@ -18,6 +19,10 @@ LOG_TAIL_BYTES = 64 * 1024
 SHORTEST_MASKED_BYTES = 4  # A shorter line of a secret would mask half of any log.
 # A close code of our own, so that no proxy's refusal can make an agent give up its jobs.
 UNKNOWN_NODE_CLOSE_CODE = 4401
+MOST_CACHED_VOLUMES = 256
+# In place of a volume's id: the job's own stored checkpoints, and those that it starts from.
+CHECKPOINTS, RESUMED = "checkpoints", "resumed"
+LAST_ROUND = 10**9
 OPTIONS_VARIABLE = "GARDU_RECIPE"
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
 
@@ -25,6 +30,11 @@ _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=10**15)]
 _Figure = Annotated[float, Field(ge=0, le=10**12)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def volume_variable(name: str) -> str:
+    """The variable that holds a volume's path."""
+    return f"GARDU_VOLUME_{name.upper().replace('-', '_')}"
 
 
 class Phase(IntEnum):
@@ -72,6 +82,7 @@ class Hello(BaseModel):
     runtime: Slug = "process"
     hardware: Hardware | None = None
     fault: Note | None = None
+    has_shared_dir: bool = True
     host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = (
         None  # As its engine says.
     )
@@ -132,6 +143,7 @@ class SelfTest(BaseModel):
 class Condition(BaseModel):
     fault: Note | None = None  # Of the hardware. It stands until a self-test has passed.
     self_test: SelfTest | None = None  # The last one's result.
+    cached_volume_ids: list[Name] = Field([], max_length=MOST_CACHED_VOLUMES)
 
 
 class Report(BaseModel):
@@ -173,6 +185,24 @@ class LogPiece(BaseModel):
 AgentMessage = Annotated[Hello | Report | LogPiece | Telemetry, Field(discriminator="type")]
 
 
+class Attached(BaseModel):
+    id: str
+    name: str
+    is_writable: bool
+
+
+class Listing(BaseModel):
+    files: list[VolumeFile]
+
+
+class Round(BaseModel):
+    """Of uploading the checkpoint folders. Node 0 begins one, and then every node saves it."""
+
+    number: int = Field(ge=1, le=LAST_ROUND)
+    is_saved: bool = False
+    snapshot_ms: _Milliseconds | None = None
+
+
 class Assignment(BaseModel):
     attempt_id: str
     job_id: str
@@ -195,6 +225,11 @@ class Assignment(BaseModel):
     requirements: list[str]
     install_timeout_seconds: int
     code_id: str | None
+    volumes: list[Attached]
+    resume_from: str | None
+    stores_checkpoints: bool  # The gang has no shared mount.
+    begun_round: int
+    settled_round: int
     inputs: str | None
     grace_seconds: int
     master_address: str

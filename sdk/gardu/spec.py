@@ -25,22 +25,26 @@ from gardu.fields import (
     Seconds,
     Slug,
     Text,
+    VolumeName,
     Whole,
     field_error,
     fold_case,
     listed,
 )
+from gardu.protocol import volume_variable
 from gardu.recipes.base import Recipe
 from gardu.recipes.catalogue import AnyRecipe
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
 MAX_SWEEP_JOBS = 1000
+READ_ONLY = ":ro"
 PLATFORM_VARIABLES = frozenset(
     {
         "CUDA_VISIBLE_DEVICES",
         "GARDU_ATTEMPT",
         "GARDU_CHECKPOINT_DIR",
+        "GARDU_CHECKPOINT_IS_LOCAL",
         "GARDU_DEVICES",
         "GARDU_INPUTS_FILE",
         "GARDU_JOB_ID",
@@ -74,9 +78,11 @@ def _variable_name(name: str) -> str:
     return name
 
 
-def volume_variable(name: str) -> str:
-    """The variable that holds a volume's path."""
-    return f"GARDU_VOLUME_{name.upper().replace('-', '_')}"
+def _attached(text: str) -> str:
+    name, _, mode = (part.strip() for part in text.partition(":"))
+    if mode not in ("", "ro", "rw"):
+        raise ValueError(f"write NAME or NAME:ro; the job finds it at ${volume_variable(name)}")
+    return _VOLUME_NAME.validate_python(name) + READ_ONLY * (mode == "ro")
 
 
 def _keyword(value: object) -> object:
@@ -88,6 +94,8 @@ _Argument = Annotated[Text, AfterValidator(_passable)]
 _Variable = Annotated[str, AfterValidator(_variable_name)]
 SecretName = Annotated[Name, AfterValidator(_variable_name)]
 _Requirement = Annotated[Note, AfterValidator(requirements.checked)]
+_Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached)]
+_VOLUME_NAME = TypeAdapter[str](VolumeName)
 _SHELL_LINE = TypeAdapter[str](_Argument)
 _ARGV = TypeAdapter[list[str]](list[_Argument])
 
@@ -164,7 +172,10 @@ class JobSpec(Input):
     secrets: Annotated[list[SecretName], BeforeValidator(listed)] = Field(
         [], max_length=64, description="Each becomes the variable of the same name."
     )
-    volumes: list[Name] = Field([], max_length=64)
+    volumes: Annotated[list[_Attached], BeforeValidator(listed)] = Field(
+        [], max_length=64, description="Names. With `:ro` after it, a volume is read-only."
+    )
+    resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
     after: Annotated[list[Name], BeforeValidator(listed)] = Field(
         [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
     )
@@ -194,6 +205,14 @@ class JobSpec(Input):
         if {"nodes", "gpus_per_node"} <= given.data.keys() and not given.data.get("exclusive"):
             recipe.fitted(given.data["nodes"], given.data["gpus_per_node"])
         return recipe
+
+    @field_validator("volumes")
+    @classmethod
+    def _each_once(cls, volumes: list[str]) -> list[str]:
+        variables = [volume_variable(name.removesuffix(READ_ONLY)) for name in volumes]
+        if twice := next((name for name in variables if variables.count(name) > 1), None):
+            raise ValueError(f"two of them would be {twice}; keep one")
+        return volumes
 
     @field_validator("inputs")
     @classmethod

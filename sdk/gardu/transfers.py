@@ -2,6 +2,7 @@
 
 import hashlib
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
@@ -14,7 +15,7 @@ from gardu.models import Code, Limits, Output
 from gardu.transport import Transport, path
 from gardu.units import format_bytes
 
-# Called with the stage ("packing", "uploading" or "downloading"), the bytes done and the total.
+# Called with the stage, such as "uploading", the bytes done and the total.
 OnProgress = Callable[[str, int, int], None]
 
 _CHUNK_BYTES = 2**20
@@ -22,14 +23,15 @@ _CHUNK_BYTES = 2**20
 _UPLOAD_TIMEOUT_SECONDS = 600
 
 
-def _counter(stage: str, total_bytes: int, on_progress: OnProgress | None) -> Callable[[int], None]:
-    done_bytes = 0
+def counter(stage: str, total_bytes: int, on_progress: OnProgress | None) -> Callable[[int], None]:
+    done_bytes, turn = 0, threading.Lock()
 
     def advance(size_bytes: int) -> None:
         nonlocal done_bytes
-        done_bytes += size_bytes
-        if on_progress:
-            on_progress(stage, done_bytes, total_bytes)
+        with turn:
+            done_bytes += size_bytes
+            if on_progress:
+                on_progress(stage, done_bytes, total_bytes)
 
     return advance
 
@@ -42,7 +44,7 @@ def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None)
             files = files_to_upload(folder)
             sizes = {file: file.lstat().st_size for file in files if not file.is_dir()}
             _refuse_past(limits.max_unpacked_bytes, sum(sizes.values()), sizes)
-            count = _counter("packing", sum(sizes.values()), on_progress)
+            count = counter("packing", sum(sizes.values()), on_progress)
 
             def on_file(size_bytes: int) -> None:
                 count(size_bytes)
@@ -55,7 +57,7 @@ def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None)
         with http.stream(
             "POST",
             "/v1/code",
-            content=_chunks(packed, _counter("uploading", size_bytes, on_progress)),
+            content=_chunks(packed, counter("uploading", size_bytes, on_progress)),
             headers={"Content-Length": str(size_bytes), "Content-Type": "application/gzip"},
             timeout=_UPLOAD_TIMEOUT_SECONDS,
         ) as response:
@@ -82,14 +84,20 @@ def download_outputs(
     http: Transport, job_id: str, folder: Path, on_progress: OnProgress | None
 ) -> list[Path]:
     outputs = local_names(list(http.items(Output, path("/v1/jobs/{}/outputs", job_id))))
-    advance = _counter("downloading", sum(o.size_bytes for o in outputs.values()), on_progress)
+    advance = counter("downloading", sum(o.size_bytes for o in outputs.values()), on_progress)
     for name, output in outputs.items():
-        target = folder / name
-        if not target.resolve().is_relative_to(folder.resolve()):
-            raise InputError(f"{name!r} would be written outside {folder}")
+        target = below(folder, name)
         target.parent.mkdir(parents=True, exist_ok=True)
         _download(http, job_id, output, target, advance)
     return [folder / name for name in outputs]
+
+
+def below(folder: Path, name: str) -> Path:
+    """Where to save a file whose name someone else chose."""
+    target = folder / archive.safe_relative_path(name)
+    if not target.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{name!r} would be written outside {folder}")
+    return target
 
 
 def local_names(outputs: list[Output]) -> dict[str, Output]:

@@ -35,7 +35,9 @@ def test_gardu_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     # The dependencies are borrowed. A path file does not bring the editable install with them.
     [site] = tmp_path.glob("env/lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    (tmp_path / "env/bin/torchrun").symlink_to(f"{sysconfig.get_path('scripts')}/torchrun")
+    torchrun = tmp_path / "env/bin/torchrun"
+    torchrun.write_text(f'#!/bin/sh\nexec {python} -m torch.distributed.run "$@"\n')
+    torchrun.chmod(0o755)
     assert call(python, "-c", "import gardu_server; print(gardu_server.__file__)").startswith(
         str(site)
     )

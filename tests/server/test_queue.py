@@ -94,7 +94,7 @@ def test_a_job_gets_the_gpus_that_its_node_says_are_joined(new_world):
 
 
 def test_a_jobs_checkpoints_and_outputs_stay_in_its_region(new_world, tmp_path):
-    world = new_world(nodes=0, region_data_dirs={"batam": tmp_path})
+    world = new_world(nodes=0, region_stores={"batam": str(tmp_path)})
     world.nodes = batam, _ = [Node(world, name, 1, region=name) for name in ("batam", "jakarta")]
     customer = world.customer()
     pinned = customer.start(region="batam")

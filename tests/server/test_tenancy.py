@@ -2,19 +2,26 @@
 
 import io
 import re
+import secrets
 import tarfile
 
 import pytest
 
 PUBLIC = {"/healthz", "/readyz"}
 # A route with a body needs a valid one here, or it would be refused for the wrong reason.
-BODIES = {"set_role": {"role": "viewer"}}
+REQUESTS = {
+    "set_role": {"json": {"role": "viewer"}},
+    "change_files": {"json": {}},
+    "take_snapshot": {"json": {}},
+    "upload_file": {"params": {"path": "b"}, "content": b"b"},
+    "download_file": {"params": {"path": "a"}},
+}
 
 
 def operations(world):
     paths = world.http(None).get("/openapi.json").json()["paths"]
     found = [(method, path, spec) for path in paths for method, spec in paths[path].items()]
-    return sorted(found, key=lambda operation: operation[0] == "delete")
+    return sorted(found, key=lambda operation: (operation[0] == "delete", -len(operation[1])))
 
 
 def archive():
@@ -39,8 +46,15 @@ def belongings(world, customer):
     sweep_id = http.post("/v1/sweeps", json=sweep).json()["id"]
     secret_name = f"S_{customer.org_id.upper()}"
     http.put(f"/v1/secrets/{secret_name}", json={"value": "hunter2"})
+    volume, snapshot = secrets.token_hex(16), secrets.token_hex(16)
+    customer.volumes.create(volume)
+    [sha256] = customer.put(volume, "a", customer.org_id).json()["chunks"]
+    customer.volumes.snapshot(volume, snapshot)
     world.run_for(1)
     return {
+        "volume": volume,
+        "snapshot": snapshot,
+        "sha256": sha256,
         "secret_name": secret_name,
         "sweep_id": sweep_id,
         "reservation_id": offered.json()["id"],
@@ -70,14 +84,17 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
         # To set a secret of that name makes one's own; test_secrets.py covers it.
         if not names or path.startswith("/v1/admin/") or spec["operationId"] == "set_secret":
             continue
-        body = BODIES[spec["operationId"]] if "requestBody" in spec else None
+        sent = REQUESTS.get(spec["operationId"], {})
+        if spec["operationId"] == "upload_chunk":  # Any checksum may be one's own.
+            names, sent = ["volume"], {"content": own["org_id"]}
         for swapped in (names, *([name] for name in names)):
             theirs, made_up = (
-                http.request(method, path.format_map(own | {n: ids(n) for n in swapped}), json=body)
-                for ids in (foreign.get, lambda _: "none_0")
+                http.request(method, path.format_map(own | {n: ids(n) for n in swapped}), **sent)
+                for ids in (foreign.get, lambda name: "0" * len(foreign[name]))
             )
-            assert (theirs.status_code, theirs.json()) == (404, made_up.json()), (method, path)
-        assert http.request(method, path.format_map(own), json=body).is_success, (method, path)
+            said = re.sub("|".join(foreign.values()), lambda m: "0" * len(m[0]), theirs.text)
+            assert (theirs.status_code, said) == (404, made_up.text), (method, path)
+        assert http.request(method, path.format_map(own), **sent).is_success, (method, path)
         walked += 1
     assert walked >= 9
 
@@ -90,7 +107,11 @@ def test_no_list_shows_anything_of_another_organisation(world, tenants):
         if method == "get" and "{" not in path:
             seen += http.get(path).text
     assert [name for name, id_ in foreign.items() if id_ in seen] == []
-    assert {name for name, id_ in own.items() if id_ not in seen} == {"output_id"}
+    assert {name for name, id_ in own.items() if id_ not in seen} == {
+        "output_id",
+        "snapshot",
+        "sha256",
+    }
 
 
 def test_a_body_cannot_name_another_organisations_object(tenants):
@@ -100,6 +121,7 @@ def test_a_body_cannot_name_another_organisations_object(tenants):
         ("project",) * 2,
         ("reservation",) * 2,
         ("after", "job"),
+        ("resume_from", "job"),
         ("after", "sweep"),
     ]
     for field, kind in kinds:

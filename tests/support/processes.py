@@ -51,11 +51,11 @@ def free_port():
     raise RuntimeError("no free port")
 
 
-def program(name, package, folders=()):
+def program(name, package, folders=(), installer="apt-get install"):
     found = shutil.which(name, path=os.pathsep.join([*map(str, folders), os.environ["PATH"]]))
     if found is None:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"{name} is missing; install it with 'apt-get install {package}'")
+        stop(f"{name} is missing; install it with '{installer} {package}'")
     return found
 
 

@@ -1,5 +1,6 @@
-"""PostgreSQL and Redis, each with a password, on loopback."""
+"""PostgreSQL, Redis and SeaweedFS, each with a password, on loopback."""
 
+import json
 import os
 import secrets
 import shutil
@@ -8,10 +9,15 @@ import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
+import boto3
 import psycopg
 import redis
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
+from tests.beds.cache import CACHE
 from tests.support.processes import Service, free_port, program
 
 
@@ -75,3 +81,48 @@ class Redis:
 
     def close(self):
         self.service.stop()
+
+
+class Seaweed:
+    """An S3-compatible server with one bucket."""
+
+    def __init__(self, folder):
+        installer = "micromamba install -c conda-forge"
+        weed = program("weed", "seaweedfs", [CACHE / "seaweedfs/bin"], installer)
+        key, secret = "gardu", f"{secrets.token_hex(8)}/+"
+        login = {"accessKey": key, "secretKey": secret}
+        identity = {"name": key, "credentials": [login], "actions": ["Admin", "Read", "Write"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        parts = ("master", "volume", "filer", "s3")
+        ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+        options = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder}
+        options |= {"s3": "true", "s3.config": folder / "s3.json", "s3.port.iceberg": 0}
+        options |= {"master.peers": "none", "master.telemetry": "false", "volume.max": 100}
+        options |= {"master.volumeSizeLimitMB": 1024, "volume.preStopSeconds": 0}
+        command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
+        self.service = Service(command, folder / "weed.log", cwd=folder)
+        endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self.url = f"s3://{key}:{quote(secret, safe='')}@gardu/here?endpoint={endpoint}"
+        self._s3 = boto3.client(
+            "s3",
+            "us-east-1",
+            endpoint_url=endpoint,
+            aws_access_key_id=key,
+            aws_secret_access_key=secret,
+            config=Config(retries={"max_attempts": 0}),
+        )
+
+        def takes_objects():
+            with suppress(BotoCoreError, ClientError):
+                with suppress(ClientError):
+                    self._s3.create_bucket(Bucket="gardu")
+                return self._s3.put_object(Bucket="gardu", Key="probe", Body=b"x")
+
+        self.service.until(takes_objects, "SeaweedFS")
+
+    def keys(self, prefix):
+        found = self._s3.list_objects_v2(Bucket="gardu", Prefix=f"here/{prefix}")
+        return [item["Key"].removeprefix("here/") for item in found.get("Contents", ())]
+
+    def close(self):
+        self.service.stop(signal.SIGKILL)

@@ -67,7 +67,8 @@ class Stack:
             "slots": slots,
             "runtime": runtime,
         }
-        arguments = (f"--{option}={value}" for option, value in (options | more).items())
+        given = ((option, value) for option, value in (options | more).items() if value is not None)
+        arguments = (f"--{option}={value}" for option, value in given)
         agent = self.spawn(name, "agent", *arguments, env=env or {})
         agent.until(lambda: self.node_states().get(name) == "ready", f"the agent {name}")
         return agent

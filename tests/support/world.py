@@ -6,7 +6,7 @@ from functools import cached_property
 
 import httpx
 
-from gardu import JobSpec
+from gardu import Client, JobSpec
 from gardu.protocol import (
     AttemptReport,
     Condition,
@@ -67,6 +67,9 @@ class World:
     def read(self, service, *arguments, **options):
         with self.platform.read() as tx:
             return service(tx, *arguments, **options)
+
+    def keep(self, resource):
+        return self._exits.enter_context(resource)
 
     def customer(self, credit_idr=10_000_000):
         return Customer(self, credit_idr)
@@ -130,6 +133,21 @@ class Customer:
     @cached_property
     def http(self):
         return self.world.http(self.key)
+
+    @cached_property
+    def volumes(self):
+        return self.world.keep(Client(self.world.url, self.key)).volumes
+
+    def put(self, volume, path, content):
+        route = f"/v1/volumes/{volume}/content"
+        return self.http.put(route, params={"path": path}, content=content)
+
+    def contents(self, volume, **params):
+        route = f"/v1/volumes/{volume}/content"
+        return {
+            file.path: self.http.get(route, params={"path": file.path, **params}).content
+            for file in self.volumes.files(volume, **params)
+        }
 
     def credit(self, amount_idr):
         return self.world.write(wallets.credit, SYSTEM, self.org_id, amount_idr, "")
@@ -214,6 +232,7 @@ class Node:
         self.world, self.name = world, name
         self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1", wiring=wiring)
         self.hello.runtime = location.pop("runtime", "sandbox")
+        self.hello.has_shared_dir = location.pop("has_shared_dir", True)
         self.hello.host = location.pop("host", None)
         self.condition = Condition()
         self.credential = new_secret("node")

@@ -49,6 +49,15 @@ def agent(
         list[Path] | None, typer.Option(help="A folder that every job may read. Repeatable.")
     ] = None,
     cache_dir: Annotated[
+        Path | None,
+        typer.Option(
+            help="For volumes and models, on a local disk. By default, in the data folder."
+        ),
+    ] = None,
+    cache_gb: Annotated[
+        float | None, typer.Option(min=0, help="The cache's bound. By default, half of its disk.")
+    ] = None,
+    packages_dir: Annotated[
         Path | None, typer.Option(help="For jobs' packages. By default, in the data folder.")
     ] = None,
     address: Annotated[
@@ -58,6 +67,7 @@ def agent(
     """Join this machine to the fleet and run its jobs."""
     _require_agent()
     import asyncio
+    import shutil
     import socket
 
     from gardu import service_log
@@ -65,19 +75,22 @@ def agent(
     from gardu.transport import Transport
     from gardu_agent import checkup, identity, runtimes
     from gardu_agent.agent import Agent
+    from gardu_agent.cache import Cache
     from gardu_agent.hardware import discovery
     from gardu_agent.node import Node
+    from gardu_agent.workspace import make_passable
 
     service_log.configure()
     data_dir, name = data_dir.resolve(), name or socket.gethostname()
-    is_shared = shared_dir is not None
-    shared_dir = (shared_dir or data_dir / "shared").resolve()
-    cache_dir = (cache_dir or data_dir / "packages").resolve()
+    shared_dir = shared_dir and shared_dir.resolve()
+    cache_dir = (cache_dir or data_dir / "cache").resolve()
+    packages_dir = (packages_dir or data_dir / "packages").resolve()
     exposed = [folder.absolute() for folder in expose or ()]
     for folder in exposed:
         if not folder.exists():
             raise InputError(f"--expose: {folder} does not exist")
-    chosen = runtimes.choose(runtime, exposed, hidden=(data_dir, shared_dir, cache_dir))
+    hidden = [*filter(None, (data_dir, shared_dir, cache_dir, packages_dir))]
+    chosen = runtimes.choose(runtime, exposed, hidden=hidden)
     inventory = discovery.Inventory(CPU_TYPE, slots or 0)
     if not slots:
         inventory = discovery.choose(discovery.discover(), gpu_type)
@@ -88,10 +101,13 @@ def agent(
         tell(f"Jobs are kept apart by the {chosen.name} runtime.")
     else:
         tell("The process runtime does not isolate jobs: let only trusted users run them here.")
-    if not is_shared:
-        tell("Without --shared-dir, other nodes cannot see this node's checkpoints.")
+    if shared_dir is None:
+        tell("Without --shared-dir, checkpoints are uploaded to the server's store.")
+    make_passable(cache_dir)
+    cache_bytes = shutil.disk_usage(cache_dir).total // 2 if cache_gb is None else cache_gb * 10**9
+    cache = Cache(cache_dir, round(cache_bytes))
     server = Transport(url, credential, timeout_seconds=30)
-    node = Node(name, data_dir, shared_dir, cache_dir, inventory, chosen, server, address)
+    node = Node(name, data_dir, shared_dir, packages_dir, cache, inventory, chosen, server, address)
     asyncio.run(Agent(node, credential).serve())
 
 

@@ -3,15 +3,21 @@
 import os
 from pathlib import Path
 
-from gardu.protocol import OPTIONS_VARIABLE, Assignment
+from gardu.protocol import OPTIONS_VARIABLE, RESUMED, Assignment, volume_variable
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.node import Node, interface_of
 from gardu_agent.runtimes.base import Mount
 from gardu_agent.workspace import INSIDE, Workspace
 
 
-def checkpoint_dir(node: Node, assignment: Assignment) -> Path:
-    return node.shared_dir / "checkpoints" / assignment.job_id
+def shared_checkpoints(node: Node, job_id: str) -> Path:
+    return (node.shared_dir or node.data_dir) / "checkpoints" / job_id
+
+
+def checkpoint_dir(node: Node, assignment: Assignment, workspace: Workspace) -> Path:
+    if assignment.stores_checkpoints:
+        return workspace.checkpoints
+    return shared_checkpoints(node, assignment.job_id)
 
 
 def mount(node: Node, source: Path, name: str, *, is_writable: bool = True) -> Mount:
@@ -26,7 +32,10 @@ def scratch_mounts(node: Node, workspace: Workspace) -> dict[str, Mount]:
 
 def job_mounts(node: Node, assignment: Assignment, workspace: Workspace) -> dict[str, Mount]:
     paths = {path.name: path for path in (workspace.progress_file, workspace.inputs_file)}
-    paths |= {"output": workspace.output, "checkpoints": checkpoint_dir(node, assignment)}
+    paths |= {
+        "output": workspace.output,
+        "checkpoints": checkpoint_dir(node, assignment, workspace),
+    }
     return scratch_mounts(node, workspace) | {n: mount(node, p, n) for n, p in paths.items()}
 
 
@@ -43,8 +52,11 @@ def basics(mounts: dict[str, Mount]) -> dict[str, str]:
 def of_the_job(assignment: Assignment, mounts: dict[str, Mount]) -> dict[str, str]:
     """What a recipe is told while it prepares, as well as while it runs."""
     env = {OPTIONS_VARIABLE: assignment.recipe} if assignment.recipe else {}
-    if models := mounts.get("models"):
-        env["GARDU_MODEL_CACHE_DIR"] = str(models.target)
+    variables = {"model": "GARDU_MODEL_CACHE_DIR", RESUMED: "GARDU_RESUME_DIR"}
+    variables |= {f"volumes/{v.name}": volume_variable(v.name) for v in assignment.volumes}
+    env |= {variables[name]: str(mounts[name].target) for name in variables.keys() & mounts.keys()}
+    if assignment.stores_checkpoints:
+        env["GARDU_CHECKPOINT_IS_LOCAL"] = "1"
     return env | {
         "GARDU_JOB_ID": assignment.job_id,
         "GARDU_ATTEMPT": str(assignment.attempt_number),

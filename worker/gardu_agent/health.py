@@ -9,7 +9,7 @@ import psutil
 
 from gardu.protocol import Phase
 from gardu_agent import diagnosis, trees
-from gardu_agent.environment import checkpoint_dir
+from gardu_agent.environment import shared_checkpoints
 from gardu_agent.node import Node
 from gardu_agent.run import Run
 
@@ -55,6 +55,11 @@ async def _check_disk(node: Node, runs: list[Run]) -> None:
 
 
 def _written_bytes(node: Node, run: Run) -> int:
-    folders = (*run.workspace.own_folders(), checkpoint_dir(node, run.assignment))
+    workspace, job = run.workspace, run.assignment
+    folders = [*workspace.own_folders(), shared_checkpoints(node, job.job_id)]
     device = node.data_dir.stat().st_dev
-    return sum(trees.size_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device)
+    total = sum(trees.size_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device)
+    if workspace.view_link.is_symlink() and workspace.view.stat().st_dev == device:
+        # What was staged for it is old, and the cache's to keep within bounds.
+        total += trees.size_bytes(workspace.view, since_ns=workspace.view_link.lstat().st_mtime_ns)
+    return total

@@ -39,7 +39,9 @@ class Monitor:
     @property
     def condition(self) -> Condition:
         fault = self._faults[0].what[:500] if self._faults else None
-        return Condition(fault=fault, self_test=self._self_test)
+        return Condition(
+            fault=fault, self_test=self._self_test, cached_volume_ids=self._node.cache.volume_ids
+        )
 
     def take_samples(self, ended_attempt_ids: list[str]) -> list[GpuSample]:
         for attempt_id in ended_attempt_ids:

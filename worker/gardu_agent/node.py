@@ -9,6 +9,7 @@ import psutil
 
 from gardu.protocol import Assignment, Hardware, Hello
 from gardu.transport import Transport
+from gardu_agent.cache import Cache
 from gardu_agent.hardware import infiniband, wiring
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.vendor import Gpu
@@ -19,8 +20,9 @@ from gardu_agent.runtimes.base import Runtime
 class Node:
     name: str
     data_dir: Path
-    shared_dir: Path
-    cache_dir: Path
+    shared_dir: Path | None
+    packages_dir: Path
+    cache: Cache
     inventory: Inventory
     runtime: Runtime
     server: Transport
@@ -59,6 +61,7 @@ class Node:
             runtime=self.runtime.name,
             hardware=hardware,
             fault=fault,
+            has_shared_dir=self.shared_dir is not None,
             host=os.environ.get("GARDU_ENGINE_HOST") or None,
         )
 

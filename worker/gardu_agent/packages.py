@@ -45,13 +45,13 @@ class Packages:
         self._helper, self._node, self._assignment = helper, node, assignment
         given = assignment.env | assignment.secrets if node.runtime.hides_gpus else {}
         self._pip_env = {name: given[name] for name in _JOBS_VARIABLES if name in given}
-        self.folder = node.cache_dir / assignment.org_id / self._key()
+        self.folder = node.packages_dir / assignment.org_id / self._key()
         self.record = self.folder.with_suffix(".lock")  # It holds `done`; its time is its last use.
 
     async def provide(self) -> str:
         """Return a remark for the log."""
         make_passable(self.folder.parent)
-        await asyncio.to_thread(_remove_unused, self._node.cache_dir)
+        await asyncio.to_thread(_remove_unused, self._node.packages_dir)
         while not self._helper.give_up.is_set():
             with suppress(BlockingIOError), _locked(self.record) as descriptor:
                 is_cached = os.pread(descriptor, 4, 0) == b"done" and self.folder.is_dir()
@@ -114,11 +114,11 @@ def _locked(record: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _remove_unused(cache_dir: Path) -> None:
-    disk = shutil.disk_usage(cache_dir)
+def _remove_unused(packages_dir: Path) -> None:
+    disk = shutil.disk_usage(packages_dir)
     is_short = disk.free < disk.total * _SHORT_DISK_FRACTION
     unused_seconds = _UNUSED_SECONDS_WHEN_SHORT if is_short else _UNUSED_SECONDS
-    for record in cache_dir.glob("*/*.lock"):
+    for record in packages_dir.glob("*/*.lock"):
         with suppress(OSError):
             status = record.lstat()
             if status.st_size and status.st_mtime < time.time() - unused_seconds:

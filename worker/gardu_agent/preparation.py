@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gardu.protocol import Assignment
-from gardu_agent import chores, environment, recipes, staging
+from gardu_agent import checkpoints, chores, environment, recipes, staging, volumes
 from gardu_agent.node import Node
 from gardu_agent.packages import Packages
 from gardu_agent.runtimes.base import Cell, Launch, Mount
@@ -37,18 +37,25 @@ async def prepare(
 ) -> Prepared:
     runtime = node.runtime
     workspace.create()
-    make_own(environment.checkpoint_dir(node, assignment), runtime.job_user)
+    make_own(environment.checkpoint_dir(node, assignment, workspace), runtime.job_user)
     mounts = environment.job_mounts(node, assignment, workspace)
 
     def fetch() -> str | None:
         if assignment.code_id:
             staging.stage_code(node.server, assignment, workspace, mounts["work"].target, give_up)
+        if assignment.volumes or assignment.hub_model:
+            view = node.cache.new_view(node.box_name(assignment.attempt_id), workspace.root)
+            workspace.view_link.symlink_to(view)
+        mounts.update(volumes.stage(node, assignment, workspace, give_up, note))
+        mounts.update(checkpoints.stage(node, assignment, workspace, give_up))
         if user := runtime.job_user:
             workspace.hand_over(user)
         return runtime.fetch_image(assignment, workspace.control, give_up)
 
     # A thread costs a bare job a part of its start, and it has nothing to wait for.
-    is_bare = not (assignment.code_id or runtime.is_isolated)
+    has_data = assignment.code_id or assignment.volumes or assignment.recipe
+    resumes = assignment.resume_from or assignment.attempt_number > 1
+    is_bare = not (has_data or resumes or runtime.is_isolated)
     image = None if is_bare else await asyncio.to_thread(fetch)
     helper = chores.Chores(node, assignment, workspace, image, give_up)
     if assignment.requirements:
@@ -56,12 +63,8 @@ async def prepare(
         workspace.packages_link.symlink_to(packages.record)
         note(await packages.provide())
         mounts["packages"] = environment.mount(node, packages.folder, "packages", is_writable=False)
-    if assignment.hub_model:
-        folder = node.cache_dir / assignment.org_id / "models"
-        make_own(folder, runtime.job_user)
-        mounts["models"] = environment.mount(node, folder, "models")
     if assignment.prepare_command:
-        await recipes.prepare(helper, assignment.prepare_command, mounts, note)
+        mounts |= await recipes.prepare(helper, assignment.prepare_command, mounts, note)
     cell = Cell(
         name=node.box_name(assignment.attempt_id),
         command=assignment.command,

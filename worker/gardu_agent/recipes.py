@@ -1,5 +1,6 @@
 """Has a recipe check its data and fetch its model before the meter starts."""
 
+import asyncio
 from collections.abc import Callable
 
 from gardu.protocol import BAD_INPUT_EXIT_CODE
@@ -12,6 +13,24 @@ _REMARK = "[gardu] "
 
 
 async def prepare(
+    helper: chores.Chores, command: list[str], mounts: dict[str, Mount], note: Callable[[str], None]
+) -> dict[str, Mount]:
+    """Return the mount of its model, if it has one."""
+    node, job = helper.node, helper.assignment
+    if job.hub_model is None:
+        await _run(helper, command, mounts, note)
+        return {}
+    owner = job.org_id, job.hub_model, helper.workspace.view, node.runtime.job_user
+    folder = await asyncio.to_thread(node.cache.lend_model, *owner)
+    own = {"model": environment.mount(node, folder, "model")}
+    try:
+        await _run(helper, command, mounts | own, note)
+    finally:
+        await asyncio.to_thread(node.cache.weigh_model, folder)
+    return own
+
+
+async def _run(
     helper: chores.Chores, command: list[str], mounts: dict[str, Mount], note: Callable[[str], None]
 ) -> None:
     job = helper.assignment

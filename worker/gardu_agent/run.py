@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import socket
 import threading
 import time
@@ -13,7 +12,7 @@ import psutil
 import structlog
 
 from gardu.protocol import Assignment, AttemptReport, Failure, Phase
-from gardu_agent import diagnosis, ports, preparation, stacks, staging
+from gardu_agent import checkpoints, diagnosis, ports, preparation, stacks, staging, trees, volumes
 from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision, masks_of
@@ -47,6 +46,13 @@ class Run:
         self._supervision = Supervision(self.workspace.control, self.workspace.progress_file)
         self._progress = ProgressFile(self.workspace.progress_file)
         self._teardown = Teardown(self.workspace.log_file, self.processes)
+        self._uploader = checkpoints.Uploader(
+            node,
+            self.workspace,
+            lambda: self.assignment,
+            lambda: self._progress.milestones.snapshot_ms,
+            self._note,
+        )
         self._status = Status()
         self._failure: Failure | None = None
         self._port: int | None = None
@@ -125,8 +131,14 @@ class Run:
             self._was_launched = True  # Never twice, even if this node has lost all trace of it.
         if not self._was_launched:
             await self._launch(others)
+        has_ended, uploading = threading.Event(), None
+        if self._was_launched and self.assignment.stores_checkpoints:
+            uploading = asyncio.create_task(self._uploader.keep_up(has_ended))
         if self._was_launched:
-            await self._supervise()
+            try:
+                await self._supervise()
+            finally:
+                has_ended.set()
         else:
             await self._clean()
         self.workspace.forget_secrets()
@@ -134,6 +146,9 @@ class Run:
             self._port_token.close()
         self.processes_gone.set()
         self._enter(Phase.EXITED)
+        if uploading:
+            await uploading
+            await self._deliver(self._uploader.finish, self._unwanted)
         await self._collect()
         self._enter(Phase.DONE)
         await self._until(lambda: self.is_replaced)
@@ -257,16 +272,15 @@ class Run:
         self._was_launched = True
 
     async def _collect(self) -> None:
+        what = self.assignment, self.workspace, self._unwanted, self._note
+        if self._was_launched and self.workspace.view_link.is_symlink():
+            await self._deliver(volumes.save, self._node, *what)
+        if not trees.is_empty(self.workspace.output):
+            await self._deliver(staging.collect_outputs, self._node.server, *what)
+
+    async def _deliver(self, transfer: Callable[..., None], *arguments: object) -> None:
         try:
-            if self.workspace.output.is_dir() and os.listdir(self.workspace.output):
-                await asyncio.to_thread(
-                    staging.collect_outputs,
-                    self._node.server,
-                    self.assignment,
-                    self.workspace,
-                    self._unwanted,
-                    self._note,
-                )
+            await asyncio.to_thread(transfer, *arguments)
         except staging.Abandoned:
             pass
         except staging.StagingError as error:

@@ -49,7 +49,7 @@ def stage_code(
                 file.write(chunk)
 
     try:
-        _persist(download, give_up)
+        persist(download, give_up)
         archive.unpack(packed, workspace.work, assignment.max_unpacked_bytes)
     except (ApiError, InputError) as error:
         raise StagingError(
@@ -93,7 +93,7 @@ def collect_outputs(
             if size_bytes > assignment.max_output_bytes:
                 limit = format_bytes(assignment.max_output_bytes)
                 raise ApiError(413, "too_large", f"It is over the limit of {limit}.")
-            _persist(partial(upload, file, name), give_up)
+            persist(partial(upload, file, name), give_up)
         except ApiError as error:
             code = "outputs_too_large" if error.status == 413 else "collect_failed"
             raise StagingError(
@@ -125,7 +125,7 @@ def _until(give_up: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]
         yield chunk
 
 
-def _persist(transfer: Callable[[], None], give_up: threading.Event) -> None:
+def persist(transfer: Callable[[], None], give_up: threading.Event) -> None:
     """Try for as long as the server is away."""
     server_errors = 0
     while not give_up.is_set():

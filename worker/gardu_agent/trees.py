@@ -20,11 +20,22 @@ def walk(root: Path) -> Iterator[os.DirEntry[str]]:
                     folders.append(entry.path)
 
 
-def size_bytes(root: Path) -> int:
+def is_empty(folder: Path) -> bool:
+    """False if it cannot be read, so that whoever reads it next says why."""
+    try:
+        return not os.listdir(folder)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+
+
+def size_bytes(root: Path, since_ns: int | None = None) -> int:
+    """Of all that is below it, or of what has been written since then."""
     total_bytes = 0
     for entry in walk(root):
         with suppress(OSError):
-            total_bytes += entry.stat(follow_symlinks=False).st_blocks * 512
+            status = entry.stat(follow_symlinks=False)
+            if since_ns is None or status.st_mtime_ns >= since_ns:
+                total_bytes += status.st_blocks * 512
     return total_bytes
 
 

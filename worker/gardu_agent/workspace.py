@@ -17,6 +17,7 @@ class Workspace:
         self.work = root / "work"
         self.output = root / "output"
         self.home = root / "home"
+        self.checkpoints = root / "checkpoints"  # Where the gang shares no mount.
         self.progress_file = root / "progress.jsonl"
         self.inputs_file = root / "inputs.txt"
         self.env_file = root / "env"
@@ -24,11 +25,16 @@ class Workspace:
         self.log_file = self.control / "log"
         self.chore = self.control / "chore"  # The supervisor's before the meter starts.
         self.packages_link = self.control / "packages"  # To their record in the cache.
+        self.view_link = self.control / "view"  # To its folder in the cache.
         self._tmp_link = self.control / "tmp"
 
     @property
     def tmp(self) -> Path:
         return self._tmp_link.readlink()
+
+    @property
+    def view(self) -> Path:
+        return self.view_link.readlink()
 
     def create(self) -> None:
         self.remove()
@@ -61,8 +67,8 @@ class Workspace:
         return folders
 
     def remove(self) -> None:
-        if self._tmp_link.is_symlink():
-            trees.remove(self.tmp)
+        for link in filter(Path.is_symlink, (self._tmp_link, self.view_link)):
+            trees.remove(link.readlink())
         trees.remove(self.root)
 
 

@@ -8,9 +8,12 @@ from gardu_server.core import bus, outbox
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import scaling
+from gardu_server.jobs import log_archive
 from gardu_server.reservations import calendar
 from gardu_server.scheduling import service as scheduler
+from gardu_server.storage import blobs
 from gardu_server.telemetry import retention
+from gardu_server.volumes import upkeep
 from gardu_worker.celery_app import running_worker
 
 
@@ -24,11 +27,19 @@ def reconcile(platform: Platform) -> None:
     retention.thin_out(platform)
 
 
+def tidy_storage(platform: Platform) -> float | None:
+    """In a loop of its own, since a store can be slow."""
+    blobs.remove_stale_drafts(platform.settings)
+    has_more = upkeep.delete_expired(platform) | log_archive.archive_due(platform)
+    return 0 if has_more else None
+
+
 @contextmanager
 def running(platform: Platform) -> Iterator[None]:
     with (
         running_worker(platform),
         running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
+        running_loop(platform, "storage", lambda: tidy_storage(platform), period_seconds=10),
         scheduler.running(platform),
     ):
         yield

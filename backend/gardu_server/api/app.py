@@ -16,6 +16,7 @@ from gardu_server.billing import routes as billing
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import routes as fleet
+from gardu_server.gateway import files as gateway_files
 from gardu_server.gateway import routes as gateway
 from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import routes as jobs
@@ -25,6 +26,7 @@ from gardu_server.reservations import routes as reservations
 from gardu_server.secrets import routes as secrets
 from gardu_server.storage import routes as storage
 from gardu_server.telemetry import routes as telemetry
+from gardu_server.volumes import routes as volumes
 
 _GATEWAY_THREADS = 8
 
@@ -58,6 +60,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     for feature in (
         jobs,
         storage,
+        volumes,
         telemetry,
         secrets,
         reservations,
@@ -67,6 +70,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         accounts,
         audit,
         gateway,
+        gateway_files,
     ):
         app.include_router(feature.router)
     for feature in (

@@ -17,6 +17,7 @@ class LedgerTotals:
     charged_idr: Counter[str] = field(default_factory=Counter)  # By attempt.
     returned_idr: Counter[str] = field(default_factory=Counter)
     reservations_idr: dict[str, tuple[str, int]] = field(default_factory=dict)  # By cause.
+    storage_idr: Counter[str] = field(default_factory=Counter)  # By organisation.
     held_attempt_ids: set[str] = field(default_factory=set)
     differences: list[str] = field(default_factory=list)
 
@@ -42,6 +43,8 @@ def recompute(tx: Tx) -> LedgerTotals:
             totals.returned_idr[entry.attempt_id or entry.id] += entry.amount_idr
         elif entry.kind in (ledger.Kind.RESERVATION, ledger.Kind.RESERVATION_REFUND):
             totals.reservations_idr[entry.cause] = org_id, entry.amount_idr
+        elif entry.kind == ledger.Kind.STORAGE:
+            totals.storage_idr[org_id] += entry.amount_idr
 
     held_idr = Counter[str]()
     for hold in tx.scalars(select(Hold)):

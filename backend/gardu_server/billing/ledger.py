@@ -20,6 +20,7 @@ class Kind(StrEnum):
     WRITE_OFF = "write_off"
     RESERVATION = "reservation"
     RESERVATION_REFUND = "reservation_refund"
+    STORAGE = "storage"
 
 
 # The account that is debited, and the one that is credited.
@@ -31,6 +32,7 @@ ACCOUNTS: dict[str, tuple[str, str]] = {
     Kind.WRITE_OFF: ("write_offs", WALLET),
     Kind.RESERVATION: (WALLET, "revenue"),
     Kind.RESERVATION_REFUND: ("refunds", WALLET),
+    Kind.STORAGE: (WALLET, "revenue"),
 }
 
 

@@ -34,7 +34,7 @@ def page_of(
     if window.cursor:
         numeric = key.type.python_type is int
         if not re.fullmatch(
-            r"after\.[0-9]{1,18}" if numeric else r"after\..{1,100}", window.cursor
+            r"after\.[0-9]{1,18}" if numeric else r"(?s)after\..{1,1024}", window.cursor
         ):
             raise Invalid("cursor", "is not the next_cursor of this list")
         text = window.cursor.removeprefix("after.")

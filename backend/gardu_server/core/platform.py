@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, TypeVar
 
+from anyio import to_thread
 from sqlalchemy import Engine, Executable
 from sqlalchemy.orm import Session
 
@@ -14,6 +15,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.core.tables import Table
 
 Clock = Callable[[], datetime]
+_Answer = TypeVar("_Answer")
 
 
 class Tx(Session):
@@ -77,6 +79,15 @@ class Platform:
                 self.send_task(task, subject_id)
         if tx.topics:
             self.bus.publish(tx.topics)
+
+    async def ask(self, query: Callable[..., _Answer], *arguments: object) -> _Answer:
+        """Read from a coroutine."""
+
+        def run() -> _Answer:
+            with self.read() as tx:
+                return query(tx, *arguments)
+
+        return await to_thread.run_sync(run)
 
     def close(self) -> None:
         self.bus.close()

@@ -2,15 +2,30 @@
 
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import AfterValidator, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from gardu.errors import InputError
 from gardu.fields import Rupiah, Seconds, Slug, explain
 
+
+def _store(address: str) -> str:
+    if "://" not in address:
+        return address
+    parts = urlsplit(_parsable(address))
+    if (
+        parts.scheme != "s3"
+        or not parts.hostname
+        or {*parse_qs(parts.query)} - {"endpoint", "region"}
+    ):
+        raise ValueError("must be a folder, or s3://KEY:SECRET@bucket/prefix?endpoint=URL&region=R")
+    return address
+
+
+_Store = Annotated[str, Field(min_length=1), AfterValidator(_store)]
 _Period = Annotated[Seconds, Field(ge=1)]
 _Size = Annotated[int, Field(ge=1)]
 
@@ -26,7 +41,8 @@ class Settings(BaseSettings):
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
     region: Slug = "default"
-    region_data_dirs: dict[Slug, Path] = {}
+    store: _Store | None = Field(None, repr=False)
+    region_stores: dict[Slug, _Store] = Field({}, repr=False)
 
     hold_seconds: _Period = 600
     meter_interval_seconds: _Period = 60
@@ -46,6 +62,9 @@ class Settings(BaseSettings):
     cut_off_seconds: Annotated[Seconds, Field(ge=2)] = 600
     refund_cap_seconds: Seconds = 3600
     refund_daily_cap_idr: Rupiah = 5_000_000
+    storage_price_idr_per_gb_month: Rupiah = 1500
+    checkpoints_kept_seconds: _Period = 7 * 86400
+    log_archive_seconds: Seconds = 600
 
     max_body_bytes: _Size = 2**20
     max_upload_bytes: _Size = 2 * 2**30
@@ -53,6 +72,8 @@ class Settings(BaseSettings):
     max_log_bytes: _Size = 128 * 2**20
     max_output_bytes: _Size = 20 * 2**30
     max_output_files: _Size = 10_000
+    max_volume_files: _Size = 100_000
+    max_checkpoint_bytes: _Size = 8 * 2**40
 
     @field_validator("database_url")
     @classmethod
@@ -96,7 +117,7 @@ def load_settings(**flags: Any) -> Settings:
         return Settings(**{name: value for name, value in flags.items() if value is not None})
     except SettingsError:
         raise InputError(
-            'GARDU_REGION_DATA_DIRS: must be JSON, such as {"batam": "/mnt/batam"}'
+            'GARDU_REGION_STORES: must be JSON, such as {"batam": "/mnt/batam"}'
         ) from None
     except ValidationError as error:
         problems = map(explain, error.errors())

@@ -28,6 +28,7 @@ class Tenant(NamedTuple):
     image: str | None
     is_exclusive: bool
     longest_seconds: int | None
+    resume_from: str | None = None
 
 
 class Agent(NamedTuple):

@@ -104,6 +104,20 @@ def names_of(tx: Tx, node_ids: Collection[str]) -> dict[str, str]:
     return dict(tx.execute(select(Node.id, Node.name).where(Node.id.in_(node_ids))).all())
 
 
+def regions(tx: Tx) -> list[str]:
+    return sorted(tx.scalars(select(Node.region).where(*COUNTS).distinct()))
+
+
+def holders(tx: Tx, fleet: Fleet) -> dict[str, int]:
+    """For each volume, the hosts that have it in their caches."""
+    hosts: dict[str, int] = defaultdict(int)
+    cached = select(Node.id, Node.cached_volume_ids).filter_by(state=NodeState.READY)
+    for node_id, volume_ids in tx.execute(cached):
+        for volume_id in volume_ids if node_id in fleet.number_of else ():
+            hosts[volume_id] |= 1 << fleet.number_of[node_id]
+    return hosts
+
+
 def region_of(tx: Tx, node_id: str) -> str:
     return tx.scalars(select(Node.region).filter_by(id=node_id)).one()
 

@@ -29,6 +29,8 @@ class Node(_Located, Table):
     hardware: Mapped[Json | None]
     runtime: Mapped[str | None]
     takes_images: Mapped[bool] = mapped_column(default=False)
+    has_shared_dir: Mapped[bool] = mapped_column(default=False)
+    cached_volume_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
     address: Mapped[str | None]
     host: Mapped[str | None]  # The machine that its engine put it on.
     credential_hash: Mapped[str | None] = mapped_column(unique=True)

@@ -56,6 +56,7 @@ class Current(NamedTuple):
 class Reachable(NamedTuple):
     address: str
     pool_image: str | None
+    has_shared_dir: bool
 
 
 _IS_GONE = Node.state.in_([NodeState.LOST, NodeState.STOPPING, NodeState.REMOVED]) | (
@@ -71,7 +72,7 @@ _UNFIT = [
     for serves in (Node.id == Claim.node_id, Node.attempt_id == Claim.attempt_id)
 ]
 _REACHABLE = (
-    select(Node.id, Node.address, Pool.image)
+    select(Node.id, Node.address, Pool.image, Node.has_shared_dir)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
     .where(Node.state == NodeState.READY, Node.fault.is_(None))
@@ -117,6 +118,7 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
         node.state, node.connection_id, node.last_heard_at = NodeState.READY, connection_id, tx.now
         node.address, node.runtime, node.host = hello.address, hello.runtime, hello.host
         node.takes_images, node.boot_error = hello.runtime == "container", None
+        node.has_shared_dir, node.cached_volume_ids = hello.has_shared_dir, []
         if not (mismatch := _mismatch(node, hello)):
             node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
             node.wiring = hello.wiring.model_dump() if hello.wiring else None
@@ -145,6 +147,7 @@ def note_condition(tx: Tx, node_id: str, hello: Hello, condition: Condition) -> 
     if not (found := lock(tx, Node.id == node_id)):
         return
     [node] = found
+    node.cached_volume_ids = condition.cached_volume_ids
     if (result := condition.self_test) and result.id == node.self_test_id:
         node.self_test_id = None
         node.fault = _mismatch(node, hello) or result.problem
@@ -179,7 +182,7 @@ def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents have come up sound."""
     rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)})
-    return {node_id: Reachable(address or "", image) for node_id, address, image in rows}
+    return {node_id: Reachable(at or "", image, shares) for node_id, at, image, shares in rows}
 
 
 def note_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:

@@ -9,19 +9,16 @@ from typing import Annotated, TypeVar
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect
 from fastapi.requests import HTTPConnection
-from fastapi.responses import FileResponse
 from pydantic import TypeAdapter
 
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join
-from gardu_server.api.bodies import JsonRoute, limited
+from gardu_server.api.bodies import JsonRoute
 from gardu_server.api.routing import Server
 from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import surviving
 from gardu_server.fleet import joining, wheel
 from gardu_server.gateway.link import Link
-from gardu_server.jobs import reports
-from gardu_server.storage import blobs, code, outputs
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 
@@ -54,32 +51,6 @@ def download_wheel(request: Request, server: Server) -> Response:
     name, content = wheel.build()
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return Response(content, media_type="application/zip", headers=headers)
-
-
-@router.get("/attempts/{attempt_id}/code")
-def download_code(attempt_id: str, server: Server, node_id: NodeId) -> FileResponse:
-    with server.read() as tx:
-        attempt, _ = reports.require_seat(tx, node_id, attempt_id)
-        return FileResponse(code.file_of(tx, attempt.org_id, attempt.job.spec["code"]))
-
-
-@router.put("/attempts/{attempt_id}/output", status_code=204)
-async def upload_output(
-    attempt_id: str, path: str, request: Request, server: Server, node_id: NodeId
-) -> None:
-    def keep(upload: blobs.Upload) -> None:
-        with server.write() as tx:
-            attempt, seat = reports.require_seat(tx, node_id, attempt_id)
-            outputs.add(tx, attempt.org_id, attempt.job_id, seat.node_rank, path, upload)
-
-    def store() -> str | None:
-        with server.read() as tx:
-            attempt, _ = reports.require_seat(tx, node_id, attempt_id)
-            return blobs.store_for(tx.settings, attempt.job.spec["region"])
-
-    body = limited(request, server.settings.max_output_bytes)
-    async with blobs.receive(server.settings, body, await to_thread.run_sync(store)) as upload:
-        await to_thread.run_sync(keep, upload)
 
 
 @router.websocket("/connect")

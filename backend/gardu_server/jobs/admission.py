@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pydantic_core import PydanticCustomError
+from sqlalchemy import select
 
 from gardu.models import Estimate
 from gardu.money import format_idr
@@ -11,22 +12,20 @@ from gardu.recipes.base import Recipe
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
 from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import lock_org
+from gardu_server.accounts.access import lock_org, scoped
 from gardu_server.billing import prices, wallets
 from gardu_server.core.errors import InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import fitting
+from gardu_server.fleet import fitting, inventory
 from gardu_server.jobs import dependencies, queue
-from gardu_server.jobs.models import Job
+from gardu_server.jobs.models import Attempt, Job
 from gardu_server.metering import rules
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import calendar
 from gardu_server.scheduling.policy.topology import Shape
 from gardu_server.secrets import service as secrets
 from gardu_server.storage import code
-
-# In the spec, but beyond this server. Ignoring one would run something other than was asked.
-_UNSUPPORTED = ("volumes",)
+from gardu_server.volumes import checkpoints, lookup
 
 
 @dataclass(frozen=True)
@@ -34,12 +33,14 @@ class Quote:
     spec: JobSpec  # With everything that was left out filled in.
     terms: rules.Terms
     estimate: Estimate
+    volume_ids: list[str]
 
 
 def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
-    for field in _UNSUPPORTED:
-        if getattr(spec, field) not in (None, []):
-            raise Invalid(field, "is not supported by this server; remove it", code="unsupported")
+    spec = _beside_its_checkpoints(tx, org_id, spec)
+    needs = lookup.needs_of(tx, org_id, spec)
+    if needs.ids:
+        spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
     gpu_type = spec.gpu_type
     if spec.reservation:
         gpu_type = calendar.type_for_job(tx, org_id, spec.reservation, spec)
@@ -78,7 +79,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
         max_cost_idr=terms.max_cost_idr and jobs * terms.max_cost_idr,
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
-    return Quote(spec, terms, estimate)
+    return Quote(spec, terms, estimate, needs.ids)
 
 
 def admit(tx: Tx, org_id: str, spec: JobSpec) -> tuple[Quote, list[Job]]:
@@ -88,14 +89,41 @@ def admit(tx: Tx, org_id: str, spec: JobSpec) -> tuple[Quote, list[Job]]:
     lock_org(tx, org_id)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_account(tx, org_id, offer)
+    lookup.require_usable(tx, offer.spec, offer.volume_ids)
     return offer, after
+
+
+def _beside_its_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> JobSpec:
+    if spec.resume_from is None:
+        return spec
+    earlier = tx.scalar(scoped(Job, org_id).filter_by(id=spec.resume_from))
+    if earlier is None or earlier.finished_at is None:
+        problem = "has not ended yet" if earlier else "is not one of your jobs"
+        raise Invalid("resume_from", f"{spec.resume_from} {problem}")
+    ran = select(Attempt).filter_by(job_id=earlier.id).where(Attempt.started_at.is_not(None))
+    last = tx.scalars(ran.order_by(Attempt.number.desc())).unique().first()
+    region = checkpoints.region_of(tx, earlier.id)
+    if last and not last.stores_checkpoints:
+        region = inventory.region_of(tx, last.seats[0].node_id)
+    if region is None:
+        raise Invalid("resume_from", f"{earlier.id} saved no checkpoints, or they have expired")
+    if spec.region not in (None, region):
+        message = f"its checkpoints are in {region} and never leave it; the job is in {spec.region}"
+        raise Invalid("resume_from", message, code="wrong_region")
+    return spec.model_copy(update={"region": region})
 
 
 def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
     is_whole = spec.exclusive and not spec.reservation
     gpus = None if is_whole and "gpus_per_node" not in spec.model_fields_set else spec.gpus_per_node
     traits = spec.region, spec.topology, spec.exclusive, spec.image is not None
-    shape = fitting.check(tx, fitting.Wish(gpu_type, spec.nodes, gpus, *traits))
+    try:
+        shape = fitting.check(tx, fitting.Wish(gpu_type, spec.nodes, gpus, *traits))
+    except Invalid as error:
+        if error.field != "region" or not (spec.volumes or spec.resume_from):
+            raise
+        message = f"{error.message}, and the job's data never leaves {spec.region}"
+        raise Invalid("region", message, code="wrong_region") from None
     if SLICE_MARK in shape.gpu_type and (shape.gpus_per_node > 1 or spec.exclusive):
         field = "exclusive" if spec.exclusive else "gpus_per_node"
         raise Invalid(

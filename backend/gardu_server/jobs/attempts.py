@@ -17,9 +17,11 @@ from gardu_server.jobs.models import Attempt, Job, Seat
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.metering import meters
 from gardu_server.secrets import service as secrets
+from gardu_server.volumes import checkpoints, lookup
 
 # Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
 _SAME_MOMENT_MS = 3000
+_SLOWEST_STAGING_BYTES_PER_SECOND = 25 * 10**6
 
 
 def lock(tx: Tx, attempt_id: str) -> Attempt:
@@ -43,7 +45,13 @@ def place(
     attempt_id = new_id("att")
     longest_seconds = job.terms.longest_seconds if job.runtime_left_seconds else None
     tenant = allocations.Tenant(
-        job.id, job.org_id, job.gpus_per_node, job.spec["image"], job.is_exclusive, longest_seconds
+        job.id,
+        job.org_id,
+        job.gpus_per_node,
+        job.spec["image"],
+        job.is_exclusive,
+        longest_seconds,
+        job.spec["resume_from"],
     )
     agents, boot_seconds = allocations.provide(tx, attempt_id, tenant, [s.node_id for s in gang])
     names = ", ".join(agent.name for agent in agents)
@@ -97,11 +105,21 @@ def launch(tx: Tx, attempt_id: str) -> None:
         seat.pool_image = up[seat.agent_id].pool_image
     attempt.master_address = up[attempt.seats[0].agent_id].address
     attempt.launched_at = tx.now
+    job, is_shared = attempt.job, all(node.has_shared_dir for node in up.values())
+    attempt.stores_checkpoints = not is_shared or (
+        attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None
+    )
     if len(attempt.seats) == 1:
         attempt.released_at = tx.now  # With no peers to wait for, it starts as soon as it is ready.
     if attempt.number > 1:
         logs.note(tx, attempt.job_id, f"Attempt {attempt.number}")
-    states.move(tx, attempt.job, "starting", "launched", "The nodes are preparing the job.")
+    states.move(tx, job, "starting", "launched", "The nodes are preparing the job.")
+    if job.volume_ids or job.spec["resume_from"] or attempt.stores_checkpoints:
+        size_bytes = lookup.total_bytes(
+            tx, job.volume_ids.split(), [job.id, job.spec["resume_from"]]
+        )
+        staging_seconds = size_bytes / _SLOWEST_STAGING_BYTES_PER_SECOND
+        states.set_deadline(tx, job, tx.settings.start_timeout_seconds + staging_seconds)
     wake_agents(tx, attempt)
 
 

@@ -4,17 +4,18 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import Select, select
 
 from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, Job, Seat, Sweep
 from gardu_server.jobs.queue import SWEEP_LIMIT, Standing
 from gardu_server.metering import rules
-from gardu_server.scheduling.policy.bits import mask_of
+from gardu_server.scheduling.policy.bits import mask_of, numbers_in
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Request, Running
 from gardu_server.scheduling.policy.topology import Fleet, Shape
 
@@ -33,9 +34,9 @@ _TERMS = (
 _STANDING = Job.reason_code, Job.reason_message, Job.promise_rank
 _OWNER = Job.id, Job.org_id, Job.sweep_id, Job.reservation_id
 _CLAIM = Job.tier, Job.priority, Job.waiting_since, Job.not_before
-_RESTART = Job.is_restarting, Job.suspect_node_ids
+_HOSTS = Job.is_restarting, Job.suspect_node_ids, Job.volume_ids
 _WAITING: Select[*tuple[Any, ...]] = (
-    select(*_SHAPE, *_TERMS, *_STANDING, *_OWNER, *_CLAIM, *_RESTART)
+    select(*_SHAPE, *_TERMS, *_STANDING, *_OWNER, *_CLAIM, *_HOSTS)
     .where(Job.state == "queued")
     .order_by(Job.id)
 )
@@ -79,11 +80,20 @@ def has_work(tx: Tx) -> bool:
 def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
     """Oldest first, and what each was last told."""
     after = dependencies.unfinished_by_job(tx)
+    holders = cache(lambda: inventory.holders(tx, fleet))
+
+    @cache
+    def with_data(volume_ids: str) -> int:
+        """Those that have the most of the job's volumes."""
+        counts = Counter(h for id_ in volume_ids.split() for h in numbers_in(holders().get(id_, 0)))
+        most = max(counts.values(), default=0)
+        return mask_of(host for host, count in counts.items() if count == most)
+
     now_s, requests, standings = tx.now.timestamp(), [], {}
     for row in tx.connection().execute(_WAITING).all():
         shape, terms, standing = Shape._make(row[:7]), row[7:12], Standing._make(row[12:15])
         job_id, org_id, sweep_id, reservation_id = row[15:19]
-        tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:]
+        tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:25]
         needs = _needs(terms, tx.settings.hold_seconds)
         suspects = [fleet.number_of[id_] for id_ in suspect_ids if id_ in fleet.number_of]
         standings[job_id] = standing
@@ -107,6 +117,7 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
                 is_restarting=is_restarting,
                 promise_rank=standing.promise_rank,
                 suspect_hosts=mask_of(suspects),
+                hosts_with_data=with_data(row[25]),
                 after=after.get(job_id, ()),
                 sweep_id=sweep_id,
                 reservation_id=reservation_id,

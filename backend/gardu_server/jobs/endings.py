@@ -11,6 +11,7 @@ from gardu_server.jobs import outcomes, states
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.metering import meters, refunds
+from gardu_server.volumes import checkpoints
 
 _FIRST_BACKOFF_SECONDS = 10
 _LONGEST_BACKOFF_SECONDS = 300
@@ -31,7 +32,7 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
     if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
         _refund(tx, attempt, code)
     _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
-    if attempt.milestones.snapshot_ms is not None:
+    if attempt.milestones.snapshot_ms is not None or checkpoints.region_of(tx, job.id):
         # Its checkpoints are there, and no other region can read them.
         job.region = job.region or inventory.region_of(tx, attempt.seats[0].node_id)
     if job.exit_code is None:

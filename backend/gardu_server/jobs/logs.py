@@ -6,6 +6,7 @@ from gardu.protocol import LOG_TAIL_BYTES, LogPiece
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.jobs.models import Attempt, LogChunk, LogHead, Seat
+from gardu_server.storage import blobs
 
 _CHUNKS_PER_READ = 32
 
@@ -44,7 +45,7 @@ def note(tx: Tx, job_id: str, text: str) -> None:
 
 
 def read(tx: Tx, job_id: str, offset: int) -> bytes:
-    """The next stretch of the log from a byte offset; empty at its end."""
+    """The next stretch of the log from a byte offset; empty at its end, or if it is `archived`."""
     query = select(LogChunk.end_offset, LogChunk.data).where(
         LogChunk.job_id == job_id, LogChunk.end_offset > offset
     )
@@ -52,6 +53,13 @@ def read(tx: Tx, job_id: str, offset: int) -> bytes:
     if not chunks:
         return b""
     return b"".join(data for _, data in chunks)[offset - chunks[-1].end_offset :]
+
+
+def archived(tx: Tx, org_id: str, job_id: str) -> blobs.Blob | None:
+    head = tx.get(LogHead, job_id)
+    if head is None or head.sha256 is None:
+        return None
+    return blobs.named(org_id, head.sha256, head.size_bytes, head.store)
 
 
 def _source(seat: Seat) -> str:

@@ -4,7 +4,8 @@ from datetime import datetime
 from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from gardu.protocol import Milestones, Phase
+from gardu.protocol import Attached, Milestones, Phase
+from gardu.spec import READ_ONLY
 from gardu_server.core.tables import Json, Key, Table
 from gardu_server.metering.rules import Terms
 
@@ -27,6 +28,7 @@ class Job(Table):
     topology: Mapped[str]
     is_exclusive: Mapped[bool]
     needs_image: Mapped[bool]
+    volume_ids: Mapped[str]  # In the order of the spec's names, with spaces between.
     tier: Mapped[str]
     priority: Mapped[int]
     sweep_id: Mapped[str | None] = mapped_column(ForeignKey("sweeps.id"), index=True)
@@ -54,6 +56,13 @@ class Job(Table):
     # The platform interrupted it, so it goes ahead of the queue, and away from the nodes at fault.
     is_restarting: Mapped[bool] = mapped_column(default=False)
     suspect_node_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
+
+    @property
+    def volumes(self) -> list[Attached]:
+        return [
+            Attached(id=id_, name=name.removesuffix(READ_ONLY), is_writable=READ_ONLY not in name)
+            for id_, name in zip(self.volume_ids.split(), self.spec["volumes"], strict=True)
+        ]
 
     @property
     def terms(self) -> Terms:
@@ -123,6 +132,12 @@ class Attempt(Table):
     master_port: Mapped[int | None]
     log_limit_bytes: Mapped[int]  # For each node.
     sealed_secrets: Mapped[Json | None]  # From its launch until it closes.
+
+    # Where its nodes share no mount, they upload their checkpoints in rounds.
+    stores_checkpoints: Mapped[bool] = mapped_column(default=False)
+    begun_round: Mapped[int] = mapped_column(default=0)
+    settled_round: Mapped[int] = mapped_column(default=0)
+    round_snapshot_ms: Mapped[int | None]
 
     launched_at: Mapped[datetime | None]
     released_at: Mapped[datetime | None]  # When its commands were allowed to start.
@@ -194,6 +209,7 @@ class Seat(Table):
     last_step_ms: Mapped[int | None]
     snapshot_ms: Mapped[int | None]
     stalled_ms: Mapped[int] = mapped_column(default=0)
+    saved_round: Mapped[int] = mapped_column(default=0)
 
     @property
     def agents_devices(self) -> list[int]:
@@ -207,6 +223,9 @@ class LogHead(Table):
 
     job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
     size_bytes: Mapped[int]
+    # Set once the log has been moved to a store.
+    sha256: Mapped[str | None] = mapped_column(index=True)
+    store: Mapped[str | None]
 
 
 class LogChunk(Table):

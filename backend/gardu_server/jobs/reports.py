@@ -69,6 +69,11 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
         install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=job.spec["code"],
         inputs=job.spec["inputs"],
+        volumes=job.volumes,
+        resume_from=job.spec["resume_from"],
+        stores_checkpoints=attempt.stores_checkpoints,
+        begun_round=attempt.begun_round,
+        settled_round=attempt.settled_round,
         grace_seconds=job.grace_seconds,
         master_address=attempt.master_address or "",
         master_port=attempt.master_port,
@@ -150,7 +155,7 @@ def apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
         report = report.model_copy(update={"phase": Phase.EXITED})  # The last lines come first.
     if seat.phase < Phase.EXITED:
         _note_time(tx, attempt, seat, report)
-    _note_progress(seat, report)
+    _note_progress(attempt, seat, report)
     if seat.node_rank == 0 and attempt.released_at is None:
         attempt.master_port = report.master_port
     seat.phase, seat.hogs_memory = report.phase, report.hogs_memory
@@ -187,10 +192,12 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
             states.move(tx, attempt.job, "running", "started", "The command has started.")
 
 
-def _note_progress(seat: Seat, report: AttemptReport) -> None:
+def _note_progress(attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
     if report.progress and report.progress != seat.progress:
         seat.progress = report.progress
     seen = report.milestones
+    if attempt.stores_checkpoints:  # A checkpoint then counts only once it has been uploaded.
+        seen = seen.model_copy(update={"snapshot_ms": None})
     if seat.first_step_ms is None:
         seat.first_step_ms = seen.first_step_ms
     # Each only rises: a restarted agent knows less than the server already does.

@@ -1,4 +1,5 @@
 from collections.abc import AsyncIterator
+from itertools import islice
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -7,7 +8,8 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
 from gardu.fields import Name
-from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page, Sweep
+from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page, Recipe, Sweep
+from gardu.recipes import catalogue
 from gardu.spec import JobSpec
 from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
@@ -18,6 +20,7 @@ from gardu_server.jobs import logs, service, sweeps
 router = customer_router("jobs")
 admin = admin_router()
 _FOLLOW_RECHECK_SECONDS = 2
+_PIECES_PER_READ = 4
 
 
 @router.post("/estimates")
@@ -25,6 +28,12 @@ def estimate_job(spec: JobSpec, server: Server, caller: Who) -> Estimate:
     """What a job would cost. Nothing is submitted."""
     with server.read() as tx:
         return service.estimate(tx, caller, spec)
+
+
+@router.get("/recipes")
+def list_recipes() -> Page[Recipe]:
+    """What a job's `recipe` can name, with the options of each."""
+    return Page(items=catalogue.describe())
 
 
 @router.post("/jobs", status_code=201)
@@ -117,8 +126,11 @@ async def get_job_logs(
     def read(start: int) -> tuple[bytes, bool]:
         # One snapshot, and a job ends only after its last line is stored: no line can be missed.
         with server.read() as tx:
-            has_ended = service.find(tx, caller, job_id).state in FINAL_STATES
-            return logs.read(tx, job_id, start), has_ended
+            job = service.find(tx, caller, job_id)
+            has_ended = job.state in FINAL_STATES
+            if not (has_ended and (blob := logs.archived(tx, job.org_id, job_id))):
+                return logs.read(tx, job_id, start), has_ended
+        return b"".join(islice(blob.read(server.settings, start), _PIECES_PER_READ)), True
 
     async def stream(data: bytes) -> AsyncIterator[bytes]:
         position = offset

@@ -49,6 +49,7 @@ def enqueue(
         topology=spec.topology,
         is_exclusive=spec.exclusive,
         needs_image=spec.image is not None,
+        volume_ids=" ".join(offer.volume_ids),
         tier=spec.tier,
         priority=spec.priority,
         sweep_id=sweep_id,

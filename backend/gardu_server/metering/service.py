@@ -1,18 +1,25 @@
 """The metering service: charges running attempts, and stops those that reach a limit."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from gardu_server.core import bus
 from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform
 from gardu_server.jobs import attempts, outcomes
 from gardu_server.metering import meters
+from gardu_server.volumes.billing import charge_due
 
 _BATCH = 500
 
 
-def running(platform: Platform) -> AbstractContextManager[None]:
-    return running_loop(platform, bus.METERING, lambda: meter_due(platform), period_seconds=1)
+@contextmanager
+def running(platform: Platform) -> Iterator[None]:
+    with (
+        running_loop(platform, bus.METERING, lambda: meter_due(platform), period_seconds=1),
+        running_loop(platform, "storage bill", lambda: charge_due(platform), period_seconds=5),
+    ):
+        yield
 
 
 def meter_due(platform: Platform) -> float | None:

@@ -11,3 +11,4 @@ class Quota(Table):
     max_gpus: Mapped[int | None]
     max_queued_jobs: Mapped[int | None]
     max_gpu_hours_per_month: Mapped[float | None]
+    max_storage_gb: Mapped[float | None]

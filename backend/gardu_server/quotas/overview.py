@@ -7,6 +7,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.jobs import queue
 from gardu_server.metering import meters, usage
 from gardu_server.quotas.service import limits_of
+from gardu_server.volumes import billing
 
 
 def overview(tx: Tx, org_id: str) -> Quota:
@@ -15,4 +16,5 @@ def overview(tx: Tx, org_id: str) -> Quota:
         gpus_in_use=meters.gpus_in_use(tx, org_id),
         queued_jobs=queue.length(tx, org_id),
         gpu_hours_this_month=usage.gpu_seconds_this_month(tx, org_id) / 3600,
+        storage_gb=billing.usage(tx, org_id).stored_bytes / billing.GB,
     )

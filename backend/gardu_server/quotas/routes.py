@@ -1,4 +1,4 @@
-from gardu.fields import Count, Hours, Input
+from gardu.fields import Count, Gigabytes, Hours, Input
 from gardu.models import Quota
 from gardu_server.accounts.access import May, org_for_admin
 from gardu_server.api.routing import Server, Who, admin_router, customer_router
@@ -15,6 +15,7 @@ class QuotaIn(Input):
     max_gpus: Count | None = None
     max_queued_jobs: Count | None = None
     max_gpu_hours_per_month: Hours | None = None
+    max_storage_gb: Gigabytes | None = None
 
 
 @router.get("/quota")

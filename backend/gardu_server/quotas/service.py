@@ -17,6 +17,7 @@ class Limits:
     max_gpus: int | None = None
     max_queued_jobs: int | None = None
     max_gpu_hours_per_month: float | None = None
+    max_storage_gb: float | None = None
 
     @property
     def max_gpu_seconds_per_month(self) -> int | None:

@@ -1,76 +1,96 @@
-"""Files on the server's disk, named by their content and kept apart by organisation."""
+"""Whole files in a store, named by their content and kept apart by organisation."""
 
 import hashlib
 import os
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from anyio import to_thread
 
-from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
+from gardu_server.storage import stores
 
-_WRITE_BYTES = 2**20
+_STALE_DRAFT_SECONDS = 86400
 
 
-@dataclass(frozen=True)
-class Upload:
-    draft: Path
-    sha256: str
-    size_bytes: int
+class Blob(NamedTuple):
     store: str | None
+    key: str
+    size_bytes: int
+
+    def read(self, settings: Settings, start: int = 0) -> Iterator[bytes]:
+        if start >= self.size_bytes:
+            return iter(())
+        return stores.named(settings, self.store).read(self.key, start)
 
 
-def store_for(settings: Settings, region: str | None) -> str | None:
-    """The region, if it has a store of its own. None is the server's."""
-    return region if region in settings.region_data_dirs else None
+class Upload:
+    """A draft on the server's own disk."""
+
+    def __init__(self, draft: Path, file: IO[bytes], store: str | None) -> None:
+        self.draft, self.store, self.size_bytes = draft, store, 0
+        self._file, self._digest = file, hashlib.sha256()
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+    def write(self, data: bytes | bytearray) -> None:
+        self._digest.update(data)
+        self.size_bytes += len(data)
+        with stores.reaching():
+            self._file.write(data)
+            self._file.flush()
 
 
-def _root(settings: Settings, store: str | None) -> Path:
-    if store and store not in settings.region_data_dirs:
-        raise Unavailable(f"The store of the region {store} is not attached. Ask an admin.")
-    return (settings.region_data_dirs[store] if store else settings.data_dir) / "blobs"
+def named(org_id: str, sha256: str, size_bytes: int, store: str | None = None) -> Blob:
+    return Blob(store, f"{org_id}/{sha256}", size_bytes)
 
 
-def location(settings: Settings, org_id: str, sha256: str, store: str | None = None) -> Path:
-    return _root(settings, store) / org_id / sha256
+@contextmanager
+def drafting(settings: Settings, store: str | None) -> Iterator[Upload]:
+    drafts = stores.named(settings, store).drafts
+    with stores.reaching():
+        drafts.mkdir(parents=True, exist_ok=True, mode=0o700)
+        descriptor, name = tempfile.mkstemp(dir=drafts)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            yield Upload(Path(name), file, store)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 @asynccontextmanager
 async def receive(
     settings: Settings, body: AsyncIterator[bytes], store: str | None = None
 ) -> AsyncIterator[Upload]:
-    """Stream a body to a draft file, which is removed afterwards unless it was kept."""
-    drafts = _root(settings, store) / "drafts"
-    drafts.mkdir(parents=True, exist_ok=True, mode=0o700)
-    descriptor, name = tempfile.mkstemp(dir=drafts)
-    digest, pending = hashlib.sha256(), bytearray()
-
-    def write(file: IO[bytes]) -> None:
-        digest.update(pending)
-        file.write(pending)
-        file.flush()
-        pending.clear()
-
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            async for chunk in body:
-                pending += chunk
-                if len(pending) >= _WRITE_BYTES:
-                    await to_thread.run_sync(write, file)
-            await to_thread.run_sync(write, file)
-            await to_thread.run_sync(os.fsync, descriptor)
-            size_bytes = file.tell()
-        yield Upload(Path(name), digest.hexdigest(), size_bytes, store)
-    finally:
-        Path(name).unlink(missing_ok=True)
+    """Stream a body to a draft, which is removed afterwards."""
+    await to_thread.run_sync(stores.named, settings, store)  # The first use of a bucket is slow.
+    with drafting(settings, store) as upload:
+        pending = bytearray()
+        async for piece in body:
+            pending += piece
+            if len(pending) >= stores.PIECE_BYTES:
+                await to_thread.run_sync(upload.write, pending)
+                pending.clear()
+        await to_thread.run_sync(upload.write, pending)
+        yield upload
 
 
 def keep(settings: Settings, org_id: str, upload: Upload) -> None:
-    target = location(settings, org_id, upload.sha256, upload.store)
-    target.parent.mkdir(exist_ok=True, mode=0o700)
-    upload.draft.replace(target)
+    """It may go over the network, so never inside a transaction."""
+    blob = named(org_id, upload.sha256, upload.size_bytes)
+    stores.named(settings, upload.store).put(blob.key, upload.draft)
+
+
+def remove_stale_drafts(settings: Settings) -> None:
+    """Those of a process that was killed."""
+    for name in (None, *settings.region_stores):
+        for draft in stores.named(settings, name).drafts.glob("*"):
+            with suppress(OSError):
+                if draft.stat().st_mtime < time.time() - _STALE_DRAFT_SECONDS:
+                    draft.unlink()

@@ -1,7 +1,6 @@
 """Uploaded code."""
 
 from collections.abc import AsyncIterator
-from pathlib import Path
 
 from anyio import to_thread
 
@@ -46,7 +45,6 @@ def require(tx: Tx, org_id: str, code_id: str) -> None:
         raise Invalid("code", "is not the id of your uploaded code; get one from POST /v1/code")
 
 
-def file_of(tx: Tx, org_id: str, code_id: str) -> Path:
-    return blobs.location(
-        tx.settings, org_id, get_scoped(tx, Code, org_id, "code", id=code_id).sha256
-    )
+def blob_of(tx: Tx, org_id: str, code_id: str) -> blobs.Blob:
+    found = get_scoped(tx, Code, org_id, "code", id=code_id)
+    return blobs.named(org_id, found.sha256, found.size_bytes)

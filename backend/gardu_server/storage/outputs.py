@@ -1,7 +1,5 @@
 """What jobs wrote to `GARDU_OUTPUT_DIR`."""
 
-from pathlib import Path
-
 from sqlalchemy import delete, func, select
 
 from gardu.archive import safe_relative_path
@@ -16,24 +14,30 @@ from gardu_server.storage import blobs
 from gardu_server.storage.models import Output
 
 
-def add(tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blobs.Upload) -> None:
-    """Keep a file. It replaces what an earlier attempt, or an earlier try, left under its name."""
+def check(tx: Tx, job_id: str, node_rank: int, path: str, upload: blobs.Upload) -> str:
+    """Refuse a file that is past the limits, or return its path."""
     try:
         path = safe_relative_path(path)
     except InputError as error:
         raise Invalid("path", str(error)) from None
     if not path:
         raise Invalid("path", "is empty")
-    lock_org(tx, org_id)
-    tx.change(delete(Output).filter_by(job_id=job_id, node_rank=node_rank, path=path))
+    is_another = (Output.node_rank != node_rank) | (Output.path != path)
     totals = select(func.count(Output.id), func.sum(Output.size_bytes)).filter_by(job_id=job_id)
-    files, size_bytes = tx.execute(totals).one()
+    files, size_bytes = tx.execute(totals.where(is_another)).one()
     if files >= tx.settings.max_output_files:
         raise TooLarge(f"The job's outputs pass the limit of {tx.settings.max_output_files} files.")
     if (size_bytes or 0) + upload.size_bytes > tx.settings.max_output_bytes:
         limit = format_bytes(tx.settings.max_output_bytes)
         raise TooLarge(f"The job's outputs pass the limit of {limit}.")
-    blobs.keep(tx.settings, org_id, upload)
+    return path
+
+
+def add(tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blobs.Upload) -> None:
+    """It replaces what an earlier attempt, or an earlier try, left under its name."""
+    lock_org(tx, org_id)
+    path = check(tx, job_id, node_rank, path, upload)
+    tx.change(delete(Output).filter_by(job_id=job_id, node_rank=node_rank, path=path))
     tx.add(
         Output(
             id=new_id("out"),
@@ -52,8 +56,8 @@ def list_outputs(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[Outpu
     return page_of(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, window)
 
 
-def file_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[Path, str]:
+def blob_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[blobs.Blob, str]:
     """Where the file lies, and its own name."""
     output = get_scoped(tx, Output, org_id, "output", id=output_id, job_id=job_id)
-    file = blobs.location(tx.settings, org_id, output.sha256, output.store)
-    return file, output.path.rpartition("/")[2]
+    blob = blobs.named(org_id, output.sha256, output.size_bytes, output.store)
+    return blob, output.path.rpartition("/")[2]

@@ -1,14 +1,14 @@
 from fastapi import Request
-from fastapi.responses import FileResponse
+from fastapi.responses import StreamingResponse
 
 from gardu.models import Code, Limits, Output, Page
 from gardu_server.api.bodies import limited
+from gardu_server.api.downloads import BINARY, BYTES_OUT, download
 from gardu_server.api.routing import Paged, Server, Who, customer_router, page
 from gardu_server.jobs import service as jobs
 from gardu_server.storage import code, outputs
 
 router = customer_router("jobs")
-_BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 
 @router.get("/limits")
@@ -19,7 +19,7 @@ def get_limits(server: Server) -> Limits:
 @router.post(
     "/code",
     status_code=201,
-    openapi_extra={"requestBody": {"required": True, "content": {"application/gzip": _BINARY}}},
+    openapi_extra={"requestBody": {"required": True, "content": {"application/gzip": BINARY}}},
 )
 async def upload_code(request: Request, server: Server, caller: Who) -> Code:
     """Upload a `.tar.gz` for a job's `code`. The same bytes always give the same id."""
@@ -33,14 +33,9 @@ def list_outputs(job_id: str, server: Server, caller: Who, window: Paged) -> Pag
         return page(outputs.list_outputs(tx, job.org_id, job.id, window), Output)
 
 
-@router.get(
-    "/jobs/{job_id}/outputs/{output_id}",
-    response_class=FileResponse,
-    responses={200: {"content": {"application/octet-stream": _BINARY}}},
-)
-def download_output(job_id: str, output_id: str, server: Server, caller: Who) -> FileResponse:
+@router.get("/jobs/{job_id}/outputs/{output_id}", **BYTES_OUT)
+def download_output(job_id: str, output_id: str, server: Server, caller: Who) -> StreamingResponse:
     with server.read() as tx:
         job = jobs.find(tx, caller, job_id)
-        file, name = outputs.file_of(tx, job.org_id, job.id, output_id)
-    headers = {"X-Content-Type-Options": "nosniff"}
-    return FileResponse(file, headers=headers, media_type="application/octet-stream", filename=name)
+        blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)
+    return download(server, blob, name)

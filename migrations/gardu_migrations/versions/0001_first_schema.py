@@ -208,6 +208,7 @@ def upgrade() -> None:
         sa.Column("max_gpus", sa.BigInteger(), nullable=True),
         sa.Column("max_queued_jobs", sa.BigInteger(), nullable=True),
         sa.Column("max_gpu_hours_per_month", sa.Double(), nullable=True),
+        sa.Column("max_storage_gb", sa.Double(), nullable=True),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_quotas_org_id"),
         sa.PrimaryKeyConstraint("org_id", name="pk_quotas"),
     )
@@ -255,6 +256,48 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("org_id", "name", name="pk_secrets"),
     )
     op.create_table(
+        "spaces",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
+        sa.Column("store", sa.Text(), nullable=True),
+        sa.Column("is_billed", sa.Boolean(), nullable=False),
+        sa.Column("stored_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("unfinished_bytes", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_spaces_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_spaces"),
+    )
+    op.create_index("ix_spaces_org_id", "spaces", ["org_id"], unique=False)
+    op.create_table(
+        "storage_accounts",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("stored_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("counted_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("byte_seconds", sa.Text(), nullable=False),
+        sa.Column("remainder", sa.Text(), nullable=False),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("price_idr_per_gb_month", sa.BigInteger(), nullable=False),
+        sa.Column("charges", sa.BigInteger(), nullable=False),
+        sa.Column("owed_idr", sa.BigInteger(), nullable=False),
+        sa.Column("paid_idr", sa.BigInteger(), nullable=False),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_storage_accounts_org_id"),
+        sa.PrimaryKeyConstraint("org_id", name="pk_storage_accounts"),
+    )
+    op.create_index("ix_storage_accounts_due_at", "storage_accounts", ["due_at"], unique=False)
+    op.create_table(
+        "storage_charges",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("ended_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("byte_seconds", sa.Text(), nullable=False),
+        sa.Column("price_idr_per_gb_month", sa.BigInteger(), nullable=False),
+        sa.Column("cost_idr", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_storage_charges_org_id"),
+        sa.PrimaryKeyConstraint("org_id", "number", name="pk_storage_charges"),
+    )
+    op.create_table(
         "wallets",
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("balance_idr", sa.BigInteger(), nullable=False),
@@ -280,6 +323,19 @@ def upgrade() -> None:
     )
     op.create_index("ix_api_keys_org_id", "api_keys", ["org_id"], unique=False)
     op.create_table(
+        "chunks",
+        sa.Column("space_id", sa.Text(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=False),
+        sa.Column("object_id", sa.Text(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("uses", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["space_id"], ["spaces.id"], name="fk_chunks_space_id"),
+        sa.PrimaryKeyConstraint("space_id", "sha256", name="pk_chunks"),
+    )
+    op.create_index("ix_chunks_expires_at", "chunks", ["expires_at"], unique=False)
+    op.create_table(
         "nodes",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
@@ -291,6 +347,8 @@ def upgrade() -> None:
         sa.Column("hardware", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("runtime", sa.Text(), nullable=True),
         sa.Column("takes_images", sa.Boolean(), nullable=False),
+        sa.Column("has_shared_dir", sa.Boolean(), nullable=False),
+        sa.Column("cached_volume_ids", sa.JSON(), nullable=False),
         sa.Column("address", sa.Text(), nullable=True),
         sa.Column("host", sa.Text(), nullable=True),
         sa.Column("credential_hash", sa.Text(), nullable=True),
@@ -350,6 +408,7 @@ def upgrade() -> None:
         sa.Column("topology", sa.Text(), nullable=False),
         sa.Column("is_exclusive", sa.Boolean(), nullable=False),
         sa.Column("needs_image", sa.Boolean(), nullable=False),
+        sa.Column("volume_ids", sa.Text(), nullable=False),
         sa.Column("tier", sa.Text(), nullable=False),
         sa.Column("priority", sa.BigInteger(), nullable=False),
         sa.Column("sweep_id", sa.Text(), nullable=True),
@@ -411,6 +470,10 @@ def upgrade() -> None:
         sa.Column("master_port", sa.BigInteger(), nullable=True),
         sa.Column("log_limit_bytes", sa.BigInteger(), nullable=False),
         sa.Column("sealed_secrets", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("stores_checkpoints", sa.Boolean(), nullable=False),
+        sa.Column("begun_round", sa.BigInteger(), nullable=False),
+        sa.Column("settled_round", sa.BigInteger(), nullable=False),
+        sa.Column("round_snapshot_ms", sa.BigInteger(), nullable=True),
         sa.Column("launched_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("released_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("started_at", sa.DateTime(timezone=True), nullable=True),
@@ -468,9 +531,12 @@ def upgrade() -> None:
         "log_heads",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("sha256", sa.Text(), nullable=True),
+        sa.Column("store", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_log_heads_job_id"),
         sa.PrimaryKeyConstraint("job_id", name="pk_log_heads"),
     )
+    op.create_index("ix_log_heads_sha256", "log_heads", ["sha256"], unique=False)
     op.create_table(
         "outputs",
         sa.Column("id", sa.Text(), nullable=False),
@@ -486,6 +552,27 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_outputs"),
         sa.UniqueConstraint("job_id", "node_rank", "path", name="uq_outputs_job_id_node_rank_path"),
     )
+    op.create_table(
+        "volumes",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("job_id", sa.Text(), nullable=True),
+        sa.Column("space_id", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
+        sa.Column("version", sa.BigInteger(), nullable=False),
+        sa.Column("files", sa.BigInteger(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("review_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_volumes_job_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_volumes_org_id"),
+        sa.ForeignKeyConstraint(["space_id"], ["spaces.id"], name="fk_volumes_space_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_volumes"),
+        sa.UniqueConstraint("job_id", name="uq_volumes_job_id"),
+        sa.UniqueConstraint("org_id", "name", name="uq_volumes_org_id_name"),
+    )
+    op.create_index("ix_volumes_review_at", "volumes", ["review_at"], unique=False)
     op.create_table(
         "claims",
         sa.Column("node_id", sa.Text(), nullable=False),
@@ -542,6 +629,17 @@ def upgrade() -> None:
     op.create_index("ix_meters_job_id", "meters", ["job_id"], unique=False)
     op.create_index("ix_meters_org_id_closed_at", "meters", ["org_id", "closed_at"], unique=False)
     op.create_table(
+        "pins",
+        sa.Column("attempt_id", sa.Text(), nullable=False),
+        sa.Column("volume_id", sa.Text(), nullable=False),
+        sa.Column("version", sa.BigInteger(), nullable=False),
+        sa.Column("at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_pins_attempt_id"),
+        sa.ForeignKeyConstraint(["volume_id"], ["volumes.id"], name="fk_pins_volume_id"),
+        sa.PrimaryKeyConstraint("attempt_id", "volume_id", name="pk_pins"),
+    )
+    op.create_index("ix_pins_at", "pins", ["at"], unique=False)
+    op.create_table(
         "seats",
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("node_rank", sa.BigInteger(), nullable=False),
@@ -560,11 +658,41 @@ def upgrade() -> None:
         sa.Column("last_step_ms", sa.BigInteger(), nullable=True),
         sa.Column("snapshot_ms", sa.BigInteger(), nullable=True),
         sa.Column("stalled_ms", sa.BigInteger(), nullable=False),
+        sa.Column("saved_round", sa.BigInteger(), nullable=False),
         sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_seats_attempt_id"),
         sa.ForeignKeyConstraint(["node_id"], ["nodes.id"], name="fk_seats_node_id"),
         sa.PrimaryKeyConstraint("attempt_id", "node_rank", name="pk_seats"),
     )
     op.create_index("ix_seats_agent_id_phase", "seats", ["agent_id", "phase"], unique=False)
+    op.create_table(
+        "snapshots",
+        sa.Column("volume_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("version", sa.BigInteger(), nullable=False),
+        sa.Column("files", sa.BigInteger(), nullable=False),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["volume_id"], ["volumes.id"], name="fk_snapshots_volume_id"),
+        sa.PrimaryKeyConstraint("volume_id", "name", name="pk_snapshots"),
+    )
+    op.create_table(
+        "volume_files",
+        sa.Column("volume_id", sa.Text(), nullable=False),
+        sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("born", sa.BigInteger(), nullable=False),
+        sa.Column("died", sa.BigInteger(), nullable=True),
+        sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("chunks", sa.JSON(), nullable=False),
+        sa.Column("is_executable", sa.Boolean(), nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["volume_id"], ["volumes.id"], name="fk_volume_files_volume_id"),
+        sa.PrimaryKeyConstraint("volume_id", "path", "born", name="pk_volume_files"),
+    )
+    op.create_index("ix_volume_files_expires_at", "volume_files", ["expires_at"], unique=False)
+    op.create_index(
+        "ix_volume_files_volume_id_died", "volume_files", ["volume_id", "died"], unique=False
+    )
     op.create_table(
         "refunds",
         sa.Column("id", sa.Text(), nullable=False),
@@ -606,5 +734,5 @@ def upgrade() -> None:
     op.create_index(
         "ix_usage_records_org_id_period", "usage_records", ["org_id", "period"], unique=False
     )
-    for table in ("audit_log", "ledger", "usage_records"):
+    for table in ("audit_log", "ledger", "storage_charges", "usage_records"):
         forbid_changes(table)

@@ -86,6 +86,7 @@ def quota(
     max_gpus: Limit = None,
     max_queued_jobs: Limit = None,
     max_gpu_hours_per_month: Limit = None,
+    max_storage_gb: Limit = None,
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's quota, or change the limits that are named."""
@@ -93,6 +94,7 @@ def quota(
         "max_gpus": max_gpus,
         "max_queued_jobs": max_queued_jobs,
         "max_gpu_hours_per_month": max_gpu_hours_per_month,
+        "max_storage_gb": max_storage_gb,
     }
     # Sent as typed: the server reads the numbers, and refuses what is ambiguous.
     changes = {k: None if v.lower() == "none" else v for k, v in typed.items() if v is not None}

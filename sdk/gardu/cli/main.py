@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli import account, admin, fleet, jobs, reservations, run, secrets
+from gardu.cli import account, admin, fleet, jobs, recipes, reservations, run, secrets, volumes
 from gardu.cli.output import plain
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
 
@@ -42,7 +42,8 @@ def build() -> typer.Typer:
     admin_app.add_typer(reservations.admin, name="reservation")
     app.add_typer(reservations.app, name="reservation")
     app.add_typer(secrets.app, name="secret")
-    for commands in (run.app, jobs.app, account.app):
+    app.add_typer(volumes.app, name="volume")
+    for commands in (run.app, jobs.app, recipes.app, account.app):
         app.add_typer(commands)
     for module in _SERVICE_COMMANDS:
         import_module(module).register(app, admin_app)

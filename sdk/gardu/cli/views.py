@@ -30,6 +30,7 @@ def show_quota(quota: Quota, as_json: bool) -> None:
             round(quota.gpu_hours_this_month, 4),
             quota.max_gpu_hours_per_month,
         ),
+        ("Storage, GB", round(quota.storage_gb, 3), quota.max_storage_gb),
     ]
     shown = [(name, used, "none" if limit is None else limit) for name, used, limit in rows]
     print_rows([("", "USED", "LIMIT"), *shown])

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from gardu import models
 from gardu.fields import field_error, fold_case
 from gardu.recipes.base import Recipe
 from gardu.recipes.batch_infer import BatchInfer
@@ -38,3 +39,14 @@ def read(given: object) -> Recipe:
 
 
 AnyRecipe = Annotated[Pretrain | Finetune | BatchInfer, BeforeValidator(read)]
+
+
+def describe() -> list[models.Recipe]:
+    return [
+        models.Recipe(
+            name=name,
+            description=(recipe.__doc__ or "").partition("\n")[0],
+            options=recipe.model_json_schema(),
+        )
+        for name, recipe in RECIPES.items()
+    ]

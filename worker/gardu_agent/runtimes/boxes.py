@@ -69,6 +69,8 @@ def software_of_the_host() -> list[Path]:
     if os.path.islink(sys.executable):  # It may lead through a folder that is itself a link.
         prefixes.add(Path(sys.executable).parent.joinpath(os.readlink(sys.executable)).parents[1])
     python = {Path(prefix, part) for prefix in prefixes for part in _OF_A_PYTHON}
+    # Such as those that a path file borrows from another environment.
+    python |= {Path(folder) for folder in sys.path if folder.endswith("site-packages")}
     # Installed from a checkout, they lie outside it.
     python |= {Path(gardu.__file__).parent, Path(__file__).parents[1]}
     found: list[Path] = []

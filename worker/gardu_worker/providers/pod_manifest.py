@@ -20,12 +20,24 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         {"name": "data", "emptyDir": {}},
         {"name": "shm", "emptyDir": {"medium": "Memory"}},
     ]
-    mounts = [{"name": "data", "mountPath": _DATA_DIR}, {"name": "shm", "mountPath": "/dev/shm"}]
+    mounts: list[dict[str, Any]] = [
+        {"name": "data", "mountPath": _DATA_DIR},
+        {"name": "shm", "mountPath": "/dev/shm"},
+    ]
     if tenant and (claim := cluster.get("shared_claim")):
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": claim}})
         for own in f"checkpoints/{tenant.job_id}", f"packages/{tenant.org_id}":
             mounts.append({"name": "shared", "subPath": own, "mountPath": f"{_SHARED_DIR}/{own}"})
-        options += [f"--shared-dir={_SHARED_DIR}", f"--cache-dir={_SHARED_DIR}/packages"]
+        if tenant.resume_from:
+            own = f"checkpoints/{tenant.resume_from}"
+            place = {"subPath": own, "mountPath": f"{_SHARED_DIR}/{own}", "readOnly": True}
+            mounts.append({"name": "shared", **place})
+        options += [f"--shared-dir={_SHARED_DIR}", f"--packages-dir={_SHARED_DIR}/packages"]
+    if tenant and (cache_dir := spec.get("cache_dir")):
+        # Only its own organisation's part, so each has `cache_gb` to itself.
+        own_part = {"path": f"{cache_dir}/{tenant.org_id}", "type": "DirectoryOrCreate"}
+        volumes.append({"name": "cache", "hostPath": own_part})
+        mounts.append({"name": "cache", "mountPath": cache_dir})
     container = {
         "name": "agent",
         "image": own_image or spec["image"],

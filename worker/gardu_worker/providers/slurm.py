@@ -69,7 +69,7 @@ class SlurmProvider:
         # All tenants share the allocation's Unix user, so only the sandbox keeps them apart.
         options = agent_options(self._spec, order.gpus_per_node, "sandbox")
         if "shared_dir" in self._spec:
-            options.append(f"--cache-dir={self._spec['shared_dir']}/packages")
+            options.append(f"--packages-dir={self._spec['shared_dir']}/packages")
         prefix = order.names[0].removesuffix("0")
         task = f"""set -e
 set -- $GARDU_JOIN_TOKENS

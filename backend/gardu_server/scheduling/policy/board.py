@@ -54,13 +54,22 @@ class View:
         return hosts
 
     def find(
-        self, shape: Shape, avoided_hosts: int = 0, cost: Callable[[int], int] | None = None
+        self,
+        shape: Shape,
+        avoided_hosts: int = 0,
+        cost: Callable[[int], int] | None = None,
+        hosts_with_data: int = 0,
     ) -> Seats:
         """A whole gang, or nothing. `cost` picks a lone node's host from among the fullest."""
         fleet, hosts = self.fleet, self.fitting(shape)
         for avoided in (avoided_hosts, fleet.cold):
             if avoided and any(fleet.groups(shape, hosts & ~avoided)):
                 hosts &= ~avoided
+        # Staging is free and happens once, so it is never worth a slower link at every step.
+        if (cached := hosts & hosts_with_data) and (
+            fleet.tightest_level(shape, cached) == fleet.tightest_level(shape, hosts)
+        ):
+            hosts = cached
         if cost and shape.nodes == 1 and (used := hosts & self._partly_used()).bit_count() > 1:
             gang = [min(self._fullest(used, _HOSTS_COMPARED), key=cost)]
         else:

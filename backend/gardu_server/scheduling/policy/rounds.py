@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gardu_server.scheduling.policy.board import Board, Span, View
@@ -82,7 +83,9 @@ class Round:
         view = self._board.until(self._now_s + job.limit_s)
         why = self._misfits.get((job.shape, view))
         if why is None:
-            seats = view.find(job.shape, job.suspect_hosts, lambda host: self._outlasts(job, host))
+            seats = view.find(
+                job.shape, job.suspect_hosts, partial(self._outlasts, job), job.hosts_with_data
+            )
             if seats:
                 self._place(job, seats)
                 return None

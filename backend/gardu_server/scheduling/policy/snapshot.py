@@ -30,6 +30,7 @@ class Request(NamedTuple):
     is_restarting: bool = False
     promise_rank: int | None = None  # As the last plan's `promised` said.
     suspect_hosts: int = 0  # Used only when no others are free.
+    hosts_with_data: int = 0
     after: Sequence[str] = ()  # The jobs that have yet to succeed.
     sweep_id: str | None = None
     reservation_id: str | None = None  # It may run only there.

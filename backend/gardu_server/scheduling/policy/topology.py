@@ -130,6 +130,15 @@ class Fleet:
             if found := [part for g in level if (part := g & candidates).bit_count() >= nodes]:
                 yield found
 
+    def tightest_level(self, shape: Shape, candidates: int) -> int:
+        """At which some of the candidates make a gang; past the last if none do."""
+        if shape.nodes == 1:
+            return 0 if candidates else len(LEVELS)
+        for level, groups in enumerate(self._levels[shape.gpu_type]):
+            if any((group & candidates).bit_count() >= shape.nodes for group in groups):
+                return level
+        return len(LEVELS)
+
     def gang(self, shape: Shape, candidates: int, choose: Chooser) -> list[int]:
         """Hosts from the smallest group that has enough, so that large groups stay whole."""
         if shape.nodes == 1:

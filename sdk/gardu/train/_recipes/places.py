@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from gardu.errors import InputError
+from gardu.protocol import volume_variable
 from gardu.recipes.base import Place
-from gardu.spec import volume_variable
 
 
 def path_of(location: str, option: str) -> Path:

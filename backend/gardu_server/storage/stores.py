@@ -1,0 +1,141 @@
+"""Where bytes are kept: a folder, which may be a shared mount, or an S3-compatible bucket."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import IO, Protocol
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import structlog
+
+from gardu_server.core.errors import Unavailable
+from gardu_server.core.settings import Settings
+
+log = structlog.get_logger()
+
+PIECE_BYTES = 2**20
+
+
+class Store(Protocol):
+    drafts: Path  # Where a file is written before it is put.
+
+    def put(self, key: str, draft: Path) -> None:
+        """It appears whole or not at all. The draft may be gone afterwards."""
+
+    def read(self, key: str, start: int = 0) -> Iterator[bytes]:
+        """It raises at once, and not on the first piece, if the object cannot be had."""
+
+    def delete(self, key: str) -> None: ...
+
+
+def name_for(settings: Settings, region: str | None) -> str | None:
+    """The region, if it has a store of its own. None is the server's."""
+    return region if region in settings.region_stores else None
+
+
+def named(settings: Settings, name: str | None) -> Store:
+    if name and name not in settings.region_stores:
+        raise Unavailable(f"The store of the region {name} is not attached. Ask an admin.")
+    return _open(settings.region_stores[name] if name else settings.store or str(settings.data_dir))
+
+
+@lru_cache(maxsize=64)
+def _open(address: str) -> Store:
+    return Bucket(address) if address.startswith("s3://") else Folder(Path(address) / "blobs")
+
+
+@contextmanager
+def reaching(*errors: type[Exception]) -> Iterator[None]:
+    caught: tuple[type[Exception], ...] = OSError, *errors
+    try:
+        yield
+    except caught as error:
+        log.warning("a store has failed", error=repr(error))
+        raise Unavailable("The storage cannot be used just now. Try again shortly.") from None
+
+
+def _pieces(source: IO[bytes], *errors: type[Exception]) -> Iterator[bytes]:
+    with closing(source), reaching(*errors):
+        yield from iter(partial(source.read, PIECE_BYTES), b"")
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self._root, self.drafts = root, root / "drafts"
+
+    def put(self, key: str, draft: Path) -> None:
+        target = self._root / key
+        with reaching():
+            _flush(draft)
+            target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            draft.replace(target)
+            _flush(target.parent)
+
+    def read(self, key: str, start: int = 0) -> Iterator[bytes]:
+        with reaching():
+            file = (self._root / key).open("rb")
+            file.seek(start)
+        return _pieces(file)
+
+    def delete(self, key: str) -> None:
+        with reaching():
+            (self._root / key).unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Bucket:
+    """`s3://KEY:SECRET@bucket/prefix?endpoint=URL&region=NAME`. All but the bucket is optional."""
+
+    def __init__(self, address: str) -> None:
+        import boto3
+        from boto3.s3.transfer import TransferConfig
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        parts = urlsplit(address)
+        options = {name: values[-1] for name, values in parse_qs(parts.query).items()}
+        self.drafts = Path(tempfile.gettempdir(), f"gardu-drafts-{os.geteuid()}")
+        self._bucket, self._prefix = parts.hostname, f"{parts.path.strip('/')}/".lstrip("/")
+        self._errors = BotoCoreError, ClientError, boto3.exceptions.Boto3Error
+        self._transfer = TransferConfig(64 * 2**20, use_threads=False)
+        self._client = boto3.session.Session().client(
+            "s3",
+            endpoint_url=options.get("endpoint"),
+            region_name=options.get("region"),
+            aws_access_key_id=parts.username and unquote(parts.username),
+            aws_secret_access_key=parts.password and unquote(parts.password),
+            config=Config(
+                connect_timeout=5,
+                retries={"mode": "standard", "max_attempts": 2},
+                max_pool_connections=40,
+                s3={"addressing_style": "path" if "endpoint" in options else "auto"},
+                # Many S3-compatible servers refuse the trailing checksums that are the default.
+                request_checksum_calculation="when_required",
+                response_checksum_validation="when_required",
+            ),
+        )
+
+    def put(self, key: str, draft: Path) -> None:
+        with reaching(*self._errors):
+            place = self._bucket, self._prefix + key
+            self._client.upload_file(str(draft), *place, Config=self._transfer)
+
+    def read(self, key: str, start: int = 0) -> Iterator[bytes]:
+        span = {"Range": f"bytes={start}-"} if start else {}
+        with reaching(*self._errors):
+            found = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **span)
+        return _pieces(found["Body"], *self._errors)
+
+    def delete(self, key: str) -> None:
+        with reaching(*self._errors):
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)

@@ -1,0 +1,1 @@
+"""Volumes, the checkpoints of nodes that share no mount, and the bill for storage."""

@@ -1,0 +1,77 @@
+"""Stages an attempt's volumes before its meter starts, and saves its changes after it stops."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from gardu.errors import ApiError, InputError
+from gardu.protocol import Assignment, Attached
+from gardu.units import format_bytes
+from gardu_agent import environment
+from gardu_agent.mirror import Mirror
+from gardu_agent.node import Node
+from gardu_agent.runtimes.base import Mount
+from gardu_agent.staging import StagingError
+from gardu_agent.workspace import Workspace, make_own
+
+
+def _mirror(node: Node, job: Assignment, workspace: Workspace, volume: Attached) -> Mirror:
+    return Mirror(node.server, job.attempt_id, volume.id, workspace.view / "volumes" / volume.name)
+
+
+def stage(
+    node: Node,
+    job: Assignment,
+    workspace: Workspace,
+    give_up: threading.Event,
+    note: Callable[[str], None],
+) -> dict[str, Mount]:
+    mounts, user = {}, node.runtime.job_user
+    for volume in job.volumes:
+        began, mirror = time.monotonic(), _mirror(node, job, workspace, volume)
+        make_own(mirror.folder, user)
+        try:
+            targets = mirror.lay_out(user, give_up)
+            fetched_bytes = node.cache.provide(
+                job.org_id, volume.id, targets, mirror.mover(give_up), user, give_up
+            )
+        except ApiError as error:
+            message = f"the volume {volume.name} could not be fetched: {error}"
+            raise StagingError("node_error", message, platform_fault=True) from None
+        mirror.remember(targets)
+        size_bytes = sum(file.size_bytes for file, _ in targets)
+        note(
+            f"Staged the volume {volume.name} in {time.monotonic() - began:.3f} s: "
+            f"{format_bytes(size_bytes)}, of which {format_bytes(fetched_bytes)} had to be fetched."
+        )
+        name = f"volumes/{volume.name}"
+        mounts[name] = environment.mount(node, mirror.folder, name, is_writable=volume.is_writable)
+    return mounts
+
+
+def save(
+    node: Node,
+    job: Assignment,
+    workspace: Workspace,
+    give_up: threading.Event,
+    note: Callable[[str], None],
+) -> None:
+    """One volume's failure does not keep the others from being saved."""
+    problems = []
+    for volume in (volume for volume in job.volumes if volume.is_writable):
+        try:
+            mirror = _mirror(node, job, workspace, volume)
+            changes = mirror.freeze()
+            if changes.left_out:
+                names = ", ".join(ascii(path[:100]) for path in changes.left_out[:5])
+                note(f"Not saved in {volume.name}, which holds only plain files: {names}")
+            mirror.send(changes, give_up, whole_folders=False)
+        except (ApiError, InputError, OSError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            problems.append(f"not all changes to the volume {volume.name} were saved. {cause}")
+            continue
+        if changes.changed or changes.removed:
+            counts = f"{len(changes.changed)} written, {len(changes.removed)} removed"
+            note(f"Saved the files of the volume {volume.name}: {counts}.")
+    if problems:
+        raise StagingError("volume_not_saved", " ".join(problems))
