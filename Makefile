@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 .PHONY: help install demo test lint format test-recipes test-beds test-gpu simulate chaos bench
 
 help: ## List the targets
-	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 12
+	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
 
 install: $(INSTALLED) ## Make the virtual environment
 
@@ -57,3 +57,4 @@ bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.save_stall
 	$(BIN)/python -m benchmarks.step_overhead
 	$(BIN)/python -m benchmarks.scheduler_pass
+	$(BIN)/python -m benchmarks.volumes

@@ -97,7 +97,7 @@ services:
     <<: *gardu
     command: [gardu, worker]
     volumes:
-      - data:/var/lib/gardu # For the encryption key.
+      - data:/var/lib/gardu # For the store and the encryption key.
 
   metering:
     <<: *gardu

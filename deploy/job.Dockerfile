@@ -1,4 +1,4 @@
-# The default image for jobs: CUDA, torch and the agent. Build it from the root of the checkout:
+# The default image for jobs: CUDA, torch, the recipes and the agent. Build it from the root of the checkout:
 #   docker build -f deploy/job.Dockerfile .
 # The base may be any Debian-like image whose python3 is 3.11 or newer. Torch's wheels bring their
 # own CUDA libraries, so the smallest NVIDIA image of the same CUDA version is enough.
@@ -21,12 +21,13 @@ ENV PATH=/opt/gardu/bin:$PATH PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=void
 # For a build from wheels of your own.
 ARG PIP_FIND_LINKS
 ARG PIP_NO_INDEX
+ARG EXTRAS="agent train recipes"
 COPY constraints.txt pyproject.toml /usr/share/gardu/
 RUN cd /usr/share/gardu \
-    && python -c 'import tomllib; \
+    && python -c 'import sys, tomllib; \
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-extras = project["optional-dependencies"]; \
-print(*project["dependencies"], *extras["train"], *extras["agent"], sep="\n")' >requirements.txt \
+extras = (line for name in sys.argv[1:] for line in project["optional-dependencies"][name]); \
+print(*project["dependencies"], *extras, sep="\n")' $EXTRAS | grep -v '^gardu' >requirements.txt \
     && pip install --no-cache-dir --constraint constraints.txt --requirement requirements.txt
 
 FROM dependencies AS package

@@ -58,7 +58,7 @@ def _run_dockerfile(engine, wheels, option):
     server = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={wheels}"]
     engine.bed.start("wheels", *server, _WHEELS_PORT)
     engine.bed.until("bash", "-c", f"true </dev/tcp/127.0.0.1/{_WHEELS_PORT}")
-    arguments = [f"BASE_IMAGE={BASE_IMAGE}", "PIP_NO_INDEX=1"]
+    arguments = [f"BASE_IMAGE={BASE_IMAGE}", "PIP_NO_INDEX=1", "EXTRAS=agent train"]
     arguments.append(f"PIP_FIND_LINKS=http://127.0.0.1:{_WHEELS_PORT}/")
     options = [option, *(f"--build-arg={argument}" for argument in arguments)]
     engine.docker("build", "--network=host", "--file", _DOCKERFILE, *options, ROOT)

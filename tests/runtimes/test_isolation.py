@@ -91,6 +91,27 @@ def test_a_gang_trains_on_its_inputs_and_delivers_only_its_own_files(stack, tmp_
     assert [(file.name, file.read_text()) for file in files] == [("sum", "3")]
 
 
+def test_a_job_writes_only_to_the_volumes_that_it_may(stack, tmp_path):
+    client = stack.customer()
+    (tmp_path / "file").write_text("first\n")
+    for name in "fixed", "open", "unnamed":
+        client.volumes.create(name)
+        client.volumes.upload(tmp_path / "file", name, "in/")
+    command = """
+        ls $GARDU_VOLUME_OPEN/..
+        for volume in $GARDU_VOLUME_FIXED $GARDU_VOLUME_OPEN; do
+          echo second | tee -a $volume/in/file $volume/in/new >/dev/null 2>&1; cat $volume/in/*
+        done
+    """
+    job, log = run(client, command, volumes=["fixed:ro", "open"])
+    printed = [line for line in log.splitlines() if not line.startswith("[gardu]")]
+    assert (job.state, printed) == (
+        "succeeded",
+        ["fixed", "open", "first", "first", "second", "second"],
+    )
+    assert [volume.size_bytes for volume in client.volumes] == [6, 20, 6]
+
+
 def test_a_stop_gives_the_grace_period_to_what_outlives_the_shell_and_then_kills(stack):
     client = stack.customer()
     saver = "trap 'sleep 2.5; echo saved' TERM; echo up; while :; do sleep 0.1; done 2>/dev/null"
