@@ -1,8 +1,8 @@
 # The default image for jobs: CUDA, torch, the recipes and the agent. Build it from the root of the checkout:
 #   docker build -f deploy/job.Dockerfile .
 # The base may be any Debian-like image whose python3 is 3.11 or newer. Torch's wheels bring their
-# own CUDA libraries, so the smallest NVIDIA image of the same CUDA version is enough.
-ARG BASE_IMAGE=nvidia/cuda:13.0.3-base-ubuntu24.04
+# own CUDA libraries. Only DeepSpeed needs this one's compiler; without it, `-base-` is enough.
+ARG BASE_IMAGE=nvidia/cuda:13.0.3-devel-ubuntu24.04
 
 FROM ${BASE_IMAGE} AS dependencies
 # NCCL needs the RDMA libraries for InfiniBand and RoCE, and torch.compile needs a compiler.

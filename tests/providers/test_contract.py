@@ -138,6 +138,18 @@ def test_a_job_cannot_reach_its_agent_or_the_engine_and_keeps_its_checkpoints(si
     assert site.query("SELECT 1 FROM nodes WHERE credential_hash IS NOT NULL") == []
 
 
+@pytest.mark.provider("slurm", "kubernetes")
+def test_a_job_gets_its_volume_and_an_earlier_jobs_checkpoints(site):
+    site.admin.apply_pool(site.rig.pool())
+    client = site.customer()
+    client.volumes.create("data")
+    leave = "echo volume >$GARDU_VOLUME_DATA/x; echo checkpoint >$GARDU_CHECKPOINT_DIR/x"
+    first, _ = run(client, leave, volumes=["data"])
+    look = "cat $GARDU_VOLUME_DATA/x $GARDU_RESUME_DIR/x"
+    _, log = run(client, look, volumes=["data"], resume_from=first.id)
+    assert log.splitlines()[-2:] == ["volume", "checkpoint"]
+
+
 @pytest.mark.provider("slurm")
 def test_a_gang_is_one_allocation_with_gres_and_its_end_is_the_platforms_fault(site):
     [login], credentials = ssh_servers(site.rig, 1)
