@@ -45,7 +45,7 @@ BAD_BODIES = {
     '{"command": "x", "region": "moon"}': "region: cpu is only in default",
     '{"command": "x", "project": "nope"}': "project: there is no project",
     '{"command": "x", "grace_period": "3m"}': "grace_period: may be at most 120s",
-    '{"command": "x", "volumes": ["a"]}': "volumes: is not supported",
+    '{"command": "x", "volumes": ["a"]}': "volumes: there is no volume",
     '{"recipe": {}}': "recipe: is not supported",
     '{"command": "x", "gpus": 2}': "did you mean 'gpus_per_node'?",
     '{"command": "x", "inputs": "*"}': "inputs: ",
