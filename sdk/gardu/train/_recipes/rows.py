@@ -1,0 +1,145 @@
+"""A data file's rows, one at a time, however the file was saved."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, dropwhile, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gardu.errors import InputError
+from gardu.text_files import _encoding_of, decode_text
+
+_LONGEST_CELL_CHARACTERS = 2**27  # Also how far a quote that is never closed is followed.
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_TITLE_LINES = 10
+_USUAL_COLUMNS = {"text", "prompt", "messages", "instruction", "question", "input"}
+_BROKEN = re.compile("[\ud800-\udfff]")
+
+
+class Row(NamedTuple):
+    line: int
+    fields: dict[str, Any]
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """A table's columns are named as by `column_name`. A `.txt` file has one `text` a line."""
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        raise InputError(f"{path.name}: is a folder; name a file in it")
+    if suffix in (".jsonl", ".ndjson", ".json"):
+        return (_json_row(path, line) for line in _lines(path) if line.text.strip())
+    if suffix in (".csv", ".tsv"):
+        return _table_rows(path)
+    if suffix == ".txt":
+        return (Row(n, {"text": text.strip()}) for n, text in _lines(path) if text.strip())
+    raise InputError(f"{path.name}: must be a .jsonl, .csv, .tsv or .txt file")
+
+
+def bad_row(path: Path, line: int, problem: str) -> InputError:
+    return InputError(f"{path.name}, line {line}: {problem}")
+
+
+def column_name(heading: str) -> str:
+    return "_".join(heading.lower().split())
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    with path.open("rb") as start:
+        encoding = _encoding_of(start.read(4))
+    errors = "surrogateescape" if encoding == "utf-8" else "replace"
+    with path.open(encoding=encoding, errors=errors) as file:
+        for number, text in enumerate(file, 1):
+            if "\0" in text:
+                raise bad_row(path, number, "is not text; save the file as UTF-8 JSONL or CSV")
+            # Line by line, since files that were joined may differ in encoding and each have a BOM.
+            if not text.isascii() and _BROKEN.search(text):
+                text = decode_text(text.encode(errors="surrogateescape"))
+            yield _Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
+
+
+def _json_row(path: Path, line: _Line) -> Row:
+    text = line.text.strip()
+    try:
+        fields = json.loads(text, strict=False)
+    except json.JSONDecodeError as error:
+        problem = f"is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        raise bad_row(path, line.number, f"{problem}; write one whole object a line") from None
+    except (RecursionError, ValueError):
+        raise bad_row(path, line.number, "nests too deeply, or has too long a number") from None
+    if not isinstance(fields, dict):
+        raise bad_row(path, line.number, 'must be one object, such as {"text": "..."}')
+    if re.search(r"\\u[dD]", text) and _BROKEN.search(json.dumps(fields, ensure_ascii=False)):
+        raise bad_row(path, line.number, "holds half of a Unicode character, such as a cut emoji")
+    return Row(line.number, fields)
+
+
+def _table_rows(path: Path) -> Iterator[Row]:
+    lines = dropwhile(lambda line: not line.text.strip(_SEPARATORS + '" \n'), _lines(path))
+    top = list(islice(lines, _TITLE_LINES))
+    separators = _SEPARATORS
+    if top and (declared := re.match(r'"?sep=(.)', top[0].text, re.IGNORECASE)):
+        separators, top = declared[1], top[1:]
+    if not top:
+        return
+    top = top[_header_index(top, separators) :]
+    separator = _separator_of(top[0].text, separators)
+    records = _records(path, chain(top, lines), separator, top[0].number)
+    header_line, headings = next(records, (0, []))
+    names = [column_name(heading) for heading in headings]
+    if twice := next((name for name in names if name and names.count(name) > 1), None):
+        raise bad_row(path, header_line, f"two columns are named '{twice}'")
+    width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    for line, cells in records:
+        if any(cells[width:]):
+            problem = f"has {len(cells)} cells where the header has {width}"
+            raise bad_row(path, line, f"{problem}; put text that holds {separator!r} in quotes")
+        if cells != headings:  # Files that were joined repeat it.
+            cells += [""] * (width - len(cells))
+            yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+def _headings(text: str, separator: str) -> list[str]:
+    return next(csv.reader([text[:10_000]], delimiter=separator, skipinitialspace=True), [])
+
+
+def _separator_of(header: str, separators: str) -> str:
+    best = max(separators, key=lambda separator: len(_headings(header, separator)))
+    # A spreadsheet quotes only its own separator, and one column does not show which that is.
+    return best if len(_headings(header, best)) > 1 else _NO_SEPARATOR
+
+
+def _header_index(top: list[_Line], separators: str) -> int:
+    """Lines of one cell are a title only if a header that we know follows them."""
+    for index, (_, text) in enumerate(top):
+        names = {column_name(cell) for cell in _headings(text, _separator_of(text, separators))}
+        if names & _USUAL_COLUMNS:
+            return index
+        if len(names - {""}) > 1 and not text.startswith("#"):
+            break
+    return 0
+
+
+def _records(
+    path: Path, lines: Iterable[_Line], separator: str, first_line: int
+) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank, each with the line that it starts on."""
+    csv.field_size_limit(_LONGEST_CELL_CHARACTERS)
+    texts = (line.text for line in lines)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, strict=True)
+    line = first_line
+    try:
+        for record in reader:
+            if any(cells := [cell.strip() for cell in record]):
+                yield line, cells
+            line = first_line + reader.line_num
+    except csv.Error:
+        advice = 'a quote inside a quoted cell is written twice ("")'
+        raise bad_row(path, line, f"a quoted cell is not closed properly; {advice}") from None
