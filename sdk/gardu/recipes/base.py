@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from gardu.fields import Input, Note
+from gardu.fields import Count, Input, Note
 
 
 class Place(NamedTuple):
@@ -28,6 +28,25 @@ class Place(NamedTuple):
 
 
 Location = Annotated[Note, AfterValidator(lambda text: str(Place.parse(text)))]
+
+
+def _real(value: object) -> object:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return value
+    text = str(value).strip()
+    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
+        raise ValueError(f"{text!r} is ambiguous; write it with no comma")
+    if not re.fullmatch(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text):
+        raise ValueError(f"must be a number, such as 0.0003 or 3e-4, not {text[:40]!r}")
+    return float(text.replace(",", "."))
+
+
+_AS_TYPED = BeforeValidator(_real, json_schema_input_type=float | str)
+Real = Annotated[float, Field(ge=0, allow_inf_nan=False), _AS_TYPED]
+PositiveReal = Annotated[float, Field(gt=0, allow_inf_nan=False), _AS_TYPED]
+Fraction = Annotated[float, Field(ge=0, le=1), _AS_TYPED]
+LearningRate = Annotated[float, Field(gt=0, le=1), _AS_TYPED]
+PositiveCount = Annotated[Count, Field(ge=1)]
 
 
 class Recipe(Input):

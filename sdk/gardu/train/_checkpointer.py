@@ -2,11 +2,12 @@
 
 import io
 import os
+import pickle
 import random
 import re
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -38,6 +39,8 @@ class Checkpointer:
     Make one on every rank, after the process group. An extra is a dict, or has `state_dict` and
     `load_state_dict`. With neither `every_steps` nor `every_seconds`, the interval follows from
     the measured cost of a save and the fleet's rate of faults.
+
+    A pipeline stage gives its own part of the model, under the names that the whole model has.
     """
 
     def __init__(
@@ -88,34 +91,37 @@ class Checkpointer:
 
     def resume(self) -> int:
         """Load the last complete checkpoint, from any world size. Return its step, or 0."""
-        saved = self._store.complete()
+        saved = self._store.last(_is_whole)
         if not saved:
             return 0
-        step, path = saved[-1].step, saved[-1].path
+        step, path = saved.step, saved.path
         names = FileSystemReader(path).read_metadata().state_dict_metadata
         is_same_size = sum(name.startswith("rank-") for name in names) == self._ranks
         own = f"rank-{self._rank if is_same_size else 0}"
         state: dict[str, Any] = {"model": get_model_state_dict(self._model), own: b""}
+        _require_same_model(state["model"], names)
         load(state, checkpoint_id=path, process_group=self._group)
         if self._optimizer:
             self._resume_optimizer(self._optimizer, path, names)
         set_model_state_dict(self._model, state["model"])
         self._restore_own(state[own], with_generators=is_same_size)
-        self._saved_step = step
+        self._saved_step = step if self._store.owns(saved) else None
         return step
 
     def _resume_optimizer(
-        self, optimizer: torch.optim.Optimizer, path: Path, names: Iterable[str]
+        self, optimizer: torch.optim.Optimizer, path: Path, names: Mapping[str, Any]
     ) -> None:
-        state: dict[str, Any] = {"optimizer": get_optimizer_state_dict(self._model, optimizer)}
+        own: dict[str, Any] = get_optimizer_state_dict(self._model, optimizer)
+        state = {"optimizer": _by_parameter(own)}
         planner = DefaultLoadPlanner(allow_partial_load=True)
         load(state, checkpoint_id=path, planner=planner, process_group=self._group)
-        set_optimizer_state_dict(self._model, optimizer, state["optimizer"])
+        for group in own["param_groups"]:
+            if group["params"]:
+                group.update(pickle.loads(state["optimizer"]["settings"][group["params"][0]]))
+        set_optimizer_state_dict(self._model, optimizer, own)
         # A parameter that had no gradient yet had no state, and must not keep torch's placeholder.
         prefixes = {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
-        for saved, group in zip(
-            state["optimizer"]["param_groups"], optimizer.param_groups, strict=True
-        ):
+        for saved, group in zip(own["param_groups"], optimizer.param_groups, strict=True):
             for name, parameter in zip(saved["params"], group["params"], strict=True):
                 if f"optimizer.state.{name}" not in prefixes:
                     optimizer.state.pop(parameter, None)
@@ -147,7 +153,9 @@ class Checkpointer:
         }
         if self._optimizer:
             is_unused = not self._optimizer.state
-            state["optimizer"] = get_optimizer_state_dict(self._model, self._optimizer)
+            state["optimizer"] = _by_parameter(
+                get_optimizer_state_dict(self._model, self._optimizer)
+            )
             if is_unused:  # Undo the empty step that torch has just taken to make some state.
                 self._optimizer.state.clear()
                 state["optimizer"]["state"] = {}
@@ -179,6 +187,8 @@ class Checkpointer:
             age_seconds = time.monotonic() - snapshot_at
             report_checkpoint(f"step-{step}", age_seconds=age_seconds, stall_seconds=stall_seconds)
             self._pace.note_cost(stall_seconds, age_seconds)
+        else:
+            self._store.follow_commit(step, self._keep)
 
     def _own(self) -> bytes:
         """What may differ between ranks, which the checkpoint would otherwise store only once."""
@@ -212,3 +222,33 @@ class Checkpointer:
             torch.set_rng_state(own["torch"])
             if own["cuda"] is not None and torch.cuda.is_available():
                 torch.cuda.set_rng_state(own["cuda"])
+
+
+def _by_parameter(optimizer_state: Mapping[str, Any]) -> dict[str, Any]:
+    """Pipeline stages have different parameter groups, which would collide if saved by number."""
+    settings: dict[str, bytes] = {}
+    for group in optimizer_state["param_groups"]:
+        values = {key: group[key] for key in group.keys() - {"params", "param_names"}}
+        settings |= dict.fromkeys(group["params"], pickle.dumps(values))
+    return {"state": optimizer_state["state"], "settings": settings}
+
+
+def _is_whole(path: Path) -> bool:
+    """A node that was lost may not have uploaded its part of a checkpoint that rank 0 marked."""
+    try:
+        parts = FileSystemReader(path).read_metadata().storage_data.values()
+    except FileNotFoundError:
+        return False
+    return all((path / name).exists() for name in {part.relative_path for part in parts})
+
+
+def _require_same_model(model_state: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    for name, value in model_state.items():
+        if isinstance(value, torch.Tensor):
+            size = getattr(saved.get(f"model.{name}"), "size", None)
+            if size != value.shape:
+                found = "is not there" if size is None else f"is {list(size)} there"
+                raise InputError(
+                    f"the checkpoint is of another model: {name} {found}, "
+                    f"and is {list(value.shape)} here"
+                )

@@ -4,6 +4,9 @@ An attempt that was replaced may still be running on a node that was cut off. So
 writes only in its own folder, and a new one first fences the older folders and then records what
 they hold. The old attempt marks a checkpoint first and then looks for the fence. Whichever way the
 two race, the old one either is in the record or sees the fence and deletes nothing.
+
+Without a shared file system each node has a folder of its own, which the agents upload, and merge
+before the next attempt. Rank 0 alone marks a checkpoint, and every node prunes its own part.
 """
 
 import json
@@ -11,11 +14,12 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.errors import GarduError
+from gardu.errors import GarduError, InputError
 
 _COMPLETE, _FENCE, _RECORD = ".complete", ".fence", ".record.json"
 
@@ -40,6 +44,8 @@ class Store:
         self._attempt = int(attempt) if attempt else max(self._folders(), default=1)
         self.folder = self._root / f"attempt-{self._attempt}"
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._unmarked: set[Saved] = set()
+        self._passed_over: set[Saved] = set()
         self._require_current()
         for number, folder in self._folders().items():
             if number < self._attempt:
@@ -50,16 +56,35 @@ class Store:
 
     def complete(self) -> list[Saved]:
         """This attempt's and earlier ones', oldest first."""
-        return sorted(
-            Saved(number, step, folder / f"checkpoint-{step}")
-            for number, folder in self._folders().items()
-            if number <= self._attempt
-            for step in _recorded_steps(folder)
-        )
+        marked = {saved for saved in _marked_in(self._root) if saved.attempt <= self._attempt}
+        return sorted((marked - self._passed_over) | self._unmarked)
+
+    def last(self, is_whole: Callable[[Path], bool] = Path.exists) -> Saved | None:
+        """Where to resume: this job's last checkpoint, or else that of the job it goes on from."""
+        for saved in reversed(self.complete()):
+            if is_whole(saved.path):
+                return saved
+            self._passed_over.add(saved)  # So that it never takes the place of a good one.
+        return inherited(is_whole)
+
+    def owns(self, saved: Saved) -> bool:
+        return saved.path.parent.parent == self._root
 
     def commit(self, step: int, keep: int, spare: Path | None = None) -> None:
         """Mark a written checkpoint as complete, then delete all but the last `keep`."""
         _write_durably(self.path_for(step) / _COMPLETE, "")
+        self._passed_over.discard(Saved(self._attempt, step, self.path_for(step)))
+        self._prune(step, keep, spare)
+
+    def follow_commit(self, step: int, keep: int, spare: Path | None = None) -> None:
+        """For the other ranks. Where a node has a folder of its own, its first rank prunes it."""
+        is_local = os.environ.get("GARDU_CHECKPOINT_IS_LOCAL") == "1"
+        if is_local and os.environ.get("LOCAL_RANK", "0") == "0":
+            self._unmarked.add(Saved(self._attempt, step, self.path_for(step)))
+            self._prune(step, keep, spare)
+            self._unmarked = {saved for saved in self._unmarked if saved.path.exists()}
+
+    def _prune(self, step: int, keep: int, spare: Path | None) -> None:
         self._require_current()
         older = [saved.path for saved in self.complete() if saved.path != self.path_for(step)]
         kept = {self.path_for(step), spare, *older[max(0, len(older) - keep + 1) :]}
@@ -76,6 +101,24 @@ class Store:
 
     def _folders(self) -> dict[int, Path]:
         return _numbered(self._root, "attempt")
+
+
+def inherited(is_whole: Callable[[Path], bool] = Path.exists) -> Saved | None:
+    """The last checkpoint of the job that this one goes on from. That folder is only read."""
+    if not (root := os.environ.get("GARDU_RESUME_DIR")):
+        return None
+    for saved in sorted(_marked_in(Path(root)), reverse=True):
+        if is_whole(saved.path):
+            return saved
+    raise InputError("resume_from: that job left no complete checkpoint")
+
+
+def _marked_in(root: Path) -> set[Saved]:
+    return {
+        Saved(number, step, folder / f"checkpoint-{step}")
+        for number, folder in _numbered(root, "attempt").items()
+        for step in _recorded_steps(folder)
+    }
 
 
 def _numbered(parent: Path, word: str) -> dict[int, Path]:

@@ -44,9 +44,9 @@ class CheckpointCallback(TrainerCallback):
         if keep < 1:
             raise InputError("keep: must be more than 0")
         self._store, self._keep = Store(folder), keep
-        saved = self._store.complete()
+        saved = self._store.last()
         self.output_dir = str(self._store.folder)
-        self.last_checkpoint = str(saved[-1].path) if saved else None
+        self.last_checkpoint = str(saved.path) if saved else None
         self._is_stopping = False
         self._snapshot_at = time.monotonic()
 
@@ -70,14 +70,16 @@ class CheckpointCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         self._meet()
+        best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
         if self._pace.is_first_rank:
-            best = Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
             self._store.commit(state.global_step, self._keep, spare=best)
             seconds = time.monotonic() - self._snapshot_at
             report_checkpoint(
                 f"step-{state.global_step}", age_seconds=seconds, stall_seconds=seconds
             )
             self._pace.note_cost(seconds, seconds)
+        else:
+            self._store.follow_commit(state.global_step, self._keep, spare=best)
         self._pace.note_snapshot()
         if self._is_stopping:
             self._meet()
