@@ -1,0 +1,86 @@
+"""Answers prompts."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from gardu.errors import InputError
+from gardu.recipes.batch_infer import BatchInfer
+from gardu.train._recipes.batch_infer.batches import Result, model_inputs
+from gardu.train._recipes.places import path_of
+from gardu.train._recipes.pretrained import in_brief, load_model, load_tokenizer
+from gardu.train._recipes.ranks import Ranks
+from gardu.train._recipes.row_shapes import Turn, rendered, unformatted
+
+
+class Generator:
+    def __init__(self, folder: Path, recipe: BatchInfer, ranks: Ranks) -> None:
+        self._device, self._tokenizer = ranks.device, tokenizer_of(folder, recipe)
+        self.model = load_model(folder, ranks.dtype).to(ranks.device)
+        if recipe.adapter:
+            adapter = path_of(recipe.adapter, "adapter")
+            self.model = with_saved_adapter(self.model, adapter).merge_and_unload()
+        own = self.model.generation_config.eos_token_id
+        ends = [*(own if isinstance(own, list) else [own]), self._tokenizer.eos_token_id]
+        self._end_ids = [id for id in ends if id is not None]
+        self._pad_id = self._end_ids[0] if self._end_ids else 0
+        sampling = {"temperature": recipe.temperature, "top_p": recipe.top_p, "top_k": 0}
+        # In place of the model's own, whose sampling and penalties would mix with the job's.
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=recipe.max_new_tokens,
+            eos_token_id=self._end_ids or None,
+            pad_token_id=self._pad_id,
+            do_sample=recipe.temperature > 0,
+            use_cache=True,
+            **(sampling if recipe.temperature else {}),
+        )
+
+    def __call__(self, prompts: list[list[int]]) -> list[Result]:
+        inputs = model_inputs(prompts, self._pad_id, "left", self._device)
+        made: torch.Tensor = self.model.generate(**inputs, synced_gpus=False)
+        answers = made[:, inputs["input_ids"].shape[1] :].tolist()
+        return list(map(self._result, prompts, answers))
+
+    def _result(self, prompt: list[int], answer: list[int]) -> Result:
+        end = next((at for at, id in enumerate(answer) if id in self._end_ids), None)
+        count = len(answer) if end is None else end + 1
+        fields = {
+            "output": self._tokenizer.decode(answer[:end], skip_special_tokens=True),
+            "finish_reason": "length" if end is None else "stop",
+            "prompt_tokens": len(prompt),
+            "completion_tokens": count,
+        }
+        return Result(fields, len(prompt) + count)
+
+
+def tokenizer_of(folder: Path, recipe: BatchInfer) -> Any:
+    """With the chat format that the adapter was trained in, if it has one."""
+    tokenizer = load_tokenizer(folder)
+    if recipe.adapter:
+        template = path_of(recipe.adapter, "adapter") / "chat_template.jinja"
+        if template.is_file():
+            tokenizer.chat_template = template.read_text(encoding="utf-8")
+    return tokenizer
+
+
+def prompt_text(tokenizer: Any, turns: list[Turn], recipe: BatchInfer, is_chat: bool) -> str:
+    if recipe.system_prompt and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": recipe.system_prompt}, *turns]
+    if is_chat:
+        return rendered(tokenizer, turns, is_open=True)
+    # A base model is left to go on with the text. Otherwise it is as `finetune` writes it.
+    return unformatted(turns)[:-1] if recipe.chat_template else unformatted(turns)
+
+
+def with_saved_adapter(model: Any, folder: Path) -> Any:
+    import peft
+
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        if not (folder / name).is_file():  # peft would go looking for it on the hub.
+            raise InputError(f"adapter: '{folder.name}' has no {name}")
+    try:
+        return peft.PeftModel.from_pretrained(model, folder, torch_device=str(model.device))
+    except Exception as error:
+        raise InputError(f"adapter: does not fit the model: {in_brief(error)}") from None

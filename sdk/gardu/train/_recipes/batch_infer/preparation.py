@@ -1,0 +1,111 @@
+"""Checks and tokenises every row, then fetches and checks the model."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from gardu.errors import InputError
+from gardu.recipes.batch_infer import BatchInfer
+from gardu.train._recipes.batch_infer import embedding, generation
+from gardu.train._recipes.places import path_of
+from gardu.train._recipes.prepared import Plan, counted, prepared_path, remark
+from gardu.train._recipes.pretrained import Pretrained, data_path, folder_version
+from gardu.train._recipes.row_shapes import Columns, blaming
+from gardu.train._recipes.rows import Row, bad_row, read_rows
+
+_ROWS_AT_ONCE = 256
+# A row's result does not depend on these, so saved results stay good when they change.
+_INCIDENTAL = {"data", "batch_size", "peak_tflops", "checkpoint_every_seconds"}
+
+
+class InferencePlan(Plan):
+    rows: int
+
+
+def tokenised_rows_path() -> Path:
+    return prepared_path("rows.jsonl")
+
+
+def check_and_fetch(recipe: BatchInfer) -> None:
+    path = data_path(recipe)
+    adapter = path_of(recipe.adapter, "adapter") if recipe.adapter else None
+    pretrained = Pretrained(recipe, is_causal=recipe.task == "generate")
+    versions = [pretrained.version(), adapter and folder_version(adapter)]
+    digest = hashlib.sha256(f"{versions}{recipe.model_dump_json(exclude=_INCIDENTAL)}".encode())
+    read = _prompts if recipe.task == "generate" else _passages
+    rows = 0
+    with tokenised_rows_path().open("wb") as file:
+        for row, tokens in read(path, recipe, pretrained):
+            line = json.dumps({"line": row.line, "input": row.fields, "tokens": tokens}).encode()
+            file.write(line + b"\n")
+            digest.update(line)
+            rows += 1
+    if not rows:
+        raise InputError(f"{path.name}: has no rows")
+    model = pretrained.checked_model()
+    if adapter:
+        generation.with_saved_adapter(model, adapter)
+    remark(f"{path.name}: {counted(rows, 'row')}.")
+    InferencePlan(model_folder=pretrained.folder, fingerprint=digest.hexdigest(), rows=rows).save()
+
+
+def _prompts(
+    path: Path, recipe: BatchInfer, pretrained: Pretrained
+) -> Iterator[tuple[Row, list[int]]]:
+    tokenizer = generation.tokenizer_of(pretrained.folder, recipe)
+    is_chat = recipe.chat_template and bool(tokenizer.chat_template)
+    columns = Columns(prompt=recipe.prompt_column, text=recipe.text_column)
+    room = pretrained.context_tokens - recipe.max_new_tokens
+    if room < 1:
+        limit = f"the {pretrained.context_tokens} tokens that '{recipe.model}' reads"
+        raise InputError(f"max_new_tokens: must be less than {limit}")
+
+    def texts() -> Iterator[tuple[Row, str]]:
+        for row in read_rows(path):
+            with blaming(path, row):
+                text = generation.prompt_text(tokenizer, columns.question(row), recipe, is_chat)
+            yield row, text
+
+    for row, tokens in _encoded(tokenizer, texts(), add_special_tokens=not is_chat):
+        if len(tokens) > room:  # An answer to a part of a question would look like any other.
+            problem = f"has {len(tokens)} tokens, and the model has room for {room}"
+            raise bad_row(path, row.line, f"{problem}; shorten it, or lower max_new_tokens")
+        yield row, tokens
+
+
+def _passages(
+    path: Path, recipe: BatchInfer, pretrained: Pretrained
+) -> Iterator[tuple[Row, list[int]]]:
+    embedding.pooling_of(pretrained.folder, recipe)
+    limit, tokenizer = embedding.token_limit(pretrained, recipe), pretrained.tokenizer
+    columns = Columns(prompt=recipe.prompt_column, text=recipe.text_column)
+
+    def texts() -> Iterator[tuple[Row, str]]:
+        for row in read_rows(path):
+            with blaming(path, row):
+                text = recipe.prefix + columns.passage(row)
+            yield row, text
+
+    cut = first_cut_line = 0
+    # One token more shows which rows are too long. The tokenizer cuts, to keep its closing token.
+    for row, tokens in _encoded(tokenizer, texts(), truncation=True, max_length=limit + 1):
+        if len(tokens) > limit:
+            cut, first_cut_line = cut + 1, first_cut_line or row.line
+            text = recipe.prefix + columns.passage(row)
+            tokens = tokenizer.encode(text, truncation=True, max_length=limit)
+        yield row, tokens
+    if cut:
+        remark(
+            f"Truncated {counted(cut, 'row')} to {limit} tokens, first on line {first_cut_line}."
+        )
+
+
+def _encoded(
+    tokenizer: Any, texts: Iterator[tuple[Row, str]], **options: Any
+) -> Iterator[tuple[Row, list[int]]]:
+    while batch := list(islice(texts, _ROWS_AT_ONCE)):
+        made = tokenizer([text for _, text in batch], verbose=False, **options)
+        yield from zip((row for row, _ in batch), made["input_ids"], strict=True)

@@ -1,0 +1,25 @@
+"""The `finetune` recipe. See docs/finetune.md."""
+
+from gardu.recipes.finetune import Finetune
+from gardu.train._recipes.needs import require_packages
+from gardu.train._recipes.precision import require_fp8_package
+
+
+def prepare(recipe: Finetune) -> None:
+    require_packages(
+        "transformers",
+        *(["peft"] if recipe.method != "full" else []),
+        *(["bitsandbytes"] if recipe.method == "qlora" else []),
+        *(["deepspeed"] if recipe.engine == "deepspeed" else []),
+    )
+    if recipe.fp8:
+        require_fp8_package()
+    from gardu.train._recipes.finetune.preparation import check_and_fetch
+
+    check_and_fetch(recipe)
+
+
+def run(recipe: Finetune) -> None:
+    from gardu.train._recipes.finetune.training import train
+
+    train(recipe)

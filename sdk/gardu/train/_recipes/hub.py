@@ -1,0 +1,93 @@
+"""Fetches the files of a Hugging Face model that a recipe needs, and no others."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from gardu.errors import InputError
+from gardu.train._recipes.prepared import remark
+
+# Never *.py: code that comes with a model is not run.
+_SETTINGS = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tekken.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "chat_template.*",
+    "*.index.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "*_Pooling/config.json",
+]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # The first that there is.
+
+
+def fetch_settings(model: str, revision: str | None) -> Path:
+    """The configuration and the tokenizer, which are enough to check the data."""
+    with _explained(model, revision):
+        try:
+            huggingface_hub.model_info(model, revision=revision, timeout=30)
+        except Exception as error:
+            cached = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+            if _is_refusal(error) or not isinstance(cached, str):
+                raise
+            remark(f"The hub does not answer, so this is the node's own copy of {model}.")
+            return Path(cached).parent
+        return _download(model, revision, _SETTINGS)
+
+
+def fetch_weights(model: str, folder: Path) -> None:
+    commit = folder.name  # The branch may have moved since the settings were fetched.
+    for single in _WEIGHTS:
+        index = folder / f"{single}.index.json"
+        names = [single]
+        if index.exists():
+            names = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+        if not all((folder / name).exists() for name in names):
+            with _explained(model, commit):
+                _download(model, commit, names)
+        if all((folder / name).exists() for name in names):
+            return
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    return Path(
+        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
+    )
+
+
+def _is_refusal(error: Exception) -> bool:
+    if not isinstance(error, errors.HfHubHTTPError):
+        return False
+    return error.response.status_code in (401, 403, 404)
+
+
+@contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise InputError(
+            f"model: '{model}' is gated; accept its terms on Hugging Face, "
+            "and give the job a secret named HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise InputError(f"revision: '{model}' has no revision '{revision}'") from None
+    except Exception as error:  # The hub's client passes on the errors of its HTTP library.
+        if _is_refusal(error) or isinstance(error, errors.HFValidationError):
+            raise InputError(
+                f"model: Hugging Face has no model '{model}' that this job may read; check the "
+                "name, or give the job a secret named HF_TOKEN if it is private. "
+                f"A folder in the code is written ./{model}"
+            ) from None
+        sys.exit(f"'{model}' could not be fetched from Hugging Face: {error!r}")
