@@ -1,0 +1,139 @@
+"""The customer's text as one file of tokens, which `prepare` leaves in the job's home folder."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy
+from numpy.typing import NDArray
+
+from gardu.errors import InputError
+from gardu.recipes.pretrain import Pretrain
+from gardu.train._recipes.places import path_of
+from gardu.train._recipes.pretrain.tokenizers import tokenizer_of
+from gardu.train._recipes.rows import Row, bad_row, column_name, read_rows
+
+_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
+_PIECE_CHARACTERS = 2**16
+_BATCH_CHARACTERS = 2**21
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sha256: str
+    dtype: str
+    end_token: int
+
+    @classmethod
+    def prepared(cls) -> Self:
+        return cls(**json.loads((_folder() / "corpus.json").read_text()))
+
+    @property
+    def tokenizer_dir(self) -> Path:
+        return _folder() / "tokenizer"
+
+    def tokens(self) -> NDArray[Any]:
+        return numpy.memmap(_folder() / "tokens", self.dtype, "r")
+
+
+class _Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+def tokenise(recipe: Pretrain, location: str) -> int:
+    """Returns the count of tokens. Only a batch of text is in memory at a time."""
+    files = _files(path_of(location, "data"), location)
+    tokenizer = tokenizer_of(recipe)
+    if tokenizer.size > recipe.shape.vocab:
+        raise InputError(
+            f"tokenizer: '{recipe.tokenizer}' has {tokenizer.size} tokens, but the model's vocab "
+            f"is {recipe.shape.vocab}; raise it, as in model: {{like: NAME, vocab: {tokenizer.size}}}"
+        )
+    dtype = "uint16" if tokenizer.size <= 2**16 else "uint32"
+    digest, count = hashlib.sha256(), 0
+    _folder().mkdir(exist_ok=True)
+    with (_folder() / "tokens").open("wb") as file:
+        for batch in _batches(files, recipe.text_field):
+            tokens: list[int] = []
+            for piece, own in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
+                tokens += own
+                tokens += [tokenizer.end_token] * piece.ends_document
+            packed = numpy.array(tokens, dtype).tobytes()
+            file.write(packed)
+            digest.update(packed)
+            count += len(tokens)
+    if count <= (seq_len := recipe.schedule.seq_len):
+        problem = f"has {count} tokens, and one sequence needs seq_len + 1 = {seq_len + 1}"
+        raise InputError(f"data: '{location}' {problem}")
+    corpus = Corpus(digest.hexdigest(), dtype, tokenizer.end_token)
+    corpus.tokenizer_dir.mkdir(exist_ok=True)
+    tokenizer.save(corpus.tokenizer_dir)
+    (_folder() / "corpus.json").write_text(json.dumps(asdict(corpus)))
+    return count
+
+
+def _folder() -> Path:
+    return Path.home() / "pretrain-data"
+
+
+def _files(path: Path, location: str) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    visible = sorted(
+        file
+        for file in path.rglob("*")
+        if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
+    )
+    if not (files := [file for file in visible if file.suffix.lower() in _SUFFIXES]):
+        raise InputError(f"data: '{location}' holds no {', '.join(_SUFFIXES)} file")
+    if others := [file.name for file in visible if file.suffix.lower() not in _SUFFIXES]:
+        print(f"[gardu] Files of other kinds are left out: {len(others)}, such as {others[0]}.")
+    return files
+
+
+def _batches(files: list[Path], field: str) -> Iterator[list[_Piece]]:
+    batch: list[_Piece] = []
+    characters = 0
+    for file in files:
+        for piece in _of_text(file) if file.suffix.lower() == ".txt" else _of_rows(file, field):
+            batch.append(piece)
+            characters += len(piece.text)
+            if characters >= _BATCH_CHARACTERS:
+                yield batch
+                batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _of_text(file: Path) -> Iterator[_Piece]:
+    """The whole file is one document."""
+    lines: list[str] = []
+    characters = 0
+    for row in read_rows(file):
+        if characters >= _PIECE_CHARACTERS:
+            yield _Piece("".join(lines), ends_document=False)
+            lines, characters = [], 0
+        lines.append(row.fields["text"] + "\n")
+        characters += len(lines[-1])
+    if lines:
+        yield _Piece("".join(lines), ends_document=True)
+
+
+def _of_rows(file: Path, field: str) -> Iterator[_Piece]:
+    for row in read_rows(file):
+        if text := _text(file, row, field).strip():
+            yield _Piece(text, ends_document=True)
+
+
+def _text(file: Path, row: Row, field: str) -> str:
+    key = field if field in row.fields else column_name(field)
+    if key not in row.fields:
+        keys = ", ".join(row.fields)[:200] or "nothing"
+        raise bad_row(file, row.line, f"has no '{field}', only {keys}; see text_field")
+    if not isinstance(text := row.fields[key], str):
+        raise bad_row(file, row.line, f"'{field}' must be text, not {json.dumps(text)[:40]}")
+    return text

@@ -1,0 +1,77 @@
+"""Turns text into tokens: as bytes, or with a Hugging Face tokenizer."""
+
+import json
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from gardu.errors import InputError
+from gardu.recipes.pretrain import BYTE_TOKENS, BYTES, Pretrain
+from gardu.train._recipes.places import path_of
+
+_END = "<|endoftext|>"
+
+
+class ByteTokenizer:
+    size = BYTE_TOKENS
+    end_token = BYTE_TOKENS - 1
+
+    def encode(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        return [text.encode() for text in texts]
+
+    def save(self, folder: Path) -> None:
+        """As a byte-level BPE with no merges, which spells unprintable bytes from U+0100 on."""
+        hidden = [*range(33), *range(127, 161), 173]
+        vocab = {chr(256 + hidden.index(b) if b in hidden else b): b for b in range(256)}
+        bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        tokenizer = {
+            "version": "1.0",
+            "added_tokens": [{"id": self.end_token, "content": _END, "special": True, **flags}],
+            "pre_tokenizer": bytewise,
+            "decoder": bytewise,
+            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+        }
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END}
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+class PretrainedTokenizer:
+    def __init__(self, name: str, source: str | Path) -> None:
+        self._tokenizer = _loaded(name, source)
+        if self._tokenizer.eos_token_id is None:
+            raise InputError(f"tokenizer: '{name}' has no eos_token to end a document with")
+        self.size: int = max(self._tokenizer.get_vocab().values()) + 1
+        self.end_token: int = self._tokenizer.eos_token_id
+
+    def encode(self, texts: list[str]) -> Sequence[Sequence[int]]:
+        encoded = self._tokenizer(texts, add_special_tokens=False, verbose=False)
+        return list(encoded["input_ids"])
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
+
+
+def tokenizer_of(recipe: Pretrain) -> ByteTokenizer | PretrainedTokenizer:
+    if recipe.tokenizer == BYTES:
+        return ByteTokenizer()
+    source = recipe.hub_model() or path_of(recipe.tokenizer, "tokenizer")
+    return PretrainedTokenizer(recipe.tokenizer, source)
+
+
+def _loaded(name: str, source: str | Path) -> Any:
+    if find_spec("transformers") is None:
+        raise InputError("tokenizer: needs the package transformers, which the job lacks")
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if isinstance(source, Path):
+            problem = "is not a folder that save_pretrained wrote"
+        else:
+            problem = "could not be had from Hugging Face; check its name, and HF_TOKEN if gated"
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"tokenizer: '{name}' {problem} ({cause[:200]})") from None
