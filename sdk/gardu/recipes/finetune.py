@@ -39,21 +39,21 @@ class FinetuneLayout(Input):
         False, description="Recompute activations, to save memory."
     )
 
-    def fitted(self, gpus: int, batch_size: int) -> Self:
+    def fitted(self, gpus: int, global_batch: int) -> Self:
         for key in ("tp", "pp"):
             if getattr(self, key) > 1:
                 raise field_error(f"layout.{key}", "must be 1; finetune shards with zero_stage: 3")
         if self.dp not in (None, gpus):
             raise field_error("layout.dp", f"is {self.dp}, but must equal the job's {gpus} GPUs")
-        if batch_size < gpus:
-            raise field_error("batch_size", f"is {batch_size}, too few rows for {gpus} GPUs")
-        share = math.ceil(batch_size / gpus)
+        if global_batch < gpus:
+            raise field_error("global_batch", f"is {global_batch}, too few rows for {gpus} GPUs")
+        share = math.ceil(global_batch / gpus)
         passes = self.grad_accum or math.ceil(share / (self.micro_batch or _USUAL_MICRO_BATCH))
         micro_batch = self.micro_batch or math.ceil(share / passes)
         if micro_batch > share or math.ceil(share / micro_batch) != passes:
             product = f"{gpus} × {micro_batch} × {passes} = {gpus * micro_batch * passes}"
             raise field_error(
-                "batch_size", f"is {batch_size}, but dp × micro_batch × grad_accum is {product}"
+                "global_batch", f"is {global_batch}, but dp × micro_batch × grad_accum is {product}"
             )
         filled = {"dp": gpus, "micro_batch": micro_batch, "grad_accum": passes}
         return self.model_copy(update=filled)
@@ -63,9 +63,7 @@ class Finetune(ModelRecipe):
     """Fine-tune a Hugging Face causal model on your rows: full, LoRA or QLoRA."""
 
     name: Literal["finetune"]
-    completion_column: Name | None = Field(
-        None, description="Where it has none of the usual names."
-    )
+    completion_field: Name | None = Field(None, description="Where it has none of the usual names.")
     method: Annotated[Literal["full", "lora", "qlora"], AnyCase] = Field(
         "lora", description="Train every weight, an adapter, or an adapter on a 4-bit base."
     )
@@ -80,7 +78,7 @@ class Finetune(ModelRecipe):
     )
     steps: PositiveCount | None = Field(None, description="In place of `epochs`.")
     epochs: PositiveReal | None = Field(None, description="Passes over the data. Left out, 1.")
-    batch_size: PositiveCount = Field(32, description="Rows in a step, over all GPUs.")
+    global_batch: PositiveCount = Field(32, description="Rows in a step, over all GPUs.")
     max_seq_len: Annotated[Count, Field(ge=2)] | None = Field(
         None, description="Longer rows are cut, in tokens. Left out, at most 2048."
     )
@@ -112,7 +110,7 @@ class Finetune(ModelRecipe):
         self._check_data_options()
         self._check_method()
         self._check_engine()
-        layout = self.layout.fitted(nodes * gpus_per_node, self.batch_size)
+        layout = self.layout.fitted(nodes * gpus_per_node, self.global_batch)
         return self.model_copy(update={"layout": layout})
 
     def places(self) -> dict[str, Place]:
@@ -123,7 +121,7 @@ class Finetune(ModelRecipe):
         for first, second in (
             ("steps", "epochs"),
             ("eval_data", "eval_rows"),
-            ("text_column", "completion_column"),
+            ("text_field", "completion_field"),
         ):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise field_error(first, f"replaces '{second}'; give only one of the two")

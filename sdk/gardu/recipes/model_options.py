@@ -44,8 +44,8 @@ class ModelRecipe(Recipe):
     data: RowsFile | None = Field(
         None, description="A JSONL, CSV, TSV or text file, in the code or at VOLUME:/path."
     )
-    prompt_column: Name | None = Field(None, description="Where it has none of the usual names.")
-    text_column: Name | None = Field(None, description="Where it is not named `text`.")
+    prompt_field: Name | None = Field(None, description="Where it has none of the usual names.")
+    text_field: Name | None = Field(None, description="Where it is not named `text`.")
     chat_template: bool = Field(True, description="Put a prompt in the model's chat format.")
     seed: Count = Field(0, description="Fixes everything that is random.")
     fp8: bool = Field(False, description="FP8 matrix products, on GPUs that have them.")
@@ -62,8 +62,8 @@ class ModelRecipe(Recipe):
             raise field_error("data", "is required; name a JSONL or CSV file")
         if self.revision and not self.hub_model():
             raise field_error("revision", "applies only to a model on the Hugging Face hub")
-        if self.prompt_column and self.text_column:
-            raise field_error("text_column", "replaces 'prompt_column'; give only one of the two")
+        if self.prompt_field and self.text_field:
+            raise field_error("text_field", "replaces 'prompt_field'; give only one of the two")
         return self
 
     def hub_model(self) -> str | None:

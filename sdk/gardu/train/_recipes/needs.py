@@ -1,5 +1,7 @@
-"""Names what a job's environment lacks, before anything imports it."""
+"""Says which packages a recipe must have and must not use, before anything imports them."""
 
+import logging
+import sys
 from importlib.util import find_spec
 
 from gardu.errors import InputError
@@ -11,3 +13,13 @@ def require_packages(*names: str) -> None:
             f"the job's environment lacks {', '.join(missing)}; use an image that has "
             "gardu[recipes], or ask the operator to install it on the nodes"
         )
+
+
+def hide_packages(*, with_deepspeed: bool = False) -> None:
+    """Libraries import these wherever they are installed.
+
+    `kernels` downloads code from the hub and runs it, and DeepSpeed takes seconds to import.
+    """
+    for name in ("kernels",) if with_deepspeed else ("kernels", "deepspeed"):
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It would miss `kernels` aloud.

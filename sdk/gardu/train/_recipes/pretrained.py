@@ -20,6 +20,7 @@ from gardu.train._recipes.places import path_of
 _NO_LIMIT_TOKENS = 10**9
 
 transformers.utils.logging.disable_progress_bar()
+transformers.utils.logging.set_verbosity_error()  # What matters is checked here, and said once.
 
 
 class Pretrained:

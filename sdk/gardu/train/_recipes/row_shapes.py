@@ -118,7 +118,7 @@ class _Cells:
     def lacking(self, wanted: str) -> RowProblem:
         return RowProblem(
             f"needs {wanted}, but has {self._names()}; "
-            "rename them, or name them in options such as prompt_column and text_column"
+            "rename them, or name them in options such as prompt_field and text_field"
         )
 
     def text(self, name: str) -> str:

@@ -1,7 +1,7 @@
 """The `batch-infer` recipe. See docs/batch-infer.md."""
 
 from gardu.recipes.batch_infer import BatchInfer
-from gardu.train._recipes.needs import require_packages
+from gardu.train._recipes.needs import hide_packages, require_packages
 from gardu.train._recipes.precision import require_fp8_package
 
 
@@ -9,12 +9,14 @@ def prepare(recipe: BatchInfer) -> None:
     require_packages("transformers", *(["peft"] if recipe.adapter else []))
     if recipe.fp8:
         require_fp8_package()
+    hide_packages()
     from gardu.train._recipes.batch_infer.preparation import check_and_fetch
 
     check_and_fetch(recipe)
 
 
 def run(recipe: BatchInfer) -> None:
+    hide_packages()
     from gardu.train._recipes.batch_infer.rounds import work_through
 
     work_through(recipe)

@@ -57,7 +57,7 @@ def _prompts(
 ) -> Iterator[tuple[Row, list[int]]]:
     tokenizer = generation.tokenizer_of(pretrained.folder, recipe)
     is_chat = recipe.chat_template and bool(tokenizer.chat_template)
-    columns = Columns(prompt=recipe.prompt_column, text=recipe.text_column)
+    columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
     room = pretrained.context_tokens - recipe.max_new_tokens
     if room < 1:
         limit = f"the {pretrained.context_tokens} tokens that '{recipe.model}' reads"
@@ -81,7 +81,7 @@ def _passages(
 ) -> Iterator[tuple[Row, list[int]]]:
     embedding.pooling_of(pretrained.folder, recipe)
     limit, tokenizer = embedding.token_limit(pretrained, recipe), pretrained.tokenizer
-    columns = Columns(prompt=recipe.prompt_column, text=recipe.text_column)
+    columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
 
     def texts() -> Iterator[tuple[Row, str]]:
         for row in read_rows(path):

@@ -1,7 +1,7 @@
 """The `finetune` recipe. See docs/finetune.md."""
 
 from gardu.recipes.finetune import Finetune
-from gardu.train._recipes.needs import require_packages
+from gardu.train._recipes.needs import hide_packages, require_packages
 from gardu.train._recipes.precision import require_fp8_package
 
 
@@ -14,12 +14,14 @@ def prepare(recipe: Finetune) -> None:
     )
     if recipe.fp8:
         require_fp8_package()
+    hide_packages()
     from gardu.train._recipes.finetune.preparation import check_and_fetch
 
     check_and_fetch(recipe)
 
 
 def run(recipe: Finetune) -> None:
+    hide_packages(with_deepspeed=recipe.engine == "deepspeed")
     from gardu.train._recipes.finetune.training import train
 
     train(recipe)

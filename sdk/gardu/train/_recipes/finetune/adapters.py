@@ -1,5 +1,6 @@
 """The model as a method trains it: whole, with a LoRA adapter, or with one on a 4-bit base."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ def model_to_train(folder: Path, recipe: Finetune, ranks: Ranks) -> Any:
     if recipe.layout.activation_checkpointing:
         # The newer kind checks the shapes of saved weights, which ZeRO-3 has freed by then.
         is_zero_3 = recipe.engine == "deepspeed" and recipe.layout.zero_stage == 3
-        model.gradient_checkpointing_enable({"use_reentrant": is_zero_3})
+        with warnings.catch_warnings(action="ignore"):  # Its new name is only in late versions.
+            model.gradient_checkpointing_enable({"use_reentrant": is_zero_3})
     return with_adapter(model, recipe).train()
 
 

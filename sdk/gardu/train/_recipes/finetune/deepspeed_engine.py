@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from gardu.recipes.finetune import Finetune
-from gardu.train._recipes.finetune.engine import MOMENTS, Snapshot, decay_groups, trained_weights
+from gardu.train._recipes.finetune.engine import (
+    MOMENTS,
+    Snapshot,
+    decay_groups,
+    give_moments,
+    trained_weights,
+)
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._timing import gloo_group
 
@@ -37,6 +44,9 @@ class DeepSpeedEngine:
             for buffer in model.buffers():
                 buffer.data = buffer.data.to(ranks.device)
         self.model = deepspeed.initialize(model=model, optimizer=self._optimizer, config=config)[0]
+        if not self._is_stage_3:  # It looks for all groups' moments after the first group's step.
+            give_moments(self._optimizer)
+        self._has_stepped = False
         self._device_mesh = init_device_mesh(ranks.device.type, (ranks.count,))
         self._host_mesh = DeviceMesh.from_group(gloo_group(), "cpu")
         self.snapshot = Snapshot(self._fill_snapshot)
@@ -54,11 +64,12 @@ class DeepSpeedEngine:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self.model.step()
+        self._has_stepped = True
         return float(self.model.get_global_grad_norm())
 
     def restore(self, step: int, take_empty_step: Callable[[], object]) -> None:
         self._put("weight")
-        # Only a step makes the moments, and copies the FP32 weights to those that compute.
+        # Only a step lets the moments be set, and copies the FP32 weights to those that compute.
         take_empty_step()
         for kind in MOMENTS:
             self._put(kind)
@@ -70,7 +81,7 @@ class DeepSpeedEngine:
 
     def _fill_snapshot(self) -> None:
         """ZeRO's own flat partitions would load only on the same stage and number of GPUs."""
-        for name in self._weights if any(self._optimizer.state.values()) else ():
+        for name in self._weights if self._has_stepped else ():
             for kind in _KINDS:
                 own = self._own_rows(self._get(name, kind))
                 self.snapshot.held(name, kind).to_local().copy_(own)
@@ -109,6 +120,7 @@ def _import_deepspeed(ranks: Ranks) -> Any:
     import deepspeed
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning)  # It gives some in every step.
     # It would compile this on a CPU, for an all-reduce that only its inference uses.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed()

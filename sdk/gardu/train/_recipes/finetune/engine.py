@@ -52,6 +52,14 @@ def trained_weights(model: nn.Module) -> dict[str, Any]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
+def give_moments(optimizer: torch.optim.Optimizer) -> None:
+    """AdamW would make them only in its first step."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            moments = {kind: torch.zeros_like(weight) for kind in MOMENTS}
+            optimizer.state[weight] = {"step": torch.zeros((), device=weight.device)} | moments
+
+
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
     weights = trained_weights(model).values()
     groups: list[dict[str, Any]] = [

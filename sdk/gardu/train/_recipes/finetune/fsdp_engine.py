@@ -16,7 +16,13 @@ from torch.distributed.fsdp import (
 )
 
 from gardu.recipes.finetune import Finetune
-from gardu.train._recipes.finetune.engine import MOMENTS, Snapshot, decay_groups, trained_weights
+from gardu.train._recipes.finetune.engine import (
+    MOMENTS,
+    Snapshot,
+    decay_groups,
+    give_moments,
+    trained_weights,
+)
 from gardu.train._recipes.ranks import Ranks
 
 
@@ -27,13 +33,10 @@ class FsdpEngine:
         _shard(model, recipe, ranks)
         self._weights = trained_weights(model)
         self._optimizer = torch.optim.AdamW(decay_groups(model, recipe.weight_decay), fused=True)
+        give_moments(self._optimizer)  # So that a checkpoint can be loaded into them.
         self.snapshot = Snapshot()
         for name, weight in self._weights.items():
-            # Made now, not by the first step, so that a checkpoint can be loaded into them.
-            moments = {kind: torch.zeros_like(weight) for kind in MOMENTS}
-            self._optimizer.state[weight] = {
-                "step": torch.zeros((), device=weight.device)
-            } | moments
+            moments = {kind: self._optimizer.state[weight][kind] for kind in MOMENTS}
             self.snapshot.hold(name, {"weight": weight.detach()} | moments)
 
     def backward(self, loss: torch.Tensor, *, is_last: bool) -> None:

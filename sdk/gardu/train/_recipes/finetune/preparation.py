@@ -38,7 +38,7 @@ def check_and_fetch(recipe: Finetune) -> None:
     own_rows = write_examples(reader.read(eval_data)) if eval_data else 0
     rows_to_hold_out = 0 if eval_data else _rows_to_hold_out(recipe, data_rows)
     training_rows = data_rows - rows_to_hold_out
-    steps = recipe.steps or math.ceil((recipe.epochs or 1) * training_rows / recipe.batch_size)
+    steps = recipe.steps or math.ceil((recipe.epochs or 1) * training_rows / recipe.global_batch)
     with_adapter(pretrained.checked_model(), recipe)
     remark(
         f"Training on {counted(training_rows, 'row')} for {counted(steps, 'step')}, "
@@ -68,7 +68,7 @@ class _Reader:
         self._seq_len = recipe.max_seq_len or min(_USUAL_SEQ_LEN, context)
         if self._seq_len > context:
             raise InputError(f"max_seq_len: '{recipe.model}' reads at most {context} tokens")
-        self._columns = Columns(recipe.prompt_column, recipe.completion_column, recipe.text_column)
+        self._columns = Columns(recipe.prompt_field, recipe.completion_field, recipe.text_field)
         self._tokenizer, self._as_chat = pretrained.tokenizer, recipe.chat_template
         tokenizing.give_chat_template(self._tokenizer)
         self.digest = hashlib.sha256(pretrained.version().encode())

@@ -74,7 +74,7 @@ class _Trainer:
                 record["held_out_loss_before"] = self._held_out_loss("before")
             speedometer = Speedometer(self._ranks, steps, recipe.peak_tflops)
             for step in range(done + 1, steps + 1):
-                rows = self._examples.batch(record["rows_seen"], recipe.batch_size)
+                rows = self._examples.batch(record["rows_seen"], recipe.global_batch)
                 loss, grad_norm = self._step(step, rows, learning_rate(recipe, step, steps))
                 record["rows_seen"] += len(rows)
                 lengths = [len(row) for row in rows]
