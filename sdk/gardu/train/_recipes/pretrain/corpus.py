@@ -51,7 +51,7 @@ def tokenise(recipe: Pretrain, location: str) -> int:
     if tokenizer.size > recipe.shape.vocab:
         raise InputError(
             f"tokenizer: '{recipe.tokenizer}' has {tokenizer.size} tokens, but the model's vocab "
-            f"is {recipe.shape.vocab}; raise it, as in model: {{like: NAME, vocab: {tokenizer.size}}}"
+            f"is {recipe.shape.vocab}; write model: {{like: NAME, vocab: {tokenizer.size}}}"
         )
     dtype = "uint16" if tokenizer.size <= 2**16 else "uint32"
     digest, count = hashlib.sha256(), 0

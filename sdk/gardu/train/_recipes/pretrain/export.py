@@ -1,6 +1,7 @@
 """Writes the model as `transformers` reads it. A rank holds one file's weights at a time."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,8 @@ _MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 
 def export(model: Decoder, grid: Grid, seq_len: int, corpus: Corpus | None, folder: Path) -> None:
     """Call on every rank. The first rank of each stage writes that stage's files."""
+    # It warns that gathering over two axes takes two steps, which cannot be helped.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     is_writer = grid.rank_in_stage == 0
     files = _files(model)
     counts = _from_all(len(files) if is_writer else 0)

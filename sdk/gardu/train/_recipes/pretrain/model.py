@@ -88,12 +88,12 @@ class Block(nn.Module):
 
     def _compute(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         states = states + self.self_attn(self.input_layernorm(states), cos, sin)
-        states = states + self.mlp(self.post_attention_layernorm(states))
-        return states
+        output: Tensor = states + self.mlp(self.post_attention_layernorm(states))
+        return output
 
 
 class Decoder(nn.Module):
-    """The first stage takes tokens. The last gives the logits of this rank's part of the vocabulary.
+    """The first stage takes tokens. The last gives logits for this rank's part of the vocab.
 
     With tied embeddings, the first and the last stage each have a copy under the same name.
     """

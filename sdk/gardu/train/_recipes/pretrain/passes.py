@@ -1,5 +1,6 @@
 """A step's forward and backward passes, which leave the global batch's mean gradient."""
 
+import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -7,12 +8,13 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 
 from gardu.train._recipes.pretrain.grid import Grid
 from gardu.train._recipes.pretrain.model import Decoder
-from gardu.train._recipes.pretrain.tensor_group import local, whole
+from gardu.train._recipes.pretrain.tensor_group import local
 
 
 class Passes:
@@ -26,7 +28,7 @@ class Passes:
         self._ends: Any = None
         if grid.pp > 1 and model.shape.tied_embeddings:
             pairs = grid.mesh.mesh.flatten(1)[[0, -1]].T.tolist()
-            self._ends, _ = distributed.new_subgroups_by_enumeration(pairs)
+            self._ends, _ = distributed.new_subgroups_by_enumeration(pairs)  # type: ignore[no-untyped-call]
 
     def run(self, sequences: Tensor) -> float:
         """Takes this rank's sequences, each one token longer than seq_len. Returns the loss."""
@@ -50,17 +52,16 @@ class Passes:
     def clip(self, most: float) -> float:
         """Clips by the whole model's norm, and returns that norm. 0 only measures it."""
         model = self._model
-        gradients = [
-            parameter.grad
-            for name, parameter in model.named_parameters()
+        by_copies: dict[int, list[Tensor]] = {}
+        for name, parameter in model.named_parameters():
             # A tied embedding counts once, on the first stage.
-            if parameter.grad is not None and (model.is_first or name != "embed_tokens.weight")
-        ]
-        norm = whole(nn.utils.get_total_norm(gradients, foreach=True))
-        if self._grid.pp > 1:
-            squares = norm.square()
-            distributed.all_reduce(squares, group=self._grid.mesh.get_group("pp"))
-            norm = squares.sqrt()
+            if parameter.grad is not None and (model.is_first or name != "embed_tokens.weight"):
+                by_copies.setdefault(_copies(parameter), []).append(local(parameter.grad))
+        squares = torch.stack(
+            [nn.utils.get_total_norm(own).square() / copies for copies, own in by_copies.items()]
+        ).sum()
+        distributed.all_reduce(squares)
+        norm = squares.sqrt()
         if most:
             nn.utils.clip_grads_with_norm_(model.parameters(), most, norm, foreach=True)
         return norm.item()
@@ -121,3 +122,11 @@ class Passes:
             group=grid.mesh.get_group("pp"),
         )
         return Schedule1F1B(stage, grid.grad_accum, loss_fn=self._loss, scale_grads=False)
+
+
+def _copies(parameter: Tensor) -> int:
+    """How many ranks hold the same part of it as this one."""
+    if not isinstance(parameter, DTensor):
+        return distributed.get_world_size()
+    axes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return math.prod(size for size, placement in axes if placement.is_replicate())
