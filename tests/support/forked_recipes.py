@@ -89,6 +89,9 @@ if __name__ == "__main__":
     runs = json.load(sys.stdin)
     # The usual way to look for a GPU starts CUDA, which a fork then cannot use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    needs = import_module("gardu.train._recipes.needs")
+    with_deepspeed = any(each["recipe"].get("engine") == "deepspeed" for each in runs)
+    needs.hide_packages(with_deepspeed=with_deepspeed)  # As a job does before its imports.
     for module in (
         "peft",
         "transformers.models.llama.modeling_llama",
@@ -96,7 +99,7 @@ if __name__ == "__main__":
         "gardu.train._recipes.batch_infer.rounds",
     ):
         import_module(module)
-    if any(each["recipe"].get("engine") == "deepspeed" for each in runs):
+    if with_deepspeed:
         import_module("deepspeed")
     for each in runs:
         _run(each)

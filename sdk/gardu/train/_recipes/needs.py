@@ -1,6 +1,7 @@
 """Says which packages a recipe must have and must not use, before anything imports them."""
 
 import logging
+import os
 import sys
 from importlib.util import find_spec
 
@@ -20,6 +21,7 @@ def hide_packages(*, with_deepspeed: bool = False) -> None:
 
     `kernels` downloads code from the hub and runs it, and DeepSpeed takes seconds to import.
     """
+    os.environ["USE_HUB_KERNELS"] = "NO"
     for name in ("kernels",) if with_deepspeed else ("kernels", "deepspeed"):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It would miss `kernels` aloud.

@@ -12,6 +12,8 @@ from gardu.errors import InputError
 from gardu.text_files import _encoding_of, decode_text
 
 _LONGEST_CELL_CHARACTERS = 2**27  # Also how far a quote that is never closed is followed.
+_LARGEST_ARRAY_BYTES = 2**29
+_ARRAY_GAP, _ARRAY_END = re.compile(r"[\s,]+"), re.compile(r"[\s,]*\]\s*\Z")
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _TITLE_LINES = 10
@@ -35,7 +37,7 @@ def read_rows(path: Path) -> Iterator[Row]:
     if path.is_dir():
         raise InputError(f"{path.name}: is a folder; name a file in it")
     if suffix in (".jsonl", ".ndjson", ".json"):
-        return (_json_row(path, line) for line in _lines(path) if line.text.strip())
+        return _json_rows(path)
     if suffix in (".csv", ".tsv"):
         return _table_rows(path)
     if suffix == ".txt":
@@ -63,6 +65,32 @@ def _lines(path: Path) -> Iterator[_Line]:
             if not text.isascii() and _BROKEN.search(text):
                 text = decode_text(text.encode(errors="surrogateescape"))
             yield _Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    lines: Iterator[_Line] = dropwhile(lambda line: not line.text.strip(), _lines(path))
+    if first := next(lines, None):
+        lines = chain([first], lines)
+        if path.suffix.lower() == ".json" and first.text.lstrip().startswith("["):
+            lines = _array_items(path, first.number, lines)
+        yield from (_json_row(path, line) for line in lines if line.text.strip())
+
+
+def _array_items(path: Path, number: int, lines: Iterable[_Line]) -> Iterator[_Line]:
+    """Each with the line that it starts on. Unlike any other file, an array is read whole."""
+    if path.stat().st_size > _LARGEST_ARRAY_BYTES:
+        raise InputError(f"{path.name}: is too large for one array; write one object a line")
+    text, decoder = "".join(line.text for line in lines), json.JSONDecoder(strict=False)
+    counted_to, end = 0, text.index("[") + 1
+    while not _ARRAY_END.match(text, end):
+        gap = _ARRAY_GAP.match(text, end)
+        start = gap.end() if gap else end
+        number, counted_to = number + text.count("\n", counted_to, start), start
+        try:
+            end = decoder.raw_decode(text, start)[1]
+        except (RecursionError, ValueError):
+            raise bad_row(path, number, "the array is broken or cut short here") from None
+        yield _Line(number, text[start:end])
 
 
 def _json_row(path: Path, line: _Line) -> Row:

@@ -1,0 +1,251 @@
+"""What `prepare` makes of rows and models, in this process."""
+
+import json
+import re
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig
+
+from gardu.errors import InputError
+from gardu.recipes import catalogue
+from gardu.train._recipes import batch_infer, finetune
+from gardu.train._recipes.debug_model import make_debug_model
+from gardu.train._recipes.finetune import tokenizing
+from gardu.train._recipes.finetune.examples import Examples
+from gardu.train._recipes.model_flops import ModelFlops
+from gardu.train._recipes.pretrained import load_model, load_tokenizer
+from tests.support.model_jobs import write_json_lines
+
+PAIR = {"prompt": "Q", "completion": "A"}
+CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+ASKED = "user: Q<|end|>assistant: [A<|end|>]"
+
+
+@pytest.fixture(autouse=True)
+def _job_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for recipe in (finetune, batch_infer):  # Other tests in this process may want them.
+        monkeypatch.setattr(recipe, "hide_packages", lambda: None)
+
+
+@pytest.fixture
+def own_model(tmp_path):
+    return make_debug_model().rename(tmp_path / "mine")
+
+
+def prepare(folder, rows, **options):
+    write_json_lines(folder / "rows.jsonl", rows)
+    given = {"name": "finetune", "model": "debug", "data": "rows.jsonl"} | options
+    (finetune if given["name"] == "finetune" else batch_infer).prepare(catalogue.read(given))
+
+
+def shown(tokenizer, tokens):
+    """The text, with what is learnt in brackets."""
+    parts = (
+        f"[{tokenizer.decode(t)}]" if t >= 0 else tokenizer.decode(~t) for t in tokens.tolist()
+    )
+    return "".join(parts).replace("][", "")
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "expected"),
+    [
+        ({"text": " Once "}, {}, "[Once<|end|>]"),
+        (PAIR, {}, ASKED),
+        ({"Question": "Q", "Answer": "A", "id": 4}, {}, ASKED),
+        ({"instruction": "Q", "input": "", "output": "A"}, {}, ASKED),
+        ({"instruction": "Q", "input": "C", "output": "A"}, {}, ASKED.replace("Q", "Q\n\nC")),
+        ({"soal": "Q", "kunci": "A"}, {"prompt_field": "Soal", "completion_field": "kunci"}, ASKED),
+        ({"prompt": "Q", "completion": 0}, {}, ASKED.replace("[A", "[0")),
+        (PAIR | {"system": "S"}, {}, f"system: S<|end|>{ASKED}"),
+        (PAIR, {"chat_template": False}, "Q\n[A<|end|>]"),
+        ({"messages": CHAT * 2}, {}, ASKED * 2),
+        ({"messages": json.dumps(CHAT)}, {}, ASKED),
+        ({"messages": repr(CHAT)}, {}, ASKED),
+        ({"messages": "", "text": "Once", "prompt": "", "completion": ""}, {}, "[Once<|end|>]"),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, ASKED),
+        (
+            {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
+            {},
+            ASKED,
+        ),
+    ],
+)
+def test_the_loss_is_on_the_answer(tmp_path, row, options, expected):
+    prepare(tmp_path, [row], **options)
+    tokens = Examples(1, 0, 0).batch(0, 1)[0]
+    assert shown(load_tokenizer(tmp_path / "recipe/debug"), tokens) == expected
+
+
+REASONING = (
+    "{% for m in messages %}{{ m.role }}: {{ '<think/>' if loop.last and m.role == 'assistant' }}"
+    "{{ m.content }}{{ eos_token }}{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        pytest.param(None, "User:\nQ\nAssistant:\n[A<|end|>]\n" * 2, id="a-base-model"),
+        pytest.param(REASONING, ASKED + ASKED.replace("[A", "[<think/>A"), id="rewrites-turns"),
+    ],
+)
+def test_answers_are_found_in_other_templates(own_model, template, expected, is_fast, monkeypatch):
+    tokenizer = load_tokenizer(own_model)
+    tokenizer.chat_template = template
+    tokenizing.give_chat_template(tokenizer)
+    monkeypatch.setattr(type(tokenizer), "is_fast", is_fast)
+    [tokens] = tokenizing.encode(tokenizer, [tokenizing.mark(tokenizer, CHAT * 2, as_chat=True)])
+    assert shown(tokenizer, tokens) == expected
+
+
+def test_each_epoch_has_every_training_row_once_and_no_held_out_one(tmp_path):
+    prepare(tmp_path, [{"text": str(n)} for n in range(20)])
+    examples = Examples(20, 4, 1)
+    first, second, held_out = (
+        [row.tobytes() for row in rows]
+        for rows in (examples.batch(0, 16), examples.batch(16, 16), examples.held_out())
+    )
+    assert first != second
+    assert sorted(first) == sorted(second)
+    assert len({*first, *held_out}) == 20
+
+
+def test_long_rows_are_counted(tmp_path, capsys):
+    rows = [PAIR, PAIR | {"completion": "A" * 40}, PAIR | {"prompt": "Q" * 40}, PAIR]
+    prepare(tmp_path, rows, max_seq_len=30, epochs=3, global_batch=4)
+    said = capsys.readouterr().out
+    assert "Truncated 2 rows to max_seq_len (30 tokens), first on line 2." in said
+    assert "Left out 1 row " in said
+    assert "Training on 2 rows for 2 steps, with 1 held out." in said
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "message"),
+    [
+        ([], {}, "rows.jsonl: has no rows"),
+        (
+            [PAIR, {"soal": "Q"}],
+            {},
+            "line 2: needs 'text', 'messages', or 'prompt' and 'completion'",
+        ),
+        ([PAIR, {"prompt": "Q", "completion": None}], {}, "line 2: 'completion' is empty"),
+        ([{"prompt": "Q", "completion": "", "text": "Q"}], {}, "line 1: 'completion' is empty"),
+        ([{"text": {"a": 1}}], {}, "line 1: 'text' must be text"),
+        ([{"messages": "hello"}], {}, "line 1: 'messages' must be a list of messages"),
+        ([{"messages": CHAT[:1]}], {}, "line 1: has no answer"),
+        ([{"messages": [{"role": "boss", "content": "Q"}]}], {}, "message 1 has the role 'boss'"),
+        ([PAIR], {"prompt_field": "soal"}, "has no 'soal'; it has 'prompt', 'completion'"),
+        ([PAIR], {"max_seq_len": 4}, "no answer starts within max_seq_len"),
+        ([PAIR], {"max_seq_len": 2000}, "reads at most 1024 tokens"),
+        ([PAIR], {"eval_rows": 1}, "eval_rows: must leave some"),
+        ([PAIR], {"eval_data": "held.csv"}, "eval_data: there is no 'held.csv'"),
+        ([PAIR], {"lora_targets": "q_proj c_attn"}, "the model has no 'c_attn'"),
+        ([PAIR], {"model": "./absent"}, "model: there is no 'absent'"),
+        ([PAIR, {"prompt": "Q" * 900}], {"name": "batch-infer"}, "line 2: has 918 tokens"),
+        ([{"id": 1}], {"name": "batch-infer", "task": "embed"}, "line 1: needs 'text'"),
+        ([PAIR], {"name": "batch-infer", "adapter": "recipe"}, "has no adapter_config.json"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, rows, options, message):
+    (tmp_path / "recipe").mkdir()
+    with pytest.raises(InputError, match=re.escape(message)):
+        prepare(tmp_path, rows, **options)
+
+
+def with_code(folder):
+    (folder / "own.py").write_text("raise SystemExit('ran')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def less_one_weight(folder):
+    weights = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
+    del weights["lm_head.weight"]
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (with_code, "code that comes with a model is never run"),
+        (less_one_weight, "lacks 1 of its weights, such as lm_head.weight"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "model.safetensors").write_text("version"), "cannot be loaded"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (AutoConfig.for_model("bert").save_pretrained, "not a causal language model"),
+    ],
+)
+def test_an_unusable_model_is_named(tmp_path, own_model, spoil, message):
+    spoil(own_model)
+    with pytest.raises(InputError, match=f"model: './mine' .*{message}"):
+        prepare(tmp_path, [PAIR], model="./mine")
+
+
+def test_a_missing_package_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(InputError, match=r"lacks bitsandbytes; .*gardu\[recipes\]"):
+        prepare(tmp_path, [PAIR], method="qlora")
+
+
+@pytest.fixture
+def hub_answering(tmp_path, monkeypatch):
+    """Puts a server that gives every request one answer in the hub's place."""
+    answer = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(answer[0])
+            self.send_header("X-Error-Code", answer[1])
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        api = huggingface_hub.HfApi(f"http://127.0.0.1:{server.server_port}", token=False)
+        monkeypatch.setattr(huggingface_hub, "model_info", api.model_info)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        yield lambda *given: answer.extend(given)
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "error", "message"),
+    [
+        (401, "RepoNotFound", InputError, "has no model 'org/model'"),
+        (403, "GatedRepo", InputError, "'org/model' is gated.*HF_TOKEN"),
+        (404, "RevisionNotFound", InputError, "has no revision 'v2'"),
+        (500, "", SystemExit, "'org/model' could not be fetched"),
+    ],
+)
+def test_the_hubs_refusal_is_explained(tmp_path, hub_answering, status, code, error, message):
+    hub_answering(status, code)
+    with pytest.raises(error, match=message):
+        prepare(tmp_path, [PAIR], model="org/model", revision="v2")
+
+
+def test_a_nodes_own_copy_serves_while_the_hub_is_down(tmp_path, hub_answering, own_model, capsys):
+    hub_answering(500, "")
+    cached = tmp_path / "hub/models--org--model"
+    for name in ("refs", "snapshots"):
+        (cached / name).mkdir(parents=True)
+    (cached / "refs/main").write_text("a" * 40)
+    own_model.rename(cached / "snapshots" / ("a" * 40))
+    prepare(tmp_path, [PAIR], model="org/model")
+    assert "the node's own copy of org/model" in capsys.readouterr().out
+
+
+def test_flops_are_those_that_torch_counts(own_model):
+    model = load_model(own_model, "auto")
+    model.set_attn_implementation("eager")  # The counter does not see into SDPA on a CPU.
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 100, dtype=int)).logits.sum().backward()
+    assert ModelFlops(model).training([100]) == pytest.approx(counter.get_total_flops(), rel=0.01)
