@@ -96,7 +96,6 @@ class Pretrain(Recipe):
     balance_weight: Real = Field(0.01, description="The weight of the experts' balancing loss.")
     seed: Count = Field(0, description="Decides the first weights and the order of the data.")
     fp8: bool = Field(False, description="FP8 in attention's and dense MLPs' linear layers.")
-    compile: bool = Field(False, description="Compile each block of a dense model.")
     checkpoint_every_steps: PositiveCount | None = Field(
         None,
         description="By default, as often as the cost of a save and the rate of faults suggest.",
@@ -126,8 +125,6 @@ class Pretrain(Recipe):
         if shape.head_width % 2:
             problem = f"is {shape.head_width}, but the rotary embedding needs an even width"
             raise field_error("model.head_dim", problem)
-        if shape.experts and self.compile:
-            raise field_error("compile", "is for dense models; experts' batches change in size")
         return self
 
     @model_validator(mode="after")

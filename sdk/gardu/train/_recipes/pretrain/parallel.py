@@ -44,9 +44,6 @@ def build(recipe: Pretrain, grid: Grid) -> Decoder:
         grid.ranks.say(f"FP8 in {swapped} linear layers of the first stage")
     if group.mesh:
         _split_layers(model, group.mesh)
-    if recipe.compile:
-        for block in model.layers.values():
-            block.compile()
     if not grid.is_plain:
         _shard(model, grid)
     model.to_empty(device=grid.ranks.device)
