@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.forked_recipes import MEDDLER, run_forked
 from tests.support.model_jobs import (
+    customer_with_no_shared_mount,
     example_recipe,
     finish,
     json_lines,
@@ -84,10 +85,11 @@ def test_two_nodes_match_one_process(client, code, one_process, options, tmp_pat
     assert min(progress["loss"], progress["tokens_per_s"], progress["mfu"]) > 0
 
 
-def test_a_killed_job_resumes_as_if_nothing_had_happened(client, code, one_process, tmp_path):
+def test_a_killed_job_resumes_as_if_nothing_had_happened(code, one_process, tmp_path):
     env = {"PYTHONPATH": str(MEDDLER), "TEST_SIGNAL": "KILL 6"}
     recipe = RECIPE | {"checkpoint_every_steps": 2}
-    done = finish(client, tmp_path, recipe, code=code, env=env, retries=1)
+    with customer_with_no_shared_mount(tmp_path / "stack") as client:
+        done = finish(client, tmp_path, recipe, code=code, env=env, retries=1)
     assert len(done.job.attempts) == 2
     # The save at step 4 had begun, and may have ended.
     assert any(f"Resumed after step {n}, with {7 * n} rows seen" in done.log for n in (2, 4))

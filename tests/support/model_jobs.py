@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from gardu.models import Job
 from gardu.spec_file import load_spec
 from tests.support.jobs import BRISK
 from tests.support.processes import ROOT
+from tests.support.stacks import Embedded
 
 
 @dataclass
@@ -35,6 +37,17 @@ def finish(client, folder, recipe, *, code=None, state="succeeded", **spec):
     assert job.state == state, f"{job.reason}\n{log}"
     client.download(job.id, folder / "output")
     return Finished(job, log, folder / "output")
+
+
+@contextmanager
+def customer_with_no_shared_mount(folder):
+    """Of two nodes, whose checkpoints go through the store."""
+    folder.mkdir()
+    with Embedded(folder, nodes=0, hold_seconds=5) as stack:
+        for name in ("a", "b"):
+            stack.join(name, **{"shared-dir": None})
+        yield stack.customer()
+        stack.assert_sound()
 
 
 def example_recipe(name):
