@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gardu.train._recipes.pretrain.sequences import Synthetic
-from tests.support.jobs import BRISK, await_log, log_of
+from tests.support.jobs import BRISK, await_log, log_of, run
 from tests.support.processes import ROOT, eventually, gardu
 from tests.support.stacks import Embedded
 
@@ -65,10 +65,10 @@ def alone(client):
     """One process's figures, for one step more than the others take."""
 
     @functools.cache
-    def run(model):
+    def of(model):
         return figures(client, finished(client, submit(client, 1, model=model, steps=STEPS + 1)))
 
-    return run
+    return of
 
 
 def assert_export_goes_on_alike(client, job, expected, folder):
@@ -115,19 +115,35 @@ def test_the_example_learns_and_reports_its_speed(embedded, client, alone):
     assert job.progress["tokens_per_s"] > 0
 
 
+def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(alone, tmp_path):
+    legs = [(3, 2, {"zero_stage": 3}), (7, 4, {"tp": 2, "pp": 2}), (STEPS, 1, {})]
+    with Embedded(tmp_path, nodes=0) as apart:
+        for name in "ab":
+            apart.join(name, **{"shared-dir": None})
+        client, spec, done = apart.customer(10**8), {}, 0
+        for steps, gpus, layout in legs:
+            options = {"model": "debug-qwen", "steps": steps, "checkpoint_every_steps": 1}
+            job = finished(client, submit(client, gpus, spec, **options, layout=layout))
+            assert_alike(figures(client, job), alone("debug-qwen"), range(done + 1, steps + 1))
+            spec, done, earlier = {"resume_from": job.id}, steps, spec
+        _, kept = run(client, "cd $GARDU_RESUME_DIR; echo */checkpoint-*", **earlier)
+        assert kept.split() == ["attempt-1/checkpoint-6", "attempt-1/checkpoint-7"]
+        apart.assert_sound()
+
+
 def test_an_interrupted_job_goes_on_exactly_where_it_was_in_its_data(embedded, client, tmp_path):
-    (code := tmp_path / "code").mkdir()
     rows = [f"{n};Kalimat ke-{n} di café ini berbunyi {n * n}." for n in range(100)]
-    (code / "text.csv").write_bytes("\r\n".join(["no;Text", *rows]).encode("cp1252"))
-    spec = {"code": client.upload_code(code).id}
-    options = {"data": "text.csv", "peak_tflops": "0,5", "layout": {"zero_stage": 3}}
-    job = submit(client, 2, spec, **options, steps=10**6)
+    (tmp_path / "text.csv").write_bytes("\r\n".join(["no;Text", *rows]).encode("cp1252"))
+    client.volumes.create("books")
+    client.volumes.upload(tmp_path / "text.csv", "books")
+    options = {"data": "books:/text.csv", "peak_tflops": "0,5", "layout": {"zero_stage": 3}}
+    job = submit(client, 2, **options, steps=10**6)
     await_log(client, job, "step 2/")
     embedded.admin.preempt(job.id)
     stopped_at = int(await_log(client, job, r"resumed after step (\d+)")[0])
     await_log(client, job, f"step {stopped_at + 2}/")
     client.wait(client.cancel(job.id).id)
-    steady = finished(client, submit(client, 2, spec, **options, steps=stopped_at + 2))
+    steady = finished(client, submit(client, 2, **options, steps=stopped_at + 2))
     assert figures(client, steady).items() <= figures(client, job).items()
     assert log_of(client, job).count(f"step {stopped_at}/") == 1
 

@@ -208,7 +208,7 @@ def test_a_tokenizer_of_the_customers_reads_the_data_and_must_fit_the_vocabulary
         ('{"text": "abc"}\n{"text": null}', {}, "line 2: 'text' must be text, not null"),
         ("", {"data": "absent.txt"}, "no 'absent.txt'"),
         ("", {"data": "empty"}, "'empty' holds no"),
-        ("", {"tokenizer": "./empty"}, "'./empty' is not a folder that save_pretrained wrote"),
+        ("", {"tokenizer": "./empty"}, "'./empty' holds no tokenizer that loads"),
     ],
 )
 def test_data_that_cannot_train_is_refused(tmp_path, content, options, cause):

@@ -4,6 +4,7 @@ Each stage imports what it alone needs, since torch's engines take seconds to lo
 """
 
 from gardu.recipes.pretrain import Pretrain
+from gardu.train._recipes.prepared import remark
 from gardu.train._recipes.pretrain import corpus, lineage
 
 
@@ -15,11 +16,11 @@ def prepare(recipe: Pretrain) -> None:
     plan = recipe.schedule
     lineage.require_continuable(recipe.shape, plan.steps)
     if recipe.data is None:
-        print("[gardu] The recipe has no 'data', so it trains on synthetic tokens.")
+        remark("The recipe has no 'data', so it trains on synthetic tokens.")
         return
     count = corpus.tokenise(recipe, recipe.data)
     epochs = plan.steps * plan.global_batch * plan.seq_len / count
-    print(f"[gardu] The data is {count:,} tokens, and {plan.steps} steps are {epochs:.3g} epochs.")
+    remark(f"The data is {count:,} tokens, and {plan.steps} steps are {epochs:.3g} epochs.")
 
 
 def run(recipe: Pretrain) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gardu.errors import InputError
 from gardu.recipes.pretrain import Pretrain
 from gardu.train._recipes.places import path_of
+from gardu.train._recipes.prepared import prepared_path, remark
 from gardu.train._recipes.pretrain.tokenizers import tokenizer_of
 from gardu.train._recipes.rows import Row, bad_row, column_name, read_rows
 
@@ -29,14 +30,14 @@ class Corpus:
 
     @classmethod
     def prepared(cls) -> Self:
-        return cls(**json.loads((_folder() / "corpus.json").read_text()))
+        return cls(**json.loads(prepared_path("corpus.json").read_text()))
 
     @property
     def tokenizer_dir(self) -> Path:
-        return _folder() / "tokenizer"
+        return prepared_path("tokenizer")
 
     def tokens(self) -> NDArray[Any]:
-        return numpy.memmap(_folder() / "tokens", self.dtype, "r")
+        return numpy.memmap(prepared_path("tokens"), self.dtype, "r")
 
 
 class _Piece(NamedTuple):
@@ -55,8 +56,7 @@ def tokenise(recipe: Pretrain, location: str) -> int:
         )
     dtype = "uint16" if tokenizer.size <= 2**16 else "uint32"
     digest, count = hashlib.sha256(), 0
-    _folder().mkdir(exist_ok=True)
-    with (_folder() / "tokens").open("wb") as file:
+    with prepared_path("tokens").open("wb") as file:
         for batch in _batches(files, recipe.text_field):
             tokens: list[int] = []
             for piece, own in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
@@ -72,12 +72,8 @@ def tokenise(recipe: Pretrain, location: str) -> int:
     corpus = Corpus(digest.hexdigest(), dtype, tokenizer.end_token)
     corpus.tokenizer_dir.mkdir(exist_ok=True)
     tokenizer.save(corpus.tokenizer_dir)
-    (_folder() / "corpus.json").write_text(json.dumps(asdict(corpus)))
+    prepared_path("corpus.json").write_text(json.dumps(asdict(corpus)))
     return count
-
-
-def _folder() -> Path:
-    return Path.home() / "pretrain-data"
 
 
 def _files(path: Path, location: str) -> list[Path]:
@@ -91,7 +87,7 @@ def _files(path: Path, location: str) -> list[Path]:
     if not (files := [file for file in visible if file.suffix.lower() in _SUFFIXES]):
         raise InputError(f"data: '{location}' holds no {', '.join(_SUFFIXES)} file")
     if others := [file.name for file in visible if file.suffix.lower() not in _SUFFIXES]:
-        print(f"[gardu] Files of other kinds are left out: {len(others)}, such as {others[0]}.")
+        remark(f"Files of other kinds are left out: {len(others)}, such as {others[0]}.")
     return files
 
 

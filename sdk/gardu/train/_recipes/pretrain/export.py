@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor, distributed
+from torch import Tensor
 
 from gardu.recipes.shapes import Shape
 from gardu.train._recipes.pretrain.corpus import Corpus
-from gardu.train._recipes.pretrain.grid import Grid
+from gardu.train._recipes.pretrain.grid import Grid, from_all
 from gardu.train._recipes.pretrain.model import Decoder
 from gardu.train._recipes.pretrain.tensor_group import whole
 
@@ -34,7 +34,7 @@ def export(model: Decoder, grid: Grid, seq_len: int, corpus: Corpus | None, fold
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     is_writer = grid.rank_in_stage == 0
     files = _files(model)
-    counts = _from_all(len(files) if is_writer else 0)
+    counts = from_all(len(files) if is_writer else 0)
     total = sum(counts)
     file_by_weight: dict[str, str] = {}
     for number, names in enumerate(files, sum(counts[: grid.ranks.rank]) + 1):
@@ -48,7 +48,7 @@ def export(model: Decoder, grid: Grid, seq_len: int, corpus: Corpus | None, fold
             path = folder / f"model{part}.safetensors"
             save_file(weights, path, metadata={"format": "pt"})
             file_by_weight |= dict.fromkeys(weights, path.name)
-    weight_map = {name: file for own in _from_all(file_by_weight) for name, file in own.items()}
+    weight_map = {name: file for own in from_all(file_by_weight) for name, file in own.items()}
     if grid.ranks.rank != 0:
         return
     if total > 1:
@@ -120,12 +120,6 @@ def _renamed(shape: Shape, name: str, weight: Tensor) -> Iterator[tuple[str, Ten
         matrix = matrix.T if layer == "down_proj" else matrix
         own = f"{prefix}.experts.{number}.{_MIXTRAL_NAMES[layer] if is_mixtral else layer}.weight"
         yield own, matrix.contiguous()
-
-
-def _from_all(own: object) -> list[Any]:
-    gathered: list[Any] = [None] * distributed.get_world_size()
-    distributed.all_gather_object(gathered, own)
-    return gathered
 
 
 def _write(path: Path, content: object) -> None:

@@ -1,5 +1,8 @@
 """Which part of a layout this rank is."""
 
+from typing import Any
+
+from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gardu.recipes.layout import Layout
@@ -40,3 +43,9 @@ class Grid:
         each, left_over = divmod(layers, self.pp)
         start = self.stage * each + min(self.stage, left_over)
         return range(start, start + each + (self.stage < left_over))
+
+
+def from_all(own: object) -> list[Any]:
+    gathered: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, own)
+    return gathered

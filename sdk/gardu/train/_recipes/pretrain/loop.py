@@ -14,7 +14,7 @@ from gardu.train._checkpointer import Checkpointer
 from gardu.train._recipes.pretrain import lineage, parallel
 from gardu.train._recipes.pretrain.corpus import Corpus
 from gardu.train._recipes.pretrain.export import export
-from gardu.train._recipes.pretrain.grid import Grid
+from gardu.train._recipes.pretrain.grid import Grid, from_all
 from gardu.train._recipes.pretrain.model import Decoder
 from gardu.train._recipes.pretrain.passes import Passes
 from gardu.train._recipes.pretrain.sequences import Shuffled, Synthetic
@@ -35,6 +35,8 @@ def train(recipe: Pretrain, ranks: Ranks) -> None:
         if corpus
         else Synthetic(shape.vocab, plan.seq_len, recipe.seed)
     )
+    if len(set(from_all(data.identity))) > 1:
+        raise InputError("the data changed while the nodes read it; submit again")
     model = parallel.build(recipe, grid)
     optimizer = _optimizer(model)
     passes = Passes(model, grid, plan.seq_len)

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from gardu.errors import InputError
 from gardu.recipes.pretrain import BYTE_TOKENS, BYTES, Pretrain
+from gardu.train._recipes.needs import require_packages
 from gardu.train._recipes.places import path_of
 
 _END = "<|endoftext|>"
@@ -39,8 +39,8 @@ class ByteTokenizer:
 
 
 class PretrainedTokenizer:
-    def __init__(self, name: str, source: str | Path) -> None:
-        self._tokenizer = _loaded(name, source)
+    def __init__(self, name: str, folder: Path) -> None:
+        self._tokenizer = _loaded(name, folder)
         if self._tokenizer.eos_token_id is None:
             raise InputError(f"tokenizer: '{name}' has no eos_token to end a document with")
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
@@ -57,21 +57,26 @@ class PretrainedTokenizer:
 def tokenizer_of(recipe: Pretrain) -> ByteTokenizer | PretrainedTokenizer:
     if recipe.tokenizer == BYTES:
         return ByteTokenizer()
-    source = recipe.hub_model() or path_of(recipe.tokenizer, "tokenizer")
-    return PretrainedTokenizer(recipe.tokenizer, source)
+    require_packages("transformers")
+    hub_id = recipe.hub_model()
+    folder = _fetched(hub_id) if hub_id else path_of(recipe.tokenizer, "tokenizer")
+    return PretrainedTokenizer(recipe.tokenizer, folder)
 
 
-def _loaded(name: str, source: str | Path) -> Any:
-    if find_spec("transformers") is None:
-        raise InputError("tokenizer: needs the package transformers, which the job lacks")
+def _fetched(hub_id: str) -> Path:
+    from gardu.train._recipes.hub import fetch_settings
+
+    try:
+        return fetch_settings(hub_id, None)
+    except InputError as error:
+        raise InputError(f"tokenizer: {str(error).removeprefix('model: ')}") from None
+
+
+def _loaded(name: str, folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        if isinstance(source, Path):
-            problem = "is not a folder that save_pretrained wrote"
-        else:
-            problem = "could not be had from Hugging Face; check its name, and HF_TOKEN if gated"
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"tokenizer: '{name}' {problem} ({cause[:200]})") from None
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise InputError(f"tokenizer: '{name}' holds no tokenizer that loads ({cause})") from None
