@@ -1,0 +1,9 @@
+name: deepspeed
+# Not the `deepspeed` launcher, which wants ssh and replaces CUDA_VISIBLE_DEVICES.
+command: torchrun train.py --deepspeed_config zero.json --out "$GARDU_OUTPUT_DIR"
+nodes: 2
+gpus_per_node: 2
+env:
+  PYTHONWARNINGS: ignore::FutureWarning # Or torch warns of a renamed collective at every step.
+requirements: ["deepspeed>=0.18"]
+max_runtime: 15m
