@@ -5,5 +5,5 @@ nodes: 2
 gpus_per_node: 2
 env:
   PYTHONWARNINGS: ignore::FutureWarning # Or torch warns of a renamed collective at every step.
-requirements: ["deepspeed>=0.18"]
+requirements: ["deepspeed>=0.20"]
 max_runtime: 15m

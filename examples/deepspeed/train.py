@@ -14,7 +14,7 @@ args = parser.parse_args()
 
 if not torch.cuda.is_available():
     # Or it would first compile a shared-memory all-reduce, which training does not use.
-    deepspeed.ops.__compatible_ops__ = {}
+    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 torch.manual_seed(0)
 features = torch.randn(960, 8)

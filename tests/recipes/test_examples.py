@@ -46,7 +46,7 @@ def two_nodes(tmp_path_factory):
 
 @pytest.fixture
 def run_example(two_nodes, tmp_path):
-    """Runs a job.yaml with `gardu run`, and checks that it ends well and is billed by the formula."""
+    """Submits a spec with `gardu run`. The job must succeed, and be billed by the formula."""
 
     def run(spec_file, *options, gpus=4, **env):
         client = two_nodes.customer()
