@@ -14,6 +14,7 @@ import filecmp
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -26,6 +27,10 @@ from tests.support.stacks import Embedded
 
 GB = 10**9
 TARGET_RATIO, TARGET_MB = 10, 300
+# From a small process, since a child's peak starts at its parent's.
+PEAK_KIB = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def write_random(file, size_bytes):
@@ -57,12 +62,9 @@ def staging(client, folder, files):
 def copy(stack, client, source, target):
     """The seconds that it took, and the command's peak memory in MB."""
     env, began = clean_env(GARDU_URL=stack.url, GARDU_API_KEY=client.key), time.monotonic()
-    command = [*GARDU, "volume", "cp", source, target]
-    process = subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    return time.monotonic() - began, usage.ru_maxrss * 1024 / 1e6
+    command = [sys.executable, "-S", "-c", PEAK_KIB, *GARDU, "volume", "cp", source, target]
+    peak_kib = int(subprocess.check_output(command, env=env).split()[-1])
+    return time.monotonic() - began, peak_kib * 1024 / 1e6
 
 
 def memory(stack, client, folder):

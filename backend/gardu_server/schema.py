@@ -26,6 +26,7 @@ _FEATURES = (
     "quotas",
     "reservations",
     "secrets",
+    "serving",
     "storage",
     "telemetry",
     "volumes",

@@ -5,19 +5,22 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gardu.client import Client
+    from gardu.endpoint_spec import EndpointSpec
     from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
     from gardu.money import format_idr, parse_idr
     from gardu.spec import JobSpec
-    from gardu.spec_file import load_spec
+    from gardu.spec_file import load_endpoint, load_spec
 
 __all__ = [
     "ApiError",
     "Client",
+    "EndpointSpec",
     "GarduError",
     "InputError",
     "JobSpec",
     "ServerUnreachable",
     "format_idr",
+    "load_endpoint",
     "load_spec",
     "parse_idr",
 ]
@@ -26,7 +29,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that a job importing gardu.train does not pay for the HTTP client.
     if name in __all__:
-        for module in ("errors", "money", "spec", "spec_file", "client"):
+        for module in ("errors", "money", "spec", "spec_file", "endpoint_spec", "client"):
             if found := getattr(import_module(f"gardu.{module}"), name, None):
                 return found
     raise AttributeError(f"module 'gardu' has no attribute {name!r}")

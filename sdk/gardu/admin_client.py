@@ -35,6 +35,26 @@ class AdminClient:
         route = path("/v1/admin/orgs/{}/credits/{}/reverse", org_id, entry_id)
         return self._http.call(models.WalletEntry, "POST", route, json={"note": note})
 
+    def publish_model(
+        self,
+        name: str,
+        endpoint_id: str,
+        input_price_idr_per_million: int,
+        output_price_idr_per_million: int,
+    ) -> models.SharedModel:
+        """Sell an endpoint's tokens to every customer. Its organisation pays for the GPUs."""
+        body = {
+            "endpoint_id": endpoint_id,
+            "input_price_idr_per_million": input_price_idr_per_million,
+            "output_price_idr_per_million": output_price_idr_per_million,
+        }
+        route = path("/v1/admin/shared-models/{}", name)
+        return self._http.call(models.SharedModel, "PUT", route, json=body)
+
+    def withdraw_model(self, name: str) -> models.SharedModel:
+        route = path("/v1/admin/shared-models/{}", name)
+        return self._http.call(models.SharedModel, "DELETE", route)
+
     def wallet(self, org_id: str) -> models.Wallet:
         return self._http.call(models.Wallet, "GET", path("/v1/admin/orgs/{}/wallet", org_id))
 

@@ -22,6 +22,7 @@ MAX_FILE_BYTES = 200 * 2**30  # Its list of chunks still fits in one request.
 DAMAGED = "checksum_mismatch"
 
 _STREAMS = 4
+_PIECE_BYTES = 2**20
 _TIMEOUT_SECONDS = 300
 _BATCH_TEXT_BYTES = 500_000
 _BATCH_FILE_BYTES = 2**30
@@ -107,9 +108,8 @@ class Mover:
 
     def _send(self, source: Path, path: str, sha256: str, offset: int, size_bytes: int) -> None:
         def put() -> None:
-            route, data = f"{self.route}/chunks/{sha256}", _read(source, offset, size_bytes)
-            # From an iterator, since the client keeps a request's own bytes until a collection.
-            options = {"content": iter([data]), "headers": {"Content-Length": str(len(data))}}
+            route, pieces = f"{self.route}/chunks/{sha256}", _pieces(source, offset, size_bytes)
+            options = {"content": pieces, "headers": {"Content-Length": str(size_bytes)}}
             with self.http.stream("PUT", route, timeout=_TIMEOUT_SECONDS, **options):
                 pass
 
@@ -150,6 +150,15 @@ class Mover:
             else:
                 self.persist(get)
         self.advance(size_bytes)
+
+
+def _pieces(source: Path, offset: int, size_bytes: int) -> Iterator[bytes]:
+    """A file that has shrunk is filled up, so that it fails its checksum like any other change."""
+    with source.open("rb") as file:
+        file.seek(offset)
+        for left_bytes in range(size_bytes, 0, -_PIECE_BYTES):
+            piece_bytes = min(left_bytes, _PIECE_BYTES)
+            yield file.read(piece_bytes).ljust(piece_bytes, b"\0")
 
 
 def _read(source: Path, offset: int, size_bytes: int) -> bytes:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gardu import models, transfers
 from gardu.admin_client import AdminClient
+from gardu.endpoint_client import EndpointClient
 from gardu.errors import ServerUnreachable
 from gardu.transfers import OnProgress
 from gardu.transport import Transport, path
@@ -34,6 +35,7 @@ class Client:
         self.url = self._http.url
         self.admin = AdminClient(self._http)
         self.volumes = VolumeClient(self._http)
+        self.endpoints = EndpointClient(self._http)
 
     def __enter__(self) -> Self:
         return self
@@ -233,8 +235,18 @@ class Client:
     def keys(self) -> Iterator[models.ApiKey]:
         return self._http.items(models.ApiKey, "/v1/keys")
 
-    def create_key(self, name: str, *, member_id: str | None = None) -> models.NewApiKey:
-        body = {"name": name, "member_id": member_id}
+    def create_key(
+        self,
+        name: str,
+        *,
+        member_id: str | None = None,
+        endpoint: str | None = None,
+        requests_per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
+    ) -> models.NewApiKey:
+        """A key with an endpoint or a rate can only call models."""
+        rates = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
+        body = {"name": name, "member_id": member_id, "endpoint": endpoint, **rates}
         return self._http.call(models.NewApiKey, "POST", "/v1/keys", json=body)
 
     def revoke_key(self, key_id: str) -> models.ApiKey:

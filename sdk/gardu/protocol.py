@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from gardu.fields import Name, Note, Slug, Text
-from gardu.models import VolumeFile
+from gardu.models import Output, VolumeFile
 
 CPU_TYPE = "cpu"
 SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
@@ -24,6 +24,8 @@ MOST_CACHED_VOLUMES = 256
 CHECKPOINTS, RESUMED = "checkpoints", "resumed"
 LAST_ROUND = 10**9
 OPTIONS_VARIABLE = "GARDU_RECIPE"
+SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine listens.
+OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
@@ -122,6 +124,7 @@ class AttemptReport(BaseModel):
     end_unknown: bool = False  # The processes vanished at some time after the last report.
     succeeded: bool = False  # The command exited with 0, and nobody had signalled it.
     hogs_memory: bool = False  # If the node goes silent now, this job has smothered it.
+    is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
     milestones: Milestones = Milestones()
     failure: Failure | None = None
     log_bytes: _Offset = 0
@@ -203,6 +206,20 @@ class Round(BaseModel):
     snapshot_ms: _Milliseconds | None = None
 
 
+class Service(BaseModel):
+    """What makes a job a replica of an endpoint."""
+
+    endpoint: str
+    has_port: bool  # Or it listens on SOCKET_NAME.
+    port: int | None  # Left out, the agent picks one.
+    health_path: str
+    startup_seconds: int
+
+
+class OutputsListing(BaseModel):
+    files: list[Output]  # Each path starts with its job's id.
+
+
 class Assignment(BaseModel):
     attempt_id: str
     job_id: str
@@ -217,6 +234,9 @@ class Assignment(BaseModel):
     prepare_command: list[str] | None
     prepare_timeout_seconds: int
     hub_model: str | None
+    reads_outputs: bool
+    service: Service | None
+    is_retiring: bool  # A replica is to finish its requests, and take no more.
     # These two are sent only until the command has started, and are never saved on the node.
     secrets: dict[str, str] = Field({}, repr=False)
     registry_login: str | None = Field(None, repr=False)

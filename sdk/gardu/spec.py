@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Container
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -46,6 +47,7 @@ PLATFORM_VARIABLES = frozenset(
         "GARDU_CHECKPOINT_DIR",
         "GARDU_CHECKPOINT_IS_LOCAL",
         "GARDU_DEVICES",
+        "GARDU_ENDPOINT",
         "GARDU_INPUTS_FILE",
         "GARDU_JOB_ID",
         "GARDU_MODEL_CACHE_DIR",
@@ -90,21 +92,21 @@ def _keyword(value: object) -> object:
     return re.sub("[- ]", "_", value) if isinstance(value, str) else value
 
 
-_Argument = Annotated[Text, AfterValidator(_passable)]
+Argument = Annotated[Text, AfterValidator(_passable)]
 _Variable = Annotated[str, AfterValidator(_variable_name)]
 SecretName = Annotated[Name, AfterValidator(_variable_name)]
 _Requirement = Annotated[Note, AfterValidator(requirements.checked)]
 _Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached)]
 _VOLUME_NAME = TypeAdapter[str](VolumeName)
-_SHELL_LINE = TypeAdapter[str](_Argument)
-_ARGV = TypeAdapter[list[str]](list[_Argument])
+_SHELL_LINE = TypeAdapter[str](Argument)
+_ARGV = TypeAdapter[list[str]](list[Argument])
 
 
 class SweepSpec(Input):
     """One job for each combination of values, which it gets as environment variables."""
 
     grid: dict[
-        _Variable, Annotated[list[_Argument], Field(min_length=1), BeforeValidator(listed)]
+        _Variable, Annotated[list[Argument], Field(min_length=1), BeforeValidator(listed)]
     ] = Field(min_length=1, max_length=32)
     max_concurrent: Annotated[Count, Field(ge=1)] | None = None
 
@@ -119,49 +121,29 @@ class SweepSpec(Input):
         return self
 
 
-class JobSpec(Input):
-    """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
+class Workload(Input):
+    """What a job and an endpoint's replica have in common."""
 
-    name: Name = "job"
-    kind: Annotated[Literal["training", "inference", "batch"], BeforeValidator(_keyword)] = (
-        "training"
-    )
+    name: Name
     command: str | list[str] | None = Field(
         None, description="A shell line or an argv list. It runs once on each node."
     )
     nodes: Annotated[Count, Field(ge=1, le=4096)] = 1
     gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = 1
     exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
-    recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
     gpu_type: Slug | None = Field(None, description="May be left out where the fleet has one type.")
     region: Slug | None = None
     tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = "on_demand"
     topology: Annotated[Literal["nvlink", "leaf", "fabric"], BeforeValidator(_keyword)] = Field(
         "fabric", description="The loosest link that may lie between the job's nodes."
     )
-    priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
-        0, description="Higher goes first, among your organisation's own jobs."
-    )
-    reservation: Name | None = Field(None, description="Run only inside this reservation.")
     project: Slug = "default"
     code: Note | None = Field(
         None, description="The id of uploaded code. In a spec file, also a folder to upload."
     )
-    inputs: Note | None = Field(
-        None, description="A glob over the code folder. Its files are dealt out between the nodes."
-    )
-    env: dict[_Variable, _Argument] = Field({}, max_length=256)
+    env: dict[_Variable, Argument] = Field({}, max_length=256)
     labels: dict[Name, Note] = Field({}, max_length=64)
-    max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
-    max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
     grace_period: Seconds = Field(30, description="From SIGTERM to SIGKILL.")
-    hang_timeout: Annotated[Seconds, Field(ge=1)] = Field(
-        600, description="Without progress, once the job has reported some."
-    )
-    retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
-    idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
-        None, description="Stop the job once all its GPUs have been idle for so long."
-    )
     image: Image | None = None
     registry_secret: SecretName | None = Field(
         None, description="The secret that holds USER:PASSWORD for the image's registry."
@@ -175,11 +157,6 @@ class JobSpec(Input):
     volumes: Annotated[list[_Attached], BeforeValidator(listed)] = Field(
         [], max_length=64, description="Names. With `:ro` after it, a volume is read-only."
     )
-    resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
-    after: Annotated[list[Name], BeforeValidator(listed)] = Field(
-        [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
-    )
-    sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
 
     @model_validator(mode="before")
     @classmethod
@@ -198,14 +175,6 @@ class JobSpec(Input):
             raise ValueError("is empty; say what to run")
         return command
 
-    @field_validator("recipe")
-    @classmethod
-    def _fits_the_gpus(cls, recipe: Recipe, given: ValidationInfo) -> Recipe:
-        """Only a check: the server fills in what is left out, once it knows the GPUs."""
-        if {"nodes", "gpus_per_node"} <= given.data.keys() and not given.data.get("exclusive"):
-            recipe.fitted(given.data["nodes"], given.data["gpus_per_node"])
-        return recipe
-
     @field_validator("volumes")
     @classmethod
     def _each_once(cls, volumes: list[str]) -> list[str]:
@@ -213,6 +182,57 @@ class JobSpec(Input):
         if twice := next((name for name in variables if variables.count(name) > 1), None):
             raise ValueError(f"two of them would be {twice}; keep one")
         return volumes
+
+    @model_validator(mode="after")
+    def _secrets_have_a_use(self) -> Self:
+        if self.registry_secret and not self.image:
+            raise field_error("registry_secret", "is for pulling an image; name the 'image' too")
+        self._require_no_secret_in(self.env)
+        return self
+
+    def _require_no_secret_in(self, variables: Container[str]) -> None:
+        for name in self.secrets:
+            if name in variables:
+                raise field_error("secrets", f"'{name}' is also set as a variable; keep one")
+
+
+class JobSpec(Workload):
+    """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
+
+    name: Name = "job"
+    kind: Annotated[Literal["training", "inference", "batch"], BeforeValidator(_keyword)] = (
+        "training"
+    )
+    recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
+    priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
+        0, description="Higher goes first, among your organisation's own jobs."
+    )
+    reservation: Name | None = Field(None, description="Run only inside this reservation.")
+    inputs: Note | None = Field(
+        None, description="A glob over the code folder. Its files are dealt out between the nodes."
+    )
+    max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
+    max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
+    hang_timeout: Annotated[Seconds, Field(ge=1)] = Field(
+        600, description="Without progress, once the job has reported some."
+    )
+    retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
+    idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
+        None, description="Stop the job once all its GPUs have been idle for so long."
+    )
+    resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
+    after: Annotated[list[Name], BeforeValidator(listed)] = Field(
+        [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
+    )
+    sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
+
+    @field_validator("recipe")
+    @classmethod
+    def _fits_the_gpus(cls, recipe: Recipe, given: ValidationInfo) -> Recipe:
+        """Only a check: the server fills in what is left out, once it knows the GPUs."""
+        if {"nodes", "gpus_per_node"} <= given.data.keys() and not given.data.get("exclusive"):
+            recipe.fitted(given.data["nodes"], given.data["gpus_per_node"])
+        return recipe
 
     @field_validator("inputs")
     @classmethod
@@ -227,13 +247,5 @@ class JobSpec(Input):
             raise field_error("command", "is required; say what to run")
         if self.command is not None and self.recipe is not None:
             raise field_error("recipe", "replaces 'command'; give only one of the two")
-        return self
-
-    @model_validator(mode="after")
-    def _secrets_have_a_use(self) -> Self:
-        if self.registry_secret and not self.image:
-            raise field_error("registry_secret", "is for pulling an image; name the 'image' too")
-        for name in self.secrets:
-            if name in self.env or (self.sweep and name in self.sweep.grid):
-                raise field_error("secrets", f"'{name}' is also set as a variable; keep one")
+        self._require_no_secret_in(self.sweep.grid if self.sweep else ())
         return self

@@ -1,4 +1,4 @@
-"""Loads a job's or a pool's spec from a YAML or JSON file."""
+"""Loads the spec of a job, an endpoint or a pool from a YAML or JSON file."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from gardu.units import format_bytes
 from gardu.yaml_tree import Null, Tree, read_tree
 
 if TYPE_CHECKING:
+    from gardu.endpoint_spec import EndpointSpec
     from gardu.pool_spec import PoolSpec
 
 MAX_SPEC_BYTES = 256 * 1024
@@ -27,12 +28,22 @@ def load_spec(path: str | PathLike[str], **overrides: object) -> JobSpec:
     """Read a spec; keywords replace its fields. An `InputError` names the line and the field."""
     with _naming(path):
         tree = _read(path, "a job spec; it needs a line such as 'command: python run.py'")
-        given = _given(tree, overrides, kept_as_typed=("env", "labels", "command"))
-        if isinstance(lines := listed(given.get("requirements") or []), list):
-            given["requirements"] = [p for line in lines for p in _packages(line, Path(path))]
-            if not lines:
-                del given["requirements"]
-        return _build(JobSpec, given, tree)
+        return _build(JobSpec, _workload(tree, overrides, Path(path)), tree)
+
+
+def load_endpoint(path: str | PathLike[str], **overrides: object) -> "EndpointSpec":
+    """As `load_spec`, for an endpoint."""
+    from gardu.endpoint_spec import EndpointSpec
+
+    with _naming(path):
+        tree = _read(path, "an endpoint; it needs lines such as 'name: chat' and 'model: debug'")
+        return _build(EndpointSpec, _workload(tree, overrides, Path(path)), tree)
+
+
+def build_endpoint(given: Mapping[str, object]) -> "EndpointSpec":
+    from gardu.endpoint_spec import EndpointSpec
+
+    return _build(EndpointSpec, given, None)
 
 
 def load_pool(path: str | PathLike[str], **overrides: object) -> "PoolSpec":
@@ -81,6 +92,15 @@ def _given(
         else:
             given[key] = value
             tree.lines.pop((key,), None)
+    return given
+
+
+def _workload(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
+    given = _given(tree, overrides, kept_as_typed=("env", "labels", "command", "engine_args"))
+    if isinstance(lines := listed(given.get("requirements") or []), list):
+        given["requirements"] = [p for line in lines for p in _packages(line, path)]
+        if not lines:
+            del given["requirements"]
     return given
 
 

@@ -40,7 +40,7 @@ class Transport:
         api_key = api_key.strip()
         if not (api_key.isascii() and api_key.isprintable()):
             raise InputError("the API key holds characters that no key has; copy it again")
-        self.url = checked_url(url)
+        self.url, self.api_key = checked_url(url), api_key
         self._http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"},

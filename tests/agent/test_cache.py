@@ -33,7 +33,7 @@ class Machine:
     def attach(self, customer, name):
         job = self.world.nodes[0].process_of(customer.start(volumes=[name])).assignment
         view = self.cache.new_view(job.attempt_id, self.folder)
-        mirror = Mirror(self._server, job.attempt_id, job.volumes[0].id, view / name)
+        mirror = Mirror(self._server, job.attempt_id, job.volumes[0].id, view / "data")
         mirror.folder.mkdir()
         mirror.job = job
         return mirror
@@ -41,7 +41,13 @@ class Machine:
     def fill(self, mirror):
         job, targets = mirror.job, mirror.lay_out(None, NEVER)
         mirror.fetched_bytes = self.cache.provide(
-            job.org_id, job.volumes[0].id, targets, mirror.mover(NEVER), None, NEVER
+            job.org_id,
+            job.volumes[0].id,
+            targets,
+            mirror.mover(NEVER),
+            None,
+            NEVER,
+            is_writable=job.volumes[0].is_writable,
         )
         mirror.remember(targets)
         return mirror
@@ -114,10 +120,19 @@ def test_a_write_spoils_neither_the_cache_nor_a_twin(machine):
     assert held(machine.stage(customer, "data").folder) == {"one": b"same", "twin": b"same"}
 
 
+@pytest.mark.parametrize("names", [("data", "data"), ("data", "data:ro"), ("data:ro", "data")])
+def test_a_write_never_shows_in_another_job(machine, names):
+    customer = machine.customer(data={"f": b"before"})
+    mirrors = [machine.stage(customer, name) for name in names]
+    (mirrors.pop(names.index("data")).folder / "f").write_bytes(b"after")
+    assert held(mirrors[0].folder) == {"f": b"before"}
+    assert mirrors[0].freeze() == ({}, [], [])
+
+
 def test_jobs_that_start_together_share_one_copy(machine):
     files = {f"{n}": bytes([n]) * 4 for n in range(70)}
     customer = machine.customer(data=files)
-    mirrors = [machine.attach(customer, "data") for _ in range(3)]
+    mirrors = [machine.attach(customer, "data:ro") for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(machine.fill, mirrors))
     assert [held(mirror.folder) for mirror in mirrors] == [files] * 3

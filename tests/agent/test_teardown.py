@@ -62,9 +62,13 @@ def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period
     clock, stops = SimpleNamespace(monotonic=lambda: 100), []
     monkeypatch.setattr(teardown, "time", clock)
     assignment = SimpleNamespace(
-        attempt_id="att", wants_stacks=False, stop_grace_seconds=5, requirements=[]
+        attempt_id="att",
+        wants_stacks=False,
+        stop_grace_seconds=5,
+        requirements=[],
+        is_retiring=False,
     )
-    run = Run(SimpleNamespace(data_dir=tmp_path), assignment, lambda: None, None)
+    run = Run(SimpleNamespace(data_dir=tmp_path, server=None), assignment, lambda: None, None)
     job = Job(tmp_path / "log")
     run._teardown = job.teardown
     job.print(CLOSING.format(4711))

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import threading
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
@@ -15,7 +16,7 @@ from transformers import AutoConfig
 
 from gardu.errors import InputError
 from gardu.recipes import catalogue
-from gardu.train._recipes import batch_infer, finetune
+from gardu.train._recipes import batch_infer, finetune, lineage
 from gardu.train._recipes.debug_model import make_debug_model
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.examples import Examples
@@ -71,6 +72,7 @@ def shown(tokenizer, tokens):
         ({"messages": json.dumps(CHAT)}, {}, ASKED),
         ({"messages": repr(CHAT)}, {}, ASKED),
         ({"messages": "", "text": "Once", "prompt": "", "completion": ""}, {}, "[Once<|end|>]"),
+        (PAIR | {"messages": None, "text": None}, {}, ASKED),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, {}, ASKED),
         (
             {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]},
@@ -249,3 +251,40 @@ def test_flops_are_those_that_torch_counts(own_model):
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 100, dtype=int)).logits.sum().backward()
     assert ModelFlops(model).training([100]) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_an_array_on_one_line_keeps_every_row(tmp_path, capsys):
+    (tmp_path / "rows.json").write_text(json.dumps([PAIR] * 300))
+    prepare(tmp_path, [], data="rows.json")
+    assert "rows.json: 300 rows" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "cause"),
+    [
+        ([PAIR] * 3, {}, None),
+        ([PAIR] * 4, {"steps": 3}, None),
+        ([PAIR] * 4, {}, "already at step 2"),
+        ([PAIR] * 3, {"steps": 1}, "already at step 2"),
+        ([PAIR] * 3, {"lora_rank": 4}, "has lora_rank 16, and this one 4"),
+        ([PAIR] * 3, {"method": "full"}, "has method lora or qlora, and this one full"),
+    ],
+)
+def test_a_job_goes_on_only_where_it_can_and_would_train(
+    tmp_path, monkeypatch, rows, options, cause
+):
+    (saved := tmp_path / "attempt-1/checkpoint-2").mkdir(parents=True)
+    (saved / ".complete").touch()
+    monkeypatch.setenv("GARDU_CHECKPOINT_DIR", str(tmp_path))
+    prepare(tmp_path, [PAIR] * 3, steps=2)
+    plan = json.loads((tmp_path / "recipe/plan.json").read_text())
+    lineage.record("finetune", plan["fixed"] | {"data": plan["fingerprint"]})
+    monkeypatch.setenv("GARDU_RESUME_DIR", str(tmp_path))
+    with pytest.raises(InputError, match=cause) if cause else nullcontext():
+        prepare(tmp_path, rows, **{"steps": 2} | options)
+
+
+def test_inference_goes_on_only_from_its_own_rows(tmp_path, monkeypatch):
+    monkeypatch.setenv("GARDU_RESUME_DIR", str(tmp_path))
+    with pytest.raises(InputError, match="saved no rows of this data"):
+        prepare(tmp_path, [PAIR], name="batch-infer")

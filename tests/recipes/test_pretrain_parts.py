@@ -1,7 +1,8 @@
 """The parts of the recipe that need no second rank."""
 
 import json
-from importlib.util import find_spec
+import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from gardu import InputError
 from gardu.recipes import catalogue
 from gardu.recipes.shapes import KNOWN
-from gardu.train._recipes import pretrain
+from gardu.train._recipes import precision, pretrain
 from gardu.train._recipes.pretrain import export, parallel
 from gardu.train._recipes.pretrain.corpus import Corpus
 from gardu.train._recipes.pretrain.grid import Grid
@@ -147,12 +148,24 @@ def test_a_later_job_must_have_the_same_model_and_starts_new_data_at_its_top(run
     assert "resumed after step 2, at sequence 0 " in capsys.readouterr().out
 
 
-def test_fp8_is_refused_without_its_package_or_its_hardware():
-    if not find_spec("torchao"):
-        with pytest.raises(InputError, match="fp8: needs the package torchao"):
-            pretrain.prepare(recipe_of(fp8=True))
+def test_fp8_is_refused_without_its_package_or_its_hardware(monkeypatch):
     with pytest.raises(InputError, match="this job has no GPU"):
         train(recipe_of(fp8=True), ALONE)
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(InputError, match="fp8: needs the package torchao"):
+        pretrain.prepare(recipe_of(fp8=True))
+
+
+def test_emulated_fp8_rounds_and_trains_alike(run, monkeypatch):
+    from torchao import float8
+
+    exact = [entry["loss"] for entry in run("exact", steps=3)]
+    monkeypatch.setattr(precision, "require_fp8", lambda device: None)
+    monkeypatch.setattr(
+        float8, "Float8LinearConfig", partial(float8.Float8LinearConfig, emulate=True)
+    )
+    rounded = [entry["loss"] for entry in run("rounded", steps=3, fp8=True)]
+    assert exact != rounded == pytest.approx(exact, abs=0.05)
 
 
 def test_a_peak_is_known_only_for_the_gpu_that_has_it():

@@ -53,7 +53,7 @@ def test_joined_files_may_differ_in_encoding(tmp_path):
 
 def test_a_row_knows_the_line_that_it_starts_on(tmp_path):
     assert [row.line for row in read(tmp_path, "a.csv", f"sep=,\n\n{TABLE}\nb,c")] == [4, 6, 8]
-    assert read(tmp_path, "a.txt", "a, b\n\n c \n") == [(1, {"text": "a, b"}), (3, {"text": "c"})]
+    assert read(tmp_path, "a.txt", "a, b\n\n c \n") == [(1, {"text": "a, b"}), (3, {"text": " c"})]
 
 
 def test_one_column_keeps_its_commas_and_a_very_long_cell(tmp_path):
@@ -69,18 +69,30 @@ def test_one_column_keeps_its_commas_and_a_very_long_cell(tmp_path):
         ("a.jsonl", LINES + '"text"', "a.jsonl, line 3: must be one object"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: holds half of a Unicode character"),
         ("a.jsonl", "[" * 100_000, "line 1: "),
-        ("a.json", json.dumps(ROWS, indent=2)[:-9], "a.json, line 6: the array is broken"),
+        (
+            "a.json",
+            json.dumps(ROWS, indent=2)[:-9],
+            r"a.json, line 6 \(item 2\): the array is broken",
+        ),
+        ("a.json", json.dumps([*ROWS, 3]), r"line 1 \(item 3\): must be one object"),
         ("a.csv", TABLE + "one, two,three\n", "a.csv, line 5: has 3 cells where the header has 2"),
         ("a.csv", TABLE + '"open,b\nc,d\n', "a.csv, line 5: a quoted cell is not closed"),
         ("a.csv", "text,Text\na,b\n", "line 1: two columns are named 'text'"),
         ("a.csv", b"PK\x03\x04\x14\x00\x06\x00", "line 1: is not text"),
         ("a.parquet", "PAR1", "a.parquet: must be a .jsonl, .csv"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_row_is_named_by_its_line(tmp_path, name, content, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_file_is_named_with_its_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GARDU_VOLUME_CORPUS", str(tmp_path))
+    (tmp_path / "id").mkdir()
+    with pytest.raises(InputError, match=r"^id/part-0\.jsonl, line 1"):
+        read(tmp_path, "id/part-0.jsonl", "{")
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.txt"])

@@ -4,10 +4,10 @@ import pytest
 
 from gardu.protocol import Report
 from gardu_server.accounts.access import SYSTEM
+from gardu_server.agents.watchdog import Watchdog
 from gardu_server.core.errors import Conflict
 from gardu_server.core.paging import Window
 from gardu_server.fleet import upkeep
-from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import reliability
 from gardu_server.jobs import service as jobs
 from gardu_server.metering import refunds, usage

@@ -13,11 +13,11 @@ from sqlalchemy import event, text
 
 from gardu.models import FINAL_STATES
 from gardu_server.accounts.access import SYSTEM
+from gardu_server.agents.watchdog import Watchdog
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import upkeep
-from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import service as jobs
 from gardu_server.metering import refunds
 from gardu_server.metering.service import meter_due

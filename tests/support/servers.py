@@ -1,13 +1,17 @@
 """PostgreSQL, Redis and SeaweedFS, each with a password, on loopback."""
 
+import itertools
 import json
 import os
 import secrets
 import shutil
 import signal
+import socket
+import socketserver
 import subprocess
 import tempfile
-from contextlib import suppress
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -126,3 +130,30 @@ class Seaweed:
 
     def close(self):
         self.service.stop(signal.SIGKILL)
+
+
+@contextmanager
+def balancer(*ports):
+    """Yields a port whose connections go to each of these in turn."""
+    turns = itertools.cycle(ports)
+
+    def copy(source, target):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    class Forwarder(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", next(turns))) as upstream:
+                threading.Thread(target=copy, args=(upstream, self.request), daemon=True).start()
+                copy(self.request, upstream)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Forwarder) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()

@@ -76,10 +76,10 @@ class Stack:
     def node_states(self):
         return {node.name: node.state for node in self.admin.nodes()}
 
-    def is_ready(self):
+    def is_ready(self, url=None):
         with suppress(httpx.TransportError):
             # There is no TLS here, and loading the certificates takes far longer than the request.
-            return httpx.get(f"{self.url}/readyz", verify=_NO_CERTIFICATES).is_success
+            return httpx.get(f"{url or self.url}/readyz", verify=_NO_CERTIFICATES).is_success
 
     def assert_sound(self):
         assert self.admin.check_books().differences == []

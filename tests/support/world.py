@@ -21,6 +21,8 @@ from gardu.protocol import (
 from gardu_server.accounts import keys
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import SYSTEM
+from gardu_server.agents.link import Link
+from gardu_server.agents.watchdog import Watchdog
 from gardu_server.api.serving import listen, serving
 from gardu_server.billing import prices, wallets
 from gardu_server.core.errors import Unauthenticated
@@ -30,8 +32,6 @@ from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import joining
 from gardu_server.fleet.nodes import Location
-from gardu_server.gateway.link import Link
-from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
 from gardu_server.metering import books

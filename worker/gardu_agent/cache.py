@@ -43,7 +43,7 @@ class _Wanted(NamedTuple):
 class Cache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self.root, self._limit_bytes = root, limit_bytes
-        self._borrowers: dict[Path, tuple[str, str]] = {}  # The volume and the path of its links.
+        self._only_read: set[Path] = set()  # Those that were last lent to a job that cannot write.
         self._views: dict[Path, int] = {}  # Each with its lock.
         self._entries_by_volume: dict[str, set[Path]] = {}  # Those that are here whole.
 
@@ -72,6 +72,8 @@ class Cache:
         mover: Mover,
         user: _User,
         give_up: threading.Event,
+        *,
+        is_writable: bool,
     ) -> int:
         """Put each file in its place, and return how many bytes were not in the cache."""
         folder = self.root / "files" / org_id
@@ -80,7 +82,7 @@ class Cache:
         sizes = {one.entry: one.file.size_bytes for one in wanted}
         with self._locked():
             absent = {one.entry for one in wanted if not _is_sound(one)}
-            lent = [self._lend(one, volume_id, one.entry in absent) for one in wanted]
+            lent = [self._lend(one, one.entry in absent, is_writable) for one in wanted]
             if absent:
                 self._make_room(sum(sizes.values()))
         drafts = [
@@ -113,21 +115,21 @@ class Cache:
         with self._locked(), suppress(StagingError):  # It is here now, and goes first afterwards.
             self._make_room(size_bytes)
 
-    def _lend(self, one: _Wanted, volume_id: str, is_absent: bool) -> bool:
-        """False if it is in use under another name, where a write to this one must not show."""
-        source, borrower = one.draft if is_absent else one.entry, (volume_id, one.file.path)
+    def _lend(self, one: _Wanted, is_absent: bool, is_writable: bool) -> bool:
+        """False if it is in use, and a write through either link would show in the other."""
+        source = one.draft if is_absent else one.entry
         if is_absent:
             one.entry.unlink(missing_ok=True)
             os.close(os.open(source, os.O_CREAT | os.O_WRONLY, 0o600))
         status = source.stat()
-        if status.st_nlink > 1 and self._borrowers.get(one.entry) != borrower:
+        if status.st_nlink > 1 and (is_writable or one.entry not in self._only_read):
             return False
         if status.st_size != one.file.size_bytes:
             os.truncate(source, one.file.size_bytes)  # Which sets a draft's room aside.
         elif not is_absent:
             os.utime(source, ns=(time.time_ns(), status.st_mtime_ns))
         os.link(source, one.target)
-        self._borrowers[one.entry] = borrower
+        (self._only_read.discard if is_writable else self._only_read.add)(one.entry)
         return True
 
     def _fetch(
@@ -165,7 +167,7 @@ class Cache:
                 break
             trees.remove(_folder_of(path))
             path.unlink()
-            self._borrowers.pop(path.with_suffix(""), None)
+            self._only_read.discard(path.with_suffix(""))
             gone.add(path)
             excess_bytes -= status.st_size
         kept = self._entries_by_volume.items()

@@ -70,7 +70,9 @@ def of_the_job(assignment: Assignment, mounts: dict[str, Mount]) -> dict[str, st
 def job_environment(
     node: Node, assignment: Assignment, mounts: dict[str, Mount], master_port: int
 ) -> dict[str, str]:
-    is_apart = node.runtime.has_own_network(assignment.nodes > 1)
+    is_apart = node.runtime.has_own_network(
+        assignment.nodes > 1, is_replica=bool(assignment.service)
+    )
     address = "127.0.0.1" if is_apart else node.address
     gang = {
         "MASTER_ADDR": address if is_apart else assignment.master_address,
@@ -105,6 +107,8 @@ def job_environment(
     }
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
+    if assignment.service:
+        fixed["GARDU_ENDPOINT"] = assignment.service.endpoint
     whole = defaults | assignment.env | assignment.secrets | fixed
     return {name: str(value) for name, value in whole.items()}
 

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -26,7 +27,10 @@ async def watch(node: Node, runs: Mapping[str, Run]) -> None:
         if active:
             with suppress(OSError):
                 _mark_memory_hog(active)
-                await _check_disk(node, active)
+                await _check_disk(node, node.data_dir, active)
+                if node.cache.root.stat().st_dev != node.data_dir.stat().st_dev:
+                    users = [run for run in active if run.workspace.view_link.is_symlink()]
+                    await _check_disk(node, node.cache.root, users)
 
 
 def _mark_memory_hog(runs: list[Run]) -> None:
@@ -42,11 +46,11 @@ def _resident_bytes(process: psutil.Process) -> int:
     return 0
 
 
-async def _check_disk(node: Node, runs: list[Run]) -> None:
-    disk = shutil.disk_usage(node.data_dir)
-    if disk.free >= _FULL_DISK_BYTES:
+async def _check_disk(node: Node, folder: Path, runs: list[Run]) -> None:
+    disk, device = shutil.disk_usage(folder), folder.stat().st_dev
+    if disk.free >= _FULL_DISK_BYTES or not runs:
         return
-    sizes = {run: await asyncio.to_thread(_written_bytes, node, run) for run in runs}
+    sizes = {run: await asyncio.to_thread(_written_bytes, node, run, device) for run in runs}
     largest = max(sizes, key=sizes.__getitem__)
     is_to_blame = sizes[largest] >= disk.total * _BLAMELESS_DISK_FRACTION
     for run in runs:
@@ -54,10 +58,9 @@ async def _check_disk(node: Node, runs: list[Run]) -> None:
     largest.stop(0, diagnosis.DISK_FULL if is_to_blame else diagnosis.DISK_FULL_OF_OTHERS)
 
 
-def _written_bytes(node: Node, run: Run) -> int:
+def _written_bytes(node: Node, run: Run, device: int) -> int:
     workspace, job = run.workspace, run.assignment
     folders = [*workspace.own_folders(), shared_checkpoints(node, job.job_id)]
-    device = node.data_dir.stat().st_dev
     total = sum(trees.size_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device)
     if workspace.view_link.is_symlink() and workspace.view.stat().st_dev == device:
         # What was staged for it is old, and the cache's to keep within bounds.

@@ -22,8 +22,9 @@ class Prepared:
     cell: Cell
     mounts: dict[str, Mount]
 
-    def launch(self, assignment: Assignment, master_port: int) -> Launch:
+    def launch(self, assignment: Assignment, master_port: int, engine_port: int | None) -> Launch:
         env = environment.job_environment(self.node, assignment, self.mounts, master_port)
+        env |= {"PORT": str(engine_port)} if engine_port else {}
         packages = self.mounts.get("packages")
         return self.node.runtime.launch(self.cell, env, packages and packages.target)
 
@@ -43,6 +44,8 @@ async def prepare(
     def fetch() -> str | None:
         if assignment.code_id:
             staging.stage_code(node.server, assignment, workspace, mounts["work"].target, give_up)
+        if assignment.reads_outputs:
+            staging.stage_outputs(node.server, assignment, workspace, give_up)
         if assignment.volumes or assignment.hub_model:
             view = node.cache.new_view(node.box_name(assignment.attempt_id), workspace.root)
             workspace.view_link.symlink_to(view)
@@ -76,6 +79,7 @@ async def prepare(
         gpus=node.gpus_of(assignment),
         vendor=node.inventory.vendor,
         spans_nodes=assignment.nodes > 1,
+        is_replica=assignment.service is not None,
     )
     if not is_bare:
         await asyncio.to_thread(runtime.create, cell)

@@ -42,8 +42,8 @@ class Reporter:
                 has_more = True
                 report.phase = min(report.phase, Phase.EXITED)
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
-            news = (report.phase, report.failure, report.milestones.snapshot_ms)
-            is_new = news != self._told.get(attempt_id, (Phase.PREPARING, None, None))
+            news = (report.phase, report.failure, report.milestones.snapshot_ms, report.is_serving)
+            is_new = news != self._told.get(attempt_id, (Phase.PREPARING, None, None, False))
             if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
                 self._told[attempt_id] = news
                 reports.append(report)

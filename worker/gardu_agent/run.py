@@ -2,11 +2,13 @@
 
 import asyncio
 import math
-import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 import psutil
 import structlog
@@ -19,6 +21,9 @@ from gardu_agent.supervision import Status, Supervision, masks_of
 from gardu_agent.tails import read_from
 from gardu_agent.teardown import Teardown
 from gardu_agent.workspace import Workspace
+
+if TYPE_CHECKING:
+    from gardu_agent.serving.replica import Replica
 
 log = structlog.get_logger()
 
@@ -56,7 +61,8 @@ class Run:
         self._status = Status()
         self._failure: Failure | None = None
         self._port: int | None = None
-        self._port_token: socket.socket | None = None
+        self._held_ports = ExitStack()
+        self._replica: Replica | None = None
         self._was_launched = False
         self._late_stop: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
@@ -75,6 +81,8 @@ class Run:
         self._supervision.send("wanted")
         if assignment.requirements:
             preparation.keep_packages(self.workspace)
+        if assignment.is_retiring and self._replica:
+            self._replica.relay.leave()
         if assignment.wants_stacks and not self._stopping.is_set():
             self._late_stop = self._late_stop or asyncio.create_task(self._log_stacks_then_stop())
         elif assignment.stop_grace_seconds and not self._stopping.is_set():
@@ -90,8 +98,14 @@ class Run:
         if failure and self.phase < Phase.EXITED and not self._stopping.is_set():
             self._fail(failure)
         self._stopping.set()
-        self._supervision.send(f"stop {grace_seconds}")
+        if self._replica and grace_seconds:
+            self._replica.stop_when_drained(grace_seconds, self._signal_stop)
+        else:
+            self._signal_stop(grace_seconds)
         self._news.set()
+
+    def _signal_stop(self, grace_seconds: float) -> None:
+        self._supervision.send(f"stop {grace_seconds}")
 
     def discard(self) -> None:
         """The server has no more use for this attempt: end it at once, and remove its folder."""
@@ -121,6 +135,7 @@ class Run:
             end_unknown=end_unknown,
             succeeded=has_ended and status.exit_code == 0 and not status.interrupted,
             hogs_memory=self.hogs_memory,
+            is_serving=bool(self._replica and self._replica.relay.is_serving),
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,
@@ -129,21 +144,25 @@ class Run:
     async def live(self, others: Sequence["Run"]) -> None:
         if self.assignment.phase >= Phase.RUNNING:
             self._was_launched = True  # Never twice, even if this node has lost all trace of it.
+        if self.assignment.service:  # Its HTTP library takes long to load, so not on the meter.
+            await asyncio.to_thread(import_module, "gardu_agent.serving.replica")
         if not self._was_launched:
             await self._launch(others)
         has_ended, uploading = threading.Event(), None
         if self._was_launched and self.assignment.stores_checkpoints:
             uploading = asyncio.create_task(self._uploader.keep_up(has_ended))
         if self._was_launched:
+            self._replica = self._as_replica()
             try:
                 await self._supervise()
             finally:
                 has_ended.set()
+                if self._replica:
+                    await self._replica.close()
         else:
             await self._clean()
         self.workspace.forget_secrets()
-        if self._port_token:
-            self._port_token.close()
+        self._held_ports.close()
         self.processes_gone.set()
         self._enter(Phase.EXITED)
         if uploading:
@@ -153,6 +172,20 @@ class Run:
         self._enter(Phase.DONE)
         await self._until(lambda: self.is_replaced)
         await asyncio.to_thread(self.workspace.remove)
+
+    def _as_replica(self) -> "Replica | None":
+        job = self.assignment
+        if job.service is None or job.node_rank or self._stopping.is_set():
+            return None
+        from gardu_agent.serving.replica import Replica
+
+        hooks = self.processes, self._on_change, partial(self.stop, 0)
+        return Replica(self._node, job, job.service, self.workspace, *hooks)
+
+    def _reserve_port(self) -> int:
+        port, token = ports.reserve()
+        self._held_ports.enter_context(token)
+        return port
 
     def _elapsed_ms(self) -> int | None:
         started_ns, ended_ns = self._status.started_ns, self._status.ended_ns
@@ -237,7 +270,7 @@ class Run:
                 if set(other.assignment.devices) & set(self.assignment.devices):
                     await other.processes_gone.wait()
             if self.assignment.node_rank == 0:
-                self._port, self._port_token = ports.reserve()
+                self._port = self._reserve_port()
             if not self.assignment.may_start:
                 self._enter(Phase.READY)
                 await self._until(lambda: self.assignment.may_start or self._stopping.is_set())
@@ -256,8 +289,11 @@ class Run:
             self._fail(diagnosis.unprepared(error))
 
     def _start(self, prepared: preparation.Prepared) -> None:
-        assignment = self.assignment
-        launch = prepared.launch(assignment, assignment.master_port or self._port or 0)
+        assignment, engine_port = self.assignment, None
+        if assignment.service and assignment.service.has_port:
+            engine_port = assignment.service.port or self._reserve_port()
+            self.workspace.port_file.write_text(str(engine_port))
+        launch = prepared.launch(assignment, assignment.master_port or self._port or 0, engine_port)
         saved = assignment.model_dump_json(exclude={"secrets", "registry_login"})
         self.workspace.assignment_file.write_text(saved)
         self._supervision.start(

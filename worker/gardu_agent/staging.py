@@ -1,5 +1,6 @@
 """Moves an attempt's code in and its outputs out. These run in threads, off the meter."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from gardu import archive
 from gardu.errors import ApiError, InputError, ServerUnreachable
-from gardu.protocol import Assignment, Failure
+from gardu.models import Output
+from gardu.protocol import OUTPUTS_FOLDER, Assignment, Failure, OutputsListing
 from gardu.transport import Transport
 from gardu.units import format_bytes
 from gardu_agent import trees
@@ -58,6 +60,32 @@ def stage_code(
     packed.unlink()
     if assignment.inputs:
         _deal_inputs(assignment.inputs, assignment, workspace, seen_as)
+
+
+def stage_outputs(
+    server: Transport, assignment: Assignment, workspace: Workspace, give_up: threading.Event
+) -> None:
+    """Those of other jobs, which its recipe reads."""
+    route, files = f"/v1/agent/attempts/{assignment.attempt_id}/outputs", list[Output]()
+
+    def download(output: Output) -> None:
+        target = workspace.home / OUTPUTS_FOLDER / archive.safe_relative_path(output.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        digest = hashlib.sha256()
+        with server.stream("GET", f"{route}/{output.id}") as response, target.open("wb") as file:
+            for chunk in _until(give_up, response.iter_bytes(_CHUNK_BYTES)):
+                digest.update(chunk)
+                file.write(chunk)
+        if digest.hexdigest() != output.sha256:
+            raise ApiError(500, "checksum_mismatch", f"{output.path} arrived damaged")
+
+    try:
+        persist(lambda: files.extend(server.call(OutputsListing, "GET", route).files), give_up)
+        for output in files:
+            persist(partial(download, output), give_up)
+    except ApiError as error:
+        message = f"the trained model could not be fetched: {error}"
+        raise StagingError("node_error", message, platform_fault=True) from None
 
 
 def _deal_inputs(pattern: str, assignment: Assignment, workspace: Workspace, seen_as: Path) -> None:

@@ -32,9 +32,8 @@ def stage(
         make_own(mirror.folder, user)
         try:
             targets = mirror.lay_out(user, give_up)
-            fetched_bytes = node.cache.provide(
-                job.org_id, volume.id, targets, mirror.mover(give_up), user, give_up
-            )
+            terms = job.org_id, volume.id, targets, mirror.mover(give_up), user, give_up
+            fetched_bytes = node.cache.provide(*terms, is_writable=volume.is_writable)
         except ApiError as error:
             message = f"the volume {volume.name} could not be fetched: {error}"
             raise StagingError("node_error", message, platform_fault=True) from None

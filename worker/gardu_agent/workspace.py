@@ -22,6 +22,7 @@ class Workspace:
         self.inputs_file = root / "inputs.txt"
         self.env_file = root / "env"
         self.assignment_file = self.control / "assignment.json"
+        self.port_file = self.control / "port"  # A replica's.
         self.log_file = self.control / "log"
         self.chore = self.control / "chore"  # The supervisor's before the meter starts.
         self.packages_link = self.control / "packages"  # To their record in the cache.
@@ -51,7 +52,7 @@ class Workspace:
         """Make the job's own files that user's. It is done before anything of the job has run."""
         own = [self.work, self.output, self.home, self.tmp]
         own += [self.progress_file, self.inputs_file, self.env_file]
-        own += [Path(entry) for entry in trees.walk(self.work)]
+        own += [Path(entry) for folder in (self.work, self.home) for entry in trees.walk(folder)]
         for path in own:
             os.chown(path, *user, follow_symlinks=False)
 

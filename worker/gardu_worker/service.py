@@ -11,6 +11,8 @@ from gardu_server.fleet import scaling
 from gardu_server.jobs import log_archive
 from gardu_server.reservations import calendar
 from gardu_server.scheduling import service as scheduler
+from gardu_server.serving import traffic
+from gardu_server.serving.controller import Controller
 from gardu_server.storage import blobs
 from gardu_server.telemetry import retention
 from gardu_server.volumes import upkeep
@@ -30,6 +32,8 @@ def reconcile(platform: Platform) -> None:
 def tidy_storage(platform: Platform) -> float | None:
     """In a loop of its own, since a store can be slow."""
     blobs.remove_stale_drafts(platform.settings)
+    with platform.write() as tx:
+        traffic.forget_old(tx)
     has_more = upkeep.delete_expired(platform) | log_archive.archive_due(platform)
     return 0 if has_more else None
 
@@ -41,5 +45,6 @@ def running(platform: Platform) -> Iterator[None]:
         running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
         running_loop(platform, "storage", lambda: tidy_storage(platform), period_seconds=10),
         scheduler.running(platform),
+        Controller(platform).running(),
     ):
         yield

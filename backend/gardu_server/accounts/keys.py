@@ -1,32 +1,76 @@
 """API keys: stored hashed, shown once, revocable."""
 
+from collections.abc import Collection
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
 from sqlalchemy import bindparam, select
 
 from gardu import models as answers
+from gardu.fields import Count, Input, Slug
 from gardu_server.accounts.access import ADMIN, SYSTEM, Caller, May, get_scoped, lock_org, scoped
 from gardu_server.accounts.models import ApiKey, Member
 from gardu_server.audit import service as audit
-from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
+from gardu_server.core import bus
+from gardu_server.core.errors import Conflict, Forbidden, NotFound, Unauthenticated
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 
 _LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None)
-_HOLDER = (
-    select(ApiKey.id, ApiKey.org_id, ApiKey.member_id, Member.role)
+_HOLDERS = (
+    select(ApiKey.__table__, Member.role)
     .outerjoin(Member, ApiKey.member_id == Member.id)
-    .where(ApiKey.secret_hash == bindparam("secret_hash"), ApiKey.revoked_at.is_(None))
+    .where(ApiKey.revoked_at.is_(None))
 )
+_HOLDER = _HOLDERS.where(ApiKey.secret_hash == bindparam("secret_hash"))
+
+
+class Limits(Input):
+    """A key with any of these can only call models."""
+
+    endpoint: Slug | None = Field(None, description="The only endpoint or shared model.")
+    requests_per_minute: Annotated[Count, Field(ge=1)] | None = None
+    tokens_per_minute: Annotated[Count, Field(ge=1)] | None = None
+
+
+class Holder(NamedTuple):
+    caller: Caller
+    endpoint: str | None
+    per_minute: dict[str, int]  # By "requests" or "tokens".
+
+    @property
+    def org_id(self) -> str:
+        return self.caller.org_id or ""
+
+    def may_call(self, model: str) -> bool:
+        return self.endpoint in (None, model.partition(":")[0])
 
 
 def authenticate(tx: Tx, secret: str) -> Caller:
     found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret)}).first()
     if found is None:
         raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
-    return Caller(found.id, found.role if found.org_id else ADMIN, found.org_id, found.member_id)
+    holder = _holder(found)
+    if holder.endpoint or holder.per_minute:  # Or it could make itself a key with no limit.
+        raise Forbidden("This key has limits, so it can only call models, under /openai/v1.")
+    return holder.caller
 
 
-def issue(tx: Tx, caller: Caller, name: str, member: Member | None) -> answers.NewApiKey:
+def holders(tx: Tx, secret_hashes: Collection[str]) -> dict[str, Holder]:
+    rows = tx.execute(_HOLDERS.where(ApiKey.secret_hash.in_(secret_hashes)))
+    return {row.secret_hash: _holder(row) for row in rows}
+
+
+def _holder(row: Any) -> Holder:
+    caller = Caller(row.id, row.role if row.org_id else ADMIN, row.org_id, row.member_id)
+    rates = {"requests": row.requests_per_minute, "tokens": row.tokens_per_minute}
+    return Holder(caller, row.endpoint, {unit: rate for unit, rate in rates.items() if rate})
+
+
+def issue(
+    tx: Tx, caller: Caller, name: str, member: Member | None, limits: Limits | None = None
+) -> answers.NewApiKey:
     secret = new_secret("gardu")
     key = ApiKey(
         id=new_id("key"),
@@ -36,6 +80,7 @@ def issue(tx: Tx, caller: Caller, name: str, member: Member | None) -> answers.N
         prefix=secret[:12],
         secret_hash=hash_secret(secret),
         created_at=tx.now,
+        **limits.model_dump(include={*Limits.model_fields}) if limits else {},
     )
     tx.add(key)
     audit.record(
@@ -44,12 +89,14 @@ def issue(tx: Tx, caller: Caller, name: str, member: Member | None) -> answers.N
     return answers.NewApiKey(**dict(answers.ApiKey.model_validate(key)), api_key=secret)
 
 
-def create(tx: Tx, caller: Caller, name: str, member_id: str | None) -> answers.NewApiKey:
+def create(
+    tx: Tx, caller: Caller, name: str, member_id: str | None, limits: Limits | None = None
+) -> answers.NewApiKey:
     member_id = member_id or caller.member_id
     org_id = caller.require(May.SEE_ACCOUNT if member_id == caller.member_id else May.MANAGE)
     lock_org(tx, org_id)
     member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
-    return issue(tx, caller, name, member)
+    return issue(tx, caller, name, member, limits)
 
 
 def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
@@ -107,5 +154,6 @@ def revoke_any(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
 def _revoke(tx: Tx, caller: Caller, key: ApiKey) -> ApiKey:
     if key.revoked_at is None:
         key.revoked_at = tx.now
+        tx.wake(bus.GATEWAYS)
         audit.record(tx, caller.actor, "key.revoked", key.org_id, key.id, name=key.name)
     return key

@@ -9,6 +9,8 @@ from gardu_server.accounts import keys, service
 from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
+from gardu_server.core.platform import Tx
+from gardu_server.serving import service as endpoints
 
 router = customer_router("accounts")
 admin = admin_router()
@@ -45,7 +47,7 @@ class KeyNameIn(Input):
     name: Name
 
 
-class KeyIn(KeyNameIn):
+class KeyIn(keys.Limits, KeyNameIn):
     member_id: Name | None = None
 
 
@@ -103,12 +105,12 @@ def list_keys(server: Server, caller: Who, window: Paged) -> answers.Page[answer
 
 @router.post("/keys", status_code=201)
 def create_key(body: KeyIn, caller: Who, once: Once) -> answers.NewApiKey:
-    return once.run(
-        answers.NewApiKey,
-        body,
-        lambda tx: keys.create(tx, caller, body.name, body.member_id),
-        May.SEE_ACCOUNT,
-    )
+    def create(tx: Tx) -> answers.NewApiKey:
+        if body.endpoint:
+            endpoints.require_callable(tx, caller.require(May.SEE_ACCOUNT), body.endpoint)
+        return keys.create(tx, caller, body.name, body.member_id, body)
+
+    return once.run(answers.NewApiKey, body, create, May.SEE_ACCOUNT)
 
 
 @router.delete("/keys/{key_id}")

@@ -7,6 +7,7 @@ from gardu_server.accounts import keys
 from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, org_for_admin, scoped
 from gardu_server.accounts.models import Member, Org, Project
 from gardu_server.audit import service as audit
+from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
@@ -68,6 +69,7 @@ def set_role(tx: Tx, caller: Caller, member_id: str, role: str) -> Member:
             after=role,
         )
         member.role = role
+        tx.wake(bus.GATEWAYS)
     return member
 
 

@@ -8,30 +8,38 @@ from typing import Any
 from anyio import CapacityLimiter
 from fastapi import FastAPI
 from sqlalchemy import select
+from starlette.types import Receive, Scope, Send
 
 from gardu_server.accounts import routes as accounts
+from gardu_server.agents import files as agent_files
+from gardu_server.agents import routes as agents
+from gardu_server.agents.watchdog import Watchdog
 from gardu_server.api import problems
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import routes as fleet
-from gardu_server.gateway import files as gateway_files
-from gardu_server.gateway import routes as gateway
-from gardu_server.gateway.watchdog import Watchdog
+from gardu_server.gateway import tunnels
+from gardu_server.gateway.app import PREFIX, Gateway
 from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
 from gardu_server.quotas import routes as quotas
 from gardu_server.reservations import routes as reservations
 from gardu_server.secrets import routes as secrets
+from gardu_server.serving import routes as serving
 from gardu_server.storage import routes as storage
 from gardu_server.telemetry import routes as telemetry
 from gardu_server.volumes import routes as volumes
 
-_GATEWAY_THREADS = 8
+_AGENT_THREADS = 8
 
 
 class _App(FastAPI):
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_openai = scope["type"] == "http" and scope["path"].startswith(f"{PREFIX}/")
+        await (self.state.gateway if is_openai else super().__call__)(scope, receive, send)
+
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
         document["components"]["schemas"] |= problems.problem_schemas()
@@ -39,13 +47,14 @@ class _App(FastAPI):
 
 
 def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
-    watchdog = Watchdog(platform)
+    watchdog, gateway = Watchdog(platform), Gateway(platform)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.gateway_threads = CapacityLimiter(_GATEWAY_THREADS)
+        app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
         with watchdog.running():
-            yield
+            async with gateway.memory.running():
+                yield
 
     app = _App(
         title="Gardu",
@@ -55,10 +64,11 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.platform, app.state.watchdog = platform, watchdog
+    app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
     problems.install(app)
     for feature in (
         jobs,
+        serving,
         storage,
         volumes,
         telemetry,
@@ -69,8 +79,9 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         quotas,
         accounts,
         audit,
-        gateway,
-        gateway_files,
+        agents,
+        agent_files,
+        tunnels,
     ):
         app.include_router(feature.router)
     for feature in (
@@ -80,6 +91,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         fleet,
         telemetry,
         jobs,
+        serving,
         reservations,
         metering,
         audit,
@@ -96,6 +108,8 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         """The database answers. Redis is not asked: without it Gardu is slower, but right."""
         if not has_started():
             raise Unavailable("The platform is still starting. Try again shortly.")
+        if gateway.memory.is_closing:
+            raise Unavailable("This process is stopping. Try another.")
         with platform.read() as tx:
             tx.execute(select(1))
         return {"status": "ok"}

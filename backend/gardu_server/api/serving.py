@@ -25,8 +25,9 @@ def listen(host: str, port: int) -> socket.socket:
 def serving(
     platform: Platform, listener: socket.socket, has_started: Callable[[], bool] = lambda: True
 ) -> Iterator[None]:
+    app = create_app(platform, has_started)
     config = uvicorn.Config(
-        create_app(platform, has_started),
+        app,
         log_level="warning",
         access_log=False,
         timeout_graceful_shutdown=2,  # A followed log would otherwise hold the server up.
@@ -44,5 +45,6 @@ def serving(
             time.sleep(0.01)
         yield
     finally:
+        app.state.gateway.drain()  # First, since uvicorn closes the tunnels at once.
         server.should_exit = True
         thread.join(15)

@@ -18,6 +18,7 @@ class LedgerTotals:
     returned_idr: Counter[str] = field(default_factory=Counter)
     reservations_idr: dict[str, tuple[str, int]] = field(default_factory=dict)  # By cause.
     storage_idr: Counter[str] = field(default_factory=Counter)  # By organisation.
+    tokens_idr: Counter[str] = field(default_factory=Counter)
     held_attempt_ids: set[str] = field(default_factory=set)
     differences: list[str] = field(default_factory=list)
 
@@ -45,6 +46,8 @@ def recompute(tx: Tx) -> LedgerTotals:
             totals.reservations_idr[entry.cause] = org_id, entry.amount_idr
         elif entry.kind == ledger.Kind.STORAGE:
             totals.storage_idr[org_id] += entry.amount_idr
+        elif entry.kind == ledger.Kind.TOKENS:
+            totals.tokens_idr[org_id] += entry.amount_idr
 
     held_idr = Counter[str]()
     for hold in tx.scalars(select(Hold)):

@@ -21,6 +21,7 @@ class Kind(StrEnum):
     RESERVATION = "reservation"
     RESERVATION_REFUND = "reservation_refund"
     STORAGE = "storage"
+    TOKENS = "tokens"
 
 
 # The account that is debited, and the one that is credited.
@@ -33,6 +34,7 @@ ACCOUNTS: dict[str, tuple[str, str]] = {
     Kind.RESERVATION: (WALLET, "revenue"),
     Kind.RESERVATION_REFUND: ("refunds", WALLET),
     Kind.STORAGE: (WALLET, "revenue"),
+    Kind.TOKENS: (WALLET, "revenue"),
 }
 
 

@@ -79,7 +79,7 @@ def credit(tx: Tx, caller: Caller, org_id: str, amount_idr: int, note: str) -> a
     audit.record(
         tx, caller.actor, "wallet.credited", org_id, entry.id, amount_idr=amount_idr, note=note
     )
-    tx.wake(bus.SCHEDULER)
+    tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
     return _view(entry)
 
 

@@ -18,6 +18,8 @@ SCHEDULER = "scheduler"
 METERING = "metering"
 WATCHDOG = "watchdog"
 RECONCILER = "reconciler"
+ENDPOINTS = "endpoints"
+GATEWAYS = "gateways"  # What they remember of a key or an endpoint is out of date.
 _REDIS_PAUSE_SECONDS = 0.5
 
 

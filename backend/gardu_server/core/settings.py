@@ -59,6 +59,7 @@ class Settings(BaseSettings):
     ageing_seconds: _Period = 4 * 86400
     spot_discount_percent: int = Field(50, ge=0, le=100)
     max_restarts: int = Field(5, ge=0, le=1000)
+    max_replica_crashes: int = Field(5, ge=1, le=1000)
     cut_off_seconds: Annotated[Seconds, Field(ge=2)] = 600
     refund_cap_seconds: Seconds = 3600
     refund_daily_cap_idr: Rupiah = 5_000_000
@@ -67,6 +68,7 @@ class Settings(BaseSettings):
     log_archive_seconds: Seconds = 600
 
     max_body_bytes: _Size = 2**20
+    max_prompt_bytes: _Size = 8 * 2**20
     max_upload_bytes: _Size = 2 * 2**30
     max_unpacked_bytes: _Size = 8 * 2**30
     max_log_bytes: _Size = 128 * 2**20

@@ -1,1 +1,1 @@
-"""The server's side of the agents' connections."""
+"""OpenAI's API, in front of the replicas. A request never waits for the database."""

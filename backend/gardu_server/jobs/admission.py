@@ -36,7 +36,8 @@ class Quote:
     volume_ids: list[str]
 
 
-def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
+def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
+    """At today's price, unless one has been agreed."""
     spec = _beside_its_checkpoints(tx, org_id, spec)
     needs = lookup.needs_of(tx, org_id, spec)
     if needs.ids:
@@ -46,7 +47,8 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
         gpu_type = calendar.type_for_job(tx, org_id, spec.reservation, spec)
     shape = _shape(tx, gpu_type, spec)
     gpu_type = shape.gpu_type
-    price_idr = 0 if spec.reservation else prices.price_of(tx, gpu_type, spec.tier)
+    if price_idr is None:
+        price_idr = 0 if spec.reservation else prices.price_of(tx, gpu_type, spec.tier)
     if price_idr is None:
         raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
     filled: dict[str, object] = {
@@ -82,10 +84,18 @@ def quote(tx: Tx, org_id: str, spec: JobSpec) -> Quote:
     return Quote(spec, terms, estimate, needs.ids)
 
 
-def admit(tx: Tx, org_id: str, spec: JobSpec) -> tuple[Quote, list[Job]]:
-    """Check a job or a sweep, and take the lock. Return its terms and the jobs that it follows."""
-    offer = quote(tx, org_id, spec)
+def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
+    """All that does not depend on the wallet or the quota."""
+    offer = quote(tx, org_id, spec, price_idr)
     _check_code(tx, org_id, spec)
+    return offer
+
+
+def admit(
+    tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None
+) -> tuple[Quote, list[Job]]:
+    """Check a job or a sweep, and take the lock. Return its terms and the jobs that it follows."""
+    offer = check(tx, org_id, spec, price_idr)
     lock_org(tx, org_id)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_account(tx, org_id, offer)

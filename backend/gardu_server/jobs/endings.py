@@ -51,10 +51,14 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
 
 
 def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:
-    refund = refunds.grant(tx, attempt.id, cause, attempt.milestones.snapshot_ms)
+    serving_ms = attempt.seats[0].serving_ms
+    refund = refunds.grant(tx, attempt.id, cause, attempt.milestones.snapshot_ms, serving_ms)
     if refund is None:
         return
-    message = f"Refunded {format_idr(refund.paid_idr)} for the last {refund.seconds} s."
+    lost = (
+        f"the last {refund.seconds} s" if serving_ms is None else f"{refund.seconds} s of start-up"
+    )
+    message = f"Refunded {format_idr(refund.paid_idr)} for {lost}."
     if waiting_idr := refund.amount_idr - refund.paid_idr:
         message += f" {format_idr(waiting_idr)} more is past the daily cap; an admin decides."
     states.record_event(tx, attempt.job, "refunded", message)
@@ -68,7 +72,8 @@ def _use_up_limits(job: Job, reading: meters.Reading) -> None:
 
 
 def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
-    if (attempt.milestones.snapshot_ms or 0) >= _HEALTHY_MS:
+    has_served = attempt.seats[0].serving_ms is not None
+    if (attempt.heard_ms if has_served else attempt.milestones.snapshot_ms or 0) >= _HEALTHY_MS:
         job.restart_count = 0
     if attempt.blame == Blame.JOB and job.retry_count < job.spec["retries"]:
         job.retry_count += 1

@@ -38,6 +38,11 @@ class Job(Table):
     runtime_left_seconds: Mapped[int | None]
     cost_left_idr: Mapped[int | None]
 
+    # Of an endpoint's replica.
+    endpoint_id: Mapped[str | None] = mapped_column(ForeignKey("endpoints.id"))
+    service: Mapped[Json | None]
+    is_retiring: Mapped[bool] = mapped_column(default=False)
+
     state: Mapped[str]
     reason_code: Mapped[str | None]
     reason_message: Mapped[str | None]
@@ -210,6 +215,8 @@ class Seat(Table):
     snapshot_ms: Mapped[int | None]
     stalled_ms: Mapped[int] = mapped_column(default=0)
     saved_round: Mapped[int] = mapped_column(default=0)
+    is_serving: Mapped[bool] = mapped_column(default=False)
+    serving_ms: Mapped[int | None]  # When a replica first took requests.
 
     @property
     def agents_devices(self) -> list[int]:

@@ -6,10 +6,10 @@ import structlog
 from pydantic import ValidationError
 from sqlalchemy import bindparam, select
 
-from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Telemetry
+from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Service, Telemetry
 from gardu.recipes import catalogue
 from gardu_server.accounts.access import lock_org
-from gardu_server.core import vault
+from gardu_server.core import bus, vault
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import attempts, logs, outcomes, reliability, states
@@ -46,7 +46,7 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
     job = attempt.job
     sealed = attempt.sealed_secrets if seat.phase < Phase.RUNNING else None
     values = secrets.reveal(tx, job.org_id, sealed) if sealed else {}
-    recipe = catalogue.read(job.spec["recipe"]) if job.spec["recipe"] else None
+    recipe = catalogue.stored(job.spec["recipe"]) if job.spec["recipe"] else None
     return Assignment(
         attempt_id=attempt.id,
         job_id=job.id,
@@ -55,12 +55,15 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
         node_rank=seat.node_rank,
         nodes=job.nodes,
         devices=seat.agents_devices,
-        command=catalogue.RUN_COMMAND if recipe else job.spec["command"],
+        command=catalogue.run_command(recipe) if recipe else job.spec["command"],
         env=job.spec["env"],
         recipe=recipe.model_dump_json() if recipe else None,
         prepare_command=catalogue.PREPARE_COMMAND if recipe else None,
         prepare_timeout_seconds=tx.settings.start_timeout_seconds,
         hub_model=recipe.hub_model() if recipe else None,
+        reads_outputs=bool(recipe and recipe.outputs()),
+        service=Service(**job.service) if job.service else None,
+        is_retiring=job.is_retiring,
         secrets={name: value for name, value in values.items() if name in job.spec["secrets"]},
         registry_login=values.get(job.spec["registry_secret"]),
         image=job.spec["image"],
@@ -156,6 +159,10 @@ def apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     if seat.phase < Phase.EXITED:
         _note_time(tx, attempt, seat, report)
     _note_progress(attempt, seat, report)
+    if attempt.job.service and report.is_serving != seat.is_serving:
+        seat.is_serving = report.is_serving
+        seat.serving_ms = seat.elapsed_ms if seat.serving_ms is None else seat.serving_ms
+        tx.wake(bus.ENDPOINTS)
     if seat.node_rank == 0 and attempt.released_at is None:
         attempt.master_port = report.master_port
     seat.phase, seat.hogs_memory = report.phase, report.hogs_memory

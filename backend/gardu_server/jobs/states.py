@@ -60,7 +60,7 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     if to == "queued" or was_queued:  # Those behind it move up.
         tx.wake(bus.SCHEDULER)
     if to in FINAL_STATES:
-        tx.wake(bus.job_topic(job.id))
+        tx.wake(bus.job_topic(job.id), *([bus.ENDPOINTS] if job.endpoint_id else []))
 
 
 def restart_wait(tx: Tx, job: Job) -> None:

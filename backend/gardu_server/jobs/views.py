@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import case, select
 
 from gardu import models as answers
-from gardu.protocol import CPU_TYPE
+from gardu.protocol import CPU_TYPE, Milestones
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import goodput, queue
 from gardu_server.jobs.models import Attempt, Job
@@ -84,6 +84,7 @@ def _job(
         "reason": _reason(job),
         "queue": place,
         "sweep_id": job.sweep_id,
+        "endpoint_id": job.endpoint_id,
         "exit_code": job.exit_code,
         "progress": _latest_progress(attempts),
         "price_idr_per_gpu_hour": job.price_idr_per_gpu_hour,
@@ -118,9 +119,14 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
 
 
 def _split(attempt: Attempt, reading: meters.Reading) -> goodput.Split:
+    seen, billed_ms = attempt.milestones, reading.seconds * 1000
+    if attempt.job.service:  # Its work is delivered as it is done.
+        serving_ms = attempt.seats[0].serving_ms
+        first_ms = billed_ms if serving_ms is None else serving_ms
+        seen = Milestones(first_step_ms=first_ms, snapshot_ms=billed_ms)
     return goodput.split(
-        reading.seconds * 1000,
-        attempt.milestones,
+        billed_ms,
+        seen,
         was_cut_short=attempt.closed_at is not None and attempt.blame not in (None, Blame.NOBODY),
         refunded_ms=reading.refunded_seconds * 1000,
     )

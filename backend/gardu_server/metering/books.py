@@ -13,6 +13,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.jobs import views
 from gardu_server.metering.models import Meter, Refund, UsageRecord
 from gardu_server.reservations import books as reservation_books
+from gardu_server.serving import tokens
 from gardu_server.volumes import billing as storage_billing
 
 
@@ -40,6 +41,7 @@ def check(tx: Tx, caller: Caller) -> BooksReport:
     differences += [f"{attempt_id}: has no meter" for attempt_id in sorted(strays)]
     differences += reservation_books.compare(tx, totals)
     differences += storage_billing.compare(tx, totals)
+    differences += tokens.compare(tx, totals)
     return BooksReport(
         wallets=totals.wallets, entries=totals.entries, attempts=attempts, differences=differences
     )

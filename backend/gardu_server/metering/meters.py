@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import Select, func, select
 
 from gardu_server.audit import service as audit
 from gardu_server.billing import ledger, wallets
@@ -125,7 +125,7 @@ def readings(tx: Tx, job_ids: Collection[str]) -> dict[str, Reading]:
     return {meter.attempt_id: _reading(meter) for meter in found}
 
 
-def totals_idr(tx: Tx, job_ids: Collection[str]) -> tuple[int, int]:
+def totals_idr(tx: Tx, job_ids: Collection[str] | Select[str]) -> tuple[int, int]:
     """What the jobs have cost, and how much of that was refunded."""
     sums = select(func.sum(Meter.cost_idr), func.sum(Meter.refunded_idr))
     cost_idr, refunded_idr = tx.execute(sums.where(Meter.job_id.in_(job_ids))).one()

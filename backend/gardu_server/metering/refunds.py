@@ -1,5 +1,6 @@
 """Refunds of time that the platform lost."""
 
+import math
 from datetime import datetime
 
 from sqlalchemy import func, select
@@ -16,12 +17,22 @@ from gardu_server.metering import rules
 from gardu_server.metering.models import Meter, Refund
 
 
-def grant(tx: Tx, attempt_id: str, cause: str, snapshot_ms: int | None) -> Refund | None:
-    """Refund a closed attempt from its last snapshot on. The caller holds the lock."""
-    meter = tx.get_one(Meter, attempt_id)
-    seconds = rules.lost_seconds(meter.seconds, snapshot_ms, tx.settings.refund_cap_seconds)
-    # What was written off lies at the attempt's end too, and is not given back twice.
-    amount_idr = meter.cost_idr - meter.terms.cost_idr(meter.seconds - seconds) - meter.refunded_idr
+def grant(
+    tx: Tx, attempt_id: str, cause: str, snapshot_ms: int | None, serving_ms: int | None
+) -> Refund | None:
+    """Refund a closed attempt from its last snapshot on, or a replica until it first served.
+
+    The caller holds the lock.
+    """
+    meter, cap_seconds = tx.get_one(Meter, attempt_id), tx.settings.refund_cap_seconds
+    # What was written off lies at the attempt's end, and is not given back twice.
+    paid_idr = meter.cost_idr - meter.refunded_idr
+    if serving_ms is None:
+        seconds = rules.lost_seconds(meter.seconds, snapshot_ms, cap_seconds)
+        amount_idr = paid_idr - meter.terms.cost_idr(meter.seconds - seconds)
+    else:
+        seconds = min(math.ceil(serving_ms / 1000), meter.seconds, cap_seconds)
+        amount_idr = min(meter.terms.cost_idr(seconds), paid_idr)
     if amount_idr <= 0:
         return None
     automatic_idr = min(amount_idr, _left_today_idr(tx, meter.org_id))

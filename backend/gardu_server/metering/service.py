@@ -8,6 +8,7 @@ from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform
 from gardu_server.jobs import attempts, outcomes
 from gardu_server.metering import meters
+from gardu_server.serving.tokens import collect_due
 from gardu_server.volumes.billing import charge_due
 
 _BATCH = 500
@@ -18,6 +19,7 @@ def running(platform: Platform) -> Iterator[None]:
     with (
         running_loop(platform, bus.METERING, lambda: meter_due(platform), period_seconds=1),
         running_loop(platform, "storage bill", lambda: charge_due(platform), period_seconds=5),
+        running_loop(platform, "token bill", lambda: collect_due(platform), period_seconds=2),
     ):
         yield
 

@@ -56,6 +56,17 @@ def list_outputs(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[Outpu
     return page_of(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, window)
 
 
+def under(tx: Tx, org_id: str, place: str) -> list[Output]:
+    """At `JOB_ID/path` or below it. Of two nodes' files of one name, the first node's."""
+    job_id, _, path = place.partition("/")
+    query = scoped(Output, org_id).filter_by(job_id=job_id).order_by(Output.node_rank.desc())
+    if path:
+        query = query.where(
+            (Output.path == path) | Output.path.startswith(f"{path}/", autoescape=True)
+        )
+    return list({output.path: output for output in tx.scalars(query)}.values())
+
+
 def blob_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[blobs.Blob, str]:
     """Where the file lies, and its own name."""
     output = get_scoped(tx, Output, org_id, "output", id=output_id, job_id=job_id)

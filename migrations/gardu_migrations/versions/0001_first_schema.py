@@ -23,6 +23,14 @@ def upgrade() -> None:
     )
     op.create_index("ix_audit_log_org_id_id", "audit_log", ["org_id", "id"], unique=False)
     op.create_table(
+        "gateways",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("batch", sa.BigInteger(), nullable=False),
+        sa.Column("loads", sa.JSON(none_as_null=True), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_gateways"),
+    )
+    op.create_table(
         "gpu_samples",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("at_s", sa.BigInteger(), nullable=False),
@@ -153,7 +161,7 @@ def upgrade() -> None:
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("amount_idr", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("amount_idr >= 0", name=op.f("ck_holds_never_negative")),
+        sa.CheckConstraint("amount_idr >= 0", name="ck_holds_never_negative"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_holds_org_id"),
         sa.PrimaryKeyConstraint("attempt_id", name="pk_holds"),
     )
@@ -173,7 +181,7 @@ def upgrade() -> None:
         sa.Column("attempt_id", sa.Text(), nullable=True),
         sa.Column("note", sa.Text(), nullable=False),
         sa.Column("at", sa.DateTime(timezone=True), nullable=False),
-        sa.CheckConstraint("amount_idr > 0", name=op.f("ck_ledger_positive")),
+        sa.CheckConstraint("amount_idr > 0", name="ck_ledger_positive"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_ledger_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_ledger"),
         sa.UniqueConstraint("cause", name="uq_ledger_cause"),
@@ -298,11 +306,36 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("org_id", "number", name="pk_storage_charges"),
     )
     op.create_table(
+        "token_accounts",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("owed_micro_idr", sa.BigInteger(), nullable=False),
+        sa.Column("paid_idr", sa.BigInteger(), nullable=False),
+        sa.Column("collected_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("due_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_token_accounts_org_id"),
+        sa.PrimaryKeyConstraint("org_id", name="pk_token_accounts"),
+    )
+    op.create_index("ix_token_accounts_due_at", "token_accounts", ["due_at"], unique=False)
+    op.create_table(
+        "token_records",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("started_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("input_price_idr_per_million", sa.BigInteger(), nullable=False),
+        sa.Column("output_price_idr_per_million", sa.BigInteger(), nullable=False),
+        sa.Column("requests", sa.BigInteger(), nullable=False),
+        sa.Column("input_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_token_records_org_id"),
+        sa.PrimaryKeyConstraint("org_id", "id", name="pk_token_records"),
+    )
+    op.create_table(
         "wallets",
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("balance_idr", sa.BigInteger(), nullable=False),
         sa.Column("entries", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("balance_idr >= 0", name=op.f("ck_wallets_never_negative")),
+        sa.CheckConstraint("balance_idr >= 0", name="ck_wallets_never_negative"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_wallets_org_id"),
         sa.PrimaryKeyConstraint("org_id", name="pk_wallets"),
     )
@@ -314,6 +347,9 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("prefix", sa.Text(), nullable=False),
         sa.Column("secret_hash", sa.Text(), nullable=False),
+        sa.Column("endpoint", sa.Text(), nullable=True),
+        sa.Column("requests_per_minute", sa.BigInteger(), nullable=True),
+        sa.Column("tokens_per_minute", sa.BigInteger(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_api_keys_member_id"),
@@ -335,6 +371,32 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("space_id", "sha256", name="pk_chunks"),
     )
     op.create_index("ix_chunks_expires_at", "chunks", ["expires_at"], unique=False)
+    op.create_table(
+        "endpoints",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("spec", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("blueprint", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("is_proven", sa.Boolean(), nullable=False),
+        sa.Column("fallback", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("next_price_idr_per_gpu_hour", sa.BigInteger(), nullable=True),
+        sa.Column("price_changes_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("wanted_replicas", sa.BigInteger(), nullable=False),
+        sa.Column("is_stopped", sa.Boolean(), nullable=False),
+        sa.Column("crashes", sa.BigInteger(), nullable=False),
+        sa.Column("crashed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("failure", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("hindrance", sa.JSON(none_as_null=True), nullable=True),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_endpoints_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_endpoints_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_endpoints"),
+        sa.UniqueConstraint("org_id", "name", name="uq_endpoints_org_id_name"),
+    )
+    op.create_index("ix_endpoints_is_stopped", "endpoints", ["is_stopped"], unique=False)
     op.create_table(
         "nodes",
         sa.Column("id", sa.Text(), nullable=False),
@@ -395,6 +457,17 @@ def upgrade() -> None:
     )
     op.create_index("ix_sweeps_org_id_id", "sweeps", ["org_id", "id"], unique=False)
     op.create_table(
+        "endpoint_minutes",
+        sa.Column("endpoint_id", sa.Text(), nullable=False),
+        sa.Column("minute", sa.BigInteger(), nullable=False),
+        sa.Column("counts", sa.JSON(none_as_null=True), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["endpoint_id"], ["endpoints.id"], name="fk_endpoint_minutes_endpoint_id"
+        ),
+        sa.PrimaryKeyConstraint("endpoint_id", "minute", name="pk_endpoint_minutes"),
+    )
+    op.create_index("ix_endpoint_minutes_minute", "endpoint_minutes", ["minute"], unique=False)
+    op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
@@ -417,6 +490,9 @@ def upgrade() -> None:
         sa.Column("grace_seconds", sa.BigInteger(), nullable=False),
         sa.Column("runtime_left_seconds", sa.BigInteger(), nullable=True),
         sa.Column("cost_left_idr", sa.BigInteger(), nullable=True),
+        sa.Column("endpoint_id", sa.Text(), nullable=True),
+        sa.Column("service", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("is_retiring", sa.Boolean(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
         sa.Column("reason_code", sa.Text(), nullable=True),
         sa.Column("reason_message", sa.Text(), nullable=True),
@@ -433,6 +509,7 @@ def upgrade() -> None:
         sa.Column("restart_count", sa.BigInteger(), nullable=False),
         sa.Column("is_restarting", sa.Boolean(), nullable=False),
         sa.Column("suspect_node_ids", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["endpoint_id"], ["endpoints.id"], name="fk_jobs_endpoint_id"),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_jobs_member_id"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_jobs_org_id"),
         sa.ForeignKeyConstraint(
@@ -459,6 +536,26 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("token_hash", name="pk_join_tokens"),
     )
     op.create_index("ix_join_tokens_for_node_id", "join_tokens", ["for_node_id"], unique=False)
+    op.create_table(
+        "key_paces",
+        sa.Column("key_id", sa.Text(), nullable=False),
+        sa.Column("unit", sa.Text(), nullable=False),
+        sa.Column("until_s", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["key_id"], ["api_keys.id"], name="fk_key_paces_key_id"),
+        sa.PrimaryKeyConstraint("key_id", "unit", name="pk_key_paces"),
+    )
+    op.create_table(
+        "shared_models",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("endpoint_id", sa.Text(), nullable=False),
+        sa.Column("input_price_idr_per_million", sa.BigInteger(), nullable=False),
+        sa.Column("output_price_idr_per_million", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["endpoint_id"], ["endpoints.id"], name="fk_shared_models_endpoint_id"
+        ),
+        sa.PrimaryKeyConstraint("name", name="pk_shared_models"),
+    )
+    op.create_index("ix_shared_models_endpoint_id", "shared_models", ["endpoint_id"], unique=False)
     op.create_table(
         "attempts",
         sa.Column("id", sa.Text(), nullable=False),
@@ -552,6 +649,22 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_outputs"),
         sa.UniqueConstraint("job_id", "node_rank", "path", name="uq_outputs_job_id_node_rank_path"),
     )
+    op.create_table(
+        "replicas",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("endpoint_id", sa.Text(), nullable=False),
+        sa.Column("revision", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("retired_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("is_open", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(["endpoint_id"], ["endpoints.id"], name="fk_replicas_endpoint_id"),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_replicas_job_id"),
+        sa.PrimaryKeyConstraint("job_id", name="pk_replicas"),
+    )
+    op.create_index(
+        "ix_replicas_endpoint_id_job_id", "replicas", ["endpoint_id", "job_id"], unique=False
+    )
+    op.create_index("ix_replicas_is_open", "replicas", ["is_open"], unique=False)
     op.create_table(
         "volumes",
         sa.Column("id", sa.Text(), nullable=False),
@@ -659,6 +772,8 @@ def upgrade() -> None:
         sa.Column("snapshot_ms", sa.BigInteger(), nullable=True),
         sa.Column("stalled_ms", sa.BigInteger(), nullable=False),
         sa.Column("saved_round", sa.BigInteger(), nullable=False),
+        sa.Column("is_serving", sa.Boolean(), nullable=False),
+        sa.Column("serving_ms", sa.BigInteger(), nullable=True),
         sa.ForeignKeyConstraint(["attempt_id"], ["attempts.id"], name="fk_seats_attempt_id"),
         sa.ForeignKeyConstraint(["node_id"], ["nodes.id"], name="fk_seats_node_id"),
         sa.PrimaryKeyConstraint("attempt_id", "node_rank", name="pk_seats"),

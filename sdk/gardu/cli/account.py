@@ -142,11 +142,21 @@ def list_keys(as_json: AsJson = False) -> None:
 def create_key(
     name: str,
     member: Annotated[str | None, typer.Option(help="Make it for this member's id.")] = None,
+    endpoint: Annotated[str | None, typer.Option(help="The only model that it may call.")] = None,
+    requests_per_minute: int | None = None,
+    tokens_per_minute: int | None = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a key, which acts with its member's role."""
+    """Make a key, which acts with its member's role. With a limit, it can only call models."""
     with Client() as client:
-        show_new_key(client.create_key(name, member_id=member), as_json)
+        key = client.create_key(
+            name,
+            member_id=member,
+            endpoint=endpoint,
+            requests_per_minute=requests_per_minute,
+            tokens_per_minute=tokens_per_minute,
+        )
+    show_new_key(key, as_json)
 
 
 @keys.command("revoke")

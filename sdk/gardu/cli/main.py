@@ -8,7 +8,18 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli import account, admin, fleet, jobs, recipes, reservations, run, secrets, volumes
+from gardu.cli import (
+    account,
+    admin,
+    endpoints,
+    fleet,
+    jobs,
+    recipes,
+    reservations,
+    run,
+    secrets,
+    volumes,
+)
 from gardu.cli.output import plain
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
 
@@ -40,10 +51,11 @@ def build() -> typer.Typer:
     admin_app.add_typer(admin.app)
     admin_app.add_typer(fleet.app)
     admin_app.add_typer(reservations.admin, name="reservation")
+    admin_app.add_typer(endpoints.admin, name="model")
     app.add_typer(reservations.app, name="reservation")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
-    for commands in (run.app, jobs.app, recipes.app, account.app):
+    for commands in (run.app, jobs.app, recipes.app, endpoints.top, account.app):
         app.add_typer(commands)
     for module in _SERVICE_COMMANDS:
         import_module(module).register(app, admin_app)

@@ -4,7 +4,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -24,9 +24,10 @@ from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
 
 if TYPE_CHECKING:
-    from gardu.spec import JobSpec
+    from gardu.spec import JobSpec, Workload
 
 app = typer.Typer()
+_Spec = TypeVar("_Spec", bound="Workload")
 
 
 @app.command()
@@ -65,7 +66,7 @@ def run(
         "gpu_type": gpu_type,
         "name": name,
         "project": project,
-        "env": dict(map(_variable, env)) if env else None,
+        "env": dict(map(variable_of, env)) if env else None,
         "max_runtime": max_runtime,
         "max_cost_idr": max_cost,
         "tier": tier,
@@ -88,7 +89,7 @@ def run(
             print(price.model_dump_json(indent=2) if as_json else _describe_price(price))
             return
         submit = client.submit_sweep if spec.sweep else client.submit
-        job = submit(_with_code(client, spec, file.parent), idempotency_key=idempotency_key)
+        job = submit(with_code(client, spec, file.parent), idempotency_key=idempotency_key)
         if not (detach and as_json):
             tell(f"Submitted {job.id}: {_describe_price(price)}")
         if not detach:
@@ -107,7 +108,7 @@ def run(
         raise typer.Exit(1 if isinstance(job, Sweep) else job.exit_code or 1)
 
 
-def _variable(assignment: str) -> tuple[str, str]:
+def variable_of(assignment: str) -> tuple[str, str]:
     name, equals, value = assignment.partition("=")
     if not equals:
         raise InputError(f"--env: {assignment!r} has no value; write NAME=VALUE")
@@ -127,7 +128,7 @@ def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpe
     return build_spec({"name": file.stem, "command": ["torchrun", script, *arguments]} | flags)
 
 
-def _with_code(client: Client, spec: "JobSpec", beside: Path) -> "JobSpec":
+def with_code(client: Client, spec: _Spec, beside: Path) -> _Spec:
     if re.fullmatch(r"code_[0-9a-f]{16,}", spec.code or ""):
         return spec
     folder = beside / Path(spec.code or ".").expanduser()

@@ -40,9 +40,15 @@ def show_keys(keys: Iterable[ApiKey], as_json: bool) -> None:
     show_list(
         keys,
         as_json,
-        "id name key member revoked",
-        lambda key: (key.id, key.name, f"{key.prefix}…", key.member_id, local_time(key.revoked_at)),
+        "id name key member limits revoked",
+        lambda k: (k.id, k.name, f"{k.prefix}…", k.member_id, _limits(k), local_time(k.revoked_at)),
     )
+
+
+def _limits(key: ApiKey) -> str | None:
+    rates = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute}
+    limits = [key.endpoint, *(f"{rate} {what}/min" for what, rate in rates.items() if rate)]
+    return ", ".join(filter(None, limits)) or None
 
 
 def show_new_key(key: NewApiKey, as_json: bool) -> None:

@@ -10,7 +10,7 @@ import typer
 
 from gardu.cli.output import AsJson, local_time, plain, progress_bars, show, show_list, tell
 from gardu.client import Client
-from gardu.errors import InputError
+from gardu.errors import ApiError, InputError
 from gardu.fields import path_in_volume
 from gardu.money import format_idr
 from gardu.units import format_bytes
@@ -76,8 +76,12 @@ def list_(
                 lambda s: (s.name, s.files, format_bytes(s.size_bytes), local_time(s.created_at)),
             )
         else:
+            if not (files := list(volumes.files(name, path, snapshot=snapshot))) and path.strip(
+                "/"
+            ):
+                raise ApiError(404, "not_found", f"there is no '{path}' in the volume {name}")
             show_list(
-                volumes.files(name, path, snapshot=snapshot),
+                files,
                 as_json,
                 "path size updated",
                 lambda f: (f.path, format_bytes(f.size_bytes), local_time(f.updated_at)),

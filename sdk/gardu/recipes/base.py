@@ -19,12 +19,12 @@ class Place(NamedTuple):
         match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9_-]*):(.*)", text)
         volume, path = (match[1].lower(), match[2]) if match else (None, text)
         parts = [part for part in re.split(r"[/\\]", path) if part not in ("", ".")]
-        if ".." in parts or (volume is None and (not parts or path.startswith("/"))):
+        if ".." in parts or (volume is None and (not path or path.startswith("/"))):
             raise ValueError("must be a path inside the code folder, or VOLUME:/path")
         return cls(volume, "/".join(parts))
 
     def __str__(self) -> str:
-        return f"{self.volume}:/{self.path}" if self.volume else self.path
+        return f"{self.volume}:/{self.path}" if self.volume else self.path or "."
 
 
 Location = Annotated[Note, AfterValidator(lambda text: str(Place.parse(text)))]
@@ -57,6 +57,10 @@ class Recipe(Input):
     def fitted(self, nodes: int, gpus_per_node: int) -> Self:
         """With what was left out filled in. Raises a `field_error` if it cannot run on these."""
         return self
+
+    def outputs(self) -> list[str]:
+        """The folders of other jobs' outputs that it reads, each as `JOB_ID/folder`."""
+        return []
 
     def places(self) -> dict[str, Place]:
         """What it reads, by the option that names it."""

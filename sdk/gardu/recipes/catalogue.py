@@ -1,7 +1,7 @@
 """Every recipe, and how a job runs one."""
 
 import difflib
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
@@ -11,6 +11,7 @@ from gardu.recipes.base import Recipe
 from gardu.recipes.batch_infer import BatchInfer
 from gardu.recipes.finetune import Finetune
 from gardu.recipes.pretrain import Pretrain
+from gardu.recipes.serve import Serve
 
 RECIPES: dict[str, type[Recipe]] = {
     "pretrain": Pretrain,
@@ -19,7 +20,16 @@ RECIPES: dict[str, type[Recipe]] = {
 }
 # -P keeps the customer's code folder off the import path, where `datasets.py` would be a module.
 PREPARE_COMMAND = ["python", "-P", "-m", "gardu.train._recipes", "prepare"]
-RUN_COMMAND = ["torchrun", "--no-python", *PREPARE_COMMAND[:-1], "run"]
+
+
+def run_command(recipe: Recipe) -> list[str]:
+    launcher = [] if isinstance(recipe, Serve) else ["torchrun", "--no-python"]
+    return [*launcher, *PREPARE_COMMAND[:-1], "run"]
+
+
+def stored(options: dict[str, Any]) -> Recipe:
+    """One that the server has written."""
+    return Serve.model_validate(options) if options["name"] == "serve" else read(options)
 
 
 def read(given: object) -> Recipe:

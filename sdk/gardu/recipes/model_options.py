@@ -13,7 +13,7 @@ ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def _model(text: str) -> str:
+def read_model(text: str) -> str:
     if text.lower() == DEBUG:
         return DEBUG
     if page := re.fullmatch(r"(https?://)?(huggingface|hf)\.co/(.+?)(/tree/main)?/?", text):
@@ -37,7 +37,7 @@ AnyCase = BeforeValidator(fold_case)
 
 
 class ModelRecipe(Recipe):
-    model: Annotated[Note, AfterValidator(_model)] = Field(
+    model: Annotated[Note, AfterValidator(read_model)] = Field(
         description="A Hugging Face id, ./FOLDER in the code, VOLUME:/FOLDER, or `debug`."
     )
     revision: Name | None = Field(None, description="A branch, tag or commit of a hub model.")

@@ -66,6 +66,11 @@ class Shape(Input):
         embeddings = self.vocab * self.hidden * (1 if self.tied_embeddings else 2)
         return self.layers * block + embeddings + self.hidden
 
+    def sizes(self) -> dict[str, object]:
+        """All that decides the shapes of its weights."""
+        filled = {"kv_heads": self.kv_head_count, "head_dim": self.head_width}
+        return self.model_dump(exclude={"rope_theta", "norm_eps", "experts_per_token"}) | filled
+
     def training_flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with no recomputation and no discount for the causal mask."""
         block = self._matrix_parameters(self.experts and self.experts_per_token)

@@ -41,6 +41,7 @@ class Cell:
     gpus: Sequence[Gpu] = ()
     vendor: Vendor | None = None
     spans_nodes: bool = False  # So it needs the host's network and InfiniBand.
+    is_replica: bool = False  # So nothing but its agent should reach its ports.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Runtime:
     has_own_files = False  # The job sees its folders under `INSIDE`.
     is_isolated = True
     hides_gpus = True  # From a command that is given none.
+    is_single_use = False  # The node has no other job, and no service of its own.
 
     def __init__(self, exposed: Sequence[Path] = (), hidden: Sequence[Path] = ()) -> None:
         self._exposed, self._hidden = exposed, hidden
@@ -81,7 +83,7 @@ class Runtime:
         """Return the image's id, or None if the job gets the agent's own software."""
         return None
 
-    def has_own_network(self, spans_nodes: bool) -> bool:
+    def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
         return False
 
     def create(self, cell: Cell) -> None:

@@ -81,7 +81,7 @@ class ContainerRuntime(Runtime):
             raise EngineError(f"the image {name} is gone")
         return local.id
 
-    def has_own_network(self, spans_nodes: bool) -> bool:
+    def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
         return not spans_nodes and self.network != "host"
 
     def create(self, cell: Cell) -> None:

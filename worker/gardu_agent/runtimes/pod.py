@@ -12,6 +12,7 @@ from gardu_agent.runtimes.process import SYSTEM_PATH, argv_of
 class PodRuntime(Runtime):
     name = "pod"
     hides_gpus = False
+    is_single_use = True
 
     def probe(self) -> None:
         if "KUBERNETES_SERVICE_HOST" not in os.environ:

@@ -43,6 +43,9 @@ class SandboxRuntime(Runtime):
             self._is_recent = False  # Before 0.8, or setuid, it lacks two of the options.
             boxes.try_out(self, "bubblewrap")
 
+    def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
+        return is_replica and not spans_nodes
+
     def create(self, cell: Cell) -> None:
         user, group = self.job_user or (os.geteuid(), os.getegid())
         entries = {"passwd": f"{user}:{group}::{INSIDE}/home:/bin/sh", "group": f"{group}:"}
@@ -68,7 +71,9 @@ class SandboxRuntime(Runtime):
                 argv += ["--bind", str(mount.source), f"/tmp/{number}"]
                 mounts[number] = mount._replace(source=Path(f"/tmp/{number}"))
             argv += as_user(user, devices)
-        argv += ["/tmp/bwrap" if user else self._bwrap, "--unshare-all", "--share-net"]
+        argv += ["/tmp/bwrap" if user else self._bwrap, "--unshare-all"]
+        if not self.has_own_network(cell.spans_nodes, is_replica=cell.is_replica):
+            argv.append("--share-net")
         argv += ["--unshare-user", "--disable-userns"] if self._is_recent else []
         argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
         argv += ["--dev", "/dev", "--ro-bind", "/sys", "/sys"]

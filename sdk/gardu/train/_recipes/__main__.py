@@ -11,7 +11,7 @@ from gardu.recipes import catalogue
 
 
 def main(stage: str) -> None:
-    recipe = catalogue.read(json.loads(os.environ[OPTIONS_VARIABLE]))
+    recipe = catalogue.stored(json.loads(os.environ[OPTIONS_VARIABLE]))
     if cache_dir := os.environ.get("GARDU_MODEL_CACHE_DIR"):
         os.environ["HF_HOME"] = cache_dir
     if stage == "run":

@@ -25,6 +25,8 @@ _SETTINGS = [
     "*.model",
     "chat_template.*",
     "*.index.json",
+    "*processor_config.json",
+    "hf_quant_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "*_Pooling/config.json",

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from gardu.errors import InputError
 
 
-def require_packages(*names: str) -> None:
+def require_packages(*names: str, extra: str = "recipes") -> None:
     if missing := [name for name in names if find_spec(name) is None]:
         raise InputError(
             f"the job's environment lacks {', '.join(missing)}; use an image that has "
-            "gardu[recipes], or ask the operator to install it on the nodes"
+            f"gardu[{extra}], or ask the operator to install it on the nodes"
         )
 
 

@@ -26,10 +26,12 @@ transformers.utils.logging.set_verbosity_error()  # What matters is checked here
 class Pretrained:
     """For `prepare`. The weights are fetched last, so that a bad row need not wait for them."""
 
-    def __init__(self, recipe: ModelRecipe, *, is_causal: bool) -> None:
+    def __init__(self, recipe: ModelRecipe, *, is_causal: bool, folder: Path | None = None) -> None:
         self._name, self._is_causal = recipe.model, is_causal
-        self._is_on_hub = recipe.hub_model() is not None
-        if self._is_on_hub:
+        self._is_on_hub = folder is None and recipe.hub_model() is not None
+        if folder:
+            self.folder = folder
+        elif self._is_on_hub:
             self.folder = hub.fetch_settings(recipe.model, recipe.revision)
         else:
             is_debug = recipe.model == DEBUG

@@ -48,10 +48,10 @@ class Columns:
         if self.text:
             return cells.text(cells.named(self.text))
         if not (self.prompt or self.completion):
-            if name := cells.first(_MESSAGES):
+            if name := cells.first(_MESSAGES, unless=_PROMPTS + _TEXTS):
                 return _answered(cells.turns(name))
-            is_pair = cells.first(_PROMPTS) and cells.first(_COMPLETIONS)
-            if not is_pair and (name := cells.first(_TEXTS)) and not cells.first(_COMPLETIONS):
+            is_pair = cells.first(_COMPLETIONS) and cells.is_any_filled(_PROMPTS + _COMPLETIONS)
+            if not is_pair and (name := cells.first(_TEXTS)):
                 return cells.text(name)
         asked = cells.chosen(self.prompt, _PROMPTS + _TEXTS)
         answer = cells.chosen(self.completion, _COMPLETIONS)
@@ -62,7 +62,7 @@ class Columns:
     def question(self, row: Row) -> list[Turn]:
         """To answer. A conversation's last answer is left off, so training files serve too."""
         cells, chosen = _Cells(row), self.prompt or self.text
-        if not chosen and (name := cells.first(_MESSAGES)):
+        if not chosen and (name := cells.first(_MESSAGES, unless=_PROMPTS + _TEXTS)):
             turns = cells.turns(name)
         elif name := cells.chosen(chosen, _PROMPTS + _TEXTS):
             turns = cells.question(name, chosen is None)
@@ -100,12 +100,13 @@ class _Cells:
     def __init__(self, row: Row) -> None:
         self._values = {column_name(name): value for name, value in row.fields.items()}
 
-    def first(self, names: tuple[str, ...]) -> str | None:
-        """One that is filled comes first, since a table of mixed rows has every column."""
-        present = [name for name in names if name in self._values]
-        return next((name for name in present if self._is_filled(name)), None) or next(
-            iter(present), None
-        )
+    def first(self, names: tuple[str, ...], unless: tuple[str, ...] = ()) -> str | None:
+        """A filled one, since mixed rows have every column; else an empty one, for the error."""
+        empty = () if self.is_any_filled(unless) else filter(self._values.__contains__, names)
+        return next(filter(self._is_filled, names), None) or next(iter(empty), None)
+
+    def is_any_filled(self, names: tuple[str, ...]) -> bool:
+        return any(map(self._is_filled, names))
 
     def named(self, given: str) -> str:
         if (name := column_name(given)) not in self._values:

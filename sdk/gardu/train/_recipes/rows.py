@@ -4,12 +4,13 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, dropwhile, islice
+from itertools import chain, count, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from gardu.errors import InputError
 from gardu.text_files import _encoding_of, decode_text
+from gardu.train._recipes.places import shown
 
 _LONGEST_CELL_CHARACTERS = 2**27  # Also how far a quote that is never closed is followed.
 _LARGEST_ARRAY_BYTES = 2**29
@@ -24,6 +25,15 @@ _BROKEN = re.compile("[\ud800-\udfff]")
 class Row(NamedTuple):
     line: int
     fields: dict[str, Any]
+
+
+class _ItemLine(int):
+    """The line of an array's item, which may share it with all the others."""
+
+    item = 0
+
+    def __format__(self, _: str) -> str:
+        return f"{int(self)} (item {self.item})"
 
 
 class _Line(NamedTuple):
@@ -41,12 +51,12 @@ def read_rows(path: Path) -> Iterator[Row]:
     if suffix in (".csv", ".tsv"):
         return _table_rows(path)
     if suffix == ".txt":
-        return (Row(n, {"text": text.strip()}) for n, text in _lines(path) if text.strip())
+        return (Row(n, {"text": text.rstrip()}) for n, text in _lines(path) if text.strip())
     raise InputError(f"{path.name}: must be a .jsonl, .csv, .tsv or .txt file")
 
 
 def bad_row(path: Path, line: int, problem: str) -> InputError:
-    return InputError(f"{path.name}, line {line}: {problem}")
+    return InputError(f"{shown(path)}, line {line}: {problem}")
 
 
 def column_name(heading: str) -> str:
@@ -81,16 +91,18 @@ def _array_items(path: Path, number: int, lines: Iterable[_Line]) -> Iterator[_L
     if path.stat().st_size > _LARGEST_ARRAY_BYTES:
         raise InputError(f"{path.name}: is too large for one array; write one object a line")
     text, decoder = "".join(line.text for line in lines), json.JSONDecoder(strict=False)
-    counted_to, end = 0, text.index("[") + 1
+    counted_to, end, items = 0, text.index("[") + 1, count(1)
     while not _ARRAY_END.match(text, end):
         gap = _ARRAY_GAP.match(text, end)
         start = gap.end() if gap else end
         number, counted_to = number + text.count("\n", counted_to, start), start
+        line = _ItemLine(number)
+        line.item = next(items)
         try:
             end = decoder.raw_decode(text, start)[1]
         except (RecursionError, ValueError):
-            raise bad_row(path, number, "the array is broken or cut short here") from None
-        yield _Line(number, text[start:end])
+            raise bad_row(path, line, "the array is broken or cut short here") from None
+        yield _Line(line, text[start:end])
 
 
 def _json_row(path: Path, line: _Line) -> Row:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gardu.errors import InputError
 from gardu.recipes.batch_infer import BatchInfer
-from gardu.train._recipes.batch_infer import embedding, generation
+from gardu.train._recipes.batch_infer import embedding, generation, results
 from gardu.train._recipes.places import path_of
 from gardu.train._recipes.prepared import Plan, counted, prepared_path, remark
 from gardu.train._recipes.pretrained import Pretrained, data_path, folder_version
@@ -45,6 +45,7 @@ def check_and_fetch(recipe: BatchInfer) -> None:
             rows += 1
     if not rows:
         raise InputError(f"{path.name}: has no rows")
+    results.require_continuable(digest.hexdigest())
     model = pretrained.checked_model()
     if adapter:
         generation.with_saved_adapter(model, adapter)

@@ -20,10 +20,20 @@ from gardu.train._progress import report_checkpoint
 _BLOCK_BYTES = 2**20
 
 
+def _folder_name(fingerprint: str) -> str:
+    return f"results-{fingerprint[:16]}"
+
+
+def require_continuable(fingerprint: str) -> None:
+    inherited = os.environ.get("GARDU_RESUME_DIR")
+    if inherited and not any(Path(inherited, _folder_name(fingerprint)).glob("rows-0-*")):
+        raise InputError("resume_from: that job saved no rows of this data, model and options")
+
+
 class Results:
     def __init__(self, path: Path, fingerprint: str) -> None:
         self._path, self._file = path, path.open("wb")
-        self._folder = Path(os.environ["GARDU_CHECKPOINT_DIR"]) / f"results-{fingerprint[:16]}"
+        self._folder = Path(os.environ["GARDU_CHECKPOINT_DIR"]) / _folder_name(fingerprint)
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._pending: Future[None] | None = None
         self.rows = self._saved_rows = self._saved_bytes = 0
@@ -35,8 +45,6 @@ class Results:
         if inherited := os.environ.get("GARDU_RESUME_DIR"):
             # These go into the next piece, since a later job may go on from this one alone.
             self._take_up(Path(inherited) / self._folder.name)
-            if not self.rows:
-                raise InputError("resume_from: that job saved no rows of this data and options")
 
     def has_stale_pieces(self) -> bool:
         return any(path != self._folder for path in self._folder.parent.glob("results-*"))

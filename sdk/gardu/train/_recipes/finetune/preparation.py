@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gardu.errors import InputError
 from gardu.recipes.finetune import Finetune
+from gardu.train._recipes import lineage
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.examples import Tokens, learnt_count, write_examples
@@ -27,6 +28,7 @@ class FinetunePlan(Plan):
     rows_to_hold_out: int
     steps: int
     uses_chat_template: bool
+    fixed: dict[str, object]  # What a job that goes on from this one must keep.
 
 
 def check_and_fetch(recipe: Finetune) -> None:
@@ -39,6 +41,8 @@ def check_and_fetch(recipe: Finetune) -> None:
     rows_to_hold_out = 0 if eval_data else _rows_to_hold_out(recipe, data_rows)
     training_rows = data_rows - rows_to_hold_out
     steps = recipe.steps or math.ceil((recipe.epochs or 1) * training_rows / recipe.global_batch)
+    fixed = _fixed(recipe, pretrained)
+    lineage.require_continuable(recipe.name, fixed, steps, reader.digest.hexdigest())
     with_adapter(pretrained.checked_model(), recipe)
     remark(
         f"Training on {counted(training_rows, 'row')} for {counted(steps, 'step')}, "
@@ -51,7 +55,18 @@ def check_and_fetch(recipe: Finetune) -> None:
         rows_to_hold_out=rows_to_hold_out,
         steps=steps,
         uses_chat_template=reader.uses_chat_template,
+        fixed=fixed,
     ).save()
+
+
+def _fixed(recipe: Finetune, pretrained: Pretrained) -> dict[str, object]:
+    config = pretrained.config.get_text_config()
+    sizes = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
+    adapter = {"lora_rank": recipe.lora_rank, "lora_targets": sorted(recipe.lora_targets)}
+    method = (
+        {"method": "full"} if recipe.method == "full" else {"method": "lora or qlora"} | adapter
+    )
+    return {f"a model of {name}": getattr(config, name, None) for name in sizes} | method
 
 
 def _rows_to_hold_out(recipe: Finetune, data_rows: int) -> int:
@@ -98,9 +113,9 @@ class _Reader:
 
     def _encoded(self, path: Path) -> Iterator[tuple[int, Tokens]]:
         marked = self._marked(path)
-        while batch := dict(islice(marked, _ROWS_AT_ONCE)):
-            rows = tokenizing.encode(self._tokenizer, list(batch.values()))
-            yield from zip(batch, rows, strict=True)
+        while batch := list(islice(marked, _ROWS_AT_ONCE)):
+            rows = tokenizing.encode(self._tokenizer, [text for _, text in batch])
+            yield from zip((line for line, _ in batch), rows, strict=True)
 
     def _marked(self, path: Path) -> Iterator[tuple[int, tokenizing.Marked]]:
         for row in read_rows(path):

@@ -54,7 +54,10 @@ def _answer_range(tokenizer: Any, turns: list[Turn], index: int, text: str) -> t
     rest = text[len(text) - _shared_length(text[start:][::-1], other[start:][::-1]) :]
     if start + len(rest) == len(text):
         raise RowProblem("the model's chat template leaves out its answer")
-    return start, len(text) - len(rest.lstrip()) + 1
+    ending = max(
+        filter(rest.lstrip().startswith, tokenizer.get_added_vocab()), key=len, default=" "
+    )
+    return start, len(text) - len(rest.lstrip()) + len(ending)
 
 
 def _shared_length(one: str, other: str) -> int:

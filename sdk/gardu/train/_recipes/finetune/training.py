@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from gardu.errors import InputError
 from gardu.recipes.finetune import Finetune
 from gardu.train._checkpointer import Checkpointer
+from gardu.train._recipes import lineage
 from gardu.train._recipes.finetune.adapters import model_to_train
 from gardu.train._recipes.finetune.deepspeed_engine import DeepSpeedEngine
 from gardu.train._recipes.finetune.engine import Engine
@@ -68,6 +69,8 @@ class _Trainer:
             every_steps=recipe.checkpoint_every_steps,
             every_seconds=recipe.checkpoint_every_seconds,
         ) as saves:
+            if self._ranks.rank == 0:
+                lineage.record(recipe.name, self._plan.fixed | {"data": self._plan.fingerprint})
             if done := saves.resume():
                 self._take_up(done, record)
             if "held_out_loss_before" not in record:

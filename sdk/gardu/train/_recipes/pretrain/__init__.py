@@ -4,8 +4,9 @@ Each stage imports what it alone needs, since torch's engines take seconds to lo
 """
 
 from gardu.recipes.pretrain import Pretrain
+from gardu.train._recipes import lineage
 from gardu.train._recipes.prepared import remark
-from gardu.train._recipes.pretrain import corpus, lineage
+from gardu.train._recipes.pretrain import corpus
 
 
 def prepare(recipe: Pretrain) -> None:
@@ -14,7 +15,7 @@ def prepare(recipe: Pretrain) -> None:
 
         require_fp8_package()
     plan = recipe.schedule
-    lineage.require_continuable(recipe.shape, plan.steps)
+    lineage.require_continuable(recipe.name, recipe.shape.sizes(), plan.steps)
     if recipe.data is None:
         remark("The recipe has no 'data', so it trains on synthetic tokens.")
         return

@@ -11,7 +11,8 @@ import torch
 from gardu.errors import InputError
 from gardu.recipes.pretrain import Pretrain, Schedule
 from gardu.train._checkpointer import Checkpointer
-from gardu.train._recipes.pretrain import lineage, parallel
+from gardu.train._recipes import lineage
+from gardu.train._recipes.pretrain import parallel
 from gardu.train._recipes.pretrain.corpus import Corpus
 from gardu.train._recipes.pretrain.export import export
 from gardu.train._recipes.pretrain.grid import Grid, from_all
@@ -47,7 +48,7 @@ def train(recipe: Pretrain, ranks: Ranks) -> None:
         model, optimizer, extras={"position": position}, every_steps=recipe.checkpoint_every_steps
     ) as saves:
         if ranks.rank == 0:
-            lineage.record(shape)
+            lineage.record(recipe.name, shape.sizes())
         if done := saves.resume():
             lineage.require_steps_left(done, plan.steps)
             if position["data"] != data.identity:

@@ -12,13 +12,13 @@ from fastapi.requests import HTTPConnection
 from pydantic import TypeAdapter
 
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join
+from gardu_server.agents.link import Link
 from gardu_server.api.bodies import JsonRoute
 from gardu_server.api.routing import Server
 from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import surviving
 from gardu_server.fleet import joining, wheel
-from gardu_server.gateway.link import Link
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 
@@ -57,7 +57,7 @@ def download_wheel(request: Request, server: Server) -> Response:
 async def connect(socket: WebSocket, server: Server) -> None:
     async def blocking(work: Callable[[], _Result]) -> _Result:
         # Threads of their own, so that a flood of API requests cannot silence the fleet.
-        return await to_thread.run_sync(work, limiter=socket.app.state.gateway_threads)
+        return await to_thread.run_sync(work, limiter=socket.app.state.agent_threads)
 
     async def send_desired(link: Link) -> None:
         with server.bus.waiter(bus.node_topic(link.node_id)) as wait:

@@ -1,9 +1,9 @@
 """One agent's connection, apart from the socket that carries it."""
 
 from gardu.protocol import Condition, Desired, Hello, LogPiece, Report, Telemetry
+from gardu_server.agents.watchdog import Watchdog
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
-from gardu_server.gateway.watchdog import Watchdog
 from gardu_server.jobs import attempts, reports
 
 

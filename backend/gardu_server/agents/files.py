@@ -5,12 +5,15 @@ from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
 from gardu.chunks import CHUNK_BYTES
-from gardu.models import Changed
-from gardu.protocol import Listing, Round
+from gardu.models import Changed, Output
+from gardu.protocol import Listing, OutputsListing, Round
+from gardu.recipes import catalogue
+from gardu_server.agents.routes import NodeId
 from gardu_server.api.bodies import JsonRoute, limited
 from gardu_server.api.downloads import download
 from gardu_server.api.routing import Server
-from gardu_server.gateway.routes import NodeId
+from gardu_server.core.errors import NotFound
+from gardu_server.core.platform import Tx
 from gardu_server.jobs import reports
 from gardu_server.storage import blobs, code, outputs, stores
 from gardu_server.volumes import access, chunks
@@ -26,6 +29,36 @@ def download_code(attempt_id: str, server: Server, node_id: NodeId) -> Streaming
     with server.read() as tx:
         attempt, _ = reports.require_seat(tx, node_id, attempt_id)
         blob = code.blob_of(tx, attempt.org_id, attempt.job.spec["code"])
+    return download(server, blob)
+
+
+def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[Output]]:
+    """The organisation, and the other jobs' outputs that this one's recipe names."""
+    attempt, _ = reports.require_seat(tx, node_id, attempt_id)
+    recipe = attempt.job.spec["recipe"]
+    return attempt.org_id, [
+        Output.model_validate(row).model_copy(update={"path": f"{row.job_id}/{row.path}"})
+        for place in (catalogue.stored(recipe).outputs() if recipe else ())
+        for row in outputs.under(tx, attempt.org_id, place)
+    ]
+
+
+@router.get("/outputs")
+def list_outputs_to_read(attempt_id: str, server: Server, node_id: NodeId) -> OutputsListing:
+    with server.read() as tx:
+        return OutputsListing(files=_outputs_to_read(tx, node_id, attempt_id)[1])
+
+
+@router.get("/outputs/{output_id}")
+def download_output_to_read(
+    attempt_id: str, output_id: str, server: Server, node_id: NodeId
+) -> StreamingResponse:
+    with server.read() as tx:
+        org_id, files = _outputs_to_read(tx, node_id, attempt_id)
+        job_id = next((f.path.partition("/")[0] for f in files if f.id == output_id), None)
+        if job_id is None:
+            raise NotFound("output")
+        blob, _ = outputs.blob_of(tx, org_id, job_id, output_id)
     return download(server, blob)
 
 

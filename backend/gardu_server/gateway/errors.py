@@ -1,0 +1,82 @@
+"""Errors in OpenAI's shape."""
+
+import math
+from contextlib import suppress
+
+from pydantic_core import from_json, to_json
+
+from gardu_server.core.errors import InsufficientFunds
+from gardu_server.serving.directory import Target
+
+_TYPES = {401: "authentication_error", 402: "insufficient_quota", 403: "permission_error"}
+_TYPES |= {429: "rate_limit_error"}
+_LONGEST_MESSAGE = 2000
+
+
+class OpenAiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_seconds: float | None = None,
+    ) -> None:
+        self.status, self.code, self.message, self.param = status, code, message, param
+        self.headers = [(b"www-authenticate", b"Bearer")] if status == 401 else []
+        if retry_seconds is not None:
+            self.headers.append((b"retry-after", b"%d" % max(1, math.ceil(retry_seconds))))
+
+    def body(self) -> bytes:
+        usual = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status, usual)
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return to_json({"error": error})
+
+
+class Broken(OpenAiError):
+    """The replica's fault, so another may do better."""
+
+    def __init__(self, message: str = "The replica broke off. Try again.") -> None:
+        super().__init__(502, "replica_failed", message)
+
+
+class ClientLeft(Exception):
+    pass
+
+
+def restarting() -> OpenAiError:
+    return OpenAiError(503, "unavailable", "The gateway is restarting.", retry_seconds=1)
+
+
+def hopeless(target: Target) -> OpenAiError | None:
+    """Why no replica will come. A shared model's troubles are the operator's own."""
+    reason = target.reason
+    lacks_funds = reason is not None and reason.code == InsufficientFunds.CODE
+    if reason is None or not (lacks_funds or target.is_stopped):
+        return None
+    if target.tariff:
+        return OpenAiError(503, "unavailable", "The model is not available just now.")
+    if lacks_funds:
+        return OpenAiError(402, reason.code, "The wallet cannot pay for a replica. Top it up.")
+    return OpenAiError(503, "endpoint_stopped", f"The endpoint has stopped. {reason.message}")
+
+
+def of_engine(status: int, body: bytes, route: str) -> OpenAiError:
+    """Engines each have a shape of their own."""
+    said: object = body.decode(errors="replace")
+    with suppress(ValueError):
+        said = from_json(body)
+    details = said if isinstance(said, dict) else {}
+    details = details["error"] if isinstance(details.get("error"), dict) else details
+    said = next((details[key] for key in ("message", "detail", "error") if details.get(key)), said)
+    message = (said if isinstance(said, str) else to_json(said).decode())[:_LONGEST_MESSAGE]
+    if status in (404, 405, 501):
+        return OpenAiError(404, "unsupported", f"The model does not serve {route}: {message}")
+    if status not in (400, 413, 422, 429):
+        return Broken(f"The engine failed with {status}: {message}")
+    code, param = (v if isinstance(v, str) else None for v in map(details.get, ("code", "param")))
+    if status == 429:
+        return OpenAiError(429, code or "overloaded", message, retry_seconds=1)
+    return OpenAiError(400, code or "invalid_request", message, param=param)

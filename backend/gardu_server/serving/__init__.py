@@ -1,0 +1,1 @@
+"""Endpoints: their replicas, scaling, figures and tokens."""

@@ -1,0 +1,88 @@
+"""The loop that scales every endpoint. It reads all at once, and writes only where it must."""
+
+from contextlib import AbstractContextManager
+
+from sqlalchemy import select
+
+from gardu_server.billing import wallets
+from gardu_server.core import bus
+from gardu_server.core.leases import Lease
+from gardu_server.core.loop import running_loop, surviving
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.serving import notice, tending, traffic, views
+from gardu_server.serving.autoscaler import Autoscaler, Policy
+from gardu_server.serving.models import Endpoint
+
+_LEASE_SECONDS = 6
+_RETRY_REFUSED_SECONDS = 10
+
+
+class Controller:
+    """What it remembers may be lost: a new leader only waits out one more scale_down_delay."""
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._lease = Lease(bus.ENDPOINTS, _LEASE_SECONDS)
+        self._scalers: dict[str, Autoscaler] = {}
+        self._refused: dict[str, tuple[int, float]] = {}  # What the wallet had, and when.
+
+    def running(self) -> AbstractContextManager[None]:
+        return running_loop(self._platform, bus.ENDPOINTS, self.step, period_seconds=1)
+
+    def step(self) -> None:
+        with self._platform.read() as tx:
+            work = self._look(tx)
+        if not (work or self._scalers):
+            return
+        if not self._lease.lead(self._platform):
+            self._scalers.clear()
+            return
+        for endpoint_id, wanted in work.items():
+            with surviving("endpoint", endpoint_id=endpoint_id), self._platform.write() as tx:
+                tending.tend(tx, endpoint_id, wanted)
+
+    def _look(self, tx: Tx) -> dict[str, int]:
+        seen = views.open_replicas(tx)
+        query = select(Endpoint).where(~Endpoint.is_stopped | Endpoint.id.in_(seen))
+        endpoints, work = tx.scalars(query).all(), {}
+        loads = traffic.loads(tx) if endpoints else {}
+        going = {endpoint.id for endpoint in endpoints if not endpoint.is_stopped}
+        self._scalers = {id_: scaler for id_, scaler in self._scalers.items() if id_ in going}
+        self._refused = {id_: tried for id_, tried in self._refused.items() if id_ in going}
+        hindered = {endpoint.org_id for endpoint in endpoints if endpoint.hindrance}
+        available_idr = wallets.available_idr_by_org(tx, hindered) if hindered else {}
+        for endpoint in endpoints:
+            own = seen[endpoint.id]
+            wanted = 0 if endpoint.is_stopped else self._scale(tx, endpoint, own, loads)
+            now = tending.Situation(tx, endpoint, own, wanted)
+            if (
+                now.calls_for_work(endpoint)
+                or wanted != endpoint.wanted_replicas
+                or (not endpoint.is_stopped and notice.is_due(tx, endpoint))
+                or (
+                    now.is_refused and self._may_retry(tx, endpoint, available_idr[endpoint.org_id])
+                )
+            ):
+                work[endpoint.id] = wanted
+        return work
+
+    def _scale(
+        self, tx: Tx, endpoint: Endpoint, seen: list[views.Seen], loads: dict[str, float]
+    ) -> int:
+        now_s, policy = tx.now.timestamp(), Policy(*map(endpoint.spec.__getitem__, Policy._fields))
+        if endpoint.id not in self._scalers:
+            is_scaled_up = endpoint.wanted_replicas > policy.min_replicas
+            self._scalers[endpoint.id] = Autoscaler(now_s, endpoint.wanted_replicas * is_scaled_up)
+        active = [job for row, job in seen if not row.retired_at]
+        ready = sum(job.is_serving for job in active)
+        # A cold start is seen through, even if the request that began it has given up.
+        is_booting = any(job.state != "queued" and job.served is None for job in active)
+        load = loads.get(endpoint.id, 0 if is_booting and not ready else None)
+        return self._scalers[endpoint.id].step(policy, now_s, load, ready)
+
+    def _may_retry(self, tx: Tx, endpoint: Endpoint, available_idr: int) -> bool:
+        had_idr, at_s = self._refused.get(endpoint.id, (0, 0))
+        if available_idr <= had_idr and tx.now.timestamp() - at_s < _RETRY_REFUSED_SECONDS:
+            return False
+        self._refused[endpoint.id] = available_idr, tx.now.timestamp()
+        return True

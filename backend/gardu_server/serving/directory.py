@@ -1,0 +1,78 @@
+"""All that a gateway needs to route requests, read in one go."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from gardu.models import Reason
+from gardu_server.accounts import keys
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import replicas
+from gardu_server.serving import tokens, traffic
+from gardu_server.serving.models import Endpoint, SharedModel
+
+
+class Target(NamedTuple):
+    endpoint_id: str
+    name: str  # As its engine knows it.
+    engine: str | None
+    created_s: int
+    max_in_flight: int
+    max_queued: int
+    queue_timeout: int
+    is_stopped: bool
+    reason: Reason | None
+    tariff: tokens.Tariff | None  # Of a shared model.
+
+
+@dataclass
+class Directory:
+    holders: dict[str, keys.Holder] = field(default_factory=dict)  # By their secret's hash.
+    own: dict[str, dict[str, Target]] = field(default_factory=dict)  # By organisation and model.
+    shared: dict[str, Target] = field(default_factory=dict)
+    budgets_micro_idr: dict[str, int] = field(default_factory=dict)
+    paces_until_s: dict[traffic.Pace, float] = field(default_factory=dict)
+    gateway_ids: set[str] = field(default_factory=set)
+    ended_attempt_ids: set[str] = field(default_factory=set)
+
+
+def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> Directory:
+    found = Directory(gateway_ids=traffic.gateway_ids(tx))
+    if attempt_ids:
+        found.ended_attempt_ids = set(attempt_ids) - replicas.still_running(tx, attempt_ids)
+    if not key_hashes:
+        return found
+    found.holders = holders = keys.holders(tx, key_hashes)
+    found.own = {org_id: {} for h in holders.values() if (org_id := h.caller.org_id)}
+    living = select(Endpoint).where(Endpoint.org_id.in_(found.own), Endpoint.name.is_not(None))
+    for endpoint in tx.scalars(living):
+        found.own[endpoint.org_id] |= _targets(endpoint, endpoint.spec["name"], None)
+    for model, endpoint in tx.execute(select(SharedModel, Endpoint).join(Endpoint)):
+        prices = model.input_price_idr_per_million, model.output_price_idr_per_million
+        found.shared |= _targets(endpoint, model.name, tokens.Tariff(model.name, *prices))
+    if found.shared:
+        found.budgets_micro_idr = tokens.budgets_micro_idr(tx, found.own)
+    if paced := [holder.caller.actor for holder in holders.values() if holder.per_minute]:
+        found.paces_until_s = traffic.paces_until_s(tx, paced)
+    return found
+
+
+def _targets(endpoint: Endpoint, name: str, tariff: tokens.Tariff | None) -> dict[str, Target]:
+    spec, reason = endpoint.spec, endpoint.hindrance or endpoint.failure
+    return {
+        name + suffix: Target(
+            endpoint.id,
+            spec["name"] + suffix,
+            spec["engine"],
+            int(endpoint.created_at.timestamp()),
+            spec["max_in_flight"],
+            spec["max_queued"],
+            spec["queue_timeout"],
+            endpoint.is_stopped,
+            Reason(**reason) if reason else None,
+            tariff,
+        )
+        for suffix in ("", *(f":{adapter}" for adapter in spec["adapters"]))
+    }

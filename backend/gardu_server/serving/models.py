@@ -1,0 +1,111 @@
+from datetime import datetime
+
+from sqlalchemy import ForeignKey, Index, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column
+
+from gardu_server.core.tables import Json, Key, Table
+
+
+class Endpoint(Table):
+    __tablename__ = "endpoints"
+    __table_args__ = (UniqueConstraint("org_id", "name"),)
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    member_id: Mapped[str] = mapped_column(ForeignKey("members.id"))
+    name: Mapped[str | None]  # None once it is deleted.
+    created_at: Mapped[datetime]
+    spec: Mapped[Json]
+    blueprint: Mapped[Json]  # What each replica is made from.
+    is_proven: Mapped[bool]  # A replica of this blueprint has served.
+    fallback: Mapped[Json | None]  # The last proven terms, while an update may yet fail.
+
+    price_idr_per_gpu_hour: Mapped[int]
+    next_price_idr_per_gpu_hour: Mapped[int | None]
+    price_changes_at: Mapped[datetime | None]  # It stays once the change is made.
+
+    wanted_replicas: Mapped[int]
+    is_stopped: Mapped[bool] = mapped_column(index=True)
+    crashes: Mapped[int]
+    crashed_at: Mapped[datetime | None]
+    failure: Mapped[Json | None]  # The last crash, as a reason.
+    hindrance: Mapped[Json | None]  # What a replica is waiting for, as a reason.
+
+
+class Replica(Table):
+    __tablename__ = "replicas"
+    __table_args__ = (Index(None, "endpoint_id", "job_id"),)
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    endpoint_id: Mapped[str] = mapped_column(ForeignKey("endpoints.id"))
+    revision: Mapped[str]
+    created_at: Mapped[datetime]
+    retired_at: Mapped[datetime | None]
+    is_open: Mapped[bool] = mapped_column(index=True)  # Its end has not been dealt with.
+
+
+class SharedModel(Table):
+    __tablename__ = "shared_models"
+
+    name: Mapped[Key]
+    endpoint_id: Mapped[str] = mapped_column(ForeignKey("endpoints.id"), index=True)
+    input_price_idr_per_million: Mapped[int]
+    output_price_idr_per_million: Mapped[int]
+
+
+class Gateway(Table):
+    """One API process."""
+
+    __tablename__ = "gateways"
+
+    id: Mapped[Key]
+    seen_at: Mapped[datetime]
+    batch: Mapped[int]  # The last one that was counted.
+    loads: Mapped[Json]  # By endpoint that has had a request lately: those open, on average.
+
+
+class Minute(Table):
+    __tablename__ = "endpoint_minutes"
+
+    endpoint_id: Mapped[Key] = mapped_column(ForeignKey("endpoints.id"))
+    minute: Mapped[int] = mapped_column(primary_key=True, index=True)  # Since 1970.
+    counts: Mapped[Json]
+
+
+class KeyPace(Table):
+    """How far into the future a key has used its rates up, in seconds since 1970."""
+
+    __tablename__ = "key_paces"
+
+    key_id: Mapped[Key] = mapped_column(ForeignKey("api_keys.id"))
+    unit: Mapped[Key]
+    until_s: Mapped[float]
+
+
+class TokenAccount(Table):
+    __tablename__ = "token_accounts"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    owed_micro_idr: Mapped[int] = mapped_column(default=0)
+    paid_idr: Mapped[int] = mapped_column(default=0)
+    collected_at: Mapped[datetime | None]
+    due_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+class TokenRecord(Table):
+    __tablename__ = "token_records"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    id: Mapped[Key]  # Of the next four, in their order.
+    started_at: Mapped[datetime]
+    model: Mapped[str]
+    input_price_idr_per_million: Mapped[int]
+    output_price_idr_per_million: Mapped[int]
+    requests: Mapped[int]
+    input_tokens: Mapped[int]
+    output_tokens: Mapped[int]
+
+    @property
+    def cost_micro_idr(self) -> int:
+        read_micro_idr = self.input_tokens * self.input_price_idr_per_million
+        return read_micro_idr + self.output_tokens * self.output_price_idr_per_million

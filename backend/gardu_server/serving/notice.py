@@ -1,0 +1,45 @@
+"""An endpoint follows the price list, a day later."""
+
+from datetime import timedelta
+
+from gardu_server.audit import service as audit
+from gardu_server.billing import prices
+from gardu_server.core.platform import Tx
+from gardu_server.serving.models import Endpoint
+
+NOTICE = timedelta(days=1)
+
+
+def is_due(tx: Tx, endpoint: Endpoint) -> bool:
+    coming_idr = _coming_idr(tx, endpoint)
+    if coming_idr != endpoint.next_price_idr_per_gpu_hour:
+        return True
+    return coming_idr is not None and tx.now >= (endpoint.price_changes_at or tx.now)
+
+
+def follow(tx: Tx, endpoint: Endpoint) -> None:
+    if not is_due(tx, endpoint):
+        return
+    coming_idr = _coming_idr(tx, endpoint)
+    if coming_idr is None:
+        endpoint.next_price_idr_per_gpu_hour = endpoint.price_changes_at = None
+    elif coming_idr == endpoint.next_price_idr_per_gpu_hour:
+        endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = coming_idr, None
+    else:
+        endpoint.next_price_idr_per_gpu_hour = coming_idr
+        endpoint.price_changes_at = at = tx.now + NOTICE
+        change = {"before_idr": endpoint.price_idr_per_gpu_hour, "after_idr": coming_idr}
+        audit.record(
+            tx,
+            "system",
+            "endpoint.price_notice",
+            endpoint.org_id,
+            endpoint.id,
+            **change,
+            at=at.isoformat(),
+        )
+
+
+def _coming_idr(tx: Tx, endpoint: Endpoint) -> int | None:
+    listed_idr = prices.price_of(tx, endpoint.spec["gpu_type"], endpoint.spec["tier"])
+    return None if listed_idr == endpoint.price_idr_per_gpu_hour else listed_idr

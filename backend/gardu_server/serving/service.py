@@ -1,0 +1,141 @@
+"""What a customer does with endpoints."""
+
+from sqlalchemy import Select, select
+
+from gardu import models as answers
+from gardu.endpoint_spec import EndpointSpec
+from gardu_server.accounts.access import Caller, May, lock_org, scoped
+from gardu_server.audit import service as audit
+from gardu_server.core import bus
+from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded, Refusal
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import admission, replicas
+from gardu_server.quotas import service as quotas
+from gardu_server.serving import blueprints, views
+from gardu_server.serving.models import Endpoint, Replica, SharedModel
+
+MOST_ENDPOINTS = 100  # Of one organisation.
+
+
+class _Absent(Refusal):
+    STATUS, CODE = 404, "not_found"
+
+
+def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
+    org_id = caller.require(May.RUN_JOBS)
+    spec, blueprint, price_idr = blueprints.draw(tx, org_id, spec)
+    lock_org(tx, org_id)
+    names = tx.scalars(_living(org_id).with_only_columns(Endpoint.name)).all()
+    if spec.name in names:
+        raise Conflict(f"There is an endpoint '{spec.name}' already. Change it with PUT.")
+    if len(names) >= MOST_ENDPOINTS:
+        raise QuotaExceeded(f"An organisation may have {MOST_ENDPOINTS} endpoints. Delete one.")
+    _require_quota(tx, org_id, spec)
+    admission.admit(tx, org_id, blueprint.job)
+    endpoint = Endpoint(
+        id=new_id("end"),
+        org_id=org_id,
+        member_id=caller.member_id,
+        name=spec.name,
+        created_at=tx.now,
+        blueprint=blueprint.dump(),
+        is_proven=False,
+        price_idr_per_gpu_hour=price_idr,
+        wanted_replicas=0,
+    )
+    tx.add(endpoint)
+    return _set_going(tx, caller, endpoint, spec, "endpoint.created")
+
+
+def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.Endpoint:
+    endpoint = _to_change(tx, caller, name)
+    if spec.name != endpoint.name:
+        raise Invalid("name", f"must stay '{endpoint.name}'; for another, make a new endpoint")
+    spec, blueprint, price_idr = blueprints.draw(tx, endpoint.org_id, spec)
+    _require_quota(tx, endpoint.org_id, spec)
+    if blueprint.dump() != endpoint.blueprint:
+        if endpoint.is_proven and not endpoint.is_stopped:
+            kept = ("spec", "blueprint", "price_idr_per_gpu_hour")
+            endpoint.fallback = {column: getattr(endpoint, column) for column in kept}
+        endpoint.blueprint, endpoint.is_proven = blueprint.dump(), False
+    goods = endpoint.spec["gpu_type"], endpoint.spec["tier"]
+    if endpoint.is_stopped or goods != (spec.gpu_type, spec.tier):
+        endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = price_idr, None
+    return _set_going(tx, caller, endpoint, spec, "endpoint.updated")
+
+
+def delete(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
+    endpoint = _to_change(tx, caller, name)
+    if shared := tx.scalar(select(SharedModel.name).filter_by(endpoint_id=endpoint.id)):
+        raise Conflict(f"It is the shared model '{shared}'. An admin must withdraw that first.")
+    stop(tx, endpoint)
+    endpoint.name = endpoint.failure = None
+    audit.record(tx, caller.actor, "endpoint.deleted", endpoint.org_id, endpoint.id, name=name)
+    return views.describe(tx, [endpoint])[0]
+
+
+def stop(tx: Tx, endpoint: Endpoint) -> None:
+    endpoint.is_stopped, endpoint.wanted_replicas, endpoint.hindrance = True, 0, None
+    for replica in tx.scalars(
+        select(Replica).filter_by(endpoint_id=endpoint.id, is_open=True)
+    ).all():
+        replicas.cancel(tx, replica.job_id)
+        replica.retired_at = replica.retired_at or tx.now
+    tx.wake(bus.GATEWAYS)
+
+
+def find(tx: Tx, caller: Caller, name: str) -> Endpoint:
+    found = tx.scalar(_living(caller.require(May.SEE_JOBS)).filter_by(name=name.strip().lower()))
+    if found is None:
+        raise _Absent(f"There is no endpoint '{name[:70]}'. 'gardu endpoint ls' lists yours.")
+    return found
+
+
+def get(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
+    return views.describe(tx, [find(tx, caller, name)])[0]
+
+
+def list_endpoints(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Endpoint]:
+    rows = page_of(tx, _living(caller.require(May.SEE_JOBS)), Endpoint.id, window)
+    return Rows(views.describe(tx, rows.items), rows.next_cursor)
+
+
+def require_callable(tx: Tx, org_id: str, name: str) -> None:
+    if not (tx.scalar(_living(org_id).filter_by(name=name)) or tx.get(SharedModel, name)):
+        raise Invalid("endpoint", f"there is no endpoint or shared model '{name}'")
+
+
+def _living(org_id: str) -> Select[Endpoint]:
+    return scoped(Endpoint, org_id).where(Endpoint.name.is_not(None))
+
+
+def _to_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
+    lock_org(tx, caller.require(May.RUN_JOBS))
+    endpoint = find(tx, caller, name)
+    if endpoint.member_id != caller.member_id:
+        caller.require(May.MANAGE)
+    return endpoint
+
+
+def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
+    gpus = max(spec.min_replicas, 1) * spec.nodes * spec.gpus_per_node
+    if (most := quotas.limits_of(tx, org_id).max_gpus) is not None and gpus > most:
+        raise QuotaExceeded(
+            f"The endpoint needs {gpus} GPUs, and the quota max_gpus is {most}. "
+            "Use fewer, or ask an admin for more."
+        )
+
+
+def _set_going(
+    tx: Tx, caller: Caller, endpoint: Endpoint, spec: EndpointSpec, action: str
+) -> answers.Endpoint:
+    endpoint.spec = spec.model_dump(mode="json")
+    wanted = max(endpoint.wanted_replicas, spec.min_replicas)
+    endpoint.wanted_replicas = min(wanted, endpoint.spec["max_replicas"])
+    endpoint.is_stopped, endpoint.crashes = False, 0
+    endpoint.crashed_at = endpoint.failure = endpoint.hindrance = None
+    audit.record(tx, caller.actor, action, endpoint.org_id, endpoint.id, name=spec.name)
+    tx.wake(bus.ENDPOINTS, bus.GATEWAYS)
+    return views.describe(tx, [endpoint])[0]

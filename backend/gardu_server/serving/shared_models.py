@@ -1,0 +1,46 @@
+"""Endpoints that the operator sells by the token."""
+
+from sqlalchemy import select
+
+from gardu.fields import Input, Name
+from gardu_server.accounts.access import Caller, get_locked
+from gardu_server.audit import service as audit
+from gardu_server.core import bus
+from gardu_server.core.errors import NotFound
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.serving.models import Endpoint, SharedModel
+from gardu_server.serving.tokens import Price
+
+
+class OfferIn(Input):
+    endpoint_id: Name
+    input_price_idr_per_million: Price
+    output_price_idr_per_million: Price
+
+
+def publish(tx: Tx, caller: Caller, name: str, offer: OfferIn) -> SharedModel:
+    caller.require_admin()
+    endpoint = get_locked(tx, Endpoint, "endpoint", offer.endpoint_id)
+    if endpoint.name is None:
+        raise NotFound("endpoint")
+    tx.insert_if_absent(SharedModel, name=name, **dict(offer))
+    model = tx.merge(SharedModel(name=name, **dict(offer)))
+    audit.record(tx, caller.actor, "model.published", endpoint.org_id, name, **dict(offer))
+    tx.wake(bus.GATEWAYS)
+    return model
+
+
+def withdraw(tx: Tx, caller: Caller, name: str) -> SharedModel:
+    caller.require_admin()
+    if (model := tx.get(SharedModel, name, with_for_update=True)) is None:
+        raise NotFound("shared model")
+    tx.delete(model)
+    org_id = tx.get_one(Endpoint, model.endpoint_id).org_id
+    audit.record(tx, caller.actor, "model.withdrawn", org_id, name)
+    tx.wake(bus.GATEWAYS)
+    return model
+
+
+def list_models(tx: Tx, window: Window) -> Rows[SharedModel]:
+    return page_of(tx, select(SharedModel), SharedModel.name, window)

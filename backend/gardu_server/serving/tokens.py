@@ -1,0 +1,101 @@
+"""The bill for shared models. Tokens times a price per million are millionths of a rupiah."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+from sqlalchemy import select
+
+from gardu.fields import Rupiah
+from gardu_server.accounts.access import Caller, May, lock_org, scoped
+from gardu_server.billing import ledger, wallets
+from gardu_server.billing.books import LedgerTotals
+from gardu_server.core.loop import surviving
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.metering.rules import PERIOD_SECONDS
+from gardu_server.serving.models import TokenAccount, TokenRecord
+
+MICRO = 10**6
+Price = Annotated[Rupiah, Field(le=10**8)]
+_BETWEEN_ENTRIES = timedelta(minutes=1)
+
+
+class Tariff(NamedTuple):
+    model: str
+    input_price_idr_per_million: int
+    output_price_idr_per_million: int
+
+    def cost_micro_idr(self, input_tokens: int, output_tokens: int) -> int:
+        read_micro_idr = input_tokens * self.input_price_idr_per_million
+        return read_micro_idr + output_tokens * self.output_price_idr_per_million
+
+
+def record(tx: Tx, org_id: str, tariff: Tariff, used: Counter[str]) -> None:
+    """Without the organisation's lock, which `_collect` takes after the account's."""
+    tx.insert_if_absent(TokenAccount, org_id=org_id)
+    account = tx.get_one(TokenAccount, org_id, with_for_update=True)
+    started_s = int(tx.now.timestamp()) // PERIOD_SECONDS * PERIOD_SECONDS
+    key = {"org_id": org_id, "id": " ".join([f"{started_s:012}", *map(str, tariff)])}
+    row = tx.get(TokenRecord, key) or TokenRecord(
+        **key, **tariff._asdict(), started_at=datetime.fromtimestamp(started_s, UTC)
+    )
+    for name in ("requests", "input_tokens", "output_tokens"):
+        setattr(row, name, (getattr(row, name) or 0) + used[name])
+    tx.add(row)
+    account.owed_micro_idr += tariff.cost_micro_idr(used["input_tokens"], used["output_tokens"])
+    _set_due(tx, account)
+
+
+def budgets_micro_idr(tx: Tx, org_ids: Collection[str]) -> dict[str, int]:
+    """What each may still spend."""
+    available_idr = wallets.available_idr_by_org(tx, org_ids)
+    query = select(TokenAccount.org_id, TokenAccount.owed_micro_idr)
+    owed = dict(tx.execute(query.where(TokenAccount.org_id.in_(org_ids))).all())
+    return {org_id: available_idr[org_id] * MICRO - owed.get(org_id, 0) for org_id in org_ids}
+
+
+def list_usage(tx: Tx, caller: Caller, window: Window) -> Rows[TokenRecord]:
+    query = scoped(TokenRecord, caller.require(May.SEE_ACCOUNT))
+    return page_of(tx, query, TokenRecord.id, window, newest_first=True)
+
+
+def collect_due(platform: Platform) -> None:
+    with platform.read() as tx:
+        query = select(TokenAccount.org_id).where(TokenAccount.due_at <= tx.now)
+        due = tx.scalars(query.order_by(TokenAccount.due_at).limit(500)).all()
+    for org_id in due:
+        with surviving("token bill", org_id=org_id), platform.write() as tx:
+            _collect(tx, tx.get_one(TokenAccount, org_id, with_for_update=True))
+
+
+def _collect(tx: Tx, account: TokenAccount) -> None:
+    """Whole rupiah, and never from money that running jobs hold. The rest carries over."""
+    org_id = account.org_id
+    lock_org(tx, org_id)
+    if amount_idr := min(account.owed_micro_idr // MICRO, wallets.funds(tx, org_id).available_idr):
+        cause = f"tokens:{org_id}:{account.paid_idr}"
+        ledger.post(tx, org_id, ledger.Kind.TOKENS, amount_idr, cause=cause, note="Shared models")
+        account.owed_micro_idr -= amount_idr * MICRO
+        account.paid_idr += amount_idr
+    account.collected_at = tx.now
+    _set_due(tx, account)
+
+
+def _set_due(tx: Tx, account: TokenAccount) -> None:
+    due_at = account.collected_at + _BETWEEN_ENTRIES if account.collected_at else tx.now
+    account.due_at = due_at if account.owed_micro_idr >= MICRO else None
+
+
+def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
+    """For `check-books`."""
+    used_micro_idr = Counter[str]()
+    for row in tx.scalars(select(TokenRecord).execution_options(yield_per=1000)):
+        used_micro_idr[row.org_id] += row.cost_micro_idr
+    owed = dict(tx.execute(select(TokenAccount.org_id, TokenAccount.owed_micro_idr)).all())
+    for org_id in sorted({*used_micro_idr, *owed, *totals.tokens_idr}):
+        billed = totals.tokens_idr[org_id] * MICRO + owed.get(org_id, 0)
+        if billed != (used := used_micro_idr[org_id]):
+            yield f"{org_id}: tokens come to {used} millionths of a rupiah, and {billed} are billed"

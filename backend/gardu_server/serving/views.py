@@ -1,0 +1,89 @@
+"""Endpoints as the API shows them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sqlalchemy import func, select
+
+from gardu import models as answers
+from gardu.models import FINAL_STATES
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import replicas
+from gardu_server.metering import meters
+from gardu_server.serving import blueprints
+from gardu_server.serving.models import Endpoint, Replica
+
+
+class Seen(NamedTuple):
+    row: Replica
+    job: replicas.Status
+
+
+def open_replicas(tx: Tx, endpoint_ids: Sequence[str] | None = None) -> dict[str, list[Seen]]:
+    query = select(Replica).filter_by(is_open=True).order_by(Replica.job_id)
+    if endpoint_ids is not None:
+        query = query.where(Replica.endpoint_id.in_(endpoint_ids))
+    rows, found = tx.scalars(query).all(), defaultdict(list)
+    statuses = replicas.statuses(tx, [row.job_id for row in rows]) if rows else {}
+    for row in rows:
+        found[row.endpoint_id].append(Seen(row, statuses[row.job_id]))
+    return found
+
+
+def revision_of(endpoint: Endpoint) -> str:
+    return blueprints.revision_of(endpoint.blueprint, endpoint.price_idr_per_gpu_hour)
+
+
+def describe(tx: Tx, endpoints: Sequence[Endpoint]) -> list[answers.Endpoint]:
+    seen = open_replicas(tx, [endpoint.id for endpoint in endpoints])
+    return [_endpoint(tx, endpoint, seen[endpoint.id]) for endpoint in endpoints]
+
+
+def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[Seen]) -> answers.Endpoint:
+    spec, revision = endpoint.spec, revision_of(endpoint)
+    members = [
+        answers.Replica.model_validate(
+            {
+                "job_id": row.job_id,
+                "state": _state(row, job),
+                "is_current": row.revision == revision,
+            }
+        )
+        for row, job in seen
+        if job.state not in FINAL_STATES
+    ]
+    ready = [member for member in members if member.state == "ready"]
+    if endpoint.is_stopped:
+        state = "stopped" if endpoint.name else "deleted"
+    elif not ready:
+        state = "starting" if endpoint.wanted_replicas else "idle"
+    else:
+        state = "ready" if all(member.is_current for member in ready) else "updating"
+    gpus, change = spec["nodes"] * spec["gpus_per_node"], None
+    if (next_idr := endpoint.next_price_idr_per_gpu_hour) is not None:
+        change = {"at": endpoint.price_changes_at, "price_idr_per_hour": gpus * next_idr}
+    job_ids = select(Replica.job_id).filter_by(endpoint_id=endpoint.id)
+    cost_idr, refunded_idr = meters.totals_idr(tx, job_ids)
+    status = {
+        "id": endpoint.id,
+        "spec": spec,
+        "state": state,
+        "reason": endpoint.hindrance or endpoint.failure,
+        "wanted_replicas": endpoint.wanted_replicas,
+        "ready_replicas": len(ready),
+        "replicas": members,
+        "newest_job_id": tx.scalar(job_ids.with_only_columns(func.max(Replica.job_id))),
+        "price_idr_per_hour": gpus * endpoint.price_idr_per_gpu_hour,
+        "price_change": change,
+        "cost_idr": cost_idr,
+        "refunded_idr": refunded_idr,
+        "created_at": endpoint.created_at,
+    }
+    return answers.Endpoint.model_validate(spec | status)
+
+
+def _state(row: Replica, job: replicas.Status) -> str:
+    if row.retired_at or job.state == "stopping":
+        return "retiring"
+    return "ready" if job.is_serving else "waiting" if job.state == "queued" else "starting"

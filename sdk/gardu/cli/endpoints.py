@@ -1,0 +1,268 @@
+"""`gardu deploy`, `gardu endpoint`, and the shared models."""
+
+import re
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list, tell
+from gardu.cli.run import variable_of, with_code
+from gardu.client import Client
+from gardu.errors import ApiError, GarduError
+from gardu.models import Endpoint, SharedModel
+from gardu.money import format_idr, parse_idr
+
+if TYPE_CHECKING:
+    from gardu.endpoint_spec import EndpointSpec
+
+top = typer.Typer()
+app = typer.Typer(no_args_is_help=True, help="Models behind OpenAI's API.")
+admin = typer.Typer(no_args_is_help=True, help="Models that every customer can use, by the token.")
+top.add_typer(app, name="endpoint")
+
+_SPEC_SUFFIXES = (".yaml", ".yml", ".json")
+_OF_THE_PRICE = {"nodes", "gpus_per_node", "gpu_type", "region", "tier", "exclusive", "image"}
+
+
+@top.command()
+def deploy(
+    model: Annotated[
+        str,
+        typer.Argument(help="A Hugging Face id, a job's id, VOLUME:/FOLDER, ./FOLDER or a spec."),
+    ],
+    name: Annotated[str | None, typer.Option(help="By default, after the model.")] = None,
+    min_replicas: Annotated[int | None, typer.Option(help="0 scales to zero.")] = None,
+    max_replicas: Annotated[int | None, typer.Option(help="The most that run at once.")] = None,
+    nodes: Annotated[int | None, typer.Option(help="For each replica.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="GPUs on each node.")] = None,
+    gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
+    task: Annotated[str | None, typer.Option(help="generate or embed.")] = None,
+    secret: Annotated[list[str] | None, typer.Option(help="Such as HF_TOKEN.")] = None,
+    env: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not wait for it.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec and stop.")] = False,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Print the price and stop.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Serve a model. Again with the same name, it replaces the spec and drops no request."""
+    flags = {"name": name, "min_replicas": min_replicas, "max_replicas": max_replicas}
+    flags |= {"nodes": nodes, "gpus_per_node": gpus, "gpu_type": gpu_type, "task": task}
+    more = {"secrets": secret or None, "env": dict(map(variable_of, env)) if env else None}
+    spec, folder = _read(model, {k: v for k, v in (flags | more).items() if v is not None})
+    if dry_run:
+        if as_json:
+            print_json(spec)
+        else:
+            print_rows((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
+        return
+    with Client() as client:
+        shape = spec.model_dump(include=_OF_THE_PRICE, exclude_unset=True)
+        price = client.estimate(shape | {"command": "true"})
+        most = spec.max_replicas or max(spec.min_replicas, 1)
+        bounds = (format_idr(n * price.price_idr_per_hour) for n in (spec.min_replicas, most))
+        terms = f"{' to '.join(dict.fromkeys(bounds))} an hour, at {price.gpus} × {price.gpu_type}"
+        if estimate:
+            show(price, as_json, f"{terms} for each replica")
+            return
+        endpoint = _apply(client, with_code(client, spec, folder) if folder else spec)
+        tell(f"Deploying {endpoint.name}: {terms} for each replica")
+        if not detach:
+            endpoint = _follow(client, endpoint)
+        usage = f"Base URL  {client.endpoints.base_url}\nModel     {endpoint.name}"
+    show(endpoint, as_json, usage)
+
+
+def _read(model: str, flags: dict[str, object]) -> "tuple[EndpointSpec, Path | None]":
+    """The spec, and the folder that its `code` is relative to, if it needs any."""
+    from gardu.spec_file import build_endpoint, load_endpoint
+
+    if model.lower().endswith(_SPEC_SUFFIXES):
+        spec = load_endpoint(model, **flags)
+        sources = [spec.model or "", *spec.adapters.values()]
+        has_code = spec.command or spec.code or any(text.startswith("./") for text in sources)
+        return spec, Path(model).parent if has_code else None
+    folder = Path(model).expanduser()
+    is_folder = model.startswith((".", "/", "~"))
+    last = folder.resolve().name if is_folder else re.split("[/:]", model.strip("/: "))[-1]
+    given = {"name": re.sub(r"[^a-z0-9._-]+", "-", last.lower()).strip("._-")[:63], "model": model}
+    if is_folder:
+        return build_endpoint(given | {"model": "./"} | flags), folder
+    return build_endpoint(given | flags), None
+
+
+def _apply(client: Client, spec: "EndpointSpec") -> Endpoint:
+    try:
+        return client.endpoints.update(spec)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+    return client.endpoints.create(spec)
+
+
+def _follow(client: Client, endpoint: Endpoint) -> Endpoint:
+    told = None
+    try:
+        while endpoint.state in ("starting", "updating"):
+            if endpoint.reason and endpoint.reason != told:
+                tell((told := endpoint.reason).message)
+            time.sleep(0.3)
+            endpoint = client.endpoints.get(endpoint.name)
+    except KeyboardInterrupt:
+        tell(f"\nIt goes on, and is billed. Stop it with: gardu endpoint rm {endpoint.name}")
+        raise typer.Exit(130) from None
+    if (reason := endpoint.reason) and (
+        endpoint.state == "stopped" or reason.code == "rolled_back"
+    ):
+        raise GarduError(reason.message)
+    tell("It starts with its first request." if endpoint.state == "idle" else "It is ready.")
+    return endpoint
+
+
+@app.command("ls")
+def list_endpoints(as_json: AsJson = False) -> None:
+    """List endpoints."""
+    with Client() as client:
+        show_list(
+            client.endpoints.list(),
+            as_json,
+            "name state ready model paid",
+            lambda found: (
+                found.name,
+                found.state,
+                f"{found.ready_replicas}/{found.wanted_replicas}",
+                found.model,
+                format_idr(found.cost_idr - found.refunded_idr),
+            ),
+        )
+
+
+@app.command("show")
+def show_endpoint(name: str, as_json: AsJson = False) -> None:
+    """Show an endpoint's state, replicas and price."""
+    with Client() as client:
+        found = client.endpoints.get(name)
+    if as_json:
+        print_json(found)
+        return
+    price = f"{format_idr(found.price_idr_per_hour)} an hour for each replica"
+    if change := found.price_change:
+        price += f"; {format_idr(change.price_idr_per_hour)} from {local_time(change.at)}"
+    counts = f"{found.ready_replicas} ready, {found.wanted_replicas} wanted"
+    print_rows(
+        [
+            ("Endpoint", f"{found.name} ({found.id})"),
+            ("State", found.state + (f": {found.reason.message}" if found.reason else "")),
+            ("Model", f"{found.model or '-'}, on {found.engine or 'its own command'}"),
+            ("Replicas", f"{counts}, between {found.min_replicas} and {found.max_replicas}"),
+            *(("", f"{replica.job_id} {replica.state}") for replica in found.replicas),
+            ("Price", price),
+            ("Paid", format_idr(found.cost_idr - found.refunded_idr)),
+        ]
+    )
+
+
+@app.command()
+def figures(
+    name: str,
+    start: Annotated[str | None, typer.Option("--from", help="By default, a day ago.")] = None,
+    end: Annotated[str | None, typer.Option("--to", help="Not included.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show requests, errors, speed and cost."""
+    with Client() as client:
+        found = client.endpoints.figures(name, start=start, end=end)
+    if as_json:
+        print_json(found)
+        return
+    first = f"{found.first_token_ms_median} ms; 95% within {found.first_token_ms_p95} ms"
+    speed = found.output_tokens_per_s
+    print_rows(
+        [
+            ("Requests", found.requests),
+            ("Errors", f"{found.errors}, and {found.refused} requests refused"),
+            ("Tokens", f"{found.input_tokens} in, {found.output_tokens} out"),
+            ("First token", first if found.first_token_ms_median else None),
+            ("Speed", speed and f"{speed:.1f} tokens/s for each request"),
+            ("Cost", format_idr(found.cost_idr)),
+        ]
+    )
+
+
+@app.command()
+def logs(name: str, follow: Annotated[bool, typer.Option("--follow", "-f")] = False) -> None:
+    """Print the log of the newest replica. For another, use `gardu logs`."""
+    with Client() as client:
+        if (job_id := client.endpoints.get(name).newest_job_id) is None:
+            raise GarduError(f"{name} has not had a replica yet")
+        for text in client.logs(job_id, follow=follow):
+            sys.stdout.write(text)
+            sys.stdout.flush()
+
+
+@app.command("rm")
+def delete_endpoint(name: str, as_json: AsJson = False) -> None:
+    """Delete an endpoint. Requests in flight get the grace period."""
+    with Client() as client:
+        show(client.endpoints.delete(name), as_json, f"Deleted {name}.")
+
+
+@top.command("models")
+def list_shared_models(
+    usage: Annotated[bool, typer.Option("--usage", help="List what you used instead.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the operator's shared models, and their prices for a million tokens."""
+    with Client() as client:
+        if not usage:
+            _show_models(list(client.endpoints.shared_models()), as_json)
+            return
+        show_list(
+            client.endpoints.token_usage(limit=200),
+            as_json,
+            "from model requests input output cost",
+            lambda used: (
+                local_time(used.started_at),
+                used.model,
+                used.requests,
+                used.input_tokens,
+                used.output_tokens,
+                f"{format_idr(used.cost_micro_idr // 10**6)},{used.cost_micro_idr % 10**6:06}",
+            ),
+        )
+
+
+@admin.command()
+def publish(
+    name: Annotated[str, typer.Argument(help="What requests give as their model.")],
+    endpoint_id: Annotated[str, typer.Argument(help="From `gardu endpoint show`.")],
+    input_price: Annotated[str, typer.Option("--input", help="For a million tokens.")],
+    output_price: Annotated[str, typer.Option("--output", help="For a million tokens.")],
+    as_json: AsJson = False,
+) -> None:
+    """Sell an endpoint's tokens to every customer, or change the prices."""
+    prices_idr = parse_idr(input_price), parse_idr(output_price)
+    with Client() as client:
+        _show_models([client.admin.publish_model(name, endpoint_id, *prices_idr)], as_json)
+
+
+@admin.command()
+def withdraw(name: str, as_json: AsJson = False) -> None:
+    """Stop selling a model. Its endpoint goes on."""
+    with Client() as client:
+        show(client.admin.withdraw_model(name), as_json, f"Withdrew {name}.")
+
+
+def _show_models(found: list[SharedModel], as_json: bool) -> None:
+    show_list(
+        found,
+        as_json,
+        "name input/million output/million",
+        lambda model: (
+            model.name,
+            format_idr(model.input_price_idr_per_million),
+            format_idr(model.output_price_idr_per_million),
+        ),
+    )

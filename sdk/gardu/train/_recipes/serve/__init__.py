@@ -1,0 +1,42 @@
+"""What an endpoint's replica runs. See docs/serving.md."""
+
+import os
+from typing import NoReturn
+
+from gardu.errors import InputError
+from gardu.recipes.serve import Serve
+from gardu.train._recipes.needs import hide_packages, require_packages
+from gardu.train._recipes.serve import vllm
+from gardu.train._recipes.serve.plan import ServingPlan
+
+
+def prepare(recipe: Serve) -> None:
+    needs = ["transformers", "fastapi", "openai", "uvicorn"] * (recipe.engine == "transformers")
+    require_packages("huggingface_hub", *needs, extra="serve")
+    hide_packages()
+    from gardu.train._recipes.serve.preparation import check_and_fetch
+
+    check_and_fetch(recipe).save()
+
+
+def run(recipe: Serve) -> None:
+    plan = ServingPlan.saved()
+    if recipe.engine == "vllm":
+        own = {"VLLM_HOST_IP": os.environ["PET_LOCAL_ADDR"], "VLLM_NO_USAGE_STATS": "1"}
+        _become(vllm.argv(recipe, plan, os.environ), own)
+    if command := recipe.command:
+        argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
+        _become(argv, {"GARDU_MODEL_DIR": str(plan.model_folder)})
+    hide_packages()
+    if recipe.task == "embed":
+        from gardu.train._recipes.serve.embeddings import serve
+    else:
+        from gardu.train._recipes.serve.generation import serve
+    serve(recipe, plan)
+
+
+def _become(argv: list[str], defaults: dict[str, str]) -> NoReturn:
+    try:
+        os.execvpe(argv[0], argv, defaults | dict(os.environ))
+    except OSError as error:
+        raise InputError(f"cannot run {argv[0]!r}: {error.strerror}") from None

@@ -1,0 +1,34 @@
+"""What `prepare` leaves for the engine, and where the engine listens."""
+
+import logging
+import os
+import socket
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+
+from gardu.protocol import SOCKET_NAME
+from gardu.train._recipes.prepared import prepared_path
+
+
+class ServingPlan(BaseModel):
+    model_folder: Path
+    adapters: dict[str, Path] = {}  # By the name that requests give.
+    highest_rank: int = 0
+    max_tokens: int | None = None  # Of a text to embed.
+
+    def save(self) -> None:
+        prepared_path("plan.json").write_text(self.model_dump_json())
+
+    @classmethod
+    def saved(cls) -> Self:
+        return cls.model_validate_json(prepared_path("plan.json").read_text())
+
+
+def bound_socket() -> socket.socket:
+    """In the job's own folder, so that only its agent can connect."""
+    logging.getLogger("uvicorn.access").addFilter(lambda _: False)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(Path(os.environ["TMPDIR"], SOCKET_NAME)))
+    return listener

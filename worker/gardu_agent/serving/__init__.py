@@ -1,0 +1,1 @@
+"""Carries requests from the gateways to a replica on this node."""
