@@ -33,7 +33,7 @@ format: install ## Fix style
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/recipes
 
-test-recipes: install ## Train with every recipe and example on two nodes; downloads two small models
+test-recipes: install ## Train and serve with every recipe and example; downloads two small models
 	$(BIN)/pytest tests/recipes
 
 test-beds: install ## Test on a private Docker engine, Kubernetes and Slurm; needs root
@@ -58,3 +58,4 @@ bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.step_overhead
 	$(BIN)/python -m benchmarks.scheduler_pass
 	$(BIN)/python -m benchmarks.volumes
+	$(BIN)/python -m benchmarks.gateway

@@ -76,6 +76,7 @@ services:
   api:
     <<: *gardu
     command: [gardu, api, --host, 0.0.0.0]
+    stop_grace_period: 40s # Answers in flight get 25 s.
     ports:
       - ${API_ADDRESS:-127.0.0.1}:${API_PORT:-8470}:8470
     volumes:

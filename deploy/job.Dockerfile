@@ -21,7 +21,7 @@ ENV PATH=/opt/gardu/bin:$PATH PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=void
 # For a build from wheels of your own.
 ARG PIP_FIND_LINKS
 ARG PIP_NO_INDEX
-ARG EXTRAS="agent train recipes"
+ARG EXTRAS="agent train recipes serve"
 COPY constraints.txt pyproject.toml /usr/share/gardu/
 RUN cd /usr/share/gardu \
     && python -c 'import sys, tomllib; \

@@ -6,6 +6,7 @@ import pytest
 
 from tests.beds.commands import run as call
 from tests.providers.rigs import ssh_servers
+from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import eventually
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
@@ -239,3 +240,15 @@ def test_the_engine_names_its_host_and_keeps_off_one_that_is_cordoned(site):
         client.cancel(job.id)
         site.await_empty()
     assert hosts == [("node1",), ("node2",)][: 1 + (site.rig.name == "slurm")]
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_a_first_request_brings_up_a_node_and_a_replica(site):
+    site.admin.apply_pool(site.rig.pool())
+    client = site.customer()
+    deploy_echo(client, min_replicas=0)
+    answer = chat(openai_client(site.url, client.key))
+    assert answer.choices[0].message.content == "0 1 2 "
+    client.endpoints.delete("echo")
+    assert client.wait(answer.id).cost_idr > 0
+    site.await_empty()

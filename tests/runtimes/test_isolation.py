@@ -1,14 +1,16 @@
 """What a job can and cannot do under a runtime that isolates."""
 
 import os
+import socket
 import zipfile
 
 import psutil
 import pytest
 
 from gardu_agent.process_tree import first_process
+from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.jobs import await_log, log_of, run, wait_for_file
-from tests.support.processes import eventually, is_alive
+from tests.support.processes import eventually, free_port, is_alive
 from tests.support.stacks import Embedded
 
 PRY = """
@@ -256,3 +258,16 @@ def test_outputs_that_cannot_be_read_fail_only_their_job(stack):
     job, _ = run(stack.customer(), f"cd $GARDU_OUTPUT_DIR; python -c '{chain}'")
     assert job.refunded_idr == 0
     assert run(stack.customer(), "true", nodes=2, gpus_per_node=2)[0].state == "succeeded"
+
+
+def test_replicas_on_one_port_answer_the_gateway_and_nothing_else(stack):
+    client, port = stack.customer(), free_port()
+    replicas = deploy_echo(client, min_replicas=2, port=port).replicas
+    api = openai_client(stack.url, client.key)
+    assert {chat(api).id for _ in range(2)} == {replica.job_id for replica in replicas}
+    with pytest.raises(
+        ConnectionRefusedError
+    ):  # From the node, and so from any job on its network.
+        socket.create_connection(("127.0.0.1", port))
+    client.endpoints.delete("echo")
+    assert {client.wait(replica.job_id).state for replica in replicas} == {"cancelled"}

@@ -50,8 +50,12 @@ def belongings(world, customer):
     customer.volumes.create(volume)
     [sha256] = customer.put(volume, "a", customer.org_id).json()["chunks"]
     customer.volumes.snapshot(volume, snapshot)
+    endpoint = {"name": secrets.token_hex(16), "command": "x", "min_replicas": 0}
+    endpoint_id = http.post("/v1/endpoints", json=endpoint).json()["id"]
     world.run_for(1)
     return {
+        "name": endpoint["name"],
+        "endpoint_id": endpoint_id,
         "volume": volume,
         "snapshot": snapshot,
         "sha256": sha256,
@@ -85,6 +89,8 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
         if not names or path.startswith("/v1/admin/") or spec["operationId"] == "set_secret":
             continue
         sent = REQUESTS.get(spec["operationId"], {})
+        if spec["operationId"] == "update_endpoint":
+            sent = {"json": {"name": own["name"], "command": "y"}}
         if spec["operationId"] == "upload_chunk":  # Any checksum may be one's own.
             names, sent = ["volume"], {"content": own["org_id"]}
         for swapped in (names, *([name] for name in names)):
@@ -127,6 +133,8 @@ def test_a_body_cannot_name_another_organisations_object(tenants):
     for field, kind in kinds:
         answer = http.post("/v1/jobs", json={"command": "x", field: foreign[f"{kind}_id"]})
         assert (answer.status_code, answer.json()["errors"][0]["field"]) == (422, field)
+    answer = http.post("/v1/endpoints", json={"name": "x", "model": foreign["job_id"]})
+    assert "is not one of your jobs" in answer.json()["detail"]
     assert (
         http.post("/v1/keys", json={"name": "x", "member_id": foreign["member_id"]}).status_code
         == 404

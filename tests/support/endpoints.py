@@ -1,16 +1,13 @@
 """Real endpoints, on the stand-in engine or another."""
 
 import re
-import ssl
 
-import httpx
 import openai
 
 from tests.support.processes import ROOT, eventually
 
 ECHO = ROOT / "tests/support/echo"
 HELLO = [{"role": "user", "content": "three short words"}]
-_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 def echo_spec(client, **more):
@@ -43,12 +40,6 @@ def engine_of(client, job_id):
 
 def openai_client(url, key, **options):
     return openai.OpenAI(base_url=f"{url}/openai/v1", api_key=key, **{"max_retries": 0} | options)
-
-
-def raw_client(url, key):
-    headers = {"Authorization": f"Bearer {key}"}
-    base_url = f"{url}/openai/v1"
-    return httpx.Client(base_url=base_url, headers=headers, timeout=120, verify=_NO_CERTIFICATES)
 
 
 def chat(api, model="echo", *, stream=False, **steering):

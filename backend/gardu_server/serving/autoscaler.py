@@ -31,7 +31,7 @@ class Autoscaler:
         needed = math.ceil(self._load / policy.target_in_flight - _TOLERANCE)
         # Requests pile up while replicas start, and that says little of how many are needed.
         needed = min(needed, ready + max(ready, 2), policy.max_replicas)
-        self._needed_at_s[max(needed, int(load is not None))] = now_s
+        self._needed_at_s[0 if load is None else max(needed, 1)] = now_s
         self._needed_at_s = {
             count: at_s
             for count, at_s in self._needed_at_s.items()

@@ -56,7 +56,8 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
     spec, blueprint, price_idr = blueprints.draw(tx, endpoint.org_id, spec)
     _require_quota(tx, endpoint.org_id, spec)
     if blueprint.dump() != endpoint.blueprint:
-        if endpoint.is_proven and not endpoint.is_stopped:
+        has_served = endpoint.is_proven or views.describe(tx, [endpoint])[0].state == "ready"
+        if has_served and not endpoint.is_stopped:
             kept = ("spec", "blueprint", "price_idr_per_gpu_hour")
             endpoint.fallback = {column: getattr(endpoint, column) for column in kept}
         endpoint.blueprint, endpoint.is_proven = blueprint.dump(), False
