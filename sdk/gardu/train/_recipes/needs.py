@@ -16,12 +16,12 @@ def require_packages(*names: str, extra: str = "recipes") -> None:
         )
 
 
-def hide_packages(*, with_deepspeed: bool = False) -> None:
+def hide_packages(*, with_deepspeed: bool = False, with_fp8: bool = False) -> None:
     """Libraries import these wherever they are installed.
 
-    `kernels` downloads code from the hub and runs it, and DeepSpeed takes seconds to import.
+    `kernels` downloads code from the hub and runs it, and the others take seconds to import.
     """
     os.environ["USE_HUB_KERNELS"] = "NO"
-    for name in ("kernels",) if with_deepspeed else ("kernels", "deepspeed"):
+    for name in ["kernels"] + ["deepspeed"] * (not with_deepspeed) + ["torchao"] * (not with_fp8):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It would miss `kernels` aloud.

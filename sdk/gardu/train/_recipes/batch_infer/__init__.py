@@ -16,7 +16,7 @@ def prepare(recipe: BatchInfer) -> None:
 
 
 def run(recipe: BatchInfer) -> None:
-    hide_packages()
+    hide_packages(with_fp8=recipe.fp8)
     from gardu.train._recipes.batch_infer.rounds import work_through
 
     work_through(recipe)

@@ -21,7 +21,7 @@ def prepare(recipe: Finetune) -> None:
 
 
 def run(recipe: Finetune) -> None:
-    hide_packages(with_deepspeed=recipe.engine == "deepspeed")
+    hide_packages(with_deepspeed=recipe.engine == "deepspeed", with_fp8=recipe.fp8)
     from gardu.train._recipes.finetune.training import train
 
     train(recipe)
