@@ -1,6 +1,7 @@
 """The endpoint spec: a model to serve, and how it scales. See docs/serving.md."""
 
 import re
+import shlex
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -48,7 +49,7 @@ def _engine_argument(text: str) -> str:
 
 
 def _words(value: object) -> object:
-    return value.split() if isinstance(value, str) else value
+    return shlex.split(value) if isinstance(value, str) else value
 
 
 _Period = Annotated[Seconds, Field(ge=1)]

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -100,8 +101,9 @@ def test_one_command_deploys_and_the_bill_is_by_the_second(embedded, client, api
     job = client.wait(answer.id)
     assert (job.kind, job.state) == ("inference", "cancelled")
     assert job.cost_idr == job.gpu_seconds * PRICE_IDR // 3600 > 0
-    kept = [path for path in embedded.folder.rglob("*") if path.is_file()]
-    assert [path for path in kept if HELLO[0]["content"].encode() in path.read_bytes()] == []
+    search = ["grep", "-rlsF", "--devices=skip", "-e", HELLO[0]["content"], embedded.folder]
+    assert subprocess.run(search, capture_output=True).stdout == b""
+    assert subprocess.run([*search, "-e", job.id], capture_output=True).stdout != b""
 
 
 def test_a_stream_arrives_as_it_is_made_and_ends_when_the_client_leaves(client, api, tmp_path):

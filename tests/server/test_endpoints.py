@@ -115,6 +115,66 @@ def test_an_update_that_fails_is_undone_while_the_old_replica_serves(serving):
     assert undone.spec["env"] == {}
 
 
+def test_an_update_that_serves_for_a_moment_is_undone_too_and_keeps_the_notice(new_world):
+    serving = Serving(world := new_world(max_replica_crashes=1))
+    serving.deploy()
+    world.write(prices.set_price, SYSTEM, "cpu", 90_000)
+    change = serving.run_for(1).price_change
+    serving.update(env={"A": "1"})
+    assert [replica.is_current for replica in serving.run_for(3).replicas] == [True]
+    serving.crash()
+    undone = serving.run_for(2)
+    assert (undone.state, undone.spec["env"], undone.price_change) == ("ready", {}, change)
+
+
+def test_replicas_that_serve_go_on_when_no_more_can_be_made(serving):
+    http = serving.customer.http
+    http.put("/v1/secrets/TOKEN", json={"value": "hunter2"})
+    [replica] = serving.deploy(max_replicas=2, secrets=["TOKEN"]).replicas
+    http.delete("/v1/secrets/TOKEN")
+    serving.load = 500
+    found = serving.run_for(4)
+    assert (found.state, found.replicas, "TOKEN" in found.reason.message) == (
+        "ready",
+        [replica],
+        True,
+    )
+
+
+def test_a_shared_model_that_is_made_to_crash_comes_back(new_world):
+    serving = Serving(world := new_world(max_replica_crashes=1))
+    prices_idr = {"input_price_idr_per_million": 1, "output_price_idr_per_million": 1}
+    world.admin.put(
+        "/v1/admin/shared-models/m", json={"endpoint_id": serving.deploy().id} | prices_idr
+    )
+    assert serving.customer.http.delete("/v1/endpoints/chat").status_code == 409
+    serving.crash()
+    assert serving.run_for(6).state == "ready"
+
+
+def test_a_request_waits_for_a_replica_that_is_paid_for(new_world):
+    serving = Serving(world := new_world(), 20_000)
+    serving.is_healthy = lambda job: False
+    serving.deploy(min_replicas=2, queue_timeout=1)
+    assert serving.run_for(2).reason.code == "insufficient_funds"
+    answer = serving.customer.http.post(
+        "/openai/v1/completions", json={"model": "chat", "prompt": "a"}
+    )
+    assert answer.json()["error"]["code"] == "queue_timeout"
+    world.assert_sound()
+
+
+def test_callers_are_told_why_it_stopped_without_its_log(serving):
+    job_id = serving.deploy().newest_job_id
+    [node] = [node for node in serving.world.nodes if node.process_of(job_id)]
+    node.fail(job_id, code="bad_input", message="it failed.\n  a private line", retriable=False)
+    assert "a private line" in serving.run_for(1).reason.message
+    answer = serving.customer.http.post(
+        "/openai/v1/completions", json={"model": "chat", "prompt": "a"}
+    )
+    assert (answer.status_code, answer.json()["error"]["message"][-10:]) == (503, "it failed.")
+
+
 def test_an_update_on_a_full_fleet_gives_up_one_replica_at_a_time(new_world):
     serving, ready = Serving(new_world(nodes=1, gpus=2, node_dead_seconds=86400)), []
     serving.deploy(min_replicas=2)

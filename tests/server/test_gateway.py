@@ -14,6 +14,7 @@ from websockets.sync.client import connect
 
 from gardu.tunnel import Frame, Kind, unpack
 from gardu_server.accounts.access import SYSTEM
+from gardu_server.gateway import memory
 from gardu_server.metering import books
 from gardu_server.serving import tokens, traffic
 from gardu_server.serving.controller import Controller
@@ -155,6 +156,29 @@ def test_a_request_on_a_lost_node_goes_to_another_replica(world):
         assert answer.result().json()["id"] == other.job_id
 
 
+def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch):
+    monkeypatch.setattr(memory, "_KEY_KEPT_SECONDS", 1)
+    customer = world.customer()
+    deploy(world, customer, min_replicas=0, queue_timeout=3)
+    assert code_of(ask(customer.http)) == (503, "queue_timeout")
+
+
+def test_a_request_that_breaks_replicas_waits_for_only_one_replacement(world):
+    customer = world.customer()
+    _, [replica] = deploy(world, customer)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, customer.http, "wait")
+        for _ in range(2):
+            eventually(lambda found=replica: found.of_kind(Kind.REQUEST), "the request")
+            replica.socket.close()
+            node = next(node for node in world.nodes if node.processes)
+            replica = Replica(world, node, node.process_of(replica.job_id).assignment)
+    assert (answer.result().status_code, answer.result().headers["x-should-retry"]) == (
+        502,
+        "false",
+    )
+
+
 def test_only_the_replicas_own_node_opens_its_tunnel(world):
     deploy(world, customer := world.customer())
     customer.start(gpus_per_node=8)
@@ -216,20 +240,22 @@ def test_fractions_carry_over_and_an_empty_wallet_is_a_402(world):
     assert "tokens come to" in world.read(books.check, SYSTEM).differences[0]
 
 
-def test_many_requests_at_once_cannot_overdraw_a_wallet(world):
-    replica, buyer = publish(world), world.customer(50)
+@pytest.mark.parametrize("size", [{}, {"max_tokens": 5000}, {"max_tokens": 500, "n": 10}])
+def test_many_requests_at_once_cannot_overdraw_a_wallet(world, size):
+    replica, buyer = publish(world), world.customer(500)
     with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(ask, buyer.http, "wait", "sold", max_tokens=500)
+        first = pool.submit(ask, buyer.http, "wait", "sold", **size)
         [request] = eventually(lambda: replica.of_kind(Kind.REQUEST))
         assert code_of(ask(buyer.http, model="sold")) == (429, "funds_in_use")
         replica.answer(request)
     assert [first.result().status_code, ask(buyer.http, model="sold").status_code] == [200, 200]
 
 
-@pytest.mark.parametrize(("usage", "billed"), [({"usage": USAGE}, [7, 3]), ({}, [0, 2])])
+@pytest.mark.parametrize(("usage", "billed"), [({"usage": USAGE}, [7, 6]), ({}, [0, 3])])
 def test_an_abandoned_stream_pays_for_what_was_made_and_a_broken_one_nothing(world, usage, billed):
     replica, buyer = publish(world), world.customer()
-    events = f"data: {json.dumps({'choices': [{'text': 'a'}]} | usage)}\n\n" * 2
+    choices = ({"choices": [{"text": "a", "index": index}]} for index in (0, 0, 1))
+    events = "".join(f"data: {json.dumps(choice | usage)}\n\n" for choice in choices)
     asked = {"model": "sold", "prompt": "wait", "stream": True}
 
     def begin(number):

@@ -67,6 +67,7 @@ class Stream(Answer):
         self._lines: list[bytes] = []
         self._held: list[bytes] = []
         self._usage: object = None
+        self._tokens_by_choice: dict[int, int] = {}
         self._last: dict[str, Any] = {}
         self._has_begun = self._has_finished = False
 
@@ -91,9 +92,14 @@ class Stream(Answer):
             self._has_finished = True
             return
         event = self._parsed(data)
-        self._usage = event.pop("usage", None) or self._usage
+        usage = event.pop("usage", None)
+        self._usage = usage or self._usage
         if not isinstance(choices := event.get("choices"), list) or not choices:
             return
+        if isinstance(usage, dict) and isinstance(choices[0], dict):
+            # A running count is for its own choice. One with no choices is for them all.
+            self._tokens_by_choice[_count(choices[0].get("index"))] = self.output_tokens
+            self.output_tokens = sum(self._tokens_by_choice.values())
         for choice in choices:
             if isinstance(choice, dict):
                 has_text, is_end = _has_text(choice), bool(choice.get("finish_reason"))

@@ -99,6 +99,7 @@ class Gateway:
         asked = _parsed(body, ROUTES[route])
         target = await self._gate.target_of(holder, asked["model"])
         exchange = Exchange(route, asked, target, holder.org_id)
+        self.memory.open_by_key.add(mark := (holder.caller.actor, exchange))
         try:
             await self._gate.admit(holder, target)
             with self._gate.reserving(holder, target, asked, len(body)):
@@ -110,6 +111,7 @@ class Gateway:
             exchange.counts["errors" if error.status >= 500 else "refused"] = 1
             raise
         finally:
+            self.memory.open_by_key.remove(mark)
             self._gate.count(holder, target, exchange.counts)
 
 

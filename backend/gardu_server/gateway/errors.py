@@ -53,7 +53,7 @@ def restarting() -> OpenAiError:
 def hopeless(target: Target) -> OpenAiError | None:
     """Why no replica will come. A shared model's troubles are the operator's own."""
     reason = target.reason
-    lacks_funds = reason is not None and reason.code == InsufficientFunds.CODE
+    lacks_funds = reason and reason.code == InsufficientFunds.CODE and target.has_no_replica
     if reason is None or not (lacks_funds or target.is_stopped):
         return None
     if target.tariff:

@@ -53,10 +53,13 @@ class Exchange:
                 call = Call(self._target, self._route, self._body, tried)
                 try:
                     return await self._try(pool, call, leaving, send)
-                except Broken:
+                except Broken as error:
                     tried += filter(None, [call.tunnel])
+                    if len(tried) > 1:  # The request itself may be what breaks them.
+                        error.headers.append((b"x-should-retry", b"false"))
                     # One that still takes requests has answered, and would only say the same.
-                    may_differ = pool.has_other_than(tried) or not pool.has_other_than(())
+                    may_wait = len(tried) == 1 and not pool.has_other_than(())
+                    may_differ = may_wait or pool.has_other_than(tried)
                     if self._has_begun or len(tried) == _TRIES or not may_differ:
                         raise
         except OpenAiError as error:

@@ -16,7 +16,7 @@ from gardu_server.gateway.memory import Memory
 from gardu_server.serving.directory import Target
 
 _BURST_SECONDS = 60
-_BYTES_PER_TOKEN, _USUAL_ANSWER_TOKENS = 4, 1024
+_BYTES_PER_TOKEN, _LONG_ANSWER_TOKENS = 4, 32_768
 _Found = TypeVar("_Found")
 
 
@@ -81,8 +81,10 @@ class Gate:
             yield
             return
         most = asked.get("max_completion_tokens") or asked.get("max_tokens")
-        most = most if type(most) is int and most > 0 else _USUAL_ANSWER_TOKENS
+        most = most if type(most) is int and most > 0 else target.max_tokens or _LONG_ANSWER_TOKENS
         answers = asked["n"] if type(asked.get("n")) is int and asked["n"] > 0 else 1
+        if isinstance(prompts := asked.get("prompt"), list):  # Or else it is one prompt's tokens.
+            answers *= max(1, sum(not isinstance(prompt, int) for prompt in prompts))
         micro_idr = target.tariff.cost_micro_idr(size_bytes // _BYTES_PER_TOKEN, most * answers)
         reserved = self._memory.reserved_micro_idr
         reserved[holder.org_id] += micro_idr

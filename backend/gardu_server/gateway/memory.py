@@ -33,6 +33,7 @@ class Memory:
         self.batch = Batch(1)
         self.reserved_micro_idr = Counter[str]()  # For each organisation's requests in flight.
         self.key_used_at: dict[str, float] = {}  # By hash.
+        self.open_by_key: set[tuple[str, object]] = set()  # A key's id, and one of its requests.
         self.is_closing = False
         self._platform = platform
         self._unconfirmed: Batch | None = None
@@ -140,8 +141,10 @@ class Memory:
 
     def _forget_keys(self, used_at: dict[str, float]) -> None:
         oldest = time.monotonic() - _KEY_KEPT_SECONDS
+        busy = {key_id for key_id, _ in self.open_by_key}
         for key_hash, at in used_at.items():
-            is_of_use = at > oldest and key_hash in self.directory.holders
+            holder = self.directory.holders.get(key_hash)
+            is_of_use = holder and (at > oldest or holder.caller.actor in busy)
             if not is_of_use and self.key_used_at[key_hash] == at:
                 del self.key_used_at[key_hash]
                 self.directory.holders.pop(key_hash, None)
@@ -157,7 +160,9 @@ class Memory:
                 if self.is_closing:
                     pool.cancel(call, errors.restarting())
                 elif target is None:
-                    gone = errors.OpenAiError(404, "model_not_found", "The model has been deleted.")
+                    gone = errors.OpenAiError(
+                        404, "model_not_found", "The model is gone, or the key is."
+                    )
                     pool.cancel(call, gone)
                 elif not pool.has_other_than(()) and (refusal := errors.hopeless(target)):
                     pool.cancel(call, refusal)

@@ -19,11 +19,13 @@ class Target(NamedTuple):
     name: str  # As its engine knows it.
     engine: str | None
     created_s: int
+    max_tokens: int | None
     max_in_flight: int
     max_queued: int
     queue_timeout: int
     is_stopped: bool
-    reason: Reason | None
+    has_no_replica: bool  # Not even one that is starting.
+    reason: Reason | None  # Without the log's last lines, which not every key may read.
     tariff: tokens.Tariff | None  # Of a shared model.
 
 
@@ -67,11 +69,15 @@ def _targets(endpoint: Endpoint, name: str, tariff: tokens.Tariff | None) -> dic
             spec["name"] + suffix,
             spec["engine"],
             int(endpoint.created_at.timestamp()),
+            spec["max_model_len"],
             spec["max_in_flight"],
             spec["max_queued"],
             spec["queue_timeout"],
             endpoint.is_stopped,
-            Reason(**reason) if reason else None,
+            bool(reason and reason.get("is_total")),
+            Reason(code=reason["code"], message=reason["message"].partition("\n")[0])
+            if reason
+            else None,
             tariff,
         )
         for suffix in ("", *(f":{adapter}" for adapter in spec["adapters"]))

@@ -18,7 +18,7 @@ class Endpoint(Table):
     spec: Mapped[Json]
     blueprint: Mapped[Json]  # What each replica is made from.
     is_proven: Mapped[bool]  # A replica of this blueprint has served.
-    fallback: Mapped[Json | None]  # The last proven terms, while an update may yet fail.
+    fallback: Mapped[Json | None]  # The terms before an update, until that has stood up.
 
     price_idr_per_gpu_hour: Mapped[int]
     next_price_idr_per_gpu_hour: Mapped[int | None]

@@ -1,5 +1,7 @@
 """What a customer does with endpoints."""
 
+from typing import Any
+
 from sqlalchemy import Select, select
 
 from gardu import models as answers
@@ -61,8 +63,7 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
             kept = ("spec", "blueprint", "price_idr_per_gpu_hour")
             endpoint.fallback = {column: getattr(endpoint, column) for column in kept}
         endpoint.blueprint, endpoint.is_proven = blueprint.dump(), False
-    goods = endpoint.spec["gpu_type"], endpoint.spec["tier"]
-    if endpoint.is_stopped or goods != (spec.gpu_type, spec.tier):
+    if endpoint.is_stopped or goods_of(endpoint.spec) != goods_of(dict(spec)):
         endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = price_idr, None
     return _set_going(tx, caller, endpoint, spec, "endpoint.updated")
 
@@ -106,6 +107,11 @@ def list_endpoints(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Endpo
 def require_callable(tx: Tx, org_id: str, name: str) -> None:
     if not (tx.scalar(_living(org_id).filter_by(name=name)) or tx.get(SharedModel, name)):
         raise Invalid("endpoint", f"there is no endpoint or shared model '{name}'")
+
+
+def goods_of(spec: dict[str, Any]) -> tuple[str, str]:
+    """What its price is for."""
+    return spec["gpu_type"], spec["tier"]
 
 
 def _living(org_id: str) -> Select[Endpoint]:

@@ -17,6 +17,8 @@ _LONGEST_DRAIN = timedelta(minutes=30)
 _WAIT_FOR_ROOM = timedelta(minutes=1)
 _WAIT_AT_OLD_PRICE = timedelta(hours=1)
 _STARTS_AT_ONCE = 20
+_ON_ITS_WAY = ("provisioning", "starting", "running")
+_NO_FUNDS = "The wallet cannot cover another replica's hold. Top it up."
 
 
 class Situation:
@@ -45,19 +47,22 @@ class Situation:
             for row, job in active
         ]
         waiting = [found for found in current if found.job.state == "queued"]
-        self.waits_for = next(
-            (_reason(job.reason_code, job.reason_message) for _, job in waiting if job.reason_code),
-            None,
-        )
+        self._has_none = not any(job.state in _ON_ITS_WAY for _, job in active)
+        told = (job for _, job in waiting if job.reason_code)
+        self.waits_for = next((self.hindrance(j.reason_code, j.reason_message) for j in told), None)
         self.is_refused = (endpoint.hindrance or {}).get("code") in REFUSALS and not waiting
         is_stuck = self.is_refused or any(
             tx.now - r.created_at > _WAIT_FOR_ROOM for r, _ in waiting
         )
         makes_room = is_stuck and (wanted > 1 or _is_price_overdue(tx, endpoint, active))
         self.moves = rollout.plan(wanted, members, makes_room=makes_room)
-        if crashes.backs_off(endpoint, tx.now):
+        if crashes.backs_off(tx, endpoint, is_serving=any(job.is_serving for _, job in active)):
             self.moves = self.moves._replace(start=0)
         self.good_news = _good_news(endpoint, current, wanted)
+
+    def hindrance(self, code: str | None, message: str | None) -> dict[str, object]:
+        message = _NO_FUNDS if code == InsufficientFunds.CODE else message or ""
+        return {"code": code, "message": message, "is_total": self._has_none}
 
     def calls_for_work(self, endpoint: Endpoint) -> bool:
         """Apart from trying again what the wallet or a quota has refused."""
@@ -92,7 +97,7 @@ def tend(tx: Tx, endpoint_id: str, wanted: int) -> None:
         endpoint.hindrance = now.waits_for
         _start(tx, endpoint, now)
     except (InsufficientFunds, QuotaExceeded) as refusal:
-        endpoint.hindrance = _reason(refusal.code, refusal.detail)
+        endpoint.hindrance = now.hindrance(refusal.code, refusal.detail)
     except Invalid as error:  # Such as a volume or a secret that has been deleted since.
         crashes.give_up(tx, endpoint, error.code, f"A replica cannot be made: {error.detail}.")
     if endpoint.hindrance != hindrance:
@@ -114,7 +119,11 @@ def _good_news(endpoint: Endpoint, current: list[views.Seen], wanted: int) -> di
     news: dict[str, object] = {}
     ready = [found for found in current if found.job.is_serving]
     if ready and not endpoint.is_proven:
-        news |= {"is_proven": True, "fallback": None}
+        news["is_proven"] = True
+    if endpoint.fallback and any(
+        (job.served or timedelta()) >= crashes.HEALTHY_RUN for _, job in ready
+    ):
+        news["fallback"] = None
     if len(ready) >= wanted > 0 and (endpoint.failure or {}).get("code") == crashes.CRASHED:
         news["failure"] = None
     for row, job in ready if endpoint.crashes and endpoint.crashed_at else ():
@@ -130,7 +139,3 @@ def _is_price_overdue(tx: Tx, endpoint: Endpoint, active: list[views.Seen]) -> b
     if changed_at is None or tx.now - changed_at < _WAIT_AT_OLD_PRICE:
         return False
     return any(row.created_at < changed_at for row, _ in active)
-
-
-def _reason(code: str, message: str | None) -> dict[str, str]:
-    return {"code": code, "message": message or ""}

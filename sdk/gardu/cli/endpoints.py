@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list, tell
-from gardu.cli.run import variable_of, with_code
+from gardu.cli.run import show_spec, variable_of, with_code
 from gardu.client import Client
 from gardu.errors import ApiError, GarduError
-from gardu.models import Endpoint, SharedModel
+from gardu.models import Endpoint, Estimate, SharedModel
 from gardu.money import format_idr, parse_idr
 
 if TYPE_CHECKING:
@@ -53,26 +53,26 @@ def deploy(
     more = {"secrets": secret or None, "env": dict(map(variable_of, env)) if env else None}
     spec, folder = _read(model, {k: v for k, v in (flags | more).items() if v is not None})
     if dry_run:
-        if as_json:
-            print_json(spec)
-        else:
-            print_rows((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
+        show_spec(spec, as_json)
         return
     with Client() as client:
         shape = spec.model_dump(include=_OF_THE_PRICE, exclude_unset=True)
         price = client.estimate(shape | {"command": "true"})
-        most = spec.max_replicas or max(spec.min_replicas, 1)
-        bounds = (format_idr(n * price.price_idr_per_hour) for n in (spec.min_replicas, most))
-        terms = f"{' to '.join(dict.fromkeys(bounds))} an hour, at {price.gpus} × {price.gpu_type}"
         if estimate:
-            show(price, as_json, f"{terms} for each replica")
+            show(price, as_json, _terms(spec, price, price.price_idr_per_hour))
             return
         endpoint = _apply(client, with_code(client, spec, folder) if folder else spec)
-        tell(f"Deploying {endpoint.name}: {terms} for each replica")
+        tell(f"Deploying {endpoint.name}: {_terms(spec, price, endpoint.price_idr_per_hour)}")
         if not detach:
             endpoint = _follow(client, endpoint)
         usage = f"Base URL  {client.endpoints.base_url}\nModel     {endpoint.name}"
     show(endpoint, as_json, usage)
+
+
+def _terms(spec: "EndpointSpec", shape: Estimate, each_idr_per_hour: int) -> str:
+    counts = spec.min_replicas, spec.max_replicas or max(spec.min_replicas, 1)
+    bounds = " to ".join(dict.fromkeys(format_idr(count * each_idr_per_hour) for count in counts))
+    return f"{bounds} an hour, with {shape.gpus} × {shape.gpu_type} for each replica"
 
 
 def _read(model: str, flags: dict[str, object]) -> "tuple[EndpointSpec, Path | None]":

@@ -77,10 +77,7 @@ def run(
     }
     spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
     if dry_run:
-        if as_json:
-            print_json(spec)
-        else:
-            print_rows((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
+        show_spec(spec, as_json)
         return
     with Client() as client:
         # Asked first, so that a job which cannot run is refused before a long upload.
@@ -106,6 +103,13 @@ def run(
         print(job.id)
     if not detach and job.state != "succeeded":
         raise typer.Exit(1 if isinstance(job, Sweep) else job.exit_code or 1)
+
+
+def show_spec(spec: "Workload", as_json: bool) -> None:
+    if as_json:
+        print_json(spec)
+    else:
+        print_rows((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
 
 
 def variable_of(assignment: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
+import structlog
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
@@ -14,8 +15,11 @@ from gardu.tunnel import CONNECTED_HEADER, PIECE_BYTES, ROUTES, Frame, Kind, unp
 from gardu.units import format_seconds
 from gardu_agent.serving.engine import Engine
 
+log = structlog.get_logger()
+
 _PROBE_SECONDS, _EAGER_PROBE_SECONDS = 3, 0.1
 _UNWELL_SECONDS = 60
+_UNREACHED_SECONDS = 120
 _LONGEST_REDIAL_SECONDS = 1
 
 
@@ -29,6 +33,7 @@ class Relay:
         self._peers: set[str] = set()
         self._state = Kind.PAUSED
         self._alive_at = time.monotonic()
+        self._dial_error = ""
         self._doubt, self._news = asyncio.Event(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -63,11 +68,18 @@ class Relay:
         task.add_done_callback(self._tasks.discard)
 
     async def _watch_health(self) -> Failure:
-        path, was_healthy = self._service.health_path, False
+        path, was_healthy, unwell_at = self._service.health_path, False, time.monotonic()
         while True:
             self._doubt.clear()
             if is_healthy := await self._engine.is_healthy(path):
                 was_healthy, self._alive_at = True, time.monotonic()
+            else:
+                unwell_at = time.monotonic()
+            is_unreached = not self._peers and self._state == Kind.READY
+            if is_unreached and time.monotonic() - unwell_at > _UNREACHED_SECONDS:
+                log.warning("no tunnel could be opened", url=self._url, error=self._dial_error)
+                message = "the replica could not reach the gateway."
+                return Failure(code="node_error", message=message, platform_fault=True)
             await self._enter(Kind.READY if is_healthy else Kind.PAUSED)
             limit_seconds = _UNWELL_SECONDS if was_healthy else self._service.startup_seconds
             if time.monotonic() - self._alive_at > limit_seconds:
@@ -102,7 +114,7 @@ class Relay:
 
     async def _dial(self) -> bool:
         headers = self._authorization | {CONNECTED_HEADER: " ".join(self._tunnels)}
-        with suppress(OSError, WebSocketException):
+        try:
             socket = await connect(
                 self._url, additional_headers=headers, max_size=None, compression=None
             )
@@ -111,10 +123,12 @@ class Relay:
             except BaseException:
                 socket.transport.abort()
                 raise
-            self._peers, self._tunnels[peers[0]] = set(peers), socket
-            self._keep(asyncio.create_task(self._converse(peers[0], socket)))
-            return True
-        return False
+        except (OSError, WebSocketException) as error:
+            self._dial_error = repr(error)
+            return False
+        self._peers, self._tunnels[peers[0]] = set(peers), socket
+        self._keep(asyncio.create_task(self._converse(peers[0], socket)))
+        return True
 
     async def _converse(self, gateway_id: str, socket: ClientConnection) -> None:
         answers: dict[int, asyncio.Task[None]] = {}

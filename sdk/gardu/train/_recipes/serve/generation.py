@@ -5,6 +5,7 @@ The gateway needs that count to bill a stream that is abandoned. vLLM gives it b
 
 import json
 import os
+import sys
 from contextvars import ContextVar
 from functools import partialmethod
 from typing import Any
@@ -16,6 +17,7 @@ from transformers.cli.serving import model_manager, server, utils
 
 from gardu.recipes.serve import Serve
 from gardu.train._recipes.prepared import prepared_path
+from gardu.train._recipes.serve import spawned
 from gardu.train._recipes.serve.plan import ServingPlan, bound_socket
 
 _stream: ContextVar[dict[str, Any]] = ContextVar("stream")
@@ -33,6 +35,7 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
     if recipe.max_model_len:
         options.append(f"--max-model-len={recipe.max_model_len}")
     _count_streams(model_manager.EngineClient, server)
+    sys.modules["__main__"].__spec__ = spawned.__spec__
     kind: Any = engine.Serve
     kind.run = partialmethod(kind.run, bound_socket())
     command = typer.Typer()
