@@ -29,7 +29,7 @@ from tests.support.endpoints import HELLO, deploy_echo, engine_of, engine_totals
 from tests.support.processes import Service, clean_env, free_port, program
 from tests.support.stacks import Embedded
 
-LITELLM = "1.114.2"
+LITELLM = "1.108.22"
 TURNS, SECONDS, STREAMS, WORDS = 5, 4, 500, 100
 TARGET_RATIO, TARGET_MS = 3, 3
 _SCRIPT = """wrk.method = "POST"

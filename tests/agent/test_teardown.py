@@ -63,6 +63,7 @@ def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period
     monkeypatch.setattr(teardown, "time", clock)
     assignment = SimpleNamespace(
         attempt_id="att",
+        node_rank=0,
         wants_stacks=False,
         stop_grace_seconds=5,
         requirements=[],

@@ -164,15 +164,14 @@ def test_a_request_waits_for_a_replica_that_is_paid_for(new_world):
     world.assert_sound()
 
 
-def test_callers_are_told_why_it_stopped_without_its_log(serving):
-    job_id = serving.deploy().newest_job_id
-    [node] = [node for node in serving.world.nodes if node.process_of(job_id)]
-    node.fail(job_id, code="bad_input", message="it failed.\n  a private line", retriable=False)
-    assert "a private line" in serving.run_for(1).reason.message
-    answer = serving.customer.http.post(
-        "/openai/v1/completions", json={"model": "chat", "prompt": "a"}
-    )
-    assert (answer.status_code, answer.json()["error"]["message"][-10:]) == (503, "it failed.")
+def test_callers_are_told_that_it_stopped_without_its_last_words(new_world):
+    serving = Serving(new_world(max_replica_crashes=1))
+    serving.deploy()
+    assert "it failed" in serving.crash().reason.message
+    asked = {"model": "chat", "prompt": "a"}
+    answer = serving.customer.http.post("/openai/v1/completions", json=asked)
+    assert (answer.status_code, "crash_loop" in answer.text) == (503, True)
+    assert "it failed" not in answer.text
 
 
 def test_an_update_on_a_full_fleet_gives_up_one_replica_at_a_time(new_world):

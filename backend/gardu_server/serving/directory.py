@@ -25,7 +25,7 @@ class Target(NamedTuple):
     queue_timeout: int
     is_stopped: bool
     has_no_replica: bool  # Not even one that is starting.
-    reason: Reason | None  # Without the log's last lines, which not every key may read.
+    reason: Reason | None
     tariff: tokens.Tariff | None  # Of a shared model.
 
 
@@ -62,7 +62,7 @@ def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> D
 
 
 def _targets(endpoint: Endpoint, name: str, tariff: tokens.Tariff | None) -> dict[str, Target]:
-    spec, reason = endpoint.spec, endpoint.hindrance or endpoint.failure
+    spec = endpoint.spec
     return {
         name + suffix: Target(
             endpoint.id,
@@ -74,11 +74,19 @@ def _targets(endpoint: Endpoint, name: str, tariff: tokens.Tariff | None) -> dic
             spec["max_queued"],
             spec["queue_timeout"],
             endpoint.is_stopped,
-            bool(reason and reason.get("is_total")),
-            Reason(code=reason["code"], message=reason["message"].partition("\n")[0])
-            if reason
-            else None,
+            bool(endpoint.hindrance and endpoint.hindrance["is_total"]),
+            _for_callers(endpoint),
             tariff,
         )
         for suffix in ("", *(f":{adapter}" for adapter in spec["adapters"]))
     }
+
+
+def _for_callers(endpoint: Endpoint) -> Reason | None:
+    """What a replica said as it crashed may hold a prompt, and not every key may read logs."""
+    if not (reason := endpoint.hindrance or endpoint.failure):
+        return None
+    if endpoint.hindrance or reason["code"] == "bad_input":
+        return Reason(code=reason["code"], message=reason["message"].partition("\n")[0])
+    pointer = f"'gardu endpoint show {endpoint.name}' has the reason, {reason['code']}."
+    return Reason(code=reason["code"], message=pointer)
