@@ -161,7 +161,7 @@ def upgrade() -> None:
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("amount_idr", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("amount_idr >= 0", name="ck_holds_never_negative"),
+        sa.CheckConstraint("amount_idr >= 0", name=op.f("ck_holds_never_negative")),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_holds_org_id"),
         sa.PrimaryKeyConstraint("attempt_id", name="pk_holds"),
     )
@@ -181,7 +181,7 @@ def upgrade() -> None:
         sa.Column("attempt_id", sa.Text(), nullable=True),
         sa.Column("note", sa.Text(), nullable=False),
         sa.Column("at", sa.DateTime(timezone=True), nullable=False),
-        sa.CheckConstraint("amount_idr > 0", name="ck_ledger_positive"),
+        sa.CheckConstraint("amount_idr > 0", name=op.f("ck_ledger_positive")),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_ledger_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_ledger"),
         sa.UniqueConstraint("cause", name="uq_ledger_cause"),
@@ -335,7 +335,7 @@ def upgrade() -> None:
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("balance_idr", sa.BigInteger(), nullable=False),
         sa.Column("entries", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("balance_idr >= 0", name="ck_wallets_never_negative"),
+        sa.CheckConstraint("balance_idr >= 0", name=op.f("ck_wallets_never_negative")),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_wallets_org_id"),
         sa.PrimaryKeyConstraint("org_id", name="pk_wallets"),
     )
