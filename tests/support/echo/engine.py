@@ -1,7 +1,8 @@
 """A stand-in engine with no model. It answers with so many numbered words, each one token.
 
-A request steers it: `max_tokens`, `pause` (seconds before each word), `status`, and `until`, a file
-that must exist before the word numbered `held`. The prompt "count" gives its own totals.
+A request steers it: `max_tokens`, `pause` (seconds before each word), `status`, `until`, a file that
+must exist before the word numbered `held`, and `guestbook`, a file that it signs on arrival. The
+prompt "count" gives its own totals.
 """
 
 import asyncio
@@ -34,6 +35,9 @@ async def chat(request):
     usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": asked.get("max_tokens", 3)}
     usage["total_tokens"] = sum(usage.values())
     totals["begun"] += 1
+    if "guestbook" in asked:
+        with open(asked["guestbook"], "a") as guestbook:
+            guestbook.write(f"{WHO['id']}\n")
     try:
         answer = await (stream if asked.get("stream") else whole)(request, asked, usage)
     except (asyncio.CancelledError, ConnectionError):
