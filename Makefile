@@ -31,12 +31,14 @@ format: install ## Fix style
 	$(BIN)/ruff format .
 
 test: lint ## Run the checks and the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/recipes
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+		--ignore tests/recipes --ignore tests/providers --ignore tests/runtimes
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
 	$(BIN)/pytest tests/recipes
 
-test-beds: install ## Test on a private Docker engine, Kubernetes and Slurm; needs root
+test-beds: install ## Test the providers and runtimes on sshd, Docker, Kubernetes and Slurm; needs root
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/providers tests/runtimes
 	$(BIN)/pytest tests/beds/test_compose.py
 	$(BIN)/python -m tests.beds docker -- $(BIN)/pytest tests/beds/docker tests/runtimes
 	$(BIN)/python -m tests.beds kubernetes -- $(BIN)/pytest tests/providers

@@ -35,7 +35,8 @@ def _no_outside_settings(monkeypatch):
 
 @pytest.fixture(scope="session")
 def postgres():
-    with closing(Postgres()) as server:
+    # Tests kill processes, never the machine, so what is written need not reach the disk.
+    with closing(Postgres(fsync="off")) as server:
         yield server
 
 

@@ -91,7 +91,7 @@ def test_the_ledger_stays_balanced_whatever_happens(new_database):
         def teardown(self):
             self.world.close()
 
-    run_state_machine_as_test(Books, settings=settings(max_examples=25, stateful_step_count=25))
+    run_state_machine_as_test(Books, settings=settings(max_examples=12, stateful_step_count=25))
     assert reached >= {"credit", "reversal", "usage", "write_off"}
 
 

@@ -26,7 +26,7 @@ from tests.support.processes import Service, free_port, program
 
 
 class Postgres:
-    def __init__(self):
+    def __init__(self, fsync="on"):
         folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         initdb, postgres = (program(name, "postgresql", folders) for name in ("initdb", "postgres"))
         self._folder = Path(tempfile.mkdtemp(prefix="gardu-postgres-"))
@@ -43,7 +43,7 @@ class Postgres:
         )
         self._server = f"postgresql://gardu:{password}@127.0.0.1:{port}"
         command = [postgres, "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", "", "-N", 200]
-        self.service = Service(command, self._folder / "log", **options)
+        self.service = Service([*command, f"--fsync={fsync}"], self._folder / "log", **options)
         self.await_ready()
 
     def await_ready(self):
