@@ -1,8 +1,8 @@
 """A stand-in engine with no model. It answers with so many numbered words, each one token.
 
-A request steers it: `max_tokens`, `pause` (seconds before each word), `status`, `until`, a file that
-must exist before the word numbered `held`, and `guestbook`, a file that it signs on arrival. The
-prompt "count" gives its own totals.
+A request steers it: `max_tokens`, `pause` (seconds before each word), `status`, `until`, a file
+that must exist before the word numbered `held`, and `guestbook`, a file that it signs on arrival.
+The prompt "count" gives its own totals.
 """
 
 import asyncio
