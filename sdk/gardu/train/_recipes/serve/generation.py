@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import typer
 from transformers.cli import serve as engine
-from transformers.cli.serving import model_manager, server, utils
+from transformers.cli.serving import chat_completion, model_manager, server, utils
 
 from gardu.recipes.serve import Serve
 from gardu.train._recipes.prepared import prepared_path
@@ -35,12 +35,26 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
     if recipe.max_model_len:
         options.append(f"--max-model-len={recipe.max_model_len}")
     _count_streams(model_manager.EngineClient, server)
+    _accept_whole_biases(chat_completion.ChatCompletionHandler)
     sys.modules["__main__"].__spec__ = spawned.__spec__
     kind: Any = engine.Serve
     kind.run = partialmethod(kind.run, bound_socket())
     command = typer.Typer()
     command.command()(kind)
     command([recipe.endpoint, *options, *recipe.engine_args], prog_name="transformers serve")
+
+
+def _accept_whole_biases(handler: Any) -> None:
+    """OpenAI's clients send `logit_bias` as integers, on which the engine fails."""
+    build = handler._build_generation_kwargs
+
+    def build_with_floats(*given: Any, **options: Any) -> dict[str, Any]:
+        made: dict[str, Any] = build(*given, **options)
+        if biases := made.pop("sequence_bias", None):
+            made["sequence_bias"] = {tokens: float(bias) for tokens, bias in biases.items()}
+        return made
+
+    handler._build_generation_kwargs = build_with_floats
 
 
 def _count_streams(client: Any, factory: Any) -> None:
