@@ -73,6 +73,11 @@ def test_a_jobs_variables_reach_it_as_typed_and_nothing_that_starts_it(stack):
     assert ("/absent.so" in complaint, printed) == (True, env["ODD"] + "\n")
 
 
+def test_the_log_keeps_output_and_errors_in_order(stack):
+    _, log = run(stack.customer(), "for n in $(seq 200); do echo $n; echo $n >&2; done")
+    assert log.split() == [str(n) for n in range(1, 201) for _ in range(2)]
+
+
 def test_a_gang_trains_on_its_inputs_and_delivers_only_its_own_files(stack, tmp_path):
     client = stack.customer()
     for name in "12":

@@ -19,12 +19,13 @@ _LEAST_MEMORY_BYTES = 512 * 2**20
 
 # Process 1. When it exits the kernel kills the rest, so it stays until they have had their time.
 # The supervisor signals them from outside, and sends it SIGTERM to say that a stop has begun.
+# The job gets one output stream, because an engine relays two in no fixed order.
 _INIT = f"""[ $$ = 1 ] || exit 125
-exec 3>&2 2>/dev/null
+exec 2>/dev/null
 trap 'stopping=1' TERM
 if [ "$1" = shell ]; then set -- "$(command -v bash || echo /bin/sh)" -c "$2"; else shift; fi
 (
-  exec 2>&3 3>&-
+  exec 2>&1
   . {INSIDE}/env
   command -v -- "$1" >/dev/null || {{ echo "[gardu] Cannot run '$1': not found."; exit 127; }}
   exec "$@"
@@ -106,9 +107,10 @@ def try_out(runtime: Runtime, what: str) -> None:
         try:
             runtime.create(cell)
             launch = runtime.launch(cell, {}, None)
-            said = subprocess.run(
+            done = subprocess.run(
                 launch.argv, env=launch.env, capture_output=True, text=True, timeout=60
-            ).stderr
+            )
+            said = done.stdout + done.stderr
         except (OSError, subprocess.TimeoutExpired) as error:
             said = str(error)
         finally:
