@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ from gardu_agent import ports
 
 ROOT = Path(__file__).parents[2]
 GARDU = [sys.executable, "-m", "gardu"]
+# Loading the certificates takes longer than a request, and plain HTTP needs none.
+NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 _HELD_PORTS = []
 
 

@@ -41,6 +41,7 @@ class Postgres:
         subprocess.run(
             [initdb, *setup, "--no-locale", "--no-sync"], check=True, capture_output=True, **options
         )
+        self._version = int((self._folder / "data/PG_VERSION").read_text())
         self._server = f"postgresql://gardu:{password}@127.0.0.1:{port}"
         command = [postgres, "-D", "data", "-h", "127.0.0.1", "-p", port, "-k", "", "-N", 200]
         self.service = Service([*command, f"--fsync={fsync}"], self._folder / "log", **options)
@@ -55,7 +56,9 @@ class Postgres:
 
     def new_database(self, template="template0"):
         name = f"test_{secrets.token_hex(6)}"
-        self._run(f"CREATE DATABASE {name} TEMPLATE {template.rpartition('/')[2]}")
+        # Twice as fast as the copy through the log that is the default from version 15.
+        strategy = "STRATEGY FILE_COPY" if self._version >= 15 else ""
+        self._run(f"CREATE DATABASE {name} TEMPLATE {template.rpartition('/')[2]} {strategy}")
         return f"{self._server}/{name}"
 
     def _run(self, statement):

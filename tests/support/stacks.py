@@ -1,18 +1,24 @@
 """The two set-ups, as real processes."""
 
 import json
-import ssl
 from contextlib import suppress
 
 import httpx
 
 from gardu import Client
-from tests.support.processes import GARDU, Service, clean_env, eventually, free_port, gardu
+from tests.support.processes import (
+    GARDU,
+    NO_CERTIFICATES,
+    Service,
+    clean_env,
+    eventually,
+    free_port,
+    gardu,
+)
 from tests.support.servers import Redis
 
 PRICE_IDR = 74_000
 CREDIT_IDR = 1_234_567
-_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Stack:
@@ -79,7 +85,7 @@ class Stack:
     def is_ready(self, url=None):
         with suppress(httpx.TransportError):
             # There is no TLS here, and loading the certificates takes far longer than the request.
-            return httpx.get(f"{url or self.url}/readyz", verify=_NO_CERTIFICATES).is_success
+            return httpx.get(f"{url or self.url}/readyz", verify=NO_CERTIFICATES).is_success
 
     def assert_sound(self):
         assert self.admin.check_books().differences == []

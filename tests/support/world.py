@@ -40,6 +40,7 @@ from gardu_server.quotas import service as quotas
 from gardu_server.reservations import service as reservations
 from gardu_server.scheduling.service import schedule
 from gardu_worker.tasks import TASKS
+from tests.support.processes import NO_CERTIFICATES
 
 PRICE_IDR = 74_000
 START = datetime(2027, 1, 15, 3, 0, 0, 250_000, tzinfo=UTC)
@@ -82,7 +83,9 @@ class World:
 
     def http(self, key):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        client = httpx.Client(base_url=self.url, headers=headers, timeout=60)
+        client = httpx.Client(
+            base_url=self.url, headers=headers, timeout=60, verify=NO_CERTIFICATES
+        )
         return self._exits.enter_context(client)
 
     @cached_property
