@@ -84,7 +84,6 @@ class Stack:
 
     def is_ready(self, url=None):
         with suppress(httpx.TransportError):
-            # There is no TLS here, and loading the certificates takes far longer than the request.
             return httpx.get(f"{url or self.url}/readyz", verify=NO_CERTIFICATES).is_success
 
     def assert_sound(self):
