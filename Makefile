@@ -31,7 +31,7 @@ format: install ## Fix style
 	$(BIN)/ruff format .
 
 test: lint ## Run the checks and the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
 		--ignore tests/recipes --ignore tests/providers --ignore tests/runtimes
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
@@ -61,3 +61,4 @@ bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.scheduler_pass
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.billing

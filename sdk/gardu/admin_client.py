@@ -5,12 +5,14 @@ from datetime import datetime
 from typing import Any
 
 from gardu import models
+from gardu.finance_client import FinanceClient
 from gardu.transport import Transport, path
 
 
 class AdminClient:
     def __init__(self, http: Transport) -> None:
         self._http = http
+        self.finance = FinanceClient(http)
 
     def create_org(self, name: str, *, owner_email: str | None = None) -> models.NewOrg:
         body = {"name": name, "owner_email": owner_email}
@@ -25,10 +27,21 @@ class AdminClient:
         return self._http.call(models.NewApiKey, "POST", route, json={"name": name})
 
     def credit(
-        self, org_id: str, amount_idr: int, *, note: str = "", idempotency_key: str | None = None
+        self,
+        org_id: str,
+        amount_idr: int,
+        *,
+        note: str = "",
+        expires_at: datetime | str | None = None,
+        idempotency_key: str | None = None,
     ) -> models.WalletEntry:
+        """Promotional credit. Money that was paid comes in through `finance.confirm_top_up`."""
         route = path("/v1/admin/orgs/{}/credits", org_id)
-        body = {"amount_idr": amount_idr, "note": note}
+        body = {
+            "amount_idr": amount_idr,
+            "note": note,
+            "expires_at": expires_at and str(expires_at),
+        }
         return self._http.call(models.WalletEntry, "POST", route, idempotency_key, json=body)
 
     def reverse_credit(self, org_id: str, entry_id: str, *, note: str = "") -> models.WalletEntry:

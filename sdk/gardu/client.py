@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 from gardu import models, transfers
 from gardu.admin_client import AdminClient
+from gardu.billing_client import BillingClient
 from gardu.endpoint_client import EndpointClient
 from gardu.errors import ServerUnreachable
 from gardu.transfers import OnProgress
 from gardu.transport import Transport, path
 from gardu.volume_client import VolumeClient
+from gardu.webhook_client import WebhookClient
 
 if TYPE_CHECKING:
     from gardu.spec import JobSpec
@@ -34,6 +36,8 @@ class Client:
         self._http = Transport(url, api_key, timeout_seconds)
         self.url = self._http.url
         self.admin = AdminClient(self._http)
+        self.billing = BillingClient(self._http)
+        self.webhooks = WebhookClient(self._http)
         self.volumes = VolumeClient(self._http)
         self.endpoints = EndpointClient(self._http)
 

@@ -113,6 +113,25 @@ def _decimal(value: object) -> object:
     return text.replace(",", ".")
 
 
+def _percent(value: object) -> object:
+    text = _trimmed(value)
+    return _decimal(text.removesuffix("%") if isinstance(text, str) else text)
+
+
+def _hundredths(percent: float) -> float:
+    if round(percent, 2) != percent:
+        raise ValueError("may have two decimals at most")
+    return percent
+
+
+def _email(text: str) -> str:
+    # Nothing that could end one address in a header and begin another.
+    part = r"""[^@\s<>(),;:\\"\[\]]+"""
+    if not re.fullmatch(rf"{part}@{part}\.{part}", text):
+        raise ValueError("is not an email address")
+    return text.lower()
+
+
 def _rupiah(value: object) -> object:
     text = _as_typed(value)
     return parse_idr(text) if isinstance(text, str) else value
@@ -139,6 +158,7 @@ Text = Annotated[str, BeforeValidator(_as_typed), AfterValidator(_storable)]
 _ONE_LINE = BeforeValidator(_trimmed), AfterValidator(_one_line)
 Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
 Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
+Email = Annotated[Note, AfterValidator(_email)]
 Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
 VolumeName = Annotated[str, BeforeValidator(fold_case), AfterValidator(_volume_name)]
 VolumePath = Annotated[str, AfterValidator(path_in_volume)]
@@ -148,6 +168,9 @@ Whole = Annotated[int, BeforeValidator(_count)]
 Moment = Annotated[datetime, BeforeValidator(_moment)]
 Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_decimal)]
 Gigabytes = Hours
+Percent = Annotated[
+    float, Field(ge=0, le=100), BeforeValidator(_percent), AfterValidator(_hundredths)
+]
 Rupiah = Annotated[
     int, Field(ge=0, le=MAX_IDR), BeforeValidator(_rupiah, json_schema_input_type=int | str)
 ]

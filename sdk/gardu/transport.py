@@ -1,11 +1,13 @@
 """HTTP for the client: errors in Gardu's terms, paging, and retries that are safe."""
 
 import os
+import re
 import ssl
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
@@ -81,6 +83,21 @@ class Transport:
         except httpx.TransportError as error:
             cause = str(error) or type(error).__name__
             raise ServerUnreachable(f"cannot reach {self.url}: {cause}") from error
+
+    def save(self, route: str, file: str | os.PathLike[str], **params: object) -> Path:
+        """Download to a file, or into a folder. The file appears only once it is whole."""
+        with self.stream("GET", route, params=params) as response:
+            target = Path(file)
+            if target.is_dir():
+                name = response.headers.get("Content-Disposition", "").rpartition("'")[2]
+                target /= re.sub(r"[^\w.-]|^\.|^$", "_", name)
+            draft = target.with_name(f".{target.name}.part")
+            try:
+                with draft.open("wb") as written:
+                    written.writelines(response.iter_bytes())
+                return draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
 
     def _json(self, method: str, route: str, key: str | None, **options: Any) -> Any:
         if method == "POST":

@@ -80,7 +80,7 @@ def test_the_gangs_time_since_the_last_snapshot_is_refunded(
     assert entry.note == f"node_lost: {40 - paid_seconds} s of work was lost"
     assert ("stopping", "refunded") in customer.events(job_id)
     assert (
-        world.read(usage.report, customer.caller, None, None, None).refunded_idr == entry.amount_idr
+        world.read(usage.report, customer.org_id, None, None, None).refunded_idr == entry.amount_idr
     )
 
 

@@ -9,7 +9,8 @@ from sqlalchemy.exc import DBAPIError
 
 from gardu.models import FINAL_STATES
 from gardu_server.accounts.access import SYSTEM
-from gardu_server.billing import ledger, wallets
+from gardu_server.billing import credits as promotions
+from gardu_server.billing import ledger
 from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid
 from gardu_server.metering import books
 from tests.support.processes import gardu
@@ -42,7 +43,7 @@ def test_the_ledger_stays_balanced_whatever_happens(new_database):
             credits = self.credits[customer]
             entry_id = list(credits)[pick % len(credits)]
             with suppress(Conflict):
-                self.world.write(wallets.reverse_credit, SYSTEM, customer.org_id, entry_id, "")
+                self.world.write(promotions.reverse, SYSTEM, customer.org_id, entry_id, "")
                 credits[entry_id] = 0
 
         @rule(
@@ -100,7 +101,12 @@ def test_a_cause_is_posted_once_and_never_with_other_contents(world):
 
     def post(amount_idr):
         return world.write(
-            ledger.post, customer.org_id, ledger.Kind.USAGE, amount_idr, cause="once"
+            ledger.post,
+            customer.org_id,
+            ledger.Kind.USAGE,
+            amount_idr,
+            cause="once",
+            promo_idr=amount_idr,
         )
 
     assert post(30).id == post(30).id

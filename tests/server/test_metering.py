@@ -209,7 +209,7 @@ def test_the_month_and_the_day_turn_at_midnight_in_jakarta(new_world):
     job_id = customer.start()
     world.now += timedelta(seconds=130)
     world.finish(job_id)
-    report = world.read(usage.report, customer.caller, None, None, "day")
+    report = world.read(usage.report, customer.org_id, None, None, "day")
     days = [(group.key, group.gpu_seconds, group.cost_idr) for group in report.groups]
     assert days == [("2026-12-31", 100, 2055), ("2027-01-01", 30, 617)]
     assert world.read(usage.gpu_seconds_this_month, customer.org_id) == 30
@@ -223,8 +223,8 @@ def test_usage_on_either_side_of_any_moment_adds_up_to_the_whole(world):
     world.customer().start()
     for seconds in (0, 1, 899, 900, 1234, 4000):
         cut = START + timedelta(seconds=seconds)
-        before = world.read(usage.report, customer.caller, None, cut, "job")
-        after = world.read(usage.report, customer.caller, cut, None, None)
+        before = world.read(usage.report, customer.org_id, None, cut, "job")
+        after = world.read(usage.report, customer.org_id, cut, None, None)
         assert (before.gpu_seconds, before.cost_idr) == (3 * seconds, cost(3 * seconds))
         assert (after.gpu_seconds, before.cost_idr + after.cost_idr) == (
             12_000 - 3 * seconds,

@@ -14,6 +14,8 @@ REQUESTS = {
     "change_files": {"json": {}},
     "take_snapshot": {"json": {}},
     "upload_file": {"params": {"path": "b"}, "content": b"b"},
+    "update_budget": {"json": {"amount_idr": 5}},
+    "update_webhook": {"json": {"url": "https://example.com/b"}},
     "download_file": {"params": {"path": "a"}},
 }
 
@@ -52,10 +54,17 @@ def belongings(world, customer):
     customer.volumes.snapshot(volume, snapshot)
     endpoint = {"name": secrets.token_hex(16), "command": "x", "min_replicas": 0}
     endpoint_id = http.post("/v1/endpoints", json=endpoint).json()["id"]
+    webhook_id = http.post("/v1/webhooks", json={"url": "https://example.com/a"}).json()["id"]
+    paid = customer.top_up(1000)
     world.run_for(1)
     return {
         "name": endpoint["name"],
         "endpoint_id": endpoint_id,
+        "webhook_id": webhook_id,
+        "delivery_id": http.post(f"/v1/webhooks/{webhook_id}/test").json()["id"],
+        "budget_id": http.post("/v1/budgets", json={"amount_idr": 1}).json()["id"],
+        "top_up_id": http.post("/v1/top-ups", json={"amount_idr": 1}).json()["id"],
+        "document_id": paid.invoice_id,
         "volume": volume,
         "snapshot": snapshot,
         "sha256": sha256,
@@ -86,7 +95,9 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
     for method, path, spec in operations(world):
         names = re.findall(r"{(\w+)}", path)
         # To set a secret of that name makes one's own; test_secrets.py covers it.
-        if not names or path.startswith("/v1/admin/") or spec["operationId"] == "set_secret":
+        if path.startswith("/v1/admin/") or spec["operationId"] == "set_secret":
+            continue
+        if names in ([], ["month"]):
             continue
         sent = REQUESTS.get(spec["operationId"], {})
         if spec["operationId"] == "update_endpoint":
@@ -114,6 +125,7 @@ def test_no_list_shows_anything_of_another_organisation(world, tenants):
             seen += http.get(path).text
     assert [name for name, id_ in foreign.items() if id_ in seen] == []
     assert {name for name, id_ in own.items() if id_ not in seen} == {
+        "delivery_id",
         "output_id",
         "snapshot",
         "sha256",

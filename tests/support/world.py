@@ -24,7 +24,7 @@ from gardu_server.accounts.access import SYSTEM
 from gardu_server.agents.link import Link
 from gardu_server.agents.watchdog import Watchdog
 from gardu_server.api.serving import listen, serving
-from gardu_server.billing import prices, wallets
+from gardu_server.billing import credits, journal, prices, standing
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import Window
@@ -32,10 +32,12 @@ from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import joining
 from gardu_server.fleet.nodes import Location
+from gardu_server.invoicing.sales import TransferIn
 from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
-from gardu_server.metering import books
-from gardu_server.metering.service import meter_due
+from gardu_server.metering import books, runway
+from gardu_server.metering.service import keep_accounts, meter_due
+from gardu_server.payments import top_ups
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import service as reservations
 from gardu_server.scheduling.service import schedule
@@ -89,8 +91,22 @@ class World:
         return self._exits.enter_context(client)
 
     @cached_property
+    def admin_key(self):
+        return self.write(keys.bootstrap).api_key
+
+    @cached_property
     def admin(self):
-        return self.http(self.write(keys.bootstrap).api_key)
+        return self.http(self.admin_key)
+
+    @cached_property
+    def finance(self):
+        return self.keep(Client(self.url, self.admin_key)).admin.finance
+
+    def go_to(self, moment):
+        """In one step, and then do the accounts' chores."""
+        seconds = (moment - self.now).total_seconds()
+        self.run_for(seconds, seconds)
+        keep_accounts(self.platform)
 
     def deliver_tasks(self):
         while self.sent_tasks:
@@ -138,8 +154,16 @@ class Customer:
         return self.world.http(self.key)
 
     @cached_property
+    def client(self):
+        return self.world.keep(Client(self.world.url, self.key))
+
+    @property
     def volumes(self):
-        return self.world.keep(Client(self.world.url, self.key)).volumes
+        return self.client.volumes
+
+    @property
+    def billing(self):
+        return self.client.billing
 
     def put(self, volume, path, content):
         route = f"/v1/volumes/{volume}/content"
@@ -153,7 +177,15 @@ class Customer:
         }
 
     def credit(self, amount_idr):
-        return self.world.write(wallets.credit, SYSTEM, self.org_id, amount_idr, "")
+        return self.world.write(credits.grant, SYSTEM, self.org_id, amount_idr, "")
+
+    def top_up(self, amount_idr, **transfer):
+        """By a bank transfer, which an admin confirms."""
+        made = self.world.write(top_ups.create, "test", self.org_id, amount_idr, "bank_transfer")
+        return self.world.write(top_ups.confirm, SYSTEM, made.id, TransferIn(**transfer))
+
+    def set_terms(self, **terms):
+        self.world.write(standing.set_terms, SYSTEM, self.org_id, standing.TermsIn(**terms))
 
     def set_quota(self, **limits):
         self.world.write(quotas.set_limits, SYSTEM, self.org_id, quotas.Limits(**limits))
@@ -194,10 +226,10 @@ class Customer:
         return self.world.read(logs.read, job_id, 0).decode()
 
     def wallet(self):
-        return self.world.read(wallets.show_own, self.caller)
+        return self.world.read(runway.wallet, self.org_id)
 
     def entries(self):
-        return self.world.read(wallets.list_entries, self.caller, Window(10_000)).items
+        return self.world.read(journal.list_entries, self.caller, Window(10_000)).items
 
 
 class Process:

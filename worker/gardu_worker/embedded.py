@@ -16,7 +16,7 @@ from gardu_server.accounts import keys
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import SYSTEM, org_for_admin
 from gardu_server.api.serving import listen, serving
-from gardu_server.billing import prices, wallets
+from gardu_server.billing import credits, prices
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
@@ -75,13 +75,13 @@ def _credentials(platform: Platform, file: Path, url: str, places: list[Place]) 
             file.unlink()  # It would send a client to the old port.
     with platform.write() as tx:
         for gpu_type in {CPU_TYPE, *(place.gpu_type for place in places)}:
-            if prices.price_of(tx, gpu_type) is None:
+            if not prices.rates(tx, gpu_type):
                 price_idr = EXAMPLE_CPU_PRICE_IDR if gpu_type == CPU_TYPE else EXAMPLE_GPU_PRICE_IDR
                 prices.set_price(tx, SYSTEM, gpu_type, price_idr)
         if kept := _kept_credentials(tx, waiting):
             return kept
         org = accounts.create_org(tx, SYSTEM, "Demo")
-        wallets.credit(tx, SYSTEM, org.id, DEMO_CREDIT_IDR, "Demo credit")
+        credits.grant(tx, SYSTEM, org.id, DEMO_CREDIT_IDR, "Demo credit")
         admin_key = keys.bootstrap(tx, force=True).api_key
         made = {"admin_key": admin_key, "demo_key": org.api_key, "demo_org_id": org.id}
         write_private(waiting, json.dumps(made))

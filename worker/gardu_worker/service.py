@@ -1,4 +1,4 @@
-"""The worker process: the Celery worker, the scheduler and the reconciler."""
+"""The worker process: the Celery worker, the scheduler, the reconciler and the notifications."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,8 @@ from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import scaling
 from gardu_server.jobs import log_archive
+from gardu_server.notifications import courier, mail
+from gardu_server.payments import checkout
 from gardu_server.reservations import calendar
 from gardu_server.scheduling import service as scheduler
 from gardu_server.serving import traffic
@@ -34,6 +36,7 @@ def tidy_storage(platform: Platform) -> float | None:
     blobs.remove_stale_drafts(platform.settings)
     with platform.write() as tx:
         traffic.forget_old(tx)
+        courier.forget_old(tx)
     has_more = upkeep.delete_expired(platform) | log_archive.archive_due(platform)
     return 0 if has_more else None
 
@@ -44,6 +47,9 @@ def running(platform: Platform) -> Iterator[None]:
         running_worker(platform),
         running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
         running_loop(platform, "storage", lambda: tidy_storage(platform), period_seconds=10),
+        running_loop(platform, "top-ups", lambda: checkout.ask_due(platform), period_seconds=5),
+        running_loop(platform, bus.MAIL, lambda: mail.send_due(platform), period_seconds=5),
+        courier.Courier(platform).running(),
         scheduler.running(platform),
         Controller(platform).running(),
     ):

@@ -22,13 +22,14 @@ class May(Enum):
     RUN_JOBS = "run or cancel jobs"
     SEE_AUDIT_LOG = "see the audit log"
     BOOK = "book a reservation"
-    MANAGE = "manage members and projects, or others' keys and jobs"
+    PAY = "top up, or handle billing details, documents and budgets"
+    MANAGE = "manage members, projects and webhooks, or others' keys and jobs"
 
 
 _GRANTS: dict[str, set[May]] = {
     "owner": set(May),
     "member": {May.SEE_ACCOUNT, May.SEE_JOBS, May.RUN_JOBS},
-    "billing": {May.SEE_ACCOUNT, May.SEE_AUDIT_LOG, May.BOOK},
+    "billing": {May.SEE_ACCOUNT, May.SEE_AUDIT_LOG, May.BOOK, May.PAY},
     "viewer": {May.SEE_ACCOUNT, May.SEE_JOBS},
 }
 

@@ -1,10 +1,9 @@
-import re
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
 from gardu import models as answers
-from gardu.fields import Input, Name, Note, Slug, fold_case
+from gardu.fields import Email, Input, Name, Slug, fold_case
 from gardu_server.accounts import keys, service
 from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
@@ -14,15 +13,6 @@ from gardu_server.serving import service as endpoints
 
 router = customer_router("accounts")
 admin = admin_router()
-
-
-def _email(text: str) -> str:
-    if not re.fullmatch(r"[^@\s]+@[^@\s]+\.[^@\s]+", text):
-        raise ValueError("is not an email address")
-    return text.lower()
-
-
-Email = Annotated[Note, AfterValidator(_email)]
 
 
 class OrgIn(Input):

@@ -1,5 +1,7 @@
 """Organisations, their members and their projects."""
 
+from collections.abc import Collection
+
 from sqlalchemy import Select, select
 
 from gardu import models as answers
@@ -99,6 +101,28 @@ def project_name(tx: Tx, org_id: str, name_or_id: str) -> str:
     if project is None:
         raise Invalid("project", f"there is no project '{name_or_id}'; an owner can create it")
     return project.name
+
+
+def org_name(tx: Tx, org_id: str) -> str:
+    return tx.get_one(Org, org_id).name
+
+
+def require_member(tx: Tx, org_id: str, member_id: str) -> None:
+    if tx.scalar(_members(org_id).filter_by(id=member_id)) is None:
+        raise Invalid(
+            "member_id", f"there is no member '{member_id}'; 'gardu member ls' lists them"
+        )
+
+
+def member_names(tx: Tx, org_id: str) -> dict[str, str]:
+    """By id, with those that were removed."""
+    return {member.id: member.name for member in tx.scalars(scoped(Member, org_id))}
+
+
+def emails_of(tx: Tx, org_id: str, roles: Collection[str], member_id: str | None) -> list[str]:
+    """Of those with the roles, and of one member more."""
+    query = _members(org_id).where(Member.role.in_(roles) | (Member.id == member_id))
+    return [member.email for member in tx.scalars(query.order_by(Member.id)) if member.email]
 
 
 def _members(org_id: str) -> Select[Member]:

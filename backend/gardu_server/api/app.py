@@ -17,14 +17,19 @@ from gardu_server.agents.watchdog import Watchdog
 from gardu_server.api import problems
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
+from gardu_server.budgets import routes as budgets
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import routes as fleet
 from gardu_server.gateway import tunnels
 from gardu_server.gateway.app import PREFIX, Gateway
+from gardu_server.invoicing import routes as invoicing
 from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
+from gardu_server.notifications import routes as notifications
+from gardu_server.payments import routes as payments
 from gardu_server.quotas import routes as quotas
+from gardu_server.reports import routes as reports
 from gardu_server.reservations import routes as reservations
 from gardu_server.secrets import routes as secrets
 from gardu_server.serving import routes as serving
@@ -75,7 +80,12 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         secrets,
         reservations,
         billing,
+        payments,
+        invoicing,
+        budgets,
         metering,
+        reports,
+        notifications,
         quotas,
         accounts,
         audit,
@@ -87,6 +97,9 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     for feature in (
         accounts,
         billing,
+        payments,
+        invoicing,
+        reports,
         quotas,
         fleet,
         telemetry,
@@ -97,6 +110,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         audit,
     ):
         app.include_router(feature.admin)
+    app.include_router(payments.public)
 
     @app.get("/healthz", tags=["health"])
     async def check_health() -> dict[str, str]:

@@ -12,19 +12,30 @@ from gardu_server.storage.blobs import Blob
 _TYPE = "application/octet-stream"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 BYTES_IN = {"requestBody": {"required": True, "content": {_TYPE: BINARY}}}
-BYTES_OUT: dict[str, Any] = {
-    "response_class": StreamingResponse,
-    "responses": {200: {"content": {_TYPE: BINARY}}},
-}
+
+
+def described(media_type: str) -> dict[str, Any]:
+    """A route's options, for the OpenAPI document."""
+    return {
+        "response_class": StreamingResponse,
+        "responses": {200: {"content": {media_type: BINARY}}},
+    }
+
+
+BYTES_OUT = described(_TYPE)
 
 
 def download(platform: Platform, blob: Blob, name: str | None = None) -> StreamingResponse:
     return send(blob.read(platform.settings), blob.size_bytes, name)
 
 
-def send(pieces: Iterator[bytes], size_bytes: int, name: str | None) -> StreamingResponse:
-    """With its length, so that an answer that breaks off cannot pass for the file."""
-    headers = {"Content-Length": str(size_bytes), "X-Content-Type-Options": "nosniff"}
+def send(
+    pieces: Iterator[bytes], size_bytes: int | None, name: str | None, media_type: str = _TYPE
+) -> StreamingResponse:
+    """With its length if that is known, so that an answer that breaks off cannot pass for it."""
+    headers = {"X-Content-Type-Options": "nosniff"}
+    if size_bytes is not None:
+        headers["Content-Length"] = str(size_bytes)
     if name:
         headers["Content-Disposition"] = f"attachment; filename*=utf-8''{quote(name, safe='')}"
-    return StreamingResponse(pieces, headers=headers, media_type=_TYPE)
+    return StreamingResponse(pieces, headers=headers, media_type=media_type)

@@ -24,7 +24,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.tables import Key, Table
 
 KEY_LIFETIME = timedelta(hours=24)
-_SECRET_FIELDS = {"api_key", "token"}
+_SECRET_FIELDS = {"api_key", "token", "secret"}
 _NONCE_BYTES = 12
 _Answer = TypeVar("_Answer", bound=BaseModel)
 

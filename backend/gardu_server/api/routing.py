@@ -64,11 +64,16 @@ def admin_router() -> APIRouter:
     return _router("/v1/admin", "admin", Depends(_admin_only))
 
 
-def _router(prefix: str, tag: str, guard: Any) -> APIRouter:
+def open_router(tag: str) -> APIRouter:
+    """For routes that take no key."""
+    return _router("/v1", tag)
+
+
+def _router(prefix: str, tag: str, *guards: Any) -> APIRouter:
     return APIRouter(
         prefix=prefix,
         tags=[tag],
-        dependencies=[guard],
+        dependencies=guards,
         responses=PROBLEM_RESPONSES,
         route_class=JsonRoute,
     )

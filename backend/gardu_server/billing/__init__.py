@@ -1,1 +1,1 @@
-"""The ledger, wallets, holds and prices."""
+"""The ledger, wallets, holds, promotional credit and prices."""

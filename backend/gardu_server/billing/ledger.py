@@ -1,54 +1,36 @@
 """The append-only double-entry ledger. Every movement of money goes through `post`."""
 
-from enum import StrEnum
+from datetime import datetime
 
 from sqlalchemy import select
 
 from gardu_server.accounts.access import lock_org
+from gardu_server.billing.chart import ACCOUNTS, Account, Kind, side, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core.ids import new_id
+from gardu_server.core.months import this_month
 from gardu_server.core.platform import Tx
-
-WALLET = "wallet"  # What the operator owes the entry's organisation.
-
-
-class Kind(StrEnum):
-    CREDIT = "credit"
-    REVERSAL = "reversal"
-    USAGE = "usage"
-    REFUND = "refund"
-    WRITE_OFF = "write_off"
-    RESERVATION = "reservation"
-    RESERVATION_REFUND = "reservation_refund"
-    STORAGE = "storage"
-    TOKENS = "tokens"
-
-
-# The account that is debited, and the one that is credited.
-ACCOUNTS: dict[str, tuple[str, str]] = {
-    Kind.CREDIT: ("granted_credit", WALLET),
-    Kind.REVERSAL: (WALLET, "granted_credit"),
-    Kind.USAGE: (WALLET, "revenue"),
-    Kind.REFUND: ("refunds", WALLET),
-    Kind.WRITE_OFF: ("write_offs", WALLET),
-    Kind.RESERVATION: (WALLET, "revenue"),
-    Kind.RESERVATION_REFUND: ("refunds", WALLET),
-    Kind.STORAGE: (WALLET, "revenue"),
-    Kind.TOKENS: (WALLET, "revenue"),
-}
 
 
 class LedgerError(Exception):
     """A posting that would break the books. It is a bug, so it is never a 4xx."""
 
 
-def signed_idr(entry: Entry) -> int:
-    """The entry as its wallet sees it."""
-    return entry.amount_idr * ((entry.credit == WALLET) - (entry.debit == WALLET))
-
-
 def find(tx: Tx, cause: str) -> Entry | None:
     return tx.scalar(select(Entry).filter_by(cause=cause))
+
+
+def locked_wallet(tx: Tx, org_id: str) -> Wallet:
+    lock_org(tx, org_id)
+    # Kept, or the session would forget it between calls and read it again.
+    wallets: dict[str, Wallet] = tx.info.setdefault("wallets", {})
+    if org_id not in wallets:
+        wallet = tx.get(Wallet, org_id, populate_existing=True)
+        if wallet is None:
+            tx.add(wallet := Wallet(org_id=org_id, open_from=this_month(tx).start))
+            tx.flush()
+        wallets[org_id] = wallet
+    return wallets[org_id]
 
 
 def post(
@@ -58,37 +40,52 @@ def post(
     amount_idr: int,
     *,
     cause: str,
+    promo_idr: int = 0,
     note: str = "",
     job_id: str | None = None,
     attempt_id: str | None = None,
+    counts_at: datetime | None = None,
 ) -> Entry:
     """Post once for each cause: a repeat returns the original entry and moves nothing."""
-    if amount_idr <= 0:
-        raise LedgerError(f"{cause}: {amount_idr} is not a positive amount")
-    lock_org(tx, org_id)
+    if amount_idr <= 0 or not 0 <= promo_idr <= amount_idr:
+        raise LedgerError(f"{cause}: {amount_idr} is not a positive amount that holds {promo_idr}")
+    wallet = locked_wallet(tx, org_id)
     if earlier := find(tx, cause):
         if (earlier.org_id, earlier.kind, earlier.amount_idr) != (org_id, kind, amount_idr):
             raise LedgerError(f"{cause} was posted before with other contents")
         return earlier
-    wallet = tx.get(Wallet, org_id) or Wallet(org_id=org_id, balance_idr=0, entries=0)
+    wallet.entries += 1
+    wallet.balance_idr += wallet_sign(kind) * amount_idr
+    wallet.promo_idr += wallet_sign(kind) * promo_idr
+    wallet.unbilled_idr += side(kind, Account.UNBILLED) * amount_idr
+    wallet.debt_idr += side(kind, Account.DEBTS) * amount_idr
+    paid_idr = wallet.balance_idr - wallet.promo_idr
+    if min(paid_idr, wallet.promo_idr, wallet.unbilled_idr, wallet.debt_idr) < 0:
+        raise LedgerError(f"{cause} would overdraw the wallet")
     debit, credit = ACCOUNTS[kind]
     entry = Entry(
         id=new_id("ent"),
         org_id=org_id,
-        number=wallet.entries + 1,
+        number=wallet.entries,
         cause=cause,
         kind=kind,
         debit=debit,
         credit=credit,
         amount_idr=amount_idr,
+        promo_idr=promo_idr,
+        balance_after_idr=wallet.balance_idr,
         job_id=job_id,
         attempt_id=attempt_id,
         note=note,
         at=tx.now,
+        counts_at=max(counts_at or tx.now, wallet.open_from),
     )
-    entry.balance_after_idr = wallet.balance_idr + signed_idr(entry)
-    if entry.balance_after_idr < 0:
-        raise LedgerError(f"{cause} would overdraw the wallet")
-    wallet.balance_idr, wallet.entries = entry.balance_after_idr, entry.number
-    tx.add_all([wallet, entry])
+    tx.add(entry)
     return entry
+
+
+def post_each(tx: Tx, org_id: str, amounts_idr: dict[Kind, int], subject: str, note: str) -> None:
+    """The parts of one event. Those of no amount are left out."""
+    for kind, amount_idr in amounts_idr.items():
+        if amount_idr:
+            post(tx, org_id, kind, amount_idr, cause=f"{kind}:{subject}", note=note)

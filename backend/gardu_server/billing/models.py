@@ -1,20 +1,35 @@
 from datetime import datetime
 
-from sqlalchemy import CheckConstraint, ForeignKey, UniqueConstraint
+from sqlalchemy import CheckConstraint, ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.core.tables import Key, Table
 
 
 class Wallet(Table):
-    """The ledger's running total for one organisation."""
+    """The ledger's running totals for one organisation, and the terms that it buys on."""
 
     __tablename__ = "wallets"
     __table_args__ = (CheckConstraint("balance_idr >= 0", name="never_negative"),)
 
     org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
-    balance_idr: Mapped[int]
-    entries: Mapped[int]
+    balance_idr: Mapped[int] = mapped_column(default=0)
+    entries: Mapped[int] = mapped_column(default=0)
+    promo_idr: Mapped[int] = mapped_column(default=0)  # Of the balance.
+    expiring_idr: Mapped[int] = mapped_column(default=0)  # Of the promotional credit.
+    unbilled_idr: Mapped[int] = mapped_column(default=0)
+    invoiced_idr: Mapped[int] = mapped_column(default=0)  # Unpaid, and before PPN.
+    debt_idr: Mapped[int] = mapped_column(default=0)
+    # Statements up to here are final, so no entry may count before it.
+    open_from: Mapped[datetime] = mapped_column(index=True)
+
+    discount_basis_points: Mapped[int] = mapped_column(default=0)
+    credit_limit_idr: Mapped[int] = mapped_column(default=0)
+    payment_days: Mapped[int] = mapped_column(default=30)
+    suspension_note: Mapped[str | None]  # An admin's.
+
+    warned_at: Mapped[datetime | None]
+    warned_below_seconds: Mapped[int | None]
 
 
 class Entry(Table):
@@ -23,6 +38,7 @@ class Entry(Table):
     __tablename__ = "ledger"
     __table_args__ = (
         UniqueConstraint("org_id", "number"),
+        Index(None, "org_id", "counts_at", "number"),
         CheckConstraint("amount_idr > 0", name="positive"),
     )
 
@@ -34,11 +50,24 @@ class Entry(Table):
     debit: Mapped[str]
     credit: Mapped[str]
     amount_idr: Mapped[int]
+    promo_idr: Mapped[int]  # Of the amount.
     balance_after_idr: Mapped[int]
     job_id: Mapped[str | None]
     attempt_id: Mapped[str | None]
     note: Mapped[str]
     at: Mapped[datetime]
+    counts_at: Mapped[datetime]  # Decides its month: use is charged a little after it happens.
+
+
+class Grant(Table):
+    """What is left of a promotional credit that expires."""
+
+    __tablename__ = "grants"
+
+    entry_id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    left_idr: Mapped[int]
+    expires_at: Mapped[datetime]
 
 
 class Hold(Table):
@@ -53,8 +82,14 @@ class Hold(Table):
 
 
 class Price(Table):
-    __tablename__ = "prices"
+    """It holds until the next one for the same type and region starts."""
 
-    name: Mapped[Key]
-    price_idr_per_gpu_hour: Mapped[int]
+    __tablename__ = "prices"
+    __table_args__ = (Index(None, "gpu_type", "starts_at"),)
+
+    id: Mapped[Key]
+    gpu_type: Mapped[str]
+    region: Mapped[str | None]
+    starts_at: Mapped[datetime]
+    price_idr_per_gpu_hour: Mapped[int | None]  # None ends a region's own price.
     spot_price_idr_per_gpu_hour: Mapped[int | None]  # None follows the operator's discount.

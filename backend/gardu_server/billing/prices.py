@@ -1,60 +1,183 @@
-"""The prices of each GPU type."""
+"""The price list: by GPU type, region and tier, with its history and its future."""
 
-from sqlalchemy import select
+from collections import defaultdict
+from datetime import datetime
+from typing import NamedTuple
 
-from gardu.models import GpuType
+from sqlalchemy import bindparam, select, tuple_
+from sqlalchemy.orm import aliased
+
+from gardu import models as answers
 from gardu.money import format_idr
 from gardu_server.accounts.access import Caller
 from gardu_server.audit import service as audit
-from gardu_server.billing.models import Price
-from gardu_server.core.errors import Invalid
+from gardu_server.billing.models import Price, Wallet
+from gardu_server.core import leases, months
+from gardu_server.core.errors import Conflict, Invalid, NotFound
+from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 
+_WHOLE_BASIS_POINTS = 10_000
+_Later = aliased(Price)
+_IN_FORCE = select(Price).where(
+    Price.starts_at <= bindparam("at"),
+    ~select(_Later.id)
+    .where(
+        _Later.gpu_type == Price.gpu_type,
+        _Later.region.is_not_distinct_from(Price.region),
+        _Later.starts_at <= bindparam("at"),
+        tuple_(_Later.starts_at, _Later.id) > tuple_(Price.starts_at, Price.id),
+    )
+    .exists(),
+)
+_OF_TYPE = _IN_FORCE.where(Price.gpu_type == bindparam("gpu_type"))
+_DISCOUNT = select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id"))
 
-def price_of(tx: Tx, gpu_type: str, tier: str = "on_demand") -> int | None:
-    price = tx.get(Price, gpu_type)
-    if price is None:
-        return None
-    return _spot_idr(tx, price) if tier == "spot" else price.price_idr_per_gpu_hour
+
+class Rate(NamedTuple):
+    """For one GPU-hour."""
+
+    price_idr: int
+    list_price_idr: int
 
 
-def list_prices(tx: Tx, window: Window) -> Rows[GpuType]:
-    rows = page_of(tx, select(Price), Price.name, window)
-    return Rows([_view(tx, price) for price in rows.items], rows.next_cursor)
+def rates(
+    tx: Tx, gpu_type: str, tier: str = "on_demand", org_id: str | None = None
+) -> dict[str | None, Rate]:
+    """By region. None stands for those that have no price of their own."""
+    found = tx.scalars(_OF_TYPE, {"at": tx.now, "gpu_type": gpu_type}).all()
+    discount = _discount_basis_points(tx, org_id)
+    return {price.region: rate for price in found if (rate := _rate(tx, price, tier, discount))}
+
+
+def rate_in(by_region: dict[str | None, Rate], region: str | None) -> Rate | None:
+    return by_region.get(region) or by_region.get(None)
+
+
+def list_gpu_types(tx: Tx, org_id: str | None, window: Window) -> Rows[answers.GpuType]:
+    general = _IN_FORCE.where(Price.region.is_(None)).params(at=tx.now)
+    rows = page_of(tx, general, Price.gpu_type, window)
+    discount, regional = _discount_basis_points(tx, org_id), defaultdict(list)
+    for price in tx.scalars(_IN_FORCE.where(Price.region.is_not(None)), {"at": tx.now}):
+        regional[price.gpu_type].append(price)
+    views = [_gpu_type(tx, price, regional[price.gpu_type], discount) for price in rows.items]
+    return Rows(views, rows.next_cursor)
+
+
+def list_history(tx: Tx, gpu_type: str | None, window: Window) -> Rows[answers.Price]:
+    query = select(Price).filter_by(gpu_type=gpu_type) if gpu_type else select(Price)
+    rows = page_of(tx, query, Price.id, window, newest_first=True)
+    current_ids = {price.id for price in tx.scalars(_IN_FORCE, {"at": tx.now})}
+    return Rows(
+        [_view(tx, price, price.id in current_ids) for price in rows.items], rows.next_cursor
+    )
 
 
 def set_price(
     tx: Tx, caller: Caller, gpu_type: str, price_idr: int, spot_price_idr: int | None = None
-) -> GpuType:
-    """Both are for one GPU-hour."""
+) -> answers.GpuType:
+    """From now on, for every region that has no price of its own."""
+    added = schedule(tx, caller, gpu_type, price_idr, spot_price_idr)
+    found = tx.scalars(_OF_TYPE, {"at": added.starts_at, "gpu_type": gpu_type}).all()
+    return _gpu_type(tx, tx.get_one(Price, added.id), [price for price in found if price.region], 0)
+
+
+def schedule(
+    tx: Tx,
+    caller: Caller,
+    gpu_type: str,
+    price_idr: int | None,
+    spot_price_idr: int | None = None,
+    region: str | None = None,
+    starts_at: datetime | None = None,
+) -> answers.Price:
+    """Both prices are for one GPU-hour."""
     caller.require_admin()
-    if spot_price_idr is not None and spot_price_idr > price_idr:
+    if price_idr is None and (region is None or spot_price_idr is not None):
+        raise Invalid("price_idr_per_gpu_hour", "may be null only to end a region's own prices")
+    if price_idr is not None and spot_price_idr is not None and spot_price_idr > price_idr:
         message = f"must not be above the on-demand price, {format_idr(price_idr)}"
         raise Invalid("spot_price_idr_per_gpu_hour", message)
-    is_new = tx.insert_if_absent(Price, name=gpu_type, price_idr_per_gpu_hour=0)
-    price = tx.get_one(Price, gpu_type, with_for_update=True)
-    change = {
-        "before_idr": None if is_new else price.price_idr_per_gpu_hour,
+    leases.take_turn(tx, "prices")
+    is_planned, starts_at = starts_at is not None, months.upcoming(tx, "starts_at", starts_at)
+    then = {p.region: p for p in tx.scalars(_OF_TYPE, {"at": starts_at, "gpu_type": gpu_type})}
+    if region and None not in then:
+        raise Invalid("region", f"{gpu_type} needs a price for all regions first")
+    before = then.get(region) or Price()
+    amounts = price_idr, spot_price_idr
+    if (
+        not is_planned
+        and before.id
+        and (before.price_idr_per_gpu_hour, before.spot_price_idr_per_gpu_hour) == amounts
+    ):
+        return _view(tx, before, True)
+    price = Price(
+        id=new_id("pri"),
+        gpu_type=gpu_type,
+        region=region,
+        starts_at=starts_at,
+        price_idr_per_gpu_hour=price_idr,
+        spot_price_idr_per_gpu_hour=spot_price_idr,
+    )
+    tx.add(price)
+    change: dict[str, object] = {
+        "before_idr": before.price_idr_per_gpu_hour,
         "after_idr": price_idr,
     }
-    if spot_price_idr != price.spot_price_idr_per_gpu_hour:
-        change["spot_before_idr"] = price.spot_price_idr_per_gpu_hour
-        change["spot_after_idr"] = spot_price_idr
-    price.price_idr_per_gpu_hour, price.spot_price_idr_per_gpu_hour = price_idr, spot_price_idr
+    if spot_price_idr != before.spot_price_idr_per_gpu_hour:
+        change |= {
+            "spot_before_idr": before.spot_price_idr_per_gpu_hour,
+            "spot_after_idr": spot_price_idr,
+        }
+    change |= {"region": region} if region else {}
+    change |= {"starts_at": starts_at.isoformat()} if is_planned else {}
     audit.record(tx, caller.actor, "price.set", None, gpu_type, **change)
-    return _view(tx, price)
+    return _view(tx, price, True)
 
 
-def _spot_idr(tx: Tx, price: Price) -> int:
-    if price.spot_price_idr_per_gpu_hour is not None:
-        return price.spot_price_idr_per_gpu_hour
-    return price.price_idr_per_gpu_hour * (100 - tx.settings.spot_discount_percent) // 100
+def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
+    caller.require_admin()
+    leases.take_turn(tx, "prices")
+    if (price := tx.get(Price, price_id)) is None:
+        raise NotFound("price")
+    if price.starts_at <= tx.now:
+        raise Conflict("This price has started, so it stays in the history. Set a new one.")
+    tx.delete(price)
+    facts = {"price_idr": price.price_idr_per_gpu_hour, "starts_at": price.starts_at.isoformat()}
+    audit.record(tx, caller.actor, "price.withdrawn", None, price.gpu_type, **facts)
+    return _view(tx, price, False)
 
 
-def _view(tx: Tx, price: Price) -> GpuType:
-    return GpuType(
-        name=price.name,
-        price_idr_per_gpu_hour=price.price_idr_per_gpu_hour,
-        spot_price_idr_per_gpu_hour=_spot_idr(tx, price),
-    )
+def _discount_basis_points(tx: Tx, org_id: str | None) -> int:
+    return (tx.scalar(_DISCOUNT, {"org_id": org_id}) or 0) if org_id else 0
+
+
+def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate | None:
+    list_idr, spot_idr = price.price_idr_per_gpu_hour, price.spot_price_idr_per_gpu_hour
+    if list_idr is None:
+        return None
+    if tier == "spot":
+        usual_idr = list_idr * (100 - tx.settings.spot_discount_percent) // 100
+        list_idr = usual_idr if spot_idr is None else spot_idr
+    kept = _WHOLE_BASIS_POINTS - discount_basis_points
+    return Rate(list_idr * kept // _WHOLE_BASIS_POINTS, list_idr)
+
+
+def _gpu_type(tx: Tx, general: Price, regional: list[Price], discount: int) -> answers.GpuType:
+    def both(price: Price) -> dict[str, int]:
+        tiers = {"price_idr_per_gpu_hour": "on_demand", "spot_price_idr_per_gpu_hour": "spot"}
+        return {
+            name: rate.price_idr
+            for name, tier in tiers.items()
+            if (rate := _rate(tx, price, tier, discount))
+        }
+
+    regions = {price.region: amounts for price in regional if (amounts := both(price))}
+    facts = {"name": general.gpu_type, "discount_percent": discount / 100, "regions": regions}
+    return answers.GpuType.model_validate(both(general) | facts)
+
+
+def _view(tx: Tx, price: Price, is_current: bool) -> answers.Price:
+    state = "scheduled" if price.starts_at > tx.now else "current" if is_current else "past"
+    return answers.Price.model_validate(vars(price) | {"state": state})

@@ -3,15 +3,19 @@ from typing import Annotated
 from fastapi import Path
 from pydantic import Field
 
-from gardu.fields import Input, Note, Rupiah, Slug
-from gardu.models import GpuType, Page, Wallet, WalletEntry
-from gardu_server.accounts.access import org_for_admin
+from gardu import models as answers
+from gardu.fields import Input, Moment, Note, Rupiah, Slug
+from gardu.models import Page, Wallet, WalletEntry
+from gardu_server.accounts.access import May, org_for_admin
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
-from gardu_server.billing import prices, wallets
+from gardu_server.billing import credits, journal, prices, standing
+from gardu_server.core.platform import Tx
+from gardu_server.metering import runway
 
 router = customer_router("billing")
 admin = admin_router()
+_HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
 
 
 class NoteIn(Input):
@@ -20,44 +24,73 @@ class NoteIn(Input):
 
 class CreditIn(NoteIn):
     amount_idr: Annotated[Rupiah, Field(ge=1)]
+    expires_at: Moment | None = Field(None, description="With no zone, in the operator's.")
 
 
-class PriceIn(Input):
-    price_idr_per_gpu_hour: Annotated[Rupiah, Field(le=10**10)]
+class _SpotPriceIn(Input):
     spot_price_idr_per_gpu_hour: Rupiah | None = Field(
         None, description="By default, the price less the operator's spot discount."
     )
 
 
+class PriceIn(_SpotPriceIn):
+    price_idr_per_gpu_hour: _HourlyPrice
+
+
+class PriceLineIn(_SpotPriceIn):
+    gpu_type: Slug
+    price_idr_per_gpu_hour: _HourlyPrice | None = Field(description="Null ends a region's own.")
+    region: Slug | None = None
+    starts_at: Moment | None = Field(None, description="By default, now.")
+
+
 @router.get("/wallet")
 def get_wallet(server: Server, caller: Who) -> Wallet:
     with server.read() as tx:
-        return wallets.show_own(tx, caller)
+        return runway.wallet(tx, caller.require(May.SEE_ACCOUNT))
 
 
 @router.get("/wallet/entries")
 def list_wallet_entries(server: Server, caller: Who, window: Paged) -> Page[WalletEntry]:
     """Newest first. The amounts sum to the balance."""
     with server.read() as tx:
-        return page(wallets.list_entries(tx, caller, window), WalletEntry)
+        return page(journal.list_entries(tx, caller, window), WalletEntry)
+
+
+@router.get("/wallet/expiring-credits")
+def list_expiring_credits(
+    server: Server, caller: Who, window: Paged
+) -> Page[answers.ExpiringCredit]:
+    with server.read() as tx:
+        return page(credits.list_expiring(tx, caller, window), answers.ExpiringCredit)
 
 
 @router.get("/gpu-types")
-def list_gpu_types(server: Server, window: Paged) -> Page[GpuType]:
+def list_gpu_types(server: Server, caller: Who, window: Paged) -> Page[answers.GpuType]:
     with server.read() as tx:
-        return page(prices.list_prices(tx, window), GpuType)
+        return page(prices.list_gpu_types(tx, caller.org_id, window), answers.GpuType)
+
+
+@router.get("/prices")
+def list_prices(server: Server, window: Paged, gpu_type: Slug | None = None) -> Page[answers.Price]:
+    """Past, current and scheduled list prices, the last to be set first."""
+    with server.read() as tx:
+        return page(prices.list_history(tx, gpu_type, window), answers.Price)
 
 
 @admin.get("/orgs/{org_id}/wallet")
 def get_org_wallet(org_id: str, server: Server, caller: Who) -> Wallet:
     with server.read() as tx:
-        return wallets.funds(tx, org_for_admin(tx, caller, org_id))
+        return runway.wallet(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.post("/orgs/{org_id}/credits", status_code=201)
 def credit_wallet(org_id: str, body: CreditIn, caller: Who, once: Once) -> WalletEntry:
+    """Give promotional credit. Money that a customer has paid comes in as a top-up."""
     return once.run(
-        WalletEntry, body, lambda tx: wallets.credit(tx, caller, org_id, body.amount_idr, body.note)
+        WalletEntry,
+        body,
+        lambda tx: credits.grant(tx, caller, org_id, body.amount_idr, body.note, body.expires_at),
     )
 
 
@@ -67,16 +100,78 @@ def reverse_credit(
 ) -> WalletEntry:
     """Take back a mistaken credit with an opposite entry. Safe to repeat."""
     return once.run(
-        WalletEntry,
-        body,
-        lambda tx: wallets.reverse_credit(tx, caller, org_id, entry_id, body.note),
+        WalletEntry, body, lambda tx: credits.reverse(tx, caller, org_id, entry_id, body.note)
     )
 
 
+@admin.get("/orgs/{org_id}/terms")
+def get_terms(org_id: str, server: Server, caller: Who) -> answers.BillingTerms:
+    with server.read() as tx:
+        return standing.terms_of(tx, org_for_admin(tx, caller, org_id))
+
+
+@admin.put("/orgs/{org_id}/terms")
+def set_terms(
+    org_id: str, body: standing.TermsIn, server: Server, caller: Who
+) -> answers.BillingTerms:
+    """Replace the discount and the credit limit. Jobs already submitted keep their price."""
+    with server.write() as tx:
+        return standing.set_terms(tx, caller, org_id, body)
+
+
+@admin.put("/orgs/{org_id}/suspension")
+def suspend_org(org_id: str, body: NoteIn, server: Server, caller: Who) -> Wallet:
+    """Stop its jobs gracefully, and let it start nothing. It can still read, download and pay."""
+    with server.write() as tx:
+        standing.set_suspension(tx, caller, org_id, body.note)
+        return runway.wallet(tx, org_id)
+
+
+@admin.delete("/orgs/{org_id}/suspension")
+def resume_org(org_id: str, server: Server, caller: Who) -> Wallet:
+    """Lift an admin's suspension. One for a debt stays until that is paid or forgiven."""
+    with server.write() as tx:
+        standing.set_suspension(tx, caller, org_id, None)
+        return runway.wallet(tx, org_id)
+
+
+@admin.post("/orgs/{org_id}/debt/forgive")
+def forgive_debt(org_id: str, body: NoteIn, caller: Who, once: Once) -> Wallet:
+    """Write off what a reversed payment has left owing."""
+
+    def forgive(tx: Tx) -> Wallet:
+        standing.forgive_debt(tx, caller, org_id, body.note)
+        return runway.wallet(tx, org_id)
+
+    return once.run(Wallet, body, forgive)
+
+
 @admin.put("/gpu-types/{name}/price")
-def set_price(name: Annotated[Slug, Path()], body: PriceIn, server: Server, caller: Who) -> GpuType:
-    """Jobs already submitted keep their price."""
+def set_price(
+    name: Annotated[Slug, Path()], body: PriceIn, server: Server, caller: Who
+) -> answers.GpuType:
+    """From now on. Jobs already submitted keep their price."""
     with server.write() as tx:
         return prices.set_price(
             tx, caller, name, body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
         )
+
+
+@admin.post("/prices", status_code=201)
+def schedule_price(body: PriceLineIn, caller: Who, once: Once) -> answers.Price:
+    """Set a price for one region, or from a later time."""
+    amounts_idr = body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
+    return once.run(
+        answers.Price,
+        body,
+        lambda tx: prices.schedule(
+            tx, caller, body.gpu_type, *amounts_idr, body.region, body.starts_at
+        ),
+    )
+
+
+@admin.delete("/prices/{price_id}")
+def withdraw_price(price_id: str, server: Server, caller: Who) -> answers.Price:
+    """Only one that has not started."""
+    with server.write() as tx:
+        return prices.withdraw(tx, caller, price_id)

@@ -1,51 +1,80 @@
-"""Balances, holds and admin credits."""
+"""What an organisation may spend, and what running attempts hold of it."""
 
-from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
-from sqlalchemy import BindParameter, bindparam, delete, func, select
+from sqlalchemy import bindparam, delete, func, select
 
-from gardu import models as answers
-from gardu.money import MAX_IDR, format_idr
-from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, org_for_admin, scoped
-from gardu_server.audit import service as audit
+from gardu.models import Reason
+from gardu.money import format_idr
+from gardu_server.accounts.access import lock_org, scoped
 from gardu_server.billing import ledger
-from gardu_server.billing.models import Entry, Hold, Wallet
-from gardu_server.core import bus
-from gardu_server.core.errors import Conflict, Invalid
-from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.billing.models import Hold, Wallet
+from gardu_server.core.errors import Suspended
 from gardu_server.core.platform import Tx
 
 # Built once: every start asks several times, and building it costs more than running it.
-_TOTALS = select(
-    select(Wallet.balance_idr).filter_by(org_id=bindparam("org_id")).scalar_subquery(),
-    select(func.sum(Hold.amount_idr))
-    .where(Hold.org_id == bindparam("org_id"), Hold.attempt_id != bindparam("attempt_id"))
+_FUNDS = select(
+    Wallet.org_id,
+    Wallet.balance_idr,
+    select(func.coalesce(func.sum(Hold.amount_idr), 0).cast(Hold.amount_idr.type))
+    .where(Hold.org_id == Wallet.org_id, Hold.attempt_id != bindparam("attempt_id"))
     .scalar_subquery(),
-)
-_OF_ORGS: BindParameter[list[str]] = bindparam("org_ids", expanding=True)
-_AVAILABLE = (
-    select(Wallet.org_id, Wallet.balance_idr)
-    .where(Wallet.org_id.in_(_OF_ORGS))
-    .union_all(select(Hold.org_id, -Hold.amount_idr).where(Hold.org_id.in_(_OF_ORGS)))
-)
+    Wallet.promo_idr,
+    Wallet.credit_limit_idr,
+    Wallet.unbilled_idr + Wallet.invoiced_idr,
+    Wallet.debt_idr,
+    Wallet.suspension_note,
+).where(Wallet.org_id.in_(bindparam("org_ids", expanding=True)))
 
 
-def available_idr_by_org(tx: Tx, org_ids: Collection[str]) -> Counter[str]:
-    available_idr = Counter[str]()
-    for org_id, amount_idr in tx.execute(_AVAILABLE, {"org_ids": list(org_ids)}):
-        available_idr[org_id] += amount_idr
-    return available_idr
+class Funds(NamedTuple):
+    balance_idr: int = 0
+    held_idr: int = 0
+    promo_idr: int = 0
+    credit_limit_idr: int = 0
+    credit_used_idr: int = 0
+    debt_idr: int = 0
+    suspension_note: str | None = None
+
+    @property
+    def spendable_idr(self) -> int:
+        return self.balance_idr + max(0, self.credit_limit_idr - self.credit_used_idr)
+
+    @property
+    def available_idr(self) -> int:
+        return self.spendable_idr - self.held_idr
+
+    @property
+    def suspension(self) -> Reason | None:
+        if self.suspension_note is not None:
+            message = f"An admin has suspended the organisation. {self.suspension_note}"
+            return Reason(code="by_admin", message=message.strip())
+        if self.debt_idr:
+            message = (
+                "The organisation is suspended: a payment was reversed after it had been spent. "
+                f"Top up {format_idr(self.debt_idr)} or more to go on."
+            )
+            return Reason(code="debt", message=message)
+        return None
 
 
-def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> answers.Wallet:
-    """The wallet. For an attempt, its own hold counts as available."""
-    totals = tx.execute(_TOTALS, {"org_id": org_id, "attempt_id": for_attempt_id}).one()
-    balance_idr, held_idr = (int(total or 0) for total in totals)
-    return answers.Wallet(
-        balance_idr=balance_idr, held_idr=held_idr, available_idr=balance_idr - held_idr
-    )
+def funds_by_org(tx: Tx, org_ids: Collection[str], for_attempt_id: str = "") -> dict[str, Funds]:
+    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids), "attempt_id": for_attempt_id})
+    return dict.fromkeys(org_ids, Funds()) | {row[0]: Funds._make(row[1:]) for row in rows}
+
+
+def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> Funds:
+    """For an attempt, its own hold counts as available."""
+    return funds_by_org(tx, [org_id], for_attempt_id)[org_id]
+
+
+def available_for_new_idr(tx: Tx, org_id: str) -> int:
+    """For a new purchase, which a suspended organisation may not make."""
+    found = funds(tx, org_id)
+    if found.suspension:
+        raise Suspended(found.suspension.message)
+    return found.available_idr
 
 
 def set_hold(tx: Tx, org_id: str, attempt_id: str, amount_idr: int) -> None:
@@ -59,57 +88,27 @@ def release_hold(tx: Tx, attempt_id: str) -> None:
     tx.change(delete(Hold).filter_by(attempt_id=attempt_id))
 
 
-def show_own(tx: Tx, caller: Caller) -> answers.Wallet:
-    return funds(tx, caller.require(May.SEE_ACCOUNT))
+def trim_holds(tx: Tx, org_id: str) -> None:
+    """After money or credit was taken away, each hold gives up its share."""
+    found = funds(tx, org_id)
+    for hold in tx.scalars(scoped(Hold, org_id)).all() if found.available_idr < 0 else ():
+        hold.amount_idr = hold.amount_idr * found.spendable_idr // found.held_idr
 
 
-def list_entries(tx: Tx, caller: Caller, window: Window) -> Rows[answers.WalletEntry]:
-    query = scoped(Entry, caller.require(May.SEE_ACCOUNT))
-    rows = page_of(tx, query, Entry.number, window, newest_first=True)
-    return Rows([_view(entry) for entry in rows.items], rows.next_cursor)
+def claim_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:
+    """Whether a low balance is news: once a day, unless it has got worse or money has come."""
+    wallet = ledger.locked_wallet(tx, org_id)
+    if is_news := _is_news(tx, wallet, below_seconds):
+        wallet.warned_at, wallet.warned_below_seconds = tx.now, below_seconds
+    return is_news
 
 
-def credit(tx: Tx, caller: Caller, org_id: str, amount_idr: int, note: str) -> answers.WalletEntry:
-    lock_org(tx, org_for_admin(tx, caller, org_id))
-    if funds(tx, org_id).balance_idr + amount_idr > MAX_IDR:
-        raise Invalid("amount_idr", f"would take the wallet past {format_idr(MAX_IDR)}")
-    entry = ledger.post(
-        tx, org_id, ledger.Kind.CREDIT, amount_idr, cause=new_id("credit"), note=note
-    )
-    audit.record(
-        tx, caller.actor, "wallet.credited", org_id, entry.id, amount_idr=amount_idr, note=note
-    )
-    tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
-    return _view(entry)
+def needs_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:
+    wallet = tx.get(Wallet, org_id)
+    return wallet is not None and _is_news(tx, wallet, below_seconds)
 
 
-def reverse_credit(
-    tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str
-) -> answers.WalletEntry:
-    lock_org(tx, org_for_admin(tx, caller, org_id))
-    mistake = get_scoped(tx, Entry, org_id, "credit", id=entry_id, kind=ledger.Kind.CREDIT)
-    cause, amount_idr = f"reversal:{mistake.id}", mistake.amount_idr
-    if earlier := ledger.find(tx, cause):
-        return _view(earlier)
-    if (available_idr := funds(tx, org_id).available_idr) < amount_idr:
-        raise Conflict(
-            f"Only {format_idr(available_idr)} is available, less than the credit of "
-            f"{format_idr(amount_idr)}: the rest is spent or held by running jobs."
-        )
-    entry = ledger.post(tx, org_id, ledger.Kind.REVERSAL, amount_idr, cause=cause, note=note)
-    audit.record(
-        tx,
-        caller.actor,
-        "wallet.credit_reversed",
-        org_id,
-        mistake.id,
-        amount_idr=amount_idr,
-        note=note,
-    )
-    return _view(entry)
-
-
-def _view(entry: Entry) -> answers.WalletEntry:
-    view = answers.WalletEntry.model_validate(entry)
-    view.amount_idr = ledger.signed_idr(entry)
-    return view
+def _is_news(tx: Tx, wallet: Wallet, below_seconds: int) -> bool:
+    if wallet.warned_at is None or (tx.now - wallet.warned_at).days >= 1:
+        return True
+    return below_seconds < (wallet.warned_below_seconds or 0)

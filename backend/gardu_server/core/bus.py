@@ -19,6 +19,8 @@ METERING = "metering"
 WATCHDOG = "watchdog"
 RECONCILER = "reconciler"
 ENDPOINTS = "endpoints"
+WEBHOOKS = "webhooks"
+MAIL = "mail"
 GATEWAYS = "gateways"  # What they remember of a key or an endpoint is out of date.
 _REDIS_PAUSE_SECONDS = 0.5
 

@@ -19,6 +19,14 @@ class InsufficientFunds(Refusal):
     STATUS, CODE = 402, "insufficient_funds"
 
 
+class BudgetExceeded(Refusal):
+    STATUS, CODE = 402, "budget_exceeded"
+
+
+class Suspended(Refusal):
+    STATUS, CODE = 403, "suspended"
+
+
 class Forbidden(Refusal):
     STATUS, CODE = 403, "forbidden"
 

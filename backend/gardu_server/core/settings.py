@@ -1,15 +1,18 @@
 """Server settings. Each is a `GARDU_*` environment variable; docs/operating.md lists them."""
 
+import re
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import parse_qs, urlsplit
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from gardu.errors import InputError
-from gardu.fields import Rupiah, Seconds, Slug, explain
+from gardu.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
+from gardu_server.core import tax_ids
 
 
 def _store(address: str) -> str:
@@ -67,6 +70,19 @@ class Settings(BaseSettings):
     checkpoints_kept_seconds: _Period = 7 * 86400
     log_archive_seconds: Seconds = 600
 
+    seller_name: Name = "Gardu"
+    seller_address: Note = ""
+    seller_npwp: tax_ids.Npwp | None = None
+    seller_nitku: tax_ids.Nitku | None = None
+    seller_pkp: bool = False
+    seller_bank_account: Note | None = None
+    midtrans_server_key: Name | None = Field(None, repr=False)
+    midtrans_environment: str = "production"
+    low_balance_seconds: Seconds = 86400
+    smtp_url: str | None = Field(None, repr=False)
+    mail_from: Email | None = Field(None, validate_default=True)
+    webhook_allowed_networks: Annotated[list[IPv4Network | IPv6Network], NoDecode] = []
+
     max_body_bytes: _Size = 2**20
     max_prompt_bytes: _Size = 8 * 2**20
     max_upload_bytes: _Size = 2 * 2**30
@@ -93,6 +109,48 @@ class Settings(BaseSettings):
         if keys is not None and min(len(key.strip()) for key in keys.split(",")) < 32:
             raise ValueError("needs 32 characters or more; make one with 'openssl rand -hex 32'")
         return keys
+
+    @field_validator("seller_nitku")
+    @classmethod
+    def _belongs_to_npwp(cls, nitku: str | None, given: ValidationInfo) -> str | None:
+        return nitku and tax_ids.whole_nitku(given.data.get("seller_npwp"), nitku)
+
+    @field_validator("midtrans_environment")
+    @classmethod
+    def _is_environment(cls, name: str) -> str:
+        if (tidy := name.strip().lower()) in ("production", "sandbox"):
+            return tidy
+        if not tidy.startswith(("http://", "https://")):
+            raise ValueError("must be production, sandbox, or the URL of a stand-in")
+        return _parsable(name.strip())
+
+    @field_validator("smtp_url")
+    @classmethod
+    def _is_smtp(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(_parsable(url))
+        if parts.scheme not in ("smtp", "smtp+starttls", "smtps") or not parts.hostname:
+            raise ValueError("must be smtp+starttls://USER:PASSWORD@HOST, smtps://… or smtp://HOST")
+        if parts.scheme == "smtp" and parts.username:
+            raise ValueError(
+                "would send the password in the clear; use smtp+starttls:// or smtps://"
+            )
+        return url
+
+    @field_validator("mail_from")
+    @classmethod
+    def _has_sender(cls, address: str | None, given: ValidationInfo) -> str | None:
+        if address is None and given.data.get("smtp_url"):
+            raise ValueError("is required with GARDU_SMTP_URL")
+        return address
+
+    @field_validator("webhook_allowed_networks", mode="before")
+    @classmethod
+    def _read_networks(cls, given: object) -> object:
+        if not isinstance(given, str):
+            return given
+        return [ip_network(text, strict=False) for text in re.findall(r"[^\s,;\[\]'\"]+", given)]
 
     @field_validator("redis_url")
     @classmethod

@@ -124,3 +124,13 @@ class Claim(Table):
     node_id: Mapped[Key] = mapped_column(ForeignKey("nodes.id"))
     device: Mapped[int] = mapped_column(primary_key=True)
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), index=True)
+
+
+class Capacity(Table):
+    """How many GPUs of a type the fleet has had from this time on."""
+
+    __tablename__ = "capacities"
+
+    gpu_type: Mapped[Key]
+    since: Mapped[datetime] = mapped_column(primary_key=True)
+    gpus: Mapped[int]

@@ -5,12 +5,13 @@ from contextlib import suppress
 
 from pydantic_core import from_json, to_json
 
-from gardu_server.core.errors import InsufficientFunds
+from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Suspended
 from gardu_server.serving.directory import Target
 
 _TYPES = {401: "authentication_error", 402: "insufficient_quota", 403: "permission_error"}
 _TYPES |= {429: "rate_limit_error"}
 _LONGEST_MESSAGE = 2000
+_UNPAID = {kind.CODE: kind.STATUS for kind in (InsufficientFunds, BudgetExceeded, Suspended)}
 
 
 class OpenAiError(Exception):
@@ -53,13 +54,13 @@ def restarting() -> OpenAiError:
 def hopeless(target: Target) -> OpenAiError | None:
     """Why no replica will come. A shared model's troubles are the operator's own."""
     reason = target.reason
-    lacks_funds = reason and reason.code == InsufficientFunds.CODE and target.has_no_replica
+    lacks_funds = reason and reason.code in _UNPAID and target.has_no_replica
     if reason is None or not (lacks_funds or target.is_stopped):
         return None
     if target.tariff:
         return OpenAiError(503, "unavailable", "The model is not available just now.")
     if lacks_funds:
-        return OpenAiError(402, reason.code, "The wallet cannot pay for a replica. Top it up.")
+        return OpenAiError(_UNPAID[reason.code], reason.code, reason.message)
     return OpenAiError(503, "endpoint_stopped", f"The endpoint has stopped. {reason.message}")
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from gardu_server.accounts.access import May
 from gardu_server.accounts.keys import Holder
-from gardu_server.core.errors import InsufficientFunds
+from gardu_server.core.errors import InsufficientFunds, Suspended
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Clock
 from gardu_server.gateway.errors import OpenAiError
@@ -59,6 +59,9 @@ class Gate:
         """Raise, or count the request against the key's rate."""
         org_id = holder.org_id
         if target.tariff:
+            await self._look_twice(lambda: org_id not in self._memory.directory.suspensions)
+            if suspension := self._memory.directory.suspensions.get(org_id):
+                raise OpenAiError(403, Suspended.CODE, suspension.message)
             if not await self._look_twice(lambda: self._left_micro_idr(org_id) > 0):
                 raise OpenAiError(402, InsufficientFunds.CODE, "The wallet is empty. Top it up.")
             if self._left_micro_idr(org_id) <= self._memory.reserved_micro_idr[org_id]:

@@ -1,5 +1,6 @@
 """Decides whether a spec can ever run here, and at what price."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic_core import PydanticCustomError
@@ -12,14 +13,15 @@ from gardu.recipes.base import Recipe
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
 from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import lock_org, scoped
+from gardu_server.accounts.access import Caller, May, lock_org, scoped
 from gardu_server.billing import prices, wallets
-from gardu_server.core.errors import InsufficientFunds, Invalid, QuotaExceeded
+from gardu_server.budgets import spending
+from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import fitting, inventory
 from gardu_server.jobs import dependencies, queue
 from gardu_server.jobs.models import Attempt, Job
-from gardu_server.metering import rules
+from gardu_server.metering import meters, rules
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import calendar
 from gardu_server.scheduling.policy.topology import Shape
@@ -34,6 +36,7 @@ class Quote:
     terms: rules.Terms
     estimate: Estimate
     volume_ids: list[str]
+    list_price_idr: int
 
 
 def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
@@ -47,11 +50,12 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         gpu_type = calendar.type_for_job(tx, org_id, spec.reservation, spec)
     shape = _shape(tx, gpu_type, spec)
     gpu_type = shape.gpu_type
-    if price_idr is None:
-        price_idr = 0 if spec.reservation else prices.price_of(tx, gpu_type, spec.tier)
-    if price_idr is None:
-        raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
+    region, rate = spec.region, prices.Rate(0, 0)
+    if not spec.reservation:
+        region, rate = _priced(tx, org_id, spec, gpu_type, may_choose=price_idr is None)
+    price_idr = rate.price_idr if price_idr is None else price_idr
     filled: dict[str, object] = {
+        "region": region,
         "gpu_type": gpu_type,
         "gpus_per_node": shape.gpus_per_node,
         "project": accounts.project_name(tx, org_id, spec.project),
@@ -74,6 +78,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     jobs = spec.sweep.jobs if spec.sweep else 1
     estimate = Estimate(
         gpu_type=gpu_type,
+        region=region,
         jobs=jobs,
         gpus=gpus,
         price_idr_per_gpu_hour=price_idr,
@@ -81,7 +86,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         max_cost_idr=terms.max_cost_idr and jobs * terms.max_cost_idr,
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
-    return Quote(spec, terms, estimate, needs.ids)
+    return Quote(spec, terms, estimate, needs.ids, max(price_idr, rate.list_price_idr))
 
 
 def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
@@ -92,13 +97,15 @@ def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
 
 
 def admit(
-    tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None
+    tx: Tx, caller: Caller, spec: JobSpec, price_idr: int | None = None
 ) -> tuple[Quote, list[Job]]:
     """Check a job or a sweep, and take the lock. Return its terms and the jobs that it follows."""
+    org_id = caller.require(May.RUN_JOBS)
     offer = check(tx, org_id, spec, price_idr)
     lock_org(tx, org_id)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
-    _check_account(tx, org_id, offer)
+    _check_quota(tx, org_id, offer)
+    _check_money(tx, org_id, str(caller.member_id), offer)
     lookup.require_usable(tx, offer.spec, offer.volume_ids)
     return offer, after
 
@@ -142,6 +149,26 @@ def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
     return shape
 
 
+def _priced(
+    tx: Tx, org_id: str, spec: JobSpec, gpu_type: str, *, may_choose: bool
+) -> tuple[str | None, prices.Rate]:
+    """The price is fixed now, so where regions have their own, the region must be too."""
+    by_region, region = prices.rates(tx, gpu_type, spec.tier, org_id), spec.region
+    if may_choose and region is None and by_region.keys() - {None}:
+        offers = []
+        for candidate in inventory.regions(tx):
+            with suppress(Invalid):
+                _shape(tx, gpu_type, spec.model_copy(update={"region": candidate}))
+                offers += (
+                    [(rate, candidate)] if (rate := prices.rate_in(by_region, candidate)) else []
+                )
+        if any(candidate in by_region for _, candidate in offers):
+            region = min(offers)[1]
+    if (rate := prices.rate_in(by_region, region)) is None:
+        raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
+    return region, rate
+
+
 def _fitted(recipe: Recipe, shape: Shape) -> Recipe:
     try:
         return recipe.fitted(shape.nodes, shape.gpus_per_node)
@@ -159,8 +186,7 @@ def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
         code.require(tx, org_id, spec.code)
 
 
-def _check_account(tx: Tx, org_id: str, offer: Quote) -> None:
-    """Refuse what the quota or the wallet rules out."""
+def _check_quota(tx: Tx, org_id: str, offer: Quote) -> None:
     limits, gpus = quotas.limits_of(tx, org_id), offer.terms.gpus
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(
@@ -179,13 +205,28 @@ def _check_account(tx: Tx, org_id: str, offer: Quote) -> None:
         raise QuotaExceeded(
             f"The quota max_queued_jobs, {most}, {problem}. Wait for a job to start, or cancel one."
         )
-    available_idr = wallets.funds(tx, org_id).available_idr
-    if available_idr < offer.estimate.hold_idr and not calendar.could_hold(tx, org_id, offer.spec):
+
+
+def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote) -> None:
+    hold_idr, available_idr = offer.estimate.hold_idr, wallets.available_for_new_idr(tx, org_id)
+    budgets = spending.covering(tx, org_id, offer.spec.project, member_id)
+    left_idr = meters.budgets_left_idr(tx, org_id, budgets)
+    if min([available_idr, *left_idr.values()]) >= hold_idr or calendar.could_hold(
+        tx, org_id, offer.spec
+    ):
+        return
+    need = f"The job must hold {format_idr(hold_idr)} to start"
+    way_out = "or set a lower max_runtime or max_cost_idr."
+    if available_idr < hold_idr:
         raise InsufficientFunds(
-            f"The job must hold {format_idr(offer.estimate.hold_idr)} to start, and the wallet has "
-            f"{format_idr(available_idr)} available. Top it up, or set a lower max_runtime or "
-            "max_cost_idr."
+            f"{need}, and the wallet has {format_idr(available_idr)} available. "
+            f"Top it up, {way_out}"
         )
+    budget = min(left_idr, key=left_idr.__getitem__)
+    raise BudgetExceeded(
+        f"{need}, and the budget for {spending.describe(budget)} has "
+        f"{format_idr(left_idr[budget])} left this month. Have it raised, {way_out}"
+    )
 
 
 def _grace_seconds(spec: JobSpec, longest_seconds: int) -> int:

@@ -78,16 +78,20 @@ def place(
     tx.flush()
     for seat in attempt.seats:
         nodes.claim(tx, attempt.id, seat.node_id, seat.devices)
-    meters.open_meter(
-        tx,
-        attempt.id,
-        replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour),
+    subject = meters.Subject(
         org_id=job.org_id,
         job_id=job.id,
+        job_name=job.spec["name"],
         project=job.spec["project"],
+        member_id=job.member_id,
+        labels=job.spec["labels"],
         gpu_type=job.gpu_type,
+        region=job.region or inventory.region_of(tx, gang[0].node_id),
         tier="reserved" if reservation_id else job.tier,
+        list_price_idr_per_gpu_hour=0 if reservation_id else job.list_price_idr_per_gpu_hour,
     )
+    terms = replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour)
+    meters.open_meter(tx, attempt.id, terms, subject)
     outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
 
 

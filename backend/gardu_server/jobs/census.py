@@ -169,6 +169,13 @@ def running(
     return runs, attempt_ids
 
 
+def spenders(tx: Tx, org_id: str) -> dict[str, tuple[str, str]]:
+    """The project and the member of each waiting job."""
+    query = select(Job.id, Job.spec["project"].as_string(), Job.member_id)
+    rows = tx.execute(query.filter_by(state="queued", org_id=org_id))
+    return {job_id: (project, member_id) for job_id, project, member_id in rows}
+
+
 def is_unchanged(job: Job, request: Request, hold_seconds: int) -> bool:
     """Whether the job still needs what it did when it was read."""
     needs = _needs(astuple(job.terms), hold_seconds)

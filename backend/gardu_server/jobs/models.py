@@ -34,6 +34,7 @@ class Job(Table):
     sweep_id: Mapped[str | None] = mapped_column(ForeignKey("sweeps.id"), index=True)
     reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
     price_idr_per_gpu_hour: Mapped[int]
+    list_price_idr_per_gpu_hour: Mapped[int]  # Before the organisation's discount.
     grace_seconds: Mapped[int]
     runtime_left_seconds: Mapped[int | None]
     cost_left_idr: Mapped[int | None]

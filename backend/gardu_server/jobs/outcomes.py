@@ -43,6 +43,8 @@ _LIMITS = {
     "max_cost": "The job reached its max_cost_idr.",
     "insufficient_funds": "The wallet ran out. Top it up and submit the job again.",
     "quota_exceeded": "This month's GPU-hours are used up. Ask an admin for more.",
+    "budget_exceeded": "A budget with a hard stop ran out. 'gardu budget ls' shows which.",
+    "suspended": "The organisation was suspended. 'gardu wallet' says why.",
 }
 
 

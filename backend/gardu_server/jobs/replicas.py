@@ -31,7 +31,7 @@ class Status(NamedTuple):
 def submit(
     tx: Tx, owner: Caller, endpoint_id: str, spec: ReplicaSpec, terms: Service, price_idr: int
 ) -> str:
-    offer, _ = admission.admit(tx, str(owner.org_id), spec, price_idr)
+    offer, _ = admission.admit(tx, owner, spec, price_idr)
     job = service.enqueue(tx, owner, offer, offer.spec, [])
     job.endpoint_id, job.service = endpoint_id, terms.model_dump()
     tx.flush()

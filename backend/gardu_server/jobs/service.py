@@ -23,7 +23,7 @@ def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
     if spec.sweep:
         raise Invalid("sweep", "makes many jobs; send this spec to POST /v1/sweeps")
-    offer, after = admission.admit(tx, caller.require(May.RUN_JOBS), spec)
+    offer, after = admission.admit(tx, caller, spec)
     return views.describe(tx, [enqueue(tx, caller, offer, offer.spec, after)])[0]
 
 
@@ -55,6 +55,7 @@ def enqueue(
         sweep_id=sweep_id,
         reservation_id=spec.reservation,
         price_idr_per_gpu_hour=offer.terms.price_idr_per_gpu_hour,
+        list_price_idr_per_gpu_hour=offer.list_price_idr,
         grace_seconds=offer.terms.grace_seconds,
         runtime_left_seconds=spec.max_runtime,
         cost_left_idr=spec.max_cost_idr,

@@ -7,6 +7,8 @@ from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Job, JobEvent
+from gardu_server.metering import meters
+from gardu_server.notifications import events
 
 NEXT_STATES: dict[str | None, set[JobState]] = {
     None: {"queued"},
@@ -15,6 +17,13 @@ NEXT_STATES: dict[str | None, set[JobState]] = {
     "starting": {"running", "stopping"},
     "running": {"succeeded", "stopping"},
     "stopping": {"queued", "succeeded", "failed", "cancelled"},
+}
+_EVENTS = {
+    "running": events.Event.JOB_STARTED,
+    "queued": events.Event.JOB_REQUEUED,
+    "succeeded": events.Event.JOB_SUCCEEDED,
+    "failed": events.Event.JOB_FAILED,
+    "cancelled": events.Event.JOB_CANCELLED,
 }
 # Past its grace period, how long a node may take to confirm that its processes are gone.
 KILL_TIMEOUT_SECONDS = 60
@@ -45,7 +54,7 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     if job.org_id not in tx.locked_orgs or to not in NEXT_STATES.get(job.state, ()):
         raise IllegalTransition(f"{job.id} cannot go from {job.state} to {to}")
     was_queued = job.state == "queued" and to in FINAL_STATES
-    job.state = to
+    is_new, job.state = job.state is None, to
     job.reason_code, job.reason_message = (code, message) if is_reason else (None, None)
     job.finished_at = tx.now if to in FINAL_STATES else None
     timeouts_seconds = {
@@ -57,10 +66,25 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
+    if to in _EVENTS and not (is_new or job.endpoint_id):
+        events.emit(tx, job.org_id, _EVENTS[to], lambda: _facts(tx, job), member_id=job.member_id)
     if to == "queued" or was_queued:  # Those behind it move up.
         tx.wake(bus.SCHEDULER)
     if to in FINAL_STATES:
         tx.wake(bus.job_topic(job.id), *([bus.ENDPOINTS] if job.endpoint_id else []))
+
+
+def _facts(tx: Tx, job: Job) -> dict[str, object]:
+    cost_idr, refunded_idr = meters.totals_idr(tx, [job.id])
+    return {
+        "id": job.id,
+        **{name: job.spec[name] for name in ("name", "project", "labels")},
+        "state": job.state,
+        "reason": job.reason_code and {"code": job.reason_code, "message": job.reason_message},
+        "exit_code": job.exit_code,
+        "cost_idr": cost_idr,
+        "refunded_idr": refunded_idr,
+    }
 
 
 def restart_wait(tx: Tx, job: Job) -> None:

@@ -32,7 +32,7 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     if each_bytes * spec.sweep.jobs > _MOST_SPEC_BYTES:
         limit = format_bytes(_MOST_SPEC_BYTES)
         raise Invalid("sweep", f"its jobs' specs pass {limit} together; put large values in files")
-    offer, after = admission.admit(tx, org_id, spec)
+    offer, after = admission.admit(tx, caller, spec)
     sweep = Sweep(
         id=new_id("sweep"),
         org_id=org_id,

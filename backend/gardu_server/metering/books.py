@@ -10,8 +10,10 @@ from gardu.models import BooksReport
 from gardu_server.accounts.access import Caller
 from gardu_server.billing import books as ledger_books
 from gardu_server.core.platform import Tx
+from gardu_server.invoicing import books as invoicing_books
 from gardu_server.jobs import views
 from gardu_server.metering.models import Meter, Refund, UsageRecord
+from gardu_server.payments import top_ups
 from gardu_server.reservations import books as reservation_books
 from gardu_server.serving import tokens
 from gardu_server.volumes import billing as storage_billing
@@ -42,6 +44,8 @@ def check(tx: Tx, caller: Caller) -> BooksReport:
     differences += reservation_books.compare(tx, totals)
     differences += storage_billing.compare(tx, totals)
     differences += tokens.compare(tx, totals)
+    differences += invoicing_books.compare(tx, totals)
+    differences += top_ups.compare(tx, totals)
     return BooksReport(
         wallets=totals.wallets, entries=totals.entries, attempts=attempts, differences=differences
     )

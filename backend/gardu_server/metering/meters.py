@@ -3,16 +3,20 @@
 Callers hold the organisation's lock.
 """
 
+import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import Select, func, select, update
 
 from gardu_server.audit import service as audit
-from gardu_server.billing import ledger, wallets
+from gardu_server.billing import ledger, movements, wallets
+from gardu_server.billing.chart import Kind
+from gardu_server.budgets import spending
 from gardu_server.core import bus
+from gardu_server.core.errors import Suspended
 from gardu_server.core.platform import Tx
 from gardu_server.metering import recent_use, rules, usage
 from gardu_server.metering.models import Meter, UsageRecord
@@ -32,33 +36,35 @@ class Reading(NamedTuple):
         return round(self.seconds * self.refunded_idr / self.cost_idr) if self.cost_idr else 0
 
 
-def open_meter(
-    tx: Tx,
-    attempt_id: str,
-    terms: rules.Terms,
-    *,
-    org_id: str,
-    job_id: str,
-    project: str,
-    gpu_type: str,
-    tier: str,
-) -> None:
+class Subject(NamedTuple):
+    """Whose use a meter counts, and of what."""
+
+    org_id: str
+    job_id: str
+    job_name: str
+    project: str
+    member_id: str
+    labels: Mapping[str, str]
+    gpu_type: str
+    region: str
+    tier: str
+    list_price_idr_per_gpu_hour: int
+
+
+def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) -> None:
+    labels = json.dumps(subject.labels, sort_keys=True, ensure_ascii=False)
     meter = Meter(
         attempt_id=attempt_id,
-        org_id=org_id,
-        job_id=job_id,
-        project=project,
-        gpu_type=gpu_type,
-        tier=tier,
         seconds=0,
         cost_idr=0,
         refunded_idr=0,
         funded_seconds=0,
+        **subject._asdict() | {"labels": labels},
         **vars(terms),
     )
-    meter.funded_seconds = _funding(tx, meter, 0).seconds
+    meter.funded_seconds = _funding(tx, meter, _means(tx, meter), 0).seconds
     tx.add(meter)
-    wallets.set_hold(tx, org_id, attempt_id, terms.cost_idr(meter.funded_seconds))
+    wallets.set_hold(tx, meter.org_id, attempt_id, terms.cost_idr(meter.funded_seconds))
 
 
 def start(tx: Tx, attempt_id: str, started_at: datetime) -> None:
@@ -77,9 +83,10 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     if meter.closed_at or not meter.started_at:
         return None
     elapsed_seconds = max((tx.now - meter.started_at).total_seconds(), heard_ms / 1000)
-    funding = _funding(tx, meter, math.ceil(elapsed_seconds))
+    means = _means(tx, meter)
+    funding = _funding(tx, meter, means, math.ceil(elapsed_seconds))
     meter.funded_seconds = funding.seconds
-    _charge(tx, meter, meter.started_at, heard_ms // 1000)
+    _charge(tx, meter, means, meter.started_at, heard_ms // 1000)
     unspent_idr = meter.terms.cost_idr(funding.seconds) - meter.cost_idr
     wallets.set_hold(tx, meter.org_id, attempt_id, max(0, unspent_idr))
 
@@ -95,16 +102,35 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
             pause_seconds, spare_seconds, max(held_seconds, _SHORTEST_PAUSE_SECONDS)
         )
     meter.due_at = tx.now + timedelta(seconds=pause_seconds)
+    if means.funds.suspension:
+        return Suspended.CODE
     return funding.limit if spare_seconds <= 0 else None
+
+
+def look_again(tx: Tx, org_id: str) -> None:
+    """Have the organisation's meters check their limits now."""
+    running = (
+        update(Meter).filter_by(org_id=org_id, closed_at=None).where(Meter.due_at.is_not(None))
+    )
+    tx.change(running.values(due_at=tx.now))
+    tx.wake(bus.METERING)
+
+
+def is_behind(tx: Tx, org_id: str, moment: datetime) -> bool:
+    """Whether any second before this time may yet be charged."""
+    return any(
+        meter.started_at and meter.started_at + timedelta(seconds=meter.seconds) < moment
+        for meter in _open(tx, org_id)
+    )
 
 
 def close(tx: Tx, attempt_id: str, duration_ms: int) -> None:
     """Charge the rest, rounded up to a second, and release the hold."""
     meter = tx.get_one(Meter, attempt_id)
     if meter.started_at:
-        seconds = math.ceil(duration_ms / 1000)
-        meter.funded_seconds = _funding(tx, meter, seconds).seconds
-        _charge(tx, meter, meter.started_at, seconds)
+        seconds, means = math.ceil(duration_ms / 1000), _means(tx, meter)
+        meter.funded_seconds = _funding(tx, meter, means, seconds).seconds
+        _charge(tx, meter, means, meter.started_at, seconds)
     wallets.release_hold(tx, attempt_id)
     meter.closed_at, meter.due_at = tx.now, None
     if meter.cost_idr:
@@ -159,28 +185,61 @@ def quota_left_gpu_seconds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> 
     return limit - usage.gpu_seconds_this_month(tx, org_id) - int(tx.scalar(promised) or 0)
 
 
+def budgets_left_idr(
+    tx: Tx, org_id: str, budgets: Sequence[spending.Budget], *, for_attempt_id: str = ""
+) -> dict[spending.Budget, int]:
+    """Of those with a hard stop: what is neither spent nor promised to other attempts."""
+    left_idr = {budget: spending.unspent_idr(tx, budget) for budget in budgets if budget.hard_stop}
+    for meter in _open(tx, org_id) if left_idr else ():
+        promised_idr = max(0, meter.terms.cost_idr(meter.funded_seconds) - meter.cost_idr)
+        for budget in left_idr:
+            if meter.attempt_id != for_attempt_id and budget.covers(meter.project, meter.member_id):
+                left_idr[budget] -= promised_idr
+    return {budget: max(0, amount_idr) for budget, amount_idr in left_idr.items()}
+
+
+def _open(tx: Tx, org_id: str) -> Sequence[Meter]:
+    return tx.scalars(select(Meter).filter_by(org_id=org_id, closed_at=None)).all()
+
+
 def _reading(meter: Meter) -> Reading:
     return Reading(meter.seconds, meter.seconds * meter.gpus, meter.cost_idr, meter.refunded_idr)
 
 
-def _funding(tx: Tx, meter: Meter, elapsed_seconds: int) -> rules.Funding:
+class _Means(NamedTuple):
+    funds: wallets.Funds
+    budgets: list[spending.Budget]
+
+
+def _means(tx: Tx, meter: Meter) -> _Means:
+    return _Means(
+        wallets.funds(tx, meter.org_id, for_attempt_id=meter.attempt_id),
+        spending.covering(tx, meter.org_id, meter.project, meter.member_id),
+    )
+
+
+def _funding(tx: Tx, meter: Meter, means: _Means, elapsed_seconds: int) -> rules.Funding:
     terms = meter.terms
-    available_idr = wallets.funds(tx, meter.org_id, for_attempt_id=meter.attempt_id).available_idr
+    # A lowered quota or budget stops the attempt, but does not make its grace period free.
+    promised_seconds = min(meter.funded_seconds, elapsed_seconds + terms.grace_seconds)
     quota_seconds = quota_left_gpu_seconds(tx, meter.org_id, for_attempt_id=meter.attempt_id)
     if quota_seconds is not None:
-        # A quota that is lowered stops the attempt, but does not make its grace period free.
-        promised_seconds = min(meter.funded_seconds, elapsed_seconds + terms.grace_seconds)
         quota_seconds = max(meter.seconds + quota_seconds // meter.gpus, promised_seconds)
+    lefts = budgets_left_idr(tx, meter.org_id, means.budgets, for_attempt_id=meter.attempt_id)
+    budget_seconds = terms.seconds_for(meter.cost_idr + min(lefts.values()) if lefts else None)
     return rules.fund(
         terms,
         elapsed_seconds + tx.settings.hold_seconds + terms.grace_seconds,
-        wallet_idr=meter.cost_idr + available_idr,
+        wallet_idr=meter.cost_idr + means.funds.available_idr,
         quota_seconds=quota_seconds,
+        budget_seconds=None if budget_seconds is None else max(budget_seconds, promised_seconds),
         written_off_idr=meter.refunded_idr,
     )
 
 
-def _charge(tx: Tx, meter: Meter, started_at: datetime, through_seconds: int) -> None:
+def _charge(
+    tx: Tx, meter: Meter, means: _Means, started_at: datetime, through_seconds: int
+) -> None:
     terms = meter.terms
     if through_seconds > meter.seconds:
         recent_use.add(tx, meter, (through_seconds - meter.seconds) * meter.gpus)
@@ -188,44 +247,37 @@ def _charge(tx: Tx, meter: Meter, started_at: datetime, through_seconds: int) ->
         # From the running total, so that how the time is cut never changes the sum.
         cost_idr = terms.cost_idr(end) - meter.cost_idr
         funded_idr = max(0, terms.cost_idr(meter.funded_seconds) - meter.cost_idr)
-        overrun_idr = max(0, cost_idr - funded_idr)
-        gpu_seconds = (end - first) * meter.gpus
-        tx.add(
-            UsageRecord(
-                attempt_id=meter.attempt_id,
-                first_second=first,
-                end_second=end,
-                org_id=meter.org_id,
-                period=period,
-                gpu_seconds=gpu_seconds,
-                cost_idr=cost_idr,
-                written_off_idr=overrun_idr,
-            )
+        record = UsageRecord(
+            attempt_id=meter.attempt_id,
+            first_second=first,
+            end_second=end,
+            org_id=meter.org_id,
+            period=period,
+            gpu_seconds=(end - first) * meter.gpus,
+            cost_idr=cost_idr,
+            written_off_idr=max(0, cost_idr - funded_idr),
         )
-        # The write-off goes first, so that the wallet is never negative.
-        _post(tx, meter, ledger.Kind.WRITE_OFF, overrun_idr, first, "Ran past a limit; not charged")
-        _post(
-            tx,
-            meter,
-            ledger.Kind.USAGE,
-            cost_idr,
-            first,
-            f"{gpu_seconds} GPU-seconds of {meter.gpu_type}",
-        )
+        tx.add(record)
+        at = started_at + timedelta(seconds=first)
+        _post(tx, meter, record, at)
+        spending.add(tx, means.budgets, cost_idr - record.written_off_idr, at)
         meter.seconds = end
         meter.cost_idr += cost_idr
-        meter.refunded_idr += overrun_idr
+        meter.refunded_idr += record.written_off_idr
 
 
-def _post(tx: Tx, meter: Meter, kind: ledger.Kind, amount_idr: int, second: int, note: str) -> None:
-    if amount_idr:
+def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
+    org_id, subject = meter.org_id, f"{meter.attempt_id}:{record.first_second}"
+    about = movements.About(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
+    # The write-off goes first, so that the wallet is never negative.
+    if overrun_idr := record.written_off_idr:
+        about["note"] = "Ran past a limit; not charged"
+        cause = f"write_off:{subject}"
         ledger.post(
-            tx,
-            meter.org_id,
-            kind,
-            amount_idr,
-            cause=f"{kind}:{meter.attempt_id}:{second}",
-            note=note,
-            job_id=meter.job_id,
-            attempt_id=meter.attempt_id,
+            tx, org_id, Kind.WRITE_OFF, overrun_idr, cause=cause, promo_idr=overrun_idr, **about
+        )
+    if record.cost_idr:
+        about["note"] = f"{record.gpu_seconds} GPU-seconds of {meter.gpu_type}"
+        meter.paid_idr += movements.charge(
+            tx, org_id, Kind.USAGE, record.cost_idr, f"usage:{subject}", **about
         )

@@ -16,11 +16,16 @@ class Meter(Table):
     attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
     job_id: Mapped[str] = mapped_column(index=True)
+    job_name: Mapped[str]
     project: Mapped[str]
+    member_id: Mapped[str]
+    labels: Mapped[str]  # Sorted JSON, as text so that reports can group by it.
+    region: Mapped[str]
     gpu_type: Mapped[str]
     tier: Mapped[str]  # The job's, or "reserved" inside a reservation.
     gpus: Mapped[int]
     price_idr_per_gpu_hour: Mapped[int]
+    list_price_idr_per_gpu_hour: Mapped[int]
     grace_seconds: Mapped[int]
     runtime_left_seconds: Mapped[int | None]
     cost_left_idr: Mapped[int | None]
@@ -29,6 +34,7 @@ class Meter(Table):
     seconds: Mapped[int] = mapped_column(default=0)
     cost_idr: Mapped[int] = mapped_column(default=0)
     refunded_idr: Mapped[int] = mapped_column(default=0)
+    paid_idr: Mapped[int] = mapped_column(default=0)  # Neither promotional nor refunded.
     funded_seconds: Mapped[int] = mapped_column(default=0)
     due_at: Mapped[datetime | None] = mapped_column(index=True)
     closed_at: Mapped[datetime | None]

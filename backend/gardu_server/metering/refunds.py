@@ -1,20 +1,21 @@
 """Refunds of time that the platform lost."""
 
 import math
-from datetime import datetime
 
 from sqlalchemy import func, select
 
 from gardu_server.accounts.access import Caller, May, get_locked, scoped
 from gardu_server.audit import service as audit
-from gardu_server.billing import ledger
-from gardu_server.core import bus
+from gardu_server.billing import movements
+from gardu_server.billing.chart import Kind
+from gardu_server.budgets import spending
 from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.metering import rules
 from gardu_server.metering.models import Meter, Refund
+from gardu_server.notifications.events import Event
 
 
 def grant(
@@ -78,12 +79,6 @@ def list_all(tx: Tx, caller: Caller, state: str | None, window: Window) -> Rows[
     return page_of(tx, query, Refund.id, window, newest_first=True)
 
 
-def paid_between_idr(tx: Tx, org_id: str, start: datetime, end: datetime) -> int:
-    """For the faults in [start, end), whenever it was paid."""
-    in_range = (Refund.org_id == org_id, Refund.created_at >= start, Refund.created_at < end)
-    return int(tx.scalar(select(func.sum(Refund.paid_idr)).where(*in_range)) or 0)
-
-
 def _left_today_idr(tx: Tx, org_id: str) -> int:
     local_now = tx.now.astimezone(tx.settings.time_zone)
     midnight = local_now.replace(hour=0, minute=0, second=0, microsecond=0)
@@ -105,16 +100,23 @@ def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
     )
     if not amount_idr:
         return
-    ledger.post(
+    meter = tx.get_one(Meter, refund.attempt_id)
+    paid_idr = min(amount_idr, meter.paid_idr)  # Promotional credit comes back as what it was.
+    movements.receive(
         tx,
         refund.org_id,
-        ledger.Kind.REFUND,
+        Kind.REFUND,
         amount_idr,
-        cause=f"refund:{refund.attempt_id}:{refund.paid_idr}",
+        f"refund:{refund.attempt_id}:{refund.paid_idr}",
+        paid_idr=paid_idr,
         note=f"{refund.cause}: {refund.seconds} s of work was lost",
         job_id=refund.job_id,
         attempt_id=refund.attempt_id,
     )
     refund.paid_idr += amount_idr
-    tx.get_one(Meter, refund.attempt_id).refunded_idr += amount_idr
-    tx.wake(bus.SCHEDULER)
+    meter.refunded_idr += amount_idr
+    meter.paid_idr -= paid_idr
+    budgets = spending.covering(tx, meter.org_id, meter.project, meter.member_id)
+    spending.add(tx, budgets, -amount_idr, refund.created_at)
+    facts = {"amount_idr": amount_idr, "subject_id": refund.job_id, "cause": refund.cause}
+    movements.announce(tx, refund.org_id, Event.WALLET_REFUNDED, **facts)

@@ -7,12 +7,14 @@ from pydantic import BeforeValidator
 
 from gardu.fields import Input, Note
 from gardu.models import BooksReport, Page, Refund, RefundState, Usage
+from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
 from gardu_server.metering import books, refunds, usage
 
 router = customer_router("billing")
 admin = admin_router()
+_GROUPS = "`day`, `project`, `member`, `job`, `gpu_type`, `label` (all of them) or `label:NAME`."
 
 
 class DecisionIn(Input):
@@ -41,11 +43,11 @@ def get_usage(
     caller: Who,
     start: Annotated[Moment, Query(alias="from")] = None,
     end: Annotated[Moment, Query(alias="to", description="Not included.")] = None,
-    group_by: usage.GroupBy | None = None,
+    group_by: Annotated[str | None, Query(description=_GROUPS)] = None,
 ) -> Usage:
     """Exact to the second. Days, and times with no zone, are in the operator's time zone."""
     with server.read() as tx:
-        return usage.report(tx, caller, start, end, group_by)
+        return usage.report(tx, caller.require(May.SEE_ACCOUNT), start, end, group_by)
 
 
 @router.get("/refunds")

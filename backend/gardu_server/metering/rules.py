@@ -1,6 +1,7 @@
 """The arithmetic of the charge and of holds. Pure functions on whole seconds and whole rupiah."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -21,15 +22,18 @@ class Terms:
     runtime_left_seconds: int | None = None
     cost_left_idr: int | None = None
 
+    @property
+    def idr_per_hour(self) -> int:
+        return self.gpus * self.price_idr_per_gpu_hour
+
     def cost_idr(self, seconds: int) -> int:
-        return seconds * self.gpus * self.price_idr_per_gpu_hour // 3600
+        return seconds * self.idr_per_hour // 3600
 
     def seconds_for(self, amount_idr: int | None) -> int | None:
         """The longest time that costs no more than the amount, or None if there is no end."""
-        idr_per_hour = self.gpus * self.price_idr_per_gpu_hour
-        if amount_idr is None or idr_per_hour == 0:
+        if amount_idr is None or self.idr_per_hour == 0:
             return None
-        return ((amount_idr + 1) * 3600 - 1) // idr_per_hour
+        return ((amount_idr + 1) * 3600 - 1) // self.idr_per_hour
 
     @property
     def shortest_seconds(self) -> int:
@@ -76,6 +80,7 @@ def fund(
     *,
     wallet_idr: int | None = None,
     quota_seconds: int | None = None,
+    budget_seconds: int | None = None,
     written_off_idr: int = 0,
 ) -> Funding:
     """How far an attempt may go. Every amount and time counts from the attempt's start."""
@@ -84,6 +89,7 @@ def fund(
         "max_cost": terms.seconds_for(cost_left_idr),
         "insufficient_funds": terms.seconds_for(wallet_idr),
         "quota_exceeded": quota_seconds,
+        "budget_exceeded": budget_seconds,
     }
     # SIGTERM comes at max_runtime itself, but a grace period ahead of the end of the money.
     limits = [
@@ -100,6 +106,23 @@ def fund(
 def first_hold_idr(terms: Terms, hold_seconds: int) -> int:
     """What the wallet must have available for an attempt to be placed."""
     return terms.cost_idr(fund(terms, hold_seconds + terms.grace_seconds).seconds)
+
+
+def lasts_seconds(amount_idr: int, runs: Sequence[tuple[Terms, int]]) -> int | None:
+    """How long it pays for attempts that have run so many seconds; None if to their own ends."""
+    ends = sorted(
+        (max(0, (terms.longest_seconds or math.inf) - seconds), terms.idr_per_hour)
+        for terms, seconds in runs
+        if terms.idr_per_hour
+    )
+    left, at_seconds = max(0, amount_idr) * 3600, 0  # In rupiah-seconds an hour, so it is whole.
+    idr_per_hour = sum(rate for _, rate in ends)
+    for end_seconds, rate in ends:
+        if (end_seconds - at_seconds) * idr_per_hour > left + 3600 * len(ends):  # Each rounds down.
+            return at_seconds + max(0, left) // idr_per_hour
+        left -= (int(end_seconds) - at_seconds) * idr_per_hour
+        at_seconds, idr_per_hour = int(end_seconds), idr_per_hour - rate
+    return None
 
 
 def lost_seconds(seconds: int, snapshot_ms: int | None, cap_seconds: int) -> int:

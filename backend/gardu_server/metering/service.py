@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gardu_server.billing import credits
 from gardu_server.core import bus
 from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform
+from gardu_server.fleet import capacity
+from gardu_server.invoicing import sales, statements
 from gardu_server.jobs import attempts, outcomes
-from gardu_server.metering import meters
+from gardu_server.metering import meters, runway
 from gardu_server.serving.tokens import collect_due
 from gardu_server.volumes.billing import charge_due
 
@@ -20,8 +23,22 @@ def running(platform: Platform) -> Iterator[None]:
         running_loop(platform, bus.METERING, lambda: meter_due(platform), period_seconds=1),
         running_loop(platform, "storage bill", lambda: charge_due(platform), period_seconds=5),
         running_loop(platform, "token bill", lambda: collect_due(platform), period_seconds=2),
+        running_loop(platform, "accounts", lambda: keep_accounts(platform), period_seconds=5),
     ):
         yield
+
+
+def keep_accounts(platform: Platform) -> None:
+    """Do what the passing of time has made due."""
+    for chore in (
+        credits.expire_due,
+        runway.warn_due,
+        statements.close_due,
+        sales.remind_due,
+        capacity.record,
+    ):
+        with surviving(chore.__name__):
+            chore(platform)
 
 
 def meter_due(platform: Platform) -> float | None:

@@ -1,51 +1,107 @@
 """Sums of usage records, exact to the second."""
 
+import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, Row, func, select
 
 from gardu.models import Usage, UsageGroup
-from gardu_server.accounts.access import Caller, May
+from gardu_server.accounts import service as accounts
 from gardu_server.core.errors import Invalid
+from gardu_server.core.months import Month, this_month
 from gardu_server.core.platform import Tx
-from gardu_server.metering import refunds
-from gardu_server.metering.models import Meter, UsageRecord
+from gardu_server.metering.models import Meter, Refund, UsageRecord
 from gardu_server.metering.rules import PERIOD_SECONDS
+from gardu_server.telemetry import service as telemetry
 
-GroupBy = Literal["day", "job", "project", "gpu_type"]
-_GROUP_COLUMNS = {"job": Meter.job_id, "project": Meter.project, "gpu_type": Meter.gpu_type}
+AttemptUse = Row[*tuple[Any, ...]]
+_COLUMNS: dict[str, tuple[Any, ...]] = {
+    "job": (Meter.job_id, Meter.job_name),
+    "project": (Meter.project,),
+    "member": (Meter.member_id,),
+    "gpu_type": (Meter.gpu_type,),
+    "label": (Meter.labels,),
+}
+_SUMS = [
+    func.sum(column).label(column.key)
+    for column in (UsageRecord.gpu_seconds, UsageRecord.cost_idr, UsageRecord.written_off_idr)
+]
+# An attempt's energy is spread evenly over its seconds.
+_JOULES_PER_GPU_SECOND = telemetry.joules_of(Meter.attempt_id) / func.nullif(
+    Meter.seconds * Meter.gpus, 0
+)
 _FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC)
 
 
 class _Part(NamedTuple):
-    key: str | int
-    gpu_seconds: int
-    cost_idr: int
-    written_off_idr: int
+    key: tuple[Any, ...]  # The group's columns, or else the period.
+    gpu_seconds: int = 0
+    cost_idr: int = 0
+    refunded_idr: int = 0
+    energy_joules: float | None = None
 
 
 def _period_of(moment: datetime) -> int:
     return int(moment.timestamp() // PERIOD_SECONDS)
 
 
+def _within(start: datetime, end: datetime) -> tuple[ColumnElement[bool], ...]:
+    """For times on a quarter hour, as every midnight is."""
+    return UsageRecord.period >= _period_of(start), UsageRecord.period < _period_of(end)
+
+
 def gpu_seconds_this_month(tx: Tx, org_id: str) -> int:
-    local_now = tx.now.astimezone(tx.settings.time_zone)
-    month = local_now.replace(day=1, hour=0, minute=0, second=0, microsecond=0)
     used = select(func.sum(UsageRecord.gpu_seconds)).where(
-        UsageRecord.org_id == org_id, UsageRecord.period >= _period_of(month)
+        UsageRecord.org_id == org_id, UsageRecord.period >= _period_of(this_month(tx).start)
     )
     return int(tx.scalar(used) or 0)
 
 
+def gpu_seconds_by_type(tx: Tx, month: Month) -> dict[str, int]:
+    """Of every organisation."""
+    query = select(Meter.gpu_type, func.sum(UsageRecord.gpu_seconds)).join_from(UsageRecord, Meter)
+    rows = tx.execute(query.where(*_within(month.start, month.end)).group_by(Meter.gpu_type))
+    return {gpu_type: int(gpu_seconds) for gpu_type, gpu_seconds in rows}
+
+
+def spent_idr(tx: Tx, org_id: str, month: Month, project: str | None, member_id: str | None) -> int:
+    """Less refunds."""
+    parts = _parts(tx, org_id, month.start, month.end, (Meter.project, Meter.member_id))
+    return sum(
+        part.cost_idr - part.refunded_idr
+        for part in parts
+        if project in (None, part.key[0]) and member_id in (None, part.key[1])
+    )
+
+
+def by_attempt(
+    tx: Tx, org_id: str, start: datetime, end: datetime, after: AttemptUse | None, limit: int
+) -> Sequence[AttemptUse]:
+    """One page of a day's use: each attempt's meter, and its sums for that day."""
+    sums = (
+        select(UsageRecord.attempt_id, *_SUMS)
+        .where(UsageRecord.org_id == org_id, *_within(start, end))
+        .where(UsageRecord.attempt_id > (after.attempt_id if after else ""))
+        .group_by(UsageRecord.attempt_id)
+        .order_by(UsageRecord.attempt_id)
+        .limit(limit)
+        .subquery()
+    )
+    energy_kwh = sums.c.gpu_seconds * _JOULES_PER_GPU_SECOND / telemetry.JOULES_PER_KWH
+    query = select(sums, Meter, energy_kwh.label("energy_kwh"))
+    return tx.execute(
+        query.join(Meter, Meter.attempt_id == sums.c.attempt_id).order_by(sums.c.attempt_id)
+    ).all()
+
+
 def report(
-    tx: Tx, caller: Caller, start: datetime | None, end: datetime | None, group_by: GroupBy | None
+    tx: Tx, org_id: str, start: datetime | None, end: datetime | None, group_by: str | None
 ) -> Usage:
     """Usage in [start, end). A time with no zone is in the operator's."""
-    org_id = caller.require(May.SEE_ACCOUNT)
     zone = tx.settings.time_zone
     start, end = (
         moment if moment.tzinfo else moment.replace(tzinfo=zone)
@@ -53,67 +109,111 @@ def report(
     )
     if start > end:
         raise Invalid("from", "is later than 'to'")
-    parts = [
-        *_whole_periods(tx, org_id, start, end, group_by),
-        *_edge_periods(tx, org_id, start, end, group_by),
-    ]
+    kind, _, label = (part.strip() for part in (group_by or "").partition(":"))
+    if (kind := kind.lower()) not in ("", "day", *_COLUMNS) or (label and kind != "label"):
+        raise Invalid("group_by", f"must be day, {', '.join(_COLUMNS)} or label:NAME")
+    parts = _parts(tx, org_id, start, end, () if kind == "day" else _COLUMNS[kind or "gpu_type"])
+    names = accounts.member_names(tx, org_id) if kind == "member" else {}
     groups: dict[str, list[_Part]] = defaultdict(list)
-    for part in parts if group_by else ():
-        if isinstance(part.key, int):
-            day = datetime.fromtimestamp(part.key * PERIOD_SECONDS, zone).date()
-            groups[day.isoformat()].append(part)
-        else:
-            groups[part.key].append(part)
-    written_off_idr = sum(part.written_off_idr for part in parts)
+    for part in parts if kind else ():
+        key = part.key[0]
+        if kind == "day":
+            key = datetime.fromtimestamp(key * PERIOD_SECONDS, zone).date().isoformat()
+        elif kind == "label":
+            key = json.loads(key).get(label, "") if label else describe_labels(key)
+        elif kind == "job":
+            names[key] = part.key[1]
+        groups[key].append(part)
     return Usage(
-        **_total("", parts).model_dump(exclude={"key"}),
-        refunded_idr=written_off_idr + refunds.paid_between_idr(tx, org_id, start, end),
-        groups=[_total(key, groups[key]) for key in sorted(groups)],
+        **_total(parts),
+        groups=[
+            UsageGroup(key=key, name=names.get(key), **_total(groups[key]))
+            for key in sorted(groups)
+        ],
     )
 
 
-def _total(key: str, parts: list[_Part]) -> UsageGroup:
-    gpu_seconds, cost_idr = sum(p.gpu_seconds for p in parts), sum(p.cost_idr for p in parts)
-    return UsageGroup(
-        key=key, gpu_seconds=gpu_seconds, gpu_hours=gpu_seconds / 3600, cost_idr=cost_idr
-    )
+def describe_labels(labels_json: str) -> str:
+    return ", ".join(f"{name}={value}" for name, value in json.loads(labels_json).items())
+
+
+def _total(parts: list[_Part]) -> dict[str, Any]:
+    gpu_seconds = sum(part.gpu_seconds for part in parts)
+    joules = [part.energy_joules for part in parts if part.energy_joules is not None]
+    return {
+        "gpu_seconds": gpu_seconds,
+        "gpu_hours": gpu_seconds / 3600,
+        "cost_idr": sum(part.cost_idr for part in parts),
+        "refunded_idr": sum(part.refunded_idr for part in parts),
+        "energy_kwh": sum(joules) / telemetry.JOULES_PER_KWH if joules else None,
+    }
+
+
+def _parts(
+    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
+) -> list[_Part]:
+    finders = _whole_periods, _edge_periods, _refunds
+    return [part for find in finders for part in find(tx, org_id, start, end, columns)]
 
 
 def _whole_periods(
-    tx: Tx, org_id: str, start: datetime, end: datetime, group_by: GroupBy | None
+    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> Iterator[_Part]:
-    key: Any = _GROUP_COLUMNS.get(group_by or "", UsageRecord.period)
-    amounts = (UsageRecord.gpu_seconds, UsageRecord.cost_idr, UsageRecord.written_off_idr)
-    query = (
-        select(key, *map(func.sum, amounts))
-        .join_from(UsageRecord, Meter)
-        .where(UsageRecord.org_id == org_id)
-        .where(UsageRecord.period > _period_of(start), UsageRecord.period < _period_of(end))
-        .group_by(key)
+    inside = UsageRecord.period > _period_of(start), UsageRecord.period < _period_of(end)
+    # Summed before the join, which then has a row for each attempt and not for each minute.
+    grain = [UsageRecord.attempt_id, *([] if columns else [UsageRecord.period])]
+    sums = (
+        select(*grain, *_SUMS)
+        .where(UsageRecord.org_id == org_id, *inside)
+        .group_by(*grain)
+        .subquery()
     )
-    for group, *sums in tx.execute(query):
-        yield _Part(group, *map(int, sums))
+    keys = columns or [sums.c.period]
+    amounts = sums.c.gpu_seconds, sums.c.cost_idr, sums.c.written_off_idr
+    query = select(
+        *keys, *map(func.sum, amounts), func.sum(sums.c.gpu_seconds * _JOULES_PER_GPU_SECOND)
+    )
+    query = query.join_from(sums, Meter, Meter.attempt_id == sums.c.attempt_id).group_by(*keys)
+    for *key, gpu_seconds, cost_idr, written_off_idr, joules in tx.execute(query):
+        yield _Part(
+            tuple(key),
+            int(gpu_seconds),
+            int(cost_idr),
+            int(written_off_idr),
+            joules and float(joules),
+        )
 
 
 def _edge_periods(
-    tx: Tx, org_id: str, start: datetime, end: datetime, group_by: GroupBy | None
+    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> Iterator[_Part]:
     """The two quarter hours that the range cuts through, with their records split by the second."""
     query = (
-        select(UsageRecord, Meter)
+        select(UsageRecord, Meter, _JOULES_PER_GPU_SECOND)
         .join(Meter)
         .where(UsageRecord.org_id == org_id)
         .where(UsageRecord.period.in_([_period_of(start), _period_of(end)]))
     )
-    column = _GROUP_COLUMNS.get(group_by or "")
-    for record, meter in tx.execute(query):
+    for record, meter, joules_per_gpu_second in tx.execute(query):
         origin = meter.started_at or start
         first = max(record.first_second, math.ceil((start - origin).total_seconds()))
         cut = min(record.end_second, math.ceil((end - origin).total_seconds()))
         if first < cut:
+            gpu_seconds = (cut - first) * meter.gpus
             yield _Part(
-                getattr(meter, column.key) if column else record.period,
-                (cut - first) * meter.gpus,
+                tuple(getattr(meter, column.key) for column in columns) or (record.period,),
+                gpu_seconds,
                 meter.terms.cost_idr(cut) - meter.terms.cost_idr(first),
                 record.written_off_idr if cut == record.end_second else 0,
+                joules_per_gpu_second and gpu_seconds * float(joules_per_gpu_second),
             )
+
+
+def _refunds(
+    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
+) -> Iterator[_Part]:
+    """For the faults in the range, whenever they were paid."""
+    query = select(Refund.created_at, Refund.paid_idr, *columns).join_from(Refund, Meter)
+    in_range = Refund.org_id == org_id, Refund.created_at >= start, Refund.created_at < end
+    for created_at, paid_idr, *key in tx.execute(query.where(*in_range, Refund.paid_idr > 0)):
+        yield _Part(tuple(key) or (_period_of(created_at),), refunded_idr=paid_idr)

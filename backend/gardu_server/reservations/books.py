@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import select
 
 from gardu_server.billing.books import LedgerTotals
-from gardu_server.billing.ledger import Kind
+from gardu_server.billing.chart import Kind
 from gardu_server.core.platform import Tx
 from gardu_server.reservations.models import Reservation
 

@@ -20,13 +20,15 @@ from gardu_server.accounts.access import (
     scoped,
 )
 from gardu_server.audit import service as audit
-from gardu_server.billing import ledger, wallets
+from gardu_server.billing import ledger, movements, wallets
+from gardu_server.billing.chart import Kind
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import fitting, inventory
+from gardu_server.notifications.events import Event
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import seating
 from gardu_server.reservations.models import Reservation
@@ -95,7 +97,7 @@ def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
     if _state(tx, found) != "offered":
         raise Conflict("This offer was withdrawn, or its start has passed. Ask for a new one.")
     _check_quota(tx, found)
-    if (available_idr := wallets.funds(tx, org_id).available_idr) < found.price_idr:
+    if (available_idr := wallets.available_for_new_idr(tx, org_id)) < found.price_idr:
         raise InsufficientFunds(
             f"The reservation costs {format_idr(found.price_idr)}, and the wallet has "
             f"{format_idr(available_idr)} available. Top it up."
@@ -104,7 +106,9 @@ def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
     found.devices_by_node = seating.choose(tx, found, window)
     (found.starts_at, found.ends_at), found.booked_at = window, tx.now
     found.region = inventory.region_of(tx, next(iter(found.devices_by_node)))
-    _post(tx, found, ledger.Kind.RESERVATION, found.price_idr)
+    if found.price_idr:
+        cause = f"{Kind.RESERVATION}:{found.id}"
+        movements.charge(tx, org_id, Kind.RESERVATION, found.price_idr, cause, note=_note(found))
     _record(tx, caller, "booked", found, amount_idr=found.price_idr)
     return _views(tx, [found])[0]
 
@@ -122,13 +126,12 @@ def cancel(
         return _views(tx, [found])[0]
     paid_idr = found.price_idr if found.booked_at else 0
     if refund_idr is None:
-        left_seconds = (_window(tx, found)[1] - tx.now) // timedelta(seconds=1)
-        left_seconds = max(0, min(left_seconds, found.duration_seconds))
-        refund_idr = paid_idr * left_seconds // found.duration_seconds
+        refund_idr = paid_idr and _share_left_idr(found, _window(tx, found)[1], tx.now)
     if refund_idr > paid_idr:
         raise Invalid("refund_idr", f"is more than the {format_idr(paid_idr)} that was paid")
     found.cancelled_at, found.refunded_idr = tx.now, refund_idr
-    _post(tx, found, ledger.Kind.RESERVATION_REFUND, refund_idr)
+    if refund_idr:
+        _refund(tx, found)
     _record(tx, caller, "cancelled", found, refund_idr=refund_idr)
     return _views(tx, [found])[0]
 
@@ -150,6 +153,18 @@ def list_all(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Reservation
     return Rows(_views(tx, rows.items), rows.next_cursor)
 
 
+def unearned_idr(tx: Tx, at: datetime) -> int:
+    """What had been charged by then for time that was still to come."""
+    query = select(Reservation).where(Reservation.booked_at < at, Reservation.ends_at > at)
+    live = query.where(Reservation.cancelled_at.is_(None) | (Reservation.cancelled_at >= at))
+    return sum(_share_left_idr(found, _window(tx, found)[1], at) for found in tx.scalars(live))
+
+
+def _share_left_idr(found: Reservation, ends_at: datetime, at: datetime) -> int:
+    left_seconds = max(0, min((ends_at - at) // timedelta(seconds=1), found.duration_seconds))
+    return found.price_idr * left_seconds // found.duration_seconds
+
+
 def _window(tx: Tx, found: Reservation) -> tuple[datetime, datetime]:
     starts_at = found.starts_at or tx.now
     return starts_at, starts_at + timedelta(seconds=found.duration_seconds)
@@ -167,10 +182,19 @@ def _check_quota(tx: Tx, wanted: Reservation) -> None:
         )
 
 
-def _post(tx: Tx, found: Reservation, kind: ledger.Kind, amount_idr: int) -> None:
-    if amount_idr:
-        note = f"{found.id}: {found.nodes} × {found.gpus_per_node} {found.gpu_type}"
-        ledger.post(tx, found.org_id, kind, amount_idr, cause=f"{kind}:{found.id}", note=note)
+def _note(found: Reservation) -> str:
+    return f"{found.id}: {found.nodes} × {found.gpus_per_node} {found.gpu_type}"
+
+
+def _refund(tx: Tx, found: Reservation) -> None:
+    org_id, amount_idr, kind = found.org_id, found.refunded_idr, Kind.RESERVATION_REFUND
+    charge = ledger.find(tx, f"{Kind.RESERVATION}:{found.id}")
+    paid_idr = min(amount_idr, charge.amount_idr - charge.promo_idr if charge else 0)
+    movements.receive(
+        tx, org_id, kind, amount_idr, f"{kind}:{found.id}", paid_idr=paid_idr, note=_note(found)
+    )
+    facts = {"amount_idr": amount_idr, "subject_id": found.id, "cause": "reservation_cancelled"}
+    movements.announce(tx, org_id, Event.WALLET_REFUNDED, **facts)
 
 
 def _record(tx: Tx, caller: Caller, action: str, found: Reservation, **details: int) -> None:

@@ -2,17 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gardu_server.billing import wallets
+from gardu_server.budgets import spending
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import census
 from gardu_server.jobs.queue import Standing
 from gardu_server.metering import meters, recent_use
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import calendar
-from gardu_server.scheduling.policy.snapshot import Allowance, Snapshot
+from gardu_server.scheduling.policy.snapshot import Allowance, Request, Snapshot
 
 
 class Survey(NamedTuple):
@@ -34,7 +35,7 @@ def take(tx: Tx) -> Survey:
         now_s=tx.now.timestamp(),
         fleet=fleet,
         free=free,
-        queue=queue,
+        queue=against_budgets(tx, queue),
         allowances=allowances(tx, {job.org_id: in_use[job.org_id] for job in queue}),
         running=running,
         recent_gpus=recent_use.gpus_by_account(tx) if len(queue) > 1 else {},
@@ -45,16 +46,38 @@ def take(tx: Tx) -> Survey:
     return Survey(snapshot, standings, attempt_ids)
 
 
+def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:
+    """Mark the jobs whose hold is more than a budget with a hard stop has left."""
+    room_idr: dict[str, float] = {}
+    for org_id in spending.with_hard_stops(tx, {job.org_id for job in queue}):
+        left_idr = meters.budgets_left_idr(tx, org_id, spending.of_org(tx, org_id))
+        spenders = census.spenders(tx, org_id)
+        by_spender = {
+            spender: min(
+                (idr for b, idr in left_idr.items() if b.covers(*spender)), default=math.inf
+            )
+            for spender in set(spenders.values())
+        }
+        room_idr |= {job_id: by_spender[spender] for job_id, spender in spenders.items()}
+    return [
+        job._replace(is_over_budget=True)
+        if job.hold_idr > room_idr.get(job.job_id, math.inf)
+        else job
+        for job in queue
+    ]
+
+
 def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allowance]:
-    available_idr = wallets.available_idr_by_org(tx, gpus_in_use_by_org)
+    funds = wallets.funds_by_org(tx, gpus_in_use_by_org)
     found = {}
     for org_id, limits in quotas.limits_by_org(tx, gpus_in_use_by_org).items():
         max_gpus = math.inf if limits.max_gpus is None else limits.max_gpus
         left_seconds = meters.quota_left_gpu_seconds(tx, org_id)
         found[org_id] = Allowance(
-            available_idr=available_idr[org_id],
+            available_idr=funds[org_id].available_idr,
             gpus=max_gpus - gpus_in_use_by_org[org_id],
             gpu_seconds=math.inf if left_seconds is None else left_seconds,
             max_gpus=max_gpus,
+            is_suspended=bool(funds[org_id].suspension),
         )
     return found

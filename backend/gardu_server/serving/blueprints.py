@@ -137,7 +137,9 @@ def _filled(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> Endpoint
         "max_replicas": spec.max_replicas or max(spec.min_replicas, 1),
         "target_in_flight": target,
         "max_in_flight": spec.max_in_flight or max(most, target),
-        **job.model_dump(include={"gpu_type", "gpus_per_node", "project", "grace_period"}),
+        **job.model_dump(
+            include={"gpu_type", "region", "gpus_per_node", "project", "grace_period"}
+        ),
     }
     if engine == "vllm":
         filled |= _split(spec, job, weights)

@@ -50,7 +50,7 @@ class Controller:
         self._scalers = {id_: scaler for id_, scaler in self._scalers.items() if id_ in going}
         self._refused = {id_: tried for id_, tried in self._refused.items() if id_ in going}
         hindered = {endpoint.org_id for endpoint in endpoints if endpoint.hindrance}
-        available_idr = wallets.available_idr_by_org(tx, hindered) if hindered else {}
+        funds = wallets.funds_by_org(tx, hindered) if hindered else {}
         for endpoint in endpoints:
             own = seen[endpoint.id]
             wanted = 0 if endpoint.is_stopped else self._scale(tx, endpoint, own, loads)
@@ -60,7 +60,8 @@ class Controller:
                 or wanted != endpoint.wanted_replicas
                 or (not endpoint.is_stopped and notice.is_due(tx, endpoint))
                 or (
-                    now.is_refused and self._may_retry(tx, endpoint, available_idr[endpoint.org_id])
+                    now.is_refused
+                    and self._may_retry(tx, endpoint, funds[endpoint.org_id].available_idr)
                 )
             ):
                 work[endpoint.id] = wanted

@@ -8,6 +8,7 @@ from sqlalchemy import select
 from gardu_server.audit import service as audit
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
+from gardu_server.notifications.events import Event
 from gardu_server.serving import service, views
 from gardu_server.serving.models import Endpoint, SharedModel
 
@@ -15,7 +16,13 @@ CRASHED = "crashed"
 HEALTHY_RUN = timedelta(minutes=10)  # Serving for so long wipes the slate.
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 5, 300
 _EXHAUSTED_SECONDS = 3600
-_ONLY_WAITING = ("insufficient_funds", "quota_exceeded", "queue_timeout")
+_ONLY_WAITING = (
+    "insufficient_funds",
+    "quota_exceeded",
+    "budget_exceeded",
+    "suspended",
+    "queue_timeout",
+)
 _HOPELESS = ("bad_input", "secret_missing", "unschedulable")
 
 
@@ -70,6 +77,7 @@ def give_up(tx: Tx, endpoint: Endpoint, code: str, message: str) -> None:
         service.stop(tx, endpoint)
         audit.record(tx, "system", "endpoint.stopped", endpoint.org_id, endpoint.id, code=code)
     endpoint.failure = {"code": code, "message": message}
+    service.announce(tx, endpoint, Event.ENDPOINT_FAILED, reason=endpoint.failure)
     tx.wake(bus.GATEWAYS)
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import select
 
 from gardu.models import Reason
 from gardu_server.accounts import keys
+from gardu_server.billing import wallets
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import replicas
 from gardu_server.serving import tokens, traffic
@@ -35,6 +36,7 @@ class Directory:
     own: dict[str, dict[str, Target]] = field(default_factory=dict)  # By organisation and model.
     shared: dict[str, Target] = field(default_factory=dict)
     budgets_micro_idr: dict[str, int] = field(default_factory=dict)
+    suspensions: dict[str, Reason] = field(default_factory=dict)
     paces_until_s: dict[traffic.Pace, float] = field(default_factory=dict)
     gateway_ids: set[str] = field(default_factory=set)
     ended_attempt_ids: set[str] = field(default_factory=set)
@@ -55,7 +57,9 @@ def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> D
         prices = model.input_price_idr_per_million, model.output_price_idr_per_million
         found.shared |= _targets(endpoint, model.name, tokens.Tariff(model.name, *prices))
     if found.shared:
-        found.budgets_micro_idr = tokens.budgets_micro_idr(tx, found.own)
+        funds = wallets.funds_by_org(tx, found.own)
+        found.budgets_micro_idr = tokens.budgets_micro_idr(tx, funds)
+        found.suspensions = {org_id: why for org_id in funds if (why := funds[org_id].suspension)}
     if paced := [holder.caller.actor for holder in holders.values() if holder.per_minute]:
         found.paces_until_s = traffic.paces_until_s(tx, paced)
     return found

@@ -56,7 +56,7 @@ def report(
         total.update(counts)
         steps[minute - (minute - first) % step_minutes].update(counts)
     job_ids = set(tx.scalars(select(Replica.job_id).filter_by(endpoint_id=endpoint.id)))
-    by_job = usage.report(tx, caller, start, end, "job").groups
+    by_job = usage.report(tx, endpoint.org_id, start, end, "job").groups
     return answers.EndpointFigures(
         **_traffic(total),
         cost_idr=sum(group.cost_idr for group in by_job if group.key in job_ids),

@@ -5,6 +5,8 @@ from datetime import timedelta
 from gardu_server.audit import service as audit
 from gardu_server.billing import prices
 from gardu_server.core.platform import Tx
+from gardu_server.notifications.events import Event
+from gardu_server.serving import service
 from gardu_server.serving.models import Endpoint
 
 NOTICE = timedelta(days=1)
@@ -28,18 +30,22 @@ def follow(tx: Tx, endpoint: Endpoint) -> None:
     else:
         endpoint.next_price_idr_per_gpu_hour = coming_idr
         endpoint.price_changes_at = at = tx.now + NOTICE
-        change = {"before_idr": endpoint.price_idr_per_gpu_hour, "after_idr": coming_idr}
+        change = {
+            "before_idr": endpoint.price_idr_per_gpu_hour,
+            "after_idr": coming_idr,
+            "at": at.isoformat(),
+        }
         audit.record(
-            tx,
-            "system",
-            "endpoint.price_notice",
-            endpoint.org_id,
-            endpoint.id,
-            **change,
-            at=at.isoformat(),
+            tx, "system", Event.ENDPOINT_PRICE_NOTICE, endpoint.org_id, endpoint.id, **change
         )
+        service.announce(tx, endpoint, Event.ENDPOINT_PRICE_NOTICE, **change)
 
 
 def _coming_idr(tx: Tx, endpoint: Endpoint) -> int | None:
-    listed_idr = prices.price_of(tx, endpoint.spec["gpu_type"], endpoint.spec["tier"])
-    return None if listed_idr == endpoint.price_idr_per_gpu_hour else listed_idr
+    gpu_type, tier, region = service.goods_of(endpoint.spec)
+    # One pass looks at every endpoint, and most of them ask the same.
+    known = tx.info.setdefault("rates", {})
+    if (key := (gpu_type, tier, endpoint.org_id)) not in known:
+        known[key] = prices.rates(tx, *key)
+    rate = prices.rate_in(known[key], region)
+    return rate.price_idr if rate and rate.price_idr != endpoint.price_idr_per_gpu_hour else None

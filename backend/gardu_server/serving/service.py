@@ -14,6 +14,8 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import admission, replicas
+from gardu_server.notifications import events
+from gardu_server.notifications.events import Event
 from gardu_server.quotas import service as quotas
 from gardu_server.serving import blueprints, views
 from gardu_server.serving.models import Endpoint, Replica, SharedModel
@@ -35,7 +37,7 @@ def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
     if len(names) >= MOST_ENDPOINTS:
         raise QuotaExceeded(f"An organisation may have {MOST_ENDPOINTS} endpoints. Delete one.")
     _require_quota(tx, org_id, spec)
-    admission.admit(tx, org_id, blueprint.job)
+    admission.admit(tx, caller, blueprint.job)
     endpoint = Endpoint(
         id=new_id("end"),
         org_id=org_id,
@@ -48,7 +50,7 @@ def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
         wanted_replicas=0,
     )
     tx.add(endpoint)
-    return _set_going(tx, caller, endpoint, spec, "endpoint.created")
+    return _set_going(tx, caller, endpoint, spec, Event.ENDPOINT_CREATED)
 
 
 def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.Endpoint:
@@ -65,7 +67,7 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
         endpoint.blueprint, endpoint.is_proven = blueprint.dump(), False
     if endpoint.is_stopped or goods_of(endpoint.spec) != goods_of(dict(spec)):
         endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = price_idr, None
-    return _set_going(tx, caller, endpoint, spec, "endpoint.updated")
+    return _set_going(tx, caller, endpoint, spec, Event.ENDPOINT_UPDATED)
 
 
 def delete(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
@@ -75,6 +77,7 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
     stop(tx, endpoint)
     endpoint.name = endpoint.failure = None
     audit.record(tx, caller.actor, "endpoint.deleted", endpoint.org_id, endpoint.id, name=name)
+    announce(tx, endpoint, Event.ENDPOINT_DELETED)
     return views.describe(tx, [endpoint])[0]
 
 
@@ -109,9 +112,14 @@ def require_callable(tx: Tx, org_id: str, name: str) -> None:
         raise Invalid("endpoint", f"there is no endpoint or shared model '{name}'")
 
 
-def goods_of(spec: dict[str, Any]) -> tuple[str, str]:
+def announce(tx: Tx, endpoint: Endpoint, event: Event, **data: object) -> None:
+    facts = {"id": endpoint.id, "name": endpoint.spec["name"]}
+    events.emit(tx, endpoint.org_id, event, facts | data, member_id=endpoint.member_id)
+
+
+def goods_of(spec: dict[str, Any]) -> tuple[str, str, str | None]:
     """What its price is for."""
-    return spec["gpu_type"], spec["tier"]
+    return spec["gpu_type"], spec["tier"], spec["region"]
 
 
 def _living(org_id: str) -> Select[Endpoint]:
@@ -136,13 +144,14 @@ def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
 
 
 def _set_going(
-    tx: Tx, caller: Caller, endpoint: Endpoint, spec: EndpointSpec, action: str
+    tx: Tx, caller: Caller, endpoint: Endpoint, spec: EndpointSpec, event: Event
 ) -> answers.Endpoint:
     endpoint.spec = spec.model_dump(mode="json")
     wanted = max(endpoint.wanted_replicas, spec.min_replicas)
     endpoint.wanted_replicas = min(wanted, endpoint.spec["max_replicas"])
     endpoint.is_stopped, endpoint.crashes = False, 0
     endpoint.crashed_at = endpoint.failure = endpoint.hindrance = None
-    audit.record(tx, caller.actor, action, endpoint.org_id, endpoint.id, name=spec.name)
+    audit.record(tx, caller.actor, event, endpoint.org_id, endpoint.id, name=spec.name)
+    announce(tx, endpoint, event)
     tx.wake(bus.ENDPOINTS, bus.GATEWAYS)
     return views.describe(tx, [endpoint])[0]

@@ -5,14 +5,22 @@ from datetime import timedelta
 from gardu.models import FINAL_STATES
 from gardu_server.accounts.access import Caller, get_locked
 from gardu_server.core import bus
-from gardu_server.core.errors import InsufficientFunds, Invalid, QuotaExceeded
+from gardu_server.core.errors import (
+    BudgetExceeded,
+    InsufficientFunds,
+    Invalid,
+    QuotaExceeded,
+    Suspended,
+)
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import admission, replicas
-from gardu_server.serving import crashes, notice, rollout, views
+from gardu_server.notifications.events import Event
+from gardu_server.serving import crashes, notice, rollout, service, views
 from gardu_server.serving.blueprints import Blueprint
 from gardu_server.serving.models import Endpoint, Replica
 
-REFUSALS = (InsufficientFunds.CODE, QuotaExceeded.CODE)
+_REFUSED = (InsufficientFunds, QuotaExceeded, BudgetExceeded, Suspended)
+REFUSALS = [refusal.CODE for refusal in _REFUSED]
 _LONGEST_DRAIN = timedelta(minutes=30)
 _WAIT_FOR_ROOM = timedelta(minutes=1)
 _WAIT_AT_OLD_PRICE = timedelta(hours=1)
@@ -87,6 +95,8 @@ def tend(tx: Tx, endpoint_id: str, wanted: int) -> None:
     now = Situation(tx, endpoint, seen, wanted)
     for column, value in now.good_news.items():
         setattr(endpoint, column, value)
+    if "is_proven" in now.good_news:
+        service.announce(tx, endpoint, Event.ENDPOINT_READY)
     for job_id in now.drained:
         replicas.cancel(tx, job_id)
     for row, job in seen:
@@ -96,7 +106,7 @@ def tend(tx: Tx, endpoint_id: str, wanted: int) -> None:
     try:
         endpoint.hindrance = now.waits_for
         _start(tx, endpoint, now)
-    except (InsufficientFunds, QuotaExceeded) as refusal:
+    except _REFUSED as refusal:
         endpoint.hindrance = now.hindrance(refusal.code, refusal.detail)
     except Invalid as error:  # Such as a volume or a secret that has been deleted since.
         crashes.give_up(tx, endpoint, error.code, f"A replica cannot be made: {error.detail}.")
@@ -106,9 +116,9 @@ def tend(tx: Tx, endpoint_id: str, wanted: int) -> None:
 
 def _start(tx: Tx, endpoint: Endpoint, now: Situation) -> None:
     price_idr, blueprint = endpoint.price_idr_per_gpu_hour, Blueprint.load(endpoint.blueprint)
-    if now.is_refused and not endpoint.wanted_replicas:  # So that requests are let in again.
-        admission.admit(tx, endpoint.org_id, blueprint.job, price_idr)
     owner = Caller("system", "member", endpoint.org_id, endpoint.member_id)
+    if now.is_refused and not endpoint.wanted_replicas:  # So that requests are let in again.
+        admission.admit(tx, owner, blueprint.job, price_idr)
     for _ in range(min(now.moves.start, _STARTS_AT_ONCE)):
         job_id = replicas.submit(tx, owner, endpoint.id, *blueprint, price_idr)
         mine = {"endpoint_id": endpoint.id, "revision": now.revision, "created_at": tx.now}

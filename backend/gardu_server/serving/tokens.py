@@ -1,7 +1,7 @@
 """The bill for shared models. Tokens times a price per million are millionths of a rupiah."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, NamedTuple
 
@@ -10,8 +10,9 @@ from sqlalchemy import select
 
 from gardu.fields import Rupiah
 from gardu_server.accounts.access import Caller, May, lock_org, scoped
-from gardu_server.billing import ledger, wallets
+from gardu_server.billing import movements, wallets
 from gardu_server.billing.books import LedgerTotals
+from gardu_server.billing.chart import Kind
 from gardu_server.core.loop import surviving
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Platform, Tx
@@ -49,12 +50,11 @@ def record(tx: Tx, org_id: str, tariff: Tariff, used: Counter[str]) -> None:
     _set_due(tx, account)
 
 
-def budgets_micro_idr(tx: Tx, org_ids: Collection[str]) -> dict[str, int]:
+def budgets_micro_idr(tx: Tx, funds: Mapping[str, wallets.Funds]) -> dict[str, int]:
     """What each may still spend."""
-    available_idr = wallets.available_idr_by_org(tx, org_ids)
     query = select(TokenAccount.org_id, TokenAccount.owed_micro_idr)
-    owed = dict(tx.execute(query.where(TokenAccount.org_id.in_(org_ids))).all())
-    return {org_id: available_idr[org_id] * MICRO - owed.get(org_id, 0) for org_id in org_ids}
+    owed = dict(tx.execute(query.where(TokenAccount.org_id.in_(funds))).all())
+    return {org_id: funds[org_id].available_idr * MICRO - owed.get(org_id, 0) for org_id in funds}
 
 
 def list_usage(tx: Tx, caller: Caller, window: Window) -> Rows[TokenRecord]:
@@ -77,7 +77,7 @@ def _collect(tx: Tx, account: TokenAccount) -> None:
     lock_org(tx, org_id)
     if amount_idr := min(account.owed_micro_idr // MICRO, wallets.funds(tx, org_id).available_idr):
         cause = f"tokens:{org_id}:{account.paid_idr}"
-        ledger.post(tx, org_id, ledger.Kind.TOKENS, amount_idr, cause=cause, note="Shared models")
+        movements.charge(tx, org_id, Kind.TOKENS, amount_idr, cause, note="Shared models")
         account.owed_micro_idr -= amount_idr * MICRO
         account.paid_idr += amount_idr
     account.collected_at = tx.now
@@ -95,7 +95,8 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
     for row in tx.scalars(select(TokenRecord).execution_options(yield_per=1000)):
         used_micro_idr[row.org_id] += row.cost_micro_idr
     owed = dict(tx.execute(select(TokenAccount.org_id, TokenAccount.owed_micro_idr)).all())
-    for org_id in sorted({*used_micro_idr, *owed, *totals.tokens_idr}):
-        billed = totals.tokens_idr[org_id] * MICRO + owed.get(org_id, 0)
+    paid_idr = totals.of_kind_idr(Kind.TOKENS)
+    for org_id in sorted({*used_micro_idr, *owed, *paid_idr}):
+        billed = paid_idr[org_id] * MICRO + owed.get(org_id, 0)
         if billed != (used := used_micro_idr[org_id]):
             yield f"{org_id}: tokens come to {used} millionths of a rupiah, and {billed} are billed"

@@ -7,7 +7,7 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import func, insert, select
+from sqlalchemy import ScalarSelect, SQLColumnExpression, func, insert, select
 
 from gardu import models as answers
 from gardu.protocol import GpuSample
@@ -86,6 +86,12 @@ def tallies(tx: Tx, attempt_ids: Collection[str]) -> dict[str, dict[tuple[int, i
     for attempt_id, node_rank, device, *figures in tx.execute(query) if attempt_ids else ():
         found[attempt_id][node_rank, device] = Tally(*figures)
     return found
+
+
+def joules_of(attempt_id: SQLColumnExpression[str]) -> ScalarSelect[float | None]:
+    """For another feature's query: the energy of the attempt in each of its rows."""
+    of_attempt = select(func.sum(GpuTotal.energy_joules)).where(GpuTotal.attempt_id == attempt_id)
+    return of_attempt.correlate_except(GpuTotal).scalar_subquery()
 
 
 def list_samples(tx: Tx, window: Window, **of: str) -> Rows[answers.Sample]:

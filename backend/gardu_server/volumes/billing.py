@@ -8,8 +8,9 @@ from sqlalchemy import func, select
 from gardu import models as answers
 from gardu.money import format_idr
 from gardu_server.accounts.access import Caller, May, lock_org, scoped
-from gardu_server.billing import ledger, wallets
+from gardu_server.billing import movements, wallets
 from gardu_server.billing.books import LedgerTotals
+from gardu_server.billing.chart import Kind
 from gardu_server.core.errors import InsufficientFunds
 from gardu_server.core.loop import surviving
 from gardu_server.core.paging import Rows, Window, page_of
@@ -47,7 +48,7 @@ def require_funds(tx: Tx, org_id: str, stored_bytes: int) -> None:
     """Enough for what is owed and for one day."""
     used = usage(tx, org_id)
     needed_idr = used.owed_idr + stored_bytes * used.price_idr_per_gb_month // (30 * GB)
-    if (available_idr := wallets.funds(tx, org_id).available_idr) < needed_idr:
+    if (available_idr := wallets.available_for_new_idr(tx, org_id)) < needed_idr:
         raise InsufficientFunds(
             f"Storing this needs {format_idr(needed_idr)} for a day, with what is owed, and the "
             f"wallet has {format_idr(available_idr)} available. Top it up."
@@ -116,9 +117,14 @@ def _collect(tx: Tx, account: Account) -> None:
     org_id = account.org_id
     lock_org(tx, org_id)
     if amount_idr := min(account.owed_idr, wallets.funds(tx, org_id).available_idr):
-        day = (account.started_at - timedelta(seconds=1)).astimezone(tx.settings.time_zone).date()
+        last_second = account.started_at - timedelta(seconds=1)
+        day = last_second.astimezone(tx.settings.time_zone).date()
         cause, note = f"storage:{org_id}:{account.paid_idr}", f"Storage to the end of {day}"
-        ledger.post(tx, org_id, ledger.Kind.STORAGE, amount_idr, cause=cause, note=note)
+        # Arrears count when they are paid, or the money that pays them would come too late.
+        counts_at = last_second if account.due_at == account.started_at else None
+        movements.charge(
+            tx, org_id, Kind.STORAGE, amount_idr, cause, note=note, counts_at=counts_at
+        )
         account.owed_idr -= amount_idr
         account.paid_idr += amount_idr
     account.due_at = tx.now + _COLLECT_AGAIN if account.owed_idr else _next_midnight(tx, tx.now)
@@ -138,7 +144,7 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
     in_use = select(Space.org_id, func.sum(Chunk.size_bytes)).join(Chunk)
     in_use = in_use.where(Space.is_billed, Chunk.uses > 0).group_by(Space.org_id)
     stored_bytes = dict(tx.execute(in_use).all())
-    paid_idr = dict(totals.storage_idr)
+    paid_idr = dict(totals.of_kind_idr(Kind.STORAGE))
     for account in tx.scalars(select(Account)).all():
         org_id, exact, cost_idr = account.org_id, 0, 0
         for charge in tx.scalars(scoped(Charge, org_id).order_by(Charge.number)):

@@ -23,6 +23,13 @@ def upgrade() -> None:
     )
     op.create_index("ix_audit_log_org_id_id", "audit_log", ["org_id", "id"], unique=False)
     op.create_table(
+        "capacities",
+        sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("since", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("gpus", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("gpu_type", "since", name="pk_capacities"),
+    )
+    op.create_table(
         "gateways",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("seen_at", sa.DateTime(timezone=True), nullable=False),
@@ -119,10 +126,22 @@ def upgrade() -> None:
     )
     op.create_table(
         "prices",
-        sa.Column("name", sa.Text(), nullable=False),
-        sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=True),
+        sa.Column("starts_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=True),
         sa.Column("spot_price_idr_per_gpu_hour", sa.BigInteger(), nullable=True),
-        sa.PrimaryKeyConstraint("name", name="pk_prices"),
+        sa.PrimaryKeyConstraint("id", name="pk_prices"),
+    )
+    op.create_index(
+        "ix_prices_gpu_type_starts_at", "prices", ["gpu_type", "starts_at"], unique=False
+    )
+    op.create_table(
+        "tax_rules",
+        sa.Column("starts_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("changes", sa.JSON(none_as_null=True), nullable=False),
+        sa.PrimaryKeyConstraint("starts_at", name="pk_tax_rules"),
     )
     op.create_table(
         "allocations",
@@ -138,6 +157,20 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_allocations"),
     )
     op.create_index("ix_allocations_pool", "allocations", ["pool"], unique=False)
+    op.create_table(
+        "billing_profiles",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
+        sa.Column("address", sa.Text(), nullable=False),
+        sa.Column("email", sa.Text(), nullable=True),
+        sa.Column("npwp", sa.Text(), nullable=True),
+        sa.Column("nik", sa.Text(), nullable=True),
+        sa.Column("nitku", sa.Text(), nullable=True),
+        sa.Column("buyer_type", sa.Text(), nullable=False),
+        sa.Column("language", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_billing_profiles_org_id"),
+        sa.PrimaryKeyConstraint("org_id", name="pk_billing_profiles"),
+    )
     op.create_table(
         "code",
         sa.Column("id", sa.Text(), nullable=False),
@@ -157,11 +190,21 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("org_id", name="pk_forecasts"),
     )
     op.create_table(
+        "grants",
+        sa.Column("entry_id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("left_idr", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_grants_org_id"),
+        sa.PrimaryKeyConstraint("entry_id", name="pk_grants"),
+    )
+    op.create_index("ix_grants_org_id", "grants", ["org_id"], unique=False)
+    op.create_table(
         "holds",
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("amount_idr", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("amount_idr >= 0", name=op.f("ck_holds_never_negative")),
+        sa.CheckConstraint("amount_idr >= 0", name="never_negative"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_holds_org_id"),
         sa.PrimaryKeyConstraint("attempt_id", name="pk_holds"),
     )
@@ -176,16 +219,41 @@ def upgrade() -> None:
         sa.Column("debit", sa.Text(), nullable=False),
         sa.Column("credit", sa.Text(), nullable=False),
         sa.Column("amount_idr", sa.BigInteger(), nullable=False),
+        sa.Column("promo_idr", sa.BigInteger(), nullable=False),
         sa.Column("balance_after_idr", sa.BigInteger(), nullable=False),
         sa.Column("job_id", sa.Text(), nullable=True),
         sa.Column("attempt_id", sa.Text(), nullable=True),
         sa.Column("note", sa.Text(), nullable=False),
         sa.Column("at", sa.DateTime(timezone=True), nullable=False),
-        sa.CheckConstraint("amount_idr > 0", name=op.f("ck_ledger_positive")),
+        sa.Column("counts_at", sa.DateTime(timezone=True), nullable=False),
+        sa.CheckConstraint("amount_idr > 0", name="positive"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_ledger_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_ledger"),
         sa.UniqueConstraint("cause", name="uq_ledger_cause"),
         sa.UniqueConstraint("org_id", "number", name="uq_ledger_org_id_number"),
+    )
+    op.create_index(
+        "ix_ledger_org_id_counts_at_number",
+        "ledger",
+        ["org_id", "counts_at", "number"],
+        unique=False,
+    )
+    op.create_table(
+        "mails",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Text(), nullable=True),
+        sa.Column("type", sa.Text(), nullable=False),
+        sa.Column("data", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("failures", sa.BigInteger(), nullable=False),
+        sa.Column("next_try_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_mails_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_mails"),
+    )
+    op.create_index("ix_mails_next_try_at", "mails", ["next_try_at"], unique=False)
+    op.create_index(
+        "ix_mails_org_id_type_created_at", "mails", ["org_id", "type", "created_at"], unique=False
     )
     op.create_table(
         "members",
@@ -255,6 +323,25 @@ def upgrade() -> None:
     op.create_index("ix_reservations_ends_at", "reservations", ["ends_at"], unique=False)
     op.create_index("ix_reservations_org_id_id", "reservations", ["org_id", "id"], unique=False)
     op.create_table(
+        "sales",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("top_up_id", sa.Text(), nullable=True),
+        sa.Column("month", sa.Text(), nullable=True),
+        sa.Column("invoice_id", sa.Text(), nullable=True),
+        sa.Column("levy", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("credited_price_idr", sa.BigInteger(), nullable=False),
+        sa.Column("settlement", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("is_open", sa.Boolean(), nullable=False),
+        sa.Column("due_on", sa.Date(), nullable=True),
+        sa.Column("remind_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_sales_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_sales"),
+    )
+    op.create_index("ix_sales_is_open", "sales", ["is_open"], unique=False)
+    op.create_index("ix_sales_org_id", "sales", ["org_id"], unique=False)
+    op.create_index("ix_sales_remind_at", "sales", ["remind_at"], unique=False)
+    op.create_table(
         "secrets",
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
@@ -276,6 +363,14 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_spaces"),
     )
     op.create_index("ix_spaces_org_id", "spaces", ["org_id"], unique=False)
+    op.create_table(
+        "statements",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("month", sa.Text(), nullable=False),
+        sa.Column("content", sa.JSON(none_as_null=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_statements_org_id"),
+        sa.PrimaryKeyConstraint("org_id", "month", name="pk_statements"),
+    )
     op.create_table(
         "storage_accounts",
         sa.Column("org_id", sa.Text(), nullable=False),
@@ -335,10 +430,37 @@ def upgrade() -> None:
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("balance_idr", sa.BigInteger(), nullable=False),
         sa.Column("entries", sa.BigInteger(), nullable=False),
-        sa.CheckConstraint("balance_idr >= 0", name=op.f("ck_wallets_never_negative")),
+        sa.Column("promo_idr", sa.BigInteger(), nullable=False),
+        sa.Column("expiring_idr", sa.BigInteger(), nullable=False),
+        sa.Column("unbilled_idr", sa.BigInteger(), nullable=False),
+        sa.Column("invoiced_idr", sa.BigInteger(), nullable=False),
+        sa.Column("debt_idr", sa.BigInteger(), nullable=False),
+        sa.Column("open_from", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("discount_basis_points", sa.BigInteger(), nullable=False),
+        sa.Column("credit_limit_idr", sa.BigInteger(), nullable=False),
+        sa.Column("payment_days", sa.BigInteger(), nullable=False),
+        sa.Column("suspension_note", sa.Text(), nullable=True),
+        sa.Column("warned_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("warned_below_seconds", sa.BigInteger(), nullable=True),
+        sa.CheckConstraint("balance_idr >= 0", name="never_negative"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_wallets_org_id"),
         sa.PrimaryKeyConstraint("org_id", name="pk_wallets"),
     )
+    op.create_index("ix_wallets_open_from", "wallets", ["open_from"], unique=False)
+    op.create_table(
+        "webhooks",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("events", sa.JSON(), nullable=False),
+        sa.Column("is_enabled", sa.Boolean(), nullable=False),
+        sa.Column("sealed_secrets", sa.LargeBinary(), nullable=False),
+        sa.Column("rotated_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_webhooks_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_webhooks"),
+    )
+    op.create_index("ix_webhooks_org_id", "webhooks", ["org_id"], unique=False)
     op.create_table(
         "api_keys",
         sa.Column("id", sa.Text(), nullable=False),
@@ -359,6 +481,23 @@ def upgrade() -> None:
     )
     op.create_index("ix_api_keys_org_id", "api_keys", ["org_id"], unique=False)
     op.create_table(
+        "budgets",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("project", sa.Text(), nullable=True),
+        sa.Column("member_id", sa.Text(), nullable=True),
+        sa.Column("amount_idr", sa.BigInteger(), nullable=False),
+        sa.Column("alert_percents", sa.JSON(), nullable=False),
+        sa.Column("hard_stop", sa.Boolean(), nullable=False),
+        sa.Column("month", sa.Text(), nullable=False),
+        sa.Column("spent_idr", sa.BigInteger(), nullable=False),
+        sa.Column("alerted_percent", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_budgets_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_budgets_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_budgets"),
+    )
+    op.create_index("ix_budgets_org_id", "budgets", ["org_id"], unique=False)
+    op.create_table(
         "chunks",
         sa.Column("space_id", sa.Text(), nullable=False),
         sa.Column("sha256", sa.Text(), nullable=False),
@@ -371,6 +510,42 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("space_id", "sha256", name="pk_chunks"),
     )
     op.create_index("ix_chunks_expires_at", "chunks", ["expires_at"], unique=False)
+    op.create_table(
+        "deliveries",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("webhook_id", sa.Text(), nullable=False),
+        sa.Column("type", sa.Text(), nullable=False),
+        sa.Column("payload", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("tries", sa.JSON(), nullable=False),
+        sa.Column("failures", sa.BigInteger(), nullable=False),
+        sa.Column("next_try_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["webhook_id"], ["webhooks.id"], name="fk_deliveries_webhook_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_deliveries"),
+    )
+    op.create_index("ix_deliveries_created_at", "deliveries", ["created_at"], unique=False)
+    op.create_index("ix_deliveries_next_try_at", "deliveries", ["next_try_at"], unique=False)
+    op.create_index("ix_deliveries_webhook_id_id", "deliveries", ["webhook_id", "id"], unique=False)
+    op.create_table(
+        "documents",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("sale_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("year", sa.BigInteger(), nullable=False),
+        sa.Column("sequence", sa.BigInteger(), nullable=False),
+        sa.Column("issued_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("content", sa.JSON(none_as_null=True), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_documents_org_id"),
+        sa.ForeignKeyConstraint(["sale_id"], ["sales.id"], name="fk_documents_sale_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_documents"),
+        sa.UniqueConstraint("kind", "year", "sequence", name="uq_documents_kind_year_sequence"),
+    )
+    op.create_index("ix_documents_issued_at", "documents", ["issued_at"], unique=False)
+    op.create_index("ix_documents_org_id_id", "documents", ["org_id", "id"], unique=False)
+    op.create_index("ix_documents_sale_id", "documents", ["sale_id"], unique=False)
     op.create_table(
         "endpoints",
         sa.Column("id", sa.Text(), nullable=False),
@@ -457,6 +632,27 @@ def upgrade() -> None:
     )
     op.create_index("ix_sweeps_org_id_id", "sweeps", ["org_id", "id"], unique=False)
     op.create_table(
+        "top_ups",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("method", sa.Text(), nullable=False),
+        sa.Column("levy", sa.JSON(none_as_null=True), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("sale_id", sa.Text(), nullable=True),
+        sa.Column("payment_url", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("paid_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("news_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("ask_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_top_ups_org_id"),
+        sa.ForeignKeyConstraint(["sale_id"], ["sales.id"], name="fk_top_ups_sale_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_top_ups"),
+    )
+    op.create_index("ix_top_ups_ask_at", "top_ups", ["ask_at"], unique=False)
+    op.create_index("ix_top_ups_org_id_id", "top_ups", ["org_id", "id"], unique=False)
+    op.create_index("ix_top_ups_state_org_id", "top_ups", ["state", "org_id"], unique=False)
+    op.create_table(
         "endpoint_minutes",
         sa.Column("endpoint_id", sa.Text(), nullable=False),
         sa.Column("minute", sa.BigInteger(), nullable=False),
@@ -487,6 +683,7 @@ def upgrade() -> None:
         sa.Column("sweep_id", sa.Text(), nullable=True),
         sa.Column("reservation_id", sa.Text(), nullable=True),
         sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("list_price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
         sa.Column("grace_seconds", sa.BigInteger(), nullable=False),
         sa.Column("runtime_left_seconds", sa.BigInteger(), nullable=True),
         sa.Column("cost_left_idr", sa.BigInteger(), nullable=True),
@@ -544,6 +741,16 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["key_id"], ["api_keys.id"], name="fk_key_paces_key_id"),
         sa.PrimaryKeyConstraint("key_id", "unit", name="pk_key_paces"),
     )
+    op.create_table(
+        "payments",
+        sa.Column("transaction_id", sa.Text(), nullable=False),
+        sa.Column("top_up_id", sa.Text(), nullable=False),
+        sa.Column("sale_id", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["sale_id"], ["sales.id"], name="fk_payments_sale_id"),
+        sa.ForeignKeyConstraint(["top_up_id"], ["top_ups.id"], name="fk_payments_top_up_id"),
+        sa.PrimaryKeyConstraint("transaction_id", name="pk_payments"),
+    )
+    op.create_index("ix_payments_top_up_id", "payments", ["top_up_id"], unique=False)
     op.create_table(
         "shared_models",
         sa.Column("name", sa.Text(), nullable=False),
@@ -719,11 +926,16 @@ def upgrade() -> None:
         sa.Column("attempt_id", sa.Text(), nullable=False),
         sa.Column("org_id", sa.Text(), nullable=False),
         sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("job_name", sa.Text(), nullable=False),
         sa.Column("project", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Text(), nullable=False),
+        sa.Column("labels", sa.Text(), nullable=False),
+        sa.Column("region", sa.Text(), nullable=False),
         sa.Column("gpu_type", sa.Text(), nullable=False),
         sa.Column("tier", sa.Text(), nullable=False),
         sa.Column("gpus", sa.BigInteger(), nullable=False),
         sa.Column("price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
+        sa.Column("list_price_idr_per_gpu_hour", sa.BigInteger(), nullable=False),
         sa.Column("grace_seconds", sa.BigInteger(), nullable=False),
         sa.Column("runtime_left_seconds", sa.BigInteger(), nullable=True),
         sa.Column("cost_left_idr", sa.BigInteger(), nullable=True),
@@ -731,6 +943,7 @@ def upgrade() -> None:
         sa.Column("seconds", sa.BigInteger(), nullable=False),
         sa.Column("cost_idr", sa.BigInteger(), nullable=False),
         sa.Column("refunded_idr", sa.BigInteger(), nullable=False),
+        sa.Column("paid_idr", sa.BigInteger(), nullable=False),
         sa.Column("funded_seconds", sa.BigInteger(), nullable=False),
         sa.Column("due_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("closed_at", sa.DateTime(timezone=True), nullable=True),
@@ -849,5 +1062,12 @@ def upgrade() -> None:
     op.create_index(
         "ix_usage_records_org_id_period", "usage_records", ["org_id", "period"], unique=False
     )
-    for table in ("audit_log", "ledger", "storage_charges", "usage_records"):
+    for table in (
+        "audit_log",
+        "documents",
+        "ledger",
+        "statements",
+        "storage_charges",
+        "usage_records",
+    ):
         forbid_changes(table)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from gardu import saved_login
+from gardu.cli.money_views import show_prices, show_wallet
 from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list
 from gardu.cli.views import (
     show_audit_log,
@@ -12,7 +13,6 @@ from gardu.cli.views import (
     show_new_key,
     show_quota,
     show_refunds,
-    show_wallet,
 )
 from gardu.client import Client
 from gardu.money import format_idr
@@ -55,7 +55,13 @@ def wallet(
     """Show the balance, and how much of it running jobs hold."""
     with Client() as client:
         if entries is None:
-            show_wallet(client.wallet(), as_json)
+            show_wallet(found := client.wallet(), as_json)
+            for credit in (
+                client.billing.expiring_credits() if found.promo_idr and not as_json else ()
+            ):
+                print(
+                    f"Expiring   {format_idr(credit.left_idr)} at {local_time(credit.expires_at)}"
+                )
             return
         show_list(
             client.wallet_entries(limit=entries),
@@ -83,7 +89,9 @@ def refunds(limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = F
 def usage(
     start: Annotated[str | None, typer.Option("--from", help="A date or a time.")] = None,
     end: Annotated[str | None, typer.Option("--to", help="Not included.")] = None,
-    group_by: Annotated[str | None, typer.Option(help="day, job, project or gpu_type.")] = None,
+    group_by: Annotated[
+        str | None, typer.Option(help="day, project, member, job, gpu_type, label or label:NAME.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show GPU-hours and their cost."""
@@ -92,13 +100,17 @@ def usage(
     if as_json:
         print_json(used)
         return
+    groups = [(" ".join(filter(None, (g.key, g.name))) or None, g) for g in used.groups]
     rows = [
-        (g.key, g.gpu_seconds, f"{g.gpu_hours:.4f}", format_idr(g.cost_idr)) for g in used.groups
+        (
+            *(name, of.gpu_seconds, f"{of.gpu_hours:.4f}"),
+            None if of.energy_kwh is None else f"{of.energy_kwh:.3f}",
+            *(format_idr(of.cost_idr), format_idr(of.refunded_idr)),
+        )
+        for name, of in (*groups, ("total", used))
     ]
-    total = ("total", used.gpu_seconds, f"{used.gpu_hours:.4f}", format_idr(used.cost_idr))
-    refunds = [("refunded", "", "", format_idr(-used.refunded_idr))] if used.refunded_idr else []
-    header = ((group_by or "").upper(), "GPU-SECONDS", "GPU-HOURS", "COST")
-    print_rows([header, *rows, total, *refunds])
+    header = ((group_by or "").upper(), "GPU-SECONDS", "GPU-HOURS", "KWH", "COST", "REFUNDED")
+    print_rows([header, *rows])
 
 
 @app.command()
@@ -109,19 +121,30 @@ def quota(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def prices(as_json: AsJson = False) -> None:
-    """List GPU types and their prices."""
+def prices(
+    history: Annotated[bool, typer.Option("--history", help="Past and scheduled too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List GPU types and your prices for them, before PPN."""
     with Client() as client:
-        show_list(
-            client.gpu_types(),
-            as_json,
-            "type price/gpu-hour spot",
-            lambda found: (
-                found.name,
-                format_idr(found.price_idr_per_gpu_hour),
-                format_idr(found.spot_price_idr_per_gpu_hour),
-            ),
+        if history:
+            show_prices(client.billing.prices(), as_json)
+            return
+        types = list(client.gpu_types())
+    if as_json:
+        print_json(types)
+        return
+    rows = (
+        (
+            found.name,
+            region,
+            format_idr(of.price_idr_per_gpu_hour),
+            format_idr(of.spot_price_idr_per_gpu_hour),
         )
+        for found in types
+        for region, of in ((None, found), *found.regions.items())
+    )
+    print_rows([("TYPE", "REGION", "PRICE/GPU-HOUR", "SPOT"), *rows])
 
 
 @app.command()

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gardu.cli.money_views import Amount, show_wallet
 from gardu.cli.output import AsJson, local_time, show, show_list
 from gardu.cli.views import (
     show_audit_log,
@@ -11,7 +12,6 @@ from gardu.cli.views import (
     show_new_key,
     show_quota,
     show_refunds,
-    show_wallet,
 )
 from gardu.client import Client
 from gardu.money import format_idr, parse_idr
@@ -25,7 +25,6 @@ app.add_typer(orgs, name="org")
 app.add_typer(keys, name="key")
 
 OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]
-Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
 Note = Annotated[str, typer.Option(help="Shown to the customer.")]
 Limit = Annotated[str | None, typer.Option(help="A number, or `none` to lift the limit.")]
 
@@ -56,11 +55,17 @@ def create_owner_key(org_id: OrgId, name: str = "recovery", as_json: AsJson = Fa
 
 
 @app.command()
-def credit(org_id: OrgId, amount: Amount, note: Note = "", as_json: AsJson = False) -> None:
-    """Add money to a wallet."""
+def credit(
+    org_id: OrgId,
+    amount: Amount,
+    note: Note = "",
+    expires: Annotated[str | None, typer.Option(help="Such as 2027-03-01, at its start.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give promotional credit. For money that was paid, use `gardu admin top-up`."""
     amount_idr = parse_idr(amount)
     with Client() as client:
-        entry = client.admin.credit(org_id, amount_idr, note=note)
+        entry = client.admin.credit(org_id, amount_idr, note=note, expires_at=expires)
     balance = format_idr(entry.balance_after_idr)
     show(entry, as_json, f"Credited {format_idr(amount_idr)} ({entry.id}). Balance: {balance}.")
 
@@ -103,25 +108,6 @@ def quota(
         if changes:
             now = client.admin.set_quota(org_id, **now.model_dump(include=set(typed)) | changes)
     show_quota(now, as_json)
-
-
-@app.command()
-def price(
-    gpu_type: str,
-    amount: Amount,
-    spot: Annotated[str | None, typer.Option(help="By default, less the spot discount.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Set the price of one GPU for one hour. Jobs already submitted keep theirs."""
-    amount_idr, spot_idr = parse_idr(amount), None if spot is None else parse_idr(spot)
-    with Client() as client:
-        priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
-    as_spot = format_idr(priced.spot_price_idr_per_gpu_hour)
-    show(
-        priced,
-        as_json,
-        f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour; spot, {as_spot}.",
-    )
 
 
 @app.command()

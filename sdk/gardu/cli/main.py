@@ -11,7 +11,9 @@ import typer
 from gardu.cli import (
     account,
     admin,
+    billing,
     endpoints,
+    finance,
     fleet,
     jobs,
     recipes,
@@ -19,6 +21,7 @@ from gardu.cli import (
     run,
     secrets,
     volumes,
+    webhooks,
 )
 from gardu.cli.output import plain
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
@@ -49,10 +52,15 @@ def build() -> typer.Typer:
 
     admin_app = typer.Typer(no_args_is_help=True, help="Operate the platform, with an admin key.")
     admin_app.add_typer(admin.app)
+    admin_app.add_typer(finance.app)
     admin_app.add_typer(fleet.app)
     admin_app.add_typer(reservations.admin, name="reservation")
     admin_app.add_typer(endpoints.admin, name="model")
     app.add_typer(reservations.app, name="reservation")
+    app.add_typer(billing.top_ups, name="top-up")
+    app.add_typer(billing.app, name="billing")
+    app.add_typer(billing.budgets, name="budget")
+    app.add_typer(webhooks.app, name="webhook")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
     for commands in (run.app, jobs.app, recipes.app, endpoints.top, account.app):
@@ -65,7 +73,9 @@ def build() -> typer.Typer:
 
 def exit_code_of(error: Exception) -> int:
     if isinstance(error, ApiError):
-        return 5 if error.code == "quota_exceeded" else _EXIT_CODES.get(error.status, 1)
+        return (
+            5 if error.code in ("quota_exceeded", "suspended") else _EXIT_CODES.get(error.status, 1)
+        )
     if isinstance(error, ServerUnreachable):
         return 6
     return 2 if isinstance(error, InputError) else 1

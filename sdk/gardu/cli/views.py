@@ -4,18 +4,8 @@ import json
 from collections.abc import Iterable
 
 from gardu.cli.output import local_time, print_json, print_rows, show, show_list, tell
-from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Sample, Wallet
+from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Sample
 from gardu.money import format_idr
-
-
-def show_wallet(wallet: Wallet, as_json: bool) -> None:
-    show(
-        wallet,
-        as_json,
-        f"Balance    {format_idr(wallet.balance_idr)}\n"
-        f"Held       {format_idr(wallet.held_idr)}\n"
-        f"Available  {format_idr(wallet.available_idr)}",
-    )
 
 
 def show_quota(quota: Quota, as_json: bool) -> None:

@@ -1,15 +1,19 @@
-"""What stands in a job's own way: its organisation's quota and wallet."""
+"""What stands in a job's own way: its organisation's quota, wallet and budgets."""
 
 from gardu_server.scheduling.policy.snapshot import UNKNOWN, Allowance, Request, Snapshot, Why
 
 
 def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> Why | None:
+    if allowance.is_suspended:
+        return Why.SUSPENDED
     if job.shape.gpus > allowance.gpus:
         return Why.MAX_GPUS
     if job.least_gpu_seconds > allowance.gpu_seconds:
         return Why.MONTHLY_HOURS
     if job.hold_idr > allowance.available_idr and not is_prepaid:
         return Why.FUNDS
+    if job.is_over_budget and not is_prepaid:
+        return Why.BUDGET
     return None
 
 
@@ -19,6 +23,7 @@ def _less(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowance:
         allowance.gpus - job.shape.gpus,
         max(0, allowance.gpu_seconds - job.hold_gpu_seconds),
         allowance.max_gpus,
+        allowance.is_suspended,
     )
 
 

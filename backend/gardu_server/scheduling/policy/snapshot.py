@@ -34,6 +34,7 @@ class Request(NamedTuple):
     after: Sequence[str] = ()  # The jobs that have yet to succeed.
     sweep_id: str | None = None
     reservation_id: str | None = None  # It may run only there.
+    is_over_budget: bool = False
 
     def started(self, now_s: float, seats: Seats, reservation_id: str | None = None) -> "Running":
         return Running(
@@ -85,6 +86,7 @@ class Allowance(NamedTuple):
     gpus: float = math.inf
     gpu_seconds: float = math.inf
     max_gpus: float = math.inf  # What `gpus` would be with nothing running.
+    is_suspended: bool = False
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,8 @@ class Why(Enum):
     MAX_GPUS = "quota_exceeded", "Waiting for room under the quota max_gpus."
     MONTHLY_HOURS = "quota_exceeded", "Waiting for room under the quota max_gpu_hours_per_month."
     FUNDS = "insufficient_funds", "Waiting for funds: the wallet cannot cover the job's hold."
+    BUDGET = "budget_exceeded", "Waiting for room under a budget with a hard stop."
+    SUSPENDED = "suspended", "Waiting while the organisation is suspended."
     EARLIER_JOB = "earlier_job", "An earlier job of yours needs the quota or the funds first."
     DEPENDENCY = "dependency", "Waiting for the jobs in 'after' to succeed."
     SWEEP = "sweep_limit", "Waiting for room under its sweep's max_concurrent."

@@ -1,0 +1,116 @@
+"""Money in and out of a wallet: which of it goes first, and what new money pays off."""
+
+from datetime import datetime
+from typing import TypedDict, Unpack
+
+from gardu.money import MAX_IDR, format_idr
+from gardu_server.accounts.access import scoped
+from gardu_server.billing import ledger, wallets
+from gardu_server.billing.chart import Kind
+from gardu_server.billing.models import Entry, Grant, Wallet
+from gardu_server.core import bus
+from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Tx
+from gardu_server.notifications import events
+from gardu_server.notifications.events import Event
+
+
+class About(TypedDict, total=False):
+    note: str
+    job_id: str | None
+    attempt_id: str | None
+    counts_at: datetime | None
+
+
+def charge(
+    tx: Tx, org_id: str, kind: Kind, amount_idr: int, cause: str, **about: Unpack[About]
+) -> int:
+    """Spend promotional credit, then paid money, then the credit limit.
+
+    Return the part that was not promotional. The caller sees to it that a cause comes once.
+    """
+    wallet = ledger.locked_wallet(tx, org_id)
+    if (short_idr := amount_idr - wallet.balance_idr) > 0:
+        if short_idr > wallet.credit_limit_idr - wallet.unbilled_idr - wallet.invoiced_idr:
+            raise ledger.LedgerError(f"{cause} would overdraw the wallet")
+        counts_at = about.get("counts_at")
+        ledger.post(tx, org_id, Kind.DRAWN, short_idr, cause=f"drawn:{cause}", counts_at=counts_at)
+    promo_idr, entries = min(amount_idr, wallet.promo_idr), wallet.entries
+    ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **about)
+    if wallet.entries == entries:
+        raise ledger.LedgerError(f"{cause} was charged before")
+    _use_grants(tx, wallet, min(promo_idr, wallet.expiring_idr))
+    return amount_idr - promo_idr
+
+
+def receive(
+    tx: Tx,
+    org_id: str,
+    kind: Kind,
+    amount_idr: int,
+    cause: str,
+    *,
+    paid_idr: int,
+    **about: Unpack[About],
+) -> Entry:
+    """The part that is paid money first pays off a debt, and then use that is not yet invoiced."""
+    wallet = ledger.locked_wallet(tx, org_id)
+    promo_idr = amount_idr - paid_idr
+    entry = ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **about)
+    debt_idr = min(paid_idr, wallet.debt_idr)
+    owed_idr = {
+        Kind.DEBT_PAID: debt_idr,
+        Kind.REPAID: min(paid_idr - debt_idr, wallet.unbilled_idr),
+    }
+    ledger.post_each(tx, org_id, owed_idr, cause, "")
+    if debt_idr:
+        announce_standing(tx, org_id, was_suspended=True)
+    if kind in (Kind.TOP_UP, Kind.CREDIT):
+        wallet.warned_at = None
+    tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
+    return entry
+
+
+def take_back(tx: Tx, org_id: str, amount_idr: int, subject: str, note: str) -> None:
+    """Undo a top-up, even from money that is held. What has been spent becomes a debt."""
+    wallet = ledger.locked_wallet(tx, org_id)
+    was_suspended = bool(wallets.funds(tx, org_id).suspension)
+    taken_idr = min(amount_idr, wallet.balance_idr - wallet.promo_idr)
+    parts_idr = {Kind.TOP_UP_REVERSAL: taken_idr, Kind.DEBT: amount_idr - taken_idr}
+    ledger.post_each(tx, org_id, parts_idr, subject, note)
+    announce(tx, org_id, Event.WALLET_REVERSED, amount_idr=amount_idr, debt_idr=wallet.debt_idr)
+    announce_standing(tx, org_id, was_suspended=was_suspended)
+    wallets.trim_holds(tx, org_id)
+
+
+def require_room(tx: Tx, org_id: str, amount_idr: int) -> None:
+    if wallets.funds(tx, org_id).balance_idr + amount_idr > MAX_IDR:
+        raise Invalid("amount_idr", f"would take the wallet past {format_idr(MAX_IDR)}")
+
+
+def announce(tx: Tx, org_id: str, event: Event, **data: object) -> None:
+    events.emit(
+        tx, org_id, event, data | {"balance_idr": ledger.locked_wallet(tx, org_id).balance_idr}
+    )
+
+
+def announce_standing(tx: Tx, org_id: str, *, was_suspended: bool) -> None:
+    found = wallets.funds(tx, org_id)
+    if found.suspension and not was_suspended:
+        facts = {"reason": found.suspension.model_dump(), "debt_idr": found.debt_idr}
+        announce(tx, org_id, Event.WALLET_SUSPENDED, **facts)
+    elif was_suspended and not found.suspension:
+        announce(tx, org_id, Event.WALLET_RESUMED)
+    tx.wake(bus.SCHEDULER, bus.ENDPOINTS, bus.GATEWAYS)
+
+
+def _use_grants(tx: Tx, wallet: Wallet, amount_idr: int) -> None:
+    """The credit that expires soonest goes first."""
+    if not amount_idr:
+        return
+    wallet.expiring_idr -= amount_idr
+    live = scoped(Grant, wallet.org_id).where(Grant.left_idr > 0)
+    for grant in tx.scalars(live.order_by(Grant.expires_at, Grant.entry_id)).all():
+        used_idr = min(amount_idr, grant.left_idr)
+        grant.left_idr -= used_idr
+        amount_idr -= used_idr

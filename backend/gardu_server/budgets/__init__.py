@@ -1,0 +1,1 @@
+"""Monthly budgets for projects and members."""

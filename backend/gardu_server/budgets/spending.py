@@ -1,0 +1,56 @@
+"""Counts what meters charge against budgets. Writers hold the organisation's lock."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+
+from sqlalchemy import bindparam, select
+
+from gardu_server.budgets.models import Budget as Budget
+from gardu_server.core.months import month_of, this_month
+from gardu_server.core.platform import Tx
+from gardu_server.notifications import events
+
+_OF_ORG = select(Budget).filter_by(org_id=bindparam("org_id")).order_by(Budget.id)
+
+
+def of_org(tx: Tx, org_id: str) -> Sequence[Budget]:
+    return tx.scalars(_OF_ORG, {"org_id": org_id}).all()
+
+
+def covering(tx: Tx, org_id: str, project: str, member_id: str) -> list[Budget]:
+    return [budget for budget in of_org(tx, org_id) if budget.covers(project, member_id)]
+
+
+def with_hard_stops(tx: Tx, org_ids: Collection[str]) -> Sequence[str]:
+    query = select(Budget.org_id).where(Budget.hard_stop, Budget.org_id.in_(org_ids))
+    return tx.scalars(query.distinct()).all()
+
+
+def unspent_idr(tx: Tx, budget: Budget) -> int:
+    return budget.amount_idr - budget.spent_in_idr(this_month(tx).name)
+
+
+def add(tx: Tx, budgets: Sequence[Budget], amount_idr: int, at: datetime) -> None:
+    """A refund is a negative amount."""
+    for budget in budgets:
+        month = month_of(at, tx.settings.time_zone).name
+        if month > budget.month:
+            budget.month, budget.spent_idr, budget.alerted_percent = month, 0, 0
+        if month == budget.month:
+            budget.spent_idr += amount_idr
+            alert_if_due(tx, budget)
+
+
+def alert_if_due(tx: Tx, budget: Budget) -> None:
+    """Once a month for each percentage; of several that are passed at once, the highest."""
+    passed = (p for p in budget.alert_percents if budget.spent_idr * 100 >= budget.amount_idr * p)
+    if (percent := max(passed, default=0)) > budget.alerted_percent:
+        budget.alerted_percent = percent
+        facts = "id", "project", "member_id", "month", "amount_idr", "spent_idr", "hard_stop"
+        data = {name: getattr(budget, name) for name in facts} | {"percent": percent}
+        events.emit(tx, budget.org_id, events.Event.BUDGET_ALERT, data, member_id=budget.member_id)
+
+
+def describe(budget: Budget) -> str:
+    scopes = (("project", budget.project), ("member", budget.member_id))
+    return " and ".join(f"the {noun} {name}" for noun, name in scopes if name) or "the organisation"

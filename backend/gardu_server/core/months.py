@@ -1,0 +1,50 @@
+"""Months, cut at midnight in the operator's time zone."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Tx
+
+
+class Month(NamedTuple):
+    name: str  # Such as 2027-01.
+    start: datetime
+    end: datetime
+
+
+def month_of(moment: datetime, zone: ZoneInfo) -> Month:
+    local = moment.astimezone(zone)
+    start = datetime(local.year, local.month, 1, tzinfo=zone)
+    end = (start + timedelta(days=31)).replace(day=1)
+    return Month(f"{start:%Y-%m}", start.astimezone(UTC), end.astimezone(UTC))
+
+
+def this_month(tx: Tx) -> Month:
+    return month_of(tx.now, tx.settings.time_zone)
+
+
+def named(tx: Tx, text: str | None) -> Month:
+    """With no name, this one."""
+    if text is None or text.strip().lower() == "current":
+        return this_month(tx)
+    tidy = text.strip()
+    parts = re.fullmatch(r"(?P<year>2[0-9]{3})[-/.](?P<month>0?[1-9]|1[0-2])", tidy)
+    parts = parts or re.fullmatch(r"(?P<month>0?[1-9]|1[0-2])[-/.](?P<year>2[0-9]{3})", tidy)
+    if parts is None:
+        raise Invalid("month", f"{tidy[:40]!r} is not a month; write it like 2027-01")
+    zone = tx.settings.time_zone
+    return month_of(datetime(int(parts["year"]), int(parts["month"]), 1, tzinfo=zone), zone)
+
+
+def upcoming(tx: Tx, field: str, moment: datetime | None, *, years: int = 10) -> datetime:
+    """A time that someone typed: now if absent, and the operator's if it has no zone."""
+    if moment is None:
+        return tx.now
+    if moment.year > tx.now.year + years:
+        raise Invalid(field, f"is more than {years} years away")
+    if (moment := moment.replace(tzinfo=moment.tzinfo or tx.settings.time_zone)) < tx.now:
+        raise Invalid(field, "is in the past")
+    return moment.astimezone(UTC)

@@ -1,0 +1,1 @@
+"""Tax, billing profiles, invoices, receipts, credit notes and statements."""

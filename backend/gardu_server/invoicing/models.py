@@ -1,0 +1,73 @@
+from datetime import date, datetime
+
+from sqlalchemy import ForeignKey, Index, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column
+
+from gardu_server.core.tables import Json, Key, Table
+
+
+class Profile(Table):
+    __tablename__ = "billing_profiles"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    name: Mapped[str | None]
+    address: Mapped[str]
+    email: Mapped[str | None]
+    npwp: Mapped[str | None]
+    nik: Mapped[str | None]
+    nitku: Mapped[str | None]
+    buyer_type: Mapped[str]
+    language: Mapped[str]
+
+
+class TaxRules(Table):
+    """They hold until later ones start."""
+
+    __tablename__ = "tax_rules"
+
+    starts_at: Mapped[datetime] = mapped_column(primary_key=True)
+    changes: Mapped[Json]  # Only what differs, so that earlier changes carry through.
+
+
+class Sale(Table):
+    """What an invoice is for, and how it stands. Its papers are documents, which never change."""
+
+    __tablename__ = "sales"
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    top_up_id: Mapped[str | None]
+    month: Mapped[str | None]
+    invoice_id: Mapped[str | None]  # The latest, where one has replaced another.
+    levy: Mapped[Json]  # `tax.Levy`.
+    credited_price_idr: Mapped[int]
+    settlement: Mapped[Json | None]
+    is_open: Mapped[bool] = mapped_column(index=True)  # Something is yet to be paid.
+    due_on: Mapped[date | None]
+    remind_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+class Document(Table):
+    """Triggers refuse any UPDATE or DELETE."""
+
+    __tablename__ = "documents"
+    __table_args__ = (UniqueConstraint("kind", "year", "sequence"), Index(None, "org_id", "id"))
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    sale_id: Mapped[str] = mapped_column(ForeignKey("sales.id"), index=True)
+    kind: Mapped[str]
+    year: Mapped[int]
+    sequence: Mapped[int]
+    issued_at: Mapped[datetime] = mapped_column(index=True)
+    content: Mapped[Json]  # `documents.Content`.
+
+
+class Statement(Table):
+    """A closed month. Triggers refuse any UPDATE or DELETE."""
+
+    __tablename__ = "statements"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    month: Mapped[Key]
+    content: Mapped[Json]  # `statements.Content`.

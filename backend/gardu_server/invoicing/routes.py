@@ -1,0 +1,161 @@
+from typing import Annotated
+
+from fastapi import Query, Response
+from pydantic import Field
+
+from gardu.fields import Input, Note, Rupiah
+from gardu.models import BillingProfile, Document, DocumentKind, Language, Page, Statement, TaxRules
+from gardu_server.accounts.access import May, org_for_admin
+from gardu_server.api import downloads
+from gardu_server.api.idempotency import Once
+from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
+from gardu_server.invoicing import documents, papers, profiles, rates, sales, statements
+
+router = customer_router("billing")
+admin = admin_router()
+Spoken = Annotated[Language | None, Query(description="By default, the billing profile's.")]
+PDF = downloads.described("application/pdf")
+
+
+class ReissueIn(Input):
+    note: Annotated[Note, Field(min_length=1, description="The reason. It is printed.")]
+
+
+class CreditNoteIn(ReissueIn):
+    price_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(
+        None, description="Before PPN. By default, all that is left on the invoice."
+    )
+
+
+def pdf(paper: papers.Paper) -> Response:
+    content = paper.render()
+    return downloads.send(iter([content]), len(content), paper.file_name, "application/pdf")
+
+
+@router.get("/billing-profile")
+def get_billing_profile(server: Server, caller: Who) -> BillingProfile:
+    with server.read() as tx:
+        return profiles.of(tx, caller.require(May.PAY))
+
+
+@router.put("/billing-profile")
+def set_billing_profile(body: profiles.ProfileIn, server: Server, caller: Who) -> BillingProfile:
+    """Replace all of it. Documents that are issued already stay as they are."""
+    with server.write() as tx:
+        return profiles.replace(tx, caller, body)
+
+
+@router.get("/tax-rules")
+def list_tax_rules(server: Server) -> Page[TaxRules]:
+    """Past, current and scheduled, the latest first."""
+    with server.read() as tx:
+        return Page(items=list(rates.history(tx))[::-1])
+
+
+@router.get("/documents")
+def list_documents(
+    server: Server,
+    caller: Who,
+    window: Paged,
+    kind: DocumentKind | None = None,
+    unpaid: bool = False,
+) -> Page[Document]:
+    """Invoices, receipts and credit notes, newest first."""
+    with server.read() as tx:
+        return page(
+            documents.list_documents(tx, caller.require(May.PAY), kind, unpaid, window), Document
+        )
+
+
+@router.get("/documents/{document_id}")
+def get_document(document_id: str, server: Server, caller: Who) -> Document:
+    with server.read() as tx:
+        return documents.views(tx, [documents.find(tx, caller.require(May.PAY), document_id)])[0]
+
+
+@router.get("/documents/{document_id}/pdf", **PDF)
+def get_document_pdf(
+    document_id: str, server: Server, caller: Who, language: Spoken = None
+) -> Response:
+    with server.read() as tx:
+        paper = papers.of_document(tx, caller.require(May.PAY), document_id, language)
+    return pdf(paper)
+
+
+@router.get("/statements")
+def list_statements(server: Server, caller: Who, window: Paged) -> Page[Statement]:
+    """Of the months that are closed, newest first."""
+    with server.read() as tx:
+        return page(statements.list_closed(tx, caller.require(May.PAY), window), Statement)
+
+
+@router.get("/statements/{month}")
+def get_statement(month: str, server: Server, caller: Who) -> Statement:
+    """For a month such as `2027-01`, or `current`, which is given as it stands."""
+    with server.read() as tx:
+        return statements.get(tx, caller.require(May.PAY), month)
+
+
+@router.get("/statements/{month}/pdf", **PDF)
+def get_statement_pdf(month: str, server: Server, caller: Who, language: Spoken = None) -> Response:
+    with server.read() as tx:
+        paper = papers.of_statement(tx, caller.require(May.PAY), month, language)
+    return pdf(paper)
+
+
+@admin.post("/tax-rules", status_code=201)
+def change_tax_rules(body: rates.RulesIn, caller: Who, once: Once) -> TaxRules:
+    """Top-ups that were made earlier keep their tax."""
+    return once.run(TaxRules, body, lambda tx: rates.change(tx, caller, body))
+
+
+@admin.get("/documents")
+def list_all_documents(
+    server: Server,
+    window: Paged,
+    org_id: str | None = None,
+    kind: DocumentKind | None = None,
+    unpaid: bool = False,
+) -> Page[Document]:
+    with server.read() as tx:
+        return page(documents.list_documents(tx, org_id, kind, unpaid, window), Document)
+
+
+@admin.get("/documents/{document_id}/pdf", **PDF)
+def get_any_document_pdf(document_id: str, server: Server, language: Spoken = None) -> Response:
+    with server.read() as tx:
+        paper = papers.of_document(tx, None, document_id, language)
+    return pdf(paper)
+
+
+@admin.post("/documents/{document_id}/confirm")
+def confirm_invoice(
+    document_id: str, caller: Who, once: Once, body: sales.TransferIn | None = None
+) -> Document:
+    """Mark a postpaid invoice as paid, and issue its receipt. Safe to repeat."""
+    transfer = body or sales.TransferIn()
+    return once.run(
+        Document, transfer, lambda tx: sales.confirm_payment(tx, caller, document_id, transfer)
+    )
+
+
+@admin.post("/documents/{document_id}/credit-notes", status_code=201)
+def issue_credit_note(document_id: str, body: CreditNoteIn, caller: Who, once: Once) -> Document:
+    """A top-up's amount leaves the wallet. What was paid is yours to transfer back."""
+    return once.run(
+        Document,
+        body,
+        lambda tx: sales.credit_by_hand(tx, caller, document_id, body.price_idr, body.note),
+    )
+
+
+@admin.post("/documents/{document_id}/reissue", status_code=201)
+def reissue_invoice(document_id: str, body: ReissueIn, caller: Who, once: Once) -> Document:
+    """Cancel an invoice by credit note, and issue it again with today's billing profile."""
+    return once.run(Document, body, lambda tx: sales.reissue(tx, caller, document_id, body.note))
+
+
+@admin.get("/orgs/{org_id}/statements/{month}")
+def get_org_statement(org_id: str, month: str, server: Server, caller: Who) -> Statement:
+    with server.read() as tx:
+        return statements.get(tx, org_for_admin(tx, caller, org_id), month)

@@ -1,0 +1,1 @@
+"""Events, and their way out by webhook and email."""

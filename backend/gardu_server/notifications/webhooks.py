@@ -1,0 +1,147 @@
+"""What an owner does with webhooks."""
+
+import base64
+import fnmatch
+import secrets
+from typing import Annotated
+
+import httpx
+from pydantic import AfterValidator, BeforeValidator, Field
+from sqlalchemy import delete as delete_rows
+from sqlalchemy import func, select
+
+from gardu.fields import Input, Name, Note, fold_case, listed
+from gardu.models import NewWebhook
+from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, scoped
+from gardu_server.audit import service as audit
+from gardu_server.core import bus, vault
+from gardu_server.core.errors import Invalid, QuotaExceeded
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.notifications import events, guard
+from gardu_server.notifications.events import Event
+from gardu_server.notifications.models import Delivery, Webhook
+
+MOST_WEBHOOKS = 10  # Of one organisation.
+_MOST_PENDING_BY_HAND = 100
+
+
+def _url(text: str) -> str:
+    try:
+        url = httpx.URL(text)
+        is_whole = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 2**16
+    except (httpx.InvalidURL, UnicodeError):
+        is_whole = False
+    if not is_whole or " " in text:
+        raise ValueError("is not a URL; write it like https://example.com/hooks/gardu")
+    if url.userinfo:
+        raise ValueError("must hold no user or password; check the signature instead")
+    return text
+
+
+def _pattern(text: str) -> str:
+    if not fnmatch.filter(Event, text):
+        families = ", ".join(dict.fromkeys(f"{event.partition('.')[0]}.*" for event in Event))
+        raise ValueError(f"{text!r} matches no event; name one, such as job.failed, or {families}")
+    return text
+
+
+_Pattern = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_pattern)]
+
+
+class WebhookIn(Input):
+    url: Annotated[Note, AfterValidator(_url)]
+    events: Annotated[
+        list[_Pattern], Field(min_length=1, max_length=50), BeforeValidator(listed)
+    ] = Field(["*"])
+
+
+def create(tx: Tx, caller: Caller, wanted: WebhookIn) -> NewWebhook:
+    org_id = caller.require(May.MANAGE)
+    lock_org(tx, org_id)
+    if len(tx.scalars(scoped(Webhook, org_id)).all()) >= MOST_WEBHOOKS:
+        raise QuotaExceeded(f"An organisation may have {MOST_WEBHOOKS} webhooks. Delete one.")
+    webhook = Webhook(id=new_id("whk"), org_id=org_id, created_at=tx.now)
+    _set(tx, caller, webhook, wanted)
+    made = _with_new_secret(tx, webhook, {})
+    tx.add(webhook)
+    return made
+
+
+def update(tx: Tx, caller: Caller, webhook_id: str, wanted: WebhookIn) -> Webhook:
+    webhook = _to_change(tx, caller, webhook_id)
+    _set(tx, caller, webhook, wanted)
+    return webhook
+
+
+def rotate_secret(tx: Tx, caller: Caller, webhook_id: str) -> NewWebhook:
+    webhook = _to_change(tx, caller, webhook_id)
+    previous = vault.unseal(tx.settings, webhook.id, webhook.sealed_secrets)["current"]
+    webhook.rotated_at = tx.now
+    audit.record(tx, caller.actor, "webhook.rotated", webhook.org_id, webhook.id)
+    return _with_new_secret(tx, webhook, {"previous": previous})
+
+
+def delete(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
+    webhook = _to_change(tx, caller, webhook_id)
+    tx.change(delete_rows(Delivery).filter_by(webhook_id=webhook.id))
+    tx.delete(webhook)
+    audit.record(tx, caller.actor, "webhook.deleted", webhook.org_id, webhook.id)
+    return webhook
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[Webhook]:
+    return page_of(tx, scoped(Webhook, caller.require(May.MANAGE)), Webhook.id, window)
+
+
+def list_deliveries(
+    tx: Tx, caller: Caller, webhook_id: str, state: str | None, window: Window
+) -> Rows[Delivery]:
+    webhook = get_scoped(tx, Webhook, caller.require(May.MANAGE), "webhook", id=webhook_id)
+    query = select(Delivery).filter_by(webhook_id=webhook.id)
+    query = query.filter_by(state=state) if state else query
+    return page_of(tx, query, Delivery.id, window, newest_first=True)
+
+
+def send_test(tx: Tx, caller: Caller, webhook_id: str) -> Delivery:
+    webhook = _to_change(tx, caller, webhook_id)
+    pending = select(func.count(Delivery.id)).filter_by(
+        webhook_id=webhook.id, type=Event.TEST, state="pending"
+    )
+    if (tx.scalar(pending) or 0) >= _MOST_PENDING_BY_HAND:
+        raise QuotaExceeded(f"{_MOST_PENDING_BY_HAND} tests are on their way already. Replay one.")
+    return events.queue_delivery(tx, webhook.org_id, webhook.id, Event.TEST, {})
+
+
+def replay(tx: Tx, caller: Caller, webhook_id: str, delivery_id: str) -> Delivery:
+    webhook = _to_change(tx, caller, webhook_id)
+    delivery = get_scoped(
+        tx, Delivery, webhook.org_id, "delivery", id=delivery_id, webhook_id=webhook.id
+    )
+    delivery.state, delivery.failures, delivery.next_try_at = "pending", 0, tx.now
+    tx.wake(bus.WEBHOOKS)
+    return delivery
+
+
+def _to_change(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
+    org_id = caller.require(May.MANAGE)
+    lock_org(tx, org_id)
+    return get_scoped(tx, Webhook, org_id, "webhook", id=webhook_id)
+
+
+def _set(tx: Tx, caller: Caller, webhook: Webhook, wanted: WebhookIn) -> None:
+    host = httpx.URL(wanted.url).raw_host.decode()
+    try:
+        guard.check_without_lookup(host, tx.settings.webhook_allowed_networks)
+    except guard.Barred as error:
+        raise Invalid("url", str(error), code="private_address") from None
+    webhook.url, webhook.events, webhook.is_enabled = wanted.url, sorted(set(wanted.events)), True
+    # The rest of a URL is often a secret.
+    audit.record(tx, caller.actor, "webhook.set", webhook.org_id, webhook.id, host=host)
+
+
+def _with_new_secret(tx: Tx, webhook: Webhook, kept: dict[str, str]) -> NewWebhook:
+    secret = "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+    webhook.sealed_secrets = vault.seal(tx.settings, webhook.id, kept | {"current": secret})
+    return NewWebhook.model_validate(vars(webhook) | {"secret": secret})

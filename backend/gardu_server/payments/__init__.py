@@ -1,0 +1,1 @@
+"""Top-ups, by bank transfer or through a payment gateway."""

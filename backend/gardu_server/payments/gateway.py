@@ -1,0 +1,51 @@
+"""What Gardu needs of a payment gateway."""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Literal, NamedTuple, Protocol
+
+from gardu_server.core.errors import Unavailable
+
+Channel = Literal["qris", "virtual_account", "e_wallet"]
+
+
+class GatewayAway(Unavailable):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"The payment gateway {problem}. Try again shortly, or pay by transfer.")
+
+
+class Order(NamedTuple):
+    id: str
+    price_idr: int
+    ppn_idr: int
+    channels: Collection[Channel]
+    created_at: datetime
+    expires_at: datetime
+
+
+class Notice(NamedTuple):
+    """Only a reason to ask: nothing in a notification is acted on."""
+
+    order_id: str
+    transaction_id: str | None
+
+
+class Status(NamedTuple):
+    order_id: str
+    transaction_id: str
+    gross_idr: int | None  # None if it is not whole rupiah.
+    outcome: Literal["paid", "waiting", "failed"]
+    returned_idr: int = 0  # Of a paid one, in all.
+
+
+class Gateway(Protocol):
+    """`checkout` and `status` raise GatewayAway when they get no clear answer."""
+
+    def checkout(self, order: Order) -> str:
+        """The URL of the page on which to pay."""
+
+    def verify(self, notification: Mapping[str, object]) -> Notice | None:
+        """None if it is not the gateway's."""
+
+    def status(self, order_or_transaction_id: str) -> Status | None:
+        """None if no payment has been begun."""

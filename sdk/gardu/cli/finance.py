@@ -1,0 +1,273 @@
+"""`gardu admin`: prices, payments, documents, tax and the books."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gardu.cli import money_views
+from gardu.cli.admin import Note, OrgId, orgs
+from gardu.cli.money_views import Amount, Language, Month, Out, idr
+from gardu.cli.output import AsJson, local_time, print_json, print_rows, show
+from gardu.client import Client
+from gardu.errors import InputError
+from gardu.models import TaxRules
+from gardu.money import format_idr, parse_idr
+
+app = typer.Typer()
+top_ups = typer.Typer(no_args_is_help=True, help="Customers' top-ups.")
+documents = typer.Typer(no_args_is_help=True, help="Invoices, receipts and credit notes.")
+app.add_typer(top_ups, name="top-up")
+app.add_typer(documents, name="document")
+
+Number = Annotated[str, typer.Argument(help="Such as INV/2027/000001.")]
+Received = Annotated[str | None, typer.Option(help="If PPh 23 was withheld: what arrived.")]
+Reference = Annotated[str, typer.Option(help="The bank's.")]
+Slip = Annotated[str, typer.Option(help="The number of the PPh 23 slip.")]
+Reason = Annotated[str, typer.Option(help="Why. It is printed.")]
+From = Annotated[str | None, typer.Option("--from", help="Such as 2027-02-01. By default, now.")]
+Limit = Annotated[int, typer.Option(min=1)]
+
+
+def _rupiah(text: str | None) -> int | None:
+    return None if text is None else parse_idr(text)
+
+
+@app.command()
+def price(
+    gpu_type: str,
+    amount: Annotated[str, typer.Argument(help="Such as 74rb; `none` ends a region's own price.")],
+    spot: Annotated[str | None, typer.Option(help="By default, less the spot discount.")] = None,
+    region: str | None = None,
+    start: From = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set the price of one GPU for one hour. Jobs already submitted keep theirs."""
+    amount_idr, spot_idr = None if amount.lower() == "none" else parse_idr(amount), _rupiah(spot)
+    with Client() as client:
+        if region or start or amount_idr is None:
+            line = client.admin.finance.schedule_price(
+                gpu_type,
+                amount_idr,
+                spot_price_idr_per_gpu_hour=spot_idr,
+                region=region,
+                starts_at=start,
+            )
+            money_views.show_prices([line], as_json)
+            return
+        priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
+    as_spot = format_idr(priced.spot_price_idr_per_gpu_hour)
+    show(
+        priced,
+        as_json,
+        f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour; spot, {as_spot}.",
+    )
+
+
+@app.command()
+def withdraw_price(price_id: str, as_json: AsJson = False) -> None:
+    """Drop a price that has not started. `gardu prices --history` has its id."""
+    with Client() as client:
+        show(client.admin.finance.withdraw_price(price_id), as_json, "Withdrawn.")
+
+
+@app.command()
+def terms(
+    org_id: OrgId,
+    discount: Annotated[str | None, typer.Option(help="A percentage off every GPU price.")] = None,
+    credit_limit: Annotated[str | None, typer.Option(help="Before PPN; 0 is prepaid.")] = None,
+    payment_days: int | None = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show an organisation's discount and credit limit, or change what is named."""
+    typed: dict[str, Any] = {
+        "discount_percent": discount,
+        "credit_limit_idr": credit_limit,
+        "payment_days": payment_days,
+    }
+    with Client() as client:
+        now = client.admin.finance.terms(org_id)
+        if changes := {name: value for name, value in typed.items() if value is not None}:
+            now = client.admin.finance.set_terms(org_id, **now.model_dump() | changes)
+    limit = f"{idr(now.credit_limit_idr)}, with {now.payment_days} days to pay"
+    show(now, as_json, f"Discount      {now.discount_percent:g}%\nCredit limit  {limit}")
+
+
+@orgs.command()
+def suspend(org_id: OrgId, note: Note = "", as_json: AsJson = False) -> None:
+    """Stop an organisation's jobs gracefully, and let it start nothing."""
+    with Client() as client:
+        money_views.show_wallet(client.admin.finance.suspend(org_id, note=note), as_json)
+
+
+@orgs.command()
+def resume(org_id: OrgId, as_json: AsJson = False) -> None:
+    """Lift an admin's suspension."""
+    with Client() as client:
+        money_views.show_wallet(client.admin.finance.resume(org_id), as_json)
+
+
+@orgs.command()
+def forgive(org_id: OrgId, note: str = "", as_json: AsJson = False) -> None:
+    """Write off the debt that a reversed payment has left."""
+    with Client() as client:
+        money_views.show_wallet(client.admin.finance.forgive_debt(org_id, note=note), as_json)
+
+
+@top_ups.command("ls")
+def list_top_ups(
+    org: str | None = None,
+    everything: Annotated[bool, typer.Option("--all")] = False,
+    limit: Limit = 200,
+    as_json: AsJson = False,
+) -> None:
+    """List top-ups; by default, those that wait for payment."""
+    with Client() as client:
+        money_views.show_top_ups(
+            client.admin.finance.top_ups(org_id=org, pending=not everything, limit=limit), as_json
+        )
+
+
+@top_ups.command("create")
+def create_top_up(org_id: OrgId, amount: Amount, as_json: AsJson = False) -> None:
+    """Make one for a transfer that matches none. The amount is before PPN."""
+    amount_idr = parse_idr(amount)
+    with Client() as client:
+        money_views.show_top_up(client.admin.finance.create_top_up(org_id, amount_idr), as_json)
+
+
+@top_ups.command("confirm")
+def confirm_top_up(
+    top_up_id: str,
+    received: Received = None,
+    reference: Reference = "",
+    slip: Slip = "",
+    as_json: AsJson = False,
+) -> None:
+    """Say that its transfer has arrived."""
+    with Client() as client:
+        paid = client.admin.finance.confirm_top_up(
+            top_up_id, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
+        )
+    money_views.show_top_up(paid, as_json)
+
+
+@documents.command("ls")
+def list_documents(
+    org: str | None = None,
+    unpaid: Annotated[bool, typer.Option("--unpaid")] = False,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List documents."""
+    with Client() as client:
+        money_views.show_documents(
+            client.admin.finance.documents(org_id=org, unpaid=unpaid, limit=limit), as_json
+        )
+
+
+@documents.command()
+def pdf(number: Number, out: Out = Path(), language: Language = None) -> None:
+    """Save a document."""
+    with Client() as client:
+        print(client.admin.finance.save_document(number, out, language=language))
+
+
+@documents.command("confirm")
+def confirm_invoice(
+    number: Number,
+    received: Received = None,
+    reference: Reference = "",
+    slip: Slip = "",
+    as_json: AsJson = False,
+) -> None:
+    """Say that a postpaid invoice has been paid."""
+    with Client() as client:
+        receipt = client.admin.finance.confirm_invoice(
+            number, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
+        )
+    money_views.show_documents([receipt], as_json)
+
+
+@documents.command()
+def credit(
+    number: Number,
+    note: Reason,
+    amount: Annotated[str | None, typer.Option(help="Before PPN. By default, all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Issue a credit note. A top-up's amount leaves the wallet."""
+    with Client() as client:
+        made = client.admin.finance.credit_invoice(number, note=note, price_idr=_rupiah(amount))
+    money_views.show_documents([made], as_json)
+
+
+@documents.command()
+def reissue(number: Number, note: Reason, as_json: AsJson = False) -> None:
+    """Cancel an invoice, and issue it again with today's billing profile."""
+    with Client() as client:
+        money_views.show_documents(
+            [client.admin.finance.reissue_invoice(number, note=note)], as_json
+        )
+
+
+@app.command()
+def tax(
+    changes: Annotated[list[str] | None, typer.Argument(help="Such as ppn_percent=12.")] = None,
+    start: From = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show tax rates and thresholds through time, or change some from a date."""
+    if bare := [change for change in changes or () if "=" not in change]:
+        raise InputError(f"{bare[0]!r} is not a change; write it like ppn_percent=12")
+    with Client() as client:
+        if changes:
+            client.admin.finance.change_tax_rules(
+                starts_at=start, **dict(c.split("=", 1) for c in changes)
+            )
+        history = list(client.billing.tax_rules())[::-1]
+    if as_json:
+        print_json(history)
+        return
+    _, *names = TaxRules.model_fields
+    figures = ((name, *(getattr(rules, name) for rules in history)) for name in names)
+    print_rows([("from", *(local_time(rules.starts_at) for rules in history)), *figures])
+
+
+@app.command()
+def finance(month: Month = None, as_json: AsJson = False) -> None:
+    """Show a month's revenue, tax, utilisation and trial balance."""
+    with Client() as client:
+        report = client.admin.finance.report(month)
+    if as_json:
+        print_json(report)
+        return
+    figures = {name: value for name, value in report if isinstance(value, int)}
+    figures = {f"{kind} charged": of for kind, of in report.charges_by_kind_idr.items()} | figures
+    named = ((name.removesuffix("_idr").replace("_", " "), idr(of)) for name, of in figures.items())
+    print_rows([("MONTH", report.month), *named, ("", "")])
+    use = (
+        (u.gpu_type, f"{u.used_gpu_hours:.2f}", f"{u.fleet_gpu_hours:.2f}", u.percent)
+        for u in report.utilisation
+    )
+    print_rows([("TYPE", "GPU-HOURS USED", "IN THE FLEET", "%"), *use, [""] * 4])
+    lines = [
+        (a.account, a.opening_idr, a.debit_idr, a.credit_idr, a.closing_idr)
+        for a in report.trial_balance
+    ]
+    totals = [sum(column) for column in zip(*(line[1:] for line in lines), strict=True)]
+    rows = ((name, *map(idr, amounts)) for name, *amounts in lines)
+    print_rows(
+        [("ACCOUNT", "OPENING", "DEBIT", "CREDIT", "CLOSING"), *rows, ("total", *map(idr, totals))]
+    )
+
+
+@app.command()
+def export(
+    name: Annotated[str, typer.Argument(help="journal or documents, for Excel; or coretax.")],
+    month: Month = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="A folder.")] = Path(),
+) -> None:
+    """Save a month of the books."""
+    with Client() as client:
+        print(*client.admin.finance.export(name, out, month=month), sep="\n")

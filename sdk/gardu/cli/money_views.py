@@ -1,0 +1,116 @@
+"""Options and printing that the customer's and the admin's billing commands share."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gardu.cli.output import local_time, print_json, print_rows, show_list
+from gardu.models import Document, Price, Statement, TopUp, Wallet
+from gardu.money import format_idr
+from gardu.units import format_seconds
+
+Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
+Language = Annotated[str | None, typer.Option(help="id or en.")]
+Month = Annotated[str | None, typer.Option(help="Such as 2027-01. By default, this one.")]
+Out = Annotated[Path, typer.Option("--out", "-o", help="A file or a folder.", show_default=False)]
+
+
+def idr(amount_idr: int | None) -> str | None:
+    return None if amount_idr is None else format_idr(amount_idr)
+
+
+def show_wallet(wallet: Wallet, as_json: bool) -> None:
+    if as_json:
+        print_json(wallet)
+        return
+    promo = f", of which {idr(wallet.promo_idr)} promotional" * bool(wallet.promo_idr)
+    limit = f"{idr(wallet.credit_used_idr)} used of {idr(wallet.credit_limit_idr)}"
+    spending = f"{idr(wallet.spending_idr_per_hour)} an hour"
+    if (seconds := wallet.lasts_seconds) is not None:
+        spending += f", with funds for {format_seconds(seconds - seconds % 60 or seconds)}"
+    rows = {
+        "Balance": f"{idr(wallet.balance_idr)}{promo}",
+        "Credit": (wallet.credit_limit_idr or wallet.credit_used_idr) and limit,
+        "Held": idr(wallet.held_idr),
+        "Available": idr(wallet.available_idr),
+        "Spending": wallet.spending_idr_per_hour and spending,
+        "Suspended": wallet.suspension and wallet.suspension.message,
+    }
+    print_rows((name, text) for name, text in rows.items() if text)
+
+
+def show_top_up(top_up: TopUp, as_json: bool) -> None:
+    if as_json:
+        print_json(top_up)
+        return
+    is_transfer = top_up.state == "pending" and top_up.method == "bank_transfer"
+    account = top_up.bank_account or "the operator's account"
+    rows = {
+        "Top-up": f"{top_up.id}, {top_up.state}",
+        "Amount": idr(top_up.amount_idr),
+        "PPN": top_up.ppn_idr and f"{idr(top_up.ppn_idr)}, on a DPP of {idr(top_up.dpp_idr)}",
+        "Total": idr(top_up.total_idr),
+        "Pay at": top_up.payment_url
+        and f"{top_up.payment_url}  (until {local_time(top_up.expires_at)})",
+        "Transfer": is_transfer
+        and f"{idr(top_up.payable_idr)} to {account}, with the note {top_up.id}",
+        "Reversed": top_up.reversed_idr and idr(top_up.reversed_idr),
+        "Invoice": top_up.invoice_id,
+    }
+    print_rows((name, text) for name, text in rows.items() if text)
+
+
+def show_top_ups(top_ups: Iterable[TopUp], as_json: bool) -> None:
+    show_list(
+        top_ups,
+        as_json,
+        "id org created method amount payable state",
+        lambda t: (
+            t.id,
+            t.org_id,
+            local_time(t.created_at),
+            t.method,
+            idr(t.amount_idr),
+            idr(t.payable_idr),
+            t.state,
+        ),
+    )
+
+
+def show_documents(documents: Iterable[Document], as_json: bool) -> None:
+    show_list(
+        documents,
+        as_json,
+        "number kind issued buyer total owed due state",
+        lambda d: (
+            *(d.number, d.kind, local_time(d.issued_at), d.buyer.name, idr(d.total_idr)),
+            *(idr(d.owed_idr or None), d.due_on, d.state),
+        ),
+    )
+
+
+def show_statement(statement: Statement, as_json: bool) -> None:
+    if as_json:
+        print_json(statement)
+        return
+    rows = {
+        "opening balance": statement.opening_balance_idr,
+        **statement.by_kind_idr,
+        "closing balance": statement.closing_balance_idr,
+    }
+    heading = statement.month, "final" if statement.is_final else "so far"
+    print_rows([heading, *((name, idr(amount_idr)) for name, amount_idr in rows.items())])
+
+
+def show_prices(prices: Iterable[Price], as_json: bool) -> None:
+    show_list(
+        prices,
+        as_json,
+        "id type region from price/gpu-hour spot state",
+        lambda p: (
+            *(p.id, p.gpu_type, p.region, local_time(p.starts_at)),
+            *(idr(p.price_idr_per_gpu_hour), idr(p.spot_price_idr_per_gpu_hour), p.state),
+        ),
+    )

@@ -1,0 +1,64 @@
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gardu.models._base import Answer
+
+ReservationState = Literal["offered", "booked", "active", "ended", "cancelled"]
+
+
+class Reservation(Answer):
+    id: str
+    org_id: str
+    state: ReservationState
+    gpu_type: str
+    region: str | None
+    nodes: int
+    gpus_per_node: int
+    is_dedicated: bool = Field(description="Whole machines, on which nobody else runs.")
+    starts_at: datetime | None = Field(description="Null in an offer that starts when booked.")
+    ends_at: datetime | None
+    duration: int
+    price_idr: int = Field(description="For the whole window, whether used or not.")
+    refunded_idr: int
+    node_names: list[str]
+    note: str
+    created_at: datetime
+
+
+class JoinToken(Answer):
+    token: str
+    expires_at: datetime
+
+
+class Node(Answer):
+    id: str
+    name: str
+    state: str
+    reason: str | None = Field(description="Why it is cordoned, or why it did not come up.")
+    region: str
+    fabric: str | None
+    leaf: str | None
+    nvlink_domain: str | None
+    pool: str | None
+    gpu_type: str | None
+    gpus: int
+    gpus_in_use: int
+    runtime: str | None
+    hardware: dict[str, Any] | None
+    address: str | None
+    last_heard_at: datetime | None
+
+
+class Pool(Answer):
+    name: str
+    provider: str
+    spec: dict[str, Any] = Field(description="As understood, without its credentials.")
+    credential_names: list[str]
+    is_being_deleted: bool
+    nodes_by_state: dict[str, int]
+    gpus_in_use: int
+    cordoned_hosts: dict[str, str] = Field(description="Of Kubernetes or Slurm, with the fault.")
+    last_error: str | None
+    last_error_at: datetime | None

@@ -1,0 +1,179 @@
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from gardu.models._base import Answer, Reason
+
+JobState = Literal[
+    "queued", "provisioning", "starting", "running", "stopping", "succeeded", "failed", "cancelled"
+]
+
+FINAL_STATES: tuple[JobState, ...] = ("succeeded", "failed", "cancelled")
+
+
+class Goodput(Answer):
+    """Where the billed time went, in seconds of the whole gang. The first four add up to it."""
+
+    computing_seconds: float
+    starting_seconds: float
+    checkpointing_seconds: float
+    lost_seconds: float
+    refunded_seconds: float
+
+
+class Attempt(Answer):
+    id: str
+    number: int
+    nodes: list[str]
+    started_at: datetime | None
+    ended_at: datetime | None
+    reason: Reason | None
+    reservation_id: str | None = Field(description="Inside a reservation, the price is 0.")
+    gpu_seconds: int
+    price_idr_per_gpu_hour: int
+    cost_idr: int
+    refunded_idr: int
+
+
+class QueuePlace(Answer):
+    position: int = Field(description="From 1, among the jobs that wait for this GPU type.")
+    estimated_start_at: datetime | None = Field(
+        description="If every job runs to its limit. Null where it depends on a top-up or a repair."
+    )
+
+
+class Advice(Answer):
+    code: str = Field(description="`gpus_idle`, `starved_for_data`, `throttled` or `straggler`.")
+    message: str
+    wasted_idr: int = Field(description="An estimate, at the job's price.")
+
+
+class Job(Answer):
+    """The spec as understood, and how the job has fared."""
+
+    id: str
+    name: str
+    kind: str
+    command: str | list[str] | None
+    recipe: dict[str, Any] | None
+    volumes: list[str]
+    resume_from: str | None
+    nodes: int
+    gpus_per_node: int
+    gpu_type: str
+    region: str | None
+    tier: str
+    topology: str
+    priority: int
+    reservation: str | None
+    after: list[str]
+    sweep_id: str | None
+    endpoint_id: str | None = Field(description="Of a replica.")
+    project: str
+    code: str | None
+    inputs: str | None
+    env: dict[str, str]
+    labels: dict[str, str]
+    max_runtime: int | None
+    max_cost_idr: int | None
+    grace_period: int
+    hang_timeout: int
+    idle_timeout: int | None
+    retries: int
+    exclusive: bool
+    image: str | None
+    registry_secret: str | None
+    requirements: list[str]
+    secrets: list[str]
+    state: JobState
+    reason: Reason | None
+    queue: QueuePlace | None = Field(description="While it waits.")
+    exit_code: int | None
+    progress: dict[str, Any] | None
+    price_idr_per_gpu_hour: int
+    gpu_seconds: int
+    cost_idr: int
+    refunded_idr: int
+    goodput: Goodput
+    energy_kwh: float | None = Field(description="Of its GPUs, where they report power.")
+    advice: list[Advice]
+    attempts: list[Attempt]
+    member_id: str
+    created_at: datetime
+    finished_at: datetime | None
+
+
+class Sweep(Answer):
+    id: str
+    name: str
+    state: Literal["running", "succeeded", "failed", "cancelled"] = Field(
+        description="`running` until every job has ended."
+    )
+    grid: dict[str, list[str]]
+    max_concurrent: int | None
+    job_ids: list[str] = Field(description="In the grid's order; its last name changes fastest.")
+    jobs_by_state: dict[JobState, int]
+    cost_idr: int
+    refunded_idr: int
+    created_at: datetime
+
+
+class JobEvent(Answer):
+    at: datetime
+    state: JobState
+    reason: Reason
+
+
+class Estimate(Answer):
+    gpu_type: str
+    region: str | None = Field(description="Set if its data or the price list decides it.")
+    jobs: int = Field(description="More than 1 for a sweep.")
+    gpus: int = Field(description="Of each job.")
+    price_idr_per_gpu_hour: int
+    price_idr_per_hour: int = Field(description="Of each job.")
+    max_cost_idr: int | None = Field(
+        description="The most that the job or the whole sweep can cost, if it has a limit."
+    )
+    hold_idr: int = Field(description="What the wallet must have available for the job to start.")
+
+
+class Sample(Answer):
+    """One GPU through one stretch of time. Null is what the hardware does not report."""
+
+    at: datetime = Field(description="When the stretch ended.")
+    seconds: float
+    node: str
+    device: int
+    utilisation_percent: float | None
+    memory_used_mib: int | None = Field(description="The most.")
+    temperature_c: float | None = Field(description="The highest.")
+    power_watts: float | None
+    energy_kwh: float | None
+    hot_seconds: float = Field(description="Slowed down by heat.")
+    power_capped_seconds: float
+
+
+class Secret(Answer):
+    name: str
+    updated_at: datetime
+
+
+class Code(Answer):
+    id: str
+    sha256: str
+    size_bytes: int
+
+
+class Output(Answer):
+    id: str
+    path: str
+    node_rank: int
+    size_bytes: int
+    sha256: str
+
+
+class Recipe(Answer):
+    name: str
+    description: str
+    options: dict[str, Any] = Field(description="A JSON schema.")
