@@ -65,11 +65,8 @@ def fill(world):
             series = f"generate_series(0, {ATTEMPTS - 1}) a"
             if table in ("usage_records", "ledger"):  # In the order of time, as meters write them.
                 series += f", generate_series(0, {RECORDS_EACH - 1}) r ORDER BY a * 4 + r"
-            tx.execute(
-                text(
-                    f"INSERT INTO {table} ({names}) SELECT {', '.join(columns)} FROM ({source}) s, {series}"
-                )
-            )
+            copies = f"SELECT {', '.join(columns)} FROM ({source}) s, {series}"
+            tx.execute(text(f"INSERT INTO {table} ({names}) {copies}"))
         energy = "SELECT attempt_id, 0, 0, 1, 6000, 4e6, 0, 0, 0, 0, 0, 0, 0 FROM meters"
         tx.execute(text(f"INSERT INTO gpu_totals {energy}"))
         tx.execute(text("ANALYZE"))

@@ -6,6 +6,7 @@ import json
 import re
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -233,3 +234,10 @@ def test_the_operators_month(world, busy):
         line.closing_idr for line in report.trial_balance
     ]
     assert (february.revenue_idr, february.utilisation[0].fleet_gpu_hours) == (0, 24 * 24)
+
+
+def test_days_follow_a_zone_whose_clocks_change(new_world):
+    start = datetime(2027, 3, 27, 22, tzinfo=UTC)
+    customer = new_world(start=start, time_zone="Europe/Amsterdam", hold_seconds="2d").customer()
+    run(customer, 26 * 3600)
+    assert [group.gpu_hours for group in customer.client.usage(group_by="day").groups] == [1, 23, 2]

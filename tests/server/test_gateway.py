@@ -240,6 +240,16 @@ def test_fractions_carry_over_and_an_empty_wallet_is_a_402(world):
     assert "tokens come to" in world.read(books.check, SYSTEM).differences[0]
 
 
+def test_a_suspended_organisation_cannot_call_a_shared_model(world):
+    publish(world)
+    buyer = world.customer()
+    world.finance.suspend(buyer.org_id)
+    eventually(lambda: ask(buyer.http, model="sold").status_code == 403)
+    assert code_of(ask(buyer.http, model="sold")) == (403, "suspended")
+    world.finance.resume(buyer.org_id)
+    assert ask(buyer.http, model="sold").status_code == 200
+
+
 @pytest.mark.parametrize("size", [{}, {"max_tokens": 5000}, {"max_tokens": 500, "n": 10}])
 def test_many_requests_at_once_cannot_overdraw_a_wallet(world, size):
     replica, buyer = publish(world), world.customer(500)

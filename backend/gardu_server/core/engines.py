@@ -38,6 +38,13 @@ def _open_postgresql(url: str) -> Engines:
         hide_parameters=True,
         connect_args={"connect_timeout": 5},
     )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: object) -> None:
+        # Compiling a report's query takes as long as running it on a million rows.
+        connection.execute("SET jit = off")
+        connection.commit()
+
     reader = engine.execution_options(isolation_level="REPEATABLE READ")
     return Engines(engine, reader, nullcontext())
 

@@ -88,7 +88,7 @@ def _facts(
         say("Menggantikan", "Replaces")
         if kind == "invoice"
         else say("Atas faktur", "For invoice"): content.refers_to,
-        say("Isi saldo", "Top-up"): content.top_up_id if kind != "proforma" else None,
+        say("Isi saldo", "Top-up"): content.top_up_id,
         say("Kode transaksi", "Tax code"): content.tax_code if kind == "invoice" else None,
     }
     if paid:

@@ -1,10 +1,9 @@
 """Documents as PDF files. They are read in a transaction, and drawn after it."""
 
 from collections.abc import Callable
-from datetime import datetime
 from typing import NamedTuple
 
-from gardu.models import Language
+from gardu.models import Language, TopUp
 from gardu_server.core.platform import Tx
 from gardu_server.invoicing import documents, layouts, profiles, statements, tax
 
@@ -27,28 +26,20 @@ def _of_content(
     return Paper(f"{name}.pdf", lambda: layouts.document(kind, content, spoken))
 
 
-def proforma(
-    tx: Tx,
-    org_id: str,
-    top_up_id: str,
-    made_at: datetime,
-    levy: tax.Levy,
-    bank_account: str | None,
-    language: Language | None,
-) -> Paper:
+def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -> Paper:
     content = documents.Content(
-        number=top_up_id,
-        issued_at=made_at,
+        number=top_up.transfer_note,
+        issued_at=top_up.created_at,
         time_zone=tx.settings.time_zone.key,
         due_on=None,
-        top_up_id=top_up_id,
+        top_up_id=top_up.id,
         month=None,
         seller=profiles.seller(tx.settings),
-        buyer=profiles.buyer(profiles.of(tx, org_id)),
-        bank_account=bank_account,
+        buyer=profiles.buyer(profiles.of(tx, top_up.org_id)),
+        bank_account=top_up.bank_account,
         **documents.amounts_of(levy),
     )
-    return _of_content(tx, org_id, "proforma", content, language)
+    return _of_content(tx, top_up.org_id, "proforma", content, language)
 
 
 def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> Paper:

@@ -111,6 +111,7 @@ def _draw_up(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content
     def total_idr(*kinds: Kind) -> int:
         return abs(sum(signed_idr.get(kind, 0) for kind in kinds))
 
+    by_gpu_type, by_project = usage.by_type_and_project(tx, org_id, month)
     opening_idr = last.closing_balance_idr if last else 0
     return Content(
         month=month.name,
@@ -126,8 +127,8 @@ def _draw_up(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content
         deductions_idr=total_idr(*DEDUCTIONS),
         closing_balance_idr=opening_idr + sum(signed_idr.values()),
         by_kind_idr={str(kind): amount_idr for kind, amount_idr in signed_idr.items()},
-        by_gpu_type=usage.report(tx, org_id, month.start, month.end, "gpu_type").groups,
-        by_project=usage.report(tx, org_id, month.start, month.end, "project").groups,
+        by_gpu_type=by_gpu_type,
+        by_project=by_project,
         invoice_id=None,
         seller=profiles.seller(tx.settings),
         buyer=profiles.buyer(profiles.of(tx, org_id)),

@@ -4,10 +4,10 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Row, func, select
+from sqlalchemy import ColumnElement, Row, SQLColumnExpression, func, literal, select
 
 from gardu.models import Usage, UsageGroup
 from gardu_server.accounts import service as accounts
@@ -34,6 +34,7 @@ _SUMS = [
 _JOULES_PER_GPU_SECOND = telemetry.joules_of(Meter.attempt_id) / func.nullif(
     Meter.seconds * Meter.gpus, 0
 )
+_PERIODS_PER_DAY = 86400 // PERIOD_SECONDS
 _FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC)
 
 
@@ -124,17 +125,24 @@ def report(
         elif kind == "job":
             names[key] = part.key[1]
         groups[key].append(part)
-    return Usage(
-        **_total(parts),
-        groups=[
-            UsageGroup(key=key, name=names.get(key), **_total(groups[key]))
-            for key in sorted(groups)
-        ],
-    )
+    return Usage(**_total(parts), groups=_groups(groups, names))
+
+
+def by_type_and_project(tx: Tx, org_id: str, month: Month) -> list[list[UsageGroup]]:
+    """Both from one reading of the records."""
+    both: list[dict[str, list[_Part]]] = [defaultdict(list), defaultdict(list)]
+    for part in _parts(tx, org_id, month.start, month.end, (Meter.gpu_type, Meter.project)):
+        for groups, key in zip(both, part.key, strict=True):
+            groups[key].append(part)
+    return [_groups(groups, {}) for groups in both]
 
 
 def describe_labels(labels_json: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in json.loads(labels_json).items())
+
+
+def _groups(parts: dict[str, list[_Part]], names: dict[str, str]) -> list[UsageGroup]:
+    return [UsageGroup(key=key, name=names.get(key), **_total(parts[key])) for key in sorted(parts)]
 
 
 def _total(parts: list[_Part]) -> dict[str, Any]:
@@ -160,15 +168,14 @@ def _whole_periods(
     tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> Iterator[_Part]:
     inside = UsageRecord.period > _period_of(start), UsageRecord.period < _period_of(end)
+    chosen = UsageRecord.org_id == org_id, *inside
     # Summed before the join, which then has a row for each attempt and not for each minute.
-    grain = [UsageRecord.attempt_id, *([] if columns else [UsageRecord.period])]
-    sums = (
-        select(*grain, *_SUMS)
-        .where(UsageRecord.org_id == org_id, *inside)
-        .group_by(*grain)
-        .subquery()
-    )
-    keys = columns or [sums.c.period]
+    grain = [
+        UsageRecord.attempt_id,
+        *([] if columns else [_day_of_period(tx, chosen).label("day")]),
+    ]
+    sums = select(*grain, *_SUMS).where(*chosen).group_by(*grain).subquery()
+    keys = columns or [sums.c.day]
     amounts = sums.c.gpu_seconds, sums.c.cost_idr, sums.c.written_off_idr
     query = select(
         *keys, *map(func.sum, amounts), func.sum(sums.c.gpu_seconds * _JOULES_PER_GPU_SECOND)
@@ -182,6 +189,22 @@ def _whole_periods(
             int(written_off_idr),
             joules and float(joules),
         )
+
+
+def _day_of_period(tx: Tx, chosen: Sequence[ColumnElement[bool]]) -> SQLColumnExpression[int]:
+    """The first period of each record's day; or its own, if the clocks change in the range."""
+    span = select(func.min(UsageRecord.period), func.max(UsageRecord.period)).where(*chosen)
+    first, last = (period or 0 for period in tx.execute(span).one())
+    offsets = {
+        datetime.fromtimestamp(period * PERIOD_SECONDS, tx.settings.time_zone).utcoffset()
+        for period in (*range(first, last, _PERIODS_PER_DAY), last)
+    }
+    if len(offsets) > 1:
+        return UsageRecord.period
+    offset = (offsets.pop() or timedelta()) // timedelta(seconds=PERIOD_SECONDS)
+    # Written into the SQL, so that PostgreSQL sees the same expression in GROUP BY.
+    shift, day = (literal(number, literal_execute=True) for number in (offset, _PERIODS_PER_DAY))
+    return UsageRecord.period - (UsageRecord.period + shift) % day
 
 
 def _edge_periods(

@@ -113,11 +113,7 @@ def get(tx: Tx, caller: Caller, top_up_id: str) -> answers.TopUp:
 
 def proforma(tx: Tx, caller: Caller, top_up_id: str, language: Language | None) -> papers.Paper:
     top_up = _own(tx, caller, top_up_id)
-    bank_account = views(tx, [top_up])[0].bank_account
-    levy = tax.Levy(**top_up.levy)
-    return papers.proforma(
-        tx, top_up.org_id, top_up.id, top_up.created_at, levy, bank_account, language
-    )
+    return papers.proforma(tx, views(tx, [top_up])[0], tax.Levy(**top_up.levy), language)
 
 
 def list_top_ups(
@@ -188,6 +184,7 @@ def _view(tx: Tx, top_up: TopUp, outcome: sales.Outcome | None) -> answers.TopUp
             "bank_account": tx.settings.seller_bank_account
             if is_pending and top_up.method == BANK_TRANSFER
             else None,
+            "transfer_note": top_up.id[-10:].upper(),
             "reversed_idr": reversed_idr,
             "invoice_id": outcome and outcome.invoice_id,
         }

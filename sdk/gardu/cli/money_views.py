@@ -55,7 +55,7 @@ def show_top_up(top_up: TopUp, as_json: bool) -> None:
         "Pay at": top_up.payment_url
         and f"{top_up.payment_url}  (until {local_time(top_up.expires_at)})",
         "Transfer": is_transfer
-        and f"{idr(top_up.payable_idr)} to {account}, with the note {top_up.id}",
+        and f"{idr(top_up.payable_idr)} to {account}, with the note {top_up.transfer_note}",
         "Reversed": top_up.reversed_idr and idr(top_up.reversed_idr),
         "Invoice": top_up.invoice_id,
     }
@@ -66,9 +66,10 @@ def show_top_ups(top_ups: Iterable[TopUp], as_json: bool) -> None:
     show_list(
         top_ups,
         as_json,
-        "id org created method amount payable state",
+        "id note org created method amount payable state",
         lambda t: (
             t.id,
+            t.transfer_note,
             t.org_id,
             local_time(t.created_at),
             t.method,

@@ -50,7 +50,8 @@ class TopUp(Answer):
     total_idr: int
     payable_idr: int = Field(description="The total, less PPN that the buyer collects itself.")
     payment_url: str | None = Field(description="The gateway's page.")
-    bank_account: str | None = Field(description="For a transfer. Its note should be the `id`.")
+    bank_account: str | None = Field(description="For a transfer.")
+    transfer_note: str = Field(description="To put in the transfer's note, which banks keep short.")
     reversed_idr: int = Field(description="Of the amount.")
     invoice_id: str | None
     created_at: datetime
