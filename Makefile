@@ -62,3 +62,4 @@ bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.billing
+	$(BIN)/python -m benchmarks.planner

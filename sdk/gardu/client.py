@@ -62,6 +62,14 @@ class Client:
     def estimate(self, spec: "JobSpec | Mapping[str, Any]") -> models.Estimate:
         return self._http.call(models.Estimate, "POST", "/v1/estimates", json=_body(spec))
 
+    def plan(self, request: Mapping[str, Any]) -> models.Plan:
+        """How many GPUs, which layout, how long and how many Rupiah. See docs/planner.md."""
+        return self._http.call(models.Plan, "POST", "/v1/plans", json=dict(request))
+
+    def buy_or_rent(self, assumptions: Mapping[str, Any]) -> models.BuyOrRent:
+        route = "/v1/plans/buy-or-rent"
+        return self._http.call(models.BuyOrRent, "POST", route, json=dict(assumptions))
+
     def submit(
         self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
     ) -> models.Job:

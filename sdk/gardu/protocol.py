@@ -83,6 +83,7 @@ class Hello(BaseModel):
     wiring: Wiring | None = None
     runtime: Slug = "process"
     hardware: Hardware | None = None
+    host_memory_mib: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     fault: Note | None = None
     has_shared_dir: bool = True
     host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = (

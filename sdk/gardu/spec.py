@@ -204,6 +204,7 @@ class JobSpec(Workload):
         "training"
     )
     recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
+    force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
     priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
         0, description="Higher goes first, among your organisation's own jobs."
     )

@@ -83,7 +83,7 @@ def _given(
     tree: Tree, overrides: Mapping[str, object], kept_as_typed: tuple[str, ...]
 ) -> dict[str, object]:
     given = {
-        key: value if key in kept_as_typed and not isinstance(value, Null) else _resolved(value)
+        key: value if key in kept_as_typed and not isinstance(value, Null) else resolved(value)
         for key, value in (tree.root.items() if isinstance(tree.root, dict) else ())
     }
     for key, value in overrides.items():
@@ -121,9 +121,9 @@ def _build(model: type[_Spec], given: Mapping[str, object], source: Tree | None)
         raise InputError("\n".join(problems)) from None
 
 
-def _resolved(value: object) -> object:
+def resolved(value: object) -> object:
     if isinstance(value, Null):
         return None
     if isinstance(value, dict):
-        return {name: _resolved(item) for name, item in value.items()}
-    return [_resolved(item) for item in value] if isinstance(value, list) else value
+        return {name: resolved(item) for name, item in value.items()}
+    return [resolved(item) for item in value] if isinstance(value, list) else value

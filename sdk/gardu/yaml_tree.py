@@ -57,7 +57,7 @@ def _mended(text: str) -> str:
     text = re.sub(structure, lambda start: start[0].replace("\xa0", " "), text)
     if not re.search(r"(?m)^ +[^\s#]", text):
         text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-    if re.match(r"(?:\s|//.*\n)*+{", text):
+    if re.match(r"(?:\s|//.*\n)*+[{\[]", text):
         text = re.sub(r"(?m)^[ \t]*//.*", "", text)
     return text
 

@@ -102,6 +102,7 @@ def test_a_killed_job_writes_each_row_once_and_in_order(runs, tmp_path):
     progress = done.job.progress
     assert (progress["step"], progress["rows"]) == (18, len(ROWS))
     assert min(progress["tokens_per_s"], progress["mfu"]) > 0
+    assert min(done.job.predicted.tokens_per_s, done.job.actual.tokens_per_s) > 0
 
 
 @pytest.mark.parametrize("name", ["resumed", "inherited"])

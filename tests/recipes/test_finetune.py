@@ -83,6 +83,7 @@ def test_two_nodes_match_one_process(client, code, one_process, options, tmp_pat
     progress = done.job.progress
     assert progress["step"] == RECIPE["steps"]
     assert min(progress["loss"], progress["tokens_per_s"], progress["mfu"]) > 0
+    assert min(done.job.predicted.tokens_per_s, done.job.actual.tokens_per_s) > 0
 
 
 def test_a_killed_job_resumes_as_if_nothing_had_happened(code, one_process, tmp_path):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gardu.train._recipes.losses import PIECE_LOGITS
 from gardu.train._recipes.pretrain.sequences import Synthetic
 from tests.support.jobs import BRISK, await_log, log_of, run
 from tests.support.processes import ROOT, eventually, gardu
@@ -101,6 +102,26 @@ def test_a_layout_trains_and_exports_as_one_process_does(
     job = finished(client, submit(client, gpus, model=model, layout=layout))
     assert_alike(figures(client, job), alone(model), range(1, STEPS + 1))
     assert_export_goes_on_alike(client, job, alone(model), tmp_path)
+
+
+def test_a_loss_in_pieces_is_the_same_under_tensor_parallelism(client):
+    model = {"like": "debug", "layers": 1, "hidden": 16, "vocab": 2**17 + 2**10}
+    options = {"model": model, "steps": 2, "export": False}
+    whole = submit(client, 1, layout={"micro_batch": 4}, **options)
+    pieces = submit(client, 2, layout={"tp": 2, "micro_batch": 16}, **options)
+    assert 4 * 64 * model["vocab"] < PIECE_LOGITS < 16 * 64 * model["vocab"] // 2
+    whole, pieces = (figures(client, finished(client, job)) for job in (whole, pieces))
+    assert_alike(pieces, whole, [1, 2])
+
+
+def test_a_plan_runs_and_is_set_beside_what_happened(embedded, client, tmp_path):
+    login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key, "cwd": tmp_path}
+    flags = "--model debug --tokens 50k --seq-len 64 --global-batch 16 --gpu-type cpu --gpus 2"
+    planned = gardu("plan", *flags.split(), "--out", "job.yaml", **login)
+    assert "Rp20.000 an hour" in planned.stdout, planned.stderr
+    ran = gardu("run", "job.yaml", **login)
+    assert ran.returncode == 0, ran.stderr
+    assert re.search(r"Predicted: [\d,]+ tokens/s.*\nActual: +[\d,]+ tokens/s.*Rp", ran.stderr)
 
 
 def test_the_example_learns_and_reports_its_speed(embedded, client, alone):

@@ -10,6 +10,8 @@ from torch import distributed
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from gardu import InputError
+from gardu.planner import configs
+from gardu.planner.work import Work
 from gardu.recipes import catalogue
 from gardu.recipes.shapes import KNOWN
 from gardu.train._recipes import precision, pretrain
@@ -17,7 +19,9 @@ from gardu.train._recipes.pretrain import export, parallel
 from gardu.train._recipes.pretrain.corpus import Corpus
 from gardu.train._recipes.pretrain.grid import Grid
 from gardu.train._recipes.pretrain.loop import train
+from gardu.train._recipes.pretrain.model import Block
 from gardu.train._recipes.pretrain.sequences import Shuffled
+from gardu.train._recipes.pretrain.tensor_group import TensorGroup
 from gardu.train._recipes.pretrain.tokenizers import ByteTokenizer
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._recipes.speed import peak_tflops_of
@@ -89,7 +93,7 @@ def test_transformers_gives_the_same_logits_from_the_export(model, tmp_path, mon
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
 
 
-@pytest.mark.parametrize("name", ["llama3-1b", "qwen2.5-7b", "qwen3-30b-a3b", "mixtral-8x7b"])
+@pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen2.5-7b", "qwen3-30b-a3b", "mixtral-8x7b"])
 def test_parameters_are_counted_as_transformers_counts_them(name):
     config = export.config_of(KNOWN[name], 4096, torch.bfloat16)
     with torch.device("meta"):
@@ -229,3 +233,46 @@ def test_data_that_cannot_train_is_refused(tmp_path, content, options, cause):
     (tmp_path / "a.jsonl").write_text(content)
     with pytest.raises(InputError, match=cause):
         tokens_of(**{"data": "a.jsonl"} | options)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen3_moe",
+        "gemma2",
+        "phi3",
+        "gpt2",
+        "falcon",
+        "mpt",
+    ],
+)
+def test_the_planner_counts_a_configs_parameters_as_transformers_does(family):
+    config = AutoConfig.for_model(family)
+    with torch.device("meta"):
+        count = AutoModelForCausalLM.from_config(config).num_parameters()
+    shape, _ = configs.shape_of(json.loads(config.to_json_string()))
+    assert shape.parameters == pytest.approx(count, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["llama-3.2-1b", "qwen2.5-0.5b"])
+def test_the_planner_counts_what_a_block_keeps_for_the_backward_pass(name):
+    shape, tokens, kept = KNOWN[name], 32, {}
+    block = Block(shape, TensorGroup(None), 0, recomputes=False).bfloat16()
+    weights = {weight.data_ptr() for weight in block.parameters()}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    states = torch.zeros(1, tokens, shape.hidden, dtype=torch.bfloat16, requires_grad=True)
+    angles = torch.zeros(tokens, 1, shape.head_width // 2, dtype=torch.bfloat16)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        block(states, angles, angles)
+    # A CPU has no fused norm, and keeps two FP32 tensors in place of each one's BF16 input.
+    unfused = 2 * (8 - 2) * shape.hidden
+    size = sum(size for address, size in kept.items() if address not in weights) / tokens - unfused
+    assert size == pytest.approx(2 * Work(shape, tokens).kept_values(1), rel=0.02)

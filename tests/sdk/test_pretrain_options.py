@@ -29,7 +29,7 @@ def fitted(gpus=4, **options):
         ({"layout": {"grad_accum": 4}}, (4, 0, 1, 4)),
         ({"layout": {"pp": 2}, "global_batch": 18}, (2, 0, 3, 3)),
         ({"model": "Llama-3 8B"}, (4, 3, 1, 64)),
-        ({"model": "llama3-70b", "layout": {"pp": 2}}, (2, 1, 1, 128)),
+        ({"model": "llama-3.1-70b", "layout": {"pp": 2}}, (2, 1, 1, 128)),
         ({"model": SHAPE | {"gated_mlp": True}, "layout": {"tp": 2}}, (2, 0, 8, 1)),
         ({"model": {"like": "debug-moe", "layers": 2}, "data": "Books:\\id"}, (4, 0, 4, 1)),
     ],
@@ -110,7 +110,12 @@ def test_a_tokenizer_is_downloaded_or_read_from_a_folder(tokenizer, hub_model, f
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("llama3-8b", 8.0), ("llama3-70b", 70.6), ("mixtral-8x7b", 46.7), ("qwen3-30b-a3b", 30.5)],
+    [
+        ("llama-3.1-8b", 8.0),
+        ("llama-3.1-70b", 70.6),
+        ("mixtral-8x7b", 46.7),
+        ("qwen3-30b-a3b", 30.5),
+    ],
 )
 def test_known_models_have_their_published_sizes(name, billions):
     assert round(KNOWN[name].parameters / 1e9, 1) == billions

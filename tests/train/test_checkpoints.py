@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from gardu import InputError
+from gardu.planner.faults import best_interval_seconds
 from gardu.train import AttemptReplaced, Checkpointer, _store, report_progress
 from gardu.train._store import Store
-from gardu.train._timing import best_interval_seconds
 from tests.support.processes import clean_env
 
 

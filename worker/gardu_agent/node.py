@@ -60,6 +60,7 @@ class Node:
             wiring=wiring.from_links(self.links) if self.links else None,
             runtime=self.runtime.name,
             hardware=hardware,
+            host_memory_mib=psutil.virtual_memory().total // 2**20,
             fault=fault,
             has_shared_dir=self.shared_dir is not None,
             host=os.environ.get("GARDU_ENGINE_HOST") or None,

@@ -28,6 +28,7 @@ from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
 from gardu_server.notifications import routes as notifications
 from gardu_server.payments import routes as payments
+from gardu_server.planner import routes as planner
 from gardu_server.quotas import routes as quotas
 from gardu_server.reports import routes as reports
 from gardu_server.reservations import routes as reservations
@@ -85,6 +86,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         budgets,
         metering,
         reports,
+        planner,
         notifications,
         quotas,
         accounts,

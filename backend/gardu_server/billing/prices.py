@@ -51,6 +51,17 @@ def rates(
     return {price.region: rate for price in found if (rate := _rate(tx, price, tier, discount))}
 
 
+def all_idr(tx: Tx, org_id: str | None) -> dict[tuple[str, str, str | None], int]:
+    """By GPU type, tier and region."""
+    discount = _discount_basis_points(tx, org_id)
+    return {
+        (price.gpu_type, tier, price.region): rate.price_idr
+        for price in tx.scalars(_IN_FORCE, {"at": tx.now})
+        for tier in ("on_demand", "spot")
+        if (rate := _rate(tx, price, tier, discount))
+    }
+
+
 def rate_in(by_region: dict[str | None, Rate], region: str | None) -> Rate | None:
     return by_region.get(region) or by_region.get(None)
 

@@ -60,6 +60,8 @@ class Settings(BaseSettings):
     telemetry_kept_seconds: _Period = 90 * 86400
     collect_timeout_seconds: _Period = 3600
     ageing_seconds: _Period = 4 * 86400
+    power_idr_per_kwh: float | None = Field(None, gt=0, le=10**6)
+    hub_url: str = Field("https://huggingface.co", pattern=r"^(https?://\S+|none)$")
     spot_discount_percent: int = Field(50, ge=0, le=100)
     max_restarts: int = Field(5, ge=0, le=1000)
     max_replica_crashes: int = Field(5, ge=1, le=1000)

@@ -28,7 +28,7 @@ _MAY_BOOT = (
     & (Node.retry_at.is_(None) | (Node.retry_at <= bindparam("now")))
     & (Pool.retry_at.is_(None) | (Pool.retry_at <= bindparam("now")))
 )
-_TAKES_WORK = ~_IS_CORDONED, _IS_READY | _IS_BOOTING | _MAY_BOOT
+TAKES_WORK = ~_IS_CORDONED & (_IS_READY | _IS_BOOTING | _MAY_BOOT)
 _HOSTS = (
     select(Node.id, Node.gpu_type, Node.region, Node.gpus)
     .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
@@ -37,13 +37,13 @@ _HOSTS = (
     .where(*COUNTS)
     .order_by(Node.name)
 )
-_USABLE = _HOSTS.where(*_TAKES_WORK)
+_USABLE = _HOSTS.where(TAKES_WORK)
 _CHOSEN = (
     select(Node.id, Node.gpu_type, Node.gpus, Pool.name, Pool.powered_gpus, Claim.device)
     .select_from(Node)
     .outerjoin(Pool)
     .outerjoin(Claim)
-    .where(Node.id.in_(bindparam("node_ids", expanding=True)), *_TAKES_WORK)
+    .where(Node.id.in_(bindparam("node_ids", expanding=True)), TAKES_WORK)
 )
 
 

@@ -27,6 +27,7 @@ class Node(_Located, Table):
     gpus: Mapped[int] = mapped_column(default=0)
     wiring: Mapped[Json | None]
     hardware: Mapped[Json | None]
+    host_memory_mib: Mapped[int | None]
     runtime: Mapped[str | None]
     takes_images: Mapped[bool] = mapped_column(default=False)
     has_shared_dir: Mapped[bool] = mapped_column(default=False)

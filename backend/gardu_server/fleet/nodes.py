@@ -123,6 +123,7 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
             node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
             node.wiring = hello.wiring.model_dump() if hello.wiring else None
             node.hardware = hello.hardware.model_dump() if hello.hardware else None
+            node.host_memory_mib = hello.host_memory_mib
         _note_fault(tx, node, mismatch or hello.fault)
         if node.allocation_id and (node.attempt_id or (is_new and node.fault)):
             outbox.enqueue(tx, outbox.TEND_ALLOCATION, node.allocation_id)

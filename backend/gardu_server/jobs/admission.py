@@ -22,6 +22,7 @@ from gardu_server.fleet import fitting, inventory
 from gardu_server.jobs import dependencies, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.metering import meters, rules
+from gardu_server.planner import recipe_jobs
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import calendar
 from gardu_server.scheduling.policy.topology import Shape
@@ -64,6 +65,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     if spec.recipe:
         filled["recipe"] = _fitted(spec.recipe, shape)
     spec = spec.model_copy(update=filled)
+    recipe_jobs.require_fit(tx, org_id, spec)
     for field, names in ("secrets", spec.secrets), ("registry_secret", [spec.registry_secret]):
         for name in secrets.missing(tx, org_id, [name for name in names if name]):
             raise Invalid(field, f"there is no secret '{name}'; store it with 'gardu secret set'")

@@ -14,6 +14,7 @@ from gardu_server.jobs import goodput, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.metering import meters
+from gardu_server.planner import recipe_jobs
 from gardu_server.telemetry import advice
 from gardu_server.telemetry import service as telemetry
 
@@ -99,7 +100,9 @@ def _job(
         "created_at": job.created_at,
         "finished_at": job.finished_at,
     }
-    return answers.Job.model_validate(job.spec | status)
+    view = answers.Job.model_validate(job.spec | status)
+    view.predicted, view.actual = recipe_jobs.figures_of(view)
+    return view
 
 
 def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:

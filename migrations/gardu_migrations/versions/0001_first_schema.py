@@ -582,6 +582,7 @@ def upgrade() -> None:
         sa.Column("gpus", sa.BigInteger(), nullable=False),
         sa.Column("wiring", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("hardware", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("host_memory_mib", sa.BigInteger(), nullable=True),
         sa.Column("runtime", sa.Text(), nullable=True),
         sa.Column("takes_images", sa.Boolean(), nullable=False),
         sa.Column("has_shared_dir", sa.Boolean(), nullable=False),

@@ -20,6 +20,7 @@ from gardu.cli.output import (
     progress_bars,
     show_list,
 )
+from gardu.cli.plan_views import comparison_of
 from gardu.cli.views import show_samples
 from gardu.client import Client
 from gardu.errors import GarduError, InputError
@@ -87,6 +88,7 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             print_json(job)
             return
         headline, _, details = (job.reason.message if job.reason else "").partition("\n")
+        progress = {key: value for key, value in (job.progress or {}).items() if key != "summary"}
         facts = [
             ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
             ("State", job.state),
@@ -96,9 +98,10 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             ("Sweep", job.sweep_id),
             ("Exit code", job.exit_code),
             ("GPUs", _shape(job)),
-            ("Progress", job.progress and json.dumps(job.progress)),
+            ("Progress", json.dumps(progress) if progress else None),
             ("Goodput", _goodput(job) if job.gpu_seconds else None),
             ("Charge", describe_charge(job)),
+            *comparison_of(job),
             ("Energy", None if job.energy_kwh is None else f"{job.energy_kwh:.3f} kWh"),
             *(("Advice", advice.message) for advice in job.advice),
         ]

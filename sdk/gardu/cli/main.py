@@ -16,6 +16,7 @@ from gardu.cli import (
     finance,
     fleet,
     jobs,
+    plan,
     recipes,
     reservations,
     run,
@@ -63,7 +64,7 @@ def build() -> typer.Typer:
     app.add_typer(webhooks.app, name="webhook")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
-    for commands in (run.app, jobs.app, recipes.app, endpoints.top, account.app):
+    for commands in (plan.app, run.app, jobs.app, recipes.app, endpoints.top, account.app):
         app.add_typer(commands)
     for module in _SERVICE_COMMANDS:
         import_module(module).register(app, admin_app)

@@ -18,6 +18,7 @@ from gardu.cli.output import (
     progress_bars,
     tell,
 )
+from gardu.cli.plan_views import comparison_of
 from gardu.client import Client
 from gardu.errors import InputError
 from gardu.models import Estimate, Job, Sweep
@@ -54,6 +55,7 @@ def run(
     idempotency_key: Annotated[
         str | None, typer.Option(help="Running again with this key gives the same job.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Even if it seems not to fit.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not follow the job.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec and stop.")] = False,
     estimate: Annotated[bool, typer.Option("--estimate", help="Print the price and stop.")] = False,
@@ -74,6 +76,7 @@ def run(
         "region": region,
         "reservation": reservation,
         "after": after or None,
+        "force": force or None,
     }
     spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
     if dry_run:
@@ -159,6 +162,8 @@ def _follow(client: Client, job: Job, as_json: bool) -> Job:
     job = client.job(job.id)
     tell(f"{job.id} {job.state}" + (f": {job.reason.message}" if job.reason else ""))
     tell(describe_charge(job))
+    for name, figures in comparison_of(job):
+        tell(f"{name + ':':11}{figures}")
     return job
 
 

@@ -4,6 +4,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from gardu.models._base import Answer, Reason
+from gardu.models._plans import RunFigures
 
 JobState = Literal[
     "queued", "provisioning", "starting", "running", "stopping", "succeeded", "failed", "cancelled"
@@ -98,6 +99,8 @@ class Job(Answer):
     goodput: Goodput
     energy_kwh: float | None = Field(description="Of its GPUs, where they report power.")
     advice: list[Advice]
+    predicted: RunFigures | None = Field(None, description="The planner's, for a recipe.")
+    actual: RunFigures | None = Field(None, description="Of a recipe that has ended.")
     attempts: list[Attempt]
     member_id: str
     created_at: datetime

@@ -72,14 +72,14 @@ class Layout(Input):
     def _stage(self, dp: int, shape: Shape) -> int:
         if self.dp_shard and dp % self.dp_shard:
             raise field_error("layout.dp_shard", f"{self.dp_shard} must divide dp, which is {dp}")
-        is_hybrid = (self.dp_shard or 1) > 1
-        if self.zero_stage == 0 and is_hybrid:
+        if self.zero_stage == 0 and (self.dp_shard or 1) > 1:
             raise field_error(
                 "layout.dp_shard", "needs a zero_stage of 1, 2 or 3; 0 shards nothing"
             )
-        if self.zero_stage is not None:
-            return self.zero_stage
-        if shape.parameters <= _LARGEST_UNSHARDED_PARAMETERS and not is_hybrid:
+        return self.usual_stage(shape) if self.zero_stage is None else self.zero_stage
+
+    def usual_stage(self, shape: Shape) -> int:
+        if shape.parameters <= _LARGEST_UNSHARDED_PARAMETERS and (self.dp_shard or 1) == 1:
             return 0
         return 1 if self.pp > 1 else 3
 

@@ -1,6 +1,7 @@
 """The shapes of decoder-only transformers, with their counts of parameters and FLOPs."""
 
 import difflib
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -90,40 +91,61 @@ def _shape(sizes: tuple[int, int, int, int, int, int], **more: object) -> Shape:
 
 _QWEN2 = {"style": "qwen2", "rope_theta": 1e6, "norm_eps": 1e-6}
 _QWEN3 = _QWEN2 | {"style": "qwen3", "head_dim": 128}
+_QWEN3_MOE = _QWEN3 | {"experts": 128, "experts_per_token": 8}
 KNOWN: dict[str, Shape] = {
     "debug": _shape((4, 64, 8, 4, 128, 512)),
     "debug-moe": _shape((4, 64, 8, 4, 64, 512), experts=4),
     "debug-qwen": _shape((4, 64, 8, 4, 128, 512), style="qwen3", head_dim=16, tied_embeddings=True),
-    "llama3-1b": _shape((16, 2048, 32, 8, 8192, 128256), tied_embeddings=True),
-    "llama3-3b": _shape((28, 3072, 24, 8, 8192, 128256), tied_embeddings=True),
-    "llama3-8b": _shape((32, 4096, 32, 8, 14336, 128256)),
-    "llama3-70b": _shape((80, 8192, 64, 8, 28672, 128256)),
-    "llama3-405b": _shape((126, 16384, 128, 8, 53248, 128256)),
+    "llama-2-7b": _shape((32, 4096, 32, 32, 11008, 32000), rope_theta=1e4),
+    "llama-3.2-1b": _shape((16, 2048, 32, 8, 8192, 128256), tied_embeddings=True),
+    "llama-3.2-3b": _shape((28, 3072, 24, 8, 8192, 128256), tied_embeddings=True),
+    "llama-3.1-8b": _shape((32, 4096, 32, 8, 14336, 128256)),
+    "llama-3.1-70b": _shape((80, 8192, 64, 8, 28672, 128256)),
+    "llama-3.1-405b": _shape((126, 16384, 128, 8, 53248, 128256)),
+    "mistral-7b": _shape((32, 4096, 32, 8, 14336, 32768), rope_theta=1e6),
     "mixtral-8x7b": _shape((32, 4096, 32, 8, 14336, 32000), experts=8, rope_theta=1e6),
+    "mixtral-8x22b": _shape((56, 6144, 48, 8, 16384, 32000), experts=8, rope_theta=1e6),
     "qwen2.5-0.5b": _shape((24, 896, 14, 2, 4864, 151936), **_QWEN2, tied_embeddings=True),
+    "qwen2.5-1.5b": _shape((28, 1536, 12, 2, 8960, 151936), **_QWEN2, tied_embeddings=True),
+    "qwen2.5-3b": _shape((36, 2048, 16, 2, 11008, 151936), **_QWEN2, tied_embeddings=True),
     "qwen2.5-7b": _shape((28, 3584, 28, 4, 18944, 152064), **_QWEN2),
+    "qwen2.5-14b": _shape((48, 5120, 40, 8, 13824, 152064), **_QWEN2),
+    "qwen2.5-32b": _shape((64, 5120, 40, 8, 27648, 152064), **_QWEN2),
+    "qwen2.5-72b": _shape((80, 8192, 64, 8, 29568, 152064), **_QWEN2),
     "qwen3-0.6b": _shape((28, 1024, 16, 8, 3072, 151936), **_QWEN3, tied_embeddings=True),
+    "qwen3-1.7b": _shape((28, 2048, 16, 8, 6144, 151936), **_QWEN3, tied_embeddings=True),
+    "qwen3-4b": _shape((36, 2560, 32, 8, 9728, 151936), **_QWEN3, tied_embeddings=True),
     "qwen3-8b": _shape((36, 4096, 32, 8, 12288, 151936), **_QWEN3),
+    "qwen3-14b": _shape((40, 5120, 40, 8, 17408, 151936), **_QWEN3),
     "qwen3-32b": _shape((64, 5120, 64, 8, 25600, 151936), **_QWEN3),
-    "qwen3-30b-a3b": _shape(
-        (48, 2048, 32, 4, 768, 151936), **_QWEN3, experts=128, experts_per_token=8
-    ),
+    "qwen3-30b-a3b": _shape((48, 2048, 32, 4, 768, 151936), **_QWEN3_MOE),
+    "qwen3-235b-a22b": _shape((94, 4096, 64, 4, 1536, 151936), **_QWEN3_MOE),
 }
+_SAME_SHAPE = {f"llama-3-{size}": f"llama-3.1-{size}" for size in ("8b", "70b", "405b")}
+_SAME_SHAPE |= {f"llama-3-{size}": f"llama-3.2-{size}" for size in ("1b", "3b")}
+_SAME_SHAPE |= {"llama-3.3-70b": "llama-3.1-70b"}
+
+
+def find_known(text: str) -> str | None:
+    """`Llama-3.1 8B` and `meta-llama/Meta-Llama-3.1-8B-Instruct` are `llama-3.1-8b`."""
+    name = re.sub(r"^meta-|-(instruct|chat|base|hf|v0\.[0-9])\b", "", text.lower().split("/")[-1])
+    return _BY_BARE_NAME.get(_bare(name))
 
 
 def known_name(given: object) -> str:
-    """`Llama-3 8B` is `llama3-8b`."""
     text = str(fold_case(given))
-    names = {_bare(name): name for name in KNOWN}
-    if _bare(text) in names:
-        return names[_bare(text)]
-    near = difflib.get_close_matches(text.rpartition("/")[2], KNOWN, n=1)
+    if name := find_known(text):
+        return name
+    near = difflib.get_close_matches(text[:60].rpartition("/")[2], KNOWN, n=1)
     hint = f"did you mean '{near[0]}'? " if near else ""
     raise ValueError(f"{text[:60]!r} is not a known model; {hint}The names are {', '.join(KNOWN)}")
 
 
 def _bare(name: str) -> str:
     return name.translate(str.maketrans("", "", " _-"))
+
+
+_BY_BARE_NAME = {_bare(name): _SAME_SHAPE.get(name, name) for name in (*KNOWN, *_SAME_SHAPE)}
 
 
 def _name_or_shape(given: object) -> str | Shape:

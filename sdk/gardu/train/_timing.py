@@ -1,6 +1,5 @@
 """When to save, and when to stop, decided alike on every rank."""
 
-import math
 import os
 import signal
 import threading
@@ -10,17 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed
 
+from gardu.planner.faults import best_interval_seconds
+
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 _DEFAULT_MTBF_SECONDS = 86400
 _FIRST_SAVE_SECONDS = 60  # Soon, since until then a save's cost is unknown.
-# Half the default cap on a refund, so that one covers all the work that a fault can lose.
-_LONGEST_SECONDS = 1800
-
-
-def best_interval_seconds(stall_seconds: float, write_seconds: float, mtbf_seconds: float) -> float:
-    """Young's interval, at which saving costs as much time as faults are expected to lose."""
-    interval_seconds = min(math.sqrt(2 * stall_seconds * mtbf_seconds), _LONGEST_SECONDS)
-    return max(interval_seconds, 2 * write_seconds)
 
 
 def gloo_group() -> Any:

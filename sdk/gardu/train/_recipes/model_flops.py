@@ -2,9 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
+
+from gardu.planner import configs
+from gardu.recipes.shapes import Shape
 
 
 class ModelFlops:
@@ -12,6 +16,9 @@ class ModelFlops:
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
+        self.shape: Shape | None = None
+        with suppress(ValueError):  # Not every model is one that the planner knows.
+            self.shape = configs.shape_of(config.to_dict())[0]
         heads = getattr(config, "num_attention_heads", 0)
         head_size = getattr(config, "head_dim", None) or (heads and config.hidden_size // heads)
         self._attention_width = getattr(config, "num_hidden_layers", 0) * heads * head_size

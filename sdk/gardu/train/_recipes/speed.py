@@ -2,53 +2,80 @@
 
 import re
 import time
+from typing import Any
 
 import torch
 
+from gardu.planner.hardware import GIB, GPUS
+from gardu.recipes.shapes import Shape
 from gardu.train._progress import report_progress
 from gardu.train._recipes.ranks import Ranks
 
-# Dense BF16, by the name that the driver gives. The first match counts.
-_PEAK_TFLOPS = {
-    r"\bGB200\b": 2500.0,
-    r"\bB200\b": 2250.0,
-    r"\bH100 PCIe\b": 756.0,
-    r"\bH[12]00\b(?! NVL)": 989.0,
-    r"\bA100\b": 312.0,
-    r"\bL40S\b": 362.0,
-    r"\bL4\b": 121.0,
-    r"\bRTX 4090$": 165.15,
-    r"\bMI300X\b": 1300.0,
+# By the name that the driver gives. The first match counts.
+_TYPES = {
+    r"\bGB200\b": "gb200",
+    r"\bB200\b": "b200",
+    r"\bH100 PCIe\b": "h100-pcie",
+    r"\bH[12]00\b(?! NVL)": "h100",
+    r"\bA100\b": "a100-80gb",
+    r"\bL40S\b": "l40s",
+    r"\bL4\b": "l4",
+    r"\bRTX 4090$": "rtx-4090",
+    r"\bMI300X\b": "mi300x",
 }
 
 
 def peak_tflops_of(device_name: str) -> float | None:
-    matches = (peak for name, peak in _PEAK_TFLOPS.items() if re.search(name, device_name))
-    return next(matches, None)
+    types = (gpu_type for name, gpu_type in _TYPES.items() if re.search(name, device_name))
+    return next((GPUS[gpu_type].peak_tflops for gpu_type in types), None)
 
 
 class Speedometer:
     """Make it just before the first step. `peak_tflops` is one GPU's, and overrides the table."""
 
-    def __init__(self, ranks: Ranks, steps: int, peak_tflops: float | None = None) -> None:
+    def __init__(
+        self, ranks: Ranks, steps: int, peak_tflops: float | None = None, shape: Shape | None = None
+    ) -> None:
         if peak_tflops is None and ranks.device.type == "cuda":
             peak_tflops = peak_tflops_of(torch.cuda.get_device_name(ranks.device))
         self._peak_flops = peak_tflops and peak_tflops * 1e12 * ranks.count
-        self._ranks, self._steps = ranks, steps
+        self._ranks, self._steps, self._shape = ranks, steps, shape
+        self._reports, self._rows, self._tokens, self._seconds = 0, 0, 0, 0.0
         self.restart()
 
     def restart(self) -> None:
         """Leave the time since the last step, such as an evaluation's, out of the next one."""
         self._since = time.perf_counter()
 
-    def report(self, step: int, *, tokens: int, flops: float, **figures: float) -> None:
-        """`tokens` and `flops` are this step's, over all ranks. `figures` are such as `loss=`."""
+    def report(self, step: int, *, lengths: list[int], flops: float, **figures: float) -> None:
+        """The rows' `lengths` and the `flops` are this step's, over all ranks."""
         seconds = time.perf_counter() - self._since
         self._since += seconds
-        tokens_per_s = tokens / seconds
+        tokens_per_s = sum(lengths) / seconds
+        self._count(lengths, seconds)
+        last = {"summary": self._summary()} if step == self._steps else {}
         mfu = flops / seconds / self._peak_flops if self._peak_flops else None
-        report_progress(step, **figures, tokens_per_s=tokens_per_s, mfu=mfu)
+        report_progress(step, **figures, tokens_per_s=tokens_per_s, mfu=mfu, **last)
         parts = [f"step {step}/{self._steps}"]
         parts += [f"{name} {value:.8g}" for name, value in figures.items()]
         parts += [f"{tokens_per_s:.0f} tokens/s", *([f"MFU {mfu:.1%}"] if mfu is not None else [])]
         self._ranks.say("  ".join(parts))
+
+    def _count(self, lengths: list[int], seconds: float) -> None:
+        self._reports += 1
+        if self._reports == 2:  # The first step warms up, so it counts only if it is alone.
+            self._rows, self._tokens, self._seconds = 0, 0, 0.0
+        self._rows += len(lengths)
+        self._tokens += sum(lengths)
+        self._seconds += seconds
+
+    def _summary(self) -> dict[str, Any]:
+        """What the server sets beside the planner's figures."""
+        device = self._ranks.device
+        peak_bytes = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+        return {
+            "tokens_per_s": self._tokens / self._seconds,
+            "memory_gib_per_gpu": peak_bytes and peak_bytes / GIB,
+            "row_tokens": max(1, round(self._tokens / max(self._rows, 1))),
+            "shape": self._shape and self._shape.model_dump(exclude_defaults=True),
+        }

@@ -71,7 +71,7 @@ def _run_rounds(
     distributed.broadcast_object_list(told, 0, pace.group)
     size, flops = recipe.batch_size, ModelFlops(task.model)
     # A step is a batch, whatever the number of GPUs.
-    speedometer = Speedometer(ranks, math.ceil(plan.rows / size), recipe.peak_tflops)
+    speedometer = Speedometer(ranks, math.ceil(plan.rows / size), recipe.peak_tflops, flops.shape)
     with tokenised_rows_path().open("rb") as file:
         lines = islice(file, told[0], None)
         for start in range(told[0], plan.rows, size * ranks.count):
@@ -89,7 +89,7 @@ def _run_rounds(
                 lengths = [length for share in shares for length in share.row_lengths]
                 speedometer.report(
                     math.ceil(results.rows / size),
-                    tokens=sum(lengths),
+                    lengths=lengths,
                     flops=flops.forward(lengths),
                     rows=results.rows,
                 )

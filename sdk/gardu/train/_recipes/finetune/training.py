@@ -20,6 +20,7 @@ from gardu.train._recipes.finetune.examples import IGNORED, Examples, Tokens, le
 from gardu.train._recipes.finetune.export import gathered_model, write_outputs
 from gardu.train._recipes.finetune.fsdp_engine import FsdpEngine
 from gardu.train._recipes.finetune.preparation import FinetunePlan
+from gardu.train._recipes.losses import in_pieces
 from gardu.train._recipes.model_flops import ModelFlops
 from gardu.train._recipes.ranks import Ranks, joined
 from gardu.train._recipes.speed import Speedometer
@@ -75,7 +76,7 @@ class _Trainer:
                 self._take_up(done, record)
             if "held_out_loss_before" not in record:
                 record["held_out_loss_before"] = self._held_out_loss("before")
-            speedometer = Speedometer(self._ranks, steps, recipe.peak_tflops)
+            speedometer = Speedometer(self._ranks, steps, recipe.peak_tflops, self._flops.shape)
             for step in range(done + 1, steps + 1):
                 rows = self._examples.batch(record["rows_seen"], recipe.global_batch)
                 loss, grad_norm = self._step(step, rows, learning_rate(recipe, step, steps))
@@ -83,7 +84,7 @@ class _Trainer:
                 lengths = [len(row) for row in rows]
                 flops = self._flops.training(lengths)
                 speedometer.report(
-                    step, tokens=sum(lengths), flops=flops, loss=loss, grad_norm=grad_norm
+                    step, lengths=lengths, flops=flops, loss=loss, grad_norm=grad_norm
                 )
                 saves.step(step)
             saves.save(max(done, steps))
@@ -137,5 +138,10 @@ class _Trainer:
             inputs, labels = padded(own[start : start + size], self._ranks.device)
             # Padding on the right needs no mask, and without one SDPA uses its fastest kernel.
             logits = self.engine.model(input_ids=inputs, use_cache=False).logits
-            is_learnt = labels != IGNORED
-            yield cross_entropy(logits[is_learnt].float(), labels[is_learnt], reduction="sum")
+            loss = in_pieces(_summed_loss, logits.flatten(0, 1), labels.flatten())
+            del logits  # Or they would outlive their use in the backward pass.
+            yield loss
+
+
+def _summed_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return cross_entropy(logits.float(), labels, ignore_index=IGNORED, reduction="sum")

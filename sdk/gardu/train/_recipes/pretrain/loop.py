@@ -42,8 +42,8 @@ def train(recipe: Pretrain, ranks: Ranks) -> None:
     optimizer = _optimizer(model)
     passes = Passes(model, grid, plan.seq_len)
     position: dict[str, Any] = {"data": data.identity, "sequences": 0}
-    share, tokens = plan.global_batch // grid.dp, plan.global_batch * plan.seq_len
-    flops = tokens * shape.training_flops_per_token(plan.seq_len)
+    share, lengths = plan.global_batch // grid.dp, [plan.seq_len] * plan.global_batch
+    flops = sum(lengths) * shape.training_flops_per_token(plan.seq_len)
     with Checkpointer(
         model, optimizer, extras={"position": position}, every_steps=recipe.checkpoint_every_steps
     ) as saves:
@@ -73,7 +73,12 @@ def train(recipe: Pretrain, ranks: Ranks) -> None:
             optimizer.zero_grad()
             position["sequences"] += plan.global_batch
             speed.report(
-                step, tokens=tokens, flops=flops, loss=loss, grad_norm=grad_norm, learning_rate=rate
+                step,
+                lengths=lengths,
+                flops=flops,
+                loss=loss,
+                grad_norm=grad_norm,
+                learning_rate=rate,
             )
             saves.step(step)
         saves.save(plan.steps)

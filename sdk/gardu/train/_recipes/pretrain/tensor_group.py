@@ -5,6 +5,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn import functional
 
+from gardu.train._recipes.losses import in_pieces
+
 
 def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -34,7 +36,12 @@ class TensorGroup:
 
     def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Call it, and the backward pass, under `loss_parallel`. The logits are never gathered."""
-        logits = logits.flatten(0, 1).float()
+        return (
+            in_pieces(self._summed_loss, logits.flatten(0, 1), targets.flatten()) / targets.numel()
+        )
+
+    def _summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        logits = logits.float()
         if self.mesh is not None:
             logits = DTensor.from_local(logits, self.mesh, [Shard(1)])
-        return whole(functional.cross_entropy(logits, targets.flatten()))
+        return whole(functional.cross_entropy(logits, targets, reduction="sum"))

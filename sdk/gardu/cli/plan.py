@@ -1,0 +1,211 @@
+"""`gardu plan` and `gardu buy-or-rent`."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from pydantic import ValidationError
+
+from gardu import saved_login
+from gardu.cli import plan_views
+from gardu.cli.output import AsJson, print_json, tell
+from gardu.client import Client
+from gardu.errors import ApiError, InputError, ServerUnreachable
+from gardu.models import Plan
+
+app = typer.Typer()
+_Answer = TypeVar("_Answer")
+Offline = Annotated[bool, typer.Option("--offline", help="Do not ask the platform for its prices.")]
+GpuType = Annotated[str | None, typer.Option(help="Such as h200 or a100-80gb.")]
+Price = Annotated[str | None, typer.Option(help="Of a GPU-hour, in place of the platform's.")]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", help="KEY=VALUE, for any key of the request.")
+]
+
+
+def _text(meaning: str) -> Any:
+    return typer.Option(help=meaning)
+
+
+@app.command()
+def plan(
+    model: Annotated[
+        str | None, _text("A name, a Hugging Face id, a config.json, or a size such as 7B.")
+    ] = None,
+    task: Annotated[str | None, _text("pretrain (the default), finetune or serve.")] = None,
+    method: Annotated[str | None, _text("finetune: full (the default), lora or qlora.")] = None,
+    tokens: Annotated[str | None, _text("To train on, such as 2e9 or 15T.")] = None,
+    seq_len: Annotated[
+        str | None, typer.Option("--seq-len", "--context", help="Tokens in a sequence.")
+    ] = None,
+    global_batch: Annotated[str | None, _text("Sequences in a step.")] = None,
+    concurrency: Annotated[str | None, _text("serve: requests at once.")] = None,
+    precision: Annotated[str | None, _text("bf16, fp8, or to serve int4.")] = None,
+    engine: Annotated[str | None, _text("torch, deepspeed, megatron or nanotron.")] = None,
+    gpu_type: GpuType = None,
+    gpus: Annotated[str | None, _text("In all. Left out, the planner searches.")] = None,
+    gpus_per_node: Annotated[str | None, _text("Left out, what the nodes have.")] = None,
+    layout: Annotated[str | None, _text("Judge this one, such as dp=8,tp=4,zero_stage=1.")] = None,
+    network: Annotated[str | None, _text("infiniband, roce or ethernet.")] = None,
+    price: Price = None,
+    goal: Annotated[str | None, _text("cheapest or fastest.")] = None,
+    deadline: Annotated[str | None, _text("Such as 36h or 3d.")] = None,
+    budget: Annotated[str | None, _text("With PPN, such as 50jt.")] = None,
+    data: Annotated[str | None, _text("The training data that --out is to name.")] = None,
+    settings: Settings = None,
+    request: Annotated[Path | None, _text("A JSON or YAML request, or a list of them.")] = None,
+    out: Annotated[Path | None, _text("Write the first option here, as a spec.")] = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
+    """How many GPUs, which layout, how long and how many Rupiah. Needs no server."""
+    from gardu.planner import request_files
+
+    flags: dict[str, Any] = {
+        "model": model,
+        "task": task,
+        "method": method,
+        "tokens": tokens,
+        "seq_len": seq_len,
+        "global_batch": global_batch,
+        "concurrency": concurrency,
+        "precision": precision,
+        "engine": engine,
+        "gpu_type": gpu_type,
+        "gpus": gpus,
+        "gpus_per_node": gpus_per_node,
+        "layout": layout and _layout(layout),
+        "network": network,
+        "price_idr_per_gpu_hour": price,
+        "goal": goal,
+        "deadline": deadline,
+        "budget_idr": budget,
+        "data": data,
+    }
+    flags = _given(flags, settings)
+    in_file = request_files.read(request) if request else {}
+    if isinstance(in_file, list) and out:
+        raise InputError("--out writes one spec, but the file holds a list of requests")
+    beside = request.parent if request and "model" not in flags else Path()
+    with _Platform(offline) as platform:
+        answers = []
+        for number, asked in enumerate(in_file if isinstance(in_file, list) else [in_file], 1):
+            place = f"{request}: request {number}" if isinstance(in_file, list) else request
+            with _explained(place):
+                if not isinstance(asked, dict):
+                    raise InputError("is not a request; it needs a key such as 'model'")
+                answers.append(
+                    _plan(request_files.with_local_model(asked | flags, beside), platform)
+                )
+    if as_json:
+        print_json(answers if isinstance(in_file, list) else answers[0])
+    for number, answer in enumerate(() if as_json else answers):
+        plan_views.show_plan(answer, is_first=number == 0)
+    if out:
+        plan_views.write_spec(answers[0], out)
+
+
+@app.command()
+def buy_or_rent(
+    gpu_type: GpuType = None,
+    gpus: Annotated[str | None, _text("How many.")] = None,
+    utilisation: Annotated[str | None, _text("The percent of all hours that they work.")] = None,
+    price: Price = None,
+    purchase: Annotated[str | None, _text("One GPU, with its share of the server.")] = None,
+    settings: Settings = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compare owning GPUs with renting them. Needs no server."""
+    from gardu.planner import ownership
+
+    flags = {
+        "gpu_type": gpu_type,
+        "gpus": gpus,
+        "utilisation_percent": utilisation,
+        "rent_idr_per_gpu_hour": price,
+        "purchase_idr_per_gpu": purchase,
+    }
+    asked = _given(flags, settings)
+    with _Platform(offline) as platform, _explained(None):
+        request = ownership.BuyOrRentRequest.model_validate(asked)
+        answer = platform.ask(lambda client: client.buy_or_rent(asked)) or ownership.compare(
+            request
+        )
+    if as_json:
+        print_json(answer)
+    else:
+        plan_views.show_comparison(answer)
+
+
+class _Platform:
+    """The one that the user is logged in to, for as long as it answers."""
+
+    def __init__(self, is_offline: bool) -> None:
+        self._client = None
+        if not is_offline and (os.environ.get("GARDU_URL") or saved_login.load()):
+            with suppress(InputError):
+                self._client = Client(timeout_seconds=15)
+
+    def __enter__(self) -> "_Platform":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._client:
+            self._client.close()
+
+    def ask(self, call: Callable[[Client], _Answer]) -> _Answer | None:
+        try:
+            return call(self._client) if self._client else None
+        except (ServerUnreachable, ApiError) as error:
+            if isinstance(error, ApiError) and error.status in (413, 422):
+                raise InputError(error.detail) from None
+            tell(f"Planning without the platform's prices: {error}")
+            self.__exit__()
+            self._client = None
+            return None
+
+
+def _plan(asked: dict[str, Any], platform: _Platform) -> Plan:
+    from gardu.planner import plans
+    from gardu.planner.request import PlanRequest
+
+    request = PlanRequest.model_validate(asked)
+    return platform.ask(lambda client: client.plan(_as_typed(asked))) or plans.plan(request)
+
+
+def _as_typed(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON would write the 74.000 of a price as 74.0."""
+    return {key: getattr(value, "text", value) for key, value in asked.items()}
+
+
+@contextmanager
+def _explained(place: object) -> Iterator[None]:
+    from gardu.planner.errors import first_of
+
+    try:
+        yield
+    except (ValidationError, InputError) as error:
+        problem = first_of(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"{place}: {problem}" if place else str(problem)) from None
+
+
+def _given(flags: dict[str, Any], settings: list[str] | None) -> dict[str, Any]:
+    given = {key: value for key, value in flags.items() if value is not None}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise InputError(f"--set: {setting!r} has no value; write KEY=VALUE")
+        given[key.strip().replace("-", "_")] = value
+    return given
+
+
+def _layout(text: str) -> dict[str, str]:
+    """`dp=8,tp=4`, or `{dp: 8, tp: 4}` as the planner prints it."""
+    words = text.translate(str.maketrans("""{}:=,;"'""", " " * 8)).split()
+    if len(words) % 2 or len(set(words[::2])) < len(words) // 2:
+        raise InputError(f"--layout: {text[:80]!r} is not a layout; write it like dp=8,tp=4")
+    return dict(zip(words[::2], words[1::2], strict=True))

@@ -1,0 +1,179 @@
+"""Answers a request: searches each offer, ranks what fits, and explains what does not."""
+
+import math
+from collections.abc import Callable
+
+from gardu.models import Plan, PlanOption
+from gardu.money import format_idr
+from gardu.planner import specs, subjects, wording
+from gardu.planner.errors import BadField
+from gardu.planner.hardware import GPUS, usual_cluster
+from gardu.planner.market import INDICATIVE_TYPE, Market, Offer, offers_for
+from gardu.planner.request import MAX_GPUS, PlanRequest
+from gardu.planner.search import Search, ServingSearch, TrainingSearch, counts
+from gardu.planner.work import Sizes
+
+_WORTHWHILE_EFFICIENCY = 0.8
+
+
+def plan(
+    request: PlanRequest,
+    market: Market | None = None,
+    fetch_config: subjects.FetchConfig | None = None,
+) -> Plan:
+    market = market or Market()
+    subject = subjects.resolve(request.model, fetch_config)
+    search = (ServingSearch if request.task == "serve" else TrainingSearch)(request, subject.shape)
+    offers = offers_for(request, market)
+    if request.budget_idr and offers[0].price_idr is None:
+        raise BadField("price_idr_per_gpu_hour", "is required with a budget; this GPU has no price")
+    options = _options(request, search, offers)
+    answer = Plan(
+        understood=wording.understood(request, subject),
+        parameters=subject.shape.parameters,
+        active_parameters=Sizes(subject.shape).active_parameters,
+        options=options,
+    )
+    if any(option.fits for option in options):
+        _rank(answer, request)
+    else:
+        _explain(answer, request, search, offers)
+    for option in (*answer.options, *filter(None, [answer.smallest])):
+        option.spec = specs.of(request, subject, option)
+    answer.notes += wording.notes(request, subject, market, answer.options[0])
+    return answer
+
+
+def _options(request: PlanRequest, search: Search, offers: list[Offer]) -> list[PlanOption]:
+    if request.layout:
+        return [search.judged(request.layout, offer) for offer in offers]
+    if gpus := request.gpus:
+        return [found for offer in offers for found in search.fitting(gpus, offer, request.limit)]
+    options = []
+    for offer in offers:
+        sweep = list(search.sweep(offer, _most_gpus(request, offer)))
+        for option in sweep if request.task != "serve" else ():
+            best_rate = max(other.tokens_per_s_per_gpu for other in sweep)
+            option.scaling_efficiency = option.tokens_per_s_per_gpu / best_rate
+        options += sweep
+    return options
+
+
+def _most_gpus(request: PlanRequest, offer: Offer) -> int:
+    return request.max_gpus if offer.most_gpus is None else min(request.max_gpus, offer.most_gpus)
+
+
+def _cost(option: PlanOption) -> tuple[float, float]:
+    """In GPUs where there is no price; a server is paid for by the hour, whatever it does."""
+    price_idr = 1 if option.price_idr_per_gpu_hour is None else option.price_idr_per_gpu_hour
+    gpu_time = (
+        option.gpus if option.serving else option.gpu_hours or 1 / option.tokens_per_s_per_gpu
+    )
+    return price_idr * gpu_time, _time(option)[0]
+
+
+def _time(option: PlanOption) -> tuple[float, float]:
+    return option.hours or 1 / option.tokens_per_s, option.price_idr_per_gpu_hour or 0
+
+
+def _rank(answer: Plan, request: PlanRequest) -> None:
+    def is_in_time(option: PlanOption) -> bool:
+        return (option.hours or 0) * 3600 <= (request.deadline or math.inf)
+
+    def is_in_budget(option: PlanOption) -> bool:
+        return (option.cost_with_ppn_idr or 0) <= (request.budget_idr or math.inf)
+
+    def order(by: Callable[[PlanOption], tuple[float, float]]) -> list[PlanOption]:
+        return sorted(
+            answer.options,
+            key=lambda o: (not o.fits, o.availability in ("never", "over_quota"), by(o)),
+        )
+
+    cheapest, fastest = order(_cost)[0], order(_time)[0]
+    is_for_speed = request.goal == "fastest" if request.goal else bool(request.budget_idr)
+    is_for_speed &= bool(request.goal) or not request.deadline
+    ranked = order(_time if is_for_speed else _cost)
+    within = [o for o in ranked if o.fits and is_in_time(o) and is_in_budget(o)]
+    if not request.layout:
+        cheapest.best_for.append("cheapest")
+        fastest.best_for.append("fastest")
+    if within:
+        within[0].best_for += ["deadline"] if request.deadline else []
+        within[0].best_for += ["budget"] if request.budget_idr else []
+        answer.notes += _risks(request, within[0])
+    else:
+        answer.reason = _missed(request, cheapest, fastest)
+        within = [cheapest if is_in_time(fastest) else fastest]
+    first_ids = set(map(id, within))
+    answer.options = within + [option for option in ranked if id(option) not in first_ids]
+    best = answer.options[0]
+    alike = [o for o in ranked if (o.gpu_type, o.region) == (best.gpu_type, best.region)]
+    paying = [o.gpus for o in alike if (o.scaling_efficiency or 0) >= _WORTHWHILE_EFFICIENCY]
+    if paying and max(paying) < max(option.gpus for option in alike):
+        answer.stops_paying_above_gpus = max(paying)
+
+
+def _risks(request: PlanRequest, option: PlanOption) -> list[str]:
+    found = []
+    if request.deadline and option.hours_range and option.hours_range[1] * 3600 > request.deadline:
+        found.append("At the slow end of its range, it misses the deadline.")
+    if request.budget_idr and option.cost_range_idr and option.cost_idr:
+        most_idr = (option.cost_with_ppn_idr or 0) * option.cost_range_idr[1] / option.cost_idr
+        found += ["At the top of its range, it passes the budget."] * (
+            most_idr > request.budget_idr
+        )
+    return found
+
+
+def _missed(request: PlanRequest, cheapest: PlanOption, fastest: PlanOption) -> str:
+    limits = {"deadline": request.deadline, "budget": request.budget_idr}
+    text = f"Nothing meets the {' and the '.join(name for name in limits if limits[name])}."
+    if request.deadline:
+        text += f" The fastest, {wording.set_up(fastest)}, takes {fastest.hours:,.1f} hours."
+    if request.budget_idr:
+        cost = format_idr(cheapest.cost_with_ppn_idr or 0)
+        text += f" The cheapest, {wording.set_up(cheapest)}, costs {cost} with PPN."
+    return text
+
+
+def _explain(answer: Plan, request: PlanRequest, search: Search, offers: list[Offer]) -> None:
+    """Nothing fits: say what comes nearest, and what would hold it."""
+    nearest = answer.options or [o for offer in offers if (o := _nearest(request, search, offer))]
+    if not nearest:
+        if request.gpus:
+            how = "this concurrency" if request.task == "serve" else "this global_batch"
+            raise BadField("gpus", f"{request.gpus} cannot share this model and {how} evenly")
+        raise BadField("max_gpus", "leaves no GPU to plan with; or else your quota does")
+    best = min(nearest, key=lambda option: option.memory_gib_per_gpu / option.usable_gib_per_gpu)
+    answer.options = [best]
+    how = "In this layout" if request.layout else "Even in the leanest layout,"
+    answer.reason = f"It does not fit. {how} {wording.shortage(best)}."
+    for offer in offers if request.layout else ():
+        for other in (
+            search.fitting(best.gpus, offer, 1) if best.gpu_type == offer.cluster.gpu.name else ()
+        ):
+            answer.reason += f" On the same GPUs, {wording.layout(other.layout)} fits."
+            return
+    answer.smallest = smallest = _smallest(search, offers)
+    if smallest:
+        holder = f"{wording.set_up(smallest)}, as {wording.layout(smallest.layout)}"
+        answer.reason += f" The smallest set-up that holds it is {holder}."
+    else:
+        answer.reason += f" No count up to {MAX_GPUS:,} GPUs holds it."
+    answer.reason += f" {wording.remedy(request)}"
+
+
+def _nearest(request: PlanRequest, search: Search, offer: Offer) -> PlanOption | None:
+    tried = [request.gpus] if request.gpus else counts(offer, _most_gpus(request, offer))[::-1]
+    return next(filter(None, (search.leanest(gpus, offer) for gpus in tried)), None)
+
+
+def _smallest(search: Search, offers: list[Offer]) -> PlanOption | None:
+    """Of the GPUs that were asked about, or failing that of the usual large one."""
+    market, large = offers[0].market, GPUS[INDICATIVE_TYPE]
+    price_idr = market.price_idr(large.name, "on_demand", None)
+    for choice in offers, [Offer(usual_cluster(large, large.per_node), price_idr, None, market)]:
+        found = [first for offer in choice if (first := next(search.sweep(offer, MAX_GPUS), None))]
+        if found:
+            return min(found, key=lambda option: option.gpus)
+    return None

@@ -1,0 +1,183 @@
+"""What the planner is asked."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    model_validator,
+)
+
+from gardu.fields import Count, Input, Name, Note, Rupiah, Seconds, Slug, field_error, fold_case
+from gardu.planner import hardware, quantities
+from gardu.recipes.base import PositiveCount, PositiveReal
+from gardu.recipes.layout import Layout
+
+MAX_GPUS = 131_072
+_SPELLINGS = {
+    **dict.fromkeys(("fine_tune", "finetuning", "fine_tuning", "sft"), "finetune"),
+    **dict.fromkeys(("pre_train", "pretraining", "train", "training"), "pretrain"),
+    **dict.fromkeys(("serving", "inference", "infer"), "serve"),
+    **dict.fromkeys(("fsdp", "fsdp2", "pytorch", "ddp"), "torch"),
+    **dict.fromkeys(("4bit", "4_bit", "4_bits", "fp4", "nf4", "awq", "gptq"), "int4"),
+    **dict.fromkeys(("bfloat16", "fp16"), "bf16"),
+    "float8": "fp8",
+    "ib": "infiniband",
+}
+_ONLY_FOR = {
+    "finetune": ("method", "lora_rank", "offload"),
+    "serve": ("concurrency", "output_tokens"),
+}
+_NOT_FOR_SERVING = ("tokens", "global_batch", "engine", "deadline", "budget_idr", "data")
+
+
+def _word(value: object) -> object:
+    word = fold_case(value)
+    return (
+        _SPELLINGS.get(word := re.sub("[- ]", "_", word), word) if isinstance(word, str) else word
+    )
+
+
+def _read_with(parse: Callable[[str], int]) -> BeforeValidator:
+    def read(value: object) -> object:
+        text = fold_case(value)
+        return parse(text) if isinstance(text, str) else value
+
+    return BeforeValidator(read, json_schema_input_type=int | str)
+
+
+def _model(value: object) -> object:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError("must be a name, a size, a shape or the contents of a config.json")
+    text = str(getattr(value, "text", value))
+    if not 0 < len(text.strip()) <= 500 or not text.isprintable():
+        raise ValueError("must be one line of at most 500 characters")
+    return text
+
+
+def _no_nulls(given: object) -> object:
+    return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+
+
+_Word = BeforeValidator(_word)
+_Length = Annotated[int, Field(ge=1, le=2**24), _read_with(quantities.parse_length)]
+_Gpus = Annotated[PositiveCount, Field(le=MAX_GPUS)]
+GpuType = Annotated[Name, AfterValidator(hardware.gpu_name)]
+
+
+class Question(Input):
+    """A null is as good as leaving the key out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: object) -> object:
+        return _no_nulls(given)
+
+
+class PlanRequest(Question):
+    """Counts may be written `2e9`, `2B` or `1,5 miliar`."""
+
+    model: Annotated[str | dict[str, Any], BeforeValidator(_model)] = Field(
+        description="A known name, a Hugging Face id, a size such as 7B, a shape, or the contents "
+        "of a config.json."
+    )
+    task: Annotated[Literal["pretrain", "finetune", "serve"], _Word] = "pretrain"
+    method: Annotated[Literal["full", "lora", "qlora"], _Word] = "full"
+    lora_rank: Annotated[PositiveCount, Field(le=4096)] = 16
+    offload: Annotated[Literal["none", "optimizer", "all"], _Word] = "none"
+    engine: Annotated[Literal["torch", "deepspeed", "megatron", "nanotron"], _Word] = "torch"
+    precision: Annotated[Literal["bf16", "fp8", "int4"], _Word] = "bf16"
+    tokens: Annotated[int, Field(ge=1, le=10**16), _read_with(quantities.parse_count)] | None = None
+    seq_len: _Length | None = Field(
+        None, description="By default 4,096, or 2,048 to fine-tune. In serving, the context."
+    )
+    global_batch: PositiveCount | None = Field(
+        None, description="Sequences in a step. By default, about what is usual for the model."
+    )
+    concurrency: Annotated[PositiveCount, Field(le=10**6)] | None = Field(
+        None, description="Requests at once. By default, as many as fit, up to 64."
+    )
+    output_tokens: _Length | None = Field(
+        None, description="Of the context, the answer's. By default a quarter, up to 1,024."
+    )
+    data: Note | None = Field(None, description="The file or folder that the spec is to name.")
+
+    gpu_type: GpuType | None = Field(None, description="By default, each that the platform has.")
+    region: Slug | None = None
+    gpus: _Gpus | None = Field(None, description="Left out, the planner searches for the count.")
+    max_gpus: _Gpus = Field(16_384, description="How far that search goes.")
+    gpus_per_node: Annotated[PositiveCount, Field(le=1024)] | None = None
+    layout: Annotated[Layout, BeforeValidator(_no_nulls)] | None = Field(
+        None, description="Judge this one, and search for no other."
+    )
+    network: Annotated[Literal["infiniband", "roce", "ethernet"], _Word] | None = Field(
+        None, description="Between nodes. By default, what the nodes report, or else InfiniBand."
+    )
+    network_gbps: Annotated[PositiveReal, Field(ge=0.01, le=10**6)] | None = Field(
+        None, description="One node's ports together, in gigabits a second."
+    )
+    gpu_mtbf_hours: Annotated[PositiveReal, Field(ge=1, le=10**9)] | None = Field(
+        None, description="One GPU's hours between faults. By default 50,677."
+    )
+
+    tier: Annotated[Literal["on_demand", "spot"], _Word] = "on_demand"
+    price_idr_per_gpu_hour: Rupiah | None = Field(None, description="In place of the platform's.")
+    goal: Annotated[Literal["cheapest", "fastest"], _Word] | None = Field(
+        None,
+        description="What comes first. By default the cheapest, or under a budget the fastest.",
+    )
+    deadline: Annotated[Seconds, Field(ge=1)] | None = Field(None, description="Such as `3d`.")
+    budget_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(None, description="With PPN.")
+    limit: Annotated[Count, Field(ge=1, le=50)] = Field(
+        10, description="How many layouts to rank, for a given count of GPUs."
+    )
+
+    _typed_m: bool = PrivateAttr(False)
+
+    @property
+    def typed_m(self) -> bool:
+        return self._typed_m
+
+    @property
+    def sequence_tokens(self) -> int:
+        return self.seq_len or (2048 if self.task == "finetune" else 4096)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_typed(cls, given: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, dict):
+            return read(given)
+        if (method := _word(given.get("task"))) in ("lora", "qlora"):
+            given = given | {"task": "finetune", "method": given.get("method") or method}
+        request = read(given)
+        request._typed_m = any(quantities.says_m(str(given.get(k))) for k in ("tokens", "model"))
+        return request
+
+    @model_validator(mode="after")
+    def _agrees_with_the_task(self) -> Self:
+        given = {n for n in self.model_fields_set if getattr(self, n) != _default_of(n)}
+        for task, names in _ONLY_FOR.items():
+            for name in given.intersection(names) if task != self.task else ():
+                raise field_error(name, f"applies only to task: {task}")
+        for name in given.intersection(_NOT_FOR_SERVING) if self.task == "serve" else ():
+            raise field_error(name, "applies only to training")
+        if self.precision == "int4" and self.task != "serve":
+            raise field_error("precision", "int4 is for serving; to train, use method: qlora")
+        if self.precision == "fp8" and self.method == "qlora":
+            raise field_error("precision", "fp8 does not apply to qlora, whose weights have 4 bits")
+        if self.output_tokens and self.output_tokens > self.sequence_tokens:
+            raise field_error("output_tokens", f"is more than the context, {self.sequence_tokens}")
+        for name in given.intersection(("deadline", "budget_idr")) if not self.tokens else ():
+            raise field_error("tokens", f"is required with '{name}'")
+        return self
+
+
+def _default_of(name: str) -> object:
+    return PlanRequest.model_fields[name].default
