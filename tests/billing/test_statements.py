@@ -57,6 +57,42 @@ def test_a_month_waits_for_its_meters_and_then_never_changes(new_world):
     world.assert_sound()
 
 
+@pytest.mark.parametrize(
+    ("pay", "invoiced_idr", "balance_idr"), [("credit", 74_000, 92_600), ("top_up", 0, 18_600)]
+)
+def test_money_that_comes_after_midnight_pays_for_nothing_before_it(
+    world, customer, pay, invoiced_idr, balance_idr
+):
+    customer.set_terms(credit_limit_idr=1_000_000)
+    world.go_to(wib(2027, 1, 31, 23))
+    customer.start()
+    world.go_to(wib(2027, 1, 31, 23, 59, 30))
+    world.now = wib(2027, 2, 1, 0, 0, 10)  # The last 30 seconds are not charged yet.
+    getattr(customer, pay)(100_000)
+    world.go_to(wib(2027, 2, 1, 0, 6))
+    january, report = customer.billing.statement("2027-01"), world.finance.report("2027-01")
+    assert (january.by_kind_idr, january.is_final) == ({"drawn": 74_000, "usage": -74_000}, True)
+    assert (report.promo_outstanding_idr, report.deferred_revenue_idr) == (0, 0)
+    wallet = customer.wallet()
+    assert (wallet.credit_used_idr, wallet.balance_idr) == (invoiced_idr, balance_idr)
+    assert sum(found.price_idr for found in customer.billing.documents(unpaid=True)) == invoiced_idr
+    world.assert_sound()
+
+
+def test_a_charge_that_only_later_money_can_pay_is_on_the_later_statement(new_world):
+    world = new_world(start=wib(2027, 1, 31), storage_price_idr_per_gb_month=3 * 10**10)
+    customer = world.customer(1000)
+    customer.volumes.create("v")
+    customer.put("v", "a", b"x" * 1000)
+    customer.reserve(price_idr=400)
+    world.now = wib(2027, 2, 1, 0, 0, 3)
+    customer.top_up(5000)
+    charge_due(world.platform)
+    months = map(customer.billing.statement, ("2027-01", "2027-02"))
+    assert [month.closing_balance_idr for month in months] == [600, 4600]
+    world.assert_sound()
+
+
 def test_the_last_day_of_storage_is_in_its_own_month(new_world):
     world = new_world(start=wib(2027, 1, 31), storage_price_idr_per_gb_month=3 * 10**10)
     customer = world.customer()
@@ -119,6 +155,29 @@ def test_postpaid_use_is_invoiced_monthly_with_ppn_and_a_due_date(world, custome
     )
     world.finance.credit_invoice(invoice.id, note="Outage")
     assert world.finance.report().pph23_withheld_idr == 0
+    world.assert_sound()
+
+
+@pytest.mark.parametrize(("received_idr", "owed_later_idr"), [(50_000, 0), (55_500, 5500)])
+def test_the_ppn_that_a_postpaid_buyer_collects_is_not_the_sellers_to_pay(
+    world, customer, received_idr, owed_later_idr
+):
+    customer.billing.set_profile(npwp="01.312.166.0-091.000", buyer_type="government")
+    customer.set_terms(credit_limit_idr=1_000_000)
+    run(customer, 3600)
+    world.go_to(wib(2027, 2, 2))
+    [invoice] = customer.billing.documents(unpaid=True)
+    world.finance.credit_invoice(invoice.id, note="Outage", price_idr=24_000)
+    world.assert_sound()
+    world.go_to(wib(2027, 3, 2))
+    world.finance.confirm_invoice(invoice.id, received_idr=received_idr)
+    reports = map(world.finance.report, ("2027-02", "2027-03"))
+    assert [(report.ppn_owed_idr, report.receivable_idr) for report in reports] == [
+        (0, 50_000),
+        (owed_later_idr, 0),
+    ]
+    world.finance.credit_invoice(invoice.id, note="Outage")
+    assert world.finance.report().ppn_owed_idr == 0
     world.assert_sound()
 
 
@@ -213,6 +272,7 @@ def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, 
             0,
             *(m.closing_balance_idr for m in closed),
         ]
+        assert min(month.closing_balance_idr for month in months) >= 0
         assert months[-1].closing_balance_idr == customer.wallet().balance_idr
         # Worked out again from what the customer can see: entries, and usage records.
         posted = {month.month: Counter() for month in months}

@@ -76,6 +76,19 @@ def test_withholding_is_split_off_and_any_other_shortfall_is_refused(world, cust
     assert all(part in receipt for part in ("-Rp20.000", "Diterima Rp1.090.000", "BP-1"))
 
 
+def test_a_repeated_confirmation_that_says_something_new_is_refused(world, customer):
+    said = {"received_idr": 1_090_000, "reference": "TRF-1"}
+    top_up_id = customer.top_up(1_000_000, **said).id
+    for same in ({}, said):
+        assert world.finance.confirm_top_up(top_up_id, **same).state == "paid"
+    for news, cause in (
+        ({"reference": "TRF-2"}, "the reference 'TRF-1'"),
+        ({"withholding_slip": "BP-1"}, "no slip"),
+    ):
+        with pytest.raises(ApiError, match=f"confirmed already, with {cause}"):
+            world.finance.confirm_top_up(top_up_id, **news)
+
+
 def test_a_government_buyer_collects_the_ppn_itself(world, customer):
     customer.billing.set_profile(npwp="01.312.166.0-091.000", buyer_type="Government")
     paid = customer.top_up(1_000_000, received_idr=980_000)

@@ -5,11 +5,12 @@ from typing import TypedDict, Unpack
 
 from gardu.money import MAX_IDR, format_idr
 from gardu_server.accounts.access import scoped
-from gardu_server.billing import ledger, wallets
-from gardu_server.billing.chart import Kind
+from gardu_server.billing import journal, ledger, wallets
+from gardu_server.billing.chart import Kind, wallet_sign
 from gardu_server.billing.models import Entry, Grant, Wallet
 from gardu_server.core import bus
 from gardu_server.core.errors import Invalid
+from gardu_server.core.months import month_of
 from gardu_server.core.platform import Tx
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
@@ -30,16 +31,24 @@ def charge(
     Return the part that was not promotional. The caller sees to it that a cause comes once.
     """
     wallet = ledger.locked_wallet(tx, org_id)
-    if (short_idr := amount_idr - wallet.balance_idr) > 0:
-        if short_idr > wallet.credit_limit_idr - wallet.unbilled_idr - wallet.invoiced_idr:
+    room_idr = max(0, wallet.credit_limit_idr - wallet.unbilled_idr - wallet.invoiced_idr)
+    promo_idr, paid_idr = _promo_and_paid_idr(tx, wallet, about.get("counts_at"))
+    if amount_idr > promo_idr + paid_idr + room_idr:
+        about["counts_at"] = None  # It needs money that came after its month, so it counts now.
+        promo_idr, paid_idr = _promo_and_paid_idr(tx, wallet, None)
+    if short_idr := max(0, amount_idr - promo_idr - paid_idr):
+        if short_idr > room_idr:
             raise ledger.LedgerError(f"{cause} would overdraw the wallet")
         counts_at = about.get("counts_at")
         ledger.post(tx, org_id, Kind.DRAWN, short_idr, cause=f"drawn:{cause}", counts_at=counts_at)
-    promo_idr, entries = min(amount_idr, wallet.promo_idr), wallet.entries
+    promo_idr, entries = min(amount_idr, promo_idr), wallet.entries
     ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **about)
     if wallet.entries == entries:
         raise ledger.LedgerError(f"{cause} was charged before")
     _use_grants(tx, wallet, min(promo_idr, wallet.expiring_idr))
+    # Paid money that has come since repays the draw, as it would have had it come after it.
+    repaid_idr = min(short_idr, wallet.balance_idr - wallet.promo_idr)
+    ledger.post_each(tx, org_id, {Kind.REPAID: repaid_idr}, cause, "")
     return amount_idr - promo_idr
 
 
@@ -102,6 +111,20 @@ def announce_standing(tx: Tx, org_id: str, *, was_suspended: bool) -> None:
     elif was_suspended and not found.suspension:
         announce(tx, org_id, Event.WALLET_RESUMED)
     tx.wake(bus.SCHEDULER, bus.ENDPOINTS, bus.GATEWAYS)
+
+
+def _promo_and_paid_idr(tx: Tx, wallet: Wallet, counts_at: datetime | None) -> tuple[int, int]:
+    """What a charge may use. A month cannot spend the next one's money, or it closes below zero."""
+    promo_idr, paid_idr = wallet.promo_idr, wallet.balance_idr - wallet.promo_idr
+    if counts_at is None:
+        return promo_idr, paid_idr
+    if (end := month_of(max(counts_at, wallet.open_from), tx.settings.time_zone).end) <= tx.now:
+        since = [
+            (wallet_sign(k), of) for k, of in journal.sums(tx, wallet.org_id, end, None).items()
+        ]
+        promo_idr -= max(0, sum(sign * of.promo_idr for sign, of in since))
+        paid_idr -= max(0, sum(sign * (of.amount_idr - of.promo_idr) for sign, of in since))
+    return max(0, promo_idr), max(0, paid_idr)
 
 
 def _use_grants(tx: Tx, wallet: Wallet, amount_idr: int) -> None:

@@ -36,7 +36,7 @@ def _sales(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
         papers[document.org_id]["PPN"] += sign * content["ppn_idr"]
         papers[document.org_id]["sales"] += sign * content["price_idr"]
     for sale in tx.scalars(select(Sale).where(Sale.is_open)):
-        papers[sale.org_id]["receivables"] += documents.standing(sale).total_idr
+        papers[sale.org_id]["receivables"] += documents.standing(sale).payable_idr
         papers[sale.org_id]["credit in use"] += documents.standing(sale).price_idr
     for org_id in sorted({*papers, *totals.by_kind_idr}):
         posted = totals.by_kind_idr[org_id]

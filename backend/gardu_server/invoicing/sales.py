@@ -75,6 +75,13 @@ def require_same(earlier: Settlement, transfer: TransferIn) -> None:
         raise Conflict(
             f"It is confirmed already, with {format_idr(earlier.received_idr)} received."
         )
+    for noun, kept, given in (
+        ("reference", earlier.reference, transfer.reference),
+        ("slip", earlier.withholding_slip, transfer.withholding_slip),
+    ):
+        if given not in ("", kept):
+            had = f"the {noun} {kept!r}" if kept else f"no {noun}"
+            raise Conflict(f"It is confirmed already, with {had}, and its receipt cannot change.")
 
 
 def sell_top_up(tx: Tx, org_id: str, top_up_id: str, levy: tax.Levy, paid: Settlement) -> str:
@@ -176,6 +183,7 @@ def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Docume
     if sale.settlement:
         parts_idr |= _payment_returned_idr(sale, before, price_idr)
     else:
+        parts_idr[Kind.COLLECTED_RETURN] = amounts["collected_idr"]
         _free_limit(tx, sale, price_idr)
         sale.is_open = price_idr < before.price_idr
     number = document.content["number"]
@@ -224,7 +232,9 @@ def _open(tx: Tx, sale: Sale, levy: tax.Levy) -> Document:
     sale.id, sale.levy, sale.credited_price_idr, sale.is_open = new_id("sal"), asdict(levy), 0, True
     tx.add(sale)
     invoice = _issue_invoice(tx, sale, "")
-    ledger.post_each(tx, sale.org_id, {Kind.PPN: levy.ppn_idr}, sale.id, invoice.content["number"])
+    # PPN that the buyer collects is not the seller's to pay, even while the invoice is open.
+    parts_idr = {Kind.PPN: levy.ppn_idr, Kind.COLLECTED: levy.collected_idr}
+    ledger.post_each(tx, sale.org_id, parts_idr, sale.id, invoice.content["number"])
     return invoice
 
 
@@ -244,7 +254,8 @@ def _settle(tx: Tx, sale: Sale, paid: Settlement) -> Document:
     parts_idr = {
         _PAYMENTS[paid.channel]: paid.received_idr,
         Kind.WITHHELD: paid.withheld_idr,
-        Kind.COLLECTED: paid.collected_idr,
+        # A collector that sends the PPN all the same leaves it for the seller to pay.
+        Kind.COLLECTED_RETURN: amounts["collected_idr"] - paid.collected_idr,
     }
     ledger.post_each(tx, sale.org_id, parts_idr, sale.id, receipt.content["number"])
     return receipt
