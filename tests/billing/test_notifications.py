@@ -4,6 +4,7 @@ import asyncio
 import email
 import email.policy
 import json
+import ssl
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_network
 
@@ -97,6 +98,15 @@ def test_a_receiver_that_never_answers_is_given_up():
     receiver = Receiver()
     receiver.poster = Poster(lambda _: [PUBLIC], httpx.MockTransport(stall), 0.01)
     assert receiver.post().error == "No answer within 0.01 s."
+
+
+def test_a_tls_alert_after_the_handshake_is_a_failed_try():
+    def want_a_certificate(_):
+        raise ssl.SSLError("tlsv13 alert certificate required")  # httpx passes it on as it is.
+
+    receiver = Receiver()
+    receiver.poster = Poster(lambda _: [PUBLIC], httpx.MockTransport(want_a_certificate))
+    assert receiver.post().error == "The connection broke: SSLError."
 
 
 def test_a_url_that_cannot_be_right_is_refused_at_once(customer):
@@ -242,7 +252,13 @@ def inbox():
             self.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
             return "250 OK"
 
-    server = SmtpServer(found := Inbox(), hostname="127.0.0.1", port=Inbox.port, ready_timeout=60)
+    server = SmtpServer(
+        found := Inbox(),
+        hostname="127.0.0.1",
+        port=Inbox.port,
+        ready_timeout=60,
+        enable_SMTPUTF8=False,
+    )
     server.start()
     yield found
     server.stop()
@@ -294,6 +310,23 @@ def test_emails_go_by_smtp_to_the_right_people_in_their_language(new_world, inbo
         "Statement for January 2027",
         "Invoice INV/2027/000002 is overdue",
     ]
+
+
+def test_one_address_that_cannot_be_used_keeps_no_email_from_the_others(new_world, inbox):
+    world = new_world(smtp_url=f"smtp://127.0.0.1:{inbox.port}", mail_from="billing@example.com")
+    customer = world.customer(0)
+    for address in (
+        "owner@example.com",
+        "andré@example.com",
+        "=?utf-8?q?a=0D=0Ab?=@example.com",
+        "=?utf-8?q?a=2C_stranger?=@example.com",
+        "a@.example.com",
+        "a@bücher.example",
+    ):
+        customer.client.add_member(address, "billing", email=address)
+    customer.top_up(1000)
+    mail.send_due(world.platform)
+    assert [message["To"] for message in inbox] == ["owner@example.com, a@xn--bcher-kva.example"]
 
 
 def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, capsys):

@@ -1,7 +1,9 @@
 """Sends the emails that are due, by SMTP or else to the console."""
 
+import re
 import smtplib
 import ssl
+from contextlib import suppress
 from datetime import timedelta
 from email.message import EmailMessage
 from email.utils import format_datetime, formataddr
@@ -25,6 +27,7 @@ PAUSES_SECONDS = (60, 300, 1800, 2 * 3600, 6 * 3600, 12 * 3600, 24 * 3600)
 _PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
 _TIMEOUT_SECONDS = 15
 _BATCH = 20
+_PLAIN_ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[\w-]+(\.[\w-]+)*", re.ASCII)
 
 
 def send_due(platform: Platform) -> float | None:
@@ -62,7 +65,7 @@ def new_message(
     settings, message = tx.settings, EmailMessage()
     sender = settings.mail_from or "gardu@localhost"
     message["From"] = formataddr((settings.seller_name, sender))
-    message["To"] = ", ".join(readers)
+    message["To"] = ", ".join(filter(None, (_usable(message_id, to) for to in readers)))
     # A header's parser decodes "=?…?=" in a name, which could then end the header.
     message["Subject"] = subject.replace("=?", "= ?")
     message["Date"] = format_datetime(tx.now.astimezone(settings.time_zone))
@@ -70,6 +73,17 @@ def new_message(
     message["Auto-Submitted"] = "auto-generated"
     message.set_content(body, cte="quoted-printable")
     return message
+
+
+def _usable(mail_id: str, address: str) -> str | None:
+    """In ASCII, which every server takes. One odd address would stop the email for all readers."""
+    name, _, domain = address.rpartition("@")
+    with suppress(UnicodeError):
+        plain = f"{name}@{domain.encode('idna').decode().removesuffix('.')}"
+        if _PLAIN_ADDRESS.fullmatch(plain) and "=?" not in plain:
+            return plain
+    log.warning("an address cannot be written to", mail_id=mail_id)
+    return None
 
 
 def _compose(tx: Tx, mail: Mail) -> EmailMessage:

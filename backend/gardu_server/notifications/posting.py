@@ -48,7 +48,7 @@ class Poster(NamedTuple):
             return asyncio.run(asyncio.wait_for(sending, self.timeout_seconds))
         except TimeoutError:
             return Outcome(error=f"No answer within {self.timeout_seconds:g} s.")
-        except httpx.HTTPError as error:
+        except (httpx.HTTPError, OSError) as error:  # httpx lets a late TLS alert through.
             return Outcome(error=f"The connection broke: {type(error).__name__}.")
 
     async def _send(
