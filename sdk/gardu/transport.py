@@ -88,6 +88,8 @@ class Transport:
         """Download to a file, or into a folder. The file appears only once it is whole."""
         with self.stream("GET", route, params=params) as response:
             target = Path(file)
+            folder = target if os.fspath(file).endswith(("/", os.sep)) else target.parent
+            folder.mkdir(parents=True, exist_ok=True)
             if target.is_dir():
                 name = response.headers.get("Content-Disposition", "").rpartition("'")[2]
                 target /= re.sub(r"[^\w.-]|^\.|^$", "_", name)

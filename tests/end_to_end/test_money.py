@@ -58,6 +58,11 @@ def test_money_comes_in_and_paperwork_goes_out(tmp_path):
         number = next(customer.billing.documents(kind="invoice")).number
         for line in (f"billing pdf {number}", "billing export focus", "admin export coretax"):
             assert (tmp_path / cli(line)).stat().st_size > 500
+        assert cli("billing export usage -o new/").startswith("new/usage-")
+        for wrong in ("starts_at=2028-01-01", "--from=2028-01-01"):
+            done = gardu("admin", "tax", wrong, GARDU_URL=stack.url, GARDU_API_KEY=stack.admin_key)
+            assert (done.returncode, "--from" in done.stderr) == (2, True), done.stderr
+        assert "ppn_percent 12 13" in cli("admin tax ppn_percent=13")
         assert (
             json.loads(cli("billing statement --json"))["closing_balance_idr"]
             == 1_000_001 - job.cost_idr

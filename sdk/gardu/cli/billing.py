@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -112,7 +111,7 @@ def documents(
 @app.command()
 def pdf(
     what: Annotated[str, typer.Argument(help="A document's number, a month, or a top-up's id.")],
-    out: Out = Path(),
+    out: Out = ".",
     language: Language = None,
 ) -> None:
     """Save a document, a month's statement, or a top-up's proforma invoice."""
@@ -139,7 +138,7 @@ def statement(
 def export(
     name: Annotated[str, typer.Argument(help="usage or wallet, for Excel; or focus.")],
     month: Month = None,
-    out: Out = Path(),
+    out: Out = ".",
 ) -> None:
     """Save a month as CSV."""
     with Client() as client:

@@ -167,7 +167,7 @@ def list_documents(
 
 
 @documents.command()
-def pdf(number: Number, out: Out = Path(), language: Language = None) -> None:
+def pdf(number: Number, out: Out = ".", language: Language = None) -> None:
     """Save a document."""
     with Client() as client:
         print(client.admin.finance.save_document(number, out, language=language))
@@ -220,16 +220,21 @@ def tax(
     """Show tax rates and thresholds through time, or change some from a date."""
     if bare := [change for change in changes or () if "=" not in change]:
         raise InputError(f"{bare[0]!r} is not a change; write it like ppn_percent=12")
+    _, *names = TaxRules.model_fields
+    wanted = dict(change.split("=", 1) for change in changes or ())
+    if unknown := [name for name in wanted if name not in names]:
+        raise InputError(
+            f"{unknown[0]!r} is not one of {', '.join(names)}; the date goes in --from"
+        )
+    if start and not wanted:
+        raise InputError("--from needs a change, such as ppn_percent=12")
     with Client() as client:
-        if changes:
-            client.admin.finance.change_tax_rules(
-                starts_at=start, **dict(c.split("=", 1) for c in changes)
-            )
+        if wanted:
+            client.admin.finance.change_tax_rules(starts_at=start, **wanted)
         history = list(client.billing.tax_rules())[::-1]
     if as_json:
         print_json(history)
         return
-    _, *names = TaxRules.model_fields
     figures = ((name, *(getattr(rules, name) for rules in history)) for name in names)
     print_rows([("from", *(local_time(rules.starts_at) for rules in history)), *figures])
 

@@ -1,7 +1,6 @@
 """Options and printing that the customer's and the admin's billing commands share."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +13,8 @@ from gardu.units import format_seconds
 Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
 Language = Annotated[str | None, typer.Option(help="id or en.")]
 Month = Annotated[str | None, typer.Option(help="Such as 2027-01. By default, this one.")]
-Out = Annotated[Path, typer.Option("--out", "-o", help="A file or a folder.", show_default=False)]
+# Not a Path, which would drop the slash that marks a new folder.
+Out = Annotated[str, typer.Option("--out", "-o", help="A file or a folder.", show_default=False)]
 
 
 def idr(amount_idr: int | None) -> str | None:
