@@ -44,6 +44,11 @@ def test_parameter_counts():
     assert max(benchmark.parameter_errors()) <= 0.01
 
 
+@pytest.mark.parametrize(("size", "hidden"), [("70M", 512), ("124M", 768), ("350M", 1024)])
+def test_a_small_size_is_as_wide_as_pythia_or_gpt_2(size, hidden):
+    assert subjects.resolve(size).shape.hidden == hidden
+
+
 @pytest.mark.parametrize("size", ["10M", "70M", "124M", "350M", "1B", "7B", "70B", "405B", "15T"])
 def test_a_size_alone_has_that_many_parameters(plan, size):
     count = float(size[:-1]) * {"M": 1e6, "B": 1e9, "T": 1e12}[size[-1]]

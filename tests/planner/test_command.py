@@ -66,6 +66,8 @@ def test_serving_and_buying_are_printed(run):
     served = run("plan --model qwen3-32b --task serve --layout tp=2 --context 32k --out chat.yaml")
     assert "a million output tokens" in served.stdout
     assert json.loads(run("deploy chat.yaml --dry-run --json").stdout)["max_model_len"] == 32768
+    many = "plan --model qwen3-4b --task serve --gpus 1024 --layout dp=1024 --out chat.yaml"
+    assert "was not written: min_replicas" in run(many, 2).stderr
     shown = " ".join(run("buy-or-rent --utilisation 20% --set pue=1,3").stdout.split())
     assert "cheaper to rent" in shown
     assert "pue 1.3 given" in shown

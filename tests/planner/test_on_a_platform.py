@@ -62,6 +62,51 @@ def test_plans_have_the_platforms_prices_and_availability(world):
     assert (answer.options[0].fits, answer.smallest.availability) == (False, "never")
 
 
+def test_a_quota_of_nothing_still_gets_a_plan(world):
+    customer = world.customer()
+    customer.set_quota(max_gpus=0)
+    answer = customer.client.plan(ASKED)
+    assert {option.availability for option in answer.options} == {"over_quota"}
+    assert answer.notes[-1].endswith("is beyond your quota.")
+
+
+def test_with_no_gpus_the_price_is_the_indicative_one(new_world):
+    client = new_world(nodes=1).customer().client
+    answer = client.plan(ASKED)
+    assert answer.options[0].price_idr_per_gpu_hour == 74_000
+    assert "Rp74.000 for an h200 is an indicative price." in answer.notes
+    assert client.buy_or_rent({}).renting_idr_per_month == 259_296_000
+
+
+def test_a_layout_comes_back_as_it_was_sent(world):
+    layout = {"dp": 8, "tp": 1, "pp": 1, "zero_stage": 0, "micro_batch": 1, "grad_accum": 1}
+    layout["activation_checkpointing"] = True
+    answer = world.customer().http.post("/v1/plans", json=ASKED | {"layout": layout}).json()
+    assert repr(answer["options"][0]["layout"]) == repr(layout)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"model": "qwen3-4b", "layout": {"dp": 2, "tp": 4, "pp": 3}},
+        {"model": "llama-3.1-405b"},
+        {"model": "debug"},
+        {"model": "debug", "gpu_type": "cpu", "gpus": 2},
+    ],
+)
+def test_the_server_takes_a_plans_endpoint(world, asked):
+    customer = world.customer(10**9)
+    spec = customer.client.plan(asked | {"task": "serve"}).options[0].spec
+    answer = customer.http.post("/v1/endpoints", json=spec)
+    assert answer.status_code == 201, answer.text
+
+
+@pytest.mark.parametrize("asked", [{"layout": {"pp": 2}}, {"precision": "fp8"}])
+def test_cpu_slots_serve_only_a_whole_model(world, asked):
+    with pytest.raises(ApiError, match="vllm, which runs on GPUs"):
+        world.customer().client.plan({"model": "debug", "task": "serve", "gpu_type": "cpu"} | asked)
+
+
 def test_a_region_has_its_own_price(world):
     add_nodes(world, "h100", 1, 50_000, region="batam")
     world.write(prices.schedule, SYSTEM, "h100", 40_000, region="batam")
@@ -120,6 +165,16 @@ def test_a_recipe_that_cannot_fit_is_told_what_does(world, gpus, recipe, words):
     changed = spec | {"recipe": recipe | {"layout": changes.pop("layout")}} | changes
     assert client.estimate(changed).gpus >= gpus
     assert client.estimate(spec | {"force": True}).gpus == gpus
+
+
+def test_qloras_base_must_fit_one_gpu_and_offloaded_gradients_need_not(world):
+    client, spec = world.customer().client, {"gpu_type": "h100", "gpus_per_node": 8}
+    huge = LARGE | {"model": "meta-llama/Llama-3.1-405B", "method": "qlora"}
+    detail = refusal_of(client, spec | {"recipe": huge})
+    assert "so use method: lora. The nearest that fits is nodes: 2" in detail
+    offloaded = LARGE | {"model": "Qwen/Qwen3-32B", "method": "full", "engine": "deepspeed"}
+    offloaded |= {"offload": "optimizer", "layout": {"zero_stage": 2}}
+    assert client.estimate({"gpu_type": "h100", "recipe": offloaded}).gpus == 1
 
 
 def test_the_nodes_own_memory_decides(world):

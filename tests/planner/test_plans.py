@@ -11,6 +11,7 @@ from gardu import InputError
 from gardu.endpoint_spec import EndpointSpec
 from gardu.planner import ownership, plans
 from gardu.planner.hardware import GIB, GPUS
+from gardu.planner.market import Market, Stock
 from gardu.planner.request import PlanRequest
 from gardu.recipes.shapes import KNOWN
 from gardu.spec import JobSpec
@@ -135,6 +136,47 @@ def test_what_fits_nowhere_gets_the_reason_and_the_smallest_set_up(plan, best):
     ).fits
     assert "On the same GPUs, {dp:" in plan(layout={"dp": 8, "zero_stage": 0}).reason
     assert "No count up to" in plan("llama-3.1-405b", task="finetune", seq_len="1024k").reason
+
+
+def test_a_tight_fit_is_offered_where_there_is_no_other(plan):
+    answer = plan("llama-3.1-70b", max_gpus=8)
+    assert (answer.options[0].fits, answer.options[0].gpus, answer.reason) == (True, 8, None)
+    assert any("under 10% to spare" in note for note in answer.notes)
+    stocks = [Stock(GPUS["h200"], None, 8, 1, 8), Stock(GPUS["b200"], None, 8, 1, 8)]
+    market = Market(stocks, {("h200", "on_demand", None): 1, ("b200", "on_demand", None): 100})
+    options = plans.plan(PlanRequest(model="llama-3.1-70b"), market).options
+    assert [option.gpu_type for option in options] == ["b200", "h200"]
+
+
+def test_a_search_tries_its_limit_and_more_gpus_than_the_usual_batch(best):
+    assert [best(max_gpus=most, goal="fastest").gpus for most in (6, 40)] == [6, 40]
+    large = best("llama-3.1-405b", task="finetune", gpu_type="h100", seq_len=4096)
+    assert (large.fits, large.gpus > 128, large.global_batch >= large.gpus) == (True, True, True)
+
+
+def test_a_ring_that_straddles_two_nodes_uses_the_network(best):
+    asked = {"layout": {"dp": 3, "tp": 4, "micro_batch": 8}, "network": "ethernet"}
+    inside, across = (best(**asked, gpus_per_node=each) for each in (4, 6))
+    assert inside.time_shares["tensor_parallel"] < 0.2
+    assert (across.bottleneck, across.bottleneck_link) == ("tensor_parallel", "Ethernet")
+
+
+def test_adapters_and_offload_take_what_the_recipe_keeps(best):
+    def used(model="llama-3.1-8b", stage=3, dp=1, **asked):
+        return best(model, layout={"dp": dp, "zero_stage": stage}, **asked).memory
+
+    assert round(used(task="lora", stage=0).weights) == 2 * 15
+    assert round(used("mixtral-8x7b", task="qlora").weights) == 85
+    # Two 4-bit blocks or the embedding, and one unpacked matrix.
+    assert used("llama-3.1-405b", task="qlora", dp=8).buffers == pytest.approx(7.1, abs=0.1)
+    offloaded = {"task": "finetune", "engine": "deepspeed", "offload": "optimizer"}
+    assert [round(used(stage=stage, **offloaded).gradients) for stage in (1, 2)] == [15, 0]
+
+
+def test_qlora_is_a_recipe_only_where_the_base_fits_one_gpu(plan):
+    small, large = (plan("llama-3.1-70b", task="qlora", gpu_type=gpu) for gpu in ("l4", "l40s"))
+    assert ("recipe" in small.options[0].spec, "recipe" in large.options[0].spec) == (False, True)
+    assert any("whole 4-bit base" in note for note in small.notes)
 
 
 @pytest.mark.parametrize(

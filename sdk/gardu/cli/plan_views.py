@@ -39,11 +39,20 @@ def show_plan(plan: Plan, *, is_first: bool = True) -> None:
 
 def write_spec(plan: Plan, file: Path) -> None:
     """It replaces only a file that it wrote, since a spec that was typed is somebody's work."""
+    from pydantic import ValidationError
     from ruamel.yaml import YAML
+
+    from gardu.endpoint_spec import EndpointSpec
+    from gardu.planner.errors import first_of
+    from gardu.spec import JobSpec
 
     best = plan.options[0]
     if not best.fits or plan.reason:
         raise InputError(f"{file} was not written: no option is what you asked for")
+    try:
+        (EndpointSpec if best.serving else JobSpec).model_validate(best.spec)
+    except ValidationError as error:  # A plan may have more nodes or replicas than a spec.
+        raise InputError(f"{file} was not written: {first_of(error)}") from None
     if file.is_file() and file.stat().st_size and _MARK.encode() not in file.read_bytes()[:200]:
         raise InputError(f"{file} exists and is not from gardu plan; remove it, or name another")
     text = io.StringIO()

@@ -44,7 +44,8 @@ class PlanOption(Answer):
     gpus: int
     nodes: int
     gpus_per_node: int
-    layout: dict[str, int | bool] = Field(description="In serving, `dp` counts the replicas.")
+    # With `int` first, a response writes false as 0.
+    layout: dict[str, bool | int] = Field(description="In serving, `dp` counts the replicas.")
     global_batch: int | None = None
     best_for: list[Literal["cheapest", "fastest", "deadline", "budget"]] = Field([])
     availability: Literal["now", "queue", "over_quota", "never"] | None = Field(

@@ -1,5 +1,6 @@
 """How long GPUs take to talk. Ranks are numbered tp first, then dp, then pp."""
 
+import math
 from typing import NamedTuple
 
 from gardu.planner.constants import Constants
@@ -23,8 +24,9 @@ def ring(cluster: Cluster, members: int, stride: int, fit: Constants) -> Ring:
         return Ring(link, 0, 0)
     gb_per_s = link.gb_per_s * fit.link_share
     latency_seconds = link.latency_seconds * min(members - 1, per_node)
-    if members * stride > per_node:
-        neighbours = min(max(per_node // stride, 1), members)
+    if per_node % (span := members * stride):
+        # Four ranks fit a node of six, but the next four do not, and the slowest ring decides.
+        neighbours = max(math.gcd(span, per_node) // stride, 1)
         between = cluster.network.gb_per_s * fit.network_share * neighbours / per_node
         if neighbours == 1 or between < gb_per_s:
             link, gb_per_s = cluster.network, between

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gardu.models import PlanOption
 from gardu.planner import memory, speed
 from gardu.planner.errors import BadField
 from gardu.planner.hardware import GIB, Cluster
@@ -140,6 +141,11 @@ def given(space: Space, layout: Layout, gpus: int | None) -> Split:
         product = f"dp × micro_batch × grad_accum is {split.global_batch}"
         raise BadField("global_batch", f"is {sequences}, but {product}")
     return split
+
+
+def is_tight(option: PlanOption) -> bool:
+    """A server fills its memory with cache on purpose."""
+    return not option.serving and option.memory_gib_per_gpu * HEADROOM > option.usable_gib_per_gpu
 
 
 def as_layout(split: Split) -> dict[str, int | bool]:

@@ -8,7 +8,7 @@ from gardu.planner.errors import BadField
 from gardu.planner.hardware import GPUS, Cluster, Gpu
 from gardu.planner.request import PlanRequest
 
-# What one Indonesian cloud was reported to ask in 2026. It stands in where there is no platform.
+# What one Indonesian cloud was reported to ask in 2026. It stands in for a platform's.
 INDICATIVE_TYPE, INDICATIVE_IDR = "h200", 74_000
 
 
@@ -33,16 +33,23 @@ class Market(NamedTuple):
 
     stocks: Sequence[Stock] | None = None
     # By GPU type, tier and region, where None stands for all other regions.
-    prices_idr: Mapping[tuple[str, str, str | None], int] = {
-        (INDICATIVE_TYPE, "on_demand", None): INDICATIVE_IDR
-    }
+    prices_idr: Mapping[tuple[str, str, str | None], int] = {}
     with_ppn: Callable[[int], int] = _usual_ppn
     quota_gpus: int | None = None
     power_idr_per_kwh: float | None = None
 
     def price_idr(self, gpu_type: str, tier: str, region: str | None) -> int | None:
+        if self.is_indicative(gpu_type, tier):
+            return INDICATIVE_IDR
         general_idr = self.prices_idr.get((gpu_type, tier, None))
         return self.prices_idr.get((gpu_type, tier, region), general_idr)
+
+    def is_indicative(self, gpu_type: str, tier: str) -> bool:
+        """The catalogue's price stands in, unless the platform has such GPUs or their price."""
+        if (gpu_type, tier) != (INDICATIVE_TYPE, "on_demand"):
+            return False
+        is_here = any(stock.gpu.name == gpu_type for stock in self.stocks or ())
+        return not is_here and (gpu_type, tier, None) not in self.prices_idr
 
 
 class Offer(NamedTuple):
@@ -50,13 +57,6 @@ class Offer(NamedTuple):
     price_idr: int | None
     stock: Stock | None
     market: Market
-
-    @property
-    def most_gpus(self) -> int | None:
-        if self.stock is None:
-            return None
-        gpus, quota = self.stock.nodes * self.cluster.gpus_per_node, self.market.quota_gpus
-        return gpus if quota is None else min(gpus, quota)
 
     def per_node(self, gpus: int) -> int:
         """A job has as many on each node, so twelve are two nodes of six."""
@@ -100,6 +100,8 @@ def offers_for(request: PlanRequest, market: Market) -> list[Offer]:
         stocks = [stock for stock in stocks if stock.gpu.has_fp8]
         if not GPUS[request.gpu_type or INDICATIVE_TYPE].has_fp8:
             raise BadField("precision", f"{request.gpu_type} cannot train in FP8")
+    if request.precision == "fp8" and request.gpu_type == hardware.CPU:
+        raise BadField("precision", "fp8 needs vllm, which runs on GPUs")
     found = [_offer(request, market, stock.gpu, stock) for stock in stocks]
     # A type that has no price cannot be rented.
     found = [offer for offer in found if offer.price_idr is not None] or found

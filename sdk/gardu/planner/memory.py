@@ -42,13 +42,14 @@ def model_states(
     if work.engine_name == "torch":
         # FSDP2's shard is the FP32 copy, and the BF16 weights are what it gathers from that.
         weights, optimizer = (4 * trained + frozen_bytes) / shards, 8 * trained / shards
-        if stage < 3:
-            weights += 2 * trained + frozen_bytes * (shards > 1)
+        if stage < 3:  # It copies even a shard that is the whole.
+            weights += 2 * trained + frozen_bytes
     if work.offload != "none" and not gpu.is_unified and gpu.value_bytes == 2:
         optimizer = 0
         if work.offload == "all":
             weights = 0 if stage == 3 else 2 * trained + frozen_bytes
-            gradients *= stage < 2
+        if work.offload == "all" or work.engine_name == "deepspeed":
+            gradients *= stage < 2  # Sharded ones go where the optimizer is.
     return weights, gradients, optimizer
 
 
@@ -90,11 +91,13 @@ def _of_stage(
 
 def _gathered(work: Work, split: Split) -> float:
     """Whole copies of the blocks that are being worked on."""
-    unit = max(work.block, work.embedding) / split.tp
-    trained_unit = unit if work.is_full else work.trained_block / split.tp
-    copies = work.block / split.tp * (work.is_fp8 + 2 * (work.method == "qlora"))
+    trained_unit = max(work.trained_block, work.embedding * work.is_full) / split.tp
+    copies = work.block / split.tp * work.is_fp8
+    if work.method == "qlora":  # One matrix is unpacked at a time.
+        copies += 2 * min(work.quantised_block, work.hidden * work.shape.ffn) / split.tp
     if split.zero_stage == 3:
-        copies += 2 * (unit + work.block / split.tp)
+        block_bytes = work.block * (work.frozen_bytes or 2)
+        copies += (max(block_bytes, 2 * work.embedding) + block_bytes) / split.tp
     if split.zero_stage >= 2 and split.dp_shard > 1:
         copies += work.engine.gradient_bytes * trained_unit
     return copies

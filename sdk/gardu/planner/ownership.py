@@ -27,7 +27,9 @@ class BuyOrRentRequest(Question):
     utilisation_percent: Annotated[Percent, Field(gt=0)] = Field(
         60, description="The share of all hours in which they work, and that you would rent."
     )
-    rent_idr_per_gpu_hour: Rupiah | None = Field(None, description="The platform's price.")
+    rent_idr_per_gpu_hour: Rupiah | None = Field(
+        None, description="The platform's price, or failing that an indicative one."
+    )
     purchase_idr_per_gpu: Rupiah | None = Field(
         None, description="With its share of server and network. A rough guess; get a quote."
     )

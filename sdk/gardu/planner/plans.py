@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gardu.models import Plan, PlanOption
 from gardu.money import format_idr
-from gardu.planner import specs, subjects, wording
+from gardu.planner import layouts, specs, subjects, wording
 from gardu.planner.errors import BadField
 from gardu.planner.hardware import GPUS, usual_cluster
 from gardu.planner.market import INDICATIVE_TYPE, Market, Offer, offers_for
@@ -14,6 +14,7 @@ from gardu.planner.search import Search, ServingSearch, TrainingSearch, counts
 from gardu.planner.work import Sizes
 
 _WORTHWHILE_EFFICIENCY = 0.8
+_BEYOND = "never", "over_quota"
 
 
 def plan(
@@ -60,7 +61,12 @@ def _options(request: PlanRequest, search: Search, offers: list[Offer]) -> list[
 
 
 def _most_gpus(request: PlanRequest, offer: Offer) -> int:
-    return request.max_gpus if offer.most_gpus is None else min(request.max_gpus, offer.most_gpus)
+    """Where a quota leaves nothing to rent, the answer shows what is beyond it."""
+    if offer.stock is None:
+        return request.max_gpus
+    most_gpus = min(request.max_gpus, offer.stock.nodes * offer.cluster.gpus_per_node)
+    allowed = min(most_gpus, offer.market.quota_gpus or most_gpus)
+    return allowed if counts(offer, allowed) else most_gpus
 
 
 def _cost(option: PlanOption) -> tuple[float, float]:
@@ -86,7 +92,7 @@ def _rank(answer: Plan, request: PlanRequest) -> None:
     def order(by: Callable[[PlanOption], tuple[float, float]]) -> list[PlanOption]:
         return sorted(
             answer.options,
-            key=lambda o: (not o.fits, o.availability in ("never", "over_quota"), by(o)),
+            key=lambda o: (not o.fits, o.availability in _BEYOND, layouts.is_tight(o), by(o)),
         )
 
     cheapest, fastest = order(_cost)[0], order(_time)[0]
@@ -143,7 +149,9 @@ def _explain(answer: Plan, request: PlanRequest, search: Search, offers: list[Of
         if request.gpus:
             how = "this concurrency" if request.task == "serve" else "this global_batch"
             raise BadField("gpus", f"{request.gpus} cannot share this model and {how} evenly")
-        raise BadField("max_gpus", "leaves no GPU to plan with; or else your quota does")
+        if any(counts(offer, _most_gpus(request, offer)) for offer in offers):
+            raise BadField("global_batch", "cannot be shared evenly among whole nodes")
+        raise BadField("max_gpus", "is less than a node, and these nodes are rented whole")
     best = min(nearest, key=lambda option: option.memory_gib_per_gpu / option.usable_gib_per_gpu)
     answer.options = [best]
     how = "In this layout" if request.layout else "Even in the leanest layout,"

@@ -49,12 +49,19 @@ def shortage(recipe: Recipe, gpus: int, gpu: Gpu) -> str | None:
         space, split = _training(recipe, shape, gpus, _SHORT_ROW_TOKENS)
         used = memory.peak(space.work, split, gpu)
         needed_bytes, sure_bytes = sum(used), sum(used[:3]) + _SURE_SHARE * sum(used[3:])
+        if _cannot_load(space.work, gpu):
+            needed_bytes = sure_bytes = max(needed_bytes, space.work.base_bytes)
     else:
         needed_bytes = sure_bytes = 2 * shape.parameters
     if sure_bytes <= gpu.memory_gib * GIB:
         return None
     need = f"needs about {needed_bytes / GIB:,.0f} GiB on each {gpu.name}"
     return f"{need}, which has {gpu.memory_gib:,.0f}"
+
+
+def _cannot_load(work: Work, gpu: Gpu) -> bool:
+    """The finetune recipe quantises the whole base on each GPU, and only then shards it."""
+    return work.method == "qlora" and work.base_bytes > gpu.memory_gib * GIB
 
 
 def predicted(recipe: Recipe, gpus: int, offer: Offer, extent: Extent | None) -> RunFigures | None:
@@ -101,6 +108,9 @@ def way_out(recipe: Recipe, gpus: int, offer: Offer) -> str:
         return "Each GPU holds the whole model here; an endpoint can split it."
     row_tokens = isinstance(recipe, Finetune) and recipe.max_seq_len
     space, asked = _training(recipe, shape, gpus, row_tokens or _LONG_ROW_TOKENS)
+    if _cannot_load(space.work, offer.cluster.gpu):
+        lora = way_out(recipe.model_copy(update={"method": "lora"}), gpus, offer)
+        return f"QLoRA loads the whole base on each GPU, so use method: lora. {lora}"
     for count in [gpus, *(more for more in search.counts(offer, MAX_GPUS) if more > gpus)]:
         for layout in _layouts_near(recipe, space, asked, count, offer):
             text, each = f"layout: {wording.layout(layout)}", offer.per_node(count)

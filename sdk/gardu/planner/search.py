@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from itertools import islice
 
 from gardu.models import PlanOption
 from gardu.planner import layouts, serving, training
 from gardu.planner.errors import BadField
+from gardu.planner.hardware import CPU
 from gardu.planner.layouts import Batch, Space
 from gardu.planner.market import Offer
 from gardu.planner.request import MAX_GPUS, PlanRequest
@@ -17,11 +19,12 @@ _LEAST_GAIN = 1.05
 
 
 def counts(offer: Offer, most_gpus: int) -> list[int]:
-    """Parts of a node, then 1, 2, 3, 4, 6, 8, 12 … nodes, and all that the platform has."""
+    """Parts of a node, then 1, 2, 3, 4, 6, 8, 12 … nodes, and all that there may be."""
     per_node, stock = offer.cluster.gpus_per_node, offer.stock
     parts = [] if stock and stock.is_whole_nodes else [2**power for power in range(10)]
     nodes = [factor * 2**power for power in range(18) for factor in (1, 3)]
-    nodes += [most_gpus // per_node] if stock else []
+    nodes.append(most_gpus // per_node)
+    parts += [most_gpus] if parts else []
     found = {*(n for n in parts if n < per_node), *(n * per_node for n in nodes)}
     return sorted(count for count in found if 0 < count <= most_gpus)
 
@@ -50,11 +53,10 @@ class TrainingSearch:
         return self._option(split, offer)
 
     def fitting(self, gpus: int, offer: Offer, limit: int) -> list[PlanOption]:
-        """Fastest first. A tight fit is offered only where the count was given."""
+        """Fastest first. A tight fit is offered only where there is no other."""
         cluster, space = offer.cluster_of(gpus), self._space_for(gpus, offer)
         found = layouts.fastest(space, gpus, cluster)
-        if not found and self._request.gpus:
-            found = layouts.fastest(space, gpus, cluster, headroom=1)
+        found = found or layouts.fastest(space, gpus, cluster, headroom=1)
         return [self._option(split, offer) for split in found[:limit]]
 
     def leanest(self, gpus: int, offer: Offer) -> PlanOption | None:
@@ -63,19 +65,24 @@ class TrainingSearch:
 
     def sweep(self, offer: Offer, most_gpus: int) -> Iterator[PlanOption]:
         """The best layout of each count, for as long as more GPUs still make it faster."""
-        best_rate, best_gpus = 0.0, math.inf
+        best_rate, best_gpus, space = 0.0, math.inf, self.space
         for gpus in counts(offer, most_gpus):
             if gpus > 4 * best_gpus:
                 return
-            for option in self.fitting(gpus, offer, 1):
+            space = space if best_rate else self._space_for(gpus, offer)
+            for split in layouts.fastest(space, gpus, offer.cluster_of(gpus))[:1]:
+                option = self._option(split, offer)
                 if option.tokens_per_s > best_rate * _LEAST_GAIN:
                     best_rate, best_gpus = option.tokens_per_s, gpus
                     yield option
+        if not best_rate:
+            tight = (o for gpus in counts(offer, most_gpus) for o in self.fitting(gpus, offer, 1))
+            yield from islice(tight, 1)
 
     def _space_for(self, gpus: int, offer: Offer) -> Space:
-        """A batch that nobody chose grows until it has work for all the GPUs that somebody did."""
+        """A batch that nobody chose grows until it has work for all the GPUs."""
         space, cluster = self.space, offer.cluster_of(gpus)
-        if space.batch.is_exact or gpus != self._request.gpus:
+        if space.batch.is_exact:
             return space
         grids = list(layouts.grids(space, gpus, cluster))
         # Beyond a few stages, a pipeline is no way to use up GPUs on a model that does not need it.
@@ -106,6 +113,8 @@ class ServingSearch:
         space = Space(Work(self.traffic.sizes.shape, 1), Batch(1, is_exact=False), True)
         split = layouts.given(space, layout, self._request.gpus)
         _require_countable(split.gpus)
+        if split.dp < split.gpus and offer.cluster.gpu.name == CPU:
+            raise BadField("layout", "tp and pp need vllm, which runs on GPUs")
         return serving.option(self.traffic, serving.Replicas(*split[:3]), offer)
 
     def fitting(self, gpus: int, offer: Offer, limit: int) -> list[PlanOption]:
@@ -127,7 +136,8 @@ class ServingSearch:
 
     def _all(self, gpus: int, offer: Offer) -> Iterator[PlanOption]:
         for split in serving.splits(self.traffic, gpus, offer.per_node(gpus)):
-            yield serving.option(self.traffic, split, offer)
+            if split.dp == gpus or offer.cluster.gpu.name != CPU:  # Its engine splits nothing.
+                yield serving.option(self.traffic, split, offer)
 
 
 Search = TrainingSearch | ServingSearch

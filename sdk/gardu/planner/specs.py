@@ -7,8 +7,10 @@ from typing import Any
 
 from gardu.models import PlanOption
 from gardu.money import MAX_IDR
+from gardu.planner.hardware import GIB
 from gardu.planner.request import PlanRequest
 from gardu.planner.subjects import Subject
+from gardu.planner.work import Work
 from gardu.recipes import catalogue
 from gardu.recipes.model_options import DEBUG, read_model
 from gardu.recipes.shapes import KNOWN
@@ -35,6 +37,13 @@ def of(request: PlanRequest, subject: Subject, option: PlanOption) -> dict[str, 
     return {key: value for key, value in spec.items() if value is not None}
 
 
+def can_load(request: PlanRequest, subject: Subject, option: PlanOption) -> bool:
+    """The finetune recipe quantises the whole base on each GPU, and only then shards it."""
+    if request.method != "qlora":
+        return True
+    return Work(subject.shape, 1, method="qlora").base_bytes <= option.usable_gib_per_gpu * GIB
+
+
 def _weights(subject: Subject) -> str:
     with suppress(ValueError):
         return read_model(subject.source or OWN_MODEL)
@@ -51,6 +60,8 @@ def _limit(option: PlanOption) -> dict[str, Any]:
 
 def _recipe(request: PlanRequest, subject: Subject, option: PlanOption) -> dict[str, Any] | None:
     """None if no recipe can run it."""
+    if not can_load(request, subject, option):
+        return None
     options: dict[str, Any] = {"name": request.task}
     if request.task == "finetune" and request.engine in ("torch", "deepspeed"):
         model = _weights(subject)
@@ -90,12 +101,13 @@ def _command(request: PlanRequest, option: PlanOption) -> dict[str, Any]:
 
 def _endpoint(request: PlanRequest, subject: Subject, option: PlanOption) -> dict[str, Any]:
     replicas, tp, pp = (option.layout[key] for key in ("dp", "tp", "pp"))
-    each = min(tp * pp, option.gpus_per_node)
+    each = max(count for count in range(1, option.gpus_per_node + 1) if tp * pp % count == 0)
     in_flight = math.ceil(option.serving.concurrency / replicas) if option.serving else 1
     return {
-        "nodes": math.ceil(tp * pp / each),
+        "nodes": tp * pp // each,
         "gpus_per_node": each,
         "model": _weights(subject),
+        "engine": "transformers" if _weights(subject) == DEBUG else None,
         "max_model_len": request.sequence_tokens,
         "tp": tp if tp > 1 else None,
         "pp": pp if pp > 1 else None,

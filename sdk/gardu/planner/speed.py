@@ -106,7 +106,7 @@ def _block(
     moved = crossings * (forwards + 2) / 3 * gpu.value_bytes * work.kept_values(tp) * tokens
     # Gradients are added up, and 4-bit weights unpacked, for each micro-batch however small.
     moved += (2 + 2 * work.engine.gradient_bytes) * work.trained_block / tp
-    moved += (forwards + 1) * 4.5 * work.block / tp * (work.method == "qlora")
+    moved += (forwards + 1) * 4.5 * work.quantised_block / tp
     compute = (
         matmuls + attention_flops / attention_flops_per_s(gpu, fit) / work.engine.attention_speed
     )

@@ -88,14 +88,16 @@ def _described(given: Mapping[str, Any]) -> Subject:
 
 
 def _usual_shape(parameters: int) -> Shape:
-    """About a hundred times as wide as it is deep, with the MLP sized to give the count."""
+    """About 100 times as wide as deep, or 40 if small, with the MLP sized to give the count."""
     if not _SMALLEST_PARAMETERS <= parameters <= _LARGEST_PARAMETERS:
         size = quantities.in_words(parameters)
         raise BadField("", f"a size must be from 10M to 50T parameters, not {size}")
-    width = (parameters * 100 / 12) ** (1 / 3)
-    is_large = width > 1800
+    is_large = parameters >= 7e8
+    width = (parameters * (100 if is_large else 40) / 12) ** (1 / 3)
     unit, head_dim, vocab = (1024, 128, 128256) if is_large else (256, 64, 32000)
-    hidden = max(1, round(width / unit)) * unit if parameters > 10**8 else 256
+    hidden = round(width / unit) * unit
+    # The embedding must leave most of a small model to its blocks.
+    hidden = max(256, min(hidden, parameters // (2 * vocab) // unit * unit))
     heads = hidden // head_dim
     kv_heads = 8 if is_large else heads
     attention = 2 * hidden * (hidden + kv_heads * head_dim)

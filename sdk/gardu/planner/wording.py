@@ -2,9 +2,8 @@
 
 from gardu.models import PlanOption
 from gardu.money import format_idr
-from gardu.planner import specs
+from gardu.planner import layouts, specs
 from gardu.planner.hardware import CPU
-from gardu.planner.layouts import HEADROOM
 from gardu.planner.market import INDICATIVE_IDR, INDICATIVE_TYPE, Market
 from gardu.planner.quantities import in_words
 from gardu.planner.request import PlanRequest
@@ -18,7 +17,8 @@ def understood(request: PlanRequest, subject: Subject) -> str:
     model = f"{subject.name} ({in_words(subject.shape.parameters)} parameters)"
     length, precision = f"{request.sequence_tokens:,}", request.precision.upper()
     if request.task == "serve":
-        many = f", for {request.concurrency:,} requests at once" if request.concurrency else ""
+        count = request.concurrency
+        many = f", for {count:,} request{'s' * (count > 1)} at once" if count else ""
         return f"Serve {model} in {precision}, with a context of {length} tokens{many}."
     text = f"Fine-tune {_METHODS[request.method]}" if request.task == "finetune" else "Pretrain"
     text += f" {model}"
@@ -64,17 +64,14 @@ def notes(request: PlanRequest, subject: Subject, market: Market, best: PlanOpti
         found.append("M is read as million (juta). For miliar, write B.")
     if best.price_idr_per_gpu_hour is None:
         found.append(f"There is no {request.tier} price for {best.gpu_type}; give one for Rupiah.")
-    elif market.stocks is None and not is_own_price:
+    elif market.is_indicative(best.gpu_type, request.tier) and not is_own_price:
         price = f"{format_idr(INDICATIVE_IDR)} for an {INDICATIVE_TYPE}"
-        found.append(f"{price} is an indicative price, with PPN at 11%; no platform was asked.")
+        why = ", with PPN at 11%; no platform was asked" if market.stocks is None else ""
+        found.append(f"{price} is an indicative price{why}.")
     if market.stocks is not None and best.availability in ("never", "over_quota"):
         where = "this platform" if best.availability == "never" else "your quota"
         found.append(f"{set_up(best)} is beyond {where}.")
-    if (
-        best.fits
-        and not best.serving
-        and best.memory_gib_per_gpu * HEADROOM > best.usable_gib_per_gpu
-    ):
+    if best.fits and layouts.is_tight(best):
         found.append("It fits with under 10% to spare, which is within the estimate's error.")
     if best.gpu_type == CPU:
         found.append("Speeds on cpu slots are rough: cores differ severalfold.")
@@ -84,6 +81,10 @@ def notes(request: PlanRequest, subject: Subject, market: Market, best: PlanOpti
         found.append("At 4 bits, the endpoint needs a model that has been quantised already.")
     if best.spec.get("command") == specs.OWN_COMMAND:
         found.append("No recipe runs this, so the spec passes the layout to a script of your own.")
+    if not specs.can_load(request, subject, best):
+        found.append("The finetune recipe loads the whole 4-bit base on each GPU, too much here.")
+    if request.method == "qlora" and subject.shape.experts:
+        found.append("QLoRA leaves the experts in BF16, so it saves little over LoRA.")
     if request.task == "finetune":
         found.append("Each row is taken to fill a sequence; short rows run slower for each token.")
     return found

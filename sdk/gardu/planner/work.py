@@ -101,12 +101,20 @@ class Work(Sizes):
         if not shape.experts:
             sides += (3 if shape.gated_mlp else 2) * (shape.hidden + shape.ffn)
         self.trained_block = self.block if self.is_full else lora_rank * sides
-        self.frozen_bytes = 0 if self.is_full else FOUR_BIT_BYTES if method == "qlora" else 2
+        # Nor does bitsandbytes quantise them.
+        self.quantised_block = (self.block - shape.experts * self.expert) * (method == "qlora")
+        saved_bytes = (2 - FOUR_BIT_BYTES) * self.quantised_block / self.block
+        self.frozen_bytes = 0 if self.is_full else 2 - saved_bytes
         self.trained = self.layers * self.trained_block + self.embeddings * self.is_full
         mlp_tensors = self.engine.mlp_tensors if shape.gated_mlp else 2
         self._split_width = 2 * self.query_width + mlp_tensors * shape.ffn * self.experts_used
         # Each norm's input and output, and the copies that go to experts and come back.
         self._whole_width = shape.hidden * (4 + 2 * self.experts_used * bool(shape.experts))
+
+    @property
+    def base_bytes(self) -> float:
+        """All that an adapter's training leaves frozen."""
+        return self.layers * self.block * self.frozen_bytes + 2 * self.embeddings
 
     def kept_values(self, tp: int) -> float:
         """What one block keeps of one token for the backward pass, with FlashAttention."""
