@@ -28,7 +28,7 @@ RedisUrl = Annotated[str | None, typer.Option(help="Carries tasks and wake-ups."
 def register(app: typer.Typer, admin: typer.Typer) -> None:
     for service in (api, metering):
         app.command(rich_help_panel=PANEL)(service)
-    for command in (migrate, bootstrap, check_books):
+    for command in (migrate, bootstrap, sign_in_link, check_books):
         admin.command(rich_help_panel="On the database")(command)
     admin.command(rich_help_panel="With no server")(simulate)
 
@@ -102,6 +102,25 @@ def bootstrap(
         with platform.write() as tx:
             key = keys.bootstrap(tx, force=force)
     show_new_key(key, as_json)
+
+
+def sign_in_link(
+    email: str,
+    admin: Annotated[bool, typer.Option("--admin", help="Make them a platform admin.")] = False,
+    drop_totp: Annotated[bool, typer.Option("--drop-totp", help="For a lost phone.")] = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Print a link that signs this person in to the dashboard, once, within an hour."""
+    with opened(data_dir=data_dir, database_url=database_url) as platform:
+        from gardu_server.people import letters, signing_in
+
+        with platform.write() as tx:
+            token = signing_in.named_link(tx, email, as_admin=admin, drops_totp=drop_totp)
+        site = platform.settings.public_url
+        print(letters.address_of(platform.settings, token) if site else f"/link/{token}")
+        if not site:
+            tell("GARDU_PUBLIC_URL is not set, so put the server's address before it.")
 
 
 def check_books(

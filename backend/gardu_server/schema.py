@@ -27,6 +27,7 @@ _FEATURES = (
     "metering",
     "notifications",
     "payments",
+    "people",
     "quotas",
     "reservations",
     "secrets",

@@ -127,7 +127,7 @@ def _hundredths(percent: float) -> float:
 def _email(text: str) -> str:
     # Nothing that could end one address in a header and begin another.
     part = r"""[^@\s<>(),;:\\"\[\]]+"""
-    if not re.fullmatch(rf"{part}@{part}\.{part}", text):
+    if not re.fullmatch(rf"{part}@([\w-]+\.)+[\w-]+", text) or "=?" in text:
         raise ValueError("is not an email address")
     return text.lower()
 

@@ -7,7 +7,7 @@ Telemetry alone is sent once: a lost message leaves a gap in a chart.
 from enum import IntEnum
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
 
 from gardu.fields import Name, Note, Slug, Text
 from gardu.models import Output, VolumeFile
@@ -116,6 +116,10 @@ class Milestones(BaseModel):
     stalled_ms: _Milliseconds = 0  # In all, waiting for checkpoints.
 
 
+MAX_CURVE_POINTS = 128
+CurvePoint = tuple[FiniteFloat, FiniteFloat | None, FiniteFloat | None]  # Step, loss, tokens/s.
+
+
 class AttemptReport(BaseModel):
     attempt_id: Name
     phase: Phase
@@ -130,6 +134,7 @@ class AttemptReport(BaseModel):
     failure: Failure | None = None
     log_bytes: _Offset = 0
     progress: dict[str, Any] | None = None
+    curve: list[CurvePoint] = Field([], max_length=MAX_CURVE_POINTS)
 
     @field_validator("progress")
     @classmethod

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from gardu.pool_spec import PoolSpec
 
 MAX_SPEC_BYTES = 256 * 1024
+_KEPT_AS_TYPED = "env", "labels", "command", "engine_args"
 _Spec = TypeVar("_Spec", bound=Input)
 
 
@@ -52,6 +53,14 @@ def load_pool(path: str | PathLike[str], **overrides: object) -> "PoolSpec":
     with _naming(path):
         tree = _read(path, "a pool; it needs lines such as 'name: rack-a' and 'provider: ssh'")
         return _build(PoolSpec, _given(tree, overrides, kept_as_typed=("credentials",)), tree)
+
+
+def given_in(text: str) -> dict[str, object]:
+    """The keys of any kind of spec, from text that has no folder beside it."""
+    tree = read_tree(text)
+    if not isinstance(tree.root, dict):
+        raise InputError("must be a set of 'key: value' pairs")
+    return _given(tree, {}, kept_as_typed=(*_KEPT_AS_TYPED, "credentials"))
 
 
 def build_spec(given: Mapping[str, object]) -> JobSpec:
@@ -96,7 +105,7 @@ def _given(
 
 
 def _workload(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
-    given = _given(tree, overrides, kept_as_typed=("env", "labels", "command", "engine_args"))
+    given = _given(tree, overrides, _KEPT_AS_TYPED)
     if isinstance(lines := listed(given.get("requirements") or []), list):
         given["requirements"] = [p for line in lines for p in _packages(line, path)]
         if not lines:

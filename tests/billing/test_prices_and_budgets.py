@@ -36,6 +36,15 @@ def test_a_price_starts_on_its_date_and_stays_in_the_history(world, customer):
         world.finance.schedule_price("cpu", 1, starts_at="2027-01-01")
 
 
+def test_a_cheaper_region_does_not_draw_a_job_away_from_its_reservation(world):
+    customer = world.customer()
+    customer.reserve(price_idr=1000, duration=3600, gpus_per_node=8)
+    world.nodes.append(Node(world, "far", 8, region="batam"))
+    world.finance.schedule_price("cpu", 50_000, region="batam")
+    assert customer.client.estimate({"command": "x"}).region == "default"
+    assert world.customer().client.estimate({"command": "x"}).region == "batam"
+
+
 def test_a_job_runs_in_the_region_whose_price_it_pays(world, customer):
     world.nodes.append(Node(world, "far", 4, region="batam"))
     world.finance.schedule_price("cpu", 50_000, region="batam")

@@ -118,7 +118,7 @@ def test_a_plan_runs_and_is_set_beside_what_happened(embedded, client, tmp_path)
     login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key, "cwd": tmp_path}
     flags = "--model debug --tokens 50k --seq-len 64 --global-batch 16 --gpu-type cpu --gpus 2"
     planned = gardu("plan", *flags.split(), "--out", "job.yaml", **login)
-    assert "Rp20.000 an hour" in planned.stdout, planned.stderr
+    assert "Rp148.000 an hour" in planned.stdout, planned.stderr
     ran = gardu("run", "job.yaml", **login)
     assert ran.returncode == 0, ran.stderr
     assert re.search(r"Predicted: [\d,]+ tokens/s.*\nActual: +[\d,]+ tokens/s.*Rp", ran.stderr)

@@ -74,8 +74,8 @@ class World:
     def keep(self, resource):
         return self._exits.enter_context(resource)
 
-    def customer(self, credit_idr=10_000_000):
-        return Customer(self, credit_idr)
+    def customer(self, credit_idr=10_000_000, name="Customer"):
+        return Customer(self, credit_idr, name)
 
     @cached_property
     def url(self):
@@ -141,9 +141,9 @@ class World:
 
 
 class Customer:
-    def __init__(self, world, credit_idr):
+    def __init__(self, world, credit_idr, name):
         self.world = world
-        org = world.write(accounts.create_org, SYSTEM, "Customer")
+        org = world.write(accounts.create_org, SYSTEM, name)
         self.org_id, self.key = org.id, org.api_key
         self.caller = world.read(keys.authenticate, self.key)
         if credit_idr:

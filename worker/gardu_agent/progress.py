@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from gardu.protocol import Milestones
+from gardu.protocol import MAX_CURVE_POINTS, CurvePoint, Milestones
 from gardu_agent.tails import read_from
 
 _WINDOW_BYTES = 64 * 1024
@@ -18,6 +18,8 @@ class ProgressFile:
         self._offset = 0
         self.latest: dict[str, Any] | None = None
         self.milestones = Milestones()
+        self.curve: list[CurvePoint] = []
+        self._steps_seen, self._stride = 0, 1
 
     def refresh(self, elapsed_ms: int, *, is_backlog: bool = False) -> None:
         """Take in the new lines, as written at `elapsed_ms` unless they are a backlog."""
@@ -46,7 +48,19 @@ class ProgressFile:
             self.milestones.first_step_ms = elapsed_ms
         if self.latest is None or entry["step"] != self.latest["step"]:
             self.milestones.last_step_ms = elapsed_ms
+            self._extend_curve(entry)
         self.latest = entry
+
+    def _extend_curve(self, entry: dict[str, Any]) -> None:
+        """Evenly spread over all steps so far: when it is full, every other point goes."""
+        step, loss, rate = (_figure(entry.get(key)) for key in ("step", "loss", "tokens_per_s"))
+        if step is None or (loss is None and rate is None):
+            return
+        if self._steps_seen % self._stride == 0:
+            if len(self.curve) == MAX_CURVE_POINTS:
+                self.curve, self._stride = self.curve[::2], self._stride * 2
+            self.curve.append((step, loss, rate))
+        self._steps_seen += 1
 
     def _note_checkpoint(self, entry: dict[str, Any], elapsed_ms: int) -> None:
         seen = self.milestones
@@ -54,6 +68,10 @@ class ProgressFile:
         seen.snapshot_ms = max(snapshot_ms, seen.snapshot_ms or 0)
         stalled_ms = seen.stalled_ms + _milliseconds(entry.get("stall_seconds"), elapsed_ms)
         seen.stalled_ms = min(stalled_ms, elapsed_ms)
+
+
+def _figure(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and abs(value) < 1e30 else None
 
 
 def _milliseconds(seconds: Any, most_ms: int) -> int:

@@ -139,6 +139,7 @@ class Run:
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,
+            curve=self._progress.curve,
         )
 
     async def live(self, others: Sequence["Run"]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,13 +23,19 @@ _OWN_SETTINGS = ("GARDU_DATABASE_URL", "GARDU_REDIS_URL", "GARDU_DATA_DIR")
 
 def run_demo() -> None:
     began = time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="gardu-demo-") as scratch:
-        _say("Starting the embedded platform with two nodes")
-        with _platform(Path(scratch)) as client:
-            before_idr = client.wallet().balance_idr
-            job = _train(client, Path(scratch) / "code")
-            _print_bill(job, before_idr, client.wallet().balance_idr)
-    _say(f"Done in {time.monotonic() - began:.0f} s. To keep a platform running: gardu up")
+    scratch = Path(tempfile.mkdtemp(prefix="gardu-demo-"))  # Kept, for the dashboard.
+    _say("Starting the embedded platform with two nodes")
+    with _platform(scratch) as client:
+        before_idr = client.wallet().balance_idr
+        job = _train(client, scratch / "code")
+        _print_bill(job, before_idr, client.wallet().balance_idr)
+    _say(
+        f"Done in {time.monotonic() - began:.0f} s. To see this job and its bill in the dashboard,"
+    )
+    print("    run this, and open the link that it prints:")
+    program = Path(sys.executable).with_name("gardu")
+    command = [str(program)] if program.exists() else [sys.executable, "-m", "gardu"]
+    print(f"    {shlex.join([*command, 'up', '--nodes=2', f'--data-dir={scratch}/data'])}")
 
 
 def _say(text: str) -> None:

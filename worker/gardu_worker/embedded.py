@@ -23,6 +23,7 @@ from gardu_server.core.process import idle_until, stop_requests
 from gardu_server.fleet import nodes
 from gardu_server.fleet.pools import Place
 from gardu_server.metering import service as metering
+from gardu_server.people import letters, signing_in
 from gardu_server.schema import prepare_data_dir
 from gardu_worker import local_pool, service
 
@@ -39,6 +40,8 @@ def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None
     _claim(data_dir)
     with stop_requests() as stop, listen("127.0.0.1", port) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        if platform.settings.public_url is None:
+            platform.settings = platform.settings.model_copy(update={"public_url": url})
         file = data_dir / "credentials.json"
         credentials = {"url": url} | _credentials(platform, file, url, places)
         started = threading.Event()
@@ -53,6 +56,7 @@ def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None
                 file.with_name(_WAITING_FILE).unlink()
                 started.set()
                 _greet(url, file, places, runtime)
+                _offer_dashboard(platform, credentials["demo_org_id"])
                 idle_until(stop)
             tell("Stopping. Running jobs get their grace period, and restart with the platform.")
 
@@ -125,3 +129,10 @@ def _greet(url: str, file: Path, places: list[Place], runtime: str) -> None:
         )
     elif runtime:
         tell(f"  Jobs are kept apart by the {runtime} runtime.")
+
+
+def _offer_dashboard(platform: Platform, org_id: str) -> None:
+    with platform.write() as tx:
+        token = signing_in.operators_link(tx, None, org_id=org_id, as_admin=True)
+    tell("  Open the dashboard with this link, which works once, for an hour:")
+    tell(f"  {letters.address_of(platform.settings, token)}")

@@ -11,6 +11,7 @@ from gardu_server.fleet import scaling
 from gardu_server.jobs import log_archive
 from gardu_server.notifications import courier, mail
 from gardu_server.payments import checkout
+from gardu_server.people import links, throttle
 from gardu_server.reservations import calendar
 from gardu_server.scheduling import service as scheduler
 from gardu_server.serving import traffic
@@ -37,6 +38,8 @@ def tidy_storage(platform: Platform) -> float | None:
     with platform.write() as tx:
         traffic.forget_old(tx)
         courier.forget_old(tx)
+        links.forget_expired(tx)
+        throttle.forget_old(tx)
     has_more = upkeep.delete_expired(platform) | log_archive.archive_due(platform)
     return 0 if has_more else None
 

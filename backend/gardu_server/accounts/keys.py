@@ -17,11 +17,12 @@ from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 
-_LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None)
+_LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None, user_id=None)
 _HOLDERS = (
     select(ApiKey.__table__, Member.role)
     .outerjoin(Member, ApiKey.member_id == Member.id)
     .where(ApiKey.revoked_at.is_(None))
+    .where(ApiKey.expires_at.is_(None) | (ApiKey.expires_at > bindparam("now")))
 )
 _HOLDER = _HOLDERS.where(ApiKey.secret_hash == bindparam("secret_hash"))
 
@@ -48,7 +49,7 @@ class Holder(NamedTuple):
 
 
 def authenticate(tx: Tx, secret: str) -> Caller:
-    found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret)}).first()
+    found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret), "now": tx.now}).first()
     if found is None:
         raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
     holder = _holder(found)
@@ -58,7 +59,7 @@ def authenticate(tx: Tx, secret: str) -> Caller:
 
 
 def holders(tx: Tx, secret_hashes: Collection[str]) -> dict[str, Holder]:
-    rows = tx.execute(_HOLDERS.where(ApiKey.secret_hash.in_(secret_hashes)))
+    rows = tx.execute(_HOLDERS.where(ApiKey.secret_hash.in_(secret_hashes)), {"now": tx.now})
     return {row.secret_hash: _holder(row) for row in rows}
 
 
@@ -100,7 +101,7 @@ def create(
 
 
 def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
-    query = scoped(ApiKey, caller.require(May.SEE_ACCOUNT))
+    query = scoped(ApiKey, caller.require(May.SEE_ACCOUNT)).filter_by(user_id=None)
     if not caller.may(May.MANAGE):
         query = query.filter_by(member_id=caller.member_id)
     return page_of(tx, query, ApiKey.id, window)
@@ -137,7 +138,7 @@ def create_admin(tx: Tx, caller: Caller, name: str) -> answers.NewApiKey:
 
 def list_admins(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
     caller.require_admin()
-    return page_of(tx, select(ApiKey).filter_by(org_id=None), ApiKey.id, window)
+    return page_of(tx, select(ApiKey).filter_by(org_id=None, user_id=None), ApiKey.id, window)
 
 
 def revoke_any(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
@@ -155,5 +156,6 @@ def _revoke(tx: Tx, caller: Caller, key: ApiKey) -> ApiKey:
     if key.revoked_at is None:
         key.revoked_at = tx.now
         tx.wake(bus.GATEWAYS)
-        audit.record(tx, caller.actor, "key.revoked", key.org_id, key.id, name=key.name)
+        if key.user_id is None:
+            audit.record(tx, caller.actor, "key.revoked", key.org_id, key.id, name=key.name)
     return key

@@ -24,6 +24,18 @@ class Project(Table):
     created_at: Mapped[datetime]
 
 
+class User(Table):
+    """A person who signs in to the dashboard. `people/` keeps how they prove it."""
+
+    __tablename__ = "users"
+
+    id: Mapped[Key]
+    email: Mapped[str | None] = mapped_column(unique=True)  # Proved by a link or a provider.
+    name: Mapped[str]
+    is_admin: Mapped[bool] = mapped_column(default=False)
+    created_at: Mapped[datetime]
+
+
 class Member(Table):
     __tablename__ = "members"
 
@@ -32,6 +44,7 @@ class Member(Table):
     name: Mapped[str]
     email: Mapped[str | None]
     role: Mapped[str]
+    user_id: Mapped[str | None] = mapped_column(ForeignKey("users.id"), index=True)
     created_at: Mapped[datetime]
     removed_at: Mapped[datetime | None]
 
@@ -53,3 +66,6 @@ class ApiKey(Table):
     tokens_per_minute: Mapped[int | None]
     created_at: Mapped[datetime]
     revoked_at: Mapped[datetime | None]
+    # With these two it is a browser's session, which no list of keys shows.
+    user_id: Mapped[str | None] = mapped_column(ForeignKey("users.id"), index=True)
+    expires_at: Mapped[datetime | None]

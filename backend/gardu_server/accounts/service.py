@@ -25,19 +25,30 @@ def identify(tx: Tx, caller: Caller) -> answers.Identity:
 
 def create_org(tx: Tx, caller: Caller, name: str, owner_email: str | None = None) -> answers.NewOrg:
     caller.require_admin()
+    owner = found_org(tx, caller, name, "Owner", owner_email)
+    key = keys.issue(tx, caller, "first key", owner)
+    org = answers.Org.model_validate(tx.get_one(Org, owner.org_id))
+    return answers.NewOrg(**dict(org), api_key=key.api_key)
+
+
+def found_org(tx: Tx, caller: Caller, name: str, owner_name: str, email: str | None) -> Member:
+    """Returns its first owner."""
     org = Org(id=new_id("org"), name=name, created_at=tx.now)
     tx.add(org)
     tx.flush()
     tx.add(Project(id=new_id("prj"), org_id=org.id, name="default", created_at=tx.now))
     audit.record(tx, caller.actor, "org.created", org.id, org.id, name=name)
-    owner = _add_member(tx, caller, org.id, "Owner", "owner", owner_email)
-    key = keys.issue(tx, caller, "first key", owner)
-    return answers.NewOrg(id=org.id, name=name, created_at=org.created_at, api_key=key.api_key)
+    return _add_member(tx, caller, org.id, owner_name, "owner", email)
 
 
-def list_orgs(tx: Tx, caller: Caller, window: Window) -> Rows[Org]:
+def list_orgs(tx: Tx, caller: Caller, window: Window, search: str = "") -> Rows[Org]:
     caller.require_admin()
-    return page_of(tx, select(Org), Org.id, window)
+    matches = Org.name.icontains(search, autoescape=True) | (Org.id == search)
+    return page_of(tx, select(Org).where(matches) if search else select(Org), Org.id, window)
+
+
+def org_names(tx: Tx, org_ids: Collection[str | None]) -> dict[str, str]:
+    return dict(tx.execute(select(Org.id, Org.name).where(Org.id.in_(org_ids))).all())
 
 
 def create_owner_key(tx: Tx, caller: Caller, org_id: str, name: str) -> answers.NewApiKey:
@@ -56,6 +67,19 @@ def add_member(tx: Tx, caller: Caller, name: str, role: str, email: str | None) 
     if email and tx.scalar(_members(org_id).filter_by(email=email)):
         raise Conflict(f"email: {email} is a member already. Change their role instead.")
     return _add_member(tx, caller, org_id, name, role, email)
+
+
+def member_to_invite(
+    tx: Tx, caller: Caller, org_id: str, email: str, name: str | None, role: str
+) -> Member:
+    """The member with this address, or a new one. The caller has been checked."""
+    lock_org(tx, org_id)
+    member = tx.scalar(_members(org_id).filter_by(email=email))
+    if member and member.user_id:
+        raise Conflict(f"email: {email} is a member already. Change their role instead.")
+    if member and member.role != role:
+        raise Conflict(f"role: {email} has the role '{member.role}' already. Change that first.")
+    return member or _add_member(tx, caller, org_id, name or email.partition("@")[0], role, email)
 
 
 def set_role(tx: Tx, caller: Caller, member_id: str, role: str) -> Member:
@@ -105,6 +129,10 @@ def project_name(tx: Tx, org_id: str, name_or_id: str) -> str:
 
 def org_name(tx: Tx, org_id: str) -> str:
     return tx.get_one(Org, org_id).name
+
+
+def project_names(tx: Tx, org_id: str) -> list[str]:
+    return [project.name for project in tx.scalars(scoped(Project, org_id).order_by(Project.id))]
 
 
 def require_member(tx: Tx, org_id: str, member_id: str) -> None:

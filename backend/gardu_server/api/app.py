@@ -28,6 +28,7 @@ from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
 from gardu_server.notifications import routes as notifications
 from gardu_server.payments import routes as payments
+from gardu_server.people import routes as people
 from gardu_server.planner import routes as planner
 from gardu_server.quotas import routes as quotas
 from gardu_server.reports import routes as reports
@@ -37,6 +38,7 @@ from gardu_server.serving import routes as serving
 from gardu_server.storage import routes as storage
 from gardu_server.telemetry import routes as telemetry
 from gardu_server.volumes import routes as volumes
+from gardu_server.web import site
 
 _AGENT_THREADS = 8
 
@@ -67,6 +69,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         summary="GPU jobs, billed by the second in Rupiah.",
         version=version("gardu"),
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
     )
@@ -89,6 +92,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         planner,
         notifications,
         quotas,
+        people,
         accounts,
         audit,
         agents,
@@ -103,6 +107,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         invoicing,
         reports,
         quotas,
+        people,
         fleet,
         telemetry,
         jobs,
@@ -130,4 +135,5 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
             tx.execute(select(1))
         return {"status": "ok"}
 
+    site.install(app)
     return app

@@ -8,7 +8,7 @@ from sqlalchemy import Row, func, select, tuple_
 
 from gardu.models import WalletEntry
 from gardu_server.accounts.access import Caller, May, scoped
-from gardu_server.billing.chart import WALLET_KINDS, wallet_sign
+from gardu_server.billing.chart import WALLET_KINDS, Kind, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
@@ -30,6 +30,14 @@ def view(entry: Entry) -> WalletEntry:
 
 def list_entries(tx: Tx, caller: Caller, window: Window) -> Rows[WalletEntry]:
     query = scoped(Entry, caller.require(May.SEE_ACCOUNT)).where(Entry.kind.in_(WALLET_KINDS))
+    rows = page_of(tx, query, Entry.number, window, newest_first=True)
+    return Rows([view(entry) for entry in rows.items], rows.next_cursor)
+
+
+def list_credits(tx: Tx, caller: Caller, org_id: str, window: Window) -> Rows[WalletEntry]:
+    """What admins have given and taken back."""
+    caller.require_admin()
+    query = scoped(Entry, org_id).where(Entry.kind.in_((Kind.CREDIT, Kind.REVERSAL)))
     rows = page_of(tx, query, Entry.number, window, newest_first=True)
     return Rows([view(entry) for entry in rows.items], rows.next_cursor)
 

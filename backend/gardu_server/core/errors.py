@@ -52,6 +52,10 @@ class TooLarge(Refusal):
     STATUS, CODE = 413, "too_large"
 
 
+class TooMany(Refusal):
+    STATUS, CODE = 429, "too_many_requests"
+
+
 class Unavailable(Refusal):
     STATUS, CODE = 503, "unavailable"
 

@@ -28,6 +28,14 @@ def _store(address: str) -> str:
     return address
 
 
+def _address(url: str) -> str:
+    parts = urlsplit(_parsable(url := url.strip()))
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
+        raise ValueError("must be a URL such as https://gardu.example.com")
+    return url
+
+
+_Address = Annotated[str, AfterValidator(_address)]
 _Store = Annotated[str, Field(min_length=1), AfterValidator(_store)]
 _Period = Annotated[Seconds, Field(ge=1)]
 _Size = Annotated[int, Field(ge=1)]
@@ -85,6 +93,13 @@ class Settings(BaseSettings):
     mail_from: Email | None = Field(None, validate_default=True)
     webhook_allowed_networks: Annotated[list[IPv4Network | IPv6Network], NoDecode] = []
 
+    public_url: _Address | None = None
+    sign_up: bool = False
+    session_seconds: _Period = 7 * 86400
+    oidc_issuer: _Address | None = None
+    oidc_client_id: Note | None = Field(None, validate_default=True)
+    oidc_client_secret: Note | None = Field(None, repr=False)
+
     max_body_bytes: _Size = 2**20
     max_prompt_bytes: _Size = 8 * 2**20
     max_upload_bytes: _Size = 2 * 2**30
@@ -139,6 +154,20 @@ class Settings(BaseSettings):
                 "would send the password in the clear; use smtp+starttls:// or smtps://"
             )
         return url
+
+    @field_validator("public_url")
+    @classmethod
+    def _has_no_path(cls, url: str | None) -> str | None:
+        if url and urlsplit(url).path.strip("/"):
+            raise ValueError("must have no path; give the dashboard a host name of its own")
+        return url and url.rstrip("/")
+
+    @field_validator("oidc_client_id")
+    @classmethod
+    def _has_client(cls, client_id: str | None, given: ValidationInfo) -> str | None:
+        if client_id is None and given.data.get("oidc_issuer"):
+            raise ValueError("is required with GARDU_OIDC_ISSUER")
+        return client_id
 
     @field_validator("mail_from")
     @classmethod

@@ -1,6 +1,8 @@
 """What an operator does to one node."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
@@ -17,6 +19,16 @@ from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
 
 _IS_PRESENT = Node.state != NodeState.REMOVED
+
+
+class Plot(NamedTuple):
+    name: str
+    state: str
+    is_faulty: bool
+    gpu_type: str | None
+    gpus: int
+    busy_devices: set[int]
+    place: Sequence[str | None]  # Its region, fabric, leaf and NVLink domain.
 
 
 def get(tx: Tx, caller: Caller, name: str) -> answers.Node:
@@ -88,15 +100,43 @@ def views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
     return [_view(node, node.gpus if node.attempt_id else in_use.get(node.id, 0)) for node in found]
 
 
-def _view(node: Node, gpus_in_use: int) -> answers.Node:
-    state = node.state
-    if state in (NodeState.READY, NodeState.STANDBY):
+def atlas(tx: Tx, caller: Caller) -> list[Plot]:
+    """Every node, lightly, in the order of the topology."""
+    caller.require_admin()
+    busy = defaultdict(set)
+    for node_id, device in tx.connection().execute(select(Claim.node_id, Claim.device)):
+        busy[node_id].add(device)
+    place = Node.region, Node.fabric, Node.leaf, Node.nvlink_domain
+    flags = Node.self_test_id, Node.is_draining, Node.is_cordoned, Node.fault, Node.is_retired
+    query = select(Node.id, Node.name, Node.state, Node.gpu_type, Node.gpus, *place, *flags)
+    query = query.where(_IS_PRESENT, Node.attempt_id.is_(None)).order_by(*place, Node.name)
+    return [
+        Plot(
+            n.name,
+            _state(n, len(busy[n.id])),
+            bool(n.fault),
+            n.gpu_type,
+            n.gpus,
+            busy[n.id],
+            n[5:9],
+        )
+        for n in tx.connection().execute(query)
+    ]
+
+
+def _state(node: Any, gpus_in_use: int) -> str:
+    if node.state in (NodeState.READY, NodeState.STANDBY):
         if node.self_test_id:
-            state = "testing"
-        elif node.is_draining:
-            state = "draining" if gpus_in_use else "drained"
-        elif node.is_cordoned or node.fault or node.is_retired:
-            state = "cordoned"
+            return "testing"
+        if node.is_draining:
+            return "draining" if gpus_in_use else "drained"
+        if node.is_cordoned or node.fault or node.is_retired:
+            return "cordoned"
+    return str(node.state)
+
+
+def _view(node: Node, gpus_in_use: int) -> answers.Node:
+    state = _state(node, gpus_in_use)
     reason = node.fault or node.boot_error or ("its pool has shrunk" if node.is_retired else None)
     shown = {"gpus_in_use": gpus_in_use, "state": state, "reason": reason}
     return answers.Node.model_validate(vars(node) | shown)

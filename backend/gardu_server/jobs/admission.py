@@ -24,6 +24,7 @@ from gardu_server.jobs.models import Attempt, Job
 from gardu_server.metering import meters, rules
 from gardu_server.planner import recipe_jobs
 from gardu_server.quotas import service as quotas
+from gardu_server.quotas import shares
 from gardu_server.reservations import calendar
 from gardu_server.scheduling.policy.topology import Shape
 from gardu_server.secrets import service as secrets
@@ -164,7 +165,15 @@ def _priced(
                 offers += (
                     [(rate, candidate)] if (rate := prices.rate_in(by_region, candidate)) else []
                 )
-        if any(candidate in by_region for _, candidate in offers):
+        count = len(offers)
+        # What the organisation has paid for already is cheaper than any price.
+        wanted = spec.model_copy(update={"gpu_type": gpu_type})
+        offers = [
+            offer
+            for offer in offers
+            if calendar.could_hold(tx, org_id, wanted.model_copy(update={"region": offer[1]}))
+        ] or offers
+        if len(offers) < count or any(candidate in by_region for _, candidate in offers):
             region = min(offers)[1]
     if (rate := prices.rate_in(by_region, region)) is None:
         raise Invalid("gpu_type", f"{gpu_type} has no price yet; ask an admin to set one")
@@ -195,6 +204,7 @@ def _check_quota(tx: Tx, org_id: str, offer: Quote) -> None:
             f"The job needs {gpus} GPUs, and the quota max_gpus is {limits.max_gpus}. "
             "Use fewer, or ask an admin for more."
         )
+    shares.require_room(tx, org_id, str(offer.spec.gpu_type), offer.spec.project, gpus)
     monthly = limits.max_gpu_seconds_per_month
     if monthly is not None and monthly < gpus * offer.terms.shortest_seconds:
         raise QuotaExceeded(

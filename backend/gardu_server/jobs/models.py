@@ -1,5 +1,6 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column, relationship
@@ -211,6 +212,7 @@ class Seat(Table):
     finished_well: Mapped[bool] = mapped_column(default=False)
     hogs_memory: Mapped[bool] = mapped_column(default=False)
     progress: Mapped[Json | None]
+    curve: Mapped[list[Any]] = mapped_column(JSON, default=list, deferred=True)
     first_step_ms: Mapped[int | None]
     last_step_ms: Mapped[int | None]
     snapshot_ms: Mapped[int | None]

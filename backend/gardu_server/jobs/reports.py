@@ -12,7 +12,7 @@ from gardu_server.accounts.access import lock_org
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import attempts, logs, outcomes, reliability, states
+from gardu_server.jobs import attempts, curves, logs, outcomes, reliability, states
 from gardu_server.jobs.models import Attempt, Seat
 from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
@@ -202,6 +202,7 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
 def _note_progress(attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
     if report.progress and report.progress != seat.progress:
         seat.progress = report.progress
+        curves.take(seat, report.curve)
     seen = report.milestones
     if attempt.stores_checkpoints:  # A checkpoint then counts only once it has been uploaded.
         seen = seen.model_copy(update={"snapshot_ms": None})

@@ -1,5 +1,4 @@
 from collections.abc import AsyncIterator
-from itertools import islice
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -8,19 +7,27 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
 from gardu.fields import Name
-from gardu.models import FINAL_STATES, Estimate, Job, JobEvent, JobState, Page, Recipe, Sweep
+from gardu.models import (
+    CurvePoint,
+    Estimate,
+    Job,
+    JobEvent,
+    JobState,
+    Page,
+    Recipe,
+    Sweep,
+)
 from gardu.recipes import catalogue
 from gardu.spec import JobSpec
 from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
 from gardu_server.core import bus
-from gardu_server.jobs import logs, service, sweeps
+from gardu_server.jobs import curves, log_reading, service, sweeps
 
 router = customer_router("jobs")
 admin = admin_router()
 _FOLLOW_RECHECK_SECONDS = 2
-_PIECES_PER_READ = 4
 
 
 @router.post("/estimates")
@@ -75,6 +82,13 @@ def list_job_events(job_id: str, server: Server, caller: Who, window: Paged) -> 
         return page(service.list_events(tx, caller, job_id, window), JobEvent)
 
 
+@router.get("/jobs/{job_id}/curve")
+def get_job_curve(job_id: str, server: Server, caller: Who) -> Page[CurvePoint]:
+    """The `loss` and `tokens_per_s` of its progress lines, thinned to a few hundred steps."""
+    with server.read() as tx:
+        return Page(items=curves.of_job(tx, service.find(tx, caller, job_id).id))
+
+
 @router.post("/sweeps", status_code=201)
 def submit_sweep(spec: JobSpec, caller: Who, once: Once) -> Sweep:
     """A spec with a `sweep`. All of its jobs are queued, or none."""
@@ -124,13 +138,7 @@ async def get_job_logs(
     """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
 
     def read(start: int) -> tuple[bytes, bool]:
-        # One snapshot, and a job ends only after its last line is stored: no line can be missed.
-        with server.read() as tx:
-            job = service.find(tx, caller, job_id)
-            has_ended = job.state in FINAL_STATES
-            if not (has_ended and (blob := logs.archived(tx, job.org_id, job_id))):
-                return logs.read(tx, job_id, start), has_ended
-        return b"".join(islice(blob.read(server.settings, start), _PIECES_PER_READ)), True
+        return log_reading.stretch(server, caller, job_id, start)
 
     async def stream(data: bytes) -> AsyncIterator[bytes]:
         position = offset

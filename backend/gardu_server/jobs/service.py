@@ -1,19 +1,22 @@
 """What a customer does with jobs."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from gardu import models as answers
 from gardu.spec import JobSpec
 from gardu_server.accounts.access import Caller, May, get_locked, get_scoped, lock_org, scoped
 from gardu_server.audit import service as audit
-from gardu_server.core.errors import Invalid
+from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import admission, attempts, dependencies, outcomes, states, views
 from gardu_server.jobs.models import Job, JobEvent
+
+_PLACED = "provisioning", "starting", "running", "stopping"
 
 
 def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
@@ -124,3 +127,36 @@ def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
         audit.record(tx, caller.actor, "job.preempted", job.org_id, job_id)
         attempts.stop(tx, attempts.current(tx, job), outcomes.PREEMPTED)
     return views.describe(tx, [job])[0]
+
+
+def list_unfinished(
+    tx: Tx, caller: Caller, window: Window, *, is_waiting: bool
+) -> Rows[tuple[str, answers.Job]]:
+    """Of every organisation, oldest first, each with its organisation's id."""
+    caller.require_admin()
+    query = select(Job).where(Job.state.in_(["queued"] if is_waiting else _PLACED))
+    rows = page_of(tx, query, Job.id, window)
+    org_ids = [job.org_id for job in rows.items]
+    return Rows(list(zip(org_ids, views.describe(tx, rows.items), strict=True)), rows.next_cursor)
+
+
+def list_placed(tx: Tx, caller: Caller, limit: int) -> list[answers.Job]:
+    query = scoped(Job, caller.require(May.SEE_JOBS)).where(Job.state.in_(_PLACED))
+    return views.describe(tx, tx.scalars(query.order_by(Job.id.desc()).limit(limit)).all())
+
+
+def waiting_by_reason(tx: Tx, caller: Caller) -> dict[str | None, int]:
+    caller.require_admin()
+    query = (
+        select(Job.reason_code, func.count()).filter_by(state="queued").group_by(Job.reason_code)
+    )
+    return dict(tx.execute(query.order_by(func.count().desc())).all())
+
+
+def spec_of(tx: Tx, caller: Caller, job_id: str) -> dict[str, Any]:
+    """To run it again, without what was left at its default or tied it to other jobs."""
+    spec = find(tx, caller, job_id).spec
+    kept = {key: value for key, value in spec.items() if value is not None and key != "after"}
+    if (recipe := kept.get("recipe")) and recipe["name"] == "serve":
+        raise Conflict("This job is an endpoint's replica. Change the endpoint instead.")
+    return JobSpec.model_validate(kept).model_dump(mode="json", exclude_defaults=True)

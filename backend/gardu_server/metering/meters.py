@@ -171,6 +171,12 @@ def gpus_in_use(tx: Tx, org_id: str) -> int:
     )
 
 
+def gpus_by_type_and_project(tx: Tx, org_id: str) -> Sequence[tuple[str, str, int]]:
+    query = select(Meter.gpu_type, Meter.project, func.sum(Meter.gpus))
+    query = query.filter_by(org_id=org_id, closed_at=None).group_by(Meter.gpu_type, Meter.project)
+    return [(gpu_type, project, int(gpus)) for gpu_type, project, gpus in tx.execute(query)]
+
+
 def quota_left_gpu_seconds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> int | None:
     """This month's quota, less what is used and what other attempts have been promised."""
     limit = quotas.limits_of(tx, org_id).max_gpu_seconds_per_month

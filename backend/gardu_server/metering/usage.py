@@ -128,6 +128,30 @@ def report(
     return Usage(**_total(parts), groups=_groups(groups, names))
 
 
+def by_day(tx: Tx, org_id: str | None, month: Month) -> dict[str, int]:
+    """Rupiah for GPU time, less refunds. With no organisation, of all."""
+    used = select(UsageRecord.period, func.sum(UsageRecord.cost_idr - UsageRecord.written_off_idr))
+    used = used.where(*_within(month.start, month.end)).group_by(UsageRecord.period)
+    refunded = select(Refund.created_at, Refund.paid_idr)
+    refunded = refunded.where(Refund.created_at >= month.start, Refund.created_at < month.end)
+    if org_id:
+        used, refunded = used.filter_by(org_id=org_id), refunded.filter_by(org_id=org_id)
+    amounts = [(period, int(cost_idr)) for period, cost_idr in tx.execute(used)]
+    amounts += [(_period_of(at), -paid_idr) for at, paid_idr in tx.execute(refunded)]
+    days: dict[str, int] = defaultdict(int)
+    for period, amount_idr in amounts:
+        on = datetime.fromtimestamp(period * PERIOD_SECONDS, tx.settings.time_zone).date()
+        days[on.isoformat()] += amount_idr
+    return days
+
+
+def largest(tx: Tx, org_id: str, month: Month, group_by: str, most: int) -> tuple[Usage, int]:
+    """The month's totals with only its dearest groups, and how many groups there are."""
+    found = report(tx, org_id, month.start, month.end, group_by)
+    count, found.groups = len(found.groups), sorted(found.groups, key=lambda g: -g.cost_idr)[:most]
+    return found, count
+
+
 def by_type_and_project(tx: Tx, org_id: str, month: Month) -> list[list[UsageGroup]]:
     """Both from one reading of the records."""
     both: list[dict[str, list[_Part]]] = [defaultdict(list), defaultdict(list)]

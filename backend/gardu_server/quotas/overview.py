@@ -2,16 +2,23 @@
 
 from dataclasses import asdict
 
-from gardu.models import Quota
+from gardu.models import Quota, QuotaShare
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import queue
 from gardu_server.metering import meters, usage
+from gardu_server.quotas import shares
 from gardu_server.quotas.service import limits_of
 from gardu_server.volumes import billing
 
 
 def overview(tx: Tx, org_id: str) -> Quota:
+    limits = shares.limits_of(tx, org_id)
+    in_use = shares.in_use(tx, org_id) if limits else {}
     return Quota(
+        shares=[
+            QuotaShare(kind=kind, name=name, max_gpus=most, gpus_in_use=in_use.get((kind, name), 0))
+            for (kind, name), most in limits.items()
+        ],
         **asdict(limits_of(tx, org_id)),
         gpus_in_use=meters.gpus_in_use(tx, org_id),
         queued_jobs=queue.length(tx, org_id),

@@ -1,8 +1,10 @@
 from gardu.fields import Count, Gigabytes, Hours, Input
-from gardu.models import Quota
+from gardu.models import Page, Quota, QuotaRequest
 from gardu_server.accounts.access import May, org_for_admin
-from gardu_server.api.routing import Server, Who, admin_router, customer_router
-from gardu_server.quotas import service
+from gardu_server.api.idempotency import Once
+from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
+from gardu_server.metering.routes import DecisionIn
+from gardu_server.quotas import requests, service, shares
 from gardu_server.quotas.overview import overview
 
 router = customer_router("quotas")
@@ -35,3 +37,43 @@ def set_quota(org_id: str, body: QuotaIn, server: Server, caller: Who) -> Quota:
     with server.write() as tx:
         service.set_limits(tx, caller, org_id, service.Limits(**dict(body)))
         return overview(tx, org_id)
+
+
+@admin.put("/orgs/{org_id}/quota/shares")
+def set_quota_share(org_id: str, body: shares.ShareIn, server: Server, caller: Who) -> Quota:
+    """Limit the GPUs of one type or one project. Running jobs go on."""
+    with server.write() as tx:
+        shares.set_limit(tx, caller, org_id, body)
+        return overview(tx, org_id)
+
+
+@router.post("/quota/requests", status_code=201)
+def request_quota(body: requests.RequestIn, caller: Who, once: Once) -> QuotaRequest:
+    """Ask an admin to raise one limit."""
+    return once.run(QuotaRequest, body, lambda tx: requests.create(tx, caller, body), May.RUN_JOBS)
+
+
+@router.get("/quota/requests")
+def list_quota_requests(server: Server, caller: Who, window: Paged) -> Page[QuotaRequest]:
+    with server.read() as tx:
+        return page(requests.list_own(tx, caller, window), QuotaRequest)
+
+
+@admin.get("/quota/requests")
+def list_all_quota_requests(
+    server: Server, caller: Who, window: Paged, pending: bool = False
+) -> Page[QuotaRequest]:
+    with server.read() as tx:
+        return page(requests.list_all(tx, caller, pending, window), QuotaRequest)
+
+
+@admin.post("/quota/requests/{request_id}/decision")
+def decide_quota_request(
+    request_id: str, body: DecisionIn, caller: Who, once: Once
+) -> QuotaRequest:
+    """Approving raises the limit at once. Safe to repeat."""
+    return once.run(
+        QuotaRequest,
+        body,
+        lambda tx: requests.decide(tx, caller, request_id, body.approve, body.note),
+    )

@@ -18,6 +18,10 @@ _ROOT = {
 }
 
 
+def count_parts(tx: Tx, month: Month) -> int:
+    return -(-documents.taxed_invoices(tx, month, 0, 0)[1] // MOST_INVOICES)
+
+
 def export(tx: Tx, month: Month, part: int) -> tuple[bytes, int]:
     """One file, and how many the month has."""
     seller = profiles.seller(tx.settings)

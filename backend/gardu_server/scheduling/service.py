@@ -86,7 +86,7 @@ def _place(tx: Tx, snapshot: Snapshot, place: Place) -> bool:
     is_limited = quotas.limits_of(tx, job.org_id).max_gpus is not None
     in_use = {job.org_id: meters.gpus_in_use(tx, job.org_id) if is_limited else 0}
     allowance = survey.allowances(tx, in_use)[job.org_id]
-    [wanted] = survey.against_budgets(tx, [wanted])
+    [wanted] = survey.against_shares(tx, survey.against_budgets(tx, [wanted]))
     if budgets.obstacle(wanted, allowance, is_prepaid=bool(inside)):
         return False
     if job.sweep_id and census.sweep_room(tx, [job.sweep_id]).get(job.sweep_id, 1) <= 0:

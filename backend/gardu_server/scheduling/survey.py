@@ -12,6 +12,7 @@ from gardu_server.jobs import census
 from gardu_server.jobs.queue import Standing
 from gardu_server.metering import meters, recent_use
 from gardu_server.quotas import service as quotas
+from gardu_server.quotas import shares
 from gardu_server.reservations import calendar
 from gardu_server.scheduling.policy.snapshot import Allowance, Request, Snapshot
 
@@ -35,7 +36,7 @@ def take(tx: Tx) -> Survey:
         now_s=tx.now.timestamp(),
         fleet=fleet,
         free=free,
-        queue=against_budgets(tx, queue),
+        queue=against_shares(tx, against_budgets(tx, queue)),
         allowances=allowances(tx, {job.org_id: in_use[job.org_id] for job in queue}),
         running=running,
         recent_gpus=recent_use.gpus_by_account(tx) if len(queue) > 1 else {},
@@ -65,6 +66,18 @@ def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:
         else job
         for job in queue
     ]
+
+
+def against_shares(tx: Tx, queue: Sequence[Request]) -> list[Request]:
+    """Mark the jobs that the quota of their GPU type or their project has no room for."""
+    over = set()
+    for org_id, limits in shares.limits_by_org(tx, {job.org_id for job in queue}).items():
+        in_use, spenders = shares.in_use(tx, org_id), census.spenders(tx, org_id)
+        for job in (job for job in queue if job.job_id in spenders):
+            for share in shares.of_job(job.shape.gpu_type, spenders[job.job_id][0]):
+                if in_use[share] + job.shape.gpus > limits.get(share, math.inf):
+                    over.add(job.job_id)
+    return [job._replace(is_over_share=True) if job.job_id in over else job for job in queue]
 
 
 def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allowance]:

@@ -6,6 +6,7 @@ from sqlalchemy import Select, select
 
 from gardu import models as answers
 from gardu.endpoint_spec import EndpointSpec
+from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import Caller, May, lock_org, scoped
 from gardu_server.audit import service as audit
 from gardu_server.core import bus
@@ -17,6 +18,7 @@ from gardu_server.jobs import admission, replicas
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 from gardu_server.quotas import service as quotas
+from gardu_server.quotas import shares
 from gardu_server.serving import blueprints, views
 from gardu_server.serving.models import Endpoint, Replica, SharedModel
 
@@ -136,6 +138,8 @@ def _to_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
 
 def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
     gpus = max(spec.min_replicas, 1) * spec.nodes * spec.gpus_per_node
+    project = accounts.project_name(tx, org_id, spec.project)
+    shares.require_room(tx, org_id, spec.gpu_type or "", project, gpus)
     if (most := quotas.limits_of(tx, org_id).max_gpus) is not None and gpus > most:
         raise QuotaExceeded(
             f"The endpoint needs {gpus} GPUs, and the quota max_gpus is {most}. "

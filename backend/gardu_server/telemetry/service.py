@@ -1,5 +1,6 @@
 """Stores samples, and reads them back."""
 
+import math
 import secrets
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import ScalarSelect, SQLColumnExpression, func, insert, select
+from sqlalchemy import ScalarSelect, SQLColumnExpression, func, insert, literal, select
 
 from gardu import models as answers
 from gardu.protocol import GpuSample
@@ -23,6 +24,13 @@ _TALLY = [field.name for field in fields(Tally)]
 class Owner(NamedTuple):
     job_id: str
     node_rank: int
+
+
+class Moment(NamedTuple):
+    at_s: int
+    utilisation_percent: float | None
+    temperature_c: float | None  # The hottest GPU's.
+    power_watts: float | None  # One GPU's.
 
 
 def sample_id(at_s: int, device: int) -> str:
@@ -98,6 +106,33 @@ def list_samples(tx: Tx, window: Window, **of: str) -> Rows[answers.Sample]:
     """Of one `job_id` or one `node`, which the caller may see."""
     rows = page_of(tx, select(Sample).filter_by(**of), Sample.id, window, newest_first=True)
     return Rows([_view(row) for row in rows.items], rows.next_cursor)
+
+
+def trend(tx: Tx, points: int, **of: str) -> list[Moment]:
+    """One job's or one node's GPUs together, in about so many steps of time."""
+    span = select(func.min(Sample.id), func.max(Sample.id)).filter_by(**of)
+    first_id, last_id = tx.execute(span).one()
+    if first_id is None or last_id is None:
+        return []
+    seconds = max((int(last_id[:11]) - int(first_id[:11])) / points, tx.settings.telemetry_seconds)
+    step = Sample.at_s // literal(math.ceil(seconds), literal_execute=True)
+    total_seconds = func.nullif(func.sum(Sample.seconds), 0)
+    query = select(
+        func.max(Sample.at_s),
+        100 * func.sum(Sample.busy_seconds) / total_seconds,
+        func.max(Sample.temperature_c),
+        func.sum(Sample.energy_joules) / total_seconds,
+    )
+    return list(map(Moment._make, tx.execute(query.filter_by(**of).group_by(step).order_by(step))))
+
+
+def temperatures_c(tx: Tx) -> dict[tuple[str, int], float]:
+    """Lately, by node and device."""
+    since_s = int(tx.now.timestamp() - 2 * max(tx.settings.telemetry_seconds, 15))
+    query = select(Sample.node, Sample.device, func.max(Sample.temperature_c))
+    query = query.where(Sample.step_seconds == 0, Sample.at_s >= since_s)
+    rows = tx.connection().execute(query.group_by(Sample.node, Sample.device))
+    return {(node, device): heat for node, device, heat in rows if heat is not None}
 
 
 def _view(row: Sample) -> answers.Sample:

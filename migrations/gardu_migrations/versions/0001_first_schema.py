@@ -144,6 +144,24 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("starts_at", name="pk_tax_rules"),
     )
     op.create_table(
+        "tries",
+        sa.Column("subject_hash", sa.Text(), nullable=False),
+        sa.Column("count", sa.BigInteger(), nullable=False),
+        sa.Column("ends_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("subject_hash", name="pk_tries"),
+    )
+    op.create_index("ix_tries_ends_at", "tries", ["ends_at"], unique=False)
+    op.create_table(
+        "users",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("email", sa.Text(), nullable=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("is_admin", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_users"),
+        sa.UniqueConstraint("email", name="uq_users_email"),
+    )
+    op.create_table(
         "allocations",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("pool", sa.Text(), nullable=False),
@@ -181,6 +199,18 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_code_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_code"),
         sa.UniqueConstraint("org_id", "sha256", name="uq_code_org_id_sha256"),
+    )
+    op.create_table(
+        "credentials",
+        sa.Column("user_id", sa.Text(), nullable=False),
+        sa.Column("password_hash", sa.Text(), nullable=True),
+        sa.Column("sealed_totp", sa.LargeBinary(), nullable=True),
+        sa.Column("last_totp_step", sa.BigInteger(), nullable=False),
+        sa.Column("recovery_hashes", sa.JSON(), nullable=False),
+        sa.Column("oidc_identity", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name="fk_credentials_user_id"),
+        sa.PrimaryKeyConstraint("user_id", name="pk_credentials"),
+        sa.UniqueConstraint("oidc_identity", name="uq_credentials_oidc_identity"),
     )
     op.create_table(
         "forecasts",
@@ -262,12 +292,15 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("email", sa.Text(), nullable=True),
         sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("removed_at", sa.DateTime(timezone=True), nullable=True),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_members_org_id"),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name="fk_members_user_id"),
         sa.PrimaryKeyConstraint("id", name="pk_members"),
     )
     op.create_index("ix_members_org_id", "members", ["org_id"], unique=False)
+    op.create_index("ix_members_user_id", "members", ["user_id"], unique=False)
     op.create_table(
         "projects",
         sa.Column("id", sa.Text(), nullable=False),
@@ -277,6 +310,15 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_projects_org_id"),
         sa.PrimaryKeyConstraint("id", name="pk_projects"),
         sa.UniqueConstraint("org_id", "name", name="uq_projects_org_id_name"),
+    )
+    op.create_table(
+        "quota_shares",
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("max_gpus", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_quota_shares_org_id"),
+        sa.PrimaryKeyConstraint("org_id", "kind", "name", name="pk_quota_shares"),
     )
     op.create_table(
         "quotas",
@@ -474,12 +516,16 @@ def upgrade() -> None:
         sa.Column("tokens_per_minute", sa.BigInteger(), nullable=True),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("revoked_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("user_id", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True),
         sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_api_keys_member_id"),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_api_keys_org_id"),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name="fk_api_keys_user_id"),
         sa.PrimaryKeyConstraint("id", name="pk_api_keys"),
         sa.UniqueConstraint("secret_hash", name="uq_api_keys_secret_hash"),
     )
     op.create_index("ix_api_keys_org_id", "api_keys", ["org_id"], unique=False)
+    op.create_index("ix_api_keys_user_id", "api_keys", ["user_id"], unique=False)
     op.create_table(
         "budgets",
         sa.Column("id", sa.Text(), nullable=False),
@@ -573,6 +619,22 @@ def upgrade() -> None:
     )
     op.create_index("ix_endpoints_is_stopped", "endpoints", ["is_stopped"], unique=False)
     op.create_table(
+        "links",
+        sa.Column("token_hash", sa.Text(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("email", sa.Text(), nullable=True),
+        sa.Column("user_id", sa.Text(), nullable=True),
+        sa.Column("member_id", sa.Text(), nullable=True),
+        sa.Column("org_id", sa.Text(), nullable=True),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_links_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_links_org_id"),
+        sa.ForeignKeyConstraint(["user_id"], ["users.id"], name="fk_links_user_id"),
+        sa.PrimaryKeyConstraint("token_hash", name="pk_links"),
+    )
+    op.create_index("ix_links_email", "links", ["email"], unique=False)
+    op.create_index("ix_links_expires_at", "links", ["expires_at"], unique=False)
+    op.create_table(
         "nodes",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
@@ -618,6 +680,26 @@ def upgrade() -> None:
     op.create_index("ix_nodes_allocation_id", "nodes", ["allocation_id"], unique=False)
     op.create_index("ix_nodes_attempt_id", "nodes", ["attempt_id"], unique=False)
     op.create_index("ix_nodes_pool", "nodes", ["pool"], unique=False)
+    op.create_table(
+        "quota_requests",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("member_id", sa.Text(), nullable=False),
+        sa.Column("limit", sa.Text(), nullable=False),
+        sa.Column("gpu_type", sa.Text(), nullable=True),
+        sa.Column("project", sa.Text(), nullable=True),
+        sa.Column("value", sa.Double(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("note", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("decided_at", sa.DateTime(timezone=True), nullable=True),
+        sa.ForeignKeyConstraint(["member_id"], ["members.id"], name="fk_quota_requests_member_id"),
+        sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_quota_requests_org_id"),
+        sa.PrimaryKeyConstraint("id", name="pk_quota_requests"),
+    )
+    op.create_index("ix_quota_requests_org_id", "quota_requests", ["org_id"], unique=False)
+    op.create_index("ix_quota_requests_state", "quota_requests", ["state"], unique=False)
     op.create_table(
         "sweeps",
         sa.Column("id", sa.Text(), nullable=False),
@@ -981,6 +1063,7 @@ def upgrade() -> None:
         sa.Column("finished_well", sa.Boolean(), nullable=False),
         sa.Column("hogs_memory", sa.Boolean(), nullable=False),
         sa.Column("progress", sa.JSON(none_as_null=True), nullable=True),
+        sa.Column("curve", sa.JSON(), nullable=False),
         sa.Column("first_step_ms", sa.BigInteger(), nullable=True),
         sa.Column("last_step_ms", sa.BigInteger(), nullable=True),
         sa.Column("snapshot_ms", sa.BigInteger(), nullable=True),

@@ -22,6 +22,7 @@ def show_quota(quota: Quota, as_json: bool) -> None:
         ),
         ("Storage, GB", round(quota.storage_gb, 3), quota.max_storage_gb),
     ]
+    rows += [(f"GPUs of {s.name}", s.gpus_in_use, s.max_gpus) for s in quota.shares]
     shown = [(name, used, "none" if limit is None else limit) for name, used, limit in rows]
     print_rows([("", "USED", "LIMIT"), *shown])
 

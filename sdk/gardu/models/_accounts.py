@@ -8,6 +8,38 @@ from gardu.models._base import Answer
 Role = Literal["owner", "member", "billing", "viewer"]
 
 
+QuotaLimit = Literal["max_gpus", "max_queued_jobs", "max_gpu_hours_per_month", "max_storage_gb"]
+
+
+class QuotaShare(Answer):
+    """A limit on the GPUs of one type or one project."""
+
+    kind: Literal["gpu_type", "project"]
+    name: str
+    max_gpus: int
+    gpus_in_use: int
+
+
+class QuotaRequest(Answer):
+    id: str
+    org_id: str
+    member_id: str
+    limit: QuotaLimit
+    gpu_type: str | None
+    project: str | None
+    value: float
+    reason: str
+    state: Literal["pending", "approved", "declined"]
+    note: str = Field(description="The admin's.")
+    created_at: datetime
+    decided_at: datetime | None
+
+
+class Invitation(Answer):
+    email: str
+    expires_at: datetime
+
+
 class Quota(Answer):
     """Each limit, null where there is none, and its current use."""
 
@@ -19,6 +51,7 @@ class Quota(Answer):
     queued_jobs: int
     gpu_hours_this_month: float
     storage_gb: float
+    shares: list[QuotaShare]
 
 
 class Org(Answer):
@@ -42,6 +75,7 @@ class Member(Answer):
     name: str
     email: str | None
     role: Role
+    user_id: str | None = Field(None, description="Set once they have signed in to the dashboard.")
     created_at: datetime
 
 

@@ -157,6 +157,12 @@ class Sample(Answer):
     power_capped_seconds: float
 
 
+class CurvePoint(Answer):
+    step: float
+    loss: float | None
+    tokens_per_s: float | None
+
+
 class Secret(Answer):
     name: str
     updated_at: datetime

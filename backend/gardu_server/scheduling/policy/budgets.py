@@ -8,6 +8,8 @@ def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> Why | N
         return Why.SUSPENDED
     if job.shape.gpus > allowance.gpus:
         return Why.MAX_GPUS
+    if job.is_over_share:
+        return Why.SHARE
     if job.least_gpu_seconds > allowance.gpu_seconds:
         return Why.MONTHLY_HOURS
     if job.hold_idr > allowance.available_idr and not is_prepaid:

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     sweep_id: str | None = None
     reservation_id: str | None = None  # It may run only there.
     is_over_budget: bool = False
+    is_over_share: bool = False  # The quota of its GPU type or its project.
 
     def started(self, now_s: float, seats: Seats, reservation_id: str | None = None) -> "Running":
         return Running(
@@ -114,6 +115,7 @@ class Why(Enum):
     MAKING_ROOM = "no_capacity", "Waiting for {shape}, which are being cleared for it."
     TOPOLOGY = "topology", "Enough GPUs are free, but not {shape} within one {level}."
     MAX_GPUS = "quota_exceeded", "Waiting for room under the quota max_gpus."
+    SHARE = "quota_exceeded", "Waiting for room under the quota of its GPU type or its project."
     MONTHLY_HOURS = "quota_exceeded", "Waiting for room under the quota max_gpu_hours_per_month."
     FUNDS = "insufficient_funds", "Waiting for funds: the wallet cannot cover the job's hold."
     BUDGET = "budget_exceeded", "Waiting for room under a budget with a hard stop."

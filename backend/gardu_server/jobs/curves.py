@@ -1,0 +1,33 @@
+"""A job's loss and speed, step by step."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import select
+
+from gardu import models as answers
+from gardu.protocol import MAX_CURVE_POINTS, CurvePoint
+from gardu_server.core.platform import Tx
+from gardu_server.jobs.models import Attempt, Seat
+
+_MOST_POINTS = 4 * MAX_CURVE_POINTS
+
+
+def take(seat: Seat, curve: Sequence[CurvePoint]) -> None:
+    if not curve:
+        return
+    # A restarted agent knows only the end.
+    earlier = [point for point in seat.curve if point[0] < curve[0][0]]
+    seat.curve = [*earlier[:: 1 + len(earlier) // MAX_CURVE_POINTS], *map(list, curve)]
+
+
+def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:
+    """An attempt replaces the steps that it did again. Of its nodes, the first to report counts."""
+    query = select(Attempt.number, Seat.curve).join_from(Seat, Attempt)
+    query = query.where(Attempt.job_id == job_id).order_by(Attempt.number, Seat.node_rank.desc())
+    points: list[CurvePoint] = []
+    for curve in {number: curve for number, curve in tx.execute(query) if curve}.values():
+        points = [point for point in points if point[0] < curve[0][0]] + curve
+    return [
+        answers.CurvePoint(step=step, loss=loss, tokens_per_s=rate)
+        for step, loss, rate in points[:: 1 + len(points) // _MOST_POINTS]
+    ]

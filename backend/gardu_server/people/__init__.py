@@ -1,0 +1,1 @@
+"""How a person proves who they are: passwords, codes, emailed links and single sign-on."""

@@ -1,0 +1,81 @@
+"""Links that work once and expire."""
+
+from datetime import timedelta
+from enum import StrEnum, auto
+from typing import NamedTuple
+
+from sqlalchemy import delete, select
+
+from gardu_server.core.errors import Conflict
+from gardu_server.core.ids import hash_secret, new_secret
+from gardu_server.core.platform import Tx
+from gardu_server.people.models import Link
+
+
+class Purpose(StrEnum):
+    INVITATION = auto()
+    ADMIN_INVITATION = auto()
+    RESET = auto()
+    SIGN_UP = auto()
+    SIGN_IN = auto()  # Printed for whoever can open the database.
+    SECOND_FACTOR = auto()
+
+
+INVITATIONS = Purpose.INVITATION, Purpose.ADMIN_INVITATION
+LIFETIMES = dict.fromkeys(Purpose, timedelta(hours=1)) | dict.fromkeys(
+    INVITATIONS, timedelta(days=7)
+)
+LIFETIMES[Purpose.SECOND_FACTOR] = timedelta(minutes=10)
+
+
+class Spent(Conflict):
+    def __init__(self) -> None:
+        super().__init__("This link has been used, or has expired. Ask for a new one.")
+
+
+class Grant(NamedTuple):
+    purpose: str
+    email: str | None = None
+    user_id: str | None = None
+    member_id: str | None = None
+    org_id: str | None = None
+
+
+def issue(tx: Tx, grant: Grant) -> str:
+    """Returns the token. It replaces any earlier one for the same thing."""
+    withdraw(tx, **grant._asdict())
+    token, lifetime = new_secret("link"), LIFETIMES[Purpose(grant.purpose)]
+    tx.add(Link(token_hash=hash_secret(token), expires_at=tx.now + lifetime, **grant._asdict()))
+    return token
+
+
+def look(tx: Tx, token: str) -> Grant:
+    link = tx.get(Link, hash_secret(token))
+    if link is None or link.expires_at <= tx.now:
+        raise Spent
+    return _grant(link)
+
+
+def spend(tx: Tx, token: str) -> Grant:
+    grant = look(tx, token)
+    if not tx.change(delete(Link).filter_by(token_hash=hash_secret(token))):
+        raise Spent
+    return grant
+
+
+def spend_invitations(tx: Tx, email: str) -> list[Grant]:
+    query = select(Link).where(Link.email == email, Link.purpose.in_(INVITATIONS))
+    found = tx.scalars(query.where(Link.expires_at > tx.now).order_by(Link.org_id)).all()
+    return [_grant(n) for n in found if tx.change(delete(Link).filter_by(token_hash=n.token_hash))]
+
+
+def withdraw(tx: Tx, **which: str | None) -> None:
+    tx.change(delete(Link).filter_by(**which))
+
+
+def forget_expired(tx: Tx) -> None:
+    tx.change(delete(Link).where(Link.expires_at < tx.now))
+
+
+def _grant(link: Link) -> Grant:
+    return Grant(*(getattr(link, name) for name in Grant._fields))

@@ -1,0 +1,64 @@
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from gardu.fields import Email, Input, Name, fold_case
+from gardu.models import Invitation, Language, Role
+from gardu_server.accounts import users
+from gardu_server.accounts.access import Caller, May, org_for_admin
+from gardu_server.api.idempotency import Once
+from gardu_server.api.routing import Server, Who, admin_router, customer_router
+from gardu_server.core.platform import Tx
+from gardu_server.people import invitations
+
+router = customer_router("accounts")
+admin = admin_router()
+
+
+class _InvitationIn(Input):
+    email: Email
+    language: Annotated[Language, BeforeValidator(fold_case)] = "id"
+
+
+class MemberInvitationIn(_InvitationIn):
+    name: Name | None = None
+    role: Annotated[Role, BeforeValidator(fold_case)] = "member"
+
+
+class AdminInvitationIn(_InvitationIn):
+    org_id: Name | None = Field(None, description="As its owner. Left out, as a platform admin.")
+
+
+@router.post("/invitations", status_code=201)
+def invite_member(body: MemberInvitationIn, caller: Who, once: Once) -> Invitation:
+    """Add a member, and email them a link to the dashboard. A second one replaces the first."""
+    return _invite(once, caller, body, caller.require(May.MANAGE), body.name, body.role)
+
+
+@admin.post("/invitations", status_code=201)
+def invite_owner_or_admin(body: AdminInvitationIn, caller: Who, once: Once) -> Invitation:
+    return _invite(once, caller, body, body.org_id, None, "owner")
+
+
+@admin.delete("/admins/{user_id}", status_code=204)
+def remove_admin(user_id: str, server: Server, caller: Who) -> None:
+    """The person is no platform admin any more. Admin keys that they made stay."""
+    with server.write() as tx:
+        users.remove_admin(tx, caller, user_id)
+
+
+def _invite(
+    once: Once, caller: Caller, body: _InvitationIn, org_id: str | None, name: str | None, role: str
+) -> Invitation:
+    unsent = []
+
+    def write(tx: Tx) -> Invitation:
+        if org_id and caller.org_id is None:
+            org_for_admin(tx, caller, org_id)
+        unsent.append(invitations.write(tx, caller, org_id, body.email, name, role))
+        return unsent[0].invitation
+
+    invitation = once.run(Invitation, body, write)
+    for letter in unsent:  # None, if this is a replay.
+        letter.send(once.platform, body.language)
+    return invitation

@@ -1,0 +1,1 @@
+"""The dashboard. Pages read through the services, and forms write through the API itself."""

@@ -1,0 +1,86 @@
+"""Hands a browser's request to the API in this process, with its session as the key.
+
+So the API's own checks of roles, input and idempotency are the only ones that there are.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+import anyio
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from gardu_server.accounts import users
+from gardu_server.web import cookies
+from gardu_server.web.visit import Problem
+
+PREFIX = "/ui"
+_CHAT = "/openai/v1/chat/completions"
+_OF_THE_CONNECTION = "type", "asgi", "http_version", "scheme", "server", "client", "state"
+_PASSED_ON = b"host", b"content-length"
+
+
+async def call(
+    request: Request, method: str, route: str, body: Mapping[str, Any], once: str | None
+) -> tuple[Any, Problem | None]:
+    data, answer, status = json.dumps(body).encode(), bytearray(), 500
+    headers = [(b"host", request.headers.get("host", "").encode("latin-1"))]
+    headers += [(b"idempotency-key", once.encode())] if once else []
+    unread: list[Message] = [{"type": "http.request", "body": data}]
+
+    async def receive() -> Message:
+        if not unread:
+            await anyio.sleep_forever()
+        return unread.pop()
+
+    async def send(message: Message) -> None:
+        nonlocal status
+        status = message.get("status", status)
+        answer.extend(message.get("body", b""))
+
+    await request.app(_scope(request, method, unquote(route), b"", headers), receive, send)
+    said = json.loads(answer or b"{}")
+    if status < 400:
+        return said, None
+    by_field = {error["field"]: error["message"] for error in said.get("errors", ())}
+    return None, Problem(status, by_field or {"": said.get("detail", "")})
+
+
+async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
+    """For downloads, and for the script's uploads and streams."""
+    if scope["type"] != "http":
+        return await send({"type": "websocket.close"})
+    request, route = Request(scope), scope["path"].removeprefix(PREFIX)
+    is_allowed = route.startswith("/v1/") or route == _CHAT
+    if request.method != "GET":
+        is_allowed &= cookies.is_genuine(request, request.headers.get("X-CSRF-Token", ""))
+    if not is_allowed:
+        refusal = {"code": "forbidden", "detail": "This page is out of date. Load it again."}
+        return await JSONResponse(refusal, 403)(scope, receive, send)
+
+    async def guarded(message: Message) -> None:
+        if message["type"] == "http.response.start":  # A job's output is never a page of this site.
+            more = (b"content-security-policy", b"sandbox"), (b"cache-control", b"no-store")
+            message["headers"] = [*message["headers"], *more]
+        await send(message)
+
+    headers = [pair for pair in scope["headers"] if pair[0] in _PASSED_ON]
+    inner = _scope(request, request.method, route, scope["query_string"], headers)
+    return await request.app(inner, receive, guarded)  # type: ignore[no-any-return]
+
+
+def _scope(
+    request: Request, method: str, route: str, query: bytes, headers: list[tuple[bytes, bytes]]
+) -> Scope:
+    secret = cookies.read(request, cookies.SESSION)
+    secret = users.admin_secret(secret) if route.startswith("/v1/admin/") else secret
+    return {key: request.scope[key] for key in _OF_THE_CONNECTION if key in request.scope} | {
+        "method": method,
+        "path": route,
+        "root_path": "",
+        "query_string": query,
+        "headers": [*headers, (b"authorization", f"Bearer {secret}".encode())],
+    }

@@ -1,0 +1,46 @@
+"""The dashboard's cookies, and the token that ties a form to them."""
+
+import hashlib
+import hmac
+
+from starlette.requests import HTTPConnection
+from starlette.responses import Response
+
+SESSION, BROWSER, SSO, LANGUAGE, THEME, DONE = "session", "browser", "sso", "lang", "theme", "done"
+SECOND_FACTOR = "second_factor"
+YEAR_SECONDS = 365 * 86400
+
+
+def read(request: HTTPConnection, name: str) -> str:
+    value = request.cookies.get(_full_name(request, name), "")
+    return value if value.isascii() and value.isprintable() else ""
+
+
+def write(request: HTTPConnection, response: Response, name: str, value: str, seconds: int) -> None:
+    """For 0 seconds, it is deleted."""
+    secure, key = _is_secure(request), _full_name(request, name)
+    response.set_cookie(key, value, seconds, secure=secure, httponly=True, samesite="lax")
+
+
+def csrf_token(secret: str) -> str:
+    """Of the session, so that a form from before a change of organisation is refused too."""
+    return hashlib.sha256(f"csrf {secret}".encode()).hexdigest()
+
+
+def is_genuine(request: HTTPConnection, token: str) -> bool:
+    secret = read(request, SESSION) or read(request, BROWSER)
+    # Another port or subdomain is the same site to SameSite, but the browser tells them apart here.
+    is_own = request.headers.get("Sec-Fetch-Site", "same-origin") in ("same-origin", "none")
+    return (
+        is_own and bool(secret) and hmac.compare_digest(token.encode(), csrf_token(secret).encode())
+    )
+
+
+def _is_secure(request: HTTPConnection) -> bool:
+    public_url = request.app.state.platform.settings.public_url or ""
+    return request.url.scheme == "https" or public_url.startswith("https:")
+
+
+def _full_name(request: HTTPConnection, name: str) -> str:
+    """With this prefix, no other subdomain can set it."""
+    return f"{'__Host-' * _is_secure(request)}gardu_{name}"

@@ -1,0 +1,148 @@
+"""Words, numbers, money and times, as the viewer reads them."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterable
+from datetime import date, datetime
+from operator import attrgetter
+from typing import Any
+from urllib.parse import quote
+
+from babel import dates
+from markupsafe import Markup
+from ruamel.yaml import YAML
+
+from gardu.money import format_idr
+from gardu_server.invoicing import words
+from gardu_server.web import sentences
+from gardu_server.web.visit import current
+
+_TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+_SWAPPED_MARKS = str.maketrans(",.", ".,")
+NOTHING = "–"
+
+
+def say(indonesian: str, english: str, *values: object) -> str:
+    """Each sentence is written in both languages at once, so none can lack one."""
+    text = indonesian if current.get().language == "id" else english
+    return text.format(*values) if values else text
+
+
+def told(message: str | None) -> str:
+    """A service's English sentence. One with no translation is marked, for screen readers."""
+    if not message or current.get().language == "en":
+        return message or ""
+    return sentences.in_indonesian(message) or Markup('<span lang="en">{}</span>').format(message)
+
+
+def told_if_known(note: str) -> str:
+    """For a note that may be the system's or a person's own."""
+    return say(sentences.in_indonesian(note) or note, note) if note else ""
+
+
+def step(value: float) -> str:
+    """A job may report any number at all."""
+    return number(value) if abs(value) < 1e18 else NOTHING
+
+
+def number(value: float | None, decimals: int = 0) -> str:
+    if value is None:
+        return NOTHING
+    text = f"{value:,.{decimals}f}"
+    text = text.rstrip("0").rstrip(".") if decimals else text
+    # English groups by spaces, since a comma beside Rp74.000 would read as a decimal mark.
+    return say(text.translate(_SWAPPED_MARKS), text.replace(",", "\u202f"))
+
+
+def figure(value: float | None) -> str:
+    """Three digits or so, whatever its size."""
+    size = abs(value or 0)
+    return number(value, 0 if size >= 100 else 2 if size >= 1 else 4)
+
+
+def rupiah(amount_idr: float | None) -> str:
+    return NOTHING if amount_idr is None else format_idr(round(amount_idr))
+
+
+def about(amount_idr: int | None) -> str:
+    """An estimate has three digits at most."""
+    return rupiah(amount_idr and round(amount_idr, 3 - len(str(amount_idr))))
+
+
+def short_rupiah(amount_idr: float) -> str:
+    for size, satuan, unit in (
+        (1e12, "triliun", "trillion"),
+        (1e9, "miliar", "billion"),
+        (1e6, "jt", "million"),
+    ):
+        if abs(amount_idr) >= size:
+            return f"Rp{number(amount_idr / size, 2)} {say(satuan, unit)}"
+    return rupiah(amount_idr)
+
+
+def size(size_bytes: int) -> str:
+    for power, unit in (40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB"):
+        if size_bytes >= 2**power:
+            return f"{number(size_bytes / 2**power, 1)} {unit}"
+    return f"{size_bytes} B"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return NOTHING
+    if seconds < 120:
+        return say("{} detik", "{} s", number(seconds, 1 if seconds < 10 else 0))
+    return words.duration(round(seconds), current.get().language)
+
+
+def moment(at: datetime | str | None, *, seconds: bool = False) -> str:
+    """In the operator's zone, until the script rewrites it in the viewer's."""
+    if at is None:
+        return NOTHING
+    visit, at = current.get(), datetime.fromisoformat(at) if isinstance(at, str) else at
+    local = at.astimezone(visit.settings.time_zone)
+    text = f"{day(local.date())}, {local:%H:%M}{f':{local:%S}' * seconds} {local:%Z}"
+    html = Markup('<time datetime="{}" data-style="{}">{}</time>')
+    return html.format(at.isoformat(), "seconds" if seconds else "minutes", text)
+
+
+def day(on: date | None, pattern: str = "d MMM y") -> str:
+    return dates.format_date(on, pattern, current.get().language) if on else NOTHING
+
+
+def month(name: str) -> str:
+    return words.month(name, current.get().language)
+
+
+def log_text(data: bytes) -> str:
+    """Without colours, and with only the last drawing of each progress bar."""
+    lines = _TERMINAL_CODES.sub("", data.decode(errors="replace")).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {key: without_nulls(item) for key, item in value.items() if item is not None}
+
+
+def pairs(rows: Iterable[object], *names: str) -> list[Any]:
+    return list(map(attrgetter(*names), rows))
+
+
+def as_yaml(value: Any) -> str:
+    text = io.StringIO()
+    YAML().dump(value, text)
+    return text.getvalue()
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    each.__name__: each
+    for each in (
+        *(told, number, figure, rupiah, about, size, duration, moment, day, month),
+        *(told_if_known, step, log_text, without_nulls, pairs, as_yaml),
+    )
+}
+FILTERS |= {"segment": lambda text: quote(str(text), safe="")}
+FILTERS |= {"as_json": lambda value: json.dumps(value, ensure_ascii=False, default=str)}

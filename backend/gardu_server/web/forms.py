@@ -1,0 +1,112 @@
+"""A form as a request to the API.
+
+`_do` is the method and the route, and may name fields in braces. Other names that start with `_`
+stay out of the body. Dots nest, an empty field is left out, and `NAME:KIND` says how to read it.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+from urllib.parse import parse_qsl, quote
+from zoneinfo import ZoneInfo
+
+from gardu.errors import InputError
+from gardu.spec_file import MAX_SPEC_BYTES, given_in
+from gardu.text_files import decode_text
+from gardu.units import format_bytes
+from gardu_server.core.errors import Invalid
+
+_MOST_FIELDS = 200
+
+
+def parse(body: bytes) -> dict[str, str]:
+    try:
+        pairs = parse_qsl(decode_text(body), keep_blank_values=True, max_num_fields=_MOST_FIELDS)
+    except ValueError:
+        raise Invalid("body", f"has more than {_MOST_FIELDS} fields") from None
+    return {name: value.replace("\r\n", "\n").replace("\0", "\ufffd") for name, value in pairs}
+
+
+def body_of(form: Mapping[str, str]) -> dict[str, Any]:
+    body: dict[str, Any] = {}
+    for full_name, text in form.items():
+        name, _, kind = full_name.partition(":")
+        if name.startswith("_") or not (text.strip() or kind == "null"):
+            continue
+        value = _read(name, kind, text, form.get("_zone", ""))
+        *parents, last = name.split(".")[:8]
+        value = value if kind == "yaml" and last == "spec" else {last: value}
+        for parent in reversed(parents):
+            value = {parent: value}
+        body = _merged(body, value)
+    return body
+
+
+def route_of(form: Mapping[str, str], body: Mapping[str, Any]) -> tuple[str, str]:
+    method, _, route = form["_do"].partition(" ")
+    if method not in ("POST", "PUT", "DELETE") or not route.startswith("/v1/"):
+        raise Invalid("_do", "is not one of the API's routes")
+    if route == "/v1/jobs" and body.get("sweep"):  # One form takes either.
+        route = "/v1/sweeps"
+
+    def segment(name: re.Match[str]) -> str:
+        text = str(form.get(f"_{name[1]}") or body.get(name[1]) or "").strip()
+        if not text or "/" in text:
+            raise Invalid(name[1], "may not hold a '/'" if text else "is required")
+        return quote(text, safe="")
+
+    return method, re.sub(r"\{(\w+)\}", segment, route)
+
+
+def _read(name: str, kind: str, text: str, zone: str) -> Any:
+    match kind:
+        case "null":
+            return text.strip() or None
+        case "list":
+            return re.findall(r"[^\s,;]+", text)
+        case "one":
+            return [text]
+        case "pairs":
+            return _pairs(name, text)
+        case "time":
+            return _in_zone(text, zone)
+        case "yaml":
+            return _yaml(name, text)
+    return text
+
+
+def _pairs(name: str, text: str) -> dict[str, str]:
+    lines = [line.strip() for line in text.splitlines()]
+    pairs = [line.removeprefix("export ").partition("=") for line in lines if line[:1] not in "#"]
+    if not all(equals for _, equals, _ in pairs):
+        raise Invalid(name, "needs one NAME=VALUE on each line")
+    return {key.strip(): re.sub(r"""^(["'])(.*)\1$""", r"\2", v.strip()) for key, _, v in pairs}
+
+
+def _in_zone(text: str, zone: str) -> str:
+    """The viewer's. If the browser did not say, the API takes it as the operator's."""
+    try:
+        return datetime.fromisoformat(text).replace(tzinfo=ZoneInfo(zone)).isoformat()
+    except (ValueError, KeyError, OSError):
+        return text
+
+
+def _yaml(name: str, text: str) -> dict[str, object]:
+    try:
+        if len(text) > MAX_SPEC_BYTES:
+            raise InputError(f"is larger than the limit of {format_bytes(MAX_SPEC_BYTES)}")
+        given: dict[str, object] = json.loads(json.dumps(given_in(text)))
+    except InputError as error:
+        raise Invalid(name, str(error)) from None
+    return given
+
+
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    both = {
+        key: _merged(first[key], value)
+        for key, value in second.items()
+        if isinstance(value, dict) and isinstance(first.get(key), dict)
+    }
+    return first | second | both

@@ -1,0 +1,92 @@
+"""The wallet, and the paperwork behind it."""
+
+from datetime import timedelta
+
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import May
+from gardu_server.billing import credits, journal
+from gardu_server.budgets import service as budgets
+from gardu_server.core import months
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Tx
+from gardu_server.invoicing import documents, profiles, statements
+from gardu_server.metering import refunds, runway, usage
+from gardu_server.payments import top_ups
+from gardu_server.web import charts
+from gardu_server.web.serving import Shown, page
+from gardu_server.web.visit import Visit
+
+_GROUPS = "project", "member", "gpu_type", "label", "job"
+_MOST_GROUPS = 25
+
+
+def month_choice(v: Visit, tx: Tx) -> dict[str, months.Month | None]:
+    month, zone = months.named(tx, v.query.get("month") or None), v.settings.time_zone
+    return {
+        "month": month,
+        "earlier": months.month_of(month.start - timedelta(days=1), zone),
+        "later": months.month_of(month.end, zone) if month.end <= tx.now else None,
+    }
+
+
+@page("/billing", "billing/wallet", May.SEE_ACCOUNT)
+def wallet(v: Visit, tx: Tx) -> Shown:
+    may_pay = v.may("PAY")
+    return {
+        "wallet": runway.wallet(tx, v.org_id),
+        "expiring": credits.list_expiring(tx, v.caller, Window(10)).items,
+        "top_ups": top_ups.list_top_ups(tx, v.org_id, False, v.window(limit=10))
+        if may_pay
+        else None,
+    }
+
+
+@page("/billing/top-ups/{top_up_id}", "billing/top_up", May.PAY)
+def top_up(v: Visit, tx: Tx, top_up_id: str) -> Shown:
+    return {"top_up": top_ups.get(tx, v.caller, top_up_id)}
+
+
+@page("/billing/ledger", "billing/ledger", May.SEE_ACCOUNT)
+def ledger(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": journal.list_entries(tx, v.caller, v.window(limit=50)),
+        "refunds": refunds.list_own(tx, v.caller, v.window("refunds", 10)),
+    }
+
+
+@page("/billing/usage", "billing/usage", May.SEE_ACCOUNT)
+def usage_charts(v: Visit, tx: Tx) -> Shown:
+    month = months.named(tx, v.query.get("month") or None)
+    by = v.query.get("by", "") if v.query.get("by") in _GROUPS else _GROUPS[0]
+    report, count = usage.largest(tx, v.org_id, month, by, _MOST_GROUPS)
+    return month_choice(v, tx) | {
+        "by": by,
+        "kinds": _GROUPS,
+        "report": report,
+        "has_more": count > len(report.groups),
+        "chart": charts.spend_by_day(month, usage.by_day(tx, v.org_id, month)),
+    }
+
+
+@page("/billing/budgets", "billing/budgets", May.SEE_ACCOUNT)
+def budget_list(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": budgets.list_own(tx, v.caller, v.window()),
+        "projects": accounts.project_names(tx, v.org_id),
+        "members": accounts.list_members(tx, v.caller, Window(200)).items,
+        "names": accounts.member_names(tx, v.org_id),
+    }
+
+
+@page("/billing/documents", "billing/documents", May.PAY)
+def document_list(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": documents.list_documents(tx, v.org_id, None, False, v.window()),
+        "closed": statements.list_closed(tx, v.org_id, v.window("statements", 12)),
+        "month": months.this_month(tx),
+    }
+
+
+@page("/billing/profile", "billing/profile", May.PAY)
+def profile(v: Visit, tx: Tx) -> Shown:
+    return {"profile": profiles.of(tx, v.org_id)}

@@ -1,0 +1,79 @@
+"""The operator's nodes, pools and queue."""
+
+from bisect import bisect
+from collections import Counter
+from itertools import groupby
+
+from markupsafe import Markup
+
+from gardu_server.accounts import service as accounts
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import pools, upkeep
+from gardu_server.jobs import service as jobs
+from gardu_server.telemetry import service as telemetry
+from gardu_server.web import formats, vocabulary
+from gardu_server.web.pages.jobs import gpu_charts
+from gardu_server.web.serving import For, Shown, page
+from gardu_server.web.visit import Visit
+
+_HEAT_STEPS_C, _HEAT_TONES = (60, 75, 85), ("cool", "good", "wait", "bad")
+_MOST_CELLS = 16
+
+
+@page("/admin/fleet", "operator/fleet", For.ADMINS)
+def fleet(v: Visit, tx: Tx) -> Shown:
+    plots, by = upkeep.atlas(tx, v.caller), v.query.get("by", "use")
+    heat_c = telemetry.temperatures_c(tx) if by == "heat" else {}
+
+    def cells(plot: upkeep.Plot) -> tuple[Markup, str]:
+        """Drawn here, since a template takes long over thousands."""
+        devices, health = (
+            range(min(plot.gpus, _MOST_CELLS)),
+            "faulty" if plot.is_faulty else plot.state,
+        )
+        if by == "heat":
+            known = [heat_c.get((plot.name, device)) for device in devices]
+            tones = [_HEAT_TONES[bisect(_HEAT_STEPS_C, c)] if c else "plain" for c in known]
+            text = f"{formats.number(max(filter(None, known), default=None))} °C"
+        elif by == "health":
+            tones, text = [vocabulary.tone_of(health)] * len(devices), vocabulary.word(health)
+        else:
+            free = "free" if plot.state == "ready" else "plain"
+            tones = ["busy" if device in plot.busy_devices else free for device in devices]
+            text = f"{len(plot.busy_devices)}/{plot.gpus}"
+            text += f" · {vocabulary.word(health)}" * (health != "ready")
+        return Markup("".join(f'<i class="{tone}"></i>' for tone in tones)), text
+
+    return {
+        "by": by,
+        "places": [
+            (place, [(plot, *cells(plot)) for plot in alike])
+            for place, alike in groupby(plots, key=lambda plot: tuple(plot.place))
+        ],
+        "states": Counter(plot.state for plot in plots),
+        "gpus": sum(plot.gpus for plot in plots),
+        "busy_gpus": sum(len(plot.busy_devices) for plot in plots),
+    }
+
+
+@page("/admin/nodes/{name}", "operator/node", For.ADMINS)
+def node(v: Visit, tx: Tx, name: str) -> Shown:
+    found = upkeep.get(tx, v.caller, name)
+    return {"node": found, **gpu_charts(tx, node=found.name)}
+
+
+@page("/admin/pools", "operator/pools", For.ADMINS)
+def pool_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": pools.list_pools(tx, v.caller, v.window(limit=10))}
+
+
+@page("/admin/queue", "operator/queue", For.ADMINS)
+def queue(v: Visit, tx: Tx) -> Shown:
+    waiting = jobs.list_unfinished(tx, v.caller, v.window(), is_waiting=True)
+    placed = jobs.list_unfinished(tx, v.caller, v.window("placed"), is_waiting=False)
+    return {
+        "waiting": waiting,
+        "placed": placed,
+        "reasons": jobs.waiting_by_reason(tx, v.caller),
+        "names": accounts.org_names(tx, {org_id for org_id, _ in (*waiting.items, *placed.items)}),
+    }

@@ -1,0 +1,24 @@
+from gardu_server.accounts.access import May
+from gardu_server.core import months
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import service as jobs
+from gardu_server.metering import runway, usage
+from gardu_server.quotas.overview import overview
+from gardu_server.web import charts
+from gardu_server.web.serving import Shown, page
+from gardu_server.web.visit import Visit
+
+
+@page("/", "customer/home", May.SEE_ACCOUNT)
+def home(v: Visit, tx: Tx) -> Shown:
+    month, sees_jobs = months.this_month(tx), v.may("SEE_JOBS")
+    days = usage.by_day(tx, v.org_id, month)
+    return {
+        "wallet": runway.wallet(tx, v.org_id),
+        "quota": overview(tx, v.org_id),
+        "spent_idr": sum(days.values()),
+        "chart": charts.spend_by_day(month, days),
+        "placed": jobs.list_placed(tx, v.caller, 8) if sees_jobs else [],
+        "recent": jobs.list_jobs(tx, v.caller, None, Window(5)).items if sees_jobs else None,
+    }

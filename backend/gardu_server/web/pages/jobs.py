@@ -1,0 +1,103 @@
+"""Jobs, their logs, and sweeps."""
+
+from datetime import UTC, datetime
+from itertools import islice
+
+from gardu.models import FINAL_STATES
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import May
+from gardu_server.core.platform import Tx
+from gardu_server.jobs import curves, log_reading, logs, service, sweeps
+from gardu_server.storage import outputs
+from gardu_server.telemetry import service as telemetry
+from gardu_server.web import charts, formats
+from gardu_server.web.serving import Shown, page
+from gardu_server.web.visit import Visit
+
+_TAIL_BYTES, _PAGE_BYTES, _MOST_MATCHES = 48 * 1024, 128 * 1024, 200
+_CHART_POINTS = 120
+
+
+@page("/jobs", "customer/jobs", May.SEE_JOBS)
+def job_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": service.list_jobs(tx, v.caller, v.query.get("state"), v.window())}
+
+
+@page("/jobs/{job_id}", "customer/job", May.SEE_JOBS)
+def job(v: Visit, tx: Tx, job_id: str) -> Shown:
+    if job_id.startswith("sweep_"):
+        return v.go(f"/sweeps/{job_id}")
+    found, size_bytes = service.get(tx, v.caller, job_id), logs.size_bytes(tx, job_id)
+    # The script follows the log by itself, and asks for the rest of the page again.
+    start = size_bytes if "X-Live" in v.request.headers else max(0, size_bytes - _TAIL_BYTES)
+    tx.close()  # The log may be in a store that is slow to answer.
+    tail = log_reading.window(v.server, v.caller, job_id, start, size_bytes - start)
+    curve = curves.of_job(tx, job_id)
+
+    def of_steps(name: str) -> charts.Chart | None:
+        points = [(point.step, getattr(point, name)) for point in curve]
+        return charts.lines({name: points}, _step, formats.figure)
+
+    return {
+        "job": found,
+        "is_final": found.state in FINAL_STATES,
+        "maker": accounts.member_names(tx, v.org_id).get(found.member_id),
+        "events": service.list_events(tx, v.caller, job_id, v.window("events", 50)),
+        "outputs": outputs.list_outputs(tx, v.org_id, job_id, v.window("outputs")),
+        "log": tail.partition(b"\n")[2] or tail if start else tail,
+        "log_bytes": size_bytes,
+        "loss": of_steps("loss"),
+        "speed": of_steps("tokens_per_s"),
+        **gpu_charts(tx, job_id=job_id),
+    }
+
+
+@page("/jobs/{job_id}/log", "customer/log", May.SEE_JOBS)
+def log(v: Visit, tx: Tx, job_id: str) -> Shown:
+    found, size_bytes = service.get(tx, v.caller, job_id), logs.size_bytes(tx, job_id)
+    words, at = v.query.get("q", "").strip()[:200], v.query.get("at", "")
+    start = min(int(at), size_bytes) if at.isascii() and at.isdigit() and len(at) < 16 else 0
+    shown = {"job": found, "words": words, "start": start, "log_bytes": size_bytes}
+    v.typed = {"_form": "query", "q": words}
+    tx.close()
+    if words:
+        matches = log_reading.search(v.server, v.caller, job_id, words, start)
+        first = list(islice(matches, _MOST_MATCHES + 1))
+        return shown | {"matches": first[:_MOST_MATCHES], "more": first[_MOST_MATCHES:]}
+    data = log_reading.window(v.server, v.caller, job_id, start, _PAGE_BYTES)
+    if start + len(data) < size_bytes:
+        data = data[: data.rfind(b"\n") + 1] or data
+    return shown | {"log": data, "page_bytes": _PAGE_BYTES}
+
+
+@page("/sweeps", "customer/sweeps", May.SEE_JOBS)
+def sweep_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": sweeps.list_sweeps(tx, v.caller, v.window(limit=10))}
+
+
+@page("/sweeps/{sweep_id}", "customer/sweep", May.SEE_JOBS)
+def sweep(v: Visit, tx: Tx, sweep_id: str) -> Shown:
+    found = sweeps.get(tx, v.caller, sweep_id)
+    return {"sweep": found, "rows": service.list_jobs(tx, v.caller, None, v.window(), sweep_id)}
+
+
+def gpu_charts(tx: Tx, **of: str) -> dict[str, charts.Chart | None]:
+    trend = telemetry.trend(tx, _CHART_POINTS, **of)
+
+    def chart(name: str, unit: str, top: float = 0) -> charts.Chart | None:
+        points = [(moment.at_s, getattr(moment, name)) for moment in trend]
+        return charts.lines({name: points}, time_label, lambda y: formats.number(y) + unit, top)
+
+    return {
+        "use": chart("utilisation_percent", "%", 100),
+        "heat": chart("temperature_c", " °C"),
+        "power": chart("power_watts", " W"),
+    }
+
+
+def time_label(at_s: float) -> str:
+    return formats.moment(datetime.fromtimestamp(at_s, UTC))
+
+
+def _step(step: float) -> str:
+    return formats.say("Langkah {}", "Step {}", formats.number(step))

@@ -1,0 +1,131 @@
+"""The operator's customers and money."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gardu_server.accounts import keys, users
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import org_for_admin
+from gardu_server.audit import service as audit
+from gardu_server.billing import journal, prices, standing
+from gardu_server.core import months
+from gardu_server.core.paging import Rows, Window
+from gardu_server.core.platform import Tx
+from gardu_server.invoicing import documents, rates, statements
+from gardu_server.metering import books, refunds, runway, usage
+from gardu_server.payments import top_ups
+from gardu_server.quotas import requests
+from gardu_server.quotas.overview import overview
+from gardu_server.reports import coretax, finance
+from gardu_server.reservations import service as reservations
+from gardu_server.serving import shared_models
+from gardu_server.web import charts
+from gardu_server.web.pages.billing import month_choice
+from gardu_server.web.serving import For, Shown, page
+from gardu_server.web.visit import Visit
+
+
+def _names(tx: Tx, *lists: Iterable[Any]) -> dict[str, str]:
+    return accounts.org_names(tx, {row.org_id for rows in lists for row in rows})
+
+
+def _orgs(v: Visit, tx: Tx, limit: int) -> Rows[Any]:
+    search = v.query.get("q", "").strip()
+    v.typed = v.typed or {"_form": "query", "q": search}
+    return accounts.list_orgs(tx, v.caller, v.window(limit=limit), search)
+
+
+@page("/admin", "operator/revenue", For.ADMINS)
+def revenue(v: Visit, tx: Tx) -> Shown:
+    month = months.named(tx, v.query.get("month") or None)
+    return month_choice(v, tx) | {
+        "report": finance.report(tx, v.caller, month),
+        "chart": charts.spend_by_day(month, usage.by_day(tx, None, month)),
+        "coretax_parts": coretax.count_parts(tx, month) if v.settings.seller_npwp else 0,
+        "quota_requests": requests.count_pending(tx),
+    }
+
+
+@revenue.on("books")
+def check_books(v: Visit) -> None:
+    with v.server.read() as tx:
+        v.answer = {"books": books.check(tx, v.caller)}
+
+
+@page("/admin/quotas", "operator/quotas", For.ADMINS)
+def quotas(v: Visit, tx: Tx) -> Shown:
+    orgs, pending = _orgs(v, tx, 15), requests.list_all(tx, v.caller, True, v.window("asked", 10))
+    return {
+        "orgs": orgs,
+        "quotas": {org.id: overview(tx, org.id) for org in orgs.items},
+        "pending": pending,
+        "limits_now": {asked.id: requests.current_limit(tx, asked) for asked in pending.items},
+        "names": _names(tx, pending.items),
+        "types": [found.name for found in prices.list_gpu_types(tx, None, Window(200)).items],
+        "projects": {org.id: accounts.project_names(tx, org.id) for org in orgs.items},
+    }
+
+
+@page("/admin/orgs", "operator/orgs", For.ADMINS)
+def org_list(v: Visit, tx: Tx) -> Shown:
+    orgs = _orgs(v, tx, 25)
+    return {"orgs": orgs, "wallets": {org.id: runway.wallet(tx, org.id) for org in orgs.items}}
+
+
+@page("/admin/orgs/{org_id}", "operator/org", For.ADMINS)
+def org(v: Visit, tx: Tx, org_id: str) -> Shown:
+    org_for_admin(tx, v.caller, org_id)
+    return {
+        "org_id": org_id,
+        "name": accounts.org_name(tx, org_id),
+        "wallet": runway.wallet(tx, org_id),
+        "terms": standing.terms_of(tx, org_id),
+        "credits": journal.list_credits(tx, v.caller, org_id, v.window("credits", 10)),
+        "closed": statements.list_closed(tx, org_id, v.window("statements", 6)),
+    }
+
+
+@page("/admin/prices", "operator/prices", For.ADMINS)
+def price_list(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": prices.list_history(tx, None, v.window()),
+        "types": prices.list_gpu_types(tx, None, Window(200)).items,
+        "models": shared_models.list_models(tx, v.window("models")),
+        "rules": list(rates.history(tx))[::-1],
+    }
+
+
+@page("/admin/transfers", "operator/transfers", For.ADMINS)
+def transfers(v: Visit, tx: Tx) -> Shown:
+    lists: dict[str, Rows[Any]] = {
+        "top_ups": top_ups.list_top_ups(tx, None, "all" not in v.query, v.window()),
+        "unpaid": documents.list_documents(tx, None, None, True, v.window("unpaid", 10)),
+        "refunds": refunds.list_all(tx, v.caller, "pending", v.window("refunds", 10)),
+    }
+    return lists | {"names": _names(tx, *(rows.items for rows in lists.values()))}
+
+
+@page("/admin/documents", "operator/documents", For.ADMINS)
+def document_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": documents.list_documents(tx, v.query.get("org"), None, False, v.window())}
+
+
+@page("/admin/reservations", "operator/reservations", For.ADMINS)
+def reservation_list(v: Visit, tx: Tx) -> Shown:
+    rows = reservations.list_all(tx, v.caller, v.window())
+    return {"rows": rows, "names": _names(tx, rows.items)}
+
+
+@page("/admin/audit", "customer/audit", For.ADMINS)
+def audit_log(v: Visit, tx: Tx) -> Shown:
+    rows = audit.list_all(tx, v.caller, v.query.get("org"), v.window(limit=50))
+    actors = users.actor_names(tx, {entry.actor for entry in rows.items}, None)
+    return {"rows": rows, "actors": actors, "names": _names(tx, rows.items)}
+
+
+@page("/admin/access", "operator/access", For.ADMINS)
+def access(v: Visit, tx: Tx) -> Shown:
+    return {
+        "admins": users.admins(tx, v.caller),
+        "rows": keys.list_admins(tx, v.caller, v.window()),
+    }

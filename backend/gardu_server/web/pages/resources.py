@@ -1,0 +1,97 @@
+"""Endpoints, volumes, secrets and reservations."""
+
+from datetime import timedelta
+
+from gardu.endpoint_spec import EndpointSpec
+from gardu.fields import path_in_volume
+from gardu_server.accounts.access import May
+from gardu_server.billing import prices
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
+from gardu_server.reservations import service as reservations
+from gardu_server.secrets import service as secrets
+from gardu_server.serving import figures, shared_models, tokens
+from gardu_server.serving import service as endpoints
+from gardu_server.volumes import billing as storage
+from gardu_server.volumes import service as volumes
+from gardu_server.web import charts, formats
+from gardu_server.web.pages.jobs import time_label
+from gardu_server.web.serving import Shown, page
+from gardu_server.web.visit import Visit
+
+_SPANS_HOURS = {"1": 1, "24": 24, "168": 168}
+
+
+@page("/endpoints", "customer/endpoints", May.SEE_JOBS)
+def endpoint_list(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": endpoints.list_endpoints(tx, v.caller, v.window()),
+        "types": prices.list_gpu_types(tx, v.org_id, Window(200)).items,
+        "shared": shared_models.list_models(tx, Window(200)).items,
+        "used": tokens.list_usage(tx, v.caller, v.window("used", 10)),
+    }
+
+
+@page("/endpoints/{name}", "customer/endpoint", May.SEE_JOBS)
+def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
+    found, hours = endpoints.get(tx, v.caller, name), _SPANS_HOURS.get(v.query.get("hours", ""), 24)
+    start = tx.now - timedelta(hours=hours)
+    traffic = figures.report(tx, v.caller, name, start, None)
+    steps = {int(s.started_at.timestamp()) // traffic.step_seconds: s for s in traffic.steps}
+    first, last = (int(at.timestamp()) // traffic.step_seconds for at in (start, tx.now))
+
+    def chart(figure: str, unit: str = "", quiet: int | None = None) -> charts.Chart | None:
+        points = [
+            (n * traffic.step_seconds, getattr(steps[n], figure) if n in steps else quiet)
+            for n in (range(first, last + 1) if steps else ())
+        ]
+        return charts.lines({figure: points}, time_label, lambda y: formats.figure(y) + unit)
+
+    spec = {key: value for key, value in found.spec.items() if value is not None}
+    usual = {key: field.default for key, field in EndpointSpec.model_fields.items()}
+    return {
+        "endpoint": found,
+        "maker_id": endpoints.find(tx, v.caller, name).member_id,
+        "spec": {key: value for key, value in spec.items() if value != usual.get(key)},
+        "hours": hours,
+        "traffic": traffic,
+        "requests": chart("requests", quiet=0),
+        "output": chart("output_tokens", quiet=0),
+        "latency": chart("first_token_ms_p95", " ms"),
+        "errors": chart("errors", quiet=0),
+    }
+
+
+@page("/volumes", "customer/volumes", May.SEE_JOBS)
+def volume_list(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": volumes.list_volumes(tx, v.caller, v.window()),
+        "storage": storage.usage(tx, v.org_id),
+        "regions": inventory.regions(tx),
+        "charges": storage.list_charges(tx, v.caller, v.window("charges", 10)),
+    }
+
+
+@page("/volumes/{name}", "customer/volume", May.SEE_JOBS)
+def volume(v: Visit, tx: Tx, name: str) -> Shown:
+    found, snapshot = volumes.find(tx, v.caller, name), v.query.get("snapshot") or None
+    folder = path_in_volume(v.query.get("path", ""))
+    v.typed = v.typed or {"_form": "query", "path": folder}
+    return {
+        "volume": found,
+        "folder": folder,
+        "snapshot": snapshot,
+        "rows": volumes.list_files(tx, found, folder, snapshot, v.window(limit=50)),
+        "snapshots": volumes.list_snapshots(tx, found, v.window("snapshots")),
+    }
+
+
+@page("/secrets", "customer/secrets", May.SEE_JOBS)
+def secret_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": secrets.list_own(tx, v.caller, v.window())}
+
+
+@page("/reservations", "customer/reservations", May.SEE_ACCOUNT)
+def reservation_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": reservations.list_own(tx, v.caller, v.window())}

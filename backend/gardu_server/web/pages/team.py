@@ -1,0 +1,60 @@
+"""An organisation's keys, members, projects, quota, webhooks and audit log."""
+
+from gardu_server.accounts import keys, users
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import May
+from gardu_server.audit import service as audit
+from gardu_server.core.errors import NotFound
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Tx
+from gardu_server.notifications import webhooks
+from gardu_server.quotas import requests
+from gardu_server.quotas.overview import overview
+from gardu_server.web.serving import Shown, page
+from gardu_server.web.visit import Visit
+
+
+@page("/keys", "customer/keys", May.SEE_ACCOUNT)
+def key_list(v: Visit, tx: Tx) -> Shown:
+    return {
+        "rows": keys.list_own(tx, v.caller, v.window()),
+        "names": accounts.member_names(tx, v.org_id),
+        "members": accounts.list_members(tx, v.caller, Window(200)).items,
+    }
+
+
+@page("/members", "customer/members", May.SEE_ACCOUNT)
+def member_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": accounts.list_members(tx, v.caller, v.window())}
+
+
+@page("/projects", "customer/projects", May.SEE_ACCOUNT)
+def project_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": accounts.list_projects(tx, v.caller, v.window())}
+
+
+@page("/quota", "customer/quota", May.SEE_ACCOUNT)
+def quota(v: Visit, tx: Tx) -> Shown:
+    return {"quota": overview(tx, v.org_id), "rows": requests.list_own(tx, v.caller, v.window())}
+
+
+@page("/webhooks", "customer/webhooks", May.MANAGE)
+def webhook_list(v: Visit, tx: Tx) -> Shown:
+    return {"rows": webhooks.list_own(tx, v.caller, v.window())}
+
+
+@page("/webhooks/{webhook_id}", "customer/webhook", May.MANAGE)
+def webhook(v: Visit, tx: Tx, webhook_id: str) -> Shown:
+    own = webhooks.list_own(tx, v.caller, Window(200)).items
+    if (found := next((hook for hook in own if hook.id == webhook_id), None)) is None:
+        raise NotFound("webhook")
+    return {
+        "hook": found,
+        "rows": webhooks.list_deliveries(tx, v.caller, webhook_id, None, v.window()),
+    }
+
+
+@page("/audit", "customer/audit", May.SEE_AUDIT_LOG)
+def audit_log(v: Visit, tx: Tx) -> Shown:
+    rows = audit.list_own(tx, v.caller, v.window(limit=50))
+    return {"rows": rows, "actors": users.actor_names(tx, {e.actor for e in rows.items}, v.org_id)}

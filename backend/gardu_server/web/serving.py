@@ -1,0 +1,171 @@
+"""What happens around every page: signing in, the form that was posted, and the drawing."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+from anyio import to_thread
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from gardu_server.accounts import users
+from gardu_server.accounts.access import May
+from gardu_server.api.bodies import limited
+from gardu_server.core.errors import Forbidden, Invalid
+from gardu_server.core.platform import Tx
+from gardu_server.web import bridge, cookies, forms, templating
+from gardu_server.web.visit import FAILURES, Visit, current, problem_of
+
+Shown = dict[str, Any] | Response
+_Handler = TypeVar("_Handler", bound=Callable[..., Response | None])
+_SHOWN_ONCE = {"api_key", "secret", "token"}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self' data:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class For(Enum):
+    ANYONE = auto()
+    PEOPLE = auto()
+    ADMINS = auto()
+
+
+@dataclass
+class Page:
+    path: str
+    template: str
+    audience: For | May
+    read: Callable[..., Shown]
+    handlers: dict[str, Callable[..., Response | None]] = field(default_factory=dict)
+
+    def on(self, form: str) -> Callable[[_Handler], _Handler]:
+        """For a form that has no route in the API. If it returns None, the page is drawn again."""
+
+        def add(handler: _Handler) -> _Handler:
+            self.handlers[form] = handler
+            return handler
+
+        return add
+
+    async def serve(self, request: Request) -> Response:
+        visit = await _arrive(request)
+        try:
+            response = self._turn_away(visit)
+        except FAILURES as error:
+            response = await to_thread.run_sync(refusal_page, visit, error)
+        if response is None and request.method == "POST":
+            try:
+                response = await self._take_form(visit)
+            except FAILURES as error:
+                visit.problem = problem_of(error)
+        return _finished(visit, response or await to_thread.run_sync(self._draw, visit))
+
+    def _turn_away(self, visit: Visit) -> Response | None:
+        if "\0" in visit.request.scope["path"] or b"%00" in visit.request.scope["query_string"]:
+            raise Invalid("url", "holds a NUL character")
+        if self.audience is For.ANYONE:
+            return None
+        if visit.session is None:
+            return visit.go(
+                "/sign-in" + f"?{urlencode({'next': visit.here})}" * (visit.here != "/")
+            )
+        if visit.path == "/" and visit.member is None:
+            return visit.go("/admin")
+        if self.audience is For.ADMINS:
+            visit.caller.require_admin()
+        elif isinstance(self.audience, May):
+            visit.caller.require(self.audience)
+        return None
+
+    async def _take_form(self, visit: Visit) -> Response | None:
+        request = visit.request
+        pieces = [piece async for piece in limited(request, visit.settings.max_body_bytes)]
+        form = forms.parse(b"".join(pieces))
+        if request.headers.get("Sec-Fetch-Site") in (None, "same-origin"):
+            visit.typed = form
+        if not cookies.is_genuine(request, form.get("_csrf", "")):
+            raise Forbidden("This page is out of date. Check it, and send it again.")
+        if "_preview" in form:
+            return None
+        if handler := self.handlers.get(form.get("_form", "")):
+            return await to_thread.run_sync(lambda: handler(visit, **request.path_params))
+        if "_do" not in form:
+            raise Invalid("_do", "is required")
+        body = await to_thread.run_sync(forms.body_of, form)
+        method, route = forms.route_of(form, body)
+        answer, visit.problem = await bridge.call(request, method, route, body, form.get("_once"))
+        if visit.problem:
+            return None
+        if _SHOWN_ONCE & answer.keys():
+            visit.answer = answer
+            return None
+        following = re.sub(
+            r"\{(\w+)\}", lambda key: quote(str(answer.get(key[1]))), form.get("_next", "")
+        )
+        return visit.go(following or visit.here, is_done="{" not in form.get("_next", ""))
+
+    def _draw(self, visit: Visit) -> Response:
+        try:
+            with visit.server.read() as tx:
+                shown = self.read(visit, tx, **visit.request.path_params)
+                if isinstance(shown, Response):
+                    return shown
+                return _drawn(visit, tx, self.template, shown)
+        except FAILURES as error:
+            return refusal_page(visit, error)
+
+
+PAGES: list[Page] = []
+
+
+def page(path: str, template: str, audience: For | May) -> Callable[[Callable[..., Shown]], Page]:
+    def add(read: Callable[..., Shown]) -> Page:
+        PAGES.append(Page(path, f"{template}.html", audience, read))
+        return PAGES[-1]
+
+    return add
+
+
+def refusal_page(visit: Visit, error: Exception) -> Response:
+    visit.problem = problem_of(error)
+    with visit.server.read() as tx:
+        return _drawn(visit, tx, "open/refusal.html", {})
+
+
+async def page_of_error(request: Request, error: Exception) -> Response:
+    visit = await _arrive(request)
+    return _finished(visit, await to_thread.run_sync(refusal_page, visit, error))
+
+
+async def _arrive(request: Request) -> Visit:
+    current.set(visit := Visit(request))  # Each request is a task, with a context of its own.
+    if visit.secret:
+        visit.session = await visit.server.ask(users.session_of, visit.secret)
+    return visit
+
+
+def _drawn(visit: Visit, tx: Tx, template: str, shown: dict[str, Any]) -> Response:
+    places = users.memberships(tx, visit.person.id) if visit.session else []
+    html = templating.environment().get_template(template).render(shown, memberships=places)
+    return HTMLResponse(
+        html, visit.problem.status if visit.problem and not visit.is_preview else 200
+    )
+
+
+def _finished(visit: Visit, response: Response) -> Response:
+    response.headers.update(HEADERS)
+    if not cookies.read(visit.request, cookies.BROWSER):
+        secret = visit.browser_secret
+        cookies.write(visit.request, response, cookies.BROWSER, secret, cookies.YEAR_SECONDS)
+    if visit.is_done and response.status_code != 303:
+        cookies.write(visit.request, response, cookies.DONE, "", 0)
+    return response

@@ -1,0 +1,51 @@
+"""Puts the dashboard, and the API's own page, into the application."""
+
+from importlib import import_module
+from importlib.resources import files
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+from starlette.staticfiles import StaticFiles
+
+from gardu_server.core.errors import NotFound
+from gardu_server.web import bridge, serving, templating
+
+_PAGE_MODULES = (
+    *("entrance", "account", "prices", "home", "jobs", "new_job", "resources", "team"),
+    *("billing", "operator", "fleet"),
+)
+# Swagger UI writes styles into its page.
+_DOCS_POLICY = serving.HEADERS["Content-Security-Policy"].replace(
+    "style-src 'self'", "style-src 'self' 'unsafe-inline'"
+)
+
+
+def load_pages() -> None:
+    for name in _PAGE_MODULES:
+        import_module(f"gardu_server.web.pages.{name}")
+
+
+def install(app: FastAPI) -> None:
+    load_pages()
+    for page in serving.PAGES:
+        app.add_route(page.path, page.serve, ["GET", "POST"], include_in_schema=False)
+    app.add_route("/docs", _docs, include_in_schema=False)
+    app.mount(bridge.PREFIX, bridge.pass_through)
+    app.mount("/static/swagger", StaticFiles(directory=str(files("fastapi_offline") / "static")))
+    app.mount("/static", StaticFiles(directory=templating.STATIC))
+    as_json = app.exception_handlers[HTTPException]
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        is_browsers = "text/html" in request.headers.get("Accept", "")
+        if is_browsers and error.status_code == 404 and not request.url.path.startswith("/v1"):
+            return await serving.page_of_error(request, NotFound("page"))
+        return await as_json(request, error)  # type: ignore[misc,no-any-return]
+
+
+async def _docs(_: Request) -> Response:
+    """From this server alone: a script from elsewhere would share the dashboard's origin."""
+    html = templating.environment().get_template("open/docs.html").render()
+    return HTMLResponse(html, headers=serving.HEADERS | {"Content-Security-Policy": _DOCS_POLICY})

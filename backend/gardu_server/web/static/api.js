@@ -1,0 +1,8 @@
+// Calls the API with the page's session. An error's message is for people to read.
+export async function call(method, url, body, signal) {
+  const token = document.querySelector("[name=csrf-token]").content;
+  const answer = await fetch(url, { method, body, signal, headers: { "X-CSRF-Token": token } }).catch(() => null);
+  if (answer?.ok) return answer;
+  const problem = await answer?.json().catch(() => null);
+  throw new Error(problem?.detail ?? problem?.error?.message ?? document.body.dataset.offline);
+}

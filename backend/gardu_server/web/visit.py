@@ -1,0 +1,163 @@
+"""One request for a page: who is looking, in which language, and what they typed."""
+
+import re
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlencode
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from gardu.errors import ApiError, InputError
+from gardu.fields import explain
+from gardu.models import Language
+from gardu_server.accounts import users
+from gardu_server.accounts.access import Caller, May
+from gardu_server.core.errors import Forbidden, Invalid
+from gardu_server.core.ids import new_secret
+from gardu_server.core.paging import Window
+from gardu_server.core.platform import Platform
+from gardu_server.web import cookies
+
+current = ContextVar["Visit"]("visit")
+_Input = TypeVar("_Input", bound=BaseModel)
+
+
+class Problem(NamedTuple):
+    status: int
+    by_field: Mapping[str, str]  # The empty name is for what belongs to no field.
+
+
+FAILURES = ApiError, InputError, ValidationError
+
+
+def problem_of(error: Exception) -> Problem:
+    if isinstance(error, ValidationError):
+        return Problem(422, {".".join(path): text for path, text in map(explain, error.errors())})
+    if field := getattr(error, "field", None):
+        text = error.message if isinstance(error, Invalid) else str(error).partition(": ")[2]
+        return Problem(422, {field: text})
+    return Problem(error.status if isinstance(error, ApiError) else 422, {"": str(error)})
+
+
+class Visit:
+    def __init__(self, request: Request) -> None:
+        self.request, self.query = request, request.query_params
+        self.server: Platform = request.app.state.platform
+        self.settings, self.path = self.server.settings, request.url.path
+        self.secret = cookies.read(request, cookies.SESSION)
+        self.browser_secret = cookies.read(request, cookies.BROWSER) or new_secret("browser")
+        self.csrf_token = cookies.csrf_token(self.secret or self.browser_secret)
+        self.language = _language(request)
+        theme = cookies.read(request, cookies.THEME)
+        self.theme = theme if theme in ("light", "dark") else "auto"
+        self.is_done = bool(cookies.read(request, cookies.DONE))
+        self.session: users.Session | None = None
+        self.is_operators = self.path.split("/")[1] == "admin"
+        self.is_preview = "_preview" in self.query
+        self.typed: Mapping[str, str] = {}
+        self.problem: Problem | None = None
+        self.answer: Any = None  # What a form gave that can be shown only once.
+        self.placed_errors: set[str] = set()
+        self._form, self._fields = "", 0
+
+    @property
+    def caller(self) -> Caller:
+        session = self.session
+        caller = session and (session.admin if self.is_operators else session.member)
+        if caller is None:
+            raise Forbidden("This page is not for your role.")
+        return caller
+
+    @property
+    def member(self) -> Caller | None:
+        return self.session.member if self.session else None
+
+    @property
+    def org_id(self) -> str:
+        return self.caller.require(May.SEE_ACCOUNT)
+
+    @property
+    def person(self) -> users.Person:
+        if self.session is None:
+            raise Forbidden("This page is not for your role.")
+        return self.session.person
+
+    @property
+    def address(self) -> str:
+        return self.request.client.host if self.request.client else ""
+
+    @property
+    def here(self) -> str:
+        return self.url_with()
+
+    @property
+    def site_url(self) -> str:
+        return self.settings.public_url or str(self.request.base_url).rstrip("/")
+
+    def may(self, action: str) -> bool:
+        return bool(self.member and self.member.may(May[action]))
+
+    def may_change(self, member_id: str | None) -> bool:
+        """A job or an endpoint is its maker's, and the owners'."""
+        is_own = bool(self.member and self.member.member_id == member_id)
+        return self.may("MANAGE") or (is_own and self.may("RUN_JOBS"))
+
+    def window(self, name: str = "cursor", limit: int = 25) -> Window:
+        return Window(limit, self.query.get(name) or None)
+
+    def url_with(self, **changes: object) -> str:
+        query = {
+            key: value for key, value in {**self.query, **changes}.items() if value is not None
+        }
+        return f"{self.path}?{urlencode(query)}" if query else self.path
+
+    def asked(self, model: type[_Input], **defaults: str) -> _Input:
+        """The query string, as a form that only reads."""
+        self.typed = {**defaults, **self.query, "_form": "query"}
+        given = {k: v for k, v in self.typed.items() if v.strip() and k in model.model_fields}
+        return model.model_validate(given)
+
+    def go(self, path: str, *, is_done: bool = False) -> Response:
+        """Only ever within this site."""
+        is_local = re.fullmatch(r"/(?![/\\])[^\\\x00-\x20]*", path)
+        response = RedirectResponse(path if is_local else "/", 303)
+        if is_done:
+            cookies.write(self.request, response, cookies.DONE, "1", 60)
+        return response
+
+    def open_form(self, name: str) -> str:
+        """The fields that a template draws next are this form's."""
+        self._form = name
+        return ""
+
+    def was_sent(self, form: str) -> bool:
+        return self.typed.get("_form") == form and self.answer is None
+
+    def value(self, name: str, default: object) -> str:
+        if self.was_sent(self._form):
+            return self.typed.get(name, "")
+        return (
+            "" if default is None else f"{default:.15g}" if type(default) is float else str(default)
+        )
+
+    def error(self, name: str) -> str | None:
+        plain = name.partition(":")[0].lstrip("_")
+        errors = self.problem.by_field if self.problem and self.was_sent(self._form) else {}
+        if found := next((k for k in errors if k and f"{k}.".startswith(f"{plain}.")), None):
+            self.placed_errors.add(found)
+        return errors[found] if found else None
+
+    def new_field_id(self) -> str:
+        self._fields += 1
+        return f"f{self._fields}"
+
+
+def _language(request: Request) -> Language:
+    wishes = (
+        f"{cookies.read(request, cookies.LANGUAGE)},{request.headers.get('Accept-Language', '')}"
+    )
+    found = re.search(r"(?:^|,)\s*(id|en)\b", wishes.lower())
+    return "en" if found and found[1] == "en" else "id"

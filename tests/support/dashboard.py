@@ -1,0 +1,262 @@
+"""The dashboard without a browser, and a world with something on every page."""
+
+import math
+import re
+import threading
+from collections import Counter
+from datetime import timedelta
+from html.parser import HTMLParser
+
+from gardu.protocol import GpuSample
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts import users
+from gardu_server.accounts.access import SYSTEM
+from gardu_server.billing import prices
+from gardu_server.invoicing import statements
+from gardu_server.people import passwords, signing_in
+from gardu_server.serving import figures
+from gardu_server.serving.controller import Controller
+from gardu_server.telemetry import service as telemetry
+from gardu_server.web import serving, site
+from tests.support.world import Node
+
+PASSWORD = "kopi tubruk panas"
+HOSTILE = '<img src=x onerror=alert(1)>"{{7*7}}'
+
+
+class Page(HTMLParser):
+    """Its forms as a browser would send them, its links, and its text outside code."""
+
+    def __init__(self, answer):
+        super().__init__()
+        self.answer, self.status, self.path = answer, answer.status_code, answer.url.path
+        self.forms, self.links, self.texts, self.tags = [], [], [], []
+        self._field, self._in_code = None, 0
+        self.feed(answer.text)
+
+    @property
+    def text(self):
+        return " ".join(" ".join(text for text, _ in self.texts).split())
+
+    def form(self, name):
+        """By its name, or by a part of its route."""
+        named = [form for form in self.forms if form.get("_form") == name]
+        return (named or [form for form in self.forms if name in form.get("_do", "")])[0]
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, found := dict(attributes)))
+        self._in_code += tag in ("code", "pre", "textarea", "time")
+        name = found.get("name")
+        self.texts += [(found[k], False) for k in ("aria-label", "data-confirm") if k in found]
+        if tag == "form":
+            self.forms.append({"@": found.get("action")})
+        elif tag == "a":
+            self.links.append(found["href"])
+        elif tag == "input" and name and (found["type"] != "checkbox" or "checked" in found):
+            self.forms[-1][name] = found.get("value", "")
+        elif tag in ("select", "textarea"):
+            self._field = name
+        elif (
+            tag == "option"
+            and self._field
+            and (self._field not in self.forms[-1] or "selected" in found)
+        ):
+            self.forms[-1][self._field] = found["value"]
+
+    def handle_endtag(self, tag):
+        self._in_code -= tag in ("code", "pre", "textarea", "time")
+        self._field = None if tag in ("select", "textarea") else self._field
+
+    def handle_data(self, data):
+        if self._field and self.tags[-1][0] == "textarea":
+            self.forms[-1][self._field] = data.removeprefix("\n")
+        self.texts += [(data.strip(), bool(self._in_code))] if data.strip() else []
+
+
+class Browser:
+    def __init__(self, world, language="en"):
+        self.world, self.http = world, world.http(None)
+        self.http.follow_redirects = True
+        self.http.headers.update({"Accept-Language": language, "Accept": "text/html"})
+
+    def get(self, path):
+        return Page(self.http.get(path))
+
+    def send(self, page, form, fields=(), **more):
+        page = self.get(page) if isinstance(page, str) else page
+        data = page.form(form) | dict(fields) | more
+        return Page(self.http.post(data.pop("@") or page.answer.url, data=data))
+
+    def sign_in(self, email, password=PASSWORD):
+        return self.send("/sign-in", "password", email=email, password=password)
+
+
+def give_address(world):
+    world.platform.settings = world.platform.settings.model_copy(update={"public_url": world.url})
+    return world
+
+
+def operators_link(world, customer=None):
+    org_id = customer and customer.org_id
+    return f"/link/{world.write(signing_in.operators_link, None, org_id=org_id, as_admin=True)}"
+
+
+def add_person(world, customer, role, email=None, password_hash=None):
+    def add(tx):
+        person = users.find_or_add(tx, email or f"{role}@example.com", role.title())
+        member = accounts.add_member(tx, customer.caller, person.name, role, person.email)
+        users.join(tx, person, member.id)
+        if password_hash:
+            passwords.credential_to_change(tx, person.id).password_hash = password_hash
+        return signing_in.operators_link(tx, person.email, org_id=customer.org_id, as_admin=False)
+
+    return f"/link/{world.write(add)}"
+
+
+def signed_in(world, link, language="en"):
+    browser = Browser(world, language)
+    assert browser.get(link).status == 200
+    return browser
+
+
+def printed_links(capfd):
+    """Those of the emails that the console got since the last look."""
+    for thread in threading.enumerate():
+        if thread.name == "letter":
+            thread.join()
+    return re.findall(r"http://\S+(/link/\w+)", capfd.readouterr().err)
+
+
+def paths_of(ids=None):
+    """Every page that can simply be opened. Without `ids`, those that need no object."""
+    site.load_pages()
+    skipped = "/link/{token}", "/sso", "/sso/callback", "/preferences", "/sign-in/code"
+    paths = [page.path for page in serving.PAGES if page.path not in skipped]
+    if ids is None:
+        return [path for path in paths if "{" not in path]
+    more = ["/planner?model=llama-3.1-70b&task=lora&tokens=2e9", "/planner?model=7B&task=serve"]
+    more += ["/planner?model=llama-3.1-405b&gpus=8", "/jobs/{job_id}/log?q=LOSS"]
+    more += [f"/new-job?mode={mode}" for mode in ("pretrain", "finetune", "batch-infer", "yaml")]
+    more += [
+        "/admin/fleet?by=heat",
+        "/admin/fleet?by=health",
+        "/jobs/{waiting_id}",
+        "/jobs/{done_id}",
+    ]
+    owners = {"/endpoints/": "chat", "/volumes/": "data", "/admin/nodes/": "gpu-a0"}
+    return [
+        path.format(
+            name=next((n for start, n in owners.items() if path.startswith(start)), ""), **ids
+        )
+        for path in paths + more
+    ]
+
+
+def furnish(world, text="Laboratorium Contoh"):
+    """`text` stands wherever a customer can choose the words. Nodes and readings are made up."""
+    world.write(prices.set_price, SYSTEM, "h200", 74_000)
+    for leaf, number in ((leaf, number) for leaf in "ab" for number in range(4)):
+        place = {"fabric": "ib", "leaf": f"leaf-{leaf}"}
+        world.nodes.append(Node(world, f"gpu-{leaf}{number}", 8, "h200", **place))
+    customer = world.customer(20_000_000, text)
+    http, admin, org = customer.http, world.admin, f"/v1/admin/orgs/{customer.org_id}"
+
+    def made(client, route, method="POST", **body):
+        return client.request(method, route, json=body).raise_for_status().json()
+
+    customer.top_up(150_000_000)
+    made(http, "/v1/projects", name="riset")
+    made(http, "/v1/secrets/HF_TOKEN", "PUT", value="hunter2")
+    made(http, "/v1/budgets", amount_idr=40_000_000, project="riset")
+    made(http, "/v1/keys", name=text)
+    hook = made(http, "/v1/webhooks", url="https://example.com/hooks/gardu", events="job.failed")
+    customer.volumes.create("data")
+    customer.put("data", f"{text}.jsonl", "{}")
+    customer.volumes.snapshot("data", "v1")
+    spec = {"gpu_type": "h200", "gpus_per_node": 8, "project": "riset", "labels": {"tim": text}}
+    for day in range(13):
+        done_id = customer.start(name=f"sft-{day}", nodes=1 + day * 7 % 3, **spec)
+        world.run_for(1800 * (2 + day * 5 % 4), 1800)
+        world.finish(done_id, exit_code=int(day in (7, 12)))
+        world.go_to(world.now + timedelta(hours=44 if day < 12 else 1))
+    statements.close_due(world.platform)
+    job_id = _train(world, customer, text, spec)
+    endpoint = made(http, "/v1/endpoints", name="chat", command="x", gpu_type="h200")
+    Controller(world.platform).step()
+    world.settle()
+    for minute in range(40):
+        counts = {"requests": 30 + minute * 7 % 11, "output_tokens": 9000 + minute * 977 % 2000}
+        counts[figures.first_token_bucket(0.2 + minute % 3 / 10)] = 30
+        world.write(figures.add, endpoint["id"], Counter(counts))
+        world.run_for(60, 60)
+    prices_idr = {"input_price_idr_per_million": 2000, "output_price_idr_per_million": 8000}
+    made(admin, "/v1/admin/shared-models/umum", "PUT", endpoint_id=endpoint["id"], **prices_idr)
+    customer.set_quota(max_gpus=20, max_gpu_hours_per_month=2000)
+    made(admin, f"{org}/quota/shares", "PUT", gpu_type="h200", max_gpus=24)
+    waiting_id = customer.start(name="eval-1", **spec)
+    sweep = made(
+        http, "/v1/sweeps", name="lr-1", command="x", sweep={"grid": {"LR": [1, 2]}}, **spec
+    )
+    made(http, "/v1/quota/requests", value=32, reason=text)
+    made(admin, f"{org}/reservations", price_idr="9jt", duration="1d", gpu_type="h200", note=text)
+    made(
+        admin,
+        "/v1/admin/pools/rack-a",
+        "PUT",
+        name="rack-a",
+        provider="manual",
+        gpu_type="h200",
+        gpus_per_node=8,
+    )
+    made(admin, "/v1/admin/nodes/gpu-b3/cordon")
+    top_up = made(http, "/v1/top-ups", amount_idr="25jt")
+    world.settle()
+    _read_gpus(world, job_id)
+    ids = {"job_id": job_id, "done_id": done_id, "waiting_id": waiting_id, "sweep_id": sweep["id"]}
+    return customer, ids | {
+        "webhook_id": hook["id"],
+        "top_up_id": top_up["id"],
+        "org_id": customer.org_id,
+    }
+
+
+def _train(world, customer, text, spec):
+    job_id = customer.start(
+        name=text, nodes=2, command="torchrun train.py", hang_timeout="2h", **spec
+    )
+    node = next(node for node in world.nodes if node.process_of(job_id))
+    curve = [
+        (s, 0.9 + 2 * math.exp(-s / 250) + s * 7 % 5 / 90, 41000 + s * 13 % 900)
+        for s in range(10, 1210, 10)
+    ]
+    report = node.process_of(job_id).report
+    report.progress, report.curve = {"step": 1200}, curve
+    node.print(
+        job_id, "".join(f"step {s}  loss {loss:.4f}\n" for s, loss, _ in curve) + f"{text}\n"
+    )
+    world.run_for(60, 20)
+    node.step(job_id)
+    return job_id
+
+
+def _read_gpus(world, job_id):
+    for number, node in enumerate(world.nodes):
+        process = node.process_of(job_id)
+        attempt_id = process and process.assignment.attempt_id
+        samples = [
+            GpuSample(
+                device=device,
+                attempt_id=attempt_id,
+                age_ms=60_000 * age,
+                seconds=60,
+                utilisation_percent=96 - age * 7 % 9 if process else 0,
+                temperature_c=(64 + 3 * device - age % 3 if process else 36) + number,
+                energy_joules=60 * (640 - age * 11 % 40 if process else 80),
+            )
+            for age in range(40 if process else 1)
+            for device in range(8)
+        ]
+        owners = (
+            {attempt_id: telemetry.Owner(job_id, process.assignment.node_rank)} if process else {}
+        )
+        world.write(telemetry.record, node.name, samples, owners)
