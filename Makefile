@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test lint format test-recipes test-beds test-gpu simulate chaos bench
+.PHONY: help install demo test lint format test-browser test-recipes test-beds test-gpu simulate chaos bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -32,7 +32,10 @@ format: install ## Fix style
 
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
-		--ignore tests/recipes --ignore tests/providers --ignore tests/runtimes
+		--ignore tests/browser --ignore tests/recipes --ignore tests/providers --ignore tests/runtimes
+
+test-browser: install ## Use the dashboard in Chromium
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/browser
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
 	$(BIN)/pytest tests/recipes
@@ -63,3 +66,4 @@ bench: install ## Measure the figures in docs/benchmarks.md
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.billing
 	$(BIN)/python -m benchmarks.planner
+	$(BIN)/python -m benchmarks.dashboard

@@ -18,7 +18,8 @@ from gardu_server.serving import figures
 from gardu_server.serving.controller import Controller
 from gardu_server.telemetry import service as telemetry
 from gardu_server.web import serving, site
-from tests.support.world import Node
+from tests.support.money import SELLER, wib
+from tests.support.world import Node, World
 
 PASSWORD = "kopi tubruk panas"
 HOSTILE = '<img src=x onerror=alert(1)>"{{7*7}}'
@@ -119,12 +120,12 @@ def signed_in(world, link, language="en"):
     return browser
 
 
-def printed_links(capfd):
+def printed_links(capfd, site=r"http://\S+"):
     """Those of the emails that the console got since the last look."""
     for thread in threading.enumerate():
         if thread.name == "letter":
             thread.join()
-    return re.findall(r"http://\S+(/link/\w+)", capfd.readouterr().err)
+    return re.findall(rf"{site}(/link/\w+)", capfd.readouterr().err)
 
 
 def paths_of(ids=None):
@@ -177,7 +178,14 @@ def furnish(world, text="Laboratorium Contoh"):
     for day in range(13):
         done_id = customer.start(name=f"sft-{day}", nodes=1 + day * 7 % 3, **spec)
         world.run_for(1800 * (2 + day * 5 % 4), 1800)
-        world.finish(done_id, exit_code=int(day in (7, 12)))
+        if day in (7, 12):
+            failure = {
+                "code": "job_failed",
+                "message": "rank 3 exited with code 1.",
+                "exit_code": 1,
+            }
+            next(n for n in world.nodes if n.process_of(done_id)).fail(done_id, **failure)
+        world.finish(done_id)
         world.go_to(world.now + timedelta(hours=44 if day < 12 else 1))
     statements.close_due(world.platform)
     job_id = _train(world, customer, text, spec)
@@ -260,3 +268,9 @@ def _read_gpus(world, job_id):
             {attempt_id: telemetry.Owner(job_id, process.assignment.node_rank)} if process else {}
         )
         world.write(telemetry.record, node.name, samples, owners)
+
+
+def furnished(text="Laboratorium Contoh", **settings):
+    patient = {"hold_seconds": "3h", "node_dead_seconds": 86400}
+    world = give_address(World(nodes=0, start=wib(2026, 11, 28), **patient, **SELLER, **settings))
+    return world, *furnish(world, text)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -143,6 +143,11 @@ def by_day(tx: Tx, org_id: str | None, month: Month) -> dict[str, int]:
         on = datetime.fromtimestamp(period * PERIOD_SECONDS, tx.settings.time_zone).date()
         days[on.isoformat()] += amount_idr
     return days
+
+
+def job_names(tx: Tx, org_id: str, job_ids: Collection[str | None]) -> dict[str, str]:
+    query = select(Meter.job_id, Meter.job_name, Meter.org_id).where(Meter.job_id.in_(job_ids))
+    return {job_id: name for job_id, name, owner_id in tx.execute(query) if owner_id == org_id}
 
 
 def largest(tx: Tx, org_id: str, month: Month, group_by: str, most: int) -> tuple[Usage, int]:

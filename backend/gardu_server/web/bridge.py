@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 import anyio
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from gardu_server.accounts import users
-from gardu_server.web import cookies
-from gardu_server.web.visit import Problem
+from gardu_server.web import cookies, sentences
+from gardu_server.web.visit import Problem, language_of
 
 PREFIX = "/ui"
 _CHAT = "/openai/v1/chat/completions"
@@ -58,18 +58,32 @@ async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
     if request.method != "GET":
         is_allowed &= cookies.is_genuine(request, request.headers.get("X-CSRF-Token", ""))
     if not is_allowed:
-        refusal = {"code": "forbidden", "detail": "This page is out of date. Load it again."}
-        return await JSONResponse(refusal, 403)(scope, receive, send)
+        detail = "This page is out of date. Load it again."
+        return await _refusal(request, 403, detail)(scope, receive, send)
+    status, problem = 200, bytearray()
 
     async def guarded(message: Message) -> None:
+        nonlocal status
+        if (status := message.get("status", status)) >= 400:
+            return problem.extend(message.get("body", b""))
         if message["type"] == "http.response.start":  # A job's output is never a page of this site.
             more = (b"content-security-policy", b"sandbox"), (b"cache-control", b"no-store")
             message["headers"] = [*message["headers"], *more]
-        await send(message)
+        return await send(message)
 
     headers = [pair for pair in scope["headers"] if pair[0] in _PASSED_ON]
     inner = _scope(request, request.method, route, scope["query_string"], headers)
-    return await request.app(inner, receive, guarded)  # type: ignore[no-any-return]
+    await request.app(inner, receive, guarded)
+    if status >= 400:
+        said = json.loads(problem)
+        detail = said.get("detail") or said["error"]["message"]
+        await _refusal(request, status, detail)(scope, receive, send)
+    return None
+
+
+def _refusal(request: Request, status: int, detail: str) -> Response:
+    translated = sentences.in_indonesian(detail) if language_of(request) == "id" else None
+    return PlainTextResponse(translated or detail, status, {"X-Content-Type-Options": "nosniff"})
 
 
 def _scope(

@@ -85,4 +85,6 @@ def _rounded_up(value: float) -> float:
     if value < 1e-30:
         return 1
     unit = 10.0 ** math.floor(math.log10(value))
-    return next(step * unit for step in (1, 2, 3, 4, 6, 8, 10, 20) if step * unit >= value)
+    return next(
+        step * unit for step in (1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10, 20) if step * unit >= value
+    )

@@ -2,11 +2,12 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 
 from gardu_server.web import formats, vocabulary
 from gardu_server.web.visit import current
@@ -33,13 +34,19 @@ def environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    jinja.filters |= formats.FILTERS | {"word": vocabulary.word}
+    filters = formats.FILTERS | {"word": vocabulary.word}
+    jinja.filters |= {name: _never_folded(each) for name, each in filters.items()}
     jinja.globals |= {"v": _Visit(), "say": formats.say, "static": _static_url}
     jinja.globals |= {"nonce": lambda: secrets.token_hex(16), "choices": vocabulary.choices}
     jinja.globals["tone_of"] = vocabulary.tone_of
     jinja.globals["form"] = jinja.get_template("form_parts.html").module
     jinja.globals["ui"] = jinja.get_template("parts.html").module
     return jinja
+
+
+def _never_folded(each: Callable[..., Any]) -> Callable[..., Any]:
+    """Jinja would run a filter on a constant once, in the language of the first visitor."""
+    return pass_context(lambda _, *values, **options: each(*values, **options))
 
 
 @cache

@@ -50,7 +50,7 @@ class Visit:
         self.secret = cookies.read(request, cookies.SESSION)
         self.browser_secret = cookies.read(request, cookies.BROWSER) or new_secret("browser")
         self.csrf_token = cookies.csrf_token(self.secret or self.browser_secret)
-        self.language = _language(request)
+        self.language = language_of(request)
         theme = cookies.read(request, cookies.THEME)
         self.theme = theme if theme in ("light", "dark") else "auto"
         self.is_done = bool(cookies.read(request, cookies.DONE))
@@ -155,7 +155,7 @@ class Visit:
         return f"f{self._fields}"
 
 
-def _language(request: Request) -> Language:
+def language_of(request: Request) -> Language:
     wishes = (
         f"{cookies.read(request, cookies.LANGUAGE)},{request.headers.get('Accept-Language', '')}"
     )

@@ -48,8 +48,10 @@ def top_up(v: Visit, tx: Tx, top_up_id: str) -> Shown:
 
 @page("/billing/ledger", "billing/ledger", May.SEE_ACCOUNT)
 def ledger(v: Visit, tx: Tx) -> Shown:
+    rows = journal.list_entries(tx, v.caller, v.window(limit=50))
     return {
-        "rows": journal.list_entries(tx, v.caller, v.window(limit=50)),
+        "rows": rows,
+        "job_names": usage.job_names(tx, v.org_id, {entry.job_id for entry in rows.items}),
         "refunds": refunds.list_own(tx, v.caller, v.window("refunds", 10)),
     }
 

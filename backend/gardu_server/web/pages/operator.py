@@ -38,8 +38,10 @@ def _orgs(v: Visit, tx: Tx, limit: int) -> Rows[Any]:
 @page("/admin", "operator/revenue", For.ADMINS)
 def revenue(v: Visit, tx: Tx) -> Shown:
     month = months.named(tx, v.query.get("month") or None)
+    report = finance.report(tx, v.caller, month)
     return month_choice(v, tx) | {
-        "report": finance.report(tx, v.caller, month),
+        "report": report,
+        "moved": [n for n in report.trial_balance if n.opening_idr or n.debit_idr or n.credit_idr],
         "chart": charts.spend_by_day(month, usage.by_day(tx, None, month)),
         "coretax_parts": coretax.count_parts(tx, month) if v.settings.seller_npwp else 0,
         "quota_requests": requests.count_pending(tx),

@@ -76,9 +76,11 @@ def plan(v: Visit, tx: Tx) -> Shown:
     shown["gpu_types"] = list(GPUS)
     with _keeping_the_form(v):
         if "model" in v.query and v.session:
-            [shown["plan"]] = planner.plan(v.server, _org_id(v), [v.asked(PlanRequest)])
+            [shown["plan"]] = planner.plan(
+                v.server, _org_id(v), [v.asked(PlanRequest, task="finetune")]
+            )
         elif "model" in v.query:
-            shown["plan"] = _for_a_stranger(v.asked(PlanRequest), tx)
+            shown["plan"] = _for_a_stranger(v.asked(PlanRequest, task="finetune"), tx)
     return shown
 
 

@@ -46,7 +46,8 @@ def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
             (n * traffic.step_seconds, getattr(steps[n], figure) if n in steps else quiet)
             for n in (range(first, last + 1) if steps else ())
         ]
-        return charts.lines({figure: points}, time_label, lambda y: formats.figure(y) + unit)
+        drawn = charts.lines({figure: points}, time_label, lambda y: formats.figure(y) + unit)
+        return drawn and drawn._replace(latest="")  # The last step is not over yet.
 
     spec = {key: value for key, value in found.spec.items() if value is not None}
     usual = {key: field.default for key, field in EndpointSpec.model_fields.items()}

@@ -3,6 +3,6 @@ export async function call(method, url, body, signal) {
   const token = document.querySelector("[name=csrf-token]").content;
   const answer = await fetch(url, { method, body, signal, headers: { "X-CSRF-Token": token } }).catch(() => null);
   if (answer?.ok) return answer;
-  const problem = await answer?.json().catch(() => null);
-  throw new Error(problem?.detail ?? problem?.error?.message ?? document.body.dataset.offline);
+  const isOurs = answer?.headers.get("Content-Type")?.startsWith("text/plain"); // Not a proxy's page.
+  throw new Error(isOurs ? await answer.text() : document.body.dataset.offline);
 }

@@ -1,0 +1,18 @@
+from contextlib import closing
+
+import pytest
+
+from tests.support.dashboard import HOSTILE, furnished, give_address
+
+
+@pytest.fixture
+def world(new_world):
+    return give_address(new_world())
+
+
+@pytest.fixture(scope="module")
+def full(new_database):
+    """Shared by a file's tests: the world, its customer, and the ids of their things."""
+    made = furnished(HOSTILE, **new_database())
+    with closing(made[0]):
+        yield made

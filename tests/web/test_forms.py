@@ -1,0 +1,177 @@
+"""Forms, sent as a browser would send them."""
+
+import json
+import re
+import shlex
+from datetime import UTC, datetime
+
+import pytest
+
+from gardu_server.jobs import log_reading
+from tests.support.dashboard import operators_link, signed_in
+
+
+@pytest.fixture
+def customer(world):
+    return world.customer()
+
+
+@pytest.fixture
+def browser(world, customer):
+    return signed_in(world, operators_link(world, customer))
+
+
+def test_rupiah_as_typed_and_what_was_typed_after_an_error(browser, customer):
+    for typed in ("1,5jt", "Rp1.500.000"):
+        assert "Top-up of Rp1.500.000" in browser.send("/billing", "top_up", amount_idr=typed).text
+    wrong = browser.send("/billing/budgets", "new", amount_idr="1,5M", hard_stop="true")
+    assert (wrong.status, "M is miliar in Indonesian" in wrong.text) == (422, True)
+    assert (wrong.form("new")["amount_idr"], wrong.form("new")["hard_stop"]) == ("1,5M", "true")
+    assert [found["name"] for _, found in wrong.tags if "aria-invalid" in found] == ["amount_idr"]
+    assert (
+        "Rp0 of Rp1.500.000, then it stops" in browser.send(wrong, "new", amount_idr="1,5jt").text
+    )
+
+
+def test_a_job_from_the_form_is_the_one_that_its_code_shows(world, browser, customer):
+    typed = {
+        "name": 'it\'s "mine"',
+        "command": "echo '$HOME'\r\nls",
+        "max_cost_idr": "50rb",
+        "env:pairs": "# rates\r\nexport LR='3e-4'\r\n\r\nV=3.10",
+        "spec:yaml": "labels: {tim: no}\r\npriority: 5",
+    }
+    preview = browser.send("/new-job", "job", typed, _preview="1")
+    assert "Rp74.000 an hour At most Rp50.000" in preview.text
+    assert not list(customer.client.jobs())
+    curl, python = (text for text, _ in preview.texts if text.startswith(("curl h", "from gardu")))
+    done = browser.send(preview, "job")
+    assert browser.send(preview, "job").path == done.path  # A double click.
+    [job] = customer.client.jobs()
+    assert (job.env, job.labels, job.command) == (
+        {"LR": "3e-4", "V": "3.10"},
+        {"tim": "no"},
+        "echo '$HOME'\nls",
+    )
+    names = {}
+    exec(python.partition("client =")[0], names)
+    assert json.loads(shlex.split(curl)[-1]) == names["spec"]
+    again = browser.send(f"/new-job?again={job.id}", "job")
+    copies = customer.client.submit(names["spec"]), customer.job(again.path.split("/")[-1])
+    keys = {"name", "command", "env", "labels", "max_cost_idr", "max_runtime", "priority"}
+    assert [copy.model_dump(include=keys) for copy in copies] == [job.model_dump(include=keys)] * 2
+    assert "Cancelled on request." in browser.send(again, "/cancel").text
+
+
+def test_recipes_sweeps_and_bad_yaml(browser, customer):
+    for mode in ("pretrain", "finetune", "batch-infer"):
+        job_id = browser.send(f"/new-job?mode={mode}", "job").path.split("/")[-1]
+        assert customer.job(job_id).recipe["name"] == mode
+        assert browser.send(f"/new-job?again={job_id}", "job").path.startswith("/jobs/")
+    sweep = browser.send(
+        "/new-job?mode=yaml", "job", {"spec:yaml": "command: x\nsweep: {grid: {A: [1, 2]}}"}
+    )
+    assert (sweep.path[:8], "Queued 2" in sweep.text) == ("/sweeps/", True)
+    wrong = browser.send("/new-job?mode=yaml", "job", {"spec:yaml": "\nname: a\n\tcommand: x"})
+    assert "line 3" in wrong.text
+    assert wrong.form("job")["spec:yaml"] == "\nname: a\n\tcommand: x"
+
+
+def test_what_a_form_shows_can_be_saved_as_it_is(world, browser, customer):
+    org = f"/admin/orgs/{customer.org_id}"
+    pool = "name: a\nprovider: manual\ngpu_type: cpu\ngpus_per_node: 8"
+    hook = browser.send("/webhooks", "new", url="https://example.com/a")
+    assert "whsec_" in hook.text
+    steps = [
+        ("/endpoints", "new", {"name": "chat", "model": "debug"}),
+        ("/endpoints/chat", "update", {}),
+        (next(link for link in hook.links if link.startswith("/webhooks/")), "update", {}),
+        ("/billing/profile", "profile", {"npwp": "01.312.166.0-091.000"}),
+        ("/billing/profile", "profile", {}),
+        ("/billing/budgets", "new", {"amount_idr": "5jt"}),
+        ("/billing/budgets", "PUT /v1/budgets/", {}),
+        ("/secrets", "new", {"_secret_name": "HF_TOKEN", "value": "hunter2"}),
+        ("/volumes", "new", {"name": "Data"}),
+        ("/volumes/data", "snapshot", {}),
+        ("/volumes/data", "/restore", {}),
+        ("/projects", "new", {"name": "riset"}),
+        ("/members", "new", {"name": "nightly"}),
+        ("/keys", "new", {"name": "laptop", "endpoint": "chat"}),
+        (org, "terms", {"discount_percent": "12,5"}),
+        (org, "terms", {}),
+        (org, "offer", {"duration": "1 hari", "price_idr": "1jt"}),
+        ("/reservations", "/book", {}),
+        ("/admin/reservations", "/cancel", {}),
+        (org, "top_up", {"amount_idr": "1jt"}),
+        ("/admin/transfers", "/confirm", {}),
+        ("/admin/documents", "/reissue", {"note": "NPWP"}),
+        ("/admin/documents", "/credit-notes", {"note": "Outage", "price_idr": "100rb"}),
+        (org, "suspend", {}),
+        (org, "DELETE", {}),
+        ("/admin/prices", "price", {"gpu_type": "cpu", "price_idr_per_gpu_hour:null": "9rb"}),
+        ("/admin/prices", "tax", {"ppn_percent": "11"}),
+        ("/admin/quotas", customer.org_id, {"max_gpu_hours_per_month": "1500,5"}),
+        ("/admin/quotas", customer.org_id, {}),
+        ("/admin/pools", "new", {"spec:yaml": pool}),
+        ("/admin/pools", "pool-a", {}),
+        ("/admin/nodes/n0", "topology", {"leaf": "l1"}),
+        ("/admin/nodes/n0", "/drain", {}),
+        ("/admin/nodes/n0", "/resume", {}),
+        ("/admin/fleet", "join", {}),
+    ]
+    for path, form, fields in steps:
+        page = browser.send(path, form, fields)
+        assert page.status == 200, (path, form, page.text)
+    assert re.search(rf"gardu agent --url {world.url} .* --token \w+", page.text)
+    assert customer.client.quota().max_gpu_hours_per_month == 1500.5
+    assert "Differences: 0." in browser.send("/admin", "books").text
+
+
+def test_a_time_is_typed_in_the_viewers_zone(browser, customer):
+    fields = {"amount_idr": "1rb", "expires_at:time": "2027-03-01T09:00", "_zone": "Asia/Jayapura"}
+    browser.send(f"/admin/orgs/{customer.org_id}", "credit", fields)
+    [credit] = customer.http.get("/v1/wallet/expiring-credits").json()["items"]
+    assert datetime.fromisoformat(credit["expires_at"]) == datetime(2027, 3, 1, tzinfo=UTC)
+
+
+def test_a_form_needs_its_token_and_its_own_site(world, browser, customer):
+    page = browser.get("/projects")
+    theirs = signed_in(world, operators_link(world, customer)).get("/projects").form("new")["_csrf"]
+    for token in ("", theirs):
+        refused = browser.send(page, "new", name="riset", _csrf=token)
+        assert (refused.status, refused.form("new")["name"]) == (403, "riset")
+    token = {"X-CSRF-Token": page.form("new")["_csrf"]}
+    for headers, status in ({}, 403), (token | {"Sec-Fetch-Site": "same-site"}, 403), (token, 201):
+        assert (
+            browser.http.post("/ui/v1/volumes", json={"name": "a"}, headers=headers).status_code
+            == status
+        )
+    assert browser.http.get("/v1/wallet").status_code == 401  # The API itself takes no cookie.
+    assert len(list(customer.client.projects())) == 1
+
+
+def test_language_and_theme_are_kept(browser):
+    page = browser.send(browser.send("/jobs", "looks", lang="id"), "looks", theme="dark")
+    assert (page.path, page.tags[0][1]) == ("/jobs", {"lang": "id", "data-theme": "dark"})
+    assert browser.http.get("/ui/v1/jobs/job_x").text.startswith("Job ")
+    for away in ("https://example.com", "//example.com", "/\\example.com", "/\t/example.com"):
+        assert browser.send("/jobs", "looks", _next=away).path == "/"
+
+
+def test_a_log_is_searched_across_its_pieces(world, browser, customer, monkeypatch):
+    monkeypatch.setattr("gardu_server.jobs.logs._CHUNKS_PER_READ", 1)
+    job_id = customer.start()
+    node = next(node for node in world.nodes if node.process_of(job_id))
+    pieces = [
+        "a\nloss is N",
+        "aN here, nan\nb\n",
+        "x" * 5000 + " nan " + "y" * 5000,
+        "\n10%\r\x1b[1m99% nan",
+    ]
+    for piece in pieces:
+        node.print(job_id, piece)
+    whole = customer.http.get(f"/v1/jobs/{job_id}/logs").content
+    found = list(log_reading.search(world.platform, customer.caller, job_id, "NAN", 0))
+    assert [whole[m.offset :].startswith(m.text) for m in found] == [True] * 3
+    assert (found[0].text, len(found[1].text)) == (b"loss is NaN here, nan", 403)
+    assert browser.get(f"/jobs/{job_id}/log?q=99%25").texts[-1][0] == "99% nan"
