@@ -1,15 +1,19 @@
 import json
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
 from contextlib import closing
+from pathlib import Path
 
+import httpx
 import pytest
 
 from gardu_agent.hardware import discovery
 from tests.support.jobs import await_log, run
-from tests.support.processes import ROOT, clean_env, eventually, gardu, is_alive
+from tests.support.processes import ROOT, Service, clean_env, eventually, gardu, is_alive
 from tests.support.servers import Redis
 from tests.support.stacks import Embedded
 
@@ -49,6 +53,24 @@ def test_gardu_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     )
     assert before - after == charge > 0
     assert len(set(re.findall(r"weights sha256 (\w+)", printed))) == 1
+
+    *_, data_dir = shlex.split(printed.splitlines()[-1])
+    command = [tmp_path / "env/bin/gardu", "up", "--nodes=0", "--port=0", data_dir]
+    up = Service(command, tmp_path / "up.log", env=clean_env(), cwd=tmp_path)
+    try:
+        link = up.until(lambda: re.search(r"http\S+/link/\S+", up.log_file.read_text()), "a link")
+        with httpx.Client(base_url=link[0].partition("/link/")[0], follow_redirects=True) as http:
+            http.get(link[0])
+            assert "succeeded" in http.get("/jobs", headers={"Accept-Language": "en"}).text.lower()
+            assert http.get("/static/site.css").is_success
+            named = call(
+                command[0], "admin", "sign-in-link", "ops@example.com", "--admin", data_dir
+            )
+            http.cookies.clear()
+            assert http.get(named.strip()).url.path == "/admin"
+    finally:
+        up.stop()
+        shutil.rmtree(Path(data_dir.partition("=")[2]).parent)
 
 
 def test_a_restart_keeps_the_keys_and_the_jobs_and_leaves_no_process_behind(tmp_path):

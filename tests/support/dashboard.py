@@ -109,7 +109,7 @@ def add_person(world, customer, role, email=None, password_hash=None):
         users.join(tx, person, member.id)
         if password_hash:
             passwords.credential_to_change(tx, person.id).password_hash = password_hash
-        return signing_in.operators_link(tx, person.email, org_id=customer.org_id, as_admin=False)
+        return signing_in.operators_link(tx, person.email, as_admin=False)
 
     return f"/link/{world.write(add)}"
 
@@ -178,6 +178,9 @@ def furnish(world, text="Laboratorium Contoh"):
     for day in range(13):
         done_id = customer.start(name=f"sft-{day}", nodes=1 + day * 7 % 3, **spec)
         world.run_for(1800 * (2 + day * 5 % 4), 1800)
+        if day == 5:
+            admin.post(f"/v1/admin/jobs/{done_id}/preempt")
+            world.run_for(120, 30)
         if day in (7, 12):
             failure = {
                 "code": "job_failed",

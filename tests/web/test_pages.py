@@ -7,7 +7,9 @@ import pytest
 
 from gardu import models
 from gardu_server.billing.chart import WALLET_KINDS, Account
+from gardu_server.core import months
 from gardu_server.fleet.nodes import NodeState
+from gardu_server.metering import summaries, usage
 from gardu_server.scheduling.policy.snapshot import Why
 from gardu_server.web import templating, vocabulary
 from tests.support.dashboard import (
@@ -181,3 +183,18 @@ def test_an_odd_query_never_breaks_a_page(full, query):
     )
     for path in (*picked, f"/jobs/{ids['job_id']}/log", "/endpoints/chat"):
         assert browser.get(f"{path}?{query}").status in (200, 422), path
+
+
+@pytest.mark.parametrize("group_by", summaries.GROUPS)
+def test_the_usage_page_agrees_with_the_report(full, group_by):
+    world, customer, _ = full
+    month = world.read(months.this_month)
+    report = world.read(usage.report, customer.org_id, month.start, month.end, group_by)
+    groups = world.read(summaries.largest, customer.org_id, month, group_by, 100)
+    expected = [
+        (g.name or g.key, g.gpu_seconds, g.cost_idr - g.refunded_idr) for g in report.groups
+    ]
+    assert sorted(groups) == sorted(expected)
+    days = world.read(summaries.by_day, customer.org_id, month)
+    assert report.refunded_idr > 0
+    assert days.spent_idr.total() == report.cost_idr - report.refunded_idr

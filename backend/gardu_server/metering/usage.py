@@ -3,11 +3,11 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Row, SQLColumnExpression, func, literal, select
+from sqlalchemy import ColumnElement, Row, Select, SQLColumnExpression, func, literal, select
 
 from gardu.models import Usage, UsageGroup
 from gardu_server.accounts import service as accounts
@@ -46,18 +46,29 @@ class _Part(NamedTuple):
     energy_joules: float | None = None
 
 
-def _period_of(moment: datetime) -> int:
+class _Whose(NamedTuple):
+    org_id: str
+    job_ids: Select[str] | None = None
+
+    def rows_of(self, table: type[UsageRecord | Refund]) -> ColumnElement[bool]:
+        if self.job_ids is None:
+            return table.org_id == self.org_id
+        attempts = select(Meter.attempt_id).filter_by(org_id=self.org_id).correlate(None)
+        return table.attempt_id.in_(attempts.where(Meter.job_id.in_(self.job_ids)))
+
+
+def period_of(moment: datetime) -> int:
     return int(moment.timestamp() // PERIOD_SECONDS)
 
 
-def _within(start: datetime, end: datetime) -> tuple[ColumnElement[bool], ...]:
+def within(start: datetime, end: datetime) -> tuple[ColumnElement[bool], ...]:
     """For times on a quarter hour, as every midnight is."""
-    return UsageRecord.period >= _period_of(start), UsageRecord.period < _period_of(end)
+    return UsageRecord.period >= period_of(start), UsageRecord.period < period_of(end)
 
 
 def gpu_seconds_this_month(tx: Tx, org_id: str) -> int:
     used = select(func.sum(UsageRecord.gpu_seconds)).where(
-        UsageRecord.org_id == org_id, UsageRecord.period >= _period_of(this_month(tx).start)
+        UsageRecord.org_id == org_id, UsageRecord.period >= period_of(this_month(tx).start)
     )
     return int(tx.scalar(used) or 0)
 
@@ -65,18 +76,25 @@ def gpu_seconds_this_month(tx: Tx, org_id: str) -> int:
 def gpu_seconds_by_type(tx: Tx, month: Month) -> dict[str, int]:
     """Of every organisation."""
     query = select(Meter.gpu_type, func.sum(UsageRecord.gpu_seconds)).join_from(UsageRecord, Meter)
-    rows = tx.execute(query.where(*_within(month.start, month.end)).group_by(Meter.gpu_type))
+    rows = tx.execute(query.where(*within(month.start, month.end)).group_by(Meter.gpu_type))
     return {gpu_type: int(gpu_seconds) for gpu_type, gpu_seconds in rows}
 
 
 def spent_idr(tx: Tx, org_id: str, month: Month, project: str | None, member_id: str | None) -> int:
     """Less refunds."""
-    parts = _parts(tx, org_id, month.start, month.end, (Meter.project, Meter.member_id))
+    parts = _parts(tx, _Whose(org_id), month.start, month.end, (Meter.project, Meter.member_id))
     return sum(
         part.cost_idr - part.refunded_idr
         for part in parts
         if project in (None, part.key[0]) and member_id in (None, part.key[1])
     )
+
+
+def cost_of_jobs_idr(
+    tx: Tx, org_id: str, job_ids: Select[str], start: datetime, end: datetime
+) -> int:
+    parts = _parts(tx, _Whose(org_id, job_ids), start, end, (Meter.gpu_type,))
+    return sum(part.cost_idr for part in parts)
 
 
 def by_attempt(
@@ -85,7 +103,7 @@ def by_attempt(
     """One page of a day's use: each attempt's meter, and its sums for that day."""
     sums = (
         select(UsageRecord.attempt_id, *_SUMS)
-        .where(UsageRecord.org_id == org_id, *_within(start, end))
+        .where(UsageRecord.org_id == org_id, *within(start, end))
         .where(UsageRecord.attempt_id > (after.attempt_id if after else ""))
         .group_by(UsageRecord.attempt_id)
         .order_by(UsageRecord.attempt_id)
@@ -113,7 +131,9 @@ def report(
     kind, _, label = (part.strip() for part in (group_by or "").partition(":"))
     if (kind := kind.lower()) not in ("", "day", *_COLUMNS) or (label and kind != "label"):
         raise Invalid("group_by", f"must be day, {', '.join(_COLUMNS)} or label:NAME")
-    parts = _parts(tx, org_id, start, end, () if kind == "day" else _COLUMNS[kind or "gpu_type"])
+    parts = _parts(
+        tx, _Whose(org_id), start, end, () if kind == "day" else _COLUMNS[kind or "gpu_type"]
+    )
     names = accounts.member_names(tx, org_id) if kind == "member" else {}
     groups: dict[str, list[_Part]] = defaultdict(list)
     for part in parts if kind else ():
@@ -128,39 +148,10 @@ def report(
     return Usage(**_total(parts), groups=_groups(groups, names))
 
 
-def by_day(tx: Tx, org_id: str | None, month: Month) -> dict[str, int]:
-    """Rupiah for GPU time, less refunds. With no organisation, of all."""
-    used = select(UsageRecord.period, func.sum(UsageRecord.cost_idr - UsageRecord.written_off_idr))
-    used = used.where(*_within(month.start, month.end)).group_by(UsageRecord.period)
-    refunded = select(Refund.created_at, Refund.paid_idr)
-    refunded = refunded.where(Refund.created_at >= month.start, Refund.created_at < month.end)
-    if org_id:
-        used, refunded = used.filter_by(org_id=org_id), refunded.filter_by(org_id=org_id)
-    amounts = [(period, int(cost_idr)) for period, cost_idr in tx.execute(used)]
-    amounts += [(_period_of(at), -paid_idr) for at, paid_idr in tx.execute(refunded)]
-    days: dict[str, int] = defaultdict(int)
-    for period, amount_idr in amounts:
-        on = datetime.fromtimestamp(period * PERIOD_SECONDS, tx.settings.time_zone).date()
-        days[on.isoformat()] += amount_idr
-    return days
-
-
-def job_names(tx: Tx, org_id: str, job_ids: Collection[str | None]) -> dict[str, str]:
-    query = select(Meter.job_id, Meter.job_name, Meter.org_id).where(Meter.job_id.in_(job_ids))
-    return {job_id: name for job_id, name, owner_id in tx.execute(query) if owner_id == org_id}
-
-
-def largest(tx: Tx, org_id: str, month: Month, group_by: str, most: int) -> tuple[Usage, int]:
-    """The month's totals with only its dearest groups, and how many groups there are."""
-    found = report(tx, org_id, month.start, month.end, group_by)
-    count, found.groups = len(found.groups), sorted(found.groups, key=lambda g: -g.cost_idr)[:most]
-    return found, count
-
-
 def by_type_and_project(tx: Tx, org_id: str, month: Month) -> list[list[UsageGroup]]:
     """Both from one reading of the records."""
     both: list[dict[str, list[_Part]]] = [defaultdict(list), defaultdict(list)]
-    for part in _parts(tx, org_id, month.start, month.end, (Meter.gpu_type, Meter.project)):
+    for part in _parts(tx, _Whose(org_id), month.start, month.end, (Meter.gpu_type, Meter.project)):
         for groups, key in zip(both, part.key, strict=True):
             groups[key].append(part)
     return [_groups(groups, {}) for groups in both]
@@ -187,17 +178,17 @@ def _total(parts: list[_Part]) -> dict[str, Any]:
 
 
 def _parts(
-    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
+    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> list[_Part]:
     finders = _whole_periods, _edge_periods, _refunds
-    return [part for find in finders for part in find(tx, org_id, start, end, columns)]
+    return [part for find in finders for part in find(tx, whose, start, end, columns)]
 
 
 def _whole_periods(
-    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
+    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> Iterator[_Part]:
-    inside = UsageRecord.period > _period_of(start), UsageRecord.period < _period_of(end)
-    chosen = UsageRecord.org_id == org_id, *inside
+    inside = UsageRecord.period > period_of(start), UsageRecord.period < period_of(end)
+    chosen = whose.rows_of(UsageRecord), *inside
     # Summed before the join, which then has a row for each attempt and not for each minute.
     grain = [
         UsageRecord.attempt_id,
@@ -237,14 +228,14 @@ def _day_of_period(tx: Tx, chosen: Sequence[ColumnElement[bool]]) -> SQLColumnEx
 
 
 def _edge_periods(
-    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
+    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> Iterator[_Part]:
     """The two quarter hours that the range cuts through, with their records split by the second."""
     query = (
         select(UsageRecord, Meter, _JOULES_PER_GPU_SECOND)
         .join(Meter)
-        .where(UsageRecord.org_id == org_id)
-        .where(UsageRecord.period.in_([_period_of(start), _period_of(end)]))
+        .where(whose.rows_of(UsageRecord))
+        .where(UsageRecord.period.in_([period_of(start), period_of(end)]))
     )
     for record, meter, joules_per_gpu_second in tx.execute(query):
         origin = meter.started_at or start
@@ -262,10 +253,10 @@ def _edge_periods(
 
 
 def _refunds(
-    tx: Tx, org_id: str, start: datetime, end: datetime, columns: Sequence[Any]
+    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
 ) -> Iterator[_Part]:
     """For the faults in the range, whenever they were paid."""
     query = select(Refund.created_at, Refund.paid_idr, *columns).join_from(Refund, Meter)
-    in_range = Refund.org_id == org_id, Refund.created_at >= start, Refund.created_at < end
+    in_range = whose.rows_of(Refund), Refund.created_at >= start, Refund.created_at < end
     for created_at, paid_idr, *key in tx.execute(query.where(*in_range, Refund.paid_idr > 0)):
-        yield _Part(tuple(key) or (_period_of(created_at),), refunded_idr=paid_idr)
+        yield _Part(tuple(key) or (period_of(created_at),), refunded_idr=paid_idr)

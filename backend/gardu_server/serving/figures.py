@@ -55,11 +55,10 @@ def report(
     for minute, counts in tx.execute(query.where(Minute.minute >= first, Minute.minute < cut)):
         total.update(counts)
         steps[minute - (minute - first) % step_minutes].update(counts)
-    job_ids = set(tx.scalars(select(Replica.job_id).filter_by(endpoint_id=endpoint.id)))
-    by_job = usage.report(tx, endpoint.org_id, start, end, "job").groups
+    job_ids = select(Replica.job_id).filter_by(endpoint_id=endpoint.id)
     return answers.EndpointFigures(
         **_traffic(total),
-        cost_idr=sum(group.cost_idr for group in by_job if group.key in job_ids),
+        cost_idr=usage.cost_of_jobs_idr(tx, endpoint.org_id, job_ids, start, end),
         step_seconds=step_minutes * 60,
         steps=[
             answers.TrafficStep(started_at=datetime.fromtimestamp(at * 60, UTC), **_traffic(counts))

@@ -10,13 +10,12 @@ from gardu_server.core import months
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.invoicing import documents, profiles, statements
-from gardu_server.metering import refunds, runway, usage
+from gardu_server.metering import refunds, runway, summaries
 from gardu_server.payments import top_ups
 from gardu_server.web import charts
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import Visit
 
-_GROUPS = "project", "member", "gpu_type", "label", "job"
 _MOST_GROUPS = 25
 
 
@@ -51,7 +50,7 @@ def ledger(v: Visit, tx: Tx) -> Shown:
     rows = journal.list_entries(tx, v.caller, v.window(limit=50))
     return {
         "rows": rows,
-        "job_names": usage.job_names(tx, v.org_id, {entry.job_id for entry in rows.items}),
+        "job_names": summaries.job_names(tx, v.org_id, {entry.job_id for entry in rows.items}),
         "refunds": refunds.list_own(tx, v.caller, v.window("refunds", 10)),
     }
 
@@ -59,14 +58,16 @@ def ledger(v: Visit, tx: Tx) -> Shown:
 @page("/billing/usage", "billing/usage", May.SEE_ACCOUNT)
 def usage_charts(v: Visit, tx: Tx) -> Shown:
     month = months.named(tx, v.query.get("month") or None)
-    by = v.query.get("by", "") if v.query.get("by") in _GROUPS else _GROUPS[0]
-    report, count = usage.largest(tx, v.org_id, month, by, _MOST_GROUPS)
+    by = v.query["by"] if v.query.get("by") in summaries.GROUPS else "project"
+    days = summaries.by_day(tx, v.org_id, month)
+    groups = summaries.largest(tx, v.org_id, month, by, _MOST_GROUPS + 1)
     return month_choice(v, tx) | {
         "by": by,
-        "kinds": _GROUPS,
-        "report": report,
-        "has_more": count > len(report.groups),
-        "chart": charts.spend_by_day(month, usage.by_day(tx, v.org_id, month)),
+        "kinds": summaries.GROUPS,
+        "days": days,
+        "groups": groups[:_MOST_GROUPS],
+        "has_more": len(groups) > _MOST_GROUPS,
+        "chart": charts.spend_by_day(month, days.spent_idr),
     }
 
 

@@ -3,7 +3,7 @@ from gardu_server.core import months
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import service as jobs
-from gardu_server.metering import runway, usage
+from gardu_server.metering import runway, summaries
 from gardu_server.quotas.overview import overview
 from gardu_server.web import charts
 from gardu_server.web.serving import Shown, page
@@ -13,7 +13,7 @@ from gardu_server.web.visit import Visit
 @page("/", "customer/home", May.SEE_ACCOUNT)
 def home(v: Visit, tx: Tx) -> Shown:
     month, sees_jobs = months.this_month(tx), v.may("SEE_JOBS")
-    days = usage.by_day(tx, v.org_id, month)
+    days = summaries.by_day(tx, v.org_id, month).spent_idr
     return {
         "wallet": runway.wallet(tx, v.org_id),
         "quota": overview(tx, v.org_id),

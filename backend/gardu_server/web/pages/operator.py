@@ -12,7 +12,7 @@ from gardu_server.core import months
 from gardu_server.core.paging import Rows, Window
 from gardu_server.core.platform import Tx
 from gardu_server.invoicing import documents, rates, statements
-from gardu_server.metering import books, refunds, runway, usage
+from gardu_server.metering import books, refunds, runway, summaries
 from gardu_server.payments import top_ups
 from gardu_server.quotas import requests
 from gardu_server.quotas.overview import overview
@@ -42,7 +42,7 @@ def revenue(v: Visit, tx: Tx) -> Shown:
     return month_choice(v, tx) | {
         "report": report,
         "moved": [n for n in report.trial_balance if n.opening_idr or n.debit_idr or n.credit_idr],
-        "chart": charts.spend_by_day(month, usage.by_day(tx, None, month)),
+        "chart": charts.spend_by_day(month, summaries.by_day(tx, None, month).spent_idr),
         "coretax_parts": coretax.count_parts(tx, month) if v.settings.seller_npwp else 0,
         "quota_requests": requests.count_pending(tx),
     }

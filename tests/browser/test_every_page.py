@@ -1,0 +1,109 @@
+"""Each page, empty and full, on a desktop and a phone. GARDU_SCREENSHOTS=FOLDER keeps pictures."""
+
+import os
+import re
+from contextlib import closing
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from gardu_server.core.settings import Settings
+from gardu_server.schema import open_platform
+from tests.support.chromium import DESKTOP, PHONE
+from tests.support.dashboard import HOSTILE, furnished, give_address, operators_link, paths_of
+from tests.support.world import World
+
+SCREENSHOTS = os.environ.get("GARDU_SCREENSHOTS")
+SCREENS = {
+    "desktop": {"viewport": DESKTOP},
+    "phone": {"viewport": PHONE, "locale": "id-ID", "color_scheme": "dark"},
+}
+
+
+def data_dir(folders):
+    open_platform(Settings(data_dir=(folder := folders.mktemp("data"))), migrate=True).close()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def full(tmp_path_factory):
+    text = "Laboratorium Contoh" if SCREENSHOTS else HOSTILE + "x" * 60
+    made = furnished(text, data_dir=data_dir(tmp_path_factory))
+    with closing(made[0]):
+        yield made
+
+
+@pytest.fixture(scope="module")
+def empty(tmp_path_factory):
+    with closing(give_address(World(nodes=0, data_dir=data_dir(tmp_path_factory)))) as world:
+        yield world, world.customer(0), None
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("screen", SCREENS)
+@pytest.mark.parametrize("state", ["empty", "full"])
+def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, state, screen):
+    world, customer, ids = request.getfixturevalue(state)
+    stranger, tab = (new_tab(world.url, **SCREENS[screen]) for _ in range(2))
+    tab.goto(operators_link(world, customer))
+    visits = [(stranger, path) for path in ("/sign-in", "/pricing")]
+    axe, faults = Axe(), []
+    for number, (page, path) in enumerate(visits + [(tab, path) for path in paths_of(ids)]):
+        assert page.goto(path).ok, path
+        if SCREENSHOTS:
+            name = "-".join([state, screen, f"{number:02}", *re.findall("[a-z]{3,}", path)[:3]])
+            page.screenshot(path=f"{SCREENSHOTS}/{name}.png", full_page=True)
+        page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+        if page.evaluate("document.documentElement.scrollWidth > innerWidth"):
+            faults.append((path, "wider than the screen"))
+        faults += [
+            (path, found["id"], found["nodes"][0]["html"][:200])
+            for found in axe.run(page).response["violations"]
+            if found["impact"] in ("serious", "critical")
+        ]
+    assert faults == []
+
+
+def test_times_are_in_the_viewers_zone(new_tab, full):
+    world, customer, _ = full
+    for zone, shown in (
+        ("Asia/Jayapura", "28 Nov 2026, 02:00"),
+        ("Europe/London", "27 Nov 2026, 17:00"),
+    ):
+        tab = new_tab(world.url, timezone_id=zone)
+        tab.goto(operators_link(world, customer))
+        tab.goto("/projects")
+        expect(tab.locator("time").first).to_have_text(shown)
+
+
+def test_the_keyboard_is_enough_on_a_phone(new_tab, full):
+    world, customer, _ = full
+    tab = new_tab(world.url, viewport=PHONE)
+    tab.goto(operators_link(world, customer))
+
+    def reach(text):
+        for _ in range(40):
+            tab.keyboard.press("Tab")
+            if tab.evaluate("document.activeElement.textContent") == text:
+                return tab.keyboard.press("Enter")
+        pytest.fail(f"{text} cannot be reached")
+
+    reach("Menu")
+    reach("Projects")
+    tab.wait_for_url("/projects")
+    reach("New project")
+    tab.keyboard.press("Tab")
+    tab.keyboard.type("papan-ketik\n")
+    expect(tab.get_by_role("cell", name="papan-ketik")).to_be_visible()
+
+
+def test_the_calculator_and_the_apis_own_page(new_tab, full):
+    tab = new_tab(full[0].url)
+    tab.goto("/pricing")
+    tab.get_by_label("Hours").fill("x")
+    expect(tab.locator("#preview .error")).to_be_visible()
+    tab.get_by_label("Hours").fill("1,5")
+    expect(tab.locator("#preview")).to_contain_text("Rp888.000")
+    tab.goto("/docs")
+    expect(tab.get_by_text("/v1/jobs", exact=True).first).to_be_visible()
