@@ -35,7 +35,7 @@ def register(app: typer.Typer, admin: typer.Typer) -> None:
 
 @contextmanager
 def opened(
-    *, migrate: bool = False, needs_redis: bool = False, **flags: object
+    *, migrate: bool = False, needs_redis: bool = False, is_service: bool = False, **flags: object
 ) -> Iterator["Platform"]:
     extras.require("server")
     collect_garbage_seldom()
@@ -46,7 +46,9 @@ def opened(
     settings = load_settings(**flags)
     if needs_redis and not settings.redis_url:
         raise InputError("separate processes need Redis; set GARDU_REDIS_URL, or use 'gardu up'")
-    service_log.configure(settings.log_level)
+    service_log.configure(
+        settings.log_level, settings.log_format or (None if is_service else "text")
+    )
     with closing(open_platform(settings, migrate=migrate)) as platform:
         yield platform
 
@@ -60,27 +62,39 @@ def api(
 ) -> None:
     """Serve the REST API and the agents' connections."""
     with opened(
-        needs_redis=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
+        needs_redis=True,
+        is_service=True,
+        data_dir=data_dir,
+        database_url=database_url,
+        redis_url=redis_url,
     ) as platform:
         from gardu_server.api.serving import listen, serving
+        from gardu_server.monitoring.gauges import Gauges
+        from gardu_server.monitoring.listener import listening
         from gardu_server.schema import prepare_data_dir
 
         prepare_data_dir(platform.settings.data_dir)
-        with stop_requests() as stop, listen(host, port) as listener, serving(platform, listener):
-            tell(f"The API is listening on {host}:{listener.getsockname()[1]}")
-            idle_until(stop)
+        with (
+            stop_requests() as stop,
+            listen(host, port) as listener,
+            serving(platform, listener),
+            listening(platform.settings, Gauges(platform)),
+        ):
+            idle_until(stop, f"the API is listening on {host}:{listener.getsockname()[1]}")
 
 
 def metering(
     data_dir: DataDir = None, database_url: DatabaseUrl = None, redis_url: RedisUrl = None
 ) -> None:
     """Record and charge running jobs, and stop those that reach a limit."""
-    with opened(data_dir=data_dir, database_url=database_url, redis_url=redis_url) as platform:
+    with opened(
+        is_service=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
+    ) as platform:
         from gardu_server.metering import service
+        from gardu_server.monitoring.listener import listening
 
-        with stop_requests() as stop, service.running(platform):
-            tell("Metering is running")
-            idle_until(stop)
+        with stop_requests() as stop, service.running(platform), listening(platform.settings):
+            idle_until(stop, "metering is running")
 
 
 def migrate(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:

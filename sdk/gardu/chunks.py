@@ -108,7 +108,8 @@ class Mover:
 
     def _send(self, source: Path, path: str, sha256: str, offset: int, size_bytes: int) -> None:
         def put() -> None:
-            route, pieces = f"{self.route}/chunks/{sha256}", _pieces(source, offset, size_bytes)
+            route = f"{self.route}/chunks/{sha256}"
+            pieces = partial(_pieces, source, offset, size_bytes)
             options = {"content": pieces, "headers": {"Content-Length": str(size_bytes)}}
             with self.http.stream("PUT", route, timeout=_TIMEOUT_SECONDS, **options):
                 pass

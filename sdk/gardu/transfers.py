@@ -5,6 +5,7 @@ import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -12,7 +13,7 @@ from gardu import archive
 from gardu.code_folder import files_to_upload
 from gardu.errors import GarduError, InputError
 from gardu.models import Code, Limits, Output
-from gardu.transport import Transport, path
+from gardu.transport import Transport, path, persistently
 from gardu.units import format_bytes
 
 # Called with the stage, such as "uploading", the bytes done and the total.
@@ -54,14 +55,15 @@ def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None)
         except OSError as error:
             raise InputError(f"code: cannot pack {error.filename}: {error.strerror}") from None
         size_bytes = packed.tell()
-        with http.stream(
+        send = partial(
+            http.read,
             "POST",
-            "/v1/code",
-            content=_chunks(packed, counter("uploading", size_bytes, on_progress)),
+            "/v1/code",  # It is stored by its checksum, so a repeat adds nothing.
+            content=lambda: _chunks(packed, counter("uploading", size_bytes, on_progress)),
             headers={"Content-Length": str(size_bytes), "Content-Type": "application/gzip"},
             timeout=_UPLOAD_TIMEOUT_SECONDS,
-        ) as response:
-            return Code.model_validate_json(response.read())
+        )
+        return Code.model_validate_json(persistently(send))
 
 
 def _refuse_past(limit_bytes: int, size_bytes: int, sizes: dict[Path, int]) -> None:
@@ -88,7 +90,7 @@ def download_outputs(
     for name, output in outputs.items():
         target = below(folder, name)
         target.parent.mkdir(parents=True, exist_ok=True)
-        _download(http, job_id, output, target, advance)
+        persistently(partial(_download, http, job_id, output, target, advance))
     return [folder / name for name in outputs]
 
 

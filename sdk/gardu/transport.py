@@ -1,11 +1,14 @@
 """HTTP for the client: errors in Gardu's terms, paging, and retries that are safe."""
 
+import json
+import math
 import os
+import random
 import re
 import ssl
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +20,9 @@ from pydantic import BaseModel
 from gardu import saved_login
 from gardu.errors import ApiError, InputError, ServerUnreachable
 
-_RETRY_PAUSES_SECONDS = (0.2, 1.0)
+_RETRY_PAUSES_SECONDS = (0.2, 0.6, 2.0)
+_PATIENCE_SECONDS = 60
+_Result = TypeVar("_Result")
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -73,19 +78,37 @@ class Transport:
 
     @contextmanager
     def stream(self, method: str, route: str, **options: Any) -> Iterator[httpx.Response]:
+        """A streamed `content` is best a function that gives it anew for each try."""
         if params := options.get("params"):
             options["params"] = {name: value for name, value in params.items() if value is not None}
+        content = options.pop("content", None)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         try:
-            with self._http.stream(method, route, **options) as response:
-                if not response.is_success:
-                    raise _refusal(response)
-                yield response
+            while True:
+                body = content() if callable(content) else content
+                with self._http.stream(method, route, content=body, **options) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    refusal, wait_seconds = _refusal(response), _retry_after_seconds(response)
+                # A request that is over the rate has done nothing, so any may be sent again.
+                may_wait = response.status_code == 429 and (content is None or callable(content))
+                if not may_wait or time.monotonic() + wait_seconds > deadline:
+                    raise refusal
+                _pause(wait_seconds)
         except httpx.TransportError as error:
             cause = str(error) or type(error).__name__
             raise ServerUnreachable(f"cannot reach {self.url}: {cause}") from error
 
+    def read(self, method: str, route: str, **options: Any) -> bytes:
+        with self.stream(method, route, **options) as response:
+            return response.read()
+
     def save(self, route: str, file: str | os.PathLike[str], **params: object) -> Path:
         """Download to a file, or into a folder. The file appears only once it is whole."""
+        return persistently(lambda: self._save(route, file, params))
+
+    def _save(self, route: str, file: str | os.PathLike[str], params: dict[str, object]) -> Path:
         with self.stream("GET", route, params=params) as response:
             target = Path(file)
             folder = target if os.fspath(file).endswith(("/", os.sep)) else target.parent
@@ -108,19 +131,30 @@ class Transport:
             if not (key.isascii() and key.isprintable()):
                 raise InputError("an idempotency key may hold only printable ASCII characters")
             options["headers"] = {"Idempotency-Key": key.strip()}
-        for pause_seconds in (*_RETRY_PAUSES_SECONDS, None):
-            try:
-                with self.stream(method, route, **options) as response:
-                    response.read()
-                    break
-            except ServerUnreachable:
-                if pause_seconds is None:
-                    raise
-                time.sleep(pause_seconds)
+        answer = persistently(lambda: self.read(method, route, **options))
         try:
-            return response.json()
+            return json.loads(answer)
         except ValueError:
             raise ServerUnreachable(f"{self.url} does not answer like a Gardu server") from None
+
+
+def persistently(request: Callable[[], _Result]) -> _Result:
+    """Try again if the server is away. Only for a request that may be carried out twice."""
+    for pause_seconds in _RETRY_PAUSES_SECONDS:
+        try:
+            return request()
+        except ServerUnreachable:
+            _pause(pause_seconds)
+    return request()
+
+
+def _pause(seconds: float) -> None:
+    time.sleep(seconds * random.uniform(1, 1.25))  # Or all clients would come back at once.
+
+
+def _retry_after_seconds(response: httpx.Response) -> float:
+    told = response.headers.get("Retry-After", "")
+    return max(int(told), 0.1) if re.fullmatch("[0-9]{1,6}", told) else math.inf
 
 
 def checked_url(url: str) -> str:

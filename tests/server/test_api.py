@@ -178,6 +178,7 @@ def test_a_quota_is_shown_with_its_use_and_absent_means_no_limit(world):
         "max_gpu_hours_per_month": 2.5,
         "max_storage_gb": None,
         "storage_gb": 0,
+        "shares": [],
         "gpus_in_use": 4,
         "queued_jobs": 1,
         "gpu_hours_this_month": 0.01,

@@ -1,6 +1,7 @@
 """`gardu agent` and `gardu doctor`. Each imports what it needs only when it runs."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.output import AsJson, plain, tell
+from gardu.cli.output import AsJson, plain
 from gardu.errors import GarduError, InputError
 
 SharedDir = Annotated[
@@ -70,6 +71,8 @@ def agent(
     import shutil
     import socket
 
+    import structlog
+
     from gardu import service_log
     from gardu.protocol import CPU_TYPE
     from gardu.transport import Transport
@@ -80,7 +83,8 @@ def agent(
     from gardu_agent.node import Node
     from gardu_agent.workspace import make_passable
 
-    service_log.configure()
+    service_log.configure(form=os.environ.get("GARDU_LOG_FORMAT"))
+    log = structlog.get_logger()
     data_dir, name = data_dir.resolve(), name or socket.gethostname()
     shared_dir = shared_dir and shared_dir.resolve()
     cache_dir = (cache_dir or data_dir / "cache").resolve()
@@ -98,11 +102,13 @@ def agent(
     identity.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
     credential = identity.join(url, data_dir, name, token)
     if chosen.is_isolated:
-        tell(f"Jobs are kept apart by the {chosen.name} runtime.")
+        log.info(f"Jobs are kept apart by the {chosen.name} runtime.")
     else:
-        tell("The process runtime does not isolate jobs: let only trusted users run them here.")
+        log.warning(
+            "The process runtime does not isolate jobs: let only trusted users run them here."
+        )
     if shared_dir is None:
-        tell("Without --shared-dir, checkpoints are uploaded to the server's store.")
+        log.info("Without --shared-dir, checkpoints are uploaded to the server's store.")
     make_passable(cache_dir)
     cache_bytes = shutil.disk_usage(cache_dir).total // 2 if cache_gb is None else cache_gb * 10**9
     cache = Cache(cache_dir, round(cache_bytes))
@@ -129,7 +135,7 @@ def doctor(
     from gardu_agent.faults import Baseline
     from gardu_agent.hardware import discovery
 
-    service_log.configure("error")
+    service_log.configure("error", "text")
     findings: list[Finding] = []
     inventories = []
     try:

@@ -67,17 +67,26 @@ def worker(
 ) -> None:
     """Schedule jobs, provision nodes and launch attempts."""
     with opened(
-        needs_redis=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
+        needs_redis=True,
+        is_service=True,
+        data_dir=data_dir,
+        database_url=database_url,
+        redis_url=redis_url,
     ) as platform:
         from gardu_server.core.process import idle_until, stop_requests
+        from gardu_server.monitoring.listener import listening
         from gardu_worker import local_pool, service
 
         agents: AbstractContextManager[None] = nullcontext()
         if places := local_pool.places_here(nodes, slots):
             agents = local_pool.running(platform, url, places, _runtime(runtime, falls_back=False))
-        with stop_requests() as stop, service.running(platform), agents:
-            tell("The worker is running")
-            idle_until(stop)
+        with (
+            stop_requests() as stop,
+            service.running(platform),
+            agents,
+            listening(platform.settings),
+        ):
+            idle_until(stop, "the worker is running")
 
 
 def _runtime(name: str | None, *, falls_back: bool) -> str:

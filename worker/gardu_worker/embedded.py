@@ -23,6 +23,8 @@ from gardu_server.core.process import idle_until, stop_requests
 from gardu_server.fleet import nodes
 from gardu_server.fleet.pools import Place
 from gardu_server.metering import service as metering
+from gardu_server.monitoring.gauges import Gauges
+from gardu_server.monitoring.listener import listening
 from gardu_server.people import letters, signing_in
 from gardu_server.schema import prepare_data_dir
 from gardu_worker import local_pool, service
@@ -47,6 +49,7 @@ def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None
         started = threading.Event()
         with (
             serving(platform, listener, started.is_set),
+            listening(platform.settings, Gauges(platform)),
             metering.running(platform),
             service.running(platform),
             local_pool.running(platform, url, places, runtime),

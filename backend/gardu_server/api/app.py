@@ -8,13 +8,14 @@ from typing import Any
 from anyio import CapacityLimiter
 from fastapi import FastAPI
 from sqlalchemy import select
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gardu_server.accounts import routes as accounts
 from gardu_server.agents import files as agent_files
 from gardu_server.agents import routes as agents
 from gardu_server.agents.watchdog import Watchdog
-from gardu_server.api import problems
+from gardu_server.api import problems, tracing
+from gardu_server.api.rate_limit import RateLimit
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
 from gardu_server.budgets import routes as budgets
@@ -45,8 +46,12 @@ _AGENT_THREADS = 8
 
 class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_openai = scope["type"] == "http" and scope["path"].startswith(f"{PREFIX}/")
-        await (self.state.gateway if is_openai else super().__call__)(scope, receive, send)
+        app: ASGIApp = super().__call__
+        if scope["type"] != "http":
+            return await app(scope, receive, send)
+        if scope["path"].startswith(f"{PREFIX}/"):
+            app, scope["pattern"] = self.state.gateway, PREFIX
+        return await tracing.traced(app, scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         document = super().openapi()
@@ -74,6 +79,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
+    app.state.rate_limit = RateLimit(platform.settings)
     problems.install(app)
     for feature in (
         jobs,

@@ -49,7 +49,8 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> Response:
         errors = [FieldProblem.model_validate(error)] if isinstance(error, Invalid) else []
-        headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+        headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+        headers |= {"Retry-After": str(error.RETRY_SECONDS)} if error.RETRY_SECONDS else {}
         return _problem(error.status, error.code, error.detail, errors, headers)
 
     @app.exception_handler(RequestValidationError)
@@ -73,10 +74,10 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(OperationalError)
     @app.exception_handler(PoolTimeout)
-    async def unavailable(_: Request, error: Exception) -> Response:
+    async def unavailable(request: Request, error: Exception) -> Response:
         log.warning("the database is away", error=str(error).partition("\n")[0])
-        detail = "The database is not answering. Try again shortly."
-        return _problem(Unavailable.STATUS, Unavailable.CODE, detail, headers={"Retry-After": "2"})
+        refusal = Unavailable("The database is not answering. Try again shortly.")
+        return await refused(request, refusal)
 
     @app.exception_handler(Exception)
     async def broken(_: Request, error: Exception) -> Response:

@@ -36,9 +36,12 @@ Server = Annotated[Platform, Depends(_platform)]
 Secret = Annotated[str, Depends(_secret)]
 
 
-def _caller(server: Server, secret: Secret) -> Caller:
+def _caller(connection: HTTPConnection, server: Server, secret: Secret) -> Caller:
+    connection.app.state.rate_limit.count(secret)
     with server.read() as tx:
-        return keys.authenticate(tx, secret)
+        caller = keys.authenticate(tx, secret)
+    connection.scope["caller_ids"] = {"key_id": caller.actor, "org_id": caller.org_id}
+    return caller
 
 
 async def _window(

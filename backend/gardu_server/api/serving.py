@@ -28,7 +28,7 @@ def serving(
     app = create_app(platform, has_started)
     config = uvicorn.Config(
         app,
-        log_level="warning",
+        log_config=None,
         access_log=False,
         timeout_graceful_shutdown=2,  # A followed log would otherwise hold the server up.
         timeout_keep_alive=75,

@@ -7,6 +7,7 @@ from sqlalchemy import select
 from gardu_server.accounts.access import lock_org
 from gardu_server.billing.chart import ACCOUNTS, Account, Kind, side, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
+from gardu_server.core import metrics
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import this_month
 from gardu_server.core.platform import Tx
@@ -81,6 +82,7 @@ def post(
         counts_at=max(counts_at or tx.now, wallet.open_from),
     )
     tx.add(entry)
+    tx.afterwards.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
     return entry
 
 

@@ -69,6 +69,12 @@ def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> Funds:
     return funds_by_org(tx, [org_id], for_attempt_id)[org_id]
 
 
+def totals_idr(tx: Tx) -> tuple[int, int]:
+    """Every wallet's balance together, and what is held of it."""
+    balance_idr = tx.scalar(select(func.sum(Wallet.balance_idr)))
+    return int(balance_idr or 0), int(tx.scalar(select(func.sum(Hold.amount_idr))) or 0)
+
+
 def available_for_new_idr(tx: Tx, org_id: str) -> int:
     """For a new purchase, which a suspended organisation may not make."""
     found = funds(tx, org_id)

@@ -12,6 +12,8 @@ import structlog
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from gardu_server.core import metrics
+
 log = structlog.get_logger()
 
 SCHEDULER = "scheduler"
@@ -31,6 +33,13 @@ def job_topic(job_id: str) -> str:
 
 def node_topic(node_id: str) -> str:
     return f"node:{node_id}"
+
+
+def connect(url: str) -> redis.Redis:
+    """It gives up soon, since nothing that Redis does is needed for being right."""
+    return redis.Redis.from_url(
+        url, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1)
+    )
 
 
 class Bus:
@@ -84,9 +93,7 @@ class RedisBus(Bus):
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self._redis = redis.Redis.from_url(
-            url, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1)
-        )
+        self._redis = connect(url)
         # Channels span a server's numbered databases, so two installations need the number.
         self._channel = f"gardu:wake:{self._redis.get_connection_kwargs().get('db', 0)}"
         self._origin = secrets.token_hex(8)
@@ -115,6 +122,7 @@ class RedisBus(Bus):
                         message = subscription.get_message(timeout=0.5)
                         if message and message["type"] == "subscribe":
                             warned = False
+                            metrics.REDIS_UP.set(1)
                             self._deliver(None)  # Anything may have been missed until now.
                         elif message and message["type"] == "message":
                             origin, *topics = message["data"].decode().split()
@@ -123,4 +131,5 @@ class RedisBus(Bus):
                 if not warned:
                     log.warning("Redis is away; timers stand in for wake-ups", error=str(error))
                 warned = True
+                metrics.REDIS_UP.set(0)
                 self._closed.wait(_REDIS_PAUSE_SECONDS)

@@ -6,6 +6,7 @@ from gardu.errors import ApiError
 class Refusal(ApiError):
     STATUS: int
     CODE: str
+    RETRY_SECONDS: int | None = None
 
     def __init__(self, detail: str, *, code: str | None = None) -> None:
         super().__init__(self.STATUS, code or self.CODE, detail)
@@ -56,8 +57,12 @@ class TooMany(Refusal):
     STATUS, CODE = 429, "too_many_requests"
 
 
+class RateLimited(Refusal):
+    STATUS, CODE, RETRY_SECONDS = 429, "rate_limited", 1
+
+
 class Unavailable(Refusal):
-    STATUS, CODE = 503, "unavailable"
+    STATUS, CODE, RETRY_SECONDS = 503, "unavailable", 2
 
 
 class Invalid(Refusal):

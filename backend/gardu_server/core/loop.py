@@ -1,15 +1,26 @@
 """A background loop that runs when woken, and on a timer in case a wake-up was lost."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import structlog
 from sqlalchemy.exc import OperationalError
 
+from gardu_server.core import metrics
 from gardu_server.core.platform import Platform
 
 log = structlog.get_logger()
+
+_STUCK_SECONDS = 900
+_in_a_pass_since: dict[str, float] = {}
+
+
+def stuck() -> list[str]:
+    """The loops of this process whose pass does not end."""
+    long_ago = time.monotonic() - _STUCK_SECONDS
+    return sorted(name for name, since in list(_in_a_pass_since.items()) if since < long_ago)
 
 
 @contextmanager
@@ -23,13 +34,18 @@ def running_loop(
         while not stopped.is_set():
             woken.clear()
             pause_seconds = None
+            _in_a_pass_since[name] = began = time.monotonic()
             with surviving(name):
                 pause_seconds = step()
+                metrics.LOOP_SUCCEEDED_AT.labels(name).set_to_current_time()
+            _in_a_pass_since.pop(name, None)
+            metrics.LOOP_SECONDS.labels(name).observe(time.monotonic() - began)
             if not stopped.is_set():
                 woken.wait(
                     period_seconds if pause_seconds is None else min(pause_seconds, period_seconds)
                 )
 
+    metrics.LOOP_SUCCEEDED_AT.labels(name).set_to_current_time()  # One that never does grows old.
     thread = threading.Thread(target=run, name=name, daemon=True)
     with platform.bus.listen(name, woken.set):
         thread.start()
@@ -49,4 +65,5 @@ def surviving(work: str, **subject: str) -> Iterator[None]:
     except OperationalError as error:
         log.warning("the database is away", work=work, error=str(error.orig).partition("\n")[0])
     except Exception:
+        metrics.FAILURES.labels(work).inc()
         log.exception("background work failed", work=work, **subject)

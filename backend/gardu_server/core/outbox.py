@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, select
+from sqlalchemy import delete, func, select
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.core.platform import Tx
@@ -33,6 +33,10 @@ def enqueue(tx: Tx, task: str, subject_id: str) -> None:
 
 def finish(tx: Tx, task: str, subject_id: str) -> None:
     tx.change(delete(OutboxTask).filter_by(task=task, subject_id=subject_id))
+
+
+def resent(tx: Tx) -> int:
+    return tx.scalar(select(func.count()).where(OutboxTask.resends > 0)) or 0
 
 
 def resend_overdue(tx: Tx) -> None:

@@ -28,6 +28,7 @@ class Tx(Session):
         self.locked_orgs: set[str] = set()
         self.topics: set[str] = set()
         self.tasks: list[tuple[str, str]] = []
+        self.afterwards: list[Callable[[], object]] = []  # Log lines and counts.
 
     @property
     def now(self) -> datetime:
@@ -79,6 +80,8 @@ class Platform:
                 self.send_task(task, subject_id)
         if tx.topics:
             self.bus.publish(tx.topics)
+        for note in tx.afterwards:
+            note()
 
     async def ask(self, query: Callable[..., _Answer], *arguments: object) -> _Answer:
         """Read from a coroutine."""

@@ -30,7 +30,11 @@ def stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def idle_until(stop: threading.Event) -> None:
+def idle_until(stop: threading.Event, greeting: str | None = None) -> None:
+    import structlog  # The CLI imports this module without the extras.
+
+    if greeting:
+        structlog.get_logger().info(greeting)
     gc.freeze()  # A full collection of everything imported would pause requests for 100 ms.
     while not stop.wait(0.5):  # A signal that lands on another thread does not end a plain wait.
         pass

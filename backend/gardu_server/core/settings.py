@@ -50,6 +50,9 @@ class Settings(BaseSettings):
     encryption_key: str | None = Field(None, repr=False)
     provider_dir: Path = Path("/etc/gardu/providers")
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
+    log_format: str | None = Field(None, pattern="(?i)^(json|text)$")
+    metrics_address: str | None = None
+    rate_limit_per_second: int = Field(500, ge=0, le=10**6)
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
     region: Slug = "default"
     store: _Store | None = Field(None, repr=False)
@@ -119,6 +122,14 @@ class Settings(BaseSettings):
         if scheme not in ("postgres", "postgresql", "postgresql+psycopg"):
             raise ValueError("must start with postgresql:// or sqlite:///")
         return _parsable(f"postgresql+psycopg://{rest}")
+
+    @field_validator("metrics_address")
+    @classmethod
+    def _is_host_and_port(cls, address: str | None) -> str | None:
+        found = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})", (address or "").strip())
+        if address and not (found and 0 < int(found[2]) < 2**16):
+            raise ValueError("must be a host and a port, such as 127.0.0.1:9470")
+        return found and found[0]
 
     @field_validator("encryption_key")
     @classmethod

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from datetime import datetime
+from typing import NamedTuple
 
 from sqlalchemy import func, select, tuple_
 
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
-from gardu_server.fleet.models import Capacity, Node, Pool
+from gardu_server.fleet.models import Capacity, Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
 
 # A cloud machine that is not running costs nothing. The operator's own counts even when it is off.
@@ -20,15 +21,37 @@ _GPUS = (
 )
 
 
+class Standing(NamedTuple):
+    nodes_by_state: dict[str, int]
+    faulty_nodes: int
+    gpus: dict[str, int]  # By type.
+    claimed_gpus: dict[str, int]
+
+
+def now(tx: Tx) -> Standing:
+    by_state = select(Node.state, func.count()).where(*inventory.COUNTS).group_by(Node.state)
+    claims = select(Node.gpu_type, func.count()).join_from(Claim, Node).group_by(Node.gpu_type)
+    gpus = _present(tx)
+    return Standing(
+        {NodeState.READY: 0, NodeState.LOST: 0, **dict(tx.execute(by_state).all())},
+        tx.scalar(select(func.count(Node.fault)).where(*inventory.COUNTS)) or 0,
+        gpus,
+        dict.fromkeys(gpus, 0) | {str(gpu_type): count for gpu_type, count in tx.execute(claims)},
+    )
+
+
+def _present(tx: Tx) -> dict[str, int]:
+    return {str(gpu_type): int(gpus) for gpu_type, gpus in tx.execute(_GPUS)}
+
+
 def record(platform: Platform) -> None:
     with platform.read() as tx:
-        now = tx.now
-        present = {str(gpu_type): int(gpus) for gpu_type, gpus in tx.execute(_GPUS)}
-        known = _gpus_at(tx, now)
+        at, present = tx.now, _present(tx)
+        known = _gpus_at(tx, at)
     if changed := [name for name in {*present, *known} if present.get(name, 0) != known.get(name)]:
         with platform.write() as tx:
             for name in changed:
-                tx.insert_if_absent(Capacity, gpu_type=name, since=now, gpus=present.get(name, 0))
+                tx.insert_if_absent(Capacity, gpu_type=name, since=at, gpus=present.get(name, 0))
 
 
 def gpu_seconds_by_type(tx: Tx, start: datetime, end: datetime) -> Counter[str]:

@@ -8,7 +8,7 @@ from sqlalchemy import select
 
 from gardu.protocol import Phase
 from gardu_server.accounts.access import get_locked
-from gardu_server.core import bus, outbox
+from gardu_server.core import bus, metrics, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes
@@ -219,3 +219,4 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     elif attempt.launched_at is None:
         allocations.let_go(tx, [seat.node_id for seat in attempt.seats])
     endings.conclude(tx, attempt)
+    tx.afterwards.append(metrics.ATTEMPTS_ENDED.labels(attempt.blame or Blame.NOBODY).inc)

@@ -1,14 +1,20 @@
 """The one transition table. Every change of a job's state goes through `move`."""
 
 from datetime import timedelta
+from functools import partial
 
+import structlog
+
+from gardu import service_log
 from gardu.models import FINAL_STATES, JobState
-from gardu_server.core import bus
+from gardu_server.core import bus, metrics
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Job, JobEvent
 from gardu_server.metering import meters
 from gardu_server.notifications import events
+
+log = structlog.get_logger()
 
 NEXT_STATES: dict[str | None, set[JobState]] = {
     None: {"queued"},
@@ -66,12 +72,18 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
+    tx.afterwards.append(partial(_note_move, job.id, job.org_id, to, code))
     if to in _EVENTS and not (is_new or job.endpoint_id):
         events.emit(tx, job.org_id, _EVENTS[to], lambda: _facts(tx, job), member_id=job.member_id)
     if to == "queued" or was_queued:  # Those behind it move up.
         tx.wake(bus.SCHEDULER)
     if to in FINAL_STATES:
         tx.wake(bus.job_topic(job.id), *([bus.ENDPOINTS] if job.endpoint_id else []))
+
+
+def _note_move(job_id: str, org_id: str, state: str, code: str) -> None:
+    metrics.JOB_MOVES.labels(state).inc()
+    log.info(service_log.JOB_MOVED, job_id=job_id, org_id=org_id, state=state, reason=code)
 
 
 def _facts(tx: Tx, job: Job) -> dict[str, object]:

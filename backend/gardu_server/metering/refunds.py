@@ -120,3 +120,7 @@ def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
     spending.add(tx, budgets, -amount_idr, refund.created_at)
     facts = {"amount_idr": amount_idr, "subject_id": refund.job_id, "cause": refund.cause}
     movements.announce(tx, refund.org_id, Event.WALLET_REFUNDED, **facts)
+
+
+def count_pending(tx: Tx) -> int:
+    return tx.scalar(select(func.count(Refund.id)).filter_by(state="pending")) or 0

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from gardu_server.core import bus
+from gardu_server.core import bus, metrics
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform, Tx
@@ -39,7 +39,8 @@ def running(platform: Platform) -> Iterator[None]:
     lease = Lease("scheduler", _LEADER_TERM_SECONDS)
 
     def step() -> None:
-        if lease.lead(platform):
+        metrics.IS_LEADER.set(leads := lease.lead(platform))
+        if leads:
             schedule(platform)
 
     try:

@@ -1,0 +1,1 @@
+"""What Prometheus and a health check ask of a server process."""
