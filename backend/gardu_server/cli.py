@@ -17,9 +17,10 @@ from gardu_server.core.process import collect_garbage_seldom, idle_until, stop_r
 from gardu_server.scheduling.simulator.cli import simulate
 
 if TYPE_CHECKING:
+    from gardu.models import BooksReport
     from gardu_server.core.platform import Platform
 
-PANEL = "Run the platform"
+PANEL, ON_DATABASE = "Run the platform", "On the database"
 DataDir = Annotated[Path | None, typer.Option(help="Holds uploads, outputs and SQLite.")]
 DatabaseUrl = Annotated[str | None, typer.Option(help="PostgreSQL, in place of SQLite.")]
 RedisUrl = Annotated[str | None, typer.Option(help="Carries tasks and wake-ups.")]
@@ -29,7 +30,7 @@ def register(app: typer.Typer, admin: typer.Typer) -> None:
     for service in (api, metering):
         app.command(rich_help_panel=PANEL)(service)
     for command in (migrate, bootstrap, sign_in_link, check_books):
-        admin.command(rich_help_panel="On the database")(command)
+        admin.command(rich_help_panel=ON_DATABASE)(command)
     admin.command(rich_help_panel="With no server")(simulate)
 
 
@@ -154,6 +155,10 @@ def check_books(
     else:
         with Client() as client:
             report = client.admin.check_books()
+    show_books(report, as_json)
+
+
+def show_books(report: "BooksReport", as_json: bool) -> None:
     if as_json:
         print_json(report)
     else:

@@ -2,6 +2,7 @@
 
 Each message holds a whole state, never a change, so one that is lost or doubled does no harm.
 Telemetry alone is sent once: a lost message leaves a gap in a chart.
+An older agent keeps working, so only add: to its messages, fields with defaults.
 """
 
 from enum import IntEnum
@@ -24,7 +25,7 @@ MOST_CACHED_VOLUMES = 256
 CHECKPOINTS, RESUMED = "checkpoints", "resumed"
 LAST_ROUND = 10**9
 OPTIONS_VARIABLE = "GARDU_RECIPE"
-SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine listens.
+SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a notebook, listens.
 OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
 
@@ -81,6 +82,7 @@ class Hello(BaseModel):
     gpus: int = Field(ge=1, le=1024)
     address: Name
     wiring: Wiring | None = None
+    version: Name | None = None  # Of Gardu.
     runtime: Slug = "process"
     hardware: Hardware | None = None
     host_memory_mib: Annotated[int, Field(ge=0, lt=2**31)] | None = None
@@ -242,6 +244,7 @@ class Assignment(BaseModel):
     hub_model: str | None
     reads_outputs: bool
     service: Service | None
+    is_notebook: bool
     is_retiring: bool  # A replica is to finish its requests, and take no more.
     # These two are sent only until the command has started, and are never saved on the node.
     secrets: dict[str, str] = Field({}, repr=False)

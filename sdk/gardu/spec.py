@@ -200,9 +200,9 @@ class JobSpec(Workload):
     """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
 
     name: Name = "job"
-    kind: Annotated[Literal["training", "inference", "batch"], BeforeValidator(_keyword)] = (
-        "training"
-    )
+    kind: Annotated[
+        Literal["training", "inference", "batch", "notebook"], BeforeValidator(_keyword)
+    ] = "training"
     recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
     force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
     priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
@@ -219,7 +219,7 @@ class JobSpec(Workload):
     )
     retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
     idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
-        None, description="Stop the job once all its GPUs have been idle for so long."
+        None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
     )
     resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
     after: Annotated[list[Name], BeforeValidator(listed)] = Field(
@@ -244,9 +244,19 @@ class JobSpec(Workload):
 
     @model_validator(mode="after")
     def _one_thing_to_run(self) -> Self:
+        if self.kind == "notebook":
+            return self._as_notebook()
         if self.command is None and self.recipe is None:
             raise field_error("command", "is required; say what to run")
         if self.command is not None and self.recipe is not None:
             raise field_error("recipe", "replaces 'command'; give only one of the two")
         self._require_no_secret_in(self.sweep.grid if self.sweep else ())
+        return self
+
+    def _as_notebook(self) -> Self:
+        for field in ("command", "recipe", "sweep", "inputs"):
+            if getattr(self, field) is not None:
+                raise field_error(field, "does not apply to a notebook; remove it")
+        if self.nodes > 1:
+            raise field_error("nodes", "must be 1 for a notebook")
         return self

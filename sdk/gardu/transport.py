@@ -48,6 +48,7 @@ class Transport:
         if not (api_key.isascii() and api_key.isprintable()):
             raise InputError("the API key holds characters that no key has; copy it again")
         self.url, self.api_key = checked_url(url), api_key
+        self.websocket_url = f"ws{self.url[len('http') :]}"
         self._http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"},

@@ -1,7 +1,7 @@
 """The two set-ups, as real processes."""
 
 import json
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
 
@@ -15,7 +15,7 @@ from tests.support.processes import (
     free_port,
     gardu,
 )
-from tests.support.servers import Redis
+from tests.support.servers import Redis, balancer
 
 PRICE_IDR = 74_000
 CREDIT_IDR = 1_234_567
@@ -118,6 +118,9 @@ class Separate(Stack):
         made = gardu("admin", "bootstrap", "--json", **self.env)
         assert made.returncode == 0, made.stderr
         self.admin_key = json.loads(made.stdout)["api_key"]
+        self._start_services()
+
+    def _start_services(self):
         api = self.spawn("api", "api", "--port", self.port)
         self.spawn("metering", "metering")
         fleet = ["--nodes", self._nodes, "--slots", self._slots, "--runtime", "process"]
@@ -134,3 +137,40 @@ class Separate(Stack):
     def __exit__(self, *_):
         super().__exit__()
         self.redis.close()
+
+
+class Doubled(Separate):
+    """Two APIs behind one address, two workers and two metering processes, each with metrics."""
+
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        self._exits, self.metrics_urls, self.api_urls = ExitStack(), {}, []
+
+    def _start_services(self):
+        ports = [self.port, free_port()]
+        self.api_urls = [f"http://127.0.0.1:{port}" for port in ports]
+        self.url = f"http://127.0.0.1:{self._exits.enter_context(balancer(*ports))}"
+        for port, suffix in zip(ports, ("", "-2"), strict=True):
+            for command, *options in (("api", "--port", port), ("worker",), ("metering",)):
+                address = f"127.0.0.1:{free_port()}"
+                self.metrics_urls[command + suffix] = f"http://{address}"
+                env = self.env | {"GARDU_METRICS_ADDRESS": address}
+                self.spawn(command + suffix, command, *options, env=env)
+        for name in self.metrics_urls:
+            self.services[name].until(lambda name=name: self.scrape(name), name)
+        self.admin = self.client(self.admin_key).admin
+        for number in range(self._nodes):
+            self.join(f"node-{number}", self._slots)
+
+    def scrape(self, name):
+        with suppress(httpx.TransportError):
+            url = f"{self.metrics_urls[name]}/metrics"
+            return httpx.get(url, verify=NO_CERTIFICATES, timeout=60).text
+
+    def leader(self):
+        leads = (n for n in self.metrics_urls if "\ngardu_scheduler_leader 1.0" in self.scrape(n))
+        return next(leads, None)
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._exits.close()

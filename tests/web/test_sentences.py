@@ -33,7 +33,9 @@ VALIDATORS = (
 )
 CHECKED = (SERVER, AGENT, *(SDK + name for name in VALIDATORS))
 # These speak only to the operator who starts a process.
-UNCHECKED = tuple(SERVER + name for name in ("cli", "core/settings", "schema", "scheduling/simul"))
+UNCHECKED = tuple(
+    SERVER + name for name in ("cli", "core/settings", "custody", "schema", "scheduling/simul")
+)
 
 # Each callable that takes a message, with the argument's position and name. Every subclass of
 # Refusal is added to them.

@@ -13,6 +13,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from gardu.errors import GarduError
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
+from gardu.splicing import until_first_ends
 from gardu_agent import diagnosis, health, preparation
 from gardu_agent.monitor import Monitor
 from gardu_agent.node import Node
@@ -113,7 +114,7 @@ class Agent:
         self._changed.set()
 
     async def _stay_connected(self) -> None:
-        url = self._node.server.url.replace("http", "ws", 1) + "/v1/agent/connect"
+        url = f"{self._node.server.websocket_url}/v1/agent/connect"
         headers = {"Authorization": f"Bearer {self._credential}"}
         while True:
             try:
@@ -154,15 +155,11 @@ class Agent:
             while True:
                 await self._receive(socket, reporter)
 
-        halves = [asyncio.create_task(half) for half in (listen(), self._talk(reporter))]
         self._is_connected, self._has_warned = True, False
         try:
-            await next(asyncio.as_completed(halves))
+            await until_first_ends(listen(), self._talk(reporter))
         finally:
             self._is_connected = False
-            for half in halves:
-                half.cancel()
-            await asyncio.gather(*halves, return_exceptions=True)
 
     async def _receive(self, socket: ClientConnection, reporter: Reporter) -> None:
         async with asyncio.timeout(_SILENCE_SECONDS):

@@ -3,6 +3,7 @@
 import os
 import socket
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -14,6 +15,8 @@ from gardu_agent.hardware import infiniband, wiring
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.runtimes.base import Runtime
+
+_VERSION = version("gardu")
 
 
 @dataclass
@@ -58,6 +61,7 @@ class Node:
             gpus=self.inventory.count,
             address=self.address or "",
             wiring=wiring.from_links(self.links) if self.links else None,
+            version=_VERSION,
             runtime=self.runtime.name,
             hardware=hardware,
             host_memory_mib=psutil.virtual_memory().total // 2**20,

@@ -14,7 +14,18 @@ import psutil
 import structlog
 
 from gardu.protocol import Assignment, AttemptReport, Failure, Phase
-from gardu_agent import checkpoints, diagnosis, ports, preparation, stacks, staging, trees, volumes
+from gardu.splicing import until_first_ends
+from gardu_agent import (
+    checkpoints,
+    diagnosis,
+    notebook,
+    ports,
+    preparation,
+    stacks,
+    staging,
+    trees,
+    volumes,
+)
 from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision, masks_of
@@ -153,9 +164,11 @@ class Run:
         if self._was_launched and self.assignment.stores_checkpoints:
             uploading = asyncio.create_task(self._uploader.keep_up(has_ended))
         if self._was_launched:
-            self._replica = self._as_replica()
+            self._replica, works = self._as_replica(), [self._supervise()]
+            if self.assignment.is_notebook:
+                works.append(notebook.serve(self._node, self.assignment, self.workspace))
             try:
-                await self._supervise()
+                await until_first_ends(*works)
             finally:
                 has_ended.set()
                 if self._replica:
@@ -291,6 +304,9 @@ class Run:
 
     def _start(self, prepared: preparation.Prepared) -> None:
         assignment, engine_port = self.assignment, None
+        if assignment.is_notebook:  # As a secret, so that the log does not show it.
+            token = {"JUPYTER_TOKEN": notebook.token_of(self._node, assignment)}
+            assignment = assignment.model_copy(update={"secrets": assignment.secrets | token})
         if assignment.service and assignment.service.has_port:
             engine_port = assignment.service.port or self._reserve_port()
             self.workspace.port_file.write_text(str(engine_port))

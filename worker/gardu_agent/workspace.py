@@ -1,10 +1,12 @@
 """An attempt's folders on a node."""
 
 import os
+import stat
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from gardu.protocol import SOCKET_NAME
 from gardu_agent import trees
 
 INSIDE = Path("/gardu")  # Where a container or a sandbox sees them.
@@ -55,6 +57,14 @@ class Workspace:
         own += [Path(entry) for folder in (self.work, self.home) for entry in trees.walk(folder)]
         for path in own:
             os.chown(path, *user, follow_symlinks=False)
+
+    def pin_socket(self) -> int:
+        """A descriptor of the job's socket, since it could put a link to any other in its place."""
+        pin = os.open(self.tmp / SOCKET_NAME, os.O_PATH | os.O_NOFOLLOW)
+        if not stat.S_ISSOCK(os.fstat(pin).st_mode):
+            os.close(pin)
+            raise ConnectionError("it is not a socket")
+        return pin
 
     def forget_secrets(self) -> None:
         with suppress(OSError):

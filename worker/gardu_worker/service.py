@@ -40,8 +40,9 @@ def tidy_storage(platform: Platform) -> float | None:
         courier.forget_old(tx)
         links.forget_expired(tx)
         throttle.forget_old(tx)
-    has_more = upkeep.delete_expired(platform) | log_archive.archive_due(platform)
-    return 0 if has_more else None
+    chores = upkeep.delete_expired, log_archive.archive_due, log_archive.delete_due
+    have_more = [chore(platform) for chore in chores]
+    return 0 if any(have_more) else None
 
 
 @contextmanager

@@ -12,6 +12,7 @@ class Org(Table):
     id: Mapped[Key]
     name: Mapped[str]
     created_at: Mapped[datetime]
+    erased_at: Mapped[datetime | None]
 
 
 class Project(Table):

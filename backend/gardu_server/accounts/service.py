@@ -52,9 +52,25 @@ def org_names(tx: Tx, org_ids: Collection[str | None]) -> dict[str, str]:
 
 
 def create_owner_key(tx: Tx, caller: Caller, org_id: str, name: str) -> answers.NewApiKey:
-    lock_org(tx, org_for_admin(tx, caller, org_id))
+    _lock_if_open(tx, org_for_admin(tx, caller, org_id))
     owner = tx.scalars(_members(org_id).filter_by(role="owner").order_by(Member.id).limit(1)).one()
     return keys.issue(tx, caller, name, owner)
+
+
+def close_org(tx: Tx, org_id: str) -> None:
+    """For its erasure: nobody belongs to it, now or later."""
+    lock_org(tx, org_id)
+    org = tx.get_one(Org, org_id)
+    org.erased_at = org.erased_at or tx.now
+    for member in tx.scalars(_members(org_id)).all():
+        member.removed_at = tx.now
+    tx.wake(bus.GATEWAYS)
+
+
+def _lock_if_open(tx: Tx, org_id: str) -> None:
+    lock_org(tx, org_id)
+    if tx.scalar(select(Org.erased_at).filter_by(id=org_id)):
+        raise Conflict("This organisation has been erased. Make a new one.")
 
 
 def list_members(tx: Tx, caller: Caller, window: Window) -> Rows[Member]:
@@ -63,7 +79,7 @@ def list_members(tx: Tx, caller: Caller, window: Window) -> Rows[Member]:
 
 def add_member(tx: Tx, caller: Caller, name: str, role: str, email: str | None) -> Member:
     org_id = caller.require(May.MANAGE)
-    lock_org(tx, org_id)
+    _lock_if_open(tx, org_id)
     if email and tx.scalar(_members(org_id).filter_by(email=email)):
         raise Conflict(f"email: {email} is a member already. Change their role instead.")
     return _add_member(tx, caller, org_id, name, role, email)
@@ -73,7 +89,7 @@ def member_to_invite(
     tx: Tx, caller: Caller, org_id: str, email: str, name: str | None, role: str
 ) -> Member:
     """The member with this address, or a new one. The caller has been checked."""
-    lock_org(tx, org_id)
+    _lock_if_open(tx, org_id)
     member = tx.scalar(_members(org_id).filter_by(email=email))
     if member and member.user_id:
         raise Conflict(f"email: {email} is a member already. Change their role instead.")

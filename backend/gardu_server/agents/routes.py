@@ -12,6 +12,7 @@ from fastapi.requests import HTTPConnection
 from pydantic import TypeAdapter
 
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join
+from gardu.splicing import until_first_ends
 from gardu_server.agents.link import Link
 from gardu_server.api.bodies import JsonRoute
 from gardu_server.api.routing import Server
@@ -82,11 +83,7 @@ async def connect(socket: WebSocket, server: Server) -> None:
             await socket.close(UNKNOWN_NODE_CLOSE_CODE)
             return
         link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
-        halves = [asyncio.create_task(half(link)) for half in (send_desired, receive_reports)]
         try:
-            await next(asyncio.as_completed(halves))
+            await until_first_ends(send_desired(link), receive_reports(link))
         finally:
-            for half in halves:
-                half.cancel()
-            await asyncio.gather(*halves, return_exceptions=True)
             await blocking(link.close)

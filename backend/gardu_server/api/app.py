@@ -27,6 +27,7 @@ from gardu_server.gateway.app import PREFIX, Gateway
 from gardu_server.invoicing import routes as invoicing
 from gardu_server.jobs import routes as jobs
 from gardu_server.metering import routes as metering
+from gardu_server.notebooks import routes as notebooks
 from gardu_server.notifications import routes as notifications
 from gardu_server.payments import routes as payments
 from gardu_server.people import routes as people
@@ -104,6 +105,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         agents,
         agent_files,
         tunnels,
+        notebooks,
     ):
         app.include_router(feature.router)
     for feature in (

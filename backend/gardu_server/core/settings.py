@@ -82,6 +82,7 @@ class Settings(BaseSettings):
     storage_price_idr_per_gb_month: Rupiah = 1500
     checkpoints_kept_seconds: _Period = 7 * 86400
     log_archive_seconds: Seconds = 600
+    log_kept_seconds: _Period = 90 * 86400
 
     seller_name: Name = "Gardu"
     seller_address: Note = ""

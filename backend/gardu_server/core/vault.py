@@ -12,10 +12,11 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from gardu.private_files import write_private
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
 
-_KEY_FILE = "encryption.key"
+KEY_FILE = "encryption.key"
 _FORMAT = b"\x01"
 _NONCE_BYTES = 12
 
@@ -24,7 +25,7 @@ class Locked(Unavailable):
     def __init__(self) -> None:
         super().__init__(
             "This process lacks the key that stored secrets were encrypted with. The operator must "
-            f"give every server process the same GARDU_ENCRYPTION_KEY, or the same {_KEY_FILE}."
+            f"give every server process the same GARDU_ENCRYPTION_KEY, or the same {KEY_FILE}."
         )
 
 
@@ -43,11 +44,33 @@ def unseal(settings: Settings, owner: str, sealed: bytes) -> dict[str, str]:
     raise Locked
 
 
+def add_own_key(settings: Settings) -> None:
+    _save_own(settings, [secrets.token_hex(32), *_in_file(settings.data_dir)])
+
+
+def drop_old_own_keys(settings: Settings) -> None:
+    """The last one stays, for a value that was being stored as the key changed."""
+    _save_own(settings, _in_file(settings.data_dir)[:2])
+
+
+def adopt_keys(settings: Settings, folder: Path) -> None:
+    if theirs := _in_file(folder):
+        _save_own(settings, [*dict.fromkeys(_in_file(settings.data_dir) + theirs)])
+
+
+def _in_file(folder: Path) -> list[str]:
+    with suppress(FileNotFoundError):
+        return [line.strip() for line in (folder / KEY_FILE).read_text().splitlines() if line]
+    return []
+
+
+def _save_own(settings: Settings, texts: list[str]) -> None:
+    write_private(settings.data_dir / KEY_FILE, "".join(f"{text}\n" for text in texts))
+
+
 def _keys(settings: Settings) -> list[AESGCM]:
     """The first encrypts, and any may decrypt."""
-    texts = (settings.encryption_key or "").split(",")
-    with suppress(FileNotFoundError):
-        texts.append((settings.data_dir / _KEY_FILE).read_text())
+    texts = (settings.encryption_key or "").split(",") + _in_file(settings.data_dir)
     return [AESGCM(hashlib.sha256(t.strip().encode()).digest()) for t in texts if t.strip()]
 
 
@@ -58,5 +81,5 @@ def _new_key(settings: Settings) -> list[AESGCM]:
         draft.write(secrets.token_hex(32) + "\n")
         draft.flush()
         os.fsync(draft.fileno())
-        os.link(draft.name, folder / _KEY_FILE)  # Of two processes, only one's key is ever used.
+        os.link(draft.name, folder / KEY_FILE)  # Of two processes, only one's key is ever used.
     return _keys(settings)

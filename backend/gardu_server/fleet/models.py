@@ -28,6 +28,7 @@ class Node(_Located, Table):
     wiring: Mapped[Json | None]
     hardware: Mapped[Json | None]
     host_memory_mib: Mapped[int | None]
+    agent_version: Mapped[str | None]
     runtime: Mapped[str | None]
     takes_images: Mapped[bool] = mapped_column(default=False)
     has_shared_dir: Mapped[bool] = mapped_column(default=False)

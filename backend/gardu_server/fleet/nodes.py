@@ -117,6 +117,7 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
         is_new = node.state == NodeState.PROVISIONING
         node.state, node.connection_id, node.last_heard_at = NodeState.READY, connection_id, tx.now
         node.address, node.runtime, node.host = hello.address, hello.runtime, hello.host
+        node.agent_version = hello.version
         node.takes_images, node.boot_error = hello.runtime == "container", None
         node.has_shared_dir, node.cached_volume_ids = hello.has_shared_dir, []
         if not (mismatch := _mismatch(node, hello)):

@@ -1,10 +1,10 @@
 """The route that a replica's agent dials. It is no part of the public API."""
 
-import asyncio
 from contextlib import suppress
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
+from gardu.splicing import until_first_ends
 from gardu.tunnel import CONNECTED_HEADER, unpack
 from gardu_server.api.routing import Server
 from gardu_server.core.errors import Refusal
@@ -38,16 +38,12 @@ async def open_tunnel(attempt_id: str, socket: WebSocket, server: Server) -> Non
     tunnel.outbox.put_nowait(memory.peers_frame())
     pool.add(tunnel)
     memory.hurry()
-    halves = [asyncio.create_task(h) for h in (_write(socket, tunnel), _read(socket, pool, tunnel))]
     try:
         # Starlette raises RuntimeError for a socket that its other half has seen close.
         with suppress(WebSocketDisconnect, RuntimeError):
-            await next(asyncio.as_completed(halves))
+            await until_first_ends(_write(socket, tunnel), _read(socket, pool, tunnel))
     finally:
         pool.remove(tunnel)
-        for half in halves:
-            half.cancel()
-        await asyncio.gather(*halves, return_exceptions=True)
 
 
 async def _write(socket: WebSocket, tunnel: Tunnel) -> None:

@@ -31,6 +31,8 @@ from gardu_server.secrets import service as secrets
 from gardu_server.storage import code
 from gardu_server.volumes import checkpoints, lookup
 
+_NOTEBOOK_IDLE_SECONDS = 1800
+
 
 @dataclass(frozen=True)
 class Quote:
@@ -63,6 +65,8 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         "project": accounts.project_name(tx, org_id, spec.project),
         "grace_period": _grace_seconds(spec, tx.settings.max_grace_seconds),
     }
+    if spec.kind == "notebook":
+        filled["idle_timeout"] = spec.idle_timeout or _NOTEBOOK_IDLE_SECONDS
     if spec.recipe:
         filled["recipe"] = _fitted(spec.recipe, shape)
     spec = spec.model_copy(update=filled)

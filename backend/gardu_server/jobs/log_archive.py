@@ -1,12 +1,14 @@
-"""Moves the logs of finished jobs out of the database, into the store."""
+"""Moves the logs of finished jobs out of the database, into the store, and in time deletes them."""
 
 from datetime import timedelta
 
 from sqlalchemy import delete, select, update
 
+from gardu.units import format_seconds
+from gardu_server.accounts.access import get_locked
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform
-from gardu_server.jobs import logs
+from gardu_server.jobs import logs, states
 from gardu_server.jobs.models import Job, LogChunk, LogHead
 from gardu_server.storage import blobs, stores
 
@@ -17,7 +19,7 @@ def archive_due(platform: Platform) -> bool:
     """Return whether more are waiting."""
     with platform.read() as tx:
         ended_by = tx.now - timedelta(seconds=tx.settings.log_archive_seconds)
-        query = select(Job).join(LogHead).where(LogHead.sha256.is_(None))
+        query = select(Job).join(LogHead).where(LogHead.archived_at.is_(None))
         due = tx.scalars(query.where(Job.finished_at <= ended_by).limit(_AT_ONCE)).all()
     archived = 0
     for job in due:
@@ -33,9 +35,30 @@ def _archive(platform: Platform, job: Job) -> None:
         with platform.read() as tx:
             while data := logs.read(tx, job.id, upload.size_bytes):
                 upload.write(data)
-        blobs.keep(platform.settings, job.org_id, upload)
+            blob = logs.in_store(job.org_id, tx.get_one(LogHead, job.id))
+        if upload.size_bytes < blob.size_bytes:
+            return  # Another worker has archived it, and its copy must stand.
+        stores.named(platform.settings, store).put(blob.key, upload.draft)
     with platform.write() as tx:
-        # Only if it is whole: another worker may have archived it in the meantime.
         head = update(LogHead).filter_by(job_id=job.id, size_bytes=upload.size_bytes, sha256=None)
-        if tx.change(head.values(sha256=upload.sha256, store=store)):
+        if tx.change(head.values(archived_at=tx.now, sha256=upload.sha256, store=store)):
             tx.change(delete(LogChunk).filter_by(job_id=job.id))
+
+
+def delete_due(platform: Platform) -> bool:
+    """Return whether more are waiting."""
+    kept_seconds = platform.settings.log_kept_seconds
+    with platform.read() as tx:
+        is_old = LogHead.archived_at <= tx.now - timedelta(seconds=kept_seconds)
+        due = tx.execute(select(Job.org_id, LogHead).join(Job).where(is_old).limit(_AT_ONCE)).all()
+    deleted = 0
+    for org_id, head in due:
+        with surviving("deleting a log", job_id=head.job_id):
+            stores.named(platform.settings, head.store).delete(logs.in_store(org_id, head).key)
+            with platform.write() as tx:
+                job = get_locked(tx, Job, "job", head.job_id)
+                if tx.change(delete(LogHead).filter_by(job_id=job.id)):
+                    message = f"The log was deleted after {format_seconds(kept_seconds)}."
+                    states.record_event(tx, job, "log_deleted", message)
+            deleted += 1
+    return deleted == _AT_ONCE

@@ -31,7 +31,7 @@ def stretch(server: Platform, caller: Caller, job_id: str, start: int) -> tuple[
 
 def window(server: Platform, caller: Caller, job_id: str, start: int, size_bytes: int) -> bytes:
     data = b""
-    for piece in _pieces(server, caller, job_id, start):
+    for piece in pieces(server, caller, job_id, start):
         if len(data := data + piece) >= size_bytes:
             break
     return data[:size_bytes]
@@ -42,7 +42,7 @@ def search(
 ) -> Iterator[Match]:
     """Each line that holds the words, cut short if it is long. Case counts only beyond ASCII."""
     wanted, rest, offset = words.encode().lower(), b"", start
-    for piece in chain(_pieces(server, caller, job_id, start), [b""]):
+    for piece in chain(pieces(server, caller, job_id, start), [b""]):
         data = rest + piece
         # An unfinished line waits for the next piece, unless it is too long to.
         end = data.rfind(b"\n") + 1 if piece else len(data)
@@ -57,7 +57,7 @@ def search(
         rest, offset = data[end:], offset + end
 
 
-def _pieces(server: Platform, caller: Caller, job_id: str, start: int) -> Iterator[bytes]:
+def pieces(server: Platform, caller: Caller, job_id: str, start: int) -> Iterator[bytes]:
     while data := stretch(server, caller, job_id, start)[0]:
         yield data
         start += len(data)

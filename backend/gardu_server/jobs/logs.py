@@ -1,11 +1,13 @@
 """A job's log: one byte stream over all nodes and attempts, which only ever grows."""
 
+from collections.abc import Iterator
+
 from sqlalchemy import func, select
 
 from gardu.protocol import LOG_TAIL_BYTES, LogPiece
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.models import Attempt, LogChunk, LogHead, Seat
+from gardu_server.jobs.models import Attempt, Job, LogChunk, LogHead, Seat
 from gardu_server.storage import blobs
 
 _CHUNKS_PER_READ = 32
@@ -57,9 +59,18 @@ def read(tx: Tx, job_id: str, offset: int) -> bytes:
 
 def archived(tx: Tx, org_id: str, job_id: str) -> blobs.Blob | None:
     head = tx.get(LogHead, job_id)
-    if head is None or head.sha256 is None:
-        return None
-    return blobs.named(org_id, head.sha256, head.size_bytes, head.store)
+    return in_store(org_id, head) if head and head.archived_at else None
+
+
+def in_store(org_id: str, head: LogHead) -> blobs.Blob:
+    """Named by its job and not its content, so that deleting it touches no other."""
+    return blobs.Blob(head.store, f"{org_id}/logs/{head.job_id}", head.size_bytes)
+
+
+def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
+    query = select(Job.org_id, LogHead).join(Job).where(LogHead.archived_at.is_not(None))
+    for org_id, head in tx.execute(query.execution_options(yield_per=1000)):
+        yield str(head.sha256), in_store(org_id, head)
 
 
 def _source(seat: Seat) -> str:

@@ -234,7 +234,8 @@ class LogHead(Table):
     job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
     size_bytes: Mapped[int]
     # Set once the log has been moved to a store.
-    sha256: Mapped[str | None] = mapped_column(index=True)
+    archived_at: Mapped[datetime | None] = mapped_column(index=True)
+    sha256: Mapped[str | None]
     store: Mapped[str | None]
 
 

@@ -16,6 +16,7 @@ from gardu_server.jobs import attempts, curves, logs, outcomes, reliability, sta
 from gardu_server.jobs.models import Attempt, Seat
 from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
+from gardu_server.notebooks import program
 from gardu_server.secrets import service as secrets
 from gardu_server.telemetry import service as telemetry
 
@@ -47,6 +48,11 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
     sealed = attempt.sealed_secrets if seat.phase < Phase.RUNNING else None
     values = secrets.reveal(tx, job.org_id, sealed) if sealed else {}
     recipe = catalogue.stored(job.spec["recipe"]) if job.spec["recipe"] else None
+    command = catalogue.run_command(recipe) if recipe else job.spec["command"]
+    requirements = job.spec["requirements"]
+    if is_notebook := job.spec["kind"] == "notebook":
+        command = program.command(job.spec["idle_timeout"])
+        requirements = program.requirements(requirements)
     return Assignment(
         attempt_id=attempt.id,
         job_id=job.id,
@@ -55,7 +61,7 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
         node_rank=seat.node_rank,
         nodes=job.nodes,
         devices=seat.agents_devices,
-        command=catalogue.run_command(recipe) if recipe else job.spec["command"],
+        command=command,
         env=job.spec["env"],
         recipe=recipe.model_dump_json() if recipe else None,
         prepare_command=catalogue.PREPARE_COMMAND if recipe else None,
@@ -63,12 +69,13 @@ def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
         hub_model=recipe.hub_model() if recipe else None,
         reads_outputs=bool(recipe and recipe.outputs()),
         service=Service(**job.service) if job.service else None,
+        is_notebook=is_notebook,
         is_retiring=job.is_retiring,
         secrets={name: value for name, value in values.items() if name in job.spec["secrets"]},
         registry_login=values.get(job.spec["registry_secret"]),
         image=job.spec["image"],
         pool_image=seat.pool_image,
-        requirements=job.spec["requirements"],
+        requirements=requirements,
         install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=job.spec["code"],
         inputs=job.spec["inputs"],
@@ -138,7 +145,7 @@ def stop_as_idle(tx: Tx, attempt_id: str) -> None:
 def _is_idle(tx: Tx, attempt: Attempt) -> bool:
     seconds = attempt.job.spec["idle_timeout"]
     ranks = [seat.node_rank for seat in attempt.seats if seat.phase < Phase.EXITED]
-    if not (seconds and ranks):
+    if not (seconds and ranks) or attempt.job.spec["kind"] == "notebook":  # It judges for itself.
         return False
     idle_gpus = telemetry.gpus_idle_for(tx, attempt.id, ranks, seconds)
     return idle_gpus == len(ranks) * attempt.job.gpus_per_node

@@ -1,8 +1,9 @@
 """Uploaded code."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from anyio import to_thread
+from sqlalchemy import select
 
 from gardu import archive
 from gardu import models as answers
@@ -48,3 +49,8 @@ def require(tx: Tx, org_id: str, code_id: str) -> None:
 def blob_of(tx: Tx, org_id: str, code_id: str) -> blobs.Blob:
     found = get_scoped(tx, Code, org_id, "code", id=code_id)
     return blobs.named(org_id, found.sha256, found.size_bytes)
+
+
+def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
+    for found in tx.scalars(select(Code).execution_options(yield_per=1000)):
+        yield found.sha256, blobs.named(found.org_id, found.sha256, found.size_bytes)

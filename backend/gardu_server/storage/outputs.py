@@ -1,5 +1,7 @@
 """What jobs wrote to `GARDU_OUTPUT_DIR`."""
 
+from collections.abc import Iterator
+
 from sqlalchemy import delete, func, select
 
 from gardu.archive import safe_relative_path
@@ -72,3 +74,9 @@ def blob_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[blobs.Blo
     output = get_scoped(tx, Output, org_id, "output", id=output_id, job_id=job_id)
     blob = blobs.named(org_id, output.sha256, output.size_bytes, output.store)
     return blob, output.path.rpartition("/")[2]
+
+
+def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
+    query = select(Output.org_id, Output.sha256, Output.size_bytes, Output.store).distinct()
+    for found in tx.execute(query.execution_options(yield_per=1000)):
+        yield found.sha256, blobs.named(*found)

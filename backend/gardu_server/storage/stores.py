@@ -1,9 +1,10 @@
 """Where bytes are kept: a folder, which may be a shared mount, or an S3-compatible bucket."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Protocol
@@ -29,6 +30,8 @@ class Store(Protocol):
         """It raises at once, and not on the first piece, if the object cannot be had."""
 
     def delete(self, key: str) -> None: ...
+
+    def delete_under(self, folder: str) -> None: ...
 
 
 def name_for(settings: Settings, region: str | None) -> str | None:
@@ -83,6 +86,10 @@ class Folder:
     def delete(self, key: str) -> None:
         with reaching():
             (self._root / key).unlink(missing_ok=True)
+
+    def delete_under(self, folder: str) -> None:
+        with reaching(), suppress(FileNotFoundError):
+            shutil.rmtree(self._root / folder)
 
 
 def _flush(path: Path) -> None:
@@ -139,3 +146,10 @@ class Bucket:
     def delete(self, key: str) -> None:
         with reaching(*self._errors):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
+
+    def delete_under(self, folder: str) -> None:
+        with reaching(*self._errors):
+            listing = self._client.get_paginator("list_objects_v2")
+            for page in listing.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"):
+                for found in page.get("Contents", ()):
+                    self._client.delete_object(Bucket=self._bucket, Key=found["Key"])

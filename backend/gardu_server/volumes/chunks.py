@@ -52,6 +52,28 @@ def blob_of(tx: Tx, space: Space, sha256: str) -> blobs.Blob:
     raise NotFound("chunk")
 
 
+def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
+    query = select(Space, Chunk).join(Chunk).where(Chunk.state.in_([State.NEW, State.KEPT]))
+    for space, chunk in tx.execute(query.execution_options(yield_per=1000)):
+        yield chunk.sha256, _blob(space, chunk)
+
+
+def write_off_unused(tx: Tx, sha256: str) -> bool:
+    """In a backup, of a chunk that expired while it was made. False if a file needs it."""
+    found = tx.scalars(select(Chunk).filter_by(sha256=sha256)).all()
+    if not found or any(chunk.uses for chunk in found):
+        return False
+    for chunk in found:
+        _doom(tx, chunk)
+    return True
+
+
+def _doom(tx: Tx, chunk: Chunk) -> None:
+    if chunk.state in (State.ARRIVING, State.NEW):
+        tx.get_one(Space, chunk.space_id).unfinished_bytes -= chunk.size_bytes
+    chunk.state, chunk.expires_at = State.DOOMED, tx.now + _DELETE_AGAIN
+
+
 def _blob(space: Space, chunk: Chunk) -> blobs.Blob:
     key = f"{space.org_id}/chunks/{chunk.sha256[:2]}/{chunk.sha256}.{chunk.object_id}"
     return blobs.Blob(space.store, key, chunk.size_bytes)
@@ -140,9 +162,7 @@ def _delete(platform: Platform, space: Space, sha256: str) -> None:
         chunk = tx.get(Chunk, (space.id, sha256))
         if chunk is None or chunk.expires_at is None or chunk.expires_at > tx.now:
             return
-        if chunk.state in (State.ARRIVING, State.NEW):
-            tx.get_one(Space, space.id).unfinished_bytes -= chunk.size_bytes
-        chunk.state, chunk.expires_at = State.DOOMED, tx.now + _DELETE_AGAIN
+        _doom(tx, chunk)
     stores.named(platform.settings, space.store).delete(_blob(space, chunk).key)
     with platform.write() as tx:
         tx.change(

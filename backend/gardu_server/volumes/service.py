@@ -88,6 +88,12 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
     return was
 
 
+def clear_all(tx: Tx, org_id: str) -> None:
+    """Checkpoints too. The caller holds the lock of the organisation's storage."""
+    for volume in tx.scalars(scoped(Volume, org_id)).all():
+        files.clear(tx, volume)
+
+
 def _require_unused(tx: Tx, volume: Volume) -> None:
     if job_id := jobs_data.user_of(tx, volume.org_id, volume.id):
         raise Conflict(f"The job {job_id} uses this volume. Wait for it to end, or cancel it.")

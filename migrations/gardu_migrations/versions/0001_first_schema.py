@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from gardu_migrations.append_only import forbid_changes
+from gardu_migrations.append_only import forbid_changes, forbid_changes_until_erasure
 
 revision = "0001"
 down_revision = None
@@ -89,6 +89,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("erased_at", sa.DateTime(timezone=True), nullable=True),
         sa.PrimaryKeyConstraint("id", name="pk_orgs"),
     )
     op.create_table(
@@ -645,6 +646,7 @@ def upgrade() -> None:
         sa.Column("wiring", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("hardware", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("host_memory_mib", sa.BigInteger(), nullable=True),
+        sa.Column("agent_version", sa.Text(), nullable=True),
         sa.Column("runtime", sa.Text(), nullable=True),
         sa.Column("takes_images", sa.Boolean(), nullable=False),
         sa.Column("has_shared_dir", sa.Boolean(), nullable=False),
@@ -918,12 +920,13 @@ def upgrade() -> None:
         "log_heads",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("size_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("archived_at", sa.DateTime(timezone=True), nullable=True),
         sa.Column("sha256", sa.Text(), nullable=True),
         sa.Column("store", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_log_heads_job_id"),
         sa.PrimaryKeyConstraint("job_id", name="pk_log_heads"),
     )
-    op.create_index("ix_log_heads_sha256", "log_heads", ["sha256"], unique=False)
+    op.create_index("ix_log_heads_archived_at", "log_heads", ["archived_at"], unique=False)
     op.create_table(
         "outputs",
         sa.Column("id", sa.Text(), nullable=False),
@@ -1147,7 +1150,6 @@ def upgrade() -> None:
         "ix_usage_records_org_id_period", "usage_records", ["org_id", "period"], unique=False
     )
     for table in (
-        "audit_log",
         "documents",
         "ledger",
         "statements",
@@ -1155,3 +1157,4 @@ def upgrade() -> None:
         "usage_records",
     ):
         forbid_changes(table)
+    forbid_changes_until_erasure("audit_log")

@@ -51,13 +51,15 @@ def nodes(as_json: AsJson = False) -> None:
         show_list(
             client.admin.nodes(),
             as_json,
-            "name state type in-use runtime region fabric leaf nvlink-domain pool heard reason",
+            "name state type in-use runtime version region "
+            "fabric leaf nvlink-domain pool heard reason",
             lambda node: (
                 node.name,
                 node.state,
                 node.gpu_type,
                 f"{node.gpus_in_use}/{node.gpus}",
                 node.runtime,
+                node.agent_version,
                 node.region,
                 node.fabric,
                 node.leaf,

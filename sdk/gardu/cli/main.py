@@ -16,6 +16,7 @@ from gardu.cli import (
     finance,
     fleet,
     jobs,
+    notebook,
     plan,
     recipes,
     reservations,
@@ -28,7 +29,12 @@ from gardu.cli.output import plain
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
 
 # These modules import only Typer until one of their commands runs, so they load without extras.
-_SERVICE_COMMANDS = ("gardu_server.cli", "gardu_worker.cli", "gardu_agent.cli")
+_SERVICE_COMMANDS = (
+    "gardu_server.cli",
+    "gardu_server.custody.cli",
+    "gardu_worker.cli",
+    "gardu_agent.cli",
+)
 _EXIT_CODES = {400: 2, 413: 2, 422: 2, 401: 3, 403: 3, 404: 4, 402: 5}
 
 
@@ -64,7 +70,15 @@ def build() -> typer.Typer:
     app.add_typer(webhooks.app, name="webhook")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
-    for commands in (plan.app, run.app, jobs.app, recipes.app, endpoints.top, account.app):
+    for commands in (
+        plan.app,
+        run.app,
+        notebook.app,
+        jobs.app,
+        recipes.app,
+        endpoints.top,
+        account.app,
+    ):
         app.add_typer(commands)
     for module in _SERVICE_COMMANDS:
         import_module(module).register(app, admin_app)

@@ -86,12 +86,12 @@ def run(
         # Asked first, so that a job which cannot run is refused before a long upload.
         price = client.estimate(spec)
         if estimate:
-            print(price.model_dump_json(indent=2) if as_json else _describe_price(price))
+            print(price.model_dump_json(indent=2) if as_json else describe_price(price))
             return
         submit = client.submit_sweep if spec.sweep else client.submit
         job = submit(with_code(client, spec, file.parent), idempotency_key=idempotency_key)
         if not (detach and as_json):
-            tell(f"Submitted {job.id}: {_describe_price(price)}")
+            tell(f"Submitted {job.id}: {describe_price(price)}")
         if not detach:
             try:
                 job = (
@@ -144,7 +144,7 @@ def with_code(client: Client, spec: _Spec, beside: Path) -> _Spec:
     return spec.model_copy(update={"code": code.id})
 
 
-def _describe_price(price: Estimate) -> str:
+def describe_price(price: Estimate) -> str:
     text = f"{price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an hour"
     if price.jobs > 1:
         text = f"{price.jobs} jobs, each {text}"
@@ -155,7 +155,7 @@ def _describe_price(price: Estimate) -> str:
 
 def _follow(client: Client, job: Job, as_json: bool) -> Job:
     log = sys.stderr if as_json else sys.stdout
-    _report_waiting(client, job)
+    report_waiting(client, job)
     for text in client.logs(job.id, follow=True):
         log.write(text)
         log.flush()
@@ -181,7 +181,7 @@ def _watch(client: Client, sweep: Sweep) -> Sweep:
         sweep = client.sweep(sweep.id)
 
 
-def _report_waiting(client: Client, job: Job) -> None:
+def report_waiting(client: Client, job: Job) -> None:
     told = None
     pause_seconds = 0.05
     while job.state == "queued" and not job.attempts:

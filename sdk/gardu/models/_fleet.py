@@ -46,6 +46,7 @@ class Node(Answer):
     gpus: int
     gpus_in_use: int
     runtime: str | None
+    agent_version: str | None
     hardware: dict[str, Any] | None
     address: str | None
     last_heard_at: datetime | None

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import socket
-import stat
 import subprocess
 import sys
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from gardu.protocol import SOCKET_NAME, Assignment
+from gardu.protocol import Assignment
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.serving import doorway
 from gardu_agent.workspace import Workspace
@@ -89,11 +88,7 @@ class Engine:
         return await self._exits.enter_async_context(session)
 
     def _pinned_socket(self) -> str:
-        """By descriptor, since the job could put a link to any other socket in its place."""
-        pin = os.open(self._workspace.tmp / SOCKET_NAME, os.O_PATH | os.O_NOFOLLOW)
-        if not stat.S_ISSOCK(os.fstat(pin).st_mode):
-            os.close(pin)
-            raise ConnectionError("it is not a socket")
+        pin = self._workspace.pin_socket()
         self._exits.callback(os.close, pin)
         return f"/proc/self/fd/{pin}"
 

@@ -27,9 +27,7 @@ class Replica:
         on_change: Callable[[], None],
         on_failure: Callable[[Failure], None],
     ) -> None:
-        url = (
-            f"{node.server.url.replace('http', 'ws', 1)}/v1/agent/attempts/{job.attempt_id}/tunnel"
-        )
+        url = f"{node.server.websocket_url}/v1/agent/attempts/{job.attempt_id}/tunnel"
         engine = Engine(job, workspace, node.runtime, processes)
         self.relay = Relay(service, engine, url, node.server.api_key, on_change)
         self._serving = asyncio.create_task(self.relay.serve(on_failure))

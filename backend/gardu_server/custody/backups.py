@@ -1,0 +1,166 @@
+"""A backup is a SQLite copy of one snapshot, and the files that it names.
+
+So one format serves both databases, and the migrations open the backup of any earlier release.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import BaseModel
+from sqlalchemy import Table, insert, select
+
+from gardu.errors import GarduError, InputError
+from gardu.models import BooksReport
+from gardu.private_files import write_private
+from gardu_server.accounts.access import SYSTEM
+from gardu_server.core import vault
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.settings import Settings
+from gardu_server.custody import objects, sealed
+from gardu_server.metering import books
+from gardu_server.schema import metadata, open_platform, prepare_data_dir
+
+_FORMAT = 1
+_MANIFEST = "backup.json"
+# What a data folder made for itself, so that the operator has no other copy.
+_OWN_FILES = vault.KEY_FILE, "credentials.json"
+_OF_PROCESSES = "leases", "gateways"
+_ROWS_AT_ONCE = 500
+
+
+class Manifest(BaseModel):
+    format: int = _FORMAT
+    version: str
+    taken_at: datetime
+    database: str
+    database_sha256: str
+    rows: int
+    files: int | None  # None if they were left out.
+
+
+def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
+    """Into an earlier backup's folder it copies only new files. That one stands till the end."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / objects.FOLDER).is_dir():
+        raise InputError(f"{folder} holds other things; name a new folder, or an earlier backup")
+    prepare_data_dir(folder)
+    (folder / objects.FOLDER).mkdir(exist_ok=True, mode=0o700)
+    with _alone_in(folder), tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
+        with _scratch(Path(draft), platform.settings) as copy:
+            with platform.read() as source, copy.write() as target:
+                taken_at, rows = source.now, _copy_rows(source, target)
+            files = objects.save(platform.settings, copy, folder) if with_files else None
+        for name in _OWN_FILES:
+            _copy_private(platform.settings.data_dir / name, folder / name)
+        sha256 = _sha256(Path(draft, "gardu.db"))
+        database = Path(draft, "gardu.db").replace(folder / f"database-{sha256[:12]}.sqlite")
+        manifest = Manifest(
+            version=version("gardu"),
+            taken_at=taken_at,
+            database=database.name,
+            database_sha256=sha256,
+            rows=rows,
+            files=None if files is None else len(files),
+        )
+        write_private(folder / _MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+        for stale in {*folder.glob("database-*.sqlite")} - {database}:
+            stale.unlink()
+        for stale in {*folder.glob(".draft-*")} - {Path(draft)}:
+            shutil.rmtree(stale)
+        objects.prune(folder, files or set())
+    return manifest
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+        if manifest.format > _FORMAT:
+            raise InputError(f"{folder} was written by Gardu {manifest.version}; upgrade this one")
+        if _sha256(folder / manifest.database) != manifest.database_sha256:
+            raise InputError(f"{folder / manifest.database} is damaged: its checksum differs")
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{folder} is no whole backup: cannot read {error.filename}") from None
+    except ValueError:
+        raise InputError(f"{folder / _MANIFEST} is damaged") from None
+    return manifest
+
+
+def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport:
+    """The database is filled in one transaction, last, so a failure leaves it empty."""
+    settings = platform.settings
+    with platform.read() as tx:
+        _require_empty(tx)
+    prepare_data_dir(settings.data_dir)
+    with tempfile.TemporaryDirectory(prefix=".restoring-", dir=settings.data_dir) as draft:
+        shutil.copyfile(folder / manifest.database, Path(draft, "gardu.db"))
+        with _scratch(Path(draft), settings) as copy, copy.read() as source:
+            vault.adopt_keys(settings, folder)
+            sealed.require_readable(source, settings)
+            if manifest.files is not None:
+                objects.put_back(settings, source, folder)
+            with platform.write() as target:
+                _require_empty(target)
+                _copy_rows(source, target)
+    _copy_private(folder / _OWN_FILES[1], settings.data_dir / _OWN_FILES[1])
+    with platform.read() as tx:
+        return books.check(tx, SYSTEM)
+
+
+def _tables() -> list[Table]:
+    return [table for table in metadata().sorted_tables if table.name not in _OF_PROCESSES]
+
+
+def _require_empty(tx: Tx) -> None:
+    for table in _tables():
+        if tx.execute(select(table).limit(1)).first():
+            raise GarduError(
+                f"the database is in use: it has {table.name}. Restore into a new database or "
+                "data folder, before anything is done there"
+            )
+
+
+def _copy_rows(source: Tx, target: Tx) -> int:
+    rows = 0
+    for table in _tables():
+        found = source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE))
+        for part in found.mappings().partitions():
+            target.execute(insert(table), [dict(row) for row in part])
+            rows += len(part)
+    return rows
+
+
+def _scratch(folder: Path, settings: Settings) -> closing[Platform]:
+    apart = {"data_dir": folder, "database_url": None, "redis_url": None}
+    return closing(open_platform(settings.model_copy(update=apart), migrate=True))
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise GarduError(f"another backup is being written to {folder}") from None
+    else:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _copy_private(source: Path, target: Path) -> None:
+    if source.exists():
+        write_private(target, source.read_text())
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -1,0 +1,102 @@
+"""Export and erasure of what is held about one organisation."""
+
+import re
+import zipfile
+from typing import IO
+
+from pydantic_core import to_json
+from sqlalchemy import delete, select, update
+
+from gardu.money import format_idr
+from gardu_server.accounts import service as accounts
+from gardu_server.accounts.access import SYSTEM, Caller, lock_org, org_for_admin
+from gardu_server.audit import service as audit
+from gardu_server.billing import standing, wallets
+from gardu_server.core.errors import Conflict
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.custody import holdings
+from gardu_server.jobs import log_reading
+from gardu_server.reservations import calendar
+from gardu_server.schema import metadata
+from gardu_server.storage import stores
+from gardu_server.volumes import billing as storage_billing
+from gardu_server.volumes import service as volumes
+
+_WITHHELD_COLUMNS = re.compile(r"^sealed|_hash(es)?$")
+_WITHHELD_TABLES = "idempotency_keys", "log_chunks"  # Copies of other rows, and the logs' pieces.
+
+
+def export(platform: Platform, org_id: str, file: IO[bytes]) -> int:
+    """A zip with a file of JSON lines for each table, and each job's log. Return the rows."""
+    rows, tables = 0, metadata().tables
+    with platform.write() as tx:
+        audit.record(tx, SYSTEM.actor, "org.exported", org_for_admin(tx, SYSTEM, org_id), org_id)
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
+        with platform.read() as tx:
+            for name, table in sorted(tables.items()):
+                if (mine := holdings.rows_of(table, org_id)) is None or name in _WITHHELD_TABLES:
+                    continue
+                shown = [column for column in table.c if not _WITHHELD_COLUMNS.search(column.name)]
+                query = select(*shown).where(mine).order_by(*table.primary_key)
+                with packed.open(f"{name}.jsonl", "w", force_zip64=True) as lines:
+                    for row in tx.execute(query.execution_options(yield_per=1000)).mappings():
+                        lines.write(to_json(dict(row)) + b"\n")
+                        rows += 1
+            logged = select(tables["log_heads"].c.job_id).join(tables["jobs"])
+            job_ids = tx.scalars(logged.where(tables["jobs"].c.org_id == org_id)).all()
+        for job_id in job_ids:
+            with packed.open(f"logs/{job_id}.log", "w", force_zip64=True) as log:
+                reader = Caller(SYSTEM.actor, "viewer", org_id)
+                log.writelines(log_reading.pieces(platform, reader, job_id, 0))
+    return rows
+
+
+def erase(platform: Platform, org_id: str) -> int:
+    """Safe to repeat, which finishes one that a store broke off. Return the wallet's balance."""
+    with platform.write() as tx:
+        storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
+        lock_org(tx, org_id)
+        _require_idle(tx, org_id)
+        standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
+        volumes.clear_all(tx, org_id)
+        accounts.close_org(tx, org_id)
+        _scrub(tx, org_id)
+        audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
+        balance_idr = wallets.funds(tx, org_id).balance_idr
+    for name in (None, *platform.settings.region_stores):
+        stores.named(platform.settings, name).delete_under(org_id)
+    return balance_idr
+
+
+def _require_idle(tx: Tx, org_id: str) -> None:
+    jobs, endpoints = (metadata().tables[name].c for name in ("jobs", "endpoints"))
+    if job_id := tx.scalar(select(jobs.id).filter_by(org_id=org_id, finished_at=None).limit(1)):
+        raise Conflict(f"The job {job_id} has not ended. Wait for it, or cancel it.")
+    living = select(endpoints.name).filter_by(org_id=org_id).where(endpoints.name.is_not(None))
+    if name := tx.scalar(living.limit(1)):
+        raise Conflict(f"The endpoint {name} still exists. Delete it first.")
+    for reservation in calendar.live(tx):
+        if reservation.org_id == org_id:
+            raise Conflict(f"The reservation {reservation.id} has not ended. Cancel it first.")
+    funds = wallets.funds(tx, org_id)
+    if owed_idr := funds.credit_used_idr + funds.debt_idr:
+        raise Conflict(f"It owes {format_idr(owed_idr)}. Collect or forgive that first.")
+
+
+def _scrub(tx: Tx, org_id: str) -> None:
+    tables = metadata().tables
+    users, members = tables["users"].c, tables["members"].c
+    elsewhere = select(members.user_id).where(members.org_id != org_id, members.user_id == users.id)
+    own = select(members.user_id).filter_by(org_id=org_id)
+    only_here = select(users.id).where(users.id.in_(own), ~users.is_admin, ~elsewhere.exists())
+    user_ids = tx.scalars(only_here).all()
+    for table in reversed(metadata().sorted_tables):
+        if (mine := holdings.rows_of(table, org_id)) is None:
+            continue
+        if table.name in holdings.DELETED:
+            tx.change(delete(table).where(mine))
+        elif table.name in holdings.BLANKED:
+            tx.change(update(table).where(mine).values(holdings.BLANKED[table.name]))
+    for table in (tables[name] for name in ("api_keys", "links", *holdings.PEOPLE)):
+        whose = table.c["id" if table.name == "users" else "user_id"]
+        tx.change(delete(table).where(whose.in_(user_ids)))

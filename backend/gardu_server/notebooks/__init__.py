@@ -1,0 +1,1 @@
+"""JupyterLab as a job, which only its owner can reach."""

@@ -1,0 +1,55 @@
+"""A notebook job's whole program. It is sent as text, so that it runs in any image with Python."""
+
+import os
+import shutil
+import sys
+import time
+from typing import Any
+
+
+def main(socket_name: str, idle_seconds: int) -> None:
+    from jupyterlab.labapp import LabApp
+    from tornado.ioloop import PeriodicCallback
+
+    # Work is done among the outputs, so that it is delivered however the notebook ends.
+    folder = os.environ["GARDU_OUTPUT_DIR"]
+    shutil.copytree(".", folder, symlinks=True, dirs_exist_ok=True)
+    os.chdir(os.environ["TMPDIR"])  # A socket's path may have only 108 bytes.
+    os.environ.setdefault("SHELL", shutil.which("bash") or "/bin/sh")
+    options = {"sock": socket_name, "root_dir": folder, "allow_root": True, "open_browser": False}
+    arguments = [f"--ServerApp.{name}={value}" for name, value in options.items()]
+    server = LabApp.initialize_server([*arguments, "--LabApp.news_url=None"])
+    used_at = [time.time()]
+    server.contents_manager.register_post_save_hook(lambda **_: used_at.append(time.time()))
+
+    def stop_if_idle() -> None:
+        used_at[:] = [max(used_at + _moments_of_use(server))]
+        if time.time() - used_at[0] >= idle_seconds:
+            print(f"[gardu] The notebook has been idle for {idle_seconds} s, so it stops.")
+            watch.stop()
+            server.stop()
+
+    watch = PeriodicCallback(stop_if_idle, 1000)
+    watch.start()
+    server.start()
+
+
+def _moments_of_use(server: Any) -> list[float]:
+    """Jupyter's own idle timer counts an open tab's polling, which would bill a whole night."""
+    moments, kernels = [], server.kernel_manager
+    for kernel in map(kernels.get_kernel, kernels.list_kernel_ids()):
+        is_busy = getattr(kernel, "execution_state", None) == "busy"
+        used = getattr(kernel, "last_activity", None)
+        moments.append(time.time() if is_busy or used is None else used.timestamp())
+    terminals = server.web_app.settings.get("terminal_manager")
+    for terminal in terminals.terminals.values() if terminals else ():
+        try:
+            is_busy = os.tcgetpgrp(terminal.ptyproc.fd) != terminal.ptyproc.pid
+        except OSError:
+            continue
+        moments.append(time.time() if is_busy else terminal.last_activity.timestamp())
+    return moments
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,109 @@
+"""`gardu notebook`: JupyterLab as a job, opened through a port on this machine."""
+
+import socket
+import sys
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote, urlsplit
+
+import typer
+
+from gardu.cli.output import describe_charge, tell
+from gardu.cli.run import describe_price, report_waiting, with_code
+from gardu.client import Client
+from gardu.errors import ApiError, InputError, ServerUnreachable
+from gardu.models import Job
+from gardu.transport import Transport
+
+app = typer.Typer()
+_Names = list[str] | None
+
+
+@app.command()
+def notebook(
+    folder: Annotated[Path | None, typer.Argument(help="Files to start with.")] = None,
+    gpus: Annotated[int | None, typer.Option(help="How many GPUs.")] = None,
+    gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
+    idle_timeout: Annotated[str | None, typer.Option(help="By default, 30m.")] = None,
+    max_runtime: Annotated[str | None, typer.Option(help="Such as 8h.")] = None,
+    max_cost: Annotated[str | None, typer.Option(help="Such as Rp500.000.")] = None,
+    project: Annotated[str | None, typer.Option(help="The project that pays.")] = None,
+    image: Annotated[str | None, typer.Option(help="One that has Python.")] = None,
+    package: Annotated[_Names, typer.Option(help="For pip. Repeatable.")] = None,
+    volume: Annotated[_Names, typer.Option(help="NAME or NAME:ro. Repeatable.")] = None,
+    secret: Annotated[_Names, typer.Option(help="Repeatable.")] = None,
+    job: Annotated[str | None, typer.Option(help="Open this notebook of yours again.")] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
+    browser: Annotated[bool, typer.Option(help="On a terminal, open it in a browser.")] = True,
+) -> None:
+    """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""
+    from gardu.spec_file import build_spec
+
+    flags = {
+        "gpus_per_node": gpus,
+        "gpu_type": gpu_type,
+        "idle_timeout": idle_timeout,
+        "max_runtime": max_runtime,
+        "max_cost_idr": max_cost,
+        "project": project,
+        "image": image,
+        "requirements": package,
+        "volumes": volume,
+        "secrets": secret,
+        "code": folder and str(folder.absolute()),
+    }
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    if job and given:
+        raise InputError("--job opens a notebook as it is; leave the other options out")
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(f"--port: cannot listen on {port}: {error.strerror}") from None
+    with listener, Client() as client:
+        if job is None:
+            spec = build_spec({"name": "notebook", "kind": "notebook"} | given)
+            price = client.estimate(spec)
+            job = client.submit(with_code(client, spec, Path()) if folder else spec).id
+            tell(f"Submitted {job}: {describe_price(price)}")
+        try:
+            ended = _attend(client, job, listener, browser and sys.stdout.isatty())
+        except KeyboardInterrupt:
+            tell("\nThe notebook goes on, and is billed, until it is idle.")
+            tell(f"Open it with: gardu notebook --job {job}\nStop it with: gardu cancel {job}")
+            raise typer.Exit(130) from None
+    tell(f"{job} {ended.state}" + (f": {ended.reason.message}" if ended.reason else ""))
+    tell(describe_charge(ended))
+    tell(f"Get its files with: gardu download {job}")
+    raise typer.Exit(ended.state == "failed")
+
+
+def _attend(client: Client, job_id: str, listener: socket.socket, opens_browser: bool) -> Job:
+    import asyncio
+    import webbrowser
+
+    from gardu.notebook_port import NotebookPort
+
+    # Cookies ignore ports, so a notebook must not share even a host with a local dashboard.
+    host = "127.0.0.1" if urlsplit(client.url).hostname == "localhost" else "localhost"
+
+    def announce(token: str) -> None:
+        url = f"http://{host}:{listener.getsockname()[1]}/lab?token={quote(token, safe='')}"
+        tell("JupyterLab is ready. Keep this command running, and open:")
+        print(url, flush=True)
+        if opens_browser:
+            webbrowser.open(url)
+
+    def goes_on() -> bool:
+        with suppress(ServerUnreachable):
+            return client.job(job_id).finished_at is None
+        return True
+
+    report_waiting(client, client.job(job_id))
+    with closing(Transport(None, None, timeout_seconds=30)) as server:
+        try:
+            asyncio.run(NotebookPort(server, job_id).serve(listener, announce, goes_on))
+        except ApiError:
+            if goes_on():  # Or else it was refused only because it has ended.
+                raise
+    return client.job(job_id)

@@ -1,0 +1,89 @@
+"""`gardu notebook`, with the real JupyterLab."""
+
+import json
+import re
+import signal
+from contextlib import suppress
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+from websockets.sync.client import connect
+
+from tests.support.jobs import log_of
+from tests.support.processes import eventually, gardu
+from tests.support.stacks import Doubled, Embedded
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def start(stack, key, name, *arguments):
+    command = stack.spawn(
+        name, "notebook", *arguments, env={"GARDU_URL": stack.url, "GARDU_API_KEY": key}
+    )
+    found = command.until(lambda: re.search(r"http://\S+", command.log_file.read_text()), name)
+    return command, httpx.URL(found[0])
+
+
+def test_its_owner_alone_works_in_it_through_two_apis(tmp_path, postgres, browser):
+    (tmp_path / "start").mkdir()
+    (tmp_path / "start/data.txt").write_text("6")
+    with Doubled(tmp_path, postgres, nodes=0) as stack:
+        stack.join("a", runtime="sandbox")
+        client = stack.customer()
+        first, url = start(stack, client.key, "first", tmp_path / "start")
+        [job] = client.jobs()
+        assert (job.kind, job.idle_timeout, url.host) == ("notebook", 1800, "localhost")
+        assert httpx.get(url.join("/api/contents")).status_code == 403
+        assert url.params["token"] not in log_of(client, job)
+
+        colleague = client.add_member("colleague", "owner")
+        keys = client.create_key("k", member_id=colleague.id).api_key, stack.customer().key
+        for key, exit_code in zip((*keys, stack.admin_key), (3, 4, 3), strict=True):
+            refused = gardu("notebook", "--job", job.id, GARDU_URL=stack.url, GARDU_API_KEY=key)
+            assert (refused.returncode, refused.stdout) == (exit_code, "")
+
+        assert first.stop(signal.SIGINT) == 130
+        spare = client.create_key("spare")
+        again, url = start(stack, spare.api_key, "again", "--job", job.id)
+        tab = browser.new_page()
+        tab.set_default_timeout(120_000)
+        tab.goto(str(url.copy_with(host="127.0.0.1")))  # This Chromium resolves no name.
+        tab.locator(".jp-LauncherCard[data-category=Notebook]").first.click()
+        expect(tab.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+        code = "n = int(open('data.txt').read()) * 7; open('answer', 'w').write(str(n)); n * 101"
+        tab.locator(".jp-Cell .cm-content").fill(code)
+        tab.keyboard.press("Shift+Enter")
+        expect(tab.locator(".jp-OutputArea-output")).to_have_text("4242")
+        tab.close()
+
+        client.revoke_key(spare.id)
+        assert again.process.wait(120) == 3
+        client.cancel(job.id)
+        client.wait(job.id)
+        client.download(job.id, tmp_path / "work")
+        assert (tmp_path / "work/answer").read_text() == "42"
+        stack.assert_sound()
+
+
+def test_it_stops_when_idle_though_a_tab_polls_but_not_while_a_command_runs(tmp_path):
+    with Embedded(tmp_path, nodes=1) as stack:
+        client = stack.customer()
+        command, url = start(stack, client.key, "notebook", "--idle-timeout", "10s")
+        name = httpx.post(url.copy_with(path="/api/terminals"), timeout=60).json()["name"]
+        way = url.copy_with(scheme="ws", path=f"/terminals/websocket/{name}")
+        with connect(str(way), open_timeout=60) as terminal:
+            terminal.send(json.dumps(["stdin", "sleep 15; echo yes > outlasted\r"]))
+            while "outlasted" not in terminal.recv(60):
+                pass
+
+        def has_ended():
+            with suppress(httpx.TransportError):
+                httpx.get(url.copy_with(path="/api/kernels"))
+            return command.process.poll() is not None
+
+        eventually(has_ended, "the idle stop")
+        [job] = client.jobs()
+        assert (command.process.returncode, job.state) == (0, "succeeded")
+        assert "idle for 10 s" in log_of(client, job)
+        assert [output.path for output in client.outputs(job.id)] == ["outlasted"]
