@@ -205,3 +205,23 @@ def test_admins_are_invited_and_removed(world, capfd):
     operator.send("/admin/access", "DELETE /v1/admin/admins/")
     assert second.get("/admin").path == "/sign-in"
     assert second.sign_in("admin@example.com").status == 403
+
+
+def test_an_admins_invitation_can_be_withdrawn_and_ends_with_a_removal(world, customer, capfd):
+    operator = signed_in(world, operators_link(world))
+    page = operator.send("/admin/access", "invite", email="typo@example.com")
+    [link] = printed_links(capfd)
+    assert "typo@example.com" in page.text
+    assert "typo@example.com" not in operator.send(page, "withdraw").text
+    assert Browser(world).get(link).status == 409
+
+    operator.send("/admin/access", "invite", email=EMAIL)
+    Browser(world).send(printed_links(capfd)[0], "accept")
+    operator.send("/admin/access", "invite", email=EMAIL)
+    operator.send("/admin/access", "DELETE /v1/admin/admins/")
+    assert Browser(world).get(printed_links(capfd)[0]).status == 409
+
+
+def test_a_new_name_reaches_the_organisation(browser, customer):
+    browser.send("/account", "name", name="Nama Baru")
+    assert [m.name for m in customer.client.members() if m.email == EMAIL] == ["Nama Baru"]

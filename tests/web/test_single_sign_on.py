@@ -83,3 +83,34 @@ def test_an_answer_is_good_only_in_its_browser_once_and_in_time(new_site, provid
 def test_a_wrong_secret_or_issuer_lets_nobody_in(new_site, provider):
     assert known_as(new_site(oidc_client_secret="x"), provider, "a").get("/sso").status == 401
     assert known_as(new_site(oidc_issuer=provider), provider, "a").get("/sso").status == 503
+
+
+def test_another_invitation_needs_its_link_and_the_provider(new_site, provider, capfd):
+    world = new_site()
+    own, other, third = (world.customer(name=f"PT {n}") for n in ("Sendiri", "Lain", "Ketiga"))
+    own.http.post("/v1/invitations", json={"email": "invited@example.com"})
+    known_as(world, provider, "invited").get("/sso")
+    printed_links(capfd)
+    for customer in third, other:
+        customer.http.post("/v1/invitations", json={"email": "invited@example.com"})
+        [link] = printed_links(capfd)
+    home = known_as(world, provider, "invited").get("/sso")
+    assert ("PT Sendiri" in home.text, "PT Lain" in home.text) == (True, False)
+
+    mailbox = Browser(world)
+    form = mailbox.get("/forgot").form("link") | {"_form": "accept"}
+    assert (mailbox.http.post(link, data=form).status_code, mailbox.get("/").path) == (
+        403,
+        "/sign-in",
+    )
+    person = known_as(world, provider, "invited")
+    home = person.get(next(to for to in person.get(link).links if to.startswith("/sso")))
+    assert (home.path, home.form("organisation")["org_id"]) == ("/", other.org_id)
+    assert "PT Ketiga" not in home.text
+
+
+def test_it_leads_to_the_page_that_was_asked_for(new_site, provider):
+    browser = known_as(new_site(sign_up=True), provider, "first")
+    [button] = (to for to in browser.get("/billing/usage?by=job").links if to.startswith("/sso"))
+    assert browser.get(button).answer.url.raw_path == b"/billing/usage?by=job"
+    assert browser.get("/sso?next=//example.com").path == "/"

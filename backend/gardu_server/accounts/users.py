@@ -57,6 +57,7 @@ def find_or_add(tx: Tx, email: str | None, name: str) -> Person:
 
 
 def rename(tx: Tx, user_id: str, name: str) -> None:
+    tx.change(update(Member).filter_by(user_id=user_id, removed_at=None).values(name=name))
     tx.get_one(User, user_id).name = name
 
 

@@ -48,3 +48,15 @@ def accept(tx: Tx, person: users.Person, grant: Grant) -> str | None:
         return users.join(tx, person, grant.member_id)
     users.set_admin(tx, person.id, person.id, is_admin=True)
     return None
+
+
+def of_admins(tx: Tx, caller: Caller) -> list[Invitation]:
+    """Those that can still be accepted."""
+    caller.require_admin()
+    return list(map(Invitation.model_validate, links.open_ones(tx, Purpose.ADMIN_INVITATION)))
+
+
+def withdraw_admins(tx: Tx, caller: Caller, email: str | None) -> None:
+    caller.require_admin()
+    if links.withdraw(tx, purpose=Purpose.ADMIN_INVITATION, email=email):
+        audit.record(tx, caller.actor, "invitation.withdrawn", None, "admin")

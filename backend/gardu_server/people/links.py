@@ -1,5 +1,6 @@
 """Links that work once and expire."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 from enum import StrEnum, auto
 from typing import NamedTuple
@@ -63,14 +64,20 @@ def spend(tx: Tx, token: str) -> Grant:
     return grant
 
 
-def spend_invitations(tx: Tx, email: str) -> list[Grant]:
+def open_ones(tx: Tx, purpose: Purpose) -> Sequence[Link]:
+    query = select(Link).where(Link.purpose == purpose, Link.expires_at > tx.now)
+    return tx.scalars(query.order_by(Link.email)).all()
+
+
+def spend_invitations(tx: Tx, email: str, only_token: str | None) -> list[Grant]:
     query = select(Link).where(Link.email == email, Link.purpose.in_(INVITATIONS))
+    query = query if only_token is None else query.filter_by(token_hash=hash_secret(only_token))
     found = tx.scalars(query.where(Link.expires_at > tx.now).order_by(Link.org_id)).all()
     return [_grant(n) for n in found if tx.change(delete(Link).filter_by(token_hash=n.token_hash))]
 
 
-def withdraw(tx: Tx, **which: str | None) -> None:
-    tx.change(delete(Link).filter_by(**which))
+def withdraw(tx: Tx, **which: str | None) -> bool:
+    return bool(tx.change(delete(Link).filter_by(**which)))
 
 
 def forget_expired(tx: Tx) -> None:

@@ -45,6 +45,7 @@ def remove_admin(user_id: str, server: Server, caller: Who) -> None:
     """The person is no platform admin any more. Admin keys that they made stay."""
     with server.write() as tx:
         users.remove_admin(tx, caller, user_id)
+        invitations.withdraw_admins(tx, caller, users.get(tx, user_id).email)
 
 
 def _invite(

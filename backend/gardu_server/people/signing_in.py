@@ -80,13 +80,17 @@ def ask_for_link(
     throttle.count(platform, (throttle.MAIL_FROM, address), (throttle.MAIL_TO, email))
     with platform.write() as tx:
         person = users.with_email(tx, email)
-        # A password would let someone in whom their identity provider has shut out.
-        is_managed = person and tx.settings.oidc_issuer and passwords.uses_only_sso(tx, person.id)
-        if is_managed or not (person or may_sign_up):
+        if needs_sso(tx, email) or not (person or may_sign_up):
             return
         grant = Grant(Purpose.RESET, email, person.id) if person else Grant(Purpose.SIGN_UP, email)
         token = links.issue(tx, grant)
     letters.send(platform, grant.purpose, token, email, platform.settings.seller_name, language)
+
+
+def needs_sso(tx: Tx, email: str | None) -> bool:
+    """An emailed link would let someone in whom their identity provider has shut out."""
+    person = users.with_email(tx, email) if email and tx.settings.oidc_issuer else None
+    return bool(person and passwords.uses_only_sso(tx, person.id))
 
 
 def needs_password(tx: Tx, grant: Grant) -> bool:
@@ -98,6 +102,8 @@ def needs_password(tx: Tx, grant: Grant) -> bool:
 def with_link(platform: Platform, token: str, given: Newcomer) -> Entry:
     with platform.read() as tx:
         grant = links.look(tx, token)
+        if grant.purpose != Purpose.SIGN_IN and needs_sso(tx, grant.email):
+            raise Forbidden("This account signs in with SSO only.")
         sets_password = needs_password(tx, grant)
     is_closed = grant.purpose == Purpose.SIGN_UP and not platform.settings.sign_up
     if is_closed or grant.purpose == Purpose.SECOND_FACTOR:

@@ -51,7 +51,9 @@ def authorization_url(settings: Settings, browser_secret: str) -> str:
     return url
 
 
-def finish(platform: Platform, browser_secret: str, state: str, code: str) -> signing_in.Entry:
+def finish(
+    platform: Platform, browser_secret: str, state: str, code: str, invitation_token: str
+) -> signing_in.Entry:
     refusal = Unauthenticated("Single sign-on did not succeed. Try again.")
     expected = _derived(browser_secret, "state")
     if not (browser_secret and code and hmac.compare_digest(state.encode(), expected.encode())):
@@ -65,12 +67,17 @@ def finish(platform: Platform, browser_secret: str, state: str, code: str) -> si
     with platform.write() as tx:
         user_id = tx.scalar(select(Credential.user_id).filter_by(oidc_identity=identity))
         person = users.get(tx, user_id) if user_id else _newly_met(tx, claims, identity)
-        invited = links.spend_invitations(tx, person.email) if person.email else []
+        # Any owner can invite any address, so only a newcomer joins without choosing a link.
+        only_token = invitation_token if invitation_token or _has_place(tx, person.id) else None
+        invited = links.spend_invitations(tx, person.email, only_token) if person.email else []
         org_ids = [invitations.accept(tx, person, grant) for grant in invited]
-        has_place = users.memberships(tx, person.id) or users.get(tx, person.id).is_admin
-        if not has_place and tx.settings.sign_up:
+        if tx.settings.sign_up and not _has_place(tx, person.id):
             signing_in.found_org(tx, person, person.name)
         return signing_in.enter(tx, person.id, org_ids[-1] if org_ids else None)
+
+
+def _has_place(tx: Tx, user_id: str) -> bool:
+    return bool(users.memberships(tx, user_id)) or users.get(tx, user_id).is_admin
 
 
 def _newly_met(tx: Tx, claims: dict[str, Any], identity: str) -> users.Person:

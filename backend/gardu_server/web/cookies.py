@@ -7,7 +7,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import Response
 
 SESSION, BROWSER, SSO, LANGUAGE, THEME, DONE = "session", "browser", "sso", "lang", "theme", "done"
-SECOND_FACTOR = "second_factor"
+SECOND_FACTOR, AFTER_SSO = "second_factor", "after_sso"
 YEAR_SECONDS = 365 * 86400
 
 

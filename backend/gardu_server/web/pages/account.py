@@ -22,6 +22,7 @@ def account(v: Visit, tx: Tx) -> Shown:
     picture = segno.make(codes.app_address(seed, v.person, v.settings.seller_name))
     return {
         "has_password": passwords.hash_of(tx, v.person.id) is not None,
+        "needs_sso": signing_in.needs_sso(tx, v.person.email),
         "has_totp": codes.is_on(tx, v.person.id),
         "seed": seed,
         "picture": picture.svg_data_uri(scale=4, light="white"),

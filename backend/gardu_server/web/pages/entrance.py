@@ -1,5 +1,7 @@
 """Signing in and out. See `people/` for the rules."""
 
+from urllib.parse import quote, unquote, urlencode
+
 from pydantic import BaseModel
 from starlette.responses import RedirectResponse, Response
 
@@ -75,7 +77,12 @@ def link(v: Visit, tx: Tx, token: str) -> Shown:
         tx.close()
         return follow_link(v, token)
     place = accounts.org_name(tx, grant.org_id) if grant.org_id else v.settings.seller_name
-    return {"grant": grant, "place": place, "needs_password": signing_in.needs_password(tx, grant)}
+    return {
+        "grant": grant,
+        "place": place,
+        "needs_password": signing_in.needs_password(tx, grant),
+        "needs_sso": signing_in.needs_sso(tx, grant.email),
+    }
 
 
 @link.on("accept")
@@ -90,14 +97,21 @@ def begin_sso(v: Visit, _: Tx) -> Shown:
     secret = new_secret("sso")
     response = RedirectResponse(sso.authorization_url(v.settings, secret), 303)
     cookies.write(v.request, response, cookies.SSO, secret, _SSO_SECONDS)
+    following = quote(v.query.get("next", "/"), safe="")
+    cookies.write(v.request, response, cookies.AFTER_SSO, following, _SSO_SECONDS)
     return response
 
 
 @page("/sso/callback", "open/refusal", For.ANYONE)
 def finish_sso(v: Visit, _: Tx) -> Shown:
     secret, state = cookies.read(v.request, cookies.SSO), v.query.get("state", "")
-    response = _entered(v, sso.finish(v.server, secret, state, v.query.get("code", "")))
-    cookies.write(v.request, response, cookies.SSO, "", 0)
+    following, token = unquote(cookies.read(v.request, cookies.AFTER_SSO)), ""
+    if following.startswith("/link/"):
+        following, token = "/", following.removeprefix("/link/")
+    entry = sso.finish(v.server, secret, state, v.query.get("code", ""), token)
+    response = _entered(v, entry, following)
+    for name in cookies.SSO, cookies.AFTER_SSO:
+        cookies.write(v.request, response, name, "", 0)
     return response
 
 
@@ -131,15 +145,16 @@ def sign_out(v: Visit) -> Response:
     return _with_session(v, v.go("/sign-in"), "")
 
 
-def _entered(v: Visit, entry: signing_in.Entry) -> Response:
+def _entered(v: Visit, entry: signing_in.Entry, following: str = "") -> Response:
+    following = following or v.query.get("next", "/")
     if entry.session_secret:
         if v.secret:
             with v.server.write() as tx:
                 users.close_session(tx, v.secret)
-        response = _with_session(v, v.go(v.query.get("next", "/")), entry.session_secret)
+        response = _with_session(v, v.go(following), entry.session_secret)
     else:
-        query = v.request.url.query if v.path == sign_in.path else ""
-        response = v.go(second_factor.path + f"?{query}" * bool(query))
+        query = f"?{urlencode({'next': following})}" * (following != "/")
+        response = v.go(second_factor.path + query)
     token, lifetime = entry.second_factor_token or "", links.LIFETIMES[Purpose.SECOND_FACTOR]
     cookies.write(v.request, response, cookies.SECOND_FACTOR, token, lifetime.seconds * bool(token))
     return response

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from starlette.responses import Response
+
 from gardu_server.accounts import keys, users
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import org_for_admin
@@ -14,6 +16,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.invoicing import documents, rates, statements
 from gardu_server.metering import books, refunds, runway, summaries
 from gardu_server.payments import top_ups
+from gardu_server.people import invitations
 from gardu_server.quotas import requests
 from gardu_server.quotas.overview import overview
 from gardu_server.reports import coretax, finance
@@ -129,5 +132,13 @@ def audit_log(v: Visit, tx: Tx) -> Shown:
 def access(v: Visit, tx: Tx) -> Shown:
     return {
         "admins": users.admins(tx, v.caller),
+        "invited": invitations.of_admins(tx, v.caller),
         "rows": keys.list_admins(tx, v.caller, v.window()),
     }
+
+
+@access.on("withdraw")
+def withdraw_invitation(v: Visit) -> Response:
+    with v.server.write() as tx:
+        invitations.withdraw_admins(tx, v.caller, v.typed.get("email"))
+    return v.go(v.path, is_done=True)
