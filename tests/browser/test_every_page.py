@@ -107,3 +107,25 @@ def test_the_calculator_and_the_apis_own_page(new_tab, full):
     expect(tab.locator("#preview")).to_contain_text("Rp888.000")
     tab.goto("/docs")
     expect(tab.get_by_text("/v1/jobs", exact=True).first).to_be_visible()
+
+
+def test_enter_in_a_note_decides_nothing(new_tab, full):
+    world, customer, _ = full
+    tab = new_tab(world.url)
+    tab.goto(operators_link(world, customer))
+    tab.goto("/admin/quotas")
+    tab.get_by_label("Note to the customer").press_sequentially("No\n")
+    tab.get_by_role("button", name="Decline").click(timeout=10_000)
+    tab.goto("/quota")
+    expect(tab.locator("#requests")).to_contain_text("Declined")
+
+
+def test_many_open_jobs_leave_the_browser_a_connection(new_tab, full):
+    world, customer, ids = full
+    first = new_tab(world.url)
+    first.goto(operators_link(world, customer))
+    for _ in range(6):  # As many as Chromium opens to one host.
+        tab = first.context.new_page()
+        with tab.expect_request(re.compile("/logs")):
+            tab.goto(f"/jobs/{ids['job_id']}")
+    assert first.goto("/projects", timeout=15_000).ok

@@ -18,8 +18,8 @@ function draw() {
   if (wasAtEnd) view.scrollTop = view.scrollHeight;
 }
 
-async function read(isFollowing) {
-  const answer = await fetch(`${view.dataset.follow}?follow=${isFollowing}&offset=${offset}`);
+async function read() {
+  const answer = await fetch(`${view.dataset.follow}?offset=${offset}`);
   if (!answer.ok) throw new Error(answer.statusText);
   const reader = answer.body.getReader();
   for (let piece; !(piece = await reader.read()).done; ) {
@@ -32,9 +32,9 @@ async function read(isFollowing) {
 }
 
 view.scrollTop = view.scrollHeight;
-// A stream also ends when a proxy cuts it, so only a read after the job's end is the last.
+// Short reads: a browser has six connections to a host, and a stream would hold one for each tab.
 for (let isLive = Boolean(view.dataset.follow); isLive; ) {
   const hasEnded = !document.getElementById("state").dataset.live;
-  isLive = await read(!hasEnded).then(() => !hasEnded, () => true);
+  if (!document.hidden) isLive = await read().then(() => !hasEnded, () => true);
   await new Promise((resume) => setTimeout(resume, 1000));
 }
