@@ -111,6 +111,7 @@ def test_what_a_form_shows_can_be_saved_as_it_is(world, browser, customer):
         ("/admin/prices", "price", {"gpu_type": "cpu", "price_idr_per_gpu_hour:null": "9rb"}),
         ("/admin/prices", "tax", {"ppn_percent": "11"}),
         ("/admin/quotas", customer.org_id, {"max_gpu_hours_per_month": "1500,5"}),
+        ("/admin/quotas", customer.org_id, {"max_storage_gb": "1,1250"}),
         ("/admin/quotas", customer.org_id, {}),
         ("/admin/pools", "new", {"spec:yaml": pool}),
         ("/admin/pools", "pool-a", {}),
@@ -175,3 +176,28 @@ def test_a_log_is_searched_across_its_pieces(world, browser, customer, monkeypat
     assert [whole[m.offset :].startswith(m.text) for m in found] == [True] * 3
     assert (found[0].text, len(found[1].text)) == (b"loss is NaN here, nan", 403)
     assert browser.get(f"/jobs/{job_id}/log?q=99%25").texts[-1][0] == "99% nan"
+
+
+def test_only_a_limit_that_is_set_can_be_raised(browser, customer):
+    assert "Ask for more" not in browser.get("/quota").text
+    customer.set_quota(max_storage_gb=10)
+    assert "Pending" in browser.send("/quota", "ask", value="20").text
+
+
+def test_the_months_spend_is_more_than_gpu_time(world, browser, customer):
+    org = f"/admin/orgs/{customer.org_id}"
+    browser.send(org, "offer", duration="1h", price_idr="1jt")
+    browser.send("/reservations", "/book")
+    world.run_for(7200, 1800)
+    assert "Spent this month Rp1.000.000" in browser.get("/").text
+
+
+def test_a_failure_is_translated_around_the_jobs_own_words(world, customer):
+    job_id = customer.start()
+    message = "the command exited with code 1.\nIts last lines:\n  <b>is required</b>"
+    next(n for n in world.nodes if n.process_of(job_id)).fail(
+        job_id, code="job_failed", message=message, exit_code=1
+    )
+    world.finish(job_id)
+    page = signed_in(world, operators_link(world, customer), "id").get(f"/jobs/{job_id}")
+    assert "Baris terakhirnya: <b>is required</b>" in page.text

@@ -139,9 +139,9 @@ class Visit:
     def value(self, name: str, default: object) -> str:
         if self.was_sent(self._form):
             return self.typed.get(name, "")
-        return (
-            "" if default is None else f"{default:.15g}" if type(default) is float else str(default)
-        )
+        if type(default) is float:  # 1.125 would be refused, as it may mean thousands.
+            return re.sub(r"(\.\d{3})$", r"\g<1>0", f"{default:.15g}")
+        return "" if default is None else str(default)
 
     def error(self, name: str) -> str | None:
         plain = name.partition(":")[0].lstrip("_")

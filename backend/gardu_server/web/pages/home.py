@@ -1,4 +1,6 @@
 from gardu_server.accounts.access import May
+from gardu_server.billing import journal
+from gardu_server.billing.chart import CHARGES, RETURNS, wallet_sign
 from gardu_server.core import months
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
@@ -14,10 +16,13 @@ from gardu_server.web.visit import Visit
 def home(v: Visit, tx: Tx) -> Shown:
     month, sees_jobs = months.this_month(tx), v.may("SEE_JOBS")
     days = summaries.by_day(tx, v.org_id, month).spent_idr
+    sums = journal.sums(tx, v.org_id, month.start, month.end)
     return {
         "wallet": runway.wallet(tx, v.org_id),
         "quota": overview(tx, v.org_id),
-        "spent_idr": sum(days.values()),
+        "spent_idr": sum(
+            -wallet_sign(kind) * sums[kind].amount_idr for kind in CHARGES + RETURNS if kind in sums
+        ),
         "chart": charts.spend_by_day(month, days),
         "placed": jobs.list_placed(tx, v.caller, 8) if sees_jobs else [],
         "recent": jobs.list_jobs(tx, v.caller, None, Window(5)).items if sees_jobs else None,

@@ -1,5 +1,8 @@
 """An organisation's keys, members, projects, quota, webhooks and audit log."""
 
+from typing import get_args
+
+from gardu.models import QuotaLimit
 from gardu_server.accounts import keys, users
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import May
@@ -35,7 +38,13 @@ def project_list(v: Visit, tx: Tx) -> Shown:
 
 @page("/quota", "customer/quota", May.SEE_ACCOUNT)
 def quota(v: Visit, tx: Tx) -> Shown:
-    return {"quota": overview(tx, v.org_id), "rows": requests.list_own(tx, v.caller, v.window())}
+    found = overview(tx, v.org_id)
+    limits = [
+        key
+        for key in get_args(QuotaLimit)
+        if getattr(found, key) is not None or (key == "max_gpus" and found.shares)
+    ]
+    return {"quota": found, "limits": limits, "rows": requests.list_own(tx, v.caller, v.window())}
 
 
 @page("/webhooks", "customer/webhooks", May.MANAGE)
