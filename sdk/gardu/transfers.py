@@ -60,7 +60,7 @@ def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None)
             "POST",
             "/v1/code",  # It is stored by its checksum, so a repeat adds nothing.
             content=lambda: _chunks(packed, counter("uploading", size_bytes, on_progress)),
-            headers={"Content-Length": str(size_bytes), "Content-Type": "application/gzip"},
+            headers={"Content-Length": str(size_bytes)},
             timeout=_UPLOAD_TIMEOUT_SECONDS,
         )
         return Code.model_validate_json(persistently(send))

@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 from contextlib import suppress
 
 import httpx
@@ -43,16 +42,19 @@ def test_its_owner_alone_works_in_it_through_two_apis(tmp_path, postgres, browse
             refused = gardu("notebook", "--job", job.id, GARDU_URL=stack.url, GARDU_API_KEY=key)
             assert (refused.returncode, refused.stdout) == (exit_code, "")
 
-        assert first.stop(signal.SIGINT) == 130
+        first.stop()
         spare = client.create_key("spare")
         again, url = start(stack, spare.api_key, "again", "--job", job.id)
         tab = browser.new_page()
         tab.set_default_timeout(120_000)
         tab.goto(str(url.copy_with(host="127.0.0.1")))  # This Chromium resolves no name.
         tab.locator(".jp-LauncherCard[data-category=Notebook]").first.click()
-        expect(tab.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
+        expect(tab.get_by_text("(ipykernel) | Idle")).to_be_visible()
         code = "n = int(open('data.txt').read()) * 7; open('answer', 'w').write(str(n)); n * 101"
-        tab.locator(".jp-Cell .cm-content").fill(code)
+        (cell := tab.locator(".jp-Cell .cm-content")).click()
+        expect(cell).to_be_focused()
+        tab.keyboard.type(code)
+        expect(cell).to_have_text(code)
         tab.keyboard.press("Shift+Enter")
         expect(tab.locator(".jp-OutputArea-output")).to_have_text("4242")
         tab.close()

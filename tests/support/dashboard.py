@@ -22,6 +22,7 @@ from tests.support.money import SELLER, wib
 from tests.support.world import Node, World
 
 PASSWORD = "kopi tubruk panas"
+PATIENT = {"hold_seconds": "3h", "node_dead_seconds": 86400}
 HOSTILE = '<img src=x onerror=alert(1)>"{{7*7}}'
 
 
@@ -274,6 +275,5 @@ def _read_gpus(world, job_id):
 
 
 def furnished(text="Laboratorium Contoh", **settings):
-    patient = {"hold_seconds": "3h", "node_dead_seconds": 86400}
-    world = give_address(World(nodes=0, start=wib(2026, 11, 28), **patient, **SELLER, **settings))
+    world = give_address(World(nodes=0, start=wib(2026, 11, 28), **PATIENT, **SELLER, **settings))
     return world, *furnish(world, text)

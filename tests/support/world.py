@@ -49,7 +49,7 @@ START = datetime(2027, 1, 15, 3, 0, 0, 250_000, tzinfo=UTC)
 
 
 class World:
-    def __init__(self, nodes=2, gpus=8, start=START, **settings):
+    def __init__(self, nodes=2, gpus=8, start=START, price_idr=PRICE_IDR, **settings):
         self.now = start
         self.platform = Platform(Settings(**settings), lambda: self.now)
         self.sent_tasks = []
@@ -57,7 +57,8 @@ class World:
         self.watchdog = Watchdog(self.platform)
         self._exits = ExitStack()
         self._exits.callback(self.platform.close)
-        self.write(prices.set_price, SYSTEM, "cpu", PRICE_IDR)
+        if price_idr:
+            self.write(prices.set_price, SYSTEM, "cpu", price_idr)
         self.nodes = [Node(self, f"n{number}", gpus) for number in range(nodes)]
 
     def close(self):

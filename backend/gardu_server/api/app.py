@@ -14,7 +14,7 @@ from gardu_server.accounts import routes as accounts
 from gardu_server.agents import files as agent_files
 from gardu_server.agents import routes as agents
 from gardu_server.agents.watchdog import Watchdog
-from gardu_server.api import problems, tracing
+from gardu_server.api import openapi, problems, tracing
 from gardu_server.api.rate_limit import RateLimit
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
@@ -55,9 +55,7 @@ class _App(FastAPI):
         return await tracing.traced(app, scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
-        document = super().openapi()
-        document["components"]["schemas"] |= problems.problem_schemas()
-        return document
+        return self.openapi_schema or openapi.finished(super().openapi())
 
 
 def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:

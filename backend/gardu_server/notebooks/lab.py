@@ -8,17 +8,23 @@ from typing import Any
 
 
 def main(socket_name: str, idle_seconds: int) -> None:
+    import jupyterlab
     from jupyterlab.labapp import LabApp
     from tornado.ioloop import PeriodicCallback
 
     # Work is done among the outputs, so that it is delivered however the notebook ends.
     folder = os.environ["GARDU_OUTPUT_DIR"]
     shutil.copytree(".", folder, symlinks=True, dirs_exist_ok=True)
-    os.chdir(os.environ["TMPDIR"])  # A socket's path may have only 108 bytes.
+    os.chdir(folder)
     os.environ.setdefault("SHELL", shutil.which("bash") or "/bin/sh")
-    options = {"sock": socket_name, "root_dir": folder, "allow_root": True, "open_browser": False}
+    # A job's packages are a layer over the Python that may hold JupyterLab and its extensions.
+    prefix = jupyterlab.__file__.rpartition("/lib/")[0]
+    os.environ.setdefault("JUPYTER_PATH", f"{prefix}/share/jupyter")
+    os.environ.setdefault("JUPYTER_CONFIG_PATH", f"{prefix}/etc/jupyter")
+    place = os.path.join(os.environ["TMPDIR"], socket_name)
+    options = {"sock": place, "root_dir": folder, "allow_root": True, "open_browser": False}
     arguments = [f"--ServerApp.{name}={value}" for name, value in options.items()]
-    server = LabApp.initialize_server([*arguments, "--LabApp.news_url=None"])
+    server = LabApp.initialize_server(arguments)
     used_at = [time.time()]
     server.contents_manager.register_post_save_hook(lambda **_: used_at.append(time.time()))
 

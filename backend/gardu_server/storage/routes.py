@@ -3,7 +3,7 @@ from fastapi.responses import StreamingResponse
 
 from gardu.models import Code, Limits, Output, Page
 from gardu_server.api.bodies import limited
-from gardu_server.api.downloads import BINARY, BYTES_OUT, download
+from gardu_server.api.downloads import BYTES_IN, BYTES_OUT, download
 from gardu_server.api.routing import Paged, Server, Who, customer_router, page
 from gardu_server.jobs import service as jobs
 from gardu_server.storage import code, outputs
@@ -16,11 +16,7 @@ def get_limits(server: Server) -> Limits:
     return Limits.model_validate(server.settings)
 
 
-@router.post(
-    "/code",
-    status_code=201,
-    openapi_extra={"requestBody": {"required": True, "content": {"application/gzip": BINARY}}},
-)
+@router.post("/code", status_code=201, openapi_extra=BYTES_IN)
 async def upload_code(request: Request, server: Server, caller: Who) -> Code:
     """Upload a `.tar.gz` for a job's `code`. The same bytes always give the same id."""
     return await code.upload(server, caller, limited(request, server.settings.max_upload_bytes))
