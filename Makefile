@@ -40,11 +40,11 @@ test-browser: install ## Use the dashboard in Chromium
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
 	$(BIN)/pytest tests/recipes
 
-test-beds: install ## Test the providers and runtimes on sshd, Docker, Kubernetes and Slurm; needs root
+test-beds: install ## Test the providers, runtimes and deploy/ on sshd, Docker, Kubernetes and Slurm; needs root
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/providers tests/runtimes
-	$(BIN)/pytest tests/beds/test_compose.py
+	$(BIN)/python -m tests.beds deploy -- $(BIN)/pytest tests/beds/deploy
 	$(BIN)/python -m tests.beds docker -- $(BIN)/pytest tests/beds/docker tests/runtimes
-	$(BIN)/python -m tests.beds kubernetes -- $(BIN)/pytest tests/providers
+	$(BIN)/python -m tests.beds kubernetes -- $(BIN)/pytest tests/providers tests/beds/kubernetes
 	$(BIN)/python -m tests.beds slurm -- $(BIN)/pytest tests/providers
 
 test-gpu: install ## Run the tests that need a GPU

@@ -1,4 +1,4 @@
-# The control plane. GPU machines join it from outside, with `gardu agent`.
+# The control plane, with TLS (profile `tls`) and this machine's GPUs (`agent`); see docs/deploy.md.
 #   cp .env.example .env    # and set the two passwords in it
 #   docker compose up --build --wait
 #   docker compose exec api gardu admin bootstrap
@@ -9,13 +9,15 @@ x-service: &service
   logging:
     driver: local # Unlike the default, it rotates.
 
+x-confined: &confined
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
 x-gardu: &gardu
-  <<: *service
+  <<: [*service, *confined]
   image: gardu:local
   pull_policy: never # `migrate` builds it.
   init: true
-  cap_drop: [ALL]
-  security_opt: ["no-new-privileges:true"]
   env_file: .env
   environment:
     GARDU_DATA_DIR: /var/lib/gardu
@@ -23,6 +25,12 @@ x-gardu: &gardu
     # Outside the URL it needs no escaping.
     PGPASSWORD: &postgres-password ${POSTGRES_PASSWORD:?set it in .env; see .env.example}
     GARDU_REDIS_URL: redis://:${REDIS_PASSWORD:?set it in .env; see .env.example}@redis/0
+    GARDU_METRICS_ADDRESS: 0.0.0.0:9470 # Never publish it.
+    GARDU_PUBLIC_URL: ${GARDU_PUBLIC_URL:-${DOMAIN:+https://${DOMAIN}}}
+    # Docker gives the proxy an address from one of these.
+    FORWARDED_ALLOW_IPS: ${FORWARDED_ALLOW_IPS:-10.0.0.0/8,172.16.0.0/12,192.168.0.0/16}
+  volumes:
+    - data:/var/lib/gardu # By default, the store and the encryption key.
   depends_on:
     migrate: {condition: service_completed_successfully}
     redis: {condition: service_healthy}
@@ -32,6 +40,13 @@ x-probe: &probe
   timeout: 10s
   retries: 6
   start_period: 2m
+
+# Not urllib, which would follow the proxy variables that Docker may pass in.
+x-get: &get |
+  import http.client, sys
+  server = http.client.HTTPConnection("127.0.0.1", int(sys.argv[1]))
+  server.request("GET", sys.argv[2])
+  sys.exit(server.getresponse().status != 200)
 
 services:
   postgres:
@@ -79,31 +94,89 @@ services:
     stop_grace_period: 40s # Answers in flight get 25 s.
     ports:
       - ${API_ADDRESS:-127.0.0.1}:${API_PORT:-8470}:8470
-    volumes:
-      - data:/var/lib/gardu
     healthcheck:
       <<: *probe
-      test:
-        - CMD
-        - python
-        - -c
-        # Not urllib, which would follow the proxy variables that Docker may pass in.
-        - |
-          from http.client import HTTPConnection
-          api = HTTPConnection("127.0.0.1", 8470)
-          api.request("GET", "/readyz")
-          raise SystemExit(api.getresponse().status != 200)
+      test: [CMD, python, -c, *get, "8470", /readyz]
 
   worker:
     <<: *gardu
     command: [gardu, worker]
-    volumes:
-      - data:/var/lib/gardu # For the store and the encryption key.
+    healthcheck: &loops-turn
+      <<: *probe
+      test: [CMD, python, -c, *get, "9470", /healthz]
 
   metering:
     <<: *gardu
     command: [gardu, metering]
+    healthcheck: *loops-turn
+
+  proxy:
+    <<: [*service, *confined]
+    profiles: [tls]
+    image: ${CADDY_IMAGE:-caddy:2-alpine}
+    cap_add: [NET_BIND_SERVICE] # The official image's program does not start without it.
+    environment:
+      DOMAIN: ${DOMAIN:-localhost}
+      TLS: ${CERTIFICATE:+tls ${CERTIFICATE}}
+    ports: ["80:80", "443:443", "443:443/udp"]
+    networks: [default, jobs]
+    volumes:
+      - ./deploy/Caddyfile:/etc/caddy/Caddyfile:ro
+      - certificates:/data
+    depends_on:
+      api: {condition: service_healthy}
+    healthcheck:
+      <<: *probe
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8470/readyz"]
+
+  # It gets none of the server's settings, and not its network: its jobs are strangers' code.
+  agent:
+    <<: *service
+    profiles: [agent]
+    build:
+      context: .
+      dockerfile: deploy/job.Dockerfile
+      args:
+        BASE_IMAGE: ${AGENT_BASE_IMAGE:-nvidia/cuda:13.0.3-devel-ubuntu24.04}
+        EXTRAS: ${AGENT_EXTRAS:-agent train recipes serve}
+    command: [gardu, agent, --runtime=sandbox, --data-dir=/var/lib/gardu-agent]
+    hostname: ${AGENT_NAME:-local}
+    environment:
+      GARDU_URL: http://proxy:8470
+      GARDU_JOIN_TOKEN: ${AGENT_TOKEN:-}
+      HOME: /var/lib/gardu-agent
+      NVIDIA_VISIBLE_DEVICES: all
+      no_proxy: proxy
+    user: 10002:10002
+    init: true
+    cap_drop: [ALL]
+    security_opt:
+      - no-new-privileges:true
+      # Docker's defaults forbid the user namespace and the /proc that bubblewrap makes for a job.
+      - seccomp=unconfined
+      - apparmor=unconfined
+      - systempaths=unconfined
+    stop_grace_period: 15m # Its jobs' grace periods, and then their outputs.
+    networks: [jobs]
+    volumes:
+      - agent:/var/lib/gardu-agent
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+    depends_on:
+      proxy: {condition: service_healthy}
+    healthcheck:
+      <<: *probe
+      # It has a connection (state 01) to port 8470 (2116).
+      test: [CMD, grep, -q, ":2116 01 ", /proc/net/tcp]
+
+networks:
+  jobs:
 
 volumes:
   postgres:
   data:
+  certificates:
+  agent:

@@ -6,10 +6,12 @@ ARG BASE_IMAGE=nvidia/cuda:13.0.3-devel-ubuntu24.04
 
 FROM ${BASE_IMAGE} AS dependencies
 # NCCL needs the RDMA libraries for InfiniBand and RoCE, and torch.compile needs a compiler.
+# An agent that runs from this image keeps its jobs apart with bubblewrap.
 # A base that reaches no package mirror goes without them, and must bring Python itself.
 RUN if apt-get update --error-on=any; then \
         DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
-            ca-certificates g++ ibverbs-providers libibverbs1 librdmacm1 python3-dev python3-venv; \
+            bubblewrap ca-certificates g++ ibverbs-providers libibverbs1 librdmacm1 \
+            python3-dev python3-venv; \
     else \
         echo "No package mirror: this image will lack the RDMA libraries and a compiler." >&2; \
     fi \
@@ -37,4 +39,6 @@ COPY . /src
 RUN pip install --no-cache-dir --no-deps --prefix /staged /src
 
 FROM dependencies
+# For docker-compose.yml's agent, whose new volume takes this owner.
+RUN install -d -o 10002 -g 10002 -m 700 /var/lib/gardu-agent
 COPY --from=package /staged /opt/gardu

@@ -9,10 +9,15 @@ from contextlib import suppress
 
 import pytest
 
-from tests.beds import docker_bed, kubernetes_bed, slurm_bed
+from tests.beds import deploy_bed, docker_bed, kubernetes_bed, slurm_bed
 from tests.beds.bed import Bed
 
-_BEDS = {"docker": docker_bed, "kubernetes": kubernetes_bed, "slurm": slurm_bed}
+_BEDS = {
+    "deploy": deploy_bed,
+    "docker": docker_bed,
+    "kubernetes": kubernetes_bed,
+    "slurm": slurm_bed,
+}
 # They would lead clients to the machine's own engines and clusters.
 _FOREIGN = ("CONTAINER", "DOCKER_", "KUBE", "SBATCH_", "SLURM_", "SRUN_")
 _BED_FAILED, _INTERRUPTED = 125, 130

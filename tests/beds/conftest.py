@@ -2,12 +2,7 @@
 
 import os
 
-import pytest
-
-from tests.beds import images
-from tests.beds.bed import Bed
 from tests.beds.commands import HERE
-from tests.beds.engine import Engine
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -19,16 +14,3 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path != HERE and folder != HERE / os.environ.get("TEST_BED", ""):
         return True
     return None
-
-
-@pytest.fixture(scope="session")
-def engine():
-    with Bed() as bed:
-        engine = Engine(bed)
-        engine.add_compose()
-        yield engine
-
-
-@pytest.fixture(scope="session")
-def stand_ins(engine):
-    return images.build(engine)

@@ -8,12 +8,12 @@ from tests.beds.cache import cached
 from tests.beds.commands import SBIN, run
 from tests.support.processes import ROOT, program
 
-_PACKAGES = "python3-pip,python3-venv,postgresql-15,redis-server"
+_PACKAGES = "python3-pip,python3-venv,bubblewrap,caddy,postgresql-15,redis-server,systemd"
 _UNUSED = ["var/cache/apt", "var/lib/apt", "var/lib/postgresql/15", "usr/share/doc"]
 _UNUSED += ["usr/share/locale", "usr/lib/postgresql/15/lib/bitcode"]
-# The bulk of what only the databases need.
-_DATABASES = ["usr/*/postgresql", "usr/share/i18n", "usr/share/perl", "usr/lib/*/perl"]
-_DATABASES += [f"usr/lib/*/lib{name}*" for name in ("LLVM", "icu", "perl", "z3")]
+# The bulk of what only the servers need.
+_SERVERS = ["usr/*/postgresql", "usr/share/i18n", "usr/share/perl", "usr/lib/*/perl"]
+_SERVERS += ["usr/bin/caddy", *(f"usr/lib/*/lib{name}*" for name in ("LLVM", "icu", "perl", "z3"))]
 
 
 def wheels(*extras):
@@ -34,10 +34,10 @@ def wheels(*extras):
     return cached(f"{extras[0]}-wheels", [needs, pins.read_text()], fetch)
 
 
-def debian(*, databases):
+def debian(*, servers):
     """A root file system with Python, as a tar file."""
-    folder = cached("debian", [_PACKAGES, _UNUSED, _DATABASES], _install_debian)
-    return folder / ("databases.tar" if databases else "python.tar")
+    folder = cached("debian", [_PACKAGES, _UNUSED, _SERVERS], _install_debian)
+    return folder / ("servers.tar" if servers else "python.tar")
 
 
 def _install_debian(folder):
@@ -45,7 +45,7 @@ def _install_debian(folder):
     # The namespaces take its mounts and stray daemons with them.
     isolated = ["unshare", "--pid", "--kill-child", "--mount-proc"]
     run(*isolated, debootstrap, "--variant=minbase", f"--include={_PACKAGES}", "bookworm", root)
-    for name, left_out in ("databases", _UNUSED), ("python", _UNUSED + _DATABASES):
+    for name, left_out in ("servers", _UNUSED), ("python", _UNUSED + _SERVERS):
         tar = ["tar", "--create", "--numeric-owner", f"--file=../{name}.tar"]
         excludes = [f"--exclude=./{path}" for path in left_out]
         run(*tar, "--no-wildcards-match-slash", *excludes, ".", cwd=root)

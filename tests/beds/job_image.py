@@ -19,17 +19,17 @@ _WHEELS_PORT = 8099
 def dependencies():
     """All that the layers but the last are made from."""
     recipe = [file.read_text() for file in (_DOCKERFILE, ROOT / "pyproject.toml")]
-    return downloads.debian(databases=False), downloads.wheels("train", "agent"), recipe
+    return downloads.debian(servers=False), downloads.wheels("train", "agent"), recipe
 
 
 def kept_images():
     """For an Engine to start with. Only the last layer is built again when the source changes."""
     debian, wheels, _ = inputs = dependencies()
     layers = cached("job-layers", inputs, partial(_build_dependencies, debian, wheels))
-    return cached("job-image", [inputs, _source()], partial(_build, wheels, layers))
+    return cached("job-image", [inputs, source()], partial(_build, wheels, layers))
 
 
-def _source():
+def source():
     """What .dockerignore lets through, or a little more."""
     lines = (ROOT / ".dockerignore").read_text().splitlines()
     tops = [ROOT / line[1:] for line in lines if line.startswith("!")]

@@ -4,12 +4,15 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.beds import containerd, job_image, pod_images
+from tests.beds import containerd, images, job_image, pod_images
 from tests.beds.bed import ADDRESS
 from tests.beds.cache import CACHE
-from tests.beds.commands import unavailable
+from tests.beds.commands import SBIN, unavailable
 from tests.support.processes import program
 
+PODS = "10.202.0.0/24"
+_SERVICES = "10.201.0.0/24"
+_CNI_FOLDERS = ("/usr/lib/cni", "/opt/cni/bin")
 _PROGRAMS = CACHE / "kubernetes/bin"
 _URL = "https://127.0.0.1:6443"
 _NODE = "node1"
@@ -24,6 +27,7 @@ def start(bed):
             "kubernetes-server=1.34'"
         )
     archive = pod_images.prepare(bed)
+    bed.variables["TEST_SERVER_ARCHIVE"] = str(images.archive())
     bed.variables |= job_image.VARIABLES | {
         "PATH": os.pathsep.join([str(_PROGRAMS), bed.variables["PATH"]]),
         "KUBECONFIG": str(bed.folder / "kubeconfig"),
@@ -38,6 +42,7 @@ def start(bed):
         _start_api(bed)
         _start_controllers(bed)
         _start_node(bed)
+        _start_proxy(bed)
         imported.result()
     # No pod is admitted, or can start, without these.
     bed.until("kubectl", "get", "serviceaccount/default", "configmap/kube-root-ca.crt")
@@ -67,15 +72,19 @@ def _make_credentials(bed):
 
 
 def _start_runtime(bed):
-    # No pod can use it, but a node without any network never becomes ready.
-    network = {"cniVersion": "0.4.0", "name": "unused", "plugins": [{"type": "loopback"}]}
+    plugins = os.path.dirname(program("host-local", "containernetworking-plugins", _CNI_FOLDERS))
+    addresses = {"type": "host-local", "subnet": PODS, "dataDir": f"{bed.folder}/addresses"}
+    bridge = {"type": "bridge", "isDefaultGateway": True, "ipam": addresses}
+    network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]}
     settings = f"""
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{pod_images.SANDBOX_IMAGE}"
-cni.conf_dir = "{bed.write("cni/unused.conflist", network).parent}"
+cni.conf_dir = "{bed.write("cni/pods.conflist", network).parent}"
+cni.bin_dir = "{plugins}"
 # Not every root may lower the score.
 restrict_oom_score_adj = true
 """
+    bed.keep_writes_private("/var/lib")
     containerd.start(bed, settings)
 
 
@@ -87,7 +96,7 @@ def _start_api(bed):
         "--etcd-servers=http://127.0.0.1:2379",
         "--bind-address=127.0.0.1",
         f"--advertise-address={ADDRESS}",
-        "--service-cluster-ip-range=10.201.0.0/24",
+        f"--service-cluster-ip-range={_SERVICES}",
         "--authorization-mode=RBAC",
         "--client-ca-file=ca.crt",
         "--tls-cert-file=admin.crt",
@@ -117,7 +126,6 @@ def _start_controllers(bed):
 
 
 def _start_node(bed):
-    bed.keep_writes_private("/var/lib")
     bed.keep_writes_private("/var/log")
     # The kubelet does not start unless it reads these values, or can write them.
     expected = {"vm/overcommit_memory": 1, "vm/panic_on_oom": 0}
@@ -153,3 +161,12 @@ def _start_node(bed):
     bed.until("kubectl", "patch", "node", _NODE, "--subresource=status", "--patch", gpus)
     taints_and_gpus = r"--output=jsonpath={.spec.taints}{.status.allocatable.nvidia\.com/gpu}"
     bed.until("kubectl", "get", "node", _NODE, taints_and_gpus, prints=_GPUS)
+
+
+def _start_proxy(bed):
+    """So that a Service's address leads to its pods."""
+    program("iptables", "iptables", SBIN)
+    bed.run("ip", "route", "add", _SERVICES, "dev", "lo", "src", ADDRESS)
+    # The zeros leave the kernel's settings alone.
+    settings = ["--conntrack-max-per-core=0", "--oom-score-adj=0", f"--hostname-override={_NODE}"]
+    bed.start("proxy", "kube-proxy", "--kubeconfig=kubeconfig", *settings)

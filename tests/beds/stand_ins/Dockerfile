@@ -12,6 +12,12 @@ USER postgres
 STOPSIGNAL SIGINT
 CMD ["bash", "/postgres.sh"]
 
-FROM stand-in-debian AS stand-in-base
+FROM stand-in-debian AS stand-in-caddy
+ENV XDG_CONFIG_HOME=/config XDG_DATA_HOME=/data
+# The official image has BusyBox's.
+COPY wget.py /usr/bin/wget
+CMD ["caddy", "run", "--config", "/etc/caddy/Caddyfile", "--adapter", "caddyfile"]
+
+FROM stand-in-python AS stand-in-base
 COPY wheels /wheels
 ENV PATH=/usr/sbin:/usr/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels
