@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: help install demo test lint format test-browser test-recipes test-beds test-gpu simulate chaos bench
+.PHONY: help install demo test lint format openapi test-schema test-browser test-recipes test-beds test-gpu simulate chaos bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -32,7 +32,13 @@ format: install ## Fix style
 
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
-		--ignore tests/browser --ignore tests/recipes --ignore tests/providers --ignore tests/runtimes
+		--ignore tests/promises/test_schemathesis.py --ignore tests/browser --ignore tests/recipes --ignore tests/providers --ignore tests/runtimes
+
+test-schema: install ## Fuzz every route against the OpenAPI document
+	$(BIN)/pytest tests/promises/test_schemathesis.py
+
+openapi: install ## Write docs/openapi.json anew
+	$(BIN)/python -m tests.promises.surface
 
 test-browser: install ## Use the dashboard in Chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/browser
@@ -56,7 +62,9 @@ simulate: install ## Drive the services through 100,000 events of seeded disorde
 chaos: install ## Run jobs for ten minutes while the platform's processes are killed
 	$(BIN)/python -m tests.chaos
 
-bench: install ## Measure the figures in docs/benchmarks.md
+bench: install ## Measure the figures in docs/benchmarks.md; the first needs root and Slurm
+	$(BIN)/python -m benchmarks.versus_slurm
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.start_latency
 	$(BIN)/python -m benchmarks.recovery
 	$(BIN)/python -m benchmarks.save_stall

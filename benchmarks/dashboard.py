@@ -41,8 +41,9 @@ def copy(tx, table, where, count, **changes):
     columns = [column.name for column in metadata().tables[table].c]
     names = ", ".join(f'"{name}"' for name in columns)
     values = ", ".join(changes.get(name, f'"{name}"') for name in columns)
-    source = f"(SELECT * FROM {table} WHERE {where} LIMIT 1) s, generate_series(1, {count}) n"
-    tx.execute(text(f"INSERT INTO {table} ({names}) SELECT {values} FROM {source}"))
+    series = f"WITH RECURSIVE c(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM c WHERE n < {count})"
+    source = f"(SELECT * FROM {table} WHERE {where} LIMIT 1) s, c"
+    tx.execute(text(f"{series} INSERT INTO {table} ({names}) SELECT {values} FROM {source}"))
 
 
 def copy_job(tx, job_id, count, mark):

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from gardu import JobSpec
 from gardu.protocol import Wiring
-from gardu_server.core.process import collect_garbage_seldom
+from gardu_server.core.process import tune_the_interpreter
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import inventory
 from gardu_server.jobs import admission, attempts, queue
@@ -126,7 +126,7 @@ def database_ms(taken, **database):
 
 
 def main():
-    collect_garbage_seldom()  # As every server process does.
+    tune_the_interpreter()  # As every server process does.
     for name, fullness in (("empty", 0), ("half full", 0.5), ("full", 1)):
         scenes = scene(10_000, fullness), scene(1000, fullness)
         times = [[pass_ms(taken) for taken in scenes] for _ in range(RUNS)]

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.output import AsJson, print_json, tell
+from gardu.cli.output import AsJson, print_json
+from gardu.cli.terminal import tell
 from gardu.cli.views import show_new_key
 from gardu.client import Client
 from gardu.errors import InputError
-from gardu_server.core.process import collect_garbage_seldom, idle_until, stop_requests
+from gardu_server.core.process import idle_until, stop_requests, tune_the_interpreter
 from gardu_server.scheduling.simulator.cli import simulate
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def opened(
     *, migrate: bool = False, needs_redis: bool = False, is_service: bool = False, **flags: object
 ) -> Iterator["Platform"]:
     extras.require("server")
-    collect_garbage_seldom()
+    tune_the_interpreter()
     from gardu import service_log
     from gardu_server.core.settings import load_settings
     from gardu_server.schema import open_platform

@@ -31,3 +31,17 @@ def load() -> Login | None:
 
 def save(login: Login) -> None:
     write_private(location(), json.dumps(login._asdict(), indent=2) + "\n")
+
+
+def choose(url: str | None, api_key: str | None) -> Login:
+    """What is given, then the environment, then the saved login."""
+    url = url or os.environ.get("GARDU_URL")
+    api_key = api_key or os.environ.get("GARDU_API_KEY")
+    if not (url and api_key) and (saved := load()):
+        url = url or saved.url
+        # A saved key goes only to the server that it was saved for.
+        if not api_key and url.strip().rstrip("/") == saved.url:
+            api_key = saved.api_key
+    if not url or not api_key:
+        raise InputError("not logged in; run 'gardu login', or set GARDU_URL and GARDU_API_KEY")
+    return Login(url, api_key)

@@ -35,15 +35,7 @@ def path(template: str, *ids: str) -> str:
 
 class Transport:
     def __init__(self, url: str | None, api_key: str | None, timeout_seconds: float) -> None:
-        url = url or os.environ.get("GARDU_URL")
-        api_key = api_key or os.environ.get("GARDU_API_KEY")
-        if not (url and api_key) and (saved := saved_login.load()):
-            url = url or saved.url
-            # A saved key goes only to the server that it was saved for.
-            if not api_key and checked_url(url) == saved.url:
-                api_key = saved.api_key
-        if not url or not api_key:
-            raise InputError("not logged in; run 'gardu login', or set GARDU_URL and GARDU_API_KEY")
+        url, api_key = saved_login.choose(url, api_key)
         api_key = api_key.strip()
         if not (api_key.isascii() and api_key.isprintable()):
             raise InputError("the API key holds characters that no key has; copy it again")

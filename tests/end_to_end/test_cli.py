@@ -169,7 +169,7 @@ def test_a_transfer_shows_a_progress_bar_on_a_terminal(login, tmp_path):
 
 
 def test_the_client_commands_load_nothing_of_the_extras():
-    script = "import sys, gardu.cli.main as cli; cli.build(); print(*sys.modules)"
+    script = "import sys, gardu.cli.tree as cli; cli.build(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {
         "celery",

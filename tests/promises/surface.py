@@ -10,7 +10,7 @@ from pydantic import BaseModel, TypeAdapter
 from typer.main import get_command
 
 from gardu import Client, protocol
-from gardu.cli.main import build
+from gardu.cli.tree import build
 from gardu_server.api.app import create_app
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings

@@ -1,7 +1,11 @@
 import random
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
+from limits.storage import memory
 
 from gardu import Client, InputError
 from tests.support.world import Node
@@ -185,3 +189,37 @@ def test_a_quota_is_shown_with_its_use_and_absent_means_no_limit(world):
     }
     assert "ambiguous" in world.admin.put(route, content='{"max_gpu_hours_per_month": 1.500}').text
     assert world.admin.put("/v1/admin/orgs/org_0/quota", json={}).status_code == 404
+
+
+def test_submits_that_arrive_together_each_get_their_own_answer(world):
+    customer = world.customer()
+    customer.set_quota(max_queued_jobs=20)
+    bodies = [JOB | {"name": f"n{n}", "nodes": 9 if n % 8 == 7 else 1} for n in range(32)]
+
+    def post(number):
+        key = {"Idempotency-Key": f"key-{number % 32}"}
+        return customer.http.post("/v1/jobs", json=bodies[number % 32], headers=key)
+
+    with ThreadPoolExecutor(16) as pool:
+        answers = list(pool.map(post, range(64)))
+    taken = {job.name: job.id for job in customer.client.jobs()}
+    assert len(taken) == len(list(customer.client.jobs())) == 20
+    for body, answer in zip(bodies * 2, answers, strict=True):
+        expected = 422 if body["nodes"] == 9 else 201 if body["name"] in taken else 403
+        assert (answer.status_code, answer.json().get("id")) == (expected, taken.get(body["name"]))
+    assert sum("Idempotent-Replayed" in answer.headers for answer in answers) == 20
+
+
+def test_a_key_over_its_rate_is_told_when_to_return_and_each_request_counts_once(
+    new_world, monkeypatch
+):
+    world, now = new_world(rate_limit_per_second=3), time.time()
+    monkeypatch.setattr(memory, "time", SimpleNamespace(time=lambda: now))
+    customer, other = world.customer(), world.customer()
+    bodies = JOB, JOB | {"nodes": 9}, JOB, JOB
+    answers = [customer.http.post("/v1/jobs", json=body) for body in bodies]
+    assert [answer.status_code for answer in answers] == [201, 422, 201, 429]
+    assert (answers[3].json()["code"], answers[3].headers["Retry-After"]) == ("rate_limited", "1")
+    assert other.http.get("/v1/me").is_success
+    now += 1.001
+    assert len(customer.http.get("/v1/jobs").json()["items"]) == 2

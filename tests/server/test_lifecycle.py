@@ -121,7 +121,7 @@ def test_a_job_that_finished_before_the_cancel_reached_it_has_succeeded(world):
 
 def test_a_lost_task_is_sent_again_and_a_doubled_one_does_nothing(world):
     customer = world.customer()
-    job_id = customer.submit()
+    job_id = customer.submit(nodes=2)
     schedule(world.platform)
     lost = world.sent_tasks.pop()
     world.now += timedelta(seconds=2)
@@ -201,7 +201,7 @@ def test_a_job_that_waits_too_long_fails_with_the_reason_it_waited(new_world):
 def test_every_state_has_a_deadline_and_a_way_out(new_world, stuck_in):
     world = new_world(max_restarts=0)
     customer = world.customer()
-    job_id = customer.submit()
+    job_id = customer.submit(nodes=2)
     schedule(world.platform)
     if stuck_in == "starting":
         world.deliver_tasks()

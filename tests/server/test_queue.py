@@ -9,6 +9,7 @@ from gardu.protocol import Wiring
 from gardu_server.core.errors import Invalid
 from gardu_server.metering import recent_use
 from gardu_server.scheduling import service as scheduler
+from tests.support.invariants import complaints
 from tests.support.world import PRICE_IDR, Node
 
 WHOLE = {"gpus_per_node": 8}
@@ -180,4 +181,4 @@ def test_a_stale_plan_places_nothing_wrongly(new_world, monkeypatch, change):
     monkeypatch.setattr(scheduler, "plan", plan_slowly)
     with structlog.testing.capture_logs() as logged:
         scheduler.schedule(world.platform)
-    assert (customer.job(job_id).attempts, logged) == ([], [])
+    assert (customer.job(job_id).attempts, complaints(logged)) == ([], [])

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import combinations
+from unittest import mock
 
 import structlog
 from sqlalchemy import event, text
@@ -14,6 +15,7 @@ from sqlalchemy import event, text
 from gardu.models import FINAL_STATES
 from gardu_server.accounts.access import SYSTEM
 from gardu_server.agents.watchdog import Watchdog
+from gardu_server.core import quick
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
@@ -27,7 +29,7 @@ from gardu_server.scheduling.service import schedule
 from gardu_worker.service import reconcile
 from gardu_worker.tasks import TASKS
 from tests.simulation.faulty_nodes import FaultyNode
-from tests.support.invariants import assert_nothing_leaks
+from tests.support.invariants import assert_nothing_leaks, complaints
 from tests.support.world import World
 
 SETTINGS = {
@@ -61,14 +63,18 @@ class Simulation:
     def run(self, events):
         event.listen(Tx, "before_commit", self._maybe_crash)
         try:
-            with structlog.testing.capture_logs() as logged:
+            with (
+                structlog.testing.capture_logs() as logged,
+                mock.patch.object(quick, "execute", self._execute_or_crash),
+            ):
                 for number in range(events):
                     self._one_event()
-                    assert not logged, logged
+                    assert not complaints(logged), logged
+                    logged.clear()
                     if number % 200 == 0:
                         self._check()
                 self._calm_down()
-                assert not logged, logged
+                assert not complaints(logged), logged
             self._check_the_end()
         except BaseException as error:
             error.add_note(f"The simulation's seed was {self.seed}.")
@@ -84,6 +90,10 @@ class Simulation:
             if self._steps_to_crash < 0:
                 self._steps_to_crash = None
                 raise Crash
+
+    def _execute_or_crash(self, *arguments, execute=quick.execute):
+        self._maybe_crash()
+        return execute(*arguments)
 
     def _send_task(self, *task):
         self._maybe_crash()  # After the commit, and before the message.

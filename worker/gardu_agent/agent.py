@@ -19,11 +19,13 @@ from gardu_agent.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.reporter import Reporter
 from gardu_agent.run import Run
+from gardu_agent.supervision import nursery
 from gardu_agent.workspace import Workspace
 
 log = structlog.get_logger()
 
 _BUSY_POLL_SECONDS = 0.1
+_GATHERING_SECONDS = 0.03  # The server takes several jobs' news for little more than one's.
 # The server repeats the desired state every few seconds, so silence means a dead connection.
 _SILENCE_SECONDS = 10
 _FAREWELL_SECONDS = 5
@@ -175,6 +177,8 @@ class Agent:
                 self._keep(self._new_run(assignment))
             self._runs[attempt_id].update(assignment)
         reporter.follow(desired.assignments)
+        if not self._runs:
+            nursery.rest_if_idle()
         if self._leaving.is_set():
             self._stop_all()
         self._changed.set()
@@ -186,6 +190,8 @@ class Agent:
             has_more = await reporter.speak(
                 runs, self._heartbeat_seconds, leaving=self._leaving.is_set()
             )
+            if len(runs) > 1 and not has_more:
+                await asyncio.sleep(_GATHERING_SECONDS)
             pause_seconds = reporter.seconds_to_heartbeat()
             if runs:
                 pause_seconds = 0 if has_more else min(pause_seconds, _BUSY_POLL_SECONDS)

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.output import AsJson, plain
+from gardu.cli.output import AsJson
+from gardu.cli.terminal import plain
 from gardu.errors import GarduError, InputError
 
 SharedDir = Annotated[

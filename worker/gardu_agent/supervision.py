@@ -1,10 +1,13 @@
 """The agent's side of a supervisor: starts one, or finds the one that an earlier agent left."""
 
 import asyncio
+import atexit
 import marshal
 import os
+import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +20,56 @@ from gardu_agent.process_tree import first_process
 from gardu_agent.runtimes.base import Launch
 
 # Without `site`, and imported so that its bytecode is cached: both shorten every job's start.
-_SUPERVISOR = (
+_NURSERY = (
     *(sys.executable, "-I", "-S", "-X", "utf8", "-c"),
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from gardu_agent import supervisor; supervisor.main(sys.argv[2])",
+    "import sys; sys.path.append(sys.argv[1]); from gardu_agent import nursery; nursery.main()",
     str(Path(__file__).parents[1]),
 )
+_NURSERY_IDLE_SECONDS = 30
+
+
+class _Nursery:
+    """The process that forks supervisors. An idle agent has none."""
+
+    def __init__(self) -> None:
+        self._running: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
+        self._wanted_at = 0.0
+        atexit.register(self._close)
+
+    def fork(self, control: Path, commands: int) -> None:
+        self._wanted_at = time.monotonic()
+        if self._running and self._running[1].poll() is not None:
+            self._close()
+        self._running = self._running or self._start()
+        socket.send_fds(self._running[0], [os.fsencode(control)], [commands])
+
+    def rest_if_idle(self) -> None:
+        if self._running and time.monotonic() > self._wanted_at + _NURSERY_IDLE_SECONDS:
+            self._wanted_at = time.monotonic()
+            with suppress(psutil.Error):
+                if not psutil.Process(self._running[1].pid).children():
+                    self._close()
+
+    def _start(self) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            return ours, subprocess.Popen(
+                _NURSERY,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+
+    def _close(self) -> None:
+        if self._running:
+            (link, process), self._running = self._running, None
+            link.close()
+            process.wait()
+
+
+nursery = _Nursery()
 
 
 @dataclass(frozen=True)
@@ -51,7 +98,6 @@ class Supervision:
         self._fifo = control / "commands"
         self._root: psutil.Process | None = None
         self._commands: int | None = None
-        self._child: subprocess.Popen[bytes] | None = None
 
     def start(
         self,
@@ -79,14 +125,7 @@ class Supervision:
         supervisor_end = os.open(self._fifo, os.O_RDWR)
         try:
             self.attach()
-            self._child = subprocess.Popen(
-                [*_SUPERVISOR, control],
-                stdin=supervisor_end,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                start_new_session=True,
-            )
+            nursery.fork(control, supervisor_end)
         finally:
             os.close(supervisor_end)
 
@@ -143,8 +182,6 @@ class Supervision:
                 loop.remove_reader(self._commands)
             os.close(self._commands)
             self._commands = None
-        if self._child:
-            await asyncio.to_thread(self._child.wait)
         status = self.status()
         # One search can miss a process: in the middle of an exec, it has no environment.
         empty_searches = 0

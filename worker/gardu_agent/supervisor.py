@@ -2,7 +2,7 @@
 
 It is a process of its own, so a job outlives its agent. It adopts every orphan of the job:
 torchrun's workers lead their own sessions, so a signal to a process group would miss them.
-It starts for every job, so it imports little: `json` alone would double its start-up time.
+A job on an idle node waits for its imports, so they are few: `json` alone would double them.
 
 In its folder it reads `launch`, and writes `log` and the marshalled records of `status`.
 Its standard input is a FIFO of commands, whose closing tells the agent that it has ended.
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 else:
     import _signal as signal  # The same functions, without the 8 ms of importing `enum`.
 
+_prctl = ctypes.CDLL(None).prctl
 _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
@@ -41,7 +42,7 @@ def _is_output_filter(pid: int) -> bool:
 
 def _oom_kills() -> int:
     with open("/proc/vmstat", "rb") as file:
-        return sum(int(line.split()[1]) for line in file if line.startswith(b"oom_kill "))
+        return int(file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
 
 
 def _set_oom_score(score: int) -> None:
@@ -77,7 +78,7 @@ class Supervisor:
         self._cut_off_at = time.monotonic() + launch["cut_off_seconds"]
 
     def run(self) -> None:
-        if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
             raise OSError("cannot become a subreaper")
         signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.output import tell
+from gardu.cli.terminal import tell
 from gardu_server.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
 
 Slots = Annotated[

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from gardu.cli.output import tell
+from gardu.cli.terminal import tell
 from gardu.errors import GarduError
 from gardu.money import format_idr
 from gardu.private_files import write_private

@@ -9,10 +9,13 @@ from sqlalchemy import Select, bindparam, select
 from gardu_server.accounts.models import Org
 from gardu_server.core.errors import Forbidden, NotFound
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.core.tables import Table
 
 ADMIN = "admin"
-_LOCK_ORG = select(Org.id).filter_by(id=bindparam("org_id")).with_for_update(key_share=True)
+_ORG = select(Org.id).filter_by(id=bindparam("org_id"))
+_LOCK_ORG = Quick(_ORG.with_for_update(key_share=True))
+_PIN_ORG = Quick(_ORG.with_for_update(read=True, key_share=True))
 _Owned = TypeVar("_Owned", bound=Table)
 
 
@@ -40,6 +43,11 @@ class Caller:
     role: str
     org_id: str | None = None
     member_id: str | None = None
+
+    @property
+    def ids(self) -> dict[str, str | None]:
+        """For the log."""
+        return {"key_id": self.actor, "org_id": self.org_id}
 
     def may(self, action: May) -> bool:
         return action in _GRANTS.get(self.role, ())
@@ -83,9 +91,18 @@ def lock_org(tx: Tx, org_id: str) -> None:
     """
     if org_id in tx.locked_orgs:
         return
-    if tx.scalar(_LOCK_ORG, {"org_id": org_id}) is None:
+    if not tx.rows(_LOCK_ORG, org_id=org_id):
         raise NotFound("organisation")
     tx.locked_orgs.add(org_id)
+    tx.forget()
+
+
+def pin_org(tx: Tx, org_id: str) -> None:
+    """Enough for adding a row that no limit counts: it waits only for an erasure."""
+    if org_id not in (pinned := tx.info.setdefault("pinned_orgs", set())):
+        tx.rows(_PIN_ORG, org_id=org_id)
+        pinned.add(org_id)
+        tx.forget({"wallets"})  # Erasure suspends it.
 
 
 def get_locked(tx: Tx, table: type[_Owned], noun: str, row_id: str) -> _Owned:

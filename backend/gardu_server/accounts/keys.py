@@ -16,6 +16,7 @@ from gardu_server.core.errors import Conflict, Forbidden, NotFound, Unauthentica
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 
 _LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None, user_id=None)
 _HOLDERS = (
@@ -24,7 +25,7 @@ _HOLDERS = (
     .where(ApiKey.revoked_at.is_(None))
     .where(ApiKey.expires_at.is_(None) | (ApiKey.expires_at > bindparam("now")))
 )
-_HOLDER = _HOLDERS.where(ApiKey.secret_hash == bindparam("secret_hash"))
+_HOLDER = Quick(_HOLDERS.where(ApiKey.secret_hash == bindparam("secret_hash")))
 
 
 class Limits(Input):
@@ -49,10 +50,10 @@ class Holder(NamedTuple):
 
 
 def authenticate(tx: Tx, secret: str) -> Caller:
-    found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret), "now": tx.now}).first()
-    if found is None:
+    found = tx.rows(_HOLDER, secret_hash=hash_secret(secret), now=tx.now)
+    if not found:
         raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
-    holder = _holder(found)
+    holder = _holder(found[0])
     if holder.endpoint or holder.per_minute:  # Or it could make itself a key with no limit.
         raise Forbidden("This key has limits, so it can only call models, under /openai/v1.")
     return holder.caller

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, bindparam, select
 
 from gardu import models as answers
 from gardu_server.accounts import keys
@@ -14,6 +14,14 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
+
+_PROJECT = Quick(
+    select(Project.name)
+    .filter_by(org_id=bindparam("org_id"))
+    .where((Project.name == bindparam("typed")) | (Project.id == bindparam("typed"))),
+    is_steady=True,
+)
 
 
 def identify(tx: Tx, caller: Caller) -> answers.Identity:
@@ -60,7 +68,7 @@ def create_owner_key(tx: Tx, caller: Caller, org_id: str, name: str) -> answers.
 def close_org(tx: Tx, org_id: str) -> None:
     """For its erasure: nobody belongs to it, now or later."""
     lock_org(tx, org_id)
-    org = tx.get_one(Org, org_id)
+    org = tx.get_one(Org, org_id, with_for_update=True)  # This waits for `pin_org` too.
     org.erased_at = org.erased_at or tx.now
     for member in tx.scalars(_members(org_id)).all():
         member.removed_at = tx.now
@@ -136,11 +144,9 @@ def create_project(tx: Tx, caller: Caller, name: str) -> Project:
 
 
 def project_name(tx: Tx, org_id: str, name_or_id: str) -> str:
-    named = (Project.name == name_or_id) | (Project.id == name_or_id)
-    project = tx.scalar(scoped(Project, org_id).where(named))
-    if project is None:
+    if not (found := tx.rows(_PROJECT, org_id=org_id, typed=name_or_id)):
         raise Invalid("project", f"there is no project '{name_or_id}'; an owner can create it")
-    return project.name
+    return str(found[0].name)
 
 
 def org_name(tx: Tx, org_id: str) -> str:

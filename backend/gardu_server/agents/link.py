@@ -1,10 +1,12 @@
 """One agent's connection, apart from the socket that carries it."""
 
+from collections import defaultdict
+
 from gardu.protocol import Condition, Desired, Hello, LogPiece, Report, Telemetry
 from gardu_server.agents.watchdog import Watchdog
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
-from gardu_server.jobs import attempts, reports
+from gardu_server.jobs import assignments, attempts, reports
 
 
 class Link:
@@ -13,6 +15,7 @@ class Link:
         self._watchdog = watchdog
         self._hello = hello
         self._condition = Condition()
+        self._org_ids: dict[str, str] = {}  # Of each attempt that the node was last told to run.
         self.node_id = node_id
         with platform.write() as tx:
             self._connection_id = nodes.connect(tx, node_id, hello)
@@ -26,8 +29,10 @@ class Link:
         with self._platform.read() as tx:
             if (current := nodes.if_current(tx, self.node_id, self._connection_id)) is None:
                 return None
+            wanted = assignments.of_node(tx, self.node_id)
+            self._org_ids = {found.attempt_id: found.org_id for found in wanted}
             return Desired(
-                assignments=reports.assignments(tx, self.node_id),
+                assignments=wanted,
                 heartbeat_seconds=self._watchdog.heartbeat_seconds,
                 telemetry_seconds=tx.settings.telemetry_seconds,
                 self_test_id=current.self_test_id,
@@ -55,9 +60,13 @@ class Link:
             with self._platform.write() as tx:
                 nodes.note_condition(tx, self.node_id, self._hello, message.condition)
             self._condition = message.condition
+        by_org, org_ids = defaultdict(list), self._org_ids
         for report in message.attempts:
+            if report.attempt_id in org_ids:
+                by_org[org_ids[report.attempt_id]].append(report)
+        for org_id, its_reports in by_org.items():
             with self._platform.write() as tx:
-                reports.apply(tx, self.node_id, report)
+                reports.apply(tx, self.node_id, org_id, its_reports)
             self._watchdog.hear(self.node_id)
 
     def _measure(self, message: Telemetry) -> None:

@@ -83,7 +83,9 @@ async def connect(socket: WebSocket, server: Server) -> None:
             await socket.close(UNKNOWN_NODE_CLOSE_CODE)
             return
         link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
+        socket.app.state.watchdog.connections += 1
         try:
             await until_first_ends(send_desired(link), receive_reports(link))
         finally:
+            socket.app.state.watchdog.connections -= 1
             await blocking(link.close)

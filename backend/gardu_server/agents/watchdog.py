@@ -14,19 +14,28 @@ from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.jobs import repairs, states
 
+_HEARTBEATS_PER_SECOND, _SLOWEST_HEARTBEAT_SECONDS = 100, 3
+
 
 class Watchdog:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         dead_seconds = platform.settings.node_dead_seconds
-        self.heartbeat_seconds = min(1.0, dead_seconds / 5)
-        self._period = timedelta(seconds=self.heartbeat_seconds / 2)
+        self._slowest_heartbeat_seconds = dead_seconds / 5
+        self._period = timedelta(seconds=min(1.0, dead_seconds / 5) / 2)
+        self.connections = 0
         # Short of the setting, so that the loss is acted on within it.
         self._silence = timedelta(seconds=dead_seconds) - 2 * self._period
         self._heard_at: dict[str, datetime] = {}
         self._lock = threading.Lock()
         self._listening_since = platform.clock()
         self._last_look_at: datetime | None = None
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        """A large fleet speaks less often, so that listening to it leaves time for the rest."""
+        wanted_seconds = max(1.0, self.connections / _HEARTBEATS_PER_SECOND)
+        return min(wanted_seconds, self._slowest_heartbeat_seconds, _SLOWEST_HEARTBEAT_SECONDS)
 
     def running(self) -> AbstractContextManager[None]:
         return running_loop(self._platform, bus.WATCHDOG, self.look, self._period.total_seconds())

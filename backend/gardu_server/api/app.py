@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,7 +15,7 @@ from gardu_server.accounts import routes as accounts
 from gardu_server.agents import files as agent_files
 from gardu_server.agents import routes as agents
 from gardu_server.agents.watchdog import Watchdog
-from gardu_server.api import openapi, problems, tracing
+from gardu_server.api import express, openapi, problems, tracing
 from gardu_server.api.rate_limit import RateLimit
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
@@ -52,6 +53,8 @@ class _App(FastAPI):
             return await app(scope, receive, send)
         if scope["path"].startswith(f"{PREFIX}/"):
             app, scope["pattern"] = self.state.gateway, PREFIX
+        elif scope["path"] == express.ROUTE and scope["method"] == "POST":
+            app = self.state.express
         return await tracing.traced(app, scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
@@ -79,6 +82,8 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     )
     app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
     app.state.rate_limit = RateLimit(platform.settings)
+    ordinary = partial(FastAPI.__call__, app)
+    app.state.express = express.Express(platform, app.state.rate_limit, ordinary)
     problems.install(app)
     for feature in (
         jobs,

@@ -24,6 +24,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.tables import Key, Table
 
 KEY_LIFETIME = timedelta(hours=24)
+MAX_KEY_LENGTH = 255
 _SECRET_FIELDS = {"api_key", "token", "secret"}
 _NONCE_BYTES = 12
 _Answer = TypeVar("_Answer", bound=BaseModel)
@@ -65,10 +66,7 @@ class _Once:
         with self.platform.write() as tx:
             if self.key is None:
                 return answer.model_validate(work(tx))
-            request = json.dumps(
-                [self.route, body.model_dump(mode="json", exclude_defaults=True)], sort_keys=True
-            )
-            request_hash = hashlib.sha256(request.encode()).hexdigest()
+            request_hash = _hash_of(self.route, body)
             mine = {"owner": self.caller.org_id or "admin", "key": self.key}
             # A twin that is still in flight blocks this insert until it has committed or failed.
             if not tx.insert_if_absent(
@@ -115,7 +113,7 @@ async def _once(
         Header(
             alias="Idempotency-Key",
             min_length=1,
-            max_length=255,
+            max_length=MAX_KEY_LENGTH,
             description="A repeat within 24 hours gets the first success's answer.",
         ),
     ] = None,
@@ -125,6 +123,17 @@ async def _once(
 
 
 Once = Annotated[_Once, Depends(_once)]
+
+
+def keep_new(tx: Tx, org_id: str, key: str, route: str, body: BaseModel, answer: bytes) -> None:
+    """For an answer with no secret. If the key has been used, the transaction fails."""
+    mine = {"owner": org_id, "key": key, "request_hash": _hash_of(route, body)}
+    tx.append(StoredAnswer, **mine, answer=answer, created_at=tx.now)
+
+
+def _hash_of(route: str, body: BaseModel) -> str:
+    request = [route, body.model_dump(mode="json", exclude_defaults=True)]
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
 def forget_expired(tx: Tx) -> None:

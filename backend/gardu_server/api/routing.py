@@ -37,10 +37,10 @@ Secret = Annotated[str, Depends(_secret)]
 
 
 def _caller(connection: HTTPConnection, server: Server, secret: Secret) -> Caller:
-    connection.app.state.rate_limit.count(secret)
+    connection.app.state.rate_limit.count(secret, [connection.scope])
     with server.read() as tx:
         caller = keys.authenticate(tx, secret)
-    connection.scope["caller_ids"] = {"key_id": caller.actor, "org_id": caller.org_id}
+    connection.scope["caller_ids"] = caller.ids
     return caller
 
 

@@ -11,17 +11,8 @@ def record(
     tx: Tx, actor: str, action: str, org_id: str | None, subject: str, **details: object
 ) -> None:
     """Write the entry in the transaction that makes the change, so neither exists alone."""
-    tx.add(
-        AuditEntry(
-            id=new_id("aud"),
-            at=tx.now,
-            actor=actor,
-            action=action,
-            org_id=org_id,
-            subject=subject,
-            details=details,
-        )
-    )
+    facts = {"actor": actor, "action": action, "org_id": org_id, "subject": subject}
+    tx.append(AuditEntry, id=new_id("aud"), at=tx.now, **facts, details=details)
 
 
 def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[AuditEntry]:

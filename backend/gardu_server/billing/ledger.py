@@ -1,8 +1,9 @@
 """The append-only double-entry ledger. Every movement of money goes through `post`."""
 
 from datetime import datetime
+from typing import cast
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from gardu_server.accounts.access import lock_org
 from gardu_server.billing.chart import ACCOUNTS, Account, Kind, side, wallet_sign
@@ -11,6 +12,12 @@ from gardu_server.core import metrics
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import this_month
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick, insertion
+
+_CAUSED = Quick(select(Entry.id).filter_by(cause=bindparam("cause")))
+_WALLET = Quick(
+    select(Wallet).filter_by(org_id=bindparam("org_id")).execution_options(populate_existing=True)
+)
 
 
 class LedgerError(Exception):
@@ -18,7 +25,12 @@ class LedgerError(Exception):
 
 
 def find(tx: Tx, cause: str) -> Entry | None:
-    return tx.scalar(select(Entry).filter_by(cause=cause))
+    return next((tx.get_one(Entry, id_) for (id_,) in tx.rows(_CAUSED, cause=cause)), None)
+
+
+def wallet_in_hand(tx: Tx, org_id: str) -> Wallet | None:
+    """If this transaction has locked and read it."""
+    return cast(Wallet | None, tx.info.get("wallets", {}).get(org_id))
 
 
 def locked_wallet(tx: Tx, org_id: str) -> Wallet:
@@ -26,7 +38,7 @@ def locked_wallet(tx: Tx, org_id: str) -> Wallet:
     # Kept, or the session would forget it between calls and read it again.
     wallets: dict[str, Wallet] = tx.info.setdefault("wallets", {})
     if org_id not in wallets:
-        wallet = tx.get(Wallet, org_id, populate_existing=True)
+        wallet = next(iter(tx.load(_WALLET, org_id=org_id)), None)
         if wallet is None:
             tx.add(wallet := Wallet(org_id=org_id, open_from=this_month(tx).start))
             tx.flush()
@@ -64,26 +76,26 @@ def post(
     if min(paid_idr, wallet.promo_idr, wallet.unbilled_idr, wallet.debt_idr) < 0:
         raise LedgerError(f"{cause} would overdraw the wallet")
     debit, credit = ACCOUNTS[kind]
-    entry = Entry(
-        id=new_id("ent"),
-        org_id=org_id,
-        number=wallet.entries,
-        cause=cause,
-        kind=kind,
-        debit=debit,
-        credit=credit,
-        amount_idr=amount_idr,
-        promo_idr=promo_idr,
-        balance_after_idr=wallet.balance_idr,
-        job_id=job_id,
-        attempt_id=attempt_id,
-        note=note,
-        at=tx.now,
-        counts_at=max(counts_at or tx.now, wallet.open_from),
-    )
-    tx.add(entry)
+    entry = {
+        "id": new_id("ent"),
+        "org_id": org_id,
+        "number": wallet.entries,
+        "cause": cause,
+        "kind": kind,
+        "debit": debit,
+        "credit": credit,
+        "amount_idr": amount_idr,
+        "promo_idr": promo_idr,
+        "balance_after_idr": wallet.balance_idr,
+        "job_id": job_id,
+        "attempt_id": attempt_id,
+        "note": note,
+        "at": tx.now,
+        "counts_at": max(counts_at or tx.now, wallet.open_from),
+    }
+    tx.run(insertion(Entry), **entry)
     tx.afterwards.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
-    return entry
+    return Entry(**entry)
 
 
 def post_each(tx: Tx, org_id: str, amounts_idr: dict[Kind, int], subject: str, note: str) -> None:

@@ -17,6 +17,7 @@ from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 
 _WHOLE_BASIS_POINTS = 10_000
 _Later = aliased(Price)
@@ -32,7 +33,10 @@ _IN_FORCE = select(Price).where(
     .exists(),
 )
 _OF_TYPE = _IN_FORCE.where(Price.gpu_type == bindparam("gpu_type"))
-_DISCOUNT = select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id"))
+_RATES = Quick(_OF_TYPE.with_only_columns(*Price.__table__.c), is_steady=True)
+_DISCOUNT = Quick(
+    select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id")), is_steady=True
+)
 
 
 class Rate(NamedTuple):
@@ -46,7 +50,7 @@ def rates(
     tx: Tx, gpu_type: str, tier: str = "on_demand", org_id: str | None = None
 ) -> dict[str | None, Rate]:
     """By region. None stands for those that have no price of their own."""
-    found = tx.scalars(_OF_TYPE, {"at": tx.now, "gpu_type": gpu_type}).all()
+    found = tx.rows(_RATES, at=tx.now, gpu_type=gpu_type)
     discount = _discount_basis_points(tx, org_id)
     return {price.region: rate for price in found if (rate := _rate(tx, price, tier, discount))}
 
@@ -161,7 +165,7 @@ def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
 
 
 def _discount_basis_points(tx: Tx, org_id: str | None) -> int:
-    return (tx.scalar(_DISCOUNT, {"org_id": org_id}) or 0) if org_id else 0
+    return sum(points for (points,) in tx.rows(_DISCOUNT, org_id=org_id)) if org_id else 0
 
 
 def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate | None:

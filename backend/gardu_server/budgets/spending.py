@@ -8,13 +8,21 @@ from sqlalchemy import bindparam, select
 from gardu_server.budgets.models import Budget as Budget
 from gardu_server.core.months import month_of, this_month
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.notifications import events
 
 _OF_ORG = select(Budget).filter_by(org_id=bindparam("org_id")).order_by(Budget.id)
+_KINDS = Quick(
+    select(Budget.org_id, Budget.hard_stop)
+    .where(Budget.org_id.in_(bindparam("org_ids", expanding=True)))
+    .distinct(),
+    is_steady=True,
+)
 
 
 def of_org(tx: Tx, org_id: str) -> Sequence[Budget]:
-    return tx.scalars(_OF_ORG, {"org_id": org_id}).all()
+    has_any = tx.rows(_KINDS, org_ids=[org_id])
+    return tx.scalars(_OF_ORG, {"org_id": org_id}).all() if has_any else []
 
 
 def covering(tx: Tx, org_id: str, project: str, member_id: str) -> list[Budget]:
@@ -22,8 +30,7 @@ def covering(tx: Tx, org_id: str, project: str, member_id: str) -> list[Budget]:
 
 
 def with_hard_stops(tx: Tx, org_ids: Collection[str]) -> Sequence[str]:
-    query = select(Budget.org_id).where(Budget.hard_stop, Budget.org_id.in_(org_ids))
-    return tx.scalars(query.distinct()).all()
+    return [org_id for org_id, hard_stop in tx.rows(_KINDS, org_ids=list(org_ids)) if hard_stop]
 
 
 def unspent_idr(tx: Tx, budget: Budget) -> int:

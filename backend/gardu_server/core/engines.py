@@ -1,13 +1,17 @@
 """Opens SQLite or PostgreSQL. The two differ here and nowhere else."""
 
+import select
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from sqlalchemy import Connection, Engine, create_engine, event
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DisconnectionError
 
+from gardu_server.core import quick
 from gardu_server.core.settings import Settings
 from gardu_server.core.tables import Table
 
@@ -18,10 +22,14 @@ class Engines:
     reader: Engine  # Sees one snapshot for its whole transaction.
     write_turn: AbstractContextManager[Any]
 
-    def insert_if_absent(self, table: type[Table]) -> postgresql.Insert | sqlite.Insert:
-        if self.writer.name == "sqlite":
-            return sqlite.insert(table).on_conflict_do_nothing()
-        return postgresql.insert(table).on_conflict_do_nothing()
+    def insert_if_absent(self, table: type[Table]) -> quick.Quick:
+        return _insert_if_absent(self.writer.name, table)
+
+
+@cache
+def _insert_if_absent(database: str, table: Any) -> quick.Quick:
+    insert = sqlite.insert if database == "sqlite" else postgresql.insert
+    return quick.Quick(insert(table.__table__).inline().on_conflict_do_nothing())
 
 
 def open_engines(settings: Settings) -> Engines:
@@ -30,13 +38,19 @@ def open_engines(settings: Settings) -> Engines:
 
 
 def _open_postgresql(url: str) -> Engines:
+    writer, reader = (_pool(url, level) for level in ("READ COMMITTED", "REPEATABLE READ"))
+    return Engines(writer, reader, nullcontext())
+
+
+def _pool(url: str, isolation_level: str) -> Engine:
     engine = create_engine(
         url,
-        pool_size=10,
-        max_overflow=10,
-        pool_pre_ping=True,
+        pool_size=8,
+        max_overflow=4,
+        pool_use_lifo=True,
+        isolation_level=isolation_level,
         hide_parameters=True,
-        connect_args={"connect_timeout": 5},
+        connect_args={"connect_timeout": 5, "keepalives_idle": 30, "tcp_user_timeout": 60_000},
     )
 
     @event.listens_for(engine, "connect")
@@ -45,8 +59,15 @@ def _open_postgresql(url: str) -> Engines:
         connection.execute("SET jit = off")
         connection.commit()
 
-    reader = engine.execution_options(isolation_level="REPEATABLE READ")
-    return Engines(engine, reader, nullcontext())
+    @event.listens_for(engine, "checkout")
+    def require_open(connection: Any, *_: object) -> None:
+        """An idle connection has nothing to read unless it was closed. A ping costs a trip."""
+        poll = select.poll()
+        poll.register(connection.fileno(), select.POLLIN)
+        if poll.poll(0):
+            raise DisconnectionError
+
+    return engine
 
 
 def _open_sqlite(url: str) -> Engines:
@@ -63,7 +84,7 @@ def _open_sqlite(url: str) -> Engines:
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
         reads_only = connection.get_execution_options().get("reads_only")
-        connection.exec_driver_sql("BEGIN" if reads_only else "BEGIN IMMEDIATE")
+        quick.execute(connection, "BEGIN" if reads_only else "BEGIN IMMEDIATE")
 
     # SQLite's own wait for its write lock polls with sleeps; a mutex hands over at once.
     return Engines(engine, engine.execution_options(reads_only=True), threading.Lock())

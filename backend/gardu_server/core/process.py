@@ -2,14 +2,17 @@
 
 import gc
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-def collect_garbage_seldom() -> None:
-    """Imports and a long queue's snapshot make many objects, and next to no cycles."""
+def tune_the_interpreter() -> None:
+    # Imports and a long queue's snapshot make many objects, and next to no cycles.
     gc.set_threshold(50_000)
+    # After each statement a request waits this long for a thread that only computes.
+    sys.setswitchinterval(0.001)
 
 
 @contextmanager

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.output import AsJson, plain, show, tell
+from gardu.cli.output import AsJson, show
+from gardu.cli.terminal import plain, tell
 from gardu.errors import InputError
 from gardu.money import format_idr
 from gardu_server.cli import ON_DATABASE, DatabaseUrl, DataDir, opened, show_books

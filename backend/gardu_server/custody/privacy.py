@@ -9,7 +9,7 @@ from sqlalchemy import delete, select, update
 
 from gardu.money import format_idr
 from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import SYSTEM, Caller, lock_org, org_for_admin
+from gardu_server.accounts.access import SYSTEM, Caller, org_for_admin
 from gardu_server.audit import service as audit
 from gardu_server.billing import standing, wallets
 from gardu_server.core.errors import Conflict
@@ -55,11 +55,10 @@ def erase(platform: Platform, org_id: str) -> int:
     """Safe to repeat, which finishes one that a store broke off. Return the wallet's balance."""
     with platform.write() as tx:
         storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
-        lock_org(tx, org_id)
+        accounts.close_org(tx, org_id)
         _require_idle(tx, org_id)
         standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
         volumes.clear_all(tx, org_id)
-        accounts.close_org(tx, org_id)
         _scrub(tx, org_id)
         audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
         balance_idr = wallets.funds(tx, org_id).balance_idr

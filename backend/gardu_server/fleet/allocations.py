@@ -49,7 +49,8 @@ def provide(
         placed = _new_gang(tx, attempt_id, tenant, placed)
     else:
         for node in placed:
-            node.idle_since = None
+            if node.idle_since:
+                node.idle_since = None
             if node.state == NodeState.STANDBY:
                 start(tx, node)
     boot_seconds = max((pool.boot_seconds for pool in pools), default=0)

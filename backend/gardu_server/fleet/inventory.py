@@ -1,13 +1,14 @@
 """The nodes as the scheduler sees them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Select, bindparam, func, select
+from sqlalchemy import bindparam, func, select
 
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.fleet import nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
@@ -37,8 +38,8 @@ _HOSTS = (
     .where(*COUNTS)
     .order_by(Node.name)
 )
-_USABLE = _HOSTS.where(TAKES_WORK)
-_CHOSEN = (
+_PRESENT, _USABLE = Quick(_HOSTS), Quick(_HOSTS.where(TAKES_WORK))
+_CHOSEN = Quick(
     select(Node.id, Node.gpu_type, Node.gpus, Pool.name, Pool.powered_gpus, Claim.device)
     .select_from(Node)
     .outerjoin(Pool)
@@ -56,7 +57,7 @@ class Share(NamedTuple):
 
 def usable(tx: Tx, booked_ids: Collection[str] = ()) -> Fleet:
     """The nodes that can take work now or after a boot, as far as power budgets reach."""
-    hosts, budgets = _hosts(tx, _USABLE)
+    hosts, budgets = _hosts(tx, _USABLE, now=tx.now)
     for (pool, powered_gpus), ids in budgets.items():
         claimed: dict[str, int] = defaultdict(int)
         in_pool = select(Claim.node_id, Claim.device).join(Node).where(Node.pool == pool)
@@ -69,28 +70,30 @@ def usable(tx: Tx, booked_ids: Collection[str] = ()) -> Fleet:
 
 def present(tx: Tx) -> Fleet:
     """What the fleet could ever hold: a node that is lost or cordoned counts."""
-    return _fleet(_hosts(tx, _HOSTS)[0])
+    return _fleet(_hosts(tx, _PRESENT)[0])
 
 
-def if_still_free(
-    tx: Tx, gpu_type: str, devices_by_node: Mapping[str, list[int]]
-) -> list[Share] | None:
-    """It takes the nodes' locks, so that none is ended as idle under the new job."""
-    nodes.lock(tx, Node.id.in_(devices_by_node))
+def are_still_free(tx: Tx, wanted: Iterable[tuple[str, Share]]) -> bool:
+    """Each with its GPU type. It locks the nodes, so that none is ended as idle under a new job."""
+    devices_by_node, types = defaultdict[str, list[int]](list), {}
+    for gpu_type, (node_id, devices) in wanted:
+        devices_by_node[node_id] += devices
+        types[node_id] = gpu_type
+    nodes.lock_by_id(tx, devices_by_node)
     seen, budgets = set(), defaultdict(set)
-    rows = tx.execute(_CHOSEN, {"node_ids": list(devices_by_node), "now": tx.now})
-    for node_id, its_type, gpus, pool, powered_gpus, claimed_device in rows.all():
+    rows = tx.rows(_CHOSEN, node_ids=devices_by_node, now=tx.now)
+    for node_id, its_type, gpus, pool, powered_gpus, claimed_device in rows:
         devices = devices_by_node[node_id]
-        if claimed_device in devices or max(devices) >= gpus or its_type != gpu_type:
-            return None
+        if claimed_device in devices or max(devices) >= gpus or its_type != types[node_id]:
+            return False
         seen.add(node_id)
         if powered_gpus is not None:
             budgets[pool, powered_gpus].add(node_id)
     for (pool, powered_gpus), ids in budgets.items():
         working = tx.scalar(select(func.count(Claim.device)).join(Node).where(Node.pool == pool))
         if (working or 0) + sum(len(devices_by_node[id_]) for id_ in ids) > powered_gpus:
-            return None
-    return list(map(Share._make, devices_by_node.items())) if seen == {*devices_by_node} else None
+            return False
+    return seen == {*devices_by_node}
 
 
 def out_of_service(tx: Tx, node_ids: Collection[str]) -> set[str]:
@@ -119,15 +122,15 @@ def holders(tx: Tx, fleet: Fleet) -> dict[str, int]:
 
 
 def region_of(tx: Tx, node_id: str) -> str:
-    return tx.scalars(select(Node.region).filter_by(id=node_id)).one()
+    return tx.get_one(Node, node_id).region
 
 
 def _hosts(
-    tx: Tx, query: Select[*tuple[Any, ...]]
+    tx: Tx, query: Quick, **values: object
 ) -> tuple[dict[str, Host], dict[tuple[str, int], list[str]]]:
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
-    for row in tx.connection().execute(query, {"now": tx.now}).all():
+    for row in tx.rows(query, **values):
         wiring, state, takes_images, is_exclusive, pool, powered_gpus = row[7:]
         is_cold = state != NodeState.READY
         traits = _links(wiring), is_cold, takes_images, bool(is_exclusive), False

@@ -12,6 +12,7 @@ from gardu_server.audit import service as audit
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
 
 
@@ -71,27 +72,47 @@ _UNFIT = [
     .distinct()
     for serves in (Node.id == Claim.node_id, Node.attempt_id == Claim.attempt_id)
 ]
-_REACHABLE = (
+_LOCKING = (
+    select(Node)
+    .order_by(Node.id)
+    .with_for_update(key_share=True)
+    .execution_options(populate_existing=True)
+)
+_LOCK_BY_ID = Quick(_LOCKING.where(Node.id.in_(bindparam("node_ids", expanding=True))))
+_RELEASE = Quick(delete(Claim).filter_by(attempt_id=bindparam("attempt_id")))
+_CURRENT = Quick(
+    select(Node.name, Node.self_test_id, Node.connection_id).filter_by(
+        id=bindparam("node_id"), state=NodeState.READY
+    )
+)
+_REACHABLE = Quick(
     select(Node.id, Node.address, Pool.image, Node.has_shared_dir)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
-    .where(Node.state == NodeState.READY, Node.fault.is_(None))
+    .where(Node.state == NodeState.READY, Node.fault.is_(None)),
+    is_steady=True,
 )
 
 
 def lock(tx: Tx, *which: ColumnElement[bool]) -> Sequence[Node]:
     """Always in this order, and after any pool's lock, so that nothing deadlocks."""
-    query = select(Node).where(*which).order_by(Node.id).with_for_update(key_share=True)
     tx.flush()
-    return tx.scalars(query.execution_options(populate_existing=True)).all()
+    tx.forget({Node.__tablename__})
+    return tx.scalars(_LOCKING.where(*which)).all()
+
+
+def lock_by_id(tx: Tx, node_ids: Collection[str]) -> None:
+    tx.forget({Node.__tablename__})
+    tx.load(_LOCK_BY_ID, node_ids=list(node_ids))
 
 
 def claim(tx: Tx, attempt_id: str, node_id: str, devices: Sequence[int]) -> None:
-    tx.add_all(Claim(node_id=node_id, device=device, attempt_id=attempt_id) for device in devices)
+    for device in devices:
+        tx.append(Claim, node_id=node_id, device=device, attempt_id=attempt_id)
 
 
 def release(tx: Tx, attempt_id: str) -> None:
-    tx.change(delete(Claim).filter_by(attempt_id=attempt_id))
+    tx.run(_RELEASE, attempt_id=attempt_id)
     tx.wake(bus.SCHEDULER)
 
 
@@ -176,14 +197,13 @@ def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
 
 def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
     """None if the node has since been given up or has connected again."""
-    query = select(Node.name, Node.self_test_id, Node.connection_id)
-    found = tx.execute(query.filter_by(id=node_id, state=NodeState.READY)).first()
+    found = next(iter(tx.rows(_CURRENT, node_id=node_id)), None)
     return Current(found[0], found[1]) if found and found[2] in (None, connection_id) else None
 
 
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents have come up sound."""
-    rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)})
+    rows = tx.rows(_REACHABLE, node_ids=node_ids)
     return {node_id: Reachable(at or "", image, shares) for node_id, at, image, shares in rows}
 
 

@@ -13,7 +13,7 @@ from gardu.recipes.base import Recipe
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
 from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import Caller, May, lock_org, scoped
+from gardu_server.accounts.access import Caller, May, lock_org, pin_org, scoped
 from gardu_server.billing import prices, wallets
 from gardu_server.budgets import spending
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
@@ -104,12 +104,17 @@ def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
 
 
 def admit(
-    tx: Tx, caller: Caller, spec: JobSpec, price_idr: int | None = None
+    tx: Tx, caller: Caller, spec: JobSpec, price_idr: int | None = None, *, locks: bool = True
 ) -> tuple[Quote, list[Job]]:
     """Check a job or a sweep, and take the lock. Return its terms and the jobs that it follows."""
     org_id = caller.require(May.RUN_JOBS)
     offer = check(tx, org_id, spec, price_idr)
-    lock_org(tx, org_id)
+    # Without these, a plain job needs no lock: placement checks its money and its GPUs again.
+    is_tied = spec.after or spec.resume_from or offer.volume_ids
+    if locks or is_tied or quotas.limits_of(tx, org_id).max_queued_jobs is not None:
+        lock_org(tx, org_id)
+    else:
+        pin_org(tx, org_id)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_quota(tx, org_id, offer)
     _check_money(tx, org_id, str(caller.member_id), offer)

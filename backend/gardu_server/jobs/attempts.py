@@ -36,7 +36,7 @@ def current(tx: Tx, job: Job) -> Attempt:
 def place(
     tx: Tx, job: Job, gang: Sequence[inventory.Share], reservation_id: str | None = None
 ) -> None:
-    """Claim the GPUs and the money, and ask the worker for the machines and the launch."""
+    """Claim the GPUs and the money, and see to the machines and the launch."""
     log_left_bytes = tx.settings.max_log_bytes - (
         logs.size_bytes(tx, job.id) if job.attempt_count else 0
     )
@@ -75,7 +75,6 @@ def place(
         ],
     )
     tx.add(attempt)
-    tx.flush()
     for seat in attempt.seats:
         nodes.claim(tx, attempt.id, seat.node_id, seat.devices)
     subject = meters.Subject(
@@ -92,19 +91,26 @@ def place(
     )
     terms = replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour)
     meters.open_meter(tx, attempt.id, terms, subject)
-    outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
+    # One node that is up has nothing to wait for, and a task would cost more than the job's start.
+    if len(gang) > 1 or boot_seconds or not _launch_if_up(tx, attempt):
+        outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
 
 
 def launch(tx: Tx, attempt_id: str) -> None:
     """Hand the attempt to its agents, once all of them are up. Safe to repeat."""
     attempt = lock(tx, attempt_id)
-    is_due = not (attempt.launched_at or attempt.closed_at)
-    up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats]) if is_due else {}
-    if is_due and len(up) < len(attempt.seats):
-        return
-    outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
-    if not (is_due and _copy_secrets(tx, attempt)):
-        return
+    if attempt.launched_at or attempt.closed_at or _launch_if_up(tx, attempt):
+        outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
+
+
+def _launch_if_up(tx: Tx, attempt: Attempt) -> bool:
+    up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats])
+    if (are_up := len(up) == len(attempt.seats)) and _copy_secrets(tx, attempt):
+        _hand_over(tx, attempt, up)
+    return are_up
+
+
+def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None:
     for seat in attempt.seats:
         seat.pool_image = up[seat.agent_id].pool_image
     attempt.master_address = up[attempt.seats[0].agent_id].address

@@ -3,13 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import Select, select
+from sqlalchemy import select
 
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.fleet import inventory
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, Job, Seat, Sweep
@@ -35,13 +36,13 @@ _STANDING = Job.reason_code, Job.reason_message, Job.promise_rank
 _OWNER = Job.id, Job.org_id, Job.sweep_id, Job.reservation_id
 _CLAIM = Job.tier, Job.priority, Job.waiting_since, Job.not_before
 _HOSTS = Job.is_restarting, Job.suspect_node_ids, Job.volume_ids
-_WAITING: Select[*tuple[Any, ...]] = (
+_WAITING = Quick(
     select(*_SHAPE, *_TERMS, *_STANDING, *_OWNER, *_CLAIM, *_HOSTS)
     .where(Job.state == "queued")
     .order_by(Job.id)
 )
 _IS_OPEN = Attempt.closed_at.is_(None)
-_RUNNING: Select[*tuple[Any, ...]] = (
+_RUNNING = Quick(
     select(
         *_TERMS,
         *(Attempt.id, Job.id, Job.org_id, Job.gpu_type, Job.tier, Job.sweep_id),
@@ -52,14 +53,16 @@ _RUNNING: Select[*tuple[Any, ...]] = (
     .where(_IS_OPEN)
     .order_by(Attempt.id)
 )
-_SEATS = (
+_SEATS = Quick(
     select(Seat.attempt_id, Seat.node_id, Seat.devices, Seat.snapshot_ms)
     .join(Attempt)
     .where(_IS_OPEN)
 )
-_ANYTHING = select(
-    select(Job.id).filter_by(state="queued").exists()
-    | select(Attempt.id).where(_IS_OPEN, Attempt.reservation_id.is_not(None)).exists()
+_ANYTHING = Quick(
+    select(
+        select(Job.id).filter_by(state="queued").exists()
+        | select(Attempt.id).where(_IS_OPEN, Attempt.reservation_id.is_not(None)).exists()
+    )
 )
 
 
@@ -74,7 +77,7 @@ class _Needs(NamedTuple):
 
 def has_work(tx: Tx) -> bool:
     """Whether a job waits, or runs inside a reservation, whose end must be kept."""
-    return bool(tx.scalar(_ANYTHING))
+    return bool(tx.rows(_ANYTHING)[0][0])
 
 
 def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
@@ -90,7 +93,7 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
         return mask_of(host for host, count in counts.items() if count == most)
 
     now_s, requests, standings = tx.now.timestamp(), [], {}
-    for row in tx.connection().execute(_WAITING).all():
+    for row in tx.rows(_WAITING):
         shape, terms, standing = Shape._make(row[:7]), row[7:12], Standing._make(row[12:15])
         job_id, org_id, sweep_id, reservation_id = row[15:19]
         tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:25]
@@ -132,13 +135,13 @@ def running(
     """Every open attempt, and their ids by job."""
     now_s = tx.now.timestamp()
     seats, saved_ms = defaultdict(list), Counter[str]()
-    for attempt_id, node_id, devices, snapshot_ms in tx.connection().execute(_SEATS).all():
+    for attempt_id, node_id, devices, snapshot_ms in tx.rows(_SEATS):
         if seat := fleet.locate(node_id, devices):
             seats[attempt_id].append(seat)
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}
-    for row in tx.connection().execute(_RUNNING).all():
+    for row in tx.rows(_RUNNING):
         attempt_id, job_id, org_id, gpu_type, tier, sweep_id, inside, started_at, leaves = row[5:]
         needs = _needs(row[:5], tx.settings.hold_seconds)
         limit_s, grace_s = needs.prepaid_limit_s if inside else needs.limit_s, needs.grace_s
@@ -178,7 +181,7 @@ def spenders(tx: Tx, org_id: str) -> dict[str, tuple[str, str]]:
 
 def is_unchanged(job: Job, request: Request, hold_seconds: int) -> bool:
     """Whether the job still needs what it did when it was read."""
-    needs = _needs(astuple(job.terms), hold_seconds)
+    needs = _needs(tuple(vars(job.terms).values()), hold_seconds)
     not_before_s = job.not_before.timestamp() if job.not_before else -math.inf
     was = request.prepaid_limit_s, request.hold_idr, request.not_before_s, request.shape.region
     return (needs.prepaid_limit_s, needs.hold_idr, not_before_s, job.region) == was

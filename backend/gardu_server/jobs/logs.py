@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator
 
-from sqlalchemy import func, select
+from sqlalchemy import Text, bindparam, func, select
 
 from gardu.protocol import LOG_TAIL_BYTES, LogPiece
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.jobs.models import Attempt, Job, LogChunk, LogHead, Seat
 from gardu_server.storage import blobs
 
 _CHUNKS_PER_READ = 32
+_END = select(func.max(LogChunk.source_end))
+_RECEIVED = Quick(_END.filter_by(source=bindparam("source")))
+# The same, as a column of a query for seats.
+RECEIVED_BYTES = _END.where(
+    LogChunk.source == Seat.attempt_id + "/" + Seat.node_rank.cast(Text)
+).scalar_subquery()
 
 
 class LogGap(Exception):
@@ -22,7 +29,7 @@ def size_bytes(tx: Tx, job_id: str) -> int:
 
 
 def received_bytes(tx: Tx, seat: Seat) -> int:
-    return tx.scalar(select(func.max(LogChunk.source_end)).filter_by(source=_source(seat))) or 0
+    return tx.rows(_RECEIVED, source=_source(seat))[0][0] or 0
 
 
 def append(tx: Tx, attempt: Attempt, seat: Seat, piece: LogPiece) -> None:

@@ -11,6 +11,13 @@ from gardu_server.core.tables import Json, Key, Table
 from gardu_server.metering.rules import Terms
 
 
+def attached(volume_ids: str, names: list[str]) -> list[Attached]:
+    return [
+        Attached(id=id_, name=name.removesuffix(READ_ONLY), is_writable=READ_ONLY not in name)
+        for id_, name in zip(volume_ids.split(), names, strict=True)
+    ]
+
+
 class Job(Table):
     __tablename__ = "jobs"
     __table_args__ = (Index(None, "org_id", "id"), Index(None, "state", "org_id", "id"))
@@ -66,10 +73,7 @@ class Job(Table):
 
     @property
     def volumes(self) -> list[Attached]:
-        return [
-            Attached(id=id_, name=name.removesuffix(READ_ONLY), is_writable=READ_ONLY not in name)
-            for id_, name in zip(self.volume_ids.split(), self.spec["volumes"], strict=True)
-        ]
+        return attached(self.volume_ids, self.spec["volumes"])
 
     @property
     def terms(self) -> Terms:
@@ -221,9 +225,9 @@ class Seat(Table):
     is_serving: Mapped[bool] = mapped_column(default=False)
     serving_ms: Mapped[int | None]  # When a replica first took requests.
 
-    @property
-    def agents_devices(self) -> list[int]:
-        return self.devices if self.agent_id == self.node_id else list(range(len(self.devices)))
+
+def agents_devices(seat: Seat) -> list[int]:
+    return seat.devices if seat.agent_id == seat.node_id else list(range(len(seat.devices)))
 
 
 class LogHead(Table):

@@ -4,19 +4,22 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import defer
 
 from gardu.models import QueuePlace
 from gardu_server.accounts.access import lock_org
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.jobs import outcomes, states
-from gardu_server.jobs.models import Forecast, Job
+from gardu_server.jobs.models import Forecast
+from gardu_server.jobs.models import Job as Job
 
 # Time behind its own sweep's cap neither ages a job nor times it out.
 SWEEP_LIMIT = "sweep_limit"
 # By job id: its position, and its estimated start in seconds since 1970.
 Places = dict[str, list[int | None]]
+_JOBS = Quick(select(Job).where(Job.id.in_(bindparam("ids", expanding=True))))
 
 
 class Standing(NamedTuple):
@@ -40,13 +43,13 @@ def since(tx: Tx) -> datetime | None:
     return tx.scalar(select(func.min(Job.waiting_since)).filter_by(state="queued"))
 
 
-def lock_if_waiting(tx: Tx, org_id: str, job_id: str) -> Job | None:
+def lock_waiting(tx: Tx, org_id: str, job_ids: list[str]) -> dict[str, Job]:
     lock_org(tx, org_id)
-    return tx.scalar(select(Job).filter_by(id=job_id, state="queued"))
+    return {job.id: job for job in tx.load(_JOBS, ids=job_ids) if job.state == "queued"}
 
 
 def fail_without_reservation(tx: Tx, org_id: str, job_id: str) -> None:
-    if job := lock_if_waiting(tx, org_id, job_id):
+    for job in lock_waiting(tx, org_id, [job_id]).values():
         outcome = outcomes.RESERVATION_ENDED
         states.move(tx, job, "failed", outcome.code, outcome.message, is_reason=True)
 

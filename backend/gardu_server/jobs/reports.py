@@ -1,103 +1,23 @@
-"""Tells a node what it should run, and applies what it says it is running."""
+"""Applies what a node says it is running."""
 
+from collections.abc import Sequence
 from datetime import timedelta
 
-import structlog
-from pydantic import ValidationError
 from sqlalchemy import bindparam, select
 
-from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Service, Telemetry
-from gardu.recipes import catalogue
+from gardu.protocol import AttemptReport, LogPiece, Phase, Telemetry
 from gardu_server.accounts.access import lock_org
-from gardu_server.core import bus, vault
+from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import attempts, curves, logs, outcomes, reliability, states
-from gardu_server.jobs.models import Attempt, Seat
+from gardu_server.core.quick import Quick
+from gardu_server.jobs import attempts, curves, logs, outcomes, states
+from gardu_server.jobs.models import Attempt, Seat, agents_devices
 from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
-from gardu_server.notebooks import program
-from gardu_server.secrets import service as secrets
 from gardu_server.telemetry import service as telemetry
 
-log = structlog.get_logger()
-
-_SEATED = select(Seat.attempt_id).where(
-    Seat.agent_id == bindparam("node_id"), Seat.phase < Phase.DONE
-)
-_ASSIGNED = (
-    select(Attempt)
-    .where(Attempt.id.in_(_SEATED), Attempt.launched_at.is_not(None))
-    .order_by(Attempt.id)
-)
-
-
-def assignments(tx: Tx, node_id: str) -> list[Assignment]:
-    found = []
-    for attempt in tx.scalars(_ASSIGNED, {"node_id": node_id}).unique().all():
-        try:
-            found += [_assignment(tx, attempt, s) for s in attempt.seats if s.agent_id == node_id]
-        except (ValidationError, vault.Locked):
-            # Its start timeout ends it. The node's other tenants must not pay for it.
-            log.exception("an attempt cannot be assigned", attempt_id=attempt.id)
-    return found
-
-
-def _assignment(tx: Tx, attempt: Attempt, seat: Seat) -> Assignment:
-    job = attempt.job
-    sealed = attempt.sealed_secrets if seat.phase < Phase.RUNNING else None
-    values = secrets.reveal(tx, job.org_id, sealed) if sealed else {}
-    recipe = catalogue.stored(job.spec["recipe"]) if job.spec["recipe"] else None
-    command = catalogue.run_command(recipe) if recipe else job.spec["command"]
-    requirements = job.spec["requirements"]
-    if is_notebook := job.spec["kind"] == "notebook":
-        command = program.command(job.spec["idle_timeout"])
-        requirements = program.requirements(requirements)
-    return Assignment(
-        attempt_id=attempt.id,
-        job_id=job.id,
-        org_id=job.org_id,
-        attempt_number=attempt.number,
-        node_rank=seat.node_rank,
-        nodes=job.nodes,
-        devices=seat.agents_devices,
-        command=command,
-        env=job.spec["env"],
-        recipe=recipe.model_dump_json() if recipe else None,
-        prepare_command=catalogue.PREPARE_COMMAND if recipe else None,
-        prepare_timeout_seconds=tx.settings.start_timeout_seconds,
-        hub_model=recipe.hub_model() if recipe else None,
-        reads_outputs=bool(recipe and recipe.outputs()),
-        service=Service(**job.service) if job.service else None,
-        is_notebook=is_notebook,
-        is_retiring=job.is_retiring,
-        secrets={name: value for name, value in values.items() if name in job.spec["secrets"]},
-        registry_login=values.get(job.spec["registry_secret"]),
-        image=job.spec["image"],
-        pool_image=seat.pool_image,
-        requirements=requirements,
-        install_timeout_seconds=tx.settings.install_timeout_seconds,
-        code_id=job.spec["code"],
-        inputs=job.spec["inputs"],
-        volumes=job.volumes,
-        resume_from=job.spec["resume_from"],
-        stores_checkpoints=attempt.stores_checkpoints,
-        begun_round=attempt.begun_round,
-        settled_round=attempt.settled_round,
-        grace_seconds=job.grace_seconds,
-        master_address=attempt.master_address or "",
-        master_port=attempt.master_port,
-        phase=Phase(seat.phase),
-        may_start=attempt.released_at is not None,
-        stop_grace_seconds=attempt.stop_grace_seconds,
-        wants_stacks=attempt.reason_code == outcomes.HUNG,
-        cut_off_seconds=tx.settings.cut_off_seconds,
-        mtbf_seconds=round(reliability.node_mtbf_seconds(tx) / job.nodes),
-        log_received_bytes=logs.received_bytes(tx, seat),
-        log_limit_bytes=attempt.log_limit_bytes,
-        max_unpacked_bytes=tx.settings.max_unpacked_bytes,
-        max_output_bytes=tx.settings.max_output_bytes,
-    )
+_ATTEMPTS = Quick(select(Attempt).where(Attempt.id.in_(bindparam("ids", expanding=True))))
 
 
 def _active_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Seat] | None:
@@ -129,7 +49,7 @@ def apply_telemetry(tx: Tx, node_id: str, node_name: str, message: Telemetry) ->
         sample
         for sample in message.samples
         if sample.attempt_id not in seats
-        or sample.device in seats[sample.attempt_id][1].agents_devices
+        or sample.device in agents_devices(seats[sample.attempt_id][1])
     ]
     owners = {id_: telemetry.Owner(a.job_id, seat.node_rank) for id_, (a, seat) in seats.items()}
     telemetry.record(tx, node_name, samples, owners)
@@ -151,17 +71,22 @@ def _is_idle(tx: Tx, attempt: Attempt) -> bool:
     return idle_gpus == len(ranks) * attempt.job.gpus_per_node
 
 
-def apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
+def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -> None:
     """Safe against a report that is doubled, late, or about an attempt that has been replaced."""
-    org_id = tx.scalar(select(Attempt.org_id).filter_by(id=report.attempt_id))
-    if org_id is None:
-        return
     lock_org(tx, org_id)
+    tx.load(_ATTEMPTS, ids=[report.attempt_id for report in reports])
+    if ending_ids := [report.attempt_id for report in reports if report.phase == Phase.DONE]:
+        meters.preload(tx, ending_ids)
+    for report in reports:
+        _apply(tx, node_id, report)
+
+
+def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     found = _active_seat(tx, node_id, report.attempt_id)
     if found is None or report.phase < found[1].phase:
         return
     attempt, seat = found
-    if report.phase == Phase.DONE and logs.received_bytes(tx, seat) < report.log_bytes:
+    if report.phase == Phase.DONE and 0 < report.log_bytes > logs.received_bytes(tx, seat):
         report = report.model_copy(update={"phase": Phase.EXITED})  # The last lines come first.
     if seat.phase < Phase.EXITED:
         _note_time(tx, attempt, seat, report)
@@ -202,6 +127,8 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
         age_ms = max(0, min(elapsed_ms + report.ended_ago_ms, allowed_ms))
         attempt.started_at = tx.now - timedelta(milliseconds=age_ms)
         meters.start(tx, attempt.id, attempt.started_at)
+        if report.phase < Phase.DONE or len(attempt.seats) > 1:  # Or it is about to be closed.
+            tx.wake(bus.METERING)
         if attempt.job.state == "starting":
             states.move(tx, attempt.job, "running", "started", "The command has started.")
 

@@ -26,7 +26,7 @@ def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
     if spec.sweep:
         raise Invalid("sweep", "makes many jobs; send this spec to POST /v1/sweeps")
-    offer, after = admission.admit(tx, caller, spec)
+    offer, after = admission.admit(tx, caller, spec, locks=False)
     return views.describe(tx, [enqueue(tx, caller, offer, offer.spec, after)])[0]
 
 

@@ -1,5 +1,6 @@
 """The one transition table. Every change of a job's state goes through `move`."""
 
+from contextvars import copy_context
 from datetime import timedelta
 from functools import partial
 
@@ -57,7 +58,8 @@ def move(
 
 
 def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bool) -> None:
-    if job.org_id not in tx.locked_orgs or to not in NEXT_STATES.get(job.state, ()):
+    is_guarded = job.state is None or job.org_id in tx.locked_orgs  # Nobody else sees a new job.
+    if not is_guarded or to not in NEXT_STATES.get(job.state, ()):
         raise IllegalTransition(f"{job.id} cannot go from {job.state} to {to}")
     was_queued = job.state == "queued" and to in FINAL_STATES
     is_new, job.state = job.state is None, to
@@ -72,7 +74,7 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
-    tx.afterwards.append(partial(_note_move, job.id, job.org_id, to, code))
+    tx.afterwards.append(partial(copy_context().run, _note_move, job.id, job.org_id, to, code))
     if to in _EVENTS and not (is_new or job.endpoint_id):
         events.emit(tx, job.org_id, _EVENTS[to], lambda: _facts(tx, job), member_id=job.member_id)
     if to == "queued" or was_queued:  # Those behind it move up.
@@ -110,13 +112,5 @@ def set_deadline(tx: Tx, job: Job, seconds: float | None) -> None:
 
 def record_event(tx: Tx, job: Job, code: str, message: str) -> None:
     job.event_count += 1
-    tx.add(
-        JobEvent(
-            job_id=job.id,
-            number=job.event_count,
-            at=tx.now,
-            state=job.state,
-            code=code,
-            message=message,
-        )
-    )
+    facts = {"at": tx.now, "state": job.state, "code": code, "message": message}
+    tx.append(JobEvent, job_id=job.id, number=job.event_count, **facts)

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from sqlalchemy import Select, func, select, update
+from sqlalchemy import Select, bindparam, func, select, update
 
 from gardu_server.audit import service as audit
 from gardu_server.billing import ledger, movements, wallets
@@ -18,11 +18,18 @@ from gardu_server.budgets import spending
 from gardu_server.core import bus
 from gardu_server.core.errors import Suspended
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.metering import recent_use, rules, usage
 from gardu_server.metering.models import Meter, UsageRecord
 from gardu_server.quotas import service as quotas
 
 _SHORTEST_PAUSE_SECONDS = 0.25
+_METERS = Quick(select(Meter).where(Meter.attempt_id.in_(bindparam("ids", expanding=True))))
+_READINGS = Quick(
+    select(Meter.attempt_id, Meter.seconds, Meter.gpus, Meter.cost_idr, Meter.refunded_idr).where(
+        Meter.job_id.in_(bindparam("job_ids", expanding=True))
+    )
+)
 
 
 class Reading(NamedTuple):
@@ -62,16 +69,20 @@ def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) ->
         **subject._asdict() | {"labels": labels},
         **vars(terms),
     )
-    meter.funded_seconds = _funding(tx, meter, _means(tx, meter), 0).seconds
-    tx.add(meter)
-    wallets.set_hold(tx, meter.org_id, attempt_id, terms.cost_idr(meter.funded_seconds))
+    meter.funded_seconds = _funding(tx, meter, _means(tx, meter, is_new=True), 0).seconds
+    tx.append(Meter, **{name: value for name, value in vars(meter).items() if name[0] != "_"})
+    hold_idr = terms.cost_idr(meter.funded_seconds)
+    wallets.set_hold(tx, meter.org_id, attempt_id, hold_idr, is_new=True)
+
+
+def preload(tx: Tx, attempt_ids: Collection[str]) -> None:
+    tx.load(_METERS, ids=attempt_ids)
 
 
 def start(tx: Tx, attempt_id: str, started_at: datetime) -> None:
     meter = tx.get_one(Meter, attempt_id)
     meter.started_at = started_at
     meter.due_at = started_at + timedelta(seconds=rules.STOP_MARGIN_SECONDS / 2)
-    tx.wake(bus.METERING)
 
 
 def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
@@ -88,7 +99,7 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     meter.funded_seconds = funding.seconds
     _charge(tx, meter, means, meter.started_at, heard_ms // 1000)
     unspent_idr = meter.terms.cost_idr(funding.seconds) - meter.cost_idr
-    wallets.set_hold(tx, meter.org_id, attempt_id, max(0, unspent_idr))
+    wallets.set_hold(tx, meter.org_id, attempt_id, max(0, unspent_idr), is_new=False)
 
     longest_seconds = min(tx.settings.meter_interval_seconds, tx.settings.hold_seconds)
     pause_seconds: float = rules.record_seconds(meter.seconds, longest_seconds)
@@ -147,8 +158,7 @@ def close(tx: Tx, attempt_id: str, duration_ms: int) -> None:
 
 def readings(tx: Tx, job_ids: Collection[str]) -> dict[str, Reading]:
     """By attempt id."""
-    found = tx.scalars(select(Meter).where(Meter.job_id.in_(job_ids)))
-    return {meter.attempt_id: _reading(meter) for meter in found}
+    return {meter.attempt_id: _reading(meter) for meter in tx.rows(_READINGS, job_ids=job_ids)}
 
 
 def totals_idr(tx: Tx, job_ids: Collection[str] | Select[str]) -> tuple[int, int]:
@@ -212,14 +222,25 @@ def _reading(meter: Meter) -> Reading:
     return Reading(meter.seconds, meter.seconds * meter.gpus, meter.cost_idr, meter.refunded_idr)
 
 
+class _Record(NamedTuple):
+    attempt_id: str
+    first_second: int
+    end_second: int
+    org_id: str
+    period: int
+    gpu_seconds: int
+    cost_idr: int
+    written_off_idr: int
+
+
 class _Means(NamedTuple):
     funds: wallets.Funds
     budgets: list[spending.Budget]
 
 
-def _means(tx: Tx, meter: Meter) -> _Means:
+def _means(tx: Tx, meter: Meter, *, is_new: bool = False) -> _Means:
     return _Means(
-        wallets.funds(tx, meter.org_id, for_attempt_id=meter.attempt_id),
+        wallets.funds(tx, meter.org_id, for_attempt_id="" if is_new else meter.attempt_id),
         spending.covering(tx, meter.org_id, meter.project, meter.member_id),
     )
 
@@ -253,7 +274,7 @@ def _charge(
         # From the running total, so that how the time is cut never changes the sum.
         cost_idr = terms.cost_idr(end) - meter.cost_idr
         funded_idr = max(0, terms.cost_idr(meter.funded_seconds) - meter.cost_idr)
-        record = UsageRecord(
+        record = _Record(
             attempt_id=meter.attempt_id,
             first_second=first,
             end_second=end,
@@ -263,7 +284,7 @@ def _charge(
             cost_idr=cost_idr,
             written_off_idr=max(0, cost_idr - funded_idr),
         )
-        tx.add(record)
+        tx.append(UsageRecord, **record._asdict())
         at = started_at + timedelta(seconds=first)
         _post(tx, meter, record, at)
         spending.add(tx, means.budgets, cost_idr - record.written_off_idr, at)
@@ -272,7 +293,7 @@ def _charge(
         meter.refunded_idr += record.written_off_idr
 
 
-def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
+def _post(tx: Tx, meter: Meter, record: _Record, at: datetime) -> None:
     org_id, subject = meter.org_id, f"{meter.attempt_id}:{record.first_second}"
     about = movements.About(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
     # The write-off goes first, so that the wallet is never negative.

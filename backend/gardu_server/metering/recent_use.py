@@ -1,13 +1,19 @@
 """How much each organisation has lately used, for fair share."""
 
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.metering.models import Meter, RecentUse
 from gardu_server.scheduling.policy.order import decayed, fresh_weight
 from gardu_server.scheduling.policy.snapshot import Account
 
-_ALL = select(RecentUse.org_id, RecentUse.gpu_type, RecentUse.tier, RecentUse.gpus, RecentUse.at)
+_ALL = Quick(
+    select(RecentUse.org_id, RecentUse.gpu_type, RecentUse.tier, RecentUse.gpus, RecentUse.at)
+)
+_ONE = Quick(
+    select(RecentUse).filter_by(**{n: bindparam(n) for n in ("org_id", "gpu_type", "tier")})
+)
 
 
 def add(tx: Tx, meter: Meter, gpu_seconds: int) -> None:
@@ -15,7 +21,8 @@ def add(tx: Tx, meter: Meter, gpu_seconds: int) -> None:
     if meter.tier == "reserved":  # Those GPUs were nobody else's to have.
         return
     key = {"org_id": meter.org_id, "gpu_type": meter.gpu_type, "tier": meter.tier}
-    use = tx.get(RecentUse, key) or RecentUse(**key, gpus=0, at=tx.now)
+    in_hand = tx.identity_map.get(tx.identity_key(RecentUse, tuple(key.values())))
+    use = in_hand or next(iter(tx.load(_ONE, **key)), None) or RecentUse(**key, gpus=0, at=tx.now)
     use.gpus = decayed(use.gpus, (tx.now - use.at).total_seconds()) + fresh_weight(gpu_seconds)
     use.at = tx.now
     tx.add(use)
@@ -25,5 +32,5 @@ def gpus_by_account(tx: Tx) -> dict[Account, float]:
     now = tx.now
     return {
         (org_id, gpu_type, tier == "spot"): decayed(gpus, (now - at).total_seconds())
-        for org_id, gpu_type, tier, gpus, at in tx.execute(_ALL)
+        for org_id, gpu_type, tier, gpus, at in tx.rows(_ALL)
     }

@@ -84,7 +84,7 @@ async def _pass_back(spare: _Spare) -> None:
 @router.websocket("/v1/jobs/{job_id}/notebook")
 async def open_notebook(job_id: str, socket: WebSocket, server: Server) -> None:
     secret = _secret_of(socket)
-    await run_in_threadpool(socket.app.state.rate_limit.count, secret)
+    await run_in_threadpool(socket.app.state.rate_limit.count, secret, [socket.scope])
     if not (waiting := _spares.get(await server.ask(_owners_attempt_id, secret, job_id))):
         raise Unavailable("The notebook is not ready. Try again shortly.")
     spare = waiting.pop(0)

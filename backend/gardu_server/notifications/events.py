@@ -10,11 +10,13 @@ from sqlalchemy import bindparam, func, select
 from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.notifications.models import Delivery, Mail, Webhook
 
 MOST_MAILS_PER_HOUR = 10  # Of one kind: a sweep of a thousand jobs can fail all at once.
-_LISTENERS = select(Webhook.id, Webhook.events).filter_by(
-    org_id=bindparam("org_id"), is_enabled=True
+_LISTENERS = Quick(
+    select(Webhook.id, Webhook.events).filter_by(org_id=bindparam("org_id"), is_enabled=True),
+    is_steady=True,
 )
 Facts = Mapping[str, object]
 
@@ -75,7 +77,7 @@ def emit(
     """Facts that take work are given as a function, which is called only if anyone listens."""
     webhook_ids = [
         webhook_id
-        for webhook_id, patterns in tx.execute(_LISTENERS, {"org_id": org_id})
+        for webhook_id, patterns in tx.rows(_LISTENERS, org_id=org_id)
         if any(fnmatchcase(event, pattern) for pattern in patterns)
     ]
     by_mail = by_mail and event in MAILED and not _is_past_cap(tx, org_id, event)

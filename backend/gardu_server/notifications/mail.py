@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 import structlog
 from sqlalchemy import select, update
 
-from gardu.cli.output import tell
+from gardu.cli.terminal import tell
 from gardu_server.accounts import service as accounts
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx

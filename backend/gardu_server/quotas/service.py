@@ -9,6 +9,7 @@ from gardu_server.accounts.access import Caller, lock_org, org_for_admin
 from gardu_server.audit import service as audit
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.quotas.models import Quota
 
 
@@ -25,8 +26,11 @@ class Limits:
         return None if hours is None else round(hours * 3600)
 
 
-_LIMITS = select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
-    Quota.org_id.in_(bindparam("org_ids", expanding=True))
+_LIMITS = Quick(
+    select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
+        Quota.org_id.in_(bindparam("org_ids", expanding=True))
+    ),
+    is_steady=True,
 )
 
 
@@ -35,18 +39,14 @@ def limits_of(tx: Tx, org_id: str) -> Limits:
 
 
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:
-    known = tx.info.setdefault("limits", {})  # A placement asks several times.
-    if missing := [org_id for org_id in org_ids if org_id not in known]:
-        known |= dict.fromkeys(missing, Limits())
-        known |= {row[0]: Limits(*row[1:]) for row in tx.execute(_LIMITS, {"org_ids": missing})}
-    return {org_id: known[org_id] for org_id in org_ids}
+    found = {row[0]: Limits(*row[1:]) for row in tx.rows(_LIMITS, org_ids=list(org_ids))}
+    return dict.fromkeys(org_ids, Limits()) | found
 
 
 def set_limits(tx: Tx, caller: Caller, org_id: str, limits: Limits) -> None:
     lock_org(tx, org_for_admin(tx, caller, org_id))
     before = limits_of(tx, org_id)
     tx.merge(Quota(org_id=org_id, **asdict(limits)))
-    tx.info["limits"][org_id] = limits
     audit.record(
         tx, caller.actor, "quota.set", org_id, org_id, before=asdict(before), after=asdict(limits)
     )

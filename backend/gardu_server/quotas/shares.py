@@ -14,14 +14,16 @@ from gardu_server.audit import service as audit
 from gardu_server.core import bus
 from gardu_server.core.errors import QuotaExceeded
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.metering import meters
 from gardu_server.quotas.models import Share
 
 Name = tuple[Literal["gpu_type", "project"], str]
-_SHARES = (
+_SHARES = Quick(
     select(Share.org_id, Share.kind, Share.name, Share.max_gpus)
     .where(Share.org_id.in_(bindparam("org_ids", expanding=True)))
-    .order_by(Share.kind, Share.name)
+    .order_by(Share.kind, Share.name),
+    is_steady=True,
 )
 
 
@@ -58,7 +60,7 @@ def of_job(gpu_type: str, project: str) -> tuple[Name, Name]:
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, dict[Name, int]]:
     """Only of those that have any."""
     found: dict[str, dict[Name, int]] = defaultdict(dict)
-    rows = tx.execute(_SHARES, {"org_ids": list(org_ids)}) if org_ids else ()
+    rows = tx.rows(_SHARES, org_ids=list(org_ids)) if org_ids else ()
     for org_id, kind, name, max_gpus in rows:
         found[org_id][cast(Name, (kind, name))] = max_gpus
     return found

@@ -9,6 +9,7 @@ from gardu.spec import JobSpec
 from gardu_server.accounts.access import scoped
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.fleet import inventory
 from gardu_server.reservations.models import Reservation
 from gardu_server.scheduling.policy import snapshot
@@ -20,10 +21,11 @@ _LIVE = (
     .where(Reservation.ends_at > bindparam("now"))
     .order_by(Reservation.id)
 )
+_ANY = Quick(_LIVE.with_only_columns(Reservation.id).limit(1), is_steady=True)
 
 
 def live(tx: Tx) -> Sequence[Reservation]:
-    return tx.scalars(_LIVE, {"now": tx.now}).all()
+    return tx.scalars(_LIVE, {"now": tx.now}).all() if tx.rows(_ANY, now=tx.now) else []
 
 
 def booked_from(tx: Tx) -> dict[str, datetime]:

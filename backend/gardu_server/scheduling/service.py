@@ -1,6 +1,7 @@
-"""Plans on a snapshot, and applies each decision after checking it again under the lock."""
+"""The leader: plans on a snapshot, has it carried out, and tells each waiting job why."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,24 +10,21 @@ from functools import lru_cache
 from gardu_server.core import bus, metrics
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, surviving
-from gardu_server.core.platform import Platform, Tx
-from gardu_server.fleet import inventory
+from gardu_server.core.platform import Platform
 from gardu_server.jobs import attempts, census, outcomes, queue
-from gardu_server.metering import meters
-from gardu_server.quotas import service as quotas
 from gardu_server.reservations import calendar, seating
-from gardu_server.scheduling import survey
-from gardu_server.scheduling.policy import budgets
-from gardu_server.scheduling.policy.bits import numbers_in
+from gardu_server.scheduling import placing, survey
 from gardu_server.scheduling.policy.forecast import forecast
 from gardu_server.scheduling.policy.plan import plan
-from gardu_server.scheduling.policy.snapshot import Cause, Place, Plan, Snapshot, Why
+from gardu_server.scheduling.policy.snapshot import Cause, Plan, Snapshot, Why
 from gardu_server.scheduling.policy.topology import LEVEL_NAMES, Shape
 
 _LEADER_TERM_SECONDS = 5
 # More is left to a pass that follows at once, on a fresh snapshot and a renewed lease.
 _MOST_PLACES = 100
 _MOST_EXPLANATIONS = 1000
+# Of the time, at most.
+_PLANNING_SHARE, _EXPLAINING_SHARE = 0.2, 0.05
 _OUTCOMES = {
     Cause.PREEMPTED: outcomes.SPOT_PREEMPTED,
     Cause.RESERVATION_BEGINS: outcomes.RESERVED,
@@ -38,10 +36,23 @@ _OUTCOMES = {
 def running(platform: Platform) -> Iterator[None]:
     lease = Lease("scheduler", _LEADER_TERM_SECONDS)
 
-    def step() -> None:
+    explains_at = 0.0
+
+    def step() -> float | None:
+        """Every submit and every end asks for a pass. A rest lets one pass serve many."""
+        nonlocal explains_at
         metrics.IS_LEADER.set(leads := lease.lead(platform))
-        if leads:
-            schedule(platform)
+        began = time.monotonic()
+        left = _start_and_stop(platform) if leads else None
+        planned = time.monotonic()
+        if left and planned >= explains_at:
+            _tend_waiting(platform, *left)
+            left, explains_at = (
+                None,
+                planned + min((time.monotonic() - planned) / _EXPLAINING_SHARE, 5),
+            )
+        time.sleep(min((planned - began) / _PLANNING_SHARE - (planned - began), 1))
+        return max(0, explains_at - time.monotonic()) if left else None
 
     try:
         with running_loop(platform, bus.SCHEDULER, step, period_seconds=1):
@@ -52,52 +63,37 @@ def running(platform: Platform) -> Iterator[None]:
 
 
 def schedule(platform: Platform) -> None:
+    """One whole pass."""
+    if left := _start_and_stop(platform):
+        _tend_waiting(platform, *left)
+
+
+def _start_and_stop(platform: Platform) -> tuple[survey.Survey, Plan] | None:
+    """Return what it saw and decided, if any job is left waiting."""
     with platform.read() as tx:
         if not (census.has_work(tx) or calendar.live(tx)):
-            return
+            return None
         seen = survey.take(tx)
     is_short = any(found.missing for found in seen.snapshot.reservations)
     if is_short and seating.replace_lost_nodes(platform):
         with platform.read() as tx:
             seen = survey.take(tx)
     decided = plan(seen.snapshot)
-    # Placements go first: nobody's start should wait for another job's explanation.
-    for place in decided.places[:_MOST_PLACES]:
-        with surviving("scheduler", job_id=place.job.job_id), platform.write() as tx:
-            # If the world has moved on, the rest of the plan may be stale too.
-            if not _place(tx, seen.snapshot, place) or len(decided.places) > _MOST_PLACES:
-                tx.wake(bus.SCHEDULER)
+    placing.apply(platform, seen.snapshot, decided.places[:_MOST_PLACES])
+    if len(decided.places) > _MOST_PLACES:
+        platform.bus.publish([bus.SCHEDULER])
     for job_id, cause in decided.stops.items():
         with surviving("scheduler", job_id=job_id), platform.write() as tx:
             attempt = attempts.lock(tx, seen.attempt_ids[job_id])
             if attempt.reason_code is None and attempt.ended_at is None:
                 attempts.stop(tx, attempt, _OUTCOMES[cause])
             tx.wake(bus.SCHEDULER)
-    if decided.waits:
-        _fail_stranded(platform, seen.snapshot)
-        _explain(platform, seen, decided)
+    return (seen, decided) if decided.waits else None
 
 
-def _place(tx: Tx, snapshot: Snapshot, place: Place) -> bool:
-    wanted, inside = place.job, place.reservation_id
-    job = queue.lock_if_waiting(tx, wanted.org_id, wanted.job_id)
-    # A pass of another leader may have placed it, and its attempt ended, since the snapshot.
-    if job is None or not census.is_unchanged(job, wanted, tx.settings.hold_seconds):
-        return False
-    is_limited = quotas.limits_of(tx, job.org_id).max_gpus is not None
-    in_use = {job.org_id: meters.gpus_in_use(tx, job.org_id) if is_limited else 0}
-    allowance = survey.allowances(tx, in_use)[job.org_id]
-    [wanted] = survey.against_shares(tx, survey.against_budgets(tx, [wanted]))
-    if budgets.obstacle(wanted, allowance, is_prepaid=bool(inside)):
-        return False
-    if job.sweep_id and census.sweep_room(tx, [job.sweep_id]).get(job.sweep_id, 1) <= 0:
-        return False
-    if calendar.on_fleet(calendar.live(tx), snapshot.fleet) != list(snapshot.reservations):
-        return False
-    devices = {snapshot.fleet.hosts[host].id: numbers_in(gpus) for host, gpus in place.seats}
-    if gang := inventory.if_still_free(tx, job.gpu_type, devices):
-        attempts.place(tx, job, gang, inside)
-    return bool(gang)
+def _tend_waiting(platform: Platform, seen: survey.Survey, decided: Plan) -> None:
+    _fail_stranded(platform, seen.snapshot)
+    _explain(platform, seen, decided)
 
 
 def _fail_stranded(platform: Platform, snapshot: Snapshot) -> None:

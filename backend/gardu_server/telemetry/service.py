@@ -8,17 +8,23 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import ScalarSelect, SQLColumnExpression, func, insert, literal, select
+from sqlalchemy import ScalarSelect, SQLColumnExpression, bindparam, func, insert, literal, select
 
 from gardu import models as answers
 from gardu.protocol import GpuSample
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
 from gardu_server.telemetry.advice import Tally
 from gardu_server.telemetry.models import GpuTotal, Sample
 
 JOULES_PER_KWH = 3_600_000
 _TALLY = [field.name for field in fields(Tally)]
+_TALLIES = Quick(
+    select(*(getattr(GpuTotal, n) for n in ("attempt_id", "node_rank", "device", *_TALLY))).where(
+        GpuTotal.attempt_id.in_(bindparam("ids", expanding=True))
+    )
+)
 
 
 class Owner(NamedTuple):
@@ -89,9 +95,9 @@ def gpus_idle_for(tx: Tx, attempt_id: str, node_ranks: Collection[int], seconds:
 def tallies(tx: Tx, attempt_ids: Collection[str]) -> dict[str, dict[tuple[int, int], Tally]]:
     """For each attempt, by node rank and device."""
     found: dict[str, dict[tuple[int, int], Tally]] = defaultdict(dict)
-    columns = (getattr(GpuTotal, name) for name in ("attempt_id", "node_rank", "device", *_TALLY))
-    query = select(*columns).where(GpuTotal.attempt_id.in_(attempt_ids))
-    for attempt_id, node_rank, device, *figures in tx.execute(query) if attempt_ids else ():
+    for attempt_id, node_rank, device, *figures in (
+        tx.rows(_TALLIES, ids=attempt_ids) if attempt_ids else ()
+    ):
         found[attempt_id][node_rank, device] = Tally(*figures)
     return found
 

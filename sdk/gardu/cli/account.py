@@ -6,7 +6,8 @@ import typer
 
 from gardu import saved_login
 from gardu.cli.money_views import show_prices, show_wallet
-from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list
+from gardu.cli.output import AsJson, print_json, show, show_list
+from gardu.cli.terminal import local_time, print_rows
 from gardu.cli.views import (
     show_audit_log,
     show_keys,

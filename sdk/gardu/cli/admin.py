@@ -5,7 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from gardu.cli.money_views import Amount, show_wallet
-from gardu.cli.output import AsJson, local_time, show, show_list
+from gardu.cli.output import AsJson, show, show_list
+from gardu.cli.terminal import local_time
 from gardu.cli.views import (
     show_audit_log,
     show_keys,

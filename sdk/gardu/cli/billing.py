@@ -16,7 +16,8 @@ from gardu.cli.money_views import (
     show_top_up,
     show_top_ups,
 )
-from gardu.cli.output import AsJson, print_json, print_rows, show_list, tell
+from gardu.cli.output import AsJson, print_json, show_list
+from gardu.cli.terminal import print_rows, tell
 from gardu.client import Client
 from gardu.errors import InputError
 from gardu.models import Budget

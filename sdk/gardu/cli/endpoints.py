@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list, tell
+from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.run import show_spec, variable_of, with_code
+from gardu.cli.terminal import local_time, print_rows, tell
 from gardu.client import Client
 from gardu.errors import ApiError, GarduError
 from gardu.models import Endpoint, Estimate, SharedModel

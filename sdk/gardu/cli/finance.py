@@ -8,7 +8,8 @@ import typer
 from gardu.cli import money_views
 from gardu.cli.admin import Note, OrgId, orgs
 from gardu.cli.money_views import Amount, Language, Month, Out, idr
-from gardu.cli.output import AsJson, local_time, print_json, print_rows, show
+from gardu.cli.output import AsJson, print_json, show
+from gardu.cli.terminal import local_time, print_rows
 from gardu.client import Client
 from gardu.errors import InputError
 from gardu.models import TaxRules

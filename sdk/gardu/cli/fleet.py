@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, local_time, print_json, print_rows, show, show_list, tell
+from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.secrets import read_secret
+from gardu.cli.terminal import local_time, print_rows, tell
 from gardu.cli.views import show_samples
 from gardu.client import Client
 from gardu.errors import InputError

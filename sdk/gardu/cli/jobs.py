@@ -13,14 +13,11 @@ from gardu.cli.output import (
     describe_charge,
     describe_place,
     describe_sweep,
-    local_time,
-    plain,
     print_json,
-    print_rows,
     progress_bars,
-    show_list,
 )
 from gardu.cli.plan_views import comparison_of
+from gardu.cli.terminal import JOBS_LISTED, local_time, plain, print_jobs, print_rows, shape_of
 from gardu.cli.views import show_samples
 from gardu.client import Client
 from gardu.errors import GarduError, InputError
@@ -30,12 +27,6 @@ from gardu.money import format_idr
 app = typer.Typer()
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
 JobOrSweepId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or a sweep's.")]
-
-
-def _shape(job: Job) -> str:
-    return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}" + (
-        " spot" if job.tier == "spot" else ""
-    )
 
 
 def _refuse_sweep(job_id: str) -> None:
@@ -53,27 +44,13 @@ def _goodput(job: Job) -> str:
 def ps(
     state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
     sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = JOBS_LISTED,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     with Client() as client:
-        show_list(
-            client.jobs(state=state, sweep_id=sweep, limit=limit),
-            as_json,
-            "id name state gpus paid submitted reason place starts",
-            lambda job: (
-                job.id,
-                job.name,
-                job.state,
-                _shape(job),
-                format_idr(job.cost_idr - job.refunded_idr),
-                local_time(job.created_at),
-                job.reason and job.reason.code,
-                job.queue and job.queue.position,
-                local_time(job.queue.estimated_start_at if job.queue else None),
-            ),
-        )
+        found = client.jobs(state=state, sweep_id=sweep, limit=limit)
+        print_jobs((job.model_dump(mode="json") for job in found), as_json=as_json)
 
 
 @app.command()
@@ -97,7 +74,7 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             ("After", " ".join(job.after) or None),
             ("Sweep", job.sweep_id),
             ("Exit code", job.exit_code),
-            ("GPUs", _shape(job)),
+            ("GPUs", shape_of(vars(job))),
             ("Progress", json.dumps(progress) if progress else None),
             ("Goodput", _goodput(job) if job.gpu_seconds else None),
             ("Charge", describe_charge(job)),

@@ -1,89 +1,14 @@
-"""Builds the command tree and turns errors into exit codes."""
+"""Chooses how much of the program a command needs, and turns errors into exit codes."""
 
 import io
 import os
 import sys
 from importlib import import_module
-from typing import Annotated
 
-import typer
-
-from gardu.cli import (
-    account,
-    admin,
-    billing,
-    endpoints,
-    finance,
-    fleet,
-    jobs,
-    notebook,
-    plan,
-    recipes,
-    reservations,
-    run,
-    secrets,
-    volumes,
-    webhooks,
-)
-from gardu.cli.output import plain
+from gardu.cli.terminal import plain
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
 
-# These modules import only Typer until one of their commands runs, so they load without extras.
-_SERVICE_COMMANDS = (
-    "gardu_server.cli",
-    "gardu_server.custody.cli",
-    "gardu_worker.cli",
-    "gardu_agent.cli",
-)
 _EXIT_CODES = {400: 2, 413: 2, 422: 2, 401: 3, 403: 3, 404: 4, 402: 5}
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"gardu {version('gardu')}")
-        raise typer.Exit
-
-
-def build() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-
-    @app.callback()
-    def gardu(
-        version: Annotated[
-            bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-        ] = False,
-    ) -> None:
-        """Run GPU jobs and pay by the second, in Rupiah."""
-
-    admin_app = typer.Typer(no_args_is_help=True, help="Operate the platform, with an admin key.")
-    admin_app.add_typer(admin.app)
-    admin_app.add_typer(finance.app)
-    admin_app.add_typer(fleet.app)
-    admin_app.add_typer(reservations.admin, name="reservation")
-    admin_app.add_typer(endpoints.admin, name="model")
-    app.add_typer(reservations.app, name="reservation")
-    app.add_typer(billing.top_ups, name="top-up")
-    app.add_typer(billing.app, name="billing")
-    app.add_typer(billing.budgets, name="budget")
-    app.add_typer(webhooks.app, name="webhook")
-    app.add_typer(secrets.app, name="secret")
-    app.add_typer(volumes.app, name="volume")
-    for commands in (
-        plan.app,
-        run.app,
-        notebook.app,
-        jobs.app,
-        recipes.app,
-        endpoints.top,
-        account.app,
-    ):
-        app.add_typer(commands)
-    for module in _SERVICE_COMMANDS:
-        import_module(module).register(app, admin_app)
-    app.add_typer(admin_app, name="admin")
-    return app
 
 
 def exit_code_of(error: Exception) -> int:
@@ -102,10 +27,27 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="replace")
     try:
-        build()(prog_name="gardu")
+        _run(sys.argv[1:])
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (GarduError, OSError) as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(exit_code_of(error))
+
+
+def _run(arguments: list[str]) -> None:
+    from gardu.cli import glance
+
+    if glance.ps(arguments):
+        return
+    # httpx would load a command line of its own, with Rich and Pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    if arguments[:1] == ["agent"]:  # It stays for months, so it loads no other command.
+        import typer
+
+        app = typer.Typer(pretty_exceptions_enable=False)
+        import_module("gardu_agent.cli").register(app, app)
+    else:
+        app = import_module("gardu.cli.tree").build()
+    app(prog_name="gardu")

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import local_time, print_json, print_rows, show_list
+from gardu.cli.output import print_json, show_list
+from gardu.cli.terminal import local_time, print_rows
 from gardu.models import Document, Price, Statement, TopUp, Wallet
 from gardu.money import format_idr
 from gardu.units import format_seconds

@@ -9,8 +9,9 @@ from urllib.parse import quote, urlsplit
 
 import typer
 
-from gardu.cli.output import describe_charge, tell
+from gardu.cli.output import describe_charge
 from gardu.cli.run import describe_price, report_waiting, with_code
+from gardu.cli.terminal import tell
 from gardu.client import Client
 from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Job

@@ -1,16 +1,14 @@
 """How commands print. Results go to standard output, and everything else to standard error."""
 
 import json
-import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from typing import Annotated, TypeVar
 
 import typer
 from pydantic import BaseModel
 
+from gardu.cli.terminal import local_time, plain, print_rows
 from gardu.models import Job, Sweep
 from gardu.money import format_idr
 from gardu.transfers import OnProgress
@@ -19,32 +17,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Item = TypeVar("_Item", bound=BaseModel)
 
 
-def plain(text: str) -> str:
-    """Keep other people's text from steering the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
-
-
-def tell(message: str) -> None:
-    print(plain(message), file=sys.stderr, flush=True)
-
-
-def local_time(moment: datetime | None) -> str:
-    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else "-"
-
-
 def print_json(result: BaseModel | Iterable[BaseModel]) -> None:
     if isinstance(result, BaseModel):
         print(result.model_dump_json(indent=2))
     else:
         print(json.dumps([item.model_dump(mode="json") for item in result], indent=2))
-
-
-def print_rows(rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns that never wrap or cut a value, so ids survive a copy or a pipe."""
-    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def show(result: BaseModel, as_json: bool, text: str) -> None:

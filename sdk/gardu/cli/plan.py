@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from gardu import saved_login
 from gardu.cli import plan_views
-from gardu.cli.output import AsJson, print_json, tell
+from gardu.cli.output import AsJson, print_json
+from gardu.cli.terminal import tell
 from gardu.client import Client
 from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Plan

@@ -3,7 +3,7 @@
 import io
 from pathlib import Path
 
-from gardu.cli.output import plain, print_rows, tell
+from gardu.cli.terminal import plain, print_rows, tell
 from gardu.errors import InputError
 from gardu.models import BuyOrRent, Job, Plan, PlanOption, RunFigures
 from gardu.money import format_idr

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, local_time, print_json, show_list
+from gardu.cli.output import AsJson, print_json, show_list
+from gardu.cli.terminal import local_time
 from gardu.client import Client
 from gardu.models import Reservation
 from gardu.money import format_idr, parse_idr

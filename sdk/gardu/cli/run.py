@@ -14,11 +14,10 @@ from gardu.cli.output import (
     describe_place,
     describe_sweep,
     print_json,
-    print_rows,
     progress_bars,
-    tell,
 )
 from gardu.cli.plan_views import comparison_of
+from gardu.cli.terminal import print_rows, tell
 from gardu.client import Client
 from gardu.errors import InputError
 from gardu.models import Estimate, Job, Sweep

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, local_time, show, show_list
+from gardu.cli.output import AsJson, show, show_list
+from gardu.cli.terminal import local_time
 from gardu.client import Client
 from gardu.errors import InputError
 from gardu.text_files import decode_text

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterable
 
-from gardu.cli.output import local_time, print_json, print_rows, show, show_list, tell
+from gardu.cli.output import print_json, show, show_list
+from gardu.cli.terminal import local_time, print_rows, tell
 from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Sample
 from gardu.money import format_idr
 

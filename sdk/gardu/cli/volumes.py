@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, local_time, plain, progress_bars, show, show_list, tell
+from gardu.cli.output import AsJson, progress_bars, show, show_list
+from gardu.cli.terminal import local_time, plain, tell
 from gardu.client import Client
 from gardu.errors import ApiError, InputError
 from gardu.fields import path_in_volume

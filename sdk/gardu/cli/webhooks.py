@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, local_time, show, show_list, tell
+from gardu.cli.output import AsJson, show, show_list
+from gardu.cli.terminal import local_time, tell
 from gardu.client import Client
 from gardu.errors import ApiError
 from gardu.models import Delivery, NewWebhook, Webhook

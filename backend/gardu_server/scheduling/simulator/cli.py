@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gardu.cli.output import AsJson, print_json, print_rows, tell
+from gardu.cli.output import AsJson, print_json
+from gardu.cli.terminal import print_rows, tell
 from gardu.errors import InputError
 
 if TYPE_CHECKING:

@@ -1,0 +1,104 @@
+"""Tells a node what it should run."""
+
+from typing import Any
+
+import structlog
+from pydantic import ValidationError
+from sqlalchemy import bindparam, select
+
+from gardu.protocol import Assignment, Phase, Service
+from gardu.recipes import catalogue
+from gardu_server.core import vault
+from gardu_server.core.platform import Tx
+from gardu_server.core.quick import Quick
+from gardu_server.jobs import logs, outcomes, reliability
+from gardu_server.jobs.models import Attempt, Job, Seat, agents_devices, attached
+from gardu_server.notebooks import program
+from gardu_server.secrets import service as secrets
+
+log = structlog.get_logger()
+
+_SEATED = Quick(
+    select(
+        *(Seat.attempt_id, Seat.node_rank, Seat.node_id, Seat.agent_id, Seat.devices),
+        *(Seat.phase, Seat.pool_image, logs.RECEIVED_BYTES.label("log_received_bytes")),
+        *(Attempt.job_id, Attempt.org_id, Attempt.number, Attempt.sealed_secrets),
+        *(Attempt.stores_checkpoints, Attempt.begun_round, Attempt.settled_round),
+        *(Attempt.master_address, Attempt.master_port, Attempt.released_at),
+        *(Attempt.stop_grace_seconds, Attempt.reason_code, Attempt.log_limit_bytes),
+        *(Job.spec, Job.nodes, Job.service, Job.is_retiring, Job.volume_ids, Job.grace_seconds),
+    )
+    .join_from(Seat, Attempt)
+    .join(Job)
+    .where(Seat.agent_id == bindparam("node_id"), Seat.phase < Phase.DONE)
+    .where(Attempt.launched_at.is_not(None))
+    .order_by(Seat.attempt_id)
+)
+
+
+def of_node(tx: Tx, node_id: str) -> list[Assignment]:
+    found = []
+    for row in tx.rows(_SEATED, node_id=node_id):
+        try:
+            found.append(_assignment(tx, row))
+        except (ValidationError, vault.Locked):
+            # Its start timeout ends it. The node's other tenants must not pay for it.
+            log.exception("an attempt cannot be assigned", job_id=row.job_id)
+    return found
+
+
+def _assignment(tx: Tx, row: Any) -> Assignment:
+    spec = row.spec
+    sealed = row.sealed_secrets if row.phase < Phase.RUNNING else None
+    values = secrets.reveal(tx, row.org_id, sealed) if sealed else {}
+    recipe = catalogue.stored(spec["recipe"]) if spec["recipe"] else None
+    command = catalogue.run_command(recipe) if recipe else spec["command"]
+    requirements = spec["requirements"]
+    if is_notebook := spec["kind"] == "notebook":
+        command = program.command(spec["idle_timeout"])
+        requirements = program.requirements(requirements)
+    return Assignment(
+        attempt_id=row.attempt_id,
+        job_id=row.job_id,
+        org_id=row.org_id,
+        attempt_number=row.number,
+        node_rank=row.node_rank,
+        nodes=row.nodes,
+        devices=agents_devices(row),
+        command=command,
+        env=spec["env"],
+        recipe=recipe.model_dump_json() if recipe else None,
+        prepare_command=catalogue.PREPARE_COMMAND if recipe else None,
+        prepare_timeout_seconds=tx.settings.start_timeout_seconds,
+        hub_model=recipe.hub_model() if recipe else None,
+        reads_outputs=bool(recipe and recipe.outputs()),
+        service=Service(**row.service) if row.service else None,
+        is_notebook=is_notebook,
+        is_retiring=row.is_retiring,
+        secrets={name: value for name, value in values.items() if name in spec["secrets"]},
+        registry_login=values.get(spec["registry_secret"]),
+        image=spec["image"],
+        pool_image=row.pool_image,
+        requirements=requirements,
+        install_timeout_seconds=tx.settings.install_timeout_seconds,
+        code_id=spec["code"],
+        inputs=spec["inputs"],
+        volumes=attached(row.volume_ids, spec["volumes"]),
+        resume_from=spec["resume_from"],
+        stores_checkpoints=row.stores_checkpoints,
+        begun_round=row.begun_round,
+        settled_round=row.settled_round,
+        grace_seconds=row.grace_seconds,
+        master_address=row.master_address or "",
+        master_port=row.master_port,
+        phase=Phase(row.phase),
+        may_start=row.released_at is not None,
+        stop_grace_seconds=row.stop_grace_seconds,
+        wants_stacks=row.reason_code == outcomes.HUNG,
+        cut_off_seconds=tx.settings.cut_off_seconds,
+        mtbf_seconds=round(reliability.node_mtbf_seconds(tx) / row.nodes),
+        log_received_bytes=row.log_received_bytes or 0,
+        log_limit_bytes=row.log_limit_bytes,
+        max_unpacked_bytes=tx.settings.max_unpacked_bytes,
+        max_output_bytes=tx.settings.max_output_bytes,
+    )

@@ -1,0 +1,80 @@
+"""The whole tree of commands."""
+
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from gardu.cli import (
+    account,
+    admin,
+    billing,
+    endpoints,
+    finance,
+    fleet,
+    jobs,
+    notebook,
+    plan,
+    recipes,
+    reservations,
+    run,
+    secrets,
+    volumes,
+    webhooks,
+)
+
+# These modules import only Typer until one of their commands runs, so they load without extras.
+_SERVICE_COMMANDS = (
+    "gardu_server.cli",
+    "gardu_server.custody.cli",
+    "gardu_worker.cli",
+    "gardu_agent.cli",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gardu {version('gardu')}")
+        raise typer.Exit
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def gardu(
+        version: Annotated[
+            bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+        ] = False,
+    ) -> None:
+        """Run GPU jobs and pay by the second, in Rupiah."""
+
+    admin_app = typer.Typer(no_args_is_help=True, help="Operate the platform, with an admin key.")
+    admin_app.add_typer(admin.app)
+    admin_app.add_typer(finance.app)
+    admin_app.add_typer(fleet.app)
+    admin_app.add_typer(reservations.admin, name="reservation")
+    admin_app.add_typer(endpoints.admin, name="model")
+    app.add_typer(reservations.app, name="reservation")
+    app.add_typer(billing.top_ups, name="top-up")
+    app.add_typer(billing.app, name="billing")
+    app.add_typer(billing.budgets, name="budget")
+    app.add_typer(webhooks.app, name="webhook")
+    app.add_typer(secrets.app, name="secret")
+    app.add_typer(volumes.app, name="volume")
+    for commands in (
+        plan.app,
+        run.app,
+        notebook.app,
+        jobs.app,
+        recipes.app,
+        endpoints.top,
+        account.app,
+    ):
+        app.add_typer(commands)
+    for module in _SERVICE_COMMANDS:
+        import_module(module).register(app, admin_app)
+    app.add_typer(admin_app, name="admin")
+    return app
