@@ -6,8 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 from limits.storage import memory
+from sqlalchemy.exc import OperationalError
 
 from gardu import Client, InputError
+from gardu_server.core.platform import Tx
 from tests.support.world import Node
 
 JOB = {"command": "x"}
@@ -223,3 +225,16 @@ def test_a_key_over_its_rate_is_told_when_to_return_and_each_request_counts_once
     assert other.http.get("/v1/me").is_success
     now += 1.001
     assert len(customer.http.get("/v1/jobs").json()["items"]) == 2
+
+
+def test_a_submit_whose_commit_is_in_doubt_is_not_done_again(world, monkeypatch):
+    customer, commit = world.customer(), Tx.commit
+
+    def commit_then_lose_the_answer(tx):
+        commit(tx)
+        if tx.topics == {"scheduler"}:
+            raise OperationalError("COMMIT", None, Exception("the connection broke"))
+
+    monkeypatch.setattr(Tx, "commit", commit_then_lose_the_answer)
+    assert customer.http.post("/v1/jobs", json=JOB).status_code == 503
+    assert len(list(customer.client.jobs())) == 1

@@ -11,7 +11,7 @@ import structlog
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
-from gardu.errors import GarduError
+from gardu.errors import ApiError
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
 from gardu.splicing import until_first_ends
 from gardu_agent import diagnosis, health, preparation
@@ -142,7 +142,8 @@ class Agent:
         for run in self._runs.values():
             run.discard()
         await asyncio.gather(*self._lives)
-        raise GarduError("the server does not know this node's credential; join with a new --token")
+        message = "the server does not know this node's credential; join with a new --token"
+        raise ApiError(401, "unauthenticated", message)
 
     async def _converse(self, socket: ClientConnection) -> None:
         node = self._node

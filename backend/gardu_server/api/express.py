@@ -7,7 +7,6 @@ remains the one place that words a refusal or replays an answer.
 
 import asyncio
 import re
-from contextlib import suppress
 from contextvars import Context, copy_context
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gardu.spec import JobSpec
 from gardu_server.accounts import keys
 from gardu_server.accounts.access import Caller
-from gardu_server.api import idempotency
+from gardu_server.api import idempotency, problems
 from gardu_server.api.bodies import parse_json
 from gardu_server.api.rate_limit import RateLimit
 from gardu_server.core.errors import Refusal
@@ -89,18 +88,25 @@ class Express:
     async def _work_off(self, secret: str) -> None:
         while batch := self._waiting[secret][:_MOST_TOGETHER]:
             del self._waiting[secret][:_MOST_TOGETHER]
-            responses: list[Response] = []
-            with suppress(Exception):
-                responses = await to_thread.run_sync(self._write, secret, batch)
+            responses = await to_thread.run_sync(self._write, secret, batch)
             for number, submit in enumerate(batch):
                 submit.answer.set_result(responses[number] if responses else None)
         del self._waiting[secret]
 
     def _write(self, secret: str, batch: list[_Submit]) -> list[Response]:
-        self._rate_limit.count(secret, [submit.scope for submit in batch])
-        with self._platform.write() as tx:
-            caller = keys.authenticate(tx, secret)
-            return [submit.context.run(_one, tx, caller, submit) for submit in batch]
+        """Return nothing if nothing has been done."""
+        responses = []
+        try:
+            self._rate_limit.count(secret, [submit.scope for submit in batch])
+            with self._platform.write() as tx:
+                caller = keys.authenticate(tx, secret)
+                made = [submit.context.run(_one, tx, caller, submit) for submit in batch]
+                tx.flush()
+                responses = made
+        except Exception as error:
+            # A commit whose answer is lost may have happened, so it must not be done again.
+            return [problems.of_lost_database(error) for _ in responses]
+        return responses
 
 
 def _one(tx: Tx, caller: Caller, submit: _Submit) -> Response:

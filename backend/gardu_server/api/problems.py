@@ -45,13 +45,22 @@ def _problem(
     return Response(body.model_dump_json(), status, headers, _MEDIA_TYPE)
 
 
+def of_refusal(error: Refusal) -> Response:
+    errors = [FieldProblem.model_validate(error)] if isinstance(error, Invalid) else []
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    headers |= {"Retry-After": str(error.RETRY_SECONDS)} if error.RETRY_SECONDS else {}
+    return _problem(error.status, error.code, error.detail, errors, headers)
+
+
+def of_lost_database(error: Exception) -> Response:
+    log.warning("the database is away", error=str(error).partition("\n")[0])
+    return of_refusal(Unavailable("The database is not answering. Try again shortly."))
+
+
 def install(app: FastAPI) -> None:
     @app.exception_handler(Refusal)
     async def refused(_: Request, error: Refusal) -> Response:
-        errors = [FieldProblem.model_validate(error)] if isinstance(error, Invalid) else []
-        headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
-        headers |= {"Retry-After": str(error.RETRY_SECONDS)} if error.RETRY_SECONDS else {}
-        return _problem(error.status, error.code, error.detail, errors, headers)
+        return of_refusal(error)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
@@ -74,10 +83,8 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(OperationalError)
     @app.exception_handler(PoolTimeout)
-    async def unavailable(request: Request, error: Exception) -> Response:
-        log.warning("the database is away", error=str(error).partition("\n")[0])
-        refusal = Unavailable("The database is not answering. Try again shortly.")
-        return await refused(request, refusal)
+    async def unavailable(_: Request, error: Exception) -> Response:
+        return of_lost_database(error)
 
     @app.exception_handler(Exception)
     async def broken(_: Request, error: Exception) -> Response:

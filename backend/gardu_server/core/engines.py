@@ -38,17 +38,16 @@ def open_engines(settings: Settings) -> Engines:
 
 
 def _open_postgresql(url: str) -> Engines:
-    writer, reader = (_pool(url, level) for level in ("READ COMMITTED", "REPEATABLE READ"))
-    return Engines(writer, reader, nullcontext())
+    return Engines(_pool(url, reads_only=False), _pool(url, reads_only=True), nullcontext())
 
 
-def _pool(url: str, isolation_level: str) -> Engine:
+def _pool(url: str, *, reads_only: bool) -> Engine:
     engine = create_engine(
         url,
         pool_size=8,
         max_overflow=4,
         pool_use_lifo=True,
-        isolation_level=isolation_level,
+        isolation_level="REPEATABLE READ" if reads_only else "READ COMMITTED",
         hide_parameters=True,
         connect_args={"connect_timeout": 5, "keepalives_idle": 30, "tcp_user_timeout": 60_000},
     )
@@ -58,6 +57,7 @@ def _pool(url: str, isolation_level: str) -> Engine:
         # Compiling a report's query takes as long as running it on a million rows.
         connection.execute("SET jit = off")
         connection.commit()
+        connection.read_only = reads_only
 
     @event.listens_for(engine, "checkout")
     def require_open(connection: Any, *_: object) -> None:

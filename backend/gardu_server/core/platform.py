@@ -133,8 +133,9 @@ class Platform:
     def read(self) -> Iterator[Tx]:
         with Tx(self, self.engines.reader) as tx:
             yield tx
-            if tx.in_transaction() and tx.is_active:
-                tx.connection().commit()  # After a rollback, psycopg forgets what it has prepared.
+            # After a rollback psycopg forgets what it has prepared. That transaction is read-only.
+            if self.engines.reader.name == "postgresql" and tx.in_transaction() and tx.is_active:
+                tx.connection().commit()
 
     @contextmanager
     def write(self) -> Iterator[Tx]:
