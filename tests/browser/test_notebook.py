@@ -89,3 +89,9 @@ def test_it_stops_when_idle_though_a_tab_polls_but_not_while_a_command_runs(tmp_
         assert (command.process.returncode, job.state) == (0, "succeeded")
         assert "idle for 10 s" in log_of(client, job)
         assert [output.path for output in client.outputs(job.id)] == ["outlasted"]
+
+        plain = client.wait(client.submit({"command": "true"}).id)
+        refused = gardu(
+            "notebook", "--job", plain.id, GARDU_URL=stack.url, GARDU_API_KEY=client.key
+        )
+        assert (refused.returncode, "is not a notebook" in refused.stderr) == (2, True)

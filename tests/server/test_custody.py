@@ -147,6 +147,30 @@ def test_an_organisation_that_owes_is_not_erased(world):
         privacy.erase(world.platform, customer.org_id)
 
 
+def test_erasure_deletes_the_account_of_one_who_has_left_their_other_organisation(world):
+    customer, other = world.customer(), world.customer()
+    for org in (customer, other):
+        add_person(world, org, "viewer", "left@example.com")
+    [member] = [member for member in other.client.members() if member.role == "viewer"]
+    other.client.remove_member(member.id)
+    privacy.erase(world.platform, customer.org_id)
+    assert rows(world.platform)["users"] == []
+
+
+def test_a_backup_is_private_and_harms_nothing_in_its_folder(world, tmp_path):
+    with_a_log(world, world.customer(), "kept\n")
+    for name in ("disk/lost+found", "broken/files", "broken/.draft-a", "site/files", "site/pages"):
+        (tmp_path / name).mkdir(parents=True)
+    for name in ("disk", "broken"):
+        made = backups.back_up(world.platform, tmp_path / name, with_files=True)
+        assert (tmp_path / name / made.database).stat().st_mode & 0o777 == 0o600
+    refusals = {"disk": "would delete", "site": "other things", "disk/backup.json": "is a file"}
+    for name, refusal in refusals.items():
+        with pytest.raises(GarduError, match=refusal):
+            backups.back_up(world.platform, tmp_path / name, with_files=False)
+    assert [*files(tmp_path / "disk/files").values()] == [b"kept\n"]
+
+
 def test_a_refreshed_backup_drops_what_is_gone_and_damage_is_refused(world, tmp_path):
     customer, folder = world.customer(), tmp_path / "backup"
     with_a_log(world, customer, "old\n")

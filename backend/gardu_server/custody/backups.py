@@ -6,6 +6,7 @@ So one format serves both databases, and the migrations open the backup of any e
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -32,6 +33,10 @@ _FORMAT = 1
 _MANIFEST = "backup.json"
 # What a data folder made for itself, so that the operator has no other copy.
 _OWN_FILES = vault.KEY_FILE, "credentials.json"
+# What a first backup that broke off may have left.
+_PART = re.compile(
+    "|".join([r"\.gitignore|\.draft-.*|database-\w+\.sqlite", objects.FOLDER, *_OWN_FILES])
+)
 _OF_PROCESSES = "leases", "gateways"
 _ROWS_AT_ONCE = 500
 
@@ -48,8 +53,7 @@ class Manifest(BaseModel):
 
 def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
     """Into an earlier backup's folder it copies only new files. That one stands till the end."""
-    if folder.exists() and any(folder.iterdir()) and not (folder / objects.FOLDER).is_dir():
-        raise InputError(f"{folder} holds other things; name a new folder, or an earlier backup")
+    _require_fit(folder, with_files=with_files)
     prepare_data_dir(folder)
     (folder / objects.FOLDER).mkdir(exist_ok=True, mode=0o700)
     with _alone_in(folder), tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
@@ -60,6 +64,7 @@ def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
         for name in _OWN_FILES:
             _copy_private(platform.settings.data_dir / name, folder / name)
         sha256 = _sha256(Path(draft, "gardu.db"))
+        Path(draft, "gardu.db").chmod(0o600)  # A folder that the operator made may be open to all.
         database = Path(draft, "gardu.db").replace(folder / f"database-{sha256[:12]}.sqlite")
         manifest = Manifest(
             version=version("gardu"),
@@ -113,6 +118,18 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
     _copy_private(folder / _OWN_FILES[1], settings.data_dir / _OWN_FILES[1])
     with platform.read() as tx:
         return books.check(tx, SYSTEM)
+
+
+def _require_fit(folder: Path, *, with_files: bool) -> None:
+    """A backup replaces and deletes in its folder, so that must be its own."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; name a new folder, or an earlier backup")
+    names = {entry.name for entry in folder.glob("*")} - {"lost+found"}
+    is_begun = objects.FOLDER in names and (_MANIFEST in names or all(map(_PART.fullmatch, names)))
+    if names and not is_begun:
+        raise InputError(f"{folder} holds other things; name a new folder, or an earlier backup")
+    if not with_files and any(objects.kept_in(folder)):
+        raise InputError(f"{folder} has a backup's files, which --no-files would delete")
 
 
 def _tables() -> list[Table]:

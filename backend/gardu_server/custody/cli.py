@@ -50,6 +50,8 @@ def restore(
     with opened(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
         report = backups.restore(platform, folder, manifest)
     tell(f"Restored the backup of {manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC.")
+    if manifest.files is None:
+        tell("It has no files, so the servers need the store that it was made beside.")
     show_books(report, as_json)
 
 

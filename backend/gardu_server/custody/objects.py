@@ -42,9 +42,13 @@ def put_back(settings: Settings, source: Tx, folder: Path) -> None:
             _put(settings, blob, pieces, sha256, str(place))
 
 
+def kept_in(folder: Path) -> Iterator[Path]:
+    return (folder / FOLDER / "blobs").glob("*/*")
+
+
 def prune(folder: Path, names: set[str]) -> None:
     """So that what was deleted or erased leaves the backup too."""
-    for file in (folder / FOLDER / "blobs").glob("*/*"):
+    for file in kept_in(folder):
         if file.name not in names:
             file.unlink()
 

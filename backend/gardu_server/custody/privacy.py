@@ -85,7 +85,8 @@ def _require_idle(tx: Tx, org_id: str) -> None:
 def _scrub(tx: Tx, org_id: str) -> None:
     tables = metadata().tables
     users, members = tables["users"].c, tables["members"].c
-    elsewhere = select(members.user_id).where(members.org_id != org_id, members.user_id == users.id)
+    # This organisation's members have all been removed by now.
+    elsewhere = select(members.id).where(members.user_id == users.id, members.removed_at.is_(None))
     own = select(members.user_id).filter_by(org_id=org_id)
     only_here = select(users.id).where(users.id.in_(own), ~users.is_admin, ~elsewhere.exists())
     user_ids = tx.scalars(only_here).all()
@@ -96,6 +97,7 @@ def _scrub(tx: Tx, org_id: str) -> None:
             tx.change(delete(table).where(mine))
         elif table.name in holdings.BLANKED:
             tx.change(update(table).where(mine).values(holdings.BLANKED[table.name]))
+    tx.change(update(tables["members"]).where(members.user_id.in_(user_ids)).values(user_id=None))
     for table in (tables[name] for name in ("api_keys", "links", *holdings.PEOPLE)):
         whose = table.c["id" if table.name == "users" else "user_id"]
         tx.change(delete(table).where(whose.in_(user_ids)))

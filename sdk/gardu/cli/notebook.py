@@ -67,6 +67,8 @@ def notebook(
             price = client.estimate(spec)
             job = client.submit(with_code(client, spec, Path()) if folder else spec).id
             tell(f"Submitted {job}: {describe_price(price)}")
+        elif client.job(job).kind != "notebook":
+            raise InputError(f"--job: {job} is not a notebook")
         try:
             ended = _attend(client, job, listener, browser and sys.stdout.isatty())
         except KeyboardInterrupt:
