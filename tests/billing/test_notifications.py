@@ -13,6 +13,7 @@ import pytest
 from aiosmtpd.controller import Controller as SmtpServer
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from gardu_server.accounts import service as accounts
 from gardu_server.notifications import courier, events, letters, mail
 from gardu_server.notifications.posting import Message, Poster
 from gardu_server.serving.controller import Controller
@@ -323,7 +324,7 @@ def test_one_address_that_cannot_be_used_keeps_no_email_from_the_others(new_worl
         "a@.example.com",
         "a@bücher.example",
     ):
-        customer.client.add_member(address, "billing", email=address)
+        world.write(accounts.add_member, customer.caller, address, "billing", address)
     customer.top_up(1000)
     mail.send_due(world.platform)
     assert [message["To"] for message in inbox] == ["owner@example.com, a@xn--bcher-kva.example"]

@@ -114,7 +114,7 @@ def test_a_revoked_agent_ends_its_jobs_and_rejoins_only_with_a_new_credential(st
     job, old = started(client), (stack.folder / "g/credential").read_text()
     family = agent.family()
     stack.admin.revoke_node("g")
-    assert agent.process.wait(60) == 1
+    assert agent.process.wait(60) == 3
     assert not any(process.is_running() for process in family)
     assert client.wait(job.id).reason.code == "node_lost"
     agent.command.append(f"--token={stack.admin.create_join_token().token}")

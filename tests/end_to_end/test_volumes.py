@@ -88,6 +88,7 @@ def apart(tmp_path_factory, postgres, bucket):
         for name in "abc":
             stack.join(name, slots=1, **{"shared-dir": None})
         stack.other_url = f"http://127.0.0.1:{port}"
+        stack.services["api2"].until(lambda: stack.is_ready(stack.other_url), "the second API")
         yield stack
         stack.assert_sound()
         assert list(folder.glob("*/blobs")) == []

@@ -41,7 +41,11 @@ def running(platform: Platform) -> Iterator[None]:
     def step() -> float | None:
         """Every submit and every end asks for a pass. A rest lets one pass serve many."""
         nonlocal explains_at
-        metrics.IS_LEADER.set(leads := lease.lead(platform))
+        leads = False
+        try:
+            leads = lease.lead(platform)
+        finally:
+            metrics.IS_LEADER.set(leads)
         began = time.monotonic()
         left = _start_and_stop(platform) if leads else None
         planned = time.monotonic()
