@@ -27,6 +27,7 @@ from gardu_server.jobs import service as jobs
 ROUTE = "/v1/jobs"
 _PLAIN_KEY = re.compile(f"[!#-~]{{1,{idempotency.MAX_KEY_LENGTH}}}")
 _MOST_TOGETHER = 32
+_MOST_GATHERING_MS = 15
 _MOST_BYTES = 2**14  # A larger spec is not worth checking twice.
 
 
@@ -91,7 +92,15 @@ class Express:
             responses = await to_thread.run_sync(self._write, secret, batch)
             for number, submit in enumerate(batch):
                 submit.answer.set_result(responses[number] if responses else None)
+            await self._gather(self._waiting[secret], len(batch))
         del self._waiting[secret]
+
+    async def _gather(self, waiting: list[_Submit], answered: int) -> None:
+        """Those just answered may send again, and one transaction costs less than two."""
+        senders = min(len(waiting) + answered, _MOST_TOGETHER)
+        for _ in range(_MOST_GATHERING_MS if senders > 1 else 0):
+            if len(waiting) < senders:
+                await asyncio.sleep(0.001)
 
     def _write(self, secret: str, batch: list[_Submit]) -> list[Response]:
         """Return nothing if nothing has been done."""
