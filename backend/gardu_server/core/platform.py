@@ -15,7 +15,7 @@ from gardu_server.core.bus import Bus, RedisBus
 from gardu_server.core.engines import open_engines
 from gardu_server.core.quick import Quick
 from gardu_server.core.settings import Settings
-from gardu_server.core.tables import Table
+from gardu_server.core.tables import Table, depth
 
 Clock = Callable[[], datetime]
 _Answer = TypeVar("_Answer")
@@ -83,15 +83,19 @@ class Tx(Session):
         return found
 
     def append(self, table: type[Table], **values: Any) -> None:
-        """Insert a row that needs no object. It is written after the objects that it refers to."""
+        """Insert a row that needs no object. It is written after the rows that it refers to."""
         self._appended.setdefault(table, []).append(quick.with_defaults(table, values))
+
+    def append_copy(self, row: Table) -> None:
+        """Insert an object as it is now. The session never holds it, so later changes are lost."""
+        self.append(type(row), **{k: value for k, value in vars(row).items() if k[0] != "_"})
 
     def flush(self, objects: Sequence[Any] | None = None) -> None:
         self.forget(self._pending_tables())
         super().flush(objects)
         appended, self._appended = self._appended, {}
-        for table, rows in appended.items():
-            quick.insertion(table).run(self.connection(), rows)
+        for table in sorted(appended, key=lambda kind: depth(kind.__table__)):
+            quick.insertion(table).run(self.connection(), appended[table])
 
     def forget(self, tables: set[str] | None = None) -> None:
         """Steady queries of these tables, or of all, are to be read again."""

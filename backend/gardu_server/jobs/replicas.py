@@ -32,8 +32,8 @@ def submit(
     tx: Tx, owner: Caller, endpoint_id: str, spec: ReplicaSpec, terms: Service, price_idr: int
 ) -> str:
     offer, _ = admission.admit(tx, owner, spec, price_idr)
-    job = service.enqueue(tx, owner, offer, offer.spec, [])
-    job.endpoint_id, job.service = endpoint_id, terms.model_dump()
+    belonging = {"endpoint_id": endpoint_id, "service": terms.model_dump()}
+    job = service.enqueue(tx, owner, offer, offer.spec, [], **belonging)
     tx.flush()
     return job.id
 

@@ -36,8 +36,9 @@ def enqueue(
     offer: admission.Quote,
     spec: JobSpec,
     after: Sequence[Job],
-    sweep_id: str | None = None,
+    **belonging: object,
 ) -> Job:
+    """`belonging` has the columns that tie it to a sweep or an endpoint. Only read the result."""
     job = Job(
         id=new_id("job"),
         org_id=caller.org_id,
@@ -55,7 +56,6 @@ def enqueue(
         volume_ids=" ".join(offer.volume_ids),
         tier=spec.tier,
         priority=spec.priority,
-        sweep_id=sweep_id,
         reservation_id=spec.reservation,
         price_idr_per_gpu_hour=offer.terms.price_idr_per_gpu_hour,
         list_price_idr_per_gpu_hour=offer.list_price_idr,
@@ -64,9 +64,13 @@ def enqueue(
         cost_left_idr=spec.max_cost_idr,
         event_count=0,
         attempt_count=0,
+        **belonging,
     )
-    tx.add(job)
     states.move(tx, job, "queued", "submitted", "Submitted.")
+    if not after:
+        tx.append_copy(job)  # The session's flush would be a fifth of a submit's cost.
+        return job
+    tx.add(job)
     # The same outcome whether the earlier job failed just before this submit or just after.
     if failed := next((first for first in after if first.state in ("failed", "cancelled")), None):
         states.move(tx, job, "failed", *dependencies.failure(failed), is_reason=True)

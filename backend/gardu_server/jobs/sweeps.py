@@ -47,7 +47,7 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     for number, values in enumerate(product(*grid.values()), 1):
         env = spec.env | dict(zip(grid, values, strict=True))
         point = offer.spec.model_copy(update={"name": f"{spec.name[:95]}-{number}", "env": env})
-        service.enqueue(tx, caller, offer, point, after, sweep.id)
+        service.enqueue(tx, caller, offer, point, after, sweep_id=sweep.id)
     return _view(tx, sweep)
 
 

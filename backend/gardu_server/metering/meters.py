@@ -70,7 +70,7 @@ def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) ->
         **vars(terms),
     )
     meter.funded_seconds = _funding(tx, meter, _means(tx, meter, is_new=True), 0).seconds
-    tx.append(Meter, **{name: value for name, value in vars(meter).items() if name[0] != "_"})
+    tx.append_copy(meter)
     hold_idr = terms.cost_idr(meter.funded_seconds)
     wallets.set_hold(tx, meter.org_id, attempt_id, hold_idr, is_new=True)
 
