@@ -157,7 +157,7 @@ def test_a_request_on_a_lost_node_goes_to_another_replica(world):
 
 
 def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch):
-    monkeypatch.setattr(memory, "_KEY_KEPT_SECONDS", 1)
+    monkeypatch.setattr(memory, "_KEY_KEPT_SECONDS", 0)
     customer = world.customer()
     deploy(world, customer, min_replicas=0, queue_timeout=3)
     assert code_of(ask(customer.http)) == (503, "queue_timeout")

@@ -116,7 +116,7 @@ class Memory:
             self._unconfirmed = None
             self._take_up(found)
         self._changes_read = changes
-        self._forget_keys(used_at)
+        self._forget_keys(used_at, is_awaited=reading is not None)
         self._refuse_in_vain()
         if reading:
             reading.set_result(found is not None)
@@ -139,12 +139,13 @@ class Memory:
                 elif found.gateway_ids != before.gateway_ids:
                     tunnel.outbox.put_nowait(self.peers_frame())
 
-    def _forget_keys(self, used_at: dict[str, float]) -> None:
+    def _forget_keys(self, used_at: dict[str, float], is_awaited: bool) -> None:
+        """A request may have waited for this reading, however slow, to learn of its key."""
         oldest = time.monotonic() - _KEY_KEPT_SECONDS
         busy = {key_id for key_id, _ in self.open_by_key}
         for key_hash, at in used_at.items():
             holder = self.directory.holders.get(key_hash)
-            is_of_use = holder and (at > oldest or holder.caller.actor in busy)
+            is_of_use = holder and (is_awaited or at > oldest or holder.caller.actor in busy)
             if not is_of_use and self.key_used_at[key_hash] == at:
                 del self.key_used_at[key_hash]
                 self.directory.holders.pop(key_hash, None)
