@@ -2,10 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
-FAULT_TESTS := tests/train/test_resuming.py $(addprefix tests/end_to_end/test_,$(addsuffix .py, \
-	causes control_plane hardware_health node_faults production serving volumes))
+SLOW_TESTS := $(filter-out %/test_main_path.py,$(wildcard tests/end_to_end/test_*.py)) \
+	tests/train/test_resuming.py tests/simulation tests/scheduling/test_simulator.py
 
-.PHONY: help install demo test lint format openapi test-faults test-schema test-browser test-recipes test-beds test-gpu simulate chaos bench
+.PHONY: help install demo test lint format openapi test-slow test-schema test-browser test-recipes test-beds test-gpu simulate chaos bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
@@ -34,11 +34,11 @@ format: install ## Fix style
 
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
-		$(addprefix --ignore ,$(FAULT_TESTS) tests/promises/test_schemathesis.py) \
+		$(addprefix --ignore ,$(SLOW_TESTS) tests/promises/test_schemathesis.py) \
 		$(addprefix --ignore tests/,browser recipes providers runtimes)
 
-test-faults: install ## Kill, hang and cut off real processes while jobs run
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(FAULT_TESTS)
+test-slow: install ## Run the simulations, and the end-to-end tests beyond the main path
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(SLOW_TESTS)
 
 test-schema: install ## Fuzz every route against the OpenAPI document
 	$(BIN)/pytest tests/promises/test_schemathesis.py
