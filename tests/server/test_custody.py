@@ -9,8 +9,12 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import select, text
 from sqlalchemy.exc import DBAPIError
+from websockets import CloseCode, ConnectionClosed
+from websockets.sync.client import connect
 
 from gardu import GarduError
+from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE
+from gardu_server.accounts import keys
 from gardu_server.core import vault
 from gardu_server.core.errors import Conflict
 from gardu_server.core.settings import Settings
@@ -73,6 +77,19 @@ def test_a_backup_restores_every_row_and_file_on_the_other_database(full, postgr
         assert files(tmp_path) == files(settings.data_dir) != {}
         with pytest.raises(GarduError, match="the database is in use"):
             restored(tmp_path / "backup", data_dir=tmp_path, database_url=other)
+
+
+def test_an_agent_is_told_to_wait_by_an_installation_that_awaits_its_restore(new_world):
+    def close_code():
+        url = f"{world.url.replace('http', 'ws')}/v1/agent/connect"
+        with connect(url) as socket, pytest.raises(ConnectionClosed) as closed:
+            socket.recv()
+        return closed.value.rcvd.code
+
+    world = new_world(nodes=0, price_idr=0)
+    assert close_code() == CloseCode.TRY_AGAIN_LATER
+    world.write(keys.bootstrap)
+    assert close_code() == UNKNOWN_NODE_CLOSE_CODE
 
 
 def test_an_export_has_the_organisations_rows_and_no_secret_or_stranger(full):

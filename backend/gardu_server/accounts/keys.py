@@ -122,6 +122,10 @@ def revoke_all_of(tx: Tx, caller: Caller, member: Member) -> None:
         _revoke(tx, caller, key)
 
 
+def any_issued(tx: Tx) -> bool:
+    return tx.scalar(select(ApiKey.id).limit(1)) is not None
+
+
 def bootstrap(tx: Tx, *, force: bool = False) -> answers.NewApiKey:
     """Make the first platform admin."""
     if not force and tx.scalar(_LIVE_ADMIN_KEYS.limit(1)):

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, TypeVar
 
 from anyio import to_thread
-from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect
+from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect, status
 from fastapi.requests import HTTPConnection
 from pydantic import TypeAdapter
 
@@ -17,7 +17,7 @@ from gardu_server.agents.link import Link
 from gardu_server.api.bodies import JsonRoute
 from gardu_server.api.routing import Server
 from gardu_server.core import bus
-from gardu_server.core.errors import Unauthenticated
+from gardu_server.core.errors import Unauthenticated, Unavailable
 from gardu_server.core.loop import surviving
 from gardu_server.fleet import joining, wheel
 
@@ -81,6 +81,9 @@ async def connect(socket: WebSocket, server: Server) -> None:
             node_id = await blocking(partial(_authenticate, socket, server))
         except Unauthenticated:
             await socket.close(UNKNOWN_NODE_CLOSE_CODE)
+            return
+        except Unavailable:
+            await socket.close(status.WS_1013_TRY_AGAIN_LATER)
             return
         link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
         socket.app.state.watchdog.connections += 1

@@ -6,9 +6,10 @@ from sqlalchemy import delete, select
 
 from gardu import models as answers
 from gardu.protocol import Join
+from gardu_server.accounts import keys
 from gardu_server.accounts.access import Caller
 from gardu_server.audit import service as audit
-from gardu_server.core.errors import Conflict, Invalid, Unauthenticated
+from gardu_server.core.errors import Conflict, Invalid, Unauthenticated, Unavailable
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import nodes, pools
@@ -107,6 +108,10 @@ def _manual_pool(tx: Tx, name: str) -> Pool:
 
 def authenticate(tx: Tx, credential: str) -> str:
     """Return the id of the node that the credential speaks for."""
+    # Asked first, since a restore may commit between two queries.
+    is_blank = tx.scalar(select(Node.id).limit(1)) is None and not keys.any_issued(tx)
+    if is_blank:  # An agent that is turned away ends its jobs.
+        raise Unavailable("This installation is empty. It awaits a restore, or its first admin.")
     node_id = tx.scalar(select(Node.id).filter_by(credential_hash=hash_secret(credential)))
     if node_id is None:
         raise Unauthenticated("This node's credential is not known here. Join with a new token.")

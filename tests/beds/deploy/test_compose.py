@@ -3,8 +3,10 @@
 import pytest
 
 from tests.beds import images
+from tests.beds.commands import run
 from tests.beds.deploy.checkout import Checkout
 from tests.beds.installed import Installed
+from tests.support import jobs
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -63,7 +65,7 @@ def test_the_agent_asks_for_every_gpu_and_gets_no_password(checkout):
     assert "hush" not in str(agent)
 
 
-def test_a_job_runs_to_its_bill_and_another_through_an_upgrade(checkout, platform):
+def test_a_job_is_billed_and_kept_through_an_upgrade_and_a_restore(checkout, platform):
     for service in SERVICES:
         shown = checkout.inside(service, "sh", "-c", "id -u; echo $GARDU_METER_INTERVAL_SECONDS")
         assert shown.split() == ["10001", "1"]
@@ -86,3 +88,13 @@ def test_a_job_runs_to_its_bill_and_another_through_an_upgrade(checkout, platfor
     checkout.compose("down")
     checkout.compose("up", "--wait")
     platform.assert_kept(customer, job)
+
+    tar = "docker compose exec -T api tar -C /var/lib/gardu"
+    checkout.admin("backup", "/var/lib/gardu/backup")
+    run("sh", "-c", f"{tar} -c backup >backup.tar", cwd=checkout.folder)
+    checkout.compose("down", "--volumes")
+    checkout.compose("up", "--wait")
+    run("sh", "-c", f"{tar} -x <backup.tar", cwd=checkout.folder)
+    checkout.admin("restore", "/var/lib/gardu/backup")
+    platform.assert_kept(customer, job)
+    assert jobs.run(customer, "true")[0].state == "succeeded"
