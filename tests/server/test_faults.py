@@ -352,6 +352,24 @@ def test_goodput_accounts_for_every_billed_second(world):
     }
 
 
+def test_a_crowded_server_writes_every_other_heartbeat_and_all_news(world):
+    customer = world.customer()
+    job_id, node = customer.start(), world.nodes[0]
+    world.watchdog.connections = 500
+
+    def written_step(step):
+        node.process_of(job_id).report.progress = {"step": step}
+        node.sync()
+        return customer.job(job_id).progress["step"]
+
+    assert [written_step(step) for step in range(1, 6)] == [1, 1, 3, 3, 5]
+    node.process_of(job_id).report.milestones.snapshot_ms = 0
+    assert written_step(6) == 6
+    node.exit(job_id)
+    node.sync()
+    assert customer.job(job_id).state == "succeeded"
+
+
 def test_a_snapshot_after_the_lost_nodes_last_heartbeat_leaves_nothing_to_refund(world):
     customer = world.customer()
     job_id = customer.start(nodes=2)

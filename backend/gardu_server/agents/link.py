@@ -1,12 +1,19 @@
 """One agent's connection, apart from the socket that carries it."""
 
 from collections import defaultdict
+from typing import Any
 
-from gardu.protocol import Condition, Desired, Hello, LogPiece, Report, Telemetry
+from gardu.protocol import Condition, Desired, Hello, LogPiece, Phase, Report, Telemetry
 from gardu_server.agents.watchdog import Watchdog
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.jobs import assignments, attempts, reports
+
+# Each report has these in full, so the next one makes up for one that is passed over.
+_RUNNING_TOTALS: dict[str, Any] = {
+    **dict.fromkeys(("elapsed_ms", "log_bytes", "progress", "curve"), True),
+    "milestones": {"last_step_ms"},
+}
 
 
 class Link:
@@ -16,6 +23,7 @@ class Link:
         self._hello = hello
         self._condition = Condition()
         self._org_ids: dict[str, str] = {}  # Of each attempt that the node was last told to run.
+        self._written_news: object = None
         self.node_id = node_id
         with platform.write() as tx:
             self._connection_id = nodes.connect(tx, node_id, hello)
@@ -45,12 +53,22 @@ class Link:
                 reports.apply_log(tx, self.node_id, message)
         elif isinstance(message, Telemetry):
             self._measure(message)
-        else:
+        elif not self._passes_over(message):
             self._apply(message)
 
     def close(self) -> None:
         with self._platform.write() as tx:
             nodes.disconnect(tx, self.node_id, self._connection_id)
+
+    def _passes_over(self, message: Report) -> bool:
+        """A crowded server writes every other report that says only that the work goes on."""
+        before, self._written_news = self._written_news, None
+        if not self._watchdog.is_crowded or any(r.phase != Phase.RUNNING for r in message.attempts):
+            return False
+        news = message.model_dump(exclude={"attempts": {"__all__": _RUNNING_TOTALS}})
+        if news != before:
+            self._written_news = news
+        return news == before
 
     def _apply(self, message: Report) -> None:
         if message.leaving:

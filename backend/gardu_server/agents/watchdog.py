@@ -37,6 +37,11 @@ class Watchdog:
         wanted_seconds = max(1.0, self.connections / _HEARTBEATS_PER_SECOND)
         return min(wanted_seconds, self._slowest_heartbeat_seconds, _SLOWEST_HEARTBEAT_SECONDS)
 
+    @property
+    def is_crowded(self) -> bool:
+        """The fleet speaks as seldom as is safe, and still more often than all can be written."""
+        return self.connections > _HEARTBEATS_PER_SECOND * _SLOWEST_HEARTBEAT_SECONDS
+
     def running(self) -> AbstractContextManager[None]:
         return running_loop(self._platform, bus.WATCHDOG, self.look, self._period.total_seconds())
 
