@@ -17,6 +17,7 @@ import httpx
 import psutil
 from sqlalchemy import text
 
+from gardu import service_log
 from gardu_server.core.settings import Settings
 from gardu_server.schema import metadata, open_platform
 from tests.support.money import run, wib
@@ -137,4 +138,5 @@ def main():
 
 
 if __name__ == "__main__":
+    service_log.configure("warning")
     main()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sqlalchemy import text
 
+from gardu import service_log
 from gardu_server.core.settings import Settings
 from gardu_server.jobs import logs
 from gardu_server.schema import metadata, open_platform
@@ -128,4 +129,5 @@ def main():
 
 
 if __name__ == "__main__":
+    service_log.configure("warning")
     main()

@@ -16,7 +16,7 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from gardu import JobSpec
+from gardu import JobSpec, service_log
 from gardu.protocol import Wiring
 from gardu_server.core.process import tune_the_interpreter
 from gardu_server.core.settings import Settings
@@ -103,13 +103,13 @@ def store(world, taken):
                 spec = JobSpec(
                     command="x", nodes=nodes, gpus_per_node=gpus // nodes, max_runtime=DAY
                 )
-                offers[key] = admission.admit(tx, caller.org_id, spec)[0]
+                offers[key] = admission.admit(tx, caller, spec)[0]
             row = jobs.enqueue(tx, caller, offers[key], offers[key].spec, [])
             if is_running:
                 shares[row.id] = row.org_id, found.seats
         for job_id, (org_id, seats) in shares.items():
             gang = [inventory.Share(node_ids[f"n{h}"], numbers_in(g)) for h, g in seats]
-            attempts.place(tx, queue.lock_if_waiting(tx, org_id, job_id), gang)
+            attempts.place(tx, queue.lock_waiting(tx, org_id, [job_id])[job_id], gang)
 
 
 def database_ms(taken, **database):
@@ -145,4 +145,5 @@ def main():
 
 
 if __name__ == "__main__":
+    service_log.configure("warning")
     main()
