@@ -1,13 +1,23 @@
 """One agent's connection, apart from the socket that carries it."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
+
+import structlog
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from gardu.protocol import Condition, Desired, Hello, LogPiece, Phase, Report, Telemetry
 from gardu_server.agents.watchdog import Watchdog
+from gardu_server.core import metrics
+from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.jobs import assignments, attempts, reports
+from gardu_server.jobs.logs import LogGap
+
+log = structlog.get_logger()
 
 # Each report has these in full, so the next one makes up for one that is passed over.
 _RUNNING_TOTALS: dict[str, Any] = {
@@ -29,7 +39,7 @@ class Link:
             self._connection_id = nodes.connect(tx, node_id, hello)
             awaiting = attempts.awaiting(tx, node_id)
         for attempt_id in awaiting:
-            with platform.write() as tx:
+            with surviving("launch", attempt_id=attempt_id), platform.write() as tx:
                 attempts.launch(tx, attempt_id)
 
     def desired(self) -> Desired | None:
@@ -37,22 +47,25 @@ class Link:
         with self._platform.read() as tx:
             if (current := nodes.if_current(tx, self.node_id, self._connection_id)) is None:
                 return None
-            wanted = assignments.of_node(tx, self.node_id)
+            wanted, broken_ids = assignments.of_node(tx, self.node_id)
             self._org_ids = {found.attempt_id: found.org_id for found in wanted}
-            return Desired(
+            desired = Desired(
                 assignments=wanted,
                 heartbeat_seconds=self._watchdog.heartbeat_seconds,
                 telemetry_seconds=tx.settings.telemetry_seconds,
                 self_test_id=current.self_test_id,
             )
+        for attempt_id in broken_ids:
+            self._give_up(attempt_id)
+        return desired
 
     def receive(self, message: Report | LogPiece | Telemetry) -> None:
         self._watchdog.hear(self.node_id)
         if isinstance(message, LogPiece):
-            with self._platform.write() as tx:
-                reports.apply_log(tx, self.node_id, message)
+            self._write_or_give_up(message.attempt_id, reports.apply_log, message)
         elif isinstance(message, Telemetry):
-            self._measure(message)
+            with surviving("telemetry", node_id=self.node_id):
+                self._measure(message)
         elif not self._passes_over(message):
             self._apply(message)
 
@@ -83,9 +96,34 @@ class Link:
             if report.attempt_id in org_ids:
                 by_org[org_ids[report.attempt_id]].append(report)
         for org_id, its_reports in by_org.items():
-            with self._platform.write() as tx:
-                reports.apply(tx, self.node_id, org_id, its_reports)
+            if not self._write(reports.apply, org_id, its_reports):
+                for report in its_reports:
+                    self._write_or_give_up(report.attempt_id, reports.apply, org_id, [report])
             self._watchdog.hear(self.node_id)
+
+    def _write(self, apply: Callable[..., None], *arguments: object) -> bool:
+        """False if it failed. What a new connection would mend still ends this one."""
+        try:
+            with self._platform.write() as tx:
+                apply(tx, self.node_id, *arguments)
+        except (LogGap, OperationalError, PoolTimeout):
+            raise
+        except Exception:
+            metrics.FAILURES.labels("agent's report").inc()
+            log.exception("an agent's report could not be written", node_id=self.node_id)
+            return False
+        return True
+
+    def _write_or_give_up(
+        self, attempt_id: str, apply: Callable[..., None], *arguments: object
+    ) -> None:
+        """One job's trouble ends that job alone. The second try is for a race that was lost."""
+        if not (self._write(apply, *arguments) or self._write(apply, *arguments)):
+            self._give_up(attempt_id)
+
+    def _give_up(self, attempt_id: str) -> None:
+        with surviving("giving up", attempt_id=attempt_id), self._platform.write() as tx:
+            reports.give_up(tx, self.node_id, attempt_id)
 
     def _measure(self, message: Telemetry) -> None:
         with self._platform.write() as tx:

@@ -3,12 +3,11 @@
 from typing import Any
 
 import structlog
-from pydantic import ValidationError
 from sqlalchemy import bindparam, select
+from sqlalchemy.exc import OperationalError
 
 from gardu.protocol import Assignment, Phase, Service
 from gardu.recipes import catalogue
-from gardu_server.core import vault
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
 from gardu_server.jobs import logs, outcomes, reliability
@@ -36,15 +35,18 @@ _SEATED = Quick(
 )
 
 
-def of_node(tx: Tx, node_id: str) -> list[Assignment]:
-    found = []
+def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
+    """Also the ids of the attempts that cannot be assigned, which must not hold up the others."""
+    found, broken_ids = [], []
     for row in tx.rows(_SEATED, node_id=node_id):
         try:
             found.append(_assignment(tx, row))
-        except (ValidationError, vault.Locked):
-            # Its start timeout ends it. The node's other tenants must not pay for it.
+        except OperationalError:
+            raise
+        except Exception:
             log.exception("an attempt cannot be assigned", job_id=row.job_id)
-    return found
+            broken_ids.append(row.attempt_id)
+    return found, broken_ids
 
 
 def _assignment(tx: Tx, row: Any) -> Assignment:

@@ -65,12 +65,19 @@ def place(
     attempt = Attempt(
         id=attempt_id,
         job=job,
+        job_id=job.id,  # It may be launched before the session has written it.
         org_id=job.org_id,
         number=job.attempt_count,
         reservation_id=reservation_id,
         log_limit_bytes=max(0, log_left_bytes) // len(gang),
         seats=[
-            Seat(node_rank=rank, agent_id=agent.node_id, node_name=agent.name, **share._asdict())
+            Seat(
+                attempt_id=attempt_id,
+                node_rank=rank,
+                agent_id=agent.node_id,
+                node_name=agent.name,
+                **share._asdict(),
+            )
             for rank, (share, agent) in enumerate(zip(gang, agents, strict=True))
         ],
     )

@@ -1,7 +1,7 @@
 """The queue's length, and what each waiting job is told."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select
@@ -9,6 +9,7 @@ from sqlalchemy.orm import defer
 
 from gardu.models import QueuePlace
 from gardu_server.accounts.access import lock_org
+from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
 from gardu_server.jobs import outcomes, states
@@ -46,6 +47,12 @@ def since(tx: Tx) -> datetime | None:
 def lock_waiting(tx: Tx, org_id: str, job_ids: list[str]) -> dict[str, Job]:
     lock_org(tx, org_id)
     return {job.id: job for job in tx.load(_JOBS, ids=job_ids) if job.state == "queued"}
+
+
+def postpone(tx: Tx, org_id: str, job_id: str, pause: timedelta) -> None:
+    for job in lock_waiting(tx, org_id, [job_id]).values():
+        job.not_before = tx.now + pause
+        tx.wake(bus.SCHEDULER)
 
 
 def fail_without_reservation(tx: Tx, org_id: str, job_id: str) -> None:

@@ -62,6 +62,15 @@ def stop_as_idle(tx: Tx, attempt_id: str) -> None:
         attempts.stop(tx, attempt, outcomes.idle(attempt.job.spec["idle_timeout"]))
 
 
+def give_up(tx: Tx, node_id: str, attempt_id: str) -> None:
+    """End an attempt that the server cannot follow. It is refunded, and its job restarts."""
+    attempt = attempts.lock(tx, attempt_id)
+    outcome = outcomes.platform_fault("server_error", "The server failed to follow the job.")
+    for seat in attempt.seats:
+        if seat.agent_id == node_id:
+            attempts.abandon(tx, attempt, seat, outcome)
+
+
 def _is_idle(tx: Tx, attempt: Attempt) -> bool:
     seconds = attempt.job.spec["idle_timeout"]
     ranks = [seat.node_rank for seat in attempt.seats if seat.phase < Phase.EXITED]

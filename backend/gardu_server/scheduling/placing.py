@@ -1,7 +1,10 @@
 """Carries out a plan's placements, after checking each again under the lock."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from itertools import groupby
+
+from sqlalchemy.exc import OperationalError
 
 from gardu_server.core import bus
 from gardu_server.core.loop import surviving
@@ -16,6 +19,8 @@ from gardu_server.scheduling.policy import budgets
 from gardu_server.scheduling.policy.bits import numbers_in
 from gardu_server.scheduling.policy.snapshot import Place, Snapshot
 
+_PAUSE_AFTER_ERROR = timedelta(seconds=10)
+
 
 def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> None:
     """One organisation's go together. If that fails they go singly, so that none blocks another."""
@@ -26,11 +31,20 @@ def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> No
 
 
 def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> bool:
-    with surviving("scheduler", job_id=places[0].job.job_id):
-        with platform.write() as tx:
-            placed = _place(tx, snapshot, places)
-            if placed < len(places):  # The world has moved on, so the rest may be stale too.
-                tx.wake(bus.SCHEDULER)
+    job = places[0].job
+    with surviving("scheduler", job_id=job.job_id):
+        try:
+            with platform.write() as tx:
+                placed = _place(tx, snapshot, places)
+                if placed < len(places):  # The world has moved on, so the rest may be stale too.
+                    tx.wake(bus.SCHEDULER)
+        except OperationalError:
+            raise
+        except Exception:
+            if len(places) == 1:  # Or every plan would give it the same GPUs, and nobody else.
+                with platform.write() as tx:
+                    queue.postpone(tx, job.org_id, job.job_id, _PAUSE_AFTER_ERROR)
+            raise
         return placed > 0
     return False
 
