@@ -58,6 +58,14 @@ class Recipe(Input):
         """With what was left out filled in. Raises a `field_error` if it cannot run on these."""
         return self
 
+    def effective(self) -> Self:
+        """With defaults spelt out and unread options reset: equal where the work is the same."""
+        return self
+
+    def _without(self, *options: str) -> Self:
+        defaults = {option: type(self).model_fields[option].default for option in options}
+        return self.model_copy(update=defaults)
+
     def outputs(self) -> list[str]:
         """The folders of other jobs' outputs that it reads, each as `JOB_ID/folder`."""
         return []

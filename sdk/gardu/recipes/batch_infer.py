@@ -53,5 +53,13 @@ class BatchInfer(ModelRecipe):
             raise field_error("system_prompt", "needs chat_template: true")
         return self
 
+    def effective(self) -> Self:
+        unread = ["peak_tflops"]
+        if not self.temperature:
+            unread.append("seed")
+        if self.task == "embed":
+            unread.append("chat_template")
+        return self._without(*unread)
+
     def places(self) -> dict[str, Place]:
         return super().places() | ({"adapter": Place.parse(self.adapter)} if self.adapter else {})

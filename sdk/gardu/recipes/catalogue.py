@@ -36,6 +36,12 @@ def read(given: object) -> Recipe:
     """By its name alone, so that a mistake is not reported once for each recipe."""
     if isinstance(given, Recipe):
         return given
+    options = options_of(given)
+    return RECIPES[options["name"]].model_validate(options)
+
+
+def options_of(given: object) -> dict[str, Any]:
+    """Those that are given, of which only the name is checked."""
     options = {"name": given} if isinstance(given, str) else given
     if not isinstance(options, dict):
         raise ValueError("must be a set of 'key: value' pairs")
@@ -45,7 +51,7 @@ def read(given: object) -> Recipe:
         hint = f"; did you mean '{near[0]}'?" if near else ""
         raise field_error("name", f"must be one of {', '.join(RECIPES)}{hint}")
     given_options = {key: value for key, value in options.items() if value is not None}
-    return RECIPES[name].model_validate(given_options | {"name": name})
+    return given_options | {"name": name}
 
 
 AnyRecipe = Annotated[Pretrain | Finetune | BatchInfer, BeforeValidator(read)]

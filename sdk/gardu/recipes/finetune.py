@@ -113,6 +113,19 @@ class Finetune(ModelRecipe):
         layout = self.layout.fitted(nodes * gpus_per_node, self.global_batch)
         return self.model_copy(update={"layout": layout})
 
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.learning_rate or (2e-5 if self.method == "full" else 2e-4)
+
+    def effective(self) -> Self:
+        spelt_out = {
+            "learning_rate": self.peak_learning_rate,
+            "epochs": self.epochs or 1.0,
+            "lora_alpha": self.lora_alpha or 2 * self.lora_rank,
+            "lora_targets": sorted(set(self.lora_targets) - {"all-linear"}),
+        }
+        return self._without("peak_tflops").model_copy(update=spelt_out)
+
     def places(self) -> dict[str, Place]:
         held_out = {"eval_data": Place.parse(self.eval_data)} if self.eval_data else {}
         return super().places() | held_out

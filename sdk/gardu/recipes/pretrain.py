@@ -143,6 +143,22 @@ class Pretrain(Recipe):
         layout = self.layout.fitted(gpus, self.shape, plan.global_batch, plan.seq_len)
         return self.model_copy(update=plan._asdict() | {"layout": layout})
 
+    def effective(self) -> Self:
+        shape, layout, unread = self.shape, self.layout, ["peak_tflops"]
+        sizes = {"kv_heads": shape.kv_head_count, "head_dim": shape.head_width}
+        if not shape.experts:
+            unread.append("balance_weight")
+            sizes["experts_per_token"] = 1
+        if self.data is None:
+            unread.append("text_field")
+        shards = 1 if layout.zero_stage == 0 else layout.dp_shard or layout.dp
+        sharding = {"dp_shard": shards, "zero_stage": 0 if shards == 1 else layout.zero_stage}
+        spelt_out = {
+            "model": shape.model_copy(update=sizes),
+            "layout": layout.model_copy(update=sharding),
+        }
+        return self._without(*unread).model_copy(update=self.schedule._asdict() | spelt_out)
+
     def places(self) -> dict[str, Place]:
         places = {"data": Place.parse(self.data)} if self.data else {}
         if _is_folder(self.tokenizer):

@@ -39,7 +39,7 @@ def train(recipe: Finetune) -> None:
 
 
 def learning_rate(recipe: Finetune, step: int, steps: int) -> float:
-    peak = recipe.learning_rate or (2e-5 if recipe.method == "full" else 2e-4)
+    peak = recipe.peak_learning_rate
     warmup = int(steps * _WARMUP_SHARE) if recipe.warmup_steps is None else recipe.warmup_steps
     if step <= warmup:
         return peak * step / warmup
