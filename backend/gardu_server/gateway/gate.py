@@ -103,6 +103,7 @@ class Gate:
         if target.tariff and any(tokens):
             batch.by_buyer[holder.org_id, target.tariff].update(counts)
             batch.spent_micro_idr[holder.org_id] += target.tariff.cost_micro_idr(*tokens)
+            self._memory.journal.append(batch.number, holder.org_id, target.tariff, counts)
 
     async def _look_twice(self, find: Callable[[], _Found]) -> _Found:
         """Nothing is refused on old knowledge."""

@@ -13,7 +13,7 @@ from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform
-from gardu_server.gateway import errors
+from gardu_server.gateway import errors, journal
 from gardu_server.gateway.pools import Pool
 from gardu_server.serving import directory, traffic
 from gardu_server.serving.directory import Directory
@@ -23,6 +23,7 @@ _PERIOD_SECONDS, _IDLE_PERIOD_SECONDS = 1, 5
 _SHORTEST_GAP_SECONDS = 0.05  # So that no flood of wrong keys reaches the database.
 _KEY_KEPT_SECONDS = 300
 _PATIENCE_SECONDS = 5
+_RECOVER_EVERY_SECONDS = 60
 
 
 class Memory:
@@ -31,6 +32,7 @@ class Memory:
         self.directory = Directory()
         self.pools = defaultdict[str, Pool](Pool)  # By endpoint.
         self.batch = Batch(1)
+        self.journal = journal.Journal(platform, self.id)
         self.reserved_micro_idr = Counter[str]()  # For each organisation's requests in flight.
         self.key_used_at: dict[str, float] = {}  # By hash.
         self.open_by_key: set[tuple[str, object]] = set()  # A key's id, and one of its requests.
@@ -38,6 +40,7 @@ class Memory:
         self._platform = platform
         self._unconfirmed: Batch | None = None
         self._changes = self._changes_read = 0
+        self._recover_at = 0.0
         self._hurry = asyncio.Event()
         self._next_reading: asyncio.Future[bool] | None = None
 
@@ -86,6 +89,7 @@ class Memory:
     async def _keep_up(self, ending: asyncio.Event) -> None:
         while not ending.is_set():
             await self._sync()
+            await self._recover_if_due()
             await asyncio.sleep(_SHORTEST_GAP_SECONDS)
             is_idle = not (self.key_used_at or self.pools)
             with suppress(TimeoutError):
@@ -93,8 +97,15 @@ class Memory:
                     await self._hurry.wait()
         for _ in self.uncounted():
             await self._sync()
-        with surviving("gateway"), self._platform.write() as tx:
-            traffic.leave(tx, self.id)
+        self.journal.close()
+        if not any(batch.by_buyer for batch in self.uncounted()):  # Or the journal needs its row.
+            with surviving("gateway"), self._platform.write() as tx:
+                traffic.leave(tx, self.id)
+
+    async def _recover_if_due(self) -> None:
+        if time.monotonic() >= self._recover_at:
+            self._recover_at = time.monotonic() + _RECOVER_EVERY_SECONDS
+            await to_thread.run_sync(journal.recover, self._platform, limiter=self._thread)
 
     async def _sync(self) -> None:
         self._hurry.clear()
@@ -114,6 +125,8 @@ class Memory:
 
         if found := await to_thread.run_sync(exchange, limiter=self._thread):
             self._unconfirmed = None
+            if batch.by_buyer:
+                self.journal.keep_only(self.batch)
             self._take_up(found)
         self._changes_read = changes
         self._forget_keys(used_at, is_awaited=reading is not None)

@@ -42,8 +42,19 @@ def report(tx: Tx, gateway_id: str, batch: Batch, loads: dict[str, float]) -> No
         loads,
     )
     tx.add(row)
-    if not is_new:
-        return
+    if is_new:
+        _record(tx, batch)
+
+
+def report_late(tx: Tx, gateway_id: str, batch: Batch) -> None:
+    """For a gateway that has ended. Once it is forgotten, nothing shows what it had reported."""
+    row = tx.get(Gateway, gateway_id, with_for_update=True)
+    if row and batch.number > row.batch:
+        row.batch = batch.number
+        _record(tx, batch)
+
+
+def _record(tx: Tx, batch: Batch) -> None:
     # In one order, since other gateways lock the same rows.
     for (org_id, tariff), used in sorted(batch.by_buyer.items()):
         tokens.record(tx, org_id, tariff, used)
