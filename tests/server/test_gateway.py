@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 
 from gardu.tunnel import Frame, Kind, unpack
 from gardu_server.accounts.access import SYSTEM
-from gardu_server.gateway import memory
+from gardu_server.gateway import journal, memory
 from gardu_server.metering import books
 from gardu_server.serving import tokens, traffic
 from gardu_server.serving.controller import Controller
@@ -52,7 +52,7 @@ class Replica:
         with suppress(ConnectionClosed):
             for frame in map(unpack, self.socket):
                 self.heard.append(frame)
-                if frame.kind == Kind.REQUEST and json.loads(frame.data)["prompt"] != "wait":
+                if frame.kind == Kind.REQUEST and json.loads(frame.data).get("prompt") != "wait":
                     self.answer(frame)
 
 
@@ -292,3 +292,67 @@ def test_a_batch_that_is_sent_twice_is_billed_once(world):
     for _ in range(2):
         world.write(traffic.report, "gateway", batch, {})
     assert await_billed(buyer, 1)[0]["input_tokens"] == 5
+
+
+def test_refusals_are_400s_that_reach_no_engine_and_cost_nothing(world):
+    replica, buyer = publish(world), world.customer()
+
+    def look_at(url, **more):
+        part = {"type": "image_url", "image_url": {"url": url}}
+        asked = {"model": "sold", "messages": [{"role": "user", "content": [part]}]}
+        return buyer.http.post("/openai/v1/chat/completions", json=asked | more)
+
+    ids = buyer.http.post("/openai/v1/embeddings", json={"model": "sold", "input": [[15339, 1917]]})
+    refused = [look_at(world.url), look_at(world.url, stream=True), ids]
+    assert [code_of(answer) for answer in refused] == [(400, "invalid_request")] * 3
+    assert "check_embedding_ctx_length=False" in ids.text
+    assert look_at("data:image/png;base64,AAAA").status_code == 200
+    assert len(replica.of_kind(Kind.REQUEST)) == 1
+    assert await_billed(buyer, 1)[0]["input_tokens"] == 7
+
+
+def test_a_refusal_inside_a_stream_is_a_400_and_is_not_retried(world):
+    customer = world.customer()
+    _, replicas = deploy(world, customer, min_replicas=2)
+    eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
+
+    def held():
+        return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
+
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, customer.http, "wait", stream=True)
+        [(replica, request)] = eventually(held)
+        error = {"message": "Too many.", "param": "n", "code": 400}
+        replica.answer(request, f"data: {json.dumps({'error': error})}\n\n")
+    assert (answer.result().status_code, answer.result().json()["error"]["param"]) == (400, "n")
+    assert len(held()) == 1
+
+
+def test_what_a_killed_gateway_had_counted_is_billed_once(world):
+    buyer, tariff = world.customer(), tokens.Tariff("m", 1, 1)
+    killed, reported = journal.Journal(world.platform, "killed"), traffic.Batch(1)
+    reported.by_buyer[buyer.org_id, tariff].update(requests=1, input_tokens=1)
+    world.write(traffic.report, "killed", reported, {})
+    for batch_number, count in (1, 1), (2, 10), (2, 100), (3, 1000):
+        killed.append(batch_number, buyer.org_id, tariff, Counter(requests=1, input_tokens=count))
+    journal.recover(world.platform)
+    assert await_billed(buyer, 1)[0]["input_tokens"] == 1  # It still lives.
+    killed.close()
+    for _ in range(2):
+        journal.recover(world.platform)
+    assert await_billed(buyer, 4)[0]["input_tokens"] == 1111
+
+
+def test_tokens_stay_on_disk_until_the_database_has_them(world, monkeypatch):
+    publish(world)
+    buyer = world.customer()
+    assert ask(buyer.http, model="sold").status_code == 200
+    await_billed(buyer, 1)
+    [path] = (world.platform.settings.data_dir / "token-counts").iterdir()
+    eventually(lambda: not path.read_bytes(), "the journal to be emptied")
+    with monkeypatch.context() as patch:
+        patch.setattr(tokens, "record", lambda *_: 1 / 0)
+        assert ask(buyer.http, model="sold").status_code == 200
+        eventually(lambda: buyer.org_id in path.read_text(), "the tokens to be on disk")
+    await_billed(buyer, 2)
+    eventually(lambda: not path.read_bytes(), "the journal to be emptied")

@@ -35,8 +35,10 @@ class Answer:
             found = None
         if not isinstance(found, dict):
             raise Broken("The engine's answer is not a JSON object.")
-        if found.get("error"):
-            raise errors.of_engine(500, bytes(data), "")
+        if error := found.get("error"):
+            # vLLM may refuse a request after it has sent a stream's 200.
+            is_refusal = isinstance(error, dict) and error.get("code") in (400, 422)
+            raise errors.of_engine(400 if is_refusal else 500, bytes(data), "")
         found["model"] = self._model
         if isinstance(usage := found.get("usage"), dict):
             self.input_tokens = _count(usage.get("prompt_tokens"))

@@ -2,17 +2,16 @@
 
 import time
 from contextlib import suppress
-from typing import Any
 
 import structlog
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from gardu.tunnel import ROUTES
 from gardu.units import format_bytes
 from gardu_server.accounts.keys import Holder
 from gardu_server.core.platform import Platform
-from gardu_server.gateway import errors
+from gardu_server.gateway import errors, parameters
 from gardu_server.gateway.errors import ClientLeft, OpenAiError
 from gardu_server.gateway.exchange import Exchange, respond
 from gardu_server.gateway.gate import Gate
@@ -96,11 +95,12 @@ class Gateway:
     async def _ask(
         self, holder: Holder, route: int, body: bytes, receive: Receive, send: Send
     ) -> None:
-        asked = _parsed(body, ROUTES[route])
+        asked = parameters.parsed(body, ROUTES[route])
         target = await self._gate.target_of(holder, asked["model"])
         exchange = Exchange(route, asked, target, holder.org_id)
         self.memory.open_by_key.add(mark := (holder.caller.actor, exchange))
         try:
+            parameters.check_for(target, asked)
             await self._gate.admit(holder, target)
             with self._gate.reserving(holder, target, asked, len(body)):
                 pool = self.memory.pools[target.endpoint_id]
@@ -113,35 +113,6 @@ class Gateway:
         finally:
             self.memory.open_by_key.remove(mark)
             self._gate.count(holder, target, exchange.counts)
-
-
-def _parsed(body: bytes, route: str) -> dict[str, Any]:
-    def wrong(param: str | None, problem: str) -> OpenAiError:
-        subject = f"'{param}'" if param else "The body"
-        return OpenAiError(400, "invalid_request", f"{subject} {problem}.", param=param)
-
-    try:
-        asked = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise wrong(None, f"is not JSON: {error}") from None
-    if not isinstance(asked, dict):
-        raise wrong(None, "must be a JSON object")
-    if not isinstance(asked.get("model"), str):
-        raise wrong("model", "must be an endpoint's name")
-    if not isinstance(asked.get("stream"), bool | None):
-        raise wrong("stream", "must be true or false")
-    if not isinstance(asked.get("stream_options"), dict | None):
-        raise wrong("stream_options", "must be an object")
-    if "chat" in route:
-        turns = asked.get("messages")
-        is_list = turns and isinstance(turns, list)
-        if not (is_list and all(isinstance(t, dict) and "role" in t for t in turns or ())):
-            raise wrong("messages", "must be a list of messages, each with a role")
-    elif asked.get(needed := "input" if "embeddings" in route else "prompt") is None:
-        raise wrong(needed, "is required")
-    elif needed == "input" and asked.get("stream"):
-        raise wrong("stream", "does not apply to embeddings")
-    return asked
 
 
 def _described(name: str, target: Target) -> dict[str, object]:

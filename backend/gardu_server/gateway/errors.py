@@ -47,6 +47,11 @@ class ClientLeft(Exception):
     pass
 
 
+def invalid(param: str | None, problem: str) -> OpenAiError:
+    subject = f"'{param}'" if param else "The body"
+    return OpenAiError(400, "invalid_request", f"{subject} {problem}.", param=param)
+
+
 def restarting() -> OpenAiError:
     return OpenAiError(503, "unavailable", "The gateway is restarting.", retry_seconds=1)
 

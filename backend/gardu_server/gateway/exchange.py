@@ -118,7 +118,4 @@ def _for_engine(asked: dict[str, Any], target: Target, org_id: str) -> dict[str,
     if target.tariff and target.engine == "vllm":
         # Or a quick answer would show what another customer has asked.
         body["cache_salt"] = org_id
-        body.pop("priority", None)
-    elif target.tariff and target.engine:
-        body.pop("generation_config", None)  # It can ask for work that no token shows.
     return body

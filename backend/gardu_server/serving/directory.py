@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from gardu.models import Reason
+from gardu.recipes.serve import media_domains
 from gardu_server.accounts import keys
 from gardu_server.billing import wallets
 from gardu_server.core.platform import Tx
@@ -28,6 +29,7 @@ class Target(NamedTuple):
     has_no_replica: bool  # Not even one that is starting.
     reason: Reason | None
     tariff: tokens.Tariff | None  # Of a shared model.
+    media_domains: list[str]  # What a shared model may fetch from.
 
 
 @dataclass
@@ -81,6 +83,7 @@ def _targets(endpoint: Endpoint, name: str, tariff: tokens.Tariff | None) -> dic
             bool(endpoint.hindrance and endpoint.hindrance["is_total"]),
             _for_callers(endpoint),
             tariff,
+            media_domains(spec["engine_args"]) if spec["engine"] == "vllm" else [],
         )
         for suffix in ("", *(f":{adapter}" for adapter in spec["adapters"]))
     }

@@ -28,6 +28,21 @@ class Source(NamedTuple):
         return None if self.text == DEBUG or self.is_output or self.place else self.text
 
 
+def media_domains(engine_args: list[str]) -> list[str]:
+    """The values of vLLM's --allowed-media-domains. The last one given counts."""
+    domains: list[str] = []
+    is_listing = False
+    for argument in engine_args:
+        if argument.startswith("-"):
+            flag, _, value = argument.partition("=")
+            is_listing = flag.replace("_", "-") == "--allowed-media-domains"
+            if is_listing:
+                domains = [value] if value else []
+        elif is_listing:
+            domains.append(argument)
+    return domains
+
+
 class Serve(Recipe):
     name: Literal["serve"] = "serve"
     endpoint: str

@@ -22,8 +22,7 @@ def prepare(recipe: Serve) -> None:
 def run(recipe: Serve) -> None:
     plan = ServingPlan.saved()
     if recipe.engine == "vllm":
-        own = {"VLLM_HOST_IP": os.environ["PET_LOCAL_ADDR"], "VLLM_NO_USAGE_STATS": "1"}
-        _become(vllm.argv(recipe, plan, os.environ), own)
+        _become(vllm.argv(recipe, plan, os.environ), vllm.variables(recipe, os.environ))
     if command := recipe.command:
         argv = ["/bin/sh", "-c", command] if isinstance(command, str) else command
         _become(argv, {"GARDU_MODEL_DIR": str(plan.model_folder)})

@@ -3,11 +3,18 @@
 from collections.abc import Mapping
 
 from gardu.protocol import SOCKET_NAME
-from gardu.recipes.serve import Serve
+from gardu.recipes.serve import Serve, media_domains
 from gardu.train._recipes.serve.plan import ServingPlan
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # What --max-lora-rank takes.
 _ADAPTERS_AT_ONCE = 4
+
+
+def variables(recipe: Serve, env: Mapping[str, str]) -> dict[str, str]:
+    own = {"VLLM_HOST_IP": env["PET_LOCAL_ADDR"], "VLLM_NO_USAGE_STATS": "1"}
+    if media_domains(recipe.engine_args):  # vLLM checks only the first URL's domain.
+        own["VLLM_MEDIA_URL_ALLOW_REDIRECTS"] = "0"
+    return own
 
 
 def argv(recipe: Serve, plan: ServingPlan, env: Mapping[str, str]) -> list[str]:
