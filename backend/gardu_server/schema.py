@@ -29,6 +29,7 @@ _FEATURES = (
     "payments",
     "people",
     "quotas",
+    "recovery",
     "reservations",
     "secrets",
     "serving",

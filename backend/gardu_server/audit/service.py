@@ -5,6 +5,7 @@ from gardu_server.audit.models import AuditEntry
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.recovery import journal
 
 
 def record(
@@ -13,6 +14,7 @@ def record(
     """Write the entry in the transaction that makes the change, so neither exists alone."""
     facts = {"actor": actor, "action": action, "org_id": org_id, "subject": subject}
     tx.append(AuditEntry, id=new_id("aud"), at=tx.now, **facts, details=details)
+    journal.note_audited(tx, action, org_id, subject, details.get("after"))
 
 
 def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[AuditEntry]:

@@ -31,7 +31,7 @@ class Tx(Session):
         self.locked_orgs: set[str] = set()
         self.topics: set[str] = set()
         self.tasks: list[tuple[str, str]] = []
-        self.afterwards: list[Callable[[], object]] = []  # Log lines and counts.
+        self.afterwards: list[Callable[[], object]] = []  # Log lines, counts and the journal.
         self._appended: dict[type[Table], list[dict[str, Any]]] = {}
         self._kept: list[object] = []
         self._known: dict[tuple[Quick, str], list[Any]] = {}
@@ -125,6 +125,8 @@ class Platform:
         self._figures: dict[str, tuple[datetime, float]] = {}
         # Set in a process that has Celery. Elsewhere, tasks wait in the outbox for the reconciler.
         self.send_task: Callable[[str, str], None] | None = None
+        # False while this process cannot tell from its store that the database is the latest.
+        self.has_journal = True
 
     def remembered(self, name: str, lifetime: timedelta, compute: Callable[[], float]) -> float:
         """A figure that is slow to work out and may be a little old."""

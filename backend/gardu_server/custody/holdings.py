@@ -19,7 +19,7 @@ DELETED = {
     *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),
     *("budgets", "quota_shares", "quota_requests", "secrets", "webhooks", "deliveries", "mails"),
     *("code", "outputs", "log_chunks", "log_heads", "job_events", "forecasts"),
-    *("volume_files", "snapshots", "pins", "chunks"),
+    *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
 }
 # The books refer to these rows, so they stay, without their words.
 BLANKED: dict[str, dict[str, Any]] = {
