@@ -49,6 +49,7 @@ class Board:
     nvlinks: list[bool] = field(default_factory=list)
     slices: list[Slice] | None = None  # A list turns MIG on.
     is_lost: bool = False
+    memory_busy_percent: int | None = None
     uuid: str = field(default_factory=lambda: f"GPU-{uuid4()}")
 
 
@@ -154,6 +155,7 @@ class Nvml:
         return {
             "Init": lambda: None,
             "SystemGetDriverVersion": lambda: "580.95.05",
+            "SystemGetCudaDriverVersion": lambda: 13_000,
             "EventSetCreate": object,
             "EventSetWait_v2": self._wait,
             "DeviceRegisterEvents": lambda h, *_: self._watched.add(_index(h)),
@@ -166,7 +168,7 @@ class Nvml:
                 total=answer(part(h).memory_mib, 2**20), used=answer(part(h).used_mib, 2**20)
             ),
             "DeviceGetUtilizationRates": lambda h: SimpleNamespace(
-                gpu=answer(board(h).utilisation_percent)
+                gpu=answer(board(h).utilisation_percent), memory=board(h).memory_busy_percent
             ),
             "DeviceGetTemperature": of_board("temperature_c"),
             "DeviceGetPowerUsage": of_board("power_watts", 1000),

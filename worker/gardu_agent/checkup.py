@@ -4,7 +4,7 @@ import os
 import resource
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,8 +14,8 @@ import httpx
 
 from gardu.errors import GarduError
 from gardu.units import format_bytes
-from gardu_agent import faults, runtimes
-from gardu_agent.faults import Baseline
+from gardu_agent import faults, gpu_start, runtimes, torch_check
+from gardu_agent.faults import Baseline, Fault
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.node import Node
@@ -23,6 +23,8 @@ from gardu_agent.runtimes.container import ContainerRuntime
 
 _LEAST_FREE_BYTES, _AMPLE_FREE_BYTES = 2**30, 50 * 2**30
 _LEAST_LOCKED_BYTES = 2**30
+_PROBES_AT_ONCE = 8
+_IDLE_MIB = 256
 _FIXES = {
     "container": "Install Docker or Podman, start it, and let this user use it (the docker group).",
     "sandbox": (
@@ -30,6 +32,10 @@ _FIXES = {
         "Ubuntu 24.04 also needs an AppArmor profile that gives bwrap 'userns'."
     ),
 }
+_START_FIX = (
+    "Check the driver's libraries, its files in /dev and the fabric manager, that no process "
+    "holds the GPU, and that the agent's torch is built for it."
+)
 
 
 class Finding(NamedTuple):
@@ -45,6 +51,8 @@ def self_test(node: Node, baseline: Baseline) -> str | None:
         probe_gpus(node.runtime, node.inventory)
     except GarduError as error:
         return " ".join(str(error).split())
+    if unusable := faults_at_start(node.runtime, node.inventory, range(node.inventory.count)):
+        return unusable[0].what
     findings = [*of_gpus(node.inventory, baseline, tests_memory=True), *of_disk(node.data_dir)]
     return next((" ".join(f.text.split()) for f in findings if f.level == "failure"), None)
 
@@ -52,6 +60,38 @@ def self_test(node: Node, baseline: Baseline) -> str | None:
 def probe_gpus(runtime: runtimes.Runtime, found: Inventory) -> None:
     if found.vendor:
         runtime.probe_gpus(found.vendor, found.gpus)
+
+
+def start_faults(
+    runtime: runtimes.Runtime, found: Inventory, devices: Iterable[int]
+) -> list[Fault]:
+    """For each of these idle GPUs on which CUDA does not start. `OSError` if it cannot be tried."""
+    if (vendor := found.vendor) is None:
+        return []
+    with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+        probes = {
+            n: pool.submit(gpu_start.problem, runtime, vendor, found.gpus[n]) for n in devices
+        }
+    api = vendor.api.upper()
+    return [
+        Fault(f"{api} cannot start on GPU {device}: {problem}", device)
+        for device, probe in probes.items()
+        if (problem := probe.result())
+    ]
+
+
+def faults_at_start(
+    runtime: runtimes.Runtime, found: Inventory, idle_devices: Iterable[int]
+) -> list[Fault]:
+    """Why the node's GPUs must not be offered."""
+    # In a pod the agent's torch is the image's, which each job checks for itself.
+    vendor = None if runtime.is_single_use else found.vendor
+    if vendor and (problem := torch_check.of_the_agent(vendor)):
+        return [Fault(f"the agent's own {problem}; replace it or remove it", stops_jobs=False)]
+    try:
+        return start_faults(runtime, found, idle_devices)
+    except OSError as error:
+        return [Fault(f"the GPUs cannot be tried: {error.strerror or error}", stops_jobs=False)]
 
 
 def of_gpus(found: Inventory, baseline: Baseline, *, tests_memory: bool) -> Iterator[Finding]:
@@ -115,6 +155,9 @@ def of_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
             findings.append(
                 Finding("failure", error.reasons, f"{error.advice[0].upper()}{error.advice[1:]}.")
             )
+        for found in inventories:
+            for fault in faults_at_start(runtime, found, _idle_devices(found)):
+                findings.append(Finding("failure", f"{fault.what} ({name} runtime)", _START_FIX))
         if isinstance(runtime, ContainerRuntime) and not runtime.can_lock_memory:
             text = "containers cannot lock unlimited memory, which InfiniBand needs"
             findings.append(
@@ -129,6 +172,12 @@ def of_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
     if find_spec("torch") is None:
         text = "a job with no image would have no torch"
         yield Finding("warning", text, "Install gardu[train] here, or give the pool an image.")
+
+
+def _idle_devices(found: Inventory) -> list[int]:
+    """A probe must not take memory from a job that is running."""
+    readings = found.vendor.read(found.gpus) if found.vendor else []
+    return [n for n, reading in enumerate(readings) if (reading.memory_used_mib or 0) < _IDLE_MIB]
 
 
 def of_disk(folder: Path) -> Iterator[Finding]:

@@ -17,6 +17,7 @@ class Fault(NamedTuple):
     what: str
     device: int | None = None  # None where it is no one GPU's, or cannot be told.
     is_link: bool = False  # Then only jobs that send over it are hurt.
+    stops_jobs: bool = True  # Or it only keeps new ones away.
 
 
 class Baseline:

@@ -2,19 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
+import structlog
 
 from gardu.protocol import Condition, Failure, GpuSample, Phase, SelfTest
 from gardu_agent import checkup, faults
 from gardu_agent.faults import Baseline, Fault
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import HardwareError, Reading, Vendor
+from gardu_agent.life_watch import LifeWatch
 from gardu_agent.node import Node
 from gardu_agent.run import Run
 from gardu_agent.sampler import Sampler
+
+log = structlog.get_logger()
 
 _TICK_SECONDS = 0.5
 _SLOT_POLL_SECONDS = 5
@@ -35,6 +39,7 @@ class Monitor:
         self._self_test: SelfTest | None = None
         self._processor_seconds: dict[str, tuple[float, float]] = {}  # By attempt, with its time.
         self._turn = asyncio.Lock()
+        self._lives = LifeWatch(node, runs)
 
     @property
     def condition(self) -> Condition:
@@ -48,7 +53,32 @@ class Monitor:
             self.sampler.close(attempt_id, goes_on=self._node.inventory.vendor is not None)
         return self.sampler.take(time.monotonic())
 
+    async def look_first(self) -> None:
+        """Before any GPU is offered. CUDA has started for any job that was adopted.
+
+        Those jobs must not wait on a probe for their node to be heard, nor share a GPU with one.
+        """
+        node = self._node
+        if node.inventory.vendor is None:
+            return
+        idle = range(0 if self._runs else node.inventory.count)
+        await self.look()
+        found = await asyncio.to_thread(checkup.faults_at_start, node.runtime, node.inventory, idle)
+        self._note(found)
+
+    async def try_gpus(self, devices: Sequence[int]) -> Failure | None:
+        """Start CUDA on GPUs that no process holds. Raise `OSError` if that cannot be tried."""
+        node = self._node
+        if node.inventory.vendor is None:
+            return None
+        found = await asyncio.to_thread(checkup.start_faults, node.runtime, node.inventory, devices)
+        self._note(found)
+        return _failure(found[0]) if found else None
+
     async def watch(self) -> None:
+        await asyncio.gather(self._watch_hardware(), self._lives.watch())
+
+    async def _watch_hardware(self) -> None:
         vendor, read_at = self._node.inventory.vendor, 0.0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
@@ -73,13 +103,17 @@ class Monitor:
             return
         async with self._turn:
             found = await self._ask(vendor, reads)
-        if new := [fault for fault in dict.fromkeys(found) if fault not in self._faults]:
-            self._faults += new
-            self._on_change()
+        self._note(found)
         for fault in self._faults:
             for run in self._runs.values():
                 if run.phase < Phase.EXITED and _hurts(fault, run):
-                    _stop(run, fault)
+                    run.stop(0, _failure(fault))
+
+    def _note(self, found: list[Fault]) -> None:
+        if new := [fault for fault in dict.fromkeys(found) if fault not in self._faults]:
+            log.warning("the node leaves service", fault=new[0].what)
+            self._faults += new
+            self._on_change()
 
     async def _ask(self, vendor: Vendor, reads: bool) -> list[Fault]:
         gpus = self._node.inventory.gpus
@@ -103,6 +137,7 @@ class Monitor:
         owners = {device: job.attempt_id for job in running for device in job.devices}
         for device, reading in enumerate(readings):
             self.sampler.add(device, owners.get(device), reading, now)
+        self._lives.note_gpus(readings)
         self._baseline.learn(readings, ports)
         seen = list(faults.find(readings, ports, self._baseline))
         self._down_since = {f: self._down_since.get(f, now) for f in seen if f.is_link}
@@ -145,6 +180,8 @@ class Monitor:
 
 def _hurts(fault: Fault, run: Run) -> bool:
     job = run.assignment
+    if not fault.stops_jobs:
+        return False
     if not fault.is_link:
         return fault.device is None or fault.device in job.devices
     if fault.device is None:
@@ -152,6 +189,6 @@ def _hurts(fault: Fault, run: Run) -> bool:
     return fault.device in job.devices and job.nodes * len(job.devices) > 1
 
 
-def _stop(run: Run, fault: Fault) -> None:
+def _failure(fault: Fault) -> Failure:
     message = f"the hardware failed: {fault.what}."
-    run.stop(0, Failure(code="gpu_error", message=message, platform_fault=True))
+    return Failure(code="gpu_error", message=message, platform_fault=True)

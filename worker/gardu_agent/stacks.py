@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from gardu_agent import job_user
+
 _PY_SPY = Path(sysconfig.get_path("scripts"), "py-spy")
 _TIMEOUT_SECONDS = 10
 _MOST_PROCESSES = 16
@@ -30,14 +32,16 @@ def ranks_among(processes: list[psutil.Process]) -> dict[psutil.Process, str]:
     return dict(list((ranks or others).items())[:_MOST_PROCESSES])
 
 
-async def describe(processes: list[psutil.Process]) -> str:
-    found = ranks_among(processes)
+async def describe(processes: list[psutil.Process], user: tuple[int, int] | None = None) -> str:
+    """`user` is the job's, where that is not the agent's."""
+    with job_user.reading_as(user):
+        found = ranks_among(processes)
     stacks = await asyncio.gather(*map(_read, found))
     parts = []
     for (process, name), stack in zip(found.items(), stacks, strict=True):
         if stack:
             parts.append(f"The Python stack of {name}, innermost call first:\n{stack}")
-        elif _make_it_print(process):
+        elif _make_it_print(process, user):
             parts.append(f"Sent SIGABRT to {name}, which prints its Python stack as it ends.")
     return "\n".join(parts) or "No Python stack could be had."
 
@@ -61,11 +65,14 @@ async def _read(process: psutil.Process) -> str:
     return "\n".join(f"  {line}" for line in (thread + rest).splitlines()[:_MOST_LINES])
 
 
-def _make_it_print(process: psutil.Process) -> bool:
+def _make_it_print(process: psutil.Process, user: tuple[int, int] | None) -> bool:
     """Where the kernel lets only root look inside a process, Python's fault handler still works."""
     with suppress(psutil.Error, OSError):
-        if process.environ().get("PYTHONFAULTHANDLER"):
-            process.rlimit(resource.RLIMIT_CORE, (0, 0))
+        with job_user.reading_as(user):
+            has_handler = process.environ().get("PYTHONFAULTHANDLER")
+        if has_handler:
+            with suppress(psutil.AccessDenied):  # A pod's agent may only signal it.
+                process.rlimit(resource.RLIMIT_CORE, (0, 0))
             process.send_signal(signal.SIGABRT)
             process.resume()
             return True

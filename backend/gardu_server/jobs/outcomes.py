@@ -106,6 +106,15 @@ def hung(timeout_seconds: int) -> Outcome:
     return Outcome(HUNG, message, Blame.JOB, grace_seconds=PEER_GRACE_SECONDS)
 
 
+def lifeless(timeout_seconds: int) -> Outcome:
+    message = (
+        f"The job showed no life for {format_seconds(timeout_seconds)}, its hang_timeout: no "
+        "output, file or network traffic, or compute. The log shows where each Python process "
+        "stood. If it was only waiting, raise hang_timeout."
+    )
+    return Outcome(HUNG, message, Blame.JOB, grace_seconds=PEER_GRACE_SECONDS)
+
+
 def reported(seat: Seat, failure: Failure) -> Outcome:
     message = f"On {seat.node_name} (node {seat.node_rank}), {failure.message}"
     if failure.platform_fault:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import structlog
 
@@ -22,6 +23,7 @@ class Amd:
     """Its other methods are about what `gpus` returned."""
 
     name = "amd"
+    api: Literal["cuda", "hip"] = "hip"
     poll_seconds = 15.0  # Each reading starts amd-smi, a Python program, three times.
 
     def __init__(self, sys_root: Path = Path("/sys")) -> None:
@@ -59,6 +61,9 @@ class Amd:
     def driver_version(self) -> str:
         versions = (field(row, "driver", "version") for row in self._static_by_slot.values())
         return str(next(filter(None, versions), "unknown"))
+
+    def newest_cuda_major(self) -> int | None:
+        return None
 
     def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
         slots = [self._slot_by_uuid[gpu.uuid] for gpu in gpus]
@@ -100,7 +105,7 @@ class Amd:
         return [word for file in files for word in ("--device", file)]
 
     def test_memory(self, gpu: Gpu) -> str | None:
-        return memory.fault(gpu, "hip", self.environment([gpu]))
+        return memory.fault(gpu, self.api, self.environment([gpu]))
 
     def _describe(self, node: kfd.Node, uuid: str) -> Gpu:
         row = self._static_by_slot.get(node.pci_slot)
@@ -152,6 +157,7 @@ def _reading(metrics: Row | None, links: Row | None) -> Reading:
         is_power_capped=is_limited_by("ppt"),
         uncorrected_errors=whole(metrics, "ecc", "total_uncorrectable_count") or 0,
         links_up=_links_up(field(links, "link_status")),
+        memory_busy_percent=number(metrics, "usage", "umc_activity"),
     )
     return Reading(is_missing=True) if metrics is None or reading == Reading() else reading
 

@@ -10,6 +10,14 @@ from gardu.errors import GarduError
 class ChildFailed(GarduError):
     """Its text is the program's last line, or else how it ended."""
 
+    def __init__(self, message: str, exit_code: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code  # Negative for a signal.
+
+
+class NoAnswer(ChildFailed):
+    pass
+
 
 def output_of(argv: list[str], timeout_seconds: float, env: Mapping[str, str] | None = None) -> str:
     try:
@@ -31,10 +39,10 @@ def output_of(argv: list[str], timeout_seconds: float, env: Mapping[str, str] | 
         # subprocess.run would wait for ever here: a process stuck in a driver outlives SIGKILL.
         with suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=1)
-        raise ChildFailed(f"no answer in {timeout_seconds:g} s") from None
+        raise NoAnswer(f"no answer in {timeout_seconds:g} s") from None
     if process.returncode < 0:
-        raise ChildFailed(f"killed by signal {-process.returncode}")
+        raise ChildFailed(f"killed by signal {-process.returncode}", process.returncode)
     if process.returncode:
         last_line = complaints.strip().rpartition("\n")[2] or " ".join(output.split())
-        raise ChildFailed(last_line[:300] or f"exit code {process.returncode}")
+        raise ChildFailed(last_line[:300] or f"exit code {process.returncode}", process.returncode)
     return output

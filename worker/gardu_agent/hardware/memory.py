@@ -8,7 +8,7 @@ from typing import Literal
 from gardu_agent.hardware import child
 from gardu_agent.hardware.vendor import Gpu
 
-_PROGRAM = Path(__file__).with_name("memory_patterns.py")
+PROGRAM = Path(__file__).with_name("memory_patterns.py")
 _UNIFIED_LIMIT_MIB = 2048  # Filling memory that the host shares would starve the host.
 _START_SECONDS = 60
 _SECONDS_PER_GIB = 2  # Enough for reading everything back twice at 1 GiB/s.
@@ -18,7 +18,7 @@ def fault(gpu: Gpu, api: Literal["cuda", "hip"], environment: dict[str, str]) ->
     limit_mib = gpu.memory_mib or _UNIFIED_LIMIT_MIB
     try:
         child.output_of(
-            [sys.executable, "-I", str(_PROGRAM), api, str(limit_mib)],
+            [sys.executable, "-I", str(PROGRAM), api, str(limit_mib)],
             _START_SECONDS + _SECONDS_PER_GIB * limit_mib // 1024,
             os.environ | environment,
         )

@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
+from typing import Literal
 
 import pynvml
 
@@ -33,6 +34,7 @@ class Nvidia:
     """Its other methods are about what `gpus` returned. NVML stays open for their handles."""
 
     name = "nvidia"
+    api: Literal["cuda", "hip"] = "cuda"
     poll_seconds = 2.0
 
     def __init__(self, proc_root: Path = Path("/proc")) -> None:
@@ -62,6 +64,10 @@ class Nvidia:
 
     def driver_version(self) -> str:
         return str(optional(pynvml.nvmlSystemGetDriverVersion) or "unknown")
+
+    def newest_cuda_major(self) -> int | None:
+        version = optional(pynvml.nvmlSystemGetCudaDriverVersion)  # 12080 is 12.8.
+        return int(version) // 1000 if version else None
 
     def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
         if any(gpu.slice_profile for gpu in gpus):
@@ -100,7 +106,7 @@ class Nvidia:
         return ["--gpus", f'"device={uuids}"', *variable] if gpus else variable
 
     def test_memory(self, gpu: Gpu) -> str | None:
-        return memory.fault(gpu, "cuda", self.environment([gpu]))
+        return memory.fault(gpu, self.api, self.environment([gpu]))
 
 
 def _is_named(device: Device, setting: str) -> bool:
@@ -141,6 +147,7 @@ def _read(device: Device) -> Reading:
         is_power_capped=bool(slowdowns & _POWER),
         uncorrected_errors=_uncorrected_errors(board),
         links_up=_links_up(board) if is_whole else None,
+        memory_busy_percent=None if rates is None else rates.memory,
     )
     # A dead GPU may answer everything with "unknown error" and never with "lost".
     return Reading(is_missing=True) if reading == Reading() else reading

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Reading:
     uncorrected_errors: int = 0  # Of its memory, since the driver started.
     links_up: int | None = None  # To other GPUs: NVLink or xGMI.
     is_missing: bool = False  # It no longer answers.
+    memory_busy_percent: float | None = None  # Of the time, being read or written.
 
 
 class HardwareError(NamedTuple):
@@ -42,12 +43,16 @@ class HardwareError(NamedTuple):
 
 class Vendor(Protocol):
     name: str
+    api: Literal["cuda", "hip"]
     poll_seconds: float  # How often `read` can be afforded.
 
     def gpus(self) -> list[Gpu]:
         """Those that this process's environment allows; none where there is no driver."""
 
     def driver_version(self) -> str: ...
+
+    def newest_cuda_major(self) -> int | None:
+        """The last major release of CUDA that the driver runs, where it says."""
 
     def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
         """The matrix of `nvidia-smi topo -m`: X, NVLINK, PIX, PXB, PHB, NODE or SYS."""
