@@ -74,6 +74,11 @@ class FinanceClient:
             id_or_number, "confirm", _transfer(received_idr, reference, withholding_slip)
         )
 
+    def set_withholding_slip(self, id_or_number: str, slip: str) -> models.Document:
+        """Add or correct the PPh 23 slip of a paid invoice, or of its receipt."""
+        route = document_path("/v1/admin/documents/{}/withholding-slip", id_or_number)
+        return self._http.call(models.Document, "PUT", route, json={"number": slip})
+
     def credit_invoice(
         self, id_or_number: str, *, note: str, price_idr: int | None = None
     ) -> models.Document:
@@ -166,7 +171,7 @@ class FinanceClient:
     def export(
         self, name: str, folder: str | PathLike[str], *, month: str | None = None
     ) -> list[Path]:
-        """`journal` or `documents` for Excel, or `coretax`, which may be several files."""
+        """`journal` or `documents` for Excel, or `coretax`, a file for each 1,000 invoices."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         if (name := export_name(name, _EXPORTS)) != "coretax":
             return [self._http.save(f"/v1/admin/exports/{name}.csv", folder, month=month)]

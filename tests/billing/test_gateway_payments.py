@@ -8,6 +8,8 @@ import pytest
 
 from gardu import ApiError
 from gardu_server.payments import checkout
+from gardu_server.payments import midtrans as client
+from tests.support.dashboard import add_person, signed_in
 from tests.support.midtrans import SERVER_KEY, Midtrans, serving
 from tests.support.money import SELLER, run
 
@@ -49,6 +51,11 @@ def poll(world, **later):
     checkout.ask_due(world.platform)
 
 
+def standing(customer, top_up_id):
+    top_up = customer.billing.top_up(top_up_id)
+    return top_up.state, top_up.reason, top_up.payment_url is not None
+
+
 def moved(customer):
     return [(entry.kind, entry.amount_idr) for entry in reversed(customer.entries())]
 
@@ -81,7 +88,7 @@ def test_an_outage_at_checkout_is_a_503_and_the_retry_is_the_same_top_up(custome
     assert ask().status_code == 503
     midtrans.is_down = False
     assert ask().json()["payment_url"] == ask().json()["payment_url"] is not None
-    assert len(list(customer.billing.top_ups())) == 1
+    assert [top_up.state for top_up in customer.billing.top_ups()] == ["pending"]
 
 
 def test_doubled_notifications_credit_once(world, customer, midtrans, tell, order):
@@ -127,14 +134,13 @@ def test_a_forged_notification_credits_nothing(customer, midtrans, tell, order):
 @pytest.mark.parametrize(
     "odd",
     [
-        {"gross_amount": "1000.00"},
         {"currency": "USD"},
         {"fraud_status": "challenge"},
         {"status_code": "201"},
         {"transaction_status": "authorize"},
     ],
 )
-def test_a_payment_that_is_not_sure_or_not_the_amount_credits_nothing(
+def test_a_payment_that_is_not_sure_or_not_in_rupiah_credits_nothing(
     customer, midtrans, tell, order, odd
 ):
     assert (tell(midtrans.attempt(order, "capture", **odd)), moved(customer)) == (200, [])
@@ -209,18 +215,111 @@ def test_partial_refunds_are_debited_once_each_with_their_ppn(
     assert world.finance.report().ppn_owed_idr == 0
 
 
-def test_a_second_payment_of_one_order_counts_only_if_the_first_is_reversed(
-    customer, midtrans, tell, order
+def test_a_second_payment_of_one_order_is_a_top_up_of_its_own(
+    world, customer, midtrans, tell, order
 ):
     first, second = midtrans.attempt(order), midtrans.attempt(order)
-    assert (tell(first), tell(second), customer.wallet().balance_idr) == (200, 200, 1_000_000)
-    assert "top_up.payment_not_credited" in [entry.action for entry in customer.client.audit_log()]
-    midtrans.move(first, "deny")
-    tell(first)
-    assert (customer.wallet().balance_idr, customer.billing.top_up(order).state) == (
-        1_000_000,
-        "paid",
+    assert [tell(paid) for paid in (first, second, second, first)] == [200] * 4
+    assert moved(customer) == [("top_up", 1_000_000)] * 2
+    midtrans.move(second, "deny")
+    poll(world, minutes=1)
+    assert [top_up.state for top_up in customer.billing.top_ups()] == ["reversed", "paid"]
+    assert customer.wallet().balance_idr == 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("gross", "amount_idr"), [("111000.00", 100_000), ("2220000.00", 2_000_000)]
+)
+def test_a_payment_of_another_amount_is_credited_for_what_it_buys(
+    customer, midtrans, tell, order, gross, amount_idr
+):
+    paid = midtrans.attempt(order, gross_amount=gross)
+    assert (tell(paid), tell(paid), moved(customer)) == (200, 200, [("top_up", amount_idr)])
+    [receipt] = customer.billing.documents(kind="receipt")
+    assert f"{receipt.total_idr}.00" == gross
+    assert standing(customer, order) == ("cancelled", "other_amount", False)
+    midtrans.move(paid, "refund")
+    assert (tell(paid), customer.wallet().balance_idr) == (200, 0)
+
+
+def test_the_sandboxs_money_is_promotional_and_takes_no_invoice_number(
+    world, customer, midtrans, tell, monkeypatch
+):
+    settings = world.platform.settings
+    monkeypatch.setitem(client._HOSTS, "sandbox", [settings.midtrans_environment] * 2)
+    world.platform.settings = settings.model_copy(update={"midtrans_environment": "sandbox"})
+    order = customer.billing.create_top_up(1_000_000).id
+    paid = midtrans.attempt(order)
+    assert (tell(paid), tell(paid), moved(customer)) == (200, 200, [("credit", 1_000_000)])
+    assert (standing(customer, order), list(customer.billing.documents())) == (
+        ("paid", None, False),
+        [],
     )
+    run(customer, 3600)
+    report = world.finance.report()
+    assert (report.revenue_idr, report.deferred_revenue_idr, report.ppn_owed_idr) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("status", "is_told", "expected"),
+    [
+        ("deny", True, ("cancelled", "denied", True)),
+        ("failure", False, ("cancelled", "failed", True)),
+        ("cancel", False, ("cancelled", "cancelled", True)),
+        ("expire", True, ("expired", "expired", False)),
+    ],
+)
+def test_a_try_that_fails_ends_the_wait_and_a_later_payment_is_credited(
+    world, customer, midtrans, tell, order, status, expected, is_told
+):
+    def learn(transaction_id):
+        return tell(transaction_id) if is_told else poll(world, minutes=5)
+
+    learn(midtrans.attempt(order, status))
+    assert standing(customer, order) == expected
+    learn(midtrans.attempt(order))
+    assert (standing(customer, order), moved(customer)) == (
+        ("paid", None, False),
+        [("top_up", 1_000_000)],
+    )
+
+
+def test_a_top_up_follows_its_latest_try_until_the_customer_cancels_it(
+    world, customer, midtrans, tell, order
+):
+    tell(denied := midtrans.attempt(order, "deny"))
+    page = signed_in(world, add_person(world, customer, "billing")).get(f"/billing/top-ups/{order}")
+    assert "The payment was denied. Try to pay again" in page.text
+    waiting = midtrans.attempt(order, "pending")
+    for transaction_id in (waiting, denied):
+        tell(transaction_id)
+        assert standing(customer, order) == ("pending", None, True)
+    customer.http.post(f"/v1/top-ups/{order}/cancel")
+    tell(waiting)
+    assert standing(customer, order) == ("cancelled", None, False)
+
+
+@pytest.mark.parametrize(
+    "change", [{"midtrans_server_key": "wrong"}, {"midtrans_server_key": None}]
+)
+def test_a_page_that_nobody_opened_expires_with_no_word_from_the_gateway(
+    world, customer, midtrans, order, change
+):
+    assert midtrans.orders[order]["page_expiry"] == {"unit": "minutes", "duration": 1440}
+    world.platform.settings = world.platform.settings.model_copy(update=change)
+    poll(world, hours=23, minutes=59)
+    assert standing(customer, order) == ("pending", None, True)
+    poll(world, minutes=1)
+    assert standing(customer, order) == ("expired", "expired", False)
+
+
+def test_an_order_that_the_gateway_refuses_does_not_wait_for_payment(world, customer):
+    wrong = {"midtrans_server_key": "wrong"}
+    world.platform.settings = world.platform.settings.model_copy(update=wrong)
+    refused = customer.http.post("/v1/top-ups", json={"amount_idr": 5000})
+    assert "refused the order with HTTP 401" in refused.json()["detail"]
+    [top_up] = customer.billing.top_ups()
+    assert standing(customer, top_up.id) == ("cancelled", "no_page", False)
 
 
 def test_a_reversal_of_spent_money_is_a_debt_that_suspends(world, customer, midtrans, tell, order):

@@ -125,14 +125,33 @@ def test_text_starts_no_formula_under_either_separator(text):
         assert not re.search(r'[,;\n][\s"]*[=+@\uff1d-]', written)
 
 
-def test_the_focus_export_passes_the_toolkit_and_sums_to_the_paid_cost(busy, tmp_path):
-    file = busy.billing.export("focus", tmp_path)
+def valid_focus_rows(file):
     toolkit = Path(sys.executable).with_name("focus-toolkit")
     checked = subprocess.run(
         [toolkit, "validate", file, "--dataset", "cost-and-usage"], capture_output=True, text=True
     )
     assert checked.returncode == 0, checked.stdout + checked.stderr
-    rows = list(csv.DictReader(file.read_text().splitlines()))
+    return list(csv.DictReader(file.read_text().splitlines()))
+
+
+def test_a_month_with_nothing_in_it_gives_valid_files_and_none_for_coretax(
+    world, customer, tmp_path
+):
+    [row] = valid_focus_rows(customer.billing.export("focus", tmp_path, month="2026-12"))
+    assert (row["BilledCost"], row["ChargePeriodEnd"]) == ("0", "2026-12-31T17:00:00Z")
+    assert world.finance.export("coretax", tmp_path) == []
+    for http, route, first_column in (
+        (customer.http, "/v1/exports/usage.csv", "date"),
+        (customer.http, "/v1/exports/wallet.csv", "time"),
+        (world.admin, "/v1/admin/exports/journal.csv", "time"),
+        (world.admin, "/v1/admin/exports/documents.csv", "date"),
+    ):
+        [heading] = http.get(route).content.decode("utf-8-sig").splitlines()
+        assert heading.startswith(f"{first_column};")
+
+
+def test_the_focus_export_passes_the_toolkit_and_sums_to_the_paid_cost(busy, tmp_path):
+    rows = valid_focus_rows(busy.billing.export("focus", tmp_path))
     assert {row["ChargeCategory"] for row in rows} == {"Usage", "Purchase", "Tax", "Credit"}
     assert sum(int(row["BilledCost"]) for row in rows) == 1_110_000 - busy.wallet().balance_idr
     first = rows[0]
@@ -221,7 +240,7 @@ def test_the_operators_month(world, busy):
         "storage": 0,
         "tokens": 70,
     }
-    assert (report.refunds_idr, report.promo_spent_idr, report.revenue_idr) == (3700, 5000, 90_570)
+    assert (report.refunds_idr, report.promo_spent_idr, report.revenue_idr) == (3700, 5000, 89_162)
     assert (report.deferred_revenue_idr, report.ppn_owed_idr, report.unearned_reservations_idr) == (
         909_430,
         110_000,
@@ -233,7 +252,7 @@ def test_the_operators_month(world, busy):
     assert [line.opening_idr for line in february.trial_balance] == [
         line.closing_idr for line in report.trial_balance
     ]
-    assert (february.revenue_idr, february.utilisation[0].fleet_gpu_hours) == (0, 24 * 24)
+    assert (february.revenue_idr, february.utilisation[0].fleet_gpu_hours) == (100, 24 * 24)
 
 
 def test_days_follow_a_zone_whose_clocks_change(new_world):

@@ -81,9 +81,10 @@ def test_a_repeated_confirmation_that_says_something_new_is_refused(world, custo
     top_up_id = customer.top_up(1_000_000, **said).id
     for same in ({}, said):
         assert world.finance.confirm_top_up(top_up_id, **same).state == "paid"
+    world.finance.confirm_top_up(top_up_id, withholding_slip="BP-1")
     for news, cause in (
         ({"reference": "TRF-2"}, "the reference 'TRF-1'"),
-        ({"withholding_slip": "BP-1"}, "no slip"),
+        ({"withholding_slip": "BP-2"}, "the slip 'BP-1'"),
     ):
         with pytest.raises(ApiError, match=f"confirmed already, with {cause}"):
             world.finance.confirm_top_up(top_up_id, **news)

@@ -17,6 +17,7 @@ class Account(StrEnum):
     WRITE_OFFS = auto()
     GRANTED_CREDIT = auto()
     BAD_DEBTS = auto()
+    UNEARNED_RESERVATIONS = auto()
 
 
 class Kind(StrEnum):
@@ -51,6 +52,10 @@ class Kind(StrEnum):
     DEBT = auto()
     FORGIVEN = auto()
 
+    # A month's adjustments. They follow from the ledger and the clock, so they are never posted.
+    RESERVATION_DEFERRED = auto()
+    RESERVATION_EARNED = auto()
+
 
 CHARGES = (Kind.USAGE, Kind.RESERVATION, Kind.STORAGE, Kind.TOKENS)
 RETURNS = (Kind.REFUND, Kind.RESERVATION_REFUND, Kind.WRITE_OFF)
@@ -82,6 +87,8 @@ ACCOUNTS: dict[str, tuple[Account, Account]] = {
     Kind.COLLECTED_RETURN: (Account.RECEIVABLE, Account.PPN_PAYABLE),
     Kind.DEBT: (Account.DEBTS, Account.RECEIVABLE),
     Kind.FORGIVEN: (Account.BAD_DEBTS, Account.DEBTS),
+    Kind.RESERVATION_DEFERRED: (Account.REVENUE, Account.UNEARNED_RESERVATIONS),
+    Kind.RESERVATION_EARNED: (Account.UNEARNED_RESERVATIONS, Account.REVENUE),
 }
 WALLET_KINDS = [kind for kind, sides in ACCOUNTS.items() if Account.WALLET in sides]
 

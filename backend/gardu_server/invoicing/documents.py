@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import date, datetime
-from typing import Any
+from typing import Any, NamedTuple
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel
@@ -56,6 +56,11 @@ class Content(BaseModel):
     @property
     def issued_on(self) -> date:
         return self.issued_at.astimezone(ZoneInfo(self.time_zone)).date()
+
+
+class Registered(NamedTuple):
+    document: Document
+    withholding_slip: str | None  # As it stands, even if it came after the receipt.
 
 
 def amounts_of(levy: tax.Levy, less: tax.Levy | None = None) -> dict[str, Any]:
@@ -142,10 +147,12 @@ def list_documents(
     return Rows(views(tx, rows.items), rows.next_cursor)
 
 
-def of_month(tx: Tx, month: Month, after: Document | None, limit: int) -> Sequence[Document]:
+def of_month(tx: Tx, month: Month, after: Registered | None, limit: int) -> list[Registered]:
     """One page of everyone's."""
-    query = _issued_in(month).where(Document.id > (after.id if after else ""))
-    return tx.scalars(query.order_by(Document.id).limit(limit)).all()
+    query = _issued_in(month).where(Document.id > (after.document.id if after else ""))
+    query = query.join(Sale).order_by(Document.id).limit(limit)
+    rows = tx.execute(query.add_columns(Sale))
+    return [Registered(document, _slip_of(sale)) for document, sale in rows]
 
 
 def taxed_invoices(tx: Tx, month: Month, skip: int, limit: int) -> tuple[list[Content], int]:
@@ -176,6 +183,12 @@ def views(tx: Tx, found: Sequence[Document]) -> list[answers.Document]:
     return [_view(tx, document, sales[document.sale_id]) for document in found]
 
 
+def _slip_of(sale: Sale) -> str | None:
+    if sale.settlement and sale.settlement["withheld_idr"]:
+        return str(sale.settlement["withholding_slip"])
+    return None
+
+
 def _view(tx: Tx, document: Document, sale: Sale) -> answers.Document:
     state, owed_idr = None, 0
     if document.kind == "invoice":
@@ -187,6 +200,7 @@ def _view(tx: Tx, document: Document, sale: Sale) -> answers.Document:
             state = "overdue" if sale.due_on and today > sale.due_on else "unpaid"
             owed_idr = standing(sale).payable_idr
     own = {"id": document.id, "org_id": document.org_id, "kind": document.kind}
+    slip = None if document.kind == "credit_note" else _slip_of(sale)
     return answers.Document.model_validate(
-        document.content | own | {"state": state, "owed_idr": owed_idr}
+        document.content | own | {"state": state, "owed_idr": owed_idr, "withholding_slip": slip}
     )

@@ -9,7 +9,7 @@ from gardu_server.accounts.access import May, org_for_admin
 from gardu_server.api import downloads
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
-from gardu_server.invoicing import documents, papers, profiles, rates, sales, statements
+from gardu_server.invoicing import documents, papers, profiles, rates, sales, slips, statements
 
 router = customer_router("billing")
 admin = admin_router()
@@ -25,6 +25,10 @@ class CreditNoteIn(ReissueIn):
     price_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(
         None, description="Before PPN. By default, all that is left on the invoice."
     )
+
+
+class SlipIn(Input):
+    number: Annotated[Note, Field(min_length=1, description="As it is on the PPh 23 slip.")]
 
 
 def pdf(paper: papers.Paper) -> Response:
@@ -137,6 +141,13 @@ def confirm_invoice(
     return once.run(
         Document, transfer, lambda tx: sales.confirm_payment(tx, caller, document_id, transfer)
     )
+
+
+@admin.put("/documents/{document_id}/withholding-slip")
+def set_withholding_slip(document_id: str, body: SlipIn, server: Server, caller: Who) -> Document:
+    """Add or correct the PPh 23 slip of a paid invoice or its receipt. No PDF changes."""
+    with server.write() as tx:
+        return slips.set_slip(tx, caller, document_id, body.number)
 
 
 @admin.post("/documents/{document_id}/credit-notes", status_code=201)

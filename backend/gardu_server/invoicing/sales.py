@@ -21,7 +21,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.invoicing import documents, profiles, rates, tax
+from gardu_server.invoicing import documents, profiles, rates, slips, tax
 from gardu_server.invoicing.models import Document, Sale
 from gardu_server.metering import meters
 from gardu_server.notifications import events
@@ -42,7 +42,6 @@ class TransferIn(Input):
 class Outcome(NamedTuple):
     invoice_id: str | None
     credited_price_idr: int
-    settlement: Settlement
 
 
 def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
@@ -69,19 +68,23 @@ def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
     )
 
 
-def require_same(earlier: Settlement, transfer: TransferIn) -> None:
-    """A repeated confirmation changes nothing, so it must not say anything else."""
+def confirm_again(tx: Tx, actor: str, sale_id: str, transfer: TransferIn) -> None:
+    """It may bring the slip, and must not say anything else. The caller holds the lock."""
+    sale = tx.get_one(Sale, sale_id)
+    earlier = Settlement.model_validate(sale.settlement)
     if transfer.received_idr not in (None, earlier.received_idr):
         raise Conflict(
             f"It is confirmed already, with {format_idr(earlier.received_idr)} received."
         )
     for noun, kept, given in (
         ("reference", earlier.reference, transfer.reference),
-        ("slip", earlier.withholding_slip, transfer.withholding_slip),
+        ("slip", earlier.withholding_slip or transfer.withholding_slip, transfer.withholding_slip),
     ):
         if given not in ("", kept):
             had = f"the {noun} {kept!r}" if kept else f"no {noun}"
             raise Conflict(f"It is confirmed already, with {had}, and its receipt cannot change.")
+    if transfer.withholding_slip:
+        slips.record(tx, actor, sale, transfer.withholding_slip)
 
 
 def sell_top_up(tx: Tx, org_id: str, top_up_id: str, levy: tax.Levy, paid: Settlement) -> str:
@@ -121,7 +124,7 @@ def confirm_payment(
     """Of a postpaid invoice. Return the receipt."""
     sale = _to_change(tx, caller, invoice_id)
     if sale.settlement:
-        require_same(Settlement(**sale.settlement), transfer)
+        confirm_again(tx, caller.actor, sale.id, transfer)
         receipt = tx.scalars(select(Document).filter_by(sale_id=sale.id, kind="receipt")).one()
         return documents.views(tx, [receipt])[0]
     if not sale.is_open:
@@ -162,12 +165,7 @@ def credit_down_to(tx: Tx, actor: str, sale_id: str, price_idr: int, note: str) 
 def outcomes(tx: Tx, sale_ids: Collection[str]) -> dict[str, Outcome]:
     """Of sales that have been paid."""
     found = tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))) if sale_ids else ()
-    return {
-        sale.id: Outcome(
-            sale.invoice_id, sale.credited_price_idr, Settlement.model_validate(sale.settlement)
-        )
-        for sale in found
-    }
+    return {sale.id: Outcome(sale.invoice_id, sale.credited_price_idr) for sale in found}
 
 
 def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Document:

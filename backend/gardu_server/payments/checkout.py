@@ -1,21 +1,21 @@
 """Top-ups through the gateway. It is never called inside a transaction, and only it is believed."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
+from typing import get_args
 
 import structlog
-from sqlalchemy import select, update
+from sqlalchemy import or_, select, update
 
 from gardu import models as answers
 from gardu_server.accounts.access import get_locked
-from gardu_server.audit import service as audit
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
-from gardu_server.invoicing import rates, sales, tax
-from gardu_server.payments import top_ups
-from gardu_server.payments.gateway import Channel, Gateway, GatewayAway, Order, Status
+from gardu_server.invoicing import rates
+from gardu_server.payments import crediting, top_ups
+from gardu_server.payments.gateway import Channel, Failure, Gateway, GatewayAway, Order, Status
 from gardu_server.payments.midtrans import Midtrans
 from gardu_server.payments.models import Payment, TopUp
 
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 WATCHED_FOR = timedelta(days=7)
 _LONGEST_PAUSE = timedelta(hours=12)
 _CHANNELS: tuple[Channel, ...] = ("qris", "virtual_account", "e_wallet")
-_ACTOR = "gateway"
+_NO_PAGE = "no_page"
 _BATCH = 50
 
 
@@ -39,17 +39,32 @@ def with_payment_url(platform: Platform, top_up_id: str) -> answers.TopUp:
         top_up = tx.get_one(TopUp, top_up_id)
         view, qris_limit_idr = top_ups.views(tx, [top_up])[0], rates.in_force(tx).qris_limit_idr
     gateway = gateway_of(platform.settings)
-    if not (gateway and view.expires_at) or view.payment_url or view.state != "pending":
+    if not (gateway and view.expires_at and _needs_page(top_up)):
         return view
     usual = [name for name in _CHANNELS if name != "qris" or view.total_idr <= qris_limit_idr]
     channels = [name for name in _CHANNELS if name == view.method] or usual
-    url = gateway.checkout(
-        Order(view.id, view.amount_idr, view.ppn_idr, channels, view.created_at, view.expires_at)
+    order = Order(
+        view.id, view.amount_idr, view.ppn_idr, channels, view.created_at, view.expires_at
     )
+    try:
+        url = gateway.checkout(order)
+    except GatewayAway:
+        # Nobody can pay it. A repeat of the request, with its Idempotency-Key, opens it again.
+        with platform.write() as tx:
+            top_up = get_locked(tx, TopUp, "top-up", top_up_id)
+            if _needs_page(top_up):
+                top_up.state, top_up.reason = "cancelled", _NO_PAGE
+        raise
     with platform.write() as tx:
         top_up = get_locked(tx, TopUp, "top-up", top_up_id)
+        if _needs_page(top_up):
+            top_up.state, top_up.reason = "pending", None
         top_up.payment_url = url  # A newer page for an order replaces the older one.
         return top_ups.views(tx, [top_up])[0]
+
+
+def _needs_page(top_up: TopUp) -> bool:
+    return not top_up.payment_url and (top_up.state == "pending" or top_up.reason == _NO_PAGE)
 
 
 def take_notification(platform: Platform, notification: Mapping[str, object]) -> None:
@@ -68,6 +83,7 @@ def take_notification(platform: Platform, notification: Mapping[str, object]) ->
 
 def ask_due(platform: Platform) -> float | None:
     """Find the payments and the reversals that no notification has told of."""
+    _expire_due(platform)
     if (gateway := gateway_of(platform.settings)) is None:
         return None
     with platform.read() as tx:
@@ -94,69 +110,51 @@ def ask_due(platform: Platform) -> float | None:
     return 0 if len(due) == _BATCH else None
 
 
+def _expire_due(platform: Platform) -> None:
+    """By the clock alone: the gateway says nothing of a page that was never used."""
+    with platform.read() as tx:
+        overdue = select(TopUp.id).where(TopUp.state == "pending", TopUp.expires_at <= tx.now)
+        top_up_ids = tx.scalars(overdue).all()
+    for top_up_id in top_up_ids:
+        with surviving("top-up", top_up_id=top_up_id), platform.write() as tx:
+            top_up = get_locked(tx, TopUp, "top-up", top_up_id)
+            if top_up.state == "pending":
+                top_up.state, top_up.reason = "expired", "expired"
+
+
 def _ask(platform: Platform, gateway: Gateway, top_up_id: str, first_id: str) -> None:
     with platform.read() as tx:
-        known_ids = tx.scalars(select(Payment.transaction_id).filter_by(top_up_id=top_up_id)).all()
+        of_order = or_(TopUp.id == top_up_id, TopUp.order_id == top_up_id)
+        known_ids = tx.scalars(select(Payment.transaction_id).join(TopUp).where(of_order)).all()
     statuses: dict[str, Status] = {}
-    for id_ in (first_id, *known_ids):
-        if id_ not in statuses and (status := gateway.status(id_)) and status.order_id == top_up_id:
-            statuses[status.transaction_id] = status
+
+    def read(id_: str) -> Status | None:
+        status = statuses.get(id_) or gateway.status(id_)
+        if status is None or status.order_id != top_up_id:
+            return None
+        statuses[status.transaction_id] = status
+        return status
+
+    latest = read(first_id)
+    if latest and latest.has_failed and first_id != top_up_id:
+        latest = read(top_up_id)  # The customer may have tried again since.
+    for known_id in known_ids:
+        read(known_id)
     with platform.write() as tx:
         top_up = get_locked(tx, TopUp, "top-up", top_up_id)
-        _apply(tx, top_up, statuses.values(), known_ids)
-        if top_up.state == "pending" and top_up.expires_at and tx.now >= top_up.expires_at:
-            top_up.state = "expired"
+        crediting.apply(tx, top_up, statuses.values(), known_ids, is_sandbox=gateway.is_sandbox)
+        if latest:
+            _follow(tx, top_up, latest)
         if tx.now - top_up.news_at > WATCHED_FOR:
             top_up.ask_at = None
 
 
-def _apply(tx: Tx, top_up: TopUp, statuses: Iterable[Status], known_ids: Collection[str]) -> None:
-    """`known_ids` were paid before the gateway was asked, so their failure is not old news."""
-    levy = tax.Levy(**top_up.levy)
-    # Reversals first: another try's payment may take a reversed one's place.
-    for status in sorted(statuses, key=lambda status: status.transaction_id not in known_ids):
-        is_reversed = status.outcome == "failed" and status.transaction_id in known_ids
-        if status.outcome != "paid" and not is_reversed:
-            continue
-        returned_idr = levy.total_idr if is_reversed else status.returned_idr
-        payment = tx.get(Payment, status.transaction_id)
-        if returned_idr < levy.total_idr and not (payment and payment.sale_id):
-            payment = _credit(tx, top_up, status, payment)
-        if payment and payment.sale_id and returned_idr:
-            kept_idr = levy.price_within_idr(max(0, levy.total_idr - returned_idr))
-            if sales.credit_down_to(tx, _ACTOR, payment.sale_id, kept_idr, status.transaction_id):
-                top_up.news_at = tx.now
-
-
-def _credit(tx: Tx, top_up: TopUp, status: Status, payment: Payment | None) -> Payment:
-    levy, obstacle = tax.Levy(**top_up.levy), None
-    if status.gross_idr != levy.total_idr:
-        obstacle = "wrong_amount"
-    elif top_ups.views(tx, [top_up])[0].state == "paid":
-        obstacle = "paid_twice"
-    if payment is None:
-        tx.add(payment := Payment(transaction_id=status.transaction_id, top_up_id=top_up.id))
-        if obstacle:
-            facts = {
-                "transaction_id": status.transaction_id,
-                "gross_idr": status.gross_idr,
-                "why": obstacle,
-            }
-            audit.record(
-                tx, _ACTOR, "top_up.payment_not_credited", top_up.org_id, top_up.id, **facts
-            )
-            log.error(
-                "a payment was not credited; refund it at the gateway", top_up_id=top_up.id, **facts
-            )
-    if not obstacle:
-        paid = answers.Settlement(
-            channel="gateway",
-            received_idr=levy.total_idr,
-            withheld_idr=0,
-            collected_idr=0,
-            reference=status.transaction_id,
-            withholding_slip="",
-        )
-        payment.sale_id = top_ups.mark_paid(tx, _ACTOR, top_up, paid)
-        top_up.news_at, top_up.ask_at = tx.now, tx.now + top_ups.FIRST_QUESTION
-    return payment
+def _follow(tx: Tx, top_up: TopUp, latest: Status) -> None:
+    """An unpaid top-up stands as its latest try does, unless the customer has cancelled it."""
+    if top_up.state != "pending" and top_up.reason not in get_args(Failure):
+        return
+    if latest.has_failed:
+        top_up.state = "expired" if latest.outcome == "expired" else "cancelled"
+        top_up.reason = latest.outcome
+    elif latest.outcome == "waiting" and not top_ups.has_run_out(tx, top_up):
+        top_up.state, top_up.reason = "pending", None

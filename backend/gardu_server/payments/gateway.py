@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, Protocol
 from gardu_server.core.errors import Unavailable
 
 Channel = Literal["qris", "virtual_account", "e_wallet"]
+# How a try can end unpaid. Only after `expired` is the page closed to another try.
+Failure = Literal["denied", "failed", "cancelled", "expired"]
 
 
 class GatewayAway(Unavailable):
@@ -34,12 +36,18 @@ class Status(NamedTuple):
     order_id: str
     transaction_id: str
     gross_idr: int | None  # None if it is not whole rupiah.
-    outcome: Literal["paid", "waiting", "failed"]
+    outcome: Literal["paid", "waiting"] | Failure
     returned_idr: int = 0  # Of a paid one, in all.
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome not in ("paid", "waiting")
 
 
 class Gateway(Protocol):
     """`checkout` and `status` raise GatewayAway when they get no clear answer."""
+
+    is_sandbox: bool  # Its payments are play money.
 
     def checkout(self, order: Order) -> str:
         """The URL of the page on which to pay."""
@@ -48,4 +56,4 @@ class Gateway(Protocol):
         """None if it is not the gateway's."""
 
     def status(self, order_or_transaction_id: str) -> Status | None:
-        """None if no payment has been begun."""
+        """Of an order, its latest try. None if no payment has been begun."""

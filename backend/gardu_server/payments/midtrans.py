@@ -12,7 +12,7 @@ from typing import Any
 import httpx
 import structlog
 
-from gardu_server.payments.gateway import Channel, GatewayAway, Notice, Order, Status
+from gardu_server.payments.gateway import Channel, Failure, GatewayAway, Notice, Order, Status
 
 log = structlog.get_logger()
 
@@ -34,7 +34,12 @@ _PAYMENTS: dict[Channel, tuple[str, ...]] = {
     "e_wallet": ("gopay", "shopeepay"),
 }
 _WAITING = ("pending", "authorize")
-_FAILED = ("deny", "cancel", "expire", "failure")
+_FAILED: dict[str, Failure] = {
+    "deny": "denied",
+    "failure": "failed",
+    "cancel": "cancelled",
+    "expire": "expired",
+}
 _ITS_ZONE = timezone(timedelta(hours=7))
 _ID = re.compile(r"[A-Za-z0-9][\w~.-]{0,99}", re.ASCII)
 _TIMEOUT_SECONDS = 5  # It gives up on a notification after 15, and one may need two questions.
@@ -47,11 +52,15 @@ def signature(order_id: str, status_code: str, gross_amount: str, server_key: st
 
 class Midtrans:
     def __init__(self, server_key: str, environment: str) -> None:
-        self._key = server_key
+        self._key, self.is_sandbox = server_key, environment == "sandbox"
         self._snap_url, self._api_url = _HOSTS.get(environment) or [environment.rstrip("/")] * 2
 
     def checkout(self, order: Order) -> str:
         items = {"Isi saldo": order.price_idr, "PPN": order.ppn_idr}
+        lifetime = {
+            "unit": "minutes",
+            "duration": (order.expires_at - order.created_at) // timedelta(minutes=1),
+        }
         body = {
             "transaction_details": {"order_id": order.id, "gross_amount": sum(items.values())},
             "item_details": [
@@ -60,9 +69,10 @@ class Midtrans:
             "enabled_payments": [name for channel in order.channels for name in _PAYMENTS[channel]],
             "expiry": {
                 "start_time": f"{order.created_at.astimezone(_ITS_ZONE):%Y-%m-%d %H:%M:%S %z}",
-                "unit": "minutes",
-                "duration": (order.expires_at - order.created_at) // timedelta(minutes=1),
+                **lifetime,
             },
+            # Or the merchant's own setting could close the page sooner, with no notification.
+            "page_expiry": lifetime,
         }
         http_status, answer = self._call("POST", f"{self._snap_url}/snap/v1/transactions", body)
         url = answer.get("redirect_url")
@@ -115,7 +125,7 @@ class Midtrans:
             return found._replace(outcome="paid", returned_idr=returned_idr)
         if state not in (*_WAITING, *_FAILED):
             log.warning("Midtrans has a status that Gardu does not know", status=state)
-        return found._replace(outcome="failed") if state in _FAILED else found
+        return found._replace(outcome=_FAILED[state]) if state in _FAILED else found
 
     def _call(self, method: str, url: str, body: object = None) -> tuple[int, dict[str, Any]]:
         try:

@@ -15,6 +15,9 @@ class TopUp(Table):
     method: Mapped[str]
     levy: Mapped[Json]  # `tax.Levy`, fixed when it is made.
     state: Mapped[str]  # A paid one is shown as reversed once its sale is credited in full.
+    reason: Mapped[str | None]  # Why it is unpaid, unless the customer cancelled it.
+    # For a payment that did not match its order: the top-up that the gateway knows it under.
+    order_id: Mapped[str | None] = mapped_column(index=True)
     sale_id: Mapped[str | None] = mapped_column(ForeignKey("sales.id"))
     payment_url: Mapped[str | None]
     created_at: Mapped[datetime]
@@ -33,4 +36,4 @@ class Payment(Table):
 
     transaction_id: Mapped[Key]
     top_up_id: Mapped[str] = mapped_column(ForeignKey("top_ups.id"), index=True)
-    sale_id: Mapped[str | None] = mapped_column(ForeignKey("sales.id"))  # None if not credited.
+    sale_id: Mapped[str | None] = mapped_column(ForeignKey("sales.id"))  # None if not sold.

@@ -77,9 +77,7 @@ def confirm(tx: Tx, caller: Caller, top_up_id: str, transfer: sales.TransferIn) 
     if top_up.method != BANK_TRANSFER:
         raise Conflict("This top-up is paid through the gateway, and only the gateway confirms it.")
     if top_up.sale_id:
-        sales.require_same(
-            sales.outcomes(tx, [top_up.sale_id])[top_up.sale_id].settlement, transfer
-        )
+        sales.confirm_again(tx, caller.actor, top_up.sale_id, transfer)
     else:
         mark_paid(
             tx, caller.actor, top_up, sales.settlement_of(tx, tax.Levy(**top_up.levy), transfer)
@@ -91,6 +89,7 @@ def mark_paid(tx: Tx, actor: str, top_up: TopUp, paid: answers.Settlement) -> st
     """Return its sale's id."""
     sale_id = sales.sell_top_up(tx, top_up.org_id, top_up.id, tax.Levy(**top_up.levy), paid)
     top_up.state, top_up.sale_id, top_up.paid_at = "paid", sale_id, tx.now
+    top_up.reason = None
     facts = {"amount_idr": top_up.levy["price_idr"], **paid.model_dump()}
     audit.record(tx, actor, "top_up.paid", top_up.org_id, top_up.id, **facts)
     return sale_id
@@ -101,8 +100,8 @@ def cancel(tx: Tx, caller: Caller, top_up_id: str) -> answers.TopUp:
     top_up = _own(tx, caller, top_up_id)
     if top_up.sale_id:
         raise Conflict("This top-up has been paid. Ask the operator for a credit note.")
-    if top_up.state == "pending":
-        top_up.state = "cancelled"
+    if top_up.state == "pending" or _can_be_tried_again(tx, top_up):
+        top_up.state, top_up.reason = "cancelled", None
         audit.record(tx, caller.actor, "top_up.cancelled", top_up.org_id, top_up.id)
     return views(tx, [top_up])[0]
 
@@ -136,13 +135,22 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
     by_gateway = select(Payment.top_up_id, func.count(Payment.sale_id)).group_by(Payment.top_up_id)
     times_paid, paid_idr = dict(tx.execute(by_gateway).all()), Counter[str]()
     for top_up in tx.scalars(
-        select(TopUp).filter_by(state="paid").execution_options(yield_per=1000)
+        select(TopUp).where(TopUp.sale_id.is_not(None)).execution_options(yield_per=1000)
     ):
         paid_idr[top_up.org_id] += top_up.levy["price_idr"] * times_paid.get(top_up.id, 1)
     posted_idr = totals.of_kind_idr(Kind.TOP_UP)
     for org_id in sorted({*paid_idr, *posted_idr}):
         if paid_idr[org_id] != posted_idr[org_id]:
             yield f"{org_id}: top-ups come to {paid_idr[org_id]}; {posted_idr[org_id]} is posted"
+
+
+def has_run_out(tx: Tx, top_up: TopUp) -> bool:
+    return top_up.expires_at is not None and top_up.expires_at <= tx.now
+
+
+def _can_be_tried_again(tx: Tx, top_up: TopUp) -> bool:
+    """The gateway's page stays open after a try that failed."""
+    return top_up.reason in ("denied", "failed", "cancelled") and not has_run_out(tx, top_up)
 
 
 def _own(tx: Tx, caller: Caller, top_up_id: str) -> TopUp:
@@ -171,6 +179,7 @@ def _method(tx: Tx, levy: tax.Levy, wanted: PaymentMethod | None) -> PaymentMeth
 def _view(tx: Tx, top_up: TopUp, outcome: sales.Outcome | None) -> answers.TopUp:
     levy, reversed_idr = tax.Levy(**top_up.levy), outcome.credited_price_idr if outcome else 0
     is_pending = top_up.state == "pending"
+    is_payable = is_pending or _can_be_tried_again(tx, top_up)
     return answers.TopUp.model_validate(
         {
             name: getattr(top_up, name)
@@ -180,7 +189,8 @@ def _view(tx: Tx, top_up: TopUp, outcome: sales.Outcome | None) -> answers.TopUp
         | {
             "state": "reversed" if reversed_idr == levy.price_idr else top_up.state,
             "amount_idr": levy.price_idr,
-            "payment_url": top_up.payment_url if is_pending else None,
+            "payment_url": top_up.payment_url if is_payable else None,
+            "reason": top_up.reason,
             "bank_account": tx.settings.seller_bank_account
             if is_pending and top_up.method == BANK_TRANSFER
             else None,

@@ -23,13 +23,14 @@ def count_parts(tx: Tx, month: Month) -> int:
 
 
 def export(tx: Tx, month: Month, part: int) -> tuple[bytes, int]:
-    """One file, and how many the month has."""
+    """One file, and how many the month has: none, if it has no invoice to import."""
     seller = profiles.seller(tx.settings)
     if not (seller.npwp and seller.nitku):
         raise Conflict("Coretax needs the seller's NPWP. Set GARDU_SELLER_NPWP.")
     invoices, count = documents.taxed_invoices(tx, month, (part - 1) * MOST_INVOICES, MOST_INVOICES)
-    if part > (parts := max(1, -(-count // MOST_INVOICES))):
-        raise Invalid("part", f"must be at most {parts}")
+    parts = -(-count // MOST_INVOICES)
+    if part > max(1, parts):
+        raise Invalid("part", f"must be at most {max(1, parts)}")
     root = Element("TaxInvoiceBulk", _ROOT)
     _fill(root, {"TIN": seller.npwp})
     listed = SubElement(root, "ListOfTaxInvoice")
@@ -81,5 +82,7 @@ def _line(invoice: documents.Content) -> dict[str, object]:
 
 def _fill(parent: Element, children: Mapping[str, object]) -> Element:
     for name, value in children.items():
-        SubElement(parent, name).text = re.sub("[\ufffe\uffff]", "?", str(value))  # Not in XML.
+        SubElement(parent, name).text = re.sub(
+            "[\ufffe\uffff]", "\ufffd", str(value)
+        )  # Not in XML.
     return parent

@@ -52,10 +52,19 @@ def table(platform: Platform, org_id: str, month: Month) -> Table:
         **dict.fromkeys(sellers, platform.settings.seller_name),
     }
     yield _COLUMNS
+    for row in _rows(platform, org_id, month):
+        yield list(map((common | row).get, _COLUMNS))
+
+
+def _rows(platform: Platform, org_id: str, month: Month) -> Iterator[_Row]:
+    is_empty = True
     for start, end in reading.days(platform, month):
-        of_day = common | {"ChargePeriodStart": start, "ChargePeriodEnd": end}
         for row in _day(platform, org_id, start, end):
-            yield list(map((of_day | row).get, _COLUMNS))
+            is_empty = False
+            yield row | {"ChargePeriodStart": start, "ChargePeriodEnd": end}
+    if is_empty:  # Validators refuse a dataset with no rows.
+        nothing = _charge("Adjustment", 0, ("Other", "Account"), "No charges in this period")
+        yield nothing | {"ChargePeriodStart": month.start, "ChargePeriodEnd": month.end}
 
 
 def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Iterator[_Row]:

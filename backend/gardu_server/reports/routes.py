@@ -69,7 +69,7 @@ def export_documents(server: Server, month: OfMonth) -> Response:
 def export_coretax(
     server: Server, month: OfMonth, part: Annotated[int, Query(ge=1, le=10**6)] = 1
 ) -> Response:
-    """Invoices with PPN, 1,000 to a file. The header `Gardu-Parts` gives the number of files."""
+    """Invoices with PPN, 1,000 to a file. `Gardu-Parts` is the number of files, which may be 0."""
     with server.read() as tx:
         content, parts = coretax.export(tx, month, part)
     answer = downloads.send(

@@ -1,16 +1,18 @@
 """The exports that people open in Excel. Times are in the operator's zone."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from gardu_server.accounts import service as accounts
 from gardu_server.billing import journal
-from gardu_server.billing.chart import WALLET_KINDS, Kind, wallet_sign
+from gardu_server.billing.chart import ACCOUNTS, WALLET_KINDS, Kind, wallet_sign
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Platform
 from gardu_server.invoicing import documents
 from gardu_server.metering.usage import describe_labels
 from gardu_server.reports import reading
 from gardu_server.reports.sheets import Cell, Plain
+from gardu_server.reservations import earning
 
 Table = Iterator[Sequence[Cell]]
 
@@ -81,6 +83,8 @@ def whole_journal(platform: Platform, month: Month) -> Table:
     )
     with platform.read() as tx:
         names = {org_id: accounts.org_name(tx, org_id) for org_id in journal.org_ids(tx)}
+        adjustments = earning.adjustments(tx, month)
+        adjusted_at = min(month.end - timedelta(seconds=1), tx.now)
     zone = platform.settings.time_zone
     for org_id, name in names.items():
         for line in reading.entries(platform, org_id, month.start, month.end, list(Kind)):
@@ -88,6 +92,12 @@ def whole_journal(platform: Platform, month: Month) -> Table:
                 *(line.counts_at.astimezone(zone), line.id, org_id, name, line.kind),
                 *(line.debit, line.credit, line.amount_idr, line.promo_idr, line.note),
             )
+    for one in adjustments:
+        entry_id = f"{one.reservation_id}:{month.name}"
+        yield (
+            *(adjusted_at.astimezone(zone), entry_id, one.org_id, names[one.org_id], one.kind),
+            *(*ACCOUNTS[one.kind], one.amount_idr, one.promo_idr, one.reservation_id),
+        )
 
 
 def document_register(platform: Platform, month: Month) -> Table:
@@ -97,14 +107,12 @@ def document_register(platform: Platform, month: Month) -> Table:
         *("price_idr", "dpp_idr", "ppn_idr", "total_idr", "due_on", "received_idr", "withheld_idr"),
         *("collected_idr", "withholding_slip", "reference", "note"),
     )
-    for document in reading.paged(
+    for document, slip in reading.paged(
         platform, lambda tx, last, limit: documents.of_month(tx, month, last, limit)
     ):
-        said, sign = (
-            documents.Content(**document.content),
-            -1 if document.kind == "credit_note" else 1,
-        )
-        paid = dict(said.settlement or {})
+        said = documents.Content(**document.content)
+        sign = -1 if document.kind == "credit_note" else 1
+        paid = dict(said.settlement, withholding_slip=slip) if said.settlement else {}
         yield (
             *(Plain(said.issued_on), document.kind, said.number, said.refers_to, document.org_id),
             *(said.buyer.name, said.buyer.npwp, said.buyer.nik, said.tax_code),

@@ -30,7 +30,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import fitting, inventory
 from gardu_server.notifications.events import Event
 from gardu_server.quotas import service as quotas
-from gardu_server.reservations import seating
+from gardu_server.reservations import earning, seating
 from gardu_server.reservations.models import Reservation
 
 _FURTHEST_START = timedelta(days=3 * 366)
@@ -126,7 +126,7 @@ def cancel(
         return _views(tx, [found])[0]
     paid_idr = found.price_idr if found.booked_at else 0
     if refund_idr is None:
-        refund_idr = paid_idr and _share_left_idr(found, _window(tx, found)[1], tx.now)
+        refund_idr = paid_idr and earning.share_left_idr(found, _window(tx, found)[1], tx.now)
     if refund_idr > paid_idr:
         raise Invalid("refund_idr", f"is more than the {format_idr(paid_idr)} that was paid")
     found.cancelled_at, found.refunded_idr = tx.now, refund_idr
@@ -151,18 +151,6 @@ def list_all(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Reservation
     caller.require_admin()
     rows = page_of(tx, select(Reservation), Reservation.id, window, newest_first=True)
     return Rows(_views(tx, rows.items), rows.next_cursor)
-
-
-def unearned_idr(tx: Tx, at: datetime) -> int:
-    """What had been charged by then for time that was still to come."""
-    query = select(Reservation).where(Reservation.booked_at < at, Reservation.ends_at > at)
-    live = query.where(Reservation.cancelled_at.is_(None) | (Reservation.cancelled_at >= at))
-    return sum(_share_left_idr(found, _window(tx, found)[1], at) for found in tx.scalars(live))
-
-
-def _share_left_idr(found: Reservation, ends_at: datetime, at: datetime) -> int:
-    left_seconds = max(0, min((ends_at - at) // timedelta(seconds=1), found.duration_seconds))
-    return found.price_idr * left_seconds // found.duration_seconds
 
 
 def _window(tx: Tx, found: Reservation) -> tuple[datetime, datetime]:

@@ -1,5 +1,6 @@
 """`gardu admin`: prices, payments, documents, tax and the books."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -190,6 +191,18 @@ def confirm_invoice(
     money_views.show_documents([receipt], as_json)
 
 
+@documents.command("slip")
+def set_slip(
+    number: Number,
+    slip: Annotated[str, typer.Argument(help="The number of the PPh 23 slip.")],
+    as_json: AsJson = False,
+) -> None:
+    """Add or correct the PPh 23 slip of a paid invoice."""
+    with Client() as client:
+        document = client.admin.finance.set_withholding_slip(number, slip)
+    money_views.show_documents([document], as_json)
+
+
 @documents.command()
 def credit(
     number: Number,
@@ -276,4 +289,8 @@ def export(
 ) -> None:
     """Save a month of the books."""
     with Client() as client:
-        print(*client.admin.finance.export(name, out, month=month), sep="\n")
+        files = client.admin.finance.export(name, out, month=month)
+    for file in files:
+        print(file)
+    if not files:
+        print("That month has no invoice with PPN, so there is nothing to import.", file=sys.stderr)

@@ -16,6 +16,14 @@ Language = Annotated[str | None, typer.Option(help="id or en.")]
 Month = Annotated[str | None, typer.Option(help="Such as 2027-01. By default, this one.")]
 # Not a Path, which would drop the slash that marks a new folder.
 Out = Annotated[str, typer.Option("--out", "-o", help="A file or a folder.", show_default=False)]
+_UNPAID = {
+    "no_page": "The gateway gave no payment page.",
+    "denied": "The payment was denied.",
+    "failed": "The payment failed.",
+    "cancelled": "The payment was cancelled at the gateway.",
+    "expired": "The time to pay ran out.",
+    "other_amount": "Another amount was paid, and is credited as a top-up of its own.",
+}
 
 
 def idr(amount_idr: int | None) -> str | None:
@@ -50,6 +58,7 @@ def show_top_up(top_up: TopUp, as_json: bool) -> None:
     account = top_up.bank_account or "the operator's account"
     rows = {
         "Top-up": f"{top_up.id}, {top_up.state}",
+        "Reason": top_up.reason and _UNPAID.get(top_up.reason, top_up.reason),
         "Amount": idr(top_up.amount_idr),
         "PPN": top_up.ppn_idr and f"{idr(top_up.ppn_idr)}, on a DPP of {idr(top_up.dpp_idr)}",
         "Total": idr(top_up.total_idr),
@@ -85,10 +94,11 @@ def show_documents(documents: Iterable[Document], as_json: bool) -> None:
     show_list(
         documents,
         as_json,
-        "number kind issued buyer total owed due state",
+        "number kind issued buyer total owed due state slip",
         lambda d: (
             *(d.number, d.kind, local_time(d.issued_at), d.buyer.name, idr(d.total_idr)),
             *(idr(d.owed_idr or None), d.due_on, d.state),
+            "awaited" if d.withholding_slip == "" else d.withholding_slip,
         ),
     )
 

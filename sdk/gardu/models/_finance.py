@@ -43,13 +43,18 @@ class TopUp(Answer):
     id: str
     org_id: str
     state: TopUpState
+    reason: str | None = Field(
+        None,
+        description="Why the gateway left it unpaid: `no_page`, `denied`, `failed`, `cancelled`, "
+        "`expired` or `other_amount`.",
+    )
     method: PaymentMethod
     amount_idr: int = Field(description="What the wallet gets.")
     dpp_idr: int
     ppn_idr: int
     total_idr: int
     payable_idr: int = Field(description="The total, less PPN that the buyer collects itself.")
-    payment_url: str | None = Field(description="The gateway's page.")
+    payment_url: str | None = Field(description="The gateway's page, while it takes a try.")
     bank_account: str | None = Field(description="For a transfer.")
     transfer_note: str = Field(description="To put in the transfer's note, which banks keep short.")
     reversed_idr: int = Field(description="Of the amount.")
@@ -71,7 +76,7 @@ class Settlement(Answer):
 
 
 class Document(Answer):
-    """Only `state` and `owed_idr` ever change."""
+    """Only `state`, `owed_idr` and `withholding_slip` ever change."""
 
     id: str
     org_id: str
@@ -95,6 +100,11 @@ class Document(Answer):
         description="Of an invoice."
     )
     owed_idr: int
+    withholding_slip: str | None = Field(
+        None,
+        description="Of an invoice or a receipt: the PPh 23 slip's number, even one that came "
+        "later. Empty while it is awaited, and null if nothing was withheld.",
+    )
 
 
 class Statement(Answer):
@@ -139,8 +149,14 @@ class FinanceReport(Answer):
     """Flows are of the month, and balances at its end."""
 
     month: str
-    revenue_idr: int = Field(description="All charges, less refunds, write-offs and promotions.")
+    revenue_idr: int = Field(
+        description="What was earned: charges, less reservations deferred, refunds, write-offs "
+        "and promotions."
+    )
     charges_by_kind_idr: dict[str, int]
+    reservations_deferred_idr: int = Field(
+        0, description="The growth of unearned reservations. Negative as their time passes."
+    )
     refunds_idr: int = Field(description="With credit notes on postpaid invoices.")
     written_off_idr: int
     promo_spent_idr: int
