@@ -11,6 +11,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
 from gardu_server.notifications import events
 
+# With more left, a budget that is too small for one large job still has room for others.
+_NEARLY_SPENT_PERCENT_LEFT = 10
 _OF_ORG = select(Budget).filter_by(org_id=bindparam("org_id")).order_by(Budget.id)
 _KINDS = Quick(
     select(Budget.org_id, Budget.hard_stop)
@@ -51,7 +53,27 @@ def add(tx: Tx, budgets: Sequence[Budget], amount_idr: int, at: datetime) -> Non
 def alert_if_due(tx: Tx, budget: Budget) -> None:
     """Once a month for each percentage; of several that are passed at once, the highest."""
     passed = (p for p in budget.alert_percents if budget.spent_idr * 100 >= budget.amount_idr * p)
-    if (percent := max(passed, default=0)) > budget.alerted_percent:
+    _alert(tx, budget, max(passed, default=0))
+
+
+def alert_used_up(tx: Tx, budget: Budget) -> None:
+    """A hard stop acts before the last rupiah is spent, so spending alone never reaches 100%."""
+    if 100 in budget.alert_percents:
+        add(tx, [budget], 0, tx.now)  # The month may have turned since its last charge.
+        _alert(tx, budget, 100)
+
+
+def alert_if_too_low(tx: Tx, budgets: Sequence[Budget], hold_idr: int) -> None:
+    """After a job that held so much: the next one like it would wait, or be refused."""
+    for budget in budgets:
+        left_idr = unspent_idr(tx, budget)
+        is_nearly_spent = left_idr * 100 <= budget.amount_idr * _NEARLY_SPENT_PERCENT_LEFT
+        if budget.hard_stop and is_nearly_spent and left_idr < hold_idr:
+            alert_used_up(tx, budget)
+
+
+def _alert(tx: Tx, budget: Budget, percent: int) -> None:
+    if percent > budget.alerted_percent:
         budget.alerted_percent = percent
         facts = "id", "project", "member_id", "month", "amount_idr", "spent_idr", "hard_stop"
         data = {name: getattr(budget, name) for name in facts} | {"percent": percent}

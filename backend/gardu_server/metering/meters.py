@@ -16,7 +16,7 @@ from gardu_server.billing import ledger, movements, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.budgets import spending
 from gardu_server.core import bus
-from gardu_server.core.errors import Suspended
+from gardu_server.core.errors import BudgetExceeded, Suspended
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
 from gardu_server.metering import recent_use, rules, usage
@@ -115,7 +115,12 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     meter.due_at = tx.now + timedelta(seconds=pause_seconds)
     if means.funds.suspension:
         return Suspended.CODE
-    return funding.limit if spare_seconds <= 0 else None
+    if spare_seconds > 0:
+        return None
+    if funding.limit == BudgetExceeded.CODE:
+        left_idr = budgets_left_idr(tx, meter.org_id, means.budgets, for_attempt_id=attempt_id)
+        spending.alert_used_up(tx, min(left_idr, key=left_idr.__getitem__))
+    return funding.limit
 
 
 def look_again(tx: Tx, org_id: str) -> None:
@@ -142,6 +147,8 @@ def close(tx: Tx, attempt_id: str, duration_ms: int) -> None:
         seconds, means = math.ceil(duration_ms / 1000), _means(tx, meter)
         meter.funded_seconds = _funding(tx, meter, means, seconds).seconds
         _charge(tx, meter, means, meter.started_at, seconds)
+        hold_idr = rules.first_hold_idr(meter.terms, tx.settings.hold_seconds)
+        spending.alert_if_too_low(tx, means.budgets, hold_idr)
     wallets.release_hold(tx, attempt_id)
     meter.closed_at, meter.due_at = tx.now, None
     if meter.cost_idr:

@@ -80,13 +80,16 @@ def emit(
         for webhook_id, patterns in tx.rows(_LISTENERS, org_id=org_id)
         if any(fnmatchcase(event, pattern) for pattern in patterns)
     ]
-    by_mail = by_mail and event in MAILED and not _is_past_cap(tx, org_id, event)
+    mails_left = _mails_left(tx, org_id, event) if by_mail and event in _CAPPED else None
+    by_mail = by_mail and event in MAILED and mails_left != 0
     if not (webhook_ids or by_mail):
         return
     data = dict(facts() if callable(facts) else facts)
     for webhook_id in webhook_ids:
         queue_delivery(tx, org_id, webhook_id, event, data)
     if by_mail:
+        if mails_left == 1:
+            data = data | {"is_last_of_hour": True}
         mine = {"org_id": org_id, "member_id": member_id, "type": event, "data": data}
         tx.add(Mail(id=new_id("mail"), **mine, failures=0, next_try_at=tx.now, created_at=tx.now))
         tx.wake(bus.MAIL)
@@ -111,7 +114,7 @@ def queue_delivery(tx: Tx, org_id: str, webhook_id: str, event: Event, data: Fac
     return delivery
 
 
-def _is_past_cap(tx: Tx, org_id: str, event: Event) -> bool:
+def _mails_left(tx: Tx, org_id: str, event: Event) -> int:
     recent = select(func.count(Mail.id)).filter_by(org_id=org_id, type=event)
     recent = recent.where(Mail.created_at > tx.now - timedelta(hours=1))
-    return event in _CAPPED and (tx.scalar(recent) or 0) >= MOST_MAILS_PER_HOUR
+    return max(0, MOST_MAILS_PER_HOUR - (tx.scalar(recent) or 0))

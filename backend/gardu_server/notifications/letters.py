@@ -83,6 +83,18 @@ _LETTERS: dict[str, tuple[str, str]] = {
         "Usage was {usage_idr}, and the closing balance {closing_balance_idr}.",
     ),
 }
+_STOPS_JOBS = (
+    "Sisanya tidak cukup untuk job lagi, jadi job dihentikan atau ditolak sampai anggaran "
+    "dinaikkan atau bulan berganti.",
+    "What is left cannot pay for more, so jobs are stopped or refused until the budget is raised "
+    "or the month ends.",
+)
+_LAST_OF_HOUR = (
+    "Email seperti ini dibatasi per jam, jadi yang berikutnya mungkin tidak dikirim. "
+    "Dasbor dan webhook memuat semuanya.",
+    "Emails like this one are limited by the hour, so the next may not be sent. "
+    "The dashboard and webhooks have them all.",
+)
 
 
 def write(
@@ -95,6 +107,10 @@ def write(
         language, "organisasi", "the organisation"
     )
     subject, _, body = words.pick(language, *_LETTERS[event]).partition("\n")
+    if event == Event.BUDGET_ALERT and data["hard_stop"] and data["percent"] >= 100:
+        body += " " + words.pick(language, *_STOPS_JOBS)
+    if data.get("is_last_of_hour"):
+        body += "\n\n" + words.pick(language, *_LAST_OF_HOUR)
     return subject.format_map(shown), body.format_map(shown)
 
 
