@@ -1,8 +1,6 @@
 """Webhooks and email. Requests go only to this test's own servers, or to a fake transport."""
 
 import asyncio
-import email
-import email.policy
 import json
 import ssl
 from datetime import UTC, datetime, timedelta
@@ -10,7 +8,6 @@ from ipaddress import ip_network
 
 import httpx
 import pytest
-from aiosmtpd.controller import Controller as SmtpServer
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from gardu_server.accounts import service as accounts
@@ -19,7 +16,7 @@ from gardu_server.notifications.posting import Message, Poster
 from gardu_server.serving.controller import Controller
 from tests.support.midtrans import serving
 from tests.support.money import SELLER, run, wib
-from tests.support.processes import free_port
+from tests.support.smtp import Inbox
 
 URL = "https://hooks.example.com:8443/in?k=1"
 PUBLIC = "93.184.215.14"
@@ -244,25 +241,8 @@ def test_budget_alerts_and_low_balance_warnings_come_once(world, customer, recei
 
 @pytest.fixture
 def inbox():
-    class Inbox(list):
-        port, is_full = free_port(), False
-
-        async def handle_DATA(self, server, session, envelope):
-            if self.is_full:
-                return "451 Try later"
-            self.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
-            return "250 OK"
-
-    server = SmtpServer(
-        found := Inbox(),
-        hostname="127.0.0.1",
-        port=Inbox.port,
-        ready_timeout=60,
-        enable_SMTPUTF8=False,
-    )
-    server.start()
-    yield found
-    server.stop()
+    with Inbox().open() as found:
+        yield found
 
 
 def test_emails_go_by_smtp_to_the_right_people_in_their_language(new_world, inbox):
@@ -330,12 +310,24 @@ def test_one_address_that_cannot_be_used_keeps_no_email_from_the_others(new_worl
     assert [message["To"] for message in inbox] == ["owner@example.com, a@xn--bcher-kva.example"]
 
 
+def test_an_address_outside_ascii_is_written_to_where_the_server_can(new_world):
+    with Inbox().open(enable_SMTPUTF8=True) as inbox:
+        world = new_world(**inbox.settings)
+        customer = world.customer(0)
+        world.write(accounts.add_member, customer.caller, "André", "billing", "andré@example.com")
+        customer.top_up(1000)
+        mail.send_due(world.platform)
+    assert inbox.readers == ["andré@example.com"]
+
+
 def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, capsys):
     customer = world.customer()
     for _ in range(events.MOST_MAILS_PER_HOUR + 2):
         world.finish(customer.start(name="latih"), 1)
     mail.send_due(world.platform)
-    assert capsys.readouterr().err.count(": Job latih gagal") == events.MOST_MAILS_PER_HOUR
+    _, *printed = capsys.readouterr().err.split(": Job latih gagal")
+    warns = ["dibatasi per jam" in text for text in printed]
+    assert warns == [False] * (events.MOST_MAILS_PER_HOUR - 1) + [True]
 
 
 def test_every_mailed_event_has_a_letter():

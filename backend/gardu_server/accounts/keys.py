@@ -98,6 +98,10 @@ def create(
     org_id = caller.require(May.SEE_ACCOUNT if member_id == caller.member_id else May.MANAGE)
     lock_org(tx, org_id)
     member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
+    if member.is_invited:
+        raise Conflict(
+            "This person has not accepted their invitation. For a program, add a member instead."
+        )
     return issue(tx, caller, name, member, limits)
 
 
@@ -120,6 +124,13 @@ def revoke(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
 def revoke_all_of(tx: Tx, caller: Caller, member: Member) -> None:
     for key in tx.scalars(scoped(ApiKey, member.org_id).filter_by(member_id=member.id)).all():
         _revoke(tx, caller, key)
+
+
+def has_full_key(tx: Tx, member: Member) -> bool:
+    """One that can do more than call models."""
+    unlimited = dict.fromkeys(Limits.model_fields)
+    query = select(ApiKey.id).filter_by(member_id=member.id, revoked_at=None, **unlimited)
+    return tx.scalar(query.limit(1)) is not None
 
 
 def any_issued(tx: Tx) -> bool:

@@ -48,6 +48,15 @@ class Member(Table):
     user_id: Mapped[str | None] = mapped_column(ForeignKey("users.id"), index=True)
     created_at: Mapped[datetime]
     removed_at: Mapped[datetime | None]
+    invited_at: Mapped[datetime | None]  # If an invitation made this member.
+
+    @property
+    def is_invited(self) -> bool:
+        """Until they accept, they only have a place in the list."""
+        return self.invited_at is not None and self.user_id is None
+
+
+NOT_INVITED = Member.invited_at.is_(None) | Member.user_id.is_not(None)
 
 
 class ApiKey(Table):

@@ -7,7 +7,7 @@ from sqlalchemy import Select, bindparam, select
 from gardu import models as answers
 from gardu_server.accounts import keys
 from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, org_for_admin, scoped
-from gardu_server.accounts.models import Member, Org, Project
+from gardu_server.accounts.models import NOT_INVITED, Member, Org, Project
 from gardu_server.audit import service as audit
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
@@ -60,9 +60,14 @@ def org_names(tx: Tx, org_ids: Collection[str | None]) -> dict[str, str]:
 
 
 def create_owner_key(tx: Tx, caller: Caller, org_id: str, name: str) -> answers.NewApiKey:
+    return keys.issue(tx, caller, name, first_owner(tx, caller, org_id))
+
+
+def first_owner(tx: Tx, caller: Caller, org_id: str) -> Member:
+    """For an admin. An organisation whose owners are all only invited is given one."""
     _lock_if_open(tx, org_for_admin(tx, caller, org_id))
-    owner = tx.scalars(_members(org_id).filter_by(role="owner").order_by(Member.id).limit(1)).one()
-    return keys.issue(tx, caller, name, owner)
+    owner = tx.scalar(_owners(org_id).limit(1))
+    return owner or _add_member(tx, caller, org_id, "Owner", "owner", None)
 
 
 def close_org(tx: Tx, org_id: str) -> None:
@@ -103,7 +108,10 @@ def member_to_invite(
         raise Conflict(f"email: {email} is a member already. Change their role instead.")
     if member and member.role != role:
         raise Conflict(f"role: {email} has the role '{member.role}' already. Change that first.")
-    return member or _add_member(tx, caller, org_id, name or email.partition("@")[0], role, email)
+    if member is None:
+        member = _add_member(tx, caller, org_id, name or email.partition("@")[0], role, email)
+        member.invited_at = tx.now
+    return member
 
 
 def set_role(tx: Tx, caller: Caller, member_id: str, role: str) -> Member:
@@ -129,6 +137,10 @@ def remove_member(tx: Tx, caller: Caller, member_id: str) -> Member:
     audit.record(tx, caller.actor, "member.removed", member.org_id, member.id, role=member.role)
     keys.revoke_all_of(tx, caller, member)
     return member
+
+
+def is_removed(tx: Tx, member_id: str) -> bool:
+    return tx.get_one(Member, member_id).removed_at is not None
 
 
 def list_projects(tx: Tx, caller: Caller, window: Window) -> Rows[Project]:
@@ -171,12 +183,16 @@ def member_names(tx: Tx, org_id: str) -> dict[str, str]:
 
 def emails_of(tx: Tx, org_id: str, roles: Collection[str], member_id: str | None) -> list[str]:
     """Of those with the roles, and of one member more."""
-    query = _members(org_id).where(Member.role.in_(roles) | (Member.id == member_id))
+    query = _members(org_id).where(NOT_INVITED, Member.role.in_(roles) | (Member.id == member_id))
     return [member.email for member in tx.scalars(query.order_by(Member.id)) if member.email]
 
 
 def _members(org_id: str) -> Select[Member]:
     return scoped(Member, org_id).filter_by(removed_at=None)
+
+
+def _owners(org_id: str) -> Select[Member]:
+    return _members(org_id).filter_by(role="owner").where(NOT_INVITED).order_by(Member.id)
 
 
 def _add_member(
@@ -195,7 +211,10 @@ def _member_to_change(tx: Tx, caller: Caller, member_id: str, *, stays_owner: bo
     org_id = caller.require(May.MANAGE)
     lock_org(tx, org_id)
     member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
-    other_owners = _members(org_id).where(Member.role == "owner", Member.id != member.id)
-    if not stays_owner and tx.scalar(other_owners.limit(1)) is None:
-        raise Conflict("This is the last owner. Make another member an owner first.")
+    if member.role == "owner" and not stays_owner:
+        others = tx.scalars(_owners(org_id).where(Member.id != member.id)).all()
+        if not any(other.user_id or keys.has_full_key(tx, other) for other in others):
+            raise Conflict(
+                "This is the last owner. Another must first accept an invitation, or have a key."
+            )
     return member

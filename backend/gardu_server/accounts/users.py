@@ -67,6 +67,10 @@ def memberships(tx: Tx, user_id: str) -> list[Membership]:
     return list(map(Membership._make, tx.execute(query.order_by(Member.id))))
 
 
+def has_place(tx: Tx, user_id: str) -> bool:
+    return bool(memberships(tx, user_id)) or get(tx, user_id).is_admin
+
+
 def join(tx: Tx, person: Person, member_id: str) -> str | None:
     """Become this member. Returns its organisation, or None if it has been removed."""
     lock_org(tx, tx.scalars(select(Member.org_id).filter_by(id=member_id)).one())
@@ -77,11 +81,6 @@ def join(tx: Tx, person: Person, member_id: str) -> str | None:
         member.user_id, member.name = person.id, person.name
         audit.record(tx, person.id, "member.joined", member.org_id, member.id)
     return member.org_id
-
-
-def first_owner_id(tx: Tx, org_id: str) -> str:
-    query = select(Member.id).filter_by(org_id=org_id, role="owner", removed_at=None)
-    return tx.scalars(query.order_by(Member.id).limit(1)).one()
 
 
 def admins(tx: Tx, caller: Caller) -> list[Person]:
@@ -114,6 +113,8 @@ def open_session(tx: Tx, user_id: str, org_id: str | None = None, since: str | N
         place = place if place in memberships(tx, user_id) else None
     user = tx.get_one(User, user_id, with_for_update=True, populate_existing=True)
     if place is None and not user.is_admin:
+        if tx.settings.sign_up:
+            raise Forbidden("You belong to no organisation. Sign up to make your own.")
         raise Forbidden("You belong to no organisation. Ask an owner to invite you.")
     expires_at = tx.now + timedelta(seconds=tx.settings.session_seconds)
     if since:

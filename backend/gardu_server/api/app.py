@@ -21,6 +21,7 @@ from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
 from gardu_server.budgets import routes as budgets
 from gardu_server.core.errors import Unavailable
+from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import routes as fleet
 from gardu_server.gateway import tunnels
@@ -31,6 +32,7 @@ from gardu_server.metering import routes as metering
 from gardu_server.notebooks import routes as notebooks
 from gardu_server.notifications import routes as notifications
 from gardu_server.payments import routes as payments
+from gardu_server.people import letters
 from gardu_server.people import routes as people
 from gardu_server.planner import routes as planner
 from gardu_server.quotas import routes as quotas
@@ -67,7 +69,9 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
-        with watchdog.running():
+        # Here and not in the worker, which need not know the address that links have.
+        mailing = running_loop(platform, "letters", partial(letters.send_due, platform), 5)
+        with watchdog.running(), mailing:
             async with gateway.memory.running():
                 yield
 

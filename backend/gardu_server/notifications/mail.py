@@ -14,6 +14,7 @@ from sqlalchemy import select, update
 
 from gardu.cli.terminal import tell
 from gardu_server.accounts import service as accounts
+from gardu_server.core.errors import Invalid
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
@@ -27,7 +28,7 @@ PAUSES_SECONDS = (60, 300, 1800, 2 * 3600, 6 * 3600, 12 * 3600, 24 * 3600)
 _PORTS = {"smtp": 25, "smtp+starttls": 587, "smtps": 465}
 _TIMEOUT_SECONDS = 15
 _BATCH = 20
-_PLAIN_ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[\w-]+(\.[\w-]+)*", re.ASCII)
+_PLAIN_ADDRESS = re.compile(r"[\w.!#$%&'*+/=?^`{|}~-]+@[\w-]+(\.[\w-]+)*")
 
 
 def send_due(platform: Platform) -> float | None:
@@ -65,7 +66,11 @@ def new_message(
     settings, message = tx.settings, EmailMessage()
     sender = settings.mail_from or "gardu@localhost"
     message["From"] = formataddr((settings.seller_name, sender))
-    message["To"] = ", ".join(filter(None, (_usable(message_id, to) for to in readers)))
+    # One odd address would stop the email for all readers.
+    usable = list(filter(None, map(_usable, readers)))
+    if len(usable) < len(readers):
+        log.warning("an address cannot be written to", mail_id=message_id)
+    message["To"] = ", ".join(usable)
     # A header's parser decodes "=?…?=" in a name, which could then end the header.
     message["Subject"] = subject.replace("=?", "= ?")
     message["Date"] = format_datetime(tx.now.astimezone(settings.time_zone))
@@ -75,14 +80,18 @@ def new_message(
     return message
 
 
-def _usable(mail_id: str, address: str) -> str | None:
-    """In ASCII, which every server takes. One odd address would stop the email for all readers."""
+def require_usable(address: str) -> None:
+    if _usable(address) is None:
+        raise Invalid("email", "is not an email address")
+
+
+def _usable(address: str) -> str | None:
+    """With its domain in ASCII, which every server takes."""
     name, _, domain = address.rpartition("@")
     with suppress(UnicodeError):
         plain = f"{name}@{domain.encode('idna').decode().removesuffix('.')}"
         if _PLAIN_ADDRESS.fullmatch(plain) and "=?" not in plain:
             return plain
-    log.warning("an address cannot be written to", mail_id=mail_id)
     return None
 
 
@@ -124,7 +133,18 @@ def hand_over(settings: Settings, message: EmailMessage) -> None:
                 server.starttls(context=ssl.create_default_context())
             if url.username:
                 server.login(unquote(url.username), unquote(url.password or ""))
-            server.send_message(message)
+            _submit(server, message)
+
+
+def _submit(server: smtplib.SMTP, message: EmailMessage) -> None:
+    server.ehlo_or_helo_if_needed()
+    readers = [reader.addr_spec for reader in message["To"].addresses]
+    in_ascii = [reader for reader in readers if reader.isascii()]
+    if in_ascii and in_ascii != readers and not server.has_extn("smtputf8"):
+        log.warning("an address needs SMTPUTF8, which the server lacks", id=message["Message-ID"])
+        message.replace_header("To", ", ".join(in_ascii))
+    if refused := server.send_message(message):
+        log.warning("some addresses were refused", id=message["Message-ID"], count=len(refused))
 
 
 def _print(message: EmailMessage) -> None:

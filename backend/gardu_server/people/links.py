@@ -43,10 +43,24 @@ class Grant(NamedTuple):
 
 
 def issue(tx: Tx, grant: Grant) -> str:
-    """Returns the token. It replaces any earlier one for the same thing."""
+    """Returns the token."""
+    _, token = add(tx, grant)
+    return token
+
+
+def add(tx: Tx, grant: Grant) -> tuple[Link, str]:
+    """With its token. It replaces any earlier one for the same thing."""
     withdraw(tx, **grant._asdict())
-    token, lifetime = new_secret("link"), LIFETIMES[Purpose(grant.purpose)]
-    tx.add(Link(token_hash=hash_secret(token), expires_at=tx.now + lifetime, **grant._asdict()))
+    link = Link(**grant._asdict())
+    token = renew(tx, link)
+    tx.add(link)
+    return link, token
+
+
+def renew(tx: Tx, link: Link) -> str:
+    """Returns a token that replaces the last, and starts the lifetime again."""
+    token = new_secret("link")
+    link.token_hash, link.expires_at = hash_secret(token), tx.now + LIFETIMES[Purpose(link.purpose)]
     return token
 
 
@@ -81,7 +95,7 @@ def withdraw(tx: Tx, **which: str | None) -> bool:
 
 
 def forget_expired(tx: Tx) -> None:
-    tx.change(delete(Link).where(Link.expires_at < tx.now))
+    tx.change(delete(Link).where(Link.expires_at < tx.now, Link.next_try_at.is_(None)))
 
 
 def _grant(link: Link) -> Grant:

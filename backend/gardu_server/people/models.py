@@ -29,6 +29,20 @@ class Link(Table):
     member_id: Mapped[str | None] = mapped_column(ForeignKey("members.id"))
     org_id: Mapped[str | None] = mapped_column(ForeignKey("orgs.id"))
     expires_at: Mapped[datetime] = mapped_column(index=True)
+    # Of the email that carries it.
+    language: Mapped[str | None]
+    tries: Mapped[int] = mapped_column(default=0, server_default="0")
+    next_try_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+class Flash(Table):
+    """A form's answer, on its way to the one page that shows it."""
+
+    __tablename__ = "flashes"
+
+    id_hash: Mapped[Key]
+    answer: Mapped[bytes | None] = mapped_column(LargeBinary)  # Encrypted. None once it is shown.
+    created_at: Mapped[datetime]
 
 
 class Tries(Table):

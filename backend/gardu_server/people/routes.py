@@ -51,15 +51,9 @@ def remove_admin(user_id: str, server: Server, caller: Who) -> None:
 def _invite(
     once: Once, caller: Caller, body: _InvitationIn, org_id: str | None, name: str | None, role: str
 ) -> Invitation:
-    unsent = []
-
     def write(tx: Tx) -> Invitation:
         if org_id and caller.org_id is None:
             org_for_admin(tx, caller, org_id)
-        unsent.append(invitations.write(tx, caller, org_id, body.email, name, role))
-        return unsent[0].invitation
+        return invitations.invite(tx, caller, org_id, body.email, name, role, body.language)
 
-    invitation = once.run(Invitation, body, write)
-    for letter in unsent:  # None, if this is a replay.
-        letter.send(once.platform, body.language)
-    return invitation
+    return once.run(Invitation, body, write)

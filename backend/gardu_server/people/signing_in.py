@@ -12,6 +12,7 @@ from gardu_server.accounts.access import SYSTEM, Caller
 from gardu_server.audit import service as audit
 from gardu_server.core.errors import Forbidden, Invalid, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.notifications import mail
 from gardu_server.people import codes, invitations, letters, links, passwords, throttle
 from gardu_server.people.links import Grant, Purpose
 
@@ -30,16 +31,17 @@ class Newcomer(NamedTuple):
 
 
 def with_password(platform: Platform, email: str, password: str, address: str) -> Entry:
-    # A stranger's guesses lock out their own address long before the account itself.
-    tries = (
-        (throttle.ADDRESS, address),
-        (throttle.PASSWORD_ANYWHERE, email),
-        (throttle.PASSWORD, f"{address} {email}"),
-    )
-    throttle.count(platform, *tries)
     with platform.read() as tx:
         person = users.with_email(tx, email)
         stored = passwords.hash_of(tx, person.id) if person else None
+    # Guesses count against one password, so a new one ends the lockout at every address.
+    # A stranger's guesses lock out their own address long before the account itself.
+    tries = (
+        (throttle.ADDRESS, address),
+        (throttle.PASSWORD_ANYWHERE, f"{email} {stored}"),
+        (throttle.PASSWORD, f"{address} {email} {stored}"),
+    )
+    throttle.count(platform, *tries)
     refusal = Unauthenticated("The email or the password is wrong.")
     if not (passwords.matches(stored, password) and person):
         raise refusal
@@ -73,8 +75,9 @@ def enter(tx: Tx, user_id: str, org_id: str | None = None) -> Entry:
 def ask_for_link(
     platform: Platform, email: str, address: str, language: Language, *, may_sign_up: bool
 ) -> None:
-    """A reset for an account that exists. The answer is the same for one that does not."""
+    """A reset for an account that is in use. The answer is the same for any other address."""
     letters.public_url(platform.settings)
+    mail.require_usable(email)
     if may_sign_up and not platform.settings.sign_up:
         raise Forbidden("Sign-up is closed. Ask the operator for an invitation.")
     throttle.count(platform, (throttle.MAIL_FROM, address), (throttle.MAIL_TO, email))
@@ -82,9 +85,11 @@ def ask_for_link(
         person = users.with_email(tx, email)
         if needs_sso(tx, email) or not (person or may_sign_up):
             return
-        grant = Grant(Purpose.RESET, email, person.id) if person else Grant(Purpose.SIGN_UP, email)
-        token = links.issue(tx, grant)
-    letters.send(platform, grant.purpose, token, email, platform.settings.seller_name, language)
+        # Someone who was removed from their last organisation starts again, as a newcomer does.
+        if person is None or (tx.settings.sign_up and not users.has_place(tx, person.id)):
+            letters.queue(tx, Grant(Purpose.SIGN_UP, email), language)
+        else:
+            letters.queue(tx, Grant(Purpose.RESET, email, person.id), language)
 
 
 def needs_sso(tx: Tx, email: str | None) -> bool:
@@ -96,7 +101,7 @@ def needs_sso(tx: Tx, email: str | None) -> bool:
 def needs_password(tx: Tx, grant: Grant) -> bool:
     """An invitation never changes the password of an account that exists."""
     is_new = grant.user_id is None and users.with_email(tx, grant.email) is None
-    return is_new or grant.purpose == Purpose.RESET
+    return is_new or grant.purpose in (Purpose.RESET, Purpose.SIGN_UP)
 
 
 def with_link(platform: Platform, token: str, given: Newcomer) -> Entry:
@@ -119,6 +124,8 @@ def with_link(platform: Platform, token: str, given: Newcomer) -> Entry:
             return _opened(tx, str(grant.user_id), grant.org_id)
         person, org_id = users.find_or_add(tx, grant.email, given.name or ""), None
         if grant.purpose == Purpose.SIGN_UP:
+            person = person._replace(name=str(given.name))
+            users.rename(tx, person.id, person.name)
             org_id = found_org(tx, person, str(given.org_name))
         elif grant.purpose in links.INVITATIONS:
             org_id = invitations.accept(tx, person, grant)
@@ -140,11 +147,12 @@ def require_password(platform: Platform, user_id: str, password: str) -> None:
     with platform.read() as tx:
         stored = passwords.hash_of(tx, user_id)
     if stored:
-        throttle.count(platform, (throttle.PASSWORD, user_id))
+        guess = throttle.PASSWORD, f"{user_id} {stored}"
+        throttle.count(platform, guess)
         if not passwords.matches(stored, password):
             raise Invalid("current_password", "is wrong")
         with platform.write() as tx:
-            throttle.forgive(tx, (throttle.PASSWORD, user_id))
+            throttle.forgive(tx, guess)
 
 
 def change_password(
@@ -166,7 +174,7 @@ def operators_link(tx: Tx, email: str | None, *, org_id: str | None = None, as_a
         raise Invalid("email", "belongs to nobody; add --admin to make a platform admin")
     person = users.find_or_add(tx, email, (email or "Operator").partition("@")[0])
     if org_id:
-        users.join(tx, person, users.first_owner_id(tx, org_id))
+        users.join(tx, person, accounts.first_owner(tx, SYSTEM, org_id).id)
     if as_admin:
         users.set_admin(tx, SYSTEM.actor, person.id, is_admin=True)
     return links.issue(tx, Grant(Purpose.SIGN_IN, email, person.id, None, org_id))
@@ -188,6 +196,7 @@ def _set_password(tx: Tx, user_id: str, new_hash: str, session_secret: str | Non
     passwords.credential_to_change(tx, user_id).password_hash = new_hash
     users.close_sessions(tx, user_id, keep=session_secret or "")
     links.withdraw(tx, user_id=user_id, purpose=Purpose.RESET)
+    links.withdraw(tx, email=users.get(tx, user_id).email, purpose=Purpose.SIGN_UP)
     audit.record(tx, user_id, "user.password_set", None, user_id)
 
 

@@ -68,16 +68,13 @@ def finish(
         user_id = tx.scalar(select(Credential.user_id).filter_by(oidc_identity=identity))
         person = users.get(tx, user_id) if user_id else _newly_met(tx, claims, identity)
         # Any owner can invite any address, so only a newcomer joins without choosing a link.
-        only_token = invitation_token if invitation_token or _has_place(tx, person.id) else None
+        must_choose = invitation_token or users.has_place(tx, person.id)
+        only_token = invitation_token if must_choose else None
         invited = links.spend_invitations(tx, person.email, only_token) if person.email else []
         org_ids = [invitations.accept(tx, person, grant) for grant in invited]
-        if tx.settings.sign_up and not _has_place(tx, person.id):
+        if tx.settings.sign_up and not users.has_place(tx, person.id):
             signing_in.found_org(tx, person, person.name)
         return signing_in.enter(tx, person.id, org_ids[-1] if org_ids else None)
-
-
-def _has_place(tx: Tx, user_id: str) -> bool:
-    return bool(users.memberships(tx, user_id)) or users.get(tx, user_id).is_admin
 
 
 def _newly_met(tx: Tx, claims: dict[str, Any], identity: str) -> users.Person:

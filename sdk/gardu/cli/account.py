@@ -194,8 +194,12 @@ def revoke_key(key_id: str, as_json: AsJson = False) -> None:
 def list_members(as_json: AsJson = False) -> None:
     """List members."""
     with Client() as client:
-        header = "id name email role"
-        show_list(client.members(), as_json, header, lambda m: (m.id, m.name, m.email, m.role))
+        show_list(
+            client.members(),
+            as_json,
+            "id name email role state",
+            lambda m: (m.id, m.name, m.email, m.role, "invited" if m.is_invited else "active"),
+        )
 
 
 @members.command("add")

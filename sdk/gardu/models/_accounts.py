@@ -76,6 +76,9 @@ class Member(Answer):
     email: str | None
     role: Role
     user_id: str | None = Field(None, description="Set once they have signed in to the dashboard.")
+    is_invited: bool = Field(
+        False, description="They have yet to accept. Until then they get no key and no other email."
+    )
     created_at: datetime
 
 

@@ -19,10 +19,11 @@ from gardu_server.web.visit import Visit
 
 @page("/keys", "customer/keys", May.SEE_ACCOUNT)
 def key_list(v: Visit, tx: Tx) -> Shown:
+    members = accounts.list_members(tx, v.caller, Window(200)).items
     return {
         "rows": keys.list_own(tx, v.caller, v.window()),
         "names": accounts.member_names(tx, v.org_id),
-        "members": accounts.list_members(tx, v.caller, Window(200)).items,
+        "members": [member for member in members if not member.is_invited],
     }
 
 
