@@ -33,6 +33,11 @@ class Store(Protocol):
 
     def delete_under(self, folder: str) -> None: ...
 
+    def keys_under(self, folder: str) -> list[str]: ...
+
+    def written_ns(self, key: str) -> int | None:
+        """When this store got the object, which a copy of the store does not keep; or None."""
+
 
 def name_for(settings: Settings, region: str | None) -> str | None:
     """The region, if it has a store of its own. None is the server's."""
@@ -91,6 +96,16 @@ class Folder:
         with reaching(), suppress(FileNotFoundError):
             shutil.rmtree(self._root / folder)
 
+    def keys_under(self, folder: str) -> list[str]:
+        with reaching():
+            files = (path for path in (self._root / folder).rglob("*") if path.is_file())
+            return [str(file.relative_to(self._root)) for file in files]
+
+    def written_ns(self, key: str) -> int | None:
+        with reaching(), suppress(FileNotFoundError):
+            return (self._root / key).stat().st_ctime_ns
+        return None
+
 
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
@@ -148,8 +163,22 @@ class Bucket:
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def delete_under(self, folder: str) -> None:
+        for key in self.keys_under(folder):
+            self.delete(key)
+
+    def keys_under(self, folder: str) -> list[str]:
         with reaching(*self._errors):
             listing = self._client.get_paginator("list_objects_v2")
-            for page in listing.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/"):
-                for found in page.get("Contents", ()):
-                    self._client.delete_object(Bucket=self._bucket, Key=found["Key"])
+            pages = listing.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/")
+            keys = [found["Key"] for page in pages for found in page.get("Contents", ())]
+        return [key.removeprefix(self._prefix) for key in keys]
+
+    def written_ns(self, key: str) -> int | None:
+        with reaching(*self._errors):
+            try:
+                found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
+            except self._client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
+                    raise
+                return None
+        return int(found["LastModified"].timestamp()) * 10**9
