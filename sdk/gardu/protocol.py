@@ -132,6 +132,7 @@ class AttemptReport(BaseModel):
     succeeded: bool = False  # The command exited with 0, and nobody had signalled it.
     hogs_memory: bool = False  # If the node goes silent now, this job has smothered it.
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
+    quiet_ms: _Milliseconds = 0  # For how long it has been seen to show no life on this node.
     milestones: Milestones = Milestones()
     failure: Failure | None = None
     log_bytes: _Offset = 0

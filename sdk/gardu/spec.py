@@ -215,7 +215,7 @@ class JobSpec(Workload):
     max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
     max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
     hang_timeout: Annotated[Seconds, Field(ge=1)] = Field(
-        600, description="Without progress, once the job has reported some."
+        600, description="Without a new step or, until the job reports one, any sign of life."
     )
     retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
     idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(

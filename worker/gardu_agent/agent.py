@@ -51,7 +51,7 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._leaving.set)
         await self._adopt_leftovers()
-        await self._monitor.look()
+        await self._monitor.look_first()
         tasks = [
             asyncio.create_task(work)
             for work in (
@@ -82,7 +82,8 @@ class Agent:
                 await preparation.clear_away(self._node, workspace)
 
     def _new_run(self, assignment: Assignment) -> Run:
-        return Run(self._node, assignment, self._changed.set, self._monitor.look_twice)
+        monitor = self._monitor
+        return Run(self._node, assignment, self._changed.set, monitor.look_twice, monitor.try_gpus)
 
     def _keep(self, run: Run) -> None:
         async def live(others: list[Run]) -> None:

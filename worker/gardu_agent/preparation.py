@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gardu.protocol import Assignment
-from gardu_agent import checkpoints, chores, environment, recipes, staging, volumes
+from gardu_agent import checkpoints, chores, environment, recipes, staging, torch_check, volumes
 from gardu_agent.node import Node
 from gardu_agent.packages import Packages
 from gardu_agent.runtimes.base import Cell, Launch, Mount
@@ -66,6 +66,7 @@ async def prepare(
         workspace.packages_link.symlink_to(packages.record)
         note(await packages.provide())
         mounts["packages"] = environment.mount(node, packages.folder, "packages", is_writable=False)
+    await torch_check.require_usable(helper, mounts)
     if assignment.prepare_command:
         mounts |= await recipes.prepare(helper, assignment.prepare_command, mounts, note)
     cell = Cell(

@@ -50,6 +50,7 @@ class Run:
         assignment: Assignment,
         on_change: Callable[[], None],
         look_at_hardware: Callable[[], Awaitable[None]],
+        try_gpus: Callable[[Sequence[int]], Awaitable[Failure | None]],
     ) -> None:
         self.assignment = assignment
         self.workspace = Workspace(node.data_dir / "attempts" / assignment.attempt_id)
@@ -57,7 +58,8 @@ class Run:
         self.processes_gone = asyncio.Event()
         self.is_replaced = False
         self.hogs_memory = self.disk_is_full_of_others = False
-        self._node = node
+        self.quiet_ms = 0
+        self._node, self._try_gpus = node, try_gpus
         self._on_change, self._look_at_hardware = on_change, look_at_hardware
         self._supervision = Supervision(self.workspace.control, self.workspace.progress_file)
         self._progress = ProgressFile(self.workspace.progress_file)
@@ -146,6 +148,7 @@ class Run:
             end_unknown=end_unknown,
             succeeded=has_ended and status.exit_code == 0 and not status.interrupted,
             hogs_memory=self.hogs_memory,
+            quiet_ms=self.quiet_ms,
             is_serving=bool(self._replica and self._replica.relay.is_serving),
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
@@ -231,6 +234,8 @@ class Run:
         if failure and not failure.platform_fault and self._may_be_the_nodes_doing(failure):
             await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
             await self._look_at_hardware()
+            with suppress(OSError):  # With no verdict, the job's own failure stands.
+                failure = await self._try_gpus(self.assignment.devices) or failure
         if failure and failure.code == diagnosis.DISK_FULL.code and self.disk_is_full_of_others:
             failure = diagnosis.DISK_FULL_OF_OTHERS
         self._fail(failure)
@@ -261,7 +266,8 @@ class Run:
 
     async def _log_stacks_then_stop(self) -> None:
         try:
-            await self._supervision.note(await stacks.describe(self.processes()))
+            found = await stacks.describe(self.processes(), self._node.runtime.job_user)
+            await self._supervision.note(found)
             # The other nodes are reading theirs, and a rank that loses its peer would move on.
             await asyncio.sleep(_SECOND_THOUGHTS_SECONDS)
         finally:
@@ -283,6 +289,9 @@ class Run:
             for other in others:
                 if set(other.assignment.devices) & set(self.assignment.devices):
                     await other.processes_gone.wait()
+            if failure := await self._try_gpus(self.assignment.devices):
+                self._fail(failure)
+                return
             if self.assignment.node_rank == 0:
                 self._port = self._reserve_port()
             if not self.assignment.may_start:

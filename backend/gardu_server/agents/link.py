@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 # Each report has these in full, so the next one makes up for one that is passed over.
 _RUNNING_TOTALS: dict[str, Any] = {
-    **dict.fromkeys(("elapsed_ms", "log_bytes", "progress", "curve"), True),
+    **dict.fromkeys(("elapsed_ms", "quiet_ms", "log_bytes", "progress", "curve"), True),
     "milestones": {"last_step_ms"},
 }
 

@@ -219,6 +219,7 @@ class Seat(Table):
     curve: Mapped[list[Any]] = mapped_column(JSON, default=list, deferred=True)
     first_step_ms: Mapped[int | None]
     last_step_ms: Mapped[int | None]
+    quiet_ms: Mapped[int | None]  # With no sign of life, up to `elapsed_ms`.
     snapshot_ms: Mapped[int | None]
     stalled_ms: Mapped[int] = mapped_column(default=0)
     saved_round: Mapped[int] = mapped_column(default=0)

@@ -11,7 +11,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
-from gardu_server.jobs import attempts, curves, logs, outcomes, states
+from gardu_server.jobs import attempts, curves, hangs, logs, outcomes, states
 from gardu_server.jobs.models import Attempt, Seat, agents_devices
 from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
@@ -131,6 +131,7 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
     # However fast a node's clock runs, nothing ran for longer than it has been allowed to.
     allowed_ms = (tx.now - attempt.released_at) // timedelta(milliseconds=1)
     elapsed_ms = max(0, min(report.elapsed_ms, allowed_ms))
+    hangs.note_quiet(tx, seat, report, elapsed_ms)
     seat.elapsed_ms = max(seat.elapsed_ms, elapsed_ms)
     if attempt.started_at is None:
         age_ms = max(0, min(elapsed_ms + report.ended_ago_ms, allowed_ms))
@@ -165,10 +166,4 @@ def _failure(attempt: Attempt, seat: Seat, report: AttemptReport) -> Outcome | N
     if report.phase >= Phase.EXITED and not seat.finished_well:
         message = f"The agent on {seat.node_name} stopped the job unasked."
         return outcomes.platform_fault("node_error", message, seat.node_id)
-    last_step_ms, timeout_seconds = (
-        attempt.milestones.last_step_ms,
-        attempt.job.spec["hang_timeout"],
-    )
-    # Only time through which every node has been heard, so that silence never looks like a hang.
-    is_stuck = last_step_ms is not None and attempt.heard_ms - last_step_ms > timeout_seconds * 1000
-    return outcomes.hung(timeout_seconds) if is_stuck and report.phase == Phase.RUNNING else None
+    return hangs.verdict(attempt) if report.phase == Phase.RUNNING else None
