@@ -121,6 +121,7 @@ WORDS: dict[str, tuple[str, str]] = {
     "write_offs": ("Penghapusbukuan", "Write-offs"),
     "granted_credit": ("Kredit yang diberikan", "Granted credit"),
     "bad_debts": ("Piutang tak tertagih", "Bad debts"),
+    "unearned_reservations": ("Reservasi diterima di muka", "Unearned reservations"),
     # The planner.
     "pretrain": ("Pralatih", "Pretrain"),
     "finetune": ("Fine-tuning", "Fine-tune"),
