@@ -1,6 +1,5 @@
 """The job spec: what a customer asks for."""
 
-import math
 import re
 from collections.abc import Container
 from typing import Annotated, Literal, Self
@@ -15,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from gardu import requirements
+from gardu import requirements, sweep_spec
 from gardu.fields import (
     Count,
     Image,
@@ -35,10 +34,10 @@ from gardu.fields import (
 from gardu.protocol import volume_variable
 from gardu.recipes.base import Recipe
 from gardu.recipes.catalogue import AnyRecipe
+from gardu.sweep_spec import SweepSpec
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
-MAX_SWEEP_JOBS = 1000
 READ_ONLY = ":ro"
 PLATFORM_VARIABLES = frozenset(
     {
@@ -100,25 +99,7 @@ _Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached
 _VOLUME_NAME = TypeAdapter[str](VolumeName)
 _SHELL_LINE = TypeAdapter[str](Argument)
 _ARGV = TypeAdapter[list[str]](list[Argument])
-
-
-class SweepSpec(Input):
-    """One job for each combination of values, which it gets as environment variables."""
-
-    grid: dict[
-        _Variable, Annotated[list[Argument], Field(min_length=1), BeforeValidator(listed)]
-    ] = Field(min_length=1, max_length=32)
-    max_concurrent: Annotated[Count, Field(ge=1)] | None = None
-
-    @property
-    def jobs(self) -> int:
-        return math.prod(map(len, self.grid.values()))
-
-    @model_validator(mode="after")
-    def _not_too_many(self) -> Self:
-        if self.jobs > MAX_SWEEP_JOBS:
-            raise field_error("grid", f"makes {self.jobs} jobs; the limit is {MAX_SWEEP_JOBS}")
-        return self
+_GRID_VARIABLES = TypeAdapter[object](dict[str, dict[_Variable, list[Argument]]])
 
 
 class Workload(Input):
@@ -227,6 +208,11 @@ class JobSpec(Workload):
     )
     sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _grid_completes_the_recipe(cls, given: object) -> object:
+        return sweep_spec.with_first_trials_options(given)
+
     @field_validator("recipe")
     @classmethod
     def _fits_the_gpus(cls, recipe: Recipe, given: ValidationInfo) -> Recipe:
@@ -250,8 +236,15 @@ class JobSpec(Workload):
             raise field_error("command", "is required; say what to run")
         if self.command is not None and self.recipe is not None:
             raise field_error("recipe", "replaces 'command'; give only one of the two")
-        self._require_no_secret_in(self.sweep.grid if self.sweep else ())
+        if self.sweep:
+            self._check_sweep()
         return self
+
+    def _check_sweep(self) -> None:
+        variables = sweep_spec.variables(self)
+        _GRID_VARIABLES.validate_python({"sweep.grid": variables})
+        self._require_no_secret_in(variables)
+        sweep_spec.trials(self)
 
     def _as_notebook(self) -> Self:
         for field in ("command", "recipe", "sweep", "inputs"):

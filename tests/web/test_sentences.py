@@ -29,7 +29,7 @@ from tests.support.processes import ROOT
 SERVER, SDK, AGENT = "backend/gardu_server/", "sdk/gardu/", "worker/gardu_agent/"
 VALIDATORS = (
     *("fields", "money", "units", "spec", "spec_file", "yaml_tree", "endpoint_spec", "pool_spec"),
-    *("requirements", "archive", "recipes/", "planner/"),
+    *("requirements", "archive", "recipes/", "planner/", "sweep_spec"),
 )
 CHECKED = (SERVER, AGENT, *(SDK + name for name in VALIDATORS))
 # These speak only to the operator who starts a process.
@@ -66,7 +66,7 @@ PROSE = (
     SDK + "planner/",
 )
 # Calls and parameters that carry words, and so are followed to where the words are written.
-WORDED_CALLS = {"shortage", "remedy", "way_out", "set_up", "_describe"}
+WORDED_CALLS = {"shortage", "remedy", "way_out", "set_up", "_describe", "refusal", "repeated"}
 WORDED_PARAMETERS = {"message", "problem", "noun", "why", "detail", "expected"}
 
 SENTENCE = "Cancelled on request."  # Stands for a message that was made elsewhere.

@@ -13,14 +13,17 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import admission, attempts, dependencies, outcomes, states, views
+from gardu_server.jobs import admission, attempts, dependencies, outcomes, states, trials, views
 from gardu_server.jobs.models import Job, JobEvent
 
 _PLACED = "provisioning", "starting", "running", "stopping"
 
 
 def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
-    return admission.quote(tx, caller.require(May.SEE_ACCOUNT), spec).estimate
+    org_id = caller.require(May.SEE_ACCOUNT)
+    if spec.sweep:
+        return trials.estimate(trials.quotes(tx, org_id, spec))
+    return admission.quote(tx, org_id, spec).estimate
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from itertools import product
 from pathlib import Path
 from typing import Annotated
 
@@ -101,13 +102,9 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
         print_json(sweep)
         return
     print(f"{describe_sweep(sweep)}; paid {format_idr(sweep.cost_idr - sweep.refunded_idr)}\n")
+    values_by_job = dict(zip(sweep.job_ids, product(*sweep.grid.values()), strict=True))
     rows = [
-        (
-            job.id,
-            job.state,
-            *map(job.env.get, sweep.grid),
-            job.progress and json.dumps(job.progress),
-        )
+        (job.id, job.state, *values_by_job[job.id], job.progress and json.dumps(job.progress))
         for job in client.jobs(sweep_id=sweep.id)
     ]
     print_rows([("ID", "STATE", *sweep.grid, "PROGRESS"), *reversed(rows)])
