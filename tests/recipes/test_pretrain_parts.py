@@ -1,6 +1,7 @@
 """The parts of the recipe that need no second rank."""
 
 import json
+import math
 import sys
 from functools import partial
 
@@ -138,6 +139,14 @@ def test_a_job_that_diverges_stops_before_it_saves(run, tmp_path):
     with pytest.raises(InputError, match="diverged at step 2"):
         run("job", weight_decay=1e38, learning_rate=1, checkpoint_every_steps=2)
     assert not list(tmp_path.glob("job/*/checkpoint-*"))
+    last = json.loads((tmp_path / "job.jsonl").read_text().splitlines()[-1])
+    assert (last["step"], math.isfinite(last["loss"] + last["grad_norm"])) == (2, False)
+
+
+def test_a_model_that_its_last_step_ruins_is_not_output(run, tmp_path):
+    with pytest.raises(InputError, match="some weights are not finite"):
+        run("job", weight_decay=1e60, steps=1)
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_later_job_must_have_the_same_model_and_starts_new_data_at_its_top(run, tmp_path, capsys):

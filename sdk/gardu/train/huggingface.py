@@ -17,21 +17,32 @@ __all__ = ["CheckpointCallback", "ProgressCallback"]
 
 
 class ProgressCallback(TrainerCallback):
-    """Reports each step, with the figures that the Trainer last logged."""
+    """Reports each step, and what the Trainer logs under the step that it belongs to.
+
+    A step that is not logged has the last one that was in `last_logged`.
+    """
 
     def __init__(self) -> None:
-        self._figures: dict[str, Any] = {}
+        self._logged: dict[str, Any] = {}
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        args.logging_nan_inf_filter = False  # Or it logs earlier losses' mean in a NaN's place.
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        report_progress(state.global_step, **self._figures)
+        earlier = {"last_logged": self._logged} if self._logged else {}
+        report_progress(state.global_step, **earlier)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
-        self._figures |= {name: value for name, value in given["logs"].items() if name != "step"}
-        report_progress(state.global_step, **self._figures)
+        # An evaluation and the final summary are logged apart from their step's loss.
+        same_step = self._logged if self._logged.get("step") == state.global_step else {}
+        self._logged = same_step | given["logs"] | {"step": state.global_step}
+        report_progress(**self._logged)
 
 
 class CheckpointCallback(TrainerCallback):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gardu.recipes.finetune import Finetune
+from gardu.train._recipes.divergence import require_finite_weights
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.engine import Engine
 from gardu.train._recipes.finetune.preparation import FinetunePlan
@@ -33,6 +34,7 @@ def write_outputs(
     tokenizer = load_tokenizer(plan.model_folder)
     if plan.uses_chat_template:
         give_chat_template(tokenizer)
+    require_finite_weights(weight for weight in model.parameters() if weight.requires_grad)
     if recipe.method != "full":
         # Not the node's cache, which is where it was loaded from.
         config = model.peft_config["default"]
@@ -42,6 +44,8 @@ def write_outputs(
         tokenizer.save_pretrained(output / "adapter")
     if recipe.method == "full" or recipe.merge:
         whole = model if recipe.method == "full" else model.merge_and_unload()
+        if recipe.merge:
+            require_finite_weights(whole.parameters())
         whole.save_pretrained(output / "model", max_shard_size="5GB")
         tokenizer.save_pretrained(output / "model")
     (output / "metrics.json").write_text(json.dumps(figures, indent=2) + "\n")

@@ -13,6 +13,7 @@ from gardu.errors import InputError
 from gardu.recipes.finetune import Finetune
 from gardu.train._checkpointer import Checkpointer
 from gardu.train._recipes import lineage
+from gardu.train._recipes.divergence import require_finite_step
 from gardu.train._recipes.finetune.adapters import model_to_train
 from gardu.train._recipes.finetune.deepspeed_engine import DeepSpeedEngine
 from gardu.train._recipes.finetune.engine import Engine
@@ -111,8 +112,7 @@ class _Trainer:
             total += loss.detach()
         distributed.all_reduce(total)
         mean, grad_norm = float(total) / count, self.engine.step(rate)
-        if not math.isfinite(mean + grad_norm):  # Before it can replace a good checkpoint.
-            raise InputError(f"training diverged at step {step}; lower the learning_rate")
+        require_finite_step(step, mean, grad_norm)
         return mean, grad_norm
 
     def _held_out_loss(self, when: str) -> float | None:
@@ -128,6 +128,8 @@ class _Trainer:
         distributed.all_reduce(total)
         mean = float(total) / sum(map(learnt_count, rows))
         self._ranks.say(f"held-out loss {when} training: {mean:.6f}")
+        if not math.isfinite(mean):
+            raise InputError(f"the held-out loss {when} training is {mean}; the model is unusable")
         return mean
 
     def _summed_losses(self, rows: list[Tokens], passes: int) -> Iterator[torch.Tensor]:

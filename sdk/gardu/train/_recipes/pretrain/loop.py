@@ -12,6 +12,7 @@ from gardu.errors import InputError
 from gardu.recipes.pretrain import Pretrain, Schedule
 from gardu.train._checkpointer import Checkpointer
 from gardu.train._recipes import lineage
+from gardu.train._recipes.divergence import require_finite_step, require_finite_weights
 from gardu.train._recipes.pretrain import parallel
 from gardu.train._recipes.pretrain.corpus import Corpus
 from gardu.train._recipes.pretrain.export import export
@@ -19,6 +20,7 @@ from gardu.train._recipes.pretrain.grid import Grid, from_all
 from gardu.train._recipes.pretrain.model import Decoder
 from gardu.train._recipes.pretrain.passes import Passes
 from gardu.train._recipes.pretrain.sequences import Shuffled, Synthetic
+from gardu.train._recipes.pretrain.tensor_group import local
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._recipes.speed import Speedometer
 
@@ -61,11 +63,7 @@ def train(recipe: Pretrain, ranks: Ranks) -> None:
             batch = numpy.stack([data.sequence(number) for number in range(first, first + share)])
             loss = passes.run(torch.from_numpy(batch).to(ranks.device))
             grad_norm = passes.clip(recipe.max_grad_norm)
-            if not math.isfinite(loss + grad_norm):
-                figures = f"the loss is {loss} and the gradient norm {grad_norm}"
-                raise InputError(
-                    f"training diverged at step {step}: {figures}; lower learning_rate"
-                )
+            require_finite_step(step, loss, grad_norm)
             rate = _learning_rate(plan, recipe.decay_steps, step)
             for group in optimizer.param_groups:
                 group["lr"] = rate
@@ -80,6 +78,8 @@ def train(recipe: Pretrain, ranks: Ranks) -> None:
                 grad_norm=grad_norm,
                 learning_rate=rate,
             )
+            if step == plan.steps:
+                require_finite_weights(map(local, model.parameters()))
             saves.step(step)
         saves.save(plan.steps)
     if recipe.export:
