@@ -10,6 +10,8 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gardu.train import pick_device
+
 STEPS = 300
 
 
@@ -52,10 +54,7 @@ def train(device: torch.device) -> None:
 
 
 def main() -> None:
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    device = pick_device()
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(device)
     distributed.barrier()
