@@ -100,7 +100,7 @@ async def hold_streams(base_url, key, gate):
 def main():
     with ExitStack() as exits:
         folder = Path(exits.enter_context(tempfile.TemporaryDirectory()))
-        stack = exits.enter_context(Embedded(folder, nodes=1))
+        stack = exits.enter_context(Embedded(folder, nodes=1, rate_limit_per_second=10**6))
         seller, buyer = stack.customer(), stack.customer()
         endpoint = deploy_echo(seller)
         stack.admin.publish_model("sold", endpoint.id, 1000, 4000)

@@ -15,12 +15,13 @@ from gardu_server.accounts import routes as accounts
 from gardu_server.agents import files as agent_files
 from gardu_server.agents import routes as agents
 from gardu_server.agents.watchdog import Watchdog
-from gardu_server.api import express, openapi, problems, tracing
+from gardu_server.api import express, openapi, problems, rate_limit, tracing
+from gardu_server.api.address_limit import AddressLimit
 from gardu_server.api.rate_limit import RateLimit
 from gardu_server.audit import routes as audit
 from gardu_server.billing import routes as billing
 from gardu_server.budgets import routes as budgets
-from gardu_server.core.errors import Unavailable
+from gardu_server.core.errors import RateLimited, Unavailable
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import routes as fleet
@@ -51,13 +52,25 @@ _AGENT_THREADS = 8
 class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = super().__call__
+        if scope["type"] == "websocket":
+            return await self.state.address_limit.guard(app, scope, receive, send)
         if scope["type"] != "http":
             return await app(scope, receive, send)
         if scope["path"].startswith(f"{PREFIX}/"):
-            app, scope["pattern"] = self.state.gateway, PREFIX
+            app, scope["pattern"] = self._call_gateway, PREFIX
         elif scope["path"] == express.ROUTE and scope["method"] == "POST":
             app = self.state.express
+        if scope["path"].startswith(("/v1/", f"{PREFIX}/")):
+            app = partial(self.state.address_limit.guard, app)
         return await tracing.traced(app, scope, receive, send)
+
+    async def _call_gateway(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self.state.rate_limit.count_without_waiting(rate_limit.secret_of(scope))
+        except RateLimited as error:
+            await rate_limit.refuse(error, scope, receive, send)
+        else:
+            await self.state.gateway(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         return self.openapi_schema or openapi.finished(super().openapi())
@@ -86,6 +99,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     )
     app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
     app.state.rate_limit = RateLimit(platform.settings)
+    app.state.address_limit = AddressLimit(platform)
     ordinary = partial(FastAPI.__call__, app)
     app.state.express = express.Express(platform, app.state.rate_limit, ordinary)
     problems.install(app)
