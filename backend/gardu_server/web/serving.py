@@ -1,6 +1,7 @@
 """What happens around every page: signing in, the form that was posted, and the drawing."""
 
 import re
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,10 +15,11 @@ from starlette.responses import HTMLResponse, Response
 from gardu_server.accounts import users
 from gardu_server.accounts.access import May
 from gardu_server.api.bodies import limited
-from gardu_server.core.errors import Forbidden, Invalid
+from gardu_server.core.errors import Conflict, Forbidden, Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.web import bridge, cookies, forms, templating
-from gardu_server.web.visit import FAILURES, Visit, current, problem_of
+from gardu_server.people import flashes
+from gardu_server.web import bridge, cookies, edits, forms, templating
+from gardu_server.web.visit import FAILURES, FLASH, Problem, Visit, current, problem_of
 
 Shown = dict[str, Any] | Response
 _Handler = TypeVar("_Handler", bound=Callable[..., Response | None])
@@ -48,7 +50,7 @@ class Page:
     handlers: dict[str, Callable[..., Response | None]] = field(default_factory=dict)
 
     def on(self, form: str) -> Callable[[_Handler], _Handler]:
-        """For a form that has no route in the API. If it returns None, the page is drawn again."""
+        """For a form that has no route in the API. It returns a response, or sets `answer`."""
 
         def add(handler: _Handler) -> _Handler:
             self.handlers[form] = handler
@@ -65,6 +67,8 @@ class Page:
         if response is None and request.method == "POST":
             try:
                 response = await self._take_form(visit)
+                if visit.answer is not None:
+                    response = await to_thread.run_sync(_flash, visit)
             except FAILURES as error:
                 visit.problem = problem_of(error)
         return _finished(visit, response or await to_thread.run_sync(self._draw, visit))
@@ -101,6 +105,10 @@ class Page:
         if "_do" not in form:
             raise Invalid("_do", "is required")
         body = await to_thread.run_sync(forms.body_of, form)
+        if "_shown" in form:
+            body = await to_thread.run_sync(self._edited, visit, form, body)
+            if visit.problem:
+                return None
         method, route = forms.route_of(form, body)
         answer, visit.problem = await bridge.call(request, method, route, body, form.get("_once"))
         if visit.problem:
@@ -113,8 +121,27 @@ class Page:
         )
         return visit.go(following or visit.here, is_done="{" not in form.get("_next", ""))
 
+    def _edited(self, visit: Visit, form: dict[str, str], body: dict[str, Any]) -> dict[str, Any]:
+        """The page is drawn anew, unseen, to learn what the form would show now."""
+        fresh = Visit(visit.request)
+        fresh.session = visit.session
+        current.set(fresh)  # Only in this thread's copy of the context.
+        self._draw(fresh)
+        if (now := fresh.defaults.get(form.get("_form", ""))) is None:
+            raise Conflict("This page is out of date. Check it, and send it again.")
+        edit = edits.Edit(form)
+        body = edit.applied(body, now)
+        if edit.conflicts:
+            visit.typed = form | {"_told": edit.told}
+            said = {name: edits.describe_conflict(value) for name, value in edit.conflicts.items()}
+            visit.problem = Problem(Conflict.STATUS, said)
+        return body
+
     def _draw(self, visit: Visit) -> Response:
         try:
+            if visit.request.method == "GET" and FLASH in visit.query:
+                name = f"{visit.path} {visit.query[FLASH]}"
+                visit.answer = flashes.take(visit.server, visit.own_secret, name)
             with visit.server.read() as tx:
                 shown = self.read(visit, tx, **visit.request.path_params)
                 if isinstance(shown, Response):
@@ -151,6 +178,14 @@ async def _arrive(request: Request) -> Visit:
     if visit.secret:
         visit.session = await visit.server.ask(users.session_of, visit.secret)
     return visit
+
+
+def _flash(visit: Visit) -> Response:
+    """By way of a redirect, so that a reload neither sends the form again nor shows its answer."""
+    once = visit.typed.get("_once") or secrets.token_hex(16)
+    with visit.server.write() as tx:
+        flashes.keep(tx, visit.own_secret, f"{visit.path} {once}", visit.answer)
+    return visit.go(visit.url_with(**{FLASH: once}))
 
 
 def _drawn(visit: Visit, tx: Tx, template: str, shown: dict[str, Any]) -> Response:

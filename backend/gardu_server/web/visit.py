@@ -1,5 +1,6 @@
 """One request for a page: who is looking, in which language, and what they typed."""
 
+import json
 import re
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ from gardu_server.core.platform import Platform
 from gardu_server.web import cookies
 
 current = ContextVar["Visit"]("visit")
+FLASH = "_flash"  # In the query: the name of an answer that waits to be shown.
 _Input = TypeVar("_Input", bound=BaseModel)
 
 
@@ -49,7 +51,8 @@ class Visit:
         self.settings, self.path = self.server.settings, request.url.path
         self.secret = cookies.read(request, cookies.SESSION)
         self.browser_secret = cookies.read(request, cookies.BROWSER) or new_secret("browser")
-        self.csrf_token = cookies.csrf_token(self.secret or self.browser_secret)
+        self.own_secret = self.secret or self.browser_secret
+        self.csrf_token = cookies.csrf_token(self.own_secret)
         self.language = language_of(request)
         theme = cookies.read(request, cookies.THEME)
         self.theme = theme if theme in ("light", "dark") else "auto"
@@ -61,6 +64,7 @@ class Visit:
         self.problem: Problem | None = None
         self.answer: Any = None  # What a form gave that can be shown only once.
         self.placed_errors: set[str] = set()
+        self.defaults: dict[str, dict[str, str]] = {}  # Of each form that was drawn, by field.
         self._form, self._fields = "", 0
 
     @property
@@ -109,9 +113,8 @@ class Visit:
         return Window(limit, self.query.get(name) or None)
 
     def url_with(self, **changes: object) -> str:
-        query = {
-            key: value for key, value in {**self.query, **changes}.items() if value is not None
-        }
+        wanted = {**self.query, FLASH: None, **changes}
+        query = {key: value for key, value in wanted.items() if value is not None}
         return f"{self.path}?{urlencode(query)}" if query else self.path
 
     def asked(self, model: type[_Input], **defaults: str) -> _Input:
@@ -130,18 +133,26 @@ class Visit:
 
     def open_form(self, name: str) -> str:
         """The fields that a template draws next are this form's."""
-        self._form = name
+        self._form, self.defaults[name] = name, {}
         return ""
 
+    def edit_fields(self, do: str | None) -> dict[str, str]:
+        """Hidden ones, for a form that replaces a known thing. `edits` reads them."""
+        if not do or not do.startswith("PUT ") or "{" in do:
+            return {}
+        if self.was_sent(self._form) and "_shown" in self.typed:
+            return {name: self.typed.get(name, "") for name in ("_shown", "_told")}
+        return {"_shown": json.dumps(self.defaults[self._form])}
+
     def was_sent(self, form: str) -> bool:
-        return self.typed.get("_form") == form and self.answer is None
+        return self.typed.get("_form") == form
 
     def value(self, name: str, default: object) -> str:
-        if self.was_sent(self._form):
-            return self.typed.get(name, "")
+        text = "" if default is None else str(default)
         if type(default) is float:  # 1.125 would be refused, as it may mean thousands.
-            return re.sub(r"(\.\d{3})$", r"\g<1>0", f"{default:.15g}")
-        return "" if default is None else str(default)
+            text = re.sub(r"(\.\d{3})$", r"\g<1>0", f"{default:.15g}")
+        self.defaults.setdefault(self._form, {})[name] = text
+        return self.typed.get(name, "") if self.was_sent(self._form) else text
 
     def error(self, name: str) -> str | None:
         plain = name.partition(":")[0].lstrip("_")

@@ -31,8 +31,10 @@ def account(v: Visit, tx: Tx) -> Shown:
 
 @account.on("name")
 def rename(v: Visit) -> Response:
-    with v.server.write() as tx:
-        users.rename(tx, v.person.id, _Named.model_validate(v.typed).name)
+    name = _Named.model_validate(v.typed).name
+    if name != v.typed.get("_shown_name"):  # An old page must not bring an old name back.
+        with v.server.write() as tx:
+            users.rename(tx, v.person.id, name)
     return v.go(v.path, is_done=True)
 
 

@@ -81,10 +81,16 @@ function preview(form) {
   });
 }
 
+// A second click would cancel the page that shows a new key, and no other page shows it.
+const DOUBLE_CLICK_MS = 2000;
+let sentAt = -Infinity;
+
 document.addEventListener("submit", (event) => {
+  if (isLeaving && event.timeStamp - sentAt < DOUBLE_CLICK_MS) return event.preventDefault();
   const question = event.target.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
   isLeaving = !event.defaultPrevented;
+  sentAt = performance.now();
 });
 addEventListener("pageshow", () => (isLeaving = false));
 // Nothing moves under a finger.
