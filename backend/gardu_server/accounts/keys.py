@@ -17,12 +17,13 @@ from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
+from gardu_server.recovery import unconfirmed
 
 _LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None, user_id=None)
 _HOLDERS = (
     select(ApiKey.__table__, Member.role)
     .outerjoin(Member, ApiKey.member_id == Member.id)
-    .where(ApiKey.revoked_at.is_(None))
+    .where(ApiKey.revoked_at.is_(None), ApiKey.id.not_in(unconfirmed.IDS))
     .where(ApiKey.expires_at.is_(None) | (ApiKey.expires_at > bindparam("now")))
 )
 _HOLDER = Quick(_HOLDERS.where(ApiKey.secret_hash == bindparam("secret_hash")))
@@ -52,6 +53,8 @@ class Holder(NamedTuple):
 def authenticate(tx: Tx, secret: str) -> Caller:
     found = tx.rows(_HOLDER, secret_hash=hash_secret(secret), now=tx.now)
     if not found:
+        key = select(ApiKey.id).filter_by(secret_hash=hash_secret(secret), revoked_at=None)
+        unconfirmed.refuse(tx, tx.scalar(key))
         raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
     holder = _holder(found[0])
     if holder.endpoint or holder.per_minute:  # Or it could make itself a key with no limit.

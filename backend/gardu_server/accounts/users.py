@@ -17,6 +17,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Forbidden, NotFound
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.platform import Tx
+from gardu_server.recovery import journal, unconfirmed
 
 
 class Person(NamedTuple):
@@ -116,6 +117,7 @@ def open_session(tx: Tx, user_id: str, org_id: str | None = None, since: str | N
         if tx.settings.sign_up:
             raise Forbidden("You belong to no organisation. Sign up to make your own.")
         raise Forbidden("You belong to no organisation. Ask an owner to invite you.")
+    unconfirmed.refuse(tx, user_id, place.member_id if place else None)
     expires_at = tx.now + timedelta(seconds=tx.settings.session_seconds)
     if since:
         expires_at = min([expires_at, *(key.expires_at or tx.now for key in _live(tx, since))])
@@ -185,5 +187,6 @@ def _live(tx: Tx, secret: str) -> Sequence[ApiKey]:
 
 def _revoke(tx: Tx, *which: ColumnElement[bool]) -> None:
     live = ApiKey.revoked_at.is_(None), ApiKey.user_id.is_not(None)
-    tx.change(update(ApiKey).where(*which, *live).values(revoked_at=tx.now))
+    if tx.change(update(ApiKey).where(*which, *live).values(revoked_at=tx.now)):
+        journal.note(tx, "session.ended")
     tx.wake(bus.GATEWAYS)

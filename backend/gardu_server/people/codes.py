@@ -14,6 +14,7 @@ from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.people import passwords, throttle
 from gardu_server.people.models import Credential
+from gardu_server.recovery import journal
 
 _STEP_SECONDS, _RECOVERY_CODES = 30, 8
 
@@ -61,6 +62,7 @@ def check(platform: Platform, user_id: str, code: str) -> None:
         seed = vault.unseal(tx.settings, user_id, sealed)["seed"] if sealed else new_seed()
         if (used := hash_secret(code)) in credential.recovery_hashes:
             credential.recovery_hashes = [h for h in credential.recovery_hashes if h != used]
+            journal.note(tx, "recovery_code.used", f"{user_id}/{used}")
         elif step := _step_of(tx, seed, code, credential.last_totp_step):
             credential.last_totp_step = step
         else:

@@ -11,6 +11,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import hash_secret, new_secret
 from gardu_server.core.platform import Tx
 from gardu_server.people.models import Link
+from gardu_server.recovery import journal
 
 
 class Purpose(StrEnum):
@@ -73,7 +74,7 @@ def look(tx: Tx, token: str) -> Grant:
 
 def spend(tx: Tx, token: str) -> Grant:
     grant = look(tx, token)
-    if not tx.change(delete(Link).filter_by(token_hash=hash_secret(token))):
+    if not withdraw(tx, token_hash=hash_secret(token)):
         raise Spent
     return grant
 
@@ -87,11 +88,13 @@ def spend_invitations(tx: Tx, email: str, only_token: str | None) -> list[Grant]
     query = select(Link).where(Link.email == email, Link.purpose.in_(INVITATIONS))
     query = query if only_token is None else query.filter_by(token_hash=hash_secret(only_token))
     found = tx.scalars(query.where(Link.expires_at > tx.now).order_by(Link.org_id)).all()
-    return [_grant(n) for n in found if tx.change(delete(Link).filter_by(token_hash=n.token_hash))]
+    return [_grant(n) for n in found if withdraw(tx, token_hash=n.token_hash)]
 
 
 def withdraw(tx: Tx, **which: str | None) -> bool:
-    return bool(tx.change(delete(Link).filter_by(**which)))
+    if count := tx.change(delete(Link).filter_by(**which)):
+        journal.note(tx, "link.ended")
+    return bool(count)
 
 
 def forget_expired(tx: Tx) -> None:
