@@ -1,7 +1,6 @@
 """Sweeps: one job for each point of a grid, capped and cancelled as one."""
 
 from collections import Counter
-from itertools import product
 from typing import Any
 
 from sqlalchemy import select
@@ -9,30 +8,24 @@ from sqlalchemy.orm import defer
 
 from gardu import models as answers
 from gardu.spec import JobSpec
-from gardu.units import format_bytes
+from gardu.sweep_spec import as_text
 from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, scoped
 from gardu_server.core.errors import Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import admission, service
+from gardu_server.jobs import service, trials
 from gardu_server.jobs.models import Job, Sweep
 from gardu_server.metering import meters
-
-_MOST_SPEC_BYTES = 32 * 2**20  # Of all of a sweep's jobs together.
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     org_id = caller.require(May.RUN_JOBS)
     if spec.sweep is None:
         raise Invalid("sweep", "is required; give its 'grid', or send the spec to POST /v1/jobs")
-    grid = spec.sweep.grid
-    each_bytes = len(spec.model_dump_json(exclude={"sweep"}))
-    each_bytes += sum(max(map(len, values)) for values in grid.values())
-    if each_bytes * spec.sweep.jobs > _MOST_SPEC_BYTES:
-        limit = format_bytes(_MOST_SPEC_BYTES)
-        raise Invalid("sweep", f"its jobs' specs pass {limit} together; put large values in files")
-    offer, after = admission.admit(tx, caller, spec)
+    grid = {name: list(map(as_text, values)) for name, values in spec.sweep.grid.items()}
+    offers = trials.quotes(tx, org_id, spec)
+    after = trials.admit(tx, caller, offers)
     sweep = Sweep(
         id=new_id("sweep"),
         org_id=org_id,
@@ -44,10 +37,8 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     )
     tx.add(sweep)
     tx.flush()
-    for number, values in enumerate(product(*grid.values()), 1):
-        env = spec.env | dict(zip(grid, values, strict=True))
-        point = offer.spec.model_copy(update={"name": f"{spec.name[:95]}-{number}", "env": env})
-        service.enqueue(tx, caller, offer, point, after, sweep_id=sweep.id)
+    for offer in offers:
+        service.enqueue(tx, caller, offer, offer.spec, after, sweep_id=sweep.id)
     return _view(tx, sweep)
 
 
