@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import openai
 import pytest
@@ -105,6 +106,43 @@ def test_an_adapter_alone_is_served_on_its_base_in_a_sandbox(tmp_path):
         stack.assert_sound()
 
 
+def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
+    endpoint = client.endpoints.create({"name": "tiny", "model": "debug", "max_model_len": 200})
+    embedded.admin.publish_model("tiny", endpoint.id, 1000, 4000)
+    buyer = embedded.customer()
+    api = openai_client(embedded.url, buyer.key)
+    chat = partial(api.chat.completions.create, model="tiny", messages=CAPITAL, max_tokens=40)
+    complete = partial(api.completions.create, model="tiny", prompt=["a"], max_tokens=40)
+    for stream in (False, True):
+        for name, value in {"n": 2, "tool_choice": "required", "made_up": 1}.items():
+            with pytest.raises(openai.BadRequestError, match=f"'{name}'") as refusal:
+                chat(stream=stream, extra_body={name: value})
+            assert refusal.value.param == name
+    assert list(buyer.endpoints.token_usage()) == []
+
+    # Each byte is a token, and these make the answer a row of a, b and c.
+    letters = {"logit_bias": dict.fromkeys(("65", "66", "67"), 100), "temperature": 2, "seed": 1}
+    whole = chat(**letters, n=1, response_format={"type": "text"}).choices[0].message.content
+    assert ({*whole}, len(whole)) == ({*"abc"}, 40)
+    assert whole != chat(**letters | {"seed": 2}).choices[0].message.content
+    stop = whole[6:11]
+    cut = chat(**letters, stop=stop, max_tokens=100)
+    assert cut.choices[0].message.content == whole.partition(stop)[0]
+    assert (cut.choices[0].finish_reason, cut.usage.completion_tokens >= 5) == ("stop", True)
+    assert text_of(chat(**letters, stop=["z", stop], stream=True)) == whole.partition(stop)[0]
+    unmet = chat(**letters, stop=whole[-3:] + "z").choices[0]
+    assert (unmet.message.content, unmet.finish_reason) == (whole, "length")
+
+    whole = complete(**letters).choices[0].text
+    assert ({*whole}, len(whole)) == ({*"abc"}, 40)
+    stop = whole[6:11]
+    pieces = [chunk.choices[0].text for chunk in complete(**letters, stop=stop, stream=True)]
+    assert "".join(pieces) == complete(**letters, stop=stop).choices[0].text
+    assert "".join(pieces) == whole.partition(stop)[0]
+    full = complete(**letters, prompt="a" * 195)
+    assert (full.usage.total_tokens, full.choices[0].finish_reason) == (200, "length")
+
+
 def test_embeddings_are_the_models_own(embedded, client):
     require_hub(model := "sentence-transformers/all-MiniLM-L6-v2")
     client.endpoints.create({"name": "mini", "model": model, "task": "embed", "min_replicas": 0})
@@ -115,7 +153,7 @@ def test_embeddings_are_the_models_own(embedded, client):
         mean = encoder(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0)
         assert found.embedding == pytest.approx((mean / mean.norm()).tolist(), abs=1e-5)
     assert answer.usage.prompt_tokens == sum(len(tokenizer.encode(text)) for text in texts)
-    with pytest.raises(openai.BadRequestError, match=r"input\[1\] has 302 tokens"):
+    with pytest.raises(openai.BadRequestError, match=r"'input\[1\]' has more than the 256 tokens"):
         api.embeddings.create(model="mini", input=["a", "a " * 300])
 
 

@@ -8,17 +8,21 @@ import os
 import sys
 from contextvars import ContextVar
 from functools import partialmethod
+from pathlib import Path
 from typing import Any
 
 import torch
 import typer
+from transformers import AutoConfig, AutoProcessor, GenerationConfig
 from transformers.cli import serve as engine
-from transformers.cli.serving import chat_completion, model_manager, server, utils
+from transformers.cli.serving import model_manager, server, utils
 
 from gardu.recipes.serve import Serve
 from gardu.train._recipes.prepared import prepared_path
 from gardu.train._recipes.serve import spawned
+from gardu.train._recipes.serve.front import Front
 from gardu.train._recipes.serve.plan import ServingPlan, bound_socket
+from gardu.train._recipes.serve.translation import Translator
 
 _stream: ContextVar[dict[str, Any]] = ContextVar("stream")
 
@@ -34,8 +38,7 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
         os.environ["OMP_NUM_THREADS"] = os.environ["PET_NPROC_PER_NODE"]
     if recipe.max_model_len:
         options.append(f"--max-model-len={recipe.max_model_len}")
-    _count_streams(model_manager.EngineClient, server)
-    _accept_whole_biases(chat_completion.ChatCompletionHandler)
+    _wrap_server(model_manager.EngineClient, server, translator_for(recipe, plan.model_folder))
     sys.modules["__main__"].__spec__ = spawned.__spec__
     kind: Any = engine.Serve
     kind.run = partialmethod(kind.run, bound_socket())
@@ -44,20 +47,26 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
     command([recipe.endpoint, *options, *recipe.engine_args], prog_name="transformers serve")
 
 
-def _accept_whole_biases(handler: Any) -> None:
-    """OpenAI's clients send `logit_bias` as integers, on which the engine fails."""
-    build = handler._build_generation_kwargs
+def translator_for(recipe: Serve, folder: Path) -> Translator:
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if (folder / "generation_config.json").is_file():
+        defaults = GenerationConfig.from_pretrained(folder)
+    else:
+        defaults = GenerationConfig.from_model_config(config)
+    text = config.get_text_config()
+    parsed_fields = (utils.get_response_template(processor, config) or {}).get("fields", {})
+    return Translator(
+        processor,
+        defaults,
+        vocabulary_size=text.vocab_size,
+        context_tokens=recipe.max_model_len or getattr(text, "max_position_embeddings", None),
+        calls_tools="tool_calls" in parsed_fields and "tools" in str(processor.chat_template),
+        is_batching="--continuous-batching" in recipe.engine_args,
+    )
 
-    def build_with_floats(*given: Any, **options: Any) -> dict[str, Any]:
-        made: dict[str, Any] = build(*given, **options)
-        if biases := made.pop("sequence_bias", None):
-            made["sequence_bias"] = {tokens: float(bias) for tokens, bias in biases.items()}
-        return made
 
-    handler._build_generation_kwargs = build_with_floats
-
-
-def _count_streams(client: Any, factory: Any) -> None:
+def _wrap_server(client: Any, factory: Any, translator: Translator) -> None:
     start, build = client.generate_streaming, factory.build_server
 
     def start_and_note(self: object, inputs: Any, *more: Any, **options: Any) -> Any:
@@ -66,7 +75,9 @@ def _count_streams(client: Any, factory: Any) -> None:
         return queue, streamer
 
     client.generate_streaming = start_and_note
-    factory.build_server = lambda *given, **options: _Counting(build(*given, **options))
+    factory.build_server = lambda *given, **options: Front(
+        _Counting(build(*given, **options)), translator
+    )
 
 
 class _Counting:

@@ -1,0 +1,51 @@
+"""Ends an engine's stream before a `stop` string, and can join it into one answer."""
+
+from typing import Any
+
+Event = dict[str, Any]
+
+
+class StopFilter:
+    def __init__(self, stops: list[str]) -> None:
+        self.has_stopped = False
+        self._stops, self._held = stops, ""
+
+    def filtered(self, event: Event) -> Event:
+        """For an event with a choice. Text that may begin a stop string waits for the next."""
+        [choice] = event["choices"]
+        holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
+        text = self._held + (holder.get(key) or "")
+        # The one that is complete first, so that it does not matter how the text was split.
+        found = [(text.find(s) + len(s), text.find(s)) for s in self._stops if s in text]
+        if found:
+            end = min(found)[1]
+            self.has_stopped, choice["finish_reason"] = True, "stop"
+        else:
+            end = len(text) if choice.get("finish_reason") else self._start_of_doubt(text)
+        self._held = text[end:]
+        if text:
+            holder[key] = text[:end]
+        return event
+
+    def _start_of_doubt(self, text: str) -> int:
+        earliest = max(0, len(text) - max(map(len, self._stops)))
+        for start in range(earliest, len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                return start
+        return len(text)
+
+
+def joined(events: list[Event], usage: Event) -> Event:
+    """The answer that was streamed as `events`, each with one choice."""
+    choices = [event["choices"][0] for event in events]
+    whole = {"index": 0, "finish_reason": choices[-1]["finish_reason"]}
+    answer = events[-1] | {"choices": [whole], "usage": usage}
+    if "delta" not in choices[-1]:
+        whole["text"] = "".join(choice["text"] for choice in choices)
+        return answer
+    whole["message"] = message = {"role": "assistant", "content": ""}
+    for choice in choices:
+        for key in ("content", "reasoning_content", "tool_calls"):
+            if piece := choice["delta"].get(key):
+                message[key] = message[key] + piece if key in message else piece
+    return answer | {"object": "chat.completion"}
