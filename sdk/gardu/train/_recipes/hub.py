@@ -1,10 +1,12 @@
 """Fetches the files of a Hugging Face model that a recipe needs, and no others."""
 
 import json
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -28,10 +30,44 @@ _SETTINGS = [
     "*processor_config.json",
     "hf_quant_config.json",
     "modules.json",
-    "sentence_bert_config.json",
-    "*_Pooling/config.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
 ]
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # The first that there is.
+_WEIGHTED_MODULES = ("Dense", "LayerNorm", "WeightedLayerPooling")
+
+
+class SentenceModule(NamedTuple):
+    """A step of a sentence-transformers model."""
+
+    kind: str  # The class's name, or the whole path of one that is not the library's.
+    folder: Path
+
+    def settings(self) -> Any:
+        return json_settings(self.folder / "config.json")
+
+    def has_weights(self) -> bool:
+        return any((self.folder / name).is_file() for name in _WEIGHTS)
+
+
+def sentence_modules(folder: Path) -> list[SentenceModule]:
+    modules = []
+    for entry in json_settings(folder / "modules.json"):
+        try:
+            is_own = entry["type"].startswith("sentence_transformers.")
+            kind = entry["type"].rpartition(".")[2] if is_own else entry["type"]
+            modules.append(SentenceModule(kind, folder / entry["path"]))
+        except (TypeError, KeyError, AttributeError):
+            raise InputError("model: modules.json must list each module's type and path") from None
+    return modules
+
+
+def json_settings(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise InputError(f"model: {path.name} is not JSON: {error}") from None
 
 
 def fetch_settings(model: str, revision: str | None) -> Path:
@@ -49,8 +85,18 @@ def fetch_settings(model: str, revision: str | None) -> Path:
 
 
 def fetch_weights(model: str, folder: Path) -> None:
+    _fetch_first(model, folder, _WEIGHTS)
+    for module in sentence_modules(folder):
+        path = os.path.relpath(module.folder, folder)
+        if module.kind not in ("Transformer", "Normalize"):
+            _fetch_first(model, folder, [f"{path}/config.json"])
+        if module.kind in _WEIGHTED_MODULES:
+            _fetch_first(model, folder, [f"{path}/{name}" for name in _WEIGHTS])
+
+
+def _fetch_first(model: str, folder: Path, choices: Sequence[str]) -> None:
     commit = folder.name  # The branch may have moved since the settings were fetched.
-    for single in _WEIGHTS:
+    for single in choices:
         index = folder / f"{single}.index.json"
         names = [single]
         if index.exists():

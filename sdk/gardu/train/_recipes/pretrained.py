@@ -44,8 +44,7 @@ class Pretrained:
 
     @property
     def context_tokens(self) -> int:
-        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return limit if isinstance(limit, int) and limit > 0 else _NO_LIMIT_TOKENS
+        return context_tokens_of(self.config)
 
     def version(self) -> str:
         """A hub model's commit, or else what tells that a folder's weights were replaced."""
@@ -107,6 +106,11 @@ class Pretrained:
             raise self._unusable(f"cannot be loaded: {in_brief(error)}") from None
 
 
+def context_tokens_of(config: Any) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else _NO_LIMIT_TOKENS
+
+
 def data_path(recipe: ModelRecipe) -> Path:
     return path_of(recipe.data, "data") if recipe.data else make_debug_rows()
 
@@ -114,7 +118,8 @@ def data_path(recipe: ModelRecipe) -> Path:
 def folder_version(folder: Path) -> str:
     """Samples each file, since weights can be hundreds of gigabytes."""
     digest = hashlib.sha256()
-    for path in sorted(path for path in folder.iterdir() if path.is_file()):
+    of_modules = folder.glob("[0-9]*_Dense/*")
+    for path in sorted(path for path in [*folder.iterdir(), *of_modules] if path.is_file()):
         size_bytes = path.stat().st_size
         with path.open("rb") as file:
             for offset in range(0, size_bytes, max(size_bytes // 64, 4096)):

@@ -16,7 +16,6 @@ class ServingPlan(BaseModel):
     model_folder: Path
     adapters: dict[str, Path] = {}  # By the name that requests give.
     highest_rank: int = 0
-    max_tokens: int | None = None  # Of a text to embed.
 
     def save(self) -> None:
         prepared_path("plan.json").write_text(self.model_dump_json())

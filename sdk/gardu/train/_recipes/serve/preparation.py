@@ -11,6 +11,7 @@ from gardu.recipes.serve import Serve, Source
 from gardu.train._recipes import hub
 from gardu.train._recipes.places import path_of
 from gardu.train._recipes.prepared import prepared_path
+from gardu.train._recipes.serve import vllm_pooling
 from gardu.train._recipes.serve.plan import ServingPlan
 from gardu.train._recipes.serve.vllm import LORA_RANKS
 
@@ -28,13 +29,20 @@ def check_and_fetch(recipe: Serve) -> ServingPlan:
     has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
     if (recipe.engine or hub_id) and not (has_weights and (folder / "config.json").is_file()):
         raise InputError(f"model: '{recipe.model}' lacks its config.json or its weights")
+    if recipe.engine and recipe.task == "embed":
+        vllm_pooling.check(folder, recipe.model)
     return ServingPlan(model_folder=folder, adapters=adapters, highest_rank=max(ranks, default=0))
 
 
 def as_inference(recipe: Serve) -> BatchInfer:
     """The options under which `batch-infer` would load the same model."""
     return BatchInfer.model_construct(
-        name="batch-infer", model=recipe.model, revision=recipe.revision, task=recipe.task
+        name="batch-infer",
+        model=recipe.model,
+        revision=recipe.revision,
+        task=recipe.task,
+        max_seq_len=recipe.max_model_len,
+        normalize=None,
     )
 
 
@@ -48,10 +56,10 @@ def _for_transformers(recipe: Serve, adapter: Path | None) -> ServingPlan:
     if (recipe.max_model_len or 0) > pretrained.context_tokens:
         most = pretrained.context_tokens
         raise InputError(f"max_model_len: '{recipe.model}' reads at most {most} tokens")
-    model, plan = pretrained.checked_model(), ServingPlan(model_folder=pretrained.folder)
+    plan = ServingPlan(model_folder=pretrained.folder)
     if recipe.task == "embed":
-        embedding.pooling_of(pretrained.folder, options)
-        plan.max_tokens = recipe.max_model_len or embedding.token_limit(pretrained, options)
+        embedding.checked_embedder(pretrained, options)
+    model = pretrained.checked_model()
     if adapter:  # The engine takes none. In FP32, since BF16 would round a small change away.
         plan.model_folder = prepared_path("merged")
         merged = generation.with_saved_adapter(model.float(), adapter).merge_and_unload()
