@@ -22,9 +22,12 @@ from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.invoicing import profiles, rates, tax
 from gardu_server.invoicing.models import Document, Sale
+from gardu_server.recovery import timelines
 
 _PREFIXES = {"invoice": "INV", "receipt": "KW", "credit_note": "NK"}
-_NUMBER = re.compile(rf"({'|'.join(_PREFIXES.values())})[-/]([0-9]{{4}})[-/]([0-9]{{1,12}})")
+_NUMBER = re.compile(
+    rf"({'|'.join(_PREFIXES.values())})[-/]([0-9]{{4}})[-/](?:(R[0-9A-Z]+)[-/])?([0-9]{{1,12}})"
+)
 
 
 class Content(BaseModel):
@@ -92,7 +95,7 @@ def issue(tx: Tx, sale: Sale, kind: DocumentKind, amounts: dict[str, Any], **mor
         tx.scalar(select(func.max(Document.sequence)).filter_by(kind=kind, year=year)) or 0
     ) + 1
     content = Content(
-        number=f"{_PREFIXES[kind]}/{year}/{sequence:06}",
+        number=_number(kind, year, timelines.series_for_document(tx), sequence),
         issued_at=now,
         time_zone=zone.key,
         due_on=sale.due_on if kind == "invoice" else None,
@@ -119,6 +122,11 @@ def issue(tx: Tx, sale: Sale, kind: DocumentKind, amounts: dict[str, Any], **mor
     return document
 
 
+def _number(kind: str, year: int, series: str | None, sequence: int) -> str:
+    """A restored database has a series, since it cannot know which numbers are taken."""
+    return "/".join(filter(None, [_PREFIXES[kind], str(year), series, f"{sequence:06}"]))
+
+
 def content_of(tx: Tx, document_id: str) -> Content:
     return Content.model_validate(tx.get_one(Document, document_id).content)
 
@@ -128,7 +136,10 @@ def find(tx: Tx, org_id: str | None, id_or_number: str) -> Document:
     query = scoped(Document, org_id) if org_id else select(Document)
     if parts := _NUMBER.fullmatch(id_or_number.strip().upper()):
         kind = next(kind for kind, prefix in _PREFIXES.items() if prefix == parts[1])
-        query = query.filter_by(kind=kind, year=int(parts[2]), sequence=int(parts[3]))
+        year, series, sequence = int(parts[2]), parts[3], int(parts[4])
+        query = query.filter_by(kind=kind, year=year, sequence=sequence).where(
+            Document.content["number"].as_string() == _number(kind, year, series, sequence)
+        )
     else:
         query = query.filter_by(id=id_or_number)
     if (found := tx.scalar(query)) is None:
