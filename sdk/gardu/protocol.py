@@ -119,7 +119,8 @@ class Milestones(BaseModel):
 
 
 MAX_CURVE_POINTS = 128
-CurvePoint = tuple[FiniteFloat, FiniteFloat | None, FiniteFloat | None]  # Step, loss, tokens/s.
+_Loss = FiniteFloat | Literal["NaN", "Infinity", "-Infinity"]
+CurvePoint = tuple[FiniteFloat, _Loss | None, FiniteFloat | None]  # Step, loss, tokens/s.
 
 
 class AttemptReport(BaseModel):

@@ -91,7 +91,10 @@ class Job(Answer):
     reason: Reason | None
     queue: QueuePlace | None = Field(description="While it waits.")
     exit_code: int | None
-    progress: dict[str, Any] | None
+    progress: dict[str, Any] | None = Field(
+        description="Its latest line with a `step`. A NaN or an infinity is null, and is named in "
+        "the line's `non_finite`."
+    )
     price_idr_per_gpu_hour: int
     gpu_seconds: int
     cost_idr: int
@@ -160,6 +163,9 @@ class Sample(Answer):
 class CurvePoint(Answer):
     step: float
     loss: float | None
+    non_finite_loss: Literal["NaN", "Infinity", "-Infinity"] | None = Field(
+        None, description="A loss that JSON cannot carry. `loss` is then null."
+    )
     tokens_per_s: float | None
 
 
