@@ -63,7 +63,7 @@ def test_progress_is_the_latest_line_with_a_step(tmp_path):
     file.write_text("\n".join(['{"step": 1}', '{"step": 2, "loss": NaN}', *junk]))
     progress = ProgressFile(file)
     progress.refresh(0)
-    assert progress.latest == {"step": 2, "loss": None}
+    assert progress.latest == {"step": 2, "loss": None, "non_finite": {"loss": "NaN"}}
 
 
 def test_only_a_new_step_is_progress_and_a_snapshot_is_dated_by_its_age(tmp_path):

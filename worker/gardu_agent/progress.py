@@ -2,14 +2,18 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
-from gardu.protocol import MAX_CURVE_POINTS, CurvePoint, Milestones
+from gardu.protocol import CurvePoint, Milestones
+from gardu_agent.curve import Curve
 from gardu_agent.tails import read_from
 
 _WINDOW_BYTES = 64 * 1024
 _LINE_BYTES = 4096
+# As printf and f-strings write them. Strings match too, so that their insides are left alone.
+_PRINTED_NON_FINITE = re.compile(rb'"(?:[^"\\]|\\.)*"?|([-+]?(?:nan|inf(?:inity)?))', re.IGNORECASE)
 
 
 class ProgressFile:
@@ -18,8 +22,11 @@ class ProgressFile:
         self._offset = 0
         self.latest: dict[str, Any] | None = None
         self.milestones = Milestones()
-        self.curve: list[CurvePoint] = []
-        self._steps_seen, self._stride = 0, 1
+        self._curve = Curve()
+
+    @property
+    def curve(self) -> list[CurvePoint]:
+        return self._curve.points()
 
     def refresh(self, elapsed_ms: int, *, is_backlog: bool = False) -> None:
         """Take in the new lines, as written at `elapsed_ms` unless they are a backlog."""
@@ -48,19 +55,8 @@ class ProgressFile:
             self.milestones.first_step_ms = elapsed_ms
         if self.latest is None or entry["step"] != self.latest["step"]:
             self.milestones.last_step_ms = elapsed_ms
-            self._extend_curve(entry)
+        self._curve.add(entry)
         self.latest = entry
-
-    def _extend_curve(self, entry: dict[str, Any]) -> None:
-        """Evenly spread over all steps so far: when it is full, every other point goes."""
-        step, loss, rate = (_figure(entry.get(key)) for key in ("step", "loss", "tokens_per_s"))
-        if step is None or (loss is None and rate is None):
-            return
-        if self._steps_seen % self._stride == 0:
-            if len(self.curve) == MAX_CURVE_POINTS:
-                self.curve, self._stride = self.curve[::2], self._stride * 2
-            self.curve.append((step, loss, rate))
-        self._steps_seen += 1
 
     def _note_checkpoint(self, entry: dict[str, Any], elapsed_ms: int) -> None:
         seen = self.milestones
@@ -70,26 +66,30 @@ class ProgressFile:
         seen.stalled_ms = min(stalled_ms, elapsed_ms)
 
 
-def _figure(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < 1e30 else None
-
-
 def _milliseconds(seconds: Any, most_ms: int) -> int:
     return round(max(0, min(seconds * 1000, most_ms))) if type(seconds) in (int, float) else 0
 
 
-def _finite(text: str) -> float | None:
-    number = float(text)
-    return number if math.isfinite(number) else None
-
-
 def _parse(line: bytes) -> dict[str, Any]:
+    """JSON cannot carry a NaN or an infinity, so each is null, and `non_finite` says which."""
     if not line or len(line) > _LINE_BYTES or line.count(b"[") + line.count(b"{") > 64:
         return {}
     try:
-        # A diverged loss is NaN, which JSON cannot carry.
-        entry = json.loads(line, parse_constant=lambda _: None, parse_float=_finite)
-        json.dumps(entry, ensure_ascii=False).encode()
+        entry = json.loads(_PRINTED_NON_FINITE.sub(_as_json_reads_it, line))
+        text = json.dumps(entry, ensure_ascii=False).encode()
     except ValueError:
         return {}
-    return entry if isinstance(entry, dict) else {}
+    if not isinstance(entry, dict):
+        return {}
+    non_finite = {
+        name: json.dumps(value)
+        for name, value in entry.items()
+        if isinstance(value, float) and not math.isfinite(value)
+    }
+    carried: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
+    carried.pop("non_finite", None)
+    return carried | {"non_finite": non_finite} if non_finite else carried
+
+
+def _as_json_reads_it(found: re.Match[bytes]) -> bytes:
+    return json.dumps(float(found[1])).encode() if found[1] else found[0]

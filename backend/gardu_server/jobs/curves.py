@@ -17,7 +17,7 @@ def take(seat: Seat, curve: Sequence[CurvePoint]) -> None:
         return
     # A restarted agent knows only the end.
     earlier = [point for point in seat.curve if point[0] < curve[0][0]]
-    seat.curve = [*earlier[:: 1 + len(earlier) // MAX_CURVE_POINTS], *map(list, curve)]
+    seat.curve = [*_thinned(earlier, MAX_CURVE_POINTS), *map(list, curve)]
 
 
 def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:
@@ -27,7 +27,18 @@ def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:
     points: list[CurvePoint] = []
     for curve in {number: curve for number, curve in tx.execute(query) if curve}.values():
         points = [point for point in points if point[0] < curve[0][0]] + curve
-    return [
-        answers.CurvePoint(step=step, loss=loss, tokens_per_s=rate)
-        for step, loss, rate in points[:: 1 + len(points) // _MOST_POINTS]
-    ]
+    return [_answer(*point) for point in _thinned(points, _MOST_POINTS)]
+
+
+def _thinned(points: list[CurvePoint], most: int) -> list[CurvePoint]:
+    """Evenly, and with the last point, the last loss and the first that is not finite."""
+    with_loss = [at for at, point in enumerate(points) if point[1] is not None]
+    non_finite = [at for at in with_loss if isinstance(points[at][1], str)]
+    always = {len(points) - 1, *with_loss[-1:], *non_finite[:1]}
+    stride = 1 + len(points) // most
+    return [point for at, point in enumerate(points) if at % stride == 0 or at in always]
+
+
+def _answer(step: float, loss: float | str | None, rate: float | None) -> answers.CurvePoint:
+    losses = {"loss": None, "non_finite_loss": loss} if isinstance(loss, str) else {"loss": loss}
+    return answers.CurvePoint.model_validate({"step": step, "tokens_per_s": rate} | losses)

@@ -9,6 +9,7 @@ from gardu_server.core.months import Month
 from gardu_server.web import formats
 
 WIDTH, HEIGHT = 1000, 200
+_LARGEST_DRAWN = 1e30
 Points = Sequence[tuple[float, float | None]]
 Labeller = Callable[[float], str]
 
@@ -31,26 +32,44 @@ class Chart(NamedTuple):
 def lines(
     series: Mapping[str, Points], x_label: Labeller, y_label: Labeller, top: float = 0
 ) -> Chart | None:
+    """A value that cannot be drawn, such as NaN, breaks the line and is named if it is the last."""
     known = {name: [(x, y) for x, y in points if y is not None] for name, points in series.items()}
     if not (every := [point for points in known.values() for point in points]):
         return None
     left, right = min(x for x, _ in every), max(x for x, _ in every)
-    bottom = -_rounded_up(-min(y for _, y in every)) if any(y < 0 for _, y in every) else 0
-    top = _rounded_up(max(top, *(y for _, y in every)))
+    drawn = [y for _, y in every if _can_be_drawn(y)]
+    bottom = -_rounded_up(-min(drawn)) if any(y < 0 for y in drawn) else 0
+    top = _rounded_up(max([top, *drawn]))
 
     def path(points: list[tuple[float, float]]) -> str:
-        heights = [HEIGHT * (top - y) / (top - bottom) for _, y in points]
-        if left == right:
-            return f"M0 {heights[0]:.1f}H{WIDTH}"
-        across = (WIDTH * (x - left) / (right - left) for x, _ in points)
-        return "M" + "L".join(f"{x:.1f} {y:.1f}" for x, y in zip(across, heights, strict=True))
+        strokes, pen = [], "M"
+        for x, y in points:
+            height = HEIGHT * (top - y) / (top - bottom)
+            if not _can_be_drawn(y):
+                pen = "M"
+            elif left == right:
+                return f"M0 {height:.1f}H{WIDTH}"
+            else:
+                strokes.append(f"{pen}{WIDTH * (x - left) / (right - left):.1f} {height:.1f}")
+                pen = "L"
+        return "".join(strokes)
 
+    latest = every[-1][1]
     return Chart(
         [y_label(y) for y in (top, (top + bottom) / 2, bottom)],
         [x_label(x) for x in dict.fromkeys((left, right))],
-        y_label(every[-1][1]),
+        y_label(latest) if _can_be_drawn(latest) else _in_short(latest),
         {name: path(points) for name, points in known.items() if points},
     )
+
+
+def _can_be_drawn(value: float) -> bool:
+    return abs(value) < _LARGEST_DRAWN
+
+
+def _in_short(value: float) -> str:
+    text = f"{value:.0e}"
+    return {"nan": "NaN", "inf": "∞", "-inf": "-∞"}.get(text, text)
 
 
 def bars(values: Sequence[tuple[str, float]], y_label: Labeller, exact: Labeller) -> Chart | None:

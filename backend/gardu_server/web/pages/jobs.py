@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from itertools import islice
 
-from gardu.models import FINAL_STATES
+from gardu.models import FINAL_STATES, CurvePoint, Job
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import May
 from gardu_server.core.platform import Tx
@@ -33,11 +33,7 @@ def job(v: Visit, tx: Tx, job_id: str) -> Shown:
     tx.close()  # The log may be in a store that is slow to answer.
     tail = log_reading.window(v.server, v.caller, job_id, start, size_bytes - start)
     curve = curves.of_job(tx, job_id)
-
-    def of_steps(name: str) -> charts.Chart | None:
-        points = [(point.step, getattr(point, name)) for point in curve]
-        return charts.lines({name: points}, _step, formats.figure)
-
+    speeds = [(point.step, point.tokens_per_s) for point in curve]
     return {
         "job": found,
         "is_final": found.state in FINAL_STATES,
@@ -46,8 +42,8 @@ def job(v: Visit, tx: Tx, job_id: str) -> Shown:
         "outputs": outputs.list_outputs(tx, v.org_id, job_id, v.window("outputs")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,
-        "loss": of_steps("loss"),
-        "speed": of_steps("tokens_per_s"),
+        "loss": _loss_chart(found, curve),
+        "speed": charts.lines({"tokens_per_s": speeds}, _step, formats.figure),
         **gpu_charts(tx, job_id=job_id),
     }
 
@@ -79,6 +75,16 @@ def sweep_list(v: Visit, tx: Tx) -> Shown:
 def sweep(v: Visit, tx: Tx, sweep_id: str) -> Shown:
     found = sweeps.get(tx, v.caller, sweep_id)
     return {"sweep": found, "rows": service.list_jobs(tx, v.caller, None, v.window(), sweep_id)}
+
+
+def _loss_chart(job: Job, curve: list[CurvePoint]) -> charts.Chart | None:
+    losses = [(p.step, float(p.non_finite_loss) if p.non_finite_loss else p.loss) for p in curve]
+    chart = charts.lines({"loss": losses}, _step, formats.figure)
+    progress = job.progress or {}
+    # JavaScript and some JSON libraries write a NaN as null, and so does an older agent.
+    if chart and progress.get("loss", 0) is None and "non_finite" not in progress:
+        return chart._replace(latest=formats.NOTHING)
+    return chart
 
 
 def gpu_charts(tx: Tx, **of: str) -> dict[str, charts.Chart | None]:
