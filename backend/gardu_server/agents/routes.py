@@ -38,7 +38,11 @@ def _authenticate(connection: HTTPConnection, server: Server) -> str:
 NodeId = Annotated[str, Depends(_authenticate)]
 
 
-@router.post("/join", status_code=204)
+async def _screen_join(body: Join, request: Request) -> None:
+    await request.app.state.address_limit.screen(request.scope, body.token, body.credential)
+
+
+@router.post("/join", status_code=204, dependencies=[Depends(_screen_join)])
 def join(body: Join, server: Server) -> None:
     with server.write() as tx:
         joining.join(tx, body)
