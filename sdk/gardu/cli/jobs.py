@@ -18,6 +18,7 @@ from gardu.cli.output import (
     progress_bars,
 )
 from gardu.cli.plan_views import comparison_of
+from gardu.cli.progress import describe_progress
 from gardu.cli.terminal import JOBS_LISTED, local_time, plain, print_jobs, print_rows, shape_of
 from gardu.cli.views import show_samples
 from gardu.client import Client
@@ -66,7 +67,6 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             print_json(job)
             return
         headline, _, details = (job.reason.message if job.reason else "").partition("\n")
-        progress = {key: value for key, value in (job.progress or {}).items() if key != "summary"}
         facts = [
             ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
             ("State", job.state),
@@ -76,7 +76,7 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             ("Sweep", job.sweep_id),
             ("Exit code", job.exit_code),
             ("GPUs", shape_of(vars(job))),
-            ("Progress", json.dumps(progress) if progress else None),
+            ("Progress", describe_progress(job)),
             ("Goodput", _goodput(job) if job.gpu_seconds else None),
             ("Charge", describe_charge(job)),
             *comparison_of(job),
@@ -104,7 +104,7 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
     print(f"{describe_sweep(sweep)}; paid {format_idr(sweep.cost_idr - sweep.refunded_idr)}\n")
     values_by_job = dict(zip(sweep.job_ids, product(*sweep.grid.values()), strict=True))
     rows = [
-        (job.id, job.state, *values_by_job[job.id], job.progress and json.dumps(job.progress))
+        (job.id, job.state, *values_by_job[job.id], describe_progress(job))
         for job in client.jobs(sweep_id=sweep.id)
     ]
     print_rows([("ID", "STATE", *sweep.grid, "PROGRESS"), *reversed(rows)])
