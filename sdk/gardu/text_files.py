@@ -1,28 +1,52 @@
-"""Text as editors really save it."""
+"""Text as editors save it: UTF-8, UTF-16 or UTF-32, with any line ends."""
 
-import codecs
+import json
+from collections.abc import Iterator
+from pathlib import Path
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from gardu.errors import InputError
 
 
-def decode_text(data: bytes) -> str:
-    """Decode UTF-8, UTF-16, UTF-32 or Windows-1252, with `\\n` line ends and no byte order mark."""
+class NotText(InputError):
+    """Also what a Windows-1252 file gives, since nothing tells it from UTF-8 with a stray byte."""
+
+    def __init__(self, error: UnicodeDecodeError, lines_before: int = 0) -> None:
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        self.line = lines_before + with_newlines(before).count("\n") + 1
+        self.problem = (
+            f"the byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()}; "
+            "remove it, or save the file as UTF-8"
+        )
+        super().__init__(f"line {self.line}: {self.problem}")
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """With `\\n` line ends and no byte order mark."""
     try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        return with_newlines(data.decode(json.detect_encoding(data), errors))
+    except UnicodeDecodeError as error:
+        raise NotText(error) from None
 
 
-def _encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:2] == b"\0" else "utf-8"
+def read_lines(path: Path) -> Iterator[str]:
+    """As `decode_text`, for a file of any size."""
+    with path.open("rb") as start:
+        encoding = json.detect_encoding(start.read(4))
+    lines_read = 0
+    with path.open(encoding=encoding) as file:
+        try:
+            for line in file:
+                lines_read += 1
+                yield line
+        except UnicodeDecodeError as error:
+            raise NotText(error, lines_read) from None
+
+
+def with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def secret_value(text: str) -> str:
+    """Less what an editor, `echo` or a paste adds. A key of several lines keeps its last end."""
+    text = with_newlines(text)
+    return text if "\n" in text.strip() else text.strip()

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from gardu.fields import TypedFloat
-from gardu.text_files import decode_text
+from gardu.text_files import NotText, decode_text
 from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid, TooLarge
 
@@ -34,6 +34,8 @@ def parse_json(body: bytes) -> object:
         value = json.loads(decode_text(body), parse_float=TypedFloat, object_pairs_hook=_object)
     except RecursionError:
         raise too_deep from None
+    except NotText as error:
+        raise Invalid("body", f"is not UTF-8 on line {error.line}; send it as UTF-8") from None
     except ValueError as error:
         raise Invalid("body", f"is not JSON: {error}") from None
     level: list[Any] = [value]

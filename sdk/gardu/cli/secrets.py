@@ -10,7 +10,7 @@ from gardu.cli.output import AsJson, show, show_list
 from gardu.cli.terminal import local_time
 from gardu.client import Client
 from gardu.errors import InputError
-from gardu.text_files import decode_text
+from gardu.text_files import NotText, decode_text, secret_value
 
 app = typer.Typer(no_args_is_help=True, help="Values that only the jobs that name them are given.")
 SecretName = Annotated[str, typer.Argument(help="The variable's name, such as HF_TOKEN.")]
@@ -24,8 +24,13 @@ def read_secret(file: Path | None) -> str:
         data = source.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
         raise InputError(f"{file or 'the input'} is too large to be a secret")
-    text = decode_text(data)
-    return text if "\n" in text.strip() else text.strip()
+    try:
+        return secret_value(decode_text(data))
+    except NotText as error:
+        raise InputError(
+            f"{file or 'the input'}: line {error.line} is not UTF-8; "
+            "save it as UTF-8, or encode a binary secret with base64"
+        ) from None
 
 
 @app.command("set")

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gardu.errors import InputError
-from gardu.text_files import _encoding_of, decode_text
+from gardu.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
+from gardu.text_files import NotText, read_lines
 from gardu.train._recipes.places import shown
 
 _LONGEST_CELL_CHARACTERS = 2**27  # Also how far a quote that is never closed is followed.
@@ -42,39 +43,62 @@ class _Line(NamedTuple):
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    """A table's columns are named as by `column_name`. A `.txt` file has one `text` a line."""
+    """A table's columns are named as by `column_name`. A `.txt` file has one `text` a line.
+
+    A Parquet row's `line` is its number, from 1.
+    """
     suffix = path.suffix.lower()
     if path.is_dir():
         raise InputError(f"{path.name}: is a folder; name a file in it")
+    _refuse_lfs_pointer(path)
+    if suffix == ".parquet":
+        return _parquet_rows(path)
     if suffix in (".jsonl", ".ndjson", ".json"):
         return _json_rows(path)
     if suffix in (".csv", ".tsv"):
         return _table_rows(path)
     if suffix == ".txt":
         return (Row(n, {"text": text.rstrip()}) for n, text in _lines(path) if text.strip())
-    raise InputError(f"{path.name}: must be a .jsonl, .csv, .tsv or .txt file")
+    raise InputError(f"{path.name}: must be a .jsonl, .csv, .tsv, .txt or .parquet file")
 
 
 def bad_row(path: Path, line: int, problem: str) -> InputError:
-    return InputError(f"{shown(path)}, line {line}: {problem}")
+    unit = "row" if path.suffix.lower() == ".parquet" else "line"
+    return InputError(f"{shown(path)}, {unit} {line}: {problem}")
 
 
 def column_name(heading: str) -> str:
     return "_".join(heading.lower().split())
 
 
+def _refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if is_lfs_pointer(file.read(LFS_POINTER_BYTES)):
+            raise InputError(
+                f"{shown(path)}: is a Git LFS pointer, not the data; "
+                "run 'git lfs pull', and upload it again"
+            )
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    from gardu.parquet_files import read_parquet  # pyarrow is slow to import.
+
+    try:
+        for number, fields in enumerate(read_parquet(path), 1):
+            yield Row(number, fields)
+    except InputError as error:
+        raise InputError(f"{shown(path)}: {error}") from None
+
+
 def _lines(path: Path) -> Iterator[_Line]:
-    with path.open("rb") as start:
-        encoding = _encoding_of(start.read(4))
-    errors = "surrogateescape" if encoding == "utf-8" else "replace"
-    with path.open(encoding=encoding, errors=errors) as file:
-        for number, text in enumerate(file, 1):
+    try:
+        for number, text in enumerate(read_lines(path), 1):
             if "\0" in text:
                 raise bad_row(path, number, "is not text; save the file as UTF-8 JSONL or CSV")
-            # Line by line, since files that were joined may differ in encoding and each have a BOM.
-            if not text.isascii() and _BROKEN.search(text):
-                text = decode_text(text.encode(errors="surrogateescape"))
+            # Files that were joined may each have a BOM.
             yield _Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
+    except NotText as error:
+        raise bad_row(path, error.line, error.problem) from None
 
 
 def _json_rows(path: Path) -> Iterator[Row]:
