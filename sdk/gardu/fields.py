@@ -3,7 +3,7 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Self
 
@@ -68,6 +68,62 @@ def _slug(text: str) -> str:
 def listed(value: object) -> object:
     """One item may be given bare."""
     return value if isinstance(value, list | tuple | dict) else [value]
+
+
+def comma_separated(value: object) -> object:
+    """A list of names, which may also be given as `a, b` or one on each line."""
+    items = listed(value)
+    if not isinstance(items, list | tuple):
+        return items
+    found: list[object] = []
+    for item in items:
+        parts = re.split(r"[,;\r\n]", item) if isinstance(item, str) else []
+        found += [part for part in parts if part.strip()] or [item]
+    return found
+
+
+def assignments(value: object) -> object:
+    """Names with values, which may also be a list of `NAME=VALUE`, as Compose writes them."""
+    if isinstance(value, list | tuple):
+        return _each_once(value)
+    if not isinstance(value, str) or "=" not in value:
+        return value
+    if re.fullmatch(r"\w+=[^\"'\n]*[ ,;]\w+=.*\n?", value):  # One variable, or several?
+        raise ValueError("needs one NAME=VALUE on each line")
+    return dotenv_pairs(value)
+
+
+def dotenv_pairs(text: str) -> dict[object, object]:
+    """One NAME=VALUE on each line, with the comments, quotes and `export` of a `.env` file."""
+    pairs = []
+    for line in text.split("\n"):
+        name, equals, value = line.strip().removeprefix("export ").partition("=")
+        if name.startswith("#") or not (name or equals):
+            continue
+        if not equals:
+            raise ValueError("needs one NAME=VALUE on each line")
+        pairs.append({name.strip(): re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
+    return _each_once(pairs)
+
+
+def _each_once(items: Iterable[object]) -> dict[object, object]:
+    found: dict[object, object] = {}
+    for item in items:
+        for name, text in _assigned(item):
+            if name in found:
+                raise ValueError(f"{str(name)[:60]!r} is given twice")
+            found[name] = text
+    return found
+
+
+def _assigned(item: object) -> list[tuple[object, object]]:
+    if isinstance(item, dict):
+        is_kubernetes_style = item.keys() == {"name", "value"} and isinstance(item["name"], str)
+        return [(item["name"], item["value"])] if is_kubernetes_style else list(item.items())
+    name, equals, text = str(item).partition("=")
+    if not (equals and isinstance(item, str)):
+        raise ValueError(f"{str(item)[:60]!r} has no value; write NAME=VALUE")
+    return [(name.strip(), text)]
 
 
 def _image(text: str) -> str:

@@ -1,5 +1,6 @@
 """Loads the spec of a job, an endpoint or a pool from a YAML or JSON file."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
@@ -8,19 +9,20 @@ from typing import TYPE_CHECKING, TypeVar
 
 from pydantic import ValidationError
 
-from gardu import requirements
+from gardu import requirements, spec_command
 from gardu.errors import InputError
-from gardu.fields import Input, explain, listed
+from gardu.fields import Input, assignments, explain
 from gardu.spec import JobSpec
 from gardu.text_files import decode_text
 from gardu.units import format_bytes
-from gardu.yaml_tree import Null, Tree, read_tree
+from gardu.yaml_tree import Folded, Null, Tree, read_tree
 
 if TYPE_CHECKING:
     from gardu.endpoint_spec import EndpointSpec
     from gardu.pool_spec import PoolSpec
 
 MAX_SPEC_BYTES = 256 * 1024
+_MOST_PACKAGES, _LONGEST_LINE = 500, 500  # What a spec has room for.
 _KEPT_AS_TYPED = "env", "labels", "command", "engine_args"
 _Spec = TypeVar("_Spec", bound=Input)
 
@@ -29,7 +31,9 @@ def load_spec(path: str | PathLike[str], **overrides: object) -> JobSpec:
     """Read a spec; keywords replace its fields. An `InputError` names the line and the field."""
     with _naming(path):
         tree = _read(path, "a job spec; it needs a line such as 'command: python run.py'")
-        return _build(JobSpec, _workload(tree, overrides, Path(path)), tree)
+        spec = _build(JobSpec, _workload(tree, overrides, Path(path)), tree)
+        spec_command.require_one_meaning(spec.command)
+        return spec
 
 
 def load_endpoint(path: str | PathLike[str], **overrides: object) -> "EndpointSpec":
@@ -95,6 +99,12 @@ def _given(
         key: value if key in kept_as_typed and not isinstance(value, Null) else resolved(value)
         for key, value in (tree.root.items() if isinstance(tree.root, dict) else ())
     }
+    for key, read in ("command", _unfolded), ("env", assignments), ("labels", assignments):
+        try:
+            if key in given:
+                given[key] = read(given[key])
+        except ValueError as error:
+            raise InputError(f"line {tree.line_of((key,))}: {key}: {error}") from None
     for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(in_file := given.get(key), dict):
             given[key] = in_file | value
@@ -104,19 +114,64 @@ def _given(
     return given
 
 
+def _unfolded(command: object) -> object:
+    if isinstance(command, Folded):
+        return spec_command.unfolded(command.typed_lines, command)
+    if isinstance(command, list):  # CI files nest lists, through their anchors.
+        lines = [line for item in command for line in (item if isinstance(item, list) else [item])]
+        return [line if isinstance(line, list) else _unfolded(line) for line in lines]
+    return command
+
+
 def _workload(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
     given = _given(tree, overrides, _KEPT_AS_TYPED)
-    if isinstance(lines := listed(given.get("requirements") or []), list):
-        given["requirements"] = [p for line in lines for p in _packages(line, path)]
-        if not lines:
-            del given["requirements"]
-    return given
+    code = given.get("code")
+    if isinstance(code, str):
+        given["code"] = code = code.replace("\\", "/")
+    code_folder = path.parent / os.path.expanduser(code if isinstance(code, str) else ".")
+    entries = requirements.entries(given.pop("requirements", None) or [])
+    if not isinstance(entries, list):
+        return given | {"requirements": entries}
+    lines: list[object] = []
+    try:
+        for entry in entries:
+            lines += (
+                _packages(entry, path.parent, code_folder) if isinstance(entry, str) else [entry]
+            )
+    except InputError as error:
+        line = tree.line_of(("requirements",))
+        raise InputError(f"{f'line {line}: ' if line else ''}requirements: {error}") from None
+    return given | {"requirements": lines} if lines else given
 
 
-def _packages(line: object, spec_file: Path) -> list[object]:
-    if isinstance(line, str) and requirements.is_file_name(line):
-        return [*requirements.read_file(spec_file.parent / line.strip().replace("\\", "/"))]
-    return [line]
+def _packages(entry: str, beside: Path, code_folder: Path) -> list[str]:
+    """A file of plain packages is read here, so it need not be in the code. pip reads any other."""
+    requirements.require_readable([entry])
+    named = requirements.file_of(entry)
+    if named is None:
+        return [entry]
+    from gardu import requirements_file
+
+    path, extras = named
+    if not (beside / path).exists():
+        if not code_folder.is_dir():  # It was uploaded earlier.
+            return [entry]
+        beside = code_folder
+    for_pip = requirements_file.lines_for_pip(entry, beside, is_confined=False)
+    reading = requirements_file.read(for_pip, beside, is_confined=False)
+    packages = [line.text for line in reading.lines]
+    is_built = requirements.is_pyproject(path) and any(p.startswith("./") for p in packages)
+    is_short = len(packages) <= _MOST_PACKAGES and all(len(p) <= _LONGEST_LINE for p in packages)
+    needs_pip = reading.unread or reading.has_hashes or is_built or not is_short
+    if not (needs_pip or any(line.has_options or line.is_constraint for line in reading.lines)):
+        return packages
+    if not code_folder.is_dir():
+        return [entry]
+    in_code = Path(os.path.relpath(beside / path, code_folder)).as_posix()
+    entry = f"./{in_code}{extras}"
+    for_pip = requirements_file.lines_for_pip(entry, code_folder, is_confined=True)
+    requirements_file.read(for_pip, code_folder, is_confined=True)
+    return [entry]
 
 
 def _build(model: type[_Spec], given: Mapping[str, object], source: Tree | None) -> _Spec:

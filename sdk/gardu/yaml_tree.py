@@ -3,7 +3,6 @@
 YAML's own typing would turn `3.10` into 3.1 and `500.000` into 500, so the schema decides types.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from gardu.errors import InputError
+from gardu.yaml_mending import mended
 
 MAX_DEPTH = 16
 MAX_ALIASES = 100
@@ -23,6 +23,12 @@ Path = tuple[str, ...]
 
 class Null(str):
     """A bare `null`, `~` or nothing: no value, except where the schema wants text as typed."""
+
+
+class Folded(str):
+    """A value whose lines YAML has joined with spaces."""
+
+    typed_lines: list[str]
 
 
 @dataclass
@@ -39,7 +45,7 @@ class Tree:
 
 def read_tree(text: str) -> Tree:
     try:
-        return _Reader(YAML(typ="safe", pure=True).parse(_mended(text))).read()
+        return _Reader(mended(text)).read()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         raise InputError(f"line {mark.line + 1}: {_describe(error)}") from None
@@ -47,19 +53,6 @@ def read_tree(text: str) -> Tree:
         if isinstance(error, InputError):
             raise
         raise InputError(f"is not YAML or JSON: {str(error).splitlines()[0]}") from None
-
-
-def _mended(text: str) -> str:
-    """Undo what pasting and editors do to a file, where only one meaning is possible."""
-    text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", text, flags=re.DOTALL)
-    # No-break spaces in the indentation, and after a dash or a key.
-    structure = r"""(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:["']?[\w.-]+["']?:[ \xa0]+)?"""
-    text = re.sub(structure, lambda start: start[0].replace("\xa0", " "), text)
-    if not re.search(r"(?m)^ +[^\s#]", text):
-        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-    if re.match(r"(?:\s|//.*\n)*+[{\[]", text):
-        text = re.sub(r"(?m)^[ \t]*//.*", "", text)
-    return text
 
 
 def _describe(error: MarkedYAMLError) -> str:
@@ -74,8 +67,9 @@ def _describe(error: MarkedYAMLError) -> str:
 
 
 class _Reader:
-    def __init__(self, stream: Iterator[Any]) -> None:
-        self._events = stream
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
         self._tree = Tree()
         self._anchors: dict[str, tuple[object, int, int]] = {}
         self._aliases = self._values = self._characters = 0
@@ -118,7 +112,13 @@ class _Reader:
         if not event.style and not event.tag and text in ("", "~", "null", "Null", "NULL"):
             return Null(text)
         # JSON writes an emoji as two escapes, which YAML leaves as two halves.
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if event.style not in (None, "", ">") or event.start_mark.line == event.end_mark.line:
+            return text
+        folded = Folded(text.replace("\a", ""))  # ruamel marks each fold with a bell.
+        lines = self._text[event.start_mark.index : event.end_mark.index].split("\n")
+        folded.typed_lines = lines[1:] if event.style else lines
+        return folded
 
     def _sequence(self, path: Path) -> list[object]:
         items: list[object] = []

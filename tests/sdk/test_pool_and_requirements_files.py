@@ -52,7 +52,7 @@ def test_a_bad_pool_names_its_mistake(tmp_path, lines, message):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_requirements_file_is_read_as_pip_writes_it(tmp_path, encoding):
     text = (
-        "# Pinned\r\n\r\npeft==0.17 \\\r\n    --hash=sha256:ab \\\r\n    --hash=sha256:cd\r\n"
+        "# Pinned\r\n\r\npeft\\\r\n==0.17\r\n"
         "  tqdm ; python_version > '3'  # why\r\ngit+https://example.com/a.git#egg=a"
     )
     saved(tmp_path, "requirements.txt", text, encoding)
@@ -64,11 +64,46 @@ def test_a_requirements_file_is_read_as_pip_writes_it(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("numpy, a[b,c]>=1,<2 ,d", ["numpy", "a[b,c]>=1,<2", "d"]),
+        ("numpy a==1", ["numpy", "a==1"]),
+        (
+            "[a >= 1,<2, ruamel.yaml, zope.interface]",
+            ["a >= 1,<2", "ruamel.yaml", "zope.interface"],
+        ),
+        ("|\n  -e .\n  # why\n  a; os_name in 'x,y'\n", ["-e .", "a; os_name in 'x,y'"]),
+        ("src\\plain.in", ["a", "b"]),
+        ("src/pyproject.toml", ["a>=1"]),
+        ("src/pyproject.toml[all]", ["a>=1", "b", "c ; os_name == 'nt'"]),
+        ("src/locked.txt\ncode: src", ["./locked.txt"]),
+        ("locked.txt\ncode: src", ["./locked.txt"]),
+        ("locked.txt\ncode: code_0123456789abcdef", ["./locked.txt"]),
+    ],
+)
+def test_requirements_as_people_list_them(tmp_path, typed, expected):
+    (folder := tmp_path / "src").mkdir()
+    saved(tmp_path, "base.txt", "a")
+    saved(folder, "plain.in", "-r ../base.txt\nb")
+    saved(folder, "locked.txt", "a==1 \\\n  --hash=sha256:ab")
+    extras = "all = ['my_app[b]', \"my-app[c]; os_name == 'nt'\"]\nb = ['b']\nc = ['c']"
+    project = "[project]\nname = 'My.App'\ndependencies = ['a>=1']\n"
+    saved(folder, "pyproject.toml", f"{project}[project.optional-dependencies]\n{extras}")
+    spec = load_spec(saved(tmp_path, "j.yaml", f"command: x\nrequirements: {typed}"))
+    assert spec.requirements == expected
+
+
+@pytest.mark.parametrize(
     ("line", "message"),
     [
         ("requirements: absent.txt", "absent.txt cannot be read"),
-        ("requirements: r.txt", "r.txt: line 2: '--index-url x' is one of pip's options"),
-        ("requirements: [-e .]", "line 2: requirements.0: '-e .' is one of pip's options"),
+        ("requirements: r.txt", "r.txt: line 2: 'base.txt' is a file; write '-r' before it"),
+        ("requirements: [a, setup.py]", "line 2: requirements: 'setup.py' is not a list"),
+        ("requirements: pip install a", "is a command; list only its packages"),
+        ("requirements: loop.txt", "'loop.txt' includes itself"),
+        ("requirements: e.txt\ncode: src", "'../e.txt' is outside the code folder"),
+        ("requirements: pyproject.toml[gpu]", "pyproject.toml has no extra 'gpu'"),
+        ("requirements: pyproject.toml", "takes 'mine' from tool.uv.sources"),
         ("image: --privileged", "line 2: image: is not an image's name"),
         ("image: oci-archive:/etc/x", "is not an image's name"),
         ("registry_secret: A", "name the 'image' too"),
@@ -76,7 +111,12 @@ def test_a_requirements_file_is_read_as_pip_writes_it(tmp_path, encoding):
     ],
 )
 def test_bad_software_is_named(tmp_path, line, message):
-    saved(tmp_path, "r.txt", "a\n--index-url x\n")
+    saved(tmp_path, "r.txt", "a\nbase.txt\n")
+    saved(tmp_path, "loop.txt", "-r loop.txt")
+    saved(tmp_path, "e.txt", "-e .")
+    project = "[project]\ndependencies = ['Mine']\n[tool.uv.sources]\nmine = {path = '../mine'}"
+    saved(tmp_path, "pyproject.toml", project)
+    (tmp_path / "src").mkdir()
     with pytest.raises(InputError) as raised:
         load_spec(saved(tmp_path, "j.yaml", f"command: x\n{line}"))
     assert message in str(raised.value)
@@ -85,3 +125,8 @@ def test_bad_software_is_named(tmp_path, line, message):
 def test_a_secret_from_a_file_loses_only_what_its_editor_added(tmp_path):
     assert read_secret(saved(tmp_path, "a", "hf_abc \r\n", "utf-8-sig")) == "hf_abc"
     assert read_secret(saved(tmp_path, "b", "-a-\r\n b\r\n", "utf-16")) == "-a-\n b\n"
+
+
+def test_a_secret_with_a_stray_byte_is_refused(tmp_path):
+    with pytest.raises(InputError, match="line 1 is not UTF-8"):
+        read_secret(saved(tmp_path, "a", "sandé", "cp1252"))

@@ -5,7 +5,6 @@ import fcntl
 import hashlib
 import os
 import platform
-import re
 import shutil
 import sys
 import time
@@ -13,15 +12,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gardu.errors import InputError
+from gardu.requirements_file import is_remote
 from gardu.units import format_seconds
-from gardu_agent import chores, environment, trees
+from gardu_agent import chores, environment, pip_plan, trees
 from gardu_agent.staging import Abandoned, StagingError
 from gardu_agent.workspace import make_own, make_passable
 
 _UNUSED_SECONDS = 30 * 86400
 _UNUSED_SECONDS_WHEN_SHORT, _SHORT_DISK_FRACTION = 600, 0.1
-_PIP_OPTIONS = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS", "NO_INDEX", "TRUSTED_HOST", "PRE")
-_JOBS_VARIABLES = [f"PIP_{name}" for name in (*_PIP_OPTIONS, "NO_BUILD_ISOLATION")]
+_PLACES = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")
+_PIP_OPTIONS = (*_PLACES, "NO_INDEX", "TRUSTED_HOST", "PRE", "NO_BUILD_ISOLATION")
+_JOBS_VARIABLES = [f"PIP_{name}" for name in _PIP_OPTIONS]
 # An environment on top of the job's own Python, so that pip leaves its torch alone.
 _LINK = """
 import glob, os, site, sys
@@ -30,26 +32,61 @@ with open(own + "/base.pth", "w") as file:
     file.write("import site; list(map(site.addsitedir, %r))" % site.getsitepackages())
 os.symlink(os.path.relpath(own, sys.argv[1]), sys.argv[1] + "/site")
 """
+# A bare `torchrun` finds the packages by PYTHONPATH, where Python reads no path files, and an
+# editable project is nothing but one. It then runs the module of this name that it hides.
+_SITECUSTOMIZE = """
+import importlib.machinery, importlib.util, os, site, sys
+own = os.path.realpath(os.path.dirname(__file__))
+site.addsitedir(own)
+others = [folder for folder in sys.path if os.path.realpath(folder) != own]
+hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+if hidden and hidden.loader:
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+"""
 _INSTALL = """set -e
 python=$(command -v python || command -v python3) || { echo 'There is no Python here.'; exit 127; }
-link=$1; shift
+link=$1 sitecustomize=$2 options=$3; shift 3
 "$python" -I -m venv --without-pip "$0"
 "$python" -I -c "$link" "$0"
-exec "$0/bin/python" -I -m pip install --no-input --no-cache-dir --disable-pip-version-check "$@"
+for run; do
+  "$0/bin/python" -I -m pip install --no-input --no-cache-dir --disable-pip-version-check \\
+    $options -r "$run.txt" -c "$run.constraints.txt"
+done
+[ -z "$sitecustomize" ] || printf %s "$sitecustomize" >"$0/site/sitecustomize.py"
 """
 
 
 class Packages:
     def __init__(self, helper: chores.Chores) -> None:
-        node, assignment = helper.node, helper.assignment
+        """It reads the code's requirements files."""
+        node, assignment, workspace = helper.node, helper.assignment, helper.workspace
         self._helper, self._node, self._assignment = helper, node, assignment
-        given = assignment.env | assignment.secrets if node.runtime.hides_gpus else {}
-        self._pip_env = {name: given[name] for name in _JOBS_VARIABLES if name in given}
-        self.folder = node.packages_dir / assignment.org_id / self._key()
+        self._mounts = environment.scratch_mounts(node, workspace)
+        # Where the GPUs cannot be taken away, nothing of the customer's may run.
+        self._only_wheels = not node.runtime.hides_gpus
+        try:
+            self._plan = pip_plan.plan(
+                assignment.requirements,
+                workspace.work,
+                self._mounts["work"].target,
+                only_index=self._only_wheels,
+            )
+        except InputError as error:
+            raise StagingError("requirements_failed", f"requirements: {error}") from None
+        given = {} if self._only_wheels else assignment.env | assignment.secrets
+        names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
+        self._pip_env = {name: given[name] for name in names if name in given}
+        self.is_cached = not (self._plan.is_editable or self._plan.reads_other_files)
+        self.folder = workspace.root / "packages"
+        if self.is_cached:
+            self.folder = node.packages_dir / assignment.org_id / self._key()
         self.record = self.folder.with_suffix(".lock")  # It holds `done`; its time is its last use.
 
     async def provide(self) -> str:
         """Return a remark for the log."""
+        if not self.is_cached:
+            await self._install()
+            return "The requirements are installed."
         make_passable(self.folder.parent)
         await asyncio.to_thread(_remove_unused, self._node.packages_dir)
         while not self._helper.give_up.is_set():
@@ -64,21 +101,23 @@ class Packages:
         raise Abandoned
 
     def _key(self) -> str:
-        job = self._assignment
-        sources = [*job.requirements, self._pip_env.get("PIP_FIND_LINKS", "https://")]
-        uses_code = any(re.search(r"^[./]|file:|^[^:]*(/|\.whl$|\.gz$|\.zip$)", s) for s in sources)
-        uses_code = uses_code or "://" not in sources[-1]
+        job, lines = self._assignment, self._plan.lines
+        places = [p for name in _PLACES for p in self._pip_env.get(f"PIP_{name}", "").split()]
+        uses_code = any(line.reads_local_files for line in lines) or not all(map(is_remote, places))
+        wanted = job.requirements, [(line.text, line.is_constraint) for line in lines]
         software = self._helper.image or (sys.prefix, sys.version)
-        facts = job.requirements, self._pip_env, uses_code and job.code_id, software
+        facts = wanted, self._pip_env, uses_code and job.code_id, software
         place = platform.machine(), self._node.runtime.has_own_files
         return hashlib.sha256(repr((facts, place)).encode()).hexdigest()[:32]
 
     async def _install(self) -> None:
         node, job = self._node, self._assignment
-        mounts = environment.scratch_mounts(node, self._helper.workspace)
-        mounts["packages"] = environment.mount(node, self.folder, "packages")
+        mounts = self._mounts | {"packages": environment.mount(node, self.folder, "packages")}
+        is_editable = any(line.options.editable for line in self._plan.lines)
         command = ["/bin/sh", "-c", _INSTALL, str(mounts["packages"].target), _LINK]
-        command += [*self._only_wheels(), "--", *job.requirements]
+        command.append(_SITECUSTOMIZE if is_editable else "")
+        command.append("--only-binary=:all:" if self._only_wheels else "")
+        command += self._write_runs()
         env = chores.operators_variables("PIP_") | self._pip_env
         await asyncio.to_thread(trees.remove, self.folder)
         make_own(self.folder, node.runtime.job_user)
@@ -93,15 +132,17 @@ class Packages:
             await asyncio.to_thread(trees.remove, self.folder)
             raise
 
-    def _only_wheels(self) -> list[str]:
-        """Where the GPUs cannot be taken away, nothing of the customer's may run."""
-        if self._node.runtime.hides_gpus:
-            return []
-        for line in self._assignment.requirements:
-            if re.search(r"^\.|[@/:]|\.(whl|zip|tar|t?gz|t?bz2?|t?xz|t?lz|lzma)\b", line, re.I):
-                message = f"requirements must be names on the index here, and {line!r} is not."
-                raise StagingError("requirements_failed", message)
-        return ["--only-binary=:all:"]
+    def _write_runs(self) -> list[str]:
+        """Two files for each run of pip. Return their paths as pip sees them, less the suffix."""
+        scratch, paths = self._mounts["/tmp"], []
+        for number, run in enumerate(self._plan.runs, 1):
+            name = f"requirements-{number}"
+            for suffix, lines in (".txt", run.requirements), (".constraints.txt", run.constraints):
+                file = scratch.source / f"{name}{suffix}"
+                file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+                file.chmod(0o644)
+            paths.append(str(scratch.target / name))
+        return paths
 
 
 @contextmanager

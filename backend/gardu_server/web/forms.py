@@ -13,8 +13,9 @@ from urllib.parse import parse_qsl, quote
 from zoneinfo import ZoneInfo
 
 from gardu.errors import InputError
+from gardu.fields import dotenv_pairs
 from gardu.spec_file import MAX_SPEC_BYTES, given_in
-from gardu.text_files import decode_text
+from gardu.text_files import secret_value
 from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid
 
@@ -23,7 +24,11 @@ _MOST_FIELDS = 200
 
 def parse(body: bytes) -> dict[str, str]:
     try:
-        pairs = parse_qsl(decode_text(body), keep_blank_values=True, max_num_fields=_MOST_FIELDS)
+        pairs = parse_qsl(
+            body.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS
+        )
+    except UnicodeDecodeError:
+        raise Invalid("body", "is not UTF-8; send it as UTF-8") from None
     except ValueError:
         raise Invalid("body", f"has more than {_MOST_FIELDS} fields") from None
     return {name: value.replace("\r\n", "\n").replace("\0", "\ufffd") for name, value in pairs}
@@ -35,6 +40,8 @@ def body_of(form: Mapping[str, str]) -> dict[str, Any]:
         name, _, kind = full_name.partition(":")
         if name.startswith("_") or not (text.strip() or kind == "null"):
             continue
+        if form.get("_do", "").startswith("PUT /v1/secrets/"):
+            text = secret_value(text)
         value = _read(name, kind, text, form.get("_zone", ""))
         *parents, last = name.split(".")[:8]
         value = value if kind == "yaml" and last == "spec" else {last: value}
@@ -77,12 +84,11 @@ def _read(name: str, kind: str, text: str, zone: str) -> Any:
     return text
 
 
-def _pairs(name: str, text: str) -> dict[str, str]:
-    lines = [line.strip() for line in text.splitlines()]
-    pairs = [line.removeprefix("export ").partition("=") for line in lines if line[:1] not in "#"]
-    if not all(equals for _, equals, _ in pairs):
-        raise Invalid(name, "needs one NAME=VALUE on each line")
-    return {key.strip(): re.sub(r"""^(["'])(.*)\1$""", r"\2", v.strip()) for key, _, v in pairs}
+def _pairs(name: str, text: str) -> dict[object, object]:
+    try:
+        return dotenv_pairs(text)
+    except ValueError as error:
+        raise Invalid(name, str(error)) from None
 
 
 def _in_zone(text: str, zone: str) -> str:

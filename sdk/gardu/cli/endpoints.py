@@ -78,12 +78,14 @@ def _terms(spec: "EndpointSpec", shape: Estimate, each_idr_per_hour: int) -> str
 
 def _read(model: str, flags: dict[str, object]) -> "tuple[EndpointSpec, Path | None]":
     """The spec, and the folder that its `code` is relative to, if it needs any."""
+    from gardu.requirements_file import uses_code
     from gardu.spec_file import build_endpoint, load_endpoint
 
     if model.lower().endswith(_SPEC_SUFFIXES):
         spec = load_endpoint(model, **flags)
         sources = [spec.model or "", *spec.adapters.values()]
         has_code = spec.command or spec.code or any(text.startswith("./") for text in sources)
+        has_code = has_code or uses_code(spec.requirements)
         return spec, Path(model).parent if has_code else None
     folder = Path(model).expanduser()
     is_folder = model.startswith((".", "/", "~"))

@@ -1,0 +1,80 @@
+"""A spec's `command`, in the forms that CI files give it."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from gardu.errors import InputError
+
+# Programs that start a line of a script. None of them takes another command as its arguments.
+_STARTERS = (
+    r"(?:python[\d.]*|torchrun|accelerate|deepspeed|pip3?|pytest|bash|sh|source|export|cd|echo"
+    r"|mkdir|ls|cp|mv|rm|cat|nvidia-smi|pwd)"
+)
+_STARTS_A_LINE = re.compile(rf"{_STARTERS}\s")
+_RUN_BARE = ("date", "env", "hostname", "id", "ls", "nvidia-smi", "printenv", "pwd", "whoami")
+_TAKE_TEXT = ("echo", "printf", "sh", "bash")
+
+
+def joined(argv: list[str]) -> str | list[str]:
+    """A list of shell lines, such as CI's `script:`, as one script. An argv list stays a list."""
+    if not _are_shell_lines(argv):
+        return argv
+    if option := next((line for line in argv if line.startswith("-")), None):
+        raise ValueError(
+            f"mixes a shell line with the argument {option[:40]!r}; give one word an item, "
+            "or one whole line an item"
+        )
+    return "\n".join(line.rstrip("\n") for line in argv)
+
+
+def _are_shell_lines(argv: Sequence[str]) -> bool:
+    first, *more = argv[0].split() or [""]
+    if not more:
+        has_options = any(item.startswith("-") for item in argv)
+        return first in _RUN_BARE and not has_options and any(map(_STARTS_A_LINE.match, argv[1:]))
+    # Such as `./my tools/run.sh`: the space is in the program's own path.
+    is_cut_path = re.fullmatch(r"\.?/[^.]*", first) and "/bin/" not in first
+    return not is_cut_path or any(re.match(r"[-$&|<>'\"./]", word) for word in more)
+
+
+def require_one_meaning(command: str | Sequence[str] | None) -> None:
+    """`[./setup.sh, python train.py]` would succeed with only the first of them run."""
+    if command is None or isinstance(command, str) or len(command) < 2:
+        return
+    if command[0] not in _TAKE_TEXT and _STARTS_A_LINE.match(command[1]):
+        raise InputError(
+            f"{command[1][:60]!r} may be a second command, or an argument of the first; "
+            "write shell lines, under 'command: |'"
+        )
+
+
+def unfolded(typed_lines: Sequence[str], folded: str) -> str:
+    """What a command means that YAML folds, under `>` or by running over several lines."""
+    lines = [line.strip() for line in typed_lines]
+    command_start = ""
+    for above, line in pairwise(["", *lines]):
+        is_joined = bool(above and line) and f"{above} {line}" in folded
+        if not above or re.search(r"([;&|({]|\b(do|then|else))$", above):
+            command_start = line
+        elif is_joined and above.endswith("\\"):  # The backslash would escape the space.
+            folded = folded.replace(f"{above} {line}", f"{above}\n{line}")
+        elif is_joined and _is_swallowed(command_start, above, line):
+            raise InputError(
+                f"YAML joins {line[:60]!r} to the line above it; "
+                "write 'command: |' to run one command a line"
+            )
+    if "<<" in folded:
+        return folded
+    # YAML keeps the line ends around a line that is indented further. No command starts with `-`.
+    return re.sub(r"(?<![\\\n])\n[ \t]*(?=--?\w)", " ", folded)
+
+
+def _is_swallowed(command_start: str, above: str, line: str) -> bool:
+    """Whether the line is a command of its own, which folding would make into arguments."""
+    if above.endswith(("--", "--no-python")):
+        return False
+    is_in_quotes = command_start.count('"') % 2 or command_start.count("'") % 2
+    if is_in_quotes or not _STARTS_A_LINE.match(f"{command_start} "):
+        return False
+    return bool(_STARTS_A_LINE.match(line))
