@@ -1,7 +1,6 @@
 import pytest
 
-from gardu_agent.code_checks import require_scripts
-from gardu_agent.staging import StagingError
+from gardu_agent.code_names import misspelled_script, tidy
 
 
 @pytest.fixture
@@ -17,8 +16,7 @@ def code(tmp_path):
     ids=["case", "backslashes", "one-top-folder"],
 )
 def test_a_script_that_linux_would_not_find_is_named(code, command):
-    with pytest.raises(StagingError, match=r"not in the code; write app/src/train\.py"):
-        require_scripts(command, code)
+    assert misspelled_script(command, code)[1] == "app/src/train.py"
 
 
 @pytest.mark.parametrize(
@@ -32,4 +30,20 @@ def test_a_script_that_linux_would_not_find_is_named(code, command):
     ],
 )
 def test_a_command_that_may_work_is_left_to_run(code, command):
-    assert require_scripts(command, code) is None
+    assert misspelled_script(command, code) is None
+
+
+def test_names_from_a_mac_are_those_that_people_type(tmp_path):
+    apart = "e\u0301"
+    for name in (
+        f"donn{apart}es/{apart}.txt",
+        f"caf{apart}.py",
+        "._a.jpg",
+        "__MACOSX/a",
+        ".DS_Store",
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    tidy(tmp_path, f"python caf{apart}.py")
+    found = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
+    assert found == {"données", "données/é.txt", f"caf{apart}.py"}
