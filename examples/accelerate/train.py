@@ -1,6 +1,7 @@
 """Trains a classifier with Hugging Face Accelerate, and scores it on held-out rows."""
 
 import argparse
+import os
 
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -11,6 +12,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--out", default="out")
 args = parser.parse_args()
 
+if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
+    torch.cuda.init()  # With GPUs that cannot be used, fail rather than run on the CPU.
 accelerator = Accelerator(
     cpu=not torch.cuda.is_available(),  # Accelerate joins CPU processes only when it is told to.
     # The same batches, in the same order, on any number of GPUs.
