@@ -80,6 +80,10 @@ def run(
     spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
     if dry_run:
         show_spec(spec, as_json)
+        if spec.sweep and not as_json:
+            from gardu.cli.trials import print_trials
+
+            print_trials(spec)
         return
     with Client() as client:
         # Asked first, so that a job which cannot run is refused before a long upload.
