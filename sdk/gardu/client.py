@@ -141,10 +141,14 @@ class Client:
     def outputs(self, job_id: str) -> Iterator[models.Output]:
         return self._http.items(models.Output, path("/v1/jobs/{}/outputs", job_id))
 
+    def undelivered(self, job_id: str) -> Iterator[models.Undelivered]:
+        """The nodes that keep files which passed a limit or could not be stored."""
+        return self._http.items(models.Undelivered, path("/v1/jobs/{}/undelivered", job_id))
+
     def download(
         self, job_id: str, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
     ) -> list[Path]:
-        """Save what the job wrote to `GARDU_OUTPUT_DIR`, and return the files."""
+        """Save the job's outputs, with any that its nodes still keep, and return the files."""
         return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
 
     def telemetry(self, job_id: str, *, limit: int | None = None) -> Iterator[models.Sample]:

@@ -27,6 +27,8 @@ LAST_ROUND = 10**9
 OPTIONS_VARIABLE = "GARDU_RECIPE"
 SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a notebook, listens.
 OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
+FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
+MOST_OWNER_IDS = 5000
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
@@ -88,6 +90,7 @@ class Hello(BaseModel):
     host_memory_mib: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     fault: Note | None = None
     has_shared_dir: bool = True
+    mount_id: Name | None = None  # The same on all the nodes that share that folder.
     host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = (
         None  # As its engine says.
     )
@@ -134,6 +137,9 @@ class AttemptReport(BaseModel):
     hogs_memory: bool = False  # If the node goes silent now, this job has smothered it.
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
     quiet_ms: _Milliseconds = 0  # For how long it has been seen to show no life on this node.
+    has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
+    has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
+    delivered_bytes: _Offset = 0  # It changes for as long as the delivery gets on.
     milestones: Milestones = Milestones()
     failure: Failure | None = None
     log_bytes: _Offset = 0
@@ -262,6 +268,7 @@ class Assignment(BaseModel):
     begun_round: int
     settled_round: int
     inputs: str | None
+    outputs: list[str] | None = None
     grace_seconds: int
     master_address: str
     master_port: int | None
@@ -277,6 +284,20 @@ class Assignment(BaseModel):
     max_output_bytes: int
 
 
+class Undelivered(BaseModel):
+    """An ended attempt whose files the node is to keep."""
+
+    attempt_id: str
+    fetch_id: str | None  # A new one asks the node to send them.
+    skip_files: int
+
+
+class OwnerIds(BaseModel):
+    """Of organisations and jobs. A node names those it has files of, and is told the erased."""
+
+    ids: list[Name] = Field(max_length=MOST_OWNER_IDS)
+
+
 class Desired(BaseModel):
     """Everything that a node should be running. Whatever else it runs has been replaced."""
 
@@ -284,3 +305,5 @@ class Desired(BaseModel):
     heartbeat_seconds: float
     telemetry_seconds: float
     self_test_id: str | None
+    undelivered: list[Undelivered] = []
+    erasures: int = 0  # How many organisations have been erased.

@@ -86,6 +86,18 @@ def _attached(text: str) -> str:
     return _VOLUME_NAME.validate_python(name) + READ_ONLY * (mode == "ro")
 
 
+def _output_glob(text: str) -> str:
+    sign, glob = ("!", text[1:]) if text.startswith("!") else ("", text)
+    glob = glob.strip().replace("\\", "/")
+    if "GARDU_OUTPUT_DIR" in glob:
+        raise ValueError("is collected anyway; name only files in the job's own folder")
+    if not glob or glob.startswith(("/", "~", "$")) or ".." in glob.split("/"):
+        raise ValueError("must be a pattern inside the job's folder, such as out/*.pt")
+    if re.search(r"{.*,.*}|,\s", glob):
+        raise ValueError("holds several patterns; give each as an item of a list")
+    return sign + glob
+
+
 def _keyword(value: object) -> object:
     value = fold_case(value)
     return re.sub("[- ]", "_", value) if isinstance(value, str) else value
@@ -96,6 +108,7 @@ _Variable = Annotated[str, AfterValidator(_variable_name)]
 SecretName = Annotated[Name, AfterValidator(_variable_name)]
 _Requirement = Annotated[Note, AfterValidator(requirements.checked)]
 _Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached)]
+_OutputGlob = Annotated[Name, AfterValidator(_output_glob)]
 _VOLUME_NAME = TypeAdapter[str](VolumeName)
 _SHELL_LINE = TypeAdapter[str](Argument)
 _ARGV = TypeAdapter[list[str]](list[Argument])
@@ -192,6 +205,12 @@ class JobSpec(Workload):
     reservation: Name | None = Field(None, description="Run only inside this reservation.")
     inputs: Note | None = Field(
         None, description="A glob over the code folder. Its files are dealt out between the nodes."
+    )
+    outputs: Annotated[list[_OutputGlob], BeforeValidator(listed)] | None = Field(
+        None,
+        max_length=64,
+        description="Globs that choose the files of the job's folder to keep. By default, all that "
+        "it made or changed there, bar caches and environments.",
     )
     max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
     max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None

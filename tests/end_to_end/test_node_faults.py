@@ -16,6 +16,13 @@ from tests.support.processes import ROOT, eventually, is_alive
 from tests.support.stacks import PRICE_IDR, Embedded
 
 SECOND_TRY_ENDS = "echo pid $$; [ $GARDU_ATTEMPT = 2 ] || sleep 600"
+SAVES_THEN_WAITS = """
+if [ $GARDU_ATTEMPT = 2 ]; then echo resumed after $(cat $GARDU_CHECKPOINT_DIR/0); exit; fi
+echo step 7 > $GARDU_CHECKPOINT_DIR/$NODE_RANK
+echo '{"checkpoint": "c"}' >> $GARDU_PROGRESS_FILE
+echo saved
+sleep 600
+"""
 
 
 class Fleet:
@@ -144,6 +151,75 @@ def test_a_training_survives_a_lost_node_and_a_drain_with_the_same_weights(watch
     assert 0 < paid_seconds <= unsaved_second
     assert lost.cost_idr - lost.refunded_idr == 2 * paid_seconds * PRICE_IDR // 3600
     assert min(job.goodput.starting_seconds, job.goodput.checkpointing_seconds) > 0
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_with_no_shared_folder_a_job_goes_on_from_its_checkpoint(watched_fleet, nodes):
+    fleet, client = watched_fleet, watched_fleet.client
+    for _ in range(nodes + 1):
+        fleet.join(slots=1, **{"shared-dir": None})
+    job = client.submit({"command": SAVES_THEN_WAITS, "nodes": nodes})
+    await_log(client, job, "saved", nodes)
+    victim = fleet.agents[client.job(job.id).attempts[0].nodes[-1]]
+    marks = f"attempts/{client.job(job.id).attempts[0].id}/checkpoints.json"
+    for name in client.job(job.id).attempts[0].nodes:
+        eventually((fleet.stack.folder / name / marks).exists, "the upload")
+    uploaded_seconds = client.job(job.id).gpu_seconds
+    eventually(lambda: client.job(job.id).gpu_seconds > uploaded_seconds + nodes, "the round's end")
+    victim.kill(with_family=True)
+    job = client.wait(job.id)
+    assert (job.state, job.attempts[0].reason.code) == ("succeeded", "node_lost")
+    assert log_of(client, job).count("resumed after step 7") == nodes
+
+
+def test_a_job_that_saved_on_the_mount_waits_for_a_node_that_has_it(fleet):
+    first, client = fleet.join(), fleet.client
+    job = client.submit({"command": SAVES_THEN_WAITS.replace(">> $GARDU_PROGRESS_FILE", "")})
+    await_log(client, job, "saved")
+    fleet.join(**{"shared-dir": fleet.stack.folder / "another-mount"})
+    first.stop()
+    eventually(lambda: "shared folder" in str(client.job(job.id).reason), "the reason")
+    last = fleet.join()
+    assert [one.nodes for one in client.wait(job.id).attempts] == [[first.name], [last.name]]
+    assert "resumed after step 7" in log_of(client, job)
+
+
+# Each run of an attempt is made to fail, until the third.
+FAILING_RUNS = """
+import sys
+if "agent" in sys.orig_argv:
+    from gardu_agent.run import Run
+    real, runs = Run._run_to_its_end, []
+    def failing(run, has_ended):
+        runs.append(run)
+        return real(run, has_ended) if len(runs) > 2 else dropped(run)
+    async def dropped(run):
+        import asyncio
+        raise asyncio.CancelledError
+    Run._run_to_its_end = failing
+"""
+
+
+def test_a_run_that_is_made_anew_adopts_its_live_process(fleet, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAILING_RUNS)
+    agent = fleet.join(data_dir=tmp_path / "agent", env={"PYTHONPATH": tmp_path})
+    client = fleet.client
+    job = client.submit({"command": f"echo pid $$; {wait_for_file(tmp_path / 'end')}; echo last"})
+    [pid] = await_log(client, job, r"pid (\d+)")
+    eventually(lambda: client.job(job.id).state == "running")
+    agent.kill()
+    [notes] = tmp_path.glob("agent/attempts/*/control/assignment.json")
+    notes.write_text("{}")  # As if another version had written them.
+    charged_seconds = client.job(job.id).gpu_seconds
+    agent.start()
+    eventually(lambda: client.job(job.id).gpu_seconds > charged_seconds + 1, "the next charge")
+    (tmp_path / "end").touch()
+    job = client.wait(job.id)
+    assert (job.state, len(job.attempts), log_of(client, job)) == (
+        "succeeded",
+        1,
+        f"pid {pid}\nlast\n",
+    )
 
 
 def test_a_node_that_comes_back_stops_its_replaced_attempt(watched_fleet):

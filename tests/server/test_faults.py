@@ -1,4 +1,5 @@
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
@@ -16,6 +17,11 @@ from tests.support.world import PRICE_IDR
 
 def cost(gpu_seconds):
     return gpu_seconds * PRICE_IDR // 3600
+
+
+@pytest.fixture(params=[True, False], ids=["shared", "apart"])
+def new_world(request, new_world):
+    return partial(new_world, has_shared_dir=request.param)
 
 
 @pytest.fixture
@@ -67,7 +73,7 @@ def test_the_gangs_time_since_the_last_snapshot_is_refunded(
     job_id = customer.start(nodes=2, gpus_per_node=3)
     world.run_for(30, 5)
     if checkpoint_at:
-        world.nodes[0].checkpoint(job_id, age_seconds)
+        world.nodes[0].save(job_id, age_seconds=age_seconds)
     world.run_for(10, 5)
     lose(world, world.nodes[1])
     first = customer.job(job_id).attempts[0]
@@ -176,7 +182,7 @@ def test_a_node_lost_during_the_grace_period_is_refunded_and_the_limit_stands(wo
     customer = world.customer()
     job_id = customer.start(max_runtime=6)
     world.run_for(2)
-    world.nodes[0].checkpoint(job_id)
+    world.nodes[0].save(job_id)
     world.run_for(18)
     lose(world, world.nodes[0])
     job = customer.job(job_id)
@@ -234,7 +240,7 @@ def test_an_hour_of_saved_work_renews_the_budget_of_restarts(new_world):
     job_id = customer.start()
     for seconds in (10, 3600, 3599):
         world.run_for(seconds, seconds)
-        world.nodes[0].checkpoint(job_id)
+        world.nodes[0].save(job_id)
         world.nodes[0].fail(job_id, code="gpu_error", platform_fault=True)
         world.settle()
         states.append(customer.job(job_id).state)
@@ -316,7 +322,7 @@ def test_the_operator_moves_a_job_gracefully_without_using_its_budget(new_world,
         world.write(jobs.preempt, SYSTEM, job_id)
     world.settle()
     world.run_for(17)
-    world.nodes[0].checkpoint(job_id)
+    world.nodes[0].save(job_id)
     world.run_for(13)
     first, second = customer.job(job_id).attempts
     assert (first.reason.code, first.gpu_seconds, first.refunded_idr) == (
@@ -336,7 +342,7 @@ def test_goodput_accounts_for_every_billed_second(world):
         world.run_for(4)
         node.step(job_id)
         world.run_for(working_seconds, 5)
-        node.checkpoint(job_id, stall_seconds=1.5)
+        node.save(job_id, stall_seconds=1.5)
         world.run_for(6)
         if node is world.nodes[0]:
             node.fail(job_id, code="gpu_error", platform_fault=True)
@@ -376,7 +382,7 @@ def test_a_snapshot_after_the_lost_nodes_last_heartbeat_leaves_nothing_to_refund
     world.run_for(10)
     world.nodes[1].is_silent = True
     world.run_for(0.5)
-    world.nodes[0].checkpoint(job_id)
+    world.nodes[0].save(job_id)
     lose(world, world.nodes[1])
     first, _ = customer.job(job_id).attempts
     assert (first.reason.code, first.cost_idr, first.refunded_idr) == ("node_lost", cost(20), 0)

@@ -7,6 +7,8 @@ import tarfile
 
 import pytest
 
+from gardu_server.jobs import attempts, undelivered
+
 PUBLIC = {"/healthz", "/readyz"}
 # A route with a body needs a valid one here, or it would be refused for the wrong reason.
 REQUESTS = {
@@ -42,6 +44,7 @@ def belongings(world, customer):
     node = next(node for node in world.nodes if node.process_of(job_id))
     attempt_id = node.process_of(job_id).assignment.attempt_id
     world.http(node.credential).put(f"/v1/agent/attempts/{attempt_id}/output?path=a", content=b"x")
+    world.write(lambda tx: undelivered.keep(tx, a := attempts.lock(tx, attempt_id), a.seats[0]))
     sweep = {"command": "x", "gpus_per_node": 1, "sweep": {"grid": {"A": 1}}, "after": job_id}
     offer = {"price_idr": 1, "duration": 60, "gpus_per_node": 1}
     offered = world.admin.post(f"/v1/admin/orgs/{customer.org_id}/reservations", json=offer)
@@ -73,6 +76,7 @@ def belongings(world, customer):
         "reservation_id": offered.json()["id"],
         "job_id": job_id,
         "output_id": http.get(f"/v1/jobs/{job_id}/outputs").json()["items"][0]["id"],
+        "undelivered_id": next(customer.client.undelivered(job_id)).id,
         "member_id": http.post("/v1/members", json={"name": "app", "role": "member"}).json()["id"],
         "key_id": http.post("/v1/keys", json={"name": "spare"}).json()["id"],
         "org_id": customer.org_id,
@@ -111,7 +115,8 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
             )
             said = re.sub("|".join(foreign.values()), lambda m: "0" * len(m[0]), theirs.text)
             assert (theirs.status_code, said) == (404, made_up.text), (method, path)
-        assert http.request(method, path.format_map(own), **sent).is_success, (method, path)
+        if spec["operationId"] != "download_undelivered":  # It needs a real agent.
+            assert http.request(method, path.format_map(own), **sent).is_success, (method, path)
         walked += 1
     assert walked >= 9
 
@@ -127,6 +132,7 @@ def test_no_list_shows_anything_of_another_organisation(world, tenants):
     assert {name for name, id_ in own.items() if id_ not in seen} == {
         "delivery_id",
         "output_id",
+        "undelivered_id",
         "snapshot",
         "sha256",
     }

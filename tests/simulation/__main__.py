@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gardu_server.core.settings import Settings
 from gardu_server.schema import open_platform
-from tests.simulation.simulation import Simulation
+from tests.simulation.simulation import MOUNTS, Simulation
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="The first seed.")
@@ -21,7 +21,9 @@ seen, began = Counter(), time.monotonic()
 for seed in range(options.seed, options.seed + options.runs):
     with tempfile.TemporaryDirectory() as folder:
         open_platform(Settings(data_dir=Path(folder)), migrate=True).close()
-        seen += Simulation(seed, data_dir=Path(folder)).run(options.events)
+        seen += Simulation(seed, [*MOUNTS][seed % len(MOUNTS)], data_dir=Path(folder)).run(
+            options.events
+        )
     print(f"seed {seed}: sound", flush=True)
 print(*(f"{count:8} {name}" for name, count in sorted(seen.items())), sep="\n")
 print(f"{options.runs * options.events} events in {time.monotonic() - began:.0f} s")

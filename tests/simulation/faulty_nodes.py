@@ -8,8 +8,8 @@ from tests.support.world import Node, Process
 class FaultyNode(Node):
     """Hearing, speaking and delivery are separate steps, so anything can happen between them."""
 
-    def __init__(self, world, name, gpus, chance):
-        super().__init__(world, name, gpus)
+    def __init__(self, world, name, gpus, chance, mount_id):
+        super().__init__(world, name, gpus, has_shared_dir=bool(mount_id), mount_id=mount_id)
         self.chance = chance
         self.clock_rate = chance.choice([0.9, 1, 1, 1.1, 3])
         self.in_flight = []

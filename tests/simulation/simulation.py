@@ -41,6 +41,8 @@ SETTINGS = {
     "queue_timeout_seconds": 600,
     "start_timeout_seconds": 100,
 }
+# Each node's shared folder.
+MOUNTS = {"shared": ["a"] * 4, "apart": [None] * 4, "mixed": ["a", "a", "a", None]}
 
 
 class Crash(BaseException):
@@ -48,10 +50,12 @@ class Crash(BaseException):
 
 
 class Simulation:
-    def __init__(self, seed, **database):
+    def __init__(self, seed, mounts="mixed", **database):
         self.seed, self.chance = seed, random.Random(seed)
         self.world = world = World(nodes=0, **database, **SETTINGS)
-        world.nodes = [FaultyNode(world, f"n{n}", 4, self.chance) for n in range(4)]
+        world.nodes = [
+            FaultyNode(world, f"n{n}", 4, self.chance, id_) for n, id_ in enumerate(MOUNTS[mounts])
+        ]
         self.customers = [world.customer(credit_idr) for credit_idr in (8000, 40_000, 10**6)]
         self.customers[2].set_quota(max_gpus=6, max_queued_jobs=4, max_gpu_hours_per_month=2)
         self.jobs, self.live, self.reservations = [], [], []
@@ -256,6 +260,8 @@ class Simulation:
             job, log = customer.job(job_id), customer.log(job_id)
             assert job.cost_idr - job.refunded_idr <= (job.max_cost_idr or job.cost_idr), job
             self.seen.update([job.state, *(a.reason.code for a in job.attempts if a.reason)])
+            size = "one node" if job.nodes == 1 else "gang"
+            self.seen[f"{size} restarted"] += len(job.attempts) > 1
             self.seen["refunded"] += job.refunded_idr > 0
             for attempt in job.attempts:
                 # However fast a node's clock, nothing is billed for longer than the job existed.

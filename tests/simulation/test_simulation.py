@@ -1,8 +1,11 @@
-from tests.simulation.simulation import Simulation
+import pytest
+
+from tests.simulation.simulation import MOUNTS, Simulation
 
 
-def test_a_short_simulation_keeps_every_invariant(new_database):
-    seen = Simulation(1, **new_database()).run(5000)
+@pytest.mark.parametrize("mounts", MOUNTS)
+def test_a_short_simulation_keeps_every_invariant(new_database, mounts):
+    seen = Simulation(1, mounts, **new_database()).run(2500)
     # Or it would pass by never getting anywhere.
     assert set(seen) >= {"succeeded", "failed", "cancelled", "node_lost", "crash in speak"}
-    assert seen["refunded"] > 0
+    assert min(seen[name] for name in ("refunded", "one node restarted", "gang restarted")) > 0

@@ -17,6 +17,7 @@ from gardu.protocol import (
     Milestones,
     Phase,
     Report,
+    Round,
 )
 from gardu_server.accounts import keys
 from gardu_server.accounts import service as accounts
@@ -41,6 +42,7 @@ from gardu_server.payments import top_ups
 from gardu_server.quotas import service as quotas
 from gardu_server.reservations import service as reservations
 from gardu_server.scheduling.service import schedule
+from gardu_server.volumes import access
 from gardu_worker.tasks import TASKS
 from tests.support.processes import NO_CERTIFICATES
 
@@ -49,7 +51,9 @@ START = datetime(2027, 1, 15, 3, 0, 0, 250_000, tzinfo=UTC)
 
 
 class World:
-    def __init__(self, nodes=2, gpus=8, start=START, price_idr=PRICE_IDR, **settings):
+    def __init__(
+        self, nodes=2, gpus=8, start=START, price_idr=PRICE_IDR, has_shared_dir=True, **settings
+    ):
         self.now = start
         self.platform = Platform(Settings(**settings), lambda: self.now)
         self.sent_tasks = []
@@ -59,7 +63,9 @@ class World:
         self._exits.callback(self.platform.close)
         if price_idr:
             self.write(prices.set_price, SYSTEM, "cpu", price_idr)
-        self.nodes = [Node(self, f"n{number}", gpus) for number in range(nodes)]
+        self.nodes = [
+            Node(self, f"n{number}", gpus, has_shared_dir=has_shared_dir) for number in range(nodes)
+        ]
 
     def close(self):
         self._exits.close()
@@ -269,6 +275,7 @@ class Node:
         self.hello = Hello(gpu_type=gpu_type, gpus=gpus, address="127.0.0.1", wiring=wiring)
         self.hello.runtime = location.pop("runtime", "sandbox")
         self.hello.has_shared_dir = location.pop("has_shared_dir", True)
+        self.hello.mount_id = location.pop("mount_id", None)
         self.hello.host = location.pop("host", None)
         self.condition = Condition()
         self.credential = new_secret("node")
@@ -333,6 +340,18 @@ class Node:
         report.milestones.snapshot_ms = report.elapsed_ms - int(age_seconds * 1000)
         report.milestones.stalled_ms += int(stall_seconds * 1000)
         self.sync()
+
+    def save(self, job_id, **timing):
+        """A checkpoint that counts: where there is no shared mount, the whole gang uploads it."""
+        self.checkpoint(job_id, **timing)
+        process = self.process_of(job_id)
+        job = process.assignment
+        if job.stores_checkpoints:
+            snapshot_ms = process.report.milestones.snapshot_ms
+            round_ = Round(number=job.begun_round + 1, is_saved=True, snapshot_ms=snapshot_ms)
+            gang = [node for node in self.world.nodes if node.process_of(job_id)]
+            for node in sorted(gang, key=lambda n: n.process_of(job_id).assignment.node_rank):
+                self.world.write(access.note_round, node.id, job.attempt_id, round_)
 
     def step(self, job_id):
         report = self.process_of(job_id).report

@@ -4,6 +4,7 @@ import asyncio
 import random
 import signal
 import time
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -15,11 +16,13 @@ from gardu.errors import ApiError
 from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
 from gardu.splicing import until_first_ends
 from gardu_agent import diagnosis, health, preparation
+from gardu_agent.erasure import Eraser
 from gardu_agent.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.reporter import Reporter
 from gardu_agent.run import Run
 from gardu_agent.supervision import nursery
+from gardu_agent.undelivered import Keeper
 from gardu_agent.workspace import Workspace
 
 log = structlog.get_logger()
@@ -38,6 +41,8 @@ class Agent:
         self._credential = credential
         self._runs: dict[str, Run] = {}
         self._lives: set[asyncio.Task[None]] = set()
+        self._unidentified: list[Workspace] = []
+        self._keeper, self._eraser = Keeper(node), Eraser(node)
         self._changed = asyncio.Event()
         self._monitor = Monitor(node, self._runs, self._changed.set)
         self._leaving = asyncio.Event()
@@ -70,15 +75,26 @@ class Agent:
     async def _adopt_leftovers(self) -> None:
         for root in sorted((self._node.data_dir / "attempts").glob("*")):
             workspace = Workspace(root)
+            if not workspace.assignment_file.exists():  # Its command was never started.
+                await preparation.clear_away(self._node, workspace)
+                continue
             try:
                 assignment = Assignment.model_validate_json(workspace.assignment_file.read_bytes())
-                run = self._new_run(assignment)
             except (OSError, ValueError):
-                run = None
-            if run and run.adopt():
+                self._unidentified.append(workspace)
+                continue
+            run = self._new_run(assignment)
+            if run.was_launched:
                 log.info("adopted an attempt", attempt_id=root.name)
                 self._keep(run)
             else:
+                await preparation.clear_away(self._node, workspace)
+
+    async def _clear_unidentified(self, wanted_ids: Container[str]) -> None:
+        """Their notes could not be read, so only the server can say whether they are wanted."""
+        while self._unidentified:
+            workspace = self._unidentified.pop()
+            if workspace.root.name not in wanted_ids:
                 await preparation.clear_away(self._node, workspace)
 
     def _new_run(self, assignment: Assignment) -> Run:
@@ -89,6 +105,8 @@ class Agent:
         async def live(others: list[Run]) -> None:
             try:
                 await run.live(others)
+            except Exception:  # The next run of the attempt adopts whatever is left of it.
+                log.exception("an attempt was dropped", attempt_id=run.assignment.attempt_id)
             finally:
                 del self._runs[run.assignment.attempt_id]
 
@@ -172,12 +190,18 @@ class Agent:
         self._monitor.sampler.period_seconds = desired.telemetry_seconds
         self._monitor.wanted_test_id = desired.self_test_id
         wanted = {assignment.attempt_id: assignment for assignment in desired.assignments}
+        await self._clear_unidentified(wanted)
         for attempt_id in self._runs.keys() - wanted.keys():
             self._runs[attempt_id].discard()
         for attempt_id, assignment in wanted.items():
             if attempt_id not in self._runs:
                 self._keep(self._new_run(assignment))
-            self._runs[attempt_id].update(assignment)
+            try:
+                self._runs[attempt_id].update(assignment)
+            except Exception:  # The next message repeats it.
+                log.exception("an attempt could not be updated", attempt_id=attempt_id)
+        self._keeper.follow(desired.undelivered, self._runs)
+        self._eraser.follow(desired.erasures)
         reporter.follow(desired.assignments)
         if not self._runs:
             nursery.rest_if_idle()

@@ -13,8 +13,8 @@ from contextlib import suppress
 from gardu.chunks import DAMAGED
 from gardu.errors import ApiError, GarduError
 from gardu.protocol import CHECKPOINTS, LAST_ROUND, RESUMED, Assignment, Round
-from gardu_agent import environment, staging
-from gardu_agent.mirror import Mirror
+from gardu_agent import environment, staging, trees
+from gardu_agent.mirror import Advance, Mirror
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import Mount
 from gardu_agent.staging import Abandoned, StagingError
@@ -49,6 +49,12 @@ def stage(
     return {RESUMED: environment.mount(node, folder, RESUMED, is_writable=False)}
 
 
+def are_on_mount(node: Node, job: Assignment) -> bool:
+    """Whether the job has saved anything there. A slow mount makes it wait, so use a thread."""
+    entries = trees.walk(environment.shared_checkpoints(node, job.job_id))
+    return any(not entry.is_dir(follow_symlinks=False) for entry in entries)
+
+
 class Uploader:
     def __init__(
         self,
@@ -78,8 +84,8 @@ class Uploader:
                     else:
                         retry_at = time.monotonic() + _PAUSE_SECONDS
 
-    def finish(self, give_up: threading.Event) -> None:
-        self._try(LAST_ROUND, give_up)
+    def finish(self, give_up: threading.Event, advance: Advance) -> bool:
+        return self._try(LAST_ROUND, give_up, advance)
 
     def _due_round(self, is_stale: bool) -> int | None:
         job = self._assignment()
@@ -90,9 +96,9 @@ class Uploader:
         is_settled = job.settled_round >= max(self._saved_round, job.begun_round)
         return job.settled_round + 1 if is_wanted and is_settled else None
 
-    def _try(self, number: int, give_up: threading.Event) -> bool:
+    def _try(self, number: int, give_up: threading.Event, advance: Advance | None = None) -> bool:
         try:
-            self._upload(number, give_up)
+            self._upload(number, give_up, advance)
         except (GarduError, OSError) as error:
             problem = str(error.strerror if isinstance(error, OSError) else error)
             if problem != self._last_problem and getattr(error, "code", None) != DAMAGED:
@@ -101,7 +107,7 @@ class Uploader:
             return False
         return True
 
-    def _upload(self, number: int, give_up: threading.Event) -> None:
+    def _upload(self, number: int, give_up: threading.Event, advance: Advance | None) -> None:
         snapshot_ms = self._snapshot_ms()
         if self._is_first and number != LAST_ROUND:
             # A round of its own each time: the others must look after node 0 has.
@@ -111,7 +117,7 @@ class Uploader:
             self._tell(Round(number=number, snapshot_ms=snapshot_ms), give_up)
         elif number == LAST_ROUND:
             changes.removed.clear()  # Node 0 may still be in a round that needs them.
-        self._mirror.send(changes, give_up, whole_folders=True)
+        self._mirror.send(changes, give_up, whole_folders=True, advance=advance)
         self._tell(Round(number=number, is_saved=True), give_up)
         self._saved_round, self._sent_ms = number, snapshot_ms
 

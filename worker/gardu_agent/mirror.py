@@ -20,6 +20,7 @@ from gardu.transport import Transport
 from gardu_agent import staging, trees
 from gardu_agent.cache import hand_over
 
+Advance = Callable[[int], None]  # Called with the bytes that have just been moved.
 _User = tuple[int, int] | None
 _Mark = list[int]  # What any change to a file alters.
 
@@ -37,13 +38,15 @@ class Mirror:
         self._server, self._route = server, f"/v1/agent/attempts/{attempt_id}/volumes/{which}"
         self._marks_file, self._frozen = folder.with_suffix(".json"), folder.with_suffix(".frozen")
 
-    def mover(self, give_up: threading.Event) -> chunks.Mover:
-        def advance(size_bytes: int) -> None:
+    def mover(self, give_up: threading.Event, advance: Advance | None = None) -> chunks.Mover:
+        def go_on(size_bytes: int) -> None:
             if give_up.is_set():
                 raise staging.Abandoned
+            if advance:
+                advance(size_bytes)
 
         persist = partial(staging.persist, give_up=give_up)
-        return chunks.Mover(self._server, self._route, persist, advance)
+        return chunks.Mover(self._server, self._route, persist, go_on)
 
     def lay_out(self, user: _User, give_up: threading.Event) -> list[tuple[VolumeFile, Path]]:
         """Make the folders, and return where each of the files belongs."""
@@ -93,9 +96,16 @@ class Mirror:
         found.removed.extend(sorted(known.keys() - seen))
         return found
 
-    def send(self, changes: Changes, give_up: threading.Event, *, whole_folders: bool) -> None:
+    def send(
+        self,
+        changes: Changes,
+        give_up: threading.Event,
+        *,
+        whole_folders: bool,
+        advance: Advance | None = None,
+    ) -> None:
         """With `whole_folders`, a folder that is gone here takes other nodes' files in it along."""
-        marks, mover = self._marks(), self.mover(give_up)
+        marks, mover = self._marks(), self.mover(give_up, advance)
 
         def settled() -> Iterator[tuple[VolumeFile, Path]]:
             for path, (link, mark) in changes.changed.items():

@@ -1,13 +1,16 @@
 """What an agent knows about its machine."""
 
 import os
+import secrets
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 
+from gardu.errors import InputError
 from gardu.protocol import Assignment, Hardware, Hello
 from gardu.transport import Transport
 from gardu_agent.cache import Cache
@@ -15,6 +18,7 @@ from gardu_agent.hardware import infiniband, wiring
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.runtimes.base import Runtime
+from gardu_agent.workspace import make_passable
 
 _VERSION = version("gardu")
 
@@ -35,6 +39,7 @@ class Node:
         vendor = self.inventory.vendor
         self.links = vendor.links(self.inventory.gpus) if vendor else None
         self._driver = vendor.driver_version() if vendor else ""
+        self._mount_id = _id_of_mount(self.shared_dir) if self.shared_dir else None
 
     def gpus_of(self, assignment: Assignment) -> list[Gpu]:
         gpus = self.inventory.gpus
@@ -67,8 +72,27 @@ class Node:
             host_memory_mib=psutil.virtual_memory().total // 2**20,
             fault=fault,
             has_shared_dir=self.shared_dir is not None,
+            mount_id=self._mount_id,
             host=os.environ.get("GARDU_ENGINE_HOST") or None,
         )
+
+
+def _id_of_mount(shared_dir: Path) -> str:
+    """The first agent to come writes it, so two folders with one path can be told apart."""
+    file = shared_dir / "checkpoints" / ".mount-id"
+    try:
+        if not file.exists():
+            make_passable(file.parent)
+            new_id = secrets.token_hex(8)
+            draft = file.with_name(f".mount-{new_id}")
+            draft.write_text(new_id)
+            draft.chmod(0o644)
+            with suppress(FileExistsError):
+                os.link(draft, file)  # Unlike a rename, the first agent's stands.
+            draft.unlink()
+        return file.read_text().strip()
+    except OSError as error:
+        raise InputError(f"--shared-dir: cannot use {file.parent}: {error.strerror}") from None
 
 
 def interface_of(address: str | None) -> str | None:

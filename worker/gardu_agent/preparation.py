@@ -8,7 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gardu.protocol import Assignment
-from gardu_agent import checkpoints, chores, environment, recipes, staging, torch_check, volumes
+from gardu_agent import (
+    checkpoints,
+    chores,
+    environment,
+    outputs,
+    recipes,
+    staging,
+    torch_check,
+    volumes,
+)
 from gardu_agent.node import Node
 from gardu_agent.packages import Packages
 from gardu_agent.runtimes.base import Cell, Launch, Mount
@@ -69,6 +78,8 @@ async def prepare(
     await torch_check.require_usable(helper, mounts)
     if assignment.prepare_command:
         mounts |= await recipes.prepare(helper, assignment.prepare_command, mounts, note)
+    if assignment.code_id:
+        await asyncio.to_thread(outputs.remember_job_folder, workspace)
     cell = Cell(
         name=node.box_name(assignment.attempt_id),
         command=assignment.command,
@@ -94,11 +105,12 @@ def keep_packages(workspace: Workspace) -> None:
 
 
 async def clear_away(node: Node, workspace: Workspace) -> None:
-    """Of an attempt that an earlier agent was still preparing."""
-    chore = Supervision(workspace.chore)
-    if chore.attach():
-        chore.send("stop 0")
-        await chore.ended()
+    """Of an attempt that an earlier agent left, and that this one has no use for."""
+    for control in (workspace.chore, workspace.control):
+        supervision = Supervision(control, workspace.progress_file)
+        if supervision.attach():
+            supervision.send("stop 0")
+            await supervision.ended()
     for box in (node.box_name(workspace.root.name), chores.box_name(node, workspace.root.name)):
         await asyncio.to_thread(node.runtime.clean, box)
     await asyncio.to_thread(workspace.remove)

@@ -3,10 +3,23 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from gardu.protocol import Assignment, LogPiece, Phase, Report, Telemetry
+import structlog
+
+from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Report, Telemetry
 from gardu_agent.monitor import Monitor
 from gardu_agent.run import Run
 from gardu_agent.tails import next_log_piece
+
+log = structlog.get_logger()
+
+
+def _news_in(report: AttemptReport) -> object:
+    """What is told at once, without waiting for a heartbeat."""
+    saved = report.milestones.snapshot_ms, report.has_checkpoints
+    return report.phase, report.failure, saved, report.is_serving
+
+
+_NO_NEWS = _news_in(AttemptReport(attempt_id="none", phase=Phase.PREPARING))
 
 
 class Reporter:
@@ -37,13 +50,17 @@ class Reporter:
         reports, has_more = [], False
         for run in runs:
             attempt_id = run.assignment.attempt_id
-            report = run.report()
+            try:
+                report = run.report()
+            except Exception as error:  # The node's other attempts must still be heard.
+                log.exception("an attempt cannot be reported", attempt_id=attempt_id)
+                report = run.give_up(error)
             if await self._send_log(run, is_complete=report.phase >= Phase.EXITED):
                 has_more = True
                 report.phase = min(report.phase, Phase.EXITED)
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
-            news = (report.phase, report.failure, report.milestones.snapshot_ms, report.is_serving)
-            is_new = news != self._told.get(attempt_id, (Phase.PREPARING, None, None, False))
+            news = _news_in(report)
+            is_new = news != self._told.get(attempt_id, _NO_NEWS)
             if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
                 self._told[attempt_id] = news
                 reports.append(report)

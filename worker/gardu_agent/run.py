@@ -14,7 +14,6 @@ import psutil
 import structlog
 
 from gardu.protocol import Assignment, AttemptReport, Failure, Phase
-from gardu.splicing import until_first_ends
 from gardu_agent import (
     checkpoints,
     diagnosis,
@@ -23,9 +22,8 @@ from gardu_agent import (
     preparation,
     stacks,
     staging,
-    trees,
-    volumes,
 )
+from gardu_agent.delivery import Delivery
 from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision, masks_of
@@ -40,7 +38,14 @@ log = structlog.get_logger()
 
 _WATCH_SECONDS = 0.1
 _SECOND_THOUGHTS_SECONDS = 1
+_CHECKPOINT_LOOK_SECONDS = 1
+_PAUSE_AFTER_ERROR_SECONDS = 1
 _TAIL_BYTES = 256 * 1024
+
+
+def _agents_error(error: Exception) -> Failure:
+    message = f"the agent failed to follow the job: {type(error).__name__}."
+    return Failure(code="node_error", message=message, platform_fault=True)
 
 
 class Run:
@@ -72,22 +77,23 @@ class Run:
             self._note,
         )
         self._status = Status()
+        self._has_checkpoints = False
         self._failure: Failure | None = None
         self._port: int | None = None
         self._held_ports = ExitStack()
         self._replica: Replica | None = None
-        self._was_launched = False
         self._late_stop: asyncio.Task[None] | asyncio.TimerHandle | None = None
         self._news = asyncio.Event()
         self._stopping = threading.Event()
         self._unwanted = threading.Event()
+        self._delivery = Delivery(node, assignment, self.workspace, self._unwanted, self._note)
+        self._adopt()
 
-    def adopt(self) -> bool:
-        """Take over from an earlier agent. False if the command was never started."""
+    def _adopt(self) -> None:
+        """Every run begins by taking over what an earlier one, of any agent, has started."""
         is_alive, self._status = self._supervision.attach(), self._supervision.status()
-        self._was_launched = is_alive or self._status.started_ns is not None
+        self.was_launched = is_alive or self._status.started_ns is not None
         self._progress.refresh(self._elapsed_ms() or 0, is_backlog=True)
-        return self._was_launched
 
     def update(self, assignment: Assignment) -> None:
         self.assignment = assignment
@@ -136,7 +142,7 @@ class Run:
 
     def report(self) -> AttemptReport:
         status, has_ended = self._status, self.phase >= Phase.EXITED
-        end_unknown = self._was_launched and has_ended and status.ended_ns is None
+        end_unknown = self.was_launched and has_ended and status.ended_ns is None
         # Never negative, though after a reboot the clock has begun again.
         ended_ago_ns = max(0, time.monotonic_ns() - status.ended_ns) if status.ended_ns else 0
         return AttemptReport(
@@ -150,6 +156,9 @@ class Run:
             hogs_memory=self.hogs_memory,
             quiet_ms=self.quiet_ms,
             is_serving=bool(self._replica and self._replica.relay.is_serving),
+            has_checkpoints=self._has_checkpoints,
+            has_undelivered=self._delivery.has_undelivered,
+            delivered_bytes=self._delivery.delivered_bytes,
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,
@@ -157,38 +166,82 @@ class Run:
         )
 
     async def live(self, others: Sequence["Run"]) -> None:
+        """Until the server has no more use for it. An error of the agent's own ends no process."""
         if self.assignment.phase >= Phase.RUNNING:
-            self._was_launched = True  # Never twice, even if this node has lost all trace of it.
-        if self.assignment.service:  # Its HTTP library takes long to load, so not on the meter.
-            await asyncio.to_thread(import_module, "gardu_agent.serving.replica")
-        if not self._was_launched:
+            self.was_launched = True  # Never twice, even if this node has lost all trace of it.
+        if not self.was_launched:
             await self._launch(others)
-        has_ended, uploading = threading.Event(), None
-        if self._was_launched and self.assignment.stores_checkpoints:
-            uploading = asyncio.create_task(self._uploader.keep_up(has_ended))
-        if self._was_launched:
-            self._replica, works = self._as_replica(), [self._supervise()]
-            if self.assignment.is_notebook:
-                works.append(notebook.serve(self._node, self.assignment, self.workspace))
-            try:
-                await until_first_ends(*works)
-            finally:
-                has_ended.set()
-                if self._replica:
-                    await self._replica.close()
-        else:
-            await self._clean()
+        has_ended = threading.Event()
+        uploading = None
+        if self.was_launched and self.assignment.stores_checkpoints:
+            keep_up = partial(self._uploader.keep_up, has_ended)
+            uploading = asyncio.create_task(self._keep_doing(keep_up, has_ended))
+        try:
+            await (self._run_to_its_end(has_ended) if self.was_launched else self._clean())
+        except Exception as error:
+            log.exception("an attempt's end was not read", attempt_id=self.assignment.attempt_id)
+            self.stop(0)
+            self._fail(_agents_error(error))
+        has_ended.set()
         self.workspace.forget_secrets()
         self._held_ports.close()
         self.processes_gone.set()
+        self._delivery.has_undelivered = self.was_launched and self._delivery.is_needed()
         self._enter(Phase.EXITED)
         if uploading:
             await uploading
-            await self._deliver(self._uploader.finish, self._unwanted)
-        await self._collect()
+        if self._delivery.has_undelivered:
+            await asyncio.to_thread(self._delivery.run, self._uploader)
+            self._fail(self._delivery.failure)
         self._enter(Phase.DONE)
         await self._until(lambda: self.is_replaced)
         await asyncio.to_thread(self.workspace.remove)
+
+    def give_up(self, error: Exception) -> AttemptReport:
+        """For an attempt of which no report can be made. It is refunded and restarts elsewhere."""
+        self.stop(0)
+        attempt_id, failure = self.assignment.attempt_id, _agents_error(error)
+        return AttemptReport(attempt_id=attempt_id, phase=self.phase, failure=failure)
+
+    async def _run_to_its_end(self, has_ended: threading.Event) -> None:
+        helpers = [self._watch]
+        if self.assignment.is_notebook:
+            helpers.append(partial(notebook.serve, self._node, self.assignment, self.workspace))
+        if not (self.assignment.stores_checkpoints or self.assignment.service):
+            helpers.append(self._look_for_checkpoints)
+        try:
+            self._replica = self._as_replica()
+        except Exception as error:  # It could never take a request.
+            log.exception("a replica could not be set up", attempt_id=self.assignment.attempt_id)
+            self.stop(0, _agents_error(error))
+        was_watched = self._supervision.is_attached
+        tasks = [asyncio.create_task(self._keep_doing(work, has_ended)) for work in helpers]
+        try:
+            self._status = await self._supervision.ended()
+            has_ended.set()
+            await self._explain_the_end(was_watched)
+        finally:
+            for task in tasks:
+                task.cancel()
+            if self._replica:
+                await self._replica.close()
+
+    async def _keep_doing(
+        self, work: Callable[[], Awaitable[None]], has_ended: threading.Event
+    ) -> None:
+        while not has_ended.is_set():
+            try:
+                await work()
+                return
+            except Exception:
+                log.exception("work for an attempt failed", attempt_id=self.assignment.attempt_id)
+            await asyncio.sleep(_PAUSE_AFTER_ERROR_SECONDS)
+
+    async def _look_for_checkpoints(self) -> None:
+        while not self._has_checkpoints:
+            await asyncio.sleep(_CHECKPOINT_LOOK_SECONDS)
+            are_on_mount = partial(checkpoints.are_on_mount, self._node, self.assignment)
+            self._has_checkpoints = await asyncio.to_thread(are_on_mount)
 
     def _as_replica(self) -> "Replica | None":
         job = self.assignment
@@ -210,19 +263,26 @@ class Run:
             return None
         return max(0, math.ceil(((ended_ns or time.monotonic_ns()) - started_ns) / 1e6))
 
-    async def _supervise(self) -> None:
-        was_watched = self._supervision.is_attached
-        ending = asyncio.create_task(self._supervision.ended())
-        while not (await asyncio.wait([ending], timeout=_WATCH_SECONDS))[0]:
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if not self._supervision.is_attached:
+                return
             if self.phase < Phase.RUNNING:
                 self._status = self._supervision.status()
-            if not self._stopping.is_set():
-                self._teardown.look()
-            if (elapsed_ms := self._elapsed_ms()) is not None:
-                self._progress.refresh(elapsed_ms)
+            elapsed_ms = self._elapsed_ms()
+            if elapsed_ms is not None:
                 if self.phase < Phase.RUNNING:
                     self._enter(Phase.RUNNING)
-        self._status = status = ending.result()
+                self._progress.refresh(elapsed_ms)
+            if not self._stopping.is_set():
+                self._teardown.look()
+
+    async def _explain_the_end(self, was_watched: bool) -> None:
+        status = self._status
+        if not (self._has_checkpoints or self.assignment.stores_checkpoints):
+            are_on_mount = partial(checkpoints.are_on_mount, self._node, self.assignment)
+            self._has_checkpoints = await asyncio.to_thread(are_on_mount)
         self._progress.refresh(self._elapsed_ms() or 0)
         log_tail = self._log_tail() if status.exit_code else ""
         failure = diagnosis.diagnose(
@@ -283,6 +343,8 @@ class Run:
 
     async def _launch(self, others: Sequence["Run"]) -> None:
         try:
+            if self.assignment.service:  # Its HTTP library takes long to load, so not on the meter.
+                await asyncio.to_thread(import_module, "gardu_agent.serving.replica")
             prepared = await preparation.prepare(
                 self._node, self.assignment, self.workspace, self._stopping, self._note
             )
@@ -331,27 +393,7 @@ class Run:
             masks=masks_of(assignment),
             prefix=self._log_prefix,
         )
-        self._was_launched = True
-
-    async def _collect(self) -> None:
-        what = self.assignment, self.workspace, self._unwanted, self._note
-        if self._was_launched and self.workspace.view_link.is_symlink():
-            await self._deliver(volumes.save, self._node, *what)
-        if not trees.is_empty(self.workspace.output):
-            await self._deliver(staging.collect_outputs, self._node.server, *what)
-
-    async def _deliver(self, transfer: Callable[..., None], *arguments: object) -> None:
-        try:
-            await asyncio.to_thread(transfer, *arguments)
-        except staging.Abandoned:
-            pass
-        except staging.StagingError as error:
-            self._note(str(error))
-            self._fail(error.failure)
-        except Exception as error:  # Such as from a chain of a thousand links.
-            cause = error.strerror if isinstance(error, OSError) else type(error).__name__
-            message = f"the outputs could not be read: {cause}."
-            self._fail(Failure(code="collect_failed", message=message, retriable=False))
+        self.was_launched = True
 
     def _note(self, text: str) -> None:
         with suppress(OSError), self.workspace.log_file.open("ab") as file:

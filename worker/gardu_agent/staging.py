@@ -1,4 +1,4 @@
-"""Moves an attempt's code in and its outputs out. These run in threads, off the meter."""
+"""Fetches an attempt's code, and the outputs that it reads. These run in threads, off the meter."""
 
 import hashlib
 import os
@@ -12,9 +12,8 @@ from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Output
 from gardu.protocol import OUTPUTS_FOLDER, Assignment, Failure, OutputsListing
 from gardu.transport import Transport
-from gardu.units import format_bytes
 from gardu_agent import trees
-from gardu_agent.workspace import INSIDE, Workspace
+from gardu_agent.workspace import Workspace
 
 _CHUNK_BYTES = 2**20
 _RETRY_SECONDS = 0.5
@@ -98,54 +97,6 @@ def _deal_inputs(pattern: str, assignment: Assignment, workspace: Workspace, see
     workspace.inputs_file.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in shard))
 
 
-def collect_outputs(
-    server: Transport,
-    assignment: Assignment,
-    workspace: Workspace,
-    give_up: threading.Event,
-    note: Callable[[str], None],
-) -> None:
-    """Upload every file that fits, smallest first, then fail if any did not."""
-
-    def upload(file: Path, name: str) -> None:
-        route = f"/v1/agent/attempts/{assignment.attempt_id}/output"
-        with file.open("rb") as content:
-            chunks = _until(give_up, iter(partial(content.read, _CHUNK_BYTES), b""))
-            with server.stream("PUT", route, params={"path": name}, content=chunks, timeout=300):
-                pass
-
-    files = sorted((file.stat().st_size, path, file) for path, file in _outputs(workspace, note))
-    for size_bytes, path, file in files:
-        name = os.fsencode(path.relative_to(workspace.output)).decode(errors="backslashreplace")
-        try:
-            if size_bytes > assignment.max_output_bytes:
-                limit = format_bytes(assignment.max_output_bytes)
-                raise ApiError(413, "too_large", f"It is over the limit of {limit}.")
-            persist(partial(upload, file, name), give_up)
-        except ApiError as error:
-            code = "outputs_too_large" if error.status == 413 else "collect_failed"
-            raise StagingError(
-                code, f"{name[:200]!r} and any larger outputs were not collected. {error}"
-            ) from None
-
-
-def _outputs(workspace: Workspace, note: Callable[[str], None]) -> Iterator[tuple[Path, Path]]:
-    """Each output's path, and the file that it stands for."""
-    # A link is followed only inside the job's own folders: the agent can read more than the job.
-    root = workspace.root.resolve()
-    own = [root / folder.name for folder in (workspace.output, workspace.work)]
-    for path in (
-        Path(e) for e in trees.walk(workspace.output) if not e.is_dir(follow_symlinks=False)
-    ):
-        file = Path(os.path.realpath(path))
-        if file.is_relative_to(INSIDE) and not file.is_relative_to(root):
-            file = Path(os.path.realpath(root / file.relative_to(INSIDE)))
-        if any(map(file.is_relative_to, own)) and file.is_file():
-            yield path, file
-        else:
-            note(f"Not collected, as it is not a file of the job's own: {path.name}")
-
-
 def _until(give_up: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         if give_up.is_set():
@@ -153,12 +104,13 @@ def _until(give_up: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]
         yield chunk
 
 
-def persist(transfer: Callable[[], None], give_up: threading.Event) -> None:
+def persist(transfer: Callable[[], object], give_up: threading.Event) -> None:
     """Try for as long as the server is away."""
     server_errors = 0
     while not give_up.is_set():
         try:
-            return transfer()
+            transfer()
+            return
         except ServerUnreachable:
             pass
         except ApiError as error:

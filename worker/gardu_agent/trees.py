@@ -3,18 +3,21 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from pathlib import Path
 
 
-def walk(root: Path) -> Iterator[os.DirEntry[str]]:
+def walk(
+    root: Path, is_left_out: Callable[[os.DirEntry[str]], bool] = lambda entry: False
+) -> Iterator[os.DirEntry[str]]:
     """Everything below it. `os.walk` recurses, and so fails on a deep tree."""
     folders = [str(root)]
     while folders:
         with suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
+            for entry in filterfalse(is_left_out, entries):
                 yield entry
                 if entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)

@@ -1,10 +1,10 @@
-"""Stages an attempt's volumes before its meter starts, and saves its changes after it stops."""
+"""Stages an attempt's volumes before its meter starts."""
 
 import threading
 import time
 from collections.abc import Callable
 
-from gardu.errors import ApiError, InputError
+from gardu.errors import ApiError
 from gardu.protocol import Assignment, Attached
 from gardu.units import format_bytes
 from gardu_agent import environment
@@ -15,7 +15,7 @@ from gardu_agent.staging import StagingError
 from gardu_agent.workspace import Workspace, make_own
 
 
-def _mirror(node: Node, job: Assignment, workspace: Workspace, volume: Attached) -> Mirror:
+def mirror_of(node: Node, job: Assignment, workspace: Workspace, volume: Attached) -> Mirror:
     return Mirror(node.server, job.attempt_id, volume.id, workspace.view / "volumes" / volume.name)
 
 
@@ -28,7 +28,7 @@ def stage(
 ) -> dict[str, Mount]:
     mounts, user = {}, node.runtime.job_user
     for volume in job.volumes:
-        began, mirror = time.monotonic(), _mirror(node, job, workspace, volume)
+        began, mirror = time.monotonic(), mirror_of(node, job, workspace, volume)
         make_own(mirror.folder, user)
         try:
             targets = mirror.lay_out(user, give_up)
@@ -46,31 +46,3 @@ def stage(
         name = f"volumes/{volume.name}"
         mounts[name] = environment.mount(node, mirror.folder, name, is_writable=volume.is_writable)
     return mounts
-
-
-def save(
-    node: Node,
-    job: Assignment,
-    workspace: Workspace,
-    give_up: threading.Event,
-    note: Callable[[str], None],
-) -> None:
-    """One volume's failure does not keep the others from being saved."""
-    problems = []
-    for volume in (volume for volume in job.volumes if volume.is_writable):
-        try:
-            mirror = _mirror(node, job, workspace, volume)
-            changes = mirror.freeze()
-            if changes.left_out:
-                names = ", ".join(ascii(path[:100]) for path in changes.left_out[:5])
-                note(f"Not saved in {volume.name}, which holds only plain files: {names}")
-            mirror.send(changes, give_up, whole_folders=False)
-        except (ApiError, InputError, OSError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            problems.append(f"not all changes to the volume {volume.name} were saved. {cause}")
-            continue
-        if changes.changed or changes.removed:
-            counts = f"{len(changes.changed)} written, {len(changes.removed)} removed"
-            note(f"Saved the files of the volume {volume.name}: {counts}.")
-    if problems:
-        raise StagingError("volume_not_saved", " ".join(problems))

@@ -24,6 +24,7 @@ class Workspace:
         self.inputs_file = root / "inputs.txt"
         self.env_file = root / "env"
         self.assignment_file = self.control / "assignment.json"
+        self.marks_file = self.control / "marks.json"  # What `work` held when the job began.
         self.port_file = self.control / "port"  # A replica's.
         self.log_file = self.control / "log"
         self.chore = self.control / "chore"  # The supervisor's before the meter starts.

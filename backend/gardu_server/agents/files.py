@@ -64,7 +64,12 @@ def download_output_to_read(
 
 @router.put("/output", status_code=204)
 async def upload_output(
-    attempt_id: str, path: str, request: Request, server: Server, node_id: NodeId
+    attempt_id: str,
+    path: str,
+    request: Request,
+    server: Server,
+    node_id: NodeId,
+    is_from_job_folder: bool = False,
 ) -> None:
     attempt, seat = await server.ask(reports.require_seat, node_id, attempt_id)
 
@@ -74,7 +79,15 @@ async def upload_output(
         blobs.keep(server.settings, attempt.org_id, upload)
         with server.write() as tx:
             reports.require_seat(tx, node_id, attempt_id)
-            outputs.add(tx, attempt.org_id, attempt.job_id, seat.node_rank, path, upload)
+            outputs.add(
+                tx,
+                attempt.org_id,
+                attempt.job_id,
+                seat.node_rank,
+                path,
+                upload,
+                is_from_job_folder=is_from_job_folder,
+            )
 
     store = stores.name_for(server.settings, attempt.job.spec["region"])
     body = limited(request, server.settings.max_output_bytes)

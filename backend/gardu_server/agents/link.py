@@ -9,12 +9,13 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from gardu.protocol import Condition, Desired, Hello, LogPiece, Phase, Report, Telemetry
+from gardu_server.accounts import erased
 from gardu_server.agents.watchdog import Watchdog
 from gardu_server.core import metrics
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
-from gardu_server.jobs import assignments, attempts, reports
+from gardu_server.jobs import assignments, attempts, reports, undelivered
 from gardu_server.jobs.logs import LogGap
 
 log = structlog.get_logger()
@@ -54,6 +55,8 @@ class Link:
                 heartbeat_seconds=self._watchdog.heartbeat_seconds,
                 telemetry_seconds=tx.settings.telemetry_seconds,
                 self_test_id=current.self_test_id,
+                undelivered=undelivered.of_node(tx, self.node_id) if current.keeps_files else [],
+                erasures=erased.count(tx),
             )
         for attempt_id in broken_ids:
             self._give_up(attempt_id)

@@ -11,8 +11,9 @@ from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketD
 from fastapi.requests import HTTPConnection
 from pydantic import TypeAdapter
 
-from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join
+from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join, OwnerIds
 from gardu.splicing import until_first_ends
+from gardu_server.accounts import erased
 from gardu_server.agents.link import Link
 from gardu_server.api.bodies import JsonRoute
 from gardu_server.api.routing import Server
@@ -20,6 +21,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated, Unavailable
 from gardu_server.core.loop import surviving
 from gardu_server.fleet import joining, wheel
+from gardu_server.jobs import data as jobs_data
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 
@@ -46,6 +48,15 @@ async def _screen_join(body: Join, request: Request) -> None:
 def join(body: Join, server: Server) -> None:
     with server.write() as tx:
         joining.join(tx, body)
+
+
+@router.post("/erased")
+def name_erased(body: OwnerIds, server: Server, node_id: NodeId) -> OwnerIds:
+    """Of the organisations and jobs that a node has files of, those that it is to delete."""
+    with server.read() as tx:
+        org_ids = {id_: id_ for id_ in body.ids} | jobs_data.org_ids_of(tx, body.ids)
+        erased_ids = erased.among(tx, set(org_ids.values()))
+    return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
 
 
 @router.get("/wheel")

@@ -12,7 +12,7 @@ from gardu_server.core import bus
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
-from gardu_server.jobs import repairs, states
+from gardu_server.jobs import repairs, states, undelivered
 
 _HEARTBEATS_PER_SECOND, _SLOWEST_HEARTBEAT_SECONDS = 100, 3
 
@@ -69,6 +69,7 @@ class Watchdog:
             with platform.write() as tx:
                 nodes.mark_lost(tx, node_id, now - self._silence)
         repairs.leave_unfit_nodes(platform)
+        undelivered.expire(platform)
         longest_stop_seconds = platform.settings.max_grace_seconds + states.KILL_TIMEOUT_SECONDS
         repairs.enforce_deadlines(
             platform, queued_only=listened.total_seconds() < longest_stop_seconds

@@ -1,6 +1,6 @@
 """Answers that are a file's bytes."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -30,7 +30,10 @@ def download(platform: Platform, blob: Blob, name: str | None = None) -> Streami
 
 
 def send(
-    pieces: Iterator[bytes], size_bytes: int | None, name: str | None, media_type: str = _TYPE
+    pieces: Iterator[bytes] | AsyncIterator[bytes],
+    size_bytes: int | None,
+    name: str | None,
+    media_type: str = _TYPE,
 ) -> StreamingResponse:
     """With its length if that is known, so that an answer that breaks off cannot pass for it."""
     headers = {"X-Content-Type-Options": "nosniff"}

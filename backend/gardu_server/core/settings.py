@@ -70,6 +70,8 @@ class Settings(BaseSettings):
     telemetry_seconds: float = Field(15, ge=0.1, le=300)
     telemetry_kept_seconds: _Period = 90 * 86400
     collect_timeout_seconds: _Period = 3600
+    undelivered_kept_seconds: _Period = 7 * 86400
+    undelivered_rented_seconds: _Period = 3600
     ageing_seconds: _Period = 4 * 86400
     power_idr_per_kwh: float | None = Field(None, gt=0, le=10**6)
     hub_url: str = Field("https://huggingface.co", pattern=r"^(https?://\S+|none)$")
@@ -109,8 +111,8 @@ class Settings(BaseSettings):
     max_upload_bytes: _Size = 2 * 2**30
     max_unpacked_bytes: _Size = 8 * 2**30
     max_log_bytes: _Size = 128 * 2**20
-    max_output_bytes: _Size = 20 * 2**30
-    max_output_files: _Size = 10_000
+    max_output_bytes: _Size = 4 * 2**40
+    max_output_files: _Size = 5_000_000
     max_volume_files: _Size = 100_000
     max_checkpoint_bytes: _Size = 8 * 2**40
 

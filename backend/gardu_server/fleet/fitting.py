@@ -75,11 +75,14 @@ def check(tx: Tx, wish: Wish) -> Shape:
         power = " within its power budget" * any(k.holds(shape) < k.nodes for k in kinds)
         each = f"{shape.gpus_per_node} × {gpu_type}{power}"
         raise _never_fits("nodes", f"no region or fabric has more than {most} with {each}")
-    if shape.topology != "fabric":
-        fleet = inventory.present(tx)
-        if not View(fleet, fleet.all_gpus).find(shape):
-            raise _never_fits("topology", f"no {LEVEL_NAMES[shape.topology]} has {shape}")
+    if shape.topology != "fabric" and not could_hold(tx, shape):
+        raise _never_fits("topology", f"no {LEVEL_NAMES[shape.topology]} has {shape}")
     return shape
+
+
+def could_hold(tx: Tx, shape: Shape) -> bool:
+    fleet = inventory.present(tx)
+    return bool(View(fleet, fleet.all_gpus).find(shape))
 
 
 def _of_the_size(kinds: list[_Kind], shape: Shape) -> list[_Kind]:

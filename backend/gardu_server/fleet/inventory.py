@@ -34,6 +34,7 @@ _HOSTS = (
     select(Node.id, Node.gpu_type, Node.region, Node.gpus)
     .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
     .add_columns(Node.takes_images, Pool.is_exclusive, Pool.name, Pool.powered_gpus)
+    .add_columns(Pool.is_single_use, nodes.MOUNT_ID)
     .outerjoin(Pool)
     .where(*COUNTS)
     .order_by(Node.name)
@@ -130,10 +131,17 @@ def _hosts(
 ) -> tuple[dict[str, Host], dict[tuple[str, int], list[str]]]:
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
-    for row in tx.rows(query, **values):
-        wiring, state, takes_images, is_exclusive, pool, powered_gpus = row[7:]
+    rows = tx.rows(query, **values)
+    mount_ids_by_pool = {row[11]: row[14] for row in rows if row[11] and row[14] is not None}
+    for row in rows:
+        wiring, state, takes_images, is_exclusive, pool, powered_gpus = row[7:13]
+        is_single_use, mount_id = row[13:]
         is_cold = state != NodeState.READY
-        traits = _links(wiring), is_cold, takes_images, bool(is_exclusive), False
+        if is_single_use:
+            mount_id = nodes.mount_of_pool(pool)
+        elif is_cold and mount_id is None:  # Its machine will be made like the pool's others.
+            mount_id = mount_ids_by_pool.get(pool)
+        traits = _links(wiring), is_cold, takes_images, bool(is_exclusive), False, mount_id
         hosts[row[0]] = Host._make((*row[:7], *traits))
         if powered_gpus is not None:
             budgets[pool, powered_gpus].append(row[0])

@@ -32,6 +32,8 @@ class Node(_Located, Table):
     runtime: Mapped[str | None]
     takes_images: Mapped[bool] = mapped_column(default=False)
     has_shared_dir: Mapped[bool] = mapped_column(default=False)
+    mount_id: Mapped[str | None]
+    keeps_files_until: Mapped[datetime | None]  # Those that an attempt could not deliver.
     cached_volume_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
     address: Mapped[str | None]
     host: Mapped[str | None]  # The machine that its engine put it on.

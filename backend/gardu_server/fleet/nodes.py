@@ -5,7 +5,7 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, delete, select, update
+from sqlalchemy import ColumnElement, bindparam, case, delete, func, select, update
 
 from gardu.protocol import CPU_TYPE, Condition, Hello
 from gardu_server.audit import service as audit
@@ -14,6 +14,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
 from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
+from gardu_server.scheduling.policy.topology import ANY_MOUNT
 
 
 class NodeState(StrEnum):
@@ -52,14 +53,16 @@ class Unfit(NamedTuple):
 class Current(NamedTuple):
     name: str
     self_test_id: str | None
+    keeps_files: bool
 
 
 class Reachable(NamedTuple):
     address: str
     pool_image: str | None
-    has_shared_dir: bool
+    mount_id: str | None
 
 
+MOUNT_ID = case((Node.has_shared_dir, func.coalesce(Node.mount_id, ANY_MOUNT))).label("mount_id")
 _IS_GONE = Node.state.in_([NodeState.LOST, NodeState.STOPPING, NodeState.REMOVED]) | (
     (Node.state == NodeState.PROVISIONING) & Node.allocation_id.is_(None)
 )
@@ -81,12 +84,12 @@ _LOCKING = (
 _LOCK_BY_ID = Quick(_LOCKING.where(Node.id.in_(bindparam("node_ids", expanding=True))))
 _RELEASE = Quick(delete(Claim).filter_by(attempt_id=bindparam("attempt_id")))
 _CURRENT = Quick(
-    select(Node.name, Node.self_test_id, Node.connection_id).filter_by(
+    select(Node.name, Node.self_test_id, Node.connection_id, Node.keeps_files_until).filter_by(
         id=bindparam("node_id"), state=NodeState.READY
     )
 )
 _REACHABLE = Quick(
-    select(Node.id, Node.address, Pool.image, Node.has_shared_dir)
+    select(Node.id, Node.address, Pool.image, MOUNT_ID)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
     .where(Node.state == NodeState.READY, Node.fault.is_(None)),
@@ -141,6 +144,7 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
         node.agent_version = hello.version
         node.takes_images, node.boot_error = hello.runtime == "container", None
         node.has_shared_dir, node.cached_volume_ids = hello.has_shared_dir, []
+        node.mount_id = mount_of_pool(str(node.pool)) if node.attempt_id else hello.mount_id
         if not (mismatch := _mismatch(node, hello)):
             node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
             node.wiring = hello.wiring.model_dump() if hello.wiring else None
@@ -198,13 +202,33 @@ def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
 def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
     """None if the node has since been given up or has connected again."""
     found = next(iter(tx.rows(_CURRENT, node_id=node_id)), None)
-    return Current(found[0], found[1]) if found and found[2] in (None, connection_id) else None
+    if found is None or found.connection_id not in (None, connection_id):
+        return None
+    keeps_files = found.keeps_files_until is not None and found.keeps_files_until > tx.now
+    return Current(found.name, found.self_test_id, keeps_files)
+
+
+def mount_of_pool(pool: str) -> str:
+    """Where each attempt gets nodes of its own, their mount is known by the pool."""
+    return f"pool:{pool}"
+
+
+def is_rented(tx: Tx, node_id: str) -> bool:
+    """Whether its disk goes when Gardu ends it: a cloud's machine, a pod or an allocation."""
+    node = tx.get_one(Node, node_id)
+    return node.allocation_id is not None and not tx.get_one(Pool, node.pool).has_fixed_hosts
+
+
+def keep_files_until(tx: Tx, node_id: str, moment: datetime) -> None:
+    """Until then it is not ended as idle."""
+    for node in lock(tx, Node.id == node_id):
+        node.keeps_files_until = max(moment, node.keeps_files_until or moment)
 
 
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents have come up sound."""
     rows = tx.rows(_REACHABLE, node_ids=node_ids)
-    return {node_id: Reachable(at or "", image, shares) for node_id, at, image, shares in rows}
+    return {node_id: Reachable(at or "", image, mount) for node_id, at, image, mount in rows}
 
 
 def note_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:

@@ -57,6 +57,7 @@ def _moves(
         yield partial(_sweep, tx, pool)
     claimed = select(Claim.node_id).join(Node).where(Node.pool == pool.name).distinct()
     busy = set(tx.scalars(claimed))
+    busy |= {node.id for node in members if _keeps_files(node, now)}
     soon = now + timedelta(seconds=pool.boot_seconds)
     spare = sum(_is_sound(node) and _is_live(node) for node in members) - pool.min_nodes
     for node in members:
@@ -88,6 +89,10 @@ def _moves(
             allocation = tx.get_one(Allocation, node.allocation_id)
             if allocation.state == AllocationState.UP:
                 yield partial(_revive, tx, allocation)
+
+
+def _keeps_files(node: Node, now: datetime) -> bool:
+    return _is_live(node) and node.keeps_files_until is not None and node.keeps_files_until > now
 
 
 def _is_live(node: Node) -> bool:

@@ -41,6 +41,7 @@ class Quote:
     estimate: Estimate
     volume_ids: list[str]
     list_price_idr: int
+    mount_id: str | None
 
 
 def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
@@ -93,7 +94,9 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         max_cost_idr=terms.max_cost_idr and jobs * terms.max_cost_idr,
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
-    return Quote(spec, terms, estimate, needs.ids, max(price_idr, rate.list_price_idr))
+    list_price_idr = max(price_idr, rate.list_price_idr)
+    mount_id = _mount_to_resume_on(tx, spec.resume_from, shape._replace(region=region))
+    return Quote(spec, terms, estimate, needs.ids, list_price_idr, mount_id)
 
 
 def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
@@ -140,6 +143,14 @@ def _beside_its_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> JobSpec:
         message = f"its checkpoints are in {region} and never leave it; the job is in {spec.region}"
         raise Invalid("resume_from", message, code="wrong_region")
     return spec.model_copy(update={"region": region})
+
+
+def _mount_to_resume_on(tx: Tx, resume_from: str | None, shape: Shape) -> str | None:
+    """None also if too few nodes are known to have it: two pools may mount the same folder."""
+    mount_id = tx.get_one(Job, resume_from).mount_id if resume_from else None
+    if mount_id is None or not fitting.could_hold(tx, shape._replace(mount_id=mount_id)):
+        return None
+    return mount_id
 
 
 def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:

@@ -85,6 +85,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=spec["code"],
         inputs=spec["inputs"],
+        outputs=[] if row.service else spec.get("outputs"),
         volumes=attached(row.volume_ids, spec["volumes"]),
         resume_from=spec["resume_from"],
         stores_checkpoints=row.stores_checkpoints,

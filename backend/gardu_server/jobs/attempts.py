@@ -1,6 +1,6 @@
 """An attempt's life: placed, launched, stopped and closed. Callers hold the organisation's lock."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
@@ -12,13 +12,15 @@ from gardu_server.core import bus, metrics, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes
-from gardu_server.jobs import endings, logs, outcomes, states
+from gardu_server.jobs import endings, logs, outcomes, states, undelivered
 from gardu_server.jobs.models import Attempt, Job, Seat
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.metering import meters
+from gardu_server.scheduling.policy.topology import ANY_MOUNT, has_mount
 from gardu_server.secrets import service as secrets
 from gardu_server.volumes import checkpoints, lookup
 
+COLLECT_TIMEOUT = "collect_timeout"
 # Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
 _SAME_MOMENT_MS = 3000
 _SLOWEST_STAGING_BYTES_PER_SECOND = 25 * 10**6
@@ -112,9 +114,30 @@ def launch(tx: Tx, attempt_id: str) -> None:
 
 def _launch_if_up(tx: Tx, attempt: Attempt) -> bool:
     up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats])
-    if (are_up := len(up) == len(attempt.seats)) and _copy_secrets(tx, attempt):
+    if len(up) < len(attempt.seats):
+        return False
+    if _has_its_mount(tx, attempt, up) and _copy_secrets(tx, attempt):
         _hand_over(tx, attempt, up)
-    return are_up
+    return True
+
+
+def _has_its_mount(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
+    """The scheduler could only guess at the mount of a machine that had yet to boot."""
+    for seat in attempt.seats:
+        if not has_mount(up[seat.agent_id].mount_id, attempt.job.mount_id):
+            message = f"The node {seat.node_name} lacks the shared folder with the checkpoints."
+            tx.flush()
+            stop(tx, attempt, outcomes.platform_fault("node_error", message, seat.node_id))
+            return False
+    return True
+
+
+def _mount_shared_by(gang: Iterable[nodes.Reachable]) -> str | None:
+    mount_ids = {node.mount_id for node in gang}
+    known = mount_ids - {ANY_MOUNT}
+    if None in mount_ids or len(known) > 1:
+        return None
+    return known.pop() if known else ANY_MOUNT
 
 
 def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None:
@@ -122,10 +145,10 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
         seat.pool_image = up[seat.agent_id].pool_image
     attempt.master_address = up[attempt.seats[0].agent_id].address
     attempt.launched_at = tx.now
-    job, is_shared = attempt.job, all(node.has_shared_dir for node in up.values())
-    attempt.stores_checkpoints = not is_shared or (
-        attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None
-    )
+    job, mount_id = attempt.job, _mount_shared_by(up.values())
+    has_stored = attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None
+    attempt.stores_checkpoints = mount_id is None or has_stored
+    attempt.mount_id = None if attempt.stores_checkpoints else mount_id
     if len(attempt.seats) == 1:
         attempt.released_at = tx.now  # With no peers to wait for, it starts as soon as it is ready.
     if attempt.number > 1:
@@ -211,6 +234,10 @@ def abandon(tx: Tx, attempt: Attempt, seat: Seat, outcome: Outcome) -> None:
         return
     seat.is_cut_off = seat.phase < Phase.EXITED
     seat.phase, seat.finished_well = Phase.DONE, False
+    # After any other cause the node is gone, and the job is run again.
+    seat.has_undelivered = seat.has_undelivered and outcome.code == COLLECT_TIMEOUT
+    if seat.has_undelivered:
+        undelivered.keep(tx, attempt, seat)
     stop(tx, attempt, outcome, heard_ms=seat.elapsed_ms if seat.is_cut_off else None)
 
 
@@ -228,7 +255,8 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     meters.close(tx, attempt.id, attempt.heard_ms)
     nodes.release(tx, attempt.id)
     if attempt.seats[0].agent_id != attempt.seats[0].node_id:
-        allocations.end_gang(tx, attempt.id)
+        if not any(seat.has_undelivered for seat in attempt.seats):  # Or when those expire.
+            allocations.end_gang(tx, attempt.id)
     elif attempt.launched_at is None:
         allocations.let_go(tx, [seat.node_id for seat in attempt.seats])
     endings.conclude(tx, attempt)

@@ -35,7 +35,7 @@ _TERMS = (
 _STANDING = Job.reason_code, Job.reason_message, Job.promise_rank
 _OWNER = Job.id, Job.org_id, Job.sweep_id, Job.reservation_id
 _CLAIM = Job.tier, Job.priority, Job.waiting_since, Job.not_before
-_HOSTS = Job.is_restarting, Job.suspect_node_ids, Job.volume_ids
+_HOSTS = Job.is_restarting, Job.suspect_node_ids, Job.volume_ids, Job.mount_id
 _WAITING = Quick(
     select(*_SHAPE, *_TERMS, *_STANDING, *_OWNER, *_CLAIM, *_HOSTS)
     .where(Job.state == "queued")
@@ -94,7 +94,11 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
 
     now_s, requests, standings = tx.now.timestamp(), [], {}
     for row in tx.rows(_WAITING):
-        shape, terms, standing = Shape._make(row[:7]), row[7:12], Standing._make(row[12:15])
+        shape, terms, standing = (
+            Shape._make((*row[:7], row[26])),
+            row[7:12],
+            Standing._make(row[12:15]),
+        )
         job_id, org_id, sweep_id, reservation_id = row[15:19]
         tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:25]
         needs = _needs(terms, tx.settings.hold_seconds)
@@ -183,8 +187,9 @@ def is_unchanged(job: Job, request: Request, hold_seconds: int) -> bool:
     """Whether the job still needs what it did when it was read."""
     needs = _needs(tuple(vars(job.terms).values()), hold_seconds)
     not_before_s = job.not_before.timestamp() if job.not_before else -math.inf
-    was = request.prepaid_limit_s, request.hold_idr, request.not_before_s, request.shape.region
-    return (needs.prepaid_limit_s, needs.hold_idr, not_before_s, job.region) == was
+    was = request.prepaid_limit_s, request.hold_idr, request.not_before_s
+    is_bound_alike = (job.region, job.mount_id) == (request.shape.region, request.shape.mount_id)
+    return (needs.prepaid_limit_s, needs.hold_idr, not_before_s) == was and is_bound_alike
 
 
 def sweep_room(tx: Tx, sweep_ids: Sequence[str]) -> dict[str, int]:

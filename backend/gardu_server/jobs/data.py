@@ -1,5 +1,6 @@
 """What storage needs to know of jobs, and the rounds in which a gang uploads its checkpoints."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
 
@@ -43,6 +44,10 @@ def note_round(tx: Tx, node_id: str, attempt_id: str, round_: Round) -> bool:
     if attempt.round_snapshot_ms is not None:
         first.snapshot_ms = max(attempt.round_snapshot_ms, first.snapshot_ms or 0)
     return True
+
+
+def org_ids_of(tx: Tx, job_ids: Collection[str]) -> dict[str, str]:
+    return dict(tx.execute(select(Job.id, Job.org_id).where(Job.id.in_(job_ids))).all())
 
 
 def user_of(tx: Tx, org_id: str, volume_id: str) -> str | None:

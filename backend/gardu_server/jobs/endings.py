@@ -7,10 +7,11 @@ from sqlalchemy import func, select
 from gardu.money import format_idr
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory, orders
-from gardu_server.jobs import outcomes, states
+from gardu_server.jobs import outcomes, states, undelivered
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.metering import meters, refunds
+from gardu_server.scheduling.policy.topology import ANY_MOUNT
 from gardu_server.volumes import checkpoints
 
 _FIRST_BACKOFF_SECONDS = 10
@@ -22,6 +23,7 @@ _HEALTHY_MS = 3600 * 1000
 
 def conclude(tx: Tx, attempt: Attempt) -> None:
     job = attempt.job
+    _stay_with_checkpoints(attempt)
     if all(seat.finished_well for seat in attempt.seats):
         # It finished by itself before any stop reached it, and the work is paid for.
         attempt.reason_code = attempt.reason_message = attempt.blame = None
@@ -29,10 +31,12 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         states.move(tx, job, "succeeded", "succeeded", "Every node exited with code 0.")
         return
     code, message = attempt.reason_code or "", attempt.reason_message or ""
+    if any(seat.has_undelivered for seat in attempt.seats):
+        message += ("\n" if "\n" in message else " ") + undelivered.reminder(tx, attempt)
     if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
         _refund(tx, attempt, code)
     _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
-    if attempt.milestones.snapshot_ms is not None or checkpoints.region_of(tx, job.id):
+    if job.mount_id is not None or checkpoints.region_of(tx, job.id):
         # Its checkpoints are there, and no other region can read them.
         job.region = job.region or inventory.region_of(tx, attempt.seats[0].node_id)
     if job.exit_code is None:
@@ -48,6 +52,14 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         states.move(tx, job, "failed", limit, message, is_reason=True)
     else:
         states.move(tx, job, "queued", code, f"Trying again. {message}", is_reason=True)
+
+
+def _stay_with_checkpoints(attempt: Attempt) -> None:
+    """Its later attempts, and the jobs that resume it, need the mount that it saved on."""
+    has_reported = attempt.milestones.snapshot_ms is not None
+    has_saved = has_reported or any(seat.has_checkpoints for seat in attempt.seats)
+    if has_saved and not attempt.stores_checkpoints:
+        attempt.job.mount_id = attempt.mount_id or ANY_MOUNT
 
 
 def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:

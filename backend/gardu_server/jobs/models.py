@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint
+from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from gardu.protocol import Attached, Milestones, Phase
@@ -36,6 +36,8 @@ class Job(Table):
     topology: Mapped[str]
     is_exclusive: Mapped[bool]
     needs_image: Mapped[bool]
+    # Of the shared mount that holds its checkpoints, and so must be on its nodes. See `Host`.
+    mount_id: Mapped[str | None]
     volume_ids: Mapped[str]  # In the order of the spec's names, with spaces between.
     tier: Mapped[str]
     priority: Mapped[int]
@@ -146,6 +148,7 @@ class Attempt(Table):
 
     # Where its nodes share no mount, they upload their checkpoints in rounds.
     stores_checkpoints: Mapped[bool] = mapped_column(default=False)
+    mount_id: Mapped[str | None]  # Or else the mount that they share.
     begun_round: Mapped[int] = mapped_column(default=0)
     settled_round: Mapped[int] = mapped_column(default=0)
     round_snapshot_ms: Mapped[int | None]
@@ -225,6 +228,27 @@ class Seat(Table):
     saved_round: Mapped[int] = mapped_column(default=0)
     is_serving: Mapped[bool] = mapped_column(default=False)
     serving_ms: Mapped[int | None]  # When a replica first took requests.
+    has_checkpoints: Mapped[bool] = mapped_column(default=False, server_default=false())
+    has_undelivered: Mapped[bool] = mapped_column(default=False, server_default=false())
+    delivered_bytes: Mapped[int | None]
+
+
+class Undelivered(Table):
+    """One node's files of an attempt that it could not deliver, and is keeping."""
+
+    __tablename__ = "undelivered"
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"), index=True)
+    attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"))
+    attempt: Mapped[int]
+    node_rank: Mapped[int]
+    agent_id: Mapped[str]
+    node: Mapped[str]
+    expires_at: Mapped[datetime] = mapped_column(index=True)
+    fetch_id: Mapped[str | None]  # Of the last download that was asked for.
+    skip_files: Mapped[int] = mapped_column(default=0)
 
 
 def agents_devices(seat: Seat) -> list[int]:

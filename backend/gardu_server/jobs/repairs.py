@@ -69,6 +69,7 @@ def _time_out(tx: Tx, job: Job) -> None:
     for seat in attempt.seats:
         if is_collecting:
             message = f"The node {seat.node_name} did not deliver the outputs in time."
-            attempts.abandon(tx, attempt, seat, Outcome("collect_timeout", message, Blame.NOBODY))
+            outcome = Outcome(attempts.COLLECT_TIMEOUT, message, Blame.NOBODY)
+            attempts.abandon(tx, attempt, seat, outcome)
         elif seat.phase < Phase.EXITED:
             attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))

@@ -11,7 +11,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.core.quick import Quick
-from gardu_server.jobs import attempts, curves, hangs, logs, outcomes, states
+from gardu_server.jobs import attempts, curves, hangs, logs, outcomes, states, undelivered
 from gardu_server.jobs.models import Attempt, Seat, agents_devices
 from gardu_server.jobs.outcomes import Outcome
 from gardu_server.metering import meters
@@ -108,6 +108,8 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
         attempt.master_port = report.master_port
     seat.phase, seat.hogs_memory = report.phase, report.hogs_memory
     seat.finished_well = report.succeeded and not report.failure
+    seat.has_checkpoints = seat.has_checkpoints or report.has_checkpoints
+    _note_delivery(tx, attempt, seat, report)
 
     if outcome := _failure(attempt, seat, report):
         attempts.stop(tx, attempt, outcome, heard_ms=seat.elapsed_ms)
@@ -141,6 +143,16 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
             tx.wake(bus.METERING)
         if attempt.job.state == "starting":
             states.move(tx, attempt.job, "running", "started", "The command has started.")
+
+
+def _note_delivery(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
+    seat.has_undelivered = report.has_undelivered
+    if report.phase == Phase.DONE and report.has_undelivered:
+        undelivered.keep(tx, attempt, seat)
+    elif attempt.ended_at and report.delivered_bytes != (seat.delivered_bytes or 0):
+        # The timeout is for a delivery that has stalled. A large one takes as long as it takes.
+        seat.delivered_bytes = report.delivered_bytes
+        states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
 
 
 def _note_progress(attempt: Attempt, seat: Seat, report: AttemptReport) -> None:

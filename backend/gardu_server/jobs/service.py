@@ -56,6 +56,7 @@ def enqueue(
         topology=spec.topology,
         is_exclusive=spec.exclusive,
         needs_image=spec.image is not None,
+        mount_id=offer.mount_id,
         volume_ids=" ".join(offer.volume_ids),
         tier=spec.tier,
         priority=spec.priority,

@@ -137,4 +137,6 @@ def _whole_seconds(start_s: float, now_s: float) -> int | None:
 @lru_cache(maxsize=4096)
 def _reason(why: Why, shape: Shape) -> tuple[str, str]:
     code, message = why.value
+    if shape.mount_id is not None and why in (Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY):
+        message += " It runs only on nodes with the shared folder that holds its checkpoints."
     return code, message.format(shape=shape, level=LEVEL_NAMES[shape.topology])

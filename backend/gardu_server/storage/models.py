@@ -1,6 +1,6 @@
 from datetime import datetime
 
-from sqlalchemy import ForeignKey, UniqueConstraint
+from sqlalchemy import ForeignKey, Index, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.core.tables import Key, Table
@@ -19,7 +19,7 @@ class Code(Table):
 
 class Output(Table):
     __tablename__ = "outputs"
-    __table_args__ = (UniqueConstraint("job_id", "node_rank", "path"),)
+    __table_args__ = (UniqueConstraint("job_id", "node_rank", "path"), Index(None, "job_id", "id"))
 
     id: Mapped[Key]
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
@@ -28,4 +28,15 @@ class Output(Table):
     path: Mapped[str]
     store: Mapped[str | None]  # A region's, or else the server's own.
     sha256: Mapped[str]
+    size_bytes: Mapped[int]
+    is_from_job_folder: Mapped[bool] = mapped_column(default=False, server_default=false())
+
+
+class OutputTotal(Table):
+    """Kept as files arrive: adding up a million rows for each of them would never end."""
+
+    __tablename__ = "output_totals"
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    files: Mapped[int]
     size_bytes: Mapped[int]

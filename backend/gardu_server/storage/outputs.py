@@ -1,8 +1,8 @@
-"""What jobs wrote to `GARDU_OUTPUT_DIR`."""
+"""What jobs wrote to `GARDU_OUTPUT_DIR`, or made in their own folders."""
 
 from collections.abc import Iterator
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, select
 
 from gardu.archive import safe_relative_path
 from gardu.errors import InputError
@@ -13,32 +13,55 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
 from gardu_server.storage import blobs
-from gardu_server.storage.models import Output
+from gardu_server.storage.models import Output, OutputTotal
 
 
-def check(tx: Tx, job_id: str, node_rank: int, path: str, upload: blobs.Upload) -> str:
-    """Refuse a file that is past the limits, or return its path."""
+def check(
+    tx: Tx, job_id: str, node_rank: int, path: str, upload: blobs.Upload
+) -> tuple[OutputTotal, str]:
+    """Refuse a file that is past the limits, or return the totals with it, and its path."""
     try:
         path = safe_relative_path(path)
     except InputError as error:
         raise Invalid("path", str(error)) from None
     if not path:
         raise Invalid("path", "is empty")
-    is_another = (Output.node_rank != node_rank) | (Output.path != path)
-    totals = select(func.count(Output.id), func.sum(Output.size_bytes)).filter_by(job_id=job_id)
-    files, size_bytes = tx.execute(totals.where(is_another)).one()
-    if files >= tx.settings.max_output_files:
+    files, size_bytes = _totals_with(tx, job_id, node_rank, path, upload.size_bytes)
+    if files > tx.settings.max_output_files:
         raise TooLarge(f"The job's outputs pass the limit of {tx.settings.max_output_files} files.")
-    if (size_bytes or 0) + upload.size_bytes > tx.settings.max_output_bytes:
+    if size_bytes > tx.settings.max_output_bytes:
         limit = format_bytes(tx.settings.max_output_bytes)
         raise TooLarge(f"The job's outputs pass the limit of {limit}.")
-    return path
+    return OutputTotal(job_id=job_id, files=files, size_bytes=size_bytes), path
 
 
-def add(tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blobs.Upload) -> None:
+def _totals_with(
+    tx: Tx, job_id: str, node_rank: int, path: str, size_bytes: int
+) -> tuple[int, int]:
+    """The job's files and bytes, once this one has replaced any other of its name."""
+    total = tx.get(OutputTotal, job_id, populate_existing=True)
+    files, total_bytes = (total.files, total.size_bytes) if total else (0, 0)
+    same = select(Output.size_bytes).filter_by(job_id=job_id, node_rank=node_rank, path=path)
+    replaced_bytes = tx.scalar(same)
+    if replaced_bytes is None:
+        return files + 1, total_bytes + size_bytes
+    return files, total_bytes + size_bytes - replaced_bytes
+
+
+def add(
+    tx: Tx,
+    org_id: str,
+    job_id: str,
+    node_rank: int,
+    path: str,
+    upload: blobs.Upload,
+    *,
+    is_from_job_folder: bool,
+) -> None:
     """It replaces what an earlier attempt, or an earlier try, left under its name."""
     lock_org(tx, org_id)
-    path = check(tx, job_id, node_rank, path, upload)
+    total, path = check(tx, job_id, node_rank, path, upload)
+    tx.merge(total)
     tx.change(delete(Output).filter_by(job_id=job_id, node_rank=node_rank, path=path))
     tx.add(
         Output(
@@ -50,6 +73,7 @@ def add(tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blo
             store=upload.store,
             sha256=upload.sha256,
             size_bytes=upload.size_bytes,
+            is_from_job_folder=is_from_job_folder,
         )
     )
 

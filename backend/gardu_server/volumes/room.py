@@ -7,6 +7,8 @@ from gardu_server.quotas import service as quotas
 from gardu_server.volumes import billing
 from gardu_server.volumes.models import Space
 
+_OVERSHOOT_BYTES = 20 * 2**30
+
 
 def limit_bytes(tx: Tx, space: Space, is_jobs: bool) -> int | None:
     """What a job has been paid to make is not thrown away for being a little over the quota."""
@@ -15,7 +17,9 @@ def limit_bytes(tx: Tx, space: Space, is_jobs: bool) -> int | None:
     quota_gb = quotas.limits_of(tx, space.org_id).max_storage_gb
     if quota_gb is None:
         return None
-    return round(quota_gb * billing.GB) + is_jobs * tx.settings.max_output_bytes
+    return round(quota_gb * billing.GB) + is_jobs * min(
+        _OVERSHOOT_BYTES, tx.settings.max_output_bytes
+    )
 
 
 def used_bytes(tx: Tx, space: Space) -> int:

@@ -166,7 +166,7 @@ def download(
     folder: Annotated[Path | None, typer.Argument(help="By default, the job's id.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Save what the job wrote to GARDU_OUTPUT_DIR."""
+    """Save the job's outputs, with any that its nodes could not deliver and still keep."""
     _refuse_sweep(job_id)
     with Client() as client:
         job = client.job(job_id)

@@ -85,7 +85,7 @@ def progress_bars() -> Iterator[OnProgress]:
 
         def advance(stage: str, done_bytes: int, total_bytes: int) -> None:
             if stage not in tasks:
-                tasks[stage] = bars.add_task(stage.capitalize(), total=total_bytes)
+                tasks[stage] = bars.add_task(stage.capitalize(), total=total_bytes or None)
             bars.update(tasks[stage], completed=done_bytes)
 
         yield advance

@@ -67,6 +67,7 @@ from gardu.models._jobs import (
     Sample,
     Secret,
     Sweep,
+    Undelivered,
 )
 from gardu.models._plans import (
     Assumption,
@@ -190,6 +191,7 @@ __all__ = [
     "TopUpState",
     "Traffic",
     "TrafficStep",
+    "Undelivered",
     "Usage",
     "UsageGroup",
     "Utilisation",

@@ -74,6 +74,7 @@ class Job(Answer):
     project: str
     code: str | None
     inputs: str | None
+    outputs: list[str] | None = None
     env: dict[str, str]
     labels: dict[str, str]
     max_runtime: int | None
@@ -186,6 +187,17 @@ class Output(Answer):
     node_rank: int
     size_bytes: int
     sha256: str
+    is_from_job_folder: bool = Field(False, description="Or else from `GARDU_OUTPUT_DIR`.")
+
+
+class Undelivered(Answer):
+    """One node's files that passed a limit or could not be stored."""
+
+    id: str
+    attempt: int
+    node: str
+    node_rank: int
+    expires_at: datetime = Field(description="The node then deletes them.")
 
 
 class Recipe(Answer):

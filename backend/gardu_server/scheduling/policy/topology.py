@@ -15,6 +15,15 @@ Links = tuple[tuple[int, ...], ...]
 # Each host's number in the fleet and its GPUs, in the order of node rank.
 Seats = tuple[tuple[int, int], ...]
 Chooser = Callable[[int, int], list[int]]  # Picks so many of these hosts.
+# A shared mount that is not known by an id: an older agent's. It passes for any other.
+ANY_MOUNT = ""
+
+
+def has_mount(mount_id: str | None, needed_id: str | None) -> bool:
+    """None is a node with no mount, or a job that needs none."""
+    if needed_id is None:
+        return True
+    return mount_id is not None and (mount_id == needed_id or ANY_MOUNT in (mount_id, needed_id))
 
 
 class Host(NamedTuple):
@@ -30,6 +39,7 @@ class Host(NamedTuple):
     takes_images: bool = False
     is_exclusive: bool = False  # Only for jobs that take all its GPUs.
     is_partial: bool = False  # It has more GPUs than are on offer.
+    mount_id: str | None = None
 
 
 class Shape(NamedTuple):
@@ -40,6 +50,7 @@ class Shape(NamedTuple):
     topology: str = "fabric"  # The loosest level that will do.
     is_exclusive: bool = False
     needs_image: bool = False
+    mount_id: str | None = None  # The one that holds its checkpoints.
 
     def __str__(self) -> str:
         return f"{self.nodes} × {self.gpus_per_node} {self.gpu_type}"
@@ -94,6 +105,9 @@ class Fleet:
         if hosts is None:
             hosts = self._areas.get((shape.gpu_type, shape.region), 0)
             hosts &= self._for_images if shape.needs_image else -1
+            if shape.mount_id is not None:
+                mounts = enumerate(host.mount_id for host in self.hosts)
+                hosts &= mask_of(n for n, its in mounts if has_mount(its, shape.mount_id))
             filled = self.hosts_by_size.get(shape.gpus_per_node, 0) & ~self._partial
             hosts &= filled if shape.is_exclusive else filled | ~self._exclusive
             self._areas_by_shape[shape] = hosts

@@ -1,0 +1,117 @@
+"""Files that an attempt could not deliver. Their node keeps them for a time, for their owner."""
+
+from datetime import timedelta
+
+from sqlalchemy import ColumnElement, delete, select
+
+from gardu import models as answers
+from gardu import protocol
+from gardu.units import format_seconds
+from gardu_server.accounts.access import get_scoped, lock_org, scoped
+from gardu_server.core import bus
+from gardu_server.core.errors import NotFound
+from gardu_server.core.ids import new_id, new_secret
+from gardu_server.core.loop import surviving
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet import allocations, nodes
+from gardu_server.jobs import logs, states
+from gardu_server.jobs.models import Attempt, Seat, Undelivered
+
+# A download that is under way keeps its files for this much longer.
+_WHILE_FETCHING = timedelta(minutes=5)
+
+
+def keep(tx: Tx, attempt: Attempt, seat: Seat) -> None:
+    """The caller holds the organisation's lock."""
+    kept_seconds = tx.settings.undelivered_kept_seconds
+    if nodes.is_rented(tx, seat.agent_id):
+        kept_seconds = min(kept_seconds, tx.settings.undelivered_rented_seconds)
+    row = Undelivered(
+        id=new_id("und"),
+        org_id=attempt.org_id,
+        job_id=attempt.job_id,
+        attempt_id=attempt.id,
+        attempt=attempt.number,
+        node_rank=seat.node_rank,
+        agent_id=seat.agent_id,
+        node=seat.node_name,
+        expires_at=tx.now + timedelta(seconds=kept_seconds),
+    )
+    tx.add(row)
+    nodes.keep_files_until(tx, seat.agent_id, row.expires_at)
+    message = (
+        f"The files that were not delivered stay on {row.node} for "
+        f"{format_seconds(kept_seconds)}, until {_local_time(tx, row)}. "
+        f"Fetch them with 'gardu download {row.job_id}', or from the job's page."
+    )
+    states.record_event(tx, attempt.job, "files_kept", message)
+    logs.note(tx, row.job_id, message)
+
+
+def reminder(tx: Tx, attempt: Attempt) -> str:
+    """What the job's reason, and so its owner's email, says of them."""
+    query = select(Undelivered).filter_by(attempt_id=attempt.id).order_by(Undelivered.expires_at)
+    first = tx.scalars(query).first()
+    if first is None:
+        return ""
+    return (
+        f"The files that were not delivered are kept until {_local_time(tx, first)}. "
+        f"Fetch them with 'gardu download {first.job_id}', or from the job's page."
+    )
+
+
+def of_node(tx: Tx, node_id: str) -> list[protocol.Undelivered]:
+    rows = tx.scalars(select(Undelivered).filter_by(agent_id=node_id).where(_is_kept(tx)))
+    return [protocol.Undelivered.model_validate(row, from_attributes=True) for row in rows]
+
+
+def list_kept(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[answers.Undelivered]:
+    query = scoped(Undelivered, org_id).filter_by(job_id=job_id).where(_is_kept(tx))
+    rows = page_of(tx, query, Undelivered.id, window, newest_first=True)
+    return Rows([answers.Undelivered.model_validate(row) for row in rows.items], rows.next_cursor)
+
+
+def ask_node(tx: Tx, org_id: str, job_id: str, undelivered_id: str, skip_files: int) -> Undelivered:
+    """Have the node send them, under the row's new `fetch_id`."""
+    lock_org(tx, org_id)
+    row = get_scoped(tx, Undelivered, org_id, "output", id=undelivered_id, job_id=job_id)
+    if row.expires_at <= tx.now:
+        raise NotFound("output")
+    row.fetch_id, row.skip_files = new_secret("fetch"), skip_files
+    _prolong(tx, row)
+    tx.wake(bus.node_topic(row.agent_id))
+    return row
+
+
+def note_fetching(tx: Tx, org_id: str, undelivered_id: str) -> None:
+    lock_org(tx, org_id)
+    if row := tx.get(Undelivered, undelivered_id):
+        _prolong(tx, row)
+
+
+def expire(platform: Platform) -> None:
+    """The node then deletes them. A gang that was made for the attempt alone is ended."""
+    with platform.read() as tx:
+        overdue = tx.scalars(select(Undelivered).where(~_is_kept(tx))).all()
+    for row in overdue:
+        with surviving("undelivered files", job_id=row.job_id), platform.write() as tx:
+            lock_org(tx, row.org_id)
+            tx.change(delete(Undelivered).filter_by(id=row.id).where(~_is_kept(tx)))
+            attempt = tx.get_one(Attempt, row.attempt_id)
+            if attempt.closed_at and not reminder(tx, attempt):
+                allocations.end_gang(tx, attempt.id)
+            tx.wake(bus.node_topic(row.agent_id))
+
+
+def _prolong(tx: Tx, row: Undelivered) -> None:
+    row.expires_at = max(row.expires_at, tx.now + _WHILE_FETCHING)
+    nodes.keep_files_until(tx, row.agent_id, row.expires_at)
+
+
+def _is_kept(tx: Tx) -> ColumnElement[bool]:
+    return Undelivered.expires_at > tx.now
+
+
+def _local_time(tx: Tx, row: Undelivered) -> str:
+    return f"{row.expires_at.astimezone(tx.settings.time_zone):%Y-%m-%d %H:%M %Z}"

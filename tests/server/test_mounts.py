@@ -1,0 +1,95 @@
+"""A job that has saved on a shared mount stays with it."""
+
+import pytest
+
+from tests.support.world import Node
+
+
+@pytest.fixture
+def world(new_world):
+    return new_world(nodes=0)
+
+
+def join(world, name, mount_id, has_shared_dir=None):
+    has_shared_dir = mount_id is not None if has_shared_dir is None else has_shared_dir
+    world.nodes.append(Node(world, name, 1, has_shared_dir=has_shared_dir, mount_id=mount_id))
+    return world.nodes[-1]
+
+
+def lose(world, node):
+    node.is_silent = True
+    world.run_for(18, 3)
+
+
+def nodes_of(customer, job_id):
+    return [attempt.nodes for attempt in customer.job(job_id).attempts]
+
+
+@pytest.mark.parametrize("is_reported", [True, False])
+def test_it_waits_for_a_node_with_its_mount_and_says_why(world, is_reported):
+    first, customer = join(world, "a", "lustre"), world.customer()
+    job_id = customer.start()
+    world.run_for(3)
+    if is_reported:
+        first.checkpoint(job_id)
+    else:
+        first.process_of(job_id).report.has_checkpoints = True
+        first.sync()
+    join(world, "b", None)
+    join(world, "c", "nfs")
+    lose(world, first)
+    job = customer.job(job_id)
+    assert (job.state, "the shared folder that holds" in job.reason.message) == ("queued", True)
+    join(world, "d", "lustre")
+    world.settle()
+    assert nodes_of(customer, job_id) == [["a"], ["d"]]
+
+
+def test_one_that_saved_nothing_goes_anywhere(world):
+    first, customer = join(world, "a", "lustre"), world.customer()
+    job_id = customer.start()
+    join(world, "b", None)
+    lose(world, first)
+    assert nodes_of(customer, job_id) == [["a"], ["b"]]
+
+
+def test_a_job_that_resumes_it_goes_to_the_mount(world):
+    saver, customer = join(world, "z", "lustre"), world.customer()
+    earlier = customer.start()
+    world.run_for(2)
+    saver.checkpoint(earlier)
+    world.finish(earlier)
+    join(world, "a", None)
+    assert nodes_of(customer, customer.start(resume_from=earlier)) == [["z"]]
+
+
+@pytest.mark.parametrize(
+    ("second_mount", "is_uploaded"), [("lustre", False), ("nfs", True), (None, False)]
+)
+def test_a_gang_whose_shared_folders_differ_uploads_its_checkpoints(
+    world, second_mount, is_uploaded
+):
+    """The last case is an older agent, which does not say which mount it has."""
+    first = join(world, "a", "lustre")
+    join(world, "b", second_mount, has_shared_dir=True)
+    job_id = world.customer().start(nodes=2)
+    assert first.process_of(job_id).assignment.stores_checkpoints == is_uploaded
+
+
+def test_a_machine_that_boots_without_the_mount_never_starts_the_job(cloud):
+    world, customer = cloud.world, cloud.world.customer()
+    cloud.pool(max_nodes=2, min_nodes=1)
+    cloud.run_for(1)
+    [first] = world.nodes
+    first.hello.mount_id = "lustre"
+    first.connect()
+    job_id = customer.start()
+    cloud.run_for(2)
+    first.checkpoint(job_id)
+    cloud.boots_at_once = False
+    first.fail(job_id, code="gpu_error", platform_fault=True)
+    cloud.run_for(1)
+    cloud.boot(has_shared_dir=False)
+    cloud.run_for(1)
+    second = customer.job(job_id).attempts[1]
+    assert (second.started_at, "lacks the shared folder" in second.reason.message) == (None, True)
