@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from gardu import requirements, sweep_spec
+from gardu import requirements, spec_command, sweep_spec
 from gardu.fields import (
     Count,
     Image,
@@ -27,6 +27,8 @@ from gardu.fields import (
     Text,
     VolumeName,
     Whole,
+    assignments,
+    comma_separated,
     field_error,
     fold_case,
     listed,
@@ -107,6 +109,7 @@ Argument = Annotated[Text, AfterValidator(_passable)]
 _Variable = Annotated[str, AfterValidator(_variable_name)]
 SecretName = Annotated[Name, AfterValidator(_variable_name)]
 _Requirement = Annotated[Note, AfterValidator(requirements.checked)]
+_Requirements = Annotated[list[_Requirement], BeforeValidator(requirements.entries)]
 _Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached)]
 _OutputGlob = Annotated[Name, AfterValidator(_output_glob)]
 _VOLUME_NAME = TypeAdapter[str](VolumeName)
@@ -135,20 +138,22 @@ class Workload(Input):
     code: Note | None = Field(
         None, description="The id of uploaded code. In a spec file, also a folder to upload."
     )
-    env: dict[_Variable, Argument] = Field({}, max_length=256)
-    labels: dict[Name, Note] = Field({}, max_length=64)
+    env: Annotated[dict[_Variable, Argument], BeforeValidator(assignments)] = Field(
+        {}, max_length=256
+    )
+    labels: Annotated[dict[Name, Note], BeforeValidator(assignments)] = Field({}, max_length=64)
     grace_period: Seconds = Field(30, description="From SIGTERM to SIGKILL.")
     image: Image | None = None
     registry_secret: SecretName | None = Field(
         None, description="The secret that holds USER:PASSWORD for the image's registry."
     )
-    requirements: Annotated[list[_Requirement], BeforeValidator(listed)] = Field(
-        [], max_length=512, description="Packages for pip. In a spec file, also a file's name."
+    requirements: _Requirements = Field(
+        [], max_length=512, description="Packages for pip, or files in the code that list them."
     )
-    secrets: Annotated[list[SecretName], BeforeValidator(listed)] = Field(
+    secrets: Annotated[list[SecretName], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Each becomes the variable of the same name."
     )
-    volumes: Annotated[list[_Attached], BeforeValidator(listed)] = Field(
+    volumes: Annotated[list[_Attached], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Names. With `:ro` after it, a volume is read-only."
     )
 
@@ -167,7 +172,9 @@ class Workload(Input):
         command = (_ARGV if isinstance(given, list) else _SHELL_LINE).validate_python(given)
         if not "".join(command[:1] if isinstance(command, list) else command).strip():
             raise ValueError("is empty; say what to run")
-        return command
+        if isinstance(command, list):
+            command = spec_command.joined(command)
+        return command if isinstance(command, list) else _passable(command)
 
     @field_validator("volumes")
     @classmethod
@@ -222,7 +229,7 @@ class JobSpec(Workload):
         None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
     )
     resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
-    after: Annotated[list[Name], BeforeValidator(listed)] = Field(
+    after: Annotated[list[Name], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
     )
     sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
@@ -243,6 +250,7 @@ class JobSpec(Workload):
     @field_validator("inputs")
     @classmethod
     def _stay_in_code_folder(cls, pattern: str) -> str:
+        pattern = pattern.replace("\\", "/")
         if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
             raise ValueError("must be a pattern inside the code folder, such as data/*.jsonl")
         return pattern

@@ -71,8 +71,9 @@ async def prepare(
     image = None if is_bare else await asyncio.to_thread(fetch)
     helper = chores.Chores(node, assignment, workspace, image, give_up)
     if assignment.requirements:
-        packages = Packages(helper)
-        workspace.packages_link.symlink_to(packages.record)
+        packages = await asyncio.to_thread(Packages, helper)
+        if packages.is_cached:
+            workspace.packages_link.symlink_to(packages.record)
         note(await packages.provide())
         mounts["packages"] = environment.mount(node, packages.folder, "packages", is_writable=False)
     await torch_check.require_usable(helper, mounts)

@@ -12,7 +12,7 @@ from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Output
 from gardu.protocol import OUTPUTS_FOLDER, Assignment, Failure, OutputsListing
 from gardu.transport import Transport
-from gardu_agent import trees
+from gardu_agent import code_names, trees
 from gardu_agent.workspace import Workspace
 
 _CHUNK_BYTES = 2**20
@@ -57,6 +57,10 @@ def stage_code(
             "node_error", f"the code could not be fetched: {error}", platform_fault=True
         ) from None
     packed.unlink()
+    code_names.tidy(workspace.work, assignment.model_dump_json())
+    if script := code_names.misspelled_script(assignment.command, workspace.work):
+        message = f"the command names {script[0]}, which is not in the code; write {script[1]}"
+        raise StagingError("bad_input", message)
     if assignment.inputs:
         _deal_inputs(assignment.inputs, assignment, workspace, seen_as)
 

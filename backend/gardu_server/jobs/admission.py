@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pydantic_core import PydanticCustomError
 from sqlalchemy import select
 
+from gardu import requirements, spec_command
+from gardu.errors import InputError
 from gardu.models import Estimate
 from gardu.money import format_idr
 from gardu.protocol import SLICE_MARK
@@ -102,6 +104,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
 def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
     """All that does not depend on the wallet or the quota."""
     offer = quote(tx, org_id, spec, price_idr)
+    _check_meaning(spec)
     _check_code(tx, org_id, spec)
     return offer
 
@@ -205,6 +208,18 @@ def _fitted(recipe: Recipe, shape: Shape) -> Recipe:
         return recipe.fitted(shape.nodes, shape.gpus_per_node)
     except PydanticCustomError as error:
         raise Invalid(f"recipe.{(error.context or {})['field']}", error.message()) from None
+
+
+def _check_meaning(spec: JobSpec) -> None:
+    """Not among the spec's own checks, which a stored spec goes through again."""
+    try:
+        spec_command.require_one_meaning(spec.command)
+    except InputError as error:
+        raise Invalid("command", str(error)) from None
+    try:
+        requirements.require_readable(spec.requirements, has_code=bool(spec.code))
+    except InputError as error:
+        raise Invalid("requirements", str(error)) from None
 
 
 def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
