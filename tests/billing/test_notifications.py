@@ -3,14 +3,18 @@
 import asyncio
 import json
 import ssl
+import subprocess
 from datetime import UTC, datetime, timedelta
+from email.message import EmailMessage
 from ipaddress import ip_network
 
 import httpx
 import pytest
+from aiosmtpd.smtp import AuthResult
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from gardu_server.accounts import service as accounts
+from gardu_server.core.settings import Settings
 from gardu_server.notifications import courier, events, letters, mail
 from gardu_server.notifications.posting import Message, Poster
 from gardu_server.serving.controller import Controller
@@ -318,6 +322,33 @@ def test_an_address_outside_ascii_is_written_to_where_the_server_can(new_world):
         customer.top_up(1000)
         mail.send_due(world.platform)
     assert inbox.readers == ["andré@example.com"]
+
+
+@pytest.mark.parametrize("scheme", ["smtps", "smtp+starttls"])
+def test_mail_goes_over_tls_with_its_password(scheme, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=mail -addext"
+    names = "subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), names, "-keyout", key, "-out", certificate], check=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+    logins, message = [], EmailMessage()
+    message["From"], message["To"] = "billing@example.com", "owner@example.com"
+
+    def authenticator(server, session, envelope, mechanism, given):
+        logins.append(tuple(given))
+        return AuthResult(success=True)
+
+    tls = {"ssl_context": context, "auth_require_tls": False}
+    tls = tls if scheme == "smtps" else {"tls_context": context}
+    with Inbox().open(authenticator=authenticator, **tls) as inbox:
+        url = f"{scheme}://me:p%40ss@127.0.0.1:{inbox.port}"
+        settings = Settings(**inbox.settings | {"smtp_url": url})
+        with pytest.raises(ssl.SSLCertVerificationError):
+            mail.hand_over(settings, message)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        mail.hand_over(settings, message)
+    assert (logins, inbox.readers) == ([(b"me", b"p@ss")], ["owner@example.com"])
 
 
 def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, capsys):

@@ -2,12 +2,22 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.dashboard import HOSTILE, furnished, give_address
+from tests.support.dashboard import HOSTILE, furnished, give_address, operators_link, signed_in
 
 
 @pytest.fixture
 def world(new_world):
     return give_address(new_world())
+
+
+@pytest.fixture
+def customer(world):
+    return world.customer()
+
+
+@pytest.fixture
+def browser(world, customer):
+    return signed_in(world, operators_link(world, customer))
 
 
 @pytest.fixture(scope="module")

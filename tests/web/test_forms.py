@@ -5,20 +5,8 @@ import re
 import shlex
 from datetime import UTC, datetime
 
-import pytest
-
 from gardu_server.jobs import log_reading
 from tests.support.dashboard import operators_link, signed_in
-
-
-@pytest.fixture
-def customer(world):
-    return world.customer()
-
-
-@pytest.fixture
-def browser(world, customer):
-    return signed_in(world, operators_link(world, customer))
 
 
 def test_rupiah_as_typed_and_what_was_typed_after_an_error(browser, customer):
