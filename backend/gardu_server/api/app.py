@@ -12,6 +12,7 @@ from sqlalchemy import select
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gardu_server.accounts import routes as accounts
+from gardu_server.agents import fetches
 from gardu_server.agents import files as agent_files
 from gardu_server.agents import routes as agents
 from gardu_server.agents.watchdog import Watchdog
@@ -125,6 +126,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         audit,
         agents,
         agent_files,
+        fetches,
         tunnels,
         notebooks,
     ):
@@ -147,6 +149,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     ):
         app.include_router(feature.admin)
     app.include_router(payments.public)
+    app.include_router(fetches.of_agents)
 
     @app.get("/healthz", tags=["health"])
     async def check_health() -> dict[str, str]:
