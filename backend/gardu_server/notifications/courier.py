@@ -15,6 +15,7 @@ from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.notifications.models import Delivery, Mail, Webhook
 from gardu_server.notifications.posting import Message, Outcome, Poster
+from gardu_server.recovery import timelines
 
 # The schedule that Standard Webhooks suggests: ten tries over a little more than three days.
 PAUSES_SECONDS = (5, 300, 1800, 2 * 3600, 5 * 3600, 10 * 3600, 14 * 3600, 20 * 3600, 24 * 3600)
@@ -39,6 +40,8 @@ class Courier:
         self.wait(2)
 
     def step(self) -> None:
+        if not timelines.is_in_charge(self._platform):
+            return  # The original sends the same ones.
         with self._platform.read() as tx:
             due = select(Delivery.webhook_id).where(Delivery.next_try_at <= tx.now)
             longest_first = due.group_by(Delivery.webhook_id).order_by(
