@@ -7,7 +7,7 @@ from gardu.models import FINAL_STATES, CurvePoint, Job
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import May
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import curves, log_reading, logs, service, sweeps
+from gardu_server.jobs import curves, log_reading, logs, service, sweeps, undelivered
 from gardu_server.storage import outputs
 from gardu_server.telemetry import service as telemetry
 from gardu_server.web import charts, formats
@@ -40,6 +40,7 @@ def job(v: Visit, tx: Tx, job_id: str) -> Shown:
         "maker": accounts.member_names(tx, v.org_id).get(found.member_id),
         "events": service.list_events(tx, v.caller, job_id, v.window("events", 50)),
         "outputs": outputs.list_outputs(tx, v.org_id, job_id, v.window("outputs")),
+        "undelivered": undelivered.list_kept(tx, v.org_id, job_id, v.window("undelivered")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,
         "loss": _loss_chart(found, curve),
