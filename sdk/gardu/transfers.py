@@ -12,8 +12,9 @@ from typing import IO
 from gardu import archive
 from gardu.code_folder import files_to_upload
 from gardu.errors import GarduError, InputError
-from gardu.models import Code, Limits, Output
+from gardu.models import Code, Limits, Output, Undelivered
 from gardu.transport import Transport, path, persistently
+from gardu.undelivered import Fetcher
 from gardu.units import format_bytes
 
 # Called with the stage, such as "uploading", the bytes done and the total.
@@ -91,7 +92,12 @@ def download_outputs(
         target = below(folder, name)
         target.parent.mkdir(parents=True, exist_ok=True)
         persistently(partial(_download, http, job_id, output, target, advance))
-    return [folder / name for name in outputs]
+    files = [folder / name for name in outputs]
+    fetcher = Fetcher(http, folder, list(outputs), counter("fetching from nodes", 0, on_progress))
+    is_by_node = any(name != o.path for name, o in outputs.items() if not o.is_from_job_folder)
+    for kept in http.items(Undelivered, path("/v1/jobs/{}/undelivered", job_id)):
+        files += fetcher.fetch(job_id, kept, f"node-{kept.node_rank}/" if is_by_node else "")
+    return files
 
 
 def below(folder: Path, name: str) -> Path:
@@ -103,15 +109,28 @@ def below(folder: Path, name: str) -> Path:
 
 
 def local_names(outputs: list[Output]) -> dict[str, Output]:
-    """Merge the nodes' outputs. If two disagree about a name, each node gets its own folder."""
+    """Merge the nodes' outputs. If two disagree about a name, each node gets its own folder.
+
+    Of the job's folder only the files in question move, since each node often has its own log.
+    """
     named = [(archive.safe_relative_path(output.path), output) for output in outputs]
+    by_node = {f"node-{output.node_rank}/{name}": output for name, output in named}
+    if _disputed([(name, output) for name, output in named if not output.is_from_job_folder]):
+        return by_node
+    disputed, merged = _disputed(named), []
+    for name, output in named:
+        must_move = output.is_from_job_folder and name in disputed
+        merged.append((f"node-{output.node_rank}/{name}" if must_move else name, output))
+    return by_node if _disputed(merged) else dict(merged)
+
+
+def _disputed(named: list[tuple[str, Output]]) -> set[str]:
+    """The names that stand for different files, or for both a file and a folder."""
     digests = defaultdict(set)
     for name, output in named:
         digests[name].add(output.sha256)
     folders = {str(parent) for name in digests for parent in PurePosixPath(name).parents}
-    if any(len(found) > 1 or name in folders for name, found in digests.items()):
-        return {f"node-{output.node_rank}/{name}": output for name, output in named}
-    return dict(named)
+    return {name for name, found in digests.items() if len(found) > 1 or name in folders}
 
 
 def _download(

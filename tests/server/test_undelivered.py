@@ -52,16 +52,14 @@ def test_a_delivery_that_gets_on_is_never_timed_out_and_one_that_stalls_is_kept(
     assert (list(customer.client.undelivered(job_id)), kept_by(node)) == ([], [])
 
 
-def test_nothing_is_promised_for_a_node_that_is_lost_while_it_delivers(world):
-    customer = world.customer()
+def test_a_node_that_is_lost_while_it_delivers_keeps_the_files_when_it_is_back(world):
+    customer, node = world.customer(), world.nodes[0]
     job_id = customer.start()
-    exit_with_outputs(world.nodes[0], job_id)
-    world.nodes[0].is_silent = True
-    world.run_for(15, 3)
-    assert (customer.job(job_id).state, list(customer.client.undelivered(job_id))) == (
-        "running",
-        [],
-    )
+    report = exit_with_outputs(node, job_id)
+    node.is_silent = True
+    world.run_for(21, 3)
+    node.connect()
+    assert (len(customer.job(job_id).attempts), kept_by(node)) == (2, [report.attempt_id])
 
 
 def test_a_rented_machine_or_an_allocation_stays_for_the_stated_hour(new_cloud):

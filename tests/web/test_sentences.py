@@ -66,7 +66,16 @@ PROSE = (
     SDK + "planner/",
 )
 # Calls and parameters that carry words, and so are followed to where the words are written.
-WORDED_CALLS = {"shortage", "remedy", "way_out", "set_up", "_describe", "refusal", "repeated"}
+WORDED_CALLS = {
+    "shortage",
+    "remedy",
+    "way_out",
+    "set_up",
+    "_describe",
+    "reminder",
+    "refusal",
+    "repeated",
+}
 WORDED_PARAMETERS = {"message", "problem", "noun", "why", "detail", "expected"}
 
 SENTENCE = "Cancelled on request."  # Stands for a message that was made elsewhere.

@@ -234,8 +234,9 @@ def abandon(tx: Tx, attempt: Attempt, seat: Seat, outcome: Outcome) -> None:
         return
     seat.is_cut_off = seat.phase < Phase.EXITED
     seat.phase, seat.finished_well = Phase.DONE, False
-    # After any other cause the node is gone, and the job is run again.
-    seat.has_undelivered = seat.has_undelivered and outcome.code == COLLECT_TIMEOUT
+    if seat.has_undelivered and outcome.code != COLLECT_TIMEOUT:
+        # The node is lost. The operator's own may come back with them; a rented one is replaced.
+        seat.has_undelivered = not nodes.is_rented(tx, seat.agent_id)
     if seat.has_undelivered:
         undelivered.keep(tx, attempt, seat)
     stop(tx, attempt, outcome, heard_ms=seat.elapsed_ms if seat.is_cut_off else None)

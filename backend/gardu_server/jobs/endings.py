@@ -31,8 +31,10 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         states.move(tx, job, "succeeded", "succeeded", "Every node exited with code 0.")
         return
     code, message = attempt.reason_code or "", attempt.reason_message or ""
-    if any(seat.has_undelivered for seat in attempt.seats):
-        message += ("\n" if "\n" in message else " ") + undelivered.reminder(tx, attempt)
+    if kept := undelivered.first_to_expire(tx, attempt.id):
+        reminder = undelivered.reminder(tx, kept)
+        # A message of several lines ends with the job's own last lines.
+        message = f"{message}\n{reminder}" if "\n" in message else f"{message} {reminder}"
     if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
         _refund(tx, attempt, code)
     _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])

@@ -49,15 +49,16 @@ def keep(tx: Tx, attempt: Attempt, seat: Seat) -> None:
     logs.note(tx, row.job_id, message)
 
 
-def reminder(tx: Tx, attempt: Attempt) -> str:
+def first_to_expire(tx: Tx, attempt_id: str) -> Undelivered | None:
+    query = select(Undelivered).filter_by(attempt_id=attempt_id).order_by(Undelivered.expires_at)
+    return tx.scalars(query).first()
+
+
+def reminder(tx: Tx, row: Undelivered) -> str:
     """What the job's reason, and so its owner's email, says of them."""
-    query = select(Undelivered).filter_by(attempt_id=attempt.id).order_by(Undelivered.expires_at)
-    first = tx.scalars(query).first()
-    if first is None:
-        return ""
     return (
-        f"The files that were not delivered are kept until {_local_time(tx, first)}. "
-        f"Fetch them with 'gardu download {first.job_id}', or from the job's page."
+        f"The files that were not delivered are kept until {_local_time(tx, row)}. "
+        f"Fetch them with 'gardu download {row.job_id}', or from the job's page."
     )
 
 
@@ -99,7 +100,7 @@ def expire(platform: Platform) -> None:
             lock_org(tx, row.org_id)
             tx.change(delete(Undelivered).filter_by(id=row.id).where(~_is_kept(tx)))
             attempt = tx.get_one(Attempt, row.attempt_id)
-            if attempt.closed_at and not reminder(tx, attempt):
+            if attempt.closed_at and first_to_expire(tx, attempt.id) is None:
                 allocations.end_gang(tx, attempt.id)
             tx.wake(bus.node_topic(row.agent_id))
 
