@@ -14,6 +14,7 @@ class MemoryUse(Answer):
     activations: float
     logits: float = 0
     kv_cache: float = 0
+    recurrent_state: float = Field(0, description="Of Mamba and linear attention layers.")
     buffers: float
 
 
@@ -29,7 +30,7 @@ class ServingOutlook(Answer):
 
     concurrency: int
     max_concurrency: int = Field(description="As many as the KV cache could hold.")
-    kv_cache_bytes_per_token: int
+    kv_cache_bytes_per_token: int = Field(description="On average over the context.")
     tokens_per_s_per_request: float
     first_token_seconds: float
     idr_per_million_tokens: int | None

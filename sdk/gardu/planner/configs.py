@@ -1,78 +1,119 @@
 """A Hugging Face `config.json` as a shape."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import ValidationError
+
+from gardu.planner import families, layers
+from gardu.planner.architecture import Architecture, stack_of
+from gardu.planner.config_values import Config
 from gardu.planner.errors import BadField
 from gardu.recipes.shapes import Shape
 
-_KEYS = {
-    "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
-    "hidden": ("hidden_size", "n_embd", "d_model", "n_embed"),
-    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads"),
-    "vocab": ("vocab_size",),
-}
-_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
-_FFN = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
-_UNGATED = (
-    *("gpt2", "gptj", "gpt_neo", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "starcoder"),
-    *("bert", "roberta", "xlm-roberta", "nemotron"),
-)
-# A file leaves out `tie_word_embeddings` where it is true, except in these families.
-_UNTIED = ("llama", "mistral", "mixtral", "qwen", "phi", "deepseek", "olmo")
+_MOST_LAYERS = 1000
+_WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed")
 _STYLES = {"qwen2": "qwen2", "qwen2_moe": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3"}
 _UNMODELLED = {
-    "kv_lora_rank": "latent attention, so its KV cache is far smaller",
-    "first_k_dense_replace": "some dense blocks, which are counted as blocks of experts",
     "vision_config": "a vision part, which is left out",
+    "audio_config": "an audio part, which is left out",
     "quantization_config": "quantised weights; `precision` or `method` says how they are counted",
 }
 
 
 def is_config(given: Mapping[str, Any]) -> bool:
-    return not given.keys().isdisjoint(("model_type", "text_config", *_KEYS["hidden"]))
+    return not given.keys().isdisjoint(("model_type", "text_config", *_WIDTH_KEYS))
+
+
+def read(whole: Mapping[str, Any]) -> tuple[Shape, list[str]]:
+    """An `Architecture`, unless a plain shape says it all. With a note on what is left out."""
+    model, notes = _architecture(whole)
+    plain = _plain(model)
+    has_window = any(layer.window_tokens for layer in model.stack)
+    return (model if plain is None or has_window else plain), notes
 
 
 def shape_of(whole: Mapping[str, Any]) -> tuple[Shape, list[str]]:
-    """With a note on each thing that the shape cannot say."""
+    """For a job to report. Only a plain shape can travel, so any other model is refused."""
+    model, notes = _architecture(whole)
+    if (plain := _plain(model)) is None:
+        raise BadField("", "has layers that a shape cannot describe")
+    return plain, notes
+
+
+def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
     inner = whole.get("text_config")
-    config = {**whole, **inner} if isinstance(inner, dict) else whole
-    family = str(config.get("model_type", "llama"))
-    if _flag(config, "is_encoder_decoder"):
+    merged = {**whole, **inner} if isinstance(inner, dict) else whole
+    model_type = str(merged.get("model_type") or "llama")
+    name = families.name_of(model_type)
+    family = families.FAMILIES.get(name, families.Family())
+    config = Config(family.defaults)
+    config.update((key, value) for key, value in merged.items() if value is not None)
+    if merged.get("sliding_window", ...) is None:  # Here a null means none, and not the default.
+        config.pop("sliding_window", None)
+    if config.flag("is_encoder_decoder"):
         raise BadField("", "has an encoder and a decoder; the planner knows only decoders")
-    sizes: dict[str, Any] = {name: _number(config, keys) for name, keys in _KEYS.items()}
-    for name in (name for name, size in sizes.items() if not size):
-        raise BadField("", f"has no '{_KEYS[name][0]}'; is it a transformer's config.json?")
-    ffn = _number(config, _FFN) or sizes["hidden"] * (_number(config, ("expansion_ratio",)) or 4)
-    if experts := _number(config, _EXPERTS):
-        ffn = _number(config, ("moe_intermediate_size",)) or ffn
-        shared = _number(config, ("n_shared_experts",))
-        shared += _number(config, ("shared_expert_intermediate_size",)) // ffn
-        used = _number(config, ("num_experts_per_tok", "experts_per_token")) or 2
-        sizes |= {"experts": experts + shared, "experts_per_token": used + shared}
-    has_one_kv = _flag(config, "multi_query") and not _flag(config, "new_decoder_architecture")
-    kv_heads = 1 if has_one_kv else _number(config, ("num_key_value_heads", "num_kv_heads"))
-    sizes |= {
-        "ffn": ffn,
-        "kv_heads": kv_heads or None,
-        "head_dim": _number(config, ("v_head_dim", "head_dim")) or None,
-        "tied_embeddings": config.get("tie_word_embeddings", not family.startswith(_UNTIED)),
-        "gated_mlp": family != "phi" and not family.startswith(_UNGATED),
-        "style": _STYLES.get(family, "llama"),
+    if isinstance(listed := config.get("layers_block_type"), list):
+        config.setdefault("num_hidden_layers", len(listed))
+    if config.layers > _MOST_LAYERS:
+        raise BadField("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
+    if name not in families.FAMILIES:
+        raise BadField(
+            "model_type",
+            f"{model_type[:60]!r} is not an architecture that the planner can size; "
+            "if it is built like Llama, give its shape instead",
+        )
+    table_size = config.number("vocab_size_per_layer_input") * config.number(
+        "hidden_size_per_layer_input"
+    )
+    # A shape's own checks are for what the pretrain recipe can build.
+    model = Architecture.model_construct(
+        **_sizes(config),
+        gated_mlp=family.is_gated,
+        style=_STYLES.get(name, "llama"),
+        stack=layers.stack(config, family),
+        layer_embeddings=config.layers * table_size,
+    )
+    if not any(layer.kv_bytes_per_token or layer.state_bytes for layer in model.stack):
+        raise BadField("", "has no layer that keeps a cache or a state")
+    return model, [f"The model has {what}." for key, what in _UNMODELLED.items() if config.get(key)]
+
+
+def _sizes(config: Config) -> dict[str, Any]:
+    if config.heads % config.kv_heads:
+        raise BadField(
+            "num_key_value_heads", f"{config.kv_heads} must divide the {config.heads} heads"
+        )
+    first = layers.config_of_layer(config, 0, "")
+    sizes = {
+        "layers": config.layers,
+        "hidden": config.hidden,
+        "heads": config.heads,
+        "kv_heads": config.kv_heads,
+        "head_dim": config.number("v_head_dim", "head_dim") or None,
+        "ffn": layers.dense_ffn(first),
+        "vocab": config.required("vocab_size"),
+        "tied_embeddings": config.flag("tie_word_embeddings"),
     }
-    notes = [f"The model has {what}." for key, what in _UNMODELLED.items() if config.get(key)]
-    return Shape.model_validate(sizes), notes
+    if experts := layers.experts(first):
+        shared = experts.shared_ffn // experts.ffn
+        sizes |= {
+            "ffn": experts.ffn,
+            "experts": experts.routed + shared,
+            "experts_per_token": experts.per_token + shared,
+        }
+    return sizes
 
 
-def _flag(config: Mapping[str, Any], key: str) -> bool:
-    return str(config.get(key)).lower() == "true"
-
-
-def _number(config: Mapping[str, Any], keys: tuple[str, ...]) -> int:
-    """The first that is there, or 0."""
-    for key in (key for key in keys if config.get(key) is not None):
-        text = str(config[key]).removesuffix(".0")
-        if not (text.isascii() and text.isdigit() and len(text) < 10):
-            raise BadField(key, "must be a whole number")
-        return int(text)
-    return 0
+def _plain(model: Architecture) -> Shape | None:
+    """The shape with the same weights and, but for windows, the same cache; if there is one."""
+    try:
+        plain = Shape.model_validate({name: getattr(model, name) for name in Shape.model_fields})
+    except ValidationError:
+        return None
+    cached_bytes = stack_of(plain)[0].kv_bytes_per_token
+    if any(layer.kv_bytes_per_token != cached_bytes or layer.state_bytes for layer in model.stack):
+        return None
+    unbiased = plain.model_copy(update={"style": "llama"})  # As the stack is counted.
+    return plain if math.isclose(unbiased.parameters, model.parameters, rel_tol=0.002) else None

@@ -25,7 +25,7 @@ def peak(work: Work, split: Split, gpu: Gpu, fit: Constants = FITTED) -> Bytes:
     interleaved = (split.pp - 1) / chunks if chunks > 1 else 0
     in_flight = min(split.pp + interleaved, split.grad_accum)
     return max(
-        _of_stage(work, split, gpu, fit, first, work.embedding, in_flight, has_logits=False),
+        _of_stage(work, split, gpu, fit, first, work.first_embeddings, in_flight, has_logits=False),
         _of_stage(work, split, gpu, fit, last, work.embedding, 1, has_logits=True),
         key=sum,
     )

@@ -1,11 +1,13 @@
 """Memory, speed and price of a model behind an engine such as vLLM. Nothing here is fitted."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from gardu.models import MemoryUse, PlanOption, ServingOutlook
 from gardu.planner import speed, training
+from gardu.planner.architecture import Layer
 from gardu.planner.collectives import ring
 from gardu.planner.constants import FITTED
 from gardu.planner.hardware import GIB, Cluster
@@ -21,6 +23,18 @@ _ENGINE_BYTES = 0.5 * GIB  # Those graphs, and the sampler.
 _DOUBT = 1.6
 
 
+class RequestBytes(NamedTuple):
+    kv_cache: float
+    recurrent_state: float
+
+
+def _kept(layer_counts: Counter[Layer], context_tokens: float, tp: int) -> RequestBytes:
+    return RequestBytes(
+        sum(count * layer.kv_bytes(context_tokens, tp) for layer, count in layer_counts.items()),
+        sum(count * layer.state_bytes / tp for layer, count in layer_counts.items()),
+    )
+
+
 class Traffic(NamedTuple):
     sizes: Sizes
     precision: str
@@ -30,8 +44,14 @@ class Traffic(NamedTuple):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """The cache stays in BF16, whatever the weights are."""
-        return 2 * 2 * self.sizes.layers * self.sizes.kv_width
+        """Over the whole context, of which a layer with a window keeps only a part."""
+        return round(self.request_bytes(1, 1).kv_cache / self.context_tokens)
+
+    def request_bytes(self, tp: int, pp: int) -> RequestBytes:
+        """What one request takes on a GPU of the stage that keeps the most."""
+        stack, blocks = self.sizes.stack, math.ceil(self.sizes.layers / pp)
+        stages = {stack[first : first + blocks] for first in range(0, len(stack), blocks)}
+        return max((_kept(Counter(stage), self.context_tokens, tp) for stage in stages), key=sum)
 
     @property
     def weight_bytes(self) -> float:
@@ -64,16 +84,17 @@ def option(traffic: Traffic, split: Replicas, offer: Offer) -> PlanOption:
     sizes, gpus = traffic.sizes, math.prod(split)
     cluster, (dp, tp, pp) = offer.cluster_of(gpus), split
     blocks = math.ceil(sizes.layers / pp)
-    embeddings = sizes.embeddings if pp == 1 else sizes.embedding
+    embeddings = sizes.embeddings if pp == 1 else sizes.first_embeddings
     weights = (blocks * sizes.block * _WEIGHT_BYTES[traffic.precision] + 2 * embeddings) / tp
-    request_bytes = 4 * blocks * sizes.own_kv_width(tp) * traffic.context_tokens
+    request_bytes = traffic.request_bytes(tp, pp)
     widths = 4 * sizes.hidden + 3 * sizes.shape.ffn * sizes.experts_used / tp
     activations = 2 * min(_PREFILL_CHUNK_TOKENS, traffic.context_tokens) * widths
     spare_bytes = cluster.gpu.usable_gib * GIB - weights - activations - _ENGINE_BYTES
-    most = max(0, math.floor(spare_bytes / request_bytes))
+    most = max(0, math.floor(spare_bytes / sum(request_bytes)))
     each = math.ceil((traffic.concurrency or 0) / dp) or max(1, min(most, _USUAL_CONCURRENCY))
-    used = {"weights": weights, "kv_cache": each * request_bytes, "activations": activations}
-    used["buffers"] = _ENGINE_BYTES
+    used = {"weights": weights, "activations": activations, "buffers": _ENGINE_BYTES}
+    used["kv_cache"] = each * request_bytes.kv_cache
+    used["recurrent_state"] = each * request_bytes.recurrent_state
 
     # The stages work on different requests, so each sees its share of them.
     batch = max(each / pp, 1)
@@ -111,9 +132,8 @@ def prefill_seconds(traffic: Traffic, cluster: Cluster, tp: int) -> float:
     """One prompt, through every stage."""
     sizes, tokens = traffic.sizes, traffic.context_tokens - traffic.output_tokens
     matmuls = 2 * sizes.active_block * tokens / tp / _flops_per_s(traffic, cluster)
-    attention = (
-        sizes.query_width * tokens**2 / tp / speed.attention_flops_per_s(cluster.gpu, FITTED)
-    )
+    pairs = tokens * sizes.attended_tokens(tokens)
+    attention = sizes.query_width * pairs / tp / speed.attention_flops_per_s(cluster.gpu, FITTED)
     talking = 4 * ring(cluster, tp, 1, FITTED).seconds(2 * sizes.hidden * tokens)
     return sizes.layers * (matmuls + attention + talking)
 
@@ -128,7 +148,7 @@ def token_seconds(
     block_bytes = (sizes.block - unread * sizes.expert) * _WEIGHT_BYTES[traffic.precision]
     weight_bytes = (sizes.layers * block_bytes + 2 * sizes.embedding) / tp
     mean_tokens = traffic.context_tokens - traffic.output_tokens / 2
-    cache_bytes = 4 * sizes.layers * sizes.own_kv_width(tp) * mean_tokens * batch
+    cache_bytes = sum(_kept(sizes.layer_counts, mean_tokens, tp)) * batch
     bytes_per_s = cluster.gpu.memory_gb_per_s * 1e9 * _BANDWIDTH_SHARE * 2 / cluster.gpu.value_bytes
     matmuls = 2 * sizes.active_parameters * batch / tp / _flops_per_s(traffic, cluster)
     state_bytes = 2 * sizes.hidden * batch

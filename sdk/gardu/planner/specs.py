@@ -7,6 +7,7 @@ from typing import Any
 
 from gardu.models import PlanOption
 from gardu.money import MAX_IDR
+from gardu.planner.architecture import Architecture
 from gardu.planner.hardware import GIB
 from gardu.planner.request import PlanRequest
 from gardu.planner.subjects import Subject
@@ -74,7 +75,7 @@ def _recipe(request: PlanRequest, subject: Subject, option: PlanOption) -> dict[
             "offload": None if request.offload == "none" else request.offload,
             "max_seq_len": request.sequence_tokens,
         }
-    elif request.engine == "torch":
+    elif request.engine == "torch" and not isinstance(subject.shape, Architecture):
         step_tokens = (option.global_batch or 1) * request.sequence_tokens
         shape = subject.shape.model_dump(exclude_defaults=True)
         options |= {

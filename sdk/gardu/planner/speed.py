@@ -101,7 +101,7 @@ def _block(
     products = forwards + 1 + work.is_full
     matmuls = 2 * products * work.active_block * tokens / tp / rate
     # The causal mask halves it, and FlashAttention's backward pass costs 2.5 forward ones.
-    attention_flops = 2 * (forwards + 2.5) * work.seq_len * work.query_width * tokens / tp
+    attention_flops = 2 * (forwards + 2.5) * work.attention_tokens * work.query_width * tokens / tp
     crossings = fit.activation_passes * _unfused(work, fit) + fit.fp8_passes * work.is_fp8
     moved = crossings * (forwards + 2) / 3 * gpu.value_bytes * work.kept_values(tp) * tokens
     # Gradients are added up, and 4-bit weights unpacked, for each micro-batch however small.

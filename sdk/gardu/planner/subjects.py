@@ -77,7 +77,7 @@ def _hub_id_of(name: str, typed: str) -> str:
 def _described(given: Mapping[str, Any]) -> Subject:
     source = str(given["name"])[:200] if given.get("name") else None
     if configs.is_config(given):
-        shape, notes = configs.shape_of(given)
+        shape, notes = configs.read(given)
         return Subject(source or "the model", shape, source, tuple(notes))
     sizes = {
         _OTHER_KEYS.get(key, key): value

@@ -30,7 +30,8 @@ def option(
     rings = speed.rings_of(split, cluster)
     data_ring = rings.replicas if split.dp_shard < split.dp else rings.shards
     ring = {"tensor_parallel": rings.tensor, "data_parallel": data_ring}.get(bottleneck)
-    flops = work.shape.training_flops_per_token(work.seq_len)
+    flops = 6 * (work.layers * work.active_block + work.embedding)
+    flops += 12 * work.layers * work.query_width * work.attention_tokens
     flops -= 2 * work.layers * round(work.active_block) * (not work.is_full)
     facts: dict[str, Any] = {}
     if tokens:

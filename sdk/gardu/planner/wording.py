@@ -3,6 +3,7 @@
 from gardu.models import PlanOption
 from gardu.money import format_idr
 from gardu.planner import layouts, specs
+from gardu.planner.architecture import stack_of
 from gardu.planner.hardware import CPU
 from gardu.planner.market import INDICATIVE_IDR, INDICATIVE_TYPE, Market
 from gardu.planner.quantities import in_words
@@ -41,7 +42,11 @@ def layout(values: dict[str, int | bool]) -> str:
 
 def shortage(option: PlanOption) -> str:
     name, size_gib = max(option.memory, key=lambda item: item[1])
-    what = {"kv_cache": "the KV cache", "optimizer": "optimizer state"}.get(name, name)
+    what = {
+        "kv_cache": "the KV cache",
+        "optimizer": "optimizer state",
+        "recurrent_state": "recurrent state",
+    }.get(name, name)
     return (
         f"each of {set_up(option)} would need {option.memory_gib_per_gpu:,.1f} GiB, "
         f"{size_gib:,.1f} of them for {what}, and has {option.usable_gib_per_gpu:,.1f}"
@@ -85,6 +90,10 @@ def notes(request: PlanRequest, subject: Subject, market: Market, best: PlanOpti
         found.append("The finetune recipe loads the whole 4-bit base on each GPU, too much here.")
     if request.method == "qlora" and subject.shape.experts:
         found.append("QLoRA leaves the experts in BF16, so it saves little over LoRA.")
+    if request.task != "serve" and any(layer.state_bytes for layer in stack_of(subject.shape)):
+        found.append(
+            "Its recurrent layers are taken to keep as many activations as attention does."
+        )
     if request.task == "finetune":
         found.append("Each row is taken to fill a sequence; short rows run slower for each token.")
     return found

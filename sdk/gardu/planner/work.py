@@ -1,8 +1,10 @@
 """What is trained, by which engine, and how it is split."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
+from gardu.planner.architecture import Architecture, stack_of
 from gardu.recipes.shapes import Shape
 
 # NF4 with a twice-quantised scale for each 64 weights, and INT4 with one for each 128, are alike.
@@ -69,11 +71,20 @@ class Sizes:
         self.kv_width = self.kv_heads * shape.head_width
         self.experts_used = shape.experts_per_token if shape.experts else 1
         self.embedding = shape.vocab * shape.hidden
-        self.embeddings = self.embedding * (1 if shape.tied_embeddings else 2)
+        layer_embeddings = shape.layer_embeddings if isinstance(shape, Architecture) else 0
+        self.first_embeddings = self.embedding + layer_embeddings  # Of a pipeline's first stage.
+        self.embeddings = self.first_embeddings + self.embedding * (not shape.tied_embeddings)
+        self.stack = stack_of(shape)
+        self.layer_counts = Counter(self.stack)
         self.block = (self.parameters - self.embeddings) / shape.layers
-        self.expert = (3 if shape.gated_mlp else 2) * shape.hidden * shape.ffn
+        self.expert = sum(layer.expert_parameters for layer in self.stack) / shape.layers
         self.active_block = self.block - max(shape.experts - self.experts_used, 0) * self.expert
         self.active_parameters = round(shape.layers * self.active_block + self.embeddings)
+
+    def attended_tokens(self, context_tokens: float) -> float:
+        """By the average layer: one with a window sees fewer, and a recurrent one none."""
+        counted = self.layer_counts.items()
+        return sum(n * layer.attended_tokens(context_tokens) for layer, n in counted) / self.layers
 
     def own_kv_width(self, tp: int) -> float:
         """Ranks beyond the key-value heads hold copies of them."""
@@ -96,6 +107,7 @@ class Work(Sizes):
         self.seq_len, self.engine_name, self.engine = seq_len, engine, ENGINES[engine]
         self.method, self.is_fp8, self.offload = method, is_fp8, offload
         self.is_full = method == "full"
+        self.attention_tokens = self.attended_tokens(seq_len)
         # An adapter on every linear layer but the output's; stacked experts are not linear layers.
         sides = 4 * shape.hidden + 2 * (self.query_width + self.kv_width)
         if not shape.experts:
