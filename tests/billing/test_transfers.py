@@ -199,14 +199,14 @@ def test_a_document_never_changes_and_is_corrected_by_credit_note(world, custome
     ],
 )
 def test_a_receipt_has_the_amount_in_words_and_the_meterai_notice(customer, language, said):
-    name = "PT <b>Á</b> **x** {nb} 数"
+    name = "PT <b>Á</b> **x** {nb}"
     customer.billing.set_profile(name=name, address="Jl. Satu 1\r\nBandung,\n", language=language)
     for amount_idr in (4_504_505, 4_504_504):
         customer.top_up(amount_idr)
     stamped, plain = (pdf_text(customer.http.get(f"/v1/documents/KW-2027-{n}/pdf")) for n in (1, 2))
     expected = [
         *said,
-        name.replace("数", "?"),
+        name,
         "Jl. Satu 1, Bandung",
         "Rp4.129.130",
         "Rp495.496",

@@ -3,16 +3,15 @@
 import unicodedata
 from collections.abc import Sequence
 from datetime import datetime
-from importlib.resources import files
+from pathlib import Path
 
 from fpdf import FPDF, FontFace
 from fpdf.enums import TableBordersLayout, XPos, YPos
-from fpdf.fonts import TTFFont
 
 from gardu.models import Language, Party
+from gardu_server.core import fonts
 from gardu_server.invoicing import words
 
-_FONTS = files("font_source_sans_pro") / "files"
 _INK, _GREY, _RULE, _WASH, _ACCENT = (
     (25, 30, 36),
     (100, 108, 118),
@@ -28,8 +27,9 @@ class Sheet(FPDF):
     def __init__(self, title: str, name: str, language: Language, made_at: datetime) -> None:
         super().__init__(format="A4")
         self._heading, self._name, self._language = title, name, language
-        self.add_font("text", "", str(_FONTS / "SourceSansPro-Regular.ttf"))
-        self.add_font("text", "B", str(_FONTS / "SourceSansPro-Semibold.ttf"))
+        self.add_font("text", "", fonts.REGULAR)
+        self.add_font("text", "B", fonts.BOLD)
+        self._fallback_fonts: list[Path] = []
         self.set_creation_date(made_at)  # So that the same document is the same bytes.
         self.set_title(f"{title} {name}")
         self.set_lang(language)
@@ -155,7 +155,20 @@ class Sheet(FPDF):
         self.set_text_color(*color)
 
     def _printable(self, text: str) -> str:
-        """A letter that the font lacks would vanish, so it is shown as missing."""
-        font = self.fonts["text"]
-        known = font.cmap if isinstance(font, TTFFont) else {}
-        return "".join(c if ord(c) in known else "?" for c in unicodedata.normalize("NFC", text))
+        """Load the fonts that it needs. A character that none has is written as its code point."""
+        printed = []
+        for character in unicodedata.normalize("NFC", text):
+            font = fonts.font_for(character)
+            if font and font != fonts.REGULAR and font not in self._fallback_fonts:
+                self._add_fallback(font)
+            printed.append(character if font else f"[{fonts.code_point(character)}]")
+        return "".join(printed)
+
+    def _add_fallback(self, font: Path) -> None:
+        """Only when it is needed: a large font takes many times as long as the rest of a page."""
+        self._fallback_fonts.append(font)
+        families = [f"fallback{number}" for number in range(len(self._fallback_fonts))]
+        self.add_font(families[-1], "", font)
+        self.set_fallback_fonts(families, exact_match=False)  # They have no bold.
+        # Arabic joins and runs leftwards, and Thai stacks its marks. Latin is to look as it does.
+        self.set_text_shaping(True, features={"kern": False, "liga": False})
