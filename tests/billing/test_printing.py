@@ -14,7 +14,8 @@ def test_other_scripts_are_printed_on_invoices_and_statements(world, customer):
     customer.billing.set_profile(name=" ".join(words[:2]), address=" ".join(words[2:]))
     paid = customer.top_up(1000)
     for route in (f"/v1/documents/{paid.invoice_id}/pdf", "/v1/statements/current/pdf"):
-        printed = pdf_text(customer.http.get(route)).replace(" ", "")  # pypdf spaces out CJK.
+        # pypdf reads this font's codes of two bytes as two characters, the first of them NUL.
+        printed = pdf_text(customer.http.get(route)).replace("\0", "")
         assert [word for word in words if word not in printed] == []
         assert "?" not in printed
 
