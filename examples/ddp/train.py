@@ -11,6 +11,8 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=100)
 steps = parser.parse_args().steps
 
+if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
+    torch.cuda.init()  # With GPUs that cannot be used, fail rather than run on the CPU.
 on_gpu = torch.cuda.is_available()
 device = f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu"
 dist.init_process_group("nccl" if on_gpu else "gloo")

@@ -1,6 +1,7 @@
 """Fits a small network with DeepSpeed. Under ZeRO 3, no GPU keeps a whole layer."""
 
 import argparse
+import os
 
 import deepspeed
 import torch
@@ -12,6 +13,8 @@ parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
 parser.add_argument("--out", default="out")
 args = parser.parse_args()
 
+if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
+    torch.cuda.init()  # With GPUs that cannot be used, fail rather than run on the CPU.
 if not torch.cuda.is_available():
     # Or it would first compile a shared-memory all-reduce, which training does not use.
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}

@@ -17,6 +17,8 @@ parser.add_argument("--steps", type=int, default=300)
 parser.add_argument("--out", type=Path, default="out")
 args = parser.parse_args()
 
+if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
+    torch.cuda.init()  # With GPUs that cannot be used, fail rather than run on the CPU.
 on_gpu = torch.cuda.is_available()
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
 if on_gpu:

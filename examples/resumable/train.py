@@ -8,15 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from gardu.train import Checkpointer, report_progress
+from gardu.train import Checkpointer, pick_device, report_progress
 
 STEPS = int(os.environ.get("STEPS", "100"))
 STEP_SECONDS = float(os.environ.get("STEP_SECONDS", "0"))  # Stands for a larger model's work.
 SAVE_EVERY = int(os.environ.get("SAVE_EVERY", "0")) or None  # None lets Gardu choose.
 
-on_gpu = torch.cuda.is_available()
-device = f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu"
-dist.init_process_group("nccl" if on_gpu else "gloo")
+device = pick_device()
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
 torch.manual_seed(dist.get_rank())
 
 network = nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 1))

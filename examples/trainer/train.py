@@ -5,6 +5,7 @@ import os
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+from gardu.train import pick_device
 from gardu.train.huggingface import CheckpointCallback, ProgressCallback
 
 torch.manual_seed(0)
@@ -21,7 +22,7 @@ trainer = Trainer(
         max_steps=int(os.environ.get("STEPS", "100")),
         learning_rate=1e-2,
         logging_steps=10,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=pick_device().type == "cpu",
         disable_tqdm=True,
     ),
     train_dataset=[{"input_ids": tokens, "labels": tokens} for tokens in counting],

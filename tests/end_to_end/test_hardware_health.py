@@ -1,13 +1,17 @@
 """A real agent and server, with a stand-in for NVML. Nothing here runs on a GPU."""
 
+import itertools
 import json
 import sys
+import zipfile
 
 import pytest
 
-from tests.support.jobs import await_log, run
+from tests.support.jobs import await_log, run, wait_for_file
 from tests.support.processes import ROOT, Service, clean_env, eventually, gardu
 from tests.support.stacks import Embedded
+
+MARKS = itertools.count(100)  # Temperatures by which a test knows its own readings.
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +79,7 @@ def test_only_a_hardware_xid_cordons_the_node_and_ends_only_the_job_on_that_gpu(
     failed = after_a_self_test(stack)
     assert (failed.state, failed.reason) == ("cordoned", "GPU 0: it read back wrong")
     stack.set_hardware(gpu={"temperature_c": 62})
-    eventually(lambda: any(s.temperature_c == 62 for s in stack.admin.telemetry("g", limit=2)))
+    eventually(lambda: any(s.temperature_c == 62 for s in stack.admin.telemetry("g", limit=8)))
     assert after_a_self_test(stack).state == "ready"
 
 
@@ -98,7 +102,82 @@ def test_broken_hardware_cordons_the_node_until_it_is_mended(stack, state, words
     assert client.wait(job.id).reason.code == ("gpu_error" if hurts else "cancelled")
     assert after_a_self_test(stack).state == "cordoned"
     stack.set_hardware(gpu={"temperature_c": (mark := len(words) + 40)})
-    eventually(lambda: any(s.temperature_c == mark for s in stack.admin.telemetry("g", limit=2)))
+    eventually(lambda: any(s.temperature_c == mark for s in stack.admin.telemetry("g", limit=8)))
+    assert after_a_self_test(stack).state == "ready"
+
+
+def set_and_await(stack, **state):
+    """Until the agent's stand-in has read it."""
+    mark = next(MARKS)
+    stack.set_hardware(**state | {"gpu": state.get("gpu", {}) | {"temperature_c": mark}})
+    eventually(lambda: any(s.temperature_c == mark for s in stack.admin.telemetry("g", limit=8)))
+
+
+def test_where_cuda_cannot_start_the_job_never_runs_and_the_node_leaves_service(stack):
+    set_and_await(stack, no_cuda={"GPU-1": "cuInit failed with error 802"})
+    client = stack.customer(10**9)
+    job, log = run(client, "echo on the CPU", gpus_per_node=2)
+    assert (job.reason.code, job.cost_idr, log) == ("gpu_error", 0, "")
+    assert (
+        stack.admin.node("g").reason == "CUDA cannot start on GPU 1: cuInit failed with error 802"
+    )
+    assert after_a_self_test(stack).state == "cordoned"
+    set_and_await(stack)
+    assert after_a_self_test(stack).state == "ready"
+
+
+@pytest.mark.parametrize("is_true", [False, True])
+def test_a_jobs_word_that_cuda_failed_counts_only_if_the_agent_finds_the_same(
+    stack, tmp_path, is_true
+):
+    client = stack.customer(10**9)
+    claim = "echo RuntimeError: CUDA driver initialization failed; exit 3"
+    job = started(client, command=f"echo up; {wait_for_file(tmp_path / 'go')}; {claim}")
+    set_and_await(stack, no_cuda={"GPU-0": "cuInit failed with error 999"} if is_true else {})
+    (tmp_path / "go").touch()
+    job = client.wait(job.id)
+    expected = ("gpu_error", job.cost_idr, "cordoned") if is_true else ("job_failed", 0, "ready")
+    assert job.cost_idr > 0
+    assert (job.reason.code, job.refunded_idr, stack.node_states()["g"]) == expected
+    if is_true:
+        set_and_await(stack)
+        assert after_a_self_test(stack).state == "ready"
+
+
+def test_requirements_that_bring_a_torch_for_the_cpu_are_refused_before_any_charge(stack, tmp_path):
+    with zipfile.ZipFile(wheel := tmp_path / "torch-2.9.0-py3-none-any.whl", "w") as files:
+        files.writestr("torch/__init__.py", "")
+        files.writestr("torch/version.py", "__version__ = '2.9.0+cpu'\ncuda = None\n")
+        about = "torch-2.9.0.dist-info"
+        files.writestr(f"{about}/METADATA", "Metadata-Version: 2.1\nName: torch\nVersion: 2.9.0\n")
+        files.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        files.writestr(f"{about}/RECORD", "")
+    client, spec = stack.customer(10**9), {"requirements": [f"torch @ {wheel.as_uri()}"]}
+    job, _ = run(client, "true", retries=1, **spec)
+    assert (job.reason.code, job.cost_idr, len(job.attempts)) == ("torch_unusable", 0, 1)
+    assert "torch 2.9.0+cpu is built without CUDA" in job.reason.message
+    assert stack.node_states()["g"] == "ready"
+    assert run(client, "true", env={"GARDU_ALLOW_CPU_TORCH": "1"}, **spec)[0].state == "succeeded"
+
+
+def test_a_spinning_gpu_and_the_process_that_spins_with_it_are_no_life(stack):
+    stack.set_hardware(
+        gpu={"utilisation_percent": 100, "power_watts": 130, "memory_busy_percent": 0}
+    )
+    client = stack.customer(10**9)
+    job = started(client, command="echo up; while :; do :; done", gpus_per_node=2, hang_timeout=1)
+    assert client.wait(job.id).reason.code == "hung"
+    stack.set_hardware()
+
+
+def test_an_agent_offers_no_gpu_on_which_cuda_has_not_started(stack):
+    agent = stack.services["g"]
+    agent.stop()
+    stack.set_hardware(no_cuda={"GPU-0": "libcuda.so.1 cannot be loaded"})
+    agent.start()
+    assert "cannot be loaded" in eventually(lambda: stack.admin.node("g").reason)
+    assert stack.node_states()["g"] == "cordoned"
+    set_and_await(stack)
     assert after_a_self_test(stack).state == "ready"
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import distributed
 
+from gardu.train import pick_device
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -31,13 +33,10 @@ class Ranks:
 @contextmanager
 def joined() -> Iterator[Ranks]:
     """Join the ranks that torchrun started: over NCCL on GPUs, and over gloo for CPU tensors."""
-    local_rank = int(os.environ["LOCAL_RANK"])
-    if torch.cuda.is_available():
-        device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
+    local_rank, device = int(os.environ["LOCAL_RANK"]), pick_device()
+    if device.type == "cuda":
         distributed.init_process_group("cpu:gloo,cuda:nccl", device_id=device)
     else:
-        device = torch.device("cpu")
         distributed.init_process_group("gloo")
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size(), local_rank, device)
