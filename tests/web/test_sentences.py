@@ -98,7 +98,7 @@ SAMPLES = {
     r"_MESSAGES\[code\]\.format\(.*": [SENTENCE],
     r"result\.tail|'\\n'\.join\(\(f'  .*": ["\n  a line of a log"],
     r"' and the '\.join\(.*": ["deadline", "budget", "deadline and the budget"],
-    r"\{'kv_cache'.*": ["the KV cache", "optimizer state"],
+    r"\{'kv_cache'.*": ["the KV cache", "optimizer state", "recurrent state"],
     r"leaner\.get\(.*": ["method: lora or qlora, or ", "method: qlora, or "],
     r"error\.detail\[1:\]": ["here is no volume 'v'. Did you mean 'w'?"],
     r".*\.(reason_)?message": [SENTENCE],
@@ -385,7 +385,7 @@ def planner_messages():
     compared = ownership.compare(ownership.BuyOrRentRequest())
     found += [assumption.meaning for assumption in compared.assumptions]
     shortage = "In this layout each of 1 × h100 would need 9 GiB, 8 of them for {}, and has 7."
-    parts = MemoryUse.model_fields.keys() - {"kv_cache", "optimizer"}
+    parts = MemoryUse.model_fields.keys() - {"kv_cache", "optimizer", "recurrent_state"}
     return found + [shortage.format(part) for part in parts]
 
 

@@ -146,6 +146,7 @@ WORDS: dict[str, tuple[str, str]] = {
     "activations": ("Aktivasi", "Activations"),
     "logits": ("Logit", "Logits"),
     "kv_cache": ("Cache KV", "KV cache"),
+    "recurrent_state": ("State rekuren", "Recurrent state"),
     "buffers": ("Penyangga", "Buffers"),
     "compute": ("Komputasi", "Arithmetic"),
     "memory_bandwidth": ("Lebar pita memori", "Memory bandwidth"),
