@@ -9,9 +9,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol, cast
 
 from gardu.errors import InputError
+from gardu.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
 from gardu.units import format_bytes
 
 MAX_FILES = 100_000
@@ -39,10 +40,19 @@ def safe_relative_path(name: str) -> str:
     return "/".join(parts)
 
 
+class Sink(Protocol):
+    def write(self, data: bytes, /) -> object: ...
+
+
+def compressing(into: Sink) -> gzip.GzipFile:
+    # Given a name, GzipFile calls nothing but `write`.
+    return gzip.GzipFile("", "wb", compresslevel=1, fileobj=cast(IO[bytes], into), mtime=0)
+
+
 def pack(folder: Path, files: list[Path], into: IO[bytes], on_file: Callable[[int], None]) -> None:
     """Write an archive whose bytes depend only on the files' names, contents and execute bits."""
     with (
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=into, mtime=0) as compressed,
+        compressing(into) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as archive,
     ):
         for path in files:
@@ -62,10 +72,25 @@ def pack(folder: Path, files: list[Path], into: IO[bytes], on_file: Callable[[in
 
 
 def check(path: Path, max_unpacked_bytes: int) -> None:
-    """Raise `InputError` unless `unpack` would take the archive."""
+    """Raise `InputError` unless `unpack` would take the archive, and its files are real."""
     with _opened(path) as archive:
-        for _ in _safe_entries(archive, max_unpacked_bytes):
-            pass
+        for name, entry in _safe_entries(archive, max_unpacked_bytes):
+            is_small = entry.isreg() and entry.size < LFS_POINTER_BYTES
+            content = archive.extractfile(entry) if is_small else None
+            if content and is_lfs_pointer(content.read()):
+                raise InputError(
+                    f"{name!r} is a Git LFS pointer, not the file; run 'git lfs pull', "
+                    "or list it in .garduignore"
+                )
+
+
+def entries(
+    path: Path, max_unpacked_bytes: int
+) -> Iterator[tuple[str, tarfile.TarInfo, IO[bytes] | None]]:
+    """Each one's name, its header, and a plain file's content."""
+    with _opened(path) as archive:
+        for name, entry in _safe_entries(archive, max_unpacked_bytes):
+            yield name, entry, archive.extractfile(entry) if entry.isreg() else None
 
 
 def unpack(path: Path, folder: Path, max_unpacked_bytes: int) -> None:
@@ -92,7 +117,8 @@ def _link_target(folder: Path, link: Path) -> str:
     target = Path(os.path.realpath(link))
     if not target.is_relative_to(folder):
         raise InputError(
-            f"code: {link} is a link to outside the folder; copy it in, or list it in .gitignore"
+            f"code: {link} is a link to outside the folder; copy it in, put it in a volume, "
+            "or list it in .garduignore"
         )
     return Path(os.path.relpath(target, link.parent)).as_posix()
 
@@ -119,7 +145,7 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
     except InputError:
         raise
     except _DAMAGE as error:
-        raise InputError(f"this is not a whole .tar.gz archive ({error})") from None
+        raise InputError(f"this is not a whole .tar.gz, .tar or .zip archive ({error})") from None
 
 
 def _safe_entries(

@@ -1,69 +1,74 @@
-"""Chooses the files of a folder that go with a job, as git would."""
+"""The files of a folder on this machine that go with a job."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from pathspec import GitIgnoreSpec
-
+from gardu import code_rules
+from gardu.code_rules import Choice
 from gardu.errors import InputError
-from gardu.text_files import decode_text
+from gardu.git_repository import Repository
 
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+_MOST_NAMED = 12
 
 
-def files_to_upload(folder: Path) -> list[Path]:
-    """Files, links and empty folders that no `.gitignore` excludes, in a stable order."""
+def choose_files(folder: Path) -> Choice:
     folder = folder.resolve()
     if not folder.is_dir():
         raise InputError(f"code: {folder} is not a folder")
-    return list(_walk(folder, _inherited_rules(folder)))
+    try:
+        choice = code_rules.choose(_OnDisk(), folder)
+    except InputError as error:
+        raise InputError(f"code: {error}") from None
+    for link in filter(Path.is_symlink, choice.chosen):
+        _require_target(link, folder, choice.left_out)
+    return choice
 
 
-def _walk(folder: Path, rules: _Rules) -> Iterator[Path]:
-    rules = rules + _read_rules(folder, folder / ".gitignore")
-    for path in sorted(folder.iterdir()):
-        is_folder = path.is_dir() and not path.is_symlink()
-        if path.name == ".git" or _is_ignored(path, is_folder, rules):
-            continue
-        if not is_folder:
-            if path.is_symlink() or path.is_file():
-                yield path
-        elif not os.listdir(path):
-            yield path
-        elif not (path / "pyvenv.cfg").exists():  # A virtual environment cannot be moved.
-            yield from _walk(path, rules)
+def files_to_upload(folder: Path) -> list[Path]:
+    return choose_files(folder).chosen
 
 
-def _inherited_rules(folder: Path) -> _Rules:
-    """The rules of the repository that the folder is in."""
-    lineage = [folder, *folder.parents]
-    top = next((path for path in lineage if (path / ".git").exists()), None)
-    if top is None:
-        return []
-    rules = _read_rules(top, top / ".git/info/exclude")
-    for path in reversed(lineage[: lineage.index(top)]):
-        rules += _read_rules(path.parent, path.parent / ".gitignore")
-        if _is_ignored(path, True, rules):
-            rules = []  # The user chose to run a folder that its repository ignores.
-    return rules
+def describe_left_out(names: list[str]) -> str:
+    """Those nearest the top come first, and caches last."""
+    ordered = sorted(names, key=lambda name: ("__pycache__" in name, name.rstrip("/").count("/")))
+    shown = [name if name.isprintable() else ascii(name) for name in ordered[:_MOST_NAMED]]
+    more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return f"Left out of the upload: {', '.join(shown)}{more}"
 
 
-def _read_rules(base: Path, file: Path) -> _Rules:
-    if not file.is_file():
-        return []
-    lines = []
-    for line in decode_text(file.read_bytes()).split("\n"):
-        with suppress(ValueError):  # git passes over a malformed pattern too.
-            GitIgnoreSpec.from_lines([line])
-            lines.append(line)
-    return [(base, GitIgnoreSpec.from_lines(lines))]
+def _require_target(link: Path, folder: Path, left_out: list[str]) -> None:
+    target = Path(os.path.realpath(link))
+    if target.exists() and any(target.is_relative_to(folder / name) for name in left_out):
+        raise InputError(
+            f"code: {link} is a link to {target}, which is left out of the upload; "
+            "list the link in .garduignore, or stop ignoring its target"
+        )
 
 
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    for base, spec in reversed(rules):
-        name = path.relative_to(base).as_posix() + ("/" if is_folder else "")
-        if (verdict := spec.check_file(name).include) is not None:
-            return verdict
-    return False
+class _OnDisk:
+    def children(self, folder: Path) -> dict[str, bool]:
+        with os.scandir(folder) as entries:
+            return {
+                entry.name: entry.is_dir(follow_symlinks=False)
+                for entry in entries
+                if entry.is_symlink() or entry.is_dir() or entry.is_file()  # Not a socket.
+            }
+
+    def exists(self, path: Path) -> bool:
+        return path.exists()
+
+    def read(self, file: Path) -> bytes | None:
+        return file.read_bytes() if file.is_file() else None
+
+    def users_ignore_file(self, repository: Repository) -> Path | None:
+        from dulwich.config import ConfigFile, StackedConfig
+        from dulwich.ignore import default_user_ignore_filter_path
+
+        try:
+            configs = StackedConfig.default_backends()
+            if repository.config_file.is_file():
+                configs.insert(0, ConfigFile.from_path(repository.config_file))
+        except ValueError as error:
+            raise InputError(f"git's configuration cannot be read: {error}") from None
+        name = default_user_ignore_filter_path(StackedConfig(configs))
+        return repository.top / os.path.expanduser(name)

@@ -3,11 +3,12 @@ import io
 import random
 import subprocess
 import tarfile
+import zipfile
 
 import pytest
 
-from gardu import InputError, archive
-from gardu.code_folder import files_to_upload
+from gardu import InputError, archive, archive_formats
+from gardu.code_folder import choose_files, describe_left_out, files_to_upload
 from gardu.models import Output
 from gardu.transfers import local_names
 from tests.support.processes import program
@@ -41,6 +42,95 @@ def test_the_files_are_those_that_git_would_add(tmp_path):
     )
     assert chosen(tmp_path / "job") == sorted(listed.split())
     assert {"keep.log", "sub/a.log", "build"} < set(listed.split())
+
+
+def git(folder, *arguments):
+    settings = "user.name=a", "user.email=a@example.com", "protocol.file.allow=always"
+    options = [word for setting in settings for word in ("-c", setting)]
+    command = [program("git", "git"), *options, *arguments]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+def repository(folder, tracked, untracked=(), options=()):
+    make(folder, tracked)
+    git(folder, "init", "-q", *options)
+    git(folder, "add", "--force", ".")
+    git(folder, "commit", "-qm", "Start")
+    make(folder, dict.fromkeys(untracked, ""))
+
+
+TRACKED = {".gitignore": "*.json\ndata/\n", "config.json": "", "data/sub/tiny.csv": ""}
+
+
+@pytest.mark.parametrize("kind", ["plain", "index-4", "sha256", "work-tree"])
+def test_a_tracked_file_goes_though_it_is_ignored(tmp_path, monkeypatch, kind):
+    folder = tmp_path / "a"
+    repository(folder, TRACKED, options=["--object-format=sha256"] * (kind == "sha256"))
+    make(folder, {".git/info/exclude": "*.key"})
+    if kind == "index-4":
+        git(folder, "update-index", "--index-version=4")
+    if kind == "work-tree":
+        git(folder, "worktree", "add", folder := tmp_path / "b")
+    make(folder, dict.fromkeys(["run.json", "a.key", "data/big/x", "data/sub/y", "new.py"], ""))
+    listed = git(folder, "ls-files", "--cached", "--others", "--exclude-standard").split()
+    monkeypatch.setenv("PATH", "")
+    assert chosen(folder) == sorted(listed) == sorted([*TRACKED, "new.py"])
+    assert choose_files(folder).left_out == ["a.key", "data/big/", "data/sub/y", "run.json"]
+    assert chosen(folder / "data/sub") == ["tiny.csv", "y"]
+
+
+def test_submodules_and_nested_repositories_have_their_own_tracked_files(tmp_path):
+    repository(tmp_path / "library", {".gitignore": "*.bin", "a.bin": "", "a.json": ""})
+    repository(top := tmp_path / "top", {".gitignore": "*.json"})
+    git(top, "submodule", "add", tmp_path / "library", "sub")
+    git(top, "commit", "-qm", "Add")
+    git(top, "clone", tmp_path / "library", "nested")
+    make(top, dict.fromkeys(["sub/b.bin", "sub/b.json", "nested/b.json"], ""))
+    assert choose_files(top).left_out == ["nested/b.json", "sub/b.bin"]
+    assert {"sub/a.bin", "sub/a.json", "nested/a.bin", "nested/a.json"} < set(chosen(top))
+    git(tmp_path, "clone", top, "shallow")
+    with pytest.raises(InputError, match="'sub' is a submodule with no files"):
+        chosen(tmp_path / "shallow")
+
+
+def test_the_users_own_ignore_file_and_a_file_system_that_ignores_case(tmp_path, monkeypatch):
+    make(tmp_path, {"config/git/ignore": "*.pem"})
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    repository(top := tmp_path / "top", TRACKED, ["a.pem", "B.JSON"])
+    git(top, "config", "core.ignorecase", "true")
+    assert chosen(top) == sorted(TRACKED)
+
+
+def test_garduignore_leaves_out_even_a_tracked_file(tmp_path):
+    untracked = [".DS_Store", "._a.jpg", ".gardu/credentials.json", "a/__pycache__/a.pyc"]
+    repository(tmp_path, TRACKED | {".garduignore": b"# caf\xe9\ndata"}, untracked)
+    assert describe_left_out(choose_files(tmp_path).left_out) == (
+        "Left out of the upload: .DS_Store, ._a.jpg, .gardu/, data/, a/__pycache__/"
+    )
+
+
+def test_a_link_that_would_lead_nowhere_is_named(tmp_path):
+    (tmp_path / "link").symlink_to("config.json")
+    repository(tmp_path, TRACKED, ["run.json"])
+    (tmp_path / "latest").symlink_to("run.json")
+    with pytest.raises(InputError, match=r"latest is a link to .*run.json, which is left out"):
+        chosen(tmp_path)
+    git(tmp_path, "config", "core.symlinks", "false")
+    (tmp_path / "link").unlink()
+    git(tmp_path, "checkout", "link")
+    with pytest.raises(InputError, match="'link' is a link that git wrote as text"):
+        chosen(tmp_path)
+
+
+def test_an_index_that_cannot_be_read_is_not_taken_for_empty(tmp_path):
+    repository(tmp_path, TRACKED)
+    git(tmp_path, "update-index", "--split-index")
+    with pytest.raises(InputError, match="index is split"):
+        chosen(tmp_path)
+    make(tmp_path, {".git/index": "DIRC"})
+    with pytest.raises(InputError, match="index cannot be read"):
+        chosen(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -80,6 +170,42 @@ def test_a_link_to_outside_the_folder_is_named(tmp_path):
     (tmp_path / "keys").symlink_to("/etc")
     with pytest.raises(InputError, match="keys is a link to outside"):
         packed(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
+    make(tmp_path / "code", {"a.txt": f"It starts with {pointer}", "model.bin": pointer})
+    (tmp_path / "a.tgz").write_bytes(packed(tmp_path / "code"))
+    with pytest.raises(InputError, match=r"'model\.bin' is a Git LFS pointer"):
+        archive.check(tmp_path / "a.tgz", 1000)
+
+
+def from_zip(folder, names, max_unpacked_bytes=100):
+    with zipfile.ZipFile(folder / "a.zip", "w") as zipped:
+        for name in names:
+            zipped.writestr(name, "" if name.endswith("/") else "x")
+    with (folder / "a.tgz").open("wb") as into:
+        archive_formats.convert(folder / "a.zip", into, max_unpacked_bytes)
+    return [name for name, _, _ in archive.entries(folder / "a.tgz", max_unpacked_bytes)]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["app/", "app/a.py", "app/é/b", "__MACOSX/app/._a.py"], ["a.py", "é/b"]),
+        (["a.py", "src\\b.py"], ["a.py", "src/b.py"]),
+        (["a.py"], ["a.py"]),
+    ],
+    ids=["finder", "powershell", "one-file"],
+)
+def test_a_zip_file_gives_the_projects_files(tmp_path, names, expected):
+    assert from_zip(tmp_path, names) == expected
+
+
+@pytest.mark.parametrize("names", [["..\\a"], ["/a"], [f"a{n}" for n in range(101)]])
+def test_a_zip_file_stays_in_its_folder_and_its_limit(tmp_path, names):
+    with pytest.raises(InputError, match=r"points outside|more than the limit"):
+        from_zip(tmp_path, names)
 
 
 FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE

@@ -119,7 +119,7 @@ def test_a_refused_upload_leaves_nothing_behind(new_world, tmp_path):
     world = new_world(max_upload_bytes=1000)
     customer = world.customer()
     assert customer.http.post("/v1/code", content=iter([bytes(600)] * 2)).status_code == 413
-    assert "not a whole .tar.gz" in customer.http.post("/v1/code", content=b"PK\3\4").text
+    assert "not a whole .tar.gz" in customer.http.post("/v1/code", content=b"Rar!").text
     assert [p for p in (world.platform.settings.data_dir / "blobs").rglob("*") if p.is_file()] == []
     (tmp_path / "weights.bin").write_bytes(random.Random(0).randbytes(200_000))
     with (

@@ -1,32 +1,110 @@
 """Uploaded code."""
 
+import json
+import sys
 from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack
+from typing import Annotated
 
+import anyio
 from anyio import to_thread
+from pydantic import AfterValidator, Field, ValidationError
 from sqlalchemy import select
 
-from gardu import archive
+from gardu import archive, archive_formats, code_listing
 from gardu import models as answers
 from gardu.errors import InputError
+from gardu.fields import Input, Text, explain
 from gardu_server.accounts.access import Caller, May, get_scoped, scoped
-from gardu_server.core.errors import Invalid
+from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.storage import blobs
 from gardu_server.storage.models import Code
 
-
-async def upload(platform: Platform, caller: Caller, body: AsyncIterator[bytes]) -> answers.Code:
-    org_id = caller.require(May.RUN_JOBS)
-    async with blobs.receive(platform.settings, body) as received:
-        return await to_thread.run_sync(_accept, platform, org_id, received)
+_CHOOSING_SECONDS = 60
 
 
-def _accept(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Code:
+class Listing(Input):
+    paths: list[Annotated[Text, AfterValidator(archive.safe_relative_path)]] = Field(
+        description="Of every file in the folder."
+    )
+    contents: dict[str, Annotated[str, Field(pattern="^[A-Za-z0-9+/]*={0,2}$")]] = Field(
+        {}, description="In base64, of the files that an earlier answer `needs`."
+    )
+
+
+async def choose(caller: Caller, body: AsyncIterator[bytes]) -> "answers.CodeChoice":
+    caller.require(May.RUN_JOBS)
+    data = b"".join([piece async for piece in body])
     try:
-        archive.check(received.draft, platform.settings.max_unpacked_bytes)
-    except InputError as error:
-        raise Invalid("code", str(error).encode(errors="replace").decode()) from None
+        listing = await to_thread.run_sync(Listing.model_validate_json, data)
+    except ValidationError as error:
+        path, message = explain(error.errors()[0])
+        raise Invalid(".".join(path) or "body", message) from None
+    rule_files = code_listing.rule_files(listing.paths)
+    if needs := [path for path in rule_files if path not in listing.contents]:
+        return answers.CodeChoice(needs=needs, chosen=[], left_out=[])
+    # In a process that can be ended, since the patterns are the customer's.
+    with anyio.move_on_after(_CHOOSING_SECONDS):
+        command = [sys.executable, "-P", "-m", code_listing.__name__]
+        done = await anyio.run_process(command, input=listing.model_dump_json().encode())
+        answer = json.loads(done.stdout)
+        if "problem" in answer:
+            raise Invalid("code", answer["problem"])
+        return answers.CodeChoice(needs=[], **answer)
+    raise Invalid("code", "has too many files or patterns to choose here; use 'gardu run'")
+
+
+async def upload(
+    platform: Platform,
+    caller: Caller,
+    body: AsyncIterator[bytes],
+    add_to: str | None = None,
+    overwrite: bool = False,
+) -> answers.Code:
+    org_id = caller.require(May.RUN_JOBS)
+    earlier = await platform.ask(blob_of, org_id, add_to) if add_to else None
+    async with blobs.receive(platform.settings, body) as received:
+        return await to_thread.run_sync(_accept, platform, org_id, received, earlier, overwrite)
+
+
+def _accept(
+    platform: Platform,
+    org_id: str,
+    received: blobs.Upload,
+    earlier: blobs.Blob | None,
+    overwrite: bool,
+) -> answers.Code:
+    settings = platform.settings
+    limit_bytes = settings.max_unpacked_bytes
+    with ExitStack() as drafts:
+
+        def new_draft() -> blobs.Upload:
+            return drafts.enter_context(blobs.drafting(settings, None))
+
+        try:
+            converted = new_draft()
+            if archive_formats.convert(received.draft, converted, limit_bytes):
+                received = converted
+            archive.check(received.draft, limit_bytes)
+            if earlier:
+                base, merged = new_draft(), new_draft()
+                for piece in earlier.read(settings):
+                    base.write(piece)
+                archive_formats.merge(
+                    base.draft, received.draft, merged, limit_bytes, overwrite=overwrite
+                )
+                archive.check(merged.draft, limit_bytes)
+                received = merged
+        except archive_formats.NameTaken as error:
+            raise Conflict(f"{error.name[:200]!r} is there already.", code="file_exists") from None
+        except InputError as error:
+            raise Invalid("code", str(error).encode(errors="replace").decode()) from None
+        return _keep(platform, org_id, received)
+
+
+def _keep(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Code:
     blobs.keep(platform.settings, org_id, received)
     with platform.write() as tx:
         tx.insert_if_absent(
