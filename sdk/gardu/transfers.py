@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from gardu import archive
-from gardu.code_folder import files_to_upload
+from gardu.code_folder import choose_files
 from gardu.errors import GarduError, InputError
 from gardu.models import Code, Limits, Output, Undelivered
 from gardu.transport import Transport, path, persistently
@@ -43,7 +43,8 @@ def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None)
     folder = folder.resolve()
     with tempfile.TemporaryFile() as packed:
         try:
-            files = files_to_upload(folder)
+            choice = choose_files(folder)
+            files = choice.chosen
             sizes = {file: file.lstat().st_size for file in files if not file.is_dir()}
             _refuse_past(limits.max_unpacked_bytes, sum(sizes.values()), sizes)
             count = counter("packing", sum(sizes.values()), on_progress)
@@ -64,7 +65,8 @@ def upload_folder(http: Transport, folder: Path, on_progress: OnProgress | None)
             headers={"Content-Length": str(size_bytes)},
             timeout=_UPLOAD_TIMEOUT_SECONDS,
         )
-        return Code.model_validate_json(persistently(send))
+        code = Code.model_validate_json(persistently(send))
+        return code.model_copy(update={"left_out": choice.left_out})
 
 
 def _refuse_past(limit_bytes: int, size_bytes: int, sizes: dict[Path, int]) -> None:
@@ -72,7 +74,7 @@ def _refuse_past(limit_bytes: int, size_bytes: int, sizes: dict[Path, int]) -> N
         largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
             f"code: the folder is over the limit of {format_bytes(limit_bytes)}; list large files "
-            f"in .gitignore, such as {largest} ({format_bytes(sizes[largest])})"
+            f"in .garduignore, such as {largest} ({format_bytes(sizes[largest])})"
         )
 
 

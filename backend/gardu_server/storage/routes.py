@@ -1,7 +1,10 @@
-from fastapi import Request
+from typing import Annotated
+
+from fastapi import Query, Request
 from fastapi.responses import StreamingResponse
 
-from gardu.models import Code, Limits, Output, Page
+from gardu.fields import Name
+from gardu.models import Code, CodeChoice, Limits, Output, Page
 from gardu_server.api.bodies import limited
 from gardu_server.api.downloads import BYTES_IN, BYTES_OUT, download
 from gardu_server.api.routing import Paged, Server, Who, customer_router, page
@@ -9,6 +12,9 @@ from gardu_server.jobs import service as jobs
 from gardu_server.storage import code, outputs
 
 router = customer_router("jobs")
+_MAX_LISTING_BYTES = 32 * 2**20  # A folder's list of paths is larger than other bodies may be.
+_LISTING = {"application/json": {"schema": code.Listing.model_json_schema()}}
+_LISTING_IN = {"requestBody": {"required": True, "content": _LISTING}}
 
 
 @router.get("/limits")
@@ -17,9 +23,24 @@ def get_limits(server: Server) -> Limits:
 
 
 @router.post("/code", status_code=201, openapi_extra=BYTES_IN)
-async def upload_code(request: Request, server: Server, caller: Who) -> Code:
-    """Upload a `.tar.gz` for a job's `code`. The same bytes always give the same id."""
-    return await code.upload(server, caller, limited(request, server.settings.max_upload_bytes))
+async def upload_code(
+    request: Request,
+    server: Server,
+    caller: Who,
+    add_to: Annotated[Name | None, Query(description="Code whose files it joins.")] = None,
+    overwrite: Annotated[
+        bool, Query(description="With `add_to`. Else such a file is a 409.")
+    ] = False,
+) -> Code:
+    """Upload a `.tar.gz`, `.tar` or `.zip` for a job's `code`. The same bytes give the same id."""
+    body = limited(request, server.settings.max_upload_bytes)
+    return await code.upload(server, caller, body, add_to, overwrite)
+
+
+@router.post("/code/choices", openapi_extra=_LISTING_IN)
+async def choose_code(request: Request, caller: Who) -> CodeChoice:
+    """Which of a folder's files `gardu run` would upload. Nothing is stored."""
+    return await code.choose(caller, limited(request, _MAX_LISTING_BYTES))
 
 
 @router.get("/jobs/{job_id}/outputs")

@@ -16,6 +16,7 @@ from gardu_server.volumes import chunks, room
 from gardu_server.volumes.models import File, Snapshot, Space, Volume
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+OVERWRITE = "If false, a path that holds other content is a 409 `file_exists`."
 
 
 class FileIn(Input):
@@ -36,6 +37,7 @@ class FileIn(Input):
 class ChangesIn(Input):
     remove: list[VolumePath] = Field([], description="Files, or folders with all that they hold.")
     put: list[FileIn] = Field([])
+    overwrite: bool = Field(True, description=OVERWRITE)
 
 
 def at(volume: Volume, version: int | None = None, path: str = "") -> Select[File]:
@@ -72,6 +74,9 @@ def change(tx: Tx, volume: Volume, changes: ChangesIn, is_jobs: bool) -> answers
     ]
     same = {file.path for file in old if file.path in wanted and _same(file, wanted[file.path])}
     old = [file for file in old if file.path not in same]
+    replaced = [file.path for file in old if file.path not in removed]
+    if replaced and not changes.overwrite:
+        raise Conflict(f"{replaced[0][:200]!r} is there already.", code="file_exists")
     before_bytes = room.used_bytes(tx, space)
     if missing := [sha256 for sha256 in sizes if sha256 not in known]:
         # At the least, so that what cannot fit is refused before it is sent.

@@ -102,7 +102,12 @@ def download_chunk(volume: str, sha256: Sha256, server: Server, caller: Who) -> 
 
 @router.put("/volumes/{volume}/content", openapi_extra=BYTES_IN)
 async def upload_file(
-    volume: str, path: VolumePath, request: Request, server: Server, caller: Who
+    volume: str,
+    path: VolumePath,
+    request: Request,
+    server: Server,
+    caller: Who,
+    overwrite: Annotated[bool, Query(description=files.OVERWRITE)] = True,
 ) -> answers.VolumeFile:
     """A whole file in one request. Unlike one sent in chunks, it cannot be resumed."""
     if not path:
@@ -120,7 +125,8 @@ async def upload_file(
         checksums.append(await to_thread.run_sync(keep, data))
         size_bytes += len(data)
     file = FileIn(path=path, size_bytes=size_bytes, chunks=checksums)
-    changed = await to_thread.run_sync(change_files, volume, ChangesIn(put=[file]), server, caller)
+    changes = ChangesIn(put=[file], overwrite=overwrite)
+    changed = await to_thread.run_sync(change_files, volume, changes, server, caller)
     if changed.missing:
         raise Invalid("body", "took so long that its start has expired; send it in chunks")
     return answers.VolumeFile(**dict(file), updated_at=server.clock())

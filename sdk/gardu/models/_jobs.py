@@ -179,6 +179,13 @@ class Code(Answer):
     id: str
     sha256: str
     size_bytes: int
+    left_out: list[str] = Field([], description="What the Python client did not upload.")
+
+
+class CodeChoice(Answer):
+    needs: list[str] = Field(description="If any, ask again with their `contents`.")
+    chosen: list[str]
+    left_out: list[str] = Field(description="A folder's name ends in a slash.")
 
 
 class Output(Answer):
