@@ -1,5 +1,6 @@
 """Tells a node what it should run."""
 
+import math
 from typing import Any
 
 import structlog
@@ -49,6 +50,17 @@ def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
     return found, broken_ids
 
 
+def _stop_grace_seconds(tx: Tx, row: Any) -> int | None:
+    """A replica's other nodes go on until its first has finished the requests in flight."""
+    seconds: int | None = row.stop_grace_seconds
+    if not (seconds and row.service and row.node_rank):
+        return seconds
+    first = select(Seat.is_serving).filter_by(attempt_id=row.attempt_id, node_rank=0)
+    if tx.scalar(first.where(Seat.phase < Phase.EXITED)):
+        return None
+    return math.ceil(seconds / 5)  # The requests may have had the other four fifths.
+
+
 def _assignment(tx: Tx, row: Any) -> Assignment:
     spec = row.spec
     sealed = row.sealed_secrets if row.phase < Phase.RUNNING else None
@@ -96,7 +108,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         master_port=row.master_port,
         phase=Phase(row.phase),
         may_start=row.released_at is not None,
-        stop_grace_seconds=row.stop_grace_seconds,
+        stop_grace_seconds=_stop_grace_seconds(tx, row),
         wants_stacks=row.reason_code == outcomes.HUNG,
         cut_off_seconds=tx.settings.cut_off_seconds,
         mtbf_seconds=round(reliability.node_mtbf_seconds(tx) / row.nodes),

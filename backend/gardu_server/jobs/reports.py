@@ -104,6 +104,8 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
         seat.is_serving = report.is_serving
         seat.serving_ms = seat.elapsed_ms if seat.serving_ms is None else seat.serving_ms
         tx.wake(bus.ENDPOINTS)
+        if attempt.stop_grace_seconds:  # The other nodes wait for this.
+            attempts.wake_agents(tx, attempt)
     if seat.node_rank == 0 and attempt.released_at is None:
         attempt.master_port = report.master_port
     seat.phase, seat.hogs_memory = report.phase, report.hogs_memory
