@@ -23,6 +23,7 @@ from gardu_server.notifications import mail
 from gardu_server.people import links
 from gardu_server.people.links import Grant, Purpose
 from gardu_server.people.models import Link
+from gardu_server.recovery import timelines
 
 log = structlog.get_logger()
 
@@ -71,6 +72,8 @@ def queue(tx: Tx, grant: Grant, language: Language) -> None:
 
 
 def send_due(platform: Platform) -> float | None:
+    if not timelines.is_in_charge(platform):
+        return None  # The original sends them, and a copy's links would not work there.
     with platform.read() as tx:
         query = select(Link.token_hash).where(Link.next_try_at <= tx.now)
         due = tx.scalars(query.order_by(Link.next_try_at).limit(_BATCH)).all()
