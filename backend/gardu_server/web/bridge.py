@@ -77,7 +77,9 @@ async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
     if status >= 400:
         said = json.loads(problem)
         detail = said.get("detail") or said["error"]["message"]
-        await _refusal(request, status, detail)(scope, receive, send)
+        refusal = _refusal(request, status, detail)
+        refusal.headers["X-Problem-Code"] = said.get("code", "")
+        await refusal(scope, receive, send)
     return None
 
 
