@@ -54,7 +54,7 @@ class _App(FastAPI):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app: ASGIApp = super().__call__
         if scope["type"] == "websocket":
-            return await self.state.address_limit.guard(app, scope, receive, send)
+            app = partial(self.state.address_limit.guard, app)
         if scope["type"] != "http":
             return await app(scope, receive, send)
         if scope["path"].startswith(f"{PREFIX}/"):
