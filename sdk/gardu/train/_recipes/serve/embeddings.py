@@ -5,13 +5,13 @@ import threading
 from typing import Annotated, Any, Literal
 
 import numpy
-import torch
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field
 
 from gardu.recipes.serve import Serve
+from gardu.train import pick_device
 from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._recipes.serve.parameters import Parameters, Refused, listed
@@ -30,7 +30,7 @@ class _Asked(Parameters):
 
 
 def serve(recipe: Serve, plan: ServingPlan) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = pick_device()
     embedder = TextEmbedder(plan.model_folder, as_inference(recipe), Ranks(0, 1, 0, device))
     uvicorn.Server(uvicorn.Config(application(embedder))).run([bound_socket()])
 

@@ -11,13 +11,13 @@ from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
-import torch
 import typer
 from transformers import AutoConfig, AutoProcessor, GenerationConfig
 from transformers.cli import serve as engine
 from transformers.cli.serving import model_manager, server, utils
 
 from gardu.recipes.serve import Serve
+from gardu.train import pick_device
 from gardu.train._recipes.prepared import prepared_path
 from gardu.train._recipes.serve import spawned
 from gardu.train._recipes.serve.front import Front
@@ -33,7 +33,7 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
     (names / recipe.endpoint).symlink_to(plan.model_folder)
     os.chdir(names)
     options = ["--log-level=warning"]
-    if not torch.cuda.is_available():
+    if pick_device().type == "cpu":
         options += ["--device=cpu", "--dtype=float32"]
         os.environ["OMP_NUM_THREADS"] = os.environ["PET_NPROC_PER_NODE"]
     if recipe.max_model_len:
