@@ -21,12 +21,13 @@ from sentence_transformers.sentence_transformer.modules import (
 from transformers import BertConfig, BertModel, BertTokenizer
 
 from gardu.errors import InputError
-from gardu.recipes.batch_infer import BatchInfer
+from gardu.recipes.serve import Serve
 from gardu.train._recipes import hub
 from gardu.train._recipes.batch_infer.embedding import checked_embedder
 from gardu.train._recipes.pretrained import Pretrained
 from gardu.train._recipes.serve import vllm_pooling
 from gardu.train._recipes.serve.embeddings import application
+from gardu.train._recipes.serve.preparation import as_embedding
 
 TEXTS = ["Kopi SUSU", "a", "teh manis dingin"]
 LONG = "es " * 40
@@ -67,8 +68,8 @@ def edit(path, **changes):
 
 
 def embedder_of(folder, **options):
-    options = {"name": "batch-infer", "model": "m", "normalize": None} | options
-    recipe = BatchInfer.model_construct(**options)
+    spec = Serve.model_construct(model="m", revision=None, task="embed", max_model_len=None)
+    recipe = as_embedding(spec, folder).model_copy(update=options)
     return checked_embedder(Pretrained(recipe, is_causal=False, folder=folder), recipe)
 
 

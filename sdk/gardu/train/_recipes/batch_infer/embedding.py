@@ -119,9 +119,9 @@ def _load(folder: Path, recipe: BatchInfer, ranks: Ranks) -> Any:
         if recipe.pooling and isinstance(module, Pooling):
             mode: Any = "lasttoken" if recipe.pooling == "last" else recipe.pooling
             encoder[position] = Pooling(module.embedding_dimension, mode, module.include_prompt)
-    if recipe.normalize is True and not isinstance(encoder[-1], Normalize):
+    if recipe.normalize and not isinstance(encoder[-1], Normalize):
         encoder.append(Normalize())
-    if recipe.normalize is False and isinstance(encoder[-1], Normalize):
+    if not recipe.normalize and isinstance(encoder[-1], Normalize):
         del encoder[-1]
     return encoder
 

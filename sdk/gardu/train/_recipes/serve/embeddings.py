@@ -16,7 +16,7 @@ from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._recipes.serve.parameters import Parameters, Refused, listed
 from gardu.train._recipes.serve.plan import ServingPlan, bound_socket
-from gardu.train._recipes.serve.preparation import as_inference
+from gardu.train._recipes.serve.preparation import as_embedding
 
 _BATCH = 32
 _Text = Annotated[str, Field(min_length=1)]
@@ -30,8 +30,8 @@ class _Asked(Parameters):
 
 
 def serve(recipe: Serve, plan: ServingPlan) -> None:
-    device = pick_device()
-    embedder = TextEmbedder(plan.model_folder, as_inference(recipe), Ranks(0, 1, 0, device))
+    options = as_embedding(recipe, plan.model_folder)
+    embedder = TextEmbedder(plan.model_folder, options, Ranks(0, 1, 0, pick_device()))
     uvicorn.Server(uvicorn.Config(application(embedder))).run([bound_socket()])
 
 

@@ -34,7 +34,7 @@ def check_and_fetch(recipe: Serve) -> ServingPlan:
     return ServingPlan(model_folder=folder, adapters=adapters, highest_rank=max(ranks, default=0))
 
 
-def as_inference(recipe: Serve) -> BatchInfer:
+def _as_inference(recipe: Serve) -> BatchInfer:
     """The options under which `batch-infer` would load the same model."""
     return BatchInfer.model_construct(
         name="batch-infer",
@@ -42,15 +42,21 @@ def as_inference(recipe: Serve) -> BatchInfer:
         revision=recipe.revision,
         task=recipe.task,
         max_seq_len=recipe.max_model_len,
-        normalize=None,
     )
+
+
+def as_embedding(recipe: Serve, folder: Path) -> BatchInfer:
+    """An endpoint scales its vectors to length 1 if the model does, or if it does not say."""
+    modules = hub.sentence_modules(folder)
+    is_normalized = not modules or modules[-1].kind == "Normalize"
+    return _as_inference(recipe).model_copy(update={"normalize": is_normalized})
 
 
 def _for_transformers(recipe: Serve, adapter: Path | None) -> ServingPlan:
     from gardu.train._recipes.batch_infer import embedding, generation
     from gardu.train._recipes.pretrained import Pretrained, load_tokenizer
 
-    source, options = Source(recipe.model), as_inference(recipe)
+    source, options = Source(recipe.model), _as_inference(recipe)
     folder = None if source.hub_id else _folder(source, "model")
     pretrained = Pretrained(options, is_causal=recipe.task == "generate", folder=folder)
     if (recipe.max_model_len or 0) > pretrained.context_tokens:
@@ -58,7 +64,7 @@ def _for_transformers(recipe: Serve, adapter: Path | None) -> ServingPlan:
         raise InputError(f"max_model_len: '{recipe.model}' reads at most {most} tokens")
     plan = ServingPlan(model_folder=pretrained.folder)
     if recipe.task == "embed":
-        embedding.checked_embedder(pretrained, options)
+        embedding.checked_embedder(pretrained, as_embedding(recipe, pretrained.folder))
     model = pretrained.checked_model()
     if adapter:  # The engine takes none. In FP32, since BF16 would round a small change away.
         plan.model_folder = prepared_path("merged")

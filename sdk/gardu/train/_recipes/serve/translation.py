@@ -130,7 +130,7 @@ class Translator:
 
     def _text_turn(self, message: dict[str, Any]) -> dict[str, Any]:
         texts = [p["text"] for p in message.get("content") or () if p["type"] in _TEXT_PARTS]
-        turn = {key: message[key] for key in ("role", "tool_call_id") if key in message}
+        turn: dict[str, Any] = {k: message[k] for k in ("role", "tool_call_id") if k in message}
         if isinstance(self.processor, PreTrainedTokenizerBase):
             turn["content"] = " ".join(texts)
         else:
