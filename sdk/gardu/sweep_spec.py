@@ -41,6 +41,12 @@ def _value(given: object) -> object:
     return _TEXT.validate_python(given)
 
 
+def _listed(values: object) -> object:
+    if isinstance(values, str) and "," in values:
+        raise ValueError("would be one value; write [1, 2] for two, or ['1,2'] for one")
+    return listed(values)
+
+
 def _flattened(grid: object) -> object:
     """`layout: {tp: [1, 2]}` is `layout.tp: [1, 2]`."""
     if not isinstance(grid, dict):
@@ -69,7 +75,7 @@ def points(grid: Mapping[str, list[Any]]) -> Iterator[Point]:
 
 
 _Values = Annotated[
-    list[Annotated[Any, BeforeValidator(_value)]], Field(min_length=1), BeforeValidator(listed)
+    list[Annotated[Any, BeforeValidator(_value)]], Field(min_length=1), BeforeValidator(_listed)
 ]
 
 

@@ -42,7 +42,7 @@ def code(tmp_path_factory):
     write_json_lines(folder / "rows.jsonl", ROWS)
     table = "".join(f'"{row["prompt"]}";"{row["completion"]}";\n;;\n\n' for row in ROWS)
     messy = f"sep=;\n\n Question ;ANSWER;\n{table}".replace("\n", "\r\n")
-    (folder / "messy.csv").write_bytes(messy.encode("cp1252"))
+    (folder / "messy.csv").write_bytes(messy.encode("utf-8-sig"))
     return folder
 
 

@@ -17,6 +17,7 @@ from transformers import AutoConfig
 from gardu.errors import InputError
 from gardu.recipes import catalogue
 from gardu.train._recipes import batch_infer, finetune, lineage
+from gardu.train._recipes.conversations import Conversation
 from gardu.train._recipes.debug_model import make_debug_model
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.examples import Examples
@@ -106,7 +107,8 @@ def test_answers_are_found_in_other_templates(own_model, template, expected, is_
     tokenizer.chat_template = template
     tokenizing.give_chat_template(tokenizer)
     monkeypatch.setattr(type(tokenizer), "is_fast", is_fast)
-    [tokens] = tokenizing.encode(tokenizer, [tokenizing.mark(tokenizer, CHAT * 2, as_chat=True)])
+    marked = tokenizing.mark(tokenizer, Conversation(CHAT * 2), as_chat=True)
+    [tokens] = tokenizing.encode(tokenizer, marked)
     assert shown(tokenizer, tokens) == expected
 
 
@@ -122,13 +124,28 @@ def test_each_epoch_has_every_training_row_once_and_no_held_out_one(tmp_path):
     assert len({*first, *held_out}) == 20
 
 
-def test_long_rows_are_counted(tmp_path, capsys):
-    rows = [PAIR, PAIR | {"completion": "A" * 40}, PAIR | {"prompt": "Q" * 40}, PAIR]
-    prepare(tmp_path, rows, max_seq_len=30, epochs=3, global_batch=4)
+@pytest.mark.parametrize(
+    ("skips", "fate", "training"),
+    [
+        (False, "Truncated 1 row to max_seq_len (30 tokens), first on line 2.", "3 rows for 3"),
+        (True, "Left out 1 row longer than max_seq_len (30 tokens), first on", "2 rows for 2"),
+    ],
+)
+def test_long_rows_are_cut_or_left_out_as_asked(tmp_path, capsys, skips, fate, training):
+    rows = [PAIR, PAIR | {"completion": "A" * 40}, PAIR, PAIR]
+    prepare(tmp_path, rows, max_seq_len=30, skip_long_rows=skips, epochs=3, global_batch=4)
     said = capsys.readouterr().out
-    assert "Truncated 2 rows to max_seq_len (30 tokens), first on line 2." in said
-    assert "Left out 1 row " in said
-    assert "Training on 2 rows for 2 steps, with 1 held out." in said
+    assert fate in said
+    assert f"Training on {training} steps, with 1 held out." in said
+
+
+def test_every_token_of_a_long_text_is_learnt_once(tmp_path):
+    text = " ".join(map(str, range(700)))
+    prepare(tmp_path, [{"text": text}])
+    pieces = Examples(0, 0, 0).held_out()
+    learnt = [token for piece in pieces for token in piece[1:].tolist()]
+    assert [len(piece) for piece in pieces[:-1]] == [1024, 1024]
+    assert load_tokenizer(tmp_path / "recipe/debug").decode(learnt) == f"{text[1:]}<|end|>"
 
 
 @pytest.mark.parametrize(
@@ -147,7 +164,14 @@ def test_long_rows_are_counted(tmp_path, capsys):
         ([{"messages": CHAT[:1]}], {}, "line 1: has no answer"),
         ([{"messages": [{"role": "boss", "content": "Q"}]}], {}, "message 1 has the role 'boss'"),
         ([PAIR], {"prompt_field": "soal"}, "has no 'soal'; it has 'prompt', 'completion'"),
-        ([PAIR], {"max_seq_len": 4}, "no answer starts within max_seq_len"),
+        (
+            [PAIR, PAIR | {"prompt": "Q" * 40}, PAIR | {"prompt": "Q" * 50}],
+            {"max_seq_len": 30},
+            "line 2: no answer starts within max_seq_len (30 tokens), like 1 later row; "
+            "set max_seq_len: 70 to",
+        ),
+        ([PAIR, PAIR | {"completion": "A" * 1024}], {}, "line 2: is longer than max_seq_len (1024"),
+        ([PAIR], {"max_seq_len": 4, "skip_long_rows": True}, "has no rows within max_seq_len"),
         ([PAIR], {"max_seq_len": 2000}, "reads at most 1024 tokens"),
         ([PAIR], {"eval_rows": 1}, "eval_rows: must leave some"),
         ([PAIR], {"eval_data": "held.csv"}, "eval_data: there is no 'held.csv'"),

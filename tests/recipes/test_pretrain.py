@@ -154,7 +154,7 @@ def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(
 
 def test_an_interrupted_job_goes_on_exactly_where_it_was_in_its_data(embedded, client, tmp_path):
     rows = [f"{n};Kalimat ke-{n} di café ini berbunyi {n * n}." for n in range(100)]
-    (tmp_path / "text.csv").write_bytes("\r\n".join(["no;Text", *rows]).encode("cp1252"))
+    (tmp_path / "text.csv").write_bytes("\r\n".join(["no;Text", *rows]).encode("utf-8-sig"))
     client.volumes.create("books")
     client.volumes.upload(tmp_path / "text.csv", "books")
     options = {"data": "books:/text.csv", "peak_tflops": "0,5", "layout": {"zero_stage": 3}}

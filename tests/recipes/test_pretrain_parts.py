@@ -57,6 +57,7 @@ def run(tmp_path, monkeypatch):
     """Runs a job of this name, and returns what it reported of each step."""
 
     def run(job, resume_from=None, **options):
+        (tmp_path / job).mkdir()
         monkeypatch.setenv("GARDU_CHECKPOINT_DIR", str(tmp_path / job))
         monkeypatch.setenv("GARDU_PROGRESS_FILE", str(progress := tmp_path / f"{job}.jsonl"))
         monkeypatch.setenv("GARDU_RESUME_DIR", str(tmp_path / resume_from) if resume_from else "")
@@ -196,13 +197,28 @@ def test_every_form_of_the_same_documents_gives_the_same_tokens(tmp_path):
     lines = [json.dumps({"Isi": text}) for text in DOCUMENTS]
     (tmp_path / "a.jsonl").write_text("\r\n\r\n".join(lines), "utf-8-sig")
     rows = ["no;Isi", f"1;{DOCUMENTS[0]}", "", "2;", f"3;{DOCUMENTS[1]}"]
-    (tmp_path / "a.csv").write_bytes("\r\n".join(rows).encode("cp1252"))
+    (tmp_path / "a.csv").write_bytes("\r\n".join(rows).encode("utf-8-sig"))
     (tmp_path / "folder/inner").mkdir(parents=True)
     for name, line in ("a.jsonl", 0), ("inner/b.jsonl", 1), ("._a.jsonl", 0), ("README.md", 0):
         (tmp_path / "folder" / name).write_text(lines[line])
     expected = [token for text in DOCUMENTS for token in (*text.encode(), 256)]
     for data in "a.jsonl", "a.csv", "folder":
         assert tokens_of(data, text_field="Isi") == expected
+
+
+def test_a_text_keeps_its_paragraphs(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"\r\nOne\r\ntwo\r\n\r\n  three\r\n\r\n")
+    assert tokens_of("a.txt") == [*b"One\ntwo\n\n  three\n", 256]
+
+
+def test_no_part_of_a_folders_data_is_left_out(tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    for name in ("a.txt", "dataset_info.json", "b.jsonl.gz"):
+        (folder / name).write_text(DOCUMENTS[0])
+    with pytest.raises(InputError, match=r"'folder/b\.jsonl\.gz' would be left out"):
+        tokens_of("folder")
+    (folder / "b.jsonl.gz").unlink()
+    assert tokens_of("folder") == tokens_of("folder/a.txt")
 
 
 def test_a_long_text_file_is_one_document_and_each_epoch_reads_it_in_a_new_order(tmp_path):

@@ -99,6 +99,7 @@ SAME = "would do the same work"
         (PRETRAIN, {"steps": ["many", 2]}, "trial 1 (steps=many) is refused: recipe.steps: must"),
         (FINETUNE | {"method": "full"}, {"lora_rank": [16, 8]}, "applies only to method: lora"),
         (PRETRAIN, {"CUDA_VISIBLE_DEVICES": [0, 1]}, "is set by Gardu"),
+        (None, {"LR": "1e-3, 1e-4"}, "sweep.grid.LR: would be one value; write [1, 2]"),
         (None, {"LR": [1, 1]}, "has '1' twice"),
         (None, {"layout.tp": [1, 2]}, "sweep.grid.layout.tp: is not a variable name"),
         (None, {"SIZES": [[1, 2], [3]]}, "sweep.grid.SIZES.0: must be a valid string"),

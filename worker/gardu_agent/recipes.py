@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from gardu.protocol import BAD_INPUT_EXIT_CODE
+from gardu.recipes import result_size
 from gardu.units import format_seconds
 from gardu_agent import chores, environment
 from gardu_agent.runtimes.base import Mount
@@ -40,6 +41,8 @@ async def _run(
         given = {name: value for name, value in given.items() if name == "HF_TOKEN"}
         mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
     env |= given | environment.of_the_job(job, mounts)
+    env[result_size.LIMIT_VARIABLE] = str(job.max_output_bytes)
+    env[result_size.HAS_GPUS_VARIABLE] = "1" if helper.node.inventory.vendor else ""
     result = await helper.run(command, mounts, env, job.prepare_timeout_seconds)
     for line in result.lines if job.node_rank == 0 else ():
         if line.startswith(_REMARK):

@@ -20,7 +20,7 @@ def quotes(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:
     offers, fitted = [], []
     for trial in sweep_spec.trials(spec):
         # Its name and its variables have no bearing on a job's terms.
-        recipe = trial.spec.recipe and trial.spec.recipe.model_dump_json()
+        recipe = trial.spec.recipe.model_dump_json() if trial.spec.recipe else None
         if recipe not in quote_by_recipe:
             quote_by_recipe[recipe] = _quote(tx, org_id, trial)
         shared = quote_by_recipe[recipe]

@@ -66,6 +66,10 @@ class Recipe(Input):
         defaults = {option: type(self).model_fields[option].default for option in options}
         return self.model_copy(update=defaults)
 
+    def result_bytes(self, *, has_gpus: bool) -> int:
+        """What its options alone say that it outputs. Its preparation may know of more."""
+        return 0
+
     def outputs(self) -> list[str]:
         """The folders of other jobs' outputs that it reads, each as `JOB_ID/folder`."""
         return []

@@ -80,7 +80,14 @@ class Finetune(ModelRecipe):
     epochs: PositiveReal | None = Field(None, description="Passes over the data. Left out, 1.")
     global_batch: PositiveCount = Field(32, description="Rows in a step, over all GPUs.")
     max_seq_len: Annotated[Count, Field(ge=2)] | None = Field(
-        None, description="Longer rows are cut, in tokens. Left out, at most 2048."
+        None,
+        description="Longer rows are cut to it, in tokens. Left out it is at most 2048, and a "
+        "longer text is split, and a longer conversation refused.",
+    )
+    skip_long_rows: bool = Field(
+        False,
+        description="Leave out the rows that are longer than `max_seq_len`.",
+        exclude_if=lambda is_on: not is_on,  # A node or an image of an older release knows no such.
     )
     learning_rate: LearningRate | None = Field(
         None, description="AdamW's peak. Left out, 2e-5 for full and 2e-4 for an adapter."

@@ -9,7 +9,7 @@ from gardu.fields import Count, Name, Note, field_error, fold_case
 from gardu.recipes.base import Location, Place, PositiveReal, Recipe
 
 DEBUG = "debug"
-ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".txt")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -28,7 +28,7 @@ def read_model(text: str) -> str:
 
 def _rows_file(text: str) -> str:
     if not text.lower().endswith(ROW_SUFFIXES):
-        raise ValueError("must be a .jsonl, .csv, .tsv or .txt file")
+        raise ValueError("must be a .jsonl, .parquet, .csv, .tsv or .txt file")
     return text
 
 
@@ -42,7 +42,7 @@ class ModelRecipe(Recipe):
     )
     revision: Name | None = Field(None, description="A branch, tag or commit of a hub model.")
     data: RowsFile | None = Field(
-        None, description="A JSONL, CSV, TSV or text file, in the code or at VOLUME:/path."
+        None, description="A JSONL, Parquet, CSV or text file, in the code or at VOLUME:/path."
     )
     prompt_field: Name | None = Field(None, description="Where it has none of the usual names.")
     text_field: Name | None = Field(None, description="Where it is not named `text`.")

@@ -64,8 +64,8 @@ class Pretrain(Recipe):
     layout: Layout = Field(default_factory=Layout, description="How the GPUs share the work.")
     data: Location | None = Field(
         None,
-        description="A text, JSONL or CSV file, or a folder of them, in the code or as "
-        "VOLUME:/path. Without it, the tokens are synthetic.",
+        description="A text, JSONL, Parquet or CSV file, or a folder of them, in the code or "
+        "as VOLUME:/path. Without it, the tokens are synthetic.",
     )
     text_field: Name = Field("text", description="The key or column that holds each document.")
     tokenizer: Annotated[Note, AfterValidator(_tokenizer)] = Field(
@@ -158,6 +158,10 @@ class Pretrain(Recipe):
             "layout": layout.model_copy(update=sharding),
         }
         return self._without(*unread).model_copy(update=self.schedule._asdict() | spelt_out)
+
+    def result_bytes(self, *, has_gpus: bool) -> int:
+        weight_bytes = 2 if has_gpus else 4  # BF16, or FP32.
+        return self.shape.parameters * weight_bytes if self.export else 0
 
     def places(self) -> dict[str, Place]:
         places = {"data": Place.parse(self.data)} if self.data else {}

@@ -7,14 +7,11 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from gardu.train._recipes import chat_templates
 from gardu.train._recipes.prepared import prepared_path
 
 _END = "<|end|>"
 _CONTEXT_TOKENS = 1024
-_CHAT_TEMPLATE = (
-    "{% for turn in messages %}{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
-)
 
 
 def make_debug_model() -> Path:
@@ -41,7 +38,7 @@ def make_debug_model() -> Path:
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token=_END,
-        chat_template=_CHAT_TEMPLATE,
+        chat_template=chat_templates.DEBUG,
         model_max_length=_CONTEXT_TOKENS,
     ).save_pretrained(folder)
     return folder

@@ -1,29 +1,21 @@
 """What a row says: a plain text, or a conversation under any of its usual names."""
 
-import ast
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from gardu.train._recipes.pretrained import in_brief
+from gardu.train._recipes.conversations import Conversation, Turn, read_tools, read_turns
+from gardu.train._recipes.row_values import RowProblem, as_text, decoded, is_filled
 from gardu.train._recipes.rows import Row, bad_row, column_name
-
-Turn = dict[str, Any]
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "input", "query", "pertanyaan")
 _COMPLETIONS = ("completion", "response", "output", "answer", "target", "jawaban")
 _TEXTS = ("text", "content", "sentence", "teks")
 _CONTEXTS = ("input", "context")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
-_KNOWN_ROLES = ("system", "user", "assistant", "tool")
-
-
-class RowProblem(Exception):
-    """What is wrong with a row, which `blaming` completes with where it is."""
+_TOOLS = ("tools", "functions")
+_BESIDE_A_COMPLETION = ("reasoning_content", "tool_calls")
 
 
 @contextmanager
@@ -42,14 +34,14 @@ class Columns:
     completion: str | None = None
     text: str | None = None
 
-    def example(self, row: Row) -> str | list[Turn]:
+    def example(self, row: Row) -> str | Conversation:
         """To train on: a text, or a conversation that has an answer."""
         cells = _Cells(row)
         if self.text:
             return cells.text(cells.named(self.text))
         if not (self.prompt or self.completion):
             if name := cells.first(_MESSAGES, unless=_PROMPTS + _TEXTS):
-                return _answered(cells.turns(name))
+                return _answered(cells.conversation(cells.turns(name)))
             is_pair = cells.first(_COMPLETIONS) and cells.is_any_filled(_PROMPTS + _COMPLETIONS)
             if not is_pair and (name := cells.first(_TEXTS)):
                 return cells.text(name)
@@ -57,9 +49,10 @@ class Columns:
         answer = cells.chosen(self.completion, _COMPLETIONS)
         if not (asked and answer):
             raise cells.lacking("'text', 'messages', or 'prompt' and 'completion'")
-        return _answered(cells.question(asked, self.prompt is None) + cells.answer(answer))
+        turns = cells.question(asked, self.prompt is None) + cells.answer(answer)
+        return _answered(cells.conversation(turns))
 
-    def question(self, row: Row) -> list[Turn]:
+    def question(self, row: Row) -> Conversation:
         """To answer. A conversation's last answer is left off, so training files serve too."""
         cells, chosen = _Cells(row), self.prompt or self.text
         if not chosen and (name := cells.first(_MESSAGES, unless=_PROMPTS + _TEXTS)):
@@ -68,10 +61,10 @@ class Columns:
             turns = cells.question(name, chosen is None)
         else:
             raise cells.lacking("'prompt', 'text' or 'messages'")
-        turns = turns[:-1] if turns[-1]["role"] == "assistant" else turns
-        if not any(turn["role"] == "user" for turn in turns):
+        asked = cells.conversation(turns)
+        if not any(turn["role"] == "user" for turn in asked.turns):
             raise RowProblem("has no message from the user")
-        return turns
+        return asked.first(-1) if asked.turns[-1]["role"] == "assistant" else asked
 
     def passage(self, row: Row) -> str:
         """To embed."""
@@ -79,21 +72,6 @@ class Columns:
         if name := cells.chosen(self.text or self.prompt, _TEXTS + _PROMPTS):
             return cells.text(name)
         raise cells.lacking("'text'")
-
-
-def rendered(tokenizer: Any, turns: list[Turn], *, is_open: bool = False) -> str:
-    """In the model's chat format. An open one ends where the answer starts."""
-    try:
-        return str(
-            tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=is_open)
-        )
-    except Exception as error:  # A template may raise anything.
-        raise RowProblem(f"the model's chat template refuses it: {in_brief(error)}") from None
-
-
-def unformatted(turns: list[Turn]) -> str:
-    """Without a chat format, each message is followed by a line break."""
-    return "".join(f"{turn['content']}\n" for turn in turns)
 
 
 class _Cells:
@@ -125,62 +103,74 @@ class _Cells:
     def text(self, name: str) -> str:
         if not self._is_filled(name):
             raise RowProblem(f"'{name}' is empty")
-        return _text(self._values[name], f"'{name}'")
+        return as_text(self._values[name], f"'{name}'")
 
     def question(self, name: str, with_context: bool) -> list[Turn]:
         if isinstance(self._values[name], list):
             return self.turns(name)
         contexts = [c for c in _CONTEXTS if with_context and c != name and self._is_filled(c)]
         asked = {"role": "user", "content": "\n\n".join(map(self.text, [name, *contexts]))}
-        if self._is_filled("system"):
-            return [{"role": "system", "content": self.text("system")}, asked]
-        return [asked]
+        return [*self._history(), asked]
 
     def answer(self, name: str) -> list[Turn]:
         if isinstance(self._values[name], list):
             return self.turns(name)
-        return [{"role": "assistant", "content": self.text(name)}]
+        beside = {key: self._values[key] for key in _BESIDE_A_COMPLETION if self._is_filled(key)}
+        content = self._values[name] if beside else self.text(name)
+        return [{"role": "assistant", "content": content} | beside]
 
     def turns(self, name: str) -> list[Turn]:
-        given = self._values[name]
-        # A table's cell holds them as JSON, or as pandas prints a list.
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                given = parse(given) if isinstance(given, str) else given
+        given = decoded(self._values[name])
         if not (given and isinstance(given, list) and all(isinstance(t, dict) for t in given)):
             example = '[{"role": "user", "content": "..."}]'
             raise RowProblem(f"'{name}' must be a list of messages, such as {example}")
-        return [_turn(turn, f"message {number}") for number, turn in enumerate(given, 1)]
+        return given
+
+    def conversation(self, given: list[Turn]) -> Conversation:
+        """With what the row has beside its messages."""
+        turns = read_turns(given)
+        if self._is_filled("system"):
+            system = {"role": "system", "content": self.text("system")}
+            if turns[0]["role"] != "system":
+                turns.insert(0, system)
+            elif turns[0]["content"] != system["content"]:
+                raise RowProblem("has a 'system' and another system message; keep one")
+        name = next(filter(self._is_filled, _TOOLS), None)
+        tools = read_tools(self._values[name]) if name else []
+        return Conversation(turns, tools, self._template_variables())
+
+    def _template_variables(self) -> dict[str, object]:
+        variables = {}
+        if self._is_filled("chat_template_kwargs"):
+            variables = decoded(self._values["chat_template_kwargs"])
+        if not isinstance(variables, dict):
+            raise RowProblem("'chat_template_kwargs' must be a JSON object")
+        documents = decoded(self._values.get("documents"))
+        if documents and isinstance(documents, list) and isinstance(documents[0], dict):
+            return variables | {"documents": documents}
+        return variables
+
+    def _history(self) -> list[Turn]:
+        """Alpaca's earlier questions and answers, as pairs."""
+        pairs = decoded(self._values.get("history"))
+        if not isinstance(pairs, list):
+            return []
+        if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise RowProblem("'history' must be a list of [question, answer] pairs")
+        return [
+            {"role": role, "content": content}
+            for pair in pairs
+            for role, content in zip(("user", "assistant"), pair, strict=True)
+        ]
 
     def _is_filled(self, name: str) -> bool:
-        value = self._values.get(name)
-        is_nan = isinstance(value, float) and value != value  # As pandas writes an empty cell.
-        return not (value is None or is_nan or (isinstance(value, str) and not value.strip()))
+        return is_filled(self._values.get(name))
 
     def _names(self) -> str:
         return ", ".join(f"'{name[:40]}'" for name in list(self._values)[:12]) or "nothing"
 
 
-def _answered(turns: list[Turn]) -> list[Turn]:
-    if not any(turn["role"] == "assistant" for turn in turns[1:]):
+def _answered(conversation: Conversation) -> Conversation:
+    if not conversation.answers():
         raise RowProblem("has no answer from the assistant to learn from")
-    return turns
-
-
-def _turn(given: Turn, what: str) -> Turn:
-    role = str(given.get("role", given.get("from", ""))).strip().lower()
-    if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-        raise RowProblem(f"{what} has the role '{role[:40]}'; use {', '.join(_KNOWN_ROLES)}")
-    content = given.get("content", given.get("value"))
-    if isinstance(content, list) and all(isinstance(p, dict) and "text" in p for p in content):
-        content = "".join(str(part["text"]) for part in content)
-    content = "" if content is None else _text(content, what)
-    if not (content or given.get("tool_calls") or role in ("system", "tool")):
-        raise RowProblem(f"{what} is empty")
-    return given | {"role": role, "content": content}
-
-
-def _text(value: object, what: str) -> str:
-    if isinstance(value, dict | list):
-        raise RowProblem(f"{what} must be text, not a {type(value).__name__}")
-    return value.replace("\r\n", "\n").strip() if isinstance(value, str) else json.dumps(value)
+    return conversation

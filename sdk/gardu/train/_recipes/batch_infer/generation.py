@@ -1,5 +1,6 @@
 """Answers prompts."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ from transformers import GenerationConfig
 
 from gardu.errors import InputError
 from gardu.recipes.batch_infer import BatchInfer
+from gardu.train._recipes import chat_templates
 from gardu.train._recipes.batch_infer.batches import Result, model_inputs
+from gardu.train._recipes.conversations import Conversation
 from gardu.train._recipes.places import path_of
 from gardu.train._recipes.pretrained import in_brief, load_model, load_tokenizer
 from gardu.train._recipes.ranks import Ranks
-from gardu.train._recipes.row_shapes import Turn, rendered, unformatted
+from gardu.train._recipes.rendering import rendered, unformatted, views
 
 
 class Generator:
@@ -65,13 +68,19 @@ def tokenizer_of(folder: Path, recipe: BatchInfer) -> Any:
     return tokenizer
 
 
-def prompt_text(tokenizer: Any, turns: list[Turn], recipe: BatchInfer, is_chat: bool) -> str:
-    if recipe.system_prompt and turns[0]["role"] != "system":
-        turns = [{"role": "system", "content": recipe.system_prompt}, *turns]
+def prompt_text(tokenizer: Any, asked: Conversation, recipe: BatchInfer, is_chat: bool) -> str:
+    if recipe.system_prompt and asked.turns[0]["role"] != "system":
+        system = {"role": "system", "content": recipe.system_prompt}
+        asked = replace(asked, turns=[system, *asked.turns])
+    if not is_chat and recipe.chat_template and asked.beyond_text():
+        # As `finetune` would write it. Here the tokenizer adds the first token itself.
+        plain = {"chat_template": chat_templates.PLAIN, "bos_token": ""}
+        asked, is_chat = replace(asked, variables=plain), True
     if is_chat:
-        return rendered(tokenizer, turns, is_open=True)
+        whole, *_ = views(tokenizer, asked, is_open=True)
+        return rendered(tokenizer, whole.conversation, is_open=True)
     # A base model is left to go on with the text. Otherwise it is as `finetune` writes it.
-    return unformatted(turns)[:-1] if recipe.chat_template else unformatted(turns)
+    return unformatted(asked)[:-1] if recipe.chat_template else unformatted(asked)
 
 
 def with_saved_adapter(model: Any, folder: Path) -> Any:

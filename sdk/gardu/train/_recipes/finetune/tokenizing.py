@@ -1,20 +1,18 @@
 """Turns an example into tokens, and marks those that the loss is taken on."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
 
-from gardu.train._recipes.row_shapes import RowProblem, Turn, rendered, unformatted
+from gardu.train._recipes import chat_templates
+from gardu.train._recipes.conversations import Conversation
+from gardu.train._recipes.rendering import rendered, unformatted, views
+from gardu.train._recipes.row_values import RowProblem
 
 _SIGN = "\ue000"
-# For a base model. It is exported with the result, so that serving uses the same format.
-_PLAIN_TEMPLATE = (
-    "{{ bos_token or '' }}{% for turn in messages %}{{ turn.role | capitalize }}:\n"
-    "{{ turn.content }}{{ (eos_token or '') if turn.role == 'assistant' else '' }}{{ '\\n' }}"
-    "{% endfor %}{% if add_generation_prompt %}Assistant:\n{% endif %}"
-)
 
 
 class Marked(NamedTuple):
@@ -24,32 +22,39 @@ class Marked(NamedTuple):
 
 
 def give_chat_template(tokenizer: Any) -> None:
-    tokenizer.chat_template = tokenizer.chat_template or _PLAIN_TEMPLATE
+    tokenizer.chat_template = tokenizer.chat_template or chat_templates.PLAIN
 
 
-def mark(tokenizer: Any, example: str | list[Turn], *, as_chat: bool) -> Marked:
+def mark(tokenizer: Any, example: str | Conversation, *, as_chat: bool) -> list[Marked]:
+    """More than one where the template shows an answer whole only while it is the last."""
     if isinstance(example, str):
-        return Marked(example, [(0, len(example))], False)
-    answers = [i for i, turn in enumerate(example) if i and turn["role"] == "assistant"]
+        return [Marked(example, [(0, len(example))], False)]
+    answers = example.answers()
     if not as_chat:
-        example = example[: answers[-1] + 1]
-        ends = [len(unformatted(example[: i + 1])) - 1 for i in answers]
-        starts = [len(unformatted(example[:i])) for i in answers]
-        return Marked(unformatted(example)[:-1], list(zip(starts, ends, strict=True)), False)
-    text = rendered(tokenizer, example)
-    return Marked(text, [_answer_range(tokenizer, example, i, text) for i in answers], True)
+        ends = [len(unformatted(example.first(i + 1))) - 1 for i in answers]
+        starts = [len(unformatted(example.first(i))) for i in answers]
+        text = unformatted(example)[: ends[-1]]
+        return [Marked(text, list(zip(starts, ends, strict=True)), False)]
+    marked = []
+    for conversation, shown in views(tokenizer, example):
+        text = rendered(tokenizer, conversation)
+        learnt = [_answer_range(tokenizer, conversation, i, text) for i in shown if i in answers]
+        if learnt:
+            marked.append(Marked(text, learnt, True))
+    return marked
 
 
-def _answer_range(tokenizer: Any, turns: list[Turn], index: int, text: str) -> tuple[int, int]:
+def _answer_range(tokenizer: Any, whole: Conversation, index: int, text: str) -> tuple[int, int]:
     """Where one answer lies in the whole conversation's text, with the token that ends it."""
-    before = rendered(tokenizer, turns[:index], is_open=True)
-    through = rendered(tokenizer, turns[: index + 1])
+    before = rendered(tokenizer, whole.first(index), is_open=True)
+    through = rendered(tokenizer, whole.first(index + 1))
     if text.startswith(through) and through.startswith(before):
         return len(before), len(through.rstrip())
     # Some templates write a turn otherwise once more follow, such as without its reasoning.
     # The answer is then what changes in the text when a sign takes its place.
-    signed = [*turns[:index], {"role": "assistant", "content": _SIGN}, *turns[index + 1 :]]
-    other = rendered(tokenizer, signed)
+    signed = list(whole.turns)
+    signed[index] = {"role": "assistant", "content": _SIGN}
+    other = rendered(tokenizer, replace(whole, turns=signed))
     start = _shared_length(text, other)
     rest = text[len(text) - _shared_length(text[start:][::-1], other[start:][::-1]) :]
     if start + len(rest) == len(text):

@@ -3,8 +3,11 @@
 Each stage imports what it alone needs, since torch's engines take seconds to load.
 """
 
+import os
+
 from gardu.recipes.pretrain import Pretrain
-from gardu.train._recipes import lineage
+from gardu.recipes.result_size import HAS_GPUS_VARIABLE
+from gardu.train._recipes import lineage, room
 from gardu.train._recipes.prepared import remark
 from gardu.train._recipes.pretrain import corpus
 
@@ -16,6 +19,11 @@ def prepare(recipe: Pretrain) -> None:
         require_fp8_package()
     plan = recipe.schedule
     lineage.require_continuable(recipe.name, recipe.shape.sizes(), plan.steps)
+    room.require_room(
+        recipe.result_bytes(has_gpus=bool(os.environ.get(HAS_GPUS_VARIABLE))),
+        recipe.shape.parameters * room.CHECKPOINT_BYTES_PER_WEIGHT,
+        writers=recipe.layout.pp,
+    )
     if recipe.data is None:
         remark("The recipe has no 'data', so it trains on synthetic tokens.")
         return

@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 
 from gardu.errors import InputError
 from gardu.recipes.pretrain import Pretrain
-from gardu.train._recipes.places import path_of
+from gardu.train._recipes.places import path_of, shown
 from gardu.train._recipes.prepared import prepared_path, remark
 from gardu.train._recipes.pretrain.tokenizers import tokenizer_of
 from gardu.train._recipes.rows import Row, bad_row, column_name, read_rows
 
-_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
+_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
+# In a folder these are a part of the data too, unlike a README or a licence.
+_UNREAD_DATA_SUFFIXES = (".json", ".arrow", ".gz", ".zst", ".bz2", ".xz", ".zip", ".tar")
+_LARGEST_NOTE_BYTES = 2**20
 _PIECE_CHARACTERS = 2**16
 _BATCH_CHARACTERS = 2**21
 
@@ -86,9 +89,19 @@ def _files(path: Path, location: str) -> list[Path]:
     )
     if not (files := [file for file in visible if file.suffix.lower() in _SUFFIXES]):
         raise InputError(f"data: '{location}' holds no {', '.join(_SUFFIXES)} file")
-    if others := [file.name for file in visible if file.suffix.lower() not in _SUFFIXES]:
-        remark(f"Files of other kinds are left out: {len(others)}, such as {others[0]}.")
+    others = [file for file in visible if file.suffix.lower() not in _SUFFIXES]
+    for file in filter(_looks_like_data, others):
+        advice = f"unpack it or save it as one of {', '.join(_SUFFIXES)}, or move it out"
+        raise InputError(f"data: '{shown(file)}' would be left out of the folder; {advice}")
+    if others:
+        remark(f"Files of other kinds are left out: {len(others)}, such as {others[0].name}.")
     return files
+
+
+def _looks_like_data(file: Path) -> bool:
+    is_description = file.name in ("dataset_info.json", "dataset_infos.json")
+    is_data = file.suffix.lower() in _UNREAD_DATA_SUFFIXES
+    return not is_description and (is_data or file.stat().st_size > _LARGEST_NOTE_BYTES)
 
 
 def _batches(files: list[Path], field: str) -> Iterator[list[_Piece]]:
@@ -108,12 +121,14 @@ def _batches(files: list[Path], field: str) -> Iterator[list[_Piece]]:
 def _of_text(file: Path) -> Iterator[_Piece]:
     """The whole file is one document."""
     lines: list[str] = []
-    characters = 0
+    characters = last_line = 0
     for row in read_rows(file):
         if characters >= _PIECE_CHARACTERS:
             yield _Piece("".join(lines), ends_document=False)
             lines, characters = [], 0
-        lines.append(row.fields["text"] + "\n")
+        blank_lines = row.line - last_line - 1 if last_line else 0  # They part the paragraphs.
+        lines.append("\n" * blank_lines + row.fields["text"] + "\n")
+        last_line = row.line
         characters += len(lines[-1])
     if lines:
         yield _Piece("".join(lines), ends_document=True)

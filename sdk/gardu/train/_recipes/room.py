@@ -1,0 +1,38 @@
+"""Refuses, before the meter starts, a job whose result or checkpoints have nowhere to go."""
+
+import os
+import shutil
+from pathlib import Path
+
+from gardu.errors import InputError
+from gardu.recipes import result_size
+from gardu.units import format_bytes
+
+CHECKPOINT_BYTES_PER_WEIGHT = 12  # The weight and Adam's two moments, in FP32.
+
+
+def require_room(result_bytes: int, checkpoint_bytes: int, *, writers: int = 1) -> None:
+    """`writers` is how many ranks write the result. Node 0 always has one of them."""
+    limit_bytes = os.environ.get(result_size.LIMIT_VARIABLE)
+    if limit_bytes and (problem := result_size.excess(result_bytes, int(limit_bytes))):
+        raise InputError(f"recipe: {problem}")
+    if os.environ.get("GARDU_SHARD_INDEX", "0") != "0":
+        result_bytes = 0
+    if os.environ.get("GARDU_CHECKPOINT_IS_LOCAL"):
+        checkpoint_bytes //= int(os.environ["GARDU_SHARD_COUNT"])
+    outputs = Path.home()  # It is on their disk, and preparation is not given their folder.
+    checkpoints = Path(os.environ.get("GARDU_CHECKPOINT_DIR", outputs))
+    if checkpoints.stat().st_dev == outputs.stat().st_dev:
+        _require_free(outputs, result_bytes // writers + checkpoint_bytes, "result and checkpoint")
+    else:
+        _require_free(outputs, result_bytes // writers, "result")
+        _require_free(checkpoints, checkpoint_bytes, "checkpoint")
+
+
+def _require_free(folder: Path, needed_bytes: int, what: str) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise InputError(
+            f"recipe: its {what} would need {format_bytes(needed_bytes)} on a disk that has "
+            f"{format_bytes(free_bytes)} free; make the job smaller, or ask an admin for more disk"
+        )
