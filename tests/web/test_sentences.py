@@ -73,6 +73,7 @@ WORDED_CALLS = {
     "set_up",
     "_describe",
     "reminder",
+    "excess",
     "refusal",
     "repeated",
 }

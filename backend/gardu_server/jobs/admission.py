@@ -10,7 +10,8 @@ from gardu import requirements, spec_command
 from gardu.errors import InputError
 from gardu.models import Estimate
 from gardu.money import format_idr
-from gardu.protocol import SLICE_MARK
+from gardu.protocol import CPU_TYPE, SLICE_MARK
+from gardu.recipes import result_size
 from gardu.recipes.base import Recipe
 from gardu.spec import JobSpec
 from gardu.units import format_seconds
@@ -74,6 +75,9 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         filled["recipe"] = _fitted(spec.recipe, shape)
     spec = spec.model_copy(update=filled)
     recipe_jobs.require_fit(tx, org_id, spec)
+    result_bytes = spec.recipe.result_bytes(has_gpus=gpu_type != CPU_TYPE) if spec.recipe else 0
+    if problem := result_size.excess(result_bytes, tx.settings.max_output_bytes):
+        raise Invalid("recipe", problem, code="outputs_too_large")
     for field, names in ("secrets", spec.secrets), ("registry_secret", [spec.registry_secret]):
         for name in secrets.missing(tx, org_id, [name for name in names if name]):
             raise Invalid(field, f"there is no secret '{name}'; store it with 'gardu secret set'")
