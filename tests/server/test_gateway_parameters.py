@@ -7,7 +7,7 @@ import pytest
 
 from gardu.recipes.serve import Serve, media_domains
 from gardu.train._recipes.serve import vllm
-from gardu_server.gateway import parameters
+from gardu_server.gateway import exchange, parameters
 from gardu_server.gateway.errors import OpenAiError
 from gardu_server.serving.directory import Target
 from gardu_server.serving.tokens import Tariff
@@ -81,6 +81,15 @@ def test_a_url_that_is_only_text_passes(url):
         "metadata": {"page_url": url},
     }
     assert refused(asked | showing({"type": "text", "text": url})) is None
+
+
+def test_one_buyers_uuid_does_not_name_anothers_picture():
+    known = {"engine": "vllm", "tariff": Tariff("m", 1, 1)}
+    target, sent = Target(**dict.fromkeys(Target._fields) | known), set()
+    for org_id in ("org_a", "org_b", "org_a"):
+        body = exchange._for_engine(showing({"image_url": INLINE, "uuid": "1"}), target, org_id)
+        sent.add(body["messages"][1]["content"][1]["uuid"])
+    assert sent == {"org_a/1", "org_b/1"}
 
 
 def test_the_operator_may_allow_domains_and_then_no_redirect_is_followed(url):

@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from starlette.types import Receive, Send
 
 from gardu.tunnel import ROUTES, Kind
+from gardu_server.gateway import media
 from gardu_server.gateway.answers import Answer, ErrorAnswer, Stream
 from gardu_server.gateway.errors import Broken, ClientLeft, OpenAiError
 from gardu_server.gateway.pools import Call, Pool, Tunnel
@@ -118,4 +119,5 @@ def _for_engine(asked: dict[str, Any], target: Target, org_id: str) -> dict[str,
     if target.tariff and target.engine == "vllm":
         # Or a quick answer would show what another customer has asked.
         body["cache_salt"] = org_id
+        media.scope_uuids([body.get("messages"), body.get("input")], org_id)
     return body

@@ -1,4 +1,4 @@
-"""Finds the URLs and paths that a request would have a shared model's engine open."""
+"""The media in a request to a shared model: no URL or path is opened, and no cache is shared."""
 
 import re
 from collections.abc import Collection
@@ -36,6 +36,17 @@ def require_inline(asked: dict[str, Any], allowed_domains: Collection[str]) -> N
                     _require_encoded_audio(param, found)
             elif isinstance(found, str) and (key in _MEDIA_KEYS or key.endswith(_MEDIA_SUFFIXES)):
                 _require_allowed(param, found, allowed_domains)
+
+
+def scope_uuids(found: object, org_id: str) -> None:
+    """vLLM caches a picture under its part's `uuid`, for all callers and with no salt."""
+    if isinstance(found, list):
+        for item in found:
+            scope_uuids(item, org_id)
+    elif isinstance(found, dict):
+        if found.get("uuid") is not None:
+            found["uuid"] = f"{org_id}/{found['uuid']}"
+        scope_uuids(found.get("content"), org_id)
 
 
 def _require_allowed(param: str, url: str, allowed_domains: Collection[str]) -> None:
