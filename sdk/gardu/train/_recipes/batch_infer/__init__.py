@@ -7,6 +7,8 @@ from gardu.train._recipes.precision import require_fp8_package
 
 def prepare(recipe: BatchInfer) -> None:
     require_packages("transformers", *(["peft"] if recipe.adapter else []))
+    if recipe.task == "embed":
+        require_packages("sentence_transformers")
     if recipe.fp8:
         require_fp8_package()
     hide_packages()

@@ -36,10 +36,12 @@ def check_and_fetch(recipe: BatchInfer) -> None:
     versions = [pretrained.version(), adapter and folder_version(adapter)]
     digest = hashlib.sha256(f"{versions}{recipe.model_dump_json(exclude=_INCIDENTAL)}".encode())
     read = _prompts if recipe.task == "generate" else _passages
+    key = "tokens" if recipe.task == "generate" else "text"
     rows = 0
     with tokenised_rows_path().open("wb") as file:
-        for row, tokens in read(path, recipe, pretrained):
-            line = json.dumps({"line": row.line, "input": row.fields, "tokens": tokens}).encode()
+        for row, model_input in read(path, recipe, pretrained):
+            record = {"line": row.line, "input": row.fields, key: model_input}
+            line = json.dumps(record).encode()
             file.write(line + b"\n")
             digest.update(line)
             rows += 1
@@ -77,27 +79,24 @@ def _prompts(
         yield row, tokens
 
 
-def _passages(
-    path: Path, recipe: BatchInfer, pretrained: Pretrained
-) -> Iterator[tuple[Row, list[int]]]:
-    embedding.pooling_of(pretrained.folder, recipe)
-    limit, tokenizer = embedding.token_limit(pretrained, recipe), pretrained.tokenizer
+def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator[tuple[Row, str]]:
     columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
 
     def texts() -> Iterator[tuple[Row, str]]:
         for row in read_rows(path):
             with blaming(path, row):
-                text = recipe.prefix + columns.passage(row)
+                text = columns.passage(row)
             yield row, text
 
-    cut = first_cut_line = 0
-    # One token more shows which rows are too long. The tokenizer cuts, to keep its closing token.
-    for row, tokens in _encoded(tokenizer, texts(), truncation=True, max_length=limit + 1):
-        if len(tokens) > limit:
-            cut, first_cut_line = cut + 1, first_cut_line or row.line
-            text = recipe.prefix + columns.passage(row)
-            tokens = tokenizer.encode(text, truncation=True, max_length=limit)
-        yield row, tokens
+    yield from texts()  # First, so that a bad row need not wait for the weights.
+    embedder, unread = embedding.checked_embedder(pretrained, recipe), texts()
+    limit, cut, first_cut_line = embedder.max_tokens, 0, 0
+    while batch := list(islice(unread, _ROWS_AT_ONCE)):
+        # One token more shows which rows are too long.
+        counts = embedder.count_tokens([text for _, text in batch], limit + 1)
+        for (row, _), count in zip(batch, counts, strict=True):
+            if count > limit:
+                cut, first_cut_line = cut + 1, first_cut_line or row.line
     if cut:
         remark(
             f"Truncated {counted(cut, 'row')} to {limit} tokens, first on line {first_cut_line}."

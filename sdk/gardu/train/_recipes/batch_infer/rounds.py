@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from gardu.recipes.batch_infer import BatchInfer
-from gardu.train._recipes.batch_infer.embedding import Embedder
+from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.batch_infer.generation import Generator
 from gardu.train._recipes.batch_infer.preparation import InferencePlan, tokenised_rows_path
 from gardu.train._recipes.batch_infer.results import Results
@@ -37,7 +37,7 @@ def work_through(recipe: BatchInfer) -> None:
         plan = InferencePlan.agreed()
         results = _resumed(plan, ranks) if ranks.rank == 0 else None
         every_seconds = recipe.checkpoint_every_seconds or _SAVE_EVERY_SECONDS
-        task = (Generator if recipe.task == "generate" else Embedder)(
+        task = (Generator if recipe.task == "generate" else TextEmbedder)(
             plan.model_folder, recipe, ranks
         )
         if recipe.fp8:
@@ -60,7 +60,7 @@ def _resumed(plan: InferencePlan, ranks: Ranks) -> Results:
 
 
 def _run_rounds(
-    task: Generator | Embedder,
+    task: Generator | TextEmbedder,
     recipe: BatchInfer,
     plan: InferencePlan,
     ranks: Ranks,
@@ -96,9 +96,10 @@ def _run_rounds(
             _save_if_due(pace, results, is_last=start + size * ranks.count >= plan.rows)
 
 
-def _share(task: Generator | Embedder, lines: list[bytes]) -> _Share:
+def _share(task: Generator | TextEmbedder, lines: list[bytes]) -> _Share:
     rows = [json.loads(line) for line in lines]
-    made = task([row.pop("tokens") for row in rows]) if rows else []
+    key = "tokens" if isinstance(task, Generator) else "text"
+    made = task([row.pop(key) for row in rows]) if rows else []
     records = (row | result.fields for row, result in zip(rows, made, strict=True))
     return _Share([_json_line(record) for record in records], [result.tokens for result in made])
 
