@@ -15,4 +15,5 @@ def new_tab(browser):
     yield lambda url, **options: chromium.new_tab(browser, url, complaints, **options)
     for context in browser.contexts:
         context.close()
-    assert complaints == []
+    # Chromium logs each refusal, and an upload asks before it overwrites by getting this one.
+    assert [text for text in complaints if "409 (Conflict)" not in text] == []

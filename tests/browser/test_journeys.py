@@ -1,6 +1,7 @@
 """A new customer and an operator, on `gardu up` with real jobs."""
 
 import re
+import subprocess
 
 import pytest
 from playwright.sync_api import expect
@@ -8,7 +9,7 @@ from playwright.sync_api import expect
 from gardu import format_idr
 from tests.support.dashboard import PASSWORD
 from tests.support.money import SELLER
-from tests.support.processes import eventually
+from tests.support.processes import eventually, program
 from tests.support.stacks import Embedded
 
 pytestmark = pytest.mark.timeout(600)
@@ -120,25 +121,42 @@ def test_uploads_and_the_live_estimate(stack, new_tab, tmp_path):
     for path in "kode/a.txt", f"kode/{name}", "kode/.env":
         (file := tmp_path / path).parent.mkdir(exist_ok=True)
         file.write_text(f"isi {len(path)}\n")
-    tab = new_tab(stack.url)
+    (tmp_path / "kode/.gitignore").write_text(".env\n*.txt\n")
+    for arguments in ["init", "-q"], ["add", "--force", "a.txt", "données"]:
+        subprocess.run([program("git", "git"), *arguments], cwd=tmp_path / "kode", check=True)
+    (tmp_path / "a.txt").write_text("isi lain\n")
+    (tmp_path / "b.txt").write_text("kedua\n")
+    tab, questions = new_tab(stack.url), []
+    tab.on("dialog", lambda dialog: questions.append(dialog.message))
     tab.goto(printed_link(stack, 0))
     follow(tab, "Volumes")
     fill_in(tab, "New volume", "Create", name="data")
+    tab.get_by_label("Upload files").set_input_files(tmp_path / "a.txt")
+    expect(tab.get_by_role("row", name="a.txt")).to_contain_text("9 B")
+    tab.evaluate("window.confirm = () => false; null")
     tab.get_by_label("Upload files").set_input_files(tmp_path / "kode/a.txt")
-    expect(tab.get_by_role("link", name="a.txt")).to_be_visible()
+    expect(tab.get_by_text("Not replaced: a.txt")).to_be_visible()
+    tab.reload()
+    expect(tab.get_by_role("row", name="a.txt")).to_contain_text("9 B")
+    tab.get_by_label("Upload files").set_input_files(tmp_path / "kode/a.txt")
+    expect(tab.get_by_role("row", name="a.txt")).to_contain_text("7 B")
+    assert questions == ["'a.txt' is there already. Replace it?"]
 
     tab.goto("/new-job")
     tab.get_by_label("GPUs on each node").fill("2")
     expect(tab.locator("#preview")).to_contain_text("Rp148.000 an hour")
     tab.get_by_label("Choose a folder").set_input_files(tmp_path / "kode")
-    expect(tab.get_by_text("Files uploaded: 2")).to_be_visible()
+    expect(tab.get_by_text("Files uploaded: 3. Left out: .env")).to_be_visible()
+    tab.get_by_label("Choose files").set_input_files(tmp_path / "b.txt")
+    expect(tab.get_by_text("Added to the earlier upload: 1")).to_be_visible()
     tab.get_by_text("More options").click()
     tab.get_by_label("Volumes").fill("data")
-    command = "cat données/* $GARDU_VOLUME_DATA/a.txt; cp a.txt $GARDU_OUTPUT_DIR; test ! -e .env"
+    command = "cat données/* $GARDU_VOLUME_DATA/a.txt b.txt; cp a.txt $GARDU_OUTPUT_DIR"
+    command += "; test ! -e .env"
     tab.get_by_label("Command").fill(command)
     press(tab, "Submit")
     expect(tab.locator("#state")).to_contain_text("Succeeded")
-    expect(tab.locator("#log")).to_contain_text(f"isi {len(name) + 5}\nisi 10")
+    expect(tab.locator("#log")).to_contain_text(f"isi {len(name) + 5}\nisi 10\nkedua")
     with tab.expect_download() as download:
         follow(tab, "a.txt")
     assert download.value.path().read_text() == "isi 10\n"

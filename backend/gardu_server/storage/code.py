@@ -34,7 +34,7 @@ class Listing(Input):
     )
 
 
-async def choose(caller: Caller, body: AsyncIterator[bytes]) -> "answers.CodeChoice":
+async def choose(caller: Caller, body: AsyncIterator[bytes]) -> answers.CodeChoice:
     caller.require(May.RUN_JOBS)
     data = b"".join([piece async for piece in body])
     try:

@@ -4,5 +4,6 @@ export async function call(method, url, body, signal) {
   const answer = await fetch(url, { method, body, signal, headers: { "X-CSRF-Token": token } }).catch(() => null);
   if (answer?.ok) return answer;
   const isOurs = answer?.headers.get("Content-Type")?.startsWith("text/plain"); // Not a proxy's page.
-  throw new Error(isOurs ? await answer.text() : document.body.dataset.offline);
+  const error = new Error(isOurs ? await answer.text() : document.body.dataset.offline);
+  throw Object.assign(error, { code: answer?.headers.get("X-Problem-Code") });
 }
