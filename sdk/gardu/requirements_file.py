@@ -183,7 +183,7 @@ class _Options(argparse.ArgumentParser):
         self.add_argument(*sources, dest="source", **lists)
 
     def error(self, message: str) -> Any:
-        raise ValueError(message)
+        raise argparse.ArgumentError(None, message)
 
 
 _OPTIONS = _Options()

@@ -104,7 +104,7 @@ def _given(
             if key in given:
                 given[key] = read(given[key])
         except ValueError as error:
-            raise InputError(f"line {tree.line_of((key,))}: {key}: {error}") from None
+            raise _refusal(tree, key, error) from None
     for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(in_file := given.get(key), dict):
             given[key] = in_file | value
@@ -112,6 +112,11 @@ def _given(
             given[key] = value
             tree.lines.pop((key,), None)
     return given
+
+
+def _refusal(tree: Tree, key: str, error: ValueError) -> InputError:
+    line = tree.line_of((key,))
+    return InputError(": ".join([*([f"line {line}"] if line else []), key, str(error)]))
 
 
 def _unfolded(command: object) -> object:
@@ -139,8 +144,7 @@ def _workload(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[s
                 _packages(entry, path.parent, code_folder) if isinstance(entry, str) else [entry]
             )
     except InputError as error:
-        line = tree.line_of(("requirements",))
-        raise InputError(f"{f'line {line}: ' if line else ''}requirements: {error}") from None
+        raise _refusal(tree, "requirements", error) from None
     return given | {"requirements": lines} if lines else given
 
 

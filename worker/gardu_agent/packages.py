@@ -72,7 +72,8 @@ class Packages:
                 only_index=self._only_wheels,
             )
         except InputError as error:
-            raise StagingError("requirements_failed", f"requirements: {error}") from None
+            message = f"the requirements cannot be installed: {error}"
+            raise StagingError("requirements_failed", message) from None
         given = {} if self._only_wheels else assignment.env | assignment.secrets
         names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
         self._pip_env = {name: given[name] for name in names if name in given}
