@@ -56,7 +56,7 @@ class Client:
     def upload_code(
         self, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
     ) -> models.Code:
-        """Upload a folder, less what `.gitignore` excludes. Give its `id` as a spec's `code`."""
+        """Upload a folder, as git would commit it. Give its `id` as a spec's `code`."""
         return transfers.upload_folder(self._http, Path(folder), on_progress)
 
     def estimate(self, spec: "JobSpec | Mapping[str, Any]") -> models.Estimate:

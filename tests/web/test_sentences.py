@@ -29,7 +29,15 @@ from tests.support.processes import ROOT
 SERVER, SDK, AGENT = "backend/gardu_server/", "sdk/gardu/", "worker/gardu_agent/"
 VALIDATORS = (
     *("fields", "money", "units", "spec", "spec_file", "yaml_tree", "endpoint_spec", "pool_spec"),
-    *("requirements", "archive", "recipes/", "planner/", "sweep_spec"),
+    *(
+        "requirements",
+        "archive",
+        "code_rules",
+        "git_repository",
+        "recipes/",
+        "planner/",
+        "sweep_spec",
+    ),
 )
 CHECKED = (SERVER, AGENT, *(SDK + name for name in VALIDATORS))
 # These speak only to the operator who starts a process.
