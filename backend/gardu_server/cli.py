@@ -71,6 +71,7 @@ def api(
         redis_url=redis_url,
     ) as platform:
         from gardu_server.api.serving import listen, serving
+        from gardu_server.custody import recovery
         from gardu_server.monitoring.gauges import Gauges
         from gardu_server.monitoring.listener import listening
         from gardu_server.schema import prepare_data_dir
@@ -78,6 +79,7 @@ def api(
         prepare_data_dir(platform.settings.data_dir)
         with (
             stop_requests() as stop,
+            recovery.watching(platform),
             listen(host, port) as listener,
             serving(platform, listener),
             listening(platform.settings, Gauges(platform)),
@@ -92,10 +94,16 @@ def metering(
     with opened(
         is_service=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
     ) as platform:
+        from gardu_server.custody import recovery
         from gardu_server.metering import service
         from gardu_server.monitoring.listener import listening
 
-        with stop_requests() as stop, service.running(platform), listening(platform.settings):
+        with (
+            stop_requests() as stop,
+            recovery.watching(platform, needs_store=False),
+            service.running(platform),
+            listening(platform.settings),
+        ):
             idle_until(stop, "metering is running")
 
 

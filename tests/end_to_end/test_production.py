@@ -79,6 +79,7 @@ def test_the_rules_and_the_board_are_valid_and_ask_only_for_what_exists(stack, t
 SYMPTOMS = {
     "GarduProcessDown": {'up{job="gardu"}': ("1+0", "0+0")},
     "GarduDatabaseDown": {"gardu_database_up": ("1+0", "0+0")},
+    "GarduDatabaseIsCopy": {"gardu_database_is_copy": ("0+0", "1+0")},
     "GarduRedisDown": {"gardu_redis_up": ("1+0", "0+0")},
     "GarduNoScheduler": {"gardu_scheduler_leader": ("1+0", "0+0")},
     "GarduLoopFailing": {"gardu_loop_success_timestamp_seconds": ("0+60", "0+0")},

@@ -34,13 +34,13 @@ def rows(platform):
         return {
             name: sorted(map(repr, tx.execute(select(table))))
             for name, table in metadata().tables.items()
-            if name not in ("leases", "gateways")
+            if name not in ("leases", "gateways", "timeline", "journal_entries")
         }
 
 
 def files(folder):
-    found = (folder / "blobs").rglob("*")
-    return {file.relative_to(folder): file.read_bytes() for file in found if file.is_file()}
+    found = (f for f in (folder / "blobs").rglob("*") if f.is_file() and "journal" not in f.parts)
+    return {file.relative_to(folder): file.read_bytes() for file in found}
 
 
 def restored(folder, **places):

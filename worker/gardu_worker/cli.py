@@ -1,6 +1,5 @@
 """`gardu up`, `gardu worker` and `gardu demo`. Each imports what it needs only when it runs."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated
 
 import typer
@@ -73,20 +72,25 @@ def worker(
         database_url=database_url,
         redis_url=redis_url,
     ) as platform:
+        import structlog
+
         from gardu_server.core.process import idle_until, stop_requests
+        from gardu_server.custody import recovery
         from gardu_server.monitoring.listener import listening
         from gardu_worker import local_pool, service
 
-        agents: AbstractContextManager[None] = nullcontext()
-        if places := local_pool.places_here(nodes, slots):
-            agents = local_pool.running(platform, url, places, _runtime(runtime, falls_back=False))
-        with (
-            stop_requests() as stop,
-            service.running(platform),
-            agents,
-            listening(platform.settings),
-        ):
-            idle_until(stop, "the worker is running")
+        places = local_pool.places_here(nodes, slots)
+        with stop_requests() as stop, recovery.watching(platform):
+            if places:
+                local_pool.define(platform, url, places, _runtime(runtime, falls_back=False))
+            for name, reason in local_pool.absences(platform, places).items():
+                structlog.get_logger().warning("a node is not started", node=name, reason=reason)
+            with (
+                service.running(platform),
+                local_pool.running(platform, places),
+                listening(platform.settings),
+            ):
+                idle_until(stop, "the worker is running")
 
 
 def _runtime(name: str | None, *, falls_back: bool) -> str:

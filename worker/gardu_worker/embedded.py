@@ -12,20 +12,22 @@ from gardu.errors import GarduError
 from gardu.money import format_idr
 from gardu.private_files import write_private
 from gardu.protocol import CPU_TYPE
-from gardu_server.accounts import keys
+from gardu_server.accounts import keys, users
 from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import SYSTEM, org_for_admin
+from gardu_server.accounts.access import SYSTEM
 from gardu_server.api.serving import listen, serving
 from gardu_server.billing import credits, prices
-from gardu_server.core.errors import NotFound
+from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
+from gardu_server.custody import recovery
 from gardu_server.fleet import nodes
 from gardu_server.fleet.pools import Place
 from gardu_server.metering import service as metering
 from gardu_server.monitoring.gauges import Gauges
 from gardu_server.monitoring.listener import listening
 from gardu_server.people import letters, signing_in
+from gardu_server.recovery import unconfirmed
 from gardu_server.schema import prepare_data_dir
 from gardu_worker import local_pool, service
 
@@ -40,26 +42,33 @@ _WAITING_FILE = ".credentials.json"
 def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None:
     data_dir = platform.settings.data_dir
     _claim(data_dir)
-    with stop_requests() as stop, listen("127.0.0.1", port) as listener:
+    with (
+        stop_requests() as stop,
+        listen("127.0.0.1", port) as listener,
+        recovery.watching(platform),
+    ):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if platform.settings.public_url is None:
             platform.settings = platform.settings.model_copy(update={"public_url": url})
         file = data_dir / "credentials.json"
         credentials = {"url": url} | _credentials(platform, file, url, places)
+        local_pool.define(platform, url, places, runtime)
         started = threading.Event()
         with (
             serving(platform, listener, started.is_set),
             listening(platform.settings, Gauges(platform)),
             metering.running(platform),
             service.running(platform),
-            local_pool.running(platform, url, places, runtime),
+            local_pool.running(platform, places),
         ):
             if _await_nodes(platform, places, stop):
                 write_private(file, json.dumps(credentials, indent=2) + "\n")
                 file.with_name(_WAITING_FILE).unlink()
                 started.set()
-                _greet(url, file, places, runtime)
+                _greet(url, file, places, runtime, local_pool.absences(platform, places))
                 _offer_dashboard(platform, credentials["demo_org_id"])
+                for warning in recovery.warnings(platform):
+                    tell(warning)
                 idle_until(stop)
             tell("Stopping. Running jobs get their grace period, and restart with the platform.")
 
@@ -86,6 +95,12 @@ def _credentials(platform: Platform, file: Path, url: str, places: list[Place]) 
                 price_idr = EXAMPLE_CPU_PRICE_IDR if gpu_type == CPU_TYPE else EXAMPLE_GPU_PRICE_IDR
                 prices.set_price(tx, SYSTEM, gpu_type, price_idr)
         if kept := _kept_credentials(tx, waiting):
+            if _is_on_hold(tx, kept["admin_key"]):
+                kept["admin_key"] = keys.bootstrap(tx, force=True).api_key
+            if _is_on_hold(tx, kept["demo_key"]):
+                key = accounts.create_owner_key(tx, SYSTEM, kept["demo_org_id"], "after a restore")
+                kept["demo_key"] = key.api_key
+            write_private(waiting, json.dumps(kept))
             return kept
         org = accounts.create_org(tx, SYSTEM, "Demo")
         credits.grant(tx, SYSTEM, org.id, DEMO_CREDIT_IDR, "Demo credit")
@@ -99,10 +114,18 @@ def _kept_credentials(tx: Tx, file: Path) -> dict[str, str] | None:
     try:
         saved = json.loads(file.read_bytes())
         kept = {name: saved[name] for name in ("admin_key", "demo_key", "demo_org_id")}
-        org_for_admin(tx, SYSTEM, kept["demo_org_id"])
-    except (OSError, ValueError, KeyError, TypeError, NotFound):
+        accounts.first_owner(tx, SYSTEM, kept["demo_org_id"])  # It may have been erased.
+    except (OSError, ValueError, KeyError, TypeError, NotFound, Conflict):
         return None
     return kept
+
+
+def _is_on_hold(tx: Tx, secret: str) -> bool:
+    try:
+        keys.authenticate(tx, secret)
+    except Unauthenticated as error:
+        return isinstance(error, unconfirmed.OnHold)
+    return False
 
 
 def _await_nodes(platform: Platform, places: list[Place], stop: threading.Event) -> bool:
@@ -111,6 +134,7 @@ def _await_nodes(platform: Platform, places: list[Place], stop: threading.Event)
     while True:
         with platform.read() as tx:
             missing = {place.name for place in places} - nodes.heard_since(tx, began)
+        missing -= local_pool.absences(platform, places).keys()
         if not missing:
             return True
         if time.monotonic() > deadline:
@@ -120,10 +144,13 @@ def _await_nodes(platform: Platform, places: list[Place], stop: threading.Event)
             return False
 
 
-def _greet(url: str, file: Path, places: list[Place], runtime: str) -> None:
-    fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in places) or "none"
+def _greet(url: str, file: Path, places: list[Place], runtime: str, absent: dict[str, str]) -> None:
+    present = [place for place in places if place.name not in absent]
+    fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in present) or "none"
     tell(f"Gardu is up at {url}")
     tell(f"  Nodes: {fleet}")
+    for name, reason in absent.items():
+        tell(f"  Not running: {name} ({reason})")
     tell(f"  Keys:  {file}")
     tell(f"  The demo organisation starts with {format_idr(DEMO_CREDIT_IDR)} of demo credit.")
     if runtime == "process":
@@ -137,5 +164,9 @@ def _greet(url: str, file: Path, places: list[Place], runtime: str) -> None:
 def _offer_dashboard(platform: Platform, org_id: str) -> None:
     with platform.write() as tx:
         token = signing_in.operators_link(tx, None, org_id=org_id, as_admin=True)
+        # Whoever starts the platform can open its database, so there is nothing to confirm.
+        operator = users.find_or_add(tx, None, "Operator")
+        places = users.memberships(tx, operator.id)
+        unconfirmed.lift(tx, operator.id, *(place.member_id for place in places))
     tell("  Open the dashboard with this link, which works once, for an hour:")
     tell(f"  {letters.address_of(platform.settings, token)}")

@@ -10,6 +10,7 @@ from gardu_agent.hardware.discovery import Inventory
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import pools
 from gardu_server.fleet.pools import Place
+from gardu_worker import ownership
 from gardu_worker.providers.local import LocalProvider
 
 DEFAULT_SLOTS = 2
@@ -43,19 +44,35 @@ def places_here(nodes: int | None, slots: int | None) -> list[Place]:
     return divide([] if nodes == 0 or (nodes and slots) else discovery.discover(), nodes, slots)
 
 
-@contextmanager
-def running(platform: Platform, url: str, places: list[Place], runtime: str) -> Iterator[None]:
-    """Have the worker start agents in these places, and end them afterwards."""
+def define(platform: Platform, url: str, places: list[Place], runtime: str) -> None:
+    """Before the worker runs, or a copy of a data folder would tend the original's agents."""
     data_dir = platform.settings.data_dir.resolve()
     spec = {"server_url": url, "runtime": runtime}
     spec |= {"folder": str(data_dir / "nodes"), "shared_dir": str(data_dir / "shared")}
     with platform.write() as tx:
         pools.define_local(tx, spec, places)
+
+
+def absences(platform: Platform, places: list[Place]) -> dict[str, str]:
+    """The places whose agents are not going to come up, each with the reason."""
+    if places and not ownership.owns_local_agents(platform):
+        return {place.name: ownership.REASON for place in places}
+    with platform.read() as tx:
+        return pools.local_absences(tx, places)
+
+
+@contextmanager
+def running(platform: Platform, places: list[Place]) -> Iterator[None]:
+    """The worker starts agents in these places. This ends them afterwards."""
+    spec = {"folder": str(platform.settings.data_dir.resolve() / "nodes")}
+    is_owner = bool(places) and ownership.owns_local_agents(platform)
     try:
         yield
     finally:
         platform.send_task = None  # Or the reconciler would bring them back.
+        if places and not is_owner:
+            is_owner = ownership.owns_local_agents(platform)  # It may have taken over since.
         provider = LocalProvider(pools.Setup(pools.LOCAL, spec, {}), platform.settings)
         for end in (provider.ask_to_leave, provider.end):
-            for place in places:
+            for place in places if is_owner else ():
                 end(place.name)

@@ -10,10 +10,11 @@ from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.custody import recovery
 from gardu_server.fleet import allocations, orders, pools, scaling
 from gardu_server.fleet.orders import Order
 from gardu_server.jobs import repairs
-from gardu_worker import providers
+from gardu_worker import ownership, providers
 from gardu_worker.providers.base import Provider, ProviderError, WontStart
 
 log = structlog.get_logger()
@@ -25,6 +26,10 @@ _threads = threading.Semaphore(THREADS)
 
 def tend(platform: Platform, allocation_id: str) -> None:
     """Take an allocation as far as it will go now. The outbox asks again until it is settled."""
+    with platform.read() as tx:
+        pool = orders.pool_of(tx, allocation_id)
+    if pool and not _may_manage(platform, pool):
+        return
     with _held(platform, f"allocation:{allocation_id}") as lease:
         done = set()
         while lease:
@@ -38,6 +43,8 @@ def tend(platform: Platform, allocation_id: str) -> None:
 
 def sweep(platform: Platform, name: str) -> None:
     """End what this installation made and has lost track of."""
+    if not _may_manage(platform, name):
+        return
     with _held(platform, f"sweep:{name}") as lease:
         if not lease:
             return
@@ -50,6 +57,11 @@ def sweep(platform: Platform, name: str) -> None:
         # Read second: a row is written before its machine is made, so no new one looks stray.
         with platform.read() as tx:
             strays = allocations.strays_among(tx, [machine.id for machine in machines])
+        if strays and name != pools.LOCAL:
+            # A database that has been rolled back this moment would take good machines for strays.
+            recovery.check(platform, is_thorough=False)
+            if not _may_manage(platform, name):
+                return
         for machine in (machine for machine in machines if machine.id in strays):
             log.warning("ending a stray machine", pool=name, machine=machine.id)
             try:
@@ -62,6 +74,15 @@ def sweep(platform: Platform, name: str) -> None:
             if errors:
                 pools.note_error(tx, name, f"the sweep failed: {errors[0]}")
             scaling.note_swept(tx, name, is_clean=not errors)
+
+
+def _may_manage(platform: Platform, pool: str) -> bool:
+    """If not, the task stays in the outbox for after the take-over."""
+    if ownership.may_manage(platform, pool):
+        return True
+    with platform.write() as tx:
+        pools.note_error(tx, pool, ownership.REASON)
+    return False
 
 
 def _carry_out(platform: Platform, lease: Lease, order: Order) -> None:

@@ -1,17 +1,20 @@
 """The worker process: the Celery worker, the scheduler, the reconciler and the notifications."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from gardu_server.api import idempotency
 from gardu_server.core import bus, outbox
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
+from gardu_server.custody import privacy
 from gardu_server.fleet import scaling
 from gardu_server.jobs import log_archive
 from gardu_server.notifications import courier, mail
 from gardu_server.payments import checkout
 from gardu_server.people import links, throttle
+from gardu_server.recovery import timelines
 from gardu_server.reservations import calendar
 from gardu_server.scheduling import service as scheduler
 from gardu_server.serving import traffic
@@ -40,9 +43,17 @@ def tidy_storage(platform: Platform) -> float | None:
         courier.forget_old(tx)
         links.forget_expired(tx)
         throttle.forget_old(tx)
+    privacy.finish_erasures(platform)
+    if not timelines.is_in_charge(platform):
+        return None  # The original may share the store, and still need these files.
     chores = upkeep.delete_expired, log_archive.archive_due, log_archive.delete_due
     have_more = [chore(platform) for chore in chores]
     return 0 if any(have_more) else None
+
+
+def if_in_charge(platform: Platform, step: Callable[[Platform], float | None]) -> float | None:
+    """For a loop that speaks to customers or banks, which a copy must not do as well."""
+    return step(platform) if timelines.is_in_charge(platform) else None
 
 
 @contextmanager
@@ -51,8 +62,12 @@ def running(platform: Platform) -> Iterator[None]:
         running_worker(platform),
         running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
         running_loop(platform, "storage", lambda: tidy_storage(platform), period_seconds=10),
-        running_loop(platform, "top-ups", lambda: checkout.ask_due(platform), period_seconds=5),
-        running_loop(platform, bus.MAIL, lambda: mail.send_due(platform), period_seconds=5),
+        running_loop(
+            platform, "top-ups", partial(if_in_charge, platform, checkout.ask_due), period_seconds=5
+        ),
+        running_loop(
+            platform, bus.MAIL, partial(if_in_charge, platform, mail.send_due), period_seconds=5
+        ),
         courier.Courier(platform).running(),
         scheduler.running(platform),
         Controller(platform).running(),

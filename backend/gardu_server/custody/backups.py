@@ -16,7 +16,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pydantic import BaseModel
-from sqlalchemy import Table, insert, select
+from sqlalchemy import Table, delete, insert, select
 
 from gardu.errors import GarduError, InputError
 from gardu.models import BooksReport
@@ -25,8 +25,10 @@ from gardu_server.accounts.access import SYSTEM
 from gardu_server.core import vault
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
-from gardu_server.custody import objects, sealed
+from gardu_server.custody import objects, privacy, recovery, sealed
 from gardu_server.metering import books
+from gardu_server.recovery import journal, timelines
+from gardu_server.recovery.models import Timeline
 from gardu_server.schema import metadata, open_platform, prepare_data_dir
 
 _FORMAT = 1
@@ -54,6 +56,7 @@ class Manifest(BaseModel):
 def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
     """Into an earlier backup's folder it copies only new files. That one stands till the end."""
     _require_fit(folder, with_files=with_files)
+    recovery.begin(platform)
     prepare_data_dir(folder)
     (folder / objects.FOLDER).mkdir(exist_ok=True, mode=0o700)
     with _alone_in(folder), tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
@@ -104,20 +107,52 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
     settings = platform.settings
     with platform.read() as tx:
         _require_empty(tx)
+        fingerprint = timelines.fingerprint(tx)
     prepare_data_dir(settings.data_dir)
     with tempfile.TemporaryDirectory(prefix=".restoring-", dir=settings.data_dir) as draft:
         shutil.copyfile(folder / manifest.database, Path(draft, "gardu.db"))
-        with _scratch(Path(draft), settings) as copy, copy.read() as source:
+        with _scratch(Path(draft), settings) as copy:
             vault.adopt_keys(settings, folder)
-            sealed.require_readable(source, settings)
-            if manifest.files is not None:
-                objects.put_back(settings, source, folder)
-            with platform.write() as target:
-                _require_empty(target)
-                _copy_rows(source, target)
+            with copy.read() as source:
+                sealed.require_readable(source, settings)
+                timeline = source.get(Timeline, 1)
+            is_move = timeline is not None and _has_stopped_here(settings, timeline)
+            # In the draft, so that what was revoked or erased is never back, even for a moment.
+            fork = recovery.prepare_fork(copy, settings)
+            is_move = is_move and fork.history.is_complete and not fork.history.missed
+            with copy.write() as draft_tx:
+                recovery.enter_fork(draft_tx, fork, fingerprint, is_move=is_move)
+            with copy.read() as source:
+                if manifest.files is not None:
+                    objects.put_back(settings, source, folder)
+                recovery.tell_parent(fork, replaces=is_move)
+                with platform.write() as target:
+                    _require_empty(target)
+                    target.change(delete(Timeline))
+                    _copy_rows(source, target)
+    privacy.finish_erasures(platform)
     _copy_private(folder / _OWN_FILES[1], settings.data_dir / _OWN_FILES[1])
     with platform.read() as tx:
         return books.check(tx, SYSTEM)
+
+
+def _has_stopped_here(settings: Settings, timeline: Timeline) -> bool:
+    """Whether the backup is of this folder's own SQLite file, with no `gardu up` on it."""
+    file = settings.data_dir / "gardu.db"
+    if not (file.exists() and timelines.fingerprint_of_file(file) == timeline.fingerprint):
+        return False
+    original = settings.model_copy(update={"database_url": None, "redis_url": None})
+    descriptor = os.open(settings.data_dir, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(descriptor)
+    with closing(open_platform(original, migrate=True)) as platform:
+        journal.catch_up(platform)
+        with platform.read() as tx:
+            return tx.get_one(Timeline, 1).name == timeline.name
 
 
 def _require_fit(folder: Path, *, with_files: bool) -> None:
@@ -138,7 +173,8 @@ def _tables() -> list[Table]:
 
 def _require_empty(tx: Tx) -> None:
     for table in _tables():
-        if tx.execute(select(table).limit(1)).first():
+        # Servers that wait for the restore have begun a timeline.
+        if table is not Timeline.__table__ and tx.execute(select(table).limit(1)).first():
             raise GarduError(
                 f"the database is in use: it has {table.name}. Restore into a new database or "
                 "data folder, before anything is done there"

@@ -17,7 +17,7 @@ OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id
 
 
 def register(app: typer.Typer, admin: typer.Typer) -> None:
-    for command in (backup, restore, rotate_key, export_org, erase_org):
+    for command in (backup, restore, take_over, confirm, rotate_key, export_org, erase_org):
         admin.command(rich_help_panel=ON_DATABASE)(command)
 
 
@@ -44,15 +44,57 @@ def restore(
 ) -> None:
     """Fill a new database, SQLite or PostgreSQL, from a backup, and check its books."""
     extras.require("server")
-    from gardu_server.custody import backups
+    from gardu_server.custody import backups, recovery
 
     manifest = backups.read_manifest(folder)
     with opened(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
         report = backups.restore(platform, folder, manifest)
+        warnings = recovery.warnings(platform)
     tell(f"Restored the backup of {manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC.")
     if manifest.files is None:
         tell("It has no files, so the servers need the store that it was made beside.")
+    for warning in warnings:
+        tell(warning)
     show_books(report, as_json)
+
+
+def take_over(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
+    """Put a restored, moved or promoted database in charge of machines, mail and files.
+
+    Stop the original first. Machines that it started after the copy was made are ended.
+    """
+    with opened(data_dir=data_dir, database_url=database_url) as platform:
+        from gardu_server.custody import recovery
+
+        recovery.take_over(platform)
+        print("This database is in charge.")
+        for warning in recovery.warnings(platform):
+            tell(warning)
+
+
+def confirm(
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ID]...", help="From the list. An organisation's means all of it."),
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Everything on hold.")] = False,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """List the keys, people and nodes that a restore has put on hold, or lift that hold."""
+    if ids and everything:
+        raise InputError("name ids or pass --all, not both")
+    with opened(data_dir=data_dir, database_url=database_url) as platform:
+        from gardu_server.custody import holds, recovery
+
+        recovery.check(platform, needs_store=False)
+        with platform.write() as tx:
+            if ids or everything:
+                print(f"Confirmed {holds.confirm(tx, ids or None)}.")
+            held = holds.listed(tx)
+    for one in held:
+        print(one.id, one.kind, one.org_id or "platform", plain(one.name), sep="\t")
+    tell(f"{len(held)} on hold." if held else "Nothing is on hold.")
 
 
 def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:

@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from contextlib import suppress
 from typing import IO
 
 from pydantic_core import to_json
@@ -16,14 +17,19 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.custody import holdings
 from gardu_server.jobs import log_reading
+from gardu_server.jobs import service as jobs
+from gardu_server.recovery import timelines
 from gardu_server.reservations import calendar
+from gardu_server.reservations import service as reservations
 from gardu_server.schema import metadata
+from gardu_server.serving import service as serving
 from gardu_server.storage import stores
 from gardu_server.volumes import billing as storage_billing
 from gardu_server.volumes import service as volumes
 
 _WITHHELD_COLUMNS = re.compile(r"^sealed|_hash(es)?$")
 _WITHHELD_TABLES = "idempotency_keys", "log_chunks"  # Copies of other rows, and the logs' pieces.
+_WAYS_IN_AND_OUT = "api_keys", "deliveries", "webhooks", "mails", "billing_profiles"
 
 
 def export(platform: Platform, org_id: str, file: IO[bytes]) -> int:
@@ -54,22 +60,85 @@ def export(platform: Platform, org_id: str, file: IO[bytes]) -> int:
 def erase(platform: Platform, org_id: str) -> int:
     """Safe to repeat, which finishes one that a store broke off. Return the wallet's balance."""
     with platform.write() as tx:
-        storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
-        accounts.close_org(tx, org_id)
+        if timelines.is_copy(tx):
+            raise Conflict(
+                "This database is a copy, and may share its files with the original. Erase it "
+                "there, or run 'gardu admin take-over' first."
+            )
+        _close(tx, org_id)
         _require_idle(tx, org_id)
-        standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
-        volumes.clear_all(tx, org_id)
-        _scrub(tx, org_id)
+        funds = wallets.funds(tx, org_id)
+        if owed_idr := funds.credit_used_idr + funds.debt_idr:
+            raise Conflict(f"It owes {format_idr(owed_idr)}. Collect or forgive that first.")
+        _erase_rows(tx, org_id)
         audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
         balance_idr = wallets.funds(tx, org_id).balance_idr
-    for name in (None, *platform.settings.region_stores):
-        stores.named(platform.settings, name).delete_under(org_id)
+    _delete_files(platform, org_id)
     return balance_idr
 
 
+def erase_again(tx: Tx, org_id: str) -> None:
+    """In a restored database, where it may be at work. `finish_erasures` does the rest."""
+    tables = metadata().tables
+    _close(tx, org_id)
+    owner = Caller(SYSTEM.actor, "owner", org_id)
+    endpoints, shared = tables["endpoints"].c, tables["shared_models"].c
+    own = select(endpoints.id).filter_by(org_id=org_id)
+    tx.change(delete(tables["shared_models"]).where(shared.endpoint_id.in_(own)))
+    for name in tx.scalars(select(endpoints.name).filter_by(org_id=org_id)).all():
+        if name:
+            serving.delete(tx, owner, name)
+    unfinished = select(tables["jobs"].c.id).filter_by(org_id=org_id, finished_at=None)
+    for job_id in tx.scalars(unfinished).all():
+        jobs.cancel(tx, owner, job_id)
+    for reservation in calendar.live(tx):
+        if reservation.org_id == org_id:
+            reservations.cancel(tx, SYSTEM, reservation.id, 0)
+    if tx.scalar(unfinished.limit(1)) is None:
+        _erase_rows(tx, org_id)
+    for name in _WAYS_IN_AND_OUT:
+        tx.change(delete(tables[name]).filter_by(org_id=org_id))
+
+
+def finish_erasures(platform: Platform) -> None:
+    """Those that a restore has begun again, each as soon as its jobs have stopped."""
+    orgs, entries = (metadata().tables[name].c for name in ("orgs", "audit_log"))
+    is_done = select(entries.id).where(entries.org_id == orgs.id, entries.action == "org.erased")
+    with platform.read() as tx:
+        begun = select(orgs.id).where(orgs.erased_at.is_not(None), ~is_done.exists())
+        org_ids = tx.scalars(begun).all()
+    for org_id in org_ids:
+        with suppress(Conflict):
+            with platform.write() as tx:
+                _close(tx, org_id)
+                _require_idle(tx, org_id)
+                _erase_rows(tx, org_id)
+            _delete_files(platform, org_id)
+            with platform.write() as tx:
+                audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
+
+
+def _close(tx: Tx, org_id: str) -> None:
+    storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
+    # The strongest lock first. A submit that has pinned the row may yet ask for `lock_org`.
+    tx.execute(select(metadata().tables["orgs"].c.id).filter_by(id=org_id).with_for_update())
+    accounts.close_org(tx, org_id)
+
+
+def _erase_rows(tx: Tx, org_id: str) -> None:
+    standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
+    volumes.clear_all(tx, org_id)
+    _scrub(tx, org_id)
+
+
+def _delete_files(platform: Platform, org_id: str) -> None:
+    for name in (None, *platform.settings.region_stores):
+        stores.named(platform.settings, name).delete_under(org_id)
+
+
 def _require_idle(tx: Tx, org_id: str) -> None:
-    jobs, endpoints = (metadata().tables[name].c for name in ("jobs", "endpoints"))
-    if job_id := tx.scalar(select(jobs.id).filter_by(org_id=org_id, finished_at=None).limit(1)):
+    own, endpoints = (metadata().tables[name].c for name in ("jobs", "endpoints"))
+    if job_id := tx.scalar(select(own.id).filter_by(org_id=org_id, finished_at=None).limit(1)):
         raise Conflict(f"The job {job_id} has not ended. Wait for it, or cancel it.")
     living = select(endpoints.name).filter_by(org_id=org_id).where(endpoints.name.is_not(None))
     if name := tx.scalar(living.limit(1)):
@@ -77,9 +146,6 @@ def _require_idle(tx: Tx, org_id: str) -> None:
     for reservation in calendar.live(tx):
         if reservation.org_id == org_id:
             raise Conflict(f"The reservation {reservation.id} has not ended. Cancel it first.")
-    funds = wallets.funds(tx, org_id)
-    if owed_idr := funds.credit_used_idr + funds.debt_idr:
-        raise Conflict(f"It owes {format_idr(owed_idr)}. Collect or forgive that first.")
 
 
 def _scrub(tx: Tx, org_id: str) -> None:

@@ -15,6 +15,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import nodes, pools
 from gardu_server.fleet.models import JoinToken, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
+from gardu_server.recovery import journal, unconfirmed
 
 _BAD_TOKEN = "This join token is wrong, used or expired. Get one with 'gardu admin join-token'."
 
@@ -71,7 +72,8 @@ def join(tx: Tx, request: Join) -> None:
             raise Conflict(
                 f"This data folder is the node '{known.name}'. Use that name, or a new folder."
             )
-        tx.change(spend_token)
+        if tx.change(spend_token) and known.machine is None:
+            journal.note(tx, "join_token.spent")
         return
     token = require_token(tx, request.token)
     fresh = {"id": new_id("node"), "state": NodeState.REMOVED, "region": token.region}
@@ -85,6 +87,9 @@ def join(tx: Tx, request: Join) -> None:
         _join_by_hand(tx, node, token)
     tx.change(delete(JoinToken).filter_by(for_node_id=node.id))
     node.credential_hash = credential_hash
+    unconfirmed.lift(tx, node.id)
+    if node.attempt_id is None:  # Or it goes with its attempt.
+        journal.note(tx, "node.joined", node.id)
     audit.record(tx, "system", "node.joined", None, node.id, name=node.name)
 
 
@@ -115,4 +120,6 @@ def authenticate(tx: Tx, credential: str) -> str:
     node_id = tx.scalar(select(Node.id).filter_by(credential_hash=hash_secret(credential)))
     if node_id is None:
         raise Unauthenticated("This node's credential is not known here. Join with a new token.")
+    if unconfirmed.is_held(tx, node_id):  # It waits, and its jobs go on.
+        raise Unavailable(unconfirmed.OnHold().detail)
     return node_id

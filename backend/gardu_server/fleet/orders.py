@@ -49,6 +49,10 @@ class Order:
     has_been_up: bool = False
 
 
+def pool_of(tx: Tx, allocation_id: str) -> str | None:
+    return tx.scalar(select(Allocation.pool).filter_by(id=allocation_id))
+
+
 def next_order(tx: Tx, allocation_id: str) -> Order | None:
     """None, and the task is finished, when there is nothing to do."""
     found = _lock(tx, allocation_id)
@@ -163,7 +167,7 @@ def _cordoned_hosts(tx: Tx, pool: Pool) -> dict[str, Any]:
 
 
 def _lock(tx: Tx, allocation_id: str) -> tuple[Pool, Allocation, Sequence[Node]] | None:
-    name = tx.scalar(select(Allocation.pool).filter_by(id=allocation_id))
+    name = pool_of(tx, allocation_id)
     pool = pools.lock(tx, name) if name else None
     members = nodes.lock(tx, Node.allocation_id == allocation_id)
     allocation = tx.get(Allocation, allocation_id, populate_existing=True)

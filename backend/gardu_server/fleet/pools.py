@@ -19,6 +19,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, nodes, upkeep
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
+from gardu_server.recovery import unconfirmed
 
 LOCAL = "local"
 MANUAL = "manual"
@@ -92,9 +93,17 @@ def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
         return
     pool, members = _open(tx, LOCAL, LOCAL)
     pool.spec = spec | {"region": tx.settings.region}
+    others = select(Node.name).where(
+        Node.state != NodeState.REMOVED, Node.pool.is_distinct_from(LOCAL)
+    )
+    taken = set(tx.scalars(others))
+    places = [place for place in places if place.name not in taken]
     pool.min_nodes, pool.has_fixed_hosts = len(places), True
     for node in _fill(tx, pool, members, places):
+        if unconfirmed.is_held(tx, node.id):
+            node.credential_hash = None  # Its agent joins again, with a new one.
         expect_runtime(pool, node)
+        node.boot_error = None
         node.fault = None  # Its GPUs were counted just now, and its agent tells of any other.
         if node.allocation_id:
             allocation = tx.get_one(Allocation, node.allocation_id)
@@ -102,6 +111,19 @@ def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
                 allocations.restart(tx, allocation)
         elif not node.is_cordoned:
             allocations.start(tx, node)
+
+
+def local_absences(tx: Tx, places: Sequence[Place]) -> dict[str, str]:
+    """Those of these places that are not going to come up, each with the reason."""
+    found = {}
+    for node in tx.scalars(select(Node).where(Node.name.in_([place.name for place in places]))):
+        if node.pool != LOCAL:
+            found[node.name] = "another node has that name"
+        elif node.is_cordoned and node.state in (NodeState.STANDBY, NodeState.STOPPING):
+            found[node.name] = f"it is out of service until 'gardu admin resume {node.name}'"
+        elif node.boot_error:
+            found[node.name] = node.boot_error
+    return found
 
 
 def delete(tx: Tx, caller: Caller, name: str) -> answers.Pool:
@@ -171,6 +193,10 @@ def setup_of(tx: Tx, name: str) -> Setup | None:
     sealed = pool.sealed_credentials
     credentials = vault.unseal(tx.settings, f"pool:{name}", sealed) if sealed else {}
     return Setup(pool.provider, pool.spec, credentials)
+
+
+def local_folder(tx: Tx) -> str:
+    return str(tx.get_one(Pool, LOCAL).spec["folder"])
 
 
 def note_error(tx: Tx, name: str, message: str) -> None:

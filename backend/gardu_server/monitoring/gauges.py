@@ -14,6 +14,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import capacity
 from gardu_server.jobs import queue
 from gardu_server.metering import meters, refunds
+from gardu_server.recovery import timelines
 
 
 class Gauges(Collector):
@@ -48,6 +49,7 @@ def _read(tx: Tx) -> Iterator[Metric]:
     yield _one("tasks_resent", "Unfinished tasks that had to be sent again.", outbox.resent(tx))
     yield _one("metering_lag_seconds", "How late the latest meter is.", age_seconds(next_due_at))
     yield _one("refunds_pending", "Refunds that wait for an admin.", refunds.count_pending(tx))
+    yield _one("database_is_copy", "Whether it awaits a take-over.", timelines.is_copy(tx))
     yield _one("wallets_balance_idr", "All wallets together.", balance_idr)
     yield _one("wallets_held_idr", "What running jobs hold of that.", held_idr)
 

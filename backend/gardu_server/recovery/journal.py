@@ -29,7 +29,7 @@ REVOCATIONS = {
 # Their answers hold something that would be lost with an error, such as a new secret.
 _OTHER_AUDITED = {
     *("secret.set", "webhook.set", "webhook.rotated", "user.totp_on", "user.totp_off"),
-    "org.suspended",
+    *("org.suspended", "org.resumed"),
 }
 
 

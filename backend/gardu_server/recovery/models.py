@@ -15,7 +15,7 @@ class Timeline(Table):
     name: Mapped[str]  # Also its folder in the journal.
     fingerprint: Mapped[str]  # Of the database that it began in.
     store_folder: Mapped[str | None]  # Of the store that has its journal. None for a bucket.
-    started_ns: Mapped[int | None]  # When that store got its first file. A copied store differs.
+    started_ns: Mapped[int]  # When that store got its first file. A copied store differs.
     pulse: Mapped[int]  # Counts up here and then in the journal, so an older database shows.
     series: Mapped[str | None]  # In the numbers of its documents.
     is_copy: Mapped[bool]  # Until it takes over.

@@ -1,6 +1,6 @@
 """Turns away what a restore brought back, where the journal cannot vouch for it."""
 
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.platform import Tx
@@ -20,6 +20,10 @@ class OnHold(Unauthenticated):
 
 def is_held(tx: Tx, *ids: str | None) -> bool:
     return tx.scalar(IDS.where(Unconfirmed.id.in_(ids)).limit(1)) is not None
+
+
+def lift(tx: Tx, *ids: str | None) -> None:
+    tx.change(delete(Unconfirmed).where(Unconfirmed.id.in_(ids)))
 
 
 def refuse(tx: Tx, *ids: str | None) -> None:

@@ -14,7 +14,7 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("store_folder", sa.Text(), nullable=True),
-        sa.Column("started_ns", sa.BigInteger(), nullable=True),
+        sa.Column("started_ns", sa.BigInteger(), nullable=False),
         sa.Column("pulse", sa.BigInteger(), nullable=False),
         sa.Column("series", sa.Text(), nullable=True),
         sa.Column("is_copy", sa.Boolean(), nullable=False),
