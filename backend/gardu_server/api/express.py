@@ -109,6 +109,9 @@ class Express:
             self._rate_limit.count(secret, [submit.scope for submit in batch])
             with self._platform.write() as tx:
                 caller = keys.authenticate(tx, secret)
+                # Before any lock, as in the ordinary route, and in one order for all batches.
+                for key in sorted(submit.key for submit in batch if submit.key):
+                    idempotency.claim_new(tx, str(caller.org_id), key)
                 made = [submit.context.run(_one, tx, caller, submit) for submit in batch]
                 tx.flush()
                 responses = made
@@ -122,5 +125,5 @@ def _one(tx: Tx, caller: Caller, submit: _Submit) -> Response:
     submit.scope["caller_ids"] = caller.ids
     answer = jobs.submit(tx, caller, submit.spec).model_dump_json().encode()
     if submit.key:
-        idempotency.keep_new(tx, str(caller.org_id), submit.key, ROUTE, submit.spec, answer)
+        idempotency.keep(tx, str(caller.org_id), submit.key, ROUTE, submit.spec, answer)
     return Response(answer, 201, media_type="application/json")

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fastapi import Depends, Header, Request, Response
 from pydantic import BaseModel
-from sqlalchemy import LargeBinary, delete, update
+from sqlalchemy import LargeBinary, delete, insert, update
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.accounts.access import Caller, May
@@ -125,10 +125,16 @@ async def _once(
 Once = Annotated[_Once, Depends(_once)]
 
 
-def keep_new(tx: Tx, org_id: str, key: str, route: str, body: BaseModel, answer: bytes) -> None:
-    """For an answer with no secret. If the key has been used, the transaction fails."""
-    mine = {"owner": org_id, "key": key, "request_hash": _hash_of(route, body)}
-    tx.append(StoredAnswer, **mine, answer=answer, created_at=tx.now)
+def claim_new(tx: Tx, org_id: str, key: str) -> None:
+    """If the key has been used, the transaction fails."""
+    blank = {"request_hash": "", "answer": b"", "created_at": tx.now}
+    tx.change(insert(StoredAnswer).values(owner=org_id, key=key, **blank))
+
+
+def keep(tx: Tx, org_id: str, key: str, route: str, body: BaseModel, answer: bytes) -> None:
+    """For a key that has been claimed, and an answer with no secret."""
+    mine = update(StoredAnswer).filter_by(owner=org_id, key=key)
+    tx.change(mine.values(request_hash=_hash_of(route, body), answer=answer))
 
 
 def _hash_of(route: str, body: BaseModel) -> str:
