@@ -63,6 +63,10 @@ def _platform(scratch: Path) -> Iterator[Client]:
                     raise GarduError(f"the platform did not start:\n{log_file.read_text()}")
                 time.sleep(0.05)
             credentials = json.loads((data_dir / "credentials.json").read_text())
+            with Client(credentials["url"], credentials["admin_key"]) as operator:
+                for node in operator.admin.nodes():
+                    if node.state == "cordoned":  # The job would wait for it for ever.
+                        raise GarduError(f"the node {node.name} is out of service: {node.reason}")
             with Client(credentials["url"], credentials["demo_key"]) as client:
                 yield client
         finally:

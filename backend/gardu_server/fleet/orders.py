@@ -162,8 +162,16 @@ def note_destroyed(tx: Tx, allocation_id: str) -> None:
 
 def _cordoned_hosts(tx: Tx, pool: Pool) -> dict[str, Any]:
     """A single-use node goes with its attempt, so its fault passes to the machine under it."""
-    faulty = select(Node.host, Node.fault).where(Node.pool == pool.name, Node.fault.is_not(None))
-    return pool.cordoned_hosts | {host: fault for host, fault in tx.execute(faulty) if host}
+    faulty = select(Node.host, Node.fault, Allocation.job, Allocation.has_been_up)
+    faulty = faulty.outerjoin_from(Node, Allocation)
+    faulty = faulty.where(Node.pool == pool.name, Node.fault.is_not(None))
+    hosts = dict(pool.cordoned_hosts)
+    for host, fault, job, has_been_up in tx.execute(faulty):
+        # Where CUDA never started in a customer's own image, the image may be the cause.
+        may_be_the_image = job and job["image"] and not has_been_up
+        if host and not may_be_the_image:
+            hosts[host] = fault
+    return hosts
 
 
 def _lock(tx: Tx, allocation_id: str) -> tuple[Pool, Allocation, Sequence[Node]] | None:
