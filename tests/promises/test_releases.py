@@ -12,7 +12,8 @@ from datetime import datetime
 import pytest
 
 from gardu_server.core.settings import Settings
-from gardu_server.custody import backups, sealed
+from gardu_server.custody import backups, holds, sealed
+from gardu_server.recovery import unconfirmed
 from gardu_server.schema import open_platform
 from tests.promises import breaks, surface
 from tests.promises.release import RELEASES, content_of, read
@@ -99,6 +100,9 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
             backups.restore(
                 platform, tmp_path / "backup", backups.read_manifest(tmp_path / "backup")
             )
+            with platform.write() as tx:  # No journal says what was revoked after this backup.
+                assert (held := holds.listed(tx))
+                unconfirmed.lift(tx, *(one.id for one in held))
     said = read(release, "answers")
     start, keys = datetime.fromisoformat(said["now"]), said["keys"]
     with closing(World(0, start=start, price_idr=None, **places, **PATIENT, **SELLER)) as world:
