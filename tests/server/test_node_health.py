@@ -5,6 +5,7 @@ from gardu.protocol import Condition, SelfTest
 from gardu_server.accounts.access import SYSTEM
 from gardu_server.billing import prices
 from gardu_server.fleet import pools, upkeep
+from tests.support.cloud import BLOCKS
 from tests.support.world import Node
 
 
@@ -86,6 +87,22 @@ def test_an_engine_is_kept_off_a_faulty_machine_until_it_is_resumed(cloud):
     assert [order.avoided_hosts for order in cloud.orders.values()] == [["Node7"]]
     assert world.read(pools.get, SYSTEM, "p").cordoned_hosts == {"Node7": "GPU 0 no longer answers"}
     assert world.admin.post("/v1/admin/pools/p/hosts/Node7/resume").json()["cordoned_hosts"] == {}
+
+
+@pytest.mark.parametrize(("image", "cordoned"), [(None, ["Node7"]), ("own/image", [])])
+def test_a_pod_in_which_cuda_never_starts_blames_its_host_only_in_the_pools_image(
+    cloud, monkeypatch, image, cordoned
+):
+    monkeypatch.setitem(BLOCKS, "kubernetes", {"image": "pools/image"})
+    cloud.pool("kubernetes", kubernetes={"customer_images": True})
+    cloud.boots_at_once, customer, world = False, cloud.world.customer(), cloud.world
+    job = customer.start(image=image)
+    cloud.boot(host="Node7")
+    world.nodes[0].condition = Condition(fault="CUDA cannot start on GPU 0: no library")
+    world.nodes[0].sync()
+    cloud.run_for(3)
+    assert list(world.read(pools.get, SYSTEM, "p").cordoned_hosts) == cordoned
+    assert customer.job(job).attempts[0].cost_idr == 0
 
 
 def test_a_drained_host_may_have_its_agent_stopped(cloud):
