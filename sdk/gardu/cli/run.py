@@ -32,7 +32,7 @@ _Spec = TypeVar("_Spec", bound="Workload")
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(help="A YAML or JSON spec, or a script for torchrun.")],
+    file: Annotated[Path, typer.Argument(help="A YAML or JSON spec, or a Python or shell script.")],
     arguments: Annotated[
         list[str] | None, typer.Argument(help="The script's own arguments, after `--`.")
     ] = None,
@@ -41,6 +41,9 @@ def run(
     gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
     project: Annotated[str | None, typer.Option(help="The project that pays.")] = None,
+    code: Annotated[
+        Path | None, typer.Option(help="The folder to upload, if not the one that FILE is in.")
+    ] = None,
     env: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
     max_runtime: Annotated[str | None, typer.Option(help="Such as 90m.")] = None,
     max_cost: Annotated[str | None, typer.Option(help="Such as Rp500.000.")] = None,
@@ -67,6 +70,7 @@ def run(
         "gpu_type": gpu_type,
         "name": name,
         "project": project,
+        "code": code and str(code.expanduser().resolve()),
         "env": dict(map(variable_of, env)) if env else None,
         "max_runtime": max_runtime,
         "max_cost_idr": max_cost,
@@ -126,16 +130,17 @@ def variable_of(assignment: str) -> tuple[str, str]:
 
 
 def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpec":
+    from gardu.cli import script_jobs
     from gardu.spec_file import build_spec, load_spec
 
-    if file.suffix.lower() != ".py":
-        if arguments:
-            raise InputError(f"unexpected {arguments[0]!r}: only a script takes arguments")
-        return load_spec(file, **flags)
-    if not file.is_file():
-        raise InputError(f"{file}: no such file")
-    script = f"./{file.name}" if file.name.startswith("-") else file.name
-    return build_spec({"name": file.stem, "command": ["torchrun", script, *arguments]} | flags)
+    script_jobs.require_a_file(file, arguments)
+    if script_jobs.is_script(file):
+        folder = Path(str(flags.get("code", file.parent)))
+        command = script_jobs.command(file, arguments, folder)
+        return build_spec({"name": file.stem[:100], "command": command} | flags)
+    if arguments:
+        raise InputError(f"unexpected {arguments[0]!r}: only a script takes arguments")
+    return load_spec(file, **flags)
 
 
 def with_code(client: Client, spec: _Spec, beside: Path) -> _Spec:

@@ -1,0 +1,96 @@
+"""The command of `gardu run SCRIPT`."""
+
+import codecs
+import os
+import re
+import shlex
+from pathlib import Path
+
+from gardu.errors import InputError
+from gardu.text_files import decode_text
+
+_SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
+_OF_WINDOWS = {".bat", ".cmd", ".ps1"}
+_SHELL_LINE = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
+# `env` and an argv list take the same ones, so an argument means the same for any script.
+_JOBS_VARIABLE = re.compile(r"(\$GARDU_\w+|\$\{GARDU_\w+\})", re.ASCII)
+
+
+def require_a_file(file: Path, arguments: list[str]) -> None:
+    """Names the slips of a command line. Any other missing file is its reader's to report."""
+    if file.is_file():
+        return
+    for count in range(1, len(arguments) + 1):
+        if os.path.isfile(whole := " ".join([str(file), *arguments[:count]])):
+            raise InputError(f'{file}: no such file; put a name with spaces in quotes: "{whole}"')
+    script = next((name for name in arguments if is_script(Path(name))), None)
+    if script and not file.suffix:
+        raise InputError(f"{file}: no such file; give the script alone: gardu run {script}")
+    if is_script(file):
+        raise InputError(f"{file}: no such file")
+
+
+def is_script(file: Path) -> bool:
+    suffix = file.suffix.lower()
+    if suffix in (".yaml", ".yml", ".json"):
+        return False
+    return suffix in {".py", ".ipynb", *_SHELL_SUFFIXES, *_OF_WINDOWS} or bool(_first_line(file))
+
+
+def command(file: Path, arguments: list[str], folder: Path) -> str | list[str]:
+    """`folder` is the one that is uploaded, in which the job starts."""
+    suffix, first_line = file.suffix.lower(), _first_line(file)
+    if suffix in _OF_WINDOWS:
+        raise InputError(f"{file}: jobs run on Linux; write it as a shell script")
+    if suffix == ".ipynb":
+        raise InputError(f"{file}: open it with 'gardu notebook', or export it as a .py script")
+    place = file.parent.resolve() / file.name
+    if not place.is_relative_to(folder.resolve()):
+        raise InputError(f"{file}: is outside {folder}, the folder to upload")
+    _require_uploaded(arguments, folder)
+    name = place.relative_to(folder.resolve()).as_posix()
+    name = f"./{name}" if name.startswith(("-", "~")) else name
+    if suffix == ".py" or b"python" in first_line:
+        # Without `--`, torchrun would read the script's options as abbreviations of its own.
+        return ["torchrun", "--", name, *arguments]
+    if first_line and not _SHELL_LINE.match(first_line):
+        return [f"./{name}", *arguments]
+    return _shell_script(decode_text(file.read_bytes()), name, arguments)
+
+
+def _first_line(file: Path) -> bytes:
+    """Its `#!` line, if it has one."""
+    if not os.path.isfile(file):
+        return b""
+    with file.open("rb") as content:
+        line = content.readline(256).removeprefix(codecs.BOM_UTF8)
+    return line if line.startswith(b"#!") else b""
+
+
+def _require_uploaded(arguments: list[str], folder: Path) -> None:
+    for argument in arguments:
+        path = argument.rpartition("=")[2]
+        is_here = not os.path.isabs(path) and os.path.isfile(path)
+        if is_here and not (folder / path).exists():
+            raise InputError(
+                f"the job starts in {folder}, and would not find {path}; "
+                "add '--code .' to upload the current folder"
+            )
+
+
+def _shell_script(text: str, name: str, arguments: list[str]) -> str:
+    """The script becomes the command, so that it stops at its first failure and names the line."""
+    text = text.replace("\r\n", "\n")
+    # A command has no file, so these are what tell a script where it is.
+    text = re.sub(r"(\$\{?)BASH_SOURCE(\[0\]|\b(?!\[))", r"\g<1>0", text)
+    start = f"BASH_ARGV0={shlex.quote(name)}; " * bool(re.search(r"\$\{?0", text))
+    start += f"set -- {' '.join(map(_quoted, arguments))}; " * bool(arguments)
+    if start and text.startswith("#SBATCH"):  # A directive must start its line.
+        start += "\n"
+    return start + text
+
+
+def _quoted(argument: str) -> str:
+    pieces = _JOBS_VARIABLE.split(argument)
+    quoted = (f'"{piece}"' if n % 2 else shlex.quote(piece) for n, piece in enumerate(pieces))
+    return "".join(quoted)
