@@ -3,6 +3,7 @@
 import errno
 import re
 import signal
+from collections.abc import Sequence
 
 from gardu.protocol import Failure
 from gardu_agent.crash_log import Crash, read_crash
@@ -56,7 +57,12 @@ def unprepared(error: Exception) -> Failure:
 
 
 def diagnose(
-    status: Status, log_tail: str, *, was_watched: bool = True, is_isolated: bool = False
+    status: Status,
+    log_tail: str,
+    *,
+    was_watched: bool = True,
+    is_isolated: bool = False,
+    failed_lines: Sequence[tuple[int, str]] = (),
 ) -> Failure | None:
     """`was_watched`: this agent saw the supervisor alive, so no reboot can have ended it."""
     may_be_the_jobs_doing = was_watched and not is_isolated
@@ -72,13 +78,16 @@ def diagnose(
     crash = read_crash(log_tail)
     if status.interrupted and crash.rank is None:
         return None  # It ended because it was told to, unless a rank had failed already.
-    failure = _explain(crash, crash.exit_code or status.exit_code, status.saw_oom_kill)
+    exit_code = crash.exit_code or status.exit_code
+    failure = _explain(crash, exit_code, status.saw_oom_kill, failed_lines)
     was_killed = failure.code == "job_failed" and failure.exit_code in KILLED_EXIT_CODES
     # Whatever killed the job took the agent too.
     return VANISHED if was_killed and not was_watched else failure
 
 
-def _explain(crash: Crash, exit_code: int, saw_oom_kill: bool) -> Failure:
+def _explain(
+    crash: Crash, exit_code: int, saw_oom_kill: bool, failed_lines: Sequence[tuple[int, str]]
+) -> Failure:
     exit_code = min(128 - exit_code if exit_code < 0 else exit_code, 255)
     who = "the command" if crash.rank is None else f"rank {crash.rank}"
     if exit_code - 128 in set(signal.Signals):
@@ -96,6 +105,10 @@ def _explain(crash: Crash, exit_code: int, saw_oom_kill: bool) -> Failure:
         code, headline = "out_of_memory", f"{headline} {_HOST_ADVICE}"
     elif _DISK.search(evidence):
         code, headline = DISK_FULL.code, f"{headline} {_DISK_ADVICE}"
+    for number, text in failed_lines[:1]:
+        headline += f"\nIt failed at line {number}: {text}"
+    for number, text in failed_lines[1:]:
+        headline += f"\nThat was called at line {number}: {text}"
     if crash.last_lines:
         headline += "\nIts last lines:\n" + "\n".join(f"  {line}" for line in crash.last_lines)
     return Failure(

@@ -1,12 +1,15 @@
 """The folders and the variables that a job is given."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from gardu.protocol import OPTIONS_VARIABLE, RESUMED, Assignment, volume_variable
+from gardu_agent.command import variables
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.node import Node, interface_of
-from gardu_agent.runtimes.base import Mount
+from gardu_agent.runtimes.base import Cell, Launch, Mount
 from gardu_agent.workspace import INSIDE, Workspace
 
 
@@ -52,9 +55,9 @@ def basics(mounts: dict[str, Mount]) -> dict[str, str]:
 def of_the_job(assignment: Assignment, mounts: dict[str, Mount]) -> dict[str, str]:
     """What a recipe is told while it prepares, as well as while it runs."""
     env = {OPTIONS_VARIABLE: assignment.recipe} if assignment.recipe else {}
-    variables = {"model": "GARDU_MODEL_CACHE_DIR", RESUMED: "GARDU_RESUME_DIR"}
-    variables |= {f"volumes/{v.name}": volume_variable(v.name) for v in assignment.volumes}
-    env |= {variables[name]: str(mounts[name].target) for name in variables.keys() & mounts.keys()}
+    names = {"model": "GARDU_MODEL_CACHE_DIR", RESUMED: "GARDU_RESUME_DIR"}
+    names |= {f"volumes/{v.name}": volume_variable(v.name) for v in assignment.volumes}
+    env |= {names[name]: str(mounts[name].target) for name in names.keys() & mounts.keys()}
     if assignment.stores_checkpoints:
         env["GARDU_CHECKPOINT_IS_LOCAL"] = "1"
     return env | {
@@ -67,9 +70,54 @@ def of_the_job(assignment: Assignment, mounts: dict[str, Mount]) -> dict[str, st
     }
 
 
+def while_preparing(assignment: Assignment, mounts: dict[str, Mount]) -> dict[str, str]:
+    """The job's own `env`, less each value that needs what is known only once it starts."""
+    known = basics(mounts) | of_the_job(assignment, mounts) | _folders(mounts)
+    given = {
+        name: value
+        for name, value in assignment.env.items()
+        if not variables.extends_itself(name, value)
+    }
+    return variables.expand_env(given, known, {})
+
+
+def job_launch(
+    node: Node,
+    assignment: Assignment,
+    cell: Cell,
+    mounts: dict[str, Mount],
+    master_port: int,
+    engine_port: int | None,
+) -> Launch:
+    defaults, fixed = _set_by_gardu(node, assignment, mounts, master_port)
+    fixed |= {"PORT": str(engine_port)} if engine_port else {}
+    inherited = node.runtime.inherited(cell)
+    of_gardu = {"PATH": inherited.get("PATH", os.defpath)} | defaults | fixed
+    known = {name: value for name, value in of_gardu.items() if name not in assignment.secrets}
+    env = variables.expand_env(assignment.env, known, inherited)
+    if isinstance(cell.command, list) and not (assignment.recipe or assignment.is_notebook):
+        known |= {name: env[name] for name in known.keys() & env.keys()}
+        cell = replace(cell, command=variables.expand_argv(cell.command, known | fixed))
+    packages = mounts.get("packages")
+    whole = defaults | env | assignment.secrets | fixed
+    return node.runtime.launch(cell, whole, packages and packages.target)
+
+
 def job_environment(
     node: Node, assignment: Assignment, mounts: dict[str, Mount], master_port: int
 ) -> dict[str, str]:
+    defaults, fixed = _set_by_gardu(node, assignment, mounts, master_port)
+    return defaults | assignment.env | assignment.secrets | fixed
+
+
+def _folders(mounts: dict[str, Mount]) -> dict[str, str]:
+    return {"PWD": str(mounts["work"].target), "GARDU_OUTPUT_DIR": str(mounts["output"].target)}
+
+
+def _set_by_gardu(
+    node: Node, assignment: Assignment, mounts: dict[str, Mount], master_port: int
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Those that the job's `env` may replace, and those that it may not."""
     is_apart = node.runtime.has_own_network(
         assignment.nodes > 1, is_replica=bool(assignment.service)
     )
@@ -97,20 +145,25 @@ def job_environment(
         devices = vendor.environment(node.gpus_of(assignment))
     else:
         defaults["OMP_NUM_THREADS"] = 1
+        # Unless told so, Accelerate and a Trainer leave CPU processes to train each alone.
+        defaults["ACCELERATE_USE_CPU"] = "true"
         devices = {"CUDA_VISIBLE_DEVICES": ""}
     defaults |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     fixed = (gang | devices) | {
         **of_the_job(assignment, mounts),
         "GARDU_MTBF_SECONDS": assignment.mtbf_seconds,
-        "GARDU_OUTPUT_DIR": mounts["output"].target,
+        **_folders(mounts),
         "GARDU_PROGRESS_FILE": mounts["progress.jsonl"].target,
     }
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
     if assignment.service:
         fixed["GARDU_ENDPOINT"] = assignment.service.endpoint
-    whole = defaults | assignment.env | assignment.secrets | fixed
-    return {name: str(value) for name, value in whole.items()}
+    return _as_text(defaults), _as_text(fixed)
+
+
+def _as_text(values: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items()}
 
 
 def _for_nccl(node: Node, assignment: Assignment, interface: str | None) -> dict[str, str]:

@@ -42,6 +42,7 @@ class Cell:
     vendor: Vendor | None = None
     spans_nodes: bool = False  # So it needs the host's network and InfiniBand.
     is_replica: bool = False  # So nothing but its agent should reach its ports.
+    shims: Path | None = None  # Goes first on its PATH.
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,10 @@ class Runtime:
     def create(self, cell: Cell) -> None:
         """Do what can be done before the meter starts, without running any of the job."""
 
+    def inherited(self, cell: Cell) -> dict[str, str]:
+        """The variables that a created cell has from its image, or else from the node."""
+        raise NotImplementedError
+
     def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
         raise NotImplementedError
 
@@ -99,14 +104,19 @@ class Runtime:
     def _write_env(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> None:
         """In a file, since LD_PRELOAD and its like must not reach what starts the job."""
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in env.items()]
-        for name, folder in search_paths(packages).items():
+        for name, folder in search_paths(packages, cell.shims).items():
             lines.append(f'export {name}={shlex.quote(folder)}"${{{name}:+:${name}}}"\n')
+        if isinstance(cell.command, list):  # A container was made before these were expanded.
+            lines.append(f"set -- {shlex.join(cell.command)}\n")
         cell.env_file.write_text("".join(lines))
 
 
-def search_paths(packages: Path | None) -> dict[str, str]:
+def search_paths(packages: Path | None, shims: Path | None = None) -> dict[str, str]:
     """What goes in front of these variables. A bare `torchrun` finds packages only by the last."""
-    return {"PATH": f"{packages}/bin", "PYTHONPATH": f"{packages}/site"} if packages else {}
+    paths = {"PATH": f"{packages}/bin", "PYTHONPATH": f"{packages}/site"} if packages else {}
+    if shims:
+        paths["PATH"] = f"{shims}:{paths['PATH']}" if packages else str(shims)
+    return paths
 
 
 def as_user(user: tuple[int, int], devices: Sequence[str]) -> list[str]:

@@ -23,7 +23,7 @@ _LEAST_MEMORY_BYTES = 512 * 2**20
 _INIT = f"""[ $$ = 1 ] || exit 125
 exec 2>/dev/null
 trap 'stopping=1' TERM
-if [ "$1" = shell ]; then set -- "$(command -v bash || echo /bin/sh)" -c "$2"; else shift; fi
+[ $# = 0 ] || set -- "$(command -v bash || echo /bin/sh)" -c "$1" command
 (
   exec 2>&1
   . {INSIDE}/env
@@ -49,9 +49,9 @@ _OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
 
 
 def init_argv(cell: Cell) -> list[str]:
-    is_line = isinstance(cell.command, str)
-    command = ["shell", str(cell.command)] if is_line else ["argv", *cell.command]
-    return ["/bin/sh", "-c", _INIT, cell.name, *command]
+    """An argv list comes with the variables, in their file."""
+    line = [cell.command] if isinstance(cell.command, str) else []
+    return ["/bin/sh", "-c", _INIT, cell.name, *line]
 
 
 def memory_bytes(cell: Cell) -> int:

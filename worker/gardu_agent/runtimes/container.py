@@ -33,6 +33,9 @@ log = structlog.get_logger()
 
 NETWORK = "gardu-jobs"
 _EMPTY_IMAGE = "localhost/gardu-empty"  # The node's own software is mounted into it.
+_ENGINES_PATH = (
+    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # If an image has none.
+)
 _NO_TOOLKIT = re.compile(r"could not select device driver|CDI|nvidia-container|GPU vendor")
 
 
@@ -43,6 +46,7 @@ class ContainerRuntime(Runtime):
     network = NETWORK
 
     def probe(self) -> None:
+        self._env_by_image: dict[str, dict[str, str]] = {}
         self._engine = Engine.find()
         self._choose_network()
         try:
@@ -79,6 +83,7 @@ class ContainerRuntime(Runtime):
             self._engine.pull_as_a_customer(pull, assignment.registry_login, scratch)
         if (local := self._engine.local_image(name)) is None:
             raise EngineError(f"the image {name} is gone")
+        self._env_by_image[local.id] = {"PATH": _ENGINES_PATH} | local.env
         return local.id
 
     def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
@@ -102,6 +107,9 @@ class ContainerRuntime(Runtime):
             *(f"--workdir={INSIDE}/work", f"--entrypoint={shell}"),
             *(cell.image or _EMPTY_IMAGE, *arguments),
         )
+
+    def inherited(self, cell: Cell) -> dict[str, str]:
+        return self._env_by_image[cell.image] if cell.image else host_environment()
 
     def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(cell, ({} if cell.image else host_environment()) | dict(env), packages)

@@ -35,6 +35,7 @@ class Image(NamedTuple):
     id: str
     is_from_a_registry: bool
     volumes: list[str]
+    env: dict[str, str]
 
 
 class Pull(NamedTuple):
@@ -96,7 +97,9 @@ class Engine:
         digests = image.get("RepoDigests") or ()
         # Podman gives what is built here a digest too, under the name `localhost`.
         is_pulled = any(not digest.startswith("localhost/") for digest in digests)
-        return Image(image["Id"], is_pulled, list((image.get("Config") or {}).get("Volumes") or ()))
+        config = image.get("Config") or {}
+        env = dict(line.partition("=")[::2] for line in config.get("Env") or ())
+        return Image(image["Id"], is_pulled, list(config.get("Volumes") or ()), env)
 
     def pull_as_the_operator(self, pull: Pull) -> None:
         self._pull(pull, self.env)

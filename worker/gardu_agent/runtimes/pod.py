@@ -20,13 +20,15 @@ class PodRuntime(Runtime):
         if not (self.job_user and shutil.which("setpriv", path=SYSTEM_PATH)):
             raise Unusable("the pod needs root and setpriv", "build from deploy/job.Dockerfile")
 
-    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(cell, env, packages)
-        of_the_image = {
+    def inherited(self, cell: Cell) -> dict[str, str]:
+        return {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("GARDU_", "KUBERNETES_"))
         }
+
+    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+        self._write_env(cell, env, packages)
         become = as_user(self.job_user or (0, 0), gpu_files(cell))
         enter = ["/bin/sh", "-c", '. "$0"; exec "$@"', str(cell.env_file)]
-        return Launch([*become, *enter, *argv_of(cell.command)], of_the_image)
+        return Launch([*become, *enter, *argv_of(cell.command)], self.inherited(cell))

@@ -22,15 +22,19 @@ def host_environment() -> dict[str, str]:
 def argv_of(command: str | list[str]) -> list[str]:
     if isinstance(command, list):
         return command
-    return [shutil.which("bash", path=SYSTEM_PATH) or "/bin/sh", "-c", command]
+    # With a bare name as $0, `cd "$(dirname "$0")"` stays in the job's folder.
+    return [shutil.which("bash", path=SYSTEM_PATH) or "/bin/sh", "-c", command, "command"]
 
 
 class ProcessRuntime(Runtime):
     name = "process"
     is_isolated = False
 
+    def inherited(self, cell: Cell) -> dict[str, str]:
+        return host_environment()
+
     def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
         whole = host_environment() | dict(env)
-        for name, folder in search_paths(packages).items():
+        for name, folder in search_paths(packages, cell.shims).items():
             whole[name] = f"{folder}:{whole[name]}" if whole.get(name) else folder
         return Launch(argv_of(cell.command), whole)

@@ -53,6 +53,9 @@ class SandboxRuntime(Runtime):
             cell.env_file.with_name(name).write_text(f"gardu:x:{entry}\n")
             cell.env_file.with_name(name).chmod(0o644)
 
+    def inherited(self, cell: Cell) -> dict[str, str]:
+        return host_environment()
+
     def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(cell, host_environment() | dict(env), packages)
         shown = [*boxes.software_of_the_host(), *self._exposed]

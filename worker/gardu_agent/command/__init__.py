@@ -1,0 +1,1 @@
+"""Turns a customer's command into what a runtime starts. See docs/own-scripts.md."""

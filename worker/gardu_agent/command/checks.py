@@ -1,0 +1,125 @@
+"""Refuses, before the meter starts, a command that surely cannot do what it says."""
+
+import re
+import shlex
+import shutil
+from collections.abc import Iterator
+
+from gardu.spec import PLATFORM_VARIABLES
+from gardu_agent import chores
+from gardu_agent.command import habits, launchers, needs, reader, scripts
+from gardu_agent.command.finding import Finding, Unrunnable
+from gardu_agent.command.scripts import Code, Script
+from gardu_agent.command.steps import sure_steps
+from gardu_agent.command.syntax import all_commands, line_at, line_number
+from gardu_agent.masking import Masker
+from gardu_agent.runtimes.base import Mount
+from gardu_agent.runtimes.process import host_environment
+from gardu_agent.staging import StagingError
+from gardu_agent.supervision import masks_of
+
+_TIMEOUT_SECONDS = 60
+_MOST_TESTS, _MOST_TEST_BYTES = 50, 2000
+_IN_THE_JOBS_SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
+_ASK = 'said=$({{ {test}; }} 2>&1) || {{ printf "%s\\n" "$said" "{verdict}"; exit 0; }}'
+_VERDICT = "unmet "
+_ALWAYS_SET = {"HOME", "PATH", "PYTHONPATH", "TMPDIR"}
+
+
+def findings(
+    helper: chores.Chores, found: list[Script], code: Code, gang: launchers.Gang, source: str
+) -> list[Finding]:
+    """`found` starts with the command, whose text the job finds in the file `source`."""
+    job, runtime = helper.assignment, helper.node.runtime
+    given = job.env | job.secrets
+    names = {*given, *PLATFORM_VARIABLES, *_ALWAYS_SET}
+    has_hosts_programs = helper.image is None and not runtime.is_single_use
+    path = host_environment()["PATH"] if has_hosts_programs else ""
+    commands = [command for script in found for command in all_commands(script.statements)]
+    sees_packages = runtime.hides_gpus or not job.requirements
+    around = needs.Surroundings(
+        code,
+        runtime.is_isolated,
+        functions={command.words[0].text for command in commands if command.kind == "function"},
+        can_look_up=sees_packages and not given.keys() & {"PATH", "BASH_ENV"},
+        surely_has=lambda name: has_hosts_programs and bool(shutil.which(name, path=path)),
+    )
+    own = found[0]
+    results = [Finding(cause, own) for cause in habits.in_env(job.env, names)]
+    if not own.is_argv:
+        results += habits.slurm_directives(own, job.nodes, len(job.devices))
+        results += habits.left_running(own)
+        results += [] if around.surely_has("bash") else needs.of_bash(own)
+    for script in found:
+        results += _syntax(script, source, may_lack_bash=not around.surely_has("bash"))
+        for step in sure_steps(script):
+            causes = [
+                *habits.in_command(step.command, script, names, code),
+                *launchers.problems(step, script, gang, code),
+            ]
+            results += [Finding(cause, script, step.command.start) for cause in causes]
+            results += needs.of_step(step, script, around)
+    return results
+
+
+def _syntax(script: Script, source: str, *, may_lack_bash: bool) -> Iterator[Finding]:
+    if isinstance(script.trouble, reader.OpenHereDocument):
+        cause = Unrunnable("The word that ends a here-document must stand alone, not indented.")
+        yield Finding(cause, script, script.trouble.position)
+    # What follows an `exit` may be anything, such as an archive.
+    has_a_payload = script.name and re.search(r"(?m)^(exit|exec)\b.*\n+.", script.text)
+    may_be_wrong = script.trouble or (may_lack_bash and script.name is None and not script.is_argv)
+    if may_be_wrong and not has_a_payload and scripts.is_for_a_shell(script.text):
+        options = "${BASH:+-O extglob} " * ("extglob" in script.text)
+        test = f'"${{BASH:-/bin/sh}}" {options}-n <{shlex.quote(script.name or source)}'
+        yield Finding(Unrunnable("The shell cannot read it."), script, None, test, exit_code=2)
+
+
+async def require_none(
+    helper: chores.Chores, found: list[Finding], mounts: dict[str, Mount]
+) -> None:
+    certain = [finding for finding in found if finding.unless is None]
+    if certain:
+        raise _refusal(helper, certain[0], [])
+    by_test: dict[str, Finding] = {}
+    for finding in found:
+        if finding.unless and len(finding.unless.encode()) < _MOST_TEST_BYTES:
+            by_test.setdefault(finding.unless, finding)
+    if not by_test:
+        return
+    lines = [_ASK.format(test=test, verdict=f"{_VERDICT}{n}") for n, test in enumerate(by_test)]
+    asked, lines = list(by_test.values()), lines[:_MOST_TESTS]
+    if not helper.node.runtime.hides_gpus:  # So no program of the customer's may run yet.
+        mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
+    command = ["/bin/sh", "-c", _IN_THE_JOBS_SHELL, "\n".join(lines)]
+    result = await helper.run(command, mounts, {}, _TIMEOUT_SECONDS)
+    if result.exit_code != 0:
+        message = f"the command could not be checked.{result.tail}"
+        raise StagingError("node_error", message, platform_fault=True)
+    *said, verdict = result.lines or [""]
+    if verdict.startswith(_VERDICT):
+        finding = asked[int(verdict.removeprefix(_VERDICT))]
+        raise _refusal(helper, finding, said if finding.position is None else [])
+
+
+def _refusal(helper: chores.Chores, finding: Finding, said: list[str]) -> StagingError:
+    masker = Masker(masks_of(helper.assignment))
+    script, position = finding.script, finding.position
+    text = masker.whole(script.text.encode()).decode(errors="replace")
+    number = None if position is None else line_number(script.text, position)
+    if named := re.search(r"(?:line|:) (\d+):", "\n".join(said)):
+        number = min(int(named[1]), text.rstrip().count("\n") + 1)
+    lines = ["the command was refused, and nothing was charged.", str(finding.cause)]
+    lines += [f"  {line}" for line in said[-3:] if line]
+    if number and script.name:
+        lines.append(f"Line {number} of {script.name}: {line_at(text, number)}")
+    elif number:
+        lines.append(f"Line {number}: {line_at(text, number)}")
+    masked = masker.whole("\n".join(lines).encode(errors="replace")).decode(errors="replace")
+    message = "\n".join(line[:1000] for line in masked.split("\n")[:7])
+    # A missing program keeps the reason and the exit code that it has when it is found out later.
+    error = StagingError(
+        "job_failed" if finding.exit_code else "bad_input", message.replace("\0", "")
+    )
+    error.failure = error.failure.model_copy(update={"exit_code": finding.exit_code})
+    return error

@@ -1,0 +1,112 @@
+"""Finds what a shell would misread without failing: habits of Windows, documents and Slurm."""
+
+import re
+from collections.abc import Container, Iterator
+
+from gardu_agent.command.finding import Finding, Unrunnable
+from gardu_agent.command.scripts import Code, Script
+from gardu_agent.command.syntax import ASSIGNMENT, Command, Word, all_commands
+
+_PRINTS = {"echo", "printf"}
+_LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212]-?[A-Za-z][\w-]*(=.*)?")
+_CURLY_QUOTE = re.compile(r"([\w-]+=)?[\u2018\u201c\u201e]")
+_WINDOWS_VARIABLE = re.compile(r"%([A-Za-z_]\w+)%|\$env:(\w+)")
+_SLURM_VARIABLE = re.compile(r"""(?:[\w-]+=)?"?\$\{?(SLURM_\w+)\}?"?""")
+_OPERATORS = {"&&", "||", "|", ">", ">>", "2>&1"}
+_DIRECTIVE = re.compile(r"(?m)^#SBATCH[ \t]+(-\w|--[\w-]+)[= \t]*(\S*)")
+
+
+def in_env(env: dict[str, str], names: Container[str]) -> Iterator[Unrunnable]:
+    for name, value in env.items():
+        for found in _WINDOWS_VARIABLE.finditer(value):
+            meant = found[1] or found[2]
+            if meant == name or (meant.startswith("GARDU_") and meant in names):
+                yield Unrunnable(f"{found[0]} is how Windows names a variable. Write ${meant}.")
+
+
+def in_command(
+    command: Command, script: Script, names: Container[str], code: Code
+) -> Iterator[Unrunnable]:
+    """`names` are the job's variables."""
+    if command.program in _PRINTS:
+        return
+    if command.program == "set" and command.argv[1:] and ASSIGNMENT.match(command.argv[1].text):
+        yield Unrunnable("'set NAME=VALUE' sets no variable here. Write 'export NAME=VALUE'.")
+    previous = ""
+    for word in [*command.assignments, *command.words]:
+        if _LONG_DASH.fullmatch(word.text):
+            yield Unrunnable(f"{word.text!r} has a typographic dash. Type the hyphens again.")
+        if script.is_argv and word.text in _OPERATORS and not previous.startswith("-"):
+            yield Unrunnable(f"No shell reads a list, so {word.text!r} would be an argument.")
+        if not script.is_argv:
+            yield from _in_shell_word(word, script, names)
+        yield from _windows_names(word, script, names, code)
+        previous = word.text
+
+
+def _in_shell_word(word: Word, script: Script, names: Container[str]) -> Iterator[Unrunnable]:
+    if _CURLY_QUOTE.match(word.text):
+        yield Unrunnable(f"{word.text!r} has a typographic quote. Type the quotes again.")
+    slurm = _SLURM_VARIABLE.fullmatch(word.text)
+    # Kept in a variable, it may never be used.
+    if slurm is None or slurm[1] in names or ASSIGNMENT.match(word.text):
+        return
+    if not re.search(rf"\b{slurm[1]}:?=", script.text):
+        yield Unrunnable(
+            f"{slurm[1]} is not set, since Slurm does not run this job. "
+            "NODE_RANK, NNODES and MASTER_ADDR are, and a sweep replaces a job array."
+        )
+
+
+def _windows_names(
+    word: Word, script: Script, names: Container[str], code: Code
+) -> Iterator[Unrunnable]:
+    if "'" in word.text:
+        return
+    for found in _WINDOWS_VARIABLE.finditer(word.text):
+        if (meant := found[1] or found[2]) in names:
+            yield Unrunnable(f"{found[0]} is how Windows names a variable. Write ${meant}.")
+    typed = word.text.strip('"').rpartition("=")[2]
+    path = typed.replace("\\", "/")
+    if re.search(r"[\w.]\\\w", typed) and code.find(path):
+        yield Unrunnable(f"Paths are written with '/' here. Write {path}.")
+
+
+def left_running(script: Script) -> Iterator[Finding]:
+    """As after `nohup python train.py &`, which outlives a terminal and not a job."""
+    for statement in reversed(script.statements):
+        if statement.ampersand_end is not None:
+            cause = (
+                "It would end at once, and with it what '&' has started. Add a last line 'wait'."
+            )
+            if not any(c.program == "trap" for c in all_commands(script.statements)):
+                yield Finding(Unrunnable(cause), script, statement.start)
+            return
+        if any(
+            c.program not in (*_PRINTS, "disown") and not _assigns(c) for c in statement.commands
+        ):
+            return
+
+
+def _assigns(command: Command) -> bool:
+    return command.kind == "simple" and not command.words and not command.substitutions
+
+
+def slurm_directives(script: Script, nodes: int, gpus: int) -> Iterator[Finding]:
+    """They are comments here, so each that shapes the job must agree with it."""
+    for found in _DIRECTIVE.finditer(script.text):
+        option, value = found[1], found[2]
+        count = value.rpartition(":")[2]
+        if option in ("--array", "-a"):
+            cause = Unrunnable("#SBATCH lines are not read. Make the array a sweep.")
+        elif not count.isdecimal():
+            continue
+        elif option in ("--nodes", "-N") and int(count) != nodes:
+            cause = Unrunnable(f"#SBATCH lines are not read. Give the job 'nodes: {count}'.")
+        elif (option == "--gpus-per-node" or value.startswith("gpu:")) and int(count) != gpus:
+            cause = Unrunnable(
+                f"#SBATCH lines are not read. Give the job 'gpus_per_node: {count}'."
+            )
+        else:
+            continue
+        yield Finding(cause, script, found.start())
