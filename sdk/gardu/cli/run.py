@@ -19,6 +19,7 @@ from gardu.cli.output import (
 from gardu.cli.plan_views import comparison_of
 from gardu.cli.terminal import print_rows, tell
 from gardu.client import Client
+from gardu.code_folder import describe_left_out
 from gardu.errors import InputError
 from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
@@ -149,6 +150,8 @@ def with_code(client: Client, spec: _Spec, beside: Path) -> _Spec:
     folder = beside / Path(spec.code or ".").expanduser()
     with progress_bars() as on_progress:
         code = client.upload_code(folder, on_progress=on_progress)
+    if code.left_out:
+        tell(describe_left_out(code.left_out))
     return spec.model_copy(update={"code": code.id})
 
 
