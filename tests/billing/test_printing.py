@@ -6,7 +6,7 @@ import pytest
 from pypdf import PdfReader
 
 from gardu import ApiError
-from tests.support.money import pdf_text
+from tests.support.money import SELLER, pdf_text
 
 
 def test_other_scripts_are_printed_on_invoices_and_statements(world, customer):
@@ -45,3 +45,10 @@ def test_a_stored_character_that_no_font_has_is_printed_as_its_code_point(world)
     customer = world.customer(0, "Roket 🚀")
     invoice = customer.http.get(f"/v1/documents/{customer.top_up(1000).invoice_id}/pdf")
     assert "Roket [U+1F680]" in pdf_text(invoice)
+
+
+def test_a_line_in_another_script_leaves_the_next_one_in_its_own_font(new_world):
+    world = new_world(**SELLER | {"seller_address": "東京都千代田区"})
+    customer = world.customer(0)
+    invoice = customer.http.get(f"/v1/documents/{customer.top_up(1000).invoice_id}/pdf")
+    assert "NPWP 0013121660091000 NITKU" in pdf_text(invoice)

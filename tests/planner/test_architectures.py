@@ -11,6 +11,7 @@ from gardu.planner import configs, families, plans
 from gardu.planner.architecture import stack_of
 from gardu.planner.hardware import GIB
 from gardu.planner.request import PlanRequest
+from gardu.train._recipes.model_flops import ModelFlops
 
 QWEN3_NEXT = {
     "model_type": "qwen3_next",
@@ -33,9 +34,14 @@ CHANGES = {
     "bamba": {"attn_layer_indices": [9, 18]},
     "lfm2": {"full_attn_idxs": [2, 5]},
     "gemma4": {
-        "num_kv_shared_layers": 6, "use_double_wide_mlp": True, "attention_k_eq_v": True,
-        "num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 8,
-        "top_k_experts": 2, "moe_intermediate_size": 512,
+        "num_kv_shared_layers": 6,
+        "use_double_wide_mlp": True,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 2,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 512,
     },
 }
 MULTIMODAL = "gemma3", "gemma3n", "gemma4", "llama4", "qwen3_5", "qwen3_5_moe"
@@ -97,12 +103,18 @@ def test_windows_shared_caches_and_latent_attention(family, tp, tokens, cache_by
     assert option.memory.kv_cache * GIB == cache_bytes
 
 
-def test_a_hybrid_is_not_passed_to_the_pretrain_recipe_or_reported_as_a_plain_shape():
+def test_a_hybrid_is_not_passed_to_the_pretrain_recipe():
     answer = plans.plan(PlanRequest.model_validate({"model": QWEN3_NEXT, "gpus": 64, "limit": 1}))
     assert "recipe" not in answer.options[0].spec
     assert answer.active_parameters == pytest.approx(3.9e9, rel=0.02)
-    with pytest.raises(ValueError, match="a shape cannot describe"):  # Which a recipe lets pass.
-        configs.shape_of(QWEN3_NEXT)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "rwkv"])
+def test_a_recipe_goes_on_with_no_prediction_for_a_model_that_is_no_plain_shape(family):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config_of(family))
+    flops = ModelFlops(model)
+    assert (flops.shape, flops.training([8]) > 0) == (None, True)
 
 
 @pytest.mark.parametrize(

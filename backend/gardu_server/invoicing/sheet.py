@@ -162,6 +162,10 @@ class Sheet(FPDF):
             if font and font != fonts.REGULAR and font not in self._fallback_fonts:
                 self._add_fallback(font)
             printed.append(character if font else f"[{fonts.code_point(character)}]")
+        if self._fallback_fonts:
+            # After a line that begins in a fallback font, fpdf2 2.9 goes on in the font that the
+            # page had before. Writing nothing gives the page the right one first.
+            self.text(self.x, self.y, "")
         return "".join(printed)
 
     def _add_fallback(self, font: Path) -> None:

@@ -158,7 +158,7 @@ def _facts(option: PlanOption) -> list[tuple[str, str]]:
     place += f" in {option.region}" * bool(option.region)
     if option.price_idr_per_gpu_hour is not None:
         place += f", {format_idr(option.price_idr_per_gpu_hour * option.gpus)} an hour"
-    items = ", ".join(f"{n.replace('kv_', 'KV ')} {gib:,.1f}" for n, gib in option.memory if gib)
+    items = ", ".join(f"{_memory_name(n)} {gib:,.1f}" for n, gib in option.memory if gib)
     memory = f"{option.memory_gib_per_gpu:,.1f} of {option.usable_gib_per_gpu:,.1f} GiB: {items}"
     facts = [("GPUs", place), ("Layout", wording.layout(option.layout)), ("Memory", memory)]
     if not option.fits:
@@ -225,3 +225,7 @@ def _row(option: PlanOption) -> dict[str, object]:
         "bottleneck": _bottleneck(option),
         "note": ", ".join(filter(None, [*marks, "does not fit" * (not option.fits)])),
     }
+
+
+def _memory_name(field: str) -> str:
+    return field.replace("kv_", "KV ").replace("_", " ")
