@@ -37,7 +37,7 @@ _FEATURES = (
     "telemetry",
     "volumes",
 )
-_SHARED_TABLES = ("api.idempotency", "core.leases", "core.outbox")
+_SHARED_TABLES = ("api.idempotency", "core.leases", "core.outbox", "fleet.leftovers")
 _MIGRATION_LOCK = 0x6761726475
 
 

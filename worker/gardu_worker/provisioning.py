@@ -10,12 +10,12 @@ from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.custody import recovery
-from gardu_server.fleet import allocations, orders, pools, scaling
+from gardu_server.custody import privacy, recovery
+from gardu_server.fleet import allocations, leftovers, orders, pools, scaling
 from gardu_server.fleet.orders import Order
 from gardu_server.jobs import repairs
 from gardu_worker import ownership, providers
-from gardu_worker.providers.base import Provider, ProviderError, WontStart
+from gardu_worker.providers.base import Eraser, Provider, ProviderError, WontStart
 
 log = structlog.get_logger()
 
@@ -70,10 +70,33 @@ def sweep(platform: Platform, name: str) -> None:
                         provider.destroy(machine)
             except ProviderError as error:
                 errors.append(error)
+        errors += _erase_leftovers(platform, name)
         with platform.write() as tx:
             if errors:
                 pools.note_error(tx, name, f"the sweep failed: {errors[0]}")
             scaling.note_swept(tx, name, is_clean=not errors)
+
+
+def _erase_leftovers(platform: Platform, pool: str) -> list[ProviderError]:
+    errors = []
+    with platform.read() as tx:
+        due = leftovers.due(tx, pool)
+        job_ids = {one.org_id: privacy.started_job_ids(tx, one.org_id) for one in due}
+    for one in due:
+        is_done = False
+        try:
+            with _provider(platform, pool) as provider:
+                if isinstance(provider, Eraser):
+                    is_done = provider.erase(one.org_id, job_ids[one.org_id], one.host)
+        except ProviderError as error:
+            errors.append(error)
+        with platform.write() as tx:
+            if is_done:
+                leftovers.forget(tx, one)
+            elif leftovers.is_hopeless(tx, one):
+                log.warning("a host's cache was never erased", host=one.host, org_id=one.org_id)
+                leftovers.forget(tx, one)
+    return errors
 
 
 def _may_manage(platform: Platform, pool: str) -> bool:

@@ -13,7 +13,7 @@ KEPT = {
     *("ledger", "usage_records", "storage_charges", "token_records", "documents", "statements"),
     *("sales", "payments", "top_ups", "wallets", "grants", "holds", "storage_accounts"),
     *("token_accounts", "quotas", "recent_use", "spaces", "replicas", "shared_models", "claims"),
-    *("gpu_totals", "gpu_samples", "endpoint_minutes", "dependencies"),
+    *("gpu_totals", "gpu_samples", "endpoint_minutes", "dependencies", "pool_leftovers"),
 }
 DELETED = {
     *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),

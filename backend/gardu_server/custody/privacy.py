@@ -16,6 +16,7 @@ from gardu_server.billing import standing, wallets
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.custody import holdings
+from gardu_server.fleet import leftovers
 from gardu_server.jobs import log_reading
 from gardu_server.jobs import service as jobs
 from gardu_server.recovery import timelines
@@ -118,6 +119,12 @@ def finish_erasures(platform: Platform) -> None:
                 audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
 
 
+def started_job_ids(tx: Tx, org_id: str) -> list[str]:
+    attempts = metadata().tables["attempts"].c
+    query = select(attempts.job_id).filter_by(org_id=org_id).distinct()
+    return list(tx.scalars(query.order_by(attempts.job_id)))
+
+
 def _close(tx: Tx, org_id: str) -> None:
     storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
     # The strongest lock first. A submit that has pinned the row may yet ask for `lock_org`.
@@ -129,6 +136,7 @@ def _erase_rows(tx: Tx, org_id: str) -> None:
     standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
     volumes.clear_all(tx, org_id)
     _scrub(tx, org_id)
+    leftovers.note_erasure(tx, org_id)
 
 
 def _delete_files(platform: Platform, org_id: str) -> None:

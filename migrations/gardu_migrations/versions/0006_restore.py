@@ -38,3 +38,11 @@ def upgrade() -> None:
         sa.Column("org_id", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id", name="pk_unconfirmed"),
     )
+    op.create_table(
+        "pool_leftovers",
+        sa.Column("pool", sa.Text(), nullable=False),
+        sa.Column("org_id", sa.Text(), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("erased_at", sa.DateTime(timezone=True), nullable=True),
+        sa.PrimaryKeyConstraint("pool", "org_id", "host", name="pk_pool_leftovers"),
+    )

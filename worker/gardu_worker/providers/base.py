@@ -1,6 +1,6 @@
 """What a provider has to do."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from gardu.protocol import CPU_TYPE
 from gardu_server.fleet.orders import PROVISION_FAILED, Machine, Order
@@ -32,6 +32,17 @@ class Provider(Protocol):
 
     def machines(self) -> list[Machine]:
         """Those that exist and may be Gardu's. The sweep decides which are."""
+
+
+@runtime_checkable
+class Eraser(Protocol):
+    """A provider whose agents cannot reach the files of other organisations than their job's."""
+
+    def erase(self, org_id: str, job_ids: list[str], host: str) -> bool:
+        """From that host's cache, or with none from the shared storage. Return whether it is done.
+
+        It does not wait, and is asked again until it is.
+        """
 
 
 def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:

@@ -16,7 +16,7 @@ from gardu_server.fleet.orders import IMAGE_ERROR, NO_CAPACITY, PROVISION_FAILED
 from gardu_server.fleet.pools import Setup
 from gardu_worker.providers import pod_manifest
 from gardu_worker.providers.base import ProviderError, WontStart, last_words
-from gardu_worker.providers.pod_manifest import LABEL
+from gardu_worker.providers.pod_manifest import ERASER_LABEL, LABEL
 
 _STUCK = {
     "CreateContainerConfigError",
@@ -79,6 +79,26 @@ class KubernetesProvider:
             found = [pod.to_dict()["metadata"] for pod in client.list(Pod, labels={LABEL: None})]
         ids = {pod["labels"][LABEL] for pod in found if "deletionTimestamp" not in pod}
         return [Machine(machine_id, {}) for machine_id in sorted(ids)]
+
+    def erase(self, org_id: str, job_ids: list[str], host: str) -> bool:
+        erasers = pod_manifest.erasers(self._spec, org_id, job_ids, host)
+        wanted = {manifest["metadata"]["name"]: manifest for manifest in erasers}
+        with self._client() as client:
+            pods = [pod.to_dict() for pod in client.list(Pod, labels={ERASER_LABEL: org_id})]
+            statuses = {pod["metadata"]["name"]: pod["status"] for pod in pods}
+            is_done = True
+            for name, manifest in wanted.items():
+                if name not in statuses:
+                    client.create(cast(Pod, Pod.from_dict(manifest)))
+                if statuses.get(name, {}).get("phase") == "Succeeded":
+                    continue
+                is_done = False
+                if problem := _problem(statuses.get(name, {})):
+                    client.delete(Pod, name)  # So that the next sweep makes it again.
+                    raise ProviderError(f"the files of {org_id} are not erased yet: {problem}")
+            for name in wanted if is_done else ():
+                client.delete(Pod, name)
+        return is_done
 
     @contextmanager
     def _client(self) -> Iterator[Client]:

@@ -1,14 +1,22 @@
 """The pod in which one node of an attempt runs."""
 
+import hashlib
 from typing import Any
 
 from gardu_server.fleet.orders import Order
 from gardu_worker.providers.base import agent_options
 
-LABEL = "gardu/machine"
+LABEL, ERASER_LABEL = "gardu/machine", "gardu/erases"
 _DATA_DIR, _SHARED_DIR = "/var/lib/gardu-agent", "/mnt/gardu"
 # The agent is root so that the job can be another user, who cannot read its credential.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]
+_SECURITY_CONTEXT = {
+    "runAsUser": 0,
+    "allowPrivilegeEscalation": False,
+    "seccompProfile": {"type": "RuntimeDefault"},
+    "capabilities": {"drop": ["ALL"], "add": _CAPABILITIES},
+}
+_FOLDERS_PER_POD = 5000  # Well within the size of a Kubernetes object.
 
 
 def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
@@ -54,12 +62,7 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         "resources": {"limits": _limits(cluster, order.gpus_per_node)},
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": {
-            "runAsUser": 0,
-            "allowPrivilegeEscalation": False,
-            "seccompProfile": {"type": "RuntimeDefault"},
-            "capabilities": {"drop": ["ALL"], "add": _CAPABILITIES},
-        },
+        "securityContext": _SECURITY_CONTEXT,
     }
     pod: dict[str, Any] = {
         "containers": [container],
@@ -92,6 +95,53 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         },
     }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+
+
+def erasers(
+    spec: dict[str, Any], org_id: str, job_ids: list[str], host: str
+) -> list[dict[str, Any]]:
+    """Pods that delete an organisation's folders from a host's cache, or from the shared claim."""
+    claim = spec["kubernetes"].get("shared_claim")
+    if host and spec.get("cache_dir"):
+        volume = {"hostPath": {"path": spec["cache_dir"], "type": "DirectoryOrCreate"}}
+        return [_eraser(spec, org_id, host, volume, [org_id])]
+    if host or not claim:
+        return []
+    folders = [f"packages/{org_id}", *(f"checkpoints/{job_id}" for job_id in job_ids)]
+    volume = {"persistentVolumeClaim": {"claimName": claim}}
+    return [
+        _eraser(spec, org_id, host, volume, folders[start : start + _FOLDERS_PER_POD])
+        for start in range(0, len(folders), _FOLDERS_PER_POD)
+    ]
+
+
+def _eraser(
+    spec: dict[str, Any], org_id: str, host: str, volume: dict[str, Any], folders: list[str]
+) -> dict[str, Any]:
+    cluster = spec["kubernetes"]
+    container = {
+        "name": "erase",
+        "image": spec["image"],
+        "imagePullPolicy": "IfNotPresent",
+        "command": ["rm", "-rf", "--", *(f"{_SHARED_DIR}/{folder}" for folder in folders)],
+        "resources": {"limits": {"cpu": "250m", "memory": "256Mi"}},
+        "volumeMounts": [{"name": "files", "mountPath": _SHARED_DIR}],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": _SECURITY_CONTEXT,
+    }
+    pod = {
+        "containers": [container],
+        "volumes": [{"name": "files", **volume}],
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "hostNetwork": cluster["host_network"],
+        "tolerations": [{"key": cluster["gpu_resource"], "operator": "Exists"}],
+        "imagePullSecrets": [{"name": name} for name in cluster["pull_secrets"]],
+    }
+    pod |= {"nodeName": host} if host else {"nodeSelector": cluster["node_selector"]}
+    digest = hashlib.sha256(repr([spec["name"], host, volume, folders]).encode()).hexdigest()
+    metadata = {"name": f"gardu-erase-{digest[:16]}", "labels": {ERASER_LABEL: org_id}}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
