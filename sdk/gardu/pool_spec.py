@@ -123,6 +123,9 @@ class Slurm(Input):
     options: _Notes = Field([], description="For sbatch, such as --partition=gpu.")
     setup: _Long = Field("", description="Shell lines that run before the agents start.")
     login: SshHost | None = Field(None, description="Where Slurm's commands are, if not here.")
+    spare_time: Seconds | None = Field(
+        None, description="Added to a job's max_runtime for --time. By default, 9 hours."
+    )
 
 
 class PoolSpec(Input):

@@ -8,7 +8,7 @@ from tests.beds.commands import run as call
 from tests.providers.rigs import ssh_servers
 from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.jobs import await_log, log_of, run
-from tests.support.processes import eventually
+from tests.support.processes import eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
 ALL_REDUCE = """
@@ -151,6 +151,25 @@ def test_a_job_gets_its_volume_and_an_earlier_jobs_checkpoints(site):
     assert log.splitlines()[-2:] == ["volume", "checkpoint"]
 
 
+@pytest.mark.provider("kubernetes")
+def test_erasure_reaches_the_shared_claim_and_the_hosts_caches(site, tmp_path):
+    site.admin.apply_pool(site.rig.pool(cache_dir=str(tmp_path / "cache")))
+    client = site.customer()
+    job, _ = run(client, "echo secret >$GARDU_CHECKPOINT_DIR/x")
+    site.await_empty()
+    shared, cache = site.rig.shared, tmp_path / "cache"
+    own = [shared / "checkpoints" / job.id, shared / "packages" / client.org_id]
+    own.append(cache / client.org_id)
+    assert all(folder.exists() for folder in own)
+    others = [folder.with_name("another") for folder in own]
+    for folder in others:
+        folder.mkdir()
+    erased = gardu("admin", "erase-org", client.org_id, "--yes", "--data-dir", site.data_dir)
+    assert erased.returncode == 0, erased.stderr
+    eventually(lambda: not site.query("SELECT 1 FROM pool_leftovers WHERE erased_at"), "erasure")
+    assert [folder.exists() for folder in (*own, *others)] == [False] * 3 + [True] * 3
+
+
 @pytest.mark.provider("slurm")
 def test_a_gang_is_one_allocation_with_gres_and_its_end_is_the_platforms_fault(site):
     [login], credentials = ssh_servers(site.rig, 1)
@@ -164,7 +183,7 @@ def test_a_gang_is_one_allocation_with_gres_and_its_end_is_the_platforms_fault(s
     )
     await_log(client, job, "up", 2)
     [line] = call("squeue", "--noheader", "--format=%i %D %b %l").stdout.splitlines()
-    assert line.split()[1:] == ["2", "gres:gpu:3", "1:31:00"]
+    assert line.split()[1:] == ["2", "gres:gpu:3", "10:01:00"]
     call("scancel", line.split()[0])
     job = client.wait(job.id)
     assert (job.reason.code, job.refunded_idr) == ("node_lost", job.cost_idr)

@@ -13,7 +13,7 @@ from gardu_worker.providers.shells import run_here, run_there
 
 _TIMEOUT_SECONDS = 60
 _LOGS = '"$HOME"/.cache/gardu/slurm'
-_SPARE_MINUTES = 30  # Beside the job's own limit, for its code, packages and outputs.
+_SPARE_SECONDS = 8 * 3600  # For code, packages and outputs: a 405B model at 30 MB/s.
 _ALIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED"}
 # Slurm takes such a job, and leaves it pending for ever.
 _NEVER = re.compile(r"Partition(Time|Node)Limit|(QOS|Assoc)Max\w*Per(Job|Node)\w*")
@@ -23,6 +23,8 @@ class SlurmProvider:
     def __init__(self, setup: Setup, settings: Settings) -> None:
         self._spec, self._slurm = setup.spec, setup.spec["slurm"]
         self._credentials = setup.credentials
+        usual_seconds = _SPARE_SECONDS + settings.undelivered_rented_seconds
+        self._spare_seconds = self._slurm.get("spare_time", usual_seconds)
 
     def create(self, order: Order) -> None:
         if self._states(order.machine):
@@ -30,7 +32,9 @@ class SlurmProvider:
         tenant, name = order.tenant, order.machine.id
         options = [f"--gres={self._slurm['gres']}:{order.gpus_per_node}"]
         if tenant and tenant.longest_seconds:
-            options.append(f"--time={math.ceil(tenant.longest_seconds / 60) + _SPARE_MINUTES}")
+            options.append(
+                f"--time={math.ceil((tenant.longest_seconds + self._spare_seconds) / 60)}"
+            )
         if self._spec["exclusive"] or (tenant and tenant.is_exclusive):
             options.append("--exclusive")
         if order.avoided_hosts:
