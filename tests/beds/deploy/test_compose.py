@@ -2,6 +2,7 @@
 
 import pytest
 
+from gardu.errors import ApiError
 from tests.beds import images
 from tests.beds.commands import run
 from tests.beds.deploy.checkout import Checkout
@@ -96,5 +97,10 @@ def test_a_job_is_billed_and_kept_through_an_upgrade_and_a_restore(checkout, pla
     checkout.compose("up", "--wait")
     run("sh", "-c", f"{tar} -x <backup.tar", cwd=checkout.folder)
     checkout.admin("restore", "/var/lib/gardu/backup")
+    checkout.admin("take-over")
+    # The journal went with the data volume.
+    with pytest.raises(ApiError, match="on hold"):
+        customer.me()
+    checkout.admin("confirm", "--all")
     platform.assert_kept(customer, job)
     assert jobs.run(customer, "true")[0].state == "succeeded"
