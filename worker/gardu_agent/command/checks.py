@@ -114,7 +114,7 @@ def _refusal(helper: chores.Chores, finding: Finding, said: list[str]) -> Stagin
     if number and script.name:
         lines.append(f"Line {number} of {script.name}: {line_at(text, number)}")
     elif number:
-        lines.append(f"Line {number}: {line_at(text, number)}")
+        lines.append(f"Line {number} of the command: {line_at(text, number)}")
     masked = masker.whole("\n".join(lines).encode(errors="replace")).decode(errors="replace")
     message = "\n".join(line[:1000] for line in masked.split("\n")[:7])
     # A missing program keeps the reason and the exit code that it has when it is found out later.

@@ -40,7 +40,9 @@ def of_step(step: Step, script: Script, around: Surroundings) -> Iterator[Findin
         )
         yield Finding(cause, script, position, exit_code=127)
     if program.startswith("--"):
-        cause = Unrunnable("It starts with an option. End the line above with \\, and no space.")
+        cause = Unrunnable(
+            "It starts with an option. End the line above with a backslash, and no space."
+        )
         yield Finding(cause, script, position, exit_code=127)
     if not step.is_fatal:
         return
