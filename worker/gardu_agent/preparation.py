@@ -18,6 +18,7 @@ from gardu_agent import (
     torch_check,
     volumes,
 )
+from gardu_agent.command import job_command
 from gardu_agent.node import Node
 from gardu_agent.packages import Packages
 from gardu_agent.runtimes.base import Cell, Launch, Mount
@@ -32,10 +33,8 @@ class Prepared:
     mounts: dict[str, Mount]
 
     def launch(self, assignment: Assignment, master_port: int, engine_port: int | None) -> Launch:
-        env = environment.job_environment(self.node, assignment, self.mounts, master_port)
-        env |= {"PORT": str(engine_port)} if engine_port else {}
-        packages = self.mounts.get("packages")
-        return self.node.runtime.launch(self.cell, env, packages and packages.target)
+        ports = master_port, engine_port
+        return environment.job_launch(self.node, assignment, self.cell, self.mounts, *ports)
 
 
 async def prepare(
@@ -79,11 +78,13 @@ async def prepare(
     await torch_check.require_usable(helper, mounts)
     if assignment.prepare_command:
         mounts |= await recipes.prepare(helper, assignment.prepare_command, mounts, note)
+    # It mends scripts in the job's folder, and those are no outputs.
+    command, shims = await job_command.prepare(helper, mounts, note)
     if assignment.code_id:
         await asyncio.to_thread(outputs.remember_job_folder, workspace)
     cell = Cell(
         name=node.box_name(assignment.attempt_id),
-        command=assignment.command,
+        command=command,
         cwd=workspace.work,
         env_file=workspace.env_file,
         mounts=list(mounts.values()),
@@ -93,6 +94,7 @@ async def prepare(
         vendor=node.inventory.vendor,
         spans_nodes=assignment.nodes > 1,
         is_replica=assignment.service is not None,
+        shims=shims,
     )
     if not is_bare:
         await asyncio.to_thread(runtime.create, cell)

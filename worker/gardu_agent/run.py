@@ -24,6 +24,7 @@ from gardu_agent import (
     staging,
 )
 from gardu_agent.delivery import Delivery
+from gardu_agent.command import job_command
 from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision, masks_of
@@ -286,7 +287,11 @@ class Run:
         self._progress.refresh(self._elapsed_ms() or 0)
         log_tail = self._log_tail() if status.exit_code else ""
         failure = diagnosis.diagnose(
-            status, log_tail, was_watched=was_watched, is_isolated=self._node.runtime.is_isolated
+            status,
+            log_tail,
+            was_watched=was_watched,
+            is_isolated=self._node.runtime.is_isolated,
+            failed_lines=job_command.failed_lines(self.workspace) if status.exit_code else (),
         )
         runtimes_failure = await self._clean(log_tail)
         if failure and not failure.platform_fault:
