@@ -39,6 +39,10 @@ class Line(NamedTuple):
         return bool(_ON_AN_INDEX.fullmatch(self.requirement))
 
     @property
+    def name(self) -> str:
+        return _name_of(self.requirement)
+
+    @property
     def has_options(self) -> bool:
         """Besides its hashes."""
         return any(value for name, value in vars(self.options).items() if name != "hash")
@@ -143,6 +147,8 @@ def _lines_of(folder: Path, path: Path, top: Path | None, is_constraint: bool) -
 
 
 def _text_of(folder: Path, path: Path, top: Path | None) -> str:
+    if "\0" in str(path):
+        raise InputError(f"{str(path)[:60]!r} is not a line that pip reads")
     if top and not Path(os.path.realpath(folder / path)).is_relative_to(top):
         raise InputError(f"{str(path)!r} is outside the code folder; give a 'code' that holds it")
     try:
@@ -201,7 +207,7 @@ def _dependencies(folder: Path, path: str, extras: list[str], top: Path | None) 
             return [f"./{Path(path).parent}/" + (f"[{','.join(extras)}]" if extras else "")]
         if not project:
             raise InputError(f"{path} has no [project] table, so it lists no dependencies")
-        found = _with_extras(project, project.get("dependencies", []), extras, path)
+        found = _with_extras(project, extras, path)
         elsewhere = set(map(_canonical, tools.get("uv", {}).get("sources", ())))
     except (tomllib.TOMLDecodeError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
@@ -213,9 +219,12 @@ def _dependencies(folder: Path, path: str, extras: list[str], top: Path | None) 
     return found
 
 
-def _with_extras(project: Any, declared: list[str], extras: list[str], path: str) -> list[str]:
+def _with_extras(project: Any, extras: list[str], path: str) -> list[str]:
     optional = {_canonical(k): v for k, v in project.get("optional-dependencies", {}).items()}
     own_name = _canonical(project.get("name", "project"))
+    declared = project.get("dependencies", [])
+    if not all(isinstance(lines, list) for lines in (declared, *optional.values())):
+        raise TypeError("dependencies must be a list")
     pending = [*declared, f"{own_name}[{','.join(extras)}]"]
     found, seen = [], set[tuple[str, str]]()
     while pending:

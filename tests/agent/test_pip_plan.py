@@ -6,16 +6,22 @@ from gardu import InputError
 from gardu_agent.pip_plan import PipRun, plan
 
 
-def planned(folder, entries, files, only_index=False):
+def planned(folder, entries, files, only_index=False, **more):
     (folder / "code").mkdir()
     for name, text in files.items():
         (folder / "code" / name).write_text(text)
-    return plan(entries, folder / "code", Path("/work"), only_index=only_index)
+    return plan(entries, folder / "code", Path("/work"), only_index=only_index, **more)
 
 
 def test_what_gardu_adds_cannot_replace_what_was_hashed(tmp_path):
     made = planned(tmp_path, ["./r.txt", "jupyterlab>=4"], {"r.txt": "a[b]==1 --hash=sha256:ab"})
     assert made.runs == [PipRun(["-r /work/r.txt"], []), PipRun(["jupyterlab>=4"], ["a==1"])]
+
+
+def test_an_endpoints_own_vllm_replaces_the_usual_one(tmp_path):
+    files = {"r.txt": "vLLM==0.30 --hash=sha256:ab"}
+    made = planned(tmp_path, ["./r.txt", "vllm==0.35.*"], files, has_engine=True)
+    assert made.runs == [PipRun(["-r /work/r.txt"], [])]
 
 
 def test_a_project_whose_backend_knows_its_dependencies_is_installed_itself(tmp_path):

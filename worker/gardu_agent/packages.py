@@ -70,6 +70,7 @@ class Packages:
                 workspace.work,
                 self._mounts["work"].target,
                 only_index=self._only_wheels,
+                has_engine=bool(assignment.service and assignment.recipe),
             )
         except InputError as error:
             message = f"the requirements cannot be installed: {error}"

@@ -28,6 +28,9 @@ class _Entry(NamedTuple):
     lines_for_pip: list[str]
     reading: Reading
 
+    def names(self, package: str) -> bool:
+        return any(line.name == package and not line.is_constraint for line in self.reading.lines)
+
     @property
     def installs(self) -> bool:
         """Or else it only sets options or constraints."""
@@ -37,13 +40,19 @@ class _Entry(NamedTuple):
         )
 
 
-def plan(entries: Sequence[str], code: Path, seen_as: Path, *, only_index: bool) -> PipPlan:
+def plan(
+    entries: Sequence[str], code: Path, seen_as: Path, *, only_index: bool, has_engine: bool = False
+) -> PipPlan:
     """`seen_as` is the code folder's path for pip."""
     read = []
     for entry in entries:
         lines = requirements_file.lines_for_pip(entry, code, is_confined=True)
         reading = requirements_file.read(lines, code, is_confined=True)
         read.append(_Entry([requirements_file.anchored(line, seen_as) for line in lines], reading))
+    # The server adds its own vLLM last, since it cannot see that a file names another.
+    engines = [entry for entry in read if entry.names("vllm")]
+    if has_engine and len(engines) > 1 and entries[-1].startswith("vllm=="):
+        read.pop()
     # One hash makes pip demand them of everything, also of what Gardu adds, such as JupyterLab.
     hashed = [entry for entry in read if entry.installs and entry.reading.has_hashes]
     others = [entry for entry in read if entry.installs and not entry.reading.has_hashes]
