@@ -1,6 +1,7 @@
 """What `prepare` makes of rows and models, in this process."""
 
 import json
+import math
 import re
 import sys
 import threading
@@ -8,8 +9,10 @@ from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import huggingface_hub
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig
@@ -17,14 +20,19 @@ from transformers import AutoConfig
 from gardu.errors import InputError
 from gardu.recipes import catalogue
 from gardu.train._recipes import batch_infer, finetune, lineage
+from gardu.train._recipes.batch_infer import rounds
+from gardu.train._recipes.batch_infer.embedding import TextEmbedder
+from gardu.train._recipes.batch_infer.generation import Generator
 from gardu.train._recipes.conversations import Conversation
 from gardu.train._recipes.debug_model import make_debug_model
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.examples import Examples
 from gardu.train._recipes.model_flops import ModelFlops
 from gardu.train._recipes.pretrained import load_model, load_tokenizer
-from tests.support.model_jobs import write_json_lines
+from gardu.train._recipes.ranks import Ranks
+from tests.support.model_jobs import json_lines, write_json_lines
 
+ALONE = Ranks(0, 1, 0, torch.device("cpu"))
 PAIR = {"prompt": "Q", "completion": "A"}
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 ASKED = "user: Q<|end|>assistant: [A<|end|>]"
@@ -86,6 +94,40 @@ def test_the_loss_is_on_the_answer(tmp_path, row, options, expected):
     prepare(tmp_path, [row], **options)
     tokens = Examples(1, 0, 0).batch(0, 1)[0]
     assert shown(load_tokenizer(tmp_path / "recipe/debug"), tokens) == expected
+
+
+def test_parquet_with_mixed_calls_gives_the_tokens_of_jsonl(tmp_path):
+    calls = [{"name": "a", "arguments": {"x": 1}}, {"name": "b", "arguments": {"y": "z"}}]
+    answers = [{"role": "assistant", "tool_calls": [{"function": call}]} for call in calls]
+    rows = [{"messages": [CHAT[0], answer]} for answer in (*answers, CHAT[1])]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    for data in ("rows.jsonl", "rows.parquet"):
+        prepare(tmp_path, rows, data=data)  # The second adds its rows to the first's.
+    tokenizer = load_tokenizer(tmp_path / "recipe/debug")
+    texts = [shown(tokenizer, tokens) for tokens in Examples(0, 0, 0).held_out()]
+    assert texts[:3] == texts[3:]
+    assert f"[<tool_call>{json.dumps(calls[1])}</tool_call><|end|>]" in texts[1]
+
+
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_a_model_that_gives_nan_gives_no_results(own_model, task):
+    recipe = catalogue.read({"name": "batch-infer", "model": "debug", "task": task})
+    kind, given = (
+        (Generator, {"tokens": [5]}) if task == "generate" else (TextEmbedder, {"text": "a"})
+    )
+    worker = kind(own_model, recipe.model_copy(update={"max_new_tokens": 2}), ALONE)
+    line = json.dumps({"line": 3, "input": {"note": math.nan}} | given).encode()
+    assert b'"input": {"note": null}' in rounds._share(worker, [line]).lines[0]
+    worker.model.get_input_embeddings().weight.data.fill_(math.nan)
+    with pytest.raises(InputError, match="not finite for line 3"):
+        rounds._share(worker, [line])
+
+
+def test_a_text_that_is_cut_to_be_embedded_says_so(tmp_path):
+    rows = [{"text": "short"}, {"text": "long " * 9}]
+    prepare(tmp_path, rows, name="batch-infer", task="embed", max_seq_len=20)
+    prepared = json_lines(tmp_path / "recipe/rows.jsonl")
+    assert [row.get("truncated") for row in prepared] == [None, True]
 
 
 REASONING = (

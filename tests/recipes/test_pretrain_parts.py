@@ -5,8 +5,10 @@ import math
 import sys
 from functools import partial
 
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 from torch import distributed
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -204,6 +206,12 @@ def test_every_form_of_the_same_documents_gives_the_same_tokens(tmp_path):
     expected = [token for text in DOCUMENTS for token in (*text.encode(), 256)]
     for data in "a.jsonl", "a.csv", "folder":
         assert tokens_of(data, text_field="Isi") == expected
+
+
+def test_parquet_files_in_a_folder_are_read(tmp_path):
+    (tmp_path / "folder").mkdir()
+    parquet.write_table(pyarrow.table({"text": DOCUMENTS}), tmp_path / "folder/train-0.parquet")
+    assert tokens_of("folder") == [t for text in DOCUMENTS for t in (*text.encode(), 256)]
 
 
 def test_a_text_keeps_its_paragraphs(tmp_path):

@@ -32,6 +32,8 @@ def prepare(name, **options):
         ("finetune", {"method": "full"}, 423),
         ("finetune", {}, 134),
         ("finetune", {"merge": True}, 557),
+        ("batch-infer", {}, 38),
+        ("batch-infer", {"task": "embed"}, 194),
     ],
 )
 def test_the_limit_is_held_against_the_results_size(monkeypatch, name, options, kib):

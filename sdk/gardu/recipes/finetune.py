@@ -87,7 +87,7 @@ class Finetune(ModelRecipe):
     skip_long_rows: bool = Field(
         False,
         description="Leave out the rows that are longer than `max_seq_len`.",
-        exclude_if=lambda is_on: not is_on,  # A node or an image of an older release knows no such.
+        exclude_if=lambda is_on: not is_on,  # An older node or image would refuse the key.
     )
     learning_rate: LearningRate | None = Field(
         None, description="AdamW's peak. Left out, 2e-5 for full and 2e-4 for an adapter."

@@ -11,14 +11,16 @@ from gardu.units import format_bytes
 CHECKPOINT_BYTES_PER_WEIGHT = 12  # The weight and Adam's two moments, in FP32.
 
 
-def require_room(result_bytes: int, checkpoint_bytes: int, *, writers: int = 1) -> None:
-    """`writers` is how many ranks write the result. Node 0 always has one of them."""
+def require_room(
+    result_bytes: int, checkpoint_bytes: int, *, writers: int = 1, is_sharded: bool = True
+) -> None:
+    """Node 0 has one of the result's `writers`, and all of a checkpoint that is not sharded."""
     limit_bytes = os.environ.get(result_size.LIMIT_VARIABLE)
     if limit_bytes and (problem := result_size.excess(result_bytes, int(limit_bytes))):
         raise InputError(f"recipe: {problem}")
     if os.environ.get("GARDU_SHARD_INDEX", "0") != "0":
-        result_bytes = 0
-    if os.environ.get("GARDU_CHECKPOINT_IS_LOCAL"):
+        result_bytes, checkpoint_bytes = 0, checkpoint_bytes if is_sharded else 0
+    if is_sharded and os.environ.get("GARDU_CHECKPOINT_IS_LOCAL"):
         checkpoint_bytes //= int(os.environ["GARDU_SHARD_COUNT"])
     outputs = Path.home()  # It is on their disk, and preparation is not given their folder.
     checkpoints = Path(os.environ.get("GARDU_CHECKPOINT_DIR", outputs))

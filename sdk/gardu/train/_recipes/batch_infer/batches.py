@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 class Result(NamedTuple):
     fields: dict[str, Any]
     tokens: int  # Read and written.
+    is_finite: bool = True  # Of the scores that an answer's tokens were chosen by.
 
 
 def model_inputs(

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 from gardu.errors import InputError
 from gardu.recipes.batch_infer import BatchInfer
@@ -42,11 +42,20 @@ class Generator:
 
     def __call__(self, prompts: list[list[int]]) -> list[Result]:
         inputs = model_inputs(prompts, self._pad_id, "left", self._device)
-        made: torch.Tensor = self.model.generate(**inputs, synced_gpus=False)
-        answers = made[:, inputs["input_ids"].shape[1] :].tolist()
-        return list(map(self._result, prompts, answers))
+        are_finite = torch.ones(len(prompts), dtype=torch.bool, device=self._device)
 
-    def _result(self, prompt: list[int], answer: list[int]) -> Result:
+        def watch(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            # The likeliest token of NaN scores would be the first, and pass for an answer.
+            are_finite.logical_and_(scores.amax(-1).isfinite())
+            return scores
+
+        made: torch.Tensor = self.model.generate(
+            **inputs, logits_processor=LogitsProcessorList([watch]), synced_gpus=False
+        )
+        answers = made[:, inputs["input_ids"].shape[1] :].tolist()
+        return list(map(self._result, prompts, answers, are_finite.tolist()))
+
+    def _result(self, prompt: list[int], answer: list[int], is_finite: bool) -> Result:
         end = next((at for at, id in enumerate(answer) if id in self._end_ids), None)
         count = len(answer) if end is None else end + 1
         fields = {
@@ -55,7 +64,7 @@ class Generator:
             "prompt_tokens": len(prompt),
             "completion_tokens": count,
         }
-        return Result(fields, len(prompt) + count)
+        return Result(fields, len(prompt) + count, is_finite)
 
 
 def tokenizer_of(folder: Path, recipe: BatchInfer) -> Any:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gardu.errors import InputError
 from gardu.recipes.batch_infer import BatchInfer
@@ -13,16 +13,25 @@ from gardu.train._recipes.batch_infer import embedding, generation, results
 from gardu.train._recipes.places import path_of
 from gardu.train._recipes.prepared import Plan, counted, prepared_path, remark
 from gardu.train._recipes.pretrained import Pretrained, data_path, folder_version
+from gardu.train._recipes.room import require_room
 from gardu.train._recipes.row_shapes import Columns, blaming
 from gardu.train._recipes.rows import Row, bad_row, read_rows
 
 _ROWS_AT_ONCE = 256
+_BYTES_PER_NUMBER = 11  # As in "0.0123456, ". A sign adds one, and a last digit of 0 saves one.
+_EMPTY_ANSWER_BYTES = 80  # How long an answer will be is not known.
 # A row's result does not depend on these, so saved results stay good when they change.
 _INCIDENTAL = {"data", "batch_size", "peak_tflops", "checkpoint_every_seconds"}
 
 
 class InferencePlan(Plan):
     rows: int
+
+
+class _Task(NamedTuple):
+    row: Row
+    fields: dict[str, Any]  # What the model is given, and what is known of the result already.
+    answer_bytes: int
 
 
 def tokenised_rows_path() -> Path:
@@ -36,18 +45,19 @@ def check_and_fetch(recipe: BatchInfer) -> None:
     versions = [pretrained.version(), adapter and folder_version(adapter)]
     digest = hashlib.sha256(f"{versions}{recipe.model_dump_json(exclude=_INCIDENTAL)}".encode())
     read = _prompts if recipe.task == "generate" else _passages
-    key = "tokens" if recipe.task == "generate" else "text"
-    rows = 0
+    rows = result_bytes = 0
     with tokenised_rows_path().open("wb") as file:
-        for row, model_input in read(path, recipe, pretrained):
-            record = {"line": row.line, "input": row.fields, key: model_input}
-            line = json.dumps(record).encode()
+        for row, fields, answer_bytes in read(path, recipe, pretrained):
+            record = {"line": row.line, "input": row.fields}
+            line = json.dumps(record | fields).encode()
             file.write(line + b"\n")
             digest.update(line)
             rows += 1
+            result_bytes += len(results.json_line(record)) + answer_bytes
     if not rows:
         raise InputError(f"{path.name}: has no rows")
     results.require_continuable(digest.hexdigest())
+    require_room(result_bytes, result_bytes, is_sharded=False)
     model = pretrained.checked_model()
     if adapter:
         generation.with_saved_adapter(model, adapter)
@@ -55,9 +65,7 @@ def check_and_fetch(recipe: BatchInfer) -> None:
     InferencePlan(model_folder=pretrained.folder, fingerprint=digest.hexdigest(), rows=rows).save()
 
 
-def _prompts(
-    path: Path, recipe: BatchInfer, pretrained: Pretrained
-) -> Iterator[tuple[Row, list[int]]]:
+def _prompts(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator[_Task]:
     tokenizer = generation.tokenizer_of(pretrained.folder, recipe)
     is_chat = recipe.chat_template and bool(tokenizer.chat_template)
     columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
@@ -76,10 +84,10 @@ def _prompts(
         if len(tokens) > room:  # An answer to a part of a question would look like any other.
             problem = f"has {len(tokens)} tokens, and the model has room for {room}"
             raise bad_row(path, row.line, f"{problem}; shorten it, or lower max_new_tokens")
-        yield row, tokens
+        yield _Task(row, {"tokens": tokens}, _EMPTY_ANSWER_BYTES)
 
 
-def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator[tuple[Row, str]]:
+def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator[_Task]:
     columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
 
     def texts() -> Iterator[tuple[Row, str]]:
@@ -88,15 +96,20 @@ def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterato
                 text = columns.passage(row)
             yield row, text
 
-    yield from texts()  # First, so that a bad row need not wait for the weights.
+    for _ in texts():  # First, so that a bad row need not wait for the weights.
+        pass
     embedder, unread = embedding.checked_embedder(pretrained, recipe), texts()
+    vector_bytes = embedder.dimensions * _BYTES_PER_NUMBER
     limit, cut, first_cut_line = embedder.max_tokens, 0, 0
     while batch := list(islice(unread, _ROWS_AT_ONCE)):
         # One token more shows which rows are too long.
         counts = embedder.count_tokens([text for _, text in batch], limit + 1)
-        for (row, _), count in zip(batch, counts, strict=True):
+        for (row, text), count in zip(batch, counts, strict=True):
+            fields: dict[str, Any] = {"text": text}
             if count > limit:
                 cut, first_cut_line = cut + 1, first_cut_line or row.line
+                fields["truncated"] = True
+            yield _Task(row, fields, vector_bytes)
     if cut:
         remark(
             f"Truncated {counted(cut, 'row')} to {limit} tokens, first on line {first_cut_line}."

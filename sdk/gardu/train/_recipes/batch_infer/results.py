@@ -5,6 +5,7 @@ is named after everything that the results depend on. So any piece there is righ
 wrote it, and an attempt that was replaced can do no harm by writing one more.
 """
 
+import json
 import os
 import re
 import secrets
@@ -13,11 +14,21 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from gardu.errors import InputError
 from gardu.train._progress import report_checkpoint
 
 _BLOCK_BYTES = 2**20
+
+
+def json_line(record: dict[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False)
+    if "NaN" in text or "Infinity" in text:  # A row may hold one, as pandas writes an empty cell.
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # Some readers end a line at these.
+        text = text.replace(separator, f"\\u{ord(separator):04x}")
+    return f"{text}\n".encode()
 
 
 def _folder_name(fingerprint: str) -> str:

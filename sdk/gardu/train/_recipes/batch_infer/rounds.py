@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import distributed
 
+from gardu.errors import InputError
 from gardu.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.batch_infer.generation import Generator
 from gardu.train._recipes.batch_infer.preparation import InferencePlan, tokenised_rows_path
-from gardu.train._recipes.batch_infer.results import Results
+from gardu.train._recipes.batch_infer.results import Results, json_line
 from gardu.train._recipes.model_flops import ModelFlops
 from gardu.train._recipes.precision import convert_to_fp8
 from gardu.train._recipes.prepared import counted, prepared_path
@@ -100,15 +101,11 @@ def _share(task: Generator | TextEmbedder, lines: list[bytes]) -> _Share:
     rows = [json.loads(line) for line in lines]
     key = "tokens" if isinstance(task, Generator) else "text"
     made = task([row.pop(key) for row in rows]) if rows else []
+    for row, result in zip(rows, made, strict=True):
+        if not (result.is_finite and all(map(math.isfinite, result.fields.get("embedding", ())))):
+            raise InputError(f"model: gives numbers that are not finite for line {row['line']}")
     records = (row | result.fields for row, result in zip(rows, made, strict=True))
-    return _Share([_json_line(record) for record in records], [result.tokens for result in made])
-
-
-def _json_line(record: dict[str, Any]) -> bytes:
-    text = json.dumps(record, ensure_ascii=False)
-    for separator in "\x85\u2028\u2029":  # Some readers end a line at these.
-        text = text.replace(separator, f"\\u{ord(separator):04x}")
-    return f"{text}\n".encode()
+    return _Share([json_line(record) for record in records], [result.tokens for result in made])
 
 
 def _save_if_due(pace: Pace, results: Results | None, *, is_last: bool) -> None:
