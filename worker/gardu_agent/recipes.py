@@ -36,7 +36,7 @@ async def _run(
 ) -> None:
     job = helper.assignment
     env = chores.operators_variables("HF_ENDPOINT$|HF_HUB_") | {"OMP_NUM_THREADS": "1"}
-    given = job.env | job.secrets
+    given = environment.while_preparing(job, mounts) | job.secrets
     if not helper.node.runtime.hides_gpus:  # So nothing of the customer's may run yet.
         given = {name: value for name, value in given.items() if name == "HF_TOKEN"}
         mounts = {name: mount for name, mount in mounts.items() if name != "packages"}

@@ -23,7 +23,7 @@ PREPARE_COMMAND = ["python", "-P", "-m", "gardu.train._recipes", "prepare"]
 
 
 def run_command(recipe: Recipe) -> list[str]:
-    launcher = [] if isinstance(recipe, Serve) else ["torchrun", "--no-python"]
+    launcher = [] if isinstance(recipe, Serve) else ["torchrun", "--no-python", "--"]
     return [*launcher, *PREPARE_COMMAND[:-1], "run"]
 
 

@@ -20,7 +20,7 @@ def pick_device() -> torch.device:
         return torch.device("cpu")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
     try:
-        torch.cuda.init()
+        torch.cuda.init()  # type: ignore[no-untyped-call]
         torch.cuda.set_device(device)
         torch.ones(1, device=device).item()  # A build may have no kernels for this GPU.
     except (AssertionError, RuntimeError) as error:  # A build without CUDA raises the first.
