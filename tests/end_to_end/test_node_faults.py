@@ -354,7 +354,7 @@ def small_disk(tmp_path):
 def test_a_full_disk_ends_that_attempt_with_that_reason_and_the_node_goes_on(small_disk, fleet):
     fleet.join(data_dir=small_disk)
     client = fleet.client
-    for command in ("cat /dev/zero > big", "cat /dev/zero > big 2> /dev/null; sleep 600", "yes"):
+    for command in ("cat /dev/zero > big", "cat /dev/zero > big 2> /dev/null || sleep 600", "yes"):
         job, _ = run(client, command)
         assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "disk_full", 0), command
         eventually(lambda: not any((small_disk / "attempts").iterdir()), "the clean-up")
