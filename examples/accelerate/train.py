@@ -15,7 +15,6 @@ args = parser.parse_args()
 if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
     torch.cuda.init()  # With GPUs that cannot be used, fail rather than run on the CPU.
 accelerator = Accelerator(
-    cpu=not torch.cuda.is_available(),  # Accelerate joins CPU processes only when it is told to.
     # The same batches, in the same order, on any number of GPUs.
     dataloader_config=DataLoaderConfiguration(split_batches=True, use_seedable_sampler=True),
 )

@@ -84,7 +84,12 @@ BASH = {
     "pipestatus": ("set +e +o pipefail\nbad | cat\nexit ${PIPESTATUS[0]}", 3, [2], ""),
     "last-argument": ("mkdir d && cd $_\nbasename $PWD", 0, [], "d"),
     "process-substitution": ("cat <(echo a) |& cat\ntime { bad; }", 3, [2], "a"),
-    "wait-for-any": ("true &\nwait -n\ntrue &\ndisown\nwait\necho done", 0, [], "done"),
+    "wait-for-any": (
+        "true &\nwait -n\nsleep 1 >&- 2>&- &\ndisown $!\nwait\necho done",
+        0,
+        [],
+        "done",
+    ),
 }
 
 
@@ -117,6 +122,14 @@ def test_a_script_stops_at_its_first_failure_and_at_nothing_else(shell, case, tm
     done, failed_at = run(shell, text, tmp_path)
     said = " ".join(done.stdout.replace("\n", " ").split(" ")).replace("  ", " ").strip()
     assert (done.returncode, failed_at, said) == (exit_code, lines, output), done.stderr
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_handler_of_sigterm_runs_to_its_end_and_is_heard(shell, tmp_path):
+    handler = "kill $a; wait $a; echo saved >&2; exit 0"
+    text = f"trap '{handler}' TERM\nsleep 20 & a=$!\n{{ sleep 0.1; kill $$; }} &\nwait"
+    done, _ = run(shell, text, tmp_path)
+    assert (done.returncode, done.stderr.splitlines()[-1:]) == (0, ["saved"])
 
 
 def test_tracing_shows_only_the_scripts_own_commands(tmp_path):

@@ -93,6 +93,26 @@ def test_a_private_image_needs_its_login_even_once_it_is_on_the_node(stack, tmp_
         assert (job.reason.code, "no /bin/sh" in job.reason.message) == ("image_error", True)
 
 
+def test_an_image_with_no_bash_keeps_its_own_paths_and_stops_at_a_failure(stack, tmp_path):
+    (tmp_path / "Dockerfile").write_text(
+        f"FROM {IMAGE}\nRUN rm -f /bin/bash /usr/bin/bash\n"
+        "ENV PATH=/own/bin:/usr/bin:/bin LD_LIBRARY_PATH=/own/lib\n"
+    )
+    call("docker", "build", "--network=none", "--tag=localhost/plain", tmp_path)
+    if stack.kind == "podman":
+        call("docker", "save", "--output", tmp_path / "image.tar", "localhost/plain")
+        call("podman", "load", "--input", tmp_path / "image.tar")
+    client, image = stack.customer(), "localhost/plain"
+    env = {name: f"${name}:/x" for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")}
+    command = "set -o pipefail\necho $PATH $LD_LIBRARY_PATH $PYTHONPATH\nfalse | cat\necho done"
+    job, log = run(client, command, image=image, env=env)
+    assert log == "/own/bin:/usr/bin:/bin:/x /own/lib:/x /x\n", job.reason
+    assert "It failed at line 3: false | cat" in job.reason.message
+    for command, words in ("[[ a ]] && echo a", "needs bash"), ("python a.py", "may have python3"):
+        job, _ = run(client, command, image=image)
+        assert (words in job.reason.message, job.gpu_seconds) == (True, 0)
+
+
 def test_a_pools_default_image_trains_on_two_nodes(stack):
     if stack.kind == "podman":
         pytest.skip("the job image is built only in Docker")

@@ -73,6 +73,18 @@ def test_a_jobs_variables_reach_it_as_typed_and_nothing_that_starts_it(stack):
     assert ("/absent.so" in complaint, printed) == (True, env["ODD"] + "\n")
 
 
+def test_a_block_fails_at_its_line_and_a_list_gets_gardus_variables(stack):
+    client = stack.customer()
+    job, log = run(client, "yes | head -1\nsh -c 'exit 3' | cat\necho done")
+    assert (job.exit_code, log) == (3, "y\n")
+    assert "It failed at line 2: sh -c 'exit 3' | cat" in job.reason.message
+    command = ["sh", "-c", 'echo "$0" "$OUT" "${PATH##*/bin}"', "$GARDU_OUTPUT_DIR/a 'b'"]
+    _, log = run(client, command, env={"OUT": "~/c", "PATH": "$PATH:/x"})
+    assert log == "/gardu/output/a 'b' /gardu/home/c :/x\n"
+    job, _ = run(client, "sudo apt-get install git")
+    assert (job.reason.code, job.gpu_seconds) == ("bad_input", 0)
+
+
 def test_the_log_keeps_output_and_errors_in_order(stack):
     _, log = run(stack.customer(), "for n in $(seq 200); do echo $n; echo $n >&2; done")
     assert log.split() == [str(n) for n in range(1, 201) for _ in range(2)]
@@ -107,7 +119,8 @@ def test_a_job_writes_only_to_the_volumes_that_it_may(stack, tmp_path):
     command = """
         ls $GARDU_VOLUME_OPEN/..
         for volume in $GARDU_VOLUME_FIXED $GARDU_VOLUME_OPEN; do
-          echo second | tee -a $volume/in/file $volume/in/new >/dev/null 2>&1; cat $volume/in/*
+          echo second | tee -a $volume/in/file $volume/in/new >/dev/null 2>&1 || true
+          cat $volume/in/*
         done
     """
     job, log = run(client, command, volumes=["fixed:ro", "open"])
@@ -268,7 +281,8 @@ def test_outputs_that_cannot_be_read_fail_only_their_job(stack):
 
 def test_replicas_on_one_port_answer_the_gateway_and_nothing_else(stack):
     client, port = stack.customer(), free_port()
-    replicas = deploy_echo(client, min_replicas=2, port=port).replicas
+    command = "yes | head -1\npython engine.py 2>&1 | tee engine.log"
+    replicas = deploy_echo(client, min_replicas=2, port=port, command=command).replicas
     api = openai_client(stack.url, client.key)
     assert {chat(api).id for _ in range(2)} == {replica.job_id for replica in replicas}
     with pytest.raises(

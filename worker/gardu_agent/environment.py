@@ -103,13 +103,6 @@ def job_launch(
     return node.runtime.launch(cell, whole, packages and packages.target)
 
 
-def job_environment(
-    node: Node, assignment: Assignment, mounts: dict[str, Mount], master_port: int
-) -> dict[str, str]:
-    defaults, fixed = _set_by_gardu(node, assignment, mounts, master_port)
-    return defaults | assignment.env | assignment.secrets | fixed
-
-
 def _folders(mounts: dict[str, Mount]) -> dict[str, str]:
     return {"PWD": str(mounts["work"].target), "GARDU_OUTPUT_DIR": str(mounts["output"].target)}
 

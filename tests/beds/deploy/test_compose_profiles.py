@@ -109,7 +109,7 @@ def test_the_agent_profile_runs_jobs_in_sandboxes(checkout, platform):
     checkout.compose("restart", "agent")  # With a token that is now spent.
     customer = platform.customer()
     looks = "id -u; test -e /var/lib/gardu-agent || echo apart; getent hosts proxy redis api"
-    job = customer.wait(customer.submit({"command": f"{looks}; true"}).id)
+    job = customer.wait(customer.submit({"command": f"{looks} || true"}).id)
     assert (job.state, job.attempts[-1].nodes) == ("succeeded", ["local"])
     words = jobs.log_of(customer, job).split()
     assert {"10002", "apart", "proxy"} <= {*words}

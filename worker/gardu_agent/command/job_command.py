@@ -25,8 +25,8 @@ from gardu_agent.workspace import Workspace
 _FOLDER = "command"  # In the workspace. The job may read it.
 _MASKED_COPY = "command.txt"  # In the control folder. An agent that takes over has no secrets.
 _SCRATCH = ".gardu"  # In TMPDIR, how strict.sh's files start.
-_LAUNCHERS = ("torchrun", "accelerate", "accelerate-launch", "deepspeed")
-_NAMES_A_LAUNCHER = re.compile(r"\b(torchrun|accelerate|torch\.distributed\.run)\b")
+_LAUNCHERS = ("torchrun", "accelerate", "accelerate-launch")
+_NAMES_A_LAUNCHER = re.compile(r"(?<!which )\b(torchrun|accelerate|torch\.distributed\.run)\b")
 _NAMES_A_MODULE = re.compile(r"-m +(accelerate\.commands\.|torch\.distributed\.run\b)")
 _RUN_FILE = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
@@ -122,7 +122,9 @@ class _Preparer:
         text = "\n".join(script.text for script in found)
         if gang.nodes == 1 and not _NAMES_A_LAUNCHER.search(text):
             return None
-        names = [*_LAUNCHERS, *(("python", "python3") if _NAMES_A_MODULE.search(text) else ())]
+        names = [*_LAUNCHERS]
+        names += ["python", "python3"] if _NAMES_A_MODULE.search(text) else []
+        names += ["deepspeed"] if gang.nodes > 1 and "deepspeed" in text else []
         functions = []
         for name in names:
             shim = self._write(f"bin/{name}", _own_file("shim.sh"))

@@ -146,8 +146,11 @@ class _Editor:
                 if word.text == "pipefail":
                     self._insert(word.start, "${_gardu_pipefail-")
                     self._insert(word.end, "}")
-        if command.program == "trap" and _sets_a_last_handler(command):
+        signals = _trapped_signals(command)
+        if signals & {"EXIT", "0", "ERR"}:
             self._insert(arguments[0].start, f"'{_aside('leaving')}'")
+        if signals & {"TERM", "SIGTERM", "15"}:
+            self._insert(arguments[0].start, f"'{_aside('stopping')}'")
         # bash 5.2 prints a substitution and reads it again, and drops a `;` after a here-document.
         substitutions = [script for script in command.substitutions if not _has_here_text(script)]
         for script in (*substitutions, *command.conditions):
@@ -168,8 +171,10 @@ def _asks(command: Command) -> bool:
     return command.kind == "test" or command.program in ("[", "test", "command", "grep", "return")
 
 
-def _sets_a_last_handler(trap: Command) -> bool:
-    """It runs after the failure, so the functions that it calls must not be blamed."""
-    action, *signals = trap.argv[1:] or trap.argv
-    has_action = action.value is None or bool(action.value and action.value[0] != "-")
-    return has_action and any(word.text.upper() in ("EXIT", "0", "ERR") for word in signals)
+def _trapped_signals(command: Command) -> set[str]:
+    """Those that it gives a handler, and not those that it ignores or resets."""
+    if command.program != "trap" or len(command.argv) < 3:
+        return set()
+    _, action, *signals = command.argv
+    has_action = action.value is None or action.value[:1] not in ("", "-")
+    return {word.text.upper() for word in signals} if has_action else set()

@@ -32,9 +32,17 @@ _gardu_in() {
   return "$2"
 }
 
+# An exit handler runs after the failure, so the functions that it calls are not to blame.
 _gardu_leaving() {
   set -- $?
   _gardu_has_left=1
+  return "$1"
+}
+
+# A handler of SIGTERM saves what it can, though the programs that it waits for were killed.
+_gardu_stopping() {
+  set -- $?
+  set +e
   return "$1"
 }
 
@@ -81,8 +89,11 @@ _gardu_job() {
 }
 
 # The shell's own `wait` forgets the failure of every job but the last that it is given.
+# Signal handlers run inside it, so it turns tracing off and leaves their standard error alone.
 wait() {
-  { _gardu_wait "$@"; } 2>/dev/null
+  { local _gardu_options=$- _gardu_result=0; set +x; } 2>/dev/null
+  _gardu_wait "$@" || _gardu_result=$?
+  { case $_gardu_options in *x*) set -x ;; esac; return "$_gardu_result"; } 2>/dev/null
 }
 
 _gardu_wait() {
