@@ -2,7 +2,7 @@
 
 import os
 
-from gardu.text_files import decode_text
+from gardu.text_files import NotText, decode_text
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.orders import NO_CAPACITY, Machine, Order
 from gardu_server.fleet.pools import Setup
@@ -18,7 +18,10 @@ class CommandProvider:
         self._folder = settings.provider_dir.resolve() / block["program"]
         self._env = block["env"] | dict(setup.credentials)
         allowed = self._folder / "variables"
-        names = decode_text(allowed.read_bytes()).split() if allowed.is_file() else []
+        try:
+            names = decode_text(allowed.read_bytes()).split() if allowed.is_file() else []
+        except NotText as error:
+            raise ProviderError(f"{allowed}: {error}") from None
         for name in self._env.keys() - set(names):  # Such as PATH or LD_PRELOAD.
             raise ProviderError(f"{name} is not one of the names in {allowed}")
         self._env |= {"GARDU_POOL": setup.spec["name"], "GARDU_HOSTS": " ".join(block["hosts"])}
