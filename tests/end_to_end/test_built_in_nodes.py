@@ -33,7 +33,8 @@ def test_it_starts_with_new_keys_after_a_restore_whose_journal_is_gone(tmp_path)
         (stack.data_dir / "nodes").rename(tmp_path / "nodes")
         shutil.rmtree(stack.data_dir)
         restored = gardu("admin", "restore", tmp_path / "b", "--data-dir", stack.data_dir)
-        assert "take-over" in restored.stderr and "on hold" in restored.stderr
+        assert "take-over" in restored.stderr
+        assert "on hold" in restored.stderr
         (tmp_path / "nodes").rename(stack.data_dir / "nodes")
         stack.start()
         assert stack.credentials["admin_key"] != old["admin_key"]

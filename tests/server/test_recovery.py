@@ -30,6 +30,9 @@ from tests.support.dashboard import add_person
 from tests.support.processes import gardu
 from tests.support.world import World
 
+# For what is about SQLite's file, or about the store alone.
+on_sqlite = pytest.mark.parametrize("new_database", ["sqlite"], indirect=True, scope="session")
+
 
 def column(world, name, **which):
     table, _, name = name.partition(".")
@@ -112,12 +115,6 @@ def copy_sqlite(source, target):
         old.backup(new)
 
 
-def only_on_sqlite(world):
-    if world.platform.settings.database_url:
-        pytest.skip("it is about SQLite's file")
-    return world.platform.settings.data_dir
-
-
 def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, back_up, restore):
     customer, other = world.customer(), world.customer()
     caller, key = customer.caller, new_key(world, customer)
@@ -154,7 +151,8 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
 
     revoked = key.api_key, admin_key.api_key, leavers_key.api_key, session
     assert [works(new, secret) for secret in revoked] == [False] * 4
-    assert works(new, customer.key) and works(new, world.admin_key)
+    assert works(new, customer.key)
+    assert works(new, world.admin_key)
     assert column(new, "members.role", org_id=customer.org_id, removed_at=None) in (
         ["owner", "viewer"],
         ["viewer", "owner"],
@@ -183,7 +181,8 @@ def test_no_number_is_issued_twice(world, back_up, restore, is_lost):
     for _ in range(2):
         new = restore(world)
         fresh = pay(new, customer)
-        assert len(fresh) == 2 and not fresh & issued
+        assert len(fresh) == 2
+        assert not fresh & issued
         issued |= fresh
         new.assert_sound()
     for number in fresh:
@@ -216,6 +215,7 @@ def test_an_erased_organisation_stays_erased(world, back_up, restore, was_busy):
     new.assert_sound()
 
 
+@on_sqlite
 def test_a_second_restore_knows_what_was_revoked_after_the_first(world, back_up, restore):
     customer = world.customer()
     key = new_key(world, customer)
@@ -229,6 +229,7 @@ def test_a_second_restore_knows_what_was_revoked_after_the_first(world, back_up,
     assert not works(restore(world), customer.key)
 
 
+@on_sqlite
 def test_a_rehearsal_leaves_no_mark_on_a_later_restore(world, back_up, restore):
     customer = world.customer()
     back_up(world)
@@ -270,6 +271,7 @@ def test_without_the_journal_access_is_on_hold_until_it_is_confirmed(world, back
     assert new.read(joining.authenticate, world.nodes[0].credential)
 
 
+@on_sqlite
 def test_a_copy_of_the_store_vouches_for_nothing_but_its_revocations_count(
     world, back_up, restore, tmp_path
 ):
@@ -285,6 +287,7 @@ def test_a_copy_of_the_store_vouches_for_nothing_but_its_revocations_count(
     assert (works(new, customer.key), works(new, key.api_key)) == (True, False)
 
 
+@on_sqlite
 def test_a_revocation_that_the_store_missed_says_so_and_is_saved_later(
     world, back_up, restore, monkeypatch
 ):
@@ -305,25 +308,29 @@ def test_a_revocation_that_the_store_missed_says_so_and_is_saved_later(
 
 
 @pytest.mark.parametrize("is_stale", [False, True], ids=["whole", "stale"])
+@on_sqlite
 def test_the_move_to_postgresql_changes_nothing(world, back_up, restore, postgres, is_stale):
-    data_dir, customer = only_on_sqlite(world), world.customer()
+    data_dir, customer = world.platform.settings.data_dir, world.customer()
     add_person(world, customer, "member")
     session = world.write(users.open_session, *column(world, "users.id"))
     back_up(world)
     lost = pay(world, customer) if is_stale else set()
     new = restore(world, data_dir=data_dir, database_url=postgres.new_database())
     fresh = pay(new, customer)
-    assert works(new, customer.key) and not fresh & lost
+    assert works(new, customer.key)
+    assert not fresh & lost
     if not is_stale:
-        assert works(new, session) and recovery.warnings(new.platform) == []
+        assert works(new, session)
+        assert recovery.warnings(new.platform) == []
         assert "INV/2027/000001" in fresh
         forgotten = reopen(world, data_dir=data_dir)
         assert not timelines.is_in_charge(forgotten.platform)
         assert not pay(forgotten, customer) & fresh
 
 
+@on_sqlite
 def test_a_file_that_is_copied_back_over_the_database_is_noticed(world, tmp_path):
-    data_dir, customer = only_on_sqlite(world), world.customer()
+    data_dir, customer = world.platform.settings.data_dir, world.customer()
     key = new_key(world, customer)
     recovery.check(world.platform)
     copy_sqlite(data_dir / "gardu.db", tmp_path / "old.db")
@@ -335,26 +342,30 @@ def test_a_file_that_is_copied_back_over_the_database_is_noticed(world, tmp_path
     assert not pay(new, customer) & lost
 
 
+@on_sqlite
 def test_a_renamed_folder_goes_on_and_one_that_is_put_back_is_on_hold(world, tmp_path):
-    data_dir, customer = only_on_sqlite(world), world.customer()
+    data_dir, customer = world.platform.settings.data_dir, world.customer()
     recovery.check(world.platform)
     world.platform.close()
     shutil.copytree(data_dir, tmp_path / "archive")
     data_dir = data_dir.rename(tmp_path / "renamed")
     renamed = reopen(world, data_dir=data_dir)
-    assert works(renamed, customer.key) and timelines.is_in_charge(renamed.platform)
+    assert works(renamed, customer.key)
+    assert timelines.is_in_charge(renamed.platform)
     renamed.platform.close()
     shutil.copytree(tmp_path / "archive", data_dir, dirs_exist_ok=True)
     assert not works(reopen(world, data_dir=data_dir), customer.key)
 
 
+@on_sqlite
 def test_a_dump_from_before_the_journal_is_not_taken_for_the_original(world, copy_database):
     customer = world.customer()
     places = copy_database(world)
     with closing(open_platform(Settings(**places))) as platform, platform.write() as tx:
         tx.execute(text("DELETE FROM timeline"))
     copy = reopen(world, **places)
-    assert not (timelines.is_in_charge(copy.platform) or works(copy, customer.key))
+    assert not (timelines.is_in_charge(copy.platform))
+    assert not (works(copy, customer.key))
 
 
 def test_a_copy_leaves_the_originals_machines_alone_until_it_takes_over(
@@ -394,6 +405,7 @@ def test_a_copy_leaves_the_originals_machines_alone_until_it_takes_over(
     assert not timelines.is_in_charge(world.platform)
 
 
+@on_sqlite
 def test_a_copy_deletes_no_file_and_sends_nothing(world, copy_database):
     customer = world.customer()
     customer.volumes.create("data")
@@ -416,6 +428,7 @@ def test_a_copy_deletes_no_file_and_sends_nothing(world, copy_database):
     assert (sent, column(copy, "deliveries.next_try_at")) == ([], [world.now])
 
 
+@on_sqlite
 def test_a_worker_with_another_store_waits_and_changes_nothing(world, tmp_path):
     settings, customer = world.platform.settings, world.customer()
     recovery.check(world.platform)
@@ -423,6 +436,8 @@ def test_a_worker_with_another_store_waits_and_changes_nothing(world, tmp_path):
     astray = reopen(world, **places, store=str(tmp_path / "other"))
     assert "cannot find the journal" in recovery.warnings(astray.platform)[0]
     assert not timelines.is_in_charge(astray.platform)
-    assert timelines.is_in_charge(world.platform) and works(world, customer.key)
+    assert timelines.is_in_charge(world.platform)
+    assert works(world, customer.key)
     recovery.take_over(astray.platform)
-    assert timelines.is_in_charge(astray.platform) and works(astray, customer.key)
+    assert timelines.is_in_charge(astray.platform)
+    assert works(astray, customer.key)
