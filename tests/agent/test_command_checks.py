@@ -74,6 +74,7 @@ def prepare(tmp_path):
         ("python train.py \\ \n  --lr 1", "starts with an option"),
         ("python train.py ^\n  --lr 1", "starts with an option"),
         ("nohup python train.py > log 2>&1 &\necho started $!", "Add a last line 'wait'"),
+        ("for n in 1 2; do\n  python train.py $n &\ndone", "Line 2 of the command"),
         ("python train.py \u2013lr 1", "typographic dash"),
         (["python", "train.py", "\u2014lr=1"], "typographic dash"),
         ("python train.py --name \u201cmy run\u201d", "typographic quote"),
@@ -137,6 +138,7 @@ def test_what_may_work_is_let_through(prepare, command):
     ("command", "words"),
     [
         ("torchrun --standalone --nproc_per_node=1 train.py", "With --standalone"),
+        ("NODE_RANK=0\ntorchrun --nnodes 1 --node_rank $NODE_RANK train.py", "With --nnodes 1"),
         ("bash alone.sh", "Line 1 of alone.sh"),
         ("python -m torch.distributed.run --nnodes 1 train.py", "With --nnodes 1"),
         ("torchrun --nnodes=2 --node_rank=0 train.py", "With --node_rank 0"),

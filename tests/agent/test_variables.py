@@ -1,6 +1,7 @@
 import pytest
 
 from gardu_agent.command.variables import expand_argv, expand_env
+from gardu_agent.staging import StagingError
 
 OF_GARDU = {"GARDU_OUTPUT_DIR": "/out", "HOME": "/home", "PATH": "/bin", "NODE_RANK": "1"}
 OF_THE_IMAGE = {"LD_LIBRARY_PATH": "/cuda", "CFLAGS": "-O2", "OTHER": "image"}
@@ -49,6 +50,13 @@ def test_in_an_argument_with_spaces_a_general_name_is_expanded_only_as_a_path():
     argv = ["make", "say $HOME and $NODE_RANK", "~/my models", "$HOME/my models", "--in=$HOME"]
     expanded = ["make", "say $HOME and 1", "/home/my models", "/home/my models", "--in=/home"]
     assert expand_argv(argv, OF_GARDU) == expanded
+
+
+def test_values_cannot_multiply_each_other_without_bound():
+    with pytest.raises(StagingError, match="too long"):
+        expand_env({"HOME": "x" * 90_000, "A": "$HOME" * 18_000}, OF_GARDU, {})
+    with pytest.raises(StagingError, match="too long"):
+        expand_argv(["$HOME"] * 10_000, {"HOME": "x" * 90_000})
 
 
 def test_a_shells_own_script_is_left_to_it():

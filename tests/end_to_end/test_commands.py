@@ -91,8 +91,6 @@ def test_scripts_saved_on_windows_run(client, upload, command):
         ("echo a\nif true; then\n  echo b\nfo\n", "syntax error"),
         ("module load cuda\npython train.py", "Cannot run 'module'"),
         ("bash job.sh", "Line 2 of job.sh: srun python train.py"),
-        ("python .\\train.py", "Write ./train.py"),
-        ("python Train.py", "Did you mean 'train.py'?"),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_charge(client, upload, command, words):

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Iterator
+from itertools import islice
 
 from gardu.spec import PLATFORM_VARIABLES
 from gardu_agent import chores
@@ -19,10 +20,10 @@ from gardu_agent.staging import StagingError
 from gardu_agent.supervision import masks_of
 
 _TIMEOUT_SECONDS = 60
+_MOST_STEPS = 200  # Of each script, which bounds the work that a command can cause.
 _MOST_TESTS, _MOST_TEST_BYTES = 50, 2000
 _IN_THE_JOBS_SHELL = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
 _ASK = 'said=$({{ {test}; }} 2>&1) || {{ printf "%s\\n" "$said" "{verdict}"; exit 0; }}'
-_VERDICT = "unmet "
 _ALWAYS_SET = {"HOME", "PATH", "PYTHONPATH", "TMPDIR"}
 
 
@@ -52,7 +53,7 @@ def findings(
         results += [] if around.surely_has("bash") else needs.of_bash(own)
     for script in found:
         results += _syntax(script, source, may_lack_bash=not around.surely_has("bash"))
-        for step in sure_steps(script):
+        for step in islice(sure_steps(script), _MOST_STEPS):
             causes = [
                 *habits.in_command(step.command, script, names, code),
                 *launchers.problems(step, script, gang, code),
@@ -87,8 +88,8 @@ async def require_none(
             by_test.setdefault(finding.unless, finding)
     if not by_test:
         return
-    lines = [_ASK.format(test=test, verdict=f"{_VERDICT}{n}") for n, test in enumerate(by_test)]
-    asked, lines = list(by_test.values()), lines[:_MOST_TESTS]
+    tests = {f"unmet {number}": test for number, test in enumerate(islice(by_test, _MOST_TESTS))}
+    lines = [_ASK.format(test=test, verdict=verdict) for verdict, test in tests.items()]
     if not helper.node.runtime.hides_gpus:  # So no program of the customer's may run yet.
         mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
     command = ["/bin/sh", "-c", _IN_THE_JOBS_SHELL, "\n".join(lines)]
@@ -97,8 +98,8 @@ async def require_none(
         message = f"the command could not be checked.{result.tail}"
         raise StagingError("node_error", message, platform_fault=True)
     *said, verdict = result.lines or [""]
-    if verdict.startswith(_VERDICT):
-        finding = asked[int(verdict.removeprefix(_VERDICT))]
+    if verdict in tests:
+        finding = by_test[tests[verdict]]
         raise _refusal(helper, finding, said if finding.position is None else [])
 
 

@@ -5,7 +5,14 @@ from collections.abc import Container, Iterator
 
 from gardu_agent.command.finding import Finding, Unrunnable
 from gardu_agent.command.scripts import Code, Script
-from gardu_agent.command.syntax import ASSIGNMENT, Command, Word, all_commands
+from gardu_agent.command.syntax import (
+    ASSIGNMENT,
+    Command,
+    Statement,
+    Word,
+    all_commands,
+    whole_number,
+)
 
 _PRINTS = {"echo", "printf"}
 _LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212]-?[A-Za-z][\w-]*(=.*)?")
@@ -74,18 +81,24 @@ def _windows_names(
 
 def left_running(script: Script) -> Iterator[Finding]:
     """As after `nohup python train.py &`, which outlives a terminal and not a job."""
-    for statement in reversed(script.statements):
+    may_wait_on_exit = any(command.program == "trap" for command in all_commands(script.statements))
+    last = _last_background_job(script.statements)
+    if last and not may_wait_on_exit:
+        cause = "It would end at once, and with it what '&' has started. Add a last line 'wait'."
+        yield Finding(Unrunnable(cause), script, last.start)
+
+
+def _last_background_job(statements: list[Statement]) -> Statement | None:
+    """One that only remarks follow."""
+    for statement in reversed(statements):
+        first, *others = statement.commands
         if statement.ampersand_end is not None:
-            cause = (
-                "It would end at once, and with it what '&' has started. Add a last line 'wait'."
-            )
-            if not any(c.program == "trap" for c in all_commands(script.statements)):
-                yield Finding(Unrunnable(cause), script, statement.start)
-            return
-        if any(
-            c.program not in (*_PRINTS, "disown") and not _assigns(c) for c in statement.commands
-        ):
-            return
+            return statement
+        if first.kind == "loop" and not (others or first.conditions):
+            return _last_background_job(first.bodies[0])
+        if not all(c.program in (*_PRINTS, "disown") or _assigns(c) for c in statement.commands):
+            break
+    return None
 
 
 def _assigns(command: Command) -> bool:
@@ -96,14 +109,14 @@ def slurm_directives(script: Script, nodes: int, gpus: int) -> Iterator[Finding]
     """They are comments here, so each that shapes the job must agree with it."""
     for found in _DIRECTIVE.finditer(script.text):
         option, value = found[1], found[2]
-        count = value.rpartition(":")[2]
+        count = whole_number(value.rpartition(":")[2])
         if option in ("--array", "-a"):
             cause = Unrunnable("#SBATCH lines are not read. Make the array a sweep.")
-        elif not count.isdecimal():
+        elif count is None:
             continue
-        elif option in ("--nodes", "-N") and int(count) != nodes:
+        elif option in ("--nodes", "-N") and count != nodes:
             cause = Unrunnable(f"#SBATCH lines are not read. Give the job 'nodes: {count}'.")
-        elif (option == "--gpus-per-node" or value.startswith("gpu:")) and int(count) != gpus:
+        elif (option == "--gpus-per-node" or value.startswith("gpu:")) and count != gpus:
             cause = Unrunnable(
                 f"#SBATCH lines are not read. Give the job 'gpus_per_node: {count}'."
             )

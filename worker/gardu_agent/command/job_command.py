@@ -105,7 +105,7 @@ class _Preparer:
 
     def _inputs(self, code: Code) -> set[str]:
         pattern = PurePosixPath(self._job.inputs or "").parts
-        names = code.names() if pattern else ()
+        names = code.names if pattern else ()
         return {name for name in names if trees.matches(PurePosixPath(name).parts, pattern)}
 
     def _gang(self, found: list[Script], code: Code) -> launchers.Gang:

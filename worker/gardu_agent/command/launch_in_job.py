@@ -11,8 +11,8 @@ import os
 import sys
 from pathlib import Path
 
-_NODES = int(os.environ["NNODES"])
-_GPUS_PER_NODE = len(os.environ["GARDU_DEVICES"].split(","))
+# Not NNODES and NODE_RANK, which scripts that were written for one machine assign.
+_NODES, _NODE_RANK = int(os.environ["GARDU_SHARD_COUNT"]), os.environ["GARDU_SHARD_INDEX"]
 # The job reads which node it is on, so its nodes may mean to work apart.
 _IS_SHARDED = Path(__file__).with_name("sharded").exists()
 
@@ -50,11 +50,13 @@ def accelerate_launch(arguments: list[str]) -> None:
 
     parser = launch.launch_command_parser()
     given = parser.parse_args(arguments)
-    nodes, rank = _NODES, os.environ["NODE_RANK"]
+    nodes, rank = _NODES, _NODE_RANK
     if nodes > 1 and given.num_machines == 1:
         _work_alone("--num_machines 1")
         nodes, rank = 1, "0"
-    processes = given.num_processes or nodes * _GPUS_PER_NODE
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ["GARDU_DEVICES"]
+    devices = visible if given.gpu_ids in (None, "all") else given.gpu_ids
+    processes = given.num_processes or nodes * len(devices.split(","))
     if processes % nodes:
         _refuse(
             f"--num_processes counts all {nodes} nodes' processes, so it cannot be {processes}."
@@ -62,8 +64,8 @@ def accelerate_launch(arguments: list[str]) -> None:
     # A flag replaces what a config file says, and of two flags the later one counts.
     flags = [
         *(f"--num_machines={nodes}", f"--machine_rank={rank}", f"--num_processes={processes}"),
-        f"--main_process_ip={os.environ['MASTER_ADDR']}",
-        f"--main_process_port={os.environ['MASTER_PORT']}",
+        f"--main_process_ip={os.environ['PET_MASTER_ADDR']}",
+        f"--main_process_port={os.environ['PET_MASTER_PORT']}",
         *("--rdzv_backend=static", "--gpu_ids=all"),
         "--deepspeed_multinode_launcher=standard",  # The others need ssh.
     ]

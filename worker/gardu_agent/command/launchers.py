@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from gardu_agent.command.finding import Unrunnable
 from gardu_agent.command.scripts import Code, Script
 from gardu_agent.command.steps import Step
-from gardu_agent.command.syntax import Command, Word
+from gardu_agent.command.syntax import Command, Word, whole_number
 
 _PYTHON = re.compile(r"python[\d.]*")
 _MODULES = {
@@ -50,12 +50,12 @@ class Gang:
 
 
 def is_sharded(scripts: list[Script], env: Mapping[str, str], code: Code) -> bool:
-    # To hand the rank to a launcher is to span the job.
-    handed_on = re.compile(r"--(node|machine)[-_]rank[ =]+\S+")
+    # To assign the rank, or to hand it to a launcher, is not to share out work by it.
+    handed_on = re.compile(r"--(node|machine)[-_]rank[ =]+\S+|\bNODE_RANK=\S*")
     texts = [*env.values(), *(handed_on.sub("", script.text) for script in scripts)]
     if any(map(_READS_ITS_NODE.search, texts)):
         return True
-    programs = islice((name for name in code.names() if name.endswith(".py")), _MOST_FILES)
+    programs = islice((name for name in code.names if name.endswith(".py")), _MOST_FILES)
     return any(_READS_ITS_NODE.search(code.text_of(name) or "") for name in programs)
 
 
@@ -106,8 +106,8 @@ def problems(step: Step, script: Script, gang: Gang, code: Code) -> Iterator[Unr
     if launch is None:
         return
     options, nodes = launch.options, gang.nodes
-    asked = options.get("nnodes") or options.get("num_machines") or ""
-    if asked.isdecimal() and int(asked) > nodes:
+    asked = whole_number(options.get("nnodes") or options.get("num_machines"))
+    if asked and asked > nodes:
         yield Unrunnable(f"It would wait for {asked} nodes, and the job has {nodes}.")
     if launch.program == "deepspeed" and gang.shares_gpus:
         yield Unrunnable(
@@ -143,7 +143,7 @@ def _for_one_machine(options: Mapping[str, str | None], nodes: int) -> str | Non
     if "standalone" in options:
         return "--standalone"
     for name, value in options.items():
-        count = int(value) if value and value.isdecimal() else None
+        count = whole_number(value)
         if name in ("nnodes", "num_machines"):
             is_wrong = value == "1:1" or count not in (None, nodes)
         elif name in ("node_rank", "machine_rank"):

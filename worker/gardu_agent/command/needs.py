@@ -108,7 +108,7 @@ def _no_file(word: Word, name: str, code: Code) -> Unrunnable:
     typed = word.text if "\\" in word.text else name
     # Windows and macOS take a name in any case.
     last_part = PurePosixPath(typed.replace("\\", "/")).name.lower()
-    near = (found for found in code.names() if PurePosixPath(found).name.lower() == last_part)
+    near = (found for found in code.names if found.rpartition("/")[2].lower() == last_part)
     if meant := min(near, key=len, default=None):
         return Unrunnable(f"The job's folder has no {typed!r}. Did you mean {meant!r}?")
     return Unrunnable(f"There is no {typed!r}. A job has only the folder that was uploaded.")

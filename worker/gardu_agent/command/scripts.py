@@ -3,8 +3,10 @@
 import codecs
 import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 
 from gardu_agent import trees
@@ -44,7 +46,7 @@ def interpreter_of(text: str) -> list[str]:
     """The words of its `#!` line, from the program that `env` would look for."""
     words = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
     if words and PurePosixPath(words[0]).name == "env":
-        return [word for word in words[1:] if word != "-S"]
+        return list(dropwhile(lambda word: word.startswith("-") or "=" in word, words[1:]))
     return words
 
 
@@ -86,13 +88,13 @@ class Code:
             return None
         return path.read_bytes().decode(errors="replace")
 
-    def names(self) -> Iterator[str]:
-        for entry in trees.walk(self._folder):
-            if entry.is_file(follow_symlinks=False):
-                yield os.path.relpath(entry.path, self._folder)
+    @cached_property
+    def names(self) -> list[str]:
+        files = (e for e in trees.walk(self._folder) if e.is_file(follow_symlinks=False))
+        return [entry.path.removeprefix(f"{self._folder}/") for entry in files]
 
     def mend_shell_scripts(self, data: Container[str]) -> None:
-        for name in self.names():
+        for name in self.names:
             if name.endswith(_SUFFIXES) and name not in data:
                 self._mend(name, is_shell=True)
 
@@ -103,7 +105,8 @@ class Code:
             folders = [""]
             for step in all_commands(script.statements):
                 if step.program == "cd" and step.argv[-1].value:
-                    folders.append(os.path.join(folders[-1], step.argv[-1].value))
+                    entered = os.path.join(folders[-1], step.argv[-1].value)
+                    folders = ["", *folders[1:][-3:], entered]
                 word = script_word(step)
                 if word is None or word.value is None:
                     continue

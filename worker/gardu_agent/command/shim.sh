@@ -23,7 +23,7 @@ python*)
   "-m torch.distributed.run") shift 2; name=torchrun ;;
   *) exec "$real" $unbuffered "$@" ;;
   esac
-  exec "$real" $unbuffered "$here/../launch_in_job.py" "$name" "$@"
+  exec "$real" "$here/../launch_in_job.py" "$name" "$@"
   ;;
 accelerate) [ "${1-}" = launch ] || exec "$real" "$@" ;;
 esac

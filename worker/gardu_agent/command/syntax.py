@@ -103,6 +103,10 @@ def all_commands(script: list[Statement]) -> Iterator[Command]:
                 yield from all_commands(inner)
 
 
+def whole_number(text: str | None) -> int | None:
+    return int(text) if text and re.fullmatch(r"[0-9]{1,9}", text) else None
+
+
 def line_number(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 from gardu_agent.command.scripts import SHELLS
+from gardu_agent.staging import StagingError
 
+_MOST_BYTES = 128 * 1024  # Linux starts no program with a longer argument or variable.
+_MOST_ARGV_BYTES = 2 * 2**20
 _GENERAL = ("HOME", "LANG", "PATH", "PWD", "TMPDIR", "USER")
 _REFERENCE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)(?::?-([^${}]*))?\}", re.ASCII)
 
@@ -26,7 +29,11 @@ def expand_env(
 
 
 def expand_argv(argv: list[str], known: Mapping[str, str]) -> list[str]:
-    expanded = [_argument(_with_home(argument), known) for argument in argv]
+    expanded, size_bytes = [], 0
+    for argument in argv:
+        expanded.append(_argument(_with_home(argument), known))
+        size_bytes += len(expanded[-1])
+        _require_at_most(size_bytes, _MOST_ARGV_BYTES)
     if PurePosixPath(argv[0]).name in SHELLS:
         for index, option in enumerate(argv[:-1]):
             if re.fullmatch(r"-[a-z]*c[a-z]*", option):
@@ -76,4 +83,15 @@ def _expand(text: str, known: Mapping[str, str]) -> str:
             return reference[0]
         return known[name] or reference[3] or ""
 
+    # Counted first, since values that repeat each other grow without bound.
+    added_bytes = sum(
+        len(replacement(found)) - len(found[0]) for found in _REFERENCE.finditer(text)
+    )
+    _require_at_most(len(text) + added_bytes, _MOST_BYTES)
     return _REFERENCE.sub(replacement, text)
+
+
+def _require_at_most(size_bytes: int, limit_bytes: int) -> None:
+    if size_bytes > limit_bytes:
+        message = "with its variables expanded, the command or a value in env is too long."
+        raise StagingError("bad_input", message)
