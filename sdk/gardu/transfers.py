@@ -12,7 +12,7 @@ from typing import IO
 from gardu import archive
 from gardu.code_folder import choose_files
 from gardu.errors import GarduError, InputError
-from gardu.models import Code, Limits, Output, Undelivered
+from gardu.models import Code, Limits, Output
 from gardu.transport import Transport, path, persistently
 from gardu.undelivered import Fetcher
 from gardu.units import format_bytes
@@ -94,12 +94,8 @@ def download_outputs(
         target = below(folder, name)
         target.parent.mkdir(parents=True, exist_ok=True)
         persistently(partial(_download, http, job_id, output, target, advance))
-    files = [folder / name for name in outputs]
-    fetcher = Fetcher(http, folder, list(outputs), counter("fetching from nodes", 0, on_progress))
-    is_by_node = any(name != o.path for name, o in outputs.items() if not o.is_from_job_folder)
-    for kept in http.items(Undelivered, path("/v1/jobs/{}/undelivered", job_id)):
-        files += fetcher.fetch(job_id, kept, f"node-{kept.node_rank}/" if is_by_node else "")
-    return files
+    fetcher = Fetcher(http, folder, outputs, counter("fetching from nodes", 0, on_progress))
+    return [folder / name for name in fetcher.fetch_all(job_id)]
 
 
 def below(folder: Path, name: str) -> Path:

@@ -73,6 +73,24 @@ def test_a_name_that_the_server_refuses_costs_no_other_file(limited, tmp_path):
     assert downloaded(client, job, tmp_path) == {"b": b"larger\n", f"{deep}/a": b""}
 
 
+def test_a_path_too_long_to_read_costs_no_other_file(limited, tmp_path):
+    nest = "import os\nfor _ in range(20): os.mkdir('d' * 250); os.chdir('d' * 250)"
+    client = limited.customer()
+    job, _ = run(client, f'echo w > $GARDU_OUTPUT_DIR/model.pt; python -c "{nest}"')
+    assert "could not be read" in job.reason.message
+    assert downloaded(client, job, tmp_path) == {"model.pt": b"w\n"}
+
+
+@pytest.mark.parametrize("large_attempt", [1, 2])
+def test_a_later_attempts_file_has_the_name_wherever_each_lies(limited, tmp_path, large_attempt):
+    lines = ["echo $GARDU_ATTEMPT > model.pt"]
+    lines += [f"if [ $GARDU_ATTEMPT = {large_attempt} ]; then truncate -s 5M model.pt; fi"]
+    client = limited.customer()
+    job, _ = run(client, "\n".join([*lines, "exit $((2 - GARDU_ATTEMPT))"]), retries=1)
+    [(name, content)] = downloaded(client, job, tmp_path).items()
+    assert (name, content[:2]) == ("model.pt", b"2\n")
+
+
 def test_outputs_survive_a_store_that_is_away_for_longer_than_the_timeout(tmp_path):
     settings = {"collect_timeout_seconds": 2, "max_grace_seconds": 0, "store": tmp_path / "store"}
     brief = "import gardu_server.jobs.states as s; s.KILL_TIMEOUT_SECONDS = 1"

@@ -2,7 +2,12 @@
 
 from datetime import timedelta
 
+import pytest
+
+from gardu import ApiError
 from gardu.protocol import Failure, Phase
+from gardu_server.core.errors import NotFound
+from gardu_server.jobs import undelivered
 from tests.support.invariants import assert_nothing_leaks
 
 
@@ -60,6 +65,38 @@ def test_a_node_that_is_lost_while_it_delivers_keeps_the_files_when_it_is_back(w
     world.run_for(21, 3)
     node.connect()
     assert (len(customer.job(job_id).attempts), kept_by(node)) == (2, [report.attempt_id])
+
+
+def test_a_dead_node_of_an_earlier_attempt_does_not_fail_a_successful_jobs_download(
+    world, tmp_path
+):
+    customer, node = world.customer(), world.nodes[0]
+    job_id = customer.start()
+    exit_with_outputs(node, job_id)
+    node.is_silent = True
+    world.run_for(21, 3)
+    with pytest.raises(ApiError, match="n0 is not answering"):
+        customer.client.download(job_id, tmp_path)
+    world.finish(job_id)
+    with pytest.warns(UserWarning, match="what attempt 1 left on its node is missing"):
+        assert customer.client.download(job_id, tmp_path) == []
+
+
+def test_asking_again_and_again_cannot_keep_the_files_for_ever(new_world):
+    world = new_world(nodes=1, undelivered_kept_seconds=60)
+    customer = world.customer()
+    job_id = customer.start()
+    report = exit_with_outputs(world.nodes[0], job_id)
+    customer.cancel(job_id)
+    report.phase, report.succeeded = Phase.DONE, False
+    world.nodes[0].sync()
+    assert "Cancelled on request. The files" in customer.job(job_id).reason.message
+    [kept], began = customer.client.undelivered(job_id), world.now
+    with pytest.raises(NotFound):  # noqa: PT012
+        for _ in range(100):
+            world.write(undelivered.ask_node, customer.org_id, job_id, kept.id, 0)
+            world.now += timedelta(minutes=4)
+    assert world.now - began == timedelta(hours=6, minutes=4)
 
 
 def test_a_rented_machine_or_an_allocation_stays_for_the_stated_hour(new_cloud):

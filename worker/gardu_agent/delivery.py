@@ -103,7 +103,7 @@ class Delivery:
             self._note(f"Saved the files of the volume {volume.name}: {counts}.")
 
     def _collect_outputs(self) -> None:
-        found = outputs.find(self._workspace, self._job.outputs, self._note)
+        found, unreadable = outputs.find(self._workspace, self._job.outputs, self._note)
         waiting, left = iter(found), dict.fromkeys(found)
         errors: list[ApiError | OSError] = []
 
@@ -128,6 +128,12 @@ class Delivery:
             self._set_aside([(f"outputs/{output.name}", output.file) for output in left])
         if errors:
             raise _not_collected(list(left), errors[0])
+        if unreadable:
+            raise StagingError(
+                "collect_failed",
+                f"{len(unreadable)} of the outputs could not be read, among them "
+                f"{unreadable[0][:200]!r}. All the others were collected.",
+            )
 
     def _upload(self, output: outputs.Output) -> None:
         if output.size_bytes > self._job.max_output_bytes:

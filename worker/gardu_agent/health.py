@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from gardu.protocol import Phase
-from gardu_agent import diagnosis, trees
+from gardu_agent import diagnosis, trees, undelivered
 from gardu_agent.environment import shared_checkpoints
 from gardu_agent.node import Node
 from gardu_agent.run import Run
@@ -52,7 +52,8 @@ async def _check_disk(node: Node, folder: Path, runs: list[Run]) -> None:
         return
     sizes = {run: await asyncio.to_thread(_written_bytes, node, run, device) for run in runs}
     largest = max(sizes, key=sizes.__getitem__)
-    is_to_blame = sizes[largest] >= disk.total * _BLAMELESS_DISK_FRACTION
+    kept_bytes = await asyncio.to_thread(undelivered.size_bytes, node, device)
+    is_to_blame = sizes[largest] >= max(disk.total * _BLAMELESS_DISK_FRACTION, kept_bytes)
     for run in runs:
         run.disk_is_full_of_others = not (is_to_blame and run is largest)
     largest.stop(0, diagnosis.DISK_FULL if is_to_blame else diagnosis.DISK_FULL_OF_OTHERS)

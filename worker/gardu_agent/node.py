@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -21,6 +22,7 @@ from gardu_agent.runtimes.base import Runtime
 from gardu_agent.workspace import make_passable
 
 _VERSION = version("gardu")
+_READS_OF_AN_ID = 100
 
 
 @dataclass
@@ -81,16 +83,14 @@ def _id_of_mount(shared_dir: Path) -> str:
     """The first agent to come writes it, so two folders with one path can be told apart."""
     file = shared_dir / "checkpoints" / ".mount-id"
     try:
-        if not file.exists():
-            make_passable(file.parent)
-            new_id = secrets.token_hex(8)
-            draft = file.with_name(f".mount-{new_id}")
-            draft.write_text(new_id)
-            draft.chmod(0o644)
-            with suppress(FileExistsError):
-                os.link(draft, file)  # Unlike a rename, the first agent's stands.
-            draft.unlink()
-        return file.read_text().strip()
+        make_passable(file.parent)
+        with suppress(FileExistsError), file.open("x") as new:
+            new.write(secrets.token_hex(8))
+        for _ in range(_READS_OF_AN_ID):  # Another agent may be writing it just now.
+            if mount_id := file.read_text().strip():
+                return mount_id
+            time.sleep(0.1)
+        raise InputError(f"--shared-dir: {file} is empty; delete it")
     except OSError as error:
         raise InputError(f"--shared-dir: cannot use {file.parent}: {error.strerror}") from None
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -26,64 +27,86 @@ class Output(NamedTuple):
     file: Path
 
 
+class Found(NamedTuple):
+    outputs: list[Output]
+    unreadable: list[str]
+
+
 def remember_job_folder(workspace: Workspace) -> None:
     """Note what the folder holds before the command starts."""
-    entries = (entry for entry in trees.walk(workspace.work) if not _is_folder(entry))
-    marks = {entry.path: _mark(entry) for entry in entries}
+    marks = {entry.path: _mark(entry) for entry in _files(workspace.work, [])}
     workspace.marks_file.write_text(json.dumps(marks))
 
 
-def find(
-    workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]
-) -> list[Output]:
+def find(workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]) -> Found:
     """`GARDU_OUTPUT_DIR` first and small files first, so that a limit leaves the fewest behind."""
     strays: list[str] = []
-    entries = (entry for entry in trees.walk(workspace.output) if not _is_folder(entry))
+    unreadable: list[str] = []
+    entries = _files(workspace.output, unreadable)
     found = list(_resolved(workspace, workspace.output, entries, strays))
     if globs != []:
         collected = {output.file for output in found}
-        chosen = _in_job_folder(workspace, globs, note)
+        chosen = _in_job_folder(workspace, globs, note, unreadable)
         made = _resolved(workspace, workspace.work, chosen, strays)
         found += _beside(found, [output for output in made if output.file not in collected])
     if strays:
         note(f"Not collected, as it is not a file of the job's own: {_some(strays)}")
-    return sorted(found)
+    return Found(sorted(found), unreadable)
+
+
+def _files(
+    folder: Path,
+    unreadable: list[str],
+    is_left_out: Callable[[os.DirEntry[str]], bool] = lambda entry: False,
+) -> Iterator[os.DirEntry[str]]:
+    """All but the folders, each with its status read. One that cannot be read costs no other."""
+    for entry in trees.walk(folder, is_left_out):
+        try:
+            status = entry.stat(follow_symlinks=False)
+            if _is_folder(entry) and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(entry, 0o700)  # An agent that is not root could not look inside.
+        except OSError:
+            unreadable.append(os.path.relpath(entry, folder))
+        else:
+            if not _is_folder(entry):
+                yield entry
 
 
 def _in_job_folder(
-    workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]
+    workspace: Workspace,
+    globs: Sequence[str] | None,
+    note: Callable[[str], None],
+    unreadable: list[str],
 ) -> Iterator[os.DirEntry[str]]:
     marks_file = workspace.marks_file
     marks = json.loads(marks_file.read_bytes()) if marks_file.exists() else {}
     named = {part for glob in globs or () if not glob.startswith("!") for part in glob.split("/")}
     caches, unmatched = [], []
 
+    def is_new(entry: os.DirEntry[str]) -> bool:
+        return marks.get(entry.path) != _mark(entry)
+
     def is_left_out(entry: os.DirEntry[str]) -> bool:
         if entry.name in named or not _is_cache_or_environment(entry):
             return False
-        if entry.name != "__pycache__" and _has_changed(entry, marks):
+        if _is_folder(entry):
+            is_worth_a_remark = any(map(is_new, _files(Path(entry), [])))
+        else:
+            is_worth_a_remark = entry.path not in marks
+        if is_worth_a_remark and entry.name != "__pycache__":
             caches.append(os.path.relpath(entry, workspace.work))
         return True
 
-    for entry in trees.walk(workspace.work, is_left_out):
-        if _is_folder(entry):
-            continue
-        is_new = _has_changed(entry, marks)
+    for entry in _files(workspace.work, unreadable, is_left_out):
         path = Path(entry).relative_to(workspace.work)
-        if is_new if globs is None else _is_chosen(path.parts, globs, is_new):
+        if _is_chosen(path.parts, globs or (), is_new(entry)):
             yield entry
-        elif is_new:
+        elif is_new(entry):
             unmatched.append(str(path))
     if caches:
         note(f"Not collected, as a cache or an environment: {_some(caches)}")
     if unmatched:
         note(f"Not collected, as 'outputs' does not choose it: {_some(unmatched)}")
-
-
-def _has_changed(entry: os.DirEntry[str], marks: dict[str, list[int]]) -> bool:
-    if _is_folder(entry):
-        return any(_has_changed(e, marks) for e in trees.walk(Path(entry)) if not _is_folder(e))
-    return marks.get(entry.path) != _mark(entry)
 
 
 def _is_cache_or_environment(entry: os.DirEntry[str]) -> bool:
@@ -94,12 +117,12 @@ def _is_cache_or_environment(entry: os.DirEntry[str]) -> bool:
 
 def _is_chosen(path: Sequence[str], globs: Sequence[str], is_new: bool) -> bool:
     """As in a .gitignore: a name matches at any depth, a folder brings its files, the last wins."""
-    is_chosen = is_new and globs[0].startswith("!")  # Then they only take away from the default.
+    # With no globs, or only ones that take away, the default stands: all that is new.
+    is_chosen = is_new and (not globs or globs[0].startswith("!"))
     for glob in globs:
         pattern = glob.removeprefix("!").rstrip("/")
-        parts = PurePosixPath(
-            pattern if "/" in pattern or pattern == "." else f"**/{pattern}"
-        ).parts
+        is_bare_name = "/" not in pattern and pattern != "."
+        parts = ("**", pattern) if is_bare_name else PurePosixPath(pattern).parts
         if trees.matches(path, parts) or trees.matches(path, [*parts, "**"]):
             is_chosen = not glob.startswith("!")
     return is_chosen

@@ -23,8 +23,8 @@ from gardu_agent import (
     stacks,
     staging,
 )
-from gardu_agent.delivery import Delivery
 from gardu_agent.command import job_command
+from gardu_agent.delivery import Delivery
 from gardu_agent.node import Node
 from gardu_agent.progress import ProgressFile
 from gardu_agent.supervision import Status, Supervision, masks_of

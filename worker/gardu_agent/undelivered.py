@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 Named = tuple[str, str | Path]  # A name for its owner, and the file.
 
-_PIECE_BYTES = 2**20
+_PIECE_BYTES, _BLOCK_BYTES = 2**20, 2 * 2**20
 _REDIAL_SECONDS = 0.2
 
 
@@ -47,6 +47,12 @@ def set_aside(node: Node, attempt_id: str, files: Sequence[Named], *, in_cache: 
 def remove(node: Node, attempt_id: str) -> None:
     for root in _roots(node):
         trees.remove(root / attempt_id)
+
+
+def size_bytes(node: Node, device: int) -> int:
+    """Of all that is kept on that disk."""
+    roots = (root for root in _roots(node) if root.exists() and root.stat().st_dev == device)
+    return sum(map(trees.size_bytes, roots))
 
 
 class Keeper:
@@ -87,8 +93,10 @@ class Keeper:
                     url, additional_headers=headers, compression=None, ping_interval=None
                 ) as socket:
                     pieces = _as_tar(self._node, kept)
-                    while piece := await asyncio.to_thread(next, pieces, b""):
-                        await socket.send(piece)
+                    while block := await asyncio.to_thread(_next_block, pieces):
+                        await socket.send(block)
+                        # One at a time, so that a slow download never leaves a ping unanswered.
+                        await socket.recv()
                     await socket.send(b"")  # The end, which a broken connection cannot pass for.
                     await socket.wait_closed()
                 return
@@ -99,6 +107,15 @@ class Keeper:
                     "kept files were not sent", attempt_id=kept.attempt_id, error=repr(error)
                 )
                 return
+
+
+def _next_block(pieces: Iterator[bytes]) -> bytes:
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK_BYTES:
+            break
+    return bytes(block)
 
 
 def _as_tar(node: Node, kept: Undelivered) -> Iterator[bytes]:

@@ -72,9 +72,7 @@ async def download_undelivered(
     try:
         first = await asyncio.wait_for(fetch.pieces.get(), FETCH_SECONDS)
     except TimeoutError:
-        raise Conflict(
-            f"The node {node_name} is not answering. Try again, or ask an admin."
-        ) from None
+        raise undelivered.NodeAway(node_name) from None
     finally:
         _waiting.pop(fetch_id, None)
     if first is None:
@@ -104,10 +102,11 @@ async def send_undelivered(fetch_id: str, socket: WebSocket, node_id: NodeId) ->
     del _waiting[fetch_id]
     await socket.accept()
     with suppress(TimeoutError):  # The owner has gone.
-        piece: bytes | None = b"first"
-        while piece:
-            try:
-                piece = await socket.receive_bytes()
-            except WebSocketDisconnect:
-                piece = None
-            await asyncio.wait_for(fetch.pieces.put(piece), _STALL_SECONDS)
+        try:
+            while piece := await socket.receive_bytes():
+                await asyncio.wait_for(fetch.pieces.put(piece), _STALL_SECONDS)
+                await socket.send_bytes(b"")  # The node waits for this before it sends more.
+            end: bytes | None = b""
+        except WebSocketDisconnect:
+            end = None
+        await asyncio.wait_for(fetch.pieces.put(end), _STALL_SECONDS)

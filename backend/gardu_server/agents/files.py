@@ -86,6 +86,7 @@ async def upload_output(
                 seat.node_rank,
                 path,
                 upload,
+                attempt=attempt.number,
                 is_from_job_folder=is_from_job_folder,
             )
 

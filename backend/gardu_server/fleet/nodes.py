@@ -213,6 +213,10 @@ def mount_of_pool(pool: str) -> str:
     return f"pool:{pool}"
 
 
+def is_ready(tx: Tx, node_id: str) -> bool:
+    return tx.scalar(select(Node.state).filter_by(id=node_id)) == NodeState.READY
+
+
 def is_rented(tx: Tx, node_id: str) -> bool:
     """Whether its disk goes when Gardu ends it: a cloud's machine, a pod or an allocation."""
     node = tx.get_one(Node, node_id)

@@ -31,6 +31,8 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         states.move(tx, job, "succeeded", "succeeded", "Every node exited with code 0.")
         return
     code, message = attempt.reason_code or "", attempt.reason_message or ""
+    if job.cancel_requested:
+        message = outcomes.CANCELLED.message
     if kept := undelivered.first_to_expire(tx, attempt.id):
         reminder = undelivered.reminder(tx, kept)
         # A message of several lines ends with the job's own last lines.
@@ -44,7 +46,7 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
     if job.exit_code is None:
         job.exit_code = attempt.exit_code
     if job.cancel_requested:
-        states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
+        states.move(tx, job, "cancelled", "cancelled", message, is_reason=True)
     elif not _take_another_try(tx, job, attempt):
         if attempt.blame == Blame.PLATFORM:
             message += f" The platform has restarted the job {job.restart_count} times, its limit."

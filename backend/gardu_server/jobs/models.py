@@ -247,6 +247,7 @@ class Undelivered(Table):
     agent_id: Mapped[str]
     node: Mapped[str]
     expires_at: Mapped[datetime] = mapped_column(index=True)
+    extensible_until: Mapped[datetime]
     fetch_id: Mapped[str | None]  # Of the last download that was asked for.
     skip_files: Mapped[int] = mapped_column(default=0)
 

@@ -152,9 +152,10 @@ def _note_delivery(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) 
     if report.phase == Phase.DONE and report.has_undelivered:
         undelivered.keep(tx, attempt, seat)
     elif attempt.ended_at and report.delivered_bytes != (seat.delivered_bytes or 0):
-        # The timeout is for a delivery that has stalled. A large one takes as long as it takes.
+        # A large delivery takes as long as it takes, unless its owner has cancelled the job.
         seat.delivered_bytes = report.delivered_bytes
-        states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
+        if not attempt.job.cancel_requested:
+            states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
 
 
 def _note_progress(attempt: Attempt, seat: Seat, report: AttemptReport) -> None:

@@ -9,7 +9,7 @@ from gardu import protocol
 from gardu.units import format_seconds
 from gardu_server.accounts.access import get_scoped, lock_org, scoped
 from gardu_server.core import bus
-from gardu_server.core.errors import NotFound
+from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id, new_secret
 from gardu_server.core.loop import surviving
 from gardu_server.core.paging import Rows, Window, page_of
@@ -18,8 +18,13 @@ from gardu_server.fleet import allocations, nodes
 from gardu_server.jobs import logs, states
 from gardu_server.jobs.models import Attempt, Seat, Undelivered
 
-# A download that is under way keeps its files for this much longer.
-_WHILE_FETCHING = timedelta(minutes=5)
+# A download keeps its files a little longer, though not so long as to keep a machine for ever.
+_WHILE_FETCHING, _LONGEST_EXTENSION = timedelta(minutes=5), timedelta(hours=6)
+
+
+class NodeAway(Conflict):
+    def __init__(self, node: str) -> None:
+        super().__init__(f"The node {node} is not answering. Try again, or ask an admin.")
 
 
 def keep(tx: Tx, attempt: Attempt, seat: Seat) -> None:
@@ -27,6 +32,7 @@ def keep(tx: Tx, attempt: Attempt, seat: Seat) -> None:
     kept_seconds = tx.settings.undelivered_kept_seconds
     if nodes.is_rented(tx, seat.agent_id):
         kept_seconds = min(kept_seconds, tx.settings.undelivered_rented_seconds)
+    expires_at = tx.now + timedelta(seconds=kept_seconds)
     row = Undelivered(
         id=new_id("und"),
         org_id=attempt.org_id,
@@ -36,7 +42,8 @@ def keep(tx: Tx, attempt: Attempt, seat: Seat) -> None:
         node_rank=seat.node_rank,
         agent_id=seat.agent_id,
         node=seat.node_name,
-        expires_at=tx.now + timedelta(seconds=kept_seconds),
+        expires_at=expires_at,
+        extensible_until=expires_at + _LONGEST_EXTENSION,
     )
     tx.add(row)
     nodes.keep_files_until(tx, seat.agent_id, row.expires_at)
@@ -79,6 +86,8 @@ def ask_node(tx: Tx, org_id: str, job_id: str, undelivered_id: str, skip_files: 
     row = get_scoped(tx, Undelivered, org_id, "output", id=undelivered_id, job_id=job_id)
     if row.expires_at <= tx.now:
         raise NotFound("output")
+    if not nodes.is_ready(tx, row.agent_id):
+        raise NodeAway(row.node)
     row.fetch_id, row.skip_files = new_secret("fetch"), skip_files
     _prolong(tx, row)
     tx.wake(bus.node_topic(row.agent_id))
@@ -106,7 +115,7 @@ def expire(platform: Platform) -> None:
 
 
 def _prolong(tx: Tx, row: Undelivered) -> None:
-    row.expires_at = max(row.expires_at, tx.now + _WHILE_FETCHING)
+    row.expires_at = min(max(row.expires_at, tx.now + _WHILE_FETCHING), row.extensible_until)
     nodes.keep_files_until(tx, row.agent_id, row.expires_at)
 
 

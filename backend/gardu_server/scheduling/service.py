@@ -139,4 +139,5 @@ def _reason(why: Why, shape: Shape) -> tuple[str, str]:
     code, message = why.value
     if shape.mount_id is not None and why in (Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY):
         message += " It runs only on nodes with the shared folder that holds its checkpoints."
+        message += " To start afresh elsewhere, cancel it and submit it again."
     return code, message.format(shape=shape, level=LEVEL_NAMES[shape.topology])

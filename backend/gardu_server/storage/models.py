@@ -29,6 +29,7 @@ class Output(Table):
     store: Mapped[str | None]  # A region's, or else the server's own.
     sha256: Mapped[str]
     size_bytes: Mapped[int]
+    attempt: Mapped[int | None]
     is_from_job_folder: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 

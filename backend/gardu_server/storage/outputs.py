@@ -56,6 +56,7 @@ def add(
     path: str,
     upload: blobs.Upload,
     *,
+    attempt: int,
     is_from_job_folder: bool,
 ) -> None:
     """It replaces what an earlier attempt, or an earlier try, left under its name."""
@@ -73,6 +74,7 @@ def add(
             store=upload.store,
             sha256=upload.sha256,
             size_bytes=upload.size_bytes,
+            attempt=attempt,
             is_from_job_folder=is_from_job_folder,
         )
     )

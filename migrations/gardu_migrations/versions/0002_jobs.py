@@ -43,6 +43,7 @@ def _add_undelivered_files() -> None:
         sa.Column("agent_id", sa.Text(), nullable=False),
         sa.Column("node", sa.Text(), nullable=False),
         sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False, index=True),
+        sa.Column("extensible_until", sa.DateTime(timezone=True), nullable=False),
         sa.Column("fetch_id", sa.Text()),
         sa.Column("skip_files", sa.BigInteger(), nullable=False),
     )
@@ -50,6 +51,7 @@ def _add_undelivered_files() -> None:
 
 def _add_output_totals() -> None:
     op.add_column("outputs", _flag("is_from_job_folder"))
+    op.add_column("outputs", sa.Column("attempt", sa.BigInteger()))
     op.create_index("ix_outputs_job_id_id", "outputs", ["job_id", "id"])
     op.create_table(
         "output_totals",

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import warnings
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -170,8 +171,10 @@ def download(
     _refuse_sweep(job_id)
     with Client() as client:
         job = client.job(job_id)
-        with progress_bars() as on_progress:
+        with progress_bars() as on_progress, warnings.catch_warnings(record=True) as remarks:
             files = client.download(job.id, folder or job.id, on_progress=on_progress)
+    for remark in remarks:
+        print(plain(f"gardu: {remark.message}"), file=sys.stderr)
     if not files and job.state not in FINAL_STATES:
         raise GarduError(f"{job.id} is {job.state}; outputs are collected when it ends")
     if as_json:

@@ -194,6 +194,7 @@ class Output(Answer):
     node_rank: int
     size_bytes: int
     sha256: str
+    attempt: int | None = Field(None, description="The number of the one that wrote it.")
     is_from_job_folder: bool = Field(False, description="Or else from `GARDU_OUTPUT_DIR`.")
 
 
