@@ -1,6 +1,7 @@
 """The real pip, on wheels that go with the code."""
 
 import hashlib
+import sys
 import zipfile
 
 import pytest
@@ -93,7 +94,7 @@ def test_an_editable_project_is_built_for_each_job_and_found_by_any_python(clien
         "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\n'
         'backend-path = ["."]',
     }
-    command = "python -m mine; $(dirname $(which torchrun))/python -m mine"
+    command = f"python -m mine; {sys.executable} -m mine"  # The second is torchrun's.
     for _ in range(2):
         job, log = run_with(client, tmp_path, files, command, "requirements.txt")
         assert log.split()[-2:] == ["built", "built"], job.reason
