@@ -101,7 +101,8 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
                 platform, tmp_path / "backup", backups.read_manifest(tmp_path / "backup")
             )
             with platform.write() as tx:  # No journal says what was revoked after this backup.
-                assert (held := holds.listed(tx))
+                held = holds.listed(tx)
+                assert held
                 unconfirmed.lift(tx, *(one.id for one in held))
     said = read(release, "answers")
     start, keys = datetime.fromisoformat(said["now"]), said["keys"]
