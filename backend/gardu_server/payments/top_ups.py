@@ -134,9 +134,9 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
     """For `check-books`."""
     by_gateway = select(Payment.top_up_id, func.count(Payment.sale_id)).group_by(Payment.top_up_id)
     times_paid, paid_idr = dict(tx.execute(by_gateway).all()), Counter[str]()
-    for top_up in tx.scalars(
-        select(TopUp).where(TopUp.sale_id.is_not(None)).execution_options(yield_per=1000)
-    ):
+    # One that was paid in the sandbox has no sale.
+    sold = select(TopUp).where(TopUp.state == "paid", TopUp.sale_id.is_not(None))
+    for top_up in tx.scalars(sold.execution_options(yield_per=1000)):
         paid_idr[top_up.org_id] += top_up.levy["price_idr"] * times_paid.get(top_up.id, 1)
     posted_idr = totals.of_kind_idr(Kind.TOP_UP)
     for org_id in sorted({*paid_idr, *posted_idr}):
