@@ -59,7 +59,6 @@ def run(tmp_path, monkeypatch):
     """Runs a job of this name, and returns what it reported of each step."""
 
     def run(job, resume_from=None, **options):
-        (tmp_path / job).mkdir()
         monkeypatch.setenv("GARDU_CHECKPOINT_DIR", str(tmp_path / job))
         monkeypatch.setenv("GARDU_PROGRESS_FILE", str(progress := tmp_path / f"{job}.jsonl"))
         monkeypatch.setenv("GARDU_RESUME_DIR", str(tmp_path / resume_from) if resume_from else "")

@@ -24,6 +24,7 @@ def require_room(
         checkpoint_bytes //= int(os.environ["GARDU_SHARD_COUNT"])
     outputs = Path.home()  # It is on their disk, and preparation is not given their folder.
     checkpoints = Path(os.environ.get("GARDU_CHECKPOINT_DIR", outputs))
+    checkpoints.mkdir(parents=True, exist_ok=True)
     if checkpoints.stat().st_dev == outputs.stat().st_dev:
         _require_free(outputs, result_bytes // writers + checkpoint_bytes, "result and checkpoint")
     else:
