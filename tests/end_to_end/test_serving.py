@@ -160,6 +160,21 @@ def test_an_update_and_a_scale_down_drop_no_request(client, api, tmp_path):
     assert chat(api).system_fingerprint == "2"
 
 
+def test_a_replica_on_two_nodes_finishes_its_requests_before_either_stops(client, api, tmp_path):
+    follow = f"trap 'touch {tmp_path}/stopped; exit 0' TERM; sleep 200 & wait"
+    command = f'if [ "$NODE_RANK" = 0 ]; then exec python engine.py; else {follow}; fi'
+    job_id = deploy_echo(client, nodes=2, command=command).newest_job_id
+    slow = chat(api, stream=True, max_tokens=10, pause=0.1, held=1, until=str(tmp_path / "go"))
+    client.endpoints.delete("echo")
+    eventually(lambda: client.job(job_id).state == "stopping", "the stop")
+    (tmp_path / "go").touch()
+    text_of(next(slow) for _ in range(7))
+    assert not (tmp_path / "stopped").exists()
+    assert text_of(slow) == "6 7 8 9 "
+    eventually(lambda: client.job(job_id).state == "cancelled", "the end")
+    assert (tmp_path / "stopped").exists()
+
+
 def test_it_scales_from_zero_with_a_bounded_queue_and_back(client, api, tmp_path):
     command = f"until [ -e {tmp_path}/boot ]; do sleep 0.05; done; exec python engine.py"
     scaling = {"min_replicas": 0, "max_replicas": 2, "target_in_flight": 1, "scale_down_delay": 1}
