@@ -14,6 +14,7 @@ import structlog
 
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
+from gardu_server.storage.birth_times import birth_ns
 
 log = structlog.get_logger()
 
@@ -103,7 +104,7 @@ class Folder:
 
     def written_ns(self, key: str) -> int | None:
         with reaching(), suppress(FileNotFoundError):
-            return (self._root / key).stat().st_ctime_ns
+            return birth_ns(self._root / key)
         return None
 
 
