@@ -113,7 +113,7 @@ def main(name: str, *arguments: str) -> None:
     elif name == "deepspeed":
         deepspeed([*arguments])
     else:
-        accelerate_launch([*arguments[name == "accelerate" :]])
+        accelerate_launch([*arguments[1:]])  # Past `launch`.
 
 
 if __name__ == "__main__":

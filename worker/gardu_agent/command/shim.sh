@@ -18,13 +18,18 @@ python*)
   unbuffered=
   [ "${1-}" != -u ] || { unbuffered=-u; shift; }
   case "${1-} ${2-}" in
-  "-m accelerate.commands.launch") shift 2; name=accelerate-launch ;;
-  "-m accelerate.commands.accelerate_cli") shift 2; name=accelerate ;;
+  "-m accelerate.commands.launch") shift 2; name=accelerate; set -- launch "$@" ;;
+  "-m accelerate.commands.accelerate_cli")
+    [ "${3-}" = launch ] || exec "$real" $unbuffered "$@"
+    shift 2
+    name=accelerate
+    ;;
   "-m torch.distributed.run") shift 2; name=torchrun ;;
   *) exec "$real" $unbuffered "$@" ;;
   esac
   exec "$real" "$here/../launch_in_job.py" "$name" "$@"
   ;;
+accelerate-launch) name=accelerate; set -- launch "$@" ;;
 accelerate) [ "${1-}" = launch ] || exec "$real" "$@" ;;
 esac
 
