@@ -8,7 +8,7 @@ import torch
 from gardu.errors import InputError
 from gardu.train._progress import report_progress
 
-_ADVICE = "lower learning_rate or weight_decay"
+_ADVICE = "lower the learning_rate or the weight_decay"
 
 
 def require_finite_step(step: int, loss: float, grad_norm: float) -> None:
