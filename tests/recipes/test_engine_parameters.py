@@ -1,9 +1,11 @@
 """What the engine `transformers` is asked, and what is refused first."""
 
+import asyncio
 import json
 from dataclasses import replace
 from itertools import combinations
 
+import httpx2
 import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_params
@@ -11,6 +13,7 @@ from transformers import GenerationConfig
 
 from gardu.recipes.serve import Serve
 from gardu.train._recipes.debug_model import make_debug_model
+from gardu.train._recipes.serve.front import Front
 from gardu.train._recipes.serve.generation import translator_for
 from gardu.train._recipes.serve.parameters import Chat, Completion, Refused
 from gardu.train._recipes.serve.stopping import StopFilter, joined
@@ -125,8 +128,54 @@ def test_tools_reach_a_model_that_calls_them_unless_the_choice_is_none(translato
     able = replace(translator, calls_tools=True)
     assert translated(able, Chat, tools=TOOLS)["tools"] == TOOLS
     assert translated(able, Chat, tools=TOOLS, tool_choice="none")["tools"] is None
-    with pytest.raises(Refused, match="parallel_tool_calls"):
-        translated(able, Chat, tools=TOOLS, parallel_tool_calls=False)
+
+
+def answer_with_calls(translator, arguments, **asked):
+    """Through `Front`, from an engine that streams a call with each of these arguments."""
+    calls = [{"function": {"name": "look_up", "arguments": text}} for text in arguments]
+    choices = [{"delta": {"tool_calls": [call]}} for call in calls]
+    choices.append({"delta": {}, "finish_reason": "tool_calls"})
+
+    async def engine(scope, receive, send):
+        events = "".join(f"data: {json.dumps({'choices': [one]})}\n\n" for one in choices)
+        await send({"type": "http.response.start", "status": 200})
+        await send({"type": "http.response.body", "body": events.encode()})
+
+    async def post():
+        front = httpx2.ASGITransport(Front(engine, replace(translator, calls_tools=True)))
+        async with httpx2.AsyncClient(transport=front, base_url="http://localhost") as client:
+            body = {"model": "m", "messages": HELLO} | asked
+            return await client.post("/v1/chat/completions", json=body)
+
+    return asyncio.run(post())
+
+
+def strict_tool(schema):
+    function = {"name": "look_up", "strict": True, "parameters": schema}
+    return [{"type": "function", "function": function}]
+
+
+def test_without_parallel_calls_the_answer_ends_at_the_first(translator):
+    answer = answer_with_calls(translator, ["1", "2"], tools=TOOLS, parallel_tool_calls=False)
+    [choice] = answer.json()["choices"]
+    [call] = choice["message"]["tool_calls"]
+    assert (call["function"]["arguments"], choice["finish_reason"]) == ("1", "tool_calls")
+
+
+def test_a_strict_tool_is_called_only_as_its_schema_says(translator):
+    tools, good = strict_tool({"required": ["city"]}), '{"city": "Bogor"}'
+    answer = answer_with_calls(translator, [good, good], tools=tools).json()
+    assert len(answer["choices"][0]["message"]["tool_calls"]) == 2
+    refusal = answer_with_calls(translator, [good, '{"town": 1}'], tools=tools)
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tools")
+    stream = answer_with_calls(translator, ['{"town": 1}'], tools=tools, stream=True).text
+    assert ("town" in stream, '"code": 400' in stream) == (False, True)
+
+
+def test_a_strict_schema_opens_no_file(translator, tmp_path):
+    (path := tmp_path / "schema.json").write_text("{}")
+    refusal = answer_with_calls(translator, ["{}"], tools=strict_tool({"$ref": path.as_uri()}))
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "tools")
 
 
 def test_continuous_batching_refuses_what_it_would_ignore(translator):

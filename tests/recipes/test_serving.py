@@ -142,6 +142,12 @@ def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
     full = complete(**letters, prompt="a" * 195)
     assert (full.usage.total_tokens, full.choices[0].finish_reason) == (200, "length")
 
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    bare = {"role": "assistant", "tool_calls": [call]}
+    spoken = bare | {"content": "Wait.", "name": "Ani", "reasoning_content": "Hm"}
+    counts = [chat(messages=[*CAPITAL, turn]).usage.prompt_tokens for turn in (bare, spoken)]
+    assert counts[1] - counts[0] == len("[Ani] <think>Hm</think>Wait.")
+
 
 def test_embeddings_are_the_models_own(embedded, client):
     require_hub(model := "sentence-transformers/all-MiniLM-L6-v2")

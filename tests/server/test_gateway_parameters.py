@@ -83,6 +83,12 @@ def test_a_url_that_is_only_text_passes(url):
     assert refused(asked | showing({"type": "text", "text": url})) is None
 
 
+def test_a_shared_model_checks_no_call_against_a_buyers_schema():
+    strict = {"tools": [{"type": "function", "function": {"name": "get", "strict": True}}]}
+    assert refused(strict, "transformers") == "tools"
+    assert refused(strict, "transformers", is_shared=False) is refused(strict, "vllm") is None
+
+
 def test_one_buyers_uuid_does_not_name_anothers_picture():
     known = {"engine": "vllm", "tariff": Tariff("m", 1, 1)}
     target, sent = Target(**dict.fromkeys(Target._fields) | known), set()

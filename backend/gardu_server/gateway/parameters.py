@@ -57,6 +57,18 @@ def check_for(target: Target, asked: dict[str, Any]) -> None:
         media.require_inline(asked, target.media_domains)
         if target.engine and (name := _first_given(asked, _NOT_FOR_BUYERS)):
             raise invalid(name, "does not apply to a shared model; leave it out")
+        # Checking a call against a buyer's schema can take any time, and no token shows it.
+        if target.engine == "transformers" and _has_strict_tool(asked):
+            raise invalid("tools", "cannot be strict with this shared model; set strict: false")
+
+
+def _has_strict_tool(asked: dict[str, Any]) -> bool:
+    tools = asked.get("tools")
+    for tool in tools if isinstance(tools, list) else ():
+        match tool:
+            case {"function": {"strict": True}}:
+                return True
+    return False
 
 
 def _check_embedding(asked: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ from gardu.train._recipes.serve.plan import ServingPlan
 
 def prepare(recipe: Serve) -> None:
     needs = ["transformers", "fastapi", "openai", "uvicorn"] * (recipe.engine == "transformers")
-    if needs and recipe.task == "embed":
-        needs.append("sentence_transformers")
+    if needs:
+        needs.append("sentence_transformers" if recipe.task == "embed" else "jsonschema_rs")
     require_packages("huggingface_hub", *needs, extra="serve")
     hide_packages()
     from gardu.train._recipes.serve.preparation import check_and_fetch

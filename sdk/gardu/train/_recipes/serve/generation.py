@@ -23,6 +23,7 @@ from gardu.train._recipes.serve import spawned
 from gardu.train._recipes.serve.front import Front
 from gardu.train._recipes.serve.plan import ServingPlan, bound_socket
 from gardu.train._recipes.serve.translation import Translator
+from gardu.train._recipes.serve.turns import whole_turns
 
 _stream: ContextVar[dict[str, Any]] = ContextVar("stream")
 
@@ -38,7 +39,8 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
         os.environ["OMP_NUM_THREADS"] = os.environ["PET_NPROC_PER_NODE"]
     if recipe.max_model_len:
         options.append(f"--max-model-len={recipe.max_model_len}")
-    _wrap_server(model_manager.EngineClient, server, translator_for(recipe, plan.model_folder))
+    translator = translator_for(recipe, plan.model_folder)
+    _wrap_server(model_manager.EngineClient, utils.BaseHandler, server, translator)
     sys.modules["__main__"].__spec__ = spawned.__spec__
     kind: Any = engine.Serve
     kind.run = partialmethod(kind.run, bound_socket())
@@ -66,7 +68,7 @@ def translator_for(recipe: Serve, folder: Path) -> Translator:
     )
 
 
-def _wrap_server(client: Any, factory: Any, translator: Translator) -> None:
+def _wrap_server(client: Any, handler: Any, factory: Any, translator: Translator) -> None:
     start, build = client.generate_streaming, factory.build_server
 
     def start_and_note(self: object, inputs: Any, *more: Any, **options: Any) -> Any:
@@ -75,6 +77,7 @@ def _wrap_server(client: Any, factory: Any, translator: Translator) -> None:
         return queue, streamer
 
     client.generate_streaming = start_and_note
+    handler.get_processor_inputs_from_messages = staticmethod(whole_turns)
     factory.build_server = lambda *given, **options: Front(
         _Counting(build(*given, **options)), translator
     )

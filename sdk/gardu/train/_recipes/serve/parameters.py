@@ -11,8 +11,12 @@ class Refused(Exception):
         super().__init__(f"'{param}' {problem}.")
         self.param = param
 
+    def body(self) -> dict[str, Any]:
+        """The code tells the gateway that this is a refusal, also inside a stream."""
+        return {"error": {"message": str(self), "param": self.param, "code": 400}}
+
     def response(self) -> JSONResponse:
-        return JSONResponse({"error": {"message": str(self), "param": self.param}}, 400)
+        return JSONResponse(self.body(), 400)
 
 
 def listed(value: object) -> object:
@@ -88,7 +92,8 @@ class _ToolCall(_Part):
 
 class _Function(_Part):
     name: str
-    strict: Literal[False] | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class _Tool(_Part):

@@ -28,7 +28,7 @@ class StopFilter:
         return event
 
     def _start_of_doubt(self, text: str) -> int:
-        earliest = max(0, len(text) - max(map(len, self._stops)))
+        earliest = max(0, len(text) - max(map(len, self._stops), default=0))
         for start in range(earliest, len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 return start

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+from transformers.cli.serving.utils import Modality
 
 from gardu.train._recipes.serve.parameters import Chat, Completion, Generation, Message, Refused
+from gardu.train._recipes.serve.turns import whole_turns
 
 _USUAL_ANSWER_TOKENS = 1024
 _COLDEST = 1e-5  # Below it, dividing by the temperature overflows.
@@ -89,8 +91,6 @@ class Translator:
         tools = [] if asked.tool_choice == "none" else asked.tools
         if tools and not self.calls_tools:
             raise Refused("tools", "is not supported by this model")
-        if tools and not asked.parallel_tool_calls:
-            raise Refused("parallel_tool_calls", "can only be true with this model's engine")
         return {
             "messages": [self._message(message) for message in asked.messages],
             "tools": [tool.model_dump(exclude_unset=True) for tool in tools] or None,
@@ -114,9 +114,12 @@ class Translator:
         return message.model_dump(exclude_unset=True) | {"role": role}
 
     def _rendered(self, asked: Chat, body: dict[str, Any]) -> str:
-        """Without its media, whose tokens only the engine counts."""
+        """Its media are not opened, so only the engine counts their tokens."""
+        is_text_only = isinstance(self.processor, PreTrainedTokenizerBase)
         try:
-            turns = [self._text_turn(message) for message in body["messages"]]
+            turns = whole_turns(
+                body["messages"], Modality.LLM if is_text_only else Modality.MULTIMODAL
+            )
             text: str = self.processor.apply_chat_template(
                 turns,
                 tools=body["tools"],
@@ -127,18 +130,6 @@ class Translator:
         except Exception as error:  # A template raises what it likes.
             raise Refused("messages", f"does not fit the model's chat template: {error}") from None
         return text
-
-    def _text_turn(self, message: dict[str, Any]) -> dict[str, Any]:
-        texts = [p["text"] for p in message.get("content") or () if p["type"] in _TEXT_PARTS]
-        turn: dict[str, Any] = {k: message[k] for k in ("role", "tool_call_id") if k in message}
-        if isinstance(self.processor, PreTrainedTokenizerBase):
-            turn["content"] = " ".join(texts)
-        else:
-            turn["content"] = [{"type": "text", "text": text} for text in texts]
-        for call in message.get("tool_calls") or ():
-            function = call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
-            turn.setdefault("tool_calls", []).append(call | {"function": function})
-        return turn
 
     def _room_after(self, param: str, text: str, *, is_rendered: bool) -> int | None:
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
