@@ -1,5 +1,6 @@
 """Refuses, before the meter starts, a command that surely cannot do what it says."""
 
+import os
 import re
 import shlex
 import shutil
@@ -42,7 +43,7 @@ def findings(
         code,
         runtime.is_isolated,
         functions={command.words[0].text for command in commands if command.kind == "function"},
-        can_look_up=sees_packages and not given.keys() & {"PATH", "BASH_ENV"},
+        can_look_up=sees_packages and not given.keys() & {"PATH", "HOME", "BASH_ENV"},
         surely_has=lambda name: has_hosts_programs and bool(shutil.which(name, path=path)),
     )
     own = found[0]
@@ -51,16 +52,31 @@ def findings(
         results += habits.slurm_directives(own, job.nodes, len(job.devices))
         results += habits.left_running(own)
         results += [] if around.surely_has("bash") else needs.of_bash(own)
-    for script in found:
+    for script, knows_programs in _surely_run(found):
         results += _syntax(script, source, may_lack_bash=not around.surely_has("bash"))
-        for step in islice(sure_steps(script), _MOST_STEPS):
+        for step in islice(sure_steps(script, knows_programs=knows_programs), _MOST_STEPS):
             causes = [
-                *habits.in_command(step.command, script, names, code),
+                *habits.in_step(step, script, names, code),
                 *launchers.problems(step, script, gang, code),
             ]
             results += [Finding(cause, script, step.command.start) for cause in causes]
             results += needs.of_step(step, script, around)
     return results
+
+
+def _surely_run(found: list[Script]) -> Iterator[tuple[Script, bool]]:
+    """The command, and each script that it is sure to run as uploaded, with `knows_programs`."""
+    own, *others = found
+    yield own, True
+    by_name = {script.name: script for script in others}
+    for step in islice(sure_steps(own), _MOST_STEPS):
+        word = scripts.script_word(step.command)
+        if word is None or word.value is None or step.is_asked:
+            continue
+        name = os.path.normpath(os.path.join(step.folder or "", word.value))
+        may_be_edited = own.text.count(os.path.basename(name)) > 1
+        if name in by_name and not may_be_edited:
+            yield by_name[name], step.knows_programs and "=" not in own.text[: word.start]
 
 
 def _syntax(script: Script, source: str, *, may_lack_bash: bool) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator
 
 from gardu_agent.command.finding import Finding, Unrunnable
 from gardu_agent.command.scripts import Code, Script
+from gardu_agent.command.steps import Step
 from gardu_agent.command.syntax import (
     ASSIGNMENT,
     Command,
@@ -16,10 +17,11 @@ from gardu_agent.command.syntax import (
 
 _PRINTS = {"echo", "printf"}
 _LONG_DASH = re.compile(r"-?[\u2010-\u2015\u2212]-?[A-Za-z][\w-]*(=.*)?")
-_CURLY_QUOTE = re.compile(r"([\w-]+=)?[\u2018\u201c\u201e]")
+_CURLY_QUOTE = re.compile(r"([\w-]+=)?[\u2018\u201c\u201e][\w$./]")
 _WINDOWS_VARIABLE = re.compile(r"%([A-Za-z_]\w+)%|\$env:(\w+)")
-_SLURM_VARIABLE = re.compile(r"""(?:[\w-]+=)?"?\$\{?(SLURM_\w+)\}?"?""")
+_SLURM_VARIABLE = re.compile(r"(?:-[\w-]+=)?\$\{?(SLURM_\w+)\}?")
 _OPERATORS = {"&&", "||", "|", ">", ">>", "2>&1"}
+_HEADER = re.compile(r"(?:(?:#.*|(?:BASH_ARGV0=|set -- ).*|[ \t]*)\n)*")  # All that sbatch reads.
 _DIRECTIVE = re.compile(r"(?m)^#SBATCH[ \t]+(-\w|--[\w-]+)[= \t]*(\S*)")
 
 
@@ -31,13 +33,13 @@ def in_env(env: dict[str, str], names: Container[str]) -> Iterator[Unrunnable]:
                 yield Unrunnable(f"{found[0]} is how Windows names a variable. Write ${meant}.")
 
 
-def in_command(
-    command: Command, script: Script, names: Container[str], code: Code
-) -> Iterator[Unrunnable]:
+def in_step(step: Step, script: Script, names: Container[str], code: Code) -> Iterator[Unrunnable]:
     """`names` are the job's variables."""
-    if command.program in _PRINTS:
+    command = step.command
+    if command.program in _PRINTS or step.is_asked:
         return
-    if command.program == "set" and command.argv[1:] and ASSIGNMENT.match(command.argv[1].text):
+    sets = command.program == "set" and command.argv[1:] and ASSIGNMENT.match(command.argv[1].text)
+    if sets and not re.search(r"\$\{?[1@*]", script.text):
         yield Unrunnable("'set NAME=VALUE' sets no variable here. Write 'export NAME=VALUE'.")
     previous = ""
     for word in [*command.assignments, *command.words]:
@@ -45,20 +47,18 @@ def in_command(
             yield Unrunnable(f"{word.text!r} has a typographic dash. Type the hyphens again.")
         if script.is_argv and word.text in _OPERATORS and not previous.startswith("-"):
             yield Unrunnable(f"No shell reads a list, so {word.text!r} would be an argument.")
-        if not script.is_argv:
-            yield from _in_shell_word(word, script, names)
+        if not script.is_argv and _CURLY_QUOTE.match(word.text):
+            yield Unrunnable(f"{word.text!r} has a typographic quote. Type the quotes again.")
+        if not script.is_argv and step.knows_programs:
+            yield from _slurm_variable(word, script, names)
         yield from _windows_names(word, script, names, code)
         previous = word.text
 
 
-def _in_shell_word(word: Word, script: Script, names: Container[str]) -> Iterator[Unrunnable]:
-    if _CURLY_QUOTE.match(word.text):
-        yield Unrunnable(f"{word.text!r} has a typographic quote. Type the quotes again.")
+def _slurm_variable(word: Word, script: Script, names: Container[str]) -> Iterator[Unrunnable]:
+    """Unset and unquoted, it leaves an argument out."""
     slurm = _SLURM_VARIABLE.fullmatch(word.text)
-    # Kept in a variable, it may never be used.
-    if slurm is None or slurm[1] in names or ASSIGNMENT.match(word.text):
-        return
-    if not re.search(rf"\b{slurm[1]}:?=", script.text):
+    if slurm and slurm[1] not in names and not re.search(rf"\b{slurm[1]}:?=", script.text):
         yield Unrunnable(
             f"{slurm[1]} is not set, since Slurm does not run this job. "
             "NODE_RANK, NNODES and MASTER_ADDR are, and a sweep replaces a job array."
@@ -70,10 +70,12 @@ def _windows_names(
 ) -> Iterator[Unrunnable]:
     if "'" in word.text:
         return
-    for found in _WINDOWS_VARIABLE.finditer(word.text):
-        if (meant := found[1] or found[2]) in names:
+    typed = word.text.rpartition("=")[2].strip('"')
+    if found := _WINDOWS_VARIABLE.match(typed):
+        meant = found[1] or found[2]
+        # Beside $NAME, %NAME% is a template's placeholder.
+        if meant in names and not re.search(rf"\$\{{?{meant}\b", script.text):
             yield Unrunnable(f"{found[0]} is how Windows names a variable. Write ${meant}.")
-    typed = word.text.strip('"').rpartition("=")[2]
     path = typed.replace("\\", "/")
     if re.search(r"[\w.]\\\w", typed) and code.find(path):
         yield Unrunnable(f"Paths are written with '/' here. Write {path}.")
@@ -106,17 +108,18 @@ def _assigns(command: Command) -> bool:
 
 
 def slurm_directives(script: Script, nodes: int, gpus: int) -> Iterator[Finding]:
-    """They are comments here, so each that shapes the job must agree with it."""
-    for found in _DIRECTIVE.finditer(script.text):
+    """They are comments here, so a job left at one node or GPU would be smaller than they say."""
+    header = _HEADER.match(script.text)
+    for found in _DIRECTIVE.finditer(header[0] if header else ""):
         option, value = found[1], found[2]
         count = whole_number(value.rpartition(":")[2])
         if option in ("--array", "-a"):
             cause = Unrunnable("#SBATCH lines are not read. Make the array a sweep.")
         elif count is None:
             continue
-        elif option in ("--nodes", "-N") and count != nodes:
+        elif option in ("--nodes", "-N") and nodes == 1 and count > 1:
             cause = Unrunnable(f"#SBATCH lines are not read. Give the job 'nodes: {count}'.")
-        elif (option == "--gpus-per-node" or value.startswith("gpu:")) and count != gpus:
+        elif (option == "--gpus-per-node" or value.startswith("gpu:")) and gpus == 1 and count > 1:
             cause = Unrunnable(
                 f"#SBATCH lines are not read. Give the job 'gpus_per_node: {count}'."
             )

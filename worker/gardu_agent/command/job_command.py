@@ -113,7 +113,8 @@ class _Preparer:
         has_all_gpus = len(job.devices) == node.inventory.count
         return launchers.Gang(
             job.nodes,
-            is_sharded=job.nodes > 1 and launchers.is_sharded(found, job.env, code),
+            may_work_apart=job.nodes > 1
+            and launchers.may_work_apart(found, job.env, code, job.nodes),
             shares_gpus=bool(node.inventory.gpus)
             and not (node.runtime.is_isolated or has_all_gpus),
         )
@@ -132,8 +133,8 @@ class _Preparer:
         definitions = shlex.quote("\n".join(functions))
         self._write("functions.sh", f'[ -z "${{BASH-}}" ] || eval {definitions}\n')
         self._write("launch_in_job.py", _own_file("launch_in_job.py"))
-        if gang.is_sharded:
-            self._write("sharded", "")
+        if gang.may_work_apart:
+            self._write("may-work-apart", "")
         return self._folder.target / "bin"
 
     def _strict_line(self, script: Script) -> str:

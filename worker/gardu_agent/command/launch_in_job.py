@@ -13,8 +13,7 @@ from pathlib import Path
 
 # Not NNODES and NODE_RANK, which scripts that were written for one machine assign.
 _NODES, _NODE_RANK = int(os.environ["GARDU_SHARD_COUNT"]), os.environ["GARDU_SHARD_INDEX"]
-# The job reads which node it is on, so its nodes may mean to work apart.
-_IS_SHARDED = Path(__file__).with_name("sharded").exists()
+_MAY_WORK_APART = Path(__file__).with_name("may-work-apart").exists()
 
 
 def torchrun(arguments: list[str]) -> None:
@@ -89,7 +88,7 @@ def _distributed_type(config_file: str | None) -> str:
 
 
 def deepspeed(arguments: list[str]) -> None:
-    if _NODES > 1 and not _IS_SHARDED and "--no_ssh" not in arguments:
+    if _NODES > 1 and not _MAY_WORK_APART and "--no_ssh" not in arguments:
         _refuse("deepspeed cannot reach the job's other nodes. Start the script with torchrun.")
     from deepspeed.launcher import runner
 
@@ -97,7 +96,7 @@ def deepspeed(arguments: list[str]) -> None:
 
 
 def _work_alone(option: str) -> None:
-    if not _IS_SHARDED:
+    if not _MAY_WORK_APART:
         _refuse(f"With {option}, the job's nodes would not train together. Remove it.")
     os.environ.update(PET_NNODES="1", PET_NODE_RANK="0", PET_STANDALONE="1")
 

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from gardu_agent.command.finding import Unrunnable
 from gardu_agent.command.scripts import Code, Script
-from gardu_agent.command.steps import Step
+from gardu_agent.command.steps import Step, sure_steps
 from gardu_agent.command.syntax import Command, Word, whole_number
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -23,7 +23,7 @@ _PROGRAMS = {"accelerate-launch": "accelerate", "ds": "deepspeed", "mpiexec": "m
 _NAMES = {"torchrun", "accelerate", "deepspeed", "mpirun"}
 _RUNNERS = {"uv", "poetry", "pixi", "pdm", "pipenv", "conda"}  # Each has a `run`, and its own PATH.
 _FLAGS = {"standalone", "m", "module", "no_python", "run_path", "multi_gpu", "cpu", "no_ssh"}
-_READS_ITS_NODE = re.compile(r"GARDU_SHARD_|GARDU_INPUTS_FILE|\bNODE_RANK")
+_READS_ITS_NODE = re.compile(r"GARDU_SHARD_|GARDU_INPUTS_FILE|NODE_RANK")
 _MOST_FILES = 2000
 _IMPORTS_A_TRAINER = re.compile(r"(?m)^\s*(from|import) (transformers|accelerate|trl)\b")
 _MAKES_A_TRAINER = re.compile(r"(?m)^[^#\n]*=\s*[\w.]*(Trainer|Accelerator)\(")
@@ -45,18 +45,33 @@ class Launch:
 @dataclass(frozen=True)
 class Gang:
     nodes: int
-    is_sharded: bool  # The job reads which node it is on, so its nodes may mean to work apart.
+    may_work_apart: bool
     shares_gpus: bool  # Other jobs' GPUs are in its reach.
 
 
-def is_sharded(scripts: list[Script], env: Mapping[str, str], code: Code) -> bool:
+def may_work_apart(scripts: list[Script], env: Mapping[str, str], code: Code, nodes: int) -> bool:
+    """Whether the job reads which node it is on, or has another step that spans its nodes."""
+    if any(_spans(step.command, nodes) for step in sure_steps(scripts[0])):
+        return True
     # To assign the rank, or to hand it to a launcher, is not to share out work by it.
-    handed_on = re.compile(r"--(node|machine)[-_]rank[ =]+\S+|\bNODE_RANK=\S*")
+    handed_on = re.compile(r"--(node|machine)[-_]rank[ =]+\S+|NODE_RANK=\S*")
     texts = [*env.values(), *(handed_on.sub("", script.text) for script in scripts)]
     if any(map(_READS_ITS_NODE.search, texts)):
         return True
     programs = islice((name for name in code.names if name.endswith(".py")), _MOST_FILES)
     return any(_READS_ITS_NODE.search(code.text_of(name) or "") for name in programs)
+
+
+def _spans(command: Command, nodes: int) -> bool:
+    launch = launch_of(command)
+    if launch is None or launch.script is None or _for_one_machine(launch.options, nodes):
+        return False
+    # What a variable holds may be an option for one machine, such as `--nnodes $N`.
+    is_known = None not in (launch.options.get(name, "") for name in ("nnodes", "num_machines"))
+    is_plain = launch.passes_the_shim and command.argv == command.words
+    return is_known and (
+        launch.program == "torchrun" or (launch.program == "accelerate" and is_plain)
+    )
 
 
 def launch_of(command: Command) -> Launch | None:
@@ -114,7 +129,7 @@ def problems(step: Step, script: Script, gang: Gang, code: Code) -> Iterator[Unr
             "The deepspeed launcher would take other jobs' GPUs on this node. "
             "Start the script with torchrun."
         )
-    if nodes == 1 or gang.is_sharded:
+    if nodes == 1 or gang.may_work_apart:
         return
     if launch.program in ("deepspeed", "mpirun") and "no_ssh" not in options:
         yield Unrunnable(

@@ -25,7 +25,7 @@ class Surroundings:
     code: Code
     is_isolated: bool
     functions: set[str]  # That any of the scripts defines.
-    can_look_up: bool  # The job leaves PATH as it is.
+    can_look_up: bool  # The job leaves PATH and HOME as they are.
     surely_has: Callable[[str], bool]  # A program. False means only that the job must be asked.
 
 
@@ -33,7 +33,7 @@ def of_step(step: Step, script: Script, around: Surroundings) -> Iterator[Findin
     program, position = step.command.program, step.command.start
     if not program or program in around.functions:
         return
-    if program in _OF_SLURM:
+    if program in _OF_SLURM and not step.is_asked and not _has_a_stand_in(program, script, around):
         cause = Unrunnable(
             f"There is no {program}, since Slurm does not run this job. "
             "The command runs once on each node, and torchrun starts one process for each GPU."
@@ -53,6 +53,11 @@ def of_step(step: Step, script: Script, around: Surroundings) -> Iterator[Findin
         yield from _program(program, step, script, around)
     if step.folder is not None:
         yield from _files(step, step.folder, script, around)
+
+
+def _has_a_stand_in(program: str, script: Script, around: Surroundings) -> bool:
+    is_a_file = any(PurePosixPath(name).name == program for name in around.code.names)
+    return is_a_file or f"alias {program}=" in script.text
 
 
 def _program(program: str, step: Step, script: Script, around: Surroundings) -> Iterator[Finding]:
@@ -90,7 +95,7 @@ def _files(step: Step, folder: str, script: Script, around: Surroundings) -> Ite
         word, exit_code = command.argv[1], 1
     if word is None:
         return
-    if re.fullmatch(r"~/[\w./-]+", word.text):
+    if re.fullmatch(r"~/[\w./-]+", word.text) and around.can_look_up:
         cause = Unrunnable(f"There is no {word.text}. A job's home starts empty.")
         yield Finding(cause, script, command.start, f"test -e {word.text}", exit_code)
     if word.value is None:

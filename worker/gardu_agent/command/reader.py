@@ -1,8 +1,8 @@
 """Reads a shell script as far as its structure goes. Only the shell ever runs it.
 
-Text is inserted at the places found here, so they must be exact. tree-sitter-bash joins the line
-after a pipeline of three to it and misplaces the ends of here-documents, and bashlex knows neither
-`[[` nor arrays.
+Text is inserted at the places found here, so they must be exact. tree-sitter-bash 0.25 reads
+`a | b | c` and a next line `d > log` as one pipeline, and rejects `python - <<E 2>&1 | tee log`.
+bashlex knows neither `[[` nor arrays.
 """
 
 import re

@@ -13,37 +13,44 @@ _INERT = {
     *("cd", "date", "echo", "export", "hostname", "ls", "nvidia-smi", "printenv", "printf", "pwd"),
     *("set", "sleep", "trap", "true", "ulimit", "umask", "unset", "which", "[", "test", ":"),
 }
+_MOVES_FILES = re.compile(r"\b(HOME|CDPATH)\+?=")
 _CHANGES_PROGRAMS = re.compile(r"\bPATH\+?=|\b(install|activate|alias|eval|module)\b")
 
 
 @dataclass(frozen=True)
 class Step:
     command: Command
+    is_asked: bool  # The script expects that it may fail.
     is_fatal: bool  # Its failure would end the script.
     folder: str | None  # Where it runs, in the code. None once files may have been made.
     knows_programs: bool  # Nothing before it can have added a program, or changed PATH.
 
 
-def sure_steps(script: Script) -> Iterator[Step]:
+def sure_steps(script: Script, *, knows_programs: bool = True) -> Iterator[Step]:
     stops_at_failure = script.name is None or bool(re.match(r"#!.* -\w*e", script.text))
     folder: str | None = "" if script.name is None else None
-    knows_programs = True
     for statement in script.statements:
         is_handled = any(pipeline.after == "||" for pipeline in statement.pipelines)
         is_sure = True
         for pipeline in statement.pipelines:
             is_sure = is_sure and pipeline.after != "||"
-            is_asked = is_handled or pipeline.is_test or statement.ampersand_end is not None
+            is_last = pipeline is statement.pipelines[-1]
+            is_a_condition = pipeline.is_test or (statement.is_a_decision and not is_last)
+            is_asked = is_handled or is_a_condition
+            # Outside the job's own command, `set -e` passes over a failure before `&&`.
+            is_awaited = statement.ampersand_end is None and (is_last or script.name is None)
             for command in pipeline.commands:
                 if is_sure and command.kind == "simple":
-                    is_fatal = stops_at_failure and not is_asked
-                    yield Step(command, is_fatal, folder, knows_programs)
+                    is_fatal = stops_at_failure and is_awaited and not is_asked
+                    yield Step(command, is_asked, is_fatal, folder, knows_programs)
                 stops_at_failure = _stops_after(command, stops_at_failure)
-                folder = _folder_after(command, folder, is_sure=is_sure and not is_asked)
+                is_done = is_sure and is_awaited and not is_asked
                 text = script.text[command.start : command.end]
+                folder = None if _MOVES_FILES.search(text) else folder
+                folder = _folder_after(command, folder, is_sure=is_done)
                 sources = any(inner.program in SOURCES for inner in _within(command))
                 knows_programs = knows_programs and not (sources or _CHANGES_PROGRAMS.search(text))
-            is_sure = is_sure and not pipeline.is_test
+            is_sure = is_sure and not is_a_condition
         if _may_end_well(statement):
             return
 

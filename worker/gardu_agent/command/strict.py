@@ -15,7 +15,8 @@ _LOOKS_BACK = re.compile(r"PIPESTATUS|\$\{?_\b")
 # These ignore SIGPIPE and exit with an error of their own once their reader has gone.
 _IGNORES_SIGPIPE = re.compile(r"python[\d.]*|pip[\d.]*|.*\.py|conda|curl|hf|node|uv")
 _EARLY_READERS = {"head", "grep", "sed", "awk"}
-_JUMPS = {"break", "continue", "exit", "return"}
+# Another shell gets such a function's text, and has none of strict.sh.
+_HANDS_ON_FUNCTIONS = re.compile(r"\b(export|declare|typeset) +-\w*f")
 
 
 class _Place(Enum):
@@ -49,6 +50,7 @@ class _Editor:
     def __init__(self, text: str, script: list[Statement]) -> None:
         self._text = text
         self._reads_pipestatus = "PIPESTATUS" in text
+        self._hands_on_functions = bool(_HANDS_ON_FUNCTIONS.search(text))
         self.insertions: list[tuple[int, str]] = []
         self._predicates = {
             command.words[0].text
@@ -56,11 +58,15 @@ class _Editor:
             if command.kind == "function" and any(map(_asks, all_commands(command.bodies[0][-1:])))
         }
 
-    def statements(self, script: list[Statement], place: _Place) -> None:
+    def statements(
+        self, script: list[Statement], place: _Place, *, is_subshell: bool = False
+    ) -> None:
         for statement, following in zip(script, [*script[1:], None], strict=False):
             if statement.ampersand_end is None:
                 is_read_next = following is not None and self._looks_back(following)
-                self._statement(statement, place, may_append=not is_read_next)
+                # A subshell becomes its last program, which `kill $!` is meant to reach.
+                ends_the_shell = is_subshell and following is None
+                self._statement(statement, place, may_append=not (is_read_next or ends_the_shell))
             else:
                 self._statement(statement, _Place.ASIDE, may_append=False)
                 line = self._line_of(statement.start)
@@ -86,9 +92,7 @@ class _Editor:
     def _chain_of_steps(self, statement: Statement) -> list[Pipeline]:
         """The `a && b` that it ends with, unless `a` is a condition."""
         *steps, last = statement.pipelines
-        ending = last.commands[-1]
-        only_assigns = ending.kind == "simple" and not ending.words
-        if last.is_test or ending.program in _JUMPS or only_assigns:
+        if statement.is_a_decision or last.is_negated or _asks(last.commands[-1]):
             return []
         chain = [last]
         for step in reversed(steps):
@@ -140,6 +144,8 @@ class _Editor:
         self._insert(command.end, closing)
 
     def _command(self, command: Command, place: _Place) -> None:
+        if command.kind == "function" and self._hands_on_functions:
+            return
         arguments = command.argv[1:]
         if command.program == "set" and not any(word.text == "--" for word in arguments):
             for word in arguments:
@@ -155,8 +161,9 @@ class _Editor:
         substitutions = [script for script in command.substitutions if not _has_here_text(script)]
         for script in (*substitutions, *command.conditions):
             self.statements(script, _Place.ASIDE)
+        inner_place = _Place.FUNCTION if command.kind == "function" else place
         for script in command.bodies:
-            self.statements(script, _Place.FUNCTION if command.kind == "function" else place)
+            self.statements(script, inner_place, is_subshell=command.kind == "subshell")
 
     def _insert(self, position: int, text: str) -> None:
         self.insertions.append((position, text))

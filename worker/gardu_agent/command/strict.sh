@@ -53,6 +53,7 @@ _gardu_again() {
 # In the subshell around a pipeline's writer. To die of SIGPIPE is no failure: its reader was done.
 _gardu_writer() {
   _gardu_own_pipe=${_gardu_pipe_file-}
+  [ -z "${BASH-}" ] || trap - ERR
   trap '{ _gardu_written $?; } 2>/dev/null' EXIT
 }
 
@@ -99,8 +100,12 @@ wait() {
 _gardu_wait() {
   local IFS=' ' _gardu_entry _gardu_child _gardu_status _gardu_first=0 _gardu_wanted="$*"
   case " $* " in *" -"*)
-    command wait "$@"
-    return
+    _gardu_status=0
+    command wait "$@" || _gardu_status=$?
+    # Outside a script's file, `wait -n` of bash 5.2 does not see jobs that have already ended.
+    [ "$* $_gardu_status" = "-n 127" ] && [ -n "$_gardu_jobs" ] || return "$_gardu_status"
+    set --
+    _gardu_wanted=
     ;;
   esac
   _gardu_find_pid
@@ -124,6 +129,20 @@ _gardu_wait() {
   done
   [ -n "$_gardu_wanted" ] || command wait || :
   return "$_gardu_first"
+}
+
+# A job that the script ends on purpose may exit as it likes.
+kill() {
+  { _gardu_killing "$@"; } 2>/dev/null
+  command kill "$@"
+}
+
+_gardu_killing() {
+  local IFS=' ' _gardu_child
+  case ${1-} in [0-9]* | -- | -2 | -9 | -15 | -*INT | -*KILL | -*TERM)
+    for _gardu_child in "$@"; do _gardu_forget "$_gardu_child"; done
+    ;;
+  esac
 }
 
 # Takes job $1 off the list, and puts its line in $_gardu_started_at.

@@ -8,7 +8,11 @@ from typing import Literal
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*(\[[^\]]*\])?\+?=", re.ASCII)
 # Each runs the command that follows its own options.
 _WRAPPERS = {"env", "exec", "nice", "nohup", "setsid", "stdbuf", "time", "timeout"}
-_TESTS = {"[", "test", "command", "type", "which", "hash", "grep", "pgrep", "cmp", "read", "kill"}
+_TESTS = {
+    *("[", "test", "false", "command", "type", "which", "hash", "compgen", "read", "kill", "id"),
+    *("grep", "egrep", "fgrep", "pgrep", "cmp", "diff", "ls", "stat", "mountpoint", "nc", "ping"),
+}
+_JUMPS = {"break", "continue", "exit", "return"}
 
 Kind = Literal["simple", "test", "group", "subshell", "if", "loop", "case", "function"]
 
@@ -57,6 +61,27 @@ class Command:
         words = [*self.assignments, *self.words, *(word for _, word in self.redirections)]
         return [script for word in words for script in word.substitutions]
 
+    @property
+    def is_test(self) -> bool:
+        if self.kind in ("group", "subshell"):
+            return any(statement.pipelines[-1].is_test for statement in self.bodies[0][-1:])
+        is_a_variable = len(self.argv) == 1 and self.argv[0].text.strip('"').startswith("$")
+        name = (self.program or "").rpartition("/")[2]
+        return self.kind == "test" or name in _TESTS or is_a_variable or self._is_a_probe
+
+    @property
+    def _is_a_probe(self) -> bool:
+        """As `nvidia-smi >/dev/null` or `python -c 'import a' 2>/dev/null`."""
+        is_silenced = any(">" in op and to.text == "/dev/null" for op, to in self.redirections)
+        if not self.argv or not is_silenced:
+            return False
+        if len(self.argv) == 1:
+            return "/" not in self.argv[0].text
+        return self.argv[1].text in ("-c", "--version", "show") or self.program in (
+            "curl",
+            "nvidia-smi",
+        )
+
 
 @dataclass
 class Pipeline:
@@ -72,9 +97,7 @@ class Pipeline:
     @property
     def is_test(self) -> bool:
         """Whether it asks a question, so that its failure is an answer."""
-        last = self.commands[-1]
-        is_a_variable = len(last.argv) == 1 and last.argv[0].text.strip('"').startswith("$")
-        return self.is_negated or last.kind == "test" or last.program in _TESTS or is_a_variable
+        return self.is_negated or self.commands[-1].is_test
 
 
 @dataclass
@@ -93,6 +116,14 @@ class Statement:
     @property
     def commands(self) -> list[Command]:
         return [command for pipeline in self.pipelines for command in pipeline.commands]
+
+    @property
+    def is_a_decision(self) -> bool:
+        """As `a && break` or `a && FOUND=1`, where `a` is expected to fail at times."""
+        last = self.commands[-1]
+        only_assigns = last.kind == "simple" and not last.words
+        endings = last.bodies[0][-1].commands if last.kind == "group" else [last]
+        return only_assigns or any(ending.program in _JUMPS for ending in endings)
 
 
 def all_commands(script: list[Statement]) -> Iterator[Command]:
