@@ -48,6 +48,12 @@ def test_a_loss_that_is_not_finite_is_a_step_and_is_named(tmp_path, written, nam
     assert progress.curve == [(1, 2.5, None), (2, name, None)]
 
 
+def test_a_nan_is_still_named_on_the_steps_that_the_trainer_does_not_log(tmp_path):
+    progress = after(tmp_path, '{"step": 7, "last_logged": {"step": 6, "loss": NaN}}')
+    named = {"step": 6, "loss": None, "non_finite": {"loss": "NaN"}}
+    assert progress.latest == {"step": 7, "last_logged": named}
+
+
 def test_thinning_keeps_where_it_diverged_and_the_last_loss(tmp_path):
     losses = {401: math.nan, 777: 3}
     lines = [{"step": n, "loss": losses.get(n), "tokens_per_s": 1} for n in range(1000)]

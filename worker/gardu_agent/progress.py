@@ -75,20 +75,23 @@ def _parse(line: bytes) -> dict[str, Any]:
     if not line or len(line) > _LINE_BYTES or line.count(b"[") + line.count(b"{") > 64:
         return {}
     try:
-        entry = json.loads(_PRINTED_NON_FINITE.sub(_as_json_reads_it, line))
+        line = _PRINTED_NON_FINITE.sub(_as_json_reads_it, line)
+        entry = json.loads(line, object_hook=_with_non_finite_named)
         text = json.dumps(entry, ensure_ascii=False).encode()
     except ValueError:
         return {}
-    if not isinstance(entry, dict):
-        return {}
+    carried = json.loads(text, parse_constant=lambda _: None)
+    return carried if isinstance(carried, dict) else {}
+
+
+def _with_non_finite_named(figures: dict[str, Any]) -> dict[str, Any]:
+    figures.pop("non_finite", None)
     non_finite = {
         name: json.dumps(value)
-        for name, value in entry.items()
+        for name, value in figures.items()
         if isinstance(value, float) and not math.isfinite(value)
     }
-    carried: dict[str, Any] = json.loads(text, parse_constant=lambda _: None)
-    carried.pop("non_finite", None)
-    return carried | {"non_finite": non_finite} if non_finite else carried
+    return figures | {"non_finite": non_finite} if non_finite else figures
 
 
 def _as_json_reads_it(found: re.Match[bytes]) -> bytes:
