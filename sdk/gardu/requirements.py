@@ -14,10 +14,12 @@ _OTHER_SUFFIXES = (".toml", ".yml", ".yaml", ".cfg", ".ini", ".json", ".conf", "
 _PROJECT_FILES = ("setup.py", "setup.cfg")
 _LOCK_FILES = ("uv.lock", "poetry.lock", "pdm.lock", "pixi.lock", "pipfile.lock", "pipfile")
 _NAMED_LIKE_FILES = ("ruamel.yaml",)
-_PATH = re.compile(r"(?P<path>[^-\s:@;<>=#\[][^:@;<>=#\[]*?)\s*(?P<extras>\[[\w\s,.-]*\])?")
+_PATH = re.compile(r"(?P<path>[^-\s:@;<>=#\[][^:@;<>=#\[]*+)(?P<extras>\[[\w\s,.-]*\])?")
 _WORD = re.compile(rf"[\w./\\-]+(\[[\w,.-]*\])?([<>=!~]=?=?[\w.*+!,<>=~-]+)?|{NAME}://\S+")
-# A comma between two requirements, and not inside `a[b,c]` or `a>=1,<2`.
-_SEPARATOR = re.compile(r",(?![^\[]*\])\s*(?=[\w.]|$)")
+_NO_NAME = re.compile(r"^-|^\d+(\.|$)|=$")  # An option, a version, or what comes before one.
+# Up to a comma between two requirements, and not one inside `a[b,c]` or `a>=1,<2`.
+_UP_TO_A_COMMA = re.compile(r"(?:\[[^\[\]]*\]|,(?!\s*(?:[\w.]|$))|[^,])++")
+_MOST_BYTES = 100_000
 
 
 def entries(given: object) -> object:
@@ -25,6 +27,8 @@ def entries(given: object) -> object:
     items = [given] if isinstance(given, str) else given
     if not isinstance(items, list | tuple):
         return given
+    if sum(len(item) for item in items if isinstance(item, str)) > _MOST_BYTES:
+        raise InputError(f"is longer than {_MOST_BYTES} bytes; put it in a file")
     found: list[object] = []
     for item in items:
         if not isinstance(item, str) or not item.strip():
@@ -39,11 +43,11 @@ def entries(given: object) -> object:
 def _apart(line: str) -> list[str]:
     if line.startswith("-") or re.search("[;@:]", line):
         return [line]
-    parts = [part.strip() for part in _SEPARATOR.split(line) if part.strip()]
+    parts = [part.strip() for part in _UP_TO_A_COMMA.findall(line) if part.strip()]
     if len(parts) != 1 or file_of(line) or re.match(r"[./]|pip3? |conda |python3? ", line):
         return parts
     words = line.split()
-    are_names = all(_WORD.fullmatch(word) and not re.match(r"-|\d+(\.|$)", word) for word in words)
+    are_names = all(_WORD.fullmatch(word) and not _NO_NAME.search(word) for word in words)
     return words if are_names else parts
 
 
@@ -78,7 +82,7 @@ def file_of(line: str) -> tuple[str, str] | None:
     match = _PATH.fullmatch(line.strip())
     if match is None or line.strip().lower().partition("[")[0] in _NAMED_LIKE_FILES:
         return None
-    path = PurePosixPath(match["path"].replace("\\", "/"))
+    path = PurePosixPath(match["path"].rstrip().replace("\\", "/"))
     name = path.name.lower()
     is_known = name in _PROJECT_FILES + _LOCK_FILES or name.partition(".")[0] == "requirements"
     if is_known or name.endswith(_PIP_SUFFIXES + _OTHER_SUFFIXES):

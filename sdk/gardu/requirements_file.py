@@ -15,11 +15,11 @@ from gardu.errors import InputError
 from gardu.text_files import NotText, decode_text
 
 _MOST_BYTES = 2 * 2**20
-_MOST_FILES, _MOST_LINES = 100, 10_000
+_MOST_FILES, _MOST_LINES, _LONGEST_LINE = 100, 10_000, 100_000
 _ARCHIVE = r"\.(whl|zip|tar|t?gz|t?bz2?|t?xz|t?lz|lzma)"
 _ON_AN_INDEX = re.compile(
-    rf"(?![^;]*{_ARCHIVE}(?![\w.-])){requirements.NAME}\s*(\[[\w\s,.-]*\])?"
-    r"""(\s*\(?[<>=!~][\w\s.*+!,<>=~)-]*)?\s*(;[\w\s'"<>=!~().,*+-]+)?""",
+    rf"(?![^;]*{_ARCHIVE}(?![\w.-])){requirements.NAME}\s*+(\[[\w\s,.-]*\])?"
+    r"""(\s*+\(?[<>=!~][\w\s.*+!,<>=~)-]*+)?\s*+(;[\w\s'"<>=!~().,*+-]+)?""",
     re.IGNORECASE | re.ASCII,
 )
 _REMOTE = re.compile(r"(?i)(?![\w+]*file:)([\w.\[\], -]+@\s*)?[a-z][\w+.-]*://")
@@ -59,6 +59,7 @@ class Reading:
     lines: list[Line] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)  # Files that only pip will reach.
     files_read: int = 0
+    characters: int = 0  # Comments apart.
 
     @property
     def variables(self) -> set[str]:
@@ -109,6 +110,13 @@ def read(lines: Sequence[str], folder: Path, *, is_confined: bool) -> Reading:
     return reading
 
 
+def require_small(readings: Sequence[Reading]) -> None:
+    """They are all in the agent's memory at once."""
+    lines = sum(len(reading.lines) + len(reading.unread) for reading in readings)
+    if lines > _MOST_LINES or sum(reading.characters for reading in readings) > _MOST_BYTES:
+        raise InputError("the files list too many packages")
+
+
 def anchored(text: str, folder: Path) -> str:
     """The line for a file elsewhere, since pip looks for an included file beside the includer."""
     options = _parsed(text, is_constraint=False).options
@@ -121,6 +129,8 @@ def anchored(text: str, folder: Path) -> str:
 def _follow(line: Line, folder: Path, beside: Path, top: Path | None, reading: Reading) -> None:
     included = [(name, False) for name in line.options.requirement]
     included += [(name, True) for name in line.options.constraint]
+    reading.characters += len(line.text)
+    require_small([reading])
     if not included:
         reading.lines.append(line)
     for name, is_constraint in included:
@@ -128,7 +138,7 @@ def _follow(line: Line, folder: Path, beside: Path, top: Path | None, reading: R
             reading.unread.append(name)
             continue
         reading.files_read += 1
-        if reading.files_read > _MOST_FILES or len(reading.lines) > _MOST_LINES:
+        if reading.files_read > _MOST_FILES:
             raise InputError(f"{name!r} includes itself, or too many files")
         path = beside / name
         for inner in _lines_of(folder, path, top, is_constraint):
@@ -164,6 +174,8 @@ def _text_of(folder: Path, path: Path, top: Path | None) -> str:
 
 
 def _parsed(text: str, is_constraint: bool) -> Line:
+    if len(text) > _LONGEST_LINE:
+        raise InputError(f"must have at most {_LONGEST_LINE} characters")
     requirement, *options = re.split(r"(?:^|\s)(?=-)", text, maxsplit=1)
     try:
         known, others = _OPTIONS.parse_known_args(shlex.split("".join(options)))

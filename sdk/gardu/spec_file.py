@@ -134,11 +134,11 @@ def _workload(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[s
     if isinstance(code, str):
         given["code"] = code = code.replace("\\", "/")
     code_folder = path.parent / os.path.expanduser(code if isinstance(code, str) else ".")
-    entries = requirements.entries(given.pop("requirements", None) or [])
-    if not isinstance(entries, list):
-        return given | {"requirements": entries}
     lines: list[object] = []
     try:
+        entries = requirements.entries(given.pop("requirements", None) or [])
+        if not isinstance(entries, list):
+            return given | {"requirements": entries}
         for entry in entries:
             lines += (
                 _packages(entry, path.parent, code_folder) if isinstance(entry, str) else [entry]

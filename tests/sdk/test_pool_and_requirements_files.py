@@ -1,6 +1,8 @@
+import time
+
 import pytest
 
-from gardu import InputError, load_spec
+from gardu import InputError, load_spec, requirements, requirements_file
 from gardu.cli.secrets import read_secret
 from gardu.spec_file import load_pool
 from tests.support.processes import ROOT
@@ -67,6 +69,7 @@ def test_a_requirements_file_is_read_as_pip_writes_it(tmp_path, encoding):
     ("typed", "expected"),
     [
         ("numpy, a[b,c]>=1,<2 ,d", ["numpy", "a[b,c]>=1,<2", "d"]),
+        ("a== v1", ["a== v1"]),
         ("numpy a==1", ["numpy", "a==1"]),
         (
             "[a >= 1,<2, ruamel.yaml, zope.interface]",
@@ -91,6 +94,19 @@ def test_requirements_as_people_list_them(tmp_path, typed, expected):
     saved(folder, "pyproject.toml", f"{project}[project.optional-dependencies]\n{extras}")
     spec = load_spec(saved(tmp_path, "j.yaml", f"command: x\nrequirements: {typed}"))
     assert spec.requirements == expected
+
+
+@pytest.mark.parametrize("filler", [" ", ",a", "["])
+def test_a_long_requirement_holds_up_neither_the_server_nor_the_agent(tmp_path, filler):
+    line = f"a{filler * 40_000}b="
+    saved(tmp_path, "r.txt", f"a{filler * 40_000}@")
+    started = time.thread_time()
+    requirements.entries([line])
+    [read] = requirements_file.read(["-r r.txt"], tmp_path, is_confined=True).lines
+    assert not read.is_on_an_index
+    assert time.thread_time() - started < 5
+    with pytest.raises(InputError, match="longer than 100000 bytes"):
+        requirements.entries([line] * 3)
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def plan(
         lines = requirements_file.lines_for_pip(entry, code, is_confined=True)
         reading = requirements_file.read(lines, code, is_confined=True)
         read.append(_Entry([requirements_file.anchored(line, seen_as) for line in lines], reading))
+        requirements_file.require_small([earlier.reading for earlier in read])
     # The server adds its own vLLM last, since it cannot see that a file names another.
     engines = [entry for entry in read if entry.names("vllm")]
     if has_engine and len(engines) > 1 and entries[-1].startswith("vllm=="):
