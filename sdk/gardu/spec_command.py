@@ -12,27 +12,29 @@ _STARTERS = (
     r"|mkdir|ls|cp|mv|rm|cat|nvidia-smi|pwd)"
 )
 _STARTS_A_LINE = re.compile(rf"{_STARTERS}\s")
+# Such as the prompt `cat on a mat`.
+_PLAIN_WORDS = re.compile(r"(cat|echo|export|source)( [\w,']+)+[.?!]?")
 _RUN_BARE = ("date", "env", "hostname", "id", "ls", "nvidia-smi", "printenv", "pwd", "whoami")
 _TAKE_TEXT = ("echo", "printf", "sh", "bash")
 
 
 def joined(argv: list[str]) -> str | list[str]:
     """A list of shell lines, such as CI's `script:`, as one script. An argv list stays a list."""
-    if not _are_shell_lines(argv):
+    if _first_option(argv) or not _are_shell_lines(argv):
         return argv
-    if option := next((line for line in argv if line.startswith("-")), None):
-        raise ValueError(
-            f"mixes a shell line with the argument {option[:40]!r}; give one word an item, "
-            "or one whole line an item"
-        )
     return "\n".join(line.rstrip("\n") for line in argv)
+
+
+def _first_option(argv: Sequence[str]) -> str | None:
+    return next((item for item in argv if item.startswith("-")), None)
 
 
 def _are_shell_lines(argv: Sequence[str]) -> bool:
     first, *more = argv[0].split() or [""]
     if not more:
-        has_options = any(item.startswith("-") for item in argv)
-        return first in _RUN_BARE and not has_options and any(map(_STARTS_A_LINE.match, argv[1:]))
+        if _first_option(argv):
+            return False
+        return first in _RUN_BARE and any(map(_STARTS_A_LINE.match, argv[1:]))
     # Such as `./my tools/run.sh`: the space is in the program's own path.
     is_cut_path = re.fullmatch(r"\.?/[^.]*", first) and "/bin/" not in first
     return not is_cut_path or any(re.match(r"[-$&|<>'\"./]", word) for word in more)
@@ -42,11 +44,31 @@ def require_one_meaning(command: str | Sequence[str] | None) -> None:
     """`[./setup.sh, python train.py]` would succeed with only the first of them run."""
     if command is None or isinstance(command, str) or len(command) < 2:
         return
-    if command[0] not in _TAKE_TEXT and _STARTS_A_LINE.match(command[1]):
+    option = _first_option(command)
+    if option and _are_shell_lines(command):
         raise InputError(
-            f"{command[1][:60]!r} may be a second command, or an argument of the first; "
+            f"mixes a shell line with the argument {option[:40]!r}; give one word an item, "
+            "or one whole line an item"
+        )
+    if second := _second_command(command):
+        raise InputError(
+            f"{second[:60]!r} may be a second command, or an argument of the first; "
             "write shell lines, under 'command: |'"
         )
+
+
+def _second_command(argv: Sequence[str]) -> str | None:
+    if argv[0] in _TAKE_TEXT:
+        return None
+    if "&&" in argv[:-1]:
+        return " ".join(argv[argv.index("&&") + 1 :])
+    if _STARTS_A_LINE.match(argv[1]):
+        return next(filter(_is_a_command, argv[1:]), None)
+    return None
+
+
+def _is_a_command(text: str) -> bool:
+    return bool(_STARTS_A_LINE.match(text)) and not _PLAIN_WORDS.fullmatch(text)
 
 
 def unfolded(typed_lines: Sequence[str], folded: str) -> str:
@@ -72,7 +94,9 @@ def unfolded(typed_lines: Sequence[str], folded: str) -> str:
 
 def _is_swallowed(command_start: str, above: str, line: str) -> bool:
     """Whether the line is a command of its own, which folding would make into arguments."""
-    if above.endswith(("--", "--no-python")):
+    if above.endswith(("--", "--no-python", "--no_python")):
+        return False
+    if above.split()[-1].startswith("--") and not _is_a_command(line):  # The option's value.
         return False
     is_in_quotes = command_start.count('"') % 2 or command_start.count("'") % 2
     if is_in_quotes or not _STARTS_A_LINE.match(f"{command_start} "):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from gardu import InputError, load_spec
+from gardu import InputError, JobSpec, load_spec
 
 CLEAN = """\
 name: café
@@ -134,6 +134,11 @@ COMMANDS = {
     "argv": ("[bash, -c, python a.py]", ["bash", "-c", "python a.py"]),
     "argv-with-text": ("[echo, python is here]", ["echo", "python is here"]),
     "argv-with-a-space-in-its-path": ("[./my tools/a.sh, -v]", ["./my tools/a.sh", "-v"]),
+    "argv-with-a-prompt": ("[./draw, cat on a mat]", ["./draw", "cat on a mat"]),
+    "folded-before-a-value": (
+        ">-\n  python a.py --text\n  cat naps",
+        "python a.py --text cat naps",
+    ),
     "folded": (
         ">-\n  python a.py\n  --lr 1 &&\n  python b.py",
         "python a.py --lr 1 && python b.py",
@@ -148,6 +153,11 @@ COMMANDS = {
 def test_a_command_means_what_was_typed(load, case):
     typed, expected = json.loads(json.dumps(COMMANDS[case]).replace("_", "\xa0"))
     assert load(f"command: {typed}").command == expected
+
+
+def test_a_stored_command_that_could_never_run_still_opens():
+    command = ["python a.py", "--lr", "1"]
+    assert JobSpec(command=command).command == command
 
 
 LAUGHS = "a0: &a0 [x,x,x,x,x,x,x,x,x]\n" + "".join(
@@ -175,6 +185,8 @@ REFUSED = {
     ),
     "line-and-arguments": ("command: [python a.py, --lr, 1]", "mixes a shell line with"),
     "lines-or-arguments": ("command: [./setup.sh, python a.py]", "may be a second command"),
+    "lines-after-an-echo": ("command: [./setup.sh, echo ok, python a.py]", "'python a.py' may be"),
+    "argv-with-and": ("command: [python, a.py, '&&', python, b.py]", "'python b.py' may be"),
     "folded-commands": (
         "command: >\n  echo a\n  python a.py",
         "line 1: command: YAML joins 'python",
