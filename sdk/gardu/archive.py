@@ -16,6 +16,7 @@ from gardu.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
 from gardu.units import format_bytes
 
 MAX_FILES = 100_000
+_MOST_NAMED = 12
 _MAX_HEADER_BYTES = 64 * 1024
 _MAX_PADDING_BYTES = 4 * 2**20
 _DAMAGE = (
@@ -73,15 +74,19 @@ def pack(folder: Path, files: list[Path], into: IO[bytes], on_file: Callable[[in
 
 def check(path: Path, max_unpacked_bytes: int) -> None:
     """Raise `InputError` unless `unpack` would take the archive, and its files are real."""
+    pointers = []
     with _opened(path) as archive:
         for name, entry in _safe_entries(archive, max_unpacked_bytes):
             is_small = entry.isreg() and entry.size < LFS_POINTER_BYTES
             content = archive.extractfile(entry) if is_small else None
             if content and is_lfs_pointer(content.read()):
-                raise InputError(
-                    f"{name!r} is a Git LFS pointer, not the file; run 'git lfs pull', "
-                    "or list it in .garduignore"
-                )
+                pointers.append(name)
+    if pointers:
+        names = ", ".join(map(repr, pointers[:_MOST_NAMED]))
+        raise InputError(
+            f"holds Git LFS pointers in place of files ({len(pointers)} in all): {names}; "
+            "run 'git lfs pull', or leave them out, as .garduignore does for a folder"
+        )
 
 
 def entries(

@@ -172,11 +172,11 @@ def test_a_link_to_outside_the_folder_is_named(tmp_path):
         packed(tmp_path)
 
 
-def test_a_git_lfs_pointer_is_named(tmp_path):
+def test_git_lfs_pointers_are_named_together(tmp_path):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n"
-    make(tmp_path / "code", {"a.txt": f"It starts with {pointer}", "model.bin": pointer})
+    make(tmp_path / "code", {"a.txt": f"See {pointer}", "b.bin": pointer, "c.bin": pointer})
     (tmp_path / "a.tgz").write_bytes(packed(tmp_path / "code"))
-    with pytest.raises(InputError, match=r"'model\.bin' is a Git LFS pointer"):
+    with pytest.raises(InputError, match=r"\(2 in all\): 'b\.bin', 'c\.bin';"):
         archive.check(tmp_path / "a.tgz", 1000)
 
 
