@@ -1,5 +1,6 @@
 """Makes a code archive out of a zip file or a plain tar file, or out of two archives."""
 
+import io
 import shutil
 import stat
 import tarfile
@@ -14,6 +15,7 @@ from gardu.stray_files import is_clutter
 from gardu.units import format_bytes
 
 _LONGEST_LINK_BYTES = 4096
+_LONGEST_DIRECTORY_BYTES = 256 * archive.MAX_FILES
 # RuntimeError is for a password, and OSError for a member that is shorter than it says.
 _ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError)
 
@@ -24,13 +26,26 @@ class NameTaken(InputError):
         self.name = name
 
 
+class _BoundedReads(io.BufferedReader):
+    """zipfile reads its directory in one piece, and keeps every entry before any can be counted."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and size > _LONGEST_DIRECTORY_BYTES:
+            raise _too_many_files()
+        return super().read(size)
+
+
+def _too_many_files() -> InputError:
+    return InputError(f"the archive holds more than the limit of {archive.MAX_FILES} files")
+
+
 def convert(path: Path, into: archive.Sink, max_unpacked_bytes: int) -> bool:
     """Return False, having written nothing, unless it is a zip file or a plain tar file."""
-    with path.open("rb") as file:
+    with _BoundedReads(io.FileIO(path)) as file:
         start = file.read(tarfile.BLOCKSIZE)
         file.seek(0)
         if start.startswith(b"PK\x03\x04"):
-            _from_zip(file, into, max_unpacked_bytes)
+            _from_zip(file, path.stat().st_size, into, max_unpacked_bytes)
         elif start[257:262] == b"ustar" and not start.startswith(b"\x1f\x8b"):
             with archive.compressing(into) as compressed:
                 shutil.copyfileobj(file, compressed)
@@ -56,7 +71,9 @@ def merge(
             merged.addfile(entry, content)
 
 
-def _from_zip(file: IO[bytes], into: archive.Sink, max_unpacked_bytes: int) -> None:
+def _from_zip(
+    file: IO[bytes], size_bytes: int, into: archive.Sink, max_unpacked_bytes: int
+) -> None:
     try:
         with (
             # macOS writes its names in UTF-8 without saying so.
@@ -66,9 +83,10 @@ def _from_zip(file: IO[bytes], into: archive.Sink, max_unpacked_bytes: int) -> N
         ):
             members = zipped.infolist()
             if len(members) > archive.MAX_FILES:
-                raise InputError(
-                    f"the archive holds more than the limit of {archive.MAX_FILES} files"
-                )
+                raise _too_many_files()
+            # Members that share their bytes would have them read again and again.
+            if sum(member.compress_size for member in members) > size_bytes:
+                raise zipfile.BadZipFile("its members overlap")
             if sum(member.file_size for member in members) > max_unpacked_bytes:
                 limit = format_bytes(max_unpacked_bytes)
                 raise InputError(f"the archive unpacks to more than the limit of {limit}")

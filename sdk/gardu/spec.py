@@ -95,7 +95,7 @@ def _output_glob(text: str) -> str:
         raise ValueError("is collected anyway; name only files in the job's own folder")
     if not glob or glob.startswith(("/", "~", "$")) or ".." in glob.split("/"):
         raise ValueError("must be a pattern inside the job's folder, such as out/*.pt")
-    if re.search(r"{.*,.*}|,\s", glob):
+    if "," in glob:
         raise ValueError("holds several patterns; give each as an item of a list")
     return sign + glob
 

@@ -27,6 +27,9 @@ def test_a_script_that_linux_would_not_find_is_named(code, command):
         "cp -r app/src . && python src/train.py",
         "python $GARDU_VOLUME_A/src/train.py",
         "make && python generated.py",
+        "env -C app python src/train.py",
+        "python -m app.run --config src/train.py",
+        "python convert.py \\\n --out app/src/Train.py",
     ],
 )
 def test_a_command_that_may_work_is_left_to_run(code, command):

@@ -66,6 +66,11 @@ def test_a_file_that_cannot_be_used_never_reaches_pip(tmp_path, entry, problem):
         planned(tmp_path, [entry], {"deps.list": "a", "pyproject.toml": "[tool.ruff]"})
 
 
+def test_files_that_are_each_small_cannot_add_up_without_limit(tmp_path):
+    with pytest.raises(InputError, match="too many packages"):
+        planned(tmp_path, ["./r.txt"] * 50, {"r.txt": f"{'a' * 50_000}\n"})
+
+
 def test_where_gpus_cannot_be_hidden_pip_gets_only_names_and_hashes(tmp_path):
     files = {"r.txt": "-c c.txt\na==1 \\\n --hash sha256:ab  # why", "c.txt": "b<2"}
     made = planned(tmp_path, ["./r.txt"], files, only_index=True)
