@@ -14,8 +14,9 @@ groups:
         annotations: {summary: No API can read the database. Jobs go on but none starts.}
       - alert: GarduDatabaseIsCopy
         expr: max(gardu_database_is_copy) == 1
+        for: 2m
         labels: {severity: critical}
-        annotations: {summary: "After a restore or a failover, run 'gardu admin take-over'."}
+        annotations: {summary: "The database is a copy. If it replaces the original, run 'gardu admin take-over'."}
       - alert: GarduRedisDown
         expr: min(gardu_redis_up) == 0
         for: 5m

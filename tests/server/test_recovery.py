@@ -6,7 +6,7 @@ from contextlib import closing
 from datetime import timedelta
 
 import pytest
-from sqlalchemy import select, text
+from sqlalchemy import text
 
 from gardu import GarduError
 from gardu.protocol import Join
@@ -22,55 +22,22 @@ from gardu_server.invoicing import documents
 from gardu_server.notifications import courier, webhooks
 from gardu_server.people import links, passwords, signing_in
 from gardu_server.recovery import journal, timelines, unconfirmed
-from gardu_server.schema import metadata, open_platform
+from gardu_server.schema import open_platform
 from gardu_server.secrets import service as secrets
 from gardu_worker import service as worker
 from tests.support.cloud import Cloud
 from tests.support.dashboard import add_person
 from tests.support.processes import gardu
-from tests.support.world import World
-
-# For what is about SQLite's file, or about the store alone.
-on_sqlite = pytest.mark.parametrize("new_database", ["sqlite"], indirect=True, scope="session")
-
-
-def column(world, name, **which):
-    table, _, name = name.partition(".")
-    query = select(metadata().tables[table].c[name]).filter_by(**which)
-    return world.read(lambda tx: tx.scalars(query).all())
-
-
-def numbers(world):
-    return {content["number"] for content in column(world, "documents.content")}
-
-
-def pay(world, customer):
-    """Returns the numbers of its invoice and its receipt."""
-    before, customer.world = numbers(world), world
-    customer.top_up(100_000)
-    return numbers(world) - before
-
-
-def works(world, key):
-    try:
-        return bool(world.read(keys.authenticate, key))
-    except Unauthenticated:
-        return False
-
-
-def new_key(world, customer):
-    return world.write(keys.create, customer.caller, "spare", None)
-
-
-def reopen(world, **places):
-    """As a server does when it starts."""
-    other = world.keep(closing(World(0, start=world.now, price_idr=None, **places)))
-    recovery.check(other.platform)
-    return other
-
-
-def lose_the_store(world):
-    shutil.rmtree(world.platform.settings.data_dir / "blobs")
+from tests.support.recovery import (
+    column,
+    lose_the_store,
+    new_key,
+    on_postgresql,
+    on_sqlite,
+    pay,
+    reopen,
+    works,
+)
 
 
 @pytest.fixture
@@ -169,7 +136,13 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     assert new.read(holds.listed) == []
 
 
-@pytest.mark.parametrize("is_lost", [False, True], ids=["journal-kept", "journal-lost"])
+@pytest.mark.parametrize(
+    ("new_database", "is_lost"),
+    [("postgresql", False), ("sqlite", True)],
+    indirect=["new_database"],
+    ids=["postgresql-journal-kept", "sqlite-journal-lost"],
+    scope="session",
+)
 def test_no_number_is_issued_twice(world, back_up, restore, is_lost):
     customer = world.customer()
     pay(world, customer)
@@ -192,7 +165,13 @@ def test_no_number_is_issued_twice(world, back_up, restore, is_lost):
         new.read(documents.find, None, "INV/2027/000002")  # The lost one is not this one.
 
 
-@pytest.mark.parametrize("was_busy", [False, True], ids=["idle", "busy"])
+@pytest.mark.parametrize(
+    ("new_database", "was_busy"),
+    [("sqlite", False), ("postgresql", True)],
+    indirect=["new_database"],
+    ids=["sqlite-idle", "postgresql-busy"],
+    scope="session",
+)
 def test_an_erased_organisation_stays_erased(world, back_up, restore, was_busy):
     customer = world.customer(name="Rahasia")
     add_person(world, customer, "member")
@@ -240,6 +219,7 @@ def test_a_rehearsal_leaves_no_mark_on_a_later_restore(world, back_up, restore):
     assert works(restore(world), customer.key)
 
 
+@on_postgresql
 def test_without_the_journal_access_is_on_hold_until_it_is_confirmed(world, back_up, restore):
     customer, other, admin_key = world.customer(), world.customer(), world.admin_key
     key = new_key(world, customer)
@@ -267,7 +247,10 @@ def test_without_the_journal_access_is_on_hold_until_it_is_confirmed(world, back
 
     settings = new.platform.settings
     env = {"GARDU_DATA_DIR": settings.data_dir, "GARDU_DATABASE_URL": settings.database_url or ""}
-    assert gardu("admin", "confirm", "--all", **env).stdout == "Confirmed 4.\n"
+    said = gardu("admin", "confirm", world.nodes[0].id, **env).stdout
+    assert said.startswith("Confirmed 1.\n")
+    assert f"\t{other.org_id} (Customer)\t" in said
+    assert new.write(holds.confirm, None) == 3
     assert new.read(joining.authenticate, world.nodes[0].credential)
 
 
@@ -342,19 +325,45 @@ def test_a_file_that_is_copied_back_over_the_database_is_noticed(world, tmp_path
     assert not pay(new, customer) & lost
 
 
+@pytest.mark.parametrize("way", ["anew", "rsync --delete", "cp over it"])
 @on_sqlite
-def test_a_renamed_folder_goes_on_and_one_that_is_put_back_is_on_hold(world, tmp_path):
+def test_a_data_folder_that_is_put_back_revives_no_key(world, tmp_path, way):
     data_dir, customer = world.platform.settings.data_dir, world.customer()
+    key = new_key(world, customer)
     recovery.check(world.platform)
     world.platform.close()
-    shutil.copytree(data_dir, tmp_path / "archive")
-    data_dir = data_dir.rename(tmp_path / "renamed")
-    renamed = reopen(world, data_dir=data_dir)
-    assert works(renamed, customer.key)
-    assert timelines.is_in_charge(renamed.platform)
-    renamed.platform.close()
-    shutil.copytree(tmp_path / "archive", data_dir, dirs_exist_ok=True)
-    assert not works(reopen(world, data_dir=data_dir), customer.key)
+    archive = shutil.copytree(data_dir, tmp_path / "archive")
+    later = reopen(world, data_dir=data_dir)
+    later.write(keys.revoke, customer.caller, key.id)
+    later.platform.close()
+    if way == "rsync --delete":  # It leaves alone the files that have not changed.
+        for entry in data_dir.glob("blobs/journal/*/entry*"):
+            entry.unlink()
+        for file in [data_dir / "gardu.db", *data_dir.glob("blobs/journal/*/pulse")]:
+            shutil.copy2(archive / file.relative_to(data_dir), tmp_path / "part")
+            (tmp_path / "part").replace(file)
+    else:
+        if way == "anew":
+            shutil.rmtree(data_dir)
+        shutil.copytree(archive, data_dir, dirs_exist_ok=True)
+    new = reopen(world, data_dir=data_dir)
+    assert not works(new, key.api_key)
+    assert works(new, customer.key) == (way == "cp over it")  # Only that keeps the journal whole.
+    assert f"take-over --data-dir {data_dir}'" in recovery.warnings(new.platform)[0]
+
+
+@on_sqlite
+def test_the_journal_is_found_in_a_folder_that_was_renamed_or_given_another_mode(
+    world, back_up, restore, tmp_path
+):
+    customer = world.customer()
+    recovery.check(world.platform)
+    world.platform.close()
+    data_dir = world.platform.settings.data_dir.rename(tmp_path / "renamed")
+    back_up(reopen(world, data_dir=data_dir))
+    for file in data_dir.rglob("*"):
+        file.chmod(0o750)
+    assert works(restore(world), customer.key)
 
 
 @on_sqlite

@@ -54,6 +54,17 @@ class Postgres:
 
         self.service.until(answers, "PostgreSQL")
 
+    def restart(self):
+        self.service.stop(signal.SIGINT)
+        self.service.start()
+        self.await_ready()
+
+    def fail_over(self):
+        """A standby that has all of the log is promoted, at the same address."""
+        (self._folder / "data/standby.signal").touch()
+        self.restart()
+        self._run("SELECT pg_promote()")
+
     def new_database(self, template="template0"):
         name = f"test_{secrets.token_hex(6)}"
         # Twice as fast as the copy through the log that is the default from version 15.

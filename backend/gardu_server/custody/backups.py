@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -167,6 +168,7 @@ def _require_fit(folder: Path, *, with_files: bool) -> None:
         raise InputError(f"{folder} has a backup's files, which --no-files would delete")
 
 
+@cache
 def _tables() -> list[Table]:
     return [table for table in metadata().sorted_tables if table.name not in _OF_PROCESSES]
 

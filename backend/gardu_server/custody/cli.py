@@ -44,17 +44,24 @@ def restore(
 ) -> None:
     """Fill a new database, SQLite or PostgreSQL, from a backup, and check its books."""
     extras.require("server")
-    from gardu_server.custody import backups, recovery
+    from gardu_server.custody import backups, holds, recovery
 
     manifest = backups.read_manifest(folder)
     with opened(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
         report = backups.restore(platform, folder, manifest)
         warnings = recovery.warnings(platform)
+        with platform.read() as tx:
+            is_on_hold = bool(holds.listed(tx))
     tell(f"Restored the backup of {manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC.")
     if manifest.files is None:
         tell("It has no files, so the servers need the store that it was made beside.")
     for warning in warnings:
         tell(warning)
+    if is_on_hold:
+        tell(
+            "If the original's data folder has only been renamed, give it its name back and "
+            "restore again, into another folder. Then nothing is on hold."
+        )
     show_books(report, as_json)
 
 
@@ -65,9 +72,12 @@ def take_over(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> Non
     """
     with opened(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.custody import recovery
+        from gardu_server.recovery import timelines
 
+        with platform.read() as tx:
+            place = timelines.address(tx) or platform.settings.data_dir.resolve()
         recovery.take_over(platform)
-        print("This database is in charge.")
+        print(f"The database at {place} is in charge.")
         for warning in recovery.warnings(platform):
             tell(warning)
 
@@ -85,6 +95,7 @@ def confirm(
     if ids and everything:
         raise InputError("name ids or pass --all, not both")
     with opened(data_dir=data_dir, database_url=database_url) as platform:
+        from gardu_server.accounts import service as accounts
         from gardu_server.custody import holds, recovery
 
         recovery.check(platform, needs_store=False)
@@ -92,9 +103,14 @@ def confirm(
             if ids or everything:
                 print(f"Confirmed {holds.confirm(tx, ids or None)}.")
             held = holds.listed(tx)
+            org_names = accounts.org_names(tx, {one.org_id for one in held})
     for one in held:
-        print(one.id, one.kind, one.org_id or "platform", plain(one.name), sep="\t")
-    tell(f"{len(held)} on hold." if held else "Nothing is on hold.")
+        owner = f"{one.org_id} ({plain(org_names[one.org_id])})" if one.org_id else "platform"
+        print(one.id, one.kind, owner, plain(one.name), sep="\t")
+    if held:
+        tell(f"{len(held)} on hold. Revoke and erase again what you had, then add ids or --all.")
+    else:
+        tell("Nothing is on hold.")
 
 
 def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:

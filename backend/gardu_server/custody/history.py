@@ -58,7 +58,7 @@ def since(settings: Settings, branches: list[Branch], known_ids: set[str]) -> Hi
 def _follow(history: History, settings: Settings, branch: Branch, known_ids: set[str]) -> None:
     if branch.name in history.stores:
         return
-    if (store := _original_store(settings, branch)) is None:
+    if (store := original_store(settings, branch)) is None:
         history.is_complete = False
         return
     history.stores[branch.name] = store
@@ -73,7 +73,7 @@ def _follow(history: History, settings: Settings, branch: Branch, known_ids: set
                 _follow(history, settings, copy, known_ids)
 
 
-def _original_store(settings: Settings, branch: Branch) -> Settings | None:
+def original_store(settings: Settings, branch: Branch) -> Settings | None:
     """The very store that the timeline wrote to. A copy of it may lack the last entries."""
     if journal.written_ns(settings, branch.name, journal.START) == branch.started_ns:
         return settings

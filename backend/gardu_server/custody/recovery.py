@@ -1,8 +1,10 @@
 """Notices that the database is a restored one or a copy, makes it safe, and lets it take over."""
 
 import secrets
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
@@ -25,6 +27,7 @@ from gardu_server.schema import metadata
 log = structlog.get_logger()
 
 _PERIOD_SECONDS = 10
+_SILENCE = timedelta(seconds=3 * _PERIOD_SECONDS)  # With no pulse for so long, a database is dead.
 _SERIES_LETTERS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's: none is mistaken for another.
 _LOOP = "journal"
 
@@ -64,7 +67,13 @@ def watching(platform: Platform, *, needs_store: bool = True) -> Iterator[None]:
         yield
 
 
-def check(platform: Platform, *, is_thorough: bool = True, needs_store: bool = True) -> None:
+def check(
+    platform: Platform,
+    *,
+    is_thorough: bool = True,
+    needs_store: bool = True,
+    is_original_dead: bool = False,
+) -> None:
     """`is_thorough` compares every entry. A process without `needs_store` may lack the store."""
     if needs_store:
         begin(platform)
@@ -72,16 +81,23 @@ def check(platform: Platform, *, is_thorough: bool = True, needs_store: bool = T
         if (timeline := tx.get(Timeline, 1)) is None:
             return
         is_elsewhere = _is_elsewhere(tx, timeline)
+        has_failed_over = timelines.has_failed_over(tx, timeline)
     started_ns = journal.written_ns(platform.settings, timeline.name, journal.START)
-    if started_ns is None and not needs_store:
+    is_own_store = started_ns == timeline.started_ns
+    if not (is_own_store or needs_store):
         return
-    if is_elsewhere or (started_ns and _is_behind(platform, timeline.name, is_thorough)):
+    if has_failed_over and is_own_store and not _is_behind(platform, timeline.name):
+        if not (is_original_dead or _has_fallen_silent(platform, timeline)):
+            return
+        _succeed_the_original(platform, timeline)
+    elif is_elsewhere or (started_ns and _is_behind(platform, timeline.name, is_thorough)):
         _branch_off(platform, timeline.name)
     elif started_ns is None:
         platform.has_journal = False
         return
-    elif started_ns != timeline.started_ns and needs_store:  # Only the store has been copied.
-        _branch_off(platform, timeline.name, is_latest=True, is_move=True)
+    elif not is_own_store:
+        is_move = _is_only_the_store_copied(platform, timeline)
+        _branch_off(platform, timeline.name, is_latest=is_move, is_move=is_move)
     journal.catch_up(platform)
     _beat(platform)
     platform.has_journal = True
@@ -147,7 +163,7 @@ def enter_fork(tx: Tx, fork: Fork, fingerprint: str, *, is_move: bool = False) -
 
 def take_over(platform: Platform) -> None:
     """Make this database the installation's own. Any other that shares its journal steps back."""
-    check(platform)
+    check(platform, is_original_dead=True)
     if not platform.has_journal:  # The database is where it was, with a new and empty store.
         _branch_off(platform, _current(platform).name, is_latest=True)
     timeline = _current(platform)
@@ -169,24 +185,33 @@ def take_over(platform: Platform) -> None:
 
 def warnings(platform: Platform) -> list[str]:
     """What the operator has yet to do."""
-    found = []
+    found, settings = [], platform.settings
+    # Or the command would go to the default folder, which may be the original's.
+    place = "" if settings.database_url else f" --data-dir {shlex.quote(str(settings.data_dir))}"
     with platform.read() as tx:
-        if timelines.is_copy(tx):
+        timeline = tx.get(Timeline, 1)
+        if timeline and not timeline.is_copy and timelines.has_failed_over(tx, timeline):
+            found.append(
+                "PostgreSQL has failed over. Machines, mail, webhooks and invoices wait for "
+                f"{_SILENCE.seconds} seconds, to see that the old server has stopped."
+            )
+        elif timelines.is_copy(tx):
             found.append(
                 "This database is a copy, or was restored or moved. It starts and ends no pool's "
                 "machines, sends no mail or webhooks, and deletes no files. If it replaces the "
-                "original, stop that and run 'gardu admin take-over'."
+                f"original, stop that and run 'gardu admin take-over{place}'."
             )
         elif not platform.has_journal:
             found.append(
                 "This process cannot find the journal in its store, so it leaves machines, mail, "
                 "webhooks and files alone. Give it the store of the other servers; if the store "
-                "has been replaced, run 'gardu admin take-over'."
+                f"has been replaced, run 'gardu admin take-over{place}'."
             )
         if count := len(holds.listed(tx)):
             found.append(
                 f"Keys, people and nodes are on hold ({count} in all), since the journal of what "
-                "was revoked after the backup is gone. Review them with 'gardu admin confirm'."
+                "was revoked after the backup is gone. Review them with "
+                f"'gardu admin confirm{place}'."
             )
     return found
 
@@ -196,7 +221,7 @@ def _warn(platform: Platform) -> None:
         log.warning(text)
 
 
-def _is_behind(platform: Platform, name: str, is_thorough: bool) -> bool:
+def _is_behind(platform: Platform, name: str, is_thorough: bool = True) -> bool:
     """The store is read first, since whatever it has was committed before."""
     settings = platform.settings
     if journal.written_ns(settings, name, history.REPLACED) is not None:
@@ -210,12 +235,36 @@ def _is_behind(platform: Platform, name: str, is_thorough: bool) -> bool:
         return pulse > tx.get_one(Timeline, 1).pulse
 
 
+def _has_fallen_silent(platform: Platform, timeline: Timeline) -> bool:
+    return timeline.pulsed_at is not None and platform.clock() >= timeline.pulsed_at + _SILENCE
+
+
+def _succeed_the_original(platform: Platform, timeline: Timeline) -> None:
+    """Should that come back, it is behind the journal, and so counts as a copy."""
+    with platform.write() as tx:
+        unchanged = update(Timeline).filter_by(name=timeline.name)
+        tx.change(unchanged.values(fingerprint=timelines.fingerprint(tx)))
+    log.info("PostgreSQL has failed over, and the journal shows no loss")
+
+
+def _is_only_the_store_copied(platform: Platform, timeline: Timeline) -> bool:
+    """Or else both may have come from one archive, and neither knows what followed it."""
+    with platform.read() as tx:
+        if not timelines.may_have_been_put_back(tx, timeline):
+            return True
+    branch = Branch.model_validate(timeline, from_attributes=True)
+    store = history.original_store(platform.settings, branch)
+    return store is not None and history.pulse_of(store, timeline.name) <= timeline.pulse
+
+
 def _beat(platform: Platform) -> None:
     with platform.write() as tx:
         timeline = tx.get_one(Timeline, 1, with_for_update=True)
         if _is_elsewhere(tx, timeline):
             return  # It has been restored this moment.
         timeline.pulse += 1
+        timeline.pulsed_at, timeline.address = tx.now, timelines.address(tx)
+        timeline.store_folder = history.store_folder(platform.settings)  # It may have been renamed.
     journal.write(platform.settings, timeline.name, history.PULSE, str(timeline.pulse))
 
 
@@ -227,11 +276,23 @@ def _branch_off(
     tell_parent(fork)
     if is_latest:
         fork = fork._replace(history=History())
+    elif _was_put_back_with_its_store(platform, fork):
+        fork.history.is_complete = False
     with platform.write() as tx:
         leases.take_turn(tx, "timeline")  # There may be no row to lock.
         timeline = tx.get(Timeline, 1, with_for_update=True)
         if (timeline and timeline.name) == name:
             enter_fork(tx, fork, timelines.fingerprint(tx), is_move=is_move)
+
+
+def _was_put_back_with_its_store(platform: Platform, fork: Fork) -> bool:
+    """`rsync --delete` replaces SQLite's file and drops the later entries, but keeps the start."""
+    settings = platform.settings
+    if settings.database_url or settings.store or fork.parent is None:
+        return False
+    with platform.read() as tx:
+        is_replaced = _is_elsewhere(tx, tx.get(Timeline, 1))
+    return is_replaced and fork.history.stores.get(fork.parent.name) == settings
 
 
 def _make_good(tx: Tx, found: History) -> None:

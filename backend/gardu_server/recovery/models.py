@@ -1,3 +1,4 @@
+from datetime import datetime
 from typing import Any
 
 from sqlalchemy import JSON
@@ -17,6 +18,8 @@ class Timeline(Table):
     store_folder: Mapped[str | None]  # Of the store that has its journal. None for a bucket.
     started_ns: Mapped[int]  # When that store got its first file. A copied store differs.
     pulse: Mapped[int]  # Counts up here and then in the journal, so an older database shows.
+    pulsed_at: Mapped[datetime | None]
+    address: Mapped[str | None]  # Of PostgreSQL, at that pulse.
     series: Mapped[str | None]  # In the numbers of its documents.
     is_copy: Mapped[bool]  # Until it takes over.
     ancestors: Mapped[list[dict[str, Any]]] = mapped_column(JSON)  # That it has not replaced yet.

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from sqlalchemy import text
+from sqlalchemy import func, select, text
 
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.recovery import journal
 from gardu_server.recovery.models import Timeline
+from gardu_server.storage.birth_times import birth_ns
 
 # A dump's tables get new ids. A promotion or a point-in-time recovery starts a new WAL timeline.
 _POSTGRESQL_FINGERPRINT = text(
@@ -26,11 +27,32 @@ def fingerprint(tx: Tx) -> str:
 
 
 def fingerprint_of_file(database: Path) -> str:
-    # An inode's number is used again, but no copy keeps the change time of an untouched file.
+    # An inode's number is used again, but no copy keeps a file's birth time.
     marker = database.with_name(f"{database.name}-id")
     if not marker.exists():
         marker.open("a").close()
-    return f"{database.stat().st_ino}:{marker.stat().st_ctime_ns}"
+    return f"{database.stat().st_ino}:{birth_ns(marker)}"
+
+
+def address(tx: Tx) -> str | None:
+    """None for SQLite."""
+    url = tx.platform.engines.writer.url
+    if url.get_backend_name() == "sqlite":
+        return None
+    return f"{url.host or url.query.get('host')}:{url.port or 5432}/{url.database}"
+
+
+def has_failed_over(tx: Tx, timeline: Timeline) -> bool:
+    """Whether another PostgreSQL answers at the address where the original did."""
+    is_same_address = timeline.address is not None and timeline.address == address(tx)
+    return is_same_address and timeline.fingerprint != fingerprint(tx)
+
+
+def may_have_been_put_back(tx: Tx, timeline: Timeline) -> bool:
+    """A copy of PostgreSQL's own files keeps the fingerprint, but its server must start anew."""
+    if address(tx) is None or timeline.pulsed_at is None:
+        return False
+    return bool(tx.scalar(select(func.pg_postmaster_start_time() > timeline.pulsed_at)))
 
 
 def is_copy(tx: Tx) -> bool:

@@ -16,6 +16,8 @@ def upgrade() -> None:
         sa.Column("store_folder", sa.Text(), nullable=True),
         sa.Column("started_ns", sa.BigInteger(), nullable=False),
         sa.Column("pulse", sa.BigInteger(), nullable=False),
+        sa.Column("pulsed_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("address", sa.Text(), nullable=True),
         sa.Column("series", sa.Text(), nullable=True),
         sa.Column("is_copy", sa.Boolean(), nullable=False),
         sa.Column("ancestors", sa.JSON(), nullable=False),
