@@ -8,7 +8,6 @@ from gardu_server.accounts import keys, service
 from gardu_server.accounts.access import May
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
-from gardu_server.core.fonts import Printable
 from gardu_server.core.platform import Tx
 from gardu_server.serving import service as endpoints
 
@@ -17,7 +16,7 @@ admin = admin_router()
 
 
 class OrgIn(Input):
-    name: Annotated[Name, Printable]  # It is on invoices until there is a billing profile.
+    name: Name
     owner_email: Email | None = None
 
 

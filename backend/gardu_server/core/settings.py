@@ -13,7 +13,6 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 from gardu.errors import InputError
 from gardu.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
 from gardu_server.core import tax_ids
-from gardu_server.core.fonts import Printable
 
 
 def _store(address: str) -> str:
@@ -87,12 +86,12 @@ class Settings(BaseSettings):
     log_archive_seconds: Seconds = 600
     log_kept_seconds: _Period = 90 * 86400
 
-    seller_name: Annotated[Name, Printable] = "Gardu"
-    seller_address: Annotated[Note, Printable] = ""
+    seller_name: Name = "Gardu"
+    seller_address: Note = ""
     seller_npwp: tax_ids.Npwp | None = None
     seller_nitku: tax_ids.Nitku | None = None
     seller_pkp: bool = False
-    seller_bank_account: Annotated[Note, Printable] | None = None
+    seller_bank_account: Note | None = None
     midtrans_server_key: Name | None = Field(None, repr=False)
     midtrans_environment: str = "production"
     low_balance_seconds: Seconds = 86400

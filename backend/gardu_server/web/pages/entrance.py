@@ -1,6 +1,5 @@
 """Signing in and out. See `people/` for the rules."""
 
-from typing import Annotated
 from urllib.parse import quote, unquote, urlencode
 
 from pydantic import BaseModel
@@ -10,7 +9,6 @@ from gardu.fields import Email, Name
 from gardu_server.accounts import service as accounts
 from gardu_server.accounts import users
 from gardu_server.core.errors import NotFound
-from gardu_server.core.fonts import Printable
 from gardu_server.core.ids import new_secret
 from gardu_server.core.platform import Tx
 from gardu_server.people import links, signing_in, sso
@@ -28,7 +26,7 @@ class _Address(BaseModel):
 
 class _Names(BaseModel):
     name: Name | None = None
-    org_name: Annotated[Name, Printable] | None = None
+    org_name: Name | None = None
 
 
 @page("/sign-in", "open/sign_in", For.ANYONE)
