@@ -163,6 +163,7 @@ def test_what_may_work_is_let_through(prepare, command):
         ("uv run --frozen accelerate launch train.py", "Accelerate would train on each node"),
         ("deepspeed --num_gpus 1 train.py", "deepspeed cannot reach"),
         ("mpirun -np 2 python train.py", "mpirun cannot reach"),
+        ("NNODES=1\ntorchrun --nnodes $NNODES train.py\npython trainer.py", "Under plain python"),
         ("python -u trainer.py", "Under plain python"),
     ],
 )
@@ -178,6 +179,7 @@ def test_two_nodes_may_not_train_each_alone(prepare, command, words):
         "torchrun --standalone train.py --fold $GARDU_SHARD_INDEX",
         "python trainer.py --fold $NODE_RANK",
         "python train.py",
+        "torchrun --nnodes $NNODES trainer.py\npython trainer.py --evaluate",
         "python trainer.py --rank $PET_NODE_RANK",
         "torchrun trainer.py\npython trainer.py --evaluate",
         "accelerate launch train.py\ntorchrun --standalone train.py --evaluate",

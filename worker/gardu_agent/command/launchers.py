@@ -51,7 +51,7 @@ class Gang:
 
 def may_work_apart(scripts: list[Script], env: Mapping[str, str], code: Code, nodes: int) -> bool:
     """Whether the job reads which node it is on, or has another step that spans its nodes."""
-    if any(_spans(step.command, nodes) for step in sure_steps(scripts[0])):
+    if any(_spans(step.command, scripts[0], nodes) for step in sure_steps(scripts[0])):
         return True
     # To assign the rank, or to hand it to a launcher, is not to share out work by it.
     handed_on = re.compile(r"--(node|machine)[-_]rank[ =]+\S+|NODE_RANK=\S*")
@@ -62,12 +62,13 @@ def may_work_apart(scripts: list[Script], env: Mapping[str, str], code: Code, no
     return any(_READS_ITS_NODE.search(code.text_of(name) or "") for name in programs)
 
 
-def _spans(command: Command, nodes: int) -> bool:
+def _spans(command: Command, script: Script, nodes: int) -> bool:
     launch = launch_of(command)
     if launch is None or launch.script is None or _for_one_machine(launch.options, nodes):
         return False
     # What a variable holds may be an option for one machine, such as `--nnodes $N`.
     is_known = None not in (launch.options.get(name, "") for name in ("nnodes", "num_machines"))
+    is_known = is_known or ("NNODES" in script.text and "NNODES=" not in script.text)
     is_plain = launch.passes_the_shim and command.argv == command.words
     return is_known and (
         launch.program == "torchrun" or (launch.program == "accelerate" and is_plain)
