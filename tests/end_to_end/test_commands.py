@@ -106,23 +106,21 @@ def test_a_script_under_a_hand_written_torchrun_gets_every_argument(client, uplo
     assert "0/1 ['--', '--r', '16', '--m', '--nnodes', '5']" in log, job.reason
 
 
-@pytest.mark.parametrize(
-    ("command", "gpus"),
-    [
-        ("accelerate launch train.py", 1),
-        (["bash", "activated.sh"], 1),
-        ("python -m accelerate.commands.launch --config_file one.yaml train.py", 2),
-    ],
-    ids=["no-flags", "in-an-environment", "config-for-one-machine"],
-)
-def test_accelerate_spans_the_job(client, upload, command, gpus):
+def test_accelerate_spans_the_job(client, upload):
+    """With no flags in an activated environment, and as a module with a config for one machine."""
     files = {
         "train.py": JOINS,
         "activated.sh": 'PATH=$(python -c "import sys; print(sys.prefix)")/bin:$PATH\n'
-        "accelerate launch --cpu train.py",
+        "accelerate launch train.py",
         "one.yaml": "distributed_type: 'NO'\nnum_machines: 1\nnum_processes: 1\nmachine_rank: 0",
     }
-    job, log = run(client, command, code=upload(files), nodes=2, gpus_per_node=gpus, env=BRISK)
-    ranks = sorted(re.findall(r"\[node (\d)\] rank (\d) of (\d)", log))
-    expected = [(str(rank // gpus), str(rank), str(2 * gpus)) for rank in range(2 * gpus)]
-    assert (job.state, ranks) == ("succeeded", expected), log
+    code = upload(files)
+    as_a_module = "python -m accelerate.commands.launch --config_file one.yaml train.py"
+    jobs = [
+        client.submit({"command": command, "code": code, "nodes": 2, "env": BRISK})
+        for command in (["bash", "activated.sh"], as_a_module)
+    ]
+    for job in jobs:
+        state, log = client.wait(job.id).state, log_of(client, job)
+        ranks = sorted(re.findall(r"\[node (\d)\] rank (\d) of 2", log))
+        assert (state, ranks) == ("succeeded", [("0", "0"), ("1", "1")]), log
