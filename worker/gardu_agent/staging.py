@@ -58,9 +58,6 @@ def stage_code(
         ) from None
     packed.unlink()
     code_names.tidy(workspace.work, assignment.model_dump_json())
-    if script := code_names.misspelled_script(assignment.command, workspace.work):
-        message = f"the command names {script[0]}, which is not in the code; write {script[1]}"
-        raise StagingError("bad_input", message)
     if assignment.inputs:
         _deal_inputs(assignment.inputs, assignment, workspace, seen_as)
 
