@@ -1,10 +1,12 @@
 """The real probe in real runtimes, against a stand-in for the driver. Nothing runs on a GPU."""
 
+import asyncio
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from gardu_agent import checkup, gpu_start, runtimes, torch_check
+from gardu_agent import checkup, gpu_start, monitor, runtimes, torch_check
 from gardu_agent.faults import Fault
 from gardu_agent.hardware import torch_build
 from gardu_agent.hardware.amd import Amd
@@ -107,3 +109,34 @@ def test_an_agent_whose_own_torch_is_for_the_cpu_offers_no_gpu(driver, install_t
     install_torch()
     [fault] = checkup.faults_at_start(ProcessRuntime(), Inventory("h100", 1, (GPU,), Nvidia()), [0])
     assert "own torch 2.9 is built without CUDA" in fault.what
+
+
+def monitor_of(folder, runs):
+    inventory = Inventory("h100", 1, (GPU,), Nvidia())
+    cache = SimpleNamespace(volume_ids=[])
+    node = SimpleNamespace(
+        data_dir=folder, inventory=inventory, runtime=ProcessRuntime(), cache=cache
+    )
+    return monitor.Monitor(node, runs, lambda: None)
+
+
+@pytest.mark.parametrize("processes", [[], ["trainer"]])
+def test_a_gpu_that_another_job_has_filled_is_not_probed(driver, processes):
+    (driver / "full").touch()
+    run = SimpleNamespace(assignment=SimpleNamespace(devices=[0]), processes=lambda: processes)
+    failure = asyncio.run(monitor_of(driver, {"other": run}).try_gpus([0]))
+    assert (failure is None) == bool(processes)
+
+
+@pytest.mark.parametrize("comes_up", [False, True])
+def test_a_starting_agent_waits_for_the_fabric_manager(driver, monkeypatch, comes_up):
+    (driver / "not ready").touch()
+    monkeypatch.setattr(torch_check, "of_the_agent", lambda vendor: None)
+    monkeypatch.setattr(monitor.Monitor, "look", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(monitor, "_FABRIC_WAIT_SECONDS", 60 if comes_up else 0)
+    start_fabric = SimpleNamespace(info=lambda *_, **__: (driver / "not ready").unlink())
+    if comes_up:
+        monkeypatch.setattr(monitor, "log", start_fabric)
+    watching = monitor_of(driver, {})
+    asyncio.run(watching.look_first())
+    assert (watching.condition.fault is None) == comes_up

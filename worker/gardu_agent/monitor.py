@@ -24,6 +24,8 @@ _TICK_SECONDS = 0.5
 _SLOT_POLL_SECONDS = 5
 _RETRAIN_SECONDS = 2  # A link may be down for a moment while it retrains.
 _DRIVER_TIMEOUT_SECONDS = 60
+_FABRIC_WAIT_SECONDS = 180
+_FABRIC_NOT_READY = "failed with error 802"  # CUDA_ERROR_SYSTEM_NOT_READY.
 _DRIVER_HANGS = Fault("the GPUs' driver does not answer")
 
 
@@ -63,15 +65,31 @@ class Monitor:
             return
         idle = range(0 if self._runs else node.inventory.count)
         await self.look()
-        found = await asyncio.to_thread(checkup.faults_at_start, node.runtime, node.inventory, idle)
+        deadline = time.monotonic() + _FABRIC_WAIT_SECONDS
+        while True:
+            found = await asyncio.to_thread(
+                checkup.faults_at_start, node.runtime, node.inventory, idle
+            )
+            is_early = any(fault.what.endswith(_FABRIC_NOT_READY) for fault in found)
+            if not is_early or time.monotonic() > deadline:
+                break
+            # After a boot, CUDA does not start until the NVSwitches have been set up.
+            log.info("waiting for the fabric manager", fault=found[0].what)
         self._note(found)
 
     async def try_gpus(self, devices: Sequence[int]) -> Failure | None:
-        """Start CUDA on GPUs that no process holds. Raise `OSError` if that cannot be tried."""
+        """Start CUDA on those that no job holds. Raise `OSError` if that cannot be tried."""
         node = self._node
         if node.inventory.vendor is None:
             return None
-        found = await asyncio.to_thread(checkup.start_faults, node.runtime, node.inventory, devices)
+        # A new agent reads an old attempt's failure again, when its GPUs may have a new job.
+        idle = set(devices)
+        for run in self._runs.values():
+            if idle.intersection(run.assignment.devices) and run.processes():
+                idle -= set(run.assignment.devices)
+        found = await asyncio.to_thread(
+            checkup.start_faults, node.runtime, node.inventory, sorted(idle)
+        )
         self._note(found)
         return _failure(found[0]) if found else None
 
