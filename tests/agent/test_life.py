@@ -119,6 +119,39 @@ def test_a_download_that_is_kept_in_memory_is_life_until_it_stalls(start):
             assert shows_life(process, lambda: (link.send(b"x"), time.sleep(0.1)))
 
 
+@pytest.mark.parametrize(("queued_seconds", "expected"), [(0.2, False), (1.9, True)])
+def test_a_worker_that_a_loaded_node_starves_is_life(queued_seconds, expected):
+    after = Activity({0: Counters(cpu_seconds=0.02, queued_seconds=queued_seconds)})
+    assert is_alive(Activity(), after) == expected
+
+
+def test_the_wait_for_a_processor_is_measured(start):
+    pin = f"import os; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); print(flush=True)"
+    first, _ = (start(f"{pin}\nsum(range(10**9))") for _ in range(2))
+    eventually(lambda: activity.measure([first], None).processes[first].queued_seconds > 0.2)
+
+
+@pytest.mark.parametrize(("command", "expected"), [(":", False), ("cmp -sn 1M $0 $1", True)])
+def test_a_shell_loop_is_life_if_its_short_commands_read(command, expected):
+    loop = f"while read line; do {command}; sleep 0; echo; done"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(["sh", "-c", loop, "/dev/zero", "/dev/full"], **pipes) as shell:
+        process, looks = psutil.Process(shell.pid), []
+        for _ in range(2):
+            shell.stdin.write(b"\n")
+            shell.stdout.readline()
+            counters = activity.measure([process], None).processes[process]
+            looks.append(Activity({0: counters._replace(io_bytes=0)}))  # Less its own `echo`.
+    assert is_alive(*looks) == expected
+
+
+@pytest.mark.parametrize("connects", [False, True])
+def test_a_connection_that_is_soon_closed_is_seen(start, connects):
+    step = "link = socket.socket(); time.sleep(0.002); link.close()" if connects else "pass"
+    process = start(f"print(flush=True)\nfor _ in range(999): time.sleep(0.03); {step}")
+    assert activity.opens_something([process], None, 20 if connects else 0.3) == connects
+
+
 def test_a_shell_loop_that_only_sleeps_moves_no_data():
     with subprocess.Popen(["sh", "-c", "for n in 1 2 3 4 5 6; do sleep 0.1; done"]) as shell:
         process = psutil.Process(shell.pid)

@@ -1,6 +1,7 @@
 """Reads what a job's processes have done so far, less their launcher's and shells' polling."""
 
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,16 +14,18 @@ from gardu_agent.tcp_counters import Traffic
 
 # They poll their rendezvous and send heartbeats, whatever their ranks do.
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
-# A loop that only waits still reads a few kilobytes each time that it starts `sleep`.
 _WAITERS = {"sh", "bash", "dash", "sleep"}
 _NO_TRAFFIC = Traffic(0, 0)
 _STORE_THREAD = b"pt_tcpstore"  # It answers the polls of every rank's NCCL watchdog.
+_GLANCE_SECONDS = 0.01
 
 
 class Counters(NamedTuple):
     cpu_seconds: float = 0
     io_bytes: int = 0
     local_rank: int | None = None
+    queued_seconds: float = 0  # Ready to run, while other processes had the processors.
+    shell_read_bytes: int = 0  # With those of the commands that it has run.
 
 
 @dataclass
@@ -40,7 +43,7 @@ def measure(processes: list[psutil.Process], user: tuple[int, int] | None) -> Ac
         for process in processes:
             folder = Path("/proc", str(process.pid))
             try:
-                is_launcher = any(Path(word).name in _LAUNCHERS for word in process.cmdline()[:3])
+                is_launcher = _is_launcher(process)
                 activity.processes[process] = _counters(process, folder, is_launcher)
                 if os.readlink(folder / "ns/net") != agents_network:
                     activity.own_network = _interface_traffic(folder)
@@ -55,6 +58,36 @@ def measure(processes: list[psutil.Process], user: tuple[int, int] | None) -> Ac
     return activity
 
 
+def opens_something(
+    processes: list[psutil.Process], user: tuple[int, int] | None, seconds: float
+) -> bool:
+    """Watch for a connection that opens or closes. A short one leaves no trace in any counter."""
+    deadline = time.monotonic() + seconds
+    with job_user.reading_as(user):
+        try:
+            workers = [p for p in processes if not (_is_launcher(p) or p.name() in _WAITERS)]
+        except psutil.NoSuchProcess:
+            return False
+        first = _descriptors(workers)
+        while workers and time.monotonic() < deadline:
+            time.sleep(_GLANCE_SECONDS)
+            if _descriptors(workers) != first:
+                return True
+    return False
+
+
+def _descriptors(processes: list[psutil.Process]) -> list[int]:
+    counts = []
+    for process in processes:
+        with suppress(psutil.Error):
+            counts.append(process.num_fds())
+    return counts
+
+
+def _is_launcher(process: psutil.Process) -> bool:
+    return any(Path(word).name in _LAUNCHERS for word in process.cmdline()[:3])
+
+
 def _has_ended(process: psutil.Process) -> bool:
     try:
         return not process.cmdline()  # It is empty as soon as a process begins to exit.
@@ -67,10 +100,20 @@ def _counters(process: psutil.Process, folder: Path, is_launcher: bool) -> Count
     if is_launcher:
         return Counters(cpu_seconds)
     if process.name() in _WAITERS:
-        return Counters(cpu_seconds, process.io_counters().write_chars)
+        io = process.io_counters()
+        return Counters(cpu_seconds, io.write_chars, shell_read_bytes=io.read_chars)
     local_rank = process.environ().get("LOCAL_RANK", "")
-    is_rank = local_rank.isdecimal() and len(local_rank) < 5
-    return Counters(cpu_seconds, _io_bytes(folder), int(local_rank) if is_rank else None)
+    rank = int(local_rank) if local_rank.isdecimal() and len(local_rank) < 5 else None
+    return Counters(cpu_seconds, _io_bytes(folder), rank, _queued_seconds(folder))
+
+
+def _queued_seconds(folder: Path) -> float:
+    """Of the thread that has waited longest, since many threads' short waits add up."""
+    longest_ns = 0
+    for thread in folder.glob("task/*"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            longest_ns = max(longest_ns, int((thread / "schedstat").read_text().split()[1]))
+    return longest_ns / 1e9
 
 
 def _io_bytes(folder: Path) -> int:

@@ -7,7 +7,9 @@ from gardu_agent.hardware.vendor import Gpu, Reading
 from gardu_agent.tcp_counters import Traffic
 
 _BUSY_CPU_FRACTION = 0.03  # Of one processor. A deadlocked rank's polling takes 0.002.
+_STARVED_FRACTION = 0.5  # Of the time, a thread is ready to run and gets no processor.
 _HEARTBEAT_BYTES_PER_SECOND = 256
+_SLEEP_LOOP_BYTES_PER_SECOND = 64 * 1024  # Each start of `sleep` reads a few kilobytes.
 _SPINNING_PERCENT = 99
 _SPINNING_POWER_FRACTION = 0.5
 _CONTEXT_MIB = 64  # With less in use, no process has started CUDA on a GPU.
@@ -74,10 +76,10 @@ class Life:
         """Each spinning GPU explains one busy process: the rank that waits for it."""
         busy = []
         for process, counters in after.processes.items():
-            used_seconds = (
-                counters.cpu_seconds - before.processes.get(process, Counters()).cpu_seconds
-            )
-            if used_seconds > seconds * _BUSY_CPU_FRACTION:
+            earlier = before.processes.get(process, Counters())
+            used = (counters.cpu_seconds - earlier.cpu_seconds) / seconds
+            queued = (counters.queued_seconds - earlier.queued_seconds) / seconds
+            if used > _BUSY_CPU_FRACTION or queued > _STARVED_FRACTION:
                 busy.append(counters)
         local_ranks = {counters.local_rank for counters in busy if counters.local_rank is not None}
         return len(busy) > len(self._spinning) or not local_ranks <= self._spinning
@@ -85,7 +87,11 @@ class Life:
 
 def _has_moved_data(before: Activity, after: Activity, seconds: float) -> bool:
     for process, counters in after.processes.items():
-        if counters.io_bytes != before.processes.get(process, Counters()).io_bytes:
+        earlier = before.processes.get(process, Counters())
+        if counters.io_bytes != earlier.io_bytes:
+            return True
+        read_bytes = counters.shell_read_bytes - earlier.shell_read_bytes
+        if read_bytes > seconds * _SLEEP_LOOP_BYTES_PER_SECOND:
             return True
     if before.connections.keys() != after.connections.keys():
         return True

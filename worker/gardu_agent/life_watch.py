@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 
-import psutil
 import structlog
 
 from gardu.protocol import Phase
@@ -31,39 +30,44 @@ class LifeWatch:
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(_PERIOD_SECONDS)
             watched = [run for run in self._runs.values() if _can_hang_unseen(run)]
             self._lives = {run: self._lives.get(run) or self._new_life(run) for run in watched}
-            for run, life in self._lives.items():
-                await self._look(run, life)
-                run.quiet_ms = round(life.quiet_seconds * 1000)
+            await asyncio.gather(asyncio.sleep(_PERIOD_SECONDS), *map(self._look, watched))
 
     def _new_life(self, run: Run) -> Life:
         job = run.assignment
         return Life(self._node.gpus_of(job), has_peers=job.nodes * len(job.devices) > 1)
 
-    async def _look(self, run: Run, life: Life) -> None:
-        user = self._node.runtime.job_user
+    async def _look(self, run: Run) -> None:
+        life = self._lives[run]
         try:
-            if life.is_evident(run.workspace.log_file.stat().st_size):
+            if await self._shows_life(run, life):
                 life.count_as_alive()
-                return
-            seen = await asyncio.to_thread(lambda: activity.measure(run.processes(), user))
-        except (OSError, psutil.Error) as error:
+        except Exception as error:  # One job's trouble must not end the agent.
             if not self._has_warned:
                 log.warning("a job cannot be watched, so it counts as alive", error=repr(error))
             self._has_warned = True
             life.count_as_alive()
-            return
-        if seen.processes:
-            life.note_activity(seen, time.monotonic())
-        else:
-            life.count_as_alive()
+        run.quiet_ms = round(life.quiet_seconds * 1000)
+
+    async def _shows_life(self, run: Run, life: Life) -> bool:
+        """Other than in its counters, which `life` weighs."""
+        if run.report().milestones.last_step_ms is not None:
+            return True  # The server judges it by its steps.
+        if life.is_evident(run.workspace.log_file.stat().st_size):
+            return True
+        processes, user = await asyncio.to_thread(run.processes), self._node.runtime.job_user
+        seen = await asyncio.to_thread(activity.measure, processes, user)
+        if not seen.processes:
+            return True
+        life.note_activity(seen, time.monotonic())
+        if life.quiet_seconds:
+            watch = activity.opens_something
+            return await asyncio.to_thread(watch, processes, user, _PERIOD_SECONDS)
+        return False
 
 
 def _can_hang_unseen(run: Run) -> bool:
-    """A replica or a notebook may idle, and a job that reports steps is judged by them."""
+    """A replica or a notebook may idle."""
     job = run.assignment
-    if run.phase != Phase.RUNNING or job.service or job.is_notebook:
-        return False
-    return run.report().milestones.last_step_ms is None
+    return run.phase == Phase.RUNNING and not (job.service or job.is_notebook)
