@@ -103,6 +103,11 @@ def test_windows_shared_caches_and_latent_attention(family, tp, tokens, cache_by
     assert option.memory.kv_cache * GIB == cache_bytes
 
 
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "gemma4_unified_text"])
+def test_a_family_under_another_name_has_its_weights(family):
+    test_each_family_has_the_weights_that_transformers_builds(family)
+
+
 def test_a_hybrid_is_not_passed_to_the_pretrain_recipe():
     answer = plans.plan(PlanRequest.model_validate({"model": QWEN3_NEXT, "gpus": 64, "limit": 1}))
     assert "recipe" not in answer.options[0].spec

@@ -96,6 +96,10 @@ _SAME_AS = {
     "qwen3_vl": "qwen3",
     "qwen3_vl_moe": "qwen3_moe",
     "kimi_k2": "deepseek_v3",
+    "glm_moe_dsa": "deepseek_v32",
+    "gemma4_unified": "gemma4",
+    **dict.fromkeys(("internlm", "internlm2"), "llama"),
+    **dict.fromkeys(("phi4mm", "phi4_multimodal"), "phi3"),
 }
 
 
