@@ -2,10 +2,8 @@
 
 import io
 
-import pytest
 from pypdf import PdfReader
 
-from gardu import ApiError
 from tests.support.money import SELLER, pdf_text
 
 
@@ -29,22 +27,14 @@ def test_arabic_letters_are_joined(world, customer):
     assert arabic["/ToUnicode"].get_data().count(b"<0639>") == 3
 
 
-def test_what_no_font_has_is_refused_where_it_is_entered(world, customer):
-    waiting, paid = customer.billing.create_top_up(1000), customer.top_up(1000)
-    for field, enter in {
-        "name": lambda text: customer.billing.set_profile(name=text),
-        "address": lambda text: customer.billing.set_profile(address=text),
-        "note": lambda text: world.finance.credit_invoice(paid.invoice_id, note=text),
-        "reference": lambda text: world.finance.confirm_top_up(waiting.id, reference=text),
-    }.items():
-        with pytest.raises(ApiError, match=rf"{field}: has 🚀 \(U\+1F680\), which cannot be"):
-            enter("Roket 🚀")
-
-
-def test_a_stored_character_that_no_font_has_is_printed_as_its_code_point(world):
+def test_a_character_that_no_font_has_is_accepted_and_printed_as_its_code_point(new_world):
+    world = new_world(**SELLER | {"seller_name": "Gardu ⚡"})
     customer = world.customer(0, "Roket 🚀")
+    # The dashboard and the CLI send the name back with whatever else has changed.
+    customer.billing.set_profile(name=customer.billing.profile().name, address="Jalan 🌴")
     invoice = customer.http.get(f"/v1/documents/{customer.top_up(1000).invoice_id}/pdf")
-    assert "Roket [U+1F680]" in pdf_text(invoice)
+    for printed in ("Gardu [U+26A1]", "Roket [U+1F680]", "Jalan [U+1F334]"):
+        assert printed in pdf_text(invoice)
 
 
 def test_a_line_in_another_script_leaves_the_next_one_in_its_own_font(new_world):

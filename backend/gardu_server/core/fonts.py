@@ -1,6 +1,5 @@
-"""The fonts of the PDF documents, and so the text that may go on one."""
+"""The fonts of the PDF documents."""
 
-import unicodedata
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import fontpkg
 import uharfbuzz
 from noto_cjk_sans_jp_regular import FONT_PATH as _CJK
-from pydantic import AfterValidator
 
 _SOURCE_SANS = files("font_source_sans_pro") / "files"
 REGULAR = Path(str(_SOURCE_SANS / "SourceSansPro-Regular.ttf"))
@@ -32,18 +30,3 @@ def font_for(character: str) -> Path | None:
         if ord(character) in characters:
             return font
     return None
-
-
-def code_point(character: str) -> str:
-    return f"U+{ord(character):04X}"
-
-
-def _require_printable(text: str) -> str:
-    for character in unicodedata.normalize("NFC", text):
-        if font_for(character) is None:
-            shown = f"{character} ({code_point(character)})"
-            raise ValueError(f"has {shown}, which cannot be printed on an invoice; leave it out")
-    return text
-
-
-Printable = AfterValidator(_require_printable)

@@ -11,7 +11,6 @@ from gardu_server.accounts import service as accounts
 from gardu_server.accounts.access import Caller, May, lock_org
 from gardu_server.audit import service as audit
 from gardu_server.core import tax_ids
-from gardu_server.core.fonts import Printable
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
 from gardu_server.invoicing import rates, tax
@@ -28,11 +27,9 @@ def _joined(address: object) -> object:
 
 
 class ProfileIn(Input):
-    name: Annotated[Name, Printable] | None = Field(
-        None, description="The legal name. By default, the organisation's."
-    )
-    address: Annotated[Note, BeforeValidator(_joined), Printable] = ""
-    email: Annotated[Email, Printable] | None = Field(
+    name: Name | None = Field(None, description="The legal name. By default, the organisation's.")
+    address: Annotated[Note, BeforeValidator(_joined)] = ""
+    email: Email | None = Field(
         None, description="Gets invoices, beside owners and billing members."
     )
     npwp: tax_ids.Npwp | None = Field(None, description="Or a NIK that is registered as one.")

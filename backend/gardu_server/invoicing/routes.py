@@ -9,7 +9,6 @@ from gardu_server.accounts.access import May, org_for_admin
 from gardu_server.api import downloads
 from gardu_server.api.idempotency import Once
 from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
-from gardu_server.core.fonts import Printable
 from gardu_server.invoicing import documents, papers, profiles, rates, sales, slips, statements
 
 router = customer_router("billing")
@@ -19,7 +18,7 @@ PDF = downloads.described("application/pdf")
 
 
 class ReissueIn(Input):
-    note: Annotated[Note, Field(min_length=1, description="The reason. It is printed."), Printable]
+    note: Annotated[Note, Field(min_length=1, description="The reason. It is printed.")]
 
 
 class CreditNoteIn(ReissueIn):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import asdict
 from datetime import datetime, time, timedelta
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 from sqlalchemy import select
@@ -18,7 +18,6 @@ from gardu_server.billing import ledger, movements
 from gardu_server.billing.chart import Kind
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
-from gardu_server.core.fonts import Printable
 from gardu_server.core.ids import new_id
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
@@ -36,10 +35,8 @@ class TransferIn(Input):
     received_idr: Rupiah | None = Field(
         None, description="What reached the bank. By default, all that was payable."
     )
-    reference: Annotated[Note, Printable] = Field("", description="The bank's.")
-    withholding_slip: Annotated[Note, Printable] = Field(
-        "", description="The number of the PPh 23 slip."
-    )
+    reference: Note = Field("", description="The bank's.")
+    withholding_slip: Note = Field("", description="The number of the PPh 23 slip.")
 
 
 class Outcome(NamedTuple):

@@ -161,7 +161,7 @@ class Sheet(FPDF):
             font = fonts.font_for(character)
             if font and font != fonts.REGULAR and font not in self._fallback_fonts:
                 self._add_fallback(font)
-            printed.append(character if font else f"[{fonts.code_point(character)}]")
+            printed.append(character if font else f"[U+{ord(character):04X}]")
         if self._fallback_fonts:
             # After a line that begins in a fallback font, fpdf2 2.9 goes on in the font that the
             # page had before. Writing nothing gives the page the right one first.
