@@ -1,6 +1,7 @@
 import gzip
 import io
 import random
+import struct
 import subprocess
 import tarfile
 import zipfile
@@ -206,6 +207,24 @@ def test_a_zip_file_gives_the_projects_files(tmp_path, names, expected):
 def test_a_zip_file_stays_in_its_folder_and_its_limit(tmp_path, names):
     with pytest.raises(InputError, match=r"points outside|more than the limit"):
         from_zip(tmp_path, names)
+
+
+def test_a_zip_files_directory_is_measured_before_it_is_read(tmp_path):
+    size = 30_000_000
+    with (tmp_path / "a.zip").open("wb") as file:
+        file.write(b"PK\x03\x04")
+        file.seek(4 + size)
+        file.write(struct.pack("<4s4H2LH", b"PK\x05\x06", 0, 0, 1, 1, size, 4, 0))
+    with pytest.raises(InputError, match="limit of 100000 files"):
+        archive_formats.convert(tmp_path / "a.zip", io.BytesIO(), 100)
+
+
+def test_a_zip_files_members_cannot_share_their_bytes(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped:
+        zipped.writestr("a", bytes(1000))
+        zipped.filelist *= 10
+    with pytest.raises(InputError, match="its members overlap"):
+        archive_formats.convert(tmp_path / "a.zip", io.BytesIO(), 10**6)
 
 
 FILE, LINK, HARD = tarfile.REGTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE

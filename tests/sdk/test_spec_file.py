@@ -187,6 +187,7 @@ REFUSED = {
     "lines-or-arguments": ("command: [./setup.sh, python a.py]", "may be a second command"),
     "lines-after-an-echo": ("command: [./setup.sh, echo ok, python a.py]", "'python a.py' may be"),
     "argv-with-and": ("command: [python, a.py, '&&', python, b.py]", "'python b.py' may be"),
+    "outputs-with-commas": ("command: x\noutputs: a.pt,b.pt", "holds several patterns"),
     "folded-commands": (
         "command: >\n  echo a\n  python a.py",
         "line 1: command: YAML joins 'python",
