@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SLOW_TESTS := $(filter-out %/test_main_path.py,$(wildcard tests/end_to_end/test_*.py)) \
 	tests/train/test_resuming.py tests/simulation tests/scheduling/test_simulator.py
+# Or each test process would compile Gardu and its tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help install demo test lint format openapi test-slow test-schema test-browser test-recipes test-beds test-gpu simulate chaos bench
 

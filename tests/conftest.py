@@ -1,10 +1,14 @@
+import gc
 import os
 import shutil
 from contextlib import closing
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
+from sqlalchemy import create_engine
 
+from gardu_server.core import engines
 from gardu_server.core.settings import Settings
 from gardu_server.schema import open_platform
 from tests.support.processes import ROOT
@@ -19,6 +23,31 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The libraries that tests import are a large heap, which the collector need not go through."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+class SharedStatements(dict):
+    """SQLAlchemy's cache of compiled SQL, keyed by the kind of database and not by each engine."""
+
+    def get(self, key):
+        return super().get((key[0].name, *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((key[0].name, *key[1:]), compiled)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _statements_are_compiled_once():
+    """Every test has a database of its own, and would spend much of its time compiling SQL."""
+    options = {"compiled_cache": SharedStatements()}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engines, "create_engine", partial(create_engine, execution_options=options))
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -2,13 +2,15 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
 from anyio import CapacityLimiter
-from fastapi import FastAPI
+from fastapi import APIRouter, FastAPI
+from fastapi.routing import APIRoute
 from sqlalchemy import select
+from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gardu_server.accounts import routes as accounts
@@ -77,33 +79,10 @@ class _App(FastAPI):
         return self.openapi_schema or openapi.finished(super().openapi())
 
 
-def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
-    watchdog, gateway = Watchdog(platform), Gateway(platform)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
-        # Here and not in the worker, which need not know the address that links have.
-        mailing = running_loop(platform, "letters", partial(letters.send_due, platform), 5)
-        with watchdog.running(), mailing:
-            async with gateway.memory.running():
-                yield
-
-    app = _App(
-        title="Gardu",
-        summary="GPU jobs, billed by the second in Rupiah.",
-        version=version("gardu"),
-        lifespan=lifespan,
-        docs_url=None,
-        redoc_url=None,
-        generate_unique_id_function=lambda route: route.name,
-    )
-    app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
-    app.state.rate_limit = RateLimit(platform.settings)
-    app.state.address_limit = AddressLimit(platform)
-    ordinary = partial(FastAPI.__call__, app)
-    app.state.express = express.Express(platform, app.state.rate_limit, ordinary)
-    problems.install(app)
+@cache
+def _routes() -> list[BaseRoute]:
+    """Shared by a process's applications, since FastAPI takes a second to work them out."""
+    router = APIRouter(generate_unique_id_function=_operation_id)
     for feature in (
         jobs,
         serving,
@@ -130,7 +109,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         tunnels,
         notebooks,
     ):
-        app.include_router(feature.router)
+        router.include_router(feature.router)
     for feature in (
         accounts,
         billing,
@@ -147,9 +126,44 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         metering,
         audit,
     ):
-        app.include_router(feature.admin)
-    app.include_router(payments.public)
-    app.include_router(fetches.of_agents)
+        router.include_router(feature.admin)
+    router.include_router(payments.public)
+    router.include_router(fetches.of_agents)
+    return router.routes
+
+
+def _operation_id(route: APIRoute) -> str:
+    return route.name
+
+
+def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
+    watchdog, gateway = Watchdog(platform), Gateway(platform)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
+        # Here and not in the worker, which need not know the address that links have.
+        mailing = running_loop(platform, "letters", partial(letters.send_due, platform), 5)
+        with watchdog.running(), mailing:
+            async with gateway.memory.running():
+                yield
+
+    app = _App(
+        title="Gardu",
+        summary="GPU jobs, billed by the second in Rupiah.",
+        version=version("gardu"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=_operation_id,
+    )
+    app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
+    app.state.rate_limit = RateLimit(platform.settings)
+    app.state.address_limit = AddressLimit(platform)
+    ordinary = partial(FastAPI.__call__, app)
+    app.state.express = express.Express(platform, app.state.rate_limit, ordinary)
+    problems.install(app)
+    app.router.routes += _routes()
 
     @app.get("/healthz", tags=["health"])
     async def check_health() -> dict[str, str]:
