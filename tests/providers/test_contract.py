@@ -123,6 +123,7 @@ def test_an_instance_is_in_jakarta_with_its_metadata_kept_from_containers(site, 
 def test_a_job_cannot_reach_its_agent_or_the_engine_and_keeps_its_checkpoints(site):
     site.admin.apply_pool(site.rig.pool())
     look = """
+        set +e +o pipefail  # What it looks for must be missing.
         [ $GARDU_ATTEMPT = 2 ] || { echo kept >$GARDU_CHECKPOINT_DIR/x; exit 1; }
         cat $GARDU_CHECKPOINT_DIR/x
         echo "user $(id -u), siblings $(ls $GARDU_CHECKPOINT_DIR/.. | grep -c job_)"
