@@ -81,20 +81,25 @@ def new_database(request, tmp_path_factory):
         data_dir = shutil.copytree(template, tmp_path_factory.mktemp("data"), dirs_exist_ok=True)
         return {"data_dir": data_dir, "database_url": server and server.new_database(template_url)}
 
+    make.drop = server and server.drop_database
     return make
 
 
 @pytest.fixture
 def new_world(new_database):
-    worlds = []
+    worlds, urls = [], []
 
     def make(**options):
-        worlds.append(World(**new_database(), **options))
+        database = new_database()
+        urls.append(database["database_url"])
+        worlds.append(World(**database, **options))
         return worlds[-1]
 
     yield make
     for world in worlds:
         world.close()
+    for url in filter(None, urls):
+        new_database.drop(url)
 
 
 @pytest.fixture

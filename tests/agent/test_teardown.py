@@ -69,7 +69,8 @@ def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period
         requirements=[],
         is_retiring=False,
     )
-    run = Run(SimpleNamespace(data_dir=tmp_path, server=None), assignment, lambda: None, None)
+    node = SimpleNamespace(data_dir=tmp_path, server=None)
+    run = Run(node, assignment, lambda: None, None, None)
     job = Job(tmp_path / "log")
     run._teardown = job.teardown
     job.print(CLOSING.format(4711))

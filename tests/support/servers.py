@@ -25,11 +25,17 @@ from tests.beds.cache import CACHE
 from tests.support.processes import Service, free_port, program
 
 
+def _place(fsync):
+    """In memory if nothing has to last: a disk is slow to copy and delete a database's files."""
+    has_room = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 * 2**30
+    return "/dev/shm" if fsync == "off" and has_room else None
+
+
 class Postgres:
     def __init__(self, fsync="on"):
         folders = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
         initdb, postgres = (program(name, "postgresql", folders) for name in ("initdb", "postgres"))
-        self._folder = Path(tempfile.mkdtemp(prefix="gardu-postgres-"))
+        self._folder = Path(tempfile.mkdtemp(prefix="gardu-postgres-", dir=_place(fsync)))
         password, port = secrets.token_hex(8), free_port()
         (self._folder / "password").write_text(password)
         options = {"cwd": self._folder}
@@ -71,6 +77,9 @@ class Postgres:
         strategy = "STRATEGY FILE_COPY" if self._version >= 15 else ""
         self._run(f"CREATE DATABASE {name} TEMPLATE {template.rpartition('/')[2]} {strategy}")
         return f"{self._server}/{name}"
+
+    def drop_database(self, url):
+        self._run(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
 
     def _run(self, statement):
         with psycopg.connect(f"{self._server}/postgres", autocommit=True) as connection:

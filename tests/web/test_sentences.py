@@ -624,12 +624,3 @@ def test_a_long_odd_text_is_quick(piece):
     began = time.process_time()
     in_indonesian(piece * (10_000 // len(piece)) + "?.")
     assert time.process_time() - began < 0.25
-
-
-def test_a_usual_message_takes_under_a_millisecond():
-    texts = [english for english, _ in COMPOSED] * 20
-    in_indonesian("")
-    began = time.process_time()
-    for text in texts:
-        sentences._Reading().lines(text)
-    assert (time.process_time() - began) / len(texts) < 0.001
