@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
@@ -14,7 +14,12 @@ from gardu.recipes.shapes import Shape
 
 _MOST_LAYERS = 1000
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed")
-_STYLES = {"qwen2": "qwen2", "qwen2_moe": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3"}
+_STYLES: dict[str, Literal["llama", "qwen2", "qwen3"]] = {
+    "qwen2": "qwen2",
+    "qwen2_moe": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3",
+}
 _UNMODELLED = {
     "vision_config": "a vision part, which is left out",
     "audio_config": "an audio part, which is left out",

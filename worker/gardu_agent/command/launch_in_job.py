@@ -21,7 +21,7 @@ def torchrun(arguments: list[str]) -> None:
 
     options, program = _split(arguments)
     arguments = [*options, "--", *program] if program else arguments
-    given = run.parse_args(arguments)
+    given = run.parse_args(arguments)  # type: ignore[no-untyped-call]
     if _NODES > 1 and (given.standalone or given.nnodes in ("1", "1:1")):
         _work_alone("--standalone" if given.standalone else "--nnodes 1")
     run.main(arguments)

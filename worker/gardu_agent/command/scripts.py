@@ -57,8 +57,10 @@ def is_for_a_shell(text: str) -> bool:
 
 def script_word(command: Command) -> Word | None:
     """The file that it runs as a program, or has a shell run."""
-    program, *arguments = command.argv or [None]
-    if program is None or program.value is None:
+    if not command.argv:
+        return None
+    program, *arguments = command.argv
+    if program.value is None:
         return None
     if PurePosixPath(program.value).name in SHELLS or program.value in SOURCES:
         while arguments and re.fullmatch(r"-[euvxl]+", arguments[0].text):

@@ -62,7 +62,7 @@ def _turn(given: Turn, what: str) -> Turn:
     given = {key: value for key, value in given.items() if is_filled(value)}
     role = str(given.get("role", given.get("from", ""))).strip().lower()
     content = given.get("content", given.get("value", given.get("refusal", "")))
-    calls = next((given[key] for key in _CALL_KEYS if given.get(key)), [])
+    calls: object = next((given[key] for key in _CALL_KEYS if given.get(key)), [])
     if role == "function_call":  # As ShareGPT files have it.
         role, content, calls = "assistant", "", content
     if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
