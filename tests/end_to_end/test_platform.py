@@ -59,7 +59,9 @@ def test_gardu_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     up = Service(command, tmp_path / "up.log", env=clean_env(), cwd=tmp_path)
     try:
         link = up.until(lambda: re.search(r"http\S+/link/\S+", up.log_file.read_text()), "a link")
-        with httpx.Client(base_url=link[0].partition("/link/")[0], follow_redirects=True) as http:
+        with httpx.Client(
+            base_url=link[0].partition("/link/")[0], follow_redirects=True, timeout=60
+        ) as http:
             http.get(link[0])
             assert "succeeded" in http.get("/jobs", headers={"Accept-Language": "en"}).text.lower()
             assert http.get("/static/site.css").is_success

@@ -24,7 +24,9 @@ ALERTS = {rule["alert"]: rule for rule in YAML(typ="safe").load(RULES)["groups"]
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory, postgres):
-    with Doubled(tmp_path_factory.mktemp("doubled"), postgres, rate_limit_per_second=50) as made:
+    # With no SMTP server, the warning of a low balance would be printed among the log's lines.
+    settings = {"rate_limit_per_second": 50, "low_balance_seconds": 0}
+    with Doubled(tmp_path_factory.mktemp("doubled"), postgres, **settings) as made:
         yield made
         made.assert_sound()
 

@@ -118,4 +118,5 @@ def test_what_is_not_in_the_code_costs_nothing(client, tmp_path):
     assert (job.reason.code, job.cost_idr) == ("requirements_failed", 0)
     assert "reqs.in cannot be read" in job.reason.message
     job, _ = run_with(client, tmp_path, {}, "python train.py", [])
-    assert (job.reason.code, job.cost_idr) == ("bad_input", 0)
+    assert (job.reason.code, job.cost_idr) == ("job_failed", 0)
+    assert "Train.py" in job.reason.message
