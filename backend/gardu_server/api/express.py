@@ -109,10 +109,13 @@ class Express:
             self._rate_limit.count(secret, [submit.scope for submit in batch])
             with self._platform.write() as tx:
                 caller = keys.authenticate(tx, secret)
-                # Before any lock, as in the ordinary route, and in one order for all batches.
-                for key in sorted(submit.key for submit in batch if submit.key):
-                    idempotency.claim_new(tx, str(caller.org_id), key)
+                keyed = [(submit.key, submit.spec) for submit in batch if submit.key]
+                # Before any lock, as in the ordinary route.
+                idempotency.claim_new(tx, str(caller.org_id), ROUTE, keyed)
                 made = [submit.context.run(_one, tx, caller, submit) for submit in batch]
+                pairs = zip(batch, made, strict=True)
+                answers = {submit.key: bytes(answer.body) for submit, answer in pairs if submit.key}
+                idempotency.keep(tx, str(caller.org_id), answers)
                 tx.flush()
                 responses = made
         except Exception as error:
@@ -124,6 +127,4 @@ class Express:
 def _one(tx: Tx, caller: Caller, submit: _Submit) -> Response:
     submit.scope["caller_ids"] = caller.ids
     answer = jobs.submit(tx, caller, submit.spec).model_dump_json().encode()
-    if submit.key:
-        idempotency.keep(tx, str(caller.org_id), submit.key, ROUTE, submit.spec, answer)
     return Response(answer, 201, media_type="application/json")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Annotated, TypeVar
@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fastapi import Depends, Header, Request, Response
 from pydantic import BaseModel
-from sqlalchemy import LargeBinary, delete, insert, update
+from sqlalchemy import LargeBinary, bindparam, delete, insert, update
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.accounts.access import Caller, May
@@ -125,16 +125,21 @@ async def _once(
 Once = Annotated[_Once, Depends(_once)]
 
 
-def claim_new(tx: Tx, org_id: str, key: str) -> None:
-    """If the key has been used, the transaction fails."""
-    blank = {"request_hash": "", "answer": b"", "created_at": tx.now}
-    tx.change(insert(StoredAnswer).values(owner=org_id, key=key, **blank))
+def claim_new(tx: Tx, org_id: str, route: str, bodies: Sequence[tuple[str, BaseModel]]) -> None:
+    """Each with its key. If one has been used, or comes twice, the transaction fails."""
+    blank = {"owner": org_id, "answer": b"", "created_at": tx.now}
+    in_order = sorted(bodies, key=lambda keyed: keyed[0])  # Or two batches could deadlock.
+    rows = [blank | {"key": key, "request_hash": _hash_of(route, body)} for key, body in in_order]
+    if rows:
+        tx.connection().execute(insert(StoredAnswer), rows)
 
 
-def keep(tx: Tx, org_id: str, key: str, route: str, body: BaseModel, answer: bytes) -> None:
-    """For a key that has been claimed, and an answer with no secret."""
-    mine = update(StoredAnswer).filter_by(owner=org_id, key=key)
-    tx.change(mine.values(request_hash=_hash_of(route, body), answer=answer))
+def keep(tx: Tx, org_id: str, answers: Mapping[str, bytes]) -> None:
+    """For keys that have been claimed, and answers with no secret."""
+    claimed = update(StoredAnswer).filter_by(owner=org_id, key=bindparam("its_key"))
+    rows = [{"its_key": key, "answer": answer} for key, answer in answers.items()]
+    if rows:
+        tx.connection().execute(claimed, rows)
 
 
 def _hash_of(route: str, body: BaseModel) -> str:
