@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from gardu.errors import ApiError, InputError
 from gardu.protocol import Assignment, Attached, Failure
@@ -70,10 +71,7 @@ class Delivery:
             is_saved = uploader.finish(self._give_up, self._advance)
         finally:
             if not is_saved:
-                folder = self._workspace.checkpoints
-                files = (e for e in trees.walk(folder) if e.is_file(follow_symlinks=False))
-                names = [(f"checkpoints{e.path.removeprefix(str(folder))}", e.path) for e in files]
-                self._set_aside(names)
+                self._set_aside(_all_files(self._workspace.checkpoints, "checkpoints"))
 
     def _save_volume(self, volume: Attached) -> None:
         mirror = volumes.mirror_of(self._node, self._job, self._workspace, volume)
@@ -81,9 +79,7 @@ class Delivery:
         try:
             changes = mirror.freeze()
         except OSError as error:
-            files = (e for e in trees.walk(mirror.folder) if e.is_file(follow_symlinks=False))
-            inside = [(e.path.removeprefix(f"{mirror.folder}/"), e.path) for e in files]
-            self._set_aside([(f"volumes/{volume.name}/{p}", f) for p, f in inside], in_cache=True)
+            self._set_aside(_all_files(mirror.folder, f"volumes/{volume.name}"), in_cache=True)
             raise StagingError("volume_not_saved", f"{problem} {error.strerror}") from None
         if changes.left_out:
             names = ", ".join(ascii(path[:100]) for path in changes.left_out[:5])
@@ -172,6 +168,12 @@ class Delivery:
             trees.remove(scratch)  # Even a link needs room, and the disk may be full.
         self._has_set_aside = True
         undelivered.set_aside(self._node, self._job.attempt_id, files, in_cache=in_cache)
+
+
+def _all_files(folder: Path, name: str) -> list[undelivered.Named]:
+    """Its plain files, as if the folder were called `name`."""
+    files = (entry for entry in trees.walk(folder) if entry.is_file(follow_symlinks=False))
+    return [(name + entry.path.removeprefix(str(folder)), entry.path) for entry in files]
 
 
 def _holds_for_all(error: ApiError | OSError) -> bool:

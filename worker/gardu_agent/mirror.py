@@ -126,7 +126,7 @@ class Mirror:
         trees.remove(self._frozen)
 
     def _gone_with(self, path: str) -> str:
-        places = [*_folders_above(path), path]
+        places = [*trees.folders_above(path), path]
         return next((place for place in places if not os.path.lexists(self.folder / place)), path)
 
     def _walk(self, left_out: list[str]) -> Iterator[tuple[str, str, int]]:
@@ -171,11 +171,7 @@ def _fits(prefix: str, leave_out: Callable[[str], None], name: str) -> bool:
     return True
 
 
-def _folders_above(path: str) -> list[str]:
-    return [path[:place] for place, letter in enumerate(path) if letter == "/"]
-
-
 def _in_the_way(removed: set[str], written: Collection[str]) -> set[str]:
     """Files whose names are now folders, and what was in folders whose names are now files."""
-    folders = {folder for path in written for folder in _folders_above(path)}
-    return {p for p in removed if p in folders or any(f in written for f in _folders_above(p))}
+    folders = {folder for path in written for folder in trees.folders_above(path)}
+    return {p for p in removed if p in folders or any(f in written for f in trees.folders_above(p))}

@@ -157,7 +157,7 @@ def _target(link: os.DirEntry[str], root: Path) -> Path | None:
 def _beside(found: Sequence[Output], made: Sequence[Output]) -> list[Output]:
     """The job folder's files, in a folder `work` if they would take the place of another output."""
     files = {output.name for output in found}
-    folders = {folder for name in files for folder in _folders_above(name)}
+    folders = {folder for name in files for folder in trees.folders_above(name)}
     tops = {output.name.partition("/")[0] for output in (*found, *made)}
     apart = "work"
     while apart in tops:
@@ -165,14 +165,10 @@ def _beside(found: Sequence[Output], made: Sequence[Output]) -> list[Output]:
     placed = []
     for output in made:
         is_taken = output.name in files or output.name in folders
-        if is_taken or not files.isdisjoint(_folders_above(output.name)):
+        if is_taken or not files.isdisjoint(trees.folders_above(output.name)):
             output = output._replace(name=f"{apart}/{output.name}")
         placed.append(output)
     return placed
-
-
-def _folders_above(name: str) -> list[str]:
-    return [name[:place] for place, letter in enumerate(name) if letter == "/"]
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -238,11 +238,14 @@ class Run:
                 log.exception("work for an attempt failed", attempt_id=self.assignment.attempt_id)
             await asyncio.sleep(_PAUSE_AFTER_ERROR_SECONDS)
 
+    async def _look_at_mount(self) -> None:
+        are_on_mount = partial(checkpoints.are_on_mount, self._node, self.assignment)
+        self._has_checkpoints = await asyncio.to_thread(are_on_mount)
+
     async def _look_for_checkpoints(self) -> None:
         while not self._has_checkpoints:
             await asyncio.sleep(_CHECKPOINT_LOOK_SECONDS)
-            are_on_mount = partial(checkpoints.are_on_mount, self._node, self.assignment)
-            self._has_checkpoints = await asyncio.to_thread(are_on_mount)
+            await self._look_at_mount()
 
     def _as_replica(self) -> "Replica | None":
         job = self.assignment
@@ -282,8 +285,7 @@ class Run:
     async def _explain_the_end(self, was_watched: bool) -> None:
         status = self._status
         if not (self._has_checkpoints or self.assignment.stores_checkpoints):
-            are_on_mount = partial(checkpoints.are_on_mount, self._node, self.assignment)
-            self._has_checkpoints = await asyncio.to_thread(are_on_mount)
+            await self._look_at_mount()
         self._progress.refresh(self._elapsed_ms() or 0)
         log_tail = self._log_tail() if status.exit_code else ""
         failure = diagnosis.diagnose(

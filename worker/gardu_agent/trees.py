@@ -50,6 +50,10 @@ def remove(root: Path) -> None:
             subprocess.run([*command, "--", root], env={"PATH": os.defpath}, capture_output=True)
 
 
+def folders_above(path: str) -> list[str]:
+    return [path[:place] for place, letter in enumerate(path) if letter == "/"]
+
+
 def matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
     """A glob, in a time that no pattern can blow up. Both are lists of names."""
     reached = {0}  # Places in the pattern.
