@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 SLOW_TESTS := $(filter-out %/test_main_path.py,$(wildcard tests/end_to_end/test_*.py)) \
-	tests/train/test_resuming.py tests/simulation tests/scheduling/test_simulator.py
+	tests/sdk/train/test_resuming.py tests/simulation tests/server/jobs/scheduling/test_simulator.py
 # Or each test process would compile Gardu and its tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -37,7 +37,7 @@ format: install ## Fix style
 test: lint ## Run the checks and the tests
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
 		$(addprefix --ignore ,$(SLOW_TESTS) tests/promises/test_schemathesis.py) \
-		$(addprefix --ignore tests/,browser recipes providers runtimes)
+		$(addprefix --ignore tests/,browser sdk/train/recipes worker/providers agent/runtimes)
 
 test-slow: install ## Run the simulations, and the end-to-end tests beyond the main path
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(SLOW_TESTS)
@@ -52,14 +52,14 @@ test-browser: install ## Use the dashboard in Chromium
 	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/browser
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
-	$(BIN)/pytest tests/recipes
+	$(BIN)/pytest tests/sdk/train/recipes
 
 test-beds: install ## Test the providers, runtimes and deploy/ on sshd, Docker, Kubernetes and Slurm; needs root
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/providers tests/runtimes
-	$(BIN)/python -m tests.beds deploy -- $(BIN)/pytest tests/beds/deploy
-	$(BIN)/python -m tests.beds docker -- $(BIN)/pytest tests/beds/docker tests/runtimes
-	$(BIN)/python -m tests.beds kubernetes -- $(BIN)/pytest tests/providers tests/beds/kubernetes
-	$(BIN)/python -m tests.beds slurm -- $(BIN)/pytest tests/providers
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/worker/providers tests/agent/runtimes
+	$(BIN)/python -m tests.testbeds deploy -- $(BIN)/pytest tests/testbeds/deploy
+	$(BIN)/python -m tests.testbeds docker -- $(BIN)/pytest tests/testbeds/docker tests/agent/runtimes
+	$(BIN)/python -m tests.testbeds kubernetes -- $(BIN)/pytest tests/worker/providers tests/testbeds/kubernetes
+	$(BIN)/python -m tests.testbeds slurm -- $(BIN)/pytest tests/worker/providers
 
 test-gpu: install ## Run the tests that need a GPU
 	$(BIN)/pytest -m gpu

@@ -24,10 +24,10 @@ import aiohttp
 import httpx
 import psutil
 
-from tests.beds.cache import CACHE
 from tests.support.endpoints import HELLO, deploy_echo, engine_of, engine_totals, openai_client
 from tests.support.processes import Service, clean_env, free_port, program
 from tests.support.stacks import Embedded
+from tests.testbeds.cache import CACHE
 
 LITELLM = "1.108.22"
 TURNS, SECONDS, STREAMS, WORDS = 5, 4, 500, 100

@@ -15,7 +15,7 @@ from gardu.planner import memory, plans
 from gardu.planner.hardware import GPUS
 from gardu.planner.request import PlanRequest
 from gardu.planner.work import Split, Work
-from gardu.recipes.shapes import KNOWN
+from gardu.spec.recipes.shapes import KNOWN
 
 # As their makers publish them.
 PARAMETERS = {

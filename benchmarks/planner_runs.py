@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gardu.planner import plans
 from gardu.planner.request import PlanRequest
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "planner"
 

@@ -17,18 +17,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from gardu import JobSpec, service_log
-from gardu.protocol import Wiring
+from gardu.protocol.agent import Wiring
+from gardu_server.app.schema import open_platform
 from gardu_server.core.process import tune_the_interpreter
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import inventory
 from gardu_server.jobs import admission, attempts, queue
 from gardu_server.jobs import service as jobs
-from gardu_server.scheduling import survey
-from gardu_server.scheduling.policy.bits import numbers_in
-from gardu_server.scheduling.policy.forecast import forecast
-from gardu_server.scheduling.policy.plan import plan
-from gardu_server.scheduling.policy.topology import Fleet
-from gardu_server.schema import open_platform
+from gardu_server.jobs.scheduling import snapshot_reader
+from gardu_server.jobs.scheduling.policy.bits import numbers_in
+from gardu_server.jobs.scheduling.policy.forecast import forecast
+from gardu_server.jobs.scheduling.policy.plan import plan
+from gardu_server.jobs.scheduling.policy.topology import Fleet
 from tests.support.servers import Postgres
 from tests.support.snapshots import DAY, HOUR, NOW, hosts, job, snapshot
 from tests.support.world import Node, World
@@ -119,7 +119,7 @@ def database_ms(taken, **database):
         times = []
         for _ in range(RUNS):
             began = time.perf_counter()
-            read = world.read(survey.take).snapshot
+            read = world.read(snapshot_reader.take).snapshot
             times.append((time.perf_counter() - began) * 1000)
         assert (len(read.queue), len(read.running)) == (len(taken.queue), len(taken.running))
     return statistics.median(times)

@@ -14,10 +14,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from benchmarks import races
-from tests.beds import slurm_bed
-from tests.beds.bed import Bed
 from tests.support.servers import Postgres
 from tests.support.stacks import Embedded, Separate
+from tests.testbeds import slurm_bed
+from tests.testbeds.bed import Bed
 
 CREDIT_IDR = 10**10
 SET_UPS = "embedded", "PostgreSQL + Redis"

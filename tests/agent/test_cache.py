@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from gardu.transport import Transport
+from gardu.client.transport import Transport
 from gardu_agent import trees
 from gardu_agent.cache import Cache
 from gardu_agent.mirror import Mirror

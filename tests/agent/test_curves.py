@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gardu.protocol import MAX_CURVE_POINTS
+from gardu.protocol.agent import MAX_CURVE_POINTS
 from gardu_agent.progress import ProgressFile
 from gardu_server.jobs import curves
 

@@ -2,7 +2,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from gardu import GarduError
-from gardu.fields import Slug
+from gardu.spec.fields import Slug
 from gardu_agent.hardware.amd import Amd
 from gardu_agent.hardware.discovery import Inventory, choose, discover, type_name
 from gardu_agent.hardware.vendor import Gpu

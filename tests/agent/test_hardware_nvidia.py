@@ -5,7 +5,7 @@ import pynvml
 import pytest
 
 from gardu import GarduError
-from gardu.protocol import Wiring
+from gardu.protocol.agent import Wiring
 from gardu_agent.hardware import wiring, xid
 from gardu_agent.hardware.discovery import type_name
 from gardu_agent.hardware.nvidia import Nvidia

@@ -5,9 +5,9 @@ import os
 import pytest
 
 from gardu import InputError
+from gardu.client.transfers import local_names
 from gardu.models import Output
-from gardu.spec_file import load_spec
-from gardu.transfers import local_names
+from gardu.spec.loading import load_spec
 from gardu_agent import outputs
 from gardu_agent.workspace import Workspace
 

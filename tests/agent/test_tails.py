@@ -4,7 +4,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gardu.protocol import Milestones
+from gardu.protocol.agent import Milestones
 from gardu_agent.log_writer import Log
 from gardu_agent.progress import ProgressFile
 from gardu_agent.tails import next_log_piece

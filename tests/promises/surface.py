@@ -9,9 +9,10 @@ from importlib import import_module
 from pydantic import BaseModel, TypeAdapter
 from typer.main import get_command
 
-from gardu import Client, protocol
+from gardu import Client
 from gardu.cli.tree import build
-from gardu_server.api.app import create_app
+from gardu.protocol import agent
+from gardu_server.app.api import create_app
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from tests.support.processes import ROOT
@@ -26,8 +27,8 @@ def openapi():
 
 
 def agent_messages():
-    sent = protocol.AgentMessage | protocol.Join | protocol.Round
-    received = protocol.Desired | protocol.Listing | protocol.OutputsListing
+    sent = agent.AgentMessage | agent.Join | agent.Round
+    received = agent.Desired | agent.Listing | agent.OutputsListing
     return {
         "sent": TypeAdapter(sent).json_schema(),
         "received": TypeAdapter(received).json_schema(),

@@ -11,10 +11,11 @@ from datetime import datetime
 
 import pytest
 
+from gardu_server.app.schema import open_platform
+from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.settings import Settings
-from gardu_server.custody import backups, holds, sealed
-from gardu_server.recovery import unconfirmed
-from gardu_server.schema import open_platform
+from gardu_server.ops import key_rotation
+from gardu_server.ops.backup import backups, holds
 from tests.promises import breaks, surface
 from tests.promises.release import RELEASES, content_of, read
 from tests.support.dashboard import PATIENT, Browser
@@ -112,7 +113,7 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
         for path, then in said["answers"].items():
             now = content_of((admin if "/admin/" in path else customer).get(path))
             assert still_there(then, now) == then, path
-        world.read(sealed.require_readable, world.platform.settings)
+        world.read(key_rotation.require_readable, world.platform.settings)
         assert Browser(world).sign_in("owner@example.com").path == "/"
         assert customer.post("/v1/jobs", json={"command": "x", "gpu_type": "h200"}).is_success
         world.assert_sound()

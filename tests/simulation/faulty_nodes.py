@@ -1,6 +1,6 @@
 """Scripted nodes on a bad network, with bad clocks."""
 
-from gardu.protocol import Failure, LogPiece, Phase, Report
+from gardu.protocol.agent import Failure, LogPiece, Phase, Report
 from gardu_server.jobs.logs import LogGap
 from tests.support.world import Node, Process
 

@@ -7,25 +7,23 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from itertools import combinations
-from unittest import mock
 
 import structlog
 from sqlalchemy import event, text
 
 from gardu.models import FINAL_STATES
-from gardu_server.accounts.access import SYSTEM
-from gardu_server.agents.watchdog import Watchdog
-from gardu_server.core import quick
+from gardu_server.billing.metering import refunds
+from gardu_server.billing.metering.service import meter_due
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import upkeep
+from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
-from gardu_server.metering import refunds
-from gardu_server.metering.service import meter_due
-from gardu_server.reservations import calendar
-from gardu_server.reservations import service as reservations
-from gardu_server.scheduling.service import schedule
+from gardu_server.jobs.agents.watchdog import Watchdog
+from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.reservations import service as reservations
+from gardu_server.jobs.scheduling.service import schedule
 from gardu_worker.service import reconcile
 from gardu_worker.tasks import TASKS
 from tests.simulation.faulty_nodes import FaultyNode
@@ -67,10 +65,7 @@ class Simulation:
     def run(self, events):
         event.listen(Tx, "before_commit", self._maybe_crash)
         try:
-            with (
-                structlog.testing.capture_logs() as logged,
-                mock.patch.object(quick, "execute", self._execute_or_crash),
-            ):
+            with structlog.testing.capture_logs() as logged:
                 for number in range(events):
                     self._one_event()
                     assert not complaints(logged), logged
@@ -94,10 +89,6 @@ class Simulation:
             if self._steps_to_crash < 0:
                 self._steps_to_crash = None
                 raise Crash
-
-    def _execute_or_crash(self, *arguments, execute=quick.execute):
-        self._maybe_crash()
-        return execute(*arguments)
 
     def _send_task(self, *task):
         self._maybe_crash()  # After the commit, and before the message.

@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from gardu.pool_spec import PoolSpec
-from gardu_server.accounts.access import SYSTEM
+from gardu.spec.pool import PoolSpec
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.paging import Window
 from gardu_server.fleet import pools, upkeep
+from gardu_server.identity.permissions import SYSTEM
 from gardu_worker import providers
 from gardu_worker.providers.base import WontStart
 from gardu_worker.service import reconcile

@@ -7,16 +7,16 @@ from collections import Counter
 from datetime import timedelta
 from html.parser import HTMLParser
 
-from gardu.protocol import GpuSample
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts import users
-from gardu_server.accounts.access import SYSTEM
+from gardu.protocol.agent import GpuSample
 from gardu_server.billing import prices
-from gardu_server.invoicing import statements
-from gardu_server.people import passwords, signing_in
+from gardu_server.finance.invoicing import statements
+from gardu_server.fleet.telemetry import service as telemetry
+from gardu_server.identity import accounts, users
+from gardu_server.identity.login import passwords
+from gardu_server.identity.login import sign_in as signing_in
+from gardu_server.identity.permissions import SYSTEM
 from gardu_server.serving import figures
 from gardu_server.serving.controller import Controller
-from gardu_server.telemetry import service as telemetry
 from gardu_server.web import serving, site
 from tests.support.money import SELLER, wib
 from tests.support.world import Node, World

@@ -16,7 +16,7 @@ from pathlib import Path
 from tests.support.jobs import BRISK
 from tests.support.processes import ROOT, clean_env, free_port
 
-MEDDLER = ROOT / "tests/recipes/meddler"
+MEDDLER = ROOT / "tests/sdk/train/recipes/meddler"
 
 
 class Forked:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gardu.models import Job
-from gardu.spec_file import load_spec
+from gardu.spec.loading import load_spec
 from tests.support.jobs import BRISK
 from tests.support.processes import ROOT
 from tests.support.stacks import Embedded

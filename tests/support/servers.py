@@ -21,8 +21,8 @@ import redis
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.beds.cache import CACHE
 from tests.support.processes import Service, free_port, program
+from tests.testbeds.cache import CACHE
 
 
 def _place(fsync):

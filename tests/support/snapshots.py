@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from gardu_server.scheduling.policy.bits import mask_of, numbers_in
-from gardu_server.scheduling.policy.plan import plan
-from gardu_server.scheduling.policy.snapshot import (
+from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.jobs.scheduling.policy.plan import plan
+from gardu_server.jobs.scheduling.policy.snapshot import (
     UNKNOWN,
     Allowance,
     Request,
@@ -12,7 +12,7 @@ from gardu_server.scheduling.policy.snapshot import (
     Running,
     Snapshot,
 )
-from gardu_server.scheduling.policy.topology import Fleet, Host, Shape
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Host, Shape
 
 NOW = 10**6
 HOUR, DAY = 3600, 86400

@@ -7,7 +7,7 @@ from functools import cached_property
 import httpx
 
 from gardu import Client, JobSpec
-from gardu.protocol import (
+from gardu.protocol.agent import (
     AttemptReport,
     Condition,
     Failure,
@@ -19,30 +19,30 @@ from gardu.protocol import (
     Report,
     Round,
 )
-from gardu_server.accounts import keys
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import SYSTEM
-from gardu_server.agents.link import Link
-from gardu_server.agents.watchdog import Watchdog
-from gardu_server.api.serving import listen, serving
+from gardu_server.app.server import listen, serving
 from gardu_server.billing import credits, journal, prices, standing
+from gardu_server.billing.metering import runway
+from gardu_server.billing.metering.service import keep_accounts, meter_due
+from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
+from gardu_server.finance.invoicing.sales import TransferIn
+from gardu_server.finance.payments import top_ups
 from gardu_server.fleet import joining
 from gardu_server.fleet.nodes import Location
-from gardu_server.invoicing.sales import TransferIn
+from gardu_server.identity import accounts, keys
+from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
-from gardu_server.metering import books, runway
-from gardu_server.metering.service import keep_accounts, meter_due
-from gardu_server.payments import top_ups
-from gardu_server.quotas import service as quotas
-from gardu_server.reservations import service as reservations
-from gardu_server.scheduling.service import schedule
-from gardu_server.volumes import access
+from gardu_server.jobs.agents.link import Link
+from gardu_server.jobs.agents.watchdog import Watchdog
+from gardu_server.jobs.reservations import service as reservations
+from gardu_server.jobs.scheduling.service import schedule
+from gardu_server.ops import reconciliation
+from gardu_server.storage.volumes import access
 from gardu_worker.tasks import TASKS
 from tests.support.processes import NO_CERTIFICATES
 
@@ -144,7 +144,7 @@ class World:
         self.settle()
 
     def assert_sound(self):
-        assert self.read(books.check, SYSTEM).differences == []
+        assert self.read(reconciliation.check, SYSTEM).differences == []
 
 
 class Customer:

@@ -13,8 +13,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from gardu.errors import ApiError
-from gardu.protocol import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
-from gardu.splicing import until_first_ends
+from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
+from gardu.protocol.splicing import until_first_ends
 from gardu_agent import diagnosis, health, preparation
 from gardu_agent.erasure import Eraser
 from gardu_agent.monitor import Monitor

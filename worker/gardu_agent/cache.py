@@ -18,9 +18,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.chunks import Mover
+from gardu.files.chunks import Mover
 from gardu.models import VolumeFile
-from gardu.protocol import MOST_CACHED_VOLUMES
+from gardu.protocol.agent import MOST_CACHED_VOLUMES
 from gardu.units import format_bytes
 from gardu_agent import trees
 from gardu_agent.staging import Abandoned, StagingError

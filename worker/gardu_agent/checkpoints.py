@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from gardu.chunks import DAMAGED
 from gardu.errors import ApiError, GarduError
-from gardu.protocol import CHECKPOINTS, LAST_ROUND, RESUMED, Assignment, Round
+from gardu.files.chunks import DAMAGED
+from gardu.protocol.agent import CHECKPOINTS, LAST_ROUND, RESUMED, Assignment, Round
 from gardu_agent import environment, staging, trees
 from gardu_agent.mirror import Advance, Mirror
 from gardu_agent.node import Node

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gardu.protocol import Assignment
+from gardu.protocol.agent import Assignment
 from gardu_agent import environment, trees
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import Cell, Mount

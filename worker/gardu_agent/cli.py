@@ -75,8 +75,8 @@ def agent(
     import structlog
 
     from gardu import service_log
-    from gardu.protocol import CPU_TYPE
-    from gardu.transport import Transport
+    from gardu.client.transport import Transport
+    from gardu.protocol.agent import CPU_TYPE
     from gardu_agent import checkup, identity, runtimes
     from gardu_agent.agent import Agent
     from gardu_agent.cache import Cache
@@ -130,7 +130,7 @@ def doctor(
     """Check this machine as a node, and say how to fix each finding. Exits 1 on a failure."""
     _require_agent()
     from gardu import service_log
-    from gardu.transport import checked_url
+    from gardu.client.transport import checked_url
     from gardu_agent import checkup
     from gardu_agent.checkup import Finding
     from gardu_agent.faults import Baseline

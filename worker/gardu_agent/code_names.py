@@ -5,7 +5,7 @@ import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
-from gardu.stray_files import is_clutter
+from gardu.files.stray_files import is_clutter
 from gardu_agent import trees
 
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from gardu.protocol import MAX_CURVE_POINTS, CurvePoint
+from gardu.protocol.agent import MAX_CURVE_POINTS, CurvePoint
 
 _MOST_SPREAD_POINTS = MAX_CURVE_POINTS - 3  # Beside the three that are always kept.
 _LARGEST_STEP = 1e30

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from gardu.errors import ApiError, InputError
-from gardu.protocol import Assignment, Attached, Failure
+from gardu.protocol.agent import Assignment, Attached, Failure
 from gardu.units import format_bytes
 from gardu_agent import checkpoints, outputs, staging, trees, undelivered, volumes
 from gardu_agent.node import Node

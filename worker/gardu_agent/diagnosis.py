@@ -5,7 +5,7 @@ import re
 import signal
 from collections.abc import Sequence
 
-from gardu.protocol import Failure
+from gardu.protocol.agent import Failure
 from gardu_agent.crash_log import Crash, read_crash
 from gardu_agent.supervision import Status
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import structlog
 
 from gardu.errors import GarduError
-from gardu.protocol import MOST_OWNER_IDS, OwnerIds
+from gardu.protocol.agent import MOST_OWNER_IDS, OwnerIds
 from gardu_agent import trees
 from gardu_agent.node import Node
 

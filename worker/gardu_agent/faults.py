@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.private_files import write_private
+from gardu.files.private import write_private
 from gardu_agent.hardware.infiniband import Port
 from gardu_agent.hardware.vendor import Reading
 

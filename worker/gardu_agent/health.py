@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from gardu.protocol import Phase
+from gardu.protocol.agent import Phase
 from gardu_agent import diagnosis, trees, undelivered
 from gardu_agent.environment import shared_checkpoints
 from gardu_agent.node import Node

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import structlog
 
+from gardu.client.transport import Transport
 from gardu.errors import ApiError, GarduError, ServerUnreachable
-from gardu.private_files import write_private
-from gardu.transport import Transport
+from gardu.files.private import write_private
 
 log = structlog.get_logger()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import structlog
 
-from gardu.protocol import Phase
+from gardu.protocol.agent import Phase
 from gardu_agent import activity
 from gardu_agent.hardware.vendor import Reading
 from gardu_agent.life import Life

@@ -10,13 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu import chunks
-from gardu.archive import safe_relative_path
+from gardu.client.transport import Transport
 from gardu.errors import InputError
-from gardu.fields import path_in_volume
+from gardu.files import chunks
+from gardu.files.archive import safe_relative_path
 from gardu.models import VolumeFile
-from gardu.protocol import Listing
-from gardu.transport import Transport
+from gardu.protocol.agent import Listing
+from gardu.spec.fields import path_in_volume
 from gardu_agent import staging, trees
 from gardu_agent.cache import hand_over
 

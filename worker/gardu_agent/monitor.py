@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import structlog
 
-from gardu.protocol import Condition, Failure, GpuSample, Phase, SelfTest
+from gardu.protocol.agent import Condition, Failure, GpuSample, Phase, SelfTest
 from gardu_agent import checkup, faults
 from gardu_agent.faults import Baseline, Fault
 from gardu_agent.hardware import infiniband

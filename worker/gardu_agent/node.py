@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from gardu.client.transport import Transport
 from gardu.errors import InputError
-from gardu.protocol import Assignment, Hardware, Hello
-from gardu.transport import Transport
+from gardu.protocol.agent import Assignment, Hardware, Hello
 from gardu_agent.cache import Cache
 from gardu_agent.hardware import infiniband, wiring
 from gardu_agent.hardware.discovery import Inventory

@@ -8,8 +8,8 @@ from contextlib import suppress
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from gardu.protocol import Assignment
-from gardu.splicing import TOKEN_HEADER, splice
+from gardu.protocol.agent import Assignment
+from gardu.protocol.splicing import TOKEN_HEADER, splice
 from gardu_agent.node import Node
 from gardu_agent.workspace import Workspace
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gardu.errors import InputError
-from gardu.requirements_file import is_remote
+from gardu.spec.requirements_file import is_remote
 from gardu.units import format_seconds
 from gardu_agent import chores, environment, pip_plan, trees
 from gardu_agent.staging import Abandoned, StagingError

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu import requirements_file
 from gardu.errors import InputError
-from gardu.requirements_file import Line, Reading, is_remote
+from gardu.spec import requirements_file
+from gardu.spec.requirements_file import Line, Reading, is_remote
 
 
 class PipRun(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gardu.protocol import Assignment
+from gardu.protocol.agent import Assignment
 from gardu_agent import (
     checkpoints,
     chores,

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from gardu.protocol import CurvePoint, Milestones
+from gardu.protocol.agent import CurvePoint, Milestones
 from gardu_agent.curve import Curve
 from gardu_agent.tails import read_from
 

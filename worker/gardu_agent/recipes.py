@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from gardu.protocol import BAD_INPUT_EXIT_CODE
-from gardu.recipes import result_size
+from gardu.protocol.agent import BAD_INPUT_EXIT_CODE
+from gardu.spec.recipes import result_size
 from gardu.units import format_seconds
 from gardu_agent import chores, environment
 from gardu_agent.runtimes.base import Mount

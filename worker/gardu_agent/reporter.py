@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import structlog
 
-from gardu.protocol import Assignment, AttemptReport, LogPiece, Phase, Report, Telemetry
+from gardu.protocol.agent import Assignment, AttemptReport, LogPiece, Phase, Report, Telemetry
 from gardu_agent.monitor import Monitor
 from gardu_agent.run import Run
 from gardu_agent.tails import next_log_piece

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import psutil
 import structlog
 
-from gardu.protocol import Assignment, AttemptReport, Failure, Phase
+from gardu.protocol.agent import Assignment, AttemptReport, Failure, Phase
 from gardu_agent import (
     checkpoints,
     diagnosis,

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from statistics import fmean
 
-from gardu.protocol import GpuSample
+from gardu.protocol.agent import GpuSample
 from gardu_agent.hardware.vendor import Reading
 
 _MOST_WAITING = 4096  # While the server is away. The oldest go first.

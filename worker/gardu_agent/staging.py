@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from gardu import archive
+from gardu.client.transport import Transport
 from gardu.errors import ApiError, InputError, ServerUnreachable
+from gardu.files import archive
 from gardu.models import Output
-from gardu.protocol import OUTPUTS_FOLDER, Assignment, Failure, OutputsListing
-from gardu.transport import Transport
+from gardu.protocol.agent import OUTPUTS_FOLDER, Assignment, Failure, OutputsListing
 from gardu_agent import code_names, trees
 from gardu_agent.workspace import Workspace
 

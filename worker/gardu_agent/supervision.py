@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from gardu.protocol import LOG_TAIL_BYTES, SHORTEST_MASKED_BYTES, Assignment
+from gardu.protocol.agent import LOG_TAIL_BYTES, SHORTEST_MASKED_BYTES, Assignment
 from gardu_agent.process_tree import first_process
 from gardu_agent.runtimes.base import Launch
 

@@ -12,7 +12,7 @@ import structlog
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidHandshake, WebSocketException
 
-from gardu.protocol import FETCH_SECONDS, Undelivered
+from gardu.protocol.agent import FETCH_SECONDS, Undelivered
 from gardu_agent import trees
 from gardu_agent.node import Node
 

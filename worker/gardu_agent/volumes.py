@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from gardu.errors import ApiError
-from gardu.protocol import Assignment, Attached
+from gardu.protocol.agent import Assignment, Attached
 from gardu.units import format_bytes
 from gardu_agent import environment
 from gardu_agent.mirror import Mirror

@@ -6,7 +6,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from gardu.protocol import SOCKET_NAME
+from gardu.protocol.agent import SOCKET_NAME
 from gardu_agent import trees
 
 INSIDE = Path("/gardu")  # Where a container or a sandbox sees them.

@@ -6,7 +6,7 @@ import typer
 
 from gardu.cli import extras
 from gardu.cli.terminal import tell
-from gardu_server.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
+from gardu_server.app.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
 
 Slots = Annotated[
     int | None, typer.Option(min=1, max=1024, help="Give each node so many `cpu` slots, not GPUs.")
@@ -75,8 +75,8 @@ def worker(
         import structlog
 
         from gardu_server.core.process import idle_until, stop_requests
-        from gardu_server.custody import recovery
-        from gardu_server.monitoring.listener import listening
+        from gardu_server.ops.backup import recovery
+        from gardu_server.ops.monitoring.listener import listening
         from gardu_worker import local_pool, service
 
         places = local_pool.places_here(nodes, slots)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from gardu import Client, GarduError, JobSpec, format_idr
 from gardu.models import Job
-from gardu.protocol import CPU_TYPE
+from gardu.protocol.agent import CPU_TYPE
 
 # The demo must never run on a real installation's database or folder.
 _OWN_SETTINGS = ("GARDU_DATABASE_URL", "GARDU_REDIS_URL", "GARDU_DATA_DIR")

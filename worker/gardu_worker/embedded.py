@@ -9,26 +9,25 @@ from pathlib import Path
 
 from gardu.cli.terminal import tell
 from gardu.errors import GarduError
+from gardu.files.private import write_private
 from gardu.money import format_idr
-from gardu.private_files import write_private
-from gardu.protocol import CPU_TYPE
-from gardu_server.accounts import keys, users
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import SYSTEM
-from gardu_server.api.serving import listen, serving
+from gardu.protocol.agent import CPU_TYPE
+from gardu_server.app.schema import prepare_data_dir
+from gardu_server.app.server import listen, serving
 from gardu_server.billing import credits, prices
+from gardu_server.billing.metering import service as metering
 from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
-from gardu_server.custody import recovery
+from gardu_server.core.recovery import unconfirmed
 from gardu_server.fleet import nodes
 from gardu_server.fleet.pools import Place
-from gardu_server.metering import service as metering
-from gardu_server.monitoring.gauges import Gauges
-from gardu_server.monitoring.listener import listening
-from gardu_server.people import letters, signing_in
-from gardu_server.recovery import unconfirmed
-from gardu_server.schema import prepare_data_dir
+from gardu_server.identity import accounts, keys, users
+from gardu_server.identity.login import emails, sign_in
+from gardu_server.identity.permissions import SYSTEM
+from gardu_server.ops.backup import recovery
+from gardu_server.ops.monitoring.gauges import Gauges
+from gardu_server.ops.monitoring.listener import listening
 from gardu_worker import local_pool, service
 
 DEMO_CREDIT_IDR = 10_000_000
@@ -163,10 +162,10 @@ def _greet(url: str, file: Path, places: list[Place], runtime: str, absent: dict
 
 def _offer_dashboard(platform: Platform, org_id: str) -> None:
     with platform.write() as tx:
-        token = signing_in.operators_link(tx, None, org_id=org_id, as_admin=True)
+        token = sign_in.operators_link(tx, None, org_id=org_id, as_admin=True)
         # Whoever starts the platform can open its database, so there is nothing to confirm.
         operator = users.find_or_add(tx, None, "Operator")
         places = users.memberships(tx, operator.id)
         unconfirmed.lift(tx, operator.id, *(place.member_id for place in places))
     tell("  Open the dashboard with this link, which works once, for an hour:")
-    tell(f"  {letters.address_of(platform.settings, token)}")
+    tell(f"  {emails.address_of(platform.settings, token)}")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
-from gardu.protocol import CPU_TYPE
+from gardu.protocol.agent import CPU_TYPE
 from gardu_agent.hardware import discovery
 from gardu_agent.hardware.discovery import Inventory
 from gardu_server.core.platform import Platform

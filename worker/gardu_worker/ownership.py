@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from gardu.private_files import write_private
+from gardu.files.private import write_private
 from gardu_server.core.platform import Platform
+from gardu_server.core.recovery import timelines
 from gardu_server.fleet import pools
-from gardu_server.recovery import timelines
 
 REASON = "this database is not in charge; see the worker's log, and 'gardu admin take-over'"
 _OWNER_FILE = ".database"

@@ -10,10 +10,11 @@ from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.custody import privacy, recovery
 from gardu_server.fleet import allocations, leftovers, orders, pools, scaling
 from gardu_server.fleet.orders import Order
 from gardu_server.jobs import repairs
+from gardu_server.ops import privacy
+from gardu_server.ops.backup import recovery
 from gardu_worker import ownership, providers
 from gardu_worker.providers.base import Eraser, Provider, ProviderError, WontStart
 

@@ -4,24 +4,24 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from gardu_server.api import idempotency
 from gardu_server.core import bus, outbox
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
-from gardu_server.custody import privacy
+from gardu_server.core.recovery import timelines
+from gardu_server.finance.payments import checkout
 from gardu_server.fleet import scaling
+from gardu_server.fleet.telemetry import retention
+from gardu_server.http import idempotency
+from gardu_server.identity.login import links, throttle
 from gardu_server.jobs import log_archive
-from gardu_server.notifications import courier, mail
-from gardu_server.payments import checkout
-from gardu_server.people import links, throttle
-from gardu_server.recovery import timelines
-from gardu_server.reservations import calendar
-from gardu_server.scheduling import service as scheduler
+from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.scheduling import service as scheduler
+from gardu_server.notifications import mail, webhook_sender
+from gardu_server.ops import privacy
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.storage import blobs
-from gardu_server.telemetry import retention
-from gardu_server.volumes import upkeep
+from gardu_server.storage.volumes import upkeep
 from gardu_worker.celery_app import running_worker
 
 
@@ -40,7 +40,7 @@ def tidy_storage(platform: Platform) -> float | None:
     blobs.remove_stale_drafts(platform.settings)
     with platform.write() as tx:
         traffic.forget_old(tx)
-        courier.forget_old(tx)
+        webhook_sender.forget_old(tx)
         links.forget_expired(tx)
         throttle.forget_old(tx)
     privacy.finish_erasures(platform)
@@ -68,7 +68,7 @@ def running(platform: Platform) -> Iterator[None]:
         running_loop(
             platform, bus.MAIL, partial(if_in_charge, platform, mail.send_due), period_seconds=5
         ),
-        courier.Courier(platform).running(),
+        webhook_sender.Courier(platform).running(),
         scheduler.running(platform),
         Controller(platform).running(),
     ):

@@ -6,8 +6,6 @@ from sqlalchemy import select
 
 from gardu.models import WalletEntry
 from gardu.money import format_idr
-from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, org_for_admin, scoped
-from gardu_server.audit import service as audit
 from gardu_server.billing import journal, ledger, movements, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.models import Entry, Grant
@@ -17,6 +15,15 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.loop import surviving
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import (
+    Caller,
+    Permission,
+    get_scoped,
+    lock_org,
+    org_for_admin,
+    scoped,
+)
 from gardu_server.notifications.events import Event
 
 
@@ -68,7 +75,7 @@ def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> Wa
 
 
 def list_expiring(tx: Tx, caller: Caller, window: Window) -> Rows[Grant]:
-    live = scoped(Grant, caller.require(May.SEE_ACCOUNT)).where(Grant.left_idr > 0)
+    live = scoped(Grant, caller.require(Permission.SEE_ACCOUNT)).where(Grant.left_idr > 0)
     return page_of(tx, live, Grant.entry_id, window)
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import Row, func, select, tuple_
 
 from gardu.models import WalletEntry
-from gardu_server.accounts.access import Caller, May, scoped
 from gardu_server.billing.chart import WALLET_KINDS, Kind, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.permissions import Caller, Permission, scoped
 
 Line = Row[*tuple[Any, ...]]  # An entry's columns.
 
@@ -29,7 +29,9 @@ def view(entry: Entry) -> WalletEntry:
 
 
 def list_entries(tx: Tx, caller: Caller, window: Window) -> Rows[WalletEntry]:
-    query = scoped(Entry, caller.require(May.SEE_ACCOUNT)).where(Entry.kind.in_(WALLET_KINDS))
+    query = scoped(Entry, caller.require(Permission.SEE_ACCOUNT)).where(
+        Entry.kind.in_(WALLET_KINDS)
+    )
     rows = page_of(tx, query, Entry.number, window, newest_first=True)
     return Rows([view(entry) for entry in rows.items], rows.next_cursor)
 

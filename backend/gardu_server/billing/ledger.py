@@ -3,19 +3,18 @@
 from datetime import datetime
 from typing import cast
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, insert, select
 
-from gardu_server.accounts.access import lock_org
 from gardu_server.billing.chart import ACCOUNTS, Account, Kind, side, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core import metrics
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import this_month
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick, insertion
+from gardu_server.identity.permissions import lock_org
 
-_CAUSED = Quick(select(Entry.id).filter_by(cause=bindparam("cause")))
-_WALLET = Quick(
+_CAUSED = select(Entry).filter_by(cause=bindparam("cause"))
+_WALLET = (
     select(Wallet).filter_by(org_id=bindparam("org_id")).execution_options(populate_existing=True)
 )
 
@@ -25,7 +24,7 @@ class LedgerError(Exception):
 
 
 def find(tx: Tx, cause: str) -> Entry | None:
-    return next((tx.get_one(Entry, id_) for (id_,) in tx.rows(_CAUSED, cause=cause)), None)
+    return tx.scalar(_CAUSED, {"cause": cause})
 
 
 def wallet_in_hand(tx: Tx, org_id: str) -> Wallet | None:
@@ -38,7 +37,7 @@ def locked_wallet(tx: Tx, org_id: str) -> Wallet:
     # Kept, or the session would forget it between calls and read it again.
     wallets: dict[str, Wallet] = tx.info.setdefault("wallets", {})
     if org_id not in wallets:
-        wallet = next(iter(tx.load(_WALLET, org_id=org_id)), None)
+        wallet = tx.scalar(_WALLET, {"org_id": org_id})
         if wallet is None:
             tx.add(wallet := Wallet(org_id=org_id, open_from=this_month(tx).start))
             tx.flush()
@@ -93,7 +92,7 @@ def post(
         "at": tx.now,
         "counts_at": max(counts_at or tx.now, wallet.open_from),
     }
-    tx.run(insertion(Entry), **entry)
+    tx.change(insert(Entry), entry)
     tx.afterwards.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
     return Entry(**entry)
 

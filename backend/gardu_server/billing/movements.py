@@ -4,7 +4,6 @@ from datetime import datetime
 from typing import TypedDict, Unpack
 
 from gardu.money import MAX_IDR, format_idr
-from gardu_server.accounts.access import scoped
 from gardu_server.billing import journal, ledger, wallets
 from gardu_server.billing.chart import Kind, wallet_sign
 from gardu_server.billing.models import Entry, Grant, Wallet
@@ -12,6 +11,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import Invalid
 from gardu_server.core.months import month_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.permissions import scoped
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 

@@ -9,15 +9,14 @@ from sqlalchemy.orm import aliased
 
 from gardu import models as answers
 from gardu.money import format_idr
-from gardu_server.accounts.access import Caller
-from gardu_server.audit import service as audit
 from gardu_server.billing.models import Price, Wallet
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller
 
 _WHOLE_BASIS_POINTS = 10_000
 _Later = aliased(Price)
@@ -33,10 +32,7 @@ _IN_FORCE = select(Price).where(
     .exists(),
 )
 _OF_TYPE = _IN_FORCE.where(Price.gpu_type == bindparam("gpu_type"))
-_RATES = Quick(_OF_TYPE.with_only_columns(*Price.__table__.c), is_steady=True)
-_DISCOUNT = Quick(
-    select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id")), is_steady=True
-)
+_DISCOUNT = select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id"))
 
 
 class Rate(NamedTuple):
@@ -50,7 +46,7 @@ def rates(
     tx: Tx, gpu_type: str, tier: str = "on_demand", org_id: str | None = None
 ) -> dict[str | None, Rate]:
     """By region. None stands for those that have no price of their own."""
-    found = tx.rows(_RATES, at=tx.now, gpu_type=gpu_type)
+    found = tx.scalars(_OF_TYPE, {"at": tx.now, "gpu_type": gpu_type}).all()
     discount = _discount_basis_points(tx, org_id)
     return {price.region: rate for price in found if (rate := _rate(tx, price, tier, discount))}
 
@@ -165,7 +161,11 @@ def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
 
 
 def _discount_basis_points(tx: Tx, org_id: str | None) -> int:
-    return sum(points for (points,) in tx.rows(_DISCOUNT, org_id=org_id)) if org_id else 0
+    return (
+        sum(points for (points,) in tx.execute(_DISCOUNT, {"org_id": org_id}).all())
+        if org_id
+        else 0
+    )
 
 
 def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate | None:

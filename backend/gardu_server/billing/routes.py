@@ -4,14 +4,15 @@ from fastapi import Path
 from pydantic import Field
 
 from gardu import models as answers
-from gardu.fields import Input, Moment, Note, Rupiah, Slug
 from gardu.models import Page, Wallet, WalletEntry
-from gardu_server.accounts.access import May, org_for_admin
-from gardu_server.api.idempotency import Once
-from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
+from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
 from gardu_server.billing import credits, journal, prices, standing
+from gardu_server.billing.metering import runway
 from gardu_server.core.platform import Tx
-from gardu_server.metering import runway
+from gardu_server.http.idempotency import IdempotencyKey
+from gardu_server.http.routing import Paged, Server, page
+from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
 admin = admin_router()
@@ -45,13 +46,13 @@ class PriceLineIn(_SpotPriceIn):
 
 
 @router.get("/wallet")
-def get_wallet(server: Server, caller: Who) -> Wallet:
+def get_wallet(server: Server, caller: CurrentCaller) -> Wallet:
     with server.read() as tx:
-        return runway.wallet(tx, caller.require(May.SEE_ACCOUNT))
+        return runway.wallet(tx, caller.require(Permission.SEE_ACCOUNT))
 
 
 @router.get("/wallet/entries")
-def list_wallet_entries(server: Server, caller: Who, window: Paged) -> Page[WalletEntry]:
+def list_wallet_entries(server: Server, caller: CurrentCaller, window: Paged) -> Page[WalletEntry]:
     """Newest first. The amounts sum to the balance."""
     with server.read() as tx:
         return page(journal.list_entries(tx, caller, window), WalletEntry)
@@ -59,14 +60,14 @@ def list_wallet_entries(server: Server, caller: Who, window: Paged) -> Page[Wall
 
 @router.get("/wallet/expiring-credits")
 def list_expiring_credits(
-    server: Server, caller: Who, window: Paged
+    server: Server, caller: CurrentCaller, window: Paged
 ) -> Page[answers.ExpiringCredit]:
     with server.read() as tx:
         return page(credits.list_expiring(tx, caller, window), answers.ExpiringCredit)
 
 
 @router.get("/gpu-types")
-def list_gpu_types(server: Server, caller: Who, window: Paged) -> Page[answers.GpuType]:
+def list_gpu_types(server: Server, caller: CurrentCaller, window: Paged) -> Page[answers.GpuType]:
     with server.read() as tx:
         return page(prices.list_gpu_types(tx, caller.org_id, window), answers.GpuType)
 
@@ -79,13 +80,15 @@ def list_prices(server: Server, window: Paged, gpu_type: Slug | None = None) -> 
 
 
 @admin.get("/orgs/{org_id}/wallet")
-def get_org_wallet(org_id: str, server: Server, caller: Who) -> Wallet:
+def get_org_wallet(org_id: str, server: Server, caller: CurrentCaller) -> Wallet:
     with server.read() as tx:
         return runway.wallet(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.post("/orgs/{org_id}/credits", status_code=201)
-def credit_wallet(org_id: str, body: CreditIn, caller: Who, once: Once) -> WalletEntry:
+def credit_wallet(
+    org_id: str, body: CreditIn, caller: CurrentCaller, once: IdempotencyKey
+) -> WalletEntry:
     """Give promotional credit. Money that a customer has paid comes in as a top-up."""
     return once.run(
         WalletEntry,
@@ -96,7 +99,7 @@ def credit_wallet(org_id: str, body: CreditIn, caller: Who, once: Once) -> Walle
 
 @admin.post("/orgs/{org_id}/credits/{entry_id}/reverse", status_code=201)
 def reverse_credit(
-    org_id: str, entry_id: str, body: NoteIn, caller: Who, once: Once
+    org_id: str, entry_id: str, body: NoteIn, caller: CurrentCaller, once: IdempotencyKey
 ) -> WalletEntry:
     """Take back a mistaken credit with an opposite entry. Safe to repeat."""
     return once.run(
@@ -105,14 +108,14 @@ def reverse_credit(
 
 
 @admin.get("/orgs/{org_id}/terms")
-def get_terms(org_id: str, server: Server, caller: Who) -> answers.BillingTerms:
+def get_terms(org_id: str, server: Server, caller: CurrentCaller) -> answers.BillingTerms:
     with server.read() as tx:
         return standing.terms_of(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.put("/orgs/{org_id}/terms")
 def set_terms(
-    org_id: str, body: standing.TermsIn, server: Server, caller: Who
+    org_id: str, body: standing.TermsIn, server: Server, caller: CurrentCaller
 ) -> answers.BillingTerms:
     """Replace the discount and the credit limit. Jobs already submitted keep their price."""
     with server.write() as tx:
@@ -120,7 +123,7 @@ def set_terms(
 
 
 @admin.put("/orgs/{org_id}/suspension")
-def suspend_org(org_id: str, body: NoteIn, server: Server, caller: Who) -> Wallet:
+def suspend_org(org_id: str, body: NoteIn, server: Server, caller: CurrentCaller) -> Wallet:
     """Stop its jobs gracefully, and let it start nothing. It can still read, download and pay."""
     with server.write() as tx:
         standing.set_suspension(tx, caller, org_id, body.note)
@@ -128,7 +131,7 @@ def suspend_org(org_id: str, body: NoteIn, server: Server, caller: Who) -> Walle
 
 
 @admin.delete("/orgs/{org_id}/suspension")
-def resume_org(org_id: str, server: Server, caller: Who) -> Wallet:
+def resume_org(org_id: str, server: Server, caller: CurrentCaller) -> Wallet:
     """Lift an admin's suspension. One for a debt stays until that is paid or forgiven."""
     with server.write() as tx:
         standing.set_suspension(tx, caller, org_id, None)
@@ -136,7 +139,7 @@ def resume_org(org_id: str, server: Server, caller: Who) -> Wallet:
 
 
 @admin.post("/orgs/{org_id}/debt/forgive")
-def forgive_debt(org_id: str, body: NoteIn, caller: Who, once: Once) -> Wallet:
+def forgive_debt(org_id: str, body: NoteIn, caller: CurrentCaller, once: IdempotencyKey) -> Wallet:
     """Write off what a reversed payment has left owing."""
 
     def forgive(tx: Tx) -> Wallet:
@@ -148,7 +151,7 @@ def forgive_debt(org_id: str, body: NoteIn, caller: Who, once: Once) -> Wallet:
 
 @admin.put("/gpu-types/{name}/price")
 def set_price(
-    name: Annotated[Slug, Path()], body: PriceIn, server: Server, caller: Who
+    name: Annotated[Slug, Path()], body: PriceIn, server: Server, caller: CurrentCaller
 ) -> answers.GpuType:
     """From now on. Jobs already submitted keep their price."""
     with server.write() as tx:
@@ -158,7 +161,7 @@ def set_price(
 
 
 @admin.post("/prices", status_code=201)
-def schedule_price(body: PriceLineIn, caller: Who, once: Once) -> answers.Price:
+def schedule_price(body: PriceLineIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.Price:
     """Set a price for one region, or from a later time."""
     amounts_idr = body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
     return once.run(
@@ -171,7 +174,7 @@ def schedule_price(body: PriceLineIn, caller: Who, once: Once) -> answers.Price:
 
 
 @admin.delete("/prices/{price_id}")
-def withdraw_price(price_id: str, server: Server, caller: Who) -> answers.Price:
+def withdraw_price(price_id: str, server: Server, caller: CurrentCaller) -> answers.Price:
     """Only one that has not started."""
     with server.write() as tx:
         return prices.withdraw(tx, caller, price_id)

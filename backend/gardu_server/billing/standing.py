@@ -4,17 +4,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gardu.fields import Count, Input, Percent, Rupiah
 from gardu.models import BillingTerms
-from gardu_server.accounts.access import Caller, org_for_admin
-from gardu_server.audit import service as audit
+from gardu.spec.fields import Count, Input, Percent, Rupiah
 from gardu_server.billing import ledger, movements, wallets
 from gardu_server.billing.chart import Kind
+from gardu_server.billing.metering import meters
 from gardu_server.billing.models import Wallet
 from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.metering import meters
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller, org_for_admin
 
 
 class TermsIn(Input):

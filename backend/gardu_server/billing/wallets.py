@@ -3,37 +3,33 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import bindparam, delete, func, insert, select, update
 
 from gardu.models import Reason
 from gardu.money import format_idr
-from gardu_server.accounts.access import lock_org, scoped
 from gardu_server.billing import ledger
 from gardu_server.billing.models import Hold, Wallet
 from gardu_server.core.errors import Suspended
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick, insertion
+from gardu_server.identity.permissions import lock_org, scoped
 
 _OTHER_HOLDS = select(func.coalesce(func.sum(Hold.amount_idr), 0).cast(Hold.amount_idr.type)).where(
     Hold.attempt_id != bindparam("attempt_id")
 )
-_HELD = Quick(_OTHER_HOLDS.where(Hold.org_id == bindparam("org_id")))
-_FUNDS = Quick(
-    select(
-        Wallet.org_id,
-        Wallet.balance_idr,
-        _OTHER_HOLDS.where(Hold.org_id == Wallet.org_id).scalar_subquery(),
-        Wallet.promo_idr,
-        Wallet.credit_limit_idr,
-        Wallet.unbilled_idr + Wallet.invoiced_idr,
-        Wallet.debt_idr,
-        Wallet.suspension_note,
-    ).where(Wallet.org_id.in_(bindparam("org_ids", expanding=True))),
-    is_steady=True,
-)
+_HELD = _OTHER_HOLDS.where(Hold.org_id == bindparam("org_id"))
+_FUNDS = select(
+    Wallet.org_id,
+    Wallet.balance_idr,
+    _OTHER_HOLDS.where(Hold.org_id == Wallet.org_id).scalar_subquery(),
+    Wallet.promo_idr,
+    Wallet.credit_limit_idr,
+    Wallet.unbilled_idr + Wallet.invoiced_idr,
+    Wallet.debt_idr,
+    Wallet.suspension_note,
+).where(Wallet.org_id.in_(bindparam("org_ids", expanding=True)))
 _OF_ATTEMPT = Hold.attempt_id == bindparam("of_attempt")
-_CHANGE_HOLD = Quick(update(Hold).where(_OF_ATTEMPT).values(amount_idr=bindparam("idr")))
-_RELEASE_HOLD = Quick(delete(Hold).where(_OF_ATTEMPT))
+_CHANGE_HOLD = update(Hold).where(_OF_ATTEMPT).values(amount_idr=bindparam("idr"))
+_RELEASE_HOLD = delete(Hold).where(_OF_ATTEMPT)
 
 
 class Funds(NamedTuple):
@@ -68,14 +64,14 @@ class Funds(NamedTuple):
 
 
 def funds_by_org(tx: Tx, org_ids: Collection[str], for_attempt_id: str = "") -> dict[str, Funds]:
-    rows = tx.rows(_FUNDS, org_ids=list(org_ids), attempt_id=for_attempt_id)
+    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids), "attempt_id": for_attempt_id}).all()
     return dict.fromkeys(org_ids, Funds()) | {row[0]: Funds._make(row[1:]) for row in rows}
 
 
 def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> Funds:
     """For an attempt, its own hold counts as available."""
     if wallet := ledger.wallet_in_hand(tx, org_id):  # Reading it would write it, at each charge.
-        [(held_idr,)] = tx.rows(_HELD, org_id=org_id, attempt_id=for_attempt_id)
+        [(held_idr,)] = tx.execute(_HELD, {"org_id": org_id, "attempt_id": for_attempt_id}).all()
         credit = wallet.credit_limit_idr, wallet.unbilled_idr + wallet.invoiced_idr
         standing = wallet.debt_idr, wallet.suspension_note
         return Funds(wallet.balance_idr, held_idr, wallet.promo_idr, *credit, *standing)
@@ -101,13 +97,15 @@ def set_hold(tx: Tx, org_id: str, attempt_id: str, amount_idr: int, *, is_new: b
     if amount_idr > funds(tx, org_id, for_attempt_id="" if is_new else attempt_id).available_idr:
         raise ledger.LedgerError(f"the hold for {attempt_id} is more than the wallet has")
     if not is_new:
-        tx.run(_CHANGE_HOLD, of_attempt=attempt_id, idr=amount_idr)
+        tx.change(_CHANGE_HOLD, {"of_attempt": attempt_id, "idr": amount_idr})
     else:
-        tx.run(insertion(Hold), attempt_id=attempt_id, org_id=org_id, amount_idr=amount_idr)
+        tx.change(
+            insert(Hold), {"attempt_id": attempt_id, "org_id": org_id, "amount_idr": amount_idr}
+        )
 
 
 def release_hold(tx: Tx, attempt_id: str) -> None:
-    tx.run(_RELEASE_HOLD, of_attempt=attempt_id)
+    tx.change(_RELEASE_HOLD, {"of_attempt": attempt_id})
 
 
 def trim_holds(tx: Tx, org_id: str) -> None:

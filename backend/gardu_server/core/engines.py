@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Engine, create_engine, event
+from sqlalchemy import Connection, Engine, Insert, create_engine, event
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DisconnectionError
 
-from gardu_server.core import quick
 from gardu_server.core.settings import Settings
 from gardu_server.core.tables import Table
 
@@ -22,14 +21,14 @@ class Engines:
     reader: Engine  # Sees one snapshot for its whole transaction.
     write_turn: AbstractContextManager[Any]
 
-    def insert_if_absent(self, table: type[Table]) -> quick.Quick:
+    def insert_if_absent(self, table: type[Table]) -> Insert:
         return _insert_if_absent(self.writer.name, table)
 
 
 @cache
-def _insert_if_absent(database: str, table: Any) -> quick.Quick:
+def _insert_if_absent(database: str, table: Any) -> Insert:
     insert = sqlite.insert if database == "sqlite" else postgresql.insert
-    return quick.Quick(insert(table.__table__).inline().on_conflict_do_nothing())
+    return insert(table.__table__).inline().on_conflict_do_nothing()
 
 
 def open_engines(settings: Settings) -> Engines:
@@ -84,7 +83,7 @@ def _open_sqlite(url: str) -> Engines:
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
         reads_only = connection.get_execution_options().get("reads_only")
-        quick.execute(connection, "BEGIN" if reads_only else "BEGIN IMMEDIATE")
+        connection.exec_driver_sql("BEGIN" if reads_only else "BEGIN IMMEDIATE")
 
     # SQLite's own wait for its write lock polls with sleeps; a mutex hands over at once.
     return Engines(engine, engine.execution_options(reads_only=True), threading.Lock())

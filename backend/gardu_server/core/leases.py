@@ -22,7 +22,6 @@ def take_turn(tx: Tx, name: str) -> None:
     """Wait for any other transaction that has taken this name's turn, and keep it to the end."""
     tx.insert_if_absent(LeaseRow, name=name, token="", expires_at=tx.now)
     tx.get_one(LeaseRow, name, with_for_update=True)
-    tx.forget()
 
 
 class Lease:

@@ -3,21 +3,19 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from itertools import chain
 from typing import Any, TypeVar
 
 from anyio import to_thread
-from sqlalchemy import Connection, Engine, Executable
+from sqlalchemy import Engine, Executable
 from sqlalchemy.orm import Session
 
-from gardu_server.core import quick
 from gardu_server.core.bus import Bus, RedisBus
 from gardu_server.core.engines import open_engines
-from gardu_server.core.quick import Quick
 from gardu_server.core.settings import Settings
-from gardu_server.core.tables import Table, depth
+from gardu_server.core.tables import Table
 
 Clock = Callable[[], datetime]
+_Row = dict[str, Any]
 _Answer = TypeVar("_Answer")
 
 
@@ -32,10 +30,6 @@ class Tx(Session):
         self.topics: set[str] = set()
         self.tasks: list[tuple[str, str]] = []
         self.afterwards: list[Callable[[], object]] = []  # Log lines, counts and the journal.
-        self._appended: dict[type[Table], list[dict[str, Any]]] = {}
-        self._kept: list[object] = []
-        self._known: dict[tuple[Quick, str], list[Any]] = {}
-        self._connection: Connection | None = None
 
     @property
     def now(self) -> datetime:
@@ -44,76 +38,15 @@ class Tx(Session):
     def wake(self, *topics: str) -> None:
         self.topics.update(topics)
 
-    def change(self, statement: Executable, values: dict[str, Any] | None = None) -> int:
+    def change(self, statement: Executable, values: _Row | Sequence[_Row] | None = None) -> int:
         """Run an UPDATE, INSERT or DELETE, and return how many rows it touched."""
         self.flush()
-        self.forget()
         options = {"preserve_rowcount": True}
         return self.connection().execute(statement, values, execution_options=options).rowcount
 
     def insert_if_absent(self, table: type[Table], **values: Any) -> bool:
         """The unique index settles a race; reading first would not."""
-        statement = self.platform.engines.insert_if_absent(table)
-        if table.__table__.foreign_keys:
-            self.flush()
-        return self.run(statement, **quick.with_defaults(table, values)) == 1
-
-    def rows(self, query: Quick, **values: Any) -> list[Any]:
-        """Named tuples."""
-        connection = self._ready_for(query)
-        if not query.is_steady:
-            return query.rows(connection, values)
-        # The time moves on between two askings, though not so as to matter.
-        key = query, repr([value for value in values.values() if type(value) is not datetime])
-        if key not in self._known:
-            self._known[key] = query.rows(connection, values)
-        return self._known[key]
-
-    def run(self, change: Quick, **values: Any) -> int:
-        connection = self._ready_for(change)
-        self.forget(change.tables)
-        return change.run(connection, [values])
-
-    def load(self, query: Quick, **values: Any) -> Sequence[Any]:
-        """Objects, which the session then keeps, so that `get` need not read them again."""
-        self._ready_for(query)
-        with self.no_autoflush:
-            found = self.scalars(query.statement, values).unique().all()
-        self._kept += found
-        return found
-
-    def append(self, table: type[Table], **values: Any) -> None:
-        """Insert a row that needs no object. It is written after the rows that it refers to."""
-        self._appended.setdefault(table, []).append(quick.with_defaults(table, values))
-
-    def append_copy(self, row: Table) -> None:
-        """Insert an object as it is now. The session never holds it, so later changes are lost."""
-        self.append(type(row), **{k: value for k, value in vars(row).items() if k[0] != "_"})
-
-    def flush(self, objects: Sequence[Any] | None = None) -> None:
-        self.forget(self._pending_tables())
-        super().flush(objects)
-        appended, self._appended = self._appended, {}
-        for table in sorted(appended, key=lambda kind: depth(kind.__table__)):
-            quick.insertion(table).run(self.connection(), appended[table])
-
-    def forget(self, tables: set[str] | None = None) -> None:
-        """Steady queries of these tables, or of all, are to be read again."""
-        for key in [key for key in self._known if tables is None or key[0].tables & tables]:
-            del self._known[key]
-
-    def _ready_for(self, statement: Quick) -> Connection:
-        """Write what is pending only if the statement could tell, so that changes go together."""
-        if statement.tables & self._pending_tables():
-            self.flush()
-        if self._connection is None or self._connection.closed:
-            self._connection = self.connection()
-        return self._connection
-
-    def _pending_tables(self) -> set[str]:
-        # What `new`, `deleted` and `dirty` hold, without the cost of building them.
-        states = chain(self._new, self._deleted, self.identity_map._modified)
-        return {kind.__tablename__ for kind in chain(self._appended, [s.class_ for s in states])}
+        return self.change(self.platform.engines.insert_if_absent(table), values) == 1
 
 
 class Platform:
@@ -147,7 +80,6 @@ class Platform:
     def write(self) -> Iterator[Tx]:
         with self.engines.write_turn, Tx(self, self.engines.writer) as tx:
             yield tx
-            tx.flush()
             tx.commit()
         if self.send_task:
             for task, subject_id in tx.tasks:

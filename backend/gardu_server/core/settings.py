@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, fie
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from gardu.errors import InputError
-from gardu.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
+from gardu.spec.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
 from gardu_server.core import tax_ids
 
 

@@ -1,7 +1,6 @@
 """The base of every table."""
 
 from datetime import UTC, datetime
-from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from sqlalchemy import JSON, BigInteger, DateTime, Dialect, MetaData, Text, TypeDecorator
@@ -36,10 +35,3 @@ class Table(DeclarativeBase):
         }
     )
     type_annotation_map: ClassVar = {str: Text, int: BigInteger, datetime: UtcDateTime}
-
-
-@cache
-def depth(table: Any) -> int:
-    """A sort key that puts a table after those that it refers to."""
-    parents = {key.column.table for key in table.foreign_keys} - {table}
-    return max((1 + depth(parent) for parent in parents), default=0)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from gardu.fields import Note
+from gardu.spec.fields import Note
 
 HEAD_OFFICE = "000000"
 

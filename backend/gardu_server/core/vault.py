@@ -12,7 +12,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from gardu.private_files import write_private
+from gardu.files.private import write_private
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
 

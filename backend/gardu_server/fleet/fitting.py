@@ -8,20 +8,16 @@ from sqlalchemy import func, select
 
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
 from gardu_server.fleet import inventory
 from gardu_server.fleet.models import Node, Pool
-from gardu_server.scheduling.policy.board import View
-from gardu_server.scheduling.policy.topology import LEVEL_NAMES, Shape
+from gardu_server.jobs.scheduling.policy.board import View
+from gardu_server.jobs.scheduling.policy.topology import LEVEL_NAMES, Shape
 
 _KIND = (
     *(Node.gpu_type, Node.region, Node.fabric, Node.gpus, Node.takes_images),
     *(Pool.name, Pool.is_exclusive, Pool.powered_gpus),
 )
-_KINDS = Quick(
-    select(*_KIND, func.count()).outerjoin(Pool).where(*inventory.COUNTS).group_by(*_KIND),
-    is_steady=True,
-)
+_KINDS = select(*_KIND, func.count()).outerjoin(Pool).where(*inventory.COUNTS).group_by(*_KIND)
 
 
 class _Kind(NamedTuple):
@@ -56,7 +52,7 @@ class Wish(NamedTuple):
 
 
 def check(tx: Tx, wish: Wish) -> Shape:
-    kinds = [_Kind._make(row) for row in tx.rows(_KINDS)]
+    kinds = [_Kind._make(row) for row in tx.execute(_KINDS).all()]
     gpu_type = _known_type(wish.gpu_type, sorted({kind.gpu_type for kind in kinds}))
     kinds = [kind for kind in kinds if kind.gpu_type == gpu_type]
     regions = sorted({kind.region for kind in kinds})

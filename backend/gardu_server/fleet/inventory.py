@@ -5,15 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import Executable, bindparam, func, select
 
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
 from gardu_server.fleet import nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
-from gardu_server.scheduling.policy import power
-from gardu_server.scheduling.policy.topology import Fleet, Host, Links
+from gardu_server.jobs.scheduling.policy import power
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Host, Links
 
 COUNTS = (
     Node.state != NodeState.REMOVED,
@@ -39,8 +38,8 @@ _HOSTS = (
     .where(*COUNTS)
     .order_by(Node.name)
 )
-_PRESENT, _USABLE = Quick(_HOSTS), Quick(_HOSTS.where(TAKES_WORK))
-_CHOSEN = Quick(
+_USABLE = _HOSTS.where(TAKES_WORK)
+_CHOSEN = (
     select(Node.id, Node.gpu_type, Node.gpus, Pool.name, Pool.powered_gpus, Claim.device)
     .select_from(Node)
     .outerjoin(Pool)
@@ -71,7 +70,7 @@ def usable(tx: Tx, booked_ids: Collection[str] = ()) -> Fleet:
 
 def present(tx: Tx) -> Fleet:
     """What the fleet could ever hold: a node that is lost or cordoned counts."""
-    return _fleet(_hosts(tx, _PRESENT)[0])
+    return _fleet(_hosts(tx, _HOSTS)[0])
 
 
 def are_still_free(tx: Tx, wanted: Iterable[tuple[str, Share]]) -> bool:
@@ -82,7 +81,7 @@ def are_still_free(tx: Tx, wanted: Iterable[tuple[str, Share]]) -> bool:
         types[node_id] = gpu_type
     nodes.lock_by_id(tx, devices_by_node)
     seen, budgets = set(), defaultdict(set)
-    rows = tx.rows(_CHOSEN, node_ids=devices_by_node, now=tx.now)
+    rows = tx.execute(_CHOSEN, {"node_ids": list(devices_by_node), "now": tx.now}).all()
     for node_id, its_type, gpus, pool, powered_gpus, claimed_device in rows:
         devices = devices_by_node[node_id]
         if claimed_device in devices or max(devices) >= gpus or its_type != types[node_id]:
@@ -127,11 +126,11 @@ def region_of(tx: Tx, node_id: str) -> str:
 
 
 def _hosts(
-    tx: Tx, query: Quick, **values: object
+    tx: Tx, query: Executable, **values: object
 ) -> tuple[dict[str, Host], dict[tuple[str, int], list[str]]]:
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
-    rows = tx.rows(query, **values)
+    rows = tx.execute(query, values).all()
     mount_ids_by_pool = {row[11]: row[14] for row in rows if row[11] and row[14] is not None}
     for row in rows:
         wiring, state, takes_images, is_exclusive, pool, powered_gpus = row[7:13]

@@ -5,17 +5,17 @@ from datetime import timedelta
 from sqlalchemy import delete, select
 
 from gardu import models as answers
-from gardu.protocol import Join
-from gardu_server.accounts import keys
-from gardu_server.accounts.access import Caller
-from gardu_server.audit import service as audit
+from gardu.protocol.agent import Join
 from gardu_server.core.errors import Conflict, Invalid, Unauthenticated, Unavailable
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.platform import Tx
+from gardu_server.core.recovery import journal, unconfirmed
 from gardu_server.fleet import nodes, pools
 from gardu_server.fleet.models import JoinToken, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
-from gardu_server.recovery import journal, unconfirmed
+from gardu_server.identity import keys
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller
 
 _BAD_TOKEN = "This join token is wrong, used or expired. Get one with 'gardu admin join-token'."
 

@@ -5,16 +5,15 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, case, delete, func, select, update
+from sqlalchemy import ColumnElement, bindparam, case, delete, func, insert, select, update
 
-from gardu.protocol import CPU_TYPE, Condition, Hello
-from gardu_server.audit import service as audit
+from gardu.protocol.agent import CPU_TYPE, Condition, Hello
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
 from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
-from gardu_server.scheduling.policy.topology import ANY_MOUNT
+from gardu_server.identity.audit import service as audit
+from gardu_server.jobs.scheduling.policy.topology import ANY_MOUNT
 
 
 class NodeState(StrEnum):
@@ -81,41 +80,38 @@ _LOCKING = (
     .with_for_update(key_share=True)
     .execution_options(populate_existing=True)
 )
-_LOCK_BY_ID = Quick(_LOCKING.where(Node.id.in_(bindparam("node_ids", expanding=True))))
-_RELEASE = Quick(delete(Claim).filter_by(attempt_id=bindparam("attempt_id")))
-_CURRENT = Quick(
-    select(Node.name, Node.self_test_id, Node.connection_id, Node.keeps_files_until).filter_by(
-        id=bindparam("node_id"), state=NodeState.READY
-    )
-)
-_REACHABLE = Quick(
+_LOCK_BY_ID = _LOCKING.where(Node.id.in_(bindparam("node_ids", expanding=True)))
+_RELEASE = delete(Claim).filter_by(attempt_id=bindparam("attempt_id"))
+_CURRENT = select(
+    Node.name, Node.self_test_id, Node.connection_id, Node.keeps_files_until
+).filter_by(id=bindparam("node_id"), state=NodeState.READY)
+_REACHABLE = (
     select(Node.id, Node.address, Pool.image, MOUNT_ID)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
-    .where(Node.state == NodeState.READY, Node.fault.is_(None)),
-    is_steady=True,
+    .where(Node.state == NodeState.READY, Node.fault.is_(None))
 )
 
 
 def lock(tx: Tx, *which: ColumnElement[bool]) -> Sequence[Node]:
     """Always in this order, and after any pool's lock, so that nothing deadlocks."""
     tx.flush()
-    tx.forget({Node.__tablename__})
     return tx.scalars(_LOCKING.where(*which)).all()
 
 
 def lock_by_id(tx: Tx, node_ids: Collection[str]) -> None:
-    tx.forget({Node.__tablename__})
-    tx.load(_LOCK_BY_ID, node_ids=list(node_ids))
+    tx.scalars(_LOCK_BY_ID, {"node_ids": list(node_ids)}).all()
 
 
 def claim(tx: Tx, attempt_id: str, node_id: str, devices: Sequence[int]) -> None:
-    for device in devices:
-        tx.append(Claim, node_id=node_id, device=device, attempt_id=attempt_id)
+    claims = [
+        {"node_id": node_id, "device": device, "attempt_id": attempt_id} for device in devices
+    ]
+    tx.change(insert(Claim), claims)
 
 
 def release(tx: Tx, attempt_id: str) -> None:
-    tx.run(_RELEASE, attempt_id=attempt_id)
+    tx.change(_RELEASE, {"attempt_id": attempt_id})
     tx.wake(bus.SCHEDULER)
 
 
@@ -201,7 +197,7 @@ def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
 
 def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
     """None if the node has since been given up or has connected again."""
-    found = next(iter(tx.rows(_CURRENT, node_id=node_id)), None)
+    found = next(iter(tx.execute(_CURRENT, {"node_id": node_id}).all()), None)
     if found is None or found.connection_id not in (None, connection_id):
         return None
     keeps_files = found.keeps_files_until is not None and found.keeps_files_until > tx.now
@@ -231,7 +227,7 @@ def keep_files_until(tx: Tx, node_id: str, moment: datetime) -> None:
 
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents have come up sound."""
-    rows = tx.rows(_REACHABLE, node_ids=node_ids)
+    rows = tx.execute(_REACHABLE, {"node_ids": node_ids}).all()
     return {node_id: Reachable(at or "", image, mount) for node_id, at, image, mount in rows}
 
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from sqlalchemy import select
 
 from gardu import models as answers
-from gardu.pool_spec import PoolSpec
-from gardu_server.accounts.access import Caller
-from gardu_server.audit import service as audit
+from gardu.spec.pool import PoolSpec
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.core.recovery import unconfirmed
 from gardu_server.fleet import allocations, nodes, upkeep
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
-from gardu_server.recovery import unconfirmed
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller
 
 LOCAL = "local"
 MANUAL = "manual"

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 from sqlalchemy import func, select
 
 from gardu import models as answers
-from gardu_server.accounts.access import Caller
-from gardu_server.audit import service as audit
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id
@@ -17,6 +15,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller
 
 _IS_PRESENT = Node.state != NodeState.REMOVED
 

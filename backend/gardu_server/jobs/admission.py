@@ -6,33 +6,33 @@ from dataclasses import dataclass
 from pydantic_core import PydanticCustomError
 from sqlalchemy import select
 
-from gardu import requirements, spec_command
 from gardu.errors import InputError
 from gardu.models import Estimate
 from gardu.money import format_idr
-from gardu.protocol import CPU_TYPE, SLICE_MARK
-from gardu.recipes import result_size
-from gardu.recipes.base import Recipe
-from gardu.spec import JobSpec
+from gardu.protocol.agent import CPU_TYPE, SLICE_MARK
+from gardu.spec import command, requirements
+from gardu.spec.job import JobSpec
+from gardu.spec.recipes import result_size
+from gardu.spec.recipes.base import Recipe
 from gardu.units import format_seconds
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import Caller, May, lock_org, pin_org, scoped
 from gardu_server.billing import prices, wallets
-from gardu_server.budgets import spending
+from gardu_server.billing.budgets import spending
+from gardu_server.billing.metering import meters, rules
+from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing.quotas import shares
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import fitting, inventory
+from gardu_server.identity import accounts
+from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org, scoped
+from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs import dependencies, queue
 from gardu_server.jobs.models import Attempt, Job
-from gardu_server.metering import meters, rules
-from gardu_server.planner import recipe_jobs
-from gardu_server.quotas import service as quotas
-from gardu_server.quotas import shares
-from gardu_server.reservations import calendar
-from gardu_server.scheduling.policy.topology import Shape
-from gardu_server.secrets import service as secrets
+from gardu_server.jobs.planner import recipe_jobs
+from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.scheduling.policy.topology import Shape
 from gardu_server.storage import code
-from gardu_server.volumes import checkpoints, lookup
+from gardu_server.storage.volumes import checkpoints, lookup
 
 _NOTEBOOK_IDLE_SECONDS = 1800
 
@@ -117,7 +117,7 @@ def admit(
     tx: Tx, caller: Caller, spec: JobSpec, price_idr: int | None = None, *, locks: bool = True
 ) -> tuple[Quote, list[Job]]:
     """Check a job or a sweep, and take the lock. Return its terms and the jobs that it follows."""
-    org_id = caller.require(May.RUN_JOBS)
+    org_id = caller.require(Permission.RUN_JOBS)
     offer = check(tx, org_id, spec, price_idr)
     # Without these, a plain job needs no lock: placement checks its money and its GPUs again.
     is_tied = spec.after or spec.resume_from or offer.volume_ids
@@ -217,7 +217,7 @@ def _fitted(recipe: Recipe, shape: Shape) -> Recipe:
 def _check_meaning(spec: JobSpec) -> None:
     """Not among the spec's own checks, which a stored spec goes through again."""
     try:
-        spec_command.require_one_meaning(spec.command)
+        command.require_one_meaning(spec.command)
     except InputError as error:
         raise Invalid("command", str(error)) from None
     try:

@@ -7,39 +7,48 @@ import structlog
 from sqlalchemy import bindparam, select
 from sqlalchemy.exc import OperationalError
 
-from gardu.protocol import Assignment, Phase, Service
-from gardu.recipes import catalogue
+from gardu.protocol.agent import Assignment, Phase, Service
+from gardu.spec.recipes import catalogue
+from gardu_server.access import program
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
+from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs import logs, outcomes, reliability
-from gardu_server.jobs.models import Attempt, Job, Seat, agents_devices, attached
-from gardu_server.notebooks import program
-from gardu_server.secrets import service as secrets
+from gardu_server.jobs.models import Attempt, AttemptNode, Job, agents_devices, attached
 
 log = structlog.get_logger()
 
-_SEATED = Quick(
+_SEATED = (
     select(
-        *(Seat.attempt_id, Seat.node_rank, Seat.node_id, Seat.agent_id, Seat.devices),
-        *(Seat.phase, Seat.pool_image, logs.RECEIVED_BYTES.label("log_received_bytes")),
+        *(
+            AttemptNode.attempt_id,
+            AttemptNode.node_rank,
+            AttemptNode.node_id,
+            AttemptNode.agent_id,
+            AttemptNode.devices,
+        ),
+        *(
+            AttemptNode.phase,
+            AttemptNode.pool_image,
+            logs.RECEIVED_BYTES.label("log_received_bytes"),
+        ),
         *(Attempt.job_id, Attempt.org_id, Attempt.number, Attempt.sealed_secrets),
         *(Attempt.stores_checkpoints, Attempt.begun_round, Attempt.settled_round),
         *(Attempt.master_address, Attempt.master_port, Attempt.released_at),
         *(Attempt.stop_grace_seconds, Attempt.reason_code, Attempt.log_limit_bytes),
         *(Job.spec, Job.nodes, Job.service, Job.is_retiring, Job.volume_ids, Job.grace_seconds),
     )
-    .join_from(Seat, Attempt)
+    .join_from(AttemptNode, Attempt)
     .join(Job)
-    .where(Seat.agent_id == bindparam("node_id"), Seat.phase < Phase.DONE)
+    .where(AttemptNode.agent_id == bindparam("node_id"), AttemptNode.phase < Phase.DONE)
     .where(Attempt.launched_at.is_not(None))
-    .order_by(Seat.attempt_id)
+    .order_by(AttemptNode.attempt_id)
 )
 
 
 def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
     """Also the ids of the attempts that cannot be assigned, which must not hold up the others."""
     found, broken_ids = [], []
-    for row in tx.rows(_SEATED, node_id=node_id):
+    for row in tx.execute(_SEATED, {"node_id": node_id}).all():
         try:
             found.append(_assignment(tx, row))
         except OperationalError:
@@ -55,8 +64,8 @@ def _stop_grace_seconds(tx: Tx, row: Any) -> int | None:
     seconds: int | None = row.stop_grace_seconds
     if not (seconds and row.service and row.node_rank):
         return seconds
-    first = select(Seat.is_serving).filter_by(attempt_id=row.attempt_id, node_rank=0)
-    if tx.scalar(first.where(Seat.phase < Phase.EXITED)):
+    first = select(AttemptNode.is_serving).filter_by(attempt_id=row.attempt_id, node_rank=0)
+    if tx.scalar(first.where(AttemptNode.phase < Phase.EXITED)):
         return None
     return math.ceil(seconds / 5)  # The requests may have had the other four fifths.
 

@@ -6,19 +6,19 @@ from datetime import timedelta
 
 from sqlalchemy import select
 
-from gardu.protocol import Phase
-from gardu_server.accounts.access import get_locked
+from gardu.protocol.agent import Phase
+from gardu_server.billing.metering import meters
 from gardu_server.core import bus, metrics, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes
+from gardu_server.identity.permissions import get_locked
+from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs import endings, logs, outcomes, states, undelivered
-from gardu_server.jobs.models import Attempt, Job, Seat
+from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
-from gardu_server.metering import meters
-from gardu_server.scheduling.policy.topology import ANY_MOUNT, has_mount
-from gardu_server.secrets import service as secrets
-from gardu_server.volumes import checkpoints, lookup
+from gardu_server.jobs.scheduling.policy.topology import ANY_MOUNT, has_mount
+from gardu_server.storage.volumes import checkpoints, lookup
 
 COLLECT_TIMEOUT = "collect_timeout"
 # Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
@@ -73,7 +73,7 @@ def place(
         reservation_id=reservation_id,
         log_limit_bytes=max(0, log_left_bytes) // len(gang),
         seats=[
-            Seat(
+            AttemptNode(
                 attempt_id=attempt_id,
                 node_rank=rank,
                 agent_id=agent.node_id,
@@ -165,7 +165,11 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
 
 def awaiting(tx: Tx, node_id: str) -> Sequence[str]:
     """The attempts whose launch may be waiting for this node."""
-    query = select(Attempt.id).join(Seat).where(Seat.agent_id == node_id, Seat.phase < Phase.DONE)
+    query = (
+        select(Attempt.id)
+        .join(AttemptNode)
+        .where(AttemptNode.agent_id == node_id, AttemptNode.phase < Phase.DONE)
+    )
     return tx.scalars(query.where(Attempt.launched_at.is_(None))).all()
 
 
@@ -228,7 +232,7 @@ def _explains(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> bool:
     return heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
 
 
-def abandon(tx: Tx, attempt: Attempt, seat: Seat, outcome: Outcome) -> None:
+def abandon(tx: Tx, attempt: Attempt, seat: AttemptNode, outcome: Outcome) -> None:
     """Stop waiting for a node. If it comes back, it finds the attempt gone and kills it."""
     if seat.phase == Phase.DONE:
         return

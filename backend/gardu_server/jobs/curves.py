@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from sqlalchemy import select
 
 from gardu import models as answers
-from gardu.protocol import MAX_CURVE_POINTS, CurvePoint
+from gardu.protocol.agent import MAX_CURVE_POINTS, CurvePoint
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.models import Attempt, Seat
+from gardu_server.jobs.models import Attempt, AttemptNode
 
 _MOST_POINTS = 4 * MAX_CURVE_POINTS
 
 
-def take(seat: Seat, curve: Sequence[CurvePoint]) -> None:
+def take(seat: AttemptNode, curve: Sequence[CurvePoint]) -> None:
     if not curve:
         return
     # A restarted agent knows only the end.
@@ -22,8 +22,10 @@ def take(seat: Seat, curve: Sequence[CurvePoint]) -> None:
 
 def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:
     """An attempt replaces the steps that it did again. Of its nodes, the first to report counts."""
-    query = select(Attempt.number, Seat.curve).join_from(Seat, Attempt)
-    query = query.where(Attempt.job_id == job_id).order_by(Attempt.number, Seat.node_rank.desc())
+    query = select(Attempt.number, AttemptNode.curve).join_from(AttemptNode, Attempt)
+    query = query.where(Attempt.job_id == job_id).order_by(
+        Attempt.number, AttemptNode.node_rank.desc()
+    )
     points: list[CurvePoint] = []
     for curve in {number: curve for number, curve in tx.execute(query) if curve}.values():
         points = [point for point in points if point[0] < curve[0][0]] + curve

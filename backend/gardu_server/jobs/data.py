@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from gardu.protocol import Attached, Round
+from gardu.protocol.agent import Attached, Round
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.jobs import attempts, reports

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from sqlalchemy import bindparam, delete, or_, select
 from sqlalchemy.orm import defer
 
-from gardu_server.accounts.access import scoped
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
+from gardu_server.identity.permissions import scoped
 from gardu_server.jobs.models import Dependency, Job
 
 _MOST_PAIRS = 10_000  # In one submission: its jobs times the jobs that each follows.
 _ALL = select(Dependency.job_id, Dependency.after_job_id)
 _INVOLVES = or_(Dependency.job_id == bindparam("id"), Dependency.after_job_id == bindparam("id"))
-_PAIRS, _INVOLVING = Quick(_ALL), Quick(_ALL.where(_INVOLVES))
+_PAIRS, _INVOLVING = (_ALL), (_ALL.where(_INVOLVES))
 
 
 def named(tx: Tx, org_id: str, ids: Sequence[str], followers: int) -> list[Job]:
@@ -42,7 +41,7 @@ def add(tx: Tx, job: Job, after: Sequence[Job]) -> None:
 
 def resolve(tx: Tx, ended: Job) -> list[Job]:
     """The waiting jobs that this end decides: those that it dooms, or was the last to hold."""
-    pairs = tx.rows(_INVOLVING, id=ended.id)
+    pairs = tx.execute(_INVOLVING, {"id": ended.id}).all()
     if not pairs:
         return []
     tx.change(delete(Dependency).where(_INVOLVES), {"id": ended.id})
@@ -64,6 +63,6 @@ def is_waiting(tx: Tx, job: Job) -> bool:
 
 def unfinished_by_job(tx: Tx) -> dict[str, list[str]]:
     found = defaultdict(list)
-    for job_id, after_job_id in tx.rows(_PAIRS):
+    for job_id, after_job_id in tx.execute(_PAIRS).all():
         found[job_id].append(after_job_id)
     return found

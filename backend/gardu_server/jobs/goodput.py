@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gardu.models import Goodput
-from gardu.protocol import Milestones
+from gardu.protocol.agent import Milestones
 
 
 class Split(NamedTuple):

@@ -1,13 +1,13 @@
 """Decides that an attempt hangs: it has stopped making steps, or has shown no life at all."""
 
-from gardu.protocol import AttemptReport, Phase
+from gardu.protocol.agent import AttemptReport, Phase
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import outcomes
-from gardu_server.jobs.models import Attempt, Seat
+from gardu_server.jobs.models import Attempt, AttemptNode
 from gardu_server.jobs.outcomes import Outcome
 
 
-def note_quiet(tx: Tx, seat: Seat, report: AttemptReport, elapsed_ms: int) -> None:
+def note_quiet(tx: Tx, seat: AttemptNode, report: AttemptReport, elapsed_ms: int) -> None:
     """Before the seat's own time moves on to `elapsed_ms`."""
     advance_ms = max(0, elapsed_ms - seat.elapsed_ms)
     if advance_ms > tx.settings.node_dead_seconds * 1000:

@@ -5,9 +5,9 @@ from datetime import timedelta
 from sqlalchemy import delete, select, update
 
 from gardu.units import format_seconds
-from gardu_server.accounts.access import get_locked
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform
+from gardu_server.identity.permissions import get_locked
 from gardu_server.jobs import logs, states
 from gardu_server.jobs.models import Job, LogChunk, LogHead
 from gardu_server.storage import blobs, stores

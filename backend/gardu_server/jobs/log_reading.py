@@ -5,8 +5,8 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from gardu.models import FINAL_STATES
-from gardu_server.accounts.access import Caller
 from gardu_server.core.platform import Platform
+from gardu_server.identity.permissions import Caller
 from gardu_server.jobs import logs, service
 
 _PIECES_PER_READ = 4

@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 from sqlalchemy import Text, bindparam, func, select
 
-from gardu.protocol import LOG_TAIL_BYTES, LogPiece
+from gardu.protocol.agent import LOG_TAIL_BYTES, LogPiece
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
-from gardu_server.jobs.models import Attempt, Job, LogChunk, LogHead, Seat
+from gardu_server.jobs.models import Attempt, AttemptNode, Job, LogChunk, LogHead
 from gardu_server.storage import blobs
 
 _CHUNKS_PER_READ = 32
 _END = select(func.max(LogChunk.source_end))
-_RECEIVED = Quick(_END.filter_by(source=bindparam("source")))
+_RECEIVED = _END.filter_by(source=bindparam("source"))
 # The same, as a column of a query for seats.
 RECEIVED_BYTES = _END.where(
-    LogChunk.source == Seat.attempt_id + "/" + Seat.node_rank.cast(Text)
+    LogChunk.source == AttemptNode.attempt_id + "/" + AttemptNode.node_rank.cast(Text)
 ).scalar_subquery()
 
 
@@ -28,11 +27,11 @@ def size_bytes(tx: Tx, job_id: str) -> int:
     return tx.scalar(select(LogHead.size_bytes).filter_by(job_id=job_id)) or 0
 
 
-def received_bytes(tx: Tx, seat: Seat) -> int:
-    return tx.rows(_RECEIVED, source=_source(seat))[0][0] or 0
+def received_bytes(tx: Tx, seat: AttemptNode) -> int:
+    return tx.execute(_RECEIVED, {"source": _source(seat)}).all()[0][0] or 0
 
 
-def append(tx: Tx, attempt: Attempt, seat: Seat, piece: LogPiece) -> None:
+def append(tx: Tx, attempt: Attempt, seat: AttemptNode, piece: LogPiece) -> None:
     """Store each byte of a node's log exactly once, however often it is sent."""
     head = _lock_head(tx, attempt.job_id)
     received = received_bytes(tx, seat)
@@ -80,7 +79,7 @@ def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
         yield str(head.sha256), in_store(org_id, head)
 
 
-def _source(seat: Seat) -> str:
+def _source(seat: AttemptNode) -> str:
     return f"{seat.attempt_id}/{seat.node_rank}"
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
-from gardu.protocol import Attached, Milestones, Phase
-from gardu.spec import READ_ONLY
+from gardu.protocol.agent import Attached, Milestones, Phase
+from gardu.spec.job import READ_ONLY
+from gardu_server.billing.metering.rules import Terms
 from gardu_server.core.tables import Json, Key, Table
-from gardu_server.metering.rules import Terms
 
 
 def attached(volume_ids: str, names: list[str]) -> list[Attached]:
@@ -128,6 +128,7 @@ class JobEvent(Table):
     state: Mapped[str]
     code: Mapped[str]
     message: Mapped[str]
+    job: Mapped[Job] = relationship()  # So that a new job is written before its events.
 
 
 class Attempt(Table):
@@ -169,7 +170,9 @@ class Attempt(Table):
     stopped_at_ms: Mapped[int | None]
 
     job: Mapped[Job] = relationship(lazy="joined", innerjoin=True)
-    seats: Mapped[list["Seat"]] = relationship(lazy="joined", order_by="Seat.node_rank")
+    seats: Mapped[list["AttemptNode"]] = relationship(
+        lazy="joined", order_by="AttemptNode.node_rank"
+    )
 
     @property
     def price_idr_per_gpu_hour(self) -> int:
@@ -198,7 +201,7 @@ class Attempt(Table):
         )
 
 
-class Seat(Table):
+class AttemptNode(Table):
     """One node's part in an attempt."""
 
     __tablename__ = "seats"
@@ -252,7 +255,7 @@ class Undelivered(Table):
     skip_files: Mapped[int] = mapped_column(default=0)
 
 
-def agents_devices(seat: Seat) -> list[int]:
+def agents_devices(seat: AttemptNode) -> list[int]:
     return seat.devices if seat.agent_id == seat.node_id else list(range(len(seat.devices)))
 
 

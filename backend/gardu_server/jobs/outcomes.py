@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from gardu.protocol import Failure
+from gardu.protocol.agent import Failure
 from gardu.units import format_seconds
 from gardu_server.fleet import orders
-from gardu_server.jobs.models import Seat
+from gardu_server.jobs.models import AttemptNode
 
 # When one node has failed, its peers cannot finish a collective, so a long wait only costs money.
 PEER_GRACE_SECONDS = 5
@@ -57,7 +57,7 @@ def platform_fault(code: str, message: str, node_id: str | None = None) -> Outco
     return Outcome(code, message, Blame.PLATFORM, grace_seconds=0, node_id=node_id)
 
 
-def node_lost(seat: Seat) -> Outcome:
+def node_lost(seat: AttemptNode) -> Outcome:
     message = f"The node {seat.node_name} stopped answering"
     if seat.hogs_memory:
         message += " after the job had used up its memory. Load less at once, or use more nodes."
@@ -65,7 +65,7 @@ def node_lost(seat: Seat) -> Outcome:
     return platform_fault("node_lost", f"{message}.", seat.node_id)
 
 
-def not_provided(seat: Seat, code: str, detail: str) -> Outcome:
+def not_provided(seat: AttemptNode, code: str, detail: str) -> Outcome:
     """A provider's own words are for the operator, unless they are about the job's image."""
     if code == orders.IMAGE_ERROR:
         return Outcome(code, f"The image did not start: {detail}", Blame.JOB)
@@ -79,7 +79,7 @@ def not_provided(seat: Seat, code: str, detail: str) -> Outcome:
     return platform_fault(code, f"The node {seat.node_name} did not come up.", seat.node_id)
 
 
-def faulty(seat: Seat) -> Outcome:
+def faulty(seat: AttemptNode) -> Outcome:
     return platform_fault("gpu_error", f"{seat.node_name} has a hardware fault.", seat.node_id)
 
 
@@ -92,7 +92,7 @@ def idle(timeout_seconds: int) -> Outcome:
     return Outcome("idle", message, Blame.NOBODY)
 
 
-def drained(seat: Seat) -> Outcome:
+def drained(seat: AttemptNode) -> Outcome:
     return Outcome(
         "drained", f"The operator is draining the node {seat.node_name}.", Blame.OPERATOR
     )
@@ -115,7 +115,7 @@ def lifeless(timeout_seconds: int) -> Outcome:
     return Outcome(HUNG, message, Blame.JOB, grace_seconds=PEER_GRACE_SECONDS)
 
 
-def reported(seat: Seat, failure: Failure) -> Outcome:
+def reported(seat: AttemptNode, failure: Failure) -> Outcome:
     message = f"On {seat.node_name} (node {seat.node_rank}), {failure.message}"
     if failure.platform_fault:
         outcome = platform_fault(failure.code, message, seat.node_id)

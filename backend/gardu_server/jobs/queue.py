@@ -8,10 +8,9 @@ from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import defer
 
 from gardu.models import QueuePlace
-from gardu_server.accounts.access import lock_org
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
+from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import outcomes, states
 from gardu_server.jobs.models import Forecast
 from gardu_server.jobs.models import Job as Job
@@ -20,7 +19,7 @@ from gardu_server.jobs.models import Job as Job
 SWEEP_LIMIT = "sweep_limit"
 # By job id: its position, and its estimated start in seconds since 1970.
 Places = dict[str, list[int | None]]
-_JOBS = Quick(select(Job).where(Job.id.in_(bindparam("ids", expanding=True))))
+_JOBS = select(Job).where(Job.id.in_(bindparam("ids", expanding=True)))
 
 
 class Standing(NamedTuple):
@@ -46,7 +45,9 @@ def since(tx: Tx) -> datetime | None:
 
 def lock_waiting(tx: Tx, org_id: str, job_ids: list[str]) -> dict[str, Job]:
     lock_org(tx, org_id)
-    return {job.id: job for job in tx.load(_JOBS, ids=job_ids) if job.state == "queued"}
+    return {
+        job.id: job for job in tx.scalars(_JOBS, {"ids": job_ids}).all() if job.state == "queued"
+    }
 
 
 def postpone(tx: Tx, org_id: str, job_id: str, pause: timedelta) -> None:

@@ -5,7 +5,7 @@ from datetime import timedelta
 from sqlalchemy import func, select
 
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.models import Attempt, Seat
+from gardu_server.jobs.models import Attempt, AttemptNode
 from gardu_server.jobs.outcomes import Blame
 
 _WINDOW = timedelta(days=30)
@@ -18,7 +18,7 @@ def node_mtbf_seconds(tx: Tx) -> float:
 
     def measure() -> float:
         recent = (Attempt.closed_at >= tx.now - _WINDOW) & Attempt.started_at.is_not(None)
-        busy_ms = tx.scalar(select(func.sum(Seat.elapsed_ms)).join(Attempt).where(recent))
+        busy_ms = tx.scalar(select(func.sum(AttemptNode.elapsed_ms)).join(Attempt).where(recent))
         faults = tx.scalar(
             select(func.count(Attempt.id)).where(recent, Attempt.blame == Blame.PLATFORM)
         )

@@ -2,12 +2,12 @@
 
 from sqlalchemy import select
 
-from gardu.protocol import Phase
+from gardu.protocol.agent import Phase
 from gardu.units import format_seconds
-from gardu_server.accounts.access import lock_org
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import nodes, orders
+from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import attempts, dependencies, outcomes, queue, states
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from sqlalchemy import and_, select
 
-from gardu.protocol import Phase, Service
-from gardu.recipes.serve import Serve
-from gardu.spec import JobSpec
-from gardu_server.accounts.access import Caller, scoped
+from gardu.protocol.agent import Phase, Service
+from gardu.spec.job import JobSpec
+from gardu.spec.recipes.serve import Serve
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
+from gardu_server.identity.permissions import Caller, scoped
 from gardu_server.jobs import admission, attempts, reports, service
-from gardu_server.jobs.models import Attempt, Job, Seat
+from gardu_server.jobs.models import Attempt, AttemptNode, Job
 
 
 class ReplicaSpec(JobSpec):
@@ -40,10 +40,12 @@ def submit(
 
 def statuses(tx: Tx, job_ids: Collection[str]) -> dict[str, Status]:
     latest = and_(Attempt.job_id == Job.id, Attempt.number == Job.attempt_count)
-    first = and_(Seat.attempt_id == Attempt.id, Seat.node_rank == 0)
+    first = and_(AttemptNode.attempt_id == Attempt.id, AttemptNode.node_rank == 0)
     of_job = Job.id, Job.state, Job.reason_code, Job.reason_message
-    query = select(*of_job, Seat.is_serving, Seat.elapsed_ms - Seat.serving_ms)
-    query = query.outerjoin(Attempt, latest).outerjoin(Seat, first).where(Job.id.in_(job_ids))
+    query = select(*of_job, AttemptNode.is_serving, AttemptNode.elapsed_ms - AttemptNode.serving_ms)
+    query = (
+        query.outerjoin(Attempt, latest).outerjoin(AttemptNode, first).where(Job.id.in_(job_ids))
+    )
     return {
         job_id: Status(
             state,
@@ -77,8 +79,10 @@ def endpoint_of(tx: Tx, node_id: str, attempt_id: str) -> str:
 
 
 def still_running(tx: Tx, attempt_ids: Collection[str]) -> set[str]:
-    query = select(Seat.attempt_id).where(Seat.attempt_id.in_(attempt_ids), Seat.node_rank == 0)
-    return set(tx.scalars(query.where(Seat.phase < Phase.EXITED)))
+    query = select(AttemptNode.attempt_id).where(
+        AttemptNode.attempt_id.in_(attempt_ids), AttemptNode.node_rank == 0
+    )
+    return set(tx.scalars(query.where(AttemptNode.phase < Phase.EXITED)))
 
 
 def trainer(tx: Tx, org_id: str, job_id: str) -> tuple[str, JobSpec] | None:

@@ -5,22 +5,21 @@ from datetime import timedelta
 
 from sqlalchemy import bindparam, select
 
-from gardu.protocol import AttemptReport, LogPiece, Phase, Telemetry
-from gardu_server.accounts.access import lock_org
+from gardu.protocol.agent import AttemptReport, LogPiece, Phase, Telemetry
+from gardu_server.billing.metering import meters
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
+from gardu_server.fleet.telemetry import service as telemetry
+from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import attempts, curves, hangs, logs, outcomes, states, undelivered
-from gardu_server.jobs.models import Attempt, Seat, agents_devices
+from gardu_server.jobs.models import Attempt, AttemptNode, agents_devices
 from gardu_server.jobs.outcomes import Outcome
-from gardu_server.metering import meters
-from gardu_server.telemetry import service as telemetry
 
-_ATTEMPTS = Quick(select(Attempt).where(Attempt.id.in_(bindparam("ids", expanding=True))))
+_ATTEMPTS = select(Attempt).where(Attempt.id.in_(bindparam("ids", expanding=True)))
 
 
-def _active_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Seat] | None:
+def _active_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, AttemptNode] | None:
     attempt = tx.get(Attempt, attempt_id)
     for seat in attempt.seats if attempt and attempt.launched_at else ():
         if attempt and seat.agent_id == node_id and seat.phase < Phase.DONE:
@@ -28,7 +27,7 @@ def _active_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Seat] 
     return None
 
 
-def require_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Seat]:
+def require_seat(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, AttemptNode]:
     """A node's credential reaches only the attempts that it is running."""
     found = _active_seat(tx, node_id, attempt_id)
     if found is None:
@@ -83,7 +82,7 @@ def _is_idle(tx: Tx, attempt: Attempt) -> bool:
 def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -> None:
     """Safe against a report that is doubled, late, or about an attempt that has been replaced."""
     lock_org(tx, org_id)
-    tx.load(_ATTEMPTS, ids=[report.attempt_id for report in reports])
+    tx.scalars(_ATTEMPTS, {"ids": [report.attempt_id for report in reports]}).unique().all()
     if ending_ids := [report.attempt_id for report in reports if report.phase == Phase.DONE]:
         meters.preload(tx, ending_ids)
     for report in reports:
@@ -128,7 +127,7 @@ def _can_release(attempt: Attempt) -> bool:
     return is_waiting and all(seat.phase == Phase.READY for seat in attempt.seats)
 
 
-def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
+def _note_time(tx: Tx, attempt: Attempt, seat: AttemptNode, report: AttemptReport) -> None:
     seat.is_cut_off = report.end_unknown
     if report.elapsed_ms is None or attempt.released_at is None:
         return
@@ -147,7 +146,7 @@ def _note_time(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> N
             states.move(tx, attempt.job, "running", "started", "The command has started.")
 
 
-def _note_delivery(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
+def _note_delivery(tx: Tx, attempt: Attempt, seat: AttemptNode, report: AttemptReport) -> None:
     seat.has_undelivered = report.has_undelivered
     if report.phase == Phase.DONE and report.has_undelivered:
         undelivered.keep(tx, attempt, seat)
@@ -158,7 +157,7 @@ def _note_delivery(tx: Tx, attempt: Attempt, seat: Seat, report: AttemptReport) 
             states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
 
 
-def _note_progress(attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
+def _note_progress(attempt: Attempt, seat: AttemptNode, report: AttemptReport) -> None:
     if report.progress and report.progress != seat.progress:
         seat.progress = report.progress
         curves.take(seat, report.curve)
@@ -173,7 +172,7 @@ def _note_progress(attempt: Attempt, seat: Seat, report: AttemptReport) -> None:
             setattr(seat, name, max(min(value, seat.elapsed_ms), getattr(seat, name) or 0))
 
 
-def _failure(attempt: Attempt, seat: Seat, report: AttemptReport) -> Outcome | None:
+def _failure(attempt: Attempt, seat: AttemptNode, report: AttemptReport) -> Outcome | None:
     if report.failure:
         return outcomes.reported(seat, report.failure)
     if attempt.reason_code is not None:

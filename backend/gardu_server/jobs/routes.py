@@ -6,7 +6,6 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
-from gardu.fields import Name
 from gardu.models import (
     CurvePoint,
     Estimate,
@@ -17,12 +16,14 @@ from gardu.models import (
     Recipe,
     Sweep,
 )
-from gardu.recipes import catalogue
-from gardu.spec import JobSpec
-from gardu_server.accounts.access import May
-from gardu_server.api.idempotency import Once
-from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
+from gardu.spec.fields import Name
+from gardu.spec.job import JobSpec
+from gardu.spec.recipes import catalogue
 from gardu_server.core import bus
+from gardu_server.http.idempotency import IdempotencyKey
+from gardu_server.http.routing import Paged, Server, page
+from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import curves, log_reading, service, sweeps
 
 router = customer_router("jobs")
@@ -31,7 +32,7 @@ _FOLLOW_RECHECK_SECONDS = 2
 
 
 @router.post("/estimates")
-def estimate_job(spec: JobSpec, server: Server, caller: Who) -> Estimate:
+def estimate_job(spec: JobSpec, server: Server, caller: CurrentCaller) -> Estimate:
     """What a job would cost. Nothing is submitted."""
     with server.read() as tx:
         return service.estimate(tx, caller, spec)
@@ -44,15 +45,15 @@ def list_recipes() -> Page[Recipe]:
 
 
 @router.post("/jobs", status_code=201)
-def submit_job(spec: JobSpec, caller: Who, once: Once) -> Job:
+def submit_job(spec: JobSpec, caller: CurrentCaller, once: IdempotencyKey) -> Job:
     """A job that only has to wait is queued. One that could never run is refused."""
-    return once.run(Job, spec, lambda tx: service.submit(tx, caller, spec), May.RUN_JOBS)
+    return once.run(Job, spec, lambda tx: service.submit(tx, caller, spec), Permission.RUN_JOBS)
 
 
 @router.get("/jobs")
 def list_jobs(
     server: Server,
-    caller: Who,
+    caller: CurrentCaller,
     window: Paged,
     state: JobState | None = None,
     sweep_id: Name | None = None,
@@ -63,60 +64,62 @@ def list_jobs(
 
 
 @router.get("/jobs/{job_id}")
-def get_job(job_id: str, server: Server, caller: Who) -> Job:
+def get_job(job_id: str, server: Server, caller: CurrentCaller) -> Job:
     with server.read() as tx:
         return service.get(tx, caller, job_id)
 
 
 @router.post("/jobs/{job_id}/cancel")
-def cancel_job(job_id: str, server: Server, caller: Who) -> Job:
+def cancel_job(job_id: str, server: Server, caller: CurrentCaller) -> Job:
     """Safe to repeat, in every state."""
     with server.write() as tx:
         return service.cancel(tx, caller, job_id)
 
 
 @router.get("/jobs/{job_id}/events")
-def list_job_events(job_id: str, server: Server, caller: Who, window: Paged) -> Page[JobEvent]:
+def list_job_events(
+    job_id: str, server: Server, caller: CurrentCaller, window: Paged
+) -> Page[JobEvent]:
     """What happened, when and why. Oldest first."""
     with server.read() as tx:
         return page(service.list_events(tx, caller, job_id, window), JobEvent)
 
 
 @router.get("/jobs/{job_id}/curve")
-def get_job_curve(job_id: str, server: Server, caller: Who) -> Page[CurvePoint]:
+def get_job_curve(job_id: str, server: Server, caller: CurrentCaller) -> Page[CurvePoint]:
     """The `loss` and `tokens_per_s` of its progress lines, thinned to a few hundred steps."""
     with server.read() as tx:
         return Page(items=curves.of_job(tx, service.find(tx, caller, job_id).id))
 
 
 @router.post("/sweeps", status_code=201)
-def submit_sweep(spec: JobSpec, caller: Who, once: Once) -> Sweep:
+def submit_sweep(spec: JobSpec, caller: CurrentCaller, once: IdempotencyKey) -> Sweep:
     """A spec with a `sweep`. All of its jobs are queued, or none."""
-    return once.run(Sweep, spec, lambda tx: sweeps.submit(tx, caller, spec), May.RUN_JOBS)
+    return once.run(Sweep, spec, lambda tx: sweeps.submit(tx, caller, spec), Permission.RUN_JOBS)
 
 
 @router.get("/sweeps")
-def list_sweeps(server: Server, caller: Who, window: Paged) -> Page[Sweep]:
+def list_sweeps(server: Server, caller: CurrentCaller, window: Paged) -> Page[Sweep]:
     """Newest first."""
     with server.read() as tx:
         return page(sweeps.list_sweeps(tx, caller, window), Sweep)
 
 
 @router.get("/sweeps/{sweep_id}")
-def get_sweep(sweep_id: str, server: Server, caller: Who) -> Sweep:
+def get_sweep(sweep_id: str, server: Server, caller: CurrentCaller) -> Sweep:
     with server.read() as tx:
         return sweeps.get(tx, caller, sweep_id)
 
 
 @router.post("/sweeps/{sweep_id}/cancel")
-def cancel_sweep(sweep_id: str, server: Server, caller: Who) -> Sweep:
+def cancel_sweep(sweep_id: str, server: Server, caller: CurrentCaller) -> Sweep:
     """Cancel all of its jobs at once. Safe to repeat."""
     with server.write() as tx:
         return sweeps.cancel(tx, caller, sweep_id)
 
 
 @admin.post("/jobs/{job_id}/preempt")
-def preempt_job(job_id: str, server: Server, caller: Who) -> Job:
+def preempt_job(job_id: str, server: Server, caller: CurrentCaller) -> Job:
     """Stop a job gracefully and put it back in the queue. Its unsaved work is refunded."""
     with server.write() as tx:
         return service.preempt(tx, caller, job_id)
@@ -131,7 +134,7 @@ async def get_job_logs(
     job_id: str,
     request: Request,
     server: Server,
-    caller: Who,
+    caller: CurrentCaller,
     follow: Annotated[bool, Query(description="Stream until the job has ended.")] = False,
     offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes to skip.")] = 0,
 ) -> _LogResponse:

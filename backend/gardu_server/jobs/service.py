@@ -6,13 +6,20 @@ from typing import Any
 from sqlalchemy import func, select
 
 from gardu import models as answers
-from gardu.spec import JobSpec
-from gardu_server.accounts.access import Caller, May, get_locked, get_scoped, lock_org, scoped
-from gardu_server.audit import service as audit
+from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import (
+    Caller,
+    Permission,
+    get_locked,
+    get_scoped,
+    lock_org,
+    scoped,
+)
 from gardu_server.jobs import admission, attempts, dependencies, outcomes, states, trials, views
 from gardu_server.jobs.models import Job, JobEvent
 
@@ -20,7 +27,7 @@ _PLACED = "provisioning", "starting", "running", "stopping"
 
 
 def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
-    org_id = caller.require(May.SEE_ACCOUNT)
+    org_id = caller.require(Permission.SEE_ACCOUNT)
     if spec.sweep:
         return trials.estimate(trials.quotes(tx, org_id, spec))
     return admission.quote(tx, org_id, spec).estimate
@@ -41,7 +48,7 @@ def enqueue(
     after: Sequence[Job],
     **belonging: object,
 ) -> Job:
-    """`belonging` has the columns that tie it to a sweep or an endpoint. Only read the result."""
+    """`belonging` has the columns that tie it to a sweep or an endpoint."""
     job = Job(
         id=new_id("job"),
         org_id=caller.org_id,
@@ -71,10 +78,9 @@ def enqueue(
         **belonging,
     )
     states.move(tx, job, "queued", "submitted", "Submitted.")
-    if not after:
-        tx.append_copy(job)  # The session's flush would be a fifth of a submit's cost.
-        return job
     tx.add(job)
+    if not after:
+        return job
     # The same outcome whether the earlier job failed just before this submit or just after.
     if failed := next((first for first in after if first.state in ("failed", "cancelled")), None):
         states.move(tx, job, "failed", *dependencies.failure(failed), is_reason=True)
@@ -84,7 +90,7 @@ def enqueue(
 
 
 def find(tx: Tx, caller: Caller, job_id: str) -> Job:
-    return get_scoped(tx, Job, caller.require(May.SEE_JOBS), "job", id=job_id)
+    return get_scoped(tx, Job, caller.require(Permission.SEE_JOBS), "job", id=job_id)
 
 
 def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
@@ -94,7 +100,7 @@ def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
 def list_jobs(
     tx: Tx, caller: Caller, state: str | None, window: Window, sweep_id: str | None = None
 ) -> Rows[answers.Job]:
-    query = scoped(Job, caller.require(May.SEE_JOBS))
+    query = scoped(Job, caller.require(Permission.SEE_JOBS))
     query = query.filter_by(state=state) if state else query
     query = query.filter_by(sweep_id=sweep_id) if sweep_id else query
     rows = page_of(tx, query, Job.id, window, newest_first=True)
@@ -112,10 +118,10 @@ def list_events(tx: Tx, caller: Caller, job_id: str, window: Window) -> Rows[ans
 
 
 def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
-    lock_org(tx, caller.require(May.RUN_JOBS))
+    lock_org(tx, caller.require(Permission.RUN_JOBS))
     job = find(tx, caller, job_id)
     if job.member_id != caller.member_id:
-        caller.require(May.MANAGE)
+        caller.require(Permission.MANAGE)
     stop_for_good(tx, job)
     return views.describe(tx, [job])[0]
 
@@ -149,7 +155,7 @@ def list_unfinished(
 
 
 def list_placed(tx: Tx, caller: Caller, limit: int) -> list[answers.Job]:
-    query = scoped(Job, caller.require(May.SEE_JOBS)).where(Job.state.in_(_PLACED))
+    query = scoped(Job, caller.require(Permission.SEE_JOBS)).where(Job.state.in_(_PLACED))
     return views.describe(tx, tx.scalars(query.order_by(Job.id.desc()).limit(limit)).all())
 
 

@@ -8,11 +8,11 @@ import structlog
 
 from gardu import service_log
 from gardu.models import FINAL_STATES, JobState
+from gardu_server.billing.metering import meters
 from gardu_server.core import bus, metrics
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Job, JobEvent
-from gardu_server.metering import meters
 from gardu_server.notifications import events
 
 log = structlog.get_logger()
@@ -113,4 +113,4 @@ def set_deadline(tx: Tx, job: Job, seconds: float | None) -> None:
 def record_event(tx: Tx, job: Job, code: str, message: str) -> None:
     job.event_count += 1
     facts = {"at": tx.now, "state": job.state, "code": code, "message": message}
-    tx.append(JobEvent, job_id=job.id, number=job.event_count, **facts)
+    tx.add(JobEvent(job_id=job.id, number=job.event_count, **facts))

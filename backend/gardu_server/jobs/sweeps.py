@@ -7,20 +7,20 @@ from sqlalchemy import select
 from sqlalchemy.orm import defer
 
 from gardu import models as answers
-from gardu.spec import JobSpec
-from gardu.sweep_spec import as_text
-from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, scoped
+from gardu.spec.job import JobSpec
+from gardu.spec.sweep import as_text
+from gardu_server.billing.metering import meters
 from gardu_server.core.errors import Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs import service, trials
 from gardu_server.jobs.models import Job, Sweep
-from gardu_server.metering import meters
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
-    org_id = caller.require(May.RUN_JOBS)
+    org_id = caller.require(Permission.RUN_JOBS)
     if spec.sweep is None:
         raise Invalid("sweep", "is required; give its 'grid', or send the spec to POST /v1/jobs")
     grid = {name: list(map(as_text, values)) for name, values in spec.sweep.grid.items()}
@@ -43,21 +43,23 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
 
 
 def get(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
-    return _view(tx, get_scoped(tx, Sweep, caller.require(May.SEE_JOBS), "sweep", id=sweep_id))
+    return _view(
+        tx, get_scoped(tx, Sweep, caller.require(Permission.SEE_JOBS), "sweep", id=sweep_id)
+    )
 
 
 def list_sweeps(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Sweep]:
-    query = scoped(Sweep, caller.require(May.SEE_JOBS))
+    query = scoped(Sweep, caller.require(Permission.SEE_JOBS))
     rows = page_of(tx, query, Sweep.id, window, newest_first=True)
     return Rows([_view(tx, sweep) for sweep in rows.items], rows.next_cursor)
 
 
 def cancel(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
-    org_id = caller.require(May.RUN_JOBS)
+    org_id = caller.require(Permission.RUN_JOBS)
     lock_org(tx, org_id)
     sweep = get_scoped(tx, Sweep, org_id, "sweep", id=sweep_id)
     if sweep.member_id != caller.member_id:
-        caller.require(May.MANAGE)
+        caller.require(Permission.MANAGE)
     unfinished = select(Job).filter_by(sweep_id=sweep.id, finished_at=None).order_by(Job.id)
     for job in tx.scalars(unfinished.options(defer(Job.spec))).all():
         service.stop_for_good(tx, job)

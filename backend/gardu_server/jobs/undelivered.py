@@ -5,9 +5,8 @@ from datetime import timedelta
 from sqlalchemy import ColumnElement, delete, select
 
 from gardu import models as answers
-from gardu import protocol
+from gardu.protocol import agent
 from gardu.units import format_seconds
-from gardu_server.accounts.access import get_scoped, lock_org, scoped
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id, new_secret
@@ -15,8 +14,9 @@ from gardu_server.core.loop import surviving
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, nodes
+from gardu_server.identity.permissions import get_scoped, lock_org, scoped
 from gardu_server.jobs import logs, states
-from gardu_server.jobs.models import Attempt, Seat, Undelivered
+from gardu_server.jobs.models import Attempt, AttemptNode, Undelivered
 
 # A download keeps its files a little longer, though not so long as to keep a machine for ever.
 _WHILE_FETCHING, _LONGEST_EXTENSION = timedelta(minutes=5), timedelta(hours=6)
@@ -27,7 +27,7 @@ class NodeAway(Conflict):
         super().__init__(f"The node {node} is not answering. Try again, or ask an admin.")
 
 
-def keep(tx: Tx, attempt: Attempt, seat: Seat) -> None:
+def keep(tx: Tx, attempt: Attempt, seat: AttemptNode) -> None:
     """The caller holds the organisation's lock."""
     kept_seconds = tx.settings.undelivered_kept_seconds
     if nodes.is_rented(tx, seat.agent_id):
@@ -69,9 +69,9 @@ def reminder(tx: Tx, row: Undelivered) -> str:
     )
 
 
-def of_node(tx: Tx, node_id: str) -> list[protocol.Undelivered]:
+def of_node(tx: Tx, node_id: str) -> list[agent.Undelivered]:
     rows = tx.scalars(select(Undelivered).filter_by(agent_id=node_id).where(_is_kept(tx)))
-    return [protocol.Undelivered.model_validate(row, from_attributes=True) for row in rows]
+    return [agent.Undelivered.model_validate(row, from_attributes=True) for row in rows]
 
 
 def list_kept(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[answers.Undelivered]:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from sqlalchemy import case, select
 
 from gardu import models as answers
-from gardu.protocol import CPU_TYPE, Milestones
+from gardu.protocol.agent import CPU_TYPE, Milestones
+from gardu_server.billing.metering import meters
 from gardu_server.core.platform import Tx
+from gardu_server.fleet.telemetry import advice
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.jobs import goodput, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
-from gardu_server.metering import meters
-from gardu_server.planner import recipe_jobs
-from gardu_server.telemetry import advice
-from gardu_server.telemetry import service as telemetry
+from gardu_server.jobs.planner import recipe_jobs
 
 
 class AttemptFacts(NamedTuple):

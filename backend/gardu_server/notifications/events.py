@@ -10,13 +10,11 @@ from sqlalchemy import bindparam, func, select
 from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.core.quick import Quick
 from gardu_server.notifications.models import Delivery, Mail, Webhook
 
 MOST_MAILS_PER_HOUR = 10  # Of one kind: a sweep of a thousand jobs can fail all at once.
-_LISTENERS = Quick(
-    select(Webhook.id, Webhook.events).filter_by(org_id=bindparam("org_id"), is_enabled=True),
-    is_steady=True,
+_LISTENERS = select(Webhook.id, Webhook.events).filter_by(
+    org_id=bindparam("org_id"), is_enabled=True
 )
 Facts = Mapping[str, object]
 
@@ -77,7 +75,7 @@ def emit(
     """Facts that take work are given as a function, which is called only if anyone listens."""
     webhook_ids = [
         webhook_id
-        for webhook_id, patterns in tx.rows(_LISTENERS, org_id=org_id)
+        for webhook_id, patterns in tx.execute(_LISTENERS, {"org_id": org_id}).all()
         if any(fnmatchcase(event, pattern) for pattern in patterns)
     ]
     mails_left = _mails_left(tx, org_id, event) if by_mail and event in _CAPPED else None

@@ -13,13 +13,13 @@ import structlog
 from sqlalchemy import select, update
 
 from gardu.cli.terminal import tell
-from gardu_server.accounts import service as accounts
 from gardu_server.core.errors import Invalid
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
-from gardu_server.invoicing import papers, profiles
-from gardu_server.notifications import events, letters
+from gardu_server.finance.invoicing import pdfs, profiles
+from gardu_server.identity import accounts
+from gardu_server.notifications import email_templates, events
 from gardu_server.notifications.models import Mail
 
 log = structlog.get_logger()
@@ -103,14 +103,16 @@ def _compose(tx: Tx, mail: Mail) -> EmailMessage:
     else:
         readers = accounts.emails_of(tx, mail.org_id, ["owner", "billing"], mail.member_id)
         readers += [profile.email] if profile.email and profile.email not in readers else []
-    subject, body = letters.write(mail.type, mail.data, profile.language, tx.settings.time_zone)
+    subject, body = email_templates.write(
+        mail.type, mail.data, profile.language, tx.settings.time_zone
+    )
     body = f"{accounts.org_name(tx, mail.org_id)},\n\n{body}\n\n{tx.settings.seller_name}\n"
     message = new_message(tx, mail.id, readers, subject, body)
     enclosed = [
-        papers.of_document(tx, mail.org_id, id_, None) for id_ in mail.data.get("document_ids", ())
+        pdfs.of_document(tx, mail.org_id, id_, None) for id_ in mail.data.get("document_ids", ())
     ]
     if mail.type == events.Event.STATEMENT_ISSUED:
-        enclosed.append(papers.of_statement(tx, mail.org_id, mail.data["month"], None))
+        enclosed.append(pdfs.of_statement(tx, mail.org_id, mail.data["month"], None))
     for paper in enclosed:
         content = paper.render() if tx.settings.smtp_url and readers else b""
         message.add_attachment(content, "application", "pdf", filename=paper.file_name)

@@ -10,15 +10,15 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from sqlalchemy import delete as delete_rows
 from sqlalchemy import func, select
 
-from gardu.fields import Input, Name, Note, fold_case, listed
 from gardu.models import NewWebhook
-from gardu_server.accounts.access import Caller, May, get_scoped, lock_org, scoped
-from gardu_server.audit import service as audit
+from gardu.spec.fields import Input, Name, Note, fold_case, listed
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.notifications import events, guard
 from gardu_server.notifications.events import Event
 from gardu_server.notifications.models import Delivery, Webhook
@@ -58,7 +58,7 @@ class WebhookIn(Input):
 
 
 def create(tx: Tx, caller: Caller, wanted: WebhookIn) -> NewWebhook:
-    org_id = caller.require(May.MANAGE)
+    org_id = caller.require(Permission.MANAGE)
     lock_org(tx, org_id)
     if len(tx.scalars(scoped(Webhook, org_id)).all()) >= MOST_WEBHOOKS:
         raise QuotaExceeded(f"An organisation may have {MOST_WEBHOOKS} webhooks. Delete one.")
@@ -92,13 +92,13 @@ def delete(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
 
 
 def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[Webhook]:
-    return page_of(tx, scoped(Webhook, caller.require(May.MANAGE)), Webhook.id, window)
+    return page_of(tx, scoped(Webhook, caller.require(Permission.MANAGE)), Webhook.id, window)
 
 
 def list_deliveries(
     tx: Tx, caller: Caller, webhook_id: str, state: str | None, window: Window
 ) -> Rows[Delivery]:
-    webhook = get_scoped(tx, Webhook, caller.require(May.MANAGE), "webhook", id=webhook_id)
+    webhook = get_scoped(tx, Webhook, caller.require(Permission.MANAGE), "webhook", id=webhook_id)
     query = select(Delivery).filter_by(webhook_id=webhook.id)
     query = query.filter_by(state=state) if state else query
     return page_of(tx, query, Delivery.id, window, newest_first=True)
@@ -125,7 +125,7 @@ def replay(tx: Tx, caller: Caller, webhook_id: str, delivery_id: str) -> Deliver
 
 
 def _to_change(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
-    org_id = caller.require(May.MANAGE)
+    org_id = caller.require(Permission.MANAGE)
     lock_org(tx, org_id)
     return get_scoped(tx, Webhook, org_id, "webhook", id=webhook_id)
 

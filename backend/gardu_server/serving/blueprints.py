@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any, NamedTuple, Self
 
-from gardu.endpoint_spec import EndpointSpec
-from gardu.protocol import CPU_TYPE, Service
-from gardu.recipes.finetune import Finetune
-from gardu.recipes.serve import JOB_ID, Serve, Source
-from gardu.spec import READ_ONLY, Workload
+from gardu.protocol.agent import CPU_TYPE, Service
+from gardu.spec.endpoint import EndpointSpec
+from gardu.spec.job import READ_ONLY, Workload
+from gardu.spec.recipes.finetune import Finetune
+from gardu.spec.recipes.serve import JOB_ID, Serve, Source
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import admission, replicas

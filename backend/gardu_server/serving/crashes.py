@@ -5,9 +5,9 @@ from typing import Any
 
 from sqlalchemy import select
 
-from gardu_server.audit import service as audit
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
+from gardu_server.identity.audit import service as audit
 from gardu_server.notifications.events import Event
 from gardu_server.serving import service, views
 from gardu_server.serving.models import Endpoint, SharedModel

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from gardu.models import Reason
-from gardu.recipes.serve import media_domains
-from gardu_server.accounts import keys
+from gardu.spec.recipes.serve import media_domains
 from gardu_server.billing import wallets
 from gardu_server.core.platform import Tx
+from gardu_server.identity import keys
 from gardu_server.jobs import replicas
 from gardu_server.serving import tokens, traffic
 from gardu_server.serving.models import Endpoint, SharedModel

@@ -8,10 +8,10 @@ from typing import Any
 from sqlalchemy import delete, select
 
 from gardu import models as answers
-from gardu_server.accounts.access import Caller
+from gardu_server.billing.metering import usage
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.metering import usage
+from gardu_server.identity.permissions import Caller
 from gardu_server.serving import service
 from gardu_server.serving.models import Minute, Replica
 

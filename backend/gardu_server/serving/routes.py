@@ -2,13 +2,14 @@ from typing import Annotated
 
 from fastapi import Path, Query
 
-from gardu.endpoint_spec import EndpointSpec
-from gardu.fields import Slug
 from gardu.models import Endpoint, EndpointFigures, Page, SharedModel, TokenUsage
-from gardu_server.accounts.access import May
-from gardu_server.api.idempotency import Once
-from gardu_server.api.routing import Paged, Server, Who, admin_router, customer_router, page
-from gardu_server.metering.routes import Moment
+from gardu.spec.endpoint import EndpointSpec
+from gardu.spec.fields import Slug
+from gardu_server.billing.metering.routes import Moment
+from gardu_server.http.idempotency import IdempotencyKey
+from gardu_server.http.routing import Paged, Server, page
+from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.permissions import Permission
 from gardu_server.serving import figures, service, shared_models, tokens
 
 router = customer_router("serving")
@@ -16,32 +17,36 @@ admin = admin_router()
 
 
 @router.post("/endpoints", status_code=201)
-def create_endpoint(spec: EndpointSpec, caller: Who, once: Once) -> Endpoint:
+def create_endpoint(spec: EndpointSpec, caller: CurrentCaller, once: IdempotencyKey) -> Endpoint:
     """Its `name` is then a `model` of OpenAI's API, under `/openai/v1`."""
-    return once.run(Endpoint, spec, lambda tx: service.create(tx, caller, spec), May.RUN_JOBS)
+    return once.run(
+        Endpoint, spec, lambda tx: service.create(tx, caller, spec), Permission.RUN_JOBS
+    )
 
 
 @router.get("/endpoints")
-def list_endpoints(server: Server, caller: Who, window: Paged) -> Page[Endpoint]:
+def list_endpoints(server: Server, caller: CurrentCaller, window: Paged) -> Page[Endpoint]:
     with server.read() as tx:
         return page(service.list_endpoints(tx, caller, window), Endpoint)
 
 
 @router.get("/endpoints/{name}")
-def get_endpoint(name: str, server: Server, caller: Who) -> Endpoint:
+def get_endpoint(name: str, server: Server, caller: CurrentCaller) -> Endpoint:
     with server.read() as tx:
         return service.get(tx, caller, name)
 
 
 @router.put("/endpoints/{name}")
-def update_endpoint(name: str, spec: EndpointSpec, server: Server, caller: Who) -> Endpoint:
+def update_endpoint(
+    name: str, spec: EndpointSpec, server: Server, caller: CurrentCaller
+) -> Endpoint:
     """Replace the whole spec, without dropping a request. It also restarts a stopped endpoint."""
     with server.write() as tx:
         return service.update(tx, caller, name, spec)
 
 
 @router.delete("/endpoints/{name}")
-def delete_endpoint(name: str, server: Server, caller: Who) -> Endpoint:
+def delete_endpoint(name: str, server: Server, caller: CurrentCaller) -> Endpoint:
     """Requests in flight get the grace period."""
     with server.write() as tx:
         return service.delete(tx, caller, name)
@@ -51,7 +56,7 @@ def delete_endpoint(name: str, server: Server, caller: Who) -> Endpoint:
 def get_endpoint_figures(
     name: str,
     server: Server,
-    caller: Who,
+    caller: CurrentCaller,
     start: Annotated[Moment, Query(alias="from", description="By default, a day ago.")] = None,
     end: Annotated[Moment, Query(alias="to", description="Not included.")] = None,
 ) -> EndpointFigures:
@@ -67,7 +72,7 @@ def list_shared_models(server: Server, window: Paged) -> Page[SharedModel]:
 
 
 @router.get("/token-usage")
-def list_token_usage(server: Server, caller: Who, window: Paged) -> Page[TokenUsage]:
+def list_token_usage(server: Server, caller: CurrentCaller, window: Paged) -> Page[TokenUsage]:
     """Of shared models, newest first."""
     with server.read() as tx:
         return page(tokens.list_usage(tx, caller, window), TokenUsage)
@@ -75,7 +80,10 @@ def list_token_usage(server: Server, caller: Who, window: Paged) -> Page[TokenUs
 
 @admin.put("/shared-models/{name}")
 def publish_model(
-    name: Annotated[Slug, Path()], body: shared_models.OfferIn, server: Server, caller: Who
+    name: Annotated[Slug, Path()],
+    body: shared_models.OfferIn,
+    server: Server,
+    caller: CurrentCaller,
 ) -> SharedModel:
     """Sell an endpoint's tokens to every customer. Its organisation pays for the GPUs."""
     with server.write() as tx:
@@ -83,6 +91,8 @@ def publish_model(
 
 
 @admin.delete("/shared-models/{name}")
-def withdraw_model(name: Annotated[Slug, Path()], server: Server, caller: Who) -> SharedModel:
+def withdraw_model(
+    name: Annotated[Slug, Path()], server: Server, caller: CurrentCaller
+) -> SharedModel:
     with server.write() as tx:
         return SharedModel.model_validate(shared_models.withdraw(tx, caller, name))

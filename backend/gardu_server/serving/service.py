@@ -5,20 +5,20 @@ from typing import Any
 from sqlalchemy import Select, select
 
 from gardu import models as answers
-from gardu.endpoint_spec import EndpointSpec
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import Caller, May, lock_org, scoped
-from gardu_server.audit import service as audit
+from gardu.spec.endpoint import EndpointSpec
+from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded, Refusal
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity import accounts
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.jobs import admission, replicas
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
-from gardu_server.quotas import service as quotas
-from gardu_server.quotas import shares
 from gardu_server.serving import blueprints, views
 from gardu_server.serving.models import Endpoint, Replica, SharedModel
 
@@ -30,7 +30,7 @@ class _Absent(Refusal):
 
 
 def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
-    org_id = caller.require(May.RUN_JOBS)
+    org_id = caller.require(Permission.RUN_JOBS)
     spec, blueprint, price_idr = blueprints.draw(tx, org_id, spec)
     lock_org(tx, org_id)
     names = tx.scalars(_living(org_id).with_only_columns(Endpoint.name)).all()
@@ -94,7 +94,9 @@ def stop(tx: Tx, endpoint: Endpoint) -> None:
 
 
 def find(tx: Tx, caller: Caller, name: str) -> Endpoint:
-    found = tx.scalar(_living(caller.require(May.SEE_JOBS)).filter_by(name=name.strip().lower()))
+    found = tx.scalar(
+        _living(caller.require(Permission.SEE_JOBS)).filter_by(name=name.strip().lower())
+    )
     if found is None:
         raise _Absent(f"There is no endpoint '{name[:70]}'. 'gardu endpoint ls' lists yours.")
     return found
@@ -105,7 +107,7 @@ def get(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
 
 
 def list_endpoints(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Endpoint]:
-    rows = page_of(tx, _living(caller.require(May.SEE_JOBS)), Endpoint.id, window)
+    rows = page_of(tx, _living(caller.require(Permission.SEE_JOBS)), Endpoint.id, window)
     return Rows(views.describe(tx, rows.items), rows.next_cursor)
 
 
@@ -129,10 +131,10 @@ def _living(org_id: str) -> Select[Endpoint]:
 
 
 def _to_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
-    lock_org(tx, caller.require(May.RUN_JOBS))
+    lock_org(tx, caller.require(Permission.RUN_JOBS))
     endpoint = find(tx, caller, name)
     if endpoint.member_id != caller.member_id:
-        caller.require(May.MANAGE)
+        caller.require(Permission.MANAGE)
     return endpoint
 
 

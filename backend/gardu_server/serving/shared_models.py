@@ -2,13 +2,13 @@
 
 from sqlalchemy import select
 
-from gardu.fields import Input, Name
-from gardu_server.accounts.access import Caller, get_locked
-from gardu_server.audit import service as audit
+from gardu.spec.fields import Input, Name
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller, get_locked
 from gardu_server.serving.models import Endpoint, SharedModel
 from gardu_server.serving.tokens import Price
 

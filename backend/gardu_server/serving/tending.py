@@ -3,7 +3,6 @@
 from datetime import timedelta
 
 from gardu.models import FINAL_STATES
-from gardu_server.accounts.access import Caller, get_locked
 from gardu_server.core import bus
 from gardu_server.core.errors import (
     BudgetExceeded,
@@ -13,6 +12,7 @@ from gardu_server.core.errors import (
     Suspended,
 )
 from gardu_server.core.platform import Tx
+from gardu_server.identity.permissions import Caller, get_locked
 from gardu_server.jobs import admission, replicas
 from gardu_server.notifications.events import Event
 from gardu_server.serving import crashes, notice, rollout, service, views

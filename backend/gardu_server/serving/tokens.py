@@ -8,15 +8,15 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 from sqlalchemy import select
 
-from gardu.fields import Rupiah
-from gardu_server.accounts.access import Caller, May, lock_org, scoped
+from gardu.spec.fields import Rupiah
 from gardu_server.billing import movements, wallets
-from gardu_server.billing.books import LedgerTotals
 from gardu_server.billing.chart import Kind
+from gardu_server.billing.metering.rules import PERIOD_SECONDS
+from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.loop import surviving
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.metering.rules import PERIOD_SECONDS
+from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.serving.models import TokenAccount, TokenRecord
 
 MICRO = 10**6
@@ -58,7 +58,7 @@ def budgets_micro_idr(tx: Tx, funds: Mapping[str, wallets.Funds]) -> dict[str, i
 
 
 def list_usage(tx: Tx, caller: Caller, window: Window) -> Rows[TokenRecord]:
-    query = scoped(TokenRecord, caller.require(May.SEE_ACCOUNT))
+    query = scoped(TokenRecord, caller.require(Permission.SEE_ACCOUNT))
     return page_of(tx, query, TokenRecord.id, window, newest_first=True)
 
 

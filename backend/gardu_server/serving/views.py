@@ -8,9 +8,9 @@ from sqlalchemy import func, select
 
 from gardu import models as answers
 from gardu.models import FINAL_STATES
+from gardu_server.billing.metering import meters
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import replicas
-from gardu_server.metering import meters
 from gardu_server.serving import blueprints
 from gardu_server.serving.models import Endpoint, Replica
 

@@ -11,14 +11,14 @@ from anyio import to_thread
 from pydantic import AfterValidator, Field, ValidationError
 from sqlalchemy import select
 
-from gardu import archive, archive_formats, code_listing
 from gardu import models as answers
 from gardu.errors import InputError
-from gardu.fields import Input, Text, explain
-from gardu_server.accounts.access import Caller, May, get_scoped, scoped
+from gardu.files import archive, archive_formats, code_listing
+from gardu.spec.fields import Input, Text, explain
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.identity.permissions import Caller, Permission, get_scoped, scoped
 from gardu_server.storage import blobs
 from gardu_server.storage.models import Code
 
@@ -35,7 +35,7 @@ class Listing(Input):
 
 
 async def choose(caller: Caller, body: AsyncIterator[bytes]) -> answers.CodeChoice:
-    caller.require(May.RUN_JOBS)
+    caller.require(Permission.RUN_JOBS)
     data = b"".join([piece async for piece in body])
     try:
         listing = await to_thread.run_sync(Listing.model_validate_json, data)
@@ -63,7 +63,7 @@ async def upload(
     add_to: str | None = None,
     overwrite: bool = False,
 ) -> answers.Code:
-    org_id = caller.require(May.RUN_JOBS)
+    org_id = caller.require(Permission.RUN_JOBS)
     earlier = await platform.ask(blob_of, org_id, add_to) if add_to else None
     async with blobs.receive(platform.settings, body) as received:
         return await to_thread.run_sync(_accept, platform, org_id, received, earlier, overwrite)

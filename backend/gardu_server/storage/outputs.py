@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from sqlalchemy import delete, select
 
-from gardu.archive import safe_relative_path
 from gardu.errors import InputError
+from gardu.files.archive import safe_relative_path
 from gardu.units import format_bytes
-from gardu_server.accounts.access import get_scoped, lock_org, scoped
 from gardu_server.core.errors import Invalid, TooLarge
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import Rows, Window, page_of
 from gardu_server.core.platform import Tx
+from gardu_server.identity.permissions import get_scoped, lock_org, scoped
 from gardu_server.storage import blobs
 from gardu_server.storage.models import Output, OutputTotal
 

@@ -3,11 +3,12 @@ from typing import Annotated
 from fastapi import Query, Request
 from fastapi.responses import StreamingResponse
 
-from gardu.fields import Name
 from gardu.models import Code, CodeChoice, Limits, Output, Page
-from gardu_server.api.bodies import limited
-from gardu_server.api.downloads import BYTES_IN, BYTES_OUT, download
-from gardu_server.api.routing import Paged, Server, Who, customer_router, page
+from gardu.spec.fields import Name
+from gardu_server.http.bodies import limited
+from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download
+from gardu_server.http.routing import Paged, Server, page
+from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.jobs import service as jobs
 from gardu_server.storage import code, outputs
 
@@ -26,7 +27,7 @@ def get_limits(server: Server) -> Limits:
 async def upload_code(
     request: Request,
     server: Server,
-    caller: Who,
+    caller: CurrentCaller,
     add_to: Annotated[Name | None, Query(description="Code whose files it joins.")] = None,
     overwrite: Annotated[
         bool, Query(description="With `add_to`. Else such a file is a 409.")
@@ -38,20 +39,22 @@ async def upload_code(
 
 
 @router.post("/code/choices", openapi_extra=_LISTING_IN)
-async def choose_code(request: Request, caller: Who) -> CodeChoice:
+async def choose_code(request: Request, caller: CurrentCaller) -> CodeChoice:
     """Which of a folder's files `gardu run` would upload. Nothing is stored."""
     return await code.choose(caller, limited(request, _MAX_LISTING_BYTES))
 
 
 @router.get("/jobs/{job_id}/outputs")
-def list_outputs(job_id: str, server: Server, caller: Who, window: Paged) -> Page[Output]:
+def list_outputs(job_id: str, server: Server, caller: CurrentCaller, window: Paged) -> Page[Output]:
     with server.read() as tx:
         job = jobs.find(tx, caller, job_id)
         return page(outputs.list_outputs(tx, job.org_id, job.id, window), Output)
 
 
 @router.get("/jobs/{job_id}/outputs/{output_id}", **BYTES_OUT)
-def download_output(job_id: str, output_id: str, server: Server, caller: Who) -> StreamingResponse:
+def download_output(
+    job_id: str, output_id: str, server: Server, caller: CurrentCaller
+) -> StreamingResponse:
     with server.read() as tx:
         job = jobs.find(tx, caller, job_id)
         blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)

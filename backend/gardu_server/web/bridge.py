@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from gardu_server.accounts import users
+from gardu_server.identity import users
 from gardu_server.web import cookies, sentences
 from gardu_server.web.visit import Problem, language_of
 

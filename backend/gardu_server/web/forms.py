@@ -13,9 +13,9 @@ from urllib.parse import parse_qsl, quote
 from zoneinfo import ZoneInfo
 
 from gardu.errors import InputError
-from gardu.fields import dotenv_pairs
-from gardu.spec_file import MAX_SPEC_BYTES, given_in
-from gardu.text_files import secret_value
+from gardu.files.text import secret_value
+from gardu.spec.fields import dotenv_pairs
+from gardu.spec.loading import MAX_SPEC_BYTES, given_in
 from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid
 

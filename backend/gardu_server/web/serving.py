@@ -12,12 +12,12 @@ from anyio import to_thread
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from gardu_server.accounts import users
-from gardu_server.accounts.access import May
-from gardu_server.api.bodies import limited
 from gardu_server.core.errors import Conflict, Forbidden, Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.people import flashes
+from gardu_server.http.bodies import limited
+from gardu_server.identity import users
+from gardu_server.identity.login import flashes
+from gardu_server.identity.permissions import Permission
 from gardu_server.web import bridge, cookies, edits, forms, templating
 from gardu_server.web.visit import FAILURES, FLASH, Problem, Visit, current, problem_of
 
@@ -45,7 +45,7 @@ class For(Enum):
 class Page:
     path: str
     template: str
-    audience: For | May
+    audience: For | Permission
     read: Callable[..., Shown]
     handlers: dict[str, Callable[..., Response | None]] = field(default_factory=dict)
 
@@ -86,7 +86,7 @@ class Page:
             return visit.go("/admin")
         if self.audience is For.ADMINS:
             visit.caller.require_admin()
-        elif isinstance(self.audience, May):
+        elif isinstance(self.audience, Permission):
             visit.caller.require(self.audience)
         return None
 
@@ -154,7 +154,9 @@ class Page:
 PAGES: list[Page] = []
 
 
-def page(path: str, template: str, audience: For | May) -> Callable[[Callable[..., Shown]], Page]:
+def page(
+    path: str, template: str, audience: For | Permission
+) -> Callable[[Callable[..., Shown]], Page]:
     def add(read: Callable[..., Shown]) -> Page:
         PAGES.append(Page(path, f"{template}.html", audience, read))
         return PAGES[-1]

@@ -12,14 +12,14 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
 from gardu.errors import ApiError, InputError
-from gardu.fields import explain
 from gardu.models import Language
-from gardu_server.accounts import users
-from gardu_server.accounts.access import Caller, May
+from gardu.spec.fields import explain
 from gardu_server.core.errors import Forbidden, Invalid
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Platform
+from gardu_server.identity import users
+from gardu_server.identity.permissions import Caller, Permission
 from gardu_server.web import cookies
 
 current = ContextVar["Visit"]("visit")
@@ -81,7 +81,7 @@ class Visit:
 
     @property
     def org_id(self) -> str:
-        return self.caller.require(May.SEE_ACCOUNT)
+        return self.caller.require(Permission.SEE_ACCOUNT)
 
     @property
     def person(self) -> users.Person:
@@ -102,7 +102,7 @@ class Visit:
         return self.settings.public_url or str(self.request.base_url).rstrip("/")
 
     def may(self, action: str) -> bool:
-        return bool(self.member and self.member.may(May[action]))
+        return bool(self.member and self.member.may(Permission[action]))
 
     def may_change(self, member_id: str | None) -> bool:
         """A job or an endpoint is its maker's, and the owners'."""

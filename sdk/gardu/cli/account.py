@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from gardu import saved_login
 from gardu.cli.money_views import show_prices, show_wallet
 from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.terminal import local_time, print_rows
@@ -15,7 +14,8 @@ from gardu.cli.views import (
     show_quota,
     show_refunds,
 )
-from gardu.client import Client
+from gardu.client import saved_login
+from gardu.client.customer import Client
 from gardu.money import format_idr
 
 app = typer.Typer()

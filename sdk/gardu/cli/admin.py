@@ -14,7 +14,7 @@ from gardu.cli.views import (
     show_quota,
     show_refunds,
 )
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.money import format_idr, parse_idr
 
 app = typer.Typer()

@@ -18,7 +18,7 @@ from gardu.cli.money_views import (
 )
 from gardu.cli.output import AsJson, print_json, show_list
 from gardu.cli.terminal import print_rows, tell
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import Budget
 from gardu.money import format_idr, parse_idr

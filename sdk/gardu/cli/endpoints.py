@@ -11,13 +11,13 @@ import typer
 from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.run import show_spec, variable_of, with_code
 from gardu.cli.terminal import local_time, print_rows, tell
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.errors import ApiError, GarduError
 from gardu.models import Endpoint, Estimate, SharedModel
 from gardu.money import format_idr, parse_idr
 
 if TYPE_CHECKING:
-    from gardu.endpoint_spec import EndpointSpec
+    from gardu.spec.endpoint import EndpointSpec
 
 top = typer.Typer()
 app = typer.Typer(no_args_is_help=True, help="Models behind OpenAI's API.")
@@ -78,8 +78,8 @@ def _terms(spec: "EndpointSpec", shape: Estimate, each_idr_per_hour: int) -> str
 
 def _read(model: str, flags: dict[str, object]) -> "tuple[EndpointSpec, Path | None]":
     """The spec, and the folder that its `code` is relative to, if it needs any."""
-    from gardu.requirements_file import uses_code
-    from gardu.spec_file import build_endpoint, load_endpoint
+    from gardu.spec.loading import build_endpoint, load_endpoint
+    from gardu.spec.requirements_file import uses_code
 
     if model.lower().endswith(_SPEC_SUFFIXES):
         spec = load_endpoint(model, **flags)

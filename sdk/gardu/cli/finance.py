@@ -11,7 +11,7 @@ from gardu.cli.admin import Note, OrgId, orgs
 from gardu.cli.money_views import Amount, Language, Month, Out, idr
 from gardu.cli.output import AsJson, print_json, show
 from gardu.cli.terminal import local_time, print_rows
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import TaxRules
 from gardu.money import format_idr, parse_idr

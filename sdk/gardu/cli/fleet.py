@@ -10,7 +10,7 @@ from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.secrets import read_secret
 from gardu.cli.terminal import local_time, print_rows, tell
 from gardu.cli.views import show_samples
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import Node, Pool
 
@@ -158,7 +158,7 @@ def apply(
     as_json: AsJson = False,
 ) -> None:
     """Make a pool from a YAML or JSON file, or change it."""
-    from gardu.spec_file import load_pool
+    from gardu.spec.loading import load_pool
 
     credentials = {}
     for name, _, source in (pair.partition("=") for pair in credential or ()):

@@ -10,8 +10,8 @@ from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
-from gardu import saved_login
 from gardu.cli.terminal import JOBS_LISTED, print_jobs
+from gardu.client import saved_login
 from gardu.errors import InputError
 
 

@@ -22,7 +22,7 @@ from gardu.cli.plan_views import comparison_of
 from gardu.cli.progress import describe_progress
 from gardu.cli.terminal import JOBS_LISTED, local_time, plain, print_jobs, print_rows, shape_of
 from gardu.cli.views import show_samples
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr

@@ -12,10 +12,10 @@ import typer
 from gardu.cli.output import describe_charge
 from gardu.cli.run import describe_price, report_waiting, with_code
 from gardu.cli.terminal import tell
-from gardu.client import Client
+from gardu.client.customer import Client
+from gardu.client.transport import Transport
 from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Job
-from gardu.transport import Transport
 
 app = typer.Typer()
 _Names = list[str] | None
@@ -39,7 +39,7 @@ def notebook(
     browser: Annotated[bool, typer.Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
     """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""
-    from gardu.spec_file import build_spec
+    from gardu.spec.loading import build_spec
 
     flags = {
         "gpus_per_node": gpus,
@@ -85,7 +85,7 @@ def _attend(client: Client, job_id: str, listener: socket.socket, opens_browser:
     import asyncio
     import webbrowser
 
-    from gardu.notebook_port import NotebookPort
+    from gardu.client.notebook_port import NotebookPort
 
     # Cookies ignore ports, so a notebook must not share even a host with a local dashboard.
     host = "127.0.0.1" if urlsplit(client.url).hostname == "localhost" else "localhost"

@@ -9,9 +9,9 @@ import typer
 from pydantic import BaseModel
 
 from gardu.cli.terminal import local_time, plain, print_rows
+from gardu.client.transfers import OnProgress
 from gardu.models import Job, Sweep
 from gardu.money import format_idr
-from gardu.transfers import OnProgress
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Item = TypeVar("_Item", bound=BaseModel)

@@ -9,11 +9,11 @@ from typing import Annotated, Any, TypeVar
 import typer
 from pydantic import ValidationError
 
-from gardu import saved_login
 from gardu.cli import plan_views
 from gardu.cli.output import AsJson, print_json
 from gardu.cli.terminal import tell
-from gardu.client import Client
+from gardu.client import saved_login
+from gardu.client.customer import Client
 from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Plan
 

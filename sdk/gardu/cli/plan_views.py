@@ -42,9 +42,9 @@ def write_spec(plan: Plan, file: Path) -> None:
     from pydantic import ValidationError
     from ruamel.yaml import YAML
 
-    from gardu.endpoint_spec import EndpointSpec
     from gardu.planner.errors import first_of
-    from gardu.spec import JobSpec
+    from gardu.spec.endpoint import EndpointSpec
+    from gardu.spec.job import JobSpec
 
     best = plan.options[0]
     if not best.fits or plan.reason:

@@ -18,7 +18,7 @@ def recipes(
     as_json: AsJson = False,
 ) -> None:
     """List the recipes that a job can run in place of a command. Needs no server."""
-    from gardu.recipes import catalogue
+    from gardu.spec.recipes import catalogue
 
     found = {recipe.name: recipe for recipe in catalogue.describe()}
     if name is None:

@@ -7,7 +7,7 @@ import typer
 
 from gardu.cli.output import AsJson, print_json, show_list
 from gardu.cli.terminal import local_time
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.models import Reservation
 from gardu.money import format_idr, parse_idr
 from gardu.units import format_seconds

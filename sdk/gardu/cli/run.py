@@ -18,14 +18,14 @@ from gardu.cli.output import (
 )
 from gardu.cli.plan_views import comparison_of
 from gardu.cli.terminal import print_rows, tell
-from gardu.client import Client
-from gardu.code_folder import describe_left_out
+from gardu.client.customer import Client
 from gardu.errors import InputError
+from gardu.files.code_folder import describe_left_out
 from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
 
 if TYPE_CHECKING:
-    from gardu.spec import JobSpec, Workload
+    from gardu.spec.job import JobSpec, Workload
 
 app = typer.Typer()
 _Spec = TypeVar("_Spec", bound="Workload")
@@ -132,7 +132,7 @@ def variable_of(assignment: str) -> tuple[str, str]:
 
 def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpec":
     from gardu.cli import script_jobs
-    from gardu.spec_file import build_spec, load_spec
+    from gardu.spec.loading import build_spec, load_spec
 
     script_jobs.require_a_file(file, arguments)
     if script_jobs.is_script(file):

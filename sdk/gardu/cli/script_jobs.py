@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from gardu.errors import InputError
-from gardu.text_files import decode_text
+from gardu.files.text import decode_text
 
 _SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
 _OF_WINDOWS = {".bat", ".cmd", ".ps1"}

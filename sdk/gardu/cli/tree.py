@@ -25,8 +25,8 @@ from gardu.cli import (
 
 # These modules import only Typer until one of their commands runs, so they load without extras.
 _SERVICE_COMMANDS = (
-    "gardu_server.cli",
-    "gardu_server.custody.cli",
+    "gardu_server.app.cli",
+    "gardu_server.ops.cli",
     "gardu_worker.cli",
     "gardu_agent.cli",
 )

@@ -1,13 +1,13 @@
 """What `gardu run --dry-run` says of a sweep."""
 
-from gardu import sweep_spec
 from gardu.cli.terminal import print_rows
-from gardu.spec import JobSpec
+from gardu.spec import sweep
+from gardu.spec.job import JobSpec
 
 
 def print_trials(spec: JobSpec) -> None:
     """A row for each job, with all that differs between them, such as a layout that follows."""
-    settings_by_job = {trial.spec.name: _settings(trial.spec) for trial in sweep_spec.trials(spec)}
+    settings_by_job = {trial.spec.name: _settings(trial.spec) for trial in sweep.trials(spec)}
     values_by_name: dict[str, set[str]] = {}
     for settings in settings_by_job.values():
         for name, value in settings.items():
@@ -25,4 +25,4 @@ def _settings(spec: JobSpec) -> dict[str, str]:
             settings |= {f"{option}.{name}": inner for name, inner in value.items()}
         else:
             settings[option] = value
-    return {name: sweep_spec.as_text(value) for name, value in (settings | spec.env).items()}
+    return {name: sweep.as_text(value) for name, value in (settings | spec.env).items()}

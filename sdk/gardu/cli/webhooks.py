@@ -7,7 +7,7 @@ import typer
 
 from gardu.cli.output import AsJson, show, show_list
 from gardu.cli.terminal import local_time, tell
-from gardu.client import Client
+from gardu.client.customer import Client
 from gardu.errors import ApiError
 from gardu.models import Delivery, NewWebhook, Webhook
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 
 
 class Layer(NamedTuple):

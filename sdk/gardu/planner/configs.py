@@ -10,7 +10,7 @@ from gardu.planner import families, layers
 from gardu.planner.architecture import Architecture, stack_of
 from gardu.planner.config_values import Config
 from gardu.planner.errors import BadField
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 
 _MOST_LAYERS = 1000
 _WIDTH_KEYS = ("hidden_size", "n_embd", "d_model", "n_embed")

@@ -3,7 +3,7 @@
 from pydantic import ValidationError
 
 from gardu.errors import InputError
-from gardu.fields import explain
+from gardu.spec.fields import explain
 
 
 class BadField(InputError):

@@ -9,7 +9,7 @@ from gardu.planner import memory, speed
 from gardu.planner.errors import BadField
 from gardu.planner.hardware import GIB, Cluster
 from gardu.planner.work import Split, Work
-from gardu.recipes.layout import Layout
+from gardu.spec.recipes.layout import Layout
 
 # Room for the allocator's fragments and for the estimate's own error.
 HEADROOM = 1.1

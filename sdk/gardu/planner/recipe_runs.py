@@ -12,12 +12,12 @@ from gardu.planner.layouts import Batch, Space
 from gardu.planner.market import Offer
 from gardu.planner.request import MAX_GPUS
 from gardu.planner.work import Sizes, Split, Work
-from gardu.recipes.base import Recipe
-from gardu.recipes.batch_infer import BatchInfer
-from gardu.recipes.finetune import Finetune
-from gardu.recipes.layout import Layout
-from gardu.recipes.pretrain import Pretrain
-from gardu.recipes.shapes import KNOWN, Shape, find_known
+from gardu.spec.recipes.base import Recipe
+from gardu.spec.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.finetune import Finetune
+from gardu.spec.recipes.layout import Layout
+from gardu.spec.recipes.pretrain import Pretrain
+from gardu.spec.recipes.shapes import KNOWN, Shape, find_known
 
 # Weights, gradients and optimizer state are exact. This much of the rest is beyond doubt.
 _SURE_SHARE = 0.7

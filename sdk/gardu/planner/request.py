@@ -13,10 +13,20 @@ from pydantic import (
     model_validator,
 )
 
-from gardu.fields import Count, Input, Name, Note, Rupiah, Seconds, Slug, field_error, fold_case
 from gardu.planner import hardware, quantities
-from gardu.recipes.base import PositiveCount, PositiveReal
-from gardu.recipes.layout import Layout
+from gardu.spec.fields import (
+    Count,
+    Input,
+    Name,
+    Note,
+    Rupiah,
+    Seconds,
+    Slug,
+    field_error,
+    fold_case,
+)
+from gardu.spec.recipes.base import PositiveCount, PositiveReal
+from gardu.spec.recipes.layout import Layout
 
 MAX_GPUS = 131_072
 _SPELLINGS = {

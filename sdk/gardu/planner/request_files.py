@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from gardu.errors import InputError
-from gardu.fields import TypedFloat
+from gardu.files.text import decode_text
 from gardu.planner import hub, subjects
 from gardu.planner.errors import BadField
-from gardu.spec_file import MAX_SPEC_BYTES, resolved
-from gardu.text_files import decode_text
+from gardu.spec.fields import TypedFloat
+from gardu.spec.loading import MAX_SPEC_BYTES, resolved
+from gardu.spec.yaml_tree import read_tree
 from gardu.units import format_bytes
-from gardu.yaml_tree import read_tree
 
 MAX_FILE_BYTES = 16 * 2**20
 

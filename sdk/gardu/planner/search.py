@@ -12,8 +12,8 @@ from gardu.planner.layouts import Batch, Space
 from gardu.planner.market import Offer
 from gardu.planner.request import MAX_GPUS, PlanRequest
 from gardu.planner.work import Sizes, Split, Work
-from gardu.recipes.layout import Layout
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.layout import Layout
+from gardu.spec.recipes.shapes import Shape
 
 _LEAST_GAIN = 1.05
 

@@ -12,9 +12,9 @@ from gardu.planner.hardware import GIB
 from gardu.planner.request import PlanRequest
 from gardu.planner.subjects import Subject
 from gardu.planner.work import Work
-from gardu.recipes import catalogue
-from gardu.recipes.model_options import DEBUG, read_model
-from gardu.recipes.shapes import KNOWN
+from gardu.spec.recipes import catalogue
+from gardu.spec.recipes.model_options import DEBUG, read_model
+from gardu.spec.recipes.shapes import KNOWN
 
 OWN_MODEL, OWN_DATA, OWN_COMMAND = "./model", "train.jsonl", "torchrun train.py"
 _LEAST_PAID_SECONDS = 600  # A limit must pay for the grace period, and for a slow start.

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from gardu.planner import configs, quantities
 from gardu.planner.errors import BadField, first_of
-from gardu.recipes.shapes import KNOWN, Shape, find_known, known_name
+from gardu.spec.recipes.shapes import KNOWN, Shape, find_known, known_name
 
 FetchConfig = Callable[[str], Mapping[str, Any]]
 _HUB_ID = re.compile(

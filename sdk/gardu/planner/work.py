@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from gardu.planner.architecture import Architecture, stack_of
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 
 # NF4 with a twice-quantised scale for each 64 weights, and INT4 with one for each 128, are alike.
 FOUR_BIT_BYTES = 4.127 / 8

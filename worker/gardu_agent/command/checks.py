@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from itertools import islice
 
-from gardu.spec import PLATFORM_VARIABLES
+from gardu.spec.job import PLATFORM_VARIABLES
 from gardu_agent import chores
 from gardu_agent.command import habits, launchers, needs, reader, scripts
 from gardu_agent.command.finding import Finding, Unrunnable

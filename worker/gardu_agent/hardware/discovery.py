@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gardu.errors import GarduError
-from gardu.protocol import CPU_TYPE
+from gardu.protocol.agent import CPU_TYPE
 from gardu_agent.hardware.vendor import Gpu, Vendor
 
 _BRAND_WORDS = {"nvidia", "geforce", "tesla", "generation", "amd", "instinct"}

@@ -1,6 +1,6 @@
 """The groups that the scheduler places by, from the matrix of links between a node's GPUs."""
 
-from gardu.protocol import Wiring
+from gardu.protocol.agent import Wiring
 
 
 def from_links(matrix: list[list[str]]) -> Wiring:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.errors import GarduError
-from gardu.protocol import Assignment, Failure
+from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.hardware.vendor import Gpu, Vendor
 
 _UNPRIVILEGED_ID = 61000  # Not `nobody`, whom the host's own daemons may run as.

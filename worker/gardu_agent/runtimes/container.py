@@ -11,7 +11,7 @@ from pathlib import Path
 
 import structlog
 
-from gardu.protocol import Assignment, Failure
+from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.runtimes import boxes

@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from gardu.protocol import Assignment
+from gardu.protocol.agent import Assignment
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.serving import doorway
 from gardu_agent.workspace import Workspace

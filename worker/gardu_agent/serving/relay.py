@@ -10,8 +10,8 @@ import structlog
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from gardu.protocol import Failure, Service
-from gardu.tunnel import CONNECTED_HEADER, PIECE_BYTES, ROUTES, Frame, Kind, unpack
+from gardu.protocol.agent import Failure, Service
+from gardu.protocol.tunnel import CONNECTED_HEADER, PIECE_BYTES, ROUTES, Frame, Kind, unpack
 from gardu.units import format_seconds
 from gardu_agent.serving.engine import Engine
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from gardu.protocol import Assignment, Failure, Service
+from gardu.protocol.agent import Assignment, Failure, Service
 from gardu_agent.node import Node
 from gardu_agent.serving.engine import Engine
 from gardu_agent.serving.relay import Relay

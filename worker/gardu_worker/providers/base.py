@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol, runtime_checkable
 
-from gardu.protocol import CPU_TYPE
+from gardu.protocol.agent import CPU_TYPE
 from gardu_server.fleet.orders import PROVISION_FAILED, Machine, Order
 
 

@@ -2,7 +2,7 @@
 
 import os
 
-from gardu.text_files import NotText, decode_text
+from gardu.files.text import NotText, decode_text
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.orders import NO_CAPACITY, Machine, Order
 from gardu_server.fleet.pools import Setup

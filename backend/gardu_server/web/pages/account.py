@@ -4,10 +4,10 @@ import segno
 from pydantic import BaseModel
 from starlette.responses import Response
 
-from gardu.fields import Name
-from gardu_server.accounts import users
+from gardu.spec.fields import Name
 from gardu_server.core.platform import Tx
-from gardu_server.people import codes, passwords, signing_in
+from gardu_server.identity import users
+from gardu_server.identity.login import passwords, sign_in, two_factor
 from gardu_server.web.serving import For, Shown, page
 from gardu_server.web.visit import Visit
 
@@ -18,12 +18,12 @@ class _Named(BaseModel):
 
 @page("/account", "customer/account", For.PEOPLE)
 def account(v: Visit, tx: Tx) -> Shown:
-    seed = v.typed.get("_seed", "")[:32] or codes.new_seed()
-    picture = segno.make(codes.app_address(seed, v.person, v.settings.seller_name))
+    seed = v.typed.get("_seed", "")[:32] or two_factor.new_seed()
+    picture = segno.make(two_factor.app_address(seed, v.person, v.settings.seller_name))
     return {
         "has_password": passwords.hash_of(tx, v.person.id) is not None,
-        "needs_sso": signing_in.needs_sso(tx, v.person.email),
-        "has_totp": codes.is_on(tx, v.person.id),
+        "needs_sso": sign_in.needs_sso(tx, v.person.email),
+        "has_totp": two_factor.is_on(tx, v.person.id),
         "seed": seed,
         "picture": picture.svg_data_uri(scale=4, light="white"),
     }
@@ -41,24 +41,26 @@ def rename(v: Visit) -> Response:
 @account.on("password")
 def change_password(v: Visit) -> Response:
     current, new = v.typed.get("current_password", ""), v.typed.get("password", "")
-    signing_in.change_password(v.server, v.person, current, new, v.secret)
+    sign_in.change_password(v.server, v.person, current, new, v.secret)
     return v.go(v.path, is_done=True)
 
 
 @account.on("totp_on")
 def turn_totp_on(v: Visit) -> None:
-    signing_in.require_password(v.server, v.person.id, v.typed.get("current_password", ""))
+    sign_in.require_password(v.server, v.person.id, v.typed.get("current_password", ""))
     with v.server.write() as tx:
-        recovery = codes.turn_on(tx, v.person.id, v.typed.get("_seed", ""), v.typed.get("code", ""))
+        recovery = two_factor.turn_on(
+            tx, v.person.id, v.typed.get("_seed", ""), v.typed.get("code", "")
+        )
         users.close_sessions(tx, v.person.id, keep=v.secret)
     v.answer = {"recovery": recovery}
 
 
 @account.on("totp_off")
 def turn_totp_off(v: Visit) -> Response:
-    codes.check(v.server, v.person.id, v.typed.get("code", ""))
+    two_factor.check(v.server, v.person.id, v.typed.get("code", ""))
     with v.server.write() as tx:
-        codes.turn_off(tx, v.person.id, v.person.id)
+        two_factor.turn_off(tx, v.person.id, v.person.id)
     return v.go(v.path, is_done=True)
 
 

@@ -2,16 +2,16 @@
 
 from datetime import timedelta
 
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import May
 from gardu_server.billing import credits, journal
-from gardu_server.budgets import service as budgets
+from gardu_server.billing.budgets import service as budgets
+from gardu_server.billing.metering import refunds, runway, summaries
 from gardu_server.core import months
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
-from gardu_server.invoicing import documents, profiles, statements
-from gardu_server.metering import refunds, runway, summaries
-from gardu_server.payments import top_ups
+from gardu_server.finance.invoicing import documents, profiles, statements
+from gardu_server.finance.payments import top_ups
+from gardu_server.identity import accounts
+from gardu_server.identity.permissions import Permission
 from gardu_server.web import charts
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import Visit
@@ -28,7 +28,7 @@ def month_choice(v: Visit, tx: Tx) -> dict[str, months.Month | None]:
     }
 
 
-@page("/billing", "billing/wallet", May.SEE_ACCOUNT)
+@page("/billing", "billing/wallet", Permission.SEE_ACCOUNT)
 def wallet(v: Visit, tx: Tx) -> Shown:
     may_pay = v.may("PAY")
     return {
@@ -40,12 +40,12 @@ def wallet(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/billing/top-ups/{top_up_id}", "billing/top_up", May.PAY)
+@page("/billing/top-ups/{top_up_id}", "billing/top_up", Permission.PAY)
 def top_up(v: Visit, tx: Tx, top_up_id: str) -> Shown:
     return {"top_up": top_ups.get(tx, v.caller, top_up_id)}
 
 
-@page("/billing/ledger", "billing/ledger", May.SEE_ACCOUNT)
+@page("/billing/ledger", "billing/ledger", Permission.SEE_ACCOUNT)
 def ledger(v: Visit, tx: Tx) -> Shown:
     rows = journal.list_entries(tx, v.caller, v.window(limit=50))
     return {
@@ -55,7 +55,7 @@ def ledger(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/billing/usage", "billing/usage", May.SEE_ACCOUNT)
+@page("/billing/usage", "billing/usage", Permission.SEE_ACCOUNT)
 def usage_charts(v: Visit, tx: Tx) -> Shown:
     month = months.named(tx, v.query.get("month") or None)
     by = v.query["by"] if v.query.get("by") in summaries.GROUPS else "project"
@@ -71,7 +71,7 @@ def usage_charts(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/billing/budgets", "billing/budgets", May.SEE_ACCOUNT)
+@page("/billing/budgets", "billing/budgets", Permission.SEE_ACCOUNT)
 def budget_list(v: Visit, tx: Tx) -> Shown:
     return {
         "rows": budgets.list_own(tx, v.caller, v.window()),
@@ -81,7 +81,7 @@ def budget_list(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/billing/documents", "billing/documents", May.PAY)
+@page("/billing/documents", "billing/documents", Permission.PAY)
 def document_list(v: Visit, tx: Tx) -> Shown:
     return {
         "rows": documents.list_documents(tx, v.org_id, None, False, v.window()),
@@ -90,6 +90,6 @@ def document_list(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/billing/profile", "billing/profile", May.PAY)
+@page("/billing/profile", "billing/profile", Permission.PAY)
 def profile(v: Visit, tx: Tx) -> Shown:
     return {"profile": profiles.of(tx, v.org_id)}

@@ -5,14 +5,14 @@ from urllib.parse import quote, unquote, urlencode
 from pydantic import BaseModel
 from starlette.responses import RedirectResponse, Response
 
-from gardu.fields import Email, Name
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts import users
+from gardu.spec.fields import Email, Name
 from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_secret
 from gardu_server.core.platform import Tx
-from gardu_server.people import links, signing_in, sso
-from gardu_server.people.links import Purpose
+from gardu_server.identity import accounts, users
+from gardu_server.identity.login import links, sso
+from gardu_server.identity.login import sign_in as signing_in
+from gardu_server.identity.login.links import Purpose
 from gardu_server.web import cookies
 from gardu_server.web.serving import For, Shown, page
 from gardu_server.web.visit import Visit

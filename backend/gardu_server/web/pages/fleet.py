@@ -6,11 +6,11 @@ from itertools import groupby
 
 from markupsafe import Markup
 
-from gardu_server.accounts import service as accounts
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import pools, upkeep
+from gardu_server.fleet.telemetry import service as telemetry
+from gardu_server.identity import accounts
 from gardu_server.jobs import service as jobs
-from gardu_server.telemetry import service as telemetry
 from gardu_server.web import formats, vocabulary
 from gardu_server.web.pages.jobs import gpu_charts
 from gardu_server.web.serving import For, Shown, page

@@ -4,12 +4,12 @@ from datetime import UTC, datetime
 from itertools import islice
 
 from gardu.models import FINAL_STATES, CurvePoint, Job
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import May
 from gardu_server.core.platform import Tx
+from gardu_server.fleet.telemetry import service as telemetry
+from gardu_server.identity import accounts
+from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import curves, log_reading, logs, service, sweeps, undelivered
 from gardu_server.storage import outputs
-from gardu_server.telemetry import service as telemetry
 from gardu_server.web import charts, formats
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import Visit
@@ -18,12 +18,12 @@ _TAIL_BYTES, _PAGE_BYTES, _MOST_MATCHES = 48 * 1024, 128 * 1024, 200
 _CHART_POINTS = 120
 
 
-@page("/jobs", "customer/jobs", May.SEE_JOBS)
+@page("/jobs", "customer/jobs", Permission.SEE_JOBS)
 def job_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": service.list_jobs(tx, v.caller, v.query.get("state"), v.window())}
 
 
-@page("/jobs/{job_id}", "customer/job", May.SEE_JOBS)
+@page("/jobs/{job_id}", "customer/job", Permission.SEE_JOBS)
 def job(v: Visit, tx: Tx, job_id: str) -> Shown:
     if job_id.startswith("sweep_"):
         return v.go(f"/sweeps/{job_id}")
@@ -49,7 +49,7 @@ def job(v: Visit, tx: Tx, job_id: str) -> Shown:
     }
 
 
-@page("/jobs/{job_id}/log", "customer/log", May.SEE_JOBS)
+@page("/jobs/{job_id}/log", "customer/log", Permission.SEE_JOBS)
 def log(v: Visit, tx: Tx, job_id: str) -> Shown:
     found, size_bytes = service.get(tx, v.caller, job_id), logs.size_bytes(tx, job_id)
     words, at = v.query.get("q", "").strip()[:200], v.query.get("at", "")
@@ -67,12 +67,12 @@ def log(v: Visit, tx: Tx, job_id: str) -> Shown:
     return shown | {"log": data, "page_bytes": _PAGE_BYTES}
 
 
-@page("/sweeps", "customer/sweeps", May.SEE_JOBS)
+@page("/sweeps", "customer/sweeps", Permission.SEE_JOBS)
 def sweep_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": sweeps.list_sweeps(tx, v.caller, v.window(limit=10))}
 
 
-@page("/sweeps/{sweep_id}", "customer/sweep", May.SEE_JOBS)
+@page("/sweeps/{sweep_id}", "customer/sweep", Permission.SEE_JOBS)
 def sweep(v: Visit, tx: Tx, sweep_id: str) -> Shown:
     found = sweeps.get(tx, v.caller, sweep_id)
     return {"sweep": found, "rows": service.list_jobs(tx, v.caller, None, v.window(), sweep_id)}

@@ -4,15 +4,15 @@ import json
 import shlex
 from typing import Any
 
-from gardu.recipes.shapes import KNOWN
-from gardu.spec import JobSpec
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import May
+from gardu.spec.job import JobSpec
+from gardu.spec.recipes.shapes import KNOWN
 from gardu_server.billing import prices
+from gardu_server.billing.metering import runway
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
+from gardu_server.identity import accounts
+from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service
-from gardu_server.metering import runway
 from gardu_server.web import formats, forms
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import FAILURES, Visit, problem_of
@@ -22,7 +22,7 @@ _FIRST_COMMAND = 'for i in 1 2 3 4 5; do echo "step $i"; sleep 1; done'
 _DEFAULTS = {"name": "hello", "nodes": "1", "gpus_per_node": "1", "max_runtime": "1h"}
 
 
-@page("/new-job", "customer/new_job", May.RUN_JOBS)
+@page("/new-job", "customer/new_job", Permission.RUN_JOBS)
 def new_job(v: Visit, tx: Tx) -> Shown:
     types = prices.list_gpu_types(tx, v.org_id, Window(200)).items
     mode = v.query.get("mode", "yaml" if v.query.keys() & {"again", "spec"} else "command")

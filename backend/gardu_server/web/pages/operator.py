@@ -5,22 +5,22 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gardu_server.accounts import keys, users
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import org_for_admin
-from gardu_server.audit import service as audit
 from gardu_server.billing import journal, prices, standing
+from gardu_server.billing.metering import refunds, runway, summaries
+from gardu_server.billing.quotas import requests
+from gardu_server.billing.quotas.overview import overview
 from gardu_server.core import months
 from gardu_server.core.paging import Rows, Window
 from gardu_server.core.platform import Tx
-from gardu_server.invoicing import documents, rates, statements
-from gardu_server.metering import books, refunds, runway, summaries
-from gardu_server.payments import top_ups
-from gardu_server.people import invitations
-from gardu_server.quotas import requests
-from gardu_server.quotas.overview import overview
-from gardu_server.reports import coretax, finance
-from gardu_server.reservations import service as reservations
+from gardu_server.finance.invoicing import documents, rates, statements
+from gardu_server.finance.payments import top_ups
+from gardu_server.finance.reports import coretax, finance
+from gardu_server.identity import accounts, keys, users
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.login import invitations
+from gardu_server.identity.permissions import org_for_admin
+from gardu_server.jobs.reservations import service as reservations
+from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models
 from gardu_server.web import charts
 from gardu_server.web.pages.billing import month_choice
@@ -54,7 +54,7 @@ def revenue(v: Visit, tx: Tx) -> Shown:
 @revenue.on("books")
 def check_books(v: Visit) -> None:
     with v.server.read() as tx:
-        v.answer = {"books": books.check(tx, v.caller)}
+        v.answer = {"books": reconciliation.check(tx, v.caller)}
 
 
 @page("/admin/quotas", "operator/quotas", For.ADMINS)

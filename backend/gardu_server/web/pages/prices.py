@@ -8,17 +8,17 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gardu.fields import Count, Hours, Slug
 from gardu.planner import ownership, plans
 from gardu.planner.hardware import CPU, GPUS
 from gardu.planner.market import INDICATIVE_IDR, INDICATIVE_TYPE
 from gardu.planner.request import PlanRequest
-from gardu.recipes.shapes import KNOWN
+from gardu.spec.fields import Count, Hours, Slug
+from gardu.spec.recipes.shapes import KNOWN
 from gardu_server.billing import prices
 from gardu_server.core.errors import Invalid, TooMany
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
-from gardu_server.planner import service as planner
+from gardu_server.jobs.planner import service as planner
 from gardu_server.serving import shared_models
 from gardu_server.web import charts, formats
 from gardu_server.web.serving import For, Shown, page

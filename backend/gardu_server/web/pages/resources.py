@@ -2,19 +2,19 @@
 
 from datetime import timedelta
 
-from gardu.endpoint_spec import EndpointSpec
-from gardu.fields import path_in_volume
-from gardu_server.accounts.access import May
+from gardu.spec.endpoint import EndpointSpec
+from gardu.spec.fields import path_in_volume
 from gardu_server.billing import prices
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
-from gardu_server.reservations import service as reservations
-from gardu_server.secrets import service as secrets
+from gardu_server.identity.permissions import Permission
+from gardu_server.identity.secrets import service as secrets
+from gardu_server.jobs.reservations import service as reservations
 from gardu_server.serving import figures, shared_models, tokens
 from gardu_server.serving import service as endpoints
-from gardu_server.volumes import billing as storage
-from gardu_server.volumes import service as volumes
+from gardu_server.storage.volumes import billing as storage
+from gardu_server.storage.volumes import service as volumes
 from gardu_server.web import charts, formats
 from gardu_server.web.pages.jobs import time_label
 from gardu_server.web.serving import Shown, page
@@ -23,7 +23,7 @@ from gardu_server.web.visit import Visit
 _SPANS_HOURS = {"1": 1, "24": 24, "168": 168}
 
 
-@page("/endpoints", "customer/endpoints", May.SEE_JOBS)
+@page("/endpoints", "customer/endpoints", Permission.SEE_JOBS)
 def endpoint_list(v: Visit, tx: Tx) -> Shown:
     return {
         "rows": endpoints.list_endpoints(tx, v.caller, v.window()),
@@ -33,7 +33,7 @@ def endpoint_list(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/endpoints/{name}", "customer/endpoint", May.SEE_JOBS)
+@page("/endpoints/{name}", "customer/endpoint", Permission.SEE_JOBS)
 def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
     found, hours = endpoints.get(tx, v.caller, name), _SPANS_HOURS.get(v.query.get("hours", ""), 24)
     start = tx.now - timedelta(hours=hours)
@@ -64,7 +64,7 @@ def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
     }
 
 
-@page("/volumes", "customer/volumes", May.SEE_JOBS)
+@page("/volumes", "customer/volumes", Permission.SEE_JOBS)
 def volume_list(v: Visit, tx: Tx) -> Shown:
     return {
         "rows": volumes.list_volumes(tx, v.caller, v.window()),
@@ -74,7 +74,7 @@ def volume_list(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/volumes/{name}", "customer/volume", May.SEE_JOBS)
+@page("/volumes/{name}", "customer/volume", Permission.SEE_JOBS)
 def volume(v: Visit, tx: Tx, name: str) -> Shown:
     found, snapshot = volumes.find(tx, v.caller, name), v.query.get("snapshot") or None
     folder = path_in_volume(v.query.get("path", ""))
@@ -88,11 +88,11 @@ def volume(v: Visit, tx: Tx, name: str) -> Shown:
     }
 
 
-@page("/secrets", "customer/secrets", May.SEE_JOBS)
+@page("/secrets", "customer/secrets", Permission.SEE_JOBS)
 def secret_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": secrets.list_own(tx, v.caller, v.window())}
 
 
-@page("/reservations", "customer/reservations", May.SEE_ACCOUNT)
+@page("/reservations", "customer/reservations", Permission.SEE_ACCOUNT)
 def reservation_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": reservations.list_own(tx, v.caller, v.window())}

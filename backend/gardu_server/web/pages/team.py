@@ -3,21 +3,20 @@
 from typing import get_args
 
 from gardu.models import QuotaLimit
-from gardu_server.accounts import keys, users
-from gardu_server.accounts import service as accounts
-from gardu_server.accounts.access import May
-from gardu_server.audit import service as audit
+from gardu_server.billing.quotas import requests
+from gardu_server.billing.quotas.overview import overview
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
+from gardu_server.identity import accounts, keys, users
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Permission
 from gardu_server.notifications import webhooks
-from gardu_server.quotas import requests
-from gardu_server.quotas.overview import overview
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import Visit
 
 
-@page("/keys", "customer/keys", May.SEE_ACCOUNT)
+@page("/keys", "customer/keys", Permission.SEE_ACCOUNT)
 def key_list(v: Visit, tx: Tx) -> Shown:
     members = accounts.list_members(tx, v.caller, Window(200)).items
     return {
@@ -27,17 +26,17 @@ def key_list(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/members", "customer/members", May.SEE_ACCOUNT)
+@page("/members", "customer/members", Permission.SEE_ACCOUNT)
 def member_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": accounts.list_members(tx, v.caller, v.window())}
 
 
-@page("/projects", "customer/projects", May.SEE_ACCOUNT)
+@page("/projects", "customer/projects", Permission.SEE_ACCOUNT)
 def project_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": accounts.list_projects(tx, v.caller, v.window())}
 
 
-@page("/quota", "customer/quota", May.SEE_ACCOUNT)
+@page("/quota", "customer/quota", Permission.SEE_ACCOUNT)
 def quota(v: Visit, tx: Tx) -> Shown:
     found = overview(tx, v.org_id)
     limits = [
@@ -48,12 +47,12 @@ def quota(v: Visit, tx: Tx) -> Shown:
     return {"quota": found, "limits": limits, "rows": requests.list_own(tx, v.caller, v.window())}
 
 
-@page("/webhooks", "customer/webhooks", May.MANAGE)
+@page("/webhooks", "customer/webhooks", Permission.MANAGE)
 def webhook_list(v: Visit, tx: Tx) -> Shown:
     return {"rows": webhooks.list_own(tx, v.caller, v.window())}
 
 
-@page("/webhooks/{webhook_id}", "customer/webhook", May.MANAGE)
+@page("/webhooks/{webhook_id}", "customer/webhook", Permission.MANAGE)
 def webhook(v: Visit, tx: Tx, webhook_id: str) -> Shown:
     own = webhooks.list_own(tx, v.caller, Window(200)).items
     if (found := next((hook for hook in own if hook.id == webhook_id), None)) is None:
@@ -64,7 +63,7 @@ def webhook(v: Visit, tx: Tx, webhook_id: str) -> Shown:
     }
 
 
-@page("/audit", "customer/audit", May.SEE_AUDIT_LOG)
+@page("/audit", "customer/audit", Permission.SEE_AUDIT_LOG)
 def audit_log(v: Visit, tx: Tx) -> Shown:
     rows = audit.list_own(tx, v.caller, v.window(limit=50))
     return {"rows": rows, "actors": users.actor_names(tx, {e.actor for e in rows.items}, v.org_id)}

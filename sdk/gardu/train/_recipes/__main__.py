@@ -6,8 +6,8 @@ import sys
 from importlib import import_module
 
 from gardu.errors import InputError
-from gardu.protocol import BAD_INPUT_EXIT_CODE, OPTIONS_VARIABLE
-from gardu.recipes import catalogue
+from gardu.protocol.agent import BAD_INPUT_EXIT_CODE, OPTIONS_VARIABLE
+from gardu.spec.recipes import catalogue
 
 
 def main(stage: str) -> None:

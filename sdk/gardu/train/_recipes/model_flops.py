@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from gardu.planner import configs
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 
 
 class ModelFlops:

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from gardu.errors import InputError
-from gardu.protocol import volume_variable
-from gardu.recipes.base import Place
+from gardu.protocol.agent import volume_variable
+from gardu.spec.recipes.base import Place
 
 
 def path_of(location: str, option: str) -> Path:

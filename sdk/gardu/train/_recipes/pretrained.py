@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from gardu.errors import InputError
-from gardu.recipes.model_options import DEBUG, ModelRecipe
+from gardu.spec.recipes.model_options import DEBUG, ModelRecipe
 from gardu.train._recipes import hub
 from gardu.train._recipes.debug_model import make_debug_model, make_debug_rows
 from gardu.train._recipes.places import path_of

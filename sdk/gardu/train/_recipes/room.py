@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from gardu.errors import InputError
-from gardu.recipes import result_size
+from gardu.spec.recipes import result_size
 from gardu.units import format_bytes
 
 CHECKPOINT_BYTES_PER_WEIGHT = 12  # The weight and Adam's two moments, in FP32.

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gardu.errors import InputError
-from gardu.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
-from gardu.text_files import NotText, read_lines
+from gardu.files.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
+from gardu.files.text import NotText, read_lines
 from gardu.train._recipes.places import shown
 
 _LONGEST_CELL_CHARACTERS = 2**27  # Also how far a quote that is never closed is followed.
@@ -81,7 +81,7 @@ def _refuse_lfs_pointer(path: Path) -> None:
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    from gardu.parquet_files import read_parquet  # pyarrow is slow to import.
+    from gardu.files.parquet import read_parquet  # pyarrow is slow to import.
 
     try:
         for number, fields in enumerate(read_parquet(path), 1):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gardu.planner.hardware import GIB, GPUS
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 from gardu.train._progress import report_progress
 from gardu.train._recipes.ranks import Ranks
 

@@ -1,6 +1,6 @@
 """The `batch-infer` recipe. See docs/batch-infer.md."""
 
-from gardu.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.needs import hide_packages, require_packages
 from gardu.train._recipes.precision import require_fp8_package
 

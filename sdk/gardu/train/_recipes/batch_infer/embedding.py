@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from gardu.errors import InputError
-from gardu.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.batch_infer.batches import Result
 from gardu.train._recipes.hub import SentenceModule, json_settings, sentence_modules
 from gardu.train._recipes.pretrained import Pretrained, context_tokens_of, in_brief

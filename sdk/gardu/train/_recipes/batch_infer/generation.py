@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
 from gardu.errors import InputError
-from gardu.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes import chat_templates
 from gardu.train._recipes.batch_infer.batches import Result, model_inputs
 from gardu.train._recipes.conversations import Conversation

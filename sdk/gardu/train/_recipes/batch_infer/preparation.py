@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gardu.errors import InputError
-from gardu.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.batch_infer import embedding, generation, results
 from gardu.train._recipes.places import path_of
 from gardu.train._recipes.prepared import Plan, counted, prepared_path, remark

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from gardu.errors import InputError
-from gardu.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.batch_infer.generation import Generator
 from gardu.train._recipes.batch_infer.preparation import InferencePlan, tokenised_rows_path

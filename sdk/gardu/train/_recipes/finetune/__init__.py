@@ -1,6 +1,6 @@
 """The `finetune` recipe. See docs/finetune.md."""
 
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.needs import hide_packages, require_packages
 from gardu.train._recipes.precision import require_fp8_package
 

@@ -8,7 +8,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from gardu.errors import InputError
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.precision import convert_to_fp8
 from gardu.train._recipes.pretrained import in_brief, load_model
 from gardu.train._recipes.ranks import Ranks

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.finetune.engine import (
     MOMENTS,
     Snapshot,

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.divergence import require_finite_weights
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.engine import Engine

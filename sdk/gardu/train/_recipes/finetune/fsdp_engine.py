@@ -15,7 +15,7 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.finetune.engine import (
     MOMENTS,
     Snapshot,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gardu.errors import InputError
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes import lineage, room
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.examples import write_examples

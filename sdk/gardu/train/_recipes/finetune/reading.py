@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.errors import InputError
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.examples import Tokens, learnt_count
 from gardu.train._recipes.prepared import counted, remark

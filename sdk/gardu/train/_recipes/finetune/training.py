@@ -10,7 +10,7 @@ from torch import distributed
 from torch.nn.functional import cross_entropy
 
 from gardu.errors import InputError
-from gardu.recipes.finetune import Finetune
+from gardu.spec.recipes.finetune import Finetune
 from gardu.train._checkpointer import Checkpointer
 from gardu.train._recipes import lineage
 from gardu.train._recipes.divergence import require_finite_step

@@ -5,8 +5,8 @@ Each stage imports what it alone needs, since torch's engines take seconds to lo
 
 import os
 
-from gardu.recipes.pretrain import Pretrain
-from gardu.recipes.result_size import HAS_GPUS_VARIABLE
+from gardu.spec.recipes.pretrain import Pretrain
+from gardu.spec.recipes.result_size import HAS_GPUS_VARIABLE
 from gardu.train._recipes import lineage, room
 from gardu.train._recipes.prepared import remark
 from gardu.train._recipes.pretrain import corpus

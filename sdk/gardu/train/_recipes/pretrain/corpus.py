@@ -11,7 +11,7 @@ import numpy
 from numpy.typing import NDArray
 
 from gardu.errors import InputError
-from gardu.recipes.pretrain import Pretrain
+from gardu.spec.recipes.pretrain import Pretrain
 from gardu.train._recipes.places import path_of, shown
 from gardu.train._recipes.prepared import prepared_path, remark
 from gardu.train._recipes.pretrain.tokenizers import tokenizer_of

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 from gardu.train._recipes.pretrain.tensor_group import TensorGroup, local
 
 

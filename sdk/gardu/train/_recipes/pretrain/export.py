@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 from gardu.train._recipes.pretrain.corpus import Corpus
 from gardu.train._recipes.pretrain.grid import Grid, from_all
 from gardu.train._recipes.pretrain.model import Decoder

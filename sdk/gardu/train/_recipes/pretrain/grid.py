@@ -5,7 +5,7 @@ from typing import Any
 from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from gardu.recipes.layout import Layout
+from gardu.spec.recipes.layout import Layout
 from gardu.train._recipes.ranks import Ranks
 
 

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from gardu.errors import InputError
-from gardu.recipes.pretrain import Pretrain, Schedule
+from gardu.spec.recipes.pretrain import Pretrain, Schedule
 from gardu.train._checkpointer import Checkpointer
 from gardu.train._recipes import lineage
 from gardu.train._recipes.divergence import require_finite_step, require_finite_weights

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from gardu.recipes.shapes import Shape
+from gardu.spec.recipes.shapes import Shape
 from gardu.train._recipes.pretrain.experts import Experts
 from gardu.train._recipes.pretrain.tensor_group import TensorGroup, local
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from gardu.recipes.pretrain import Pretrain
+from gardu.spec.recipes.pretrain import Pretrain
 from gardu.train._recipes.precision import convert_to_fp8
 from gardu.train._recipes.pretrain.grid import Grid
 from gardu.train._recipes.pretrain.model import Decoder

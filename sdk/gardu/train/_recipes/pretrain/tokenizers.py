@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gardu.errors import InputError
-from gardu.recipes.pretrain import BYTE_TOKENS, BYTES, Pretrain
+from gardu.spec.recipes.pretrain import BYTE_TOKENS, BYTES, Pretrain
 from gardu.train._recipes.needs import require_packages
 from gardu.train._recipes.places import path_of
 

@@ -4,7 +4,7 @@ import os
 from typing import NoReturn
 
 from gardu.errors import InputError
-from gardu.recipes.serve import Serve
+from gardu.spec.recipes.serve import Serve
 from gardu.train._recipes.needs import hide_packages, require_packages
 from gardu.train._recipes.serve import vllm
 from gardu.train._recipes.serve.plan import ServingPlan

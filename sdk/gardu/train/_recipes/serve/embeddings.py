@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field
 
-from gardu.recipes.serve import Serve
+from gardu.spec.recipes.serve import Serve
 from gardu.train import pick_device
 from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.ranks import Ranks

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoProcessor, GenerationConfig
 from transformers.cli import serve as engine
 from transformers.cli.serving import model_manager, server, utils
 
-from gardu.recipes.serve import Serve
+from gardu.spec.recipes.serve import Serve
 from gardu.train import pick_device
 from gardu.train._recipes.prepared import prepared_path
 from gardu.train._recipes.serve import spawned

@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from gardu.protocol import SOCKET_NAME
+from gardu.protocol.agent import SOCKET_NAME
 from gardu.train._recipes.prepared import prepared_path
 
 

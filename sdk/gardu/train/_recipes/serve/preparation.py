@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from gardu.errors import InputError
-from gardu.protocol import OUTPUTS_FOLDER
-from gardu.recipes.batch_infer import BatchInfer
-from gardu.recipes.model_options import DEBUG
-from gardu.recipes.serve import Serve, Source
+from gardu.protocol.agent import OUTPUTS_FOLDER
+from gardu.spec.recipes.batch_infer import BatchInfer
+from gardu.spec.recipes.model_options import DEBUG
+from gardu.spec.recipes.serve import Serve, Source
 from gardu.train._recipes import hub
 from gardu.train._recipes.places import path_of
 from gardu.train._recipes.prepared import prepared_path

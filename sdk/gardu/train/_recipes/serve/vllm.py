@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from gardu.protocol import SOCKET_NAME
-from gardu.recipes.serve import Serve, media_domains
+from gardu.protocol.agent import SOCKET_NAME
+from gardu.spec.recipes.serve import Serve, media_domains
 from gardu.train._recipes.serve.plan import ServingPlan
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # What --max-lora-rank takes.

@@ -1,0 +1,1 @@
+"""Assembles the routers and loops, and holds the server's commands."""

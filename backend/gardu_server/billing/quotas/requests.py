@@ -1,0 +1,118 @@
+"""A customer asks for a higher limit, and an admin decides."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+from sqlalchemy import func, select
+
+from gardu.models import QuotaLimit
+from gardu.spec.fields import Hours, Note, field_error, fold_case
+from gardu_server.billing.quotas import service, shares
+from gardu_server.billing.quotas.models import QuotaRequest
+from gardu_server.core.errors import Conflict, Invalid
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller, Permission, get_locked, lock_org, scoped
+
+MAX_PENDING = 20
+_COUNTED = "max_gpus", "max_queued_jobs"
+
+
+class RequestIn(shares.Scope):
+    limit: Annotated[QuotaLimit, BeforeValidator(fold_case)] = "max_gpus"
+    value: Hours = Field(description="The new limit, not the rise.")
+    reason: Note = ""
+
+    @model_validator(mode="after")
+    def _suits_the_limit(self) -> Self:
+        if self.limit in _COUNTED and not self.value.is_integer():
+            raise field_error("value", "must be a whole number")
+        if self.limit != "max_gpus" and (self.gpu_type or self.project):
+            raise field_error("limit", "must be max_gpus for a GPU type or a project")
+        return self
+
+
+def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:
+    lock_org(tx, org_id := caller.require(Permission.RUN_JOBS))
+    share = wanted.named(tx, org_id)
+    scope = {"gpu_type": None, "project": None} | ({share[0]: share[1]} if share else {})
+    request = QuotaRequest(
+        id=new_id("qrq"),
+        org_id=org_id,
+        member_id=caller.member_id,
+        limit=wanted.limit,
+        value=wanted.value,
+        reason=wanted.reason,
+        state="pending",
+        note="",
+        created_at=tx.now,
+        **scope,
+    )
+    if (now := current_limit(tx, request)) is None:
+        raise Invalid("limit", "is not set, so there is nothing to raise")
+    if wanted.value <= now:
+        raise Invalid("value", f"must be more than the limit now, {now:.15g}")
+    pending = tx.scalars(scoped(QuotaRequest, org_id).filter_by(state="pending")).all()
+    if any(_subject(other) == _subject(request) for other in pending):
+        raise Conflict("A request for this limit is waiting already.")
+    if len(pending) >= MAX_PENDING:
+        raise Conflict(f"{MAX_PENDING} requests are waiting already.")
+    tx.add(request)
+    audit.record(tx, caller.actor, "quota.requested", org_id, request.id, value=wanted.value)
+    return request
+
+
+def current_limit(tx: Tx, request: QuotaRequest) -> float | None:
+    scope = shares.Scope(gpu_type=request.gpu_type, project=request.project)
+    if share := scope.named(tx, request.org_id):
+        return shares.limits_of(tx, request.org_id).get(share)
+    limit: float | None = getattr(service.limits_of(tx, request.org_id), request.limit)
+    return limit
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[QuotaRequest]:
+    query = scoped(QuotaRequest, caller.require(Permission.SEE_ACCOUNT))
+    return page_of(tx, query, QuotaRequest.id, window, newest_first=True)
+
+
+def list_all(tx: Tx, caller: Caller, pending: bool, window: Window) -> Rows[QuotaRequest]:
+    caller.require_admin()
+    query = select(QuotaRequest).filter_by(state="pending") if pending else select(QuotaRequest)
+    return page_of(tx, query, QuotaRequest.id, window, newest_first=True)
+
+
+def count_pending(tx: Tx) -> int:
+    return tx.scalar(select(func.count(QuotaRequest.id)).filter_by(state="pending")) or 0
+
+
+def decide(tx: Tx, caller: Caller, request_id: str, approve: bool, note: str) -> QuotaRequest:
+    caller.require_admin()
+    request = get_locked(tx, QuotaRequest, "request", request_id)
+    state = "approved" if approve else "declined"
+    if request.state == state:
+        return request
+    if request.state != "pending":
+        raise Conflict("This request has been decided already. Set the quota itself.")
+    # An admin may have raised or lifted it since, and approving must not lower it again.
+    if approve and (now := current_limit(tx, request)) is not None and now < request.value:
+        _raise(tx, caller, request)
+    request.state, request.note, request.decided_at = state, note, tx.now
+    audit.record(tx, caller.actor, f"quota.{state}", request.org_id, request.id, note=note)
+    return request
+
+
+def _subject(request: QuotaRequest) -> tuple[str | None, ...]:
+    return request.limit, request.gpu_type, request.project
+
+
+def _raise(tx: Tx, caller: Caller, request: QuotaRequest) -> None:
+    value: Any = int(request.value) if request.limit in _COUNTED else request.value
+    if request.gpu_type or request.project:
+        share = shares.ShareIn(gpu_type=request.gpu_type, project=request.project, max_gpus=value)
+        shares.set_limit(tx, caller, request.org_id, share)
+    else:
+        limits = replace(service.limits_of(tx, request.org_id), **{request.limit: value})
+        service.set_limits(tx, caller, request.org_id, limits)

@@ -1,0 +1,51 @@
+"""Keeps the limits. Submission, placement and metering each enforce their own."""
+
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields
+
+from sqlalchemy import bindparam, select
+
+from gardu_server.billing.quotas.models import Quota
+from gardu_server.core import bus
+from gardu_server.core.platform import Tx
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import Caller, lock_org, org_for_admin
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_gpus: int | None = None
+    max_queued_jobs: int | None = None
+    max_gpu_hours_per_month: float | None = None
+    max_storage_gb: float | None = None
+
+    @property
+    def max_gpu_seconds_per_month(self) -> int | None:
+        hours = self.max_gpu_hours_per_month
+        return None if hours is None else round(hours * 3600)
+
+
+_LIMITS = select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
+    Quota.org_id.in_(bindparam("org_ids", expanding=True))
+)
+
+
+def limits_of(tx: Tx, org_id: str) -> Limits:
+    return limits_by_org(tx, [org_id])[org_id]
+
+
+def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:
+    found = {
+        row[0]: Limits(*row[1:]) for row in tx.execute(_LIMITS, {"org_ids": list(org_ids)}).all()
+    }
+    return dict.fromkeys(org_ids, Limits()) | found
+
+
+def set_limits(tx: Tx, caller: Caller, org_id: str, limits: Limits) -> None:
+    lock_org(tx, org_for_admin(tx, caller, org_id))
+    before = limits_of(tx, org_id)
+    tx.merge(Quota(org_id=org_id, **asdict(limits)))
+    audit.record(
+        tx, caller.actor, "quota.set", org_id, org_id, before=asdict(before), after=asdict(limits)
+    )
+    tx.wake(bus.SCHEDULER)

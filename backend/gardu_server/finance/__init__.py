@@ -1,0 +1,1 @@
+"""Top-ups, invoices, tax and reports."""

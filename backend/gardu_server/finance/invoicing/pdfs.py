@@ -1,0 +1,48 @@
+"""Documents as PDF files. They are read in a transaction, and drawn after it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gardu.models import Language, TopUp
+from gardu_server.core.platform import Tx
+from gardu_server.finance.invoicing import documents, layouts, profiles, statements, tax
+
+
+class Paper(NamedTuple):
+    file_name: str
+    render: Callable[[], bytes]
+
+
+def of_document(tx: Tx, org_id: str | None, document_id: str, language: Language | None) -> Paper:
+    found = documents.find(tx, org_id, document_id)
+    return _of_content(tx, found.org_id, found.kind, documents.Content(**found.content), language)
+
+
+def _of_content(
+    tx: Tx, org_id: str, kind: str, content: documents.Content, language: Language | None
+) -> Paper:
+    spoken = language or profiles.of(tx, org_id).language
+    name = content.number.replace("/", "-")
+    return Paper(f"{name}.pdf", lambda: layouts.document(kind, content, spoken))
+
+
+def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -> Paper:
+    content = documents.Content(
+        number=top_up.transfer_note,
+        issued_at=top_up.created_at,
+        time_zone=tx.settings.time_zone.key,
+        due_on=None,
+        top_up_id=top_up.id,
+        month=None,
+        seller=profiles.seller(tx.settings),
+        buyer=profiles.buyer(profiles.of(tx, top_up.org_id)),
+        bank_account=top_up.bank_account,
+        **documents.amounts_of(levy),
+    )
+    return _of_content(tx, top_up.org_id, "proforma", content, language)
+
+
+def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> Paper:
+    content, now = statements.get(tx, org_id, month), tx.now
+    spoken = language or profiles.of(tx, org_id).language
+    return Paper(f"statement-{content.month}.pdf", lambda: layouts.statement(content, spoken, now))

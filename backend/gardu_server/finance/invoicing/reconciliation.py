@@ -1,0 +1,69 @@
+"""Checks documents and statements against the ledger."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from sqlalchemy import func, select
+
+from gardu_server.billing import journal
+from gardu_server.billing.chart import Account, Kind, wallet_sign
+from gardu_server.billing.reconciliation import LedgerTotals
+from gardu_server.core.platform import Tx
+from gardu_server.finance.invoicing import documents
+from gardu_server.finance.invoicing.models import Document, Sale, Statement
+from gardu_server.finance.invoicing.statements import Content
+
+_SIGNS = {"invoice": 1, "credit_note": -1, "receipt": 0}
+
+
+def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
+    yield from _numbers(tx)
+    yield from _sales(tx, totals)
+    yield from _statements(tx)
+
+
+def _numbers(tx: Tx) -> Iterator[str]:
+    series = select(Document.kind, Document.year, func.count(), func.max(Document.sequence))
+    for kind, year, count, last in tx.execute(series.group_by(Document.kind, Document.year)):
+        if count != last:
+            yield f"the {kind} numbers of {year} run to {last}, but there are {count}"
+
+
+def _sales(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
+    papers: dict[str, Counter[str]] = defaultdict(Counter)
+    for document in tx.scalars(select(Document).execution_options(yield_per=1000)):
+        content, sign = document.content, _SIGNS[document.kind]
+        papers[document.org_id]["PPN"] += sign * content["ppn_idr"]
+        papers[document.org_id]["sales"] += sign * content["price_idr"]
+    for sale in tx.scalars(select(Sale).where(Sale.is_open)):
+        papers[sale.org_id]["receivables"] += documents.standing(sale).payable_idr
+        papers[sale.org_id]["credit in use"] += documents.standing(sale).price_idr
+    for org_id in sorted({*papers, *totals.by_kind_idr}):
+        posted = totals.by_kind_idr[org_id]
+        undone_idr = posted[Kind.TOP_UP_REVERSAL] + posted[Kind.DEBT] + posted[Kind.ALLOWANCE]
+        booked_idr = {
+            "PPN": posted[Kind.PPN] - posted[Kind.PPN_RETURN],
+            "sales": posted[Kind.TOP_UP] + posted[Kind.INVOICED] - undone_idr,
+            "receivables": totals.debit_idr(org_id, Account.RECEIVABLE),
+            "credit in use": totals.invoiced_idr.get(org_id, 0),
+        }
+        for name, amount_idr in booked_idr.items():
+            if amount_idr != (found_idr := papers[org_id][name]):
+                yield f"{org_id}: {name} is {amount_idr} in the books, and {found_idr} on paper"
+
+
+def _statements(tx: Tx) -> Iterator[str]:
+    closing_idr = Counter[str]()
+    in_order = select(Statement).order_by(Statement.org_id, Statement.month)
+    for row in tx.scalars(in_order).all():
+        stated = Content.model_validate(row.content)
+        sums = journal.sums(tx, row.org_id, stated.starts_at, stated.ends_at)
+        opening_idr = closing_idr[row.org_id]
+        closing_idr[row.org_id] += sum(
+            wallet_sign(kind) * of.amount_idr for kind, of in sums.items()
+        )
+        if (stated.opening_balance_idr, stated.closing_balance_idr) != (
+            opening_idr,
+            closing_idr[row.org_id],
+        ):
+            yield f"{row.org_id}: the statement for {row.month} differs from the ledger"

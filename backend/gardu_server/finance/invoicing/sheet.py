@@ -1,0 +1,177 @@
+"""An A4 page, and the parts that every document is laid out from."""
+
+import unicodedata
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from fpdf import FPDF, FontFace
+from fpdf.enums import TableBordersLayout, XPos, YPos
+
+from gardu.models import Language, Party
+from gardu_server.finance.invoicing import fonts, words
+
+_INK, _GREY, _RULE, _WASH, _ACCENT = (
+    (25, 30, 36),
+    (100, 108, 118),
+    (208, 213, 220),
+    (241, 244, 246),
+    (14, 94, 111),
+)
+_MARGIN_MM, _LINE_MM = 20, 5
+Rows = Sequence[Sequence[str]]
+
+
+class Sheet(FPDF):
+    def __init__(self, title: str, name: str, language: Language, made_at: datetime) -> None:
+        super().__init__(format="A4")
+        self._heading, self._name, self._language = title, name, language
+        self.add_font("text", "", fonts.REGULAR)
+        self.add_font("text", "B", fonts.BOLD)
+        self._fallback_fonts: list[Path] = []
+        self.set_creation_date(made_at)  # So that the same document is the same bytes.
+        self.set_title(f"{title} {name}")
+        self.set_lang(language)
+        self.alias_nb_pages("\x00")  # The default, "{nb}", could be in someone's name.
+        self.set_margins(_MARGIN_MM, _MARGIN_MM)
+        self.set_auto_page_break(True, _MARGIN_MM + 5)
+        self.c_margin = 0
+        self.set_draw_color(*_RULE)
+        self.add_page()
+
+    def say(self, indonesian: str, english: str) -> str:
+        return words.pick(self._language, indonesian, english)
+
+    def footer(self) -> None:
+        self.set_y(-_MARGIN_MM + 3)
+        self._style(8, color=_GREY)
+        self.cell(self.epw / 2, _LINE_MM, f"{self._heading} {self._name}")
+        self.cell(0, _LINE_MM, f"{self.say('Halaman', 'Page')} {self.page_no()}", align="R")
+
+    def top(self, seller: Party, buyer_heading: str, buyer: Party, facts: Rows) -> None:
+        left_mm = self.epw * 0.52
+
+        self._party(seller, left_mm, 14)
+        seller_end = self.y
+        self.set_xy(self.l_margin + left_mm, self.t_margin - 1)
+        self._style(20, bold=True, color=_ACCENT)
+        self.cell(0, 9, self._heading, align="R", new_x=XPos.LEFT, new_y=YPos.NEXT)
+        self._style(11)
+        self.cell(0, 6, self._name, align="R")
+        self.set_y(max(seller_end, self.y + 6) + 4)
+        self.line(self.l_margin, self.y, self.w - self.r_margin, self.y)
+
+        below = self.y + 6
+        self.set_y(below)
+        self._lines(buyer_heading, left_mm, 9, color=_GREY)
+        self._party(buyer, left_mm - 8, 11)
+        buyer_end = self.y
+        self.set_y(below)
+        for label, value in facts:
+            self.set_x(self.l_margin + left_mm)
+            self._style(9.5, color=_GREY)
+            self.cell(26, _LINE_MM, label)
+            self._style(9.5)
+            self.multi_cell(0, _LINE_MM, self._printable(value), align="R", new_y=YPos.NEXT)
+        self.set_y(max(buyer_end, self.y) + 8)
+
+    def grid(
+        self, headings: Sequence[str], rows: Rows, widths: Sequence[int], bold: Sequence[int] = ()
+    ) -> None:
+        """The first column is text, and the others figures. `bold` counts rows as a list does."""
+        self._style(10)
+        strong = {number % len(rows) for number in bold}
+        with self.table(
+            col_widths=tuple(widths),
+            text_align=("LEFT", *["RIGHT"] * (len(widths) - 1)),
+            borders_layout=TableBordersLayout.HORIZONTAL_LINES,
+            headings_style=FontFace(emphasis="BOLD", fill_color=_WASH),
+            line_height=_LINE_MM,
+            padding=(1, 2),
+        ) as table:
+            table.row(headings)
+            for number, row in enumerate(rows):
+                face = FontFace(emphasis="BOLD") if number in strong else None
+                table.row([self._printable(cell) for cell in row], style=face)
+        self.ln(6)
+
+    def remark(self, heading: str, text: str) -> None:
+        if self.will_page_break(3 * _LINE_MM):
+            self.add_page()
+        self._lines(heading, self.epw, 9, color=_GREY)
+        self._lines(text, self.epw, 10)
+        self.ln(3)
+
+    def small_print(self, text: str) -> None:
+        self._lines(text, self.epw, 8.5, color=_GREY)
+
+    def stamp_box(self, text: str) -> None:
+        if self.will_page_break(36):
+            self.add_page()
+        left, top = self.w - self.r_margin - 36, self.y + 4
+        self.set_dash_pattern(1, 1)
+        self.rect(left, top, 36, 30)
+        self.set_dash_pattern()
+        self.set_xy(left, top + 10)
+        self._style(9, color=_GREY)
+        self.multi_cell(36, _LINE_MM, text, align="C")
+
+    def _party(self, party: Party, width_mm: float, size: float) -> None:
+        self._lines(party.name, width_mm, size, bold=True)
+        numbers = {
+            "NPWP": party.npwp,
+            "NITKU": party.nitku,
+            "NIK": None if party.npwp else party.nik,
+        }
+        named = [f"{name} {number}" for name, number in numbers.items() if number]
+        for line in filter(None, [party.address, *named, party.email]):
+            self._lines(line, width_mm, 9.5)
+
+    def _lines(
+        self,
+        text: str,
+        width_mm: float,
+        size: float,
+        *,
+        bold: bool = False,
+        color: tuple[int, int, int] = _INK,
+    ) -> None:
+        self._style(size, bold=bold, color=color)
+        height_mm = max(_LINE_MM - 0.4, size / 2)
+        self.multi_cell(
+            width_mm,
+            height_mm,
+            self._printable(text),
+            align="L",
+            new_x=XPos.LMARGIN,
+            new_y=YPos.NEXT,
+        )
+
+    def _style(
+        self, size: float, *, bold: bool = False, color: tuple[int, int, int] = _INK
+    ) -> None:
+        self.set_font("text", "B" if bold else "", size)
+        self.set_text_color(*color)
+
+    def _printable(self, text: str) -> str:
+        """Load the fonts that it needs. A character that none has is written as its code point."""
+        printed = []
+        for character in unicodedata.normalize("NFC", text):
+            font = fonts.font_for(character)
+            if font and font != fonts.REGULAR and font not in self._fallback_fonts:
+                self._add_fallback(font)
+            printed.append(character if font else f"[U+{ord(character):04X}]")
+        if self._fallback_fonts:
+            # After a line that begins in a fallback font, fpdf2 2.9 goes on in the font that the
+            # page had before. Writing nothing gives the page the right one first.
+            self.text(self.x, self.y, "")
+        return "".join(printed)
+
+    def _add_fallback(self, font: Path) -> None:
+        """Only when it is needed: a large font takes many times as long as the rest of a page."""
+        self._fallback_fonts.append(font)
+        families = [f"fallback{number}" for number in range(len(self._fallback_fonts))]
+        self.add_font(families[-1], "", font)
+        self.set_fallback_fonts(families, exact_match=False)  # They have no bold.
+        # Arabic joins and runs leftwards, and Thai stacks its marks. Latin is to look as it does.
+        self.set_text_shaping(True, features={"kern": False, "liga": False})

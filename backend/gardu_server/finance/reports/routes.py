@@ -1,0 +1,89 @@
+from typing import Annotated
+
+from fastapi import Depends, Query, Response
+
+from gardu.models import FinanceReport
+from gardu_server.core import months
+from gardu_server.finance.reports import coretax, finance, focus, sheets, tables
+from gardu_server.http import downloads
+from gardu_server.http.routing import Server
+from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.permissions import Permission
+
+router = customer_router("billing")
+admin = admin_router()
+_CSV_TYPE = "text/csv"
+_CSV = downloads.described(_CSV_TYPE)
+
+
+def _month(
+    server: Server,
+    month: Annotated[
+        str | None, Query(description="Such as `2027-01`. By default, this one.")
+    ] = None,
+) -> months.Month:
+    with server.read() as tx:
+        return months.named(tx, month)
+
+
+OfMonth = Annotated[months.Month, Depends(_month)]
+
+
+def _for_excel(name: str, month: months.Month, rows: tables.Table) -> Response:
+    return downloads.send(sheets.for_excel(rows), None, f"{name}-{month.name}.csv", _CSV_TYPE)
+
+
+@router.get("/exports/usage.csv", **_CSV)
+def export_usage(server: Server, caller: CurrentCaller, month: OfMonth) -> Response:
+    """For Excel: each attempt's use, day by day."""
+    return _for_excel(
+        "usage", month, tables.usage(server, caller.require(Permission.SEE_ACCOUNT), month)
+    )
+
+
+@router.get("/exports/wallet.csv", **_CSV)
+def export_wallet(server: Server, caller: CurrentCaller, month: OfMonth) -> Response:
+    """For Excel: the entries that the month's statement sums."""
+    return _for_excel(
+        "wallet", month, tables.wallet(server, caller.require(Permission.SEE_ACCOUNT), month)
+    )
+
+
+@router.get("/exports/focus.csv", **_CSV)
+def export_focus(server: Server, caller: CurrentCaller, month: OfMonth) -> Response:
+    """For FinOps tools: FOCUS 1.4's Cost and Usage dataset."""
+    rows = focus.table(server, caller.require(Permission.SEE_ACCOUNT), month)
+    return downloads.send(sheets.for_programs(rows), None, f"focus-{month.name}.csv", _CSV_TYPE)
+
+
+@admin.get("/exports/journal.csv", **_CSV)
+def export_journal(server: Server, month: OfMonth) -> Response:
+    """For Excel: every entry, with both of its accounts."""
+    return _for_excel("journal", month, tables.whole_journal(server, month))
+
+
+@admin.get("/exports/documents.csv", **_CSV)
+def export_documents(server: Server, month: OfMonth) -> Response:
+    """For Excel: every invoice, receipt and credit note."""
+    return _for_excel("documents", month, tables.document_register(server, month))
+
+
+@admin.get("/exports/coretax.xml", **downloads.described("application/xml"))
+def export_coretax(
+    server: Server, month: OfMonth, part: Annotated[int, Query(ge=1, le=10**6)] = 1
+) -> Response:
+    """Invoices with PPN, 1,000 to a file. `Gardu-Parts` is the number of files, which may be 0."""
+    with server.read() as tx:
+        content, parts = coretax.export(tx, month, part)
+    answer = downloads.send(
+        iter([content]), len(content), f"coretax-{month.name}-{part}.xml", "application/xml"
+    )
+    answer.headers["Gardu-Parts"] = str(parts)
+    return answer
+
+
+@admin.get("/finance")
+def get_finance_report(server: Server, caller: CurrentCaller, month: OfMonth) -> FinanceReport:
+    """Revenue, deferred revenue, tax owed, refunds, utilisation and the trial balance."""
+    with server.read() as tx:
+        return finance.report(tx, caller, month)

@@ -1,0 +1,91 @@
+"""Reads request bodies: within limits, and with each number as it was typed."""
+
+import json
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+
+from gardu.files.text import NotText, decode_text
+from gardu.spec.fields import TypedFloat
+from gardu.units import format_bytes
+from gardu_server.core.errors import Invalid, TooLarge
+
+MAX_JSON_DEPTH = 16
+
+
+async def limited(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
+    """The body's chunks. One that says it is too large is refused before any of it is read."""
+    refusal = TooLarge(f"The body is over the limit of {format_bytes(limit_bytes)}. Send less.")
+    if int(request.headers.get("Content-Length", 0)) > limit_bytes:
+        raise refusal
+    size_bytes = 0
+    async for chunk in request.stream():
+        size_bytes += len(chunk)
+        if size_bytes > limit_bytes:
+            raise refusal
+        yield chunk
+
+
+def parse_json(body: bytes) -> object:
+    too_deep = Invalid("body", f"nesting is deeper than the limit of {MAX_JSON_DEPTH} levels")
+    try:
+        value = json.loads(decode_text(body), parse_float=TypedFloat, object_pairs_hook=_object)
+    except RecursionError:
+        raise too_deep from None
+    except NotText as error:
+        raise Invalid("body", f"is not UTF-8 on line {error.line}; send it as UTF-8") from None
+    except ValueError as error:
+        raise Invalid("body", f"is not JSON: {error}") from None
+    level: list[Any] = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        containers = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        level = [child for container in containers for child in container]
+    if any(isinstance(child, dict | list) for child in level):
+        raise too_deep
+    return value
+
+
+def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for key, value in pairs:
+        if key in found:
+            raise Invalid(ascii(key[:60])[1:-1], "is given twice")
+        found[key] = value
+    return found
+
+
+class _ParsedRequest(Request):
+    def __init__(self, request: Request, body: bytes) -> None:
+        # `curl -d` labels JSON as a form. With bearer keys, the label protects nothing.
+        headers = [pair for pair in request.scope["headers"] if pair[0] != b"content-type"]
+        request.scope["headers"] = [*headers, (b"content-type", b"application/json")]
+        super().__init__(request.scope, request.receive)
+        self._raw = body
+        self._value = parse_json(body) if body else None
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> object:
+        return self._value
+
+
+class JsonRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def read_then_handle(request: Request) -> Response:
+            # PostgreSQL cannot store or compare text with a NUL.
+            if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
+                raise Invalid("url", "holds a NUL character")
+            if self.body_field is None:
+                return await handle(request)
+            limit_bytes = request.app.state.platform.settings.max_body_bytes
+            body = b"".join([chunk async for chunk in limited(request, limit_bytes)])
+            return await handle(_ParsedRequest(request, body))
+
+        return read_then_handle

@@ -1,0 +1,135 @@
+"""`Idempotency-Key`: a request and its answer are stored in the transaction that does the work."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Annotated, TypeVar
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from fastapi import Depends, Header, Request, Response
+from pydantic import BaseModel
+from sqlalchemy import LargeBinary, delete, update
+from sqlalchemy.orm import Mapped, mapped_column
+
+from gardu_server.core.errors import Conflict, Invalid
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.tables import Key, Table
+from gardu_server.http.routing import Server
+from gardu_server.identity.auth import CurrentCaller, Secret
+from gardu_server.identity.permissions import Caller, Permission
+
+KEY_LIFETIME = timedelta(hours=24)
+MAX_KEY_LENGTH = 255
+_SECRET_FIELDS = {"api_key", "token", "secret"}
+_NONCE_BYTES = 12
+_Answer = TypeVar("_Answer", bound=BaseModel)
+
+
+class StoredAnswer(Table):
+    __tablename__ = "idempotency_keys"
+
+    owner: Mapped[Key]  # An organisation's id, or "admin".
+    key: Mapped[Key]
+    request_hash: Mapped[str]
+    answer: Mapped[bytes] = mapped_column(LargeBinary)
+    created_at: Mapped[datetime] = mapped_column(index=True)
+
+
+@dataclass(frozen=True)
+class _IdempotencyKey:
+    platform: Platform
+    caller: Caller
+    key: str | None
+    route: str
+    secret: str
+    response: Response
+
+    def run(
+        self,
+        answer: type[_Answer],
+        body: BaseModel,
+        work: Callable[[Tx], object],
+        needs: Permission = Permission.MANAGE,
+    ) -> _Answer:
+        """Do the work once for this key. A failure rolls the key back, so only success replays.
+
+        A replay never reaches the service that checks the role, so a customer's route says here
+        what it `needs`, if that is less than an owner.
+        """
+        if self.caller.org_id:
+            self.caller.require(needs)
+        with self.platform.write() as tx:
+            if self.key is None:
+                return answer.model_validate(work(tx))
+            request_hash = _hash_of(self.route, body)
+            mine = {"owner": self.caller.org_id or "admin", "key": self.key}
+            # A twin that is still in flight blocks this insert until it has committed or failed.
+            if not tx.insert_if_absent(
+                StoredAnswer, **mine, request_hash=request_hash, answer=b"", created_at=tx.now
+            ):
+                return self._replay(answer, tx.get_one(StoredAnswer, mine), request_hash)
+            result = answer.model_validate(work(tx))
+            stored = result.model_dump_json().encode()
+            if _SECRET_FIELDS & set(answer.model_fields):
+                nonce = os.urandom(_NONCE_BYTES)
+                stored = nonce + self._cipher().encrypt(nonce, stored, None)
+            tx.change(update(StoredAnswer).filter_by(**mine).values(answer=stored))
+            return result
+
+    def _replay(self, answer: type[_Answer], stored: StoredAnswer, request_hash: str) -> _Answer:
+        if stored.request_hash != request_hash:
+            message = "was used for a different request; use a new key"
+            raise Invalid("Idempotency-Key", message, code="idempotency_key_reused")
+        data = stored.answer
+        if _SECRET_FIELDS & set(answer.model_fields):
+            try:
+                data = self._cipher().decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], None)
+            except InvalidTag:
+                raise Conflict(
+                    "This request was made with another API key, and only that key can see the "
+                    "secret in its answer. Use a new Idempotency-Key."
+                ) from None
+        self.response.headers["Idempotent-Replayed"] = "true"
+        return answer.model_validate_json(data)
+
+    def _cipher(self) -> AESGCM:
+        # Keyed by the caller's API key, which is never stored: the database cannot open it.
+        return AESGCM(HKDF(SHA256(), 32, None, b"gardu idempotency").derive(self.secret.encode()))
+
+
+async def _once(
+    request: Request,
+    response: Response,
+    server: Server,
+    caller: CurrentCaller,
+    secret: Secret,
+    key: Annotated[
+        str | None,
+        Header(
+            alias="Idempotency-Key",
+            min_length=1,
+            max_length=MAX_KEY_LENGTH,
+            description="A repeat within 24 hours gets the first success's answer.",
+        ),
+    ] = None,
+) -> _IdempotencyKey:
+    key = key and key.strip('"')  # The IETF draft quotes it; most clients do not.
+    return _IdempotencyKey(server, caller, key, request.url.path, secret, response)
+
+
+IdempotencyKey = Annotated[_IdempotencyKey, Depends(_once)]
+
+
+def _hash_of(route: str, body: BaseModel) -> str:
+    request = [route, body.model_dump(mode="json", exclude_defaults=True)]
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+
+
+def forget_expired(tx: Tx) -> None:
+    tx.change(delete(StoredAnswer).where(StoredAnswer.created_at < tx.now - KEY_LIFETIME))

@@ -1,0 +1,54 @@
+"""Routers, and what their routes ask for."""
+
+from typing import Annotated, Any, TypeVar
+
+from fastapi import APIRouter, Depends, Query
+from fastapi.requests import HTTPConnection
+from pydantic import BaseModel
+
+from gardu.models import Page
+from gardu_server.core.paging import Rows, Window
+from gardu_server.core.platform import Platform
+from gardu_server.http.bodies import JsonRoute
+from gardu_server.http.problems import PROBLEM_RESPONSES
+
+_Answer = TypeVar("_Answer", bound=BaseModel)
+
+
+async def _platform(connection: HTTPConnection) -> Platform:
+    platform: Platform = connection.app.state.platform
+    return platform
+
+
+Server = Annotated[Platform, Depends(_platform)]
+
+
+async def _window(
+    limit: Annotated[int, Query(ge=1, le=200)] = 50,
+    cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
+) -> Window:
+    return Window(limit, cursor)
+
+
+Paged = Annotated[Window, Depends(_window)]
+
+
+def open_router(tag: str) -> APIRouter:
+    """For routes that take no key."""
+    return new_router("/v1", tag)
+
+
+def new_router(prefix: str, tag: str, *guards: Any) -> APIRouter:
+    return APIRouter(
+        prefix=prefix,
+        tags=[tag],
+        dependencies=guards,
+        responses=PROBLEM_RESPONSES,
+        route_class=JsonRoute,
+    )
+
+
+def page(rows: Rows[Any], answer: type[_Answer]) -> Page[_Answer]:
+    return Page(
+        items=[answer.model_validate(row) for row in rows.items], next_cursor=rows.next_cursor
+    )

@@ -1,0 +1,28 @@
+from sqlalchemy import select
+
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.core.recovery import journal
+from gardu_server.identity.audit.models import AuditEntry
+from gardu_server.identity.permissions import Caller, Permission, scoped
+
+
+def record(
+    tx: Tx, actor: str, action: str, org_id: str | None, subject: str, **details: object
+) -> None:
+    """Write the entry in the transaction that makes the change, so neither exists alone."""
+    facts = {"actor": actor, "action": action, "org_id": org_id, "subject": subject}
+    tx.add(AuditEntry(id=new_id("aud"), at=tx.now, **facts, details=details))
+    journal.note_audited(tx, action, org_id, subject, details.get("after"))
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[AuditEntry]:
+    query = scoped(AuditEntry, caller.require(Permission.SEE_AUDIT_LOG))
+    return page_of(tx, query, AuditEntry.id, window, newest_first=True)
+
+
+def list_all(tx: Tx, caller: Caller, org_id: str | None, window: Window) -> Rows[AuditEntry]:
+    caller.require_admin()
+    query = scoped(AuditEntry, org_id) if org_id else select(AuditEntry)
+    return page_of(tx, query, AuditEntry.id, window, newest_first=True)

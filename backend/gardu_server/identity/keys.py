@@ -1,0 +1,189 @@
+"""API keys: stored hashed, shown once, revocable."""
+
+from collections.abc import Collection
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field
+from sqlalchemy import bindparam, select
+
+from gardu import models as answers
+from gardu.spec.fields import Count, Input, Slug
+from gardu_server.core import bus
+from gardu_server.core.errors import Conflict, Forbidden, NotFound, Unauthenticated
+from gardu_server.core.ids import hash_secret, new_id, new_secret
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.core.recovery import unconfirmed
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.models import ApiKey, Member
+from gardu_server.identity.permissions import (
+    ADMIN,
+    SYSTEM,
+    Caller,
+    Permission,
+    get_scoped,
+    lock_org,
+    scoped,
+)
+
+_LIVE_ADMIN_KEYS = select(ApiKey).filter_by(org_id=None, revoked_at=None, user_id=None)
+_HOLDERS = (
+    select(ApiKey.__table__, Member.role)
+    .outerjoin(Member, ApiKey.member_id == Member.id)
+    .where(ApiKey.revoked_at.is_(None), ApiKey.id.not_in(unconfirmed.IDS))
+    .where(ApiKey.expires_at.is_(None) | (ApiKey.expires_at > bindparam("now")))
+)
+_HOLDER = _HOLDERS.where(ApiKey.secret_hash == bindparam("secret_hash"))
+
+
+class Limits(Input):
+    """A key with any of these can only call models."""
+
+    endpoint: Slug | None = Field(None, description="The only endpoint or shared model.")
+    requests_per_minute: Annotated[Count, Field(ge=1)] | None = None
+    tokens_per_minute: Annotated[Count, Field(ge=1)] | None = None
+
+
+class Holder(NamedTuple):
+    caller: Caller
+    endpoint: str | None
+    per_minute: dict[str, int]  # By "requests" or "tokens".
+
+    @property
+    def org_id(self) -> str:
+        return self.caller.org_id or ""
+
+    def may_call(self, model: str) -> bool:
+        return self.endpoint in (None, model.partition(":")[0])
+
+
+def authenticate(tx: Tx, secret: str) -> Caller:
+    found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret), "now": tx.now}).all()
+    if not found:
+        key = select(ApiKey.id).filter_by(secret_hash=hash_secret(secret), revoked_at=None)
+        unconfirmed.refuse(tx, tx.scalar(key))
+        raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
+    holder = _holder(found[0])
+    if holder.endpoint or holder.per_minute:  # Or it could make itself a key with no limit.
+        raise Forbidden("This key has limits, so it can only call models, under /openai/v1.")
+    return holder.caller
+
+
+def holders(tx: Tx, secret_hashes: Collection[str]) -> dict[str, Holder]:
+    rows = tx.execute(_HOLDERS.where(ApiKey.secret_hash.in_(secret_hashes)), {"now": tx.now})
+    return {row.secret_hash: _holder(row) for row in rows}
+
+
+def _holder(row: Any) -> Holder:
+    caller = Caller(row.id, row.role if row.org_id else ADMIN, row.org_id, row.member_id)
+    rates = {"requests": row.requests_per_minute, "tokens": row.tokens_per_minute}
+    return Holder(caller, row.endpoint, {unit: rate for unit, rate in rates.items() if rate})
+
+
+def issue(
+    tx: Tx, caller: Caller, name: str, member: Member | None, limits: Limits | None = None
+) -> answers.NewApiKey:
+    secret = new_secret("gardu")
+    key = ApiKey(
+        id=new_id("key"),
+        org_id=member and member.org_id,
+        member_id=member and member.id,
+        name=name,
+        prefix=secret[:12],
+        secret_hash=hash_secret(secret),
+        created_at=tx.now,
+        **limits.model_dump(include={*Limits.model_fields}) if limits else {},
+    )
+    tx.add(key)
+    audit.record(
+        tx, caller.actor, "key.created", key.org_id, key.id, name=name, member_id=key.member_id
+    )
+    return answers.NewApiKey(**dict(answers.ApiKey.model_validate(key)), api_key=secret)
+
+
+def create(
+    tx: Tx, caller: Caller, name: str, member_id: str | None, limits: Limits | None = None
+) -> answers.NewApiKey:
+    member_id = member_id or caller.member_id
+    org_id = caller.require(
+        Permission.SEE_ACCOUNT if member_id == caller.member_id else Permission.MANAGE
+    )
+    lock_org(tx, org_id)
+    member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
+    if member.is_invited:
+        raise Conflict(
+            "This person has not accepted their invitation. For a program, add a member instead."
+        )
+    return issue(tx, caller, name, member, limits)
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
+    query = scoped(ApiKey, caller.require(Permission.SEE_ACCOUNT)).filter_by(user_id=None)
+    if not caller.may(Permission.MANAGE):
+        query = query.filter_by(member_id=caller.member_id)
+    return page_of(tx, query, ApiKey.id, window)
+
+
+def revoke(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
+    org_id = caller.require(Permission.SEE_ACCOUNT)
+    lock_org(tx, org_id)
+    key = get_scoped(tx, ApiKey, org_id, "key", id=key_id)
+    if key.member_id != caller.member_id:
+        caller.require(Permission.MANAGE)
+    return _revoke(tx, caller, key)
+
+
+def revoke_all_of(tx: Tx, caller: Caller, member: Member) -> None:
+    for key in tx.scalars(scoped(ApiKey, member.org_id).filter_by(member_id=member.id)).all():
+        _revoke(tx, caller, key)
+
+
+def has_full_key(tx: Tx, member: Member) -> bool:
+    """One that can do more than call models."""
+    unlimited = dict.fromkeys(Limits.model_fields)
+    query = select(ApiKey.id).filter_by(member_id=member.id, revoked_at=None, **unlimited)
+    return tx.scalar(query.limit(1)) is not None
+
+
+def any_issued(tx: Tx) -> bool:
+    return tx.scalar(select(ApiKey.id).limit(1)) is not None
+
+
+def bootstrap(tx: Tx, *, force: bool = False) -> answers.NewApiKey:
+    """Make the first platform admin."""
+    if not force and tx.scalar(_LIVE_ADMIN_KEYS.limit(1)):
+        raise Conflict(
+            "A platform admin exists already. Make more with 'gardu admin key create', "
+            "or pass --force if every admin key is lost."
+        )
+    return issue(tx, SYSTEM, "bootstrap", None)
+
+
+def create_admin(tx: Tx, caller: Caller, name: str) -> answers.NewApiKey:
+    caller.require_admin()
+    return issue(tx, caller, name, None)
+
+
+def list_admins(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
+    caller.require_admin()
+    return page_of(tx, select(ApiKey).filter_by(org_id=None, user_id=None), ApiKey.id, window)
+
+
+def revoke_any(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
+    caller.require_admin()
+    admin_keys = tx.scalars(_LIVE_ADMIN_KEYS.order_by(ApiKey.id).with_for_update()).all()
+    key = tx.get(ApiKey, key_id)
+    if key is None:
+        raise NotFound("key")
+    if list(admin_keys) == [key]:
+        raise Conflict("This is the last admin key. Make another before you revoke it.")
+    return _revoke(tx, caller, key)
+
+
+def _revoke(tx: Tx, caller: Caller, key: ApiKey) -> ApiKey:
+    if key.revoked_at is None:
+        key.revoked_at = tx.now
+        tx.wake(bus.GATEWAYS)
+        if key.user_id is None:
+            audit.record(tx, caller.actor, "key.revoked", key.org_id, key.id, name=key.name)
+    return key

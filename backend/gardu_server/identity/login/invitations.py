@@ -1,0 +1,53 @@
+"""Inviting a member or an admin. The link goes only to their address, which proves it theirs."""
+
+from gardu.models import Invitation, Language
+from gardu_server.core.platform import Tx
+from gardu_server.identity import accounts, users
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.login import emails, links, throttle
+from gardu_server.identity.login.links import Grant, Purpose
+from gardu_server.identity.permissions import Caller
+from gardu_server.notifications import mail
+
+
+def invite(
+    tx: Tx,
+    caller: Caller,
+    org_id: str | None,
+    email: str,
+    name: str | None,
+    role: str,
+    language: Language,
+) -> Invitation:
+    """With no organisation, for a platform admin. The caller has been checked."""
+    emails.public_url(tx.settings)
+    mail.require_usable(email)
+    grant = Grant(Purpose.ADMIN_INVITATION, email)
+    if org_id:
+        member = accounts.member_to_invite(tx, caller, org_id, email, name, role)
+        grant = Grant(Purpose.INVITATION, email, None, member.id, org_id)
+    throttle.take(tx, throttle.MAIL_FROM, caller.org_id or "admin")
+    throttle.take(tx, throttle.MAIL_TO, f"{org_id} {email}")
+    audit.record(tx, caller.actor, "invitation.sent", org_id, grant.member_id or "admin")
+    emails.queue(tx, grant, language)
+    return Invitation(email=email, expires_at=tx.now + links.LIFETIMES[Purpose(grant.purpose)])
+
+
+def accept(tx: Tx, person: users.Person, grant: Grant) -> str | None:
+    """Returns the organisation that was joined."""
+    if grant.member_id:
+        return users.join(tx, person, grant.member_id)
+    users.set_admin(tx, person.id, person.id, is_admin=True)
+    return None
+
+
+def of_admins(tx: Tx, caller: Caller) -> list[Invitation]:
+    """Those that can still be accepted."""
+    caller.require_admin()
+    return list(map(Invitation.model_validate, links.open_ones(tx, Purpose.ADMIN_INVITATION)))
+
+
+def withdraw_admins(tx: Tx, caller: Caller, email: str | None) -> None:
+    caller.require_admin()
+    if links.withdraw(tx, purpose=Purpose.ADMIN_INVITATION, email=email):
+        audit.record(tx, caller.actor, "invitation.withdrawn", None, "admin")

@@ -1,0 +1,69 @@
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from gardu.models import Invitation, Language, Role
+from gardu.spec.fields import Email, Input, Name, fold_case
+from gardu_server.core.platform import Tx
+from gardu_server.http.idempotency import IdempotencyKey
+from gardu_server.http.routing import Server
+from gardu_server.identity import users
+from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.login import invitations
+from gardu_server.identity.permissions import Caller, Permission, org_for_admin
+
+router = customer_router("accounts")
+admin = admin_router()
+
+
+class _InvitationIn(Input):
+    email: Email
+    language: Annotated[Language, BeforeValidator(fold_case)] = "id"
+
+
+class MemberInvitationIn(_InvitationIn):
+    name: Name | None = None
+    role: Annotated[Role, BeforeValidator(fold_case)] = "member"
+
+
+class AdminInvitationIn(_InvitationIn):
+    org_id: Name | None = Field(None, description="As its owner. Left out, as a platform admin.")
+
+
+@router.post("/invitations", status_code=201)
+def invite_member(
+    body: MemberInvitationIn, caller: CurrentCaller, once: IdempotencyKey
+) -> Invitation:
+    """Add a member, and email them a link to the dashboard. A second one replaces the first."""
+    return _invite(once, caller, body, caller.require(Permission.MANAGE), body.name, body.role)
+
+
+@admin.post("/invitations", status_code=201)
+def invite_owner_or_admin(
+    body: AdminInvitationIn, caller: CurrentCaller, once: IdempotencyKey
+) -> Invitation:
+    return _invite(once, caller, body, body.org_id, None, "owner")
+
+
+@admin.delete("/admins/{user_id}", status_code=204)
+def remove_admin(user_id: str, server: Server, caller: CurrentCaller) -> None:
+    """The person is no platform admin any more. Admin keys that they made stay."""
+    with server.write() as tx:
+        users.remove_admin(tx, caller, user_id)
+        invitations.withdraw_admins(tx, caller, users.get(tx, user_id).email)
+
+
+def _invite(
+    once: IdempotencyKey,
+    caller: Caller,
+    body: _InvitationIn,
+    org_id: str | None,
+    name: str | None,
+    role: str,
+) -> Invitation:
+    def write(tx: Tx) -> Invitation:
+        if org_id and caller.org_id is None:
+            org_for_admin(tx, caller, org_id)
+        return invitations.invite(tx, caller, org_id, body.email, name, role, body.language)
+
+    return once.run(Invitation, body, write)

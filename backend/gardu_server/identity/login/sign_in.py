@@ -1,0 +1,205 @@
+"""Each way in. All but the operator's own link go on to the second factor, if there is one."""
+
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from gardu.models import Language
+from gardu.spec.fields import Email
+from gardu_server.core.errors import Forbidden, Invalid, Unauthenticated
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.identity import accounts, users
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.login import emails, invitations, links, passwords, throttle, two_factor
+from gardu_server.identity.login.links import Grant, Purpose
+from gardu_server.identity.permissions import SYSTEM, Caller
+from gardu_server.notifications import mail
+
+
+class Entry(NamedTuple):
+    """One of the two."""
+
+    session_secret: str | None = None
+    second_factor_token: str | None = None
+
+
+class Newcomer(NamedTuple):
+    name: str | None = None
+    password: str = ""
+    org_name: str | None = None
+
+
+def with_password(platform: Platform, email: str, password: str, address: str) -> Entry:
+    with platform.read() as tx:
+        person = users.with_email(tx, email)
+        stored = passwords.hash_of(tx, person.id) if person else None
+    # Guesses count against one password, so a new one ends the lockout at every address.
+    # A stranger's guesses lock out their own address long before the account itself.
+    tries = (
+        (throttle.ADDRESS, address),
+        (throttle.PASSWORD_ANYWHERE, f"{email} {stored}"),
+        (throttle.PASSWORD, f"{address} {email} {stored}"),
+    )
+    throttle.count(platform, *tries)
+    refusal = Unauthenticated("The email or the password is wrong.")
+    if not (passwords.matches(stored, password) and person):
+        raise refusal
+    with platform.write() as tx:
+        throttle.forgive(tx, *tries)
+        entry = enter(tx, person.id)
+        if passwords.credential_to_change(tx, person.id).password_hash != stored:
+            raise refusal  # It was reset meanwhile.
+        return entry
+
+
+def with_code(platform: Platform, token: str, code: str) -> Entry:
+    with platform.read() as tx:
+        grant = links.look(tx, token)
+    if grant.purpose != Purpose.SECOND_FACTOR or grant.user_id is None:
+        raise links.Spent
+    two_factor.check(platform, grant.user_id, code)
+    with platform.write() as tx:
+        links.spend(tx, token)
+        return _opened(tx, grant.user_id, grant.org_id)
+
+
+def enter(tx: Tx, user_id: str, org_id: str | None = None) -> Entry:
+    if two_factor.is_on(tx, user_id):
+        return Entry(
+            None, links.issue(tx, Grant(Purpose.SECOND_FACTOR, None, user_id, None, org_id))
+        )
+    return _opened(tx, user_id, org_id)
+
+
+def ask_for_link(
+    platform: Platform, email: str, address: str, language: Language, *, may_sign_up: bool
+) -> None:
+    """A reset for an account that is in use. The answer is the same for any other address."""
+    emails.public_url(platform.settings)
+    mail.require_usable(email)
+    if may_sign_up and not platform.settings.sign_up:
+        raise Forbidden("Sign-up is closed. Ask the operator for an invitation.")
+    throttle.count(platform, (throttle.MAIL_FROM, address), (throttle.MAIL_TO, email))
+    with platform.write() as tx:
+        person = users.with_email(tx, email)
+        if needs_sso(tx, email) or not (person or may_sign_up):
+            return
+        # Someone who was removed from their last organisation starts again, as a newcomer does.
+        if person is None or (tx.settings.sign_up and not users.has_place(tx, person.id)):
+            emails.queue(tx, Grant(Purpose.SIGN_UP, email), language)
+        else:
+            emails.queue(tx, Grant(Purpose.RESET, email, person.id), language)
+
+
+def needs_sso(tx: Tx, email: str | None) -> bool:
+    """An emailed link would let someone in whom their identity provider has shut out."""
+    person = users.with_email(tx, email) if email and tx.settings.oidc_issuer else None
+    return bool(person and passwords.uses_only_sso(tx, person.id))
+
+
+def needs_password(tx: Tx, grant: Grant) -> bool:
+    """An invitation never changes the password of an account that exists."""
+    is_new = grant.user_id is None and users.with_email(tx, grant.email) is None
+    return is_new or grant.purpose in (Purpose.RESET, Purpose.SIGN_UP)
+
+
+def with_link(platform: Platform, token: str, given: Newcomer) -> Entry:
+    with platform.read() as tx:
+        grant = links.look(tx, token)
+        if grant.purpose != Purpose.SIGN_IN and needs_sso(tx, grant.email):
+            raise Forbidden("This account signs in with SSO only.")
+        sets_password = needs_password(tx, grant)
+    is_closed = grant.purpose == Purpose.SIGN_UP and not platform.settings.sign_up
+    if is_closed or grant.purpose == Purpose.SECOND_FACTOR:
+        raise links.Spent
+    if sets_password and grant.user_id is None and not given.name:
+        raise Invalid("name", "is required")
+    if grant.purpose == Purpose.SIGN_UP and not given.org_name:
+        raise Invalid("org_name", "is required")
+    new_hash = passwords.hashed(given.password, grant.email) if sets_password else None
+    with platform.write() as tx:
+        links.spend(tx, token)
+        if grant.purpose == Purpose.SIGN_IN:
+            return _opened(tx, str(grant.user_id), grant.org_id)
+        person, org_id = users.find_or_add(tx, grant.email, given.name or ""), None
+        if grant.purpose == Purpose.SIGN_UP:
+            person = person._replace(name=str(given.name))
+            users.rename(tx, person.id, person.name)
+            org_id = found_org(tx, person, str(given.org_name))
+        elif grant.purpose in links.INVITATIONS:
+            org_id = invitations.accept(tx, person, grant)
+            if grant.member_id and not org_id:
+                raise links.Spent
+        entry = enter(tx, person.id, org_id)
+        if new_hash:
+            _set_password(tx, person.id, new_hash, entry.session_secret)
+        return entry
+
+
+def found_org(tx: Tx, person: users.Person, name: str) -> str | None:
+    owner = accounts.found_org(tx, Caller(person.id, "owner"), name, person.name, person.email)
+    return users.join(tx, person, owner.id)
+
+
+def require_password(platform: Platform, user_id: str, password: str) -> None:
+    """Before a change to how someone signs in, if they have a password at all."""
+    with platform.read() as tx:
+        stored = passwords.hash_of(tx, user_id)
+    if stored:
+        guess = throttle.PASSWORD, f"{user_id} {stored}"
+        throttle.count(platform, guess)
+        if not passwords.matches(stored, password):
+            raise Invalid("current_password", "is wrong")
+        with platform.write() as tx:
+            throttle.forgive(tx, guess)
+
+
+def change_password(
+    platform: Platform, person: users.Person, current: str, new: str, session_secret: str
+) -> None:
+    with platform.read() as tx:
+        if passwords.hash_of(tx, person.id) is None:  # Or a stolen session could give itself one.
+            raise Forbidden("Set a first password with 'Forgot your password'.")
+    require_password(platform, person.id, current)
+    new_hash = passwords.hashed(new, person.email)
+    with platform.write() as tx:
+        _set_password(tx, person.id, new_hash, session_secret)
+        links.withdraw(tx, user_id=person.id, purpose=Purpose.SECOND_FACTOR)
+
+
+def operators_link(tx: Tx, email: str | None, *, org_id: str | None = None, as_admin: bool) -> str:
+    """For whoever can open the database. Returns the token."""
+    if not as_admin and users.with_email(tx, email) is None:
+        raise Invalid("email", "belongs to nobody; add --admin to make a platform admin")
+    person = users.find_or_add(tx, email, (email or "Operator").partition("@")[0])
+    if org_id:
+        users.join(tx, person, accounts.first_owner(tx, SYSTEM, org_id).id)
+    if as_admin:
+        users.set_admin(tx, SYSTEM.actor, person.id, is_admin=True)
+    return links.issue(tx, Grant(Purpose.SIGN_IN, email, person.id, None, org_id))
+
+
+def named_link(tx: Tx, typed_email: str, *, as_admin: bool, drops_totp: bool) -> str:
+    try:
+        email = TypeAdapter[str](Email).validate_python(typed_email)
+    except ValueError:
+        raise Invalid("email", "is not an email address") from None
+    token = operators_link(tx, email, as_admin=as_admin)
+    if drops_totp:
+        two_factor.turn_off(tx, SYSTEM.actor, users.find_or_add(tx, email, email).id)
+    return token
+
+
+def _set_password(tx: Tx, user_id: str, new_hash: str, session_secret: str | None) -> None:
+    """Every other browser is signed out."""
+    passwords.credential_to_change(tx, user_id).password_hash = new_hash
+    users.close_sessions(tx, user_id, keep=session_secret or "")
+    links.withdraw(tx, user_id=user_id, purpose=Purpose.RESET)
+    links.withdraw(tx, email=users.get(tx, user_id).email, purpose=Purpose.SIGN_UP)
+    audit.record(tx, user_id, "user.password_set", None, user_id)
+
+
+def _opened(tx: Tx, user_id: str, org_id: str | None) -> Entry:
+    secret = users.open_session(tx, user_id, org_id)
+    audit.record(tx, user_id, "user.signed_in", None, user_id)
+    return Entry(secret)

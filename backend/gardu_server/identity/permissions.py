@@ -1,0 +1,119 @@
+"""Who is calling, what their role allows, and the one place that scopes a query to a tenant."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+from sqlalchemy import Select, bindparam, select
+
+from gardu_server.core.errors import Forbidden, NotFound
+from gardu_server.core.platform import Tx
+from gardu_server.core.tables import Table
+from gardu_server.identity.models import Org
+
+ADMIN = "admin"
+_ORG = select(Org.id).filter_by(id=bindparam("org_id"))
+_LOCK_ORG = _ORG.with_for_update(key_share=True)
+_PIN_ORG = _ORG.with_for_update(read=True, key_share=True)
+_Owned = TypeVar("_Owned", bound=Table)
+
+
+class Permission(Enum):
+    SEE_ACCOUNT = "see the wallet, usage, quota and members"
+    SEE_JOBS = "see jobs"
+    RUN_JOBS = "run or cancel jobs"
+    SEE_AUDIT_LOG = "see the audit log"
+    BOOK = "book a reservation"
+    PAY = "top up, or handle billing details, documents and budgets"
+    MANAGE = "manage members, projects and webhooks, or others' keys and jobs"
+
+
+_GRANTS: dict[str, set[Permission]] = {
+    "owner": set(Permission),
+    "member": {Permission.SEE_ACCOUNT, Permission.SEE_JOBS, Permission.RUN_JOBS},
+    "billing": {Permission.SEE_ACCOUNT, Permission.SEE_AUDIT_LOG, Permission.BOOK, Permission.PAY},
+    "viewer": {Permission.SEE_ACCOUNT, Permission.SEE_JOBS},
+}
+
+
+@dataclass(frozen=True)
+class Caller:
+    actor: str  # The key's id, as the audit log names it.
+    role: str
+    org_id: str | None = None
+    member_id: str | None = None
+
+    @property
+    def ids(self) -> dict[str, str | None]:
+        """For the log."""
+        return {"key_id": self.actor, "org_id": self.org_id}
+
+    def may(self, action: Permission) -> bool:
+        return action in _GRANTS.get(self.role, ())
+
+    def require(self, action: Permission) -> str:
+        """Return the caller's organisation, if their role allows the action in it."""
+        if self.org_id is None:
+            raise Forbidden(
+                f"An admin key has no organisation. Use a member's key to {action.value}."
+            )
+        if not self.may(action):
+            raise Forbidden(f"The role '{self.role}' may not {action.value}. Ask an owner.")
+        return self.org_id
+
+    def require_admin(self) -> None:
+        if self.role != ADMIN:
+            raise Forbidden("Only a platform admin may do this. Use an admin key.")
+
+
+# Whoever can open the database directly, as `gardu up` and `gardu admin bootstrap` do.
+SYSTEM = Caller("system", ADMIN)
+
+
+def scoped(table: type[_Owned], org_id: str) -> Select[_Owned]:
+    return select(table).filter_by(org_id=org_id)
+
+
+def get_scoped(tx: Tx, table: type[_Owned], org_id: str, noun: str, **key: Any) -> _Owned:
+    """Another organisation's object is not found, exactly like one that does not exist."""
+    found = tx.scalar(scoped(table, org_id).filter_by(**key))
+    if found is None:
+        raise NotFound(noun)
+    return found
+
+
+def lock_org(tx: Tx, org_id: str) -> None:
+    """Take the lock that guards all of an organisation's jobs, money, quota and members.
+
+    A transaction takes one such lock, before it reads what it will change. So limits are exact
+    and nothing deadlocks. SQLite has no row locks and needs none: it has one writer at a time.
+    """
+    if org_id in tx.locked_orgs:
+        return
+    if not tx.execute(_LOCK_ORG, {"org_id": org_id}).all():
+        raise NotFound("organisation")
+    tx.locked_orgs.add(org_id)
+
+
+def pin_org(tx: Tx, org_id: str) -> None:
+    """Enough for adding a row that no limit counts: it waits only for an erasure."""
+    if org_id not in (pinned := tx.info.setdefault("pinned_orgs", set())):
+        tx.execute(_PIN_ORG, {"org_id": org_id}).all()
+        pinned.add(org_id)
+
+
+def get_locked(tx: Tx, table: type[_Owned], noun: str, row_id: str) -> _Owned:
+    """Any organisation's object, read under its lock. For the platform itself and its admins."""
+    columns = table.__table__.c
+    org_id = tx.scalar(select(columns.org_id).where(columns.id == row_id))
+    if org_id is None:
+        raise NotFound(noun)
+    lock_org(tx, org_id)
+    return tx.get_one(table, row_id)
+
+
+def org_for_admin(tx: Tx, caller: Caller, org_id: str) -> str:
+    caller.require_admin()
+    if tx.get(Org, org_id) is None:
+        raise NotFound("organisation")
+    return org_id

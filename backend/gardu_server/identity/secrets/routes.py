@@ -1,0 +1,46 @@
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from gardu.models import Page, Secret
+from gardu.protocol.agent import SHORTEST_MASKED_BYTES
+from gardu.spec.fields import Input, Name, Text
+from gardu.spec.job import SecretName
+from gardu_server.http.routing import Paged, Server, page
+from gardu_server.identity.auth import CurrentCaller, customer_router
+from gardu_server.identity.secrets import service
+
+router = customer_router("secrets")
+
+
+def _maskable(value: str) -> str:
+    if max(len(line.strip()) for line in f"{value}\n".encode().splitlines()) < (
+        SHORTEST_MASKED_BYTES
+    ):
+        raise ValueError(f"needs {SHORTEST_MASKED_BYTES} characters, or no log could mask it")
+    return value
+
+
+class SecretIn(Input):
+    value: Annotated[Text, Field(max_length=16_384, repr=False), AfterValidator(_maskable)]
+
+
+@router.put("/secrets/{secret_name}")
+def set_secret(
+    secret_name: SecretName, body: SecretIn, server: Server, caller: CurrentCaller
+) -> Secret:
+    """Store a value or replace it. No route returns it."""
+    with server.write() as tx:
+        return Secret.model_validate(service.put(tx, caller, secret_name, body.value))
+
+
+@router.get("/secrets")
+def list_secrets(server: Server, caller: CurrentCaller, window: Paged) -> Page[Secret]:
+    with server.read() as tx:
+        return page(service.list_own(tx, caller, window), Secret)
+
+
+@router.delete("/secrets/{secret_name}")
+def delete_secret(secret_name: Name, server: Server, caller: CurrentCaller) -> Secret:
+    with server.write() as tx:
+        return Secret.model_validate(service.delete(tx, caller, secret_name))

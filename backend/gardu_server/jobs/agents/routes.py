@@ -1,0 +1,109 @@
+"""The routes that agents use. They are no part of the public API."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, TypeVar
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect, status
+from fastapi.requests import HTTPConnection
+from pydantic import TypeAdapter
+
+from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join, OwnerIds
+from gardu.protocol.splicing import until_first_ends
+from gardu_server.core import bus
+from gardu_server.core.errors import Unauthenticated, Unavailable
+from gardu_server.core.loop import surviving
+from gardu_server.fleet import joining, wheel
+from gardu_server.http.bodies import JsonRoute
+from gardu_server.http.routing import Server
+from gardu_server.identity import erased_orgs
+from gardu_server.jobs import data as jobs_data
+from gardu_server.jobs.agents.link import Link
+
+router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
+
+_MESSAGE = TypeAdapter[AgentMessage](AgentMessage)
+_RESEND_SECONDS = 3
+_HELLO_TIMEOUT_SECONDS = 30
+_Result = TypeVar("_Result")
+
+
+def _authenticate(connection: HTTPConnection, server: Server) -> str:
+    with server.read() as tx:
+        credential = connection.headers.get("Authorization", "").removeprefix("Bearer ")
+        return joining.authenticate(tx, credential)
+
+
+NodeId = Annotated[str, Depends(_authenticate)]
+
+
+async def _screen_join(body: Join, request: Request) -> None:
+    await request.app.state.address_limit.screen(request.scope, body.token, body.credential)
+
+
+@router.post("/join", status_code=204, dependencies=[Depends(_screen_join)])
+def join(body: Join, server: Server) -> None:
+    with server.write() as tx:
+        joining.join(tx, body)
+
+
+@router.post("/erased")
+def name_erased(body: OwnerIds, server: Server, node_id: NodeId) -> OwnerIds:
+    """Of the organisations and jobs that a node has files of, those that it is to delete."""
+    with server.read() as tx:
+        org_ids = {id_: id_ for id_ in body.ids} | jobs_data.org_ids_of(tx, body.ids)
+        erased_ids = erased_orgs.among(tx, set(org_ids.values()))
+    return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
+
+
+@router.get("/wheel")
+def download_wheel(request: Request, server: Server) -> Response:
+    """For a machine that is about to join. It does not use the token up."""
+    with server.read() as tx:
+        joining.require_token(tx, request.headers.get("Authorization", "").removeprefix("Bearer "))
+    name, content = wheel.build()
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return Response(content, media_type="application/zip", headers=headers)
+
+
+@router.websocket("/connect")
+async def connect(socket: WebSocket, server: Server) -> None:
+    async def blocking(work: Callable[[], _Result]) -> _Result:
+        # Threads of their own, so that a flood of API requests cannot silence the fleet.
+        return await to_thread.run_sync(work, limiter=socket.app.state.agent_threads)
+
+    async def send_desired(link: Link) -> None:
+        with server.bus.waiter(bus.node_topic(link.node_id)) as wait:
+            while desired := await blocking(link.desired):
+                await socket.send_text(desired.model_dump_json())
+                await wait(min(_RESEND_SECONDS, server.settings.cut_off_seconds / 4))
+
+    async def receive_reports(link: Link) -> None:
+        # In order, and any failure ends the connection: the agent relies on both.
+        while not isinstance(message := _MESSAGE.validate_json(await socket.receive_text()), Hello):
+            await blocking(partial(link.receive, message))
+
+    with surviving("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
+        await socket.accept()
+        try:
+            await blocking(partial(_authenticate, socket, server))
+            async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
+                hello = Hello.model_validate_json(await socket.receive_text())
+            # Again, since it may have been revoked meanwhile.
+            node_id = await blocking(partial(_authenticate, socket, server))
+        except Unauthenticated:
+            await socket.close(UNKNOWN_NODE_CLOSE_CODE)
+            return
+        except Unavailable:
+            await socket.close(status.WS_1013_TRY_AGAIN_LATER)
+            return
+        link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
+        socket.app.state.watchdog.connections += 1
+        try:
+            await until_first_ends(send_desired(link), receive_reports(link))
+        finally:
+            socket.app.state.watchdog.connections -= 1
+            await blocking(link.close)

@@ -1,0 +1,68 @@
+"""What the platform adds to a plan: its nodes, prices, tax and quotas."""
+
+import time
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from gardu.models import BuyOrRent, Plan
+from gardu.planner import hub, ownership, plans, subjects
+from gardu.planner.errors import BadField
+from gardu.planner.hardware import GPUS
+from gardu.planner.market import Market
+from gardu.planner.request import PlanRequest
+from gardu_server.billing import prices
+from gardu_server.billing.quotas import service as quotas
+from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.finance.invoicing import rates, tax
+from gardu_server.fleet import stocks
+
+MAX_REQUESTS, MAX_SEARCHES, MAX_SECONDS = 2000, 10, 20
+
+
+def market(tx: Tx, org_id: str | None) -> Market:
+    """With no organisation, at the list prices."""
+    levy = tax.levy(0, rates.in_force(tx), "regular", is_pkp=tx.settings.seller_pkp)
+    return Market(
+        stocks.known(tx),
+        {key: idr for key, idr in prices.all_idr(tx, org_id).items() if key[0] in GPUS},
+        lambda price_idr: levy.on(price_idr).total_idr,
+        quotas.limits_of(tx, org_id).max_gpus if org_id else None,
+        tx.settings.power_idr_per_kwh,
+    )
+
+
+def plan(server: Platform, org_id: str | None, requests: Sequence[PlanRequest]) -> list[Plan]:
+    """It takes the platform and not a transaction, since it may search long or ask the hub."""
+    searches = sum(not request.layout for request in requests)
+    hub_ids = {subjects.unknown_hub_id(request.model) for request in requests} - {None}
+    if max(searches, len(hub_ids)) > MAX_SEARCHES:
+        most = f"{MAX_SEARCHES} requests with no layout, and name as many models on the hub"
+        raise Invalid("body", f"may hold at most {most}")
+    with server.read() as tx:
+        offered = market(tx, org_id)
+    hub_url, answers = server.settings.hub_url, []
+    deadline = time.monotonic() + MAX_SECONDS
+    for number, request in enumerate(requests):
+        if time.monotonic() > deadline:  # A layout that does not fit starts a search of its own.
+            raise Invalid("body", f"takes over {MAX_SECONDS} s; send {number} requests at a time")
+        try:
+            fetch = (lambda hub_id: _config(hub_id, hub_url)) if hub_url != "none" else None
+            answers.append(plans.plan(request, offered, fetch))
+        except BadField as error:
+            placed = error.within(str(number)) if len(requests) > 1 else error
+            raise Invalid(placed.field, placed.problem) from None
+    return answers
+
+
+def buy_or_rent(tx: Tx, org_id: str | None, request: ownership.BuyOrRentRequest) -> BuyOrRent:
+    try:
+        return ownership.compare(request, market(tx, org_id))
+    except BadField as error:
+        raise Invalid(error.field, error.problem) from None
+
+
+@lru_cache(maxsize=64)
+def _config(hub_id: str, hub_url: str) -> dict[str, Any]:
+    return hub.fetch_config(hub_id, hub_url)

@@ -1,0 +1,90 @@
+"""The reservations that are booked and have not ended."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from sqlalchemy import bindparam, select
+
+from gardu.spec.job import JobSpec
+from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
+from gardu_server.identity.permissions import scoped
+from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.jobs.scheduling.policy import snapshot
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Shape
+
+_LIVE = (
+    select(Reservation)
+    .where(Reservation.booked_at.is_not(None), Reservation.cancelled_at.is_(None))
+    .where(Reservation.ends_at > bindparam("now"))
+    .order_by(Reservation.id)
+)
+_ANY = _LIVE.with_only_columns(Reservation.id).limit(1)
+
+
+def live(tx: Tx) -> Sequence[Reservation]:
+    return (
+        tx.scalars(_LIVE, {"now": tx.now}).all() if tx.execute(_ANY, {"now": tx.now}).all() else []
+    )
+
+
+def booked_from(tx: Tx) -> dict[str, datetime]:
+    """When each booked node's first reservation begins."""
+    starts = [(r.starts_at, id_) for r in live(tx) for id_ in r.devices_by_node if r.starts_at]
+    return {node_id: start for start, node_id in sorted(starts, reverse=True)}
+
+
+def fleet_and_bookings(tx: Tx) -> tuple[Fleet, list[snapshot.Reservation]]:
+    found = live(tx)
+    fleet = inventory.usable(tx, {node_id for one in found for node_id in one.devices_by_node})
+    return fleet, on_fleet(found, fleet)
+
+
+def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reservation]:
+    return [
+        snapshot.Reservation(
+            booked.id,
+            booked.org_id,
+            booked.starts_at.timestamp(),
+            booked.ends_at.timestamp(),
+            tuple(
+                seat
+                for node_id, devices in booked.devices_by_node.items()
+                if (seat := fleet.locate(node_id, devices))
+            ),
+            None
+            if booked.devices_by_node.keys() <= fleet.number_of.keys()
+            else Shape(booked.gpu_type, 1, booked.gpus_per_node, booked.region),
+        )
+        for booked in found
+        if booked.starts_at and booked.ends_at
+    ]
+
+
+def type_for_job(tx: Tx, org_id: str, reservation_id: str, spec: JobSpec) -> str:
+    """The GPU type of the reservation that a job names, if it could ever run there."""
+    booked = tx.scalar(scoped(Reservation, org_id).filter_by(id=reservation_id))
+    if booked is None:
+        raise Invalid("reservation", "is not the id of one of your reservations")
+    if booked not in live(tx):
+        problem = "has ended" if booked.booked_at or booked.cancelled_at else "is not booked yet"
+        raise Invalid("reservation", problem)
+    if not _holds(booked, spec):
+        shape = Shape(booked.gpu_type, booked.nodes, booked.gpus_per_node)
+        message = f"is {shape} in {booked.region}, which cannot hold this job"
+        raise Invalid("reservation", message, code="unschedulable")
+    return booked.gpu_type
+
+
+def could_hold(tx: Tx, org_id: str, spec: JobSpec) -> bool:
+    return any(booked.org_id == org_id and _holds(booked, spec) for booked in live(tx))
+
+
+def _holds(booked: Reservation, spec: JobSpec) -> bool:
+    return (
+        spec.gpu_type in (None, booked.gpu_type)
+        and spec.region in (None, booked.region)
+        and spec.nodes <= booked.nodes
+        and spec.gpus_per_node <= booked.gpus_per_node
+    )

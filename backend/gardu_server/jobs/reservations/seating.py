@@ -1,0 +1,88 @@
+"""Which GPUs a reservation has. Whoever writes that holds the one turn, so none is booked twice."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from gardu_server.core import leases
+from gardu_server.core.errors import Conflict
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet import inventory
+from gardu_server.identity.audit import service as audit
+from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.jobs.scheduling import job_reader
+from gardu_server.jobs.scheduling.policy import booking
+from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.jobs.scheduling.policy.snapshot import Reservation as Booked
+from gardu_server.jobs.scheduling.policy.snapshot import Running
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Shape
+
+
+@dataclass(frozen=True)
+class _Room:
+    fleet: Fleet
+    running: list[Running]
+    booked: list[Booked]
+
+    @classmethod
+    def read(cls, tx: Tx) -> "_Room":
+        fleet, booked = calendar.fleet_and_bookings(tx)
+        running, _ = job_reader.running(tx, fleet, {found.id: found.end_s for found in booked})
+        return cls(fleet, running, booked)
+
+    def find(
+        self, wanted: Reservation, nodes: int, window: tuple[datetime, datetime], hosts: int = -1
+    ) -> dict[str, list[int]]:
+        fleet = self.fleet
+        if wanted.is_dedicated:
+            hosts &= mask_of(n for n, h in enumerate(fleet.hosts) if h.gpus == wanted.gpus_per_node)
+        shape = Shape(wanted.gpu_type, nodes, wanted.gpus_per_node, wanted.region)
+        start_s, end_s = (moment.timestamp() for moment in window)
+        seats = booking.find(fleet, shape, hosts, start_s, end_s, self.running, self.booked)
+        return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in seats}
+
+
+def choose(tx: Tx, wanted: Reservation, window: tuple[datetime, datetime]) -> dict[str, list[int]]:
+    """GPUs that are certain to be free for the whole window."""
+    leases.take_turn(tx, "reservations")
+    if devices_by_node := _Room.read(tx).find(wanted, wanted.nodes, window):
+        return devices_by_node
+    raise Conflict(
+        f"{wanted.nodes} × {wanted.gpus_per_node} {wanted.gpu_type} are not certain to be free "
+        "for that window: they are booked, out of service, or running jobs that may outlast its "
+        "start. Try a later window, or fewer.",
+        code="no_capacity",
+    )
+
+
+def replace_lost_nodes(platform: Platform) -> bool:
+    """Move reservations off nodes that are out of service, where others can take their share."""
+    with platform.read() as tx:
+        if _next_move(tx) is None:
+            return False
+    with platform.write() as tx:
+        leases.take_turn(tx, "reservations")
+        while move := _next_move(tx):
+            found, old_id, new = move
+            kept = {id_: d for id_, d in found.devices_by_node.items() if id_ != old_id}
+            found.devices_by_node = kept | new
+            names = inventory.names_of(tx, [old_id, *new])
+            moved = {"before": names.pop(old_id), "after": names.popitem()[1]}
+            audit.record(tx, "system", "reservation.moved", found.org_id, found.id, **moved)
+    return True
+
+
+def _next_move(tx: Tx) -> tuple[Reservation, str, dict[str, list[int]]] | None:
+    live = calendar.live(tx)
+    node_ids = {node_id for found in live for node_id in found.devices_by_node}
+    if not (lost_ids := node_ids and inventory.out_of_service(tx, node_ids)):
+        return None
+    room = _Room.read(tx)
+    for found in live:
+        lost = sorted(lost_ids & found.devices_by_node.keys())
+        kept = [room.fleet.number_of.get(id_) for id_ in found.devices_by_node if id_ not in lost]
+        if lost and found.starts_at and found.ends_at and None not in kept:
+            others = room.fleet.beside(host for host in kept if host is not None)
+            if new := room.find(found, 1, (max(found.starts_at, tx.now), found.ends_at), others):
+                return found, lost[0], new
+    return None

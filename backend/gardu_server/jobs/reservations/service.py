@@ -1,0 +1,214 @@
+"""An admin offers a reservation at a price; the organisation books it, and pays once."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from typing import Annotated
+
+from pydantic import Field
+from sqlalchemy import select
+
+from gardu import models as answers
+from gardu.money import format_idr
+from gardu.spec.fields import Count, Input, Moment, Note, Rupiah, Seconds, Slug
+from gardu_server.billing import ledger, movements, wallets
+from gardu_server.billing.chart import Kind
+from gardu_server.billing.quotas import service as quotas
+from gardu_server.core import bus
+from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid, QuotaExceeded
+from gardu_server.core.ids import new_id
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import fitting, inventory
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import (
+    Caller,
+    Permission,
+    get_locked,
+    get_scoped,
+    lock_org,
+    org_for_admin,
+    scoped,
+)
+from gardu_server.jobs.reservations import earning, seating
+from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.notifications.events import Event
+
+_FURTHEST_START = timedelta(days=3 * 366)
+
+
+class OfferIn(Input):
+    price_idr: Rupiah = Field(description="For the whole window.")
+    duration: Annotated[Seconds, Field(ge=1)]
+    starts_at: Moment | None = Field(
+        None, description="By default, when it is booked. With no zone, in the operator's."
+    )
+    gpu_type: Slug | None = None
+    nodes: Annotated[Count, Field(ge=1, le=4096)] = 1
+    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] | None = Field(
+        None, description="Leave it out for dedicated machines."
+    )
+    region: Slug | None = None
+    note: Note = ""
+
+
+def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reservation:
+    """An offer holds no GPUs, but one that could not be booked now is refused."""
+    lock_org(tx, org_for_admin(tx, caller, org_id))
+    wish = fitting.Wish(terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region)
+    shape = fitting.check(tx, wish)
+    starts_at = terms.starts_at
+    if starts_at:
+        starts_at = starts_at.replace(tzinfo=starts_at.tzinfo or tx.settings.time_zone)
+        if starts_at < tx.now:
+            raise Invalid("starts_at", "is in the past; leave it out to start when booked")
+        if starts_at > tx.now + _FURTHEST_START:
+            raise Invalid("starts_at", "is more than three years away")
+    offered = Reservation(
+        id=new_id("res"),
+        org_id=org_id,
+        gpu_type=shape.gpu_type,
+        region=shape.region,
+        nodes=shape.nodes,
+        gpus_per_node=shape.gpus_per_node,
+        is_dedicated=terms.gpus_per_node is None,
+        duration_seconds=terms.duration,
+        starts_at=starts_at and starts_at.astimezone(tx.now.tzinfo),
+        price_idr=terms.price_idr,
+        refunded_idr=0,
+        note=terms.note,
+        devices_by_node={},
+        created_at=tx.now,
+    )
+    window = _window(tx, offered)
+    offered.ends_at = starts_at and window[1]
+    _check_quota(tx, offered)
+    seating.choose(tx, offered, window)
+    tx.add(offered)
+    _record(tx, caller, "offered", offered, price_idr=offered.price_idr)
+    return _views(tx, [offered])[0]
+
+
+def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
+    org_id = caller.require(Permission.BOOK)
+    lock_org(tx, org_id)
+    found = get_scoped(tx, Reservation, org_id, "reservation", id=reservation_id)
+    if found.booked_at:
+        return _views(tx, [found])[0]
+    if _state(tx, found) != "offered":
+        raise Conflict("This offer was withdrawn, or its start has passed. Ask for a new one.")
+    _check_quota(tx, found)
+    if (available_idr := wallets.available_for_new_idr(tx, org_id)) < found.price_idr:
+        raise InsufficientFunds(
+            f"The reservation costs {format_idr(found.price_idr)}, and the wallet has "
+            f"{format_idr(available_idr)} available. Top it up."
+        )
+    window = _window(tx, found)
+    found.devices_by_node = seating.choose(tx, found, window)
+    (found.starts_at, found.ends_at), found.booked_at = window, tx.now
+    found.region = inventory.region_of(tx, next(iter(found.devices_by_node)))
+    if found.price_idr:
+        cause = f"{Kind.RESERVATION}:{found.id}"
+        movements.charge(tx, org_id, Kind.RESERVATION, found.price_idr, cause, note=_note(found))
+    _record(tx, caller, "booked", found, amount_idr=found.price_idr)
+    return _views(tx, [found])[0]
+
+
+def cancel(
+    tx: Tx, caller: Caller, reservation_id: str, refund_idr: int | None
+) -> answers.Reservation:
+    """Withdraw an offer or end a reservation. Even one that is over can be refunded, once."""
+    caller.require_admin()
+    found = get_locked(tx, Reservation, "reservation", reservation_id)
+    if found.cancelled_at:
+        if refund_idr not in (None, found.refunded_idr):
+            refunded = format_idr(found.refunded_idr)
+            raise Conflict(f"It is cancelled already, with {refunded} refunded.")
+        return _views(tx, [found])[0]
+    paid_idr = found.price_idr if found.booked_at else 0
+    if refund_idr is None:
+        refund_idr = paid_idr and earning.share_left_idr(found, _window(tx, found)[1], tx.now)
+    if refund_idr > paid_idr:
+        raise Invalid("refund_idr", f"is more than the {format_idr(paid_idr)} that was paid")
+    found.cancelled_at, found.refunded_idr = tx.now, refund_idr
+    if refund_idr:
+        _refund(tx, found)
+    _record(tx, caller, "cancelled", found, refund_idr=refund_idr)
+    return _views(tx, [found])[0]
+
+
+def get(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
+    org_id = caller.require(Permission.SEE_ACCOUNT)
+    return _views(tx, [get_scoped(tx, Reservation, org_id, "reservation", id=reservation_id)])[0]
+
+
+def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Reservation]:
+    query = scoped(Reservation, caller.require(Permission.SEE_ACCOUNT))
+    rows = page_of(tx, query, Reservation.id, window, newest_first=True)
+    return Rows(_views(tx, rows.items), rows.next_cursor)
+
+
+def list_all(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Reservation]:
+    caller.require_admin()
+    rows = page_of(tx, select(Reservation), Reservation.id, window, newest_first=True)
+    return Rows(_views(tx, rows.items), rows.next_cursor)
+
+
+def _window(tx: Tx, found: Reservation) -> tuple[datetime, datetime]:
+    starts_at = found.starts_at or tx.now
+    return starts_at, starts_at + timedelta(seconds=found.duration_seconds)
+
+
+def _check_quota(tx: Tx, wanted: Reservation) -> None:
+    gpus, max_gpus = (
+        wanted.nodes * wanted.gpus_per_node,
+        quotas.limits_of(tx, wanted.org_id).max_gpus,
+    )
+    if max_gpus is not None and gpus > max_gpus:
+        raise QuotaExceeded(
+            f"The reservation has {gpus} GPUs, and the quota max_gpus would let jobs use only "
+            f"{max_gpus}. An admin must raise it first."
+        )
+
+
+def _note(found: Reservation) -> str:
+    return f"{found.id}: {found.nodes} × {found.gpus_per_node} {found.gpu_type}"
+
+
+def _refund(tx: Tx, found: Reservation) -> None:
+    org_id, amount_idr, kind = found.org_id, found.refunded_idr, Kind.RESERVATION_REFUND
+    charge = ledger.find(tx, f"{Kind.RESERVATION}:{found.id}")
+    paid_idr = min(amount_idr, charge.amount_idr - charge.promo_idr if charge else 0)
+    movements.receive(
+        tx, org_id, kind, amount_idr, f"{kind}:{found.id}", paid_idr=paid_idr, note=_note(found)
+    )
+    facts = {"amount_idr": amount_idr, "subject_id": found.id, "cause": "reservation_cancelled"}
+    movements.announce(tx, org_id, Event.WALLET_REFUNDED, **facts)
+
+
+def _record(tx: Tx, caller: Caller, action: str, found: Reservation, **details: int) -> None:
+    audit.record(tx, caller.actor, f"reservation.{action}", found.org_id, found.id, **details)
+    tx.wake(bus.SCHEDULER)
+
+
+def _state(tx: Tx, found: Reservation) -> answers.ReservationState:
+    starts_at, ends_at = _window(tx, found)
+    if found.cancelled_at:
+        return "cancelled"
+    if not found.booked_at:
+        return "ended" if found.starts_at and starts_at < tx.now else "offered"
+    return "booked" if tx.now < starts_at else "active" if tx.now < ends_at else "ended"
+
+
+def _views(tx: Tx, found: Sequence[Reservation]) -> list[answers.Reservation]:
+    names = inventory.names_of(tx, {id_ for one in found for id_ in one.devices_by_node})
+    return [
+        answers.Reservation.model_validate(
+            vars(one)
+            | {
+                "state": _state(tx, one),
+                "duration": one.duration_seconds,
+                "node_names": sorted(names[id_] for id_ in one.devices_by_node),
+            }
+        )
+        for one in found
+    ]

@@ -1,0 +1,131 @@
+"""Which GPUs a job can have, given how long it would keep them."""
+
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats, Shape
+
+_HOSTS_COMPARED = 8
+
+
+class Span(NamedTuple):
+    """GPUs that are spoken for, from one time to another."""
+
+    start_s: float
+    end_s: float
+    seats: Seats
+
+
+class View:
+    """Some GPUs, with their hosts indexed by how many each has."""
+
+    def __init__(self, fleet: Fleet, gpus: dict[int, int]) -> None:
+        self.fleet = fleet
+        self.gpus = gpus
+        exactly: dict[int, int] = defaultdict(int)
+        for host, mask in gpus.items():
+            if mask:
+                exactly[mask.bit_count()] |= 1 << host
+        self._at_least = [0] * (max(exactly, default=0) + 2)
+        for count in range(len(self._at_least) - 2, 0, -1):
+            self._at_least[count] = self._at_least[count + 1] | exactly[count]
+
+    def take(self, seats: Seats) -> None:
+        for host, taken in seats:
+            before = self.gpus[host]
+            self.gpus[host] = after = before & ~taken
+            for count in range(after.bit_count() + 1, before.bit_count() + 1):
+                self._at_least[count] ^= 1 << host
+
+    def roomy(self, shape: Shape) -> int:
+        """The hosts that have enough GPUs for one node of the shape, however they are joined."""
+        if shape.gpus_per_node >= len(self._at_least):
+            return 0
+        return self._at_least[shape.gpus_per_node] & self.fleet.area(shape)
+
+    def fitting(self, shape: Shape) -> int:
+        hosts = self.roomy(shape)
+        if shape.needs_nvlink:
+            has_room = self.fleet.has_room
+            return mask_of(h for h in numbers_in(hosts) if has_room(h, self.gpus[h], shape))
+        return hosts
+
+    def find(
+        self,
+        shape: Shape,
+        avoided_hosts: int = 0,
+        cost: Callable[[int], int] | None = None,
+        hosts_with_data: int = 0,
+    ) -> Seats:
+        """A whole gang, or nothing. `cost` picks a lone node's host from among the fullest."""
+        fleet, hosts = self.fleet, self.fitting(shape)
+        for avoided in (avoided_hosts, fleet.cold):
+            if avoided and any(fleet.groups(shape, hosts & ~avoided)):
+                hosts &= ~avoided
+        # Staging is free and happens once, so it is never worth a slower link at every step.
+        if (cached := hosts & hosts_with_data) and (
+            fleet.tightest_level(shape, cached) == fleet.tightest_level(shape, hosts)
+        ):
+            hosts = cached
+        if cost and shape.nodes == 1 and (used := hosts & self._partly_used()).bit_count() > 1:
+            gang = [min(self._fullest(used, _HOSTS_COMPARED), key=cost)]
+        else:
+            gang = fleet.gang(shape, hosts, self._fullest)
+        return tuple([fleet.seat(host, self.gpus[host], shape) for host in gang])
+
+    def _partly_used(self) -> int:
+        sizes = self.fleet.hosts_by_size.items()
+        return ~sum(hosts & self._at_least[n] for n, hosts in sizes if n < len(self._at_least))
+
+    def _fullest(self, hosts: int, count: int) -> list[int]:
+        """So that empty hosts stay whole."""
+        chosen: list[int] = []
+        for roomier in self._at_least[2:]:
+            if tightest := hosts & ~roomier:
+                chosen += numbers_in(tightest, count - len(chosen))
+                if len(chosen) == count:
+                    break
+                hosts &= roomier
+        return chosen
+
+
+class Board:
+    """GPUs, less those behind fences: a job may have these only if it leaves in time."""
+
+    def __init__(self, fleet: Fleet, gpus: Mapping[int, int]) -> None:
+        self._fleet = fleet
+        self._gpus = dict(gpus)
+        self._fences: list[Span] = []
+        self._starts_s: list[float] = []
+        self._views: dict[int, View] = {}  # By the number of fences that a job would run into.
+
+    def fence(self, span: Span) -> None:
+        earlier = bisect_left(self._starts_s, span.start_s)
+        self._fences.insert(earlier, span)
+        insort(self._starts_s, span.start_s)
+        self._views = {count: view for count, view in self._views.items() if count <= earlier}
+
+    def until(self, end_s: float) -> View:
+        count = bisect_left(self._starts_s, end_s)
+        view = self._views.get(count)
+        if view is None:
+            gpus = self._gpus.copy()
+            for fence in self._fences[:count]:
+                for host, fenced in fence.seats:
+                    gpus[host] &= ~fenced
+            view = self._views[count] = View(self._fleet, gpus)
+        return view
+
+    def take(self, seats: Seats) -> None:
+        for host, taken in seats:
+            self._gpus[host] &= ~taken
+        for view in self._views.values():
+            view.take(seats)
+
+    def give(self, seats: Seats) -> None:
+        for host, given in seats:
+            self._gpus[host] |= given
+        self._views = {}

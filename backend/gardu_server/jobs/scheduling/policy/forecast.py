@@ -1,0 +1,171 @@
+"""Each waiting job's place in the queue, and when it may be expected to start.
+
+The jobs that GPUs are kept for have a time from the plan. The rest are played through in order,
+counting GPUs and not nodes, with every job running to its limit.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from heapq import heapify, heappop, heappush
+
+from gardu_server.jobs.scheduling.policy.promises import guessed_end_s
+from gardu_server.jobs.scheduling.policy.snapshot import (
+    UNKNOWN,
+    Plan,
+    Request,
+    Running,
+    Snapshot,
+    Why,
+)
+
+_UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
+_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM, Why.EARLIER_JOB
+
+
+class _Line:
+    """So many units, which come back at known times and go to jobs in turn."""
+
+    def __init__(self, now_s: float, idle: float, returns: Iterable[tuple[float, int]]) -> None:
+        self._now_s, self._idle = now_s, idle
+        self._returns = list(returns)
+        heapify(self._returns)
+        self._total = idle + sum(units for _, units in self._returns)
+        self._has_moved = False
+
+    def serve(
+        self, units: int, length_s: float, not_before_s: float, *, can_use_idle: bool = False
+    ) -> float:
+        if units > self._total:
+            return UNKNOWN
+        # What is idle now is of no use to a job that waits for it, or it would not be waiting.
+        while self._returns and (self._idle < units or not (self._has_moved or can_use_idle)):
+            at_s, returned = heappop(self._returns)
+            self._idle += returned
+            self._has_moved = True
+            if at_s > self._now_s:
+                self._now_s = at_s
+        start_s = self._now_s if self._now_s > not_before_s else not_before_s
+        self._idle -= units
+        heappush(self._returns, (start_s + length_s, units))
+        return start_s
+
+
+class _Forecast:
+    def __init__(self, snapshot: Snapshot, plan: Plan) -> None:
+        self._snapshot, self._plan = snapshot, plan
+        now_s = snapshot.now_s
+        self._running = [
+            *snapshot.running,
+            *(place.job.started(now_s, *place[1:]) for place in plan.places),
+        ]
+        self._ends_s = {
+            run.job_id: run.ends_by_s
+            if run.ends_by_s != UNKNOWN
+            else max(guessed_end_s(run, now_s), run.started_s + _UNLIMITED_S)
+            for run in self._running
+        }
+        self._reservations = {found.id: found for found in snapshot.reservations}
+        self._waiting_by_sweep = defaultdict(list)
+        for job, why in plan.waits if snapshot.sweep_room else ():
+            if why in _FOR_GPUS:
+                self._waiting_by_sweep[job.sweep_id].append(job.job_id)
+        self._lines: dict[Hashable, _Line] = {}
+        self._runs_by: dict[str, dict[object, list[Running]]] = {}
+
+    def start_s(self, job: Request, why: Why) -> float:
+        length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
+        kept_s = self._plan.starts_s.get(job.job_id)
+        is_held = why not in _FOR_GPUS
+        start_s = self._let_go_s(job, why, length_s) if is_held else kept_s or 0
+        if job.reservation_id:
+            line = self._line(self._reservation, job.reservation_id)
+        else:
+            line = self._line(self._area, job.shape.gpu_type, job.shape.region)
+        if start_s != UNKNOWN:
+            start_s = line.serve(job.shape.gpus, length_s, start_s, can_use_idle=is_held)
+        if kept_s is not None and job.job_id not in self._plan.guessed:
+            start_s = kept_s
+        if (found := self._reservations.get(job.reservation_id or "")) and start_s >= found.end_s:
+            start_s = UNKNOWN
+        self._ends_s[job.job_id] = start_s + length_s
+        return start_s
+
+    def _let_go_s(self, job: Request, why: Why, length_s: float) -> float:
+        """When the job's own obstacle will be gone."""
+        if why is Why.DEPENDENCY:
+            return max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
+        if why is Why.SWEEP:
+            return self._line(self._sweep, job.sweep_id).serve(1, length_s, 0)
+        if why is Why.MAX_GPUS:
+            return self._line(self._quota, job.org_id).serve(job.shape.gpus, length_s, 0)
+        if why in (Why.BACKOFF, Why.RESERVATION):
+            return job.not_before_s
+        return UNKNOWN  # It takes a top-up, a new quota or a repair, not time.
+
+    def _line(self, make: Callable[..., _Line], *key: str | None) -> _Line:
+        line = self._lines.get((make, key))
+        if line is None:
+            line = self._lines[make, key] = make(*key)
+        return line
+
+    def _runs(self, field: str, value: str) -> list[Running]:
+        if field not in self._runs_by:
+            groups = self._runs_by[field] = {}
+            for run in self._running:
+                groups.setdefault(getattr(run, field), []).append(run)
+        return self._runs_by[field].get(value, [])
+
+    def _of(self, total: float, runs: list[Running], now_s: float | None = None) -> _Line:
+        returns = [(self._ends_s[run.job_id], run.gpus) for run in runs]
+        idle = total - sum(run.gpus for run in runs)
+        return _Line(now_s or self._snapshot.now_s, idle, returns)
+
+    def _sweep(self, sweep_id: str) -> _Line:
+        # Its jobs that may start, but wait for GPUs, have been played through before these.
+        active = [run.job_id for run in self._runs("sweep_id", sweep_id)]
+        active += self._waiting_by_sweep[sweep_id]
+        returns = [(self._ends_s.get(job_id, UNKNOWN), 1) for job_id in active]
+        return _Line(self._snapshot.now_s, 0, returns)
+
+    def _quota(self, org_id: str) -> _Line:
+        return self._of(self._snapshot.allowances[org_id].max_gpus, self._runs("org_id", org_id))
+
+    def _reservation(self, reservation_id: str) -> _Line:
+        found = self._reservations.get(reservation_id)
+        if found is None:
+            return self._of(0, [])
+        gpus = sum(gpus.bit_count() for _, gpus in found.seats)
+        opens_s = max(found.start_s, self._snapshot.now_s)
+        return self._of(gpus, self._runs("reservation_id", reservation_id), opens_s)
+
+    def _area(self, gpu_type: str, region: str | None) -> _Line:
+        now_s, hosts = self._snapshot.now_s, self._snapshot.fleet.hosts
+        inside = {
+            number
+            for number, host in enumerate(hosts)
+            if host.gpu_type == gpu_type and region in (None, host.region)
+        }
+        returns = [
+            (self._ends_s[run.job_id], run.gpus)
+            for run in self._runs("gpu_type", gpu_type)
+            if run.seats and run.seats[0][0] in inside and not run.reservation_id
+        ]
+        returns += [
+            (found.end_s, gpus.bit_count())
+            for found in self._snapshot.reservations
+            for host, gpus in found.seats
+            if found.start_s <= now_s and host in inside
+        ]
+        total = sum(hosts[number].gpus for number in inside)
+        return _Line(now_s, total - sum(gpus for _, gpus in returns), returns)
+
+
+def forecast(snapshot: Snapshot, plan: Plan) -> list[tuple[int, float]]:
+    """For each of the plan's waits: its position among those for its GPU type, and its start."""
+    if not plan.waits:
+        return []
+    played, ahead, found = _Forecast(snapshot, plan), Counter[str](), []
+    for job, why in plan.waits:
+        position = ahead[job.shape.gpu_type] = ahead[job.shape.gpu_type] + 1
+        found.append((position, played.start_s(job, why)))
+    return found

@@ -1,0 +1,133 @@
+"""When, and on which GPUs, a job that cannot start now will be able to."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from heapq import merge
+from operator import itemgetter
+
+from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.jobs.scheduling.policy.board import Span
+from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats
+
+_TIME = itemgetter(0)
+
+
+def guessed_end_s(run: Running, now_s: float) -> float:
+    """A job with no limit is expected to go on for one to three times as long as it has run."""
+    if run.ends_by_s != UNKNOWN:
+        return run.ends_by_s
+    # In powers of two, so that the guess stands still between passes.
+    return run.started_s + (2 << int(now_s - run.started_s).bit_length())
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What is free now, and what will be."""
+
+    fleet: Fleet
+    now_s: float
+    free: Mapping[int, int]
+    running: Sequence[Running]
+    spans: Sequence[Span]
+
+    def earliest(self, job: Request, area: int) -> Span | None:
+        """The first time at which the running jobs' limits make room for the job."""
+        fleet, shape = self.fleet, job.shape
+        releases = [(run.ends_by_s, run.seats) for run in self.running if run.ends_by_s != UNKNOWN]
+        releases.sort(key=_TIME)
+        reopenings = sorted(
+            (span.end_s, tuple((host, 0) for host, _ in span.seats))
+            for span in self.spans
+            if span.end_s != UNKNOWN
+        )
+        if reopenings:
+            releases = list(merge(releases, reopenings, key=_TIME))
+        events = [(self.now_s, tuple(self.free.items())), *releases, (UNKNOWN, ())]
+        released, fitting = dict.fromkeys(self.free, 0), 0
+        for place, (at_s, seats) in enumerate(events[:-1], 1):
+            at_s = max(at_s, self.now_s)
+            for host, gpus in seats:
+                gpus = released[host] = released[host] | gpus
+                if gpus.bit_count() >= shape.gpus_per_node and area >> host & 1:
+                    fitting |= (
+                        fleet.has_room(host, self._clear(host, gpus, job, at_s), shape) << host
+                    )
+            if fitting.bit_count() < shape.nodes or events[place][0] <= at_s:
+                continue
+            if not any(fleet.groups(shape, fitting)):
+                continue
+            # A host that had room earlier may by now be too close to its next span.
+            usable = {h: self._clear(h, released[h], job, at_s) for h in numbers_in(fitting)}
+            fitting = mask_of(h for h, gpus in usable.items() if fleet.has_room(h, gpus, shape))
+            if gang := fleet.gang(shape, fitting, self._busiest):
+                seats = tuple(self._sparing_idle(host, usable[host], job) for host in gang)
+                return Span(at_s, at_s + job.limit_s, seats)
+        return None
+
+    def nearest(self, job: Request, area: int, since_s: float) -> Span | None:
+        """Where jobs with no limit are in the way: the GPUs that are nearest to being free.
+
+        One that has run from before `since_s` may never end, so nothing is kept idle behind it.
+        """
+        fleet, shape = self.fleet, job.shape
+        usable = dict(self.free)
+        for run in self.running:
+            if run.ends_by_s != UNKNOWN or run.started_s >= since_s:
+                for host, gpus in run.seats:
+                    usable[host] |= gpus
+        for span in self.spans:
+            for host, gpus in span.seats:
+                usable[host] &= ~gpus
+        fitting = mask_of(h for h, gpus in usable.items() if fleet.has_room(h, gpus, shape))
+        gang = fleet.gang(shape, fitting & area, self._emptiest)
+        if not gang:
+            return None
+        seats = tuple((host, self._idle_first(host, usable[host], job)) for host in gang)
+        ends_s = [guessed_end_s(run, self.now_s) for run in self.in_the_way(seats)]
+        return Span(max([self.now_s, *ends_s]), UNKNOWN, seats)
+
+    def in_the_way(self, seats: Seats) -> list[Running]:
+        wanted = dict(seats)
+        return [
+            run
+            for run in self.running
+            if any(gpus & wanted.get(host, 0) for host, gpus in run.seats)
+        ]
+
+    @cached_property
+    def _spans_by_host(self) -> dict[int, list[tuple[Span, int]]]:
+        found = defaultdict(list)
+        for span in self.spans:
+            for host, gpus in span.seats:
+                found[host].append((span, gpus))
+        return found
+
+    def _clear(self, host: int, gpus: int, job: Request, at_s: float) -> int:
+        """Those of the GPUs on which the job, started then, would meet no span."""
+        for span, taken in self._spans_by_host.get(host, ()):
+            if at_s < span.end_s and span.start_s < at_s + job.limit_s:
+                gpus &= ~taken
+        return gpus
+
+    def _busiest(self, hosts: int, count: int) -> list[int]:
+        return sorted(numbers_in(hosts), key=lambda host: self.free[host].bit_count())[:count]
+
+    def _emptiest(self, hosts: int, count: int) -> list[int]:
+        return sorted(numbers_in(hosts), key=lambda host: -self.free[host].bit_count())[:count]
+
+    def _sparing_idle(self, host: int, gpus: int, job: Request) -> tuple[int, int]:
+        """GPUs that are idle now are left to other jobs, as far as they can be."""
+        return host, self._preferring(host, gpus, ~self.free[host], job)
+
+    def _idle_first(self, host: int, gpus: int, job: Request) -> int:
+        return self._preferring(host, gpus, self.free[host], job)
+
+    def _preferring(self, host: int, gpus: int, preferred: int, job: Request) -> int:
+        count = job.shape.gpus_per_node
+        if job.shape.needs_nvlink:
+            groups = [g & gpus for g in self.fleet.nvlink(host) if (g & gpus).bit_count() >= count]
+            gpus = max(groups, key=lambda group: (group & preferred).bit_count())
+        return mask_of((numbers_in(gpus & preferred) + numbers_in(gpus & ~preferred))[:count])

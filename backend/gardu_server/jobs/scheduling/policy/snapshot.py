@@ -1,0 +1,153 @@
+"""What the scheduler is told, and what it answers."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+
+from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats, Shape
+
+UNKNOWN = math.inf
+# Fair share is kept for each organisation, GPU type and tier (True is spot).
+Account = tuple[str, str, bool]
+
+
+class Request(NamedTuple):
+    job_id: str
+    org_id: str
+    shape: Shape
+    waiting_since_s: float
+    limit_s: float = UNKNOWN  # The longest that it can keep its GPUs, grace period included.
+    prepaid_limit_s: float | None = None  # If it differs where running costs nothing.
+    grace_s: int = 0
+    priority: int = 0
+    is_spot: bool = False
+    hold_idr: int = 0
+    least_gpu_seconds: int = 0  # Of the monthly quota, to start at all.
+    hold_gpu_seconds: int = 0  # Of the monthly quota, set aside if there is that much.
+    not_before_s: float = -math.inf
+    is_restarting: bool = False
+    promise_rank: int | None = None  # As the last plan's `promised` said.
+    suspect_hosts: int = 0  # Used only when no others are free.
+    hosts_with_data: int = 0
+    after: Sequence[str] = ()  # The jobs that have yet to succeed.
+    sweep_id: str | None = None
+    reservation_id: str | None = None  # It may run only there.
+    is_over_budget: bool = False
+    is_over_share: bool = False  # The quota of its GPU type or its project.
+
+    def started(self, now_s: float, seats: Seats, reservation_id: str | None = None) -> "Running":
+        return Running(
+            self.job_id,
+            self.org_id,
+            self.shape.gpu_type,
+            self.shape.gpus,
+            seats,
+            now_s,
+            now_s + self.limit_s,
+            self.grace_s,
+            self.is_spot,
+            now_s,
+            False,
+            self.sweep_id,
+            reservation_id,
+        )
+
+
+class Running(NamedTuple):
+    job_id: str
+    org_id: str
+    gpu_type: str
+    gpus: int
+    seats: Seats  # Only those on the fleet's hosts.
+    started_s: float
+    ends_by_s: float = UNKNOWN
+    grace_s: int = 0
+    is_spot: bool = False
+    saved_s: float = 0  # Its last checkpoint's snapshot, or else its start.
+    is_stopping: bool = False
+    sweep_id: str | None = None
+    reservation_id: str | None = None
+
+
+class Reservation(NamedTuple):
+    id: str
+    org_id: str
+    start_s: float
+    end_s: float
+    seats: Seats
+    missing: Shape | None = None  # One node, if any of its own is out of service.
+
+
+class Allowance(NamedTuple):
+    """What an organisation may still take."""
+
+    available_idr: int
+    gpus: float = math.inf
+    gpu_seconds: float = math.inf
+    max_gpus: float = math.inf  # What `gpus` would be with nothing running.
+    is_suspended: bool = False
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    now_s: float
+    fleet: Fleet
+    free: Mapping[int, int]  # Each host's unclaimed GPUs.
+    queue: Sequence[Request]
+    allowances: Mapping[str, Allowance]
+    running: Sequence[Running] = ()
+    recent_gpus: Mapping[Account, float] = field(default_factory=dict)  # See `order.decayed`.
+    reservations: Sequence[Reservation] = ()  # Those that have not ended.
+    sweep_room: Mapping[str, int] = field(default_factory=dict)  # How many more may start.
+    ageing_s: float = 4 * 86400
+
+
+class Why(Enum):
+    """Why a job waits. No message says anything about another organisation."""
+
+    CAPACITY = "no_capacity", "Waiting for {shape} to be free."
+    SET_ASIDE = (
+        "no_capacity",
+        "Waiting for {shape}. The free GPUs are spoken for; a short max_runtime may fit it in.",
+    )
+    MAKING_ROOM = "no_capacity", "Waiting for {shape}, which are being cleared for it."
+    TOPOLOGY = "topology", "Enough GPUs are free, but not {shape} within one {level}."
+    MAX_GPUS = "quota_exceeded", "Waiting for room under the quota max_gpus."
+    SHARE = "quota_exceeded", "Waiting for room under the quota of its GPU type or its project."
+    MONTHLY_HOURS = "quota_exceeded", "Waiting for room under the quota max_gpu_hours_per_month."
+    FUNDS = "insufficient_funds", "Waiting for funds: the wallet cannot cover the job's hold."
+    BUDGET = "budget_exceeded", "Waiting for room under a budget with a hard stop."
+    SUSPENDED = "suspended", "Waiting while the organisation is suspended."
+    EARLIER_JOB = "earlier_job", "An earlier job of yours needs the quota or the funds first."
+    DEPENDENCY = "dependency", "Waiting for the jobs in 'after' to succeed."
+    SWEEP = "sweep_limit", "Waiting for room under its sweep's max_concurrent."
+    RESERVATION = "reservation", "Waiting for its reservation's window."
+    RESERVATION_SHORT = "reservation", "Waiting for a node of its reservation to be replaced."
+    BACKOFF = "backoff", "Pausing before the next restart."
+
+
+class Cause(Enum):
+    """Why a running job must give up its GPUs."""
+
+    PREEMPTED = 1
+    RESERVATION_BEGINS = 2
+    RESERVATION_ENDS = 3
+
+
+class Place(NamedTuple):
+    job: Request
+    seats: Seats
+    reservation_id: str | None = None
+
+
+@dataclass
+class Plan:
+    places: list[Place] = field(default_factory=list)
+    stops: dict[str, Cause] = field(default_factory=dict)  # By job id.
+    waits: list[tuple[Request, Why]] = field(default_factory=list)  # In the order of the queue.
+    starts_s: dict[str, float] = field(default_factory=dict)  # Of the jobs that GPUs are kept for.
+    guessed: set[str] = field(default_factory=set)  # Those of them behind jobs with no limit.
+    # Those for which GPUs stand idle. Their rank, from 1, holds in the next plan.
+    promised: dict[str, int] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Metrics, backup, export and erasure."""

@@ -1,0 +1,221 @@
+"""A backup is a SQLite copy of one snapshot, and the files that it names.
+
+So one format serves both databases, and the migrations open the backup of any earlier release.
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from pydantic import BaseModel
+from sqlalchemy import Table, delete, insert, select
+
+from gardu.errors import GarduError, InputError
+from gardu.files.private import write_private
+from gardu.models import BooksReport
+from gardu_server.app.schema import metadata, open_platform, prepare_data_dir
+from gardu_server.core import vault
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.recovery import journal, timelines
+from gardu_server.core.recovery.models import Timeline
+from gardu_server.core.settings import Settings
+from gardu_server.identity.permissions import SYSTEM
+from gardu_server.ops import key_rotation, privacy, reconciliation
+from gardu_server.ops.backup import objects, recovery
+
+_FORMAT = 1
+_MANIFEST = "backup.json"
+# What a data folder made for itself, so that the operator has no other copy.
+_OWN_FILES = vault.KEY_FILE, "credentials.json"
+# What a first backup that broke off may have left.
+_PART = re.compile(
+    "|".join([r"\.gitignore|\.draft-.*|database-\w+\.sqlite", objects.FOLDER, *_OWN_FILES])
+)
+_OF_PROCESSES = "leases", "gateways"
+_ROWS_AT_ONCE = 500
+
+
+class Manifest(BaseModel):
+    format: int = _FORMAT
+    version: str
+    taken_at: datetime
+    database: str
+    database_sha256: str
+    rows: int
+    files: int | None  # None if they were left out.
+
+
+def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
+    """Into an earlier backup's folder it copies only new files. That one stands till the end."""
+    _require_fit(folder, with_files=with_files)
+    recovery.begin(platform)
+    prepare_data_dir(folder)
+    (folder / objects.FOLDER).mkdir(exist_ok=True, mode=0o700)
+    with _alone_in(folder), tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
+        with _scratch(Path(draft), platform.settings) as copy:
+            with platform.read() as source, copy.write() as target:
+                taken_at, rows = source.now, _copy_rows(source, target)
+            files = objects.save(platform.settings, copy, folder) if with_files else None
+        for name in _OWN_FILES:
+            _copy_private(platform.settings.data_dir / name, folder / name)
+        sha256 = _sha256(Path(draft, "gardu.db"))
+        Path(draft, "gardu.db").chmod(0o600)  # A folder that the operator made may be open to all.
+        database = Path(draft, "gardu.db").replace(folder / f"database-{sha256[:12]}.sqlite")
+        manifest = Manifest(
+            version=version("gardu"),
+            taken_at=taken_at,
+            database=database.name,
+            database_sha256=sha256,
+            rows=rows,
+            files=None if files is None else len(files),
+        )
+        write_private(folder / _MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+        for stale in {*folder.glob("database-*.sqlite")} - {database}:
+            stale.unlink()
+        for stale in {*folder.glob(".draft-*")} - {Path(draft)}:
+            shutil.rmtree(stale)
+        objects.prune(folder, files or set())
+    return manifest
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+        if manifest.format > _FORMAT:
+            raise InputError(f"{folder} was written by Gardu {manifest.version}; upgrade this one")
+        if _sha256(folder / manifest.database) != manifest.database_sha256:
+            raise InputError(f"{folder / manifest.database} is damaged: its checksum differs")
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{folder} is no whole backup: cannot read {error.filename}") from None
+    except ValueError:
+        raise InputError(f"{folder / _MANIFEST} is damaged") from None
+    return manifest
+
+
+def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport:
+    """The database is filled in one transaction, last, so a failure leaves it empty."""
+    settings = platform.settings
+    with platform.read() as tx:
+        _require_empty(tx)
+        fingerprint = timelines.fingerprint(tx)
+    prepare_data_dir(settings.data_dir)
+    with tempfile.TemporaryDirectory(prefix=".restoring-", dir=settings.data_dir) as draft:
+        shutil.copyfile(folder / manifest.database, Path(draft, "gardu.db"))
+        with _scratch(Path(draft), settings) as copy:
+            vault.adopt_keys(settings, folder)
+            with copy.read() as source:
+                key_rotation.require_readable(source, settings)
+                timeline = source.get(Timeline, 1)
+            is_move = timeline is not None and _has_stopped_here(settings, timeline)
+            # In the draft, so that what was revoked or erased is never back, even for a moment.
+            fork = recovery.prepare_fork(copy, settings)
+            is_move = is_move and fork.history.is_complete and not fork.history.missed
+            with copy.write() as draft_tx:
+                recovery.enter_fork(draft_tx, fork, fingerprint, is_move=is_move)
+            with copy.read() as source:
+                if manifest.files is not None:
+                    objects.put_back(settings, source, folder)
+                recovery.tell_parent(fork, replaces=is_move)
+                with platform.write() as target:
+                    _require_empty(target)
+                    target.change(delete(Timeline))
+                    _copy_rows(source, target)
+    privacy.finish_erasures(platform)
+    _copy_private(folder / _OWN_FILES[1], settings.data_dir / _OWN_FILES[1])
+    with platform.read() as tx:
+        return reconciliation.check(tx, SYSTEM)
+
+
+def _has_stopped_here(settings: Settings, timeline: Timeline) -> bool:
+    """Whether the backup is of this folder's own SQLite file, with no `gardu up` on it."""
+    file = settings.data_dir / "gardu.db"
+    if not (file.exists() and timelines.fingerprint_of_file(file) == timeline.fingerprint):
+        return False
+    original = settings.model_copy(update={"database_url": None, "redis_url": None})
+    descriptor = os.open(settings.data_dir, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(descriptor)
+    with closing(open_platform(original, migrate=True)) as platform:
+        journal.catch_up(platform)
+        with platform.read() as tx:
+            return tx.get_one(Timeline, 1).name == timeline.name
+
+
+def _require_fit(folder: Path, *, with_files: bool) -> None:
+    """A backup replaces and deletes in its folder, so that must be its own."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; name a new folder, or an earlier backup")
+    names = {entry.name for entry in folder.glob("*")} - {"lost+found"}
+    is_begun = objects.FOLDER in names and (_MANIFEST in names or all(map(_PART.fullmatch, names)))
+    if names and not is_begun:
+        raise InputError(f"{folder} holds other things; name a new folder, or an earlier backup")
+    if not with_files and any(objects.kept_in(folder)):
+        raise InputError(f"{folder} has a backup's files, which --no-files would delete")
+
+
+@cache
+def _tables() -> list[Table]:
+    return [table for table in metadata().sorted_tables if table.name not in _OF_PROCESSES]
+
+
+def _require_empty(tx: Tx) -> None:
+    for table in _tables():
+        # Servers that wait for the restore have begun a timeline.
+        if table is not Timeline.__table__ and tx.execute(select(table).limit(1)).first():
+            raise GarduError(
+                f"the database is in use: it has {table.name}. Restore into a new database or "
+                "data folder, before anything is done there"
+            )
+
+
+def _copy_rows(source: Tx, target: Tx) -> int:
+    rows = 0
+    for table in _tables():
+        found = source.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE))
+        for part in found.mappings().partitions():
+            target.execute(insert(table), [dict(row) for row in part])
+            rows += len(part)
+    return rows
+
+
+def _scratch(folder: Path, settings: Settings) -> closing[Platform]:
+    apart = {"data_dir": folder, "database_url": None, "redis_url": None}
+    return closing(open_platform(settings.model_copy(update=apart), migrate=True))
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise GarduError(f"another backup is being written to {folder}") from None
+    else:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _copy_private(source: Path, target: Path) -> None:
+    if source.exists():
+        write_private(target, source.read_text())
+
+
+def _sha256(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -1,0 +1,63 @@
+"""Which rows are an organisation's, and what its erasure does to each table."""
+
+from typing import Any
+
+from sqlalchemy import ColumnElement, Table, select
+
+from gardu.spec.job import JobSpec
+from gardu_server.app.schema import metadata
+
+ERASED = "erased"
+# The books, which tax law keeps, and figures that hold nobody's words.
+KEPT = {
+    *("ledger", "usage_records", "storage_charges", "token_records", "documents", "statements"),
+    *("sales", "payments", "top_ups", "wallets", "grants", "holds", "storage_accounts"),
+    *("token_accounts", "quotas", "recent_use", "spaces", "replicas", "shared_models", "claims"),
+    *("gpu_totals", "gpu_samples", "endpoint_minutes", "dependencies", "pool_leftovers"),
+}
+DELETED = {
+    *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),
+    *("budgets", "quota_shares", "quota_requests", "secrets", "webhooks", "deliveries", "mails"),
+    *("output_totals", "undelivered"),
+    *("code", "outputs", "log_chunks", "log_heads", "job_events", "forecasts"),
+    *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
+}
+# The books refer to these rows, so they stay, without their words.
+BLANKED: dict[str, dict[str, Any]] = {
+    "orgs": {"name": "Erased"},
+    "members": {"name": "Erased", "email": None, "user_id": None},
+    "jobs": {
+        "spec": JobSpec(command=ERASED, gpu_type=ERASED).model_dump(exclude={"sweep"}),
+        "service": None,
+        "reason_message": None,
+    },
+    "attempts": {"reason_message": None},
+    "seats": {"progress": None, "curve": []},
+    "meters": {"job_name": ERASED, "project": ERASED, "labels": "{}"},
+    "sweeps": {"name": ERASED, "grid": {}},
+    "endpoints": {"spec": {}, "blueprint": {}, "fallback": None, "failure": None},
+    "volumes": {"name": None, "review_at": None},
+    "reservations": {"note": ""},
+    "refunds": {"note": ""},
+    "audit_log": {"subject": ERASED, "details": {}},
+}
+# A person may belong to several organisations, so these go only with the last one.
+PEOPLE = "credentials", "users"
+
+
+def rows_of(table: Table, org_id: str) -> ColumnElement[bool] | None:
+    """None for a table that is the platform's own."""
+    tables = metadata().tables
+    if table.name in ("orgs", "idempotency_keys"):
+        return table.c["id" if table.name == "orgs" else "owner"] == org_id
+    if "org_id" in table.c:
+        return table.c.org_id == org_id
+    if table.name == "users":
+        return table.c.id.in_(select(tables["members"].c.user_id).filter_by(org_id=org_id))
+    links = [(key.parent, key.column) for column in table.c for key in column.foreign_keys]
+    if table.name == "gpu_samples":
+        links = [(table.c.job_id, tables["jobs"].c.id)]
+    for own, parent in links:
+        if (whose := rows_of(parent.table, org_id)) is not None:
+            return own.in_(select(parent).where(whose))
+    return None

@@ -1,0 +1,120 @@
+"""`/openai/v1`, as bare ASGI: a framework's work for each request would be most of its cost."""
+
+import time
+from contextlib import suppress
+
+import structlog
+from pydantic_core import to_json
+from starlette.types import Message, Receive, Scope, Send
+
+from gardu.protocol.tunnel import ROUTES
+from gardu.units import format_bytes
+from gardu_server.core.platform import Platform
+from gardu_server.identity.keys import Holder
+from gardu_server.serving.directory import Target
+from gardu_server.serving.gateway import errors, parameters
+from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError
+from gardu_server.serving.gateway.exchange import Exchange, respond
+from gardu_server.serving.gateway.gate import Gate
+from gardu_server.serving.gateway.memory import Memory
+
+log = structlog.get_logger()
+
+PREFIX = "/openai"
+_MODELS = "/v1/models"
+_DRAIN_SECONDS = 25
+
+
+class Gateway:
+    def __init__(self, platform: Platform) -> None:
+        self.memory = Memory(platform)
+        self._gate = Gate(self.memory, platform.clock)
+        self._limit_bytes = platform.settings.max_prompt_bytes
+        self._open_requests = 0
+
+    def drain(self) -> None:
+        """From another thread: refuse new requests, and give those in flight time to end."""
+        self.memory.is_closing, deadline = True, time.monotonic() + _DRAIN_SECONDS
+        while self._open_requests and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._open_requests += 1
+        try:
+            with suppress(ClientLeft):
+                await self._route(scope, receive, send)
+        except OpenAiError as error:
+            await respond(send, error.status, error.body(), error.headers)
+        except Exception:
+            log.exception("the gateway failed")
+            failure = OpenAiError(500, "internal", "The gateway failed. Tell the operator.")
+            await respond(send, 500, failure.body())
+        finally:
+            self._open_requests -= 1
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.memory.is_closing:
+            raise errors.restarting()
+        headers = dict(scope["headers"])
+        scheme, _, secret = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+        if scheme.lower() != "bearer" or not secret.strip():
+            message = "Send your API key in the header 'Authorization: Bearer KEY'."
+            raise OpenAiError(401, "invalid_api_key", message)
+        holder = await self._gate.holder_of(secret.strip())
+        method, path = scope["method"], scope["path"].removeprefix(PREFIX).rstrip("/")
+        if method == "POST" and path in ROUTES:
+            body = await self._read(receive, int(headers.get(b"content-length", 0)))
+            await self._ask(holder, ROUTES.index(path), body, receive, send)
+        elif method == "GET" and path == _MODELS:
+            found = sorted(self._gate.targets_of(holder).items())
+            listing = {"object": "list", "data": [_described(*pair) for pair in found]}
+            await respond(send, 200, to_json(listing))
+        elif method == "GET" and path.startswith(f"{_MODELS}/"):
+            name = path.removeprefix(f"{_MODELS}/")
+            await respond(
+                send, 200, to_json(_described(name, await self._gate.target_of(holder, name)))
+            )
+        else:
+            known = ", ".join([f"GET {_MODELS}", *(f"POST {route}" for route in ROUTES)])
+            status = 405 if path in (_MODELS, *ROUTES) else 404
+            raise OpenAiError(status, "unknown_url", f"Under {PREFIX} there are only {known}.")
+
+    async def _read(self, receive: Receive, declared_bytes: int) -> bytes:
+        pieces: list[Message] = []
+        size_bytes = 0
+        while max(declared_bytes, size_bytes) <= self._limit_bytes:
+            if pieces and not pieces[-1].get("more_body"):
+                return b"".join([piece.get("body", b"") for piece in pieces])
+            pieces.append(message := await receive())
+            if message["type"] != "http.request":
+                raise ClientLeft
+            size_bytes += len(message.get("body", b""))
+        limit = format_bytes(self._limit_bytes)
+        raise OpenAiError(413, "too_large", f"The body is over the limit of {limit}. Send less.")
+
+    async def _ask(
+        self, holder: Holder, route: int, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        asked = parameters.parsed(body, ROUTES[route])
+        target = await self._gate.target_of(holder, asked["model"])
+        exchange = Exchange(route, asked, target, holder.org_id)
+        self.memory.open_by_key.add(mark := (holder.caller.actor, exchange))
+        try:
+            parameters.check_for(target, asked)
+            await self._gate.admit(holder, target)
+            with self._gate.reserving(holder, target, asked, len(body)):
+                pool = self.memory.pools[target.endpoint_id]
+                if not pool.tunnels:
+                    self.memory.hurry()  # So that the cold start begins now.
+                await exchange.run(pool, receive, send)
+        except OpenAiError as error:
+            exchange.counts["errors" if error.status >= 500 else "refused"] = 1
+            raise
+        finally:
+            self.memory.open_by_key.remove(mark)
+            self._gate.count(holder, target, exchange.counts)
+
+
+def _described(name: str, target: Target) -> dict[str, object]:
+    owner = "operator" if target.tariff else "organization"
+    return {"id": name, "object": "model", "created": target.created_s, "owned_by": owner}

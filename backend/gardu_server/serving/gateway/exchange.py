@@ -1,0 +1,123 @@
+"""One request, from its first try on a replica to its last byte."""
+
+import asyncio
+import time
+from collections import Counter
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.types import Receive, Send
+
+from gardu.protocol.tunnel import ROUTES, Kind
+from gardu_server.serving import figures
+from gardu_server.serving.directory import Target
+from gardu_server.serving.gateway import media
+from gardu_server.serving.gateway.answers import Answer, ErrorAnswer, Stream
+from gardu_server.serving.gateway.errors import Broken, ClientLeft, OpenAiError
+from gardu_server.serving.gateway.pools import Call, Pool, Tunnel
+
+_TRIES = 3
+_HEADERS = [
+    (b"cache-control", b"no-store"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+async def respond(
+    send: Send, status: int, body: bytes, more: list[tuple[bytes, bytes]] | None = None
+) -> None:
+    headers = [(b"content-type", Answer.content_type), (b"content-length", b"%d" % len(body))]
+    headers += _HEADERS + (more or [])
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+class Exchange:
+    """`counts` is what happened, for the figures and the bill."""
+
+    def __init__(self, route: int, asked: dict[str, Any], target: Target, org_id: str) -> None:
+        self.counts = Counter(requests=1)
+        self._route, self._target, self._model = route, target, asked["model"]
+        self._is_stream = bool(asked.get("stream"))
+        self._wants_usage = bool((asked.get("stream_options") or {}).get("include_usage"))
+        self._body = to_json(_for_engine(asked, target, org_id))
+        self._began_at = time.monotonic()
+        self._has_begun = False
+
+    async def run(self, pool: Pool, receive: Receive, send: Send) -> None:
+        """Raises an error only while it can still be the whole response."""
+        tried: list[Tunnel] = []
+        leaving = asyncio.ensure_future(receive())  # The body has been read, so it is the end.
+        try:
+            while not leaving.done():
+                call = Call(self._target, self._route, self._body, tried)
+                try:
+                    return await self._try(pool, call, leaving, send)
+                except Broken as error:
+                    tried += filter(None, [call.tunnel])
+                    if len(tried) > 1:  # The request itself may be what breaks them.
+                        error.headers.append((b"x-should-retry", b"false"))
+                    # One that still takes requests has answered, and would only say the same.
+                    may_wait = len(tried) == 1 and not pool.has_other_than(())
+                    may_differ = may_wait or pool.has_other_than(tried)
+                    if self._has_begun or len(tried) == _TRIES or not may_differ:
+                        raise
+        except OpenAiError as error:
+            if not self._has_begun:
+                raise
+            self.counts["errors"] = 1
+            await send({"type": "http.response.body", "body": b"data: %s\n\n" % error.body()})
+        finally:
+            leaving.cancel()
+
+    async def _try(
+        self, pool: Pool, call: Call, leaving: "asyncio.Future[Any]", send: Send
+    ) -> None:
+        def cancel(_: object) -> None:
+            pool.cancel(call, ClientLeft())
+
+        answer = Stream(self._model, self._wants_usage) if self._is_stream else Answer(self._model)
+        pool.begin(call)
+        leaving.add_done_callback(cancel)
+        try:
+            piece = await call.next_piece()
+            if piece.detail != 200:
+                answer = ErrorAnswer(piece.detail, ROUTES[self._route])
+            while piece.kind != Kind.LAST_PIECE:
+                if data := answer.read(piece.data, is_last=False):
+                    await self._stream(send, data, has_more=True)
+                piece = await call.next_piece()
+            data = answer.read(piece.data, is_last=True)
+            self._note(answer, call)
+            await (self._stream(send, data) if self._is_stream else respond(send, 200, data))
+        except ClientLeft:
+            self._note(answer, call)
+        finally:
+            leaving.remove_done_callback(cancel)
+            pool.end(call)
+
+    async def _stream(self, send: Send, data: bytes, *, has_more: bool = False) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            self.counts[figures.first_token_bucket(time.monotonic() - self._began_at)] = 1
+            headers = [(b"content-type", Stream.content_type), *_HEADERS]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": data, "more_body": has_more})
+
+    def _note(self, answer: Answer, call: Call) -> None:
+        self.counts.update(input_tokens=answer.input_tokens, output_tokens=answer.output_tokens)
+        if answer.output_tokens:
+            self.counts["generating_us"] = round((time.monotonic() - call.sent_at) * 1e6)
+
+
+def _for_engine(asked: dict[str, Any], target: Target, org_id: str) -> dict[str, Any]:
+    body = asked | {"model": target.name}
+    if asked.get("stream"):
+        running = {"continuous_usage_stats": True} if target.engine else {}
+        body["stream_options"] = {"include_usage": True} | running
+    if target.tariff and target.engine == "vllm":
+        # Or a quick answer would show what another customer has asked.
+        body["cache_salt"] = org_id
+        media.scope_uuids([body.get("messages"), body.get("input")], org_id)
+    return body

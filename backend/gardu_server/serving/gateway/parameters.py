@@ -1,0 +1,99 @@
+"""Reads a request, and refuses what its engine would ignore or misread."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from gardu_server.serving.directory import Target
+from gardu_server.serving.gateway import media
+from gardu_server.serving.gateway.errors import invalid
+
+# OpenAI's parameters that vLLM 0.35 passes over, with the values that ask for nothing.
+_IGNORED_BY_VLLM: dict[str, tuple[object, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "modalities": (["text"],),
+    "moderation": (),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+# One would jump the queue, and the other can ask for work that no token shows.
+_NOT_FOR_BUYERS: dict[str, tuple[object, ...]] = {"priority": (0,), "generation_config": ()}
+
+
+def parsed(body: bytes, route: str) -> dict[str, Any]:
+    try:
+        asked = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise invalid(None, f"is not JSON: {error}") from None
+    if not isinstance(asked, dict):
+        raise invalid(None, "must be a JSON object")
+    if not isinstance(asked.get("model"), str):
+        raise invalid("model", "must be an endpoint's name")
+    if not isinstance(asked.get("stream"), bool | None):
+        raise invalid("stream", "must be true or false")
+    if not isinstance(asked.get("stream_options"), dict | None):
+        raise invalid("stream_options", "must be an object")
+    if "chat" in route:
+        turns = asked.get("messages")
+        is_list = turns and isinstance(turns, list)
+        if not (is_list and all(isinstance(t, dict) and "role" in t for t in turns or ())):
+            raise invalid("messages", "must be a list of messages, each with a role")
+    elif "embeddings" in route:
+        _check_embedding(asked)
+    elif asked.get("prompt") is None:
+        raise invalid("prompt", "is required")
+    return asked
+
+
+def check_for(target: Target, asked: dict[str, Any]) -> None:
+    if target.engine == "vllm" and (name := _first_given(asked, _IGNORED_BY_VLLM)):
+        raise invalid(name, "is not supported by this model's engine; leave it out")
+    if target.tariff:
+        media.require_inline(asked, target.media_domains)
+        if target.engine and (name := _first_given(asked, _NOT_FOR_BUYERS)):
+            raise invalid(name, "does not apply to a shared model; leave it out")
+        # Checking a call against a buyer's schema can take any time, and no token shows it.
+        if target.engine == "transformers" and _has_strict_tool(asked):
+            raise invalid("tools", "cannot be strict with this shared model; set strict: false")
+
+
+def _has_strict_tool(asked: dict[str, Any]) -> bool:
+    tools = asked.get("tools")
+    for tool in tools if isinstance(tools, list) else ():
+        match tool:
+            case {"function": {"strict": True}}:
+                return True
+    return False
+
+
+def _check_embedding(asked: dict[str, Any]) -> None:
+    given = asked.get("input")
+    if given is None:
+        raise invalid("input", "is required")
+    if asked.get("stream"):
+        raise invalid("stream", "does not apply to embeddings")
+    # Ids do not say whose they are, and tiktoken's all lie inside a large vocabulary.
+    if isinstance(given, list) and any(map(_is_token_ids, given)):
+        problem = (
+            "has token ids, which may be another tokenizer's; send text "
+            "(in LangChain, set check_embedding_ctx_length=False)"
+        )
+        raise invalid("input", problem)
+
+
+def _is_token_ids(item: object) -> bool:
+    if isinstance(item, list):  # To vLLM, a list of objects is a conversation.
+        return not all(isinstance(part, dict) for part in item)
+    return isinstance(item, int | float)
+
+
+def _first_given(asked: dict[str, Any], defaults: dict[str, tuple[object, ...]]) -> str | None:
+    for name, value in asked.items():
+        if name in defaults and value is not None and value not in defaults[name]:
+            return name
+    return None

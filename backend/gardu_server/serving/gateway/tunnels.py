@@ -1,0 +1,56 @@
+"""The route that a replica's agent dials. It is no part of the public API."""
+
+from contextlib import suppress
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from gardu.protocol.splicing import until_first_ends
+from gardu.protocol.tunnel import CONNECTED_HEADER, unpack
+from gardu_server.core.errors import Refusal
+from gardu_server.core.loop import surviving
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import joining
+from gardu_server.http.routing import Server
+from gardu_server.jobs import replicas
+from gardu_server.serving.gateway.memory import Memory
+from gardu_server.serving.gateway.pools import Pool, Tunnel
+
+router = APIRouter(include_in_schema=False)
+
+
+def _endpoint_of(tx: Tx, credential: str, attempt_id: str) -> str:
+    return replicas.endpoint_of(tx, joining.authenticate(tx, credential), attempt_id)
+
+
+@router.websocket("/v1/agent/attempts/{attempt_id}/tunnel")
+async def open_tunnel(attempt_id: str, socket: WebSocket, server: Server) -> None:
+    memory: Memory = socket.app.state.gateway.memory
+    credential = socket.headers.get("Authorization", "").removeprefix("Bearer ")
+    endpoint_id = None
+    if memory.id not in socket.headers.get(CONNECTED_HEADER, "").split():
+        with surviving("tunnel"), suppress(Refusal):
+            endpoint_id = await server.ask(_endpoint_of, credential, attempt_id)
+    if endpoint_id is None:
+        await socket.close()
+        return
+    await socket.accept()
+    pool, tunnel = memory.pools[endpoint_id], Tunnel(attempt_id)
+    tunnel.outbox.put_nowait(memory.peers_frame())
+    pool.add(tunnel)
+    memory.hurry()
+    try:
+        # Starlette raises RuntimeError for a socket that its other half has seen close.
+        with suppress(WebSocketDisconnect, RuntimeError):
+            await until_first_ends(_write(socket, tunnel), _read(socket, pool, tunnel))
+    finally:
+        pool.remove(tunnel)
+
+
+async def _write(socket: WebSocket, tunnel: Tunnel) -> None:
+    while frame := await tunnel.outbox.get():
+        await socket.send_bytes(frame.pack())
+
+
+async def _read(socket: WebSocket, pool: Pool, tunnel: Tunnel) -> None:
+    while True:
+        pool.hear(tunnel, unpack(await socket.receive_bytes()))

@@ -1,0 +1,160 @@
+"""Counts bytes times seconds, and charges for them each day. See docs/storage.md."""
+
+from collections.abc import Iterator
+from datetime import datetime, time, timedelta
+
+from sqlalchemy import func, select
+
+from gardu import models as answers
+from gardu.money import format_idr
+from gardu_server.billing import movements, wallets
+from gardu_server.billing.chart import Kind
+from gardu_server.billing.reconciliation import LedgerTotals
+from gardu_server.core.errors import InsufficientFunds
+from gardu_server.core.loop import surviving
+from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
+from gardu_server.storage.volumes.models import Account, Charge, Chunk, Space
+
+GB = 10**9
+GB_MONTH = GB * 30 * 86400  # In byte-seconds.
+_COLLECT_AGAIN = timedelta(minutes=1)
+
+
+def lock(tx: Tx, org_id: str) -> Account:
+    """Not the organisation's lock, or a large change would hold up its jobs. This goes first."""
+    account = tx.get(Account, org_id, with_for_update=True)
+    if account is None:
+        now = _now(tx)
+        tx.insert_if_absent(
+            Account,
+            org_id=org_id,
+            counted_at=now,
+            started_at=now,
+            price_idr_per_gb_month=tx.settings.storage_price_idr_per_gb_month,
+            due_at=_next_midnight(tx, now),
+        )
+    return account or tx.get_one(Account, org_id, with_for_update=True)
+
+
+def add_bytes(tx: Tx, org_id: str, more_bytes: int) -> None:
+    account = lock(tx, org_id)
+    _count_until_now(tx, account)
+    account.stored_bytes += more_bytes
+
+
+def require_funds(tx: Tx, org_id: str, stored_bytes: int) -> None:
+    """Enough for what is owed and for one day."""
+    used = usage(tx, org_id)
+    needed_idr = used.owed_idr + stored_bytes * used.price_idr_per_gb_month // (30 * GB)
+    if (available_idr := wallets.available_for_new_idr(tx, org_id)) < needed_idr:
+        raise InsufficientFunds(
+            f"Storing this needs {format_idr(needed_idr)} for a day, with what is owed, and the "
+            f"wallet has {format_idr(available_idr)} available. Top it up."
+        )
+
+
+def usage(tx: Tx, org_id: str) -> answers.Storage:
+    if account := tx.get(Account, org_id):
+        return answers.Storage.model_validate(account)
+    price_idr = tx.settings.storage_price_idr_per_gb_month
+    return answers.Storage(stored_bytes=0, price_idr_per_gb_month=price_idr, owed_idr=0)
+
+
+def list_charges(tx: Tx, caller: Caller, window: Window) -> Rows[Charge]:
+    query = scoped(Charge, caller.require(Permission.SEE_ACCOUNT))
+    return page_of(tx, query, Charge.number, window, newest_first=True)
+
+
+def charge_due(platform: Platform) -> None:
+    with platform.read() as tx:
+        due = tx.scalars(select(Account.org_id).where(Account.due_at <= tx.now).limit(100)).all()
+    for org_id in due:
+        with surviving("storage bill", org_id=org_id), platform.write() as tx:
+            account = lock(tx, org_id)
+            _count_until_now(tx, account)
+            _collect(tx, account)
+
+
+def _count_until_now(tx: Tx, account: Account) -> None:
+    def count(until: datetime) -> None:
+        seconds = max(0, (until - account.counted_at) // timedelta(seconds=1))
+        account.byte_seconds = str(int(account.byte_seconds) + account.stored_bytes * seconds)
+        account.counted_at = max(until, account.counted_at)
+
+    now = _now(tx)
+    while (midnight := _next_midnight(tx, account.counted_at)) <= now:
+        count(midnight)
+        _close_day(tx, account)
+    count(now)
+
+
+def _close_day(tx: Tx, account: Account) -> None:
+    if byte_seconds := int(account.byte_seconds):
+        exact = int(account.remainder) + byte_seconds * account.price_idr_per_gb_month
+        cost_idr, remainder = divmod(exact, GB_MONTH)
+        account.charges += 1
+        tx.add(
+            Charge(
+                org_id=account.org_id,
+                number=account.charges,
+                started_at=account.started_at,
+                ended_at=account.counted_at,
+                byte_seconds=account.byte_seconds,
+                price_idr_per_gb_month=account.price_idr_per_gb_month,
+                cost_idr=cost_idr,
+            )
+        )
+        account.owed_idr += cost_idr
+        account.byte_seconds, account.remainder = "0", str(remainder)
+    account.started_at = account.counted_at
+    account.price_idr_per_gb_month = tx.settings.storage_price_idr_per_gb_month
+
+
+def _collect(tx: Tx, account: Account) -> None:
+    """Never from money that running jobs hold."""
+    org_id = account.org_id
+    lock_org(tx, org_id)
+    if amount_idr := min(account.owed_idr, wallets.funds(tx, org_id).available_idr):
+        last_second = account.started_at - timedelta(seconds=1)
+        day = last_second.astimezone(tx.settings.time_zone).date()
+        cause, note = f"storage:{org_id}:{account.paid_idr}", f"Storage to the end of {day}"
+        # Arrears count when they are paid, or the money that pays them would come too late.
+        counts_at = last_second if account.due_at == account.started_at else None
+        movements.charge(
+            tx, org_id, Kind.STORAGE, amount_idr, cause, note=note, counts_at=counts_at
+        )
+        account.owed_idr -= amount_idr
+        account.paid_idr += amount_idr
+    account.due_at = tx.now + _COLLECT_AGAIN if account.owed_idr else _next_midnight(tx, tx.now)
+
+
+def _now(tx: Tx) -> datetime:
+    return tx.now.replace(microsecond=0)
+
+
+def _next_midnight(tx: Tx, after: datetime) -> datetime:
+    zone = tx.settings.time_zone
+    return datetime.combine(after.astimezone(zone).date() + timedelta(days=1), time(), zone)
+
+
+def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
+    """For `check-books`."""
+    in_use = select(Space.org_id, func.sum(Chunk.size_bytes)).join(Chunk)
+    in_use = in_use.where(Space.is_billed, Chunk.uses > 0).group_by(Space.org_id)
+    stored_bytes = dict(tx.execute(in_use).all())
+    paid_idr = dict(totals.of_kind_idr(Kind.STORAGE))
+    for account in tx.scalars(select(Account)).all():
+        org_id, exact, cost_idr = account.org_id, 0, 0
+        for charge in tx.scalars(scoped(Charge, org_id).order_by(Charge.number)):
+            exact += int(charge.byte_seconds) * charge.price_idr_per_gb_month
+            cost_idr += charge.cost_idr
+        if divmod(exact, GB_MONTH) != (cost_idr, int(account.remainder)):
+            yield f"{org_id}: storage was charged {cost_idr}, and comes to {exact // GB_MONTH}"
+        if (posted_idr := paid_idr.pop(org_id, 0)) + account.owed_idr != cost_idr:
+            owed_idr = account.owed_idr
+            yield f"{org_id}: of {cost_idr} for storage, {posted_idr} is paid and {owed_idr} owed"
+        if (found_bytes := stored_bytes.get(org_id, 0)) != account.stored_bytes:
+            yield f"{org_id}: is billed for {account.stored_bytes} bytes, and stores {found_bytes}"
+    yield from (f"{org_id}: has paid for storage with no meter" for org_id in sorted(paid_idr))

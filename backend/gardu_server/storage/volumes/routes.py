@@ -1,0 +1,224 @@
+from collections.abc import AsyncIterator, Iterator
+from typing import Annotated
+
+from anyio import to_thread
+from fastapi import Query, Request
+from fastapi.responses import StreamingResponse
+
+from gardu import models as answers
+from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES
+from gardu.models import Page
+from gardu.spec.fields import Input, Name, Slug, VolumeName, VolumePath
+from gardu_server.core.errors import Invalid
+from gardu_server.http.bodies import limited
+from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download, send
+from gardu_server.http.idempotency import IdempotencyKey
+from gardu_server.http.routing import Paged, Server, page
+from gardu_server.identity.auth import CurrentCaller, customer_router
+from gardu_server.identity.permissions import Permission
+from gardu_server.storage import blobs
+from gardu_server.storage.volumes import billing, chunks, files, service
+from gardu_server.storage.volumes.files import ChangesIn, FileIn, Sha256
+
+router = customer_router("volumes")
+_AsOf = Annotated[Name | None, Query(description="As it was in this snapshot.")]
+
+
+class VolumeIn(Input):
+    name: VolumeName
+    region: Slug | None = None
+
+
+class SnapshotIn(Input):
+    name: Slug | None = None
+
+
+@router.post("/volumes", status_code=201)
+def create_volume(body: VolumeIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.Volume:
+    """`region` may be left out where the fleet has one."""
+    return once.run(
+        answers.Volume,
+        body,
+        lambda tx: service.create(tx, caller, body.name, body.region),
+        Permission.RUN_JOBS,
+    )
+
+
+@router.get("/volumes")
+def list_volumes(server: Server, caller: CurrentCaller, window: Paged) -> Page[answers.Volume]:
+    with server.read() as tx:
+        return page(service.list_volumes(tx, caller, window), answers.Volume)
+
+
+@router.get("/volumes/{volume}")
+def get_volume(volume: str, server: Server, caller: CurrentCaller) -> answers.Volume:
+    with server.read() as tx:
+        return answers.Volume.model_validate(service.find(tx, caller, volume))
+
+
+@router.delete("/volumes/{volume}")
+def delete_volume(volume: str, server: Server, caller: CurrentCaller) -> answers.Volume:
+    """With its files and snapshots. Refused while an unfinished job names it."""
+    with server.write() as tx:
+        return service.delete(tx, caller, volume)
+
+
+@router.get("/volumes/{volume}/files")
+def list_files(
+    volume: str,
+    server: Server,
+    caller: CurrentCaller,
+    window: Paged,
+    path: VolumePath = "",
+    snapshot: _AsOf = None,
+) -> Page[answers.VolumeFile]:
+    """The file at `path`, or all those below it."""
+    with server.read() as tx:
+        found = service.find(tx, caller, volume)
+        return page(service.list_files(tx, found, path, snapshot, window), answers.VolumeFile)
+
+
+@router.post("/volumes/{volume}/changes")
+def change_files(
+    volume: str, body: ChangesIn, server: Server, caller: CurrentCaller
+) -> answers.Changed:
+    """Remove and put files at one stroke. If chunks are `missing`, upload them and repeat it."""
+    with server.write() as tx:
+        return files.change(tx, service.locked(tx, caller, volume), body, is_jobs=False)
+
+
+@router.put("/volumes/{volume}/chunks/{sha256}", status_code=204, openapi_extra=BYTES_IN)
+async def upload_chunk(
+    volume: str, sha256: Sha256, request: Request, server: Server, caller: CurrentCaller
+) -> None:
+    """Up to 16 MiB. One that no file comes to use is deleted after a day."""
+    space = await server.ask(service.space_of, caller, volume, Permission.RUN_JOBS)
+    await chunks.receive(server, space, sha256, limited(request, CHUNK_BYTES), is_jobs=False)
+
+
+@router.get("/volumes/{volume}/chunks/{sha256}", **BYTES_OUT)
+def download_chunk(
+    volume: str, sha256: Sha256, server: Server, caller: CurrentCaller
+) -> StreamingResponse:
+    with server.read() as tx:
+        blob = chunks.blob_of(tx, service.space_of(tx, caller, volume, Permission.SEE_JOBS), sha256)
+    return download(server, blob)
+
+
+@router.put("/volumes/{volume}/content", openapi_extra=BYTES_IN)
+async def upload_file(
+    volume: str,
+    path: VolumePath,
+    request: Request,
+    server: Server,
+    caller: CurrentCaller,
+    overwrite: Annotated[bool, Query(description=files.OVERWRITE)] = True,
+) -> answers.VolumeFile:
+    """A whole file in one request. Unlike one sent in chunks, it cannot be resumed."""
+    if not path:
+        raise Invalid("path", "needs a file's name")
+    space = await server.ask(service.space_of, caller, volume, Permission.RUN_JOBS)
+    checksums, size_bytes = [], 0
+
+    def keep(data: bytes) -> str:
+        with blobs.drafting(server.settings, space.store) as upload:
+            upload.write(data)
+            chunks.keep(server, space, upload, is_jobs=False)
+            return upload.sha256
+
+    async for data in _in_chunks(limited(request, MAX_FILE_BYTES)):
+        checksums.append(await to_thread.run_sync(keep, data))
+        size_bytes += len(data)
+    file = FileIn(path=path, size_bytes=size_bytes, chunks=checksums)
+    changes = ChangesIn(put=[file], overwrite=overwrite)
+    changed = await to_thread.run_sync(change_files, volume, changes, server, caller)
+    if changed.missing:
+        raise Invalid("body", "took so long that its start has expired; send it in chunks")
+    return answers.VolumeFile(**dict(file), updated_at=server.clock())
+
+
+async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    pending = bytearray()
+    async for piece in body:
+        pending += piece
+        while len(pending) >= CHUNK_BYTES:
+            yield bytes(pending[:CHUNK_BYTES])
+            del pending[:CHUNK_BYTES]
+    if pending:
+        yield bytes(pending)
+
+
+@router.get("/volumes/{volume}/content", **BYTES_OUT)
+def download_file(
+    volume: str, path: VolumePath, server: Server, caller: CurrentCaller, snapshot: _AsOf = None
+) -> StreamingResponse:
+    with server.read() as tx:
+        file = service.file_at(tx, service.find(tx, caller, volume), path, snapshot)
+        space = service.space_of(tx, caller, volume, Permission.SEE_JOBS)
+
+    def pieces() -> Iterator[bytes]:
+        for sha256 in file.chunks:
+            with server.read() as tx:
+                blob = chunks.blob_of(tx, space, sha256)
+            yield from blob.read(server.settings)
+
+    return send(pieces(), file.size_bytes, path.rpartition("/")[2])
+
+
+@router.post("/volumes/{volume}/snapshots", status_code=201)
+def take_snapshot(
+    volume: str, body: SnapshotIn, caller: CurrentCaller, once: IdempotencyKey
+) -> answers.Snapshot:
+    """With no `name`, it is named by the time."""
+    return once.run(
+        answers.Snapshot,
+        body,
+        lambda tx: service.take_snapshot(tx, caller, volume, body.name),
+        Permission.RUN_JOBS,
+    )
+
+
+@router.get("/volumes/{volume}/snapshots")
+def list_snapshots(
+    volume: str, server: Server, caller: CurrentCaller, window: Paged
+) -> Page[answers.Snapshot]:
+    with server.read() as tx:
+        found = service.find(tx, caller, volume)
+        return page(service.list_snapshots(tx, found, window), answers.Snapshot)
+
+
+@router.delete("/volumes/{volume}/snapshots/{snapshot}")
+def delete_snapshot(
+    volume: str, snapshot: str, server: Server, caller: CurrentCaller
+) -> answers.Snapshot:
+    with server.write() as tx:
+        gone = service.delete_snapshot(tx, caller, volume, snapshot)
+        return answers.Snapshot.model_validate(gone)
+
+
+@router.post("/volumes/{volume}/snapshots/{snapshot}/restore")
+def restore_snapshot(
+    volume: str, snapshot: str, caller: CurrentCaller, once: IdempotencyKey
+) -> answers.Restored:
+    """What the volume holds and no snapshot does is first kept as a new snapshot."""
+    return once.run(
+        answers.Restored,
+        Input(),
+        lambda tx: service.restore(tx, caller, volume, snapshot),
+        Permission.RUN_JOBS,
+    )
+
+
+@router.get("/storage")
+def get_storage(server: Server, caller: CurrentCaller) -> answers.Storage:
+    with server.read() as tx:
+        return billing.usage(tx, caller.require(Permission.SEE_ACCOUNT))
+
+
+@router.get("/storage/charges")
+def list_storage_charges(
+    server: Server, caller: CurrentCaller, window: Paged
+) -> Page[answers.StorageCharge]:
+    """One for each day, newest first."""
+    with server.read() as tx:
+        return page(billing.list_charges(tx, caller, window), answers.StorageCharge)

@@ -1,0 +1,277 @@
+"""The typed client for customers."""
+
+import codecs
+import time
+from collections.abc import Iterator, Mapping
+from datetime import date
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from gardu import models
+from gardu.client import transfers
+from gardu.client.admin import AdminClient
+from gardu.client.billing import BillingClient
+from gardu.client.endpoints import EndpointClient
+from gardu.client.transfers import OnProgress
+from gardu.client.transport import Transport, path
+from gardu.client.volumes import VolumeClient
+from gardu.client.webhooks import WebhookClient
+from gardu.errors import ServerUnreachable
+
+if TYPE_CHECKING:
+    from gardu.spec.job import JobSpec
+
+_FOLLOW_PATIENCE_SECONDS = 120
+
+
+class Client:
+    """Talks to one Gardu server.
+
+    Without arguments it uses `GARDU_URL` and `GARDU_API_KEY`, then what `gardu login` saved.
+    """
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, timeout_seconds: float = 30
+    ) -> None:
+        self._http = Transport(url, api_key, timeout_seconds)
+        self.url = self._http.url
+        self.admin = AdminClient(self._http)
+        self.billing = BillingClient(self._http)
+        self.webhooks = WebhookClient(self._http)
+        self.volumes = VolumeClient(self._http)
+        self.endpoints = EndpointClient(self._http)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def me(self) -> models.Identity:
+        return self._http.call(models.Identity, "GET", "/v1/me")
+
+    def upload_code(
+        self, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
+    ) -> models.Code:
+        """Upload a folder, as git would commit it. Give its `id` as a spec's `code`."""
+        return transfers.upload_folder(self._http, Path(folder), on_progress)
+
+    def estimate(self, spec: "JobSpec | Mapping[str, Any]") -> models.Estimate:
+        return self._http.call(models.Estimate, "POST", "/v1/estimates", json=_body(spec))
+
+    def plan(self, request: Mapping[str, Any]) -> models.Plan:
+        """How many GPUs, which layout, how long and how many Rupiah. See docs/planner.md."""
+        return self._http.call(models.Plan, "POST", "/v1/plans", json=dict(request))
+
+    def buy_or_rent(self, assumptions: Mapping[str, Any]) -> models.BuyOrRent:
+        route = "/v1/plans/buy-or-rent"
+        return self._http.call(models.BuyOrRent, "POST", route, json=dict(assumptions))
+
+    def submit(
+        self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
+    ) -> models.Job:
+        return self._http.call(models.Job, "POST", "/v1/jobs", idempotency_key, json=_body(spec))
+
+    def job(self, job_id: str) -> models.Job:
+        return self._http.call(models.Job, "GET", path("/v1/jobs/{}", job_id))
+
+    def jobs(
+        self, *, state: str | None = None, sweep_id: str | None = None, limit: int | None = None
+    ) -> Iterator[models.Job]:
+        """Newest first."""
+        return self._http.items(models.Job, "/v1/jobs", limit, state=state, sweep_id=sweep_id)
+
+    def cancel(self, job_id: str) -> models.Job:
+        return self._http.call(models.Job, "POST", path("/v1/jobs/{}/cancel", job_id))
+
+    def events(self, job_id: str) -> Iterator[models.JobEvent]:
+        """Oldest first."""
+        return self._http.items(models.JobEvent, path("/v1/jobs/{}/events", job_id))
+
+    def wait(self, job_id: str, *, timeout_seconds: float | None = None) -> models.Job:
+        """Return the job once it has ended, with its final bill, or raise `TimeoutError`."""
+        began = time.monotonic()
+        while (job := self.job(job_id)).state not in models.FINAL_STATES:
+            waited_seconds = time.monotonic() - began
+            if timeout_seconds is not None and waited_seconds > timeout_seconds:
+                raise TimeoutError(f"{job_id} is still {job.state} after {timeout_seconds:g} s")
+            time.sleep(min(0.05 + waited_seconds / 20, 2))
+        return job
+
+    def logs(self, job_id: str, *, follow: bool = False, offset: int = 0) -> Iterator[str]:
+        """Yield the log in pieces, from a byte offset.
+
+        With `follow`, go on until the job has ended, resuming if the connection drops.
+        """
+        route = path("/v1/jobs/{}/logs", job_id)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        has_connected = False
+        follow_next = follow
+        while True:
+            try:
+                params = {"follow": follow_next, "offset": offset}
+                with self._http.stream("GET", route, params=params, timeout=60) as response:
+                    has_connected = True
+                    for piece in response.iter_bytes():
+                        offset += len(piece)
+                        yield decoder.decode(piece)
+                if not follow_next:
+                    return
+                # A proxy can end a stream early, so only a read after the job's end is the last.
+                follow_next = self.job(job_id).state not in models.FINAL_STATES
+            except ServerUnreachable:
+                if not (follow and has_connected):
+                    raise
+                self._await_server(job_id)
+
+    def _await_server(self, job_id: str) -> None:
+        deadline = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
+        while True:
+            time.sleep(0.2)
+            try:
+                self.job(job_id)
+                return
+            except ServerUnreachable:
+                if time.monotonic() > deadline:
+                    raise
+
+    def outputs(self, job_id: str) -> Iterator[models.Output]:
+        return self._http.items(models.Output, path("/v1/jobs/{}/outputs", job_id))
+
+    def undelivered(self, job_id: str) -> Iterator[models.Undelivered]:
+        """The nodes that keep files which passed a limit or could not be stored."""
+        return self._http.items(models.Undelivered, path("/v1/jobs/{}/undelivered", job_id))
+
+    def download(
+        self, job_id: str, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
+    ) -> list[Path]:
+        """Save the job's outputs, with any that its nodes still keep, and return the files."""
+        return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
+
+    def telemetry(self, job_id: str, *, limit: int | None = None) -> Iterator[models.Sample]:
+        """The figures of each of the job's GPUs, newest first."""
+        return self._http.items(models.Sample, path("/v1/jobs/{}/telemetry", job_id), limit)
+
+    def secrets(self) -> Iterator[models.Secret]:
+        """Their names. A value is never returned."""
+        return self._http.items(models.Secret, "/v1/secrets")
+
+    def set_secret(self, name: str, value: str) -> models.Secret:
+        route = path("/v1/secrets/{}", name)
+        return self._http.call(models.Secret, "PUT", route, json={"value": value})
+
+    def delete_secret(self, name: str) -> models.Secret:
+        return self._http.call(models.Secret, "DELETE", path("/v1/secrets/{}", name))
+
+    def submit_sweep(
+        self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
+    ) -> models.Sweep:
+        """Submit a spec that has a `sweep`: all of its jobs, or none."""
+        return self._http.call(
+            models.Sweep, "POST", "/v1/sweeps", idempotency_key, json=_body(spec)
+        )
+
+    def sweep(self, sweep_id: str) -> models.Sweep:
+        return self._http.call(models.Sweep, "GET", path("/v1/sweeps/{}", sweep_id))
+
+    def sweeps(self, *, limit: int | None = None) -> Iterator[models.Sweep]:
+        """Newest first."""
+        return self._http.items(models.Sweep, "/v1/sweeps", limit)
+
+    def cancel_sweep(self, sweep_id: str) -> models.Sweep:
+        return self._http.call(models.Sweep, "POST", path("/v1/sweeps/{}/cancel", sweep_id))
+
+    def reservations(self) -> Iterator[models.Reservation]:
+        """Offers too, newest first."""
+        return self._http.items(models.Reservation, "/v1/reservations")
+
+    def reservation(self, reservation_id: str) -> models.Reservation:
+        route = path("/v1/reservations/{}", reservation_id)
+        return self._http.call(models.Reservation, "GET", route)
+
+    def book_reservation(self, reservation_id: str) -> models.Reservation:
+        """Take an admin's offer, and pay its price. Safe to repeat."""
+        route = path("/v1/reservations/{}/book", reservation_id)
+        return self._http.call(models.Reservation, "POST", route)
+
+    def recipes(self) -> Iterator[models.Recipe]:
+        return self._http.items(models.Recipe, "/v1/recipes")
+
+    def gpu_types(self) -> Iterator[models.GpuType]:
+        return self._http.items(models.GpuType, "/v1/gpu-types")
+
+    def wallet(self) -> models.Wallet:
+        return self._http.call(models.Wallet, "GET", "/v1/wallet")
+
+    def wallet_entries(self, *, limit: int | None = None) -> Iterator[models.WalletEntry]:
+        """Newest first."""
+        return self._http.items(models.WalletEntry, "/v1/wallet/entries", limit)
+
+    def refunds(self, *, limit: int | None = None) -> Iterator[models.Refund]:
+        """Newest first."""
+        return self._http.items(models.Refund, "/v1/refunds", limit)
+
+    def usage(
+        self,
+        *,
+        start: date | str | None = None,
+        end: date | str | None = None,
+        group_by: str | None = None,
+    ) -> models.Usage:
+        """Usage from `start` up to, and not including, `end`."""
+        params = {"from": start and str(start), "to": end and str(end), "group_by": group_by}
+        return self._http.call(models.Usage, "GET", "/v1/usage", params=params)
+
+    def quota(self) -> models.Quota:
+        return self._http.call(models.Quota, "GET", "/v1/quota")
+
+    def projects(self) -> Iterator[models.Project]:
+        return self._http.items(models.Project, "/v1/projects")
+
+    def create_project(self, name: str) -> models.Project:
+        return self._http.call(models.Project, "POST", "/v1/projects", json={"name": name})
+
+    def members(self) -> Iterator[models.Member]:
+        return self._http.items(models.Member, "/v1/members")
+
+    def add_member(self, name: str, role: str, *, email: str | None = None) -> models.Member:
+        body = {"name": name, "role": role, "email": email}
+        return self._http.call(models.Member, "POST", "/v1/members", json=body)
+
+    def set_role(self, member_id: str, role: str) -> models.Member:
+        route = path("/v1/members/{}/role", member_id)
+        return self._http.call(models.Member, "PUT", route, json={"role": role})
+
+    def remove_member(self, member_id: str) -> models.Member:
+        return self._http.call(models.Member, "DELETE", path("/v1/members/{}", member_id))
+
+    def keys(self) -> Iterator[models.ApiKey]:
+        return self._http.items(models.ApiKey, "/v1/keys")
+
+    def create_key(
+        self,
+        name: str,
+        *,
+        member_id: str | None = None,
+        endpoint: str | None = None,
+        requests_per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
+    ) -> models.NewApiKey:
+        """A key with an endpoint or a rate can only call models."""
+        rates = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
+        body = {"name": name, "member_id": member_id, "endpoint": endpoint, **rates}
+        return self._http.call(models.NewApiKey, "POST", "/v1/keys", json=body)
+
+    def revoke_key(self, key_id: str) -> models.ApiKey:
+        return self._http.call(models.ApiKey, "DELETE", path("/v1/keys/{}", key_id))
+
+    def audit_log(self, *, limit: int | None = None) -> Iterator[models.AuditEntry]:
+        return self._http.items(models.AuditEntry, "/v1/audit-log", limit)
+
+
+def _body(spec: "JobSpec | Mapping[str, Any]") -> dict[str, Any]:
+    return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(exclude_unset=True)

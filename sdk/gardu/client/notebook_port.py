@@ -1,0 +1,78 @@
+"""A port on the customer's own machine that leads to their notebook, through the API."""
+
+import asyncio
+import json
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from gardu.client.transport import Transport, path
+from gardu.errors import ApiError, GarduError, ServerUnreachable
+from gardu.protocol.splicing import splice
+
+_PATIENCE_SECONDS = 20
+_WATCH_SECONDS = 2
+
+
+class NotebookPort:
+    def __init__(self, server: Transport, job_id: str) -> None:
+        self._url = server.websocket_url + path("/v1/jobs/{}/notebook", job_id)
+        self._headers = {"Authorization": f"Bearer {server.api_key}"}
+
+    async def serve(
+        self, listener: socket.socket, on_token: Callable[[str], None], goes_on: Callable[[], bool]
+    ) -> None:
+        """`on_token` is called when JupyterLab is up, and again after each restart of the job."""
+        told = None
+
+        async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            nonlocal told
+            try:
+                with suppress(GarduError):
+                    link, token = await self._dial(_PATIENCE_SECONDS)
+                    if token != told:
+                        on_token(told := token)
+                    await splice(link, reader, writer)
+            finally:
+                writer.close()
+
+        server = await asyncio.start_server(carry, sock=listener)
+        try:
+            while await asyncio.to_thread(goes_on):
+                if told is not None:
+                    await asyncio.sleep(_WATCH_SECONDS)
+                    continue
+                with suppress(ServerUnreachable):
+                    link, told = await self._dial(_WATCH_SECONDS)
+                    on_token(told)
+                    await link.close()
+        finally:
+            server.close()
+
+    async def _dial(self, patience_seconds: float) -> tuple[ClientConnection, str]:
+        deadline, pause_seconds = time.monotonic() + patience_seconds, 0.01
+        while time.monotonic() < deadline:
+            try:
+                link = await connect(self._url, additional_headers=self._headers, compression=None)
+                return link, str(await link.recv())
+            except InvalidStatus as refusal:
+                _raise_if_final(refusal)
+            except (OSError, WebSocketException):
+                pass
+            await asyncio.sleep(pause_seconds := min(pause_seconds * 1.5, 0.5))
+        raise ServerUnreachable("the notebook does not answer")
+
+
+def _raise_if_final(refusal: InvalidStatus) -> None:
+    status = refusal.response.status_code
+    try:
+        problem = json.loads(refusal.response.body)
+        code, detail = problem["code"], problem["detail"]
+    except (ValueError, KeyError, TypeError):
+        code, detail = "http_error", f"a WebSocket was answered with HTTP {status}; check the proxy"
+    if status < 500 and status != 429:
+        raise ApiError(status, code, detail)

@@ -1,0 +1,1 @@
+"""Code folders, archives, chunks and text files."""

@@ -1,0 +1,309 @@
+"""What an agent and the server say to each other. See docs/architecture.md.
+
+Each message holds a whole state, never a change, so one that is lost or doubled does no harm.
+Telemetry alone is sent once: a lost message leaves a gap in a chart.
+An older agent keeps working, so only add: to its messages, fields with defaults.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
+
+from gardu.models import Output, VolumeFile
+from gardu.spec.fields import Name, Note, Slug, Text
+
+CPU_TYPE = "cpu"
+SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
+# Past its share of the log limit, a node keeps this much of its last output for the end.
+LOG_TAIL_BYTES = 64 * 1024
+SHORTEST_MASKED_BYTES = 4  # A shorter line of a secret would mask half of any log.
+# A close code of our own, so that no proxy's refusal can make an agent give up its jobs.
+UNKNOWN_NODE_CLOSE_CODE = 4401
+MOST_CACHED_VOLUMES = 256
+# In place of a volume's id: the job's own stored checkpoints, and those that it starts from.
+CHECKPOINTS, RESUMED = "checkpoints", "resumed"
+LAST_ROUND = 10**9
+OPTIONS_VARIABLE = "GARDU_RECIPE"
+SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a notebook, listens.
+OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
+FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
+MOST_OWNER_IDS = 5000
+BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
+
+_Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
+_Offset = Annotated[int, Field(ge=0, le=10**15)]
+_Figure = Annotated[float, Field(ge=0, le=10**12)]
+_Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def volume_variable(name: str) -> str:
+    """The variable that holds a volume's path."""
+    return f"GARDU_VOLUME_{name.upper().replace('-', '_')}"
+
+
+class Phase(IntEnum):
+    """How far one node has come with one attempt. It only ever rises."""
+
+    PREPARING = 0
+    READY = 1
+    RUNNING = 2
+    EXITED = 3  # Every process is gone, so the node's time is final.
+    DONE = 4  # The log and the outputs are delivered.
+
+
+class Join(BaseModel):
+    token: Note
+    name: Slug
+    # Made by the agent and saved first, so that a join whose answer is lost can be repeated.
+    credential: Annotated[Note, Field(min_length=32)]
+
+
+class Wiring(BaseModel):
+    """A label for each of a node's GPUs. Those with the same label are joined in that way."""
+
+    nvlink: list[int]
+    pcie_switch: list[int]
+    numa: list[int]
+
+
+class Hardware(BaseModel):
+    """What discovery found, for the operator to see."""
+
+    model: Note
+    memory_mib: int | None  # None where the GPU shares the host's memory.
+    power_limit_watts: int | None
+    driver: Note
+    links: list[list[Name]] | None
+    infiniband: list[Note]
+
+
+class Hello(BaseModel):
+    type: Literal["hello"] = "hello"
+    gpu_type: Slug
+    gpus: int = Field(ge=1, le=1024)
+    address: Name
+    wiring: Wiring | None = None
+    version: Name | None = None  # Of Gardu.
+    runtime: Slug = "process"
+    hardware: Hardware | None = None
+    host_memory_mib: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    fault: Note | None = None
+    has_shared_dir: bool = True
+    mount_id: Name | None = None  # The same on all the nodes that share that folder.
+    host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = (
+        None  # As its engine says.
+    )
+
+    @model_validator(mode="after")
+    def _wiring_covers_the_gpus(self) -> Self:
+        if any(len(labels) != self.gpus for _, labels in self.wiring or ()):
+            raise ValueError("the wiring needs one label for each GPU")
+        return self
+
+
+class Failure(BaseModel):
+    code: Slug
+    message: Annotated[Text, Field(max_length=8000)]
+    platform_fault: bool = False
+    retriable: bool = True  # False where the same job would only fail the same way.
+    allows_grace: bool = False  # The node is still whole, so the gang can save before it ends.
+    is_secondary: bool = False  # It only lost a peer, so the cause is likely on another node.
+    exit_code: int | None = Field(None, ge=0, le=255)
+
+
+class Milestones(BaseModel):
+    """What the job has written to its progress file, in time since its command started."""
+
+    first_step_ms: _Milliseconds | None = None
+    last_step_ms: _Milliseconds | None = None
+    snapshot_ms: _Milliseconds | None = None  # Of the last complete checkpoint.
+    stalled_ms: _Milliseconds = 0  # In all, waiting for checkpoints.
+
+
+MAX_CURVE_POINTS = 128
+_Loss = FiniteFloat | Literal["NaN", "Infinity", "-Infinity"]
+CurvePoint = tuple[FiniteFloat, _Loss | None, FiniteFloat | None]  # Step, loss, tokens/s.
+
+
+class AttemptReport(BaseModel):
+    attempt_id: Name
+    phase: Phase
+    master_port: int | None = Field(None, ge=1, le=65535)
+    elapsed_ms: _Milliseconds | None = None  # Since the command started, on a monotonic clock.
+    ended_ago_ms: _Milliseconds = 0
+    end_unknown: bool = False  # The processes vanished at some time after the last report.
+    succeeded: bool = False  # The command exited with 0, and nobody had signalled it.
+    hogs_memory: bool = False  # If the node goes silent now, this job has smothered it.
+    is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
+    quiet_ms: _Milliseconds = 0  # For how long it has been seen to show no life on this node.
+    has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
+    has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
+    delivered_bytes: _Offset = 0  # It changes for as long as the delivery gets on.
+    milestones: Milestones = Milestones()
+    failure: Failure | None = None
+    log_bytes: _Offset = 0
+    progress: dict[str, Any] | None = None
+    curve: list[CurvePoint] = Field([], max_length=MAX_CURVE_POINTS)
+
+    @field_validator("progress")
+    @classmethod
+    def _has_step(cls, line: dict[str, Any] | None) -> dict[str, Any] | None:
+        if line is not None and not isinstance(line.get("step"), int | float):
+            raise ValueError("a progress line needs a numeric step")
+        return line
+
+
+class SelfTest(BaseModel):
+    id: Name
+    problem: Note | None
+
+
+class Condition(BaseModel):
+    fault: Note | None = None  # Of the hardware. It stands until a self-test has passed.
+    self_test: SelfTest | None = None  # The last one's result.
+    cached_volume_ids: list[Name] = Field([], max_length=MOST_CACHED_VOLUMES)
+
+
+class Report(BaseModel):
+    type: Literal["report"] = "report"
+    attempts: list[AttemptReport]
+    leaving: bool = False
+    condition: Condition = Condition()
+
+
+class GpuSample(BaseModel):
+    """One GPU through one stretch of time. None is what the hardware does not report."""
+
+    device: int = Field(ge=0, le=1023)
+    attempt_id: Name | None = None
+    age_ms: _Milliseconds = 0  # Since the stretch ended.
+    seconds: float = Field(gt=0, le=86400)
+    utilisation_percent: Annotated[float, Field(ge=0, le=100)] | None = None
+    memory_used_mib: Annotated[int, Field(ge=0, le=10**9)] | None = None  # The most.
+    temperature_c: _Figure | None = None  # The highest.
+    energy_joules: _Figure | None = None
+    clock_fraction: _Fraction | None = None  # Of its top speed.
+    hot_fraction: _Fraction = 0  # Of the time, slowed down by heat.
+    power_capped_fraction: _Fraction = 0
+
+
+class Telemetry(BaseModel):
+    type: Literal["telemetry"] = "telemetry"
+    samples: list[GpuSample] = Field(max_length=4096)
+
+
+class LogPiece(BaseModel):
+    type: Literal["log"] = "log"
+    attempt_id: Name
+    start: _Offset
+    end: _Offset
+    text: str
+
+
+AgentMessage = Annotated[Hello | Report | LogPiece | Telemetry, Field(discriminator="type")]
+
+
+class Attached(BaseModel):
+    id: str
+    name: str
+    is_writable: bool
+
+
+class Listing(BaseModel):
+    files: list[VolumeFile]
+
+
+class Round(BaseModel):
+    """Of uploading the checkpoint folders. Node 0 begins one, and then every node saves it."""
+
+    number: int = Field(ge=1, le=LAST_ROUND)
+    is_saved: bool = False
+    snapshot_ms: _Milliseconds | None = None
+
+
+class Service(BaseModel):
+    """What makes a job a replica of an endpoint."""
+
+    endpoint: str
+    has_port: bool  # Or it listens on SOCKET_NAME.
+    port: int | None  # Left out, the agent picks one.
+    health_path: str
+    startup_seconds: int
+
+
+class OutputsListing(BaseModel):
+    files: list[Output]  # Each path starts with its job's id.
+
+
+class Assignment(BaseModel):
+    attempt_id: str
+    job_id: str
+    org_id: str
+    attempt_number: int
+    node_rank: int
+    nodes: int
+    devices: list[int]
+    command: str | list[str]
+    env: dict[str, str]
+    recipe: str | None  # Its options, as JSON.
+    prepare_command: list[str] | None
+    prepare_timeout_seconds: int
+    hub_model: str | None
+    reads_outputs: bool
+    service: Service | None
+    is_notebook: bool
+    is_retiring: bool  # A replica is to finish its requests, and take no more.
+    # These two are sent only until the command has started, and are never saved on the node.
+    secrets: dict[str, str] = Field({}, repr=False)
+    registry_login: str | None = Field(None, repr=False)
+    image: str | None
+    pool_image: str | None
+    requirements: list[str]
+    install_timeout_seconds: int
+    code_id: str | None
+    volumes: list[Attached]
+    resume_from: str | None
+    stores_checkpoints: bool  # The gang has no shared mount.
+    begun_round: int
+    settled_round: int
+    inputs: str | None
+    outputs: list[str] | None = None
+    grace_seconds: int
+    master_address: str
+    master_port: int | None
+    phase: Phase  # As far as the server knows.
+    may_start: bool
+    stop_grace_seconds: int | None  # Set when the attempt must stop.
+    wants_stacks: bool  # Before it stops, each rank's Python stack is to go in the log.
+    cut_off_seconds: int
+    mtbf_seconds: int
+    log_received_bytes: int
+    log_limit_bytes: int
+    max_unpacked_bytes: int
+    max_output_bytes: int
+
+
+class Undelivered(BaseModel):
+    """An ended attempt whose files the node is to keep."""
+
+    attempt_id: str
+    fetch_id: str | None  # A new one asks the node to send them.
+    skip_files: int
+
+
+class OwnerIds(BaseModel):
+    """Of organisations and jobs. A node names those it has files of, and is told the erased."""
+
+    ids: list[Name] = Field(max_length=MOST_OWNER_IDS)
+
+
+class Desired(BaseModel):
+    """Everything that a node should be running. Whatever else it runs has been replaced."""
+
+    assignments: list[Assignment]
+    heartbeat_seconds: float
+    telemetry_seconds: float
+    self_test_id: str | None
+    undelivered: list[Undelivered] = []
+    erasures: int = 0  # How many organisations have been erased.

@@ -1,0 +1,131 @@
+"""The endpoint spec: a model to serve, and how it scales. See docs/serving.md."""
+
+import re
+import shlex
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from gardu.spec.fields import Count, Name, Note, Seconds, Slug, field_error, fold_case
+from gardu.spec.job import Argument, Workload
+from gardu.spec.recipes.base import PositiveCount
+from gardu.spec.recipes.model_options import DEBUG, read_model
+from gardu.spec.recipes.serve import JOB_ID, Source
+
+_OF_ENGINES = ("engine", "task", "max_model_len", "engine_args", "tp", "pp", "fp8", "adapters")
+_SET_BY_GARDU = (
+    *("--host", "--port", "--uds", "--api-key", "--served-model-name", "--lora-modules"),
+    *("--nnodes", "--node-rank", "--master-addr", "--master-port", "--headless", "--config"),
+    *("--tensor-parallel-size", "--pipeline-parallel-size", "--api-server-count"),
+)
+_LOGGING_PROMPTS = ("--enable-log-requests", "--enable-log-outputs")
+
+
+def _model(text: str) -> str:
+    return text if JOB_ID.fullmatch(text) else read_model(text)
+
+
+def _adapter(text: str) -> str:
+    source = _model(f"./{text}" if re.fullmatch(r"(?!job_)[\w.-]+", text) else text)
+    if not (JOB_ID.fullmatch(source) or Source(source).place):
+        raise ValueError("must be a fine-tuning job's id, ./FOLDER in the code, or VOLUME:/FOLDER")
+    return source
+
+
+def _health_path(text: str) -> str:
+    if not re.fullmatch(r"[!-~]*", text) or "://" in text:
+        raise ValueError("must be a path, such as /health")
+    return f"/{text.lstrip('/')}"
+
+
+def _engine_argument(text: str) -> str:
+    # The engines take `_` for `-`, and any start of a name that fits only one.
+    flag = re.split("[= ]", text)[0].replace("_", "-")
+    if len(flag) > 3 and any(own.startswith(flag) for own in _SET_BY_GARDU):
+        raise ValueError(f"{flag} is set by Gardu; remove it")
+    if len(flag) > 3 and any(own.startswith(flag) for own in _LOGGING_PROMPTS):
+        raise ValueError(f"{flag} would put prompts in the log; remove it")
+    return text
+
+
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+_Period = Annotated[Seconds, Field(ge=1)]
+
+
+class EndpointSpec(Workload):
+    """A model behind OpenAI's API. The fields that a job has too describe each replica."""
+
+    name: Slug = Field(description="What requests give as their `model`.")
+    model: Annotated[Note, AfterValidator(_model)] | None = Field(
+        None,
+        description="A Hugging Face id, the id of the job that trained it, ./FOLDER in the code, "
+        "VOLUME:/FOLDER, or `debug`.",
+    )
+    revision: Name | None = Field(None, description="A branch, tag or commit of a hub model.")
+    engine: Annotated[Literal["vllm", "transformers"], BeforeValidator(fold_case)] | None = Field(
+        None, description="By default vllm on GPUs, and transformers on `cpu` slots."
+    )
+    task: Annotated[Literal["generate", "embed"], BeforeValidator(fold_case)] = "generate"
+    max_model_len: PositiveCount | None = Field(None, description="Prompt and answer, in tokens.")
+    tp: PositiveCount | None = Field(None, description="vllm: by default, the GPUs that pp leaves.")
+    pp: PositiveCount | None = Field(None, description="vllm: by default, one stage on each node.")
+    fp8: bool = Field(False, description="vllm: quantise the weights to FP8 as they are loaded.")
+    adapters: dict[Slug, Annotated[Note, AfterValidator(_adapter)]] = Field(
+        {}, max_length=64, description="vllm: LoRA adapters, each asked for as NAME:ADAPTER."
+    )
+    engine_args: Annotated[
+        list[Annotated[Argument, AfterValidator(_engine_argument)]], BeforeValidator(_words)
+    ] = Field([], max_length=128, description="More of the engine's own options.")
+    port: Annotated[Count, Field(ge=1024, le=65535)] | None = Field(
+        None, description="Of a `command`. Left out, a free one. Either way it is $PORT."
+    )
+    health_path: Annotated[Note, AfterValidator(_health_path)] = Field(
+        "/health", description="Of a `command`. It answers 200 once requests can be served."
+    )
+    startup_timeout: _Period = Field(900, description="From the meter's start until it is healthy.")
+
+    min_replicas: Annotated[Count, Field(le=1000)] = Field(1, description="0 scales to zero.")
+    max_replicas: Annotated[PositiveCount, Field(le=1000)] | None = Field(
+        None, description="By default the minimum, or 1."
+    )
+    target_in_flight: PositiveCount | None = Field(
+        None, description="The requests for each replica that scaling aims at."
+    )
+    max_in_flight: Annotated[PositiveCount, Field(le=10_000)] | None = Field(
+        None, description="The most that one replica is given. More of them wait."
+    )
+    max_queued: Annotated[PositiveCount, Field(le=10_000)] = Field(
+        256, description="The most requests that may wait."
+    )
+    queue_timeout: Annotated[_Period, Field(le=3600)] = Field(
+        300, description="How long a request may wait."
+    )
+    scale_down_delay: _Period = Field(
+        300, description="How long a replica must have been spare before it is stopped."
+    )
+
+    @model_validator(mode="after")
+    def _one_thing_to_serve(self) -> Self:
+        if self.command is None and self.model is None:
+            raise field_error("model", "is required, unless you give a 'command'")
+        for option in _OF_ENGINES if self.command else ("port", "health_path"):
+            if getattr(self, option) != EndpointSpec.model_fields[option].default:
+                problem = "does not apply" if self.command else "applies only"
+                raise field_error(option, f"{problem} to a 'command' of your own")
+        if self.revision and not Source(self.model or DEBUG).hub_id:
+            raise field_error("revision", "applies only to a model on the Hugging Face hub")
+        if "PORT" in (*self.env, *self.secrets):
+            raise field_error("env", "PORT is set by Gardu; give 'port' instead")
+        return self
+
+    @model_validator(mode="after")
+    def _bounds_agree(self) -> Self:
+        if self.max_replicas and self.max_replicas < self.min_replicas:
+            raise field_error("max_replicas", f"must be at least min_replicas, {self.min_replicas}")
+        if self.max_in_flight and self.max_in_flight < (self.target_in_flight or 0):
+            problem = f"must be at least target_in_flight, {self.target_in_flight}"
+            raise field_error("max_in_flight", problem)
+        return self

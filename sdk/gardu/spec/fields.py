@@ -1,0 +1,277 @@
+"""Field types for everything that people send: forgiving about spelling, strict about meaning."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from gardu.errors import InputError
+from gardu.files.archive import safe_relative_path
+from gardu.money import MAX_IDR, parse_idr
+from gardu.units import parse_seconds
+
+MAX_DURATION_SECONDS = 366 * 86400
+
+
+class TypedFloat(float):
+    """A JSON number that remembers its spelling, so that `3.10` and `500.000` keep their zeros."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def _as_typed(value: object) -> object:
+    if isinstance(value, TypedFloat):
+        return value.text
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _storable(text: str) -> str:
+    if re.search("[\x00\ud800-\udfff]", text):
+        raise ValueError("holds a NUL character or broken Unicode; remove it")
+    return text
+
+
+def _one_line(text: str) -> str:
+    if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
+        raise ValueError("must be one line, without control characters")
+    return text
+
+
+def _trimmed(value: object) -> object:
+    value = _as_typed(value)
+    return _storable(value).strip() if isinstance(value, str) else value
+
+
+def fold_case(value: object) -> object:
+    value = _trimmed(value)
+    return unicodedata.normalize("NFKC", value).lower() if isinstance(value, str) else value
+
+
+def _slug(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", text):
+        raise ValueError(f"{text!r} may hold only letters, digits, '.', '_' and '-'")
+    return text
+
+
+def listed(value: object) -> object:
+    """One item may be given bare."""
+    return value if isinstance(value, list | tuple | dict) else [value]
+
+
+def comma_separated(value: object) -> object:
+    """A list of names, which may also be given as `a, b` or one on each line."""
+    items = listed(value)
+    if not isinstance(items, list | tuple):
+        return items
+    found: list[object] = []
+    for item in items:
+        parts = re.split(r"[,;\r\n]", item) if isinstance(item, str) else []
+        found += [part for part in parts if part.strip()] or [item]
+    return found
+
+
+def assignments(value: object) -> object:
+    """Names with values, which may also be a list of `NAME=VALUE`, as Compose writes them."""
+    if isinstance(value, list | tuple):
+        return _each_once(value)
+    if not isinstance(value, str) or "=" not in value:
+        return value
+    if re.fullmatch(r"\w+=[^\"'\n]*[ ,;]\w+=.*\n?", value):  # One variable, or several?
+        raise ValueError("needs one NAME=VALUE on each line")
+    return dotenv_pairs(value)
+
+
+def dotenv_pairs(text: str) -> dict[object, object]:
+    """One NAME=VALUE on each line, with the comments, quotes and `export` of a `.env` file."""
+    pairs = []
+    for line in text.split("\n"):
+        name, equals, value = line.strip().removeprefix("export ").partition("=")
+        if name.startswith("#") or not (name or equals):
+            continue
+        if not equals:
+            raise ValueError("needs one NAME=VALUE on each line")
+        pairs.append({name.strip(): re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
+    return _each_once(pairs)
+
+
+def _each_once(items: Iterable[object]) -> dict[object, object]:
+    found: dict[object, object] = {}
+    for item in items:
+        for name, text in _assigned(item):
+            if name in found:
+                raise ValueError(f"{str(name)[:60]!r} is given twice")
+            found[name] = text
+    return found
+
+
+def _assigned(item: object) -> list[tuple[object, object]]:
+    if isinstance(item, dict):
+        is_kubernetes_style = item.keys() == {"name", "value"} and isinstance(item["name"], str)
+        return [(item["name"], item["value"])] if is_kubernetes_style else list(item.items())
+    name, equals, text = str(item).partition("=")
+    if not (equals and isinstance(item, str)):
+        raise ValueError(f"{str(item)[:60]!r} has no value; write NAME=VALUE")
+    return [(name.strip(), text)]
+
+
+def _image(text: str) -> str:
+    part = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"
+    registry = r"([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]{1,5})?/)?"
+    ending = r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
+    if not re.fullmatch(f"{registry}{part}(/{part})*{ending}", text, re.ASCII):
+        raise ValueError("is not an image's name; write it like registry.example.com/team/app:1.2")
+    return text
+
+
+def _volume_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", text):
+        raise ValueError(f"{text[:70]!r} must be up to 63 letters, digits, '_' and '-'")
+    return text
+
+
+def path_in_volume(text: str) -> str:
+    """With no slash at either end; the volume's root is empty."""
+    try:
+        return safe_relative_path(_storable(text).lstrip("/"))
+    except ValueError as error:
+        raise InputError(f"{text[:200]!a} cannot be in a volume: {error}") from None
+
+
+def _count(value: object) -> object:
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    text = _trimmed(value)
+    if not isinstance(text, str) or not re.fullmatch(r"[+-]?[0-9]{1,18}(\.0{1,2})?", text):
+        raise ValueError(f"must be a whole number, not {str(text)[:40]!r}")
+    return int(text.partition(".")[0])
+
+
+def _decimal(value: object) -> object:
+    text = _trimmed(value)
+    if not isinstance(text, str):
+        return value
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", text):
+        raise ValueError(
+            f"{text!r} is ambiguous; write it with no thousands separator or fewer decimals"
+        )
+    return text.replace(",", ".")
+
+
+def _percent(value: object) -> object:
+    text = _trimmed(value)
+    return _decimal(text.removesuffix("%") if isinstance(text, str) else text)
+
+
+def _hundredths(percent: float) -> float:
+    if round(percent, 2) != percent:
+        raise ValueError("may have two decimals at most")
+    return percent
+
+
+def _email(text: str) -> str:
+    # Nothing that could end one address in a header and begin another.
+    part = r"""[^@\s<>(),;:\\"\[\]]+"""
+    if not re.fullmatch(rf"{part}@([\w-]+\.)+[\w-]+", text) or "=?" in text:
+        raise ValueError("is not an email address")
+    return text.lower()
+
+
+def _rupiah(value: object) -> object:
+    text = _as_typed(value)
+    return parse_idr(text) if isinstance(text, str) else value
+
+
+def _seconds(value: object) -> object:
+    text = _as_typed(value)
+    return parse_seconds(text) if isinstance(text, str) else value
+
+
+def _moment(value: object) -> object:
+    text = _trimmed(value)
+    if not isinstance(text, str):
+        return value
+    try:
+        return datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise ValueError(
+            f"{text[:40]!r} is not a time; write 2027-01-31 09:00 or 2027-01-31T09:00:00+07:00"
+        ) from None
+
+
+Text = Annotated[str, BeforeValidator(_as_typed), AfterValidator(_storable)]
+_ONE_LINE = BeforeValidator(_trimmed), AfterValidator(_one_line)
+Name = Annotated[str, Field(min_length=1, max_length=100), *_ONE_LINE]
+Note = Annotated[str, Field(max_length=500), *_ONE_LINE]
+Email = Annotated[Note, AfterValidator(_email)]
+Slug = Annotated[str, Field(max_length=63), BeforeValidator(fold_case), AfterValidator(_slug)]
+VolumeName = Annotated[str, BeforeValidator(fold_case), AfterValidator(_volume_name)]
+VolumePath = Annotated[str, AfterValidator(path_in_volume)]
+Image = Annotated[str, Field(max_length=255), BeforeValidator(_trimmed), AfterValidator(_image)]
+Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
+Whole = Annotated[int, BeforeValidator(_count)]
+Moment = Annotated[datetime, BeforeValidator(_moment)]
+Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_decimal)]
+Gigabytes = Hours
+Percent = Annotated[
+    float, Field(ge=0, le=100), BeforeValidator(_percent), AfterValidator(_hundredths)
+]
+Rupiah = Annotated[
+    int, Field(ge=0, le=MAX_IDR), BeforeValidator(_rupiah, json_schema_input_type=int | str)
+]
+Seconds = Annotated[
+    int,
+    Field(ge=0, le=MAX_DURATION_SECONDS),
+    BeforeValidator(_seconds, json_schema_input_type=int | str),
+]
+
+
+class Input(BaseModel):
+    """Something that a person wrote. An unknown key is refused, with the nearest right name."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: object) -> object:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                shown = str(key)[:60].encode(errors="replace").decode()
+                tidy = shown.lower().replace("-", "_")
+                near = [
+                    name for name in cls.model_fields if len(tidy) > 2 and name.startswith(tidy)
+                ]
+                near = near or difflib.get_close_matches(tidy, cls.model_fields, n=1)
+                keys = ", ".join(cls.model_fields)
+                hint = f"did you mean '{near[0]}'?" if near else f"the keys are {keys}"
+                raise field_error(shown, f"unknown key; {hint}")
+        return given
+
+
+def field_error(field: str, message: str) -> PydanticCustomError:
+    """An error that a check of the whole model pins on one field."""
+    return PydanticCustomError("field_error", "{message}", {"field": field, "message": message})
+
+
+def explain(error: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
+    """Turn one of Pydantic's errors into the path of its field and a plain message."""
+    path = tuple(str(step) for step in error["loc"] if step != "[key]")
+    if error["type"] == "field_error":
+        path += (error["ctx"]["field"],)
+    if error["type"] == "missing":
+        return path, "is required"
+    if error["type"] in ("dict_type", "model_type", "model_attributes_type"):
+        return path, "must be a set of 'key: value' pairs"
+    message: str = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    return path, re.sub(r"^(Input|String|Value|List|Dictionary) should", "must", message)

@@ -1,0 +1,284 @@
+"""The job spec: what a customer asks for."""
+
+import re
+from collections.abc import Container
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from gardu.protocol.agent import volume_variable
+from gardu.spec import command as spec_command
+from gardu.spec import requirements
+from gardu.spec import sweep as sweep_spec
+from gardu.spec.fields import (
+    Count,
+    Image,
+    Input,
+    Name,
+    Note,
+    Rupiah,
+    Seconds,
+    Slug,
+    Text,
+    VolumeName,
+    Whole,
+    assignments,
+    comma_separated,
+    field_error,
+    fold_case,
+    listed,
+)
+from gardu.spec.recipes.base import Recipe
+from gardu.spec.recipes.catalogue import AnyRecipe
+from gardu.spec.sweep import SweepSpec
+
+# Linux refuses to start a program when one argument or variable passes 128 KiB.
+MAX_ARGUMENT_BYTES = 100_000
+READ_ONLY = ":ro"
+PLATFORM_VARIABLES = frozenset(
+    {
+        "CUDA_VISIBLE_DEVICES",
+        "GARDU_ATTEMPT",
+        "GARDU_CHECKPOINT_DIR",
+        "GARDU_CHECKPOINT_IS_LOCAL",
+        "GARDU_DEVICES",
+        "GARDU_ENDPOINT",
+        "GARDU_INPUTS_FILE",
+        "GARDU_JOB_ID",
+        "GARDU_MODEL_CACHE_DIR",
+        "GARDU_MTBF_SECONDS",
+        "GARDU_OUTPUT_DIR",
+        "GARDU_PROGRESS_FILE",
+        "GARDU_RECIPE",
+        "GARDU_RESUME_DIR",
+        "GARDU_SHARD_COUNT",
+        "GARDU_SHARD_INDEX",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+        "NNODES",
+        "NODE_RANK",
+    }
+)
+
+
+def _passable(text: str) -> str:
+    if len(text.encode()) > MAX_ARGUMENT_BYTES:
+        raise ValueError(f"is longer than {MAX_ARGUMENT_BYTES} bytes; put it in a file")
+    return text
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
+        raise ValueError("is not a variable name; use letters, digits and '_'")
+    if name in PLATFORM_VARIABLES or name.startswith("GARDU_VOLUME_"):
+        raise ValueError("is set by Gardu for each node; remove it")
+    return name
+
+
+def _attached(text: str) -> str:
+    name, _, mode = (part.strip() for part in text.partition(":"))
+    if mode not in ("", "ro", "rw"):
+        raise ValueError(f"write NAME or NAME:ro; the job finds it at ${volume_variable(name)}")
+    return _VOLUME_NAME.validate_python(name) + READ_ONLY * (mode == "ro")
+
+
+def _output_glob(text: str) -> str:
+    sign, glob = ("!", text[1:]) if text.startswith("!") else ("", text)
+    glob = glob.strip().replace("\\", "/")
+    if "GARDU_OUTPUT_DIR" in glob:
+        raise ValueError("is collected anyway; name only files in the job's own folder")
+    if not glob or glob.startswith(("/", "~", "$")) or ".." in glob.split("/"):
+        raise ValueError("must be a pattern inside the job's folder, such as out/*.pt")
+    if "," in glob:
+        raise ValueError("holds several patterns; give each as an item of a list")
+    return sign + glob
+
+
+def _keyword(value: object) -> object:
+    value = fold_case(value)
+    return re.sub("[- ]", "_", value) if isinstance(value, str) else value
+
+
+Argument = Annotated[Text, AfterValidator(_passable)]
+_Variable = Annotated[str, AfterValidator(_variable_name)]
+SecretName = Annotated[Name, AfterValidator(_variable_name)]
+_Requirement = Annotated[Note, AfterValidator(requirements.checked)]
+_Requirements = Annotated[list[_Requirement], BeforeValidator(requirements.entries)]
+_Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached)]
+_OutputGlob = Annotated[Name, AfterValidator(_output_glob)]
+_VOLUME_NAME = TypeAdapter[str](VolumeName)
+_SHELL_LINE = TypeAdapter[str](Argument)
+_ARGV = TypeAdapter[list[str]](list[Argument])
+_GRID_VARIABLES = TypeAdapter[object](dict[str, dict[_Variable, list[Argument]]])
+
+
+class Workload(Input):
+    """What a job and an endpoint's replica have in common."""
+
+    name: Name
+    command: str | list[str] | None = Field(
+        None, description="A shell line or an argv list. It runs once on each node."
+    )
+    nodes: Annotated[Count, Field(ge=1, le=4096)] = 1
+    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = 1
+    exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
+    gpu_type: Slug | None = Field(None, description="May be left out where the fleet has one type.")
+    region: Slug | None = None
+    tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = "on_demand"
+    topology: Annotated[Literal["nvlink", "leaf", "fabric"], BeforeValidator(_keyword)] = Field(
+        "fabric", description="The loosest link that may lie between the job's nodes."
+    )
+    project: Slug = "default"
+    code: Note | None = Field(
+        None, description="The id of uploaded code. In a spec file, also a folder to upload."
+    )
+    env: Annotated[dict[_Variable, Argument], BeforeValidator(assignments)] = Field(
+        {}, max_length=256
+    )
+    labels: Annotated[dict[Name, Note], BeforeValidator(assignments)] = Field({}, max_length=64)
+    grace_period: Seconds = Field(30, description="From SIGTERM to SIGKILL.")
+    image: Image | None = None
+    registry_secret: SecretName | None = Field(
+        None, description="The secret that holds USER:PASSWORD for the image's registry."
+    )
+    requirements: _Requirements = Field(
+        [], max_length=512, description="Packages for pip, or files in the code that list them."
+    )
+    secrets: Annotated[list[SecretName], BeforeValidator(comma_separated)] = Field(
+        [], max_length=64, description="Each becomes the variable of the same name."
+    )
+    volumes: Annotated[list[_Attached], BeforeValidator(comma_separated)] = Field(
+        [], max_length=64, description="Names. With `:ro` after it, a volume is read-only."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _read_command(cls, given: object) -> str | list[str]:
+        if isinstance(given, dict):
+            raise ValueError("must be a shell line or a list; put it in quotes if it holds ': '")
+        command = (_ARGV if isinstance(given, list) else _SHELL_LINE).validate_python(given)
+        if not "".join(command[:1] if isinstance(command, list) else command).strip():
+            raise ValueError("is empty; say what to run")
+        if isinstance(command, list):
+            command = spec_command.joined(command)
+        return command if isinstance(command, list) else _passable(command)
+
+    @field_validator("volumes")
+    @classmethod
+    def _each_once(cls, volumes: list[str]) -> list[str]:
+        variables = [volume_variable(name.removesuffix(READ_ONLY)) for name in volumes]
+        if twice := next((name for name in variables if variables.count(name) > 1), None):
+            raise ValueError(f"two of them would be {twice}; keep one")
+        return volumes
+
+    @model_validator(mode="after")
+    def _secrets_have_a_use(self) -> Self:
+        if self.registry_secret and not self.image:
+            raise field_error("registry_secret", "is for pulling an image; name the 'image' too")
+        self._require_no_secret_in(self.env)
+        return self
+
+    def _require_no_secret_in(self, variables: Container[str]) -> None:
+        for name in self.secrets:
+            if name in variables:
+                raise field_error("secrets", f"'{name}' is also set as a variable; keep one")
+
+
+class JobSpec(Workload):
+    """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
+
+    name: Name = "job"
+    kind: Annotated[
+        Literal["training", "inference", "batch", "notebook"], BeforeValidator(_keyword)
+    ] = "training"
+    recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
+    force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
+    priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
+        0, description="Higher goes first, among your organisation's own jobs."
+    )
+    reservation: Name | None = Field(None, description="Run only inside this reservation.")
+    inputs: Note | None = Field(
+        None, description="A glob over the code folder. Its files are dealt out between the nodes."
+    )
+    outputs: Annotated[list[_OutputGlob], BeforeValidator(listed)] | None = Field(
+        None,
+        max_length=64,
+        description="Globs that choose the files of the job's folder to keep. By default, all that "
+        "it made or changed there, bar caches and environments.",
+    )
+    max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
+    max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
+    hang_timeout: Annotated[Seconds, Field(ge=1)] = Field(
+        600, description="Without a new step or, until the job reports one, any sign of life."
+    )
+    retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
+    idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
+        None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
+    )
+    resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
+    after: Annotated[list[Name], BeforeValidator(comma_separated)] = Field(
+        [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
+    )
+    sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _grid_completes_the_recipe(cls, given: object) -> object:
+        return sweep_spec.with_first_trials_options(given)
+
+    @field_validator("recipe")
+    @classmethod
+    def _fits_the_gpus(cls, recipe: Recipe, given: ValidationInfo) -> Recipe:
+        """Only a check: the server fills in what is left out, once it knows the GPUs."""
+        if {"nodes", "gpus_per_node"} <= given.data.keys() and not given.data.get("exclusive"):
+            recipe.fitted(given.data["nodes"], given.data["gpus_per_node"])
+        return recipe
+
+    @field_validator("inputs")
+    @classmethod
+    def _stay_in_code_folder(cls, pattern: str) -> str:
+        pattern = pattern.replace("\\", "/")
+        if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
+            raise ValueError("must be a pattern inside the code folder, such as data/*.jsonl")
+        return pattern
+
+    @model_validator(mode="after")
+    def _one_thing_to_run(self) -> Self:
+        if self.kind == "notebook":
+            return self._as_notebook()
+        if self.command is None and self.recipe is None:
+            raise field_error("command", "is required; say what to run")
+        if self.command is not None and self.recipe is not None:
+            raise field_error("recipe", "replaces 'command'; give only one of the two")
+        if self.sweep:
+            self._check_sweep()
+        return self
+
+    def _check_sweep(self) -> None:
+        variables = sweep_spec.variables(self)
+        _GRID_VARIABLES.validate_python({"sweep.grid": variables})
+        self._require_no_secret_in(variables)
+        sweep_spec.trials(self)
+
+    def _as_notebook(self) -> Self:
+        for field in ("command", "recipe", "sweep", "inputs"):
+            if getattr(self, field) is not None:
+                raise field_error(field, "does not apply to a notebook; remove it")
+        if self.nodes > 1:
+            raise field_error("nodes", "must be 1 for a notebook")
+        return self

@@ -1,0 +1,163 @@
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field
+
+from gardu.spec.fields import Count, Input, Name, field_error, fold_case, listed
+from gardu.spec.recipes.base import Fraction, LearningRate, Place, PositiveCount, PositiveReal, Real
+from gardu.spec.recipes.model_options import AnyCase, ModelRecipe, RowsFile
+
+_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "merge")
+_USUAL_MICRO_BATCH = 4
+
+
+def _engine(value: object) -> object:
+    return "fsdp2" if (word := fold_case(value)) in ("fsdp", "torch") else word
+
+
+def _offload(value: object) -> object:
+    word = fold_case(value)
+    return "all" if word in ("true", "cpu") else "none" if word == "false" else word
+
+
+def _names(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else listed(value)
+
+
+class FinetuneLayout(Input):
+    dp: PositiveCount | None = Field(None, description="Data-parallel ranks: all the job's GPUs.")
+    tp: PositiveCount = Field(1, description="Must be 1.")
+    pp: PositiveCount = Field(1, description="Must be 1.")
+    zero_stage: Annotated[Count, Field(le=3)] = Field(
+        3, description="Shard 0 nothing, 1 the optimizer, 2 also gradients, 3 also weights."
+    )
+    micro_batch: PositiveCount | None = Field(
+        None, description="Rows in one GPU's forward pass. Left out, at most 4."
+    )
+    grad_accum: PositiveCount | None = Field(None, description="Forward passes in a step.")
+    activation_checkpointing: bool = Field(
+        False, description="Recompute activations, to save memory."
+    )
+
+    def fitted(self, gpus: int, global_batch: int) -> Self:
+        for key in ("tp", "pp"):
+            if getattr(self, key) > 1:
+                raise field_error(f"layout.{key}", "must be 1; finetune shards with zero_stage: 3")
+        if self.dp not in (None, gpus):
+            raise field_error("layout.dp", f"is {self.dp}, but must equal the job's {gpus} GPUs")
+        if global_batch < gpus:
+            raise field_error("global_batch", f"is {global_batch}, too few rows for {gpus} GPUs")
+        share = math.ceil(global_batch / gpus)
+        passes = self.grad_accum or math.ceil(share / (self.micro_batch or _USUAL_MICRO_BATCH))
+        micro_batch = self.micro_batch or math.ceil(share / passes)
+        if micro_batch > share or math.ceil(share / micro_batch) != passes:
+            product = f"{gpus} × {micro_batch} × {passes} = {gpus * micro_batch * passes}"
+            raise field_error(
+                "global_batch", f"is {global_batch}, but dp × micro_batch × grad_accum is {product}"
+            )
+        filled = {"dp": gpus, "micro_batch": micro_batch, "grad_accum": passes}
+        return self.model_copy(update=filled)
+
+
+class Finetune(ModelRecipe):
+    """Fine-tune a Hugging Face causal model on your rows: full, LoRA or QLoRA."""
+
+    name: Literal["finetune"]
+    completion_field: Name | None = Field(None, description="Where it has none of the usual names.")
+    method: Annotated[Literal["full", "lora", "qlora"], AnyCase] = Field(
+        "lora", description="Train every weight, an adapter, or an adapter on a 4-bit base."
+    )
+    engine: Annotated[Literal["fsdp2", "deepspeed"], BeforeValidator(_engine)] = Field(
+        "fsdp2", description="What shards the training."
+    )
+    layout: FinetuneLayout = Field(
+        FinetuneLayout(), description="How a step is spread over GPUs. It never changes the batch."
+    )
+    offload: Annotated[Literal["none", "optimizer", "all"], BeforeValidator(_offload)] = Field(
+        "none", description="What to keep in host memory: the optimizer, or all that is sharded."
+    )
+    steps: PositiveCount | None = Field(None, description="In place of `epochs`.")
+    epochs: PositiveReal | None = Field(None, description="Passes over the data. Left out, 1.")
+    global_batch: PositiveCount = Field(32, description="Rows in a step, over all GPUs.")
+    max_seq_len: Annotated[Count, Field(ge=2)] | None = Field(
+        None,
+        description="Longer rows are cut to it, in tokens. Left out it is at most 2048, and a "
+        "longer text is split, and a longer conversation refused.",
+    )
+    skip_long_rows: bool = Field(
+        False,
+        description="Leave out the rows that are longer than `max_seq_len`.",
+        exclude_if=lambda is_on: not is_on,  # An older node or image would refuse the key.
+    )
+    learning_rate: LearningRate | None = Field(
+        None, description="AdamW's peak. Left out, 2e-5 for full and 2e-4 for an adapter."
+    )
+    schedule: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = Field(
+        "cosine", description="How the learning rate falls after the warm-up."
+    )
+    warmup_steps: Count | None = Field(None, description="Left out, 3% of the steps.")
+    weight_decay: Real = Field(0, description="For matrices, not for norms and biases.")
+    max_grad_norm: Real = Field(1, description="Gradients are clipped to it. 0 is never.")
+    eval_data: RowsFile | None = Field(None, description="Held-out rows, in a file of their own.")
+    eval_rows: Count | None = Field(
+        None, description="How many rows of `data` to hold out. Left out, 5%, at most 500."
+    )
+    lora_rank: Annotated[PositiveCount, Field(le=4096)] = Field(16, description="The adapter's.")
+    lora_alpha: PositiveCount | None = Field(None, description="Left out, twice the rank.")
+    lora_dropout: Annotated[Fraction, Field(lt=1)] = Field(0, description="On the adapter's input.")
+    lora_targets: Annotated[list[Name], BeforeValidator(_names)] = Field(
+        [], description="Layers to adapt, such as q_proj. Left out, all linear ones but the output."
+    )
+    merge: bool = Field(False, description="Also output the model with the adapter merged in.")
+    checkpoint_every_steps: PositiveCount | None = Field(
+        None, description="The steps between checkpoints. Left out, Gardu chooses."
+    )
+
+    def fitted(self, nodes: int, gpus_per_node: int) -> Self:
+        self._check_data_options()
+        self._check_method()
+        self._check_engine()
+        layout = self.layout.fitted(nodes * gpus_per_node, self.global_batch)
+        return self.model_copy(update={"layout": layout})
+
+    @property
+    def peak_learning_rate(self) -> float:
+        return self.learning_rate or (2e-5 if self.method == "full" else 2e-4)
+
+    def effective(self) -> Self:
+        spelt_out = {
+            "learning_rate": self.peak_learning_rate,
+            "epochs": self.epochs or 1.0,
+            "lora_alpha": self.lora_alpha or 2 * self.lora_rank,
+            "lora_targets": sorted(set(self.lora_targets) - {"all-linear"}),
+        }
+        return self._without("peak_tflops").model_copy(update=spelt_out)
+
+    def places(self) -> dict[str, Place]:
+        held_out = {"eval_data": Place.parse(self.eval_data)} if self.eval_data else {}
+        return super().places() | held_out
+
+    def _check_data_options(self) -> None:
+        for first, second in (
+            ("steps", "epochs"),
+            ("eval_data", "eval_rows"),
+            ("text_field", "completion_field"),
+        ):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise field_error(first, f"replaces '{second}'; give only one of the two")
+        if self.steps and (self.warmup_steps or 0) > self.steps:
+            raise field_error("warmup_steps", f"must be at most the {self.steps} steps")
+
+    def _check_method(self) -> None:
+        for option in _LORA_OPTIONS if self.method == "full" else ():
+            if getattr(self, option) != Finetune.model_fields[option].default:
+                raise field_error(option, "applies only to method: lora or qlora")
+        if self.fp8 and self.method == "qlora":
+            raise field_error("fp8", "does not apply to qlora, whose weights have 4 bits")
+
+    def _check_engine(self) -> None:
+        stage = self.layout.zero_stage
+        if self.engine == "deepspeed" and stage == 0:
+            raise field_error("layout.zero_stage", "must be 1, 2 or 3 with engine: deepspeed")
+        if self.engine == "fsdp2" and self.offload == "optimizer":
+            raise field_error("offload", "must be 'all' with fsdp2; or use engine: deepspeed")

@@ -1,0 +1,173 @@
+"""Reads YAML or JSON into plain containers, keeping each scalar as typed and each key's line.
+
+YAML's own typing would turn `3.10` into 3.1 and `500.000` into 500, so the schema decides types.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from gardu.errors import InputError
+from gardu.spec.yaml_mending import mended
+
+MAX_DEPTH = 16
+MAX_ALIASES = 100
+MAX_VALUES = 5_000
+MAX_EXPANDED_CHARACTERS = 2**20
+
+Path = tuple[str, ...]
+
+
+class Null(str):
+    """A bare `null`, `~` or nothing: no value, except where the schema wants text as typed."""
+
+
+class Folded(str):
+    """A value whose lines YAML has joined with spaces."""
+
+    typed_lines: list[str]
+
+
+@dataclass
+class Tree:
+    root: object = None
+    lines: dict[Path, int] = field(default_factory=dict)
+
+    def line_of(self, path: Path) -> int | None:
+        """The line of the path, or of the nearest key above it."""
+        while path and path not in self.lines:
+            path = path[:-1]
+        return self.lines.get(path)
+
+
+def read_tree(text: str) -> Tree:
+    try:
+        return _Reader(mended(text)).read()
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        raise InputError(f"line {mark.line + 1}: {_describe(error)}") from None
+    except (YAMLError, ValueError, AssertionError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"is not YAML or JSON: {str(error).splitlines()[0]}") from None
+
+
+def _describe(error: MarkedYAMLError) -> str:
+    problem = str(error.problem)
+    if "'\\t'" in problem:
+        return "YAML does not allow a tab here; use spaces"
+    if "mapping values are not allowed" in problem:
+        return "unexpected ':'; check the indentation, and put a value that holds ': ' in quotes"
+    if error.context and error.context_mark:
+        return f"{problem} ({error.context} that starts on line {error.context_mark.line + 1})"
+    return problem
+
+
+class _Reader:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self._tree = Tree()
+        self._anchors: dict[str, tuple[object, int, int]] = {}
+        self._aliases = self._values = self._characters = 0
+
+    def read(self) -> Tree:
+        for event in self._events:
+            if not isinstance(event, events.NodeEvent):
+                continue
+            document = self._node(event, ())
+            if isinstance(document, Null):
+                continue
+            if self._tree.root is not None:
+                raise _refusal(event, "a second document starts here; keep one job in a file")
+            self._tree.root = document
+        return self._tree
+
+    def _node(self, event: Any, path: Path) -> object:
+        if len(path) > MAX_DEPTH:
+            raise _refusal(event, f"nesting is deeper than the limit of {MAX_DEPTH} levels")
+        if isinstance(event, events.AliasEvent):
+            return self._alias(event)
+        if event.tag and not str(event.tag).endswith((":str", ":int", ":float", ":map", ":seq")):
+            raise _refusal(event, f"the tag {event.tag} is not supported; put the value in quotes")
+        values, characters = self._values, self._characters
+        value: object
+        if isinstance(event, events.ScalarEvent):
+            value = self._scalar(event)
+        elif isinstance(event, events.SequenceStartEvent):
+            value = self._sequence(path)
+        else:
+            value = self._mapping(path)
+        if event.anchor:
+            size = self._values - values, self._characters - characters
+            self._anchors[event.anchor] = (value, *size)
+        self._count(event, 1, len(value) if isinstance(value, str) else 0)
+        return value
+
+    def _scalar(self, event: Any) -> str:
+        text: str = event.value
+        if not event.style and not event.tag and text in ("", "~", "null", "Null", "NULL"):
+            return Null(text)
+        # JSON writes an emoji as two escapes, which YAML leaves as two halves.
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if event.style not in (None, "", ">") or event.start_mark.line == event.end_mark.line:
+            return text
+        folded = Folded(text.replace("\a", ""))  # ruamel marks each fold with a bell.
+        lines = self._text[event.start_mark.index : event.end_mark.index].split("\n")
+        folded.typed_lines = lines[1:] if event.style else lines
+        return folded
+
+    def _sequence(self, path: Path) -> list[object]:
+        items: list[object] = []
+        while not isinstance(event := next(self._events), events.SequenceEndEvent):
+            item_path = (*path, str(len(items)))
+            self._tree.lines[item_path] = event.start_mark.line + 1
+            items.append(self._node(event, item_path))
+        return items
+
+    def _mapping(self, path: Path) -> dict[str, object]:
+        merged: dict[str, object] = {}
+        own: dict[str, object] = {}
+        while not isinstance(event := next(self._events), events.MappingEndEvent):
+            key = self._node(event, (*path, "?"))
+            if not isinstance(key, str):
+                raise _refusal(event, "a key must be plain text; put the value in quotes")
+            key_path = (*path, str(key))
+            if key in own:
+                first = self._tree.lines[key_path]
+                raise _refusal(event, f"{'.'.join(key_path)}: is already set on line {first}")
+            self._tree.lines[key_path] = event.start_mark.line + 1
+            value = self._node(next(self._events), key_path)
+            if key != "<<":
+                own[str(key)] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise _refusal(event, "'<<' merges only 'key: value' pairs")
+                merged = source | merged
+        return merged | own
+
+    def _alias(self, event: Any) -> object:
+        self._aliases += 1
+        if self._aliases > MAX_ALIASES:
+            raise _refusal(event, f"more than the limit of {MAX_ALIASES} aliases")
+        if event.anchor not in self._anchors:
+            raise _refusal(event, f"the alias *{event.anchor} names nothing above; quote it")
+        value, values, characters = self._anchors[event.anchor]
+        self._count(event, values + 1, len(value) if isinstance(value, str) else characters)
+        return value
+
+    def _count(self, event: Any, values: int, characters: int) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_CHARACTERS:
+            raise _refusal(
+                event, f"more than the limit of {MAX_VALUES} values or 1 MiB, with aliases expanded"
+            )
+
+
+def _refusal(event: Any, message: str) -> InputError:
+    return InputError(f"line {event.start_mark.line + 1}: {message}")

@@ -1,0 +1,165 @@
+import asyncio
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import httpx
+import pytest
+from psycopg.errors import DeadlockDetected
+from sqlalchemy import event, text
+
+from gardu_server.app.api import create_app
+from gardu_server.billing.metering.service import advance
+from gardu_server.core.errors import Conflict
+from gardu_server.jobs import service as jobs
+from gardu_server.jobs.scheduling.service import schedule
+from gardu_server.ops import privacy
+from tests.support.processes import eventually
+
+
+def at_once(count, work):
+    barrier = threading.Barrier(count)
+
+    def run(number):
+        barrier.wait()
+        return work(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(run, range(count)))
+
+
+def test_fifty_submits_with_one_idempotency_key_make_one_job(world):
+    http = world.customer().http
+    answers = at_once(
+        50, lambda _: http.post("/v1/jobs", json={"command": "x"}, headers={"Idempotency-Key": "k"})
+    )
+    [job] = http.get("/v1/jobs").json()["items"]
+    assert {(answer.status_code, answer.json()["id"]) for answer in answers} == {(201, job["id"])}
+
+
+def test_a_credit_that_is_sent_twenty_times_is_paid_once(world):
+    customer, admin = world.customer(0), world.admin
+    route = f"/v1/admin/orgs/{customer.org_id}/credits"
+    at_once(
+        20,
+        lambda n: admin.post(
+            route, json={"amount_idr": 100}, headers={"Idempotency-Key": str(n % 2)}
+        ),
+    )
+    assert customer.wallet().balance_idr == 200
+
+
+def test_concurrent_submits_fill_the_queue_quota_exactly(world):
+    customer = world.customer()
+    customer.set_quota(max_queued_jobs=7)
+    http = customer.http
+    codes = at_once(30, lambda _: http.post("/v1/jobs", json={"command": "x"}).status_code)
+    assert Counter(codes) == {201: 7, 403: 23}
+
+
+@pytest.mark.parametrize(
+    ("credit_idr", "quota"),
+    [(3 * 12_950, {}), (10**7, {"max_gpus": 3}), (10**7, {"max_gpu_hours_per_month": 0.5})],
+    ids=["wallet", "gpus", "hours"],
+)
+def test_schedulers_that_race_never_pass_a_quota_or_overdraw_a_wallet(world, credit_idr, quota):
+    customer = world.customer(credit_idr)
+    customer.set_quota(**quota)
+    job_ids = at_once(12, lambda _: customer.submit())
+    at_once(6, lambda _: schedule(world.platform))
+    world.settle()
+    assert Counter(customer.job(job_id).state for job_id in job_ids) == {"running": 3, "queued": 9}
+    world.assert_sound()
+
+
+def test_schedulers_that_race_never_book_a_gpu_twice(world):
+    for _ in range(6):
+        world.customer().submit(nodes=2, gpus_per_node=3)
+    at_once(6, lambda _: schedule(world.platform))
+    world.settle()
+    for node in world.nodes:
+        devices = [d for process in node.processes.values() for d in process.assignment.devices]
+        assert len(devices) == len(set(devices)) == 6
+    world.assert_sound()
+
+
+def test_meters_and_an_exit_that_race_charge_each_second_once(world):
+    customer, node = world.customer(), world.nodes[0]
+    job_id = customer.start()
+    attempt_id = customer.job(job_id).attempts[0].id
+    world.now += timedelta(seconds=90)
+    node.sync()
+    node.exit(job_id)
+    at_once(8, lambda n: advance(world.platform, attempt_id) if n else node.sync())
+    assert (customer.job(job_id).cost_idr, customer.wallet().balance_idr) == (1850, 10**7 - 1850)
+    world.assert_sound()
+
+
+def waiting_for_a_lock(world):
+    query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
+    return world.read(lambda tx: tx.scalar(text(f"{query} AND wait_event_type = 'Lock'")))
+
+
+@pytest.fixture
+def crossing(world, monkeypatch):
+    """Sends submits as one batch, and holds it after the first until a rival has to wait."""
+    if not world.platform.settings.database_url:
+        pytest.skip("SQLite has one writer at a time")
+    deadlocks, submit = [], jobs.submit
+
+    @event.listens_for(world.platform.engines.writer, "handle_error")
+    def note(context):
+        if isinstance(context.original_exception, DeadlockDetected):
+            deadlocks.append(context.statement)
+
+    def cross(customer, requests, rival):
+        is_held, rivals = threading.Event(), []
+
+        def submit_and_hold(tx, caller, spec):
+            job = submit(tx, caller, spec)
+            if not is_held.is_set():
+                is_held.set()
+                rivals.append(pool.submit(rival))
+                eventually(lambda: waiting_for_a_lock(world), "the rival's wait")
+            return job
+
+        async def send():
+            # In one event loop and with no socket, they all arrive before the first is written.
+            transport = httpx.ASGITransport(create_app(world.platform, lambda: True))
+            async with httpx.AsyncClient(transport=transport, base_url="http://gardu") as http:
+                http.headers["Authorization"] = f"Bearer {customer.key}"
+                return await asyncio.gather(*(http.post("/v1/jobs", **r) for r in requests))
+
+        monkeypatch.setattr(jobs, "submit", submit_and_hold)
+        with ThreadPoolExecutor(1) as pool:
+            answers = asyncio.run(send())
+        assert deadlocks == []
+        return answers, rivals[0]
+
+    return cross
+
+
+@pytest.mark.parametrize("scheme", ["Bearer", "bearer"], ids=["batched", "ordinary"])
+def test_a_batched_submit_and_its_twin_make_one_job_without_a_deadlock(world, crossing, scheme):
+    customer = world.customer()
+    customer.set_quota(max_queued_jobs=9)  # So that a submit takes the organisation's lock.
+    request = {"json": {"command": "x"}, "headers": {"Idempotency-Key": "k"}}
+    http = world.http(None)
+    http.headers["Authorization"] = f"{scheme} {customer.key}"
+    [answer], twin = crossing(customer, [request], lambda: http.post("/v1/jobs", **request))
+    assert (answer.status_code, twin.result().json()) == (201, answer.json())
+    assert len(list(customer.client.jobs())) == 1
+
+
+def test_a_batched_submit_and_an_erasure_take_turns_without_a_deadlock(world, crossing):
+    customer = world.customer()
+    earlier = customer.submit()
+    # The first only pins the organisation, and the second locks it.
+    requests = [{"json": {"command": "x"}}, {"json": {"command": "x", "after": [earlier]}}]
+    answers, erasure = crossing(
+        customer, requests, lambda: privacy.erase(world.platform, customer.org_id)
+    )
+    assert [answer.status_code for answer in answers] == [201, 201]
+    with pytest.raises(Conflict, match="has not ended"):
+        erasure.result()

@@ -1,0 +1,365 @@
+"""Webhooks and email. Requests go only to this test's own servers, or to a fake transport."""
+
+import asyncio
+import json
+import ssl
+import subprocess
+from datetime import UTC, datetime, timedelta
+from email.message import EmailMessage
+from ipaddress import ip_network
+
+import httpx
+import pytest
+from aiosmtpd.smtp import AuthResult
+from standardwebhooks import Webhook, WebhookVerificationError
+
+from gardu_server.core.settings import Settings
+from gardu_server.identity import accounts
+from gardu_server.notifications import email_templates, events, mail, webhook_sender
+from gardu_server.notifications.posting import Message, Poster
+from gardu_server.serving.controller import Controller
+from tests.support.midtrans import serving
+from tests.support.money import SELLER, run, wib
+from tests.support.smtp import Inbox
+
+URL = "https://hooks.example.com:8443/in?k=1"
+PUBLIC = "93.184.215.14"
+
+
+class Receiver:
+    """A fake resolver and transport."""
+
+    def __init__(self, world=None):
+        self.world, self.addresses, self.status, self.requests = world, [PUBLIC], 204, []
+        self.poster = Poster(lambda _: self.addresses, httpx.MockTransport(self._answer))
+
+    def _answer(self, request):
+        self.requests.append(request)
+        return httpx.Response(self.status, headers={"Location": "http://10.0.0.1/"})
+
+    def post(self, url=URL, allowed=()):
+        message = Message("msg_1", url, b"{}", ["whsec_AAAA"], datetime.now(UTC))
+        return self.poster.post(message, [ip_network(network) for network in allowed])
+
+    def drain(self):
+        """Send all that is due, and return the new payloads."""
+        first, sender = len(self.requests), webhook_sender.Courier(self.world.platform, self.poster)
+        while True:
+            count = len(self.requests)
+            sender.step()
+            sender.wait(30)
+            if len(self.requests) == count:
+                return [json.loads(request.content) for request in self.requests[first:]]
+
+    def types(self):
+        return [payload["type"] for payload in self.drain()]
+
+
+@pytest.fixture
+def receiver(world):
+    return Receiver(world)
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        *("127.0.0.1", "0.0.0.0", "10.1.2.3", "172.16.0.1", "192.168.1.1", "169.254.169.254"),
+        *("100.100.100.200", "192.0.0.192", "168.63.129.16", "224.0.0.1", "255.255.255.255"),
+        *("::1", "::", "fd00:ec2::254", "fe80::1", "fec0::1", "ff02::1", "::ffff:10.0.0.1"),
+        *("::10.0.0.1", "64:ff9b::a00:1", "2002:a00:1::", "2001:0:4136:e378::1"),
+    ],
+)
+def test_nothing_is_sent_to_a_name_that_has_a_private_address(address):
+    receiver = Receiver()
+    receiver.addresses = [PUBLIC, address]
+    assert ("private address" in receiver.post().error, receiver.requests) == (True, [])
+
+
+def test_a_request_goes_to_the_address_that_was_checked_and_follows_no_redirect():
+    receiver = Receiver()
+    receiver.status = 307
+    assert receiver.post().status == 307
+    [request] = receiver.requests
+    assert (str(request.url), request.headers["Host"]) == (
+        f"https://{PUBLIC}:8443/in?k=1",
+        "hooks.example.com:8443",
+    )
+    assert request.extensions["sni_hostname"] == "hooks.example.com"
+    receiver.addresses = ["10.0.0.7"]
+    assert [
+        receiver.post(allowed=[network]).status for network in ("10.0.0.0/24", "10.1.0.0/24")
+    ] == [307, None]
+    receiver.addresses = ["2606:2800:21f:cb07::1"]
+    assert receiver.post().status == 307
+
+
+def test_a_receiver_that_never_answers_is_given_up():
+    async def stall(_):
+        await asyncio.Event().wait()
+
+    receiver = Receiver()
+    receiver.poster = Poster(lambda _: [PUBLIC], httpx.MockTransport(stall), 0.01)
+    assert receiver.post().error == "No answer within 0.01 s."
+
+
+def test_a_tls_alert_after_the_handshake_is_a_failed_try():
+    def want_a_certificate(_):
+        raise ssl.SSLError("tlsv13 alert certificate required")  # httpx passes it on as it is.
+
+    receiver = Receiver()
+    receiver.poster = Poster(lambda _: [PUBLIC], httpx.MockTransport(want_a_certificate))
+    assert receiver.post().error == "The connection broke: SSLError."
+
+
+def test_a_url_that_cannot_be_right_is_refused_at_once(customer):
+    private = [
+        "localhost",
+        "a.localhost.",
+        "127.1",
+        "0x7f000001",
+        "2130706433",
+        "[::1]",
+        "10.0.0.1",
+    ]
+    wrong = [{"url": f"http://{host}/"} for host in private]
+    wrong += [
+        {"url": url}
+        for url in (
+            "ftp://example.com",
+            "example.com",
+            "https://a:b@example.com",
+            "http://x:99999",
+            "http://xn--/",
+        )
+    ]
+    for body in [*wrong, {"url": URL, "events": ["job.done"]}]:
+        assert customer.http.post("/v1/webhooks", json=body).status_code == 422, body
+
+
+def test_a_real_request_verifies_with_the_reference_library_through_a_rotation(new_world):
+    world = new_world(start=datetime.now(UTC), webhook_allowed_networks="127.0.0.0/8")
+    hooks, seen = world.customer().client.webhooks, []
+
+    def send():
+        hooks.send_test(made.id)
+        sender = webhook_sender.Courier(world.platform)
+        sender.step()
+        sender.wait(30)
+        return seen[-1]
+
+    with serving(lambda _, __, headers, body: seen.append((body, dict(headers))) or 200) as url:
+        made = hooks.create(url)
+        first = send()
+        new = hooks.rotate_secret(made.id)
+        both = send()
+        world.now += timedelta(hours=25)
+        assert len(send()[1]["webhook-signature"].split()) == 1
+    assert Webhook(made.secret).verify(*first)["type"] == "webhook.test"
+    assert Webhook(made.secret).verify(*both) == Webhook(new.secret).verify(*both)
+    with pytest.raises(WebhookVerificationError):
+        Webhook(new.secret).verify(*first)
+
+
+def test_a_delivery_is_retried_logged_and_replayed(world, customer, receiver):
+    hooks = customer.client.webhooks
+    hook, receiver.status = hooks.create(URL).id, 500
+    customer.credit(5)
+    for pause_seconds in webhook_sender.PAUSES_SECONDS:
+        assert receiver.types() == ["wallet.credited"]
+        world.now += timedelta(seconds=pause_seconds - 1)
+        assert receiver.types() == []
+        world.now += timedelta(seconds=1)
+    receiver.drain()
+    [failed] = hooks.deliveries(hook, state="failed")
+    assert [tried.status for tried in failed.tries] == [500] * 10
+    receiver.status = 200
+    hooks.replay(hook, failed.id)
+    assert receiver.drain() == [failed.payload]
+    assert {request.headers["webhook-id"] for request in receiver.requests} == {failed.id}
+    assert next(hooks.deliveries(hook)).state == "delivered"
+
+    receiver.status = 410
+    for _ in range(2):
+        customer.credit(5)
+    assert (len(receiver.drain()), next(iter(hooks)).is_enabled) == (1, False)
+    world.now += webhook_sender.KEPT + timedelta(seconds=1)
+    world.write(webhook_sender.forget_old)
+    assert list(hooks.deliveries(hook)) == []
+
+
+def test_job_endpoint_and_wallet_events_reach_only_their_own_organisation(
+    world, customer, receiver
+):
+    world.customer().client.webhooks.create("https://stranger.example.com/")
+    customer.client.webhooks.create(URL, events=["job.*", "endpoint.*", "wallet.*"])
+    customer.top_up(1_000_000)
+    run(customer, 36, labels={"team": "a"})
+    told = receiver.drain()
+    assert [payload["type"] for payload in told] == [
+        "wallet.topped_up",
+        "job.started",
+        "job.succeeded",
+    ]
+    assert (
+        told[-1]["data"].items()
+        >= {"cost_idr": 740, "exit_code": 0, "labels": {"team": "a"}}.items()
+    )
+
+    job_id = customer.start(command="polite")
+    world.run_for(10, 10)
+    world.admin.post(f"/v1/admin/jobs/{job_id}/preempt")
+    world.settle()
+    customer.cancel(job_id)
+    customer.client.endpoints.create({"name": "e", "command": "x"})
+    Controller(world.platform).step()
+    world.settle()
+    customer.client.endpoints.delete("e")
+    assert receiver.types() == [
+        "job.started",
+        "wallet.refunded",
+        "job.requeued",
+        "job.cancelled",
+        "endpoint.created",
+        "endpoint.deleted",
+    ]
+    assert {request.headers["Host"] for request in receiver.requests} == {"hooks.example.com:8443"}
+
+
+def test_budget_alerts_and_low_balance_warnings_come_once(world, customer, receiver):
+    customer.client.webhooks.create(URL, events=["budget.alert", "wallet.low"])
+    customer.billing.create_budget(100_000, alert_percents=[50, 80])
+    customer.credit(148_000)
+    run(customer, 1, max_runtime=600)
+    limited = customer.start(max_runtime=600)
+    world.go_to(world.now + timedelta(seconds=1))
+    assert (customer.wallet().lasts_seconds, receiver.drain()) == (None, [])
+    world.finish(limited)
+    customer.start()
+    told = []
+    for _ in range(5):
+        world.go_to(world.now + timedelta(seconds=1000))
+        told += [p["data"].get("percent") or p["data"]["lasts_seconds"] for p in receiver.drain()]
+    assert told == [6198, 50, 80, 3198]
+    assert customer.wallet().spending_idr_per_hour == 74_000
+
+
+@pytest.fixture
+def inbox():
+    with Inbox().open() as found:
+        yield found
+
+
+def test_emails_go_by_smtp_to_the_right_people_in_their_language(new_world, inbox):
+    world = new_world(
+        **SELLER, smtp_url=f"smtp://127.0.0.1:{inbox.port}", mail_from="billing@example.com"
+    )
+    customer = world.customer(0)
+    customer.client.add_member("Second owner", "owner", email="owner@example.com")
+    customer.client.add_member("Viewer", "viewer", email="viewer@example.com")
+    customer.billing.set_profile(email="ap@example.com")
+
+    def sent():
+        inbox.clear()
+        mail.send_due(world.platform)
+        return [(message["To"], message["Subject"]) for message in inbox]
+
+    customer.top_up(100_000)
+    inbox.is_full = True
+    assert sent() == []
+    inbox.is_full = False
+    world.now += timedelta(minutes=1)
+    assert sent() == [("owner@example.com, ap@example.com", "Faktur INV/2027/000001 lunas")]
+    attached = {part.get_filename(): part.get_content()[:4] for part in inbox[0].iter_attachments()}
+    assert attached == {"INV-2027-000001.pdf": b"%PDF", "KW-2027-000001.pdf": b"%PDF"}
+
+    customer.billing.set_profile(language="en")
+    job_id = customer.start(name="=?utf-8?q?=0D=0ABcc:_x@example.com?= {id}", command="polite")
+    world.go_to(world.now + timedelta(seconds=36))
+    world.admin.post(f"/v1/admin/jobs/{job_id}/preempt")
+    world.settle()
+    world.run_for(20, 10)
+    world.finish(job_id, 1)
+    subjects = [subject for _, subject in sent()]
+    assert subjects[:2] == [
+        "Your funds last about 1 hour 20 minutes more",
+        "Rp740 was refunded to your wallet",
+    ]
+    assert (subjects[2].endswith("{id} failed"), inbox[2]["Bcc"], len(subjects)) == (True, None, 3)
+
+    customer.set_terms(credit_limit_idr=10**6)
+    run(customer, 7200)
+    world.go_to(wib(2027, 2, 1, 1))
+    world.go_to(wib(2027, 3, 4))
+    assert [subject for _, subject in sent()] == [
+        "Invoice INV/2027/000002",
+        "Statement for January 2027",
+        "Invoice INV/2027/000002 is overdue",
+    ]
+
+
+def test_one_address_that_cannot_be_used_keeps_no_email_from_the_others(new_world, inbox):
+    world = new_world(smtp_url=f"smtp://127.0.0.1:{inbox.port}", mail_from="billing@example.com")
+    customer = world.customer(0)
+    for address in (
+        "owner@example.com",
+        "andré@example.com",
+        "=?utf-8?q?a=0D=0Ab?=@example.com",
+        "=?utf-8?q?a=2C_stranger?=@example.com",
+        "a@.example.com",
+        "a@bücher.example",
+    ):
+        world.write(accounts.add_member, customer.caller, address, "billing", address)
+    customer.top_up(1000)
+    mail.send_due(world.platform)
+    assert [message["To"] for message in inbox] == ["owner@example.com, a@xn--bcher-kva.example"]
+
+
+def test_an_address_outside_ascii_is_written_to_where_the_server_can(new_world):
+    with Inbox().open(enable_SMTPUTF8=True) as inbox:
+        world = new_world(**inbox.settings)
+        customer = world.customer(0)
+        world.write(accounts.add_member, customer.caller, "André", "billing", "andré@example.com")
+        customer.top_up(1000)
+        mail.send_due(world.platform)
+    assert inbox.readers == ["andré@example.com"]
+
+
+@pytest.mark.parametrize("scheme", ["smtps", "smtp+starttls"])
+def test_mail_goes_over_tls_with_its_password(scheme, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=mail -addext"
+    names = "subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), names, "-keyout", key, "-out", certificate], check=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate, key)
+    logins, message = [], EmailMessage()
+    message["From"], message["To"] = "billing@example.com", "owner@example.com"
+
+    def authenticator(server, session, envelope, mechanism, given):
+        logins.append(tuple(given))
+        return AuthResult(success=True)
+
+    tls = {"ssl_context": context, "auth_require_tls": False}
+    tls = tls if scheme == "smtps" else {"tls_context": context}
+    with Inbox().open(authenticator=authenticator, **tls) as inbox:
+        url = f"{scheme}://me:p%40ss@127.0.0.1:{inbox.port}"
+        settings = Settings(**inbox.settings | {"smtp_url": url})
+        with pytest.raises(ssl.SSLCertVerificationError):
+            mail.hand_over(settings, message)
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        mail.hand_over(settings, message)
+    assert (logins, inbox.readers) == ([(b"me", b"p@ss")], ["owner@example.com"])
+
+
+def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, capsys):
+    customer = world.customer()
+    for _ in range(events.MOST_MAILS_PER_HOUR + 2):
+        world.finish(customer.start(name="latih"), 1)
+    mail.send_due(world.platform)
+    _, *printed = capsys.readouterr().err.split(": Job latih gagal")
+    warns = ["dibatasi per jam" in text for text in printed]
+    assert warns == [False] * (events.MOST_MAILS_PER_HOUR - 1) + [True]
+
+
+def test_every_mailed_event_has_a_letter():
+    assert set(email_templates._LETTERS) == events.MAILED

@@ -1,0 +1,358 @@
+"""The gateway over HTTP, with a fake clock and scripted tunnels."""
+
+import json
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import timedelta
+
+import pytest
+from sqlalchemy import event, text
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from gardu.protocol.tunnel import Frame, Kind, unpack
+from gardu_server.identity.permissions import SYSTEM
+from gardu_server.ops import reconciliation
+from gardu_server.serving import tokens, traffic
+from gardu_server.serving.controller import Controller
+from gardu_server.serving.gateway import journal, memory
+from tests.support.processes import eventually
+
+USAGE = {"prompt_tokens": 7, "completion_tokens": 3}
+PRICES = {"input_price_idr_per_million": 40_000, "output_price_idr_per_million": 110_001}
+COST_MICRO_IDR = 610_003
+
+
+@pytest.fixture
+def world(new_world):
+    return new_world(node_dead_seconds=86400, max_prompt_bytes=2000)
+
+
+class Replica:
+    """It answers at once, unless the prompt is "wait"."""
+
+    def __init__(self, world, node, job):
+        url = f"{world.url.replace('http', 'ws')}/v1/agent/attempts/{job.attempt_id}/tunnel"
+        headers = {"Authorization": f"Bearer {node.credential}"}
+        self.socket = world.keep(connect(url, additional_headers=headers))
+        self.job_id, self.heard = job.job_id, []
+        self.socket.send(Frame(Kind.READY).pack())
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def of_kind(self, kind):
+        return [frame for frame in self.heard if frame.kind == kind]
+
+    def answer(self, request, data=None, kind=Kind.LAST_PIECE):
+        data = json.dumps({"id": self.job_id, "usage": USAGE}) if data is None else data
+        self.socket.send(Frame(kind, request.number, 200, data.encode()).pack())
+
+    def _listen(self):
+        with suppress(ConnectionClosed):
+            for frame in map(unpack, self.socket):
+                self.heard.append(frame)
+                if frame.kind == Kind.REQUEST and json.loads(frame.data).get("prompt") != "wait":
+                    self.answer(frame)
+
+
+def deploy(world, customer, **spec):
+    made = customer.http.post("/v1/endpoints", json={"name": "chat", "command": "x"} | spec).json()
+    Controller(world.platform).step()
+    world.settle()
+    running = [(node, p.assignment) for node in world.nodes for p in node.processes.values()]
+    return made["id"], [Replica(world, node, job) for node, job in running]
+
+
+def ask(http, prompt="a", model="chat", **more):
+    return http.post("/openai/v1/completions", json={"model": model, "prompt": prompt} | more)
+
+
+def code_of(answer):
+    return answer.status_code, answer.json()["error"]["code"]
+
+
+def publish(world):
+    endpoint_id, [replica] = deploy(world, world.customer())
+    world.admin.put("/v1/admin/shared-models/sold", json={"endpoint_id": endpoint_id} | PRICES)
+    return replica
+
+
+def await_billed(buyer, requests):
+    def rows():
+        found = buyer.http.get("/v1/token-usage").json()["items"]
+        return found if sum(row["requests"] for row in found) == requests else None
+
+    return eventually(rows, "the tokens to be counted")
+
+
+def test_every_error_has_openais_shape(world):
+    customer = world.customer()
+    http, route = customer.http, "/openai/v1/chat/completions"
+    deploy(world, customer)
+    answers = {
+        (401, "invalid_api_key"): [ask(world.http(None)), ask(world.http("wrong"))],
+        (403, "forbidden"): [ask(world.admin)],
+        (404, "model_not_found"): [ask(http, model="x\0"), ask(world.customer().http)],
+        (404, "unknown_url"): [http.post("/openai/v1/responses")],
+        (405, "unknown_url"): [http.get(route)],
+        (413, "too_large"): [ask(http, "a" * 2000), http.post(route, content=iter([b" " * 2001]))],
+        (400, "invalid_request"): [
+            *(http.post(route, content=body) for body in (b"", b"[]", b"\xff", b"[" * 999)),
+            *(http.post(route, json={"model": "chat", "messages": m}) for m in ([], "a", [{}])),
+            *(ask(http, **wrong) for wrong in ({"stream": "yes"}, {"model": 1}, {"prompt": None})),
+        ],
+    }
+    for expected, found in answers.items():
+        assert [code_of(answer) for answer in found] == [expected] * len(found)
+        assert {*found[0].json()["error"]} == {"message", "type", "param", "code"}
+
+
+def test_a_request_makes_no_query(world):
+    customer, statements = world.customer(), []
+    publish(world)
+    ask(customer.http, model="sold")
+    listen = world.platform.engines.writer, "before_cursor_execute"
+    event.listen(*listen, lambda *given: statements.append(given[2]))
+    assert {ask(customer.http, model="sold").status_code for _ in range(200)} == {200}
+    # However slow the machine, keys and wallets are read only with a gateway's own report.
+    reads = Counter(
+        name for s in list(statements) for name in ("api_keys", "gateways") if f"FROM {name}" in s
+    )
+    assert reads["api_keys"] <= reads["gateways"] + 1 < 200
+
+
+def test_it_picks_the_replica_with_the_fewest_in_flight_and_then_queues(world):
+    customer = world.customer()
+    _, replicas = deploy(world, customer, min_replicas=2, max_in_flight=2, queue_timeout=1)
+    eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
+
+    def held():
+        return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
+
+    with ThreadPoolExecutor(4) as pool:
+        waiting = [pool.submit(ask, customer.http, "wait")]
+        [(busy, _)] = eventually(held)
+        assert busy.job_id not in {ask(customer.http).json()["id"] for _ in range(4)}
+        waiting += [pool.submit(ask, customer.http, "wait") for _ in range(3)]
+        eventually(lambda: len(held()) == 4)
+        assert code_of(ask(customer.http)) == (503, "queue_timeout")
+        for replica, request in held():
+            replica.answer(request)
+        assert [answer.result().status_code for answer in waiting] == [200] * 4
+
+
+def test_a_request_on_a_lost_node_goes_to_another_replica(world):
+    customer = world.customer()
+    _, replicas = deploy(world, customer, min_replicas=2, gpus_per_node=8)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, customer.http, "wait")
+        [lost] = eventually(lambda: [r for r in replicas if r.of_kind(Kind.REQUEST)])
+        [other] = set(replicas) - {lost}
+        node = next(node for node in world.nodes if node.process_of(lost.job_id))
+        world.admin.post(f"/v1/admin/nodes/{node.name}/revoke").raise_for_status()
+        world.run_for(1)
+        other.answer(eventually(lambda: other.of_kind(Kind.REQUEST))[0])
+        assert answer.result().json()["id"] == other.job_id
+
+
+def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch):
+    monkeypatch.setattr(memory, "_KEY_KEPT_SECONDS", 0)
+    customer = world.customer()
+    deploy(world, customer, min_replicas=0, queue_timeout=3)
+    assert code_of(ask(customer.http)) == (503, "queue_timeout")
+
+
+def test_a_request_that_breaks_replicas_waits_for_only_one_replacement(world):
+    customer = world.customer()
+    _, [replica] = deploy(world, customer)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, customer.http, "wait")
+        for _ in range(2):
+            eventually(lambda found=replica: found.of_kind(Kind.REQUEST), "the request")
+            replica.socket.close()
+            node = next(node for node in world.nodes if node.processes)
+            replica = Replica(world, node, node.process_of(replica.job_id).assignment)
+    assert (answer.result().status_code, answer.result().headers["x-should-retry"]) == (
+        502,
+        "false",
+    )
+
+
+def test_only_the_replicas_own_node_opens_its_tunnel(world):
+    deploy(world, customer := world.customer())
+    customer.start(gpus_per_node=8)
+    [replica], [job] = ([p.assignment for p in n.processes.values()] for n in world.nodes)
+    assert (bool(replica.service), job.service) == (True, None)
+    for attempt in (replica, job):
+        with pytest.raises(InvalidStatus):
+            Replica(world, world.nodes[1], attempt)
+
+
+def test_a_limited_key_calls_only_its_model_at_its_rates(world):
+    customer = world.customer()
+    deploy(world, customer)
+    customer.http.post("/v1/endpoints", json={"name": "other", "command": "x"})
+
+    def key(**limits):
+        made = customer.http.post("/v1/keys", json={"name": "app"} | limits).json()
+        return world.http(made["api_key"]), made["id"]
+
+    (own, key_id), (paced, _), (metered, _) = (
+        key(endpoint="chat"),
+        key(requests_per_minute=3),
+        key(tokens_per_minute=15),
+    )
+    assert [model["id"] for model in own.get("/openai/v1/models").json()["data"]] == ["chat"]
+    assert [ask(own, model=name).status_code for name in ("chat", "other")] == [200, 403]
+    assert {http.post("/v1/keys", json={"name": "x"}).status_code for http in (own, paced)} == {403}
+    for http, allowed, wait_seconds in (paced, 3, 20), (metered, 2, 24):
+        *answers, refusal = (ask(http) for _ in range(allowed + 1))
+        assert [answer.status_code for answer in answers] == [200] * allowed
+        assert code_of(refusal) == (429, "rate_limit_exceeded")
+        assert refusal.headers["Retry-After"] == str(wait_seconds)
+    stored = text("SELECT until_s FROM key_paces ORDER BY unit")
+    until = [world.now.timestamp() + seconds for seconds in (60, 80)]
+    eventually(lambda: world.read(lambda tx: tx.scalars(stored).all()) == until, "the paces")
+    world.now += timedelta(seconds=20)
+    assert [ask(http).status_code for http in (paced, paced, metered)] == [200, 429, 429]
+    customer.http.delete(f"/v1/keys/{key_id}")
+    assert ask(own).status_code == 401
+    assert customer.http.post("/v1/keys", json={"name": "x", "endpoint": "typo"}).status_code == 422
+
+
+def test_fractions_carry_over_and_an_empty_wallet_is_a_402(world):
+    publish(world)
+    buyer = world.customer(3)
+    for requests, balance_idr in (1, 3), (2, 2), (3, 2), (4, 1), (5, 0):
+        assert ask(buyer.http, model="sold").status_code == 200
+        [row] = await_billed(buyer, requests)
+        assert row["cost_micro_idr"] == requests * COST_MICRO_IDR
+        world.now += timedelta(seconds=60)
+        tokens.collect_due(world.platform)
+        assert buyer.wallet().balance_idr == balance_idr
+    assert code_of(ask(buyer.http, model="sold")) == (402, "insufficient_funds")
+    buyer.credit(1)
+    assert ask(buyer.http, model="sold").status_code == 200
+    await_billed(buyer, 6)
+    world.assert_sound()
+    world.write(lambda tx: tx.execute(text("UPDATE token_records SET input_tokens = 1")))
+    assert "tokens come to" in world.read(reconciliation.check, SYSTEM).differences[0]
+
+
+def test_a_suspended_organisation_cannot_call_a_shared_model(world):
+    publish(world)
+    buyer = world.customer()
+    world.finance.suspend(buyer.org_id)
+    eventually(lambda: ask(buyer.http, model="sold").status_code == 403)
+    assert code_of(ask(buyer.http, model="sold")) == (403, "suspended")
+    world.finance.resume(buyer.org_id)
+    assert ask(buyer.http, model="sold").status_code == 200
+
+
+@pytest.mark.parametrize("size", [{}, {"max_tokens": 5000}, {"max_tokens": 500, "n": 10}])
+def test_many_requests_at_once_cannot_overdraw_a_wallet(world, size):
+    replica, buyer = publish(world), world.customer(500)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(ask, buyer.http, "wait", "sold", **size)
+        [request] = eventually(lambda: replica.of_kind(Kind.REQUEST))
+        assert code_of(ask(buyer.http, model="sold")) == (429, "funds_in_use")
+        replica.answer(request)
+    assert [first.result().status_code, ask(buyer.http, model="sold").status_code] == [200, 200]
+
+
+@pytest.mark.parametrize(("usage", "billed"), [({"usage": USAGE}, [7, 6]), ({}, [0, 3])])
+def test_an_abandoned_stream_pays_for_what_was_made_and_a_broken_one_nothing(world, usage, billed):
+    replica, buyer = publish(world), world.customer()
+    choices = ({"choices": [{"text": "a", "index": index}]} for index in (0, 0, 1))
+    events = "".join(f"data: {json.dumps(choice | usage)}\n\n" for choice in choices)
+    asked = {"model": "sold", "prompt": "wait", "stream": True}
+
+    def begin(number):
+        request = eventually(lambda: replica.of_kind(Kind.REQUEST)[number:])[0]
+        for piece in (events[:9], events[9:]):
+            replica.answer(request, piece, Kind.PIECE)
+        return request
+
+    with ThreadPoolExecutor(1) as pool:
+        broken = pool.submit(lambda: buyer.http.post("/openai/v1/completions", json=asked))
+        replica.answer(begin(0), "")
+        assert "replica_failed" in broken.result().text.splitlines()[-2]
+        pool.submit(begin, 1)
+        with buyer.http.stream("POST", "/openai/v1/completions", json=asked) as answer:
+            assert "usage" not in next(answer.iter_lines())
+    eventually(lambda: replica.of_kind(Kind.CANCEL), "the cancel")
+    [row] = await_billed(buyer, 1)
+    assert [row["input_tokens"], row["output_tokens"]] == billed
+
+
+def test_a_batch_that_is_sent_twice_is_billed_once(world):
+    buyer, batch = world.customer(), traffic.Batch(1)
+    batch.by_buyer[buyer.org_id, tokens.Tariff("m", 1, 1)].update(requests=1, input_tokens=5)
+    for _ in range(2):
+        world.write(traffic.report, "gateway", batch, {})
+    assert await_billed(buyer, 1)[0]["input_tokens"] == 5
+
+
+def test_refusals_are_400s_that_reach_no_engine_and_cost_nothing(world):
+    replica, buyer = publish(world), world.customer()
+
+    def look_at(url, **more):
+        part = {"type": "image_url", "image_url": {"url": url}}
+        asked = {"model": "sold", "messages": [{"role": "user", "content": [part]}]}
+        return buyer.http.post("/openai/v1/chat/completions", json=asked | more)
+
+    ids = buyer.http.post("/openai/v1/embeddings", json={"model": "sold", "input": [[15339, 1917]]})
+    refused = [look_at(world.url), look_at(world.url, stream=True), ids]
+    assert [code_of(answer) for answer in refused] == [(400, "invalid_request")] * 3
+    assert "check_embedding_ctx_length=False" in ids.text
+    assert look_at("data:image/png;base64,AAAA").status_code == 200
+    assert len(replica.of_kind(Kind.REQUEST)) == 1
+    assert await_billed(buyer, 1)[0]["input_tokens"] == 7
+
+
+def test_a_refusal_inside_a_stream_is_a_400_and_is_not_retried(world):
+    customer = world.customer()
+    _, replicas = deploy(world, customer, min_replicas=2)
+    eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
+
+    def held():
+        return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
+
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask, customer.http, "wait", stream=True)
+        [(replica, request)] = eventually(held)
+        error = {"message": "Too many.", "param": "n", "code": 400}
+        replica.answer(request, f"data: {json.dumps({'error': error})}\n\n")
+    assert (answer.result().status_code, answer.result().json()["error"]["param"]) == (400, "n")
+    assert len(held()) == 1
+
+
+def test_what_a_killed_gateway_had_counted_is_billed_once(world):
+    buyer, tariff = world.customer(), tokens.Tariff("m", 1, 1)
+    killed, reported = journal.Journal(world.platform, "killed"), traffic.Batch(1)
+    reported.by_buyer[buyer.org_id, tariff].update(requests=1, input_tokens=1)
+    world.write(traffic.report, "killed", reported, {})
+    for batch_number, count in (1, 1), (2, 10), (2, 100), (3, 1000):
+        killed.append(batch_number, buyer.org_id, tariff, Counter(requests=1, input_tokens=count))
+    journal.recover(world.platform)
+    assert await_billed(buyer, 1)[0]["input_tokens"] == 1  # It still lives.
+    killed.close()
+    for _ in range(2):
+        journal.recover(world.platform)
+    assert await_billed(buyer, 4)[0]["input_tokens"] == 1111
+
+
+def test_tokens_stay_on_disk_until_the_database_has_them(world, monkeypatch):
+    publish(world)
+    buyer = world.customer()
+    assert ask(buyer.http, model="sold").status_code == 200
+    await_billed(buyer, 1)
+    [path] = (world.platform.settings.data_dir / "token-counts").iterdir()
+    eventually(lambda: not path.read_bytes(), "the journal to be emptied")
+    with monkeypatch.context() as patch:
+        patch.setattr(tokens, "record", lambda *_: 1 / 0)
+        assert ask(buyer.http, model="sold").status_code == 200
+        eventually(lambda: buyer.org_id in path.read_text(), "the tokens to be on disk")
+    await_billed(buyer, 2)
+    eventually(lambda: not path.read_bytes(), "the journal to be emptied")

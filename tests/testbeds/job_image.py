@@ -1,0 +1,64 @@
+"""deploy/job.Dockerfile, built from the working tree with Debian in place of NVIDIA's image."""
+
+import sys
+from functools import partial
+
+from tests.support.processes import ROOT
+from tests.testbeds import downloads
+from tests.testbeds.bed import Bed
+from tests.testbeds.cache import cached
+from tests.testbeds.engine import Engine
+
+BASE_IMAGE = "localhost/gardu-base:test"
+JOB_IMAGE = "localhost/gardu-job:test"
+VARIABLES = {"TEST_BASE_IMAGE": BASE_IMAGE, "TEST_JOB_IMAGE": JOB_IMAGE}
+_DOCKERFILE = ROOT / "deploy/job.Dockerfile"
+_WHEELS_PORT = 8099
+
+
+def dependencies():
+    """All that the layers but the last are made from."""
+    recipe = [file.read_text() for file in (_DOCKERFILE, ROOT / "pyproject.toml")]
+    return downloads.debian(servers=False), downloads.wheels("train", "agent"), recipe
+
+
+def kept_images():
+    """For an Engine to start with. Only the last layer is built again when the source changes."""
+    debian, wheels, _ = inputs = dependencies()
+    layers = cached("job-layers", inputs, partial(_build_dependencies, debian, wheels))
+    return cached("job-image", [inputs, source()], partial(_build, wheels, layers))
+
+
+def source():
+    """What .dockerignore lets through, or a little more."""
+    lines = (ROOT / ".dockerignore").read_text().splitlines()
+    tops = [ROOT / line[1:] for line in lines if line.startswith("!")]
+    files = sorted(file for top in tops for file in (top, *top.rglob("*")) if file.is_file())
+    return [(f.relative_to(ROOT), f.read_bytes()) for f in files if "__pycache__" not in f.parts]
+
+
+def _build_dependencies(debian, wheels, folder):
+    with Bed() as bed:
+        engine = Engine(bed)
+        settings = ["ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin", 'CMD ["bash"]']
+        engine.docker("import", *(f"--change={line}" for line in settings), debian, BASE_IMAGE)
+        _run_dockerfile(engine, wheels, "--target=dependencies")
+        engine.keep_images(folder)
+
+
+def _build(wheels, layers, folder):
+    with Bed() as bed:
+        engine = Engine(bed, layers)
+        _run_dockerfile(engine, wheels, f"--tag={JOB_IMAGE}")
+        engine.keep_images(folder)
+
+
+def _run_dockerfile(engine, wheels, option):
+    # Served, since wheels that lay in the base would stay in the image.
+    server = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={wheels}"]
+    engine.bed.start("wheels", *server, _WHEELS_PORT)
+    engine.bed.until("bash", "-c", f"true </dev/tcp/127.0.0.1/{_WHEELS_PORT}")
+    arguments = [f"BASE_IMAGE={BASE_IMAGE}", "PIP_NO_INDEX=1", "EXTRAS=agent train"]
+    arguments.append(f"PIP_FIND_LINKS=http://127.0.0.1:{_WHEELS_PORT}/")
+    options = [option, *(f"--build-arg={argument}" for argument in arguments)]
+    engine.docker("build", "--network=host", "--file", _DOCKERFILE, *options, ROOT)

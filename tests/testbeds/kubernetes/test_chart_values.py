@@ -1,0 +1,53 @@
+"""What the chart makes of its values, and which it refuses."""
+
+import pytest
+from ruamel.yaml import YAML
+
+from tests.testbeds.kubernetes.helm import helm
+
+LEAST = {"image": "gardu:1", "existingSecret": "gardu", "store": {"bucket": "s3://gardu"}}
+
+
+def rendered(kind, **values):
+    found = YAML(typ="safe").load_all(helm("template", LEAST | values).stdout)
+    return [item for item in found if item and item["kind"] == kind]
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [
+        ({"image": ""}, "image is required"),
+        ({"existingSecret": ""}, "existingSecret is required"),
+        ({"store": {}}, "set one of store.bucket and store.existingClaim"),
+        ({"store": {"bucket": "s3://a", "existingClaim": "b"}}, "set one of store.bucket"),
+        ({"store": {"bucket": "s3://key:secret@a"}}, "with no key"),
+        ({"store": {"bucket": "/mnt/gardu"}}, "must be s3://"),
+        ({"ingress": {"host": "gardu.example.com"}}, "ingress.tlsSecret is required"),
+        ({"settings": {"GARDU_REDIS_URL": "redis://a"}}, "belongs in the Secret"),
+        ({"settings": {"GARDU_STORE": "/tmp"}}, "is set by the chart"),
+        ({"api": {"replica": 3}}, "'replica' not allowed"),
+    ],
+)
+def test_it_refuses(change, advice):
+    refused = helm("template", LEAST | change, check=False)
+    assert (refused.returncode, advice in refused.stderr) == (1, True), refused.stderr
+
+
+def test_settings_reach_every_pod_as_they_were_written():
+    settings = {"GARDU_REFUND_DAILY_CAP_IDR": 50_000_000, "GARDU_SIGN_UP": False, "A": 'b: "c"'}
+    ingress = {"host": "gardu.example.com", "tlsSecret": "tls"}
+    wanted = {"GARDU_REFUND_DAILY_CAP_IDR": "50000000", "GARDU_SIGN_UP": "false", "A": 'b: "c"'}
+    wanted["GARDU_PUBLIC_URL"] = "https://gardu.example.com"
+    for kind in ("Deployment", "Job"):
+        for item in rendered(kind, settings=settings, ingress=ingress):
+            [container] = item["spec"]["template"]["spec"]["containers"]
+            assert wanted.items() <= {v["name"]: v["value"] for v in container["env"]}.items()
+
+
+def test_the_metrics_are_open_only_to_those_named():
+    [service], [closed] = rendered("Service"), rendered("NetworkPolicy")
+    assert [port["port"] for port in service["spec"]["ports"]] == [8470]
+    assert closed["spec"]["ingress"] == [{"ports": [{"port": 8470}]}]
+    peers = [{"namespaceSelector": {"matchLabels": {"team": "monitoring"}}}]
+    [opened] = rendered("NetworkPolicy", metricsFrom=peers)
+    assert opened["spec"]["ingress"][1:] == [{"ports": [{"port": 9470}], "from": peers}]

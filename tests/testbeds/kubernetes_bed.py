@@ -1,0 +1,172 @@
+"""Kubernetes with one node that claims eight GPUs and has the job's image."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.processes import program
+from tests.testbeds import containerd, images, job_image, pod_images
+from tests.testbeds.bed import ADDRESS
+from tests.testbeds.cache import CACHE
+from tests.testbeds.commands import SBIN, unavailable
+
+PODS = "10.202.0.0/24"
+_SERVICES = "10.201.0.0/24"
+_CNI_FOLDERS = ("/usr/lib/cni", "/opt/cni/bin")
+_PROGRAMS = CACHE / "kubernetes/bin"
+_URL = "https://127.0.0.1:6443"
+_NODE = "node1"
+_GPUS = "8"
+
+
+def start(bed):
+    if not all((_PROGRAMS / name).exists() for name in ("etcd", "kube-apiserver", "kubelet")):
+        unavailable(
+            f"Kubernetes is missing; install it with 'micromamba create -p {_PROGRAMS.parent} "
+            "-c conda-forge etcd kubernetes-client=1.34 kubernetes-node=1.34 "
+            "kubernetes-server=1.34'"
+        )
+    archive = pod_images.prepare(bed)
+    bed.variables["TEST_SERVER_ARCHIVE"] = str(images.archive())
+    bed.variables |= job_image.VARIABLES | {
+        "PATH": os.pathsep.join([str(_PROGRAMS), bed.variables["PATH"]]),
+        "KUBECONFIG": str(bed.folder / "kubeconfig"),
+        "KUBECACHEDIR": str(bed.folder / "kubectl"),
+        "TEST_KUBERNETES_URL": _URL,
+        "TEST_KUBERNETES_CA_FILE": str(bed.folder / "ca.crt"),
+    }
+    _make_credentials(bed)
+    _start_runtime(bed)
+    with ThreadPoolExecutor() as pool:
+        imported = pool.submit(pod_images.load, bed, archive)
+        _start_api(bed)
+        _start_controllers(bed)
+        _start_node(bed)
+        _start_proxy(bed)
+        imported.result()
+    # No pod is admitted, or can start, without these.
+    bed.until("kubectl", "get", "serviceaccount/default", "configmap/kube-root-ca.crt")
+
+
+def _make_credentials(bed):
+    """One certificate, an administrator's, serves every component."""
+    request = [program("openssl", "openssl"), "req", "-x509", "-noenc", "-newkey", "rsa:2048"]
+    authority = ["-subj", "/CN=authority", "-addext", "keyUsage=keyCertSign"]
+    bed.run(*request, *authority, "-keyout", "ca.key", "-out", "ca.crt")
+    admin = ["-subj", "/O=system:masters/CN=admin", "-CA", "ca.crt", "-CAkey", "ca.key"]
+    admin += ["-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+    admin += ["-addext", "basicConstraints=CA:FALSE"]
+    bed.run(*request, *admin, "-keyout", "admin.key", "-out", "admin.crt")
+    cluster = {"server": _URL, "certificate-authority": f"{bed.folder}/ca.crt"}
+    user = {"client-certificate": f"{bed.folder}/admin.crt"}
+    user["client-key"] = f"{bed.folder}/admin.key"
+    config = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": "gardu", "cluster": cluster}],
+        "users": [{"name": "admin", "user": user}],
+        "contexts": [{"name": "gardu", "context": {"cluster": "gardu", "user": "admin"}}],
+        "current-context": "gardu",
+    }
+    bed.write("kubeconfig", config)
+
+
+def _start_runtime(bed):
+    plugins = os.path.dirname(program("host-local", "containernetworking-plugins", _CNI_FOLDERS))
+    addresses = {"type": "host-local", "subnet": PODS, "dataDir": f"{bed.folder}/addresses"}
+    bridge = {"type": "bridge", "isDefaultGateway": True, "ipam": addresses}
+    network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [bridge]}
+    settings = f"""
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{pod_images.SANDBOX_IMAGE}"
+cni.conf_dir = "{bed.write("cni/pods.conflist", network).parent}"
+cni.bin_dir = "{plugins}"
+# Not every root may lower the score.
+restrict_oom_score_adj = true
+"""
+    bed.keep_writes_private("/var/lib")
+    containerd.start(bed, settings)
+
+
+def _start_api(bed):
+    bed.start("etcd", "etcd", "--data-dir=etcd", "--unsafe-no-fsync")
+    bed.start(
+        "api",
+        "kube-apiserver",
+        "--etcd-servers=http://127.0.0.1:2379",
+        "--bind-address=127.0.0.1",
+        f"--advertise-address={ADDRESS}",
+        f"--service-cluster-ip-range={_SERVICES}",
+        "--authorization-mode=RBAC",
+        "--client-ca-file=ca.crt",
+        "--tls-cert-file=admin.crt",
+        "--tls-private-key-file=admin.key",
+        "--kubelet-client-certificate=admin.crt",
+        "--kubelet-client-key=admin.key",
+        "--kubelet-preferred-address-types=InternalIP",
+        f"--service-account-issuer={_URL}",
+        "--service-account-key-file=admin.key",
+        "--service-account-signing-key-file=admin.key",
+    )
+    bed.until("kubectl", "get", "--raw=/readyz")
+
+
+def _start_controllers(bed):
+    alone = ["--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"]
+    bed.start("scheduler", "kube-scheduler", *alone)
+    bed.start(
+        "controllers",
+        "kube-controller-manager",
+        *alone,
+        "--root-ca-file=ca.crt",
+        "--service-account-private-key-file=admin.key",
+        f"--flex-volume-plugin-dir={bed.folder}/plugins",
+        "--node-monitor-period=1s",
+    )
+
+
+def _start_node(bed):
+    bed.keep_writes_private("/var/log")
+    # The kubelet does not start unless it reads these values, or can write them.
+    expected = {"vm/overcommit_memory": 1, "vm/panic_on_oom": 0}
+    expected |= {"kernel/panic": 10, "kernel/panic_on_oops": 1}
+    expected |= {"kernel/keys/root_maxkeys": 1_000_000, "kernel/keys/root_maxbytes": 25_000_000}
+    for name, value in expected.items():
+        bed.replace_file(f"/proc/sys/{name}", str(value))
+    settings = {
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "authentication": {"x509": {"clientCAFile": f"{bed.folder}/ca.crt"}},
+        "containerRuntimeEndpoint": f"unix://{containerd.SOCKET}",
+        "volumePluginDir": f"{bed.folder}/plugins",
+        "failCgroupV1": False,
+        "failSwapOn": False,
+        "oomScoreAdj": 0,
+        "resolvConf": "",
+        "nodeStatusUpdateFrequency": "1s",
+        # A nearly full disk must cost neither pods nor images, which cannot be pulled again.
+        "evictionHard": {"nodefs.available": "1Mi"},
+        "imageGCHighThresholdPercent": 100,
+    }
+    bed.start(
+        "kubelet",
+        "kubelet",
+        "--kubeconfig=kubeconfig",
+        f"--config={bed.write('kubelet.json', settings)}",
+        f"--root-dir={bed.folder}/kubelet",
+        f"--hostname-override={_NODE}",
+        f"--node-ip={ADDRESS}",
+    )
+    gpus = json.dumps({"status": {"capacity": {"nvidia.com/gpu": _GPUS}}})
+    bed.until("kubectl", "patch", "node", _NODE, "--subresource=status", "--patch", gpus)
+    taints_and_gpus = r"--output=jsonpath={.spec.taints}{.status.allocatable.nvidia\.com/gpu}"
+    bed.until("kubectl", "get", "node", _NODE, taints_and_gpus, prints=_GPUS)
+
+
+def _start_proxy(bed):
+    """So that a Service's address leads to its pods."""
+    program("iptables", "iptables", SBIN)
+    bed.run("ip", "route", "add", _SERVICES, "dev", "lo", "src", ADDRESS)
+    # The zeros leave the kernel's settings alone.
+    settings = ["--conntrack-max-per-core=0", "--oom-score-adj=0", f"--hostname-override={_NODE}"]
+    bed.start("proxy", "kube-proxy", "--kubeconfig=kubeconfig", *settings)

@@ -1,0 +1,274 @@
+"""What every provider has to do, and then what is special to each."""
+
+import json
+
+import pytest
+
+from tests.support.endpoints import chat, deploy_echo, openai_client
+from tests.support.jobs import await_log, log_of, run
+from tests.support.processes import eventually, gardu
+from tests.support.stacks import CREDIT_IDR, PRICE_IDR
+from tests.testbeds.commands import run as call
+from tests.worker.providers.rigs import ssh_servers
+
+ALL_REDUCE = """
+import os, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.tensor([dist.get_rank() + 1])
+dist.all_reduce(total)
+open(os.environ["GARDU_OUTPUT_DIR"] + "/sum", "w").write(str(total.item()))
+dist.destroy_process_group()
+"""
+
+
+def test_a_two_node_job_outlives_the_workers_death_and_runs_to_its_bill(site, tmp_path):
+    gate, client = tmp_path / "gate", site.customer()
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/sum.py").write_text(ALL_REDUCE)
+    spec = site.rig.held_up(gate)
+    site.admin.apply_pool(spec)
+    assert site.machine_ids() == []
+    code = client.upload_code(tmp_path / "code").id
+    job = client.submit({"command": f"{site.rig.torchrun} sum.py", "nodes": 2, "code": code})
+    wanted = 1 if site.rig.name in ("slurm", "kubernetes") else 2
+    made = eventually(lambda: len(ids := site.machine_ids()) == wanted and ids)
+    site.services["up"].kill()
+    site.start()
+    assert (client.job(job.id).state, site.machine_ids()) == ("provisioning", made)
+    gate.touch()
+
+    job = client.wait(job.id)
+    assert job.state == "succeeded", (job.reason, site.admin.pool("p"), log_of(client, job))
+    [attempt] = job.attempts
+    ran_seconds = (attempt.ended_at - attempt.started_at).total_seconds()
+    assert len(set(attempt.nodes)) == 2
+    assert 0 <= job.gpu_seconds / 2 - ran_seconds < 1
+    assert job.cost_idr == job.gpu_seconds * PRICE_IDR // 3600 > 0
+    assert client.wallet().available_idr == CREDIT_IDR - job.cost_idr
+    assert [file.read_text() for file in client.download(job.id, tmp_path / "out")] == ["3"]
+    site.await_empty()
+    for value in spec.get("credentials", {}).values():
+        stored = b"".join(file.read_bytes() for file in site.data_dir.glob("gardu.db*"))
+        assert value.strip()[-60:].encode() not in stored
+
+
+def test_a_cancel_during_provisioning_leaks_nothing(site, tmp_path):
+    site.admin.apply_pool(site.rig.held_up(tmp_path / "never"))
+    client = site.customer()
+    job = client.submit({"command": "true", "nodes": 2})
+    eventually(site.machine_ids)
+    assert client.cancel(job.id).state == "cancelled"
+    site.await_empty()
+    assert client.wallet().available_idr == CREDIT_IDR
+
+
+def test_a_node_that_never_comes_up_costs_nothing(site):
+    site.admin.apply_pool(site.rig.broken())
+    client = site.customer()
+    job, _ = run(client, "true")
+    assert (job.state, job.reason.code, job.cost_idr) == ("failed", "provision_failed", 0)
+    assert client.wallet().available_idr == CREDIT_IDR
+    said = {"ssh": "no driver", "slurm": "no driver", "kubernetes": "ImagePullBackOff"}
+    assert (why := said.get(site.rig.name, "within 3s")) in site.admin.pool("p").last_error
+    assert why not in job.reason.message
+    site.await_empty()
+
+
+def test_the_sweep_ends_a_stray_of_ours_and_never_anothers(site, tmp_path):
+    spec = site.rig.held_up(tmp_path / "never")
+    site.admin.apply_pool(spec | {"max_nodes": 0})
+    site.clear()
+    [(mark,)] = site.query("SELECT mark FROM installation")
+    provider = site.provider(spec)
+    ours, theirs = (site.order(f"gardu-{m}-0123456789", n) for n, m in enumerate([mark, "0" * 8]))
+    for order in (ours, theirs, ours):
+        provider.create(order)
+    assert site.machine_ids() == sorted([ours.machine.id, theirs.machine.id])
+    site.admin.apply_pool(spec)
+    eventually(lambda: ours.machine.id not in site.machine_ids())
+    site.clear()
+    assert site.machine_ids() == [theirs.machine.id]
+    for order in (theirs, theirs, ours):
+        provider.destroy(order.machine)
+    eventually(lambda: not site.machine_ids())
+
+
+@pytest.mark.provider("ssh")
+def test_a_host_with_another_key_is_sent_nothing_and_the_next_is_used(site):
+    spec, servers = site.rig.pool(min_nodes=1), site.rig.servers
+    spec["ssh"]["hosts"][0]["host_key"] = servers[1].host["host_key"]
+    accepted = servers[0].service.log_file.read_text().count("Accepted")
+    site.admin.apply_pool(spec)
+    eventually(lambda: site.node_states()["host-1"] == "ready")
+    assert "does not have the host_key" in site.admin.node("host-0").reason
+    assert servers[0].service.log_file.read_text().count("Accepted") == accepted
+    site.admin.apply_pool(site.rig.pool())
+
+
+@pytest.mark.provider("ec2")
+def test_an_instance_is_in_jakarta_with_its_metadata_kept_from_containers(site, tmp_path):
+    site.admin.apply_pool(site.rig.held_up(tmp_path / "never") | {"min_nodes": 1})
+    eventually(site.machine_ids)
+    [instance] = [found for found in site.rig.instances() if found["State"]["Name"] == "running"]
+    options = instance["MetadataOptions"]
+    assert instance["Placement"]["AvailabilityZone"].startswith("ap-southeast-3")
+    assert (options["HttpTokens"], options["HttpPutResponseHopLimit"]) == ("required", 1)
+    [volume] = site.rig.client.describe_volumes(
+        VolumeIds=[instance["BlockDeviceMappings"][0]["Ebs"]["VolumeId"]]
+    )["Volumes"]
+    assert (volume["Size"], volume["Encrypted"]) == (100, True)
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_a_job_cannot_reach_its_agent_or_the_engine_and_keeps_its_checkpoints(site):
+    site.admin.apply_pool(site.rig.pool())
+    look = """
+        set +e +o pipefail  # What it looks for must be missing.
+        [ $GARDU_ATTEMPT = 2 ] || { echo kept >$GARDU_CHECKPOINT_DIR/x; exit 1; }
+        cat $GARDU_CHECKPOINT_DIR/x
+        echo "user $(id -u), siblings $(ls $GARDU_CHECKPOINT_DIR/.. | grep -c job_)"
+        cat /var/lib/gardu-agent/credential /tmp/*/credential /proc/*/environ 2>/dev/null |
+            grep -ac -e node_ -e join_
+        ls -d /run/munge /var/run/secrets 2>/dev/null | wc -l
+    """
+    job, log = run(site.customer(), look, retries=1)
+    siblings = int(site.rig.name == "kubernetes")  # Its own.
+    assert job.state == "succeeded", job.reason
+    assert log.splitlines()[-4:] == ["kept", f"user 61000, siblings {siblings}", "0", "0"]
+    assert len({attempt.nodes[0] for attempt in job.attempts}) == 2
+    site.await_empty()
+    assert site.query("SELECT 1 FROM nodes WHERE credential_hash IS NOT NULL") == []
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_a_job_gets_its_volume_and_an_earlier_jobs_checkpoints(site):
+    site.admin.apply_pool(site.rig.pool())
+    client = site.customer()
+    client.volumes.create("data")
+    leave = "echo volume >$GARDU_VOLUME_DATA/x; echo checkpoint >$GARDU_CHECKPOINT_DIR/x"
+    first, _ = run(client, leave, volumes=["data"])
+    look = "cat $GARDU_VOLUME_DATA/x $GARDU_RESUME_DIR/x"
+    _, log = run(client, look, volumes=["data"], resume_from=first.id)
+    assert log.splitlines()[-2:] == ["volume", "checkpoint"]
+
+
+@pytest.mark.provider("kubernetes")
+def test_erasure_reaches_the_shared_claim_and_the_hosts_caches(site, tmp_path):
+    site.admin.apply_pool(site.rig.pool(cache_dir=str(tmp_path / "cache")))
+    client = site.customer()
+    job, _ = run(client, "echo secret >$GARDU_CHECKPOINT_DIR/x")
+    site.await_empty()
+    shared, cache = site.rig.shared, tmp_path / "cache"
+    own = [shared / "checkpoints" / job.id, shared / "packages" / client.org_id]
+    own.append(cache / client.org_id)
+    assert all(folder.exists() for folder in own)
+    others = [folder.with_name("another") for folder in own]
+    for folder in others:
+        folder.mkdir()
+    erased = gardu("admin", "erase-org", client.org_id, "--yes", "--data-dir", site.data_dir)
+    assert erased.returncode == 0, erased.stderr
+    eventually(lambda: not site.query("SELECT 1 FROM pool_leftovers WHERE erased_at"), "erasure")
+    assert [folder.exists() for folder in (*own, *others)] == [False] * 3 + [True] * 3
+
+
+@pytest.mark.provider("slurm")
+def test_a_gang_is_one_allocation_with_gres_and_its_end_is_the_platforms_fault(site):
+    [login], credentials = ssh_servers(site.rig, 1)
+    (login.home / ".bashrc").write_text(call("sh", "-c", "export -p | grep SLURM_CONF").stdout)
+    spec = site.rig.pool(credentials=credentials)
+    spec["slurm"]["login"] = login.host
+    site.admin.apply_pool(spec)
+    client = site.customer()
+    job = client.submit(
+        {"command": "echo up; sleep 600", "nodes": 2, "gpus_per_node": 3, "max_runtime": "1h"}
+    )
+    await_log(client, job, "up", 2)
+    [line] = call("squeue", "--noheader", "--format=%i %D %b %l").stdout.splitlines()
+    assert line.split()[1:] == ["2", "gres:gpu:3", "10:01:00"]
+    call("scancel", line.split()[0])
+    job = client.wait(job.id)
+    assert (job.reason.code, job.refunded_idr) == ("node_lost", job.cost_idr)
+    site.await_empty()
+
+
+@pytest.mark.provider("kubernetes")
+def test_a_gang_that_is_partly_placed_is_released_and_waits(site):
+    site.admin.apply_pool(site.rig.changed(gang_timeout=1))
+    client = site.customer()
+    job = client.submit({"command": "true", "nodes": 2, "gpus_per_node": 5})
+
+    def pods():
+        return json.loads(site.rig.ask("get", "pods", "-ojson"))["items"]
+
+    first = eventually(lambda: len(found := pods()) == 2 and found)
+    limits = [pod["spec"]["containers"][0]["resources"]["limits"] for pod in first]
+    assert limits == [{"nvidia.com/gpu": "5"}] * 2
+    eventually(lambda: client.job(job.id).attempts[0].reason)
+    names = {pod["metadata"]["name"] for pod in first}
+    eventually(lambda: not names & {pod["metadata"]["name"] for pod in pods()})
+    waiting = client.job(job.id)
+    assert waiting.state in ("queued", "provisioning")
+    assert (waiting.attempts[0].reason.code, waiting.cost_idr) == ("no_capacity", 0)
+    assert "only 1 of its 2 pods" in site.admin.pool("p").last_error
+    client.cancel(job.id)
+    site.await_empty()
+
+
+@pytest.mark.provider("kubernetes")
+def test_a_customers_image_needs_the_operators_leave_and_its_failure_is_the_jobs(site):
+    site.admin.apply_pool(site.rig.pool())
+    client, spec = site.customer(), {"command": "true", "image": "127.0.0.1:1/absent"}
+    with pytest.raises(Exception, match="no cpu node runs containers"):
+        client.submit(spec)
+    site.admin.apply_pool(site.rig.changed(customer_images=True))
+    assert client.wait(client.submit(spec).id).reason.code == "image_error"
+
+
+@pytest.mark.provider("kubernetes")
+def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(site):
+    site.admin.apply_pool(site.rig.pool())
+    client = site.customer()
+    refused, _ = run(client, "true", requirements=["./mine"])
+    assert (refused.reason.code, refused.cost_idr) == ("requirements_failed", 0)
+    logs = [run(client, "python -c 'import numpy'", requirements=["numpy"])[1] for _ in range(2)]
+    assert [log.split()[-1] for log in logs] == ["installed.", "cached."]
+
+
+@pytest.mark.provider("slurm")
+def test_a_job_past_the_partitions_time_limit_fails_at_once(site):
+    site.admin.apply_pool(site.rig.pool())
+    call("scontrol", "update", "PartitionName=gpu", "MaxTime=60")
+    try:
+        job, _ = run(site.customer(), "true", max_runtime="2h")
+    finally:
+        call("scontrol", "update", "PartitionName=gpu", "MaxTime=UNLIMITED")
+    assert (job.reason.code, "PartitionTimeLimit" in job.reason.message) == ("unschedulable", True)
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_the_engine_names_its_host_and_keeps_off_one_that_is_cordoned(site):
+    site.admin.apply_pool(site.rig.pool())
+    client, hosts = site.customer(), []
+    for cordoned in "{}", '{"node1": "broken"}':
+        site.query(f"UPDATE pools SET cordoned_hosts = '{cordoned}'")
+        job = client.submit({"command": "echo up; sleep 600"})
+        if hosts and site.rig.name == "kubernetes":  # It has no other.
+            eventually(lambda: "node affinity" in site.rig.ask("get", "pods", "-ojson"))
+        else:
+            await_log(client, job, "up")
+            hosts += site.query("SELECT host FROM nodes WHERE host IS NOT NULL")
+        client.cancel(job.id)
+        site.await_empty()
+    assert hosts == [("node1",), ("node2",)][: 1 + (site.rig.name == "slurm")]
+
+
+@pytest.mark.provider("slurm", "kubernetes")
+def test_a_first_request_brings_up_a_node_and_a_replica(site):
+    site.admin.apply_pool(site.rig.pool())
+    client = site.customer()
+    deploy_echo(client, min_replicas=0)
+    answer = chat(openai_client(site.url, client.key))
+    assert answer.choices[0].message.content == "0 1 2 "
+    client.endpoints.delete("echo")
+    assert client.wait(answer.id).cost_idr > 0
+    site.await_empty()
