@@ -18,8 +18,8 @@ import psutil
 from sqlalchemy import text
 
 from gardu import service_log
-from gardu_server.app.schema import metadata, open_platform
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import metadata, open_platform
 from tests.support.money import run, wib
 from tests.support.servers import Postgres, Redis
 from tests.support.stacks import Stack

@@ -14,9 +14,9 @@ from pathlib import Path
 from sqlalchemy import text
 
 from gardu import service_log
-from gardu_server.app.schema import metadata, open_platform
 from gardu_server.core.settings import Settings
 from gardu_server.jobs import logs
+from gardu_server.ops.schema import metadata, open_platform
 from tests.support.chromium import chromium, new_tab
 from tests.support.dashboard import furnished, operators_link, paths_of, signed_in
 from tests.support.servers import Postgres

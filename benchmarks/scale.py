@@ -28,9 +28,9 @@ from benchmarks.dashboard import copy_job
 from benchmarks.versus_slurm import CREDIT_IDR, SET_UPS, platform
 from gardu import service_log
 from gardu.protocol.agent import Phase
-from gardu_server.app.schema import open_platform
 from gardu_server.core.settings import Settings
 from gardu_server.jobs.scheduling.service import schedule
+from gardu_server.ops.schema import open_platform
 from tests.support.jobs import run
 from tests.support.money import run as run_scripted
 from tests.support.processes import clean_env, eventually

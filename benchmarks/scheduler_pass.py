@@ -18,17 +18,17 @@ from pathlib import Path
 
 from gardu import JobSpec, service_log
 from gardu.protocol.agent import Wiring
-from gardu_server.app.schema import open_platform
 from gardu_server.core.process import tune_the_interpreter
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import inventory
+from gardu_server.fleet.bitsets import numbers_in
+from gardu_server.fleet.topology import Fleet
 from gardu_server.jobs import admission, attempts, queue
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.scheduling import snapshot_reader
-from gardu_server.jobs.scheduling.policy.bits import numbers_in
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
-from gardu_server.jobs.scheduling.policy.topology import Fleet
+from gardu_server.ops.schema import open_platform
 from tests.support.servers import Postgres
 from tests.support.snapshots import DAY, HOUR, NOW, hosts, job, snapshot
 from tests.support.world import Node, World

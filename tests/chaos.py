@@ -12,8 +12,8 @@ from pathlib import Path
 
 from gardu import ServerUnreachable
 from gardu.models import FINAL_STATES
-from gardu_server.app.schema import open_platform
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import open_platform
 from tests.support.invariants import assert_nothing_leaks
 from tests.support.processes import eventually
 from tests.support.servers import Postgres

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 from sqlalchemy import create_engine
 
-from gardu_server.app.schema import open_platform
 from gardu_server.core import engines
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import open_platform
 from tests.support.processes import ROOT
 from tests.support.servers import Postgres
 from tests.support.world import World

@@ -8,8 +8,8 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-from gardu_server.app.schema import open_platform
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import open_platform
 from tests.support.chromium import DESKTOP, PHONE
 from tests.support.dashboard import HOSTILE, furnished, give_address, operators_link, paths_of
 from tests.support.world import World

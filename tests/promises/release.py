@@ -9,11 +9,11 @@ from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
-from gardu_server.app.schema import open_platform
 from gardu_server.core.settings import Settings
 from gardu_server.identity.login import passwords
 from gardu_server.jobs import log_archive
 from gardu_server.ops.backup import backups
+from gardu_server.ops.schema import open_platform
 from tests.promises import surface
 from tests.support.dashboard import PASSWORD, add_person, furnished
 

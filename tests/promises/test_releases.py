@@ -11,11 +11,11 @@ from datetime import datetime
 
 import pytest
 
-from gardu_server.app.schema import open_platform
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.settings import Settings
 from gardu_server.ops import key_rotation
 from gardu_server.ops.backup import backups, holds
+from gardu_server.ops.schema import open_platform
 from tests.promises import breaks, surface
 from tests.promises.release import RELEASES, content_of, read
 from tests.support.dashboard import PATIENT, Browser

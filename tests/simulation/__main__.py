@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from gardu_server.app.schema import open_platform
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import open_platform
 from tests.simulation.simulation import MOUNTS, Simulation
 
 parser = argparse.ArgumentParser(description=__doc__)

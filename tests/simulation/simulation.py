@@ -12,8 +12,8 @@ import structlog
 from sqlalchemy import event, text
 
 from gardu.models import FINAL_STATES
+from gardu_server.app.metering import meter_due
 from gardu_server.billing.metering import refunds
-from gardu_server.billing.metering.service import meter_due
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx

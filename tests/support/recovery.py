@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 from sqlalchemy import select
 
-from gardu_server.app.schema import metadata
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.identity import keys
 from gardu_server.ops.backup import recovery
+from gardu_server.ops.schema import metadata
 from tests.support.world import World
 
 # For what is about SQLite's file, or about the store alone.

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.fleet.bitsets import mask_of, numbers_in
+from gardu_server.fleet.topology import Fleet, Host, Shape
 from gardu_server.jobs.scheduling.policy.plan import plan
 from gardu_server.jobs.scheduling.policy.snapshot import (
     UNKNOWN,
@@ -12,7 +13,6 @@ from gardu_server.jobs.scheduling.policy.snapshot import (
     Running,
     Snapshot,
 )
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Host, Shape
 
 NOW = 10**6
 HOUR, DAY = 3600, 86400

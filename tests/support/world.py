@@ -19,10 +19,10 @@ from gardu.protocol.agent import (
     Report,
     Round,
 )
+from gardu_server.app.metering import keep_accounts, meter_due
 from gardu_server.app.server import listen, serving
 from gardu_server.billing import credits, journal, prices, standing
 from gardu_server.billing.metering import runway
-from gardu_server.billing.metering.service import keep_accounts, meter_due
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret

@@ -12,10 +12,9 @@ from gardu.errors import GarduError
 from gardu.files.private import write_private
 from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE
-from gardu_server.app.schema import prepare_data_dir
+from gardu_server.app import metering
 from gardu_server.app.server import listen, serving
 from gardu_server.billing import credits, prices
-from gardu_server.billing.metering import service as metering
 from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
@@ -28,6 +27,7 @@ from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops.backup import recovery
 from gardu_server.ops.monitoring.gauges import Gauges
 from gardu_server.ops.monitoring.listener import listening
+from gardu_server.ops.schema import prepare_data_dir
 from gardu_worker import local_pool, service
 
 DEMO_CREDIT_IDR = 10_000_000

@@ -42,8 +42,8 @@ def opened(
     extras.require("server")
     tune_the_interpreter()
     from gardu import service_log
-    from gardu_server.app.schema import open_platform
     from gardu_server.core.settings import load_settings
+    from gardu_server.ops.schema import open_platform
 
     settings = load_settings(**flags)
     if needs_redis and not settings.redis_url:
@@ -70,11 +70,11 @@ def api(
         database_url=database_url,
         redis_url=redis_url,
     ) as platform:
-        from gardu_server.app.schema import prepare_data_dir
         from gardu_server.app.server import listen, serving
         from gardu_server.ops.backup import recovery
         from gardu_server.ops.monitoring.gauges import Gauges
         from gardu_server.ops.monitoring.listener import listening
+        from gardu_server.ops.schema import prepare_data_dir
 
         prepare_data_dir(platform.settings.data_dir)
         with (
@@ -94,7 +94,7 @@ def metering(
     with opened(
         is_service=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
     ) as platform:
-        from gardu_server.billing.metering import service
+        from gardu_server.app import metering as service
         from gardu_server.ops.backup import recovery
         from gardu_server.ops.monitoring.listener import listening
 

@@ -1,6 +1,7 @@
 """Refusals that a caller can act on. The API turns each into an RFC 9457 problem."""
 
 from gardu.errors import ApiError
+from gardu.messages import Message, verbatim
 
 
 class Refusal(ApiError):
@@ -8,8 +9,10 @@ class Refusal(ApiError):
     CODE: str
     RETRY_SECONDS: int | None = None
 
-    def __init__(self, detail: str, *, code: str | None = None) -> None:
-        super().__init__(self.STATUS, code or self.CODE, detail)
+    def __init__(self, message: Message | str, *, code: str | None = None) -> None:
+        self.message = verbatim(message) if isinstance(message, str) else message
+        super().__init__(self.STATUS, code or self.CODE, str(message))
+        self.args = (self.message,)
 
 
 class Unauthenticated(Refusal):
@@ -39,10 +42,8 @@ class QuotaExceeded(Refusal):
 class NotFound(Refusal):
     STATUS, CODE = 404, "not_found"
 
-    def __init__(self, noun: str) -> None:
-        super().__init__(
-            f"No such {noun}. Check the id, and that your key is for its organisation."
-        )
+    def __init__(self, noun: Message | str) -> None:
+        super().__init__(Message("common.not_found", noun=noun))
 
 
 class Conflict(Refusal):
@@ -68,7 +69,7 @@ class Unavailable(Refusal):
 class Invalid(Refusal):
     STATUS, CODE = 422, "invalid"
 
-    def __init__(self, field: str, message: str, *, code: str | None = None) -> None:
-        super().__init__(f"{field}: {message}", code=code)
+    def __init__(self, field: str, problem: Message | str, *, code: str | None = None) -> None:
+        super().__init__(Message("common.field_problem", field=field, problem=problem), code=code)
         self.field = field
-        self.message = message
+        self.problem = verbatim(problem) if isinstance(problem, str) else problem

@@ -1,10 +1,13 @@
 """The base of every table."""
 
+import json
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar
 
 from sqlalchemy import JSON, BigInteger, DateTime, Dialect, MetaData, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, mapped_column
+
+from gardu.messages import Message
 
 
 class UtcDateTime(TypeDecorator[datetime]):
@@ -18,6 +21,19 @@ class UtcDateTime(TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
+
+
+class MessageText(TypeDecorator[Message]):
+    """A message's code and parameters, as JSON in a text column."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Message | None, dialect: Dialect) -> str | None:
+        return None if value is None else json.dumps(value.to_json())
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Message | None:
+        return None if value is None else Message.from_json(json.loads(value))
 
 
 Key = Annotated[str, mapped_column(primary_key=True)]
@@ -34,4 +50,9 @@ class Table(DeclarativeBase):
             "ck": "ck_%(table_name)s_%(constraint_name)s",
         }
     )
-    type_annotation_map: ClassVar = {str: Text, int: BigInteger, datetime: UtcDateTime}
+    type_annotation_map: ClassVar = {
+        str: Text,
+        int: BigInteger,
+        datetime: UtcDateTime,
+        Message: MessageText,
+    }

@@ -10,8 +10,8 @@ from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.models import Node, Pool
+from gardu_server.fleet.topology import LEVEL_NAMES, Shape
 from gardu_server.jobs.scheduling.policy.board import View
-from gardu_server.jobs.scheduling.policy.topology import LEVEL_NAMES, Shape
 
 _KIND = (
     *(Node.gpu_type, Node.region, Node.fabric, Node.gpus, Node.takes_images),

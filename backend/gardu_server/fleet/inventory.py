@@ -8,11 +8,10 @@ from typing import NamedTuple
 from sqlalchemy import Executable, bindparam, func, select
 
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import nodes
+from gardu_server.fleet import nodes, power
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
-from gardu_server.jobs.scheduling.policy import power
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Host, Links
+from gardu_server.fleet.topology import Fleet, Host, Links
 
 COUNTS = (
     Node.state != NodeState.REMOVED,

@@ -12,8 +12,8 @@ from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
+from gardu_server.fleet.topology import ANY_MOUNT
 from gardu_server.identity.audit import service as audit
-from gardu_server.jobs.scheduling.policy.topology import ANY_MOUNT
 
 
 class NodeState(StrEnum):

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from gardu.models import FieldProblem, Problem
 from gardu.spec.fields import explain
 from gardu_server.core.errors import Invalid, Refusal, Unavailable
+from gardu_server.core.translation import translate
 
 log = structlog.get_logger()
 
@@ -46,10 +47,12 @@ def _problem(
 
 
 def of_refusal(error: Refusal) -> Response:
-    errors = [FieldProblem.model_validate(error)] if isinstance(error, Invalid) else []
+    errors = []
+    if isinstance(error, Invalid):
+        errors = [FieldProblem(field=error.field, message=translate(error.problem))]
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     headers |= {"Retry-After": str(error.RETRY_SECONDS)} if error.RETRY_SECONDS else {}
-    return _problem(error.status, error.code, error.detail, errors, headers)
+    return _problem(error.status, error.code, translate(error.message), errors, headers)
 
 
 def of_lost_database(error: Exception) -> Response:

@@ -23,6 +23,7 @@ from gardu_server.billing.quotas import shares
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import fitting, inventory
+from gardu_server.fleet.topology import Shape
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org, scoped
 from gardu_server.identity.secrets import service as secrets
@@ -30,7 +31,6 @@ from gardu_server.jobs import dependencies, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.planner import recipe_jobs
 from gardu_server.jobs.reservations import calendar
-from gardu_server.jobs.scheduling.policy.topology import Shape
 from gardu_server.storage import code
 from gardu_server.storage.volumes import checkpoints, lookup
 
@@ -169,7 +169,7 @@ def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
     except Invalid as error:
         if error.field != "region" or not (spec.volumes or spec.resume_from):
             raise
-        message = f"{error.message}, and the job's data never leaves {spec.region}"
+        message = f"{error.problem}, and the job's data never leaves {spec.region}"
         raise Invalid("region", message, code="wrong_region") from None
     if SLICE_MARK in shape.gpu_type and (shape.gpus_per_node > 1 or spec.exclusive):
         field = "exclusive" if spec.exclusive else "gpus_per_node"

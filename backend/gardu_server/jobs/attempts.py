@@ -12,12 +12,12 @@ from gardu_server.core import bus, metrics, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes
+from gardu_server.fleet.topology import ANY_MOUNT, has_mount
 from gardu_server.identity.permissions import get_locked
 from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs import endings, logs, outcomes, states, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
-from gardu_server.jobs.scheduling.policy.topology import ANY_MOUNT, has_mount
 from gardu_server.storage.volumes import checkpoints, lookup
 
 COLLECT_TIMEOUT = "collect_timeout"

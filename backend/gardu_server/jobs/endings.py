@@ -8,10 +8,10 @@ from gardu.money import format_idr
 from gardu_server.billing.metering import meters, refunds
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory, orders
+from gardu_server.fleet.topology import ANY_MOUNT
 from gardu_server.jobs import outcomes, states, undelivered
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
-from gardu_server.jobs.scheduling.policy.topology import ANY_MOUNT
 from gardu_server.storage.volumes import checkpoints
 
 _FIRST_BACKOFF_SECONDS = 10

@@ -6,10 +6,10 @@ from typing import Any
 from sqlalchemy import Column, select, update
 
 from gardu.errors import GarduError
-from gardu_server.app.schema import metadata
 from gardu_server.core import vault
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import metadata
 
 # Each with the owner that its values were sealed for.
 OWNERS = {

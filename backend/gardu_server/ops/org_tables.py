@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Table, select
 
 from gardu.spec.job import JobSpec
-from gardu_server.app.schema import metadata
+from gardu_server.ops.schema import metadata
 
 ERASED = "erased"
 # The books, which tax law keeps, and figures that hold nobody's words.

@@ -9,7 +9,6 @@ from pydantic_core import to_json
 from sqlalchemy import delete, select, update
 
 from gardu.money import format_idr
-from gardu_server.app.schema import metadata
 from gardu_server.billing import standing, wallets
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
@@ -23,6 +22,7 @@ from gardu_server.jobs import service as jobs
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.ops import org_tables
+from gardu_server.ops.schema import metadata
 from gardu_server.serving import service as serving
 from gardu_server.storage import stores
 from gardu_server.storage.volumes import billing as storage_billing

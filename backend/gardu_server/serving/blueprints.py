@@ -51,7 +51,7 @@ def draw(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Bluepri
     try:
         offer = admission.check(tx, org_id, job)
     except Invalid as error:
-        raise Invalid(error.field.removeprefix("recipe."), error.message, code=error.code) from None
+        raise Invalid(error.field.removeprefix("recipe."), error.problem, code=error.code) from None
     job = ReplicaSpec.model_construct(**dict(offer.spec))
     spec = _filled(spec, job, weights)
     if spec.model:

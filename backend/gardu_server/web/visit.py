@@ -39,7 +39,7 @@ def problem_of(error: Exception) -> Problem:
     if isinstance(error, ValidationError):
         return Problem(422, {".".join(path): text for path, text in map(explain, error.errors())})
     if field := getattr(error, "field", None):
-        text = error.message if isinstance(error, Invalid) else str(error).partition(": ")[2]
+        text = str(error.problem) if isinstance(error, Invalid) else str(error).partition(": ")[2]
         return Problem(422, {field: text})
     return Problem(error.status if isinstance(error, ApiError) else 422, {"": str(error)})
 

@@ -26,7 +26,7 @@ from gardu.cli import (
 # These modules import only Typer until one of their commands runs, so they load without extras.
 _SERVICE_COMMANDS = (
     "gardu_server.app.cli",
-    "gardu_server.ops.cli",
+    "gardu_server.app.data_cli",
     "gardu_worker.cli",
     "gardu_agent.cli",
 )

@@ -3,10 +3,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from gardu.messages import Language as Language
 from gardu.models._base import Answer
 from gardu.models._billing import UsageGroup
 
-Language = Literal["id", "en"]
 BuyerType = Literal["regular", "government", "collector"]
 PaymentMethod = Literal["bank_transfer", "gateway", "qris", "virtual_account", "e_wallet"]
 TopUpState = Literal["pending", "paid", "cancelled", "expired", "reversed"]

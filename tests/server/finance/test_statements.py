@@ -8,8 +8,8 @@ from datetime import timedelta
 import pytest
 
 from gardu import ApiError
+from gardu_server.app.metering import keep_accounts
 from gardu_server.billing import credits, prices
-from gardu_server.billing.metering.service import keep_accounts
 from gardu_server.core.errors import Refusal
 from gardu_server.core.months import month_of
 from gardu_server.core.paging import Window

@@ -3,9 +3,9 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import select
 
-from gardu_server.app.schema import metadata
 from gardu_server.core.errors import Conflict
 from gardu_server.identity import keys
+from gardu_server.ops.schema import metadata
 
 
 def member_of(world, customer, role):

@@ -2,9 +2,9 @@ import pytest
 from sqlalchemy import text
 
 from gardu import ApiError
-from gardu_server.app.schema import metadata
 from gardu_server.core import vault
 from gardu_server.core.settings import Settings
+from gardu_server.ops.schema import metadata
 
 
 def put(customer, name, value):

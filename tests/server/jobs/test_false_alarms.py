@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import text
 
-from gardu_server.app.schema import open_platform
 from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.settings import Settings
 from gardu_server.ops.backup import history, recovery
+from gardu_server.ops.schema import open_platform
 from tests.support.recovery import column, on_sqlite, pay, reopen, works
 from tests.support.servers import Postgres
 from tests.support.world import World

@@ -14,7 +14,6 @@ from websockets.sync.client import connect
 
 from gardu import GarduError
 from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE
-from gardu_server.app.schema import metadata, open_platform
 from gardu_server.core import vault
 from gardu_server.core.errors import Conflict
 from gardu_server.core.settings import Settings
@@ -22,6 +21,7 @@ from gardu_server.identity import keys
 from gardu_server.jobs import log_archive
 from gardu_server.ops import key_rotation, org_tables, privacy
 from gardu_server.ops.backup import backups
+from gardu_server.ops.schema import metadata, open_platform
 from gardu_server.serving.controller import Controller
 from tests.support.dashboard import add_person, furnished
 from tests.support.money import run

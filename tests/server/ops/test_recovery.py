@@ -10,7 +10,6 @@ from sqlalchemy import text
 
 from gardu import GarduError
 from gardu.protocol.agent import Join
-from gardu_server.app.schema import open_platform
 from gardu_server.billing import standing
 from gardu_server.core.errors import Conflict, Unauthenticated, Unavailable
 from gardu_server.core.recovery import journal, timelines, unconfirmed
@@ -24,6 +23,7 @@ from gardu_server.identity.secrets import service as secrets
 from gardu_server.notifications import webhook_sender, webhooks
 from gardu_server.ops import privacy
 from gardu_server.ops.backup import backups, holds, recovery
+from gardu_server.ops.schema import open_platform
 from gardu_worker import service as worker
 from tests.support.cloud import Cloud
 from tests.support.dashboard import add_person

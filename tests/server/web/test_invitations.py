@@ -8,11 +8,11 @@ import pytest
 from alembic import command
 from sqlalchemy import text
 
-from gardu_server.app.schema import alembic_config
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.identity import accounts
 from gardu_server.identity.login import emails, links, passwords
+from gardu_server.ops.schema import alembic_config
 from tests.support.dashboard import PASSWORD, Browser, add_person, give_address, printed_links
 from tests.support.processes import eventually
 from tests.support.smtp import Inbox

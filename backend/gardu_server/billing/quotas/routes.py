@@ -2,11 +2,11 @@ from gardu.models import Page, Quota, QuotaRequest
 from gardu.spec.fields import Count, Gigabytes, Hours, Input
 from gardu_server.billing.metering.routes import DecisionIn
 from gardu_server.billing.quotas import requests, service, shares
-from gardu_server.billing.quotas.overview import overview
 from gardu_server.http.idempotency import IdempotencyKey
 from gardu_server.http.routing import Paged, Server, page
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
+from gardu_server.jobs.quota_overview import overview
 
 router = customer_router("quotas")
 admin = admin_router()

@@ -9,10 +9,10 @@ from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
+from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.identity.permissions import scoped
 from gardu_server.jobs.reservations.models import Reservation
 from gardu_server.jobs.scheduling.policy import snapshot
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Shape
 
 _LIVE = (
     select(Reservation)

@@ -7,15 +7,15 @@ from gardu_server.core import leases
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
+from gardu_server.fleet.bitsets import mask_of, numbers_in
+from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.identity.audit import service as audit
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations.models import Reservation
 from gardu_server.jobs.scheduling import job_reader
 from gardu_server.jobs.scheduling.policy import booking
-from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
 from gardu_server.jobs.scheduling.policy.snapshot import Reservation as Booked
 from gardu_server.jobs.scheduling.policy.snapshot import Running
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Shape
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from sqlalchemy import Select, select
 from gardu_server.billing.metering import rules
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
+from gardu_server.fleet.bitsets import mask_of, numbers_in
+from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, Sweep
 from gardu_server.jobs.queue import SWEEP_LIMIT, Standing
-from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Shape
 
 # Plain columns: making objects of 10,000 rows would take longer than the plan itself.
 _SHAPE = (

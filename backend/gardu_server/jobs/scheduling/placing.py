@@ -12,11 +12,11 @@ from gardu_server.core import bus
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
+from gardu_server.fleet.bitsets import numbers_in
 from gardu_server.jobs import attempts, queue
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.scheduling import job_reader, snapshot_reader
 from gardu_server.jobs.scheduling.policy import budgets
-from gardu_server.jobs.scheduling.policy.bits import numbers_in
 from gardu_server.jobs.scheduling.policy.snapshot import Place, Snapshot
 
 _PAUSE_AFTER_ERROR = timedelta(seconds=10)

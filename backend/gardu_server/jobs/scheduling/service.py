@@ -11,13 +11,13 @@ from gardu_server.core import bus, metrics
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform
+from gardu_server.fleet.topology import LEVEL_NAMES, Shape
 from gardu_server.jobs import attempts, outcomes, queue
 from gardu_server.jobs.reservations import calendar, seating
 from gardu_server.jobs.scheduling import job_reader, placing, snapshot_reader
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
 from gardu_server.jobs.scheduling.policy.snapshot import Cause, Plan, Snapshot, Why
-from gardu_server.jobs.scheduling.policy.topology import LEVEL_NAMES, Shape
 
 _LEADER_TERM_SECONDS = 5
 # More is left to a pass that follows at once, on a fresh snapshot and a renewed lease.

@@ -22,7 +22,6 @@ from sqlalchemy import Table, delete, insert, select
 from gardu.errors import GarduError, InputError
 from gardu.files.private import write_private
 from gardu.models import BooksReport
-from gardu_server.app.schema import metadata, open_platform, prepare_data_dir
 from gardu_server.core import vault
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal, timelines
@@ -31,6 +30,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import key_rotation, privacy, reconciliation
 from gardu_server.ops.backup import objects, recovery
+from gardu_server.ops.schema import metadata, open_platform, prepare_data_dir
 
 _FORMAT = 1
 _MANIFEST = "backup.json"

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from sqlalchemy import Select, select
 
 from gardu.errors import InputError
-from gardu_server.app.schema import metadata
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.recovery.models import Unconfirmed
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import SYSTEM
+from gardu_server.ops.schema import metadata
 
 
 class Held(NamedTuple):

@@ -12,7 +12,6 @@ import structlog
 from sqlalchemy import func, select, update
 
 from gardu.errors import GarduError
-from gardu_server.app.schema import metadata
 from gardu_server.core import bus, leases
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.ids import new_id
@@ -24,6 +23,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.ops import privacy
 from gardu_server.ops.backup import history, holds, replay
 from gardu_server.ops.backup.history import Branch, History
+from gardu_server.ops.schema import metadata
 
 log = structlog.get_logger()
 

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from sqlalchemy import Table, delete, select, update
 
-from gardu_server.app.schema import metadata
 from gardu_server.billing import standing
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
@@ -17,6 +16,7 @@ from gardu_server.core.recovery.models import JournalEntry
 from gardu_server.fleet import upkeep
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import privacy
+from gardu_server.ops.schema import metadata
 
 
 def apply(tx: Tx, entries: Iterable[Entry]) -> None:

@@ -1,12 +1,12 @@
 from gardu_server.billing import journal
 from gardu_server.billing.chart import CHARGES, RETURNS, wallet_sign
 from gardu_server.billing.metering import runway, summaries
-from gardu_server.billing.quotas.overview import overview
 from gardu_server.core import months
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service as jobs
+from gardu_server.jobs.quota_overview import overview
 from gardu_server.web import charts
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import Visit

@@ -8,7 +8,6 @@ from starlette.responses import Response
 from gardu_server.billing import journal, prices, standing
 from gardu_server.billing.metering import refunds, runway, summaries
 from gardu_server.billing.quotas import requests
-from gardu_server.billing.quotas.overview import overview
 from gardu_server.core import months
 from gardu_server.core.paging import Rows, Window
 from gardu_server.core.platform import Tx
@@ -19,6 +18,7 @@ from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.login import invitations
 from gardu_server.identity.permissions import org_for_admin
+from gardu_server.jobs.quota_overview import overview
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models

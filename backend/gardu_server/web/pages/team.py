@@ -4,13 +4,13 @@ from typing import get_args
 
 from gardu.models import QuotaLimit
 from gardu_server.billing.quotas import requests
-from gardu_server.billing.quotas.overview import overview
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import Window
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Permission
+from gardu_server.jobs.quota_overview import overview
 from gardu_server.notifications import webhooks
 from gardu_server.web.serving import Shown, page
 from gardu_server.web.visit import Visit

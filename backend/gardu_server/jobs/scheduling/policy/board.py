@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats, Shape
+from gardu_server.fleet.bitsets import mask_of, numbers_in
+from gardu_server.fleet.topology import Fleet, Seats, Shape
 
 _HOSTS_COMPARED = 8
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
+from gardu_server.fleet.topology import Fleet, Seats, Shape
 from gardu_server.jobs.scheduling.policy.board import View
 from gardu_server.jobs.scheduling.policy.snapshot import Reservation, Running
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats, Shape
 
 
 def find(

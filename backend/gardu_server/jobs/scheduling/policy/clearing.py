@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from gardu_server.fleet.topology import Seats, Shape
 from gardu_server.jobs.scheduling.policy.board import Span
 from gardu_server.jobs.scheduling.policy.preemption import SpotJobs
 from gardu_server.jobs.scheduling.policy.rounds import Ground, Pass, Round
 from gardu_server.jobs.scheduling.policy.snapshot import Cause, Request, Running, Why
-from gardu_server.jobs.scheduling.policy.topology import Seats, Shape
 
 _MOST_PREEMPTING_JOBS = 8  # A pass that has stopped a job is followed by another at once.
 

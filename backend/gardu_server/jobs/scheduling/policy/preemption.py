@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gardu_server.jobs.scheduling.policy.bits import numbers_in
+from gardu_server.fleet.bitsets import numbers_in
+from gardu_server.fleet.topology import Fleet, Seats, Shape
 from gardu_server.jobs.scheduling.policy.board import View
 from gardu_server.jobs.scheduling.policy.snapshot import Running
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats, Shape
 
 
 class _Choice(NamedTuple):

@@ -7,10 +7,10 @@ from functools import cached_property
 from heapq import merge
 from operator import itemgetter
 
-from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.fleet.bitsets import mask_of, numbers_in
+from gardu_server.fleet.topology import Fleet, Seats
 from gardu_server.jobs.scheduling.policy.board import Span
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats
 
 _TIME = itemgetter(0)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from gardu_server.fleet.topology import Seats, Shape
 from gardu_server.jobs.scheduling.policy.board import Board, Span, View
 from gardu_server.jobs.scheduling.policy.budgets import Budgets
 from gardu_server.jobs.scheduling.policy.promises import Outlook
@@ -19,7 +20,6 @@ from gardu_server.jobs.scheduling.policy.snapshot import (
     Snapshot,
     Why,
 )
-from gardu_server.jobs.scheduling.policy.topology import Seats, Shape
 
 _DAY_S = 86400
 FURTHEST_PROMISE_S = 7 * _DAY_S

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Seats, Shape
+from gardu_server.fleet.topology import Fleet, Seats, Shape
 
 UNKNOWN = math.inf
 # Fair share is kept for each organisation, GPU type and tier (True is spot).

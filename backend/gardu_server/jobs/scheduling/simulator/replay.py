@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gardu_server.fleet.topology import Fleet, Host, Shape
 from gardu_server.jobs.scheduling.policy.board import View
 from gardu_server.jobs.scheduling.policy.order import decayed
 from gardu_server.jobs.scheduling.policy.snapshot import (
@@ -17,7 +18,6 @@ from gardu_server.jobs.scheduling.policy.snapshot import (
     Running,
     Snapshot,
 )
-from gardu_server.jobs.scheduling.policy.topology import Fleet, Host, Shape
 
 _GPU_TYPE = "gpu"
 _LIMITS_S = (900, 3600, 4 * 3600, 12 * 3600)

@@ -6,9 +6,9 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import CheckConstraint, inspect, text
 
 from gardu import GarduError, InputError
-from gardu_server.app.schema import metadata, open_platform
 from gardu_server.core.leases import Lease
 from gardu_server.core.settings import load_settings
+from gardu_server.ops.schema import metadata, open_platform
 
 
 def test_the_migrations_make_exactly_the_models(world):

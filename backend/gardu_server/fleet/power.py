@@ -6,7 +6,7 @@ preemption all respect the budget without knowing of it.
 
 from collections.abc import Collection, Mapping, Sequence
 
-from gardu_server.jobs.scheduling.policy.topology import Host
+from gardu_server.fleet.topology import Host
 
 
 def within(

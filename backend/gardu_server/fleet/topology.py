@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gardu_server.jobs.scheduling.policy.bits import mask_of, numbers_in
+from gardu_server.fleet.bitsets import mask_of, numbers_in
 
 # Between hosts, tightest first.
 LEVEL_NAMES = {"nvlink": "NVLink domain", "leaf": "InfiniBand leaf", "fabric": "fabric"}
