@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from sqlalchemy import JSON, BigInteger, DateTime, Dialect, MetaData, Text, TypeDecorator
 from sqlalchemy.orm import DeclarativeBase, mapped_column
 
-from gardu.messages import Message
+from gardu.messages import Message, verbatim
 
 
 class UtcDateTime(TypeDecorator[datetime]):
@@ -24,16 +24,21 @@ class UtcDateTime(TypeDecorator[datetime]):
 
 
 class MessageText(TypeDecorator[Message]):
-    """A message's code and parameters, as JSON in a text column."""
+    """A message as JSON in a text column. Release 0.1.0 stored English, which shows as it is."""
 
     impl = Text
     cache_ok = True
+    _START = '{"message": {"code": '
 
     def process_bind_param(self, value: Message | None, dialect: Dialect) -> str | None:
-        return None if value is None else json.dumps(value.to_json())
+        return None if value is None else json.dumps({"message": value.to_json()})
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Message | None:
-        return None if value is None else Message.from_json(json.loads(value))
+        if value is None:
+            return None
+        if value.startswith(self._START):
+            return Message.from_json(json.loads(value)["message"])
+        return verbatim(value)
 
 
 Key = Annotated[str, mapped_column(primary_key=True)]
