@@ -15,9 +15,9 @@ from gardu_server.identity import accounts, users
 from gardu_server.identity.login import passwords
 from gardu_server.identity.login import sign_in as signing_in
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.serving import figures
+from gardu_server.serving import metrics
 from gardu_server.serving.controller import Controller
-from gardu_server.web import serving, site
+from gardu_server.web import routing, site
 from tests.support.money import SELLER, wib
 from tests.support.world import Node, World
 
@@ -133,7 +133,7 @@ def paths_of(ids=None):
     """Every page that can simply be opened. Without `ids`, those that need no object."""
     site.load_pages()
     skipped = "/link/{token}", "/sso", "/sso/callback", "/preferences", "/sign-in/code"
-    paths = [page.path for page in serving.PAGES if page.path not in skipped]
+    paths = [page.path for page in routing.PAGES if page.path not in skipped]
     if ids is None:
         return [path for path in paths if "{" not in path]
     more = ["/planner?model=llama-3.1-70b&task=lora&tokens=2e9", "/planner?model=7B&task=serve"]
@@ -198,8 +198,8 @@ def furnish(world, text="Laboratorium Contoh"):
     world.settle()
     for minute in range(40):
         counts = {"requests": 30 + minute * 7 % 11, "output_tokens": 9000 + minute * 977 % 2000}
-        counts[figures.first_token_bucket(0.2 + minute % 3 / 10)] = 30
-        world.write(figures.add, endpoint["id"], Counter(counts))
+        counts[metrics.first_token_bucket(0.2 + minute % 3 / 10)] = 30
+        world.write(metrics.add, endpoint["id"], Counter(counts))
         world.run_for(60, 60)
     prices_idr = {"input_price_idr_per_million": 2000, "output_price_idr_per_million": 8000}
     made(admin, "/v1/admin/shared-models/umum", "PUT", endpoint_id=endpoint["id"], **prices_idr)

@@ -18,7 +18,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.http import problems
 from gardu_server.serving.gateway.app import PREFIX
 from gardu_server.serving.gateway.errors import OpenAiError
-from gardu_server.serving.gateway.exchange import respond
+from gardu_server.serving.gateway.proxy import respond
 
 _REDIS_PAUSE_SECONDS = 5
 _SHARING_GAP_SECONDS = 0.05

@@ -9,7 +9,7 @@ from gardu_server.core import bus
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, surviving
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.serving import notice, tending, traffic, views
+from gardu_server.serving import price_changes, reconciler, traffic, views
 from gardu_server.serving.autoscaler import Autoscaler, Policy
 from gardu_server.serving.models import Endpoint
 
@@ -39,7 +39,7 @@ class Controller:
             return
         for endpoint_id, wanted in work.items():
             with surviving("endpoint", endpoint_id=endpoint_id), self._platform.write() as tx:
-                tending.tend(tx, endpoint_id, wanted)
+                reconciler.tend(tx, endpoint_id, wanted)
 
     def _look(self, tx: Tx) -> dict[str, int]:
         seen = views.open_replicas(tx)
@@ -54,11 +54,11 @@ class Controller:
         for endpoint in endpoints:
             own = seen[endpoint.id]
             wanted = 0 if endpoint.is_stopped else self._scale(tx, endpoint, own, loads)
-            now = tending.Situation(tx, endpoint, own, wanted)
+            now = reconciler.Situation(tx, endpoint, own, wanted)
             if (
                 now.calls_for_work(endpoint)
                 or wanted != endpoint.wanted_replicas
-                or (not endpoint.is_stopped and notice.is_due(tx, endpoint))
+                or (not endpoint.is_stopped and price_changes.is_due(tx, endpoint))
                 or (
                     now.is_refused
                     and self._may_retry(tx, endpoint, funds[endpoint.org_id].available_idr)

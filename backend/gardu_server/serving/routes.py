@@ -10,7 +10,7 @@ from gardu_server.http.idempotency import IdempotencyKey
 from gardu_server.http.routing import Paged, Server, page
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
-from gardu_server.serving import figures, service, shared_models, tokens
+from gardu_server.serving import metrics, service, shared_models, tokens
 
 router = customer_router("serving")
 admin = admin_router()
@@ -62,7 +62,7 @@ def get_endpoint_figures(
 ) -> EndpointFigures:
     """A request counts in the minute in which it ended."""
     with server.read() as tx:
-        return figures.report(tx, caller, name, start, end)
+        return metrics.report(tx, caller, name, start, end)
 
 
 @router.get("/shared-models")

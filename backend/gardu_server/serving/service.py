@@ -19,7 +19,7 @@ from gardu_server.identity.permissions import Caller, Permission, lock_org, scop
 from gardu_server.jobs import admission, replicas
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
-from gardu_server.serving import blueprints, views
+from gardu_server.serving import replica_templates, views
 from gardu_server.serving.models import Endpoint, Replica, SharedModel
 
 MOST_ENDPOINTS = 100  # Of one organisation.
@@ -31,7 +31,7 @@ class _Absent(Refusal):
 
 def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
     org_id = caller.require(Permission.RUN_JOBS)
-    spec, blueprint, price_idr = blueprints.draw(tx, org_id, spec)
+    spec, blueprint, price_idr = replica_templates.draw(tx, org_id, spec)
     lock_org(tx, org_id)
     names = tx.scalars(_living(org_id).with_only_columns(Endpoint.name)).all()
     if spec.name in names:
@@ -59,7 +59,7 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
     endpoint = _to_change(tx, caller, name)
     if spec.name != endpoint.name:
         raise Invalid("name", f"must stay '{endpoint.name}'; for another, make a new endpoint")
-    spec, blueprint, price_idr = blueprints.draw(tx, endpoint.org_id, spec)
+    spec, blueprint, price_idr = replica_templates.draw(tx, endpoint.org_id, spec)
     _require_quota(tx, endpoint.org_id, spec)
     if blueprint.dump() != endpoint.blueprint:
         has_served = endpoint.is_proven or views.describe(tx, [endpoint])[0].state == "ready"

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, delete, select
 
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.serving import figures, tokens
+from gardu_server.serving import metrics, tokens
 from gardu_server.serving.models import Gateway, KeyPace
 
 _ALIVE = timedelta(seconds=15)
@@ -59,7 +59,7 @@ def _record(tx: Tx, batch: Batch) -> None:
     for (org_id, tariff), used in sorted(batch.by_buyer.items()):
         tokens.record(tx, org_id, tariff, used)
     for endpoint_id, counts in sorted(batch.by_endpoint.items()):
-        figures.add(tx, endpoint_id, counts)
+        metrics.add(tx, endpoint_id, counts)
     for (key_id, unit), seconds in sorted(batch.paced_seconds.items()):
         tx.insert_if_absent(KeyPace, key_id=key_id, unit=unit, until_s=0)
         pace = tx.get_one(KeyPace, (key_id, unit), with_for_update=True)
@@ -90,7 +90,7 @@ def loads(tx: Tx) -> dict[str, float]:
 
 def forget_old(tx: Tx) -> None:
     tx.change(delete(Gateway).where(Gateway.seen_at < tx.now - _FORGOTTEN))
-    figures.forget_old(tx)
+    metrics.forget_old(tx)
 
 
 def _is_alive(tx: Tx) -> ColumnElement[bool]:

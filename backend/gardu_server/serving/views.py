@@ -11,7 +11,7 @@ from gardu.models import FINAL_STATES
 from gardu_server.billing.metering import meters
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import replicas
-from gardu_server.serving import blueprints
+from gardu_server.serving import replica_templates
 from gardu_server.serving.models import Endpoint, Replica
 
 
@@ -32,7 +32,7 @@ def open_replicas(tx: Tx, endpoint_ids: Sequence[str] | None = None) -> dict[str
 
 
 def revision_of(endpoint: Endpoint) -> str:
-    return blueprints.revision_of(endpoint.blueprint, endpoint.price_idr_per_gpu_hour)
+    return replica_templates.revision_of(endpoint.blueprint, endpoint.price_idr_per_gpu_hour)
 
 
 def describe(tx: Tx, endpoints: Sequence[Endpoint]) -> list[answers.Endpoint]:

@@ -16,7 +16,7 @@ from ruamel.yaml import YAML
 from gardu.money import format_idr
 from gardu_server.finance.invoicing import words
 from gardu_server.web import sentences
-from gardu_server.web.visit import current
+from gardu_server.web.context import current
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")

@@ -10,14 +10,14 @@ from starlette.responses import HTMLResponse, Response
 from starlette.staticfiles import StaticFiles
 
 from gardu_server.core.errors import NotFound
-from gardu_server.web import bridge, serving, templating
+from gardu_server.web import api_proxy, routing, templating
 
 _PAGE_MODULES = (
-    *("entrance", "account", "prices", "home", "jobs", "new_job", "resources", "team"),
+    *("sign_in", "account", "prices", "home", "jobs", "new_job", "resources", "team"),
     *("billing", "operator", "fleet"),
 )
 # Swagger UI writes styles into its page.
-_DOCS_POLICY = serving.HEADERS["Content-Security-Policy"].replace(
+_DOCS_POLICY = routing.HEADERS["Content-Security-Policy"].replace(
     "style-src 'self'", "style-src 'self' 'unsafe-inline'"
 )
 
@@ -29,10 +29,10 @@ def load_pages() -> None:
 
 def install(app: FastAPI) -> None:
     load_pages()
-    for page in serving.PAGES:
+    for page in routing.PAGES:
         app.add_route(page.path, page.serve, ["GET", "POST"], include_in_schema=False)
     app.add_route("/docs", _docs, include_in_schema=False)
-    app.mount(bridge.PREFIX, bridge.pass_through)
+    app.mount(api_proxy.PREFIX, api_proxy.pass_through)
     app.mount("/static/swagger", StaticFiles(directory=str(files("fastapi_offline") / "static")))
     app.mount("/static", StaticFiles(directory=templating.STATIC))
     as_json = app.exception_handlers[HTTPException]
@@ -41,11 +41,11 @@ def install(app: FastAPI) -> None:
     async def unrouted(request: Request, error: HTTPException) -> Response:
         is_browsers = "text/html" in request.headers.get("Accept", "")
         if is_browsers and error.status_code == 404 and not request.url.path.startswith("/v1"):
-            return await serving.page_of_error(request, NotFound("page"))
+            return await routing.page_of_error(request, NotFound("page"))
         return await as_json(request, error)  # type: ignore[misc,no-any-return]
 
 
 async def _docs(_: Request) -> Response:
     """From this server alone: a script from elsewhere would share the dashboard's origin."""
-    html = templating.environment().get_template("open/docs.html").render()
-    return HTMLResponse(html, headers=serving.HEADERS | {"Content-Security-Policy": _DOCS_POLICY})
+    html = templating.environment().get_template("public/docs.html").render()
+    return HTMLResponse(html, headers=routing.HEADERS | {"Content-Security-Policy": _DOCS_POLICY})

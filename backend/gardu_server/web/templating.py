@@ -9,8 +9,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 
-from gardu_server.web import formats, vocabulary
-from gardu_server.web.visit import current
+from gardu_server.web import formats, labels
+from gardu_server.web.context import current
 
 STATIC = Path(__file__).with_name("static")
 
@@ -34,11 +34,11 @@ def environment() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters = formats.FILTERS | {"word": vocabulary.word}
+    filters = formats.FILTERS | {"word": labels.word}
     jinja.filters |= {name: _never_folded(each) for name, each in filters.items()}
     jinja.globals |= {"v": _Visit(), "say": formats.say, "static": _static_url}
-    jinja.globals |= {"nonce": lambda: secrets.token_hex(16), "choices": vocabulary.choices}
-    jinja.globals["tone_of"] = vocabulary.tone_of
+    jinja.globals |= {"nonce": lambda: secrets.token_hex(16), "choices": labels.choices}
+    jinja.globals["tone_of"] = labels.tone_of
     jinja.globals["form"] = jinja.get_template("form_parts.html").module
     jinja.globals["ui"] = jinja.get_template("parts.html").module
     return jinja

@@ -17,7 +17,7 @@ from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import reconciliation
 from gardu_server.serving import tokens, traffic
 from gardu_server.serving.controller import Controller
-from gardu_server.serving.gateway import journal, memory
+from gardu_server.serving.gateway import journal, state
 from tests.support.processes import eventually
 
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3}
@@ -157,7 +157,7 @@ def test_a_request_on_a_lost_node_goes_to_another_replica(world):
 
 
 def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch):
-    monkeypatch.setattr(memory, "_KEY_KEPT_SECONDS", 0)
+    monkeypatch.setattr(state, "_KEY_KEPT_SECONDS", 0)
     customer = world.customer()
     deploy(world, customer, min_replicas=0, queue_timeout=3)
     assert code_of(ask(customer.http)) == (503, "queue_timeout")

@@ -7,9 +7,9 @@ import pytest
 
 from gardu.spec.recipes.serve import Serve, media_domains
 from gardu.train._recipes.serve import vllm
-from gardu_server.serving.directory import Target
-from gardu_server.serving.gateway import exchange, parameters
+from gardu_server.serving.gateway import parameters, proxy
 from gardu_server.serving.gateway.errors import OpenAiError
+from gardu_server.serving.gateway.routing_table import Target
 from gardu_server.serving.tokens import Tariff
 
 INLINE = "data:image/png;base64,AAAA"
@@ -93,7 +93,7 @@ def test_one_buyers_uuid_does_not_name_anothers_picture():
     known = {"engine": "vllm", "tariff": Tariff("m", 1, 1)}
     target, sent = Target(**dict.fromkeys(Target._fields) | known), set()
     for org_id in ("org_a", "org_b", "org_a"):
-        body = exchange._for_engine(showing({"image_url": INLINE, "uuid": "1"}), target, org_id)
+        body = proxy._for_engine(showing({"image_url": INLINE, "uuid": "1"}), target, org_id)
         sent.add(body["messages"][1]["content"][1]["uuid"])
     assert sent == {"org_a/1", "org_b/1"}
 

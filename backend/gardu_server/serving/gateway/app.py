@@ -11,12 +11,12 @@ from gardu.protocol.tunnel import ROUTES
 from gardu.units import format_bytes
 from gardu_server.core.platform import Platform
 from gardu_server.identity.keys import Holder
-from gardu_server.serving.directory import Target
 from gardu_server.serving.gateway import errors, parameters
+from gardu_server.serving.gateway.admission import Gate
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError
-from gardu_server.serving.gateway.exchange import Exchange, respond
-from gardu_server.serving.gateway.gate import Gate
-from gardu_server.serving.gateway.memory import Memory
+from gardu_server.serving.gateway.proxy import Exchange, respond
+from gardu_server.serving.gateway.routing_table import Target
+from gardu_server.serving.gateway.state import Memory
 
 log = structlog.get_logger()
 

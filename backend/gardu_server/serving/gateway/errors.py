@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic_core import from_json, to_json
 
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Suspended
-from gardu_server.serving.directory import Target
+from gardu_server.serving.gateway.routing_table import Target
 
 _TYPES = {401: "authentication_error", 402: "insufficient_quota", 403: "permission_error"}
 _TYPES |= {429: "rate_limit_error"}

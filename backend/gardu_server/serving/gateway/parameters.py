@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from gardu_server.serving.directory import Target
 from gardu_server.serving.gateway import media
 from gardu_server.serving.gateway.errors import invalid
+from gardu_server.serving.gateway.routing_table import Target
 
 # OpenAI's parameters that vLLM 0.35 passes over, with the values that ask for nothing.
 _IGNORED_BY_VLLM: dict[str, tuple[object, ...]] = {

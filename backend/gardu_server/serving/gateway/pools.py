@@ -8,9 +8,9 @@ from collections.abc import Container
 
 from gardu.protocol.tunnel import Frame, Kind
 from gardu.units import format_bytes, format_seconds
-from gardu_server.serving.directory import Target
 from gardu_server.serving.gateway import errors
 from gardu_server.serving.gateway.errors import Broken, OpenAiError
+from gardu_server.serving.gateway.routing_table import Target
 
 MAX_ANSWER_BYTES = 64 * 2**20  # That a client has not read yet.
 _RECENT_SECONDS = 3  # Long enough for the controller to see even the shortest request.

@@ -12,8 +12,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import joining
 from gardu_server.http.routing import Server
 from gardu_server.jobs import replicas
-from gardu_server.serving.gateway.memory import Memory
 from gardu_server.serving.gateway.pools import Pool, Tunnel
+from gardu_server.serving.gateway.state import Memory
 
 router = APIRouter(include_in_schema=False)
 

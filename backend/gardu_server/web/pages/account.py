@@ -8,8 +8,8 @@ from gardu.spec.fields import Name
 from gardu_server.core.platform import Tx
 from gardu_server.identity import users
 from gardu_server.identity.login import passwords, sign_in, two_factor
-from gardu_server.web.serving import For, Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.context import Visit
+from gardu_server.web.routing import For, Shown, page
 
 
 class _Named(BaseModel):

@@ -13,8 +13,8 @@ from gardu_server.finance.payments import top_ups
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
 from gardu_server.web import charts
-from gardu_server.web.serving import Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.context import Visit
+from gardu_server.web.routing import Shown, page
 
 _MOST_GROUPS = 25
 

@@ -11,10 +11,10 @@ from gardu_server.fleet import pools, upkeep
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.jobs import service as jobs
-from gardu_server.web import formats, vocabulary
+from gardu_server.web import formats, labels
+from gardu_server.web.context import Visit
 from gardu_server.web.pages.jobs import gpu_charts
-from gardu_server.web.serving import For, Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.routing import For, Shown, page
 
 _HEAT_STEPS_C, _HEAT_TONES = (60, 75, 85), ("cool", "good", "wait", "bad")
 _MOST_CELLS = 16
@@ -36,12 +36,12 @@ def fleet(v: Visit, tx: Tx) -> Shown:
             tones = [_HEAT_TONES[bisect(_HEAT_STEPS_C, c)] if c else "plain" for c in known]
             text = f"{formats.number(max(filter(None, known), default=None))} °C"
         elif by == "health":
-            tones, text = [vocabulary.tone_of(health)] * len(devices), vocabulary.word(health)
+            tones, text = [labels.tone_of(health)] * len(devices), labels.word(health)
         else:
             free = "free" if plot.state == "ready" else "plain"
             tones = ["busy" if device in plot.busy_devices else free for device in devices]
             text = f"{len(plot.busy_devices)}/{plot.gpus}"
-            text += f" · {vocabulary.word(health)}" * (health != "ready")
+            text += f" · {labels.word(health)}" * (health != "ready")
         return Markup("".join(f'<i class="{tone}"></i>' for tone in tones)), text
 
     return {

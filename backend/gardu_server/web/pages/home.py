@@ -8,8 +8,8 @@ from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.quota_overview import overview
 from gardu_server.web import charts
-from gardu_server.web.serving import Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.context import Visit
+from gardu_server.web.routing import Shown, page
 
 
 @page("/", "customer/home", Permission.SEE_ACCOUNT)

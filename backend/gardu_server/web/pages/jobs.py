@@ -11,8 +11,8 @@ from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import curves, log_reading, logs, service, sweeps, undelivered
 from gardu_server.storage import outputs
 from gardu_server.web import charts, formats
-from gardu_server.web.serving import Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.context import Visit
+from gardu_server.web.routing import Shown, page
 
 _TAIL_BYTES, _PAGE_BYTES, _MOST_MATCHES = 48 * 1024, 128 * 1024, 200
 _CHART_POINTS = 120

@@ -14,8 +14,8 @@ from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service
 from gardu_server.web import formats, forms
-from gardu_server.web.serving import Shown, page
-from gardu_server.web.visit import FAILURES, Visit, problem_of
+from gardu_server.web.context import FAILURES, Visit, problem_of
+from gardu_server.web.routing import Shown, page
 
 MODES = "command", "pretrain", "finetune", "batch-infer", "yaml"
 _FIRST_COMMAND = 'for i in 1 2 3 4 5; do echo "step $i"; sleep 1; done'

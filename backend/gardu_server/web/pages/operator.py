@@ -23,9 +23,9 @@ from gardu_server.jobs.reservations import service as reservations
 from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models
 from gardu_server.web import charts
+from gardu_server.web.context import Visit
 from gardu_server.web.pages.billing import month_choice
-from gardu_server.web.serving import For, Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.routing import For, Shown, page
 
 
 def _names(tx: Tx, *lists: Iterable[Any]) -> dict[str, str]:

@@ -21,8 +21,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.jobs.planner import service as planner
 from gardu_server.serving import shared_models
 from gardu_server.web import charts, formats
-from gardu_server.web.serving import For, Shown, page
-from gardu_server.web.visit import FAILURES, Visit, problem_of
+from gardu_server.web.context import FAILURES, Visit, problem_of
+from gardu_server.web.routing import For, Shown, page
 
 _STRANGERS_SEARCH = threading.Lock()
 
@@ -46,7 +46,7 @@ def _org_id(v: Visit) -> str | None:
     return v.member.org_id if v.member else None
 
 
-@page("/pricing", "open/pricing", For.ANYONE)
+@page("/pricing", "public/pricing", For.ANYONE)
 def pricing(v: Visit, tx: Tx) -> Shown:
     types = prices.list_gpu_types(tx, _org_id(v), Window(200)).items
     shown: dict[str, Any] = {"types": types, "specs": GPUS, "sum": None}
@@ -67,7 +67,7 @@ def pricing(v: Visit, tx: Tx) -> Shown:
     return shown
 
 
-@page("/planner", "open/planner", For.ANYONE)
+@page("/planner", "public/planner", For.ANYONE)
 def plan(v: Visit, tx: Tx) -> Shown:
     shown: dict[str, Any] = {
         "models": [n for n in KNOWN if not n.startswith("debug")],
@@ -94,7 +94,7 @@ def _for_a_stranger(request: PlanRequest, tx: Tx) -> object:
         _STRANGERS_SEARCH.release()
 
 
-@page("/buy-or-rent", "open/buy_or_rent", For.ANYONE)
+@page("/buy-or-rent", "public/buy_or_rent", For.ANYONE)
 def buy_or_rent(v: Visit, tx: Tx) -> Shown:
     market = planner.market(tx, _org_id(v))
     priced = [name for name in GPUS if name != CPU and market.price_idr(name, "on_demand", None)]

@@ -11,14 +11,14 @@ from gardu_server.fleet import inventory
 from gardu_server.identity.permissions import Permission
 from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs.reservations import service as reservations
-from gardu_server.serving import figures, shared_models, tokens
+from gardu_server.serving import metrics, shared_models, tokens
 from gardu_server.serving import service as endpoints
 from gardu_server.storage.volumes import billing as storage
 from gardu_server.storage.volumes import service as volumes
 from gardu_server.web import charts, formats
+from gardu_server.web.context import Visit
 from gardu_server.web.pages.jobs import time_label
-from gardu_server.web.serving import Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.routing import Shown, page
 
 _SPANS_HOURS = {"1": 1, "24": 24, "168": 168}
 
@@ -37,7 +37,7 @@ def endpoint_list(v: Visit, tx: Tx) -> Shown:
 def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
     found, hours = endpoints.get(tx, v.caller, name), _SPANS_HOURS.get(v.query.get("hours", ""), 24)
     start = tx.now - timedelta(hours=hours)
-    traffic = figures.report(tx, v.caller, name, start, None)
+    traffic = metrics.report(tx, v.caller, name, start, None)
     steps = {int(s.started_at.timestamp()) // traffic.step_seconds: s for s in traffic.steps}
     first, last = (int(at.timestamp()) // traffic.step_seconds for at in (start, tx.now))
 

@@ -12,8 +12,8 @@ from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs.quota_overview import overview
 from gardu_server.notifications import webhooks
-from gardu_server.web.serving import Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.context import Visit
+from gardu_server.web.routing import Shown, page
 
 
 @page("/keys", "customer/keys", Permission.SEE_ACCOUNT)

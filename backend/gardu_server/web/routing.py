@@ -18,8 +18,8 @@ from gardu_server.http.bodies import limited
 from gardu_server.identity import users
 from gardu_server.identity.login import flashes
 from gardu_server.identity.permissions import Permission
-from gardu_server.web import bridge, cookies, edits, forms, templating
-from gardu_server.web.visit import FAILURES, FLASH, Problem, Visit, current, problem_of
+from gardu_server.web import api_proxy, cookies, edits, forms, templating
+from gardu_server.web.context import FAILURES, FLASH, Problem, Visit, current, problem_of
 
 Shown = dict[str, Any] | Response
 _Handler = TypeVar("_Handler", bound=Callable[..., Response | None])
@@ -110,7 +110,9 @@ class Page:
             if visit.problem:
                 return None
         method, route = forms.route_of(form, body)
-        answer, visit.problem = await bridge.call(request, method, route, body, form.get("_once"))
+        answer, visit.problem = await api_proxy.call(
+            request, method, route, body, form.get("_once")
+        )
         if visit.problem:
             return None
         if _SHOWN_ONCE & answer.keys():
@@ -167,7 +169,7 @@ def page(
 def refusal_page(visit: Visit, error: Exception) -> Response:
     visit.problem = problem_of(error)
     with visit.server.read() as tx:
-        return _drawn(visit, tx, "open/refusal.html", {})
+        return _drawn(visit, tx, "public/refusal.html", {})
 
 
 async def page_of_error(request: Request, error: Exception) -> Response:

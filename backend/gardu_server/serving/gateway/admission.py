@@ -11,9 +11,9 @@ from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Clock
 from gardu_server.identity.keys import Holder
 from gardu_server.identity.permissions import Permission
-from gardu_server.serving.directory import Target
 from gardu_server.serving.gateway.errors import OpenAiError
-from gardu_server.serving.gateway.memory import Memory
+from gardu_server.serving.gateway.routing_table import Target
+from gardu_server.serving.gateway.state import Memory
 
 _BURST_SECONDS = 60
 _BYTES_PER_TOKEN, _LONG_ANSWER_TOKENS = 4, 32_768

@@ -14,8 +14,8 @@ from gardu_server.identity.login import links, sso
 from gardu_server.identity.login import sign_in as signing_in
 from gardu_server.identity.login.links import Purpose
 from gardu_server.web import cookies
-from gardu_server.web.serving import For, Shown, page
-from gardu_server.web.visit import Visit
+from gardu_server.web.context import Visit
+from gardu_server.web.routing import For, Shown, page
 
 _SSO_SECONDS = 600
 
@@ -29,7 +29,7 @@ class _Names(BaseModel):
     org_name: Name | None = None
 
 
-@page("/sign-in", "open/sign_in", For.ANYONE)
+@page("/sign-in", "public/sign_in", For.ANYONE)
 def sign_in(v: Visit, _: Tx) -> Shown:
     return v.go(v.query.get("next", "/")) if v.session and not v.problem else {}
 
@@ -40,7 +40,7 @@ def with_password(v: Visit) -> Response:
     return _entered(v, signing_in.with_password(v.server, email, password, v.address))
 
 
-@page("/sign-in/code", "open/code", For.ANYONE)
+@page("/sign-in/code", "public/code", For.ANYONE)
 def second_factor(v: Visit, _: Tx) -> Shown:
     return {} if cookies.read(v.request, cookies.SECOND_FACTOR) else v.go("/sign-in")
 
@@ -51,12 +51,12 @@ def with_code(v: Visit) -> Response:
     return _entered(v, signing_in.with_code(v.server, token, v.typed.get("code", "")))
 
 
-@page("/forgot", "open/ask_for_link", For.ANYONE)
+@page("/forgot", "public/ask_for_link", For.ANYONE)
 def forgot(v: Visit, _: Tx) -> Shown:
     return {"is_sign_up": False}
 
 
-@page("/sign-up", "open/ask_for_link", For.ANYONE)
+@page("/sign-up", "public/ask_for_link", For.ANYONE)
 def sign_up(v: Visit, _: Tx) -> Shown:
     return {"is_sign_up": True}
 
@@ -69,7 +69,7 @@ def ask_for_link(v: Visit) -> None:
     v.answer = {"email": email}
 
 
-@page("/link/{token}", "open/link", For.ANYONE)
+@page("/link/{token}", "public/link", For.ANYONE)
 def link(v: Visit, tx: Tx, token: str) -> Shown:
     """An emailed one waits for a button, since mail scanners open links."""
     grant = links.look(tx, token)
@@ -92,7 +92,7 @@ def follow_link(v: Visit, token: str) -> Response:
     return _entered(v, signing_in.with_link(v.server, token, given))
 
 
-@page("/sso", "open/refusal", For.ANYONE)
+@page("/sso", "public/refusal", For.ANYONE)
 def begin_sso(v: Visit, _: Tx) -> Shown:
     secret = new_secret("sso")
     response = RedirectResponse(sso.authorization_url(v.settings, secret), 303)
@@ -102,7 +102,7 @@ def begin_sso(v: Visit, _: Tx) -> Shown:
     return response
 
 
-@page("/sso/callback", "open/refusal", For.ANYONE)
+@page("/sso/callback", "public/refusal", For.ANYONE)
 def finish_sso(v: Visit, _: Tx) -> Shown:
     secret, state = cookies.read(v.request, cookies.SSO), v.query.get("state", "")
     following, token = unquote(cookies.read(v.request, cookies.AFTER_SSO)), ""
@@ -115,7 +115,7 @@ def finish_sso(v: Visit, _: Tx) -> Shown:
     return response
 
 
-@page("/preferences", "open/refusal", For.ANYONE)
+@page("/preferences", "public/refusal", For.ANYONE)
 def preferences(v: Visit, _: Tx) -> Shown:
     if v.problem is None:
         raise NotFound("page")

@@ -9,12 +9,12 @@ from pydantic_core import to_json
 from starlette.types import Receive, Send
 
 from gardu.protocol.tunnel import ROUTES, Kind
-from gardu_server.serving import figures
-from gardu_server.serving.directory import Target
+from gardu_server.serving import metrics
 from gardu_server.serving.gateway import media
-from gardu_server.serving.gateway.answers import Answer, ErrorAnswer, Stream
 from gardu_server.serving.gateway.errors import Broken, ClientLeft, OpenAiError
 from gardu_server.serving.gateway.pools import Call, Pool, Tunnel
+from gardu_server.serving.gateway.responses import Answer, ErrorAnswer, Stream
+from gardu_server.serving.gateway.routing_table import Target
 
 _TRIES = 3
 _HEADERS = [
@@ -100,7 +100,7 @@ class Exchange:
     async def _stream(self, send: Send, data: bytes, *, has_more: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self.counts[figures.first_token_bucket(time.monotonic() - self._began_at)] = 1
+            self.counts[metrics.first_token_bucket(time.monotonic() - self._began_at)] = 1
             headers = [(b"content-type", Stream.content_type), *_HEADERS]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": has_more})

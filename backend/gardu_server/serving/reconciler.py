@@ -15,9 +15,9 @@ from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, get_locked
 from gardu_server.jobs import admission, replicas
 from gardu_server.notifications.events import Event
-from gardu_server.serving import crashes, notice, rollout, service, views
-from gardu_server.serving.blueprints import Blueprint
+from gardu_server.serving import crashes, price_changes, rollout, service, views
 from gardu_server.serving.models import Endpoint, Replica
+from gardu_server.serving.replica_templates import Blueprint
 
 _REFUSED = (InsufficientFunds, QuotaExceeded, BudgetExceeded, Suspended)
 REFUSALS = [refusal.CODE for refusal in _REFUSED]
@@ -88,7 +88,7 @@ def tend(tx: Tx, endpoint_id: str, wanted: int) -> None:
             crashes.note_end(tx, endpoint, found)
     if endpoint.is_stopped:
         return
-    notice.follow(tx, endpoint)
+    price_changes.follow(tx, endpoint)
     # Again, since its spec may have changed since the autoscaler read it.
     wanted = min(max(wanted, endpoint.spec["min_replicas"]), endpoint.spec["max_replicas"])
     endpoint.wanted_replicas, hindrance = wanted, endpoint.hindrance

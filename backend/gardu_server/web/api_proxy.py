@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gardu_server.identity import users
 from gardu_server.web import cookies, sentences
-from gardu_server.web.visit import Problem, language_of
+from gardu_server.web.context import Problem, language_of
 
 PREFIX = "/ui"
 _CHAT = "/openai/v1/chat/completions"

@@ -13,10 +13,10 @@ from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.loop import surviving
 from gardu_server.core.platform import Platform
-from gardu_server.serving import directory, traffic
-from gardu_server.serving.directory import Directory
-from gardu_server.serving.gateway import errors, journal
+from gardu_server.serving import traffic
+from gardu_server.serving.gateway import errors, journal, routing_table
 from gardu_server.serving.gateway.pools import Pool
+from gardu_server.serving.gateway.routing_table import Directory
 from gardu_server.serving.traffic import Batch
 
 _PERIOD_SECONDS, _IDLE_PERIOD_SECONDS = 1, 5
@@ -120,7 +120,7 @@ class Memory:
                 with self._platform.write() as tx:
                     traffic.report(tx, self.id, batch, loads)
                 with self._platform.read() as tx:
-                    return directory.read(tx, used_at, attempt_ids)
+                    return routing_table.read(tx, used_at, attempt_ids)
             return None
 
         if found := await to_thread.run_sync(exchange, limiter=self._thread):
