@@ -15,7 +15,7 @@ from gardu.models import FINAL_STATES
 from gardu_server.app.metering import meter_due
 from gardu_server.billing.metering import refunds
 from gardu_server.core.errors import Refusal
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import upkeep
 from gardu_server.identity.permissions import SYSTEM
@@ -196,7 +196,7 @@ class Simulation:
         elif roll < 0.8 and self.live:
             world.write(jobs.preempt, SYSTEM, self.chance.choice(self.live)[1])
         else:
-            for refund in world.read(refunds.list_all, SYSTEM, "pending", Window(1)).items:
+            for refund in world.read(refunds.list_all, SYSTEM, "pending", PageRequest(1)).items:
                 world.write(refunds.decide, SYSTEM, refund.id, roll < 0.9, "")
 
     def _restart_server(self):

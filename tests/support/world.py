@@ -26,7 +26,7 @@ from gardu_server.billing.metering import runway
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing.sales import TransferIn
@@ -226,7 +226,7 @@ class Customer:
         return self.world.write(jobs.cancel, self.caller, job_id)
 
     def events(self, job_id):
-        found = self.world.read(jobs.list_events, self.caller, job_id, Window(200)).items
+        found = self.world.read(jobs.list_events, self.caller, job_id, PageRequest(200)).items
         return [(event.state, event.reason.code) for event in found]
 
     def log(self, job_id):
@@ -236,7 +236,7 @@ class Customer:
         return self.world.read(runway.wallet, self.org_id)
 
     def entries(self):
-        return self.world.read(journal.list_entries, self.caller, Window(10_000)).items
+        return self.world.read(journal.list_entries, self.caller, PageRequest(10_000)).items
 
 
 class Process:

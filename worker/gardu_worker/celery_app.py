@@ -10,7 +10,7 @@ import structlog
 from celery import Celery
 from celery.worker import state
 
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_worker import provisioning
 from gardu_worker.tasks import TASKS
@@ -50,7 +50,7 @@ def _bound(
     name: str, work: Callable[[Platform, str], None], platform: Platform
 ) -> Callable[[str], None]:
     def task(subject_id: str) -> None:
-        with surviving(name, subject_id=subject_id):
+        with suppress_and_log(name, subject_id=subject_id):
             work(platform, subject_id)
 
     return task

@@ -8,7 +8,7 @@ import structlog
 
 from gardu_server.core import vault
 from gardu_server.core.leases import Lease
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, leftovers, orders, pools, scaling
 from gardu_server.fleet.orders import Order
@@ -174,7 +174,7 @@ def _held(platform: Platform, name: str) -> Iterator[Lease | None]:
 
     def renew() -> None:
         while not is_done.wait(_LEASE_SECONDS / 3):
-            with surviving("lease"), platform.write() as tx:
+            with suppress_and_log("lease"), platform.write() as tx:
                 lease.take(tx)
 
     try:

@@ -16,7 +16,7 @@ from gardu.protocol.splicing import TOKEN_HEADER, until_first_ends
 from gardu_server.core.errors import Conflict, Forbidden, Refusal, Unavailable
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import joining
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import keys
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import reports
@@ -60,8 +60,8 @@ def _owners_attempt_id(tx: Tx, secret: str, job_id: str) -> str:
 
 
 @router.websocket("/v1/agent/attempts/{attempt_id}/notebook")
-async def leave_spare(attempt_id: str, socket: WebSocket, server: Server) -> None:
-    await server.ask(_require_seat, _secret_of(socket), attempt_id)
+async def leave_spare(attempt_id: str, socket: WebSocket, platform: CurrentPlatform) -> None:
+    await platform.read_async(_require_seat, _secret_of(socket), attempt_id)
     await socket.accept()
     _spares[attempt_id].append(spare := _Spare(socket))
     try:
@@ -82,10 +82,10 @@ async def _pass_back(spare: _Spare) -> None:
 
 
 @router.websocket("/v1/jobs/{job_id}/notebook")
-async def open_notebook(job_id: str, socket: WebSocket, server: Server) -> None:
+async def open_notebook(job_id: str, socket: WebSocket, platform: CurrentPlatform) -> None:
     secret = _secret_of(socket)
     await run_in_threadpool(socket.app.state.rate_limit.count, secret, [socket.scope])
-    if not (waiting := _spares.get(await server.ask(_owners_attempt_id, secret, job_id))):
+    if not (waiting := _spares.get(await platform.read_async(_owners_attempt_id, secret, job_id))):
         raise Unavailable("The notebook is not ready. Try again shortly.")
     spare = waiting.pop(0)
 
@@ -102,7 +102,7 @@ async def open_notebook(job_id: str, socket: WebSocket, server: Server) -> None:
         while True:
             await asyncio.sleep(_RECHECK_SECONDS)
             with suppress(OperationalError):
-                await server.ask(_owners_attempt_id, secret, job_id)
+                await platform.read_async(_owners_attempt_id, secret, job_id)
 
     try:
         with suppress(WebSocketDisconnect, RuntimeError, KeyError, Refusal):

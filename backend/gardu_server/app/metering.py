@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from gardu_server.billing import credits
 from gardu_server.billing.metering import meters, runway
 from gardu_server.core import bus
-from gardu_server.core.loop import running_loop, surviving
+from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.finance.invoicing import sales, statements
 from gardu_server.fleet import capacity
@@ -37,7 +37,7 @@ def keep_accounts(platform: Platform) -> None:
         sales.remind_due,
         capacity.record,
     ):
-        with surviving(chore.__name__):
+        with suppress_and_log(chore.__name__):
             chore(platform)
 
 
@@ -52,7 +52,7 @@ def meter_due(platform: Platform) -> float | None:
     for attempt_id, due_at in upcoming:
         if (wait_seconds := (due_at - platform.clock()).total_seconds()) > 0:
             return 0 if advanced else wait_seconds
-        with surviving("metering", attempt_id=attempt_id):
+        with suppress_and_log("metering", attempt_id=attempt_id):
             advance(platform, attempt_id)
             advanced = True
     return 0 if advanced else None

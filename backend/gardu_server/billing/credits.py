@@ -12,8 +12,8 @@ from gardu_server.billing.models import Entry, Grant
 from gardu_server.core import months
 from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import new_id
-from gardu_server.core.loop import surviving
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.loop import suppress_and_log
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import (
@@ -37,7 +37,7 @@ def grant(
 ) -> WalletEntry:
     wallet = ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id))
     movements.require_room(tx, org_id, amount_idr)
-    expires_at = expires_at and months.upcoming(tx, "expires_at", expires_at)
+    expires_at = expires_at and months.future_time(tx, "expires_at", expires_at)
     entry = movements.receive(
         tx, org_id, Kind.CREDIT, amount_idr, new_id("credit"), paid_idr=0, note=note
     )
@@ -74,9 +74,9 @@ def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> Wa
     return journal.view(entry)
 
 
-def list_expiring(tx: Tx, caller: Caller, window: Window) -> Rows[Grant]:
+def list_expiring(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Grant]:
     live = scoped(Grant, caller.require(Permission.SEE_ACCOUNT)).where(Grant.left_idr > 0)
-    return page_of(tx, live, Grant.entry_id, window)
+    return paginate(tx, live, Grant.entry_id, paging)
 
 
 def expire_due(platform: Platform) -> None:
@@ -89,7 +89,7 @@ def expire_due(platform: Platform) -> None:
         funds = wallets.funds_by_org(tx, {org_id for org_id, _ in due}) if due else {}
     for org_id, entry_id in due:
         if funds[org_id].available_idr:
-            with surviving("credit expiry", org_id=org_id), platform.write() as tx:
+            with suppress_and_log("credit expiry", org_id=org_id), platform.write() as tx:
                 lock_org(tx, org_id)
                 _expire(tx, tx.get_one(Grant, entry_id))
 

@@ -9,7 +9,7 @@ from sqlalchemy import Row, func, select, tuple_
 from gardu.models import WalletEntry
 from gardu_server.billing.chart import WALLET_KINDS, Kind, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, Permission, scoped
 
@@ -28,19 +28,19 @@ def view(entry: Entry) -> WalletEntry:
     return shown
 
 
-def list_entries(tx: Tx, caller: Caller, window: Window) -> Rows[WalletEntry]:
+def list_entries(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[WalletEntry]:
     query = scoped(Entry, caller.require(Permission.SEE_ACCOUNT)).where(
         Entry.kind.in_(WALLET_KINDS)
     )
-    rows = page_of(tx, query, Entry.number, window, newest_first=True)
+    rows = paginate(tx, query, Entry.number, paging, newest_first=True)
     return Rows([view(entry) for entry in rows.items], rows.next_cursor)
 
 
-def list_credits(tx: Tx, caller: Caller, org_id: str, window: Window) -> Rows[WalletEntry]:
+def list_credits(tx: Tx, caller: Caller, org_id: str, paging: PageRequest) -> Rows[WalletEntry]:
     """What admins have given and taken back."""
     caller.require_admin()
     query = scoped(Entry, org_id).where(Entry.kind.in_((Kind.CREDIT, Kind.REVERSAL)))
-    rows = page_of(tx, query, Entry.number, window, newest_first=True)
+    rows = paginate(tx, query, Entry.number, paging, newest_first=True)
     return Rows([view(entry) for entry in rows.items], rows.next_cursor)
 
 

@@ -93,7 +93,7 @@ def post(
         "counts_at": max(counts_at or tx.now, wallet.open_from),
     }
     tx.change(insert(Entry), entry)
-    tx.afterwards.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
+    tx.after_commit.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
     return Entry(**entry)
 
 

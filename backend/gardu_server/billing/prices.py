@@ -13,7 +13,7 @@ from gardu_server.billing.models import Price, Wallet
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller
@@ -66,9 +66,9 @@ def rate_in(by_region: dict[str | None, Rate], region: str | None) -> Rate | Non
     return by_region.get(region) or by_region.get(None)
 
 
-def list_gpu_types(tx: Tx, org_id: str | None, window: Window) -> Rows[answers.GpuType]:
+def list_gpu_types(tx: Tx, org_id: str | None, paging: PageRequest) -> Rows[answers.GpuType]:
     general = _IN_FORCE.where(Price.region.is_(None)).params(at=tx.now)
-    rows = page_of(tx, general, Price.gpu_type, window)
+    rows = paginate(tx, general, Price.gpu_type, paging)
     discount, regional = _discount_basis_points(tx, org_id), defaultdict(list)
     for price in tx.scalars(_IN_FORCE.where(Price.region.is_not(None)), {"at": tx.now}):
         regional[price.gpu_type].append(price)
@@ -76,9 +76,9 @@ def list_gpu_types(tx: Tx, org_id: str | None, window: Window) -> Rows[answers.G
     return Rows(views, rows.next_cursor)
 
 
-def list_history(tx: Tx, gpu_type: str | None, window: Window) -> Rows[answers.Price]:
+def list_history(tx: Tx, gpu_type: str | None, paging: PageRequest) -> Rows[answers.Price]:
     query = select(Price).filter_by(gpu_type=gpu_type) if gpu_type else select(Price)
-    rows = page_of(tx, query, Price.id, window, newest_first=True)
+    rows = paginate(tx, query, Price.id, paging, newest_first=True)
     current_ids = {price.id for price in tx.scalars(_IN_FORCE, {"at": tx.now})}
     return Rows(
         [_view(tx, price, price.id in current_ids) for price in rows.items], rows.next_cursor
@@ -110,8 +110,8 @@ def schedule(
     if price_idr is not None and spot_price_idr is not None and spot_price_idr > price_idr:
         message = f"must not be above the on-demand price, {format_idr(price_idr)}"
         raise Invalid("spot_price_idr_per_gpu_hour", message)
-    leases.take_turn(tx, "prices")
-    is_planned, starts_at = starts_at is not None, months.upcoming(tx, "starts_at", starts_at)
+    leases.lock(tx, "prices")
+    is_planned, starts_at = starts_at is not None, months.future_time(tx, "starts_at", starts_at)
     then = {p.region: p for p in tx.scalars(_OF_TYPE, {"at": starts_at, "gpu_type": gpu_type})}
     if region and None not in then:
         raise Invalid("region", f"{gpu_type} needs a price for all regions first")
@@ -149,7 +149,7 @@ def schedule(
 
 def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
     caller.require_admin()
-    leases.take_turn(tx, "prices")
+    leases.lock(tx, "prices")
     if (price := tx.get(Price, price_id)) is None:
         raise NotFound("price")
     if price.starts_at <= tx.now:

@@ -9,9 +9,8 @@ from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
 from gardu_server.billing import credits, journal, prices, standing
 from gardu_server.billing.metering import runway
 from gardu_server.core.platform import Tx
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
@@ -46,51 +45,57 @@ class PriceLineIn(_SpotPriceIn):
 
 
 @router.get("/wallet")
-def get_wallet(server: Server, caller: CurrentCaller) -> Wallet:
-    with server.read() as tx:
+def get_wallet(platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
+    with platform.read() as tx:
         return runway.wallet(tx, caller.require(Permission.SEE_ACCOUNT))
 
 
 @router.get("/wallet/entries")
-def list_wallet_entries(server: Server, caller: CurrentCaller, window: Paged) -> Page[WalletEntry]:
+def list_wallet_entries(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[WalletEntry]:
     """Newest first. The amounts sum to the balance."""
-    with server.read() as tx:
-        return page(journal.list_entries(tx, caller, window), WalletEntry)
+    with platform.read() as tx:
+        return page(journal.list_entries(tx, caller, paging), WalletEntry)
 
 
 @router.get("/wallet/expiring-credits")
 def list_expiring_credits(
-    server: Server, caller: CurrentCaller, window: Paged
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[answers.ExpiringCredit]:
-    with server.read() as tx:
-        return page(credits.list_expiring(tx, caller, window), answers.ExpiringCredit)
+    with platform.read() as tx:
+        return page(credits.list_expiring(tx, caller, paging), answers.ExpiringCredit)
 
 
 @router.get("/gpu-types")
-def list_gpu_types(server: Server, caller: CurrentCaller, window: Paged) -> Page[answers.GpuType]:
-    with server.read() as tx:
-        return page(prices.list_gpu_types(tx, caller.org_id, window), answers.GpuType)
+def list_gpu_types(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[answers.GpuType]:
+    with platform.read() as tx:
+        return page(prices.list_gpu_types(tx, caller.org_id, paging), answers.GpuType)
 
 
 @router.get("/prices")
-def list_prices(server: Server, window: Paged, gpu_type: Slug | None = None) -> Page[answers.Price]:
+def list_prices(
+    platform: CurrentPlatform, paging: Paging, gpu_type: Slug | None = None
+) -> Page[answers.Price]:
     """Past, current and scheduled list prices, the last to be set first."""
-    with server.read() as tx:
-        return page(prices.list_history(tx, gpu_type, window), answers.Price)
+    with platform.read() as tx:
+        return page(prices.list_history(tx, gpu_type, paging), answers.Price)
 
 
 @admin.get("/orgs/{org_id}/wallet")
-def get_org_wallet(org_id: str, server: Server, caller: CurrentCaller) -> Wallet:
-    with server.read() as tx:
+def get_org_wallet(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
+    with platform.read() as tx:
         return runway.wallet(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.post("/orgs/{org_id}/credits", status_code=201)
 def credit_wallet(
-    org_id: str, body: CreditIn, caller: CurrentCaller, once: IdempotencyKey
+    org_id: str, body: CreditIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> WalletEntry:
     """Give promotional credit. Money that a customer has paid comes in as a top-up."""
-    return once.run(
+    return idempotency.run(
         WalletEntry,
         body,
         lambda tx: credits.grant(tx, caller, org_id, body.amount_idr, body.note, body.expires_at),
@@ -99,72 +104,80 @@ def credit_wallet(
 
 @admin.post("/orgs/{org_id}/credits/{entry_id}/reverse", status_code=201)
 def reverse_credit(
-    org_id: str, entry_id: str, body: NoteIn, caller: CurrentCaller, once: IdempotencyKey
+    org_id: str, entry_id: str, body: NoteIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> WalletEntry:
     """Take back a mistaken credit with an opposite entry. Safe to repeat."""
-    return once.run(
+    return idempotency.run(
         WalletEntry, body, lambda tx: credits.reverse(tx, caller, org_id, entry_id, body.note)
     )
 
 
 @admin.get("/orgs/{org_id}/terms")
-def get_terms(org_id: str, server: Server, caller: CurrentCaller) -> answers.BillingTerms:
-    with server.read() as tx:
+def get_terms(
+    org_id: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.BillingTerms:
+    with platform.read() as tx:
         return standing.terms_of(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.put("/orgs/{org_id}/terms")
 def set_terms(
-    org_id: str, body: standing.TermsIn, server: Server, caller: CurrentCaller
+    org_id: str, body: standing.TermsIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> answers.BillingTerms:
     """Replace the discount and the credit limit. Jobs already submitted keep their price."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return standing.set_terms(tx, caller, org_id, body)
 
 
 @admin.put("/orgs/{org_id}/suspension")
-def suspend_org(org_id: str, body: NoteIn, server: Server, caller: CurrentCaller) -> Wallet:
+def suspend_org(
+    org_id: str, body: NoteIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> Wallet:
     """Stop its jobs gracefully, and let it start nothing. It can still read, download and pay."""
-    with server.write() as tx:
+    with platform.write() as tx:
         standing.set_suspension(tx, caller, org_id, body.note)
         return runway.wallet(tx, org_id)
 
 
 @admin.delete("/orgs/{org_id}/suspension")
-def resume_org(org_id: str, server: Server, caller: CurrentCaller) -> Wallet:
+def resume_org(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
     """Lift an admin's suspension. One for a debt stays until that is paid or forgiven."""
-    with server.write() as tx:
+    with platform.write() as tx:
         standing.set_suspension(tx, caller, org_id, None)
         return runway.wallet(tx, org_id)
 
 
 @admin.post("/orgs/{org_id}/debt/forgive")
-def forgive_debt(org_id: str, body: NoteIn, caller: CurrentCaller, once: IdempotencyKey) -> Wallet:
+def forgive_debt(
+    org_id: str, body: NoteIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> Wallet:
     """Write off what a reversed payment has left owing."""
 
     def forgive(tx: Tx) -> Wallet:
         standing.forgive_debt(tx, caller, org_id, body.note)
         return runway.wallet(tx, org_id)
 
-    return once.run(Wallet, body, forgive)
+    return idempotency.run(Wallet, body, forgive)
 
 
 @admin.put("/gpu-types/{name}/price")
 def set_price(
-    name: Annotated[Slug, Path()], body: PriceIn, server: Server, caller: CurrentCaller
+    name: Annotated[Slug, Path()], body: PriceIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> answers.GpuType:
     """From now on. Jobs already submitted keep their price."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return prices.set_price(
             tx, caller, name, body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
         )
 
 
 @admin.post("/prices", status_code=201)
-def schedule_price(body: PriceLineIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.Price:
+def schedule_price(
+    body: PriceLineIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.Price:
     """Set a price for one region, or from a later time."""
     amounts_idr = body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
-    return once.run(
+    return idempotency.run(
         answers.Price,
         body,
         lambda tx: prices.schedule(
@@ -174,7 +187,9 @@ def schedule_price(body: PriceLineIn, caller: CurrentCaller, once: IdempotencyKe
 
 
 @admin.delete("/prices/{price_id}")
-def withdraw_price(price_id: str, server: Server, caller: CurrentCaller) -> answers.Price:
+def withdraw_price(
+    price_id: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.Price:
     """Only one that has not started."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return prices.withdraw(tx, caller, price_id)

@@ -18,7 +18,7 @@ class LeaseRow(Table):
     expires_at: Mapped[datetime]
 
 
-def take_turn(tx: Tx, name: str) -> None:
+def lock(tx: Tx, name: str) -> None:
     """Wait for any other transaction that has taken this name's turn, and keep it to the end."""
     tx.insert_if_absent(LeaseRow, name=name, token="", expires_at=tx.now)
     tx.get_one(LeaseRow, name, with_for_update=True)

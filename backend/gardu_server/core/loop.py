@@ -35,7 +35,7 @@ def running_loop(
             woken.clear()
             pause_seconds = None
             _in_a_pass_since[name] = began = time.monotonic()
-            with surviving(name):
+            with suppress_and_log(name):
                 pause_seconds = step()
                 metrics.LOOP_SUCCEEDED_AT.labels(name).set_to_current_time()
             _in_a_pass_since.pop(name, None)
@@ -58,7 +58,7 @@ def running_loop(
 
 
 @contextmanager
-def surviving(work: str, **subject: str) -> Iterator[None]:
+def suppress_and_log(work: str, **subject: str) -> Iterator[None]:
     """Log a failure and go on, so that one bad row cannot stall everyone else's work."""
     try:
         yield

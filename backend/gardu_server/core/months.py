@@ -26,7 +26,7 @@ def this_month(tx: Tx) -> Month:
     return month_of(tx.now, tx.settings.time_zone)
 
 
-def named(tx: Tx, text: str | None) -> Month:
+def parse(tx: Tx, text: str | None) -> Month:
     """With no name, this one."""
     if text is None or text.strip().lower() == "current":
         return this_month(tx)
@@ -39,7 +39,7 @@ def named(tx: Tx, text: str | None) -> Month:
     return month_of(datetime(int(parts["year"]), int(parts["month"]), 1, tzinfo=zone), zone)
 
 
-def upcoming(tx: Tx, field: str, moment: datetime | None, *, years: int = 10) -> datetime:
+def future_time(tx: Tx, field: str, moment: datetime | None, *, years: int = 10) -> datetime:
     """A time that someone typed: now if absent, and the operator's if it has no zone."""
     if moment is None:
         return tx.now

@@ -29,7 +29,7 @@ class Tx(Session):
         self.locked_orgs: set[str] = set()
         self.topics: set[str] = set()
         self.tasks: list[tuple[str, str]] = []
-        self.afterwards: list[Callable[[], object]] = []  # Log lines, counts and the journal.
+        self.after_commit: list[Callable[[], object]] = []  # Log lines, counts and the journal.
 
     @property
     def now(self) -> datetime:
@@ -61,7 +61,7 @@ class Platform:
         # False while this process cannot tell from its store that the database is the latest.
         self.has_journal = True
 
-    def remembered(self, name: str, lifetime: timedelta, compute: Callable[[], float]) -> float:
+    def cached(self, name: str, lifetime: timedelta, compute: Callable[[], float]) -> float:
         """A figure that is slow to work out and may be a little old."""
         now = self.clock()
         if name not in self._figures or self._figures[name][0] <= now:
@@ -86,10 +86,10 @@ class Platform:
                 self.send_task(task, subject_id)
         if tx.topics:
             self.bus.publish(tx.topics)
-        for note in tx.afterwards:
+        for note in tx.after_commit:
             note()
 
-    async def ask(self, query: Callable[..., _Answer], *arguments: object) -> _Answer:
+    async def read_async(self, query: Callable[..., _Answer], *arguments: object) -> _Answer:
         """Read from a coroutine."""
 
         def run() -> _Answer:

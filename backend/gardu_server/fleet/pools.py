@@ -12,7 +12,7 @@ from gardu.spec.pool import PoolSpec
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.fleet import allocations, nodes, upkeep
@@ -160,9 +160,9 @@ def get(tx: Tx, caller: Caller, name: str) -> answers.Pool:
     return _view(tx, pool)
 
 
-def list_pools(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Pool]:
+def list_pools(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Pool]:
     caller.require_admin()
-    rows = page_of(tx, select(Pool), Pool.name, window)
+    rows = paginate(tx, select(Pool), Pool.name, paging)
     return Rows([_view(tx, pool) for pool in rows.items], rows.next_cursor)
 
 

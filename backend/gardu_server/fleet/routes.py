@@ -6,9 +6,8 @@ from gardu.spec.fields import Input, Name, Slug
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.errors import Invalid
 from gardu_server.fleet import joining, nodes, pools, upkeep
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
-from gardu_server.identity.auth import CurrentCaller, admin_router
+from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router
 
 admin = admin_router()
 
@@ -30,11 +29,11 @@ class JoinTokenIn(TopologyIn):
 
 @admin.post("/join-tokens", status_code=201)
 def create_join_token(
-    caller: CurrentCaller, once: IdempotencyKey, body: JoinTokenIn | None = None
+    caller: CurrentCaller, idempotency: IdempotencyKey, body: JoinTokenIn | None = None
 ) -> JoinToken:
     """A single-use, expiring token, which an agent trades for its own credential."""
     wanted = body or JoinTokenIn()
-    return once.run(
+    return idempotency.run(
         JoinToken,
         wanted,
         lambda tx: joining.create_token(tx, caller, wanted.region, wanted.location, wanted.pool),
@@ -42,92 +41,94 @@ def create_join_token(
 
 
 @admin.get("/nodes")
-def list_nodes(server: Server, caller: CurrentCaller, window: Paged) -> Page[Node]:
-    with server.read() as tx:
-        return page(upkeep.list_nodes(tx, caller, window), Node)
+def list_nodes(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Node]:
+    with platform.read() as tx:
+        return page(upkeep.list_nodes(tx, caller, paging), Node)
 
 
 @admin.get("/nodes/{name}")
-def get_node(name: Slug, server: Server, caller: CurrentCaller) -> Node:
-    with server.read() as tx:
+def get_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
+    with platform.read() as tx:
         return upkeep.get(tx, caller, name)
 
 
 @admin.put("/nodes/{name}/topology")
-def set_node_topology(name: Slug, body: TopologyIn, server: Server, caller: CurrentCaller) -> Node:
+def set_node_topology(
+    name: Slug, body: TopologyIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> Node:
     """Say how the node is joined to others. Running jobs stay where they are."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return upkeep.set_location(tx, caller, name, body.location)
 
 
 @admin.post("/nodes/{name}/cordon")
-def cordon_node(name: Slug, server: Server, caller: CurrentCaller) -> Node:
+def cordon_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Give the node no new work. Its jobs go on."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return upkeep.cordon(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/drain")
-def drain_node(name: Slug, server: Server, caller: CurrentCaller) -> Node:
+def drain_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Give the node no new work. Its jobs get their grace period, then restart elsewhere."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return upkeep.drain(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/resume")
-def resume_node(name: Slug, server: Server, caller: CurrentCaller) -> Node:
+def resume_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Let the node take work again; after a hardware fault, once it passes a self-test."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return upkeep.resume(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/revoke")
-def revoke_node(name: Slug, server: Server, caller: CurrentCaller) -> Node:
+def revoke_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Stop the node's credential from working, at once. Its jobs restart elsewhere."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return upkeep.remove(tx, caller, name, even_if_busy=True)
 
 
 @admin.delete("/nodes/{name}")
-def remove_node(name: Slug, server: Server, caller: CurrentCaller) -> Node:
+def remove_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Take an idle node out of the fleet."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return upkeep.remove(tx, caller, name)
 
 
 @admin.put("/pools/{name}")
 def apply_pool(
-    name: Slug, spec: PoolSpec, request: Request, server: Server, caller: CurrentCaller
+    name: Slug, spec: PoolSpec, request: Request, platform: CurrentPlatform, caller: CurrentCaller
 ) -> Pool:
     """Make the pool, or change it. Without `server_url`, its nodes dial this request's address."""
     if name != spec.name:
         raise Invalid("name", f"is not '{name}', which the path names")
     url = spec.server_url or str(request.base_url).rstrip("/")
-    with server.write() as tx:
+    with platform.write() as tx:
         return pools.apply(tx, caller, spec.model_copy(update={"server_url": url}))
 
 
 @admin.get("/pools")
-def list_pools(server: Server, caller: CurrentCaller, window: Paged) -> Page[Pool]:
-    with server.read() as tx:
-        return page(pools.list_pools(tx, caller, window), Pool)
+def list_pools(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Pool]:
+    with platform.read() as tx:
+        return page(pools.list_pools(tx, caller, paging), Pool)
 
 
 @admin.get("/pools/{name}")
-def get_pool(name: Slug, server: Server, caller: CurrentCaller) -> Pool:
-    with server.read() as tx:
+def get_pool(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Pool:
+    with platform.read() as tx:
         return pools.get(tx, caller, name)
 
 
 @admin.post("/pools/{name}/hosts/{host}/resume")
-def resume_host(name: Slug, host: Name, server: Server, caller: CurrentCaller) -> Pool:
+def resume_host(name: Slug, host: Name, platform: CurrentPlatform, caller: CurrentCaller) -> Pool:
     """Let Kubernetes or Slurm use a machine again that had a hardware fault."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return pools.resume_host(tx, caller, name, host)
 
 
 @admin.delete("/pools/{name}")
-def delete_pool(name: Slug, server: Server, caller: CurrentCaller) -> Pool:
+def delete_pool(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Pool:
     """It takes no new work, and goes when its jobs have ended and its machines are gone."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return pools.delete(tx, caller, name)

@@ -10,7 +10,7 @@ from functools import partial
 from sqlalchemy import ColumnElement, select
 
 from gardu_server.core import outbox
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, nodes, pools
 from gardu_server.fleet.models import Allocation, Claim, Node, Pool
@@ -29,7 +29,7 @@ def resize(platform: Platform, booked_from: Mapping[str, datetime]) -> None:
             if any(_moves(tx, pool, tx.scalars(select(Node).where(*_of(pool))).all(), booked_from))
         ]
     for name in due:
-        with surviving("scaling", pool=name), platform.write() as tx:
+        with suppress_and_log("scaling", pool=name), platform.write() as tx:
             if pool := pools.lock(tx, name):
                 for move in list(_moves(tx, pool, nodes.lock(tx, *_of(pool)), booked_from)):
                     move()

@@ -10,7 +10,7 @@ from gardu import models as answers
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, nodes
 from gardu_server.fleet.models import Claim, Node, Pool
@@ -35,9 +35,9 @@ def get(tx: Tx, caller: Caller, name: str) -> answers.Node:
     return views(tx, [_named(tx, caller, name)])[0]
 
 
-def list_nodes(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Node]:
+def list_nodes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Node]:
     caller.require_admin()
-    rows = page_of(tx, select(Node).where(_IS_PRESENT), Node.name, window)
+    rows = paginate(tx, select(Node).where(_IS_PRESENT), Node.name, paging)
     return Rows(views(tx, rows.items), rows.next_cursor)
 
 

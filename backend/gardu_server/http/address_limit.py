@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE
 from gardu_server.core.errors import RateLimited
 from gardu_server.core.ids import hash_secret
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import credentials
 from gardu_server.http import rate_limit
@@ -91,8 +91,8 @@ class AddressLimit:
     async def _look_up(self) -> None:
         while hashes := list(islice(self._asked, _MOST_AT_ONCE)):
             right = set(hashes)  # While the database is away, each route says so itself.
-            with surviving("address limit"):
-                right = await self._platform.ask(_right_among, hashes)
+            with suppress_and_log("address limit"):
+                right = await self._platform.read_async(_right_among, hashes)
                 if len(self._right) > _MOST_REMEMBERED:
                     self._right.clear()
                 self._right |= right

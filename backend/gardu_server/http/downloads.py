@@ -14,7 +14,7 @@ BINARY = {"schema": {"type": "string", "format": "binary"}}
 BYTES_IN = {"requestBody": {"required": True, "content": {_TYPE: BINARY}}}
 
 
-def described(media_type: str) -> dict[str, Any]:
+def route_options(media_type: str) -> dict[str, Any]:
     """A route's options, for the OpenAPI document."""
     return {
         "response_class": StreamingResponse,
@@ -22,7 +22,7 @@ def described(media_type: str) -> dict[str, Any]:
     }
 
 
-BYTES_OUT = described(_TYPE)
+BYTES_OUT = route_options(_TYPE)
 
 
 def download(platform: Platform, blob: Blob, name: str | None = None) -> StreamingResponse:

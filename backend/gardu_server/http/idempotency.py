@@ -12,7 +12,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from fastapi import Depends, Header, Request, Response
+from fastapi import Header, Response
 from pydantic import BaseModel
 from sqlalchemy import LargeBinary, delete, update
 from sqlalchemy.orm import Mapped, mapped_column
@@ -20,15 +20,22 @@ from sqlalchemy.orm import Mapped, mapped_column
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.tables import Key, Table
-from gardu_server.http.routing import Server
-from gardu_server.identity.auth import CurrentCaller, Secret
-from gardu_server.identity.permissions import Caller, Permission
 
 KEY_LIFETIME = timedelta(hours=24)
 MAX_KEY_LENGTH = 255
 _SECRET_FIELDS = {"api_key", "token", "secret"}
 _NONCE_BYTES = 12
 _Answer = TypeVar("_Answer", bound=BaseModel)
+
+KeyHeader = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key",
+        min_length=1,
+        max_length=MAX_KEY_LENGTH,
+        description="A repeat within 24 hours gets the first success's answer.",
+    ),
+]
 
 
 class StoredAnswer(Table):
@@ -42,33 +49,21 @@ class StoredAnswer(Table):
 
 
 @dataclass(frozen=True)
-class _IdempotencyKey:
+class IdempotentRequest:
     platform: Platform
-    caller: Caller
+    owner: str
     key: str | None
     route: str
-    secret: str
+    api_key: str
     response: Response
 
-    def run(
-        self,
-        answer: type[_Answer],
-        body: BaseModel,
-        work: Callable[[Tx], object],
-        needs: Permission = Permission.MANAGE,
-    ) -> _Answer:
-        """Do the work once for this key. A failure rolls the key back, so only success replays.
-
-        A replay never reaches the service that checks the role, so a customer's route says here
-        what it `needs`, if that is less than an owner.
-        """
-        if self.caller.org_id:
-            self.caller.require(needs)
+    def run(self, answer: type[_Answer], body: BaseModel, work: Callable[[Tx], object]) -> _Answer:
+        """Do the work once for this key. A failure rolls the key back, so only success replays."""
         with self.platform.write() as tx:
             if self.key is None:
                 return answer.model_validate(work(tx))
             request_hash = _hash_of(self.route, body)
-            mine = {"owner": self.caller.org_id or "admin", "key": self.key}
+            mine = {"owner": self.owner, "key": self.key}
             # A twin that is still in flight blocks this insert until it has committed or failed.
             if not tx.insert_if_absent(
                 StoredAnswer, **mine, request_hash=request_hash, answer=b"", created_at=tx.now
@@ -100,30 +95,7 @@ class _IdempotencyKey:
 
     def _cipher(self) -> AESGCM:
         # Keyed by the caller's API key, which is never stored: the database cannot open it.
-        return AESGCM(HKDF(SHA256(), 32, None, b"gardu idempotency").derive(self.secret.encode()))
-
-
-async def _once(
-    request: Request,
-    response: Response,
-    server: Server,
-    caller: CurrentCaller,
-    secret: Secret,
-    key: Annotated[
-        str | None,
-        Header(
-            alias="Idempotency-Key",
-            min_length=1,
-            max_length=MAX_KEY_LENGTH,
-            description="A repeat within 24 hours gets the first success's answer.",
-        ),
-    ] = None,
-) -> _IdempotencyKey:
-    key = key and key.strip('"')  # The IETF draft quotes it; most clients do not.
-    return _IdempotencyKey(server, caller, key, request.url.path, secret, response)
-
-
-IdempotencyKey = Annotated[_IdempotencyKey, Depends(_once)]
+        return AESGCM(HKDF(SHA256(), 32, None, b"gardu idempotency").derive(self.api_key.encode()))
 
 
 def _hash_of(route: str, body: BaseModel) -> str:

@@ -7,7 +7,7 @@ from fastapi.requests import HTTPConnection
 from pydantic import BaseModel
 
 from gardu.models import Page
-from gardu_server.core.paging import Rows, Window
+from gardu_server.core.paging import PageRequest, Rows
 from gardu_server.core.platform import Platform
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.problems import PROBLEM_RESPONSES
@@ -20,17 +20,17 @@ async def _platform(connection: HTTPConnection) -> Platform:
     return platform
 
 
-Server = Annotated[Platform, Depends(_platform)]
+CurrentPlatform = Annotated[Platform, Depends(_platform)]
 
 
-async def _window(
+async def _page_request(
     limit: Annotated[int, Query(ge=1, le=200)] = 50,
     cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
-) -> Window:
-    return Window(limit, cursor)
+) -> PageRequest:
+    return PageRequest(limit, cursor)
 
 
-Paged = Annotated[Window, Depends(_window)]
+Paging = Annotated[PageRequest, Depends(_page_request)]
 
 
 def open_router(tag: str) -> APIRouter:

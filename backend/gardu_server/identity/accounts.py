@@ -8,7 +8,7 @@ from gardu import models as answers
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import keys
 from gardu_server.identity.audit import service as audit
@@ -54,10 +54,10 @@ def found_org(tx: Tx, caller: Caller, name: str, owner_name: str, email: str | N
     return _add_member(tx, caller, org.id, owner_name, "owner", email)
 
 
-def list_orgs(tx: Tx, caller: Caller, window: Window, search: str = "") -> Rows[Org]:
+def list_orgs(tx: Tx, caller: Caller, paging: PageRequest, search: str = "") -> Rows[Org]:
     caller.require_admin()
     matches = Org.name.icontains(search, autoescape=True) | (Org.id == search)
-    return page_of(tx, select(Org).where(matches) if search else select(Org), Org.id, window)
+    return paginate(tx, select(Org).where(matches) if search else select(Org), Org.id, paging)
 
 
 def org_names(tx: Tx, org_ids: Collection[str | None]) -> dict[str, str]:
@@ -91,8 +91,8 @@ def _lock_if_open(tx: Tx, org_id: str) -> None:
         raise Conflict("This organisation has been erased. Make a new one.")
 
 
-def list_members(tx: Tx, caller: Caller, window: Window) -> Rows[Member]:
-    return page_of(tx, _members(caller.require(Permission.SEE_ACCOUNT)), Member.id, window)
+def list_members(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Member]:
+    return paginate(tx, _members(caller.require(Permission.SEE_ACCOUNT)), Member.id, paging)
 
 
 def add_member(tx: Tx, caller: Caller, name: str, role: str, email: str | None) -> Member:
@@ -148,8 +148,8 @@ def is_removed(tx: Tx, member_id: str) -> bool:
     return tx.get_one(Member, member_id).removed_at is not None
 
 
-def list_projects(tx: Tx, caller: Caller, window: Window) -> Rows[Project]:
-    return page_of(tx, scoped(Project, caller.require(Permission.SEE_ACCOUNT)), Project.id, window)
+def list_projects(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Project]:
+    return paginate(tx, scoped(Project, caller.require(Permission.SEE_ACCOUNT)), Project.id, paging)
 
 
 def create_project(tx: Tx, caller: Caller, name: str) -> Project:

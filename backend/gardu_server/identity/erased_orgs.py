@@ -13,7 +13,7 @@ _COUNT_LIFETIME = timedelta(seconds=5)  # Every node asks every few seconds.
 
 def count(tx: Tx) -> int:
     query = select(func.count(Org.erased_at))
-    return int(tx.platform.remembered("erasures", _COUNT_LIFETIME, lambda: tx.scalar(query) or 0))
+    return int(tx.platform.cached("erasures", _COUNT_LIFETIME, lambda: tx.scalar(query) or 0))
 
 
 def among(tx: Tx, org_ids: Collection[str]) -> set[str]:

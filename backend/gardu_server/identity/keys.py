@@ -11,7 +11,7 @@ from gardu.spec.fields import Count, Input, Slug
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Forbidden, NotFound, Unauthenticated
 from gardu_server.core.ids import hash_secret, new_id, new_secret
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.identity.audit import service as audit
@@ -117,11 +117,11 @@ def create(
     return issue(tx, caller, name, member, limits)
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[ApiKey]:
     query = scoped(ApiKey, caller.require(Permission.SEE_ACCOUNT)).filter_by(user_id=None)
     if not caller.may(Permission.MANAGE):
         query = query.filter_by(member_id=caller.member_id)
-    return page_of(tx, query, ApiKey.id, window)
+    return paginate(tx, query, ApiKey.id, paging)
 
 
 def revoke(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
@@ -164,9 +164,9 @@ def create_admin(tx: Tx, caller: Caller, name: str) -> answers.NewApiKey:
     return issue(tx, caller, name, None)
 
 
-def list_admins(tx: Tx, caller: Caller, window: Window) -> Rows[ApiKey]:
+def list_admins(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[ApiKey]:
     caller.require_admin()
-    return page_of(tx, select(ApiKey).filter_by(org_id=None, user_id=None), ApiKey.id, window)
+    return paginate(tx, select(ApiKey).filter_by(org_id=None, user_id=None), ApiKey.id, paging)
 
 
 def revoke_any(tx: Tx, caller: Caller, key_id: str) -> ApiKey:

@@ -5,10 +5,9 @@ from pydantic import BeforeValidator
 from gardu import models as answers
 from gardu.spec.fields import Email, Input, Name, Slug, fold_case
 from gardu_server.core.platform import Tx
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
+from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity import accounts, keys
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
 from gardu_server.serving import service as endpoints
 
@@ -43,37 +42,41 @@ class KeyIn(keys.Limits, KeyNameIn):
 
 
 @router.get("/me")
-def get_identity(server: Server, caller: CurrentCaller) -> answers.Identity:
-    with server.read() as tx:
+def get_identity(platform: CurrentPlatform, caller: CurrentCaller) -> answers.Identity:
+    with platform.read() as tx:
         return accounts.identify(tx, caller)
 
 
 @router.get("/projects")
 def list_projects(
-    server: Server, caller: CurrentCaller, window: Paged
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> answers.Page[answers.Project]:
-    with server.read() as tx:
-        return page(accounts.list_projects(tx, caller, window), answers.Project)
+    with platform.read() as tx:
+        return page(accounts.list_projects(tx, caller, paging), answers.Project)
 
 
 @router.post("/projects", status_code=201)
-def create_project(body: ProjectIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.Project:
-    return once.run(
+def create_project(
+    body: ProjectIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.Project:
+    return idempotency.run(
         answers.Project, body, lambda tx: accounts.create_project(tx, caller, body.name)
     )
 
 
 @router.get("/members")
 def list_members(
-    server: Server, caller: CurrentCaller, window: Paged
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> answers.Page[answers.Member]:
-    with server.read() as tx:
-        return page(accounts.list_members(tx, caller, window), answers.Member)
+    with platform.read() as tx:
+        return page(accounts.list_members(tx, caller, paging), answers.Member)
 
 
 @router.post("/members", status_code=201)
-def add_member(body: MemberIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.Member:
-    return once.run(
+def add_member(
+    body: MemberIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.Member:
+    return idempotency.run(
         answers.Member,
         body,
         lambda tx: accounts.add_member(tx, caller, body.name, body.role, body.email),
@@ -81,44 +84,52 @@ def add_member(body: MemberIn, caller: CurrentCaller, once: IdempotencyKey) -> a
 
 
 @router.put("/members/{member_id}/role")
-def set_role(member_id: str, body: RoleIn, server: Server, caller: CurrentCaller) -> answers.Member:
-    with server.write() as tx:
+def set_role(
+    member_id: str, body: RoleIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.Member:
+    with platform.write() as tx:
         return answers.Member.model_validate(accounts.set_role(tx, caller, member_id, body.role))
 
 
 @router.delete("/members/{member_id}")
-def remove_member(member_id: str, server: Server, caller: CurrentCaller) -> answers.Member:
+def remove_member(
+    member_id: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.Member:
     """Remove a member and revoke their keys. Their jobs go on."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return answers.Member.model_validate(accounts.remove_member(tx, caller, member_id))
 
 
 @router.get("/keys")
-def list_keys(server: Server, caller: CurrentCaller, window: Paged) -> answers.Page[answers.ApiKey]:
+def list_keys(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> answers.Page[answers.ApiKey]:
     """The caller's own keys; for an owner, everyone's."""
-    with server.read() as tx:
-        return page(keys.list_own(tx, caller, window), answers.ApiKey)
+    with platform.read() as tx:
+        return page(keys.list_own(tx, caller, paging), answers.ApiKey)
 
 
 @router.post("/keys", status_code=201)
-def create_key(body: KeyIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.NewApiKey:
+def create_key(
+    body: KeyIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.NewApiKey:
     def create(tx: Tx) -> answers.NewApiKey:
         if body.endpoint:
             endpoints.require_callable(tx, caller.require(Permission.SEE_ACCOUNT), body.endpoint)
         return keys.create(tx, caller, body.name, body.member_id, body)
 
-    return once.run(answers.NewApiKey, body, create, Permission.SEE_ACCOUNT)
+    return idempotency.run(answers.NewApiKey, body, create, Permission.SEE_ACCOUNT)
 
 
 @router.delete("/keys/{key_id}")
-def revoke_key(key_id: str, server: Server, caller: CurrentCaller) -> answers.ApiKey:
-    with server.write() as tx:
+def revoke_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.ApiKey:
+    with platform.write() as tx:
         return answers.ApiKey.model_validate(keys.revoke(tx, caller, key_id))
 
 
 @admin.post("/orgs", status_code=201)
-def create_org(body: OrgIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.NewOrg:
-    return once.run(
+def create_org(body: OrgIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> answers.NewOrg:
+    return idempotency.run(
         answers.NewOrg,
         body,
         lambda tx: accounts.create_org(tx, caller, body.name, body.owner_email),
@@ -126,37 +137,41 @@ def create_org(body: OrgIn, caller: CurrentCaller, once: IdempotencyKey) -> answ
 
 
 @admin.get("/orgs")
-def list_orgs(server: Server, caller: CurrentCaller, window: Paged) -> answers.Page[answers.Org]:
-    with server.read() as tx:
-        return page(accounts.list_orgs(tx, caller, window), answers.Org)
+def list_orgs(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> answers.Page[answers.Org]:
+    with platform.read() as tx:
+        return page(accounts.list_orgs(tx, caller, paging), answers.Org)
 
 
 @admin.post("/orgs/{org_id}/keys", status_code=201)
 def create_owner_key(
-    org_id: str, body: KeyNameIn, caller: CurrentCaller, once: IdempotencyKey
+    org_id: str, body: KeyNameIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> answers.NewApiKey:
     """A new key for the organisation's first owner, for when theirs are lost."""
-    return once.run(
+    return idempotency.run(
         answers.NewApiKey, body, lambda tx: accounts.create_owner_key(tx, caller, org_id, body.name)
     )
 
 
 @admin.get("/keys")
 def list_admin_keys(
-    server: Server, caller: CurrentCaller, window: Paged
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> answers.Page[answers.ApiKey]:
-    with server.read() as tx:
-        return page(keys.list_admins(tx, caller, window), answers.ApiKey)
+    with platform.read() as tx:
+        return page(keys.list_admins(tx, caller, paging), answers.ApiKey)
 
 
 @admin.post("/keys", status_code=201)
 def create_admin_key(
-    body: KeyNameIn, caller: CurrentCaller, once: IdempotencyKey
+    body: KeyNameIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> answers.NewApiKey:
-    return once.run(answers.NewApiKey, body, lambda tx: keys.create_admin(tx, caller, body.name))
+    return idempotency.run(
+        answers.NewApiKey, body, lambda tx: keys.create_admin(tx, caller, body.name)
+    )
 
 
 @admin.delete("/keys/{key_id}")
-def revoke_any_key(key_id: str, server: Server, caller: CurrentCaller) -> answers.ApiKey:
-    with server.write() as tx:
+def revoke_any_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.ApiKey:
+    with platform.write() as tx:
         return answers.ApiKey.model_validate(keys.revoke_any(tx, caller, key_id))

@@ -265,4 +265,4 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     elif attempt.launched_at is None:
         allocations.let_go(tx, [seat.node_id for seat in attempt.seats])
     endings.conclude(tx, attempt)
-    tx.afterwards.append(metrics.ATTEMPTS_ENDED.labels(attempt.blame or Blame.NOBODY).inc)
+    tx.after_commit.append(metrics.ATTEMPTS_ENDED.labels(attempt.blame or Blame.NOBODY).inc)

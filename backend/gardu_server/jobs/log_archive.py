@@ -5,7 +5,7 @@ from datetime import timedelta
 from sqlalchemy import delete, select, update
 
 from gardu.units import format_seconds
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.identity.permissions import get_locked
 from gardu_server.jobs import logs, states
@@ -23,7 +23,7 @@ def archive_due(platform: Platform) -> bool:
         due = tx.scalars(query.where(Job.finished_at <= ended_by).limit(_AT_ONCE)).all()
     archived = 0
     for job in due:
-        with surviving("archiving a log", job_id=job.id):
+        with suppress_and_log("archiving a log", job_id=job.id):
             _archive(platform, job)
             archived += 1
     return archived == _AT_ONCE
@@ -53,7 +53,7 @@ def delete_due(platform: Platform) -> bool:
         due = tx.execute(select(Job.org_id, LogHead).join(Job).where(is_old).limit(_AT_ONCE)).all()
     deleted = 0
     for org_id, head in due:
-        with surviving("deleting a log", job_id=head.job_id):
+        with suppress_and_log("deleting a log", job_id=head.job_id):
             stores.named(platform.settings, head.store).delete(logs.in_store(org_id, head).key)
             with platform.write() as tx:
                 job = get_locked(tx, Job, "job", head.job_id)

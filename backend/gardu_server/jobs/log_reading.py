@@ -18,31 +18,31 @@ class Match(NamedTuple):
     text: bytes
 
 
-def stretch(server: Platform, caller: Caller, job_id: str, start: int) -> tuple[bytes, bool]:
+def stretch(platform: Platform, caller: Caller, job_id: str, start: int) -> tuple[bytes, bool]:
     """The next bytes, and whether the job has ended."""
     # One snapshot, and a job ends only after its last line is stored: no line can be missed.
-    with server.read() as tx:
+    with platform.read() as tx:
         job = service.find(tx, caller, job_id)
         has_ended = job.state in FINAL_STATES
         if not (has_ended and (blob := logs.archived(tx, job.org_id, job_id))):
             return logs.read(tx, job_id, start), has_ended
-    return b"".join(islice(blob.read(server.settings, start), _PIECES_PER_READ)), True
+    return b"".join(islice(blob.read(platform.settings, start), _PIECES_PER_READ)), True
 
 
-def window(server: Platform, caller: Caller, job_id: str, start: int, size_bytes: int) -> bytes:
+def window(platform: Platform, caller: Caller, job_id: str, start: int, size_bytes: int) -> bytes:
     data = b""
-    for piece in pieces(server, caller, job_id, start):
+    for piece in pieces(platform, caller, job_id, start):
         if len(data := data + piece) >= size_bytes:
             break
     return data[:size_bytes]
 
 
 def search(
-    server: Platform, caller: Caller, job_id: str, words: str, start: int
+    platform: Platform, caller: Caller, job_id: str, words: str, start: int
 ) -> Iterator[Match]:
     """Each line that holds the words, cut short if it is long. Case counts only beyond ASCII."""
     wanted, rest, offset = words.encode().lower(), b"", start
-    for piece in chain(pieces(server, caller, job_id, start), [b""]):
+    for piece in chain(pieces(platform, caller, job_id, start), [b""]):
         data = rest + piece
         # An unfinished line waits for the next piece, unless it is too long to.
         end = data.rfind(b"\n") + 1 if piece else len(data)
@@ -57,7 +57,7 @@ def search(
         rest, offset = data[end:], offset + end
 
 
-def pieces(server: Platform, caller: Caller, job_id: str, start: int) -> Iterator[bytes]:
-    while data := stretch(server, caller, job_id, start)[0]:
+def pieces(platform: Platform, caller: Caller, job_id: str, start: int) -> Iterator[bytes]:
+    while data := stretch(platform, caller, job_id, start)[0]:
         yield data
         start += len(data)

@@ -24,4 +24,4 @@ def node_mtbf_seconds(tx: Tx) -> float:
         )
         return (int(busy_ms or 0) / 1000 + _PRIOR.total_seconds()) / ((faults or 0) + 1)
 
-    return tx.platform.remembered("node_mtbf_seconds", timedelta(minutes=10), measure)
+    return tx.platform.cached("node_mtbf_seconds", timedelta(minutes=10), measure)

@@ -4,7 +4,7 @@ from sqlalchemy import select
 
 from gardu.protocol.agent import Phase
 from gardu.units import format_seconds
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import nodes, orders
 from gardu_server.identity.permissions import lock_org
@@ -18,7 +18,7 @@ def leave_unfit_nodes(platform: Platform) -> None:
     with platform.read() as tx:
         unfit = nodes.unfit_claims(tx)
     for found in unfit:
-        with surviving("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
+        with suppress_and_log("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
             attempt = attempts.lock(tx, found.attempt_id)
             [seat] = [s for s in attempt.seats if found.node_id in (s.node_id, s.agent_id)]
             code, message = found.failure_code, found.failure_message
@@ -39,7 +39,7 @@ def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
         query = select(Job.org_id, Job.id).where(Job.deadline_at <= tx.now)
         overdue = tx.execute(query.filter_by(state="queued") if queued_only else query).all()
     for org_id, job_id in overdue:
-        with surviving("deadline", job_id=job_id), platform.write() as tx:
+        with suppress_and_log("deadline", job_id=job_id), platform.write() as tx:
             lock_org(tx, org_id)
             job = tx.get_one(Job, job_id)
             if job.deadline_at and job.deadline_at <= tx.now:

@@ -20,9 +20,8 @@ from gardu.spec.fields import Name
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes import catalogue
 from gardu_server.core import bus
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import curves, log_reading, service, sweeps
 
@@ -32,9 +31,9 @@ _FOLLOW_RECHECK_SECONDS = 2
 
 
 @router.post("/estimates")
-def estimate_job(spec: JobSpec, server: Server, caller: CurrentCaller) -> Estimate:
+def estimate_job(spec: JobSpec, platform: CurrentPlatform, caller: CurrentCaller) -> Estimate:
     """What a job would cost. Nothing is submitted."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return service.estimate(tx, caller, spec)
 
 
@@ -45,83 +44,89 @@ def list_recipes() -> Page[Recipe]:
 
 
 @router.post("/jobs", status_code=201)
-def submit_job(spec: JobSpec, caller: CurrentCaller, once: IdempotencyKey) -> Job:
+def submit_job(spec: JobSpec, caller: CurrentCaller, idempotency: IdempotencyKey) -> Job:
     """A job that only has to wait is queued. One that could never run is refused."""
-    return once.run(Job, spec, lambda tx: service.submit(tx, caller, spec), Permission.RUN_JOBS)
+    return idempotency.run(
+        Job, spec, lambda tx: service.submit(tx, caller, spec), Permission.RUN_JOBS
+    )
 
 
 @router.get("/jobs")
 def list_jobs(
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
-    window: Paged,
+    paging: Paging,
     state: JobState | None = None,
     sweep_id: Name | None = None,
 ) -> Page[Job]:
     """Newest first."""
-    with server.read() as tx:
-        return page(service.list_jobs(tx, caller, state, window, sweep_id), Job)
+    with platform.read() as tx:
+        return page(service.list_jobs(tx, caller, state, paging, sweep_id), Job)
 
 
 @router.get("/jobs/{job_id}")
-def get_job(job_id: str, server: Server, caller: CurrentCaller) -> Job:
-    with server.read() as tx:
+def get_job(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Job:
+    with platform.read() as tx:
         return service.get(tx, caller, job_id)
 
 
 @router.post("/jobs/{job_id}/cancel")
-def cancel_job(job_id: str, server: Server, caller: CurrentCaller) -> Job:
+def cancel_job(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Job:
     """Safe to repeat, in every state."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return service.cancel(tx, caller, job_id)
 
 
 @router.get("/jobs/{job_id}/events")
 def list_job_events(
-    job_id: str, server: Server, caller: CurrentCaller, window: Paged
+    job_id: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[JobEvent]:
     """What happened, when and why. Oldest first."""
-    with server.read() as tx:
-        return page(service.list_events(tx, caller, job_id, window), JobEvent)
+    with platform.read() as tx:
+        return page(service.list_events(tx, caller, job_id, paging), JobEvent)
 
 
 @router.get("/jobs/{job_id}/curve")
-def get_job_curve(job_id: str, server: Server, caller: CurrentCaller) -> Page[CurvePoint]:
+def get_job_curve(
+    job_id: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> Page[CurvePoint]:
     """The `loss` and `tokens_per_s` of its progress lines, thinned to a few hundred steps."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return Page(items=curves.of_job(tx, service.find(tx, caller, job_id).id))
 
 
 @router.post("/sweeps", status_code=201)
-def submit_sweep(spec: JobSpec, caller: CurrentCaller, once: IdempotencyKey) -> Sweep:
+def submit_sweep(spec: JobSpec, caller: CurrentCaller, idempotency: IdempotencyKey) -> Sweep:
     """A spec with a `sweep`. All of its jobs are queued, or none."""
-    return once.run(Sweep, spec, lambda tx: sweeps.submit(tx, caller, spec), Permission.RUN_JOBS)
+    return idempotency.run(
+        Sweep, spec, lambda tx: sweeps.submit(tx, caller, spec), Permission.RUN_JOBS
+    )
 
 
 @router.get("/sweeps")
-def list_sweeps(server: Server, caller: CurrentCaller, window: Paged) -> Page[Sweep]:
+def list_sweeps(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Sweep]:
     """Newest first."""
-    with server.read() as tx:
-        return page(sweeps.list_sweeps(tx, caller, window), Sweep)
+    with platform.read() as tx:
+        return page(sweeps.list_sweeps(tx, caller, paging), Sweep)
 
 
 @router.get("/sweeps/{sweep_id}")
-def get_sweep(sweep_id: str, server: Server, caller: CurrentCaller) -> Sweep:
-    with server.read() as tx:
+def get_sweep(sweep_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Sweep:
+    with platform.read() as tx:
         return sweeps.get(tx, caller, sweep_id)
 
 
 @router.post("/sweeps/{sweep_id}/cancel")
-def cancel_sweep(sweep_id: str, server: Server, caller: CurrentCaller) -> Sweep:
+def cancel_sweep(sweep_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Sweep:
     """Cancel all of its jobs at once. Safe to repeat."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return sweeps.cancel(tx, caller, sweep_id)
 
 
 @admin.post("/jobs/{job_id}/preempt")
-def preempt_job(job_id: str, server: Server, caller: CurrentCaller) -> Job:
+def preempt_job(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Job:
     """Stop a job gracefully and put it back in the queue. Its unsaved work is refunded."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return service.preempt(tx, caller, job_id)
 
 
@@ -133,7 +138,7 @@ class _LogResponse(StreamingResponse):
 async def get_job_logs(
     job_id: str,
     request: Request,
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
     follow: Annotated[bool, Query(description="Stream until the job has ended.")] = False,
     offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes to skip.")] = 0,
@@ -141,11 +146,11 @@ async def get_job_logs(
     """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
 
     def read(start: int) -> tuple[bytes, bool]:
-        return log_reading.stretch(server, caller, job_id, start)
+        return log_reading.stretch(platform, caller, job_id, start)
 
     async def stream(data: bytes) -> AsyncIterator[bytes]:
         position = offset
-        with server.bus.waiter(bus.job_topic(job_id)) as wait:
+        with platform.bus.waiter(bus.job_topic(job_id)) as wait:
             while True:
                 if data:
                     position += len(data)

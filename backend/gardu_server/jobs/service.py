@@ -9,7 +9,7 @@ from gardu import models as answers
 from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import (
@@ -98,18 +98,18 @@ def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
 
 
 def list_jobs(
-    tx: Tx, caller: Caller, state: str | None, window: Window, sweep_id: str | None = None
+    tx: Tx, caller: Caller, state: str | None, paging: PageRequest, sweep_id: str | None = None
 ) -> Rows[answers.Job]:
     query = scoped(Job, caller.require(Permission.SEE_JOBS))
     query = query.filter_by(state=state) if state else query
     query = query.filter_by(sweep_id=sweep_id) if sweep_id else query
-    rows = page_of(tx, query, Job.id, window, newest_first=True)
+    rows = paginate(tx, query, Job.id, paging, newest_first=True)
     return Rows(views.describe(tx, rows.items), rows.next_cursor)
 
 
-def list_events(tx: Tx, caller: Caller, job_id: str, window: Window) -> Rows[answers.JobEvent]:
+def list_events(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Rows[answers.JobEvent]:
     query = select(JobEvent).filter_by(job_id=find(tx, caller, job_id).id)
-    rows = page_of(tx, query, JobEvent.number, window)
+    rows = paginate(tx, query, JobEvent.number, paging)
     events = [
         answers.JobEvent.model_validate({"at": event.at, "state": event.state, "reason": event})
         for event in rows.items
@@ -144,12 +144,12 @@ def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
 
 
 def list_unfinished(
-    tx: Tx, caller: Caller, window: Window, *, is_waiting: bool
+    tx: Tx, caller: Caller, paging: PageRequest, *, is_waiting: bool
 ) -> Rows[tuple[str, answers.Job]]:
     """Of every organisation, oldest first, each with its organisation's id."""
     caller.require_admin()
     query = select(Job).where(Job.state.in_(["queued"] if is_waiting else _PLACED))
-    rows = page_of(tx, query, Job.id, window)
+    rows = paginate(tx, query, Job.id, paging)
     org_ids = [job.org_id for job in rows.items]
     return Rows(list(zip(org_ids, views.describe(tx, rows.items), strict=True)), rows.next_cursor)
 

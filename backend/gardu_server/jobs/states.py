@@ -74,7 +74,7 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
-    tx.afterwards.append(partial(copy_context().run, _note_move, job.id, job.org_id, to, code))
+    tx.after_commit.append(partial(copy_context().run, _note_move, job.id, job.org_id, to, code))
     if to in _EVENTS and not (is_new or job.endpoint_id):
         events.emit(tx, job.org_id, _EVENTS[to], lambda: _facts(tx, job), member_id=job.member_id)
     if to == "queued" or was_queued:  # Those behind it move up.

@@ -12,7 +12,7 @@ from gardu.spec.sweep import as_text
 from gardu_server.billing.metering import meters
 from gardu_server.core.errors import Invalid
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs import service, trials
@@ -48,9 +48,9 @@ def get(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
     )
 
 
-def list_sweeps(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Sweep]:
+def list_sweeps(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Sweep]:
     query = scoped(Sweep, caller.require(Permission.SEE_JOBS))
-    rows = page_of(tx, query, Sweep.id, window, newest_first=True)
+    rows = paginate(tx, query, Sweep.id, paging, newest_first=True)
     return Rows([_view(tx, sweep) for sweep in rows.items], rows.next_cursor)
 
 

@@ -10,8 +10,8 @@ from gardu.units import format_seconds
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id, new_secret
-from gardu_server.core.loop import surviving
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.loop import suppress_and_log
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, nodes
 from gardu_server.identity.permissions import get_scoped, lock_org, scoped
@@ -74,9 +74,9 @@ def of_node(tx: Tx, node_id: str) -> list[agent.Undelivered]:
     return [agent.Undelivered.model_validate(row, from_attributes=True) for row in rows]
 
 
-def list_kept(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[answers.Undelivered]:
+def list_kept(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[answers.Undelivered]:
     query = scoped(Undelivered, org_id).filter_by(job_id=job_id).where(_is_kept(tx))
-    rows = page_of(tx, query, Undelivered.id, window, newest_first=True)
+    rows = paginate(tx, query, Undelivered.id, paging, newest_first=True)
     return Rows([answers.Undelivered.model_validate(row) for row in rows.items], rows.next_cursor)
 
 
@@ -105,7 +105,7 @@ def expire(platform: Platform) -> None:
     with platform.read() as tx:
         overdue = tx.scalars(select(Undelivered).where(~_is_kept(tx))).all()
     for row in overdue:
-        with surviving("undelivered files", job_id=row.job_id), platform.write() as tx:
+        with suppress_and_log("undelivered files", job_id=row.job_id), platform.write() as tx:
             lock_org(tx, row.org_id)
             tx.change(delete(Undelivered).filter_by(id=row.id).where(~_is_kept(tx)))
             attempt = tx.get_one(Attempt, row.attempt_id)

@@ -14,7 +14,7 @@ from sqlalchemy import select, update
 
 from gardu.cli.terminal import tell
 from gardu_server.core.errors import Invalid
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing import pdfs, profiles
@@ -36,7 +36,7 @@ def send_due(platform: Platform) -> float | None:
         query = select(Mail).where(Mail.next_try_at <= tx.now)
         due = tx.scalars(query.order_by(Mail.next_try_at, Mail.id).limit(_BATCH)).all()
     for mail in due:
-        with surviving("mail", mail_id=mail.id):
+        with suppress_and_log("mail", mail_id=mail.id):
             _send(platform, mail)
     return 0 if len(due) == _BATCH else None
 

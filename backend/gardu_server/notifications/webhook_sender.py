@@ -10,7 +10,7 @@ from sqlalchemy import delete, func, select, update
 
 from gardu.models import DeliveryTry
 from gardu_server.core import bus, vault
-from gardu_server.core.loop import running_loop, surviving
+from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.identity.permissions import lock_org
@@ -61,7 +61,7 @@ class Courier:
 
     def _serve(self, webhook_id: str) -> None:
         has_sent = False
-        with surviving("webhook", webhook_id=webhook_id):
+        with suppress_and_log("webhook", webhook_id=webhook_id):
             has_sent = self._send_next(webhook_id)
         del self._in_flight[webhook_id]
         if has_sent:

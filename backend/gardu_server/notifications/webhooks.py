@@ -15,7 +15,7 @@ from gardu.spec.fields import Input, Name, Note, fold_case, listed
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
@@ -91,17 +91,17 @@ def delete(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
     return webhook
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[Webhook]:
-    return page_of(tx, scoped(Webhook, caller.require(Permission.MANAGE)), Webhook.id, window)
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Webhook]:
+    return paginate(tx, scoped(Webhook, caller.require(Permission.MANAGE)), Webhook.id, paging)
 
 
 def list_deliveries(
-    tx: Tx, caller: Caller, webhook_id: str, state: str | None, window: Window
+    tx: Tx, caller: Caller, webhook_id: str, state: str | None, paging: PageRequest
 ) -> Rows[Delivery]:
     webhook = get_scoped(tx, Webhook, caller.require(Permission.MANAGE), "webhook", id=webhook_id)
     query = select(Delivery).filter_by(webhook_id=webhook.id)
     query = query.filter_by(state=state) if state else query
-    return page_of(tx, query, Delivery.id, window, newest_first=True)
+    return paginate(tx, query, Delivery.id, paging, newest_first=True)
 
 
 def send_test(tx: Tx, caller: Caller, webhook_id: str) -> Delivery:

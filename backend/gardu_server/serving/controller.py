@@ -7,7 +7,7 @@ from sqlalchemy import select
 from gardu_server.billing import wallets
 from gardu_server.core import bus
 from gardu_server.core.leases import Lease
-from gardu_server.core.loop import running_loop, surviving
+from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.serving import price_changes, reconciler, traffic, views
 from gardu_server.serving.autoscaler import Autoscaler, Policy
@@ -38,7 +38,10 @@ class Controller:
             self._scalers.clear()
             return
         for endpoint_id, wanted in work.items():
-            with surviving("endpoint", endpoint_id=endpoint_id), self._platform.write() as tx:
+            with (
+                suppress_and_log("endpoint", endpoint_id=endpoint_id),
+                self._platform.write() as tx,
+            ):
                 reconciler.tend(tx, endpoint_id, wanted)
 
     def _look(self, tx: Tx) -> dict[str, int]:

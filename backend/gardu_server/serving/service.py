@@ -11,7 +11,7 @@ from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded, Refusal
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
 from gardu_server.identity.audit import service as audit
@@ -106,8 +106,8 @@ def get(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
     return views.describe(tx, [find(tx, caller, name)])[0]
 
 
-def list_endpoints(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Endpoint]:
-    rows = page_of(tx, _living(caller.require(Permission.SEE_JOBS)), Endpoint.id, window)
+def list_endpoints(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Endpoint]:
+    rows = paginate(tx, _living(caller.require(Permission.SEE_JOBS)), Endpoint.id, paging)
     return Rows(views.describe(tx, rows.items), rows.next_cursor)
 
 

@@ -5,7 +5,7 @@ from sqlalchemy import select
 from gardu.spec.fields import Input, Name
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, get_locked
@@ -42,5 +42,5 @@ def withdraw(tx: Tx, caller: Caller, name: str) -> SharedModel:
     return model
 
 
-def list_models(tx: Tx, window: Window) -> Rows[SharedModel]:
-    return page_of(tx, select(SharedModel), SharedModel.name, window)
+def list_models(tx: Tx, paging: PageRequest) -> Rows[SharedModel]:
+    return paginate(tx, select(SharedModel), SharedModel.name, paging)

@@ -13,8 +13,8 @@ from gardu_server.billing import movements, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering.rules import PERIOD_SECONDS
 from gardu_server.billing.reconciliation import LedgerTotals
-from gardu_server.core.loop import surviving
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.loop import suppress_and_log
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.serving.models import TokenAccount, TokenRecord
@@ -57,9 +57,9 @@ def budgets_micro_idr(tx: Tx, funds: Mapping[str, wallets.Funds]) -> dict[str, i
     return {org_id: funds[org_id].available_idr * MICRO - owed.get(org_id, 0) for org_id in funds}
 
 
-def list_usage(tx: Tx, caller: Caller, window: Window) -> Rows[TokenRecord]:
+def list_usage(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[TokenRecord]:
     query = scoped(TokenRecord, caller.require(Permission.SEE_ACCOUNT))
-    return page_of(tx, query, TokenRecord.id, window, newest_first=True)
+    return paginate(tx, query, TokenRecord.id, paging, newest_first=True)
 
 
 def collect_due(platform: Platform) -> None:
@@ -67,7 +67,7 @@ def collect_due(platform: Platform) -> None:
         query = select(TokenAccount.org_id).where(TokenAccount.due_at <= tx.now)
         due = tx.scalars(query.order_by(TokenAccount.due_at).limit(500)).all()
     for org_id in due:
-        with surviving("token bill", org_id=org_id), platform.write() as tx:
+        with suppress_and_log("token bill", org_id=org_id), platform.write() as tx:
             _collect(tx, tx.get_one(TokenAccount, org_id, with_for_update=True))
 
 

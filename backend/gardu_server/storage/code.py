@@ -64,7 +64,7 @@ async def upload(
     overwrite: bool = False,
 ) -> answers.Code:
     org_id = caller.require(Permission.RUN_JOBS)
-    earlier = await platform.ask(blob_of, org_id, add_to) if add_to else None
+    earlier = await platform.read_async(blob_of, org_id, add_to) if add_to else None
     async with blobs.receive(platform.settings, body) as received:
         return await to_thread.run_sync(_accept, platform, org_id, received, earlier, overwrite)
 

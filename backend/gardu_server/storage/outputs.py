@@ -9,7 +9,7 @@ from gardu.files.archive import safe_relative_path
 from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid, TooLarge
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import get_scoped, lock_org, scoped
 from gardu_server.storage import blobs
@@ -80,8 +80,8 @@ def add(
     )
 
 
-def list_outputs(tx: Tx, org_id: str, job_id: str, window: Window) -> Rows[Output]:
-    return page_of(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, window)
+def list_outputs(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[Output]:
+    return paginate(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, paging)
 
 
 def under(tx: Tx, org_id: str, place: str) -> list[Output]:

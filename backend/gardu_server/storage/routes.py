@@ -7,7 +7,7 @@ from gardu.models import Code, CodeChoice, Limits, Output, Page
 from gardu.spec.fields import Name
 from gardu_server.http.bodies import limited
 from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download
-from gardu_server.http.routing import Paged, Server, page
+from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.jobs import service as jobs
 from gardu_server.storage import code, outputs
@@ -19,14 +19,14 @@ _LISTING_IN = {"requestBody": {"required": True, "content": _LISTING}}
 
 
 @router.get("/limits")
-def get_limits(server: Server) -> Limits:
-    return Limits.model_validate(server.settings)
+def get_limits(platform: CurrentPlatform) -> Limits:
+    return Limits.model_validate(platform.settings)
 
 
 @router.post("/code", status_code=201, openapi_extra=BYTES_IN)
 async def upload_code(
     request: Request,
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
     add_to: Annotated[Name | None, Query(description="Code whose files it joins.")] = None,
     overwrite: Annotated[
@@ -34,8 +34,8 @@ async def upload_code(
     ] = False,
 ) -> Code:
     """Upload a `.tar.gz`, `.tar` or `.zip` for a job's `code`. The same bytes give the same id."""
-    body = limited(request, server.settings.max_upload_bytes)
-    return await code.upload(server, caller, body, add_to, overwrite)
+    body = limited(request, platform.settings.max_upload_bytes)
+    return await code.upload(platform, caller, body, add_to, overwrite)
 
 
 @router.post("/code/choices", openapi_extra=_LISTING_IN)
@@ -45,17 +45,19 @@ async def choose_code(request: Request, caller: CurrentCaller) -> CodeChoice:
 
 
 @router.get("/jobs/{job_id}/outputs")
-def list_outputs(job_id: str, server: Server, caller: CurrentCaller, window: Paged) -> Page[Output]:
-    with server.read() as tx:
+def list_outputs(
+    job_id: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[Output]:
+    with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
-        return page(outputs.list_outputs(tx, job.org_id, job.id, window), Output)
+        return page(outputs.list_outputs(tx, job.org_id, job.id, paging), Output)
 
 
 @router.get("/jobs/{job_id}/outputs/{output_id}", **BYTES_OUT)
 def download_output(
-    job_id: str, output_id: str, server: Server, caller: CurrentCaller
+    job_id: str, output_id: str, platform: CurrentPlatform, caller: CurrentCaller
 ) -> StreamingResponse:
-    with server.read() as tx:
+    with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
         blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)
-    return download(server, blob, name)
+    return download(platform, blob, name)

@@ -16,7 +16,7 @@ from gardu.models import Language
 from gardu.spec.fields import explain
 from gardu_server.core.errors import Forbidden, Invalid
 from gardu_server.core.ids import new_secret
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Platform
 from gardu_server.identity import users
 from gardu_server.identity.permissions import Caller, Permission
@@ -47,8 +47,8 @@ def problem_of(error: Exception) -> Problem:
 class Visit:
     def __init__(self, request: Request) -> None:
         self.request, self.query = request, request.query_params
-        self.server: Platform = request.app.state.platform
-        self.settings, self.path = self.server.settings, request.url.path
+        self.platform: Platform = request.app.state.platform
+        self.settings, self.path = self.platform.settings, request.url.path
         self.secret = cookies.read(request, cookies.SESSION)
         self.browser_secret = cookies.read(request, cookies.BROWSER) or new_secret("browser")
         self.own_secret = self.secret or self.browser_secret
@@ -109,8 +109,8 @@ class Visit:
         is_own = bool(self.member and self.member.member_id == member_id)
         return self.may("MANAGE") or (is_own and self.may("RUN_JOBS"))
 
-    def window(self, name: str = "cursor", limit: int = 25) -> Window:
-        return Window(limit, self.query.get(name) or None)
+    def paging(self, name: str = "cursor", limit: int = 25) -> PageRequest:
+        return PageRequest(limit, self.query.get(name) or None)
 
     def url_with(self, **changes: object) -> str:
         wanted = {**self.query, FLASH: None, **changes}

@@ -143,8 +143,8 @@ class Page:
         try:
             if visit.request.method == "GET" and FLASH in visit.query:
                 name = f"{visit.path} {visit.query[FLASH]}"
-                visit.answer = flashes.take(visit.server, visit.own_secret, name)
-            with visit.server.read() as tx:
+                visit.answer = flashes.take(visit.platform, visit.own_secret, name)
+            with visit.platform.read() as tx:
                 shown = self.read(visit, tx, **visit.request.path_params)
                 if isinstance(shown, Response):
                     return shown
@@ -168,7 +168,7 @@ def page(
 
 def refusal_page(visit: Visit, error: Exception) -> Response:
     visit.problem = problem_of(error)
-    with visit.server.read() as tx:
+    with visit.platform.read() as tx:
         return _drawn(visit, tx, "public/refusal.html", {})
 
 
@@ -180,14 +180,14 @@ async def page_of_error(request: Request, error: Exception) -> Response:
 async def _arrive(request: Request) -> Visit:
     current.set(visit := Visit(request))  # Each request is a task, with a context of its own.
     if visit.secret:
-        visit.session = await visit.server.ask(users.session_of, visit.secret)
+        visit.session = await visit.platform.read_async(users.session_of, visit.secret)
     return visit
 
 
 def _flash(visit: Visit) -> Response:
     """By way of a redirect, so that a reload neither sends the form again nor shows its answer."""
     once = visit.typed.get("_once") or secrets.token_hex(16)
-    with visit.server.write() as tx:
+    with visit.platform.write() as tx:
         flashes.keep(tx, visit.own_secret, f"{visit.path} {once}", visit.answer)
     return visit.go(visit.url_with(**{FLASH: once}))
 

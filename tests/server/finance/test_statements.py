@@ -12,7 +12,7 @@ from gardu_server.app.metering import keep_accounts
 from gardu_server.billing import credits, prices
 from gardu_server.core.errors import Refusal
 from gardu_server.core.months import month_of
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.finance.invoicing import sales, statements
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
@@ -265,7 +265,7 @@ def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, 
 
     kinds = set()
     for customer in customers:
-        closed = world.read(statements.list_closed, customer.org_id, Window()).items[::-1]
+        closed = world.read(statements.list_closed, customer.org_id, PageRequest()).items[::-1]
         months = [*closed, world.read(statements.get, customer.org_id, "current")]
         assert len(closed) >= month_ends - 1 >= 3
         assert [month.opening_balance_idr for month in months] == [

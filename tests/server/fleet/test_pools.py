@@ -6,7 +6,7 @@ from sqlalchemy import text
 
 from gardu import ApiError
 from gardu.protocol.agent import Join
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import joining, pools, upkeep
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker.providers.base import ProviderError, WontStart
@@ -245,7 +245,7 @@ def test_a_pool_that_shrinks_or_is_deleted_lets_its_jobs_finish(cloud):
     cloud.world.finish(job)
     cloud.run_for(4)
     assert (cloud.orders, cloud.states()) == ({}, {})
-    assert cloud.world.read(pools.list_pools, SYSTEM, Window()).items == []
+    assert cloud.world.read(pools.list_pools, SYSTEM, PageRequest()).items == []
     assert cloud.pool().nodes_by_state == {"standby": 2}
 
 

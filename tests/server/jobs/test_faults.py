@@ -6,7 +6,7 @@ import pytest
 from gardu.protocol.agent import Report
 from gardu_server.billing.metering import refunds, usage
 from gardu_server.core.errors import Conflict
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import upkeep
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import reliability
@@ -37,7 +37,7 @@ def lose(world, node):
 
 
 def node_states(world):
-    return [node.state for node in world.read(upkeep.list_nodes, SYSTEM, Window()).items]
+    return [node.state for node in world.read(upkeep.list_nodes, SYSTEM, PageRequest()).items]
 
 
 def test_a_lost_node_is_noticed_in_time_and_the_job_restarts_ahead_of_the_queue(world):
@@ -386,5 +386,5 @@ def test_a_snapshot_after_the_lost_nodes_last_heartbeat_leaves_nothing_to_refund
     lose(world, world.nodes[1])
     first, _ = customer.job(job_id).attempts
     assert (first.reason.code, first.cost_idr, first.refunded_idr) == ("node_lost", cost(20), 0)
-    assert world.read(refunds.list_own, customer.caller, Window()).items == []
+    assert world.read(refunds.list_own, customer.caller, PageRequest()).items == []
     assert ("stopping", "refunded") not in customer.events(job_id)

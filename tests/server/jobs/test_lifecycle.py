@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from gardu.protocol.agent import LogPiece, Phase, Report
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import upkeep
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import repairs
@@ -14,7 +14,9 @@ from tests.support.world import Node
 
 
 def gpus_in_use(world):
-    return sum(node.gpus_in_use for node in world.read(upkeep.list_nodes, SYSTEM, Window()).items)
+    return sum(
+        node.gpus_in_use for node in world.read(upkeep.list_nodes, SYSTEM, PageRequest()).items
+    )
 
 
 def test_a_job_goes_through_every_state_and_says_so(world):

@@ -13,7 +13,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import this_month
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
 from gardu_server.identity.audit import service as audit
@@ -72,8 +72,8 @@ def delete(tx: Tx, caller: Caller, budget_id: str) -> answers.Budget:
     return _view(tx, budget)
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Budget]:
-    rows = page_of(tx, scoped(Budget, caller.require(Permission.SEE_ACCOUNT)), Budget.id, window)
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Budget]:
+    rows = paginate(tx, scoped(Budget, caller.require(Permission.SEE_ACCOUNT)), Budget.id, paging)
     return Rows([_view(tx, budget) for budget in rows.items], rows.next_cursor)
 
 

@@ -11,7 +11,7 @@ from gardu_server.billing.metering import rules
 from gardu_server.billing.metering.models import Meter, Refund
 from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, scoped
@@ -68,15 +68,15 @@ def decide(tx: Tx, caller: Caller, refund_id: str, approve: bool, note: str) -> 
     return refund
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[Refund]:
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Refund]:
     query = scoped(Refund, caller.require(Permission.SEE_ACCOUNT))
-    return page_of(tx, query, Refund.id, window, newest_first=True)
+    return paginate(tx, query, Refund.id, paging, newest_first=True)
 
 
-def list_all(tx: Tx, caller: Caller, state: str | None, window: Window) -> Rows[Refund]:
+def list_all(tx: Tx, caller: Caller, state: str | None, paging: PageRequest) -> Rows[Refund]:
     caller.require_admin()
     query = select(Refund).filter_by(state=state) if state else select(Refund)
-    return page_of(tx, query, Refund.id, window, newest_first=True)
+    return paginate(tx, query, Refund.id, paging, newest_first=True)
 
 
 def _left_today_idr(tx: Tx, org_id: str) -> int:

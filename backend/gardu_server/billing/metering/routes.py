@@ -8,9 +8,8 @@ from pydantic import BeforeValidator
 from gardu.models import BooksReport, Page, Refund, RefundState, Usage
 from gardu.spec.fields import Input, Note
 from gardu_server.billing.metering import refunds, usage
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
 from gardu_server.ops import reconciliation
 
@@ -41,43 +40,46 @@ Moment = Annotated[datetime | None, BeforeValidator(_read_moment)]
 
 @router.get("/usage")
 def get_usage(
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
     start: Annotated[Moment, Query(alias="from")] = None,
     end: Annotated[Moment, Query(alias="to", description="Not included.")] = None,
     group_by: Annotated[str | None, Query(description=_GROUPS)] = None,
 ) -> Usage:
     """Exact to the second. Days, and times with no zone, are in the operator's time zone."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return usage.report(tx, caller.require(Permission.SEE_ACCOUNT), start, end, group_by)
 
 
 @router.get("/refunds")
-def list_refunds(server: Server, caller: CurrentCaller, window: Paged) -> Page[Refund]:
-    with server.read() as tx:
-        return page(refunds.list_own(tx, caller, window), Refund)
+def list_refunds(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Refund]:
+    with platform.read() as tx:
+        return page(refunds.list_own(tx, caller, paging), Refund)
 
 
 @admin.get("/refunds")
 def list_all_refunds(
-    server: Server, caller: CurrentCaller, window: Paged, state: RefundState | None = None
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    paging: Paging,
+    state: RefundState | None = None,
 ) -> Page[Refund]:
-    with server.read() as tx:
-        return page(refunds.list_all(tx, caller, state, window), Refund)
+    with platform.read() as tx:
+        return page(refunds.list_all(tx, caller, state, paging), Refund)
 
 
 @admin.post("/refunds/{refund_id}/decision")
 def decide_refund(
-    refund_id: str, body: DecisionIn, caller: CurrentCaller, once: IdempotencyKey
+    refund_id: str, body: DecisionIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Refund:
     """Pay or decline the part of a refund that was past the daily cap. Safe to repeat."""
-    return once.run(
+    return idempotency.run(
         Refund, body, lambda tx: refunds.decide(tx, caller, refund_id, body.approve, body.note)
     )
 
 
 @admin.get("/books")
-def check_books(server: Server, caller: CurrentCaller) -> BooksReport:
+def check_books(platform: CurrentPlatform, caller: CurrentCaller) -> BooksReport:
     """Recompute every balance and charge. Sound books have no `differences`."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return reconciliation.check(tx, caller)

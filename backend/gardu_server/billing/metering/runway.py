@@ -9,7 +9,7 @@ from gardu.models import Wallet
 from gardu_server.billing import movements, wallets
 from gardu_server.billing.metering import rules
 from gardu_server.billing.metering.models import Meter
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.notifications.events import Event
 
@@ -35,7 +35,7 @@ def warn_due(platform: Platform) -> None:
             and wallets.needs_warning(tx, org_id, below_seconds)
         ]
     for org_id in due:
-        with surviving("low balance", org_id=org_id), platform.write() as tx:
+        with suppress_and_log("low balance", org_id=org_id), platform.write() as tx:
             now = wallet(tx, org_id)
             if (mark_seconds := _mark_seconds(tx, now)) and wallets.claim_warning(
                 tx, org_id, mark_seconds

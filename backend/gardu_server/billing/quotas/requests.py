@@ -12,7 +12,7 @@ from gardu_server.billing.quotas import service, shares
 from gardu_server.billing.quotas.models import QuotaRequest
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, lock_org, scoped
@@ -73,15 +73,15 @@ def current_limit(tx: Tx, request: QuotaRequest) -> float | None:
     return limit
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[QuotaRequest]:
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[QuotaRequest]:
     query = scoped(QuotaRequest, caller.require(Permission.SEE_ACCOUNT))
-    return page_of(tx, query, QuotaRequest.id, window, newest_first=True)
+    return paginate(tx, query, QuotaRequest.id, paging, newest_first=True)
 
 
-def list_all(tx: Tx, caller: Caller, pending: bool, window: Window) -> Rows[QuotaRequest]:
+def list_all(tx: Tx, caller: Caller, pending: bool, paging: PageRequest) -> Rows[QuotaRequest]:
     caller.require_admin()
     query = select(QuotaRequest).filter_by(state="pending") if pending else select(QuotaRequest)
-    return page_of(tx, query, QuotaRequest.id, window, newest_first=True)
+    return paginate(tx, query, QuotaRequest.id, paging, newest_first=True)
 
 
 def count_pending(tx: Tx) -> int:

@@ -47,7 +47,7 @@ def note(tx: Tx, action: str, subject: str = "", role: str | None = None) -> Non
         return
     entry = Entry(id=new_id(ENTRY_PREFIX), action=action, subject=subject, role=role)
     tx.add(JournalEntry(**dict(entry), is_saved=False))
-    tx.afterwards.append(partial(_save_before_answering, tx.platform, entry))
+    tx.after_commit.append(partial(_save_before_answering, tx.platform, entry))
 
 
 def note_audited(tx: Tx, action: str, org_id: str | None, subject: str, after: object) -> None:

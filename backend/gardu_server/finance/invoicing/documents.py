@@ -17,7 +17,7 @@ from gardu_server.core import leases
 from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import Month
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.finance.invoicing import profiles, rates, tax
@@ -88,7 +88,7 @@ def issue(tx: Tx, sale: Sale, kind: DocumentKind, amounts: dict[str, Any], **mor
     if kind == "receipt":
         more["meterai_idr"] = tax.meterai_idr(amounts["total_idr"], rates.in_force(tx))
     # Held until the commit: a number that is rolled back is the next one's, and dates never cross.
-    leases.take_turn(tx, "documents")
+    leases.lock(tx, "documents")
     now, zone = tx.now, tx.settings.time_zone
     year = now.astimezone(zone).year
     sequence = (
@@ -148,13 +148,13 @@ def find(tx: Tx, org_id: str | None, id_or_number: str) -> Document:
 
 
 def list_documents(
-    tx: Tx, org_id: str | None, kind: str | None, is_unpaid: bool, window: Window
+    tx: Tx, org_id: str | None, kind: str | None, is_unpaid: bool, paging: PageRequest
 ) -> Rows[answers.Document]:
     query = select(Document).filter_by(org_id=org_id) if org_id else select(Document)
     query = query.filter_by(kind=kind) if kind else query
     if is_unpaid:
         query = query.where(Document.id.in_(select(Sale.invoice_id).where(Sale.is_open)))
-    rows = page_of(tx, query, Document.id, window, newest_first=True)
+    rows = paginate(tx, query, Document.id, paging, newest_first=True)
     return Rows(views(tx, rows.items), rows.next_cursor)
 
 

@@ -57,8 +57,8 @@ def in_force(tx: Tx, at: datetime | None = None) -> answers.TaxRules:
 
 def change(tx: Tx, caller: Caller, wanted: RulesIn) -> answers.TaxRules:
     caller.require_admin()
-    leases.take_turn(tx, "tax rules")
-    starts_at = months.upcoming(tx, "starts_at", wanted.starts_at)
+    leases.lock(tx, "tax rules")
+    starts_at = months.future_time(tx, "starts_at", wanted.starts_at)
     changes = wanted.model_dump(exclude={"starts_at"}, exclude_none=True)
     same_time = tx.get(TaxRules, starts_at)
     tx.merge(

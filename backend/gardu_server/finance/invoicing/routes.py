@@ -15,15 +15,14 @@ from gardu_server.finance.invoicing import (
     statements,
 )
 from gardu_server.http import downloads
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
 admin = admin_router()
 Spoken = Annotated[Language | None, Query(description="By default, the billing profile's.")]
-PDF = downloads.described("application/pdf")
+PDF = downloads.route_options("application/pdf")
 
 
 class ReissueIn(Input):
@@ -46,46 +45,46 @@ def pdf(paper: pdfs.Paper) -> Response:
 
 
 @router.get("/billing-profile")
-def get_billing_profile(server: Server, caller: CurrentCaller) -> BillingProfile:
-    with server.read() as tx:
+def get_billing_profile(platform: CurrentPlatform, caller: CurrentCaller) -> BillingProfile:
+    with platform.read() as tx:
         return profiles.of(tx, caller.require(Permission.PAY))
 
 
 @router.put("/billing-profile")
 def set_billing_profile(
-    body: profiles.ProfileIn, server: Server, caller: CurrentCaller
+    body: profiles.ProfileIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> BillingProfile:
     """Replace all of it. Documents that are issued already stay as they are."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return profiles.replace(tx, caller, body)
 
 
 @router.get("/tax-rules")
-def list_tax_rules(server: Server) -> Page[TaxRules]:
+def list_tax_rules(platform: CurrentPlatform) -> Page[TaxRules]:
     """Past, current and scheduled, the latest first."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return Page(items=list(rates.history(tx))[::-1])
 
 
 @router.get("/documents")
 def list_documents(
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
-    window: Paged,
+    paging: Paging,
     kind: DocumentKind | None = None,
     unpaid: bool = False,
 ) -> Page[Document]:
     """Invoices, receipts and credit notes, newest first."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return page(
-            documents.list_documents(tx, caller.require(Permission.PAY), kind, unpaid, window),
+            documents.list_documents(tx, caller.require(Permission.PAY), kind, unpaid, paging),
             Document,
         )
 
 
 @router.get("/documents/{document_id}")
-def get_document(document_id: str, server: Server, caller: CurrentCaller) -> Document:
-    with server.read() as tx:
+def get_document(document_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Document:
+    with platform.read() as tx:
         return documents.views(
             tx, [documents.find(tx, caller.require(Permission.PAY), document_id)]
         )[0]
@@ -93,57 +92,63 @@ def get_document(document_id: str, server: Server, caller: CurrentCaller) -> Doc
 
 @router.get("/documents/{document_id}/pdf", **PDF)
 def get_document_pdf(
-    document_id: str, server: Server, caller: CurrentCaller, language: Spoken = None
+    document_id: str, platform: CurrentPlatform, caller: CurrentCaller, language: Spoken = None
 ) -> Response:
-    with server.read() as tx:
+    with platform.read() as tx:
         paper = pdfs.of_document(tx, caller.require(Permission.PAY), document_id, language)
     return pdf(paper)
 
 
 @router.get("/statements")
-def list_statements(server: Server, caller: CurrentCaller, window: Paged) -> Page[Statement]:
+def list_statements(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[Statement]:
     """Of the months that are closed, newest first."""
-    with server.read() as tx:
-        return page(statements.list_closed(tx, caller.require(Permission.PAY), window), Statement)
+    with platform.read() as tx:
+        return page(statements.list_closed(tx, caller.require(Permission.PAY), paging), Statement)
 
 
 @router.get("/statements/{month}")
-def get_statement(month: str, server: Server, caller: CurrentCaller) -> Statement:
+def get_statement(month: str, platform: CurrentPlatform, caller: CurrentCaller) -> Statement:
     """For a month such as `2027-01`, or `current`, which is given as it stands."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return statements.get(tx, caller.require(Permission.PAY), month)
 
 
 @router.get("/statements/{month}/pdf", **PDF)
 def get_statement_pdf(
-    month: str, server: Server, caller: CurrentCaller, language: Spoken = None
+    month: str, platform: CurrentPlatform, caller: CurrentCaller, language: Spoken = None
 ) -> Response:
-    with server.read() as tx:
+    with platform.read() as tx:
         paper = pdfs.of_statement(tx, caller.require(Permission.PAY), month, language)
     return pdf(paper)
 
 
 @admin.post("/tax-rules", status_code=201)
-def change_tax_rules(body: rates.RulesIn, caller: CurrentCaller, once: IdempotencyKey) -> TaxRules:
+def change_tax_rules(
+    body: rates.RulesIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> TaxRules:
     """Top-ups that were made earlier keep their tax."""
-    return once.run(TaxRules, body, lambda tx: rates.change(tx, caller, body))
+    return idempotency.run(TaxRules, body, lambda tx: rates.change(tx, caller, body))
 
 
 @admin.get("/documents")
 def list_all_documents(
-    server: Server,
-    window: Paged,
+    platform: CurrentPlatform,
+    paging: Paging,
     org_id: str | None = None,
     kind: DocumentKind | None = None,
     unpaid: bool = False,
 ) -> Page[Document]:
-    with server.read() as tx:
-        return page(documents.list_documents(tx, org_id, kind, unpaid, window), Document)
+    with platform.read() as tx:
+        return page(documents.list_documents(tx, org_id, kind, unpaid, paging), Document)
 
 
 @admin.get("/documents/{document_id}/pdf", **PDF)
-def get_any_document_pdf(document_id: str, server: Server, language: Spoken = None) -> Response:
-    with server.read() as tx:
+def get_any_document_pdf(
+    document_id: str, platform: CurrentPlatform, language: Spoken = None
+) -> Response:
+    with platform.read() as tx:
         paper = pdfs.of_document(tx, None, document_id, language)
     return pdf(paper)
 
@@ -152,31 +157,31 @@ def get_any_document_pdf(document_id: str, server: Server, language: Spoken = No
 def confirm_invoice(
     document_id: str,
     caller: CurrentCaller,
-    once: IdempotencyKey,
+    idempotency: IdempotencyKey,
     body: sales.TransferIn | None = None,
 ) -> Document:
     """Mark a postpaid invoice as paid, and issue its receipt. Safe to repeat."""
     transfer = body or sales.TransferIn()
-    return once.run(
+    return idempotency.run(
         Document, transfer, lambda tx: sales.confirm_payment(tx, caller, document_id, transfer)
     )
 
 
 @admin.put("/documents/{document_id}/withholding-slip")
 def set_withholding_slip(
-    document_id: str, body: SlipIn, server: Server, caller: CurrentCaller
+    document_id: str, body: SlipIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> Document:
     """Add or correct the PPh 23 slip of a paid invoice or its receipt. No PDF changes."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return slips.set_slip(tx, caller, document_id, body.number)
 
 
 @admin.post("/documents/{document_id}/credit-notes", status_code=201)
 def issue_credit_note(
-    document_id: str, body: CreditNoteIn, caller: CurrentCaller, once: IdempotencyKey
+    document_id: str, body: CreditNoteIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Document:
     """A top-up's amount leaves the wallet. What was paid is yours to transfer back."""
-    return once.run(
+    return idempotency.run(
         Document,
         body,
         lambda tx: sales.credit_by_hand(tx, caller, document_id, body.price_idr, body.note),
@@ -185,13 +190,17 @@ def issue_credit_note(
 
 @admin.post("/documents/{document_id}/reissue", status_code=201)
 def reissue_invoice(
-    document_id: str, body: ReissueIn, caller: CurrentCaller, once: IdempotencyKey
+    document_id: str, body: ReissueIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Document:
     """Cancel an invoice by credit note, and issue it again with today's billing profile."""
-    return once.run(Document, body, lambda tx: sales.reissue(tx, caller, document_id, body.note))
+    return idempotency.run(
+        Document, body, lambda tx: sales.reissue(tx, caller, document_id, body.note)
+    )
 
 
 @admin.get("/orgs/{org_id}/statements/{month}")
-def get_org_statement(org_id: str, month: str, server: Server, caller: CurrentCaller) -> Statement:
-    with server.read() as tx:
+def get_org_statement(
+    org_id: str, month: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> Statement:
+    with platform.read() as tx:
         return statements.get(tx, org_for_admin(tx, caller, org_id), month)

@@ -18,7 +18,7 @@ from gardu_server.billing.metering import meters
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import documents, profiles, rates, slips, tax
 from gardu_server.finance.invoicing.models import Document, Sale
@@ -219,7 +219,7 @@ def remind_due(platform: Platform) -> None:
     with platform.read() as tx:
         due = tx.scalars(select(Sale.id).where(Sale.remind_at <= tx.now).limit(100)).all()
     for sale_id in due:
-        with surviving("reminder", sale_id=sale_id), platform.write() as tx:
+        with suppress_and_log("reminder", sale_id=sale_id), platform.write() as tx:
             sale = get_locked(tx, Sale, "sale", sale_id)
             if sale.remind_at and sale.is_open:
                 _announce(tx, sale, Event.INVOICE_OVERDUE, [str(sale.invoice_id)])

@@ -11,9 +11,9 @@ from gardu_server.billing.chart import CHARGES, RETURNS, Kind, wallet_sign
 from gardu_server.billing.metering import meters, usage
 from gardu_server.core import months
 from gardu_server.core.errors import Refusal
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.months import Month
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import profiles, sales
 from gardu_server.finance.invoicing.models import Statement
@@ -38,7 +38,7 @@ class _Absent(Refusal):
 
 def get(tx: Tx, org_id: str, month_name: str) -> Content:
     """A month that is not closed yet is given as it stands."""
-    wanted, now = months.named(tx, month_name), months.this_month(tx)
+    wanted, now = months.parse(tx, month_name), months.this_month(tx)
     if closed := tx.get(Statement, (org_id, wanted.name)):
         return Content.model_validate(closed.content)
     last = _last_closed(tx, org_id)
@@ -50,8 +50,8 @@ def get(tx: Tx, org_id: str, month_name: str) -> Content:
     raise _Absent(f"There is no statement for {wanted.name}, which {problem}.")
 
 
-def list_closed(tx: Tx, org_id: str, window: Window) -> Rows[Content]:
-    rows = page_of(tx, scoped(Statement, org_id), Statement.month, window, newest_first=True)
+def list_closed(tx: Tx, org_id: str, paging: PageRequest) -> Rows[Content]:
+    rows = paginate(tx, scoped(Statement, org_id), Statement.month, paging, newest_first=True)
     return Rows([Content.model_validate(row.content) for row in rows.items], rows.next_cursor)
 
 
@@ -61,7 +61,7 @@ def close_due(platform: Platform) -> None:
         # Less two days, so that a change of time zone does not make a month end early.
         due = journal.org_ids(tx, open_before=open_month.start - timedelta(days=2))
     for org_id in due:
-        with surviving("statement", org_id=org_id), platform.write() as tx:
+        with suppress_and_log("statement", org_id=org_id), platform.write() as tx:
             while _close_next(tx, org_id):
                 pass
 

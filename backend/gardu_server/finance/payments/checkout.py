@@ -9,7 +9,7 @@ from sqlalchemy import or_, select, update
 
 from gardu import models as answers
 from gardu_server.core.errors import Unauthenticated
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing import rates
@@ -107,7 +107,7 @@ def ask_due(platform: Platform) -> float | None:
                 update(TopUp).filter_by(id=top_up.id, ask_at=top_up.ask_at).values(ask_at=ask_at)
             ):
                 continue
-        with surviving("top-up", top_up_id=top_up.id):
+        with suppress_and_log("top-up", top_up_id=top_up.id):
             try:
                 _ask(platform, gateway, top_up.id, top_up.id)
             except GatewayAway as error:
@@ -123,7 +123,7 @@ def _expire_due(platform: Platform) -> None:
         overdue = select(TopUp.id).where(TopUp.state == "pending", TopUp.expires_at <= tx.now)
         top_up_ids = tx.scalars(overdue).all()
     for top_up_id in top_up_ids:
-        with surviving("top-up", top_up_id=top_up_id), platform.write() as tx:
+        with suppress_and_log("top-up", top_up_id=top_up_id), platform.write() as tx:
             top_up = get_locked(tx, TopUp, "top-up", top_up_id)
             if top_up.state == "pending":
                 top_up.state, top_up.reason = "expired", "expired"

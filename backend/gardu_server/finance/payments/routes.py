@@ -6,9 +6,8 @@ from gardu.models import Page, TopUp
 from gardu_server.finance.invoicing.routes import PDF, Spoken, pdf
 from gardu_server.finance.invoicing.sales import TransferIn
 from gardu_server.finance.payments import checkout, top_ups
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, open_router, page
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.http.routing import CurrentPlatform, Paging, open_router, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
@@ -18,68 +17,73 @@ public = open_router("billing")
 
 @router.post("/top-ups", status_code=201)
 def create_top_up(
-    body: top_ups.TopUpIn, server: Server, caller: CurrentCaller, once: IdempotencyKey
+    body: top_ups.TopUpIn,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    idempotency: IdempotencyKey,
 ) -> TopUp:
     """Pay it on the page at `payment_url`, or by a transfer to `bank_account`."""
     org_id = caller.require(Permission.PAY)
-    made = once.run(
+    made = idempotency.run(
         TopUp,
         body,
         lambda tx: top_ups.create(tx, caller.actor, org_id, body.amount_idr, body.method),
         Permission.PAY,
     )
     return (
-        made if made.method == top_ups.BANK_TRANSFER else checkout.with_payment_url(server, made.id)
+        made
+        if made.method == top_ups.BANK_TRANSFER
+        else checkout.with_payment_url(platform, made.id)
     )
 
 
 @router.get("/top-ups")
 def list_top_ups(
-    server: Server, caller: CurrentCaller, window: Paged, pending: bool = False
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging, pending: bool = False
 ) -> Page[TopUp]:
-    with server.read() as tx:
+    with platform.read() as tx:
         return page(
-            top_ups.list_top_ups(tx, caller.require(Permission.PAY), pending, window), TopUp
+            top_ups.list_top_ups(tx, caller.require(Permission.PAY), pending, paging), TopUp
         )
 
 
 @router.get("/top-ups/{top_up_id}")
-def get_top_up(top_up_id: str, server: Server, caller: CurrentCaller) -> TopUp:
-    with server.read() as tx:
+def get_top_up(top_up_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> TopUp:
+    with platform.read() as tx:
         return top_ups.get(tx, caller, top_up_id)
 
 
 @router.get("/top-ups/{top_up_id}/pdf", **PDF)
 def get_proforma(
-    top_up_id: str, server: Server, caller: CurrentCaller, language: Spoken = None
+    top_up_id: str, platform: CurrentPlatform, caller: CurrentCaller, language: Spoken = None
 ) -> Response:
     """A proforma invoice, for a finance team that pays only against paper."""
-    with server.read() as tx:
+    with platform.read() as tx:
         paper = top_ups.proforma(tx, caller, top_up_id, language)
     return pdf(paper)
 
 
 @router.post("/top-ups/{top_up_id}/cancel")
-def cancel_top_up(top_up_id: str, server: Server, caller: CurrentCaller) -> TopUp:
+def cancel_top_up(top_up_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> TopUp:
     """Safe to repeat. Money that arrives for it all the same is still credited."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return top_ups.cancel(tx, caller, top_up_id)
 
 
 @admin.get("/top-ups")
 def list_all_top_ups(
-    server: Server, window: Paged, org_id: str | None = None, pending: bool = False
+    platform: CurrentPlatform, paging: Paging, org_id: str | None = None, pending: bool = False
 ) -> Page[TopUp]:
-    with server.read() as tx:
-        return page(top_ups.list_top_ups(tx, org_id, pending, window), TopUp)
+    with platform.read() as tx:
+        return page(top_ups.list_top_ups(tx, org_id, pending, paging), TopUp)
 
 
 @admin.post("/orgs/{org_id}/top-ups", status_code=201)
 def create_org_top_up(
-    org_id: str, body: top_ups.AmountIn, caller: CurrentCaller, once: IdempotencyKey
+    org_id: str, body: top_ups.AmountIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> TopUp:
     """For a transfer that matches no top-up of the customer's own. Confirm it next."""
-    return once.run(
+    return idempotency.run(
         TopUp,
         body,
         lambda tx: top_ups.create(
@@ -94,17 +98,22 @@ def create_org_top_up(
 
 @admin.post("/top-ups/{top_up_id}/confirm")
 def confirm_top_up(
-    top_up_id: str, caller: CurrentCaller, once: IdempotencyKey, body: TransferIn | None = None
+    top_up_id: str,
+    caller: CurrentCaller,
+    idempotency: IdempotencyKey,
+    body: TransferIn | None = None,
 ) -> TopUp:
     """Mark a bank transfer as received: credit the wallet, and issue the papers. Safe to repeat."""
     transfer = body or TransferIn()
-    return once.run(TopUp, transfer, lambda tx: top_ups.confirm(tx, caller, top_up_id, transfer))
+    return idempotency.run(
+        TopUp, transfer, lambda tx: top_ups.confirm(tx, caller, top_up_id, transfer)
+    )
 
 
 @public.post("/gateways/midtrans/notifications")
 def take_midtrans_notification(
-    body: Annotated[dict[str, object], Body()], server: Server
+    body: Annotated[dict[str, object], Body()], platform: CurrentPlatform
 ) -> dict[str, str]:
     """For Midtrans alone, which signs it. After a 503 it sends it again."""
-    checkout.take_notification(server, body)
+    checkout.take_notification(platform, body)
     return {"status": "ok"}

@@ -18,7 +18,7 @@ from gardu_server.billing.chart import Kind
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import pdfs, profiles, rates, sales, tax
 from gardu_server.finance.payments.models import Payment, TopUp
@@ -116,12 +116,12 @@ def proforma(tx: Tx, caller: Caller, top_up_id: str, language: Language | None) 
 
 
 def list_top_ups(
-    tx: Tx, org_id: str | None, is_pending: bool, window: Window
+    tx: Tx, org_id: str | None, is_pending: bool, paging: PageRequest
 ) -> Rows[answers.TopUp]:
     """With no organisation, everyone's."""
     query = select(TopUp).filter_by(org_id=org_id) if org_id else select(TopUp)
     query = query.filter_by(state="pending") if is_pending else query
-    rows = page_of(tx, query, TopUp.id, window, newest_first=True)
+    rows = paginate(tx, query, TopUp.id, paging, newest_first=True)
     return Rows(views(tx, rows.items), rows.next_cursor)
 
 

@@ -6,24 +6,24 @@ from gardu.models import FinanceReport
 from gardu_server.core import months
 from gardu_server.finance.reports import coretax, finance, focus, sheets, tables
 from gardu_server.http import downloads
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
 
 router = customer_router("billing")
 admin = admin_router()
 _CSV_TYPE = "text/csv"
-_CSV = downloads.described(_CSV_TYPE)
+_CSV = downloads.route_options(_CSV_TYPE)
 
 
 def _month(
-    server: Server,
+    platform: CurrentPlatform,
     month: Annotated[
         str | None, Query(description="Such as `2027-01`. By default, this one.")
     ] = None,
 ) -> months.Month:
-    with server.read() as tx:
-        return months.named(tx, month)
+    with platform.read() as tx:
+        return months.parse(tx, month)
 
 
 OfMonth = Annotated[months.Month, Depends(_month)]
@@ -34,46 +34,46 @@ def _for_excel(name: str, month: months.Month, rows: tables.Table) -> Response:
 
 
 @router.get("/exports/usage.csv", **_CSV)
-def export_usage(server: Server, caller: CurrentCaller, month: OfMonth) -> Response:
+def export_usage(platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth) -> Response:
     """For Excel: each attempt's use, day by day."""
     return _for_excel(
-        "usage", month, tables.usage(server, caller.require(Permission.SEE_ACCOUNT), month)
+        "usage", month, tables.usage(platform, caller.require(Permission.SEE_ACCOUNT), month)
     )
 
 
 @router.get("/exports/wallet.csv", **_CSV)
-def export_wallet(server: Server, caller: CurrentCaller, month: OfMonth) -> Response:
+def export_wallet(platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth) -> Response:
     """For Excel: the entries that the month's statement sums."""
     return _for_excel(
-        "wallet", month, tables.wallet(server, caller.require(Permission.SEE_ACCOUNT), month)
+        "wallet", month, tables.wallet(platform, caller.require(Permission.SEE_ACCOUNT), month)
     )
 
 
 @router.get("/exports/focus.csv", **_CSV)
-def export_focus(server: Server, caller: CurrentCaller, month: OfMonth) -> Response:
+def export_focus(platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth) -> Response:
     """For FinOps tools: FOCUS 1.4's Cost and Usage dataset."""
-    rows = focus.table(server, caller.require(Permission.SEE_ACCOUNT), month)
+    rows = focus.table(platform, caller.require(Permission.SEE_ACCOUNT), month)
     return downloads.send(sheets.for_programs(rows), None, f"focus-{month.name}.csv", _CSV_TYPE)
 
 
 @admin.get("/exports/journal.csv", **_CSV)
-def export_journal(server: Server, month: OfMonth) -> Response:
+def export_journal(platform: CurrentPlatform, month: OfMonth) -> Response:
     """For Excel: every entry, with both of its accounts."""
-    return _for_excel("journal", month, tables.whole_journal(server, month))
+    return _for_excel("journal", month, tables.whole_journal(platform, month))
 
 
 @admin.get("/exports/documents.csv", **_CSV)
-def export_documents(server: Server, month: OfMonth) -> Response:
+def export_documents(platform: CurrentPlatform, month: OfMonth) -> Response:
     """For Excel: every invoice, receipt and credit note."""
-    return _for_excel("documents", month, tables.document_register(server, month))
+    return _for_excel("documents", month, tables.document_register(platform, month))
 
 
-@admin.get("/exports/coretax.xml", **downloads.described("application/xml"))
+@admin.get("/exports/coretax.xml", **downloads.route_options("application/xml"))
 def export_coretax(
-    server: Server, month: OfMonth, part: Annotated[int, Query(ge=1, le=10**6)] = 1
+    platform: CurrentPlatform, month: OfMonth, part: Annotated[int, Query(ge=1, le=10**6)] = 1
 ) -> Response:
     """Invoices with PPN, 1,000 to a file. `Gardu-Parts` is the number of files, which may be 0."""
-    with server.read() as tx:
+    with platform.read() as tx:
         content, parts = coretax.export(tx, month, part)
     answer = downloads.send(
         iter([content]), len(content), f"coretax-{month.name}-{part}.xml", "application/xml"
@@ -83,7 +83,9 @@ def export_coretax(
 
 
 @admin.get("/finance")
-def get_finance_report(server: Server, caller: CurrentCaller, month: OfMonth) -> FinanceReport:
+def get_finance_report(
+    platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth
+) -> FinanceReport:
     """Revenue, deferred revenue, tax owed, refunds, utilisation and the trial balance."""
-    with server.read() as tx:
+    with platform.read() as tx:
         return finance.report(tx, caller, month)

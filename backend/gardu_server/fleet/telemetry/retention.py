@@ -19,7 +19,7 @@ def thin_out(platform: Platform) -> bool:
         if _due(tx) is None:
             return False
     with platform.write() as tx:
-        leases.take_turn(tx, "telemetry")
+        leases.lock(tx, "telemetry")
         if due := _due(tx):
             _replace(tx, *due)
     return True

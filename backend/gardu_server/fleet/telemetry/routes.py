@@ -2,7 +2,7 @@ from gardu.models import Page, Sample
 from gardu.spec.fields import Slug
 from gardu_server.fleet import upkeep
 from gardu_server.fleet.telemetry import service
-from gardu_server.http.routing import Paged, Server, page
+from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 from gardu_server.jobs import service as jobs
 
@@ -12,19 +12,19 @@ admin = admin_router()
 
 @router.get("/jobs/{job_id}/telemetry")
 def list_job_telemetry(
-    job_id: str, server: Server, caller: CurrentCaller, window: Paged
+    job_id: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[Sample]:
     """The figures of each of the job's GPUs, newest first."""
-    with server.read() as tx:
+    with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
-        return page(service.list_samples(tx, window, job_id=job.id), Sample)
+        return page(service.list_samples(tx, paging, job_id=job.id), Sample)
 
 
 @admin.get("/nodes/{name}/telemetry")
 def list_node_telemetry(
-    name: Slug, server: Server, caller: CurrentCaller, window: Paged
+    name: Slug, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[Sample]:
     """The figures of each of the node's GPUs, newest first."""
-    with server.read() as tx:
+    with platform.read() as tx:
         node = upkeep.get(tx, caller, name)
-        return page(service.list_samples(tx, window, node=node.name), Sample)
+        return page(service.list_samples(tx, paging, node=node.name), Sample)

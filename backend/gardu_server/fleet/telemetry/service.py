@@ -12,7 +12,7 @@ from sqlalchemy import ScalarSelect, SQLColumnExpression, bindparam, func, inser
 
 from gardu import models as answers
 from gardu.protocol.agent import GpuSample
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry.advice import Tally
 from gardu_server.fleet.telemetry.models import GpuTotal, Sample
@@ -105,9 +105,9 @@ def joules_of(attempt_id: SQLColumnExpression[str]) -> ScalarSelect[float | None
     return of_attempt.correlate_except(GpuTotal).scalar_subquery()
 
 
-def list_samples(tx: Tx, window: Window, **of: str) -> Rows[answers.Sample]:
+def list_samples(tx: Tx, paging: PageRequest, **of: str) -> Rows[answers.Sample]:
     """Of one `job_id` or one `node`, which the caller may see."""
-    rows = page_of(tx, select(Sample).filter_by(**of), Sample.id, window, newest_first=True)
+    rows = paginate(tx, select(Sample).filter_by(**of), Sample.id, paging, newest_first=True)
     return Rows([_view(row) for row in rows.items], rows.next_cursor)
 
 

@@ -1,5 +1,5 @@
 from gardu.models import AuditEntry, Page
-from gardu_server.http.routing import Paged, Server, page
+from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.audit import service
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 
@@ -8,14 +8,16 @@ admin = admin_router()
 
 
 @router.get("/audit-log")
-def list_audit_log(server: Server, caller: CurrentCaller, window: Paged) -> Page[AuditEntry]:
-    with server.read() as tx:
-        return page(service.list_own(tx, caller, window), AuditEntry)
+def list_audit_log(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[AuditEntry]:
+    with platform.read() as tx:
+        return page(service.list_own(tx, caller, paging), AuditEntry)
 
 
 @admin.get("/audit-log")
 def list_whole_audit_log(
-    server: Server, caller: CurrentCaller, window: Paged, org_id: str | None = None
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging, org_id: str | None = None
 ) -> Page[AuditEntry]:
-    with server.read() as tx:
-        return page(service.list_all(tx, caller, org_id, window), AuditEntry)
+    with platform.read() as tx:
+        return page(service.list_all(tx, caller, org_id, paging), AuditEntry)

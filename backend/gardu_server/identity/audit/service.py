@@ -1,7 +1,7 @@
 from sqlalchemy import select
 
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal
 from gardu_server.identity.audit.models import AuditEntry
@@ -17,12 +17,12 @@ def record(
     journal.note_audited(tx, action, org_id, subject, details.get("after"))
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[AuditEntry]:
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[AuditEntry]:
     query = scoped(AuditEntry, caller.require(Permission.SEE_AUDIT_LOG))
-    return page_of(tx, query, AuditEntry.id, window, newest_first=True)
+    return paginate(tx, query, AuditEntry.id, paging, newest_first=True)
 
 
-def list_all(tx: Tx, caller: Caller, org_id: str | None, window: Window) -> Rows[AuditEntry]:
+def list_all(tx: Tx, caller: Caller, org_id: str | None, paging: PageRequest) -> Rows[AuditEntry]:
     caller.require_admin()
     query = scoped(AuditEntry, org_id) if org_id else select(AuditEntry)
-    return page_of(tx, query, AuditEntry.id, window, newest_first=True)
+    return paginate(tx, query, AuditEntry.id, paging, newest_first=True)

@@ -14,7 +14,7 @@ from sqlalchemy import select, update
 from gardu.models import Language
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.ids import hash_secret, new_id
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.core.settings import Settings
@@ -68,7 +68,7 @@ def queue(tx: Tx, grant: Grant, language: Language) -> None:
     link.next_try_at = tx.now + timedelta(seconds=_FIRST_PAUSE_SECONDS)
     # In the background, so that the answer's time does not say who has an account.
     thread = threading.Thread(target=_send, args=(tx.platform, link.token_hash), name="letter")
-    tx.afterwards.append(thread.start)
+    tx.after_commit.append(thread.start)
 
 
 def send_due(platform: Platform) -> float | None:
@@ -82,7 +82,7 @@ def send_due(platform: Platform) -> float | None:
 
 
 def _send(platform: Platform, token_hash: str) -> bool:
-    with surviving("letter"):
+    with suppress_and_log("letter"):
         with platform.write() as tx:
             # A try changes the hash, so of two processes only one finds the row.
             link = tx.get(Link, token_hash, with_for_update=True)

@@ -5,10 +5,9 @@ from pydantic import BeforeValidator, Field
 from gardu.models import Invitation, Language, Role
 from gardu.spec.fields import Email, Input, Name, fold_case
 from gardu_server.core.platform import Tx
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import users
-from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.login import invitations
 from gardu_server.identity.permissions import Caller, Permission, org_for_admin
 
@@ -32,29 +31,31 @@ class AdminInvitationIn(_InvitationIn):
 
 @router.post("/invitations", status_code=201)
 def invite_member(
-    body: MemberInvitationIn, caller: CurrentCaller, once: IdempotencyKey
+    body: MemberInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Invitation:
     """Add a member, and email them a link to the dashboard. A second one replaces the first."""
-    return _invite(once, caller, body, caller.require(Permission.MANAGE), body.name, body.role)
+    return _invite(
+        idempotency, caller, body, caller.require(Permission.MANAGE), body.name, body.role
+    )
 
 
 @admin.post("/invitations", status_code=201)
 def invite_owner_or_admin(
-    body: AdminInvitationIn, caller: CurrentCaller, once: IdempotencyKey
+    body: AdminInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Invitation:
-    return _invite(once, caller, body, body.org_id, None, "owner")
+    return _invite(idempotency, caller, body, body.org_id, None, "owner")
 
 
 @admin.delete("/admins/{user_id}", status_code=204)
-def remove_admin(user_id: str, server: Server, caller: CurrentCaller) -> None:
+def remove_admin(user_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> None:
     """The person is no platform admin any more. Admin keys that they made stay."""
-    with server.write() as tx:
+    with platform.write() as tx:
         users.remove_admin(tx, caller, user_id)
         invitations.withdraw_admins(tx, caller, users.get(tx, user_id).email)
 
 
 def _invite(
-    once: IdempotencyKey,
+    idempotency: IdempotencyKey,
     caller: Caller,
     body: _InvitationIn,
     org_id: str | None,
@@ -66,4 +67,4 @@ def _invite(
             org_for_admin(tx, caller, org_id)
         return invitations.invite(tx, caller, org_id, body.email, name, role, body.language)
 
-    return once.run(Invitation, body, write)
+    return idempotency.run(Invitation, body, write)

@@ -6,7 +6,7 @@ from gardu.models import Page, Secret
 from gardu.protocol.agent import SHORTEST_MASKED_BYTES
 from gardu.spec.fields import Input, Name, Text
 from gardu.spec.job import SecretName
-from gardu_server.http.routing import Paged, Server, page
+from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.identity.secrets import service
 
@@ -27,20 +27,20 @@ class SecretIn(Input):
 
 @router.put("/secrets/{secret_name}")
 def set_secret(
-    secret_name: SecretName, body: SecretIn, server: Server, caller: CurrentCaller
+    secret_name: SecretName, body: SecretIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> Secret:
     """Store a value or replace it. No route returns it."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return Secret.model_validate(service.put(tx, caller, secret_name, body.value))
 
 
 @router.get("/secrets")
-def list_secrets(server: Server, caller: CurrentCaller, window: Paged) -> Page[Secret]:
-    with server.read() as tx:
-        return page(service.list_own(tx, caller, window), Secret)
+def list_secrets(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Secret]:
+    with platform.read() as tx:
+        return page(service.list_own(tx, caller, paging), Secret)
 
 
 @router.delete("/secrets/{secret_name}")
-def delete_secret(secret_name: Name, server: Server, caller: CurrentCaller) -> Secret:
-    with server.write() as tx:
+def delete_secret(secret_name: Name, platform: CurrentPlatform, caller: CurrentCaller) -> Secret:
+    with platform.write() as tx:
         return Secret.model_validate(service.delete(tx, caller, secret_name))

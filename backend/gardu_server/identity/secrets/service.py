@@ -4,7 +4,7 @@ from sqlalchemy import func, select
 
 from gardu_server.core import vault
 from gardu_server.core.errors import Invalid
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
@@ -33,8 +33,8 @@ def delete(tx: Tx, caller: Caller, name: str) -> Secret:
     return secret
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[Secret]:
-    return page_of(tx, scoped(Secret, caller.require(Permission.SEE_JOBS)), Secret.name, window)
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Secret]:
+    return paginate(tx, scoped(Secret, caller.require(Permission.SEE_JOBS)), Secret.name, paging)
 
 
 def missing(tx: Tx, org_id: str, names: Collection[str]) -> list[str]:

@@ -14,8 +14,8 @@ from fastapi.responses import StreamingResponse
 from gardu.models import Page, Undelivered
 from gardu.protocol.agent import FETCH_SECONDS
 from gardu_server.core.errors import Conflict
-from gardu_server.http.downloads import described, send
-from gardu_server.http.routing import Paged, Server, page
+from gardu_server.http.downloads import route_options, send
+from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs import undelivered
@@ -42,32 +42,32 @@ _waiting: dict[str, _Fetch] = {}
 
 @router.get("/jobs/{job_id}/undelivered")
 def list_undelivered(
-    job_id: str, server: Server, caller: CurrentCaller, window: Paged
+    job_id: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[Undelivered]:
     """The nodes that keep files which passed a limit or could not be stored. Newest first."""
-    with server.read() as tx:
+    with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
-        return page(undelivered.list_kept(tx, job.org_id, job.id, window), Undelivered)
+        return page(undelivered.list_kept(tx, job.org_id, job.id, paging), Undelivered)
 
 
-@router.get("/jobs/{job_id}/undelivered/{undelivered_id}", **described(_TAR))
+@router.get("/jobs/{job_id}/undelivered/{undelivered_id}", **route_options(_TAR))
 async def download_undelivered(
     job_id: str,
     undelivered_id: str,
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
     skip_files: Annotated[int, Query(ge=0, le=10**9, description="To resume a download.")] = 0,
 ) -> StreamingResponse:
     """A tar file with `outputs/`, `volumes/NAME/` and `checkpoints/`, straight from the node."""
-    job = await server.ask(jobs.find, caller, job_id)
+    job = await platform.read_async(jobs.find, caller, job_id)
 
     def ask_node() -> tuple[str, str, str]:
-        with server.write() as tx:
+        with platform.write() as tx:
             row = undelivered.ask_node(tx, job.org_id, job.id, undelivered_id, skip_files)
             return str(row.fetch_id), row.agent_id, row.node
 
     def prolong() -> None:
-        with server.write() as tx:
+        with platform.write() as tx:
             undelivered.note_fetching(tx, job.org_id, undelivered_id)
 
     fetch_id, node_id, node_name = await to_thread.run_sync(ask_node)

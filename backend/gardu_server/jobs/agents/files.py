@@ -12,7 +12,7 @@ from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.http.bodies import JsonRoute, limited
 from gardu_server.http.downloads import download
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import reports
 from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.storage import blobs, code, outputs, stores
@@ -25,11 +25,11 @@ router = APIRouter(
 
 
 @router.get("/code")
-def download_code(attempt_id: str, server: Server, node_id: NodeId) -> StreamingResponse:
-    with server.read() as tx:
+def download_code(attempt_id: str, platform: CurrentPlatform, node_id: NodeId) -> StreamingResponse:
+    with platform.read() as tx:
         attempt, _ = reports.require_seat(tx, node_id, attempt_id)
         blob = code.blob_of(tx, attempt.org_id, attempt.job.spec["code"])
-    return download(server, blob)
+    return download(platform, blob)
 
 
 def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[Output]]:
@@ -44,22 +44,24 @@ def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[O
 
 
 @router.get("/outputs")
-def list_outputs_to_read(attempt_id: str, server: Server, node_id: NodeId) -> OutputsListing:
-    with server.read() as tx:
+def list_outputs_to_read(
+    attempt_id: str, platform: CurrentPlatform, node_id: NodeId
+) -> OutputsListing:
+    with platform.read() as tx:
         return OutputsListing(files=_outputs_to_read(tx, node_id, attempt_id)[1])
 
 
 @router.get("/outputs/{output_id}")
 def download_output_to_read(
-    attempt_id: str, output_id: str, server: Server, node_id: NodeId
+    attempt_id: str, output_id: str, platform: CurrentPlatform, node_id: NodeId
 ) -> StreamingResponse:
-    with server.read() as tx:
+    with platform.read() as tx:
         org_id, files = _outputs_to_read(tx, node_id, attempt_id)
         job_id = next((f.path.partition("/")[0] for f in files if f.id == output_id), None)
         if job_id is None:
             raise NotFound("output")
         blob, _ = outputs.blob_of(tx, org_id, job_id, output_id)
-    return download(server, blob)
+    return download(platform, blob)
 
 
 @router.put("/output", status_code=204)
@@ -67,17 +69,17 @@ async def upload_output(
     attempt_id: str,
     path: str,
     request: Request,
-    server: Server,
+    platform: CurrentPlatform,
     node_id: NodeId,
     is_from_job_folder: bool = False,
 ) -> None:
-    attempt, seat = await server.ask(reports.require_seat, node_id, attempt_id)
+    attempt, seat = await platform.read_async(reports.require_seat, node_id, attempt_id)
 
     def keep(upload: blobs.Upload) -> None:
-        with server.read() as tx:
+        with platform.read() as tx:
             outputs.check(tx, attempt.job_id, seat.node_rank, path, upload)
-        blobs.keep(server.settings, attempt.org_id, upload)
-        with server.write() as tx:
+        blobs.keep(platform.settings, attempt.org_id, upload)
+        with platform.write() as tx:
             reports.require_seat(tx, node_id, attempt_id)
             outputs.add(
                 tx,
@@ -90,46 +92,53 @@ async def upload_output(
                 is_from_job_folder=is_from_job_folder,
             )
 
-    store = stores.name_for(server.settings, attempt.job.spec["region"])
-    body = limited(request, server.settings.max_output_bytes)
-    async with blobs.receive(server.settings, body, store) as upload:
+    store = stores.name_for(platform.settings, attempt.job.spec["region"])
+    body = limited(request, platform.settings.max_output_bytes)
+    async with blobs.receive(platform.settings, body, store) as upload:
         await to_thread.run_sync(keep, upload)
 
 
 @router.get("/volumes/{which}/files")
-def list_attempts_files(attempt_id: str, which: str, server: Server, node_id: NodeId) -> Listing:
-    with server.write() as tx:
+def list_attempts_files(
+    attempt_id: str, which: str, platform: CurrentPlatform, node_id: NodeId
+) -> Listing:
+    with platform.write() as tx:
         pinned = access.pin(tx, node_id, attempt_id, which)
-    with server.read() as tx:
+    with platform.read() as tx:
         return access.listing(tx, pinned)
 
 
 @router.post("/volumes/{which}/changes")
 def change_attempts_files(
-    attempt_id: str, which: str, body: ChangesIn, server: Server, node_id: NodeId
+    attempt_id: str, which: str, body: ChangesIn, platform: CurrentPlatform, node_id: NodeId
 ) -> Changed:
-    with server.write() as tx:
+    with platform.write() as tx:
         return access.change(tx, node_id, attempt_id, which, body)
 
 
 @router.get("/volumes/{which}/chunks/{sha256}")
 def download_attempts_chunk(
-    attempt_id: str, which: str, sha256: Sha256, server: Server, node_id: NodeId
+    attempt_id: str, which: str, sha256: Sha256, platform: CurrentPlatform, node_id: NodeId
 ) -> StreamingResponse:
-    with server.read() as tx:
+    with platform.read() as tx:
         blob = chunks.blob_of(tx, access.space_of(tx, node_id, attempt_id, which, False), sha256)
-    return download(server, blob)
+    return download(platform, blob)
 
 
 @router.put("/volumes/{which}/chunks/{sha256}", status_code=204)
 async def upload_attempts_chunk(
-    attempt_id: str, which: str, sha256: Sha256, request: Request, server: Server, node_id: NodeId
+    attempt_id: str,
+    which: str,
+    sha256: Sha256,
+    request: Request,
+    platform: CurrentPlatform,
+    node_id: NodeId,
 ) -> None:
-    space = await server.ask(access.space_of, node_id, attempt_id, which, True)
-    await chunks.receive(server, space, sha256, limited(request, CHUNK_BYTES), is_jobs=True)
+    space = await platform.read_async(access.space_of, node_id, attempt_id, which, True)
+    await chunks.receive(platform, space, sha256, limited(request, CHUNK_BYTES), is_jobs=True)
 
 
 @router.put("/round", status_code=204)
-def note_round(attempt_id: str, body: Round, server: Server, node_id: NodeId) -> None:
-    with server.write() as tx:
+def note_round(attempt_id: str, body: Round, platform: CurrentPlatform, node_id: NodeId) -> None:
+    with platform.write() as tx:
         access.note_round(tx, node_id, attempt_id, body)

@@ -10,7 +10,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from gardu.protocol.agent import Condition, Desired, Hello, LogPiece, Phase, Report, Telemetry
 from gardu_server.core import metrics
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.identity import erased_orgs
@@ -40,7 +40,7 @@ class Link:
             self._connection_id = nodes.connect(tx, node_id, hello)
             awaiting = attempts.awaiting(tx, node_id)
         for attempt_id in awaiting:
-            with surviving("launch", attempt_id=attempt_id), platform.write() as tx:
+            with suppress_and_log("launch", attempt_id=attempt_id), platform.write() as tx:
                 attempts.launch(tx, attempt_id)
 
     def desired(self) -> Desired | None:
@@ -67,7 +67,7 @@ class Link:
         if isinstance(message, LogPiece):
             self._write_or_give_up(message.attempt_id, reports.apply_log, message)
         elif isinstance(message, Telemetry):
-            with surviving("telemetry", node_id=self.node_id):
+            with suppress_and_log("telemetry", node_id=self.node_id):
                 self._measure(message)
         elif not self._passes_over(message):
             self._apply(message)
@@ -125,7 +125,7 @@ class Link:
             self._give_up(attempt_id)
 
     def _give_up(self, attempt_id: str) -> None:
-        with surviving("giving up", attempt_id=attempt_id), self._platform.write() as tx:
+        with suppress_and_log("giving up", attempt_id=attempt_id), self._platform.write() as tx:
             reports.give_up(tx, self.node_id, attempt_id)
 
     def _measure(self, message: Telemetry) -> None:

@@ -15,10 +15,10 @@ from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, J
 from gardu.protocol.splicing import until_first_ends
 from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated, Unavailable
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.fleet import joining, wheel
 from gardu_server.http.bodies import JsonRoute
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import erased_orgs
 from gardu_server.jobs import data as jobs_data
 from gardu_server.jobs.agents.link import Link
@@ -31,8 +31,8 @@ _HELLO_TIMEOUT_SECONDS = 30
 _Result = TypeVar("_Result")
 
 
-def _authenticate(connection: HTTPConnection, server: Server) -> str:
-    with server.read() as tx:
+def _authenticate(connection: HTTPConnection, platform: CurrentPlatform) -> str:
+    with platform.read() as tx:
         credential = connection.headers.get("Authorization", "").removeprefix("Bearer ")
         return joining.authenticate(tx, credential)
 
@@ -45,24 +45,24 @@ async def _screen_join(body: Join, request: Request) -> None:
 
 
 @router.post("/join", status_code=204, dependencies=[Depends(_screen_join)])
-def join(body: Join, server: Server) -> None:
-    with server.write() as tx:
+def join(body: Join, platform: CurrentPlatform) -> None:
+    with platform.write() as tx:
         joining.join(tx, body)
 
 
 @router.post("/erased")
-def name_erased(body: OwnerIds, server: Server, node_id: NodeId) -> OwnerIds:
+def name_erased(body: OwnerIds, platform: CurrentPlatform, node_id: NodeId) -> OwnerIds:
     """Of the organisations and jobs that a node has files of, those that it is to delete."""
-    with server.read() as tx:
+    with platform.read() as tx:
         org_ids = {id_: id_ for id_ in body.ids} | jobs_data.org_ids_of(tx, body.ids)
         erased_ids = erased_orgs.among(tx, set(org_ids.values()))
     return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
 
 
 @router.get("/wheel")
-def download_wheel(request: Request, server: Server) -> Response:
+def download_wheel(request: Request, platform: CurrentPlatform) -> Response:
     """For a machine that is about to join. It does not use the token up."""
-    with server.read() as tx:
+    with platform.read() as tx:
         joining.require_token(tx, request.headers.get("Authorization", "").removeprefix("Bearer "))
     name, content = wheel.build()
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
@@ -70,37 +70,37 @@ def download_wheel(request: Request, server: Server) -> Response:
 
 
 @router.websocket("/connect")
-async def connect(socket: WebSocket, server: Server) -> None:
+async def connect(socket: WebSocket, platform: CurrentPlatform) -> None:
     async def blocking(work: Callable[[], _Result]) -> _Result:
         # Threads of their own, so that a flood of API requests cannot silence the fleet.
         return await to_thread.run_sync(work, limiter=socket.app.state.agent_threads)
 
     async def send_desired(link: Link) -> None:
-        with server.bus.waiter(bus.node_topic(link.node_id)) as wait:
+        with platform.bus.waiter(bus.node_topic(link.node_id)) as wait:
             while desired := await blocking(link.desired):
                 await socket.send_text(desired.model_dump_json())
-                await wait(min(_RESEND_SECONDS, server.settings.cut_off_seconds / 4))
+                await wait(min(_RESEND_SECONDS, platform.settings.cut_off_seconds / 4))
 
     async def receive_reports(link: Link) -> None:
         # In order, and any failure ends the connection: the agent relies on both.
         while not isinstance(message := _MESSAGE.validate_json(await socket.receive_text()), Hello):
             await blocking(partial(link.receive, message))
 
-    with surviving("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
+    with suppress_and_log("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
         await socket.accept()
         try:
-            await blocking(partial(_authenticate, socket, server))
+            await blocking(partial(_authenticate, socket, platform))
             async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
                 hello = Hello.model_validate_json(await socket.receive_text())
             # Again, since it may have been revoked meanwhile.
-            node_id = await blocking(partial(_authenticate, socket, server))
+            node_id = await blocking(partial(_authenticate, socket, platform))
         except Unauthenticated:
             await socket.close(UNKNOWN_NODE_CLOSE_CODE)
             return
         except Unavailable:
             await socket.close(status.WS_1013_TRY_AGAIN_LATER)
             return
-        link = await blocking(partial(Link, server, socket.app.state.watchdog, node_id, hello))
+        link = await blocking(partial(Link, platform, socket.app.state.watchdog, node_id, hello))
         socket.app.state.watchdog.connections += 1
         try:
             await until_first_ends(send_desired(link), receive_reports(link))

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter
 from gardu.models import BuyOrRent, Plan
 from gardu.planner.ownership import BuyOrRentRequest
 from gardu.planner.request import PlanRequest
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.jobs.planner import service
 
@@ -24,15 +24,17 @@ def _one_or_many(given: object) -> object:
 @router.post("/plans")
 def plan(
     asked: Annotated[PlanRequest | _Requests, Body(), BeforeValidator(_one_or_many)],
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
 ) -> Plan | list[Plan]:
     """How many GPUs, which layout, how long and how many Rupiah. A list gives a list."""
-    answers = service.plan(server, caller.org_id, asked if isinstance(asked, list) else [asked])
+    answers = service.plan(platform, caller.org_id, asked if isinstance(asked, list) else [asked])
     return answers if isinstance(asked, list) else answers[0]
 
 
 @router.post("/plans/buy-or-rent")
-def buy_or_rent(asked: BuyOrRentRequest, server: Server, caller: CurrentCaller) -> BuyOrRent:
-    with server.read() as tx:
+def buy_or_rent(
+    asked: BuyOrRentRequest, platform: CurrentPlatform, caller: CurrentCaller
+) -> BuyOrRent:
+    with platform.read() as tx:
         return service.buy_or_rent(tx, caller.org_id, asked)

@@ -33,16 +33,16 @@ def market(tx: Tx, org_id: str | None) -> Market:
     )
 
 
-def plan(server: Platform, org_id: str | None, requests: Sequence[PlanRequest]) -> list[Plan]:
+def plan(platform: Platform, org_id: str | None, requests: Sequence[PlanRequest]) -> list[Plan]:
     """It takes the platform and not a transaction, since it may search long or ask the hub."""
     searches = sum(not request.layout for request in requests)
     hub_ids = {subjects.unknown_hub_id(request.model) for request in requests} - {None}
     if max(searches, len(hub_ids)) > MAX_SEARCHES:
         most = f"{MAX_SEARCHES} requests with no layout, and name as many models on the hub"
         raise Invalid("body", f"may hold at most {most}")
-    with server.read() as tx:
+    with platform.read() as tx:
         offered = market(tx, org_id)
-    hub_url, answers = server.settings.hub_url, []
+    hub_url, answers = platform.settings.hub_url, []
     deadline = time.monotonic() + MAX_SECONDS
     for number, request in enumerate(requests):
         if time.monotonic() > deadline:  # A layout that does not fit starts a search of its own.

@@ -44,7 +44,7 @@ class _Room:
 
 def choose(tx: Tx, wanted: Reservation, window: tuple[datetime, datetime]) -> dict[str, list[int]]:
     """GPUs that are certain to be free for the whole window."""
-    leases.take_turn(tx, "reservations")
+    leases.lock(tx, "reservations")
     if devices_by_node := _Room.read(tx).find(wanted, wanted.nodes, window):
         return devices_by_node
     raise Conflict(
@@ -61,7 +61,7 @@ def replace_lost_nodes(platform: Platform) -> bool:
         if _next_move(tx) is None:
             return False
     with platform.write() as tx:
-        leases.take_turn(tx, "reservations")
+        leases.lock(tx, "reservations")
         while move := _next_move(tx):
             found, old_id, new = move
             kept = {id_: d for id_, d in found.devices_by_node.items() if id_ != old_id}

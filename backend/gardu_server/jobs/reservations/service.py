@@ -16,7 +16,7 @@ from gardu_server.billing.quotas import service as quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import fitting, inventory
 from gardu_server.identity.audit import service as audit
@@ -141,15 +141,15 @@ def get(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
     return _views(tx, [get_scoped(tx, Reservation, org_id, "reservation", id=reservation_id)])[0]
 
 
-def list_own(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Reservation]:
+def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Reservation]:
     query = scoped(Reservation, caller.require(Permission.SEE_ACCOUNT))
-    rows = page_of(tx, query, Reservation.id, window, newest_first=True)
+    rows = paginate(tx, query, Reservation.id, paging, newest_first=True)
     return Rows(_views(tx, rows.items), rows.next_cursor)
 
 
-def list_all(tx: Tx, caller: Caller, window: Window) -> Rows[answers.Reservation]:
+def list_all(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Reservation]:
     caller.require_admin()
-    rows = page_of(tx, select(Reservation), Reservation.id, window, newest_first=True)
+    rows = paginate(tx, select(Reservation), Reservation.id, paging, newest_first=True)
     return Rows(_views(tx, rows.items), rows.next_cursor)
 
 

@@ -9,7 +9,7 @@ from sqlalchemy.exc import OperationalError
 from gardu_server.billing.metering import meters
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core import bus
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import numbers_in
@@ -32,7 +32,7 @@ def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> No
 
 def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> bool:
     job = places[0].job
-    with surviving("scheduler", job_id=job.job_id):
+    with suppress_and_log("scheduler", job_id=job.job_id):
         try:
             with platform.write() as tx:
                 placed = _place(tx, snapshot, places)

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from gardu_server.core import bus, metrics
 from gardu_server.core.leases import Lease
-from gardu_server.core.loop import running_loop, surviving
+from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet.topology import LEVEL_NAMES, Shape
 from gardu_server.jobs import attempts, outcomes, queue
@@ -62,7 +62,7 @@ def running(platform: Platform) -> Iterator[None]:
         with running_loop(platform, bus.SCHEDULER, step, period_seconds=1):
             yield
     finally:
-        with surviving("scheduler"), platform.write() as tx:
+        with suppress_and_log("scheduler"), platform.write() as tx:
             lease.release(tx)
 
 
@@ -87,7 +87,7 @@ def _start_and_stop(platform: Platform) -> tuple[snapshot_reader.Survey, Plan] |
     if len(decided.places) > _MOST_PLACES:
         platform.bus.publish([bus.SCHEDULER])
     for job_id, cause in decided.stops.items():
-        with surviving("scheduler", job_id=job_id), platform.write() as tx:
+        with suppress_and_log("scheduler", job_id=job_id), platform.write() as tx:
             attempt = attempts.lock(tx, seen.attempt_ids[job_id])
             if attempt.reason_code is None and attempt.ended_at is None:
                 attempts.stop(tx, attempt, _OUTCOMES[cause])
@@ -103,7 +103,7 @@ def _tend_waiting(platform: Platform, seen: snapshot_reader.Survey, decided: Pla
 def _fail_stranded(platform: Platform, snapshot: Snapshot) -> None:
     live_ids = {None, *(found.id for found in snapshot.reservations)}
     for job in [job for job in snapshot.queue if job.reservation_id not in live_ids][:_MOST_PLACES]:
-        with surviving("scheduler", job_id=job.job_id), platform.write() as tx:
+        with suppress_and_log("scheduler", job_id=job.job_id), platform.write() as tx:
             queue.fail_without_reservation(tx, job.org_id, job.job_id)
 
 
@@ -123,7 +123,7 @@ def _explain(platform: Platform, seen: snapshot_reader.Survey, decided: Plan) ->
         told = queue.places_by_org(tx, places)
     for org_id in places:
         if org_id in standings or places[org_id] != told.get(org_id):
-            with surviving("scheduler", org_id=org_id), platform.write() as tx:
+            with suppress_and_log("scheduler", org_id=org_id), platform.write() as tx:
                 queue.explain(tx, org_id, standings[org_id], places[org_id])
                 if len(changed) > _MOST_EXPLANATIONS:
                     tx.wake(bus.SCHEDULER)

@@ -280,7 +280,7 @@ def _branch_off(
     elif _was_put_back_with_its_store(platform, fork):
         fork.history.is_complete = False
     with platform.write() as tx:
-        leases.take_turn(tx, "timeline")  # There may be no row to lock.
+        leases.lock(tx, "timeline")  # There may be no row to lock.
         timeline = tx.get(Timeline, 1, with_for_update=True)
         if (timeline and timeline.name) == name:
             enter_fork(tx, fork, timelines.fingerprint(tx), is_move=is_move)

@@ -9,7 +9,7 @@ from pathlib import Path
 import structlog
 from pydantic_core import from_json, to_json
 
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.serving import traffic
 from gardu_server.serving.tokens import Tariff
@@ -39,7 +39,7 @@ class Journal:
 
     def keep_only(self, batch: Batch) -> None:
         if self._file:
-            with surviving("gateway"):
+            with suppress_and_log("gateway"):
                 self._file.truncate(0)
         for (org_id, tariff), used in batch.by_buyer.items():
             self.append(batch.number, org_id, tariff, used)
@@ -63,7 +63,7 @@ def recover(platform: Platform) -> None:
     """Record what gateways that have ended left in the data folder."""
     for path in _folder(platform).glob("*.jsonl"):
         in_use_or_taken = suppress(BlockingIOError, FileNotFoundError)
-        with surviving("gateway"), in_use_or_taken, path.open("r+b") as file:
+        with suppress_and_log("gateway"), in_use_or_taken, path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for batch in _batches(file.read()):
                 with platform.write() as tx:

@@ -11,7 +11,7 @@ from anyio import CapacityLimiter, to_thread
 from gardu.protocol.tunnel import Frame, Kind
 from gardu_server.core import bus
 from gardu_server.core.ids import new_id
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.serving import traffic
 from gardu_server.serving.gateway import errors, journal, routing_table
@@ -99,7 +99,7 @@ class Memory:
             await self._sync()
         self.journal.close()
         if not any(batch.by_buyer for batch in self.uncounted()):  # Or the journal needs its row.
-            with surviving("gateway"), self._platform.write() as tx:
+            with suppress_and_log("gateway"), self._platform.write() as tx:
                 traffic.leave(tx, self.id)
 
     async def _recover_if_due(self) -> None:
@@ -116,7 +116,7 @@ class Memory:
         attempt_ids = [id_ for pool in self.pools.values() for id_ in pool.tunnels]
 
         def exchange() -> Directory | None:
-            with surviving("gateway"):
+            with suppress_and_log("gateway"):
                 with self._platform.write() as tx:
                     traffic.report(tx, self.id, batch, loads)
                 with self._platform.read() as tx:

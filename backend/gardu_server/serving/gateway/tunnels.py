@@ -7,10 +7,10 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from gardu.protocol.splicing import until_first_ends
 from gardu.protocol.tunnel import CONNECTED_HEADER, unpack
 from gardu_server.core.errors import Refusal
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import joining
-from gardu_server.http.routing import Server
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import replicas
 from gardu_server.serving.gateway.pools import Pool, Tunnel
 from gardu_server.serving.gateway.state import Memory
@@ -23,13 +23,13 @@ def _endpoint_of(tx: Tx, credential: str, attempt_id: str) -> str:
 
 
 @router.websocket("/v1/agent/attempts/{attempt_id}/tunnel")
-async def open_tunnel(attempt_id: str, socket: WebSocket, server: Server) -> None:
+async def open_tunnel(attempt_id: str, socket: WebSocket, platform: CurrentPlatform) -> None:
     memory: Memory = socket.app.state.gateway.memory
     credential = socket.headers.get("Authorization", "").removeprefix("Bearer ")
     endpoint_id = None
     if memory.id not in socket.headers.get(CONNECTED_HEADER, "").split():
-        with surviving("tunnel"), suppress(Refusal):
-            endpoint_id = await server.ask(_endpoint_of, credential, attempt_id)
+        with suppress_and_log("tunnel"), suppress(Refusal):
+            endpoint_id = await platform.read_async(_endpoint_of, credential, attempt_id)
     if endpoint_id is None:
         await socket.close()
         return

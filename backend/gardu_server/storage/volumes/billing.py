@@ -11,8 +11,8 @@ from gardu_server.billing import movements, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.errors import InsufficientFunds
-from gardu_server.core.loop import surviving
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.loop import suppress_and_log
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.storage.volumes.models import Account, Charge, Chunk, Space
@@ -62,16 +62,16 @@ def usage(tx: Tx, org_id: str) -> answers.Storage:
     return answers.Storage(stored_bytes=0, price_idr_per_gb_month=price_idr, owed_idr=0)
 
 
-def list_charges(tx: Tx, caller: Caller, window: Window) -> Rows[Charge]:
+def list_charges(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Charge]:
     query = scoped(Charge, caller.require(Permission.SEE_ACCOUNT))
-    return page_of(tx, query, Charge.number, window, newest_first=True)
+    return paginate(tx, query, Charge.number, paging, newest_first=True)
 
 
 def charge_due(platform: Platform) -> None:
     with platform.read() as tx:
         due = tx.scalars(select(Account.org_id).where(Account.due_at <= tx.now).limit(100)).all()
     for org_id in due:
-        with surviving("storage bill", org_id=org_id), platform.write() as tx:
+        with suppress_and_log("storage bill", org_id=org_id), platform.write() as tx:
             account = lock(tx, org_id)
             _count_until_now(tx, account)
             _collect(tx, account)

@@ -13,7 +13,7 @@ from gardu.files.chunks import DAMAGED, MAX_FILE_BYTES
 from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid, NotFound, QuotaExceeded, Unavailable
 from gardu_server.core.ids import new_id
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.storage import blobs, stores
 from gardu_server.storage.volumes import billing, room
@@ -151,7 +151,7 @@ def delete_expired(platform: Platform) -> bool:
         query = select(Space, Chunk.sha256).join(Chunk).where(Chunk.expires_at <= tx.now)
         due = tx.execute(query.order_by(Chunk.expires_at).limit(_AT_ONCE)).all()
     for space, sha256 in due:
-        with surviving("deleting a chunk", space_id=space.id):
+        with suppress_and_log("deleting a chunk", space_id=space.id):
             _delete(platform, space, sha256)
     return len(due) == _AT_ONCE
 

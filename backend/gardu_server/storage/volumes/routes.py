@@ -12,9 +12,8 @@ from gardu.spec.fields import Input, Name, Slug, VolumeName, VolumePath
 from gardu_server.core.errors import Invalid
 from gardu_server.http.bodies import limited
 from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download, send
-from gardu_server.http.idempotency import IdempotencyKey
-from gardu_server.http.routing import Paged, Server, page
-from gardu_server.identity.auth import CurrentCaller, customer_router
+from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
 from gardu_server.identity.permissions import Permission
 from gardu_server.storage import blobs
 from gardu_server.storage.volumes import billing, chunks, files, service
@@ -34,9 +33,11 @@ class SnapshotIn(Input):
 
 
 @router.post("/volumes", status_code=201)
-def create_volume(body: VolumeIn, caller: CurrentCaller, once: IdempotencyKey) -> answers.Volume:
+def create_volume(
+    body: VolumeIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.Volume:
     """`region` may be left out where the fleet has one."""
-    return once.run(
+    return idempotency.run(
         answers.Volume,
         body,
         lambda tx: service.create(tx, caller, body.name, body.region),
@@ -45,64 +46,66 @@ def create_volume(body: VolumeIn, caller: CurrentCaller, once: IdempotencyKey) -
 
 
 @router.get("/volumes")
-def list_volumes(server: Server, caller: CurrentCaller, window: Paged) -> Page[answers.Volume]:
-    with server.read() as tx:
-        return page(service.list_volumes(tx, caller, window), answers.Volume)
+def list_volumes(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[answers.Volume]:
+    with platform.read() as tx:
+        return page(service.list_volumes(tx, caller, paging), answers.Volume)
 
 
 @router.get("/volumes/{volume}")
-def get_volume(volume: str, server: Server, caller: CurrentCaller) -> answers.Volume:
-    with server.read() as tx:
+def get_volume(volume: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.Volume:
+    with platform.read() as tx:
         return answers.Volume.model_validate(service.find(tx, caller, volume))
 
 
 @router.delete("/volumes/{volume}")
-def delete_volume(volume: str, server: Server, caller: CurrentCaller) -> answers.Volume:
+def delete_volume(volume: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.Volume:
     """With its files and snapshots. Refused while an unfinished job names it."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return service.delete(tx, caller, volume)
 
 
 @router.get("/volumes/{volume}/files")
 def list_files(
     volume: str,
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
-    window: Paged,
+    paging: Paging,
     path: VolumePath = "",
     snapshot: _AsOf = None,
 ) -> Page[answers.VolumeFile]:
     """The file at `path`, or all those below it."""
-    with server.read() as tx:
+    with platform.read() as tx:
         found = service.find(tx, caller, volume)
-        return page(service.list_files(tx, found, path, snapshot, window), answers.VolumeFile)
+        return page(service.list_files(tx, found, path, snapshot, paging), answers.VolumeFile)
 
 
 @router.post("/volumes/{volume}/changes")
 def change_files(
-    volume: str, body: ChangesIn, server: Server, caller: CurrentCaller
+    volume: str, body: ChangesIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> answers.Changed:
     """Remove and put files at one stroke. If chunks are `missing`, upload them and repeat it."""
-    with server.write() as tx:
+    with platform.write() as tx:
         return files.change(tx, service.locked(tx, caller, volume), body, is_jobs=False)
 
 
 @router.put("/volumes/{volume}/chunks/{sha256}", status_code=204, openapi_extra=BYTES_IN)
 async def upload_chunk(
-    volume: str, sha256: Sha256, request: Request, server: Server, caller: CurrentCaller
+    volume: str, sha256: Sha256, request: Request, platform: CurrentPlatform, caller: CurrentCaller
 ) -> None:
     """Up to 16 MiB. One that no file comes to use is deleted after a day."""
-    space = await server.ask(service.space_of, caller, volume, Permission.RUN_JOBS)
-    await chunks.receive(server, space, sha256, limited(request, CHUNK_BYTES), is_jobs=False)
+    space = await platform.read_async(service.space_of, caller, volume, Permission.RUN_JOBS)
+    await chunks.receive(platform, space, sha256, limited(request, CHUNK_BYTES), is_jobs=False)
 
 
 @router.get("/volumes/{volume}/chunks/{sha256}", **BYTES_OUT)
 def download_chunk(
-    volume: str, sha256: Sha256, server: Server, caller: CurrentCaller
+    volume: str, sha256: Sha256, platform: CurrentPlatform, caller: CurrentCaller
 ) -> StreamingResponse:
-    with server.read() as tx:
+    with platform.read() as tx:
         blob = chunks.blob_of(tx, service.space_of(tx, caller, volume, Permission.SEE_JOBS), sha256)
-    return download(server, blob)
+    return download(platform, blob)
 
 
 @router.put("/volumes/{volume}/content", openapi_extra=BYTES_IN)
@@ -110,20 +113,20 @@ async def upload_file(
     volume: str,
     path: VolumePath,
     request: Request,
-    server: Server,
+    platform: CurrentPlatform,
     caller: CurrentCaller,
     overwrite: Annotated[bool, Query(description=files.OVERWRITE)] = True,
 ) -> answers.VolumeFile:
     """A whole file in one request. Unlike one sent in chunks, it cannot be resumed."""
     if not path:
         raise Invalid("path", "needs a file's name")
-    space = await server.ask(service.space_of, caller, volume, Permission.RUN_JOBS)
+    space = await platform.read_async(service.space_of, caller, volume, Permission.RUN_JOBS)
     checksums, size_bytes = [], 0
 
     def keep(data: bytes) -> str:
-        with blobs.drafting(server.settings, space.store) as upload:
+        with blobs.drafting(platform.settings, space.store) as upload:
             upload.write(data)
-            chunks.keep(server, space, upload, is_jobs=False)
+            chunks.keep(platform, space, upload, is_jobs=False)
             return upload.sha256
 
     async for data in _in_chunks(limited(request, MAX_FILE_BYTES)):
@@ -131,10 +134,10 @@ async def upload_file(
         size_bytes += len(data)
     file = FileIn(path=path, size_bytes=size_bytes, chunks=checksums)
     changes = ChangesIn(put=[file], overwrite=overwrite)
-    changed = await to_thread.run_sync(change_files, volume, changes, server, caller)
+    changed = await to_thread.run_sync(change_files, volume, changes, platform, caller)
     if changed.missing:
         raise Invalid("body", "took so long that its start has expired; send it in chunks")
-    return answers.VolumeFile(**dict(file), updated_at=server.clock())
+    return answers.VolumeFile(**dict(file), updated_at=platform.clock())
 
 
 async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -150,27 +153,31 @@ async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 @router.get("/volumes/{volume}/content", **BYTES_OUT)
 def download_file(
-    volume: str, path: VolumePath, server: Server, caller: CurrentCaller, snapshot: _AsOf = None
+    volume: str,
+    path: VolumePath,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    snapshot: _AsOf = None,
 ) -> StreamingResponse:
-    with server.read() as tx:
+    with platform.read() as tx:
         file = service.file_at(tx, service.find(tx, caller, volume), path, snapshot)
         space = service.space_of(tx, caller, volume, Permission.SEE_JOBS)
 
     def pieces() -> Iterator[bytes]:
         for sha256 in file.chunks:
-            with server.read() as tx:
+            with platform.read() as tx:
                 blob = chunks.blob_of(tx, space, sha256)
-            yield from blob.read(server.settings)
+            yield from blob.read(platform.settings)
 
     return send(pieces(), file.size_bytes, path.rpartition("/")[2])
 
 
 @router.post("/volumes/{volume}/snapshots", status_code=201)
 def take_snapshot(
-    volume: str, body: SnapshotIn, caller: CurrentCaller, once: IdempotencyKey
+    volume: str, body: SnapshotIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> answers.Snapshot:
     """With no `name`, it is named by the time."""
-    return once.run(
+    return idempotency.run(
         answers.Snapshot,
         body,
         lambda tx: service.take_snapshot(tx, caller, volume, body.name),
@@ -180,28 +187,28 @@ def take_snapshot(
 
 @router.get("/volumes/{volume}/snapshots")
 def list_snapshots(
-    volume: str, server: Server, caller: CurrentCaller, window: Paged
+    volume: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[answers.Snapshot]:
-    with server.read() as tx:
+    with platform.read() as tx:
         found = service.find(tx, caller, volume)
-        return page(service.list_snapshots(tx, found, window), answers.Snapshot)
+        return page(service.list_snapshots(tx, found, paging), answers.Snapshot)
 
 
 @router.delete("/volumes/{volume}/snapshots/{snapshot}")
 def delete_snapshot(
-    volume: str, snapshot: str, server: Server, caller: CurrentCaller
+    volume: str, snapshot: str, platform: CurrentPlatform, caller: CurrentCaller
 ) -> answers.Snapshot:
-    with server.write() as tx:
+    with platform.write() as tx:
         gone = service.delete_snapshot(tx, caller, volume, snapshot)
         return answers.Snapshot.model_validate(gone)
 
 
 @router.post("/volumes/{volume}/snapshots/{snapshot}/restore")
 def restore_snapshot(
-    volume: str, snapshot: str, caller: CurrentCaller, once: IdempotencyKey
+    volume: str, snapshot: str, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> answers.Restored:
     """What the volume holds and no snapshot does is first kept as a new snapshot."""
-    return once.run(
+    return idempotency.run(
         answers.Restored,
         Input(),
         lambda tx: service.restore(tx, caller, volume, snapshot),
@@ -210,15 +217,15 @@ def restore_snapshot(
 
 
 @router.get("/storage")
-def get_storage(server: Server, caller: CurrentCaller) -> answers.Storage:
-    with server.read() as tx:
+def get_storage(platform: CurrentPlatform, caller: CurrentCaller) -> answers.Storage:
+    with platform.read() as tx:
         return billing.usage(tx, caller.require(Permission.SEE_ACCOUNT))
 
 
 @router.get("/storage/charges")
 def list_storage_charges(
-    server: Server, caller: CurrentCaller, window: Paged
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[answers.StorageCharge]:
     """One for each day, newest first."""
-    with server.read() as tx:
-        return page(billing.list_charges(tx, caller, window), answers.StorageCharge)
+    with platform.read() as tx:
+        return page(billing.list_charges(tx, caller, paging), answers.StorageCharge)

@@ -5,7 +5,7 @@ from sqlalchemy import Select, func, select
 from gardu import models as answers
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import Rows, Window, page_of
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.identity.audit import service as audit
@@ -72,8 +72,8 @@ def _region(tx: Tx, region: str | None) -> str:
     return region
 
 
-def list_volumes(tx: Tx, caller: Caller, window: Window) -> Rows[Volume]:
-    return page_of(tx, lookup.living(caller.require(Permission.SEE_JOBS)), Volume.id, window)
+def list_volumes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Volume]:
+    return paginate(tx, lookup.living(caller.require(Permission.SEE_JOBS)), Volume.id, paging)
 
 
 def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
@@ -100,10 +100,10 @@ def _require_unused(tx: Tx, volume: Volume) -> None:
 
 
 def list_files(
-    tx: Tx, volume: Volume, path: str, snapshot: str | None, window: Window
+    tx: Tx, volume: Volume, path: str, snapshot: str | None, paging: PageRequest
 ) -> Rows[File]:
     version = None if snapshot is None else _snapshot(tx, volume, snapshot).version
-    return page_of(tx, files.at(volume, version, path), File.path, window)
+    return paginate(tx, files.at(volume, version, path), File.path, paging)
 
 
 def file_at(tx: Tx, volume: Volume, path: str, snapshot: str | None) -> File:
@@ -130,8 +130,8 @@ def _by_time(tx: Tx, volume: Volume, prefix: str = "") -> str:
     return name
 
 
-def list_snapshots(tx: Tx, volume: Volume, window: Window) -> Rows[Snapshot]:
-    return page_of(tx, _snapshots(volume), Snapshot.name, window)
+def list_snapshots(tx: Tx, volume: Volume, paging: PageRequest) -> Rows[Snapshot]:
+    return paginate(tx, _snapshots(volume), Snapshot.name, paging)
 
 
 def delete_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str) -> Snapshot:

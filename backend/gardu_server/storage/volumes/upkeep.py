@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from sqlalchemy import delete, select
 
-from gardu_server.core.loop import surviving
+from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.jobs import data as jobs_data
 from gardu_server.storage.volumes import billing, chunks, files
@@ -21,7 +21,7 @@ def delete_expired(platform: Platform) -> bool:
         due = tx.execute(select(Volume.org_id, Volume.id).where(Volume.review_at <= tx.now)).all()
     kept = timedelta(seconds=platform.settings.checkpoints_kept_seconds)
     for org_id, volume_id in due:
-        with surviving("expiring checkpoints", volume_id=volume_id), platform.write() as tx:
+        with suppress_and_log("expiring checkpoints", volume_id=volume_id), platform.write() as tx:
             billing.lock(tx, org_id)
             volume = tx.get_one(Volume, volume_id)
             volume.review_at = jobs_data.needed_at(tx, org_id, volume.job_id or "") + kept

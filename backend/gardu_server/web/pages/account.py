@@ -33,7 +33,7 @@ def account(v: Visit, tx: Tx) -> Shown:
 def rename(v: Visit) -> Response:
     name = _Named.model_validate(v.typed).name
     if name != v.typed.get("_shown_name"):  # An old page must not bring an old name back.
-        with v.server.write() as tx:
+        with v.platform.write() as tx:
             users.rename(tx, v.person.id, name)
     return v.go(v.path, is_done=True)
 
@@ -41,14 +41,14 @@ def rename(v: Visit) -> Response:
 @account.on("password")
 def change_password(v: Visit) -> Response:
     current, new = v.typed.get("current_password", ""), v.typed.get("password", "")
-    sign_in.change_password(v.server, v.person, current, new, v.secret)
+    sign_in.change_password(v.platform, v.person, current, new, v.secret)
     return v.go(v.path, is_done=True)
 
 
 @account.on("totp_on")
 def turn_totp_on(v: Visit) -> None:
-    sign_in.require_password(v.server, v.person.id, v.typed.get("current_password", ""))
-    with v.server.write() as tx:
+    sign_in.require_password(v.platform, v.person.id, v.typed.get("current_password", ""))
+    with v.platform.write() as tx:
         recovery = two_factor.turn_on(
             tx, v.person.id, v.typed.get("_seed", ""), v.typed.get("code", "")
         )
@@ -58,14 +58,14 @@ def turn_totp_on(v: Visit) -> None:
 
 @account.on("totp_off")
 def turn_totp_off(v: Visit) -> Response:
-    two_factor.check(v.server, v.person.id, v.typed.get("code", ""))
-    with v.server.write() as tx:
+    two_factor.check(v.platform, v.person.id, v.typed.get("code", ""))
+    with v.platform.write() as tx:
         two_factor.turn_off(tx, v.person.id, v.person.id)
     return v.go(v.path, is_done=True)
 
 
 @account.on("elsewhere")
 def sign_out_elsewhere(v: Visit) -> Response:
-    with v.server.write() as tx:
+    with v.platform.write() as tx:
         users.close_sessions(tx, v.person.id, keep=v.secret)
     return v.go(v.path, is_done=True)

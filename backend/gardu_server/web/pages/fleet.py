@@ -64,13 +64,13 @@ def node(v: Visit, tx: Tx, name: str) -> Shown:
 
 @page("/admin/pools", "operator/pools", For.ADMINS)
 def pool_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": pools.list_pools(tx, v.caller, v.window(limit=10))}
+    return {"rows": pools.list_pools(tx, v.caller, v.paging(limit=10))}
 
 
 @page("/admin/queue", "operator/queue", For.ADMINS)
 def queue(v: Visit, tx: Tx) -> Shown:
-    waiting = jobs.list_unfinished(tx, v.caller, v.window(), is_waiting=True)
-    placed = jobs.list_unfinished(tx, v.caller, v.window("placed"), is_waiting=False)
+    waiting = jobs.list_unfinished(tx, v.caller, v.paging(), is_waiting=True)
+    placed = jobs.list_unfinished(tx, v.caller, v.paging("placed"), is_waiting=False)
     return {
         "waiting": waiting,
         "placed": placed,

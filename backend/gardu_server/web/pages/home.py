@@ -2,7 +2,7 @@ from gardu_server.billing import journal
 from gardu_server.billing.chart import CHARGES, RETURNS, wallet_sign
 from gardu_server.billing.metering import runway, summaries
 from gardu_server.core import months
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service as jobs
@@ -25,5 +25,5 @@ def home(v: Visit, tx: Tx) -> Shown:
         ),
         "chart": charts.spend_by_day(month, days),
         "placed": jobs.list_placed(tx, v.caller, 8) if sees_jobs else [],
-        "recent": jobs.list_jobs(tx, v.caller, None, Window(5)).items if sees_jobs else None,
+        "recent": jobs.list_jobs(tx, v.caller, None, PageRequest(5)).items if sees_jobs else None,
     }

@@ -20,7 +20,7 @@ _CHART_POINTS = 120
 
 @page("/jobs", "customer/jobs", Permission.SEE_JOBS)
 def job_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": service.list_jobs(tx, v.caller, v.query.get("state"), v.window())}
+    return {"rows": service.list_jobs(tx, v.caller, v.query.get("state"), v.paging())}
 
 
 @page("/jobs/{job_id}", "customer/job", Permission.SEE_JOBS)
@@ -31,16 +31,16 @@ def job(v: Visit, tx: Tx, job_id: str) -> Shown:
     # The script follows the log by itself, and asks for the rest of the page again.
     start = size_bytes if "X-Live" in v.request.headers else max(0, size_bytes - _TAIL_BYTES)
     tx.close()  # The log may be in a store that is slow to answer.
-    tail = log_reading.window(v.server, v.caller, job_id, start, size_bytes - start)
+    tail = log_reading.window(v.platform, v.caller, job_id, start, size_bytes - start)
     curve = curves.of_job(tx, job_id)
     speeds = [(point.step, point.tokens_per_s) for point in curve]
     return {
         "job": found,
         "is_final": found.state in FINAL_STATES,
         "maker": accounts.member_names(tx, v.org_id).get(found.member_id),
-        "events": service.list_events(tx, v.caller, job_id, v.window("events", 50)),
-        "outputs": outputs.list_outputs(tx, v.org_id, job_id, v.window("outputs")),
-        "undelivered": undelivered.list_kept(tx, v.org_id, job_id, v.window("undelivered")),
+        "events": service.list_events(tx, v.caller, job_id, v.paging("events", 50)),
+        "outputs": outputs.list_outputs(tx, v.org_id, job_id, v.paging("outputs")),
+        "undelivered": undelivered.list_kept(tx, v.org_id, job_id, v.paging("undelivered")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,
         "loss": _loss_chart(found, curve),
@@ -58,10 +58,10 @@ def log(v: Visit, tx: Tx, job_id: str) -> Shown:
     v.typed = {"_form": "query", "q": words}
     tx.close()
     if words:
-        matches = log_reading.search(v.server, v.caller, job_id, words, start)
+        matches = log_reading.search(v.platform, v.caller, job_id, words, start)
         first = list(islice(matches, _MOST_MATCHES + 1))
         return shown | {"matches": first[:_MOST_MATCHES], "more": first[_MOST_MATCHES:]}
-    data = log_reading.window(v.server, v.caller, job_id, start, _PAGE_BYTES)
+    data = log_reading.window(v.platform, v.caller, job_id, start, _PAGE_BYTES)
     if start + len(data) < size_bytes:
         data = data[: data.rfind(b"\n") + 1] or data
     return shown | {"log": data, "page_bytes": _PAGE_BYTES}
@@ -69,13 +69,13 @@ def log(v: Visit, tx: Tx, job_id: str) -> Shown:
 
 @page("/sweeps", "customer/sweeps", Permission.SEE_JOBS)
 def sweep_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": sweeps.list_sweeps(tx, v.caller, v.window(limit=10))}
+    return {"rows": sweeps.list_sweeps(tx, v.caller, v.paging(limit=10))}
 
 
 @page("/sweeps/{sweep_id}", "customer/sweep", Permission.SEE_JOBS)
 def sweep(v: Visit, tx: Tx, sweep_id: str) -> Shown:
     found = sweeps.get(tx, v.caller, sweep_id)
-    return {"sweep": found, "rows": service.list_jobs(tx, v.caller, None, v.window(), sweep_id)}
+    return {"sweep": found, "rows": service.list_jobs(tx, v.caller, None, v.paging(), sweep_id)}
 
 
 def _loss_chart(job: Job, curve: list[CurvePoint]) -> charts.Chart | None:

@@ -8,7 +8,7 @@ from gardu.spec.job import JobSpec
 from gardu.spec.recipes.shapes import KNOWN
 from gardu_server.billing import prices
 from gardu_server.billing.metering import runway
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
@@ -24,7 +24,7 @@ _DEFAULTS = {"name": "hello", "nodes": "1", "gpus_per_node": "1", "max_runtime":
 
 @page("/new-job", "customer/new_job", Permission.RUN_JOBS)
 def new_job(v: Visit, tx: Tx) -> Shown:
-    types = prices.list_gpu_types(tx, v.org_id, Window(200)).items
+    types = prices.list_gpu_types(tx, v.org_id, PageRequest(200)).items
     mode = v.query.get("mode", "yaml" if v.query.keys() & {"again", "spec"} else "command")
     mode = mode if mode in MODES else "command"
     if not v.was_sent("job"):

@@ -9,7 +9,7 @@ from gardu_server.billing import journal, prices, standing
 from gardu_server.billing.metering import refunds, runway, summaries
 from gardu_server.billing.quotas import requests
 from gardu_server.core import months
-from gardu_server.core.paging import Rows, Window
+from gardu_server.core.paging import PageRequest, Rows
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents, rates, statements
 from gardu_server.finance.payments import top_ups
@@ -35,12 +35,12 @@ def _names(tx: Tx, *lists: Iterable[Any]) -> dict[str, str]:
 def _orgs(v: Visit, tx: Tx, limit: int) -> Rows[Any]:
     search = v.query.get("q", "").strip()
     v.typed = v.typed or {"_form": "query", "q": search}
-    return accounts.list_orgs(tx, v.caller, v.window(limit=limit), search)
+    return accounts.list_orgs(tx, v.caller, v.paging(limit=limit), search)
 
 
 @page("/admin", "operator/revenue", For.ADMINS)
 def revenue(v: Visit, tx: Tx) -> Shown:
-    month = months.named(tx, v.query.get("month") or None)
+    month = months.parse(tx, v.query.get("month") or None)
     report = finance.report(tx, v.caller, month)
     return month_choice(v, tx) | {
         "report": report,
@@ -53,20 +53,20 @@ def revenue(v: Visit, tx: Tx) -> Shown:
 
 @revenue.on("books")
 def check_books(v: Visit) -> None:
-    with v.server.read() as tx:
+    with v.platform.read() as tx:
         v.answer = {"books": reconciliation.check(tx, v.caller)}
 
 
 @page("/admin/quotas", "operator/quotas", For.ADMINS)
 def quotas(v: Visit, tx: Tx) -> Shown:
-    orgs, pending = _orgs(v, tx, 15), requests.list_all(tx, v.caller, True, v.window("asked", 10))
+    orgs, pending = _orgs(v, tx, 15), requests.list_all(tx, v.caller, True, v.paging("asked", 10))
     return {
         "orgs": orgs,
         "quotas": {org.id: overview(tx, org.id) for org in orgs.items},
         "pending": pending,
         "limits_now": {asked.id: requests.current_limit(tx, asked) for asked in pending.items},
         "names": _names(tx, pending.items),
-        "types": [found.name for found in prices.list_gpu_types(tx, None, Window(200)).items],
+        "types": [found.name for found in prices.list_gpu_types(tx, None, PageRequest(200)).items],
         "projects": {org.id: accounts.project_names(tx, org.id) for org in orgs.items},
     }
 
@@ -85,17 +85,17 @@ def org(v: Visit, tx: Tx, org_id: str) -> Shown:
         "name": accounts.org_name(tx, org_id),
         "wallet": runway.wallet(tx, org_id),
         "terms": standing.terms_of(tx, org_id),
-        "credits": journal.list_credits(tx, v.caller, org_id, v.window("credits", 10)),
-        "closed": statements.list_closed(tx, org_id, v.window("statements", 6)),
+        "credits": journal.list_credits(tx, v.caller, org_id, v.paging("credits", 10)),
+        "closed": statements.list_closed(tx, org_id, v.paging("statements", 6)),
     }
 
 
 @page("/admin/prices", "operator/prices", For.ADMINS)
 def price_list(v: Visit, tx: Tx) -> Shown:
     return {
-        "rows": prices.list_history(tx, None, v.window()),
-        "types": prices.list_gpu_types(tx, None, Window(200)).items,
-        "models": shared_models.list_models(tx, v.window("models")),
+        "rows": prices.list_history(tx, None, v.paging()),
+        "types": prices.list_gpu_types(tx, None, PageRequest(200)).items,
+        "models": shared_models.list_models(tx, v.paging("models")),
         "rules": list(rates.history(tx))[::-1],
     }
 
@@ -103,27 +103,27 @@ def price_list(v: Visit, tx: Tx) -> Shown:
 @page("/admin/transfers", "operator/transfers", For.ADMINS)
 def transfers(v: Visit, tx: Tx) -> Shown:
     lists: dict[str, Rows[Any]] = {
-        "top_ups": top_ups.list_top_ups(tx, None, "all" not in v.query, v.window()),
-        "unpaid": documents.list_documents(tx, None, None, True, v.window("unpaid", 10)),
-        "refunds": refunds.list_all(tx, v.caller, "pending", v.window("refunds", 10)),
+        "top_ups": top_ups.list_top_ups(tx, None, "all" not in v.query, v.paging()),
+        "unpaid": documents.list_documents(tx, None, None, True, v.paging("unpaid", 10)),
+        "refunds": refunds.list_all(tx, v.caller, "pending", v.paging("refunds", 10)),
     }
     return lists | {"names": _names(tx, *(rows.items for rows in lists.values()))}
 
 
 @page("/admin/documents", "operator/documents", For.ADMINS)
 def document_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": documents.list_documents(tx, v.query.get("org"), None, False, v.window())}
+    return {"rows": documents.list_documents(tx, v.query.get("org"), None, False, v.paging())}
 
 
 @page("/admin/reservations", "operator/reservations", For.ADMINS)
 def reservation_list(v: Visit, tx: Tx) -> Shown:
-    rows = reservations.list_all(tx, v.caller, v.window())
+    rows = reservations.list_all(tx, v.caller, v.paging())
     return {"rows": rows, "names": _names(tx, rows.items)}
 
 
 @page("/admin/audit", "customer/audit", For.ADMINS)
 def audit_log(v: Visit, tx: Tx) -> Shown:
-    rows = audit.list_all(tx, v.caller, v.query.get("org"), v.window(limit=50))
+    rows = audit.list_all(tx, v.caller, v.query.get("org"), v.paging(limit=50))
     actors = users.actor_names(tx, {entry.actor for entry in rows.items}, None)
     return {"rows": rows, "actors": actors, "names": _names(tx, rows.items)}
 
@@ -133,12 +133,12 @@ def access(v: Visit, tx: Tx) -> Shown:
     return {
         "admins": users.admins(tx, v.caller),
         "invited": invitations.of_admins(tx, v.caller),
-        "rows": keys.list_admins(tx, v.caller, v.window()),
+        "rows": keys.list_admins(tx, v.caller, v.paging()),
     }
 
 
 @access.on("withdraw")
 def withdraw_invitation(v: Visit) -> Response:
-    with v.server.write() as tx:
+    with v.platform.write() as tx:
         invitations.withdraw_admins(tx, v.caller, v.typed.get("email"))
     return v.go(v.path, is_done=True)

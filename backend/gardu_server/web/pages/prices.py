@@ -16,7 +16,7 @@ from gardu.spec.fields import Count, Hours, Slug
 from gardu.spec.recipes.shapes import KNOWN
 from gardu_server.billing import prices
 from gardu_server.core.errors import Invalid, TooMany
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.jobs.planner import service as planner
 from gardu_server.serving import shared_models
@@ -48,9 +48,9 @@ def _org_id(v: Visit) -> str | None:
 
 @page("/pricing", "public/pricing", For.ANYONE)
 def pricing(v: Visit, tx: Tx) -> Shown:
-    types = prices.list_gpu_types(tx, _org_id(v), Window(200)).items
+    types = prices.list_gpu_types(tx, _org_id(v), PageRequest(200)).items
     shown: dict[str, Any] = {"types": types, "specs": GPUS, "sum": None}
-    shown["models"] = shared_models.list_models(tx, Window(200)).items
+    shown["models"] = shared_models.list_models(tx, PageRequest(200)).items
     with _keeping_the_form(v):
         if types:
             first = next((found for found in types if found.name != CPU), types[0])
@@ -77,7 +77,7 @@ def plan(v: Visit, tx: Tx) -> Shown:
     with _keeping_the_form(v):
         if "model" in v.query and v.session:
             [shown["plan"]] = planner.plan(
-                v.server, _org_id(v), [v.asked(PlanRequest, task="finetune")]
+                v.platform, _org_id(v), [v.asked(PlanRequest, task="finetune")]
             )
         elif "model" in v.query:
             shown["plan"] = _for_a_stranger(v.asked(PlanRequest, task="finetune"), tx)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from gardu.spec.endpoint import EndpointSpec
 from gardu.spec.fields import path_in_volume
 from gardu_server.billing import prices
-from gardu_server.core.paging import Window
+from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.identity.permissions import Permission
@@ -26,10 +26,10 @@ _SPANS_HOURS = {"1": 1, "24": 24, "168": 168}
 @page("/endpoints", "customer/endpoints", Permission.SEE_JOBS)
 def endpoint_list(v: Visit, tx: Tx) -> Shown:
     return {
-        "rows": endpoints.list_endpoints(tx, v.caller, v.window()),
-        "types": prices.list_gpu_types(tx, v.org_id, Window(200)).items,
-        "shared": shared_models.list_models(tx, Window(200)).items,
-        "used": tokens.list_usage(tx, v.caller, v.window("used", 10)),
+        "rows": endpoints.list_endpoints(tx, v.caller, v.paging()),
+        "types": prices.list_gpu_types(tx, v.org_id, PageRequest(200)).items,
+        "shared": shared_models.list_models(tx, PageRequest(200)).items,
+        "used": tokens.list_usage(tx, v.caller, v.paging("used", 10)),
     }
 
 
@@ -67,10 +67,10 @@ def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
 @page("/volumes", "customer/volumes", Permission.SEE_JOBS)
 def volume_list(v: Visit, tx: Tx) -> Shown:
     return {
-        "rows": volumes.list_volumes(tx, v.caller, v.window()),
+        "rows": volumes.list_volumes(tx, v.caller, v.paging()),
         "storage": storage.usage(tx, v.org_id),
         "regions": inventory.regions(tx),
-        "charges": storage.list_charges(tx, v.caller, v.window("charges", 10)),
+        "charges": storage.list_charges(tx, v.caller, v.paging("charges", 10)),
     }
 
 
@@ -83,16 +83,16 @@ def volume(v: Visit, tx: Tx, name: str) -> Shown:
         "volume": found,
         "folder": folder,
         "snapshot": snapshot,
-        "rows": volumes.list_files(tx, found, folder, snapshot, v.window(limit=50)),
-        "snapshots": volumes.list_snapshots(tx, found, v.window("snapshots")),
+        "rows": volumes.list_files(tx, found, folder, snapshot, v.paging(limit=50)),
+        "snapshots": volumes.list_snapshots(tx, found, v.paging("snapshots")),
     }
 
 
 @page("/secrets", "customer/secrets", Permission.SEE_JOBS)
 def secret_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": secrets.list_own(tx, v.caller, v.window())}
+    return {"rows": secrets.list_own(tx, v.caller, v.paging())}
 
 
 @page("/reservations", "customer/reservations", Permission.SEE_ACCOUNT)
 def reservation_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": reservations.list_own(tx, v.caller, v.window())}
+    return {"rows": reservations.list_own(tx, v.caller, v.paging())}

@@ -37,7 +37,7 @@ def sign_in(v: Visit, _: Tx) -> Shown:
 @sign_in.on("password")
 def with_password(v: Visit) -> Response:
     email, password = _Address.model_validate(v.typed).email, v.typed.get("password", "")
-    return _entered(v, signing_in.with_password(v.server, email, password, v.address))
+    return _entered(v, signing_in.with_password(v.platform, email, password, v.address))
 
 
 @page("/sign-in/code", "public/code", For.ANYONE)
@@ -48,7 +48,7 @@ def second_factor(v: Visit, _: Tx) -> Shown:
 @second_factor.on("code")
 def with_code(v: Visit) -> Response:
     token = cookies.read(v.request, cookies.SECOND_FACTOR)
-    return _entered(v, signing_in.with_code(v.server, token, v.typed.get("code", "")))
+    return _entered(v, signing_in.with_code(v.platform, token, v.typed.get("code", "")))
 
 
 @page("/forgot", "public/ask_for_link", For.ANYONE)
@@ -65,7 +65,7 @@ def sign_up(v: Visit, _: Tx) -> Shown:
 @sign_up.on("link")
 def ask_for_link(v: Visit) -> None:
     email, is_sign_up = _Address.model_validate(v.typed).email, v.path == sign_up.path
-    signing_in.ask_for_link(v.server, email, v.address, v.language, may_sign_up=is_sign_up)
+    signing_in.ask_for_link(v.platform, email, v.address, v.language, may_sign_up=is_sign_up)
     v.answer = {"email": email}
 
 
@@ -89,7 +89,7 @@ def link(v: Visit, tx: Tx, token: str) -> Shown:
 def follow_link(v: Visit, token: str) -> Response:
     names = _Names.model_validate({key: text for key, text in v.typed.items() if text.strip()})
     given = signing_in.Newcomer(names.name, v.typed.get("password", ""), names.org_name)
-    return _entered(v, signing_in.with_link(v.server, token, given))
+    return _entered(v, signing_in.with_link(v.platform, token, given))
 
 
 @page("/sso", "public/refusal", For.ANYONE)
@@ -108,7 +108,7 @@ def finish_sso(v: Visit, _: Tx) -> Shown:
     following, token = unquote(cookies.read(v.request, cookies.AFTER_SSO)), ""
     if following.startswith("/link/"):
         following, token = "/", following.removeprefix("/link/")
-    entry = sso.finish(v.server, secret, state, v.query.get("code", ""), token)
+    entry = sso.finish(v.platform, secret, state, v.query.get("code", ""), token)
     response = _entered(v, entry, following)
     for name in cookies.SSO, cookies.AFTER_SSO:
         cookies.write(v.request, response, name, "", 0)
@@ -133,14 +133,14 @@ def choose_looks(v: Visit) -> Response:
 
 @preferences.on("organisation")
 def choose_organisation(v: Visit) -> Response:
-    with v.server.write() as tx:
+    with v.platform.write() as tx:
         secret = users.open_session(tx, v.person.id, v.typed.get("org_id"), since=v.secret)
     return _with_session(v, v.go("/"), secret)
 
 
 @preferences.on("sign_out")
 def sign_out(v: Visit) -> Response:
-    with v.server.write() as tx:
+    with v.platform.write() as tx:
         users.close_session(tx, v.secret)
     return _with_session(v, v.go("/sign-in"), "")
 
@@ -149,7 +149,7 @@ def _entered(v: Visit, entry: signing_in.Entry, following: str = "") -> Response
     following = following or v.query.get("next", "/")
     if entry.session_secret:
         if v.secret:
-            with v.server.write() as tx:
+            with v.platform.write() as tx:
                 users.close_session(tx, v.secret)
         response = _with_session(v, v.go(following), entry.session_secret)
     else:
