@@ -50,6 +50,9 @@ class Message:
             # A newer agent may know a message that this version does not.
             return f"{self.code} {self.params}"
 
+    def __hash__(self) -> int:
+        return hash(self.code)
+
     def __str__(self) -> str:
         return self.render("en")
 

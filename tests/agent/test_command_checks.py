@@ -59,7 +59,7 @@ def prepare(tmp_path):
         try:
             asyncio.run(job_command.prepare(helper, mounts, print))
         except StagingError as error:
-            return error.failure.message
+            return str(error.failure.message)
         return None
 
     go.workspace = workspace

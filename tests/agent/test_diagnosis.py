@@ -91,8 +91,8 @@ def test_the_cause_is_read_from_the_log(case):
     log, expected, words = CASES[case]
     failure = diagnose(Status(started_ns=1, ended_ns=2, exit_code=1), log)
     assert (failure.code, failure.exit_code, failure.is_secondary) == expected
-    assert failure.message.startswith(words)
-    assert ("micro-batch" in failure.message, failure.platform_fault) == (
+    assert str(failure.message).startswith(words)
+    assert ("micro-batch" in str(failure.message), failure.platform_fault) == (
         case == "cuda-memory",
         False,
     )

@@ -146,7 +146,7 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
             node.wiring = hello.wiring.model_dump() if hello.wiring else None
             node.hardware = hello.hardware.model_dump() if hello.hardware else None
             node.host_memory_mib = hello.host_memory_mib
-        _note_fault(tx, node, mismatch or hello.fault)
+        _note_fault(tx, node, mismatch or (hello.fault and str(hello.fault)))
         if node.allocation_id and (node.attempt_id or (is_new and node.fault)):
             outbox.enqueue(tx, outbox.TEND_ALLOCATION, node.allocation_id)
         elif node.allocation_id:
@@ -173,11 +173,11 @@ def note_condition(tx: Tx, node_id: str, hello: Hello, condition: Condition) -> 
     node.cached_volume_ids = condition.cached_volume_ids
     if (result := condition.self_test) and result.id == node.self_test_id:
         node.self_test_id = None
-        node.fault = _mismatch(node, hello) or result.problem
+        node.fault = _mismatch(node, hello) or (result.problem and str(result.problem))
         action = "node.self_test_failed" if node.fault else "node.self_test_passed"
         audit.record(tx, "system", action, None, node.id, name=node.name, fault=node.fault)
         tx.wake(bus.SCHEDULER)
-    _note_fault(tx, node, condition.fault)
+    _note_fault(tx, node, condition.fault and str(condition.fault))
 
 
 def _note_fault(tx: Tx, node: Node, fault: str | None) -> None:

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
 
 from gardu.models import Output, VolumeFile
-from gardu.spec.fields import Name, Note, Slug, Text
+from gardu.protocol.message_field import AnyMessage, OneLineMessage
+from gardu.spec.fields import Name, Note, Slug
 
 CPU_TYPE = "cpu"
 SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
@@ -88,12 +89,11 @@ class Hello(BaseModel):
     runtime: Slug = "process"
     hardware: Hardware | None = None
     host_memory_mib: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    fault: Note | None = None
+    fault: OneLineMessage | None = None
     has_shared_dir: bool = True
     mount_id: Name | None = None  # The same on all the nodes that share that folder.
-    host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = (
-        None  # As its engine says.
-    )
+    # The machine, as Kubernetes or Slurm names it.
+    host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = None
 
     @model_validator(mode="after")
     def _wiring_covers_the_gpus(self) -> Self:
@@ -104,7 +104,7 @@ class Hello(BaseModel):
 
 class Failure(BaseModel):
     code: Slug
-    message: Annotated[Text, Field(max_length=8000)]
+    message: AnyMessage  # It follows "On NODE (node N), ", so it starts in lower case.
     platform_fault: bool = False
     retriable: bool = True  # False where the same job would only fail the same way.
     allows_grace: bool = False  # The node is still whole, so the gang can save before it ends.
@@ -156,11 +156,11 @@ class AttemptReport(BaseModel):
 
 class SelfTest(BaseModel):
     id: Name
-    problem: Note | None
+    problem: OneLineMessage | None
 
 
 class Condition(BaseModel):
-    fault: Note | None = None  # Of the hardware. It stands until a self-test has passed.
+    fault: OneLineMessage | None = None  # Of the hardware. It stands until a self-test has passed.
     self_test: SelfTest | None = None  # The last one's result.
     cached_volume_ids: list[Name] = Field([], max_length=MOST_CACHED_VOLUMES)
 
