@@ -1,4 +1,6 @@
-"""What the client raises."""
+"""The errors that Gardu raises."""
+
+from gardu.messages import Message
 
 
 class GarduError(Exception):
@@ -7,6 +9,21 @@ class GarduError(Exception):
 
 class InputError(GarduError, ValueError):
     """A spec, file or value that cannot be used. Nothing was changed."""
+
+
+class FieldError(InputError):
+    """A problem with one field, named by its dotted path. An empty path is the whole input.
+
+    Raised in a model's validator, the path is taken as relative to that model.
+    """
+
+    def __init__(self, field: str, problem: Message) -> None:
+        named = Message("common.field_problem", field=field, problem=problem)
+        super().__init__(named if field else problem)
+        self.field, self.problem = field, problem
+
+    def within(self, parent: str) -> "FieldError":
+        return FieldError(".".join(filter(None, (parent, self.field))), self.problem)
 
 
 class ServerUnreachable(GarduError):

@@ -68,7 +68,7 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
         errors = [
-            FieldProblem(field=".".join(path[1:] or path), message=message)
+            FieldProblem(field=".".join(path[1:] or path), message=str(message))
             for path, message in map(explain, error.errors()[:_MOST_FIELDS])
         ]
         detail = "\n".join(f"{found.field}: {found.message}" for found in errors)

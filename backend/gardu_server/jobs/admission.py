@@ -3,10 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic_core import PydanticCustomError
 from sqlalchemy import select
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
 from gardu.models import Estimate
 from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE, SLICE_MARK
@@ -210,8 +209,8 @@ def _priced(
 def _fitted(recipe: Recipe, shape: Shape) -> Recipe:
     try:
         return recipe.fitted(shape.nodes, shape.gpus_per_node)
-    except PydanticCustomError as error:
-        raise Invalid(f"recipe.{(error.context or {})['field']}", error.message()) from None
+    except FieldError as error:
+        raise Invalid(f"recipe.{error.field}", error.problem) from None
 
 
 def _check_meaning(spec: JobSpec) -> None:

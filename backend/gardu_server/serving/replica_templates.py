@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from gardu.protocol.agent import CPU_TYPE, Service
 from gardu.spec.endpoint import EndpointSpec
-from gardu.spec.job import READ_ONLY, Workload
+from gardu.spec.job import READ_ONLY, CommonSpec
 from gardu.spec.recipes.finetune import Finetune
 from gardu.spec.recipes.serve import JOB_ID, Serve, Source
 from gardu_server.core.errors import Invalid
@@ -41,7 +41,7 @@ def revision_of(blueprint: dict[str, Any], price_idr: int) -> str:
 
 def draw(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Blueprint, int]:
     """The spec with what was left out filled in, its blueprint, and today's price."""
-    shared = spec.model_dump(include={*Workload.model_fields}, exclude_unset=True)
+    shared = spec.model_dump(include={*CommonSpec.model_fields}, exclude_unset=True)
     shared["volumes"] = [name.removesuffix(READ_ONLY) + READ_ONLY for name in spec.volumes]
     job = ReplicaSpec.model_validate(shared | {"kind": "inference", "command": spec.command or ":"})
     weights = _Weights(tx, org_id, spec)

@@ -25,10 +25,10 @@ from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
 
 if TYPE_CHECKING:
-    from gardu.spec.job import JobSpec, Workload
+    from gardu.spec.job import CommonSpec, JobSpec
 
 app = typer.Typer()
-_Spec = TypeVar("_Spec", bound="Workload")
+_Spec = TypeVar("_Spec", bound="CommonSpec")
 
 
 @app.command()
@@ -116,7 +116,7 @@ def run(
         raise typer.Exit(1 if isinstance(job, Sweep) else job.exit_code or 1)
 
 
-def show_spec(spec: "Workload", as_json: bool) -> None:
+def show_spec(spec: "CommonSpec", as_json: bool) -> None:
     if as_json:
         print_json(spec)
     else:

@@ -17,4 +17,4 @@ class BadField(InputError):
 
 def first_of(error: ValidationError) -> BadField:
     path, problem = explain(error.errors()[0])
-    return BadField(".".join(path), problem)
+    return BadField(".".join(path), str(problem))

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gardu.spec.fields import Count, Name, Note, Seconds, Slug, field_error, fold_case
-from gardu.spec.job import Argument, Workload
+from gardu.spec.job import Argument, CommonSpec
 from gardu.spec.recipes.base import PositiveCount
 from gardu.spec.recipes.model_options import DEBUG, read_model
 from gardu.spec.recipes.serve import JOB_ID, Source
@@ -55,7 +55,7 @@ def _words(value: object) -> object:
 _Period = Annotated[Seconds, Field(ge=1)]
 
 
-class EndpointSpec(Workload):
+class EndpointSpec(CommonSpec):
     """A model behind OpenAI's API. The fields that a job has too describe each replica."""
 
     name: Slug = Field(description="What requests give as their `model`.")

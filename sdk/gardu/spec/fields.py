@@ -7,15 +7,30 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
 from gardu.files.archive import safe_relative_path
+from gardu.messages import Message, message_of, verbatim
 from gardu.money import MAX_IDR, parse_idr
 from gardu.units import parse_seconds
 
 MAX_DURATION_SECONDS = 366 * 86400
+# Pydantic's error types that have an entry `pydantic_TYPE`, whose parameters are their `ctx`.
+_PLAIN_ERROR_TYPES = {
+    *("string_type", "string_unicode", "string_pattern_mismatch", "bool_type", "bool_parsing"),
+    *("int_type", "int_parsing", "int_from_float", "float_type", "float_parsing", "finite_number"),
+    *("multiple_of", "list_type", "tuple_type", "date_type", "datetime_type", "timezone_aware"),
+    *("extra_forbidden", "json_invalid"),
+}
 
 
 class TypedFloat(float):
@@ -259,19 +274,57 @@ class Input(BaseModel):
         return given
 
 
-def field_error(field: str, message: str) -> PydanticCustomError:
-    """An error that a check of the whole model pins on one field."""
-    return PydanticCustomError("field_error", "{message}", {"field": field, "message": message})
+def field_error(field: str, problem: Message | str) -> FieldError:
+    return FieldError(field, verbatim(problem) if isinstance(problem, str) else problem)
 
 
-def explain(error: Mapping[str, Any]) -> tuple[tuple[str, ...], str]:
-    """Turn one of Pydantic's errors into the path of its field and a plain message."""
+def explain(error: Mapping[str, Any]) -> tuple[tuple[str, ...], Message]:
+    """Turn one of Pydantic's errors into the path of its field and a message."""
     path = tuple(str(step) for step in error["loc"] if step != "[key]")
-    if error["type"] == "field_error":
-        path += (error["ctx"]["field"],)
-    if error["type"] == "missing":
-        return path, "is required"
-    if error["type"] in ("dict_type", "model_type", "model_attributes_type"):
-        return path, "must be a set of 'key: value' pairs"
-    message: str = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
-    return path, re.sub(r"^(Input|String|Value|List|Dictionary) should", "must", message)
+    kind, context = error["type"], error.get("ctx", {})
+    if kind != "value_error":
+        return path, _built_in_problem(kind, context) or verbatim(error["msg"])
+    cause = context["error"]
+    if isinstance(cause, FieldError):
+        return (*path, cause.field), cause.problem
+    return path, message_of(cause)
+
+
+def first_problem(error: ValidationError) -> FieldError:
+    path, problem = explain(error.errors()[0])
+    return FieldError(".".join(path), problem)
+
+
+def _built_in_problem(kind: str, context: Mapping[str, Any]) -> Message | None:
+    match kind:
+        case "missing":
+            return Message("spec.required")
+        case "dict_type" | "model_type" | "model_attributes_type":
+            return Message("spec.not_a_mapping")
+        case "greater_than" | "greater_than_equal" | "less_than" | "less_than_equal":
+            [limit] = context.values()
+            is_whole = isinstance(limit, float) and limit.is_integer()
+            return Message(f"spec.bound_{kind}", limit=int(limit) if is_whole else limit)
+        case "string_too_short" | "string_too_long" | "too_short" | "too_long":
+            count = context.get("min_length", context.get("max_length"))
+            return Message(f"spec.length_{kind}", count=count, given=context.get("actual_length"))
+        case "literal_error" | "enum":
+            others, _, last = context["expected"].rpartition(" or ")
+            if others:
+                return Message("spec.not_a_choice", others=others, last=last)
+            return Message("spec.not_the_value", value=last)
+        case "datetime_from_date_parsing" | "date_from_datetime_parsing":
+            return Message(f"spec.pydantic_{kind}", detail=_date_problem(context["error"]))
+    return Message(f"spec.pydantic_{kind}", **context) if kind in _PLAIN_ERROR_TYPES else None
+
+
+def _date_problem(text: str) -> Message:
+    """Pydantic gives these as text alone."""
+    known = (
+        Message("spec.date_too_short"),
+        Message("spec.date_bad_year"),
+        Message("spec.date_bad_separator"),
+        Message("spec.date_bad_month"),
+        Message("spec.date_bad_day"),
+    )
+    return next((message for message in known if str(message) == text), verbatim(text))

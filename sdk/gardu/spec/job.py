@@ -120,7 +120,7 @@ _ARGV = TypeAdapter[list[str]](list[Argument])
 _GRID_VARIABLES = TypeAdapter[object](dict[str, dict[_Variable, list[Argument]]])
 
 
-class Workload(Input):
+class CommonSpec(Input):
     """What a job and an endpoint's replica have in common."""
 
     name: Name
@@ -199,7 +199,7 @@ class Workload(Input):
                 raise field_error("secrets", f"'{name}' is also set as a variable; keep one")
 
 
-class JobSpec(Workload):
+class JobSpec(CommonSpec):
     """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
 
     name: Name = "job"

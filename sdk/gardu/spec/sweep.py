@@ -9,8 +9,8 @@ from itertools import product
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
 
+from gardu.errors import FieldError
 from gardu.spec.fields import Count, Input, Text, explain, field_error, listed
 from gardu.spec.recipes import catalogue, option_paths
 from gardu.spec.recipes.base import Recipe
@@ -230,11 +230,11 @@ def _with_own_recipe(trial: Trial, targets: _Targets) -> Trial:
             recipe = recipe.fitted(spec.nodes, spec.gpus_per_node)
     except ValidationError as error:
         path, message = explain(error.errors()[0])
-    except PydanticCustomError as error:
-        path, message = ((error.context or {})["field"],), error.message()
+    except FieldError as error:
+        path, message = (error.field,), error.problem
     else:
         return trial._replace(spec=spec.model_copy(update={"recipe": recipe}))
-    problem = trial.refusal(".".join(("recipe", *path)), message)
+    problem = trial.refusal(".".join(("recipe", *path)), str(message))
     raise _located(field_error("grid", problem), "sweep")
 
 
@@ -242,6 +242,8 @@ def _bad_name(name: str, problem: str) -> ValidationError:
     return _located(field_error(name, problem), "sweep", "grid")
 
 
-def _located(error: PydanticCustomError, *above: str) -> ValidationError:
+def _located(error: FieldError, *above: str) -> ValidationError:
     """With its whole path, by which a spec file finds its line."""
-    return ValidationError.from_exception_data("sweep", [{"type": error, "loc": above, "input": 0}])
+    return ValidationError.from_exception_data(
+        "sweep", [{"type": "value_error", "loc": above, "input": None, "ctx": {"error": error}}]
+    )

@@ -83,7 +83,7 @@ def test_what_cannot_run_is_refused_with_its_cause(options, field, cause):
         fitted(**options)
     path, message = explain(refusal.value.errors()[0])
     assert ".".join(path) == f"recipe.{field}"
-    assert cause in message
+    assert cause in str(message)
 
 
 @pytest.mark.parametrize("typed", [3e-4, "3e-4", "3E-4", "0,0003", " .0003 "])
