@@ -14,7 +14,7 @@ import pytest
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.settings import Settings
 from gardu_server.ops import key_rotation
-from gardu_server.ops.backup import backups, holds
+from gardu_server.ops.backup import access_holds, backups
 from gardu_server.ops.schema import open_platform
 from tests.promises import breaks, surface
 from tests.promises.release import RELEASES, content_of, read
@@ -102,7 +102,7 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
                 platform, tmp_path / "backup", backups.read_manifest(tmp_path / "backup")
             )
             with platform.write() as tx:  # No journal says what was revoked after this backup.
-                held = holds.listed(tx)
+                held = access_holds.listed(tx)
                 assert held
                 unconfirmed.lift(tx, *(one.id for one in held))
     said = read(release, "answers")

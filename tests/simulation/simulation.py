@@ -17,7 +17,7 @@ from gardu_server.billing.metering import refunds
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
@@ -191,7 +191,7 @@ class Simulation:
         world, roll = self.world, self.chance.random()
         if roll < 0.6:
             for other in world.nodes:
-                change = upkeep.drain if other is node and roll < 0.2 else upkeep.resume
+                change = node_admin.drain if other is node and roll < 0.2 else node_admin.resume
                 world.write(change, SYSTEM, other.name)
         elif roll < 0.8 and self.live:
             world.write(jobs.preempt, SYSTEM, self.chance.choice(self.live)[1])
@@ -224,7 +224,7 @@ class Simulation:
         """The faults stop and the programs finish. The platform alone must end every job."""
         world = self.world
         for node in world.nodes:
-            world.write(upkeep.resume, SYSTEM, node.name)
+            world.write(node_admin.resume, SYSTEM, node.name)
             node.is_silent = False
         unfinished = text("SELECT count(*) FROM jobs WHERE finished_at IS NULL")
         for _ in range(1000):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.paging import PageRequest
-from gardu_server.fleet import pools, upkeep
+from gardu_server.fleet import node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker import providers
 from gardu_worker.providers.base import WontStart
@@ -52,7 +52,7 @@ class Cloud:
                 self.world.nodes += self.booted[id_]
 
     def states(self):
-        found = self.world.read(upkeep.list_nodes, SYSTEM, PageRequest(200)).items
+        found = self.world.read(node_admin.list_nodes, SYSTEM, PageRequest(200)).items
         return {node.name: node.state for node in found}
 
     def create(self, order):

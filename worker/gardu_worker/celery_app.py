@@ -12,12 +12,12 @@ from celery.worker import state
 
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
-from gardu_worker import provisioning
+from gardu_worker import provisioner
 from gardu_worker.tasks import TASKS
 
 log = structlog.get_logger()
 
-_THREADS = 8 + provisioning.THREADS
+_THREADS = 8 + provisioner.THREADS
 
 
 def create_app(platform: Platform) -> Celery:

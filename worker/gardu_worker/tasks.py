@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gardu_server.core import outbox
 from gardu_server.core.platform import Platform
 from gardu_server.jobs import attempts
-from gardu_worker import provisioning
+from gardu_worker import provisioner
 
 
 def launch_attempt(platform: Platform, attempt_id: str) -> None:
@@ -15,6 +15,6 @@ def launch_attempt(platform: Platform, attempt_id: str) -> None:
 
 TASKS: dict[str, Callable[[Platform, str], None]] = {
     outbox.LAUNCH_ATTEMPT: launch_attempt,
-    outbox.TEND_ALLOCATION: provisioning.tend,
-    outbox.SWEEP_POOL: provisioning.sweep,
+    outbox.TEND_ALLOCATION: provisioner.tend,
+    outbox.SWEEP_POOL: provisioner.sweep,
 }

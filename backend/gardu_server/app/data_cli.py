@@ -44,14 +44,14 @@ def restore(
 ) -> None:
     """Fill a new database, SQLite or PostgreSQL, from a backup, and check its books."""
     extras.require("server")
-    from gardu_server.ops.backup import backups, holds, recovery
+    from gardu_server.ops.backup import access_holds, backups, recovery
 
     manifest = backups.read_manifest(folder)
     with opened(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
         report = backups.restore(platform, folder, manifest)
         warnings = recovery.warnings(platform)
         with platform.read() as tx:
-            is_on_hold = bool(holds.listed(tx))
+            is_on_hold = bool(access_holds.listed(tx))
     tell(f"Restored the backup of {manifest.taken_at:%Y-%m-%d %H:%M:%S} UTC.")
     if manifest.files is None:
         tell("It has no files, so the servers need the store that it was made beside.")
@@ -96,13 +96,13 @@ def confirm(
         raise InputError("name ids or pass --all, not both")
     with opened(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity import accounts
-        from gardu_server.ops.backup import holds, recovery
+        from gardu_server.ops.backup import access_holds, recovery
 
         recovery.check(platform, needs_store=False)
         with platform.write() as tx:
             if ids or everything:
-                print(f"Confirmed {holds.confirm(tx, ids or None)}.")
-            held = holds.listed(tx)
+                print(f"Confirmed {access_holds.confirm(tx, ids or None)}.")
+            held = access_holds.listed(tx)
             org_names = accounts.org_names(tx, {one.org_id for one in held})
     for one in held:
         owner = f"{one.org_id} ({plain(org_names[one.org_id])})" if one.org_id else "platform"

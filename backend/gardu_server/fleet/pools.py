@@ -15,7 +15,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
-from gardu_server.fleet import allocations, nodes, upkeep
+from gardu_server.fleet import allocations, node_admin, nodes
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 from gardu_server.identity.audit import service as audit
@@ -272,7 +272,7 @@ def _fill(tx: Tx, pool: Pool, members: Sequence[Node], places: Sequence[Place]) 
 
 def _view(tx: Tx, pool: Pool) -> answers.Pool:
     members = tx.scalars(select(Node).filter_by(pool=pool.name, attempt_id=None)).all()
-    shown = upkeep.views(tx, members)
+    shown = node_admin.views(tx, members)
     return answers.Pool.model_validate(
         vars(pool)
         | {

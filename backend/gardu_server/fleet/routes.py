@@ -5,7 +5,7 @@ from gardu.models import JoinToken, Node, Page, Pool
 from gardu.spec.fields import Input, Name, Slug
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.errors import Invalid
-from gardu_server.fleet import joining, nodes, pools, upkeep
+from gardu_server.fleet import joining, node_admin, nodes, pools
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router
 
@@ -43,13 +43,13 @@ def create_join_token(
 @admin.get("/nodes")
 def list_nodes(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Node]:
     with platform.read() as tx:
-        return page(upkeep.list_nodes(tx, caller, paging), Node)
+        return page(node_admin.list_nodes(tx, caller, paging), Node)
 
 
 @admin.get("/nodes/{name}")
 def get_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     with platform.read() as tx:
-        return upkeep.get(tx, caller, name)
+        return node_admin.get(tx, caller, name)
 
 
 @admin.put("/nodes/{name}/topology")
@@ -58,42 +58,42 @@ def set_node_topology(
 ) -> Node:
     """Say how the node is joined to others. Running jobs stay where they are."""
     with platform.write() as tx:
-        return upkeep.set_location(tx, caller, name, body.location)
+        return node_admin.set_location(tx, caller, name, body.location)
 
 
 @admin.post("/nodes/{name}/cordon")
 def cordon_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Give the node no new work. Its jobs go on."""
     with platform.write() as tx:
-        return upkeep.cordon(tx, caller, name)
+        return node_admin.cordon(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/drain")
 def drain_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Give the node no new work. Its jobs get their grace period, then restart elsewhere."""
     with platform.write() as tx:
-        return upkeep.drain(tx, caller, name)
+        return node_admin.drain(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/resume")
 def resume_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Let the node take work again; after a hardware fault, once it passes a self-test."""
     with platform.write() as tx:
-        return upkeep.resume(tx, caller, name)
+        return node_admin.resume(tx, caller, name)
 
 
 @admin.post("/nodes/{name}/revoke")
 def revoke_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Stop the node's credential from working, at once. Its jobs restart elsewhere."""
     with platform.write() as tx:
-        return upkeep.remove(tx, caller, name, even_if_busy=True)
+        return node_admin.remove(tx, caller, name, even_if_busy=True)
 
 
 @admin.delete("/nodes/{name}")
 def remove_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     """Take an idle node out of the fleet."""
     with platform.write() as tx:
-        return upkeep.remove(tx, caller, name)
+        return node_admin.remove(tx, caller, name)
 
 
 @admin.put("/pools/{name}")

@@ -21,7 +21,7 @@ from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.quotas import shares
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import fitting, inventory
+from gardu_server.fleet import feasibility, inventory
 from gardu_server.fleet.topology import Shape
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org, scoped
@@ -154,7 +154,7 @@ def _beside_its_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> JobSpec:
 def _mount_to_resume_on(tx: Tx, resume_from: str | None, shape: Shape) -> str | None:
     """None also if too few nodes are known to have it: two pools may mount the same folder."""
     mount_id = tx.get_one(Job, resume_from).mount_id if resume_from else None
-    if mount_id is None or not fitting.could_hold(tx, shape._replace(mount_id=mount_id)):
+    if mount_id is None or not feasibility.could_hold(tx, shape._replace(mount_id=mount_id)):
         return None
     return mount_id
 
@@ -164,7 +164,7 @@ def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
     gpus = None if is_whole and "gpus_per_node" not in spec.model_fields_set else spec.gpus_per_node
     traits = spec.region, spec.topology, spec.exclusive, spec.image is not None
     try:
-        shape = fitting.check(tx, fitting.Wish(gpu_type, spec.nodes, gpus, *traits))
+        shape = feasibility.check(tx, feasibility.Wish(gpu_type, spec.nodes, gpus, *traits))
     except Invalid as error:
         if error.field != "region" or not (spec.volumes or spec.resume_from):
             raise

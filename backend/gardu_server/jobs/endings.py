@@ -7,7 +7,7 @@ from sqlalchemy import func, select
 from gardu.money import format_idr
 from gardu_server.billing.metering import meters, refunds
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory, orders
+from gardu_server.fleet import inventory, provisioning
 from gardu_server.fleet.topology import ANY_MOUNT
 from gardu_server.jobs import outcomes, states, undelivered
 from gardu_server.jobs.models import Attempt, Job
@@ -95,7 +95,7 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
         job.retry_count += 1
         job.waiting_since = tx.now
         return True
-    if attempt.reason_code == orders.NO_CAPACITY:
+    if attempt.reason_code == provisioning.NO_CAPACITY:
         return _wait_for_room(tx, job)
     if attempt.blame == Blame.TERMS:
         return not (job.reservation_id and attempt.reason_code == outcomes.RESERVATION_ENDED.code)

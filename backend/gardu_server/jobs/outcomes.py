@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from gardu.protocol.agent import Failure
 from gardu.units import format_seconds
-from gardu_server.fleet import orders
+from gardu_server.fleet import provisioning
 from gardu_server.jobs.models import AttemptNode
 
 # When one node has failed, its peers cannot finish a collective, so a long wait only costs money.
@@ -67,14 +67,14 @@ def node_lost(seat: AttemptNode) -> Outcome:
 
 def not_provided(seat: AttemptNode, code: str, detail: str) -> Outcome:
     """A provider's own words are for the operator, unless they are about the job's image."""
-    if code == orders.IMAGE_ERROR:
+    if code == provisioning.IMAGE_ERROR:
         return Outcome(code, f"The image did not start: {detail}", Blame.JOB)
-    if code == orders.UNSCHEDULABLE:
+    if code == provisioning.UNSCHEDULABLE:
         return Outcome(code, f"The cluster will never run the job: {detail}.", Blame.NOBODY)
-    if code in orders.JOBS_OWN_DOING:
-        message = f"The job used up the {orders.JOBS_OWN_DOING[code]} of {seat.node_name}."
+    if code in provisioning.JOBS_OWN_DOING:
+        message = f"The job used up the {provisioning.JOBS_OWN_DOING[code]} of {seat.node_name}."
         return Outcome(code, message, Blame.JOB, grace_seconds=0)
-    if code == orders.NO_CAPACITY:
+    if code == provisioning.NO_CAPACITY:
         return Outcome(code, "The provider had no room for the job just now.", Blame.TERMS)
     return platform_fault(code, f"The node {seat.node_name} did not come up.", seat.node_id)
 

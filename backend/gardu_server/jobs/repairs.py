@@ -6,7 +6,7 @@ from gardu.protocol.agent import Phase
 from gardu.units import format_seconds
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.fleet import nodes, orders
+from gardu_server.fleet import nodes, provisioning
 from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import attempts, dependencies, outcomes, queue, states
 from gardu_server.jobs.models import Job
@@ -22,7 +22,11 @@ def leave_unfit_nodes(platform: Platform) -> None:
             attempt = attempts.lock(tx, found.attempt_id)
             [seat] = [s for s in attempt.seats if found.node_id in (s.node_id, s.agent_id)]
             code, message = found.failure_code, found.failure_message
-            if code and message and (code in orders.JOBS_OWN_DOING or not attempt.launched_at):
+            if (
+                code
+                and message
+                and (code in provisioning.JOBS_OWN_DOING or not attempt.launched_at)
+            ):
                 attempts.abandon(tx, attempt, seat, outcomes.not_provided(seat, code, message))
             elif found.is_gone:
                 attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))

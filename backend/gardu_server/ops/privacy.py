@@ -13,7 +13,7 @@ from gardu_server.billing import standing, wallets
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
-from gardu_server.fleet import leftovers
+from gardu_server.fleet import pending_erasures
 from gardu_server.identity import accounts
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
@@ -136,7 +136,7 @@ def _erase_rows(tx: Tx, org_id: str) -> None:
     standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
     volumes.clear_all(tx, org_id)
     _scrub(tx, org_id)
-    leftovers.note_erasure(tx, org_id)
+    pending_erasures.note_erasure(tx, org_id)
 
 
 def _delete_files(platform: Platform, org_id: str) -> None:

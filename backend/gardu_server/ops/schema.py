@@ -17,7 +17,7 @@ from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.core.tables import Table
 
-_SHARED_TABLES = ("http.idempotency", "core.leases", "core.outbox", "fleet.leftovers")
+_SHARED_TABLES = ("http.idempotency", "core.leases", "core.outbox", "fleet.pending_erasures")
 _MIGRATION_LOCK = 0x6761726475
 
 

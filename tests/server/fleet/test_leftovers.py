@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from gardu_server.fleet import leftovers
+from gardu_server.fleet import pending_erasures
 from gardu_server.ops import privacy
 from gardu_worker.providers.base import ProviderError
 from tests.support import cloud as scripted
@@ -33,4 +33,4 @@ def test_the_sweep_asks_until_the_claim_and_each_host_are_erased(cloud, monkeypa
     assert sorted(asked) == [
         (customer.org_id, [job_id], host) for host in ("", "", "gpu-7", "gpu-7")
     ]
-    assert world.read(leftovers.due, "p") == []
+    assert world.read(pending_erasures.due, "p") == []

@@ -3,7 +3,7 @@ import pytest
 from gardu import ApiError
 from gardu.protocol.agent import Condition, SelfTest
 from gardu_server.billing import prices
-from gardu_server.fleet import pools, upkeep
+from gardu_server.fleet import node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
 from tests.support.cloud import BLOCKS
 from tests.support.world import Node
@@ -39,7 +39,7 @@ def test_a_faulty_node_returns_only_by_passing_the_self_test_that_was_asked_for(
     answer("test_unasked", None)
     assert shown(world) == ("cordoned", "GPU 3 no longer answers")
     for problem, state in ("GPU 3: bad memory", "cordoned"), (None, "ready"):
-        assert world.write(upkeep.resume, SYSTEM, "n0").state == "testing"
+        assert world.write(node_admin.resume, SYSTEM, "n0").state == "testing"
         answer(node.link.desired().self_test_id, problem)
         assert shown(world) == (state, problem)
 
@@ -54,7 +54,7 @@ def test_a_node_that_comes_back_short_of_a_gpu_is_cordoned_until_it_has_it(world
         node.hello = hello
         node.connect()
         assert "should have 8 × h100" in shown(world, "g")[1]
-        world.write(upkeep.resume, SYSTEM, "g")
+        world.write(node_admin.resume, SYSTEM, "g")
         passed = SelfTest(id=node.link.desired().self_test_id, problem=None)
         node.condition = Condition(self_test=passed)
         node.sync()
@@ -108,11 +108,11 @@ def test_a_pod_in_which_cuda_never_starts_blames_its_host_only_in_the_pools_imag
 def test_a_drained_host_may_have_its_agent_stopped(cloud):
     cloud.pool(min_nodes=1, max_nodes=None, command={"program": "x", "hosts": ["h"]})
     cloud.run_for(1)
-    cloud.world.write(upkeep.drain, SYSTEM, "h")
+    cloud.world.write(node_admin.drain, SYSTEM, "h")
     cloud.world.nodes[0].is_silent = True
     cloud.run_for(17)
     assert (cloud.states(), cloud.creates) == ({"h": "lost"}, 1)
-    cloud.world.write(upkeep.resume, SYSTEM, "h")
+    cloud.world.write(node_admin.resume, SYSTEM, "h")
     cloud.run_for(1)
     assert cloud.creates == 2
 
@@ -136,10 +136,10 @@ def test_only_an_idle_node_is_removed_and_a_revoked_one_is_shut_out_at_once(worl
 def test_a_revoked_host_of_a_pool_gets_no_new_credential_until_it_is_resumed(cloud):
     cloud.pool(min_nodes=1, max_nodes=None, command={"program": "x", "hosts": ["h"]})
     cloud.run_for(1)
-    cloud.world.write(upkeep.remove, SYSTEM, "h", even_if_busy=True)
+    cloud.world.write(node_admin.remove, SYSTEM, "h", even_if_busy=True)
     cloud.run_for(3)
     assert (cloud.states(), cloud.orders) == ({"h": "cordoned"}, {})
-    cloud.world.write(upkeep.resume, SYSTEM, "h")
+    cloud.world.write(node_admin.resume, SYSTEM, "h")
     cloud.run_for(1)
     assert cloud.states() == {"h": "ready"}
 

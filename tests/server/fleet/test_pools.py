@@ -7,7 +7,7 @@ from sqlalchemy import text
 from gardu import ApiError
 from gardu.protocol.agent import Join
 from gardu_server.core.paging import PageRequest
-from gardu_server.fleet import joining, pools, upkeep
+from gardu_server.fleet import joining, node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker.providers.base import ProviderError, WontStart
 from tests.support.invariants import assert_nothing_leaks
@@ -308,7 +308,7 @@ def test_placement_keeps_to_a_power_budget_also_when_it_is_lowered_or_a_node_fai
         return [job for job in jobs if customer.job(job).state == "running"]
 
     assert running() == jobs[:3]
-    world.write(upkeep.drain, SYSTEM, "m0")
+    world.write(node_admin.drain, SYSTEM, "m0")
     world.run_for(31)
     assert (running(), pool_of(cloud).gpus_in_use) == (jobs[:3], 12)
     cloud.pool("manual", power_budget_watts=5600, gpu_watts=700)

@@ -3,7 +3,7 @@
 import pytest
 import structlog
 
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import assignments, attempts, logs, reports
 from gardu_server.jobs import service as jobs
@@ -21,9 +21,9 @@ def break_a_gpu(world, node, job_id):
 
 
 def drain(world, node, job_id):
-    world.write(upkeep.drain, SYSTEM, node.name)
+    world.write(node_admin.drain, SYSTEM, node.name)
     world.run_for(1)
-    world.write(upkeep.resume, SYSTEM, node.name)
+    world.write(node_admin.resume, SYSTEM, node.name)
 
 
 def preempt(world, node, job_id):

@@ -7,7 +7,7 @@ from gardu.protocol.agent import Report
 from gardu_server.billing.metering import refunds, usage
 from gardu_server.core.errors import Conflict
 from gardu_server.core.paging import PageRequest
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import reliability
 from gardu_server.jobs import service as jobs
@@ -37,7 +37,7 @@ def lose(world, node):
 
 
 def node_states(world):
-    return [node.state for node in world.read(upkeep.list_nodes, SYSTEM, PageRequest()).items]
+    return [node.state for node in world.read(node_admin.list_nodes, SYSTEM, PageRequest()).items]
 
 
 def test_a_lost_node_is_noticed_in_time_and_the_job_restarts_ahead_of_the_queue(world):
@@ -316,7 +316,7 @@ def test_the_operator_moves_a_job_gracefully_without_using_its_budget(new_world,
     job_id = customer.start(grace_period=20)
     world.run_for(5)
     if how == "drained":
-        assert world.write(upkeep.drain, SYSTEM, "n0").state == "draining"
+        assert world.write(node_admin.drain, SYSTEM, "n0").state == "draining"
         world.watchdog.look()
     else:
         world.write(jobs.preempt, SYSTEM, job_id)
@@ -332,7 +332,7 @@ def test_the_operator_moves_a_job_gracefully_without_using_its_budget(new_world,
     )
     if how == "drained":
         assert (second.nodes, node_states(world)) == (["n1"], ["drained", "ready"])
-        assert world.write(upkeep.resume, SYSTEM, "n0").state == "ready"
+        assert world.write(node_admin.resume, SYSTEM, "n0").state == "ready"
 
 
 def test_goodput_accounts_for_every_billed_second(world):

@@ -4,7 +4,7 @@ import pytest
 
 from gardu.protocol.agent import LogPiece, Phase, Report
 from gardu_server.core.paging import PageRequest
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import repairs
 from gardu_server.jobs.logs import LogGap
@@ -15,7 +15,7 @@ from tests.support.world import Node
 
 def gpus_in_use(world):
     return sum(
-        node.gpus_in_use for node in world.read(upkeep.list_nodes, SYSTEM, PageRequest()).items
+        node.gpus_in_use for node in world.read(node_admin.list_nodes, SYSTEM, PageRequest()).items
     )
 
 

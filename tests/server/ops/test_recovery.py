@@ -15,14 +15,14 @@ from gardu_server.core.errors import Conflict, Unauthenticated, Unavailable
 from gardu_server.core.recovery import journal, timelines, unconfirmed
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing import documents
-from gardu_server.fleet import joining, upkeep
+from gardu_server.fleet import joining, node_admin
 from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.identity.secrets import service as secrets
 from gardu_server.notifications import webhook_sender, webhooks
 from gardu_server.ops import privacy
-from gardu_server.ops.backup import backups, holds, recovery
+from gardu_server.ops.backup import access_holds, backups, recovery
 from gardu_server.ops.schema import open_platform
 from gardu_worker import service as worker
 from tests.support.cloud import Cloud
@@ -109,7 +109,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     world.write(sign_in._set_password, user_id, "new", None)
     world.write(links.spend, link)
     world.write(joining.join, Join(token=token.token, name="late", credential="node_" + "a" * 48))
-    world.write(upkeep.remove, SYSTEM, "n0", even_if_busy=True)
+    world.write(node_admin.remove, SYSTEM, "n0", even_if_busy=True)
     world.write(secrets.delete, caller, "DELETED")
     world.write(secrets.put, caller, "REPLACED", "second")
     world.write(webhooks.delete, caller, hook.id)
@@ -133,7 +133,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     assert new.read(joining.authenticate, world.nodes[1].credential)
     assert (column(new, "secrets.name"), column(new, "webhooks.id")) == (["KEPT"], [])
     assert column(new, "wallets.suspension_note", org_id=other.org_id) != [None]
-    assert new.read(holds.listed) == []
+    assert new.read(access_holds.listed) == []
 
 
 @pytest.mark.parametrize(
@@ -240,8 +240,8 @@ def test_without_the_journal_access_is_on_hold_until_it_is_confirmed(world, back
 
     new.write(keys.revoke_any, SYSTEM, key.id)
     with pytest.raises(GarduError, match="org_typo is not on hold"):
-        new.write(holds.confirm, [customer.org_id, "org_typo"])
-    new.write(holds.confirm, [customer.org_id])
+        new.write(access_holds.confirm, [customer.org_id, "org_typo"])
+    new.write(access_holds.confirm, [customer.org_id])
     assert [works(new, k) for k in (customer.key, key.api_key, other.key)] == [True, False, False]
     assert new.write(users.open_session, user_id)
 
@@ -250,7 +250,7 @@ def test_without_the_journal_access_is_on_hold_until_it_is_confirmed(world, back
     said = gardu("admin", "confirm", world.nodes[0].id, **env).stdout
     assert said.startswith("Confirmed 1.\n")
     assert f"\t{other.org_id} (Customer)\t" in said
-    assert new.write(holds.confirm, None) == 3
+    assert new.write(access_holds.confirm, None) == 3
     assert new.read(joining.authenticate, world.nodes[0].credential)
 
 
@@ -266,7 +266,7 @@ def test_a_copy_of_the_store_vouches_for_nothing_but_its_revocations_count(
     lose_the_store(world)
     new = restore(world, data_dir=tmp_path / "new")
     assert not works(new, customer.key)
-    new.write(holds.confirm, None)
+    new.write(access_holds.confirm, None)
     assert (works(new, customer.key), works(new, key.api_key)) == (True, False)
 
 

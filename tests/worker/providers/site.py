@@ -6,8 +6,8 @@ from contextlib import closing
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.allocations import Tenant
-from gardu_server.fleet.orders import Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import Machine, Order
 from gardu_worker import providers
 from tests.support.processes import eventually
 from tests.support.stacks import Embedded

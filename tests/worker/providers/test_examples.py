@@ -9,8 +9,8 @@ import pytest
 
 from gardu.spec.loading import load_pool
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import Machine, Order
 from gardu_worker import providers
 from gardu_worker.providers.base import ProviderError, WontStart
 from tests.support.processes import ROOT

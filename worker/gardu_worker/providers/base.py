@@ -3,7 +3,7 @@
 from typing import Any, Protocol, runtime_checkable
 
 from gardu.protocol.agent import CPU_TYPE
-from gardu_server.fleet.orders import PROVISION_FAILED, Machine, Order
+from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, Order
 
 
 class ProviderError(Exception):

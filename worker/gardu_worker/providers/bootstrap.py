@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from gardu_server.fleet.orders import Order
+from gardu_server.fleet.provisioning import Order
 from gardu_worker.providers.base import agent_options
 
 # The agent holds the lock for as long as it lives, so a stale pid is never signalled.

@@ -4,8 +4,8 @@ import os
 
 from gardu.files.text import NotText, decode_text
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import NO_CAPACITY, Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, Order
 from gardu_worker.providers import bootstrap
 from gardu_worker.providers.base import ProviderError, WontStart
 from gardu_worker.providers.shells import Failed, run_here

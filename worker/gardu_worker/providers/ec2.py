@@ -9,8 +9,8 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import NO_CAPACITY, Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, Order
 from gardu_worker.providers import bootstrap
 from gardu_worker.providers.base import ProviderError, WontStart
 

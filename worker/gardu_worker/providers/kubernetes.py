@@ -12,8 +12,14 @@ from lightkube.config.models import Cluster, User
 from lightkube.resources.core_v1 import Pod
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import IMAGE_ERROR, NO_CAPACITY, PROVISION_FAILED, Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import (
+    IMAGE_ERROR,
+    NO_CAPACITY,
+    PROVISION_FAILED,
+    Machine,
+    Order,
+)
 from gardu_worker.providers import pod_manifest
 from gardu_worker.providers.base import ProviderError, WontStart, last_words
 from gardu_worker.providers.pod_manifest import ERASER_LABEL, LABEL

@@ -13,8 +13,8 @@ from typing import Any
 import psutil
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import Machine, Order
 from gardu_worker.providers.base import WontStart, agent_options, last_words
 
 

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from gardu_server.fleet.orders import Order
+from gardu_server.fleet.provisioning import Order
 from gardu_worker.providers.base import agent_options
 
 LABEL, ERASER_LABEL = "gardu/machine", "gardu/erases"

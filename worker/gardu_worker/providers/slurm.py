@@ -6,8 +6,8 @@ import re
 import shlex
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import UNSCHEDULABLE, Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import UNSCHEDULABLE, Machine, Order
 from gardu_worker.providers.base import WontStart, agent_options, last_words
 from gardu_worker.providers.shells import run_here, run_there
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.orders import Machine, Order
 from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.provisioning import Machine, Order
 from gardu_worker.providers import bootstrap
 from gardu_worker.providers.base import ProviderError, WontStart, last_words
 from gardu_worker.providers.shells import run_there

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from sqlalchemy import func, select, text
 
+from gardu_server.core.birth_times import birth_ns
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.models import Timeline
-from gardu_server.storage.birth_times import birth_ns
 
 # A dump's tables get new ids. A promotion or a point-in-time recovery starts a new WAL timeline.
 _POSTGRESQL_FINGERPRINT = text(

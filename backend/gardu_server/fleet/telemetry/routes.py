@@ -1,6 +1,6 @@
 from gardu.models import Page, Sample
 from gardu.spec.fields import Slug
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import node_admin
 from gardu_server.fleet.telemetry import service
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
@@ -26,5 +26,5 @@ def list_node_telemetry(
 ) -> Page[Sample]:
     """The figures of each of the node's GPUs, newest first."""
     with platform.read() as tx:
-        node = upkeep.get(tx, caller, name)
+        node = node_admin.get(tx, caller, name)
         return page(service.list_samples(tx, paging, node=node.name), Sample)

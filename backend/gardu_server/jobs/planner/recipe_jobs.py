@@ -13,7 +13,7 @@ from gardu.spec.recipes.shapes import Shape
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import stocks
+from gardu_server.fleet import availability
 
 
 class _Summary(BaseModel, allow_inf_nan=False):
@@ -30,10 +30,10 @@ def require_fit(tx: Tx, org_id: str, spec: JobSpec) -> None:
     recipe, gpus = spec.recipe, spec.nodes * spec.gpus_per_node
     if spec.force or recipe is None or recipe_runs.known_shape(recipe) is None:
         return
-    gpu = stocks.largest_gpu(tx, str(spec.gpu_type), spec.gpus_per_node)
+    gpu = availability.largest_gpu(tx, str(spec.gpu_type), spec.gpus_per_node)
     if gpu is None or not (shortage := recipe_runs.shortage(recipe, gpus, gpu)):
         return
-    market = Market(stocks.known(tx), quota_gpus=quotas.limits_of(tx, org_id).max_gpus)
+    market = Market(availability.known(tx), quota_gpus=quotas.limits_of(tx, org_id).max_gpus)
     offer = Offer(hardware.usual_cluster(gpu, spec.gpus_per_node), None, None, Market())
     for stock in market.stocks or ():
         if stock.gpu.name == gpu.name and spec.region in (None, stock.region or spec.region):

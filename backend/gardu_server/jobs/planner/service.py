@@ -16,7 +16,7 @@ from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import rates, tax
-from gardu_server.fleet import stocks
+from gardu_server.fleet import availability
 
 MAX_REQUESTS, MAX_SEARCHES, MAX_SECONDS = 2000, 10, 20
 
@@ -25,7 +25,7 @@ def market(tx: Tx, org_id: str | None) -> Market:
     """With no organisation, at the list prices."""
     levy = tax.levy(0, rates.in_force(tx), "regular", is_pkp=tx.settings.seller_pkp)
     return Market(
-        stocks.known(tx),
+        availability.known(tx),
         {key: idr for key, idr in prices.all_idr(tx, org_id).items() if key[0] in GPUS},
         lambda price_idr: levy.on(price_idr).total_idr,
         quotas.limits_of(tx, org_id).max_gpus if org_id else None,

@@ -18,7 +18,7 @@ from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid, Quota
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import fitting, inventory
+from gardu_server.fleet import feasibility, inventory
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import (
     Caller,
@@ -54,8 +54,8 @@ class OfferIn(Input):
 def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reservation:
     """An offer holds no GPUs, but one that could not be booked now is refused."""
     lock_org(tx, org_for_admin(tx, caller, org_id))
-    wish = fitting.Wish(terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region)
-    shape = fitting.check(tx, wish)
+    wish = feasibility.Wish(terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region)
+    shape = feasibility.check(tx, wish)
     starts_at = terms.starts_at
     if starts_at:
         starts_at = starts_at.replace(tzinfo=starts_at.tzinfo or tx.settings.time_zone)

@@ -21,7 +21,7 @@ from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.recovery.models import JournalEntry, Timeline
 from gardu_server.core.settings import Settings
 from gardu_server.ops import privacy
-from gardu_server.ops.backup import history, holds, replay
+from gardu_server.ops.backup import access_holds, history, replay
 from gardu_server.ops.backup.history import Branch, History
 from gardu_server.ops.schema import metadata
 
@@ -159,7 +159,7 @@ def enter_fork(tx: Tx, fork: Fork, fingerprint: str, *, is_move: bool = False) -
     _make_good(tx, fork.history)
     if not fork.history.is_complete:
         replay.end_short_lived(tx)
-        holds.hold_all(tx)
+        access_holds.hold_all(tx)
 
 
 def take_over(platform: Platform) -> None:
@@ -208,7 +208,7 @@ def warnings(platform: Platform) -> list[str]:
                 "webhooks and files alone. Give it the store of the other servers; if the store "
                 f"has been replaced, run 'gardu admin take-over{place}'."
             )
-        if count := len(holds.listed(tx)):
+        if count := len(access_holds.listed(tx)):
             found.append(
                 f"Keys, people and nodes are on hold ({count} in all), since the journal of what "
                 "was revoked after the backup is gone. Review them with "

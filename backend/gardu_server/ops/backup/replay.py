@@ -13,7 +13,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
 from gardu_server.core.recovery.models import JournalEntry
-from gardu_server.fleet import upkeep
+from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import privacy
 from gardu_server.ops.schema import metadata
@@ -92,9 +92,9 @@ def _revoke_node(tx: Tx, node_id: str) -> None:
     present = select(nodes.name, nodes.state).filter_by(id=node_id).where(nodes.state != "removed")
     for name, state in tx.execute(present).all():
         if state == "standby":
-            upkeep.cordon(tx, SYSTEM, name)
+            node_admin.cordon(tx, SYSTEM, name)
         else:
-            upkeep.remove(tx, SYSTEM, name, even_if_busy=True)
+            node_admin.remove(tx, SYSTEM, name, even_if_busy=True)
 
 
 def _delete_secret(tx: Tx, org_id: str, name_hash: str) -> None:

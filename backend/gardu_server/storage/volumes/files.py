@@ -12,7 +12,7 @@ from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES, spans
 from gardu.spec.fields import Input, VolumePath, field_error
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
 from gardu_server.core.platform import Tx
-from gardu_server.storage.volumes import chunks, room
+from gardu_server.storage.volumes import chunks, limits
 from gardu_server.storage.volumes.models import File, Snapshot, Space, Volume
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -77,16 +77,16 @@ def change(tx: Tx, volume: Volume, changes: ChangesIn, is_jobs: bool) -> answers
     replaced = [file.path for file in old if file.path not in removed]
     if replaced and not changes.overwrite:
         raise Conflict(f"{replaced[0][:200]!r} is there already.", code="file_exists")
-    before_bytes = room.used_bytes(tx, space)
+    before_bytes = limits.used_bytes(tx, space)
     if missing := [sha256 for sha256 in sizes if sha256 not in known]:
         # At the least, so that what cannot fit is refused before it is sent.
         more_bytes = sum(sizes[sha256] for sha256 in missing) - sum(f.size_bytes for f in old)
         if more_bytes > 0:
-            room.require(tx, space, before_bytes + more_bytes, is_jobs)
+            limits.require(tx, space, before_bytes + more_bytes, is_jobs)
         return answers.Changed(missing=missing)
     _replace(tx, volume, old, [file for path, file in wanted.items() if path not in same])
-    if (after_bytes := room.used_bytes(tx, space)) > before_bytes:
-        room.require(tx, space, after_bytes, is_jobs)
+    if (after_bytes := limits.used_bytes(tx, space)) > before_bytes:
+        limits.require(tx, space, after_bytes, is_jobs)
     return answers.Changed(missing=[])
 
 

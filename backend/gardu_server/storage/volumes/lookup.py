@@ -11,7 +11,7 @@ from gardu.spec.recipes.base import Place
 from gardu_server.core.errors import Invalid, Refusal
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
-from gardu_server.storage.volumes import files, room
+from gardu_server.storage.volumes import files, limits
 from gardu_server.storage.volumes.models import Space, Volume
 
 
@@ -75,7 +75,7 @@ def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
             raise Invalid("volumes", f"{entry} has just been deleted")
         if not entry.endswith(READ_ONLY):
             space = tx.get_one(Space, volume.space_id)
-            room.require(tx, space, room.used_bytes(tx, space))
+            limits.require(tx, space, limits.used_bytes(tx, space))
 
 
 def total_bytes(tx: Tx, volume_ids: Sequence[str], job_ids: Sequence[str]) -> int:

@@ -7,7 +7,7 @@ from itertools import groupby
 from markupsafe import Markup
 
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import pools, upkeep
+from gardu_server.fleet import node_admin, pools
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.jobs import service as jobs
@@ -22,10 +22,10 @@ _MOST_CELLS = 16
 
 @page("/admin/fleet", "operator/fleet", For.ADMINS)
 def fleet(v: Visit, tx: Tx) -> Shown:
-    plots, by = upkeep.atlas(tx, v.caller), v.query.get("by", "use")
+    plots, by = node_admin.atlas(tx, v.caller), v.query.get("by", "use")
     heat_c = telemetry.temperatures_c(tx) if by == "heat" else {}
 
-    def cells(plot: upkeep.Plot) -> tuple[Markup, str]:
+    def cells(plot: node_admin.Plot) -> tuple[Markup, str]:
         """Drawn here, since a template takes long over thousands."""
         devices, health = (
             range(min(plot.gpus, _MOST_CELLS)),
@@ -58,7 +58,7 @@ def fleet(v: Visit, tx: Tx) -> Shown:
 
 @page("/admin/nodes/{name}", "operator/node", For.ADMINS)
 def node(v: Visit, tx: Tx, name: str) -> Shown:
-    found = upkeep.get(tx, v.caller, name)
+    found = node_admin.get(tx, v.caller, name)
     return {"node": found, **gpu_charts(tx, node=found.name)}
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import select
 from gardu.units import format_seconds
 from gardu_server.core import bus, outbox
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import allocations, joining, leftovers, nodes, pools
+from gardu_server.fleet import allocations, joining, nodes, pending_erasures, pools
 from gardu_server.fleet.allocations import Tenant
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
@@ -149,7 +149,7 @@ def note_destroyed(tx: Tx, allocation_id: str) -> None:
         pool.cordoned_hosts = _cordoned_hosts(tx, pool)
     for node in members:
         if allocation.job:
-            leftovers.note_cache(tx, pool, allocation.job["org_id"], node.host)
+            pending_erasures.note_cache(tx, pool, allocation.job["org_id"], node.host)
         node.state, node.allocation_id, node.idle_since = NodeState.STANDBY, None, None
         pools.expect_runtime(pool, node)
         if node.attempt_id:

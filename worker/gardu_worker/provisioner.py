@@ -10,8 +10,8 @@ from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.fleet import allocations, leftovers, orders, pools, scaling
-from gardu_server.fleet.orders import Order
+from gardu_server.fleet import allocations, pending_erasures, pools, provisioning, scaling
+from gardu_server.fleet.provisioning import Order
 from gardu_server.jobs import repairs
 from gardu_server.ops import privacy
 from gardu_server.ops.backup import recovery
@@ -28,14 +28,14 @@ _threads = threading.Semaphore(THREADS)
 def tend(platform: Platform, allocation_id: str) -> None:
     """Take an allocation as far as it will go now. The outbox asks again until it is settled."""
     with platform.read() as tx:
-        pool = orders.pool_of(tx, allocation_id)
+        pool = provisioning.pool_of(tx, allocation_id)
     if pool and not _may_manage(platform, pool):
         return
     with _held(platform, f"allocation:{allocation_id}") as lease:
         done = set()
         while lease:
             with platform.write() as tx:
-                order = orders.next_order(tx, allocation_id) if lease.take(tx) else None
+                order = provisioning.next_order(tx, allocation_id) if lease.take(tx) else None
             if order is None or order.step in done:
                 return
             done.add(order.step)
@@ -81,7 +81,7 @@ def sweep(platform: Platform, name: str) -> None:
 def _erase_leftovers(platform: Platform, pool: str) -> list[ProviderError]:
     errors = []
     with platform.read() as tx:
-        due = leftovers.due(tx, pool)
+        due = pending_erasures.due(tx, pool)
         job_ids = {one.org_id: privacy.started_job_ids(tx, one.org_id) for one in due}
     for one in due:
         is_done = False
@@ -93,10 +93,10 @@ def _erase_leftovers(platform: Platform, pool: str) -> list[ProviderError]:
             errors.append(error)
         with platform.write() as tx:
             if is_done:
-                leftovers.forget(tx, one)
-            elif leftovers.is_hopeless(tx, one):
+                pending_erasures.forget(tx, one)
+            elif pending_erasures.is_hopeless(tx, one):
                 log.warning("a host's cache was never erased", host=one.host, org_id=one.org_id)
-                leftovers.forget(tx, one)
+                pending_erasures.forget(tx, one)
     return errors
 
 
@@ -134,16 +134,16 @@ def _record(tx: Tx, order: Order, is_queued: bool, error: ProviderError | None) 
     # A machine that has worked is not given up for one failed request.
     is_refused = order.step == "create" and not order.has_been_up
     if error and (is_refused or isinstance(error, WontStart)):
-        code = error.code if isinstance(error, WontStart) else orders.PROVISION_FAILED
-        orders.note_failure(tx, allocation_id, code, str(error))
+        code = error.code if isinstance(error, WontStart) else provisioning.PROVISION_FAILED
+        provisioning.note_failure(tx, allocation_id, code, str(error))
     elif error:  # It is tried again until its deadline.
         pools.note_error(tx, order.pool, f"{order.names[0]}: {error}")
     elif order.step == "create":
-        orders.note_created(tx, allocation_id)
+        provisioning.note_created(tx, allocation_id)
     elif order.step == "check":
-        orders.note_waiting(tx, allocation_id, is_queued)
+        provisioning.note_waiting(tx, allocation_id, is_queued)
     else:
-        orders.note_destroyed(tx, allocation_id)
+        provisioning.note_destroyed(tx, allocation_id)
 
 
 @contextmanager
