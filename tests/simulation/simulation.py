@@ -12,7 +12,6 @@ import structlog
 from sqlalchemy import event, text
 
 from gardu.models import FINAL_STATES
-from gardu_server.app.metering import meter_due
 from gardu_server.billing.metering import refunds
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import PageRequest
@@ -21,6 +20,7 @@ from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
+from gardu_server.jobs.metering import meter_due
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule

@@ -19,8 +19,9 @@ from gardu.protocol.agent import (
     Report,
     Round,
 )
-from gardu_server.app.metering import keep_accounts, meter_due
-from gardu_server.app.server import listen, serving
+from gardu_server.app.accounting import keep_accounts
+from gardu_server.app.api import create_app
+from gardu_server.app.server import http_server, listen
 from gardu_server.billing import credits, journal, prices, standing
 from gardu_server.billing.metering import runway
 from gardu_server.billing.quotas import service as quotas
@@ -39,6 +40,7 @@ from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.link import Link
 from gardu_server.jobs.agents.watchdog import Watchdog
+from gardu_server.jobs.metering import meter_due
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.ops import reconciliation
@@ -86,8 +88,9 @@ class World:
 
     @cached_property
     def url(self):
+        """The API without its watchdog and mail loop, which would race with the test's steps."""
         listener = self._exits.enter_context(listen("127.0.0.1", 0))
-        self._exits.enter_context(serving(self.platform, listener))
+        self._exits.enter_context(http_server(create_app(self.platform, lambda: True), listener))
         return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
     def http(self, key):
@@ -110,7 +113,7 @@ class World:
         return self.keep(Client(self.url, self.admin_key)).admin.finance
 
     def go_to(self, moment):
-        """In one step, and then do the accounts' chores."""
+        """In one step, and then do the periodic accounting."""
         seconds = (moment - self.now).total_seconds()
         self.run_for(seconds, seconds)
         keep_accounts(self.platform)

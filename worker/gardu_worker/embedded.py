@@ -12,7 +12,7 @@ from gardu.errors import GarduError
 from gardu.files.private import write_private
 from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE
-from gardu_server.app import metering
+from gardu_server.app import accounting
 from gardu_server.app.server import listen, serving
 from gardu_server.billing import credits, prices
 from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
@@ -56,7 +56,7 @@ def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None
         with (
             serving(platform, listener, started.is_set),
             listening(platform.settings, Gauges(platform)),
-            metering.running(platform),
+            accounting.running(platform),
             service.running(platform),
             local_pool.running(platform, places),
         ):

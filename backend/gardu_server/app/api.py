@@ -19,7 +19,6 @@ from gardu_server.billing.budgets import routes as budgets
 from gardu_server.billing.metering import routes as metering
 from gardu_server.billing.quotas import routes as quotas
 from gardu_server.core.errors import RateLimited, Unavailable
-from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.finance.invoicing import routes as invoicing
 from gardu_server.finance.payments import routes as payments
@@ -31,7 +30,6 @@ from gardu_server.http.address_limit import AddressLimit
 from gardu_server.http.rate_limit import RateLimit
 from gardu_server.identity import routes as accounts
 from gardu_server.identity.audit import routes as audit
-from gardu_server.identity.login import emails
 from gardu_server.identity.login import routes as people
 from gardu_server.identity.secrets import routes as secrets
 from gardu_server.jobs import routes as jobs
@@ -140,11 +138,8 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
-        # Here and not in the worker, which need not know the address that links have.
-        mailing = running_loop(platform, "letters", partial(emails.send_due, platform), 5)
-        with watchdog.running(), mailing:
-            async with gateway.memory.running():
-                yield
+        async with gateway.memory.running():
+            yield
 
     app = _App(
         title="Gardu",

@@ -94,7 +94,7 @@ def metering(
     with opened(
         is_service=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
     ) as platform:
-        from gardu_server.app import metering as service
+        from gardu_server.app import accounting as service
         from gardu_server.ops.backup import recovery
         from gardu_server.ops.monitoring.listener import listening
 

@@ -5,12 +5,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
+from fastapi import FastAPI
 
 from gardu.errors import GarduError
 from gardu_server.app.api import create_app
+from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
+from gardu_server.identity.login import emails
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -25,7 +29,19 @@ def listen(host: str, port: int) -> socket.socket:
 def serving(
     platform: Platform, listener: socket.socket, has_started: Callable[[], bool] = lambda: True
 ) -> Iterator[None]:
+    """The API, with the background loops that belong in its process."""
     app = create_app(platform, has_started)
+    with (
+        app.state.watchdog.running(),
+        # Here and not in the worker, which need not know the address that links have.
+        running_loop(platform, "letters", partial(emails.send_due, platform), period_seconds=5),
+        http_server(app, listener),
+    ):
+        yield
+
+
+@contextmanager
+def http_server(app: FastAPI, listener: socket.socket) -> Iterator[None]:
     config = uvicorn.Config(
         app,
         log_config=None,

@@ -10,9 +10,9 @@ from psycopg.errors import DeadlockDetected
 from sqlalchemy import event, text
 
 from gardu_server.app.api import create_app
-from gardu_server.app.metering import advance
 from gardu_server.core.errors import Conflict
 from gardu_server.jobs import service as jobs
+from gardu_server.jobs.metering import advance
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.ops import privacy
 from tests.support.processes import eventually

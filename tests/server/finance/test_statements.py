@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from gardu import ApiError
-from gardu_server.app.metering import keep_accounts
+from gardu_server.app.accounting import keep_accounts
 from gardu_server.billing import credits, prices
 from gardu_server.core.errors import Refusal
 from gardu_server.core.months import month_of

@@ -62,8 +62,9 @@ class Watchdog:
                 nodes.note_heard(tx, heard_at)
         with platform.read() as tx:
             silent = nodes.silent_since(tx, now - self._silence)
-        if last_look_at is None or platform.clock() - last_look_at > self._silence / 2:
-            self._listening_since = platform.clock()
+        looked_at = platform.clock()
+        if last_look_at is None or looked_at - last_look_at > self._silence / 2:
+            self._listening_since = looked_at
         listened = now - self._listening_since
         for node_id in silent if listened >= self._silence else ():
             with platform.write() as tx:
@@ -74,4 +75,4 @@ class Watchdog:
         repairs.enforce_deadlines(
             platform, queued_only=listened.total_seconds() < longest_stop_seconds
         )
-        self._last_look_at = platform.clock()
+        self._last_look_at = looked_at  # Not now, or a freeze since then would pass for listening.
