@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
-from fastapi.concurrency import run_in_threadpool
 from sqlalchemy.exc import OperationalError
 
 from gardu.protocol.splicing import TOKEN_HEADER, until_first_ends
 from gardu_server.core.errors import Conflict, Forbidden, Refusal, Unavailable
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import joining
+from gardu_server.http.bearer import BearerToken
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import keys
 from gardu_server.identity.permissions import Permission
@@ -38,10 +38,6 @@ class _Spare:
 _spares: dict[str, list[_Spare]] = defaultdict(list)
 
 
-def _secret_of(socket: WebSocket) -> str:
-    return socket.headers.get("Authorization", "").removeprefix("Bearer ")
-
-
 def _require_seat(tx: Tx, credential: str, attempt_id: str) -> None:
     reports.require_seat(tx, joining.authenticate(tx, credential), attempt_id)
 
@@ -60,8 +56,10 @@ def _owners_attempt_id(tx: Tx, secret: str, job_id: str) -> str:
 
 
 @router.websocket("/v1/agent/attempts/{attempt_id}/notebook")
-async def leave_spare(attempt_id: str, socket: WebSocket, platform: CurrentPlatform) -> None:
-    await platform.read_async(_require_seat, _secret_of(socket), attempt_id)
+async def leave_spare(
+    attempt_id: str, socket: WebSocket, platform: CurrentPlatform, token: BearerToken
+) -> None:
+    await platform.read_async(_require_seat, token, attempt_id)
     await socket.accept()
     _spares[attempt_id].append(spare := _Spare(socket))
     try:
@@ -82,10 +80,10 @@ async def _pass_back(spare: _Spare) -> None:
 
 
 @router.websocket("/v1/jobs/{job_id}/notebook")
-async def open_notebook(job_id: str, socket: WebSocket, platform: CurrentPlatform) -> None:
-    secret = _secret_of(socket)
-    await run_in_threadpool(socket.app.state.rate_limit.count, secret, [socket.scope])
-    if not (waiting := _spares.get(await platform.read_async(_owners_attempt_id, secret, job_id))):
+async def open_notebook(
+    job_id: str, socket: WebSocket, platform: CurrentPlatform, token: BearerToken
+) -> None:
+    if not (waiting := _spares.get(await platform.read_async(_owners_attempt_id, token, job_id))):
         raise Unavailable("The notebook is not ready. Try again shortly.")
     spare = waiting.pop(0)
 
@@ -102,7 +100,7 @@ async def open_notebook(job_id: str, socket: WebSocket, platform: CurrentPlatfor
         while True:
             await asyncio.sleep(_RECHECK_SECONDS)
             with suppress(OperationalError):
-                await platform.read_async(_owners_attempt_id, secret, job_id)
+                await platform.read_async(_owners_attempt_id, token, job_id)
 
     try:
         with suppress(WebSocketDisconnect, RuntimeError, KeyError, Refusal):

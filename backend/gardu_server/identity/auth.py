@@ -1,15 +1,16 @@
-"""Who is calling: the one place that reads `Authorization`."""
+"""What a route asks for to learn who is calling, and the routers that require a key."""
 
 from collections.abc import Callable
 from typing import Annotated, NamedTuple, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.requests import HTTPConnection
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel
 
+from gardu.messages import Message
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.platform import Tx
+from gardu_server.http.bearer import BearerToken
 from gardu_server.http.idempotency import IdempotentRequest, KeyHeader
 from gardu_server.http.routing import CurrentPlatform, new_router
 from gardu_server.identity import keys
@@ -18,21 +19,12 @@ from gardu_server.identity.permissions import Caller, Permission
 _Answer = TypeVar("_Answer", bound=BaseModel)
 
 
-async def _secret(
-    bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> str:
-    if bearer is None:
-        raise Unauthenticated("Send your API key in the header 'Authorization: Bearer KEY'.")
-    return bearer.credentials
-
-
-Secret = Annotated[str, Depends(_secret)]
-
-
-def _caller(connection: HTTPConnection, platform: CurrentPlatform, secret: Secret) -> Caller:
-    connection.app.state.rate_limit.count(secret, [connection.scope])
+def _caller(connection: HTTPConnection, platform: CurrentPlatform, api_key: BearerToken) -> Caller:
+    if not api_key:
+        raise Unauthenticated(Message("identity.key_missing"))
+    connection.app.state.rate_limit.count(api_key, [connection.scope])
     with platform.read() as tx:
-        caller = keys.authenticate(tx, secret)
+        caller = keys.authenticate(tx, api_key)
     connection.scope["caller_ids"] = caller.ids
     return caller
 
@@ -66,12 +58,12 @@ async def _idempotency(
     response: Response,
     platform: CurrentPlatform,
     caller: CurrentCaller,
-    secret: Secret,
+    api_key: BearerToken,
     key: KeyHeader = None,
 ) -> _Idempotency:
     key = key and key.strip('"')  # The IETF draft quotes it; most clients do not.
     owner, route = caller.org_id or "admin", request.url.path
-    return _Idempotency(caller, IdempotentRequest(platform, owner, key, route, secret, response))
+    return _Idempotency(caller, IdempotentRequest(platform, owner, key, route, api_key, response))
 
 
 IdempotencyKey = Annotated[_Idempotency, Depends(_idempotency)]

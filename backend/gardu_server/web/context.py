@@ -37,7 +37,9 @@ FAILURES = ApiError, InputError, ValidationError
 
 def problem_of(error: Exception) -> Problem:
     if isinstance(error, ValidationError):
-        return Problem(422, {".".join(path): str(text) for path, text in map(explain, error.errors())})
+        return Problem(
+            422, {".".join(path): str(text) for path, text in map(explain, error.errors())}
+        )
     if field := getattr(error, "field", None):
         text = str(error.problem) if isinstance(error, Invalid) else str(error).partition(": ")[2]
         return Problem(422, {field: text})

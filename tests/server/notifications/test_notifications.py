@@ -13,6 +13,7 @@ import pytest
 from aiosmtpd.smtp import AuthResult
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from gardu_server.core import smtp
 from gardu_server.core.settings import Settings
 from gardu_server.identity import accounts
 from gardu_server.notifications import email_templates, events, mail, webhook_sender
@@ -345,9 +346,9 @@ def test_mail_goes_over_tls_with_its_password(scheme, tmp_path, monkeypatch):
         url = f"{scheme}://me:p%40ss@127.0.0.1:{inbox.port}"
         settings = Settings(**inbox.settings | {"smtp_url": url})
         with pytest.raises(ssl.SSLCertVerificationError):
-            mail.hand_over(settings, message)
+            smtp.send(settings, message)
         monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        mail.hand_over(settings, message)
+        smtp.send(settings, message)
     assert (logins, inbox.readers) == ([(b"me", b"p@ss")], ["owner@example.com"])
 
 

@@ -12,6 +12,7 @@ import structlog
 from sqlalchemy import select, update
 
 from gardu.models import Language
+from gardu_server.core import smtp
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.ids import hash_secret, new_id
 from gardu_server.core.loop import suppress_and_log
@@ -23,7 +24,6 @@ from gardu_server.identity import accounts
 from gardu_server.identity.login import links
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.login.models import Link
-from gardu_server.notifications import mail
 
 log = structlog.get_logger()
 
@@ -105,7 +105,7 @@ def _send(platform: Platform, token_hash: str) -> bool:
 def _hand_over(settings: Settings, link: Link, message: EmailMessage) -> timedelta | None:
     """Returns the pause before the next try, if there is to be one."""
     try:
-        mail.hand_over(settings, message)
+        smtp.send(settings, message)
     except OSError as error:
         is_last = link.tries >= MOST_TRIES
         log.warning(
@@ -123,4 +123,4 @@ def _compose(tx: Tx, link: Link, token: str) -> EmailMessage:
     address, unasked = address_of(tx.settings, token), words.pick(language, *_UNASKED)
     text = f"{body.format(place=place)}\n\n{address}\n\n{unasked}\n"
     readers = [str(link.email)]
-    return mail.new_message(tx, new_id("mail"), readers, subject.format(place=place), text)
+    return smtp.new_message(tx, new_id("mail"), readers, subject.format(place=place), text)

@@ -1,13 +1,13 @@
 """Inviting a member or an admin. The link goes only to their address, which proves it theirs."""
 
 from gardu.models import Invitation, Language
+from gardu_server.core import smtp
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts, users
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.login import emails, links, throttle
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import Caller
-from gardu_server.notifications import mail
 
 
 def invite(
@@ -21,7 +21,7 @@ def invite(
 ) -> Invitation:
     """With no organisation, for a platform admin. The caller has been checked."""
     emails.public_url(tx.settings)
-    mail.require_usable(email)
+    smtp.require_deliverable(email)
     grant = Grant(Purpose.ADMIN_INVITATION, email)
     if org_id:
         member = accounts.member_to_invite(tx, caller, org_id, email, name, role)

@@ -6,6 +6,7 @@ from pydantic import TypeAdapter
 
 from gardu.models import Language
 from gardu.spec.fields import Email
+from gardu_server.core import smtp
 from gardu_server.core.errors import Forbidden, Invalid, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import accounts, users
@@ -13,7 +14,6 @@ from gardu_server.identity.audit import service as audit
 from gardu_server.identity.login import emails, invitations, links, passwords, throttle, two_factor
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import SYSTEM, Caller
-from gardu_server.notifications import mail
 
 
 class Entry(NamedTuple):
@@ -76,7 +76,7 @@ def ask_for_link(
 ) -> None:
     """A reset for an account that is in use. The answer is the same for any other address."""
     emails.public_url(platform.settings)
-    mail.require_usable(email)
+    smtp.require_deliverable(email)
     if may_sign_up and not platform.settings.sign_up:
         raise Forbidden("Sign-up is closed. Ask the operator for an invitation.")
     throttle.count(platform, (throttle.MAIL_FROM, address), (throttle.MAIL_TO, email))

@@ -8,7 +8,6 @@ from typing import Annotated, TypeVar
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect, status
-from fastapi.requests import HTTPConnection
 from pydantic import TypeAdapter
 
 from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join, OwnerIds
@@ -17,6 +16,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated, Unavailable
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.fleet import joining, wheel
+from gardu_server.http.bearer import BearerToken
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import erased_orgs
@@ -31,9 +31,8 @@ _HELLO_TIMEOUT_SECONDS = 30
 _Result = TypeVar("_Result")
 
 
-def _authenticate(connection: HTTPConnection, platform: CurrentPlatform) -> str:
+def _authenticate(platform: CurrentPlatform, credential: BearerToken) -> str:
     with platform.read() as tx:
-        credential = connection.headers.get("Authorization", "").removeprefix("Bearer ")
         return joining.authenticate(tx, credential)
 
 
@@ -60,17 +59,17 @@ def name_erased(body: OwnerIds, platform: CurrentPlatform, node_id: NodeId) -> O
 
 
 @router.get("/wheel")
-def download_wheel(request: Request, platform: CurrentPlatform) -> Response:
+def download_wheel(platform: CurrentPlatform, token: BearerToken) -> Response:
     """For a machine that is about to join. It does not use the token up."""
     with platform.read() as tx:
-        joining.require_token(tx, request.headers.get("Authorization", "").removeprefix("Bearer "))
+        joining.require_token(tx, token)
     name, content = wheel.build()
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return Response(content, media_type="application/zip", headers=headers)
 
 
 @router.websocket("/connect")
-async def connect(socket: WebSocket, platform: CurrentPlatform) -> None:
+async def connect(socket: WebSocket, platform: CurrentPlatform, credential: BearerToken) -> None:
     async def blocking(work: Callable[[], _Result]) -> _Result:
         # Threads of their own, so that a flood of API requests cannot silence the fleet.
         return await to_thread.run_sync(work, limiter=socket.app.state.agent_threads)
@@ -89,11 +88,11 @@ async def connect(socket: WebSocket, platform: CurrentPlatform) -> None:
     with suppress_and_log("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
         await socket.accept()
         try:
-            await blocking(partial(_authenticate, socket, platform))
+            await blocking(partial(_authenticate, platform, credential))
             async with asyncio.timeout(_HELLO_TIMEOUT_SECONDS):
                 hello = Hello.model_validate_json(await socket.receive_text())
             # Again, since it may have been revoked meanwhile.
-            node_id = await blocking(partial(_authenticate, socket, platform))
+            node_id = await blocking(partial(_authenticate, platform, credential))
         except Unauthenticated:
             await socket.close(UNKNOWN_NODE_CLOSE_CODE)
             return

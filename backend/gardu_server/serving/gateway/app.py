@@ -10,6 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gardu.protocol.tunnel import ROUTES
 from gardu.units import format_bytes
 from gardu_server.core.platform import Platform
+from gardu_server.http import bearer
 from gardu_server.identity.keys import Holder
 from gardu_server.serving.gateway import errors, parameters
 from gardu_server.serving.gateway.admission import Gate
@@ -56,11 +57,11 @@ class Gateway:
         if self.memory.is_closing:
             raise errors.restarting()
         headers = dict(scope["headers"])
-        scheme, _, secret = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
-        if scheme.lower() != "bearer" or not secret.strip():
+        token = bearer.token_of(scope)
+        if not token:
             message = "Send your API key in the header 'Authorization: Bearer KEY'."
             raise OpenAiError(401, "invalid_api_key", message)
-        holder = await self._gate.holder_of(secret.strip())
+        holder = await self._gate.holder_of(token)
         method, path = scope["method"], scope["path"].removeprefix(PREFIX).rstrip("/")
         if method == "POST" and path in ROUTES:
             body = await self._read(receive, int(headers.get(b"content-length", 0)))

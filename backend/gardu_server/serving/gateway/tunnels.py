@@ -10,6 +10,7 @@ from gardu_server.core.errors import Refusal
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import joining
+from gardu_server.http.bearer import BearerToken
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import replicas
 from gardu_server.serving.gateway.pools import Pool, Tunnel
@@ -23,9 +24,10 @@ def _endpoint_of(tx: Tx, credential: str, attempt_id: str) -> str:
 
 
 @router.websocket("/v1/agent/attempts/{attempt_id}/tunnel")
-async def open_tunnel(attempt_id: str, socket: WebSocket, platform: CurrentPlatform) -> None:
+async def open_tunnel(
+    attempt_id: str, socket: WebSocket, platform: CurrentPlatform, credential: BearerToken
+) -> None:
     memory: Memory = socket.app.state.gateway.memory
-    credential = socket.headers.get("Authorization", "").removeprefix("Bearer ")
     endpoint_id = None
     if memory.id not in socket.headers.get(CONNECTED_HEADER, "").split():
         with suppress_and_log("tunnel"), suppress(Refusal):
