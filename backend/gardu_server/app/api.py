@@ -40,6 +40,7 @@ from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.planner import routes as planner
 from gardu_server.jobs.reservations import routes as reservations
 from gardu_server.notifications import routes as notifications
+from gardu_server.serving import key_routes
 from gardu_server.serving import routes as serving
 from gardu_server.serving.gateway import tunnels
 from gardu_server.serving.gateway.app import PREFIX, Gateway
@@ -98,6 +99,7 @@ def _routes() -> list[BaseRoute]:
         quotas,
         people,
         accounts,
+        key_routes,
         audit,
         agents,
         agent_files,

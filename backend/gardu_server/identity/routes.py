@@ -4,12 +4,9 @@ from pydantic import BeforeValidator
 
 from gardu import models as answers
 from gardu.spec.fields import Email, Input, Name, Slug, fold_case
-from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity import accounts, keys
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
-from gardu_server.identity.permissions import Permission
-from gardu_server.serving import service as endpoints
 
 router = customer_router("accounts")
 admin = admin_router()
@@ -35,10 +32,6 @@ class ProjectIn(Input):
 
 class KeyNameIn(Input):
     name: Name
-
-
-class KeyIn(keys.Limits, KeyNameIn):
-    member_id: Name | None = None
 
 
 @router.get("/me")
@@ -107,18 +100,6 @@ def list_keys(
     """The caller's own keys; for an owner, everyone's."""
     with platform.read() as tx:
         return page(keys.list_own(tx, caller, paging), answers.ApiKey)
-
-
-@router.post("/keys", status_code=201)
-def create_key(
-    body: KeyIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.NewApiKey:
-    def create(tx: Tx) -> answers.NewApiKey:
-        if body.endpoint:
-            endpoints.require_callable(tx, caller.require(Permission.SEE_ACCOUNT), body.endpoint)
-        return keys.create(tx, caller, body.name, body.member_id, body)
-
-    return idempotency.run(answers.NewApiKey, body, create, Permission.SEE_ACCOUNT)
 
 
 @router.delete("/keys/{key_id}")

@@ -1,1 +1,14 @@
-"""Endpoints: their replicas, scaling, figures and tokens."""
+"""Endpoints: their replicas, scaling, gateway, metrics and token billing."""
+
+PUBLIC_MODULES = (
+    "controller",
+    "gateway.app",
+    "gateway.tunnels",
+    "key_routes",
+    "metrics",
+    "routes",
+    "service",
+    "shared_models",
+    "tokens",
+    "traffic",
+)

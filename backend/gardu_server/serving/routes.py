@@ -86,7 +86,7 @@ def list_token_usage(
 @admin.put("/shared-models/{name}")
 def publish_model(
     name: Annotated[Slug, Path()],
-    body: shared_models.OfferIn,
+    body: shared_models.SharedModelIn,
     platform: CurrentPlatform,
     caller: CurrentCaller,
 ) -> SharedModel:

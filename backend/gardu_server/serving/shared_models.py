@@ -13,13 +13,13 @@ from gardu_server.serving.models import Endpoint, SharedModel
 from gardu_server.serving.tokens import Price
 
 
-class OfferIn(Input):
+class SharedModelIn(Input):
     endpoint_id: Name
     input_price_idr_per_million: Price
     output_price_idr_per_million: Price
 
 
-def publish(tx: Tx, caller: Caller, name: str, offer: OfferIn) -> SharedModel:
+def publish(tx: Tx, caller: Caller, name: str, offer: SharedModelIn) -> SharedModel:
     caller.require_admin()
     endpoint = get_locked(tx, Endpoint, "endpoint", offer.endpoint_id)
     if endpoint.name is None:
