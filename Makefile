@@ -2,23 +2,33 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+PYTEST := $(BIN)/pytest
+# Three workers keep two cores busy, since tests also wait.
+IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
+IN_TESTBED = $(BIN)/python -m tests.testbeds $(1) -- $(PYTEST)
 SLOW_TESTS := $(filter-out %/test_main_path.py,$(wildcard tests/end_to_end/test_*.py)) \
-	tests/sdk/train/test_resuming.py tests/simulation tests/server/jobs/scheduling/test_simulator.py
+	tests/simulation tests/server/jobs/scheduling/test_simulator.py
+OTHER_SUITES := $(SLOW_TESTS) $(addprefix tests/,agent/runtimes browser docs \
+	promises/test_schemathesis.py sdk/train/recipes worker/providers)
 # Or each test process would compile Gardu and its tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo test lint format openapi test-slow test-schema test-browser test-recipes test-beds test-gpu simulate chaos bench
+.PHONY: help install demo lint format openapi test test-fast test-slow test-schema test-browser \
+	test-docs test-recipes testbeds test-providers test-deploy test-docker test-kubernetes \
+	test-slurm test-gpu simulate chaos bench
 
 help: ## List the targets
-	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 14
+	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 17
 
 install: $(INSTALLED) ## Make the virtual environment
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Gardu needs Python 3.11 or newer; try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt torch
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[server,train,dev]'
+	@# pip takes torch, since its settings may name a build for this machine. uv is quicker for the rest.
+	$(BIN)/pip install --quiet --no-deps --constraint constraints.txt torch uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --editable '.[server,train,dev]'
 	@touch $@
 
 demo: install ## Train on two local nodes and print the bill
@@ -34,35 +44,48 @@ format: install ## Fix style
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-test: lint ## Run the checks and the tests
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder \
-		$(addprefix --ignore ,$(SLOW_TESTS) tests/promises/test_schemathesis.py) \
-		$(addprefix --ignore tests/,browser sdk/train/recipes worker/providers agent/runtimes)
-
-test-slow: install ## Run the simulations, and the end-to-end tests beyond the main path
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder $(SLOW_TESTS)
-
-test-schema: install ## Fuzz every route against the OpenAPI document
-	$(BIN)/pytest tests/promises/test_schemathesis.py
-
 openapi: install ## Write docs/openapi.json anew
 	$(BIN)/python -m tests.promises.surface
 
+test: lint test-fast ## Run the checks and the tests that every change needs
+
+test-fast: install ## Run those tests without the checks
+	$(PYTEST) $(IN_PARALLEL) $(addprefix --ignore ,$(OTHER_SUITES))
+
+test-slow: install ## Run the simulations, and the end-to-end tests beyond the main path
+	$(PYTEST) $(IN_PARALLEL) $(SLOW_TESTS)
+
+test-schema: install ## Fuzz every route against the OpenAPI document
+	$(PYTEST) tests/promises/test_schemathesis.py
+
 test-browser: install ## Use the dashboard in Chromium
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/browser
+	$(PYTEST) tests/browser
+
+test-docs: install ## Run the commands in the guides
+	$(PYTEST) tests/docs
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
-	$(BIN)/pytest tests/sdk/train/recipes
+	$(PYTEST) tests/sdk/train/recipes
 
-test-beds: install ## Test the providers, runtimes and deploy/ on sshd, Docker, Kubernetes and Slurm; needs root
-	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/worker/providers tests/agent/runtimes
-	$(BIN)/python -m tests.testbeds deploy -- $(BIN)/pytest tests/testbeds/deploy
-	$(BIN)/python -m tests.testbeds docker -- $(BIN)/pytest tests/testbeds/docker tests/agent/runtimes
-	$(BIN)/python -m tests.testbeds kubernetes -- $(BIN)/pytest tests/worker/providers tests/testbeds/kubernetes
-	$(BIN)/python -m tests.testbeds slurm -- $(BIN)/pytest tests/worker/providers
+testbeds: test-providers test-deploy test-docker test-kubernetes test-slurm ## Run the next five; needs root
+
+test-providers: install ## Test the SSH, EC2 and command providers, and the sandbox runtime
+	$(PYTEST) tests/worker/providers tests/agent/runtimes
+
+test-deploy: install ## Test docker-compose.yml and the systemd units
+	$(call IN_TESTBED,deploy) tests/testbeds/deploy
+
+test-docker: install ## Test the job image, and the container runtime on Docker and Podman
+	$(call IN_TESTBED,docker) tests/testbeds/docker tests/agent/runtimes
+
+test-kubernetes: install ## Test the Kubernetes provider and the Helm chart
+	$(call IN_TESTBED,kubernetes) tests/worker/providers tests/testbeds/kubernetes
+
+test-slurm: install ## Test the Slurm provider
+	$(call IN_TESTBED,slurm) tests/worker/providers
 
 test-gpu: install ## Run the tests that need a GPU
-	$(BIN)/pytest -m gpu
+	$(PYTEST) -m gpu
 
 simulate: install ## Drive the services through 100,000 events of seeded disorder
 	$(BIN)/python -m tests.simulation

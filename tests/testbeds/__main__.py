@@ -1,4 +1,4 @@
-"""Runs a command inside a bed: python -m tests.testbeds BED -- COMMAND..."""
+"""Runs a command inside a testbed: python -m tests.testbeds NAME -- COMMAND..."""
 
 import argparse
 import os
@@ -9,30 +9,44 @@ from contextlib import suppress
 
 import pytest
 
-from tests.testbeds import deploy_bed, docker_bed, kubernetes_bed, slurm_bed
-from tests.testbeds.bed import Bed
+from tests.testbeds import job_image, kubernetes_cluster, podman, server_images, slurm_cluster
+from tests.testbeds.docker_engine import DockerEngine
+from tests.testbeds.testbed import Testbed
 
-_BEDS = {
-    "deploy": deploy_bed,
-    "docker": docker_bed,
-    "kubernetes": kubernetes_bed,
-    "slurm": slurm_bed,
-}
 # They would lead clients to the machine's own engines and clusters.
 _FOREIGN = ("CONTAINER", "DOCKER_", "KUBE", "SBATCH_", "SLURM_", "SRUN_")
-_BED_FAILED, _INTERRUPTED = 125, 130
+_TESTBED_FAILED, _INTERRUPTED = 125, 130
+
+
+def _start_compose(testbed):
+    DockerEngine(testbed, server_images.image_store()).add_compose()
+
+
+def _start_docker_and_podman(testbed):
+    DockerEngine(testbed, job_image.image_store())
+    podman.configure(testbed)
+    testbed.run("sh", "-c", f"docker save {job_image.BASE_IMAGE} | podman load")
+    testbed.variables |= job_image.VARIABLES
+
+
+_START = {
+    "deploy": _start_compose,
+    "docker": _start_docker_and_podman,
+    "kubernetes": kubernetes_cluster.start,
+    "slurm": slurm_cluster.start,
+}
 
 
 def _run(name, command):
-    with Bed() as bed:
-        _BEDS[name].start(bed)
+    with Testbed() as testbed:
+        _START[name](testbed)
         env = {
             variable: value
             for variable, value in os.environ.items()
             if not (variable.startswith(_FOREIGN) or variable.lower().endswith("_proxy"))
         }
-        env |= bed.variables | {"TEST_BED": name, "TEST_BED_FOLDER": str(bed.folder)}
-        process = subprocess.Popen(bed.inside(*command, cwd=os.getcwd()), env=env)
+        env |= testbed.variables | {"TESTBED": name}
+        process = subprocess.Popen(testbed.inside(*command, cwd=os.getcwd()), env=env)
         try:
             status = process.wait()
         except KeyboardInterrupt:
@@ -44,20 +58,20 @@ def _run(name, command):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.testbeds", description=__doc__)
-    parser.add_argument("bed", choices=_BEDS)
+    parser.add_argument("testbed", choices=_START)
     parser.add_argument("command", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
     if not arguments.command:
         parser.error("a command is required")
     try:
-        return _run(arguments.bed, arguments.command)
+        return _run(arguments.testbed, arguments.command)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (pytest.skip.Exception, pytest.fail.Exception) as missing:
         print(missing, file=sys.stderr)
     except Exception:
         traceback.print_exc()
-    return _BED_FAILED
+    return _TESTBED_FAILED
 
 
 sys.exit(main())

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.testbeds.commands import run
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gardu-beds"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gardu-testbeds"
 _KEPT_VERSIONS = 3  # Some hold a gigabyte, and several checkouts may share the cache.
 
 

@@ -9,8 +9,8 @@ def pytest_ignore_collect(collection_path, config):
     named = ((config.invocation_params.dir / argument).resolve() for argument in config.args)
     if not any(path.is_relative_to(HERE) for path in named):
         return True
-    # A folder's tests belong inside the bed of that name, and the others outside any bed.
+    # A folder's tests belong inside the testbed of that name, and the others outside any testbed.
     folder = collection_path if collection_path.is_dir() else collection_path.parent
-    if collection_path != HERE and folder != HERE / os.environ.get("TEST_BED", ""):
+    if collection_path != HERE and folder != HERE / os.environ.get("TESTBED", ""):
         return True
     return None

@@ -1,4 +1,4 @@
-"""What images are made of, fetched outside the beds, which have no network."""
+"""What images are made of, fetched outside the testbeds, which have no network."""
 
 import shutil
 import sys

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Process 1 of a bed's namespaces: prepares them, says so, then reaps orphans.
+# Process 1 of a testbed's namespaces: prepares them, says so, then reaps orphans.
 set -euo pipefail
 
 ip link set lo up

@@ -5,9 +5,9 @@ from functools import partial
 
 from tests.support.processes import ROOT
 from tests.testbeds import downloads
-from tests.testbeds.bed import Bed
 from tests.testbeds.cache import cached
-from tests.testbeds.engine import Engine
+from tests.testbeds.docker_engine import DockerEngine
+from tests.testbeds.testbed import Testbed
 
 BASE_IMAGE = "localhost/gardu-base:test"
 JOB_IMAGE = "localhost/gardu-job:test"
@@ -16,15 +16,10 @@ _DOCKERFILE = ROOT / "deploy/job.Dockerfile"
 _WHEELS_PORT = 8099
 
 
-def dependencies():
-    """All that the layers but the last are made from."""
-    recipe = [file.read_text() for file in (_DOCKERFILE, ROOT / "pyproject.toml")]
-    return downloads.debian(servers=False), downloads.wheels("train", "agent"), recipe
-
-
-def kept_images():
-    """For an Engine to start with. Only the last layer is built again when the source changes."""
-    debian, wheels, _ = inputs = dependencies()
+def image_store():
+    """For a DockerEngine to start with. A change to the source rebuilds only the last layer."""
+    debian, wheels = downloads.debian(servers=False), downloads.wheels("train", "agent")
+    inputs = debian, wheels, [file.read_text() for file in (_DOCKERFILE, ROOT / "pyproject.toml")]
     layers = cached("job-layers", inputs, partial(_build_dependencies, debian, wheels))
     return cached("job-image", [inputs, source()], partial(_build, wheels, layers))
 
@@ -38,26 +33,26 @@ def source():
 
 
 def _build_dependencies(debian, wheels, folder):
-    with Bed() as bed:
-        engine = Engine(bed)
+    with Testbed() as testbed:
+        engine = DockerEngine(testbed)
         settings = ["ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin", 'CMD ["bash"]']
         engine.docker("import", *(f"--change={line}" for line in settings), debian, BASE_IMAGE)
         _run_dockerfile(engine, wheels, "--target=dependencies")
-        engine.keep_images(folder)
+        engine.copy_images_to(folder)
 
 
 def _build(wheels, layers, folder):
-    with Bed() as bed:
-        engine = Engine(bed, layers)
+    with Testbed() as testbed:
+        engine = DockerEngine(testbed, layers)
         _run_dockerfile(engine, wheels, f"--tag={JOB_IMAGE}")
-        engine.keep_images(folder)
+        engine.copy_images_to(folder)
 
 
 def _run_dockerfile(engine, wheels, option):
     # Served, since wheels that lay in the base would stay in the image.
     server = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={wheels}"]
-    engine.bed.start("wheels", *server, _WHEELS_PORT)
-    engine.bed.until("bash", "-c", f"true </dev/tcp/127.0.0.1/{_WHEELS_PORT}")
+    engine.testbed.start("wheels", *server, _WHEELS_PORT)
+    engine.testbed.until("bash", "-c", f"true </dev/tcp/127.0.0.1/{_WHEELS_PORT}")
     arguments = [f"BASE_IMAGE={BASE_IMAGE}", "PIP_NO_INDEX=1", "EXTRAS=agent train"]
     arguments.append(f"PIP_FIND_LINKS=http://127.0.0.1:{_WHEELS_PORT}/")
     options = [option, *(f"--build-arg={argument}" for argument in arguments)]

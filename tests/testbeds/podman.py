@@ -1,14 +1,14 @@
-"""Settings that keep a rootful Podman within a bed."""
+"""Settings that keep a rootful Podman within a testbed."""
 
 import resource
 
 from tests.support.processes import program
 
 
-def configure(bed):
+def configure(testbed):
     program("podman", "podman netavark aardvark-dns catatonit")
-    bed.keep_writes_private("/var/lib")  # Its cache of digests has a fixed place.
-    bed.run("mount", "--types=tmpfs", "tmpfs", "/dev/shm")  # So have its locks.
+    testbed.keep_writes_private("/var/lib")  # Its cache of digests has a fixed place.
+    testbed.run("mount", "--types=tmpfs", "tmpfs", "/dev/shm")  # So have its locks.
     # Its defaults are above the hard limits, which not every root may raise.
     kinds = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
     hard = {name: resource.getrlimit(kind)[1] for name, kind in kinds.items()}
@@ -23,15 +23,15 @@ events_logger = "file"
 runtime = "runc"
 [network]
 network_backend = "netavark"
-network_config_dir = "{bed.folder}/podman/networks"
+network_config_dir = "{testbed.folder}/podman/networks"
 """
     storage = f"""
 [storage]
 driver = "overlay"
-graphroot = "{bed.folder}/podman/storage"
+graphroot = "{testbed.folder}/podman/storage"
 runroot = "/run/containers/storage"
 """
-    bed.variables |= {
-        "CONTAINERS_CONF": str(bed.write("podman/containers.conf", settings)),
-        "CONTAINERS_STORAGE_CONF": str(bed.write("podman/storage.conf", storage)),
+    testbed.variables |= {
+        "CONTAINERS_CONF": str(testbed.write("podman/containers.conf", settings)),
+        "CONTAINERS_STORAGE_CONF": str(testbed.write("podman/storage.conf", storage)),
     }

@@ -1,4 +1,4 @@
-"""The sandbox is tested outside the beds, and Docker and Podman inside theirs."""
+"""The sandbox is tested outside the testbeds, and Docker and Podman inside theirs."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import program
 from tests.support.stacks import Embedded
 
-HERE = ["docker", "podman"] if os.environ.get("TEST_BED") else ["sandbox"]
+HERE = ["docker", "podman"] if os.environ.get("TESTBED") else ["sandbox"]
 
 
 def pytest_ignore_collect(collection_path):

@@ -5,7 +5,7 @@ import secrets
 import shutil
 
 from tests.support.processes import ROOT
-from tests.testbeds import images
+from tests.testbeds import server_images
 from tests.testbeds.commands import run
 
 
@@ -19,7 +19,7 @@ class Checkout:
                 shutil.copy(ROOT / name, folder / name)
         # PostgreSQL's has characters that would break a URL.
         self._settings = {"POSTGRES_PASSWORD": f"{secrets.token_hex()}/@%41:"}
-        self.configure(REDIS_PASSWORD=secrets.token_hex(), **images.STAND_INS)
+        self.configure(REDIS_PASSWORD=secrets.token_hex(), **server_images.STAND_INS)
 
     def configure(self, **changes):
         self._settings |= changes

@@ -4,7 +4,7 @@ import pytest
 
 from gardu.errors import ApiError
 from tests.support import jobs
-from tests.testbeds import images
+from tests.testbeds import server_images
 from tests.testbeds.commands import run
 from tests.testbeds.deploy.checkout import Checkout
 from tests.testbeds.installed import Installed
@@ -78,13 +78,13 @@ def test_a_job_is_billed_and_kept_through_an_upgrade_and_a_restore(checkout, pla
 
     with platform.a_job_goes_on():
         migration = checkout.folder / "migrations/gardu_migrations/versions/next.py"
-        migration.write_text(images.next_migration())
+        migration.write_text(server_images.next_migration())
         steps = " ".join(checkout.compose("up", "--build", "--wait").stderr.split())
     # The old version has gone before the schema changes.
     before_migrating, _ = steps.split("gardu-migrate-1 Starting", 1)
     assert all(f"gardu-{name}-1 Recreated" in before_migrating for name in SERVICES)
     query = ["psql", "--username=gardu", "-Atc", "SELECT version_num FROM alembic_version"]
-    assert checkout.inside("postgres", *query) == images.NEXT_REVISION
+    assert checkout.inside("postgres", *query) == server_images.NEXT_REVISION
 
     checkout.compose("down")
     checkout.compose("up", "--wait")

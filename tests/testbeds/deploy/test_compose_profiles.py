@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import endpoints, jobs
 from tests.support.processes import eventually
-from tests.testbeds import images
+from tests.testbeds import server_images
 from tests.testbeds.commands import run
 from tests.testbeds.deploy.checkout import Checkout
 from tests.testbeds.installed import WAITER, Installed
@@ -35,7 +35,7 @@ def checkout(tmp_path_factory):
 def platform(checkout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("platform")
     (folder / "hosts").write_text(f"127.0.0.1 localhost {DOMAIN}\n")
-    run("mount", "--bind", folder / "hosts", "/etc/hosts")  # Only the bed sees it.
+    run("mount", "--bind", folder / "hosts", "/etc/hosts")  # Only the testbed sees it.
     with ExitStack() as undo:
         undo.callback(run, "umount", "/etc/hosts")
         checkout.compose("up", "--build", "--wait", "--scale=api=2")
@@ -100,7 +100,7 @@ def test_the_api_knows_that_it_is_behind_tls(checkout, platform):
 def test_the_agent_profile_runs_jobs_in_sandboxes(checkout, platform):
     platform.services.pop("gpu-1").stop()
     checkout.configure(COMPOSE_PROFILES="tls,agent", AGENT_EXTRAS="agent")
-    checkout.configure(AGENT_BASE_IMAGE=images.STAND_INS["BASE_IMAGE"])
+    checkout.configure(AGENT_BASE_IMAGE=server_images.STAND_INS["BASE_IMAGE"])
     checkout.configure(AGENT_TOKEN=platform.admin.create_join_token().token)
     checkout.compose("up", "--wait", "--scale=api=2")
     health = {(found["Service"], found["Health"]) for found in checkout.containers()}

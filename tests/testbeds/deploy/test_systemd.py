@@ -8,7 +8,7 @@ import pytest
 from tests.support import jobs
 from tests.support.processes import ROOT, eventually
 from tests.support.servers import Redis
-from tests.testbeds import images
+from tests.testbeds import server_images
 from tests.testbeds.commands import HERE, run
 from tests.testbeds.installed import WAITER, Installed
 
@@ -37,7 +37,7 @@ def machine():
     options += ["--cap-add=SYS_ADMIN", "--security-opt=seccomp=unconfined"]
     options += ["--security-opt=apparmor=unconfined", f"--volume={ROOT}/deploy/systemd:/units:ro"]
     boot = ["sh", "-ec", (HERE / "deploy/boot.sh").read_text()]
-    run("docker", "run", "--detach", *options, images.SERVER_IMAGE, *boot)
+    run("docker", "run", "--detach", *options, server_images.SERVER_IMAGE, *boot)
     try:
         state = ["systemctl", "is-system-running"]
         eventually(lambda: on_machine(*state, check=False).returncode == 0, "systemd")

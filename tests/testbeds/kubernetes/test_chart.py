@@ -11,12 +11,12 @@ import pytest
 
 from tests.support.processes import eventually
 from tests.support.servers import Redis, Seaweed
-from tests.testbeds import images
-from tests.testbeds.bed import ADDRESS
+from tests.testbeds import server_images
 from tests.testbeds.commands import run
 from tests.testbeds.installed import Installed
 from tests.testbeds.kubernetes.helm import helm
-from tests.testbeds.kubernetes_bed import PODS
+from tests.testbeds.kubernetes_cluster import PODS
+from tests.testbeds.testbed import ADDRESS
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -24,7 +24,8 @@ pytestmark = pytest.mark.timeout(1200)
 class Release:
     def __init__(self, database_url):
         self.database_url, self._namespace = database_url, f"test-{secrets.token_hex(4)}"
-        self.values = {"image": images.SERVER_IMAGE, "existingSecret": "gardu"}
+        self.values = {"image": server_images.SERVER_IMAGE, "existingSecret": "gardu"}
+        self.values |= {name: {"replicas": 1} for name in ("api", "worker", "metering")}
         self.values["ingress"] = {"host": "gardu.example.com", "tlsSecret": "tls"}
         self.kubectl("create", "namespace", self._namespace)
         standard = "pod-security.kubernetes.io/enforce=restricted"
@@ -65,8 +66,7 @@ def for_pods(url):
 
 @pytest.fixture(scope="module")
 def _node():
-    """Has the images, and passes pods on to the servers that listen on its loopback."""
-    run("ctr", "--namespace=k8s.io", "images", "import", os.environ["TEST_SERVER_ARCHIVE"])
+    """Passes pods on to the servers that listen on its loopback."""
     run("sysctl", "net.ipv4.conf.all.route_localnet=1")
     match = f"-s {PODS} -p tcp --dport 10000:19999"  # Where free_port chooses.
     run(*f"iptables -t nat -A PREROUTING {match} -d {ADDRESS} -j DNAT --to 127.0.0.1".split())
@@ -95,19 +95,20 @@ def bucket(release, tmp_path_factory):
 
 
 def test_a_job_runs_to_its_bill_and_another_through_an_upgrade(release, bucket, tmp_path):
+    release.values["api"] = {"replicas": 2}
     release.deploy()
-    assert release.pods() == [(images.SERVER_IMAGE, 0)] * 6
+    assert release.pods() == [(server_images.SERVER_IMAGE, 0)] * 4
     with release.platform(tmp_path) as platform:
         platform.join("gpu-1")
         customer, job = platform.run_to_its_bill()
         assert bucket.keys("")
         with platform.a_job_goes_on():
-            release.deploy(image=images.NEXT_IMAGE)
+            release.deploy(image=server_images.NEXT_IMAGE)
             # A pod that had started before the migration would have crashed once.
-            eventually(lambda: release.pods() == [(images.NEXT_IMAGE, 0)] * 6, "new pods")
+            eventually(lambda: release.pods() == [(server_images.NEXT_IMAGE, 0)] * 4, "new pods")
         with psycopg.connect(release.database_url) as database:
             [(revision,)] = database.execute("SELECT version_num FROM alembic_version")
-        assert revision == images.NEXT_REVISION
+        assert revision == server_images.NEXT_REVISION
         platform.assert_kept(customer, job)
 
 
@@ -121,8 +122,7 @@ def test_a_claim_is_a_store_too(release, tmp_path):
     release.create(
         "PersistentVolumeClaim", "store", spec=shared | {"resources": {"requests": size}}
     )
-    one = {"replicas": 1}
-    release.deploy(store={"existingClaim": "store"}, api=one, worker=one, metering=one)
+    release.deploy(store={"existingClaim": "store"})
     with release.platform(tmp_path) as platform:
         platform.join("gpu-1")
         platform.run_to_its_bill()

@@ -44,6 +44,10 @@ def test_settings_reach_every_pod_as_they_were_written():
             assert wanted.items() <= {v["name"]: v["value"] for v in container["env"]}.items()
 
 
+def test_there_are_two_of_each_server_by_default():
+    assert [item["spec"]["replicas"] for item in rendered("Deployment")] == [2, 2, 2]
+
+
 def test_the_metrics_are_open_only_to_those_named():
     [service], [closed] = rendered("Service"), rendered("NetworkPolicy")
     assert [port["port"] for port in service["spec"]["ports"]] == [8470]

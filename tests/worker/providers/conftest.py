@@ -1,4 +1,4 @@
-"""Kubernetes and Slurm are tested inside their beds, and the other providers outside."""
+"""Kubernetes and Slurm are tested inside their testbeds, and the other providers outside."""
 
 import os
 
@@ -7,7 +7,7 @@ import pytest
 from tests.worker.providers.rigs import RIGS
 from tests.worker.providers.site import Site
 
-HERE = [bed] if (bed := os.environ.get("TEST_BED")) else ["ssh", "ec2", "command"]
+HERE = [testbed] if (testbed := os.environ.get("TESTBED")) else ["ssh", "ec2", "command"]
 
 
 def pytest_generate_tests(metafunc):

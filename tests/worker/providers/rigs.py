@@ -24,8 +24,6 @@ INSTALL = {"python": os.path.realpath(sys.executable), "setup": BORROW}
 
 
 class Rig:
-    torchrun = SCRIPTS / "torchrun"
-
     def __init__(self, folder):
         self.folder, self.exits = folder, ExitStack()
         self.server_env = {}
@@ -100,7 +98,7 @@ class SshRig(Rig):
 
 
 class Ec2Rig(Rig):
-    """moto keeps the books. Each instance's user data is run here, as cloud-init would."""
+    """moto stands in for AWS. Each instance's user data is run here, as cloud-init would."""
 
     name = "ec2"
 
@@ -115,7 +113,7 @@ class Ec2Rig(Rig):
         self.client = boto3.client("ec2", "ap-southeast-3", endpoint_url=self.url, **keys)
         self.image_id = self.client.describe_images(Owners=["amazon"])["Images"][0]["ImageId"]
         stop = threading.Event()
-        thread = threading.Thread(target=self._be_the_cloud, args=[stop])
+        thread = threading.Thread(target=self._boot_instances, args=[stop])
         thread.start()
         self.exits.callback(lambda: [end_machine(home) for home in folder.glob("i-*")])
         self.exits.callback(thread.join)
@@ -129,7 +127,7 @@ class Ec2Rig(Rig):
     def instances(self):
         return [i for r in self.client.describe_instances()["Reservations"] for i in r["Instances"]]
 
-    def _be_the_cloud(self, stop):
+    def _boot_instances(self, stop):
         while not stop.wait(0.5):
             for instance in self.instances():
                 home = self.folder / instance["InstanceId"]
@@ -158,7 +156,7 @@ class CommandRig(Rig):
 
 
 class SlurmRig(Rig):
-    name, torchrun = "slurm", "torchrun"
+    name = "slurm"
 
     def own_keys(self, before):
         block = {"gardu": str(SCRIPTS / "gardu"), "setup": before, "options": ["--partition=gpu"]}
@@ -169,7 +167,7 @@ class SlurmRig(Rig):
 
 
 class KubernetesRig(Rig):
-    name, torchrun = "kubernetes", "torchrun"
+    name = "kubernetes"
 
     def __init__(self, folder):
         super().__init__(folder)

@@ -11,25 +11,29 @@ from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 from tests.testbeds.commands import run as call
 from tests.worker.providers.rigs import ssh_servers
 
-ALL_REDUCE = """
-import os, torch, torch.distributed as dist
-dist.init_process_group("gloo")
-total = torch.tensor([dist.get_rank() + 1])
-dist.all_reduce(total)
-open(os.environ["GARDU_OUTPUT_DIR"] + "/sum", "w").write(str(total.item()))
-dist.destroy_process_group()
+# The nodes meet where torchrun's would, and add up their ranks plus one.
+RENDEZVOUS = """
+import os, socket, time
+master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+if os.environ["NODE_RANK"] == "0":
+    peer, _ = socket.create_server(("", master[1])).accept()
+    open(os.environ["GARDU_OUTPUT_DIR"] + "/sum", "w").write(str(1 + int(peer.recv(1))))
+else:
+    while (link := socket.socket()).connect_ex(master):
+        time.sleep(0.05)
+    link.send(b"2")
 """
 
 
 def test_a_two_node_job_outlives_the_workers_death_and_runs_to_its_bill(site, tmp_path):
     gate, client = tmp_path / "gate", site.customer()
     (tmp_path / "code").mkdir()
-    (tmp_path / "code/sum.py").write_text(ALL_REDUCE)
+    (tmp_path / "code/sum.py").write_text(RENDEZVOUS)
     spec = site.rig.held_up(gate)
     site.admin.apply_pool(spec)
     assert site.machine_ids() == []
     code = client.upload_code(tmp_path / "code").id
-    job = client.submit({"command": f"{site.rig.torchrun} sum.py", "nodes": 2, "code": code})
+    job = client.submit({"command": "python sum.py", "nodes": 2, "code": code})
     wanted = 1 if site.rig.name in ("slurm", "kubernetes") else 2
     made = eventually(lambda: len(ids := site.machine_ids()) == wanted and ids)
     site.services["up"].kill()
@@ -230,7 +234,7 @@ def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(s
     client = site.customer()
     refused, _ = run(client, "true", requirements=["./mine"])
     assert (refused.reason.code, refused.cost_idr) == ("requirements_failed", 0)
-    logs = [run(client, "python -c 'import numpy'", requirements=["numpy"])[1] for _ in range(2)]
+    logs = [run(client, "python -c 'import rich'", requirements=["rich"])[1] for _ in range(2)]
     assert [log.split()[-1] for log in logs] == ["installed.", "cached."]
 
 

@@ -14,25 +14,25 @@ from tests.testbeds.commands import HERE, PATH, SBIN, run, unavailable
 ADDRESS = "10.200.0.1"
 
 
-class Bed:
+class Testbed:
     def __init__(self):
         if os.geteuid() != 0:
-            unavailable("a test bed needs root")
+            unavailable("a testbed needs root")
         program("ip", "iproute2", SBIN)
         # Not pytest's folder, whose path can be too long for a socket.
-        self.folder = Path(tempfile.mkdtemp(prefix="gardu-bed-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="gardu-testbed-"))
         self.folder.chmod(0o755)  # Unprivileged clients read their settings here.
         # What a client needs in order to find the daemons.
         self.variables = {"PATH": PATH}
         self._daemons = {}
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-P", HERE / "keeper.py", self.folder],
+        self._holder = subprocess.Popen(
+            [sys.executable, "-P", HERE / "namespaces.py", self.folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=self.env,
             start_new_session=True,
         )
-        ready = self._keeper.stdout.readline()
+        ready = self._holder.stdout.readline()
         assert ready, "the namespaces could not be made"
         self._init_pid, self._cgroups = json.loads(ready)
         self.run("ip", "address", "add", ADDRESS, "dev", "lo")
@@ -41,10 +41,10 @@ class Bed:
         return self
 
     def __exit__(self, *_):
-        self._keeper.communicate()
+        self._holder.communicate()
         for daemon in self._daemons.values():
             daemon.wait()
-        assert self._keeper.returncode == 0, f"{self.folder.name} could not be removed"
+        assert self._holder.returncode == 0, f"{self.folder.name} could not be removed"
 
     @property
     def env(self):
@@ -52,11 +52,11 @@ class Bed:
         return {"HOME": str(self.folder), **self.variables}
 
     def on_network(self, *command):
-        """The command, made to run on the bed's network."""
+        """The command, made to run on the testbed's network."""
         return ["nsenter", f"--target={self._init_pid}", "--net", *command]
 
     def inside(self, *command, cwd=None):
-        """The command, made to run in all of the bed's cgroups and namespaces."""
+        """The command, made to run in all of the testbed's cgroups and namespaces."""
         join = 'while [ "$1" != -- ]; do echo 0 >"$1/cgroup.procs"; shift; done; shift; exec "$@"'
         # nsenter stays as the parent, and must outlive a Ctrl-C to pass the status on.
         parts = ["sh", "-ec", join, "sh", *self._cgroups, "--", "env", "--ignore-signal=INT"]

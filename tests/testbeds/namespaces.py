@@ -1,4 +1,4 @@
-"""Holds a bed's cgroups and namespaces until its input ends, then removes them and the folder.
+"""Holds a testbed's cgroups and namespaces until its input ends, then removes them and the folder.
 
 A process of its own, so that it also clears up after an owner that was killed.
 """

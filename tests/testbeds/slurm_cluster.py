@@ -11,26 +11,28 @@ _PORTS = {"node1": 6821, "node2": 6822}
 _GPUS = 8
 
 
-def start(bed):
+def start(testbed):
     for name, package in ("munged", "munge"), ("sbatch", "slurm-client"):
         program(name, package, SBIN)
     for name in "slurmctld", "slurmd":
         program(name, name, SBIN)
-    bed.replace_file("/etc/hosts", f"127.0.0.1 localhost {' '.join(_PORTS)}\n")
-    bed.variables["SLURM_CONF"] = str(bed.write("slurm/slurm.conf", _settings(bed.folder)))
-    bed.write("slurm/gres.conf", "".join(_make_gpus(bed.folder, node) for node in _PORTS))
+    testbed.replace_file("/etc/hosts", f"127.0.0.1 localhost {' '.join(_PORTS)}\n")
+    testbed.variables["SLURM_CONF"] = str(
+        testbed.write("slurm/slurm.conf", _settings(testbed.folder))
+    )
+    testbed.write("slurm/gres.conf", "".join(_make_gpus(testbed.folder, node) for node in _PORTS))
 
-    key = bed.write("munge.key", secrets.token_hex(64))
+    key = testbed.write("munge.key", secrets.token_hex(64))
     key.chmod(0o600)
-    bed.run("mkdir", "--mode=755", "/run/munge")
-    bed.start("munged", "munged", "--foreground", f"--key-file={key}", "--seed-file=/run/seed")
-    bed.until("munge", "--no-input")
-    bed.start("slurmctld", "slurmctld", "-D")
+    testbed.run("mkdir", "--mode=755", "/run/munge")
+    testbed.start("munged", "munged", "--foreground", f"--key-file={key}", "--seed-file=/run/seed")
+    testbed.until("munge", "--no-input")
+    testbed.start("slurmctld", "slurmctld", "-D")
     # A client that comes too early sleeps for a second before it tries again.
-    bed.until("bash", "-c", "true </dev/tcp/127.0.0.1/6817")
+    testbed.until("bash", "-c", "true </dev/tcp/127.0.0.1/6817")
     for node in _PORTS:
-        bed.start(node, "slurmd", "-D", "-N", node)
-    bed.until("sinfo", "--noheader", "--format=%t:%D", prints=f"idle:{len(_PORTS)}")
+        testbed.start(node, "slurmd", "-D", "-N", node)
+    testbed.until("sinfo", "--noheader", "--format=%t:%D", prints=f"idle:{len(_PORTS)}")
 
 
 def _make_gpus(folder, node):

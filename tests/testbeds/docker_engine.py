@@ -1,4 +1,4 @@
-"""A real Docker engine in a bed."""
+"""A real Docker engine in a testbed."""
 
 import os
 import shutil
@@ -17,35 +17,35 @@ def _copy_images(source, target):
         link_tree(source / driver.name, target / driver.name)
 
 
-class Engine:
-    def __init__(self, bed, kept_images=None):
+class DockerEngine:
+    def __init__(self, testbed, image_store=None):
         program("dockerd", "docker.io", SBIN)
         program("iptables", "iptables", SBIN)
-        self.bed = bed
-        self._data = bed.folder / "docker"
-        if kept_images:
-            _copy_images(kept_images, self._data)
-        host = f"unix://{bed.folder}/docker.sock"
-        bed.variables |= {
+        self.testbed = testbed
+        self._data = testbed.folder / "docker"
+        if image_store:
+            _copy_images(image_store, self._data)
+        host = f"unix://{testbed.folder}/docker.sock"
+        testbed.variables |= {
             "DOCKER_HOST": host,
-            "DOCKER_CONFIG": str(bed.write("client/config.json", {}).parent),
+            "DOCKER_CONFIG": str(testbed.write("client/config.json", {}).parent),
             "DOCKER_BUILDKIT": "0",  # Debian 12 has no buildx.
         }
         settings = {
             "containerd": containerd.SOCKET,
             "data-root": str(self._data),
-            "deprecated-key-path": str(bed.folder / "key.json"),
+            "deprecated-key-path": str(testbed.folder / "key.json"),
             "dns": ["127.0.0.1"],  # A name server that is never there, in place of the machine's.
             "hosts": [host],
         }
-        containerd.start(bed)
-        bed.start("dockerd", "dockerd", "--config-file", bed.write("daemon.json", settings))
-        bed.until("docker", "version")
+        containerd.start(testbed)
+        testbed.start("dockerd", "dockerd", "--config-file", testbed.write("daemon.json", settings))
+        testbed.until("docker", "version")
 
     def docker(self, *arguments, **options):
-        return run("docker", *arguments, env=self.bed.env, **options)
+        return run("docker", *arguments, env=self.testbed.env, **options)
 
-    def keep_images(self, folder):
+    def copy_images_to(self, folder):
         """Fills the folder so that another engine can start with these images and build cache."""
         _copy_images(self._data, folder)
 
@@ -58,6 +58,6 @@ class Engine:
                 "Docker Compose 2 or newer is missing; install it with "
                 f"'micromamba create -p {CACHE}/compose -c conda-forge docker-compose'"
             )
-        plugins = Path(self.bed.variables["DOCKER_CONFIG"], "cli-plugins")
+        plugins = Path(self.testbed.variables["DOCKER_CONFIG"], "cli-plugins")
         plugins.mkdir()
         (plugins / "docker-compose").symlink_to(compose)

@@ -1,0 +1,91 @@
+"""The images that Compose, systemd and Kubernetes run, built so that no registry is needed.
+
+They are the server's, a job image with the agent but no torch, and stand-ins for official images.
+"""
+
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from alembic.script import ScriptDirectory
+
+from tests.support.processes import ROOT
+from tests.testbeds import downloads, job_image
+from tests.testbeds.cache import cached
+from tests.testbeds.commands import HERE
+from tests.testbeds.docker_engine import DockerEngine
+from tests.testbeds.testbed import Testbed
+
+SERVER_IMAGE = "localhost/gardu:test"
+NEXT_IMAGE = "localhost/gardu:next"
+NEXT_REVISION = "next"
+AGENT_IMAGE = "localhost/gardu-agent:test"
+SANDBOX_IMAGE = "localhost/gardu-sandbox:test"
+POD_IMAGES = [SERVER_IMAGE, NEXT_IMAGE, AGENT_IMAGE, SANDBOX_IMAGE]
+# As the variables that make docker-compose.yml use them.
+STAND_INS = {
+    f"{name.upper()}_IMAGE": f"stand-in-{name}" for name in ("base", "postgres", "redis", "caddy")
+}
+_SERVER_DOCKERFILE, _JOB_DOCKERFILE = ROOT / "deploy/Dockerfile", ROOT / "deploy/job.Dockerfile"
+_BUILD = ["build", ROOT, "--build-arg=BASE_IMAGE=stand-in-base"]
+_BUILD_COMMANDS = {
+    SERVER_IMAGE: [*_BUILD, f"--file={_SERVER_DOCKERFILE}"],
+    AGENT_IMAGE: [*_BUILD, f"--file={_JOB_DOCKERFILE}", "--build-arg=EXTRAS=agent"],
+}
+
+
+def image_store():
+    """For a DockerEngine to start with. Compose then finds its builds in the engine's cache."""
+    files = [_SERVER_DOCKERFILE, _JOB_DOCKERFILE, ROOT / "pyproject.toml"]
+    files += sorted((HERE / "stand_ins").glob("*"))
+    systems = {"debian": downloads.debian(servers=True), "python": downloads.debian(servers=False)}
+    wheels = downloads.wheels("server", "agent")
+    inputs = [systems, wheels, [file.read_text() for file in files]]
+    layers = cached("server-layers", inputs, partial(_build_layers, systems, wheels))
+    return cached("server-image", [layers, job_image.source()], partial(_build, layers))
+
+
+def archive():
+    """The `POD_IMAGES`, for containerd. `NEXT_IMAGE` is the server with one migration more."""
+    store = image_store()
+    return cached("server-archive", store, partial(_save, store)) / "images.tar"
+
+
+def next_migration():
+    head = ScriptDirectory(str(ROOT / "migrations/gardu_migrations")).get_current_head()
+    return f"revision, down_revision = {NEXT_REVISION!r}, {head!r}\ndef upgrade(): pass\n"
+
+
+def _save(store, folder):
+    with Testbed() as testbed:
+        engine = DockerEngine(testbed, store)
+        testbed.write("next/next.py", next_migration())
+        versions = "/opt/gardu/lib/python3.11/site-packages/gardu_migrations/versions/"
+        recipe = testbed.write("next/Dockerfile", f"FROM {SERVER_IMAGE}\nCOPY next.py {versions}")
+        engine.docker("build", "--tag", NEXT_IMAGE, recipe.parent)
+        sandbox = 'FROM stand-in-base\nCMD ["sleep", "infinity"]'
+        engine.docker("build", "--tag", SANDBOX_IMAGE, "-", input=sandbox)
+        engine.docker("save", "--output", folder / "images.tar", *POD_IMAGES)
+
+
+def _build_layers(systems, wheels, folder):
+    with Testbed() as testbed, tempfile.TemporaryDirectory() as context:
+        engine = DockerEngine(testbed)
+        for name, system in systems.items():
+            engine.docker("import", system, f"stand-in-{name}")
+        shutil.copytree(HERE / "stand_ins", context, dirs_exist_ok=True)
+        shutil.copytree(wheels, Path(context, "wheels"))
+        for image in STAND_INS.values():
+            engine.docker("build", "--target", image, "--tag", image, context)
+        for command in _BUILD_COMMANDS.values():
+            engine.docker(*command, "--target=dependencies")
+        engine.copy_images_to(folder)
+
+
+def _build(layers, folder):
+    with Testbed() as testbed:
+        engine = DockerEngine(testbed, layers)
+        for image, command in _BUILD_COMMANDS.items():
+            engine.docker(*command, f"--tag={image}")
+        engine.copy_images_to(folder)
