@@ -11,7 +11,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import pdfs, profiles
 from gardu_server.identity import accounts
-from gardu_server.notifications import email_templates, events
+from gardu_server.notifications import events, mail_text
 from gardu_server.notifications.models import Mail
 
 log = structlog.get_logger()
@@ -57,9 +57,7 @@ def _compose(tx: Tx, mail: Mail) -> EmailMessage:
     else:
         readers = accounts.emails_of(tx, mail.org_id, ["owner", "billing"], mail.member_id)
         readers += [profile.email] if profile.email and profile.email not in readers else []
-    subject, body = email_templates.write(
-        mail.type, mail.data, profile.language, tx.settings.time_zone
-    )
+    subject, body = mail_text.render(mail.type, mail.data, profile.language, tx.settings.time_zone)
     body = f"{accounts.org_name(tx, mail.org_id)},\n\n{body}\n\n{tx.settings.seller_name}\n"
     message = smtp.new_message(tx, mail.id, readers, subject, body)
     enclosed = [

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from ruamel.yaml import YAML
 
 from gardu.money import format_idr
-from gardu_server.finance.invoicing import words
+from gardu_server.core import dates as words
 from gardu_server.web import sentences
 from gardu_server.web.context import current
 

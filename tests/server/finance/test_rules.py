@@ -12,7 +12,7 @@ from gardu import InputError
 from gardu_server.billing.metering.rules import Terms, lasts_seconds
 from gardu_server.core.months import month_of
 from gardu_server.core.settings import load_settings
-from gardu_server.finance.invoicing import tax, words
+from gardu_server.finance.invoicing import number_words, tax
 from gardu_server.finance.invoicing.profiles import ProfileIn
 from gardu_server.finance.invoicing.rates import BUILT_IN
 from gardu_server.finance.payments import midtrans
@@ -92,8 +92,8 @@ def test_pph23_is_two_percent_of_the_price_rounded_either_way():
     ],
 )
 def test_amounts_in_words(amount, indonesian, english):
-    assert words.amount(amount, "id") == f"{indonesian} rupiah"
-    assert words.amount(amount, "en") == f"{english} rupiah"
+    assert number_words.rupiah(amount, "id") == f"{indonesian} rupiah"
+    assert number_words.rupiah(amount, "en") == f"{english} rupiah"
 
 
 def test_the_signature_of_a_notification():

@@ -16,7 +16,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from gardu_server.core import smtp
 from gardu_server.core.settings import Settings
 from gardu_server.identity import accounts
-from gardu_server.notifications import email_templates, events, mail, webhook_sender
+from gardu_server.notifications import events, mail, webhook_sender
 from gardu_server.notifications.posting import Message, Poster
 from gardu_server.serving.controller import Controller
 from tests.support.midtrans import serving
@@ -360,7 +360,3 @@ def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, c
     _, *printed = capsys.readouterr().err.split(": Job latih gagal")
     warns = ["dibatasi per jam" in text for text in printed]
     assert warns == [False] * (events.MOST_MAILS_PER_HOUR - 1) + [True]
-
-
-def test_every_mailed_event_has_a_letter():
-    assert set(email_templates._LETTERS) == events.MAILED

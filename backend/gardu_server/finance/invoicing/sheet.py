@@ -8,29 +8,29 @@ from pathlib import Path
 from fpdf import FPDF, FontFace
 from fpdf.enums import TableBordersLayout, XPos, YPos
 
-from gardu.models import Language, Party
-from gardu_server.finance.invoicing import fonts, words
+from gardu.messages import Language, Message
+from gardu.models import Party
+from gardu_server.finance.invoicing import fonts
 
-_INK, _GREY, _RULE, _WASH, _ACCENT = (
-    (25, 30, 36),
-    (100, 108, 118),
-    (208, 213, 220),
-    (241, 244, 246),
-    (14, 94, 111),
-)
+_INK = 25, 30, 36
+_GREY = 100, 108, 118
+_RULE = 208, 213, 220
+_WASH = 241, 244, 246
+_ACCENT = 14, 94, 111
 _MARGIN_MM, _LINE_MM = 20, 5
-Rows = Sequence[Sequence[str]]
+Text = Message | str
+Row = Sequence[Text]
 
 
 class Sheet(FPDF):
-    def __init__(self, title: str, name: str, language: Language, made_at: datetime) -> None:
+    def __init__(self, title: Message, name: str, language: Language, made_at: datetime) -> None:
         super().__init__(format="A4")
-        self._heading, self._name, self._language = title, name, language
+        self._heading, self._name, self._language = title.render(language), name, language
         self.add_font("text", "", fonts.REGULAR)
         self.add_font("text", "B", fonts.BOLD)
         self._fallback_fonts: list[Path] = []
         self.set_creation_date(made_at)  # So that the same document is the same bytes.
-        self.set_title(f"{title} {name}")
+        self.set_title(f"{self._heading} {name}")
         self.set_lang(language)
         self.alias_nb_pages("\x00")  # The default, "{nb}", could be in someone's name.
         self.set_margins(_MARGIN_MM, _MARGIN_MM)
@@ -39,16 +39,16 @@ class Sheet(FPDF):
         self.set_draw_color(*_RULE)
         self.add_page()
 
-    def say(self, indonesian: str, english: str) -> str:
-        return words.pick(self._language, indonesian, english)
-
     def footer(self) -> None:
         self.set_y(-_MARGIN_MM + 3)
         self._style(8, color=_GREY)
         self.cell(self.epw / 2, _LINE_MM, f"{self._heading} {self._name}")
-        self.cell(0, _LINE_MM, f"{self.say('Halaman', 'Page')} {self.page_no()}", align="R")
+        page = Message("finance.pdf_page", number=self.page_no())
+        self.cell(0, _LINE_MM, self._render(page), align="R")
 
-    def top(self, seller: Party, buyer_heading: str, buyer: Party, facts: Rows) -> None:
+    def letterhead(
+        self, seller: Party, buyer_heading: Text, buyer: Party, facts: Sequence[Row]
+    ) -> None:
         left_mm = self.epw * 0.52
 
         self._party(seller, left_mm, 14)
@@ -70,15 +70,15 @@ class Sheet(FPDF):
         for label, value in facts:
             self.set_x(self.l_margin + left_mm)
             self._style(9.5, color=_GREY)
-            self.cell(26, _LINE_MM, label)
+            self.cell(26, _LINE_MM, self._render(label))
             self._style(9.5)
             self.multi_cell(0, _LINE_MM, self._printable(value), align="R", new_y=YPos.NEXT)
         self.set_y(max(buyer_end, self.y) + 8)
 
     def grid(
-        self, headings: Sequence[str], rows: Rows, widths: Sequence[int], bold: Sequence[int] = ()
+        self, headings: Row, rows: Sequence[Row], widths: Sequence[int], bold: Sequence[int] = ()
     ) -> None:
-        """The first column is text, and the others figures. `bold` counts rows as a list does."""
+        """The first column is text, and the others figures. `bold` has indexes into `rows`."""
         self._style(10)
         strong = {number % len(rows) for number in bold}
         with self.table(
@@ -89,20 +89,20 @@ class Sheet(FPDF):
             line_height=_LINE_MM,
             padding=(1, 2),
         ) as table:
-            table.row(headings)
+            table.row([self._render(heading) for heading in headings])
             for number, row in enumerate(rows):
                 face = FontFace(emphasis="BOLD") if number in strong else None
                 table.row([self._printable(cell) for cell in row], style=face)
         self.ln(6)
 
-    def remark(self, heading: str, text: str) -> None:
+    def remark(self, heading: Text, text: Text) -> None:
         if self.will_page_break(3 * _LINE_MM):
             self.add_page()
         self._lines(heading, self.epw, 9, color=_GREY)
         self._lines(text, self.epw, 10)
         self.ln(3)
 
-    def small_print(self, text: str) -> None:
+    def small_print(self, text: Text) -> None:
         self._lines(text, self.epw, 8.5, color=_GREY)
 
     def stamp_box(self, text: str) -> None:
@@ -129,7 +129,7 @@ class Sheet(FPDF):
 
     def _lines(
         self,
-        text: str,
+        text: Text,
         width_mm: float,
         size: float,
         *,
@@ -153,10 +153,13 @@ class Sheet(FPDF):
         self.set_font("text", "B" if bold else "", size)
         self.set_text_color(*color)
 
-    def _printable(self, text: str) -> str:
+    def _render(self, text: Text) -> str:
+        return text.render(self._language) if isinstance(text, Message) else text
+
+    def _printable(self, text: Text) -> str:
         """Load the fonts that it needs. A character that none has is written as its code point."""
         printed = []
-        for character in unicodedata.normalize("NFC", text):
+        for character in unicodedata.normalize("NFC", self._render(text)):
             font = fonts.font_for(character)
             if font and font != fonts.REGULAR and font not in self._fallback_fonts:
                 self._add_fallback(font)

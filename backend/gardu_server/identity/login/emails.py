@@ -19,7 +19,6 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.core.settings import Settings
-from gardu_server.finance.invoicing import words
 from gardu_server.identity import accounts
 from gardu_server.identity.login import links
 from gardu_server.identity.login.links import Grant, Purpose
@@ -119,8 +118,8 @@ def _hand_over(settings: Settings, link: Link, message: EmailMessage) -> timedel
 def _compose(tx: Tx, link: Link, token: str) -> EmailMessage:
     language: Language = "en" if link.language == "en" else "id"
     place = accounts.org_name(tx, link.org_id) if link.org_id else tx.settings.seller_name
-    subject, _, body = words.pick(language, *_LETTERS[link.purpose]).partition("\n")
-    address, unasked = address_of(tx.settings, token), words.pick(language, *_UNASKED)
+    subject, _, body = _LETTERS[link.purpose][language == "en"].partition("\n")
+    address, unasked = address_of(tx.settings, token), _UNASKED[language == "en"]
     text = f"{body.format(place=place)}\n\n{address}\n\n{unasked}\n"
     readers = [str(link.email)]
     return smtp.new_message(tx, new_id("mail"), readers, subject.format(place=place), text)
