@@ -16,12 +16,13 @@ from gardu_server.identity.login import links, throttle
 from gardu_server.jobs import log_archive
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.scheduling import service as scheduler
+from gardu_server.jobs.volumes import expire_checkpoints
 from gardu_server.notifications import mail, webhook_sender
 from gardu_server.ops import privacy
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.storage import blobs
-from gardu_server.storage.volumes import upkeep
+from gardu_server.storage.volumes import service as volumes
 from gardu_worker.celery_app import running_worker
 
 
@@ -35,7 +36,7 @@ def reconcile(platform: Platform) -> None:
     retention.thin_out(platform)
 
 
-def tidy_storage(platform: Platform) -> float | None:
+def clean_up(platform: Platform) -> float | None:
     """In a loop of its own, since a store can be slow."""
     blobs.remove_stale_drafts(platform.settings)
     with platform.write() as tx:
@@ -46,8 +47,9 @@ def tidy_storage(platform: Platform) -> float | None:
     privacy.finish_erasures(platform)
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.
-    chores = upkeep.delete_expired, log_archive.archive_due, log_archive.delete_due
-    have_more = [chore(platform) for chore in chores]
+    expire_checkpoints(platform)
+    steps = volumes.delete_expired, log_archive.archive_due, log_archive.delete_due
+    have_more = [step(platform) for step in steps]
     return 0 if any(have_more) else None
 
 
@@ -61,7 +63,7 @@ def running(platform: Platform) -> Iterator[None]:
     with (
         running_worker(platform),
         running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
-        running_loop(platform, "storage", lambda: tidy_storage(platform), period_seconds=10),
+        running_loop(platform, "storage", lambda: clean_up(platform), period_seconds=10),
         running_loop(
             platform, "top-ups", partial(if_in_charge, platform, checkout.ask_due), period_seconds=5
         ),

@@ -1,11 +1,12 @@
 from fastapi import Request
 from pydantic import Field
 
-from gardu.models import JoinToken, Node, Page, Pool
+from gardu.models import JoinToken, Node, Page, Pool, Sample
 from gardu.spec.fields import Input, Name, Slug
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.errors import Invalid
 from gardu_server.fleet import joining, node_admin, nodes, pools
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router
 
@@ -50,6 +51,16 @@ def list_nodes(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging)
 def get_node(name: Slug, platform: CurrentPlatform, caller: CurrentCaller) -> Node:
     with platform.read() as tx:
         return node_admin.get(tx, caller, name)
+
+
+@admin.get("/nodes/{name}/telemetry")
+def list_node_telemetry(
+    name: Slug, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[Sample]:
+    """The figures of each of the node's GPUs, newest first."""
+    with platform.read() as tx:
+        node = node_admin.get(tx, caller, name)
+        return page(telemetry.list_samples(tx, paging, node=node.name), Sample)
 
 
 @admin.put("/nodes/{name}/topology")

@@ -1,1 +1,17 @@
-"""Uploaded code and collected outputs."""
+"""Stores, uploaded code, jobs' outputs, and volumes."""
+
+PUBLIC_MODULES = (
+    "blobs",
+    "code",
+    "outputs",
+    "routes",
+    "stores",
+    "volumes.access",
+    "volumes.billing",
+    "volumes.checkpoints",
+    "volumes.chunks",
+    "volumes.files",
+    "volumes.lookup",
+    "volumes.routes",
+    "volumes.service",
+)

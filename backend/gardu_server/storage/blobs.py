@@ -42,7 +42,7 @@ class Upload:
     def write(self, data: bytes | bytearray) -> None:
         self._digest.update(data)
         self.size_bytes += len(data)
-        with stores.reaching():
+        with stores.as_unavailable():
             self._file.write(data)
             self._file.flush()
 
@@ -54,7 +54,7 @@ def named(org_id: str, sha256: str, size_bytes: int, store: str | None = None) -
 @contextmanager
 def drafting(settings: Settings, store: str | None) -> Iterator[Upload]:
     drafts = stores.named(settings, store).drafts
-    with stores.reaching():
+    with stores.as_unavailable():
         drafts.mkdir(parents=True, exist_ok=True, mode=0o700)
         descriptor, name = tempfile.mkstemp(dir=drafts)
     try:
@@ -81,7 +81,7 @@ async def receive(
         yield upload
 
 
-def keep(settings: Settings, org_id: str, upload: Upload) -> None:
+def store(settings: Settings, org_id: str, upload: Upload) -> None:
     """It may go over the network, so never inside a transaction."""
     blob = named(org_id, upload.sha256, upload.size_bytes)
     stores.named(settings, upload.store).put(blob.key, upload.draft)

@@ -14,7 +14,8 @@ from sqlalchemy import select
 from gardu import models as answers
 from gardu.errors import InputError
 from gardu.files import archive, archive_formats, code_listing
-from gardu.spec.fields import Input, Text, explain
+from gardu.messages import Message
+from gardu.spec.fields import Input, Text, first_problem
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Platform, Tx
@@ -40,8 +41,8 @@ async def choose(caller: Caller, body: AsyncIterator[bytes]) -> answers.CodeChoi
     try:
         listing = await to_thread.run_sync(Listing.model_validate_json, data)
     except ValidationError as error:
-        path, message = explain(error.errors()[0])
-        raise Invalid(".".join(path) or "body", message) from None
+        problem = first_problem(error)
+        raise Invalid(problem.field or "body", problem.problem) from None
     rule_files = code_listing.rule_files(listing.paths)
     if needs := [path for path in rule_files if path not in listing.contents]:
         return answers.CodeChoice(needs=needs, chosen=[], left_out=[])
@@ -53,7 +54,7 @@ async def choose(caller: Caller, body: AsyncIterator[bytes]) -> answers.CodeChoi
         if "problem" in answer:
             raise Invalid("code", answer["problem"])
         return answers.CodeChoice(needs=[], **answer)
-    raise Invalid("code", "has too many files or patterns to choose here; use 'gardu run'")
+    raise Invalid("code", Message("storage.too_many_to_choose"))
 
 
 async def upload(
@@ -66,10 +67,12 @@ async def upload(
     org_id = caller.require(Permission.RUN_JOBS)
     earlier = await platform.read_async(blob_of, org_id, add_to) if add_to else None
     async with blobs.receive(platform.settings, body) as received:
-        return await to_thread.run_sync(_accept, platform, org_id, received, earlier, overwrite)
+        return await to_thread.run_sync(
+            _validate_and_save, platform, org_id, received, earlier, overwrite
+        )
 
 
-def _accept(
+def _validate_and_save(
     platform: Platform,
     org_id: str,
     received: blobs.Upload,
@@ -98,14 +101,16 @@ def _accept(
                 archive.check(merged.draft, limit_bytes)
                 received = merged
         except archive_formats.NameTaken as error:
-            raise Conflict(f"{error.name[:200]!r} is there already.", code="file_exists") from None
+            raise Conflict(
+                Message("storage.file_exists", path=error.name[:200]), code="file_exists"
+            ) from None
         except InputError as error:
             raise Invalid("code", str(error).encode(errors="replace").decode()) from None
-        return _keep(platform, org_id, received)
+        return _save(platform, org_id, received)
 
 
-def _keep(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Code:
-    blobs.keep(platform.settings, org_id, received)
+def _save(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Code:
+    blobs.store(platform.settings, org_id, received)
     with platform.write() as tx:
         tx.insert_if_absent(
             Code,
@@ -115,17 +120,17 @@ def _keep(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Co
             size_bytes=received.size_bytes,
             created_at=tx.now,
         )
-        stored = get_scoped(tx, Code, org_id, "code", sha256=received.sha256)
+        stored = get_scoped(tx, Code, org_id, Message("storage.noun_code"), sha256=received.sha256)
         return answers.Code.model_validate(stored)
 
 
 def require(tx: Tx, org_id: str, code_id: str) -> None:
     if tx.scalar(scoped(Code, org_id).filter_by(id=code_id)) is None:
-        raise Invalid("code", "is not the id of your uploaded code; get one from POST /v1/code")
+        raise Invalid("code", Message("storage.unknown_code"))
 
 
 def blob_of(tx: Tx, org_id: str, code_id: str) -> blobs.Blob:
-    found = get_scoped(tx, Code, org_id, "code", id=code_id)
+    found = get_scoped(tx, Code, org_id, Message("storage.noun_code"), id=code_id)
     return blobs.named(org_id, found.sha256, found.size_bytes)
 
 

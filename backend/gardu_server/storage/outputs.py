@@ -6,7 +6,7 @@ from sqlalchemy import delete, select
 
 from gardu.errors import InputError
 from gardu.files.archive import safe_relative_path
-from gardu.units import format_bytes
+from gardu.messages import Message, message_of
 from gardu_server.core.errors import Invalid, TooLarge
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
@@ -23,15 +23,14 @@ def check(
     try:
         path = safe_relative_path(path)
     except InputError as error:
-        raise Invalid("path", str(error)) from None
+        raise Invalid("path", message_of(error)) from None
     if not path:
-        raise Invalid("path", "is empty")
+        raise Invalid("path", Message("storage.empty_path"))
     files, size_bytes = _totals_with(tx, job_id, node_rank, path, upload.size_bytes)
     if files > tx.settings.max_output_files:
-        raise TooLarge(f"The job's outputs pass the limit of {tx.settings.max_output_files} files.")
+        raise TooLarge(Message("storage.too_many_outputs", limit=tx.settings.max_output_files))
     if size_bytes > tx.settings.max_output_bytes:
-        limit = format_bytes(tx.settings.max_output_bytes)
-        raise TooLarge(f"The job's outputs pass the limit of {limit}.")
+        raise TooLarge(Message("storage.outputs_too_large", limit=tx.settings.max_output_bytes))
     return OutputTotal(job_id=job_id, files=files, size_bytes=size_bytes), path
 
 
@@ -97,7 +96,9 @@ def under(tx: Tx, org_id: str, place: str) -> list[Output]:
 
 def blob_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[blobs.Blob, str]:
     """Where the file lies, and its own name."""
-    output = get_scoped(tx, Output, org_id, "output", id=output_id, job_id=job_id)
+    output = get_scoped(
+        tx, Output, org_id, Message("storage.noun_output"), id=output_id, job_id=job_id
+    )
     blob = blobs.named(org_id, output.sha256, output.size_bytes, output.store)
     return blob, output.path.rpartition("/")[2]
 

@@ -1,16 +1,14 @@
 from typing import Annotated
 
 from fastapi import Query, Request
-from fastapi.responses import StreamingResponse
 
-from gardu.models import Code, CodeChoice, Limits, Output, Page
+from gardu.models import Code, CodeChoice, Limits
 from gardu.spec.fields import Name
 from gardu_server.http.bodies import limited
-from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download
-from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.http.downloads import BYTES_IN
+from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, customer_router
-from gardu_server.jobs import service as jobs
-from gardu_server.storage import code, outputs
+from gardu_server.storage import code
 
 router = customer_router("jobs")
 _MAX_LISTING_BYTES = 32 * 2**20  # A folder's list of paths is larger than other bodies may be.
@@ -42,22 +40,3 @@ async def upload_code(
 async def choose_code(request: Request, caller: CurrentCaller) -> CodeChoice:
     """Which of a folder's files `gardu run` would upload. Nothing is stored."""
     return await code.choose(caller, limited(request, _MAX_LISTING_BYTES))
-
-
-@router.get("/jobs/{job_id}/outputs")
-def list_outputs(
-    job_id: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> Page[Output]:
-    with platform.read() as tx:
-        job = jobs.find(tx, caller, job_id)
-        return page(outputs.list_outputs(tx, job.org_id, job.id, paging), Output)
-
-
-@router.get("/jobs/{job_id}/outputs/{output_id}", **BYTES_OUT)
-def download_output(
-    job_id: str, output_id: str, platform: CurrentPlatform, caller: CurrentCaller
-) -> StreamingResponse:
-    with platform.read() as tx:
-        job = jobs.find(tx, caller, job_id)
-        blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)
-    return download(platform, blob, name)

@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import structlog
 
+from gardu.messages import Message
 from gardu_server.core.birth_times import birth_ns
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
@@ -19,6 +20,11 @@ from gardu_server.core.settings import Settings
 log = structlog.get_logger()
 
 PIECE_BYTES = 2**20
+
+
+class StoreUnavailable(Unavailable):
+    def __init__(self) -> None:
+        super().__init__(Message("storage.unavailable"))
 
 
 class Store(Protocol):
@@ -47,7 +53,7 @@ def name_for(settings: Settings, region: str | None) -> str | None:
 
 def named(settings: Settings, name: str | None) -> Store:
     if name and name not in settings.region_stores:
-        raise Unavailable(f"The store of the region {name} is not attached. Ask an admin.")
+        raise Unavailable(Message("storage.store_not_attached", region=name))
     return _open(settings.region_stores[name] if name else settings.store or str(settings.data_dir))
 
 
@@ -57,17 +63,17 @@ def _open(address: str) -> Store:
 
 
 @contextmanager
-def reaching(*errors: type[Exception]) -> Iterator[None]:
+def as_unavailable(*errors: type[Exception]) -> Iterator[None]:
     caught: tuple[type[Exception], ...] = OSError, *errors
     try:
         yield
     except caught as error:
         log.warning("a store has failed", error=repr(error))
-        raise Unavailable("The storage cannot be used just now. Try again shortly.") from None
+        raise StoreUnavailable from None
 
 
 def _pieces(source: IO[bytes], *errors: type[Exception]) -> Iterator[bytes]:
-    with closing(source), reaching(*errors):
+    with closing(source), as_unavailable(*errors):
         yield from iter(partial(source.read, PIECE_BYTES), b"")
 
 
@@ -77,38 +83,38 @@ class Folder:
 
     def put(self, key: str, draft: Path) -> None:
         target = self._root / key
-        with reaching():
-            _flush(draft)
+        with as_unavailable():
+            _fsync(draft)
             target.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             draft.replace(target)
-            _flush(target.parent)
+            _fsync(target.parent)
 
     def read(self, key: str, start: int = 0) -> Iterator[bytes]:
-        with reaching():
+        with as_unavailable():
             file = (self._root / key).open("rb")
             file.seek(start)
         return _pieces(file)
 
     def delete(self, key: str) -> None:
-        with reaching():
+        with as_unavailable():
             (self._root / key).unlink(missing_ok=True)
 
     def delete_under(self, folder: str) -> None:
-        with reaching(), suppress(FileNotFoundError):
+        with as_unavailable(), suppress(FileNotFoundError):
             shutil.rmtree(self._root / folder)
 
     def keys_under(self, folder: str) -> list[str]:
-        with reaching():
+        with as_unavailable():
             files = (path for path in (self._root / folder).rglob("*") if path.is_file())
             return [str(file.relative_to(self._root)) for file in files]
 
     def written_ns(self, key: str) -> int | None:
-        with reaching(), suppress(FileNotFoundError):
+        with as_unavailable(), suppress(FileNotFoundError):
             return birth_ns(self._root / key)
         return None
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -120,7 +126,7 @@ class Bucket:
     """`s3://KEY:SECRET@bucket/prefix?endpoint=URL&region=NAME`. All but the bucket is optional."""
 
     def __init__(self, address: str) -> None:
-        import boto3
+        import boto3  # Slow to import, and most installations have no bucket.
         from boto3.s3.transfer import TransferConfig
         from botocore.config import Config
         from botocore.exceptions import BotoCoreError, ClientError
@@ -130,7 +136,7 @@ class Bucket:
         self.drafts = Path(tempfile.gettempdir(), f"gardu-drafts-{os.geteuid()}")
         self._bucket, self._prefix = parts.hostname, f"{parts.path.strip('/')}/".lstrip("/")
         self._errors = BotoCoreError, ClientError, boto3.exceptions.Boto3Error
-        self._transfer = TransferConfig(64 * 2**20, use_threads=False)
+        self._transfer = TransferConfig(multipart_threshold=64 * 2**20, use_threads=False)
         self._client = boto3.session.Session().client(
             "s3",
             endpoint_url=options.get("endpoint"),
@@ -149,18 +155,18 @@ class Bucket:
         )
 
     def put(self, key: str, draft: Path) -> None:
-        with reaching(*self._errors):
+        with as_unavailable(*self._errors):
             place = self._bucket, self._prefix + key
             self._client.upload_file(str(draft), *place, Config=self._transfer)
 
     def read(self, key: str, start: int = 0) -> Iterator[bytes]:
         span = {"Range": f"bytes={start}-"} if start else {}
-        with reaching(*self._errors):
+        with as_unavailable(*self._errors):
             found = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **span)
         return _pieces(found["Body"], *self._errors)
 
     def delete(self, key: str) -> None:
-        with reaching(*self._errors):
+        with as_unavailable(*self._errors):
             self._client.delete_object(Bucket=self._bucket, Key=self._prefix + key)
 
     def delete_under(self, folder: str) -> None:
@@ -168,14 +174,14 @@ class Bucket:
             self.delete(key)
 
     def keys_under(self, folder: str) -> list[str]:
-        with reaching(*self._errors):
+        with as_unavailable(*self._errors):
             listing = self._client.get_paginator("list_objects_v2")
             pages = listing.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/")
             keys = [found["Key"] for page in pages for found in page.get("Contents", ())]
         return [key.removeprefix(self._prefix) for key in keys]
 
     def written_ns(self, key: str) -> int | None:
-        with reaching(*self._errors):
+        with as_unavailable(*self._errors):
             try:
                 found = self._client.head_object(Bucket=self._bucket, Key=self._prefix + key)
             except self._client.exceptions.ClientError as error:

@@ -188,7 +188,7 @@ def test_an_erased_organisation_stays_erased(world, back_up, restore, was_busy):
     new = restore(world)
     assert not works(new, customer.key)
     new.run_for(30)  # Its node is missed.
-    worker.tidy_storage(new.platform)
+    worker.clean_up(new.platform)
     assert (column(new, "orgs.name"), column(new, "users.email")) == (["Erased"], [])
     assert not (new.platform.settings.data_dir / "blobs" / customer.org_id).exists()
     new.assert_sound()
@@ -424,7 +424,7 @@ def test_a_copy_deletes_no_file_and_sends_nothing(world, copy_database):
     copy = reopen(world, **copy_database(world))
     assert copy.http(customer.key).delete("/v1/volumes/data").is_success
     copy.now += timedelta(days=2)
-    worker.tidy_storage(copy.platform)
+    worker.clean_up(copy.platform)
     with pytest.raises(Conflict, match="is a copy"):
         privacy.erase(copy.platform, customer.org_id)
     assert customer.contents("data") == {"a": b"{}"}

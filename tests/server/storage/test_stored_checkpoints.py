@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from gardu import ApiError
-from gardu_server.storage.volumes import upkeep
+from gardu_worker.service import clean_up
 from tests.support.world import PRICE_IDR, Node
 
 
@@ -17,10 +17,10 @@ def world(new_world):
     return made
 
 
-class Seat:
+class AgentClient:
     def __init__(self, world, job_id, rank):
-        seated = [node for node in world.nodes if node.process_of(job_id) and not node.is_silent]
-        [self.node] = [n for n in seated if n.process_of(job_id).assignment.node_rank == rank]
+        running = [node for node in world.nodes if node.process_of(job_id) and not node.is_silent]
+        [self.node] = [n for n in running if n.process_of(job_id).assignment.node_rank == rank]
         self._http = world.http(self.node.credential)
         self._route = f"/v1/agent/attempts/{self.node.process_of(job_id).assignment.attempt_id}"
 
@@ -31,7 +31,7 @@ class Seat:
         self._http.put(f"{route}/chunks/{sha256}", content=content)
         return self._http.post(f"{route}/changes", json=body).status_code
 
-    def tell(self, number, **more):
+    def report_round(self, number, **more):
         self._http.put(f"{self._route}/round", json={"number": number, **more}).raise_for_status()
 
     def paths(self, which="checkpoints"):
@@ -40,14 +40,14 @@ class Seat:
 
 
 def gang(world, job_id):
-    return Seat(world, job_id, 0), Seat(world, job_id, 1)
+    return AgentClient(world, job_id, 0), AgentClient(world, job_id, 1)
 
 
-def save(seats, number, snapshot_ms=None):
-    seats[0].tell(number, snapshot_ms=snapshot_ms)
-    for rank, seat in enumerate(seats):
-        assert seat.write(f"{number}/{rank}") == 200
-        seat.tell(number, is_saved=True)
+def save(agents, number, snapshot_ms=None):
+    agents[0].report_round(number, snapshot_ms=snapshot_ms)
+    for rank, agent in enumerate(agents):
+        assert agent.write(f"{number}/{rank}") == 200
+        agent.report_round(number, is_saved=True)
 
 
 def test_only_a_round_that_every_node_saved_is_resumed_and_paid_for(world):
@@ -64,10 +64,10 @@ def test_only_a_round_that_every_node_saved_is_resumed_and_paid_for(world):
     lost, _ = customer.job(job_id).attempts
     assert lost.cost_idr - lost.refunded_idr == pytest.approx(2 * 100 * PRICE_IDR / 3600, abs=1)
     assert first.write("late") == 404
-    seats = gang(world, job_id)
-    assert [seat.paths() for seat in seats] == [["1/0", "1/1"]] * 2
+    agents = gang(world, job_id)
+    assert [agent.paths() for agent in agents] == [["1/0", "1/1"]] * 2
     assert customer.volumes.usage().stored_bytes == 0
-    assert seats[0].write("large", bytes(101)) == 413
+    assert agents[0].write("large", bytes(101)) == 413
     world.assert_sound()
 
 
@@ -80,12 +80,12 @@ def test_a_later_job_resumes_them_until_they_expire(world):
     world.finish(earlier)
     later = customer.start(resume_from=earlier)
     world.now += timedelta(days=8)
-    upkeep.delete_expired(world.platform)
-    assert Seat(world, later, 0).paths("resumed") == ["1/0", "1/1"]
+    clean_up(world.platform)
+    assert AgentClient(world, later, 0).paths("resumed") == ["1/0", "1/1"]
     world.finish(later)
     for _ in range(2):
         world.now += timedelta(days=7)
-        upkeep.delete_expired(world.platform)
+        clean_up(world.platform)
     with pytest.raises(ApiError, match="expired"):
         customer.submit(resume_from=earlier)
     assert list(world.platform.settings.data_dir.glob("blobs/*/chunks/*/*")) == []

@@ -10,7 +10,7 @@ from gardu import ApiError, InputError
 from gardu.files.chunks import CHUNK_BYTES
 from gardu.protocol.agent import Condition
 from gardu_server.jobs import log_archive
-from gardu_server.storage.volumes import upkeep
+from gardu_server.storage.volumes import service
 from tests.support.world import Node
 
 
@@ -27,9 +27,9 @@ def stored_chunks(world):
     )
 
 
-def tidy_after(world, **time):
+def clean_up_after(world, **time):
     world.now += timedelta(**time)
-    upkeep.delete_expired(world.platform)
+    service.delete_expired(world.platform)
 
 
 def refusal(customer, **spec):
@@ -131,13 +131,13 @@ def test_a_restore_loses_nothing(world, customer):
     customer.put("data", "a", b"two")
     customer.put("data", "c", b"new")
     customer.volumes.remove("data", "b")
-    tidy_after(world, days=2)
+    clean_up_after(world, days=2)
     saved_as = customer.volumes.restore("data", "first").saved_as
     assert customer.contents("data") == {"a": b"one", "b": b"same"}
     assert customer.contents("data", snapshot=saved_as) == {"a": b"two", "c": b"new"}
     assert customer.volumes.restore("data", "first").saved_as is None
     customer.volumes.delete_snapshot("data", saved_as)
-    tidy_after(world, hours=1)
+    clean_up_after(world, hours=1)
     assert stored_chunks(world) == [b"one", b"same"]
     world.assert_sound()
 
@@ -154,7 +154,7 @@ def test_any_history_stores_exactly_what_is_held(world, customer):
         elif move == "s":
             snapshots[customer.volumes.snapshot("data", f"s{turn}").name] = dict(files)
         elif move == "t":
-            tidy_after(world, hours=1)
+            clean_up_after(world, hours=1)
         elif move in "db" and snapshots:
             name = chance.choice(sorted(snapshots))
             if move == "d":
@@ -165,7 +165,7 @@ def test_any_history_stores_exactly_what_is_held(world, customer):
                 files = dict(snapshots[name])
         held = {content for state in (files, *snapshots.values()) for content in state.values()}
         assert customer.volumes.usage().stored_bytes == sum(map(len, held)), turn
-    tidy_after(world, hours=1)
+    clean_up_after(world, hours=1)
     assert customer.contents("data") == files
     assert {name: customer.contents("data", snapshot=name) for name in snapshots} == snapshots
     assert stored_chunks(world) == sorted(held)
@@ -185,9 +185,9 @@ def test_deleting_a_volume_frees_what_no_other_holds(world, customer):
     world.finish(job_id)
     customer.volumes.delete("data")
     assert customer.volumes.create("data").files == 0
-    tidy_after(world, hours=1)
+    clean_up_after(world, hours=1)
     assert stored_chunks(world) == [b"both", b"half"]
-    tidy_after(world, days=1)
+    clean_up_after(world, days=1)
     assert stored_chunks(world) == [b"both"]
     with pytest.raises(InputError, match="no 'own'"):
         customer.volumes.remove("data", "own")

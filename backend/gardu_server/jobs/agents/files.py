@@ -13,7 +13,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.http.bodies import JsonRoute, limited
 from gardu_server.http.downloads import download
 from gardu_server.http.routing import CurrentPlatform
-from gardu_server.jobs import reports
+from gardu_server.jobs import reports, volumes
 from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.storage import blobs, code, outputs, stores
 from gardu_server.storage.volumes import access, chunks
@@ -78,7 +78,7 @@ async def upload_output(
     def keep(upload: blobs.Upload) -> None:
         with platform.read() as tx:
             outputs.check(tx, attempt.job_id, seat.node_rank, path, upload)
-        blobs.keep(platform.settings, attempt.org_id, upload)
+        blobs.store(platform.settings, attempt.org_id, upload)
         with platform.write() as tx:
             reports.require_seat(tx, node_id, attempt_id)
             outputs.add(
@@ -103,7 +103,7 @@ def list_attempts_files(
     attempt_id: str, which: str, platform: CurrentPlatform, node_id: NodeId
 ) -> Listing:
     with platform.write() as tx:
-        pinned = access.pin(tx, node_id, attempt_id, which)
+        pinned = access.pin(tx, volumes.locked_grant(tx, node_id, attempt_id), which)
     with platform.read() as tx:
         return access.listing(tx, pinned)
 
@@ -113,7 +113,7 @@ def change_attempts_files(
     attempt_id: str, which: str, body: ChangesIn, platform: CurrentPlatform, node_id: NodeId
 ) -> Changed:
     with platform.write() as tx:
-        return access.change(tx, node_id, attempt_id, which, body)
+        return access.change(tx, volumes.locked_grant(tx, node_id, attempt_id), which, body)
 
 
 @router.get("/volumes/{which}/chunks/{sha256}")
@@ -121,7 +121,8 @@ def download_attempts_chunk(
     attempt_id: str, which: str, sha256: Sha256, platform: CurrentPlatform, node_id: NodeId
 ) -> StreamingResponse:
     with platform.read() as tx:
-        blob = chunks.blob_of(tx, access.space_of(tx, node_id, attempt_id, which, False), sha256)
+        space = access.space_of(tx, volumes.grant(tx, node_id, attempt_id), which, to_write=False)
+        blob = chunks.blob_of(tx, space, sha256)
     return download(platform, blob)
 
 
@@ -134,11 +135,13 @@ async def upload_attempts_chunk(
     platform: CurrentPlatform,
     node_id: NodeId,
 ) -> None:
-    space = await platform.read_async(access.space_of, node_id, attempt_id, which, True)
+    space = await platform.read_async(
+        lambda tx: access.space_of(tx, volumes.grant(tx, node_id, attempt_id), which, to_write=True)
+    )
     await chunks.receive(platform, space, sha256, limited(request, CHUNK_BYTES), is_jobs=True)
 
 
 @router.put("/round", status_code=204)
 def note_round(attempt_id: str, body: Round, platform: CurrentPlatform, node_id: NodeId) -> None:
     with platform.write() as tx:
-        access.note_round(tx, node_id, attempt_id, body)
+        volumes.record_round(tx, node_id, attempt_id, body)

@@ -20,7 +20,7 @@ from gardu_server.http.bearer import BearerToken
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import erased_orgs
-from gardu_server.jobs import data as jobs_data
+from gardu_server.jobs import volumes as jobs_data
 from gardu_server.jobs.agents.link import Link
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)

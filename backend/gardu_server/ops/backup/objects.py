@@ -27,7 +27,7 @@ def save(settings: Settings, copy: Platform, folder: Path) -> set[str]:
                     _put(own, kept, blob.read(settings), sha256, blob.key)
                 names.add(sha256)
             except Unavailable:
-                if not chunks.write_off_unused(tx, sha256):
+                if not chunks.drop_if_unused(tx, sha256):
                     raise GarduError(
                         f"{blob.key} cannot be copied. Check the store and the free space; if it "
                         "was deleted since the backup began, run this again"

@@ -6,7 +6,7 @@ from datetime import datetime, time, timedelta
 from sqlalchemy import func, select
 
 from gardu import models as answers
-from gardu.money import format_idr
+from gardu.messages import Message
 from gardu_server.billing import movements, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.reconciliation import LedgerTotals
@@ -23,7 +23,7 @@ _COLLECT_AGAIN = timedelta(minutes=1)
 
 
 def lock(tx: Tx, org_id: str) -> Account:
-    """Not the organisation's lock, or a large change would hold up its jobs. This goes first."""
+    """Storage has its own lock, so a large change holds up no job. Take it before `lock_org`."""
     account = tx.get(Account, org_id, with_for_update=True)
     if account is None:
         now = _now(tx)
@@ -48,10 +48,12 @@ def require_funds(tx: Tx, org_id: str, stored_bytes: int) -> None:
     """Enough for what is owed and for one day."""
     used = usage(tx, org_id)
     needed_idr = used.owed_idr + stored_bytes * used.price_idr_per_gb_month // (30 * GB)
-    if (available_idr := wallets.available_for_new_idr(tx, org_id)) < needed_idr:
+    available_idr = wallets.available_for_new_idr(tx, org_id)
+    if available_idr < needed_idr:
         raise InsufficientFunds(
-            f"Storing this needs {format_idr(needed_idr)} for a day, with what is owed, and the "
-            f"wallet has {format_idr(available_idr)} available. Top it up."
+            Message(
+                "storage.insufficient_funds", needed_idr=needed_idr, available_idr=available_idr
+            )
         )
 
 
@@ -152,9 +154,10 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
             cost_idr += charge.cost_idr
         if divmod(exact, GB_MONTH) != (cost_idr, int(account.remainder)):
             yield f"{org_id}: storage was charged {cost_idr}, and comes to {exact // GB_MONTH}"
-        if (posted_idr := paid_idr.pop(org_id, 0)) + account.owed_idr != cost_idr:
-            owed_idr = account.owed_idr
+        posted_idr, owed_idr = paid_idr.pop(org_id, 0), account.owed_idr
+        if posted_idr + owed_idr != cost_idr:
             yield f"{org_id}: of {cost_idr} for storage, {posted_idr} is paid and {owed_idr} owed"
-        if (found_bytes := stored_bytes.get(org_id, 0)) != account.stored_bytes:
+        found_bytes = stored_bytes.get(org_id, 0)
+        if found_bytes != account.stored_bytes:
             yield f"{org_id}: is billed for {account.stored_bytes} bytes, and stores {found_bytes}"
     yield from (f"{org_id}: has paid for storage with no meter" for org_id in sorted(paid_idr))

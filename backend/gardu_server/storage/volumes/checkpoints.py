@@ -4,7 +4,7 @@ The nodes write to it in rounds. A snapshot marks the last round that all of the
 only that is ever read.
 """
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from sqlalchemy import select
 
@@ -14,7 +14,7 @@ from gardu_server.storage import stores
 from gardu_server.storage.volumes import files
 from gardu_server.storage.volumes.models import Snapshot, Space, Volume
 
-_WHOLE = "whole"
+_COMPLETE = "whole"  # The snapshot's name.
 
 
 def of_job(tx: Tx, job_id: str) -> Volume | None:
@@ -40,18 +40,32 @@ def create(tx: Tx, org_id: str, job_id: str, region: str) -> Volume:
     return volume
 
 
-def whole_version(tx: Tx, volume: Volume) -> int:
-    snapshot = tx.get(Snapshot, (volume.id, _WHOLE))
+def complete_version(tx: Tx, volume: Volume) -> int:
+    snapshot = tx.get(Snapshot, (volume.id, _COMPLETE))
     return snapshot.version if snapshot else 0
 
 
 def region_of(tx: Tx, job_id: str) -> str | None:
     """None if it has stored none, or they have expired."""
     volume = of_job(tx, job_id)
-    return volume.region if volume and whole_version(tx, volume) else None
+    return volume.region if volume and complete_version(tx, volume) else None
 
 
-def mark_whole(tx: Tx, job_id: str) -> None:
+def mark_complete(tx: Tx, job_id: str) -> None:
     if volume := of_job(tx, job_id):
-        files.take_snapshot(tx, volume, _WHOLE)
+        files.take_snapshot(tx, volume, _COMPLETE)
         files.release(tx, volume)
+
+
+def due_for_review(tx: Tx) -> dict[str, str]:
+    """The jobs whose checkpoints may have expired, each with its organisation."""
+    due = tx.scalars(select(Volume).where(Volume.review_at <= tx.now))
+    return {str(volume.job_id): volume.org_id for volume in due}
+
+
+def delete_if_expired(tx: Tx, job_id: str, last_needed_at: datetime) -> None:
+    volume = tx.scalars(select(Volume).filter_by(job_id=job_id)).one()
+    volume.review_at = last_needed_at + timedelta(seconds=tx.settings.checkpoints_kept_seconds)
+    if volume.review_at <= tx.now:
+        volume.review_at = None
+        files.clear(tx, volume)

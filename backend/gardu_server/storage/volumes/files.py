@@ -1,5 +1,6 @@
 """A volume's files through its versions. Whoever changes them holds `billing.lock`."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Annotated, Self
@@ -8,8 +9,10 @@ from pydantic import Field, model_validator
 from sqlalchemy import ColumnElement, Select, delete, func, or_, select, true, update
 
 from gardu import models as answers
+from gardu.errors import FieldError
 from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES, spans
-from gardu.spec.fields import Input, VolumePath, field_error
+from gardu.messages import Message
+from gardu.spec.fields import Input, VolumePath
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
 from gardu_server.core.platform import Tx
 from gardu_server.storage.volumes import chunks, limits
@@ -26,11 +29,12 @@ class FileIn(Input):
     is_executable: bool = False
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_path_and_chunks(self) -> Self:
         if not self.path:
-            raise field_error("path", "needs a file's name")
-        if len(self.chunks) != (count := -(-self.size_bytes // CHUNK_BYTES)):
-            raise field_error("chunks", f"a file of this size has {count}")
+            raise FieldError("path", Message("storage.needs_file_name"))
+        expected = math.ceil(self.size_bytes / CHUNK_BYTES)
+        if len(self.chunks) != expected:
+            raise FieldError("chunks", Message("storage.wrong_chunk_count", expected=expected))
         return self
 
 
@@ -57,29 +61,30 @@ def _at_or_below(path: str) -> ColumnElement[bool]:
 
 
 def change(tx: Tx, volume: Volume, changes: ChangesIn, is_jobs: bool) -> answers.Changed:
-    """All of it, or nothing but the list of the chunks that are missing."""
-    space, wanted = tx.get_one(Space, volume.space_id), {file.path: file for file in changes.put}
+    """Apply all the changes. If any chunk is yet to be uploaded, apply none and list those."""
+    space = tx.get_one(Space, volume.space_id)
+    wanted = {file.path: file for file in changes.put}
     sizes = _chunk_sizes(wanted.values())
     known = chunks.present(tx, space, sizes)
     if any(chunk.size_bytes != sizes[sha256] for sha256, chunk in known.items()):
-        raise Invalid("put", "has a size_bytes that its chunks do not add up to")
-    living = set(tx.scalars(at(volume).with_only_columns(File.path)))
+        raise Invalid("put", Message("storage.wrong_size"))
+    existing = set(tx.scalars(at(volume).with_only_columns(File.path)))
     gone = set(changes.remove)
-    removed = {p for p in living if p in gone or gone & _folders_of(p)} if gone else set()
-    _check_names(tx, (living - removed) | wanted.keys(), wanted.keys() - living)
+    removed = {p for p in existing if p in gone or gone & _folders_of(p)} if gone else set()
+    _check_names(tx, (existing - removed) | wanted.keys(), wanted.keys() - existing)
     old = [
         file
-        for part in chunks.in_parts(removed | (living & wanted.keys()))
+        for part in chunks.batches(removed | (existing & wanted.keys()))
         for file in tx.scalars(at(volume).where(File.path.in_(part)))
     ]
     same = {file.path for file in old if file.path in wanted and _same(file, wanted[file.path])}
     old = [file for file in old if file.path not in same]
     replaced = [file.path for file in old if file.path not in removed]
     if replaced and not changes.overwrite:
-        raise Conflict(f"{replaced[0][:200]!r} is there already.", code="file_exists")
+        raise Conflict(Message("storage.file_exists", path=replaced[0][:200]), code="file_exists")
     before_bytes = limits.used_bytes(tx, space)
     if missing := [sha256 for sha256 in sizes if sha256 not in known]:
-        # At the least, so that what cannot fit is refused before it is sent.
+        # A lower bound, so that what cannot fit is refused before it is sent.
         more_bytes = sum(sizes[sha256] for sha256 in missing) - sum(f.size_bytes for f in old)
         if more_bytes > 0:
             limits.require(tx, space, before_bytes + more_bytes, is_jobs)
@@ -95,7 +100,7 @@ def _chunk_sizes(files: Collection[FileIn]) -> dict[str, int]:
     for file in files:
         for sha256, _, size_bytes in spans(answers.VolumeFile.model_validate(file)):
             if sizes.setdefault(sha256, size_bytes) != size_bytes:
-                raise Invalid("put", "gives one chunk two sizes")
+                raise Invalid("put", Message("storage.chunk_has_two_sizes"))
     return sizes
 
 
@@ -105,17 +110,15 @@ def _same(file: File, other: File | FileIn) -> bool:
 
 def _folders_of(path: str) -> set[str]:
     """With the root, which is empty."""
-    return {"", *(path[:place] for place, letter in enumerate(path) if letter == "/")}
+    return {"", *(path[:end] for end, letter in enumerate(path) if letter == "/")}
 
 
 def _check_names(tx: Tx, paths: set[str], new: set[str]) -> None:
     if new and len(paths) > tx.settings.max_volume_files:
-        raise TooLarge(
-            f"A volume holds at most {tx.settings.max_volume_files} files. Pack the small ones."
-        )
+        raise TooLarge(Message("storage.too_many_files", limit=tx.settings.max_volume_files))
     parents = {path.rpartition("/")[0] for path in paths} if new else set()
-    for name in sorted(paths & parents.union(*map(_folders_of, parents))):
-        raise Conflict(f"{name[:200]!r} would be both a file and a folder. Remove one first.")
+    if clashes := paths & parents.union(*map(_folders_of, parents)):
+        raise Conflict(Message("storage.file_and_folder", path=min(clashes)[:200]))
 
 
 def _replace(tx: Tx, volume: Volume, old: Sequence[File], new: Sequence[File | FileIn]) -> None:
@@ -148,7 +151,7 @@ def release(tx: Tx, volume: Volume, uses: Counter[str] | None = None) -> None:
     free = File.volume_id == volume.id, File.died.is_not(None), File.expires_at.is_(None)
     for checksums in tx.scalars(select(File.chunks).where(*free, ~is_held.exists())):
         uses.subtract(checksums)
-    expires_at = tx.now + chunks.LINGER
+    expires_at = tx.now + chunks.DELETE_DELAY
     tx.change(update(File).where(*free, ~is_held.exists()).values(expires_at=expires_at))
     chunks.count_uses(tx, tx.get_one(Space, volume.space_id), uses)
 

@@ -1,6 +1,6 @@
 """How much may be stored."""
 
-from gardu.units import format_bytes
+from gardu.messages import Message
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import QuotaExceeded, TooLarge
 from gardu_server.core.platform import Tx
@@ -11,15 +11,14 @@ _OVERSHOOT_BYTES = 20 * 2**30
 
 
 def limit_bytes(tx: Tx, space: Space, is_jobs: bool) -> int | None:
-    """What a job has been paid to make is not thrown away for being a little over the quota."""
+    """A job may go a little over the quota, so that results that were paid for are not lost."""
     if not space.is_billed:
         return tx.settings.max_checkpoint_bytes
     quota_gb = quotas.limits_of(tx, space.org_id).max_storage_gb
     if quota_gb is None:
         return None
-    return round(quota_gb * billing.GB) + is_jobs * min(
-        _OVERSHOOT_BYTES, tx.settings.max_output_bytes
-    )
+    overshoot_bytes = min(_OVERSHOOT_BYTES, tx.settings.max_output_bytes) if is_jobs else 0
+    return round(quota_gb * billing.GB) + overshoot_bytes
 
 
 def used_bytes(tx: Tx, space: Space) -> int:
@@ -27,14 +26,13 @@ def used_bytes(tx: Tx, space: Space) -> int:
 
 
 def require(tx: Tx, space: Space, total_bytes: int, is_jobs: bool = False) -> None:
-    most_bytes = limit_bytes(tx, space, is_jobs)
-    if most_bytes is not None and total_bytes > most_bytes:
+    max_bytes = limit_bytes(tx, space, is_jobs)
+    if max_bytes is not None and total_bytes > max_bytes:
         if not space.is_billed:
-            raise TooLarge(f"The checkpoints pass the limit of {format_bytes(most_bytes)}.")
+            raise TooLarge(Message("storage.checkpoints_too_large", limit=max_bytes))
+        quota_gb = quotas.limits_of(tx, space.org_id).max_storage_gb
         raise QuotaExceeded(
-            f"That makes {total_bytes / billing.GB:.4g} GB stored, and the quota max_storage_gb is "
-            f"{quotas.limits_of(tx, space.org_id).max_storage_gb:g}. Delete files or snapshots, or "
-            "ask an admin for more."
+            Message("storage.over_quota", stored_gb=total_bytes / billing.GB, quota_gb=quota_gb)
         )
     if space.is_billed and not is_jobs:
         billing.require_funds(tx, space.org_id, total_bytes)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sqlalchemy import Select, func, select
 
+from gardu.messages import Message
 from gardu.spec.job import READ_ONLY, JobSpec
-from gardu.spec.recipes.base import Place
 from gardu_server.core.errors import Invalid, Refusal
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
@@ -15,7 +15,9 @@ from gardu_server.storage.volumes import files, limits
 from gardu_server.storage.volumes.models import Space, Volume
 
 
-class Absent(Refusal):
+class Missing(Refusal):
+    """A 404 with a sentence of its own."""
+
     STATUS, CODE = 404, "not_found"
 
 
@@ -25,21 +27,27 @@ class Needs(NamedTuple):
     region: str | None
 
 
-def living(org_id: str) -> Select[Volume]:
+def undeleted(org_id: str) -> Select[Volume]:
     return scoped(Volume, org_id).where(Volume.name.is_not(None))
 
 
 def named(tx: Tx, org_id: str, name: str) -> Volume:
     name = name.strip().lower()
-    if found := tx.scalar(living(org_id).filter_by(name=name)):
-        return found
-    names = filter(None, tx.scalars(living(org_id).with_only_columns(Volume.name)))
-    near = difflib.get_close_matches(name[:70], list(names), n=1)
-    hint = f"Did you mean '{near[0]}'?" if near else "Make it with 'gardu volume create'."
-    raise Absent(f"There is no volume '{name[:70]}'. {hint}")
+    volume = tx.scalar(undeleted(org_id).filter_by(name=name))
+    if volume is None:
+        raise Missing(Message("storage.no_volume", name=name[:70], hint=_hint(tx, org_id, name)))
+    return volume
+
+
+def _hint(tx: Tx, org_id: str, name: str) -> Message:
+    names = [str(volume.name) for volume in tx.scalars(undeleted(org_id))]
+    if similar := difflib.get_close_matches(name[:70], names, n=1):
+        return Message("storage.did_you_mean", name=similar[0])
+    return Message("storage.how_to_create")
 
 
 def needs_of(tx: Tx, org_id: str, spec: JobSpec) -> Needs:
+    # For each volume's name: the field that names it, and its entry in the spec's form.
     entries = {entry.removesuffix(READ_ONLY): ("volumes", entry) for entry in spec.volumes}
     places = spec.recipe.places() if spec.recipe else {}
     for option, place in places.items():
@@ -47,24 +55,29 @@ def needs_of(tx: Tx, org_id: str, spec: JobSpec) -> Needs:
             entries.setdefault(place.volume, (f"recipe.{option}", place.volume + READ_ONLY))
     found, region = {}, spec.region
     for name, (field, _) in entries.items():
-        try:
-            found[name] = volume = named(tx, org_id, name)
-        except Absent as error:
-            raise Invalid(field, f"t{error.detail[1:]}") from None
-        if (region := region or volume.region) != volume.region:
-            message = f"{name} is in {volume.region} and never leaves it; the job is in {region}"
-            raise Invalid(field, message, code="wrong_region")
+        volume = tx.scalar(undeleted(org_id).filter_by(name=name))
+        if volume is None:
+            raise Invalid(
+                field, Message("storage.unknown_volume", name=name, hint=_hint(tx, org_id, name))
+            )
+        region = region or volume.region
+        if region != volume.region:
+            problem = Message(
+                "storage.wrong_region", name=name, region=volume.region, job_region=region
+            )
+            raise Invalid(field, problem, code="wrong_region")
+        found[name] = volume
     for option, place in places.items():
         # With `after`, an earlier job may yet write it.
-        if place.volume and not spec.after and not _holds(tx, found[place.volume], place):
-            message = f"there is no '{place.path}' in the volume {place.volume}"
-            raise Invalid(f"recipe.{option}", message)
+        if place.volume and not spec.after and not _has_path(tx, found[place.volume], place.path):
+            problem = Message("storage.unknown_path", path=place.path, volume=place.volume)
+            raise Invalid(f"recipe.{option}", problem)
     listed = [entry for _, entry in entries.values()]
     return Needs(listed, [volume.id for volume in found.values()], region)
 
 
-def _holds(tx: Tx, volume: Volume, place: Place) -> bool:
-    return bool(tx.scalar(select(files.at(volume, path=place.path).exists())))
+def _has_path(tx: Tx, volume: Volume, path: str) -> bool:
+    return bool(tx.scalar(select(files.at(volume, path=path).exists())))
 
 
 def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
@@ -72,7 +85,7 @@ def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
     for entry, volume_id in zip(spec.volumes, volume_ids, strict=True):
         volume = tx.get_one(Volume, volume_id, populate_existing=True)
         if volume.name is None:
-            raise Invalid("volumes", f"{entry} has just been deleted")
+            raise Invalid("volumes", Message("storage.volume_just_deleted", name=entry))
         if not entry.endswith(READ_ONLY):
             space = tx.get_one(Space, volume.space_id)
             limits.require(tx, space, limits.used_bytes(tx, space))

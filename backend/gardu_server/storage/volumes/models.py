@@ -40,7 +40,7 @@ class Charge(Table):
 
 
 class Space(Table):
-    """Chunks that are shared: by an organisation's volumes in a region, or a job's checkpoints."""
+    """The scope of deduplication: an organisation's volumes in a region, or a job's checkpoints."""
 
     __tablename__ = "spaces"
 

@@ -7,8 +7,9 @@ from fastapi.responses import StreamingResponse
 
 from gardu import models as answers
 from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES
+from gardu.messages import Message
 from gardu.models import Page
-from gardu.spec.fields import Input, Name, Slug, VolumeName, VolumePath
+from gardu.spec.fields import Input, Name, Slug, VolumePath
 from gardu_server.core.errors import Invalid
 from gardu_server.http.bodies import limited
 from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download, send
@@ -23,26 +24,8 @@ router = customer_router("volumes")
 _AsOf = Annotated[Name | None, Query(description="As it was in this snapshot.")]
 
 
-class VolumeIn(Input):
-    name: VolumeName
-    region: Slug | None = None
-
-
 class SnapshotIn(Input):
     name: Slug | None = None
-
-
-@router.post("/volumes", status_code=201)
-def create_volume(
-    body: VolumeIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.Volume:
-    """`region` may be left out where the fleet has one."""
-    return idempotency.run(
-        answers.Volume,
-        body,
-        lambda tx: service.create(tx, caller, body.name, body.region),
-        Permission.RUN_JOBS,
-    )
 
 
 @router.get("/volumes")
@@ -57,13 +40,6 @@ def list_volumes(
 def get_volume(volume: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.Volume:
     with platform.read() as tx:
         return answers.Volume.model_validate(service.find(tx, caller, volume))
-
-
-@router.delete("/volumes/{volume}")
-def delete_volume(volume: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.Volume:
-    """With its files and snapshots. Refused while an unfinished job names it."""
-    with platform.write() as tx:
-        return service.delete(tx, caller, volume)
 
 
 @router.get("/volumes/{volume}/files")
@@ -119,24 +95,24 @@ async def upload_file(
 ) -> answers.VolumeFile:
     """A whole file in one request. Unlike one sent in chunks, it cannot be resumed."""
     if not path:
-        raise Invalid("path", "needs a file's name")
+        raise Invalid("path", Message("storage.needs_file_name"))
     space = await platform.read_async(service.space_of, caller, volume, Permission.RUN_JOBS)
     checksums, size_bytes = [], 0
 
-    def keep(data: bytes) -> str:
+    def store_chunk(data: bytes) -> str:
         with blobs.drafting(platform.settings, space.store) as upload:
             upload.write(data)
-            chunks.keep(platform, space, upload, is_jobs=False)
+            chunks.store(platform, space, upload, is_jobs=False)
             return upload.sha256
 
     async for data in _in_chunks(limited(request, MAX_FILE_BYTES)):
-        checksums.append(await to_thread.run_sync(keep, data))
+        checksums.append(await to_thread.run_sync(store_chunk, data))
         size_bytes += len(data)
     file = FileIn(path=path, size_bytes=size_bytes, chunks=checksums)
     changes = ChangesIn(put=[file], overwrite=overwrite)
     changed = await to_thread.run_sync(change_files, volume, changes, platform, caller)
     if changed.missing:
-        raise Invalid("body", "took so long that its start has expired; send it in chunks")
+        raise Invalid("body", Message("storage.upload_too_slow"))
     return answers.VolumeFile(**dict(file), updated_at=platform.clock())
 
 

@@ -1,21 +1,24 @@
-"""What a customer does with volumes."""
+"""What a customer does with volumes, and the deletion of what has expired."""
+
+from datetime import timedelta
 
 from sqlalchemy import Select, func, select
+from sqlalchemy import delete as delete_rows
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
-from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
-from gardu_server.jobs import data as jobs_data
 from gardu_server.storage import stores
-from gardu_server.storage.volumes import billing, files, lookup
-from gardu_server.storage.volumes.models import File, Snapshot, Space, Volume
+from gardu_server.storage.volumes import billing, chunks, files, lookup
+from gardu_server.storage.volumes.models import File, Pin, Snapshot, Space, Volume
 
-_MOST_VOLUMES = _MOST_SNAPSHOTS = 1000
+_MAX_VOLUMES = _MAX_SNAPSHOTS = 1000
+_PIN_LIFETIME = timedelta(days=7)
 
 
 def find(tx: Tx, caller: Caller, name: str) -> Volume:
@@ -31,19 +34,22 @@ def space_of(tx: Tx, caller: Caller, name: str, needs: Permission) -> Space:
     return tx.get_one(Space, lookup.named(tx, caller.require(needs), name).space_id)
 
 
-def create(tx: Tx, caller: Caller, name: str, region: str | None) -> Volume:
+def create(
+    tx: Tx, caller: Caller, name: str, region: str | None, fleet_regions: list[str]
+) -> answers.Volume:
     org_id = caller.require(Permission.RUN_JOBS)
     billing.lock(tx, org_id)
-    taken = tx.scalars(lookup.living(org_id).with_only_columns(Volume.name)).all()
+    taken = tx.scalars(lookup.undeleted(org_id).with_only_columns(Volume.name)).all()
     if name in taken:
-        raise Conflict(f"There is a volume '{name}' already. Choose another name.")
-    if len(taken) >= _MOST_VOLUMES:
-        raise TooLarge(f"An organisation has at most {_MOST_VOLUMES} volumes. Delete some.")
-    region = _region(tx, region)
-    place = {"region": region, "store": stores.name_for(tx.settings, region), "is_billed": True}
-    space = tx.scalar(scoped(Space, org_id).filter_by(**place))
+        raise Conflict(Message("storage.volume_exists", name=name))
+    if len(taken) >= _MAX_VOLUMES:
+        raise TooLarge(Message("storage.too_many_volumes", limit=_MAX_VOLUMES))
+    region = _choose_region(tx, region, fleet_regions or [tx.settings.region])
+    which = {"region": region, "store": stores.name_for(tx.settings, region), "is_billed": True}
+    space = tx.scalar(scoped(Space, org_id).filter_by(**which))
     if space is None:
-        tx.add(space := Space(id=new_id("spc"), org_id=org_id, **place))
+        space = Space(id=new_id("spc"), org_id=org_id, **which)
+        tx.add(space)
         tx.flush()
     volume = Volume(
         id=new_id("vol"),
@@ -55,37 +61,33 @@ def create(tx: Tx, caller: Caller, name: str, region: str | None) -> Volume:
     )
     tx.add(volume)
     tx.flush()
-    return volume
+    return answers.Volume.model_validate(volume)
 
 
-def _region(tx: Tx, region: str | None) -> str:
+def _choose_region(tx: Tx, region: str | None, fleet_regions: list[str]) -> str:
+    if region is None and len(fleet_regions) > 1:
+        raise Invalid("region", Message("storage.region_required", regions=fleet_regions))
+    region = region or fleet_regions[0]
     with_store = sorted({tx.settings.region, *tx.settings.region_stores})
-    with_nodes = inventory.regions(tx) or [tx.settings.region]
-    if region is None and len(with_nodes) > 1:
-        raise Invalid("region", f"is required, since the fleet is in {', '.join(with_nodes)}")
-    if (region := region or with_nodes[0]) not in with_store:
+    if region not in with_store:
         raise Invalid(
-            "region",
-            f"{region} has no store, and a volume never leaves its region. Choose from "
-            f"{', '.join(with_store)}, or ask an admin to set GARDU_REGION_STORES",
+            "region", Message("storage.region_has_no_store", region=region, regions=with_store)
         )
     return region
 
 
 def list_volumes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Volume]:
-    return paginate(tx, lookup.living(caller.require(Permission.SEE_JOBS)), Volume.id, paging)
+    return paginate(tx, lookup.undeleted(caller.require(Permission.SEE_JOBS)), Volume.id, paging)
 
 
-def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
-    volume = locked(tx, caller, name)
-    was = answers.Volume.model_validate(volume)
-    _require_unused(tx, volume)
+def delete(tx: Tx, caller: Caller, volume: Volume) -> answers.Volume:
+    """The caller has `locked` it, and sees to it that no job uses it."""
+    deleted = answers.Volume.model_validate(volume)
     files.clear(tx, volume)
     lock_org(tx, volume.org_id)  # Only now, since the clearing may be slow.
-    _require_unused(tx, volume)
+    audit.record(tx, caller.actor, "volume.deleted", volume.org_id, volume.id, name=volume.name)
     volume.name = None
-    audit.record(tx, caller.actor, "volume.deleted", volume.org_id, volume.id, name=name)
-    return was
+    return deleted
 
 
 def clear_all(tx: Tx, org_id: str) -> None:
@@ -94,9 +96,12 @@ def clear_all(tx: Tx, org_id: str) -> None:
         files.clear(tx, volume)
 
 
-def _require_unused(tx: Tx, volume: Volume) -> None:
-    if job_id := jobs_data.user_of(tx, volume.org_id, volume.id):
-        raise Conflict(f"The job {job_id} uses this volume. Wait for it to end, or cancel it.")
+def delete_expired(platform: Platform) -> bool:
+    """Return whether more is waiting."""
+    with platform.write() as tx:
+        tx.change(delete_rows(File).where(File.expires_at <= tx.now))
+        tx.change(delete_rows(Pin).where(Pin.at <= tx.now - _PIN_LIFETIME))
+    return chunks.delete_expired(platform)
 
 
 def list_files(
@@ -110,23 +115,24 @@ def file_at(tx: Tx, volume: Volume, path: str, snapshot: str | None) -> File:
     version = None if snapshot is None else _snapshot(tx, volume, snapshot).version
     if file := tx.scalar(files.at(volume, version).filter_by(path=path)):
         return file
-    raise lookup.Absent(f"There is no file '{path}' in the volume {volume.name}.")
+    raise lookup.Missing(Message("storage.no_file", path=path, volume=volume.name))
 
 
 def take_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str | None) -> Snapshot:
     volume = locked(tx, caller, name)
     if snapshot and tx.get(Snapshot, (volume.id, snapshot)):
-        raise Conflict(f"There is a snapshot '{snapshot}' already. Choose another name.")
-    if (tx.scalar(_snapshots(volume).with_only_columns(func.count())) or 0) >= _MOST_SNAPSHOTS:
-        raise TooLarge(f"A volume has at most {_MOST_SNAPSHOTS} snapshots. Delete some.")
-    return files.take_snapshot(tx, volume, snapshot or _by_time(tx, volume))
+        raise Conflict(Message("storage.snapshot_exists", name=snapshot))
+    if (tx.scalar(_snapshots(volume).with_only_columns(func.count())) or 0) >= _MAX_SNAPSHOTS:
+        raise TooLarge(Message("storage.too_many_snapshots", limit=_MAX_SNAPSHOTS))
+    return files.take_snapshot(tx, volume, snapshot or _timestamp_name(tx, volume))
 
 
-def _by_time(tx: Tx, volume: Volume, prefix: str = "") -> str:
+def _timestamp_name(tx: Tx, volume: Volume, prefix: str = "") -> str:
     name = first = f"{prefix}{tx.now.astimezone(tx.settings.time_zone):%Y%m%d-%H%M%S}"
     number = 1
     while tx.get(Snapshot, (volume.id, name)):
-        name = f"{first}-{(number := number + 1)}"
+        number += 1
+        name = f"{first}-{number}"
     return name
 
 
@@ -136,7 +142,8 @@ def list_snapshots(tx: Tx, volume: Volume, paging: PageRequest) -> Rows[Snapshot
 
 def delete_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str) -> Snapshot:
     volume = locked(tx, caller, name)
-    tx.delete(found := _snapshot(tx, volume, snapshot))
+    found = _snapshot(tx, volume, snapshot)
+    tx.delete(found)
     files.release(tx, volume)
     audit.record(tx, caller.actor, "snapshot.deleted", volume.org_id, volume.id, name=found.name)
     return found
@@ -146,7 +153,9 @@ def restore(tx: Tx, caller: Caller, name: str, snapshot: str) -> answers.Restore
     volume = locked(tx, caller, name)
     version, saved_as = _snapshot(tx, volume, snapshot).version, None
     if files.would_be_lost(tx, volume, version):
-        saved_as = files.take_snapshot(tx, volume, _by_time(tx, volume, "before-restore-")).name
+        saved_as = files.take_snapshot(
+            tx, volume, _timestamp_name(tx, volume, "before-restore-")
+        ).name
     files.roll_back(tx, volume, version)
     return answers.Restored(volume=answers.Volume.model_validate(volume), saved_as=saved_as)
 
@@ -158,4 +167,4 @@ def _snapshots(volume: Volume) -> Select[Snapshot]:
 def _snapshot(tx: Tx, volume: Volume, name: str) -> Snapshot:
     if found := tx.get(Snapshot, (volume.id, name.strip().lower())):
         return found
-    raise lookup.Absent(f"The volume {volume.name} has no snapshot '{name[:70]}'.")
+    raise lookup.Missing(Message("storage.no_snapshot", volume=volume.name, name=name[:70]))

@@ -1,0 +1,100 @@
+"""Where volumes and checkpoints depend on jobs: access, upload rounds, deletion and expiry."""
+
+from collections.abc import Collection
+from datetime import datetime
+
+from sqlalchemy import select
+
+from gardu import models as answers
+from gardu.messages import Message
+from gardu.protocol.agent import Round
+from gardu_server.core.errors import Conflict
+from gardu_server.core.loop import suppress_and_log
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet import inventory
+from gardu_server.identity.permissions import Caller, lock_org
+from gardu_server.jobs import attempts, reports
+from gardu_server.jobs.models import Job
+from gardu_server.storage.volumes import billing, checkpoints
+from gardu_server.storage.volumes import service as storage
+from gardu_server.storage.volumes.access import Grant
+
+
+def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
+    attempt, seat = reports.require_seat(tx, node_id, attempt_id)
+    job, region = attempt.job, inventory.region_of(tx, seat.node_id)
+    return Grant(
+        attempt_id,
+        job.org_id,
+        job.id,
+        region,
+        job.volumes,
+        attempt.stores_checkpoints,
+        job.spec["resume_from"],
+    )
+
+
+def locked_grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
+    """With the lock of the organisation's storage, which any change needs."""
+    billing.lock(tx, grant(tx, node_id, attempt_id).org_id)
+    tx.expire_all()
+    return grant(tx, node_id, attempt_id)  # The attempt may have ended during the wait.
+
+
+def record_round(tx: Tx, node_id: str, attempt_id: str, round_: Round) -> None:
+    """A round's checkpoint counts only once every node has saved its part."""
+    lock_org(tx, locked_grant(tx, node_id, attempt_id).org_id)
+    tx.expire_all()
+    attempt, seat = reports.require_seat(tx, node_id, attempt_id)
+    if seat.node_rank == 0 and round_.number > attempt.begun_round:
+        attempt.begun_round, attempt.round_snapshot_ms = round_.number, round_.snapshot_ms
+    if round_.is_saved:
+        seat.saved_round = max(seat.saved_round, round_.number)
+    attempts.wake_agents(tx, attempt)
+    if not attempt.settled_round < attempt.begun_round <= min(s.saved_round for s in attempt.seats):
+        return
+    attempt.settled_round, first = attempt.begun_round, attempt.seats[0]
+    if attempt.round_snapshot_ms is not None:
+        first.snapshot_ms = max(attempt.round_snapshot_ms, first.snapshot_ms or 0)
+    checkpoints.mark_complete(tx, attempt.job_id)
+
+
+def org_ids_of(tx: Tx, job_ids: Collection[str]) -> dict[str, str]:
+    return dict(tx.execute(select(Job.id, Job.org_id).where(Job.id.in_(job_ids))).all())
+
+
+def create(tx: Tx, caller: Caller, name: str, region: str | None) -> answers.Volume:
+    return storage.create(tx, caller, name, region, fleet_regions=inventory.regions(tx))
+
+
+def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
+    volume = storage.locked(tx, caller, name)
+    _require_unused(tx, volume.org_id, volume.id)
+    deleted = storage.delete(tx, caller, volume)
+    _require_unused(tx, volume.org_id, volume.id)  # Again, now that submissions are locked out.
+    return deleted
+
+
+def _require_unused(tx: Tx, org_id: str, volume_id: str) -> None:
+    unfinished = select(Job.id).filter_by(org_id=org_id, finished_at=None)
+    job_id = tx.scalar(
+        unfinished.where(Job.volume_ids.contains(volume_id, autoescape=True)).limit(1)
+    )
+    if job_id:
+        raise Conflict(Message("storage.volume_in_use", job_id=job_id))
+
+
+def expire_checkpoints(platform: Platform) -> None:
+    with platform.read() as tx:
+        due = checkpoints.due_for_review(tx)
+    for job_id, org_id in due.items():
+        with suppress_and_log("expiring checkpoints", job_id=job_id), platform.write() as tx:
+            billing.lock(tx, org_id)
+            checkpoints.delete_if_expired(tx, job_id, _last_needed_at(tx, org_id, job_id))
+
+
+def _last_needed_at(tx: Tx, org_id: str, job_id: str) -> datetime:
+    """The last moment at which a job's checkpoints were of use, to it or to one that resumes it."""
+    specs = tx.scalars(select(Job.spec).filter_by(org_id=org_id, finished_at=None))
+    is_wanted = any(spec["resume_from"] == job_id for spec in specs)
+    return tx.now if is_wanted else tx.get_one(Job, job_id).finished_at or tx.now
