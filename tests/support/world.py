@@ -43,8 +43,8 @@ from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.metering import meter_due
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule
+from gardu_server.jobs.volumes import record_round
 from gardu_server.ops import reconciliation
-from gardu_server.storage.volumes import access
 from gardu_worker.tasks import TASKS
 from tests.support.processes import NO_CERTIFICATES
 
@@ -354,7 +354,7 @@ class Node:
             round_ = Round(number=job.begun_round + 1, is_saved=True, snapshot_ms=snapshot_ms)
             gang = [node for node in self.world.nodes if node.process_of(job_id)]
             for node in sorted(gang, key=lambda n: n.process_of(job_id).assignment.node_rank):
-                self.world.write(access.note_round, node.id, job.attempt_id, round_)
+                self.world.write(record_round, node.id, job.attempt_id, round_)
 
     def step(self, job_id):
         report = self.process_of(job_id).report

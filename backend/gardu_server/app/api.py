@@ -24,7 +24,6 @@ from gardu_server.finance.invoicing import routes as invoicing
 from gardu_server.finance.payments import routes as payments
 from gardu_server.finance.reports import routes as reports
 from gardu_server.fleet import routes as fleet
-from gardu_server.fleet.telemetry import routes as telemetry
 from gardu_server.http import openapi, problems, rate_limit, tracing
 from gardu_server.http.address_limit import AddressLimit
 from gardu_server.http.rate_limit import RateLimit
@@ -32,6 +31,7 @@ from gardu_server.identity import routes as accounts
 from gardu_server.identity.audit import routes as audit
 from gardu_server.identity.login import routes as people
 from gardu_server.identity.secrets import routes as secrets
+from gardu_server.jobs import data_routes
 from gardu_server.jobs import routes as jobs
 from gardu_server.jobs.agents import fetches
 from gardu_server.jobs.agents import files as agent_files
@@ -85,7 +85,7 @@ def _routes() -> list[BaseRoute]:
         serving,
         storage,
         volumes,
-        telemetry,
+        data_routes,
         secrets,
         reservations,
         billing,
@@ -117,7 +117,6 @@ def _routes() -> list[BaseRoute]:
         quotas,
         people,
         fleet,
-        telemetry,
         jobs,
         serving,
         reservations,
@@ -125,6 +124,7 @@ def _routes() -> list[BaseRoute]:
         audit,
     ):
         router.include_router(feature.admin)
+    router.include_router(data_routes.volumes_router)
     router.include_router(payments.public)
     router.include_router(fetches.of_agents)
     return router.routes

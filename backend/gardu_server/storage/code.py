@@ -14,7 +14,7 @@ from sqlalchemy import select
 from gardu import models as answers
 from gardu.errors import InputError
 from gardu.files import archive, archive_formats, code_listing
-from gardu.messages import Message
+from gardu.messages import Message, message_of
 from gardu.spec.fields import Input, Text, first_problem
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
@@ -105,7 +105,7 @@ def _validate_and_save(
                 Message("storage.file_exists", path=error.name[:200]), code="file_exists"
             ) from None
         except InputError as error:
-            raise Invalid("code", str(error).encode(errors="replace").decode()) from None
+            raise Invalid("code", message_of(error)) from None
         return _save(platform, org_id, received)
 
 

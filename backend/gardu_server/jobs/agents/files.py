@@ -1,5 +1,7 @@
 """The routes by which a node fetches and delivers an attempt's files."""
 
+from functools import partial
+
 from anyio import to_thread
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
@@ -135,9 +137,8 @@ async def upload_attempts_chunk(
     platform: CurrentPlatform,
     node_id: NodeId,
 ) -> None:
-    space = await platform.read_async(
-        lambda tx: access.space_of(tx, volumes.grant(tx, node_id, attempt_id), which, to_write=True)
-    )
+    grant = await platform.read_async(volumes.grant, node_id, attempt_id)
+    space = await platform.read_async(partial(access.space_of, to_write=True), grant, which)
     await chunks.receive(platform, space, sha256, limited(request, CHUNK_BYTES), is_jobs=True)
 
 
