@@ -33,8 +33,8 @@ class ServerUnreachable(GarduError):
 class ApiError(GarduError):
     """The server refused a request. `code` is stable and `detail` says what to do."""
 
-    def __init__(self, status: int, code: str, detail: str) -> None:
+    def __init__(self, status: int, code: str, detail: str | Message) -> None:
         super().__init__(detail)
         self.status = status
         self.code = code
-        self.detail = detail
+        self.detail = str(detail)

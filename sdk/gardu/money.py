@@ -5,6 +5,7 @@ import unicodedata
 from decimal import Decimal
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 # Below 2**53, so every amount is exact in any JSON reader.
 MAX_IDR = 10**15
@@ -47,20 +48,17 @@ def parse_idr(text: str) -> int:
     tidy = " ".join(unicodedata.normalize("NFKC", text).lower().split())
     shown = repr(text[:40])
     if "-" in tidy[:5] and not tidy.endswith("-"):
-        raise InputError(f"{shown} is negative; write an amount of Rp0 or more")
+        raise InputError(Message("spec.amount_negative", text=shown))
     match = _AMOUNT.fullmatch(tidy) if len(tidy) <= 40 else None
     if match and match["unit"] == "m":
-        raise InputError(
-            f"{shown} is ambiguous: M is miliar in Indonesian and million in English; "
-            f"write '{match['number']} miliar' or '{match['number']} juta'"
-        )
+        raise InputError(Message("spec.amount_m", text=shown, number=match["number"]))
     if not match or match["unit"] not in _UNITS:
-        raise InputError(f"{shown} is not an amount; write it like Rp1.500.000, 1500000 or 1,5jt")
+        raise InputError(Message("spec.not_an_amount", text=shown))
     amount = _read_number(match["number"], shown) * _UNITS[match["unit"]]
     if amount != amount.to_integral_value():
-        raise InputError(f"{shown} has a fraction of a rupiah; write whole rupiah only")
+        raise InputError(Message("spec.amount_fraction", text=shown))
     if amount > MAX_IDR:
-        raise InputError(f"{shown} is more than the largest amount, {format_idr(MAX_IDR)}")
+        raise InputError(Message("spec.amount_too_large", text=shown, most_idr=MAX_IDR))
     return int(amount)
 
 
@@ -71,5 +69,5 @@ def _read_number(number: str, shown: str) -> Decimal:
             return Decimal(f"{whole}.{parts['fraction'] or 0}")
     if re.fullmatch(r"[0-9]{1,3},[0-9]{3}", number):
         meant = number.replace(",", ".")
-        raise InputError(f"{shown} is ambiguous: a comma marks decimals; did you mean {meant}?")
-    raise InputError(f"{shown} is not grouped in thousands; write it like Rp1.500.000")
+        raise InputError(Message("spec.amount_comma", text=shown, meant=meant))
+    raise InputError(Message("spec.amount_grouping", text=shown))

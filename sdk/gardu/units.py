@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 _SECONDS_PER_UNIT = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds", "detik"), 1),
@@ -22,10 +23,10 @@ def parse_seconds(text: str) -> int:
         tidy += "s"
     parts = _PART.findall(tidy)
     if not parts or _PART.sub("", tidy) or any(unit not in _SECONDS_PER_UNIT for _, unit in parts):
-        raise InputError(f"{text[:40]!r} is not a duration; write seconds, or 90s, 15m, 2h or 3d")
+        raise InputError(Message("spec.not_a_duration", text=text[:40]))
     seconds = sum(Decimal(n.replace(",", ".")) * _SECONDS_PER_UNIT[unit] for n, unit in parts)
     if seconds != int(seconds):
-        raise InputError(f"{text!r} has a fraction of a second; write whole seconds")
+        raise InputError(Message("spec.duration_fraction", text=text))
     return int(seconds)
 
 

@@ -185,12 +185,12 @@ def _as_typed(asked: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _explained(place: object) -> Iterator[None]:
-    from gardu.planner.errors import first_of
+    from gardu.spec.fields import first_problem
 
     try:
         yield
     except (ValidationError, InputError) as error:
-        problem = first_of(error) if isinstance(error, ValidationError) else error
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
         raise InputError(f"{place}: {problem}" if place else str(problem)) from None
 
 

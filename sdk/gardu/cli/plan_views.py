@@ -42,8 +42,8 @@ def write_spec(plan: Plan, file: Path) -> None:
     from pydantic import ValidationError
     from ruamel.yaml import YAML
 
-    from gardu.planner.errors import first_of
     from gardu.spec.endpoint import EndpointSpec
+    from gardu.spec.fields import first_problem
     from gardu.spec.job import JobSpec
 
     best = plan.options[0]
@@ -52,7 +52,7 @@ def write_spec(plan: Plan, file: Path) -> None:
     try:
         (EndpointSpec if best.serving else JobSpec).model_validate(best.spec)
     except ValidationError as error:  # A plan may have more nodes or replicas than a spec.
-        raise InputError(f"{file} was not written: {first_of(error)}") from None
+        raise InputError(f"{file} was not written: {first_problem(error)}") from None
     if file.is_file() and file.stat().st_size and _MARK.encode() not in file.read_bytes()[:200]:
         raise InputError(f"{file} exists and is not from gardu plan; remove it, or name another")
     text = io.StringIO()
@@ -154,7 +154,7 @@ def _bottleneck(option: PlanOption) -> str:
 def _facts(option: PlanOption) -> list[tuple[str, str]]:
     from gardu.planner import wording
 
-    place = wording.set_up(option) + f" on {option.nodes:,} nodes" * (option.nodes > 1)
+    place = str(wording.set_up(option)) + f" on {option.nodes:,} nodes" * (option.nodes > 1)
     place += f" in {option.region}" * bool(option.region)
     if option.price_idr_per_gpu_hour is not None:
         place += f", {format_idr(option.price_idr_per_gpu_hour * option.gpus)} an hour"

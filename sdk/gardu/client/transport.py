@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from gardu.client import saved_login
 from gardu.errors import ApiError, InputError, ServerUnreachable
+from gardu.urls import checked_url
 
 _RETRY_PAUSES_SECONDS = (0.2, 0.6, 2.0)
 _PATIENCE_SECONDS = 60
@@ -148,17 +149,6 @@ def _pause(seconds: float) -> None:
 def _retry_after_seconds(response: httpx.Response) -> float:
     told = response.headers.get("Retry-After", "")
     return max(int(told), 0.1) if re.fullmatch("[0-9]{1,6}", told) else math.inf
-
-
-def checked_url(url: str) -> str:
-    url = url.strip().rstrip("/")
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        parsed = httpx.URL()
-    if parsed.scheme not in ("http", "https") or not parsed.host:
-        raise InputError(f"{url!r} is not a URL; write it like https://gardu.example.com")
-    return url
 
 
 def _refusal(response: httpx.Response) -> Exception:

@@ -9,11 +9,11 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Protocol, cast
+from typing import IO, Protocol, Self, cast
 
 from gardu.errors import InputError
 from gardu.files.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
-from gardu.units import format_bytes
+from gardu.messages import Message, message_of
 
 MAX_FILES = 100_000
 _MOST_NAMED = 12
@@ -35,9 +35,9 @@ def safe_relative_path(name: str) -> str:
     """Normalise a path that someone else chose, or refuse it if it could leave its folder."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts or "\0" in name:
-        raise InputError(f"{name[:200]!r} points outside its folder")
+        raise InputError(Message("files.outside_folder", name=name[:200]))
     if len(os.fsencode(name)) > 1024 or any(len(os.fsencode(part)) > 255 for part in parts):
-        raise InputError(f"{name[:200]!r} is too long for a file name")
+        raise InputError(Message("files.name_too_long", name=name[:200]))
     return "/".join(parts)
 
 
@@ -83,10 +83,7 @@ def check(path: Path, max_unpacked_bytes: int) -> None:
                 pointers.append(name)
     if pointers:
         names = ", ".join(map(repr, pointers[:_MOST_NAMED]))
-        raise InputError(
-            f"holds Git LFS pointers in place of files ({len(pointers)} in all): {names}; "
-            "run 'git lfs pull', or leave them out, as .garduignore does for a folder"
-        )
+        raise InputError(Message("files.lfs_pointers", count=len(pointers), names=names))
 
 
 def entries(
@@ -121,36 +118,55 @@ def _plain_mode(mode: int) -> int:
 def _link_target(folder: Path, link: Path) -> str:
     target = Path(os.path.realpath(link))
     if not target.is_relative_to(folder):
-        raise InputError(
-            f"code: {link} is a link to outside the folder; copy it in, put it in a volume, "
-            "or list it in .garduignore"
-        )
+        raise InputError(Message("files.link_outside_code", link=link))
     return Path(os.path.relpath(target, link.parent)).as_posix()
 
 
 class _BoundedHeader(tarfile.TarInfo):
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        # tarfile reads an extended header whole into memory, whatever size it claims.
-        if self.size < 0 or (self.size > _MAX_HEADER_BYTES and not self.isreg()):
-            raise InputError("the archive has an oversized header")
-        return super()._proc_member(archive)  # type: ignore[misc]
+    """tarfile reads an extended header whole into memory, whatever size it claims."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        stream = cast(_ArchiveStream, archive.fileobj)
+        with stream.reading_header():
+            entry = super().fromtarfile(archive)
+        if entry.size < 0 or (entry.size > _MAX_HEADER_BYTES and not entry.isreg()):
+            raise InputError(Message("files.oversized_header"))
+        return entry
+
+
+class _ArchiveStream(gzip.GzipFile):
+    _is_in_header = False
+
+    @contextmanager
+    def reading_header(self) -> Iterator[None]:
+        was_in_header, self._is_in_header = self._is_in_header, True  # Headers nest.
+        try:
+            yield
+        finally:
+            self._is_in_header = was_in_header
+
+    def read(self, size: int = -1) -> bytes:
+        if self._is_in_header and not 0 <= size <= _MAX_HEADER_BYTES:
+            raise InputError(Message("files.oversized_header"))
+        return super().read(size)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tarfile.TarFile]:
     try:
         with (
-            gzip.open(path) as stream,
+            _ArchiveStream(path) as stream,
             tarfile.open(fileobj=stream, mode="r:", tarinfo=_BoundedHeader) as archive,
         ):
             yield archive
             # tarfile takes a damaged header for the end, and gzip checks its sum only at its own.
             if stream.read(_MAX_PADDING_BYTES).strip(b"\0") or stream.read(1):
-                raise tarfile.ReadError("a header is damaged")
+                raise tarfile.ReadError(Message("files.damaged_header"))
     except InputError:
         raise
     except _DAMAGE as error:
-        raise InputError(f"this is not a whole .tar.gz, .tar or .zip archive ({error})") from None
+        raise InputError(Message("files.not_an_archive", error=message_of(error))) from None
 
 
 def _safe_entries(
@@ -164,19 +180,18 @@ def _safe_entries(
         needed = ["/".join(parts[:depth]) for depth in range(1, len(parts) + entry.isdir())]
         # Nothing is ever written through a link, so no chain of links can lead a write astray.
         if any(folder in files or folder in links for folder in needed):
-            raise InputError(f"{name!r} lies under a link or a file")
+            raise InputError(Message("files.under_a_link", name=name))
         folders.update(needed)
         if not entry.isdir():
             if name in files or name in links or name in folders:
-                raise InputError(f"{name!r} is in the archive twice")
+                raise InputError(Message("files.entry_twice", name=name))
             _check_kind(name, entry, files)
             (links if entry.issym() else files).add(name)
         unpacked_bytes += entry.size
         if max(count, len(folders) - 1) > MAX_FILES:
-            raise InputError(f"the archive holds more than the limit of {MAX_FILES} files")
+            raise InputError(Message("files.too_many_files", most=MAX_FILES))
         if unpacked_bytes > max_unpacked_bytes:
-            limit = format_bytes(max_unpacked_bytes)
-            raise InputError(f"the archive unpacks to more than the limit of {limit}")
+            raise InputError(Message("files.unpacks_too_large", most_bytes=max_unpacked_bytes))
         entry.pax_headers = {}  # tarfile keeps every entry; these could add up to gigabytes.
         yield name, entry
 
@@ -187,12 +202,12 @@ def _check_kind(name: str, entry: tarfile.TarInfo, files: set[str]) -> None:
         climb = re.match(r"(?:\.\.?(?:/|$))*", entry.linkname)
         climbed = climb[0] if climb else ""
         if not entry.linkname or climbed.count("..") > name.count("/"):
-            raise InputError(f"{name!r} is a link to outside its folder")
+            raise InputError(Message("files.link_outside", name=name))
         safe_relative_path(entry.linkname.removeprefix(climbed))
         if len(climbed) > 1024:
-            raise InputError(f"{name!r} is a link whose target is too long")
+            raise InputError(Message("files.link_too_long", name=name))
     elif entry.islnk():
         if safe_relative_path(entry.linkname) not in files:
-            raise InputError(f"{name!r} is a hard link to something that is not in the archive")
+            raise InputError(Message("files.broken_hard_link", name=name))
     elif not entry.isreg():
-        raise InputError(f"{name!r} is not a file, a folder or a link")
+        raise InputError(Message("files.special_file", name=name))

@@ -12,7 +12,7 @@ from typing import IO
 from gardu.errors import InputError
 from gardu.files import archive
 from gardu.files.stray_files import is_clutter
-from gardu.units import format_bytes
+from gardu.messages import Message, message_of
 
 _LONGEST_LINK_BYTES = 4096
 _LONGEST_DIRECTORY_BYTES = 256 * archive.MAX_FILES
@@ -36,7 +36,7 @@ class _BoundedReads(io.BufferedReader):
 
 
 def _too_many_files() -> InputError:
-    return InputError(f"the archive holds more than the limit of {archive.MAX_FILES} files")
+    return InputError(Message("files.too_many_files", most=archive.MAX_FILES))
 
 
 def convert(path: Path, into: archive.Sink, max_unpacked_bytes: int) -> bool:
@@ -88,16 +88,15 @@ def _from_zip(
             if sum(member.compress_size for member in members) > size_bytes:
                 raise zipfile.BadZipFile("its members overlap")
             if sum(member.file_size for member in members) > max_unpacked_bytes:
-                limit = format_bytes(max_unpacked_bytes)
-                raise InputError(f"the archive unpacks to more than the limit of {limit}")
+                raise InputError(Message("files.unpacks_too_large", most_bytes=max_unpacked_bytes))
             for name, member in _named(members):
                 _copy(zipped, member, tarfile.TarInfo(name), made)
     except InputError:
         raise
     except UnicodeDecodeError:
-        raise InputError("a name in the zip file is not UTF-8; upload the folder instead") from None
+        raise InputError(Message("files.zip_name_encoding")) from None
     except _ZIP_DAMAGE as error:
-        raise InputError(f"this is not a whole, unencrypted zip file ({error})") from None
+        raise InputError(Message("files.not_a_zip", error=message_of(error))) from None
 
 
 def _named(members: list[zipfile.ZipInfo]) -> list[tuple[str, zipfile.ZipInfo]]:
@@ -122,7 +121,7 @@ def _copy(
 ) -> None:
     # Stored and deflated are the methods that zipfile unpacks in pieces of a bounded size.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise InputError("the zip file is not compressed with Deflate; upload the folder instead")
+        raise InputError(Message("files.zip_compression"))
     mode = member.external_attr >> 16
     with zipped.open(member) as content:
         if _is_folder(member):

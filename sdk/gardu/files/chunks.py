@@ -14,8 +14,8 @@ from typing import TypeVar
 
 from gardu.client.transport import Transport
 from gardu.errors import ApiError, GarduError, InputError
+from gardu.messages import Message
 from gardu.models import Changed, VolumeFile
-from gardu.units import format_bytes
 
 CHUNK_BYTES = 16 * 2**20
 MAX_FILE_BYTES = 200 * 2**30  # Its list of chunks still fits in one request.
@@ -38,7 +38,7 @@ def spans(file: VolumeFile) -> Iterator[tuple[str, int, int]]:
 
 def check_size(name: str, size_bytes: int) -> None:
     if size_bytes > MAX_FILE_BYTES:
-        raise InputError(f"{name!r} is over the limit of {format_bytes(MAX_FILE_BYTES)} for a file")
+        raise InputError(Message("files.file_too_large", name=name, most_bytes=MAX_FILE_BYTES))
 
 
 def describe(source: Path, path: str, advance: Callable[[int], None]) -> VolumeFile:
@@ -78,7 +78,7 @@ class Mover:
                         self.advance(span[2])
             _together(sends)
             if sends and self._change({"put": put}):
-                raise GarduError("the server has not kept what was sent; copy it again")
+                raise GarduError(Message("files.upload_lost"))
 
     def remove(self, paths: Sequence[str]) -> None:
         for batch in _batches(paths, lambda path: 6 * len(path) / _BATCH_TEXT_BYTES):
@@ -119,7 +119,7 @@ class Mover:
         except ApiError as error:
             if error.code != DAMAGED:
                 raise
-            message = f"{path!r} changed while it was being sent; copy it again"
+            message = Message("files.changed_while_sent", path=path)
             raise ApiError(error.status, DAMAGED, message) from None
         self.advance(size_bytes)
 
@@ -140,7 +140,7 @@ class Mover:
                     digest.update(piece)
                     file.write(piece[: max(0, offset + size_bytes - file.tell())])
             if digest.hexdigest() != sha256:
-                raise ApiError(422, DAMAGED, f"the chunk {sha256} arrived damaged")
+                raise ApiError(422, DAMAGED, Message("files.chunk_damaged", sha256=sha256))
 
         with target.open("r+b") as file:
             if has_begun and _intact(target, sha256, offset, size_bytes):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gardu.files import code_rules
 from gardu.files.git_repository import Repository
+from gardu.messages import message_of
 
 _TOP = Path("/")
 _ANYWHERE = (".gitignore", code_rules.OWN_IGNORE_FILE, ".git")
@@ -59,7 +60,7 @@ def main() -> None:
         contents = {path: base64.b64decode(text) for path, text in asked["contents"].items()}
         choice = code_rules.choose(_Listed(asked["paths"], contents), _TOP)
     except ValueError as error:  # An InputError, or bad base64.
-        json.dump({"problem": str(error)}, sys.stdout)
+        json.dump({"problem": message_of(error).to_json()}, sys.stdout)
         return
     chosen = [str(path.relative_to(_TOP)) for path in choice.chosen]
     json.dump({"chosen": chosen, "left_out": choice.left_out}, sys.stdout)

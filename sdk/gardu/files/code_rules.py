@@ -12,6 +12,7 @@ from gardu.errors import InputError
 from gardu.files.git_repository import Repository
 from gardu.files.stray_files import is_clutter
 from gardu.files.text import decode_text
+from gardu.messages import Message
 
 OWN_IGNORE_FILE = ".garduignore"
 _NEVER_SENT = ("__pycache__", ".gardu")  # The second is `gardu up`'s data, with its keys.
@@ -88,15 +89,9 @@ def choose(files: Files, top: Path) -> Choice:
 
 def _require_checked_out(scope: _Scope, path: Path, name: str, is_folder: bool) -> None:
     if is_folder and scope.is_submodule(path):
-        raise InputError(
-            f"{name!r} is a submodule with no files; run 'git submodule update --init', "
-            "or list it in .garduignore"
-        )
+        raise InputError(Message("files.empty_submodule", name=name))
     if scope.repository and scope.repository.has_link_as_text(path) and not path.is_symlink():
-        raise InputError(
-            f"{name!r} is a link that git wrote as text; check it out with core.symlinks, "
-            "or list it in .garduignore"
-        )
+        raise InputError(Message("files.link_as_text", name=name))
 
 
 def _inherited(files: Files, folder: Path) -> _Scope:

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 ReadFile = Callable[[Path], bytes | None]  # None where there is no such file.
 _SUBMODULE_MODE = 0o160000
@@ -76,9 +77,9 @@ class Repository:
         try:
             entries = [(entry.name, entry.mode) for entry in read_index(file, object_format)]
         except (AssertionError, IndexError, ValueError, struct.error, UnsupportedIndexFormat):
-            raise InputError("git's index cannot be read; repair it with 'git reset'") from None
+            raise InputError(Message("files.git_index_damaged")) from None
         if file.read(4) == b"link":  # Most of its entries are in another file.
-            raise InputError("git's index is split; run 'git update-index --no-split-index'")
+            raise InputError(Message("files.git_index_split"))
         return entries
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 
 class NotText(InputError):
@@ -13,11 +14,9 @@ class NotText(InputError):
     def __init__(self, error: UnicodeDecodeError, lines_before: int = 0) -> None:
         before = error.object[: error.start].decode(error.encoding, "replace")
         self.line = lines_before + with_newlines(before).count("\n") + 1
-        self.problem = (
-            f"the byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()}; "
-            "remove it, or save the file as UTF-8"
-        )
-        super().__init__(f"line {self.line}: {self.problem}")
+        byte, encoding = f"0x{error.object[error.start]:02X}", error.encoding.upper()
+        self.problem = Message("files.not_text", byte=byte, encoding=encoding)
+        super().__init__(Message("files.on_line", line=self.line, problem=self.problem))
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gardu.planner.errors import BadField
+from gardu.errors import FieldError
+from gardu.messages import Message
 
 
 class Config(dict[str, Any]):
@@ -20,19 +21,19 @@ class Config(dict[str, Any]):
 
     def required(self, *keys: str) -> int:
         if not (number := self.number(*keys)):
-            raise BadField("", f"has no '{keys[0]}'; is it a transformer's config.json?")
+            raise FieldError("", Message("planner.config_lacks_key", key=keys[0]))
         return number
 
     def numbers(self, key: str) -> list[int]:
         given = self.get(key) or []
         if not isinstance(given, list | tuple):
-            raise BadField(key, "must be a list")
+            raise FieldError(key, Message("planner.not_a_list"))
         return [_whole(key, value) for value in given]
 
     def for_each_layer(self, key: str) -> list[Any]:
         given = self[key]
         if not isinstance(given, list | tuple | str) or len(given) != self.layers:
-            raise BadField(key, f"must have an item for each of the {self.layers} layers")
+            raise FieldError(key, Message("planner.one_for_each_layer", layers=self.layers))
         return list(given)
 
     @property
@@ -61,5 +62,5 @@ class Config(dict[str, Any]):
 def _whole(key: str, value: object) -> int:
     text = str(value).removesuffix(".0")
     if not (text.isascii() and text.isdigit() and len(text) < 10):
-        raise BadField(key, "must be a whole number")
+        raise FieldError(key, Message("planner.not_whole"))
     return int(text)

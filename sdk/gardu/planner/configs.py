@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.planner import families, layers
 from gardu.planner.architecture import Architecture, stack_of
 from gardu.planner.config_values import Config
-from gardu.planner.errors import BadField
 from gardu.spec.recipes.shapes import Shape
 
 _MOST_LAYERS = 1000
@@ -21,9 +22,9 @@ _STYLES: dict[str, Literal["llama", "qwen2", "qwen3"]] = {
     "qwen3_moe": "qwen3",
 }
 _UNMODELLED = {
-    "vision_config": "a vision part, which is left out",
-    "audio_config": "an audio part, which is left out",
-    "quantization_config": "quantised weights; `precision` or `method` says how they are counted",
+    "vision_config": Message("planner.vision_left_out"),
+    "audio_config": Message("planner.audio_left_out"),
+    "quantization_config": Message("planner.quantised_weights"),
 }
 
 
@@ -31,7 +32,7 @@ def is_config(given: Mapping[str, Any]) -> bool:
     return not given.keys().isdisjoint(("model_type", "text_config", *_WIDTH_KEYS))
 
 
-def read(whole: Mapping[str, Any]) -> tuple[Shape, list[str]]:
+def read(whole: Mapping[str, Any]) -> tuple[Shape, list[Message]]:
     """An `Architecture`, unless a plain shape says it all. With a note on what is left out."""
     model, notes = _architecture(whole)
     plain = _plain(model)
@@ -39,15 +40,15 @@ def read(whole: Mapping[str, Any]) -> tuple[Shape, list[str]]:
     return (model if plain is None or has_window else plain), notes
 
 
-def shape_of(whole: Mapping[str, Any]) -> tuple[Shape, list[str]]:
+def shape_of(whole: Mapping[str, Any]) -> tuple[Shape, list[Message]]:
     """For a job to report. Only a plain shape can travel, so any other model is refused."""
     model, notes = _architecture(whole)
     if (plain := _plain(model)) is None:
-        raise BadField("", "has layers that a shape cannot describe")
+        raise FieldError("", Message("planner.not_a_plain_shape"))
     return plain, notes
 
 
-def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
+def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[Message]]:
     inner = whole.get("text_config")
     merged = {**whole, **inner} if isinstance(inner, dict) else whole
     model_type = str(merged.get("model_type") or "llama")
@@ -58,16 +59,15 @@ def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
     if merged.get("sliding_window", ...) is None:  # Here a null means none, and not the default.
         config.pop("sliding_window", None)
     if config.flag("is_encoder_decoder"):
-        raise BadField("", "has an encoder and a decoder; the planner knows only decoders")
+        raise FieldError("", Message("planner.encoder_decoder"))
     if isinstance(listed := config.get("layers_block_type"), list):
         config.setdefault("num_hidden_layers", len(listed))
     if config.layers > _MOST_LAYERS:
-        raise BadField("num_hidden_layers", f"must be at most {_MOST_LAYERS}")
+        raise FieldError("num_hidden_layers", Message("planner.too_many_layers", most=_MOST_LAYERS))
     if name not in families.FAMILIES:
-        raise BadField(
+        raise FieldError(
             "model_type",
-            f"{model_type[:60]!r} is not an architecture that the planner can size; "
-            "if it is built like Llama, give its shape instead",
+            Message("planner.unknown_architecture", model_type=model_type[:60]),
         )
     table_size = config.number("vocab_size_per_layer_input") * config.number(
         "hidden_size_per_layer_input"
@@ -81,14 +81,15 @@ def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[str]]:
         layer_embeddings=config.layers * table_size,
     )
     if not any(layer.kv_bytes_per_token or layer.state_bytes for layer in model.stack):
-        raise BadField("", "has no layer that keeps a cache or a state")
-    return model, [f"The model has {what}." for key, what in _UNMODELLED.items() if config.get(key)]
+        raise FieldError("", Message("planner.no_cache"))
+    return model, [note for key, note in _UNMODELLED.items() if config.get(key)]
 
 
 def _sizes(config: Config) -> dict[str, Any]:
     if config.heads % config.kv_heads:
-        raise BadField(
-            "num_key_value_heads", f"{config.kv_heads} must divide the {config.heads} heads"
+        raise FieldError(
+            "num_key_value_heads",
+            Message("recipes.kv_heads_must_divide", kv_heads=config.kv_heads, heads=config.heads),
         )
     first = layers.config_of_layer(config, 0, "")
     sizes = {

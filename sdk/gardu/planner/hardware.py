@@ -4,6 +4,8 @@ import difflib
 import re
 from typing import NamedTuple
 
+from gardu.messages import Message
+
 GIB = 2**30
 
 
@@ -82,9 +84,11 @@ def gpu_name(text: str) -> str:
     names = {name.replace("-", ""): name for name in GPUS} | _OTHER_NAMES
     if bare in names:
         return names[bare]
-    near = difflib.get_close_matches(text.lower(), GPUS, n=1)
-    hint = f"did you mean '{near[0]}'? " if near else ""
-    raise ValueError(f"the planner does not know {text[:40]!r}; {hint}It knows {', '.join(GPUS)}")
+    if near := difflib.get_close_matches(text.lower(), GPUS, n=1):
+        raise ValueError(
+            Message("planner.unknown_gpu_near", text=text[:40], near=near[0], names=list(GPUS))
+        )
+    raise ValueError(Message("planner.unknown_gpu", text=text[:40], names=list(GPUS)))
 
 
 def network(gpu: Gpu, ports: int, kind: str, node_gbps: float | None = None) -> Link:

@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.planner import layer_types, mixers
 from gardu.planner.architecture import Layer
 from gardu.planner.config_values import Config
-from gardu.planner.errors import BadField
 from gardu.planner.families import Family
 from gardu.planner.layer_types import FULL, HYBRID, MLP, MOE, RECURRENT, SLIDING
 
@@ -95,7 +96,7 @@ def _mixer(config: Config, family: Family, kind: str) -> Layer:
         return one._replace(
             parameters=one.parameters + other.parameters, state_bytes=other.state_bytes
         )
-    raise BadField("layer_types", f"has {kind[:60]!r}, which the planner cannot size in this model")
+    raise FieldError("layer_types", Message("planner.unknown_layer_type", kind=kind[:60]))
 
 
 def _mlp(config: Config, family: Family, index: int, kind: str) -> Layer:
@@ -106,7 +107,7 @@ def _mlp(config: Config, family: Family, index: int, kind: str) -> Layer:
     if found is None or kind == MLP or not layer_types.has_experts(config, index):
         return Layer(per_width * dense_ffn(config))
     if config.get("moe_latent_size"):
-        raise BadField("moe_latent_size", "is set, and the planner cannot size such experts")
+        raise FieldError("moe_latent_size", Message("planner.latent_experts"))
     router = config.hidden * found.routed
     widths = found.routed * found.ffn + found.shared_ffn
     return Layer(router + per_width * widths, expert_parameters=per_width * found.ffn)

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.models import PlanOption
 from gardu.planner import memory, speed
-from gardu.planner.errors import BadField
 from gardu.planner.hardware import GIB, Cluster
 from gardu.planner.work import Split, Work
 from gardu.spec.recipes.layout import Layout
@@ -118,19 +119,23 @@ def given(space: Space, layout: Layout, gpus: int | None) -> Split:
     dp = layout.dp or max((gpus or 0) // (tp * pp), 1)
     if gpus not in (None, dp * tp * pp):
         product = f"{dp} × {tp} × {pp} = {dp * tp * pp}"
-        raise BadField("layout", f"dp × tp × pp is {product}, but gpus is {gpus}")
+        raise FieldError("layout", Message("planner.wrong_split", product=product, gpus=gpus))
     if work.shape.heads % tp:
-        raise BadField("layout.tp", f"{tp} must divide the model's {work.shape.heads} heads")
+        raise FieldError(
+            "layout.tp", Message("planner.tp_must_divide_heads", tp=tp, heads=work.shape.heads)
+        )
     # Nanotron can give the embedding and the output layer stages of their own.
     if pp > work.layers and not work.engine.balances_stages:
-        raise BadField("layout.pp", f"{pp} stages are more than the model's {work.layers} layers")
+        raise FieldError("layout.pp", Message("recipes.too_many_stages", pp=pp, layers=work.layers))
     stage = layout.zero_stage
     if stage is None:
         stage = min(layout.usual_stage(work.shape), work.engine.zero_stages[-1])
         stage = max(stage, work.engine.zero_stages[0]) if space.splits_model else 3
     shards = (layout.dp_shard or dp) if stage else 1
     if dp % shards:
-        raise BadField("layout.dp_shard", f"{shards} must divide dp, which is {dp}")
+        raise FieldError(
+            "layout.dp_shard", Message("recipes.shards_must_divide", dp_shard=shards, dp=dp)
+        )
     sequences = space.batch.sequences
     micro_batch = layout.micro_batch or 1
     if space.batch.is_exact and layout.grad_accum and not layout.micro_batch:
@@ -138,8 +143,10 @@ def given(space: Space, layout: Layout, gpus: int | None) -> Split:
     passes = layout.grad_accum or max(round(sequences / (dp * micro_batch)), 1)
     split = Split(dp, tp, pp, stage, shards, micro_batch, passes, layout.activation_checkpointing)
     if space.batch.is_exact and split.global_batch != sequences:
-        product = f"dp × micro_batch × grad_accum is {split.global_batch}"
-        raise BadField("global_batch", f"is {sequences}, but {product}")
+        problem = Message(
+            "recipes.batch_mismatch", global_batch=sequences, product=split.global_batch
+        )
+        raise FieldError("global_batch", problem)
     return split
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.planner import hardware
-from gardu.planner.errors import BadField
 from gardu.planner.hardware import GPUS, Cluster, Gpu
 from gardu.planner.request import PlanRequest
 
@@ -93,15 +94,15 @@ def offers_for(request: PlanRequest, market: Market) -> list[Offer]:
     if request.region and (regions := {stock.region for stock in stocks} - {None}):
         stocks = [stock for stock in stocks if stock.region == request.region]
         if not stocks:
-            raise BadField(
-                "region", f"such GPUs are only in {', '.join(sorted(map(str, regions)))}"
+            raise FieldError(
+                "region", Message("planner.only_in_regions", regions=sorted(map(str, regions)))
             )
     if request.precision == "fp8" and request.task != "serve":
         stocks = [stock for stock in stocks if stock.gpu.has_fp8]
         if not GPUS[request.gpu_type or INDICATIVE_TYPE].has_fp8:
-            raise BadField("precision", f"{request.gpu_type} cannot train in FP8")
+            raise FieldError("precision", Message("planner.no_fp8", gpu_type=request.gpu_type))
     if request.precision == "fp8" and request.gpu_type == hardware.CPU:
-        raise BadField("precision", "fp8 needs vllm, which runs on GPUs")
+        raise FieldError("precision", Message("planner.fp8_needs_gpus"))
     found = [_offer(request, market, stock.gpu, stock) for stock in stocks]
     # A type that has no price cannot be rented.
     found = [offer for offer in found if offer.price_idr is not None] or found

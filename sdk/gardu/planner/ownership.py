@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field
 
+from gardu.errors import FieldError
+from gardu.messages import Language, Message
 from gardu.models import Assumption, BuyOrRent, OwnershipMonth
-from gardu.planner.errors import BadField
 from gardu.planner.hardware import GPUS
 from gardu.planner.market import INDICATIVE_TYPE, Market
 from gardu.planner.request import MAX_GPUS, GpuType, Question
@@ -56,7 +57,9 @@ class BuyOrRentRequest(Question):
     )
 
 
-def compare(request: BuyOrRentRequest, market: Market | None = None) -> BuyOrRent:
+def compare(
+    request: BuyOrRentRequest, market: Market | None = None, language: Language = "en"
+) -> BuyOrRent:
     given = _filled(request, market or Market())
     gpus, life, use = request.gpus, request.life_months, request.utilisation_percent / 100
     purchase_idr = gpus * given["purchase_idr_per_gpu"]
@@ -111,7 +114,7 @@ def compare(request: BuyOrRentRequest, market: Market | None = None) -> BuyOrRen
                 name=name,
                 value=value,
                 is_given=name in request.model_fields_set,
-                meaning=BuyOrRentRequest.model_fields[name].description or "",
+                meaning=Message(f"planner.assumption_{name}").render(language),
             )
             for name, value in given.items()
         ],
@@ -122,7 +125,9 @@ def _filled(request: BuyOrRentRequest, market: Market) -> dict[str, float]:
     gpu = GPUS[request.gpu_type]
     rent_idr = market.price_idr(gpu.name, "on_demand", None)
     if rent_idr is None and request.rent_idr_per_gpu_hour is None:
-        raise BadField("rent_idr_per_gpu_hour", f"is required, since {gpu.name} has no price here")
+        raise FieldError(
+            "rent_idr_per_gpu_hour", Message("planner.rent_required", gpu_type=gpu.name)
+        )
     watts = gpu.watts if request.gpu_watts is None else request.gpu_watts
     host_watts = watts / 2 if request.host_watts_per_gpu is None else request.host_watts_per_gpu
     load_kva = request.gpus * (watts + host_watts) * request.pue / 1000

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
+from itertools import islice
 
+from gardu.errors import FieldError
+from gardu.messages import Language, Message, sentences
 from gardu.models import Plan, PlanOption
-from gardu.money import format_idr
 from gardu.planner import layouts, specs, subjects, wording
-from gardu.planner.errors import BadField
 from gardu.planner.hardware import GPUS, usual_cluster
 from gardu.planner.market import INDICATIVE_TYPE, Market, Offer, offers_for
 from gardu.planner.request import MAX_GPUS, PlanRequest
@@ -21,27 +22,32 @@ def plan(
     request: PlanRequest,
     market: Market | None = None,
     fetch_config: subjects.FetchConfig | None = None,
+    language: Language = "en",
 ) -> Plan:
     market = market or Market()
     subject = subjects.resolve(request.model, fetch_config)
     search = (ServingSearch if request.task == "serve" else TrainingSearch)(request, subject.shape)
     offers = offers_for(request, market)
     if request.budget_idr and offers[0].price_idr is None:
-        raise BadField("price_idr_per_gpu_hour", "is required with a budget; this GPU has no price")
+        raise FieldError("price_idr_per_gpu_hour", Message("planner.price_required"))
     options = _options(request, search, offers)
     answer = Plan(
-        understood=wording.understood(request, subject),
+        understood=wording.understood(request, subject).render(language),
         parameters=subject.shape.parameters,
         active_parameters=Sizes(subject.shape).active_parameters,
         options=options,
     )
     if any(option.fits for option in options):
-        _rank(answer, request)
+        reason = _rank(answer, request)
     else:
-        _explain(answer, request, search, offers)
+        reason = _explain(answer, request, search, offers)
     for option in (*answer.options, *filter(None, [answer.smallest])):
         option.spec = specs.of(request, subject, option)
-    answer.notes += wording.notes(request, subject, market, answer.options[0])
+    best = answer.options[0]
+    notes = [] if reason else _risks(request, best)
+    notes += wording.notes(request, subject, market, best)
+    answer.reason = reason.render(language) if reason else None
+    answer.notes = [note.render(language) for note in notes]
     return answer
 
 
@@ -82,7 +88,9 @@ def _time(option: PlanOption) -> tuple[float, float]:
     return option.hours or 1 / option.tokens_per_s, option.price_idr_per_gpu_hour or 0
 
 
-def _rank(answer: Plan, request: PlanRequest) -> None:
+def _rank(answer: Plan, request: PlanRequest) -> Message | None:
+    """Put the best option first. If none meets the deadline and the budget, return why."""
+
     def is_in_time(option: PlanOption) -> bool:
         return (option.hours or 0) * 3600 <= (request.deadline or math.inf)
 
@@ -103,12 +111,12 @@ def _rank(answer: Plan, request: PlanRequest) -> None:
     if not request.layout:
         cheapest.best_for.append("cheapest")
         fastest.best_for.append("fastest")
+    reason = None
     if within:
         within[0].best_for += ["deadline"] if request.deadline else []
         within[0].best_for += ["budget"] if request.budget_idr else []
-        answer.notes += _risks(request, within[0])
     else:
-        answer.reason = _missed(request, cheapest, fastest)
+        reason = _missed(request, cheapest, fastest)
         within = [cheapest if is_in_time(fastest) else fastest]
     first_ids = set(map(id, within))
     answer.options = within + [option for option in ranked if id(option) not in first_ids]
@@ -117,58 +125,59 @@ def _rank(answer: Plan, request: PlanRequest) -> None:
     paying = [o.gpus for o in alike if (o.scaling_efficiency or 0) >= _WORTHWHILE_EFFICIENCY]
     if paying and max(paying) < max(option.gpus for option in alike):
         answer.stops_paying_above_gpus = max(paying)
+    return reason
 
 
-def _risks(request: PlanRequest, option: PlanOption) -> list[str]:
+def _risks(request: PlanRequest, option: PlanOption) -> list[Message]:
     found = []
     if request.deadline and option.hours_range and option.hours_range[1] * 3600 > request.deadline:
-        found.append("At the slow end of its range, it misses the deadline.")
+        found.append(Message("planner.may_miss_deadline"))
     if request.budget_idr and option.cost_range_idr and option.cost_idr:
         most_idr = (option.cost_with_ppn_idr or 0) * option.cost_range_idr[1] / option.cost_idr
-        found += ["At the top of its range, it passes the budget."] * (
-            most_idr > request.budget_idr
-        )
+        if most_idr > request.budget_idr:
+            found.append(Message("planner.may_pass_budget"))
     return found
 
 
-def _missed(request: PlanRequest, cheapest: PlanOption, fastest: PlanOption) -> str:
-    limits = {"deadline": request.deadline, "budget": request.budget_idr}
-    text = f"Nothing meets the {' and the '.join(name for name in limits if limits[name])}."
+def _missed(request: PlanRequest, cheapest: PlanOption, fastest: PlanOption) -> Message:
+    too_slow = Message("planner.fastest_takes", set_up=wording.set_up(fastest), hours=fastest.hours)
+    too_dear = Message(
+        "planner.cheapest_costs",
+        set_up=wording.set_up(cheapest),
+        cost_idr=cheapest.cost_with_ppn_idr or 0,
+    )
+    if request.deadline and request.budget_idr:
+        return sentences(Message("planner.misses_both"), too_slow, too_dear)
     if request.deadline:
-        text += f" The fastest, {wording.set_up(fastest)}, takes {fastest.hours:,.1f} hours."
-    if request.budget_idr:
-        cost = format_idr(cheapest.cost_with_ppn_idr or 0)
-        text += f" The cheapest, {wording.set_up(cheapest)}, costs {cost} with PPN."
-    return text
+        return sentences(Message("planner.misses_deadline"), too_slow)
+    return sentences(Message("planner.misses_budget"), too_dear)
 
 
-def _explain(answer: Plan, request: PlanRequest, search: Search, offers: list[Offer]) -> None:
+def _explain(answer: Plan, request: PlanRequest, search: Search, offers: list[Offer]) -> Message:
     """Nothing fits: say what comes nearest, and what would hold it."""
-    nearest = answer.options or [o for offer in offers if (o := _nearest(request, search, offer))]
+    nearest = answer.options or list(filter(None, (_nearest(request, search, o) for o in offers)))
     if not nearest:
         if request.gpus:
-            how = "this concurrency" if request.task == "serve" else "this global_batch"
-            raise BadField("gpus", f"{request.gpus} cannot share this model and {how} evenly")
+            key = "concurrency" if request.task == "serve" else "global_batch"
+            raise FieldError("gpus", Message("planner.uneven_gpus", gpus=request.gpus, key=key))
         if any(counts(offer, _most_gpus(request, offer)) for offer in offers):
-            raise BadField("global_batch", "cannot be shared evenly among whole nodes")
-        raise BadField("max_gpus", "is less than a node, and these nodes are rented whole")
+            raise FieldError("global_batch", Message("planner.uneven_batch"))
+        raise FieldError("max_gpus", Message("planner.less_than_a_node"))
     best = min(nearest, key=lambda option: option.memory_gib_per_gpu / option.usable_gib_per_gpu)
     answer.options = [best]
-    how = "In this layout" if request.layout else "Even in the leanest layout,"
-    answer.reason = f"It does not fit. {how} {wording.shortage(best)}."
-    for offer in offers if request.layout else ():
-        for other in (
-            search.fitting(best.gpus, offer, 1) if best.gpu_type == offer.cluster.gpu.name else ()
-        ):
-            answer.reason += f" On the same GPUs, {wording.layout(other.layout)} fits."
-            return
+    case = "given_layout" if request.layout else "any_layout"
+    no_fit = Message(f"planner.no_fit_{case}", shortage=wording.shortage(best))
+    for offer in offers:
+        if request.layout and best.gpu_type == offer.cluster.gpu.name:
+            for other in search.fitting(best.gpus, offer, 1):
+                layout = wording.layout(other.layout)
+                return sentences(no_fit, Message("planner.other_layout_fits", layout=layout))
     answer.smallest = smallest = _smallest(search, offers)
+    holder = Message("planner.nothing_holds", most=MAX_GPUS)
     if smallest:
-        holder = f"{wording.set_up(smallest)}, as {wording.layout(smallest.layout)}"
-        answer.reason += f" The smallest set-up that holds it is {holder}."
-    else:
-        answer.reason += f" No count up to {MAX_GPUS:,} GPUs holds it."
-    answer.reason += f" {wording.remedy(request)}"
+        layout = wording.layout(smallest.layout)
+        holder = Message("planner.smallest", set_up=wording.set_up(smallest), layout=layout)
+    return sentences(no_fit, holder, wording.remedy(request))
 
 
 def _nearest(request: PlanRequest, search: Search, offer: Offer) -> PlanOption | None:
@@ -181,7 +190,7 @@ def _smallest(search: Search, offers: list[Offer]) -> PlanOption | None:
     market, large = offers[0].market, GPUS[INDICATIVE_TYPE]
     price_idr = market.price_idr(large.name, "on_demand", None)
     for choice in offers, [Offer(usual_cluster(large, large.per_node), price_idr, None, market)]:
-        found = [first for offer in choice if (first := next(search.sweep(offer, MAX_GPUS), None))]
+        found = [first for offer in choice for first in islice(search.sweep(offer, MAX_GPUS), 1)]
         if found:
             return min(found, key=lambda option: option.gpus)
     return None

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from decimal import Decimal
 
+from gardu.messages import Message
+
 _POWERS = {
     "": 0,
     **dict.fromkeys(("k", "rb", "ribu", "thousand"), 3),
@@ -36,20 +38,20 @@ def says_m(text: str) -> bool:
 def parse_count(text: str) -> int:
     """Read `7B`, `7e9`, `1,5M`, `2 miliar` or `1.000.000`."""
     shown = repr(text[:40])
-    unreadable = ValueError(f"{shown} is not a count; write it like 2e9, 2B, 15T or 1,5 miliar")
+    unreadable = ValueError(Message("planner.not_a_count", text=shown))
     if not (parts := _parts(text)):
         raise unreadable
     number = parts["number"].strip()
     if _GROUPED.fullmatch(number) and not parts["power"]:
         if parts["unit"] and re.fullmatch(r"[0-9]+[.,][0-9]+", number):
-            raise ValueError(f"{shown} is ambiguous; write it with no separator or fewer decimals")
+            raise ValueError(Message("planner.ambiguous_count", text=shown))
         number = re.sub(r"\D", "", number)
     elif not re.fullmatch(r"[0-9]+([.,][0-9]*)?|\.[0-9]+", number):
         raise unreadable
     power = int(parts["power"] or 0) + _POWERS[parts["unit"]]
     count = Decimal(number.replace(",", ".")).scaleb(power)
     if count != int(count):
-        raise ValueError(f"{shown} is not a whole number; does it lack a unit, such as B?")
+        raise ValueError(Message("planner.fractional_count", text=shown))
     return int(count)
 
 
@@ -59,9 +61,9 @@ def parse_length(text: str) -> int:
     return int(match[1]) * 1024 if match else parse_count(text)
 
 
-def in_words(count: int) -> str:
-    """Return `70.6 billion`."""
+def in_words(count: int) -> Message:
+    """Such as `70.6 billion`."""
     for power, word in (12, "trillion"), (9, "billion"), (6, "million"):
         if count >= 10**power:
-            return f"{float(f'{count / 10**power:.3g}'):g} {word}"
-    return f"{count:,}"
+            return Message(f"planner.count_{word}", number=float(f"{count / 10**power:.3g}"))
+    return Message("planner.count_exact", number=count)

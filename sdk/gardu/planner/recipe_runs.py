@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gardu.messages import Message, sentences
 from gardu.models import RunFigures
 from gardu.planner import layouts, memory, search, serving, training, wording
 from gardu.planner.constants import FITTED
@@ -41,7 +42,7 @@ def known_shape(recipe: Recipe) -> Shape | None:
     return KNOWN[name] if name else None
 
 
-def shortage(recipe: Recipe, gpus: int, gpu: Gpu) -> str | None:
+def shortage(recipe: Recipe, gpus: int, gpu: Gpu) -> Message | None:
     """Why a fitted recipe clearly cannot run."""
     if (shape := known_shape(recipe)) is None:
         return None
@@ -55,8 +56,12 @@ def shortage(recipe: Recipe, gpus: int, gpu: Gpu) -> str | None:
         needed_bytes = sure_bytes = 2 * shape.parameters
     if sure_bytes <= gpu.memory_gib * GIB:
         return None
-    need = f"needs about {needed_bytes / GIB:,.0f} GiB on each {gpu.name}"
-    return f"{need}, which has {gpu.memory_gib:,.0f}"
+    return Message(
+        "planner.recipe_shortage",
+        needed_gib=needed_bytes / GIB,
+        gpu_type=gpu.name,
+        has_gib=gpu.memory_gib,
+    )
 
 
 def _cannot_load(work: Work, gpu: Gpu) -> bool:
@@ -103,24 +108,24 @@ def _training(
     return space, layouts.given(space, Layout(**dict(recipe.layout)), gpus)
 
 
-def way_out(recipe: Recipe, gpus: int, offer: Offer) -> str:
+def way_out(recipe: Recipe, gpus: int, offer: Offer) -> Message:
     if not (isinstance(recipe, Pretrain | Finetune) and (shape := known_shape(recipe))):
-        return "Each GPU holds the whole model here; an endpoint can split it."
+        return Message("planner.whole_model_on_each")
     row_tokens = isinstance(recipe, Finetune) and recipe.max_seq_len
     space, asked = _training(recipe, shape, gpus, row_tokens or _LONG_ROW_TOKENS)
     if _cannot_load(space.work, offer.cluster.gpu):
         lora = way_out(recipe.model_copy(update={"method": "lora"}), gpus, offer)
-        return f"QLoRA loads the whole base on each GPU, so use method: lora. {lora}"
+        return sentences(Message("planner.use_lora"), lora)
     for count in [gpus, *(more for more in search.counts(offer, MAX_GPUS) if more > gpus)]:
         for layout in _layouts_near(recipe, space, asked, count, offer):
             text, each = f"layout: {wording.layout(layout)}", offer.per_node(count)
             if count == gpus:
-                return f"On the same GPUs, this fits: {text}."
+                return Message("planner.fits_same_gpus", spec=text)
             place = f"nodes: {count // each}, gpus_per_node: {each}, {text}"
             if offer.availability(count) in ("never", "over_quota"):
-                return f"It would take more than you can have here: {place}."
-            return f"The nearest that fits is {place}."
-    return "No count of these GPUs holds it with this global_batch; 'gardu plan' looks further."
+                return Message("planner.fits_beyond_reach", spec=place)
+            return Message("planner.fits_nearest", spec=place)
+    return Message("planner.nothing_holds_recipe")
 
 
 def _layouts_near(

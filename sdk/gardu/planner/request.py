@@ -13,6 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.planner import hardware, quantities
 from gardu.spec.fields import (
     Count,
@@ -22,7 +24,6 @@ from gardu.spec.fields import (
     Rupiah,
     Seconds,
     Slug,
-    field_error,
     fold_case,
 )
 from gardu.spec.recipes.base import PositiveCount, PositiveReal
@@ -65,10 +66,10 @@ def _model(value: object) -> object:
     if isinstance(value, dict):
         return value
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ValueError("must be a name, a size, a shape or the contents of a config.json")
+        raise ValueError(Message("planner.not_a_model"))
     text = str(getattr(value, "text", value))
     if not 0 < len(text.strip()) <= 500 or not text.isprintable():
-        raise ValueError("must be one line of at most 500 characters")
+        raise ValueError(Message("planner.model_too_long"))
     return text
 
 
@@ -175,17 +176,19 @@ class PlanRequest(Question):
         given = {n for n in self.model_fields_set if getattr(self, n) != _default_of(n)}
         for task, names in _ONLY_FOR.items():
             for name in given.intersection(names) if task != self.task else ():
-                raise field_error(name, f"applies only to task: {task}")
+                raise FieldError(name, Message("recipes.only_for_task", task=task))
         for name in given.intersection(_NOT_FOR_SERVING) if self.task == "serve" else ():
-            raise field_error(name, "applies only to training")
+            raise FieldError(name, Message("planner.only_for_training"))
         if self.precision == "int4" and self.task != "serve":
-            raise field_error("precision", "int4 is for serving; to train, use method: qlora")
+            raise FieldError("precision", Message("planner.int4_for_serving"))
         if self.precision == "fp8" and self.method == "qlora":
-            raise field_error("precision", "fp8 does not apply to qlora, whose weights have 4 bits")
+            raise FieldError("precision", Message("planner.fp8_with_qlora"))
         if self.output_tokens and self.output_tokens > self.sequence_tokens:
-            raise field_error("output_tokens", f"is more than the context, {self.sequence_tokens}")
+            raise FieldError(
+                "output_tokens", Message("planner.more_than_context", tokens=self.sequence_tokens)
+            )
         for name in given.intersection(("deadline", "budget_idr")) if not self.tokens else ():
-            raise field_error("tokens", f"is required with '{name}'")
+            raise FieldError("tokens", Message("planner.required_with", name=name))
         return self
 
 

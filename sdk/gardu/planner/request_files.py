@@ -7,25 +7,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
 from gardu.files.text import decode_text
 from gardu.planner import hub, subjects
-from gardu.planner.errors import BadField
 from gardu.spec.fields import TypedFloat
-from gardu.spec.loading import MAX_SPEC_BYTES, resolved
+from gardu.spec.loading import MAX_SPEC_BYTES, read_bounded, resolved
 from gardu.spec.yaml_tree import read_tree
-from gardu.units import format_bytes
 
 MAX_FILE_BYTES = 16 * 2**20
 
 
 def read(path: Path) -> object:
     """JSON, or YAML up to a spec's size, since that is read far more slowly."""
+    data = read_bounded(path, MAX_FILE_BYTES)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
         text = decode_text(data)
         try:
             return json.loads(text, parse_float=TypedFloat, object_pairs_hook=_each_key_once)
@@ -33,8 +28,6 @@ def read(path: Path) -> object:
             if len(data) > MAX_SPEC_BYTES:
                 raise InputError(f"is not JSON: {error}") from None
         return resolved(read_tree(text).root)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -49,7 +42,7 @@ def with_local_model(request: Mapping[str, Any], beside: Path) -> dict[str, Any]
     if os.path.isfile(file):
         config = read(file)
         if not isinstance(config, dict):
-            raise BadField("model", f"{file} is not a config.json")
+            raise InputError(f"model: {file} is not a config.json")
         folder = Path(os.path.relpath(file.parent)).as_posix()
         # Only a folder below this one can go with a job's code.
         has_weights = folder.split("/")[0] not in (".", "..") and file.name == "config.json"
@@ -76,5 +69,5 @@ def _hub_config(hub_id: str) -> dict[str, Any]:
     url = os.environ.get("HF_ENDPOINT") or hub.HUB_URL
     try:
         return hub.fetch_config(hub_id, url, os.environ.get("HF_TOKEN"))
-    except BadField as error:
+    except FieldError as error:
         raise error.within("model") from None

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from itertools import islice
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.models import PlanOption
 from gardu.planner import layouts, serving, training
-from gardu.planner.errors import BadField
 from gardu.planner.hardware import CPU
 from gardu.planner.layouts import Batch, Space
 from gardu.planner.market import Offer
@@ -109,12 +110,12 @@ class ServingSearch:
 
     def judged(self, layout: Layout, offer: Offer) -> PlanOption:
         for name in layout.model_fields_set - {"dp", "tp", "pp"}:
-            raise BadField(f"layout.{name}", "applies only to training")
+            raise FieldError(f"layout.{name}", Message("planner.only_for_training"))
         space = Space(Work(self.traffic.sizes.shape, 1), Batch(1, is_exact=False), True)
         split = layouts.given(space, layout, self._request.gpus)
         _require_countable(split.gpus)
         if split.dp < split.gpus and offer.cluster.gpu.name == CPU:
-            raise BadField("layout", "tp and pp need vllm, which runs on GPUs")
+            raise FieldError("layout", Message("planner.split_needs_gpus"))
         return serving.option(self.traffic, serving.Replicas(*split[:3]), offer)
 
     def fitting(self, gpus: int, offer: Offer, limit: int) -> list[PlanOption]:
@@ -145,4 +146,4 @@ Search = TrainingSearch | ServingSearch
 
 def _require_countable(gpus: int) -> None:
     if gpus > MAX_GPUS:
-        raise BadField("layout", f"takes {gpus:,} GPUs; the limit is {MAX_GPUS:,}")
+        raise FieldError("layout", Message("planner.too_many_gpus", gpus=gpus, most=MAX_GPUS))

@@ -21,8 +21,9 @@ _LEAST_PAID_SECONDS = 600  # A limit must pay for the grace period, and for a sl
 
 
 def of(request: PlanRequest, subject: Subject, option: PlanOption) -> dict[str, Any]:
-    name = re.sub(r"[^a-z0-9.]+", "-", subject.name.lower().split("/")[-1])[:40].strip("-.")
-    name = name if name and " " not in subject.name else "model"
+    given = subject.name if isinstance(subject.name, str) else ""
+    name = re.sub(r"[^a-z0-9.]+", "-", given.lower().split("/")[-1])[:40].strip("-.")
+    name = name if name and " " not in given else "model"
     spec: dict[str, Any] = {
         "name": name if option.serving else f"{request.task}-{name}",
         "gpu_type": option.gpu_type,
@@ -79,7 +80,7 @@ def _recipe(request: PlanRequest, subject: Subject, option: PlanOption) -> dict[
         step_tokens = (option.global_batch or 1) * request.sequence_tokens
         shape = subject.shape.model_dump(exclude_defaults=True)
         options |= {
-            "model": subject.name if KNOWN.get(subject.name) == subject.shape else shape,
+            "model": subject.name if KNOWN.get(str(subject.name)) == subject.shape else shape,
             "data": request.data,
             "seq_len": request.sequence_tokens,
             "steps": request.tokens and math.ceil(request.tokens / step_tokens),

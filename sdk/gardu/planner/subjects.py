@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from gardu.errors import FieldError
+from gardu.messages import Message, message_of
 from gardu.planner import configs, quantities
-from gardu.planner.errors import BadField, first_of
+from gardu.spec.fields import first_problem
 from gardu.spec.recipes.shapes import KNOWN, Shape, find_known, known_name
 
 FetchConfig = Callable[[str], Mapping[str, Any]]
@@ -23,10 +25,10 @@ _SMALLEST_PARAMETERS, _LARGEST_PARAMETERS = 10**7, 5 * 10**13
 
 
 class Subject(NamedTuple):
-    name: str
+    name: str | Message  # A message stands in where the model has no name.
     shape: Shape
     source: str | None = None  # Where a recipe finds its weights.
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
 
 
 def unknown_hub_id(given: object) -> str | None:
@@ -42,20 +44,22 @@ def resolve(given: str | Mapping[str, Any], fetch_config: FetchConfig | None = N
             given = {**fetch_config(hub_id), "name": hub_id}
         return _named(given.strip()) if isinstance(given, str) else _described(given)
     except ValidationError as error:
-        raise first_of(error).within("model") from None
-    except BadField as error:
+        raise first_problem(error).within("model") from None
+    except FieldError as error:
         raise error.within("model") from None
     except ValueError as error:
-        raise BadField("model", str(error)) from None
+        raise FieldError("model", message_of(error)) from None
 
 
 def _named(text: str) -> Subject:
     if quantities.is_count(text):
         shape = _usual_shape(quantities.parse_count(text))
-        built = f"{shape.layers} blocks of width {shape.hidden:,}, and {shape.vocab:,} tokens"
-        return Subject("a Llama-style model", shape, None, (f"A size alone is taken as {built}.",))
+        note = Message(
+            "planner.size_alone", layers=shape.layers, hidden=shape.hidden, vocab=shape.vocab
+        )
+        return Subject(Message("planner.llama_style_model"), shape, None, (note,))
     if text.lower().endswith(".json"):
-        raise BadField("", "there is no such file; over HTTP, send the file's contents")
+        raise FieldError("", Message("planner.no_such_file"))
     hub = _HUB_ID.fullmatch(text)
     name = known_name(hub[1] if hub else text)
     return Subject(name, KNOWN[name], hub[1] if hub else _hub_id_of(name, text))
@@ -76,22 +80,23 @@ def _hub_id_of(name: str, typed: str) -> str:
 
 def _described(given: Mapping[str, Any]) -> Subject:
     source = str(given["name"])[:200] if given.get("name") else None
+    name = source or Message("planner.unnamed_model")
     if configs.is_config(given):
         shape, notes = configs.read(given)
-        return Subject(source or "the model", shape, source, tuple(notes))
+        return Subject(name, shape, source, tuple(notes))
     sizes = {
         _OTHER_KEYS.get(key, key): value
         for key, value in given.items()
         if value is not None and key not in _ABOUT_IT
     }
-    return Subject(source or "the model", Shape.model_validate(sizes), source)
+    return Subject(name, Shape.model_validate(sizes), source)
 
 
 def _usual_shape(parameters: int) -> Shape:
     """About 100 times as wide as deep, or 40 if small, with the MLP sized to give the count."""
     if not _SMALLEST_PARAMETERS <= parameters <= _LARGEST_PARAMETERS:
         size = quantities.in_words(parameters)
-        raise BadField("", f"a size must be from 10M to 50T parameters, not {size}")
+        raise FieldError("", Message("planner.size_out_of_range", size=size))
     is_large = parameters >= 7e8
     width = (parameters * (100 if is_large else 40) / 12) ** (1 / 3)
     unit, head_dim, vocab = (1024, 128, 128256) if is_large else (256, 64, 32000)

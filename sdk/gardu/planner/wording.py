@@ -1,7 +1,7 @@
 """The sentences of an answer."""
 
+from gardu.messages import Message, verbatim
 from gardu.models import PlanOption
-from gardu.money import format_idr
 from gardu.planner import layouts, specs
 from gardu.planner.architecture import stack_of
 from gardu.planner.hardware import CPU
@@ -9,30 +9,45 @@ from gardu.planner.market import INDICATIVE_IDR, INDICATIVE_TYPE, Market
 from gardu.planner.quantities import in_words
 from gardu.planner.request import PlanRequest
 from gardu.planner.subjects import Subject
-from gardu.units import format_seconds
-
-_METHODS = {"full": "every weight of", "lora": "a LoRA adapter on", "qlora": "a QLoRA adapter on"}
 
 
-def understood(request: PlanRequest, subject: Subject) -> str:
-    model = f"{subject.name} ({in_words(subject.shape.parameters)} parameters)"
-    length, precision = f"{request.sequence_tokens:,}", request.precision.upper()
+def understood(request: PlanRequest, subject: Subject) -> Message:
+    """The request, said back in one sentence."""
+    model = Message("planner.model", name=subject.name, size=in_words(subject.shape.parameters))
+    length, precision = request.sequence_tokens, request.precision.upper()
+    if request.task == "serve" and request.concurrency:
+        return Message(
+            "planner.serve_at_once",
+            model=model,
+            precision=precision,
+            length=length,
+            count=request.concurrency,
+        )
     if request.task == "serve":
-        count = request.concurrency
-        many = f", for {count:,} request{'s' * (count > 1)} at once" if count else ""
-        return f"Serve {model} in {precision}, with a context of {length} tokens{many}."
-    text = f"Fine-tune {_METHODS[request.method]}" if request.task == "finetune" else "Pretrain"
-    text += f" {model}"
-    if tokens := request.tokens:
-        text += f" on {in_words(tokens)} tokens" + f" ({tokens:,})" * (tokens >= 10**6)
-    text += f", in sequences of {length}, in {precision} with {request.engine}"
-    text += f", within {format_seconds(request.deadline)}" if request.deadline else ""
-    text += f", for at most {format_idr(request.budget_idr)} with PPN" if request.budget_idr else ""
-    return f"{text}."
+        return Message("planner.serve", model=model, precision=precision, length=length)
+    work = model
+    if request.tokens and request.tokens >= 10**6:
+        work = Message(
+            "planner.on_many_tokens",
+            model=model,
+            about=in_words(request.tokens),
+            tokens=request.tokens,
+        )
+    elif request.tokens:
+        work = Message("planner.on_tokens", model=model, tokens=request.tokens)
+    terms = [verbatim(request.engine)]
+    if request.deadline:
+        terms.append(Message("planner.within_deadline", seconds=request.deadline))
+    if request.budget_idr:
+        terms.append(Message("planner.within_budget", budget_idr=request.budget_idr))
+    method = request.method if request.task == "finetune" else "pretrain"
+    return Message(
+        f"planner.train_{method}", work=work, length=length, precision=precision, terms=terms
+    )
 
 
-def set_up(option: PlanOption) -> str:
-    return f"{option.gpus:,} × {option.gpu_type}"
+def set_up(option: PlanOption) -> Message:
+    return Message("planner.set_up", gpus=option.gpus, gpu_type=option.gpu_type)
 
 
 def layout(values: dict[str, int | bool]) -> str:
@@ -40,60 +55,63 @@ def layout(values: dict[str, int | bool]) -> str:
     return "{" + ", ".join(f"{key}: {str(value).lower()}" for key, value in values.items()) + "}"
 
 
-def shortage(option: PlanOption) -> str:
+def shortage(option: PlanOption) -> Message:
     name, size_gib = max(option.memory, key=lambda item: item[1])
-    what = {
-        "kv_cache": "the KV cache",
-        "optimizer": "optimizer state",
-        "recurrent_state": "recurrent state",
-    }.get(name, name)
-    return (
-        f"each of {set_up(option)} would need {option.memory_gib_per_gpu:,.1f} GiB, "
-        f"{size_gib:,.1f} of them for {what}, and has {option.usable_gib_per_gpu:,.1f}"
+    return Message(
+        "planner.shortage",
+        set_up=set_up(option),
+        needed_gib=option.memory_gib_per_gpu,
+        part_gib=size_gib,
+        part=Message(f"planner.memory_{name}"),
+        usable_gib=option.usable_gib_per_gpu,
     )
 
 
-def remedy(request: PlanRequest) -> str:
+def remedy(request: PlanRequest) -> Message:
     if request.task == "serve":
-        fewer_bits = "fewer bits (precision), " * (request.precision != "int4")
-        return f"It would need less with {fewer_bits}a shorter seq_len or a lower concurrency."
-    leaner = {"full": "method: lora or qlora, or ", "lora": "method: qlora, or "}
-    method = leaner.get(request.method, "") if request.task == "finetune" else ""
-    return f"It would need less with {method}a shorter seq_len."
+        case = "serve_int4" if request.precision == "int4" else "serve"
+    else:
+        can_adapt = request.task == "finetune" and request.method != "qlora"
+        case = request.method if can_adapt else "seq_len"
+    return Message(f"planner.remedy_{case}")
 
 
-def notes(request: PlanRequest, subject: Subject, market: Market, best: PlanOption) -> list[str]:
+def notes(
+    request: PlanRequest, subject: Subject, market: Market, best: PlanOption
+) -> list[Message]:
     found = list(subject.notes)
     is_own_price = request.price_idr_per_gpu_hour is not None
     if request.typed_m:
-        found.append("M is read as million (juta). For miliar, write B.")
+        found.append(Message("planner.m_is_million"))
     if best.price_idr_per_gpu_hour is None:
-        found.append(f"There is no {request.tier} price for {best.gpu_type}; give one for Rupiah.")
+        found.append(Message("planner.no_price", tier=request.tier, gpu_type=best.gpu_type))
     elif market.is_indicative(best.gpu_type, request.tier) and not is_own_price:
-        price = f"{format_idr(INDICATIVE_IDR)} for an {INDICATIVE_TYPE}"
-        why = ", with PPN at 11%; no platform was asked" if market.stocks is None else ""
-        found.append(f"{price} is an indicative price{why}.")
-    if market.stocks is not None and best.availability in ("never", "over_quota"):
-        where = "this platform" if best.availability == "never" else "your quota"
-        found.append(f"{set_up(best)} is beyond {where}.")
-    if best.fits and layouts.is_tight(best):
-        found.append("It fits with under 10% to spare, which is within the estimate's error.")
-    if best.gpu_type == CPU:
-        found.append("Speeds on cpu slots are rough: cores differ severalfold.")
-    if request.tier == "spot":
-        found.append("The hours leave out the time that a spot job waits after a preemption.")
-    if request.precision == "int4":
-        found.append("At 4 bits, the endpoint needs a model that has been quantised already.")
-    if best.spec.get("command") == specs.OWN_COMMAND:
-        found.append("No recipe runs this, so the spec passes the layout to a script of your own.")
-    if not specs.can_load(request, subject, best):
-        found.append("The finetune recipe loads the whole 4-bit base on each GPU, too much here.")
-    if request.method == "qlora" and subject.shape.experts:
-        found.append("QLoRA leaves the experts in BF16, so it saves little over LoRA.")
-    if request.task != "serve" and any(layer.state_bytes for layer in stack_of(subject.shape)):
+        case = "offline" if market.stocks is None else "here"
         found.append(
-            "Its recurrent layers are taken to keep as many activations as attention does."
+            Message(
+                f"planner.indicative_{case}", price_idr=INDICATIVE_IDR, gpu_type=INDICATIVE_TYPE
+            )
         )
+    if best.availability == "never":
+        found.append(Message("planner.beyond_platform", set_up=set_up(best)))
+    if best.availability == "over_quota":
+        found.append(Message("planner.beyond_quota", set_up=set_up(best)))
+    if best.fits and layouts.is_tight(best):
+        found.append(Message("planner.tight_fit"))
+    if best.gpu_type == CPU:
+        found.append(Message("planner.cpu_speeds"))
+    if request.tier == "spot":
+        found.append(Message("planner.spot_waits"))
+    if request.precision == "int4":
+        found.append(Message("planner.needs_quantised_model"))
+    if best.spec.get("command") == specs.OWN_COMMAND:
+        found.append(Message("planner.own_script"))
+    if not specs.can_load(request, subject, best):
+        found.append(Message("planner.base_too_large"))
+    if request.method == "qlora" and subject.shape.experts:
+        found.append(Message("planner.qlora_experts"))
+    if request.task != "serve" and any(layer.state_bytes for layer in stack_of(subject.shape)):
+        found.append(Message("planner.recurrent_activations"))
     if request.task == "finetune":
-        found.append("Each row is taken to fill a sequence; short rows run slower for each token.")
+        found.append(Message("planner.full_rows"))
     return found

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 # Programs that start a line of a script. None of them takes another command as its arguments.
 _STARTERS = (
@@ -46,15 +47,9 @@ def require_one_meaning(command: str | Sequence[str] | None) -> None:
         return
     option = _first_option(command)
     if option and _are_shell_lines(command):
-        raise InputError(
-            f"mixes a shell line with the argument {option[:40]!r}; give one word an item, "
-            "or one whole line an item"
-        )
+        raise InputError(Message("spec.command_mixed", option=option[:40]))
     if second := _second_command(command):
-        raise InputError(
-            f"{second[:60]!r} may be a second command, or an argument of the first; "
-            "write shell lines, under 'command: |'"
-        )
+        raise InputError(Message("spec.command_ambiguous", text=second[:60]))
 
 
 def _second_command(argv: Sequence[str]) -> str | None:
@@ -82,10 +77,7 @@ def unfolded(typed_lines: Sequence[str], folded: str) -> str:
         elif is_joined and above.endswith("\\"):  # The backslash would escape the space.
             folded = folded.replace(f"{above} {line}", f"{above}\n{line}")
         elif is_joined and _is_swallowed(command_start, above, line):
-            raise InputError(
-                f"YAML joins {line[:60]!r} to the line above it; "
-                "write 'command: |' to run one command a line"
-            )
+            raise InputError(Message("spec.command_folded", line=line[:60]))
     if "<<" in folded:
         return folded
     # YAML keeps the line ends around a line that is indented further. No command starts with `-`.

@@ -6,7 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gardu.spec.fields import Count, Name, Note, Seconds, Slug, field_error, fold_case
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import Count, Name, Note, Seconds, Slug, fold_case
 from gardu.spec.job import Argument, CommonSpec
 from gardu.spec.recipes.base import PositiveCount
 from gardu.spec.recipes.model_options import DEBUG, read_model
@@ -28,13 +30,13 @@ def _model(text: str) -> str:
 def _adapter(text: str) -> str:
     source = _model(f"./{text}" if re.fullmatch(r"(?!job_)[\w.-]+", text) else text)
     if not (JOB_ID.fullmatch(source) or Source(source).place):
-        raise ValueError("must be a fine-tuning job's id, ./FOLDER in the code, or VOLUME:/FOLDER")
+        raise ValueError(Message("spec.adapter_source"))
     return source
 
 
 def _health_path(text: str) -> str:
     if not re.fullmatch(r"[!-~]*", text) or "://" in text:
-        raise ValueError("must be a path, such as /health")
+        raise ValueError(Message("spec.health_path"))
     return f"/{text.lstrip('/')}"
 
 
@@ -42,9 +44,9 @@ def _engine_argument(text: str) -> str:
     # The engines take `_` for `-`, and any start of a name that fits only one.
     flag = re.split("[= ]", text)[0].replace("_", "-")
     if len(flag) > 3 and any(own.startswith(flag) for own in _SET_BY_GARDU):
-        raise ValueError(f"{flag} is set by Gardu; remove it")
+        raise ValueError(Message("spec.engine_flag_reserved", flag=flag))
     if len(flag) > 3 and any(own.startswith(flag) for own in _LOGGING_PROMPTS):
-        raise ValueError(f"{flag} would put prompts in the log; remove it")
+        raise ValueError(Message("spec.engine_flag_logs_prompts", flag=flag))
     return text
 
 
@@ -110,22 +112,24 @@ class EndpointSpec(CommonSpec):
     @model_validator(mode="after")
     def _one_thing_to_serve(self) -> Self:
         if self.command is None and self.model is None:
-            raise field_error("model", "is required, unless you give a 'command'")
+            raise FieldError("model", Message("spec.model_required"))
         for option in _OF_ENGINES if self.command else ("port", "health_path"):
             if getattr(self, option) != EndpointSpec.model_fields[option].default:
-                problem = "does not apply" if self.command else "applies only"
-                raise field_error(option, f"{problem} to a 'command' of your own")
+                if self.command:
+                    raise FieldError(option, Message("spec.not_for_command"))
+                raise FieldError(option, Message("spec.only_for_command"))
         if self.revision and not Source(self.model or DEBUG).hub_id:
-            raise field_error("revision", "applies only to a model on the Hugging Face hub")
+            raise FieldError("revision", Message("spec.revision_needs_hub"))
         if "PORT" in (*self.env, *self.secrets):
-            raise field_error("env", "PORT is set by Gardu; give 'port' instead")
+            raise FieldError("env", Message("spec.port_variable"))
         return self
 
     @model_validator(mode="after")
     def _bounds_agree(self) -> Self:
         if self.max_replicas and self.max_replicas < self.min_replicas:
-            raise field_error("max_replicas", f"must be at least min_replicas, {self.min_replicas}")
+            problem = Message("spec.less_than", key="min_replicas", least=self.min_replicas)
+            raise FieldError("max_replicas", problem)
         if self.max_in_flight and self.max_in_flight < (self.target_in_flight or 0):
-            problem = f"must be at least target_in_flight, {self.target_in_flight}"
-            raise field_error("max_in_flight", problem)
+            problem = Message("spec.less_than", key="target_in_flight", least=self.target_in_flight)
+            raise FieldError("max_in_flight", problem)
         return self

@@ -54,13 +54,13 @@ def _as_typed(value: object) -> object:
 
 def _storable(text: str) -> str:
     if re.search("[\x00\ud800-\udfff]", text):
-        raise ValueError("holds a NUL character or broken Unicode; remove it")
+        raise ValueError(Message("spec.unstorable"))
     return text
 
 
 def _one_line(text: str) -> str:
     if re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
-        raise ValueError("must be one line, without control characters")
+        raise ValueError(Message("spec.not_one_line"))
     return text
 
 
@@ -76,7 +76,7 @@ def fold_case(value: object) -> object:
 
 def _slug(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", text):
-        raise ValueError(f"{text!r} may hold only letters, digits, '.', '_' and '-'")
+        raise ValueError(Message("spec.not_a_slug", text=text))
     return text
 
 
@@ -104,7 +104,7 @@ def assignments(value: object) -> object:
     if not isinstance(value, str) or "=" not in value:
         return value
     if re.fullmatch(r"\w+=[^\"'\n]*[ ,;]\w+=.*\n?", value):  # One variable, or several?
-        raise ValueError("needs one NAME=VALUE on each line")
+        raise ValueError(Message("spec.one_assignment_a_line"))
     return dotenv_pairs(value)
 
 
@@ -116,7 +116,7 @@ def dotenv_pairs(text: str) -> dict[object, object]:
         if name.startswith("#") or not (name or equals):
             continue
         if not equals:
-            raise ValueError("needs one NAME=VALUE on each line")
+            raise ValueError(Message("spec.one_assignment_a_line"))
         pairs.append({name.strip(): re.sub(r"""^(["'])(.*)\1$""", r"\2", value.strip())})
     return _each_once(pairs)
 
@@ -126,7 +126,7 @@ def _each_once(items: Iterable[object]) -> dict[object, object]:
     for item in items:
         for name, text in _assigned(item):
             if name in found:
-                raise ValueError(f"{str(name)[:60]!r} is given twice")
+                raise ValueError(Message("spec.given_twice", name=str(name)[:60]))
             found[name] = text
     return found
 
@@ -137,7 +137,7 @@ def _assigned(item: object) -> list[tuple[object, object]]:
         return [(item["name"], item["value"])] if is_kubernetes_style else list(item.items())
     name, equals, text = str(item).partition("=")
     if not (equals and isinstance(item, str)):
-        raise ValueError(f"{str(item)[:60]!r} has no value; write NAME=VALUE")
+        raise ValueError(Message("spec.no_value", text=str(item)[:60]))
     return [(name.strip(), text)]
 
 
@@ -146,13 +146,13 @@ def _image(text: str) -> str:
     registry = r"([A-Za-z0-9][A-Za-z0-9.-]*(:[0-9]{1,5})?/)?"
     ending = r"(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?"
     if not re.fullmatch(f"{registry}{part}(/{part})*{ending}", text, re.ASCII):
-        raise ValueError("is not an image's name; write it like registry.example.com/team/app:1.2")
+        raise ValueError(Message("spec.not_an_image"))
     return text
 
 
 def _volume_name(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", text):
-        raise ValueError(f"{text[:70]!r} must be up to 63 letters, digits, '_' and '-'")
+        raise ValueError(Message("spec.not_a_volume_name", text=text[:70]))
     return text
 
 
@@ -161,7 +161,9 @@ def path_in_volume(text: str) -> str:
     try:
         return safe_relative_path(_storable(text).lstrip("/"))
     except ValueError as error:
-        raise InputError(f"{text[:200]!a} cannot be in a volume: {error}") from None
+        raise InputError(
+            Message("spec.not_a_volume_path", text=text[:200], problem=message_of(error))
+        ) from None
 
 
 def _count(value: object) -> object:
@@ -169,7 +171,7 @@ def _count(value: object) -> object:
         return value
     text = _trimmed(value)
     if not isinstance(text, str) or not re.fullmatch(r"[+-]?[0-9]{1,18}(\.0{1,2})?", text):
-        raise ValueError(f"must be a whole number, not {str(text)[:40]!r}")
+        raise ValueError(Message("spec.not_a_whole_number", text=str(text)[:40]))
     return int(text.partition(".")[0])
 
 
@@ -178,9 +180,7 @@ def _decimal(value: object) -> object:
     if not isinstance(text, str):
         return value
     if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", text):
-        raise ValueError(
-            f"{text!r} is ambiguous; write it with no thousands separator or fewer decimals"
-        )
+        raise ValueError(Message("spec.ambiguous_decimal", text=text))
     return text.replace(",", ".")
 
 
@@ -191,7 +191,7 @@ def _percent(value: object) -> object:
 
 def _hundredths(percent: float) -> float:
     if round(percent, 2) != percent:
-        raise ValueError("may have two decimals at most")
+        raise ValueError(Message("spec.two_decimals"))
     return percent
 
 
@@ -199,7 +199,7 @@ def _email(text: str) -> str:
     # Nothing that could end one address in a header and begin another.
     part = r"""[^@\s<>(),;:\\"\[\]]+"""
     if not re.fullmatch(rf"{part}@([\w-]+\.)+[\w-]+", text) or "=?" in text:
-        raise ValueError("is not an email address")
+        raise ValueError(Message("spec.not_an_email"))
     return text.lower()
 
 
@@ -220,9 +220,7 @@ def _moment(value: object) -> object:
     try:
         return datetime.fromisoformat(text.upper())
     except ValueError:
-        raise ValueError(
-            f"{text[:40]!r} is not a time; write 2027-01-31 09:00 or 2027-01-31T09:00:00+07:00"
-        ) from None
+        raise ValueError(Message("spec.not_a_time", text=text[:40])) from None
 
 
 Text = Annotated[str, BeforeValidator(_as_typed), AfterValidator(_storable)]
@@ -263,19 +261,24 @@ class Input(BaseModel):
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 shown = str(key)[:60].encode(errors="replace").decode()
-                tidy = shown.lower().replace("-", "_")
-                near = [
-                    name for name in cls.model_fields if len(tidy) > 2 and name.startswith(tidy)
-                ]
-                near = near or difflib.get_close_matches(tidy, cls.model_fields, n=1)
-                keys = ", ".join(cls.model_fields)
-                hint = f"did you mean '{near[0]}'?" if near else f"the keys are {keys}"
-                raise field_error(shown, f"unknown key; {hint}")
+                raise FieldError(shown, _unknown_key(shown, list(cls.model_fields)))
         return given
 
 
-def field_error(field: str, problem: Message | str) -> FieldError:
-    return FieldError(field, verbatim(problem) if isinstance(problem, str) else problem)
+def _unknown_key(key: str, known: list[str]) -> Message:
+    tidy = key.lower().replace("-", "_")
+    near = [name for name in known if len(tidy) > 2 and name.startswith(tidy)]
+    near = near or difflib.get_close_matches(tidy, known, n=1)
+    if near:
+        return Message("spec.unknown_key_near", near=near[0])
+    return Message("spec.unknown_key", keys=known)
+
+
+def without_nulls(given: object, model: type[BaseModel]) -> object:
+    """For a model in which null means absent. An unknown key stays, so that it is refused."""
+    if not isinstance(given, dict):
+        return given
+    return {k: v for k, v in given.items() if v is not None or k not in model.model_fields}
 
 
 def explain(error: Mapping[str, Any]) -> tuple[tuple[str, ...], Message]:

@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.protocol.agent import volume_variable
 from gardu.spec import command as spec_command
 from gardu.spec import requirements
@@ -32,9 +34,9 @@ from gardu.spec.fields import (
     Whole,
     assignments,
     comma_separated,
-    field_error,
     fold_case,
     listed,
+    without_nulls,
 )
 from gardu.spec.recipes.base import Recipe
 from gardu.spec.recipes.catalogue import AnyRecipe
@@ -71,22 +73,22 @@ PLATFORM_VARIABLES = frozenset(
 
 def _passable(text: str) -> str:
     if len(text.encode()) > MAX_ARGUMENT_BYTES:
-        raise ValueError(f"is longer than {MAX_ARGUMENT_BYTES} bytes; put it in a file")
+        raise ValueError(Message("spec.too_many_bytes", most=MAX_ARGUMENT_BYTES))
     return text
 
 
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,254}", name):
-        raise ValueError("is not a variable name; use letters, digits and '_'")
+        raise ValueError(Message("spec.not_a_variable"))
     if name in PLATFORM_VARIABLES or name.startswith("GARDU_VOLUME_"):
-        raise ValueError("is set by Gardu for each node; remove it")
+        raise ValueError(Message("spec.variable_reserved"))
     return name
 
 
 def _attached(text: str) -> str:
     name, _, mode = (part.strip() for part in text.partition(":"))
     if mode not in ("", "ro", "rw"):
-        raise ValueError(f"write NAME or NAME:ro; the job finds it at ${volume_variable(name)}")
+        raise ValueError(Message("spec.volume_mode", variable=volume_variable(name)))
     return _VOLUME_NAME.validate_python(name) + READ_ONLY * (mode == "ro")
 
 
@@ -94,11 +96,11 @@ def _output_glob(text: str) -> str:
     sign, glob = ("!", text[1:]) if text.startswith("!") else ("", text)
     glob = glob.strip().replace("\\", "/")
     if "GARDU_OUTPUT_DIR" in glob:
-        raise ValueError("is collected anyway; name only files in the job's own folder")
+        raise ValueError(Message("spec.output_dir_glob"))
     if not glob or glob.startswith(("/", "~", "$")) or ".." in glob.split("/"):
-        raise ValueError("must be a pattern inside the job's folder, such as out/*.pt")
+        raise ValueError(Message("spec.output_glob"))
     if "," in glob:
-        raise ValueError("holds several patterns; give each as an item of a list")
+        raise ValueError(Message("spec.several_globs"))
     return sign + glob
 
 
@@ -162,18 +164,16 @@ class CommonSpec(Input):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, given: object) -> object:
-        if not isinstance(given, dict):
-            return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+        return without_nulls(given, cls)
 
     @field_validator("command", mode="before")
     @classmethod
     def _read_command(cls, given: object) -> str | list[str]:
         if isinstance(given, dict):
-            raise ValueError("must be a shell line or a list; put it in quotes if it holds ': '")
+            raise ValueError(Message("spec.command_type"))
         command = (_ARGV if isinstance(given, list) else _SHELL_LINE).validate_python(given)
         if not "".join(command[:1] if isinstance(command, list) else command).strip():
-            raise ValueError("is empty; say what to run")
+            raise ValueError(Message("spec.command_empty"))
         if isinstance(command, list):
             command = spec_command.joined(command)
         return command if isinstance(command, list) else _passable(command)
@@ -183,20 +183,20 @@ class CommonSpec(Input):
     def _each_once(cls, volumes: list[str]) -> list[str]:
         variables = [volume_variable(name.removesuffix(READ_ONLY)) for name in volumes]
         if twice := next((name for name in variables if variables.count(name) > 1), None):
-            raise ValueError(f"two of them would be {twice}; keep one")
+            raise ValueError(Message("spec.volume_twice", variable=twice))
         return volumes
 
     @model_validator(mode="after")
     def _secrets_have_a_use(self) -> Self:
         if self.registry_secret and not self.image:
-            raise field_error("registry_secret", "is for pulling an image; name the 'image' too")
+            raise FieldError("registry_secret", Message("spec.registry_secret_needs_image"))
         self._require_no_secret_in(self.env)
         return self
 
     def _require_no_secret_in(self, variables: Container[str]) -> None:
         for name in self.secrets:
             if name in variables:
-                raise field_error("secrets", f"'{name}' is also set as a variable; keep one")
+                raise FieldError("secrets", Message("spec.secret_is_variable", name=name))
 
 
 class JobSpec(CommonSpec):
@@ -254,7 +254,7 @@ class JobSpec(CommonSpec):
     def _stay_in_code_folder(cls, pattern: str) -> str:
         pattern = pattern.replace("\\", "/")
         if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
-            raise ValueError("must be a pattern inside the code folder, such as data/*.jsonl")
+            raise ValueError(Message("spec.inputs_glob"))
         return pattern
 
     @model_validator(mode="after")
@@ -262,9 +262,9 @@ class JobSpec(CommonSpec):
         if self.kind == "notebook":
             return self._as_notebook()
         if self.command is None and self.recipe is None:
-            raise field_error("command", "is required; say what to run")
+            raise FieldError("command", Message("spec.command_required"))
         if self.command is not None and self.recipe is not None:
-            raise field_error("recipe", "replaces 'command'; give only one of the two")
+            raise FieldError("recipe", Message("spec.replaces", key="command"))
         if self.sweep:
             self._check_sweep()
         return self
@@ -278,7 +278,7 @@ class JobSpec(CommonSpec):
     def _as_notebook(self) -> Self:
         for field in ("command", "recipe", "sweep", "inputs"):
             if getattr(self, field) is not None:
-                raise field_error(field, "does not apply to a notebook; remove it")
+                raise FieldError(field, Message("spec.not_for_notebook"))
         if self.nodes > 1:
-            raise field_error("nodes", "must be 1 for a notebook")
+            raise FieldError("nodes", Message("spec.notebook_nodes"))
         return self

@@ -5,22 +5,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from pydantic import ValidationError
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
 from gardu.files.text import decode_text
+from gardu.messages import Message, lines, message_of
 from gardu.spec import command as spec_command
-from gardu.spec import requirements
+from gardu.spec import requirements, requirements_file
+from gardu.spec.endpoint import EndpointSpec
 from gardu.spec.fields import Input, assignments, explain
 from gardu.spec.job import JobSpec
+from gardu.spec.pool import PoolSpec
 from gardu.spec.yaml_tree import Folded, Null, Tree, read_tree
-from gardu.units import format_bytes
-
-if TYPE_CHECKING:
-    from gardu.spec.endpoint import EndpointSpec
-    from gardu.spec.pool import PoolSpec
 
 MAX_SPEC_BYTES = 256 * 1024
 _MOST_PACKAGES, _LONGEST_LINE = 500, 500  # What a spec has room for.
@@ -30,33 +28,27 @@ _Spec = TypeVar("_Spec", bound=Input)
 
 def load_spec(path: str | PathLike[str], **overrides: object) -> JobSpec:
     """Read a spec; keywords replace its fields. An `InputError` names the line and the field."""
+    tree = _read(path, Message("spec.not_a_job"))
     with _naming(path):
-        tree = _read(path, "a job spec; it needs a line such as 'command: python run.py'")
-        spec = _build(JobSpec, _workload(tree, overrides, Path(path)), tree)
+        spec = _build(JobSpec, _with_packages(tree, overrides, Path(path)), tree)
         spec_command.require_one_meaning(spec.command)
         return spec
 
 
-def load_endpoint(path: str | PathLike[str], **overrides: object) -> "EndpointSpec":
+def load_endpoint(path: str | PathLike[str], **overrides: object) -> EndpointSpec:
     """As `load_spec`, for an endpoint."""
-    from gardu.spec.endpoint import EndpointSpec
-
+    tree = _read(path, Message("spec.not_an_endpoint"))
     with _naming(path):
-        tree = _read(path, "an endpoint; it needs lines such as 'name: chat' and 'model: debug'")
-        return _build(EndpointSpec, _workload(tree, overrides, Path(path)), tree)
+        return _build(EndpointSpec, _with_packages(tree, overrides, Path(path)), tree)
 
 
-def build_endpoint(given: Mapping[str, object]) -> "EndpointSpec":
-    from gardu.spec.endpoint import EndpointSpec
-
+def build_endpoint(given: Mapping[str, object]) -> EndpointSpec:
     return _build(EndpointSpec, given, None)
 
 
-def load_pool(path: str | PathLike[str], **overrides: object) -> "PoolSpec":
-    from gardu.spec.pool import PoolSpec
-
+def load_pool(path: str | PathLike[str], **overrides: object) -> PoolSpec:
+    tree = _read(path, Message("spec.not_a_pool"))
     with _naming(path):
-        tree = _read(path, "a pool; it needs lines such as 'name: rack-a' and 'provider: ssh'")
         return _build(PoolSpec, _given(tree, overrides, kept_as_typed=("credentials",)), tree)
 
 
@@ -64,7 +56,7 @@ def given_in(text: str) -> dict[str, object]:
     """The keys of any kind of spec, from text that has no folder beside it."""
     tree = read_tree(text)
     if not isinstance(tree.root, dict):
-        raise InputError("must be a set of 'key: value' pairs")
+        raise InputError(Message("spec.not_a_mapping"))
     return _given(tree, {}, kept_as_typed=(*_KEPT_AS_TYPED, "credentials"))
 
 
@@ -72,24 +64,40 @@ def build_spec(given: Mapping[str, object]) -> JobSpec:
     return _build(JobSpec, given, None)
 
 
+class _Problems(InputError):
+    """Several at once, each shown on a line of its own."""
+
+    def __init__(self, problems: list[Message]) -> None:
+        super().__init__(lines(*problems))
+        self.problems = problems
+
+
 @contextmanager
 def _naming(path: str | PathLike[str]) -> Iterator[None]:
+    """Put the file's name before each problem."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+        raise FieldError(str(path), Message("spec.unreadable", error=error.strerror)) from None
     except InputError as error:
-        raise InputError("\n".join(f"{path}: {line}" for line in str(error).split("\n"))) from None
+        problems = error.problems if isinstance(error, _Problems) else [message_of(error)]
+        raise _Problems([_located(None, str(path), problem) for problem in problems]) from None
 
 
-def _read(path: str | PathLike[str], expected: str) -> Tree:
-    with Path(path).open("rb") as file:
-        data = file.read(MAX_SPEC_BYTES + 1)
-    if len(data) > MAX_SPEC_BYTES:
-        raise InputError(f"is larger than the limit of {format_bytes(MAX_SPEC_BYTES)}")
-    tree = read_tree(decode_text(data))
-    if not isinstance(tree.root, dict):
-        raise InputError(f"is not {expected}")
+def read_bounded(path: str | PathLike[str], most_bytes: int) -> bytes:
+    with _naming(path), Path(path).open("rb") as file:
+        data = file.read(most_bytes + 1)
+        if len(data) > most_bytes:
+            raise InputError(Message("spec.file_too_large", most_bytes=most_bytes))
+    return data
+
+
+def _read(path: str | PathLike[str], if_not_a_mapping: Message) -> Tree:
+    data = read_bounded(path, MAX_SPEC_BYTES)
+    with _naming(path):
+        tree = read_tree(decode_text(data))
+        if not isinstance(tree.root, dict):
+            raise InputError(if_not_a_mapping)
     return tree
 
 
@@ -115,38 +123,43 @@ def _given(
     return given
 
 
+def _located(line: int | None, field: str, problem: Message) -> Message:
+    named = Message("common.field_problem", field=field, problem=problem)
+    return Message("files.on_line", line=line, problem=named) if line else named
+
+
 def _refusal(tree: Tree, key: str, error: ValueError) -> InputError:
-    line = tree.line_of((key,))
-    return InputError(": ".join([*([f"line {line}"] if line else []), key, str(error)]))
+    return InputError(_located(tree.line_of((key,)), key, message_of(error)))
 
 
 def _unfolded(command: object) -> object:
     if isinstance(command, Folded):
         return spec_command.unfolded(command.typed_lines, command)
     if isinstance(command, list):  # CI files nest lists, through their anchors.
-        lines = [line for item in command for line in (item if isinstance(item, list) else [item])]
-        return [line if isinstance(line, list) else _unfolded(line) for line in lines]
+        items: list[object] = []
+        for item in command:
+            items += item if isinstance(item, list) else [item]
+        return [item if isinstance(item, list) else _unfolded(item) for item in items]
     return command
 
 
-def _workload(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
+def _with_packages(tree: Tree, overrides: Mapping[str, object], path: Path) -> dict[str, object]:
     given = _given(tree, overrides, _KEPT_AS_TYPED)
     code = given.get("code")
     if isinstance(code, str):
         given["code"] = code = code.replace("\\", "/")
     code_folder = path.parent / os.path.expanduser(code if isinstance(code, str) else ".")
-    lines: list[object] = []
+    packages: list[object] = []
     try:
         entries = requirements.entries(given.pop("requirements", None) or [])
         if not isinstance(entries, list):
             return given | {"requirements": entries}
         for entry in entries:
-            lines += (
-                _packages(entry, path.parent, code_folder) if isinstance(entry, str) else [entry]
-            )
+            is_text = isinstance(entry, str)
+            packages += _packages(entry, path.parent, code_folder) if is_text else [entry]
     except InputError as error:
         raise _refusal(tree, "requirements", error) from None
-    return given | {"requirements": lines} if lines else given
+    return given | {"requirements": packages} if packages else given
 
 
 def _packages(entry: str, beside: Path, code_folder: Path) -> list[str]:
@@ -155,8 +168,6 @@ def _packages(entry: str, beside: Path, code_folder: Path) -> list[str]:
     named = requirements.file_of(entry)
     if named is None:
         return [entry]
-    from gardu.spec import requirements_file
-
     path, extras = named
     if not (beside / path).exists():
         if not code_folder.is_dir():  # It was uploaded earlier.
@@ -186,8 +197,8 @@ def _build(model: type[_Spec], given: Mapping[str, object], source: Tree | None)
         problems = []
         for path, message in map(explain, error.errors()):
             line = source.line_of(path) if source else None
-            problems.append(f"{f'line {line}: ' if line else ''}{'.'.join(path)}: {message}")
-        raise InputError("\n".join(problems)) from None
+            problems.append(_located(line, ".".join(path), message))
+        raise _Problems(problems) from None
 
 
 def resolved(value: object) -> object:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gardu.client.transport import checked_url
+from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.spec.fields import (
     Count,
     Image,
@@ -15,10 +16,11 @@ from gardu.spec.fields import (
     Seconds,
     Slug,
     Text,
-    field_error,
     fold_case,
     listed,
+    without_nulls,
 )
+from gardu.urls import checked_url
 
 ProviderName = Literal["ssh", "kubernetes", "slurm", "ec2", "command", "manual"]
 RuntimeName = Literal["container", "sandbox", "process"]
@@ -35,7 +37,7 @@ _CREDENTIALS = {
 
 def _absolute(path: str) -> str:
     if not path.startswith("/"):
-        raise ValueError("must be an absolute path")
+        raise ValueError(Message("spec.absolute_path"))
     return path
 
 
@@ -45,7 +47,7 @@ def _host_key(line: str) -> str:
     for place, word in enumerate(words[:-1]):
         if word.startswith(("ssh-", "ecdsa-")) and words[place + 1].startswith("AAAA"):
             return f"{word} {words[place + 1]}"
-    raise ValueError("is not a public key; copy the host's /etc/ssh/ssh_host_ed25519_key.pub")
+    raise ValueError(Message("spec.host_key"))
 
 
 _Path = Annotated[Note, AfterValidator(_absolute)]
@@ -175,9 +177,9 @@ class PoolSpec(Input):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, given: object) -> object:
+        given = without_nulls(given, cls)
         if not isinstance(given, dict):
             return given
-        given = {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
         provider = fold_case(given.get("provider"))
         return {provider: {}} | given if provider in _BLOCKS else given
 
@@ -185,27 +187,27 @@ class PoolSpec(Input):
     def _has_a_size(self) -> Self:
         hosts = self.host_names
         if len(set(hosts)) < len(hosts):
-            raise field_error(self.provider, "two hosts have the same name")
+            raise FieldError(self.provider, Message("spec.host_twice"))
         for name in hosts:
             if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,62}", name):
-                raise field_error(self.provider, f"the host {name!r} needs a 'name' for its node")
+                raise FieldError(self.provider, Message("spec.host_needs_name", name=name))
         if self.provider == "manual" and (self.min_nodes or self.max_nodes is not None):
-            raise field_error("max_nodes", "a manual pool is as large as the nodes that join it")
+            raise FieldError("max_nodes", Message("spec.manual_pool_size"))
         if self.max_nodes is None and not hosts and self.provider != "manual":
-            raise field_error("max_nodes", "is required")
+            raise FieldError("max_nodes", Message("spec.required"))
         if hosts and (self.max_nodes or 0) > len(hosts):
-            raise field_error("max_nodes", f"is more than the {len(hosts)} hosts that are listed")
+            raise FieldError("max_nodes", Message("spec.more_than_hosts", count=len(hosts)))
         if self.min_nodes > (len(hosts) if self.max_nodes is None else self.max_nodes):
-            raise field_error("min_nodes", "is more than the pool's largest size")
+            raise FieldError("min_nodes", Message("spec.more_than_max_nodes"))
         if self.power_budget_watts and not self.gpu_watts:
-            raise field_error("gpu_watts", "is required with a power budget; 700 for an H100")
+            raise FieldError("gpu_watts", Message("spec.gpu_watts_required"))
         return self
 
     @model_validator(mode="after")
     def _suits_its_provider(self) -> Self:
         for block in _BLOCKS:
             if block != self.provider and getattr(self, block):
-                raise field_error(block, f"does not apply to the provider {self.provider}")
+                raise FieldError(block, Message("spec.not_for_provider", provider=self.provider))
         unused = {
             "kubernetes": ("min_nodes", "fabric", "runtime", "shared_dir", "expose"),
             "slurm": ("min_nodes", "fabric", "runtime", "image"),
@@ -213,13 +215,18 @@ class PoolSpec(Input):
         }
         for key in unused.get(self.provider, ()):
             if getattr(self, key):
-                raise field_error(key, f"does not apply to the provider {self.provider}")
+                raise FieldError(key, Message("spec.not_for_provider", provider=self.provider))
         if self.kubernetes and not self.image:
-            raise field_error("image", "is required; build one from deploy/job.Dockerfile")
+            raise FieldError("image", Message("spec.pool_image_required"))
         if self.image and self.runtime not in (None, "container"):
-            raise field_error("image", "needs the runtime container")
+            raise FieldError("image", Message("spec.image_needs_container"))
         for key in self.credentials or ():
             if key not in (known := _CREDENTIALS.get(self.provider, (key,))):
-                hint = f"its keys are {', '.join(known)}" if known else "it takes none"
-                raise field_error("credentials", f"{self.provider} has no '{key}'; {hint}")
+                if known:
+                    problem = Message(
+                        "spec.unknown_credential", provider=self.provider, key=key, keys=known
+                    )
+                else:
+                    problem = Message("spec.no_credentials", provider=self.provider, key=key)
+                raise FieldError("credentials", problem)
         return self

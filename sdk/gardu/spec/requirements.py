@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from gardu.errors import InputError
 from gardu.files.text import with_newlines
+from gardu.messages import Message
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]*"
 _PIP_SUFFIXES = (".txt", ".in", ".pip", ".lock")
@@ -28,7 +29,7 @@ def entries(given: object) -> object:
     if not isinstance(items, list | tuple):
         return given
     if sum(len(item) for item in items if isinstance(item, str)) > _MOST_BYTES:
-        raise InputError(f"is longer than {_MOST_BYTES} bytes; put it in a file")
+        raise InputError(Message("spec.too_many_bytes", most=_MOST_BYTES))
     found: list[object] = []
     for item in items:
         if not isinstance(item, str) or not item.strip():
@@ -68,7 +69,7 @@ def logical_lines(text: str) -> Iterator[tuple[int, str]]:
 def checked(line: str) -> str:
     """A file gets `./` before it, so that no agent's pip can take it for a package."""
     if not line:
-        raise ValueError("is empty; name a package")
+        raise ValueError(Message("spec.requirement_empty"))
     if named := file_of(line):
         path, extras = named
         return f"{path}{extras}" if path.startswith("/") else f"./{path}{extras}"
@@ -104,7 +105,7 @@ def require_readable(lines: Sequence[str], *, has_code: bool = True) -> None:
     """Refuse what pip cannot read, before it could ask an index for a package of that name."""
     for line in lines:
         if re.match(r"(python3? +-m +)?(pip3?|conda) +install\b", line):
-            raise InputError(f"{line[:60]!r} is a command; list only its packages")
+            raise InputError(Message("spec.requirement_is_command", line=line[:60]))
         named = file_of(line)
         if named is None:
             continue
@@ -113,11 +114,8 @@ def require_readable(lines: Sequence[str], *, has_code: bool = True) -> None:
         if name in _PROJECT_FILES:
             folder = str(PurePosixPath(path).parent)
             project = folder if folder.startswith((".", "/")) else f"./{folder}"
-            raise InputError(f"{path!r} is not a list of packages; write {project!r} to install it")
+            raise InputError(Message("spec.requirement_is_project", path=path, project=project))
         if name in _LOCK_FILES or (name.endswith(_OTHER_SUFFIXES) and not is_pyproject(path)):
-            raise InputError(
-                f"{path!r} is not a file that pip reads; export it as requirements.txt. "
-                "If it is a package, write '-' for its '.'"
-            )
+            raise InputError(Message("spec.requirement_not_for_pip", path=path))
         if not (has_code or path.startswith("/")):
-            raise InputError(f"{path!r} is a file in the code folder, so the job needs 'code'")
+            raise InputError(Message("spec.requirement_needs_code", path=path))

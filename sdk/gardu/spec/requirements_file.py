@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
 from gardu.files.text import NotText, decode_text
+from gardu.messages import Message, message_of
 from gardu.spec import requirements
 
 _MOST_BYTES = 2 * 2**20
@@ -94,10 +95,10 @@ def lines_for_pip(entry: str, folder: Path, *, is_confined: bool) -> list[str]:
         top = folder.resolve() if is_confined else None
         return _dependencies(folder, named[0], re.findall(r"[\w.-]+", named[1]), top)
     if named and named[1]:
-        raise InputError(f"{named[0]!r} has no extras; only a pyproject.toml does")
+        raise InputError(Message("spec.no_extras", path=named[0]))
     is_bare_name = re.fullmatch(requirements.NAME, entry) and _ON_AN_INDEX.fullmatch(entry)
     if is_bare_name and not named and os.path.isfile(folder / entry):
-        raise InputError(f"{entry[:60]!r} is a file; write '-r' before it")
+        raise InputError(Message("spec.requirement_is_file", line=entry[:60]))
     return [requirements.as_option(entry)]
 
 
@@ -114,7 +115,7 @@ def require_small(readings: Sequence[Reading]) -> None:
     """They are all in the agent's memory at once."""
     lines = sum(len(reading.lines) + len(reading.unread) for reading in readings)
     if lines > _MOST_LINES or sum(reading.characters for reading in readings) > _MOST_BYTES:
-        raise InputError("the files list too many packages")
+        raise InputError(Message("spec.too_many_packages"))
 
 
 def anchored(text: str, folder: Path) -> str:
@@ -139,7 +140,7 @@ def _follow(line: Line, folder: Path, beside: Path, top: Path | None, reading: R
             continue
         reading.files_read += 1
         if reading.files_read > _MOST_FILES:
-            raise InputError(f"{name!r} includes itself, or too many files")
+            raise InputError(Message("spec.requirements_loop", path=name))
         path = beside / name
         for inner in _lines_of(folder, path, top, is_constraint):
             _follow(inner, folder, path.parent, top, reading)
@@ -150,37 +151,38 @@ def _lines_of(folder: Path, path: Path, top: Path | None, is_constraint: bool) -
         try:
             line = _parsed(text, is_constraint)
             if requirements.file_of(line.requirement):
-                raise InputError(f"{line.requirement[:60]!r} is a file; write '-r' before it")
+                raise InputError(Message("spec.requirement_is_file", line=line.requirement[:60]))
         except InputError as error:
-            raise InputError(f"{path}: line {number}: {error}") from None
+            problem = Message("files.on_line", line=number, problem=message_of(error))
+            raise FieldError(str(path), problem) from None
         yield line
 
 
 def _text_of(folder: Path, path: Path, top: Path | None) -> str:
     if "\0" in str(path):
-        raise InputError(f"{str(path)[:60]!r} is not a line that pip reads")
+        raise InputError(Message("spec.not_a_pip_line", line=str(path)[:60]))
     if top and not Path(os.path.realpath(folder / path)).is_relative_to(top):
-        raise InputError(f"{str(path)!r} is outside the code folder; give a 'code' that holds it")
+        raise InputError(Message("spec.outside_code", path=str(path)))
     try:
         with (folder / path).open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
-            raise InputError(f"{path} is too large to be a list of packages")
+            raise InputError(Message("spec.requirements_too_large", path=path))
         return decode_text(data)
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+        raise InputError(Message("spec.file_unreadable", path=path, error=error.strerror)) from None
     except NotText as error:
-        raise InputError(f"{path}: {error}") from None
+        raise FieldError(str(path), message_of(error)) from None
 
 
 def _parsed(text: str, is_constraint: bool) -> Line:
     if len(text) > _LONGEST_LINE:
-        raise InputError(f"must have at most {_LONGEST_LINE} characters")
+        raise InputError(Message("spec.length_string_too_long", count=_LONGEST_LINE))
     requirement, *options = re.split(r"(?:^|\s)(?=-)", text, maxsplit=1)
     try:
         known, others = _OPTIONS.parse_known_args(shlex.split("".join(options)))
     except (ValueError, argparse.ArgumentError):
-        raise InputError(f"{text[:60]!r} is not a line that pip reads") from None
+        raise InputError(Message("spec.not_a_pip_line", line=text[:60])) from None
     known.others = others
     return Line(text, requirement.strip(), known, is_constraint)
 
@@ -218,16 +220,15 @@ def _dependencies(folder: Path, path: str, extras: list[str], top: Path | None) 
             # Only its build backend knows them, so the project itself is installed.
             return [f"./{Path(path).parent}/" + (f"[{','.join(extras)}]" if extras else "")]
         if not project:
-            raise InputError(f"{path} has no [project] table, so it lists no dependencies")
+            raise InputError(Message("spec.no_project_table", path=path))
         found = _with_extras(project, extras, path)
         elsewhere = set(map(_canonical, tools.get("uv", {}).get("sources", ())))
     except (tomllib.TOMLDecodeError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
-    for name in sorted(elsewhere & {_name_of(line) for line in found}):
         raise InputError(
-            f"{path} takes {name!r} from tool.uv.sources, which pip does not read; "
-            "export it as requirements.txt"
-        )
+            Message("spec.file_unreadable", path=path, error=message_of(error))
+        ) from None
+    for name in sorted(elsewhere & {_name_of(line) for line in found}):
+        raise InputError(Message("spec.uv_source", path=path, name=name))
     return found
 
 
@@ -247,7 +248,7 @@ def _with_extras(project: Any, extras: list[str], path: str) -> list[str]:
         head, _, marker = line.partition(";")
         for extra in map(_canonical, re.findall(r"[\w.-]+", head.partition("[")[2])):
             if extra not in optional:
-                raise InputError(f"{path} has no extra {extra!r}")
+                raise InputError(Message("spec.no_such_extra", path=path, extra=extra))
             if (extra, marker) not in seen and len(seen) < _MOST_FILES:
                 seen.add((extra, marker))
                 pending += [_only_where(item, marker) for item in optional[extra]]

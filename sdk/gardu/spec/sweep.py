@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from gardu.errors import FieldError
-from gardu.spec.fields import Count, Input, Text, explain, field_error, listed
+from gardu.messages import Message
+from gardu.spec.fields import Count, Input, Text, explain, listed
 from gardu.spec.recipes import catalogue, option_paths
 from gardu.spec.recipes.base import Recipe
 from gardu.spec.recipes.option_paths import OptionPath
-from gardu.units import format_bytes
 
 if TYPE_CHECKING:
     from gardu.spec.job import JobSpec
@@ -43,7 +43,7 @@ def _value(given: object) -> object:
 
 def _listed(values: object) -> object:
     if isinstance(values, str) and "," in values:
-        raise ValueError("would be one value; write [1, 2] for two, or ['1,2'] for one")
+        raise ValueError(Message("spec.grid_one_value"))
     return listed(values)
 
 
@@ -59,7 +59,7 @@ def _flattened(grid: object) -> object:
         if isinstance(values, dict) and values:
             waiting += [(f"{name}.{key}", inner) for key, inner in reversed(values.items())]
         elif name in flat:
-            raise field_error(name, "is in the grid twice; keep one")
+            raise FieldError(name, Message("spec.grid_name_twice"))
         else:
             flat[name] = values
     return flat
@@ -94,7 +94,9 @@ class SweepSpec(Input):
     @model_validator(mode="after")
     def _not_too_many(self) -> Self:
         if self.jobs > MAX_SWEEP_JOBS:
-            raise field_error("grid", f"makes {self.jobs} jobs; the limit is {MAX_SWEEP_JOBS}")
+            raise FieldError(
+                "grid", Message("spec.too_many_trials", jobs=self.jobs, most=MAX_SWEEP_JOBS)
+            )
         return self
 
 
@@ -108,8 +110,8 @@ class Trial(NamedTuple):
         values = (f"{name}={as_text(value)[:40]}" for name, value in self.point.items())
         return f"{self.number} ({', '.join(values)})"
 
-    def refusal(self, field: str, message: str) -> str:
-        return f"trial {self.label} is refused: {field}: {message}"
+    def refusal(self, field: str, problem: Message) -> Message:
+        return Message("spec.trial_refused", trial=self.label, field=field, problem=problem)
 
 
 class _Targets(NamedTuple):
@@ -140,11 +142,11 @@ def trials(spec: "JobSpec") -> list[Trial]:
         own = spec.model_copy(update={"name": f"{spec.name[:95]}-{number}", "env": env})
         made.append(_with_own_recipe(Trial(number, point, own), targets))
     if problem := repeated(made):
-        raise _located(field_error("grid", problem), "sweep")
+        raise _located(FieldError("grid", problem), "sweep")
     return made
 
 
-def repeated(made: list[Trial]) -> str | None:
+def repeated(made: list[Trial]) -> Message | None:
     """What to say if two of them would do the same work."""
     first_by_work: dict[tuple[object, ...], Trial] = {}
     for trial in made:
@@ -152,7 +154,7 @@ def repeated(made: list[Trial]) -> str | None:
         work = (recipe and recipe.effective().model_dump_json(), *trial.spec.env.values())
         first = first_by_work.setdefault(work, trial)
         if first is not trial:
-            return f"trials {first.label} and {trial.label} would do the same work; keep one"
+            return Message("spec.trials_repeat", first=first.label, second=trial.label)
     return None
 
 
@@ -173,16 +175,14 @@ def _require_small(spec: "JobSpec", sweep: SweepSpec) -> None:
     each_bytes = len(spec.model_dump_json(exclude={"sweep"}))
     each_bytes += sum(max(len(as_text(v)) for v in values) for values in sweep.grid.values())
     if each_bytes * sweep.jobs > _MOST_SPEC_BYTES:
-        limit = format_bytes(_MOST_SPEC_BYTES)
-        problem = f"its jobs' specs pass {limit} together; put large values in files"
-        raise field_error("sweep", problem)
+        raise FieldError("sweep", Message("spec.sweep_too_large", most_bytes=_MOST_SPEC_BYTES))
 
 
 def _require_each_value_once(sweep: SweepSpec) -> None:
     for name, values in sweep.grid.items():
         [(text, count)] = Counter(map(as_text, values)).most_common(1)
         if count > 1:
-            raise _bad_name(name, f"has {text[:60]!r} twice, which would bill the same job twice")
+            raise _bad_name(name, Message("spec.grid_value_twice", text=text[:60]))
 
 
 def _targets(sweep: SweepSpec, kind: type[Recipe] | None) -> _Targets:
@@ -191,7 +191,7 @@ def _targets(sweep: SweepSpec, kind: type[Recipe] | None) -> _Targets:
     for name in sweep.grid:
         target = _target(name, kind)
         if (first := name_by_target.setdefault(target, name)) != name:
-            raise _bad_name(name, f"sets the same as '{first}'; keep one")
+            raise _bad_name(name, Message("spec.grid_same_target", name=first))
         if isinstance(target, str):
             targets.variables[name] = target
         else:
@@ -206,11 +206,9 @@ def _target(name: str, kind: type[Recipe] | None) -> str | OptionPath:
         return path
     if _READ_BY_RECIPES.fullmatch(name):
         return name
-    problem = "is not an option of the recipe, so every trial would be the same"
     if near := option_paths.nearest(kind, name):
-        raise _bad_name(name, f"{problem}; did you mean '{near}'?")
-    advice = "'gardu recipes' lists them, and a library's variable is written env.NAME"
-    raise _bad_name(name, f"{problem}; {advice}")
+        raise _bad_name(name, Message("spec.grid_unknown_option_near", near=near))
+    raise _bad_name(name, Message("spec.grid_unknown_option"))
 
 
 def _recipe_at(point: Point, options: dict[str, Any], targets: _Targets) -> Recipe:
@@ -234,12 +232,12 @@ def _with_own_recipe(trial: Trial, targets: _Targets) -> Trial:
         path, message = (error.field,), error.problem
     else:
         return trial._replace(spec=spec.model_copy(update={"recipe": recipe}))
-    problem = trial.refusal(".".join(("recipe", *path)), str(message))
-    raise _located(field_error("grid", problem), "sweep")
+    problem = trial.refusal(".".join(("recipe", *path)), message)
+    raise _located(FieldError("grid", problem), "sweep")
 
 
-def _bad_name(name: str, problem: str) -> ValidationError:
-    return _located(field_error(name, problem), "sweep", "grid")
+def _bad_name(name: str, problem: Message) -> ValidationError:
+    return _located(FieldError(name, problem), "sweep", "grid")
 
 
 def _located(error: FieldError, *above: str) -> ValidationError:

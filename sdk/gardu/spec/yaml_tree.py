@@ -3,6 +3,7 @@
 YAML's own typing would turn `3.10` into 3.1 and `500.000` into 500, so the schema decides types.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +12,30 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from gardu.errors import InputError
+from gardu.messages import Message, verbatim
 from gardu.spec.yaml_mending import mended
 
 MAX_DEPTH = 16
 MAX_ALIASES = 100
 MAX_VALUES = 5_000
 MAX_EXPANDED_CHARACTERS = 2**20
+
+_RUAMEL_PHRASES = {
+    "quoted": "while scanning a quoted scalar",
+    "double_quoted": "while scanning a double-quoted scalar",
+    "key": "while scanning a simple key",
+    "flow_sequence": "while parsing a flow sequence",
+    "block_collection": "while parsing a block collection",
+    "flow_mapping": "while parsing a flow mapping",
+    "block_mapping": "while parsing a block mapping",
+    "early_end": "found unexpected end of stream",
+    "no_comma": "expected ',' or (?P<end>.+), but got (?P<found>.+)",
+    "no_block_end": "expected <block end>, but found (?P<found>.+)",
+    "no_colon": "could not find expected ':'",
+    "bad_character": "found character (?P<character>.+) that cannot start any token",
+    "bad_escape": "found unknown escape character (?P<character>.+)",
+    "stray_item": "sequence entries are not allowed here",
+}
 
 Path = tuple[str, ...]
 
@@ -48,22 +67,37 @@ def read_tree(text: str) -> Tree:
         return _Reader(mended(text)).read()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise InputError(f"line {mark.line + 1}: {_describe(error)}") from None
+        raise InputError(
+            Message("files.on_line", line=mark.line + 1, problem=_describe(error))
+        ) from None
     except (YAMLError, ValueError, AssertionError) as error:
         if isinstance(error, InputError):
             raise
-        raise InputError(f"is not YAML or JSON: {str(error).splitlines()[0]}") from None
+        raise InputError(Message("spec.not_yaml", detail=str(error).splitlines()[0])) from None
 
 
-def _describe(error: MarkedYAMLError) -> str:
+def _describe(error: MarkedYAMLError) -> Message:
     problem = str(error.problem)
     if "'\\t'" in problem:
-        return "YAML does not allow a tab here; use spaces"
+        return Message("spec.yaml_tab")
     if "mapping values are not allowed" in problem:
-        return "unexpected ':'; check the indentation, and put a value that holds ': ' in quotes"
+        return Message("spec.yaml_colon")
     if error.context and error.context_mark:
-        return f"{problem} ({error.context} that starts on line {error.context_mark.line + 1})"
-    return problem
+        return Message(
+            "spec.yaml_in_context",
+            problem=_from_ruamel(problem),
+            context=_from_ruamel(error.context),
+            line=error.context_mark.line + 1,
+        )
+    return _from_ruamel(problem)
+
+
+def _from_ruamel(text: str) -> Message:
+    """Its errors have no codes, so the usual ones are known by their words."""
+    for name, pattern in _RUAMEL_PHRASES.items():
+        if match := re.fullmatch(pattern, text):
+            return Message(f"spec.ruamel_{name}", **match.groupdict())
+    return verbatim(text)
 
 
 class _Reader:
@@ -82,17 +116,17 @@ class _Reader:
             if isinstance(document, Null):
                 continue
             if self._tree.root is not None:
-                raise _refusal(event, "a second document starts here; keep one job in a file")
+                raise _refusal(event, Message("spec.yaml_second_document"))
             self._tree.root = document
         return self._tree
 
     def _node(self, event: Any, path: Path) -> object:
         if len(path) > MAX_DEPTH:
-            raise _refusal(event, f"nesting is deeper than the limit of {MAX_DEPTH} levels")
+            raise _refusal(event, Message("spec.too_deep", most=MAX_DEPTH))
         if isinstance(event, events.AliasEvent):
             return self._alias(event)
         if event.tag and not str(event.tag).endswith((":str", ":int", ":float", ":map", ":seq")):
-            raise _refusal(event, f"the tag {event.tag} is not supported; put the value in quotes")
+            raise _refusal(event, Message("spec.yaml_tag", tag=event.tag))
         values, characters = self._values, self._characters
         value: object
         if isinstance(event, events.ScalarEvent):
@@ -134,11 +168,13 @@ class _Reader:
         while not isinstance(event := next(self._events), events.MappingEndEvent):
             key = self._node(event, (*path, "?"))
             if not isinstance(key, str):
-                raise _refusal(event, "a key must be plain text; put the value in quotes")
+                raise _refusal(event, Message("spec.yaml_key"))
             key_path = (*path, str(key))
             if key in own:
                 first = self._tree.lines[key_path]
-                raise _refusal(event, f"{'.'.join(key_path)}: is already set on line {first}")
+                raise _refusal(
+                    event, Message("spec.yaml_key_twice", key=".".join(key_path), line=first)
+                )
             self._tree.lines[key_path] = event.start_mark.line + 1
             value = self._node(next(self._events), key_path)
             if key != "<<":
@@ -146,16 +182,16 @@ class _Reader:
                 continue
             for source in value if isinstance(value, list) else [value]:
                 if not isinstance(source, dict):
-                    raise _refusal(event, "'<<' merges only 'key: value' pairs")
+                    raise _refusal(event, Message("spec.yaml_merge"))
                 merged = source | merged
         return merged | own
 
     def _alias(self, event: Any) -> object:
         self._aliases += 1
         if self._aliases > MAX_ALIASES:
-            raise _refusal(event, f"more than the limit of {MAX_ALIASES} aliases")
+            raise _refusal(event, Message("spec.yaml_too_many_aliases", most=MAX_ALIASES))
         if event.anchor not in self._anchors:
-            raise _refusal(event, f"the alias *{event.anchor} names nothing above; quote it")
+            raise _refusal(event, Message("spec.yaml_unknown_alias", anchor=event.anchor))
         value, values, characters = self._anchors[event.anchor]
         self._count(event, values + 1, len(value) if isinstance(value, str) else characters)
         return value
@@ -164,10 +200,8 @@ class _Reader:
         self._values += values
         self._characters += characters
         if self._values > MAX_VALUES or self._characters > MAX_EXPANDED_CHARACTERS:
-            raise _refusal(
-                event, f"more than the limit of {MAX_VALUES} values or 1 MiB, with aliases expanded"
-            )
+            raise _refusal(event, Message("spec.yaml_too_large", most=MAX_VALUES))
 
 
-def _refusal(event: Any, message: str) -> InputError:
-    return InputError(f"line {event.start_mark.line + 1}: {message}")
+def _refusal(event: Any, problem: Message) -> InputError:
+    return InputError(Message("files.on_line", line=event.start_mark.line + 1, problem=problem))

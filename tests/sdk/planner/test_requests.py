@@ -5,8 +5,8 @@ from pydantic import ValidationError
 
 from gardu import InputError
 from gardu.planner import hardware, hub, plans, quantities, subjects
-from gardu.planner.errors import first_of
 from gardu.planner.request import PlanRequest
+from gardu.spec.fields import first_problem
 from tests.support.midtrans import serving
 
 QWEN = {
@@ -131,4 +131,4 @@ def test_a_bad_request_names_its_cause(asked, cause):
     with pytest.raises((InputError, ValidationError)) as raised:
         plans.plan(PlanRequest.model_validate({"model": "llama-3.1-8b"} | asked))
     error = raised.value
-    assert cause in str(first_of(error) if isinstance(error, ValidationError) else error)
+    assert cause in str(first_problem(error) if isinstance(error, ValidationError) else error)

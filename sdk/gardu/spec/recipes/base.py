@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Note
 
 
@@ -20,7 +21,7 @@ class Place(NamedTuple):
         volume, path = (match[1].lower(), match[2]) if match else (None, text)
         parts = [part for part in re.split(r"[/\\]", path) if part not in ("", ".")]
         if ".." in parts or (volume is None and (not path or path.startswith("/"))):
-            raise ValueError("must be a path inside the code folder, or VOLUME:/path")
+            raise ValueError(Message("recipes.not_a_place"))
         return cls(volume, "/".join(parts))
 
     def __str__(self) -> str:
@@ -35,9 +36,9 @@ def _real(value: object) -> object:
         return value
     text = str(value).strip()
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
-        raise ValueError(f"{text!r} is ambiguous; write it with no comma")
+        raise ValueError(Message("recipes.ambiguous_comma", text=text))
     if not re.fullmatch(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?", text):
-        raise ValueError(f"must be a number, such as 0.0003 or 3e-4, not {text[:40]!r}")
+        raise ValueError(Message("recipes.not_a_number", text=text[:40]))
     return float(text.replace(",", "."))
 
 
@@ -55,7 +56,7 @@ class Recipe(Input):
     name: str
 
     def fitted(self, nodes: int, gpus_per_node: int) -> Self:
-        """With what was left out filled in. Raises a `field_error` if it cannot run on these."""
+        """With what was left out filled in. Raises a `FieldError` if it cannot run on these."""
         return self
 
     def effective(self) -> Self:

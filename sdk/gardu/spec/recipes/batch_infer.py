@@ -2,7 +2,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from gardu.spec.fields import Text, field_error, fold_case
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import Text, fold_case
 from gardu.spec.recipes.base import Fraction, Location, Place, PositiveCount, Real
 from gardu.spec.recipes.model_options import AnyCase, ModelRecipe
 
@@ -46,11 +48,11 @@ class BatchInfer(ModelRecipe):
         other = "embed" if self.task == "generate" else "generate"
         for option in _OPTIONS_OF_TASK[other]:
             if getattr(self, option) != BatchInfer.model_fields[option].default:
-                raise field_error(option, f"applies only to task: {other}")
+                raise FieldError(option, Message("recipes.only_for_task", task=other))
         if self.top_p < 1 and not self.temperature:
-            raise field_error("top_p", "applies only to sampling; give a temperature above 0")
+            raise FieldError("top_p", Message("recipes.top_p_needs_temperature"))
         if self.system_prompt and not self.chat_template:
-            raise field_error("system_prompt", "needs chat_template: true")
+            raise FieldError("system_prompt", Message("recipes.needs_chat_template"))
         return self
 
     def effective(self) -> Self:

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from gardu import models
-from gardu.spec.fields import field_error, fold_case
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import fold_case
 from gardu.spec.recipes.base import Recipe
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.spec.recipes.finetune import Finetune
@@ -44,12 +46,13 @@ def options_of(given: object) -> dict[str, Any]:
     """Those that are given, of which only the name is checked."""
     options = {"name": given} if isinstance(given, str) else given
     if not isinstance(options, dict):
-        raise ValueError("must be a set of 'key: value' pairs")
+        raise ValueError(Message("spec.not_a_mapping"))
     name = str(fold_case(options.get("name") or "")).replace("_", "-")
     if name not in RECIPES:
-        near = difflib.get_close_matches(name, RECIPES, n=1)
-        hint = f"; did you mean '{near[0]}'?" if near else ""
-        raise field_error("name", f"must be one of {', '.join(RECIPES)}{hint}")
+        problem = Message("recipes.unknown", names=list(RECIPES))
+        if near := difflib.get_close_matches(name, RECIPES, n=1):
+            problem = Message("recipes.unknown_near", names=list(RECIPES), near=near[0])
+        raise FieldError("name", problem)
     given_options = {key: value for key, value in options.items() if value is not None}
     return given_options | {"name": name}
 

@@ -3,7 +3,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field
 
-from gardu.spec.fields import Count, Input, Name, field_error, fold_case, listed
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import Count, Input, Name, fold_case, listed
 from gardu.spec.recipes.base import Fraction, LearningRate, Place, PositiveCount, PositiveReal, Real
 from gardu.spec.recipes.model_options import AnyCase, ModelRecipe, RowsFile
 
@@ -42,19 +44,21 @@ class FinetuneLayout(Input):
     def fitted(self, gpus: int, global_batch: int) -> Self:
         for key in ("tp", "pp"):
             if getattr(self, key) > 1:
-                raise field_error(f"layout.{key}", "must be 1; finetune shards with zero_stage: 3")
+                raise FieldError(f"layout.{key}", Message("recipes.finetune_splits"))
         if self.dp not in (None, gpus):
-            raise field_error("layout.dp", f"is {self.dp}, but must equal the job's {gpus} GPUs")
+            raise FieldError("layout.dp", Message("recipes.dp_is_not_gpus", dp=self.dp, gpus=gpus))
         if global_batch < gpus:
-            raise field_error("global_batch", f"is {global_batch}, too few rows for {gpus} GPUs")
+            raise FieldError(
+                "global_batch",
+                Message("recipes.batch_too_small", global_batch=global_batch, gpus=gpus),
+            )
         share = math.ceil(global_batch / gpus)
         passes = self.grad_accum or math.ceil(share / (self.micro_batch or _USUAL_MICRO_BATCH))
         micro_batch = self.micro_batch or math.ceil(share / passes)
         if micro_batch > share or math.ceil(share / micro_batch) != passes:
             product = f"{gpus} × {micro_batch} × {passes} = {gpus * micro_batch * passes}"
-            raise field_error(
-                "global_batch", f"is {global_batch}, but dp × micro_batch × grad_accum is {product}"
-            )
+            problem = Message("recipes.batch_mismatch", global_batch=global_batch, product=product)
+            raise FieldError("global_batch", problem)
         filled = {"dp": gpus, "micro_batch": micro_batch, "grad_accum": passes}
         return self.model_copy(update=filled)
 
@@ -144,20 +148,20 @@ class Finetune(ModelRecipe):
             ("text_field", "completion_field"),
         ):
             if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise field_error(first, f"replaces '{second}'; give only one of the two")
+                raise FieldError(first, Message("spec.replaces", key=second))
         if self.steps and (self.warmup_steps or 0) > self.steps:
-            raise field_error("warmup_steps", f"must be at most the {self.steps} steps")
+            raise FieldError("warmup_steps", Message("recipes.more_than_steps", steps=self.steps))
 
     def _check_method(self) -> None:
         for option in _LORA_OPTIONS if self.method == "full" else ():
             if getattr(self, option) != Finetune.model_fields[option].default:
-                raise field_error(option, "applies only to method: lora or qlora")
+                raise FieldError(option, Message("recipes.only_for_lora"))
         if self.fp8 and self.method == "qlora":
-            raise field_error("fp8", "does not apply to qlora, whose weights have 4 bits")
+            raise FieldError("fp8", Message("recipes.fp8_with_qlora"))
 
     def _check_engine(self) -> None:
         stage = self.layout.zero_stage
         if self.engine == "deepspeed" and stage == 0:
-            raise field_error("layout.zero_stage", "must be 1, 2 or 3 with engine: deepspeed")
+            raise FieldError("layout.zero_stage", Message("recipes.deepspeed_stage"))
         if self.engine == "fsdp2" and self.offload == "optimizer":
-            raise field_error("offload", "must be 'all' with fsdp2; or use engine: deepspeed")
+            raise FieldError("offload", Message("recipes.fsdp_offload"))

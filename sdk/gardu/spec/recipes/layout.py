@@ -4,7 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from gardu.spec.fields import Count, Input, field_error
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import Count, Input
 from gardu.spec.recipes.base import PositiveCount
 from gardu.spec.recipes.shapes import Shape
 
@@ -49,33 +51,33 @@ class Layout(Input):
         return self.model_copy(update=filled | {"zero_stage": self._stage(dp, shape)})
 
     def _dp_on(self, gpus: int) -> int:
-        has = f"the job has {gpus} (nodes × gpus_per_node)"
         if self.dp is None and gpus % (self.tp * self.pp):
-            split = f"tp × pp is {self.tp} × {self.pp} = {self.tp * self.pp}"
-            raise field_error("layout", f"{split}, which must divide the GPUs, but {has}")
+            product = f"{self.tp} × {self.pp} = {self.tp * self.pp}"
+            raise FieldError("layout", Message("recipes.uneven_split", product=product, gpus=gpus))
         dp = self.dp or gpus // (self.tp * self.pp)
-        if (needed := self.tp * self.pp * dp) != gpus:
-            split = f"tp × pp × dp is {self.tp} × {self.pp} × {dp} = {needed} GPUs"
-            raise field_error("layout", f"{split}, but {has}")
+        if self.tp * self.pp * dp != gpus:
+            product = f"{self.tp} × {self.pp} × {dp} = {self.tp * self.pp * dp}"
+            raise FieldError("layout", Message("recipes.wrong_split", product=product, gpus=gpus))
         return dp
 
     def _require_split(self, shape: Shape) -> None:
         sizes = {"heads": shape.heads, "kv_heads": shape.kv_head_count}
         for name, size in (sizes | {"ffn": shape.ffn, "vocab": shape.vocab}).items():
             if size % self.tp:
-                problem = f"{self.tp} must divide the model's {name}, which is {size}"
-                raise field_error("layout.tp", problem)
+                problem = Message("recipes.tp_must_divide", tp=self.tp, name=name, size=size)
+                raise FieldError("layout.tp", problem)
         if self.pp > shape.layers:
-            problem = f"{self.pp} stages are more than the model's {shape.layers} layers"
-            raise field_error("layout.pp", problem)
+            problem = Message("recipes.too_many_stages", pp=self.pp, layers=shape.layers)
+            raise FieldError("layout.pp", problem)
 
     def _stage(self, dp: int, shape: Shape) -> int:
         if self.dp_shard and dp % self.dp_shard:
-            raise field_error("layout.dp_shard", f"{self.dp_shard} must divide dp, which is {dp}")
-        if self.zero_stage == 0 and (self.dp_shard or 1) > 1:
-            raise field_error(
-                "layout.dp_shard", "needs a zero_stage of 1, 2 or 3; 0 shards nothing"
+            raise FieldError(
+                "layout.dp_shard",
+                Message("recipes.shards_must_divide", dp_shard=self.dp_shard, dp=dp),
             )
+        if self.zero_stage == 0 and (self.dp_shard or 1) > 1:
+            raise FieldError("layout.dp_shard", Message("recipes.shards_need_stage"))
         return self.usual_stage(shape) if self.zero_stage is None else self.zero_stage
 
     def usual_stage(self, shape: Shape) -> int:
@@ -88,11 +90,21 @@ class Layout(Input):
         names = " × ".join(name for name, value in given.items() if value)
         product = dp * (self.micro_batch or 1) * (self.grad_accum or 1)
         if self.micro_batch and self.grad_accum and product != global_batch:
-            problem = f"is {global_batch}, but {names} is {product}"
-            raise field_error("global_batch", f"{problem}; set it to that, or leave out grad_accum")
+            problem = Message(
+                "recipes.batch_overdetermined",
+                global_batch=global_batch,
+                names=names,
+                product=product,
+            )
+            raise FieldError("global_batch", problem)
         if global_batch % product:
-            problem = f"{global_batch} must be a multiple of {names}, which is {product}"
-            raise field_error("global_batch", problem)
+            problem = Message(
+                "recipes.batch_not_a_multiple",
+                global_batch=global_batch,
+                names=names,
+                product=product,
+            )
+            raise FieldError("global_batch", problem)
         share = global_batch // dp
         if self.grad_accum:
             micro_batch = share // self.grad_accum
@@ -100,7 +112,6 @@ class Layout(Input):
             most = max(1, min(_MICRO_BATCH_TOKENS // seq_len, share // self.pp))
             micro_batch = self.micro_batch or next(n for n in range(most, 0, -1) if share % n == 0)
         if (grad_accum := share // micro_batch) < self.pp:
-            problem = f"{self.pp} stages need at least {self.pp} micro-batches, not {grad_accum}"
-            advice = "lower micro_batch or raise global_batch"
-            raise field_error("layout.grad_accum", f"{problem}; {advice}")
+            problem = Message("recipes.too_few_micro_batches", pp=self.pp, grad_accum=grad_accum)
+            raise FieldError("layout.grad_accum", problem)
         return micro_batch, grad_accum

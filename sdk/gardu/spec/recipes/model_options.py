@@ -5,7 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gardu.spec.fields import Count, Name, Note, field_error, fold_case
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import Count, Name, Note, fold_case
 from gardu.spec.recipes.base import Location, Place, PositiveReal, Recipe
 
 DEBUG = "debug"
@@ -21,14 +23,14 @@ def read_model(text: str) -> str:
     if _HUB_ID.fullmatch(text):
         return text
     if "://" in text or not re.search(r"[:/\\]", text):
-        raise ValueError("must be a Hugging Face id, ./FOLDER in the code, VOLUME:/FOLDER or debug")
+        raise ValueError(Message("recipes.not_a_model"))
     place = Place.parse(text)
     return str(place) if place.volume else f"./{place}"
 
 
 def _rows_file(text: str) -> str:
     if not text.lower().endswith(ROW_SUFFIXES):
-        raise ValueError("must be a .jsonl, .parquet, .csv, .tsv or .txt file")
+        raise ValueError(Message("recipes.not_a_rows_file"))
     return text
 
 
@@ -59,11 +61,11 @@ class ModelRecipe(Recipe):
     @model_validator(mode="after")
     def _has_something_to_read(self) -> Self:
         if self.data is None and self.model != DEBUG:
-            raise field_error("data", "is required; name a JSONL or CSV file")
+            raise FieldError("data", Message("recipes.data_required"))
         if self.revision and not self.hub_model():
-            raise field_error("revision", "applies only to a model on the Hugging Face hub")
+            raise FieldError("revision", Message("spec.revision_needs_hub"))
         if self.prompt_field and self.text_field:
-            raise field_error("text_field", "replaces 'prompt_field'; give only one of the two")
+            raise FieldError("text_field", Message("spec.replaces", key="prompt_field"))
         return self
 
     def hub_model(self) -> str | None:

@@ -5,7 +5,9 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from gardu.spec.fields import Count, Name, Note, field_error, fold_case
+from gardu.errors import FieldError
+from gardu.messages import Message
+from gardu.spec.fields import Count, Name, Note, fold_case
 from gardu.spec.recipes.base import (
     LearningRate,
     Location,
@@ -49,7 +51,7 @@ def _tokenizer(text: str) -> str:
         place = Place.parse(text)
         return str(place) if place.volume else f"./{place}"
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", text, re.ASCII):
-        raise ValueError("must be 'bytes', a Hugging Face id, ./FOLDER or VOLUME:/path")
+        raise ValueError(Message("recipes.not_a_tokenizer"))
     return text
 
 
@@ -119,22 +121,22 @@ class Pretrain(Recipe):
     def _can_be_built(self) -> Self:
         shape = self.shape
         if not shape.gated_mlp:
-            raise field_error("model.gated_mlp", "must be true; Llama and Qwen have gated MLPs")
+            raise FieldError("model.gated_mlp", Message("recipes.needs_gated_mlp"))
         if shape.experts and shape.style == "qwen2":
-            raise field_error("model.style", "must be llama or qwen3 in a model with experts")
+            raise FieldError("model.style", Message("recipes.style_with_experts"))
         if shape.head_width % 2:
-            problem = f"is {shape.head_width}, but the rotary embedding needs an even width"
-            raise field_error("model.head_dim", problem)
+            problem = Message("recipes.odd_head_width", head_width=shape.head_width)
+            raise FieldError("model.head_dim", problem)
         return self
 
     @model_validator(mode="after")
     def _options_agree(self) -> Self:
         if self.data is None and self.tokenizer != BYTES:
-            raise field_error("tokenizer", "has nothing to read; name the 'data' too")
+            raise FieldError("tokenizer", Message("recipes.tokenizer_needs_data"))
         if self.data and self.tokenizer == BYTES and self.shape.vocab < BYTE_TOKENS:
-            raise field_error("model.vocab", f"must be at least {BYTE_TOKENS} to read bytes")
+            raise FieldError("model.vocab", Message("recipes.vocab_too_small", least=BYTE_TOKENS))
         if self.decay_steps > (steps := self.schedule.steps):
-            raise field_error("decay_steps", f"must be at most the {steps} steps")
+            raise FieldError("decay_steps", Message("recipes.more_than_steps", steps=steps))
         return self
 
     def fitted(self, nodes: int, gpus_per_node: int) -> Self:

@@ -6,7 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from gardu.spec.fields import Count, Input, field_error, fold_case
+from gardu.errors import FieldError
+from gardu.messages import Message, message_of
+from gardu.spec.fields import Count, Input, fold_case
 from gardu.spec.recipes.base import PositiveCount, PositiveReal
 
 
@@ -38,17 +40,24 @@ class Shape(Input):
         try:
             known = KNOWN[known_name(given["like"])].model_dump()
         except ValueError as error:
-            raise field_error("like", str(error)) from None
+            raise FieldError("like", message_of(error)) from None
         return known | {key: value for key, value in given.items() if key != "like"}
 
     @model_validator(mode="after")
     def _is_a_transformer(self) -> Self:
         if self.hidden % self.heads:
-            raise field_error("heads", f"{self.heads} must divide hidden, which is {self.hidden}")
+            raise FieldError(
+                "heads", Message("recipes.heads_must_divide", heads=self.heads, hidden=self.hidden)
+            )
         if self.heads % self.kv_head_count:
-            raise field_error("kv_heads", f"{self.kv_heads} must divide the {self.heads} heads")
+            raise FieldError(
+                "kv_heads",
+                Message("recipes.kv_heads_must_divide", kv_heads=self.kv_heads, heads=self.heads),
+            )
         if 0 < self.experts < self.experts_per_token:
-            raise field_error("experts_per_token", f"must be at most the {self.experts} experts")
+            raise FieldError(
+                "experts_per_token", Message("recipes.more_than_experts", experts=self.experts)
+            )
         return self
 
     @property
@@ -136,9 +145,12 @@ def known_name(given: object) -> str:
     text = str(fold_case(given))
     if name := find_known(text):
         return name
-    near = difflib.get_close_matches(text[:60].rpartition("/")[2], KNOWN, n=1)
-    hint = f"did you mean '{near[0]}'? " if near else ""
-    raise ValueError(f"{text[:60]!r} is not a known model; {hint}The names are {', '.join(KNOWN)}")
+    text, names = text[:60], list(KNOWN)
+    if near := difflib.get_close_matches(text.rpartition("/")[2], KNOWN, n=1):
+        raise ValueError(
+            Message("recipes.unknown_model_near", text=text, near=near[0], names=names)
+        )
+    raise ValueError(Message("recipes.unknown_model", text=text, names=names))
 
 
 def _bare(name: str) -> str:
