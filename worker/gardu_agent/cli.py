@@ -130,7 +130,7 @@ def doctor(
     """Check this machine as a node, and say how to fix each finding. Exits 1 on a failure."""
     _require_agent()
     from gardu import service_log
-    from gardu.client.transport import checked_url
+    from gardu.urls import checked_url
     from gardu_agent import checkup
     from gardu_agent.checkup import Finding
     from gardu_agent.faults import Baseline

@@ -64,5 +64,5 @@ def _quote(tx: Tx, org_id: str, trial: Trial) -> Quote:
     except Invalid as error:
         if not error.field.startswith("recipe"):
             raise
-        problem = trial.refusal(error.field, str(error.problem))
+        problem = trial.refusal(error.field, error.problem)
         raise Invalid("sweep.grid", problem, code=error.code) from None

@@ -52,7 +52,7 @@ async def choose(caller: Caller, body: AsyncIterator[bytes]) -> answers.CodeChoi
         done = await anyio.run_process(command, input=listing.model_dump_json().encode())
         answer = json.loads(done.stdout)
         if "problem" in answer:
-            raise Invalid("code", answer["problem"])
+            raise Invalid("code", Message.from_json(answer["problem"]))
         return answers.CodeChoice(needs=[], **answer)
     raise Invalid("code", Message("storage.too_many_to_choose"))
 

@@ -130,5 +130,5 @@ def test_every_option_is_described():
 
 
 def test_the_options_need_no_torch():
-    check = "import sys, gardu.recipes.pretrain; sys.exit('torch' in sys.modules)"
+    check = "import sys, gardu.spec.recipes.pretrain; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 from sqlalchemy import func, select
 
+from gardu.errors import FieldError
+from gardu.messages import verbatim
 from gardu.models import QuotaLimit
-from gardu.spec.fields import Hours, Note, field_error, fold_case
+from gardu.spec.fields import Hours, Note, fold_case
 from gardu_server.billing.quotas import service, shares
 from gardu_server.billing.quotas.models import QuotaRequest
 from gardu_server.core.errors import Conflict, Invalid
@@ -29,9 +31,9 @@ class RequestIn(shares.Scope):
     @model_validator(mode="after")
     def _suits_the_limit(self) -> Self:
         if self.limit in _COUNTED and not self.value.is_integer():
-            raise field_error("value", "must be a whole number")
+            raise FieldError("value", verbatim("must be a whole number"))
         if self.limit != "max_gpus" and (self.gpu_type or self.project):
-            raise field_error("limit", "must be max_gpus for a GPU type or a project")
+            raise FieldError("limit", verbatim("must be max_gpus for a GPU type or a project"))
         return self
 
 

@@ -7,7 +7,9 @@ from typing import Literal, Self, cast
 from pydantic import Field, model_validator
 from sqlalchemy import bindparam, delete, select
 
-from gardu.spec.fields import Count, Input, Slug, field_error
+from gardu.errors import FieldError
+from gardu.messages import verbatim
+from gardu.spec.fields import Count, Input, Slug
 from gardu_server.billing.metering import meters
 from gardu_server.billing.quotas.models import Share
 from gardu_server.core import bus
@@ -32,7 +34,7 @@ class Scope(Input):
     @model_validator(mode="after")
     def _not_both(self) -> Self:
         if self.gpu_type and self.project:
-            raise field_error("project", "replaces 'gpu_type'; give only one of the two")
+            raise FieldError("project", verbatim("replaces 'gpu_type'; give only one of the two"))
         return self
 
     def named(self, tx: Tx, org_id: str) -> Name | None:
@@ -47,7 +49,7 @@ class ShareIn(Scope):
     @model_validator(mode="after")
     def _has_one(self) -> Self:
         if not (self.gpu_type or self.project):
-            raise field_error("gpu_type", "is required, unless you give a 'project'")
+            raise FieldError("gpu_type", verbatim("is required, unless you give a 'project'"))
         return self
 
 

@@ -5,8 +5,10 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 from stdnum import luhn
 
+from gardu.errors import FieldError
+from gardu.messages import verbatim
 from gardu.models import BillingProfile, BuyerType, Language, Party
-from gardu.spec.fields import Email, Input, Name, Note, field_error, fold_case
+from gardu.spec.fields import Email, Input, Name, Note, fold_case
 from gardu_server.core import tax_ids
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
@@ -54,9 +56,9 @@ class ProfileIn(Input):
         try:
             tax_ids.whole_nitku(self.whole_npwp, self.nitku)
         except ValueError as error:
-            raise field_error("nitku", str(error)) from None
+            raise FieldError("nitku", verbatim(str(error))) from None
         if self.buyer_type != "regular" and not self.whole_npwp:
-            raise field_error("npwp", "is required of a buyer that collects PPN itself")
+            raise FieldError("npwp", verbatim("is required of a buyer that collects PPN itself"))
         return self
 
     @property

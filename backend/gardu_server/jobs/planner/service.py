@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from gardu.errors import FieldError
 from gardu.models import BuyOrRent, Plan
 from gardu.planner import hub, ownership, plans, subjects
-from gardu.planner.errors import BadField
 from gardu.planner.hardware import GPUS
 from gardu.planner.market import Market
 from gardu.planner.request import PlanRequest
@@ -50,7 +50,7 @@ def plan(platform: Platform, org_id: str | None, requests: Sequence[PlanRequest]
         try:
             fetch = (lambda hub_id: _config(hub_id, hub_url)) if hub_url != "none" else None
             answers.append(plans.plan(request, offered, fetch))
-        except BadField as error:
+        except FieldError as error:
             placed = error.within(str(number)) if len(requests) > 1 else error
             raise Invalid(placed.field, placed.problem) from None
     return answers
@@ -59,7 +59,7 @@ def plan(platform: Platform, org_id: str | None, requests: Sequence[PlanRequest]
 def buy_or_rent(tx: Tx, org_id: str | None, request: ownership.BuyOrRentRequest) -> BuyOrRent:
     try:
         return ownership.compare(request, market(tx, org_id))
-    except BadField as error:
+    except FieldError as error:
         raise Invalid(error.field, error.problem) from None
 
 
