@@ -13,22 +13,24 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
+from gardu_server.core.translation import current_language
 from gardu_server.identity import users
-from gardu_server.web import cookies, sentences
+from gardu_server.web import cookies
 from gardu_server.web.context import Problem, language_of
+from gardu_server.web.i18n import gettext
 
 PREFIX = "/ui"
 _CHAT = "/openai/v1/chat/completions"
-_OF_THE_CONNECTION = "type", "asgi", "http_version", "scheme", "server", "client", "state"
-_PASSED_ON = b"host", b"content-length"
+_CONNECTION_KEYS = "type", "asgi", "http_version", "scheme", "server", "client", "state"
+_FORWARDED_HEADERS = b"host", b"content-length"
 
 
 async def call(
-    request: Request, method: str, route: str, body: Mapping[str, Any], once: str | None
+    request: Request, method: str, route: str, body: Mapping[str, Any], idempotency_key: str | None
 ) -> tuple[Any, Problem | None]:
     data, answer, status = json.dumps(body).encode(), bytearray(), 500
     headers = [(b"host", request.headers.get("host", "").encode("latin-1"))]
-    headers += [(b"idempotency-key", once.encode())] if once else []
+    headers += [(b"idempotency-key", idempotency_key.encode())] if idempotency_key else []
     unread: list[Message] = [{"type": "http.request", "body": data}]
 
     async def receive() -> Message:
@@ -42,11 +44,11 @@ async def call(
         answer.extend(message.get("body", b""))
 
     await request.app(_scope(request, method, unquote(route), b"", headers), receive, send)
-    said = json.loads(answer or b"{}")
+    parsed = json.loads(answer or b"{}")
     if status < 400:
-        return said, None
-    by_field = {error["field"]: error["message"] for error in said.get("errors", ())}
-    return None, Problem(status, by_field or {"": said.get("detail", "")})
+        return parsed, None
+    by_field = {error["field"]: error["message"] for error in parsed.get("errors", ())}
+    return None, Problem(status, by_field or {"": parsed.get("detail", "")})
 
 
 async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
@@ -54,12 +56,13 @@ async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] != "http":
         return await send({"type": "websocket.close"})
     request, route = Request(scope), scope["path"].removeprefix(PREFIX)
+    current_language.set(language_of(request))
     is_allowed = route.startswith("/v1/") or route == _CHAT
     if request.method != "GET":
         is_allowed &= cookies.is_genuine(request, request.headers.get("X-CSRF-Token", ""))
     if not is_allowed:
-        detail = "This page is out of date. Load it again."
-        return await _refusal(request, 403, detail)(scope, receive, send)
+        detail = gettext("This page is out of date. Load it again.")
+        return await _plain_error(403, detail)(scope, receive, send)
     status, problem = 200, bytearray()
 
     async def guarded(message: Message) -> None:
@@ -71,21 +74,20 @@ async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
             message["headers"] = [*message["headers"], *more]
         return await send(message)
 
-    headers = [pair for pair in scope["headers"] if pair[0] in _PASSED_ON]
+    headers = [pair for pair in scope["headers"] if pair[0] in _FORWARDED_HEADERS]
     inner = _scope(request, request.method, route, scope["query_string"], headers)
     await request.app(inner, receive, guarded)
     if status >= 400:
-        said = json.loads(problem)
-        detail = said.get("detail") or said["error"]["message"]
-        refusal = _refusal(request, status, detail)
-        refusal.headers["X-Problem-Code"] = said.get("code", "")
+        parsed = json.loads(problem)
+        detail = parsed.get("detail") or parsed["error"]["message"]
+        refusal = _plain_error(status, detail)
+        refusal.headers["X-Problem-Code"] = parsed.get("code", "")
         await refusal(scope, receive, send)
     return None
 
 
-def _refusal(request: Request, status: int, detail: str) -> Response:
-    translated = sentences.in_indonesian(detail) if language_of(request) == "id" else None
-    return PlainTextResponse(translated or detail, status, {"X-Content-Type-Options": "nosniff"})
+def _plain_error(status: int, detail: str) -> Response:
+    return PlainTextResponse(detail, status, {"X-Content-Type-Options": "nosniff"})
 
 
 def _scope(
@@ -93,10 +95,14 @@ def _scope(
 ) -> Scope:
     secret = cookies.read(request, cookies.SESSION)
     secret = users.admin_secret(secret) if route.startswith("/v1/admin/") else secret
-    return {key: request.scope[key] for key in _OF_THE_CONNECTION if key in request.scope} | {
+    return {key: request.scope[key] for key in _CONNECTION_KEYS if key in request.scope} | {
         "method": method,
         "path": route,
         "root_path": "",
         "query_string": query,
-        "headers": [*headers, (b"authorization", f"Bearer {secret}".encode())],
+        "headers": [
+            *headers,
+            (b"authorization", f"Bearer {secret}".encode()),
+            (b"accept-language", current_language.get().encode()),
+        ],
     }

@@ -1,4 +1,4 @@
-"""One request for a page: who is looking, in which language, and what they typed."""
+"""One request for a page: who is viewing it, in which language, and what they typed."""
 
 import json
 import re
@@ -11,19 +11,22 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
-from gardu.errors import ApiError, InputError
+from gardu.errors import ApiError, FieldError, InputError
+from gardu.messages import message_of
 from gardu.models import Language
 from gardu.spec.fields import explain
 from gardu_server.core.errors import Forbidden, Invalid
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Platform
+from gardu_server.core.translation import translate
 from gardu_server.identity import users
 from gardu_server.identity.permissions import Caller, Permission
 from gardu_server.web import cookies
+from gardu_server.web.i18n import error_text
 
-current = ContextVar["Visit"]("visit")
-FLASH = "_flash"  # In the query: the name of an answer that waits to be shown.
+current = ContextVar["PageContext"]("visit")
+FLASH = "_flash"  # In the query: the name of a form's result that waits to be shown.
 _Input = TypeVar("_Input", bound=BaseModel)
 
 
@@ -37,16 +40,15 @@ FAILURES = ApiError, InputError, ValidationError
 
 def problem_of(error: Exception) -> Problem:
     if isinstance(error, ValidationError):
-        return Problem(
-            422, {".".join(path): str(text) for path, text in map(explain, error.errors())}
-        )
-    if field := getattr(error, "field", None):
-        text = str(error.problem) if isinstance(error, Invalid) else str(error).partition(": ")[2]
-        return Problem(422, {field: text})
-    return Problem(error.status if isinstance(error, ApiError) else 422, {"": str(error)})
+        explained = map(explain, error.errors())
+        return Problem(422, {".".join(path): translate(problem) for path, problem in explained})
+    if isinstance(error, Invalid | FieldError):
+        return Problem(422, {error.field: translate(error.problem)})
+    status = error.status if isinstance(error, ApiError) else 422
+    return Problem(status, {"": translate(message_of(error))})
 
 
-class Visit:
+class PageContext:
     def __init__(self, request: Request) -> None:
         self.request, self.query = request, request.query_params
         self.platform: Platform = request.app.state.platform
@@ -60,11 +62,11 @@ class Visit:
         self.theme = theme if theme in ("light", "dark") else "auto"
         self.is_done = bool(cookies.read(request, cookies.DONE))
         self.session: users.Session | None = None
-        self.is_operators = self.path.split("/")[1] == "admin"
+        self.is_admin_page = self.path.split("/")[1] == "admin"
         self.is_preview = "_preview" in self.query
-        self.typed: Mapping[str, str] = {}
+        self.submitted: Mapping[str, str] = {}
         self.problem: Problem | None = None
-        self.answer: Any = None  # What a form gave that can be shown only once.
+        self.result: Any = None  # What a form gave that can be shown only once.
         self.placed_errors: set[str] = set()
         self.defaults: dict[str, dict[str, str]] = {}  # Of each form that was drawn, by field.
         self._form, self._fields = "", 0
@@ -72,9 +74,9 @@ class Visit:
     @property
     def caller(self) -> Caller:
         session = self.session
-        caller = session and (session.admin if self.is_operators else session.member)
+        caller = session and (session.admin if self.is_admin_page else session.member)
         if caller is None:
-            raise Forbidden("This page is not for your role.")
+            raise Forbidden(error_text("This page is not for your role."))
         return caller
 
     @property
@@ -88,7 +90,7 @@ class Visit:
     @property
     def person(self) -> users.Person:
         if self.session is None:
-            raise Forbidden("This page is not for your role.")
+            raise Forbidden(error_text("This page is not for your role."))
         return self.session.person
 
     @property
@@ -96,7 +98,7 @@ class Visit:
         return self.request.client.host if self.request.client else ""
 
     @property
-    def here(self) -> str:
+    def url(self) -> str:
         return self.url_with()
 
     @property
@@ -107,7 +109,7 @@ class Visit:
         return bool(self.member and self.member.may(Permission[action]))
 
     def may_change(self, member_id: str | None) -> bool:
-        """A job or an endpoint is its maker's, and the owners'."""
+        """A job or an endpoint may be changed by its creator, and by an owner."""
         is_own = bool(self.member and self.member.member_id == member_id)
         return self.may("MANAGE") or (is_own and self.may("RUN_JOBS"))
 
@@ -119,13 +121,13 @@ class Visit:
         query = {key: value for key, value in wanted.items() if value is not None}
         return f"{self.path}?{urlencode(query)}" if query else self.path
 
-    def asked(self, model: type[_Input], **defaults: str) -> _Input:
-        """The query string, as a form that only reads."""
-        self.typed = {**defaults, **self.query, "_form": "query"}
-        given = {k: v for k, v in self.typed.items() if v.strip() and k in model.model_fields}
+    def parse_query(self, model: type[_Input], **defaults: str) -> _Input:
+        """Validate the query string, and show it in the page's GET form."""
+        self.submitted = {**defaults, **self.query, "_form": "query"}
+        given = {k: v for k, v in self.submitted.items() if v.strip() and k in model.model_fields}
         return model.model_validate(given)
 
-    def go(self, path: str, *, is_done: bool = False) -> Response:
+    def redirect(self, path: str, *, is_done: bool = False) -> Response:
         """Only ever within this site."""
         is_local = re.fullmatch(r"/(?![/\\])[^\\\x00-\x20]*", path)
         response = RedirectResponse(path if is_local else "/", 303)
@@ -139,29 +141,33 @@ class Visit:
         return ""
 
     def edit_fields(self, do: str | None) -> dict[str, str]:
-        """Hidden ones, for a form that replaces a known thing. `edits` reads them."""
+        """The hidden fields that `edits` reads, for a form that PUTs an existing object."""
         if not do or not do.startswith("PUT ") or "{" in do:
             return {}
-        if self.was_sent(self._form) and "_shown" in self.typed:
-            return {name: self.typed.get(name, "") for name in ("_shown", "_told")}
+        if self.was_sent(self._form) and "_shown" in self.submitted:
+            return {name: self.submitted.get(name, "") for name in ("_shown", "_conflicts")}
         return {"_shown": json.dumps(self.defaults[self._form])}
 
     def was_sent(self, form: str) -> bool:
-        return self.typed.get("_form") == form
+        return self.submitted.get("_form") == form
 
     def value(self, name: str, default: object) -> str:
         text = "" if default is None else str(default)
         if type(default) is float:  # 1.125 would be refused, as it may mean thousands.
             text = re.sub(r"(\.\d{3})$", r"\g<1>0", f"{default:.15g}")
         self.defaults.setdefault(self._form, {})[name] = text
-        return self.typed.get(name, "") if self.was_sent(self._form) else text
+        return self.submitted.get(name, "") if self.was_sent(self._form) else text
 
     def error(self, name: str) -> str | None:
-        plain = name.partition(":")[0].lstrip("_")
-        errors = self.problem.by_field if self.problem and self.was_sent(self._form) else {}
-        if found := next((k for k in errors if k and f"{k}.".startswith(f"{plain}.")), None):
-            self.placed_errors.add(found)
-        return errors[found] if found else None
+        """The error of this field, or of a key within it."""
+        if not (self.problem and self.was_sent(self._form)):
+            return None
+        field = name.partition(":")[0].lstrip("_")
+        for path, message in self.problem.by_field.items():
+            if path and f"{path}.".startswith(f"{field}."):
+                self.placed_errors.add(path)
+                return message
+        return None
 
     def new_field_id(self) -> str:
         self._fields += 1
@@ -169,8 +175,8 @@ class Visit:
 
 
 def language_of(request: Request) -> Language:
-    wishes = (
+    preferences = (
         f"{cookies.read(request, cookies.LANGUAGE)},{request.headers.get('Accept-Language', '')}"
     )
-    found = re.search(r"(?:^|,)\s*(id|en)\b", wishes.lower())
+    found = re.search(r"(?:^|,)\s*(id|en)\b", preferences.lower())
     return "en" if found and found[1] == "en" else "id"

@@ -1,4 +1,4 @@
-"""Words, numbers, money and times, as the viewer reads them."""
+"""Numbers, money and times, as the viewer reads them."""
 
 import io
 import json
@@ -9,36 +9,19 @@ from operator import attrgetter
 from typing import Any
 from urllib.parse import quote
 
-from babel import dates
+from babel.dates import format_date
 from markupsafe import Markup
 from ruamel.yaml import YAML
 
 from gardu.money import format_idr
-from gardu_server.core import dates as words
-from gardu_server.web import sentences
+from gardu_server.core import dates
+from gardu_server.core.translation import current_language
 from gardu_server.web.context import current
+from gardu_server.web.i18n import gettext
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 NOTHING = "–"
-
-
-def say(indonesian: str, english: str, *values: object) -> str:
-    """Each sentence is written in both languages at once, so none can lack one."""
-    text = indonesian if current.get().language == "id" else english
-    return text.format(*values) if values else text
-
-
-def told(message: str | None) -> str:
-    """A service's English sentence. One with no translation is marked, for screen readers."""
-    if not message or current.get().language == "en":
-        return message or ""
-    return sentences.in_indonesian(message) or Markup('<span lang="en">{}</span>').format(message)
-
-
-def told_if_known(note: str) -> str:
-    """For a note that may be the system's or a person's own."""
-    return say(sentences.in_indonesian(note) or note, note) if note else ""
 
 
 def step(value: float) -> str:
@@ -51,11 +34,13 @@ def number(value: float | None, decimals: int = 0) -> str:
         return NOTHING
     text = f"{value:,.{decimals}f}"
     text = text.rstrip("0").rstrip(".") if decimals else text
+    if current_language.get() == "id":
+        return text.translate(_SWAPPED_MARKS)
     # English groups by spaces, since a comma beside Rp74.000 would read as a decimal mark.
-    return say(text.translate(_SWAPPED_MARKS), text.replace(",", "\u202f"))
+    return text.replace(",", "\u202f")
 
 
-def figure(value: float | None) -> str:
+def significant(value: float | None) -> str:
     """Three digits or so, whatever its size."""
     size = abs(value or 0)
     return number(value, 0 if size >= 100 else 2 if size >= 1 else 4)
@@ -65,19 +50,16 @@ def rupiah(amount_idr: float | None) -> str:
     return NOTHING if amount_idr is None else format_idr(round(amount_idr))
 
 
-def about(amount_idr: int | None) -> str:
+def approximate(amount_idr: int | None) -> str:
     """An estimate has three digits at most."""
     return rupiah(amount_idr and round(amount_idr, 3 - len(str(amount_idr))))
 
 
 def short_rupiah(amount_idr: float) -> str:
-    for size, satuan, unit in (
-        (1e12, "triliun", "trillion"),
-        (1e9, "miliar", "billion"),
-        (1e6, "jt", "million"),
-    ):
+    units = {1e12: gettext("trillion"), 1e9: gettext("billion"), 1e6: gettext("million")}
+    for size, unit in units.items():
         if abs(amount_idr) >= size:
-            return f"Rp{number(amount_idr / size, 2)} {say(satuan, unit)}"
+            return f"Rp{number(amount_idr / size, 2)} {unit}"
     return rupiah(amount_idr)
 
 
@@ -92,27 +74,28 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return NOTHING
     if seconds < 120:
-        return say("{} detik", "{} s", number(seconds, 1 if seconds < 10 else 0))
-    return words.duration(round(seconds), current.get().language)
+        return gettext("%(seconds)s s", seconds=number(seconds, 1 if seconds < 10 else 0))
+    return dates.duration(round(seconds), current_language.get())
 
 
-def moment(at: datetime | str | None, *, seconds: bool = False) -> str:
+def timestamp(at: datetime | str | None, *, seconds: bool = False) -> str:
     """In the operator's zone, until the script rewrites it in the viewer's."""
     if at is None:
         return NOTHING
-    visit, at = current.get(), datetime.fromisoformat(at) if isinstance(at, str) else at
-    local = at.astimezone(visit.settings.time_zone)
-    text = f"{day(local.date())}, {local:%H:%M}{f':{local:%S}' * seconds} {local:%Z}"
+    at = datetime.fromisoformat(at) if isinstance(at, str) else at
+    local = at.astimezone(current.get().settings.time_zone)
+    clock = f"{local:%H:%M:%S}" if seconds else f"{local:%H:%M}"
+    text = f"{day(local.date())}, {clock} {local:%Z}"
     html = Markup('<time datetime="{}" data-style="{}">{}</time>')
     return html.format(at.isoformat(), "seconds" if seconds else "minutes", text)
 
 
 def day(on: date | None, pattern: str = "d MMM y") -> str:
-    return dates.format_date(on, pattern, current.get().language) if on else NOTHING
+    return format_date(on, pattern, current_language.get()) if on else NOTHING
 
 
 def month(name: str) -> str:
-    return words.month(name, current.get().language)
+    return dates.month(name, current_language.get())
 
 
 def log_text(data: bytes) -> str:
@@ -137,12 +120,16 @@ def as_yaml(value: Any) -> str:
     return text.getvalue()
 
 
-FILTERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each
-    for each in (
-        *(told, number, figure, rupiah, about, size, duration, moment, day, month),
-        *(told_if_known, step, log_text, without_nulls, pairs, as_yaml),
-    )
-}
-FILTERS |= {"segment": lambda text: quote(str(text), safe="")}
-FILTERS |= {"as_json": lambda value: json.dumps(value, ensure_ascii=False, default=str)}
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def segment(value: object) -> str:
+    """One step of a URL's path."""
+    return quote(str(value), safe="")
+
+
+FILTERS: tuple[Callable[..., Any], ...] = (
+    *(number, significant, step, rupiah, approximate, size, duration, timestamp, day, month),
+    *(log_text, without_nulls, pairs, as_yaml, as_json, segment),
+)

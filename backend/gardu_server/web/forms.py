@@ -14,10 +14,12 @@ from zoneinfo import ZoneInfo
 
 from gardu.errors import InputError
 from gardu.files.text import secret_value
+from gardu.messages import Message, message_of
 from gardu.spec.fields import dotenv_pairs
 from gardu.spec.loading import MAX_SPEC_BYTES, given_in
 from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid
+from gardu_server.web.i18n import error_text
 
 _MOST_FIELDS = 200
 
@@ -28,9 +30,10 @@ def parse(body: bytes) -> dict[str, str]:
             body.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MOST_FIELDS
         )
     except UnicodeDecodeError:
-        raise Invalid("body", "is not UTF-8; send it as UTF-8") from None
+        raise Invalid("body", error_text("is not UTF-8; send it as UTF-8")) from None
     except ValueError:
-        raise Invalid("body", f"has more than {_MOST_FIELDS} fields") from None
+        problem = error_text("has more than %(most)s fields", most=_MOST_FIELDS)
+        raise Invalid("body", problem) from None
     return {name: value.replace("\r\n", "\n").replace("\0", "\ufffd") for name, value in pairs}
 
 
@@ -54,14 +57,16 @@ def body_of(form: Mapping[str, str]) -> dict[str, Any]:
 def route_of(form: Mapping[str, str], body: Mapping[str, Any]) -> tuple[str, str]:
     method, _, route = form["_do"].partition(" ")
     if method not in ("POST", "PUT", "DELETE") or not route.startswith("/v1/"):
-        raise Invalid("_do", "is not one of the API's routes")
+        raise Invalid("_do", error_text("is not one of the API's routes"))
     if route == "/v1/jobs" and body.get("sweep"):  # One form takes either.
         route = "/v1/sweeps"
 
     def segment(name: re.Match[str]) -> str:
         text = str(form.get(f"_{name[1]}") or body.get(name[1]) or "").strip()
-        if not text or "/" in text:
-            raise Invalid(name[1], "may not hold a '/'" if text else "is required")
+        if not text:
+            raise Invalid(name[1], Message("spec.required"))
+        if "/" in text:
+            raise Invalid(name[1], error_text("may not hold a '/'"))
         return quote(text, safe="")
 
     return method, re.sub(r"\{(\w+)\}", segment, route)
@@ -88,7 +93,7 @@ def _pairs(name: str, text: str) -> dict[object, object]:
     try:
         return dotenv_pairs(text)
     except ValueError as error:
-        raise Invalid(name, str(error)) from None
+        raise Invalid(name, message_of(error)) from None
 
 
 def _in_zone(text: str, zone: str) -> str:
@@ -100,12 +105,13 @@ def _in_zone(text: str, zone: str) -> str:
 
 
 def _yaml(name: str, text: str) -> dict[str, object]:
+    if len(text) > MAX_SPEC_BYTES:
+        limit = format_bytes(MAX_SPEC_BYTES)
+        raise Invalid(name, error_text("is larger than the limit of %(limit)s", limit=limit))
     try:
-        if len(text) > MAX_SPEC_BYTES:
-            raise InputError(f"is larger than the limit of {format_bytes(MAX_SPEC_BYTES)}")
         given: dict[str, object] = json.loads(json.dumps(given_in(text)))
     except InputError as error:
-        raise Invalid(name, str(error)) from None
+        raise Invalid(name, message_of(error)) from None
     return given
 
 

@@ -1,4 +1,4 @@
-"""What happens around every page: signing in, the form that was posted, and the drawing."""
+"""What happens around every page: signing in, the form that was posted, and rendering."""
 
 import re
 import secrets
@@ -12,16 +12,19 @@ from anyio import to_thread
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from gardu_server.core.errors import Conflict, Forbidden, Invalid
+from gardu.messages import Message
+from gardu_server.core.errors import Conflict, Forbidden, Invalid, NotFound
 from gardu_server.core.platform import Tx
+from gardu_server.core.translation import current_language
 from gardu_server.http.bodies import limited
 from gardu_server.identity import users
 from gardu_server.identity.login import flashes
 from gardu_server.identity.permissions import Permission
 from gardu_server.web import api_proxy, cookies, edits, forms, templating
-from gardu_server.web.context import FAILURES, FLASH, Problem, Visit, current, problem_of
+from gardu_server.web.context import FAILURES, FLASH, PageContext, Problem, current, problem_of
+from gardu_server.web.i18n import error_text
 
-Shown = dict[str, Any] | Response
+PageData = dict[str, Any] | Response
 _Handler = TypeVar("_Handler", bound=Callable[..., Response | None])
 _SHOWN_ONCE = {"api_key", "secret", "token"}
 HEADERS = {
@@ -35,9 +38,9 @@ HEADERS = {
 }
 
 
-class For(Enum):
+class Audience(Enum):
     ANYONE = auto()
-    PEOPLE = auto()
+    SIGNED_IN = auto()
     ADMINS = auto()
 
 
@@ -45,12 +48,12 @@ class For(Enum):
 class Page:
     path: str
     template: str
-    audience: For | Permission
-    read: Callable[..., Shown]
+    audience: Audience | Permission
+    read: Callable[..., PageData]
     handlers: dict[str, Callable[..., Response | None]] = field(default_factory=dict)
 
     def on(self, form: str) -> Callable[[_Handler], _Handler]:
-        """For a form that has no route in the API. It returns a response, or sets `answer`."""
+        """For a form that has no route in the API. It returns a response, or sets `ctx.result`."""
 
         def add(handler: _Handler) -> _Handler:
             self.handlers[form] = handler
@@ -59,152 +62,160 @@ class Page:
         return add
 
     async def serve(self, request: Request) -> Response:
-        visit = await _arrive(request)
+        ctx = await _new_context(request)
         try:
-            response = self._turn_away(visit)
+            response = self._check_access(ctx)
         except FAILURES as error:
-            response = await to_thread.run_sync(refusal_page, visit, error)
+            response = await to_thread.run_sync(error_page, ctx, error)
         if response is None and request.method == "POST":
             try:
-                response = await self._take_form(visit)
-                if visit.answer is not None:
-                    response = await to_thread.run_sync(_flash, visit)
+                response = await self._handle_form(ctx)
+                if ctx.result is not None:
+                    response = await to_thread.run_sync(_flash, ctx)
             except FAILURES as error:
-                visit.problem = problem_of(error)
-        return _finished(visit, response or await to_thread.run_sync(self._draw, visit))
+                ctx.problem = problem_of(error)
+        return _with_headers(ctx, response or await to_thread.run_sync(self._render, ctx))
 
-    def _turn_away(self, visit: Visit) -> Response | None:
-        if "\0" in visit.request.scope["path"] or b"%00" in visit.request.scope["query_string"]:
-            raise Invalid("url", "holds a NUL character")
-        if self.audience is For.ANYONE:
+    def _check_access(self, ctx: PageContext) -> Response | None:
+        if "\0" in ctx.request.scope["path"] or b"%00" in ctx.request.scope["query_string"]:
+            raise Invalid("url", error_text("holds a NUL character"))
+        if self.audience is Audience.ANYONE:
             return None
-        if visit.session is None:
-            return visit.go(
-                "/sign-in" + f"?{urlencode({'next': visit.here})}" * (visit.here != "/")
-            )
-        if visit.path == "/" and visit.member is None:
-            return visit.go("/admin")
-        if self.audience is For.ADMINS:
-            visit.caller.require_admin()
+        if ctx.session is None:
+            query = "" if ctx.url == "/" else f"?{urlencode({'next': ctx.url})}"
+            return ctx.redirect(f"/sign-in{query}")
+        if ctx.path == "/" and ctx.member is None:
+            return ctx.redirect("/admin")
+        if self.audience is Audience.ADMINS:
+            ctx.caller.require_admin()
         elif isinstance(self.audience, Permission):
-            visit.caller.require(self.audience)
+            ctx.caller.require(self.audience)
         return None
 
-    async def _take_form(self, visit: Visit) -> Response | None:
-        request = visit.request
-        pieces = [piece async for piece in limited(request, visit.settings.max_body_bytes)]
+    async def _handle_form(self, ctx: PageContext) -> Response | None:
+        request = ctx.request
+        pieces = [piece async for piece in limited(request, ctx.settings.max_body_bytes)]
         form = forms.parse(b"".join(pieces))
         if request.headers.get("Sec-Fetch-Site") in (None, "same-origin"):
-            visit.typed = form
+            ctx.submitted = form
         if not cookies.is_genuine(request, form.get("_csrf", "")):
-            raise Forbidden("This page is out of date. Check it, and send it again.")
+            raise Forbidden(error_text("This page is out of date. Check it, and send it again."))
         if "_preview" in form:
             return None
         if handler := self.handlers.get(form.get("_form", "")):
-            return await to_thread.run_sync(lambda: handler(visit, **request.path_params))
+            return await to_thread.run_sync(lambda: handler(ctx, **request.path_params))
         if "_do" not in form:
-            raise Invalid("_do", "is required")
+            raise Invalid("_do", Message("spec.required"))
         body = await to_thread.run_sync(forms.body_of, form)
         if "_shown" in form:
-            body = await to_thread.run_sync(self._edited, visit, form, body)
-            if visit.problem:
+            body = await to_thread.run_sync(self._merge_edits, ctx, form, body)
+            if ctx.problem:
                 return None
         method, route = forms.route_of(form, body)
-        answer, visit.problem = await api_proxy.call(
-            request, method, route, body, form.get("_once")
+        answer, ctx.problem = await api_proxy.call(
+            request, method, route, body, form.get("_idempotency_key")
         )
-        if visit.problem:
+        if ctx.problem:
             return None
         if _SHOWN_ONCE & answer.keys():
-            visit.answer = answer
+            ctx.result = answer
             return None
-        following = re.sub(
-            r"\{(\w+)\}", lambda key: quote(str(answer.get(key[1]))), form.get("_next", "")
-        )
-        return visit.go(following or visit.here, is_done="{" not in form.get("_next", ""))
+        next_url = form.get("_next", "")  # It may name the answer's fields, as in /jobs/{id}.
+        filled = re.sub(r"\{(\w+)\}", lambda name: quote(str(answer.get(name[1]))), next_url)
+        return ctx.redirect(filled or ctx.url, is_done="{" not in next_url)
 
-    def _edited(self, visit: Visit, form: dict[str, str], body: dict[str, Any]) -> dict[str, Any]:
-        """The page is drawn anew, unseen, to learn what the form would show now."""
-        fresh = Visit(visit.request)
-        fresh.session = visit.session
+    def _merge_edits(
+        self, ctx: PageContext, form: dict[str, str], body: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The page is rendered again, unseen, to learn what the form would show now."""
+        fresh = PageContext(ctx.request)
+        fresh.session = ctx.session
         current.set(fresh)  # Only in this thread's copy of the context.
-        self._draw(fresh)
-        if (now := fresh.defaults.get(form.get("_form", ""))) is None:
-            raise Conflict("This page is out of date. Check it, and send it again.")
+        self._render(fresh)
+        now = fresh.defaults.get(form.get("_form", ""))
+        if now is None:
+            raise Conflict(error_text("This page is out of date. Check it, and send it again."))
         edit = edits.Edit(form)
-        body = edit.applied(body, now)
+        body = edit.merge(body, now)
         if edit.conflicts:
-            visit.typed = form | {"_told": edit.told}
-            said = {name: edits.describe_conflict(value) for name, value in edit.conflicts.items()}
-            visit.problem = Problem(Conflict.STATUS, said)
+            ctx.submitted = form | {"_conflicts": edit.conflicts_field}
+            errors = {
+                name: edits.describe_conflict(value) for name, value in edit.conflicts.items()
+            }
+            ctx.problem = Problem(Conflict.STATUS, errors)
         return body
 
-    def _draw(self, visit: Visit) -> Response:
+    def _render(self, ctx: PageContext) -> Response:
         try:
-            if visit.request.method == "GET" and FLASH in visit.query:
-                name = f"{visit.path} {visit.query[FLASH]}"
-                visit.answer = flashes.take(visit.platform, visit.own_secret, name)
-            with visit.platform.read() as tx:
-                shown = self.read(visit, tx, **visit.request.path_params)
-                if isinstance(shown, Response):
-                    return shown
-                return _drawn(visit, tx, self.template, shown)
+            if ctx.request.method == "GET" and FLASH in ctx.query:
+                name = f"{ctx.path} {ctx.query[FLASH]}"
+                ctx.result = flashes.take(ctx.platform, ctx.own_secret, name)
+            with ctx.platform.read() as tx:
+                page_data = self.read(ctx, tx, **ctx.request.path_params)
+                if isinstance(page_data, Response):
+                    return page_data
+                return _render_template(ctx, tx, self.template, page_data)
         except FAILURES as error:
-            return refusal_page(visit, error)
+            return error_page(ctx, error)
 
 
 PAGES: list[Page] = []
 
 
 def page(
-    path: str, template: str, audience: For | Permission
-) -> Callable[[Callable[..., Shown]], Page]:
-    def add(read: Callable[..., Shown]) -> Page:
+    path: str, template: str, audience: Audience | Permission
+) -> Callable[[Callable[..., PageData]], Page]:
+    def add(read: Callable[..., PageData]) -> Page:
         PAGES.append(Page(path, f"{template}.html", audience, read))
         return PAGES[-1]
 
     return add
 
 
-def refusal_page(visit: Visit, error: Exception) -> Response:
-    visit.problem = problem_of(error)
-    with visit.platform.read() as tx:
-        return _drawn(visit, tx, "public/refusal.html", {})
+def error_page(ctx: PageContext, error: Exception) -> Response:
+    ctx.problem = problem_of(error)
+    with ctx.platform.read() as tx:
+        return _render_template(ctx, tx, "public/error.html", {})
 
 
-async def page_of_error(request: Request, error: Exception) -> Response:
-    visit = await _arrive(request)
-    return _finished(visit, await to_thread.run_sync(refusal_page, visit, error))
+async def serve_not_found(request: Request) -> Response:
+    ctx = await _new_context(request)
+    error = NotFound(error_text("page"))
+    return _with_headers(ctx, await to_thread.run_sync(error_page, ctx, error))
 
 
-async def _arrive(request: Request) -> Visit:
-    current.set(visit := Visit(request))  # Each request is a task, with a context of its own.
-    if visit.secret:
-        visit.session = await visit.platform.read_async(users.session_of, visit.secret)
-    return visit
+async def _new_context(request: Request) -> PageContext:
+    ctx = PageContext(request)
+    current.set(ctx)  # Each request is a task, with context variables of its own.
+    current_language.set(ctx.language)
+    if ctx.secret:
+        ctx.session = await ctx.platform.read_async(users.session_of, ctx.secret)
+    return ctx
 
 
-def _flash(visit: Visit) -> Response:
-    """By way of a redirect, so that a reload neither sends the form again nor shows its answer."""
-    once = visit.typed.get("_once") or secrets.token_hex(16)
-    with visit.platform.write() as tx:
-        flashes.keep(tx, visit.own_secret, f"{visit.path} {once}", visit.answer)
-    return visit.go(visit.url_with(**{FLASH: once}))
+def _flash(ctx: PageContext) -> Response:
+    """By way of a redirect, so that a reload neither sends the form again nor shows its result."""
+    key = ctx.submitted.get("_idempotency_key") or secrets.token_hex(16)
+    with ctx.platform.write() as tx:
+        flashes.keep(tx, ctx.own_secret, f"{ctx.path} {key}", ctx.result)
+    return ctx.redirect(ctx.url_with(**{FLASH: key}))
 
 
-def _drawn(visit: Visit, tx: Tx, template: str, shown: dict[str, Any]) -> Response:
-    places = users.memberships(tx, visit.person.id) if visit.session else []
-    html = templating.environment().get_template(template).render(shown, memberships=places)
-    return HTMLResponse(
-        html, visit.problem.status if visit.problem and not visit.is_preview else 200
+def _render_template(
+    ctx: PageContext, tx: Tx, template: str, page_data: dict[str, Any]
+) -> Response:
+    memberships = users.memberships(tx, ctx.person.id) if ctx.session else []
+    html = (
+        templating.environment().get_template(template).render(page_data, memberships=memberships)
     )
+    return HTMLResponse(html, ctx.problem.status if ctx.problem and not ctx.is_preview else 200)
 
 
-def _finished(visit: Visit, response: Response) -> Response:
+def _with_headers(ctx: PageContext, response: Response) -> Response:
     response.headers.update(HEADERS)
-    if not cookies.read(visit.request, cookies.BROWSER):
-        secret = visit.browser_secret
-        cookies.write(visit.request, response, cookies.BROWSER, secret, cookies.YEAR_SECONDS)
-    if visit.is_done and response.status_code != 303:
-        cookies.write(visit.request, response, cookies.DONE, "", 0)
+    if not cookies.read(ctx.request, cookies.BROWSER):
+        secret = ctx.browser_secret
+        cookies.write(ctx.request, response, cookies.BROWSER, secret, cookies.YEAR_SECONDS)
+    if ctx.is_done and response.status_code != 303:
+        cookies.write(ctx.request, response, cookies.DONE, "", 0)
     return response

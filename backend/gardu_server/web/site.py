@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from importlib.resources import files
+from pkgutil import iter_modules
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -9,13 +10,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.staticfiles import StaticFiles
 
-from gardu_server.core.errors import NotFound
-from gardu_server.web import api_proxy, routing, templating
+from gardu_server.web import api_proxy, pages, routing, templating
 
-_PAGE_MODULES = (
-    *("sign_in", "account", "prices", "home", "jobs", "new_job", "resources", "team"),
-    *("billing", "operator", "fleet"),
-)
 # Swagger UI writes styles into its page.
 _DOCS_POLICY = routing.HEADERS["Content-Security-Policy"].replace(
     "style-src 'self'", "style-src 'self' 'unsafe-inline'"
@@ -23,8 +19,9 @@ _DOCS_POLICY = routing.HEADERS["Content-Security-Policy"].replace(
 
 
 def load_pages() -> None:
-    for name in _PAGE_MODULES:
-        import_module(f"gardu_server.web.pages.{name}")
+    """Importing a module of `pages` registers its pages."""
+    for module in iter_modules(pages.__path__, f"{pages.__name__}."):
+        import_module(module.name)
 
 
 def install(app: FastAPI) -> None:
@@ -39,9 +36,9 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
-        is_browsers = "text/html" in request.headers.get("Accept", "")
-        if is_browsers and error.status_code == 404 and not request.url.path.startswith("/v1"):
-            return await routing.page_of_error(request, NotFound("page"))
+        wants_html = "text/html" in request.headers.get("Accept", "")
+        if wants_html and error.status_code == 404 and not request.url.path.startswith("/v1"):
+            return await routing.serve_not_found(request)
         return await as_json(request, error)  # type: ignore[misc,no-any-return]
 
 

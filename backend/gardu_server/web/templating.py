@@ -5,18 +5,25 @@ import secrets
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
 
+from gardu.messages import Message
+from gardu_server.core.translation import translate
 from gardu_server.web import formats, labels
 from gardu_server.web.context import current
+from gardu_server.web.i18n import translations
 
 STATIC = Path(__file__).with_name("static")
 
 
-class _Visit:
-    """Stands for the current one, so that macros can be compiled once and still see it."""
+class _NumericHeading(NamedTuple):
+    text: str
+
+
+class _CurrentContext:
+    """A proxy for the request's `PageContext`, since macros are compiled only once."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("_", "jinja_")):
@@ -33,20 +40,32 @@ def environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
+        extensions=["jinja2.ext.i18n"],
+        finalize=lambda value: translate(value) if isinstance(value, Message) else value,
     )
-    filters = formats.FILTERS | {"word": labels.word}
-    jinja.filters |= {name: _never_folded(each) for name, each in filters.items()}
-    jinja.globals |= {"v": _Visit(), "say": formats.say, "static": _static_url}
-    jinja.globals |= {"nonce": lambda: secrets.token_hex(16), "choices": labels.choices}
-    jinja.globals["tone_of"] = labels.tone_of
+    jinja.install_gettext_callables(  # type: ignore[attr-defined]
+        gettext=lambda text: translations().gettext(text),
+        ngettext=lambda one, many, count: translations().ngettext(one, many, count),
+        pgettext=lambda context, text: translations().pgettext(context, text),
+        newstyle=True,
+    )
+    jinja.filters |= {f.__name__: _per_request(f) for f in (*formats.FILTERS, labels.label)}
+    jinja.globals |= {
+        "ctx": _CurrentContext(),
+        "choices": labels.choices,
+        "nonce": lambda: secrets.token_hex(16),
+        "numeric": _NumericHeading,
+        "static": _static_url,
+        "tone_of": labels.tone_of,
+    }
     jinja.globals["form"] = jinja.get_template("form_parts.html").module
     jinja.globals["ui"] = jinja.get_template("parts.html").module
     return jinja
 
 
-def _never_folded(each: Callable[..., Any]) -> Callable[..., Any]:
-    """Jinja would run a filter on a constant once, in the language of the first visitor."""
-    return pass_context(lambda _, *values, **options: each(*values, **options))
+def _per_request(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Or Jinja would run a filter on a constant once, in the language of the first viewer."""
+    return pass_context(lambda _, *values, **options: function(*values, **options))
 
 
 @cache

@@ -113,7 +113,7 @@ def test_what_a_form_shows_can_be_saved_as_it_is(world, browser, customer):
         assert page.status == 200, (path, form, page.text)
     assert re.search(rf"gardu agent --url {world.url} .* --token \w+", page.text)
     assert customer.client.quota().max_gpu_hours_per_month == 1500.5
-    assert "Differences: 0." in browser.send("/admin", "books").text
+    assert "Differences: 0." in browser.send("/admin", "reconcile").text
 
 
 def test_a_time_is_typed_in_the_viewers_zone(browser, customer):
@@ -140,11 +140,11 @@ def test_a_form_needs_its_token_and_its_own_site(world, browser, customer):
 
 
 def test_language_and_theme_are_kept(browser):
-    page = browser.send(browser.send("/jobs", "looks", lang="id"), "looks", theme="dark")
+    page = browser.send(browser.send("/jobs", "appearance", lang="id"), "appearance", theme="dark")
     assert (page.path, page.tags[0][1]) == ("/jobs", {"lang": "id", "data-theme": "dark"})
     assert browser.http.get("/ui/v1/jobs/job_x").text.startswith("Job ")
     for away in ("https://example.com", "//example.com", "/\\example.com", "/\t/example.com"):
-        assert browser.send("/jobs", "looks", _next=away).path == "/"
+        assert browser.send("/jobs", "appearance", _next=away).path == "/"
 
 
 def test_a_log_is_searched_across_its_pieces(world, browser, customer, monkeypatch):

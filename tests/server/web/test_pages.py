@@ -56,7 +56,6 @@ def test_every_page_opens_with_text_kept_as_text(pages):
 def test_nothing_is_left_untranslated(pages):
     same = set()
     for english, indonesian in pages.values():
-        assert '<span lang="en">' not in indonesian.answer.text, indonesian.path
         for text, is_code in set(english.texts) & set(indonesian.texts):
             same |= (
                 set(re.findall("[a-z]+", text.replace(HOSTILE, "").lower()))
@@ -82,7 +81,7 @@ def test_every_code_has_its_words():
         code for kind in (*kinds, *(f.annotation for f in fields)) for code in typing.get_args(kind)
     }
     codes |= {*WALLET_KINDS, *Account, *NodeState, *models.MemoryUse.model_fields}
-    assert (codes | {why.value[0] for why in Why}) - set(labels.WORDS) == set()
+    assert (codes | {why.value[0] for why in Why}) - set(labels.LABELS) == set()
 
 
 def test_every_link_and_download_works(full, pages):

@@ -8,64 +8,64 @@ from gardu.spec.fields import Name
 from gardu_server.core.platform import Tx
 from gardu_server.identity import users
 from gardu_server.identity.login import passwords, sign_in, two_factor
-from gardu_server.web.context import Visit
-from gardu_server.web.routing import For, Shown, page
+from gardu_server.web.context import PageContext
+from gardu_server.web.routing import Audience, PageData, page
 
 
 class _Named(BaseModel):
     name: Name
 
 
-@page("/account", "customer/account", For.PEOPLE)
-def account(v: Visit, tx: Tx) -> Shown:
-    seed = v.typed.get("_seed", "")[:32] or two_factor.new_seed()
-    picture = segno.make(two_factor.app_address(seed, v.person, v.settings.seller_name))
+@page("/account", "customer/account", Audience.SIGNED_IN)
+def account(ctx: PageContext, tx: Tx) -> PageData:
+    seed = ctx.submitted.get("_seed", "")[:32] or two_factor.new_seed()
+    picture = segno.make(two_factor.app_address(seed, ctx.person, ctx.settings.seller_name))
     return {
-        "has_password": passwords.hash_of(tx, v.person.id) is not None,
-        "needs_sso": sign_in.needs_sso(tx, v.person.email),
-        "has_totp": two_factor.is_on(tx, v.person.id),
+        "has_password": passwords.hash_of(tx, ctx.person.id) is not None,
+        "needs_sso": sign_in.needs_sso(tx, ctx.person.email),
+        "has_totp": two_factor.is_on(tx, ctx.person.id),
         "seed": seed,
         "picture": picture.svg_data_uri(scale=4, light="white"),
     }
 
 
 @account.on("name")
-def rename(v: Visit) -> Response:
-    name = _Named.model_validate(v.typed).name
-    if name != v.typed.get("_shown_name"):  # An old page must not bring an old name back.
-        with v.platform.write() as tx:
-            users.rename(tx, v.person.id, name)
-    return v.go(v.path, is_done=True)
+def rename(ctx: PageContext) -> Response:
+    name = _Named.model_validate(ctx.submitted).name
+    if name != ctx.submitted.get("_shown_name"):  # An old page must not bring an old name back.
+        with ctx.platform.write() as tx:
+            users.rename(tx, ctx.person.id, name)
+    return ctx.redirect(ctx.path, is_done=True)
 
 
 @account.on("password")
-def change_password(v: Visit) -> Response:
-    current, new = v.typed.get("current_password", ""), v.typed.get("password", "")
-    sign_in.change_password(v.platform, v.person, current, new, v.secret)
-    return v.go(v.path, is_done=True)
+def change_password(ctx: PageContext) -> Response:
+    current, new = ctx.submitted.get("current_password", ""), ctx.submitted.get("password", "")
+    sign_in.change_password(ctx.platform, ctx.person, current, new, ctx.secret)
+    return ctx.redirect(ctx.path, is_done=True)
 
 
 @account.on("totp_on")
-def turn_totp_on(v: Visit) -> None:
-    sign_in.require_password(v.platform, v.person.id, v.typed.get("current_password", ""))
-    with v.platform.write() as tx:
+def turn_totp_on(ctx: PageContext) -> None:
+    sign_in.require_password(ctx.platform, ctx.person.id, ctx.submitted.get("current_password", ""))
+    with ctx.platform.write() as tx:
         recovery = two_factor.turn_on(
-            tx, v.person.id, v.typed.get("_seed", ""), v.typed.get("code", "")
+            tx, ctx.person.id, ctx.submitted.get("_seed", ""), ctx.submitted.get("code", "")
         )
-        users.close_sessions(tx, v.person.id, keep=v.secret)
-    v.answer = {"recovery": recovery}
+        users.close_sessions(tx, ctx.person.id, keep=ctx.secret)
+    ctx.result = {"recovery": recovery}
 
 
 @account.on("totp_off")
-def turn_totp_off(v: Visit) -> Response:
-    two_factor.check(v.platform, v.person.id, v.typed.get("code", ""))
-    with v.platform.write() as tx:
-        two_factor.turn_off(tx, v.person.id, v.person.id)
-    return v.go(v.path, is_done=True)
+def turn_totp_off(ctx: PageContext) -> Response:
+    two_factor.check(ctx.platform, ctx.person.id, ctx.submitted.get("code", ""))
+    with ctx.platform.write() as tx:
+        two_factor.turn_off(tx, ctx.person.id, ctx.person.id)
+    return ctx.redirect(ctx.path, is_done=True)
 
 
 @account.on("elsewhere")
-def sign_out_elsewhere(v: Visit) -> Response:
-    with v.platform.write() as tx:
-        users.close_sessions(tx, v.person.id, keep=v.secret)
-    return v.go(v.path, is_done=True)
+def sign_out_elsewhere(ctx: PageContext) -> Response:
+    with ctx.platform.write() as tx:
+        users.close_sessions(tx, ctx.person.id, keep=ctx.secret)
+    return ctx.redirect(ctx.path, is_done=True)

@@ -8,22 +8,22 @@ from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.quota_overview import overview
 from gardu_server.web import charts
-from gardu_server.web.context import Visit
-from gardu_server.web.routing import Shown, page
+from gardu_server.web.context import PageContext
+from gardu_server.web.routing import PageData, page
 
 
 @page("/", "customer/home", Permission.SEE_ACCOUNT)
-def home(v: Visit, tx: Tx) -> Shown:
-    month, sees_jobs = months.this_month(tx), v.may("SEE_JOBS")
-    days = summaries.by_day(tx, v.org_id, month).spent_idr
-    sums = journal.sums(tx, v.org_id, month.start, month.end)
+def home(ctx: PageContext, tx: Tx) -> PageData:
+    month, sees_jobs = months.this_month(tx), ctx.may("SEE_JOBS")
+    days = summaries.by_day(tx, ctx.org_id, month).spent_idr
+    sums = journal.sums(tx, ctx.org_id, month.start, month.end)
     return {
-        "wallet": runway.wallet(tx, v.org_id),
-        "quota": overview(tx, v.org_id),
+        "wallet": runway.wallet(tx, ctx.org_id),
+        "quota": overview(tx, ctx.org_id),
         "spent_idr": sum(
             -wallet_sign(kind) * sums[kind].amount_idr for kind in CHARGES + RETURNS if kind in sums
         ),
         "chart": charts.spend_by_day(month, days),
-        "placed": jobs.list_placed(tx, v.caller, 8) if sees_jobs else [],
-        "recent": jobs.list_jobs(tx, v.caller, None, PageRequest(5)).items if sees_jobs else None,
+        "placed": jobs.list_placed(tx, ctx.caller, 8) if sees_jobs else [],
+        "recent": jobs.list_jobs(tx, ctx.caller, None, PageRequest(5)).items if sees_jobs else None,
     }

@@ -11,76 +11,77 @@ from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import curves, log_reading, logs, service, sweeps, undelivered
 from gardu_server.storage import outputs
 from gardu_server.web import charts, formats
-from gardu_server.web.context import Visit
-from gardu_server.web.routing import Shown, page
+from gardu_server.web.context import PageContext
+from gardu_server.web.i18n import gettext
+from gardu_server.web.routing import PageData, page
 
 _TAIL_BYTES, _PAGE_BYTES, _MOST_MATCHES = 48 * 1024, 128 * 1024, 200
 _CHART_POINTS = 120
 
 
 @page("/jobs", "customer/jobs", Permission.SEE_JOBS)
-def job_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": service.list_jobs(tx, v.caller, v.query.get("state"), v.paging())}
+def job_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": service.list_jobs(tx, ctx.caller, ctx.query.get("state"), ctx.paging())}
 
 
 @page("/jobs/{job_id}", "customer/job", Permission.SEE_JOBS)
-def job(v: Visit, tx: Tx, job_id: str) -> Shown:
+def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     if job_id.startswith("sweep_"):
-        return v.go(f"/sweeps/{job_id}")
-    found, size_bytes = service.get(tx, v.caller, job_id), logs.size_bytes(tx, job_id)
+        return ctx.redirect(f"/sweeps/{job_id}")
+    found, size_bytes = service.get(tx, ctx.caller, job_id), logs.size_bytes(tx, job_id)
     # The script follows the log by itself, and asks for the rest of the page again.
-    start = size_bytes if "X-Live" in v.request.headers else max(0, size_bytes - _TAIL_BYTES)
+    start = size_bytes if "X-Live" in ctx.request.headers else max(0, size_bytes - _TAIL_BYTES)
     tx.close()  # The log may be in a store that is slow to answer.
-    tail = log_reading.window(v.platform, v.caller, job_id, start, size_bytes - start)
+    tail = log_reading.window(ctx.platform, ctx.caller, job_id, start, size_bytes - start)
     curve = curves.of_job(tx, job_id)
     speeds = [(point.step, point.tokens_per_s) for point in curve]
     return {
         "job": found,
         "is_final": found.state in FINAL_STATES,
-        "maker": accounts.member_names(tx, v.org_id).get(found.member_id),
-        "events": service.list_events(tx, v.caller, job_id, v.paging("events", 50)),
-        "outputs": outputs.list_outputs(tx, v.org_id, job_id, v.paging("outputs")),
-        "undelivered": undelivered.list_kept(tx, v.org_id, job_id, v.paging("undelivered")),
+        "maker": accounts.member_names(tx, ctx.org_id).get(found.member_id),
+        "events": service.list_events(tx, ctx.caller, job_id, ctx.paging("events", 50)),
+        "outputs": outputs.list_outputs(tx, ctx.org_id, job_id, ctx.paging("outputs")),
+        "undelivered": undelivered.list_kept(tx, ctx.org_id, job_id, ctx.paging("undelivered")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,
         "loss": _loss_chart(found, curve),
-        "speed": charts.lines({"tokens_per_s": speeds}, _step, formats.figure),
+        "speed": charts.lines({"tokens_per_s": speeds}, _step, formats.significant),
         **gpu_charts(tx, job_id=job_id),
     }
 
 
 @page("/jobs/{job_id}/log", "customer/log", Permission.SEE_JOBS)
-def log(v: Visit, tx: Tx, job_id: str) -> Shown:
-    found, size_bytes = service.get(tx, v.caller, job_id), logs.size_bytes(tx, job_id)
-    words, at = v.query.get("q", "").strip()[:200], v.query.get("at", "")
+def log(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
+    found, size_bytes = service.get(tx, ctx.caller, job_id), logs.size_bytes(tx, job_id)
+    words, at = ctx.query.get("q", "").strip()[:200], ctx.query.get("at", "")
     start = min(int(at), size_bytes) if at.isascii() and at.isdigit() and len(at) < 16 else 0
     shown = {"job": found, "words": words, "start": start, "log_bytes": size_bytes}
-    v.typed = {"_form": "query", "q": words}
+    ctx.submitted = {"_form": "query", "q": words}
     tx.close()
     if words:
-        matches = log_reading.search(v.platform, v.caller, job_id, words, start)
+        matches = log_reading.search(ctx.platform, ctx.caller, job_id, words, start)
         first = list(islice(matches, _MOST_MATCHES + 1))
         return shown | {"matches": first[:_MOST_MATCHES], "more": first[_MOST_MATCHES:]}
-    data = log_reading.window(v.platform, v.caller, job_id, start, _PAGE_BYTES)
+    data = log_reading.window(ctx.platform, ctx.caller, job_id, start, _PAGE_BYTES)
     if start + len(data) < size_bytes:
         data = data[: data.rfind(b"\n") + 1] or data
     return shown | {"log": data, "page_bytes": _PAGE_BYTES}
 
 
 @page("/sweeps", "customer/sweeps", Permission.SEE_JOBS)
-def sweep_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": sweeps.list_sweeps(tx, v.caller, v.paging(limit=10))}
+def sweep_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": sweeps.list_sweeps(tx, ctx.caller, ctx.paging(limit=10))}
 
 
 @page("/sweeps/{sweep_id}", "customer/sweep", Permission.SEE_JOBS)
-def sweep(v: Visit, tx: Tx, sweep_id: str) -> Shown:
-    found = sweeps.get(tx, v.caller, sweep_id)
-    return {"sweep": found, "rows": service.list_jobs(tx, v.caller, None, v.paging(), sweep_id)}
+def sweep(ctx: PageContext, tx: Tx, sweep_id: str) -> PageData:
+    found = sweeps.get(tx, ctx.caller, sweep_id)
+    return {"sweep": found, "rows": service.list_jobs(tx, ctx.caller, None, ctx.paging(), sweep_id)}
 
 
 def _loss_chart(job: Job, curve: list[CurvePoint]) -> charts.Chart | None:
     losses = [(p.step, float(p.non_finite_loss) if p.non_finite_loss else p.loss) for p in curve]
-    chart = charts.lines({"loss": losses}, _step, formats.figure)
+    chart = charts.lines({"loss": losses}, _step, formats.significant)
     progress = job.progress or {}
     # JavaScript and some JSON libraries write a NaN as null, and so does an older agent.
     if chart and progress.get("loss", 0) is None and "non_finite" not in progress:
@@ -103,8 +104,8 @@ def gpu_charts(tx: Tx, **of: str) -> dict[str, charts.Chart | None]:
 
 
 def time_label(at_s: float) -> str:
-    return formats.moment(datetime.fromtimestamp(at_s, UTC))
+    return formats.timestamp(datetime.fromtimestamp(at_s, UTC))
 
 
 def _step(step: float) -> str:
-    return formats.say("Langkah {}", "Step {}", formats.number(step))
+    return gettext("Step %(number)s", number=formats.number(step))

@@ -14,8 +14,8 @@ from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service
 from gardu_server.web import formats, forms
-from gardu_server.web.context import FAILURES, Visit, problem_of
-from gardu_server.web.routing import Shown, page
+from gardu_server.web.context import FAILURES, PageContext, problem_of
+from gardu_server.web.routing import PageData, page
 
 MODES = "command", "pretrain", "finetune", "batch-infer", "yaml"
 _FIRST_COMMAND = 'for i in 1 2 3 4 5; do echo "step $i"; sleep 1; done'
@@ -23,52 +23,52 @@ _DEFAULTS = {"name": "hello", "nodes": "1", "gpus_per_node": "1", "max_runtime":
 
 
 @page("/new-job", "customer/new_job", Permission.RUN_JOBS)
-def new_job(v: Visit, tx: Tx) -> Shown:
-    types = prices.list_gpu_types(tx, v.org_id, PageRequest(200)).items
-    mode = v.query.get("mode", "yaml" if v.query.keys() & {"again", "spec"} else "command")
+def new_job(ctx: PageContext, tx: Tx) -> PageData:
+    types = prices.list_gpu_types(tx, ctx.org_id, PageRequest(200)).items
+    mode = ctx.query.get("mode", "yaml" if ctx.query.keys() & {"again", "spec"} else "command")
     mode = mode if mode in MODES else "command"
-    if not v.was_sent("job"):
-        v.typed = _first_draft(v, tx, mode, types[0].name if len(types) == 1 else "")
-    shown: dict[str, Any] = {"estimate": None, "objection": None, "body": None}
+    if not ctx.was_sent("job"):
+        ctx.submitted = _first_draft(ctx, tx, mode, types[0].name if len(types) == 1 else "")
+    page_data: dict[str, Any] = {"estimate": None, "objection": None, "body": None}
     try:
-        spec = JobSpec.model_validate(forms.body_of(v.typed))
-        shown |= _as_code(v, spec)
-        shown["estimate"] = service.estimate(tx, v.caller, spec)
+        spec = JobSpec.model_validate(forms.body_of(ctx.submitted))
+        page_data |= _as_code(ctx, spec)
+        page_data["estimate"] = service.estimate(tx, ctx.caller, spec)
     except FAILURES as error:
-        shown["objection"] = problem_of(error)
-    return shown | {
+        page_data["objection"] = problem_of(error)
+    return page_data | {
         "mode": mode,
         "modes": MODES,
         "types": types,
-        "projects": accounts.project_names(tx, v.org_id),
+        "projects": accounts.project_names(tx, ctx.org_id),
         "models": list(KNOWN),
-        "wallet": runway.wallet(tx, v.org_id),
+        "wallet": runway.wallet(tx, ctx.org_id),
     }
 
 
-def _first_draft(v: Visit, tx: Tx, mode: str, gpu_type: str) -> dict[str, str]:
+def _first_draft(ctx: PageContext, tx: Tx, mode: str, gpu_type: str) -> dict[str, str]:
     draft = {"_form": "job", **_DEFAULTS, "gpu_type": gpu_type}
     if mode == "command":
         return draft | {"command": _FIRST_COMMAND}
     if mode != "yaml":
         return draft | {"name": mode, "recipe.name": mode, "recipe.model": "debug"}
     spec: dict[str, Any] = {"name": "hello", "command": _FIRST_COMMAND, "max_runtime": "1h"}
-    if job_id := v.query.get("again"):
-        spec = service.spec_of(tx, v.caller, job_id)
-    return {"_form": "job", "spec:yaml": v.query.get("spec") or formats.as_yaml(spec)}
+    if job_id := ctx.query.get("again"):
+        spec = service.spec_of(tx, ctx.caller, job_id)
+    return {"_form": "job", "spec:yaml": ctx.query.get("spec") or formats.as_yaml(spec)}
 
 
-def _as_code(v: Visit, spec: JobSpec) -> dict[str, Any]:
+def _as_code(ctx: PageContext, spec: JobSpec) -> dict[str, Any]:
     body = spec.model_dump(mode="json", exclude_unset=True)
     route, call = ("sweeps", "submit_sweep") if spec.sweep else ("jobs", "submit")
     data = shlex.quote(json.dumps(body, indent=2, ensure_ascii=False))
-    curl = [f"curl {v.site_url}/v1/{route}", '-H "Authorization: Bearer $GARDU_API_KEY"']
+    curl = [f"curl {ctx.site_url}/v1/{route}", '-H "Authorization: Bearer $GARDU_API_KEY"']
     python = [
         "from gardu import Client\n",
         "spec = {",
         *(f"    {key!r}: {value!r}," for key, value in body.items()),
         "}",
-        f"client = Client({v.site_url!r})",
+        f"client = Client({ctx.site_url!r})",
         f"print(client.{call}(spec).id)",
     ]
     return {

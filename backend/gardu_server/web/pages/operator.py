@@ -23,43 +23,46 @@ from gardu_server.jobs.reservations import service as reservations
 from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models
 from gardu_server.web import charts
-from gardu_server.web.context import Visit
+from gardu_server.web.context import PageContext
 from gardu_server.web.pages.billing import month_choice
-from gardu_server.web.routing import For, Shown, page
+from gardu_server.web.routing import Audience, PageData, page
 
 
 def _names(tx: Tx, *lists: Iterable[Any]) -> dict[str, str]:
     return accounts.org_names(tx, {row.org_id for rows in lists for row in rows})
 
 
-def _orgs(v: Visit, tx: Tx, limit: int) -> Rows[Any]:
-    search = v.query.get("q", "").strip()
-    v.typed = v.typed or {"_form": "query", "q": search}
-    return accounts.list_orgs(tx, v.caller, v.paging(limit=limit), search)
+def _orgs(ctx: PageContext, tx: Tx, limit: int) -> Rows[Any]:
+    search = ctx.query.get("q", "").strip()
+    ctx.submitted = ctx.submitted or {"_form": "query", "q": search}
+    return accounts.list_orgs(tx, ctx.caller, ctx.paging(limit=limit), search)
 
 
-@page("/admin", "operator/revenue", For.ADMINS)
-def revenue(v: Visit, tx: Tx) -> Shown:
-    month = months.parse(tx, v.query.get("month") or None)
-    report = finance.report(tx, v.caller, month)
-    return month_choice(v, tx) | {
+@page("/admin", "operator/revenue", Audience.ADMINS)
+def revenue(ctx: PageContext, tx: Tx) -> PageData:
+    month = months.parse(tx, ctx.query.get("month") or None)
+    report = finance.report(tx, ctx.caller, month)
+    return month_choice(ctx, tx) | {
         "report": report,
         "moved": [n for n in report.trial_balance if n.opening_idr or n.debit_idr or n.credit_idr],
         "chart": charts.spend_by_day(month, summaries.by_day(tx, None, month).spent_idr),
-        "coretax_parts": coretax.count_parts(tx, month) if v.settings.seller_npwp else 0,
+        "coretax_parts": coretax.count_parts(tx, month) if ctx.settings.seller_npwp else 0,
         "quota_requests": requests.count_pending(tx),
     }
 
 
-@revenue.on("books")
-def check_books(v: Visit) -> None:
-    with v.platform.read() as tx:
-        v.answer = {"books": reconciliation.check(tx, v.caller)}
+@revenue.on("reconcile")
+def reconcile(ctx: PageContext) -> None:
+    with ctx.platform.read() as tx:
+        ctx.result = {"reconciliation": reconciliation.check(tx, ctx.caller)}
 
 
-@page("/admin/quotas", "operator/quotas", For.ADMINS)
-def quotas(v: Visit, tx: Tx) -> Shown:
-    orgs, pending = _orgs(v, tx, 15), requests.list_all(tx, v.caller, True, v.paging("asked", 10))
+@page("/admin/quotas", "operator/quotas", Audience.ADMINS)
+def quotas(ctx: PageContext, tx: Tx) -> PageData:
+    orgs, pending = (
+        _orgs(ctx, tx, 15),
+        requests.list_all(tx, ctx.caller, True, ctx.paging("asked", 10)),
+    )
     return {
         "orgs": orgs,
         "quotas": {org.id: overview(tx, org.id) for org in orgs.items},
@@ -71,74 +74,74 @@ def quotas(v: Visit, tx: Tx) -> Shown:
     }
 
 
-@page("/admin/orgs", "operator/orgs", For.ADMINS)
-def org_list(v: Visit, tx: Tx) -> Shown:
-    orgs = _orgs(v, tx, 25)
+@page("/admin/orgs", "operator/orgs", Audience.ADMINS)
+def org_list(ctx: PageContext, tx: Tx) -> PageData:
+    orgs = _orgs(ctx, tx, 25)
     return {"orgs": orgs, "wallets": {org.id: runway.wallet(tx, org.id) for org in orgs.items}}
 
 
-@page("/admin/orgs/{org_id}", "operator/org", For.ADMINS)
-def org(v: Visit, tx: Tx, org_id: str) -> Shown:
-    org_for_admin(tx, v.caller, org_id)
+@page("/admin/orgs/{org_id}", "operator/org", Audience.ADMINS)
+def org(ctx: PageContext, tx: Tx, org_id: str) -> PageData:
+    org_for_admin(tx, ctx.caller, org_id)
     return {
         "org_id": org_id,
         "name": accounts.org_name(tx, org_id),
         "wallet": runway.wallet(tx, org_id),
         "terms": standing.terms_of(tx, org_id),
-        "credits": journal.list_credits(tx, v.caller, org_id, v.paging("credits", 10)),
-        "closed": statements.list_closed(tx, org_id, v.paging("statements", 6)),
+        "credits": journal.list_credits(tx, ctx.caller, org_id, ctx.paging("credits", 10)),
+        "closed": statements.list_closed(tx, org_id, ctx.paging("statements", 6)),
     }
 
 
-@page("/admin/prices", "operator/prices", For.ADMINS)
-def price_list(v: Visit, tx: Tx) -> Shown:
+@page("/admin/prices", "operator/prices", Audience.ADMINS)
+def price_list(ctx: PageContext, tx: Tx) -> PageData:
     return {
-        "rows": prices.list_history(tx, None, v.paging()),
+        "rows": prices.list_history(tx, None, ctx.paging()),
         "types": prices.list_gpu_types(tx, None, PageRequest(200)).items,
-        "models": shared_models.list_models(tx, v.paging("models")),
+        "models": shared_models.list_models(tx, ctx.paging("models")),
         "rules": list(rates.history(tx))[::-1],
     }
 
 
-@page("/admin/transfers", "operator/transfers", For.ADMINS)
-def transfers(v: Visit, tx: Tx) -> Shown:
+@page("/admin/transfers", "operator/transfers", Audience.ADMINS)
+def transfers(ctx: PageContext, tx: Tx) -> PageData:
     lists: dict[str, Rows[Any]] = {
-        "top_ups": top_ups.list_top_ups(tx, None, "all" not in v.query, v.paging()),
-        "unpaid": documents.list_documents(tx, None, None, True, v.paging("unpaid", 10)),
-        "refunds": refunds.list_all(tx, v.caller, "pending", v.paging("refunds", 10)),
+        "top_ups": top_ups.list_top_ups(tx, None, "all" not in ctx.query, ctx.paging()),
+        "unpaid": documents.list_documents(tx, None, None, True, ctx.paging("unpaid", 10)),
+        "refunds": refunds.list_all(tx, ctx.caller, "pending", ctx.paging("refunds", 10)),
     }
     return lists | {"names": _names(tx, *(rows.items for rows in lists.values()))}
 
 
-@page("/admin/documents", "operator/documents", For.ADMINS)
-def document_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": documents.list_documents(tx, v.query.get("org"), None, False, v.paging())}
+@page("/admin/documents", "operator/documents", Audience.ADMINS)
+def document_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": documents.list_documents(tx, ctx.query.get("org"), None, False, ctx.paging())}
 
 
-@page("/admin/reservations", "operator/reservations", For.ADMINS)
-def reservation_list(v: Visit, tx: Tx) -> Shown:
-    rows = reservations.list_all(tx, v.caller, v.paging())
+@page("/admin/reservations", "operator/reservations", Audience.ADMINS)
+def reservation_list(ctx: PageContext, tx: Tx) -> PageData:
+    rows = reservations.list_all(tx, ctx.caller, ctx.paging())
     return {"rows": rows, "names": _names(tx, rows.items)}
 
 
-@page("/admin/audit", "customer/audit", For.ADMINS)
-def audit_log(v: Visit, tx: Tx) -> Shown:
-    rows = audit.list_all(tx, v.caller, v.query.get("org"), v.paging(limit=50))
+@page("/admin/audit", "customer/audit", Audience.ADMINS)
+def audit_log(ctx: PageContext, tx: Tx) -> PageData:
+    rows = audit.list_all(tx, ctx.caller, ctx.query.get("org"), ctx.paging(limit=50))
     actors = users.actor_names(tx, {entry.actor for entry in rows.items}, None)
     return {"rows": rows, "actors": actors, "names": _names(tx, rows.items)}
 
 
-@page("/admin/access", "operator/access", For.ADMINS)
-def access(v: Visit, tx: Tx) -> Shown:
+@page("/admin/access", "operator/access", Audience.ADMINS)
+def access(ctx: PageContext, tx: Tx) -> PageData:
     return {
-        "admins": users.admins(tx, v.caller),
-        "invited": invitations.of_admins(tx, v.caller),
-        "rows": keys.list_admins(tx, v.caller, v.paging()),
+        "admins": users.admins(tx, ctx.caller),
+        "invited": invitations.of_admins(tx, ctx.caller),
+        "rows": keys.list_admins(tx, ctx.caller, ctx.paging()),
     }
 
 
 @access.on("withdraw")
-def withdraw_invitation(v: Visit) -> Response:
-    with v.platform.write() as tx:
-        invitations.withdraw_admins(tx, v.caller, v.typed.get("email"))
-    return v.go(v.path, is_done=True)
+def withdraw_invitation(ctx: PageContext) -> Response:
+    with ctx.platform.write() as tx:
+        invitations.withdraw_admins(tx, ctx.caller, ctx.submitted.get("email"))
+    return ctx.redirect(ctx.path, is_done=True)

@@ -21,13 +21,14 @@ from gardu_server.core.platform import Tx
 from gardu_server.jobs.planner import service as planner
 from gardu_server.serving import shared_models
 from gardu_server.web import charts, formats
-from gardu_server.web.context import FAILURES, Visit, problem_of
-from gardu_server.web.routing import For, Shown, page
+from gardu_server.web.context import FAILURES, PageContext, problem_of
+from gardu_server.web.i18n import error_text, gettext
+from gardu_server.web.routing import Audience, PageData, page
 
-_STRANGERS_SEARCH = threading.Lock()
+_ANONYMOUS_PLANNING = threading.Lock()
 
 
-class _Sum(BaseModel):
+class _Calculation(BaseModel):
     gpu_type: Slug
     gpus: Annotated[Count, Field(ge=1, le=10**6)]
     hours: Annotated[Hours, Field(le=10**6)]
@@ -35,81 +36,88 @@ class _Sum(BaseModel):
 
 
 @contextmanager
-def _keeping_the_form(v: Visit) -> Iterator[None]:
+def _showing_errors_in_form(ctx: PageContext) -> Iterator[None]:
     try:
         yield
     except FAILURES as error:
-        v.problem = problem_of(error)
+        ctx.problem = problem_of(error)
 
 
-def _org_id(v: Visit) -> str | None:
-    return v.member.org_id if v.member else None
+def _org_id(ctx: PageContext) -> str | None:
+    return ctx.member.org_id if ctx.member else None
 
 
-@page("/pricing", "public/pricing", For.ANYONE)
-def pricing(v: Visit, tx: Tx) -> Shown:
-    types = prices.list_gpu_types(tx, _org_id(v), PageRequest(200)).items
-    shown: dict[str, Any] = {"types": types, "specs": GPUS, "sum": None}
-    shown["models"] = shared_models.list_models(tx, PageRequest(200)).items
-    with _keeping_the_form(v):
+@page("/pricing", "public/pricing", Audience.ANYONE)
+def pricing(ctx: PageContext, tx: Tx) -> PageData:
+    types = prices.list_gpu_types(tx, _org_id(ctx), PageRequest(200)).items
+    page_data: dict[str, Any] = {"types": types, "specs": GPUS, "sum": None}
+    page_data["models"] = shared_models.list_models(tx, PageRequest(200)).items
+    with _showing_errors_in_form(ctx):
         if types:
             first = next((found for found in types if found.name != CPU), types[0])
-            asked = v.asked(_Sum, gpu_type=first.name, gpus="8", hours="24")
-            rate = prices.rate_in(prices.rates(tx, asked.gpu_type, asked.tier, _org_id(v)), None)
+            asked = ctx.parse_query(_Calculation, gpu_type=first.name, gpus="8", hours="24")
+            rate = prices.rate_in(prices.rates(tx, asked.gpu_type, asked.tier, _org_id(ctx)), None)
             if rate is None:
                 raise Invalid(
-                    "gpu_type", f"{asked.gpu_type} has no price yet; ask an admin to set one"
+                    "gpu_type",
+                    error_text(
+                        "%(gpu_type)s has no price yet; ask an admin to set one",
+                        gpu_type=asked.gpu_type,
+                    ),
                 )
             cost_idr = asked.gpus * math.ceil(round(asked.hours * 3600, 3)) * rate.price_idr // 3600
             total_idr = planner.market(tx, None).with_ppn(cost_idr)
-            shown["sum"] = dict(asked) | {"price_idr": rate.price_idr}
-            shown["sum"] |= {"cost_idr": cost_idr, "total_idr": total_idr}
-    return shown
+            page_data["sum"] = dict(asked) | {"price_idr": rate.price_idr}
+            page_data["sum"] |= {"cost_idr": cost_idr, "total_idr": total_idr}
+    return page_data
 
 
-@page("/planner", "public/planner", For.ANYONE)
-def plan(v: Visit, tx: Tx) -> Shown:
-    shown: dict[str, Any] = {
+@page("/planner", "public/planner", Audience.ANYONE)
+def plan(ctx: PageContext, tx: Tx) -> PageData:
+    page_data: dict[str, Any] = {
         "models": [n for n in KNOWN if not n.startswith("debug")],
         "plan": None,
     }
-    shown["gpu_types"] = list(GPUS)
-    with _keeping_the_form(v):
-        if "model" in v.query and v.session:
-            [shown["plan"]] = planner.plan(
-                v.platform, _org_id(v), [v.asked(PlanRequest, task="finetune")]
+    page_data["gpu_types"] = list(GPUS)
+    with _showing_errors_in_form(ctx):
+        if "model" in ctx.query and ctx.session:
+            [page_data["plan"]] = planner.plan(
+                ctx.platform, _org_id(ctx), [ctx.parse_query(PlanRequest, task="finetune")]
             )
-        elif "model" in v.query:
-            shown["plan"] = _for_a_stranger(v.asked(PlanRequest, task="finetune"), tx)
-    return shown
+        elif "model" in ctx.query:
+            page_data["plan"] = _plan_anonymously(ctx.parse_query(PlanRequest, task="finetune"), tx)
+    return page_data
 
 
-def _for_a_stranger(request: PlanRequest, tx: Tx) -> object:
+def _plan_anonymously(request: PlanRequest, tx: Tx) -> object:
     """One at a time, and never with a call to the hub."""
-    if not _STRANGERS_SEARCH.acquire(timeout=1):
-        raise TooMany("The planner is busy. Try again in a moment, or sign in.")
+    if not _ANONYMOUS_PLANNING.acquire(timeout=1):
+        raise TooMany(error_text("The planner is busy. Try again in a moment, or sign in."))
     try:
         return plans.plan(request, planner.market(tx, None))
     finally:
-        _STRANGERS_SEARCH.release()
+        _ANONYMOUS_PLANNING.release()
 
 
-@page("/buy-or-rent", "public/buy_or_rent", For.ANYONE)
-def buy_or_rent(v: Visit, tx: Tx) -> Shown:
-    market = planner.market(tx, _org_id(v))
+@page("/buy-or-rent", "public/buy_or_rent", Audience.ANYONE)
+def buy_or_rent(ctx: PageContext, tx: Tx) -> PageData:
+    market = planner.market(tx, _org_id(ctx))
     priced = [name for name in GPUS if name != CPU and market.price_idr(name, "on_demand", None)]
     defaults = {"gpu_type": priced[0]} if priced else {"gpu_type": INDICATIVE_TYPE}
-    if not (priced or v.query):
+    if not (priced or ctx.query):
         defaults["rent_idr_per_gpu_hour"] = str(INDICATIVE_IDR)
-    shown: dict[str, Any] = {"gpu_types": [name for name in GPUS if name != CPU], "answer": None}
-    with _keeping_the_form(v):
-        answer = ownership.compare(v.asked(ownership.BuyOrRentRequest, **defaults), market)
+    page_data: dict[str, Any] = {
+        "gpu_types": [name for name in GPUS if name != CPU],
+        "answer": None,
+    }
+    with _showing_errors_in_form(ctx):
+        answer = ownership.compare(ctx.parse_query(ownership.BuyOrRentRequest, **defaults), market)
         series = {
-            formats.say("Beli", "Buy"): [(m.month, m.buying_idr) for m in answer.months],
-            formats.say("Sewa", "Rent"): [(m.month, m.renting_idr) for m in answer.months],
+            gettext("Buy"): [(m.month, m.buying_idr) for m in answer.months],
+            gettext("Rent"): [(m.month, m.renting_idr) for m in answer.months],
         }
-        shown["chart"] = charts.lines(
-            series, lambda n: formats.say("Bulan {}", "Month {}", n), formats.short_rupiah
+        page_data["chart"] = charts.lines(
+            series, lambda n: gettext("Month %(number)s", number=n), formats.short_rupiah
         )
-        shown["answer"] = answer
-    return shown | {"fields": ownership.BuyOrRentRequest.model_fields}
+        page_data["answer"] = answer
+    return page_data

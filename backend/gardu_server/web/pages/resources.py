@@ -16,28 +16,31 @@ from gardu_server.serving import service as endpoints
 from gardu_server.storage.volumes import billing as storage
 from gardu_server.storage.volumes import service as volumes
 from gardu_server.web import charts, formats
-from gardu_server.web.context import Visit
+from gardu_server.web.context import PageContext
 from gardu_server.web.pages.jobs import time_label
-from gardu_server.web.routing import Shown, page
+from gardu_server.web.routing import PageData, page
 
 _SPANS_HOURS = {"1": 1, "24": 24, "168": 168}
 
 
 @page("/endpoints", "customer/endpoints", Permission.SEE_JOBS)
-def endpoint_list(v: Visit, tx: Tx) -> Shown:
+def endpoint_list(ctx: PageContext, tx: Tx) -> PageData:
     return {
-        "rows": endpoints.list_endpoints(tx, v.caller, v.paging()),
-        "types": prices.list_gpu_types(tx, v.org_id, PageRequest(200)).items,
+        "rows": endpoints.list_endpoints(tx, ctx.caller, ctx.paging()),
+        "types": prices.list_gpu_types(tx, ctx.org_id, PageRequest(200)).items,
         "shared": shared_models.list_models(tx, PageRequest(200)).items,
-        "used": tokens.list_usage(tx, v.caller, v.paging("used", 10)),
+        "used": tokens.list_usage(tx, ctx.caller, ctx.paging("used", 10)),
     }
 
 
 @page("/endpoints/{name}", "customer/endpoint", Permission.SEE_JOBS)
-def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
-    found, hours = endpoints.get(tx, v.caller, name), _SPANS_HOURS.get(v.query.get("hours", ""), 24)
+def endpoint(ctx: PageContext, tx: Tx, name: str) -> PageData:
+    found, hours = (
+        endpoints.get(tx, ctx.caller, name),
+        _SPANS_HOURS.get(ctx.query.get("hours", ""), 24),
+    )
     start = tx.now - timedelta(hours=hours)
-    traffic = metrics.report(tx, v.caller, name, start, None)
+    traffic = metrics.report(tx, ctx.caller, name, start, None)
     steps = {int(s.started_at.timestamp()) // traffic.step_seconds: s for s in traffic.steps}
     first, last = (int(at.timestamp()) // traffic.step_seconds for at in (start, tx.now))
 
@@ -46,14 +49,14 @@ def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
             (n * traffic.step_seconds, getattr(steps[n], figure) if n in steps else quiet)
             for n in (range(first, last + 1) if steps else ())
         ]
-        drawn = charts.lines({figure: points}, time_label, lambda y: formats.figure(y) + unit)
+        drawn = charts.lines({figure: points}, time_label, lambda y: formats.significant(y) + unit)
         return drawn and drawn._replace(latest="")  # The last step is not over yet.
 
     spec = {key: value for key, value in found.spec.items() if value is not None}
     usual = {key: field.default for key, field in EndpointSpec.model_fields.items()}
     return {
         "endpoint": found,
-        "maker_id": endpoints.find(tx, v.caller, name).member_id,
+        "maker_id": endpoints.find(tx, ctx.caller, name).member_id,
         "spec": {key: value for key, value in spec.items() if value != usual.get(key)},
         "hours": hours,
         "traffic": traffic,
@@ -65,34 +68,34 @@ def endpoint(v: Visit, tx: Tx, name: str) -> Shown:
 
 
 @page("/volumes", "customer/volumes", Permission.SEE_JOBS)
-def volume_list(v: Visit, tx: Tx) -> Shown:
+def volume_list(ctx: PageContext, tx: Tx) -> PageData:
     return {
-        "rows": volumes.list_volumes(tx, v.caller, v.paging()),
-        "storage": storage.usage(tx, v.org_id),
+        "rows": volumes.list_volumes(tx, ctx.caller, ctx.paging()),
+        "storage": storage.usage(tx, ctx.org_id),
         "regions": inventory.regions(tx),
-        "charges": storage.list_charges(tx, v.caller, v.paging("charges", 10)),
+        "charges": storage.list_charges(tx, ctx.caller, ctx.paging("charges", 10)),
     }
 
 
 @page("/volumes/{name}", "customer/volume", Permission.SEE_JOBS)
-def volume(v: Visit, tx: Tx, name: str) -> Shown:
-    found, snapshot = volumes.find(tx, v.caller, name), v.query.get("snapshot") or None
-    folder = path_in_volume(v.query.get("path", ""))
-    v.typed = v.typed or {"_form": "query", "path": folder}
+def volume(ctx: PageContext, tx: Tx, name: str) -> PageData:
+    found, snapshot = volumes.find(tx, ctx.caller, name), ctx.query.get("snapshot") or None
+    folder = path_in_volume(ctx.query.get("path", ""))
+    ctx.submitted = ctx.submitted or {"_form": "query", "path": folder}
     return {
         "volume": found,
         "folder": folder,
         "snapshot": snapshot,
-        "rows": volumes.list_files(tx, found, folder, snapshot, v.paging(limit=50)),
-        "snapshots": volumes.list_snapshots(tx, found, v.paging("snapshots")),
+        "rows": volumes.list_files(tx, found, folder, snapshot, ctx.paging(limit=50)),
+        "snapshots": volumes.list_snapshots(tx, found, ctx.paging("snapshots")),
     }
 
 
 @page("/secrets", "customer/secrets", Permission.SEE_JOBS)
-def secret_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": secrets.list_own(tx, v.caller, v.paging())}
+def secret_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": secrets.list_own(tx, ctx.caller, ctx.paging())}
 
 
 @page("/reservations", "customer/reservations", Permission.SEE_ACCOUNT)
-def reservation_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": reservations.list_own(tx, v.caller, v.paging())}
+def reservation_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": reservations.list_own(tx, ctx.caller, ctx.paging())}

@@ -1,4 +1,4 @@
-"""Signing in and out. See `people/` for the rules."""
+"""Signing in and out. See `identity/login/` for the rules."""
 
 from urllib.parse import quote, unquote, urlencode
 
@@ -14,8 +14,9 @@ from gardu_server.identity.login import links, sso
 from gardu_server.identity.login import sign_in as signing_in
 from gardu_server.identity.login.links import Purpose
 from gardu_server.web import cookies
-from gardu_server.web.context import Visit
-from gardu_server.web.routing import For, Shown, page
+from gardu_server.web.context import PageContext
+from gardu_server.web.i18n import error_text
+from gardu_server.web.routing import Audience, PageData, page
 
 _SSO_SECONDS = 600
 
@@ -29,54 +30,61 @@ class _Names(BaseModel):
     org_name: Name | None = None
 
 
-@page("/sign-in", "public/sign_in", For.ANYONE)
-def sign_in(v: Visit, _: Tx) -> Shown:
-    return v.go(v.query.get("next", "/")) if v.session and not v.problem else {}
+@page("/sign-in", "public/sign_in", Audience.ANYONE)
+def sign_in(ctx: PageContext, tx: Tx) -> PageData:
+    return ctx.redirect(ctx.query.get("next", "/")) if ctx.session and not ctx.problem else {}
 
 
 @sign_in.on("password")
-def with_password(v: Visit) -> Response:
-    email, password = _Address.model_validate(v.typed).email, v.typed.get("password", "")
-    return _entered(v, signing_in.with_password(v.platform, email, password, v.address))
+def with_password(ctx: PageContext) -> Response:
+    email, password = (
+        _Address.model_validate(ctx.submitted).email,
+        ctx.submitted.get("password", ""),
+    )
+    return _continue_sign_in(
+        ctx, signing_in.with_password(ctx.platform, email, password, ctx.address)
+    )
 
 
-@page("/sign-in/code", "public/code", For.ANYONE)
-def second_factor(v: Visit, _: Tx) -> Shown:
-    return {} if cookies.read(v.request, cookies.SECOND_FACTOR) else v.go("/sign-in")
+@page("/sign-in/code", "public/code", Audience.ANYONE)
+def second_factor(ctx: PageContext, tx: Tx) -> PageData:
+    return {} if cookies.read(ctx.request, cookies.SECOND_FACTOR) else ctx.redirect("/sign-in")
 
 
 @second_factor.on("code")
-def with_code(v: Visit) -> Response:
-    token = cookies.read(v.request, cookies.SECOND_FACTOR)
-    return _entered(v, signing_in.with_code(v.platform, token, v.typed.get("code", "")))
+def with_code(ctx: PageContext) -> Response:
+    token = cookies.read(ctx.request, cookies.SECOND_FACTOR)
+    return _continue_sign_in(
+        ctx, signing_in.with_code(ctx.platform, token, ctx.submitted.get("code", ""))
+    )
 
 
-@page("/forgot", "public/ask_for_link", For.ANYONE)
-def forgot(v: Visit, _: Tx) -> Shown:
+@page("/forgot", "public/ask_for_link", Audience.ANYONE)
+def forgot(ctx: PageContext, tx: Tx) -> PageData:
     return {"is_sign_up": False}
 
 
-@page("/sign-up", "public/ask_for_link", For.ANYONE)
-def sign_up(v: Visit, _: Tx) -> Shown:
+@page("/sign-up", "public/ask_for_link", Audience.ANYONE)
+def sign_up(ctx: PageContext, tx: Tx) -> PageData:
     return {"is_sign_up": True}
 
 
 @forgot.on("link")
 @sign_up.on("link")
-def ask_for_link(v: Visit) -> None:
-    email, is_sign_up = _Address.model_validate(v.typed).email, v.path == sign_up.path
-    signing_in.ask_for_link(v.platform, email, v.address, v.language, may_sign_up=is_sign_up)
-    v.answer = {"email": email}
+def ask_for_link(ctx: PageContext) -> None:
+    email, is_sign_up = _Address.model_validate(ctx.submitted).email, ctx.path == sign_up.path
+    signing_in.ask_for_link(ctx.platform, email, ctx.address, ctx.language, may_sign_up=is_sign_up)
+    ctx.result = {"email": email}
 
 
-@page("/link/{token}", "public/link", For.ANYONE)
-def link(v: Visit, tx: Tx, token: str) -> Shown:
-    """An emailed one waits for a button, since mail scanners open links."""
+@page("/link/{token}", "public/link", Audience.ANYONE)
+def link(ctx: PageContext, tx: Tx, token: str) -> PageData:
+    """An emailed link waits for a button, since mail scanners open links."""
     grant = links.look(tx, token)
-    if grant.purpose == Purpose.SIGN_IN and v.request.method == "GET":
+    if grant.purpose == Purpose.SIGN_IN and ctx.request.method == "GET":
         tx.close()
-        return follow_link(v, token)
-    place = accounts.org_name(tx, grant.org_id) if grant.org_id else v.settings.seller_name
+        return follow_link(ctx, token)
+    place = accounts.org_name(tx, grant.org_id) if grant.org_id else ctx.settings.seller_name
     return {
         "grant": grant,
         "place": place,
@@ -86,81 +94,87 @@ def link(v: Visit, tx: Tx, token: str) -> Shown:
 
 
 @link.on("accept")
-def follow_link(v: Visit, token: str) -> Response:
-    names = _Names.model_validate({key: text for key, text in v.typed.items() if text.strip()})
-    given = signing_in.Newcomer(names.name, v.typed.get("password", ""), names.org_name)
-    return _entered(v, signing_in.with_link(v.platform, token, given))
+def follow_link(ctx: PageContext, token: str) -> Response:
+    names = _Names.model_validate(
+        {key: text for key, text in ctx.submitted.items() if text.strip()}
+    )
+    given = signing_in.Newcomer(names.name, ctx.submitted.get("password", ""), names.org_name)
+    return _continue_sign_in(ctx, signing_in.with_link(ctx.platform, token, given))
 
 
-@page("/sso", "public/refusal", For.ANYONE)
-def begin_sso(v: Visit, _: Tx) -> Shown:
+@page("/sso", "public/error", Audience.ANYONE)
+def begin_sso(ctx: PageContext, tx: Tx) -> PageData:
     secret = new_secret("sso")
-    response = RedirectResponse(sso.authorization_url(v.settings, secret), 303)
-    cookies.write(v.request, response, cookies.SSO, secret, _SSO_SECONDS)
-    following = quote(v.query.get("next", "/"), safe="")
-    cookies.write(v.request, response, cookies.AFTER_SSO, following, _SSO_SECONDS)
+    response = RedirectResponse(sso.authorization_url(ctx.settings, secret), 303)
+    cookies.write(ctx.request, response, cookies.SSO, secret, _SSO_SECONDS)
+    next_url = quote(ctx.query.get("next", "/"), safe="")
+    cookies.write(ctx.request, response, cookies.AFTER_SSO, next_url, _SSO_SECONDS)
     return response
 
 
-@page("/sso/callback", "public/refusal", For.ANYONE)
-def finish_sso(v: Visit, _: Tx) -> Shown:
-    secret, state = cookies.read(v.request, cookies.SSO), v.query.get("state", "")
-    following, token = unquote(cookies.read(v.request, cookies.AFTER_SSO)), ""
-    if following.startswith("/link/"):
-        following, token = "/", following.removeprefix("/link/")
-    entry = sso.finish(v.platform, secret, state, v.query.get("code", ""), token)
-    response = _entered(v, entry, following)
+@page("/sso/callback", "public/error", Audience.ANYONE)
+def finish_sso(ctx: PageContext, tx: Tx) -> PageData:
+    secret, state = cookies.read(ctx.request, cookies.SSO), ctx.query.get("state", "")
+    next_url, token = unquote(cookies.read(ctx.request, cookies.AFTER_SSO)), ""
+    if next_url.startswith("/link/"):
+        next_url, token = "/", next_url.removeprefix("/link/")
+    entry = sso.finish(ctx.platform, secret, state, ctx.query.get("code", ""), token)
+    response = _continue_sign_in(ctx, entry, next_url)
     for name in cookies.SSO, cookies.AFTER_SSO:
-        cookies.write(v.request, response, name, "", 0)
+        cookies.write(ctx.request, response, name, "", 0)
     return response
 
 
-@page("/preferences", "public/refusal", For.ANYONE)
-def preferences(v: Visit, _: Tx) -> Shown:
-    if v.problem is None:
-        raise NotFound("page")
+@page("/preferences", "public/error", Audience.ANYONE)
+def preferences(ctx: PageContext, tx: Tx) -> PageData:
+    if ctx.problem is None:
+        raise NotFound(error_text("page"))
     return {}
 
 
-@preferences.on("looks")
-def choose_looks(v: Visit) -> Response:
-    response = v.go(v.typed.get("_next", "/"))
+@preferences.on("appearance")
+def choose_appearance(ctx: PageContext) -> Response:
+    response = ctx.redirect(ctx.submitted.get("_next", "/"))
     for name in cookies.LANGUAGE, cookies.THEME:
-        if v.typed.get(name) in ("id", "en", "light", "dark", "auto"):
-            cookies.write(v.request, response, name, v.typed[name], cookies.YEAR_SECONDS)
+        if ctx.submitted.get(name) in ("id", "en", "light", "dark", "auto"):
+            cookies.write(ctx.request, response, name, ctx.submitted[name], cookies.YEAR_SECONDS)
     return response
 
 
 @preferences.on("organisation")
-def choose_organisation(v: Visit) -> Response:
-    with v.platform.write() as tx:
-        secret = users.open_session(tx, v.person.id, v.typed.get("org_id"), since=v.secret)
-    return _with_session(v, v.go("/"), secret)
+def choose_organisation(ctx: PageContext) -> Response:
+    with ctx.platform.write() as tx:
+        secret = users.open_session(
+            tx, ctx.person.id, ctx.submitted.get("org_id"), since=ctx.secret
+        )
+    return _with_session(ctx, ctx.redirect("/"), secret)
 
 
 @preferences.on("sign_out")
-def sign_out(v: Visit) -> Response:
-    with v.platform.write() as tx:
-        users.close_session(tx, v.secret)
-    return _with_session(v, v.go("/sign-in"), "")
+def sign_out(ctx: PageContext) -> Response:
+    with ctx.platform.write() as tx:
+        users.close_session(tx, ctx.secret)
+    return _with_session(ctx, ctx.redirect("/sign-in"), "")
 
 
-def _entered(v: Visit, entry: signing_in.Entry, following: str = "") -> Response:
-    following = following or v.query.get("next", "/")
+def _continue_sign_in(ctx: PageContext, entry: signing_in.Entry, next_url: str = "") -> Response:
+    next_url = next_url or ctx.query.get("next", "/")
     if entry.session_secret:
-        if v.secret:
-            with v.platform.write() as tx:
-                users.close_session(tx, v.secret)
-        response = _with_session(v, v.go(following), entry.session_secret)
+        if ctx.secret:
+            with ctx.platform.write() as tx:
+                users.close_session(tx, ctx.secret)
+        response = _with_session(ctx, ctx.redirect(next_url), entry.session_secret)
     else:
-        query = f"?{urlencode({'next': following})}" * (following != "/")
-        response = v.go(second_factor.path + query)
+        query = "" if next_url == "/" else f"?{urlencode({'next': next_url})}"
+        response = ctx.redirect(second_factor.path + query)
     token, lifetime = entry.second_factor_token or "", links.LIFETIMES[Purpose.SECOND_FACTOR]
-    cookies.write(v.request, response, cookies.SECOND_FACTOR, token, lifetime.seconds * bool(token))
+    cookies.write(
+        ctx.request, response, cookies.SECOND_FACTOR, token, lifetime.seconds * bool(token)
+    )
     return response
 
 
-def _with_session(v: Visit, response: Response, secret: str) -> Response:
-    seconds = v.settings.session_seconds * bool(secret)
-    cookies.write(v.request, response, cookies.SESSION, secret, seconds)
+def _with_session(ctx: PageContext, response: Response, secret: str) -> Response:
+    seconds = ctx.settings.session_seconds * bool(secret)
+    cookies.write(ctx.request, response, cookies.SESSION, secret, seconds)
     return response

@@ -12,58 +12,67 @@ from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs.quota_overview import overview
 from gardu_server.notifications import webhooks
-from gardu_server.web.context import Visit
-from gardu_server.web.routing import Shown, page
+from gardu_server.web.context import PageContext
+from gardu_server.web.i18n import error_text
+from gardu_server.web.routing import PageData, page
 
 
 @page("/keys", "customer/keys", Permission.SEE_ACCOUNT)
-def key_list(v: Visit, tx: Tx) -> Shown:
-    members = accounts.list_members(tx, v.caller, PageRequest(200)).items
+def key_list(ctx: PageContext, tx: Tx) -> PageData:
+    members = accounts.list_members(tx, ctx.caller, PageRequest(200)).items
     return {
-        "rows": keys.list_own(tx, v.caller, v.paging()),
-        "names": accounts.member_names(tx, v.org_id),
+        "rows": keys.list_own(tx, ctx.caller, ctx.paging()),
+        "names": accounts.member_names(tx, ctx.org_id),
         "members": [member for member in members if not member.is_invited],
     }
 
 
 @page("/members", "customer/members", Permission.SEE_ACCOUNT)
-def member_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": accounts.list_members(tx, v.caller, v.paging())}
+def member_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": accounts.list_members(tx, ctx.caller, ctx.paging())}
 
 
 @page("/projects", "customer/projects", Permission.SEE_ACCOUNT)
-def project_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": accounts.list_projects(tx, v.caller, v.paging())}
+def project_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": accounts.list_projects(tx, ctx.caller, ctx.paging())}
 
 
 @page("/quota", "customer/quota", Permission.SEE_ACCOUNT)
-def quota(v: Visit, tx: Tx) -> Shown:
-    found = overview(tx, v.org_id)
+def quota(ctx: PageContext, tx: Tx) -> PageData:
+    found = overview(tx, ctx.org_id)
     limits = [
         key
         for key in get_args(QuotaLimit)
         if getattr(found, key) is not None or (key == "max_gpus" and found.shares)
     ]
-    return {"quota": found, "limits": limits, "rows": requests.list_own(tx, v.caller, v.paging())}
+    return {
+        "quota": found,
+        "limits": limits,
+        "rows": requests.list_own(tx, ctx.caller, ctx.paging()),
+    }
 
 
 @page("/webhooks", "customer/webhooks", Permission.MANAGE)
-def webhook_list(v: Visit, tx: Tx) -> Shown:
-    return {"rows": webhooks.list_own(tx, v.caller, v.paging())}
+def webhook_list(ctx: PageContext, tx: Tx) -> PageData:
+    return {"rows": webhooks.list_own(tx, ctx.caller, ctx.paging())}
 
 
 @page("/webhooks/{webhook_id}", "customer/webhook", Permission.MANAGE)
-def webhook(v: Visit, tx: Tx, webhook_id: str) -> Shown:
-    own = webhooks.list_own(tx, v.caller, PageRequest(200)).items
-    if (found := next((hook for hook in own if hook.id == webhook_id), None)) is None:
-        raise NotFound("webhook")
+def webhook(ctx: PageContext, tx: Tx, webhook_id: str) -> PageData:
+    own = webhooks.list_own(tx, ctx.caller, PageRequest(200)).items
+    found = next((hook for hook in own if hook.id == webhook_id), None)
+    if found is None:
+        raise NotFound(error_text("webhook"))
     return {
         "hook": found,
-        "rows": webhooks.list_deliveries(tx, v.caller, webhook_id, None, v.paging()),
+        "rows": webhooks.list_deliveries(tx, ctx.caller, webhook_id, None, ctx.paging()),
     }
 
 
 @page("/audit", "customer/audit", Permission.SEE_AUDIT_LOG)
-def audit_log(v: Visit, tx: Tx) -> Shown:
-    rows = audit.list_own(tx, v.caller, v.paging(limit=50))
-    return {"rows": rows, "actors": users.actor_names(tx, {e.actor for e in rows.items}, v.org_id)}
+def audit_log(ctx: PageContext, tx: Tx) -> PageData:
+    rows = audit.list_own(tx, ctx.caller, ctx.paging(limit=50))
+    return {
+        "rows": rows,
+        "actors": users.actor_names(tx, {e.actor for e in rows.items}, ctx.org_id),
+    }
