@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from gardu.messages import Message
 from gardu.planner import ownership, plans
 from gardu.planner.hardware import CPU, GPUS
 from gardu.planner.market import INDICATIVE_IDR, INDICATIVE_TYPE
@@ -50,51 +51,48 @@ def _org_id(ctx: PageContext) -> str | None:
 @page("/pricing", "public/pricing", Audience.ANYONE)
 def pricing(ctx: PageContext, tx: Tx) -> PageData:
     types = prices.list_gpu_types(tx, _org_id(ctx), PageRequest(200)).items
-    page_data: dict[str, Any] = {"types": types, "specs": GPUS, "sum": None}
-    page_data["models"] = shared_models.list_models(tx, PageRequest(200)).items
-    with _showing_errors_in_form(ctx):
-        if types:
-            first = next((found for found in types if found.name != CPU), types[0])
+    models = shared_models.list_models(tx, PageRequest(200)).items
+    total = None
+    if types:
+        first = next((found for found in types if found.name != CPU), types[0])
+        with _showing_errors_in_form(ctx):
             asked = ctx.parse_query(_Calculation, gpu_type=first.name, gpus="8", hours="24")
-            rate = prices.rate_in(prices.rates(tx, asked.gpu_type, asked.tier, _org_id(ctx)), None)
-            if rate is None:
-                raise Invalid(
-                    "gpu_type",
-                    error_text(
-                        "%(gpu_type)s has no price yet; ask an admin to set one",
-                        gpu_type=asked.gpu_type,
-                    ),
-                )
-            cost_idr = asked.gpus * math.ceil(round(asked.hours * 3600, 3)) * rate.price_idr // 3600
-            total_idr = planner.market(tx, None).with_ppn(cost_idr)
-            page_data["sum"] = dict(asked) | {"price_idr": rate.price_idr}
-            page_data["sum"] |= {"cost_idr": cost_idr, "total_idr": total_idr}
-    return page_data
+            total = _calculate(tx, _org_id(ctx), asked)
+    return {"types": types, "specs": GPUS, "models": models, "sum": total}
+
+
+def _calculate(tx: Tx, org_id: str | None, asked: _Calculation) -> dict[str, Any]:
+    rate = prices.rate_in(prices.rates(tx, asked.gpu_type, asked.tier, org_id), None)
+    if rate is None:
+        problem = error_text(
+            "%(gpu_type)s has no price yet; ask an admin to set one", gpu_type=asked.gpu_type
+        )
+        raise Invalid("gpu_type", problem)
+    cost_idr = asked.gpus * math.ceil(round(asked.hours * 3600, 3)) * rate.price_idr // 3600
+    total_idr = planner.market(tx, None).with_ppn(cost_idr)
+    return dict(asked, price_idr=rate.price_idr, cost_idr=cost_idr, total_idr=total_idr)
 
 
 @page("/planner", "public/planner", Audience.ANYONE)
 def plan(ctx: PageContext, tx: Tx) -> PageData:
-    page_data: dict[str, Any] = {
-        "models": [n for n in KNOWN if not n.startswith("debug")],
-        "plan": None,
-    }
-    page_data["gpu_types"] = list(GPUS)
-    with _showing_errors_in_form(ctx):
-        if "model" in ctx.query and ctx.session:
-            [page_data["plan"]] = planner.plan(
-                ctx.platform, _org_id(ctx), [ctx.parse_query(PlanRequest, task="finetune")]
-            )
-        elif "model" in ctx.query:
-            page_data["plan"] = _plan_anonymously(ctx.parse_query(PlanRequest, task="finetune"), tx)
-    return page_data
+    found: object = None
+    if "model" in ctx.query:
+        with _showing_errors_in_form(ctx):
+            request = ctx.parse_query(PlanRequest, task="finetune")
+            if ctx.session:
+                [found] = planner.plan(ctx.platform, _org_id(ctx), [request])
+            else:
+                found = _plan_anonymously(ctx, tx, request)
+    models = [name for name in KNOWN if not name.startswith("debug")]
+    return {"models": models, "gpu_types": list(GPUS), "plan": found}
 
 
-def _plan_anonymously(request: PlanRequest, tx: Tx) -> object:
-    """One at a time, and never with a call to the hub."""
+def _plan_anonymously(ctx: PageContext, tx: Tx, request: PlanRequest) -> object:
+    """One at a time, and never with a call to Hugging Face."""
     if not _ANONYMOUS_PLANNING.acquire(timeout=1):
         raise TooMany(error_text("The planner is busy. Try again in a moment, or sign in."))
     try:
-        return plans.plan(request, planner.market(tx, None))
+        return plans.plan(request, planner.market(tx, None), language=ctx.language)
     finally:
         _ANONYMOUS_PLANNING.release()
 
@@ -102,22 +100,26 @@ def _plan_anonymously(request: PlanRequest, tx: Tx) -> object:
 @page("/buy-or-rent", "public/buy_or_rent", Audience.ANYONE)
 def buy_or_rent(ctx: PageContext, tx: Tx) -> PageData:
     market = planner.market(tx, _org_id(ctx))
-    priced = [name for name in GPUS if name != CPU and market.price_idr(name, "on_demand", None)]
-    defaults = {"gpu_type": priced[0]} if priced else {"gpu_type": INDICATIVE_TYPE}
+    gpu_types = [name for name in GPUS if name != CPU]
+    priced = [name for name in gpu_types if market.price_idr(name, "on_demand", None)]
+    defaults = {"gpu_type": priced[0] if priced else INDICATIVE_TYPE}
     if not (priced or ctx.query):
         defaults["rent_idr_per_gpu_hour"] = str(INDICATIVE_IDR)
-    page_data: dict[str, Any] = {
-        "gpu_types": [name for name in GPUS if name != CPU],
-        "answer": None,
-    }
+    answer = chart = None
     with _showing_errors_in_form(ctx):
-        answer = ownership.compare(ctx.parse_query(ownership.BuyOrRentRequest, **defaults), market)
+        request = ctx.parse_query(ownership.BuyOrRentRequest, **defaults)
+        answer = ownership.compare(request, market, ctx.language)
         series = {
-            gettext("Buy"): [(m.month, m.buying_idr) for m in answer.months],
-            gettext("Rent"): [(m.month, m.renting_idr) for m in answer.months],
+            gettext("Buy"): [(month.month, month.buying_idr) for month in answer.months],
+            gettext("Rent"): [(month.month, month.renting_idr) for month in answer.months],
         }
-        page_data["chart"] = charts.lines(
-            series, lambda n: gettext("Month %(number)s", number=n), formats.short_rupiah
-        )
-        page_data["answer"] = answer
-    return page_data
+        chart = charts.lines(series, _month_label, formats.short_rupiah)
+    return {"gpu_types": gpu_types, "answer": answer, "chart": chart, "hint_of": _hint_of}
+
+
+def _month_label(number: float) -> str:
+    return gettext("Month %(number)s", number=number)
+
+
+def _hint_of(field: str) -> Message:
+    return Message(f"planner.assumption_{field}")
