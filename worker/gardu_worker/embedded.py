@@ -168,4 +168,4 @@ def _offer_dashboard(platform: Platform, org_id: str) -> None:
         places = users.memberships(tx, operator.id)
         unconfirmed.lift(tx, operator.id, *(place.member_id for place in places))
     tell("  Open the dashboard with this link, which works once, for an hour:")
-    tell(f"  {emails.address_of(platform.settings, token)}")
+    tell(f"  {emails.link_url(platform.settings, token)}")

@@ -12,7 +12,7 @@ from gardu_server.finance.payments import checkout
 from gardu_server.fleet import scaling
 from gardu_server.fleet.telemetry import retention
 from gardu_server.http import idempotency
-from gardu_server.identity.login import links, throttle
+from gardu_server.identity.login import sign_in
 from gardu_server.jobs import log_archive
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.scheduling import service as scheduler
@@ -30,7 +30,7 @@ def reconcile(platform: Platform) -> None:
     """Repair what a lost message or a dead process has left undone, and do what time makes due."""
     with platform.write() as tx:
         outbox.resend_overdue(tx)
-        idempotency.forget_expired(tx)
+        idempotency.delete_expired(tx)
         booked_from = calendar.booked_from(tx)
     scaling.resize(platform, booked_from)
     retention.thin_out(platform)
@@ -42,8 +42,7 @@ def clean_up(platform: Platform) -> float | None:
     with platform.write() as tx:
         traffic.forget_old(tx)
         webhook_sender.forget_old(tx)
-        links.forget_expired(tx)
-        throttle.forget_old(tx)
+        sign_in.delete_expired(tx)
     privacy.finish_erasures(platform)
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.

@@ -1,35 +1,39 @@
-"""The ASGI application."""
+"""Assembles the ASGI application: middleware, the model gateway, the API and the dashboard."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any
 
 from anyio import CapacityLimiter
 from fastapi import APIRouter, FastAPI
 from fastapi.routing import APIRoute
 from sqlalchemy import select
+from starlette.middleware import Middleware
+from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.routing import BaseRoute
-from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gardu.messages import Message
 from gardu_server.access import routes as notebooks
+from gardu_server.app import limits
 from gardu_server.billing import routes as billing
 from gardu_server.billing.budgets import routes as budgets
 from gardu_server.billing.metering import routes as metering
 from gardu_server.billing.quotas import routes as quotas
-from gardu_server.core.errors import RateLimited, Unavailable
+from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
+from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing import routes as invoicing
 from gardu_server.finance.payments import routes as payments
 from gardu_server.finance.reports import routes as reports
 from gardu_server.fleet import routes as fleet
-from gardu_server.http import openapi, problems, rate_limit, tracing
+from gardu_server.http import openapi, problems
 from gardu_server.http.address_limit import AddressLimit
+from gardu_server.http.language import LanguageMiddleware
 from gardu_server.http.rate_limit import RateLimit
+from gardu_server.http.tracing import TracingMiddleware
 from gardu_server.identity import routes as accounts
-from gardu_server.identity.audit import routes as audit
-from gardu_server.identity.login import routes as people
+from gardu_server.identity.login import routes as login
 from gardu_server.identity.secrets import routes as secrets
 from gardu_server.jobs import data_routes
 from gardu_server.jobs import routes as jobs
@@ -49,31 +53,6 @@ from gardu_server.storage.volumes import routes as volumes
 from gardu_server.web import site
 
 _AGENT_THREADS = 8
-
-
-class _App(FastAPI):
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app: ASGIApp = super().__call__
-        if scope["type"] == "websocket":
-            app = partial(self.state.address_limit.guard, app)
-        if scope["type"] != "http":
-            return await app(scope, receive, send)
-        if scope["path"].startswith(f"{PREFIX}/"):
-            app, scope["pattern"] = self._call_gateway, PREFIX
-        if scope["path"].startswith(("/v1/", f"{PREFIX}/")):
-            app = partial(self.state.address_limit.guard, app)
-        return await tracing.traced(app, scope, receive, send)
-
-    async def _call_gateway(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            self.state.rate_limit.count_without_waiting(rate_limit.secret_of(scope))
-        except RateLimited as error:
-            await rate_limit.refuse(error, scope, receive, send)
-        else:
-            await self.state.gateway(scope, receive, send)
-
-    def openapi(self) -> dict[str, Any]:
-        return self.openapi_schema or openapi.finished(super().openapi())
 
 
 @cache
@@ -97,10 +76,9 @@ def _routes() -> list[BaseRoute]:
         planner,
         notifications,
         quotas,
-        people,
+        login,
         accounts,
         key_routes,
-        audit,
         agents,
         agent_files,
         fetches,
@@ -115,13 +93,12 @@ def _routes() -> list[BaseRoute]:
         invoicing,
         reports,
         quotas,
-        people,
+        login,
         fleet,
         jobs,
         serving,
         reservations,
         metering,
-        audit,
     ):
         router.include_router(feature.admin)
     router.include_router(data_routes.volumes_router)
@@ -134,8 +111,24 @@ def _operation_id(route: APIRoute) -> str:
     return route.name
 
 
+def _middleware(settings: Settings, address_limit: AddressLimit) -> list[Middleware]:
+    """Outermost first."""
+    stack = [
+        Middleware(TracingMiddleware),
+        Middleware(LanguageMiddleware),
+        # FastAPI's own stands outside all of these, so its 500 would have no id or language.
+        Middleware(ServerErrorMiddleware, handler=problems.of_unexpected),
+    ]
+    if settings.rate_limit_per_second:
+        stack.append(Middleware(limits.LimitsMiddleware, RateLimit(settings), address_limit))
+    return stack
+
+
 def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     watchdog, gateway = Watchdog(platform), Gateway(platform)
+    address_limit = AddressLimit(
+        platform.settings.rate_limit_per_second, partial(platform.read_async, limits.valid_hashes)
+    )
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -143,7 +136,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         async with gateway.memory.running():
             yield
 
-    app = _App(
+    app = FastAPI(
         title="Gardu",
         summary="GPU jobs, billed by the second in Rupiah.",
         version=version("gardu"),
@@ -151,11 +144,13 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=_operation_id,
+        middleware=_middleware(platform.settings, address_limit),
     )
     app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
-    app.state.rate_limit = RateLimit(platform.settings)
-    app.state.address_limit = AddressLimit(platform)
+    app.state.address_limit = address_limit
+    app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
     problems.install(app)
+    app.mount(PREFIX, gateway)  # First, so that a call to a model is matched against no other.
     app.router.routes += _routes()
 
     @app.get("/healthz", tags=["health"])
@@ -167,9 +162,9 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     def check_readiness() -> dict[str, str]:
         """The database answers. Redis is not asked: without it Gardu is slower, but right."""
         if not has_started():
-            raise Unavailable("The platform is still starting. Try again shortly.")
+            raise Unavailable(Message("http.starting"))
         if gateway.memory.is_closing:
-            raise Unavailable("This process is stopping. Try another.")
+            raise Unavailable(Message("http.stopping"))
         with platform.read() as tx:
             tx.execute(select(1))
         return {"status": "ok"}

@@ -140,9 +140,9 @@ def sign_in_link(
         from gardu_server.identity.login import emails, sign_in
 
         with platform.write() as tx:
-            token = sign_in.named_link(tx, email, as_admin=admin, drops_totp=drop_totp)
+            token = sign_in.operators_link_by_email(tx, email, as_admin=admin, drops_totp=drop_totp)
         site = platform.settings.public_url
-        print(emails.address_of(platform.settings, token) if site else f"/link/{token}")
+        print(emails.link_url(platform.settings, token) if site else f"/link/{token}")
         if not site:
             tell("GARDU_PUBLIC_URL is not set, so put the server's address before it.")
 

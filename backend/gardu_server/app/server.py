@@ -34,7 +34,7 @@ def serving(
     with (
         app.state.watchdog.running(),
         # Here and not in the worker, which need not know the address that links have.
-        running_loop(platform, "letters", partial(emails.send_due, platform), period_seconds=5),
+        running_loop(platform, emails.LOOP, partial(emails.send_due, platform), period_seconds=5),
         http_server(app, listener),
     ):
         yield

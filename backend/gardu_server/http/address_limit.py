@@ -1,114 +1,78 @@
 """Limits each address's requests with a wrong or missing key, token, credential or signature.
 
 Past the limit, the address's secrets are looked up together, twenty times a second at most, and
-only the right ones go on. So a flood costs the database little, and locks out nobody who shares
+only the valid ones go on. So a flood costs the database little, and locks out nobody who shares
 its address. Each API counts alone, in memory.
 """
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache
 from ipaddress import IPv6Address, IPv6Network
 from itertools import islice
 
 from limits.storage import MemoryStorage
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Scope
 
-from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE
+from gardu.messages import Message
 from gardu_server.core.errors import RateLimited
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.loop import suppress_and_log
-from gardu_server.core.platform import Platform, Tx
-from gardu_server.fleet import credentials
-from gardu_server.http import rate_limit
-from gardu_server.identity import keys
 
-_SECRET_IN_BODY = "/v1/agent/join", "/v1/gateways/midtrans/notifications"
-_GAP_SECONDS = 0.05
-_MOST_AT_ONCE = 1000
-_MOST_REMEMBERED = 50_000
+_LOOKUP_GAP_SECONDS = 0.05
+_MAX_LOOKUP_SIZE = 1000
+_MAX_CACHED = 50_000
 
 
 class AddressLimit:
-    def __init__(self, platform: Platform) -> None:
-        self._platform, self._per_second = platform, platform.settings.rate_limit_per_second
+    def __init__(
+        self, per_second: int, find_valid: Callable[[list[str]], Awaitable[set[str]]]
+    ) -> None:
+        """`find_valid` takes secrets' hashes, and returns those that belong to someone."""
+        self._per_second, self._find_valid = per_second, find_valid
         self._failures = MemoryStorage()
-        self._right: set[str] = set()  # Hashes. Their routes still check them.
-        self._asked: dict[str, asyncio.Future[bool]] = {}
-        self._looking: asyncio.Task[None] | None = None
-
-    async def guard(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        if not self._per_second:
-            return await app(scope, receive, send)
-        if self._is_at_limit(scope) and scope["path"] not in _SECRET_IN_BODY:
-            try:
-                await self.screen(scope, rate_limit.secret_of(scope))
-            except RateLimited as error:
-                return await rate_limit.refuse(error, scope, receive, send)
-        has_answered = is_replaced = False
-
-        async def counting(message: Message) -> None:
-            nonlocal has_answered, is_replaced
-            is_first, has_answered = not has_answered, True
-            if _turns_away(message, is_first):
-                self._right.discard(hash_secret(rate_limit.secret_of(scope)))
-                failures = self._failures.incr(_address_of(scope), 1)
-                is_replaced = failures > self._per_second and scope["type"] == "http"
-                if is_replaced:
-                    await rate_limit.refuse(self._refusal(), scope, receive, send)
-            if not is_replaced:
-                await send(message)
-
-        return await app(scope, receive, counting)
+        self._valid_hashes: set[str] = set()  # Their routes still check them.
+        self._pending: dict[str, asyncio.Future[bool]] = {}
+        self._lookup_task: asyncio.Task[None] | None = None
 
     async def screen(self, scope: Scope, *secrets: str) -> None:
-        """At an address that is at its limit, raise unless one of the secrets is right."""
-        if not self._is_at_limit(scope):
+        """At an address that is at its limit, raise unless one of the secrets is valid."""
+        if not self._per_second or self._failures.get(_address_of(scope)) < self._per_second:
             return
         for secret in secrets:
-            if secret and await self._is_right(hash_secret(secret)):
+            if secret and await self._is_valid(hash_secret(secret)):
                 return
         raise self._refusal()
 
-    def _is_at_limit(self, scope: Scope) -> bool:
-        return 0 < self._per_second <= self._failures.get(_address_of(scope))
+    def count_failure(self, scope: Scope, secret: str) -> RateLimited | None:
+        """Returns a refusal if this failure is over the limit."""
+        self._valid_hashes.discard(hash_secret(secret))
+        failures = self._failures.incr(_address_of(scope), expiry=1)
+        return self._refusal() if failures > self._per_second else None
 
     def _refusal(self) -> RateLimited:
-        return RateLimited(
-            f"This address may make {self._per_second} requests a second with a wrong or missing "
-            "key. Check yours, then try again."
-        )
+        return RateLimited(Message("http.address_rate_limit", limit=self._per_second))
 
-    async def _is_right(self, secret_hash: str) -> bool:
-        if secret_hash in self._right:
+    async def _is_valid(self, secret_hash: str) -> bool:
+        if secret_hash in self._valid_hashes:
             return True
-        answer = self._asked.setdefault(secret_hash, asyncio.Future())
-        if self._looking is None or self._looking.done():
-            self._looking = asyncio.create_task(self._look_up())
+        answer = self._pending.setdefault(secret_hash, asyncio.Future())
+        if self._lookup_task is None or self._lookup_task.done():
+            self._lookup_task = asyncio.create_task(self._look_up())
         return await asyncio.shield(answer)
 
     async def _look_up(self) -> None:
-        while hashes := list(islice(self._asked, _MOST_AT_ONCE)):
-            right = set(hashes)  # While the database is away, each route says so itself.
+        while hashes := list(islice(self._pending, _MAX_LOOKUP_SIZE)):
+            valid = set(hashes)  # While the database is away, each route says so itself.
             with suppress_and_log("address limit"):
-                right = await self._platform.read_async(_right_among, hashes)
-                if len(self._right) > _MOST_REMEMBERED:
-                    self._right.clear()
-                self._right |= right
+                valid = await self._find_valid(hashes)
+                if len(self._valid_hashes) > _MAX_CACHED:
+                    self._valid_hashes.clear()
+                self._valid_hashes |= valid
             for secret_hash in hashes:
-                self._asked.pop(secret_hash).set_result(secret_hash in right)
-            await asyncio.sleep(_GAP_SECONDS)
-
-
-def _right_among(tx: Tx, hashes: Collection[str]) -> set[str]:
-    return {*keys.holders(tx, hashes), *credentials.known(tx, hashes)}
-
-
-def _turns_away(message: Message, is_first: bool) -> bool:
-    if message["type"] == "websocket.close":
-        return is_first or message.get("code") == UNKNOWN_NODE_CLOSE_CODE
-    return message.get("status") == 401
+                self._pending.pop(secret_hash).set_result(secret_hash in valid)
+            await asyncio.sleep(_LOOKUP_GAP_SECONDS)
 
 
 def _address_of(scope: Scope) -> str:

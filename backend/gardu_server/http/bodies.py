@@ -8,8 +8,8 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 
 from gardu.files.text import NotText, decode_text
+from gardu.messages import Message
 from gardu.spec.fields import TypedFloat
-from gardu.units import format_bytes
 from gardu_server.core.errors import Invalid, TooLarge
 
 MAX_JSON_DEPTH = 16
@@ -17,7 +17,7 @@ MAX_JSON_DEPTH = 16
 
 async def limited(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
     """The body's chunks. One that says it is too large is refused before any of it is read."""
-    refusal = TooLarge(f"The body is over the limit of {format_bytes(limit_bytes)}. Send less.")
+    refusal = TooLarge(Message("http.body_too_large", limit_bytes=limit_bytes))
     if int(request.headers.get("Content-Length", 0)) > limit_bytes:
         raise refusal
     size_bytes = 0
@@ -29,31 +29,34 @@ async def limited(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
 
 
 def parse_json(body: bytes) -> object:
-    too_deep = Invalid("body", f"nesting is deeper than the limit of {MAX_JSON_DEPTH} levels")
+    too_deep = Invalid("body", Message("http.json_too_deep", limit=MAX_JSON_DEPTH))
     try:
-        value = json.loads(decode_text(body), parse_float=TypedFloat, object_pairs_hook=_object)
+        value = json.loads(
+            decode_text(body), parse_float=TypedFloat, object_pairs_hook=_without_duplicates
+        )
     except RecursionError:
         raise too_deep from None
     except NotText as error:
-        raise Invalid("body", f"is not UTF-8 on line {error.line}; send it as UTF-8") from None
+        raise Invalid("body", Message("http.not_utf8", line=error.line)) from None
     except ValueError as error:
-        raise Invalid("body", f"is not JSON: {error}") from None
-    level: list[Any] = [value]
-    for _ in range(MAX_JSON_DEPTH):
-        containers = (
-            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
-        )
-        level = [child for container in containers for child in container]
-    if any(isinstance(child, dict | list) for child in level):
+        raise Invalid("body", Message("http.not_json", error=error)) from None
+    if _is_deeper(value, MAX_JSON_DEPTH):
         raise too_deep
     return value
 
 
-def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+def _is_deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(child, levels - 1) for child in children)
+
+
+def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
     found: dict[str, object] = {}
     for key, value in pairs:
         if key in found:
-            raise Invalid(ascii(key[:60])[1:-1], "is given twice")
+            raise Invalid(ascii(key[:60])[1:-1], Message("http.duplicate_key"))
         found[key] = value
     return found
 
@@ -81,7 +84,7 @@ class JsonRoute(APIRoute):
         async def read_then_handle(request: Request) -> Response:
             # PostgreSQL cannot store or compare text with a NUL.
             if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
-                raise Invalid("url", "holds a NUL character")
+                raise Invalid("url", Message("http.nul_in_url"))
             if self.body_field is None:
                 return await handle(request)
             limit_bytes = request.app.state.platform.settings.max_body_bytes

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from sqlalchemy import LargeBinary, delete, update
 from sqlalchemy.orm import Mapped, mapped_column
 
+from gardu.messages import Message
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.tables import Key, Table
@@ -63,33 +64,34 @@ class IdempotentRequest:
             if self.key is None:
                 return answer.model_validate(work(tx))
             request_hash = _hash_of(self.route, body)
-            mine = {"owner": self.owner, "key": self.key}
-            # A twin that is still in flight blocks this insert until it has committed or failed.
+            row_key = {"owner": self.owner, "key": self.key}
+            # A duplicate in flight blocks this insert until it has committed or failed.
             if not tx.insert_if_absent(
-                StoredAnswer, **mine, request_hash=request_hash, answer=b"", created_at=tx.now
+                StoredAnswer,
+                **row_key,
+                request_hash=request_hash,
+                answer=b"",
+                created_at=tx.now,
             ):
-                return self._replay(answer, tx.get_one(StoredAnswer, mine), request_hash)
+                return self._replay(answer, tx.get_one(StoredAnswer, row_key), request_hash)
             result = answer.model_validate(work(tx))
             stored = result.model_dump_json().encode()
             if _SECRET_FIELDS & set(answer.model_fields):
                 nonce = os.urandom(_NONCE_BYTES)
                 stored = nonce + self._cipher().encrypt(nonce, stored, None)
-            tx.change(update(StoredAnswer).filter_by(**mine).values(answer=stored))
+            tx.change(update(StoredAnswer).filter_by(**row_key).values(answer=stored))
             return result
 
     def _replay(self, answer: type[_Answer], stored: StoredAnswer, request_hash: str) -> _Answer:
         if stored.request_hash != request_hash:
-            message = "was used for a different request; use a new key"
-            raise Invalid("Idempotency-Key", message, code="idempotency_key_reused")
+            problem = Message("http.idempotency_key_reused")
+            raise Invalid("Idempotency-Key", problem, code="idempotency_key_reused")
         data = stored.answer
         if _SECRET_FIELDS & set(answer.model_fields):
             try:
                 data = self._cipher().decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], None)
             except InvalidTag:
-                raise Conflict(
-                    "This request was made with another API key, and only that key can see the "
-                    "secret in its answer. Use a new Idempotency-Key."
-                ) from None
+                raise Conflict(Message("http.replay_needs_same_key")) from None
         self.response.headers["Idempotent-Replayed"] = "true"
         return answer.model_validate_json(data)
 
@@ -103,5 +105,5 @@ def _hash_of(route: str, body: BaseModel) -> str:
     return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
 
 
-def forget_expired(tx: Tx) -> None:
+def delete_expired(tx: Tx) -> None:
     tx.change(delete(StoredAnswer).where(StoredAnswer.created_at < tx.now - KEY_LIFETIME))

@@ -1,4 +1,4 @@
-"""Every error leaves as an RFC 9457 problem."""
+"""Every error leaves as an RFC 9457 problem, in the request's language."""
 
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
@@ -12,6 +12,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from gardu.messages import Message, lines
 from gardu.models import FieldProblem, Problem
 from gardu.spec.fields import explain
 from gardu_server.core.errors import Invalid, Refusal, Unavailable
@@ -20,7 +21,8 @@ from gardu_server.core.translation import translate
 log = structlog.get_logger()
 
 _MEDIA_TYPE = "application/problem+json"
-_MOST_FIELDS = 20
+_MAX_FIELDS = 20
+_HTTP_ERRORS = {404: Message("http.no_such_route"), 405: Message("http.method_not_allowed")}
 PROBLEM_RESPONSES: dict[int | str, dict[str, Any]] = {
     "default": {
         "description": "A problem, with a stable `code` and a `detail` that says what to do.",
@@ -29,35 +31,29 @@ PROBLEM_RESPONSES: dict[int | str, dict[str, Any]] = {
 }
 
 
-def problem_schemas() -> dict[str, Any]:
-    schema = Problem.model_json_schema(ref_template="#/components/schemas/{model}")
-    return {**schema.pop("$defs"), "Problem": schema}
-
-
 def _problem(
     status: int,
     code: str,
-    detail: str,
-    errors: Sequence[FieldProblem] = (),
+    detail: Message,
+    fields: Sequence[Invalid] = (),
     headers: Mapping[str, str] | None = None,
 ) -> Response:
+    errors = [FieldProblem(field=each.field, message=translate(each.problem)) for each in fields]
     title = HTTPStatus(status).phrase
-    body = Problem(title=title, status=status, code=code, detail=detail, errors=list(errors))
+    body = Problem(title=title, status=status, code=code, detail=translate(detail), errors=errors)
     return Response(body.model_dump_json(), status, headers, _MEDIA_TYPE)
 
 
 def of_refusal(error: Refusal) -> Response:
-    errors = []
-    if isinstance(error, Invalid):
-        errors = [FieldProblem(field=error.field, message=translate(error.problem))]
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
-    headers |= {"Retry-After": str(error.RETRY_SECONDS)} if error.RETRY_SECONDS else {}
-    return _problem(error.status, error.code, translate(error.message), errors, headers)
+    if error.RETRY_SECONDS:
+        headers["Retry-After"] = str(error.RETRY_SECONDS)
+    fields = [error] if isinstance(error, Invalid) else []
+    return _problem(error.status, error.code, error.message, fields, headers)
 
 
-def of_lost_database(error: Exception) -> Response:
-    log.warning("the database is away", error=str(error).partition("\n")[0])
-    return of_refusal(Unavailable("The database is not answering. Try again shortly."))
+async def of_unexpected(_: Request, error: Exception) -> Response:
+    return _problem(500, "internal", Message("http.server_failed"))
 
 
 def install(app: FastAPI) -> None:
@@ -67,28 +63,23 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
-        errors = [
-            FieldProblem(field=".".join(path[1:] or path), message=str(message))
-            for path, message in map(explain, error.errors()[:_MOST_FIELDS])
-        ]
-        detail = "\n".join(f"{found.field}: {found.message}" for found in errors)
-        return _problem(422, Invalid.CODE, detail, errors)
+        explained = map(explain, error.errors()[:_MAX_FIELDS])
+        # A path starts with where the value was, such as "body" or "query".
+        fields = [Invalid(".".join(path[1:] or path), problem) for path, problem in explained]
+        return _problem(422, Invalid.CODE, lines(*(each.message for each in fields)), fields)
 
     @app.exception_handler(HTTPException)
     async def unrouted(_: Request, error: HTTPException) -> Response:
-        code = HTTPStatus(error.status_code).name.lower()
-        detail = f"{error.detail}. The routes are listed at /docs."
-        return _problem(error.status_code, code, detail, headers=error.headers)
+        status = HTTPStatus(error.status_code)
+        detail = Message("http.see_docs", problem=_HTTP_ERRORS.get(status, error.detail))
+        return _problem(status.value, status.name.lower(), detail, headers=error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def interrupted(_: Request, error: ClientDisconnect) -> Response:
-        return _problem(400, "interrupted", "The body ended early. Send it again.")
+        return _problem(400, "interrupted", Message("http.body_interrupted"))
 
     @app.exception_handler(OperationalError)
     @app.exception_handler(PoolTimeout)
     async def unavailable(_: Request, error: Exception) -> Response:
-        return of_lost_database(error)
-
-    @app.exception_handler(Exception)
-    async def broken(_: Request, error: Exception) -> Response:
-        return _problem(500, "internal", "The server failed. Try again, and tell the operator.")
+        log.warning("the database is away", error=str(error).partition("\n")[0])
+        return of_refusal(Unavailable(Message("http.database_away")))

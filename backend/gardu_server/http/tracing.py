@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from dataclasses import dataclass
 
 import structlog
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -18,36 +19,41 @@ _METHODS = {"GET", "HEAD", "POST", "PUT", "DELETE"}
 _UNLOGGED = {"/healthz", "/readyz", "/static"}
 
 
-async def traced(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    # The dashboard hands this state on, so that its own call of the API is not counted twice.
-    if (state := scope.setdefault("state", {})).get("is_traced"):
-        return await app(scope, receive, send)
-    state["is_traced"] = True
-    given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
-    request_id = given.decode() if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
-    # Each request is a task with a context of its own, so nothing needs undoing.
-    structlog.contextvars.bind_contextvars(request_id=request_id)
-    began = time.perf_counter()
+@dataclass
+class TracingMiddleware:
+    app: ASGIApp
 
-    async def noting(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            message["headers"] = [*message.get("headers", ()), (_HEADER, request_id.encode())]
-            _note(scope, message["status"], time.perf_counter() - began)
-        await send(message)
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The dashboard hands this state on, so that its own call of the API is not counted twice.
+        if scope["type"] != "http" or scope.setdefault("state", {}).get("is_traced"):
+            return await self.app(scope, receive, send)
+        scope["state"]["is_traced"] = True
+        given = dict(scope["headers"]).get(_HEADER, b"")
+        request_id = given.decode() if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
+        # Each request is a task with a context of its own, so nothing needs undoing.
+        structlog.contextvars.bind_contextvars(request_id=request_id)
+        began = time.perf_counter()
 
-    return await app(scope, receive, noting)
+        async def send_traced(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", ()), (_HEADER, request_id.encode())]
+                _record(scope, message["status"], time.perf_counter() - began)
+            await send(message)
+
+        return await self.app(scope, receive, send_traced)
 
 
-def _note(scope: Scope, status: int, seconds: float) -> None:
+def _record(scope: Scope, status: int, seconds: float) -> None:
     # The route's pattern and never the path, which can hold a sign-in link or a customer's text.
-    route = scope.get("pattern") or getattr(scope.get("route"), "path", "unknown")
+    route = getattr(scope.get("route"), "path", "unknown")
     method = scope["method"] if scope["method"] in _METHODS else "other"
     metrics.REQUESTS.labels(method, route, status).inc()
     metrics.REQUEST_SECONDS.labels(route).observe(seconds)
-    if route not in _UNLOGGED or status >= 400:
-        facts = dict(scope.get("caller_ids", ()))
-        if re.fullmatch(r"job_\w{24}", job_id := scope.get("path_params", {}).get("job_id", "")):
-            facts["job_id"] = job_id
-        duration_ms = round(seconds * 1000, 1)
-        facts |= {"method": method, "route": route, "status": status, "duration_ms": duration_ms}
-        log.info(service_log.REQUEST, **facts)
+    if route in _UNLOGGED and status < 400:
+        return
+    ids = dict(scope.get("caller_ids", ()))
+    job_id = scope.get("path_params", {}).get("job_id", "")
+    if re.fullmatch(r"job_\w{24}", job_id):
+        ids["job_id"] = job_id
+    facts = {"method": method, "route": route, "status": status}
+    log.info(service_log.REQUEST, **ids, **facts, duration_ms=round(seconds * 1000, 1))

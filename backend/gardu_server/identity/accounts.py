@@ -1,10 +1,12 @@
 """Organisations, their members and their projects."""
 
 from collections.abc import Collection
+from datetime import timedelta
 
-from sqlalchemy import Select, bindparam, select
+from sqlalchemy import Select, bindparam, func, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
@@ -22,7 +24,7 @@ from gardu_server.identity.permissions import (
     scoped,
 )
 
-_PROJECT = (
+_PROJECT_NAME = (
     select(Project.name)
     .filter_by(org_id=bindparam("org_id"))
     .where((Project.name == bindparam("typed")) | (Project.id == bindparam("typed")))
@@ -38,13 +40,13 @@ def identify(tx: Tx, caller: Caller) -> answers.Identity:
 
 def create_org(tx: Tx, caller: Caller, name: str, owner_email: str | None = None) -> answers.NewOrg:
     caller.require_admin()
-    owner = found_org(tx, caller, name, "Owner", owner_email)
+    owner = add_org(tx, caller, name, "Owner", owner_email)
     key = keys.issue(tx, caller, "first key", owner)
     org = answers.Org.model_validate(tx.get_one(Org, owner.org_id))
     return answers.NewOrg(**dict(org), api_key=key.api_key)
 
 
-def found_org(tx: Tx, caller: Caller, name: str, owner_name: str, email: str | None) -> Member:
+def add_org(tx: Tx, caller: Caller, name: str, owner_name: str, email: str | None) -> Member:
     """Returns its first owner."""
     org = Org(id=new_id("org"), name=name, created_at=tx.now)
     tx.add(org)
@@ -76,7 +78,7 @@ def first_owner(tx: Tx, caller: Caller, org_id: str) -> Member:
 
 
 def close_org(tx: Tx, org_id: str) -> None:
-    """For its erasure: nobody belongs to it, now or later."""
+    """The first step of an erasure: every member is removed, and none can be added."""
     lock_org(tx, org_id)
     org = tx.get_one(Org, org_id, with_for_update=True)  # This waits for `pin_org` too.
     org.erased_at = org.erased_at or tx.now
@@ -85,10 +87,20 @@ def close_org(tx: Tx, org_id: str) -> None:
     tx.wake(bus.GATEWAYS)
 
 
+def count_erased(tx: Tx) -> int:
+    """Cached, since every node is told it every few seconds."""
+    query = select(func.count(Org.erased_at))
+    return int(tx.platform.cached("erasures", timedelta(seconds=5), lambda: tx.scalar(query) or 0))
+
+
+def erased_among(tx: Tx, org_ids: Collection[str]) -> set[str]:
+    return set(tx.scalars(select(Org.id).where(Org.id.in_(org_ids), Org.erased_at.is_not(None))))
+
+
 def _lock_if_open(tx: Tx, org_id: str) -> None:
     lock_org(tx, org_id)
     if tx.scalar(select(Org.erased_at).filter_by(id=org_id)):
-        raise Conflict("This organisation has been erased. Make a new one.")
+        raise Conflict(Message("identity.org_erased"))
 
 
 def list_members(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Member]:
@@ -99,20 +111,20 @@ def add_member(tx: Tx, caller: Caller, name: str, role: str, email: str | None) 
     org_id = caller.require(Permission.MANAGE)
     _lock_if_open(tx, org_id)
     if email and tx.scalar(_members(org_id).filter_by(email=email)):
-        raise Conflict(f"email: {email} is a member already. Change their role instead.")
+        raise Conflict(Message("identity.member_exists", email=email))
     return _add_member(tx, caller, org_id, name, role, email)
 
 
 def member_to_invite(
     tx: Tx, caller: Caller, org_id: str, email: str, name: str | None, role: str
 ) -> Member:
-    """The member with this address, or a new one. The caller has been checked."""
+    """The member with this address, or a new one. The route checks the permission."""
     _lock_if_open(tx, org_id)
     member = tx.scalar(_members(org_id).filter_by(email=email))
     if member and member.user_id:
-        raise Conflict(f"email: {email} is a member already. Change their role instead.")
+        raise Conflict(Message("identity.member_exists", email=email))
     if member and member.role != role:
-        raise Conflict(f"role: {email} has the role '{member.role}' already. Change that first.")
+        raise Conflict(Message("identity.member_has_role", email=email, role=member.role))
     if member is None:
         member = _add_member(tx, caller, org_id, name or email.partition("@")[0], role, email)
         member.invited_at = tx.now
@@ -122,15 +134,8 @@ def member_to_invite(
 def set_role(tx: Tx, caller: Caller, member_id: str, role: str) -> Member:
     member = _member_to_change(tx, caller, member_id, stays_owner=role == "owner")
     if member.role != role:
-        audit.record(
-            tx,
-            caller.actor,
-            "member.role_changed",
-            member.org_id,
-            member.id,
-            before=member.role,
-            after=role,
-        )
+        change = {"before": member.role, "after": role}
+        audit.record(tx, caller.actor, "member.role_changed", member.org_id, member.id, **change)
         member.role = role
         tx.wake(bus.GATEWAYS)
     return member
@@ -156,14 +161,15 @@ def create_project(tx: Tx, caller: Caller, name: str) -> Project:
     org_id = caller.require(Permission.MANAGE)
     project_id = new_id("prj")
     if not tx.insert_if_absent(Project, id=project_id, org_id=org_id, name=name, created_at=tx.now):
-        raise Conflict(f"name: there is a project '{name}' already.")
+        raise Conflict(Message("identity.project_exists", name=name))
     return tx.get_one(Project, project_id)
 
 
 def project_name(tx: Tx, org_id: str, name_or_id: str) -> str:
-    if not (found := tx.execute(_PROJECT, {"org_id": org_id, "typed": name_or_id}).all()):
-        raise Invalid("project", f"there is no project '{name_or_id}'; an owner can create it")
-    return str(found[0].name)
+    name: str | None = tx.scalar(_PROJECT_NAME, {"org_id": org_id, "typed": name_or_id})
+    if name is None:
+        raise Invalid("project", Message("identity.unknown_project", project=name_or_id))
+    return name
 
 
 def org_name(tx: Tx, org_id: str) -> str:
@@ -176,9 +182,7 @@ def project_names(tx: Tx, org_id: str) -> list[str]:
 
 def require_member(tx: Tx, org_id: str, member_id: str) -> None:
     if tx.scalar(_members(org_id).filter_by(id=member_id)) is None:
-        raise Invalid(
-            "member_id", f"there is no member '{member_id}'; 'gardu member ls' lists them"
-        )
+        raise Invalid("member_id", Message("identity.unknown_member", member_id=member_id))
 
 
 def member_names(tx: Tx, org_id: str) -> dict[str, str]:
@@ -187,7 +191,7 @@ def member_names(tx: Tx, org_id: str) -> dict[str, str]:
 
 
 def emails_of(tx: Tx, org_id: str, roles: Collection[str], member_id: str | None) -> list[str]:
-    """Of those with the roles, and of one member more."""
+    """Of the members with one of the roles, and of the member named."""
     query = _members(org_id).where(NOT_INVITED, Member.role.in_(roles) | (Member.id == member_id))
     return [member.email for member in tx.scalars(query.order_by(Member.id)) if member.email]
 
@@ -215,11 +219,11 @@ def _add_member(
 def _member_to_change(tx: Tx, caller: Caller, member_id: str, *, stays_owner: bool) -> Member:
     org_id = caller.require(Permission.MANAGE)
     lock_org(tx, org_id)
-    member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
+    member = get_scoped(
+        tx, Member, org_id, Message("identity.noun_member"), id=member_id, removed_at=None
+    )
     if member.role == "owner" and not stays_owner:
         others = tx.scalars(_owners(org_id).where(Member.id != member.id)).all()
         if not any(other.user_id or keys.has_full_key(tx, other) for other in others):
-            raise Conflict(
-                "This is the last owner. Another must first accept an invitation, or have a key."
-            )
+            raise Conflict(Message("identity.last_owner"))
     return member

@@ -22,7 +22,6 @@ _Answer = TypeVar("_Answer", bound=BaseModel)
 def _caller(connection: HTTPConnection, platform: CurrentPlatform, api_key: BearerToken) -> Caller:
     if not api_key:
         raise Unauthenticated(Message("identity.key_missing"))
-    connection.app.state.rate_limit.count(api_key, [connection.scope])
     with platform.read() as tx:
         caller = keys.authenticate(tx, api_key)
     connection.scope["caller_ids"] = caller.ids

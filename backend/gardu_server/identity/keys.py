@@ -7,6 +7,7 @@ from pydantic import Field
 from sqlalchemy import bindparam, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Slug
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Forbidden, NotFound, Unauthenticated
@@ -45,6 +46,8 @@ class Limits(Input):
 
 
 class Holder(NamedTuple):
+    """Whoever has a key, with the key's limits."""
+
     caller: Caller
     endpoint: str | None
     per_minute: dict[str, int]  # By "requests" or "tokens".
@@ -58,18 +61,20 @@ class Holder(NamedTuple):
 
 
 def authenticate(tx: Tx, secret: str) -> Caller:
-    found = tx.execute(_HOLDER, {"secret_hash": hash_secret(secret), "now": tx.now}).all()
-    if not found:
-        key = select(ApiKey.id).filter_by(secret_hash=hash_secret(secret), revoked_at=None)
+    secret_hash = hash_secret(secret)
+    row = tx.execute(_HOLDER, {"secret_hash": secret_hash, "now": tx.now}).first()
+    if row is None:
+        key = select(ApiKey.id).filter_by(secret_hash=secret_hash, revoked_at=None)
         unconfirmed.refuse(tx, tx.scalar(key))
-        raise Unauthenticated("This API key is wrong or revoked. Check it, or ask for a new one.")
-    holder = _holder(found[0])
+        raise Unauthenticated(Message("identity.key_wrong"))
+    holder = _holder(row)
     if holder.endpoint or holder.per_minute:  # Or it could make itself a key with no limit.
-        raise Forbidden("This key has limits, so it can only call models, under /openai/v1.")
+        raise Forbidden(Message("identity.key_only_for_models"))
     return holder.caller
 
 
 def holders(tx: Tx, secret_hashes: Collection[str]) -> dict[str, Holder]:
+    """Of the live keys among these, by hash."""
     rows = tx.execute(_HOLDERS.where(ApiKey.secret_hash.in_(secret_hashes)), {"now": tx.now})
     return {row.secret_hash: _holder(row) for row in rows}
 
@@ -109,11 +114,11 @@ def create(
         Permission.SEE_ACCOUNT if member_id == caller.member_id else Permission.MANAGE
     )
     lock_org(tx, org_id)
-    member = get_scoped(tx, Member, org_id, "member", id=member_id, removed_at=None)
+    member = get_scoped(
+        tx, Member, org_id, Message("identity.noun_member"), id=member_id, removed_at=None
+    )
     if member.is_invited:
-        raise Conflict(
-            "This person has not accepted their invitation. For a program, add a member instead."
-        )
+        raise Conflict(Message("identity.invitation_not_accepted"))
     return issue(tx, caller, name, member, limits)
 
 
@@ -127,7 +132,7 @@ def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[ApiKey]:
 def revoke(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
     org_id = caller.require(Permission.SEE_ACCOUNT)
     lock_org(tx, org_id)
-    key = get_scoped(tx, ApiKey, org_id, "key", id=key_id)
+    key = get_scoped(tx, ApiKey, org_id, Message("identity.noun_key"), id=key_id)
     if key.member_id != caller.member_id:
         caller.require(Permission.MANAGE)
     return _revoke(tx, caller, key)
@@ -152,10 +157,7 @@ def any_issued(tx: Tx) -> bool:
 def bootstrap(tx: Tx, *, force: bool = False) -> answers.NewApiKey:
     """Make the first platform admin."""
     if not force and tx.scalar(_LIVE_ADMIN_KEYS.limit(1)):
-        raise Conflict(
-            "A platform admin exists already. Make more with 'gardu admin key create', "
-            "or pass --force if every admin key is lost."
-        )
+        raise Conflict(Message("identity.admin_exists"))
     return issue(tx, SYSTEM, "bootstrap", None)
 
 
@@ -174,9 +176,9 @@ def revoke_any(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
     admin_keys = tx.scalars(_LIVE_ADMIN_KEYS.order_by(ApiKey.id).with_for_update()).all()
     key = tx.get(ApiKey, key_id)
     if key is None:
-        raise NotFound("key")
+        raise NotFound(Message("identity.noun_key"))
     if list(admin_keys) == [key]:
-        raise Conflict("This is the last admin key. Make another before you revoke it.")
+        raise Conflict(Message("identity.last_admin_key"))
     return _revoke(tx, caller, key)
 
 

@@ -26,7 +26,7 @@ class Project(Table):
 
 
 class User(Table):
-    """A person who signs in to the dashboard. `people/` keeps how they prove it."""
+    """A person who signs in to the dashboard. `login/` keeps how they prove it."""
 
     __tablename__ = "users"
 
@@ -52,7 +52,7 @@ class Member(Table):
 
     @property
     def is_invited(self) -> bool:
-        """Until they accept, they only have a place in the list."""
+        """Until they accept, they are listed and can do nothing."""
         return self.invited_at is not None and self.user_id is None
 
 

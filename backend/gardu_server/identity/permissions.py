@@ -1,7 +1,7 @@
 """Who is calling, what their role allows, and the one place that scopes a query to a tenant."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum, auto
 from typing import Any, TypeVar
 
 from sqlalchemy import Select, bindparam, select
@@ -19,14 +19,16 @@ _PIN_ORG = _ORG.with_for_update(read=True, key_share=True)
 _Owned = TypeVar("_Owned", bound=Table)
 
 
-class Permission(Enum):
-    SEE_ACCOUNT = "see the wallet, usage, quota and members"
-    SEE_JOBS = "see jobs"
-    RUN_JOBS = "run or cancel jobs"
-    SEE_AUDIT_LOG = "see the audit log"
-    BOOK = "book a reservation"
-    PAY = "top up, or handle billing details, documents and budgets"
-    MANAGE = "manage members, projects and webhooks, or others' keys and jobs"
+class Permission(StrEnum):
+    """The catalogue's `permission_*` entries say what each allows."""
+
+    SEE_ACCOUNT = auto()
+    SEE_JOBS = auto()
+    RUN_JOBS = auto()
+    SEE_AUDIT_LOG = auto()
+    BOOK = auto()
+    PAY = auto()
+    MANAGE = auto()
 
 
 _GRANTS: dict[str, set[Permission]] = {
@@ -49,22 +51,21 @@ class Caller:
         """For the log."""
         return {"key_id": self.actor, "org_id": self.org_id}
 
-    def may(self, action: Permission) -> bool:
-        return action in _GRANTS.get(self.role, ())
+    def may(self, permission: Permission) -> bool:
+        return permission in _GRANTS.get(self.role, ())
 
-    def require(self, action: Permission) -> str:
-        """Return the caller's organisation, if their role allows the action in it."""
+    def require(self, permission: Permission) -> str:
+        """Return the caller's organisation, if their role has the permission in it."""
+        if self.org_id and self.may(permission):
+            return self.org_id
+        action = Message(f"identity.permission_{permission}")
         if self.org_id is None:
-            raise Forbidden(
-                f"An admin key has no organisation. Use a member's key to {action.value}."
-            )
-        if not self.may(action):
-            raise Forbidden(f"The role '{self.role}' may not {action.value}. Ask an owner.")
-        return self.org_id
+            raise Forbidden(Message("identity.admin_key_has_no_org", action=action))
+        raise Forbidden(Message("identity.role_may_not", role=self.role, action=action))
 
     def require_admin(self) -> None:
         if self.role != ADMIN:
-            raise Forbidden("Only a platform admin may do this. Use an admin key.")
+            raise Forbidden(Message("identity.admin_only"))
 
 
 # Whoever can open the database directly, as `gardu up` and `gardu admin bootstrap` do.
@@ -91,15 +92,16 @@ def lock_org(tx: Tx, org_id: str) -> None:
     """
     if org_id in tx.locked_orgs:
         return
-    if not tx.execute(_LOCK_ORG, {"org_id": org_id}).all():
-        raise NotFound("organisation")
+    if tx.scalar(_LOCK_ORG, {"org_id": org_id}) is None:
+        raise NotFound(Message("identity.noun_org"))
     tx.locked_orgs.add(org_id)
 
 
 def pin_org(tx: Tx, org_id: str) -> None:
-    """Enough for adding a row that no limit counts: it waits only for an erasure."""
-    if org_id not in (pinned := tx.info.setdefault("pinned_orgs", set())):
-        tx.execute(_PIN_ORG, {"org_id": org_id}).all()
+    """A shared lock, which only an erasure waits for. Enough to add a row that no limit counts."""
+    pinned = tx.info.setdefault("pinned_orgs", set())
+    if org_id not in pinned:
+        tx.scalar(_PIN_ORG, {"org_id": org_id})
         pinned.add(org_id)
 
 
@@ -116,5 +118,5 @@ def get_locked(tx: Tx, table: type[_Owned], noun: Message | str, row_id: str) ->
 def org_for_admin(tx: Tx, caller: Caller, org_id: str) -> str:
     caller.require_admin()
     if tx.get(Org, org_id) is None:
-        raise NotFound("organisation")
+        raise NotFound(Message("identity.noun_org"))
     return org_id

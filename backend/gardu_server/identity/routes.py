@@ -6,6 +6,7 @@ from gardu import models as answers
 from gardu.spec.fields import Email, Input, Name, Slug, fold_case
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity import accounts, keys
+from gardu_server.identity.audit import service as audit
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 
 router = customer_router("accounts")
@@ -156,3 +157,19 @@ def create_admin_key(
 def revoke_any_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.ApiKey:
     with platform.write() as tx:
         return answers.ApiKey.model_validate(keys.revoke_any(tx, caller, key_id))
+
+
+@router.get("/audit-log")
+def list_audit_log(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> answers.Page[answers.AuditEntry]:
+    with platform.read() as tx:
+        return page(audit.list_own(tx, caller, paging), answers.AuditEntry)
+
+
+@admin.get("/audit-log")
+def list_whole_audit_log(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging, org_id: str | None = None
+) -> answers.Page[answers.AuditEntry]:
+    with platform.read() as tx:
+        return page(audit.list_all(tx, caller, org_id, paging), answers.AuditEntry)

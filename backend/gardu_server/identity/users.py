@@ -1,4 +1,4 @@
-"""People, the places that they belong to, and their browsers' sessions.
+"""Dashboard users, their memberships, and their browsers' sessions.
 
 A session is an API key that expires, so every rule about keys and roles holds for it. An admin's
 has a second key, with no organisation, whose secret follows from the first.
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, select, update
 
+from gardu.messages import Message
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Forbidden, NotFound
 from gardu_server.core.ids import hash_secret, new_id, new_secret
@@ -51,10 +52,11 @@ def with_email(tx: Tx, email: str | None) -> Person | None:
 
 
 def find_or_add(tx: Tx, email: str | None, name: str) -> Person:
-    if (found := with_email(tx, email)) is None:
+    query = select(User).filter_by(email=email)
+    if tx.scalar(query) is None:
         user = {"id": new_id("usr"), "email": email, "name": name, "created_at": tx.now}
         tx.insert_if_absent(User, **user, is_admin=False)
-    return found or _person(tx.scalars(select(User).filter_by(email=email)).one())
+    return _person(tx.scalars(query).one())
 
 
 def rename(tx: Tx, user_id: str, name: str) -> None:
@@ -68,7 +70,7 @@ def memberships(tx: Tx, user_id: str) -> list[Membership]:
     return list(map(Membership._make, tx.execute(query.order_by(Member.id))))
 
 
-def has_place(tx: Tx, user_id: str) -> bool:
+def has_access(tx: Tx, user_id: str) -> bool:
     return bool(memberships(tx, user_id)) or get(tx, user_id).is_admin
 
 
@@ -90,8 +92,9 @@ def admins(tx: Tx, caller: Caller) -> list[Person]:
 
 
 def set_admin(tx: Tx, actor: str, user_id: str, *, is_admin: bool) -> None:
-    if (user := tx.get(User, user_id, with_for_update=True)) is None:
-        raise NotFound("person")
+    user = tx.get(User, user_id, with_for_update=True)
+    if user is None:
+        raise NotFound(Message("identity.noun_user"))
     if user.is_admin != is_admin:
         user.is_admin = is_admin
         audit.record(tx, actor, "admin.added" if is_admin else "admin.removed", None, user.id)
@@ -101,44 +104,47 @@ def set_admin(tx: Tx, actor: str, user_id: str, *, is_admin: bool) -> None:
 def remove_admin(tx: Tx, caller: Caller, user_id: str) -> None:
     caller.require_admin()
     if tx.scalar(select(ApiKey.user_id).filter_by(id=caller.actor)) == user_id:
-        raise Conflict("You cannot remove yourself. Ask another admin.")
+        raise Conflict(Message("identity.cannot_remove_self"))
     set_admin(tx, caller.actor, user_id, is_admin=False)
 
 
 def open_session(tx: Tx, user_id: str, org_id: str | None = None, since: str | None = None) -> str:
-    """Returns its secret. One that follows another, `since`, ends when that would have."""
-    places = memberships(tx, user_id)
-    place = next((p for p in places if p.org_id == org_id), places[0] if places else None)
-    if place:  # So that a removal either comes first, or finds this session.
-        lock_org(tx, place.org_id)
-        place = place if place in memberships(tx, user_id) else None
+    """Returns its secret. If it replaces the session `since`, it ends when that would have."""
+    membership = _lock_membership(tx, user_id, org_id)
     user = tx.get_one(User, user_id, with_for_update=True, populate_existing=True)
-    if place is None and not user.is_admin:
+    if membership is None and not user.is_admin:
         if tx.settings.sign_up:
-            raise Forbidden("You belong to no organisation. Sign up to make your own.")
-        raise Forbidden("You belong to no organisation. Ask an owner to invite you.")
-    unconfirmed.refuse(tx, user_id, place.member_id if place else None)
+            raise Forbidden(Message("identity.no_org_sign_up"))
+        raise Forbidden(Message("identity.no_org_ask_owner"))
+    unconfirmed.refuse(tx, user_id, membership.member_id if membership else None)
     expires_at = tx.now + timedelta(seconds=tx.settings.session_seconds)
     if since:
-        expires_at = min([expires_at, *(key.expires_at or tx.now for key in _live(tx, since))])
+        for key in _live(tx, since):
+            expires_at = min(expires_at, key.expires_at or tx.now)
         close_session(tx, since)
+
+    def add_key(secret: str, **owner: str) -> None:
+        key = ApiKey(id=new_id("ses"), user_id=user_id, name=user.email or user.name, **owner)
+        key.prefix, key.secret_hash = "session", hash_secret(secret)
+        key.created_at, key.expires_at = tx.now, expires_at
+        tx.add(key)
+
     secret = new_secret("session")
-    owners: dict[str, Membership | None] = {secret: place} if place else {}
-    for own, member in (owners | ({admin_secret(secret): None} if user.is_admin else {})).items():
-        tx.add(
-            ApiKey(
-                id=new_id("ses"),
-                org_id=member.org_id if member else None,
-                member_id=member.member_id if member else None,
-                user_id=user_id,
-                name=user.email or user.name,
-                prefix="session",
-                secret_hash=hash_secret(own),
-                created_at=tx.now,
-                expires_at=expires_at,
-            )
-        )
+    if membership:
+        add_key(secret, org_id=membership.org_id, member_id=membership.member_id)
+    if user.is_admin:
+        add_key(admin_secret(secret))
     return secret
+
+
+def _lock_membership(tx: Tx, user_id: str, org_id: str | None) -> Membership | None:
+    """The one in this organisation, or else their first."""
+    found = memberships(tx, user_id)
+    if not found:
+        return None
+    chosen = next((each for each in found if each.org_id == org_id), found[0])
+    lock_org(tx, chosen.org_id)  # So that a removal either comes first, or finds the session.
+    return chosen if chosen in memberships(tx, user_id) else None
 
 
 def admin_secret(secret: str) -> str:
@@ -166,7 +172,7 @@ def close_sessions(tx: Tx, user_id: str, *, keep: str = "") -> None:
 
 
 def actor_names(tx: Tx, actors: Collection[str], org_id: str | None) -> dict[str, str]:
-    """Of the keys, sessions and people in the audit log. A customer is told no admin's."""
+    """Of the keys, sessions and users in the audit log. A customer sees no admin key's name."""
     keys = select(ApiKey.id, ApiKey.name).where(ApiKey.id.in_(actors))
     keys = keys.filter_by(org_id=org_id) if org_id else keys
     return dict(tx.execute(keys.union(select(User.id, User.name).where(User.id.in_(actors)))).all())

@@ -13,14 +13,13 @@ from websockets.sync.client import connect
 
 from gardu_server.core.errors import RateLimited
 from gardu_server.core.settings import Settings
-from gardu_server.fleet import joining
-from gardu_server.http import address_limit
+from gardu_server.fleet import credentials, joining
 from gardu_server.http.rate_limit import RateLimit
 from gardu_server.identity import keys
 from tests.support.servers import Redis
 
 JOIN = {"token": "wrong", "name": "new", "credential": "x" * 32}
-DOORS = [
+ROUTES = [
     ("GET", "/v1/me", None),
     ("POST", "/v1/jobs", {"command": "x"}),
     ("GET", "/openai/v1/models", None),
@@ -53,14 +52,16 @@ def test_calls_to_models_count_with_a_keys_other_requests(world, clock):
     error = answers[2].json()["error"]
     assert (error["type"], error["code"]) == ("rate_limit_error", "rate_limit_exceeded")
     assert answers[2].headers["Retry-After"] == "1"
+    refusal = customer.http.get("/v1/me", headers={"Accept-Language": "id"})
+    assert refusal.json()["detail"].startswith("Kunci ini boleh membuat 3 permintaan")
     assert world.customer().http.get("/openai/v1/models").is_success
     clock.now += 1.001
     assert customer.http.get("/openai/v1/models").is_success
 
 
-def test_every_door_limits_wrong_and_missing_secrets(world, clock):
+def test_every_entry_point_limits_wrong_and_missing_secrets(world, clock):
     http = world.http(None)
-    for method, path, body in DOORS:
+    for method, path, body in ROUTES:
         for has_key in True, False:
             clock.now += 1.001
             answers = []
@@ -83,7 +84,7 @@ def test_every_door_limits_wrong_and_missing_secrets(world, clock):
 
 def test_a_flood_locks_nobody_out_and_is_looked_up_together(world, monkeypatch):
     token = world.admin.post("/v1/admin/join-tokens").json()["token"]
-    stranger, lookups, right_among = world.http(None), [], address_limit._right_among
+    stranger, lookups = world.http(None), []
 
     def guess(number, address="2001:db8::1"):
         headers = {"Authorization": f"Bearer wrong{number}", "X-Forwarded-For": address}
@@ -91,11 +92,11 @@ def test_a_flood_locks_nobody_out_and_is_looked_up_together(world, monkeypatch):
 
     def noting(tx, hashes):
         lookups.append(time.monotonic())
-        return right_among(tx, hashes)
+        return set()
 
     assert [guess(number) for number in range(3)] == [401] * 3
     with monkeypatch.context() as patched, ThreadPoolExecutor(20) as pool:
-        patched.setattr(address_limit, "_right_among", noting)
+        patched.setattr(credentials, "known", noting)
         patched.delattr(keys, "authenticate")
         patched.delattr(joining, "join")
         assert set(pool.map(guess, range(3, 43))) == {429}
@@ -116,12 +117,12 @@ def test_a_flood_locks_nobody_out_and_is_looked_up_together(world, monkeypatch):
 
 def test_gateways_share_a_keys_count_through_redis(tmp_path):
     async def until_refused(limit):
-        while True:
+        while True:  # Too slow to reach the limit alone.
             limit.count_without_waiting("key")
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.05)
 
     with closing(Redis(tmp_path)) as redis:
-        settings = Settings(redis_url=redis.url, rate_limit_per_second=10**4)
+        settings = Settings(redis_url=redis.url, rate_limit_per_second=30)
         other_api, gateway = RateLimit(settings), RateLimit(settings)
 
         async def both():
@@ -129,8 +130,7 @@ def test_gateways_share_a_keys_count_through_redis(tmp_path):
                 asking = asyncio.create_task(until_refused(gateway))
                 while not asking.done():
                     with suppress(RateLimited):
-                        other_api.count("key", [{} for _ in range(10**4)])
-                    await asyncio.sleep(0.1)
+                        await other_api.count("key")
                 await asking
 
         with pytest.raises(RateLimited):

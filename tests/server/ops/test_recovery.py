@@ -107,7 +107,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     world.write(accounts.set_role, caller, demoted, "viewer")
     world.write(users.set_admin, "test", user_id, is_admin=False)
     world.write(sign_in._set_password, user_id, "new", None)
-    world.write(links.spend, link)
+    world.write(links.redeem, link)
     world.write(joining.join, Join(token=token.token, name="late", credential="node_" + "a" * 48))
     world.write(node_admin.remove, SYSTEM, "n0", even_if_busy=True)
     world.write(secrets.delete, caller, "DELETED")

@@ -154,7 +154,7 @@ def test_mail_waits_for_the_server_and_its_links_work_from_then_on(new_world):
 
     with inbox.open():
         world.now += timedelta(days=1)
-        world.write(links.forget_expired)
+        world.write(links.delete_expired)
         emails.send_due(world.platform)
         eventually(lambda: len(inbox) == 4, "the emails")
         world.now += timedelta(minutes=59)

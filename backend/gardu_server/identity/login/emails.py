@@ -11,6 +11,7 @@ from email.message import EmailMessage
 import structlog
 from sqlalchemy import select, update
 
+from gardu.messages import Message
 from gardu.models import Language
 from gardu_server.core import smtp
 from gardu_server.core.errors import Unavailable
@@ -26,53 +27,36 @@ from gardu_server.identity.login.models import Link
 
 log = structlog.get_logger()
 
-MOST_TRIES = 600  # About two days.
+LOOP = "sign-in mail"
+MAX_TRIES = 600  # About two days.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 300
 _CLAIM = timedelta(minutes=3)  # Longer than a try, so that only a crashed one is taken over.
 _BATCH = 20
-_INVITATION = (
-    "Undangan ke {place}\nAnda diundang bergabung dengan {place}. Tautan ini berlaku tujuh hari:",
-    "An invitation to {place}\nYou are invited to join {place}. This link works for seven days:",
-)
-_LETTERS: dict[str, tuple[str, str]] = {
-    Purpose.INVITATION: _INVITATION,
-    Purpose.ADMIN_INVITATION: _INVITATION,
-    Purpose.RESET: (
-        "Atur ulang kata sandi\nPilih kata sandi baru. Tautan ini berlaku satu jam:",
-        "Reset your password\nChoose a new password. This link works for an hour:",
-    ),
-    Purpose.SIGN_UP: (
-        "Selesaikan pendaftaran\nBuat akun Anda di {place}. Tautan ini berlaku satu jam:",
-        "Finish signing up\nMake your account at {place}. This link works for an hour:",
-    ),
-}
-_UNASKED = "Jika Anda tidak menantikannya, abaikan saja.", "If you did not expect it, ignore it."
 
 
 def public_url(settings: Settings) -> str:
     """Never the request's own host, which whoever sends it can choose."""
     if settings.public_url is None:
-        raise Unavailable("Links cannot be made until the operator sets GARDU_PUBLIC_URL.")
+        raise Unavailable(Message("identity.no_public_url"))
     return settings.public_url
 
 
-def address_of(settings: Settings, token: str) -> str:
+def link_url(settings: Settings, token: str) -> str:
     return f"{public_url(settings)}/link/{token}"
 
 
 def queue(tx: Tx, grant: Grant, language: Language) -> None:
     """The first try follows the commit. `send_due` makes any others."""
-    link, _ = links.add(tx, grant)
-    link.language = language
-    link.next_try_at = tx.now + timedelta(seconds=_FIRST_PAUSE_SECONDS)
+    next_try_at = tx.now + timedelta(seconds=_FIRST_PAUSE_SECONDS)
+    token = links.issue(tx, grant, language=language, next_try_at=next_try_at)
     # In the background, so that the answer's time does not say who has an account.
-    thread = threading.Thread(target=_send, args=(tx.platform, link.token_hash), name="letter")
+    thread = threading.Thread(target=_send, args=(tx.platform, hash_secret(token)), name="letter")
     tx.after_commit.append(thread.start)
 
 
 def send_due(platform: Platform) -> float | None:
     if not timelines.is_in_charge(platform):
-        return None  # The original sends them, and a copy's links would not work there.
+        return None  # A restored copy leaves them to the original, where its links would not work.
     with platform.read() as tx:
         query = select(Link.token_hash).where(Link.next_try_at <= tx.now)
         due = tx.scalars(query.order_by(Link.next_try_at).limit(_BATCH)).all()
@@ -81,7 +65,7 @@ def send_due(platform: Platform) -> float | None:
 
 
 def _send(platform: Platform, token_hash: str) -> bool:
-    with suppress_and_log("letter"):
+    with suppress_and_log(LOOP):
         with platform.write() as tx:
             # A try changes the hash, so of two processes only one finds the row.
             link = tx.get(Link, token_hash, with_for_update=True)
@@ -93,7 +77,7 @@ def _send(platform: Platform, token_hash: str) -> bool:
             token = links.renew(tx, link)
             link.tries, link.next_try_at = link.tries + 1, tx.now + _CLAIM
             message = _compose(tx, link, token)
-        pause = _hand_over(platform.settings, link, message)
+        pause = _try_sending(platform.settings, link, message)
         with platform.write() as tx:
             tried = update(Link).filter_by(token_hash=hash_secret(token))
             tx.change(tried.values(next_try_at=None if pause is None else tx.now + pause))
@@ -101,12 +85,12 @@ def _send(platform: Platform, token_hash: str) -> bool:
     return False
 
 
-def _hand_over(settings: Settings, link: Link, message: EmailMessage) -> timedelta | None:
+def _try_sending(settings: Settings, link: Link, message: EmailMessage) -> timedelta | None:
     """Returns the pause before the next try, if there is to be one."""
     try:
         smtp.send(settings, message)
     except OSError as error:
-        is_last = link.tries >= MOST_TRIES
+        is_last = link.tries >= MAX_TRIES
         log.warning(
             "an email was not sent", purpose=link.purpose, is_last_try=is_last, error=str(error)
         )
@@ -117,9 +101,9 @@ def _hand_over(settings: Settings, link: Link, message: EmailMessage) -> timedel
 
 def _compose(tx: Tx, link: Link, token: str) -> EmailMessage:
     language: Language = "en" if link.language == "en" else "id"
-    place = accounts.org_name(tx, link.org_id) if link.org_id else tx.settings.seller_name
-    subject, _, body = _LETTERS[link.purpose][language == "en"].partition("\n")
-    address, unasked = address_of(tx.settings, token), _UNASKED[language == "en"]
-    text = f"{body.format(place=place)}\n\n{address}\n\n{unasked}\n"
-    readers = [str(link.email)]
-    return smtp.new_message(tx, new_id("mail"), readers, subject.format(place=place), text)
+    kind = Purpose.INVITATION if link.purpose in links.INVITATIONS else link.purpose
+    name = accounts.org_name(tx, link.org_id) if link.org_id else tx.settings.seller_name
+    subject = Message(f"identity.subject_{kind}", name=name).render(language)
+    request = Message(f"identity.email_{kind}", name=name)
+    body = Message("identity.link_email", request=request, url=link_url(tx.settings, token))
+    return smtp.new_message(tx, new_id("mail"), [str(link.email)], subject, body.render(language))

@@ -18,13 +18,13 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.login.models import Flash
 
 # As long as the API replays an answer, so that a form which is sent again shows nothing.
-_REMEMBERED = timedelta(hours=24)
+_ROW_LIFETIME = timedelta(hours=24)
 _LIFETIME = timedelta(minutes=10)
 
 
 def keep(tx: Tx, secret: str, name: str, answer: object) -> None:
     """Only the first answer under a name is kept."""
-    tx.change(delete(Flash).where(Flash.created_at < tx.now - _REMEMBERED))
+    tx.change(delete(Flash).where(Flash.created_at < tx.now - _ROW_LIFETIME))
     encrypted = _cipher(secret).encrypt(to_json(answer))
     tx.insert_if_absent(Flash, id_hash=_id_hash(secret, name), answer=encrypted, created_at=tx.now)
 

@@ -19,15 +19,15 @@ def invite(
     role: str,
     language: Language,
 ) -> Invitation:
-    """With no organisation, for a platform admin. The caller has been checked."""
+    """With no organisation, for a platform admin. The route checks the permission."""
     emails.public_url(tx.settings)
     smtp.require_deliverable(email)
     grant = Grant(Purpose.ADMIN_INVITATION, email)
     if org_id:
         member = accounts.member_to_invite(tx, caller, org_id, email, name, role)
         grant = Grant(Purpose.INVITATION, email, None, member.id, org_id)
-    throttle.take(tx, throttle.MAIL_FROM, caller.org_id or "admin")
-    throttle.take(tx, throttle.MAIL_TO, f"{org_id} {email}")
+    throttle.count_in(tx, throttle.MAIL_FROM, caller.org_id or "admin")
+    throttle.count_in(tx, throttle.MAIL_TO, f"{org_id} {email}")
     audit.record(tx, caller.actor, "invitation.sent", org_id, grant.member_id or "admin")
     emails.queue(tx, grant, language)
     return Invitation(email=email, expires_at=tx.now + links.LIFETIMES[Purpose(grant.purpose)])
@@ -44,7 +44,7 @@ def accept(tx: Tx, person: users.Person, grant: Grant) -> str | None:
 def of_admins(tx: Tx, caller: Caller) -> list[Invitation]:
     """Those that can still be accepted."""
     caller.require_admin()
-    return list(map(Invitation.model_validate, links.open_ones(tx, Purpose.ADMIN_INVITATION)))
+    return list(map(Invitation.model_validate, links.list_pending(tx, Purpose.ADMIN_INVITATION)))
 
 
 def withdraw_admins(tx: Tx, caller: Caller, email: str | None) -> None:

@@ -1,12 +1,13 @@
 """Links that work once and expire."""
 
 from collections.abc import Sequence
-from datetime import timedelta
+from datetime import datetime, timedelta
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 from sqlalchemy import delete, select
 
+from gardu.messages import Message
 from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import hash_secret, new_secret
 from gardu_server.core.platform import Tx
@@ -24,18 +25,21 @@ class Purpose(StrEnum):
 
 
 INVITATIONS = Purpose.INVITATION, Purpose.ADMIN_INVITATION
-LIFETIMES = dict.fromkeys(Purpose, timedelta(hours=1)) | dict.fromkeys(
-    INVITATIONS, timedelta(days=7)
-)
-LIFETIMES[Purpose.SECOND_FACTOR] = timedelta(minutes=10)
+LIFETIMES = {
+    **dict.fromkeys(Purpose, timedelta(hours=1)),
+    **dict.fromkeys(INVITATIONS, timedelta(days=7)),
+    Purpose.SECOND_FACTOR: timedelta(minutes=10),
+}
 
 
-class Spent(Conflict):
+class Expired(Conflict):
     def __init__(self) -> None:
-        super().__init__("This link has been used, or has expired. Ask for a new one.")
+        super().__init__(Message("identity.link_expired"))
 
 
 class Grant(NamedTuple):
+    """What a link lets its holder do."""
+
     purpose: str
     email: str | None = None
     user_id: str | None = None
@@ -43,19 +47,15 @@ class Grant(NamedTuple):
     org_id: str | None = None
 
 
-def issue(tx: Tx, grant: Grant) -> str:
-    """Returns the token."""
-    _, token = add(tx, grant)
-    return token
-
-
-def add(tx: Tx, grant: Grant) -> tuple[Link, str]:
-    """With its token. It replaces any earlier one for the same thing."""
+def issue(
+    tx: Tx, grant: Grant, *, language: str | None = None, next_try_at: datetime | None = None
+) -> str:
+    """Returns the token. The link replaces any earlier one for the same grant."""
     withdraw(tx, **grant._asdict())
-    link = Link(**grant._asdict())
+    link = Link(**grant._asdict(), language=language, next_try_at=next_try_at)
     token = renew(tx, link)
     tx.add(link)
-    return link, token
+    return token
 
 
 def renew(tx: Tx, link: Link) -> str:
@@ -68,36 +68,38 @@ def renew(tx: Tx, link: Link) -> str:
 def look(tx: Tx, token: str) -> Grant:
     link = tx.get(Link, hash_secret(token))
     if link is None or link.expires_at <= tx.now:
-        raise Spent
+        raise Expired
     return _grant(link)
 
 
-def spend(tx: Tx, token: str) -> Grant:
+def redeem(tx: Tx, token: str) -> Grant:
     grant = look(tx, token)
     if not withdraw(tx, token_hash=hash_secret(token)):
-        raise Spent
+        raise Expired
     return grant
 
 
-def open_ones(tx: Tx, purpose: Purpose) -> Sequence[Link]:
+def list_pending(tx: Tx, purpose: Purpose) -> Sequence[Link]:
     query = select(Link).where(Link.purpose == purpose, Link.expires_at > tx.now)
     return tx.scalars(query.order_by(Link.email)).all()
 
 
-def spend_invitations(tx: Tx, email: str, only_token: str | None) -> list[Grant]:
+def redeem_invitations(tx: Tx, email: str, only_token: str | None) -> list[Grant]:
     query = select(Link).where(Link.email == email, Link.purpose.in_(INVITATIONS))
-    query = query if only_token is None else query.filter_by(token_hash=hash_secret(only_token))
+    if only_token is not None:
+        query = query.filter_by(token_hash=hash_secret(only_token))
     found = tx.scalars(query.where(Link.expires_at > tx.now).order_by(Link.org_id)).all()
-    return [_grant(n) for n in found if withdraw(tx, token_hash=n.token_hash)]
+    return [_grant(link) for link in found if withdraw(tx, token_hash=link.token_hash)]
 
 
 def withdraw(tx: Tx, **which: str | None) -> bool:
-    if count := tx.change(delete(Link).filter_by(**which)):
+    count = tx.change(delete(Link).filter_by(**which))
+    if count:
         journal.note(tx, "link.ended")
     return bool(count)
 
 
-def forget_expired(tx: Tx) -> None:
+def delete_expired(tx: Tx) -> None:
     tx.change(delete(Link).where(Link.expires_at < tx.now, Link.next_try_at.is_(None)))
 
 

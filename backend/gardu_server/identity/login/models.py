@@ -45,7 +45,7 @@ class Flash(Table):
     created_at: Mapped[datetime]
 
 
-class Tries(Table):
+class ThrottleCounter(Table):
     __tablename__ = "tries"
 
     subject_hash: Mapped[Key]

@@ -7,29 +7,34 @@ from functools import cache
 from argon2 import PasswordHasher
 from argon2.exceptions import VerificationError
 
+from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.identity.login.models import Credential
 
 SHORTEST, LONGEST = 12, 256
 _HASHER = PasswordHasher()
-_TURNS = threading.Semaphore(2)  # Each hash takes 64 MiB.
+_HASH_SLOTS = threading.Semaphore(2)  # Each hash takes 64 MiB.
 
 
 def hashed(password: str, email: str | None) -> str:
     if not SHORTEST <= len(password) <= LONGEST:
-        raise Invalid("password", f"must have {SHORTEST} to {LONGEST} characters")
+        raise Invalid(
+            "password", Message("identity.password_length", shortest=SHORTEST, longest=LONGEST)
+        )
     if len(set(password)) < 5 or password.lower() == email:
-        raise Invalid("password", "is too easy to guess")
-    with _TURNS:
+        raise Invalid("password", Message("identity.password_too_easy"))
+    with _HASH_SLOTS:
         return _HASHER.hash(_as_bytes(password))
 
 
 def matches(stored: str | None, password: str) -> bool:
     """It takes as long with no hash, so that the time does not say who has an account."""
     try:
-        with _TURNS:
-            return _HASHER.verify(stored or _decoy(), _as_bytes(password)) and stored is not None
+        with _HASH_SLOTS:
+            return (
+                _HASHER.verify(stored or _dummy_hash(), _as_bytes(password)) and stored is not None
+            )
     except VerificationError:
         return False
 
@@ -50,11 +55,10 @@ def credential_to_change(tx: Tx, user_id: str) -> Credential:
 
 
 def _as_bytes(password: str) -> bytes:
-    return unicodedata.normalize(
-        "NFKC", password
-    ).encode()  # Keyboards compose letters differently.
+    # Keyboards compose accented characters differently.
+    return unicodedata.normalize("NFKC", password).encode()
 
 
 @cache
-def _decoy() -> str:
+def _dummy_hash() -> str:
     return _HASHER.hash("")

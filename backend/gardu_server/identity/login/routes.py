@@ -9,7 +9,7 @@ from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import users
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.login import invitations
-from gardu_server.identity.permissions import Caller, Permission, org_for_admin
+from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("accounts")
 admin = admin_router()
@@ -34,16 +34,25 @@ def invite_member(
     body: MemberInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Invitation:
     """Add a member, and email them a link to the dashboard. A second one replaces the first."""
-    return _invite(
-        idempotency, caller, body, caller.require(Permission.MANAGE), body.name, body.role
-    )
+    org_id = caller.require(Permission.MANAGE)
+
+    def invite(tx: Tx) -> Invitation:
+        return invitations.invite(
+            tx, caller, org_id, body.email, body.name, body.role, body.language
+        )
+
+    return idempotency.run(Invitation, body, invite)
 
 
 @admin.post("/invitations", status_code=201)
 def invite_owner_or_admin(
     body: AdminInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Invitation:
-    return _invite(idempotency, caller, body, body.org_id, None, "owner")
+    def invite(tx: Tx) -> Invitation:
+        org_id = body.org_id and org_for_admin(tx, caller, body.org_id)
+        return invitations.invite(tx, caller, org_id, body.email, None, "owner", body.language)
+
+    return idempotency.run(Invitation, body, invite)
 
 
 @admin.delete("/admins/{user_id}", status_code=204)
@@ -52,19 +61,3 @@ def remove_admin(user_id: str, platform: CurrentPlatform, caller: CurrentCaller)
     with platform.write() as tx:
         users.remove_admin(tx, caller, user_id)
         invitations.withdraw_admins(tx, caller, users.get(tx, user_id).email)
-
-
-def _invite(
-    idempotency: IdempotencyKey,
-    caller: Caller,
-    body: _InvitationIn,
-    org_id: str | None,
-    name: str | None,
-    role: str,
-) -> Invitation:
-    def write(tx: Tx) -> Invitation:
-        if org_id and caller.org_id is None:
-            org_for_admin(tx, caller, org_id)
-        return invitations.invite(tx, caller, org_id, body.email, name, role, body.language)
-
-    return idempotency.run(Invitation, body, write)

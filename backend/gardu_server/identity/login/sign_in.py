@@ -1,9 +1,10 @@
-"""Each way in. All but the operator's own link go on to the second factor, if there is one."""
+"""Signing in by password or link. All but the operator's own link ask for the second factor."""
 
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from gardu.messages import Message
 from gardu.models import Language
 from gardu.spec.fields import Email
 from gardu_server.core import smtp
@@ -17,7 +18,7 @@ from gardu_server.identity.permissions import SYSTEM, Caller
 
 
 class Entry(NamedTuple):
-    """One of the two."""
+    """A session, or else the token with which to give the second factor."""
 
     session_secret: str | None = None
     second_factor_token: str | None = None
@@ -41,51 +42,50 @@ def with_password(platform: Platform, email: str, password: str, address: str) -
         (throttle.PASSWORD, f"{address} {email} {stored}"),
     )
     throttle.count(platform, *tries)
-    refusal = Unauthenticated("The email or the password is wrong.")
+    refusal = Unauthenticated(Message("identity.wrong_credentials"))
     if not (passwords.matches(stored, password) and person):
         raise refusal
     with platform.write() as tx:
-        throttle.forgive(tx, *tries)
-        entry = enter(tx, person.id)
+        throttle.refund(tx, *tries)
+        result = after_first_factor(tx, person.id)
         if passwords.credential_to_change(tx, person.id).password_hash != stored:
             raise refusal  # It was reset meanwhile.
-        return entry
+        return result
 
 
 def with_code(platform: Platform, token: str, code: str) -> Entry:
     with platform.read() as tx:
         grant = links.look(tx, token)
     if grant.purpose != Purpose.SECOND_FACTOR or grant.user_id is None:
-        raise links.Spent
+        raise links.Expired
     two_factor.check(platform, grant.user_id, code)
     with platform.write() as tx:
-        links.spend(tx, token)
-        return _opened(tx, grant.user_id, grant.org_id)
+        links.redeem(tx, token)
+        return _open_session(tx, grant.user_id, grant.org_id)
 
 
-def enter(tx: Tx, user_id: str, org_id: str | None = None) -> Entry:
+def after_first_factor(tx: Tx, user_id: str, org_id: str | None = None) -> Entry:
     if two_factor.is_on(tx, user_id):
-        return Entry(
-            None, links.issue(tx, Grant(Purpose.SECOND_FACTOR, None, user_id, None, org_id))
-        )
-    return _opened(tx, user_id, org_id)
+        grant = Grant(Purpose.SECOND_FACTOR, user_id=user_id, org_id=org_id)
+        return Entry(second_factor_token=links.issue(tx, grant))
+    return _open_session(tx, user_id, org_id)
 
 
 def ask_for_link(
     platform: Platform, email: str, address: str, language: Language, *, may_sign_up: bool
 ) -> None:
-    """A reset for an account that is in use. The answer is the same for any other address."""
+    """Email a reset or sign-up link. The answer never says whether the address has an account."""
     emails.public_url(platform.settings)
     smtp.require_deliverable(email)
     if may_sign_up and not platform.settings.sign_up:
-        raise Forbidden("Sign-up is closed. Ask the operator for an invitation.")
+        raise Forbidden(Message("identity.sign_up_closed"))
     throttle.count(platform, (throttle.MAIL_FROM, address), (throttle.MAIL_TO, email))
     with platform.write() as tx:
         person = users.with_email(tx, email)
         if needs_sso(tx, email) or not (person or may_sign_up):
             return
         # Someone who was removed from their last organisation starts again, as a newcomer does.
-        if person is None or (tx.settings.sign_up and not users.has_place(tx, person.id)):
+        if person is None or (tx.settings.sign_up and not users.has_access(tx, person.id)):
             emails.queue(tx, Grant(Purpose.SIGN_UP, email), language)
         else:
             emails.queue(tx, Grant(Purpose.RESET, email, person.id), language)
@@ -103,41 +103,41 @@ def needs_password(tx: Tx, grant: Grant) -> bool:
     return is_new or grant.purpose in (Purpose.RESET, Purpose.SIGN_UP)
 
 
-def with_link(platform: Platform, token: str, given: Newcomer) -> Entry:
+def with_link(platform: Platform, token: str, form: Newcomer) -> Entry:
     with platform.read() as tx:
         grant = links.look(tx, token)
         if grant.purpose != Purpose.SIGN_IN and needs_sso(tx, grant.email):
-            raise Forbidden("This account signs in with SSO only.")
+            raise Forbidden(Message("identity.sso_only"))
         sets_password = needs_password(tx, grant)
     is_closed = grant.purpose == Purpose.SIGN_UP and not platform.settings.sign_up
     if is_closed or grant.purpose == Purpose.SECOND_FACTOR:
-        raise links.Spent
-    if sets_password and grant.user_id is None and not given.name:
-        raise Invalid("name", "is required")
-    if grant.purpose == Purpose.SIGN_UP and not given.org_name:
-        raise Invalid("org_name", "is required")
-    new_hash = passwords.hashed(given.password, grant.email) if sets_password else None
+        raise links.Expired
+    if sets_password and grant.user_id is None and not form.name:
+        raise Invalid("name", Message("spec.required"))
+    if grant.purpose == Purpose.SIGN_UP and not form.org_name:
+        raise Invalid("org_name", Message("spec.required"))
+    new_hash = passwords.hashed(form.password, grant.email) if sets_password else None
     with platform.write() as tx:
-        links.spend(tx, token)
+        links.redeem(tx, token)
         if grant.purpose == Purpose.SIGN_IN:
-            return _opened(tx, str(grant.user_id), grant.org_id)
-        person, org_id = users.find_or_add(tx, grant.email, given.name or ""), None
+            return _open_session(tx, str(grant.user_id), grant.org_id)
+        person, org_id = users.find_or_add(tx, grant.email, form.name or ""), None
         if grant.purpose == Purpose.SIGN_UP:
-            person = person._replace(name=str(given.name))
+            person = person._replace(name=str(form.name))
             users.rename(tx, person.id, person.name)
-            org_id = found_org(tx, person, str(given.org_name))
+            org_id = create_own_org(tx, person, str(form.org_name))
         elif grant.purpose in links.INVITATIONS:
             org_id = invitations.accept(tx, person, grant)
             if grant.member_id and not org_id:
-                raise links.Spent
-        entry = enter(tx, person.id, org_id)
+                raise links.Expired
+        result = after_first_factor(tx, person.id, org_id)
         if new_hash:
-            _set_password(tx, person.id, new_hash, entry.session_secret)
-        return entry
+            _set_password(tx, person.id, new_hash, result.session_secret)
+        return result
 
 
-def found_org(tx: Tx, person: users.Person, name: str) -> str | None:
-    owner = accounts.found_org(tx, Caller(person.id, "owner"), name, person.name, person.email)
+def create_own_org(tx: Tx, person: users.Person, name: str) -> str | None:
+    owner = accounts.add_org(tx, Caller(person.id, "owner"), name, person.name, person.email)
     return users.join(tx, person, owner.id)
 
 
@@ -149,9 +149,9 @@ def require_password(platform: Platform, user_id: str, password: str) -> None:
         guess = throttle.PASSWORD, f"{user_id} {stored}"
         throttle.count(platform, guess)
         if not passwords.matches(stored, password):
-            raise Invalid("current_password", "is wrong")
+            raise Invalid("current_password", Message("identity.password_wrong"))
         with platform.write() as tx:
-            throttle.forgive(tx, guess)
+            throttle.refund(tx, guess)
 
 
 def change_password(
@@ -159,7 +159,7 @@ def change_password(
 ) -> None:
     with platform.read() as tx:
         if passwords.hash_of(tx, person.id) is None:  # Or a stolen session could give itself one.
-            raise Forbidden("Set a first password with 'Forgot your password'.")
+            raise Forbidden(Message("identity.no_password_yet"))
     require_password(platform, person.id, current)
     new_hash = passwords.hashed(new, person.email)
     with platform.write() as tx:
@@ -170,24 +170,29 @@ def change_password(
 def operators_link(tx: Tx, email: str | None, *, org_id: str | None = None, as_admin: bool) -> str:
     """For whoever can open the database. Returns the token."""
     if not as_admin and users.with_email(tx, email) is None:
-        raise Invalid("email", "belongs to nobody; add --admin to make a platform admin")
+        raise Invalid("email", Message("identity.unknown_user"))
     person = users.find_or_add(tx, email, (email or "Operator").partition("@")[0])
     if org_id:
         users.join(tx, person, accounts.first_owner(tx, SYSTEM, org_id).id)
     if as_admin:
         users.set_admin(tx, SYSTEM.actor, person.id, is_admin=True)
-    return links.issue(tx, Grant(Purpose.SIGN_IN, email, person.id, None, org_id))
+    return links.issue(tx, Grant(Purpose.SIGN_IN, email, person.id, org_id=org_id))
 
 
-def named_link(tx: Tx, typed_email: str, *, as_admin: bool, drops_totp: bool) -> str:
+def operators_link_by_email(tx: Tx, typed_email: str, *, as_admin: bool, drops_totp: bool) -> str:
     try:
         email = TypeAdapter[str](Email).validate_python(typed_email)
     except ValueError:
-        raise Invalid("email", "is not an email address") from None
+        raise Invalid("email", Message("core.not_an_email_address")) from None
     token = operators_link(tx, email, as_admin=as_admin)
     if drops_totp:
         two_factor.turn_off(tx, SYSTEM.actor, users.find_or_add(tx, email, email).id)
     return token
+
+
+def delete_expired(tx: Tx) -> None:
+    links.delete_expired(tx)
+    throttle.delete_expired(tx)
 
 
 def _set_password(tx: Tx, user_id: str, new_hash: str, session_secret: str | None) -> None:
@@ -199,7 +204,7 @@ def _set_password(tx: Tx, user_id: str, new_hash: str, session_secret: str | Non
     audit.record(tx, user_id, "user.password_set", None, user_id)
 
 
-def _opened(tx: Tx, user_id: str, org_id: str | None) -> Entry:
+def _open_session(tx: Tx, user_id: str, org_id: str | None) -> Entry:
     secret = users.open_session(tx, user_id, org_id)
     audit.record(tx, user_id, "user.signed_in", None, user_id)
     return Entry(secret)

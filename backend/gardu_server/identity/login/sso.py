@@ -14,6 +14,7 @@ from joserfc.jwk import KeySet
 from pydantic import TypeAdapter
 from sqlalchemy import select
 
+from gardu.messages import Message
 from gardu.spec.fields import Email, Name
 from gardu_server.core.errors import Forbidden, NotFound, Unauthenticated, Unavailable
 from gardu_server.core.platform import Platform, Tx
@@ -36,7 +37,7 @@ def authorization_url(settings: Settings, browser_secret: str) -> str:
             endpoint = _provider(http, settings)["authorization_endpoint"]
     except _FAILURES as error:
         log.warning("the identity provider is away", error=repr(error))
-        raise Unavailable("The identity provider does not answer. Try again shortly.") from None
+        raise Unavailable(Message("identity.sso_provider_away")) from None
     url: str = prepare_grant_uri(
         endpoint,
         str(settings.oidc_client_id),
@@ -54,7 +55,7 @@ def authorization_url(settings: Settings, browser_secret: str) -> str:
 def finish(
     platform: Platform, browser_secret: str, state: str, code: str, invitation_token: str
 ) -> sign_in.Entry:
-    refusal = Unauthenticated("Single sign-on did not succeed. Try again.")
+    refusal = Unauthenticated(Message("identity.sso_failed"))
     expected = _derived(browser_secret, "state")
     if not (browser_secret and code and hmac.compare_digest(state.encode(), expected.encode())):
         raise refusal
@@ -66,18 +67,18 @@ def finish(
     identity = f"{claims['iss']} {claims['sub']}"
     with platform.write() as tx:
         user_id = tx.scalar(select(Credential.user_id).filter_by(oidc_identity=identity))
-        person = users.get(tx, user_id) if user_id else _newly_met(tx, claims, identity)
+        person = users.get(tx, user_id) if user_id else _link_account(tx, claims, identity)
         # Any owner can invite any address, so only a newcomer joins without choosing a link.
-        must_choose = invitation_token or users.has_place(tx, person.id)
+        must_choose = invitation_token or users.has_access(tx, person.id)
         only_token = invitation_token if must_choose else None
-        invited = links.spend_invitations(tx, person.email, only_token) if person.email else []
+        invited = links.redeem_invitations(tx, person.email, only_token) if person.email else []
         org_ids = [invitations.accept(tx, person, grant) for grant in invited]
-        if tx.settings.sign_up and not users.has_place(tx, person.id):
-            sign_in.found_org(tx, person, person.name)
-        return sign_in.enter(tx, person.id, org_ids[-1] if org_ids else None)
+        if tx.settings.sign_up and not users.has_access(tx, person.id):
+            sign_in.create_own_org(tx, person, person.name)
+        return sign_in.after_first_factor(tx, person.id, org_ids[-1] if org_ids else None)
 
 
-def _newly_met(tx: Tx, claims: dict[str, Any], identity: str) -> users.Person:
+def _link_account(tx: Tx, claims: dict[str, Any], identity: str) -> users.Person:
     """Only an address that the provider vouches for may open an account or an invitation."""
     try:
         email = TypeAdapter[str](Email).validate_python(claims.get("email"))
@@ -85,11 +86,11 @@ def _newly_met(tx: Tx, claims: dict[str, Any], identity: str) -> users.Person:
     except ValueError:
         email = name = ""
     if not email or str(claims.get("email_verified")).lower() != "true":
-        raise Forbidden("The identity provider has not verified your email address.")
+        raise Forbidden(Message("identity.sso_email_unverified"))
     person = users.find_or_add(tx, email, name)
     credential = passwords.credential_to_change(tx, person.id)
     if (credential.oidc_identity or "").startswith(f"{claims['iss']} "):
-        raise Forbidden("This email address belongs to another account at the identity provider.")
+        raise Forbidden(Message("identity.sso_email_taken"))
     credential.oidc_identity = identity
     return person
 
@@ -100,8 +101,8 @@ def _claims(platform: Platform, browser_secret: str, code: str) -> dict[str, Any
     form["code_verifier"] = _derived(browser_secret, "verifier")
     with httpx.Client(timeout=_TIMEOUT_SECONDS) as http:
         provider, secret = _provider(http, settings), settings.oidc_client_secret
-        ways = provider.get("token_endpoint_auth_methods_supported", ())
-        if secret and "client_secret_post" not in ways:
+        auth_methods = provider.get("token_endpoint_auth_methods_supported", ())
+        if secret and "client_secret_post" not in auth_methods:
             answer = http.post(provider["token_endpoint"], data=form, auth=(client_id, secret))
         else:
             form |= {"client_id": client_id} | ({"client_secret": secret} if secret else {})
@@ -129,7 +130,7 @@ def _claims(platform: Platform, browser_secret: str, code: str) -> dict[str, Any
 
 def _provider(http: httpx.Client, settings: Settings) -> dict[str, Any]:
     if settings.oidc_issuer is None:
-        raise NotFound("page")
+        raise NotFound(Message("identity.noun_page"))
     issuer = settings.oidc_issuer.rstrip("/")
     found = dict(http.get(f"{issuer}/.well-known/openid-configuration").raise_for_status().json())
     if str(found["issuer"]).rstrip("/") != issuer:

@@ -6,15 +6,16 @@ from typing import NamedTuple
 
 from sqlalchemy import delete, update
 
+from gardu.messages import Message
 from gardu_server.core.errors import TooMany
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.identity.login.models import Tries
+from gardu_server.identity.login.models import ThrottleCounter
 
 
 class Rule(NamedTuple):
     name: str
-    most: int
+    limit: int
     period: timedelta
 
 
@@ -27,34 +28,38 @@ MAIL_FROM = Rule("mail from", 100, timedelta(hours=1))
 
 
 def count(platform: Platform, *tries: tuple[Rule, str]) -> None:
-    """Before the try and on its own, so that many at once cannot pass and a failure is kept."""
+    """Call it before the try. It commits by itself, so parallel and failed tries all count."""
     with platform.write() as tx:
         for rule, subject in tries:
-            take(tx, rule, subject)
+            count_in(tx, rule, subject)
 
 
-def take(tx: Tx, rule: Rule, subject: str) -> None:
+def count_in(tx: Tx, rule: Rule, subject: str) -> None:
     key = _key(rule, subject)
-    tx.insert_if_absent(Tries, subject_hash=key, count=0, ends_at=tx.now + rule.period)
-    row = tx.get_one(Tries, key, with_for_update=True)
+    tx.insert_if_absent(ThrottleCounter, subject_hash=key, count=0, ends_at=tx.now + rule.period)
+    row = tx.get_one(ThrottleCounter, key, with_for_update=True)
     if row.ends_at <= tx.now:
         row.count, row.ends_at = 0, tx.now + rule.period
-    if row.count >= rule.most:
+    if row.count >= rule.limit:
         minutes = math.ceil((row.ends_at - tx.now) / timedelta(minutes=1))
-        raise TooMany(f"Too many tries. Try again in {minutes} min.")
+        raise TooMany(Message("identity.too_many_tries", minutes=minutes))
     row.count += 1
 
 
-def forgive(tx: Tx, *tries: tuple[Rule, str]) -> None:
+def refund(tx: Tx, *tries: tuple[Rule, str]) -> None:
     """A try that succeeded does not count."""
     for rule, subject in tries:
-        counted = update(Tries).filter_by(subject_hash=_key(rule, subject)).where(Tries.count > 0)
-        tx.change(counted.values(count=Tries.count - 1))
+        counted = (
+            update(ThrottleCounter)
+            .filter_by(subject_hash=_key(rule, subject))
+            .where(ThrottleCounter.count > 0)
+        )
+        tx.change(counted.values(count=ThrottleCounter.count - 1))
 
 
-def forget_old(tx: Tx) -> None:
-    tx.change(delete(Tries).where(Tries.ends_at < tx.now - timedelta(days=1)))
+def delete_expired(tx: Tx) -> None:
+    tx.change(delete(ThrottleCounter).where(ThrottleCounter.ends_at < tx.now - timedelta(days=1)))
 
 
 def _key(rule: Rule, subject: str) -> str:
-    return hash_secret(f"{rule.name} {subject}")  # People type passwords into the wrong field.
+    return hash_secret(f"{rule.name} {subject}")  # Users type passwords into the wrong field.

@@ -6,6 +6,7 @@ import secrets
 
 import pyotp
 
+from gardu.messages import Message
 from gardu_server.core import vault
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import hash_secret
@@ -36,9 +37,10 @@ def turn_on(tx: Tx, user_id: str, seed: str, code: str) -> list[str]:
     """Returns the recovery codes."""
     credential = passwords.credential_to_change(tx, user_id)
     if credential.sealed_totp:
-        raise Conflict("Two-step sign-in is on already.")
-    if not (re.fullmatch("[A-Z2-7]{32}", seed) and (step := _step_of(tx, seed, _tidy(code), 0))):
-        raise Invalid("code", "is wrong, or has been used")
+        raise Conflict(Message("identity.two_factor_on_already"))
+    step = _step_of(tx, seed, _normalised(code), 0) if re.fullmatch("[A-Z2-7]{32}", seed) else None
+    if step is None:
+        raise Invalid("code", Message("identity.code_wrong"))
     recovery = [secrets.token_hex(8) for _ in range(_RECOVERY_CODES)]
     credential.sealed_totp = vault.seal(tx.settings, user_id, {"seed": seed})
     credential.last_totp_step = step
@@ -57,25 +59,26 @@ def check(platform: Platform, user_id: str, code: str) -> None:
     """Each code works once."""
     throttle.count(platform, (throttle.CODE, user_id))
     with platform.write() as tx:
-        credential, code = passwords.credential_to_change(tx, user_id), _tidy(code)
+        credential, code = passwords.credential_to_change(tx, user_id), _normalised(code)
         sealed = credential.sealed_totp
         seed = vault.unseal(tx.settings, user_id, sealed)["seed"] if sealed else new_seed()
-        if (used := hash_secret(code)) in credential.recovery_hashes:
+        used = hash_secret(code)
+        if used in credential.recovery_hashes:
             credential.recovery_hashes = [h for h in credential.recovery_hashes if h != used]
             journal.note(tx, "recovery_code.used", f"{user_id}/{used}")
         elif step := _step_of(tx, seed, code, credential.last_totp_step):
             credential.last_totp_step = step
         else:
-            raise Invalid("code", "is wrong, or has been used")
-        throttle.forgive(tx, (throttle.CODE, user_id))
+            raise Invalid("code", Message("identity.code_wrong"))
+        throttle.refund(tx, (throttle.CODE, user_id))
 
 
-def _tidy(code: str) -> str:
+def _normalised(code: str) -> str:
     return re.sub(r"[^0-9a-z]", "", code.lower())
 
 
 def _step_of(tx: Tx, seed: str, code: str, last_step: int) -> int | None:
-    """A phone's clock may be a step off."""
+    """The time step whose code this is. A phone's clock may be a step off."""
     now = int(tx.now.timestamp()) // _STEP_SECONDS
     steps = range(max(now - 1, last_step + 1), now + 2)
     return next((s for s in steps if hmac.compare_digest(pyotp.HOTP(seed).at(s), code)), None)

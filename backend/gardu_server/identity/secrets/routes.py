@@ -2,6 +2,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from gardu.messages import Message
 from gardu.models import Page, Secret
 from gardu.protocol.agent import SHORTEST_MASKED_BYTES
 from gardu.spec.fields import Input, Name, Text
@@ -14,10 +15,9 @@ router = customer_router("secrets")
 
 
 def _maskable(value: str) -> str:
-    if max(len(line.strip()) for line in f"{value}\n".encode().splitlines()) < (
-        SHORTEST_MASKED_BYTES
-    ):
-        raise ValueError(f"needs {SHORTEST_MASKED_BYTES} characters, or no log could mask it")
+    lines = f"{value}\n".encode().splitlines()
+    if max(len(line.strip()) for line in lines) < SHORTEST_MASKED_BYTES:
+        raise ValueError(Message("identity.secret_too_short", length=SHORTEST_MASKED_BYTES))
     return value
 
 

@@ -2,6 +2,7 @@ from collections.abc import Collection
 
 from sqlalchemy import func, select
 
+from gardu.messages import Message
 from gardu_server.core import vault
 from gardu_server.core.errors import Invalid
 from gardu_server.core.paging import PageRequest, Rows, paginate
@@ -10,15 +11,15 @@ from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.identity.secrets.models import Secret
 
-_MOST_SECRETS = 500
+_MAX_SECRETS = 500
 
 
 def put(tx: Tx, caller: Caller, name: str, value: str) -> Secret:
     org_id = caller.require(Permission.RUN_JOBS)
     lock_org(tx, org_id)
     others = select(func.count()).where(Secret.org_id == org_id, Secret.name != name)
-    if (tx.scalar(others) or 0) >= _MOST_SECRETS:
-        raise Invalid("name", f"would pass the limit of {_MOST_SECRETS} secrets; delete one")
+    if (tx.scalar(others) or 0) >= _MAX_SECRETS:
+        raise Invalid("name", Message("identity.too_many_secrets", limit=_MAX_SECRETS))
     sealed = vault.seal(tx.settings, org_id, {name: value})
     audit.record(tx, caller.actor, "secret.set", org_id, name)
     return tx.merge(Secret(org_id=org_id, name=name, sealed=sealed, updated_at=tx.now))
@@ -27,7 +28,7 @@ def put(tx: Tx, caller: Caller, name: str, value: str) -> Secret:
 def delete(tx: Tx, caller: Caller, name: str) -> Secret:
     org_id = caller.require(Permission.RUN_JOBS)
     lock_org(tx, org_id)
-    secret = get_scoped(tx, Secret, org_id, "secret", name=name)
+    secret = get_scoped(tx, Secret, org_id, Message("identity.noun_secret"), name=name)
     tx.delete(secret)
     audit.record(tx, caller.actor, "secret.deleted", org_id, name)
     return secret

@@ -13,7 +13,7 @@ from gardu_server.core import metrics
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
-from gardu_server.identity import erased_orgs
+from gardu_server.identity import accounts
 from gardu_server.jobs import assignments, attempts, reports, undelivered
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.logs import LogGap
@@ -56,7 +56,7 @@ class Link:
                 telemetry_seconds=tx.settings.telemetry_seconds,
                 self_test_id=current.self_test_id,
                 undelivered=undelivered.of_node(tx, self.node_id) if current.keeps_files else [],
-                erasures=erased_orgs.count(tx),
+                erasures=accounts.count_erased(tx),
             )
         for attempt_id in broken_ids:
             self._give_up(attempt_id)

@@ -19,7 +19,7 @@ from gardu_server.fleet import joining, wheel
 from gardu_server.http.bearer import BearerToken
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
-from gardu_server.identity import erased_orgs
+from gardu_server.identity import accounts
 from gardu_server.jobs import volumes as jobs_data
 from gardu_server.jobs.agents.link import Link
 
@@ -54,7 +54,7 @@ def name_erased(body: OwnerIds, platform: CurrentPlatform, node_id: NodeId) -> O
     """Of the organisations and jobs that a node has files of, those that it is to delete."""
     with platform.read() as tx:
         org_ids = {id_: id_ for id_ in body.ids} | jobs_data.org_ids_of(tx, body.ids)
-        erased_ids = erased_orgs.among(tx, set(org_ids.values()))
+        erased_ids = accounts.erased_among(tx, set(org_ids.values()))
     return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
 
 

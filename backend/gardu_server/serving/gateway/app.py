@@ -40,6 +40,9 @@ class Gateway:
             time.sleep(0.02)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            await send({"type": "websocket.close"})
+            return
         self._open_requests += 1
         try:
             with suppress(ClientLeft):
