@@ -23,7 +23,7 @@ RECONCILER = "reconciler"
 ENDPOINTS = "endpoints"
 WEBHOOKS = "webhooks"
 MAIL = "mail"
-GATEWAYS = "gateways"  # What they remember of a key or an endpoint is out of date.
+GATEWAYS = "gateways"  # Their cached keys and endpoints are out of date.
 _REDIS_PAUSE_SECONDS = 0.5
 
 
@@ -36,7 +36,7 @@ def node_topic(node_id: str) -> str:
 
 
 def connect(url: str) -> redis.Redis:
-    """It gives up soon, since nothing that Redis does is needed for being right."""
+    """With short timeouts: Gardu is slower without Redis, but still correct."""
     return redis.Redis.from_url(
         url, socket_timeout=1, socket_connect_timeout=1, retry=Retry(NoBackoff(), 1)
     )
@@ -82,6 +82,7 @@ class Bus:
             yield wait
 
     def _deliver(self, topics: Collection[str] | None) -> None:
+        """None is every topic."""
         with self._lock:
             for topic in self._listeners if topics is None else topics:
                 for on_wake in self._listeners.get(topic, ()):
@@ -97,17 +98,17 @@ class RedisBus(Bus):
         # Channels span a server's numbered databases, so two installations need the number.
         self._channel = f"gardu:wake:{self._redis.get_connection_kwargs().get('db', 0)}"
         self._origin = secrets.token_hex(8)
-        self._quiet_until = 0.0
+        self._skip_redis_until = 0.0
         self._closed = threading.Event()
         threading.Thread(target=self._relay, name="bus", daemon=True).start()
 
     def publish(self, topics: Collection[str]) -> None:
         self._deliver(topics)
-        if time.monotonic() >= self._quiet_until:
+        if time.monotonic() >= self._skip_redis_until:
             try:
                 self._redis.publish(self._channel, " ".join([self._origin, *topics]))
             except redis.RedisError:
-                self._quiet_until = time.monotonic() + _REDIS_PAUSE_SECONDS
+                self._skip_redis_until = time.monotonic() + _REDIS_PAUSE_SECONDS
 
     def close(self) -> None:
         self._closed.set()
@@ -126,7 +127,8 @@ class RedisBus(Bus):
                             self._deliver(None)  # Anything may have been missed until now.
                         elif message and message["type"] == "message":
                             origin, *topics = message["data"].decode().split()
-                            self._deliver([] if origin == self._origin else topics)
+                            if origin != self._origin:
+                                self._deliver(topics)
             except redis.RedisError as error:
                 if not warned:
                     log.warning("Redis is away; timers stand in for wake-ups", error=str(error))

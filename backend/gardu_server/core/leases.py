@@ -19,7 +19,7 @@ class LeaseRow(Table):
 
 
 def lock(tx: Tx, name: str) -> None:
-    """Wait for any other transaction that has taken this name's turn, and keep it to the end."""
+    """A lock by name, held until the transaction ends."""
     tx.insert_if_absent(LeaseRow, name=name, token="", expires_at=tx.now)
     tx.get_one(LeaseRow, name, with_for_update=True)
 

@@ -14,13 +14,13 @@ from gardu_server.core.platform import Platform
 log = structlog.get_logger()
 
 _STUCK_SECONDS = 900
-_in_a_pass_since: dict[str, float] = {}
+_pass_started_at: dict[str, float] = {}
 
 
 def stuck() -> list[str]:
-    """The loops of this process whose pass does not end."""
+    """The loops of this process that have been in one pass for too long."""
     long_ago = time.monotonic() - _STUCK_SECONDS
-    return sorted(name for name, since in list(_in_a_pass_since.items()) if since < long_ago)
+    return sorted(name for name, since in list(_pass_started_at.items()) if since < long_ago)
 
 
 @contextmanager
@@ -33,19 +33,20 @@ def running_loop(
     def run() -> None:
         while not stopped.is_set():
             woken.clear()
-            pause_seconds = None
-            _in_a_pass_since[name] = began = time.monotonic()
+            pause_seconds = period_seconds
+            _pass_started_at[name] = began = time.monotonic()
             with suppress_and_log(name):
-                pause_seconds = step()
+                wanted_seconds = step()
+                if wanted_seconds is not None:
+                    pause_seconds = min(wanted_seconds, period_seconds)
                 metrics.LOOP_SUCCEEDED_AT.labels(name).set_to_current_time()
-            _in_a_pass_since.pop(name, None)
+            _pass_started_at.pop(name, None)
             metrics.LOOP_SECONDS.labels(name).observe(time.monotonic() - began)
             if not stopped.is_set():
-                woken.wait(
-                    period_seconds if pause_seconds is None else min(pause_seconds, period_seconds)
-                )
+                woken.wait(pause_seconds)
 
-    metrics.LOOP_SUCCEEDED_AT.labels(name).set_to_current_time()  # One that never does grows old.
+    # Set at the start, so that a loop which never succeeds shows as stale.
+    metrics.LOOP_SUCCEEDED_AT.labels(name).set_to_current_time()
     thread = threading.Thread(target=run, name=name, daemon=True)
     with platform.bus.listen(name, woken.set):
         thread.start()

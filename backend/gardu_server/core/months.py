@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
+from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 
@@ -27,14 +28,14 @@ def this_month(tx: Tx) -> Month:
 
 
 def parse(tx: Tx, text: str | None) -> Month:
-    """With no name, this one."""
+    """A month as someone typed it; this month if absent."""
     if text is None or text.strip().lower() == "current":
         return this_month(tx)
     tidy = text.strip()
     parts = re.fullmatch(r"(?P<year>2[0-9]{3})[-/.](?P<month>0?[1-9]|1[0-2])", tidy)
     parts = parts or re.fullmatch(r"(?P<month>0?[1-9]|1[0-2])[-/.](?P<year>2[0-9]{3})", tidy)
     if parts is None:
-        raise Invalid("month", f"{tidy[:40]!r} is not a month; write it like 2027-01")
+        raise Invalid("month", Message("core.not_a_month", text=tidy[:40]))
     zone = tx.settings.time_zone
     return month_of(datetime(int(parts["year"]), int(parts["month"]), 1, tzinfo=zone), zone)
 
@@ -44,7 +45,8 @@ def future_time(tx: Tx, field: str, moment: datetime | None, *, years: int = 10)
     if moment is None:
         return tx.now
     if moment.year > tx.now.year + years:
-        raise Invalid(field, f"is more than {years} years away")
-    if (moment := moment.replace(tzinfo=moment.tzinfo or tx.settings.time_zone)) < tx.now:
-        raise Invalid(field, "is in the past")
+        raise Invalid(field, Message("core.too_far_ahead", years=years))
+    moment = moment.replace(tzinfo=moment.tzinfo or tx.settings.time_zone)
+    if moment < tx.now:
+        raise Invalid(field, Message("core.in_the_past"))
     return moment.astimezone(UTC)

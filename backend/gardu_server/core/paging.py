@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from sqlalchemy import Select
 from sqlalchemy.orm import InstrumentedAttribute
 
+from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 
@@ -32,13 +33,12 @@ def paginate(
     newest_first: bool = False,
 ) -> Rows[_Row]:
     if paging.cursor:
-        numeric = key.type.python_type is int
-        if not re.fullmatch(
-            r"after\.[0-9]{1,18}" if numeric else r"(?s)after\..{1,1024}", paging.cursor
-        ):
-            raise Invalid("cursor", "is not the next_cursor of this list")
-        text = paging.cursor.removeprefix("after.")
-        last = int(text) if numeric else text
+        is_numeric = key.type.python_type is int
+        pattern = r"after\.([0-9]{1,18})" if is_numeric else r"(?s)after\.(.{1,1024})"
+        cursor = re.fullmatch(pattern, paging.cursor)
+        if cursor is None:
+            raise Invalid("cursor", Message("core.bad_cursor"))
+        last = int(cursor[1]) if is_numeric else cursor[1]
         query = query.where(key < last if newest_first else key > last)
     ordered = query.order_by(key.desc() if newest_first else key)
     rows = tx.scalars(ordered.limit(paging.limit + 1)).all()

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 def tune_the_interpreter() -> None:
     # Imports and a long queue's snapshot make many objects, and next to no cycles.
     gc.set_threshold(50_000)
-    # After each statement a request waits this long for a thread that only computes.
+    # After each SQL statement, a request waits this long to get the GIL from a busy thread.
     sys.setswitchinterval(0.001)
 
 
@@ -24,6 +24,7 @@ def stop_requests() -> Iterator[threading.Event]:
         signal.signal(number, signal.SIG_DFL)
         requested.set()
 
+    # A signal that is ignored, as under nohup, stays ignored.
     numbers = [n for n in (signal.SIGINT, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, request_stop) for number in (signal.SIGTERM, *numbers)}
     try:
@@ -33,11 +34,11 @@ def stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def idle_until(stop: threading.Event, greeting: str | None = None) -> None:
+def idle_until(stop: threading.Event, log_line: str | None = None) -> None:
     import structlog  # The CLI imports this module without the extras.
 
-    if greeting:
-        structlog.get_logger().info(greeting)
+    if log_line:
+        structlog.get_logger().info(log_line)
     gc.freeze()  # A full collection of everything imported would pause requests for 100 ms.
     while not stop.wait(0.5):  # A signal that lands on another thread does not end a plain wait.
         pass

@@ -1,4 +1,4 @@
-"""Server settings. Each is a `GARDU_*` environment variable; docs/operating.md lists them."""
+"""Server settings. Each is a `GARDU_*` environment variable."""
 
 import re
 from ipaddress import IPv4Network, IPv6Network, ip_network
@@ -19,17 +19,15 @@ def _store(address: str) -> str:
     if "://" not in address:
         return address
     parts = urlsplit(_parsable(address))
-    if (
-        parts.scheme != "s3"
-        or not parts.hostname
-        or {*parse_qs(parts.query)} - {"endpoint", "region"}
-    ):
+    unknown_options = parse_qs(parts.query).keys() - {"endpoint", "region"}
+    if parts.scheme != "s3" or not parts.hostname or unknown_options:
         raise ValueError("must be a folder, or s3://KEY:SECRET@bucket/prefix?endpoint=URL&region=R")
     return address
 
 
 def _address(url: str) -> str:
-    parts = urlsplit(_parsable(url := url.strip()))
+    url = url.strip()
+    parts = urlsplit(_parsable(url))
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or parts.fragment:
         raise ValueError("must be a URL such as https://gardu.example.com")
     return url
@@ -149,7 +147,8 @@ class Settings(BaseSettings):
     @field_validator("midtrans_environment")
     @classmethod
     def _is_environment(cls, name: str) -> str:
-        if (tidy := name.strip().lower()) in ("production", "sandbox"):
+        tidy = name.strip().lower()
+        if tidy in ("production", "sandbox"):
             return tidy
         if not tidy.startswith(("http://", "https://")):
             raise ValueError("must be production, sandbox, or the URL of a stand-in")
@@ -206,6 +205,7 @@ class Settings(BaseSettings):
 
 
 def _parsable(url: str) -> str:
+    """The error does not repeat the URL, which may hold a password."""
     try:
         parts = urlsplit(url)
         _ = parts.port

@@ -13,6 +13,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from gardu.files.private import write_private
+from gardu.messages import Message
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
 
@@ -23,10 +24,7 @@ _NONCE_BYTES = 12
 
 class Locked(Unavailable):
     def __init__(self) -> None:
-        super().__init__(
-            "This process lacks the key that stored secrets were encrypted with. The operator must "
-            f"give every server process the same GARDU_ENCRYPTION_KEY, or the same {KEY_FILE}."
-        )
+        super().__init__(Message("core.encryption_key_missing", file=KEY_FILE))
 
 
 def seal(settings: Settings, owner: str, values: Mapping[str, str]) -> bytes:
@@ -45,32 +43,35 @@ def unseal(settings: Settings, owner: str, sealed: bytes) -> dict[str, str]:
 
 
 def add_own_key(settings: Settings) -> None:
-    _save_own(settings, [secrets.token_hex(32), *_in_file(settings.data_dir)])
+    """To the key file, where it comes first and so encrypts from now on."""
+    _write_key_file(settings, [secrets.token_hex(32), *_read_key_file(settings.data_dir)])
 
 
 def drop_old_own_keys(settings: Settings) -> None:
-    """The last one stays, for a value that was being stored as the key changed."""
-    _save_own(settings, _in_file(settings.data_dir)[:2])
+    """The one before the newest stays, for a value that was being stored as the key changed."""
+    _write_key_file(settings, _read_key_file(settings.data_dir)[:2])
 
 
 def adopt_keys(settings: Settings, folder: Path) -> None:
-    if theirs := _in_file(folder):
-        _save_own(settings, [*dict.fromkeys(_in_file(settings.data_dir) + theirs)])
+    """Add the keys that a backup's folder has."""
+    theirs = _read_key_file(folder)
+    if theirs:
+        _write_key_file(settings, [*dict.fromkeys(_read_key_file(settings.data_dir) + theirs)])
 
 
-def _in_file(folder: Path) -> list[str]:
+def _read_key_file(folder: Path) -> list[str]:
     with suppress(FileNotFoundError):
         return [line.strip() for line in (folder / KEY_FILE).read_text().splitlines() if line]
     return []
 
 
-def _save_own(settings: Settings, texts: list[str]) -> None:
+def _write_key_file(settings: Settings, texts: list[str]) -> None:
     write_private(settings.data_dir / KEY_FILE, "".join(f"{text}\n" for text in texts))
 
 
 def _keys(settings: Settings) -> list[AESGCM]:
     """The first encrypts, and any may decrypt."""
-    texts = (settings.encryption_key or "").split(",") + _in_file(settings.data_dir)
+    texts = (settings.encryption_key or "").split(",") + _read_key_file(settings.data_dir)
     return [AESGCM(hashlib.sha256(t.strip().encode()).digest()) for t in texts if t.strip()]
 
 

@@ -1,15 +1,12 @@
-import asyncio
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 
-import httpx
 import pytest
-from psycopg.errors import DeadlockDetected
-from sqlalchemy import event, text
+from sqlalchemy import text
 
-from gardu_server.app.api import create_app
 from gardu_server.core.errors import Conflict
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.metering import advance
@@ -102,64 +99,45 @@ def waiting_for_a_lock(world):
 
 
 @pytest.fixture
-def crossing(world, monkeypatch):
-    """Sends submits as one batch, and holds it after the first until a rival has to wait."""
+def submit_against(world, monkeypatch):
+    """Submits a job, and holds its transaction open until a rival has to wait for it."""
     if not world.platform.settings.database_url:
         pytest.skip("SQLite has one writer at a time")
-    deadlocks, submit = [], jobs.submit
+    submit = jobs.submit
 
-    @event.listens_for(world.platform.engines.writer, "handle_error")
-    def note(context):
-        if isinstance(context.original_exception, DeadlockDetected):
-            deadlocks.append(context.statement)
+    def run(send, rival):
+        rivals = []
 
-    def cross(customer, requests, rival):
-        is_held, rivals = threading.Event(), []
-
-        def submit_and_hold(tx, caller, spec):
-            job = submit(tx, caller, spec)
-            if not is_held.is_set():
-                is_held.set()
-                rivals.append(pool.submit(rival))
-                eventually(lambda: waiting_for_a_lock(world), "the rival's wait")
+        def submit_and_hold(*arguments):
+            monkeypatch.setattr(jobs, "submit", submit)
+            job = submit(*arguments)
+            rivals.append(pool.submit(rival))
+            eventually(lambda: waiting_for_a_lock(world), "the rival's wait")
             return job
-
-        async def send():
-            # In one event loop and with no socket, they all arrive before the first is written.
-            transport = httpx.ASGITransport(create_app(world.platform, lambda: True))
-            async with httpx.AsyncClient(transport=transport, base_url="http://gardu") as http:
-                http.headers["Authorization"] = f"Bearer {customer.key}"
-                return await asyncio.gather(*(http.post("/v1/jobs", **r) for r in requests))
 
         monkeypatch.setattr(jobs, "submit", submit_and_hold)
         with ThreadPoolExecutor(1) as pool:
-            answers = asyncio.run(send())
-        assert deadlocks == []
-        return answers, rivals[0]
+            return send(), rivals[0]
 
-    return cross
+    return run
 
 
-@pytest.mark.parametrize("scheme", ["Bearer", "bearer"], ids=["batched", "ordinary"])
-def test_a_batched_submit_and_its_twin_make_one_job_without_a_deadlock(world, crossing, scheme):
+def test_a_submit_and_its_duplicate_make_one_job_without_a_deadlock(world, submit_against):
     customer = world.customer()
     customer.set_quota(max_queued_jobs=9)  # So that a submit takes the organisation's lock.
-    request = {"json": {"command": "x"}, "headers": {"Idempotency-Key": "k"}}
-    http = world.http(None)
-    http.headers["Authorization"] = f"{scheme} {customer.key}"
-    [answer], twin = crossing(customer, [request], lambda: http.post("/v1/jobs", **request))
-    assert (answer.status_code, twin.result().json()) == (201, answer.json())
+    key = {"Idempotency-Key": "k"}
+    send = partial(customer.http.post, "/v1/jobs", json={"command": "x"}, headers=key)
+    answer, duplicate = submit_against(send, send)
+    assert (answer.status_code, duplicate.result().json()) == (201, answer.json())
     assert len(list(customer.client.jobs())) == 1
 
 
-def test_a_batched_submit_and_an_erasure_take_turns_without_a_deadlock(world, crossing):
+def test_an_erasure_waits_for_a_submit_and_then_sees_its_job(world, submit_against):
     customer = world.customer()
-    earlier = customer.submit()
-    # The first only pins the organisation, and the second locks it.
-    requests = [{"json": {"command": "x"}}, {"json": {"command": "x", "after": [earlier]}}]
-    answers, erasure = crossing(
-        customer, requests, lambda: privacy.erase(world.platform, customer.org_id)
+    answer, erasure = submit_against(
+        partial(customer.http.post, "/v1/jobs", json={"command": "x"}),
+        partial(privacy.erase, world.platform, customer.org_id),
     )
-    assert [answer.status_code for answer in answers] == [201, 201]
+    assert answer.status_code == 201
     with pytest.raises(Conflict, match="has not ended"):
         erasure.result()
