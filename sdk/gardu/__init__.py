@@ -3,10 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
+from gardu.money import format_idr
+from gardu.parsing import parse_idr
+
 if TYPE_CHECKING:
     from gardu.client.customer import Client
-    from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
-    from gardu.money import format_idr, parse_idr
     from gardu.spec.endpoint import EndpointSpec
     from gardu.spec.job import JobSpec
     from gardu.spec.loading import load_endpoint, load_spec
@@ -26,17 +28,17 @@ __all__ = [
 ]
 
 
+_MODULE_OF = {
+    "Client": "gardu.client.customer",
+    "EndpointSpec": "gardu.spec.endpoint",
+    "JobSpec": "gardu.spec.job",
+    "load_endpoint": "gardu.spec.loading",
+    "load_spec": "gardu.spec.loading",
+}
+
+
 def __getattr__(name: str) -> object:
     # Loaded on first use, so that a job importing gardu.train does not pay for the HTTP client.
-    if name in __all__:
-        for module in (
-            "errors",
-            "money",
-            "spec.job",
-            "spec.loading",
-            "spec.endpoint",
-            "client.customer",
-        ):
-            if found := getattr(import_module(f"gardu.{module}"), name, None):
-                return found
-    raise AttributeError(f"module 'gardu' has no attribute {name!r}")
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'gardu' has no attribute {name!r}")
+    return getattr(import_module(_MODULE_OF[name]), name)

@@ -15,6 +15,8 @@ from pathlib import Path
 from string import Formatter
 from typing import Any, Literal, Self
 
+from gardu import money, units
+
 Language = Literal["id", "en"]
 LOCALE_DIR = Path(__file__).with_name("locale")
 _INDONESIAN_MARKS = str.maketrans(",.", ".,")
@@ -130,8 +132,6 @@ class _Formatter(Formatter):
         self._language = language
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        from gardu import money, units  # They raise messages themselves.
-
         if isinstance(value, dict):
             return Message.from_json(value).render(self._language)
         if isinstance(value, list):

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from gardu import InputError, format_idr, parse_idr
 from gardu.money import MAX_IDR
-from gardu.units import format_seconds, parse_seconds
+from gardu.parsing import parse_seconds
+from gardu.units import format_seconds
 
 
 @pytest.mark.parametrize(

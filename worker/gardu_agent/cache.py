@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.files.chunks import Mover
+from gardu.client.mover import Mover
 from gardu.models import VolumeFile
 from gardu.protocol.agent import MOST_CACHED_VOLUMES
 from gardu.units import format_bytes

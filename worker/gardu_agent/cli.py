@@ -10,8 +10,8 @@ import typer
 
 from gardu.cli import extras
 from gardu.cli.output import AsJson
-from gardu.cli.terminal import plain
 from gardu.errors import GarduError, InputError
+from gardu.terminal import plain
 
 SharedDir = Annotated[
     Path | None, typer.Option(help="A file system that all nodes share, for checkpoints.")

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from gardu.protocol.agent import OPTIONS_VARIABLE, RESUMED, Assignment, volume_variable
+from gardu.protocol.agent import OPTIONS_VARIABLE, RESUMED, Assignment
+from gardu.spec.fields import volume_variable
 from gardu_agent.command import variables
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.node import Node, interface_of

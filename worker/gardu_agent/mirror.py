@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gardu.client.mover import Mover
 from gardu.client.transport import Transport
 from gardu.errors import InputError
 from gardu.files import chunks
@@ -38,7 +39,7 @@ class Mirror:
         self._server, self._route = server, f"/v1/agent/attempts/{attempt_id}/volumes/{which}"
         self._marks_file, self._frozen = folder.with_suffix(".json"), folder.with_suffix(".frozen")
 
-    def mover(self, give_up: threading.Event, advance: Advance | None = None) -> chunks.Mover:
+    def mover(self, give_up: threading.Event, advance: Advance | None = None) -> Mover:
         def go_on(size_bytes: int) -> None:
             if give_up.is_set():
                 raise staging.Abandoned
@@ -46,7 +47,7 @@ class Mirror:
                 advance(size_bytes)
 
         persist = partial(staging.persist, give_up=give_up)
-        return chunks.Mover(self._server, self._route, persist, go_on)
+        return Mover(self._server, self._route, persist, go_on)
 
     def lay_out(self, user: _User, give_up: threading.Event) -> list[tuple[VolumeFile, Path]]:
         """Make the folders, and return where each of the files belongs."""

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gardu.cli import extras
-from gardu.cli.terminal import tell
+from gardu.terminal import tell
 from gardu_server.app.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
 
 Slots = Annotated[

@@ -7,11 +7,11 @@ import threading
 import time
 from pathlib import Path
 
-from gardu.cli.terminal import tell
 from gardu.errors import GarduError
 from gardu.files.private import write_private
 from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE
+from gardu.terminal import tell
 from gardu_server.app import accounting
 from gardu_server.app.server import listen, serving
 from gardu_server.billing import credits, prices

@@ -10,10 +10,10 @@ import typer
 
 from gardu.cli import extras
 from gardu.cli.output import AsJson, print_json
-from gardu.cli.terminal import tell
 from gardu.cli.views import show_new_key
 from gardu.client.customer import Client
 from gardu.errors import InputError
+from gardu.terminal import tell
 from gardu_server.core.process import idle_until, stop_requests, tune_the_interpreter
 from gardu_server.jobs.scheduling.simulator.cli import simulate
 

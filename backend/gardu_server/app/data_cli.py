@@ -8,9 +8,9 @@ import typer
 
 from gardu.cli import extras
 from gardu.cli.output import AsJson, show
-from gardu.cli.terminal import plain, tell
 from gardu.errors import InputError
 from gardu.money import format_idr
+from gardu.terminal import plain, tell
 from gardu_server.app.cli import ON_DATABASE, DatabaseUrl, DataDir, opened, show_books
 
 OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]

@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 import structlog
 
-from gardu.cli.terminal import tell
 from gardu.messages import Message
+from gardu.terminal import tell
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings

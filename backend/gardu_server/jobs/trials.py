@@ -3,9 +3,7 @@
 from dataclasses import replace
 
 from gardu.models import Estimate
-from gardu.spec import sweep
-from gardu.spec.job import JobSpec
-from gardu.spec.sweep import Trial
+from gardu.spec.job import JobSpec, Trial, repeated, trials
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller
@@ -18,7 +16,7 @@ def quotes(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:
     """One for each trial, in the grid's order."""
     quote_by_recipe: dict[str | None, Quote] = {}
     offers, fitted = [], []
-    for trial in sweep.trials(spec):
+    for trial in trials(spec):
         # Its name and its variables have no bearing on a job's terms.
         recipe = trial.spec.recipe.model_dump_json() if trial.spec.recipe else None
         if recipe not in quote_by_recipe:
@@ -27,7 +25,7 @@ def quotes(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:
         own = shared.spec.model_copy(update={"name": trial.spec.name, "env": trial.spec.env})
         offers.append(replace(shared, spec=own))
         fitted.append(trial._replace(spec=own))
-    if problem := sweep.repeated(fitted):  # Whole nodes' GPUs were not known before.
+    if problem := repeated(fitted):  # Whole nodes' GPUs were not known before.
         raise Invalid("sweep.grid", problem)
     return offers
 

@@ -6,7 +6,6 @@ import typer
 
 from gardu.cli.money_views import show_prices, show_wallet
 from gardu.cli.output import AsJson, print_json, show, show_list
-from gardu.cli.terminal import local_time, print_rows
 from gardu.cli.views import (
     show_audit_log,
     show_keys,
@@ -17,6 +16,7 @@ from gardu.cli.views import (
 from gardu.client import saved_login
 from gardu.client.customer import Client
 from gardu.money import format_idr
+from gardu.terminal import local_time, print_rows
 
 app = typer.Typer()
 keys = typer.Typer(no_args_is_help=True, help="API keys.")

@@ -6,7 +6,6 @@ import typer
 
 from gardu.cli.money_views import Amount, show_wallet
 from gardu.cli.output import AsJson, show, show_list
-from gardu.cli.terminal import local_time
 from gardu.cli.views import (
     show_audit_log,
     show_keys,
@@ -15,7 +14,9 @@ from gardu.cli.views import (
     show_refunds,
 )
 from gardu.client.customer import Client
-from gardu.money import format_idr, parse_idr
+from gardu.money import format_idr
+from gardu.parsing import parse_idr
+from gardu.terminal import local_time
 
 app = typer.Typer()
 orgs = typer.Typer(no_args_is_help=True, help="Customer organisations.")

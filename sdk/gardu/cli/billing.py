@@ -17,11 +17,12 @@ from gardu.cli.money_views import (
     show_top_ups,
 )
 from gardu.cli.output import AsJson, print_json, show_list
-from gardu.cli.terminal import print_rows, tell
 from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import Budget
-from gardu.money import format_idr, parse_idr
+from gardu.money import format_idr
+from gardu.parsing import parse_idr
+from gardu.terminal import print_rows, tell
 
 top_ups = typer.Typer(no_args_is_help=True, help="Put money in the wallet.")
 app = typer.Typer(no_args_is_help=True, help="Tax details, invoices, statements and exports.")

@@ -10,11 +10,12 @@ import typer
 
 from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.run import show_spec, variable_of, with_code
-from gardu.cli.terminal import local_time, print_rows, tell
 from gardu.client.customer import Client
 from gardu.errors import ApiError, GarduError
 from gardu.models import Endpoint, Estimate, SharedModel
-from gardu.money import format_idr, parse_idr
+from gardu.money import format_idr
+from gardu.parsing import parse_idr
+from gardu.terminal import local_time, print_rows, tell
 
 if TYPE_CHECKING:
     from gardu.spec.endpoint import EndpointSpec

@@ -10,11 +10,12 @@ from gardu.cli import money_views
 from gardu.cli.admin import Note, OrgId, orgs
 from gardu.cli.money_views import Amount, Language, Month, Out, idr
 from gardu.cli.output import AsJson, print_json, show
-from gardu.cli.terminal import local_time, print_rows
 from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import TaxRules
-from gardu.money import format_idr, parse_idr
+from gardu.money import format_idr
+from gardu.parsing import parse_idr
+from gardu.terminal import local_time, print_rows
 
 app = typer.Typer()
 top_ups = typer.Typer(no_args_is_help=True, help="Customers' top-ups.")

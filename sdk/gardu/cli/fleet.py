@@ -8,11 +8,11 @@ import typer
 
 from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.secrets import read_secret
-from gardu.cli.terminal import local_time, print_rows, tell
 from gardu.cli.views import show_samples
 from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import Node, Pool
+from gardu.terminal import local_time, print_rows, tell
 
 app = typer.Typer()
 pools = typer.Typer(no_args_is_help=True, help="Nodes that grow and shrink with the queue.")

@@ -10,22 +10,20 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.output import (
-    AsJson,
+from gardu.cli.output import AsJson, print_json, progress_bars, show_list
+from gardu.cli.plan_views import comparison_of
+from gardu.cli.views import (
     describe_charge,
     describe_place,
+    describe_progress,
     describe_sweep,
-    print_json,
-    progress_bars,
+    show_samples,
 )
-from gardu.cli.plan_views import comparison_of
-from gardu.cli.progress import describe_progress
-from gardu.cli.terminal import JOBS_LISTED, local_time, plain, print_jobs, print_rows, shape_of
-from gardu.cli.views import show_samples
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr
+from gardu.terminal import local_time, plain, print_rows
 
 app = typer.Typer()
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
@@ -47,13 +45,25 @@ def _goodput(job: Job) -> str:
 def ps(
     state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
     sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = JOBS_LISTED,
+    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     with Client() as client:
         found = client.jobs(state=state, sweep_id=sweep, limit=limit)
-        print_jobs((job.model_dump(mode="json") for job in found), as_json=as_json)
+        show_list(found, as_json, "id name state gpus paid submitted reason place starts", _row)
+
+
+def _row(job: Job) -> tuple[object, ...]:
+    paid, submitted = format_idr(job.cost_idr - job.refunded_idr), local_time(job.created_at)
+    starts = local_time(job.queue.estimated_start_at if job.queue else None)
+    waiting = job.reason and job.reason.code, job.queue and job.queue.position, starts
+    return job.id, job.name, job.state, _shape(job), paid, submitted, *waiting
+
+
+def _shape(job: Job) -> str:
+    tier = " spot" if job.tier == "spot" else ""
+    return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}{tier}"
 
 
 @app.command()
@@ -76,7 +86,7 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
             ("After", " ".join(job.after) or None),
             ("Sweep", job.sweep_id),
             ("Exit code", job.exit_code),
-            ("GPUs", shape_of(vars(job))),
+            ("GPUs", _shape(job)),
             ("Progress", describe_progress(job)),
             ("Goodput", _goodput(job) if job.gpu_seconds else None),
             ("Charge", describe_charge(job)),

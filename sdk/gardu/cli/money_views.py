@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from gardu.cli.output import print_json, show_list
-from gardu.cli.terminal import local_time, print_rows
 from gardu.models import Document, Price, Statement, TopUp, Wallet
 from gardu.money import format_idr
+from gardu.terminal import local_time, print_rows
 from gardu.units import format_seconds
 
 Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]

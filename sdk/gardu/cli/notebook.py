@@ -9,13 +9,13 @@ from urllib.parse import quote, urlsplit
 
 import typer
 
-from gardu.cli.output import describe_charge
 from gardu.cli.run import describe_price, report_waiting, with_code
-from gardu.cli.terminal import tell
+from gardu.cli.views import describe_charge
 from gardu.client.customer import Client
 from gardu.client.transport import Transport
 from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Job
+from gardu.terminal import tell
 
 app = typer.Typer()
 _Names = list[str] | None

@@ -8,10 +8,7 @@ from typing import Annotated, TypeVar
 import typer
 from pydantic import BaseModel
 
-from gardu.cli.terminal import local_time, plain, print_rows
-from gardu.client.transfers import OnProgress
-from gardu.models import Job, Sweep
-from gardu.money import format_idr
+from gardu.terminal import plain, print_rows
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Item = TypeVar("_Item", bound=BaseModel)
@@ -40,35 +37,8 @@ def show_list(
         print_rows([header.upper().split(), *map(row, items)])
 
 
-def describe_place(job: Job) -> str | None:
-    if job.queue is None:
-        return None
-    start = job.queue.estimated_start_at
-    estimate = (
-        f"expected to start around {local_time(start)}" if start else "with no start in sight"
-    )
-    return f"Number {job.queue.position} in the queue, {estimate}."
-
-
-def describe_sweep(sweep: Sweep) -> str:
-    counts = ", ".join(f"{count} {state}" for state, count in sorted(sweep.jobs_by_state.items()))
-    return f"{sweep.id} {sweep.state}: {counts}"
-
-
-def describe_charge(job: Job) -> str:
-    reserved = sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id)
-    text = (
-        f"{job.gpu_seconds - reserved} GPU-seconds of {job.gpu_type} at "
-        f"{format_idr(job.price_idr_per_gpu_hour)} a GPU-hour: {format_idr(job.cost_idr)}"
-    )
-    if reserved:
-        inside = f"{reserved} GPU-seconds of {job.gpu_type} inside a reservation"
-        text = f"{inside}: Rp0" if reserved == job.gpu_seconds else f"{inside}, and {text}"
-    return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
-
-
 @contextmanager
-def progress_bars() -> Iterator[OnProgress]:
+def progress_bars() -> Iterator[Callable[[str, int, int], None]]:
     """One bar for each stage of a transfer, shown only on a terminal."""
     from rich import console, progress
 

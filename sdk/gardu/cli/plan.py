@@ -11,11 +11,11 @@ from pydantic import ValidationError
 
 from gardu.cli import plan_views
 from gardu.cli.output import AsJson, print_json
-from gardu.cli.terminal import tell
 from gardu.client import saved_login
 from gardu.client.customer import Client
 from gardu.errors import ApiError, InputError, ServerUnreachable
 from gardu.models import Plan
+from gardu.terminal import tell
 
 app = typer.Typer()
 _Answer = TypeVar("_Answer")

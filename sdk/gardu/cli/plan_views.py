@@ -3,10 +3,10 @@
 import io
 from pathlib import Path
 
-from gardu.cli.terminal import plain, print_rows, tell
 from gardu.errors import InputError
 from gardu.models import BuyOrRent, Job, Plan, PlanOption, RunFigures
 from gardu.money import format_idr
+from gardu.terminal import plain, print_rows, tell
 from gardu.units import format_seconds
 
 _CAUSES = {

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from gardu.cli.output import AsJson, print_json, show_list
-from gardu.cli.terminal import print_rows
 from gardu.errors import InputError
+from gardu.terminal import print_rows
 
 app = typer.Typer()
 

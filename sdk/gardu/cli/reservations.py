@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from gardu.cli.output import AsJson, print_json, show_list
-from gardu.cli.terminal import local_time
 from gardu.client.customer import Client
 from gardu.models import Reservation
-from gardu.money import format_idr, parse_idr
+from gardu.money import format_idr
+from gardu.parsing import parse_idr
+from gardu.terminal import local_time
 from gardu.units import format_seconds
 
 app = typer.Typer(no_args_is_help=True, help="GPUs and machines booked for a window.")

@@ -8,21 +8,15 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from gardu.cli.output import (
-    AsJson,
-    describe_charge,
-    describe_place,
-    describe_sweep,
-    print_json,
-    progress_bars,
-)
+from gardu.cli.output import AsJson, print_json, progress_bars
 from gardu.cli.plan_views import comparison_of
-from gardu.cli.terminal import print_rows, tell
+from gardu.cli.views import describe_charge, describe_place, describe_sweep
 from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.files.code_folder import describe_left_out
 from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
+from gardu.terminal import print_rows, tell
 
 if TYPE_CHECKING:
     from gardu.spec.job import CommonSpec, JobSpec

@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from gardu.cli.output import AsJson, show, show_list
-from gardu.cli.terminal import local_time
 from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.files.text import NotText, decode_text, secret_value
+from gardu.terminal import local_time
 
 app = typer.Typer(no_args_is_help=True, help="Values that only the jobs that name them are given.")
 SecretName = Annotated[str, typer.Argument(help="The variable's name, such as HF_TOKEN.")]

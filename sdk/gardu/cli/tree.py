@@ -1,27 +1,9 @@
-"""The whole tree of commands."""
+"""The tree of commands."""
 
 from importlib import import_module
 from typing import Annotated
 
 import typer
-
-from gardu.cli import (
-    account,
-    admin,
-    billing,
-    endpoints,
-    finance,
-    fleet,
-    jobs,
-    notebook,
-    plan,
-    recipes,
-    reservations,
-    run,
-    secrets,
-    volumes,
-    webhooks,
-)
 
 # These modules import only Typer until one of their commands runs, so they load without extras.
 _SERVICE_COMMANDS = (
@@ -40,7 +22,8 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-def build() -> typer.Typer:
+def build(command: str | None = None) -> typer.Typer:
+    """Given the command that is to run, it may leave out others, which take time to load."""
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
     @app.callback()
@@ -50,6 +33,36 @@ def build() -> typer.Typer:
         ] = False,
     ) -> None:
         """Run GPU jobs and pay by the second, in Rupiah."""
+
+    if command == "agent":  # It runs for months, and must not hold the server in memory.
+        import_module("gardu_agent.cli").register(app, app)
+    elif command in ("ps", "show", "logs", "cancel"):  # Scripts call these in loops.
+        from gardu.cli import jobs
+
+        app.add_typer(jobs.app)
+    else:
+        _add_all(app)
+    return app
+
+
+def _add_all(app: typer.Typer) -> None:
+    from gardu.cli import (
+        account,
+        admin,
+        billing,
+        endpoints,
+        finance,
+        fleet,
+        jobs,
+        notebook,
+        plan,
+        recipes,
+        reservations,
+        run,
+        secrets,
+        volumes,
+        webhooks,
+    )
 
     admin_app = typer.Typer(no_args_is_help=True, help="Operate the platform, with an admin key.")
     admin_app.add_typer(admin.app)
@@ -64,17 +77,10 @@ def build() -> typer.Typer:
     app.add_typer(webhooks.app, name="webhook")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
-    for commands in (
-        plan.app,
-        run.app,
-        notebook.app,
-        jobs.app,
-        recipes.app,
-        endpoints.top,
-        account.app,
-    ):
-        app.add_typer(commands)
+    for commands in plan, run, notebook, jobs, recipes:
+        app.add_typer(commands.app)
+    app.add_typer(endpoints.top)
+    app.add_typer(account.app)
     for module in _SERVICE_COMMANDS:
         import_module(module).register(app, admin_app)
     app.add_typer(admin_app, name="admin")
-    return app

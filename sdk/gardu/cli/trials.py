@@ -1,13 +1,13 @@
 """What `gardu run --dry-run` says of a sweep."""
 
-from gardu.cli.terminal import print_rows
 from gardu.spec import sweep
-from gardu.spec.job import JobSpec
+from gardu.spec.job import JobSpec, trials
+from gardu.terminal import print_rows
 
 
 def print_trials(spec: JobSpec) -> None:
     """A row for each job, with all that differs between them, such as a layout that follows."""
-    settings_by_job = {trial.spec.name: _settings(trial.spec) for trial in sweep.trials(spec)}
+    settings_by_job = {trial.spec.name: _settings(trial.spec) for trial in trials(spec)}
     values_by_name: dict[str, set[str]] = {}
     for settings in settings_by_job.values():
         for name, value in settings.items():

@@ -1,12 +1,12 @@
-"""Printing that the customer's and the admin's commands share."""
+"""How the API's answers are printed, where several commands show the same one."""
 
 import json
 from collections.abc import Iterable
 
 from gardu.cli.output import print_json, show, show_list
-from gardu.cli.terminal import local_time, print_rows, tell
-from gardu.models import ApiKey, AuditEntry, NewApiKey, Quota, Refund, Sample
+from gardu.models import ApiKey, AuditEntry, Job, NewApiKey, Quota, Refund, Sample, Sweep
 from gardu.money import format_idr
+from gardu.terminal import local_time, print_rows, tell
 
 
 def show_quota(quota: Quota, as_json: bool) -> None:
@@ -95,3 +95,39 @@ def show_samples(samples: Iterable[Sample], as_json: bool) -> None:
             "heat" if s.hot_seconds else "power" if s.power_capped_seconds else None,
         ),
     )
+
+
+def describe_place(job: Job) -> str | None:
+    if job.queue is None:
+        return None
+    start = job.queue.estimated_start_at
+    estimate = (
+        f"expected to start around {local_time(start)}" if start else "with no start in sight"
+    )
+    return f"Number {job.queue.position} in the queue, {estimate}."
+
+
+def describe_sweep(sweep: Sweep) -> str:
+    counts = ", ".join(f"{count} {state}" for state, count in sorted(sweep.jobs_by_state.items()))
+    return f"{sweep.id} {sweep.state}: {counts}"
+
+
+def describe_charge(job: Job) -> str:
+    reserved = sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id)
+    text = (
+        f"{job.gpu_seconds - reserved} GPU-seconds of {job.gpu_type} at "
+        f"{format_idr(job.price_idr_per_gpu_hour)} a GPU-hour: {format_idr(job.cost_idr)}"
+    )
+    if reserved:
+        inside = f"{reserved} GPU-seconds of {job.gpu_type} inside a reservation"
+        text = f"{inside}: Rp0" if reserved == job.gpu_seconds else f"{inside}, and {text}"
+    return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
+
+
+def describe_progress(job: Job) -> str | None:
+    if not job.progress:
+        return None
+    figures = {name: value for name, value in job.progress.items() if name != "summary"}
+    if isinstance(figures.get("non_finite"), dict):
+        figures |= figures.pop("non_finite")
+    return json.dumps(figures)

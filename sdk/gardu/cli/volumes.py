@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from gardu.cli.output import AsJson, progress_bars, show, show_list
-from gardu.cli.terminal import local_time, plain, tell
 from gardu.client.customer import Client
 from gardu.errors import ApiError, InputError
 from gardu.money import format_idr
 from gardu.spec.fields import path_in_volume
+from gardu.terminal import local_time, plain, tell
 from gardu.units import format_bytes
 
 app = typer.Typer(no_args_is_help=True, help="Files that outlive jobs, kept in one region.")

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from gardu.cli.output import AsJson, show, show_list
-from gardu.cli.terminal import local_time, tell
 from gardu.client.customer import Client
 from gardu.errors import ApiError
 from gardu.models import Delivery, NewWebhook, Webhook
+from gardu.terminal import local_time, tell
 
 app = typer.Typer(no_args_is_help=True, help="Have events sent to your own server.")
 Events = Annotated[str | None, typer.Option(help="Such as 'job.*,wallet.low'. At first, all.")]

@@ -4,22 +4,21 @@ import codecs
 import time
 from collections.abc import Iterator, Mapping
 from datetime import date
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from gardu import models
-from gardu.client import transfers
 from gardu.client.admin import AdminClient
 from gardu.client.billing import BillingClient
 from gardu.client.endpoints import EndpointClient
-from gardu.client.transfers import OnProgress
-from gardu.client.transport import Transport, path
-from gardu.client.volumes import VolumeClient
+from gardu.client.transport import OnProgress, Transport, body_of, path
 from gardu.client.webhooks import WebhookClient
 from gardu.errors import ServerUnreachable
 
 if TYPE_CHECKING:
+    from gardu.client.volumes import VolumeClient
     from gardu.spec.job import JobSpec
 
 _FOLLOW_PATIENCE_SECONDS = 120
@@ -39,8 +38,13 @@ class Client:
         self.admin = AdminClient(self._http)
         self.billing = BillingClient(self._http)
         self.webhooks = WebhookClient(self._http)
-        self.volumes = VolumeClient(self._http)
         self.endpoints = EndpointClient(self._http)
+
+    @cached_property
+    def volumes(self) -> "VolumeClient":
+        from gardu.client.volumes import VolumeClient  # Slow to import, like `transfers`.
+
+        return VolumeClient(self._http)
 
     def __enter__(self) -> Self:
         return self
@@ -58,10 +62,12 @@ class Client:
         self, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
     ) -> models.Code:
         """Upload a folder, as git would commit it. Give its `id` as a spec's `code`."""
+        from gardu.client import transfers  # Slow to import, and most commands move no file.
+
         return transfers.upload_folder(self._http, Path(folder), on_progress)
 
     def estimate(self, spec: "JobSpec | Mapping[str, Any]") -> models.Estimate:
-        return self._http.call(models.Estimate, "POST", "/v1/estimates", json=_body(spec))
+        return self._http.call(models.Estimate, "POST", "/v1/estimates", json=body_of(spec))
 
     def plan(self, request: Mapping[str, Any]) -> models.Plan:
         """How many GPUs, which layout, how long and how many Rupiah. See docs/planner.md."""
@@ -74,7 +80,7 @@ class Client:
     def submit(
         self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
     ) -> models.Job:
-        return self._http.call(models.Job, "POST", "/v1/jobs", idempotency_key, json=_body(spec))
+        return self._http.call(models.Job, "POST", "/v1/jobs", idempotency_key, json=body_of(spec))
 
     def job(self, job_id: str) -> models.Job:
         return self._http.call(models.Job, "GET", path("/v1/jobs/{}", job_id))
@@ -150,6 +156,8 @@ class Client:
         self, job_id: str, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
     ) -> list[Path]:
         """Save the job's outputs, with any that its nodes still keep, and return the files."""
+        from gardu.client import transfers
+
         return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
 
     def telemetry(self, job_id: str, *, limit: int | None = None) -> Iterator[models.Sample]:
@@ -172,7 +180,7 @@ class Client:
     ) -> models.Sweep:
         """Submit a spec that has a `sweep`: all of its jobs, or none."""
         return self._http.call(
-            models.Sweep, "POST", "/v1/sweeps", idempotency_key, json=_body(spec)
+            models.Sweep, "POST", "/v1/sweeps", idempotency_key, json=body_of(spec)
         )
 
     def sweep(self, sweep_id: str) -> models.Sweep:
@@ -271,7 +279,3 @@ class Client:
 
     def audit_log(self, *, limit: int | None = None) -> Iterator[models.AuditEntry]:
         return self._http.items(models.AuditEntry, "/v1/audit-log", limit)
-
-
-def _body(spec: "JobSpec | Mapping[str, Any]") -> dict[str, Any]:
-    return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(exclude_unset=True)

@@ -6,7 +6,7 @@ from datetime import date
 from typing import TYPE_CHECKING, Any
 
 from gardu import models
-from gardu.client.transport import Transport, path
+from gardu.client.transport import Transport, body_of, path
 
 if TYPE_CHECKING:
     from gardu.spec.endpoint import EndpointSpec
@@ -21,11 +21,11 @@ class EndpointClient:
         self, spec: "EndpointSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
     ) -> models.Endpoint:
         route = "/v1/endpoints"
-        return self._http.call(models.Endpoint, "POST", route, idempotency_key, json=_body(spec))
+        return self._http.call(models.Endpoint, "POST", route, idempotency_key, json=body_of(spec))
 
     def update(self, spec: "EndpointSpec | Mapping[str, Any]") -> models.Endpoint:
         """Replace the whole spec, without dropping a request. It also restarts a stopped one."""
-        body = _body(spec)
+        body = body_of(spec)
         return self._http.call(models.Endpoint, "PUT", _route(str(body.get("name", ""))), json=body)
 
     def get(self, name: str) -> models.Endpoint:
@@ -66,7 +66,3 @@ class EndpointClient:
 
 def _route(name: str) -> str:
     return path("/v1/endpoints/{}", name)
-
-
-def _body(spec: "EndpointSpec | Mapping[str, Any]") -> dict[str, Any]:
-    return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(exclude_unset=True)

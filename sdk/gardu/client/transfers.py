@@ -9,16 +9,13 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from gardu.client.transport import Transport, path, persistently
+from gardu.client.transport import OnProgress, Transport, path, persistently
 from gardu.client.undelivered import Fetcher
 from gardu.errors import GarduError, InputError
 from gardu.files import archive
 from gardu.files.code_folder import choose_files
 from gardu.models import Code, Limits, Output
 from gardu.units import format_bytes
-
-# Called with the stage, such as "uploading", the bytes done and the total.
-OnProgress = Callable[[str, int, int], None]
 
 _CHUNK_BYTES = 2**20
 # The server reads a whole archive through before it answers.

@@ -8,7 +8,7 @@ import re
 import ssl
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +25,8 @@ _RETRY_PAUSES_SECONDS = (0.2, 0.6, 2.0)
 _PATIENCE_SECONDS = 60
 _Result = TypeVar("_Result")
 _Model = TypeVar("_Model", bound=BaseModel)
+# Called with the stage, such as "uploading", the bytes done and the total.
+OnProgress = Callable[[str, int, int], None]
 
 
 def path(template: str, *ids: str) -> str:
@@ -160,3 +162,7 @@ def _refusal(response: httpx.Response) -> Exception:
     if response.status_code in (502, 503, 504):
         return ServerUnreachable(detail)
     return ApiError(response.status_code, code, detail)
+
+
+def body_of(spec: BaseModel | Mapping[str, Any]) -> dict[str, Any]:
+    return dict(spec) if isinstance(spec, Mapping) else spec.model_dump(exclude_unset=True)

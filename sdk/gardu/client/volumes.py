@@ -8,8 +8,9 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 
 from gardu import models
-from gardu.client.transfers import OnProgress, below, counter
-from gardu.client.transport import Transport
+from gardu.client.mover import Mover
+from gardu.client.transfers import below, counter
+from gardu.client.transport import OnProgress, Transport
 from gardu.client.transport import path as route
 from gardu.errors import InputError, ServerUnreachable
 from gardu.files import chunks
@@ -136,8 +137,8 @@ class VolumeClient:
         """One for each day, newest first."""
         return self._http.items(models.StorageCharge, "/v1/storage/charges", limit)
 
-    def _mover(self, name: str, advance: Callable[[int], None] = lambda _: None) -> chunks.Mover:
-        return chunks.Mover(self._http, _route(name), _patiently, advance)
+    def _mover(self, name: str, advance: Callable[[int], None] = lambda _: None) -> Mover:
+        return Mover(self._http, _route(name), _patiently, advance)
 
 
 def _route(name: str, snapshot: str | None = None) -> str:

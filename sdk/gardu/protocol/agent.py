@@ -38,11 +38,6 @@ _Figure = Annotated[float, Field(ge=0, le=10**12)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-def volume_variable(name: str) -> str:
-    """The variable that holds a volume's path."""
-    return f"GARDU_VOLUME_{name.upper().replace('-', '_')}"
-
-
 class Phase(IntEnum):
     """How far one node has come with one attempt. It only ever rises."""
 

@@ -20,8 +20,8 @@ from pydantic import (
 from gardu.errors import FieldError, InputError
 from gardu.files.archive import safe_relative_path
 from gardu.messages import Message, message_of, verbatim
-from gardu.money import MAX_IDR, parse_idr
-from gardu.units import parse_seconds
+from gardu.money import MAX_IDR
+from gardu.parsing import parse_idr, parse_seconds
 
 MAX_DURATION_SECONDS = 366 * 86400
 # Pydantic's error types that have an entry `pydantic_TYPE`, whose parameters are their `ctx`.
@@ -154,6 +154,11 @@ def _volume_name(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,62}", text):
         raise ValueError(Message("spec.not_a_volume_name", text=text[:70]))
     return text
+
+
+def volume_variable(name: str) -> str:
+    """The variable that holds a volume's path."""
+    return f"GARDU_VOLUME_{name.upper().replace('-', '_')}"
 
 
 def path_in_volume(text: str) -> str:

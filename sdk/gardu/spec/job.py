@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Container
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
     TypeAdapter,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -16,10 +17,9 @@ from pydantic import (
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.protocol.agent import volume_variable
 from gardu.spec import command as spec_command
 from gardu.spec import requirements
-from gardu.spec import sweep as sweep_spec
+from gardu.spec import sweep as grids
 from gardu.spec.fields import (
     Count,
     Image,
@@ -34,16 +34,19 @@ from gardu.spec.fields import (
     Whole,
     assignments,
     comma_separated,
+    first_problem,
     fold_case,
     listed,
+    volume_variable,
     without_nulls,
 )
 from gardu.spec.recipes.base import Recipe
 from gardu.spec.recipes.catalogue import AnyRecipe
-from gardu.spec.sweep import SweepSpec
+from gardu.spec.sweep import Point, SweepSpec, as_text
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
+_MOST_SWEEP_BYTES = 32 * 2**20  # Of all of a sweep's jobs together.
 READ_ONLY = ":ro"
 PLATFORM_VARIABLES = frozenset(
     {
@@ -239,7 +242,7 @@ class JobSpec(CommonSpec):
     @model_validator(mode="before")
     @classmethod
     def _grid_completes_the_recipe(cls, given: object) -> object:
-        return sweep_spec.with_first_trials_options(given)
+        return grids.with_first_trials_options(given)
 
     @field_validator("recipe")
     @classmethod
@@ -266,14 +269,20 @@ class JobSpec(CommonSpec):
         if self.command is not None and self.recipe is not None:
             raise FieldError("recipe", Message("spec.replaces", key="command"))
         if self.sweep:
-            self._check_sweep()
+            self._check_sweep(self.sweep)
         return self
 
-    def _check_sweep(self) -> None:
-        variables = sweep_spec.variables(self)
+    def _check_sweep(self, sweep: SweepSpec) -> None:
+        targets = grids.targets_of(sweep, type(self.recipe) if self.recipe else None)
+        variables = {variable: sweep.grid[name] for name, variable in targets.variables.items()}
         _GRID_VARIABLES.validate_python({"sweep.grid": variables})
         self._require_no_secret_in(variables)
-        sweep_spec.trials(self)
+        each_bytes = len(self.model_dump_json(exclude={"sweep"}))
+        each_bytes += sum(max(len(as_text(v)) for v in values) for values in sweep.grid.values())
+        if each_bytes * sweep.jobs > _MOST_SWEEP_BYTES:
+            raise FieldError("sweep", Message("spec.sweep_too_large", most_bytes=_MOST_SWEEP_BYTES))
+        grids.require_each_value_once(sweep)
+        trials(self)
 
     def _as_notebook(self) -> Self:
         for field in ("command", "recipe", "sweep", "inputs"):
@@ -282,3 +291,61 @@ class JobSpec(CommonSpec):
         if self.nodes > 1:
             raise FieldError("nodes", Message("spec.notebook_nodes"))
         return self
+
+
+class Trial(NamedTuple):
+    """One job of a sweep."""
+
+    number: int
+    point: Point
+    spec: JobSpec
+
+    @property
+    def label(self) -> str:
+        values = (f"{name}={as_text(value)[:40]}" for name, value in self.point.items())
+        return f"{self.number} ({', '.join(values)})"
+
+    def refusal(self, field: str, problem: Message) -> Message:
+        return Message("spec.trial_refused", trial=self.label, field=field, problem=problem)
+
+
+def trials(spec: JobSpec) -> list[Trial]:
+    """Each still has the `sweep`. Raises a validation error for one that is invalid or a repeat."""
+    if spec.sweep is None:
+        return []
+    targets = grids.targets_of(spec.sweep, type(spec.recipe) if spec.recipe else None)
+    made = []
+    for number, point in enumerate(grids.points(spec.sweep.grid), 1):
+        env = spec.env | {variable: point[name] for name, variable in targets.variables.items()}
+        own = spec.model_copy(update={"name": f"{spec.name[:95]}-{number}", "env": env})
+        made.append(_with_own_recipe(Trial(number, point, own), targets))
+    if problem := repeated(made):
+        raise grids.located(FieldError("grid", problem), "sweep")
+    return made
+
+
+def repeated(made: list[Trial]) -> Message | None:
+    """What to say if two of them would do the same work."""
+    first_by_work: dict[tuple[object, ...], Trial] = {}
+    for trial in made:
+        recipe = trial.spec.recipe
+        work = (recipe and recipe.effective().model_dump_json(), *trial.spec.env.values())
+        first = first_by_work.setdefault(work, trial)
+        if first is not trial:
+            return Message("spec.trials_repeat", first=first.label, second=trial.label)
+    return None
+
+
+def _with_own_recipe(trial: Trial, targets: grids.Targets) -> Trial:
+    spec = trial.spec
+    if spec.recipe is None or not targets.options:
+        return trial
+    try:
+        recipe = grids.recipe_at(trial.point, spec.recipe.model_dump(exclude_unset=True), targets)
+        if not spec.exclusive:  # Or only the server knows the GPUs.
+            recipe = recipe.fitted(spec.nodes, spec.gpus_per_node)
+    except (ValidationError, FieldError) as error:
+        cause = error if isinstance(error, FieldError) else first_problem(error)
+        problem = trial.refusal(cause.within("recipe").field, cause.problem)
+        raise grids.located(FieldError("grid", problem), "sweep") from None
+    return trial._replace(spec=spec.model_copy(update={"recipe": recipe}))

@@ -4,9 +4,8 @@ import pytest
 
 from gardu import InputError
 from gardu.cli.trials import print_trials
-from gardu.spec.job import JobSpec
+from gardu.spec.job import JobSpec, trials
 from gardu.spec.loading import build_spec, load_spec
-from gardu.spec.sweep import trials
 
 PRETRAIN = {"name": "pretrain"}
 FINETUNE = {"name": "finetune", "model": "debug"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gardu.cli.progress import describe_progress
+from gardu.cli.views import describe_progress
 from gardu.protocol.agent import AttemptReport
 from gardu_agent.progress import ProgressFile
 from gardu_server.web import charts

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from gardu.errors import InputError
-from gardu.protocol.agent import volume_variable
+from gardu.spec.fields import volume_variable
 from gardu.spec.recipes.base import Place
 
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gardu.cli.output import AsJson, print_json
-from gardu.cli.terminal import print_rows, tell
 from gardu.errors import InputError
+from gardu.terminal import print_rows, tell
 
 if TYPE_CHECKING:
     from gardu_server.jobs.scheduling.simulator.replay import Cluster, Run, Scheduler, TraceJob

@@ -1,0 +1,27 @@
+"""Text for a terminal."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+
+def plain(text: str) -> str:
+    """Keep other people's text from steering the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def tell(message: str) -> None:
+    print(plain(message), file=sys.stderr, flush=True)
+
+
+def local_time(moment: datetime | None) -> str:
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S") if moment else "-"
+
+
+def print_rows(rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns that never wrap or cut a value, so ids survive a copy or a pipe."""
+    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
