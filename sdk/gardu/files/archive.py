@@ -146,8 +146,8 @@ class _ArchiveStream(gzip.GzipFile):
         finally:
             self._is_in_header = was_in_header
 
-    def read(self, size: int = -1) -> bytes:
-        if self._is_in_header and not 0 <= size <= _MAX_HEADER_BYTES:
+    def read(self, size: int | None = -1) -> bytes:
+        if self._is_in_header and (size is None or not 0 <= size <= _MAX_HEADER_BYTES):
             raise InputError(Message("files.oversized_header"))
         return super().read(size)
 
