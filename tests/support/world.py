@@ -28,7 +28,6 @@ from gardu_server.billing.quotas import service as quotas
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import PageRequest
-from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing.sales import TransferIn
 from gardu_server.finance.payments import top_ups
@@ -45,6 +44,7 @@ from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.jobs.volumes import record_round
 from gardu_server.ops import reconciliation
+from gardu_server.ops.backup.journal_store import JournalingPlatform
 from gardu_worker.tasks import TASKS
 from tests.support.processes import NO_CERTIFICATES
 
@@ -57,7 +57,7 @@ class World:
         self, nodes=2, gpus=8, start=START, price_idr=PRICE_IDR, has_shared_dir=True, **settings
     ):
         self.now = start
-        self.platform = Platform(Settings(**settings), lambda: self.now)
+        self.platform = JournalingPlatform(Settings(**settings), lambda: self.now)
         self.sent_tasks = []
         self.platform.send_task = lambda *task: self.sent_tasks.append(task)
         self.watchdog = Watchdog(self.platform)

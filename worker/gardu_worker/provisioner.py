@@ -13,7 +13,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, pending_erasures, pools, provisioning, scaling
 from gardu_server.fleet.provisioning import Order
 from gardu_server.jobs import repairs
-from gardu_server.ops import privacy
+from gardu_server.ops import erasure
 from gardu_server.ops.backup import recovery
 from gardu_worker import ownership, providers
 from gardu_worker.providers.base import Eraser, Provider, ProviderError, WontStart
@@ -82,7 +82,7 @@ def _erase_leftovers(platform: Platform, pool: str) -> list[ProviderError]:
     errors = []
     with platform.read() as tx:
         due = pending_erasures.due(tx, pool)
-        job_ids = {one.org_id: privacy.started_job_ids(tx, one.org_id) for one in due}
+        job_ids = {one.org_id: erasure.started_job_ids(tx, one.org_id) for one in due}
     for one in due:
         is_done = False
         try:

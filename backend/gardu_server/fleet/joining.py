@@ -73,7 +73,7 @@ def join(tx: Tx, request: Join) -> None:
                 f"This data folder is the node '{known.name}'. Use that name, or a new folder."
             )
         if tx.change(spend_token) and known.machine is None:
-            journal.note(tx, "join_token.spent")
+            journal.record(tx, "join_token.spent")
         return
     token = require_token(tx, request.token)
     fresh = {"id": new_id("node"), "state": NodeState.REMOVED, "region": token.region}
@@ -89,7 +89,7 @@ def join(tx: Tx, request: Join) -> None:
     node.credential_hash = credential_hash
     unconfirmed.lift(tx, node.id)
     if node.attempt_id is None:  # Or it goes with its attempt.
-        journal.note(tx, "node.joined", node.id)
+        journal.record(tx, "node.joined", node.id)
     audit.record(tx, "system", "node.joined", None, node.id, name=node.name)
 
 

@@ -138,3 +138,14 @@ class Capacity(Table):
     gpu_type: Mapped[Key]
     since: Mapped[datetime] = mapped_column(primary_key=True)
     gpus: Mapped[int]
+
+
+class PoolFiles(Table):
+    """Files of an organisation on a pool's host, due for deletion once `erased_at` is set."""
+
+    __tablename__ = "pool_leftovers"
+
+    pool: Mapped[Key]
+    org_id: Mapped[Key]
+    host: Mapped[Key]
+    erased_at: Mapped[datetime | None]

@@ -6,9 +6,6 @@ from urllib.parse import quote
 
 from fastapi.responses import StreamingResponse
 
-from gardu_server.core.platform import Platform
-from gardu_server.storage.blobs import Blob
-
 _TYPE = "application/octet-stream"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 BYTES_IN = {"requestBody": {"required": True, "content": {_TYPE: BINARY}}}
@@ -23,10 +20,6 @@ def route_options(media_type: str) -> dict[str, Any]:
 
 
 BYTES_OUT = route_options(_TYPE)
-
-
-def download(platform: Platform, blob: Blob, name: str | None = None) -> StreamingResponse:
-    return send(blob.read(platform.settings), blob.size_bytes, name)
 
 
 def send(

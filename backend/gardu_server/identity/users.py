@@ -194,5 +194,5 @@ def _live(tx: Tx, secret: str) -> Sequence[ApiKey]:
 def _revoke(tx: Tx, *which: ColumnElement[bool]) -> None:
     live = ApiKey.revoked_at.is_(None), ApiKey.user_id.is_not(None)
     if tx.change(update(ApiKey).where(*which, *live).values(revoked_at=tx.now)):
-        journal.note(tx, "session.ended")
+        journal.record(tx, "session.ended")
     tx.wake(bus.GATEWAYS)

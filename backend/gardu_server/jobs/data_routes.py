@@ -5,7 +5,7 @@ from fastapi.responses import StreamingResponse
 from gardu.models import Output, Page, Sample, Volume
 from gardu.spec.fields import Input, Slug, VolumeName
 from gardu_server.fleet.telemetry import service as telemetry
-from gardu_server.http.downloads import BYTES_OUT, download
+from gardu_server.http.downloads import BYTES_OUT
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
 from gardu_server.identity.permissions import Permission
@@ -38,7 +38,7 @@ def download_output(
     with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
         blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)
-    return download(platform, blob, name)
+    return blob.download(platform.settings, name)
 
 
 @router.get("/jobs/{job_id}/telemetry")

@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import case, select
 
 from gardu import models as answers
 from gardu.protocol.agent import CPU_TYPE, Milestones
 from gardu_server.billing.metering import meters
+from gardu_server.billing.metering.reconciliation import AttemptFacts
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import advice
 from gardu_server.fleet.telemetry import service as telemetry
@@ -17,15 +18,6 @@ from gardu_server.jobs import goodput, queue
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.jobs.planner import recipe_jobs
-
-
-class AttemptFacts(NamedTuple):
-    """What a customer would recompute a charge from."""
-
-    gpus: int
-    price_idr_per_gpu_hour: int
-    duration: timedelta
-    is_closed: bool
 
 
 def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:

@@ -1,1 +1,15 @@
-"""Metrics, backup, export and erasure."""
+"""Metrics, backup, export and erasure. This package alone works on every table."""
+
+PUBLIC_MODULES = (
+    "backup.access_holds",
+    "backup.backups",
+    "backup.recovery",
+    "erasure",
+    "key_rotation",
+    "monitoring.gauges",
+    "monitoring.listener",
+    "org_export",
+    "reconciliation",
+    "routes",
+    "schema",
+)

@@ -9,7 +9,7 @@ from gardu.errors import GarduError
 from gardu_server.core import vault
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
-from gardu_server.ops.schema import metadata
+from gardu_server.ops.schema import table
 
 # Each with the owner that its values were sealed for.
 OWNERS = {
@@ -34,11 +34,13 @@ def rotate_key(platform: Platform) -> int:
             found = tx.execute(select(*keys).where(column.is_not(None))).mappings().all()
         for key in found:
             with platform.write() as tx:
-                mine = [part == key[part.name] for part in keys]
-                query = select(column.table).where(*mine, column.is_not(None))
-                for row in tx.execute(query.with_for_update(key_share=True)).mappings().all():
+                this_row = [part == key[part.name] for part in keys]
+                query = select(column.table).where(*this_row, column.is_not(None))
+                if row := tx.execute(query.with_for_update(key_share=True)).mappings().first():
                     again = _resealed(settings, owner.format_map(row), row[column.name])
-                    count += tx.change(update(column.table).where(*mine).values({column: again}))
+                    count += tx.change(
+                        update(column.table).where(*this_row).values({column: again})
+                    )
     if settings.encryption_key is None:
         vault.drop_old_own_keys(settings)
     return count
@@ -57,9 +59,9 @@ def require_readable(tx: Tx, settings: Settings) -> None:
 
 
 def _columns() -> Iterator[tuple[Column[Any], str]]:
-    for place, owner in OWNERS.items():
-        table, _, name = place.partition(".")
-        yield metadata().tables[table].c[name], owner
+    for qualified_name, owner in OWNERS.items():
+        table_name, _, column_name = qualified_name.partition(".")
+        yield table(table_name).c[column_name], owner
 
 
 def _resealed(settings: Settings, owner: str, value: bytes | dict[str, str]) -> object:

@@ -8,7 +8,7 @@ from gardu.spec.job import JobSpec
 from gardu_server.ops.schema import metadata
 
 ERASED = "erased"
-# The books, which tax law keeps, and figures that hold nobody's words.
+# Accounting records, which tax law requires, and figures with no personal data.
 KEPT = {
     *("ledger", "usage_records", "storage_charges", "token_records", "documents", "statements"),
     *("sales", "payments", "top_ups", "wallets", "grants", "holds", "storage_accounts"),
@@ -22,7 +22,7 @@ DELETED = {
     *("code", "outputs", "log_chunks", "log_heads", "job_events", "forecasts"),
     *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
 }
-# The books refer to these rows, so they stay, without their words.
+# Accounting records refer to these rows, so they stay, with their text overwritten.
 BLANKED: dict[str, dict[str, Any]] = {
     "orgs": {"name": "Erased"},
     "members": {"name": "Erased", "email": None, "user_id": None},
@@ -42,14 +42,16 @@ BLANKED: dict[str, dict[str, Any]] = {
     "audit_log": {"subject": ERASED, "details": {}},
 }
 # A person may belong to several organisations, so these go only with the last one.
-PEOPLE = "credentials", "users"
+USER_TABLES = "credentials", "users"
 
 
 def rows_of(table: Table, org_id: str) -> ColumnElement[bool] | None:
     """None for a table that is the platform's own."""
     tables = metadata().tables
-    if table.name in ("orgs", "idempotency_keys"):
-        return table.c["id" if table.name == "orgs" else "owner"] == org_id
+    if table.name == "orgs":
+        return table.c.id == org_id
+    if table.name == "idempotency_keys":
+        return table.c.owner == org_id
     if "org_id" in table.c:
         return table.c.org_id == org_id
     if table.name == "users":
@@ -58,6 +60,7 @@ def rows_of(table: Table, org_id: str) -> ColumnElement[bool] | None:
     if table.name == "gpu_samples":
         links = [(table.c.job_id, tables["jobs"].c.id)]
     for own, parent in links:
-        if (whose := rows_of(parent.table, org_id)) is not None:
-            return own.in_(select(parent).where(whose))
+        is_parent_own = rows_of(parent.table, org_id)
+        if is_parent_own is not None:
+            return own.in_(select(parent).where(is_parent_own))
     return None

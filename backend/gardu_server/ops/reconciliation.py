@@ -1,98 +1,33 @@
 """`check-books`: recomputes every balance and charge from the records."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-
-from sqlalchemy import select
-
 from gardu.models import BooksReport
-from gardu_server.billing import reconciliation as ledger_books
-from gardu_server.billing.metering.models import Meter, Refund, UsageRecord
+from gardu_server.billing import reconciliation as ledger_check
+from gardu_server.billing.metering import reconciliation as meters_check
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing import reconciliation as invoicing_books
+from gardu_server.finance.invoicing import reconciliation as invoices_check
 from gardu_server.finance.payments import top_ups
 from gardu_server.identity.permissions import Caller
 from gardu_server.jobs import views
-from gardu_server.jobs.reservations import reconciliation as reservation_books
+from gardu_server.jobs.reservations import reconciliation as reservations_check
 from gardu_server.serving import tokens
 from gardu_server.storage.volumes import billing as storage_billing
-
-
-@dataclass
-class _Recorded:
-    seconds: int = 0
-    gpu_seconds: int = 0
-    cost_idr: int = 0
-    returned_idr: int = 0
-    has_gap: bool = False
 
 
 def check(tx: Tx, caller: Caller) -> BooksReport:
     """Read one snapshot, so this is as true on a busy system as on a stopped one."""
     caller.require_admin()
-    totals = ledger_books.recompute(tx)
-    recorded = _sum_records(tx)
-    runs = views.attempt_facts(tx)
-    differences, attempts = totals.differences, len(runs)
-    for meter in tx.scalars(select(Meter).execution_options(yield_per=1000)):
-        records = recorded.get(meter.attempt_id, _Recorded())
-        found = _compare(meter, runs.pop(meter.attempt_id), records, totals)
-        differences += [f"{meter.attempt_id} of {meter.job_id}: {text}" for text in found]
-    strays = {*runs, *totals.charged_idr, *totals.returned_idr, *totals.held_attempt_ids}
-    differences += [f"{attempt_id}: has no meter" for attempt_id in sorted(strays)]
-    differences += reservation_books.compare(tx, totals)
+    totals = ledger_check.recompute(tx)
+    attempts = views.attempt_facts(tx)
+    differences = totals.differences
+    differences += meters_check.compare(tx, totals, attempts)
+    differences += reservations_check.compare(tx, totals)
     differences += storage_billing.compare(tx, totals)
     differences += tokens.compare(tx, totals)
-    differences += invoicing_books.compare(tx, totals)
+    differences += invoices_check.compare(tx, totals)
     differences += top_ups.compare(tx, totals)
     return BooksReport(
-        wallets=totals.wallets, entries=totals.entries, attempts=attempts, differences=differences
+        wallets=totals.wallets,
+        entries=totals.entries,
+        attempts=len(attempts),
+        differences=differences,
     )
-
-
-def _sum_records(tx: Tx) -> dict[str, _Recorded]:
-    sums: dict[str, _Recorded] = {}
-    in_order = select(UsageRecord).order_by(UsageRecord.attempt_id, UsageRecord.first_second)
-    for record in tx.scalars(in_order.execution_options(yield_per=1000)):
-        total = sums.setdefault(record.attempt_id, _Recorded())
-        total.has_gap |= record.first_second != total.seconds
-        total.seconds = record.end_second
-        total.gpu_seconds += record.gpu_seconds
-        total.cost_idr += record.cost_idr
-        total.returned_idr += record.written_off_idr
-    for attempt_id, paid_idr in tx.execute(select(Refund.attempt_id, Refund.paid_idr)):
-        sums.setdefault(attempt_id, _Recorded()).returned_idr += paid_idr
-    return sums
-
-
-def _compare(
-    meter: Meter, run: views.AttemptFacts, recorded: _Recorded, totals: ledger_books.LedgerTotals
-) -> Iterator[str]:
-    """Take the attempt's share out of `totals`, and yield what does not match."""
-    seconds = math.ceil(run.duration.total_seconds()) if run.is_closed else meter.seconds
-    # Written out again on purpose: a fault in the meter's own arithmetic must show up here.
-    cost_idr = seconds * run.gpus * run.price_idr_per_gpu_hour // 3600
-    checks = {
-        "seconds on the meter": (meter.seconds, seconds),
-        "GPUs on the meter": (meter.gpus, run.gpus),
-        "price on the meter": (meter.price_idr_per_gpu_hour, run.price_idr_per_gpu_hour),
-        "GPU-seconds in the usage records": (recorded.gpu_seconds, seconds * run.gpus),
-        "cost on the meter": (meter.cost_idr, cost_idr),
-        "cost in the usage records": (recorded.cost_idr, cost_idr),
-        "cost in the ledger": (totals.charged_idr.pop(meter.attempt_id, 0), cost_idr),
-        "refund on the meter": (meter.refunded_idr, totals.returned_idr.pop(meter.attempt_id, 0)),
-        "refund in the records": (recorded.returned_idr, meter.refunded_idr),
-        "number of holds": (
-            int(meter.attempt_id in totals.held_attempt_ids),
-            int(not run.is_closed),
-        ),
-    }
-    totals.held_attempt_ids.discard(meter.attempt_id)
-    for name, (found, expected) in checks.items():
-        if found != expected:
-            yield f"{name} is {found}, but should be {expected}"
-    if recorded.has_gap:
-        yield "the usage records skip or repeat some seconds"
-    if meter.refunded_idr > cost_idr:
-        yield "the refund is more than the cost"

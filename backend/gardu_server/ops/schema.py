@@ -1,5 +1,10 @@
-"""The whole schema, and its migrations."""
+"""Opens and migrates the database and its data folder, and knows every table."""
 
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -7,27 +12,44 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import Connection, MetaData
+from sqlalchemy import Connection, MetaData, Table
 from sqlalchemy.exc import OperationalError
 
 import gardu_migrations
 import gardu_server
 from gardu.errors import GarduError
+from gardu_server.core import tables
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
-from gardu_server.core.tables import Table
+from gardu_server.ops.backup.journal_store import JournalingPlatform
 
-_SHARED_TABLES = ("http.idempotency", "core.leases", "core.outbox", "fleet.pending_erasures")
+_OTHER_TABLE_MODULES = (
+    "http.idempotency",
+    "core.leases",
+    "core.outbox",
+    "core.recovery.journal",
+    "core.recovery.timelines",
+    "core.recovery.unconfirmed",
+)
 _MIGRATION_LOCK = 0x6761726475
 
 
+class FolderLocked(GarduError):
+    pass
+
+
+@cache
 def metadata() -> MetaData:
     """Every table: those in each package's `models.py`, and a few that stand beside their code."""
     root = Path(gardu_server.__file__).parent
     found = [path.relative_to(root).with_suffix("").parts for path in root.rglob("models.py")]
-    for module in (*map(".".join, found), *_SHARED_TABLES):
+    for module in (*map(".".join, found), *_OTHER_TABLE_MODULES):
         import_module(f"gardu_server.{module}")
-    return Table.metadata
+    return tables.Table.metadata
+
+
+def table(name: str) -> Table:
+    return metadata().tables[name]
 
 
 def alembic_config(connection: Connection) -> Config:
@@ -46,7 +68,7 @@ def open_platform(settings: Settings, *, migrate: bool = False) -> Platform:
             f"there is no database in {settings.data_dir}; name one with --data-dir or "
             "--database-url, or make one with 'gardu admin migrate'"
         )
-    platform = Platform(settings)
+    platform = JournalingPlatform(settings)
     try:
         with platform.write() as tx:
             _check_version(tx.connection(), migrate)
@@ -61,6 +83,20 @@ def prepare_data_dir(folder: Path) -> None:
     # Keeps keys out of git, and out of the upload of a job that is run from the folder above.
     if not any(folder.iterdir()):
         (folder / ".gitignore").write_text("*\n")
+
+
+@contextmanager
+def locked_folder(folder: Path, refusal: str) -> Iterator[None]:
+    """Keep other processes out of it, or raise at once if one has it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise FolderLocked(refusal) from None
+    else:
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _check_version(connection: Connection, migrate: bool) -> None:

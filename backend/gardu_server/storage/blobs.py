@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from anyio import to_thread
+from fastapi.responses import StreamingResponse
 
 from gardu_server.core.settings import Settings
+from gardu_server.http import downloads
 from gardu_server.storage import stores
 
 _STALE_DRAFT_SECONDS = 86400
@@ -26,6 +28,9 @@ class Blob(NamedTuple):
         if start >= self.size_bytes:
             return iter(())
         return stores.named(settings, self.store).read(self.key, start)
+
+    def download(self, settings: Settings, name: str | None = None) -> StreamingResponse:
+        return downloads.send(self.read(settings), self.size_bytes, name)
 
 
 class Upload:

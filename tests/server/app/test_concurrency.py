@@ -11,7 +11,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.metering import advance
 from gardu_server.jobs.scheduling.service import schedule
-from gardu_server.ops import privacy
+from gardu_server.ops import erasure
 from tests.support.processes import eventually
 
 
@@ -134,10 +134,10 @@ def test_a_submit_and_its_duplicate_make_one_job_without_a_deadlock(world, submi
 
 def test_an_erasure_waits_for_a_submit_and_then_sees_its_job(world, submit_against):
     customer = world.customer()
-    answer, erasure = submit_against(
+    answer, erased = submit_against(
         partial(customer.http.post, "/v1/jobs", json={"command": "x"}),
-        partial(privacy.erase, world.platform, customer.org_id),
+        partial(erasure.erase, world.platform, customer.org_id),
     )
     assert answer.status_code == 201
     with pytest.raises(Conflict, match="has not ended"):
-        erasure.result()
+        erased.result()

@@ -12,7 +12,7 @@ from gardu import GarduError
 from gardu.protocol.agent import Join
 from gardu_server.billing import standing
 from gardu_server.core.errors import Conflict, Unauthenticated, Unavailable
-from gardu_server.core.recovery import journal, timelines, unconfirmed
+from gardu_server.core.recovery import timelines, unconfirmed
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing import documents
 from gardu_server.fleet import joining, node_admin
@@ -21,8 +21,8 @@ from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.identity.secrets import service as secrets
 from gardu_server.notifications import webhook_sender, webhooks
-from gardu_server.ops import privacy
-from gardu_server.ops.backup import access_holds, backups, recovery
+from gardu_server.ops import erasure
+from gardu_server.ops.backup import access_holds, backups, journal_store, recovery
 from gardu_server.ops.schema import open_platform
 from gardu_worker import service as worker
 from tests.support.cloud import Cloud
@@ -183,7 +183,7 @@ def test_an_erased_organisation_stays_erased(world, back_up, restore, was_busy):
     customer.cancel(job_id)
     world.run_for(60, 20)
     world.go_to(world.now + timedelta(days=2))
-    privacy.erase(world.platform, customer.org_id)
+    erasure.erase(world.platform, customer.org_id)
 
     new = restore(world)
     assert not works(new, customer.key)
@@ -281,7 +281,7 @@ def test_a_revocation_that_the_store_missed_says_so_and_is_saved_later(
     key = new_key(world, customer)
     back_up(world)
     with monkeypatch.context() as patch:
-        patch.setattr(journal, "write", fail)
+        patch.setattr(journal_store, "write", fail)
         answer = customer.http.delete(f"/v1/keys/{key.id}")
         assert (answer.status_code, answer.json()["code"]) == (409, "not_in_journal")
         assert not works(world, key.api_key)
@@ -426,7 +426,7 @@ def test_a_copy_deletes_no_file_and_sends_nothing(world, copy_database):
     copy.now += timedelta(days=2)
     worker.clean_up(copy.platform)
     with pytest.raises(Conflict, match="is a copy"):
-        privacy.erase(copy.platform, customer.org_id)
+        erasure.erase(copy.platform, customer.org_id)
     assert customer.contents("data") == {"a": b"{}"}
 
     sent = []

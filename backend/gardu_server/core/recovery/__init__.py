@@ -1,1 +1,1 @@
-"""What keeps a restored or copied database from doing harm. docs/backup.md explains it."""
+"""Keeps a restored or copied database from doing harm. `ops.backup` acts on these records."""

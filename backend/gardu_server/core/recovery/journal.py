@@ -1,36 +1,42 @@
-"""The journal: changes that must outlive a backup, kept as small files in the store.
+"""Records the changes that a restore must not undo, such as the revocation of a key.
 
-An entry is written to the database with its change, and to the store after the commit, before the
-caller has an answer. If the process dies between the two, the next one saves it.
+An entry commits with its change. `ops.backup.journal_store` then copies it to the store, where it
+outlives the database.
 """
 
-from functools import partial
-
-import structlog
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import select, update
+from sqlalchemy.orm import Mapped, mapped_column
 
-from gardu_server.core.errors import Conflict, Unavailable
 from gardu_server.core.ids import hash_secret, new_id
-from gardu_server.core.platform import Platform, Tx
-from gardu_server.core.recovery.models import JournalEntry, Timeline
-from gardu_server.core.settings import Settings
-from gardu_server.storage import blobs, stores
+from gardu_server.core.platform import Tx
+from gardu_server.core.tables import Key, Table
 
-log = structlog.get_logger()
-
-FOLDER, START, ENTRY_PREFIX = "journal", "start", "entry"
-IS_REPLAYING = "is_replaying"  # In `tx.info`: its changes are in the journal already.
-# Their caller is told if the store did not take them.
+ENTRY_PREFIX = "entry"
+# Keys of `tx.info`. A replay's changes are in the journal already.
+IS_REPLAYING, _RECORDED = "is_replaying", "journal_entries"
+# If the store does not take one of these, the caller is told.
 REVOCATIONS = {
     *("key.revoked", "member.removed", "member.role_changed", "admin.removed", "org.erased"),
     *("user.password_set", "node.revoked", "node.removed", "secret.deleted", "webhook.deleted"),
 }
-# Their answers hold something that would be lost with an error, such as a new secret.
+# The caller is not told of these: an error would lose the answer, which may hold a new secret.
 _OTHER_AUDITED = {
     *("secret.set", "webhook.set", "webhook.rotated", "user.totp_on", "user.totp_off"),
     *("org.suspended", "org.resumed"),
 }
+
+
+class _EntryRow(Table):
+    """Only ids, and no personal data, since an erasure leaves the journal alone."""
+
+    __tablename__ = "journal_entries"
+
+    id: Mapped[Key]
+    action: Mapped[str]
+    subject: Mapped[str]
+    role: Mapped[str | None]
+    is_saved: Mapped[bool] = mapped_column(index=True)  # In the store.
 
 
 class Entry(BaseModel):
@@ -42,75 +48,39 @@ class Entry(BaseModel):
     role: str | None
 
 
-def note(tx: Tx, action: str, subject: str = "", role: str | None = None) -> None:
+def record(tx: Tx, action: str, subject: str = "", role: str | None = None) -> None:
     if tx.info.get(IS_REPLAYING):
         return
     entry = Entry(id=new_id(ENTRY_PREFIX), action=action, subject=subject, role=role)
-    tx.add(JournalEntry(**dict(entry), is_saved=False))
-    tx.after_commit.append(partial(_save_before_answering, tx.platform, entry))
+    tx.add(_EntryRow(**dict(entry), is_saved=False))
+    tx.info.setdefault(_RECORDED, []).append(entry)
 
 
-def note_audited(tx: Tx, action: str, org_id: str | None, subject: str, after: object) -> None:
+def record_audited(tx: Tx, action: str, org_id: str | None, subject: str, after: object) -> None:
     if action not in REVOCATIONS | _OTHER_AUDITED:
         return
     if action.startswith("secret."):
-        subject = f"{org_id}/{hash_secret(subject)}"  # Its name is the customer's word.
-    note(tx, action, subject, str(after) if action == "member.role_changed" else None)
+        subject = f"{org_id}/{hash_secret(subject)}"  # The name is the customer's own text.
+    record(tx, action, subject, str(after) if action == "member.role_changed" else None)
 
 
-def _save_before_answering(platform: Platform, entry: Entry) -> None:
-    try:
-        _save(platform, [entry])
-    except Unavailable:
-        log.warning("the journal is behind; it catches up when the store is back", entry=entry.id)
-        if entry.action in REVOCATIONS:
-            # Not a 503, which a client would try again and then take for a success.
-            raise Conflict(
-                "This has taken effect, but the storage is away. Until it is back, a restore "
-                "from a backup could undo the change. Tell the operator.",
-                code="not_in_journal",
-            ) from None
+def recorded_by(tx: Tx) -> list[Entry]:
+    return list(tx.info.get(_RECORDED, ()))
 
 
-def catch_up(platform: Platform) -> None:
-    with platform.read() as tx:
-        unsaved = tx.scalars(select(JournalEntry).filter_by(is_saved=False)).all()
-    if unsaved:
-        _save(platform, [Entry.model_validate(row) for row in unsaved])
+def known_ids(tx: Tx) -> set[str]:
+    return set(tx.scalars(select(_EntryRow.id)))
 
 
-def _save(platform: Platform, entries: list[Entry]) -> None:
-    with platform.read() as tx:
-        timeline = tx.get(Timeline, 1)
-    if timeline is None:
-        return  # No server has run yet. The first one saves them.
-    if written_ns(platform.settings, timeline.name, START) is None:
-        raise Unavailable("The storage cannot be used just now. Try again shortly.")
-    for entry in entries:
-        write(platform.settings, timeline.name, entry.id, entry.model_dump_json())
-        with platform.write() as tx:
-            tx.change(update(JournalEntry).filter_by(id=entry.id).values(is_saved=True))
+def unsaved(tx: Tx) -> list[Entry]:
+    rows = tx.scalars(select(_EntryRow).filter_by(is_saved=False))
+    return [Entry.model_validate(row) for row in rows]
 
 
-def write(settings: Settings, timeline: str, name: str, text: str) -> None:
-    with blobs.drafting(settings, None) as upload:
-        upload.write(text.encode())
-        stores.named(settings, None).put(f"{FOLDER}/{timeline}/{name}", upload.draft)
+def mark_saved(tx: Tx, entry: Entry) -> None:
+    tx.change(update(_EntryRow).filter_by(id=entry.id).values(is_saved=True))
 
 
-def read(settings: Settings, timeline: str, name: str) -> str:
-    return b"".join(stores.named(settings, None).read(f"{FOLDER}/{timeline}/{name}")).decode()
-
-
-def written_ns(settings: Settings, timeline: str, name: str) -> int | None:
-    """None if there is no such file."""
-    return stores.named(settings, None).written_ns(f"{FOLDER}/{timeline}/{name}")
-
-
-def contents(settings: Settings) -> dict[str, list[str]]:
-    """The names of the files of each timeline in this store."""
-    found: dict[str, list[str]] = {}
-    for key in stores.named(settings, None).keys_under(FOLDER):
-        timeline, _, name = key.removeprefix(f"{FOLDER}/").partition("/")
-        found.setdefault(timeline, []).append(name)
-    return found
+def add_from_store(tx: Tx, entry: Entry) -> bool:
+    """False if the database has it already."""
+    return tx.insert_if_absent(_EntryRow, **dict(entry), is_saved=True)

@@ -1,14 +1,18 @@
 """Whether this database is the installation's own, or a copy of it."""
 
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import func, select, text
+from sqlalchemy import JSON, func, select, text
+from sqlalchemy.orm import Mapped, mapped_column
 
+from gardu.messages import Message
 from gardu_server.core.birth_times import birth_ns
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal
-from gardu_server.core.recovery.models import Timeline
+from gardu_server.core.tables import Table
 
 # A dump's tables get new ids. A promotion or a point-in-time recovery starts a new WAL timeline.
 _POSTGRESQL_FINGERPRINT = text(
@@ -16,6 +20,29 @@ _POSTGRESQL_FINGERPRINT = text(
     "(SELECT oid FROM pg_database WHERE datname = current_database()), "
     "'timeline'::regclass::oid, left(pg_walfile_name(pg_current_wal_lsn()), 8))"
 )
+
+
+class Timeline(Table):
+    """One row. A database that has been restored or copied starts a new timeline."""
+
+    __tablename__ = "timeline"
+
+    id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+    name: Mapped[str]  # Also its folder in the journal.
+    fingerprint: Mapped[str]  # Of the database that it began in.
+    store_folder: Mapped[str | None]  # Of the store that has its journal. None for a bucket.
+    started_ns: Mapped[int]  # When that store got its first file. A copied store differs.
+    pulse: Mapped[int]  # A heartbeat. An older database's is behind the one in the journal.
+    pulsed_at: Mapped[datetime | None]
+    address: Mapped[str | None]  # Of PostgreSQL, at that pulse.
+    series: Mapped[str | None]  # Part of its invoice numbers, so that none is issued twice.
+    is_copy: Mapped[bool]  # Until it takes over.
+    ancestors: Mapped[list[dict[str, Any]]] = mapped_column(JSON)  # Those not yet taken over from.
+
+
+def current(tx: Tx) -> Timeline | None:
+    """None until a server has run."""
+    return tx.get(Timeline, 1)
 
 
 def fingerprint(tx: Tx) -> str:
@@ -48,16 +75,22 @@ def has_failed_over(tx: Tx, timeline: Timeline) -> bool:
     return is_same_address and timeline.fingerprint != fingerprint(tx)
 
 
-def may_have_been_put_back(tx: Tx, timeline: Timeline) -> bool:
+def has_restarted_since_pulse(tx: Tx, timeline: Timeline) -> bool:
     """A copy of PostgreSQL's own files keeps the fingerprint, but its server must start anew."""
     if address(tx) is None or timeline.pulsed_at is None:
         return False
     return bool(tx.scalar(select(func.pg_postmaster_start_time() > timeline.pulsed_at)))
 
 
+def has_moved(tx: Tx) -> bool:
+    """Whether this is another database than the one that the timeline began in."""
+    timeline = current(tx)
+    return timeline is not None and timeline.fingerprint != fingerprint(tx)
+
+
 def is_copy(tx: Tx) -> bool:
-    timeline = tx.get(Timeline, 1)
-    return timeline is not None and (timeline.is_copy or timeline.fingerprint != fingerprint(tx))
+    timeline = current(tx)
+    return timeline is not None and (timeline.is_copy or has_moved(tx))
 
 
 def is_in_charge(platform: Platform) -> bool:
@@ -68,8 +101,8 @@ def is_in_charge(platform: Platform) -> bool:
 
 def series_for_document(tx: Tx) -> str | None:
     """Call it once for each number that is issued."""
-    timeline = tx.get(Timeline, 1)
-    if timeline and timeline.fingerprint != fingerprint(tx):
-        raise Unavailable("The database has just been restored. Try again shortly.")
-    journal.note(tx, "document.issued")
+    timeline = current(tx)
+    if has_moved(tx):
+        raise Unavailable(Message("ops.just_restored"))
+    journal.record(tx, "document.issued")
     return timeline.series if timeline else None

@@ -14,7 +14,7 @@ def record(
     """Write the entry in the transaction that makes the change, so neither exists alone."""
     facts = {"actor": actor, "action": action, "org_id": org_id, "subject": subject}
     tx.add(AuditEntry(id=new_id("aud"), at=tx.now, **facts, details=details))
-    journal.note_audited(tx, action, org_id, subject, details.get("after"))
+    journal.record_audited(tx, action, org_id, subject, details.get("after"))
 
 
 def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[AuditEntry]:

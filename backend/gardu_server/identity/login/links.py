@@ -95,7 +95,7 @@ def redeem_invitations(tx: Tx, email: str, only_token: str | None) -> list[Grant
 def withdraw(tx: Tx, **which: str | None) -> bool:
     count = tx.change(delete(Link).filter_by(**which))
     if count:
-        journal.note(tx, "link.ended")
+        journal.record(tx, "link.ended")
     return bool(count)
 
 

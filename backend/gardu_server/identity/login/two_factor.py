@@ -65,7 +65,7 @@ def check(platform: Platform, user_id: str, code: str) -> None:
         used = hash_secret(code)
         if used in credential.recovery_hashes:
             credential.recovery_hashes = [h for h in credential.recovery_hashes if h != used]
-            journal.note(tx, "recovery_code.used", f"{user_id}/{used}")
+            journal.record(tx, "recovery_code.used", f"{user_id}/{used}")
         elif step := _step_of(tx, seed, code, credential.last_totp_step):
             credential.last_totp_step = step
         else:

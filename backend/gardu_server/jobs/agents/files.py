@@ -13,7 +13,6 @@ from gardu.spec.recipes import catalogue
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.http.bodies import JsonRoute, limited
-from gardu_server.http.downloads import download
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import reports, volumes
 from gardu_server.jobs.agents.routes import NodeId
@@ -31,7 +30,7 @@ def download_code(attempt_id: str, platform: CurrentPlatform, node_id: NodeId) -
     with platform.read() as tx:
         attempt, _ = reports.require_seat(tx, node_id, attempt_id)
         blob = code.blob_of(tx, attempt.org_id, attempt.job.spec["code"])
-    return download(platform, blob)
+    return blob.download(platform.settings)
 
 
 def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[Output]]:
@@ -63,7 +62,7 @@ def download_output_to_read(
         if job_id is None:
             raise NotFound("output")
         blob, _ = outputs.blob_of(tx, org_id, job_id, output_id)
-    return download(platform, blob)
+    return blob.download(platform.settings)
 
 
 @router.put("/output", status_code=204)
@@ -125,7 +124,7 @@ def download_attempts_chunk(
     with platform.read() as tx:
         space = access.space_of(tx, volumes.grant(tx, node_id, attempt_id), which, to_write=False)
         blob = chunks.blob_of(tx, space, sha256)
-    return download(platform, blob)
+    return blob.download(platform.settings)
 
 
 @router.put("/volumes/{which}/chunks/{sha256}", status_code=204)

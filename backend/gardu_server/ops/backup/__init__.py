@@ -1,1 +1,1 @@
-"""The data as a whole: backups, keys, export and erasure. It alone works on every table."""
+"""Backups, restores, and the journal that keeps a restore from undoing a revocation."""

@@ -9,7 +9,6 @@ from gardu.errors import InputError
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
-from gardu_server.core.recovery.models import Unconfirmed
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops.schema import metadata
@@ -23,28 +22,28 @@ class Held(NamedTuple):
 
 
 def hold_all(tx: Tx) -> None:
-    for kind, query in _living().items():
+    for kind, query in _active_access().items():
         for row in tx.execute(query).mappings().all():
-            tx.insert_if_absent(Unconfirmed, id=row["id"], kind=kind, org_id=row.get("org_id"))
+            unconfirmed.hold(tx, row["id"], kind, row.get("org_id"))
     tx.wake(bus.GATEWAYS)
 
 
 def listed(tx: Tx) -> list[Held]:
     """Without what has been revoked or removed meanwhile."""
     found = []
-    for kind, query in _living().items():
-        held = query.where(query.selected_columns.id.in_(select(Unconfirmed.id)))
+    for kind, query in _active_access().items():
+        held = query.where(query.selected_columns.id.in_(unconfirmed.IDS))
         for row in tx.execute(held).mappings():
             found.append(Held(row["id"], kind, row.get("org_id"), row["name"]))
     return sorted(found, key=lambda one: (one.org_id or "", one.kind, one.id))
 
 
 def confirm(tx: Tx, ids: Collection[str] | None) -> int:
-    """Lift the hold from these ids, an organisation's standing for all of it, or from all."""
+    """Lift the hold from these ids, or from all. An organisation's id means all of it."""
     held = listed(tx)
     if ids is not None:
-        for unknown in sorted({*ids} - {one.id for one in held} - {one.org_id for one in held}):
-            raise InputError(f"{unknown} is not on hold; 'gardu admin confirm' lists what is")
+        if unknown := {*ids} - {one.id for one in held} - {one.org_id for one in held}:
+            raise InputError(f"{min(unknown)} is not on hold; 'gardu admin confirm' lists what is")
         held = [one for one in held if one.id in ids or one.org_id in ids]
     for one in held:
         unconfirmed.lift(tx, one.id)
@@ -53,7 +52,7 @@ def confirm(tx: Tx, ids: Collection[str] | None) -> int:
     return len(held)
 
 
-def _living() -> dict[str, Select[*tuple[object, ...]]]:
+def _active_access() -> dict[str, Select[*tuple[object, ...]]]:
     keys, members, users, nodes = (
         metadata().tables[name].c for name in ("api_keys", "members", "users", "nodes")
     )

@@ -3,16 +3,12 @@
 So one format serves both databases, and the migrations open the backup of any earlier release.
 """
 
-import fcntl
 import hashlib
-import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from datetime import datetime
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,23 +20,29 @@ from gardu.files.private import write_private
 from gardu.models import BooksReport
 from gardu_server.core import vault
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.core.recovery import journal, timelines
-from gardu_server.core.recovery.models import Timeline
+from gardu_server.core.recovery import timelines
+from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.ops import key_rotation, privacy, reconciliation
-from gardu_server.ops.backup import objects, recovery
-from gardu_server.ops.schema import metadata, open_platform, prepare_data_dir
+from gardu_server.ops import erasure, key_rotation, reconciliation
+from gardu_server.ops.backup import journal_store, objects, recovery
+from gardu_server.ops.schema import (
+    FolderLocked,
+    locked_folder,
+    metadata,
+    open_platform,
+    prepare_data_dir,
+)
 
 _FORMAT = 1
-_MANIFEST = "backup.json"
+_MANIFEST, _CREDENTIALS = "backup.json", "credentials.json"
 # What a data folder made for itself, so that the operator has no other copy.
-_OWN_FILES = vault.KEY_FILE, "credentials.json"
+_OWN_FILES = vault.KEY_FILE, _CREDENTIALS
 # What a first backup that broke off may have left.
-_PART = re.compile(
+_PARTIAL_BACKUP = re.compile(
     "|".join([r"\.gitignore|\.draft-.*|database-\w+\.sqlite", objects.FOLDER, *_OWN_FILES])
 )
-_OF_PROCESSES = "leases", "gateways"
+_TRANSIENT_TABLES = "leases", "gateways"
 _ROWS_AT_ONCE = 500
 
 
@@ -55,21 +57,25 @@ class Manifest(BaseModel):
 
 
 def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
-    """Into an earlier backup's folder it copies only new files. That one stands till the end."""
-    _require_fit(folder, with_files=with_files)
+    """In an earlier backup's folder it copies only new files, and that stays valid meanwhile."""
+    _require_own_folder(folder, with_files=with_files)
     recovery.begin(platform)
     prepare_data_dir(folder)
     (folder / objects.FOLDER).mkdir(exist_ok=True, mode=0o700)
-    with _alone_in(folder), tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft:
-        with _scratch(Path(draft), platform.settings) as copy:
+    with (
+        locked_folder(folder, f"another backup is being written to {folder}"),
+        tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft,
+    ):
+        with _temporary_database(Path(draft), platform.settings) as copy:
             with platform.read() as source, copy.write() as target:
                 taken_at, rows = source.now, _copy_rows(source, target)
             files = objects.save(platform.settings, copy, folder) if with_files else None
         for name in _OWN_FILES:
             _copy_private(platform.settings.data_dir / name, folder / name)
-        sha256 = _sha256(Path(draft, "gardu.db"))
-        Path(draft, "gardu.db").chmod(0o600)  # A folder that the operator made may be open to all.
-        database = Path(draft, "gardu.db").replace(folder / f"database-{sha256[:12]}.sqlite")
+        database = Path(draft, "gardu.db")
+        sha256 = _sha256(database)
+        database.chmod(0o600)  # A folder that the operator made may be open to all.
+        database = database.replace(folder / f"database-{sha256[:12]}.sqlite")
         manifest = Manifest(
             version=version("gardu"),
             taken_at=taken_at,
@@ -112,11 +118,11 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
     prepare_data_dir(settings.data_dir)
     with tempfile.TemporaryDirectory(prefix=".restoring-", dir=settings.data_dir) as draft:
         shutil.copyfile(folder / manifest.database, Path(draft, "gardu.db"))
-        with _scratch(Path(draft), settings) as copy:
+        with _temporary_database(Path(draft), settings) as copy:
             vault.adopt_keys(settings, folder)
             with copy.read() as source:
                 key_rotation.require_readable(source, settings)
-                timeline = source.get(Timeline, 1)
+                timeline = timelines.current(source)
             is_move = timeline is not None and _has_stopped_here(settings, timeline)
             # In the draft, so that what was revoked or erased is never back, even for a moment.
             fork = recovery.prepare_fork(copy, settings)
@@ -125,14 +131,14 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
                 recovery.enter_fork(draft_tx, fork, fingerprint, is_move=is_move)
             with copy.read() as source:
                 if manifest.files is not None:
-                    objects.put_back(settings, source, folder)
-                recovery.tell_parent(fork, replaces=is_move)
+                    objects.restore(settings, source, folder)
+                recovery.link_from_parent(fork, replaces=is_move)
                 with platform.write() as target:
                     _require_empty(target)
                     target.change(delete(Timeline))
                     _copy_rows(source, target)
-    privacy.finish_erasures(platform)
-    _copy_private(folder / _OWN_FILES[1], settings.data_dir / _OWN_FILES[1])
+    erasure.finish_erasures(platform)
+    _copy_private(folder / _CREDENTIALS, settings.data_dir / _CREDENTIALS)
     with platform.read() as tx:
         return reconciliation.check(tx, SYSTEM)
 
@@ -143,34 +149,33 @@ def _has_stopped_here(settings: Settings, timeline: Timeline) -> bool:
     if not (file.exists() and timelines.fingerprint_of_file(file) == timeline.fingerprint):
         return False
     original = settings.model_copy(update={"database_url": None, "redis_url": None})
-    descriptor = os.open(settings.data_dir, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        with locked_folder(settings.data_dir, "'gardu up' is running"):
+            pass
+    except FolderLocked:
         return False
-    finally:
-        os.close(descriptor)
     with closing(open_platform(original, migrate=True)) as platform:
-        journal.catch_up(platform)
+        journal_store.catch_up(platform)
         with platform.read() as tx:
             return tx.get_one(Timeline, 1).name == timeline.name
 
 
-def _require_fit(folder: Path, *, with_files: bool) -> None:
+def _require_own_folder(folder: Path, *, with_files: bool) -> None:
     """A backup replaces and deletes in its folder, so that must be its own."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; name a new folder, or an earlier backup")
     names = {entry.name for entry in folder.glob("*")} - {"lost+found"}
-    is_begun = objects.FOLDER in names and (_MANIFEST in names or all(map(_PART.fullmatch, names)))
+    is_begun = objects.FOLDER in names and (
+        _MANIFEST in names or all(map(_PARTIAL_BACKUP.fullmatch, names))
+    )
     if names and not is_begun:
         raise InputError(f"{folder} holds other things; name a new folder, or an earlier backup")
-    if not with_files and any(objects.kept_in(folder)):
+    if not with_files and any(objects.files_in(folder)):
         raise InputError(f"{folder} has a backup's files, which --no-files would delete")
 
 
-@cache
 def _tables() -> list[Table]:
-    return [table for table in metadata().sorted_tables if table.name not in _OF_PROCESSES]
+    return [table for table in metadata().sorted_tables if table.name not in _TRANSIENT_TABLES]
 
 
 def _require_empty(tx: Tx) -> None:
@@ -193,22 +198,9 @@ def _copy_rows(source: Tx, target: Tx) -> int:
     return rows
 
 
-def _scratch(folder: Path, settings: Settings) -> closing[Platform]:
+def _temporary_database(folder: Path, settings: Settings) -> closing[Platform]:
     apart = {"data_dir": folder, "database_url": None, "redis_url": None}
     return closing(open_platform(settings.model_copy(update=apart), migrate=True))
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise GarduError(f"another backup is being written to {folder}") from None
-    else:
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _copy_private(source: Path, target: Path) -> None:

@@ -10,13 +10,12 @@ from gardu_server.core.errors import Unavailable
 from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
 from gardu_server.core.settings import Settings
-
-# A timeline's files, beside its start and its entries.
-PULSE, REPLACED, COPY_PREFIX = "pulse", "replaced", "copy-"
+from gardu_server.ops.backup import journal_store
+from gardu_server.ops.backup.journal_store import COPY_PREFIX, PULSE, REPLACED
 
 
 class Branch(BaseModel):
-    """Where a timeline's journal is. Each copy leaves its own with its original."""
+    """Where a timeline's journal is. A copy writes its own into its original's folder."""
 
     name: str
     store_folder: str | None
@@ -38,9 +37,9 @@ def store_folder(settings: Settings) -> str | None:
 
 
 def pulse_of(settings: Settings, timeline: str) -> int:
-    if journal.written_ns(settings, timeline, PULSE) is None:
+    if journal_store.written_ns(settings, timeline, PULSE) is None:
         return 0
-    return int(journal.read(settings, timeline, PULSE))
+    return int(journal_store.read(settings, timeline, PULSE))
 
 
 def since(settings: Settings, branches: list[Branch], known_ids: set[str]) -> History:
@@ -49,8 +48,8 @@ def since(settings: Settings, branches: list[Branch], known_ids: set[str]) -> Hi
     for branch in branches:
         _follow(history, settings, branch, known_ids)
     if not history.is_complete:
-        # Even a journal that cannot vouch for the rest knows of some revocations.
-        for timeline, names in journal.contents(settings).items():
+        # An incomplete journal still has some of the revocations.
+        for timeline, names in journal_store.contents(settings).items():
             _collect(history, settings, timeline, names, known_ids)
     return history
 
@@ -58,16 +57,17 @@ def since(settings: Settings, branches: list[Branch], known_ids: set[str]) -> Hi
 def _follow(history: History, settings: Settings, branch: Branch, known_ids: set[str]) -> None:
     if branch.name in history.stores:
         return
-    if (store := original_store(settings, branch)) is None:
+    store = original_store(settings, branch)
+    if store is None:
         history.is_complete = False
         return
     history.stores[branch.name] = store
-    names = journal.contents(store)[branch.name]
+    names = journal_store.contents(store)[branch.name]
     _collect(history, store, branch.name, names, known_ids)
-    successor = journal.read(store, branch.name, REPLACED) if REPLACED in names else None
+    successor = journal_store.read(store, branch.name, REPLACED) if REPLACED in names else None
     for name in names:
         if name.startswith(COPY_PREFIX):
-            copy = Branch.model_validate_json(journal.read(store, branch.name, name))
+            copy = Branch.model_validate_json(journal_store.read(store, branch.name, name))
             # A copy that the original has outlived was a rehearsal, unless it took over.
             if copy.pulse >= branch.pulse or copy.name == successor:
                 _follow(history, settings, copy, known_ids)
@@ -75,12 +75,15 @@ def _follow(history: History, settings: Settings, branch: Branch, known_ids: set
 
 def original_store(settings: Settings, branch: Branch) -> Settings | None:
     """The very store that the timeline wrote to. A copy of it may lack the last entries."""
-    if journal.written_ns(settings, branch.name, journal.START) == branch.started_ns:
+    if journal_store.written_ns(settings, branch.name, journal_store.START) == branch.started_ns:
         return settings
     if branch.store_folder:
         earlier = settings.model_copy(update={"store": branch.store_folder})
         with suppress(Unavailable):  # It may be another user's.
-            if journal.written_ns(earlier, branch.name, journal.START) == branch.started_ns:
+            if (
+                journal_store.written_ns(earlier, branch.name, journal_store.START)
+                == branch.started_ns
+            ):
                 return earlier
     return None
 
@@ -91,7 +94,7 @@ def _collect(
     for name in names:
         if name.startswith(journal.ENTRY_PREFIX) and name not in known_ids:
             try:
-                entry = Entry.model_validate_json(journal.read(store, timeline, name))
+                entry = Entry.model_validate_json(journal_store.read(store, timeline, name))
             except ValueError:
                 history.is_complete = False
             else:

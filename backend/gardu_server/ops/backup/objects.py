@@ -20,9 +20,9 @@ def save(settings: Settings, copy: Platform, folder: Path) -> set[str]:
     own = settings.model_copy(update={"store": str(folder / FOLDER)})
     names = set()
     with copy.write() as tx:
-        for sha256, blob in _named(tx):
+        for sha256, blob in _referenced_blobs(tx):
             try:
-                if not _place(folder, sha256).exists():
+                if not _path_in(folder, sha256).exists():
                     kept = blobs.Blob(None, f"{sha256[:2]}/{sha256}", blob.size_bytes)
                     _put(own, kept, blob.read(settings), sha256, blob.key)
                 names.add(sha256)
@@ -35,30 +35,31 @@ def save(settings: Settings, copy: Platform, folder: Path) -> set[str]:
     return names
 
 
-def put_back(settings: Settings, source: Tx, folder: Path) -> None:
-    for sha256, blob in _named(source):
-        with (place := _place(folder, sha256)).open("rb") as file:
+def restore(settings: Settings, source: Tx, folder: Path) -> None:
+    for sha256, blob in _referenced_blobs(source):
+        path = _path_in(folder, sha256)
+        with path.open("rb") as file:
             pieces = iter(partial(file.read, stores.PIECE_BYTES), b"")
-            _put(settings, blob, pieces, sha256, str(place))
+            _put(settings, blob, pieces, sha256, str(path))
 
 
-def kept_in(folder: Path) -> Iterator[Path]:
+def files_in(folder: Path) -> Iterator[Path]:
     return (folder / FOLDER / "blobs").glob("*/*")
 
 
 def prune(folder: Path, names: set[str]) -> None:
     """So that what was deleted or erased leaves the backup too."""
-    for file in kept_in(folder):
+    for file in files_in(folder):
         if file.name not in names:
             file.unlink()
 
 
-def _named(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
+def _referenced_blobs(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
     for owner in (code, outputs, logs, chunks):
         yield from owner.every_blob(tx)
 
 
-def _place(folder: Path, sha256: str) -> Path:
+def _path_in(folder: Path, sha256: str) -> Path:
     return folder / FOLDER / "blobs" / sha256[:2] / sha256
 
 

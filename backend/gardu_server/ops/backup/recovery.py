@@ -18,17 +18,17 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal, timelines
-from gardu_server.core.recovery.models import JournalEntry, Timeline
+from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
-from gardu_server.ops import privacy
-from gardu_server.ops.backup import access_holds, history, replay
+from gardu_server.ops import erasure
+from gardu_server.ops.backup import access_holds, history, journal_store, replay
 from gardu_server.ops.backup.history import Branch, History
-from gardu_server.ops.schema import metadata
+from gardu_server.ops.schema import table
 
 log = structlog.get_logger()
 
 _PERIOD_SECONDS = 10
-_SILENCE = timedelta(seconds=3 * _PERIOD_SECONDS)  # With no pulse for so long, a database is dead.
+_DEAD_AFTER = timedelta(seconds=3 * _PERIOD_SECONDS)  # Without a pulse.
 _SERIES_LETTERS = "0123456789ABCDEFGHJKMNPQRSTVWXYZ"  # Crockford's: none is mistaken for another.
 _LOOP = "journal"
 
@@ -43,7 +43,7 @@ class Fork(NamedTuple):
 
 @contextmanager
 def watching(platform: Platform, *, needs_store: bool = True) -> Iterator[None]:
-    """Around a server, which so serves nothing before the database has been checked."""
+    """Check the database before the server inside starts, and then periodically."""
     is_first = True
 
     def step() -> None:
@@ -56,7 +56,7 @@ def watching(platform: Platform, *, needs_store: bool = True) -> Iterator[None]:
         step()
     except Unavailable:
         with platform.read() as tx:
-            if _is_elsewhere(tx, tx.get(Timeline, 1)):
+            if timelines.has_moved(tx):
                 raise GarduError(
                     "this database is a copy or was restored, and the store is away, which says "
                     "what has been revoked since; start again when it is back"
@@ -79,28 +79,29 @@ def check(
     if needs_store:
         begin(platform)
     with platform.read() as tx:
-        if (timeline := tx.get(Timeline, 1)) is None:
+        timeline = timelines.current(tx)
+        if timeline is None:
             return
-        is_elsewhere = _is_elsewhere(tx, timeline)
+        has_moved = timelines.has_moved(tx)
         has_failed_over = timelines.has_failed_over(tx, timeline)
-    started_ns = journal.written_ns(platform.settings, timeline.name, journal.START)
+    started_ns = journal_store.written_ns(platform.settings, timeline.name, journal_store.START)
     is_own_store = started_ns == timeline.started_ns
     if not (is_own_store or needs_store):
         return
     if has_failed_over and is_own_store and not _is_behind(platform, timeline.name):
         if not (is_original_dead or _has_fallen_silent(platform, timeline)):
             return
-        _succeed_the_original(platform, timeline)
-    elif is_elsewhere or (started_ns and _is_behind(platform, timeline.name, is_thorough)):
-        _branch_off(platform, timeline.name)
+        _finish_failover(platform, timeline)
+    elif has_moved or (started_ns and _is_behind(platform, timeline.name, is_thorough)):
+        _fork(platform, timeline.name)
     elif started_ns is None:
         platform.has_journal = False
         return
     elif not is_own_store:
         is_move = _is_only_the_store_copied(platform, timeline)
-        _branch_off(platform, timeline.name, is_latest=is_move, is_move=is_move)
-    journal.catch_up(platform)
-    _beat(platform)
+        _fork(platform, timeline.name, is_latest=is_move, is_move=is_move)
+    journal_store.catch_up(platform)
+    _write_pulse(platform)
     platform.has_journal = True
 
 
@@ -108,15 +109,16 @@ def begin(platform: Platform) -> None:
     """Give the database its first timeline, if it has none."""
     settings = platform.settings
     with platform.read() as tx:
-        if tx.get(Timeline, 1):
+        if timelines.current(tx):
             return
-        origin = _origin(tx)
-    for name, files in journal.contents(settings).items():
+        installation_id = _installation_id(tx)
+    for name, files in journal_store.contents(settings).items():
         # A dump from before there was a journal, of an installation that has one by now.
-        if history.PULSE in files and journal.read(settings, name, journal.START) == origin != "":
-            _branch_off(platform, None)
+        has_run = installation_id and journal_store.PULSE in files
+        if has_run and journal_store.read(settings, name, journal_store.START) == installation_id:
+            _fork(platform, None)
             return
-    first = _start(settings, origin, pulse=0)
+    first = _start_timeline(settings, installation_id, pulse=0)
     with platform.write() as tx:
         facts = {"fingerprint": timelines.fingerprint(tx), "is_copy": False, "ancestors": []}
         tx.insert_if_absent(Timeline, id=1, **dict(first), **facts)
@@ -125,28 +127,27 @@ def begin(platform: Platform) -> None:
 def prepare_fork(database: Platform, settings: Settings) -> Fork:
     """Read the journal, and open a new timeline in the store that `settings` name."""
     with database.read() as tx:
-        timeline, origin = tx.get(Timeline, 1), _origin(tx)
-        known_ids = set(tx.scalars(select(JournalEntry.id)))
+        timeline, installation_id = timelines.current(tx), _installation_id(tx)
+        known_ids = journal.known_ids(tx)
     parent = Branch.model_validate(timeline, from_attributes=True) if timeline else None
     found = history.since(settings, [parent] if parent else [], known_ids)
     pulses = [history.pulse_of(store, name) for name, store in found.stores.items()]
-    return Fork(
-        _start(settings, origin, max([parent.pulse if parent else 0, *pulses])), parent, found
-    )
+    pulse = max([parent.pulse if parent else 0, *pulses])
+    return Fork(_start_timeline(settings, installation_id, pulse), parent, found)
 
 
-def tell_parent(fork: Fork, *, replaces: bool = False) -> None:
+def link_from_parent(fork: Fork, *, replaces: bool = False) -> None:
     """So that a later restore of the same backup learns what is revoked on the new timeline."""
     if fork.parent and (store := fork.history.stores.get(fork.parent.name)):
-        link = history.COPY_PREFIX + fork.branch.name
-        journal.write(store, fork.parent.name, link, fork.branch.model_dump_json())
+        link = journal_store.COPY_PREFIX + fork.branch.name
+        journal_store.write(store, fork.parent.name, link, fork.branch.model_dump_json())
         if replaces:
-            journal.write(store, fork.parent.name, history.REPLACED, fork.branch.name)
+            journal_store.write(store, fork.parent.name, journal_store.REPLACED, fork.branch.name)
 
 
 def enter_fork(tx: Tx, fork: Fork, fingerprint: str, *, is_move: bool = False) -> None:
     """`is_move` says that the database is the only one in use, and has lost nothing."""
-    timeline = tx.get(Timeline, 1) or Timeline(id=1, ancestors=[])
+    timeline = timelines.current(tx) or Timeline(id=1, ancestors=[])
     for name, value in fork.branch:
         setattr(timeline, name, value)
     timeline.fingerprint = fingerprint
@@ -156,7 +157,7 @@ def enter_fork(tx: Tx, fork: Fork, fingerprint: str, *, is_move: bool = False) -
         if fork.parent:
             timeline.ancestors = [*timeline.ancestors, fork.parent.model_dump()]
     tx.add(timeline)
-    _make_good(tx, fork.history)
+    _replay_missed(tx, fork.history)
     if not fork.history.is_complete:
         replay.end_short_lived(tx)
         access_holds.hold_all(tx)
@@ -166,22 +167,22 @@ def take_over(platform: Platform) -> None:
     """Make this database the installation's own. Any other that shares its journal steps back."""
     check(platform, is_original_dead=True)
     if not platform.has_journal:  # The database is where it was, with a new and empty store.
-        _branch_off(platform, _current(platform).name, is_latest=True)
+        _fork(platform, _current(platform).name, is_latest=True)
     timeline = _current(platform)
     with platform.read() as tx:
-        known_ids = set(tx.scalars(select(JournalEntry.id)))
+        known_ids = journal.known_ids(tx)
     # The original may have gone on since the copy was made.
     ancestors = list(map(Branch.model_validate, timeline.ancestors))
     found = history.since(platform.settings, ancestors, known_ids) if ancestors else History()
     for name, store in found.stores.items():
         if name != timeline.name:
-            journal.write(store, name, history.REPLACED, timeline.name)
+            journal_store.write(store, name, journal_store.REPLACED, timeline.name)
     with platform.write() as tx:
-        _make_good(tx, found)
+        _replay_missed(tx, found)
         tx.change(update(Timeline).values(is_copy=False, ancestors=[]))
         tx.wake(_LOOP, bus.RECONCILER)
     check(platform)
-    privacy.finish_erasures(platform)
+    erasure.finish_erasures(platform)
 
 
 def warnings(platform: Platform) -> list[str]:
@@ -190,11 +191,11 @@ def warnings(platform: Platform) -> list[str]:
     # Or the command would go to the default folder, which may be the original's.
     place = "" if settings.database_url else f" --data-dir {shlex.quote(str(settings.data_dir))}"
     with platform.read() as tx:
-        timeline = tx.get(Timeline, 1)
+        timeline = timelines.current(tx)
         if timeline and not timeline.is_copy and timelines.has_failed_over(tx, timeline):
             found.append(
                 "PostgreSQL has failed over. Machines, mail, webhooks and invoices wait for "
-                f"{_SILENCE.seconds} seconds, to see that the old server has stopped."
+                f"{_DEAD_AFTER.seconds} seconds, to see that the old server has stopped."
             )
         elif timelines.is_copy(tx):
             found.append(
@@ -225,23 +226,23 @@ def _warn(platform: Platform) -> None:
 def _is_behind(platform: Platform, name: str, is_thorough: bool = True) -> bool:
     """The store is read first, since whatever it has was committed before."""
     settings = platform.settings
-    if journal.written_ns(settings, name, history.REPLACED) is not None:
+    if journal_store.written_ns(settings, name, journal_store.REPLACED) is not None:
         return True
     pulse = history.pulse_of(settings, name)
-    files = journal.contents(settings)[name] if is_thorough else []
+    files = journal_store.contents(settings)[name] if is_thorough else []
     entry_ids = {file for file in files if file.startswith(journal.ENTRY_PREFIX)}
     with platform.read() as tx:
-        if entry_ids and entry_ids - set(tx.scalars(select(JournalEntry.id))):
+        if entry_ids and entry_ids - journal.known_ids(tx):
             return True
         return pulse > tx.get_one(Timeline, 1).pulse
 
 
 def _has_fallen_silent(platform: Platform, timeline: Timeline) -> bool:
-    return timeline.pulsed_at is not None and platform.clock() >= timeline.pulsed_at + _SILENCE
+    return timeline.pulsed_at is not None and platform.clock() >= timeline.pulsed_at + _DEAD_AFTER
 
 
-def _succeed_the_original(platform: Platform, timeline: Timeline) -> None:
-    """Should that come back, it is behind the journal, and so counts as a copy."""
+def _finish_failover(platform: Platform, timeline: Timeline) -> None:
+    """If the old server comes back, it is behind the journal, and so counts as a copy."""
     with platform.write() as tx:
         unchanged = update(Timeline).filter_by(name=timeline.name)
         tx.change(unchanged.values(fingerprint=timelines.fingerprint(tx)))
@@ -249,35 +250,35 @@ def _succeed_the_original(platform: Platform, timeline: Timeline) -> None:
 
 
 def _is_only_the_store_copied(platform: Platform, timeline: Timeline) -> bool:
-    """Or else both may have come from one archive, and neither knows what followed it."""
+    """If not, both may come from one archive, and neither knows what happened after it."""
     with platform.read() as tx:
-        if not timelines.may_have_been_put_back(tx, timeline):
+        if not timelines.has_restarted_since_pulse(tx, timeline):
             return True
     branch = Branch.model_validate(timeline, from_attributes=True)
     store = history.original_store(platform.settings, branch)
     return store is not None and history.pulse_of(store, timeline.name) <= timeline.pulse
 
 
-def _beat(platform: Platform) -> None:
+def _write_pulse(platform: Platform) -> None:
     with platform.write() as tx:
         timeline = tx.get_one(Timeline, 1, with_for_update=True)
-        if _is_elsewhere(tx, timeline):
+        if timelines.has_moved(tx):
             return  # It has been restored this moment.
         timeline.pulse += 1
         timeline.pulsed_at, timeline.address = tx.now, timelines.address(tx)
         timeline.store_folder = history.store_folder(platform.settings)  # It may have been renamed.
-    journal.write(platform.settings, timeline.name, history.PULSE, str(timeline.pulse))
+    journal_store.write(platform.settings, timeline.name, journal_store.PULSE, str(timeline.pulse))
 
 
-def _branch_off(
+def _fork(
     platform: Platform, name: str | None, *, is_latest: bool = False, is_move: bool = False
 ) -> None:
     """Leave the timeline of this name, unless another process has done so meanwhile."""
     fork = prepare_fork(platform, platform.settings)
-    tell_parent(fork)
+    link_from_parent(fork)
     if is_latest:
         fork = fork._replace(history=History())
-    elif _was_put_back_with_its_store(platform, fork):
+    elif _was_overwritten_with_its_store(platform, fork):
         fork.history.is_complete = False
     with platform.write() as tx:
         leases.lock(tx, "timeline")  # There may be no row to lock.
@@ -286,26 +287,26 @@ def _branch_off(
             enter_fork(tx, fork, timelines.fingerprint(tx), is_move=is_move)
 
 
-def _was_put_back_with_its_store(platform: Platform, fork: Fork) -> bool:
+def _was_overwritten_with_its_store(platform: Platform, fork: Fork) -> bool:
     """`rsync --delete` replaces SQLite's file and drops the later entries, but keeps the start."""
     settings = platform.settings
     if settings.database_url or settings.store or fork.parent is None:
         return False
     with platform.read() as tx:
-        is_replaced = _is_elsewhere(tx, tx.get(Timeline, 1))
+        is_replaced = timelines.has_moved(tx)
     return is_replaced and fork.history.stores.get(fork.parent.name) == settings
 
 
-def _make_good(tx: Tx, found: History) -> None:
+def _replay_missed(tx: Tx, found: History) -> None:
     if found.missed:
         replay.apply(tx, found.missed.values())
         replay.end_short_lived(tx)
 
 
-def _start(settings: Settings, origin: str, pulse: int) -> Branch:
+def _start_timeline(settings: Settings, installation_id: str, pulse: int) -> Branch:
     name = new_id("timeline")
-    journal.write(settings, name, journal.START, origin)
-    started_ns = journal.written_ns(settings, name, journal.START) or 0
+    journal_store.write(settings, name, journal_store.START, installation_id)
+    started_ns = journal_store.written_ns(settings, name, journal_store.START) or 0
     folder = history.store_folder(settings)
     return Branch(name=name, store_folder=folder, started_ns=started_ns, pulse=pulse)
 
@@ -315,10 +316,6 @@ def _current(platform: Platform) -> Timeline:
         return tx.get_one(Timeline, 1)
 
 
-def _is_elsewhere(tx: Tx, timeline: Timeline | None) -> bool:
-    return timeline is not None and timeline.fingerprint != timelines.fingerprint(tx)
-
-
-def _origin(tx: Tx) -> str:
+def _installation_id(tx: Tx) -> str:
     """What all copies of one installation share: the id of its first audit entry."""
-    return tx.scalar(select(func.min(metadata().tables["audit_log"].c.id))) or ""
+    return tx.scalar(select(func.min(table("audit_log").c.id))) or ""

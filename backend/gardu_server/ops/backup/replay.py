@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sqlalchemy import Table, delete, select, update
+from sqlalchemy import delete, select, update
 
 from gardu_server.billing import standing
 from gardu_server.core import bus
@@ -12,35 +12,34 @@ from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
-from gardu_server.core.recovery.models import JournalEntry
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.ops import privacy
-from gardu_server.ops.schema import metadata
+from gardu_server.ops import erasure
+from gardu_server.ops.schema import table
 
 
 def apply(tx: Tx, entries: Iterable[Entry]) -> None:
     """An entry about something that was made after the backup finds nothing to change."""
     tx.info[journal.IS_REPLAYING] = True
     for entry in sorted(entries, key=lambda entry: entry.id):
-        if tx.insert_if_absent(JournalEntry, **dict(entry), is_saved=True):
+        if journal.add_from_store(tx, entry):
             _apply_one(tx, entry)
     tx.info[journal.IS_REPLAYING] = False
     tx.wake(bus.GATEWAYS)
 
 
 def end_short_lived(tx: Tx) -> None:
-    """Sessions, links and join tokens. Each is easily made again, so none is given the doubt."""
-    keys = _table("api_keys")
+    """Sessions, links and join tokens. Any may have been revoked, and each is easily made again."""
+    keys = table("api_keys")
     sessions = update(keys).where(keys.c.user_id.is_not(None)).filter_by(revoked_at=None)
     tx.change(sessions.values(revoked_at=tx.now))
-    tx.change(delete(_table("links")))
-    tx.change(delete(_table("join_tokens")))
+    tx.change(delete(table("links")))
+    tx.change(delete(table("join_tokens")))
 
 
 def _apply_one(tx: Tx, entry: Entry) -> None:
-    def change(table: str, which: dict[str, object], **values: object) -> None:
-        tx.change(update(_table(table)).filter_by(**which).values(values))
+    def change(name: str, which: dict[str, object], **values: object) -> None:
+        tx.change(update(table(name)).filter_by(**which).values(values))
 
     subject = entry.subject
     match entry.action:
@@ -60,7 +59,7 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
             change("credentials", {"user_id": subject}, sealed_totp=None, recovery_hashes=[])
         case "recovery_code.used":
             user_id, _, used = subject.partition("/")
-            hashes = select(_table("credentials").c.recovery_hashes).filter_by(user_id=user_id)
+            hashes = select(table("credentials").c.recovery_hashes).filter_by(user_id=user_id)
             left = [code for code in tx.scalar(hashes) or () if code != used]
             change("credentials", {"user_id": user_id}, recovery_hashes=left)
         case "node.joined":
@@ -74,8 +73,8 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
             waiting: dict[str, object] = {"webhook_id": subject, "state": "pending"}
             change("deliveries", waiting, state="failed", next_try_at=None)
         case "webhook.deleted":
-            tx.change(delete(_table("deliveries")).filter_by(webhook_id=subject))
-            tx.change(delete(_table("webhooks")).filter_by(id=subject))
+            tx.change(delete(table("deliveries")).filter_by(webhook_id=subject))
+            tx.change(delete(table("webhooks")).filter_by(id=subject))
         case "org.suspended":
             with suppress(NotFound):
                 standing.set_suspension(tx, SYSTEM, subject, "It was suspended before a restore.")
@@ -84,11 +83,11 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
                 standing.set_suspension(tx, SYSTEM, subject, None)
         case "org.erased":
             with suppress(NotFound):
-                privacy.erase_again(tx, subject)
+                erasure.erase_again(tx, subject)
 
 
 def _revoke_node(tx: Tx, node_id: str) -> None:
-    nodes = _table("nodes").c
+    nodes = table("nodes").c
     present = select(nodes.name, nodes.state).filter_by(id=node_id).where(nodes.state != "removed")
     for name, state in tx.execute(present).all():
         if state == "standby":
@@ -98,11 +97,7 @@ def _revoke_node(tx: Tx, node_id: str) -> None:
 
 
 def _delete_secret(tx: Tx, org_id: str, name_hash: str) -> None:
-    secrets = _table("secrets")
+    secrets = table("secrets")
     for name in tx.scalars(select(secrets.c.name).filter_by(org_id=org_id)).all():
         if hash_secret(name) == name_hash:
             tx.change(delete(secrets).filter_by(org_id=org_id, name=name))
-
-
-def _table(name: str) -> Table:
-    return metadata().tables[name]

@@ -30,7 +30,7 @@ class Gauges(Collector):
                 found = list(_read(tx))
         except (OperationalError, PoolTimeout):
             found = []
-        yield _one("database_up", "Whether this API can read the database.", bool(found))
+        yield _gauge("database_up", "Whether this API can read the database.", bool(found))
         yield from found
 
 
@@ -38,27 +38,28 @@ def _read(tx: Tx) -> Iterator[Metric]:
     def age_seconds(moment: datetime | None) -> float:
         return max(0, (tx.now - moment).total_seconds()) if moment else 0
 
-    fleet, (balance_idr, held_idr) = capacity.now(tx), wallets.totals_idr(tx)
+    fleet = capacity.now(tx)
+    balance_idr, held_idr = wallets.totals_idr(tx)
     next_due_at = min((due_at for _, due_at in meters.next_due(tx, 1)), default=None)
-    yield _many("jobs", "Jobs that have not ended.", "state", queue.unfinished_by_state(tx))
-    yield _one("queue_longest_wait_seconds", "The oldest job's.", age_seconds(queue.since(tx)))
-    yield _many("nodes", "Nodes.", "state", fleet.nodes_by_state)
-    yield _one("nodes_faulty", "Cordoned for a fault of their hardware.", fleet.faulty_nodes)
-    yield _many("gpus", "GPUs in the fleet.", "gpu_type", fleet.gpus)
-    yield _many("gpus_claimed", "GPUs that jobs hold.", "gpu_type", fleet.claimed_gpus)
-    yield _one("tasks_resent", "Unfinished tasks that had to be sent again.", outbox.resent(tx))
-    yield _one("metering_lag_seconds", "How late the latest meter is.", age_seconds(next_due_at))
-    yield _one("refunds_pending", "Refunds that wait for an admin.", refunds.count_pending(tx))
-    yield _one("database_is_copy", "Whether it awaits a take-over.", timelines.is_copy(tx))
-    yield _one("wallets_balance_idr", "All wallets together.", balance_idr)
-    yield _one("wallets_held_idr", "What running jobs hold of that.", held_idr)
+    yield _labelled("jobs", "Jobs that have not ended.", "state", queue.unfinished_by_state(tx))
+    yield _gauge("queue_longest_wait_seconds", "The oldest job's.", age_seconds(queue.since(tx)))
+    yield _labelled("nodes", "Nodes.", "state", fleet.nodes_by_state)
+    yield _gauge("nodes_faulty", "Cordoned for a fault of their hardware.", fleet.faulty_nodes)
+    yield _labelled("gpus", "GPUs in the fleet.", "gpu_type", fleet.gpus)
+    yield _labelled("gpus_claimed", "GPUs that jobs hold.", "gpu_type", fleet.claimed_gpus)
+    yield _gauge("tasks_resent", "Unfinished tasks that had to be sent again.", outbox.resent(tx))
+    yield _gauge("metering_lag_seconds", "How late the latest meter is.", age_seconds(next_due_at))
+    yield _gauge("refunds_pending", "Refunds that wait for an admin.", refunds.count_pending(tx))
+    yield _gauge("database_is_copy", "Whether it awaits a take-over.", timelines.is_copy(tx))
+    yield _gauge("wallets_balance_idr", "All wallets together.", balance_idr)
+    yield _gauge("wallets_held_idr", "What running jobs hold of that.", held_idr)
 
 
-def _one(name: str, meaning: str, value: float) -> Metric:
+def _gauge(name: str, meaning: str, value: float) -> Metric:
     return GaugeMetricFamily(f"gardu_{name}", meaning, value)
 
 
-def _many(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
+def _labelled(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
     family = GaugeMetricFamily(f"gardu_{name}", meaning, labels=[label])
     for key, value in sorted(values.items()):
         family.add_metric([key], value)

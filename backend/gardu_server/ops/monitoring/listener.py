@@ -4,11 +4,11 @@ import socket
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from wsgiref.simple_server import WSGIRequestHandler
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import REGISTRY, make_wsgi_app
-from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 from gardu.errors import GarduError
@@ -30,7 +30,8 @@ def listening(settings: Settings, *collectors: Collector) -> Iterator[None]:
         return
     host, _, port = settings.metrics_address.rpartition(":")
 
-    class Server(ThreadingWSGIServer):
+    class Server(ThreadingMixIn, WSGIServer):
+        daemon_threads = True
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:

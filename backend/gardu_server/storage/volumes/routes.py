@@ -12,7 +12,7 @@ from gardu.models import Page
 from gardu.spec.fields import Input, Name, Slug, VolumePath
 from gardu_server.core.errors import Invalid
 from gardu_server.http.bodies import limited
-from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, download, send
+from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, send
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
 from gardu_server.identity.permissions import Permission
@@ -81,7 +81,7 @@ def download_chunk(
 ) -> StreamingResponse:
     with platform.read() as tx:
         blob = chunks.blob_of(tx, service.space_of(tx, caller, volume, Permission.SEE_JOBS), sha256)
-    return download(platform, blob)
+    return blob.download(platform.settings)
 
 
 @router.put("/volumes/{volume}/content", openapi_extra=BYTES_IN)

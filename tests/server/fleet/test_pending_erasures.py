@@ -3,7 +3,7 @@
 from datetime import timedelta
 
 from gardu_server.fleet import pending_erasures
-from gardu_server.ops import privacy
+from gardu_server.ops import erasure
 from gardu_worker.providers.base import ProviderError
 from tests.support import cloud as scripted
 
@@ -26,7 +26,7 @@ def test_the_sweep_asks_until_the_claim_and_each_host_are_erased(cloud, monkeypa
         return answer
 
     cloud.erase = erase
-    privacy.erase(world.platform, customer.org_id)
+    erasure.erase(world.platform, customer.org_id)
     for _ in range(3):
         world.now += timedelta(seconds=301)
         cloud.run_for(1)

@@ -10,7 +10,7 @@ from sqlalchemy import text
 
 from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.settings import Settings
-from gardu_server.ops.backup import history, recovery
+from gardu_server.ops.backup import history, journal_store, recovery
 from gardu_server.ops.schema import open_platform
 from tests.support.recovery import column, on_sqlite, pay, reopen, works
 from tests.support.servers import Postgres
@@ -96,10 +96,12 @@ def test_any_other_promotion_is_a_copy(live, server, sign):
     url = live.places["database_url"]
     if sign == "a pulse of the old server":
         recovery.check(live.platform)
-        journal.write(settings, name, history.PULSE, str(history.pulse_of(settings, name) + 1))
+        journal_store.write(
+            settings, name, journal_store.PULSE, str(history.pulse_of(settings, name) + 1)
+        )
     elif sign == "a lost entry":
         entry = journal.Entry(id="entry_1", action="document.issued", subject="", role=None)
-        journal.write(settings, name, entry.id, entry.model_dump_json())
+        journal_store.write(settings, name, entry.id, entry.model_dump_json())
     else:
         url = url.replace("127.0.0.1", "localhost")
     live.now += timedelta(hours=1)

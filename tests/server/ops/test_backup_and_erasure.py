@@ -19,7 +19,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.settings import Settings
 from gardu_server.identity import keys
 from gardu_server.jobs import log_archive
-from gardu_server.ops import key_rotation, org_tables, privacy
+from gardu_server.ops import erasure, key_rotation, org_export, org_tables
 from gardu_server.ops.backup import backups
 from gardu_server.ops.schema import metadata, open_platform
 from gardu_server.serving.controller import Controller
@@ -96,7 +96,7 @@ def test_an_agent_is_told_to_wait_by_an_installation_that_awaits_its_restore(new
 def test_an_export_has_the_organisations_rows_and_no_secret_or_stranger(full):
     world, customer, ids = full
     stranger, file = world.customer(name="Orang Lain"), io.BytesIO()
-    privacy.export(world.platform, customer.org_id, file)
+    org_export.write_zip(world.platform, customer.org_id, file)
     packed = zipfile.ZipFile(file)
     whole = b"".join(map(packed.read, packed.namelist())).decode()
     assert json.loads(packed.read("users.jsonl"))["email"] == "rahasia@example.com"
@@ -105,7 +105,7 @@ def test_an_export_has_the_organisations_rows_and_no_secret_or_stranger(full):
     assert [word for word in (stranger.org_id, "_hash", "sealed") if word in whole] == []
 
 
-def test_erasure_leaves_words_only_in_the_books_and_touches_nobody_else(full):
+def test_erasure_leaves_personal_data_only_in_invoices_and_statements_and_touches_nobody_else(full):
     world, customer, _ = full
     other = world.customer(name="Tetangga")
     add_person(world, other, "viewer", "both@example.com")
@@ -113,7 +113,7 @@ def test_erasure_leaves_words_only_in_the_books_and_touches_nobody_else(full):
     other.volumes.create("data")
     other.put("data", "a", "{}")
     with pytest.raises(Conflict, match="has not ended"):
-        privacy.erase(world.platform, customer.org_id)
+        erasure.erase(world.platform, customer.org_id)
     world.admin.delete("/v1/admin/shared-models/umum")
     customer.client.endpoints.delete("chat")
     for job in customer.client.jobs():
@@ -123,7 +123,7 @@ def test_erasure_leaves_words_only_in_the_books_and_touches_nobody_else(full):
     before, balance_idr = rows(world.platform), customer.wallet().balance_idr
 
     for _ in range(2):
-        assert privacy.erase(world.platform, customer.org_id) == balance_idr
+        assert erasure.erase(world.platform, customer.org_id) == balance_idr
     after = rows(world.platform)
     for word in (WORDS, "rahasia@", "riset", "HF_TOKEN", "hooks/gardu", "torchrun"):
         assert {name for name in after if word in str(after[name])} <= {"documents", "statements"}
@@ -149,7 +149,7 @@ def test_erasure_leaves_words_only_in_the_books_and_touches_nobody_else(full):
 def test_every_table_and_every_sealed_column_is_accounted_for():
     tables = metadata().tables.values()
     owned = [table.name for table in tables if org_tables.rows_of(table, "org") is not None]
-    fates = [*org_tables.KEPT, *org_tables.DELETED, *org_tables.BLANKED, *org_tables.PEOPLE]
+    fates = [*org_tables.KEPT, *org_tables.DELETED, *org_tables.BLANKED, *org_tables.USER_TABLES]
     assert sorted(fates) == sorted(owned)
     columns = [column for table in tables for column in table.columns]
     assert {str(column) for column in columns if "sealed" in column.name} == {*key_rotation.OWNERS}
@@ -162,7 +162,7 @@ def test_an_organisation_that_owes_is_not_erased(world):
     customer.set_terms(credit_limit_idr=10**6)
     run(customer, 36)
     with pytest.raises(Conflict, match="owes Rp740"):
-        privacy.erase(world.platform, customer.org_id)
+        erasure.erase(world.platform, customer.org_id)
 
 
 def test_erasure_deletes_the_account_of_one_who_has_left_their_other_organisation(world):
@@ -171,7 +171,7 @@ def test_erasure_deletes_the_account_of_one_who_has_left_their_other_organisatio
         add_person(world, org, "viewer", "left@example.com")
     [member] = [member for member in other.client.members() if member.role == "viewer"]
     other.client.remove_member(member.id)
-    privacy.erase(world.platform, customer.org_id)
+    erasure.erase(world.platform, customer.org_id)
     assert rows(world.platform)["users"] == []
 
 
@@ -193,7 +193,7 @@ def test_a_refreshed_backup_drops_what_is_gone_and_damage_is_refused(world, tmp_
     customer, folder = world.customer(), tmp_path / "backup"
     with_a_log(world, customer, "old\n")
     assert backups.back_up(world.platform, folder, with_files=True).files == 1
-    privacy.erase(world.platform, customer.org_id)
+    erasure.erase(world.platform, customer.org_id)
     with_a_log(world, world.customer(), "new\n")
     backups.back_up(world.platform, folder, with_files=True)
     [(name, content)] = files(folder / "files").items()

@@ -1,0 +1,142 @@
+"""Erases an organisation's personal data and files. Its accounting records stay."""
+
+from contextlib import suppress
+
+from sqlalchemy import delete, select, update
+
+from gardu.messages import Message
+from gardu_server.billing import standing, wallets
+from gardu_server.core.errors import Conflict
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.recovery import timelines
+from gardu_server.fleet import pending_erasures
+from gardu_server.identity import accounts
+from gardu_server.identity.audit import service as audit
+from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
+from gardu_server.jobs import service as jobs
+from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.reservations import service as reservations
+from gardu_server.ops import org_tables
+from gardu_server.ops.schema import metadata, table
+from gardu_server.serving import service as serving
+from gardu_server.storage import stores
+from gardu_server.storage.volumes import billing as storage_billing
+from gardu_server.storage.volumes import service as volumes
+
+# Deleted at once, even while jobs are still stopping.
+_CONTACT_TABLES = "api_keys", "deliveries", "webhooks", "mails", "billing_profiles"
+
+
+def erase(platform: Platform, org_id: str) -> int:
+    """Return the wallet's balance. If the store fails part-way, call it again."""
+    with platform.write() as tx:
+        if timelines.is_copy(tx):
+            raise Conflict(Message("ops.erase_on_copy"))
+        _close(tx, org_id)
+        _require_idle(tx, org_id)
+        funds = wallets.funds(tx, org_id)
+        if owed_idr := funds.credit_used_idr + funds.debt_idr:
+            raise Conflict(Message("ops.erase_owes", owed_idr=owed_idr))
+        _erase_rows(tx, org_id)
+        audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
+        balance_idr = wallets.funds(tx, org_id).balance_idr
+    _delete_files(platform, org_id)
+    return balance_idr
+
+
+def erase_again(tx: Tx, org_id: str) -> None:
+    """In a restored database, where its jobs may still run. `finish_erasures` does the rest."""
+    _close(tx, org_id)
+    owner = Caller(SYSTEM.actor, "owner", org_id)
+    endpoints, shared = table("endpoints").c, table("shared_models").c
+    own = select(endpoints.id).filter_by(org_id=org_id)
+    tx.change(delete(table("shared_models")).where(shared.endpoint_id.in_(own)))
+    for name in tx.scalars(select(endpoints.name).filter_by(org_id=org_id)).all():
+        if name:
+            serving.delete(tx, owner, name)
+    unfinished = select(table("jobs").c.id).filter_by(org_id=org_id, finished_at=None)
+    for job_id in tx.scalars(unfinished).all():
+        jobs.cancel(tx, owner, job_id)
+    for reservation in calendar.live(tx):
+        if reservation.org_id == org_id:
+            reservations.cancel(tx, SYSTEM, reservation.id, 0)
+    if tx.scalar(unfinished.limit(1)) is None:
+        _erase_rows(tx, org_id)
+    for name in _CONTACT_TABLES:
+        tx.change(delete(table(name)).filter_by(org_id=org_id))
+
+
+def finish_erasures(platform: Platform) -> None:
+    """Those that a restore has begun again, each as soon as its jobs have stopped."""
+    orgs, entries = table("orgs").c, table("audit_log").c
+    is_done = select(entries.id).where(entries.org_id == orgs.id, entries.action == "org.erased")
+    with platform.read() as tx:
+        begun = select(orgs.id).where(orgs.erased_at.is_not(None), ~is_done.exists())
+        org_ids = tx.scalars(begun).all()
+    for org_id in org_ids:
+        with suppress(Conflict):
+            with platform.write() as tx:
+                _close(tx, org_id)
+                _require_idle(tx, org_id)
+                _erase_rows(tx, org_id)
+            _delete_files(platform, org_id)
+            with platform.write() as tx:
+                audit.record(tx, SYSTEM.actor, "org.erased", org_id, org_id)
+
+
+def started_job_ids(tx: Tx, org_id: str) -> list[str]:
+    attempts = table("attempts").c
+    query = select(attempts.job_id).filter_by(org_id=org_id).distinct()
+    return list(tx.scalars(query.order_by(attempts.job_id)))
+
+
+def _close(tx: Tx, org_id: str) -> None:
+    storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
+    # The strongest lock first. A submit that has pinned the row may yet ask for `lock_org`.
+    tx.execute(select(table("orgs").c.id).filter_by(id=org_id).with_for_update())
+    accounts.close_org(tx, org_id)
+
+
+def _erase_rows(tx: Tx, org_id: str) -> None:
+    standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
+    volumes.clear_all(tx, org_id)
+    _scrub(tx, org_id)
+    pending_erasures.note_erasure(tx, org_id)
+
+
+def _delete_files(platform: Platform, org_id: str) -> None:
+    for name in (None, *platform.settings.region_stores):
+        stores.named(platform.settings, name).delete_under(org_id)
+
+
+def _require_idle(tx: Tx, org_id: str) -> None:
+    own, endpoints = table("jobs").c, table("endpoints").c
+    if job_id := tx.scalar(select(own.id).filter_by(org_id=org_id, finished_at=None).limit(1)):
+        raise Conflict(Message("ops.erase_has_job", job_id=job_id))
+    undeleted = select(endpoints.name).filter_by(org_id=org_id).where(endpoints.name.is_not(None))
+    if name := tx.scalar(undeleted.limit(1)):
+        raise Conflict(Message("ops.erase_has_endpoint", name=name))
+    for reservation in calendar.live(tx):
+        if reservation.org_id == org_id:
+            raise Conflict(Message("ops.erase_has_reservation", reservation_id=reservation.id))
+
+
+def _scrub(tx: Tx, org_id: str) -> None:
+    users, members = table("users").c, table("members").c
+    # This organisation's members have all been removed by now.
+    elsewhere = select(members.id).where(members.user_id == users.id, members.removed_at.is_(None))
+    own = select(members.user_id).filter_by(org_id=org_id)
+    only_here = select(users.id).where(users.id.in_(own), ~users.is_admin, ~elsewhere.exists())
+    user_ids = tx.scalars(only_here).all()
+    for owned in reversed(metadata().sorted_tables):
+        is_own = org_tables.rows_of(owned, org_id)
+        if is_own is None:
+            continue
+        if owned.name in org_tables.DELETED:
+            tx.change(delete(owned).where(is_own))
+        elif owned.name in org_tables.BLANKED:
+            tx.change(update(owned).where(is_own).values(org_tables.BLANKED[owned.name]))
+    tx.change(update(table("members")).where(members.user_id.in_(user_ids)).values(user_id=None))
+    for name in ("api_keys", "links", *org_tables.USER_TABLES):
+        user_id = table(name).c["id" if name == "users" else "user_id"]
+        tx.change(delete(table(name)).where(user_id.in_(user_ids)))
