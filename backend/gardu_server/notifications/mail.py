@@ -52,20 +52,20 @@ def _send(platform: Platform, mail: Mail) -> None:
 def _compose(tx: Tx, mail: Mail) -> EmailMessage:
     profile = profiles.of(tx, mail.org_id)
     if mail.type in events.FAILURES:
-        readers = accounts.emails_of(tx, mail.org_id, [], mail.member_id)
-        readers = readers or accounts.emails_of(tx, mail.org_id, ["owner"], None)
+        recipients = accounts.emails_of(tx, mail.org_id, [], mail.member_id)
+        recipients = recipients or accounts.emails_of(tx, mail.org_id, ["owner"], None)
     else:
-        readers = accounts.emails_of(tx, mail.org_id, ["owner", "billing"], mail.member_id)
-        readers += [profile.email] if profile.email and profile.email not in readers else []
+        recipients = accounts.emails_of(tx, mail.org_id, ["owner", "billing"], mail.member_id)
+        recipients += [profile.email] if profile.email and profile.email not in recipients else []
     subject, body = mail_text.render(mail.type, mail.data, profile.language, tx.settings.time_zone)
     body = f"{accounts.org_name(tx, mail.org_id)},\n\n{body}\n\n{tx.settings.seller_name}\n"
-    message = smtp.new_message(tx, mail.id, readers, subject, body)
-    enclosed = [
+    message = smtp.new_message(tx, mail.id, recipients, subject, body)
+    attachments = [
         pdfs.of_document(tx, mail.org_id, id_, None) for id_ in mail.data.get("document_ids", ())
     ]
     if mail.type == events.Event.STATEMENT_ISSUED:
-        enclosed.append(pdfs.of_statement(tx, mail.org_id, mail.data["month"], None))
-    for paper in enclosed:
-        content = paper.render() if tx.settings.smtp_url and readers else b""
-        message.add_attachment(content, "application", "pdf", filename=paper.file_name)
+        attachments.append(pdfs.of_statement(tx, mail.org_id, mail.data["month"], None))
+    for pdf in attachments:
+        content = pdf.render() if tx.settings.smtp_url and recipients else b""
+        message.add_attachment(content, "application", "pdf", filename=pdf.file_name)
     return message

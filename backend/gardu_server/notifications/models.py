@@ -39,7 +39,7 @@ class Delivery(Table):
 
 
 class Mail(Table):
-    """An event to be told by email. Its words and its readers are chosen when it is sent."""
+    """An event to be sent by email. Its text and recipients are chosen when it is sent."""
 
     __tablename__ = "mails"
     __table_args__ = (Index(None, "org_id", "type", "created_at"),)

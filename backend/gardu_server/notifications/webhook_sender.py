@@ -8,22 +8,21 @@ from datetime import timedelta
 
 from sqlalchemy import delete, func, select, update
 
-from gardu.models import DeliveryTry
 from gardu_server.core import bus, vault
 from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.identity.permissions import lock_org
 from gardu_server.notifications.models import Delivery, Mail, Webhook
-from gardu_server.notifications.posting import Message, Outcome, Poster
+from gardu_server.notifications.webhook_request import Outcome, Poster, Request
 
 # The schedule that Standard Webhooks suggests: ten tries over a little more than three days.
 PAUSES_SECONDS = (5, 300, 1800, 2 * 3600, 5 * 3600, 10 * 3600, 14 * 3600, 20 * 3600, 24 * 3600)
 KEPT = timedelta(days=30)
-_OLD_SECRET_SIGNS = timedelta(hours=24)
+_OLD_SECRET_LIFETIME = timedelta(hours=24)
 _CLAIM = timedelta(minutes=1)
-_MOST_IN_FLIGHT = 64
-_MOST_TRIES_LOGGED = 50
+_MAX_IN_FLIGHT = 64
+_MAX_TRIES_LOGGED = 50
 
 
 class Courier:
@@ -41,15 +40,15 @@ class Courier:
 
     def step(self) -> None:
         if not timelines.is_in_charge(self._platform):
-            return  # The original sends the same ones.
+            return  # This is a restored copy, and the original sends the same ones.
         with self._platform.read() as tx:
             due = select(Delivery.webhook_id).where(Delivery.next_try_at <= tx.now)
             longest_first = due.group_by(Delivery.webhook_id).order_by(
                 func.min(Delivery.next_try_at)
             )
-            webhook_ids = tx.scalars(longest_first.limit(2 * _MOST_IN_FLIGHT)).all()
+            webhook_ids = tx.scalars(longest_first.limit(2 * _MAX_IN_FLIGHT)).all()
         for webhook_id in webhook_ids:
-            if webhook_id not in self._in_flight and len(self._in_flight) < _MOST_IN_FLIGHT:
+            if webhook_id not in self._in_flight and len(self._in_flight) < _MAX_IN_FLIGHT:
                 thread = threading.Thread(target=self._serve, args=[webhook_id], daemon=True)
                 self._in_flight[webhook_id] = thread
                 thread.start()
@@ -69,12 +68,12 @@ class Courier:
 
     def _send_next(self, webhook_id: str) -> bool:
         with self._platform.write() as tx:
-            message = _claim(tx, webhook_id)
-        if message:
-            outcome = self._poster.post(message, self._platform.settings.webhook_allowed_networks)
+            request = _claim(tx, webhook_id)
+        if request:
+            outcome = self._poster.post(request, self._platform.settings.webhook_allowed_networks)
             with self._platform.write() as tx:
-                _record(tx, message, outcome)
-        return bool(message)
+                _record(tx, request, outcome)
+        return bool(request)
 
 
 def forget_old(tx: Tx) -> None:
@@ -84,7 +83,7 @@ def forget_old(tx: Tx) -> None:
         )
 
 
-def _claim(tx: Tx, webhook_id: str) -> Message | None:
+def _claim(tx: Tx, webhook_id: str) -> Request | None:
     due = select(Delivery).where(Delivery.webhook_id == webhook_id, Delivery.next_try_at <= tx.now)
     delivery = tx.scalar(
         due.order_by(Delivery.next_try_at, Delivery.id).limit(1).with_for_update(skip_locked=True)
@@ -93,22 +92,23 @@ def _claim(tx: Tx, webhook_id: str) -> Message | None:
         return None
     webhook = tx.get_one(Webhook, webhook_id)
     secrets = vault.unseal(tx.settings, webhook.id, webhook.sealed_secrets)
-    if not webhook.rotated_at or tx.now > webhook.rotated_at + _OLD_SECRET_SIGNS:
+    if not webhook.rotated_at or tx.now > webhook.rotated_at + _OLD_SECRET_LIFETIME:
         secrets.pop("previous", None)
     now = tx.now
     delivery.next_try_at = now + _CLAIM
     body = json.dumps(delivery.payload, separators=(",", ":")).encode()
-    return Message(delivery.id, webhook.url, body, list(secrets.values()), now)
+    return Request(delivery.id, webhook.url, body, list(secrets.values()), now)
 
 
-def _record(tx: Tx, message: Message, outcome: Outcome) -> None:
-    if org_id := tx.scalar(select(Delivery.org_id).filter_by(id=message.id)):
+def _record(tx: Tx, request: Request, outcome: Outcome) -> None:
+    if org_id := tx.scalar(select(Delivery.org_id).filter_by(id=request.id)):
         lock_org(tx, org_id)
-    if (delivery := tx.get(Delivery, message.id, with_for_update=True)) is None:
+    if (delivery := tx.get(Delivery, request.id, with_for_update=True)) is None:
         return
-    tried = DeliveryTry(at=message.at, status=outcome.status, error=outcome.error)
-    delivery.tries = [*delivery.tries, tried.model_dump(mode="json")][-_MOST_TRIES_LOGGED:]
-    if delivery.next_try_at != message.at + _CLAIM:
+    error = outcome.error and outcome.error.to_json()
+    tried = {"at": request.at.isoformat(), "status": outcome.status, "error": error}
+    delivery.tries = [*delivery.tries, tried][-_MAX_TRIES_LOGGED:]
+    if delivery.next_try_at != request.at + _CLAIM:
         return  # It was replayed meanwhile, or another process has taken it over.
     if 200 <= (outcome.status or 0) < 300:
         delivery.state, delivery.next_try_at = "delivered", None

@@ -1,4 +1,4 @@
-"""What an owner does with webhooks."""
+"""Creates and changes an organisation's webhooks, and lists their deliveries."""
 
 import base64
 import fnmatch
@@ -10,40 +10,43 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from sqlalchemy import delete as delete_rows
 from sqlalchemy import func, select
 
-from gardu.models import NewWebhook
+from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.fields import Input, Name, Note, fold_case, listed
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
+from gardu_server.core.translation import translate
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
-from gardu_server.notifications import events, guard
+from gardu_server.notifications import address_guard, events
 from gardu_server.notifications.events import Event
 from gardu_server.notifications.models import Delivery, Webhook
 
-MOST_WEBHOOKS = 10  # Of one organisation.
-_MOST_PENDING_BY_HAND = 100
+MAX_WEBHOOKS = 10  # Of one organisation.
+_MAX_PENDING_TESTS = 100
+_NOUN = Message("notifications.noun_webhook")
 
 
 def _url(text: str) -> str:
     try:
         url = httpx.URL(text)
-        is_whole = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 2**16
+        is_valid = url.scheme in ("http", "https") and url.host and 0 < (url.port or 80) < 2**16
     except (httpx.InvalidURL, UnicodeError):
-        is_whole = False
-    if not is_whole or " " in text:
-        raise ValueError("is not a URL; write it like https://example.com/hooks/gardu")
+        is_valid = False
+    if not is_valid or " " in text:
+        raise ValueError(Message("notifications.not_a_url"))
     if url.userinfo:
-        raise ValueError("must hold no user or password; check the signature instead")
+        raise ValueError(Message("notifications.url_with_password"))
     return text
 
 
 def _pattern(text: str) -> str:
     if not fnmatch.filter(Event, text):
         families = ", ".join(dict.fromkeys(f"{event.partition('.')[0]}.*" for event in Event))
-        raise ValueError(f"{text!r} matches no event; name one, such as job.failed, or {families}")
+        raise ValueError(Message("notifications.unknown_event", text=text, families=families))
     return text
 
 
@@ -57,11 +60,11 @@ class WebhookIn(Input):
     ] = Field(["*"])
 
 
-def create(tx: Tx, caller: Caller, wanted: WebhookIn) -> NewWebhook:
+def create(tx: Tx, caller: Caller, wanted: WebhookIn) -> answers.NewWebhook:
     org_id = caller.require(Permission.MANAGE)
     lock_org(tx, org_id)
-    if len(tx.scalars(scoped(Webhook, org_id)).all()) >= MOST_WEBHOOKS:
-        raise QuotaExceeded(f"An organisation may have {MOST_WEBHOOKS} webhooks. Delete one.")
+    if len(tx.scalars(scoped(Webhook, org_id)).all()) >= MAX_WEBHOOKS:
+        raise QuotaExceeded(Message("notifications.too_many_webhooks", limit=MAX_WEBHOOKS))
     webhook = Webhook(id=new_id("whk"), org_id=org_id, created_at=tx.now)
     _set(tx, caller, webhook, wanted)
     made = _with_new_secret(tx, webhook, {})
@@ -70,13 +73,13 @@ def create(tx: Tx, caller: Caller, wanted: WebhookIn) -> NewWebhook:
 
 
 def update(tx: Tx, caller: Caller, webhook_id: str, wanted: WebhookIn) -> Webhook:
-    webhook = _to_change(tx, caller, webhook_id)
+    webhook = _get_for_update(tx, caller, webhook_id)
     _set(tx, caller, webhook, wanted)
     return webhook
 
 
-def rotate_secret(tx: Tx, caller: Caller, webhook_id: str) -> NewWebhook:
-    webhook = _to_change(tx, caller, webhook_id)
+def rotate_secret(tx: Tx, caller: Caller, webhook_id: str) -> answers.NewWebhook:
+    webhook = _get_for_update(tx, caller, webhook_id)
     previous = vault.unseal(tx.settings, webhook.id, webhook.sealed_secrets)["current"]
     webhook.rotated_at = tx.now
     audit.record(tx, caller.actor, "webhook.rotated", webhook.org_id, webhook.id)
@@ -84,7 +87,7 @@ def rotate_secret(tx: Tx, caller: Caller, webhook_id: str) -> NewWebhook:
 
 
 def delete(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
-    webhook = _to_change(tx, caller, webhook_id)
+    webhook = _get_for_update(tx, caller, webhook_id)
     tx.change(delete_rows(Delivery).filter_by(webhook_id=webhook.id))
     tx.delete(webhook)
     audit.record(tx, caller.actor, "webhook.deleted", webhook.org_id, webhook.id)
@@ -97,51 +100,66 @@ def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Webhook]:
 
 def list_deliveries(
     tx: Tx, caller: Caller, webhook_id: str, state: str | None, paging: PageRequest
-) -> Rows[Delivery]:
-    webhook = get_scoped(tx, Webhook, caller.require(Permission.MANAGE), "webhook", id=webhook_id)
+) -> Rows[answers.Delivery]:
+    webhook = get_scoped(tx, Webhook, caller.require(Permission.MANAGE), _NOUN, id=webhook_id)
     query = select(Delivery).filter_by(webhook_id=webhook.id)
     query = query.filter_by(state=state) if state else query
-    return paginate(tx, query, Delivery.id, paging, newest_first=True)
+    rows = paginate(tx, query, Delivery.id, paging, newest_first=True)
+    return Rows([_view(delivery) for delivery in rows.items], rows.next_cursor)
 
 
-def send_test(tx: Tx, caller: Caller, webhook_id: str) -> Delivery:
-    webhook = _to_change(tx, caller, webhook_id)
+def send_test(tx: Tx, caller: Caller, webhook_id: str) -> answers.Delivery:
+    webhook = _get_for_update(tx, caller, webhook_id)
     pending = select(func.count(Delivery.id)).filter_by(
         webhook_id=webhook.id, type=Event.TEST, state="pending"
     )
-    if (tx.scalar(pending) or 0) >= _MOST_PENDING_BY_HAND:
-        raise QuotaExceeded(f"{_MOST_PENDING_BY_HAND} tests are on their way already. Replay one.")
-    return events.queue_delivery(tx, webhook.org_id, webhook.id, Event.TEST, {})
+    if (tx.scalar(pending) or 0) >= _MAX_PENDING_TESTS:
+        raise QuotaExceeded(Message("notifications.too_many_tests", limit=_MAX_PENDING_TESTS))
+    return _view(events.queue_delivery(tx, webhook.org_id, webhook.id, Event.TEST, {}))
 
 
-def replay(tx: Tx, caller: Caller, webhook_id: str, delivery_id: str) -> Delivery:
-    webhook = _to_change(tx, caller, webhook_id)
+def replay(tx: Tx, caller: Caller, webhook_id: str, delivery_id: str) -> answers.Delivery:
+    webhook = _get_for_update(tx, caller, webhook_id)
     delivery = get_scoped(
-        tx, Delivery, webhook.org_id, "delivery", id=delivery_id, webhook_id=webhook.id
+        tx,
+        Delivery,
+        webhook.org_id,
+        Message("notifications.noun_delivery"),
+        id=delivery_id,
+        webhook_id=webhook.id,
     )
     delivery.state, delivery.failures, delivery.next_try_at = "pending", 0, tx.now
     tx.wake(bus.WEBHOOKS)
-    return delivery
+    return _view(delivery)
 
 
-def _to_change(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
+def _view(delivery: Delivery) -> answers.Delivery:
+    tries = [dict(tried) for tried in delivery.tries]
+    for tried in tries:
+        if isinstance(tried["error"], dict):  # Release 0.1.0 stored English text.
+            tried["error"] = translate(Message.from_json(tried["error"]))
+    return answers.Delivery.model_validate(vars(delivery) | {"tries": tries})
+
+
+def _get_for_update(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
     org_id = caller.require(Permission.MANAGE)
     lock_org(tx, org_id)
-    return get_scoped(tx, Webhook, org_id, "webhook", id=webhook_id)
+    return get_scoped(tx, Webhook, org_id, _NOUN, id=webhook_id)
 
 
 def _set(tx: Tx, caller: Caller, webhook: Webhook, wanted: WebhookIn) -> None:
     host = httpx.URL(wanted.url).raw_host.decode()
     try:
-        guard.check_without_lookup(host, tx.settings.webhook_allowed_networks)
-    except guard.Barred as error:
-        raise Invalid("url", str(error), code="private_address") from None
+        address_guard.check_without_lookup(host, tx.settings.webhook_allowed_networks)
+    except address_guard.PrivateAddress:
+        problem = Message("notifications.private_address")
+        raise Invalid("url", problem, code="private_address") from None
     webhook.url, webhook.events, webhook.is_enabled = wanted.url, sorted(set(wanted.events)), True
     # The rest of a URL is often a secret.
     audit.record(tx, caller.actor, "webhook.set", webhook.org_id, webhook.id, host=host)
 
 
-def _with_new_secret(tx: Tx, webhook: Webhook, kept: dict[str, str]) -> NewWebhook:
+def _with_new_secret(tx: Tx, webhook: Webhook, kept: dict[str, str]) -> answers.NewWebhook:
     secret = "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
     webhook.sealed_secrets = vault.seal(tx.settings, webhook.id, kept | {"current": secret})
-    return NewWebhook.model_validate(vars(webhook) | {"secret": secret})
+    return answers.NewWebhook.model_validate(vars(webhook) | {"secret": secret})

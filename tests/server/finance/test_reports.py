@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 
 from gardu.protocol.agent import GpuSample
-from gardu_server.finance.reports import coretax, reading, sheets
+from gardu_server.finance.reports import batches, coretax, csv_writer
 from gardu_server.fleet import capacity
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.serving import tokens
@@ -32,7 +32,7 @@ def excel(answer):
 @pytest.fixture
 def busy(world, customer, monkeypatch):
     """A month with a job across midnight that reports power, a refund and other charges."""
-    monkeypatch.setattr(reading, "PAGE_ROWS", 2)
+    monkeypatch.setattr(batches, "PAGE_ROWS", 2)
     customer.client.create_project("lab")
     customer.set_terms(discount_percent=50)
     customer.credit(5000)
@@ -120,7 +120,7 @@ def test_the_excel_exports_add_up_and_hold_no_formula(world, busy):
 
 @pytest.mark.parametrize("text", ["=1", " +1", "\t-1", "@a", "a,=1", 'a;"=1', "a\n=1", "\uff1d1"])
 def test_text_starts_no_formula_under_either_separator(text):
-    for write in (sheets.for_excel, sheets.for_programs):
+    for write in (csv_writer.for_excel, csv_writer.for_programs):
         written = b"".join(write([["x", text]])).decode()
         assert not re.search(r'[,;\n][\s"]*[=+@\uff1d-]', written)
 
@@ -180,7 +180,7 @@ def test_the_coretax_file_has_its_elements_in_order(world, monkeypatch, tmp_path
         customer.billing.set_profile(**profile)
         last = customer.top_up(1_000_000)
     world.finance.reissue_invoice(last.invoice_id, note="Again")
-    monkeypatch.setattr(coretax, "MOST_INVOICES", 3)
+    monkeypatch.setattr(coretax, "MAX_INVOICES", 3)
     roots = [
         ElementTree.parse(file).getroot() for file in world.finance.export("coretax", tmp_path)
     ]

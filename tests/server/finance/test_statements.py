@@ -246,7 +246,7 @@ def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, 
             credits.grant, SYSTEM, customer.org_id, some_idr(), "", soon()
         ),
         lambda _: world.write(
-            sales.credit_by_hand,
+            sales.issue_credit_note,
             SYSTEM,
             chance.choice(invoice_ids),
             chance.choice([None, 999]),

@@ -17,7 +17,7 @@ from gardu_server.core import smtp
 from gardu_server.core.settings import Settings
 from gardu_server.identity import accounts
 from gardu_server.notifications import events, mail, webhook_sender
-from gardu_server.notifications.posting import Message, Poster
+from gardu_server.notifications.webhook_request import Poster, Request
 from gardu_server.serving.controller import Controller
 from tests.support.midtrans import serving
 from tests.support.money import SELLER, run, wib
@@ -39,8 +39,8 @@ class Receiver:
         return httpx.Response(self.status, headers={"Location": "http://10.0.0.1/"})
 
     def post(self, url=URL, allowed=()):
-        message = Message("msg_1", url, b"{}", ["whsec_AAAA"], datetime.now(UTC))
-        return self.poster.post(message, [ip_network(network) for network in allowed])
+        request = Request("msg_1", url, b"{}", ["whsec_AAAA"], datetime.now(UTC))
+        return self.poster.post(request, [ip_network(network) for network in allowed])
 
     def drain(self):
         """Send all that is due, and return the new payloads."""
@@ -73,7 +73,7 @@ def receiver(world):
 def test_nothing_is_sent_to_a_name_that_has_a_private_address(address):
     receiver = Receiver()
     receiver.addresses = [PUBLIC, address]
-    assert ("private address" in receiver.post().error, receiver.requests) == (True, [])
+    assert ("private address" in str(receiver.post().error), receiver.requests) == (True, [])
 
 
 def test_a_request_goes_to_the_address_that_was_checked_and_follows_no_redirect():
@@ -100,7 +100,7 @@ def test_a_receiver_that_never_answers_is_given_up():
 
     receiver = Receiver()
     receiver.poster = Poster(lambda _: [PUBLIC], httpx.MockTransport(stall), 0.01)
-    assert receiver.post().error == "No answer within 0.01 s."
+    assert str(receiver.post().error) == "No answer within 0.01 s."
 
 
 def test_a_tls_alert_after_the_handshake_is_a_failed_try():
@@ -109,7 +109,7 @@ def test_a_tls_alert_after_the_handshake_is_a_failed_try():
 
     receiver = Receiver()
     receiver.poster = Poster(lambda _: [PUBLIC], httpx.MockTransport(want_a_certificate))
-    assert receiver.post().error == "The connection broke: SSLError."
+    assert str(receiver.post().error) == "The connection broke: SSLError."
 
 
 def test_a_url_that_cannot_be_right_is_refused_at_once(customer):

@@ -12,6 +12,7 @@ from sqlalchemy import BigInteger, Select, func, select
 from sqlalchemy.orm import aliased
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.models import DocumentKind, Party, Settlement
 from gardu_server.core import leases
 from gardu_server.core.errors import NotFound
@@ -61,18 +62,18 @@ class Content(BaseModel):
         return self.issued_at.astimezone(ZoneInfo(self.time_zone)).date()
 
 
-class Registered(NamedTuple):
+class RegisterRow(NamedTuple):
     document: Document
     withholding_slip: str | None  # As it stands, even if it came after the receipt.
 
 
-def amounts_of(levy: tax.Levy, less: tax.Levy | None = None) -> dict[str, Any]:
+def printed_amounts(levy: tax.Levy, less: tax.Levy | None = None) -> dict[str, Any]:
     """With `less`, the difference: so an invoice's credit notes add up to it exactly."""
     names = "price_idr", "dpp_idr", "ppn_idr", "total_idr", "collected_idr"
     return asdict(levy) | {name: getattr(levy, name) - getattr(less, name, 0) for name in names}
 
 
-def standing(sale: Sale) -> tax.Levy:
+def remaining(sale: Sale) -> tax.Levy:
     """What is left of it after credit notes."""
     levy = tax.Levy(**sale.levy)
     return levy.on(levy.price_idr - sale.credited_price_idr)
@@ -91,9 +92,8 @@ def issue(tx: Tx, sale: Sale, kind: DocumentKind, amounts: dict[str, Any], **mor
     leases.lock(tx, "documents")
     now, zone = tx.now, tx.settings.time_zone
     year = now.astimezone(zone).year
-    sequence = (
-        tx.scalar(select(func.max(Document.sequence)).filter_by(kind=kind, year=year)) or 0
-    ) + 1
+    last = tx.scalar(select(func.max(Document.sequence)).filter_by(kind=kind, year=year))
+    sequence = (last or 0) + 1
     content = Content(
         number=_number(kind, year, timelines.series_for_document(tx), sequence),
         issued_at=now,
@@ -143,7 +143,7 @@ def find(tx: Tx, org_id: str | None, id_or_number: str) -> Document:
     else:
         query = query.filter_by(id=id_or_number)
     if (found := tx.scalar(query)) is None:
-        raise NotFound("document")
+        raise NotFound(Message("finance.noun_document"))
     return found
 
 
@@ -155,15 +155,15 @@ def list_documents(
     if is_unpaid:
         query = query.where(Document.id.in_(select(Sale.invoice_id).where(Sale.is_open)))
     rows = paginate(tx, query, Document.id, paging, newest_first=True)
-    return Rows(views(tx, rows.items), rows.next_cursor)
+    return Rows(_views(tx, rows.items), rows.next_cursor)
 
 
-def of_month(tx: Tx, month: Month, after: Registered | None, limit: int) -> list[Registered]:
+def of_month(tx: Tx, month: Month, after: RegisterRow | None, limit: int) -> list[RegisterRow]:
     """One page of everyone's."""
     query = _issued_in(month).where(Document.id > (after.document.id if after else ""))
     query = query.join(Sale).order_by(Document.id).limit(limit)
     rows = tx.execute(query.add_columns(Sale))
-    return [Registered(document, _slip_of(sale)) for document, sale in rows]
+    return [RegisterRow(document, _slip_of(sale)) for document, sale in rows]
 
 
 def taxed_invoices(tx: Tx, month: Month, skip: int, limit: int) -> tuple[list[Content], int]:
@@ -188,10 +188,14 @@ def _issued_in(month: Month) -> Select[Document]:
     return select(Document).where(Document.issued_at >= month.start, Document.issued_at < month.end)
 
 
-def views(tx: Tx, found: Sequence[Document]) -> list[answers.Document]:
+def _views(tx: Tx, found: Sequence[Document]) -> list[answers.Document]:
     query = select(Sale).where(Sale.id.in_({document.sale_id for document in found}))
     sales = {sale.id: sale for sale in tx.scalars(query)}
     return [_view(tx, document, sales[document.sale_id]) for document in found]
+
+
+def view(tx: Tx, document: Document) -> answers.Document:
+    return _view(tx, document, tx.get_one(Sale, document.sale_id))
 
 
 def _slip_of(sale: Sale) -> str | None:
@@ -204,12 +208,12 @@ def _view(tx: Tx, document: Document, sale: Sale) -> answers.Document:
     state, owed_idr = None, 0
     if document.kind == "invoice":
         state = "paid"
-        if document.id != sale.invoice_id or not standing(sale).price_idr:
+        if document.id != sale.invoice_id or not remaining(sale).price_idr:
             state = "cancelled"
         elif sale.is_open:
             today = tx.now.astimezone(tx.settings.time_zone).date()
             state = "overdue" if sale.due_on and today > sale.due_on else "unpaid"
-            owed_idr = standing(sale).payable_idr
+            owed_idr = remaining(sale).payable_idr
     own = {"id": document.id, "org_id": document.org_id, "kind": document.kind}
     slip = None if document.kind == "credit_note" else _slip_of(sale)
     return answers.Document.model_validate(

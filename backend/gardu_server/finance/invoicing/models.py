@@ -30,7 +30,7 @@ class TaxRules(Table):
 
 
 class Sale(Table):
-    """What an invoice is for, and how it stands. Its papers are documents, which never change."""
+    """What an invoice is for, and how it stands. Its documents never change."""
 
     __tablename__ = "sales"
 

@@ -8,25 +8,25 @@ from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents, layouts, profiles, statements, tax
 
 
-class Paper(NamedTuple):
+class Pdf(NamedTuple):
     file_name: str
     render: Callable[[], bytes]
 
 
-def of_document(tx: Tx, org_id: str | None, document_id: str, language: Language | None) -> Paper:
+def of_document(tx: Tx, org_id: str | None, document_id: str, language: Language | None) -> Pdf:
     found = documents.find(tx, org_id, document_id)
     return _of_content(tx, found.org_id, found.kind, documents.Content(**found.content), language)
 
 
 def _of_content(
     tx: Tx, org_id: str, kind: str, content: documents.Content, language: Language | None
-) -> Paper:
-    spoken = language or profiles.of(tx, org_id).language
+) -> Pdf:
+    language = language or profiles.of(tx, org_id).language
     name = content.number.replace("/", "-")
-    return Paper(f"{name}.pdf", lambda: layouts.document(kind, content, spoken))
+    return Pdf(f"{name}.pdf", lambda: layouts.document(kind, content, language))
 
 
-def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -> Paper:
+def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -> Pdf:
     content = documents.Content(
         number=top_up.transfer_note,
         issued_at=top_up.created_at,
@@ -37,12 +37,12 @@ def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -
         seller=profiles.seller(tx.settings),
         buyer=profiles.buyer(profiles.of(tx, top_up.org_id)),
         bank_account=top_up.bank_account,
-        **documents.amounts_of(levy),
+        **documents.printed_amounts(levy),
     )
     return _of_content(tx, top_up.org_id, "proforma", content, language)
 
 
-def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> Paper:
+def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> Pdf:
     content, now = statements.get(tx, org_id, month), tx.now
-    spoken = language or profiles.of(tx, org_id).language
-    return Paper(f"statement-{content.month}.pdf", lambda: layouts.statement(content, spoken, now))
+    language = language or profiles.of(tx, org_id).language
+    return Pdf(f"statement-{content.month}.pdf", lambda: layouts.statement(content, language, now))

@@ -6,12 +6,13 @@ from pydantic import BeforeValidator, Field, model_validator
 from stdnum import luhn
 
 from gardu.errors import FieldError
-from gardu.messages import verbatim
+from gardu.messages import Message, message_of
 from gardu.models import BillingProfile, BuyerType, Language, Party
 from gardu.spec.fields import Email, Input, Name, Note, fold_case
 from gardu_server.core import tax_ids
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
+from gardu_server.core.translation import translate
 from gardu_server.finance.invoicing import rates, tax
 from gardu_server.finance.invoicing.models import Profile
 from gardu_server.identity import accounts
@@ -19,18 +20,17 @@ from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org
 
 
-def _joined(address: object) -> object:
+def _on_one_line(address: object) -> object:
     """An address is pasted with its line breaks."""
     if not isinstance(address, str):
         return address
-    return ", ".join(
-        filter(None, (" ".join(line.split()).strip(" ,") for line in address.splitlines()))
-    )
+    lines = (" ".join(line.split()).strip(" ,") for line in address.splitlines())
+    return ", ".join(filter(None, lines))
 
 
 class ProfileIn(Input):
     name: Name | None = Field(None, description="The legal name. By default, the organisation's.")
-    address: Annotated[Note, BeforeValidator(_joined)] = ""
+    address: Annotated[Note, BeforeValidator(_on_one_line)] = ""
     email: Email | None = Field(
         None, description="Gets invoices, beside owners and billing members."
     )
@@ -56,9 +56,9 @@ class ProfileIn(Input):
         try:
             tax_ids.whole_nitku(self.whole_npwp, self.nitku)
         except ValueError as error:
-            raise FieldError("nitku", verbatim(str(error))) from None
+            raise FieldError("nitku", message_of(error)) from None
         if self.buyer_type != "regular" and not self.whole_npwp:
-            raise FieldError("npwp", verbatim("is required of a buyer that collects PPN itself"))
+            raise FieldError("npwp", Message("finance.collector_needs_npwp"))
         return self
 
     @property
@@ -98,15 +98,14 @@ def replace(tx: Tx, caller: Caller, wanted: ProfileIn) -> BillingProfile:
     numbers = {"npwp": npwp, "nitku": tax_ids.whole_nitku(npwp, wanted.nitku)}
     tx.merge(Profile(org_id=org_id, **dict(wanted) | numbers))
     after = of(tx, org_id)
-    # Only the names of the fields: the log is kept for ever, and a NIK is personal.
-    if changed := [
-        name for name in ProfileIn.model_fields if getattr(before, name) != getattr(after, name)
-    ]:
+    fields = ProfileIn.model_fields
+    changed = [name for name in fields if getattr(before, name) != getattr(after, name)]
+    if changed:  # Only their names: the log is kept for ever, and a NIK is personal.
         audit.record(tx, caller.actor, "billing_profile.set", org_id, org_id, changed=changed)
     return after
 
 
 def _warnings(npwp: str | None) -> list[str]:
     if npwp and npwp.startswith("0") and not luhn.is_valid(npwp[:10]):
-        return [f"The check digit of the NPWP {npwp} is wrong. Compare it with the card."]
+        return [translate(Message("finance.npwp_check_digit", npwp=npwp))]
     return []

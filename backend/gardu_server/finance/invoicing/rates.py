@@ -8,6 +8,7 @@ from pydantic import Field
 from sqlalchemy import select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Moment, Rupiah
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Invalid
@@ -45,9 +46,11 @@ class RulesIn(Input):
 
 def history(tx: Tx) -> Iterator[answers.TaxRules]:
     """Oldest first."""
-    yield (rules := BUILT_IN)
+    rules = BUILT_IN
+    yield rules
     for row in tx.scalars(select(TaxRules).order_by(TaxRules.starts_at)).all():
-        yield (rules := rules.model_copy(update=row.changes | {"starts_at": row.starts_at}))
+        rules = rules.model_copy(update=row.changes | {"starts_at": row.starts_at})
+        yield rules
 
 
 def in_force(tx: Tx, at: datetime | None = None) -> answers.TaxRules:
@@ -60,11 +63,9 @@ def change(tx: Tx, caller: Caller, wanted: RulesIn) -> answers.TaxRules:
     leases.lock(tx, "tax rules")
     starts_at = months.future_time(tx, "starts_at", wanted.starts_at)
     changes = wanted.model_dump(exclude={"starts_at"}, exclude_none=True)
-    same_time = tx.get(TaxRules, starts_at)
-    tx.merge(
-        TaxRules(starts_at=starts_at, changes=(same_time.changes if same_time else {}) | changes)
-    )
+    earlier = tx.get(TaxRules, starts_at)
+    tx.merge(TaxRules(starts_at=starts_at, changes=(earlier.changes if earlier else {}) | changes))
     if any(rules.dpp_numerator > rules.dpp_denominator for rules in history(tx)):
-        raise Invalid("dpp_numerator", "must not be above dpp_denominator, now or later")
+        raise Invalid("dpp_numerator", Message("billing.dpp_above_whole"))
     audit.record(tx, caller.actor, "tax_rules.set", None, starts_at.isoformat(), **changes)
     return in_force(tx, starts_at)

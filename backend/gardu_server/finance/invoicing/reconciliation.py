@@ -30,25 +30,26 @@ def _numbers(tx: Tx) -> Iterator[str]:
 
 
 def _sales(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
-    papers: dict[str, Counter[str]] = defaultdict(Counter)
+    documented: dict[str, Counter[str]] = defaultdict(Counter)
     for document in tx.scalars(select(Document).execution_options(yield_per=1000)):
         content, sign = document.content, _SIGNS[document.kind]
-        papers[document.org_id]["PPN"] += sign * content["ppn_idr"]
-        papers[document.org_id]["sales"] += sign * content["price_idr"]
+        documented[document.org_id]["PPN"] += sign * content["ppn_idr"]
+        documented[document.org_id]["sales"] += sign * content["price_idr"]
     for sale in tx.scalars(select(Sale).where(Sale.is_open)):
-        papers[sale.org_id]["receivables"] += documents.standing(sale).payable_idr
-        papers[sale.org_id]["credit in use"] += documents.standing(sale).price_idr
-    for org_id in sorted({*papers, *totals.by_kind_idr}):
+        documented[sale.org_id]["receivables"] += documents.remaining(sale).payable_idr
+        documented[sale.org_id]["credit in use"] += documents.remaining(sale).price_idr
+    for org_id in sorted({*documented, *totals.by_kind_idr}):
         posted = totals.by_kind_idr[org_id]
         undone_idr = posted[Kind.TOP_UP_REVERSAL] + posted[Kind.DEBT] + posted[Kind.ALLOWANCE]
-        booked_idr = {
+        posted_idr = {
             "PPN": posted[Kind.PPN] - posted[Kind.PPN_RETURN],
             "sales": posted[Kind.TOP_UP] + posted[Kind.INVOICED] - undone_idr,
             "receivables": totals.debit_idr(org_id, Account.RECEIVABLE),
             "credit in use": totals.invoiced_idr.get(org_id, 0),
         }
-        for name, amount_idr in booked_idr.items():
-            if amount_idr != (found_idr := papers[org_id][name]):
+        for name, amount_idr in posted_idr.items():
+            found_idr = documented[org_id][name]
+            if amount_idr != found_idr:
                 yield f"{org_id}: {name} is {amount_idr} in the books, and {found_idr} on paper"
 
 
@@ -62,8 +63,6 @@ def _statements(tx: Tx) -> Iterator[str]:
         closing_idr[row.org_id] += sum(
             wallet_sign(kind) * of.amount_idr for kind, of in sums.items()
         )
-        if (stated.opening_balance_idr, stated.closing_balance_idr) != (
-            opening_idr,
-            closing_idr[row.org_id],
-        ):
+        expected_idr = opening_idr, closing_idr[row.org_id]
+        if (stated.opening_balance_idr, stated.closing_balance_idr) != expected_idr:
             yield f"{row.org_id}: the statement for {row.month} differs from the ledger"

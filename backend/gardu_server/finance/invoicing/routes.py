@@ -5,15 +5,7 @@ from pydantic import Field
 
 from gardu.models import BillingProfile, Document, DocumentKind, Language, Page, Statement, TaxRules
 from gardu.spec.fields import Input, Note, Rupiah
-from gardu_server.finance.invoicing import (
-    documents,
-    pdfs,
-    profiles,
-    rates,
-    sales,
-    slips,
-    statements,
-)
+from gardu_server.finance.invoicing import documents, pdfs, profiles, rates, sales, statements
 from gardu_server.http import downloads
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
@@ -21,7 +13,9 @@ from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
 admin = admin_router()
-Spoken = Annotated[Language | None, Query(description="By default, the billing profile's.")]
+DocumentLanguage = Annotated[
+    Language | None, Query(description="By default, the billing profile's.")
+]
 PDF = downloads.route_options("application/pdf")
 
 
@@ -39,9 +33,9 @@ class SlipIn(Input):
     number: Annotated[Note, Field(min_length=1, description="As it is on the PPh 23 slip.")]
 
 
-def pdf(paper: pdfs.Paper) -> Response:
-    content = paper.render()
-    return downloads.send(iter([content]), len(content), paper.file_name, "application/pdf")
+def pdf_response(pdf: pdfs.Pdf) -> Response:
+    content = pdf.render()
+    return downloads.send(iter([content]), len(content), pdf.file_name, "application/pdf")
 
 
 @router.get("/billing-profile")
@@ -75,28 +69,27 @@ def list_documents(
     unpaid: bool = False,
 ) -> Page[Document]:
     """Invoices, receipts and credit notes, newest first."""
+    org_id = caller.require(Permission.PAY)
     with platform.read() as tx:
-        return page(
-            documents.list_documents(tx, caller.require(Permission.PAY), kind, unpaid, paging),
-            Document,
-        )
+        return page(documents.list_documents(tx, org_id, kind, unpaid, paging), Document)
 
 
 @router.get("/documents/{document_id}")
 def get_document(document_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Document:
     with platform.read() as tx:
-        return documents.views(
-            tx, [documents.find(tx, caller.require(Permission.PAY), document_id)]
-        )[0]
+        return documents.view(tx, documents.find(tx, caller.require(Permission.PAY), document_id))
 
 
 @router.get("/documents/{document_id}/pdf", **PDF)
 def get_document_pdf(
-    document_id: str, platform: CurrentPlatform, caller: CurrentCaller, language: Spoken = None
+    document_id: str,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    language: DocumentLanguage = None,
 ) -> Response:
     with platform.read() as tx:
-        paper = pdfs.of_document(tx, caller.require(Permission.PAY), document_id, language)
-    return pdf(paper)
+        pdf = pdfs.of_document(tx, caller.require(Permission.PAY), document_id, language)
+    return pdf_response(pdf)
 
 
 @router.get("/statements")
@@ -117,11 +110,11 @@ def get_statement(month: str, platform: CurrentPlatform, caller: CurrentCaller) 
 
 @router.get("/statements/{month}/pdf", **PDF)
 def get_statement_pdf(
-    month: str, platform: CurrentPlatform, caller: CurrentCaller, language: Spoken = None
+    month: str, platform: CurrentPlatform, caller: CurrentCaller, language: DocumentLanguage = None
 ) -> Response:
     with platform.read() as tx:
-        paper = pdfs.of_statement(tx, caller.require(Permission.PAY), month, language)
-    return pdf(paper)
+        pdf = pdfs.of_statement(tx, caller.require(Permission.PAY), month, language)
+    return pdf_response(pdf)
 
 
 @admin.post("/tax-rules", status_code=201)
@@ -146,11 +139,11 @@ def list_all_documents(
 
 @admin.get("/documents/{document_id}/pdf", **PDF)
 def get_any_document_pdf(
-    document_id: str, platform: CurrentPlatform, language: Spoken = None
+    document_id: str, platform: CurrentPlatform, language: DocumentLanguage = None
 ) -> Response:
     with platform.read() as tx:
-        paper = pdfs.of_document(tx, None, document_id, language)
-    return pdf(paper)
+        pdf = pdfs.of_document(tx, None, document_id, language)
+    return pdf_response(pdf)
 
 
 @admin.post("/documents/{document_id}/confirm")
@@ -173,7 +166,7 @@ def set_withholding_slip(
 ) -> Document:
     """Add or correct the PPh 23 slip of a paid invoice or its receipt. No PDF changes."""
     with platform.write() as tx:
-        return slips.set_slip(tx, caller, document_id, body.number)
+        return sales.set_slip(tx, caller, document_id, body.number)
 
 
 @admin.post("/documents/{document_id}/credit-notes", status_code=201)
@@ -184,7 +177,7 @@ def issue_credit_note(
     return idempotency.run(
         Document,
         body,
-        lambda tx: sales.credit_by_hand(tx, caller, document_id, body.price_idr, body.note),
+        lambda tx: sales.issue_credit_note(tx, caller, document_id, body.price_idr, body.note),
     )
 
 

@@ -9,8 +9,8 @@ from pydantic import Field
 from sqlalchemy import select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.models import Settlement
-from gardu.money import format_idr
 from gardu.spec.fields import Input, Note, Rupiah
 from gardu_server.billing import ledger, movements
 from gardu_server.billing.chart import Kind
@@ -20,7 +20,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.finance.invoicing import documents, profiles, rates, slips, tax
+from gardu_server.finance.invoicing import documents, profiles, rates, tax
 from gardu_server.finance.invoicing.models import Document, Sale
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, get_locked, lock_org
@@ -49,15 +49,17 @@ def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
     received_idr = due.payable_idr if transfer.received_idr is None else transfer.received_idr
     if received_idr not in (splits := tax.splits(due, rules)):
         net_idr = due.payable_idr - tax.share_idr(due.price_idr, rules.pph23_percent, 100)
-        raise Invalid(
-            "received_idr",
-            f"must be {format_idr(due.payable_idr)}, or {format_idr(net_idr)} with "
-            f"{rules.pph23_percent}% PPh 23 withheld, and not {format_idr(received_idr)}",
-            code="wrong_amount",
+        problem = Message(
+            "finance.wrong_amount",
+            payable_idr=due.payable_idr,
+            net_idr=net_idr,
+            percent=rules.pph23_percent,
+            received_idr=received_idr,
         )
+        raise Invalid("received_idr", problem, code="wrong_amount")
     withheld_idr, collected_idr = splits[received_idr]
     if transfer.withholding_slip and not withheld_idr:
-        raise Invalid("received_idr", "must be the amount after PPh 23, since there is a slip")
+        raise Invalid("received_idr", Message("finance.slip_needs_net_amount"))
     return Settlement(
         channel="bank",
         received_idr=received_idr,
@@ -69,22 +71,40 @@ def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
 
 
 def confirm_again(tx: Tx, actor: str, sale_id: str, transfer: TransferIn) -> None:
-    """It may bring the slip, and must not say anything else. The caller holds the lock."""
+    """A repeat may add the PPh 23 slip, but change nothing else. The caller holds the lock."""
     sale = tx.get_one(Sale, sale_id)
     earlier = Settlement.model_validate(sale.settlement)
     if transfer.received_idr not in (None, earlier.received_idr):
-        raise Conflict(
-            f"It is confirmed already, with {format_idr(earlier.received_idr)} received."
-        )
-    for noun, kept, given in (
-        ("reference", earlier.reference, transfer.reference),
-        ("slip", earlier.withholding_slip or transfer.withholding_slip, transfer.withholding_slip),
-    ):
-        if given not in ("", kept):
-            had = f"the {noun} {kept!r}" if kept else f"no {noun}"
-            raise Conflict(f"It is confirmed already, with {had}, and its receipt cannot change.")
+        raise Conflict(Message("finance.confirmed_with_amount", received_idr=earlier.received_idr))
+    if transfer.reference and not earlier.reference:
+        raise Conflict(Message("finance.confirmed_without_reference"))
+    if transfer.reference not in ("", earlier.reference):
+        raise Conflict(Message("finance.confirmed_with_reference", reference=earlier.reference))
     if transfer.withholding_slip:
-        slips.record(tx, actor, sale, transfer.withholding_slip)
+        if earlier.withholding_slip not in ("", transfer.withholding_slip):
+            raise Conflict(Message("finance.confirmed_with_slip", slip=earlier.withholding_slip))
+        _record_slip(tx, actor, sale, transfer.withholding_slip)
+
+
+def set_slip(tx: Tx, caller: Caller, document_id: str, number: str) -> answers.Document:
+    """A late PPh 23 slip goes on the sale, since a receipt never changes."""
+    caller.require_admin()
+    document = documents.find(tx, None, document_id)
+    lock_org(tx, document.org_id)
+    _record_slip(tx, caller.actor, tx.get_one(Sale, document.sale_id), number)
+    return documents.view(tx, document)
+
+
+def _record_slip(tx: Tx, actor: str, sale: Sale, number: str) -> None:
+    if sale.settlement is None:
+        raise Conflict(Message("finance.slip_before_payment"))
+    if not sale.settlement["withheld_idr"]:
+        raise Conflict(Message("finance.slip_without_withholding"))
+    earlier = sale.settlement["withholding_slip"]
+    if number != earlier:
+        sale.settlement = sale.settlement | {"withholding_slip": number}
+        facts = {"number": number, "replaces": earlier}
+        audit.record(tx, actor, "invoice.slip_set", sale.org_id, str(sale.invoice_id), **facts)
 
 
 def sell_top_up(tx: Tx, org_id: str, top_up_id: str, levy: tax.Levy, paid: Settlement) -> str:
@@ -100,8 +120,8 @@ def sell_top_up(tx: Tx, org_id: str, top_up_id: str, levy: tax.Levy, paid: Settl
         tx, org_id, Event.WALLET_TOPPED_UP, top_up_id=top_up_id, amount_idr=price_idr
     )
     receipt = _settle(tx, sale, paid)
-    _announce(tx, sale, Event.INVOICE_ISSUED, [invoice.id], by_mail=False)
-    _announce(tx, sale, Event.INVOICE_PAID, [invoice.id, receipt.id])
+    _notify(tx, sale, Event.INVOICE_ISSUED, [invoice.id], by_mail=False)
+    _notify(tx, sale, Event.INVOICE_PAID, [invoice.id, receipt.id])
     return sale.id
 
 
@@ -114,7 +134,7 @@ def invoice_month(tx: Tx, org_id: str, month: str, price_idr: int) -> str:
     invoice = _open(tx, sale, profiles.levy_for(tx, org_id, price_idr))
     ledger.post_each(tx, org_id, {Kind.INVOICED: price_idr}, sale.id, invoice.content["number"])
     wallet.invoiced_idr += price_idr
-    _announce(tx, sale, Event.INVOICE_ISSUED, [invoice.id])
+    _notify(tx, sale, Event.INVOICE_ISSUED, [invoice.id])
     return invoice.id
 
 
@@ -122,42 +142,41 @@ def confirm_payment(
     tx: Tx, caller: Caller, invoice_id: str, transfer: TransferIn
 ) -> answers.Document:
     """Of a postpaid invoice. Return the receipt."""
-    sale = _to_change(tx, caller, invoice_id)
+    sale = _get_for_update(tx, caller, invoice_id)
     if sale.settlement:
         confirm_again(tx, caller.actor, sale.id, transfer)
         receipt = tx.scalars(select(Document).filter_by(sale_id=sale.id, kind="receipt")).one()
-        return documents.views(tx, [receipt])[0]
+        return documents.view(tx, receipt)
     if not sale.is_open:
-        raise Conflict("This invoice has been credited in full, so nothing is owed.")
-    due = documents.standing(sale)
+        raise Conflict(Message("finance.nothing_owed"))
+    due = documents.remaining(sale)
     paid = settlement_of(tx, due, transfer)
     receipt = _settle(tx, sale, paid)
-    _free_limit(tx, sale, due.price_idr)
+    _free_credit_limit(tx, sale, due.price_idr)
     audit.record(
         tx, caller.actor, "invoice.paid", sale.org_id, str(sale.invoice_id), **paid.model_dump()
     )
-    _announce(tx, sale, Event.INVOICE_PAID, [str(sale.invoice_id), receipt.id])
-    return documents.views(tx, [receipt])[0]
+    _notify(tx, sale, Event.INVOICE_PAID, [str(sale.invoice_id), receipt.id])
+    return documents.view(tx, receipt)
 
 
-def credit_by_hand(
+def issue_credit_note(
     tx: Tx, caller: Caller, invoice_id: str, price_idr: int | None, note: str
 ) -> answers.Document:
-    sale = _to_change(tx, caller, invoice_id)
+    sale = _get_for_update(tx, caller, invoice_id)
     if sale.settlement and sale.settlement["channel"] == "gateway":
-        raise Conflict(
-            "This was paid through the gateway. Refund it there; the credit note follows."
-        )
+        raise Conflict(Message("finance.refund_at_gateway"))
     left_idr = _uncredited(sale).price_idr
-    if (price_idr := price_idr or left_idr) > left_idr:
-        raise Invalid("price_idr", f"is more than the {format_idr(left_idr)} left on the invoice")
-    return documents.views(tx, [_credit(tx, caller.actor, sale, price_idr, note)])[0]
+    price_idr = price_idr or left_idr
+    if price_idr > left_idr:
+        raise Invalid("price_idr", Message("finance.more_than_invoice", left_idr=left_idr))
+    return documents.view(tx, _credit(tx, caller.actor, sale, price_idr, note))
 
 
 def credit_down_to(tx: Tx, actor: str, sale_id: str, price_idr: int, note: str) -> bool:
     """Return whether that changed anything. The caller holds the lock."""
     sale = tx.get_one(Sale, sale_id)
-    if (less_idr := documents.standing(sale).price_idr - price_idr) > 0:
+    if (less_idr := documents.remaining(sale).price_idr - price_idr) > 0:
         _credit(tx, actor, sale, less_idr, note)
     return less_idr > 0
 
@@ -170,8 +189,8 @@ def outcomes(tx: Tx, sale_ids: Collection[str]) -> dict[str, Outcome]:
 
 def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Document:
     """Undo so much of the price, with its PPN and, if it was paid, its share of the payment."""
-    before = documents.standing(sale)
-    amounts = documents.amounts_of(before, less=before.on(before.price_idr - price_idr))
+    before = documents.remaining(sale)
+    amounts = documents.printed_amounts(before, less=before.on(before.price_idr - price_idr))
     document = documents.issue(tx, sale, "credit_note", amounts, note=note)
     sale.credited_price_idr += price_idr
     parts_idr = {
@@ -182,7 +201,7 @@ def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Docume
         parts_idr |= _payment_returned_idr(sale, before, price_idr)
     else:
         parts_idr[Kind.COLLECTED_RETURN] = amounts["collected_idr"]
-        _free_limit(tx, sale, price_idr)
+        _free_credit_limit(tx, sale, price_idr)
         sale.is_open = price_idr < before.price_idr
     number = document.content["number"]
     ledger.post_each(tx, sale.org_id, parts_idr, document.id, number)
@@ -192,27 +211,21 @@ def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Docume
     audit.record(
         tx, actor, "invoice.credited", sale.org_id, document.id, price_idr=price_idr, note=note
     )
-    _announce(tx, sale, Event.INVOICE_CREDITED, [document.id], credited_idr=amounts["total_idr"])
+    _notify(tx, sale, Event.INVOICE_CREDITED, [document.id], credited_idr=amounts["total_idr"])
     return document
 
 
 def reissue(tx: Tx, caller: Caller, invoice_id: str, note: str) -> answers.Document:
     """Cancel it, and invoice the same amounts with today's names and numbers. No money moves."""
-    sale = _to_change(tx, caller, invoice_id)
-    amounts = documents.amounts_of(_uncredited(sale))
+    sale = _get_for_update(tx, caller, invoice_id)
+    amounts = documents.printed_amounts(_uncredited(sale))
     cancelling = documents.issue(tx, sale, "credit_note", amounts, note=note)
-    _announce(
-        tx,
-        sale,
-        Event.INVOICE_CREDITED,
-        [cancelling.id],
-        by_mail=False,
-        credited_idr=amounts["total_idr"],
-    )
+    credited = {"credited_idr": amounts["total_idr"]}
+    _notify(tx, sale, Event.INVOICE_CREDITED, [cancelling.id], by_mail=False, **credited)
     invoice = _issue_invoice(tx, sale, note)
     audit.record(tx, caller.actor, "invoice.reissued", sale.org_id, invoice.id, note=note)
-    _announce(tx, sale, Event.INVOICE_ISSUED, [invoice.id, cancelling.id])
-    return documents.views(tx, [invoice])[0]
+    _notify(tx, sale, Event.INVOICE_ISSUED, [invoice.id, cancelling.id])
+    return documents.view(tx, invoice)
 
 
 def remind_due(platform: Platform) -> None:
@@ -220,9 +233,9 @@ def remind_due(platform: Platform) -> None:
         due = tx.scalars(select(Sale.id).where(Sale.remind_at <= tx.now).limit(100)).all()
     for sale_id in due:
         with suppress_and_log("reminder", sale_id=sale_id), platform.write() as tx:
-            sale = get_locked(tx, Sale, "sale", sale_id)
+            sale = get_locked(tx, Sale, Message("finance.noun_sale"), sale_id)
             if sale.remind_at and sale.is_open:
-                _announce(tx, sale, Event.INVOICE_OVERDUE, [str(sale.invoice_id)])
+                _notify(tx, sale, Event.INVOICE_OVERDUE, [str(sale.invoice_id)])
             sale.remind_at = None
 
 
@@ -238,14 +251,14 @@ def _open(tx: Tx, sale: Sale, levy: tax.Levy) -> Document:
 
 def _issue_invoice(tx: Tx, sale: Sale, note: str) -> Document:
     bank_account = tx.settings.seller_bank_account if sale.month and sale.is_open else None
-    amounts = documents.amounts_of(documents.standing(sale))
+    amounts = documents.printed_amounts(documents.remaining(sale))
     invoice = documents.issue(tx, sale, "invoice", amounts, bank_account=bank_account, note=note)
     sale.invoice_id = invoice.id
     return invoice
 
 
 def _settle(tx: Tx, sale: Sale, paid: Settlement) -> Document:
-    amounts = documents.amounts_of(documents.standing(sale))
+    amounts = documents.printed_amounts(documents.remaining(sale))
     receipt = documents.issue(tx, sale, "receipt", amounts, settlement=paid)
     sale.is_open = False
     sale.settlement = paid.model_dump()
@@ -275,34 +288,36 @@ def _payment_returned_idr(sale: Sale, before: tax.Levy, price_idr: int) -> dict[
     }
 
 
-def _free_limit(tx: Tx, sale: Sale, price_idr: int) -> None:
+def _free_credit_limit(tx: Tx, sale: Sale, price_idr: int) -> None:
     wallet = ledger.locked_wallet(tx, sale.org_id)
     wallet.invoiced_idr -= price_idr
     wallet.warned_at = None
     tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
 
 
-def _to_change(tx: Tx, caller: Caller, invoice_id: str) -> Sale:
+def _get_for_update(tx: Tx, caller: Caller, invoice_id: str) -> Sale:
     caller.require_admin()
     invoice = documents.find(tx, None, invoice_id)
     lock_org(tx, invoice.org_id)
     sale = tx.get_one(Sale, invoice.sale_id)
     if sale.invoice_id != invoice.id:
-        problem = "has been replaced" if invoice.kind == "invoice" else "is not an invoice"
-        raise Conflict(f"{invoice.content['number']} {problem}. Use {sale.invoice_id}.")
+        names = {"number": invoice.content["number"], "invoice_id": sale.invoice_id}
+        if invoice.kind == "invoice":
+            raise Conflict(Message("finance.invoice_replaced", **names))
+        raise Conflict(Message("finance.not_an_invoice", **names))
     return sale
 
 
 def _uncredited(sale: Sale) -> tax.Levy:
-    if not (left := documents.standing(sale)).price_idr:
-        raise Conflict("This invoice has been credited in full already.")
+    if not (left := documents.remaining(sale)).price_idr:
+        raise Conflict(Message("finance.credited_already"))
     return left
 
 
-def _announce(
+def _notify(
     tx: Tx, sale: Sale, event: Event, document_ids: list[str], *, by_mail: bool = True, **more: int
 ) -> None:
-    [invoice] = documents.views(tx, [tx.get_one(Document, sale.invoice_id)])
+    invoice = documents.view(tx, tx.get_one(Document, sale.invoice_id))
     facts = invoice.model_dump(
         mode="json", include={"id", "number", "total_idr", "owed_idr", "due_on"}
     )

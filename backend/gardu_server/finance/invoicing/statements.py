@@ -5,6 +5,7 @@ from datetime import timedelta
 from sqlalchemy import select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.models import Party
 from gardu_server.billing import journal, ledger
 from gardu_server.billing.chart import CHARGES, RETURNS, Kind, wallet_sign
@@ -32,7 +33,7 @@ class Content(answers.Statement):
     time_zone: str
 
 
-class _Absent(Refusal):
+class _NoStatement(Refusal):
     STATUS, CODE = 404, "not_found"
 
 
@@ -42,12 +43,15 @@ def get(tx: Tx, org_id: str, month_name: str) -> Content:
     if closed := tx.get(Statement, (org_id, wanted.name)):
         return Content.model_validate(closed.content)
     last = _last_closed(tx, org_id)
-    while (month := _month_after(tx, org_id, last)).name <= min(wanted.name, now.name):
-        last = _draw_up(tx, org_id, month, last)
+    month = _month_after(tx, org_id, last)
+    while month.name <= min(wanted.name, now.name):
+        last = _compute(tx, org_id, month, last)
         if month.name == wanted.name:
             return last
-    problem = "has not begun" if wanted.name > now.name else "is before the wallet's first month"
-    raise _Absent(f"There is no statement for {wanted.name}, which {problem}.")
+        month = _month_after(tx, org_id, last)
+    if wanted.name > now.name:
+        raise _NoStatement(Message("finance.statement_too_early", month=wanted.name))
+    raise _NoStatement(Message("finance.statement_before_wallet", month=wanted.name))
 
 
 def list_closed(tx: Tx, org_id: str, paging: PageRequest) -> Rows[Content]:
@@ -72,13 +76,12 @@ def _close_next(tx: Tx, org_id: str) -> bool:
     wait = _CLOSES_AT_LATEST if meters.is_behind(tx, org_id, month.end) else CLOSES_AFTER
     if tx.now < month.end + wait:
         return False
-    statement = _draw_up(tx, org_id, month, last)
+    statement = _compute(tx, org_id, month, last)
     statement.is_final, wallet.open_from = True, month.end
     # What was repaid has paid off the oldest use first.
-    drawn_since_idr = (
-        journal.sums(tx, org_id, month.end, None).get(Kind.DRAWN, journal.Sum()).amount_idr
-    )
-    if (price_idr := wallet.unbilled_idr - drawn_since_idr) > 0:
+    drawn_since = journal.sums(tx, org_id, month.end, None).get(Kind.DRAWN, journal.Sum())
+    price_idr = wallet.unbilled_idr - drawn_since.amount_idr
+    if price_idr > 0:
         statement.invoice_id = sales.invoice_month(tx, org_id, month.name, price_idr)
     tx.add(Statement(org_id=org_id, month=month.name, content=statement.model_dump(mode="json")))
     if statement.by_kind_idr:
@@ -100,13 +103,10 @@ def _month_after(tx: Tx, org_id: str, last: Content | None) -> Month:
     return months.month_of(start + timedelta(days=2), tx.settings.time_zone)._replace(start=start)
 
 
-def _draw_up(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content:
+def _compute(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content:
     sums = journal.sums(tx, org_id, month.start, month.end)
-    signed_idr = {
-        kind: sign * sums[kind].amount_idr
-        for kind in Kind
-        if kind in sums and (sign := wallet_sign(kind))
-    }
+    kinds = [kind for kind in Kind if kind in sums and wallet_sign(kind)]
+    signed_idr = {kind: wallet_sign(kind) * sums[kind].amount_idr for kind in kinds}
 
     def total_idr(*kinds: Kind) -> int:
         return abs(sum(signed_idr.get(kind, 0) for kind in kinds))

@@ -1,4 +1,4 @@
-"""Top-ups through the gateway. It is never called inside a transaction, and only it is believed."""
+"""Top-ups through the gateway. Only its status counts, and that is read outside transactions."""
 
 from collections.abc import Mapping
 from datetime import timedelta
@@ -8,6 +8,7 @@ import structlog
 from sqlalchemy import or_, select, update
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
@@ -18,13 +19,12 @@ from gardu_server.finance.payments.gateway import (
     Channel,
     Failure,
     Gateway,
-    GatewayAway,
+    GatewayUnavailable,
     Order,
     Status,
 )
 from gardu_server.finance.payments.midtrans import Midtrans
 from gardu_server.finance.payments.models import Payment, TopUp
-from gardu_server.identity.permissions import get_locked
 
 log = structlog.get_logger()
 
@@ -41,12 +41,12 @@ def gateway_of(settings: Settings) -> Gateway | None:
 
 
 def with_payment_url(platform: Platform, top_up_id: str) -> answers.TopUp:
-    """Ask for its page, unless it has one or needs none. Safe to repeat."""
+    """Ask the gateway for a payment page, unless it has one or needs none. Safe to repeat."""
     with platform.read() as tx:
         top_up = tx.get_one(TopUp, top_up_id)
-        view, qris_limit_idr = top_ups.views(tx, [top_up])[0], rates.in_force(tx).qris_limit_idr
+        view, qris_limit_idr = top_ups.view(tx, top_up), rates.in_force(tx).qris_limit_idr
     gateway = gateway_of(platform.settings)
-    if not (gateway and view.expires_at and _needs_page(top_up)):
+    if not (gateway and view.expires_at and _needs_payment_url(top_up)):
         return view
     usual = [name for name in _CHANNELS if name != "qris" or view.total_idr <= qris_limit_idr]
     channels = [name for name in _CHANNELS if name == view.method] or usual
@@ -55,62 +55,61 @@ def with_payment_url(platform: Platform, top_up_id: str) -> answers.TopUp:
     )
     try:
         url = gateway.checkout(order)
-    except GatewayAway:
+    except GatewayUnavailable:
         # Nobody can pay it. A repeat of the request, with its Idempotency-Key, opens it again.
         with platform.write() as tx:
-            top_up = get_locked(tx, TopUp, "top-up", top_up_id)
-            if _needs_page(top_up):
+            top_up = top_ups.lock(tx, top_up_id)
+            if _needs_payment_url(top_up):
                 top_up.state, top_up.reason = "cancelled", _NO_PAGE
         raise
     with platform.write() as tx:
-        top_up = get_locked(tx, TopUp, "top-up", top_up_id)
-        if _needs_page(top_up):
+        top_up = top_ups.lock(tx, top_up_id)
+        if _needs_payment_url(top_up):
             top_up.state, top_up.reason = "pending", None
         top_up.payment_url = url  # A newer page for an order replaces the older one.
-        return top_ups.views(tx, [top_up])[0]
+        return top_ups.view(tx, top_up)
 
 
-def _needs_page(top_up: TopUp) -> bool:
+def _needs_payment_url(top_up: TopUp) -> bool:
     return not top_up.payment_url and (top_up.state == "pending" or top_up.reason == _NO_PAGE)
 
 
 def take_notification(platform: Platform, notification: Mapping[str, object]) -> None:
     gateway = gateway_of(platform.settings)
-    if not (gateway and (notice := gateway.verify(notification))):
-        raise Unauthenticated("The notification's signature is wrong.")
+    notice = gateway.verify(notification) if gateway else None
+    if not (gateway and notice):
+        raise Unauthenticated(Message("finance.wrong_signature"))
     with platform.write() as tx:
         # Should the gateway not answer now, or not know yet, it is asked again soon.
-        mine = update(TopUp).where(
-            TopUp.id == notice.order_id, TopUp.method != top_ups.BANK_TRANSFER
-        )
-        is_known = tx.change(mine.values(news_at=tx.now, ask_at=tx.now + top_ups.FIRST_QUESTION))
+        order = update(TopUp).filter_by(id=notice.order_id)
+        order = order.where(TopUp.method != top_ups.BANK_TRANSFER)
+        poll_at = tx.now + top_ups.FIRST_POLL_AFTER
+        is_known = tx.change(order.values(news_at=tx.now, ask_at=poll_at))
     if is_known:  # Else it is for another of the merchant's systems.
-        _ask(platform, gateway, notice.order_id, notice.transaction_id or notice.order_id)
+        _poll(platform, gateway, notice.order_id, notice.transaction_id or notice.order_id)
 
 
 def ask_due(platform: Platform) -> float | None:
-    """Find the payments and the reversals that no notification has told of."""
+    """Find the payments and the reversals that no notification has reported."""
     _expire_due(platform)
     if (gateway := gateway_of(platform.settings)) is None:
         return None
     with platform.read() as tx:
-        due = tx.scalars(
-            select(TopUp).where(TopUp.ask_at <= tx.now).order_by(TopUp.ask_at).limit(_BATCH)
-        ).all()
+        query = select(TopUp).where(TopUp.ask_at <= tx.now).order_by(TopUp.ask_at)
+        due = tx.scalars(query.limit(_BATCH)).all()
     for top_up in due:
         with platform.write() as tx:
             quiet = tx.now - top_up.news_at
-            ask_at = tx.now + min(max(quiet / 4, top_ups.FIRST_QUESTION), _LONGEST_PAUSE)
+            ask_at = tx.now + min(max(quiet / 4, top_ups.FIRST_POLL_AFTER), _LONGEST_PAUSE)
             if top_up.expires_at and tx.now < top_up.expires_at < ask_at:
                 ask_at = top_up.expires_at
-            if not tx.change(
-                update(TopUp).filter_by(id=top_up.id, ask_at=top_up.ask_at).values(ask_at=ask_at)
-            ):
+            claim = update(TopUp).filter_by(id=top_up.id, ask_at=top_up.ask_at)
+            if not tx.change(claim.values(ask_at=ask_at)):
                 continue
         with suppress_and_log("top-up", top_up_id=top_up.id):
             try:
-                _ask(platform, gateway, top_up.id, top_up.id)
-            except GatewayAway as error:
+                _poll(platform, gateway, top_up.id, top_up.id)
+            except GatewayUnavailable as error:
                 log.warning(
                     "a top-up could not be checked", top_up_id=top_up.id, error=error.detail
                 )
@@ -124,12 +123,12 @@ def _expire_due(platform: Platform) -> None:
         top_up_ids = tx.scalars(overdue).all()
     for top_up_id in top_up_ids:
         with suppress_and_log("top-up", top_up_id=top_up_id), platform.write() as tx:
-            top_up = get_locked(tx, TopUp, "top-up", top_up_id)
+            top_up = top_ups.lock(tx, top_up_id)
             if top_up.state == "pending":
                 top_up.state, top_up.reason = "expired", "expired"
 
 
-def _ask(platform: Platform, gateway: Gateway, top_up_id: str, first_id: str) -> None:
+def _poll(platform: Platform, gateway: Gateway, top_up_id: str, first_id: str) -> None:
     with platform.read() as tx:
         of_order = or_(TopUp.id == top_up_id, TopUp.order_id == top_up_id)
         known_ids = tx.scalars(select(Payment.transaction_id).join(TopUp).where(of_order)).all()
@@ -148,7 +147,7 @@ def _ask(platform: Platform, gateway: Gateway, top_up_id: str, first_id: str) ->
     for known_id in known_ids:
         read(known_id)
     with platform.write() as tx:
-        top_up = get_locked(tx, TopUp, "top-up", top_up_id)
+        top_up = top_ups.lock(tx, top_up_id)
         crediting.apply(tx, top_up, statuses.values(), known_ids, is_sandbox=gateway.is_sandbox)
         if latest:
             _follow(tx, top_up, latest)
@@ -157,11 +156,11 @@ def _ask(platform: Platform, gateway: Gateway, top_up_id: str, first_id: str) ->
 
 
 def _follow(tx: Tx, top_up: TopUp, latest: Status) -> None:
-    """An unpaid top-up stands as its latest try does, unless the customer has cancelled it."""
+    """An unpaid top-up takes the state of its latest try, unless the customer has cancelled it."""
     if top_up.state != "pending" and top_up.reason not in get_args(Failure):
         return
     if latest.has_failed:
         top_up.state = "expired" if latest.outcome == "expired" else "cancelled"
         top_up.reason = latest.outcome
-    elif latest.outcome == "waiting" and not top_ups.has_run_out(tx, top_up):
+    elif latest.outcome == "waiting" and not top_ups.has_expired(tx, top_up):
         top_up.state, top_up.reason = "pending", None

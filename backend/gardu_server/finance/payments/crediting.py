@@ -31,7 +31,7 @@ def apply(
     *,
     is_sandbox: bool,
 ) -> None:
-    """`known_ids` were paid before the gateway was asked, so their failure is not old news."""
+    """`known_ids` were paid before this poll, so a failure of one of them is a reversal."""
     # Reversals first: another try's payment may take a reversed one's place.
     for status in sorted(statuses, key=lambda status: status.transaction_id not in known_ids):
         is_reversed = status.has_failed and status.transaction_id in known_ids
@@ -46,7 +46,7 @@ def apply(
         kept_idr = 0 if is_reversed else (status.gross_idr or 0) - status.returned_idr
         if kept_idr > 0 and is_sandbox:
             if payment is None:
-                _credit_play_money(tx, order, status, paid_for.price_idr)
+                _credit_sandbox_payment(tx, order, status, paid_for.price_idr)
         elif kept_idr > 0 and not (payment and payment.sale_id):
             payment = _sell(tx, order, status, paid_for)
         if payment and payment.sale_id:
@@ -63,7 +63,7 @@ def _levy_within(order: TopUp, gross_idr: int) -> tax.Levy:
 
 def _sell(tx: Tx, order: TopUp, status: Status, paid_for: tax.Levy) -> Payment:
     """A second payment, or one of another amount, becomes a top-up of its own."""
-    top_up, is_paid = order, top_ups.views(tx, [order])[0].state == "paid"
+    top_up, is_paid = order, top_ups.view(tx, order).state == "paid"
     if is_paid or paid_for != tax.Levy(**order.levy):
         top_up = TopUp(
             id=new_id("top"),
@@ -87,14 +87,14 @@ def _sell(tx: Tx, order: TopUp, status: Status, paid_for: tax.Levy) -> Payment:
         withholding_slip="",
     )
     sale_id = top_ups.mark_paid(tx, _ACTOR, top_up, paid)
-    order.news_at, order.ask_at = tx.now, tx.now + top_ups.FIRST_QUESTION
+    order.news_at, order.ask_at = tx.now, tx.now + top_ups.FIRST_POLL_AFTER
     tx.flush()
     return tx.merge(
         Payment(transaction_id=status.transaction_id, top_up_id=top_up.id, sale_id=sale_id)
     )
 
 
-def _credit_play_money(tx: Tx, order: TopUp, status: Status, amount_idr: int) -> None:
+def _credit_sandbox_payment(tx: Tx, order: TopUp, status: Status, amount_idr: int) -> None:
     """As promotional credit, so that it is never invoiced, taxed, earned or paid out."""
     tx.add(Payment(transaction_id=status.transaction_id, top_up_id=order.id))
     cause = f"sandbox:{status.transaction_id}"

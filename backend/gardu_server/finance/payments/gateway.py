@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Literal, NamedTuple, Protocol
 
+from gardu.messages import Message, sentences
 from gardu_server.core.errors import Unavailable
 
 Channel = Literal["qris", "virtual_account", "e_wallet"]
@@ -11,9 +12,9 @@ Channel = Literal["qris", "virtual_account", "e_wallet"]
 Failure = Literal["denied", "failed", "cancelled", "expired"]
 
 
-class GatewayAway(Unavailable):
-    def __init__(self, problem: str) -> None:
-        super().__init__(f"The payment gateway {problem}. Try again shortly, or pay by transfer.")
+class GatewayUnavailable(Unavailable):
+    def __init__(self, problem: Message) -> None:
+        super().__init__(sentences(problem, Message("finance.gateway_advice")))
 
 
 class Order(NamedTuple):
@@ -26,7 +27,7 @@ class Order(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Only a reason to ask: nothing in a notification is acted on."""
+    """Only a reason to poll the gateway: nothing in a notification is acted on."""
 
     order_id: str
     transaction_id: str | None
@@ -45,9 +46,9 @@ class Status(NamedTuple):
 
 
 class Gateway(Protocol):
-    """`checkout` and `status` raise GatewayAway when they get no clear answer."""
+    """`checkout` and `status` raise GatewayUnavailable when they get no clear answer."""
 
-    is_sandbox: bool  # Its payments are play money.
+    is_sandbox: bool  # Its payments move no real money.
 
     def checkout(self, order: Order) -> str:
         """The URL of the page on which to pay."""

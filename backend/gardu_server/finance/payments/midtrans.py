@@ -12,10 +12,11 @@ from typing import Any
 import httpx
 import structlog
 
+from gardu.messages import Message
 from gardu_server.finance.payments.gateway import (
     Channel,
     Failure,
-    GatewayAway,
+    GatewayUnavailable,
     Notice,
     Order,
     Status,
@@ -27,17 +28,10 @@ _HOSTS = {
     "production": ("https://app.midtrans.com", "https://api.midtrans.com"),
     "sandbox": ("https://app.sandbox.midtrans.com", "https://api.sandbox.midtrans.com"),
 }
+_BANKS = "bca_va", "bni_va", "bri_va", "cimb_va", "permata_va", "echannel", "other_va"
 _PAYMENTS: dict[Channel, tuple[str, ...]] = {
     "qris": ("other_qris",),
-    "virtual_account": (
-        "bca_va",
-        "bni_va",
-        "bri_va",
-        "cimb_va",
-        "permata_va",
-        "echannel",
-        "other_va",
-    ),
+    "virtual_account": _BANKS,
     "e_wallet": ("gopay", "shopeepay"),
 }
 _WAITING = ("pending", "authorize")
@@ -47,9 +41,9 @@ _FAILED: dict[str, Failure] = {
     "cancel": "cancelled",
     "expire": "expired",
 }
-_ITS_ZONE = timezone(timedelta(hours=7))
+_MIDTRANS_ZONE = timezone(timedelta(hours=7))
 _ID = re.compile(r"[A-Za-z0-9][\w~.-]{0,99}", re.ASCII)
-_TIMEOUT_SECONDS = 5  # It gives up on a notification after 15, and one may need two questions.
+_TIMEOUT_SECONDS = 5  # Midtrans waits 15 for a notification, which may take two requests.
 
 
 def signature(order_id: str, status_code: str, gross_amount: str, server_key: str) -> str:
@@ -75,52 +69,42 @@ class Midtrans:
             ],
             "enabled_payments": [name for channel in order.channels for name in _PAYMENTS[channel]],
             "expiry": {
-                "start_time": f"{order.created_at.astimezone(_ITS_ZONE):%Y-%m-%d %H:%M:%S %z}",
+                "start_time": f"{order.created_at.astimezone(_MIDTRANS_ZONE):%Y-%m-%d %H:%M:%S %z}",
                 **lifetime,
             },
             # Or the merchant's own setting could close the page sooner, with no notification.
             "page_expiry": lifetime,
         }
         http_status, answer = self._call("POST", f"{self._snap_url}/snap/v1/transactions", body)
-        url = answer.get("redirect_url")
-        if (
-            http_status != 201
-            or not isinstance(url, str)
-            or not url.startswith(("https://", "http://"))
-        ):
-            log.error(
-                "Midtrans refused an order", order_id=order.id, said=answer.get("error_messages")
-            )
-            raise GatewayAway(f"refused the order with HTTP {http_status}")
+        url = _text(answer, "redirect_url")
+        if http_status != 201 or not url.startswith(("https://", "http://")):
+            errors = answer.get("error_messages")
+            log.error("Midtrans refused an order", order_id=order.id, errors=errors)
+            raise GatewayUnavailable(Message("finance.gateway_refused", status=http_status))
         return url
 
     def verify(self, notification: Mapping[str, object]) -> Notice | None:
-        names = "order_id", "status_code", "gross_amount", "signature_key"
-        *signed, given = [
-            value for name in names if isinstance(value := notification.get(name), str)
-        ] or [""]
-        if len(signed) != len(names) - 1:
-            return None
-        expected = signature(signed[0], signed[1], signed[2], self._key)
+        order_id, status_code, gross_amount, given = (
+            _text(notification, name)
+            for name in ("order_id", "status_code", "gross_amount", "signature_key")
+        )
+        expected = signature(order_id, status_code, gross_amount, self._key)
         if not hmac.compare_digest(expected.encode(), given.encode(errors="replace")):
             return None
-        tried = notification.get("transaction_id")  # It is not signed.
-        return Notice(signed[0], tried if isinstance(tried, str) and _ID.fullmatch(tried) else None)
+        transaction_id = _text(notification, "transaction_id")  # It is not signed.
+        return Notice(order_id, transaction_id if _ID.fullmatch(transaction_id) else None)
 
     def status(self, order_or_transaction_id: str) -> Status | None:
         _, answer = self._call("GET", f"{self._api_url}/v2/{order_or_transaction_id}/status")
         code, state = answer.get("status_code"), answer.get("transaction_status")
         if code == "404":
             return None
-        ids = answer.get("order_id"), answer.get("transaction_id")
-        if not (
-            state and isinstance(ids[0], str) and isinstance(ids[1], str) and _ID.fullmatch(ids[1])
-        ):
-            raise GatewayAway(f"answered with the status {str(code)[:20]}")
-        gross_idr = (
-            _rupiah(answer.get("gross_amount")) if answer.get("currency", "IDR") == "IDR" else None
-        )
-        found = Status(ids[0], ids[1], gross_idr, "waiting")
+        order_id, transaction_id = _text(answer, "order_id"), _text(answer, "transaction_id")
+        if not (state and order_id and _ID.fullmatch(transaction_id)):
+            raise GatewayUnavailable(Message("finance.gateway_odd_status", status=str(code)[:20]))
+        is_rupiah = answer.get("currency", "IDR") == "IDR"
+        gross_idr = _rupiah(answer.get("gross_amount")) if is_rupiah else None
+        found = Status(order_id, transaction_id, gross_idr, "waiting")
         if state in ("settlement", "capture"):
             is_sure = code == "200" and answer.get("fraud_status") in (None, "accept")
             return found._replace(outcome="paid") if is_sure else found
@@ -128,7 +112,7 @@ class Midtrans:
             return found._replace(outcome="paid", returned_idr=gross_idr or 0)
         if state in ("partial_refund", "partial_chargeback"):
             if (returned_idr := _rupiah(answer.get("refund_amount"))) is None:
-                raise GatewayAway("did not say how much was returned")
+                raise GatewayUnavailable(Message("finance.gateway_no_refund_amount"))
             return found._replace(outcome="paid", returned_idr=returned_idr)
         if state not in (*_WAITING, *_FAILED):
             log.warning("Midtrans has a status that Gardu does not know", status=state)
@@ -145,10 +129,16 @@ class Midtrans:
                 timeout=_TIMEOUT_SECONDS,
                 verify=_certificates(),
             )
-            said = answer.json()
+            content = answer.json()
         except (httpx.HTTPError, ValueError) as error:
-            raise GatewayAway(f"is not answering ({type(error).__name__})") from None
-        return answer.status_code, said if isinstance(said, dict) else {}
+            problem = Message("finance.gateway_silent", error=type(error).__name__)
+            raise GatewayUnavailable(problem) from None
+        return answer.status_code, content if isinstance(content, dict) else {}
+
+
+def _text(fields: Mapping[str, object], name: str) -> str:
+    value = fields.get(name)
+    return value if isinstance(value, str) else ""
 
 
 def _rupiah(amount: object) -> int | None:

@@ -24,7 +24,7 @@ class TopUp(Table):
     expires_at: Mapped[datetime | None]
     paid_at: Mapped[datetime | None]
 
-    # The gateway is asked ever more seldom after the last news, in case a notification is lost.
+    # The gateway is polled in case a notification is lost: less often as the last change recedes.
     news_at: Mapped[datetime]
     ask_at: Mapped[datetime | None] = mapped_column(index=True)
 

@@ -3,7 +3,8 @@ from typing import Annotated
 from fastapi import Body, Response
 
 from gardu.models import Page, TopUp
-from gardu_server.finance.invoicing.routes import PDF, Spoken, pdf
+from gardu_server.core.platform import Tx
+from gardu_server.finance.invoicing.routes import PDF, DocumentLanguage, pdf_response
 from gardu_server.finance.invoicing.sales import TransferIn
 from gardu_server.finance.payments import checkout, top_ups
 from gardu_server.http.routing import CurrentPlatform, Paging, open_router, page
@@ -30,21 +31,18 @@ def create_top_up(
         lambda tx: top_ups.create(tx, caller.actor, org_id, body.amount_idr, body.method),
         Permission.PAY,
     )
-    return (
-        made
-        if made.method == top_ups.BANK_TRANSFER
-        else checkout.with_payment_url(platform, made.id)
-    )
+    if made.method == top_ups.BANK_TRANSFER:
+        return made
+    return checkout.with_payment_url(platform, made.id)
 
 
 @router.get("/top-ups")
 def list_top_ups(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging, pending: bool = False
 ) -> Page[TopUp]:
+    org_id = caller.require(Permission.PAY)
     with platform.read() as tx:
-        return page(
-            top_ups.list_top_ups(tx, caller.require(Permission.PAY), pending, paging), TopUp
-        )
+        return page(top_ups.list_top_ups(tx, org_id, pending, paging), TopUp)
 
 
 @router.get("/top-ups/{top_up_id}")
@@ -55,12 +53,15 @@ def get_top_up(top_up_id: str, platform: CurrentPlatform, caller: CurrentCaller)
 
 @router.get("/top-ups/{top_up_id}/pdf", **PDF)
 def get_proforma(
-    top_up_id: str, platform: CurrentPlatform, caller: CurrentCaller, language: Spoken = None
+    top_up_id: str,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    language: DocumentLanguage = None,
 ) -> Response:
     """A proforma invoice, for a finance team that pays only against paper."""
     with platform.read() as tx:
-        paper = top_ups.proforma(tx, caller, top_up_id, language)
-    return pdf(paper)
+        pdf = top_ups.proforma(tx, caller, top_up_id, language)
+    return pdf_response(pdf)
 
 
 @router.post("/top-ups/{top_up_id}/cancel")
@@ -83,17 +84,12 @@ def create_org_top_up(
     org_id: str, body: top_ups.AmountIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> TopUp:
     """For a transfer that matches no top-up of the customer's own. Confirm it next."""
-    return idempotency.run(
-        TopUp,
-        body,
-        lambda tx: top_ups.create(
-            tx,
-            caller.actor,
-            org_for_admin(tx, caller, org_id),
-            body.amount_idr,
-            top_ups.BANK_TRANSFER,
-        ),
-    )
+
+    def create(tx: Tx) -> TopUp:
+        org_for_admin(tx, caller, org_id)
+        return top_ups.create(tx, caller.actor, org_id, body.amount_idr, top_ups.BANK_TRANSFER)
+
+    return idempotency.run(TopUp, body, create)
 
 
 @admin.post("/top-ups/{top_up_id}/confirm")
@@ -103,7 +99,7 @@ def confirm_top_up(
     idempotency: IdempotencyKey,
     body: TransferIn | None = None,
 ) -> TopUp:
-    """Mark a bank transfer as received: credit the wallet, and issue the papers. Safe to repeat."""
+    """Mark a bank transfer as received: credit the wallet and issue the invoice. Safe to repeat."""
     transfer = body or TransferIn()
     return idempotency.run(
         TopUp, transfer, lambda tx: top_ups.confirm(tx, caller, top_up_id, transfer)

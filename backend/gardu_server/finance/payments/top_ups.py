@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field
 from sqlalchemy import func, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.models import Language, PaymentMethod
-from gardu.money import format_idr
 from gardu.spec.fields import Input, Rupiah, fold_case
 from gardu_server.billing import movements
 from gardu_server.billing.chart import Kind
@@ -26,9 +26,10 @@ from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, get_scoped, lock_org
 
 BANK_TRANSFER: PaymentMethod = "bank_transfer"
-MOST_PENDING = 500  # Of one organisation.
-FIRST_QUESTION = timedelta(seconds=30)
+MAX_PENDING = 500  # Of one organisation.
+FIRST_POLL_AFTER = timedelta(seconds=30)
 _PAYABLE_FOR = timedelta(hours=24)
+_NOUN = Message("finance.noun_top_up")
 
 
 class AmountIn(Input):
@@ -47,10 +48,9 @@ def create(
 ) -> answers.TopUp:
     lock_org(tx, org_id)
     movements.require_room(tx, org_id, amount_idr)
-    if (
-        tx.scalar(select(func.count(TopUp.id)).filter_by(state="pending", org_id=org_id)) or 0
-    ) >= MOST_PENDING:
-        raise QuotaExceeded(f"{MOST_PENDING} top-ups are waiting for payment. Pay or cancel some.")
+    pending = select(func.count(TopUp.id)).filter_by(state="pending", org_id=org_id)
+    if tx.scalars(pending).one() >= MAX_PENDING:
+        raise QuotaExceeded(Message("finance.too_many_top_ups", limit=MAX_PENDING))
     levy = profiles.levy_for(tx, org_id, amount_idr)
     top_up = TopUp(
         id=new_id("top"),
@@ -62,27 +62,29 @@ def create(
         news_at=tx.now,
     )
     if top_up.method != BANK_TRANSFER:
-        top_up.expires_at, top_up.ask_at = top_up.created_at + _PAYABLE_FOR, tx.now + FIRST_QUESTION
+        top_up.expires_at, top_up.ask_at = (
+            top_up.created_at + _PAYABLE_FOR,
+            tx.now + FIRST_POLL_AFTER,
+        )
     tx.add(top_up)
     audit.record(
         tx, actor, "top_up.created", org_id, top_up.id, amount_idr=amount_idr, method=top_up.method
     )
-    return views(tx, [top_up])[0]
+    return view(tx, top_up)
 
 
 def confirm(tx: Tx, caller: Caller, top_up_id: str, transfer: sales.TransferIn) -> answers.TopUp:
     """Even one that was cancelled: the money has come."""
     caller.require_admin()
-    top_up = get_locked(tx, TopUp, "top-up", top_up_id)
+    top_up = lock(tx, top_up_id)
     if top_up.method != BANK_TRANSFER:
-        raise Conflict("This top-up is paid through the gateway, and only the gateway confirms it.")
+        raise Conflict(Message("finance.gateway_confirms"))
     if top_up.sale_id:
         sales.confirm_again(tx, caller.actor, top_up.sale_id, transfer)
     else:
-        mark_paid(
-            tx, caller.actor, top_up, sales.settlement_of(tx, tax.Levy(**top_up.levy), transfer)
-        )
-    return views(tx, [top_up])[0]
+        paid = sales.settlement_of(tx, tax.Levy(**top_up.levy), transfer)
+        mark_paid(tx, caller.actor, top_up, paid)
+    return view(tx, top_up)
 
 
 def mark_paid(tx: Tx, actor: str, top_up: TopUp, paid: answers.Settlement) -> str:
@@ -99,20 +101,20 @@ def cancel(tx: Tx, caller: Caller, top_up_id: str) -> answers.TopUp:
     lock_org(tx, caller.require(Permission.PAY))
     top_up = _own(tx, caller, top_up_id)
     if top_up.sale_id:
-        raise Conflict("This top-up has been paid. Ask the operator for a credit note.")
+        raise Conflict(Message("finance.top_up_paid"))
     if top_up.state == "pending" or _can_be_tried_again(tx, top_up):
         top_up.state, top_up.reason = "cancelled", None
         audit.record(tx, caller.actor, "top_up.cancelled", top_up.org_id, top_up.id)
-    return views(tx, [top_up])[0]
+    return view(tx, top_up)
 
 
 def get(tx: Tx, caller: Caller, top_up_id: str) -> answers.TopUp:
-    return views(tx, [_own(tx, caller, top_up_id)])[0]
+    return view(tx, _own(tx, caller, top_up_id))
 
 
-def proforma(tx: Tx, caller: Caller, top_up_id: str, language: Language | None) -> pdfs.Paper:
+def proforma(tx: Tx, caller: Caller, top_up_id: str, language: Language | None) -> pdfs.Pdf:
     top_up = _own(tx, caller, top_up_id)
-    return pdfs.proforma(tx, views(tx, [top_up])[0], tax.Levy(**top_up.levy), language)
+    return pdfs.proforma(tx, view(tx, top_up), tax.Levy(**top_up.levy), language)
 
 
 def list_top_ups(
@@ -122,10 +124,18 @@ def list_top_ups(
     query = select(TopUp).filter_by(org_id=org_id) if org_id else select(TopUp)
     query = query.filter_by(state="pending") if is_pending else query
     rows = paginate(tx, query, TopUp.id, paging, newest_first=True)
-    return Rows(views(tx, rows.items), rows.next_cursor)
+    return Rows(_views(tx, rows.items), rows.next_cursor)
 
 
-def views(tx: Tx, found: Sequence[TopUp]) -> list[answers.TopUp]:
+def lock(tx: Tx, top_up_id: str) -> TopUp:
+    return get_locked(tx, TopUp, _NOUN, top_up_id)
+
+
+def view(tx: Tx, top_up: TopUp) -> answers.TopUp:
+    return _views(tx, [top_up])[0]
+
+
+def _views(tx: Tx, found: Sequence[TopUp]) -> list[answers.TopUp]:
     outcomes = sales.outcomes(tx, [top_up.sale_id for top_up in found if top_up.sale_id])
     return [_view(tx, top_up, outcomes.get(top_up.sale_id or "")) for top_up in found]
 
@@ -144,56 +154,49 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
             yield f"{org_id}: top-ups come to {paid_idr[org_id]}; {posted_idr[org_id]} is posted"
 
 
-def has_run_out(tx: Tx, top_up: TopUp) -> bool:
+def has_expired(tx: Tx, top_up: TopUp) -> bool:
     return top_up.expires_at is not None and top_up.expires_at <= tx.now
 
 
 def _can_be_tried_again(tx: Tx, top_up: TopUp) -> bool:
     """The gateway's page stays open after a try that failed."""
-    return top_up.reason in ("denied", "failed", "cancelled") and not has_run_out(tx, top_up)
+    return top_up.reason in ("denied", "failed", "cancelled") and not has_expired(tx, top_up)
 
 
 def _own(tx: Tx, caller: Caller, top_up_id: str) -> TopUp:
-    return get_scoped(tx, TopUp, caller.require(Permission.PAY), "top-up", id=top_up_id)
+    return get_scoped(tx, TopUp, caller.require(Permission.PAY), _NOUN, id=top_up_id)
 
 
 def _method(tx: Tx, levy: tax.Levy, wanted: PaymentMethod | None) -> PaymentMethod:
     obstacle = None
     if tx.settings.midtrans_server_key is None:
-        obstacle = "this platform has no payment gateway"
+        obstacle = Message("finance.no_gateway")
     elif levy.collected_idr:
-        obstacle = "a buyer that collects PPN itself pays by transfer"
+        obstacle = Message("finance.collector_pays_by_transfer")
     if wanted is None:
         return BANK_TRANSFER if obstacle else "gateway"
     if wanted != BANK_TRANSFER and obstacle:
-        raise Invalid("method", f"must be {BANK_TRANSFER}: {obstacle}")
+        raise Invalid("method", obstacle)
     if wanted == "qris" and levy.total_idr > (limit_idr := rates.in_force(tx).qris_limit_idr):
-        raise Invalid(
-            "amount_idr",
-            f"comes to {format_idr(levy.total_idr)}, and QRIS takes up to {format_idr(limit_idr)}; "
-            f"top up {format_idr(levy.price_within_idr(limit_idr))} or less, or pay another way",
-        )
+        amounts = {"total_idr": levy.total_idr, "max_idr": levy.price_within_idr(limit_idr)}
+        raise Invalid("amount_idr", Message("finance.over_qris", limit_idr=limit_idr, **amounts))
     return wanted
 
 
 def _view(tx: Tx, top_up: TopUp, outcome: sales.Outcome | None) -> answers.TopUp:
     levy, reversed_idr = tax.Levy(**top_up.levy), outcome.credited_price_idr if outcome else 0
-    is_pending = top_up.state == "pending"
-    is_payable = is_pending or _can_be_tried_again(tx, top_up)
+    is_payable = top_up.state == "pending" or _can_be_tried_again(tx, top_up)
+    awaits_transfer = top_up.state == "pending" and top_up.method == BANK_TRANSFER
+    stored = "id", "org_id", "method", "reason", "created_at", "expires_at", "paid_at"
+    taxes = "dpp_idr", "ppn_idr", "total_idr", "payable_idr"
     return answers.TopUp.model_validate(
         {
-            name: getattr(top_up, name)
-            for name in ("id", "org_id", "method", "created_at", "expires_at", "paid_at")
-        }
-        | {name: getattr(levy, name) for name in ("dpp_idr", "ppn_idr", "total_idr", "payable_idr")}
-        | {
+            **{name: getattr(top_up, name) for name in stored},
+            **{name: getattr(levy, name) for name in taxes},
             "state": "reversed" if reversed_idr == levy.price_idr else top_up.state,
             "amount_idr": levy.price_idr,
             "payment_url": top_up.payment_url if is_payable else None,
-            "reason": top_up.reason,
-            "bank_account": tx.settings.seller_bank_account
-            if is_pending and top_up.method == BANK_TRANSFER
-            else None,
+            "bank_account": tx.settings.seller_bank_account if awaits_transfer else None,
             "transfer_note": top_up.id[-10:].upper(),
             "reversed_idr": reversed_idr,
             "invoice_id": outcome and outcome.invoice_id,

@@ -1,17 +1,20 @@
 """Invoices as the XML that Coretax imports."""
 
+import math
 import re
 from collections.abc import Mapping
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from gardu.messages import Message
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Tx
 from gardu_server.core.tax_ids import HEAD_OFFICE
 from gardu_server.finance.invoicing import documents, layouts, profiles
 
-MOST_INVOICES = 1000  # In one file.
+MAX_INVOICES = 1000  # In one file.
 _NO_NPWP = "0" * 16
+_ILLEGAL_IN_XML = re.compile("[\ufffe\uffff]")
 _ROOT = {
     "xmlns:xsi": "http://www.w3.org/2001/XMLSchema-instance",
     "xsi:noNamespaceSchemaLocation": "TaxInvoice.xsd",
@@ -19,18 +22,18 @@ _ROOT = {
 
 
 def count_parts(tx: Tx, month: Month) -> int:
-    return -(-documents.taxed_invoices(tx, month, 0, 0)[1] // MOST_INVOICES)
+    return math.ceil(documents.taxed_invoices(tx, month, 0, 0)[1] / MAX_INVOICES)
 
 
 def export(tx: Tx, month: Month, part: int) -> tuple[bytes, int]:
     """One file, and how many the month has: none, if it has no invoice to import."""
     seller = profiles.seller(tx.settings)
     if not (seller.npwp and seller.nitku):
-        raise Conflict("Coretax needs the seller's NPWP. Set GARDU_SELLER_NPWP.")
-    invoices, count = documents.taxed_invoices(tx, month, (part - 1) * MOST_INVOICES, MOST_INVOICES)
-    parts = -(-count // MOST_INVOICES)
+        raise Conflict(Message("finance.coretax_needs_npwp"))
+    invoices, count = documents.taxed_invoices(tx, month, (part - 1) * MAX_INVOICES, MAX_INVOICES)
+    parts = math.ceil(count / MAX_INVOICES)
     if part > max(1, parts):
-        raise Invalid("part", f"must be at most {max(1, parts)}")
+        raise Invalid("part", Message("finance.no_such_part", parts=max(1, parts)))
     root = Element("TaxInvoiceBulk", _ROOT)
     _fill(root, {"TIN": seller.npwp})
     listed = SubElement(root, "ListOfTaxInvoice")
@@ -82,7 +85,5 @@ def _line(invoice: documents.Content) -> dict[str, object]:
 
 def _fill(parent: Element, children: Mapping[str, object]) -> Element:
     for name, value in children.items():
-        SubElement(parent, name).text = re.sub(
-            "[\ufffe\uffff]", "\ufffd", str(value)
-        )  # Not in XML.
+        SubElement(parent, name).text = _ILLEGAL_IN_XML.sub("\ufffd", str(value))
     return parent

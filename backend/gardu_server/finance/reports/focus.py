@@ -9,9 +9,8 @@ from gardu_server.billing.chart import CHARGES, RETURNS, Kind, wallet_sign
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Platform
-from gardu_server.finance.reports import reading
-from gardu_server.finance.reports.sheets import Cell, Plain
-from gardu_server.finance.reports.tables import Table
+from gardu_server.finance.reports import batches
+from gardu_server.finance.reports.csv_writer import Plain, Table, Value
 from gardu_server.identity import accounts
 
 _COLUMNS = (
@@ -36,7 +35,7 @@ _OF_KIND: dict[str, tuple[str, int, tuple[str, str]]] = {
     Kind.PPN_RETURN: ("Tax", -1, ("Other", "PPN")),
     Kind.ALLOWANCE: ("Credit", -1, ("Other", "Credit notes")),
 }
-_Row = dict[str, Cell]
+_Row = dict[str, Value]
 
 
 def table(platform: Platform, org_id: str, month: Month) -> Table:
@@ -58,7 +57,7 @@ def table(platform: Platform, org_id: str, month: Month) -> Table:
 
 def _rows(platform: Platform, org_id: str, month: Month) -> Iterator[_Row]:
     is_empty = True
-    for start, end in reading.days(platform, month):
+    for start, end in batches.days(platform, month):
         for row in _day(platform, org_id, start, end):
             is_empty = False
             yield row | {"ChargePeriodStart": start, "ChargePeriodEnd": end}
@@ -68,8 +67,8 @@ def _rows(platform: Platform, org_id: str, month: Month) -> Iterator[_Row]:
 
 
 def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Iterator[_Row]:
-    yield from map(_gpu_time, reading.attempts(platform, org_id, start, end))
-    yield from map(_entry, reading.entries(platform, org_id, start, end, list(_OF_KIND)))
+    yield from map(_gpu_time, batches.attempts(platform, org_id, start, end))
+    yield from map(_entry, batches.entries(platform, org_id, start, end, list(_OF_KIND)))
     with platform.read() as tx:
         sums = journal.sums(tx, org_id, start, end)
     used = (kind for kind in (*CHARGES, *RETURNS) if kind in sums)
@@ -112,7 +111,7 @@ def _gpu_time(used: usage.AttemptUse) -> _Row:
 
 def _entry(line: journal.Line) -> _Row:
     category, sign, service = _OF_KIND[line.kind]
-    row = _charge(category, sign * line.amount_idr, service, line.note or line.kind)
+    row = _charge(category, sign * line.amount_idr, service, str(line.note) or line.kind)
     if category in ("Usage", "Purchase"):  # These must have a quantity, and an entry is one.
         row |= {"PricingQuantity": 1, "PricingUnit": "Units"}
     if category == "Usage":

@@ -4,7 +4,7 @@ from fastapi import Depends, Query, Response
 
 from gardu.models import FinanceReport
 from gardu_server.core import months
-from gardu_server.finance.reports import coretax, finance, focus, sheets, tables
+from gardu_server.finance.reports import coretax, csv_writer, excel, finance, focus
 from gardu_server.http import downloads
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
@@ -29,43 +29,41 @@ def _month(
 OfMonth = Annotated[months.Month, Depends(_month)]
 
 
-def _for_excel(name: str, month: months.Month, rows: tables.Table) -> Response:
-    return downloads.send(sheets.for_excel(rows), None, f"{name}-{month.name}.csv", _CSV_TYPE)
+def _for_excel(name: str, month: months.Month, rows: csv_writer.Table) -> Response:
+    return downloads.send(csv_writer.for_excel(rows), None, f"{name}-{month.name}.csv", _CSV_TYPE)
 
 
 @router.get("/exports/usage.csv", **_CSV)
 def export_usage(platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth) -> Response:
     """For Excel: each attempt's use, day by day."""
-    return _for_excel(
-        "usage", month, tables.usage(platform, caller.require(Permission.SEE_ACCOUNT), month)
-    )
+    org_id = caller.require(Permission.SEE_ACCOUNT)
+    return _for_excel("usage", month, excel.usage(platform, org_id, month))
 
 
 @router.get("/exports/wallet.csv", **_CSV)
 def export_wallet(platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth) -> Response:
     """For Excel: the entries that the month's statement sums."""
-    return _for_excel(
-        "wallet", month, tables.wallet(platform, caller.require(Permission.SEE_ACCOUNT), month)
-    )
+    org_id = caller.require(Permission.SEE_ACCOUNT)
+    return _for_excel("wallet", month, excel.wallet(platform, org_id, month))
 
 
 @router.get("/exports/focus.csv", **_CSV)
 def export_focus(platform: CurrentPlatform, caller: CurrentCaller, month: OfMonth) -> Response:
     """For FinOps tools: FOCUS 1.4's Cost and Usage dataset."""
     rows = focus.table(platform, caller.require(Permission.SEE_ACCOUNT), month)
-    return downloads.send(sheets.for_programs(rows), None, f"focus-{month.name}.csv", _CSV_TYPE)
+    return downloads.send(csv_writer.for_programs(rows), None, f"focus-{month.name}.csv", _CSV_TYPE)
 
 
 @admin.get("/exports/journal.csv", **_CSV)
 def export_journal(platform: CurrentPlatform, month: OfMonth) -> Response:
     """For Excel: every entry, with both of its accounts."""
-    return _for_excel("journal", month, tables.whole_journal(platform, month))
+    return _for_excel("journal", month, excel.whole_journal(platform, month))
 
 
 @admin.get("/exports/documents.csv", **_CSV)
 def export_documents(platform: CurrentPlatform, month: OfMonth) -> Response:
     """For Excel: every invoice, receipt and credit note."""
-    return _for_excel("documents", month, tables.document_register(platform, month))
+    return _for_excel("documents", month, excel.document_register(platform, month))
 
 
 @admin.get("/exports/coretax.xml", **downloads.route_options("application/xml"))

@@ -1,6 +1,5 @@
 """The exports that people open in Excel. Times are in the operator's zone."""
 
-from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 from gardu_server.billing import journal
@@ -9,12 +8,10 @@ from gardu_server.billing.metering.usage import describe_labels
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Platform
 from gardu_server.finance.invoicing import documents
-from gardu_server.finance.reports import reading
-from gardu_server.finance.reports.sheets import Cell, Plain
+from gardu_server.finance.reports import batches
+from gardu_server.finance.reports.csv_writer import Plain, Table
 from gardu_server.identity import accounts
 from gardu_server.jobs.reservations import earning
-
-Table = Iterator[Sequence[Cell]]
 
 
 def usage(platform: Platform, org_id: str, month: Month) -> Table:
@@ -26,26 +23,15 @@ def usage(platform: Platform, org_id: str, month: Month) -> Table:
     )
     with platform.read() as tx:
         names = accounts.member_names(tx, org_id)
-    for start, end in reading.days(platform, month):
-        for used in reading.attempts(platform, org_id, start, end):
+    for start, end in batches.days(platform, month):
+        for used in batches.attempts(platform, org_id, start, end):
             meter, gpu_seconds = used.Meter, int(used.gpu_seconds)
             yield (
-                *(
-                    Plain(start.date()),
-                    meter.job_id,
-                    meter.job_name,
-                    meter.attempt_id,
-                    meter.project,
-                ),
+                Plain(start.date()),
+                *(meter.job_id, meter.job_name, meter.attempt_id, meter.project),
                 *(meter.member_id, names.get(meter.member_id), describe_labels(meter.labels)),
-                *(
-                    meter.gpu_type,
-                    meter.region,
-                    meter.tier,
-                    meter.gpus,
-                    gpu_seconds,
-                    gpu_seconds / 3600,
-                ),
+                *(meter.gpu_type, meter.region, meter.tier),
+                *(meter.gpus, gpu_seconds, gpu_seconds / 3600),
                 *(meter.price_idr_per_gpu_hour, int(used.cost_idr), int(used.written_off_idr)),
                 used.energy_kwh and float(used.energy_kwh),
             )
@@ -55,31 +41,17 @@ def wallet(platform: Platform, org_id: str, month: Month) -> Table:
     """The entries that the month's statement sums."""
     yield "time", "entry_id", "kind", "amount_idr", "promo_idr", "job_id", "note"
     zone = platform.settings.time_zone
-    for line in reading.entries(platform, org_id, month.start, month.end, WALLET_KINDS):
+    for line in batches.entries(platform, org_id, month.start, month.end, WALLET_KINDS):
         sign = wallet_sign(line.kind)
         amounts_idr = sign * line.amount_idr, sign * line.promo_idr
-        yield (
-            line.counts_at.astimezone(zone),
-            line.id,
-            line.kind,
-            *amounts_idr,
-            line.job_id,
-            line.note,
-        )
+        time = line.counts_at.astimezone(zone)
+        yield time, line.id, line.kind, *amounts_idr, line.job_id, str(line.note)
 
 
 def whole_journal(platform: Platform, month: Month) -> Table:
     yield (
-        "time",
-        "entry_id",
-        "org_id",
-        "org_name",
-        "kind",
-        "debit",
-        "credit",
-        "amount_idr",
-        "promo_idr",
-        "note",
+        *("time", "entry_id", "org_id", "org_name", "kind"),
+        *("debit", "credit", "amount_idr", "promo_idr", "note"),
     )
     with platform.read() as tx:
         names = {org_id: accounts.org_name(tx, org_id) for org_id in journal.org_ids(tx)}
@@ -87,10 +59,10 @@ def whole_journal(platform: Platform, month: Month) -> Table:
         adjusted_at = min(month.end - timedelta(seconds=1), tx.now)
     zone = platform.settings.time_zone
     for org_id, name in names.items():
-        for line in reading.entries(platform, org_id, month.start, month.end, list(Kind)):
+        for line in batches.entries(platform, org_id, month.start, month.end, list(Kind)):
             yield (
                 *(line.counts_at.astimezone(zone), line.id, org_id, name, line.kind),
-                *(line.debit, line.credit, line.amount_idr, line.promo_idr, line.note),
+                *(line.debit, line.credit, line.amount_idr, line.promo_idr, str(line.note)),
             )
     for one in adjustments:
         entry_id = f"{one.reservation_id}:{month.name}"
@@ -107,20 +79,17 @@ def document_register(platform: Platform, month: Month) -> Table:
         *("price_idr", "dpp_idr", "ppn_idr", "total_idr", "due_on", "received_idr", "withheld_idr"),
         *("collected_idr", "withholding_slip", "reference", "note"),
     )
-    for document, slip in reading.paged(
-        platform, lambda tx, last, limit: documents.of_month(tx, month, last, limit)
-    ):
-        said = documents.Content(**document.content)
+    rows = batches.paged(platform, lambda tx, last, n: documents.of_month(tx, month, last, n))
+    for document, slip in rows:
+        content = documents.Content(**document.content)
+        buyer, paid = content.buyer, dict(content.settlement or {})
         sign = -1 if document.kind == "credit_note" else 1
-        paid = dict(said.settlement, withholding_slip=slip) if said.settlement else {}
+        amounts_idr = content.price_idr, content.dpp_idr, content.ppn_idr, content.total_idr
         yield (
-            *(Plain(said.issued_on), document.kind, said.number, said.refers_to, document.org_id),
-            *(said.buyer.name, said.buyer.npwp, said.buyer.nik, said.tax_code),
-            *(sign * idr for idr in (said.price_idr, said.dpp_idr, said.ppn_idr, said.total_idr)),
-            Plain(said.due_on or ""),
-            *map(
-                paid.get,
-                ("received_idr", "withheld_idr", "collected_idr", "withholding_slip", "reference"),
-            ),
-            said.note,
+            *(Plain(content.issued_on), document.kind, content.number, content.refers_to),
+            *(document.org_id, buyer.name, buyer.npwp, buyer.nik, content.tax_code),
+            *(sign * amount_idr for amount_idr in amounts_idr),
+            Plain(content.due_on or ""),
+            *map(paid.get, ("received_idr", "withheld_idr", "collected_idr")),
+            *(slip if paid else None, paid.get("reference"), content.note),
         )

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 
-Cell = str | int | float | datetime | None
+Value = str | int | float | datetime | None
+Table = Iterable[Sequence[Value]]
 _ROWS_AT_ONCE = 1000
 # Also after a separator, where a spreadsheet that expects the other one would begin a cell.
 _FORMULA = re.compile(r"""(^|[,;\t\r\n])(?=[\s"\u200b\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
@@ -16,28 +17,28 @@ _FIGURE = re.compile(r"[0-9][0-9 .,:/-]*([eE][+-]?[0-9]+|%)?")
 
 
 class Plain(str):
-    """Text that is ours, and that a spreadsheet is meant to read as it will."""
+    """Our own text, such as a date, which is written with no escaping."""
 
 
-def inert(text: str) -> str:
+def _escape_formulas(text: str) -> str:
     return _FORMULA.sub(r"\1'", text)
 
 
-def for_excel(rows: Iterable[Sequence[Cell]]) -> Iterator[bytes]:
+def for_excel(rows: Table) -> Iterator[bytes]:
     yield "\ufeff".encode()
-    yield from _written(rows, _for_excel, ";")
+    yield from _encode(rows, _for_excel, ";")
 
 
-def for_programs(rows: Iterable[Sequence[Cell]]) -> Iterator[bytes]:
-    return _written(rows, _for_programs, ",")
+def for_programs(rows: Table) -> Iterator[bytes]:
+    return _encode(rows, _for_programs, ",")
 
 
-def _for_excel(cell: Cell) -> object:
+def _for_excel(cell: Value) -> object:
     match cell:
         case Plain():
             return cell
         case str():
-            return f"'{cell}" if _FIGURE.fullmatch(cell) else inert(cell)
+            return f"'{cell}" if _FIGURE.fullmatch(cell) else _escape_formulas(cell)
         case float():
             return f"{cell:.6f}".replace(".", ",")
         case datetime():
@@ -45,12 +46,12 @@ def _for_excel(cell: Cell) -> object:
     return cell
 
 
-def _for_programs(cell: Cell) -> object:
+def _for_programs(cell: Value) -> object:
     match cell:
         case Plain():
             return cell
         case str():
-            return inert(cell)
+            return _escape_formulas(cell)
         case float():
             return f"{cell:.9f}".rstrip("0").rstrip(".")
         case datetime():
@@ -58,11 +59,9 @@ def _for_programs(cell: Cell) -> object:
     return cell
 
 
-def _written(
-    rows: Iterable[Sequence[Cell]], form: Callable[[Cell], object], separator: str
-) -> Iterator[bytes]:
-    left = iter(rows)
-    while some := list(islice(left, _ROWS_AT_ONCE)):
+def _encode(rows: Table, form: Callable[[Value], object], separator: str) -> Iterator[bytes]:
+    remaining = iter(rows)
+    while batch := list(islice(remaining, _ROWS_AT_ONCE)):
         text = io.StringIO()
-        csv.writer(text, delimiter=separator).writerows(map(form, row) for row in some)
+        csv.writer(text, delimiter=separator).writerows(map(form, row) for row in batch)
         yield text.getvalue().encode()

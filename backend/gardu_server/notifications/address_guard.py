@@ -14,9 +14,8 @@ _ALSO_PRIVATE = [ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32")]
 _NAT64, _PUBLIC_IPV6 = IPv6Network("64:ff9b::/96"), IPv6Network("2000::/3")
 
 
-class Barred(ValueError):
-    def __init__(self) -> None:
-        super().__init__("leads to a private address; the operator has not allowed that")
+class PrivateAddress(ValueError):
+    """The host has an address that is not public, and that the operator has not allowed."""
 
 
 def resolve(host: str) -> list[str]:
@@ -28,7 +27,7 @@ def addresses_of(host: str, allowed: Sequence[Network], resolver: Resolver) -> l
     literal = _literal(host)
     found = [literal] if literal else [ip_address(text) for text in dict.fromkeys(resolver(host))]
     if not all(_is_allowed(address, allowed) for address in found):
-        raise Barred
+        raise PrivateAddress
     return found
 
 

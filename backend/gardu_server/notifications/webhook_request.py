@@ -10,13 +10,14 @@ from typing import NamedTuple
 import httpx
 from standardwebhooks import Webhook as Signer
 
-from gardu_server.notifications import guard
+from gardu.messages import Message
+from gardu_server.notifications import address_guard
 
 TIMEOUT_SECONDS = 15
-_MOST_ADDRESSES = 3
+_MAX_ADDRESSES = 3
 
 
-class Message(NamedTuple):
+class Request(NamedTuple):
     id: str
     url: str
     body: bytes
@@ -26,47 +27,47 @@ class Message(NamedTuple):
 
 class Outcome(NamedTuple):
     status: int | None = None
-    error: str | None = None
+    error: Message | None = None
 
 
 class Poster(NamedTuple):
-    resolver: guard.Resolver = guard.resolve
+    resolver: address_guard.Resolver = address_guard.resolve
     transport: httpx.AsyncBaseTransport | None = None
     timeout_seconds: float = TIMEOUT_SECONDS
 
-    def post(self, message: Message, allowed: Sequence[guard.Network]) -> Outcome:
-        url = httpx.URL(message.url)
+    def post(self, request: Request, allowed: Sequence[address_guard.Network]) -> Outcome:
+        url = httpx.URL(request.url)
         try:
-            addresses = guard.addresses_of(url.raw_host.decode(), allowed, self.resolver)
-        except guard.Barred as error:
-            return Outcome(error=f"The URL {error}.")
+            addresses = address_guard.addresses_of(url.raw_host.decode(), allowed, self.resolver)
+        except address_guard.PrivateAddress:
+            return Outcome(error=Message("notifications.try_private_address"))
         except (OSError, UnicodeError):
-            return Outcome(error="The host's name was not found.")
+            return Outcome(error=Message("notifications.try_unknown_host"))
         try:
             # One deadline for all of it, which httpx's own timeouts are not.
-            sending = self._send(message, url, addresses[:_MOST_ADDRESSES])
+            sending = self._send(request, url, addresses[:_MAX_ADDRESSES])
             return asyncio.run(asyncio.wait_for(sending, self.timeout_seconds))
         except TimeoutError:
-            return Outcome(error=f"No answer within {self.timeout_seconds:g} s.")
+            return Outcome(error=Message("notifications.try_timeout", seconds=self.timeout_seconds))
         except (httpx.HTTPError, OSError) as error:  # httpx lets a late TLS alert through.
-            return Outcome(error=f"The connection broke: {type(error).__name__}.")
+            return Outcome(error=Message("notifications.try_broken", error=type(error).__name__))
 
     async def _send(
-        self, message: Message, url: httpx.URL, addresses: Sequence[guard.Address]
+        self, request: Request, url: httpx.URL, addresses: Sequence[address_guard.Address]
     ) -> Outcome:
         signatures = (
-            Signer(key).sign(message.id, message.at, message.body) for key in message.secrets
+            Signer(key).sign(request.id, request.at, request.body) for key in request.secrets
         )
         headers = {
             "host": url.netloc.decode(),
             "content-type": "application/json",
             "user-agent": "Gardu-Webhooks",
-            "webhook-id": message.id,
-            "webhook-timestamp": str(int(message.at.timestamp())),
+            "webhook-id": request.id,
+            "webhook-timestamp": str(int(request.at.timestamp())),
             "webhook-signature": " ".join(signatures),
         }
-        timeout = httpx.Timeout(None, connect=self.timeout_seconds / _MOST_ADDRESSES)
-        outcome = Outcome(error="The host's name has no address.")
+        timeout = httpx.Timeout(None, connect=self.timeout_seconds / _MAX_ADDRESSES)
+        outcome = Outcome(error=Message("notifications.try_no_address"))
         async with httpx.AsyncClient(
             transport=self.transport, verify=_certificates(), trust_env=False, timeout=timeout
         ) as client:
@@ -77,14 +78,13 @@ class Poster(NamedTuple):
                         "POST",
                         url.copy_with(host=str(address)),
                         headers=headers,
-                        content=message.body,
+                        content=request.body,
                         extensions={"sni_hostname": url.raw_host.decode()},
                     ) as answer:
                         return Outcome(answer.status_code)
                 except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                    outcome = Outcome(
-                        error=f"Could not connect: {str(error)[:200] or 'timed out'}."
-                    )
+                    why = str(error)[:200] or Message("notifications.timed_out")
+                    outcome = Outcome(error=Message("notifications.try_no_connection", why=why))
         return outcome
 
 

@@ -16,7 +16,7 @@ _Row = TypeVar("_Row")
 def paged(
     platform: Platform, read: Callable[[Tx, _Row | None, int], Sequence[_Row]]
 ) -> Iterator[_Row]:
-    """`read` gives so many of the rows that follow one."""
+    """`read(tx, last, limit)` returns the rows that follow `last`."""
     last = None
     while True:
         with platform.read() as tx:
@@ -28,7 +28,7 @@ def paged(
 
 
 def days(platform: Platform, month: Month) -> Iterator[tuple[datetime, datetime]]:
-    """Those that have begun."""
+    """The start and end of each of the month's days that has begun."""
     zone = platform.settings.time_zone
     start = month.start.astimezone(zone)
     while start < month.end and start <= platform.clock():
