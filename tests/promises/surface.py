@@ -43,7 +43,7 @@ def names():
         for name in module.__all__:
             found |= {*_of_python(f"{module.__name__}.{name}", getattr(module, name))}
     with Client("http://127.0.0.1", "key") as client:
-        parts = vars(client) | {"admin.finance": client.admin.finance}
+        parts = vars(client) | {"admin.finance": client.admin.finance, "volumes": client.volumes}
         for name, part in parts.items():
             if type(part).__name__.endswith("Client"):
                 found |= {*_of_python(f"gardu.Client.{name}", type(part))}

@@ -4,15 +4,10 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import KeyId, KeyName, Limit, Until, connect
 from gardu.cli.money_views import show_prices, show_wallet
 from gardu.cli.output import AsJson, print_json, show, show_list
-from gardu.cli.views import (
-    show_audit_log,
-    show_keys,
-    show_new_key,
-    show_quota,
-    show_refunds,
-)
+from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_refunds
 from gardu.client import saved_login
 from gardu.client.customer import Client
 from gardu.money import format_idr
@@ -26,15 +21,25 @@ app.add_typer(keys, name="key")
 app.add_typer(members, name="member")
 app.add_typer(projects, name="project")
 
-Role = Annotated[str, typer.Argument(help="owner, member, billing or viewer.")]
+Role = Annotated[str, typer.Argument(help="The role: owner, member, billing or viewer.")]
+MemberId = Annotated[str, typer.Argument(help="The member's id.")]
 
 
 @app.command()
 def login(
-    url: Annotated[str, typer.Option(envvar="GARDU_URL", prompt="Server URL")],
+    url: Annotated[
+        str, typer.Option(envvar="GARDU_URL", prompt="Server URL", help="The server's address.")
+    ],
     api_key: Annotated[
         str,
-        typer.Option("--api-key", "--key", envvar="GARDU_API_KEY", prompt="Key", hide_input=True),
+        typer.Option(
+            "--api-key",
+            "--key",
+            envvar="GARDU_API_KEY",
+            prompt="Key",
+            hide_input=True,
+            help="Your API key.",
+        ),
     ],
     as_json: AsJson = False,
 ) -> None:
@@ -42,8 +47,8 @@ def login(
     with Client(url, api_key) as client:
         me = client.me()
     saved_login.save(saved_login.Login(client.url, api_key.strip()))
-    who = f"{me.role} of {me.org_name}" if me.org_name else "a platform admin"
-    show(me, as_json, f"Logged in to {client.url} as {who}.")
+    identity = f"{me.role} of {me.org_name}" if me.org_name else "a platform admin"
+    show(me, as_json, f"Logged in to {client.url} as {identity}.")
 
 
 @app.command()
@@ -54,50 +59,51 @@ def wallet(
     as_json: AsJson = False,
 ) -> None:
     """Show the balance, and how much of it running jobs hold."""
-    with Client() as client:
-        if entries is None:
-            show_wallet(found := client.wallet(), as_json)
-            for credit in (
-                client.billing.expiring_credits() if found.promo_idr and not as_json else ()
-            ):
+    client = connect()
+    if entries is None:
+        found = client.wallet()
+        show_wallet(found, as_json)
+        if found.promo_idr and not as_json:
+            for credit in client.billing.expiring_credits():
                 print(
                     f"Expiring   {format_idr(credit.left_idr)} at {local_time(credit.expires_at)}"
                 )
-            return
-        show_list(
-            client.wallet_entries(limit=entries),
-            as_json,
-            "time kind amount balance job note",
-            lambda entry: (
-                local_time(entry.at),
-                entry.kind,
-                format_idr(entry.amount_idr),
-                format_idr(entry.balance_after_idr),
-                entry.job_id,
-                entry.note,
-            ),
-        )
+        return
+    show_list(
+        client.wallet_entries(limit=entries),
+        as_json,
+        "time kind amount balance job note",
+        lambda entry: (
+            local_time(entry.at),
+            entry.kind,
+            format_idr(entry.amount_idr),
+            format_idr(entry.balance_after_idr),
+            entry.job_id,
+            entry.note,
+        ),
+    )
 
 
 @app.command()
-def refunds(limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False) -> None:
+def refunds(limit: Limit = 50, as_json: AsJson = False) -> None:
     """List refunds of work that the platform lost."""
-    with Client() as client:
-        show_refunds(client.refunds(limit=limit), as_json)
+    show_refunds(connect().refunds(limit=limit), as_json)
 
 
 @app.command()
 def usage(
-    start: Annotated[str | None, typer.Option("--from", help="A date or a time.")] = None,
-    end: Annotated[str | None, typer.Option("--to", help="Not included.")] = None,
+    start: Annotated[
+        str | None, typer.Option("--from", help="The date or time to start from.")
+    ] = None,
+    end: Until = None,
     group_by: Annotated[
-        str | None, typer.Option(help="day, project, member, job, gpu_type, label or label:NAME.")
+        str | None,
+        typer.Option(help="Group by day, project, member, job, gpu_type, label or label:NAME."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show GPU-hours and their cost."""
-    with Client() as client:
-        used = client.usage(start=start, end=end, group_by=group_by)
+    used = connect().usage(start=start, end=end, group_by=group_by)
     if as_json:
         print_json(used)
         return
@@ -117,21 +123,22 @@ def usage(
 @app.command()
 def quota(as_json: AsJson = False) -> None:
     """Show the organisation's limits and its use of them."""
-    with Client() as client:
-        show_quota(client.quota(), as_json)
+    show_quota(connect().quota(), as_json)
 
 
 @app.command()
 def prices(
-    history: Annotated[bool, typer.Option("--history", help="Past and scheduled too.")] = False,
+    history: Annotated[
+        bool, typer.Option("--history", help="List past and scheduled prices too.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List GPU types and your prices for them, before PPN."""
-    with Client() as client:
-        if history:
-            show_prices(client.billing.prices(), as_json)
-            return
-        types = list(client.gpu_types())
+    client = connect()
+    if history:
+        show_prices(client.billing.prices(), as_json)
+        return
+    types = list(client.gpu_types())
     if as_json:
         print_json(types)
         return
@@ -149,93 +156,94 @@ def prices(
 
 
 @app.command()
-def audit(limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False) -> None:
+def audit(limit: Limit = 50, as_json: AsJson = False) -> None:
     """List the organisation's changes to money, quota, roles and keys."""
-    with Client() as client:
-        show_audit_log(client.audit_log(limit=limit), as_json)
+    show_audit_log(connect().audit_log(limit=limit), as_json)
 
 
 @keys.command("ls")
 def list_keys(as_json: AsJson = False) -> None:
     """List your keys; an owner sees everyone's."""
-    with Client() as client:
-        show_keys(client.keys(), as_json)
+    show_keys(connect().keys(), as_json)
 
 
 @keys.command("create")
 def create_key(
-    name: str,
-    member: Annotated[str | None, typer.Option(help="Make it for this member's id.")] = None,
+    name: KeyName,
+    member: Annotated[str | None, typer.Option(help="Make it for the member with this id.")] = None,
     endpoint: Annotated[str | None, typer.Option(help="The only model that it may call.")] = None,
-    requests_per_minute: int | None = None,
-    tokens_per_minute: int | None = None,
+    requests_per_minute: Annotated[
+        int | None, typer.Option(help="The most requests that it may make in a minute.")
+    ] = None,
+    tokens_per_minute: Annotated[
+        int | None, typer.Option(help="The most tokens that it may use in a minute.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make a key, which acts with its member's role. With a limit, it can only call models."""
-    with Client() as client:
-        key = client.create_key(
-            name,
-            member_id=member,
-            endpoint=endpoint,
-            requests_per_minute=requests_per_minute,
-            tokens_per_minute=tokens_per_minute,
-        )
+    key = connect().create_key(
+        name,
+        member_id=member,
+        endpoint=endpoint,
+        requests_per_minute=requests_per_minute,
+        tokens_per_minute=tokens_per_minute,
+    )
     show_new_key(key, as_json)
 
 
 @keys.command("revoke")
-def revoke_key(key_id: str, as_json: AsJson = False) -> None:
+def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
     """Stop a key from working."""
-    with Client() as client:
-        show_keys([client.revoke_key(key_id)], as_json)
+    show_keys([connect().revoke_key(key_id)], as_json)
 
 
 @members.command("ls")
 def list_members(as_json: AsJson = False) -> None:
     """List members."""
-    with Client() as client:
-        show_list(
-            client.members(),
-            as_json,
-            "id name email role state",
-            lambda m: (m.id, m.name, m.email, m.role, "invited" if m.is_invited else "active"),
-        )
+    show_list(
+        connect().members(),
+        as_json,
+        "id name email role state",
+        lambda m: (m.id, m.name, m.email, m.role, "invited" if m.is_invited else "active"),
+    )
 
 
 @members.command("add")
-def add_member(name: str, role: Role, email: str | None = None, as_json: AsJson = False) -> None:
+def add_member(
+    name: Annotated[str, typer.Argument(help="The member's name.")],
+    role: Role,
+    email: Annotated[str | None, typer.Option(help="The member's email address.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Add a person or an app. Then give it a key with `gardu key create --member`."""
-    with Client() as client:
-        member = client.add_member(name, role, email=email)
+    member = connect().add_member(name, role, email=email)
     show(member, as_json, member.id)
 
 
 @members.command("role")
-def set_role(member_id: str, role: Role, as_json: AsJson = False) -> None:
+def set_role(member_id: MemberId, role: Role, as_json: AsJson = False) -> None:
     """Change a member's role."""
-    with Client() as client:
-        member = client.set_role(member_id, role)
+    member = connect().set_role(member_id, role)
     show(member, as_json, f"{member.name} is now {member.role}.")
 
 
 @members.command("rm")
-def remove_member(member_id: str, as_json: AsJson = False) -> None:
+def remove_member(member_id: MemberId, as_json: AsJson = False) -> None:
     """Remove a member and revoke their keys."""
-    with Client() as client:
-        member = client.remove_member(member_id)
+    member = connect().remove_member(member_id)
     show(member, as_json, f"Removed {member.name}.")
 
 
 @projects.command("ls")
 def list_projects(as_json: AsJson = False) -> None:
     """List projects."""
-    with Client() as client:
-        show_list(client.projects(), as_json, "id name", lambda found: (found.id, found.name))
+    show_list(connect().projects(), as_json, "id name", lambda found: (found.id, found.name))
 
 
 @projects.command("create")
-def create_project(name: str, as_json: AsJson = False) -> None:
+def create_project(
+    name: Annotated[str, typer.Argument(help="The project's name.")], as_json: AsJson = False
+) -> None:
     """Make a project."""
-    with Client() as client:
-        project = client.create_project(name)
+    project = connect().create_project(name)
     show(project, as_json, project.id)

@@ -4,16 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from gardu.cli.money_views import Amount, show_wallet
+from gardu.cli.common import Amount, KeyId, KeyName, Limit, Note, OnlyOrg, OrgId, connect
+from gardu.cli.money_views import show_wallet
 from gardu.cli.output import AsJson, show, show_list
-from gardu.cli.views import (
-    show_audit_log,
-    show_keys,
-    show_new_key,
-    show_quota,
-    show_refunds,
-)
-from gardu.client.customer import Client
+from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_refunds
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
 from gardu.terminal import local_time
@@ -26,34 +20,38 @@ app.add_typer(refunds, name="refund")
 app.add_typer(orgs, name="org")
 app.add_typer(keys, name="key")
 
-OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]
-Note = Annotated[str, typer.Option(help="Shown to the customer.")]
-Limit = Annotated[str | None, typer.Option(help="A number, or `none` to lift the limit.")]
+QuotaLimit = Annotated[str | None, typer.Option(help="The new limit, or `none` to lift it.")]
+RefundId = Annotated[str, typer.Argument(help="The refund's id.")]
 
 
 @orgs.command("create")
-def create_org(name: str, owner_email: str | None = None, as_json: AsJson = False) -> None:
+def create_org(
+    name: Annotated[str, typer.Argument(help="The organisation's name.")],
+    owner_email: Annotated[str | None, typer.Option(help="The owner's email address.")] = None,
+    as_json: AsJson = False,
+) -> None:
     """Make an organisation, and print its owner's first key."""
-    with Client() as client:
-        org = client.admin.create_org(name, owner_email=owner_email)
+    org = connect().admin.create_org(name, owner_email=owner_email)
     show(org, as_json, f"Organisation  {org.id}\nOwner's key   {org.api_key}  (not shown again)")
 
 
 @orgs.command("ls")
 def list_orgs(as_json: AsJson = False) -> None:
     """List organisations."""
-    with Client() as client:
-        header = "id name created"
-        show_list(
-            client.admin.orgs(), as_json, header, lambda o: (o.id, o.name, local_time(o.created_at))
-        )
+    header = "id name created"
+    show_list(
+        connect().admin.orgs(), as_json, header, lambda o: (o.id, o.name, local_time(o.created_at))
+    )
 
 
 @orgs.command("key")
-def create_owner_key(org_id: OrgId, name: str = "recovery", as_json: AsJson = False) -> None:
+def create_owner_key(
+    org_id: OrgId,
+    name: Annotated[str, typer.Option(help="A name by which to know the key.")] = "recovery",
+    as_json: AsJson = False,
+) -> None:
     """Make a new key for an organisation's owner."""
-    with Client() as client:
-        show_new_key(client.admin.create_owner_key(org_id, name), as_json)
+    show_new_key(connect().admin.create_owner_key(org_id, name), as_json)
 
 
 @app.command()
@@ -61,39 +59,43 @@ def credit(
     org_id: OrgId,
     amount: Amount,
     note: Note = "",
-    expires: Annotated[str | None, typer.Option(help="Such as 2027-03-01, at its start.")] = None,
+    expires: Annotated[
+        str | None, typer.Option(help="The day at whose start it expires, such as 2027-03-01.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Give promotional credit. For money that was paid, use `gardu admin top-up`."""
     amount_idr = parse_idr(amount)
-    with Client() as client:
-        entry = client.admin.credit(org_id, amount_idr, note=note, expires_at=expires)
+    entry = connect().admin.credit(org_id, amount_idr, note=note, expires_at=expires)
     balance = format_idr(entry.balance_after_idr)
     show(entry, as_json, f"Credited {format_idr(amount_idr)} ({entry.id}). Balance: {balance}.")
 
 
 @app.command()
-def reverse_credit(org_id: OrgId, entry_id: str, note: Note = "", as_json: AsJson = False) -> None:
+def reverse_credit(
+    org_id: OrgId,
+    entry_id: Annotated[str, typer.Argument(help="The id of the credit's wallet entry.")],
+    note: Note = "",
+    as_json: AsJson = False,
+) -> None:
     """Take back a credit that was a mistake."""
-    with Client() as client:
-        entry = client.admin.reverse_credit(org_id, entry_id, note=note)
+    entry = connect().admin.reverse_credit(org_id, entry_id, note=note)
     show(entry, as_json, f"Reversed. Balance: {format_idr(entry.balance_after_idr)}.")
 
 
 @app.command()
 def wallet(org_id: OrgId, as_json: AsJson = False) -> None:
     """Show an organisation's balance."""
-    with Client() as client:
-        show_wallet(client.admin.wallet(org_id), as_json)
+    show_wallet(connect().admin.wallet(org_id), as_json)
 
 
 @app.command()
 def quota(
     org_id: OrgId,
-    max_gpus: Limit = None,
-    max_queued_jobs: Limit = None,
-    max_gpu_hours_per_month: Limit = None,
-    max_storage_gb: Limit = None,
+    max_gpus: QuotaLimit = None,
+    max_queued_jobs: QuotaLimit = None,
+    max_gpu_hours_per_month: QuotaLimit = None,
+    max_storage_gb: QuotaLimit = None,
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's quota, or change the limits that are named."""
@@ -105,67 +107,62 @@ def quota(
     }
     # Sent as typed: the server reads the numbers, and refuses what is ambiguous.
     changes = {k: None if v.lower() == "none" else v for k, v in typed.items() if v is not None}
-    with Client() as client:
-        now = client.admin.quota(org_id)
-        if changes:
-            now = client.admin.set_quota(org_id, **now.model_dump(include=set(typed)) | changes)
+    client = connect()
+    now = client.admin.quota(org_id)
+    if changes:
+        now = client.admin.set_quota(org_id, **now.model_dump(include=set(typed)) | changes)
     show_quota(now, as_json)
 
 
 @app.command()
-def preempt(job_id: str, as_json: AsJson = False) -> None:
+def preempt(
+    job_id: Annotated[str, typer.Argument(help="The job's id.")], as_json: AsJson = False
+) -> None:
     """Stop a job gracefully and put it back in the queue."""
-    with Client() as client:
-        job = client.admin.preempt(job_id)
+    job = connect().admin.preempt(job_id)
     show(job, as_json, f"{job.id} {job.state}")
 
 
 @refunds.command("ls")
-def list_refunds(state: str = "pending", as_json: AsJson = False) -> None:
+def list_refunds(
+    state: Annotated[str, typer.Option(help="List only refunds in this state.")] = "pending",
+    as_json: AsJson = False,
+) -> None:
     """List refunds; by default, those that wait for a decision."""
-    with Client() as client:
-        show_refunds(client.admin.refunds(state=state), as_json)
+    show_refunds(connect().admin.refunds(state=state), as_json)
 
 
 @refunds.command()
-def approve(refund_id: str, note: Note = "", as_json: AsJson = False) -> None:
+def approve(refund_id: RefundId, note: Note = "", as_json: AsJson = False) -> None:
     """Pay the rest of a refund."""
-    with Client() as client:
-        show_refunds([client.admin.decide_refund(refund_id, approve=True, note=note)], as_json)
+    show_refunds([connect().admin.decide_refund(refund_id, approve=True, note=note)], as_json)
 
 
 @refunds.command()
-def decline(refund_id: str, note: Note = "", as_json: AsJson = False) -> None:
+def decline(refund_id: RefundId, note: Note = "", as_json: AsJson = False) -> None:
     """Refuse the rest of a refund."""
-    with Client() as client:
-        show_refunds([client.admin.decide_refund(refund_id, approve=False, note=note)], as_json)
+    show_refunds([connect().admin.decide_refund(refund_id, approve=False, note=note)], as_json)
 
 
 @app.command()
-def audit(
-    org: str | None = None, limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False
-) -> None:
+def audit(org: OnlyOrg = None, limit: Limit = 50, as_json: AsJson = False) -> None:
     """List every change to money, quota, role, key or price, newest first."""
-    with Client() as client:
-        show_audit_log(client.admin.audit_log(org_id=org, limit=limit), as_json)
+    show_audit_log(connect().admin.audit_log(org_id=org, limit=limit), as_json)
 
 
 @keys.command("ls")
 def list_keys(as_json: AsJson = False) -> None:
     """List admins' keys."""
-    with Client() as client:
-        show_keys(client.admin.keys(), as_json)
+    show_keys(connect().admin.keys(), as_json)
 
 
 @keys.command("create")
-def create_key(name: str, as_json: AsJson = False) -> None:
+def create_key(name: KeyName, as_json: AsJson = False) -> None:
     """Make a key for another platform admin."""
-    with Client() as client:
-        show_new_key(client.admin.create_key(name), as_json)
+    show_new_key(connect().admin.create_key(name), as_json)
 
 
 @keys.command("revoke")
-def revoke_key(key_id: str, as_json: AsJson = False) -> None:
+def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
     """Stop any key from working, an admin's or a customer's."""
-    with Client() as client:
-        show_keys([client.admin.revoke_key(key_id)], as_json)
+    show_keys([connect().admin.revoke_key(key_id)], as_json)

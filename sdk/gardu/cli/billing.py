@@ -6,18 +6,9 @@ from typing import Annotated
 
 import typer
 
-from gardu.cli.money_views import (
-    Amount,
-    Language,
-    Month,
-    Out,
-    show_documents,
-    show_statement,
-    show_top_up,
-    show_top_ups,
-)
+from gardu.cli.common import Amount, Language, Limit, Month, Out, TopUpId, Unpaid, connect
+from gardu.cli.money_views import show_documents, show_statement, show_top_up, show_top_ups
 from gardu.cli.output import AsJson, print_json, show_list
-from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import Budget
 from gardu.money import format_idr
@@ -27,56 +18,55 @@ from gardu.terminal import print_rows, tell
 top_ups = typer.Typer(no_args_is_help=True, help="Put money in the wallet.")
 app = typer.Typer(no_args_is_help=True, help="Tax details, invoices, statements and exports.")
 budgets = typer.Typer(no_args_is_help=True, help="Monthly budgets for projects and members.")
-_METHODS = "bank_transfer, gateway, qris, virtual_account or e_wallet."
-Limit = Annotated[int, typer.Option(min=1)]
 
 
 @top_ups.command("create")
 def create_top_up(
     amount: Amount,
-    method: Annotated[str | None, typer.Option(help=_METHODS)] = None,
+    method: Annotated[
+        str | None,
+        typer.Option(help="How to pay: bank_transfer, gateway, qris, virtual_account or e_wallet."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show what to pay, with PPN, and how."""
     amount_idr = parse_idr(amount)
-    with Client() as client:
-        show_top_up(
-            client.billing.create_top_up(amount_idr, method=method and method.replace("-", "_")),
-            as_json,
-        )
+    show_top_up(
+        connect().billing.create_top_up(amount_idr, method=method and method.replace("-", "_")),
+        as_json,
+    )
 
 
 @top_ups.command("ls")
 def list_top_ups(limit: Limit = 50, as_json: AsJson = False) -> None:
     """List top-ups."""
-    with Client() as client:
-        show_top_ups(client.billing.top_ups(limit=limit), as_json)
+    show_top_ups(connect().billing.top_ups(limit=limit), as_json)
 
 
 @top_ups.command("show")
-def show_one_top_up(top_up_id: str, as_json: AsJson = False) -> None:
+def show_one_top_up(top_up_id: TopUpId, as_json: AsJson = False) -> None:
     """Show a top-up."""
-    with Client() as client:
-        show_top_up(client.billing.top_up(top_up_id), as_json)
+    show_top_up(connect().billing.top_up(top_up_id), as_json)
 
 
 @top_ups.command("cancel")
-def cancel_top_up(top_up_id: str, as_json: AsJson = False) -> None:
-    """Give up one that is not paid."""
-    with Client() as client:
-        show_top_up(client.billing.cancel_top_up(top_up_id), as_json)
+def cancel_top_up(top_up_id: TopUpId, as_json: AsJson = False) -> None:
+    """Cancel a top-up that has not been paid."""
+    show_top_up(connect().billing.cancel_top_up(top_up_id), as_json)
 
 
 @app.command()
 def profile(
     name: Annotated[str | None, typer.Option(help="The legal name.")] = None,
-    address: str | None = None,
-    email: str | None = None,
-    npwp: str | None = None,
-    nik: Annotated[str | None, typer.Option(help="Of a person with no NPWP.")] = None,
-    nitku: Annotated[str | None, typer.Option(help="Of a branch.")] = None,
+    address: Annotated[str | None, typer.Option(help="The address on invoices.")] = None,
+    email: Annotated[str | None, typer.Option(help="The email address for billing.")] = None,
+    npwp: Annotated[str | None, typer.Option(help="The tax number (NPWP).")] = None,
+    nik: Annotated[
+        str | None, typer.Option(help="The identity number (NIK) of a person with no NPWP.")
+    ] = None,
+    nitku: Annotated[str | None, typer.Option(help="A branch's tax number (NITKU).")] = None,
     buyer_type: Annotated[
-        str | None, typer.Option(help="regular, government or collector.")
+        str | None, typer.Option(help="The kind of buyer: regular, government or collector.")
     ] = None,
     language: Language = None,
     as_json: AsJson = False,
@@ -85,12 +75,12 @@ def profile(
     typed = {"name": name, "address": address, "email": email, "npwp": npwp, "nik": nik}
     typed |= {"nitku": nitku, "buyer_type": buyer_type, "language": language}
     changes = {field: value for field, value in typed.items() if value is not None}
-    with Client() as client:
-        now = client.billing.profile()
-        if changes:
-            # The old NITKU begins with the old NPWP.
-            kept = now.model_dump(exclude={"warnings", *(["nitku"] if npwp is not None else [])})
-            now = client.billing.set_profile(**kept | changes)
+    client = connect()
+    now = client.billing.profile()
+    if changes:
+        # The old NITKU begins with the old NPWP.
+        kept = now.model_dump(exclude={"warnings", *(["nitku"] if npwp is not None else [])})
+        now = client.billing.set_profile(**kept | changes)
     for warning in now.warnings:
         tell(f"warning: {warning}")
     if as_json:
@@ -100,14 +90,9 @@ def profile(
 
 
 @app.command()
-def documents(
-    unpaid: Annotated[bool, typer.Option("--unpaid")] = False,
-    limit: Limit = 50,
-    as_json: AsJson = False,
-) -> None:
+def documents(unpaid: Unpaid = False, limit: Limit = 50, as_json: AsJson = False) -> None:
     """List invoices, receipts and credit notes."""
-    with Client() as client:
-        show_documents(client.billing.documents(unpaid=unpaid, limit=limit), as_json)
+    show_documents(connect().billing.documents(unpaid=unpaid, limit=limit), as_json)
 
 
 @app.command()
@@ -117,42 +102,47 @@ def pdf(
     language: Language = None,
 ) -> None:
     """Save a document, a month's statement, or a top-up's proforma invoice."""
-    with Client() as client:
-        if what.strip().startswith("top_"):
-            print(client.billing.save_proforma(what, out, language=language))
-        elif re.match(r"\s*([0-9]|current)", what):
-            print(client.billing.save_statement(what, out, language=language))
-        else:
-            print(client.billing.save_document(what, out, language=language))
+    client = connect()
+    if what.strip().startswith("top_"):
+        print(client.billing.save_proforma(what, out, language=language))
+    elif re.match(r"\s*([0-9]|current)", what):
+        print(client.billing.save_statement(what, out, language=language))
+    else:
+        print(client.billing.save_document(what, out, language=language))
 
 
 @app.command()
 def statement(
-    month: Annotated[str, typer.Argument(help="Such as 2027-01.")] = "current",
+    month: Annotated[str, typer.Argument(help="A month, such as 2027-01.")] = "current",
     as_json: AsJson = False,
 ) -> None:
     """Show how a month's opening balance became its closing one."""
-    with Client() as client:
-        show_statement(client.billing.statement(month), as_json)
+    show_statement(connect().billing.statement(month), as_json)
 
 
 @app.command()
 def export(
-    name: Annotated[str, typer.Argument(help="usage or wallet, for Excel; or focus.")],
+    name: Annotated[
+        str, typer.Argument(help="What to export: usage or wallet for Excel, or focus.")
+    ],
     month: Month = None,
     out: Out = ".",
 ) -> None:
     """Save a month as CSV."""
-    with Client() as client:
-        print(client.billing.export(name, out, month=month))
+    print(connect().billing.export(name, out, month=month))
 
 
 @budgets.command("set")
 def set_budget(
     amount: Amount,
-    project: str | None = None,
-    member: Annotated[str | None, typer.Option(help="A member's id.")] = None,
-    alerts: Annotated[str | None, typer.Option(help="Percentages; 50,80,100 at first.")] = None,
+    project: Annotated[str | None, typer.Option(help="The project that the budget is for.")] = None,
+    member: Annotated[
+        str | None, typer.Option(help="The id of the member that the budget is for.")
+    ] = None,
+    alerts: Annotated[
+        str | None,
+        typer.Option(help="The percentages at which to alert. A new budget has 50,80,100."),
+    ] = None,
     hard_stop: Annotated[bool | None, typer.Option(help="Stop jobs when it runs out.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -163,38 +153,35 @@ def set_budget(
             f"--alerts: {alerts!r} is not a list of whole percentages, such as 50,80,100"
         )
     percents = None if alerts is None else [int(text) for text in re.findall("[0-9]+", alerts)]
-    with Client() as client:
-        billing = client.billing
-        if old := next((b for b in billing.budgets() if (b.project, b.member_id) == scope), None):
-            percents = old.alert_percents if percents is None else percents
-            stops = old.hard_stop if hard_stop is None else hard_stop
-            budget = billing.update_budget(
-                old.id, amount_idr, alert_percents=percents, hard_stop=stops
-            )
-        else:
-            percents = [50, 80, 100] if percents is None else percents
-            budget = billing.create_budget(
-                amount_idr,
-                project=project,
-                member_id=member,
-                alert_percents=percents,
-                hard_stop=bool(hard_stop),
-            )
+    billing = connect().billing
+    if old := next((b for b in billing.budgets() if (b.project, b.member_id) == scope), None):
+        percents = old.alert_percents if percents is None else percents
+        stops = old.hard_stop if hard_stop is None else hard_stop
+        budget = billing.update_budget(old.id, amount_idr, alert_percents=percents, hard_stop=stops)
+    else:
+        percents = [50, 80, 100] if percents is None else percents
+        budget = billing.create_budget(
+            amount_idr,
+            project=project,
+            member_id=member,
+            alert_percents=percents,
+            hard_stop=bool(hard_stop),
+        )
     _show_budgets([budget], as_json)
 
 
 @budgets.command("ls")
 def list_budgets(as_json: AsJson = False) -> None:
     """List budgets, with what each has spent this month."""
-    with Client() as client:
-        _show_budgets(client.billing.budgets(), as_json)
+    _show_budgets(connect().billing.budgets(), as_json)
 
 
 @budgets.command("rm")
-def delete_budget(budget_id: str, as_json: AsJson = False) -> None:
+def delete_budget(
+    budget_id: Annotated[str, typer.Argument(help="The budget's id.")], as_json: AsJson = False
+) -> None:
     """Delete a budget."""
-    with Client() as client:
-        _show_budgets([client.billing.delete_budget(budget_id)], as_json)
+    _show_budgets([connect().billing.delete_budget(budget_id)], as_json)
 
 
 def _show_budgets(found: Iterable[Budget], as_json: bool) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gardu.cli.common import DryRun, Env, GpuType, OnlyPrice, Until, connect
 from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.run import show_spec, variable_of, with_code
 from gardu.client.customer import Client
@@ -27,6 +28,7 @@ top.add_typer(app, name="endpoint")
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _OF_THE_PRICE = {"nodes", "gpus_per_node", "gpu_type", "region", "tier", "exclusive", "image"}
+Name = Annotated[str, typer.Argument(help="The endpoint's name.")]
 
 
 @top.command()
@@ -35,18 +37,30 @@ def deploy(
         str,
         typer.Argument(help="A Hugging Face id, a job's id, VOLUME:/FOLDER, ./FOLDER or a spec."),
     ],
-    name: Annotated[str | None, typer.Option(help="By default, after the model.")] = None,
-    min_replicas: Annotated[int | None, typer.Option(help="0 scales to zero.")] = None,
-    max_replicas: Annotated[int | None, typer.Option(help="The most that run at once.")] = None,
-    nodes: Annotated[int | None, typer.Option(help="For each replica.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The endpoint's name. By default, the model's.")
+    ] = None,
+    min_replicas: Annotated[
+        int | None, typer.Option(help="The fewest replicas. 0 scales to zero.")
+    ] = None,
+    max_replicas: Annotated[
+        int | None, typer.Option(help="The most replicas that run at once.")
+    ] = None,
+    nodes: Annotated[int | None, typer.Option(help="Nodes for each replica.")] = None,
     gpus: Annotated[int | None, typer.Option(help="GPUs on each node.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
-    task: Annotated[str | None, typer.Option(help="generate or embed.")] = None,
-    secret: Annotated[list[str] | None, typer.Option(help="Such as HF_TOKEN.")] = None,
-    env: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not wait for it.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec and stop.")] = False,
-    estimate: Annotated[bool, typer.Option("--estimate", help="Print the price and stop.")] = False,
+    gpu_type: GpuType = None,
+    task: Annotated[
+        str | None, typer.Option(help="What the model does: generate or embed.")
+    ] = None,
+    secret: Annotated[
+        list[str] | None, typer.Option(help="A secret to give it, such as HF_TOKEN. Repeatable.")
+    ] = None,
+    env: Env = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Do not wait until it is ready.")
+    ] = False,
+    dry_run: DryRun = False,
+    estimate: OnlyPrice = False,
     as_json: AsJson = False,
 ) -> None:
     """Serve a model. Again with the same name, it replaces the spec and drops no request."""
@@ -57,17 +71,17 @@ def deploy(
     if dry_run:
         show_spec(spec, as_json)
         return
-    with Client() as client:
-        shape = spec.model_dump(include=_OF_THE_PRICE, exclude_unset=True)
-        price = client.estimate(shape | {"command": "true"})
-        if estimate:
-            show(price, as_json, _terms(spec, price, price.price_idr_per_hour))
-            return
-        endpoint = _apply(client, with_code(client, spec, folder) if folder else spec)
-        tell(f"Deploying {endpoint.name}: {_terms(spec, price, endpoint.price_idr_per_hour)}")
-        if not detach:
-            endpoint = _follow(client, endpoint)
-        usage = f"Base URL  {client.endpoints.base_url}\nModel     {endpoint.name}"
+    client = connect()
+    shape = spec.model_dump(include=_OF_THE_PRICE, exclude_unset=True)
+    price = client.estimate(shape | {"command": "true"})
+    if estimate:
+        show(price, as_json, _terms(spec, price, price.price_idr_per_hour))
+        return
+    endpoint = _apply(client, with_code(client, spec, folder) if folder else spec)
+    tell(f"Deploying {endpoint.name}: {_terms(spec, price, endpoint.price_idr_per_hour)}")
+    if not detach:
+        endpoint = _follow(client, endpoint)
+    usage = f"Base URL  {client.endpoints.base_url}\nModel     {endpoint.name}"
     show(endpoint, as_json, usage)
 
 
@@ -107,19 +121,19 @@ def _apply(client: Client, spec: "EndpointSpec") -> Endpoint:
 
 
 def _follow(client: Client, endpoint: Endpoint) -> Endpoint:
-    told = None
+    shown = None
     try:
         while endpoint.state in ("starting", "updating"):
-            if endpoint.reason and endpoint.reason != told:
-                tell((told := endpoint.reason).message)
+            if endpoint.reason and endpoint.reason != shown:
+                shown = endpoint.reason
+                tell(shown.message)
             time.sleep(0.3)
             endpoint = client.endpoints.get(endpoint.name)
     except KeyboardInterrupt:
         tell(f"\nIt goes on, and is billed. Stop it with: gardu endpoint rm {endpoint.name}")
         raise typer.Exit(130) from None
-    if (reason := endpoint.reason) and (
-        endpoint.state == "stopped" or reason.code == "rolled_back"
-    ):
+    reason = endpoint.reason
+    if reason and (endpoint.state == "stopped" or reason.code == "rolled_back"):
         raise GarduError(reason.message)
     tell("It starts with its first request." if endpoint.state == "idle" else "It is ready.")
     return endpoint
@@ -128,26 +142,24 @@ def _follow(client: Client, endpoint: Endpoint) -> Endpoint:
 @app.command("ls")
 def list_endpoints(as_json: AsJson = False) -> None:
     """List endpoints."""
-    with Client() as client:
-        show_list(
-            client.endpoints.list(),
-            as_json,
-            "name state ready model paid",
-            lambda found: (
-                found.name,
-                found.state,
-                f"{found.ready_replicas}/{found.wanted_replicas}",
-                found.model,
-                format_idr(found.cost_idr - found.refunded_idr),
-            ),
-        )
+    show_list(
+        connect().endpoints.list(),
+        as_json,
+        "name state ready model paid",
+        lambda found: (
+            found.name,
+            found.state,
+            f"{found.ready_replicas}/{found.wanted_replicas}",
+            found.model,
+            format_idr(found.cost_idr - found.refunded_idr),
+        ),
+    )
 
 
 @app.command("show")
-def show_endpoint(name: str, as_json: AsJson = False) -> None:
+def show_endpoint(name: Name, as_json: AsJson = False) -> None:
     """Show an endpoint's state, replicas and price."""
-    with Client() as client:
-        found = client.endpoints.get(name)
+    found = connect().endpoints.get(name)
     if as_json:
         print_json(found)
         return
@@ -170,14 +182,16 @@ def show_endpoint(name: str, as_json: AsJson = False) -> None:
 
 @app.command()
 def figures(
-    name: str,
-    start: Annotated[str | None, typer.Option("--from", help="By default, a day ago.")] = None,
-    end: Annotated[str | None, typer.Option("--to", help="Not included.")] = None,
+    name: Name,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", help="The date or time to start from. By default, a day ago."),
+    ] = None,
+    end: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Show requests, errors, speed and cost."""
-    with Client() as client:
-        found = client.endpoints.figures(name, start=start, end=end)
+    found = connect().endpoints.figures(name, start=start, end=end)
     if as_json:
         print_json(found)
         return
@@ -196,21 +210,25 @@ def figures(
 
 
 @app.command()
-def logs(name: str, follow: Annotated[bool, typer.Option("--follow", "-f")] = False) -> None:
+def logs(
+    name: Name,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the replica ends.")
+    ] = False,
+) -> None:
     """Print the log of the newest replica. For another, use `gardu logs`."""
-    with Client() as client:
-        if (job_id := client.endpoints.get(name).newest_job_id) is None:
-            raise GarduError(f"{name} has not had a replica yet")
-        for text in client.logs(job_id, follow=follow):
-            sys.stdout.write(text)
-            sys.stdout.flush()
+    client = connect()
+    if (job_id := client.endpoints.get(name).newest_job_id) is None:
+        raise GarduError(f"{name} has not had a replica yet")
+    for text in client.logs(job_id, follow=follow):
+        sys.stdout.write(text)
+        sys.stdout.flush()
 
 
 @app.command("rm")
-def delete_endpoint(name: str, as_json: AsJson = False) -> None:
+def delete_endpoint(name: Name, as_json: AsJson = False) -> None:
     """Delete an endpoint. Requests in flight get the grace period."""
-    with Client() as client:
-        show(client.endpoints.delete(name), as_json, f"Deleted {name}.")
+    show(connect().endpoints.delete(name), as_json, f"Deleted {name}.")
 
 
 @top.command("models")
@@ -219,44 +237,50 @@ def list_shared_models(
     as_json: AsJson = False,
 ) -> None:
     """List the operator's shared models, and their prices for a million tokens."""
-    with Client() as client:
-        if not usage:
-            _show_models(list(client.endpoints.shared_models()), as_json)
-            return
-        show_list(
-            client.endpoints.token_usage(limit=200),
-            as_json,
-            "from model requests input output cost",
-            lambda used: (
-                local_time(used.started_at),
-                used.model,
-                used.requests,
-                used.input_tokens,
-                used.output_tokens,
-                f"{format_idr(used.cost_micro_idr // 10**6)},{used.cost_micro_idr % 10**6:06}",
-            ),
-        )
+    client = connect()
+    if not usage:
+        _show_models(list(client.endpoints.shared_models()), as_json)
+        return
+    show_list(
+        client.endpoints.token_usage(limit=200),
+        as_json,
+        "from model requests input output cost",
+        lambda used: (
+            local_time(used.started_at),
+            used.model,
+            used.requests,
+            used.input_tokens,
+            used.output_tokens,
+            f"{format_idr(used.cost_micro_idr // 10**6)},{used.cost_micro_idr % 10**6:06}",
+        ),
+    )
 
 
 @admin.command()
 def publish(
     name: Annotated[str, typer.Argument(help="What requests give as their model.")],
-    endpoint_id: Annotated[str, typer.Argument(help="From `gardu endpoint show`.")],
-    input_price: Annotated[str, typer.Option("--input", help="For a million tokens.")],
-    output_price: Annotated[str, typer.Option("--output", help="For a million tokens.")],
+    endpoint_id: Annotated[
+        str, typer.Argument(help="The endpoint's id, from `gardu endpoint show`.")
+    ],
+    input_price: Annotated[
+        str, typer.Option("--input", help="The price of a million input tokens.")
+    ],
+    output_price: Annotated[
+        str, typer.Option("--output", help="The price of a million output tokens.")
+    ],
     as_json: AsJson = False,
 ) -> None:
     """Sell an endpoint's tokens to every customer, or change the prices."""
     prices_idr = parse_idr(input_price), parse_idr(output_price)
-    with Client() as client:
-        _show_models([client.admin.publish_model(name, endpoint_id, *prices_idr)], as_json)
+    _show_models([connect().admin.publish_model(name, endpoint_id, *prices_idr)], as_json)
 
 
 @admin.command()
-def withdraw(name: str, as_json: AsJson = False) -> None:
+def withdraw(
+    name: Annotated[str, typer.Argument(help="The shared model's name.")], as_json: AsJson = False
+) -> None:
     """Stop selling a model. Its endpoint goes on."""
-    with Client() as client:
-        show(client.admin.withdraw_model(name), as_json, f"Withdrew {name}.")
+    show(connect().admin.withdraw_model(name), as_json, f"Withdrew {name}.")
 
 
 def _show_models(found: list[SharedModel], as_json: bool) -> None:

@@ -1,21 +1,32 @@
-"""`gardu admin`: prices, payments, documents, tax and the books."""
+"""`gardu admin`: prices, payments, documents, tax and accounts."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from gardu.cli import money_views
-from gardu.cli.admin import Note, OrgId, orgs
-from gardu.cli.money_views import Amount, Language, Month, Out, idr
+from gardu.cli.admin import orgs
+from gardu.cli.common import (
+    Amount,
+    Language,
+    Limit,
+    Month,
+    Note,
+    OnlyOrg,
+    OrgId,
+    Out,
+    TopUpId,
+    Unpaid,
+    connect,
+)
+from gardu.cli.money_views import idr
 from gardu.cli.output import AsJson, print_json, show
-from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import TaxRules
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
-from gardu.terminal import local_time, print_rows
+from gardu.terminal import local_time, print_rows, tell
 
 app = typer.Typer()
 top_ups = typer.Typer(no_args_is_help=True, help="Customers' top-ups.")
@@ -23,13 +34,17 @@ documents = typer.Typer(no_args_is_help=True, help="Invoices, receipts and credi
 app.add_typer(top_ups, name="top-up")
 app.add_typer(documents, name="document")
 
-Number = Annotated[str, typer.Argument(help="Such as INV/2027/000001.")]
-Received = Annotated[str | None, typer.Option(help="If PPh 23 was withheld: what arrived.")]
-Reference = Annotated[str, typer.Option(help="The bank's.")]
+Number = Annotated[str, typer.Argument(help="The document's number, such as INV/2027/000001.")]
+Received = Annotated[
+    str | None, typer.Option(help="The amount that arrived, if PPh 23 was withheld.")
+]
+Reference = Annotated[str, typer.Option(help="The bank's reference for the transfer.")]
 Slip = Annotated[str, typer.Option(help="The number of the PPh 23 slip.")]
-Reason = Annotated[str, typer.Option(help="Why. It is printed.")]
-From = Annotated[str | None, typer.Option("--from", help="Such as 2027-02-01. By default, now.")]
-Limit = Annotated[int, typer.Option(min=1)]
+Reason = Annotated[str, typer.Option(help="The reason, which is printed on the document.")]
+From = Annotated[
+    str | None,
+    typer.Option("--from", help="When it takes effect, such as 2027-02-01. By default, now."),
+]
 
 
 def _rupiah(text: str | None) -> int | None:
@@ -38,27 +53,32 @@ def _rupiah(text: str | None) -> int | None:
 
 @app.command()
 def price(
-    gpu_type: str,
-    amount: Annotated[str, typer.Argument(help="Such as 74rb; `none` ends a region's own price.")],
-    spot: Annotated[str | None, typer.Option(help="By default, less the spot discount.")] = None,
-    region: str | None = None,
+    gpu_type: Annotated[str, typer.Argument(help="The type of GPU.")],
+    amount: Annotated[
+        str, typer.Argument(help="The price, such as 74rb. `none` ends a region's own price.")
+    ],
+    spot: Annotated[
+        str | None,
+        typer.Option(help="The spot price. By default, the price less the spot discount."),
+    ] = None,
+    region: Annotated[str | None, typer.Option(help="Set the price for this region only.")] = None,
     start: From = None,
     as_json: AsJson = False,
 ) -> None:
     """Set the price of one GPU for one hour. Jobs already submitted keep theirs."""
     amount_idr, spot_idr = None if amount.lower() == "none" else parse_idr(amount), _rupiah(spot)
-    with Client() as client:
-        if region or start or amount_idr is None:
-            line = client.admin.finance.schedule_price(
-                gpu_type,
-                amount_idr,
-                spot_price_idr_per_gpu_hour=spot_idr,
-                region=region,
-                starts_at=start,
-            )
-            money_views.show_prices([line], as_json)
-            return
-        priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
+    client = connect()
+    if region or start or amount_idr is None:
+        line = client.admin.finance.schedule_price(
+            gpu_type,
+            amount_idr,
+            spot_price_idr_per_gpu_hour=spot_idr,
+            region=region,
+            starts_at=start,
+        )
+        money_views.show_prices([line], as_json)
+        return
+    priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
     as_spot = format_idr(priced.spot_price_idr_per_gpu_hour)
     show(
         priced,
@@ -68,18 +88,23 @@ def price(
 
 
 @app.command()
-def withdraw_price(price_id: str, as_json: AsJson = False) -> None:
+def withdraw_price(
+    price_id: Annotated[str, typer.Argument(help="The price's id.")], as_json: AsJson = False
+) -> None:
     """Drop a price that has not started. `gardu prices --history` has its id."""
-    with Client() as client:
-        show(client.admin.finance.withdraw_price(price_id), as_json, "Withdrawn.")
+    show(connect().admin.finance.withdraw_price(price_id), as_json, "Withdrawn.")
 
 
 @app.command()
 def terms(
     org_id: OrgId,
     discount: Annotated[str | None, typer.Option(help="A percentage off every GPU price.")] = None,
-    credit_limit: Annotated[str | None, typer.Option(help="Before PPN; 0 is prepaid.")] = None,
-    payment_days: int | None = None,
+    credit_limit: Annotated[
+        str | None, typer.Option(help="The credit limit, before PPN. 0 makes it prepaid.")
+    ] = None,
+    payment_days: Annotated[
+        int | None, typer.Option(help="The days that it has to pay an invoice.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's discount and credit limit, or change what is named."""
@@ -88,10 +113,10 @@ def terms(
         "credit_limit_idr": credit_limit,
         "payment_days": payment_days,
     }
-    with Client() as client:
-        now = client.admin.finance.terms(org_id)
-        if changes := {name: value for name, value in typed.items() if value is not None}:
-            now = client.admin.finance.set_terms(org_id, **now.model_dump() | changes)
+    client = connect()
+    now = client.admin.finance.terms(org_id)
+    if changes := {name: value for name, value in typed.items() if value is not None}:
+        now = client.admin.finance.set_terms(org_id, **now.model_dump() | changes)
     limit = f"{idr(now.credit_limit_idr)}, with {now.payment_days} days to pay"
     show(now, as_json, f"Discount      {now.discount_percent:g}%\nCredit limit  {limit}")
 
@@ -99,81 +124,74 @@ def terms(
 @orgs.command()
 def suspend(org_id: OrgId, note: Note = "", as_json: AsJson = False) -> None:
     """Stop an organisation's jobs gracefully, and let it start nothing."""
-    with Client() as client:
-        money_views.show_wallet(client.admin.finance.suspend(org_id, note=note), as_json)
+    money_views.show_wallet(connect().admin.finance.suspend(org_id, note=note), as_json)
 
 
 @orgs.command()
 def resume(org_id: OrgId, as_json: AsJson = False) -> None:
     """Lift an admin's suspension."""
-    with Client() as client:
-        money_views.show_wallet(client.admin.finance.resume(org_id), as_json)
+    money_views.show_wallet(connect().admin.finance.resume(org_id), as_json)
 
 
 @orgs.command()
-def forgive(org_id: OrgId, note: str = "", as_json: AsJson = False) -> None:
+def forgive(
+    org_id: OrgId,
+    note: Annotated[str, typer.Option(help="Why the debt is written off.")] = "",
+    as_json: AsJson = False,
+) -> None:
     """Write off the debt that a reversed payment has left."""
-    with Client() as client:
-        money_views.show_wallet(client.admin.finance.forgive_debt(org_id, note=note), as_json)
+    money_views.show_wallet(connect().admin.finance.forgive_debt(org_id, note=note), as_json)
 
 
 @top_ups.command("ls")
 def list_top_ups(
-    org: str | None = None,
-    everything: Annotated[bool, typer.Option("--all")] = False,
+    org: OnlyOrg = None,
+    everything: Annotated[bool, typer.Option("--all", help="List top-ups in every state.")] = False,
     limit: Limit = 200,
     as_json: AsJson = False,
 ) -> None:
     """List top-ups; by default, those that wait for payment."""
-    with Client() as client:
-        money_views.show_top_ups(
-            client.admin.finance.top_ups(org_id=org, pending=not everything, limit=limit), as_json
-        )
+    money_views.show_top_ups(
+        connect().admin.finance.top_ups(org_id=org, pending=not everything, limit=limit), as_json
+    )
 
 
 @top_ups.command("create")
 def create_top_up(org_id: OrgId, amount: Amount, as_json: AsJson = False) -> None:
-    """Make one for a transfer that matches none. The amount is before PPN."""
+    """Make a top-up for a transfer that matches none. The amount is before PPN."""
     amount_idr = parse_idr(amount)
-    with Client() as client:
-        money_views.show_top_up(client.admin.finance.create_top_up(org_id, amount_idr), as_json)
+    money_views.show_top_up(connect().admin.finance.create_top_up(org_id, amount_idr), as_json)
 
 
 @top_ups.command("confirm")
 def confirm_top_up(
-    top_up_id: str,
+    top_up_id: TopUpId,
     received: Received = None,
     reference: Reference = "",
     slip: Slip = "",
     as_json: AsJson = False,
 ) -> None:
-    """Say that its transfer has arrived."""
-    with Client() as client:
-        paid = client.admin.finance.confirm_top_up(
-            top_up_id, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
-        )
+    """Confirm that a top-up's transfer has arrived."""
+    paid = connect().admin.finance.confirm_top_up(
+        top_up_id, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
+    )
     money_views.show_top_up(paid, as_json)
 
 
 @documents.command("ls")
 def list_documents(
-    org: str | None = None,
-    unpaid: Annotated[bool, typer.Option("--unpaid")] = False,
-    limit: Limit = 50,
-    as_json: AsJson = False,
+    org: OnlyOrg = None, unpaid: Unpaid = False, limit: Limit = 50, as_json: AsJson = False
 ) -> None:
     """List documents."""
-    with Client() as client:
-        money_views.show_documents(
-            client.admin.finance.documents(org_id=org, unpaid=unpaid, limit=limit), as_json
-        )
+    money_views.show_documents(
+        connect().admin.finance.documents(org_id=org, unpaid=unpaid, limit=limit), as_json
+    )
 
 
 @documents.command()
 def pdf(number: Number, out: Out = ".", language: Language = None) -> None:
     """Save a document."""
-    with Client() as client:
-        print(client.admin.finance.save_document(number, out, language=language))
+    print(connect().admin.finance.save_document(number, out, language=language))
 
 
 @documents.command("confirm")
@@ -184,11 +202,10 @@ def confirm_invoice(
     slip: Slip = "",
     as_json: AsJson = False,
 ) -> None:
-    """Say that a postpaid invoice has been paid."""
-    with Client() as client:
-        receipt = client.admin.finance.confirm_invoice(
-            number, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
-        )
+    """Confirm that a postpaid invoice has been paid."""
+    receipt = connect().admin.finance.confirm_invoice(
+        number, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
+    )
     money_views.show_documents([receipt], as_json)
 
 
@@ -199,8 +216,7 @@ def set_slip(
     as_json: AsJson = False,
 ) -> None:
     """Add or correct the PPh 23 slip of a paid invoice."""
-    with Client() as client:
-        document = client.admin.finance.set_withholding_slip(number, slip)
+    document = connect().admin.finance.set_withholding_slip(number, slip)
     money_views.show_documents([document], as_json)
 
 
@@ -208,27 +224,29 @@ def set_slip(
 def credit(
     number: Number,
     note: Reason,
-    amount: Annotated[str | None, typer.Option(help="Before PPN. By default, all.")] = None,
+    amount: Annotated[
+        str | None, typer.Option(help="The amount, before PPN. By default, all that is left.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Issue a credit note. A top-up's amount leaves the wallet."""
-    with Client() as client:
-        made = client.admin.finance.credit_invoice(number, note=note, price_idr=_rupiah(amount))
+    made = connect().admin.finance.credit_invoice(number, note=note, price_idr=_rupiah(amount))
     money_views.show_documents([made], as_json)
 
 
 @documents.command()
 def reissue(number: Number, note: Reason, as_json: AsJson = False) -> None:
     """Cancel an invoice, and issue it again with today's billing profile."""
-    with Client() as client:
-        money_views.show_documents(
-            [client.admin.finance.reissue_invoice(number, note=note)], as_json
-        )
+    money_views.show_documents(
+        [connect().admin.finance.reissue_invoice(number, note=note)], as_json
+    )
 
 
 @app.command()
 def tax(
-    changes: Annotated[list[str] | None, typer.Argument(help="Such as ppn_percent=12.")] = None,
+    changes: Annotated[
+        list[str] | None, typer.Argument(help="What to change, such as ppn_percent=12.")
+    ] = None,
     start: From = None,
     as_json: AsJson = False,
 ) -> None:
@@ -243,10 +261,10 @@ def tax(
         )
     if start and not wanted:
         raise InputError("--from needs a change, such as ppn_percent=12")
-    with Client() as client:
-        if wanted:
-            client.admin.finance.change_tax_rules(starts_at=start, **wanted)
-        history = list(client.billing.tax_rules())[::-1]
+    client = connect()
+    if wanted:
+        client.admin.finance.change_tax_rules(starts_at=start, **wanted)
+    history = list(client.billing.tax_rules())[::-1]
     if as_json:
         print_json(history)
         return
@@ -257,8 +275,7 @@ def tax(
 @app.command()
 def finance(month: Month = None, as_json: AsJson = False) -> None:
     """Show a month's revenue, tax, utilisation and trial balance."""
-    with Client() as client:
-        report = client.admin.finance.report(month)
+    report = connect().admin.finance.report(month)
     if as_json:
         print_json(report)
         return
@@ -284,14 +301,15 @@ def finance(month: Month = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def export(
-    name: Annotated[str, typer.Argument(help="journal or documents, for Excel; or coretax.")],
+    name: Annotated[
+        str, typer.Argument(help="What to export: journal or documents for Excel, or coretax.")
+    ],
     month: Month = None,
-    out: Annotated[Path, typer.Option("--out", "-o", help="A folder.")] = Path(),
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to save to.")] = Path(),
 ) -> None:
-    """Save a month of the books."""
-    with Client() as client:
-        files = client.admin.finance.export(name, out, month=month)
+    """Export a month's accounts."""
+    files = connect().admin.finance.export(name, out, month=month)
     for file in files:
         print(file)
     if not files:
-        print("That month has no invoice with PPN, so there is nothing to import.", file=sys.stderr)
+        tell("That month has no invoice with PPN, so there is nothing to import.")

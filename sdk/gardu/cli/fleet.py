@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import DryRun, connect
 from gardu.cli.output import AsJson, print_json, show, show_list
 from gardu.cli.secrets import read_secret
 from gardu.cli.views import show_samples
-from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.models import Node, Pool
 from gardu.terminal import local_time, print_rows, tell
@@ -18,9 +18,11 @@ app = typer.Typer()
 pools = typer.Typer(no_args_is_help=True, help="Nodes that grow and shrink with the queue.")
 app.add_typer(pools, name="pool")
 
-Fabric = Annotated[str | None, typer.Option(help="A gang never spans two.")]
+Fabric = Annotated[str | None, typer.Option(help="The network fabric. A job never spans two.")]
 Leaf = Annotated[str | None, typer.Option(help="The InfiniBand leaf switch.")]
 NvlinkDomain = Annotated[str | None, typer.Option(help="The supernode, such as an NVL72 rack.")]
+NodeName = Annotated[str, typer.Argument(help="The node's name.")]
+PoolName = Annotated[str, typer.Argument(help="The pool's name.")]
 
 
 def _show_state(node: Node, as_json: bool) -> None:
@@ -31,114 +33,105 @@ def _show_state(node: Node, as_json: bool) -> None:
 @app.command()
 def join_token(
     pool: Annotated[str | None, typer.Option(help="A manual pool to join.")] = None,
-    region: str | None = None,
+    region: Annotated[str | None, typer.Option(help="The region that the machine is in.")] = None,
     fabric: Fabric = None,
     leaf: Leaf = None,
     nvlink_domain: NvlinkDomain = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a token with which one machine can join, once."""
-    with Client() as client:
-        token = client.admin.create_join_token(
-            pool=pool, region=region, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
-        )
+    token = connect().admin.create_join_token(
+        pool=pool, region=region, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
+    )
     show(token, as_json, token.token)
 
 
 @app.command()
 def nodes(as_json: AsJson = False) -> None:
     """List the fleet."""
-    with Client() as client:
-        show_list(
-            client.admin.nodes(),
-            as_json,
-            "name state type in-use runtime version region "
-            "fabric leaf nvlink-domain pool heard reason",
-            lambda node: (
-                node.name,
-                node.state,
-                node.gpu_type,
-                f"{node.gpus_in_use}/{node.gpus}",
-                node.runtime,
-                node.agent_version,
-                node.region,
-                node.fabric,
-                node.leaf,
-                node.nvlink_domain,
-                node.pool,
-                local_time(node.last_heard_at),
-                node.reason,
-            ),
-        )
+    show_list(
+        connect().admin.nodes(),
+        as_json,
+        "name state type in-use runtime version region fabric leaf nvlink-domain pool heard reason",
+        lambda node: (
+            node.name,
+            node.state,
+            node.gpu_type,
+            f"{node.gpus_in_use}/{node.gpus}",
+            node.runtime,
+            node.agent_version,
+            node.region,
+            node.fabric,
+            node.leaf,
+            node.nvlink_domain,
+            node.pool,
+            local_time(node.last_heard_at),
+            node.reason,
+        ),
+    )
 
 
 @app.command("node")
-def show_node(node_name: str, as_json: AsJson = False) -> None:
+def show_node(node_name: NodeName, as_json: AsJson = False) -> None:
     """Show a node, its hardware and its GPUs' latest figures."""
-    with Client() as client:
-        node = client.admin.node(node_name)
-        _show_state(node, as_json)
-        if as_json:
-            return
-        hardware = dict(node.hardware or {})
-        links = hardware.pop("links", None) or []
-        print_rows((name, json.dumps(value)) for name, value in hardware.items())
-        print_rows((f"GPU{number}", *row) for number, row in enumerate(links))
-        recent = list(client.admin.telemetry(node_name, limit=4 * node.gpus))
+    client = connect()
+    node = client.admin.node(node_name)
+    _show_state(node, as_json)
+    if as_json:
+        return
+    hardware = dict(node.hardware or {})
+    links = hardware.pop("links", None) or []
+    print_rows((name, json.dumps(value)) for name, value in hardware.items())
+    print_rows((f"GPU{number}", *row) for number, row in enumerate(links))
+    recent = list(client.admin.telemetry(node_name, limit=4 * node.gpus))
     latest = {sample.device: sample for sample in reversed(recent)}
     show_samples((latest[device] for device in sorted(latest)), as_json)
 
 
 @app.command()
 def topology(
-    node_name: str,
+    node_name: NodeName,
     fabric: Fabric = None,
     leaf: Leaf = None,
     nvlink_domain: NvlinkDomain = None,
     as_json: AsJson = False,
 ) -> None:
     """Say how a node is joined to others. A level that is left out is cleared."""
-    with Client() as client:
-        node = client.admin.set_topology(
-            node_name, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
-        )
+    node = connect().admin.set_topology(
+        node_name, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
+    )
     levels = {"fabric": node.fabric, "leaf": node.leaf, "NVLink domain": node.nvlink_domain}
     show(node, as_json, f"{node.name}: " + ", ".join(f"{k} {v or '-'}" for k, v in levels.items()))
 
 
 @app.command()
-def cordon(node_name: str, as_json: AsJson = False) -> None:
+def cordon(node_name: NodeName, as_json: AsJson = False) -> None:
     """Give a node no new work. Its jobs go on."""
-    with Client() as client:
-        _show_state(client.admin.cordon(node_name), as_json)
+    _show_state(connect().admin.cordon(node_name), as_json)
 
 
 @app.command()
-def drain(node_name: str, as_json: AsJson = False) -> None:
+def drain(node_name: NodeName, as_json: AsJson = False) -> None:
     """Give a node no new work, and move its jobs away gracefully."""
-    with Client() as client:
-        _show_state(client.admin.drain(node_name), as_json)
+    _show_state(connect().admin.drain(node_name), as_json)
 
 
 @app.command()
-def resume(node_name: str, as_json: AsJson = False) -> None:
+def resume(node_name: NodeName, as_json: AsJson = False) -> None:
     """Let a node take work again; after a hardware fault, once it passes a self-test."""
-    with Client() as client:
-        _show_state(client.admin.resume(node_name), as_json)
+    _show_state(connect().admin.resume(node_name), as_json)
 
 
 @app.command()
-def remove(node_name: str, as_json: AsJson = False) -> None:
+def remove(node_name: NodeName, as_json: AsJson = False) -> None:
     """Take an idle node out of the fleet."""
-    with Client() as client:
-        _show_state(client.admin.remove_node(node_name), as_json)
+    _show_state(connect().admin.remove_node(node_name), as_json)
 
 
 @app.command()
-def revoke(node_name: str, as_json: AsJson = False) -> None:
+def revoke(node_name: NodeName, as_json: AsJson = False) -> None:
     """Stop a node's credential from working, at once. Its jobs restart elsewhere."""
-    with Client() as client:
-        _show_state(client.admin.revoke_node(node_name), as_json)
+    _show_state(connect().admin.revoke_node(node_name), as_json)
 
 
 def _sizes(pool: Pool) -> str:
@@ -149,12 +142,12 @@ def _sizes(pool: Pool) -> str:
 
 @pools.command()
 def apply(
-    file: Path,
+    file: Annotated[Path, typer.Argument(help="The pool's YAML or JSON file.")],
     credential: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME=FILE", help="Read a credential from a file. Repeatable."),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print it as understood.")] = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Make a pool from a YAML or JSON file, or change it."""
@@ -169,9 +162,9 @@ def apply(
     if dry_run:
         print(spec.model_dump_json(indent=2, exclude={"credentials"}, exclude_none=True))
         return
-    with Client() as client:
-        pool = client.admin.apply_pool(spec.model_dump(exclude_unset=True))
-        is_priced = any(found.name == spec.gpu_type for found in client.gpu_types())
+    client = connect()
+    pool = client.admin.apply_pool(spec.model_dump(exclude_unset=True))
+    is_priced = any(found.name == spec.gpu_type for found in client.gpu_types())
     show(pool, as_json, f"{pool.name}: {_sizes(pool)}. Its nodes dial {pool.spec['server_url']}.")
     if not is_priced:
         tell(f"It is not for sale until it has a price: gardu admin price {spec.gpu_type} AMOUNT")
@@ -180,40 +173,40 @@ def apply(
 @pools.command("ls")
 def list_pools(as_json: AsJson = False) -> None:
     """List pools."""
-    with Client() as client:
-        show_list(
-            client.admin.pools(),
-            as_json,
-            "name provider type nodes in-use last-error",
-            lambda pool: (
-                pool.name,
-                pool.provider,
-                pool.spec.get("gpu_type"),
-                _sizes(pool),
-                pool.gpus_in_use,
-                pool.last_error and f"{local_time(pool.last_error_at)}: {pool.last_error}",
-            ),
-        )
+    show_list(
+        connect().admin.pools(),
+        as_json,
+        "name provider type nodes in-use last-error",
+        lambda pool: (
+            pool.name,
+            pool.provider,
+            pool.spec.get("gpu_type"),
+            _sizes(pool),
+            pool.gpus_in_use,
+            pool.last_error and f"{local_time(pool.last_error_at)}: {pool.last_error}",
+        ),
+    )
 
 
 @pools.command("show")
-def show_pool(name: str) -> None:
+def show_pool(name: PoolName) -> None:
     """Print a pool as JSON."""
-    with Client() as client:
-        print_json(client.admin.pool(name))
+    print_json(connect().admin.pool(name))
 
 
 @pools.command("resume")
-def resume_host(name: str, host: str, as_json: AsJson = False) -> None:
+def resume_host(
+    name: PoolName,
+    host: Annotated[str, typer.Argument(help="The machine's name in Kubernetes or Slurm.")],
+    as_json: AsJson = False,
+) -> None:
     """Let Kubernetes or Slurm use a machine again that had a hardware fault."""
-    with Client() as client:
-        pool = client.admin.resume_host(name, host)
+    pool = connect().admin.resume_host(name, host)
     show(pool, as_json, f"{pool.name}: {_sizes(pool)}.")
 
 
 @pools.command("rm")
-def delete_pool(name: str, as_json: AsJson = False) -> None:
+def delete_pool(name: PoolName, as_json: AsJson = False) -> None:
     """Delete a pool, once its jobs have ended and its machines are gone."""
-    with Client() as client:
-        pool = client.admin.delete_pool(name)
+    pool = connect().admin.delete_pool(name)
     show(pool, as_json, f"{pool.name}: {_sizes(pool)}.")

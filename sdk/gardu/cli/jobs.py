@@ -10,9 +10,10 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import Limit, connect
 from gardu.cli.output import AsJson, print_json, progress_bars, show_list
-from gardu.cli.plan_views import comparison_of
 from gardu.cli.views import (
+    comparison_of,
     describe_charge,
     describe_place,
     describe_progress,
@@ -23,7 +24,7 @@ from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr
-from gardu.terminal import local_time, plain, print_rows
+from gardu.terminal import local_time, plain, print_rows, tell
 
 app = typer.Typer()
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
@@ -45,13 +46,12 @@ def _goodput(job: Job) -> str:
 def ps(
     state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
     sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
-    limit: Annotated[int, typer.Option(min=1, help="At most this many.")] = 20,
+    limit: Limit = 20,
     as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
-    with Client() as client:
-        found = client.jobs(state=state, sweep_id=sweep, limit=limit)
-        show_list(found, as_json, "id name state gpus paid submitted reason place starts", _row)
+    found = connect().jobs(state=state, sweep_id=sweep, limit=limit)
+    show_list(found, as_json, "id name state gpus paid submitted reason place starts", _row)
 
 
 def _row(job: Job) -> tuple[object, ...]:
@@ -69,43 +69,41 @@ def _shape(job: Job) -> str:
 @app.command()
 def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
     """Show a job, its charge and what has happened to it; or a sweep and its jobs."""
-    with Client() as client:
-        if job_id.startswith("sweep_"):
-            _show_sweep(client, client.sweep(job_id), as_json)
-            return
-        job = client.job(job_id)
-        if as_json:
-            print_json(job)
-            return
-        headline, _, details = (job.reason.message if job.reason else "").partition("\n")
-        facts = [
-            ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
-            ("State", job.state),
-            ("Reason", headline or None),
-            ("Queue", describe_place(job)),
-            ("After", " ".join(job.after) or None),
-            ("Sweep", job.sweep_id),
-            ("Exit code", job.exit_code),
-            ("GPUs", _shape(job)),
-            ("Progress", describe_progress(job)),
-            ("Goodput", _goodput(job) if job.gpu_seconds else None),
-            ("Charge", describe_charge(job)),
-            *comparison_of(job),
-            ("Energy", None if job.energy_kwh is None else f"{job.energy_kwh:.3f} kWh"),
-            *(("Advice", advice.message) for advice in job.advice),
-        ]
-        for attempt in job.attempts:
-            span = f"{local_time(attempt.started_at)} to {local_time(attempt.ended_at)}"
-            bill = f"{attempt.gpu_seconds} GPU-seconds, {format_idr(attempt.cost_idr)}"
-            facts.append(
-                (f"Attempt {attempt.number}", f"{' '.join(attempt.nodes)}, {span}, {bill}")
-            )
-        print_rows(fact for fact in facts if fact[1] is not None)
-        print(f"\n{plain(details)}\n" if details else "")
-        print_rows(
-            (local_time(event.at), event.state, event.reason.message.partition("\n")[0])
-            for event in client.events(job_id)
-        )
+    client = connect()
+    if job_id.startswith("sweep_"):
+        _show_sweep(client, client.sweep(job_id), as_json)
+        return
+    job = client.job(job_id)
+    if as_json:
+        print_json(job)
+        return
+    headline, _, details = (job.reason.message if job.reason else "").partition("\n")
+    facts = [
+        ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
+        ("State", job.state),
+        ("Reason", headline or None),
+        ("Queue", describe_place(job)),
+        ("After", " ".join(job.after) or None),
+        ("Sweep", job.sweep_id),
+        ("Exit code", job.exit_code),
+        ("GPUs", _shape(job)),
+        ("Progress", describe_progress(job)),
+        ("Goodput", _goodput(job) if job.gpu_seconds else None),
+        ("Charge", describe_charge(job)),
+        *comparison_of(job),
+        ("Energy", None if job.energy_kwh is None else f"{job.energy_kwh:.3f} kWh"),
+        *(("Advice", advice.message) for advice in job.advice),
+    ]
+    for attempt in job.attempts:
+        span = f"{local_time(attempt.started_at)} to {local_time(attempt.ended_at)}"
+        bill = f"{attempt.gpu_seconds} GPU-seconds, {format_idr(attempt.cost_idr)}"
+        facts.append((f"Attempt {attempt.number}", f"{' '.join(attempt.nodes)}, {span}, {bill}"))
+    print_rows(fact for fact in facts if fact[1] is not None)
+    print(f"\n{plain(details)}\n" if details else "")
+    print_rows(
+        (local_time(event.at), event.state, event.reason.message.partition("\n")[0])
+        for event in client.events(job_id)
+    )
 
 
 def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
@@ -124,47 +122,45 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
 @app.command()
 def logs(
     job_id: JobId,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job ends.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")
+    ] = False,
     offset: Annotated[int, typer.Option(min=0, help="Skip this many bytes.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """Print the log of all nodes and attempts."""
     _refuse_sweep(job_id)
-    with Client() as client:
-        for text in client.logs(job_id, follow=follow, offset=offset):
-            offset += len(text.encode())
-            line = json.dumps({"text": text, "next_offset": offset}) + "\n" if as_json else text
-            sys.stdout.write(line)
-            sys.stdout.flush()
+    for text in connect().logs(job_id, follow=follow, offset=offset):
+        offset += len(text.encode())
+        line = json.dumps({"text": text, "next_offset": offset}) + "\n" if as_json else text
+        sys.stdout.write(line)
+        sys.stdout.flush()
 
 
 @app.command()
-def telemetry(
-    job_id: JobId, limit: Annotated[int, typer.Option(min=1)] = 32, as_json: AsJson = False
-) -> None:
+def telemetry(job_id: JobId, limit: Limit = 32, as_json: AsJson = False) -> None:
     """Show the figures of a job's GPUs, newest first."""
     _refuse_sweep(job_id)
-    with Client() as client:
-        show_samples(client.telemetry(job_id, limit=limit), as_json)
+    show_samples(connect().telemetry(job_id, limit=limit), as_json)
 
 
 @app.command()
 def cancel(
     job_id: JobOrSweepId,
-    wait: Annotated[bool, typer.Option("--wait", help="Until the job has ended.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until the job has ended.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Stop a job, or all of a sweep: SIGTERM, the grace period, then SIGKILL."""
     ended: Job | Sweep
-    with Client() as client:
-        if job_id.startswith("sweep_"):
-            ended = client.cancel_sweep(job_id)
-            while wait and ended.state == "running":
-                time.sleep(0.2)
-                ended = client.sweep(job_id)
-        else:
-            ended = client.cancel(job_id)
-            ended = client.wait(job_id) if wait else ended
+    client = connect()
+    if job_id.startswith("sweep_"):
+        ended = client.cancel_sweep(job_id)
+        while wait and ended.state == "running":
+            time.sleep(0.2)
+            ended = client.sweep(job_id)
+    else:
+        ended = client.cancel(job_id)
+        ended = client.wait(job_id) if wait else ended
     if as_json:
         print_json(ended)
     else:
@@ -174,17 +170,20 @@ def cancel(
 @app.command()
 def download(
     job_id: JobId,
-    folder: Annotated[Path | None, typer.Argument(help="By default, the job's id.")] = None,
+    folder: Annotated[
+        Path | None,
+        typer.Argument(help="The folder to save to. By default, one named by the job's id."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Save the job's outputs, with any that its nodes could not deliver and still keep."""
     _refuse_sweep(job_id)
-    with Client() as client:
-        job = client.job(job_id)
-        with progress_bars() as on_progress, warnings.catch_warnings(record=True) as remarks:
-            files = client.download(job.id, folder or job.id, on_progress=on_progress)
+    client = connect()
+    job = client.job(job_id)
+    with progress_bars() as on_progress, warnings.catch_warnings(record=True) as remarks:
+        files = client.download(job.id, folder or job.id, on_progress=on_progress)
     for remark in remarks:
-        print(plain(f"gardu: {remark.message}"), file=sys.stderr)
+        tell(f"gardu: {remark.message}")
     if not files and job.state not in FINAL_STATES:
         raise GarduError(f"{job.id} is {job.state}; outputs are collected when it ends")
     if as_json:

@@ -1,9 +1,6 @@
-"""Options and printing that the customer's and the admin's billing commands share."""
+"""How wallets, top-ups, documents and prices are printed, for customers and admins."""
 
 from collections.abc import Iterable
-from typing import Annotated
-
-import typer
 
 from gardu.cli.output import print_json, show_list
 from gardu.models import Document, Price, Statement, TopUp, Wallet
@@ -11,11 +8,6 @@ from gardu.money import format_idr
 from gardu.terminal import local_time, print_rows
 from gardu.units import format_seconds
 
-Amount = Annotated[str, typer.Argument(help="Such as Rp1.500.000 or 1,5jt.")]
-Language = Annotated[str | None, typer.Option(help="id or en.")]
-Month = Annotated[str | None, typer.Option(help="Such as 2027-01. By default, this one.")]
-# Not a Path, which would drop the slash that marks a new folder.
-Out = Annotated[str, typer.Option("--out", "-o", help="A file or a folder.", show_default=False)]
 _UNPAID = {
     "no_page": "The gateway gave no payment page.",
     "denied": "The payment was denied.",

@@ -9,6 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import typer
 
+from gardu.cli.common import GpuType, MaxCost, MaxRuntime, Project
 from gardu.cli.run import describe_price, report_waiting, with_code
 from gardu.cli.views import describe_charge
 from gardu.client.customer import Client
@@ -23,19 +24,27 @@ _Names = list[str] | None
 
 @app.command()
 def notebook(
-    folder: Annotated[Path | None, typer.Argument(help="Files to start with.")] = None,
+    folder: Annotated[Path | None, typer.Argument(help="A folder of files to start with.")] = None,
     gpus: Annotated[int | None, typer.Option(help="How many GPUs.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
-    idle_timeout: Annotated[str | None, typer.Option(help="By default, 30m.")] = None,
-    max_runtime: Annotated[str | None, typer.Option(help="Such as 8h.")] = None,
-    max_cost: Annotated[str | None, typer.Option(help="Such as Rp500.000.")] = None,
-    project: Annotated[str | None, typer.Option(help="The project that pays.")] = None,
-    image: Annotated[str | None, typer.Option(help="One that has Python.")] = None,
-    package: Annotated[_Names, typer.Option(help="For pip. Repeatable.")] = None,
-    volume: Annotated[_Names, typer.Option(help="NAME or NAME:ro. Repeatable.")] = None,
-    secret: Annotated[_Names, typer.Option(help="Repeatable.")] = None,
+    gpu_type: GpuType = None,
+    idle_timeout: Annotated[
+        str | None, typer.Option(help="Stop after it has been idle this long. By default, 30m.")
+    ] = None,
+    max_runtime: MaxRuntime = None,
+    max_cost: MaxCost = None,
+    project: Project = None,
+    image: Annotated[str | None, typer.Option(help="A container image that has Python.")] = None,
+    package: Annotated[
+        _Names, typer.Option(help="A package for pip to install. Repeatable.")
+    ] = None,
+    volume: Annotated[
+        _Names, typer.Option(help="A volume to attach, as NAME or NAME:ro. Repeatable.")
+    ] = None,
+    secret: Annotated[_Names, typer.Option(help="A secret to give it. Repeatable.")] = None,
     job: Annotated[str | None, typer.Option(help="Open this notebook of yours again.")] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The local port. By default, a free one.")
+    ] = 0,
     browser: Annotated[bool, typer.Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
     """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""
@@ -70,7 +79,7 @@ def notebook(
         elif client.job(job).kind != "notebook":
             raise InputError(f"--job: {job} is not a notebook")
         try:
-            ended = _attend(client, job, listener, browser and sys.stdout.isatty())
+            ended = _forward_port(client, job, listener, browser and sys.stdout.isatty())
         except KeyboardInterrupt:
             tell("\nThe notebook goes on, and is billed, until it is idle.")
             tell(f"Open it with: gardu notebook --job {job}\nStop it with: gardu cancel {job}")
@@ -81,7 +90,7 @@ def notebook(
     raise typer.Exit(ended.state == "failed")
 
 
-def _attend(client: Client, job_id: str, listener: socket.socket, opens_browser: bool) -> Job:
+def _forward_port(client: Client, job_id: str, listener: socket.socket, opens_browser: bool) -> Job:
     import asyncio
     import webbrowser
 
@@ -97,7 +106,7 @@ def _attend(client: Client, job_id: str, listener: socket.socket, opens_browser:
         if opens_browser:
             webbrowser.open(url)
 
-    def goes_on() -> bool:
+    def is_running() -> bool:
         with suppress(ServerUnreachable):
             return client.job(job_id).finished_at is None
         return True
@@ -105,8 +114,8 @@ def _attend(client: Client, job_id: str, listener: socket.socket, opens_browser:
     report_waiting(client, client.job(job_id))
     with closing(Transport(None, None, timeout_seconds=30)) as server:
         try:
-            asyncio.run(NotebookPort(server, job_id).serve(listener, announce, goes_on))
+            asyncio.run(NotebookPort(server, job_id).serve(listener, announce, is_running))
         except ApiError:
-            if goes_on():  # Or else it was refused only because it has ended.
+            if is_running():  # Or else it was refused only because it has ended.
                 raise
     return client.job(job_id)

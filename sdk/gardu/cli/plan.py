@@ -20,8 +20,10 @@ from gardu.terminal import tell
 app = typer.Typer()
 _Answer = TypeVar("_Answer")
 Offline = Annotated[bool, typer.Option("--offline", help="Do not ask the platform for its prices.")]
-GpuType = Annotated[str | None, typer.Option(help="Such as h200 or a100-80gb.")]
-Price = Annotated[str | None, typer.Option(help="Of a GPU-hour, in place of the platform's.")]
+GpuType = Annotated[str | None, typer.Option(help="The type of GPU, such as h200 or a100-80gb.")]
+Price = Annotated[
+    str | None, typer.Option(help="The price of a GPU-hour, in place of the platform's.")
+]
 Settings = Annotated[
     list[str] | None, typer.Option("--set", help="KEY=VALUE, for any key of the request.")
 ]
@@ -36,25 +38,37 @@ def plan(
     model: Annotated[
         str | None, _text("A name, a Hugging Face id, a config.json, or a size such as 7B.")
     ] = None,
-    task: Annotated[str | None, _text("pretrain (the default), finetune or serve.")] = None,
-    method: Annotated[str | None, _text("finetune: full (the default), lora or qlora.")] = None,
-    tokens: Annotated[str | None, _text("To train on, such as 2e9 or 15T.")] = None,
+    task: Annotated[
+        str | None, _text("The task: pretrain (the default), finetune or serve.")
+    ] = None,
+    method: Annotated[
+        str | None, _text("How to fine-tune: full (the default), lora or qlora.")
+    ] = None,
+    tokens: Annotated[str | None, _text("Tokens to train on, such as 2e9 or 15T.")] = None,
     seq_len: Annotated[
         str | None, typer.Option("--seq-len", "--context", help="Tokens in a sequence.")
     ] = None,
     global_batch: Annotated[str | None, _text("Sequences in a step.")] = None,
-    concurrency: Annotated[str | None, _text("serve: requests at once.")] = None,
-    precision: Annotated[str | None, _text("bf16, fp8, or to serve int4.")] = None,
-    engine: Annotated[str | None, _text("torch, deepspeed, megatron or nanotron.")] = None,
+    concurrency: Annotated[str | None, _text("Requests to serve at once.")] = None,
+    precision: Annotated[
+        str | None, _text("The precision: bf16, fp8 or, for serving, int4.")
+    ] = None,
+    engine: Annotated[
+        str | None, _text("The engine: torch, deepspeed, megatron or nanotron.")
+    ] = None,
     gpu_type: GpuType = None,
-    gpus: Annotated[str | None, _text("In all. Left out, the planner searches.")] = None,
-    gpus_per_node: Annotated[str | None, _text("Left out, what the nodes have.")] = None,
-    layout: Annotated[str | None, _text("Judge this one, such as dp=8,tp=4,zero_stage=1.")] = None,
-    network: Annotated[str | None, _text("infiniband, roce or ethernet.")] = None,
+    gpus: Annotated[str | None, _text("GPUs in all. By default, the planner searches.")] = None,
+    gpus_per_node: Annotated[
+        str | None, _text("GPUs on each node. By default, all that it has.")
+    ] = None,
+    layout: Annotated[
+        str | None, _text("A layout to judge, such as dp=8,tp=4,zero_stage=1.")
+    ] = None,
+    network: Annotated[str | None, _text("The network: infiniband, roce or ethernet.")] = None,
     price: Price = None,
-    goal: Annotated[str | None, _text("cheapest or fastest.")] = None,
-    deadline: Annotated[str | None, _text("Such as 36h or 3d.")] = None,
-    budget: Annotated[str | None, _text("With PPN, such as 50jt.")] = None,
+    goal: Annotated[str | None, _text("What to rank by: cheapest or fastest.")] = None,
+    deadline: Annotated[str | None, _text("The longest it may take, such as 36h or 3d.")] = None,
+    budget: Annotated[str | None, _text("The most it may cost with PPN, such as 50jt.")] = None,
     data: Annotated[str | None, _text("The training data that --out is to name.")] = None,
     settings: Settings = None,
     request: Annotated[Path | None, _text("A JSON or YAML request, or a list of them.")] = None,
@@ -62,7 +76,7 @@ def plan(
     offline: Offline = False,
     as_json: AsJson = False,
 ) -> None:
-    """How many GPUs, which layout, how long and how many Rupiah. Needs no server."""
+    """Estimate the GPUs, layout, time and cost of a run. Needs no server."""
     from gardu.planner import request_files
 
     flags: dict[str, Any] = {
@@ -112,10 +126,12 @@ def plan(
 @app.command()
 def buy_or_rent(
     gpu_type: GpuType = None,
-    gpus: Annotated[str | None, _text("How many.")] = None,
+    gpus: Annotated[str | None, _text("How many GPUs.")] = None,
     utilisation: Annotated[str | None, _text("The percent of all hours that they work.")] = None,
     price: Price = None,
-    purchase: Annotated[str | None, _text("One GPU, with its share of the server.")] = None,
+    purchase: Annotated[
+        str | None, _text("The cost of one GPU, with its share of the server.")
+    ] = None,
     settings: Settings = None,
     offline: Offline = False,
     as_json: AsJson = False,

@@ -3,8 +3,9 @@
 import io
 from pathlib import Path
 
+from gardu.cli.views import duration
 from gardu.errors import InputError
-from gardu.models import BuyOrRent, Job, Plan, PlanOption, RunFigures
+from gardu.models import BuyOrRent, Plan, PlanOption
 from gardu.money import format_idr
 from gardu.terminal import plain, print_rows, tell
 from gardu.units import format_seconds
@@ -88,22 +89,6 @@ def show_comparison(answer: BuyOrRent) -> None:
     )
 
 
-def comparison_of(job: Job) -> list[tuple[str, str]]:
-    """A recipe job's predicted figures, above its actual ones."""
-
-    def line(figures: RunFigures) -> str:
-        parts = {
-            "{:,.0f} tokens/s": figures.tokens_per_s,
-            "{:,.2f} GiB on a GPU": figures.memory_gib_per_gpu,
-            "{}": figures.seconds and _duration(figures.seconds / 3600),
-            "{} ": figures.cost_idr is not None and format_idr(figures.cost_idr),
-        }
-        return ", ".join(form.format(value).strip() for form, value in parts.items() if value)
-
-    both = {"Predicted": job.predicted, "Actual": job.actual}
-    return [(name, line(figures)) for name, figures in both.items() if figures]
-
-
 def _left_to_do(option: PlanOption) -> list[str]:
     from gardu.planner import specs
 
@@ -122,12 +107,6 @@ def _left_to_do(option: PlanOption) -> list[str]:
         "Change the command to your own, which finds the layout in env.": "command" in spec,
     }
     return [todo for todo, is_needed in needs.items() if is_needed]
-
-
-def _duration(hours: float) -> str:
-    if hours >= 72:
-        return f"{hours / 24:,.1f} days"
-    return f"{hours:.1f} h" if hours >= 1 else format_seconds(round(hours * 3600))
 
 
 def _about(amount_idr: int) -> str:
@@ -177,13 +156,13 @@ def _training_facts(option: PlanOption) -> list[tuple[str, str]]:
     if not (option.hours and option.hours_range and (faults := option.faults)):
         return [("Time", "give --tokens for the hours and the cost")]
     facts = [
-        ("Time", f"{_duration(option.hours)} ({' to '.join(map(_duration, option.hours_range))})")
+        ("Time", f"{duration(option.hours)} ({' to '.join(map(duration, option.hours_range))})")
     ]
     if option.cost_range_idr:
         spread = " to ".join(map(_about, option.cost_range_idr))
         with_ppn = _about(option.cost_with_ppn_idr or 0)
         facts += [("Cost", f"{_about(option.cost_idr or 0)} ({spread}), or {with_ppn} with PPN")]
-    lost, every = _duration(faults.lost_hours), format_seconds(faults.checkpoint_interval_seconds)
+    lost, every = duration(faults.lost_hours), format_seconds(faults.checkpoint_interval_seconds)
     return [
         *facts,
         ("Energy", f"{option.kwh:,.1f} kWh"),
@@ -219,7 +198,7 @@ def _row(option: PlanOption) -> dict[str, object]:
         "requests": load and load.concurrency,
         "tokens/s": f"{option.tokens_per_s:,.0f}",
         "scaling": option.scaling_efficiency and f"{option.scaling_efficiency:.0%}",
-        "time": option.hours and _duration(option.hours),
+        "time": option.hours and duration(option.hours),
         "cost": option.cost_idr and _about(option.cost_idr),
         "per-million": per_million_idr and _about(per_million_idr),
         "bottleneck": _bottleneck(option),

@@ -14,7 +14,7 @@ app = typer.Typer()
 
 @app.command()
 def recipes(
-    name: Annotated[str | None, typer.Argument(help="Show this one's options.")] = None,
+    name: Annotated[str | None, typer.Argument(help="A recipe whose options to show.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the recipes that a job can run in place of a command. Needs no server."""

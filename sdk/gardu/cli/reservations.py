@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import GpuType, Note, OrgId, connect
 from gardu.cli.output import AsJson, print_json, show_list
-from gardu.client.customer import Client
 from gardu.models import Reservation
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
@@ -15,7 +15,7 @@ from gardu.units import format_seconds
 
 app = typer.Typer(no_args_is_help=True, help="GPUs and machines booked for a window.")
 admin = typer.Typer(no_args_is_help=True, help="Offer and cancel reservations.")
-ReservationId = Annotated[str, typer.Argument(metavar="RESERVATION", help="Its id.")]
+ReservationId = Annotated[str, typer.Argument(metavar="RESERVATION", help="The reservation's id.")]
 
 
 def _show_all(found: Iterable[Reservation], as_json: bool) -> None:
@@ -47,55 +47,54 @@ def _show(found: Reservation, as_json: bool) -> None:
 @app.command("ls")
 def list_own(as_json: AsJson = False) -> None:
     """List reservations, and offers of one."""
-    with Client() as client:
-        _show_all(client.reservations(), as_json)
+    _show_all(connect().reservations(), as_json)
 
 
 @app.command()
 def book(reservation_id: ReservationId, as_json: AsJson = False) -> None:
     """Take an offer, and pay its whole price."""
-    with Client() as client:
-        _show(client.book_reservation(reservation_id), as_json)
+    _show(connect().book_reservation(reservation_id), as_json)
 
 
 @admin.command("ls")
 def list_all(as_json: AsJson = False) -> None:
     """List every organisation's reservations and offers."""
-    with Client() as client:
-        _show_all(client.admin.reservations(), as_json)
+    _show_all(connect().admin.reservations(), as_json)
 
 
 @admin.command()
 def offer(
-    org_id: Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")],
-    price: Annotated[str, typer.Option(help="For the whole window, such as 25jt.")],
-    duration: Annotated[str, typer.Option(help="Such as 12h or 30d.")],
+    org_id: OrgId,
+    price: Annotated[str, typer.Option(help="The price of the whole window, such as 25jt.")],
+    duration: Annotated[str, typer.Option(help="The window's length, such as 12h or 30d.")],
     start: Annotated[
-        str | None, typer.Option(help="Such as '2027-01-31 09:00'. By default, when booked.")
+        str | None,
+        typer.Option(
+            help="When it starts, such as '2027-01-31 09:00'. By default, when it is booked."
+        ),
     ] = None,
-    nodes: int = 1,
+    nodes: Annotated[int, typer.Option(help="How many nodes.")] = 1,
     gpus: Annotated[
-        int | None, typer.Option(help="On each node. Without it, dedicated machines.")
+        int | None, typer.Option(help="GPUs on each node. Without it, whole dedicated machines.")
     ] = None,
-    gpu_type: str | None = None,
-    region: str | None = None,
-    note: Annotated[str, typer.Option(help="Shown to the customer.")] = "",
+    gpu_type: GpuType = None,
+    region: Annotated[str | None, typer.Option(help="The region that the GPUs are in.")] = None,
+    note: Note = "",
     as_json: AsJson = False,
 ) -> None:
     """Offer an organisation GPUs for a window, at a price."""
     price_idr = parse_idr(price)
-    with Client() as client:
-        offered = client.admin.offer_reservation(
-            org_id,
-            price_idr=price_idr,
-            duration=duration,
-            starts_at=start,
-            gpu_type=gpu_type,
-            nodes=nodes,
-            gpus_per_node=gpus,
-            region=region,
-            note=note,
-        )
+    offered = connect().admin.offer_reservation(
+        org_id,
+        price_idr=price_idr,
+        duration=duration,
+        starts_at=start,
+        gpu_type=gpu_type,
+        nodes=nodes,
+        gpus_per_node=gpus,
+        region=region,
+        note=note,
+    )
     _show(offered, as_json)
 
 
@@ -103,11 +102,11 @@ def offer(
 def cancel(
     reservation_id: ReservationId,
     refund: Annotated[
-        str | None, typer.Option(help="By default, the share for the time that is left.")
+        str | None,
+        typer.Option(help="The amount to refund. By default, the share for the time that is left."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Withdraw an offer, or end a reservation."""
     refund_idr = None if refund is None else parse_idr(refund)
-    with Client() as client:
-        _show(client.admin.cancel_reservation(reservation_id, refund_idr=refund_idr), as_json)
+    _show(connect().admin.cancel_reservation(reservation_id, refund_idr=refund_idr), as_json)

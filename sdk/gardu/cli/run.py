@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from gardu.cli.common import DryRun, Env, GpuType, MaxCost, MaxRuntime, OnlyPrice, Project, connect
 from gardu.cli.output import AsJson, print_json, progress_bars
-from gardu.cli.plan_views import comparison_of
-from gardu.cli.views import describe_charge, describe_place, describe_sweep
+from gardu.cli.views import comparison_of, describe_charge, describe_place, describe_sweep
 from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.files.code_folder import describe_left_out
@@ -33,29 +33,38 @@ def run(
     ] = None,
     nodes: Annotated[int | None, typer.Option(help="How many nodes.")] = None,
     gpus: Annotated[int | None, typer.Option(help="GPUs on each node.")] = None,
-    gpu_type: Annotated[str | None, typer.Option(help="See `gardu prices`.")] = None,
+    gpu_type: GpuType = None,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
-    project: Annotated[str | None, typer.Option(help="The project that pays.")] = None,
+    project: Project = None,
     code: Annotated[
         Path | None, typer.Option(help="The folder to upload, if not the one that FILE is in.")
     ] = None,
-    env: Annotated[list[str] | None, typer.Option("--env", "-e", help="NAME=VALUE.")] = None,
-    max_runtime: Annotated[str | None, typer.Option(help="Such as 90m.")] = None,
-    max_cost: Annotated[str | None, typer.Option(help="Such as Rp500.000.")] = None,
-    tier: Annotated[str | None, typer.Option(help="on_demand, or the cheaper spot.")] = None,
-    priority: Annotated[int | None, typer.Option(help="Among your own jobs.")] = None,
-    region: Annotated[str | None, typer.Option(help="Run only there.")] = None,
-    reservation: Annotated[str | None, typer.Option(help="Run only inside it.")] = None,
+    env: Env = None,
+    max_runtime: MaxRuntime = None,
+    max_cost: MaxCost = None,
+    tier: Annotated[
+        str | None, typer.Option(help="The tier: on_demand, or the cheaper spot.")
+    ] = None,
+    priority: Annotated[
+        int | None, typer.Option(help="Higher goes first, among your own jobs.")
+    ] = None,
+    region: Annotated[str | None, typer.Option(help="Run only in this region.")] = None,
+    reservation: Annotated[
+        str | None, typer.Option(help="Run only inside this reservation.")
+    ] = None,
     after: Annotated[
         list[str] | None, typer.Option(help="A job or sweep that must succeed first.")
     ] = None,
     idempotency_key: Annotated[
         str | None, typer.Option(help="Running again with this key gives the same job.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Even if it seems not to fit.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Run a recipe even if the planner says that it cannot fit."),
+    ] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not follow the job.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the spec and stop.")] = False,
-    estimate: Annotated[bool, typer.Option("--estimate", help="Print the price and stop.")] = False,
+    dry_run: DryRun = False,
+    estimate: OnlyPrice = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit a job with the folder it is in, follow its log, and exit with its status."""
@@ -84,24 +93,22 @@ def run(
 
             print_trials(spec)
         return
-    with Client() as client:
-        # Asked first, so that a job which cannot run is refused before a long upload.
-        price = client.estimate(spec)
-        if estimate:
-            print(price.model_dump_json(indent=2) if as_json else describe_price(price))
-            return
-        submit = client.submit_sweep if spec.sweep else client.submit
-        job = submit(with_code(client, spec, file.parent), idempotency_key=idempotency_key)
-        if not (detach and as_json):
-            tell(f"Submitted {job.id}: {describe_price(price)}")
-        if not detach:
-            try:
-                job = (
-                    _watch(client, job) if isinstance(job, Sweep) else _follow(client, job, as_json)
-                )
-            except KeyboardInterrupt:
-                tell(f"\nThe job goes on, and is billed. Stop it with: gardu cancel {job.id}")
-                raise typer.Exit(130) from None
+    client = connect()
+    # Asked first, so that a job which cannot run is refused before a long upload.
+    price = client.estimate(spec)
+    if estimate:
+        print(price.model_dump_json(indent=2) if as_json else describe_price(price))
+        return
+    submit = client.submit_sweep if spec.sweep else client.submit
+    job = submit(with_code(client, spec, file.parent), idempotency_key=idempotency_key)
+    if not (detach and as_json):
+        tell(f"Submitted {job.id}: {describe_price(price)}")
+    if not detach:
+        try:
+            job = _watch(client, job) if isinstance(job, Sweep) else _follow(client, job, as_json)
+        except KeyboardInterrupt:
+            tell(f"\nThe job goes on, and is billed. Stop it with: gardu cancel {job.id}")
+            raise typer.Exit(130) from None
     if as_json:
         print_json(job)
     elif detach:
@@ -173,10 +180,10 @@ def _follow(client: Client, job: Job, as_json: bool) -> Job:
 
 
 def _watch(client: Client, sweep: Sweep) -> Sweep:
-    told = None
+    shown = None
     while True:
-        if sweep.jobs_by_state != told:
-            told = sweep.jobs_by_state
+        if sweep.jobs_by_state != shown:
+            shown = sweep.jobs_by_state
             tell(describe_sweep(sweep))
         if sweep.state != "running":
             paid = format_idr(sweep.cost_idr - sweep.refunded_idr)
@@ -187,11 +194,12 @@ def _watch(client: Client, sweep: Sweep) -> Sweep:
 
 
 def report_waiting(client: Client, job: Job) -> None:
-    told = None
+    shown = None
     pause_seconds = 0.05
     while job.state == "queued" and not job.attempts:
-        if job.reason and (news := (job.reason, job.queue and job.queue.position)) != told:
-            told = news
+        news = job.reason, job.queue and job.queue.position
+        if job.reason and news != shown:
+            shown = news
             tell(f"{job.reason.message} {describe_place(job) or ''}".strip())
         time.sleep(pause_seconds)
         pause_seconds = min(pause_seconds * 1.5, 2)

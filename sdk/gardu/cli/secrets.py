@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import connect
 from gardu.cli.output import AsJson, show, show_list
-from gardu.client.customer import Client
 from gardu.errors import InputError
 from gardu.files.text import NotText, decode_text, secret_value
 from gardu.terminal import local_time
@@ -36,27 +36,24 @@ def read_secret(file: Path | None) -> str:
 @app.command("set")
 def set_secret(
     name: SecretName,
-    file: Annotated[Path | None, typer.Option(help="Read the value from here.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Read the value from this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Store a secret. It is asked for, or read from standard input, so no history keeps it."""
     is_typed = file is None and sys.stdin.isatty()
     value = typer.prompt(name, hide_input=True, err=True).strip() if is_typed else read_secret(file)
-    with Client() as client:
-        secret = client.set_secret(name, value)
+    secret = connect().set_secret(name, value)
     show(secret, as_json, f"Stored. A job gets it with 'secrets: [{secret.name}]'.")
 
 
 @app.command("ls")
 def list_secrets(as_json: AsJson = False) -> None:
-    """List their names."""
-    with Client() as client:
-        header = "name updated"
-        show_list(client.secrets(), as_json, header, lambda s: (s.name, local_time(s.updated_at)))
+    """List the secrets' names."""
+    header = "name updated"
+    show_list(connect().secrets(), as_json, header, lambda s: (s.name, local_time(s.updated_at)))
 
 
 @app.command("rm")
 def delete_secret(name: SecretName, as_json: AsJson = False) -> None:
     """Delete a secret. Jobs that are running keep it; those that wait will fail."""
-    with Client() as client:
-        show(client.delete_secret(name), as_json, f"Deleted {name}.")
+    show(connect().delete_secret(name), as_json, f"Deleted {name}.")

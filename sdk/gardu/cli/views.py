@@ -4,9 +4,20 @@ import json
 from collections.abc import Iterable
 
 from gardu.cli.output import print_json, show, show_list
-from gardu.models import ApiKey, AuditEntry, Job, NewApiKey, Quota, Refund, Sample, Sweep
+from gardu.models import (
+    ApiKey,
+    AuditEntry,
+    Job,
+    NewApiKey,
+    Quota,
+    Refund,
+    RunFigures,
+    Sample,
+    Sweep,
+)
 from gardu.money import format_idr
 from gardu.terminal import local_time, print_rows, tell
+from gardu.units import format_seconds
 
 
 def show_quota(quota: Quota, as_json: bool) -> None:
@@ -131,3 +142,25 @@ def describe_progress(job: Job) -> str | None:
     if isinstance(figures.get("non_finite"), dict):
         figures |= figures.pop("non_finite")
     return json.dumps(figures)
+
+
+def duration(hours: float) -> str:
+    if hours >= 72:
+        return f"{hours / 24:,.1f} days"
+    return f"{hours:.1f} h" if hours >= 1 else format_seconds(round(hours * 3600))
+
+
+def comparison_of(job: Job) -> list[tuple[str, str]]:
+    """A recipe job's predicted figures, above its actual ones."""
+    both = {"Predicted": job.predicted, "Actual": job.actual}
+    return [(name, _describe_figures(figures)) for name, figures in both.items() if figures]
+
+
+def _describe_figures(figures: RunFigures) -> str:
+    parts = [
+        figures.tokens_per_s and f"{figures.tokens_per_s:,.0f} tokens/s",
+        figures.memory_gib_per_gpu and f"{figures.memory_gib_per_gpu:,.2f} GiB on a GPU",
+        figures.seconds and duration(figures.seconds / 3600),
+        figures.cost_idr is not None and format_idr(figures.cost_idr),
+    ]
+    return ", ".join(str(part) for part in parts if part)

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import connect
 from gardu.cli.output import AsJson, progress_bars, show, show_list
-from gardu.client.customer import Client
 from gardu.errors import ApiError, InputError
 from gardu.money import format_idr
 from gardu.spec.fields import path_in_volume
@@ -17,8 +17,10 @@ from gardu.terminal import local_time, plain, tell
 from gardu.units import format_bytes
 
 app = typer.Typer(no_args_is_help=True, help="Files that outlive jobs, kept in one region.")
-VolumeName = Annotated[str, typer.Argument(help="The volume.")]
-FromSnapshot = Annotated[str | None, typer.Option(help="As it was in this snapshot.")]
+VolumeName = Annotated[str, typer.Argument(help="The volume's name.")]
+FromSnapshot = Annotated[
+    str | None, typer.Option(help="Read the volume as it was in this snapshot.")
+]
 
 
 def _remote(text: str) -> tuple[str, str] | None:
@@ -33,19 +35,22 @@ def _count(files: int, size_bytes: int) -> str:
 @app.command()
 def create(
     name: VolumeName,
-    region: Annotated[str | None, typer.Option(help="Needed where there are several.")] = None,
+    region: Annotated[
+        str | None, typer.Option(help="Its region. Needed where the fleet has several.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make an empty volume."""
-    with Client() as client:
-        volume = client.volumes.create(name, region=region)
+    volume = connect().volumes.create(name, region=region)
     text = f"Made {volume.name} in {volume.region}. A job gets it with 'volumes: [{volume.name}]'."
     show(volume, as_json, text)
 
 
 @app.command("ls")
 def list_(
-    where: Annotated[str | None, typer.Argument(help="NAME or NAME:/path.")] = None,
+    where: Annotated[
+        str | None, typer.Argument(help="The volume or folder to list, as NAME or NAME:/path.")
+    ] = None,
     snapshot: FromSnapshot = None,
     snapshots: Annotated[bool, typer.Option("--snapshots", help="List its snapshots.")] = False,
     as_json: AsJson = False,
@@ -54,50 +59,50 @@ def list_(
     if where is None and (snapshot or snapshots):
         raise InputError("name the volume")
     name, path = _remote(where or "") or (where, "")
-    with Client() as client:
-        volumes = client.volumes
-        if name is None:
-            show_list(
-                volumes,
-                as_json,
-                "name region files size",
-                lambda v: (v.name, v.region, v.files, format_bytes(v.size_bytes)),
-            )
-            used = volumes.usage()
-            owed = f" {format_idr(used.owed_idr)} is owed." if used.owed_idr else ""
-            tell(
-                f"{used.stored_bytes / 1e9:.2f} GB stored, at "
-                f"{format_idr(used.price_idr_per_gb_month)} a GB-month.{owed}"
-            )
-        elif snapshots:
-            show_list(
-                volumes.snapshots(name),
-                as_json,
-                "name files size taken",
-                lambda s: (s.name, s.files, format_bytes(s.size_bytes), local_time(s.created_at)),
-            )
-        else:
-            if not (files := list(volumes.files(name, path, snapshot=snapshot))) and path.strip(
-                "/"
-            ):
-                raise ApiError(404, "not_found", f"there is no '{path}' in the volume {name}")
-            show_list(
-                files,
-                as_json,
-                "path size updated",
-                lambda f: (f.path, format_bytes(f.size_bytes), local_time(f.updated_at)),
-            )
+    volumes = connect().volumes
+    if name is None:
+        show_list(
+            volumes,
+            as_json,
+            "name region files size",
+            lambda v: (v.name, v.region, v.files, format_bytes(v.size_bytes)),
+        )
+        used = volumes.usage()
+        owed = f" {format_idr(used.owed_idr)} is owed." if used.owed_idr else ""
+        tell(
+            f"{used.stored_bytes / 1e9:.2f} GB stored, at "
+            f"{format_idr(used.price_idr_per_gb_month)} a GB-month.{owed}"
+        )
+    elif snapshots:
+        show_list(
+            volumes.snapshots(name),
+            as_json,
+            "name files size taken",
+            lambda s: (s.name, s.files, format_bytes(s.size_bytes), local_time(s.created_at)),
+        )
+    else:
+        files = list(volumes.files(name, path, snapshot=snapshot))
+        if not files and path.strip("/"):
+            raise ApiError(404, "not_found", f"there is no '{path}' in the volume {name}")
+        show_list(
+            files,
+            as_json,
+            "path size updated",
+            lambda f: (f.path, format_bytes(f.size_bytes), local_time(f.updated_at)),
+        )
 
 
 @app.command()
 def cp(
-    sources: Annotated[list[str], typer.Argument(help="Files, folders or NAME:/path.")],
-    target: Annotated[str, typer.Argument(help="NAME:/path, or a local path.")],
+    sources: Annotated[
+        list[str], typer.Argument(help="What to copy: files, folders or NAME:/path.")
+    ],
+    target: Annotated[str, typer.Argument(help="Where to copy to: NAME:/path, or a local path.")],
     snapshot: FromSnapshot = None,
     recursive: Annotated[bool, typer.Option("-r", "--recursive", hidden=True)] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy in or out. If it breaks off, run it again: it resumes.
+    """Copy files into or out of a volume. If it breaks off, run it again: it resumes.
 
     A folder arrives under its own name; write FOLDER/ to copy only what it holds.
     """
@@ -108,23 +113,22 @@ def cp(
         raise InputError("--snapshot: a snapshot cannot be written to")
     sizes: dict[str, int] = {}
     slash = "/" * (len(sources) > 1)
-    with Client() as client:
-        volumes = client.volumes
-        for source in sources:
-            name, path = into or _remote(source) or ("", "")
-            own_name = "" if source.endswith(("/", ".", ":", os.sep)) else None
-            with progress_bars() as bars:
-                if into:
-                    if Path(source).is_dir() and own_name is None:
-                        path += f"/{Path(source).name}"
-                    sizes |= volumes.upload(source, name, path + slash, on_progress=bars)
-                    continue
-                first = next(volumes.files(name, path, snapshot=snapshot, limit=1), None)
-                to = target + slash
-                if first and first.path != path_in_volume(path) and own_name is None:
-                    to = str(Path(target, Path(path).name))
-                for file in volumes.download(name, path, to, snapshot=snapshot, on_progress=bars):
-                    sizes[str(file)] = file.stat().st_size
+    volumes = connect().volumes
+    for source in sources:
+        name, path = into or _remote(source) or ("", "")
+        own_name = "" if source.endswith(("/", ".", ":", os.sep)) else None
+        with progress_bars() as bars:
+            if into:
+                if Path(source).is_dir() and own_name is None:
+                    path += f"/{Path(source).name}"
+                sizes |= volumes.upload(source, name, path + slash, on_progress=bars)
+                continue
+            first = next(volumes.files(name, path, snapshot=snapshot, limit=1), None)
+            to = target + slash
+            if first and first.path != path_in_volume(path) and own_name is None:
+                to = str(Path(target, Path(path).name))
+            for file in volumes.download(name, path, to, snapshot=snapshot, on_progress=bars):
+                sizes[str(file)] = file.stat().st_size
     if as_json:
         print(json.dumps([{"path": p, "size_bytes": n} for p, n in sizes.items()], indent=2))
     else:
@@ -144,41 +148,44 @@ def rm(
     name, path = remote or (where, "")
     if remote and snapshot:
         raise InputError("--snapshot: goes with the volume's name alone; it is deleted whole")
-    with Client() as client:
-        volumes = client.volumes
-        if snapshot is not None:
-            print(plain(f"Deleted the snapshot {volumes.delete_snapshot(name, snapshot).name}."))
-            return
-        first = next(volumes.files(name, path, limit=1), None)
-        holds_more = first.path != path_in_volume(path) if first else False
-        if not recursive and (holds_more or (not remote and any(volumes.snapshots(name)))):
-            raise InputError(f"{where} is not empty; add -r to delete all that it holds")
-        if remote:
-            volumes.remove(name, path)
-        else:
-            volumes.delete(name)
+    volumes = connect().volumes
+    if snapshot is not None:
+        print(plain(f"Deleted the snapshot {volumes.delete_snapshot(name, snapshot).name}."))
+        return
+    first = next(volumes.files(name, path, limit=1), None)
+    holds_more = first.path != path_in_volume(path) if first else False
+    if not recursive and (holds_more or (not remote and any(volumes.snapshots(name)))):
+        raise InputError(f"{where} is not empty; add -r to delete all that it holds")
+    if remote:
+        volumes.remove(name, path)
+    else:
+        volumes.delete(name)
     print(plain(f"Deleted {where}."))
 
 
 @app.command("snapshot")
 def take_snapshot(
     name: VolumeName,
-    snapshot: Annotated[str | None, typer.Argument(help="By default, the time.")] = None,
+    snapshot: Annotated[
+        str | None, typer.Argument(help="The snapshot's name. By default, the time.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Keep a volume as it is now. Only what changes afterwards takes more room."""
-    with Client() as client:
-        taken = client.volumes.snapshot(name, snapshot)
+    taken = connect().volumes.snapshot(name, snapshot)
     show(
         taken, as_json, f"Took the snapshot {taken.name}: {_count(taken.files, taken.size_bytes)}."
     )
 
 
 @app.command()
-def restore(name: VolumeName, snapshot: str, as_json: AsJson = False) -> None:
+def restore(
+    name: VolumeName,
+    snapshot: Annotated[str, typer.Argument(help="The snapshot's name.")],
+    as_json: AsJson = False,
+) -> None:
     """Put a volume back as it was in a snapshot."""
-    with Client() as client:
-        done = client.volumes.restore(name, snapshot)
+    done = connect().volumes.restore(name, snapshot)
     text = f"Restored {_count(done.volume.files, done.volume.size_bytes)}."
     if done.saved_as:
         text += f" What it held before is in the snapshot {done.saved_as}."

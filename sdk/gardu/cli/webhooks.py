@@ -5,82 +5,91 @@ from typing import Annotated
 
 import typer
 
+from gardu.cli.common import Limit, connect
 from gardu.cli.output import AsJson, show, show_list
-from gardu.client.customer import Client
 from gardu.errors import ApiError
 from gardu.models import Delivery, NewWebhook, Webhook
 from gardu.terminal import local_time, tell
 
 app = typer.Typer(no_args_is_help=True, help="Have events sent to your own server.")
-Events = Annotated[str | None, typer.Option(help="Such as 'job.*,wallet.low'. At first, all.")]
+Events = Annotated[
+    str | None,
+    typer.Option(help="The events to send, such as 'job.*,wallet.low'. A new webhook gets all."),
+]
+WebhookId = Annotated[str, typer.Argument(help="The webhook's id.")]
 
 
 @app.command()
-def create(url: str, events: Events = None, as_json: AsJson = False) -> None:
+def create(
+    url: Annotated[str, typer.Argument(help="The address that events are sent to.")],
+    events: Events = None,
+    as_json: AsJson = False,
+) -> None:
     """Make a webhook, and print its secret."""
-    with Client() as client:
-        _show_secret(client.webhooks.create(url, events=_names(events or "*")), as_json)
+    _show_secret(connect().webhooks.create(url, events=_names(events or "*")), as_json)
 
 
 @app.command()
 def ls(as_json: AsJson = False) -> None:
     """List webhooks."""
-    with Client() as client:
-        _show(client.webhooks, as_json)
+    _show(connect().webhooks, as_json)
 
 
 @app.command()
 def update(
-    webhook_id: str, url: str | None = None, events: Events = None, as_json: AsJson = False
+    webhook_id: WebhookId,
+    url: Annotated[str | None, typer.Option(help="The address that events are sent to.")] = None,
+    events: Events = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Change what is named, and turn it on again."""
-    with Client() as client:
-        if (
-            old := next((found for found in client.webhooks if found.id == webhook_id), None)
-        ) is None:
-            raise ApiError(404, "not_found", "No such webhook. 'gardu webhook ls' lists yours.")
-        names = _names(events) if events else old.events
-        _show([client.webhooks.update(webhook_id, url or old.url, events=names)], as_json)
+    """Change a webhook's URL or events, and turn it on again."""
+    client = connect()
+    old = next((found for found in client.webhooks if found.id == webhook_id), None)
+    if old is None:
+        raise ApiError(404, "not_found", "No such webhook. 'gardu webhook ls' lists yours.")
+    names = _names(events) if events else old.events
+    _show([client.webhooks.update(webhook_id, url or old.url, events=names)], as_json)
 
 
 @app.command()
-def rm(webhook_id: str, as_json: AsJson = False) -> None:
+def rm(webhook_id: WebhookId, as_json: AsJson = False) -> None:
     """Delete a webhook and its log."""
-    with Client() as client:
-        _show([client.webhooks.delete(webhook_id)], as_json)
+    _show([connect().webhooks.delete(webhook_id)], as_json)
 
 
 @app.command()
-def rotate(webhook_id: str, as_json: AsJson = False) -> None:
+def rotate(webhook_id: WebhookId, as_json: AsJson = False) -> None:
     """Make a new secret. The old one signs too, for 24 hours."""
-    with Client() as client:
-        _show_secret(client.webhooks.rotate_secret(webhook_id), as_json)
+    _show_secret(connect().webhooks.rotate_secret(webhook_id), as_json)
 
 
 @app.command("test")
-def send_test(webhook_id: str, as_json: AsJson = False) -> None:
-    """Send it a `webhook.test` event."""
-    with Client() as client:
-        _show_deliveries([client.webhooks.send_test(webhook_id)], as_json)
+def send_test(webhook_id: WebhookId, as_json: AsJson = False) -> None:
+    """Send a webhook a `webhook.test` event."""
+    _show_deliveries([connect().webhooks.send_test(webhook_id)], as_json)
 
 
 @app.command()
 def log(
-    webhook_id: str,
-    state: Annotated[str | None, typer.Option(help="pending, delivered or failed.")] = None,
-    limit: Annotated[int, typer.Option(min=1)] = 50,
+    webhook_id: WebhookId,
+    state: Annotated[
+        str | None, typer.Option(help="List only those that are pending, delivered or failed.")
+    ] = None,
+    limit: Limit = 50,
     as_json: AsJson = False,
 ) -> None:
-    """List its deliveries, newest first."""
-    with Client() as client:
-        _show_deliveries(client.webhooks.deliveries(webhook_id, state=state, limit=limit), as_json)
+    """List a webhook's deliveries, newest first."""
+    _show_deliveries(connect().webhooks.deliveries(webhook_id, state=state, limit=limit), as_json)
 
 
 @app.command()
-def replay(webhook_id: str, delivery_id: str, as_json: AsJson = False) -> None:
+def replay(
+    webhook_id: WebhookId,
+    delivery_id: Annotated[str, typer.Argument(help="The delivery's id.")],
+    as_json: AsJson = False,
+) -> None:
     """Send a delivery again."""
-    with Client() as client:
-        _show_deliveries([client.webhooks.replay(webhook_id, delivery_id)], as_json)
+    _show_deliveries([connect().webhooks.replay(webhook_id, delivery_id)], as_json)
 
 
 def _names(events: str) -> list[str]:
@@ -108,14 +117,8 @@ def _show_deliveries(deliveries: Iterable[Delivery], as_json: bool) -> None:
         as_json,
         "id time event state tries next answer",
         lambda d: (
-            *(
-                d.id,
-                local_time(d.created_at),
-                d.type,
-                d.state,
-                len(d.tries),
-                local_time(d.next_try_at),
-            ),
+            *(d.id, local_time(d.created_at), d.type, d.state),
+            *(len(d.tries), local_time(d.next_try_at)),
             d.tries[-1].status or d.tries[-1].error if d.tries else None,
         ),
     )

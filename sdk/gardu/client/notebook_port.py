@@ -24,31 +24,35 @@ class NotebookPort:
         self._headers = {"Authorization": f"Bearer {server.api_key}"}
 
     async def serve(
-        self, listener: socket.socket, on_token: Callable[[str], None], goes_on: Callable[[], bool]
+        self,
+        listener: socket.socket,
+        on_token: Callable[[str], None],
+        is_running: Callable[[], bool],
     ) -> None:
         """`on_token` is called when JupyterLab is up, and again after each restart of the job."""
-        told = None
+        announced = None
 
         async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            nonlocal told
+            nonlocal announced
             try:
                 with suppress(GarduError):
                     link, token = await self._dial(_PATIENCE_SECONDS)
-                    if token != told:
-                        on_token(told := token)
+                    if token != announced:
+                        announced = token
+                        on_token(token)
                     await splice(link, reader, writer)
             finally:
                 writer.close()
 
         server = await asyncio.start_server(carry, sock=listener)
         try:
-            while await asyncio.to_thread(goes_on):
-                if told is not None:
+            while await asyncio.to_thread(is_running):
+                if announced is not None:
                     await asyncio.sleep(_WATCH_SECONDS)
                     continue
                 with suppress(ServerUnreachable):
-                    link, told = await self._dial(_WATCH_SECONDS)
-                    on_token(told)
+                    link, announced = await self._dial(_WATCH_SECONDS)
+                    on_token(announced)
                     await link.close()
         finally:
             server.close()
@@ -63,7 +67,8 @@ class NotebookPort:
                 _raise_if_final(refusal)
             except (OSError, WebSocketException):
                 pass
-            await asyncio.sleep(pause_seconds := min(pause_seconds * 1.5, 0.5))
+            pause_seconds = min(pause_seconds * 1.5, 0.5)
+            await asyncio.sleep(pause_seconds)
         raise ServerUnreachable("the notebook does not answer")
 
 

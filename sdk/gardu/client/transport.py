@@ -149,8 +149,8 @@ def _pause(seconds: float) -> None:
 
 
 def _retry_after_seconds(response: httpx.Response) -> float:
-    told = response.headers.get("Retry-After", "")
-    return max(int(told), 0.1) if re.fullmatch("[0-9]{1,6}", told) else math.inf
+    header = response.headers.get("Retry-After", "")
+    return max(int(header), 0.1) if re.fullmatch("[0-9]{1,6}", header) else math.inf
 
 
 def _refusal(response: httpx.Response) -> Exception:
