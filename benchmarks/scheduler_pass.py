@@ -109,7 +109,8 @@ def store(world, taken):
                 shares[row.id] = row.org_id, found.seats
         for job_id, (org_id, seats) in shares.items():
             gang = [inventory.Share(node_ids[f"n{h}"], numbers_in(g)) for h, g in seats]
-            attempts.place(tx, queue.lock_waiting(tx, org_id, [job_id])[job_id], gang)
+            job = queue.lock_waiting(tx, org_id, [job_id])[job_id]
+            attempts.place(tx, [attempts.Placement(job, gang)])
 
 
 def database_ms(taken, **database):

@@ -13,7 +13,9 @@ from gardu_server.core.months import this_month
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import lock_org
 
-_CAUSED = select(Entry).filter_by(cause=bindparam("cause"))
+# An entry is inserted at once and never changes, so neither needs the session flushed.
+_CAUSED = select(Entry).filter_by(cause=bindparam("cause")).execution_options(autoflush=False)
+_INSERT = insert(Entry).execution_options(autoflush=False)
 _WALLET = (
     select(Wallet).filter_by(org_id=bindparam("org_id")).execution_options(populate_existing=True)
 )
@@ -27,7 +29,7 @@ def find(tx: Tx, cause: str) -> Entry | None:
     return tx.scalar(_CAUSED, {"cause": cause})
 
 
-def wallet_in_hand(tx: Tx, org_id: str) -> Wallet | None:
+def wallet_if_locked(tx: Tx, org_id: str) -> Wallet | None:
     """If this transaction has locked and read it."""
     return cast(Wallet | None, tx.info.get("wallets", {}).get(org_id))
 
@@ -92,7 +94,7 @@ def post(
         "at": tx.now,
         "counts_at": max(counts_at or tx.now, wallet.open_from),
     }
-    tx.change(insert(Entry), entry)
+    tx.change(_INSERT, entry)
     tx.after_commit.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
     return Entry(**entry)
 

@@ -1,9 +1,30 @@
 from datetime import datetime
 
-from sqlalchemy import CheckConstraint, ForeignKey, Index, UniqueConstraint
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    ForeignKey,
+    Index,
+    UniqueConstraint,
+    func,
+    select,
+)
+from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
+from gardu_server.billing.budgets.models import Budget
+from gardu_server.billing.quotas.models import Quota
 from gardu_server.core.tables import Key, Table
+
+
+class Hold(Table):
+    """Money set aside for a running attempt. It is still in the balance."""
+
+    __tablename__ = "holds"
+    __table_args__ = (CheckConstraint("amount_idr >= 0", name="never_negative"),)
+
+    attempt_id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    amount_idr: Mapped[int]
 
 
 class Wallet(Table):
@@ -30,6 +51,21 @@ class Wallet(Table):
 
     warned_at: Mapped[datetime | None]
     warned_below_seconds: Mapped[int | None]
+
+    # Read with the row, and kept in step by `wallets.set_hold`.
+    held_idr: Mapped[int] = column_property(
+        select(func.coalesce(func.sum(Hold.amount_idr), 0).cast(BigInteger))
+        .where(Hold.org_id == org_id)
+        .correlate_except(Hold)
+        .scalar_subquery(),
+        expire_on_flush=False,
+    )
+    quota: Mapped[Quota | None] = relationship(
+        primaryjoin="Wallet.org_id == foreign(Quota.org_id)", viewonly=True
+    )
+    budgets: Mapped[list[Budget]] = relationship(
+        primaryjoin="Wallet.org_id == foreign(Budget.org_id)", viewonly=True, order_by=Budget.id
+    )
 
 
 class Entry(Table):
@@ -68,17 +104,6 @@ class Grant(Table):
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
     left_idr: Mapped[int]
     expires_at: Mapped[datetime]
-
-
-class Hold(Table):
-    """Money set aside for a running attempt. It is still in the balance."""
-
-    __tablename__ = "holds"
-    __table_args__ = (CheckConstraint("amount_idr >= 0", name="never_negative"),)
-
-    attempt_id: Mapped[Key]
-    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
-    amount_idr: Mapped[int]
 
 
 class Price(Table):

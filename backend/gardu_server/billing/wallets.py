@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from sqlalchemy import bindparam, delete, func, insert, select, update
+from sqlalchemy import bindparam, func, select
 
 from gardu.models import Reason
 from gardu.money import format_idr
@@ -11,25 +11,18 @@ from gardu_server.billing import ledger
 from gardu_server.billing.models import Hold, Wallet
 from gardu_server.core.errors import Suspended
 from gardu_server.core.platform import Tx
-from gardu_server.identity.permissions import lock_org, scoped
+from gardu_server.identity.permissions import scoped
 
-_OTHER_HOLDS = select(func.coalesce(func.sum(Hold.amount_idr), 0).cast(Hold.amount_idr.type)).where(
-    Hold.attempt_id != bindparam("attempt_id")
-)
-_HELD = _OTHER_HOLDS.where(Hold.org_id == bindparam("org_id"))
 _FUNDS = select(
     Wallet.org_id,
     Wallet.balance_idr,
-    _OTHER_HOLDS.where(Hold.org_id == Wallet.org_id).scalar_subquery(),
+    Wallet.held_idr,
     Wallet.promo_idr,
     Wallet.credit_limit_idr,
     Wallet.unbilled_idr + Wallet.invoiced_idr,
     Wallet.debt_idr,
     Wallet.suspension_note,
 ).where(Wallet.org_id.in_(bindparam("org_ids", expanding=True)))
-_OF_ATTEMPT = Hold.attempt_id == bindparam("of_attempt")
-_CHANGE_HOLD = update(Hold).where(_OF_ATTEMPT).values(amount_idr=bindparam("idr"))
-_RELEASE_HOLD = delete(Hold).where(_OF_ATTEMPT)
 
 
 class Funds(NamedTuple):
@@ -63,19 +56,25 @@ class Funds(NamedTuple):
         return None
 
 
-def funds_by_org(tx: Tx, org_ids: Collection[str], for_attempt_id: str = "") -> dict[str, Funds]:
-    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids), "attempt_id": for_attempt_id}).all()
+def funds_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Funds]:
+    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids)})
     return dict.fromkeys(org_ids, Funds()) | {row[0]: Funds._make(row[1:]) for row in rows}
 
 
-def funds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> Funds:
-    """For an attempt, its own hold counts as available."""
-    if wallet := ledger.wallet_in_hand(tx, org_id):  # Reading it would write it, at each charge.
-        [(held_idr,)] = tx.execute(_HELD, {"org_id": org_id, "attempt_id": for_attempt_id}).all()
-        credit = wallet.credit_limit_idr, wallet.unbilled_idr + wallet.invoiced_idr
-        standing = wallet.debt_idr, wallet.suspension_note
-        return Funds(wallet.balance_idr, held_idr, wallet.promo_idr, *credit, *standing)
-    return funds_by_org(tx, [org_id], for_attempt_id)[org_id]
+def funds(tx: Tx, org_id: str) -> Funds:
+    wallet = ledger.wallet_if_locked(tx, org_id)
+    if wallet is None:
+        return funds_by_org(tx, [org_id])[org_id]
+    # No query, which would flush the session once for each job of a batch.
+    return Funds(
+        balance_idr=wallet.balance_idr,
+        held_idr=wallet.held_idr,
+        promo_idr=wallet.promo_idr,
+        credit_limit_idr=wallet.credit_limit_idr,
+        credit_used_idr=wallet.unbilled_idr + wallet.invoiced_idr,
+        debt_idr=wallet.debt_idr,
+        suspension_note=wallet.suspension_note,
+    )
 
 
 def totals_idr(tx: Tx) -> tuple[int, int]:
@@ -92,28 +91,23 @@ def available_for_new_idr(tx: Tx, org_id: str) -> int:
     return found.available_idr
 
 
-def set_hold(tx: Tx, org_id: str, attempt_id: str, amount_idr: int, *, is_new: bool) -> None:
-    lock_org(tx, org_id)
-    if amount_idr > funds(tx, org_id, for_attempt_id="" if is_new else attempt_id).available_idr:
-        raise ledger.LedgerError(f"the hold for {attempt_id} is more than the wallet has")
-    if not is_new:
-        tx.change(_CHANGE_HOLD, {"of_attempt": attempt_id, "idr": amount_idr})
-    else:
-        tx.change(
-            insert(Hold), {"attempt_id": attempt_id, "org_id": org_id, "amount_idr": amount_idr}
-        )
-
-
-def release_hold(tx: Tx, attempt_id: str) -> None:
-    tx.change(_RELEASE_HOLD, {"of_attempt": attempt_id})
+def set_hold(tx: Tx, hold: Hold, amount_idr: int) -> None:
+    wallet = ledger.locked_wallet(tx, hold.org_id)
+    more_idr = amount_idr - hold.amount_idr
+    if amount_idr and more_idr > funds(tx, hold.org_id).available_idr:
+        raise ledger.LedgerError(f"the hold for {hold.attempt_id} is more than the wallet has")
+    hold.amount_idr = amount_idr
+    wallet.held_idr += more_idr
 
 
 def trim_holds(tx: Tx, org_id: str) -> None:
     """After money or credit was taken away, each hold gives up its share."""
-    found = funds(tx, org_id)
-    holds = scoped(Hold, org_id).execution_options(populate_existing=True)
-    for hold in tx.scalars(holds).all() if found.available_idr < 0 else ():
-        hold.amount_idr = hold.amount_idr * found.spendable_idr // found.held_idr
+    wallet, found = ledger.locked_wallet(tx, org_id), funds(tx, org_id)
+    if found.available_idr < 0:
+        holds = tx.scalars(scoped(Hold, org_id)).all()
+        for hold in holds:
+            hold.amount_idr = hold.amount_idr * found.spendable_idr // found.held_idr
+        wallet.held_idr = sum(hold.amount_idr for hold in holds)
 
 
 def claim_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:

@@ -1,6 +1,6 @@
 """The handle that every service gets: settings, the clock and transactions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
@@ -30,6 +30,7 @@ class Tx(Session):
         self.topics: set[str] = set()
         self.tasks: list[tuple[str, str]] = []
         self.after_commit: list[Callable[[], object]] = []  # Log lines, counts and the journal.
+        self._kept: list[Table] = []
 
     @property
     def now(self) -> datetime:
@@ -38,9 +39,14 @@ class Tx(Session):
     def wake(self, *topics: str) -> None:
         self.topics.update(topics)
 
+    def keep(self, rows: Iterable[Table]) -> None:
+        """The session holds objects only weakly. `get` finds these again without a query."""
+        self._kept += rows
+
     def change(self, statement: Executable, values: _Row | Sequence[_Row] | None = None) -> int:
         """Run an UPDATE, INSERT or DELETE, and return how many rows it touched."""
-        self.flush()
+        if statement.get_execution_options().get("autoflush", True):
+            self.flush()
         options = {"preserve_rowcount": True}
         return self.connection().execute(statement, values, execution_options=options).rowcount
 

@@ -1,6 +1,6 @@
 """Whether nodes are alive and well, and which of their GPUs are claimed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
@@ -81,7 +81,10 @@ _LOCKING = (
     .execution_options(populate_existing=True)
 )
 _LOCK_BY_ID = _LOCKING.where(Node.id.in_(bindparam("node_ids", expanding=True)))
-_RELEASE = delete(Claim).filter_by(attempt_id=bindparam("attempt_id"))
+# Claims are inserted at once, so the session need not be flushed.
+_RELEASE = (
+    delete(Claim).filter_by(attempt_id=bindparam("attempt_id")).execution_options(autoflush=False)
+)
 _CURRENT = select(
     Node.name, Node.self_test_id, Node.connection_id, Node.keeps_files_until
 ).filter_by(id=bindparam("node_id"), state=NodeState.READY)
@@ -100,14 +103,13 @@ def lock(tx: Tx, *which: ColumnElement[bool]) -> Sequence[Node]:
 
 
 def lock_by_id(tx: Tx, node_ids: Collection[str]) -> None:
-    tx.scalars(_LOCK_BY_ID, {"node_ids": list(node_ids)}).all()
+    tx.keep(tx.scalars(_LOCK_BY_ID, {"node_ids": list(node_ids)}))
 
 
-def claim(tx: Tx, attempt_id: str, node_id: str, devices: Sequence[int]) -> None:
-    claims = [
-        {"node_id": node_id, "device": device, "attempt_id": attempt_id} for device in devices
-    ]
-    tx.change(insert(Claim), claims)
+def claim(tx: Tx, claims: Iterable[tuple[str, str, int]]) -> None:
+    """Each is an attempt's id, a node's id and one of its GPUs."""
+    names = "attempt_id", "node_id", "device"
+    tx.change(insert(Claim), [dict(zip(names, each, strict=True)) for each in claims])
 
 
 def release(tx: Tx, attempt_id: str) -> None:
@@ -227,7 +229,7 @@ def keep_files_until(tx: Tx, node_id: str, moment: datetime) -> None:
 
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents have come up sound."""
-    rows = tx.execute(_REACHABLE, {"node_ids": node_ids}).all()
+    rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)}).all()
     return {node_id: Reachable(at or "", image, mount) for node_id, at, image, mount in rows}
 
 

@@ -120,12 +120,14 @@ def admit(
     offer = check(tx, org_id, spec, price_idr)
     # Without these, a plain job needs no lock: placement checks its money and its GPUs again.
     is_tied = spec.after or spec.resume_from or offer.volume_ids
-    if locks or is_tied or quotas.limits_of(tx, org_id).max_queued_jobs is not None:
+    limits = quotas.limits_of(tx, org_id)
+    if locks or is_tied or limits.max_queued_jobs is not None:
         lock_org(tx, org_id)
+        limits = quotas.limits_of(tx, org_id)
     else:
         pin_org(tx, org_id)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
-    _check_quota(tx, org_id, offer)
+    _check_quota(tx, org_id, offer, limits)
     _check_money(tx, org_id, str(caller.member_id), offer)
     lookup.require_usable(tx, offer.spec, offer.volume_ids)
     return offer, after
@@ -235,8 +237,8 @@ def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
         code.require(tx, org_id, spec.code)
 
 
-def _check_quota(tx: Tx, org_id: str, offer: Quote) -> None:
-    limits, gpus = quotas.limits_of(tx, org_id), offer.terms.gpus
+def _check_quota(tx: Tx, org_id: str, offer: Quote, limits: quotas.Limits) -> None:
+    gpus = offer.terms.gpus
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(
             f"The job needs {gpus} GPUs, and the quota max_gpus is {limits.max_gpus}. "

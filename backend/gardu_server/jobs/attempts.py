@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
+from typing import NamedTuple
 
 from sqlalchemy import select
 
@@ -35,10 +36,33 @@ def current(tx: Tx, job: Job) -> Attempt:
     return tx.scalars(query).unique().one()
 
 
-def place(
-    tx: Tx, job: Job, gang: Sequence[inventory.Share], reservation_id: str | None = None
-) -> None:
-    """Claim the GPUs and the money, and see to the machines and the launch."""
+class Placement(NamedTuple):
+    job: Job
+    gang: Sequence[inventory.Share]
+    reservation_id: str | None = None
+
+
+def place(tx: Tx, placements: Sequence[Placement]) -> None:
+    """Claim the GPUs and the money, and see to the machines and the launch.
+
+    Each step is taken for all of them, so that a batch costs few statements.
+    """
+    placed = [_new_attempt(tx, *placement) for placement in placements]
+    seats = [seat for attempt in placed for seat in attempt.seats]
+    nodes.claim(
+        tx, [(seat.attempt_id, seat.node_id, gpu) for seat in seats for gpu in seat.devices]
+    )
+    up = nodes.reachable(tx, {seat.agent_id for seat in seats})
+    for attempt in placed:
+        _open_meter(tx, attempt)
+        # One node that is up has nothing to wait for, and a task would cost more than the start.
+        if len(attempt.seats) > 1 or not _launch_if_up(tx, attempt, up):
+            outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
+
+
+def _new_attempt(
+    tx: Tx, job: Job, gang: Sequence[inventory.Share], reservation_id: str | None
+) -> Attempt:
     log_left_bytes = tx.settings.max_log_bytes - (
         logs.size_bytes(tx, job.id) if job.attempt_count else 0
     )
@@ -67,7 +91,6 @@ def place(
     attempt = Attempt(
         id=attempt_id,
         job=job,
-        job_id=job.id,  # It may be launched before the session has written it.
         org_id=job.org_id,
         number=job.attempt_count,
         reservation_id=reservation_id,
@@ -84,8 +107,11 @@ def place(
         ],
     )
     tx.add(attempt)
-    for seat in attempt.seats:
-        nodes.claim(tx, attempt.id, seat.node_id, seat.devices)
+    return attempt
+
+
+def _open_meter(tx: Tx, attempt: Attempt) -> None:
+    job, reservation_id = attempt.job, attempt.reservation_id
     subject = meters.Subject(
         org_id=job.org_id,
         job_id=job.id,
@@ -94,27 +120,24 @@ def place(
         member_id=job.member_id,
         labels=job.spec["labels"],
         gpu_type=job.gpu_type,
-        region=job.region or inventory.region_of(tx, gang[0].node_id),
+        region=job.region or inventory.region_of(tx, attempt.seats[0].node_id),
         tier="reserved" if reservation_id else job.tier,
         list_price_idr_per_gpu_hour=0 if reservation_id else job.list_price_idr_per_gpu_hour,
     )
     terms = replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour)
     meters.open_meter(tx, attempt.id, terms, subject)
-    # One node that is up has nothing to wait for, and a task would cost more than the job's start.
-    if len(gang) > 1 or boot_seconds or not _launch_if_up(tx, attempt):
-        outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
 
 
 def launch(tx: Tx, attempt_id: str) -> None:
     """Hand the attempt to its agents, once all of them are up. Safe to repeat."""
     attempt = lock(tx, attempt_id)
-    if attempt.launched_at or attempt.closed_at or _launch_if_up(tx, attempt):
+    up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats])
+    if attempt.launched_at or attempt.closed_at or _launch_if_up(tx, attempt, up):
         outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
 
 
-def _launch_if_up(tx: Tx, attempt: Attempt) -> bool:
-    up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats])
-    if len(up) < len(attempt.seats):
+def _launch_if_up(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
+    if any(seat.agent_id not in up for seat in attempt.seats):
         return False
     if _has_its_mount(tx, attempt, up) and _copy_secrets(tx, attempt):
         _hand_over(tx, attempt, up)
@@ -145,7 +168,7 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
         seat.pool_image = up[seat.agent_id].pool_image
     attempt.master_address = up[attempt.seats[0].agent_id].address
     attempt.launched_at = tx.now
-    job, mount_id = attempt.job, _mount_shared_by(up.values())
+    job, mount_id = attempt.job, _mount_shared_by(up[seat.agent_id] for seat in attempt.seats)
     has_stored = attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None
     attempt.stores_checkpoints = mount_id is None or has_stored
     attempt.mount_id = None if attempt.stores_checkpoints else mount_id

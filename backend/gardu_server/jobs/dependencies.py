@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, delete, or_, select
+from sqlalchemy import bindparam, delete, insert, or_, select
 from sqlalchemy.orm import defer
 
 from gardu_server.core.errors import Invalid
@@ -14,7 +14,8 @@ from gardu_server.jobs.models import Dependency, Job
 _MOST_PAIRS = 10_000  # In one submission: its jobs times the jobs that each follows.
 _ALL = select(Dependency.job_id, Dependency.after_job_id)
 _INVOLVES = or_(Dependency.job_id == bindparam("id"), Dependency.after_job_id == bindparam("id"))
-_PAIRS, _INVOLVING = (_ALL), (_ALL.where(_INVOLVES))
+# Pairs are inserted at once, so the session need not be flushed for each job that ends.
+_INVOLVING = _ALL.where(_INVOLVES).execution_options(autoflush=False)
 
 
 def named(tx: Tx, org_id: str, ids: Sequence[str], followers: int) -> list[Job]:
@@ -34,9 +35,10 @@ def named(tx: Tx, org_id: str, ids: Sequence[str], followers: int) -> list[Job]:
 
 
 def add(tx: Tx, job: Job, after: Sequence[Job]) -> None:
-    if unfinished := [first for first in after if first.state != "succeeded"]:
-        tx.flush()
-        tx.add_all(Dependency(job_id=job.id, after_job_id=first.id) for first in unfinished)
+    unfinished = [first for first in after if first.state != "succeeded"]
+    if unfinished:
+        pairs = [{"job_id": job.id, "after_job_id": first.id} for first in unfinished]
+        tx.change(insert(Dependency), pairs)
 
 
 def resolve(tx: Tx, ended: Job) -> list[Job]:
@@ -63,6 +65,6 @@ def is_waiting(tx: Tx, job: Job) -> bool:
 
 def unfinished_by_job(tx: Tx) -> dict[str, list[str]]:
     found = defaultdict(list)
-    for job_id, after_job_id in tx.execute(_PAIRS).all():
+    for job_id, after_job_id in tx.execute(_ALL):
         found[job_id].append(after_job_id)
     return found

@@ -82,9 +82,18 @@ def _is_idle(tx: Tx, attempt: Attempt) -> bool:
 def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -> None:
     """Safe against a report that is doubled, late, or about an attempt that has been replaced."""
     lock_org(tx, org_id)
-    tx.scalars(_ATTEMPTS, {"ids": [report.attempt_id for report in reports]}).unique().all()
-    if ending_ids := [report.attempt_id for report in reports if report.phase == Phase.DONE]:
-        meters.preload(tx, ending_ids)
+    ids = [report.attempt_id for report in reports]
+    found = tx.scalars(_ATTEMPTS, {"ids": ids}).unique().all()
+    tx.keep(found)
+    unstarted_ids = {attempt.id for attempt in found if attempt.started_at is None}
+    metered_ids = [
+        report.attempt_id
+        for report in reports
+        if report.phase == Phase.DONE
+        or (report.elapsed_ms is not None and report.attempt_id in unstarted_ids)
+    ]
+    if metered_ids:
+        meters.preload(tx, metered_ids)
     for report in reports:
         _apply(tx, node_id, report)
 

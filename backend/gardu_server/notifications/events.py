@@ -13,10 +13,13 @@ from gardu_server.core.platform import Tx
 from gardu_server.notifications.models import Delivery, Mail, Webhook
 
 MOST_MAILS_PER_HOUR = 10  # Of one kind: a sweep of a thousand jobs can fail all at once.
-_LISTENERS = select(Webhook.id, Webhook.events).filter_by(
-    org_id=bindparam("org_id"), is_enabled=True
-)
 Facts = Mapping[str, object]
+# With no flush, so that a batch of jobs is written together. A new webhook hears later events.
+_LISTENERS = (
+    select(Webhook.id, Webhook.events)
+    .filter_by(org_id=bindparam("org_id"), is_enabled=True)
+    .execution_options(autoflush=False)
+)
 
 
 class Event(StrEnum):

@@ -10,12 +10,14 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from sqlalchemy import Select, bindparam, func, select, update
+from sqlalchemy.orm import joinedload
 
 from gardu_server.billing import ledger, movements, wallets
 from gardu_server.billing.budgets import spending
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import recent_use, rules, usage
 from gardu_server.billing.metering.models import Meter, UsageRecord
+from gardu_server.billing.models import Hold
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import BudgetExceeded, Suspended
@@ -23,7 +25,12 @@ from gardu_server.core.platform import Tx
 from gardu_server.identity.audit import service as audit
 
 _SHORTEST_PAUSE_SECONDS = 0.25
-_METERS = select(Meter).where(Meter.attempt_id.in_(bindparam("ids", expanding=True)))
+_METERS = (
+    select(Meter)
+    .where(Meter.attempt_id.in_(bindparam("ids", expanding=True)))
+    .options(joinedload(Meter.hold))
+)
+_GPUS_IN_USE = select(func.sum(Meter.gpus)).filter_by(org_id=bindparam("org_id"), closed_at=None)
 _OF_JOBS = select(Meter).where(Meter.job_id.in_(bindparam("job_ids", expanding=True)))
 
 
@@ -64,14 +71,15 @@ def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) ->
         **subject._asdict() | {"labels": labels},
         **vars(terms),
     )
-    meter.funded_seconds = _funding(tx, meter, _means(tx, meter, is_new=True), 0).seconds
+    meter.hold = Hold(attempt_id=attempt_id, org_id=meter.org_id, amount_idr=0)
+    meter.funded_seconds = _funding(tx, meter, _means(tx, meter), 0).seconds
     tx.add(meter)
-    hold_idr = terms.cost_idr(meter.funded_seconds)
-    wallets.set_hold(tx, meter.org_id, attempt_id, hold_idr, is_new=True)
+    _set_hold(tx, meter, terms.cost_idr(meter.funded_seconds))
 
 
-def preload(tx: Tx, attempt_ids: Collection[str]) -> None:
-    tx.scalars(_METERS, {"ids": attempt_ids}).all()
+def preload(tx: Tx, attempt_ids: Sequence[str]) -> None:
+    """One query for a batch of attempts that are about to start or close."""
+    tx.keep(tx.scalars(_METERS, {"ids": attempt_ids}))
 
 
 def start(tx: Tx, attempt_id: str, started_at: datetime) -> None:
@@ -94,7 +102,7 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     meter.funded_seconds = funding.seconds
     _charge(tx, meter, means, meter.started_at, heard_ms // 1000)
     unspent_idr = meter.terms.cost_idr(funding.seconds) - meter.cost_idr
-    wallets.set_hold(tx, meter.org_id, attempt_id, max(0, unspent_idr), is_new=False)
+    _set_hold(tx, meter, max(0, unspent_idr))
 
     longest_seconds = min(tx.settings.meter_interval_seconds, tx.settings.hold_seconds)
     pause_seconds: float = rules.record_seconds(meter.seconds, longest_seconds)
@@ -144,8 +152,8 @@ def close(tx: Tx, attempt_id: str, duration_ms: int) -> None:
         _charge(tx, meter, means, meter.started_at, seconds)
         hold_idr = rules.first_hold_idr(meter.terms, tx.settings.hold_seconds)
         spending.alert_if_too_low(tx, means.budgets, hold_idr)
-    wallets.release_hold(tx, attempt_id)
-    meter.closed_at, meter.due_at = tx.now, None
+    _set_hold(tx, meter, 0)
+    meter.closed_at, meter.due_at, meter.hold = tx.now, None, None
     if meter.cost_idr:
         audit.record(
             tx,
@@ -179,9 +187,7 @@ def next_due(tx: Tx, limit: int) -> Sequence[tuple[str, datetime]]:
 
 
 def gpus_in_use(tx: Tx, org_id: str) -> int:
-    return int(
-        tx.scalar(select(func.sum(Meter.gpus)).filter_by(org_id=org_id, closed_at=None)) or 0
-    )
+    return int(tx.scalar(_GPUS_IN_USE, {"org_id": org_id}) or 0)
 
 
 def gpus_by_type_and_project(tx: Tx, org_id: str) -> Sequence[tuple[str, str, int]]:
@@ -190,9 +196,11 @@ def gpus_by_type_and_project(tx: Tx, org_id: str) -> Sequence[tuple[str, str, in
     return [(gpu_type, project, int(gpus)) for gpu_type, project, gpus in tx.execute(query)]
 
 
-def quota_left_gpu_seconds(tx: Tx, org_id: str, *, for_attempt_id: str = "") -> int | None:
+def quota_left_gpu_seconds(
+    tx: Tx, org_id: str, limits: quotas.Limits, *, for_attempt_id: str = ""
+) -> int | None:
     """This month's quota, less what is used and what other attempts have been promised."""
-    limit = quotas.limits_of(tx, org_id).max_gpu_seconds_per_month
+    limit = limits.max_gpu_seconds_per_month
     if limit is None:
         return None
     promised = select(func.sum((Meter.funded_seconds - Meter.seconds) * Meter.gpus)).where(
@@ -237,22 +245,33 @@ class _Record(NamedTuple):
 
 
 class _Means(NamedTuple):
-    funds: wallets.Funds
+    funds: wallets.Funds  # With the attempt's own hold as available.
     budgets: list[spending.Budget]
+    limits: quotas.Limits
 
 
-def _means(tx: Tx, meter: Meter, *, is_new: bool = False) -> _Means:
+def _means(tx: Tx, meter: Meter) -> _Means:
+    wallet, funds = ledger.locked_wallet(tx, meter.org_id), wallets.funds(tx, meter.org_id)
+    own_idr = meter.hold.amount_idr if meter.hold else 0
     return _Means(
-        wallets.funds(tx, meter.org_id, for_attempt_id="" if is_new else meter.attempt_id),
-        spending.covering(tx, meter.org_id, meter.project, meter.member_id),
+        funds._replace(held_idr=funds.held_idr - own_idr),
+        [budget for budget in wallet.budgets if budget.covers(meter.project, meter.member_id)],
+        quotas.limits_in(wallet.quota),
     )
+
+
+def _set_hold(tx: Tx, meter: Meter, amount_idr: int) -> None:
+    if meter.hold:
+        wallets.set_hold(tx, meter.hold, amount_idr)
 
 
 def _funding(tx: Tx, meter: Meter, means: _Means, elapsed_seconds: int) -> rules.Funding:
     terms = meter.terms
     # A lowered quota or budget stops the attempt, but does not make its grace period free.
     promised_seconds = min(meter.funded_seconds, elapsed_seconds + terms.grace_seconds)
-    quota_seconds = quota_left_gpu_seconds(tx, meter.org_id, for_attempt_id=meter.attempt_id)
+    quota_seconds = quota_left_gpu_seconds(
+        tx, meter.org_id, means.limits, for_attempt_id=meter.attempt_id
+    )
     if quota_seconds is not None:
         quota_seconds = max(meter.seconds + quota_seconds // meter.gpus, promised_seconds)
     lefts = budgets_left_idr(tx, meter.org_id, means.budgets, for_attempt_id=meter.attempt_id)

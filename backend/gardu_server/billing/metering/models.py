@@ -1,9 +1,10 @@
 from datetime import datetime
 
 from sqlalchemy import ForeignKey, Index
-from sqlalchemy.orm import Mapped, mapped_column
+from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from gardu_server.billing.metering.rules import Terms
+from gardu_server.billing.models import Hold
 from gardu_server.core.tables import Key, Table
 
 
@@ -38,6 +39,9 @@ class Meter(Table):
     funded_seconds: Mapped[int] = mapped_column(default=0)
     due_at: Mapped[datetime | None] = mapped_column(index=True)
     closed_at: Mapped[datetime | None]
+    hold: Mapped[Hold | None] = relationship(
+        primaryjoin="Meter.attempt_id == foreign(Hold.attempt_id)", cascade="all, delete-orphan"
+    )
 
     @property
     def terms(self) -> Terms:

@@ -25,20 +25,23 @@ class Limits:
         return None if hours is None else round(hours * 3600)
 
 
-_LIMITS = select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
-    Quota.org_id.in_(bindparam("org_ids", expanding=True))
-)
+_OF_ORGS = select(Quota).where(Quota.org_id.in_(bindparam("org_ids", expanding=True)))
+_OF_ORG = select(Quota).filter_by(org_id=bindparam("org_id"))
+
+
+def limits_in(quota: Quota | None) -> Limits:
+    if quota is None:
+        return Limits()
+    return Limits(*(getattr(quota, field.name) for field in fields(Limits)))
 
 
 def limits_of(tx: Tx, org_id: str) -> Limits:
-    return limits_by_org(tx, [org_id])[org_id]
+    return limits_in(tx.scalar(_OF_ORG, {"org_id": org_id}))
 
 
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:
-    found = {
-        row[0]: Limits(*row[1:]) for row in tx.execute(_LIMITS, {"org_ids": list(org_ids)}).all()
-    }
-    return dict.fromkeys(org_ids, Limits()) | found
+    found = {quota.org_id: quota for quota in tx.scalars(_OF_ORGS, {"org_ids": list(org_ids)})}
+    return {org_id: limits_in(found.get(org_id)) for org_id in org_ids}
 
 
 def set_limits(tx: Tx, caller: Caller, org_id: str, limits: Limits) -> None:

@@ -6,8 +6,9 @@ from itertools import groupby
 
 from sqlalchemy.exc import OperationalError
 
+from gardu_server.billing.budgets import spending
 from gardu_server.billing.metering import meters
-from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
@@ -50,30 +51,60 @@ def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> boo
 
 
 def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Place]) -> int:
-    jobs = queue.lock_waiting(tx, places[0].job.org_id, [place.job.job_id for place in places])
+    org_id = places[0].job.org_id
+    jobs = queue.lock_waiting(tx, org_id, [place.job.job_id for place in places])
     if calendar.on_fleet(calendar.live(tx), snapshot.fleet) != list(snapshot.reservations):
         return 0
-    hosts, placed = snapshot.fleet.hosts, 0
-    gangs = [
-        (place, [inventory.Share(hosts[host].id, numbers_in(gpus)) for host, gpus in place.seats])
+    wanted = [(p.job.shape.gpu_type, share) for p in places for share in _gang(snapshot, p)]
+    if not inventory.are_still_free(tx, wanted):
+        return 0
+    # A pass of another leader may have placed a job, and its attempt ended, since the snapshot.
+    places = [
+        place
         for place in places
+        if place.job.job_id in jobs
+        and job_reader.is_unchanged(jobs[place.job.job_id], place.job, tx.settings.hold_seconds)
     ]
-    wanted = ((place.job.shape.gpu_type, share) for place, gang in gangs for share in gang)
-    for place, gang in gangs if inventory.are_still_free(tx, wanted) else ():
-        if (job := jobs.get(place.job.job_id)) and _may_start(tx, job, place):
-            attempts.place(tx, job, gang, place.reservation_id)
-            placed += 1
+    # What a budget or a share has left is known only once the job before has its meter.
+    is_capped = spending.with_hard_stops(tx, [org_id]) or shares.limits_of(tx, org_id)
+    batches = [[place] for place in places] if is_capped else [places]
+    placed = 0
+    for batch in batches:
+        if is_capped and _is_over_a_cap(tx, batch[0]):
+            continue
+        placements = [
+            attempts.Placement(jobs[place.job.job_id], _gang(snapshot, place), place.reservation_id)
+            for place in _affordable(tx, org_id, batch)
+        ]
+        if placements:
+            attempts.place(tx, placements)
+            placed += len(placements)
     return placed
 
 
-def _may_start(tx: Tx, job: queue.Job, place: Place) -> bool:
-    # A pass of another leader may have placed it, and its attempt ended, since the snapshot.
-    if not job_reader.is_unchanged(job, place.job, tx.settings.hold_seconds):
-        return False
-    is_limited = quotas.limits_of(tx, job.org_id).max_gpus is not None
-    in_use = {job.org_id: meters.gpus_in_use(tx, job.org_id) if is_limited else 0}
-    allowance = snapshot_reader.allowances(tx, in_use)[job.org_id]
-    [wanted] = snapshot_reader.against_shares(tx, snapshot_reader.against_budgets(tx, [place.job]))
-    if budgets.obstacle(wanted, allowance, is_prepaid=bool(place.reservation_id)):
-        return False
-    return not job.sweep_id or job_reader.sweep_room(tx, [job.sweep_id]).get(job.sweep_id, 1) > 0
+def _gang(snapshot: Snapshot, place: Place) -> list[inventory.Share]:
+    hosts = snapshot.fleet.hosts
+    return [inventory.Share(hosts[host].id, numbers_in(gpus)) for host, gpus in place.seats]
+
+
+def _is_over_a_cap(tx: Tx, place: Place) -> bool:
+    [job] = snapshot_reader.against_shares(tx, snapshot_reader.against_budgets(tx, [place.job]))
+    return job.is_over_share or (job.is_over_budget and not place.reservation_id)
+
+
+def _affordable(tx: Tx, org_id: str, places: Sequence[Place]) -> list[Place]:
+    """Those that the wallet, the quota and their sweeps have room for, one after the other."""
+    allowance = snapshot_reader.allowances(tx, {org_id: meters.gpus_in_use(tx, org_id)})[org_id]
+    sweep_room = job_reader.sweep_room(tx, [p.job.sweep_id for p in places if p.job.sweep_id])
+    found = []
+    for place in places:
+        job, is_prepaid = place.job, bool(place.reservation_id)
+        if budgets.obstacle(job, allowance, is_prepaid=is_prepaid):
+            continue
+        if job.sweep_id in sweep_room:
+            if sweep_room[job.sweep_id] <= 0:
+                continue
+            sweep_room[job.sweep_id] -= 1
+        allowance = budgets.after_start(allowance, job, is_prepaid)
+        found.append(place)
+    return found

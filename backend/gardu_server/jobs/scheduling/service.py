@@ -47,7 +47,9 @@ def running(platform: Platform) -> Iterator[None]:
         finally:
             metrics.IS_LEADER.set(leads)
         began = time.monotonic()
-        left = _start_and_stop(platform) if leads else None
+        made = _make_plan(platform) if leads else None
+        planning_seconds = time.monotonic() - began
+        left = _carry_out(platform, *made) if made else None
         planned = time.monotonic()
         if left and planned >= explains_at:
             _tend_waiting(platform, *left)
@@ -55,7 +57,8 @@ def running(platform: Platform) -> Iterator[None]:
                 None,
                 planned + min((time.monotonic() - planned) / _EXPLAINING_SHARE, 5),
             )
-        time.sleep(min((planned - began) / _PLANNING_SHARE - (planned - began), 1))
+        rest_seconds = began + planning_seconds / _PLANNING_SHARE - planned
+        time.sleep(min(max(0, rest_seconds), 1))
         return max(0, explains_at - time.monotonic()) if left else None
 
     try:
@@ -68,12 +71,12 @@ def running(platform: Platform) -> Iterator[None]:
 
 def schedule(platform: Platform) -> None:
     """One whole pass."""
-    if left := _start_and_stop(platform):
-        _tend_waiting(platform, *left)
+    made = _make_plan(platform)
+    if made and _carry_out(platform, *made):
+        _tend_waiting(platform, *made)
 
 
-def _start_and_stop(platform: Platform) -> tuple[snapshot_reader.Survey, Plan] | None:
-    """Return what it saw and decided, if any job is left waiting."""
+def _make_plan(platform: Platform) -> tuple[snapshot_reader.Survey, Plan] | None:
     with platform.read() as tx:
         if not (job_reader.has_work(tx) or calendar.live(tx)):
             return None
@@ -82,7 +85,13 @@ def _start_and_stop(platform: Platform) -> tuple[snapshot_reader.Survey, Plan] |
     if is_short and seating.replace_lost_nodes(platform):
         with platform.read() as tx:
             seen = snapshot_reader.take(tx)
-    decided = plan(seen.snapshot)
+    return seen, plan(seen.snapshot)
+
+
+def _carry_out(
+    platform: Platform, seen: snapshot_reader.Survey, decided: Plan
+) -> tuple[snapshot_reader.Survey, Plan] | None:
+    """Return what it was given, if any job is left waiting."""
     placing.apply(platform, seen.snapshot, decided.places[:_MOST_PLACES])
     if len(decided.places) > _MOST_PLACES:
         platform.bus.publish([bus.SCHEDULER])

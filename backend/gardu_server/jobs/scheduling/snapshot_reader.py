@@ -87,7 +87,7 @@ def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allow
     found = {}
     for org_id, limits in quotas.limits_by_org(tx, gpus_in_use_by_org).items():
         max_gpus = math.inf if limits.max_gpus is None else limits.max_gpus
-        left_seconds = meters.quota_left_gpu_seconds(tx, org_id)
+        left_seconds = meters.quota_left_gpu_seconds(tx, org_id, limits)
         found[org_id] = Allowance(
             available_idr=funds[org_id].available_idr,
             gpus=max_gpus - gpus_in_use_by_org[org_id],

@@ -19,7 +19,7 @@ def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> Why | N
     return None
 
 
-def _less(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowance:
+def after_start(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowance:
     return Allowance(
         allowance.available_idr - (0 if is_prepaid else job.hold_idr),
         allowance.gpus - job.shape.gpus,
@@ -53,7 +53,9 @@ class Budgets:
         left = self._left[job.org_id]
         if earlier.hold_idr > left.available_idr or earlier.reservation_id:
             is_prepaid = True  # Money is not what the earlier job is counting on.
-        return obstacle(earlier, _less(left, job, is_prepaid), is_prepaid=is_prepaid) is not None
+        return (
+            obstacle(earlier, after_start(left, job, is_prepaid), is_prepaid=is_prepaid) is not None
+        )
 
     def keep_for(self, job: Request, start_s: float) -> None:
         self._kept.setdefault(job.org_id, (start_s, job))
@@ -82,7 +84,7 @@ class Budgets:
                 return
 
     def spend(self, job: Request, is_prepaid: bool) -> None:
-        self._left[job.org_id] = _less(self._left[job.org_id], job, is_prepaid)
+        self._left[job.org_id] = after_start(self._left[job.org_id], job, is_prepaid)
         self.orgs_to_check.add(job.org_id)
         if job.org_id in self._kept and self._kept[job.org_id][1].job_id == job.job_id:
             del self._kept[job.org_id]
