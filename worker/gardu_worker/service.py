@@ -8,6 +8,7 @@ from gardu_server.core import bus, outbox
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.core.recovery import timelines
+from gardu_server.finance import emails
 from gardu_server.finance.payments import checkout
 from gardu_server.fleet import scaling
 from gardu_server.fleet.telemetry import retention
@@ -17,7 +18,7 @@ from gardu_server.jobs import log_archive
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.scheduling import service as scheduler
 from gardu_server.jobs.volumes import expire_checkpoints
-from gardu_server.notifications import mail, webhook_sender
+from gardu_server.notifications import webhook_sender
 from gardu_server.ops import erasure
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
@@ -64,12 +65,15 @@ def running(platform: Platform) -> Iterator[None]:
         running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
         running_loop(platform, "storage", lambda: clean_up(platform), period_seconds=10),
         running_loop(
-            platform, "top-ups", partial(if_in_charge, platform, checkout.ask_due), period_seconds=5
+            platform,
+            "top-ups",
+            partial(if_in_charge, platform, checkout.poll_due),
+            period_seconds=5,
         ),
         running_loop(
-            platform, bus.MAIL, partial(if_in_charge, platform, mail.send_due), period_seconds=5
+            platform, bus.MAIL, partial(if_in_charge, platform, emails.send_due), period_seconds=5
         ),
-        webhook_sender.Courier(platform).running(),
+        webhook_sender.Sender(platform).running(),
         scheduler.running(platform),
         Controller(platform).running(),
     ):

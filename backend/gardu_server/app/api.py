@@ -17,8 +17,6 @@ from gardu.messages import Message
 from gardu_server.access import routes as notebooks
 from gardu_server.app import limits
 from gardu_server.billing import routes as billing
-from gardu_server.billing.budgets import routes as budgets
-from gardu_server.billing.metering import routes as metering
 from gardu_server.billing.quotas import routes as quotas
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
@@ -35,7 +33,7 @@ from gardu_server.http.tracing import TracingMiddleware
 from gardu_server.identity import routes as accounts
 from gardu_server.identity.login import routes as login
 from gardu_server.identity.secrets import routes as secrets
-from gardu_server.jobs import data_routes
+from gardu_server.jobs import data_routes, quota_routes
 from gardu_server.jobs import routes as jobs
 from gardu_server.jobs.agents import fetches
 from gardu_server.jobs.agents import files as agent_files
@@ -44,6 +42,7 @@ from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.planner import routes as planner
 from gardu_server.jobs.reservations import routes as reservations
 from gardu_server.notifications import routes as notifications
+from gardu_server.ops import routes as ops
 from gardu_server.serving import key_routes
 from gardu_server.serving import routes as serving
 from gardu_server.serving.gateway import tunnels
@@ -70,11 +69,10 @@ def _routes() -> list[BaseRoute]:
         billing,
         payments,
         invoicing,
-        budgets,
-        metering,
         reports,
         planner,
         notifications,
+        quota_routes,
         quotas,
         login,
         accounts,
@@ -92,13 +90,14 @@ def _routes() -> list[BaseRoute]:
         payments,
         invoicing,
         reports,
+        quota_routes,
         quotas,
         login,
         fleet,
         jobs,
         serving,
         reservations,
-        metering,
+        ops,
     ):
         router.include_router(feature.admin)
     router.include_router(data_routes.volumes_router)

@@ -4,10 +4,11 @@ from fastapi import Path
 from pydantic import Field
 
 from gardu import models as answers
-from gardu.models import Page, Wallet, WalletEntry
+from gardu.models import Budget, Page, Refund, RefundState, Wallet, WalletEntry
 from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
 from gardu_server.billing import credits, journal, prices, standing
-from gardu_server.billing.metering import runway
+from gardu_server.billing.budgets import service as budgets
+from gardu_server.billing.metering import refunds, runway
 from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
@@ -19,6 +20,11 @@ _HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
 
 
 class NoteIn(Input):
+    note: Note = ""
+
+
+class DecisionIn(Input):
+    approve: bool
     note: Note = ""
 
 
@@ -82,6 +88,63 @@ def list_prices(
     """Past, current and scheduled list prices, the last to be set first."""
     with platform.read() as tx:
         return page(prices.list_history(tx, gpu_type, paging), answers.Price)
+
+
+@router.post("/budgets", status_code=201)
+def create_budget(
+    body: budgets.BudgetIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> Budget:
+    """What has been spent this month counts at once."""
+    return idempotency.run(
+        Budget, body, lambda tx: budgets.create(tx, caller, body), Permission.PAY
+    )
+
+
+@router.get("/budgets")
+def list_budgets(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Budget]:
+    with platform.read() as tx:
+        return page(budgets.list_own(tx, caller, paging), Budget)
+
+
+@router.put("/budgets/{budget_id}")
+def update_budget(
+    budget_id: str, body: budgets.LimitIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> Budget:
+    with platform.write() as tx:
+        return budgets.update(tx, caller, budget_id, body)
+
+
+@router.delete("/budgets/{budget_id}")
+def delete_budget(budget_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Budget:
+    with platform.write() as tx:
+        return budgets.delete(tx, caller, budget_id)
+
+
+@router.get("/refunds")
+def list_refunds(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Refund]:
+    with platform.read() as tx:
+        return page(refunds.list_own(tx, caller, paging), Refund)
+
+
+@admin.get("/refunds")
+def list_all_refunds(
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    paging: Paging,
+    state: RefundState | None = None,
+) -> Page[Refund]:
+    with platform.read() as tx:
+        return page(refunds.list_all(tx, caller, state, paging), Refund)
+
+
+@admin.post("/refunds/{refund_id}/decision")
+def decide_refund(
+    refund_id: str, body: DecisionIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> Refund:
+    """Pay or decline the part of a refund that was past the daily cap. Safe to repeat."""
+    return idempotency.run(
+        Refund, body, lambda tx: refunds.decide(tx, caller, refund_id, body.approve, body.note)
+    )
 
 
 @admin.get("/orgs/{org_id}/wallet")

@@ -25,7 +25,7 @@ _MAX_IN_FLIGHT = 64
 _MAX_TRIES_LOGGED = 50
 
 
-class Courier:
+class Sender:
     """One request at a time for each webhook, so a slow one holds up only itself."""
 
     def __init__(self, platform: Platform, poster: Poster | None = None) -> None:

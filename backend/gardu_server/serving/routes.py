@@ -5,7 +5,7 @@ from fastapi import Path, Query
 from gardu.models import Endpoint, EndpointFigures, Page, SharedModel, TokenUsage
 from gardu.spec.endpoint import EndpointSpec
 from gardu.spec.fields import Slug
-from gardu_server.billing.metering.routes import Moment
+from gardu_server.billing.metering.usage import TimeBound
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
@@ -60,8 +60,8 @@ def get_endpoint_figures(
     name: str,
     platform: CurrentPlatform,
     caller: CurrentCaller,
-    start: Annotated[Moment, Query(alias="from", description="By default, a day ago.")] = None,
-    end: Annotated[Moment, Query(alias="to", description="Not included.")] = None,
+    start: Annotated[TimeBound, Query(alias="from", description="By default, a day ago.")] = None,
+    end: Annotated[TimeBound, Query(alias="to", description="Not included.")] = None,
 ) -> EndpointFigures:
     """A request counts in the minute in which it ended."""
     with platform.read() as tx:

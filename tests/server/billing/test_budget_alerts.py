@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import select
 
-from gardu_server.notifications import mail
+from gardu_server.finance import emails
 from gardu_server.notifications.models import Mail
 from tests.support.money import SELLER, run
 
@@ -34,7 +34,7 @@ def test_a_job_that_uses_a_budget_up_sends_each_alert_once(new_world, capsys, ha
     world.run_for(280, 7)
     assert (customer.reason(job_id) == "budget_exceeded") == hard_stop
     assert alerted(world) == [50, 80, 100]
-    mail.send_due(world.platform)
+    emails.send_due(world.platform)
     printed = capsys.readouterr().err
     assert ("terpakai 100%" in printed, "dihentikan atau ditolak" in printed) == (True, hard_stop)
 

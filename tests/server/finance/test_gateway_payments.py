@@ -48,7 +48,7 @@ def order(customer):
 
 def poll(world, **later):
     world.now += timedelta(**later)
-    checkout.ask_due(world.platform)
+    checkout.poll_due(world.platform)
 
 
 def standing(customer, top_up_id):

@@ -10,11 +10,12 @@ from pydantic import ValidationError
 
 from gardu import InputError
 from gardu_server.billing.metering.rules import Terms, lasts_seconds
+from gardu_server.billing.taxes import tax
+from gardu_server.billing.taxes.rates import BUILT_IN
 from gardu_server.core.months import month_of
 from gardu_server.core.settings import load_settings
-from gardu_server.finance.invoicing import number_words, tax
+from gardu_server.finance.invoicing import number_words
 from gardu_server.finance.invoicing.profiles import ProfileIn
-from gardu_server.finance.invoicing.rates import BUILT_IN
 from gardu_server.finance.payments import midtrans
 
 

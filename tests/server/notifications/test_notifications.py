@@ -15,8 +15,9 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from gardu_server.core import smtp
 from gardu_server.core.settings import Settings
+from gardu_server.finance import emails
 from gardu_server.identity import accounts
-from gardu_server.notifications import events, mail, webhook_sender
+from gardu_server.notifications import events, webhook_sender
 from gardu_server.notifications.webhook_request import Poster, Request
 from gardu_server.serving.controller import Controller
 from tests.support.midtrans import serving
@@ -44,7 +45,7 @@ class Receiver:
 
     def drain(self):
         """Send all that is due, and return the new payloads."""
-        first, sender = len(self.requests), webhook_sender.Courier(self.world.platform, self.poster)
+        first, sender = len(self.requests), webhook_sender.Sender(self.world.platform, self.poster)
         while True:
             count = len(self.requests)
             sender.step()
@@ -143,7 +144,7 @@ def test_a_real_request_verifies_with_the_reference_library_through_a_rotation(n
 
     def send():
         hooks.send_test(made.id)
-        sender = webhook_sender.Courier(world.platform)
+        sender = webhook_sender.Sender(world.platform)
         sender.step()
         sender.wait(30)
         return seen[-1]
@@ -261,7 +262,7 @@ def test_emails_go_by_smtp_to_the_right_people_in_their_language(new_world, inbo
 
     def sent():
         inbox.clear()
-        mail.send_due(world.platform)
+        emails.send_due(world.platform)
         return [(message["To"], message["Subject"]) for message in inbox]
 
     customer.top_up(100_000)
@@ -311,7 +312,7 @@ def test_one_address_that_cannot_be_used_keeps_no_email_from_the_others(new_worl
     ):
         world.write(accounts.add_member, customer.caller, address, "billing", address)
     customer.top_up(1000)
-    mail.send_due(world.platform)
+    emails.send_due(world.platform)
     assert [message["To"] for message in inbox] == ["owner@example.com, a@xn--bcher-kva.example"]
 
 
@@ -321,7 +322,7 @@ def test_an_address_outside_ascii_is_written_to_where_the_server_can(new_world):
         customer = world.customer(0)
         world.write(accounts.add_member, customer.caller, "André", "billing", "andré@example.com")
         customer.top_up(1000)
-        mail.send_due(world.platform)
+        emails.send_due(world.platform)
     assert inbox.readers == ["andré@example.com"]
 
 
@@ -356,7 +357,7 @@ def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, c
     customer = world.customer()
     for _ in range(events.MOST_MAILS_PER_HOUR + 2):
         world.finish(customer.start(name="latih"), 1)
-    mail.send_due(world.platform)
+    emails.send_due(world.platform)
     _, *printed = capsys.readouterr().err.split(": Job latih gagal")
     warns = ["dibatasi per jam" in text for text in printed]
     assert warns == [False] * (events.MOST_MAILS_PER_HOUR - 1) + [True]

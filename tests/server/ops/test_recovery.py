@@ -430,7 +430,7 @@ def test_a_copy_deletes_no_file_and_sends_nothing(world, copy_database):
     assert customer.contents("data") == {"a": b"{}"}
 
     sent = []
-    sender = webhook_sender.Courier(copy.platform, poster=type("Poster", (), {"post": sent.append}))
+    sender = webhook_sender.Sender(copy.platform, poster=type("Poster", (), {"post": sent.append}))
     sender.step()
     sender.wait(5)
     worker.if_in_charge(copy.platform, sent.append)

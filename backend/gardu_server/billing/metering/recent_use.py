@@ -3,9 +3,8 @@
 from sqlalchemy import select
 
 from gardu_server.billing.metering.models import Meter, RecentUse
+from gardu_server.billing.metering.rules import decayed, fresh_weight
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.scheduling.policy.order import decayed, fresh_weight
-from gardu_server.jobs.scheduling.policy.snapshot import Account
 
 _ALL = select(RecentUse.org_id, RecentUse.gpu_type, RecentUse.tier, RecentUse.gpus, RecentUse.at)
 
@@ -21,9 +20,10 @@ def add(tx: Tx, meter: Meter, gpu_seconds: int) -> None:
     tx.add(use)
 
 
-def gpus_by_account(tx: Tx) -> dict[Account, float]:
+def gpus_by_account(tx: Tx) -> dict[tuple[str, str, bool], float]:
+    """By organisation, GPU type, and whether the tier is spot."""
     now = tx.now
     return {
         (org_id, gpu_type, tier == "spot"): decayed(gpus, (now - at).total_seconds())
-        for org_id, gpu_type, tier, gpus, at in tx.execute(_ALL).all()
+        for org_id, gpu_type, tier, gpus, at in tx.execute(_ALL)
     }

@@ -10,6 +10,7 @@ from typing import NamedTuple
 PERIOD_SECONDS = 900
 # The kill that ends a grace period takes a moment, and the last second is rounded up.
 STOP_MARGIN_SECONDS = 1
+_HALF_LIFE_SECONDS = 86400  # Of recent use, for fair share.
 
 
 @dataclass(frozen=True)
@@ -143,3 +144,13 @@ def spans(started_at: datetime, first: int, end: int) -> Iterator[tuple[int, int
         cut = min(end, (period + 1) * PERIOD_SECONDS - origin)
         yield first, cut, period
         first = cut
+
+
+def decayed(recent_gpus: float, elapsed_s: float) -> float:
+    """An organisation's recent use is a moving average of the GPUs that it had."""
+    return recent_gpus * math.exp2(-max(0, elapsed_s) / _HALF_LIFE_SECONDS)
+
+
+def fresh_weight(gpu_seconds: float) -> float:
+    """What use that has only just happened adds to that average."""
+    return gpu_seconds * math.log(2) / _HALF_LIFE_SECONDS

@@ -2,23 +2,27 @@
 
 import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Row, Select, SQLColumnExpression, func, literal, select
+from pydantic import BeforeValidator
+from sqlalchemy import ColumnElement, Float, Row, Select, SQLColumnExpression, func, literal, select
 
+from gardu.messages import Message
 from gardu.models import Usage, UsageGroup
 from gardu_server.billing.metering.models import Meter, Refund, UsageRecord
 from gardu_server.billing.metering.rules import PERIOD_SECONDS
 from gardu_server.core.errors import Invalid
 from gardu_server.core.months import Month, this_month
 from gardu_server.core.platform import Tx
-from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 
 AttemptUse = Row[*tuple[Any, ...]]
+# SQL for the energy of the attempt with that id. The fleet measures it, so callers pass it in.
+JoulesOf = Callable[[SQLColumnExpression[str]], SQLColumnExpression[float | None]]
 _COLUMNS: dict[str, tuple[Any, ...]] = {
     "job": (Meter.job_id, Meter.job_name),
     "project": (Meter.project,),
@@ -30,10 +34,7 @@ _SUMS = [
     func.sum(column).label(column.key)
     for column in (UsageRecord.gpu_seconds, UsageRecord.cost_idr, UsageRecord.written_off_idr)
 ]
-# An attempt's energy is spread evenly over its seconds.
-_JOULES_PER_GPU_SECOND = telemetry.joules_of(Meter.attempt_id) / func.nullif(
-    Meter.seconds * Meter.gpus, 0
-)
+_JOULES_PER_KWH = 3_600_000
 _PERIODS_PER_DAY = 86400 // PERIOD_SECONDS
 _FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC)
 
@@ -46,8 +47,13 @@ class _Part(NamedTuple):
     energy_joules: float | None = None
 
 
-class _Whose(NamedTuple):
+class _Selection(NamedTuple):
+    """The use of one organisation, or of some of its jobs, in [start, end)."""
+
     org_id: str
+    start: datetime
+    end: datetime
+    joules_of: JoulesOf | None = None
     job_ids: Select[str] | None = None
 
     def rows_of(self, table: type[UsageRecord | Refund]) -> ColumnElement[bool]:
@@ -55,6 +61,21 @@ class _Whose(NamedTuple):
             return table.org_id == self.org_id
         attempts = select(Meter.attempt_id).filter_by(org_id=self.org_id).correlate(None)
         return table.attempt_id.in_(attempts.where(Meter.job_id.in_(self.job_ids)))
+
+
+def _parse_time(text: str) -> datetime:
+    # An unescaped '+' in a query string arrives as a space.
+    tidy = re.sub(r"(:[0-9.]+) (\d\d:?\d\d)$", r"\1+\2", text.strip().upper())
+    try:
+        moment = datetime.fromisoformat(tidy)
+    except ValueError:
+        raise ValueError(Message("billing.not_a_time")) from None
+    if not 1970 <= moment.year < 9000:
+        raise ValueError(Message("billing.time_out_of_range"))
+    return moment
+
+
+TimeBound = Annotated[datetime | None, BeforeValidator(_parse_time)]
 
 
 def period_of(moment: datetime) -> int:
@@ -82,7 +103,7 @@ def gpu_seconds_by_type(tx: Tx, month: Month) -> dict[str, int]:
 
 def spent_idr(tx: Tx, org_id: str, month: Month, project: str | None, member_id: str | None) -> int:
     """Less refunds."""
-    parts = _parts(tx, _Whose(org_id), month.start, month.end, (Meter.project, Meter.member_id))
+    parts = _parts(tx, _Selection(org_id, month.start, month.end), (Meter.project, Meter.member_id))
     return sum(
         part.cost_idr - part.refunded_idr
         for part in parts
@@ -93,12 +114,18 @@ def spent_idr(tx: Tx, org_id: str, month: Month, project: str | None, member_id:
 def cost_of_jobs_idr(
     tx: Tx, org_id: str, job_ids: Select[str], start: datetime, end: datetime
 ) -> int:
-    parts = _parts(tx, _Whose(org_id, job_ids), start, end, (Meter.gpu_type,))
+    parts = _parts(tx, _Selection(org_id, start, end, job_ids=job_ids), (Meter.gpu_type,))
     return sum(part.cost_idr for part in parts)
 
 
 def by_attempt(
-    tx: Tx, org_id: str, start: datetime, end: datetime, after: AttemptUse | None, limit: int
+    tx: Tx,
+    org_id: str,
+    start: datetime,
+    end: datetime,
+    joules_of: JoulesOf,
+    after: AttemptUse | None,
+    limit: int,
 ) -> Sequence[AttemptUse]:
     """One page of a day's use: each attempt's meter, and its sums for that day."""
     sums = (
@@ -110,7 +137,7 @@ def by_attempt(
         .limit(limit)
         .subquery()
     )
-    energy_kwh = sums.c.gpu_seconds * _JOULES_PER_GPU_SECOND / telemetry.JOULES_PER_KWH
+    energy_kwh = sums.c.gpu_seconds * _joules_per_gpu_second(joules_of) / _JOULES_PER_KWH
     query = select(sums, Meter, energy_kwh.label("energy_kwh"))
     return tx.execute(
         query.join(Meter, Meter.attempt_id == sums.c.attempt_id).order_by(sums.c.attempt_id)
@@ -118,7 +145,12 @@ def by_attempt(
 
 
 def report(
-    tx: Tx, org_id: str, start: datetime | None, end: datetime | None, group_by: str | None
+    tx: Tx,
+    org_id: str,
+    start: datetime | None,
+    end: datetime | None,
+    group_by: str | None,
+    joules_of: JoulesOf | None = None,
 ) -> Usage:
     """Usage in [start, end). A time with no zone is in the operator's."""
     zone = tx.settings.time_zone
@@ -127,13 +159,13 @@ def report(
         for moment in (start or datetime.fromtimestamp(0, UTC), end or _FAR_FUTURE)
     )
     if start > end:
-        raise Invalid("from", "is later than 'to'")
-    kind, _, label = (part.strip() for part in (group_by or "").partition(":"))
-    if (kind := kind.lower()) not in ("", "day", *_COLUMNS) or (label and kind != "label"):
-        raise Invalid("group_by", f"must be day, {', '.join(_COLUMNS)} or label:NAME")
-    parts = _parts(
-        tx, _Whose(org_id), start, end, () if kind == "day" else _COLUMNS[kind or "gpu_type"]
-    )
+        raise Invalid("from", Message("billing.from_after_to"))
+    kind, _, label = (group_by or "").partition(":")
+    kind, label = kind.strip().lower(), label.strip()
+    if kind not in ("", "day", *_COLUMNS) or (label and kind != "label"):
+        raise Invalid("group_by", Message("billing.unknown_grouping", groups=list(_COLUMNS)))
+    columns = () if kind == "day" else _COLUMNS[kind or "gpu_type"]
+    parts = _parts(tx, _Selection(org_id, start, end, joules_of), columns)
     names = accounts.member_names(tx, org_id) if kind == "member" else {}
     groups: dict[str, list[_Part]] = defaultdict(list)
     for part in parts if kind else ():
@@ -148,10 +180,13 @@ def report(
     return Usage(**_total(parts), groups=_groups(groups, names))
 
 
-def by_type_and_project(tx: Tx, org_id: str, month: Month) -> list[list[UsageGroup]]:
+def by_type_and_project(
+    tx: Tx, org_id: str, month: Month, joules_of: JoulesOf
+) -> list[list[UsageGroup]]:
     """Both from one reading of the records."""
     both: list[dict[str, list[_Part]]] = [defaultdict(list), defaultdict(list)]
-    for part in _parts(tx, _Whose(org_id), month.start, month.end, (Meter.gpu_type, Meter.project)):
+    selection = _Selection(org_id, month.start, month.end, joules_of)
+    for part in _parts(tx, selection, (Meter.gpu_type, Meter.project)):
         for groups, key in zip(both, part.key, strict=True):
             groups[key].append(part)
     return [_groups(groups, {}) for groups in both]
@@ -159,6 +194,13 @@ def by_type_and_project(tx: Tx, org_id: str, month: Month) -> list[list[UsageGro
 
 def describe_labels(labels_json: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in json.loads(labels_json).items())
+
+
+def _joules_per_gpu_second(joules_of: JoulesOf | None) -> ColumnElement[Any]:
+    """An attempt's energy is spread evenly over its seconds."""
+    if joules_of is None:
+        return literal(None).cast(Float)
+    return joules_of(Meter.attempt_id) / func.nullif(Meter.seconds * Meter.gpus, 0)
 
 
 def _groups(parts: dict[str, list[_Part]], names: dict[str, str]) -> list[UsageGroup]:
@@ -173,42 +215,32 @@ def _total(parts: list[_Part]) -> dict[str, Any]:
         "gpu_hours": gpu_seconds / 3600,
         "cost_idr": sum(part.cost_idr for part in parts),
         "refunded_idr": sum(part.refunded_idr for part in parts),
-        "energy_kwh": sum(joules) / telemetry.JOULES_PER_KWH if joules else None,
+        "energy_kwh": sum(joules) / _JOULES_PER_KWH if joules else None,
     }
 
 
-def _parts(
-    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
-) -> list[_Part]:
+def _parts(tx: Tx, selection: _Selection, columns: Sequence[Any]) -> list[_Part]:
     finders = _whole_periods, _edge_periods, _refunds
-    return [part for find in finders for part in find(tx, whose, start, end, columns)]
+    return [part for find in finders for part in find(tx, selection, columns)]
 
 
-def _whole_periods(
-    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
-) -> Iterator[_Part]:
+def _whole_periods(tx: Tx, selection: _Selection, columns: Sequence[Any]) -> Iterator[_Part]:
+    start, end = selection.start, selection.end
     inside = UsageRecord.period > period_of(start), UsageRecord.period < period_of(end)
-    chosen = whose.rows_of(UsageRecord), *inside
+    chosen = selection.rows_of(UsageRecord), *inside
     # Summed before the join, which then has a row for each attempt and not for each minute.
-    grain = [
-        UsageRecord.attempt_id,
-        *([] if columns else [_day_of_period(tx, chosen).label("day")]),
-    ]
+    grain: list[SQLColumnExpression[Any]] = [UsageRecord.attempt_id]
+    if not columns:
+        grain.append(_day_of_period(tx, chosen).label("day"))
     sums = select(*grain, *_SUMS).where(*chosen).group_by(*grain).subquery()
     keys = columns or [sums.c.day]
     amounts = sums.c.gpu_seconds, sums.c.cost_idr, sums.c.written_off_idr
-    query = select(
-        *keys, *map(func.sum, amounts), func.sum(sums.c.gpu_seconds * _JOULES_PER_GPU_SECOND)
-    )
+    energy = sums.c.gpu_seconds * _joules_per_gpu_second(selection.joules_of)
+    query = select(*keys, *map(func.sum, amounts), func.sum(energy))
     query = query.join_from(sums, Meter, Meter.attempt_id == sums.c.attempt_id).group_by(*keys)
     for *key, gpu_seconds, cost_idr, written_off_idr, joules in tx.execute(query):
-        yield _Part(
-            tuple(key),
-            int(gpu_seconds),
-            int(cost_idr),
-            int(written_off_idr),
-            joules and float(joules),
-        )
+        totals = int(gpu_seconds), int(cost_idr), int(written_off_idr)
+        yield _Part(tuple(key), *totals, joules and float(joules))
 
 
 def _day_of_period(tx: Tx, chosen: Sequence[ColumnElement[bool]]) -> SQLColumnExpression[int]:
@@ -227,14 +259,13 @@ def _day_of_period(tx: Tx, chosen: Sequence[ColumnElement[bool]]) -> SQLColumnEx
     return UsageRecord.period - (UsageRecord.period + shift) % day
 
 
-def _edge_periods(
-    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
-) -> Iterator[_Part]:
+def _edge_periods(tx: Tx, selection: _Selection, columns: Sequence[Any]) -> Iterator[_Part]:
     """The two quarter hours that the range cuts through, with their records split by the second."""
+    start, end = selection.start, selection.end
     query = (
-        select(UsageRecord, Meter, _JOULES_PER_GPU_SECOND)
+        select(UsageRecord, Meter, _joules_per_gpu_second(selection.joules_of))
         .join(Meter)
-        .where(whose.rows_of(UsageRecord))
+        .where(selection.rows_of(UsageRecord))
         .where(UsageRecord.period.in_([period_of(start), period_of(end)]))
     )
     for record, meter, joules_per_gpu_second in tx.execute(query):
@@ -252,11 +283,10 @@ def _edge_periods(
             )
 
 
-def _refunds(
-    tx: Tx, whose: _Whose, start: datetime, end: datetime, columns: Sequence[Any]
-) -> Iterator[_Part]:
+def _refunds(tx: Tx, selection: _Selection, columns: Sequence[Any]) -> Iterator[_Part]:
     """For the faults in the range, whenever they were paid."""
     query = select(Refund.created_at, Refund.paid_idr, *columns).join_from(Refund, Meter)
-    in_range = whose.rows_of(Refund), Refund.created_at >= start, Refund.created_at < end
-    for created_at, paid_idr, *key in tx.execute(query.where(*in_range, Refund.paid_idr > 0)):
+    query = query.where(selection.rows_of(Refund), Refund.paid_idr > 0)
+    query = query.where(Refund.created_at >= selection.start, Refund.created_at < selection.end)
+    for created_at, paid_idr, *key in tx.execute(query):
         yield _Part(tuple(key) or (period_of(created_at),), refunded_idr=paid_idr)

@@ -14,6 +14,7 @@ from sqlalchemy.orm import aliased
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import DocumentKind, Party, Settlement
+from gardu_server.billing.taxes import rates, tax
 from gardu_server.core import leases
 from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
@@ -21,7 +22,7 @@ from gardu_server.core.months import Month
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import timelines
-from gardu_server.finance.invoicing import profiles, rates, tax
+from gardu_server.finance.invoicing import profiles
 from gardu_server.finance.invoicing.models import Document, Sale
 from gardu_server.identity.permissions import scoped
 

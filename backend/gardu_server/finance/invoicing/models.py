@@ -20,15 +20,6 @@ class Profile(Table):
     language: Mapped[str]
 
 
-class TaxRules(Table):
-    """They hold until later ones start."""
-
-    __tablename__ = "tax_rules"
-
-    starts_at: Mapped[datetime] = mapped_column(primary_key=True)
-    changes: Mapped[Json]  # Only what differs, so that earlier changes carry through.
-
-
 class Sale(Table):
     """What an invoice is for, and how it stands. Its documents never change."""
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gardu.models import Language, TopUp
+from gardu_server.billing.taxes import tax
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing import documents, layouts, profiles, statements, tax
+from gardu_server.finance.invoicing import documents, layouts, profiles, statements
 
 
 class Pdf(NamedTuple):

@@ -9,11 +9,11 @@ from gardu.errors import FieldError
 from gardu.messages import Message, message_of
 from gardu.models import BillingProfile, BuyerType, Language, Party
 from gardu.spec.fields import Email, Input, Name, Note, fold_case
+from gardu_server.billing.taxes import rates, tax
 from gardu_server.core import tax_ids
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
 from gardu_server.core.translation import translate
-from gardu_server.finance.invoicing import rates, tax
 from gardu_server.finance.invoicing.models import Profile
 from gardu_server.identity import accounts
 from gardu_server.identity.audit import service as audit

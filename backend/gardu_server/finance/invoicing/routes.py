@@ -5,7 +5,8 @@ from pydantic import Field
 
 from gardu.models import BillingProfile, Document, DocumentKind, Language, Page, Statement, TaxRules
 from gardu.spec.fields import Input, Note, Rupiah
-from gardu_server.finance.invoicing import documents, pdfs, profiles, rates, sales, statements
+from gardu_server.billing.taxes import rates
+from gardu_server.finance.invoicing import documents, pdfs, profiles, sales, statements
 from gardu_server.http import downloads
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router

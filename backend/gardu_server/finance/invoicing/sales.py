@@ -15,12 +15,13 @@ from gardu.spec.fields import Input, Note, Rupiah
 from gardu_server.billing import ledger, movements
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import meters
+from gardu_server.billing.taxes import rates, tax
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.finance.invoicing import documents, profiles, rates, tax
+from gardu_server.finance.invoicing import documents, profiles
 from gardu_server.finance.invoicing.models import Document, Sale
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, get_locked, lock_org

@@ -18,6 +18,7 @@ from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import profiles, sales
 from gardu_server.finance.invoicing.models import Statement
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity.permissions import scoped
 from gardu_server.notifications import events
 
@@ -111,7 +112,7 @@ def _compute(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content
     def total_idr(*kinds: Kind) -> int:
         return abs(sum(signed_idr.get(kind, 0) for kind in kinds))
 
-    by_gpu_type, by_project = usage.by_type_and_project(tx, org_id, month)
+    by_gpu_type, by_project = usage.by_type_and_project(tx, org_id, month, telemetry.joules_of)
     opening_idr = last.closing_balance_idr if last else 0
     return Content(
         month=month.name,

@@ -9,11 +9,11 @@ from sqlalchemy import or_, select, update
 
 from gardu import models as answers
 from gardu.messages import Message
+from gardu_server.billing.taxes import rates
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
-from gardu_server.finance.invoicing import rates
 from gardu_server.finance.payments import crediting, top_ups
 from gardu_server.finance.payments.gateway import (
     Channel,
@@ -89,7 +89,7 @@ def take_notification(platform: Platform, notification: Mapping[str, object]) ->
         _poll(platform, gateway, notice.order_id, notice.transaction_id or notice.order_id)
 
 
-def ask_due(platform: Platform) -> float | None:
+def poll_due(platform: Platform) -> float | None:
     """Find the payments and the reversals that no notification has reported."""
     _expire_due(platform)
     if (gateway := gateway_of(platform.settings)) is None:

@@ -8,9 +8,10 @@ import structlog
 from gardu.models import Settlement
 from gardu_server.billing import movements
 from gardu_server.billing.chart import Kind
+from gardu_server.billing.taxes import tax
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing import sales, tax
+from gardu_server.finance.invoicing import sales
 from gardu_server.finance.payments import top_ups
 from gardu_server.finance.payments.gateway import Status
 from gardu_server.finance.payments.models import Payment, TopUp

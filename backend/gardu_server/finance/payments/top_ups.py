@@ -16,11 +16,12 @@ from gardu.spec.fields import Input, Rupiah, fold_case
 from gardu_server.billing import movements
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.reconciliation import LedgerTotals
+from gardu_server.billing.taxes import rates, tax
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing import pdfs, profiles, rates, sales, tax
+from gardu_server.finance.invoicing import pdfs, profiles, sales
 from gardu_server.finance.payments.models import Payment, TopUp
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, get_scoped, lock_org

@@ -8,6 +8,7 @@ from gardu_server.billing import journal
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet.telemetry import service as telemetry
 
 PAGE_ROWS = 2000
 _Row = TypeVar("_Row")
@@ -40,9 +41,10 @@ def days(platform: Platform, month: Month) -> Iterator[tuple[datetime, datetime]
 def attempts(
     platform: Platform, org_id: str, start: datetime, end: datetime
 ) -> Iterator[usage.AttemptUse]:
-    return paged(
-        platform, lambda tx, last, limit: usage.by_attempt(tx, org_id, start, end, last, limit)
-    )
+    def read(tx: Tx, last: usage.AttemptUse | None, limit: int) -> Sequence[usage.AttemptUse]:
+        return usage.by_attempt(tx, org_id, start, end, telemetry.joules_of, last, limit)
+
+    return paged(platform, read)
 
 
 def entries(

@@ -2,9 +2,11 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Response
 
-from gardu.models import FinanceReport
+from gardu.models import FinanceReport, Usage
+from gardu_server.billing.metering import usage
 from gardu_server.core import months
-from gardu_server.finance.reports import coretax, csv_writer, excel, finance, focus
+from gardu_server.finance.reports import coretax, csv_writer, excel, focus, monthly
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.http import downloads
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
@@ -12,6 +14,7 @@ from gardu_server.identity.permissions import Permission
 
 router = customer_router("billing")
 admin = admin_router()
+_GROUPS = "`day`, `project`, `member`, `job`, `gpu_type`, `label` (all of them) or `label:NAME`."
 _CSV_TYPE = "text/csv"
 _CSV = downloads.route_options(_CSV_TYPE)
 
@@ -31,6 +34,20 @@ OfMonth = Annotated[months.Month, Depends(_month)]
 
 def _for_excel(name: str, month: months.Month, rows: csv_writer.Table) -> Response:
     return downloads.send(csv_writer.for_excel(rows), None, f"{name}-{month.name}.csv", _CSV_TYPE)
+
+
+@router.get("/usage")
+def get_usage(
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    start: Annotated[usage.TimeBound, Query(alias="from")] = None,
+    end: Annotated[usage.TimeBound, Query(alias="to", description="Not included.")] = None,
+    group_by: Annotated[str | None, Query(description=_GROUPS)] = None,
+) -> Usage:
+    """Exact to the second. Days, and times with no zone, are in the operator's time zone."""
+    org_id = caller.require(Permission.SEE_ACCOUNT)
+    with platform.read() as tx:
+        return usage.report(tx, org_id, start, end, group_by, telemetry.joules_of)
 
 
 @router.get("/exports/usage.csv", **_CSV)
@@ -86,4 +103,4 @@ def get_finance_report(
 ) -> FinanceReport:
     """Revenue, deferred revenue, tax owed, refunds, utilisation and the trial balance."""
     with platform.read() as tx:
-        return finance.report(tx, caller, month)
+        return monthly.report(tx, caller, month)

@@ -13,9 +13,9 @@ from gardu.planner.market import Market
 from gardu.planner.request import PlanRequest
 from gardu_server.billing import prices
 from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing.taxes import rates, tax
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.finance.invoicing import rates, tax
 from gardu_server.fleet import availability
 
 MAX_REQUESTS, MAX_SEARCHES, MAX_SECONDS = 2000, 10, 20

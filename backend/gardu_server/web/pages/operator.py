@@ -8,12 +8,13 @@ from starlette.responses import Response
 from gardu_server.billing import journal, prices, standing
 from gardu_server.billing.metering import refunds, runway, summaries
 from gardu_server.billing.quotas import requests
+from gardu_server.billing.taxes import rates
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest, Rows
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing import documents, rates, statements
+from gardu_server.finance.invoicing import documents, statements
 from gardu_server.finance.payments import top_ups
-from gardu_server.finance.reports import coretax, finance
+from gardu_server.finance.reports import coretax, monthly
 from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.login import invitations
@@ -41,7 +42,7 @@ def _orgs(ctx: PageContext, tx: Tx, limit: int) -> Rows[Any]:
 @page("/admin", "operator/revenue", Audience.ADMINS)
 def revenue(ctx: PageContext, tx: Tx) -> PageData:
     month = months.parse(tx, ctx.query.get("month") or None)
-    report = finance.report(tx, ctx.caller, month)
+    report = monthly.report(tx, ctx.caller, month)
     return month_choice(ctx, tx) | {
         "report": report,
         "moved": [n for n in report.trial_balance if n.opening_idr or n.debit_idr or n.credit_idr],

@@ -8,7 +8,6 @@ from operator import itemgetter
 
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Account, Request, Snapshot
 
-HALF_LIFE_S = 86400
 _ASSUMED_LIMIT_S = 86400  # Of a job that has none.
 _LIMIT_OFFSET_S = 60  # So that a limit of one second buys no better place than one of ten.
 _HALVINGS_FOR_WHOLE_FLEET = 10
@@ -18,16 +17,6 @@ _RESTARTING, _PROMISED, _OWED_AND_AGED, _OWED, _AGED, _OTHER = range(6)
 _IF_OWED = {_AGED: _OWED_AND_AGED, _OTHER: _OWED}
 _Entry = tuple[int, float, Request]  # Its class, and its rank within that.
 _RANK = itemgetter(0, 1)
-
-
-def decayed(recent_gpus: float, elapsed_s: float) -> float:
-    """An organisation's recent use is a moving average of the GPUs that it had."""
-    return recent_gpus * math.exp2(-max(0, elapsed_s) / HALF_LIFE_S)
-
-
-def fresh_weight(gpu_seconds: float) -> float:
-    """What use that has only just happened adds to that average."""
-    return gpu_seconds * math.log(2) / HALF_LIFE_S
 
 
 def in_order(snapshot: Snapshot, jobs: Iterable[Request]) -> list[Request]:

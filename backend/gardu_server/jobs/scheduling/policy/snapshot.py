@@ -98,7 +98,7 @@ class Snapshot:
     queue: Sequence[Request]
     allowances: Mapping[str, Allowance]
     running: Sequence[Running] = ()
-    recent_gpus: Mapping[Account, float] = field(default_factory=dict)  # See `order.decayed`.
+    recent_gpus: Mapping[Account, float] = field(default_factory=dict)  # See `rules.decayed`.
     reservations: Sequence[Reservation] = ()  # Those that have not ended.
     sweep_room: Mapping[str, int] = field(default_factory=dict)  # How many more may start.
     ageing_s: float = 4 * 86400

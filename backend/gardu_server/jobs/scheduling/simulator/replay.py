@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gardu_server.billing.metering.rules import decayed
 from gardu_server.fleet.topology import Fleet, Host, Shape
 from gardu_server.jobs.scheduling.policy.board import View
-from gardu_server.jobs.scheduling.policy.order import decayed
 from gardu_server.jobs.scheduling.policy.snapshot import (
     Account,
     Allowance,

@@ -10,10 +10,10 @@ from sqlalchemy import select
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Moment, Rupiah
+from gardu_server.billing.taxes.models import TaxRules
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing.models import TaxRules
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller
 
