@@ -8,7 +8,7 @@ from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker import providers
-from gardu_worker.providers.base import WontStart
+from gardu_worker.providers.base import StartFailed
 from gardu_worker.service import reconcile
 from tests.support.world import Node
 
@@ -59,7 +59,7 @@ class Cloud:
         self.creates += 1
         self._fail("create")
         if order.machine.id not in self.orders and len(self.orders) >= self.room:
-            raise WontStart("full", "no_capacity")
+            raise StartFailed("full", "no_capacity")
         self.orders.setdefault(order.machine.id, order)
         self._fail("created")
 

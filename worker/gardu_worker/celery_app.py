@@ -8,7 +8,6 @@ from typing import Any
 
 import structlog
 from celery import Celery
-from celery.worker import state
 
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
@@ -18,19 +17,21 @@ from gardu_worker.tasks import TASKS
 log = structlog.get_logger()
 
 _THREADS = 8 + provisioner.THREADS
+_REDIS_OPTIONS = {"socket_connect_timeout": 1, "max_retries": 0}
+# Kombu's in-memory transport can only poll, and a job's start waits for the next poll.
+_MEMORY_OPTIONS = {"polling_interval": 0.02}
+_STOP_TIMEOUT_SECONDS = 3
 
 
 def create_app(platform: Platform) -> Celery:
     app = Celery("gardu", set_as_current=False)
     url = platform.settings.redis_url or "memory://localhost/"
+    transport_options = _REDIS_OPTIONS if platform.settings.redis_url else _MEMORY_OPTIONS
     app.conf.update(
         # Both, since a CELERY_BROKER_URL meant for another program would override broker_url.
         broker_read_url=url,
         broker_write_url=url,
-        broker_transport=None
-        if platform.settings.redis_url
-        else "gardu_worker.memory_broker:Transport",
-        broker_transport_options={"socket_connect_timeout": 1, "max_retries": 0},
+        broker_transport_options=transport_options,
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
         task_default_queue="gardu",
@@ -42,11 +43,11 @@ def create_app(platform: Platform) -> Celery:
         worker_cancel_long_running_tasks_on_connection_loss=False,
     )
     for name, work in TASKS.items():
-        app.task(name=name, shared=False, lazy=False)(_bound(name, work, platform))
+        app.task(name=name, shared=False, lazy=False)(_as_task(name, work, platform))
     return app
 
 
-def _bound(
+def _as_task(
     name: str, work: Callable[[Platform, str], None], platform: Platform
 ) -> Callable[[str], None]:
     def task(subject_id: str) -> None:
@@ -60,15 +61,14 @@ def _bound(
 def running_worker(platform: Platform) -> Iterator[None]:
     app = create_app(platform)
     app.set_default()  # The pool's threads look their tasks up in the default app.
-
-    stand_in = ThreadPoolExecutor(_THREADS, "task")
+    fallback = ThreadPoolExecutor(_THREADS, "task")
 
     def send(task: str, subject_id: str) -> None:
         try:
             app.tasks[task].apply_async((subject_id,))
         except Exception as error:
             log.warning("the broker is away; running a task here", task=task, error=str(error))
-            stand_in.submit(app.tasks[task].run, subject_id)
+            fallback.submit(app.tasks[task].run, subject_id)
 
     controller: Any = app.WorkController
     worker = controller(
@@ -79,13 +79,14 @@ def running_worker(platform: Platform) -> Iterator[None]:
         without_mingle=True,
         without_heartbeat=True,
     )
-    thread = threading.Thread(target=worker.start, name="celery", daemon=True)
-    thread.start()
+    threading.Thread(target=worker.start, name="celery", daemon=True).start()
     platform.send_task = send
     try:
         yield
     finally:
         platform.send_task = None
-        state.should_stop = 0  # type: ignore[assignment]
-        stand_in.shutdown(cancel_futures=True)
-        thread.join(3)
+        fallback.shutdown(cancel_futures=True)
+        # `stop` waits for the broker and for running tasks, and either may hang.
+        stopping = threading.Thread(target=worker.stop, daemon=True)
+        stopping.start()
+        stopping.join(_STOP_TIMEOUT_SECONDS)

@@ -49,8 +49,10 @@ def up(
     ) as platform:
         from gardu_worker import embedded, local_pool
 
-        places = local_pool.places_here(nodes, slots)
-        embedded.up(platform, port, places, _runtime(runtime, falls_back=True) if places else "")
+        node_specs = local_pool.local_nodes(nodes, slots)
+        embedded.up(
+            platform, port, node_specs, _runtime(runtime, falls_back=True) if node_specs else ""
+        )
 
 
 def worker(
@@ -79,15 +81,17 @@ def worker(
         from gardu_server.ops.monitoring.listener import listening
         from gardu_worker import local_pool, service
 
-        places = local_pool.places_here(nodes, slots)
+        node_specs = local_pool.local_nodes(nodes, slots)
         with stop_requests() as stop, recovery.watching(platform):
-            if places:
-                local_pool.define(platform, url, places, _runtime(runtime, falls_back=False))
-            for name, reason in local_pool.absences(platform, places).items():
-                structlog.get_logger().warning("a node is not started", node=name, reason=reason)
+            if node_specs:
+                local_pool.define(platform, url, node_specs, _runtime(runtime, falls_back=False))
+            for name, reason in local_pool.unavailable_nodes(platform, node_specs).items():
+                structlog.get_logger().warning(
+                    "a node is not started", node=name, reason=str(reason)
+                )
             with (
                 service.running(platform),
-                local_pool.running(platform, places),
+                local_pool.running(platform, node_specs),
                 listening(platform.settings),
             ):
                 idle_until(stop, "the worker is running")

@@ -24,12 +24,12 @@ _OWN_SETTINGS = ("GARDU_DATABASE_URL", "GARDU_REDIS_URL", "GARDU_DATA_DIR")
 def run_demo() -> None:
     began = time.monotonic()
     scratch = Path(tempfile.mkdtemp(prefix="gardu-demo-"))  # Kept, for the dashboard.
-    _say("Starting the embedded platform with two nodes")
+    _heading("Starting the embedded platform with two nodes")
     with _platform(scratch) as client:
         before_idr = client.wallet().balance_idr
         job = _train(client, scratch / "code")
         _print_bill(job, before_idr, client.wallet().balance_idr)
-    _say(
+    _heading(
         f"Done in {time.monotonic() - began:.0f} s. To see this job and its bill in the dashboard,"
     )
     print("    run this, and open the link that it prints:")
@@ -38,23 +38,15 @@ def run_demo() -> None:
     print(f"    {shlex.join([*command, 'up', '--nodes=2', f'--data-dir={scratch}/data'])}")
 
 
-def _say(text: str) -> None:
+def _heading(text: str) -> None:
     print(f"==> {text}", flush=True)
 
 
 @contextmanager
 def _platform(scratch: Path) -> Iterator[Client]:
     data_dir, log_file = scratch / "data", scratch / "platform.log"
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "gardu",
-        "up",
-        f"--data-dir={data_dir}",
-        "--port=0",
-        "--nodes=2",
-    ]
+    command = [sys.executable, "-P", "-m", "gardu", "up"]
+    command += [f"--data-dir={data_dir}", "--port=0", "--nodes=2"]
     env = {name: value for name, value in os.environ.items() if name not in _OWN_SETTINGS}
     with log_file.open("wb") as log, subprocess.Popen(command, env=env, stderr=log) as process:
         try:
@@ -86,13 +78,13 @@ def _train(client: Client, folder: Path) -> Job:
     )
     price = client.estimate(spec)
     if price.gpu_type == CPU_TYPE:
-        _say("This machine has fewer than two GPUs, so the nodes offer cpu slots")
-    _say(
+        _heading("This machine has fewer than two GPUs, so the nodes offer cpu slots")
+    _heading(
         f"Estimate: {price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an "
         f"hour, at most {format_idr(price.max_cost_idr or 0)}"
     )
     job = client.submit(spec)
-    _say(f"POST {client.url}/v1/jobs made {job.id}: PyTorch DDP under torchrun on both nodes")
+    _heading(f"POST {client.url}/v1/jobs made {job.id}: PyTorch DDP under torchrun on both nodes")
     for text in client.logs(job.id, follow=True):
         print(text, end="", flush=True)
     job = client.job(job.id)
@@ -102,7 +94,7 @@ def _train(client: Client, folder: Path) -> Job:
 
 
 def _print_bill(job: Job, before_idr: int, after_idr: int) -> None:
-    _say(f"The job succeeded on {' and '.join(job.attempts[-1].nodes)}")
+    _heading(f"The job succeeded on {' and '.join(job.attempts[-1].nodes)}")
     formula = f"floor({job.gpu_seconds} × {job.price_idr_per_gpu_hour} / 3600)"
     used = f"{job.gpu_seconds} GPU-seconds of {job.gpu_type}"
     print(f"    GPU-hours      {job.gpu_seconds / 3600:.6f} ({used})")

@@ -1,14 +1,13 @@
 """`gardu up`: the whole platform in one process, with its agents as children."""
 
-import fcntl
 import json
-import os
 import threading
 import time
 from pathlib import Path
 
 from gardu.errors import GarduError
 from gardu.files.private import write_private
+from gardu.messages import Message
 from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE
 from gardu.terminal import tell
@@ -20,14 +19,14 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.fleet import nodes
-from gardu_server.fleet.pools import Place
+from gardu_server.fleet.pools import NodeSpec
 from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.login import emails, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops.backup import recovery
 from gardu_server.ops.monitoring.gauges import Gauges
 from gardu_server.ops.monitoring.listener import listening
-from gardu_server.ops.schema import prepare_data_dir
+from gardu_server.ops.schema import locked_folder, prepare_data_dir
 from gardu_worker import local_pool, service
 
 DEMO_CREDIT_IDR = 10_000_000
@@ -35,13 +34,14 @@ DEMO_CREDIT_IDR = 10_000_000
 EXAMPLE_CPU_PRICE_IDR = 10_000
 EXAMPLE_GPU_PRICE_IDR = 74_000
 _NODES_TIMEOUT_SECONDS = 60
-_WAITING_FILE = ".credentials.json"
+_PENDING_FILE = ".credentials.json"
 
 
-def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None:
+def up(platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str) -> None:
     data_dir = platform.settings.data_dir
-    _claim(data_dir)
+    prepare_data_dir(data_dir)
     with (
+        locked_folder(data_dir, f"'gardu up' is already running on {data_dir}"),
         stop_requests() as stop,
         listen("127.0.0.1", port) as listener,
         recovery.watching(platform),
@@ -50,62 +50,62 @@ def up(platform: Platform, port: int, places: list[Place], runtime: str) -> None
         if platform.settings.public_url is None:
             platform.settings = platform.settings.model_copy(update={"public_url": url})
         file = data_dir / "credentials.json"
-        credentials = {"url": url} | _credentials(platform, file, url, places)
-        local_pool.define(platform, url, places, runtime)
+        credentials = {"url": url} | _credentials(platform, file, url, node_specs)
+        local_pool.define(platform, url, node_specs, runtime)
         started = threading.Event()
         with (
             serving(platform, listener, started.is_set),
             listening(platform.settings, Gauges(platform)),
             accounting.running(platform),
             service.running(platform),
-            local_pool.running(platform, places),
+            local_pool.running(platform, node_specs),
         ):
-            if _await_nodes(platform, places, stop):
+            if _await_nodes(platform, node_specs, stop):
                 write_private(file, json.dumps(credentials, indent=2) + "\n")
-                file.with_name(_WAITING_FILE).unlink()
+                file.with_name(_PENDING_FILE).unlink()
                 started.set()
-                _greet(url, file, places, runtime, local_pool.absences(platform, places))
-                _offer_dashboard(platform, credentials["demo_org_id"])
+                _print_summary(
+                    url,
+                    file,
+                    node_specs,
+                    runtime,
+                    local_pool.unavailable_nodes(platform, node_specs),
+                )
+                _print_dashboard_link(platform, credentials["demo_org_id"])
                 for warning in recovery.warnings(platform):
                     tell(warning)
                 idle_until(stop)
             tell("Stopping. Running jobs get their grace period, and restart with the platform.")
 
 
-def _claim(data_dir: Path) -> None:
-    prepare_data_dir(data_dir)
-    try:
-        fcntl.flock(os.open(data_dir, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise GarduError(f"'gardu up' is already running on {data_dir}") from None
-
-
-def _credentials(platform: Platform, file: Path, url: str, places: list[Place]) -> dict[str, str]:
+def _credentials(
+    platform: Platform, file: Path, url: str, node_specs: list[NodeSpec]
+) -> dict[str, str]:
     """The keys of an earlier start on this folder, or new ones."""
     # The file's appearance says "ready", so until then new keys wait under another name.
-    waiting = file.with_name(_WAITING_FILE)
+    pending = file.with_name(_PENDING_FILE)
     if file.exists():
-        write_private(waiting, file.read_text())
-        if f'"{url}"' not in waiting.read_text():
+        write_private(pending, file.read_text())
+        if f'"{url}"' not in pending.read_text():
             file.unlink()  # It would send a client to the old port.
     with platform.write() as tx:
-        for gpu_type in {CPU_TYPE, *(place.gpu_type for place in places)}:
+        for gpu_type in {CPU_TYPE, *(node.gpu_type for node in node_specs)}:
             if not prices.rates(tx, gpu_type):
                 price_idr = EXAMPLE_CPU_PRICE_IDR if gpu_type == CPU_TYPE else EXAMPLE_GPU_PRICE_IDR
                 prices.set_price(tx, SYSTEM, gpu_type, price_idr)
-        if kept := _kept_credentials(tx, waiting):
+        if kept := _kept_credentials(tx, pending):
             if _is_on_hold(tx, kept["admin_key"]):
                 kept["admin_key"] = keys.bootstrap(tx, force=True).api_key
             if _is_on_hold(tx, kept["demo_key"]):
                 key = accounts.create_owner_key(tx, SYSTEM, kept["demo_org_id"], "after a restore")
                 kept["demo_key"] = key.api_key
-            write_private(waiting, json.dumps(kept))
+            write_private(pending, json.dumps(kept))
             return kept
         org = accounts.create_org(tx, SYSTEM, "Demo")
         credits.grant(tx, SYSTEM, org.id, DEMO_CREDIT_IDR, "Demo credit")
         admin_key = keys.bootstrap(tx, force=True).api_key
         made = {"admin_key": admin_key, "demo_key": org.api_key, "demo_org_id": org.id}
-        write_private(waiting, json.dumps(made))
+        write_private(pending, json.dumps(made))
         return made
 
 
@@ -127,13 +127,13 @@ def _is_on_hold(tx: Tx, secret: str) -> bool:
     return False
 
 
-def _await_nodes(platform: Platform, places: list[Place], stop: threading.Event) -> bool:
+def _await_nodes(platform: Platform, node_specs: list[NodeSpec], stop: threading.Event) -> bool:
     deadline = time.monotonic() + _NODES_TIMEOUT_SECONDS
     began = platform.clock()
     while True:
         with platform.read() as tx:
-            missing = {place.name for place in places} - nodes.heard_since(tx, began)
-        missing -= local_pool.absences(platform, places).keys()
+            missing = {node.name for node in node_specs} - nodes.heard_since(tx, began)
+        missing -= local_pool.unavailable_nodes(platform, node_specs).keys()
         if not missing:
             return True
         if time.monotonic() > deadline:
@@ -143,8 +143,10 @@ def _await_nodes(platform: Platform, places: list[Place], stop: threading.Event)
             return False
 
 
-def _greet(url: str, file: Path, places: list[Place], runtime: str, absent: dict[str, str]) -> None:
-    present = [place for place in places if place.name not in absent]
+def _print_summary(
+    url: str, file: Path, node_specs: list[NodeSpec], runtime: str, absent: dict[str, Message]
+) -> None:
+    present = [node for node in node_specs if node.name not in absent]
     fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in present) or "none"
     tell(f"Gardu is up at {url}")
     tell(f"  Nodes: {fleet}")
@@ -160,12 +162,12 @@ def _greet(url: str, file: Path, places: list[Place], runtime: str, absent: dict
         tell(f"  Jobs are kept apart by the {runtime} runtime.")
 
 
-def _offer_dashboard(platform: Platform, org_id: str) -> None:
+def _print_dashboard_link(platform: Platform, org_id: str) -> None:
     with platform.write() as tx:
         token = sign_in.operators_link(tx, None, org_id=org_id, as_admin=True)
         # Whoever starts the platform can open its database, so there is nothing to confirm.
         operator = users.find_or_add(tx, None, "Operator")
-        places = users.memberships(tx, operator.id)
-        unconfirmed.lift(tx, operator.id, *(place.member_id for place in places))
+        memberships = users.memberships(tx, operator.id)
+        unconfirmed.lift(tx, operator.id, *(one.member_id for one in memberships))
     tell("  Open the dashboard with this link, which works once, for an hour:")
     tell(f"  {emails.link_url(platform.settings, token)}")

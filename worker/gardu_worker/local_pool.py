@@ -4,20 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 
+from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE
 from gardu_agent.hardware import discovery
 from gardu_agent.hardware.discovery import Inventory
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import pools
-from gardu_server.fleet.pools import Place
+from gardu_server.fleet.pools import NodeSpec
 from gardu_worker import ownership
 from gardu_worker.providers.local import LocalProvider
 
 DEFAULT_SLOTS = 2
 
 
-def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list[Place]:
-    """Deal the GPUs out between the nodes; with too few, or with `slots`, give `cpu` slots.
+def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list[NodeSpec]:
+    """Divide the GPUs between the nodes; with too few, or with `slots`, give `cpu` slots.
 
     A node has one type, so there are never fewer nodes than types.
     """
@@ -35,44 +36,46 @@ def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list
                 env = kind.vendor.environment(kind.gpus[start:end]) if kind.vendor else {}
                 shares.append((kind.gpu_type, end - start, env))
     return [
-        Place(f"local-{n}", gpu_type, gpus, {"gpu_type": gpu_type, "env": env})
+        NodeSpec(f"local-{n}", gpu_type, gpus, {"gpu_type": gpu_type, "env": env})
         for n, (gpu_type, gpus, env) in enumerate(shares)
     ]
 
 
-def places_here(nodes: int | None, slots: int | None) -> list[Place]:
+def local_nodes(nodes: int | None, slots: int | None) -> list[NodeSpec]:
     return divide([] if nodes == 0 or (nodes and slots) else discovery.discover(), nodes, slots)
 
 
-def define(platform: Platform, url: str, places: list[Place], runtime: str) -> None:
-    """Before the worker runs, or a copy of a data folder would tend the original's agents."""
+def define(platform: Platform, url: str, node_specs: list[NodeSpec], runtime: str) -> None:
+    """Before the worker runs, or a copy of a data folder would manage the original's agents."""
     data_dir = platform.settings.data_dir.resolve()
     spec = {"server_url": url, "runtime": runtime}
     spec |= {"folder": str(data_dir / "nodes"), "shared_dir": str(data_dir / "shared")}
     with platform.write() as tx:
-        pools.define_local(tx, spec, places)
+        pools.define_local(tx, spec, node_specs)
 
 
-def absences(platform: Platform, places: list[Place]) -> dict[str, str]:
-    """The places whose agents are not going to come up, each with the reason."""
-    if places and not ownership.owns_local_agents(platform):
-        return {place.name: ownership.REASON for place in places}
+def unavailable_nodes(platform: Platform, node_specs: list[NodeSpec]) -> dict[str, Message]:
+    """Those whose agents are not going to come up, each with the reason."""
+    if node_specs and not ownership.owns_local_agents(platform):
+        return {node.name: ownership.NOT_IN_CHARGE for node in node_specs}
     with platform.read() as tx:
-        return pools.local_absences(tx, places)
+        return pools.unavailable_local_nodes(tx, node_specs)
 
 
 @contextmanager
-def running(platform: Platform, places: list[Place]) -> Iterator[None]:
-    """The worker starts agents in these places. This ends them afterwards."""
+def running(platform: Platform, node_specs: list[NodeSpec]) -> Iterator[None]:
+    """The worker starts agents for these nodes. This ends them afterwards."""
     spec = {"folder": str(platform.settings.data_dir.resolve() / "nodes")}
-    is_owner = bool(places) and ownership.owns_local_agents(platform)
+    was_owner = bool(node_specs) and ownership.owns_local_agents(platform)
     try:
         yield
     finally:
         platform.send_task = None  # Or the reconciler would bring them back.
-        if places and not is_owner:
-            is_owner = ownership.owns_local_agents(platform)  # It may have taken over since.
-        provider = LocalProvider(pools.Setup(pools.LOCAL, spec, {}), platform.settings)
-        for end in (provider.ask_to_leave, provider.end):
-            for place in places if is_owner else ():
-                end(place.name)
+        # It may have taken over since it started.
+        if was_owner or (node_specs and ownership.owns_local_agents(platform)):
+            config = pools.ProviderConfig(pools.LOCAL, spec, {})
+            provider = LocalProvider(config, platform.settings)
+            for node in node_specs:
+                provider.terminate(node.name)  # All first, so that their grace periods overlap.
+            for node in node_specs:
+                provider.end(node.name)

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from gardu.files.private import write_private
+from gardu.messages import Message
 from gardu_server.core.platform import Platform
 from gardu_server.core.recovery import timelines
 from gardu_server.fleet import pools
 
-REASON = "this database is not in charge; see the worker's log, and 'gardu admin take-over'"
+NOT_IN_CHARGE = Message("fleet.not_in_charge")
 _OWNER_FILE = ".database"
 
 

@@ -34,7 +34,7 @@ def reconcile(platform: Platform) -> None:
         idempotency.delete_expired(tx)
         booked_from = calendar.booked_from(tx)
     scaling.resize(platform, booked_from)
-    retention.thin_out(platform)
+    retention.downsample(platform)
 
 
 def clean_up(platform: Platform) -> float | None:

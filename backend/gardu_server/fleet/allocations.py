@@ -1,4 +1,4 @@
-"""Asks for machines and gives them up. The worker carries it out; see `orders`."""
+"""Asks for machines and gives them up. `provisioning` turns that into calls to a provider."""
 
 import re
 import secrets
@@ -16,7 +16,7 @@ from gardu_server.fleet.models import Allocation, Installation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 
 # A machine whose job never started waits only this long for another.
-_UNWANTED_SECONDS = 10
+_UNUSED_IDLE_SECONDS = 10
 
 
 class Tenant(NamedTuple):
@@ -39,14 +39,14 @@ class Agent(NamedTuple):
 
 
 def provide(
-    tx: Tx, attempt_id: str, tenant: Tenant, node_ids: Sequence[str]
+    tx: Tx, attempt_id: str, job: Tenant, node_ids: Sequence[str]
 ) -> tuple[list[Agent], int]:
     """See that these locked nodes have agents. Return them, and how long they may take to boot."""
     placed = [tx.get_one(Node, node_id) for node_id in node_ids]
     cold = [node for node in placed if node.state != NodeState.READY]
     pools = [tx.get_one(Pool, node.pool) for node in cold]
     if pools and pools[0].is_single_use:
-        placed = _new_gang(tx, attempt_id, tenant, placed)
+        placed = _new_gang(tx, attempt_id, job, placed)
     else:
         for node in placed:
             if node.idle_since:
@@ -65,7 +65,7 @@ def start(tx: Tx, node: Node) -> None:
 def restart(tx: Tx, allocation: Allocation) -> None:
     """Have the provider make sure again that the machine exists and runs an agent."""
     allocation.state, allocation.since = AllocationState.CREATING, tx.now
-    _tend(tx, allocation)
+    _enqueue(tx, allocation)
 
 
 def end(tx: Tx, allocation_id: str) -> None:
@@ -75,7 +75,7 @@ def end(tx: Tx, allocation_id: str) -> None:
         allocation.state, allocation.since = AllocationState.ENDING, tx.now
         for node in members:
             nodes.revoke(tx, node, NodeState.STOPPING)
-        _tend(tx, allocation)
+        _enqueue(tx, allocation)
 
 
 def end_gang(tx: Tx, attempt_id: str) -> None:
@@ -84,9 +84,9 @@ def end_gang(tx: Tx, attempt_id: str) -> None:
 
 
 def let_go(tx: Tx, node_ids: Sequence[str]) -> None:
-    """Or a gang that never gets its last machine would keep the others rented, unbilled."""
+    """Have these machines end soon, or a gang that is never whole would keep them, unbilled."""
     for node in nodes.lock(tx, Node.id.in_(node_ids), Node.allocation_id.is_not(None)):
-        idle_seconds = max(0, tx.get_one(Pool, node.pool).idle_seconds - _UNWANTED_SECONDS)
+        idle_seconds = max(0, tx.get_one(Pool, node.pool).idle_seconds - _UNUSED_IDLE_SECONDS)
         node.idle_since = tx.now - timedelta(seconds=idle_seconds)
 
 
@@ -101,11 +101,11 @@ def ensure_mark(tx: Tx) -> None:
     tx.insert_if_absent(Installation, id=1, mark=secrets.token_hex(4))
 
 
-def _new(tx: Tx, pool: str | None, tenant: Tenant | None) -> Allocation:
+def _new(tx: Tx, pool: str | None, job: Tenant | None) -> Allocation:
     allocation = Allocation(
         id=f"gardu-{tx.get_one(Installation, 1).mark}-{secrets.token_hex(5)}",
         pool=pool,
-        job=tenant and tenant._asdict(),
+        job=job and job._asdict(),
     )
     restart(tx, allocation)
     tx.add(allocation)
@@ -113,9 +113,9 @@ def _new(tx: Tx, pool: str | None, tenant: Tenant | None) -> Allocation:
     return allocation
 
 
-def _new_gang(tx: Tx, attempt_id: str, tenant: Tenant, places: Sequence[Node]) -> list[Node]:
-    first = places[0]
-    allocation = _new(tx, first.pool, tenant)
+def _new_gang(tx: Tx, attempt_id: str, job: Tenant, placeholders: Sequence[Node]) -> list[Node]:
+    first = placeholders[0]
+    allocation = _new(tx, first.pool, job)
     gang = [
         Node(
             id=new_id("node"),
@@ -123,18 +123,18 @@ def _new_gang(tx: Tx, attempt_id: str, tenant: Tenant, places: Sequence[Node]) -
             state=NodeState.PROVISIONING,
             region=first.region,
             gpu_type=first.gpu_type,
-            gpus=tenant.gpus_per_node,
+            gpus=job.gpus_per_node,
             pool=first.pool,
             machine={},
             allocation_id=allocation.id,
             attempt_id=attempt_id,
         )
-        for rank in range(len(places))
+        for rank in range(len(placeholders))
     ]
     tx.add_all(gang)
     return gang
 
 
-def _tend(tx: Tx, allocation: Allocation) -> None:
-    outbox.finish(tx, outbox.TEND_ALLOCATION, allocation.id)  # So that its pauses start short.
+def _enqueue(tx: Tx, allocation: Allocation) -> None:
+    outbox.finish(tx, outbox.TEND_ALLOCATION, allocation.id)  # Resets the backoff.
     outbox.enqueue(tx, outbox.TEND_ALLOCATION, allocation.id)

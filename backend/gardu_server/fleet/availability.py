@@ -12,17 +12,17 @@ from gardu_server.fleet.models import Claim, Node, Pool
 
 _MEMORY_MIB = func.max(Node.hardware["memory_mib"].as_integer())
 _PORTS = func.max(Node.hardware["infiniband"].as_string())
-_ALIKE = Node.gpu_type, Node.region, Node.fabric, Node.gpus, Pool.is_exclusive, Pool.powered_gpus
+_TRAITS = Node.gpu_type, Node.region, Node.fabric, Node.gpus, Pool.is_exclusive, Pool.powered_gpus
 _CLAIMS = select(func.count()).where(Claim.node_id == Node.id).scalar_subquery()
 _STOCKS = (
-    select(*_ALIKE, func.count(), _MEMORY_MIB, func.max(Node.host_memory_mib))
+    select(*_TRAITS, func.count(), _MEMORY_MIB, func.max(Node.host_memory_mib))
     .add_columns(func.sum(case((inventory.TAKES_WORK, Node.gpus - _CLAIMS), else_=0)))
     .add_columns(_PORTS)
     .select_from(Node)
     .outerjoin(Pool)
     .where(*inventory.COUNTS, Node.gpus > 0)
-    .group_by(*_ALIKE)
-    .order_by(func.count().desc(), *_ALIKE)
+    .group_by(*_TRAITS)
+    .order_by(func.count().desc(), *_TRAITS)
 )
 
 

@@ -21,18 +21,18 @@ _GPUS = (
 )
 
 
-class Standing(NamedTuple):
+class Counts(NamedTuple):
     nodes_by_state: dict[str, int]
     faulty_nodes: int
     gpus: dict[str, int]  # By type.
     claimed_gpus: dict[str, int]
 
 
-def now(tx: Tx) -> Standing:
+def now(tx: Tx) -> Counts:
     by_state = select(Node.state, func.count()).where(*inventory.COUNTS).group_by(Node.state)
     claims = select(Node.gpu_type, func.count()).join_from(Claim, Node).group_by(Node.gpu_type)
     gpus = _present(tx)
-    return Standing(
+    return Counts(
         {NodeState.READY: 0, NodeState.LOST: 0, **dict(tx.execute(by_state).all())},
         tx.scalar(select(func.count(Node.fault)).where(*inventory.COUNTS)) or 0,
         gpus,
@@ -48,7 +48,8 @@ def record(platform: Platform) -> None:
     with platform.read() as tx:
         at, present = tx.now, _present(tx)
         known = _gpus_at(tx, at)
-    if changed := [name for name in {*present, *known} if present.get(name, 0) != known.get(name)]:
+    changed = [name for name in {*present, *known} if present.get(name, 0) != known.get(name)]
+    if changed:
         with platform.write() as tx:
             for name in changed:
                 tx.insert_if_absent(Capacity, gpu_type=name, since=at, gpus=present.get(name, 0))

@@ -6,21 +6,28 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
+from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
+from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.models import Node, Pool
-from gardu_server.fleet.topology import LEVEL_NAMES, Shape
-from gardu_server.jobs.scheduling.policy.board import View
+from gardu_server.fleet.topology import Shape
 
-_KIND = (
+_TRAITS = (
     *(Node.gpu_type, Node.region, Node.fabric, Node.gpus, Node.takes_images),
     *(Pool.name, Pool.is_exclusive, Pool.powered_gpus),
 )
-_KINDS = select(*_KIND, func.count()).outerjoin(Pool).where(*inventory.COUNTS).group_by(*_KIND)
+_GROUPS = select(*_TRAITS, func.count()).outerjoin(Pool).where(*inventory.COUNTS).group_by(*_TRAITS)
 
 
-class _Kind(NamedTuple):
+class _Unschedulable(Invalid):
+    CODE = "unschedulable"
+
+
+class _Group(NamedTuple):
+    """Nodes that are alike."""
+
     gpu_type: str
     region: str
     fabric: str | None
@@ -31,8 +38,8 @@ class _Kind(NamedTuple):
     powered_gpus: int | None
     nodes: int
 
-    def holds(self, shape: Shape) -> int:
-        """How many of the shape's nodes."""
+    def usable_nodes(self, shape: Shape) -> int:
+        """Within the pool's power budget."""
         if self.powered_gpus is None:
             return self.nodes
         whole, rest = divmod(self.powered_gpus, self.gpus)
@@ -40,7 +47,7 @@ class _Kind(NamedTuple):
 
 
 class Wish(NamedTuple):
-    """A shape with gaps. With no `gpus_per_node`, it is the largest machines."""
+    """A shape that may leave things open. No `gpus_per_node` means the largest machines."""
 
     gpu_type: str | None
     nodes: int
@@ -51,60 +58,68 @@ class Wish(NamedTuple):
     needs_image: bool = False
 
 
-def check(tx: Tx, wish: Wish) -> Shape:
-    kinds = [_Kind._make(row) for row in tx.execute(_KINDS).all()]
-    gpu_type = _known_type(wish.gpu_type, sorted({kind.gpu_type for kind in kinds}))
-    kinds = [kind for kind in kinds if kind.gpu_type == gpu_type]
-    regions = sorted({kind.region for kind in kinds})
-    if wish.region not in (None, *regions):
-        raise _never_fits("region", f"{gpu_type} is only in {', '.join(regions)}")
-    kinds = [kind for kind in kinds if wish.region in (None, kind.region)]
-    kinds = [kind for kind in kinds if kind.takes_images or not wish.needs_image]
-    if not kinds:
-        raise _never_fits("image", f"no {gpu_type} node runs containers; use 'requirements'")
-    largest = max(kind.gpus for kind in kinds)
-    shape = Shape(gpu_type, wish.nodes, wish.gpus_per_node or largest, *wish[3:])
-    by_fabric = Counter[tuple[str, str | None]]()
-    for kind in (kinds := _of_the_size(kinds, shape)):
-        by_fabric[kind.region, kind.fabric] += kind.holds(shape)
-    if (most := max(by_fabric.values())) < shape.nodes:
-        power = " within its power budget" * any(k.holds(shape) < k.nodes for k in kinds)
-        each = f"{shape.gpus_per_node} × {gpu_type}{power}"
-        raise _never_fits("nodes", f"no region or fabric has more than {most} with {each}")
+def check(tx: Tx, wanted: Wish) -> Shape:
+    """Fill in what is open, or raise with the field that can never be met."""
+    groups = [_Group._make(row) for row in tx.execute(_GROUPS)]
+    gpu_type = _known_type(wanted.gpu_type, sorted({group.gpu_type for group in groups}))
+    groups = [group for group in groups if group.gpu_type == gpu_type]
+    regions = sorted({group.region for group in groups})
+    if wanted.region not in (None, *regions):
+        raise _Unschedulable("region", Message("fleet.only_in", gpu_type=gpu_type, regions=regions))
+    groups = [group for group in groups if wanted.region in (None, group.region)]
+    groups = [group for group in groups if group.takes_images or not wanted.needs_image]
+    if not groups:
+        raise _Unschedulable("image", Message("fleet.no_containers", gpu_type=gpu_type))
+    gpus_per_node = wanted.gpus_per_node or max(group.gpus for group in groups)
+    shape = Shape(gpu_type, wanted.nodes, gpus_per_node, *wanted[3:])
+    _require_enough_nodes(_large_enough(groups, shape), shape)
     if shape.topology != "fabric" and not could_hold(tx, shape):
-        raise _never_fits("topology", f"no {LEVEL_NAMES[shape.topology]} has {shape}")
+        problem = Message(f"fleet.not_in_one_{shape.topology}", shape=str(shape))
+        raise _Unschedulable("topology", problem)
     return shape
 
 
 def could_hold(tx: Tx, shape: Shape) -> bool:
     fleet = inventory.present(tx)
-    return bool(View(fleet, fleet.all_gpus).find(shape))
+    hosts = numbers_in(fleet.area(shape))
+    candidates = mask_of(h for h in hosts if fleet.has_room(h, fleet.all_gpus[h], shape))
+    return any(fleet.groups(shape, candidates))
 
 
-def _of_the_size(kinds: list[_Kind], shape: Shape) -> list[_Kind]:
+def _large_enough(groups: list[_Group], shape: Shape) -> list[_Group]:
     gpus = shape.gpus_per_node
-    large = [kind for kind in kinds if kind.gpus >= gpus]
+    large = [group for group in groups if group.gpus >= gpus]
     if not large:
-        largest = max(kind.gpus for kind in kinds)
-        raise _never_fits("gpus_per_node", f"the largest {shape.gpu_type} node has {largest}")
-    fitting = [k for k in large if k.gpus == gpus or not (k.is_exclusive or shape.is_exclusive)]
-    if not fitting:
-        whole = min(kind.gpus for kind in large)
-        raise _never_fits("gpus_per_node", f"the job would have whole nodes; make it {whole}")
-    return fitting
+        largest = max(group.gpus for group in groups)
+        problem = Message("fleet.largest_node", gpu_type=shape.gpu_type, gpus=largest)
+        raise _Unschedulable("gpus_per_node", problem)
+    usable = [g for g in large if g.gpus == gpus or not (g.is_exclusive or shape.is_exclusive)]
+    if not usable:
+        smallest = min(group.gpus for group in large)
+        raise _Unschedulable("gpus_per_node", Message("fleet.whole_nodes", gpus=smallest))
+    return usable
+
+
+def _require_enough_nodes(groups: list[_Group], shape: Shape) -> None:
+    by_fabric = Counter[tuple[str, str | None]]()
+    for group in groups:
+        by_fabric[group.region, group.fabric] += group.usable_nodes(shape)
+    most = max(by_fabric.values())
+    if most < shape.nodes:
+        found = {"nodes": most, "gpus": shape.gpus_per_node, "gpu_type": shape.gpu_type}
+        if any(group.usable_nodes(shape) < group.nodes for group in groups):
+            raise _Unschedulable("nodes", Message("fleet.too_few_powered_nodes", **found))
+        raise _Unschedulable("nodes", Message("fleet.too_few_nodes", **found))
 
 
 def _known_type(gpu_type: str | None, types: list[str]) -> str:
     if not types:
-        raise _never_fits("gpu_type", "the fleet has no nodes yet; ask an admin")
+        raise _Unschedulable("gpu_type", Message("fleet.no_nodes"))
     if gpu_type is None and len(types) > 1:
-        raise Invalid("gpu_type", f"is required, since the fleet has {', '.join(types)}")
+        raise Invalid("gpu_type", Message("fleet.gpu_type_required", types=types))
     if gpu_type and gpu_type not in types:
-        near = difflib.get_close_matches(gpu_type, types, n=1)
-        hint = f"did you mean '{near[0]}'?" if near else f"it has {', '.join(types)}"
-        raise _never_fits("gpu_type", f"the fleet has no '{gpu_type}'; {hint}")
+        problem = Message("fleet.unknown_gpu_type", gpu_type=gpu_type, types=types)
+        if similar := difflib.get_close_matches(gpu_type, types, n=1):
+            problem = Message("fleet.misspelt_gpu_type", gpu_type=gpu_type, similar=similar[0])
+        raise _Unschedulable("gpu_type", problem)
     return gpu_type or types[0]
-
-
-def _never_fits(field: str, message: str) -> Invalid:
-    return Invalid(field, message, code="unschedulable")

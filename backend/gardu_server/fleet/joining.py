@@ -5,6 +5,7 @@ from datetime import timedelta
 from sqlalchemy import delete, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.protocol.agent import Join
 from gardu_server.core.errors import Conflict, Invalid, Unauthenticated, Unavailable
 from gardu_server.core.ids import hash_secret, new_id, new_secret
@@ -17,7 +18,7 @@ from gardu_server.identity import keys
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller
 
-_BAD_TOKEN = "This join token is wrong, used or expired. Get one with 'gardu admin join-token'."
+_BAD_TOKEN = Message("fleet.bad_join_token")
 
 
 def create_token(
@@ -32,7 +33,9 @@ def create_token(
     if pool:
         found = _manual_pool(tx, pool)
         if region not in (None, found.spec["region"]):
-            raise Invalid("region", f"is {found.spec['region']} for the pool {pool}")
+            raise Invalid(
+                "region", Message("fleet.region_of_pool", region=found.spec["region"], pool=pool)
+            )
         region = found.spec["region"]
         location = location._replace(fabric=location.fabric or pools.fabric_of(found))
     tx.change(delete(JoinToken).where(JoinToken.expires_at <= tx.now).filter_by(for_node_id=None))
@@ -69,9 +72,7 @@ def join(tx: Tx, request: Join) -> None:
     spend_token = delete(JoinToken).filter_by(token_hash=hash_secret(request.token))
     if known := tx.scalar(select(Node).filter_by(credential_hash=credential_hash)):
         if known.name != request.name:
-            raise Conflict(
-                f"This data folder is the node '{known.name}'. Use that name, or a new folder."
-            )
+            raise Conflict(Message("fleet.folder_is_other_node", node=known.name))
         if tx.change(spend_token) and known.machine is None:
             journal.record(tx, "join_token.spent")
         return
@@ -80,7 +81,7 @@ def join(tx: Tx, request: Join) -> None:
     tx.insert_if_absent(Node, name=request.name, **fresh)
     [node] = nodes.lock(tx, Node.name == request.name)
     if token.for_node_id not in (None, node.id):
-        raise Unauthenticated("This join token was made for another node.")
+        raise Unauthenticated(Message("fleet.token_for_other_node"))
     if not tx.change(spend_token):
         raise Unauthenticated(_BAD_TOKEN)
     if token.for_node_id is None:
@@ -95,7 +96,7 @@ def join(tx: Tx, request: Join) -> None:
 
 def _join_by_hand(tx: Tx, node: Node, token: JoinToken) -> None:
     if node.machine is not None or node.connection_id:
-        raise Conflict(f"There is a node '{node.name}' already. Choose another --name.")
+        raise Conflict(Message("fleet.node_exists", node=node.name))
     nodes.reset(node, NodeState.PROVISIONING, token.pool)
     node.region, node.fabric = token.region, token.fabric
     node.leaf, node.nvlink_domain = token.leaf, token.nvlink_domain
@@ -107,19 +108,19 @@ def _join_by_hand(tx: Tx, node: Node, token: JoinToken) -> None:
 def _manual_pool(tx: Tx, name: str) -> Pool:
     pool = tx.get(Pool, name)
     if pool is None or pool.provider != pools.MANUAL or pool.deleted_at:
-        raise Invalid("pool", f"'{name}' is not a pool with the provider manual")
+        raise Invalid("pool", Message("fleet.not_a_manual_pool", pool=name))
     return pool
 
 
 def authenticate(tx: Tx, credential: str) -> str:
-    """Return the id of the node that the credential speaks for."""
+    """Return the id of the node that the credential belongs to."""
     # Asked first, since a restore may commit between two queries.
     is_blank = tx.scalar(select(Node.id).limit(1)) is None and not keys.any_issued(tx)
     if is_blank:  # An agent that is turned away ends its jobs.
-        raise Unavailable("This installation is empty. It awaits a restore, or its first admin.")
+        raise Unavailable(Message("fleet.installation_empty"))
     node_id = tx.scalar(select(Node.id).filter_by(credential_hash=hash_secret(credential)))
     if node_id is None:
-        raise Unauthenticated("This node's credential is not known here. Join with a new token.")
+        raise Unauthenticated(Message("fleet.unknown_credential"))
     if unconfirmed.is_held(tx, node_id):  # It waits, and its jobs go on.
-        raise Unavailable(unconfirmed.OnHold().detail)
+        raise Unavailable(unconfirmed.OnHold().message)
     return node_id

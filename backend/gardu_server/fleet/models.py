@@ -3,6 +3,7 @@ from datetime import datetime
 from sqlalchemy import JSON, ForeignKey, LargeBinary
 from sqlalchemy.orm import Mapped, mapped_column
 
+from gardu.messages import Message
 from gardu_server.core.tables import Json, Key, Table
 
 
@@ -15,7 +16,7 @@ class _Located:
 
 
 class Node(_Located, Table):
-    """A machine, or a pool's place for one. Jobs are placed on either; see docs/architecture.md."""
+    """A machine, or a pool's placeholder for one. Jobs are placed on either."""
 
     __tablename__ = "nodes"
 
@@ -36,7 +37,7 @@ class Node(_Located, Table):
     keeps_files_until: Mapped[datetime | None]  # Those that an attempt could not deliver.
     cached_volume_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
     address: Mapped[str | None]
-    host: Mapped[str | None]  # The machine that its engine put it on.
+    host: Mapped[str | None]  # The machine that Kubernetes or Slurm put it on.
     credential_hash: Mapped[str | None] = mapped_column(unique=True)
     # Names the agent's live connection. A node with none gets no new work.
     connection_id: Mapped[str | None]
@@ -44,7 +45,7 @@ class Node(_Located, Table):
 
     is_cordoned: Mapped[bool] = mapped_column(default=False)
     is_draining: Mapped[bool] = mapped_column(default=False)
-    fault: Mapped[str | None]  # Of its hardware.
+    fault: Mapped[Message | None]  # Of its hardware.
     self_test_id: Mapped[str | None]  # The one that it is to run.
 
     pool: Mapped[str | None] = mapped_column(ForeignKey("pools.name"), index=True)
@@ -53,7 +54,7 @@ class Node(_Located, Table):
     attempt_id: Mapped[str | None] = mapped_column(index=True)  # If it is made for that alone.
     is_retired: Mapped[bool] = mapped_column(default=False)  # Its pool no longer lists it.
     idle_since: Mapped[datetime | None]
-    boot_error: Mapped[str | None]
+    boot_error: Mapped[Message | None]
     retry_at: Mapped[datetime | None]
 
 
@@ -76,11 +77,11 @@ class Pool(Table):
     powered_gpus: Mapped[int | None]  # How many may work at once within its power budget.
     image: Mapped[str | None]
 
-    # For an engine: the machines that it is to keep away from, and their faults.
+    # The machines that Kubernetes or Slurm must avoid, each with its fault's message.
     cordoned_hosts: Mapped[Json] = mapped_column(default=dict)
     failures: Mapped[int] = mapped_column(default=0)  # Since a machine last came up.
     retry_at: Mapped[datetime | None]
-    last_error: Mapped[str | None]
+    last_error: Mapped[Message | None]
     last_error_at: Mapped[datetime | None]
     sweep_due_at: Mapped[datetime]
     deleted_at: Mapped[datetime | None]
@@ -98,7 +99,7 @@ class Allocation(Table):
     since: Mapped[datetime]  # When it was asked for, or asked to end.
     has_been_up: Mapped[bool] = mapped_column(default=False)
     failure_code: Mapped[str | None]
-    failure_message: Mapped[str | None]
+    failure_message: Mapped[Message | None]
 
 
 class Installation(Table):

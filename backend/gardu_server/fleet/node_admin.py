@@ -1,4 +1,4 @@
-"""What an operator does to one node."""
+"""What an operator sees of nodes and does to them: cordon, drain, resume and remove."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 from sqlalchemy import func, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
+from gardu_server.core.translation import translate
 from gardu_server.fleet import allocations, nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
@@ -44,7 +46,7 @@ def list_nodes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Node
 def set_location(tx: Tx, caller: Caller, name: str, location: Location) -> answers.Node:
     node = _locked(tx, caller, name)
     if node.pool and tx.get_one(Pool, node.pool).is_single_use:
-        raise Conflict(f"The pool {node.pool} leaves the placing to its own engine.")
+        raise Conflict(Message("fleet.pool_places_itself", pool=node.pool))
     node.fabric, node.leaf, node.nvlink_domain = location
     return _changed(tx, caller, node, "topology_set", **location._asdict())
 
@@ -71,15 +73,13 @@ def resume(tx: Tx, caller: Caller, name: str) -> answers.Node:
 
 
 def remove(tx: Tx, caller: Caller, name: str, *, even_if_busy: bool = False) -> answers.Node:
-    """Revoke its credential. A pool's machine is ended, and its place stays."""
+    """Revoke its credential. A pool's machine is ended, and its node stays on standby."""
     node = _locked(tx, caller, name)
     if views(tx, [node])[0].gpus_in_use:
         if node.state == NodeState.STANDBY:
-            raise Conflict(
-                f"{node.name} only counts GPUs. Drain it, or revoke its jobs' own nodes."
-            )
+            raise Conflict(Message("fleet.node_is_placeholder", node=node.name))
         if not even_if_busy:
-            raise Conflict(f"{node.name} is running jobs. Drain it first, or revoke it.")
+            raise Conflict(Message("fleet.node_is_busy", node=node.name))
     if node.pool and node.machine is not None:
         # Or the pool would hand a new credential straight back to the same machine.
         is_fixed = tx.get_one(Pool, node.pool).has_fixed_hosts
@@ -136,9 +136,14 @@ def _state(node: Any, gpus_in_use: int) -> str:
 
 
 def _view(node: Node, gpus_in_use: int) -> answers.Node:
-    state = _state(node, gpus_in_use)
-    reason = node.fault or node.boot_error or ("its pool has shrunk" if node.is_retired else None)
-    shown = {"gpus_in_use": gpus_in_use, "state": state, "reason": reason}
+    reason = node.fault or node.boot_error
+    if reason is None and node.is_retired:
+        reason = Message("fleet.pool_has_shrunk")
+    shown = {
+        "gpus_in_use": gpus_in_use,
+        "state": _state(node, gpus_in_use),
+        "reason": reason and translate(reason),
+    }
     return answers.Node.model_validate(vars(node) | shown)
 
 
@@ -146,7 +151,7 @@ def _named(tx: Tx, caller: Caller, name: str) -> Node:
     caller.require_admin()
     node = tx.scalar(select(Node).where(_IS_PRESENT, Node.name == name.lower()))
     if node is None:
-        raise NotFound("node")
+        raise NotFound(Message("fleet.noun_node"))
     return node
 
 

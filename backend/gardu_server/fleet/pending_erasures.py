@@ -12,13 +12,13 @@ _SHARED_CLAIM = ""  # In place of a host.
 _HOST_TIMEOUT = timedelta(days=30)
 
 
-def note_cache(tx: Tx, pool: Pool, org_id: str, host: str | None) -> None:
+def record_cache(tx: Tx, pool: Pool, org_id: str, host: str | None) -> None:
     if host and pool.provider == "kubernetes" and pool.spec.get("cache_dir"):
         tx.insert_if_absent(PoolFiles, pool=pool.name, org_id=org_id, host=host)
 
 
-def note_erasure(tx: Tx, org_id: str) -> None:
-    """Each pool's next sweep deletes them."""
+def record_erasure(tx: Tx, org_id: str) -> None:
+    """Each pool's next sweep deletes the organisation's files."""
     for name in tx.scalars(select(Pool.name).filter_by(provider="kubernetes")).all():
         tx.insert_if_absent(PoolFiles, pool=name, org_id=org_id, host=_SHARED_CLAIM)
     tx.change(update(PoolFiles).filter_by(org_id=org_id).values(erased_at=tx.now))
@@ -29,11 +29,11 @@ def due(tx: Tx, pool: str) -> list[PoolFiles]:
     return list(tx.scalars(query))
 
 
-def is_hopeless(tx: Tx, files: PoolFiles) -> bool:
+def has_timed_out(tx: Tx, files: PoolFiles) -> bool:
     waited = tx.now - (files.erased_at or tx.now)
     return files.host != _SHARED_CLAIM and waited > _HOST_TIMEOUT
 
 
-def forget(tx: Tx, files: PoolFiles) -> None:
+def finish(tx: Tx, files: PoolFiles) -> None:
     key = {"pool": files.pool, "org_id": files.org_id, "host": files.host}
     tx.change(delete(PoolFiles).filter_by(**key))

@@ -1,4 +1,4 @@
-"""Pools: what each is to consist of."""
+"""Creates, changes and deletes pools, and keeps their nodes in step with their specs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.pool import PoolSpec
 from gardu_server.core import bus, vault
 from gardu_server.core.errors import Conflict, Invalid, NotFound
@@ -15,6 +16,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
+from gardu_server.core.translation import translate
 from gardu_server.fleet import allocations, node_admin, nodes
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
@@ -32,7 +34,7 @@ _FIXED_IN_BLOCK = ("folder", "aws_region", "endpoint_url", "url", "namespace", "
 _TRUSTED_IN_BLOCK = ("url", "ca_certificate", "endpoint_url", "program", "env")
 
 
-class Place(NamedTuple):
+class NodeSpec(NamedTuple):
     name: str
     gpu_type: str
     gpus: int
@@ -40,7 +42,7 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Setup:
+class ProviderConfig:
     """What a provider is built from."""
 
     provider: str
@@ -52,21 +54,12 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     """Make the pool, or change it."""
     caller.require_admin()
     if spec.name == LOCAL:
-        raise Invalid("name", f"'{LOCAL}' is the pool of the server's own agents; choose another")
+        raise Invalid("name", Message("fleet.pool_name_reserved", name=LOCAL))
     stored = spec.model_dump(exclude={"credentials"}, exclude_none=True)
     stored["region"] = spec.region or tx.settings.region
-    pool, members = _open(tx, spec.name, spec.provider)
+    pool, members = _lock_or_create(tx, spec.name, spec.provider)
     _refuse_unsafe_change(pool, members, stored)
-    if spec.credentials is None and pool.credential_names:
-        for key in _changed_in_block(pool, stored, _TRUSTED_IN_BLOCK):
-            raise Invalid("credentials", f"must be given again when '{key}' changes")
-    if spec.credentials is not None:
-        pool.sealed_credentials = vault.seal(tx.settings, f"pool:{pool.name}", spec.credentials)
-        pool.credential_names = sorted(spec.credentials)
-    if (
-        spec.ssh or (spec.slurm and spec.slurm.login)
-    ) and "private_key" not in pool.credential_names:
-        raise Invalid("credentials", "ssh needs a 'private_key'")
+    _set_credentials(tx, pool, spec, stored)
     has_moved = pool.spec.get("fabric") != spec.fabric
     pool.spec, pool.image, pool.min_nodes = stored, spec.image, spec.min_nodes
     pool.idle_seconds = spec.idle_timeout
@@ -76,7 +69,7 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     budget_watts = spec.power_budget_watts
     pool.powered_gpus = budget_watts // (spec.gpu_watts or 1) if budget_watts else None
     if spec.provider != MANUAL:
-        members = _fill(tx, pool, members, _places(spec))
+        members = _set_members(tx, pool, members, _node_specs(spec))
     for node in members:
         if node.attempt_id is None and (has_moved or node.fabric is None):
             node.fabric = fabric_of(pool)
@@ -87,19 +80,31 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     return _view(tx, pool)
 
 
-def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
+def _set_credentials(tx: Tx, pool: Pool, spec: PoolSpec, new: dict[str, Any]) -> None:
+    changed = _changed_in_block(pool, new, _TRUSTED_IN_BLOCK)
+    if spec.credentials is not None:
+        pool.sealed_credentials = vault.seal(tx.settings, f"pool:{pool.name}", spec.credentials)
+        pool.credential_names = sorted(spec.credentials)
+    elif pool.credential_names and changed:
+        raise Invalid("credentials", Message("fleet.credentials_needed_again", key=changed[0]))
+    uses_ssh = spec.ssh or (spec.slurm and spec.slurm.login)
+    if uses_ssh and "private_key" not in pool.credential_names:
+        raise Invalid("credentials", Message("fleet.private_key_needed"))
+
+
+def define_local(tx: Tx, spec: dict[str, Any], node_specs: Sequence[NodeSpec]) -> None:
     """The agents on the worker's own machine. They ended with the last worker, so ask again."""
-    if not places and tx.get(Pool, LOCAL) is None:
+    if not node_specs and tx.get(Pool, LOCAL) is None:
         return
-    pool, members = _open(tx, LOCAL, LOCAL)
+    pool, members = _lock_or_create(tx, LOCAL, LOCAL)
     pool.spec = spec | {"region": tx.settings.region}
     others = select(Node.name).where(
         Node.state != NodeState.REMOVED, Node.pool.is_distinct_from(LOCAL)
     )
     taken = set(tx.scalars(others))
-    places = [place for place in places if place.name not in taken]
-    pool.min_nodes, pool.has_fixed_hosts = len(places), True
-    for node in _fill(tx, pool, members, places):
+    node_specs = [wanted for wanted in node_specs if wanted.name not in taken]
+    pool.min_nodes, pool.has_fixed_hosts = len(node_specs), True
+    for node in _set_members(tx, pool, members, node_specs):
         if unconfirmed.is_held(tx, node.id):
             node.credential_hash = None  # Its agent joins again, with a new one.
         expect_runtime(pool, node)
@@ -113,14 +118,16 @@ def define_local(tx: Tx, spec: dict[str, Any], places: Sequence[Place]) -> None:
             allocations.start(tx, node)
 
 
-def local_absences(tx: Tx, places: Sequence[Place]) -> dict[str, str]:
-    """Those of these places that are not going to come up, each with the reason."""
+def unavailable_local_nodes(tx: Tx, node_specs: Sequence[NodeSpec]) -> dict[str, Message]:
+    """Those of the local nodes that are not going to come up, each with the reason."""
     found = {}
-    for node in tx.scalars(select(Node).where(Node.name.in_([place.name for place in places]))):
+    for node in tx.scalars(
+        select(Node).where(Node.name.in_([wanted.name for wanted in node_specs]))
+    ):
         if node.pool != LOCAL:
-            found[node.name] = "another node has that name"
+            found[node.name] = Message("fleet.name_taken")
         elif node.is_cordoned and node.state in (NodeState.STANDBY, NodeState.STOPPING):
-            found[node.name] = f"it is out of service until 'gardu admin resume {node.name}'"
+            found[node.name] = Message("fleet.out_of_service", node=node.name)
         elif node.boot_error:
             found[node.name] = node.boot_error
     return found
@@ -128,11 +135,9 @@ def local_absences(tx: Tx, places: Sequence[Place]) -> dict[str, str]:
 
 def delete(tx: Tx, caller: Caller, name: str) -> answers.Pool:
     """It takes no new work, and `scaling` does the rest."""
-    get(tx, caller, name)
+    pool = _lock_as_admin(tx, caller, name)
     if name == LOCAL:
-        raise Conflict("This pool is set by --nodes, where the server is started.")
-    if (pool := lock(tx, name)) is None:
-        raise NotFound("pool")
+        raise Conflict(Message("fleet.local_pool_fixed"))
     pool.deleted_at, pool.min_nodes = pool.deleted_at or tx.now, 0
     pool.sweep_due_at = tx.now
     for node in nodes.lock(tx, Node.pool == name):
@@ -145,9 +150,7 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Pool:
 
 
 def resume_host(tx: Tx, caller: Caller, name: str, host: str) -> answers.Pool:
-    caller.require_admin()
-    if (pool := lock(tx, name)) is None:
-        raise NotFound("pool")
+    pool = _lock_as_admin(tx, caller, name)
     pool.cordoned_hosts = {key: why for key, why in pool.cordoned_hosts.items() if key != host}
     audit.record(tx, caller.actor, "pool.host_resumed", None, name, host=host)
     return _view(tx, pool)
@@ -155,8 +158,9 @@ def resume_host(tx: Tx, caller: Caller, name: str, host: str) -> answers.Pool:
 
 def get(tx: Tx, caller: Caller, name: str) -> answers.Pool:
     caller.require_admin()
-    if (pool := tx.get(Pool, name)) is None:
-        raise NotFound("pool")
+    pool = tx.get(Pool, name)
+    if pool is None:
+        raise NotFound(Message("fleet.noun_pool"))
     return _view(tx, pool)
 
 
@@ -171,6 +175,14 @@ def lock(tx: Tx, name: str) -> Pool | None:
     return tx.get(Pool, name, with_for_update={"key_share": True}, populate_existing=True)
 
 
+def _lock_as_admin(tx: Tx, caller: Caller, name: str) -> Pool:
+    caller.require_admin()
+    pool = lock(tx, name)
+    if pool is None:
+        raise NotFound(Message("fleet.noun_pool"))
+    return pool
+
+
 def fabric_of(pool: Pool) -> str:
     return pool.spec.get("fabric") or f"pool:{pool.name}"
 
@@ -180,43 +192,43 @@ def runtime_of(pool: Pool) -> str:
 
 
 def expect_runtime(pool: Pool, node: Node) -> None:
-    """Of the machine that is yet to fill this place."""
+    """Of the machine that is yet to be started for this node."""
     node.runtime = runtime_of(pool)
     in_pods = pool.spec.get("kubernetes", {}).get("customer_images", False)
     node.takes_images = node.runtime == "container" or in_pods
 
 
-def setup_of(tx: Tx, name: str) -> Setup | None:
+def provider_config(tx: Tx, name: str) -> ProviderConfig | None:
     pool = tx.get(Pool, name)
     if pool is None or pool.provider == MANUAL:
         return None
     sealed = pool.sealed_credentials
     credentials = vault.unseal(tx.settings, f"pool:{name}", sealed) if sealed else {}
-    return Setup(pool.provider, pool.spec, credentials)
+    return ProviderConfig(pool.provider, pool.spec, credentials)
 
 
 def local_folder(tx: Tx) -> str:
     return str(tx.get_one(Pool, LOCAL).spec["folder"])
 
 
-def note_error(tx: Tx, name: str, message: str) -> None:
+def record_error(tx: Tx, name: str, error: Message) -> None:
     if pool := lock(tx, name):
-        pool.last_error, pool.last_error_at = one_line(message), tx.now
+        pool.last_error, pool.last_error_at = error, tx.now
 
 
-def one_line(message: str) -> str:
-    return " ".join(message.replace("\0", "").split())[:1000]
+def record_node_error(tx: Tx, name: str, node: str, problem: Message) -> None:
+    record_error(tx, name, Message("fleet.node_error", node=node, problem=problem))
 
 
-def _open(tx: Tx, name: str, provider: str) -> tuple[Pool, Sequence[Node]]:
+def _lock_or_create(tx: Tx, name: str, provider: str) -> tuple[Pool, Sequence[Node]]:
     allocations.ensure_mark(tx)
     sizes = {"min_nodes": 0, "idle_seconds": 0, "boot_seconds": 900}
     tx.insert_if_absent(Pool, name=name, provider=provider, spec={}, sweep_due_at=tx.now, **sizes)
     pool = lock(tx, name)
     if pool is None or pool.deleted_at:
-        raise Conflict(f"The pool {name} is being deleted. Wait for that, or use another name.")
+        raise Conflict(Message("fleet.pool_being_deleted", pool=name))
     if pool.provider != provider:
-        raise Conflict(f"The pool {name} has the provider {pool.provider}. Use another name.")
+        raise Conflict(Message("fleet.pool_has_provider", pool=name, provider=pool.provider))
     pool.failures, pool.retry_at = 0, None  # The change may be the cure.
     tx.wake(bus.SCHEDULER, bus.RECONCILER)
     return pool, nodes.lock(tx, Node.pool == name)
@@ -228,10 +240,7 @@ def _refuse_unsafe_change(pool: Pool, members: Sequence[Node], new: dict[str, An
     changed = [key for key in _FIXED if pool.spec[key] != new[key]]
     changed += _changed_in_block(pool, new, _FIXED_IN_BLOCK)
     if changed:
-        raise Conflict(
-            f"'{changed[0]}' cannot change while the pool has machines. Set max_nodes to 0 and "
-            "wait for them to go, or make another pool."
-        )
+        raise Conflict(Message("fleet.pool_has_machines", key=changed[0]))
 
 
 def _changed_in_block(pool: Pool, new: dict[str, Any], keys: Sequence[str]) -> list[str]:
@@ -239,32 +248,34 @@ def _changed_in_block(pool: Pool, new: dict[str, Any], keys: Sequence[str]) -> l
     return [key for key in keys if old_block.get(key) != new_block.get(key)]
 
 
-def _places(spec: PoolSpec) -> list[Place]:
+def _node_specs(spec: PoolSpec) -> list[NodeSpec]:
     names = spec.host_names or [f"{spec.name}-{n}" for n in range(1, (spec.max_nodes or 0) + 1)]
     details: list[dict[str, Any]] = [{"name": name} for name in names]
     if spec.ssh:
         details = [host.model_dump() | d for host, d in zip(spec.ssh.hosts, details, strict=True)]
-    places = [Place(d["name"], spec.gpu_type, spec.gpus_per_node, d) for d in details]
-    return places[: spec.max_nodes]
+    node_specs = [NodeSpec(d["name"], spec.gpu_type, spec.gpus_per_node, d) for d in details]
+    return node_specs[: spec.max_nodes]
 
 
-def _fill(tx: Tx, pool: Pool, members: Sequence[Node], places: Sequence[Place]) -> list[Node]:
-    """Make the pool consist of these places. One that is left out goes when it is idle."""
-    names = {place.name for place in places}
+def _set_members(
+    tx: Tx, pool: Pool, members: Sequence[Node], node_specs: Sequence[NodeSpec]
+) -> list[Node]:
+    """Make the pool consist of these nodes. One that is left out goes when it is idle."""
+    names = {wanted.name for wanted in node_specs}
     for node in members:
         node.is_retired = node.attempt_id is None and node.name not in names
     known = {node.name: node for node in tx.scalars(select(Node).where(Node.name.in_(names)))}
     filled = []
-    for place in places:
-        node = known.get(place.name) or Node(
-            id=new_id("node"), name=place.name, state=NodeState.REMOVED
+    for wanted in node_specs:
+        node = known.get(wanted.name) or Node(
+            id=new_id("node"), name=wanted.name, state=NodeState.REMOVED
         )
         if node.state == NodeState.REMOVED:
             nodes.reset(node, NodeState.STANDBY, pool.name)
         if node.pool != pool.name:
-            raise Conflict(f"There is a node '{place.name}' already; the pool needs that name.")
-        node.gpu_type, node.gpus, node.region = place.gpu_type, place.gpus, pool.spec["region"]
-        node.machine, node.retry_at = place.details, None
+            raise Conflict(Message("fleet.pool_needs_name", node=wanted.name))
+        node.gpu_type, node.gpus, node.region = wanted.gpu_type, wanted.gpus, pool.spec["region"]
+        node.machine, node.retry_at = wanted.details, None
         filled.append(node)
     tx.add_all(filled)
     return filled
@@ -273,11 +284,15 @@ def _fill(tx: Tx, pool: Pool, members: Sequence[Node], places: Sequence[Place]) 
 def _view(tx: Tx, pool: Pool) -> answers.Pool:
     members = tx.scalars(select(Node).filter_by(pool=pool.name, attempt_id=None)).all()
     shown = node_admin.views(tx, members)
-    return answers.Pool.model_validate(
-        vars(pool)
-        | {
-            "is_being_deleted": pool.deleted_at is not None,
-            "nodes_by_state": Counter(node.state for node in shown),
-            "gpus_in_use": sum(node.gpus_in_use for node in shown),
-        }
-    )
+    derived = {
+        "is_being_deleted": pool.deleted_at is not None,
+        "nodes_by_state": Counter(node.state for node in shown),
+        "gpus_in_use": sum(node.gpus_in_use for node in shown),
+        "last_error": pool.last_error and translate(pool.last_error),
+        "cordoned_hosts": {
+            # Release 0.1.0 stored English.
+            host: fault if isinstance(fault, str) else translate(Message.from_json(fault))
+            for host, fault in pool.cordoned_hosts.items()
+        },
+    }
+    return answers.Pool.model_validate(vars(pool) | derived)

@@ -15,12 +15,16 @@ def within(
     """The hosts, cut down so that no more than `gpus` work even if every offered one is taken."""
     left = gpus - sum(mask.bit_count() for mask in claimed.values())
     offered = {}
-    for host in sorted(
+    by_priority = sorted(
         hosts, key=lambda h: (h.id not in booked_ids, h.id not in claimed, h.is_cold)
-    ):
-        count, mask = 0, claimed.get(host.id, 0)
-        while count < host.gpus and (mask >> count & 1 or left > 0):
-            left -= not mask >> count & 1
+    )
+    for host in by_priority:
+        count, claimed_mask = 0, claimed.get(host.id, 0)
+        for device in range(host.gpus):
+            if not claimed_mask >> device & 1:
+                if left <= 0:
+                    break
+                left -= 1
             count += 1
         offered[host.id] = host._replace(gpus=count, is_partial=count < host.gpus)
     return [offered[host.id] for host in hosts if offered[host.id].gpus]

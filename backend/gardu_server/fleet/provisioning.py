@@ -1,4 +1,4 @@
-"""The next step for an allocation, and what came of it. The worker acts between the two."""
+"""What to ask a provider next for an allocation, and how to record its answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import select
 
-from gardu.units import format_seconds
+from gardu.messages import Message
 from gardu_server.core import bus, outbox
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, joining, nodes, pending_erasures, pools
@@ -19,7 +19,7 @@ NO_CAPACITY = "no_capacity"
 PROVISION_FAILED = "provision_failed"
 IMAGE_ERROR = "image_error"
 UNSCHEDULABLE = "unschedulable"
-# For what an engine ends a node that was up, and what the job has then used up.
+# Why Kubernetes may end a running pod, and the resource that the job has then used up.
 JOBS_OWN_DOING = {"out_of_memory": "memory", "disk_full": "disk"}
 
 # A machine that cannot be ended in this time is left to the sweep. A rented one keeps its place
@@ -36,30 +36,36 @@ class Machine(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Order:
+class ProviderRequest:
     step: Literal["create", "check", "destroy"]
     pool: str
     machine: Machine
     names: list[str]  # Of its nodes, by rank.
     gpus_per_node: int
     age_seconds: float
-    tenant: Tenant | None = None
+    job: Tenant | None = None
     join_tokens: list[str] = field(default_factory=list, repr=False)
     avoided_hosts: list[str] = field(default_factory=list)
     has_been_up: bool = False
+
+
+class _Locked(NamedTuple):
+    pool: Pool
+    allocation: Allocation
+    members: Sequence[Node]
 
 
 def pool_of(tx: Tx, allocation_id: str) -> str | None:
     return tx.scalar(select(Allocation.pool).filter_by(id=allocation_id))
 
 
-def next_order(tx: Tx, allocation_id: str) -> Order | None:
+def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
     """None, and the task is finished, when there is nothing to do."""
-    found = _lock(tx, allocation_id)
-    if found is None:
+    locked = _lock(tx, allocation_id)
+    if locked is None:
         outbox.finish(tx, outbox.TEND_ALLOCATION, allocation_id)
         return None
-    pool, allocation, members = found
+    pool, allocation, members = locked
     _advance(tx, pool, allocation, members)
     if allocation.state == AllocationState.UP:
         outbox.finish(tx, outbox.TEND_ALLOCATION, allocation_id)
@@ -68,8 +74,8 @@ def next_order(tx: Tx, allocation_id: str) -> Order | None:
     is_rented = not (pool.has_fixed_hosts or pool.is_single_use or pool.deleted_at)
     end_timeout = _RENTED_END_TIMEOUT if is_rented else _END_TIMEOUT
     if allocation.state == AllocationState.ENDING and age > end_timeout:
-        note_destroyed(tx, allocation_id)
-        return next_order(tx, allocation_id)
+        record_destroyed(tx, allocation_id)
+        return next_request(tx, allocation_id)
     tokens = []
     step: Literal["create", "check", "destroy"] = "destroy"
     if allocation.state == AllocationState.CREATING:
@@ -77,7 +83,7 @@ def next_order(tx: Tx, allocation_id: str) -> Order | None:
         tokens = [joining.token_for(tx, node, pool.boot_seconds) for node in members]
     elif allocation.state == AllocationState.BOOTING:
         step = "check"
-    return Order(
+    return ProviderRequest(
         step,
         pool.name,
         Machine(allocation_id, members[0].machine or {}),
@@ -92,64 +98,67 @@ def next_order(tx: Tx, allocation_id: str) -> Order | None:
 
 
 def _advance(tx: Tx, pool: Pool, allocation: Allocation, members: Sequence[Node]) -> None:
-    """By what its nodes have done, and by its deadline."""
-    is_whole = all(node.state == NodeState.READY and node.connection_id for node in members)
+    """Update its state from that of its nodes, and from its deadline."""
+    are_all_up = all(node.state == NodeState.READY and node.connection_id for node in members)
     faults = [node.fault for node in members if node.fault]
-    if allocation.state == AllocationState.UP and allocation.job and not is_whole:
+    if allocation.state == AllocationState.UP and allocation.job and not are_all_up:
         allocation.state, allocation.since = AllocationState.BOOTING, tx.now
     if allocation.state == AllocationState.BOOTING:
         if faults and not (allocation.has_been_up or pool.has_fixed_hosts):
-            note_failure(tx, allocation.id, PROVISION_FAILED, faults[0])
-        elif is_whole:
+            record_failure(tx, allocation.id, PROVISION_FAILED, faults[0])
+        elif are_all_up:
             allocation.state, allocation.has_been_up = AllocationState.UP, True
     if allocation.state == AllocationState.UP:
         pool.failures, pool.retry_at = 0, None
     elif (tx.now - allocation.since).total_seconds() > pool.boot_seconds:
-        message = f"it did not come up within {format_seconds(pool.boot_seconds)}"
-        note_failure(tx, allocation.id, allocation.failure_code or PROVISION_FAILED, message)
+        message = Message("fleet.boot_timeout", seconds=pool.boot_seconds)
+        record_failure(tx, allocation.id, allocation.failure_code or PROVISION_FAILED, message)
 
 
-def note_created(tx: Tx, allocation_id: str) -> None:
-    if (found := _lock(tx, allocation_id)) and found[1].state == AllocationState.CREATING:
-        found[1].state = AllocationState.BOOTING
+def record_created(tx: Tx, allocation_id: str) -> None:
+    locked = _lock(tx, allocation_id)
+    if locked and locked.allocation.state == AllocationState.CREATING:
+        locked.allocation.state = AllocationState.BOOTING
 
 
-def note_waiting(tx: Tx, allocation_id: str, is_queued: bool) -> None:
-    """If its time runs out while its engine has it queued, that is no fault of anybody's."""
-    if (found := _lock(tx, allocation_id)) and found[1].state == AllocationState.BOOTING:
-        found[1].failure_code = NO_CAPACITY if is_queued else None
+def record_waiting(tx: Tx, allocation_id: str, is_queued: bool) -> None:
+    """If its time runs out in the provider's own queue, that is no fault of anybody's."""
+    locked = _lock(tx, allocation_id)
+    if locked and locked.allocation.state == AllocationState.BOOTING:
+        locked.allocation.failure_code = NO_CAPACITY if is_queued else None
 
 
-def note_failure(tx: Tx, allocation_id: str, code: str, message: str) -> None:
+def record_failure(tx: Tx, allocation_id: str, code: str, message: Message) -> None:
     """It will never come up. End it, and ask for no more of its kind for a while."""
-    found = _lock(tx, allocation_id)
-    if found is None or found[1].state in (AllocationState.UP, AllocationState.ENDING):
+    locked = _lock(tx, allocation_id)
+    if locked is None or locked.allocation.state in (AllocationState.UP, AllocationState.ENDING):
         return
-    pool, allocation, members = found
+    pool, allocation, members = locked
     if allocation.job and allocation.has_been_up and code not in JOBS_OWN_DOING:
         return  # Its agents may be leaving gracefully. If not, they will be missed.
     allocation.failure_code, allocation.failure_message = code, message
-    pools.note_error(tx, pool.name, f"{members[0].name}: {message}")
+    pools.record_node_error(tx, pool.name, members[0].name, message)
     if not pool.is_single_use:  # There it is the job that pauses, since a smaller one may fit.
         pause_seconds = _FIRST_PAUSE_SECONDS << min(pool.failures, 10)
         retry_at = tx.now + timedelta(seconds=min(pause_seconds, _LONGEST_PAUSE_SECONDS))
         if pool.has_fixed_hosts:
-            members[0].retry_at, members[0].boot_error = retry_at, pools.one_line(message)
+            members[0].retry_at, members[0].boot_error = retry_at, message
             pool.failures += 1
         elif pool.retry_at is None or pool.retry_at <= tx.now:  # One gang's failures count once.
             pool.failures, pool.retry_at = pool.failures + 1, retry_at
     allocations.end(tx, allocation_id)
 
 
-def note_destroyed(tx: Tx, allocation_id: str) -> None:
-    if (found := _lock(tx, allocation_id)) is None:
+def record_destroyed(tx: Tx, allocation_id: str) -> None:
+    locked = _lock(tx, allocation_id)
+    if locked is None:
         return
-    pool, allocation, members = found
+    pool, allocation, members = locked
     if pool.is_single_use:
         pool.cordoned_hosts = _cordoned_hosts(tx, pool)
     for node in members:
         if allocation.job:
-            pending_erasures.note_cache(tx, pool, allocation.job["org_id"], node.host)
+            pending_erasures.record_cache(tx, pool, allocation.job["org_id"], node.host)
         node.state, node.allocation_id, node.idle_since = NodeState.STANDBY, None, None
         pools.expect_runtime(pool, node)
         if node.attempt_id:
@@ -171,14 +180,14 @@ def _cordoned_hosts(tx: Tx, pool: Pool) -> dict[str, Any]:
     for host, fault, job, has_been_up in tx.execute(faulty):
         # Where CUDA never started in a customer's own image, the image may be the cause.
         may_be_the_image = job and job["image"] and not has_been_up
-        if host and not may_be_the_image:
-            hosts[host] = fault
+        if host and fault and not may_be_the_image:
+            hosts[host] = fault.to_json()
     return hosts
 
 
-def _lock(tx: Tx, allocation_id: str) -> tuple[Pool, Allocation, Sequence[Node]] | None:
+def _lock(tx: Tx, allocation_id: str) -> _Locked | None:
     name = pool_of(tx, allocation_id)
     pool = pools.lock(tx, name) if name else None
     members = nodes.lock(tx, Node.allocation_id == allocation_id)
     allocation = tx.get(Allocation, allocation_id, populate_existing=True)
-    return (pool, allocation, members) if pool and allocation else None
+    return _Locked(pool, allocation, members) if pool and allocation else None

@@ -1,6 +1,7 @@
 from fastapi import Request
 from pydantic import Field
 
+from gardu.messages import Message
 from gardu.models import JoinToken, Node, Page, Pool, Sample
 from gardu.spec.fields import Input, Name, Slug
 from gardu.spec.pool import PoolSpec
@@ -113,7 +114,7 @@ def apply_pool(
 ) -> Pool:
     """Make the pool, or change it. Without `server_url`, its nodes dial this request's address."""
     if name != spec.name:
-        raise Invalid("name", f"is not '{name}', which the path names")
+        raise Invalid("name", Message("fleet.name_differs_from_path", name=name))
     url = spec.server_url or str(request.base_url).rstrip("/")
     with platform.write() as tx:
         return pools.apply(tx, caller, spec.model_copy(update={"server_url": url}))

@@ -17,25 +17,27 @@ from gardu_server.fleet.models import Allocation, Claim, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 
 _LAST_SWEEP_TIMEOUT = timedelta(hours=1)
-_Move = Callable[[], object]
+_Action = Callable[[], object]
 
 
 def resize(platform: Platform, booked_from: Mapping[str, datetime]) -> None:
     """`booked_from` says when each node's next reservation begins, so that it is up by then."""
     with platform.read() as tx:
-        due = [
-            pool.name
-            for pool in tx.scalars(select(Pool)).all()
-            if any(_moves(tx, pool, tx.scalars(select(Node).where(*_of(pool))).all(), booked_from))
-        ]
+        due = []
+        for pool in tx.scalars(select(Pool)).all():
+            members = tx.scalars(select(Node).where(*_members_of(pool))).all()
+            if any(_actions(tx, pool, members, booked_from)):
+                due.append(pool.name)
     for name in due:
         with suppress_and_log("scaling", pool=name), platform.write() as tx:
             if pool := pools.lock(tx, name):
-                for move in list(_moves(tx, pool, nodes.lock(tx, *_of(pool)), booked_from)):
-                    move()
+                for action in list(
+                    _actions(tx, pool, nodes.lock(tx, *_members_of(pool)), booked_from)
+                ):
+                    action()
 
 
-def note_swept(tx: Tx, name: str, *, is_clean: bool) -> None:
+def record_sweep(tx: Tx, name: str, *, is_clean: bool) -> None:
     pool = pools.lock(tx, name)
     outbox.finish(tx, outbox.SWEEP_POOL, name)
     if pool and pool.deleted_at and not tx.scalar(select(Node.id).filter_by(pool=name).limit(1)):
@@ -45,13 +47,14 @@ def note_swept(tx: Tx, name: str, *, is_clean: bool) -> None:
             pool.sweep_due_at = tx.now + timedelta(minutes=1)
 
 
-def _of(pool: Pool) -> tuple[ColumnElement[bool], ...]:
+def _members_of(pool: Pool) -> tuple[ColumnElement[bool], ...]:
     return Node.pool == pool.name, Node.machine.is_not(None), Node.attempt_id.is_(None)
 
 
-def _moves(
+def _actions(
     tx: Tx, pool: Pool, members: Sequence[Node], booked_from: Mapping[str, datetime]
-) -> Iterator[_Move]:
+) -> Iterator[_Action]:
+    """Yielded and not done, so that a read transaction can tell whether a write is needed."""
     now = tx.now
     if pool.sweep_due_at <= now and not (pool.deleted_at and members):
         yield partial(_sweep, tx, pool)
@@ -59,9 +62,9 @@ def _moves(
     busy = set(tx.scalars(claimed))
     busy |= {node.id for node in members if _keeps_files(node, now)}
     soon = now + timedelta(seconds=pool.boot_seconds)
-    spare = sum(_is_sound(node) and _is_live(node) for node in members) - pool.min_nodes
+    spare = sum(_is_in_service(node) and _has_machine(node) for node in members) - pool.min_nodes
     for node in members:
-        is_booked = _is_sound(node) and node.id in booked_from and booked_from[node.id] <= soon
+        is_booked = _is_in_service(node) and node.id in booked_from and booked_from[node.id] <= soon
         is_wanted = is_booked or node.self_test_id is not None
         if node.is_retired and node.id not in busy:
             if node.state != NodeState.STOPPING:
@@ -70,10 +73,10 @@ def _moves(
             may_boot = not pool.is_single_use and all(
                 at is None or at <= now for at in (node.retry_at, pool.retry_at)
             )
-            if may_boot and (is_wanted or (spare < 0 and _is_sound(node))):
-                spare += _is_sound(node)
+            if may_boot and (is_wanted or (spare < 0 and _is_in_service(node))):
+                spare += _is_in_service(node)
                 yield partial(allocations.start, tx, node)
-        elif not _is_live(node) or node.allocation_id is None:
+        elif not _has_machine(node) or node.allocation_id is None:
             continue
         elif node.id in busy or is_wanted:
             if node.idle_since:
@@ -81,25 +84,27 @@ def _moves(
         elif node.idle_since is None:
             yield partial(setattr, node, "idle_since", now)
         elif _may_end(pool, node, spare, (now - node.idle_since).total_seconds()):
-            spare -= _is_sound(node)
+            spare -= _is_in_service(node)
             yield partial(allocations.end, tx, node.allocation_id)
-        # An operator who is mending a machine must be able to keep its agent stopped.
-        is_being_mended = pool.has_fixed_hosts and not (_is_sound(node) or is_wanted)
-        if node.state == NodeState.LOST and node.allocation_id and not is_being_mended:
+        # An operator who is repairing a machine must be able to keep its agent stopped.
+        is_under_repair = pool.has_fixed_hosts and not (_is_in_service(node) or is_wanted)
+        if node.state == NodeState.LOST and node.allocation_id and not is_under_repair:
             allocation = tx.get_one(Allocation, node.allocation_id)
             if allocation.state == AllocationState.UP:
-                yield partial(_revive, tx, allocation)
+                yield partial(_restart_if_up, tx, allocation)
 
 
 def _keeps_files(node: Node, now: datetime) -> bool:
-    return _is_live(node) and node.keeps_files_until is not None and node.keeps_files_until > now
+    return (
+        _has_machine(node) and node.keeps_files_until is not None and node.keeps_files_until > now
+    )
 
 
-def _is_live(node: Node) -> bool:
+def _has_machine(node: Node) -> bool:
     return node.state in (NodeState.PROVISIONING, NodeState.READY, NodeState.LOST)
 
 
-def _is_sound(node: Node) -> bool:
+def _is_in_service(node: Node) -> bool:
     return not (node.is_cordoned or node.fault or node.is_retired)
 
 
@@ -109,10 +114,10 @@ def _may_end(pool: Pool, node: Node, spare: int, idle_seconds: float) -> bool:
     if idle_seconds < pool.idle_seconds:
         return False
     # The operator's own machine stays up to be looked at. A rented one only costs money.
-    return spare > 0 if _is_sound(node) else not pool.has_fixed_hosts
+    return spare > 0 if _is_in_service(node) else not pool.has_fixed_hosts
 
 
-def _revive(tx: Tx, allocation: Allocation) -> None:
+def _restart_if_up(tx: Tx, allocation: Allocation) -> None:
     if allocation.state == AllocationState.UP:
         allocations.restart(tx, allocation)
 

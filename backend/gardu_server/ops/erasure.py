@@ -101,7 +101,7 @@ def _erase_rows(tx: Tx, org_id: str) -> None:
     standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
     volumes.clear_all(tx, org_id)
     _scrub(tx, org_id)
-    pending_erasures.note_erasure(tx, org_id)
+    pending_erasures.record_erasure(tx, org_id)
 
 
 def _delete_files(platform: Platform, org_id: str) -> None:

@@ -9,7 +9,7 @@ from gardu.protocol.agent import Join
 from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import joining, node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
-from gardu_worker.providers.base import ProviderError, WontStart
+from gardu_worker.providers.base import ProviderError, StartFailed
 from tests.support.invariants import assert_nothing_leaks
 from tests.support.world import Node
 
@@ -102,7 +102,7 @@ def test_machines_that_never_come_up_are_free_and_the_tries_slow_down_and_end(ne
 def test_a_full_provider_is_only_a_wait_which_the_queues_timeout_ends(new_cloud):
     cloud = new_cloud(max_restarts=0, queue_timeout_seconds=2000)
     cloud.pool()
-    cloud.errors["create"], customer = WontStart("full", "no_capacity"), cloud.world.customer()
+    cloud.errors["create"], customer = StartFailed("full", "no_capacity"), cloud.world.customer()
     job = customer.start()
     for _ in range(3):
         skip(cloud, 600)
@@ -208,7 +208,7 @@ def test_a_pod_that_its_job_ran_out_of_memory_is_not_refunded(cloud):
     customer = cloud.world.customer()
     job = customer.start()
     cloud.run_for(5)
-    [node], cloud.errors["check"] = cloud.world.nodes, WontStart("killed", "out_of_memory")
+    [node], cloud.errors["check"] = cloud.world.nodes, StartFailed("killed", "out_of_memory")
     node.is_silent = True
     node.link.close()
     cloud.run_for(2)
@@ -351,7 +351,7 @@ def test_through_seeded_disorder_every_job_ends_and_no_machine_is_left(new_cloud
     world, customer, jobs = cloud.world, cloud.world.customer(), []
     cloud.pool(max_nodes=3, idle_timeout=3, boot_timeout=8)
     cloud.pool("slurm", "q", max_nodes=2, boot_timeout=8)
-    troubles = [ProviderError("away"), WontStart("broken"), WontStart("full", "no_capacity")]
+    troubles = [ProviderError("away"), StartFailed("broken"), StartFailed("full", "no_capacity")]
     for _ in range(100):
         roll = dice.random()
         if roll < 0.25:

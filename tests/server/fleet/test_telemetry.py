@@ -39,15 +39,15 @@ def busy(percent):
     ],
 )
 def test_the_advice_and_its_price(gpus, expected):
-    tallies = dict.fromkeys("abcd", advice.Tally())
+    tallies = {("a", device): advice.Tally() for device in range(4)}
     for count in range(10):
-        assert count > 5 or advice.advise([advice.Run(tallies, 4000, True, True)]) == []
+        assert count > 5 or advice.advise([advice.Run(tallies, 4000, True, True)], "en") == []
         samples = (GpuSample(device=0, seconds=10, **figures) for figures in gpus)
-        tallies = {n: tallies[n].plus(sample) for n, sample in zip("abcd", samples, strict=True)}
-    found = advice.advise([advice.Run(tallies, 4000, True, True)])
+        tallies = {n: tallies[n].plus(sample) for n, sample in zip(tallies, samples, strict=True)}
+    found = advice.advise([advice.Run(tallies, 4000, True, True)], "en")
     assert {one.code: one.wasted_idr for one in found} == pytest.approx(expected, abs=1)
-    assert all(" on a," in one.message for one in found if one.code == "straggler")
-    apart = advice.advise([advice.Run(tallies, 4000, is_gang=False, has_gpus=True)])
+    assert all(" on GPU 0 of a," in one.message for one in found if one.code == "straggler")
+    apart = advice.advise([advice.Run(tallies, 4000, is_gang=False, has_gpus=True)], "en")
     assert "straggler" not in [one.code for one in apart]
 
 
@@ -92,7 +92,7 @@ def test_idle_timeout_needs_every_gpu_of_every_node_idle_without_a_break(world):
 
 def test_old_samples_are_merged_without_losing_energy_and_then_expire(world):
     def stored():
-        while retention.thin_out(world.platform):
+        while retention.downsample(world.platform):
             pass
         items = world.admin.get("/v1/admin/nodes/n0/telemetry?limit=200").json()["items"]
         return len(items), round(sum(item["energy_kwh"] for item in items), 6), items

@@ -6,8 +6,8 @@ from contextlib import closing
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.allocations import Tenant
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import Machine, Order
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import Machine, ProviderRequest
 from gardu_worker import providers
 from tests.support.processes import eventually
 from tests.support.stacks import Embedded
@@ -21,7 +21,7 @@ class Site(Embedded):
     def provider(self, spec):
         spec = PoolSpec(**spec, server_url=self.url)
         stored = spec.model_dump(exclude={"credentials"}, exclude_none=True)
-        setup = Setup(spec.provider, stored, spec.credentials or {})
+        setup = ProviderConfig(spec.provider, stored, spec.credentials or {})
         return providers.build(setup, Settings(**self.rig.server_env))
 
     def machine_ids(self):
@@ -31,7 +31,7 @@ class Site(Embedded):
         hosts = self.rig.pool().get("ssh", {}).get("hosts")
         machine = Machine(machine_id, hosts[number] if hosts else {"name": f"n-{number}"})
         tenant = Tenant("job_0", "org_0", 1, None, False, None)
-        return Order("create", "p", machine, ["n-0"], 1, 0, tenant, ["join_none"])
+        return ProviderRequest("create", "p", machine, ["n-0"], 1, 0, tenant, ["join_none"])
 
     def query(self, statement):
         with closing(sqlite3.connect(self.data_dir / "gardu.db", timeout=60)) as database, database:

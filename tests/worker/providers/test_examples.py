@@ -9,10 +9,10 @@ import pytest
 
 from gardu.spec.loading import load_pool
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import Machine, Order
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import Machine, ProviderRequest
 from gardu_worker import providers
-from gardu_worker.providers.base import ProviderError, WontStart
+from gardu_worker.providers.base import ProviderError, StartFailed
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.provider("command")
@@ -44,11 +44,13 @@ def provider_of(example, credentials, timeout=60, **env):
     stored = spec.model_dump(exclude_none=True)
     stored["command"] |= {"env": spec.command.env | env, "timeout": timeout}
     settings = Settings(provider_dir=ROOT / "examples/providers")
-    return providers.build(Setup("command", stored, credentials), settings)
+    return providers.build(ProviderConfig("command", stored, credentials), settings)
 
 
 def order_for(node):
-    return Order("create", "p", Machine("gardu-1", {"name": node}), [node], 8, 0, None, ["join_1"])
+    return ProviderRequest(
+        "create", "p", Machine("gardu-1", {"name": node}), [node], 8, 0, None, ["join_1"]
+    )
 
 
 def test_openstack(stand_in, tmp_path):
@@ -59,7 +61,7 @@ def test_openstack(stand_in, tmp_path):
     assert "join_1" in (tmp_path / "servers/gardu-1").read_text()
     provider.destroy(order.machine)
     assert provider.machines() == []
-    with pytest.raises(WontStart) as raised:
+    with pytest.raises(StartFailed) as raised:
         provider_of("openstack", {}, FLAVOR="full").create(order)
     assert raised.value.code == "no_capacity"
 

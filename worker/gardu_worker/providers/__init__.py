@@ -3,12 +3,14 @@
 from importlib import import_module
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.pools import ProviderConfig
 from gardu_worker.providers.base import Provider
 
 
-def build(setup: Setup, settings: Settings) -> Provider:
+def build(config: ProviderConfig, settings: Settings) -> Provider:
     # On first use, since a cloud's library is large and most operators need one at most.
-    module = import_module(f"{__name__}.{setup.provider}")
-    provider: Provider = getattr(module, f"{setup.provider.capitalize()}Provider")(setup, settings)
+    module = import_module(f"{__name__}.{config.provider}")
+    provider: Provider = getattr(module, f"{config.provider.capitalize()}Provider")(
+        config, settings
+    )
     return provider

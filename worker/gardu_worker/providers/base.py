@@ -3,14 +3,14 @@
 from typing import Any, Protocol, runtime_checkable
 
 from gardu.protocol.agent import CPU_TYPE
-from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, Order
+from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, ProviderRequest
 
 
 class ProviderError(Exception):
     """The provider could not be reached, or refused."""
 
 
-class WontStart(ProviderError):
+class StartFailed(ProviderError):
     """The machine is certain not to come up."""
 
     def __init__(self, message: str, code: str = PROVISION_FAILED) -> None:
@@ -21,11 +21,11 @@ class WontStart(ProviderError):
 class Provider(Protocol):
     """Each method is idempotent and has a timeout: a task may come twice, or die halfway."""
 
-    def create(self, order: Order) -> None:
+    def create(self, request: ProviderRequest) -> None:
         """Make sure that the machine exists and is starting its agents. It does not wait."""
 
-    def check(self, order: Order) -> bool:
-        """Raise `WontStart` if it has failed. Return whether it is still queued for room."""
+    def check(self, request: ProviderRequest) -> bool:
+        """Raise `StartFailed` if it has failed. Return whether it is still queued for capacity."""
 
     def destroy(self, machine: Machine) -> None:
         """Make sure that the machine is gone, or going."""
@@ -55,5 +55,5 @@ def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:
     return options + [f"--expose={folder}" for folder in spec["expose"]]
 
 
-def last_words(text: str) -> str:
+def output_tail(text: str) -> str:
     return " ".join(text.split())[-600:] or "it said nothing"

@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from gardu_server.fleet.provisioning import Order
+from gardu_server.fleet.provisioning import ProviderRequest
 from gardu_worker.providers.base import agent_options
 
 # The agent holds the lock for as long as it lives, so a stale pid is never signalled.
@@ -36,16 +36,16 @@ print(name)
 """
 
 
-def start(spec: dict[str, Any], order: Order) -> str:
+def start(spec: dict[str, Any], request: ProviderRequest) -> str:
     """It returns at once. The installing and the agent go on in the background."""
-    machine_id = shlex.quote(order.machine.id)
+    machine_id = shlex.quote(request.machine.id)
     return _in_folder(
         spec,
         f"""
 if running && is_mine {machine_id}; then return; fi
 stop
 echo {machine_id} >machine
-(umask 077; printf %s {shlex.quote(_boot(spec, order))} >boot.sh)
+(umask 077; printf %s {shlex.quote(_boot(spec, request))} >boot.sh)
 exec 8>>agent.lock
 flock 8
 setsid sh boot.sh >agent.log 2>&1 9>&- &
@@ -67,11 +67,11 @@ def read_id(spec: dict[str, Any]) -> str:
     return _script(f"cat {_folder(spec)}/machine 2>/dev/null || true")
 
 
-def _boot(spec: dict[str, Any], order: Order) -> str:
+def _boot(spec: dict[str, Any], request: ProviderRequest) -> str:
     install = spec[spec["provider"]]
-    python, token = shlex.quote(install["python"]), shlex.quote(order.join_tokens[0])
+    python, token = shlex.quote(install["python"]), shlex.quote(request.join_tokens[0])
     extras = "agent,train" if install["torch"] else "agent"
-    options = agent_options(spec, order.gpus_per_node, spec.get("runtime", "container"))
+    options = agent_options(spec, request.gpus_per_node, spec.get("runtime", "container"))
     return f"""set -e
 rm boot.sh
 umask 022
@@ -92,7 +92,7 @@ if [ "$(cat venv/installed 2>/dev/null)" != "$wanted" ]; then
 fi
 export GARDU_JOIN_TOKEN={token}
 exec venv/bin/python -P -m gardu agent --data-dir=data \\
-  {shlex.join([f"--name={order.names[0]}", *options])}
+  {shlex.join([f"--name={request.names[0]}", *options])}
 """
 
 

@@ -1,45 +1,45 @@
-"""Runs the operator's own `create`, `list` and `destroy` programs. See docs/fleet.md."""
+"""Runs the operator's own `create`, `list` and `destroy` programs."""
 
 import os
 
 from gardu.files.text import NotText, decode_text
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, Order
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, ProviderRequest
 from gardu_worker.providers import bootstrap
-from gardu_worker.providers.base import ProviderError, WontStart
-from gardu_worker.providers.shells import Failed, run_here
+from gardu_worker.providers.base import ProviderError, StartFailed
+from gardu_worker.providers.shells import ProgramFailed, run_locally
 
 
 class CommandProvider:
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self._spec, block = setup.spec, setup.spec["command"]
+    def __init__(self, config: ProviderConfig, settings: Settings) -> None:
+        self._spec, block = config.spec, config.spec["command"]
         # Only from this folder, so that an admin's key alone cannot run a program on the worker.
         self._folder = settings.provider_dir.resolve() / block["program"]
-        self._env = block["env"] | dict(setup.credentials)
+        self._env = block["env"] | dict(config.credentials)
         allowed = self._folder / "variables"
         try:
             names = decode_text(allowed.read_bytes()).split() if allowed.is_file() else []
         except NotText as error:
             raise ProviderError(f"{allowed}: {error}") from None
-        for name in self._env.keys() - set(names):  # Such as PATH or LD_PRELOAD.
-            raise ProviderError(f"{name} is not one of the names in {allowed}")
-        self._env |= {"GARDU_POOL": setup.spec["name"], "GARDU_HOSTS": " ".join(block["hosts"])}
+        if unlisted := self._env.keys() - set(names):  # Such as PATH or LD_PRELOAD.
+            raise ProviderError(f"{min(unlisted)} is not one of the names in {allowed}")
+        self._env |= {"GARDU_POOL": config.spec["name"], "GARDU_HOSTS": " ".join(block["hosts"])}
 
-    def create(self, order: Order) -> None:
-        if self._exists(order.machine):
+    def create(self, request: ProviderRequest) -> None:
+        if self._exists(request.machine):
             return
         try:
-            self._run("create", order.machine, bootstrap.start(self._spec, order))
-        except Failed as error:
+            self._run("create", request.machine, bootstrap.start(self._spec, request))
+        except ProgramFailed as error:
             if error.exit_code == os.EX_TEMPFAIL:
-                raise WontStart(str(error), NO_CAPACITY) from None
+                raise StartFailed(str(error), NO_CAPACITY) from None
             raise
 
-    def check(self, order: Order) -> bool:
+    def check(self, request: ProviderRequest) -> bool:
         # A fixed host does not vanish, but its controller may miss a listing.
-        if not (self._spec["command"]["hosts"] or self._exists(order.machine)):
-            raise WontStart("'list' does not show the machine")
+        if not (self._spec["command"]["hosts"] or self._exists(request.machine)):
+            raise StartFailed("'list' does not show the machine")
         return False
 
     def destroy(self, machine: Machine) -> None:
@@ -56,4 +56,4 @@ class CommandProvider:
     def _run(self, program: str, machine: Machine | None = None, text: str = "") -> str:
         argv = [str(self._folder / program)]
         argv += [machine.id, machine.details["name"]] if machine else []
-        return run_here(argv, text, self._env, self._spec["command"]["timeout"])
+        return run_locally(argv, text, self._env, self._spec["command"]["timeout"])

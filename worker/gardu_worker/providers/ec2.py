@@ -9,10 +9,10 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, Order
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, ProviderRequest
 from gardu_worker.providers import bootstrap
-from gardu_worker.providers.base import ProviderError, WontStart
+from gardu_worker.providers.base import ProviderError, StartFailed
 
 _TAG = "gardu:machine"
 _ALIVE = ("pending", "running")
@@ -22,41 +22,41 @@ _UNLISTED_SECONDS = 180  # A new instance can take minutes to show in a search.
 
 
 class Ec2Provider:
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self._spec, self._ec2 = setup.spec, setup.spec["ec2"]
-        keys = {f"aws_{name}": value for name, value in setup.credentials.items()}
-        with _translated():
+    def __init__(self, config: ProviderConfig, settings: Settings) -> None:
+        self._spec, self._ec2 = config.spec, config.spec["ec2"]
+        keys = {f"aws_{name}": value for name, value in config.credentials.items()}
+        with _as_provider_error():
             self._client = boto3.Session(region_name=self._ec2["aws_region"], **keys).client(
                 "ec2",
                 endpoint_url=self._ec2.get("endpoint_url"),
                 config=Config(connect_timeout=10, read_timeout=30, retries={"mode": "standard"}),
             )
 
-    def create(self, order: Order) -> None:
-        if self._instances(order.machine.id):
-            self.check(order)
+    def create(self, request: ProviderRequest) -> None:
+        if self._instances(request.machine.id):
+            self.check(request)
             return
-        with _translated():
+        with _as_provider_error():
             try:
-                self._client.run_instances(**self._request(order))
+                self._client.run_instances(**self._launch_parameters(request))
             except ClientError as error:
                 # An earlier try made it, with another join token, and it is not listed yet.
                 if error.response["Error"]["Code"] != "IdempotentParameterMismatch":
                     raise
 
-    def check(self, order: Order) -> bool:
-        instances = self._instances(order.machine.id)
-        if not instances and order.age_seconds > _UNLISTED_SECONDS:
-            raise WontStart("its instance is gone")
+    def check(self, request: ProviderRequest) -> bool:
+        instances = self._instances(request.machine.id)
+        if not instances and request.age_seconds > _UNLISTED_SECONDS:
+            raise StartFailed("its instance is gone")
         for instance in instances:
             if (state := instance["State"]["Name"]) not in _ALIVE:
                 reason = instance.get("StateReason", {}).get("Message", "no reason is given")
-                raise WontStart(f"its instance is {state}: {reason}")
+                raise StartFailed(f"its instance is {state}: {reason}")
         return False
 
     def destroy(self, machine: Machine) -> None:
         if ids := [instance["InstanceId"] for instance in self._instances(machine.id, _NOT_ENDED)]:
-            with _translated():
+            with _as_provider_error():
                 self._client.terminate_instances(InstanceIds=ids)
 
     def machines(self) -> list[Machine]:
@@ -66,20 +66,23 @@ class Ec2Provider:
     def _instances(self, machine_id: str, states: tuple[str, ...] = ()) -> list[dict[str, Any]]:
         filters = [{"Name": f"tag:{_TAG}", "Values": [machine_id]}]
         filters += [{"Name": "instance-state-name", "Values": list(states)}] if states else []
-        with _translated():
+        with _as_provider_error():
             pages = self._client.get_paginator("describe_instances").paginate(Filters=filters)
             return list(pages.search("Reservations[].Instances[]"))
 
-    def _request(self, order: Order) -> dict[str, Any]:
+    def _launch_parameters(self, request: ProviderRequest) -> dict[str, Any]:
         ec2 = self._ec2
-        tags = [{"Key": _TAG, "Value": order.machine.id}, {"Key": "Name", "Value": order.names[0]}]
-        request = {
-            "ClientToken": order.machine.id,
+        tags = [
+            {"Key": _TAG, "Value": request.machine.id},
+            {"Key": "Name", "Value": request.names[0]},
+        ]
+        parameters = {
+            "ClientToken": request.machine.id,
             "ImageId": ec2["image_id"],
             "InstanceType": ec2["instance_type"],
             "MinCount": 1,
             "MaxCount": 1,
-            "UserData": bootstrap.start(self._spec, order),
+            "UserData": bootstrap.start(self._spec, request),
             "TagSpecifications": [
                 {"ResourceType": kind, "Tags": tags} for kind in ("instance", "volume")
             ],
@@ -92,7 +95,7 @@ class Ec2Provider:
             "Placement": "placement_group" in ec2 and {"GroupName": ec2["placement_group"]},
             "BlockDeviceMappings": "disk_gib" in ec2 and self._root_disk(),
         }
-        return {name: value for name, value in request.items() if value}
+        return {name: value for name, value in parameters.items() if value}
 
     def _root_disk(self) -> list[dict[str, Any]]:
         images = self._client.describe_images(ImageIds=[self._ec2["image_id"]])["Images"]
@@ -102,12 +105,12 @@ class Ec2Provider:
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _as_provider_error() -> Iterator[None]:
     try:
         yield
     except ClientError as error:
         if error.response["Error"]["Code"] in _FULL:
-            raise WontStart(str(error), NO_CAPACITY) from None
+            raise StartFailed(str(error), NO_CAPACITY) from None
         raise ProviderError(str(error)) from None
     except BotoCoreError as error:
         raise ProviderError(str(error)) from None

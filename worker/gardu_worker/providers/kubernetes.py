@@ -12,16 +12,16 @@ from lightkube.config.models import Cluster, User
 from lightkube.resources.core_v1 import Pod
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
+from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import (
     IMAGE_ERROR,
     NO_CAPACITY,
     PROVISION_FAILED,
     Machine,
-    Order,
+    ProviderRequest,
 )
 from gardu_worker.providers import pod_manifest
-from gardu_worker.providers.base import ProviderError, WontStart, last_words
+from gardu_worker.providers.base import ProviderError, StartFailed, output_tail
 from gardu_worker.providers.pod_manifest import ERASER_LABEL, LABEL
 
 _STUCK = {
@@ -34,41 +34,41 @@ _STUCK = {
 
 
 class KubernetesProvider:
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self._spec, self._cluster = setup.spec, setup.spec["kubernetes"]
-        self._token = setup.credentials.get("token", "").strip() or None
+    def __init__(self, config: ProviderConfig, settings: Settings) -> None:
+        self._spec, self._cluster = config.spec, config.spec["kubernetes"]
+        self._token = config.credentials.get("token", "").strip() or None
 
-    def create(self, order: Order) -> None:
+    def create(self, request: ProviderRequest) -> None:
         with self._client() as client:
-            for rank in range(len(order.names)):
-                manifest = pod_manifest.build(self._spec, order, rank)
+            for rank in range(len(request.names)):
+                manifest = pod_manifest.build(self._spec, request, rank)
                 try:
                     client.create(cast(Pod, Pod.from_dict(manifest)))
                 except ApiError as error:
                     if "exceeded quota" in str(error):
-                        raise WontStart(str(error), NO_CAPACITY) from None
+                        raise StartFailed(str(error), NO_CAPACITY) from None
                     if error.status.code != 409:  # An earlier try made it.
                         raise
 
-    def check(self, order: Order) -> bool:
+    def check(self, request: ProviderRequest) -> bool:
         with self._client() as client:
-            pods = [pod.to_dict() for pod in client.list(Pod, labels={LABEL: order.machine.id})]
-        if len(pods) < len(order.names):
-            raise WontStart("one of its pods has been deleted")
+            pods = [pod.to_dict() for pod in client.list(Pod, labels={LABEL: request.machine.id})]
+        if len(pods) < len(request.names):
+            raise StartFailed("one of its pods has been deleted")
         for pod in pods:
-            if code := _jobs_own_doing(pod["status"]):
-                raise WontStart(f"its pod was ended: {code}", code)
+            if code := _failure_caused_by_job(pod["status"]):
+                raise StartFailed(f"its pod was ended: {code}", code)
         for pod in pods:
             if problem := _problem(pod["status"]):
-                is_jobs = order.tenant and order.tenant.image
-                raise WontStart(problem, IMAGE_ERROR if is_jobs else PROVISION_FAILED)
-        placed_at = [moment for pod in pods if (moment := _placed_at(pod["status"]))]
+                has_own_image = request.job and request.job.image
+                raise StartFailed(problem, IMAGE_ERROR if has_own_image else PROVISION_FAILED)
+        placed_at = list(filter(None, (_placed_at(pod["status"]) for pod in pods)))
         if 0 < len(placed_at) < len(pods):
             # Two such gangs could hold each other's GPUs for ever.
             held_seconds = (datetime.now(UTC) - min(placed_at)).total_seconds()
             if held_seconds > self._cluster["gang_timeout"]:
                 message = f"only {len(placed_at)} of its {len(pods)} pods found room"
-                raise WontStart(message, NO_CAPACITY)
+                raise StartFailed(message, NO_CAPACITY)
         return len(placed_at) < len(pods)
 
     def destroy(self, machine: Machine) -> None:
@@ -102,8 +102,9 @@ class KubernetesProvider:
                 if problem := _problem(statuses.get(name, {})):
                     client.delete(Pod, name)  # So that the next sweep makes it again.
                     raise ProviderError(f"the files of {org_id} are not erased yet: {problem}")
-            for name in wanted if is_done else ():
-                client.delete(Pod, name)
+            if is_done:
+                for name in wanted:
+                    client.delete(Pod, name)
         return is_done
 
     @contextmanager
@@ -130,10 +131,10 @@ class KubernetesProvider:
         return KubeConfig.from_one(cluster=cluster, user=User(token=self._token))
 
 
-def _jobs_own_doing(status: dict[str, Any]) -> str | None:
+def _failure_caused_by_job(status: dict[str, Any]) -> str | None:
     """Under cgroup v2 the kernel kills the whole pod, so its agent cannot tell of it."""
-    said = status.get("message", "") if status.get("reason") == "Evicted" else ""
-    if "exceeds the total limit" in said or "exceeded its local ephemeral storage" in said:
+    output = status.get("message", "") if status.get("reason") == "Evicted" else ""
+    if "exceeds the total limit" in output or "exceeded its local ephemeral storage" in output:
         return "disk_full"
     states = (container["state"] for container in status.get("containerStatuses", ()))
     is_killed = any(state.get("terminated", {}).get("reason") == "OOMKilled" for state in states)
@@ -145,9 +146,9 @@ def _problem(status: dict[str, Any]) -> str | None:
         waiting, ended = (container["state"].get(kind, {}) for kind in ("waiting", "terminated"))
         if ended or waiting.get("reason") in _STUCK:
             state = ended or waiting
-            return f"{state.get('reason')}: {last_words(state.get('message', ''))}"
+            return f"{state.get('reason')}: {output_tail(state.get('message', ''))}"
     if status.get("phase") in ("Failed", "Succeeded"):
-        return f"its pod has ended: {last_words(status.get('message', ''))}"
+        return f"its pod has ended: {output_tail(status.get('message', ''))}"
     return None
 
 

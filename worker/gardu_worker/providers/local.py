@@ -8,30 +8,35 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import Machine, Order
-from gardu_worker.providers.base import WontStart, agent_options, last_words
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import Machine, ProviderRequest
+from gardu_worker.providers.base import StartFailed, agent_options, output_tail
+
+
+class _Agent(NamedTuple):
+    process: psutil.Process
+    setup: dict[str, Any]  # What it was started with.
 
 
 class LocalProvider:
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self._spec = setup.spec
-        self._folder = Path(setup.spec["folder"])
+    def __init__(self, config: ProviderConfig, settings: Settings) -> None:
+        self._spec = config.spec
+        self._folder = Path(config.spec["folder"])
 
-    def create(self, order: Order) -> None:
-        [name], details = order.names, order.machine.details
+    def create(self, request: ProviderRequest) -> None:
+        [name], details = request.names, request.machine.details
         data_dir = self._folder / name
         spec: dict[str, Any] = self._spec | {"gpu_type": details["gpu_type"], "expose": []}
         options = [f"--name={name}", f"--data-dir={data_dir}"]
-        options += agent_options(spec, order.gpus_per_node, spec["runtime"])
-        wanted = {"id": order.machine.id, "options": options, "env": details["env"]}
+        options += agent_options(spec, request.gpus_per_node, spec["runtime"])
+        wanted = {"id": request.machine.id, "options": options, "env": details["env"]}
         if running := self._running(name):
-            if running[1] == wanted:
+            if running.setup == wanted:
                 return
             self.end(name)
         # No server setting goes to the agent: some are passwords.
@@ -40,7 +45,7 @@ class LocalProvider:
         with (data_dir / "agent.log").open("ab") as log_file:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "gardu", "agent", *options],
-                env=env | details["env"] | {"GARDU_JOIN_TOKEN": order.join_tokens[0]},
+                env=env | details["env"] | {"GARDU_JOIN_TOKEN": request.join_tokens[0]},
                 stdin=subprocess.DEVNULL,
                 stdout=log_file,
                 stderr=log_file,
@@ -48,11 +53,11 @@ class LocalProvider:
         self._record(name).write_text(json.dumps({"pid": child.pid, "setup": wanted}))
         threading.Thread(target=child.wait, daemon=True).start()
 
-    def check(self, order: Order) -> bool:
-        [name] = order.names
-        if order.age_seconds > 1 and not self._running(name):  # Mid-exec, it has no arguments.
-            said = (self._folder / name / "agent.log").read_text(errors="replace")
-            raise WontStart(f"its agent ended: {last_words(said)}")
+    def check(self, request: ProviderRequest) -> bool:
+        [name] = request.names
+        if request.age_seconds > 1 and not self._running(name):  # Mid-exec, it has no arguments.
+            output = (self._folder / name / "agent.log").read_text(errors="replace")
+            raise StartFailed(f"its agent ended: {output_tail(output)}")
         return False
 
     def destroy(self, machine: Machine) -> None:
@@ -61,28 +66,28 @@ class LocalProvider:
                 self.end(found.details["name"])
 
     def machines(self) -> list[Machine]:
-        names = (folder.name for folder in self._folder.glob("*"))
-        return [Machine(r[1]["id"], {"name": name}) for name in names if (r := self._running(name))]
+        agents = {folder.name: self._running(folder.name) for folder in self._folder.glob("*")}
+        return [Machine(a.setup["id"], {"name": name}) for name, a in agents.items() if a]
 
     def end(self, name: str) -> None:
-        self.ask_to_leave(name)
+        self.terminate(name)
         while self._running(name):
             time.sleep(0.02)
 
-    def ask_to_leave(self, name: str) -> None:
+    def terminate(self, name: str) -> None:
         if running := self._running(name):
             with suppress(psutil.NoSuchProcess):
-                running[0].terminate()
-                running[0].resume()
+                running.process.terminate()
+                running.process.resume()
 
     def _record(self, name: str) -> Path:
         return self._folder / name / "provider.json"
 
-    def _running(self, name: str) -> tuple[psutil.Process, dict[str, Any]] | None:
+    def _running(self, name: str) -> _Agent | None:
         """The agent that this or an earlier worker started, unless its pid is now another's."""
         with suppress(OSError, ValueError, psutil.Error):
             record = json.loads(self._record(name).read_text())
             process = psutil.Process(record["pid"])
             if f"--data-dir={self._folder / name}" in process.cmdline():
-                return process, record["setup"]
+                return _Agent(process, record["setup"])
         return None

@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from gardu_server.fleet.provisioning import Order
+from gardu_server.fleet.provisioning import ProviderRequest
 from gardu_worker.providers.base import agent_options
 
 LABEL, ERASER_LABEL = "gardu/machine", "gardu/erases"
@@ -19,11 +19,11 @@ _SECURITY_CONTEXT = {
 _FOLDERS_PER_POD = 5000  # Well within the size of a Kubernetes object.
 
 
-def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
-    cluster, tenant = spec["kubernetes"], order.tenant
-    own_image = tenant and tenant.image
-    options = [f"--name={order.names[rank]}", f"--data-dir={_DATA_DIR}"]
-    options += agent_options(spec, order.gpus_per_node, "pod")
+def build(spec: dict[str, Any], request: ProviderRequest, rank: int) -> dict[str, Any]:
+    cluster, job = spec["kubernetes"], request.job
+    own_image = job and job.image
+    options = [f"--name={request.names[rank]}", f"--data-dir={_DATA_DIR}"]
+    options += agent_options(spec, request.gpus_per_node, "pod")
     volumes: list[dict[str, Any]] = [
         {"name": "data", "emptyDir": {}},
         {"name": "shm", "emptyDir": {"medium": "Memory"}},
@@ -32,18 +32,18 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         {"name": "data", "mountPath": _DATA_DIR},
         {"name": "shm", "mountPath": "/dev/shm"},
     ]
-    if tenant and (claim := cluster.get("shared_claim")):
+    if job and (claim := cluster.get("shared_claim")):
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": claim}})
-        for own in f"checkpoints/{tenant.job_id}", f"packages/{tenant.org_id}":
+        for own in f"checkpoints/{job.job_id}", f"packages/{job.org_id}":
             mounts.append({"name": "shared", "subPath": own, "mountPath": f"{_SHARED_DIR}/{own}"})
-        if tenant.resume_from:
-            own = f"checkpoints/{tenant.resume_from}"
+        if job.resume_from:
+            own = f"checkpoints/{job.resume_from}"
             place = {"subPath": own, "mountPath": f"{_SHARED_DIR}/{own}", "readOnly": True}
             mounts.append({"name": "shared", **place})
         options += [f"--shared-dir={_SHARED_DIR}", f"--packages-dir={_SHARED_DIR}/packages"]
-    if tenant and (cache_dir := spec.get("cache_dir")):
+    if job and (cache_dir := spec.get("cache_dir")):
         # Only its own organisation's part, so each has `cache_gb` to itself.
-        own_part = {"path": f"{cache_dir}/{tenant.org_id}", "type": "DirectoryOrCreate"}
+        own_part = {"path": f"{cache_dir}/{job.org_id}", "type": "DirectoryOrCreate"}
         volumes.append({"name": "cache", "hostPath": own_part})
         mounts.append({"name": "cache", "mountPath": cache_dir})
     container = {
@@ -53,13 +53,13 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         "imagePullPolicy": "Always" if own_image else "IfNotPresent",
         "command": ["gardu", "agent", *(option.replace("$", "$$") for option in options)],
         "env": [
-            {"name": "GARDU_JOIN_TOKEN", "value": order.join_tokens[rank]},
+            {"name": "GARDU_JOIN_TOKEN", "value": request.join_tokens[rank]},
             {
                 "name": "GARDU_ENGINE_HOST",
                 "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}},
             },
         ],
-        "resources": {"limits": _limits(cluster, order.gpus_per_node)},
+        "resources": {"limits": _limits(cluster, request.gpus_per_node)},
         "volumeMounts": mounts,
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _SECURITY_CONTEXT,
@@ -78,20 +78,20 @@ def build(spec: dict[str, Any], order: Order, rank: int) -> dict[str, Any]:
         "tolerations": [{"key": cluster["gpu_resource"], "operator": "Exists"}],
         "imagePullSecrets": [] if own_image else [{"name": n} for n in cluster["pull_secrets"]],
     }
-    if order.avoided_hosts:
+    if request.avoided_hosts:
         others = [
             {"key": "metadata.name", "operator": "NotIn", "values": [host]}  # It takes one value.
-            for host in order.avoided_hosts
+            for host in request.avoided_hosts
         ]
         terms = {"nodeSelectorTerms": [{"matchFields": others}]}
         pod["affinity"] = {
             "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
         }
     metadata = {
-        "name": f"{order.machine.id}-{rank}",
-        "labels": {LABEL: order.machine.id},
+        "name": f"{request.machine.id}-{rank}",
+        "labels": {LABEL: request.machine.id},
         "annotations": {
-            "gardu/job": tenant.job_id if tenant else "",
+            "gardu/job": job.job_id if job else "",
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         },
     }

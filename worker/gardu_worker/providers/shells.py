@@ -4,36 +4,34 @@ import asyncio
 import os
 import signal
 import subprocess
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from tempfile import TemporaryFile
 from typing import Any
 
 import asyncssh
 
-from gardu_worker.providers.base import ProviderError, last_words
+from gardu_worker.providers.base import ProviderError, output_tail
 
 _CONNECT_SECONDS = 15
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "SSL_CERT_", "SLURM_")
 
 
-class Failed(ProviderError):
-    def __init__(self, what: str, exit_code: int | None, said: str) -> None:
-        super().__init__(f"{what} exited with {exit_code}: {last_words(said)}")
+class ProgramFailed(ProviderError):
+    def __init__(self, what: str, exit_code: int | None, output: str) -> None:
+        super().__init__(f"{what} exited with {exit_code}: {output_tail(output)}")
         self.exit_code = exit_code
 
 
-def run_here(argv: Sequence[str], text: str, env: Mapping[str, str], timeout_seconds: int) -> str:
+def run_locally(
+    argv: Sequence[str], text: str, env: Mapping[str, str], timeout_seconds: int
+) -> str:
     """None of the worker's own settings reach the program: some are passwords."""
     inherited = {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
     # Files, since a program may leave a daemon behind that would hold a pipe open.
-    with (
-        tempfile.TemporaryFile() as given,
-        tempfile.TemporaryFile() as output,
-        tempfile.TemporaryFile() as errors,
-    ):
-        os.pwrite(given.fileno(), text.encode(), 0)
-        streams: dict[str, Any] = {"stdin": given, "stdout": output, "stderr": errors}
+    with TemporaryFile() as stdin, TemporaryFile() as stdout, TemporaryFile() as stderr:
+        os.pwrite(stdin.fileno(), text.encode(), 0)
+        streams: dict[str, Any] = {"stdin": stdin, "stdout": stdout, "stderr": stderr}
         try:
             process = subprocess.Popen(argv, env=inherited | {**env}, process_group=0, **streams)
         except OSError as error:
@@ -45,15 +43,15 @@ def run_here(argv: Sequence[str], text: str, env: Mapping[str, str], timeout_sec
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             raise ProviderError(f"{argv[0]} took more than {timeout_seconds} s") from None
-        printed, said = (
-            os.pread(file.fileno(), 2**24, 0).decode(errors="replace") for file in (output, errors)
+        output, errors = (
+            os.pread(file.fileno(), 2**24, 0).decode(errors="replace") for file in (stdout, stderr)
         )
     if process.returncode:
-        raise Failed(argv[0], process.returncode, said or printed)
-    return printed
+        raise ProgramFailed(argv[0], process.returncode, errors or output)
+    return output
 
 
-async def run_there(
+async def run_over_ssh(
     host: Mapping[str, Any], credentials: Mapping[str, str], script: str, timeout_seconds: int
 ) -> str:
     """Only the host's own listed key is trusted, and only the pool's key is offered."""
@@ -84,5 +82,7 @@ async def run_there(
     except (OSError, asyncssh.Error, asyncssh.KeyImportError) as error:
         raise ProviderError(f"{where}: {str(error) or 'no answer in time'}") from None
     if done.exit_status != 0:
-        raise Failed(f"the script on {where}", done.exit_status, str(done.stderr or done.stdout))
+        raise ProgramFailed(
+            f"the script on {where}", done.exit_status, str(done.stderr or done.stdout)
+        )
     return str(done.stdout)

@@ -6,54 +6,55 @@ import re
 import shlex
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import UNSCHEDULABLE, Machine, Order
-from gardu_worker.providers.base import WontStart, agent_options, last_words
-from gardu_worker.providers.shells import run_here, run_there
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import UNSCHEDULABLE, Machine, ProviderRequest
+from gardu_worker.providers.base import StartFailed, agent_options, output_tail
+from gardu_worker.providers.shells import run_locally, run_over_ssh
 
 _TIMEOUT_SECONDS = 60
 _LOGS = '"$HOME"/.cache/gardu/slurm'
 _SPARE_SECONDS = 8 * 3600  # For code, packages and outputs: a 405B model at 30 MB/s.
 _ALIVE = {"PENDING", "CONFIGURING", "RUNNING", "SUSPENDED"}
 # Slurm takes such a job, and leaves it pending for ever.
-_NEVER = re.compile(r"Partition(Time|Node)Limit|(QOS|Assoc)Max\w*Per(Job|Node)\w*")
+_OVER_LIMIT = re.compile(r"Partition(Time|Node)Limit|(QOS|Assoc)Max\w*Per(Job|Node)\w*")
 
 
 class SlurmProvider:
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self._spec, self._slurm = setup.spec, setup.spec["slurm"]
-        self._credentials = setup.credentials
+    def __init__(self, config: ProviderConfig, settings: Settings) -> None:
+        self._spec, self._slurm = config.spec, config.spec["slurm"]
+        self._credentials = config.credentials
         usual_seconds = _SPARE_SECONDS + settings.undelivered_rented_seconds
         self._spare_seconds = self._slurm.get("spare_time", usual_seconds)
 
-    def create(self, order: Order) -> None:
-        if self._states(order.machine):
+    def create(self, request: ProviderRequest) -> None:
+        if self._states(request.machine):
             return
-        tenant, name = order.tenant, order.machine.id
-        options = [f"--gres={self._slurm['gres']}:{order.gpus_per_node}"]
-        if tenant and tenant.longest_seconds:
-            options.append(
-                f"--time={math.ceil((tenant.longest_seconds + self._spare_seconds) / 60)}"
-            )
-        if self._spec["exclusive"] or (tenant and tenant.is_exclusive):
+        job, name = request.job, request.machine.id
+        options = [f"--gres={self._slurm['gres']}:{request.gpus_per_node}"]
+        if job and job.longest_seconds:
+            options.append(f"--time={math.ceil((job.longest_seconds + self._spare_seconds) / 60)}")
+        if self._spec["exclusive"] or (job and job.is_exclusive):
             options.append("--exclusive")
-        if order.avoided_hosts:
-            options.append(f"--exclude={','.join(order.avoided_hosts)}")
+        if request.avoided_hosts:
+            options.append(f"--exclude={','.join(request.avoided_hosts)}")
         options += self._slurm["options"]
-        options += [f"--job-name={name}", f"--nodes={len(order.names)}", "--ntasks-per-node=1"]
+        options += [f"--job-name={name}", f"--nodes={len(request.names)}", "--ntasks-per-node=1"]
         self._run(
             f"mkdir -p {_LOGS}\n"
-            f"printf %s {shlex.quote(self._batch_script(order))} | "
+            f"printf %s {shlex.quote(self._batch_script(request))} | "
             f"sbatch {shlex.join(options)} --no-requeue --chdir=/ --output={_LOGS}/{name}.log"
         )
 
-    def check(self, order: Order) -> bool:
-        states = self._states(order.machine)
+    def check(self, request: ProviderRequest) -> bool:
+        states = self._states(request.machine)
         if not _ALIVE & states.keys():
-            said = self._run(f"tail -n 8 {_LOGS}/{order.machine.id}.log 2>&1 || true")
-            raise WontStart(f"its allocation is {min(states, default='gone')}: {last_words(said)}")
-        for reason in filter(_NEVER.fullmatch, states.values()):
-            raise WontStart(f"it is past one of Slurm's limits ({reason})", UNSCHEDULABLE)
+            output = self._run(f"tail -n 8 {_LOGS}/{request.machine.id}.log 2>&1 || true")
+            raise StartFailed(
+                f"its allocation is {min(states, default='gone')}: {output_tail(output)}"
+            )
+        for reason in states.values():
+            if _OVER_LIMIT.fullmatch(reason):
+                raise StartFailed(f"it is past one of Slurm's limits ({reason})", UNSCHEDULABLE)
         return "PENDING" in states
 
     def destroy(self, machine: Machine) -> None:
@@ -69,12 +70,12 @@ class SlurmProvider:
         query = f"squeue --me --noheader --states=all --name={machine.id} --format=%T:%r"
         return dict(line.partition(":")[::2] for line in self._run(query).splitlines())
 
-    def _batch_script(self, order: Order) -> str:
+    def _batch_script(self, request: ProviderRequest) -> str:
         # All tenants share the allocation's Unix user, so only the sandbox keeps them apart.
-        options = agent_options(self._spec, order.gpus_per_node, "sandbox")
+        options = agent_options(self._spec, request.gpus_per_node, "sandbox")
         if "shared_dir" in self._spec:
             options.append(f"--packages-dir={self._spec['shared_dir']}/packages")
-        prefix = order.names[0].removesuffix("0")
+        prefix = request.names[0].removesuffix("0")
         task = f"""set -e
 set -- $GARDU_JOIN_TOKENS
 shift "$SLURM_NODEID"
@@ -89,12 +90,12 @@ GARDU_JOIN_TOKEN=$1 {shlex.join([self._slurm["gardu"], "agent", *options])} \\
         return f"""#!/bin/bash -l
 set -e
 {self._slurm["setup"]}
-export GARDU_JOIN_TOKENS={shlex.quote(" ".join(order.join_tokens))}
+export GARDU_JOIN_TOKENS={shlex.quote(" ".join(request.join_tokens))}
 exec srun --whole --export=ALL --kill-on-bad-exit=1 sh -c {shlex.quote(task)}
 """
 
     def _run(self, lines: str) -> str:
         script = f"set -e\n{lines}\n"
         if login := self._slurm.get("login"):
-            return asyncio.run(run_there(login, self._credentials, script, _TIMEOUT_SECONDS))
-        return run_here(["sh", "-s"], script, {}, _TIMEOUT_SECONDS)
+            return asyncio.run(run_over_ssh(login, self._credentials, script, _TIMEOUT_SECONDS))
+        return run_locally(["sh", "-s"], script, {}, _TIMEOUT_SECONDS)

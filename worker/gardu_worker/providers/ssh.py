@@ -5,27 +5,27 @@ from contextlib import suppress
 from typing import Any
 
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.pools import Setup
-from gardu_server.fleet.provisioning import Machine, Order
+from gardu_server.fleet.pools import ProviderConfig
+from gardu_server.fleet.provisioning import Machine, ProviderRequest
 from gardu_worker.providers import bootstrap
-from gardu_worker.providers.base import ProviderError, WontStart, last_words
-from gardu_worker.providers.shells import run_there
+from gardu_worker.providers.base import ProviderError, StartFailed, output_tail
+from gardu_worker.providers.shells import run_over_ssh
 
 _TIMEOUT_SECONDS = 200  # An agent that is told to stop gives its jobs their grace period.
 _CONNECTIONS = 64
 
 
 class SshProvider:
-    def __init__(self, setup: Setup, settings: Settings) -> None:
-        self._spec, self._credentials = setup.spec, setup.credentials
+    def __init__(self, config: ProviderConfig, settings: Settings) -> None:
+        self._spec, self._credentials = config.spec, config.credentials
 
-    def create(self, order: Order) -> None:
-        self._run(order.machine, bootstrap.start(self._spec, order))
+    def create(self, request: ProviderRequest) -> None:
+        self._run(request.machine, bootstrap.start(self._spec, request))
 
-    def check(self, order: Order) -> bool:
-        said = self._run(order.machine, bootstrap.last_lines_if_ended(self._spec))
-        if "ended:" in said:
-            raise WontStart(f"its agent ended: {last_words(said.partition('ended:')[2])}")
+    def check(self, request: ProviderRequest) -> bool:
+        output = self._run(request.machine, bootstrap.last_lines_if_ended(self._spec))
+        if "ended:" in output:
+            raise StartFailed(f"its agent ended: {output_tail(output.partition('ended:')[2])}")
         return False
 
     def destroy(self, machine: Machine) -> None:
@@ -34,13 +34,13 @@ class SshProvider:
     def machines(self) -> list[Machine]:
         """A host that does not answer is passed over until the next sweep."""
         found: list[Machine] = []
-        turns = asyncio.Semaphore(_CONNECTIONS)
+        connections = asyncio.Semaphore(_CONNECTIONS)
 
         async def look_at(host: dict[str, Any]) -> None:
             with suppress(ProviderError):
-                async with turns:
-                    said = await run_there(host, self._credentials, script, 30)
-                found.extend(Machine(machine_id, host) for machine_id in said.split()[-1:])
+                async with connections:
+                    output = await run_over_ssh(host, self._credentials, script, 30)
+                found.extend(Machine(machine_id, host) for machine_id in output.split()[-1:])
 
         async def look() -> None:
             await asyncio.gather(*map(look_at, self._spec["ssh"]["hosts"]))
@@ -50,4 +50,6 @@ class SshProvider:
         return found
 
     def _run(self, machine: Machine, script: str) -> str:
-        return asyncio.run(run_there(machine.details, self._credentials, script, _TIMEOUT_SECONDS))
+        return asyncio.run(
+            run_over_ssh(machine.details, self._credentials, script, _TIMEOUT_SECONDS)
+        )

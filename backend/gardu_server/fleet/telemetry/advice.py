@@ -1,4 +1,4 @@
-"""Finds the waste in a job's telemetry. Pure arithmetic; docs/hardware.md gives the rules."""
+"""Finds the waste in a job's telemetry. Pure arithmetic."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,26 +6,14 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
 
+from gardu.messages import Language, Message, sentences
 from gardu.models import Advice
-from gardu.money import format_idr
 from gardu.protocol.agent import GpuSample
 
 _IDLE_PERCENT = 5
-_FED_PERCENT = 70
+_STARVED_PERCENT = 70
 _FEWEST_SAMPLES = 6  # Any job idles while it starts.
 _LEAST_SHARE = {"gpus_idle": 0.1, "starved_for_data": 0.1, "throttled": 0.02, "straggler": 0.05}
-_MESSAGES = {
-    "gpus_idle": "The GPUs were idle for {share} of the time. Ask for fewer, or set idle_timeout.",
-    "starved_for_data": (
-        "The GPUs worked in fits and lost {share} of the time, most likely waiting for data. "
-        "Use more loader workers or larger batches, and prepare the data beforehand."
-    ),
-    "throttled": "Heat slowed the GPUs by {share}. Tell the operator: {where}.",
-    "straggler": (
-        "One rank, on {where}, lagged and cost the whole gang {share} of its time. "
-        "Look for uneven batches, or work that only that rank does."
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -57,7 +45,7 @@ class Tally:
                 idle_streak_seconds=self.idle_streak_seconds + seconds,
             )
         busy_seconds, clock = seconds * percent / 100, sample.clock_fraction or 1
-        unfed_seconds = seconds - busy_seconds if percent < _FED_PERCENT else 0
+        starved_seconds = seconds - busy_seconds if percent < _STARVED_PERCENT else 0
         slowed_seconds = busy_seconds * sample.hot_fraction * (1 - clock)
         return replace(
             more,
@@ -65,64 +53,72 @@ class Tally:
             working_seconds=self.working_seconds + seconds,
             busy_seconds=self.busy_seconds + busy_seconds,
             clock_seconds=self.clock_seconds + seconds * clock,
-            starved_seconds=self.starved_seconds + unfed_seconds,
+            starved_seconds=self.starved_seconds + starved_seconds,
             throttled_seconds=self.throttled_seconds + slowed_seconds,
         )
+
+
+Gpu = tuple[str, int]  # Its node's name, and its number there.
 
 
 class Run(NamedTuple):
     """One attempt."""
 
-    tallies: Mapping[str, Tally]  # By each GPU's name.
+    tallies: Mapping[Gpu, Tally]
     paid_idr: int
     is_gang: bool  # Its GPUs wait for each other.
     has_gpus: bool  # Of `cpu` slots, only idleness means anything.
 
 
-def advise(runs: Sequence[Run]) -> list[Advice]:
+def advise(runs: Sequence[Run], language: Language) -> list[Advice]:
     tallies = [tally for run in runs for tally in run.tallies.values()]
     if max((tally.samples for tally in tallies), default=0) < _FEWEST_SAMPLES:
         return []
     lost_ms, lost_idr = Counter[str](), Counter[str]()
-    places: dict[str, str] = {}
+    gpu_at_fault: dict[str, Gpu] = {}
     for run in runs:
         run_seconds = sum(tally.seconds for tally in run.tallies.values())
-        for code, seconds, where in _losses(run) if run.tallies else ():
+        for code, seconds, gpu in _losses(run) if run.tallies else ():
             lost_ms[code] += round(seconds * 1000)
             lost_idr[code] += int(run.paid_idr * seconds / run_seconds)
-            places[code] = where if seconds else places.get(code, "")
+            if gpu and seconds:
+                gpu_at_fault[code] = gpu
     found = []
     for code, milliseconds in lost_ms.most_common():
         share = milliseconds / 1000 / sum(tally.seconds for tally in tallies)
         if share >= _LEAST_SHARE[code]:
-            text = _MESSAGES[code].format(share=f"{share:.0%}", where=places[code])
-            message = f"{text} That wasted about {format_idr(lost_idr[code])}."
-            found.append(Advice(code=code, message=message, wasted_idr=lost_idr[code]))
+            node, device = gpu_at_fault.get(code, (None, None))
+            problem = Message(f"fleet.advice_{code}", share=share, node=node, device=device)
+            cost = Message("fleet.wasted", amount_idr=lost_idr[code])
+            text = sentences(problem, cost).render(language)
+            found.append(Advice(code=code, message=text, wasted_idr=lost_idr[code]))
     return found
 
 
-def _losses(run: Run) -> Iterator[tuple[str, float, str]]:
+def _losses(run: Run) -> Iterator[tuple[str, float, Gpu | None]]:
     """Each kind of loss in GPU-seconds, with the GPU at fault. No second is counted twice."""
     tallies = run.tallies
-    yield "gpus_idle", sum(tally.idle_seconds for tally in tallies.values()), ""
+    yield "gpus_idle", sum(tally.idle_seconds for tally in tallies.values()), None
     if not run.has_gpus:
         return
-    yield "starved_for_data", sum(tally.starved_seconds for tally in tallies.values()), ""
-    hottest = max(tallies, key=lambda name: tallies[name].throttled_seconds)
+    yield "starved_for_data", sum(tally.starved_seconds for tally in tallies.values()), None
+    hottest = max(tallies, key=lambda gpu: tallies[gpu].throttled_seconds)
     yield "throttled", sum(tally.throttled_seconds for tally in tallies.values()), hottest
     if run.is_gang and (straggler := _straggler(tallies)):
         yield straggler
 
 
-def _straggler(tallies: Mapping[str, Tally]) -> tuple[str, float, str] | None:
+def _straggler(tallies: Mapping[Gpu, Tally]) -> tuple[str, float, Gpu | None] | None:
     """A GPU that waits in a collective spins and looks busy, so the slow one is the least busy."""
-    working = {name: t for name, t in tallies.items() if t.working_seconds > t.seconds / 2}
-    paces = {n: t.busy_seconds * t.clock_seconds / t.working_seconds**2 for n, t in working.items()}
+    working = {gpu: t for gpu, t in tallies.items() if t.working_seconds > t.seconds / 2}
+    paces = {
+        gpu: t.busy_seconds * t.clock_seconds / t.working_seconds**2 for gpu, t in working.items()
+    }
     if len(paces) < 2:
         return None
     slowest = min(paces, key=paces.__getitem__)
-    peers = [tally for name, tally in working.items() if name != slowest]
-    lag = 1 - paces[slowest] / median(pace for name, pace in paces.items() if name != slowest)
+    peers = [tally for gpu, tally in working.items() if gpu != slowest]
+    lag = 1 - paces[slowest] / median(pace for gpu, pace in paces.items() if gpu != slowest)
     if lag < 0.15 or median(t.busy_seconds / t.working_seconds for t in peers) < 0.9:
         return None
     return "straggler", lag * sum(t.busy_seconds - t.throttled_seconds for t in peers), slowest

@@ -13,7 +13,7 @@ _SUMS = ("seconds", "busy_seconds", "energy_joules", "hot_seconds", "power_cappe
 _PEAKS = ("memory_used_mib", "temperature_c", "at_s")
 
 
-def thin_out(platform: Platform) -> bool:
+def downsample(platform: Platform) -> bool:
     """Do one short transaction's worth. Return whether there was anything to do."""
     with platform.read() as tx:
         if _due(tx) is None:

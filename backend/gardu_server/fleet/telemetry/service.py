@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import ScalarSelect, SQLColumnExpression, bindparam, func, insert, literal, select
+from sqlalchemy import ScalarSelect, SQLColumnExpression, func, insert, literal, select
 
 from gardu import models as answers
 from gardu.protocol.agent import GpuSample
@@ -18,10 +18,8 @@ from gardu_server.fleet.telemetry.advice import Tally
 from gardu_server.fleet.telemetry.models import GpuTotal, Sample
 
 JOULES_PER_KWH = 3_600_000
+_STORED_AS_SENT = {"device", "seconds", "energy_joules", "memory_used_mib", "temperature_c"}
 _TALLY = [field.name for field in fields(Tally)]
-_TALLIES = select(
-    *(getattr(GpuTotal, n) for n in ("attempt_id", "node_rank", "device", *_TALLY))
-).where(GpuTotal.attempt_id.in_(bindparam("ids", expanding=True)))
 
 
 class Owner(NamedTuple):
@@ -29,7 +27,7 @@ class Owner(NamedTuple):
     node_rank: int
 
 
-class Moment(NamedTuple):
+class TrendPoint(NamedTuple):
     at_s: int
     utilisation_percent: float | None
     temperature_c: float | None  # The hottest GPU's.
@@ -41,26 +39,22 @@ def sample_id(at_s: int, device: int) -> str:
 
 
 def record(tx: Tx, node: str, samples: Sequence[GpuSample], owners: Mapping[str, Owner]) -> None:
-    """`owners` are the attempts that this node may speak for."""
+    """`owners` are the attempts that this node may report on."""
     rows = []
     for sample in samples:
         at_s = max(0, int(tx.now.timestamp() - sample.age_ms / 1000))
         owner, percent = owners.get(sample.attempt_id or ""), sample.utilisation_percent
-        rows.append(
-            sample.model_dump(
-                include={"device", "seconds", "energy_joules", "memory_used_mib", "temperature_c"}
-            )
-            | {
-                "id": sample_id(at_s, sample.device),
-                "at_s": at_s,
-                "step_seconds": 0,
-                "node": node,
-                "job_id": owner and owner.job_id,
-                "busy_seconds": None if percent is None else sample.seconds * percent / 100,
-                "hot_seconds": sample.seconds * sample.hot_fraction,
-                "power_capped_seconds": sample.seconds * sample.power_capped_fraction,
-            }
-        )
+        derived = {
+            "id": sample_id(at_s, sample.device),
+            "at_s": at_s,
+            "step_seconds": 0,
+            "node": node,
+            "job_id": owner and owner.job_id,
+            "busy_seconds": None if percent is None else sample.seconds * percent / 100,
+            "hot_seconds": sample.seconds * sample.hot_fraction,
+            "power_capped_seconds": sample.seconds * sample.power_capped_fraction,
+        }
+        rows.append(sample.model_dump(include=_STORED_AS_SENT) | derived)
     if rows:
         tx.execute(insert(Sample), rows)
     for attempt_id, owner in owners.items():
@@ -75,9 +69,13 @@ def _add_to_totals(tx: Tx, attempt_id: str, owner: Owner, samples: Sequence[GpuS
             totals[sample.device] = GpuTotal(**key, device=sample.device, **asdict(Tally()))
             tx.add(totals[sample.device])
         total = totals[sample.device]
-        tally = Tally(*(getattr(total, name) for name in _TALLY)).plus(sample)
+        tally = _tally_of(total).plus(sample)
         for name in _TALLY:
             setattr(total, name, getattr(tally, name))
+
+
+def _tally_of(total: GpuTotal) -> Tally:
+    return Tally(*(getattr(total, name) for name in _TALLY))
 
 
 def gpus_idle_for(tx: Tx, attempt_id: str, node_ranks: Collection[int], seconds: int) -> int:
@@ -92,10 +90,9 @@ def gpus_idle_for(tx: Tx, attempt_id: str, node_ranks: Collection[int], seconds:
 def tallies(tx: Tx, attempt_ids: Collection[str]) -> dict[str, dict[tuple[int, int], Tally]]:
     """For each attempt, by node rank and device."""
     found: dict[str, dict[tuple[int, int], Tally]] = defaultdict(dict)
-    for attempt_id, node_rank, device, *figures in (
-        tx.execute(_TALLIES, {"ids": attempt_ids}).all() if attempt_ids else ()
-    ):
-        found[attempt_id][node_rank, device] = Tally(*figures)
+    if attempt_ids:
+        for total in tx.scalars(select(GpuTotal).where(GpuTotal.attempt_id.in_(attempt_ids))):
+            found[total.attempt_id][total.node_rank, total.device] = _tally_of(total)
     return found
 
 
@@ -111,7 +108,7 @@ def list_samples(tx: Tx, paging: PageRequest, **of: str) -> Rows[answers.Sample]
     return Rows([_view(row) for row in rows.items], rows.next_cursor)
 
 
-def trend(tx: Tx, points: int, **of: str) -> list[Moment]:
+def trend(tx: Tx, points: int, **of: str) -> list[TrendPoint]:
     """One job's or one node's GPUs together, in about so many steps of time."""
     span = select(func.min(Sample.id), func.max(Sample.id)).filter_by(**of)
     first_id, last_id = tx.execute(span).one()
@@ -126,7 +123,9 @@ def trend(tx: Tx, points: int, **of: str) -> list[Moment]:
         func.max(Sample.temperature_c),
         func.sum(Sample.energy_joules) / total_seconds,
     )
-    return list(map(Moment._make, tx.execute(query.filter_by(**of).group_by(step).order_by(step))))
+    return list(
+        map(TrendPoint._make, tx.execute(query.filter_by(**of).group_by(step).order_by(step)))
+    )
 
 
 def temperatures_c(tx: Tx) -> dict[tuple[str, int], float]:
@@ -142,10 +141,10 @@ def _view(row: Sample) -> answers.Sample:
     def per(figure: float | None, divisor: float) -> float | None:
         return None if figure is None else figure / divisor
 
-    worked_out = {
+    derived = {
         "at": datetime.fromtimestamp(row.at_s, UTC),
         "utilisation_percent": per(row.busy_seconds, row.seconds / 100),
         "power_watts": per(row.energy_joules, row.seconds),
         "energy_kwh": per(row.energy_joules, JOULES_PER_KWH),
     }
-    return answers.Sample.model_validate(vars(row) | worked_out)
+    return answers.Sample.model_validate(vars(row) | derived)
