@@ -15,6 +15,6 @@ def launch_attempt(platform: Platform, attempt_id: str) -> None:
 
 TASKS: dict[str, Callable[[Platform, str], None]] = {
     outbox.LAUNCH_ATTEMPT: launch_attempt,
-    outbox.TEND_ALLOCATION: provisioner.advance_allocation,
+    outbox.ADVANCE_ALLOCATION: provisioner.advance_allocation,
     outbox.SWEEP_POOL: provisioner.sweep,
 }

@@ -9,7 +9,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.tables import Key, Table
 
 LAUNCH_ATTEMPT = "gardu.launch_attempt"
-TEND_ALLOCATION = "gardu.tend_allocation"
+ADVANCE_ALLOCATION = "gardu.tend_allocation"
 SWEEP_POOL = "gardu.sweep_pool"
 
 _FIRST_RESEND_SECONDS = 2

@@ -1,1 +1,24 @@
-"""Pools, nodes and the GPUs that attempts have claimed."""
+"""Pools, nodes, their health and telemetry, and the GPUs that attempts have claimed."""
+
+PUBLIC_MODULES = (
+    "allocations",
+    "availability",
+    "bitsets",
+    "capacity",
+    "credentials",
+    "feasibility",
+    "inventory",
+    "joining",
+    "node_admin",
+    "nodes",
+    "pending_erasures",
+    "pools",
+    "provisioning",
+    "routes",
+    "scaling",
+    "telemetry.advice",
+    "telemetry.retention",
+    "telemetry.service",
+    "topology",
+    "wheel",
+)

@@ -19,7 +19,7 @@ from gardu_server.fleet.nodes import AllocationState, NodeState
 _UNUSED_IDLE_SECONDS = 10
 
 
-class Tenant(NamedTuple):
+class JobInfo(NamedTuple):
     """What a gang's provider is told of the job."""
 
     job_id: str
@@ -38,8 +38,8 @@ class Agent(NamedTuple):
     name: str
 
 
-def provide(
-    tx: Tx, attempt_id: str, job: Tenant, node_ids: Sequence[str]
+def ensure_agents(
+    tx: Tx, attempt_id: str, job: JobInfo, node_ids: Sequence[str]
 ) -> tuple[list[Agent], int]:
     """See that these locked nodes have agents. Return them, and how long they may take to boot."""
     placed = [tx.get_one(Node, node_id) for node_id in node_ids]
@@ -83,7 +83,7 @@ def end_gang(tx: Tx, attempt_id: str) -> None:
         end(tx, allocation_id)
 
 
-def let_go(tx: Tx, node_ids: Sequence[str]) -> None:
+def end_soon(tx: Tx, node_ids: Sequence[str]) -> None:
     """Have these machines end soon, or a gang that is never whole would keep them, unbilled."""
     for node in nodes.lock(tx, Node.id.in_(node_ids), Node.allocation_id.is_not(None)):
         idle_seconds = max(0, tx.get_one(Pool, node.pool).idle_seconds - _UNUSED_IDLE_SECONDS)
@@ -101,7 +101,7 @@ def ensure_mark(tx: Tx) -> None:
     tx.insert_if_absent(Installation, id=1, mark=secrets.token_hex(4))
 
 
-def _new(tx: Tx, pool: str | None, job: Tenant | None) -> Allocation:
+def _new(tx: Tx, pool: str | None, job: JobInfo | None) -> Allocation:
     allocation = Allocation(
         id=f"gardu-{tx.get_one(Installation, 1).mark}-{secrets.token_hex(5)}",
         pool=pool,
@@ -113,7 +113,7 @@ def _new(tx: Tx, pool: str | None, job: Tenant | None) -> Allocation:
     return allocation
 
 
-def _new_gang(tx: Tx, attempt_id: str, job: Tenant, placeholders: Sequence[Node]) -> list[Node]:
+def _new_gang(tx: Tx, attempt_id: str, job: JobInfo, placeholders: Sequence[Node]) -> list[Node]:
     first = placeholders[0]
     allocation = _new(tx, first.pool, job)
     gang = [
@@ -136,5 +136,5 @@ def _new_gang(tx: Tx, attempt_id: str, job: Tenant, placeholders: Sequence[Node]
 
 
 def _enqueue(tx: Tx, allocation: Allocation) -> None:
-    outbox.finish(tx, outbox.TEND_ALLOCATION, allocation.id)  # Resets the backoff.
-    outbox.enqueue(tx, outbox.TEND_ALLOCATION, allocation.id)
+    outbox.finish(tx, outbox.ADVANCE_ALLOCATION, allocation.id)  # Resets the backoff.
+    outbox.enqueue(tx, outbox.ADVANCE_ALLOCATION, allocation.id)

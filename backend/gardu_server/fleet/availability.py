@@ -20,7 +20,7 @@ _STOCKS = (
     .add_columns(_PORTS)
     .select_from(Node)
     .outerjoin(Pool)
-    .where(*inventory.COUNTS, Node.gpus > 0)
+    .where(*inventory.IN_FLEET, Node.gpus > 0)
     .group_by(*_TRAITS)
     .order_by(func.count().desc(), *_TRAITS)
 )
@@ -51,7 +51,7 @@ def known(tx: Tx) -> list[Stock]:
 
 def largest_gpu(tx: Tx, gpu_type: str, gpus_per_node: int) -> Gpu | None:
     """The most memory that one of a job's ranks could get. None if nothing says."""
-    query = select(_MEMORY_MIB, func.max(Node.host_memory_mib)).where(*inventory.COUNTS)
+    query = select(_MEMORY_MIB, func.max(Node.host_memory_mib)).where(*inventory.IN_FLEET)
     gpu_mib, host_mib = tx.execute(query.where(Node.gpu_type == gpu_type)).one()
     listed = GPUS.get(gpu_type) if gpu_type != CPU else None
     return _sized(gpu_type, gpu_mib, host_mib, gpus_per_node) or listed

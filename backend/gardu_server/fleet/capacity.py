@@ -16,7 +16,7 @@ _EXISTS = (Node.state != NodeState.STANDBY) | Pool.is_single_use | Pool.has_fixe
 _GPUS = (
     select(Node.gpu_type, func.sum(Node.gpus))
     .outerjoin(Pool)
-    .where(*inventory.COUNTS, _EXISTS)
+    .where(*inventory.IN_FLEET, _EXISTS)
     .group_by(Node.gpu_type)
 )
 
@@ -29,12 +29,12 @@ class Counts(NamedTuple):
 
 
 def now(tx: Tx) -> Counts:
-    by_state = select(Node.state, func.count()).where(*inventory.COUNTS).group_by(Node.state)
+    by_state = select(Node.state, func.count()).where(*inventory.IN_FLEET).group_by(Node.state)
     claims = select(Node.gpu_type, func.count()).join_from(Claim, Node).group_by(Node.gpu_type)
     gpus = _present(tx)
     return Counts(
         {NodeState.READY: 0, NodeState.LOST: 0, **dict(tx.execute(by_state).all())},
-        tx.scalar(select(func.count(Node.fault)).where(*inventory.COUNTS)) or 0,
+        tx.scalar(select(func.count(Node.fault)).where(*inventory.IN_FLEET)) or 0,
         gpus,
         dict.fromkeys(gpus, 0) | {str(gpu_type): count for gpu_type, count in tx.execute(claims)},
     )

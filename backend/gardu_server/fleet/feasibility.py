@@ -18,7 +18,9 @@ _TRAITS = (
     *(Node.gpu_type, Node.region, Node.fabric, Node.gpus, Node.takes_images),
     *(Pool.name, Pool.is_exclusive, Pool.powered_gpus),
 )
-_GROUPS = select(*_TRAITS, func.count()).outerjoin(Pool).where(*inventory.COUNTS).group_by(*_TRAITS)
+_GROUPS = (
+    select(*_TRAITS, func.count()).outerjoin(Pool).where(*inventory.IN_FLEET).group_by(*_TRAITS)
+)
 
 
 class _Unschedulable(Invalid):
@@ -46,7 +48,7 @@ class _Group(NamedTuple):
         return min(self.nodes, whole + (rest >= shape.gpus_per_node))
 
 
-class Wish(NamedTuple):
+class ShapeRequest(NamedTuple):
     """A shape that may leave things open. No `gpus_per_node` means the largest machines."""
 
     gpu_type: str | None
@@ -58,7 +60,7 @@ class Wish(NamedTuple):
     needs_image: bool = False
 
 
-def check(tx: Tx, wanted: Wish) -> Shape:
+def check(tx: Tx, wanted: ShapeRequest) -> Shape:
     """Fill in what is open, or raise with the field that can never be met."""
     groups = [_Group._make(row) for row in tx.execute(_GROUPS)]
     gpu_type = _known_type(wanted.gpu_type, sorted({group.gpu_type for group in groups}))

@@ -13,7 +13,8 @@ from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
 from gardu_server.fleet.topology import Fleet, Host, Links
 
-COUNTS = (
+# Not a node that is made for one attempt: its GPUs are counted on a placeholder.
+IN_FLEET = (
     Node.state != NodeState.REMOVED,
     Node.gpu_type.is_not(None),
     Node.attempt_id.is_(None),
@@ -31,10 +32,10 @@ TAKES_WORK = ~_IS_CORDONED & (_IS_READY | _IS_BOOTING | _MAY_BOOT)
 _HOSTS = (
     select(Node.id, Node.gpu_type, Node.region, Node.gpus)
     .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
-    .add_columns(Node.takes_images, Pool.is_exclusive, Pool.name, Pool.powered_gpus)
-    .add_columns(Pool.is_single_use, nodes.MOUNT_ID)
+    .add_columns(Node.takes_images, Pool.is_exclusive, Pool.powered_gpus, Pool.is_single_use)
+    .add_columns(Pool.name, nodes.MOUNT_ID)
     .outerjoin(Pool)
-    .where(*COUNTS)
+    .where(*IN_FLEET)
     .order_by(Node.name)
 )
 _USABLE = _HOSTS.where(TAKES_WORK)
@@ -107,16 +108,17 @@ def names_of(tx: Tx, node_ids: Collection[str]) -> dict[str, str]:
 
 
 def regions(tx: Tx) -> list[str]:
-    return sorted(tx.scalars(select(Node.region).where(*COUNTS).distinct()))
+    return sorted(tx.scalars(select(Node.region).where(*IN_FLEET).distinct()))
 
 
-def holders(tx: Tx, fleet: Fleet) -> dict[str, int]:
-    """For each volume, the hosts that have it in their caches."""
+def hosts_by_cached_volume(tx: Tx, fleet: Fleet) -> dict[str, int]:
+    """Each as a mask of the hosts' numbers."""
     hosts: dict[str, int] = defaultdict(int)
     cached = select(Node.id, Node.cached_volume_ids).filter_by(state=NodeState.READY)
     for node_id, volume_ids in tx.execute(cached):
-        for volume_id in volume_ids if node_id in fleet.number_of else ():
-            hosts[volume_id] |= 1 << fleet.number_of[node_id]
+        if node_id in fleet.number_of:
+            for volume_id in volume_ids:
+                hosts[volume_id] |= 1 << fleet.number_of[node_id]
     return hosts
 
 
@@ -130,19 +132,20 @@ def _hosts(
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
     rows = tx.execute(query, values).all()
-    mount_ids_by_pool = {row[11]: row[14] for row in rows if row[11] and row[14] is not None}
+    mounts_by_pool = {pool: mount for *_, pool, mount in rows if pool and mount is not None}
     for row in rows:
-        wiring, state, takes_images, is_exclusive, pool, powered_gpus = row[7:13]
-        is_single_use, mount_id = row[13:]
+        # Unpacked, since a row's attributes are slow and this runs in every scheduler pass.
+        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use, pool, mount = row
         is_cold = state != NodeState.READY
-        if is_single_use:
-            mount_id = nodes.mount_of_pool(pool)
-        elif is_cold and mount_id is None:  # Its machine will be made like the pool's others.
-            mount_id = mount_ids_by_pool.get(pool)
-        traits = _links(wiring), is_cold, takes_images, bool(is_exclusive), False, mount_id
-        hosts[row[0]] = Host._make((*row[:7], *traits))
+        if single_use:
+            mount = nodes.mount_of_pool(pool)
+        elif is_cold and mount is None:  # Its machine will be made like the pool's others.
+            mount = mounts_by_pool.get(pool)
+        traits = _links(wiring), is_cold, takes_images, bool(exclusive), False, mount
+        host = Host._make((*basics, *traits))
+        hosts[host.id] = host
         if powered_gpus is not None:
-            budgets[pool, powered_gpus].append(row[0])
+            budgets[pool, powered_gpus].append(host.id)
     return hosts, budgets
 
 

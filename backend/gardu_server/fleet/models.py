@@ -95,7 +95,7 @@ class Allocation(Table):
     id: Mapped[Key]  # Also its name at the provider.
     pool: Mapped[str] = mapped_column(ForeignKey("pools.name"), index=True)
     state: Mapped[str]
-    job: Mapped[Json | None]  # For a gang: `allocations.Tenant`.
+    job: Mapped[Json | None]  # For a gang: `allocations.JobInfo`.
     since: Mapped[datetime]  # When it was asked for, or asked to end.
     has_been_up: Mapped[bool] = mapped_column(default=False)
     failure_code: Mapped[str | None]

@@ -23,7 +23,7 @@ from gardu_server.identity.permissions import Caller
 _IS_PRESENT = Node.state != NodeState.REMOVED
 
 
-class Plot(NamedTuple):
+class NodeSummary(NamedTuple):
     name: str
     state: str
     is_faulty: bool
@@ -100,8 +100,8 @@ def views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
     return [_view(node, node.gpus if node.attempt_id else in_use.get(node.id, 0)) for node in found]
 
 
-def atlas(tx: Tx, caller: Caller) -> list[Plot]:
-    """Every node, lightly, in the order of the topology."""
+def list_by_topology(tx: Tx, caller: Caller) -> list[NodeSummary]:
+    """Every node, with only the columns that a map of the fleet needs."""
     caller.require_admin()
     busy = defaultdict(set)
     for node_id, device in tx.connection().execute(select(Claim.node_id, Claim.device)):
@@ -110,18 +110,13 @@ def atlas(tx: Tx, caller: Caller) -> list[Plot]:
     flags = Node.self_test_id, Node.is_draining, Node.is_cordoned, Node.fault, Node.is_retired
     query = select(Node.id, Node.name, Node.state, Node.gpu_type, Node.gpus, *place, *flags)
     query = query.where(_IS_PRESENT, Node.attempt_id.is_(None)).order_by(*place, Node.name)
-    return [
-        Plot(
-            n.name,
-            _state(n, len(busy[n.id])),
-            bool(n.fault),
-            n.gpu_type,
-            n.gpus,
-            busy[n.id],
-            n[5:9],
-        )
-        for n in tx.connection().execute(query)
-    ]
+    summaries = []
+    for node in tx.connection().execute(query):
+        devices = busy[node.id]
+        location = node.region, node.fabric, node.leaf, node.nvlink_domain
+        basics = node.name, _state(node, len(devices)), bool(node.fault), node.gpu_type, node.gpus
+        summaries.append(NodeSummary(*basics, devices, location))
+    return summaries
 
 
 def _state(node: Any, gpus_in_use: int) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, bindparam, case, delete, func, insert, select, update
 
+from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE, Condition, Hello
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
@@ -17,7 +18,7 @@ from gardu_server.identity.audit import service as audit
 
 
 class NodeState(StrEnum):
-    STANDBY = "standby"  # A pool's place with no machine in it.
+    STANDBY = "standby"  # A pool's placeholder, with no machine yet.
     PROVISIONING = "provisioning"
     READY = "ready"
     LOST = "lost"
@@ -46,7 +47,7 @@ class Unfit(NamedTuple):
     is_gone: bool
     is_draining: bool
     failure_code: str | None  # Why its machine did not come up.
-    failure_message: str | None
+    failure_message: Message | None
 
 
 class Current(NamedTuple):
@@ -143,14 +144,15 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
         node.takes_images, node.boot_error = hello.runtime == "container", None
         node.has_shared_dir, node.cached_volume_ids = hello.has_shared_dir, []
         node.mount_id = mount_of_pool(str(node.pool)) if node.attempt_id else hello.mount_id
-        if not (mismatch := _mismatch(node, hello)):
+        mismatch = _mismatch(node, hello)
+        if not mismatch:
             node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
             node.wiring = hello.wiring.model_dump() if hello.wiring else None
             node.hardware = hello.hardware.model_dump() if hello.hardware else None
             node.host_memory_mib = hello.host_memory_mib
-        _note_fault(tx, node, mismatch or (hello.fault and str(hello.fault)))
+        _record_fault(tx, node, mismatch or hello.fault)
         if node.allocation_id and (node.attempt_id or (is_new and node.fault)):
-            outbox.enqueue(tx, outbox.TEND_ALLOCATION, node.allocation_id)
+            outbox.enqueue(tx, outbox.ADVANCE_ALLOCATION, node.allocation_id)
         elif node.allocation_id:
             allocation = tx.get_one(Allocation, node.allocation_id)
             allocation.state, allocation.has_been_up = AllocationState.UP, True
@@ -158,48 +160,55 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
     return connection_id
 
 
-def _mismatch(node: Node, hello: Hello) -> str | None:
+def _mismatch(node: Node, hello: Hello) -> Message | None:
     """A node that comes back with less than it had has lost a GPU, or its driver."""
     if node.gpu_type is None or (node.gpu_type, node.gpus) == (hello.gpu_type, hello.gpus):
         return None
     has_lost = node.gpu_type != CPU_TYPE and (hello.gpu_type == CPU_TYPE or hello.gpus < node.gpus)
     if not (has_lost or node.pool):
         return None
-    return f"it has {hello.gpus} × {hello.gpu_type}, and should have {node.gpus} × {node.gpu_type}"
+    expected = {"expected_gpus": node.gpus, "expected_type": node.gpu_type}
+    return Message("fleet.wrong_gpus", gpus=hello.gpus, gpu_type=hello.gpu_type, **expected)
 
 
-def note_condition(tx: Tx, node_id: str, hello: Hello, condition: Condition) -> None:
-    if not (found := lock(tx, Node.id == node_id)):
+def record_condition(tx: Tx, node_id: str, hello: Hello, condition: Condition) -> None:
+    found = lock(tx, Node.id == node_id)
+    if not found:
         return
-    [node] = found
+    [node], result = found, condition.self_test
     node.cached_volume_ids = condition.cached_volume_ids
-    if (result := condition.self_test) and result.id == node.self_test_id:
+    if result and result.id == node.self_test_id:
         node.self_test_id = None
-        node.fault = _mismatch(node, hello) or (result.problem and str(result.problem))
+        node.fault = _mismatch(node, hello) or result.problem
         action = "node.self_test_failed" if node.fault else "node.self_test_passed"
-        audit.record(tx, "system", action, None, node.id, name=node.name, fault=node.fault)
+        _audit_fault(tx, node, action)
         tx.wake(bus.SCHEDULER)
-    _note_fault(tx, node, condition.fault and str(condition.fault))
+    _record_fault(tx, node, condition.fault)
 
 
-def _note_fault(tx: Tx, node: Node, fault: str | None) -> None:
+def _record_fault(tx: Tx, node: Node, fault: Message | None) -> None:
     if fault and not node.fault:
         node.fault = fault
-        audit.record(tx, "system", "node.cordoned", None, node.id, name=node.name, fault=fault)
+        _audit_fault(tx, node, "node.cordoned")
         tx.wake(bus.WATCHDOG)
+
+
+def _audit_fault(tx: Tx, node: Node, action: str) -> None:
+    fault = node.fault and str(node.fault)  # An audit entry's details are data, in English.
+    audit.record(tx, "system", action, None, node.id, name=node.name, fault=fault)
 
 
 def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
     for node in lock(tx, Node.id == node_id, Node.connection_id == connection_id):
         node.connection_id = None
         if node.attempt_id and node.allocation_id:
-            # Its engine may know that the job itself ended it.
-            outbox.enqueue(tx, outbox.TEND_ALLOCATION, node.allocation_id)
+            # Kubernetes may know that the job itself ended it.
+            outbox.enqueue(tx, outbox.ADVANCE_ALLOCATION, node.allocation_id)
 
 
 def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
     """None if the node has since been given up or has connected again."""
-    found = next(iter(tx.execute(_CURRENT, {"node_id": node_id}).all()), None)
+    found = tx.execute(_CURRENT, {"node_id": node_id}).first()
     if found is None or found.connection_id not in (None, connection_id):
         return None
     keeps_files = found.keeps_files_until is not None and found.keeps_files_until > tx.now
@@ -228,12 +237,12 @@ def keep_files_until(tx: Tx, node_id: str, moment: datetime) -> None:
 
 
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
-    """Those whose agents have come up sound."""
+    """Those whose agents are connected and report no fault."""
     rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)}).all()
     return {node_id: Reachable(at or "", image, mount) for node_id, at, image, mount in rows}
 
 
-def note_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:
+def record_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:
     heard = update(Node).where(Node.id == bindparam("node")).values(last_heard_at=bindparam("at"))
     tx.connection().execute(
         heard, [{"node": id_, "at": at} for id_, at in sorted(heard_at.items())]

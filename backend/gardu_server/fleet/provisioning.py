@@ -11,7 +11,7 @@ from gardu.messages import Message
 from gardu_server.core import bus, outbox
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, joining, nodes, pending_erasures, pools
-from gardu_server.fleet.allocations import Tenant
+from gardu_server.fleet.allocations import JobInfo
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 
@@ -20,7 +20,7 @@ PROVISION_FAILED = "provision_failed"
 IMAGE_ERROR = "image_error"
 UNSCHEDULABLE = "unschedulable"
 # Why Kubernetes may end a running pod, and the resource that the job has then used up.
-JOBS_OWN_DOING = {"out_of_memory": "memory", "disk_full": "disk"}
+CAUSED_BY_JOB = {"out_of_memory": "memory", "disk_full": "disk"}
 
 # A machine that cannot be ended in this time is left to the sweep. A rented one keeps its place
 # for longer, or a pool would rent ever more beside those that it cannot end.
@@ -43,7 +43,7 @@ class ProviderRequest:
     names: list[str]  # Of its nodes, by rank.
     gpus_per_node: int
     age_seconds: float
-    job: Tenant | None = None
+    job: JobInfo | None = None
     join_tokens: list[str] = field(default_factory=list, repr=False)
     avoided_hosts: list[str] = field(default_factory=list)
     has_been_up: bool = False
@@ -63,12 +63,12 @@ def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
     """None, and the task is finished, when there is nothing to do."""
     locked = _lock(tx, allocation_id)
     if locked is None:
-        outbox.finish(tx, outbox.TEND_ALLOCATION, allocation_id)
+        outbox.finish(tx, outbox.ADVANCE_ALLOCATION, allocation_id)
         return None
     pool, allocation, members = locked
     _advance(tx, pool, allocation, members)
     if allocation.state == AllocationState.UP:
-        outbox.finish(tx, outbox.TEND_ALLOCATION, allocation_id)
+        outbox.finish(tx, outbox.ADVANCE_ALLOCATION, allocation_id)
         return None
     age = tx.now - allocation.since
     is_rented = not (pool.has_fixed_hosts or pool.is_single_use or pool.deleted_at)
@@ -90,7 +90,7 @@ def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
         [node.name for node in members],
         members[0].gpus,
         age.total_seconds(),
-        Tenant(**allocation.job) if allocation.job else None,
+        JobInfo(**allocation.job) if allocation.job else None,
         tokens,
         sorted(_cordoned_hosts(tx, pool)) if pool.is_single_use else [],
         allocation.has_been_up,
@@ -134,7 +134,7 @@ def record_failure(tx: Tx, allocation_id: str, code: str, message: Message) -> N
     if locked is None or locked.allocation.state in (AllocationState.UP, AllocationState.ENDING):
         return
     pool, allocation, members = locked
-    if allocation.job and allocation.has_been_up and code not in JOBS_OWN_DOING:
+    if allocation.job and allocation.has_been_up and code not in CAUSED_BY_JOB:
         return  # Its agents may be leaving gracefully. If not, they will be missed.
     allocation.failure_code, allocation.failure_message = code, message
     pools.record_node_error(tx, pool.name, members[0].name, message)

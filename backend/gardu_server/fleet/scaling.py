@@ -30,10 +30,9 @@ def resize(platform: Platform, booked_from: Mapping[str, datetime]) -> None:
                 due.append(pool.name)
     for name in due:
         with suppress_and_log("scaling", pool=name), platform.write() as tx:
-            if pool := pools.lock(tx, name):
-                for action in list(
-                    _actions(tx, pool, nodes.lock(tx, *_members_of(pool)), booked_from)
-                ):
+            if locked := pools.lock(tx, name):
+                members = nodes.lock(tx, *_members_of(locked))
+                for action in list(_actions(tx, locked, members, booked_from)):
                     action()
 
 

@@ -166,7 +166,7 @@ def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
     gpus = None if is_whole and "gpus_per_node" not in spec.model_fields_set else spec.gpus_per_node
     traits = spec.region, spec.topology, spec.exclusive, spec.image is not None
     try:
-        shape = feasibility.check(tx, feasibility.Wish(gpu_type, spec.nodes, gpus, *traits))
+        shape = feasibility.check(tx, feasibility.ShapeRequest(gpu_type, spec.nodes, gpus, *traits))
     except Invalid as error:
         if error.field != "region" or not (spec.volumes or spec.resume_from):
             raise

@@ -70,7 +70,7 @@ def _new_attempt(
     job.not_before, job.is_restarting, job.promise_rank = None, False, None
     attempt_id = new_id("att")
     longest_seconds = job.terms.longest_seconds if job.runtime_left_seconds else None
-    tenant = allocations.Tenant(
+    tenant = allocations.JobInfo(
         job.id,
         job.org_id,
         job.gpus_per_node,
@@ -79,7 +79,9 @@ def _new_attempt(
         longest_seconds,
         job.spec["resume_from"],
     )
-    agents, boot_seconds = allocations.provide(tx, attempt_id, tenant, [s.node_id for s in gang])
+    agents, boot_seconds = allocations.ensure_agents(
+        tx, attempt_id, tenant, [s.node_id for s in gang]
+    )
     names = ", ".join(agent.name for agent in agents)
     if reservation_id:
         names += f", inside {reservation_id}"
@@ -286,6 +288,6 @@ def settle(tx: Tx, attempt: Attempt) -> None:
         if not any(seat.has_undelivered for seat in attempt.seats):  # Or when those expire.
             allocations.end_gang(tx, attempt.id)
     elif attempt.launched_at is None:
-        allocations.let_go(tx, [seat.node_id for seat in attempt.seats])
+        allocations.end_soon(tx, [seat.node_id for seat in attempt.seats])
     endings.conclude(tx, attempt)
     tx.after_commit.append(metrics.ATTEMPTS_ENDED.labels(attempt.blame or Blame.NOBODY).inc)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from gardu.messages import Message
 from gardu.protocol.agent import Failure
 from gardu.units import format_seconds
 from gardu_server.fleet import provisioning
@@ -65,14 +66,14 @@ def node_lost(seat: AttemptNode) -> Outcome:
     return platform_fault("node_lost", f"{message}.", seat.node_id)
 
 
-def not_provided(seat: AttemptNode, code: str, detail: str) -> Outcome:
+def not_provided(seat: AttemptNode, code: str, detail: Message) -> Outcome:
     """A provider's own words are for the operator, unless they are about the job's image."""
     if code == provisioning.IMAGE_ERROR:
         return Outcome(code, f"The image did not start: {detail}", Blame.JOB)
     if code == provisioning.UNSCHEDULABLE:
         return Outcome(code, f"The cluster will never run the job: {detail}.", Blame.NOBODY)
-    if code in provisioning.JOBS_OWN_DOING:
-        message = f"The job used up the {provisioning.JOBS_OWN_DOING[code]} of {seat.node_name}."
+    if code in provisioning.CAUSED_BY_JOB:
+        message = f"The job used up the {provisioning.CAUSED_BY_JOB[code]} of {seat.node_name}."
         return Outcome(code, message, Blame.JOB, grace_seconds=0)
     if code == provisioning.NO_CAPACITY:
         return Outcome(code, "The provider had no room for the job just now.", Blame.TERMS)

@@ -22,11 +22,7 @@ def leave_unfit_nodes(platform: Platform) -> None:
             attempt = attempts.lock(tx, found.attempt_id)
             [seat] = [s for s in attempt.seats if found.node_id in (s.node_id, s.agent_id)]
             code, message = found.failure_code, found.failure_message
-            if (
-                code
-                and message
-                and (code in provisioning.JOBS_OWN_DOING or not attempt.launched_at)
-            ):
+            if code and message and (code in provisioning.CAUSED_BY_JOB or not attempt.launched_at):
                 attempts.abandon(tx, attempt, seat, outcomes.not_provided(seat, code, message))
             elif found.is_gone:
                 attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))

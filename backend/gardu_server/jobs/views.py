@@ -12,6 +12,7 @@ from gardu.protocol.agent import CPU_TYPE, Milestones
 from gardu_server.billing.metering import meters
 from gardu_server.billing.metering.reconciliation import AttemptFacts
 from gardu_server.core.platform import Tx
+from gardu_server.core.translation import current_language
 from gardu_server.fleet.telemetry import advice
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.jobs import goodput, queue
@@ -59,10 +60,7 @@ def _job(
     runs = [_attempt(attempt, readings[attempt.id]) for attempt in attempts]
     measured = [
         advice.Run(
-            {
-                f"GPU {d} of {run.nodes[rank]}": tally
-                for (rank, d), tally in tallies[run.id].items()
-            },
+            {(run.nodes[rank], device): tally for (rank, device), tally in tallies[run.id].items()},
             run.cost_idr - run.refunded_idr,
             is_gang=job.spec["kind"] == "training",
             has_gpus=job.gpu_type != CPU_TYPE,
@@ -86,7 +84,7 @@ def _job(
         "refunded_idr": sum(run.refunded_idr for run in runs),
         "goodput": goodput.total([_split(attempt, readings[attempt.id]) for attempt in attempts]),
         "energy_kwh": sum(joules) / telemetry.JOULES_PER_KWH if joules else None,
-        "advice": advice.advise(measured),
+        "advice": advice.advise(measured, current_language.get()),
         "attempts": runs,
         "member_id": job.member_id,
         "created_at": job.created_at,

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from gardu.spec.pool import PoolSpec
 from gardu_server.core.settings import Settings
-from gardu_server.fleet.allocations import Tenant
+from gardu_server.fleet.allocations import JobInfo
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import Machine, ProviderRequest
 from gardu_worker import providers
@@ -30,7 +30,7 @@ class Site(Embedded):
     def order(self, machine_id, number):
         hosts = self.rig.pool().get("ssh", {}).get("hosts")
         machine = Machine(machine_id, hosts[number] if hosts else {"name": f"n-{number}"})
-        tenant = Tenant("job_0", "org_0", 1, None, False, None)
+        tenant = JobInfo("job_0", "org_0", 1, None, False, None)
         return ProviderRequest("create", "p", machine, ["n-0"], 1, 0, tenant, ["join_none"])
 
     def query(self, statement):

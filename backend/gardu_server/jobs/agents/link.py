@@ -92,7 +92,7 @@ class Link:
         # Before the failure that it causes, or the job could restart on the same GPU.
         if message.condition != self._condition:
             with self._platform.write() as tx:
-                nodes.note_condition(tx, self.node_id, self._hello, message.condition)
+                nodes.record_condition(tx, self.node_id, self._hello, message.condition)
             self._condition = message.condition
         by_org, org_ids = defaultdict(list), self._org_ids
         for report in message.attempts:

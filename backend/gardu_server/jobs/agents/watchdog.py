@@ -59,7 +59,7 @@ class Watchdog:
             heard_at, self._heard_at = self._heard_at, {}
         if heard_at:
             with platform.write() as tx:
-                nodes.note_heard(tx, heard_at)
+                nodes.record_heard(tx, heard_at)
         with platform.read() as tx:
             silent = nodes.silent_since(tx, now - self._silence)
         looked_at = platform.clock()

@@ -54,8 +54,10 @@ class OfferIn(Input):
 def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reservation:
     """An offer holds no GPUs, but one that could not be booked now is refused."""
     lock_org(tx, org_for_admin(tx, caller, org_id))
-    wish = feasibility.Wish(terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region)
-    shape = feasibility.check(tx, wish)
+    wanted = feasibility.ShapeRequest(
+        terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region
+    )
+    shape = feasibility.check(tx, wanted)
     starts_at = terms.starts_at
     if starts_at:
         starts_at = starts_at.replace(tzinfo=starts_at.tzinfo or tx.settings.time_zone)

@@ -82,7 +82,7 @@ def has_work(tx: Tx) -> bool:
 def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
     """Oldest first, and what each was last told."""
     after = dependencies.unfinished_by_job(tx)
-    holders = cache(lambda: inventory.holders(tx, fleet))
+    holders = cache(lambda: inventory.hosts_by_cached_volume(tx, fleet))
 
     @cache
     def with_data(volume_ids: str) -> int:

@@ -22,10 +22,10 @@ _MOST_CELLS = 16
 
 @page("/admin/fleet", "operator/fleet", Audience.ADMINS)
 def fleet(ctx: PageContext, tx: Tx) -> PageData:
-    plots, by = node_admin.atlas(tx, ctx.caller), ctx.query.get("by", "use")
+    plots, by = node_admin.list_by_topology(tx, ctx.caller), ctx.query.get("by", "use")
     heat_c = telemetry.temperatures_c(tx) if by == "heat" else {}
 
-    def cells(plot: node_admin.Plot) -> tuple[Markup, str]:
+    def cells(plot: node_admin.NodeSummary) -> tuple[Markup, str]:
         """Drawn here, since a template takes long over thousands."""
         devices, health = (
             range(min(plot.gpus, _MOST_CELLS)),
