@@ -89,8 +89,6 @@ def run(
     if dry_run:
         show_spec(spec, as_json)
         if spec.sweep and not as_json:
-            from gardu.cli.trials import print_trials
-
             print_trials(spec)
         return
     client = connect()
@@ -204,3 +202,30 @@ def report_waiting(client: Client, job: Job) -> None:
         time.sleep(pause_seconds)
         pause_seconds = min(pause_seconds * 1.5, 2)
         job = client.job(job.id)
+
+
+def print_trials(spec: "JobSpec") -> None:
+    """A row for each job, with all that differs between them, such as a layout that follows."""
+    from gardu.spec.job import trials
+
+    settings_by_job = {trial.spec.name: _settings(trial.spec) for trial in trials(spec)}
+    values_by_name: dict[str, set[str]] = {}
+    for settings in settings_by_job.values():
+        for name, value in settings.items():
+            values_by_name.setdefault(name, set()).add(value)
+    names = [name for name, values in values_by_name.items() if len(values) > 1]
+    rows = [(job, *map(settings.get, names)) for job, settings in settings_by_job.items()]
+    print()
+    print_rows([("JOB", *names), *rows])
+
+
+def _settings(spec: "JobSpec") -> dict[str, str]:
+    from gardu.spec.sweep import as_text
+
+    settings: dict[str, object] = {}
+    for option, value in (spec.recipe.model_dump() if spec.recipe else {}).items():
+        if isinstance(value, dict):
+            settings |= {f"{option}.{name}": inner for name, inner in value.items()}
+        else:
+            settings[option] = value
+    return {name: as_text(value) for name, value in (settings | spec.env).items()}

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 _BATCH_ROWS = 256
 _BUFFER_BYTES = 2**20
@@ -23,7 +24,7 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
         with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             names = file.schema_arrow.names
             if twice := next((name for name in names if names.count(name) > 1), None):
-                raise InputError(f"two columns are named '{twice}'")
+                raise InputError(Message("recipes.column_twice", name=twice))
             for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
                 types = {field.name: field.type for field in batch.schema}
                 for row in batch.to_pylist():
@@ -32,8 +33,11 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
-        where = f" after row {rows_read}" if rows_read else ""
-        raise InputError(f"cannot be read as Parquet{where}: {error}") from None
+        if rows_read:
+            raise InputError(
+                Message("recipes.parquet_broken_after", row=rows_read, error=str(error))
+            ) from None
+        raise InputError(Message("recipes.parquet_broken", error=str(error))) from None
 
 
 def _row(row: dict[str, Any], types: dict[str, Any], number: int) -> dict[str, Any]:
@@ -43,7 +47,7 @@ def _row(row: dict[str, Any], types: dict[str, Any], number: int) -> dict[str, A
             if value is not None:
                 fields[name] = _plain(value, types[name])
         except ValueError:
-            raise InputError(f"row {number}: '{name}' is not text; remove that column") from None
+            raise InputError(Message("recipes.parquet_column", row=number, name=name)) from None
     return fields
 
 

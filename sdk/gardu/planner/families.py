@@ -39,14 +39,7 @@ _PLAIN = (
     *("bitnet", "hyperclovax", "deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite"),
 )
 _UNGATED = (
-    "phi",
-    "gptj",
-    "codegen",
-    "gpt_neox",
-    "apertus",
-    "arcee",
-    "jais2",
-    "persimmon",
+    *("phi", "gptj", "codegen", "gpt_neox", "apertus", "arcee", "jais2", "persimmon"),
     "nemotron",
 )
 _UNGATED_TIED = (

@@ -5,12 +5,21 @@ from typing import NamedTuple
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.planner import layer_types, mixers
+from gardu.planner import mixers
 from gardu.planner.architecture import Layer
 from gardu.planner.config_values import Config
 from gardu.planner.families import Family
-from gardu.planner.layer_types import FULL, HYBRID, MLP, MOE, RECURRENT, SLIDING
 
+FULL, SLIDING = "full_attention", "sliding_attention"
+RECURRENT, HYBRID = "linear_attention", "hybrid"
+MLP, MOE = "mlp", "moe"  # With nothing that mixes tokens.
+_SAME_AS = {
+    **dict.fromkeys(("attention", "indexed_attention", "deepseek_sparse_attention", "*"), FULL),
+    **dict.fromkeys(("mamba", "conv", "M"), RECURRENT),
+    "chunked_attention": SLIDING,
+    "-": MLP,
+    "E": MOE,
+}
 _FFN = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size")
 _SHARED_FFN = (
     "shared_expert_intermediate_size",
@@ -28,7 +37,7 @@ class Experts(NamedTuple):
 
 def stack(config: Config, family: Family) -> tuple[Layer, ...]:
     layers = []
-    for index, kind in enumerate(layer_types.of(config)):
+    for index, kind in enumerate(_layer_types(config)):
         own = config_of_layer(config, index, kind)
         mixer = _mixer(own, family, kind)
         mlp = _mlp(own, family, index, kind)
@@ -88,7 +97,7 @@ def _mixer(config: Config, family: Family, kind: str) -> Layer:
     if kind == FULL:
         return attention(config)
     if kind == SLIDING:
-        return attention(config)._replace(window_tokens=layer_types.window_tokens(config) or None)
+        return attention(config)._replace(window_tokens=_window_tokens(config) or None)
     if kind == RECURRENT and family.recurrent:
         return family.recurrent(config)
     if kind == HYBRID and family.recurrent:
@@ -104,10 +113,53 @@ def _mlp(config: Config, family: Family, index: int, kind: str) -> Layer:
         return Layer()
     per_width = (3 if family.is_gated else 2) * config.hidden
     found = experts(config)
-    if found is None or kind == MLP or not layer_types.has_experts(config, index):
+    if found is None or kind == MLP or not _has_experts(config, index):
         return Layer(per_width * dense_ffn(config))
     if config.get("moe_latent_size"):
         raise FieldError("moe_latent_size", Message("planner.latent_experts"))
     router = config.hidden * found.routed
     widths = found.routed * found.ffn + found.shared_ffn
     return Layer(router + per_width * widths, expert_parameters=per_width * found.ffn)
+
+
+def _layer_types(config: Config) -> list[str]:
+    for key in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
+        if config.get(key):
+            return [_SAME_AS.get(str(name), str(name)) for name in config.for_each_layer(key)]
+    return [_by_rule(config, index) for index in range(config.layers)]
+
+
+def _window_tokens(config: Config) -> int:
+    """0 if there is none."""
+    if "use_sliding_window" in config and not config.flag("use_sliding_window"):
+        return 0
+    return config.number("sliding_window", "attention_chunk_size")
+
+
+def _has_experts(config: Config, index: int) -> bool:
+    """Of a model that has some."""
+    if config.get("mlp_layer_types"):
+        return bool(config.for_each_layer("mlp_layer_types")[index] == "sparse")
+    if "moe_layers" in config:
+        return index in config.numbers("moe_layers")
+    if period := config.number("expert_layer_period"):
+        return index % period == config.number("expert_layer_offset")
+    if index < config.number("first_k_dense_replace") or index in config.numbers("mlp_only_layers"):
+        return False
+    step = config.number("decoder_sparse_step", "interleave_moe_layer_step") or 1
+    return (index + 1) % step == 0
+
+
+def _by_rule(config: Config, index: int) -> str:
+    for key in ("attn_layer_indices", "full_attn_idxs"):
+        if key in config:
+            return FULL if index in config.numbers(key) else RECURRENT
+    if period := config.number("attn_layer_period"):
+        return FULL if index % period == config.number("attn_layer_offset") else RECURRENT
+    if interval := config.number("full_attention_interval"):
+        return RECURRENT if (index + 1) % interval else FULL
+    if not _window_tokens(config):
+        return str(config.get("layer_type", FULL))
+    if interval := config.number("sliding_window_pattern"):
+        return SLIDING if (index + 1) % interval else FULL
+    return SLIDING if index >= config.number("max_window_layers") else FULL

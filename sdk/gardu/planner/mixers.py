@@ -39,10 +39,8 @@ def latent_attention(config: Config) -> Layer:
 
 
 def gated_delta_net(config: Config) -> Layer:
-    key, value_heads = (
-        config.required("linear_key_head_dim"),
-        config.required("linear_num_value_heads"),
-    )
+    key = config.required("linear_key_head_dim")
+    value_heads = config.required("linear_num_value_heads")
     key_width = config.required("linear_num_key_heads") * key
     value_width = value_heads * config.required("linear_value_head_dim")
     convolved = (2 * key_width + value_width) * config.required("linear_conv_kernel_dim")

@@ -49,9 +49,10 @@ _NOT_FOR_SERVING = ("tokens", "global_batch", "engine", "deadline", "budget_idr"
 
 def _word(value: object) -> object:
     word = fold_case(value)
-    return (
-        _SPELLINGS.get(word := re.sub("[- ]", "_", word), word) if isinstance(word, str) else word
-    )
+    if not isinstance(word, str):
+        return word
+    word = re.sub("[- ]", "_", word)
+    return _SPELLINGS.get(word, word)
 
 
 def _read_with(parse: Callable[[str], int]) -> BeforeValidator:

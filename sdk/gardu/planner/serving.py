@@ -8,10 +8,10 @@ from typing import NamedTuple
 from gardu.models import MemoryUse, PlanOption, ServingOutlook
 from gardu.planner import speed, training
 from gardu.planner.architecture import Layer
-from gardu.planner.collectives import ring
 from gardu.planner.constants import FITTED
 from gardu.planner.hardware import GIB, Cluster
 from gardu.planner.market import Offer
+from gardu.planner.speed import ring
 from gardu.planner.work import FOUR_BIT_BYTES, Sizes
 
 _WEIGHT_BYTES = {"bf16": 2, "fp8": 1, "int4": FOUR_BIT_BYTES}

@@ -1,21 +1,23 @@
 """A sweep's grid, and what each of its names sets. `job.trials` makes the jobs."""
 
+import difflib
 import json
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import product
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, get_args
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model_validator
 
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Text, listed
-from gardu.spec.recipes import catalogue, option_paths
+from gardu.spec.recipes import catalogue
 from gardu.spec.recipes.base import Recipe
-from gardu.spec.recipes.option_paths import OptionPath
+from gardu.spec.recipes.model_options import DEBUG
 
 MAX_SWEEP_JOBS = 1000
 _VARIABLE_PREFIX = "env."
@@ -27,6 +29,18 @@ _READ_BY_RECIPES = re.compile(
 )
 _TEXT = TypeAdapter[str](Text)
 
+OptionPath = tuple[str, ...]
+
+# What other trainers call them. These only make a suggestion.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "batch_size": "global_batch",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "r": "lora_rank",
+    "rank": "lora_rank",
+    "wd": "weight_decay",
+}
 Point = dict[str, Any]  # One value for each name of the grid.
 
 
@@ -140,11 +154,11 @@ def targets_of(sweep: SweepSpec, kind: type[Recipe] | None) -> Targets:
 def _target(name: str, kind: type[Recipe] | None) -> str | OptionPath:
     if kind is None or name.startswith(_VARIABLE_PREFIX):
         return name.removeprefix(_VARIABLE_PREFIX)
-    if path := option_paths.find(kind, name):
+    if path := _find_option(kind, name):
         return path
     if _READ_BY_RECIPES.fullmatch(name):
         return name
-    if near := option_paths.nearest(kind, name):
+    if near := _nearest_option(kind, name):
         raise _bad_name(name, Message("spec.grid_unknown_option_near", near=near))
     raise _bad_name(name, Message("spec.grid_unknown_option"))
 
@@ -152,7 +166,7 @@ def _target(name: str, kind: type[Recipe] | None) -> str | OptionPath:
 def recipe_at(point: Point, options: dict[str, Any], targets: Targets) -> Recipe:
     # The shallowest first, so that `model.vocab` changes the `model` of the same trial.
     for name, path in sorted(targets.options.items(), key=lambda pair: len(pair[1])):
-        options = option_paths.with_value(options, path, point[name])
+        options = _with_value(options, path, point[name])
     return catalogue.read(options)
 
 
@@ -165,3 +179,41 @@ def located(error: FieldError, *above: str) -> ValidationError:
     return ValidationError.from_exception_data(
         "sweep", [{"type": "value_error", "loc": above, "input": None, "ctx": {"error": error}}]
     )
+
+
+def _find_option(kind: type[Recipe], name: str) -> OptionPath | None:
+    """`layout.tp`, `recipe.layout.tp`, `LAYOUT_TP` and `tp` are one option."""
+    return _paths_by_spelling(kind).get(_spelling(name))
+
+
+def _nearest_option(kind: type[Recipe], name: str) -> str | None:
+    paths, spelling = _paths_by_spelling(kind), _spelling(name)[:100]
+    near = difflib.get_close_matches(_OTHER_NAMES.get(spelling, spelling), paths, n=1, cutoff=0.7)
+    return ".".join(paths[near[0]]) if near else None
+
+
+def _with_value(options: dict[str, Any], path: OptionPath, value: object) -> dict[str, Any]:
+    if len(path) == 1:
+        return options | {path[0]: value}
+    outer, inner = path
+    held = options.get(outer) or (DEBUG if outer == "model" else {})
+    if not isinstance(held, dict):  # A known model, one of whose sizes is to change.
+        held = {"like": held}
+    others = {key: kept for key, kept in held.items() if key != inner}
+    return options | {outer: others if value is None else others | {inner: value}}
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"[\s._-]+", "_", name.lower()).strip("_").removeprefix("recipe_")
+
+
+@cache
+def _paths_by_spelling(kind: type[Recipe]) -> dict[str, OptionPath]:
+    paths: dict[str, OptionPath] = {name: (name,) for name in kind.model_fields if name != "name"}
+    for outer, field in kind.model_fields.items():
+        for nested in (field.annotation, *get_args(field.annotation)):
+            if isinstance(nested, type) and issubclass(nested, Input):
+                for inner in nested.model_fields:
+                    paths[f"{outer}_{inner}"] = (outer, inner)
+                    paths.setdefault(inner, (outer, inner))
+    return paths

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.errors import GarduError, InputError
+from gardu.messages import Message
 
 _COMPLETE, _FENCE, _RECORD = ".complete", ".fence", ".record.json"
 
@@ -110,7 +111,7 @@ def inherited(is_whole: Callable[[Path], bool] = Path.exists) -> Saved | None:
     for saved in sorted(_marked_in(Path(root)), reverse=True):
         if is_whole(saved.path):
             return saved
-    raise InputError("resume_from: that job left no complete checkpoint")
+    raise InputError(Message("recipes.no_complete_checkpoint"))
 
 
 def _marked_in(root: Path) -> set[Saved]:

@@ -11,7 +11,7 @@ from gardu.planner import configs, families, plans
 from gardu.planner.architecture import stack_of
 from gardu.planner.hardware import GIB
 from gardu.planner.request import PlanRequest
-from gardu.train._recipes.model_flops import ModelFlops
+from gardu.train._recipes.speed import ModelFlops
 
 QWEN3_NEXT = {
     "model_type": "qwen3_next",

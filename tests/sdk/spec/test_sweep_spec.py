@@ -3,7 +3,7 @@ import re
 import pytest
 
 from gardu import InputError
-from gardu.cli.trials import print_trials
+from gardu.cli.run import print_trials
 from gardu.spec.job import JobSpec, trials
 from gardu.spec.loading import build_spec, load_spec
 

@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gardu.train._recipes.row_values import RowProblem, as_text, decoded, is_filled
+from gardu.messages import Message, verbatim
+from gardu.train._recipes.rows import RowProblem, as_text, decoded, is_filled
 
 Turn = dict[str, Any]
 
@@ -44,41 +45,51 @@ class Conversation:
 
 
 def read_turns(given: list[Turn]) -> list[Turn]:
-    turns = [_turn(turn, f"message {number}") for number, turn in enumerate(given, 1)]
+    turns = [
+        _turn(turn, Message("recipes.the_message", number=number))
+        for number, turn in enumerate(given, 1)
+    ]
     return _results_in_the_calls_order(turns)
 
 
 def read_tools(given: object) -> list[dict[str, Any]]:
     tools = []
-    for number, tool in enumerate(_objects(given, "'tools'"), 1):
-        function = _function(tool, f"tool {number}")
+    for number, tool in enumerate(_objects(given, verbatim("'tools'")), 1):
+        function = _function(tool, Message("recipes.the_tool", number=number))
         if "parameters" in function:
             function["parameters"] = decoded(function["parameters"])
         tools.append({"type": "function", "function": function})
     return tools
 
 
-def _turn(given: Turn, what: str) -> Turn:
+def _turn(given: Turn, what: Message) -> Turn:
     given = {key: value for key, value in given.items() if is_filled(value)}
     role = str(given.get("role", given.get("from", ""))).strip().lower()
     content = given.get("content", given.get("value", given.get("refusal", "")))
     calls: object = next((given[key] for key in _CALL_KEYS if given.get(key)), [])
     if role == "function_call":  # As ShareGPT files have it.
         role, content, calls = "assistant", "", content
-    if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
-        raise RowProblem(f"{what} has the role '{role[:40]}'; use {', '.join(_KNOWN_ROLES)}")
+    role = _ROLES.get(role, role)
+    if role not in _KNOWN_ROLES:
+        raise RowProblem(
+            Message("recipes.unknown_role", what=what, role=role[:40], known=list(_KNOWN_ROLES))
+        )
     turn = {key: value for key, value in given.items() if key not in _READ_KEYS}
     turn |= {"role": role, "content": _content(content, role, what)}
     if key := next(filter(given.__contains__, REASONING_KEYS), None):
-        turn["reasoning_content"] = as_text(given[key], f"'{key}' of {what}")
-    if calls := _objects(calls, f"'tool_calls' of {what}"):
-        turn["tool_calls"] = [_call(call, f"a tool call of {what}") for call in calls]
+        turn["reasoning_content"] = as_text(
+            given[key], Message("recipes.key_of", key=key, what=what)
+        )
+    if calls := _objects(calls, Message("recipes.key_of", key="tool_calls", what=what)):
+        turn["tool_calls"] = [
+            _call(call, Message("recipes.tool_call_of", what=what)) for call in calls
+        ]
     if not (turn["content"] or calls or key or role in ("system", "tool")):
-        raise RowProblem(f"{what} is empty")
+        raise RowProblem(Message("recipes.part_empty", what=what))
     return turn
 
 
-def _content(content: object, role: str, what: str) -> str:
+def _content(content: object, role: str, what: Message) -> str:
     parts = content if isinstance(content, list) else []
     texts = [_text_of_part(part) for part in parts]
     if role == "tool" and isinstance(content, dict | list):
@@ -88,7 +99,7 @@ def _content(content: object, role: str, what: str) -> str:
     for part, text in zip(parts, texts, strict=True):
         if text is None:
             kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-            raise RowProblem(f"{what} has a part of the type '{kind}'; only text can be read")
+            raise RowProblem(Message("recipes.not_a_text_part", what=what, kind=kind))
     return as_text("".join(filter(None, texts)) if isinstance(content, list) else content, what)
 
 
@@ -100,31 +111,32 @@ def _text_of_part(part: object) -> str | None:
     return part if isinstance(part, str) else None
 
 
-def _call(given: dict[str, Any], what: str) -> dict[str, Any]:
+def _call(given: dict[str, Any], what: Message) -> dict[str, Any]:
     function = _function(given, what)
     if unread := function.keys() - {"name", "id", "index", *_ARGUMENT_KEYS}:
-        raise RowProblem(f"{what} has '{min(unread)}'; it may have 'name' and 'arguments'")
+        raise RowProblem(Message("recipes.call_has_extra", what=what, key=min(unread)))
     given_arguments = (function[key] for key in _ARGUMENT_KEYS if is_filled(function.get(key)))
-    if not isinstance(arguments := decoded(next(given_arguments, {})), dict):
-        raise RowProblem(f"the arguments of {what} must be a JSON object")
+    arguments = decoded(next(given_arguments, {}))
+    if not isinstance(arguments, dict):
+        raise RowProblem(Message("recipes.call_arguments", what=what))
     call = {"id": str(given["id"])} if is_filled(given.get("id")) else {}
     named = {"name": function["name"], "arguments": arguments}
     return call | {"type": "function", "function": named}
 
 
-def _function(given: dict[str, Any], what: str) -> dict[str, Any]:
+def _function(given: dict[str, Any], what: Message) -> dict[str, Any]:
     """OpenAI's form holds it in `function`, and others have it bare."""
     function = decoded(given.get("function") or given)
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise RowProblem(f"{what} has no function's 'name'")
+        raise RowProblem(Message("recipes.no_function_name", what=what))
     return {key: value for key, value in function.items() if key != "type" and value is not None}
 
 
-def _objects(given: object, what: str) -> list[dict[str, Any]]:
+def _objects(given: object, what: Message) -> list[dict[str, Any]]:
     given = decoded(given)
     objects = [decoded(item) for item in (given if isinstance(given, list) else [given])]
     if not all(isinstance(item, dict) for item in objects):
-        raise RowProblem(f"{what} must be a list of JSON objects")
+        raise RowProblem(Message("recipes.not_objects", what=what))
     return objects
 
 

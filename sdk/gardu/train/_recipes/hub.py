@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import huggingface_hub
 from huggingface_hub import errors
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
+from gardu.messages import Message, message_of
 from gardu.train._recipes.prepared import remark
 
 # Never *.py: code that comes with a model is not run.
@@ -59,7 +60,7 @@ def sentence_modules(folder: Path) -> list[SentenceModule]:
             kind = entry["type"].rpartition(".")[2] if is_own else entry["type"]
             modules.append(SentenceModule(kind, folder / entry["path"]))
         except (TypeError, KeyError, AttributeError):
-            raise InputError("model: modules.json must list each module's type and path") from None
+            raise InputError(Message("recipes.bad_modules_file")) from None
     return modules
 
 
@@ -67,7 +68,9 @@ def json_settings(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
-        raise InputError(f"model: {path.name} is not JSON: {error}") from None
+        raise InputError(
+            Message("recipes.settings_not_json", file=path.name, error=message_of(error))
+        ) from None
 
 
 def fetch_settings(model: str, revision: str | None) -> Path:
@@ -125,17 +128,12 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
-        raise InputError(
-            f"model: '{model}' is gated; accept its terms on Hugging Face, "
-            "and give the job a secret named HF_TOKEN"
-        ) from None
+        raise FieldError("model", Message("recipes.hub_gated", model=model)) from None
     except errors.RevisionNotFoundError:
-        raise InputError(f"revision: '{model}' has no revision '{revision}'") from None
+        raise InputError(
+            Message("recipes.hub_no_revision", model=model, revision=revision)
+        ) from None
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         if _is_refusal(error) or isinstance(error, errors.HFValidationError):
-            raise InputError(
-                f"model: Hugging Face has no model '{model}' that this job may read; check the "
-                "name, or give the job a secret named HF_TOKEN if it is private. "
-                f"A folder in the code is written ./{model}"
-            ) from None
+            raise FieldError("model", Message("recipes.hub_no_model", model=model)) from None
         sys.exit(f"'{model}' could not be fetched from Hugging Face: {error!r}")

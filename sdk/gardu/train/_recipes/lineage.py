@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.train._store import inherited
 
 
@@ -25,18 +26,17 @@ def require_continuable(
     try:
         theirs = json.loads((saved.path.parents[1] / f"{recipe_name}-lineage.json").read_text())
     except FileNotFoundError:
-        raise InputError(f"resume_from: that job did not run the {recipe_name} recipe") from None
+        raise InputError(Message("recipes.other_recipe", recipe_name=recipe_name)) from None
     for name, own in fixed.items():
         if theirs.get(name) != own:
             raise InputError(
-                f"resume_from: that job has {name} {theirs.get(name)}, and this one {own}"
+                Message(
+                    "recipes.other_lineage", name=name, theirs=str(theirs.get(name)), own=str(own)
+                )
             )
     require_steps_left(saved.step, steps, at_least=int(theirs.get("data") != data))
 
 
 def require_steps_left(done: int, steps: int, at_least: int = 0) -> None:
     if done + at_least > steps:
-        raise InputError(
-            f"steps: is {steps}, but the checkpoint is already at step {done}; "
-            "count from the start of the first job"
-        )
+        raise InputError(Message("recipes.steps_done", steps=steps, done=done))

@@ -6,14 +6,12 @@ import sys
 from importlib.util import find_spec
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 
 def require_packages(*names: str, extra: str = "recipes") -> None:
     if missing := [name for name in names if find_spec(name) is None]:
-        raise InputError(
-            f"the job's environment lacks {', '.join(missing)}; use an image that has "
-            f"gardu[{extra}], or ask the operator to install it on the nodes"
-        )
+        raise InputError(Message("recipes.packages_missing", missing=missing, extra=extra))
 
 
 def hide_packages(*, with_deepspeed: bool = False, with_fp8: bool = False) -> None:

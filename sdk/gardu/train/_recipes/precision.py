@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from gardu.errors import InputError
+from gardu.messages import Message
 
 _ALIGNMENT = 16  # FP8 kernels take only matrices whose sides are multiples of this.
 _FIRST_CAPABILITY = {"cuda": (8, 9), "rocm": (9, 4)}
@@ -16,7 +17,7 @@ _FIRST_CAPABILITY = {"cuda": (8, 9), "rocm": (9, 4)}
 def require_fp8_package() -> None:
     """Needs no GPU, so `prepare` can call it."""
     if find_spec("torchao") is None:
-        raise InputError("fp8: needs the package torchao, which the job's environment lacks")
+        raise InputError(Message("recipes.fp8_package"))
 
 
 def require_fp8(device: torch.device) -> None:

@@ -1,12 +1,16 @@
-"""What `prepare` leaves on its node for `run`."""
+"""Where a recipe finds what its options name, and what `prepare` leaves for `run`."""
 
+import os
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel
 from torch import distributed
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
+from gardu.messages import Message
+from gardu.spec.fields import volume_variable
+from gardu.spec.recipes.base import Place
 
 
 def prepared_path(name: str) -> Path:
@@ -40,3 +44,25 @@ class Plan(BaseModel):
         if len(set(fingerprints)) > 1:
             raise InputError("the data or the model changed while the nodes read it; submit again")
         return plan
+
+
+def path_of(location: str, option: str) -> Path:
+    place = Place.parse(location)
+    root = Path(os.environ[volume_variable(place.volume)]) if place.volume else Path.cwd()
+    path = root / place.path
+    if place.volume and not path.exists():
+        raise FieldError(
+            option, Message("recipes.not_in_volume", path=place.path, volume=place.volume)
+        )
+    if not path.exists():
+        raise FieldError(option, Message("recipes.not_in_code", path=place.path))
+    return path
+
+
+def shown(path: Path) -> str:
+    """As the customer knows it: below its volume or the code folder."""
+    volumes = (
+        Path(folder) for name, folder in os.environ.items() if name.startswith("GARDU_VOLUME_")
+    )
+    root = next(filter(path.is_relative_to, (*volumes, Path.cwd())), path.parent)
+    return str(path.relative_to(root))

@@ -12,10 +12,11 @@ import transformers
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.model_options import DEBUG, ModelRecipe
 from gardu.train._recipes import hub
 from gardu.train._recipes.debug_model import make_debug_model, make_debug_rows
-from gardu.train._recipes.places import path_of
+from gardu.train._recipes.prepared import path_of
 
 _NO_LIMIT_TOKENS = 10**9
 
@@ -60,29 +61,30 @@ class Pretrained:
             )
         # transformers would fill them with random numbers. An encoder's pooler is never used.
         if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-            raise self._unusable(f"lacks {len(missing)} of its weights, such as {missing[0]}")
+            raise self._unusable(
+                Message("recipes.weights_missing", count=len(missing), example=missing[0])
+            )
         return model
 
     def _check_settings(self) -> None:
         if not (path := self.folder / "config.json").is_file():
             if (self.folder / "adapter_config.json").is_file():
-                raise self._unusable("is an adapter; name its base model, or the merged one")
-            raise self._unusable("has no config.json, so it is not a transformers model")
+                raise self._unusable(Message("recipes.is_adapter"))
+            raise self._unusable(Message("recipes.no_config"))
         with self._loading():
             settings = json.loads(path.read_bytes())
             kind = settings.get("model_type")
         if kind not in transformers.CONFIG_MAPPING:
             raise self._unusable(
-                f"is of the type '{kind}', which transformers {transformers.__version__} does not "
-                "know, and code that comes with a model is never run"
+                Message("recipes.unknown_type", kind=str(kind), version=transformers.__version__)
             )
         if settings.get("quantization_config"):
-            raise self._unusable("is quantised already; name the model that it was made from")
+            raise self._unusable(Message("recipes.quantised_already"))
 
     def _check_kind(self) -> None:
         config = self.config
         if config.is_encoder_decoder:
-            raise self._unusable("is an encoder-decoder model, which recipes do not run")
+            raise self._unusable(Message("recipes.encoder_decoder"))
         # BERT and its kin have a causal class too, which their weights were not trained for.
         is_encoder = getattr(config, "is_decoder", True) is False and (
             type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
@@ -90,20 +92,20 @@ class Pretrained:
         if self._is_causal and (
             is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         ):
-            raise self._unusable(f"is a {config.model_type} model, not a causal language model")
+            raise self._unusable(Message("recipes.not_causal", model_type=config.model_type))
         # Without its files, transformers makes a tokenizer that has only the special tokens.
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids) + 1:
-            raise self._unusable("has no tokenizer; put its tokenizer.json beside the weights")
+            raise self._unusable(Message("recipes.no_tokenizer"))
 
-    def _unusable(self, problem: str) -> InputError:
-        return InputError(f"model: '{self._name}' {problem}")
+    def _unusable(self, problem: Message) -> InputError:
+        return InputError(Message("recipes.unusable_model", name=self._name, problem=problem))
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Each file format's reader has errors of its own.
-            raise self._unusable(f"cannot be loaded: {in_brief(error)}") from None
+            raise self._unusable(Message("recipes.not_loadable", cause=in_brief(error))) from None
 
 
 def context_tokens_of(config: Any) -> int:

@@ -10,24 +10,24 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from gardu.messages import Message
 from gardu.train._recipes.conversations import REASONING_KEYS, Conversation, Turn
 from gardu.train._recipes.prepared import remark
 from gardu.train._recipes.pretrained import in_brief
-from gardu.train._recipes.row_values import RowProblem
+from gardu.train._recipes.rows import RowProblem
 
 _END_OF_REASONING = "</think>"
 
 
 class _Field(NamedTuple):
     turn: int | None  # None for the tools.
-    name: str
+    name: str | Message
 
     def problem(self) -> RowProblem:
-        where = "" if self.turn is None else f" of message {self.turn + 1}"
-        return RowProblem(
-            f"the model's chat template leaves out {self.name}{where}; remove that from the row, "
-            "or use a model whose template writes it"
-        )
+        part = self.name
+        if self.turn is not None:
+            part = Message("recipes.part_of_message", part=part, number=self.turn + 1)
+        return RowProblem(Message("recipes.template_drops", part=part))
 
 
 class View(NamedTuple):
@@ -48,7 +48,7 @@ def rendered(tokenizer: Any, conversation: Conversation, *, is_open: bool = Fals
             **conversation.variables,
         )
     except Exception as error:  # A template may raise anything.
-        raise RowProblem(f"the model's chat template refuses it: {in_brief(error)}") from None
+        raise RowProblem(Message("recipes.template_refuses", cause=in_brief(error))) from None
     return str(text)
 
 
@@ -75,7 +75,7 @@ def views(tokenizer: Any, conversation: Conversation, *, is_open: bool = False) 
 def unformatted(conversation: Conversation) -> str:
     """Without a chat format, each message is followed by a line break."""
     if field := conversation.beyond_text():
-        raise RowProblem(f"has '{field}', which needs chat_template: true")
+        raise RowProblem(Message("recipes.needs_template_for", field=field))
     return "".join(f"{turn['content']}\n" for turn in conversation.turns)
 
 
@@ -127,7 +127,7 @@ def _spelt(conversation: Conversation, as_json: bool) -> Conversation:
 def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, _Field]]:
     field_by_mark: dict[str, _Field] = {}
 
-    def mark(turn: int | None, name: str) -> str:
+    def mark(turn: int | None, name: str | Message) -> str:
         made = f"gardumark{len(field_by_mark)}x"
         field_by_mark[made] = _Field(turn, name)
         return made
@@ -137,8 +137,10 @@ def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, _Field]
         if turn["content"]:
             thought, end, said = turn["content"].partition(_END_OF_REASONING)
             if end and thought.removeprefix("<think>").strip():
-                thought += mark(index, "the <think> part")
-            turn["content"] = thought + end + said + mark(index, f"the {turn['role']}'s content")
+                thought += mark(index, Message("recipes.think_part"))
+            turn["content"] = (
+                thought + end + said + mark(index, Message("recipes.content_of", role=turn["role"]))
+            )
         if "reasoning_content" in turn:
             turn["reasoning_content"] += mark(index, "'reasoning_content'")
         # A tool's name, like its id, only says again which call it answers.

@@ -1,13 +1,17 @@
 """What a row says: a plain text, or a conversation under any of its usual names."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
+from gardu.messages import Message, verbatim
 from gardu.train._recipes.conversations import Conversation, Turn, read_tools, read_turns
-from gardu.train._recipes.row_values import RowProblem, as_text, decoded, is_filled
-from gardu.train._recipes.rows import Row, bad_row, column_name
+from gardu.train._recipes.rows import (
+    Row,
+    RowProblem,
+    as_text,
+    column_name,
+    decoded,
+    is_filled,
+)
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "input", "query", "pertanyaan")
@@ -16,14 +20,6 @@ _TEXTS = ("text", "content", "sentence", "teks")
 _CONTEXTS = ("input", "context")
 _TOOLS = ("tools", "functions")
 _BESIDE_A_COMPLETION = ("reasoning_content", "tool_calls")
-
-
-@contextmanager
-def blaming(path: Path, row: Row) -> Iterator[None]:
-    try:
-        yield
-    except RowProblem as problem:
-        raise bad_row(path, row.line, str(problem)) from None
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Columns:
         asked = cells.chosen(self.prompt, _PROMPTS + _TEXTS)
         answer = cells.chosen(self.completion, _COMPLETIONS)
         if not (asked and answer):
-            raise cells.lacking("'text', 'messages', or 'prompt' and 'completion'")
+            raise cells.lacking(Message("recipes.columns_to_train"))
         turns = cells.question(asked, self.prompt is None) + cells.answer(answer)
         return _answered(cells.conversation(turns))
 
@@ -60,10 +56,10 @@ class Columns:
         elif name := cells.chosen(chosen, _PROMPTS + _TEXTS):
             turns = cells.question(name, chosen is None)
         else:
-            raise cells.lacking("'prompt', 'text' or 'messages'")
+            raise cells.lacking(Message("recipes.columns_to_answer"))
         asked = cells.conversation(turns)
         if not any(turn["role"] == "user" for turn in asked.turns):
-            raise RowProblem("has no message from the user")
+            raise RowProblem(Message("recipes.no_user_message"))
         return asked.first(-1) if asked.turns[-1]["role"] == "assistant" else asked
 
     def passage(self, row: Row) -> str:
@@ -71,7 +67,7 @@ class Columns:
         cells = _Cells(row)
         if name := cells.chosen(self.text or self.prompt, _TEXTS + _PROMPTS):
             return cells.text(name)
-        raise cells.lacking("'text'")
+        raise cells.lacking(verbatim("'text'"))
 
 
 class _Cells:
@@ -88,22 +84,19 @@ class _Cells:
 
     def named(self, given: str) -> str:
         if (name := column_name(given)) not in self._values:
-            raise RowProblem(f"has no '{given}'; it has {self._names()}")
+            raise RowProblem(Message("recipes.no_such_column", given=given, names=self._names()))
         return name
 
     def chosen(self, given: str | None, usual: tuple[str, ...]) -> str | None:
         return self.named(given) if given else self.first(usual)
 
-    def lacking(self, wanted: str) -> RowProblem:
-        return RowProblem(
-            f"needs {wanted}, but has {self._names()}; "
-            "rename them, or name them in options such as prompt_field and text_field"
-        )
+    def lacking(self, wanted: Message) -> RowProblem:
+        return RowProblem(Message("recipes.columns_lacking", wanted=wanted, names=self._names()))
 
     def text(self, name: str) -> str:
         if not self._is_filled(name):
-            raise RowProblem(f"'{name}' is empty")
-        return as_text(self._values[name], f"'{name}'")
+            raise RowProblem(Message("recipes.column_empty", name=name))
+        return as_text(self._values[name], verbatim(f"'{name}'"))
 
     def question(self, name: str, with_context: bool) -> list[Turn]:
         if isinstance(self._values[name], list):
@@ -123,7 +116,7 @@ class _Cells:
         given = decoded(self._values[name])
         if not (given and isinstance(given, list) and all(isinstance(t, dict) for t in given)):
             example = '[{"role": "user", "content": "..."}]'
-            raise RowProblem(f"'{name}' must be a list of messages, such as {example}")
+            raise RowProblem(Message("recipes.not_messages", name=name, example=example))
         return given
 
     def conversation(self, given: list[Turn]) -> Conversation:
@@ -134,7 +127,7 @@ class _Cells:
             if turns[0]["role"] != "system":
                 turns.insert(0, system)
             elif turns[0]["content"] != system["content"]:
-                raise RowProblem("has a 'system' and another system message; keep one")
+                raise RowProblem(Message("recipes.two_system_messages"))
         name = next(filter(self._is_filled, _TOOLS), None)
         tools = read_tools(self._values[name]) if name else []
         return Conversation(turns, tools, self._template_variables())
@@ -144,7 +137,7 @@ class _Cells:
         if self._is_filled("chat_template_kwargs"):
             variables = decoded(self._values["chat_template_kwargs"])
         if not isinstance(variables, dict):
-            raise RowProblem("'chat_template_kwargs' must be a JSON object")
+            raise RowProblem(Message("recipes.template_kwargs"))
         documents = decoded(self._values.get("documents"))
         if documents and isinstance(documents, list) and isinstance(documents[0], dict):
             return variables | {"documents": documents}
@@ -156,7 +149,7 @@ class _Cells:
         if not isinstance(pairs, list):
             return []
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise RowProblem("'history' must be a list of [question, answer] pairs")
+            raise RowProblem(Message("recipes.history_pairs"))
         return [
             {"role": role, "content": content}
             for pair in pairs
@@ -166,11 +159,11 @@ class _Cells:
     def _is_filled(self, name: str) -> bool:
         return is_filled(self._values.get(name))
 
-    def _names(self) -> str:
-        return ", ".join(f"'{name[:40]}'" for name in list(self._values)[:12]) or "nothing"
+    def _names(self) -> list[str] | Message:
+        return [f"'{name[:40]}'" for name in list(self._values)[:12]] or Message("recipes.nothing")
 
 
 def _answered(conversation: Conversation) -> Conversation:
     if not conversation.answers():
-        raise RowProblem("has no answer from the assistant to learn from")
+        raise RowProblem(Message("recipes.no_answer"))
     return conversation

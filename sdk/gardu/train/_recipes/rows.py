@@ -1,17 +1,20 @@
 """A data file's rows, one at a time, however the file was saved."""
 
+import ast
 import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain, count, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
 from gardu.files.stray_files import LFS_POINTER_BYTES, is_lfs_pointer
 from gardu.files.text import NotText, read_lines
-from gardu.train._recipes.places import shown
+from gardu.messages import Message, message_of
+from gardu.train._recipes.prepared import shown
 
 _LONGEST_CELL_CHARACTERS = 2**27  # Also how far a quote that is never closed is followed.
 _LARGEST_ARRAY_BYTES = 2**29
@@ -49,7 +52,7 @@ def read_rows(path: Path) -> Iterator[Row]:
     """
     suffix = path.suffix.lower()
     if path.is_dir():
-        raise InputError(f"{path.name}: is a folder; name a file in it")
+        raise InputError(Message("recipes.data_is_folder", file=path.name))
     _refuse_lfs_pointer(path)
     if suffix == ".parquet":
         return _parquet_rows(path)
@@ -59,12 +62,23 @@ def read_rows(path: Path) -> Iterator[Row]:
         return _table_rows(path)
     if suffix == ".txt":
         return (Row(n, {"text": text.rstrip()}) for n, text in _lines(path) if text.strip())
-    raise InputError(f"{path.name}: must be a .jsonl, .csv, .tsv, .txt or .parquet file")
+    raise InputError(Message("recipes.data_suffix", file=path.name))
 
 
-def bad_row(path: Path, line: int, problem: str) -> InputError:
+def bad_row(path: Path, line: int, problem: Message) -> InputError:
     unit = "row" if path.suffix.lower() == ".parquet" else "line"
-    return InputError(f"{shown(path)}, {unit} {line}: {problem}")
+    # Formatted here, since an array's line also names its item.
+    return InputError(
+        Message(f"recipes.bad_{unit}", file=shown(path), number=f"{line}", problem=problem)
+    )
+
+
+@contextmanager
+def locating_problems(path: Path, row: Row) -> Iterator[None]:
+    try:
+        yield
+    except RowProblem as problem:
+        raise bad_row(path, row.line, message_of(problem)) from None
 
 
 def column_name(heading: str) -> str:
@@ -74,10 +88,7 @@ def column_name(heading: str) -> str:
 def _refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if is_lfs_pointer(file.read(LFS_POINTER_BYTES)):
-            raise InputError(
-                f"{shown(path)}: is a Git LFS pointer, not the data; "
-                "run 'git lfs pull', and upload it again"
-            )
+            raise InputError(Message("recipes.lfs_pointer", file=shown(path)))
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
@@ -87,14 +98,14 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         for number, fields in enumerate(read_parquet(path), 1):
             yield Row(number, fields)
     except InputError as error:
-        raise InputError(f"{shown(path)}: {error}") from None
+        raise FieldError(shown(path), message_of(error)) from None
 
 
 def _lines(path: Path) -> Iterator[_Line]:
     try:
         for number, text in enumerate(read_lines(path), 1):
             if "\0" in text:
-                raise bad_row(path, number, "is not text; save the file as UTF-8 JSONL or CSV")
+                raise bad_row(path, number, Message("recipes.binary_file"))
             # Files that were joined may each have a BOM.
             yield _Line(number, text.lstrip("\ufeff").removesuffix("\x1a"))
     except NotText as error:
@@ -113,7 +124,7 @@ def _json_rows(path: Path) -> Iterator[Row]:
 def _array_items(path: Path, number: int, lines: Iterable[_Line]) -> Iterator[_Line]:
     """Each with the line that it starts on. Unlike any other file, an array is read whole."""
     if path.stat().st_size > _LARGEST_ARRAY_BYTES:
-        raise InputError(f"{path.name}: is too large for one array; write one object a line")
+        raise InputError(Message("recipes.array_too_large", file=path.name))
     text, decoder = "".join(line.text for line in lines), json.JSONDecoder(strict=False)
     counted_to, end, items = 0, text.index("[") + 1, count(1)
     while not _ARRAY_END.match(text, end):
@@ -125,7 +136,7 @@ def _array_items(path: Path, number: int, lines: Iterable[_Line]) -> Iterator[_L
         try:
             end = decoder.raw_decode(text, start)[1]
         except (RecursionError, ValueError):
-            raise bad_row(path, line, "the array is broken or cut short here") from None
+            raise bad_row(path, line, Message("recipes.array_broken")) from None
         yield _Line(line, text[start:end])
 
 
@@ -134,14 +145,15 @@ def _json_row(path: Path, line: _Line) -> Row:
     try:
         fields = json.loads(text, strict=False)
     except json.JSONDecodeError as error:
-        problem = f"is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-        raise bad_row(path, line.number, f"{problem}; write one whole object a line") from None
+        cause = error.msg.removesuffix(" at")
+        problem = Message("recipes.row_not_json", cause=cause, column=error.colno)
+        raise bad_row(path, line.number, problem) from None
     except (RecursionError, ValueError):
-        raise bad_row(path, line.number, "nests too deeply, or has too long a number") from None
+        raise bad_row(path, line.number, Message("recipes.row_too_deep")) from None
     if not isinstance(fields, dict):
-        raise bad_row(path, line.number, 'must be one object, such as {"text": "..."}')
+        raise bad_row(path, line.number, Message("recipes.row_not_an_object"))
     if re.search(r"\\u[dD]", text) and _BROKEN.search(json.dumps(fields, ensure_ascii=False)):
-        raise bad_row(path, line.number, "holds half of a Unicode character, such as a cut emoji")
+        raise bad_row(path, line.number, Message("recipes.half_a_character"))
     return Row(line.number, fields)
 
 
@@ -159,12 +171,14 @@ def _table_rows(path: Path) -> Iterator[Row]:
     header_line, headings = next(records, (0, []))
     names = [column_name(heading) for heading in headings]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise bad_row(path, header_line, f"two columns are named '{twice}'")
+        raise bad_row(path, header_line, Message("recipes.column_twice", name=twice))
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for line, cells in records:
         if any(cells[width:]):
-            problem = f"has {len(cells)} cells where the header has {width}"
-            raise bad_row(path, line, f"{problem}; put text that holds {separator!r} in quotes")
+            problem = Message(
+                "recipes.too_many_cells", cells=len(cells), width=width, mark=separator
+            )
+            raise bad_row(path, line, problem)
         if cells != headings:  # Files that were joined repeat it.
             cells += [""] * (width - len(cells))
             yield Row(line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
@@ -205,5 +219,28 @@ def _records(
                 yield line, cells
             line = first_line + reader.line_num
     except csv.Error:
-        advice = 'a quote inside a quoted cell is written twice ("")'
-        raise bad_row(path, line, f"a quoted cell is not closed properly; {advice}") from None
+        raise bad_row(path, line, Message("recipes.cell_not_closed")) from None
+
+
+class RowProblem(Exception):
+    """What is wrong with a row, which `locating_problems` completes with where it is."""
+
+
+def is_filled(value: object) -> bool:
+    is_nan = isinstance(value, float) and value != value  # As pandas writes an empty cell.
+    return not (value is None or is_nan or (isinstance(value, str) and not value.strip()))
+
+
+def as_text(value: object, what: Message) -> str:
+    if isinstance(value, dict | list):
+        raise RowProblem(Message("recipes.not_text", what=what, kind=type(value).__name__))
+    return value.replace("\r\n", "\n").strip() if isinstance(value, str) else json.dumps(value)
+
+
+def decoded(value: Any) -> Any:
+    """A list or an object may be held as JSON, or as pandas prints it. Other text is unchanged."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(parsed := parse(value), dict | list):
+                return parsed
+    return value

@@ -1,11 +1,16 @@
 """Reports each step with its tokens a second and its model FLOPs utilisation (MFU)."""
 
+import math
 import re
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch import nn
 
+from gardu.planner import configs
 from gardu.planner.hardware import GIB, GPUS
 from gardu.spec.recipes.shapes import Shape
 from gardu.train._progress import report_progress
@@ -79,3 +84,34 @@ class Speedometer:
             "row_tokens": max(1, round(self._tokens / max(self._rows, 1))),
             "shape": self._shape and self._shape.model_dump(exclude_defaults=True),
         }
+
+
+class ModelFlops:
+    """A Hugging Face model's arithmetic, without padding or recomputing. Make it unsharded."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        self.shape: Shape | None = None
+        with suppress(ValueError):  # Not every model is one that the planner knows.
+            self.shape = configs.shape_of(config.to_dict())[0]
+        heads = getattr(config, "num_attention_heads", 0)
+        head_size = getattr(config, "head_dim", None) or (heads and config.hidden_size // heads)
+        self._attention_width = getattr(config, "num_hidden_layers", 0) * heads * head_size
+        experts = getattr(config, "num_local_experts", 0) or getattr(config, "num_experts", 0)
+        active = getattr(config, "num_experts_per_tok", 1) / experts if experts else 1
+        self._weights = self._trained_weights = 0.0
+        for name, layer in model.named_modules():
+            for weight in () if isinstance(layer, nn.Embedding) else layer.parameters(False):
+                packed = getattr(weight, "quant_state", None)
+                count = math.prod((packed or weight).shape) if weight.ndim > 1 else 0
+                used = count * active if "experts" in name.split(".") else count
+                self._weights += used
+                self._trained_weights += used if weight.requires_grad else 0
+
+    def forward(self, row_lengths: Iterable[int]) -> float:
+        return sum(n * (2 * self._weights + 4 * self._attention_width * n) for n in row_lengths)
+
+    def training(self, row_lengths: Iterable[int]) -> float:
+        """A frozen weight costs two products for each token, and a trained one three."""
+        per_token = 4 * self._weights + 2 * self._trained_weights
+        return sum(n * (per_token + 12 * self._attention_width * n) for n in row_lengths)

@@ -12,9 +12,8 @@ from gardu.train._recipes.batch_infer.generation import prompt_text
 from gardu.train._recipes.debug_model import make_debug_model
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.pretrained import load_tokenizer
-from gardu.train._recipes.row_shapes import Columns, blaming
-from gardu.train._recipes.row_values import RowProblem
-from gardu.train._recipes.rows import Row
+from gardu.train._recipes.row_shapes import Columns
+from gardu.train._recipes.rows import Row, RowProblem, locating_problems
 
 WEATHER = {"name": "weather", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": WEATHER}]
@@ -58,7 +57,7 @@ def calling(arguments=ARGUMENTS, call_id="c1"):
 def trained(tokenizer, fields, as_chat=True):
     """Each example's text, with what is learnt in «»."""
     row, texts = Row(7, fields), []
-    with blaming(Path("rows.jsonl"), row):
+    with locating_problems(Path("rows.jsonl"), row):
         marked = tokenizing.mark(tokenizer, Columns().example(row), as_chat=as_chat)
     for tokens in tokenizing.encode(tokenizer, marked):
         parts = (f"«{tokenizer.decode(t)}»" if t >= 0 else tokenizer.decode(~t) for t in tokens)

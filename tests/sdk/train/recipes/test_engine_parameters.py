@@ -13,10 +13,10 @@ from transformers import GenerationConfig
 
 from gardu.spec.recipes.serve import Serve
 from gardu.train._recipes.debug_model import make_debug_model
+from gardu.train._recipes.serve.filters import StopFilter, joined
 from gardu.train._recipes.serve.front import Front
 from gardu.train._recipes.serve.generation import translator_for
 from gardu.train._recipes.serve.parameters import Chat, Completion, Refused
-from gardu.train._recipes.serve.stopping import StopFilter, joined
 
 HELLO = [{"role": "user", "content": "Halo"}]
 TOOLS = [{"type": "function", "function": {"name": "look_up", "parameters": {}}}]

@@ -27,9 +27,9 @@ from gardu.train._recipes.conversations import Conversation
 from gardu.train._recipes.debug_model import make_debug_model
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.examples import Examples
-from gardu.train._recipes.model_flops import ModelFlops
 from gardu.train._recipes.pretrained import load_model, load_tokenizer
 from gardu.train._recipes.ranks import Ranks
+from gardu.train._recipes.speed import ModelFlops
 from tests.support.model_jobs import json_lines, write_json_lines
 
 ALONE = Ranks(0, 1, 0, torch.device("cpu"))

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gardu.train._recipes.losses import PIECE_LOGITS
-from gardu.train._recipes.pretrain.sequences import Synthetic
+from gardu.train._recipes.pretrain.corpus import Synthetic
 from tests.support.jobs import BRISK, await_log, log_of, run
 from tests.support.processes import ROOT, eventually, gardu
 from tests.support.stacks import Embedded

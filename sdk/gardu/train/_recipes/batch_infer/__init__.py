@@ -19,6 +19,6 @@ def prepare(recipe: BatchInfer) -> None:
 
 def run(recipe: BatchInfer) -> None:
     hide_packages(with_fp8=recipe.fp8)
-    from gardu.train._recipes.batch_infer.rounds import work_through
+    from gardu.train._recipes.batch_infer.rounds import infer
 
-    work_through(recipe)
+    infer(recipe)

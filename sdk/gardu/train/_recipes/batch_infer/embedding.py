@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.batch_infer import BatchInfer
-from gardu.train._recipes.batch_infer.batches import Result
+from gardu.train._recipes.batch_infer.results import Result
 from gardu.train._recipes.hub import SentenceModule, json_settings, sentence_modules
 from gardu.train._recipes.pretrained import Pretrained, context_tokens_of, in_brief
 from gardu.train._recipes.ranks import Ranks
@@ -73,12 +74,14 @@ def checked_embedder(pretrained: Pretrained, recipe: BatchInfer) -> TextEmbedder
         embedder = TextEmbedder(pretrained.folder, recipe, Ranks(0, 1, 0, torch.device("cpu")))
         embedder.vectors(["a"], batch_size=1)
     except Exception as error:  # Each module has errors of its own.
-        raise InputError(f"model: '{recipe.model}' cannot embed: {in_brief(error)}") from None
+        raise InputError(
+            Message("recipes.cannot_embed", model=recipe.model, cause=in_brief(error))
+        ) from None
     most = min(pretrained.context_tokens, pretrained.tokenizer.model_max_length)
     if recipe.max_seq_len and recipe.max_seq_len > most:
-        raise InputError(f"max_seq_len: '{recipe.model}' reads at most {most} tokens")
+        raise InputError(Message("recipes.context_too_short", model=recipe.model, most=most))
     if embedder.count_tokens([""], embedder.max_tokens)[0] >= embedder.max_tokens:
-        raise InputError("max_seq_len: leaves no room for any text")
+        raise InputError(Message("recipes.no_room_for_text"))
     return embedder
 
 
@@ -86,13 +89,13 @@ def _check_modules(folder: Path, name: str) -> None:
     """The library would replace some of these with a default, and only warn."""
     kind = json_settings(folder / "config_sentence_transformers.json").get("model_type")
     if kind not in (None, "SentenceTransformer"):
-        raise InputError(f"model: '{name}' is a {kind}, which does not give one vector for a text")
+        raise InputError(Message("recipes.not_an_embedder", name=name, kind=kind))
     for position, module in enumerate(sentence_modules(folder)):
         if module.kind not in (_AFTER_TRANSFORMER if position else {"Transformer"}):
-            raise InputError(f"model: '{name}' has a module that is not supported: {module.kind}")
+            raise InputError(Message("recipes.module_unsupported", name=name, kind=module.kind))
         if module.kind == "Dense" and not _activation_of(module).startswith("torch."):
-            problem = f"has an activation that is not supported: {_activation_of(module)}"
-            raise InputError(f"model: '{name}' {problem}")
+            activation = _activation_of(module)
+            raise InputError(Message("recipes.bad_activation", name=name, kind=activation))
 
 
 def _activation_of(dense: SentenceModule) -> str:

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, LogitsProcessorList
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes import chat_templates
-from gardu.train._recipes.batch_infer.batches import Result, model_inputs
+from gardu.train._recipes.batch_infer.results import Result
 from gardu.train._recipes.conversations import Conversation
-from gardu.train._recipes.places import path_of
+from gardu.train._recipes.prepared import path_of
 from gardu.train._recipes.pretrained import in_brief, load_model, load_tokenizer
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._recipes.rendering import rendered, unformatted, views
@@ -41,7 +43,7 @@ class Generator:
         )
 
     def __call__(self, prompts: list[list[int]]) -> list[Result]:
-        inputs = model_inputs(prompts, self._pad_id, "left", self._device)
+        inputs = _left_padded(prompts, self._pad_id, self._device)
         are_finite = torch.ones(len(prompts), dtype=torch.bool, device=self._device)
 
         def watch(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -97,8 +99,19 @@ def with_saved_adapter(model: Any, folder: Path) -> Any:
 
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         if not (folder / name).is_file():  # peft would go looking for it on the hub.
-            raise InputError(f"adapter: '{folder.name}' has no {name}")
+            raise InputError(Message("recipes.adapter_lacks", folder=folder.name, file=name))
     try:
         return peft.PeftModel.from_pretrained(model, folder, torch_device=str(model.device))
     except Exception as error:
-        raise InputError(f"adapter: does not fit the model: {in_brief(error)}") from None
+        raise InputError(Message("recipes.adapter_misfit", cause=in_brief(error))) from None
+
+
+def _left_padded(
+    rows: list[list[int]], pad_id: int, device: torch.device
+) -> dict[str, torch.Tensor]:
+    ids = [torch.tensor(row) for row in rows]
+    masks = [torch.ones_like(row) for row in ids]
+    return {
+        "input_ids": pad_sequence(ids, True, pad_id, "left").to(device),
+        "attention_mask": pad_sequence(masks, True, 0, "left").to(device),
+    }

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.batch_infer import embedding, generation, results
-from gardu.train._recipes.places import path_of
-from gardu.train._recipes.prepared import Plan, counted, prepared_path, remark
+from gardu.train._recipes.prepared import Plan, counted, path_of, prepared_path, remark
 from gardu.train._recipes.pretrained import Pretrained, data_path, folder_version
 from gardu.train._recipes.room import require_room
-from gardu.train._recipes.row_shapes import Columns, blaming
-from gardu.train._recipes.rows import Row, bad_row, read_rows
+from gardu.train._recipes.row_shapes import Columns
+from gardu.train._recipes.rows import Row, bad_row, locating_problems, read_rows
 
 _ROWS_AT_ONCE = 256
 _BYTES_PER_NUMBER = 11  # As in "0.0123456, ". A sign adds one, and a last digit of 0 saves one.
@@ -55,7 +55,7 @@ def check_and_fetch(recipe: BatchInfer) -> None:
             rows += 1
             result_bytes += len(results.json_line(record)) + answer_bytes
     if not rows:
-        raise InputError(f"{path.name}: has no rows")
+        raise InputError(Message("recipes.no_rows", file=path.name))
     results.require_continuable(digest.hexdigest())
     require_room(result_bytes, result_bytes, is_sharded=False)
     model = pretrained.checked_model()
@@ -71,19 +71,19 @@ def _prompts(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator
     columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
     room = pretrained.context_tokens - recipe.max_new_tokens
     if room < 1:
-        limit = f"the {pretrained.context_tokens} tokens that '{recipe.model}' reads"
-        raise InputError(f"max_new_tokens: must be less than {limit}")
+        most = pretrained.context_tokens
+        raise InputError(Message("recipes.answer_too_long", most=most, model=recipe.model))
 
     def texts() -> Iterator[tuple[Row, str]]:
         for row in read_rows(path):
-            with blaming(path, row):
+            with locating_problems(path, row):
                 text = generation.prompt_text(tokenizer, columns.question(row), recipe, is_chat)
             yield row, text
 
     for row, tokens in _encoded(tokenizer, texts(), add_special_tokens=not is_chat):
         if len(tokens) > room:  # An answer to a part of a question would look like any other.
-            problem = f"has {len(tokens)} tokens, and the model has room for {room}"
-            raise bad_row(path, row.line, f"{problem}; shorten it, or lower max_new_tokens")
+            problem = Message("recipes.prompt_too_long", tokens=len(tokens), room=room)
+            raise bad_row(path, row.line, problem)
         yield _Task(row, {"tokens": tokens}, _EMPTY_ANSWER_BYTES)
 
 
@@ -92,7 +92,7 @@ def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterato
 
     def texts() -> Iterator[tuple[Row, str]]:
         for row in read_rows(path):
-            with blaming(path, row):
+            with locating_problems(path, row):
                 text = columns.passage(row)
             yield row, text
 

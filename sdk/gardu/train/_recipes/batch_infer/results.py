@@ -14,12 +14,19 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.train._progress import report_checkpoint
 
 _BLOCK_BYTES = 2**20
+
+
+class Result(NamedTuple):
+    fields: dict[str, Any]
+    tokens: int  # Read and written.
+    is_finite: bool = True  # Of the scores that an answer's tokens were chosen by.
 
 
 def json_line(record: dict[str, Any]) -> bytes:
@@ -38,7 +45,7 @@ def _folder_name(fingerprint: str) -> str:
 def require_continuable(fingerprint: str) -> None:
     inherited = os.environ.get("GARDU_RESUME_DIR")
     if inherited and not any(Path(inherited, _folder_name(fingerprint)).glob("rows-0-*")):
-        raise InputError("resume_from: that job saved no rows of this data, model and options")
+        raise InputError(Message("recipes.no_saved_rows"))
 
 
 class Results:

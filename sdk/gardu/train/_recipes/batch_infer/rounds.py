@@ -17,11 +17,10 @@ from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.batch_infer.generation import Generator
 from gardu.train._recipes.batch_infer.preparation import InferencePlan, tokenised_rows_path
 from gardu.train._recipes.batch_infer.results import Results, json_line
-from gardu.train._recipes.model_flops import ModelFlops
 from gardu.train._recipes.precision import convert_to_fp8
 from gardu.train._recipes.prepared import counted, prepared_path
 from gardu.train._recipes.ranks import Ranks, joined
-from gardu.train._recipes.speed import Speedometer
+from gardu.train._recipes.speed import ModelFlops, Speedometer
 from gardu.train._timing import STOPPED_EXIT_CODE, Pace
 
 _OUTPUT_NAME = "results.jsonl"
@@ -33,7 +32,7 @@ class _Share(NamedTuple):
     row_lengths: list[int]
 
 
-def work_through(recipe: BatchInfer) -> None:
+def infer(recipe: BatchInfer) -> None:
     with joined() as ranks, torch.inference_mode():
         plan = InferencePlan.agreed()
         results = _resumed(plan, ranks) if ranks.rank == 0 else None
@@ -68,14 +67,14 @@ def _run_rounds(
     pace: Pace,
     results: Results | None,
 ) -> None:
-    told = [results.rows if results else 0]
-    distributed.broadcast_object_list(told, 0, pace.group)
+    done = [results.rows if results else 0]
+    distributed.broadcast_object_list(done, 0, pace.group)
     size, flops = recipe.batch_size, ModelFlops(task.model)
     # A step is a batch, whatever the number of GPUs.
     speedometer = Speedometer(ranks, math.ceil(plan.rows / size), recipe.peak_tflops, flops.shape)
     with tokenised_rows_path().open("rb") as file:
-        lines = islice(file, told[0], None)
-        for start in range(told[0], plan.rows, size * ranks.count):
+        lines = islice(file, done[0], None)
+        for start in range(done[0], plan.rows, size * ranks.count):
             first = ranks.rank * size
             own = [
                 line

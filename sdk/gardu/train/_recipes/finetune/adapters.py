@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import BitsAndBytesConfig
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
+from gardu.messages import Message, verbatim
 from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.precision import convert_to_fp8
 from gardu.train._recipes.pretrained import in_brief, load_model
@@ -41,7 +42,7 @@ def with_adapter(model: Any, recipe: Finetune) -> Any:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             leaves = (name for name, weight in model.named_parameters() if weight.ndim == 2)
             known = ", ".join(dict.fromkeys(name.split(".")[-2] for name in leaves))
-            raise InputError(f"lora_targets: the model has no '{target}'; it has {known}")
+            raise InputError(Message("recipes.no_lora_target", target=target, known=known))
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",
         r=recipe.lora_rank,
@@ -53,7 +54,7 @@ def with_adapter(model: Any, recipe: Finetune) -> Any:
     try:
         return peft.get_peft_model(model, config)
     except ValueError as error:
-        raise InputError(f"lora_targets: {in_brief(error)}") from None
+        raise FieldError("lora_targets", verbatim(in_brief(error))) from None
 
 
 def _quantised(folder: Path, ranks: Ranks) -> Any:

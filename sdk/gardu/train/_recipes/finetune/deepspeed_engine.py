@@ -1,6 +1,7 @@
 """Training under DeepSpeed ZeRO, with torch's fused AdamW so that no job has to compile an op."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -29,10 +30,8 @@ class DeepSpeedEngine:
     def __init__(self, model: Any, recipe: Finetune, ranks: Ranks) -> None:
         deepspeed = _import_deepspeed(ranks)
         self._fragments, self._ranks = deepspeed.utils, ranks
-        self._passes, self._is_stage_3 = (
-            recipe.layout.grad_accum or 1,
-            recipe.layout.zero_stage == 3,
-        )
+        self._passes = recipe.layout.grad_accum or 1
+        self._is_stage_3 = recipe.layout.zero_stage == 3
         self._weights = trained_weights(model)
         self._shapes = {name: weight.shape for name, weight in self._weights.items()}
         self._optimizer = torch.optim.AdamW(decay_groups(model, recipe.weight_decay), fused=True)
@@ -87,7 +86,7 @@ class DeepSpeedEngine:
                 self.snapshot.held(name, kind).to_local().copy_(own)
 
     def _own_rows(self, whole: torch.Tensor) -> torch.Tensor:
-        each = -(-len(whole) // self._ranks.count)
+        each = math.ceil(len(whole) / self._ranks.count)
         return whole[self._ranks.rank * each :][:each]
 
     def _get(self, name: str, kind: str) -> Any:
@@ -101,7 +100,7 @@ class DeepSpeedEngine:
             whole = _sharded(own, self._device_mesh, self._shapes[name]).full_tensor()
             scope = "full"
             if self._is_stage_3:  # Its `full` setter fails on a size that the ranks do not divide.
-                each = weight.ds_tensor.ds_numel
+                each = math.ceil(whole.numel() / self._ranks.count)
                 part = whole.flatten()[self._ranks.rank * each :][:each]
                 whole, scope = torch.nn.functional.pad(part, (0, each - len(part))), "local"
             if kind == "weight":

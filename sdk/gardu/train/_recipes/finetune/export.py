@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from gardu.spec.recipes.finetune import Finetune
-from gardu.train._recipes.divergence import require_finite_weights
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.engine import Engine
 from gardu.train._recipes.finetune.preparation import FinetunePlan
 from gardu.train._recipes.finetune.tokenizing import give_chat_template
+from gardu.train._recipes.losses import require_finite_weights
 from gardu.train._recipes.pretrained import load_model, load_tokenizer
 from gardu.train._recipes.ranks import Ranks
 

@@ -14,6 +14,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from transformers import GradientCheckpointingLayer
 
 from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.finetune.engine import (
@@ -76,8 +77,7 @@ def _shard(model: Any, recipe: Finetune, ranks: Ranks) -> None:
     }
     if recipe.offload == "all":
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=ranks.device.type == "cuda")
-    kinds = model._no_split_modules or ()
-    blocks = [layer for layer in model.modules() if type(layer).__name__ in kinds]
+    blocks = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     # One at a time, so that no rank ever holds the whole model in FP32.
     for block in [*reversed(blocks), model]:
         for weight in block.parameters():

@@ -4,13 +4,13 @@ import math
 from typing import Any
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes import lineage, room
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.examples import write_examples
 from gardu.train._recipes.finetune.reading import Reader
-from gardu.train._recipes.places import path_of
-from gardu.train._recipes.prepared import Plan, counted, prepared_path, remark
+from gardu.train._recipes.prepared import Plan, counted, path_of, prepared_path, remark
 from gardu.train._recipes.pretrained import Pretrained, data_path
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.05, 500
@@ -66,7 +66,7 @@ def _rows_to_hold_out(recipe: Finetune, data_rows: int) -> int:
     if recipe.eval_rows is None:
         return min(math.ceil(data_rows * _HELD_OUT_SHARE), _MOST_HELD_OUT_ROWS, data_rows - 1)
     if recipe.eval_rows >= data_rows:
-        raise InputError(f"eval_rows: must leave some of the {data_rows} rows to train on")
+        raise InputError(Message("recipes.eval_rows_too_many", data_rows=data_rows))
     return recipe.eval_rows
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.finetune import tokenizing
 from gardu.train._recipes.finetune.examples import Tokens, learnt_count
 from gardu.train._recipes.prepared import counted, remark
 from gardu.train._recipes.pretrained import Pretrained
-from gardu.train._recipes.row_shapes import Columns, blaming
-from gardu.train._recipes.rows import bad_row, read_rows
+from gardu.train._recipes.row_shapes import Columns
+from gardu.train._recipes.rows import bad_row, locating_problems, read_rows
 
 _USUAL_SEQ_LEN = 2048
 _ROWS_AT_ONCE = 256
@@ -26,7 +27,7 @@ class _Example(NamedTuple):
 
 
 class _Tally:
-    """Rows that fared alike, for the line that tells of them."""
+    """Rows that were treated in the same way, for one line in the log."""
 
     def __init__(self) -> None:
         self.count = self.first_line = self.most_tokens = 0
@@ -36,7 +37,7 @@ class _Tally:
         self.first_line = self.first_line or line
         self.most_tokens = max(self.most_tokens, tokens)
 
-    def tell(self, verb: str, how: str) -> None:
+    def report(self, verb: str, how: str) -> None:
         if self.count:
             remark(f"{verb} {counted(self.count, 'row')} {how}, first on line {self.first_line}.")
 
@@ -46,7 +47,9 @@ class Reader:
         self._recipe, self._context = recipe, pretrained.context_tokens
         self._seq_len = recipe.max_seq_len or min(_USUAL_SEQ_LEN, self._context)
         if self._seq_len > self._context:
-            raise InputError(f"max_seq_len: '{recipe.model}' reads at most {self._context} tokens")
+            raise InputError(
+                Message("recipes.context_too_short", model=recipe.model, most=self._context)
+            )
         self._limit = f"max_seq_len ({self._seq_len} tokens)"
         self._columns = Columns(recipe.prompt_field, recipe.completion_field, recipe.text_field)
         self._tokenizer = pretrained.tokenizer
@@ -61,8 +64,11 @@ class Reader:
             self.digest.update(row.tobytes())
             yield row
         if not kept:
-            within = f" within {self._limit}" if self._recipe.skip_long_rows else ""
-            raise InputError(f"{path.name}: has no rows{within}")
+            if self._recipe.skip_long_rows:
+                raise InputError(
+                    Message("recipes.all_too_long", file=path.name, most=self._seq_len)
+                )
+            raise InputError(Message("recipes.no_rows", file=path.name))
         remark(f"{path.name}: {counted(kept, 'row')}, {tokens} tokens.")
 
     def _fitted(self, path: Path) -> Iterator[Tokens]:
@@ -84,17 +90,18 @@ class Reader:
                 refused.add(example.line, len(whole))
         if refused.count:
             raise bad_row(path, refused.first_line, self._too_long(refused))
-        skipped.tell("Left out", f"longer than {self._limit}")
-        cut.tell("Truncated", f"to {self._limit}")
-        split.tell("Split", f"into pieces of {self._limit}")
+        skipped.report("Left out", f"longer than {self._limit}")
+        cut.report("Truncated", f"to {self._limit}")
+        split.report("Split", f"into pieces of {self._limit}")
 
-    def _too_long(self, rows: _Tally) -> str:
-        problem = "no answer starts within" if self._recipe.max_seq_len else "is longer than"
-        others = f", like {counted(rows.count - 1, 'later row')}" if rows.count > 1 else ""
-        remedy = f"set max_seq_len: {rows.most_tokens} to train on whole rows"
+    def _too_long(self, rows: _Tally) -> Message:
+        case = "no_answer" if self._recipe.max_seq_len else "row"
+        problem = Message(f"recipes.long_{case}", most=self._seq_len)
+        if rows.count > 1:
+            problem = Message("recipes.like_later_rows", problem=problem, count=rows.count - 1)
         if rows.most_tokens > self._context:
-            remedy = f"the model reads at most {self._context} tokens, so shorten the rows"
-        return f"{problem} {self._limit}{others}; {remedy}, or set skip_long_rows: true"
+            return Message("recipes.shorten_rows", problem=problem, most=self._context)
+        return Message("recipes.raise_seq_len", problem=problem, tokens=rows.most_tokens)
 
     def _encoded(self, path: Path) -> Iterator[tuple[_Example, Tokens]]:
         examples = self._examples(path)
@@ -105,7 +112,7 @@ class Reader:
     def _examples(self, path: Path) -> Iterator[_Example]:
         several = _Tally()
         for row in read_rows(path):
-            with blaming(path, row):
+            with locating_problems(path, row):
                 example = self._columns.example(row)
                 made = tokenizing.mark(self._tokenizer, example, as_chat=self._recipe.chat_template)
             if len(made) > 1:
@@ -113,4 +120,4 @@ class Reader:
             for marked in made:
                 self.uses_chat_template |= marked.is_chat
                 yield _Example(row.line, isinstance(example, str), marked)
-        several.tell("Split", "by answer, since the chat template leaves out earlier reasoning")
+        several.report("Split", "by answer, since the chat template leaves out earlier reasoning")

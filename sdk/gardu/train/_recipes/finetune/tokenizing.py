@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
+from gardu.messages import Message
 from gardu.train._recipes import chat_templates
 from gardu.train._recipes.conversations import Conversation
 from gardu.train._recipes.rendering import rendered, unformatted, views
-from gardu.train._recipes.row_values import RowProblem
+from gardu.train._recipes.rows import RowProblem
 
 _SIGN = "\ue000"
 
@@ -58,7 +59,7 @@ def _answer_range(tokenizer: Any, whole: Conversation, index: int, text: str) ->
     start = _shared_length(text, other)
     rest = text[len(text) - _shared_length(text[start:][::-1], other[start:][::-1]) :]
     if start + len(rest) == len(text):
-        raise RowProblem("the model's chat template leaves out its answer")
+        raise RowProblem(Message("recipes.template_drops_answer"))
     ending = max(
         filter(rest.lstrip().startswith, tokenizer.get_added_vocab()), key=len, default=" "
     )

@@ -13,7 +13,6 @@ from gardu.errors import InputError
 from gardu.spec.recipes.finetune import Finetune
 from gardu.train._checkpointer import Checkpointer
 from gardu.train._recipes import lineage
-from gardu.train._recipes.divergence import require_finite_step
 from gardu.train._recipes.finetune.adapters import model_to_train
 from gardu.train._recipes.finetune.deepspeed_engine import DeepSpeedEngine
 from gardu.train._recipes.finetune.engine import Engine
@@ -21,10 +20,9 @@ from gardu.train._recipes.finetune.examples import IGNORED, Examples, Tokens, le
 from gardu.train._recipes.finetune.export import gathered_model, write_outputs
 from gardu.train._recipes.finetune.fsdp_engine import FsdpEngine
 from gardu.train._recipes.finetune.preparation import FinetunePlan
-from gardu.train._recipes.losses import in_pieces
-from gardu.train._recipes.model_flops import ModelFlops
+from gardu.train._recipes.losses import in_pieces, require_finite_step
 from gardu.train._recipes.ranks import Ranks, joined
-from gardu.train._recipes.speed import Speedometer
+from gardu.train._recipes.speed import ModelFlops, Speedometer
 
 _WARMUP_SHARE = 0.03
 

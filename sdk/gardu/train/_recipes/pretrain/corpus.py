@@ -1,4 +1,4 @@
-"""The customer's text as one file of tokens, which `prepare` leaves in the job's home folder."""
+"""The training data: the file of tokens that `prepare` writes, and its numbered sequences."""
 
 import hashlib
 import json
@@ -11,9 +11,9 @@ import numpy
 from numpy.typing import NDArray
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec.recipes.pretrain import Pretrain
-from gardu.train._recipes.places import path_of, shown
-from gardu.train._recipes.prepared import prepared_path, remark
+from gardu.train._recipes.prepared import path_of, prepared_path, remark, shown
 from gardu.train._recipes.pretrain.tokenizers import tokenizer_of
 from gardu.train._recipes.rows import Row, bad_row, column_name, read_rows
 
@@ -54,8 +54,12 @@ def tokenise(recipe: Pretrain, location: str) -> int:
     tokenizer = tokenizer_of(recipe)
     if tokenizer.size > recipe.shape.vocab:
         raise InputError(
-            f"tokenizer: '{recipe.tokenizer}' has {tokenizer.size} tokens, but the model's vocab "
-            f"is {recipe.shape.vocab}; write model: {{like: NAME, vocab: {tokenizer.size}}}"
+            Message(
+                "recipes.vocab_below_tokenizer",
+                tokenizer=recipe.tokenizer,
+                size=tokenizer.size,
+                vocab=recipe.shape.vocab,
+            )
         )
     dtype = "uint16" if tokenizer.size <= 2**16 else "uint32"
     digest, count = hashlib.sha256(), 0
@@ -69,9 +73,9 @@ def tokenise(recipe: Pretrain, location: str) -> int:
             file.write(packed)
             digest.update(packed)
             count += len(tokens)
-    if count <= (seq_len := recipe.schedule.seq_len):
-        problem = f"has {count} tokens, and one sequence needs seq_len + 1 = {seq_len + 1}"
-        raise InputError(f"data: '{location}' {problem}")
+    needed = recipe.schedule.seq_len + 1
+    if count < needed:
+        raise InputError(Message("recipes.few_tokens", data=location, tokens=count, needed=needed))
     corpus = Corpus(digest.hexdigest(), dtype, tokenizer.end_token)
     corpus.tokenizer_dir.mkdir(exist_ok=True)
     tokenizer.save(corpus.tokenizer_dir)
@@ -88,11 +92,12 @@ def _files(path: Path, location: str) -> list[Path]:
         if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
     )
     if not (files := [file for file in visible if file.suffix.lower() in _SUFFIXES]):
-        raise InputError(f"data: '{location}' holds no {', '.join(_SUFFIXES)} file")
+        raise InputError(
+            Message("recipes.no_data_files", location=location, suffixes=list(_SUFFIXES))
+        )
     others = [file for file in visible if file.suffix.lower() not in _SUFFIXES]
     for file in filter(_looks_like_data, others):
-        advice = f"unpack it or save it as one of {', '.join(_SUFFIXES)}, or move it out"
-        raise InputError(f"data: '{shown(file)}' would be left out of the folder; {advice}")
+        raise InputError(Message("recipes.unread_file", file=shown(file), suffixes=_SUFFIXES))
     if others:
         remark(f"Files of other kinds are left out: {len(others)}, such as {others[0].name}.")
     return files
@@ -143,8 +148,51 @@ def _of_rows(file: Path, field: str) -> Iterator[_Piece]:
 def _text(file: Path, row: Row, field: str) -> str:
     key = field if field in row.fields else column_name(field)
     if key not in row.fields:
-        keys = ", ".join(row.fields)[:200] or "nothing"
-        raise bad_row(file, row.line, f"has no '{field}', only {keys}; see text_field")
+        keys = ", ".join(row.fields)[:200] or Message("recipes.nothing")
+        raise bad_row(file, row.line, Message("recipes.no_text_field", field=field, keys=keys))
     if not isinstance(text := row.fields[key], str):
-        raise bad_row(file, row.line, f"'{field}' must be text, not {json.dumps(text)[:40]}")
+        raise bad_row(
+            file,
+            row.line,
+            Message("recipes.field_not_text", field=field, text=json.dumps(text)[:40]),
+        )
     return text
+
+
+_ALPHABET = 256
+_NOISE = 0.1
+
+
+class Synthetic:
+    """Each token decides the next, by a rule that the seed picks, except for one in ten."""
+
+    def __init__(self, vocab: int, seq_len: int, seed: int) -> None:
+        self.identity = f"synthetic {seq_len} {seed}"
+        self._rule = numpy.random.default_rng(seed).permutation(min(vocab, _ALPHABET)).tolist()
+        self._seq_len, self._seed = seq_len, seed
+
+    def sequence(self, number: int) -> NDArray[numpy.int64]:
+        generator = numpy.random.default_rng([self._seed, number, 1])
+        tokens = generator.integers(len(self._rule), size=self._seq_len + 1).tolist()
+        for place in numpy.flatnonzero(generator.random(self._seq_len) >= _NOISE).tolist():
+            tokens[place + 1] = self._rule[tokens[place]]
+        return numpy.array(tokens, numpy.int64)
+
+
+class Shuffled:
+    """The corpus cut into sequences, in a new order in each epoch."""
+
+    def __init__(self, corpus: Corpus, seq_len: int, seed: int) -> None:
+        self.identity = f"{corpus.sha256} {seq_len} {seed}"
+        self._tokens = corpus.tokens()
+        self._count = (len(self._tokens) - 1) // seq_len
+        self._seq_len, self._seed = seq_len, seed
+        self._epoch, self._order = -1, numpy.arange(0)
+
+    def sequence(self, number: int) -> NDArray[numpy.int64]:
+        epoch, place = divmod(number, self._count)
+        if epoch != self._epoch:
+            self._order = numpy.random.default_rng([self._seed, epoch]).permutation(self._count)
+            self._epoch = epoch
+        start = int(self._order[place]) * self._seq_len
+        return numpy.array(self._tokens[start : start + self._seq_len + 1], numpy.int64)

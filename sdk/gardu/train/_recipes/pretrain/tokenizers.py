@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gardu.errors import InputError
+from gardu.errors import FieldError, InputError
+from gardu.messages import Message
 from gardu.spec.recipes.pretrain import BYTE_TOKENS, BYTES, Pretrain
 from gardu.train._recipes.needs import require_packages
-from gardu.train._recipes.places import path_of
+from gardu.train._recipes.prepared import path_of
 
 _END = "<|endoftext|>"
 
@@ -42,7 +43,7 @@ class PretrainedTokenizer:
     def __init__(self, name: str, folder: Path) -> None:
         self._tokenizer = _loaded(name, folder)
         if self._tokenizer.eos_token_id is None:
-            raise InputError(f"tokenizer: '{name}' has no eos_token to end a document with")
+            raise InputError(Message("recipes.no_end_token", name=name))
         self.size: int = max(self._tokenizer.get_vocab().values()) + 1
         self.end_token: int = self._tokenizer.eos_token_id
 
@@ -68,8 +69,8 @@ def _fetched(hub_id: str) -> Path:
 
     try:
         return fetch_settings(hub_id, None)
-    except InputError as error:
-        raise InputError(f"tokenizer: {str(error).removeprefix('model: ')}") from None
+    except FieldError as error:
+        raise FieldError("tokenizer", error.problem) from None
 
 
 def _loaded(name: str, folder: Path) -> Any:
@@ -79,4 +80,6 @@ def _loaded(name: str, folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(f"tokenizer: '{name}' holds no tokenizer that loads ({cause})") from None
+        raise InputError(
+            Message("recipes.tokenizer_not_loadable", name=name, cause=cause)
+        ) from None

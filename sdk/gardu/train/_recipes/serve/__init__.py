@@ -1,6 +1,7 @@
 """What an endpoint's replica runs. See docs/serving.md."""
 
 import os
+import runpy
 from typing import NoReturn
 
 from gardu.errors import InputError
@@ -31,9 +32,10 @@ def run(recipe: Serve) -> None:
     hide_packages()
     if recipe.task == "embed":
         from gardu.train._recipes.serve.embeddings import serve
+
+        serve(recipe, plan)
     else:
-        from gardu.train._recipes.serve.generation import serve
-    serve(recipe, plan)
+        runpy.run_module(f"{__package__}.engine_main", run_name="__main__", alter_sys=True)
 
 
 def _become(argv: list[str], defaults: dict[str, str]) -> NoReturn:

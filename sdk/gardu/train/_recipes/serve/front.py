@@ -7,9 +7,8 @@ from fastapi.responses import JSONResponse
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gardu.train._recipes.serve.filters import CallFilter, Event, StopFilter, joined
 from gardu.train._recipes.serve.parameters import Chat, Completion, Refused
-from gardu.train._recipes.serve.stopping import Event, StopFilter, joined
-from gardu.train._recipes.serve.tool_calls import CallFilter
 from gardu.train._recipes.serve.translation import Translator
 
 _KINDS: dict[str, type[Chat | Completion]] = {

@@ -5,32 +5,34 @@ The gateway needs that count to bill a stream that is abandoned. vLLM gives it b
 
 import json
 import os
-import sys
 from contextvars import ContextVar
-from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
 import typer
+import uvicorn
 from transformers import AutoConfig, AutoProcessor, GenerationConfig
-from transformers.cli import serve as engine
-from transformers.cli.serving import model_manager, server, utils
+from transformers.cli.serve import Serve as ServeCommand
+from transformers.cli.serving import utils
+from transformers.cli.serving.chat_completion import ChatCompletionHandler
+from transformers.cli.serving.completion import CompletionHandler
+from transformers.cli.serving.model_manager import ModelManager
+from transformers.cli.serving.server import build_server
 
 from gardu.spec.recipes.serve import Serve
 from gardu.train import pick_device
 from gardu.train._recipes.prepared import prepared_path
-from gardu.train._recipes.serve import spawned
 from gardu.train._recipes.serve.front import Front
 from gardu.train._recipes.serve.plan import ServingPlan, bound_socket
-from gardu.train._recipes.serve.translation import Translator
-from gardu.train._recipes.serve.turns import whole_turns
+from gardu.train._recipes.serve.translation import Translator, whole_turns
 
 _stream: ContextVar[dict[str, Any]] = ContextVar("stream")
 
 
 def serve(recipe: Serve, plan: ServingPlan) -> None:
     # The engine serves a folder under the name that it was given.
-    (names := prepared_path("names")).mkdir()
+    names = prepared_path("names")
+    names.mkdir()
     (names / recipe.endpoint).symlink_to(plan.model_folder)
     os.chdir(names)
     options = ["--log-level=warning"]
@@ -40,12 +42,15 @@ def serve(recipe: Serve, plan: ServingPlan) -> None:
     if recipe.max_model_len:
         options.append(f"--max-model-len={recipe.max_model_len}")
     translator = translator_for(recipe, plan.model_folder)
-    _wrap_server(model_manager.EngineClient, utils.BaseHandler, server, translator)
-    sys.modules["__main__"].__spec__ = spawned.__spec__
-    kind: Any = engine.Serve
-    kind.run = partialmethod(kind.run, bound_socket())
+
+    class Command(ServeCommand):
+        """Takes the engine's own options, and assembles its server with Gardu's parts."""
+
+        def run(self, *_: object, **__: object) -> None:
+            _run_server(self, translator)
+
     command = typer.Typer()
-    command.command()(kind)
+    command.command()(Command)
     command([recipe.endpoint, *options, *recipe.engine_args], prog_name="transformers serve")
 
 
@@ -68,22 +73,48 @@ def translator_for(recipe: Serve, folder: Path) -> Translator:
     )
 
 
-def _wrap_server(client: Any, handler: Any, factory: Any, translator: Translator) -> None:
-    start, build = client.generate_streaming, factory.build_server
+def _run_server(command: ServeCommand, translator: Translator) -> None:
+    state = command.generation_state
+    models = _Models(command.loader, state, force_model=command.force_model)
+    chat = _ChatHandler(models, state, command.chat_template_kwargs)
+    unused: Any = None  # The handlers of routes that the gateway never forwards.
+    app = build_server(models, chat, CompletionHandler(models, state), unused, unused, unused)
 
-    def start_and_note(self: object, inputs: Any, *more: Any, **options: Any) -> Any:
-        queue, streamer = start(self, inputs, *more, **options)
+    async def stop_if_dead() -> None:
+        server.should_exit |= models.is_dead
+
+    front = Front(_WithRunningUsage(app), translator)
+    server = uvicorn.Server(uvicorn.Config(front, callback_notify=stop_if_dead, timeout_notify=5))
+    server.run([bound_socket()])
+    if models.is_dead:
+        raise SystemExit("The model's process has died.")
+
+
+class _ChatHandler(ChatCompletionHandler):
+    get_processor_inputs_from_messages = staticmethod(whole_turns)
+
+
+class _Models(ModelManager):
+    def get_engine(self, model: str | None) -> Any:
+        return _CountedEngine(super().get_engine(model))
+
+
+class _CountedEngine:
+    """Notes each stream that it starts, for `_WithRunningUsage`."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def generate_streaming(self, inputs: Any, *more: Any, **options: Any) -> Any:
+        queue, streamer = self._engine.generate_streaming(inputs, *more, **options)
         _stream.get().update(prompt_tokens=utils.prompt_length(inputs), streamer=streamer)
         return queue, streamer
 
-    client.generate_streaming = start_and_note
-    handler.get_processor_inputs_from_messages = staticmethod(whole_turns)
-    factory.build_server = lambda *given, **options: Front(
-        _Counting(build(*given, **options)), translator
-    )
 
-
-class _Counting:
+class _WithRunningUsage:
     def __init__(self, app: Any) -> None:
         self._app = app
 

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.protocol.agent import OUTPUTS_FOLDER
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.spec.recipes.model_options import DEBUG
 from gardu.spec.recipes.serve import Serve, Source
 from gardu.train._recipes import hub
-from gardu.train._recipes.places import path_of
-from gardu.train._recipes.prepared import prepared_path
+from gardu.train._recipes.prepared import path_of, prepared_path
 from gardu.train._recipes.serve import vllm_pooling
 from gardu.train._recipes.serve.plan import ServingPlan
 from gardu.train._recipes.serve.vllm import LORA_RANKS
@@ -28,7 +28,7 @@ def check_and_fetch(recipe: Serve) -> ServingPlan:
         folder = _folder(Source(recipe.model), "model")
     has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.bin"))
     if (recipe.engine or hub_id) and not (has_weights and (folder / "config.json").is_file()):
-        raise InputError(f"model: '{recipe.model}' lacks its config.json or its weights")
+        raise InputError(Message("recipes.model_incomplete", model=recipe.model))
     if recipe.engine and recipe.task == "embed":
         vllm_pooling.check(folder, recipe.model)
     return ServingPlan(model_folder=folder, adapters=adapters, highest_rank=max(ranks, default=0))
@@ -61,7 +61,7 @@ def _for_transformers(recipe: Serve, adapter: Path | None) -> ServingPlan:
     pretrained = Pretrained(options, is_causal=recipe.task == "generate", folder=folder)
     if (recipe.max_model_len or 0) > pretrained.context_tokens:
         most = pretrained.context_tokens
-        raise InputError(f"max_model_len: '{recipe.model}' reads at most {most} tokens")
+        raise InputError(Message("recipes.model_len_too_long", model=recipe.model, most=most))
     plan = ServingPlan(model_folder=pretrained.folder)
     if recipe.task == "embed":
         embedding.checked_embedder(pretrained, as_embedding(recipe, pretrained.folder))
@@ -90,7 +90,7 @@ def _rank_of(adapter: Path) -> int:
     try:
         rank = int(json.loads((adapter / "adapter_config.json").read_bytes())["r"])
     except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"adapters: '{adapter.name}' has no LoRA adapter_config.json") from None
+        raise InputError(Message("recipes.not_an_adapter", name=adapter.name)) from None
     if rank > LORA_RANKS[-1]:
-        raise InputError(f"adapters: '{adapter.name}' has a rank above {LORA_RANKS[-1]}")
+        raise InputError(Message("recipes.adapter_rank", name=adapter.name, most=LORA_RANKS[-1]))
     return rank

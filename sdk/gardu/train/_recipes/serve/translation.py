@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
-from transformers.cli.serving.utils import Modality
+from transformers.cli.serving.utils import BaseHandler, Modality
 
+from gardu.train._recipes.conversations import REASONING_KEYS, Turn
 from gardu.train._recipes.serve.parameters import Chat, Completion, Generation, Message, Refused
-from gardu.train._recipes.serve.turns import whole_turns
 
 _USUAL_ANSWER_TOKENS = 1024
 _COLDEST = 1e-5  # Below it, dividing by the temperature overflows.
@@ -142,3 +142,19 @@ class Translator:
             limit = f"the model takes {self.context_tokens}, with the answer"
             raise Refused(param, f"has {count} tokens; {limit}")
         return self.context_tokens - count
+
+
+def whole_turns(messages: list[dict[str, Any]], modality: Modality) -> list[Turn]:
+    """The engine's own reading drops a name, reasoning, and the text beside `tool_calls`."""
+    read, turns = BaseHandler.get_processor_inputs_from_messages, []
+    for message in messages:
+        [with_calls] = read([message], modality)
+        [with_content] = read([message | {"tool_calls": None}], modality)
+        turn = with_calls | with_content
+        if message.get("name"):
+            turn["name"] = message["name"]
+        for key in REASONING_KEYS:
+            if message.get(key):  # Under each name that templates know, as in `finetune`.
+                turn |= dict.fromkeys(REASONING_KEYS, message[key])
+        turns.append(turn)
+    return turns

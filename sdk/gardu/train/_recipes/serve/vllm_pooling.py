@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.train._recipes.hub import SentenceModule, json_settings, sentence_modules
 
 _POOLINGS = ("cls", "cls_token", "mean", "mean_tokens", "lasttoken")
@@ -19,33 +20,35 @@ def check(folder: Path, name: str) -> None:
     modules = sentence_modules(folder)
     for module in modules:
         if module.kind == "Dense" and not module.has_weights():
-            raise InputError(f"model: '{name}' lacks the weights in {module.folder.name}/")
+            raise InputError(
+                Message("recipes.module_weights_missing", name=name, folder=module.folder.name)
+            )
     if part := _left_out(folder, modules):
-        raise InputError(f"model: vllm would ignore {part} of '{name}'; set engine: transformers")
+        raise InputError(Message("recipes.vllm_ignores", part=part, name=name))
 
 
-def _left_out(folder: Path, modules: list[SentenceModule]) -> str | None:
+def _left_out(folder: Path, modules: list[SentenceModule]) -> Message | None:
     previous = None
     for module in modules:
         if module.kind == "Dropout":  # It does nothing outside training.
             continue
         if module.kind not in _MAY_FOLLOW.get(previous, ()):
-            return f"the module {module.kind}"
+            return Message("recipes.part_module", kind=module.kind)
         if module.kind == "Pooling" and not _is_plain_pooling(module):
-            return "the pooling"
+            return Message("recipes.part_pooling")
         if module.kind == "Dense" and not _is_plain_dense(module):
-            return f"the settings in {module.folder.name}/"
+            return Message("recipes.part_settings", folder=module.folder.name)
         previous = module.kind
     settings = json_settings(folder / "config_sentence_transformers.json")
     if settings.get("prompts", {}).get(settings.get("default_prompt_name")):
-        return "the default prompt"
+        return Message("recipes.part_default_prompt")
     if settings.get("truncate_dim"):
-        return "the truncate_dim"
+        return Message("recipes.part_truncate_dim")
     reading = json_settings(folder / "sentence_bert_config.json")
     if "message" in reading.get("modality_config", {}):
-        return "the chat template"
+        return Message("recipes.part_chat_template")
     if reading.get("do_lower_case") and "max_seq_length" not in reading:
-        return "the lower-casing"
+        return Message("recipes.part_lower_casing")
     return None
 
 
