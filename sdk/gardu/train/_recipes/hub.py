@@ -130,8 +130,8 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
     except errors.GatedRepoError:
         raise FieldError("model", Message("recipes.hub_gated", model=model)) from None
     except errors.RevisionNotFoundError:
-        raise InputError(
-            Message("recipes.hub_no_revision", model=model, revision=revision)
+        raise FieldError(
+            "revision", Message("recipes.hub_no_revision", model=model, revision=revision)
         ) from None
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         if _is_refusal(error) or isinstance(error, errors.HFValidationError):
