@@ -26,4 +26,5 @@ class _BearerScheme(SecurityBase):
         return token_of(connection.scope)
 
 
-BearerToken = Annotated[str, Depends(_BearerScheme())]
+SCHEME = Depends(_BearerScheme())
+BearerToken = Annotated[str, SCHEME]

@@ -13,35 +13,35 @@ from gardu.spec.fields import TypedFloat
 from gardu_server.core.errors import Invalid, TooLarge
 
 MAX_JSON_DEPTH = 16
+_TOO_DEEP = Message("http.json_too_deep", limit=MAX_JSON_DEPTH)
 
 
 async def limited(request: Request, limit_bytes: int) -> AsyncIterator[bytes]:
     """The body's chunks. One that says it is too large is refused before any of it is read."""
-    refusal = TooLarge(Message("http.body_too_large", limit_bytes=limit_bytes))
+    too_large = Message("http.body_too_large", limit_bytes=limit_bytes)
     if int(request.headers.get("Content-Length", 0)) > limit_bytes:
-        raise refusal
+        raise TooLarge(too_large)
     size_bytes = 0
     async for chunk in request.stream():
         size_bytes += len(chunk)
         if size_bytes > limit_bytes:
-            raise refusal
+            raise TooLarge(too_large)
         yield chunk
 
 
 def parse_json(body: bytes) -> object:
-    too_deep = Invalid("body", Message("http.json_too_deep", limit=MAX_JSON_DEPTH))
     try:
         value = json.loads(
             decode_text(body), parse_float=TypedFloat, object_pairs_hook=_without_duplicates
         )
     except RecursionError:
-        raise too_deep from None
+        raise Invalid("body", _TOO_DEEP) from None
     except NotText as error:
         raise Invalid("body", Message("http.not_utf8", line=error.line)) from None
     except ValueError as error:
         raise Invalid("body", Message("http.not_json", error=error)) from None
     if _is_deeper(value, MAX_JSON_DEPTH):
-        raise too_deep
+        raise Invalid("body", _TOO_DEEP)
     return value
 
 

@@ -12,15 +12,16 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-from fastapi import Header, Response
+from fastapi import Header, Request, Response
 from pydantic import BaseModel
 from sqlalchemy import LargeBinary, delete, update
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu.messages import Message
 from gardu_server.core.errors import Conflict, Invalid
-from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.platform import Tx
 from gardu_server.core.tables import Key, Table
+from gardu_server.http import bearer
 
 KEY_LIFETIME = timedelta(hours=24)
 MAX_KEY_LENGTH = 255
@@ -51,28 +52,22 @@ class StoredAnswer(Table):
 
 @dataclass(frozen=True)
 class IdempotentRequest:
-    platform: Platform
+    request: Request
+    response: Response
     owner: str
     key: str | None
-    route: str
-    api_key: str
-    response: Response
 
     def run(self, answer: type[_Answer], body: BaseModel, work: Callable[[Tx], object]) -> _Answer:
         """Do the work once for this key. A failure rolls the key back, so only success replays."""
-        with self.platform.write() as tx:
+        with self.request.app.state.platform.write() as tx:
             if self.key is None:
                 return answer.model_validate(work(tx))
-            request_hash = _hash_of(self.route, body)
-            row_key = {"owner": self.owner, "key": self.key}
+            request_hash = _hash_of(self.request.url.path, body)
+            # The IETF draft quotes the key; most clients do not.
+            row_key = {"owner": self.owner, "key": self.key.strip('"')}
+            claim = {"request_hash": request_hash, "answer": b"", "created_at": tx.now}
             # A duplicate in flight blocks this insert until it has committed or failed.
-            if not tx.insert_if_absent(
-                StoredAnswer,
-                **row_key,
-                request_hash=request_hash,
-                answer=b"",
-                created_at=tx.now,
-            ):
+            if not tx.insert_if_absent(StoredAnswer, **row_key, **claim):
                 return self._replay(answer, tx.get_one(StoredAnswer, row_key), request_hash)
             result = answer.model_validate(work(tx))
             stored = result.model_dump_json().encode()
@@ -97,7 +92,8 @@ class IdempotentRequest:
 
     def _cipher(self) -> AESGCM:
         # Keyed by the caller's API key, which is never stored: the database cannot open it.
-        return AESGCM(HKDF(SHA256(), 32, None, b"gardu idempotency").derive(self.api_key.encode()))
+        api_key = bearer.token_of(self.request.scope)
+        return AESGCM(HKDF(SHA256(), 32, None, b"gardu idempotency").derive(api_key.encode()))
 
 
 def _hash_of(route: str, body: BaseModel) -> str:

@@ -4,27 +4,29 @@ from collections.abc import Callable
 from typing import Annotated, NamedTuple, TypeVar
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.requests import HTTPConnection
 from pydantic import BaseModel
 
 from gardu.messages import Message
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.platform import Tx
-from gardu_server.http.bearer import BearerToken
+from gardu_server.http import bearer
 from gardu_server.http.idempotency import IdempotentRequest, KeyHeader
-from gardu_server.http.routing import CurrentPlatform, new_router
+from gardu_server.http.routing import new_router
 from gardu_server.identity import keys
 from gardu_server.identity.permissions import Caller, Permission
 
 _Answer = TypeVar("_Answer", bound=BaseModel)
 
 
-def _caller(connection: HTTPConnection, platform: CurrentPlatform, api_key: BearerToken) -> Caller:
+# These dependencies take the platform and the key from the request, not from dependencies of their
+# own, which FastAPI would walk again at each use.
+def _caller(request: Request) -> Caller:
+    api_key = bearer.token_of(request.scope)
     if not api_key:
         raise Unauthenticated(Message("identity.key_missing"))
-    with platform.read() as tx:
+    with request.app.state.platform.read() as tx:
         caller = keys.authenticate(tx, api_key)
-    connection.scope["caller_ids"] = caller.ids
+    request.scope["caller_ids"] = caller.ids
     return caller
 
 
@@ -53,16 +55,10 @@ class _Idempotency(NamedTuple):
 
 
 async def _idempotency(
-    request: Request,
-    response: Response,
-    platform: CurrentPlatform,
-    caller: CurrentCaller,
-    api_key: BearerToken,
-    key: KeyHeader = None,
+    request: Request, response: Response, caller: CurrentCaller, key: KeyHeader = None
 ) -> _Idempotency:
-    key = key and key.strip('"')  # The IETF draft quotes it; most clients do not.
-    owner, route = caller.org_id or "admin", request.url.path
-    return _Idempotency(caller, IdempotentRequest(platform, owner, key, route, api_key, response))
+    owner = caller.org_id or "admin"
+    return _Idempotency(caller, IdempotentRequest(request, response, owner, key))
 
 
 IdempotencyKey = Annotated[_Idempotency, Depends(_idempotency)]
@@ -73,8 +69,8 @@ async def _admin_only(caller: CurrentCaller) -> None:
 
 
 def customer_router(tag: str) -> APIRouter:
-    return new_router("/v1", tag, Depends(_caller))
+    return new_router("/v1", tag, bearer.SCHEME, Depends(_caller))
 
 
 def admin_router() -> APIRouter:
-    return new_router("/v1/admin", "admin", Depends(_admin_only))
+    return new_router("/v1/admin", "admin", bearer.SCHEME, Depends(_admin_only))

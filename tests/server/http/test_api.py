@@ -1,11 +1,8 @@
 import random
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
-from limits.storage import memory
 from sqlalchemy.exc import OperationalError
 
 from gardu import Client, InputError
@@ -210,21 +207,6 @@ def test_submits_that_arrive_together_each_get_their_own_answer(world):
         expected = 422 if body["nodes"] == 9 else 201 if body["name"] in taken else 403
         assert (answer.status_code, answer.json().get("id")) == (expected, taken.get(body["name"]))
     assert sum("Idempotent-Replayed" in answer.headers for answer in answers) == 20
-
-
-def test_a_key_over_its_rate_is_told_when_to_return_and_each_request_counts_once(
-    new_world, monkeypatch
-):
-    world, now = new_world(rate_limit_per_second=3), time.time()
-    monkeypatch.setattr(memory, "time", SimpleNamespace(time=lambda: now))
-    customer, other = world.customer(), world.customer()
-    bodies = JOB, JOB | {"nodes": 9}, JOB, JOB
-    answers = [customer.http.post("/v1/jobs", json=body) for body in bodies]
-    assert [answer.status_code for answer in answers] == [201, 422, 201, 429]
-    assert (answers[3].json()["code"], answers[3].headers["Retry-After"]) == ("rate_limited", "1")
-    assert other.http.get("/v1/me").is_success
-    now += 1.001
-    assert len(customer.http.get("/v1/jobs").json()["items"]) == 2
 
 
 def test_a_submit_whose_commit_is_in_doubt_is_not_done_again(world, monkeypatch):

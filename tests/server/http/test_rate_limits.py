@@ -1,4 +1,4 @@
-"""The rate limit under /openai, and on requests whose secret is wrong."""
+"""The limits on a key's requests, and on an address's requests with a wrong secret."""
 
 import asyncio
 import time
@@ -44,6 +44,30 @@ def world(new_world, clock):
     return new_world(rate_limit_per_second=3)
 
 
+def open_socket(world, path, token):
+    url, headers = f"ws{world.url[4:]}/v1/{path}", {"Authorization": f"Bearer {token}"}
+    with connect(url, additional_headers=headers, proxy=None) as socket:
+        socket.recv(30)
+
+
+def test_a_key_over_its_rate_is_told_when_to_return_and_each_request_counts_once(world, clock):
+    customer, other = world.customer(), world.customer()
+    bodies = [{"command": "x", "nodes": nodes} for nodes in (1, 9, 1, 1)]
+    answers = [customer.http.post("/v1/jobs", json=body) for body in bodies]
+    assert [answer.status_code for answer in answers] == [201, 422, 201, 429]
+    assert (answers[3].json()["code"], answers[3].headers["Retry-After"]) == ("rate_limited", "1")
+    assert other.http.get("/v1/me").is_success
+    with pytest.raises(InvalidStatus, match="429"):
+        open_socket(world, "jobs/j/notebook", customer.key)
+    clock.now += 1.001
+    assert len(customer.http.get("/v1/jobs").json()["items"]) == 2
+
+
+def test_a_node_is_not_held_to_a_keys_rate(world):
+    node = world.http(world.nodes[0].credential)
+    assert {node.get("/v1/agent/attempts/a/code").status_code for _ in range(5)} == {404}
+
+
 def test_calls_to_models_count_with_a_keys_other_requests(world, clock):
     customer = world.customer()
     assert customer.http.get("/v1/me").is_success
@@ -74,10 +98,8 @@ def test_every_entry_point_limits_wrong_and_missing_secrets(world, clock):
         clock.now += 1.001
         statuses = []
         for number in range(4):
-            url, headers = f"ws{world.url[4:]}/v1/{path}", {"Authorization": f"Bearer no{number}"}
-            with pytest.raises((InvalidStatus, ConnectionClosed)) as refusal:  # noqa: SIM117
-                with connect(url, additional_headers=headers, proxy=None) as socket:
-                    socket.recv(30)
+            with pytest.raises((InvalidStatus, ConnectionClosed)) as refusal:
+                open_socket(world, path, f"wrong{number}")
             statuses.append(refusal.type is InvalidStatus and refusal.value.response.status_code)
         assert [status == 429 for status in statuses] == [False, False, False, True], path
 

@@ -20,31 +20,14 @@ def everything_stored(world):
 
 
 ALLOWED = {
-    "owner": {
-        "wallet",
-        "jobs",
-        "logs",
-        "submit",
-        "upload",
-        "cancel",
-        "audit",
-        "member",
-        "project",
-        "key",
-        "own key",
-    },
     "member": {"wallet", "jobs", "logs", "submit", "upload", "own key"},
     "billing": {"wallet", "audit", "own key"},
     "viewer": {"wallet", "jobs", "logs", "own key"},
 }
 
 
-@pytest.mark.parametrize("role", ALLOWED)
-def test_each_role_may_do_exactly_its_part(world, role):
-    customer = world.customer()
-    job_id = customer.submit()
-    _, http = member_of(world, customer, role)
-    answers = {
+def try_everything(http, job_id, member_id):
+    return {
         "wallet": http.get("/v1/wallet"),
         "jobs": http.get("/v1/jobs"),
         "logs": http.get(f"/v1/jobs/{job_id}/logs"),
@@ -54,10 +37,19 @@ def test_each_role_may_do_exactly_its_part(world, role):
         "audit": http.get("/v1/audit-log"),
         "member": http.post("/v1/members", json={"name": "x", "role": "owner"}),
         "project": http.post("/v1/projects", json={"name": "x"}),
-        "key": http.post("/v1/keys", json={"name": "x", "member_id": customer.caller.member_id}),
+        "key": http.post("/v1/keys", json={"name": "x", "member_id": member_id}),
         "own key": http.post("/v1/keys", json={"name": "x"}),
     }
-    assert {name for name, answer in answers.items() if answer.status_code != 403} == ALLOWED[role]
+
+
+def test_each_role_may_do_exactly_its_part_and_an_owner_everything(world):
+    customer = world.customer()
+    job_id = customer.submit()
+    for role in (*ALLOWED, "owner"):
+        _, http = member_of(world, customer, role)
+        answers = try_everything(http, job_id, customer.caller.member_id)
+        allowed = {name for name, answer in answers.items() if answer.status_code != 403}
+        assert allowed == ALLOWED.get(role, answers.keys()), role
 
 
 def test_a_change_of_role_and_a_removal_bind_the_members_keys_at_once(world):
@@ -104,23 +96,20 @@ def test_a_key_is_shown_once_and_can_be_revoked(world):
     assert http.get("/v1/me").json()["code"] == "unauthenticated"
 
 
-@pytest.mark.parametrize(
-    ("route", "body", "field"),
-    [
+def test_a_secret_is_replayed_to_its_maker_and_never_stored_in_the_clear(world):
+    other_key = world.admin.post("/v1/admin/keys", json={"name": "b"}).json()["api_key"]
+    for route, body, field in [
         ("orgs", {"name": "a"}, "api_key"),
         ("keys", {"name": "a"}, "api_key"),
         ("join-tokens", {}, "token"),
-    ],
-)
-def test_a_secret_is_replayed_to_its_maker_and_never_stored_in_the_clear(world, route, body, field):
-    def post(http):
-        return http.post(f"/v1/admin/{route}", json=body, headers={"Idempotency-Key": "once"})
-
-    secret = post(world.admin).json()[field]
-    assert post(world.admin).json()[field] == secret
-    assert secret[12:] not in everything_stored(world)
-    other_key = world.admin.post("/v1/admin/keys", json={"name": "b"}).json()["api_key"]
-    assert post(world.http(other_key)).status_code == 409
+    ]:
+        first, again, by_other = (
+            http.post(f"/v1/admin/{route}", json=body, headers={"Idempotency-Key": route})
+            for http in (world.admin, world.admin, world.http(other_key))
+        )
+        secret = first.json()[field]
+        assert (again.json()[field], by_other.status_code) == (secret, 409)
+        assert secret[12:] not in everything_stored(world)
 
 
 def test_every_change_to_money_quota_role_key_or_price_is_audited(world):
