@@ -1,4 +1,4 @@
-"""Each package of the server lists in `PUBLIC_MODULES` what the others and the worker may import."""
+"""Each server package lists in `PUBLIC_MODULES` what the others and the worker may import."""
 
 import pkgutil
 from importlib import import_module

@@ -1,1 +1,3 @@
 """Assembles the routers and loops, and holds the server's commands."""
+
+PUBLIC_MODULES = ("accounting", "cli", "server")

@@ -1,1 +1,26 @@
 """What every feature stands on: settings, transactions, wake-ups and the outbox."""
+
+PUBLIC_MODULES = (
+    "birth_times",
+    "bus",
+    "dates",
+    "errors",
+    "ids",
+    "leases",
+    "loop",
+    "metrics",
+    "months",
+    "outbox",
+    "paging",
+    "platform",
+    "process",
+    "recovery.journal",
+    "recovery.timelines",
+    "recovery.unconfirmed",
+    "settings",
+    "smtp",
+    "tables",
+    "tax_ids",
+    "translation",
+    "vault",
+)

@@ -1,1 +1,22 @@
-"""Organisations, projects, members, roles and API keys."""
+"""Organisations, projects, members, roles, API keys, sign-in, secrets and the audit log."""
+
+PUBLIC_MODULES = (
+    "accounts",
+    "audit.service",
+    "auth",
+    "keys",
+    "login.emails",
+    "login.flashes",
+    "login.invitations",
+    "login.links",
+    "login.passwords",
+    "login.routes",
+    "login.sign_in",
+    "login.sso",
+    "login.two_factor",
+    "permissions",
+    "routes",
+    "secrets.routes",
+    "secrets.service",
+    "users",
+)

@@ -4,9 +4,13 @@ import io
 import re
 import secrets
 import tarfile
+from contextlib import closing
 
 import pytest
 
+from gardu_server.app.api import create_app
+from gardu_server.core.platform import Platform
+from gardu_server.core.settings import Settings
 from gardu_server.jobs import attempts, undelivered
 
 PUBLIC = {"/healthz", "/readyz"}
@@ -22,8 +26,10 @@ REQUESTS = {
 }
 
 
-def operations(world):
-    paths = world.http(None).get("/openapi.json").json()["paths"]
+@pytest.fixture(scope="module")
+def operations(tmp_path_factory):
+    with closing(Platform(Settings(data_dir=tmp_path_factory.mktemp("unused")))) as platform:
+        paths = create_app(platform, lambda: True).openapi()["paths"]
     found = [(method, path, spec) for path in paths for method, spec in paths[path].items()]
     return sorted(found, key=lambda operation: (operation[0] == "delete", -len(operation[1])))
 
@@ -35,7 +41,7 @@ def archive():
     return buffer.getvalue()
 
 
-def belongings(world, customer):
+def one_of_everything(world, customer):
     """One object of every kind. A new path parameter fails the walk until it is added here."""
     http = customer.http
     code_id = http.post("/v1/code", content=archive()).json()["id"]
@@ -90,13 +96,13 @@ def belongings(world, customer):
 @pytest.fixture
 def tenants(world):
     customers = world.customer(), world.customer()
-    return [(customer.http, belongings(world, customer)) for customer in customers]
+    return [(customer.http, one_of_everything(world, customer)) for customer in customers]
 
 
-def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
+def test_another_organisations_object_is_a_404_on_every_route(operations, tenants):
     (http, own), (_, foreign) = tenants
     walked = 0
-    for method, path, spec in operations(world):
+    for method, path, spec in operations:
         names = re.findall(r"{(\w+)}", path)
         # To set a secret of that name makes one's own; test_secrets.py covers it.
         if path.startswith("/v1/admin/") or spec["operationId"] == "set_secret":
@@ -121,11 +127,11 @@ def test_another_organisations_object_is_a_404_on_every_route(world, tenants):
     assert walked >= 9
 
 
-def test_no_list_shows_anything_of_another_organisation(world, tenants):
+def test_no_list_shows_anything_of_another_organisation(operations, tenants):
     (http, own), (_, foreign) = tenants
     seen = http.get("/v1/usage?group_by=job").text
     assert http.get("/v1/jobs", params={"sweep_id": foreign["sweep_id"]}).json()["items"] == []
-    for method, path, _ in operations(world):
+    for method, path, _ in operations:
         if method == "get" and "{" not in path:
             seen += http.get(path).text
     assert [name for name, id_ in foreign.items() if id_ in seen] == []
@@ -159,10 +165,10 @@ def test_a_body_cannot_name_another_organisations_object(tenants):
     )
 
 
-def test_every_route_needs_a_key_and_every_admin_route_an_admins(world):
+def test_every_route_needs_a_key_and_every_admin_route_an_admins(world, operations):
     customer, nobody = world.customer(), world.http(None)
     node = world.http(world.nodes[0].credential)
-    for method, path, _ in operations(world):
+    for method, path, _ in operations:
         url = re.sub(r"{\w+}", "x", path.replace("{org_id}", customer.org_id))
         for stranger in (nobody, node):
             expected = 200 if path in PUBLIC else 401
@@ -180,8 +186,8 @@ def test_a_node_reaches_only_its_own_attempts(world, tenants):
     assert host.put(f"{route}/output?path=../b", content=b"x").status_code == 422
 
 
-def test_every_post_that_creates_something_takes_an_idempotency_key(world):
-    for _, path, spec in operations(world):
+def test_every_post_that_creates_something_takes_an_idempotency_key(operations):
+    for _, path, spec in operations:
         # An upload is named by its content, so it is idempotent with any key or none.
         if "201" in spec["responses"] and path != "/v1/code":
             assert "Idempotency-Key" in [found["name"] for found in spec["parameters"]], path

@@ -149,7 +149,7 @@ def test_mail_waits_for_the_server_and_its_links_work_from_then_on(new_world):
     Browser(world).send("/forgot", "link", email="reset@example.com")
     Browser(world).send("/sign-up", "link", email="new@example.com")
     for thread in threading.enumerate():
-        if thread.name == "letter":
+        if thread.name == emails.FIRST_TRY_THREAD:
             thread.join()
 
     with inbox.open():

@@ -7,6 +7,7 @@ stored, a late email still works, and a link that is withdrawn is not sent.
 import threading
 from datetime import timedelta
 from email.message import EmailMessage
+from functools import partial
 
 import structlog
 from sqlalchemy import select, update
@@ -28,6 +29,7 @@ from gardu_server.identity.login.models import Link
 log = structlog.get_logger()
 
 LOOP = "sign-in mail"
+FIRST_TRY_THREAD = "sign-in mail, first try"
 MAX_TRIES = 600  # About two days.
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 5, 300
 _CLAIM = timedelta(minutes=3)  # Longer than a try, so that only a crashed one is taken over.
@@ -50,8 +52,8 @@ def queue(tx: Tx, grant: Grant, language: Language) -> None:
     next_try_at = tx.now + timedelta(seconds=_FIRST_PAUSE_SECONDS)
     token = links.issue(tx, grant, language=language, next_try_at=next_try_at)
     # In the background, so that the answer's time does not say who has an account.
-    thread = threading.Thread(target=_send, args=(tx.platform, hash_secret(token)), name="letter")
-    tx.after_commit.append(thread.start)
+    first_try = partial(_send, tx.platform, hash_secret(token))
+    tx.after_commit.append(threading.Thread(target=first_try, name=FIRST_TRY_THREAD).start)
 
 
 def send_due(platform: Platform) -> float | None:
