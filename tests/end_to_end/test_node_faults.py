@@ -188,7 +188,7 @@ def test_a_job_that_saved_on_the_mount_waits_for_a_node_that_has_it(fleet):
 FAILING_RUNS = """
 import sys
 if "agent" in sys.orig_argv:
-    from gardu_agent.run import Run
+    from gardu_agent.attempts.attempt import Run
     real, runs = Run._run_to_its_end, []
     def failing(run, has_ended):
         runs.append(run)

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from gardu.cli.main import main
-from gardu_agent import gpu_start, monitor, torch_check
+from gardu_agent.attempts.software import torch_check
 from gardu_agent.hardware import infiniband, memory, nvidia
 from gardu_agent.hardware.infiniband import Port
+from gardu_agent.health import gpu_probe, monitor
 from tests.support.nvml import Board, Nvml
 
 file = Path(sys.argv.pop(1))
@@ -22,7 +23,7 @@ monitor._DRIVER_TIMEOUT_SECONDS = 5
 read = nvidia.Nvidia.read
 nvidia.Nvidia.poll_seconds = 0.5
 memory.fault = lambda *_: state.get("bad_memory")
-gpu_start.problem = lambda runtime, vendor, gpu: state.get("no_cuda", {}).get(gpu.uuid)
+gpu_probe.problem = lambda runtime, vendor, gpu: state.get("no_cuda", {}).get(gpu.uuid)
 torch_check.of_the_agent = lambda vendor: None
 infiniband.ports = lambda: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gardu_agent import ports
+from gardu_agent.network import ports
 
 ROOT = Path(__file__).parents[2]
 GARDU = [sys.executable, "-m", "gardu"]

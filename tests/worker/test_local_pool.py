@@ -1,7 +1,7 @@
 import pytest
 
-from gardu_agent import ports
 from gardu_agent.hardware import discovery
+from gardu_agent.network import ports
 from gardu_worker.local_pool import divide
 from tests.support.nvml import Board, Nvml
 

@@ -77,12 +77,14 @@ def agent(
     from gardu import service_log
     from gardu.client.transport import Transport
     from gardu.protocol.agent import CPU_TYPE
-    from gardu_agent import checkup, identity, runtimes
-    from gardu_agent.agent import Agent
-    from gardu_agent.cache import Cache
+    from gardu_agent import runtimes
+    from gardu_agent.connection import joining
+    from gardu_agent.connection.agent import Agent
     from gardu_agent.hardware import discovery
+    from gardu_agent.health import self_test
     from gardu_agent.node import Node
-    from gardu_agent.workspace import make_passable
+    from gardu_agent.storage.cache import Cache
+    from gardu_agent.storage.workspace import make_passable
 
     service_log.configure(form=os.environ.get("GARDU_LOG_FORMAT"))
     log = structlog.get_logger()
@@ -99,9 +101,9 @@ def agent(
     inventory = discovery.Inventory(CPU_TYPE, slots or 0)
     if not slots:
         inventory = discovery.choose(discovery.discover(), gpu_type)
-        checkup.probe_gpus(chosen, inventory)
-    identity.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
-    credential = identity.join(url, data_dir, name, token)
+        self_test.probe_gpus(chosen, inventory)
+    joining.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
+    credential = joining.join(url, data_dir, name, token)
     if chosen.is_isolated:
         log.info(f"Jobs are kept apart by the {chosen.name} runtime.")
     else:
@@ -131,10 +133,10 @@ def doctor(
     _require_agent()
     from gardu import service_log
     from gardu.urls import checked_url
-    from gardu_agent import checkup
-    from gardu_agent.checkup import Finding
-    from gardu_agent.faults import Baseline
     from gardu_agent.hardware import discovery
+    from gardu_agent.hardware.faults import Baseline
+    from gardu_agent.health import self_test
+    from gardu_agent.health.self_test import Finding
 
     service_log.configure("error", "text")
     findings: list[Finding] = []
@@ -142,17 +144,17 @@ def doctor(
     try:
         for found in (inventories := discovery.discover()):
             baseline = Baseline(data_dir if len(inventories) == 1 else None)
-            findings += checkup.of_gpus(found, baseline, tests_memory=memory_test)
+            findings += self_test.of_gpus(found, baseline, tests_memory=memory_test)
         if not inventories:
             fix = "If it has GPUs, install NVIDIA's driver, or ROCm with amd-smi."
             findings.append(Finding("warning", "no GPU is found, so it offers cpu slots", fix))
     except GarduError as error:
         fix = "Reinstall the driver to match the kernel, and reboot."
         findings.append(Finding("failure", str(error), fix))
-    findings += [*checkup.of_network(), *checkup.of_runtimes(inventories)]
+    findings += [*self_test.of_network(), *self_test.of_runtimes(inventories)]
     for folder in filter(None, (data_dir, shared_dir)):
-        findings += checkup.of_disk(folder.resolve())
-    findings += checkup.of_server(checked_url(url)) if url else ()
+        findings += self_test.of_disk(folder.resolve())
+    findings += self_test.of_server(checked_url(url)) if url else ()
     if as_json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     for level, text, how in () if as_json else findings:

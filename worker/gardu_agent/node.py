@@ -14,12 +14,12 @@ import psutil
 from gardu.client.transport import Transport
 from gardu.errors import InputError
 from gardu.protocol.agent import Assignment, Hardware, Hello
-from gardu_agent.cache import Cache
 from gardu_agent.hardware import infiniband, wiring
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.runtimes.base import Runtime
-from gardu_agent.workspace import make_passable
+from gardu_agent.storage.cache import Cache
+from gardu_agent.storage.workspace import make_passable
 
 _VERSION = version("gardu")
 _READS_OF_AN_ID = 100

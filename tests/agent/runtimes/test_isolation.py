@@ -7,7 +7,7 @@ import zipfile
 import psutil
 import pytest
 
-from gardu_agent.process_tree import first_process
+from gardu_agent.supervisor.process_tree import first_process
 from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import eventually, free_port, is_alive

@@ -4,7 +4,7 @@ import pytest
 
 from gardu.cli.views import describe_progress
 from gardu.protocol.agent import AttemptReport
-from gardu_agent.progress import ProgressFile
+from gardu_agent.attempts.progress import ProgressFile
 from gardu_server.web import charts
 from tests.support.dashboard import operators_link, signed_in
 

@@ -12,9 +12,10 @@ from pathlib import Path
 import structlog
 
 from gardu.protocol.agent import Assignment, Failure
+from gardu_agent.attempts.staging import StagingError
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
-from gardu_agent.runtimes import boxes
+from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import (
     Cell,
     Launch,
@@ -26,8 +27,7 @@ from gardu_agent.runtimes.base import (
 )
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
 from gardu_agent.runtimes.process import host_environment
-from gardu_agent.staging import StagingError
-from gardu_agent.workspace import INSIDE
+from gardu_agent.storage.workspace import INSIDE
 
 log = structlog.get_logger()
 
@@ -50,10 +50,10 @@ class ContainerRuntime(Runtime):
         self._engine = Engine.find()
         self._choose_network()
         try:
-            boxes.try_out(self, self._engine.name)
+            isolation.try_out(self, self._engine.name)
         except Unusable:
             self.can_lock_memory = False  # The engine itself may lack the right.
-            boxes.try_out(self, self._engine.name)
+            isolation.try_out(self, self._engine.name)
 
     def probe_gpus(self, vendor: Vendor, gpus: Sequence[Gpu]) -> None:
         arguments = vendor.engine_arguments(gpus[:1], self._engine.name)
@@ -93,7 +93,7 @@ class ContainerRuntime(Runtime):
         self.clean(cell.name)
         if cell.image is None and self._engine.local_image(_EMPTY_IMAGE) is None:
             self._engine.run("import", "-", _EMPTY_IMAGE, given="\0" * 10240)  # An empty tar file.
-        shell, *arguments = boxes.init_argv(cell)
+        shell, *arguments = isolation.init_argv(cell)
         self._engine.run(
             *("create", f"--name={cell.name}", "--pull=never", "--label=gardu=job"),
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck"),
@@ -168,12 +168,12 @@ class ContainerRuntime(Runtime):
         return [f"--user={user}:{group}", *keep]
 
     def _limits(self, cell: Cell) -> list[str]:
-        memory_bytes = boxes.memory_bytes(cell)
+        memory_bytes = isolation.memory_bytes(cell)
         return [
             f"--cpus={max(1, len(os.sched_getaffinity(0)) * cell.share):.2f}",
             *(f"--memory={memory_bytes}", f"--memory-swap={memory_bytes}"),
             f"--shm-size={memory_bytes}",  # What is put there counts as its memory.
-            f"--pids-limit={boxes.MOST_PROCESSES}",
+            f"--pids-limit={isolation.MOST_PROCESSES}",
             *["--ulimit=memlock=-1:-1"] * self.can_lock_memory,
         ]
 
@@ -192,8 +192,8 @@ class ContainerRuntime(Runtime):
         return arguments + [f"--device={file}" for file in files]
 
     def _mounts(self, cell: Cell) -> list[str]:
-        shown = [*([] if cell.image else boxes.software_of_the_host()), *self._exposed]
-        mounts = [*boxes.own_mounts(cell), *(Mount(path, path) for path in shown)]
+        shown = [*([] if cell.image else isolation.software_of_the_host()), *self._exposed]
+        mounts = [*isolation.own_mounts(cell), *(Mount(path, path) for path in shown)]
         arguments = [
             _mount(
                 "bind", f"source={source}", f"target={target}", *["readonly"] * (not is_writable)
@@ -206,7 +206,7 @@ class ContainerRuntime(Runtime):
         volumes -= {mount.target for mount in mounts}
         arguments += [_mount("tmpfs", f"target={volume}") for volume in sorted(volumes)]
         cover = "notmpcopyup" if self._engine.name == "podman" else "ro"
-        return arguments + [f"--tmpfs={p}:{cover}" for p in boxes.to_cover(self._hidden, shown)]
+        return arguments + [f"--tmpfs={p}:{cover}" for p in isolation.to_cover(self._hidden, shown)]
 
 
 def _mount(kind: str, *fields: str) -> str:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from gardu_agent.attempts.staging import Abandoned, StagingError
 from gardu_agent.runtimes.base import Unusable
-from gardu_agent.staging import Abandoned, StagingError
 
 _TIMEOUT_SECONDS = 120
 _PULL_TRIES = 3

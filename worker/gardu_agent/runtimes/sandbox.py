@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gardu_agent.hardware import infiniband
-from gardu_agent.process_tree import first_process
-from gardu_agent.runtimes import boxes
+from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import (
     Cell,
     Launch,
@@ -21,7 +20,8 @@ from gardu_agent.runtimes.base import (
     gpu_files,
 )
 from gardu_agent.runtimes.process import SYSTEM_PATH, host_environment
-from gardu_agent.workspace import INSIDE
+from gardu_agent.storage.workspace import INSIDE
+from gardu_agent.supervisor.process_tree import first_process
 
 _NETWORK_FILES = ("/etc/gai.conf", "/etc/hosts", "/etc/resolv.conf")
 
@@ -38,10 +38,10 @@ class SandboxRuntime(Runtime):
             raise Unusable("bubblewrap is not installed")
         self._bwrap = found
         try:
-            boxes.try_out(self, "bubblewrap")
+            isolation.try_out(self, "bubblewrap")
         except Unusable:
             self._is_recent = False  # Before 0.8, or setuid, it lacks two of the options.
-            boxes.try_out(self, "bubblewrap")
+            isolation.try_out(self, "bubblewrap")
 
     def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
         return is_replica and not spans_nodes
@@ -58,8 +58,8 @@ class SandboxRuntime(Runtime):
 
     def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(cell, host_environment() | dict(env), packages)
-        shown = [*boxes.software_of_the_host(), *self._exposed]
-        own = boxes.own_mounts(cell)
+        shown = [*isolation.software_of_the_host(), *self._exposed]
+        own = isolation.own_mounts(cell)
         own += [Mount(cell.env_file.with_name(n), Path("/etc", n)) for n in ("passwd", "group")]
         paths = [*shown, *filter(Path.exists, map(Path, _NETWORK_FILES))]
         # Outermost first: the job's /tmp would cover a Python that is installed below it.
@@ -80,16 +80,16 @@ class SandboxRuntime(Runtime):
         argv += ["--unshare-user", "--disable-userns"] if self._is_recent else []
         argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
         argv += ["--dev", "/dev", "--ro-bind", "/sys", "/sys"]
-        argv += ["--size", str(boxes.memory_bytes(cell))] if self._is_recent else []
+        argv += ["--size", str(isolation.memory_bytes(cell))] if self._is_recent else []
         argv += ["--tmpfs", "/dev/shm"]
         for source, target, is_writable in mounts:
             argv += ["--bind" if is_writable else "--ro-bind", str(source), str(target)]
-        for folder in boxes.to_cover(self._hidden, shown):
+        for folder in isolation.to_cover(self._hidden, shown):
             argv += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
         for device in devices:
             argv += ["--dev-bind", device, device]
         argv += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        argv += ["--chdir", str(INSIDE / "work"), *boxes.init_argv(cell)]
+        argv += ["--chdir", str(INSIDE / "work"), *isolation.init_argv(cell)]
         return Launch(argv, {"PATH": SYSTEM_PATH}, box=cell.name)
 
     def clean(self, name: str, log_tail: str = "") -> None:

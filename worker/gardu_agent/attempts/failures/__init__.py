@@ -1,0 +1,1 @@
+"""Finds out why a job failed or hangs."""

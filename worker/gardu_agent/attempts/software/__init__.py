@@ -1,0 +1,1 @@
+"""Installs and checks a job's Python packages before the meter starts."""

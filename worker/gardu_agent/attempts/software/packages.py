@@ -1,0 +1,173 @@
+"""Installs a job's `requirements` before the meter starts, and keeps them for its organisation."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gardu.errors import InputError
+from gardu.spec.requirements_file import is_remote
+from gardu.units import format_seconds
+from gardu_agent import context
+from gardu_agent.attempts import launch
+from gardu_agent.attempts.software import pip_plan
+from gardu_agent.attempts.staging import Abandoned, StagingError
+from gardu_agent.storage import file_tree
+from gardu_agent.storage.workspace import make_own, make_passable
+
+_UNUSED_SECONDS = 30 * 86400
+_UNUSED_SECONDS_WHEN_SHORT, _SHORT_DISK_FRACTION = 600, 0.1
+_PLACES = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")
+_PIP_OPTIONS = (*_PLACES, "NO_INDEX", "TRUSTED_HOST", "PRE", "NO_BUILD_ISOLATION")
+_JOBS_VARIABLES = [f"PIP_{name}" for name in _PIP_OPTIONS]
+# An environment on top of the job's own Python, so that pip leaves its torch alone.
+_LINK = """
+import glob, os, site, sys
+[own] = glob.glob(sys.argv[1] + "/lib/python*/site-packages")
+with open(own + "/base.pth", "w") as file:
+    file.write("import site; list(map(site.addsitedir, %r))" % site.getsitepackages())
+os.symlink(os.path.relpath(own, sys.argv[1]), sys.argv[1] + "/site")
+"""
+# A bare `torchrun` finds the packages by PYTHONPATH, where Python reads no path files, and an
+# editable project is nothing but one. It then runs the module of this name that it hides.
+_SITECUSTOMIZE = """
+import importlib.machinery, importlib.util, os, site, sys
+own = os.path.realpath(os.path.dirname(__file__))
+site.addsitedir(own)
+others = [folder for folder in sys.path if os.path.realpath(folder) != own]
+hidden = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+if hidden and hidden.loader:
+    hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
+"""
+_INSTALL = """set -e
+python=$(command -v python || command -v python3) || { echo 'There is no Python here.'; exit 127; }
+link=$1 sitecustomize=$2 options=$3; shift 3
+"$python" -I -m venv --without-pip "$0"
+"$python" -I -c "$link" "$0"
+for run; do
+  "$0/bin/python" -I -m pip install --no-input --no-cache-dir --disable-pip-version-check \\
+    $options -r "$run.txt" -c "$run.constraints.txt"
+done
+[ -z "$sitecustomize" ] || printf %s "$sitecustomize" >"$0/site/sitecustomize.py"
+"""
+
+
+class Packages:
+    def __init__(self, helper: context.Chores) -> None:
+        """It reads the code's requirements files."""
+        node, assignment, workspace = helper.node, helper.assignment, helper.workspace
+        self._helper, self._node, self._assignment = helper, node, assignment
+        self._mounts = launch.scratch_mounts(node, workspace)
+        # Where the GPUs cannot be taken away, nothing of the customer's may run.
+        self._only_wheels = not node.runtime.hides_gpus
+        try:
+            self._plan = pip_plan.plan(
+                assignment.requirements,
+                workspace.work,
+                self._mounts["work"].target,
+                only_index=self._only_wheels,
+                has_engine=bool(assignment.service and assignment.recipe),
+            )
+        except InputError as error:
+            message = f"the requirements cannot be installed: {error}"
+            raise StagingError("requirements_failed", message) from None
+        given = {} if self._only_wheels else assignment.env | assignment.secrets
+        names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
+        self._pip_env = {name: given[name] for name in names if name in given}
+        self.is_cached = not (self._plan.is_editable or self._plan.reads_other_files)
+        self.folder = workspace.root / "packages"
+        if self.is_cached:
+            self.folder = node.packages_dir / assignment.org_id / self._key()
+        self.record = self.folder.with_suffix(".lock")  # It holds `done`; its time is its last use.
+
+    async def provide(self) -> str:
+        """Return a remark for the log."""
+        if not self.is_cached:
+            await self._install()
+            return "The requirements are installed."
+        make_passable(self.folder.parent)
+        await asyncio.to_thread(_remove_unused, self._node.packages_dir)
+        while not self._helper.give_up.is_set():
+            with suppress(BlockingIOError), _locked(self.record) as descriptor:
+                is_cached = os.pread(descriptor, 4, 0) == b"done" and self.folder.is_dir()
+                if not is_cached:
+                    os.ftruncate(descriptor, 0)
+                    await self._install()
+                os.pwrite(descriptor, b"done", 0)
+                return f"The requirements {'are cached' if is_cached else 'are installed'}."
+            await asyncio.sleep(0.2)  # Another of its jobs is installing the same.
+        raise Abandoned
+
+    def _key(self) -> str:
+        job, lines = self._assignment, self._plan.lines
+        places = [p for name in _PLACES for p in self._pip_env.get(f"PIP_{name}", "").split()]
+        uses_code = any(line.reads_local_files for line in lines) or not all(map(is_remote, places))
+        wanted = job.requirements, [(line.text, line.is_constraint) for line in lines]
+        software = self._helper.image or (sys.prefix, sys.version)
+        facts = wanted, self._pip_env, uses_code and job.code_id, software
+        place = platform.machine(), self._node.runtime.has_own_files
+        return hashlib.sha256(repr((facts, place)).encode()).hexdigest()[:32]
+
+    async def _install(self) -> None:
+        node, job = self._node, self._assignment
+        mounts = self._mounts | {"packages": launch.mount(node, self.folder, "packages")}
+        is_editable = any(line.options.editable for line in self._plan.lines)
+        command = ["/bin/sh", "-c", _INSTALL, str(mounts["packages"].target), _LINK]
+        command.append(_SITECUSTOMIZE if is_editable else "")
+        command.append("--only-binary=:all:" if self._only_wheels else "")
+        command += self._write_runs()
+        env = context.operators_variables("PIP_") | self._pip_env
+        await asyncio.to_thread(file_tree.remove, self.folder)
+        make_own(self.folder, node.runtime.job_user)
+        try:
+            result = await self._helper.run(command, mounts, env, job.install_timeout_seconds)
+            if result.exit_code != 0:
+                limit = format_seconds(job.install_timeout_seconds)
+                problem = "failed" if result.exit_code else f"took more than {limit}"
+                message = f"installing the requirements {problem}.{result.tail}"
+                raise StagingError("requirements_failed", message)
+        except (Abandoned, StagingError):
+            await asyncio.to_thread(file_tree.remove, self.folder)
+            raise
+
+    def _write_runs(self) -> list[str]:
+        """Two files for each run of pip. Return their paths as pip sees them, less the suffix."""
+        scratch, paths = self._mounts["/tmp"], []
+        for number, run in enumerate(self._plan.runs, 1):
+            name = f"requirements-{number}"
+            for suffix, lines in (".txt", run.requirements), (".constraints.txt", run.constraints):
+                file = scratch.source / f"{name}{suffix}"
+                file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+                file.chmod(0o644)
+            paths.append(str(scratch.target / name))
+        return paths
+
+
+@contextmanager
+def _locked(record: Path) -> Iterator[int]:
+    descriptor = os.open(record, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _remove_unused(packages_dir: Path) -> None:
+    disk = shutil.disk_usage(packages_dir)
+    is_short = disk.free < disk.total * _SHORT_DISK_FRACTION
+    unused_seconds = _UNUSED_SECONDS_WHEN_SHORT if is_short else _UNUSED_SECONDS
+    for record in packages_dir.glob("*/*.lock"):
+        with suppress(OSError):
+            status = record.lstat()
+            if status.st_size and status.st_mtime < time.time() - unused_seconds:
+                with _locked(record) as descriptor:
+                    os.ftruncate(descriptor, 0)
+                    file_tree.remove(record.with_suffix(""))

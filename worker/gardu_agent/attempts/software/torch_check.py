@@ -1,0 +1,75 @@
+"""Finds, before the meter starts, a torch that would leave a job's GPUs unused."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from gardu_agent.attempts.staging import StagingError
+from gardu_agent.context import Chores
+from gardu_agent.hardware import torch_build
+from gardu_agent.hardware.vendor import Vendor
+from gardu_agent.runtimes.base import Mount, search_paths
+
+_OPT_OUT_VARIABLE = "GARDU_ALLOW_CPU_TORCH"
+_TIMEOUT_SECONDS = 60
+_ANY_PYTHON = 'exec "$(command -v python || command -v python3)" -I -c "$@"'
+
+
+class Build(BaseModel):
+    version: Annotated[str, Field(pattern=r"^[\w.+-]{1,80}$")]
+    cuda: Annotated[str, Field(pattern=r"^[0-9]{1,3}(\.[0-9]{1,4})*$")] | None
+    hip: str | None
+    has_other_gpu_library: bool
+    has_compat_driver: bool
+
+
+def mismatch(build: Build, vendor: Vendor) -> str | None:
+    if build.has_other_gpu_library:
+        return None
+    if vendor.api == "hip":
+        return None if build.hip else f"torch {build.version} is built without ROCm"
+    if build.cuda is None:
+        return f"torch {build.version} is built without CUDA"
+    # A driver runs every minor release of its own major one.
+    newest = vendor.newest_cuda_major()
+    if newest and int(build.cuda.partition(".")[0]) > newest and not build.has_compat_driver:
+        return f"torch {build.version} needs CUDA {build.cuda}, and the driver stops at {newest}.x"
+    return None
+
+
+def of_the_agent(vendor: Vendor) -> str | None:
+    """About the torch that a job with no image gets. To have none is no fault."""
+    found = torch_build.describe()
+    return mismatch(Build.model_validate(found), vendor) if found else None
+
+
+async def require_usable(helper: Chores, mounts: dict[str, Mount]) -> None:
+    """Refuse the job if its image or its requirements bring such a torch."""
+    job, runtime, vendor = helper.assignment, helper.node.runtime, helper.node.inventory.vendor
+    is_jobs_own = bool(job.image or job.requirements)
+    if vendor is None or job.env.get(_OPT_OUT_VARIABLE) == "1":
+        return
+    if not (is_jobs_own or helper.image or runtime.is_single_use):
+        return  # It gets the agent's, which has been checked.
+    source = Path(torch_build.__file__).read_text()
+    command = ["/bin/sh", "-c", _ANY_PYTHON, "sh", source]
+    if "packages" in mounts:
+        command.append(search_paths(mounts["packages"].target)["PYTHONPATH"])
+    if not runtime.hides_gpus:  # So no program of the customer's may be found on the PATH.
+        mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
+    result = await helper.run(command, mounts, {}, _TIMEOUT_SECONDS)
+    try:
+        build = Build.model_validate_json("".join(result.lines[-1:]))
+    except ValidationError:  # It has no Python, or no torch.
+        return
+    problem = mismatch(build, vendor)
+    if problem and is_jobs_own:
+        message = (
+            f"the job cannot use its GPUs: {problem}. Choose another torch in its image or "
+            "requirements, or set GARDU_ALLOW_CPU_TORCH=1 in env if other code uses the GPUs."
+        )
+        raise StagingError("torch_unusable", message)
+    if problem:
+        message = f"the pool's image cannot use the GPUs: {problem}."
+        raise StagingError("node_error", message, platform_fault=True)

@@ -1,0 +1,1 @@
+"""Ports, traffic counters, and the tunnels into a replica or a notebook."""

@@ -1,0 +1,119 @@
+"""What a container and a sandbox have in common."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+import gardu
+from gardu_agent.runtimes.base import Cell, Mount, Runtime, Unusable
+from gardu_agent.storage.workspace import INSIDE
+
+MOST_PROCESSES = 32_768  # Threads count too.
+_JOBS_MEMORY_FRACTION = 0.9
+_LEAST_MEMORY_BYTES = 512 * 2**20
+
+# Process 1. When it exits the kernel kills the rest, so it stays until they have had their time.
+# The supervisor signals them from outside, and sends it SIGTERM to say that a stop has begun.
+# The job gets one output stream, because an engine relays two in no fixed order.
+_INIT = f"""[ $$ = 1 ] || exit 125
+exec 2>/dev/null
+trap 'stopping=1' TERM
+[ $# = 0 ] || set -- "$(command -v bash || echo /bin/sh)" -c "$1" command
+(
+  exec 2>&1
+  . {INSIDE}/env
+  command -v -- "$1" >/dev/null || {{ echo "[gardu] Cannot run '$1': not found."; exit 127; }}
+  exec "$@"
+)
+code=$? ticks=0
+while kill -s 0 -- -1 && [ $ticks -lt 40 ]; do
+  [ -n "$stopping" ] || ticks=$((ticks + 1))
+  [ $ticks != 5 ] || kill -s TERM -- -1
+  sleep 0.05 || [ $? != 127 ] || break
+done
+exit $code
+"""
+# The machine's programs and libraries, and nothing that holds a key or leads to a socket.
+_SYSTEM = (
+    *("bin", "lib", "lib32", "lib64", "sbin", "usr", "opt/amazon", "opt/amdgpu", "opt/rocm*"),
+    *("etc/alternatives", "etc/ld.so.*", "etc/libibverbs.d", "etc/libnl*", "etc/localtime"),
+    *("etc/nccl.conf", "etc/nsswitch.conf", "etc/os-release", "etc/pip.conf", "etc/xdg/pip"),
+    *("etc/pki/ca-trust", "etc/pki/tls/certs", "etc/protocols", "etc/python3*", "etc/ssl/certs"),
+)
+_OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
+
+
+def init_argv(cell: Cell) -> list[str]:
+    """An argv list comes with the variables, in their file."""
+    line = [cell.command] if isinstance(cell.command, str) else []
+    return ["/bin/sh", "-c", _INIT, cell.name, *line]
+
+
+def memory_bytes(cell: Cell) -> int:
+    total_bytes = psutil.virtual_memory().total * _JOBS_MEMORY_FRACTION
+    return max(int(total_bytes * cell.share), _LEAST_MEMORY_BYTES)
+
+
+def own_mounts(cell: Cell) -> list[Mount]:
+    return [*cell.mounts, Mount(cell.env_file, INSIDE / "env")]
+
+
+def software_of_the_host() -> list[Path]:
+    """For a job with no image: the system, and the agent's own Python with its packages."""
+    system = sorted(found for pattern in _SYSTEM for found in Path("/").glob(pattern))
+    prefixes = {Path(sys.prefix), Path(sys.base_prefix), Path(sys.executable).resolve().parents[1]}
+    if os.path.islink(sys.executable):  # It may lead through a folder that is itself a link.
+        prefixes.add(Path(sys.executable).parent.joinpath(os.readlink(sys.executable)).parents[1])
+    python = {Path(prefix, part) for prefix in prefixes for part in _OF_A_PYTHON}
+    # Such as those that a path file borrows from another environment.
+    python |= {Path(folder) for folder in sys.path if folder.endswith("site-packages")}
+    # Installed from a checkout, they lie outside it.
+    python |= {Path(gardu.__file__).parent, Path(__file__).parents[1]}
+    found: list[Path] = []
+    for path in [*system, *sorted(python)]:
+        if path.exists() and not any(map(path.is_relative_to, found)):
+            found.append(path)
+    return found
+
+
+def to_cover(hidden: Sequence[Path], shown: Sequence[Path]) -> list[Path]:
+    """Where the agent's own folders would show through a folder that the job may read."""
+    covered: list[Path] = []
+    for secret in sorted(filter(Path.exists, hidden)):
+        for folder in shown:
+            if secret.is_relative_to(folder.resolve()):
+                place = folder / secret.relative_to(folder.resolve())
+                covered += [] if any(map(place.is_relative_to, covered)) else [place]
+    return covered
+
+
+def try_out(runtime: Runtime, what: str) -> None:
+    """Start the agent's Python in a box, as a job would be."""
+    with tempfile.TemporaryDirectory(prefix="gardu-probe-") as scratch:
+        work, env_file = Path(scratch, "work"), Path(scratch, "env")
+        work.mkdir()
+        env_file.touch()
+        if user := runtime.job_user:
+            os.chown(work, *user)
+            os.chown(env_file, *user)
+        command = [sys.executable, "-I", "-S", "-c", "open('proof', 'w')"]
+        mounts = [Mount(work, INSIDE / "work", True)]
+        cell = Cell(Path(scratch).name, command, work, env_file, mounts, share=1)
+        try:
+            runtime.create(cell)
+            launch = runtime.launch(cell, {}, None)
+            done = subprocess.run(
+                launch.argv, env=launch.env, capture_output=True, text=True, timeout=60
+            )
+            said = done.stdout + done.stderr
+        except (OSError, subprocess.TimeoutExpired) as error:
+            said = str(error)
+        finally:
+            runtime.clean(cell.name)
+        if not (work / "proof").exists():
+            raise Unusable(f"{what} cannot run a job ({' '.join(said.split())[-300:]})")

@@ -1,1 +1,0 @@
-"""Carries requests from the gateways to a replica on this node."""

@@ -1,0 +1,239 @@
+"""The node's cache of volumes' files and of models: bounded, and apart for each organisation.
+
+A file lies under a name made from its chunks' checksums, and a job gets a hard link to it. So the
+file system itself is the whole index, and several agents can share one cache:
+
+- more than one link means that a job is using it,
+- its access time says when it was last used,
+- a modification time other than the one made from its name means that a job has written to it.
+"""
+
+import fcntl
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from gardu.client.mover import Mover
+from gardu.models import VolumeFile
+from gardu.protocol.agent import MOST_CACHED_VOLUMES
+from gardu.units import format_bytes
+from gardu_agent.attempts.staging import Abandoned, StagingError
+from gardu_agent.storage import file_tree
+from gardu_agent.storage.workspace import make_own, make_passable
+
+_FILES_AT_ONCE = 64
+_User = tuple[int, int] | None
+
+
+class _Wanted(NamedTuple):
+    file: VolumeFile
+    entry: Path
+    target: Path
+
+    @property
+    def draft(self) -> Path:
+        return self.entry.with_suffix(".part")
+
+
+class Cache:
+    def __init__(self, root: Path, limit_bytes: int) -> None:
+        self.root, self._limit_bytes = root, limit_bytes
+        self._only_read: set[Path] = set()  # Those that were last lent to a job that cannot write.
+        self._views: dict[Path, int] = {}  # Each with its lock.
+        self._entries_by_volume: dict[str, set[Path]] = {}  # Those that are here whole.
+
+    @property
+    def volume_ids(self) -> list[str]:
+        return list(self._entries_by_volume)[-MOST_CACHED_VOLUMES:]
+
+    def new_view(self, name: str, owner: Path) -> Path:
+        """A folder for an attempt's links. It lasts while this agent does, or `owner`."""
+        view = self.root / "views" / name
+        file_tree.remove(view)
+        make_passable(view)
+        with self._locked():
+            for gone in [folder for folder in self._views if not folder.exists()]:
+                os.close(self._views.pop(gone))
+            self._views[view] = os.open(view, os.O_RDONLY)
+            fcntl.flock(self._views[view], fcntl.LOCK_SH)
+            (view / "owner").symlink_to(owner)
+        return view
+
+    def provide(
+        self,
+        org_id: str,
+        volume_id: str,
+        targets: Sequence[tuple[VolumeFile, Path]],
+        mover: Mover,
+        user: _User,
+        give_up: threading.Event,
+        *,
+        is_writable: bool,
+    ) -> int:
+        """Put each file in its place, and return how many bytes were not in the cache."""
+        folder = self.root / "files" / org_id
+        make_passable(folder)
+        wanted = [_Wanted(file, folder / _name_of(file), target) for file, target in targets]
+        sizes = {one.entry: one.file.size_bytes for one in wanted}
+        with self._locked():
+            absent = {one.entry for one in wanted if not _is_sound(one)}
+            lent = [self._lend(one, one.entry in absent, is_writable) for one in wanted]
+            if absent:
+                self._make_room(sum(sizes.values()))
+        drafts = [
+            o for o, is_lent in zip(wanted, lent, strict=True) if is_lent and o.entry in absent
+        ]
+        drafts.sort(key=lambda one: one.entry)  # Two jobs then take their locks in one order.
+        for start in range(0, len(drafts), _FILES_AT_ONCE):
+            self._fetch(drafts[start : start + _FILES_AT_ONCE], mover, user, give_up)
+        copies = [one for one, is_lent in zip(wanted, lent, strict=True) if not is_lent]
+        mover.fill((one.file, one.target, one.entry) for one in copies)
+        for one in copies:
+            _finish(one, user)
+        with self._locked():
+            self._entries_by_volume.pop(volume_id, None)
+            self._entries_by_volume[volume_id] = set(sizes)
+        return sum(sizes[entry] for entry in absent)
+
+    def lend_model(self, org_id: str, model: str, view: Path, user: _User) -> Path:
+        """The folder for a model's download. An entry beside it stands for it, with its size."""
+        entry = self.root / "files" / org_id / hashlib.sha256(f"model {model}".encode()).hexdigest()
+        make_passable(entry.parent)
+        with self._locked():
+            entry.touch(0o600)
+            os.link(entry, view / "model")
+            make_own(_folder_of(entry), user)
+        return _folder_of(entry)
+
+    def weigh_model(self, folder: Path) -> None:
+        os.truncate(folder.with_suffix(""), size_bytes := file_tree.size_bytes(folder))
+        with self._locked(), suppress(StagingError):  # It is here now, and goes first afterwards.
+            self._make_room(size_bytes)
+
+    def _lend(self, one: _Wanted, is_absent: bool, is_writable: bool) -> bool:
+        """False if it is in use, and a write through either link would show in the other."""
+        source = one.draft if is_absent else one.entry
+        if is_absent:
+            one.entry.unlink(missing_ok=True)
+            os.close(os.open(source, os.O_CREAT | os.O_WRONLY, 0o600))
+        status = source.stat()
+        if status.st_nlink > 1 and (is_writable or one.entry not in self._only_read):
+            return False
+        if status.st_size != one.file.size_bytes:
+            os.truncate(source, one.file.size_bytes)  # Which sets a draft's room aside.
+        elif not is_absent:
+            os.utime(source, ns=(time.time_ns(), status.st_mtime_ns))
+        os.link(source, one.target)
+        (self._only_read.discard if is_writable else self._only_read.add)(one.entry)
+        return True
+
+    def _fetch(
+        self, drafts: Sequence[_Wanted], mover: Mover, user: _User, give_up: threading.Event
+    ) -> None:
+        with ExitStack() as locks:
+            for one in drafts:
+                _wait_for(locks.enter_context(one.target.open("rb")).fileno(), give_up)
+            # Another job may have fetched it during the wait.
+            mine = [one for one in drafts if one.draft.exists() and one.draft.samefile(one.target)]
+            mover.fill((one.file, one.target, None) for one in mine)
+            for one in mine:
+                with one.target.open("rb") as file:
+                    os.fsync(file.fileno())  # Or a power cut could leave a hole that looks sound.
+                _finish(one, user)
+            with self._locked():
+                for one in mine:
+                    one.draft.replace(one.entry)
+
+    def _make_room(self, own_bytes: int) -> None:
+        for view in filter(_is_orphan, self.root.glob("views/*")):
+            file_tree.remove(view)
+        found = [(path, path.stat()) for path in self.root.glob("files/*/*") if path.is_file()]
+        excess_bytes = sum(status.st_size for _, status in found) - self._limit_bytes
+        unused = [(path, status) for path, status in found if status.st_nlink == 1]
+        if excess_bytes > sum(status.st_size for _, status in unused):
+            limit = format_bytes(self._limit_bytes)
+            message = f"the data takes {format_bytes(own_bytes)}, and the node's cache of {limit}"
+            if own_bytes > self._limit_bytes:
+                raise StagingError("volume_too_large", f"{message} cannot hold it.")
+            raise StagingError("cache_full", f"{message} is in use.", platform_fault=True)
+        gone = set()
+        for path, status in sorted(unused, key=_worth):
+            if excess_bytes <= 0:
+                break
+            file_tree.remove(_folder_of(path))
+            path.unlink()
+            self._only_read.discard(path.with_suffix(""))
+            gone.add(path)
+            excess_bytes -= status.st_size
+        kept = self._entries_by_volume.items()
+        self._entries_by_volume = {id_: its for id_, its in kept if its.isdisjoint(gone)}
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self.root / "lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+
+def _name_of(file: VolumeFile) -> str:
+    return hashlib.sha256(f"{file.is_executable}{file.chunks}".encode()).hexdigest()
+
+
+def _folder_of(entry: Path) -> Path:
+    return entry.with_suffix(".model")
+
+
+def _stamp_ns(entry: Path) -> int:
+    """Some second of 2024."""
+    return (1_704_067_200 + int(entry.name[:6], 16)) * 10**9
+
+
+def _worth(found: tuple[Path, os.stat_result]) -> tuple[bool, int]:
+    """A draft that was never begun goes first, and then what was used longest ago."""
+    path, status = found
+    return path.suffix != ".part" or status.st_blocks > 0, status.st_atime_ns
+
+
+def _is_orphan(view: Path) -> bool:
+    """Its agent is dead, and no other can take its attempt over."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(view, os.O_RDONLY))
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return (view / "owner").is_symlink() and not (view / "owner").exists()
+    return False
+
+
+def _mode_of(file: VolumeFile) -> int:
+    return 0o700 if file.is_executable else 0o600
+
+
+def _is_sound(one: _Wanted) -> bool:
+    with suppress(FileNotFoundError):
+        status = one.entry.stat()
+        found = status.st_size, status.st_mtime_ns, status.st_mode & 0o7777
+        return found == (one.file.size_bytes, _stamp_ns(one.entry), _mode_of(one.file))
+    return False
+
+
+def hand_over(target: Path, file: VolumeFile, user: _User) -> None:
+    target.chmod(_mode_of(file))
+    if user:
+        os.chown(target, *user)
+
+
+def _finish(one: _Wanted, user: _User) -> None:
+    hand_over(one.target, one.file, user)
+    os.utime(one.target, ns=(time.time_ns(), _stamp_ns(one.entry)))
+
+
+def _wait_for(descriptor: int, give_up: threading.Event) -> None:
+    while not give_up.is_set():
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        give_up.wait(0.1)
+    raise Abandoned

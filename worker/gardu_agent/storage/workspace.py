@@ -1,0 +1,106 @@
+"""An attempt's folders on a node."""
+
+import os
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from gardu.protocol.agent import SOCKET_NAME
+from gardu_agent.storage import file_tree
+
+INSIDE = Path("/gardu")  # Where a container or a sandbox sees them.
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.control = root / "control"  # The agent's and the supervisor's; the rest is the job's.
+        self.work = root / "work"
+        self.output = root / "output"
+        self.home = root / "home"
+        self.checkpoints = root / "checkpoints"  # Where the gang shares no mount.
+        self.progress_file = root / "progress.jsonl"
+        self.inputs_file = root / "inputs.txt"
+        self.env_file = root / "env"
+        self.assignment_file = self.control / "assignment.json"
+        self.marks_file = self.control / "marks.json"  # What `work` held when the job began.
+        self.port_file = self.control / "port"  # A replica's.
+        self.log_file = self.control / "log"
+        self.chore = self.control / "chore"  # The supervisor's before the meter starts.
+        self.packages_link = self.control / "packages"  # To their record in the cache.
+        self.view_link = self.control / "view"  # To its folder in the cache.
+        self._tmp_link = self.control / "tmp"
+
+    @property
+    def tmp(self) -> Path:
+        return self._tmp_link.readlink()
+
+    @property
+    def view(self) -> Path:
+        return self.view_link.readlink()
+
+    def create(self) -> None:
+        self.remove()
+        make_passable(self.root.parent)
+        make_passable(self.root)
+        for folder in (self.control, self.work, self.output, self.home):
+            folder.mkdir(mode=0o700)
+        for file in (self.progress_file, self.inputs_file, self.env_file, self.log_file):
+            file.touch(mode=0o600)
+        # Outside the root, to keep it short: data loaders put sockets in it, 108 bytes at most.
+        self._tmp_link.symlink_to(tempfile.mkdtemp(prefix="gardu-"))
+
+    def hand_over(self, user: tuple[int, int]) -> None:
+        """Make the job's own files that user's. It is done before anything of the job has run."""
+        own = [self.work, self.output, self.home, self.tmp]
+        own += [self.progress_file, self.inputs_file, self.env_file]
+        own += [
+            Path(entry) for folder in (self.work, self.home) for entry in file_tree.walk(folder)
+        ]
+        for path in own:
+            os.chown(path, *user, follow_symlinks=False)
+
+    def pin_socket(self) -> int:
+        """A descriptor of the job's socket, since it could put a link to any other in its place."""
+        pin = os.open(self.tmp / SOCKET_NAME, os.O_PATH | os.O_NOFOLLOW)
+        if not stat.S_ISSOCK(os.fstat(pin).st_mode):
+            os.close(pin)
+            raise ConnectionError("it is not a socket")
+        return pin
+
+    def forget_secrets(self) -> None:
+        with suppress(OSError):
+            os.truncate(self.env_file, 0)
+
+    def own_folders(self) -> list[Path]:
+        """All that the job, or the installing of its packages, has written to."""
+        folders = [self.root]
+        for link in filter(Path.is_symlink, (self._tmp_link, self.packages_link)):
+            folders.append(link.readlink().with_suffix(""))
+        return folders
+
+    def remove(self) -> None:
+        for link in filter(Path.is_symlink, (self._tmp_link, self.view_link)):
+            file_tree.remove(link.readlink())
+        file_tree.remove(self.root)
+
+
+def make_passable(folder: Path) -> None:
+    """A folder that a job's own user can go through, and cannot list."""
+    if not folder.is_dir():
+        make_passable(folder.parent)
+        with suppress(FileExistsError):
+            folder.mkdir()
+            folder.chmod(0o711)
+
+
+def make_own(folder: Path, user: tuple[int, int] | None) -> None:
+    """A folder that only the job may use, perhaps on a shared file system."""
+    make_passable(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        if user:
+            os.chown(folder, *user, follow_symlinks=False)
+    except PermissionError:  # NFS takes root's rights away. Only its name now guards it.
+        folder.chmod(0o777)

@@ -1,0 +1,205 @@
+"""The agent's side of a supervisor: starts one, or finds the one that an earlier agent left."""
+
+import asyncio
+import atexit
+import marshal
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gardu.protocol.agent import LOG_TAIL_BYTES, SHORTEST_MASKED_BYTES, Assignment
+from gardu_agent.runtimes.base import Launch
+from gardu_agent.supervisor.process_tree import first_process
+
+# Without `site`, and imported so that its bytecode is cached: both shorten every job's start.
+_NURSERY = (
+    *(sys.executable, "-I", "-S", "-X", "utf8", "-c"),
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from gardu_agent.supervisor import fork_server; fork_server.main()",
+    str(Path(__file__).parents[2]),
+)
+_NURSERY_IDLE_SECONDS = 30
+
+
+class _Nursery:
+    """The process that forks supervisors. An idle agent has none."""
+
+    def __init__(self) -> None:
+        self._running: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
+        self._wanted_at = 0.0
+        atexit.register(self._close)
+
+    def fork(self, control: Path, commands: int) -> None:
+        self._wanted_at = time.monotonic()
+        if self._running and self._running[1].poll() is not None:
+            self._close()
+        self._running = self._running or self._start()
+        socket.send_fds(self._running[0], [os.fsencode(control)], [commands])
+
+    def rest_if_idle(self) -> None:
+        if self._running and time.monotonic() > self._wanted_at + _NURSERY_IDLE_SECONDS:
+            self._wanted_at = time.monotonic()
+            with suppress(psutil.Error):
+                if not psutil.Process(self._running[1].pid).children():
+                    self._close()
+
+    def _start(self) -> tuple[socket.socket, subprocess.Popen[bytes]]:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            return ours, subprocess.Popen(
+                _NURSERY,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+
+    def _close(self) -> None:
+        if self._running:
+            (link, process), self._running = self._running, None
+            link.close()
+            process.wait()
+
+
+nursery = _Nursery()
+
+
+@dataclass(frozen=True)
+class Status:
+    started_ns: int | None = None  # On the machine's monotonic clock, which all processes share.
+    ended_ns: int | None = None
+    exit_code: int | None = None
+    interrupted: bool = False
+    trouble: str | None = None
+    saw_oom_kill: bool = False
+    pid: int | None = None
+    box: str | None = None
+
+
+def masks_of(assignment: Assignment) -> list[bytes]:
+    """Line by line, since a log is marked with its node line by line."""
+    lines = (
+        line for secret in assignment.secrets.values() for line in secret.encode().splitlines()
+    )
+    return sorted({line.strip() for line in lines if len(line.strip()) >= SHORTEST_MASKED_BYTES})
+
+
+class Supervision:
+    def __init__(self, control: Path, progress_file: Path | None = None) -> None:
+        self._control, self._progress_file = control, progress_file
+        self._fifo = control / "commands"
+        self._root: psutil.Process | None = None
+        self._commands: int | None = None
+
+    def start(
+        self,
+        launch: Launch,
+        cwd: Path,
+        *,
+        cut_off_seconds: int,
+        grace_seconds: int,
+        log_limit_bytes: int,
+        masks: list[bytes],
+        prefix: str = "",
+    ) -> None:
+        control = self._control
+        terms = {
+            "cwd": str(cwd),
+            "prefix": prefix,
+            "cut_off_seconds": cut_off_seconds,
+            "grace_seconds": grace_seconds,
+            "log_limit_bytes": log_limit_bytes,
+            "tail_bytes": LOG_TAIL_BYTES,
+            "masks": masks,
+        }
+        (control / "launch").write_bytes(marshal.dumps(vars(launch) | terms))
+        os.mkfifo(self._fifo, 0o600)
+        supervisor_end = os.open(self._fifo, os.O_RDWR)
+        try:
+            self.attach()
+            nursery.fork(control, supervisor_end)
+        finally:
+            os.close(supervisor_end)
+
+    def attach(self) -> bool:
+        """Whether a supervisor is alive: a FIFO with no reader cannot be opened for writing."""
+        with suppress(OSError):
+            self._commands = os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK)
+        return self.is_attached
+
+    @property
+    def is_attached(self) -> bool:
+        return self._commands is not None
+
+    def send(self, command: str) -> None:
+        if self._commands is not None:
+            with suppress(OSError):
+                os.write(self._commands, f"{command}\n".encode())
+
+    async def note(self, text: str) -> None:
+        """Have the supervisor put a remark in the log, between two of the job's lines."""
+        for line in text.splitlines():
+            self.send(f"note {line[:300]}")  # Short enough to pass the FIFO whole.
+            await asyncio.sleep(0.001)
+
+    def processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if self._commands is not None and self._root is None:
+                status = self.status()
+                pid = first_process(status.box) if status.box else status.pid
+                self._root = psutil.Process(pid) if pid else None
+            if self._commands is not None and self._root:
+                return self._root.children(recursive=True)
+        return []
+
+    def status(self) -> Status:
+        facts: dict[str, Any] = {}
+        with (
+            suppress(OSError, EOFError, ValueError),
+            (self._control / "status").open("rb") as file,
+        ):
+            while True:
+                facts |= marshal.load(file)
+        return Status(**facts)
+
+    async def ended(self) -> Status:
+        """Wait until the attempt has no process left."""
+        if self._commands is not None:
+            loop, closed = asyncio.get_running_loop(), asyncio.Event()
+            # The write end of a FIFO turns readable only when its last reader has gone.
+            loop.add_reader(self._commands, closed.set)
+            try:
+                await closed.wait()
+            finally:
+                loop.remove_reader(self._commands)
+            os.close(self._commands)
+            self._commands = None
+        status = self.status()
+        # One search can miss a process: in the middle of an exec, it has no environment.
+        empty_searches = 0
+        while status.ended_ns is None and empty_searches < 2:
+            empty_searches = 0 if await asyncio.to_thread(self._kill_strays) else empty_searches + 1
+            await asyncio.sleep(0.05)
+        return status
+
+    def _kill_strays(self) -> bool:
+        """The supervisor was itself killed, so find the job's processes by their environment."""
+        marker = str(self._progress_file)
+        strays: list[psutil.Process] = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("GARDU_PROGRESS_FILE") == marker:
+                    strays += [process, *process.children(recursive=True)]
+        for process in strays:
+            with suppress(psutil.Error):
+                process.kill()
+        return bool(strays)

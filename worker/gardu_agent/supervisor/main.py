@@ -1,0 +1,235 @@
+"""Runs one attempt's command on one node, and does not exit until all its processes are gone.
+
+It is a process of its own, so a job outlives its agent. It adopts every orphan of the job:
+torchrun's workers lead their own sessions, so a signal to a process group would miss them.
+A job on an idle node waits for its imports, so they are few: `json` alone would double them.
+
+In its folder it reads `launch`, and writes `log` and the marshalled records of `status`.
+Its standard input is a FIFO of commands, whose closing tells the agent that it has ended.
+"""
+
+import ctypes
+import marshal
+import os
+import select
+import time
+
+from gardu_agent.supervisor.log_writer import Log
+from gardu_agent.supervisor.process_tree import descendants, first_process
+
+TYPE_CHECKING = False  # Importing `typing` would delay every job.
+if TYPE_CHECKING:
+    import signal
+    from collections.abc import Callable
+else:
+    import _signal as signal  # The same functions, without the 8 ms of importing `enum`.
+
+_prctl = ctypes.CDLL(None).prctl
+_PR_SET_CHILD_SUBREAPER = 36
+# How long leftovers get after the command itself has ended: enough for `tee` to finish.
+_LINGER_SECONDS = 2.0
+_POLL_SECONDS = 0.05
+_ENGINE_SECONDS = 30  # For a container engine to kill a container.
+_FILTERS = b"awk cat cut gawk grep gzip mawk sed tee tr ts".split()
+
+
+def _is_output_filter(pid: int) -> bool:
+    """Such as the `tee` in `train | tee log`: without it, the job would die at its next print."""
+    with open(f"/proc/{pid}/comm", "rb") as file:
+        name = file.read().strip()
+    return name in _FILTERS and os.readlink(f"/proc/{pid}/fd/0").startswith("pipe:")
+
+
+def _oom_kills() -> int:
+    with open("/proc/vmstat", "rb") as file:
+        return int(file.read().partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
+
+
+def _set_oom_score(score: int) -> None:
+    try:
+        with open("/proc/self/oom_score_adj", "w") as file:
+            file.write(str(score))
+    except OSError:
+        return
+
+
+class Supervisor:
+    def __init__(self, folder: str) -> None:
+        with open(f"{folder}/launch", "rb") as file:
+            self._launch = launch = marshal.load(file)
+        os.unlink(f"{folder}/launch")  # It holds the secrets.
+        self._log = Log(
+            f"{folder}/log",
+            launch["prefix"].encode(),
+            launch["log_limit_bytes"],
+            launch["tail_bytes"],
+            launch["masks"],
+        )
+        self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._command_pid = 0
+        self._root: int | None = None if launch["box"] else os.getpid()  # Who adopts orphans.
+        self._unread = b""
+        self._exit_code: int | None = None
+        self._interrupted = False
+        self._trouble: str | None = None
+        self._kill_at: float | None = None
+        self._asked_engine_at = 0.0
+        self._warned: set[int] = set()
+        self._cut_off_at = time.monotonic() + launch["cut_off_seconds"]
+
+    def run(self) -> None:
+        if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+            raise OSError("cannot become a subreaper")
+        signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        # The write end stays open here too, so the pipe never reads as ended.
+        output, output_sink = os.pipe()
+        oom_kills_before = _oom_kills()
+        self._record(started_ns=time.monotonic_ns(), pid=os.getpid(), box=self._launch["box"])
+        self._spawn(output_sink)
+        while self._reap():
+            if self._kill_at is None and time.monotonic() >= self._cut_off_at:
+                self._stop(self._launch["grace_seconds"], "cut_off")
+            self._press()
+            timeout = (
+                self._cut_off_at - time.monotonic() if self._kill_at is None else _POLL_SECONDS
+            )
+            for ready in select.select([output, signals, 0], [], [], max(0, timeout))[0]:
+                data = os.read(ready, 2**16)
+                if ready == output:
+                    self._write(self._log.write, data)
+                elif ready == 0:
+                    self._obey(data)
+                elif signal.SIGTERM in data:
+                    self._stop(self._launch["grace_seconds"], "signalled")
+        ended_ns = time.monotonic_ns()
+        while select.select([output], [], [], 0)[0]:
+            self._write(self._log.write, os.read(output, 2**16))
+        self._write(self._log.close)
+        self._record(
+            ended_ns=ended_ns,
+            exit_code=self._exit_code,
+            interrupted=self._interrupted,
+            trouble=self._trouble,
+            saw_oom_kill=_oom_kills() > oom_kills_before,
+        )
+
+    def _record(self, **facts: object) -> None:
+        os.write(self._status, marshal.dumps(facts))
+
+    def _spawn(self, output: int) -> None:
+        argv, env = self._launch["argv"], self._launch["env"]
+        os.chdir(self._launch["cwd"])
+        os.environ["PATH"] = env.get("PATH", os.defpath)
+        # The job inherits it, so that the kernel kills the job first when memory runs out.
+        _set_oom_score(1000)
+        try:
+            self._command_pid = os.posix_spawnp(
+                argv[0],
+                argv,
+                env,
+                file_actions=[
+                    (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                    (os.POSIX_SPAWN_DUP2, output, 1),
+                    (os.POSIX_SPAWN_DUP2, output, 2),
+                ],
+                setsid=True,
+                setsigmask=(),
+                setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
+            )
+        except OSError as error:
+            self._log.note(f"Cannot run {argv[0]!r}: {error.strerror}.")
+            self._exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+        _set_oom_score(0)
+
+    def _write(self, write: "Callable[..., None]", *content: bytes | str) -> None:
+        try:
+            write(*content)
+        except OSError:
+            self._trouble = self._trouble or "disk_full"
+            self._stop(0)
+
+    def _obey(self, commands: bytes) -> None:
+        *lines, self._unread = (self._unread + commands).split(b"\n")
+        for line in map(bytes.decode, lines):
+            verb, _, argument = line.partition(" ")
+            if verb == "stop":
+                self._stop(float(argument))
+            elif verb == "wanted":  # The server has just asked for this attempt again.
+                self._cut_off_at = time.monotonic() + self._launch["cut_off_seconds"]
+            elif verb == "note":
+                self._write(self._log.note, argument)
+
+    def _stop(self, grace_seconds: float, trouble: str | None = None) -> None:
+        self._reap()  # A command that has just finished was not interrupted.
+        if self._exit_code is None and not self._interrupted:
+            self._interrupted, self._trouble = True, self._trouble or trouble
+        deadline = time.monotonic() + grace_seconds
+        self._kill_at = deadline if self._kill_at is None else min(self._kill_at, deadline)
+
+    def _reap(self) -> bool:
+        """Collect the processes that have ended. Return whether any are left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid == self._command_pid and self._exit_code is None:
+                code = os.waitstatus_to_exitcode(status)
+                self._exit_code = code if code >= 0 else 128 - code
+                if self._kill_at is None:
+                    linger_seconds = min(_LINGER_SECONDS, self._launch["grace_seconds"])
+                    self._kill_at = time.monotonic() + linger_seconds
+
+    def _press(self) -> None:
+        if self._kill_at is None:
+            return
+        if time.monotonic() >= self._kill_at:
+            self._kill(self._kill_at)
+            return
+        self._root = self._root or first_process(self._launch["box"])
+        try:
+            if self._root:
+                self._warn(self._root)
+        except OSError:  # The box has just ended.
+            return
+
+    def _warn(self, root: int) -> None:
+        """SIGTERM, once, to each process that has no parent to pass it on."""
+        is_first, own_group = not self._warned, self._command_pid
+        if self._launch["box"]:
+            own_group = os.getpgid(root)
+            if is_first:
+                os.kill(root, signal.SIGTERM)  # It then waits for the others.
+        for pid, (parent, group) in descendants(root).items():
+            # Only at first for the group: what a handler starts later is its way of cleaning up.
+            if pid not in self._warned and (parent == root or (is_first and group == own_group)):
+                self._warned.add(pid)
+                try:
+                    if not _is_output_filter(pid):
+                        os.kill(pid, signal.SIGTERM)
+                except OSError:
+                    continue
+
+    def _kill(self, due_at: float) -> None:
+        if (argv := self._launch["kill_argv"]) and time.monotonic() < due_at + _ENGINE_SECONDS:
+            # The engine's client stays, so that the attempt ends when the container does.
+            if time.monotonic() > self._asked_engine_at + 1:
+                quiet = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_RDWR, 0) for n in range(3)]
+                os.posix_spawn(argv[0], argv, self._launch["env"], file_actions=quiet)
+                self._asked_engine_at = time.monotonic()
+            return
+        for pid in descendants(os.getpid()):
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except OSError:
+                continue
+
+
+def main(folder: str) -> None:
+    Supervisor(folder).run()
+    os._exit(0)
