@@ -188,15 +188,15 @@ def test_a_job_that_saved_on_the_mount_waits_for_a_node_that_has_it(fleet):
 FAILING_RUNS = """
 import sys
 if "agent" in sys.orig_argv:
-    from gardu_agent.attempts.attempt import Run
-    real, runs = Run._run_to_its_end, []
-    def failing(run, has_ended):
-        runs.append(run)
-        return real(run, has_ended) if len(runs) > 2 else dropped(run)
-    async def dropped(run):
-        import asyncio
-        raise asyncio.CancelledError
-    Run._run_to_its_end = failing
+    import asyncio
+    from gardu_agent.attempts.attempt import Attempt
+    real, runs = Attempt._run_until_exit, []
+    async def failing(attempt):
+        runs.append(attempt)
+        if len(runs) <= 2:
+            raise asyncio.CancelledError
+        await real(attempt)
+    Attempt._run_until_exit = failing
 """
 
 

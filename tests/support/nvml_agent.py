@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gardu.cli.main import main
+from gardu.messages import verbatim
 from gardu_agent.attempts.software import torch_check
 from gardu_agent.hardware import infiniband, memory, nvidia
 from gardu_agent.hardware.infiniband import Port
@@ -22,10 +23,14 @@ state = {}
 monitor._DRIVER_TIMEOUT_SECONDS = 5
 read = nvidia.Nvidia.read
 nvidia.Nvidia.poll_seconds = 0.5
-memory.fault = lambda *_: state.get("bad_memory")
-gpu_probe.problem = lambda runtime, vendor, gpu: state.get("no_cuda", {}).get(gpu.uuid)
+memory.fault = lambda *_: as_message(state.get("bad_memory"))
+gpu_probe.problem = lambda runtime, vendor, gpu: as_message(state.get("no_cuda", {}).get(gpu.uuid))
 torch_check.of_the_agent = lambda vendor: None
 infiniband.ports = lambda: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
+
+
+def as_message(text):
+    return text and verbatim(text)
 
 
 def read_unless_it_hangs(*arguments):

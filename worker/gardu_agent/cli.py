@@ -101,7 +101,7 @@ def agent(
     inventory = discovery.Inventory(CPU_TYPE, slots or 0)
     if not slots:
         inventory = discovery.choose(discovery.discover(), gpu_type)
-        self_test.probe_gpus(chosen, inventory)
+        self_test.require_gpu_access(chosen, inventory)
     joining.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
     credential = joining.join(url, data_dir, name, token)
     if chosen.is_isolated:
@@ -117,7 +117,7 @@ def agent(
     cache = Cache(cache_dir, round(cache_bytes))
     server = Transport(url, credential, timeout_seconds=30)
     node = Node(name, data_dir, shared_dir, packages_dir, cache, inventory, chosen, server, address)
-    asyncio.run(Agent(node, credential).serve())
+    asyncio.run(Agent(node).serve())
 
 
 def doctor(
@@ -133,30 +133,16 @@ def doctor(
     _require_agent()
     from gardu import service_log
     from gardu.urls import checked_url
-    from gardu_agent.hardware import discovery
-    from gardu_agent.hardware.faults import Baseline
-    from gardu_agent.health import self_test
-    from gardu_agent.health.self_test import Finding
+    from gardu_agent.health.doctor import check_disk, check_machine, check_server
 
     service_log.configure("error", "text")
-    findings: list[Finding] = []
-    inventories = []
-    try:
-        for found in (inventories := discovery.discover()):
-            baseline = Baseline(data_dir if len(inventories) == 1 else None)
-            findings += self_test.of_gpus(found, baseline, tests_memory=memory_test)
-        if not inventories:
-            fix = "If it has GPUs, install NVIDIA's driver, or ROCm with amd-smi."
-            findings.append(Finding("warning", "no GPU is found, so it offers cpu slots", fix))
-    except GarduError as error:
-        fix = "Reinstall the driver to match the kernel, and reboot."
-        findings.append(Finding("failure", str(error), fix))
-    findings += [*self_test.of_network(), *self_test.of_runtimes(inventories)]
-    for folder in filter(None, (data_dir, shared_dir)):
-        findings += self_test.of_disk(folder.resolve())
-    findings += self_test.of_server(checked_url(url)) if url else ()
+    findings = list(check_machine(data_dir, tests_memory=memory_test))
+    findings += [check_disk(folder.resolve()) for folder in (data_dir, shared_dir) if folder]
+    if url:
+        findings.append(check_server(checked_url(url)))
     if as_json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
-    for level, text, how in () if as_json else findings:
-        print(plain(f"{level:8} {text}" + (f"\n{'':8} Fix: {how}" if how else "")))
+    else:
+        for level, text, fix in findings:
+            print(plain(f"{level:8} {text}" + (f"\n{'':8} Fix: {fix}" if fix else "")))
     raise typer.Exit(any(finding.level == "failure" for finding in findings))

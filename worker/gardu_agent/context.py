@@ -1,27 +1,28 @@
-"""Runs a command for an attempt before its meter starts: isolated, time-limited, with no GPU."""
+"""What the steps of one attempt, and its workload, share."""
 
 import asyncio
 import os
 import re
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from gardu.protocol.agent import Assignment
-from gardu_agent.attempts import launch
-from gardu_agent.attempts.staging import Abandoned, StagingError
+from gardu_agent.errors import Abandoned, AttemptError
+from gardu_agent.network import ports
 from gardu_agent.node import Node
-from gardu_agent.runtimes.base import Cell, Mount
+from gardu_agent.runtimes.base import CommandSpec, Mount
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.log_reader import read_from
-from gardu_agent.storage.workspace import Workspace
-from gardu_agent.supervisor.client import Supervision, masks_of
+from gardu_agent.storage.workspace import INSIDE, Workspace
+from gardu_agent.supervisor.client import SupervisorClient, masks_of
 
-_LOG_BYTES = 2**20
+_SETUP_LOG_BYTES = 2**20
 
 
-class Result(NamedTuple):
+class SetupResult(NamedTuple):
     exit_code: int | None  # None if it ran out of time.
     lines: list[str]  # The end of its output.
 
@@ -30,69 +31,121 @@ class Result(NamedTuple):
         return "".join(f"\n  {line}" for line in self.lines[-15:])
 
 
-def box_name(node: Node, attempt_id: str) -> str:
-    return f"{node.box_name(attempt_id)}-chore"
-
-
-def operators_variables(pattern: str) -> dict[str, str]:
+def operator_variables(pattern: str) -> dict[str, str]:
     """The agent's own settings for reaching an index or a hub."""
     return {n: v for n, v in os.environ.items() if re.match(rf"(?i){pattern}|\w+_proxy$", n)}
 
 
-@dataclass(frozen=True)
-class Chores:
-    node: Node
-    assignment: Assignment
-    workspace: Workspace
-    image: str | None
-    give_up: threading.Event
+class AttemptContext:
+    def __init__(self, node: Node, assignment: Assignment, on_change: Callable[[], None]) -> None:
+        self.node = node
+        self.assignment = assignment  # Replaced each time that the server repeats it.
+        self.on_change = on_change  # Has a report sent without waiting for a heartbeat.
+        self.workspace = Workspace(node.data_dir / "attempts" / assignment.attempt_id)
+        self.supervisor = SupervisorClient(self.workspace.control, self.workspace.progress_file)
+        self.stopping = threading.Event()  # Ends the preparation.
+        self.unwanted = threading.Event()  # Ends the delivery too.
+        self.held_ports = ExitStack()
+        self.log_prefix = f"[node {assignment.node_rank}] " if assignment.nodes > 1 else ""
+        # The preparation fills these in.
+        self.image: str | None = None
+        self.mounts: dict[str, Mount] = {}
+        self.variables: dict[str, str] = {}  # The job's `env` cannot replace them.
 
-    async def run(
+    def note(self, text: str) -> None:
+        """Add a line to the job's log, while no command is writing to it."""
+        with suppress(OSError), self.workspace.log_file.open("ab") as file:
+            file.write(f"{self.log_prefix}[gardu] {text}\n".encode(errors="replace"))
+
+    def mount_of(self, source: Path, name: str, *, is_writable: bool = True) -> Mount:
+        """Its target is where the job sees it, whatever the runtime."""
+        target = INSIDE / name if self.node.runtime.has_own_files else source
+        return Mount(source, target, is_writable)
+
+    def add_mount(
+        self, source: Path, name: str, variable: str | None = None, *, is_writable: bool = True
+    ) -> None:
+        self.mounts[name] = self.mount_of(source, name, is_writable=is_writable)
+        if variable:
+            self.variables[variable] = str(self.mounts[name].target)
+
+    def default_variables(self) -> dict[str, str]:
+        return {
+            "HOME": str(self.mounts["home"].target),
+            "TMPDIR": str(self.mounts["/tmp"].target),
+            "LANG": "C.UTF-8",
+            "USER": "gardu",
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def folder_variables(self) -> dict[str, str]:
+        work, output = self.mounts["work"].target, self.mounts["output"].target
+        return {"PWD": str(work), "GARDU_OUTPUT_DIR": str(output)}
+
+    def cache_view(self) -> Path:
+        """The attempt's own folder in the cache. It waits for a lock, so call it in a thread."""
+        if not self.workspace.view_link.is_symlink():
+            name = self.node.container_name(self.assignment.attempt_id)
+            self.workspace.view_link.symlink_to(self.node.cache.new_view(name, self.workspace.root))
+        return self.workspace.view
+
+    def reserve_port(self) -> int:
+        port, token = ports.reserve()
+        self.held_ports.enter_context(token)
+        return port
+
+    async def run_setup(
         self,
         command: list[str],
-        mounts: dict[str, Mount],
         env: Mapping[str, str],
         timeout_seconds: int,
-    ) -> Result:
+        mounts: Mapping[str, Mount] | None = None,
+    ) -> SetupResult:
+        """Run a command before the meter starts: isolated, time-limited and with no GPU."""
         node, job, workspace = self.node, self.assignment, self.workspace
-        cell = Cell(
-            name=box_name(node, job.attempt_id),
+        installed = None
+        if mounts is None:
+            mounts = dict(self.mounts)
+            if not node.runtime.hides_gpus:  # So no program of the customer's may run yet.
+                mounts.pop("packages", None)
+            installed = mounts["packages"].target if "packages" in mounts else None
+        spec = CommandSpec(
+            name=node.setup_container_name(job.attempt_id),
             command=command,
             cwd=workspace.work,
             env_file=workspace.env_file,
-            mounts=[*mounts.values()],
+            mounts=list(mounts.values()),
             share=len(job.devices) / node.inventory.count,
             image=self.image,
         )
-        env = launch.basics(mounts) | dict(env) | {"CUDA_VISIBLE_DEVICES": ""}
-        packages = mounts.get("packages")
-        installed = packages.target if packages and not packages.is_writable else None
-        file_tree.remove(workspace.chore)
-        workspace.chore.mkdir()
-        supervision = Supervision(workspace.chore)
+        env = self.default_variables() | dict(env) | {"CUDA_VISIBLE_DEVICES": ""}
+        file_tree.remove(workspace.setup)
+        workspace.setup.mkdir()
+        supervisor = SupervisorClient(workspace.setup)
         try:
-            await asyncio.to_thread(node.runtime.create, cell)
+            await asyncio.to_thread(node.runtime.create, spec)
             # Nothing tells this supervisor that it is still wanted, so its cut-off is the limit.
-            supervision.start(
-                node.runtime.launch(cell, env, installed),
-                cell.cwd,
+            supervisor.start(
+                node.runtime.launch(spec, env, installed),
+                spec.cwd,
                 cut_off_seconds=timeout_seconds,
                 grace_seconds=0,
-                log_limit_bytes=_LOG_BYTES,
-                masks=masks_of(job),
+                log_limit_bytes=_SETUP_LOG_BYTES,
+                masks=masks_of(job.secrets),
             )
-            ending = asyncio.create_task(supervision.ended())
-            while not (await asyncio.wait([ending], timeout=0.1))[0]:
-                if self.give_up.is_set():
-                    supervision.send("stop 0")
+            ending = asyncio.create_task(supervisor.ended())
+            while not ending.done():
+                await asyncio.wait([ending], timeout=0.1)
+                if self.stopping.is_set():
+                    supervisor.stop(0)
         finally:
-            text = read_from(workspace.chore / "log", -4096, 4096).decode(errors="replace")
-            failure = await asyncio.to_thread(node.runtime.clean, cell.name, text)
-        status, lines = ending.result(), text.replace("\0", "").splitlines()
+            text = read_from(workspace.setup / "log", -4096, 4096).decode(errors="replace")
+            failure = await asyncio.to_thread(node.runtime.clean, spec.name, text)
+        status, lines = ending.result(), text.splitlines()
         if status.exit_code == 0 and not status.interrupted:
-            return Result(0, lines)
-        if self.give_up.is_set():
+            return SetupResult(0, lines)
+        if self.stopping.is_set():
             raise Abandoned
         if failure:
-            raise StagingError(failure.code, failure.message, platform_fault=failure.platform_fault)
-        return Result(None if status.trouble == "cut_off" else status.exit_code or 1, lines)
+            raise AttemptError(failure.code, failure.message, platform_fault=failure.platform_fault)
+        return SetupResult(None if status.trouble == "cut_off" else status.exit_code or 1, lines)

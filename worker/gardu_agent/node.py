@@ -13,12 +13,14 @@ import psutil
 
 from gardu.client.transport import Transport
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Hardware, Hello
 from gardu_agent.hardware import infiniband, wiring
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.storage.cache import Cache
+from gardu_agent.storage.undelivered import UndeliveredFiles
 from gardu_agent.storage.workspace import make_passable
 
 _VERSION = version("gardu")
@@ -42,16 +44,25 @@ class Node:
         self.links = vendor.links(self.inventory.gpus) if vendor else None
         self._driver = vendor.driver_version() if vendor else ""
         self._mount_id = _id_of_mount(self.shared_dir) if self.shared_dir else None
+        own = Path("undelivered", self.name)  # Agents may share a cache.
+        self.undelivered = UndeliveredFiles(self.server, self.data_dir / own, self.cache.root / own)
 
     def gpus_of(self, assignment: Assignment) -> list[Gpu]:
         gpus = self.inventory.gpus
         return [gpus[device] for device in assignment.devices] if gpus else []
 
-    def box_name(self, attempt_id: str) -> str:
+    def container_name(self, attempt_id: str) -> str:
         # With the node's name, since two agents may share one container engine.
         return f"gardu-{self.name.lower()}-{attempt_id}"
 
-    def hello(self, fault: str | None) -> Hello:
+    def setup_container_name(self, attempt_id: str) -> str:
+        # An upgraded agent removes its predecessor's by this name.
+        return f"{self.container_name(attempt_id)}-chore"
+
+    def shared_checkpoints(self, job_id: str) -> Path:
+        return (self.shared_dir or self.data_dir) / "checkpoints" / job_id
+
+    def hello(self, fault: Message | None) -> Hello:
         hardware = None
         if gpus := self.inventory.gpus:
             ports = [port for port in infiniband.ports() if port.is_active]

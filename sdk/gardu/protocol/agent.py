@@ -30,7 +30,7 @@ SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a noteboo
 OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
 MOST_OWNER_IDS = 5000
-BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last words then say what is wrong.
+BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last lines then say what is wrong.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=10**15)]
@@ -129,12 +129,12 @@ class AttemptReport(BaseModel):
     ended_ago_ms: _Milliseconds = 0
     end_unknown: bool = False  # The processes vanished at some time after the last report.
     succeeded: bool = False  # The command exited with 0, and nobody had signalled it.
-    hogs_memory: bool = False  # If the node goes silent now, this job has smothered it.
+    hogs_memory: bool = False  # If the node goes silent now, this job has used up its memory.
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
-    quiet_ms: _Milliseconds = 0  # For how long it has been seen to show no life on this node.
+    quiet_ms: _Milliseconds = 0  # For how long it has been seen to do nothing on this node.
     has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
-    delivered_bytes: _Offset = 0  # It changes for as long as the delivery gets on.
+    delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
     milestones: Milestones = Milestones()
     failure: Failure | None = None
     log_bytes: _Offset = 0
@@ -168,11 +168,11 @@ class Report(BaseModel):
 
 
 class GpuSample(BaseModel):
-    """One GPU through one stretch of time. None is what the hardware does not report."""
+    """One GPU through one interval. None is what the hardware does not report."""
 
     device: int = Field(ge=0, le=1023)
     attempt_id: Name | None = None
-    age_ms: _Milliseconds = 0  # Since the stretch ended.
+    age_ms: _Milliseconds = 0  # Since the interval ended.
     seconds: float = Field(gt=0, le=86400)
     utilisation_percent: Annotated[float, Field(ge=0, le=100)] | None = None
     memory_used_mib: Annotated[int, Field(ge=0, le=10**9)] | None = None  # The most.

@@ -1,10 +1,11 @@
 import asyncio
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from gardu_agent.attempts.attempt import Run
 from gardu_agent.attempts.failures import teardown
+from gardu_agent.attempts.stopping import Stopper
 from gardu_agent.storage.log_reader import read_from
 
 CLOSING = "W1225 10:00:00 7 api.py:897] Sending process {} closing signal SIGTERM\n"
@@ -26,7 +27,7 @@ class Job:
         for piece in pieces:
             with self.log_file.open("a") as log:
                 log.write(piece)
-            self.teardown.look(at_once=True)
+            self.teardown.kill_overdue(at_once=True)
 
 
 @pytest.fixture
@@ -61,26 +62,17 @@ def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period
 ):
     clock, stops = SimpleNamespace(monotonic=lambda: 100), []
     monkeypatch.setattr(teardown, "time", clock)
-    assignment = SimpleNamespace(
-        attempt_id="att",
-        node_rank=0,
-        wants_stacks=False,
-        stop_grace_seconds=5,
-        requirements=[],
-        is_retiring=False,
-    )
-    node = SimpleNamespace(data_dir=tmp_path, server=None)
-    run = Run(node, assignment, lambda: None, None, None)
+    assignment = SimpleNamespace(wants_stacks=False, stop_grace_seconds=5)
+    context = SimpleNamespace(assignment=assignment, stopping=threading.Event())
     job = Job(tmp_path / "log")
-    run._teardown = job.teardown
     job.print(CLOSING.format(4711))
     clock.monotonic = lambda: 103.75
 
     async def be_told_to_stop():
         stopped = asyncio.Event()
-        run.stop = lambda grace_seconds: (stops.append(grace_seconds), stopped.set())
-        run.update(assignment)
-        run.update(assignment)
+        stopper = Stopper(context, job.teardown, lambda left: (stops.append(left), stopped.set()))
+        stopper.follow_assignment()
+        stopper.follow_assignment()
         assert stops == []
         await stopped.wait()
 

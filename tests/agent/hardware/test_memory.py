@@ -39,17 +39,17 @@ def test_sound_memory_passes(vendor):
 )
 def test_a_fault_is_reported(monkeypatch, fault, message):
     monkeypatch.setenv("FAULT", fault)
-    assert message in Nvidia().test_memory(GPU)
+    assert message in str(Nvidia().test_memory(GPU))
 
 
 def test_a_hang_is_cut_short(monkeypatch):
     monkeypatch.setenv("FAULT", "hang")
     monkeypatch.setattr(memory, "_START_SECONDS", 0.2)
-    assert Nvidia().test_memory(GPU) == "no answer in 0.2 s"
+    assert str(Nvidia().test_memory(GPU)) == "no answer in 0.2 s"
 
 
 def test_unified_memory_is_taken_only_up_to_a_limit(monkeypatch):
     monkeypatch.setenv("FAULT", "small")  # Any block after the first is an error.
     monkeypatch.setattr(memory, "_UNIFIED_LIMIT_MIB", 32)
     assert Nvidia().test_memory(Gpu("GPU-a", "NVIDIA GB10", None)) is None
-    assert Nvidia().test_memory(GPU) == "cuMemAlloc_v2 failed with error 1"
+    assert str(Nvidia().test_memory(GPU)) == "cuMemAlloc_v2 failed with error 1"

@@ -200,7 +200,11 @@ def test_a_lost_gpu_is_named_once(machine):
     nvml, vendor, gpus = machine(Board(), Board())
     vendor.errors(gpus)
     nvml.boards[1].is_lost = True
-    assert [vendor.errors(gpus), vendor.errors(gpus)] == [[(1, "no answer on PCIe (Xid 79)")], []]
+    found = [vendor.errors(gpus), vendor.errors(gpus)]
+    assert [[(device, str(what)) for device, what in errors] for errors in found] == [
+        [(1, "no answer on PCIe (Xid 79)")],
+        [],
+    ]
 
 
 def test_a_gpu_that_cannot_be_watched_has_no_errors(machine, monkeypatch):

@@ -8,7 +8,7 @@ def test_samples_cover_all_the_time_once_and_are_cut_where_the_job_changes():
     for now, owner in enumerate([None, None, "a", "a", "a", "a", "a"]):
         reading = Reading(10 * now, now, 50 + now, 1, 100 * now, 900, 1000, is_hot=now > 3)
         sampler.add(0, owner, reading, now)
-    sampler.close("a", goes_on=True)
+    sampler.close("a", keep_open=True)
     idle, first, last = sampler.take(10)
     shown = [(s.attempt_id, s.seconds, s.age_ms, s.energy_joules) for s in (idle, first, last)]
     assert shown == [(None, 1, 9000, 100), ("a", 4, 5000, 400), ("a", 1, 4000, 100)]

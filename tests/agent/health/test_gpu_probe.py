@@ -11,7 +11,6 @@ from gardu_agent.attempts.software import torch_check
 from gardu_agent.hardware import torch_build
 from gardu_agent.hardware.amd import Amd
 from gardu_agent.hardware.discovery import Inventory
-from gardu_agent.hardware.faults import Fault
 from gardu_agent.hardware.nvidia import Nvidia
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.health import gpu_probe, monitor, self_test
@@ -39,7 +38,7 @@ def test_the_probe_gives_the_drivers_own_error(driver, name, vendor, call):
     runtime = runtimes.choose(name, [driver])
     assert gpu_probe.problem(runtime, vendor(), GPU) is None
     (driver / "not ready").touch()
-    assert gpu_probe.problem(runtime, vendor(), GPU) == f"{call} failed with error 802"
+    assert str(gpu_probe.problem(runtime, vendor(), GPU)) == f"{call} failed with error 802"
 
 
 def test_a_driver_that_only_the_agent_can_reach_does_not_pass(driver):
@@ -56,7 +55,7 @@ def test_a_driver_that_crashes_or_hangs_does_not_pass(driver, monkeypatch, fault
     if fault == "hang":
         monkeypatch.setattr(gpu_probe, "_TIMEOUT_SECONDS", 0.2)
     (driver / fault).touch()
-    assert words in gpu_probe.problem(ProcessRuntime(), Nvidia(), GPU)
+    assert words in str(gpu_probe.problem(ProcessRuntime(), Nvidia(), GPU))
 
 
 def test_a_probe_that_is_killed_from_outside_gives_no_verdict(driver):
@@ -98,7 +97,8 @@ def install_torch(tmp_path, monkeypatch):
 )
 def test_a_torch_must_be_built_for_the_nodes_gpus(install_torch, vendor, build, expected):
     install_torch(**build)
-    assert torch_check.of_the_agent(vendor()) == expected
+    problem = torch_check.of_the_agent(vendor())
+    assert (problem and str(problem)) == expected
 
 
 def test_an_agent_with_no_torch_proves_each_gpu_and_slice(driver, install_torch):
@@ -106,7 +106,9 @@ def test_an_agent_with_no_torch_proves_each_gpu_and_slice(driver, install_torch)
     found = self_test.faults_at_start(
         ProcessRuntime(), Inventory("h100", 2, gpus, Nvidia()), [0, 1]
     )
-    assert found == [Fault("CUDA cannot start on GPU 1: cuInit failed with error 100", 1)]
+    assert [(str(fault.what), fault.device) for fault in found] == [
+        ("CUDA cannot start on GPU 1: cuInit failed with error 100", 1)
+    ]
 
 
 def test_an_agent_whose_own_torch_is_for_the_cpu_offers_no_gpu(driver, install_torch):
@@ -114,7 +116,7 @@ def test_an_agent_whose_own_torch_is_for_the_cpu_offers_no_gpu(driver, install_t
     [fault] = self_test.faults_at_start(
         ProcessRuntime(), Inventory("h100", 1, (GPU,), Nvidia()), [0]
     )
-    assert "own torch 2.9 is built without CUDA" in fault.what
+    assert "own torch 2.9 is built without CUDA" in str(fault.what)
 
 
 def monitor_of(folder, runs):
@@ -130,7 +132,7 @@ def monitor_of(folder, runs):
 def test_a_gpu_that_another_job_has_filled_is_not_probed(driver, processes):
     (driver / "full").touch()
     run = SimpleNamespace(assignment=SimpleNamespace(devices=[0]), processes=lambda: processes)
-    failure = asyncio.run(monitor_of(driver, {"other": run}).try_gpus([0]))
+    failure = asyncio.run(monitor_of(driver, {"other": run}).probe_gpus([0]))
     assert (failure is None) == bool(processes)
 
 
@@ -138,11 +140,11 @@ def test_a_gpu_that_another_job_has_filled_is_not_probed(driver, processes):
 def test_a_starting_agent_waits_for_the_fabric_manager(driver, monkeypatch, comes_up):
     (driver / "not ready").touch()
     monkeypatch.setattr(torch_check, "of_the_agent", lambda vendor: None)
-    monkeypatch.setattr(monitor.Monitor, "look", lambda self: asyncio.sleep(0))
+    monkeypatch.setattr(monitor.Monitor, "check", lambda self: asyncio.sleep(0))
     monkeypatch.setattr(monitor, "_FABRIC_WAIT_SECONDS", 60 if comes_up else 0)
     start_fabric = SimpleNamespace(info=lambda *_, **__: (driver / "not ready").unlink())
     if comes_up:
         monkeypatch.setattr(monitor, "log", start_fabric)
     watching = monitor_of(driver, {})
-    asyncio.run(watching.look_first())
+    asyncio.run(watching.check_at_start())
     assert (watching.condition.fault is None) == comes_up

@@ -13,7 +13,7 @@ import pytest
 from gardu_agent.hardware.vendor import Gpu, Reading
 from gardu_agent.health import activity
 from gardu_agent.health.activity import Activity, Counters
-from gardu_agent.health.hangs import Life
+from gardu_agent.health.hangs import QuietTimer
 from gardu_agent.network.tcp_counters import Traffic
 from tests.support.processes import ROOT, eventually
 
@@ -23,11 +23,11 @@ SPINS = Reading(100, 600, power_watts=140, memory_busy_percent=0)
 
 
 def is_alive(before, after, readings=(), seconds=2, has_peers=True):
-    life = Life([H100] * len(readings), has_peers=has_peers)
+    life = QuietTimer([H100] * len(readings), has_peers=has_peers)
     life.note_gpus(readings)
     life.note_activity(before, 0)
     life.note_activity(after, seconds)
-    return life.is_evident(0) or life.quiet_seconds == 0
+    return life.has_visible_work(0) or life.quiet_seconds == 0
 
 
 @pytest.mark.parametrize(

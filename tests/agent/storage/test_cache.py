@@ -8,10 +8,10 @@ from contextlib import closing
 import pytest
 
 from gardu.client.transport import Transport
-from gardu_agent.attempts.staging import StagingError
+from gardu_agent.errors import AttemptError
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.cache import Cache
-from gardu_agent.storage.folder_sync import Mirror
+from gardu_agent.storage.folder_sync import FolderSync
 
 NEVER = threading.Event()
 
@@ -33,7 +33,7 @@ class Machine:
     def attach(self, customer, name):
         job = self.world.nodes[0].process_of(customer.start(volumes=[name])).assignment
         view = self.cache.new_view(job.attempt_id, self.folder)
-        mirror = Mirror(self._server, job.attempt_id, job.volumes[0].id, view / "data")
+        mirror = FolderSync(self._server, job.attempt_id, job.volumes[0].id, view / "data")
         mirror.folder.mkdir()
         mirror.job = job
         return mirror
@@ -85,7 +85,7 @@ def test_what_is_in_use_stays_and_the_bound_holds(machine):
     in_use = machine.stage(customer, "a")
     for name, code, is_ours in ("b", "cache_full", True), ("c", "volume_too_large", False):
         mirror = machine.attach(customer, name)
-        with pytest.raises(StagingError) as error:
+        with pytest.raises(AttemptError) as error:
             machine.fill(mirror)
         assert (error.value.failure.code, error.value.failure.platform_fault) == (code, is_ours)
         file_tree.remove(mirror.folder.parent)
@@ -97,10 +97,10 @@ def test_what_is_in_use_stays_and_the_bound_holds(machine):
 def test_models_share_the_bound(machine):
     customer = machine.customer(a={"f": b"a" * 100})
     view = machine.cache.new_view("job", machine.folder)
-    folder = machine.cache.lend_model(customer.org_id, "some/model", view, None)
+    folder = machine.cache.model_folder(customer.org_id, "some/model", view, None)
     (folder / "weights").write_bytes(b"w" * 300)
-    machine.cache.weigh_model(folder)
-    with pytest.raises(StagingError, match="in use"):
+    machine.cache.record_model_size(folder)
+    with pytest.raises(AttemptError, match="in use"):
         machine.use(customer, "a")
     file_tree.remove(view)
     assert (machine.use(customer, "a"), folder.exists()) == (100, False)

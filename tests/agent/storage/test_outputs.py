@@ -31,7 +31,7 @@ def workspace(tmp_path):
     made = Workspace(tmp_path / "attempt")
     made.create()
     write(made.work, UPLOADED)
-    outputs.remember_job_folder(made)
+    outputs.snapshot_job_folder(made)
     yield made
     made.remove()
 

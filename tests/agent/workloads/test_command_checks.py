@@ -7,13 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from gardu_agent.attempts import launch
-from gardu_agent.attempts.staging import StagingError
-from gardu_agent.context import Result
+from gardu_agent.context import AttemptContext, SetupResult
+from gardu_agent.errors import AttemptError
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.runtimes.process import ProcessRuntime, host_environment
 from gardu_agent.storage.workspace import Workspace
-from gardu_agent.workloads import command as job_command
+from gardu_agent.workloads.command import Command
 
 TRAINER = "from transformers import Trainer\ntrainer = Trainer(model)\n"
 FILES = {
@@ -34,8 +33,8 @@ FILES = {
 
 @pytest.fixture
 def prepare(tmp_path):
-    """Prepares a command on a node whose chores are plain subprocesses."""
-    workspace = Workspace(tmp_path / "attempt")
+    """Prepares a command on a node whose set-up commands are plain subprocesses."""
+    workspace = Workspace(tmp_path / "attempts/att")
 
     def go(command, files=FILES, image_path=None, gpus=(), **fields):
         workspace.create()
@@ -46,19 +45,18 @@ def prepare(tmp_path):
 
         async def run(argv, *_):
             done = subprocess.run(argv, cwd=workspace.work, env=env, capture_output=True, text=True)
-            return Result(done.returncode, done.stdout.splitlines())
+            return SetupResult(done.returncode, done.stdout.splitlines())
 
-        job = {"command": command, "env": {}, "secrets": {}, "nodes": 1, "node_rank": 0}
-        job |= dict.fromkeys(("recipe", "is_notebook", "code_id", "inputs", "requirements"))
-        node = SimpleNamespace(runtime=ProcessRuntime(), inventory=Inventory("any", 2, gpus))
-        assignment = SimpleNamespace(**job | fields, devices=[0])
-        helper = SimpleNamespace(
-            node=node, assignment=assignment, workspace=workspace, image=image_path, run=run
-        )
-        mounts = launch.scratch_mounts(node, workspace)
+        job = {"attempt_id": "att", "command": command, "env": {}, "secrets": {}, "devices": [0]}
+        job |= {"nodes": 1, "node_rank": 0, "code_id": None, "inputs": None, "requirements": []}
+        inventory = Inventory("any", 2, gpus)
+        node = SimpleNamespace(runtime=ProcessRuntime(), inventory=inventory, data_dir=tmp_path)
+        context = AttemptContext(node, SimpleNamespace(**job | fields), on_change=None)
+        context.image, context.run_setup = image_path, run
+        context.add_mount(workspace.tmp, "/tmp")
         try:
-            asyncio.run(job_command.prepare(helper, mounts, print))
-        except StagingError as error:
+            asyncio.run(Command(context).prepare())
+        except AttemptError as error:
             return str(error.failure.message)
         return None
 
@@ -229,3 +227,9 @@ def test_only_scripts_lose_their_line_ends(prepare):
     assert prepare("python train.py", files, inputs="data/*") is None
     changed = [name for name in files if b"\r" not in (prepare.workspace.work / name).read_bytes()]
     assert changed == ["run.sh"]
+
+
+def test_a_refusal_masks_a_secret_that_the_command_spells_out(prepare):
+    refusal = prepare("python hunter2.py", secrets={"WORD": "hunter2"})
+    assert "There is no '***.py'" in refusal
+    assert "hunter2" not in refusal

@@ -114,7 +114,8 @@ def run(shell, text, folder):
         pytest.skip(f"{shell} is not installed")
     (folder / "bad").write_text("#!/bin/sh\nexit 3\n")
     (folder / "bad").chmod(0o755)
-    start = f'_gardu_files={folder}/x; . {files("gardu_agent.workloads.shell") / "strict.sh"}; eval "$1"'
+    functions = files("gardu_agent.workloads.shell") / "strict.sh"
+    start = f'_gardu_files={folder}/x; . {functions}; eval "$1"'
     done = subprocess.run(
         [*SHELLS[shell], "-c", start, "command", strict(text, reader.read(text))],
         cwd=folder,

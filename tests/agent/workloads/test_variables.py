@@ -1,6 +1,6 @@
 import pytest
 
-from gardu_agent.attempts.staging import StagingError
+from gardu_agent.errors import AttemptError
 from gardu_agent.workloads.shell.variables import expand_argv, expand_env
 
 OF_GARDU = {"GARDU_OUTPUT_DIR": "/out", "HOME": "/home", "PATH": "/bin", "NODE_RANK": "1"}
@@ -53,9 +53,9 @@ def test_in_an_argument_with_spaces_a_general_name_is_expanded_only_as_a_path():
 
 
 def test_values_cannot_multiply_each_other_without_bound():
-    with pytest.raises(StagingError, match="too long"):
+    with pytest.raises(AttemptError, match="too long"):
         expand_env({"HOME": "x" * 90_000, "A": "$HOME" * 18_000}, OF_GARDU, {})
-    with pytest.raises(StagingError, match="too long"):
+    with pytest.raises(AttemptError, match="too long"):
         expand_argv(["$HOME"] * 10_000, {"HOME": "x" * 90_000})
 
 

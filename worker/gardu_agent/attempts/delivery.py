@@ -7,13 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from gardu.errors import ApiError, InputError
-from gardu.protocol.agent import Assignment, Attached, Failure
-from gardu.units import format_bytes
-from gardu_agent.attempts import checkpoints, staging, volumes
-from gardu_agent.attempts.staging import Abandoned, StagingError
-from gardu_agent.node import Node
-from gardu_agent.storage import file_tree, outputs, undelivered
-from gardu_agent.storage.workspace import Workspace
+from gardu.messages import Message, message_of
+from gardu.protocol.agent import Attached, Failure
+from gardu_agent.attempts import checkpoints, staging
+from gardu_agent.context import AttemptContext
+from gardu_agent.errors import Abandoned, AttemptError
+from gardu_agent.storage import file_tree, outputs, transfers, undelivered
 
 _STREAMS = 4
 _PIECE_BYTES = 2**20
@@ -22,17 +21,10 @@ _TIMEOUT_SECONDS, _SLOWEST_STORE_BYTES_PER_SECOND = 300, 10**7
 
 
 class Delivery:
-    def __init__(
-        self,
-        node: Node,
-        job: Assignment,
-        workspace: Workspace,
-        give_up: threading.Event,
-        note: Callable[[str], None],
-    ) -> None:
-        self._node, self._job, self._workspace = node, job, workspace
-        self._give_up, self._note = give_up, note
-        self._turn = threading.Lock()
+    def __init__(self, context: AttemptContext) -> None:
+        self._context, self._node, self._job = context, context.node, context.assignment
+        self._workspace, self._give_up = context.workspace, context.unwanted
+        self._lock = threading.Lock()
         self._has_set_aside = False
         self.delivered_bytes = 0
         self.has_undelivered = False
@@ -45,7 +37,7 @@ class Delivery:
 
     def run(self, uploader: checkpoints.Uploader) -> None:
         """In a thread. One part's failure does not keep the others from being delivered."""
-        undelivered.remove(self._node, self._job.attempt_id)  # An earlier agent's.
+        self._node.undelivered.remove(self._job.attempt_id)  # An earlier agent's.
         if self._job.stores_checkpoints:
             self._try(self._finish_checkpoints, uploader)
         for volume in self._job.volumes:
@@ -60,10 +52,11 @@ class Delivery:
         except Abandoned:
             pass
         except Exception as error:
-            if not isinstance(error, StagingError):
+            if not isinstance(error, AttemptError):
                 cause = error.strerror if isinstance(error, OSError) else type(error).__name__
-                error = StagingError("collect_failed", f"the outputs could not be read: {cause}.")
-            self._note(str(error))
+                message = Message("agent.outputs_not_read", cause=cause)
+                error = AttemptError("collect_failed", message)
+            self._context.note(str(error))
             self.failure = self.failure or error.failure
 
     def _finish_checkpoints(self, uploader: checkpoints.Uploader) -> None:
@@ -75,46 +68,44 @@ class Delivery:
                 self._set_aside(_all_files(self._workspace.checkpoints, "checkpoints"))
 
     def _save_volume(self, volume: Attached) -> None:
-        mirror = volumes.mirror_of(self._node, self._job, self._workspace, volume)
-        problem = f"not all changes to the volume {volume.name} were saved."
+        sync = staging.volume_sync(self._context, volume)
         try:
-            changes = mirror.freeze()
+            changes = sync.freeze()
         except OSError as error:
-            self._set_aside(_all_files(mirror.folder, f"volumes/{volume.name}"), in_cache=True)
-            raise StagingError("volume_not_saved", f"{problem} {error.strerror}") from None
+            self._set_aside(_all_files(sync.folder, f"volumes/{volume.name}"), in_cache=True)
+            raise _volume_not_saved(volume, error) from None
         if changes.left_out:
             names = ", ".join(ascii(path[:100]) for path in changes.left_out[:5])
-            self._note(f"Not saved in {volume.name}, which holds only plain files: {names}")
+            self._context.note(f"Not saved in {volume.name}, which holds only plain files: {names}")
         try:
-            mirror.send(changes, self._give_up, whole_folders=False, advance=self._advance)
+            sync.send(changes, self._give_up, whole_folders=False, advance=self._advance)
         except Exception as error:
             changed = changes.changed.items()
             unsaved = [(f"volumes/{volume.name}/{path}", link) for path, (link, _) in changed]
             self._set_aside(unsaved, in_cache=True)
             if not isinstance(error, ApiError | InputError | OSError):
                 raise
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise StagingError("volume_not_saved", f"{problem} {cause}") from None
+            raise _volume_not_saved(volume, error) from None
         if changes.changed or changes.removed:
             counts = f"{len(changes.changed)} written, {len(changes.removed)} removed"
-            self._note(f"Saved the files of the volume {volume.name}: {counts}.")
+            self._context.note(f"Saved the files of the volume {volume.name}: {counts}.")
 
     def _collect_outputs(self) -> None:
-        found, unreadable = outputs.find(self._workspace, self._job.outputs, self._note)
+        found, unreadable = outputs.find(self._workspace, self._job.outputs, self._context.note)
         waiting, left = iter(found), dict.fromkeys(found)
-        errors: list[ApiError | OSError] = []
+        errors: list[Exception] = []
 
         def work() -> None:
             """Until the files run out, or the server refuses one for a cause that all share."""
-            while not any(map(_holds_for_all, errors)):
-                with self._turn:
+            while not any(map(_affects_every_file, errors)):
+                with self._lock:
                     output = next(waiting, None)
                 if output is None:
                     return
                 try:
                     self._upload(output)
                     del left[output]
-                except (ApiError, OSError) as error:
+                except (ApiError, InputError, OSError) as error:
                     errors.append(error)
 
         try:
@@ -126,16 +117,13 @@ class Delivery:
         if errors:
             raise _not_collected(list(left), errors[0])
         if unreadable:
-            raise StagingError(
-                "collect_failed",
-                f"{len(unreadable)} of the outputs could not be read, among them "
-                f"{unreadable[0][:200]!r}. All the others were collected.",
-            )
+            count, name = len(unreadable), unreadable[0][:200]
+            message = Message("agent.some_outputs_not_read", count=count, name=name)
+            raise AttemptError("collect_failed", message)
 
     def _upload(self, output: outputs.Output) -> None:
         if output.size_bytes > self._job.max_output_bytes:
-            limit = format_bytes(self._job.max_output_bytes)
-            raise ApiError(413, "too_large", f"The job's outputs pass the limit of {limit}.")
+            raise InputError(Message("agent.outputs_over_limit", limit=self._job.max_output_bytes))
         furthest_bytes = 0
 
         def pieces() -> Iterator[bytes]:
@@ -155,11 +143,11 @@ class Delivery:
         put = partial(
             self._node.server.read, "PUT", route, params=params, content=pieces, timeout=timeout
         )
-        staging.persist(put, self._give_up)
+        transfers.retry(put, self._give_up)
         self._advance(1)  # So that empty files count too.
 
     def _advance(self, size_bytes: int) -> None:
-        with self._turn:
+        with self._lock:
             self.delivered_bytes += size_bytes
 
     def _set_aside(self, files: Sequence[undelivered.Named], *, in_cache: bool = False) -> None:
@@ -168,25 +156,32 @@ class Delivery:
         for scratch in (self._workspace.home, self._workspace.tmp):
             file_tree.remove(scratch)  # Even a link needs room, and the disk may be full.
         self._has_set_aside = True
-        undelivered.set_aside(self._node, self._job.attempt_id, files, in_cache=in_cache)
+        self._node.undelivered.keep(self._job.attempt_id, files, in_cache=in_cache)
 
 
 def _all_files(folder: Path, name: str) -> list[undelivered.Named]:
     """Its plain files, as if the folder were called `name`."""
-    files = (entry for entry in file_tree.walk(folder) if entry.is_file(follow_symlinks=False))
-    return [(name + entry.path.removeprefix(str(folder)), entry.path) for entry in files]
+    return [(f"{name}/{path}", folder / path) for path in file_tree.plain_files(folder)]
 
 
-def _holds_for_all(error: ApiError | OSError) -> bool:
-    return isinstance(error, ApiError) and error.status != 422
+def _affects_every_file(error: Exception) -> bool:
+    return isinstance(error, InputError) or (isinstance(error, ApiError) and error.status != 422)
 
 
-def _not_collected(left: Sequence[outputs.Output], error: ApiError | OSError) -> StagingError:
-    is_too_large = isinstance(error, ApiError) and error.status == 413
-    size = format_bytes(sum(output.size_bytes for output in left))
-    cause = error if isinstance(error, ApiError) else f"{error.strerror}."
-    return StagingError(
-        "outputs_too_large" if is_too_large else "collect_failed",
-        f"{len(left)} of the outputs, with {size}, could not be stored, "
-        f"among them {left[0].name[:200]!r}. {cause}",
+def _volume_not_saved(volume: Attached, error: Exception) -> AttemptError:
+    cause = error.strerror if isinstance(error, OSError) else message_of(error)
+    message = Message("agent.volume_not_saved", name=volume.name, cause=cause)
+    return AttemptError("volume_not_saved", message)
+
+
+def _not_collected(left: Sequence[outputs.Output], error: Exception) -> AttemptError:
+    is_refused_as_large = isinstance(error, ApiError) and error.status == 413
+    is_too_large = is_refused_as_large or isinstance(error, InputError)
+    message = Message(
+        "agent.outputs_not_stored",
+        count=len(left),
+        size=sum(output.size_bytes for output in left),
+        name=left[0].name[:200],
+        cause=f"{error.strerror}." if isinstance(error, OSError) else message_of(error),
     )
+    return AttemptError("outputs_too_large" if is_too_large else "collect_failed", message)

@@ -3,15 +3,17 @@
 import json
 import math
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
-from gardu.protocol.agent import CurvePoint, Milestones
-from gardu_agent.attempts.curve import Curve
+from gardu.protocol.agent import MAX_CURVE_POINTS, CurvePoint, Milestones
 from gardu_agent.storage.log_reader import read_from
 
 _WINDOW_BYTES = 64 * 1024
 _LINE_BYTES = 4096
+_MOST_SPREAD_POINTS = MAX_CURVE_POINTS - 3  # Beside the three that are always kept.
+_LARGEST_STEP = 1e30
 # As printf and f-strings write them. Strings match too, so that their insides are left alone.
 _PRINTED_NON_FINITE = re.compile(rb'"(?:[^"\\]|\\.)*"?|([-+]?(?:nan|inf(?:inity)?))', re.IGNORECASE)
 
@@ -40,7 +42,8 @@ class ProgressFile:
         start = max(self._offset if size_bytes > self._offset else 0, size_bytes - _WINDOW_BYTES)
         *lines, unfinished = read_from(self._path, start, _WINDOW_BYTES).split(b"\n")
         self._offset = start + sum(len(line) + 1 for line in lines)
-        if last := _parse(unfinished):  # A whole object with no line end after it.
+        last = _parse(unfinished)
+        if last:  # A whole object with no line end after it.
             self._offset += len(unfinished)
         for entry in (*map(_parse, lines), last):
             self._note_step(entry, elapsed_ms)
@@ -96,3 +99,49 @@ def _with_non_finite_named(figures: dict[str, Any]) -> dict[str, Any]:
 
 def _as_json_reads_it(found: re.Match[bytes]) -> bytes:
     return json.dumps(float(found[1])).encode() if found[1] else found[0]
+
+
+class Curve:
+    """An even sample of the steps, plus the last step, the last loss and the first divergence."""
+
+    def __init__(self) -> None:
+        self._point_by_number: dict[int, CurvePoint] = {}  # Numbered as they came, from 0.
+        self._last, self._stride = -1, 1
+        self._last_loss: int | None = None
+        self._first_non_finite: int | None = None
+
+    def points(self) -> list[CurvePoint]:
+        return list(self._point_by_number.values())
+
+    def add(self, entry: dict[str, Any]) -> None:
+        step, rate = _figure(entry["step"]), _figure(entry.get("tokens_per_s"))
+        loss = entry.get("non_finite", {}).get("loss") or _figure(entry.get("loss"))
+        if step is None or abs(step) >= _LARGEST_STEP or (loss is None and rate is None):
+            return
+        last = self._point_by_number.get(self._last)
+        if last and last[0] == step:  # A step's figures may come in several lines.
+            loss = last[1] if loss is None else loss
+            rate = last[2] if rate is None else rate
+        else:
+            self._last += 1
+        self._point_by_number[self._last] = step, loss, rate
+        if loss is not None:
+            self._last_loss = self._last
+        if isinstance(loss, str) and self._first_non_finite is None:
+            self._first_non_finite = self._last
+        self._thin()
+
+    def _thin(self) -> None:
+        if self._last // self._stride >= _MOST_SPREAD_POINTS:
+            self._stride *= 2
+        always = self._last, self._last_loss, self._first_non_finite
+        self._point_by_number = {
+            number: point
+            for number, point in self._point_by_number.items()
+            if number % self._stride == 0 or number in always
+        }
+
+
+def _figure(value: Any) -> float | None:
+    is_number = type(value) in (int, float) and abs(value) <= sys.float_info.max
+    return float(value) if is_number else None

@@ -1,125 +1,118 @@
-"""Fetches an attempt's code, and the outputs that it reads. These run in threads, off the meter."""
+"""Fetches an attempt's code, volumes and checkpoints. These run in a thread, off the meter."""
 
-import hashlib
 import os
-import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+import time
+import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
-from gardu.client.transport import Transport
-from gardu.errors import ApiError, InputError, ServerUnreachable
+from gardu.errors import ApiError, InputError
 from gardu.files import archive
-from gardu.models import Output
-from gardu.protocol.agent import OUTPUTS_FOLDER, Assignment, Failure, OutputsListing
-from gardu_agent.storage import code as code_names
-from gardu_agent.storage import file_tree
-from gardu_agent.storage.workspace import Workspace
-
-_CHUNK_BYTES = 2**20
-_RETRY_SECONDS = 0.5
-_SERVER_ERROR_TRIES = 10
-
-
-class StagingError(Exception):
-    def __init__(self, code: str, message: str, *, platform_fault: bool = False) -> None:
-        super().__init__(message)
-        text = message.encode(errors="replace").decode()
-        self.failure = Failure(
-            code=code, message=text, platform_fault=platform_fault, retriable=False
-        )
+from gardu.files.stray_files import is_clutter
+from gardu.messages import Message, message_of
+from gardu.protocol.agent import CHECKPOINTS, RESUMED, Attached
+from gardu.spec.fields import volume_variable
+from gardu.units import format_bytes
+from gardu_agent.context import AttemptContext
+from gardu_agent.errors import AttemptError, NodeError
+from gardu_agent.storage import file_tree, transfers
+from gardu_agent.storage.folder_sync import FolderSync
+from gardu_agent.storage.workspace import make_own
 
 
-class Abandoned(Exception):
-    """The attempt was stopped or replaced meanwhile."""
-
-
-def stage_code(
-    server: Transport,
-    assignment: Assignment,
-    workspace: Workspace,
-    seen_as: Path,
-    give_up: threading.Event,
-) -> None:
-    """`seen_as` is the code folder's path for the job."""
+def stage_code(context: AttemptContext) -> None:
+    job, workspace = context.assignment, context.workspace
     packed = workspace.control / "code.tar.gz"
-
-    def download() -> None:
-        route = f"/v1/agent/attempts/{assignment.attempt_id}/code"
-        with server.stream("GET", route) as response, packed.open("wb") as file:
-            for chunk in _until(give_up, response.iter_bytes(_CHUNK_BYTES)):
-                file.write(chunk)
-
+    route = f"/v1/agent/attempts/{job.attempt_id}/code"
     try:
-        persist(download, give_up)
-        archive.unpack(packed, workspace.work, assignment.max_unpacked_bytes)
+        transfers.download(context.node.server, route, packed, context.stopping)
+        archive.unpack(packed, workspace.work, job.max_unpacked_bytes)
     except (ApiError, InputError) as error:
-        raise StagingError(
-            "node_error", f"the code could not be fetched: {error}", platform_fault=True
-        ) from None
+        raise NodeError(Message("agent.code_not_fetched", cause=message_of(error))) from None
     packed.unlink()
-    code_names.tidy(workspace.work, assignment.model_dump_json())
-    if assignment.inputs:
-        _deal_inputs(assignment.inputs, assignment, workspace, seen_as)
+    normalise_names(workspace.work, job.model_dump_json())
+    if job.inputs:
+        _write_input_shard(context, job.inputs)
 
 
-def stage_outputs(
-    server: Transport, assignment: Assignment, workspace: Workspace, give_up: threading.Event
-) -> None:
-    """Those of other jobs, which its recipe reads."""
-    route, files = f"/v1/agent/attempts/{assignment.attempt_id}/outputs", list[Output]()
+def normalise_names(code: Path, spec_text: str) -> None:
+    """Remove clutter, and compose accents, which macOS stores apart and keyboards type whole.
 
-    def download(output: Output) -> None:
-        target = workspace.home / OUTPUTS_FOLDER / archive.safe_relative_path(output.path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256()
-        with server.stream("GET", f"{route}/{output.id}") as response, target.open("wb") as file:
-            for chunk in _until(give_up, response.iter_bytes(_CHUNK_BYTES)):
-                digest.update(chunk)
-                file.write(chunk)
-        if digest.hexdigest() != output.sha256:
-            raise ApiError(500, "checksum_mismatch", f"{output.path} arrived damaged")
-
-    try:
-        persist(lambda: files.extend(server.call(OutputsListing, "GET", route).files), give_up)
-        for output in files:
-            persist(partial(download, output), give_up)
-    except ApiError as error:
-        message = f"the trained model could not be fetched: {error}"
-        raise StagingError("node_error", message, platform_fault=True) from None
+    A name stays as it is if the spec or a link spells it so.
+    """
+    paths = [Path(entry) for entry in file_tree.walk(code)]
+    spelled = "\n".join([spec_text, *(os.readlink(path) for path in paths if path.is_symlink())])
+    for path in reversed(paths):  # What a folder holds comes before the folder.
+        composed = path.with_name(unicodedata.normalize("NFC", path.name))
+        if is_clutter(path.name):
+            if path.is_symlink() or not path.is_dir():
+                path.unlink()
+            else:
+                file_tree.remove(path)
+        elif composed != path and path.name not in spelled and not os.path.lexists(composed):
+            with suppress(OSError):  # A few letters grow, perhaps past the longest name.
+                path.rename(composed)
 
 
-def _deal_inputs(pattern: str, assignment: Assignment, workspace: Workspace, seen_as: Path) -> None:
-    found = (
-        Path(e).relative_to(workspace.work) for e in file_tree.walk(workspace.work) if e.is_file()
-    )
-    parts = Path(pattern).parts
+def _write_input_shard(context: AttemptContext, pattern: str) -> None:
+    job, work = context.assignment, context.workspace.work
+    found = (Path(entry).relative_to(work) for entry in file_tree.walk(work) if entry.is_file())
+    parts, seen_as = Path(pattern).parts, context.mounts["work"].target
     files = sorted(seen_as / path for path in found if file_tree.matches(path.parts, parts))
     if not files:
-        raise StagingError("no_inputs", f"no file in the code folder matches inputs: {pattern}")
-    shard = files[assignment.node_rank :: assignment.nodes]
-    workspace.inputs_file.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in shard))
+        raise AttemptError("no_inputs", Message("agent.no_inputs", pattern=pattern))
+    shard = files[job.node_rank :: job.nodes]
+    context.workspace.inputs_file.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in shard))
 
 
-def _until(give_up: threading.Event, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    for chunk in chunks:
-        if give_up.is_set():
-            raise Abandoned
-        yield chunk
+def volume_sync(context: AttemptContext, volume: Attached) -> FolderSync:
+    folder = context.cache_view() / "volumes" / volume.name
+    return FolderSync(context.node.server, context.assignment.attempt_id, volume.id, folder)
 
 
-def persist(transfer: Callable[[], object], give_up: threading.Event) -> None:
-    """Try for as long as the server is away."""
-    server_errors = 0
-    while not give_up.is_set():
-        try:
-            transfer()
+def checkpoint_sync(context: AttemptContext) -> FolderSync:
+    attempt_id, folder = context.assignment.attempt_id, context.workspace.checkpoints
+    return FolderSync(context.node.server, attempt_id, CHECKPOINTS, folder)
+
+
+def stage_volume(context: AttemptContext, volume: Attached) -> None:
+    node, user, give_up = context.node, context.node.runtime.job_user, context.stopping
+    began, sync = time.monotonic(), volume_sync(context, volume)
+    make_own(sync.folder, user)
+    try:
+        targets = sync.lay_out(user, give_up)
+        wanted = context.assignment.org_id, volume.id, targets
+        fetched_bytes = node.cache.provide(
+            *wanted, sync.mover(give_up), user, give_up, is_writable=volume.is_writable
+        )
+    except ApiError as error:
+        message = Message("agent.volume_not_fetched", name=volume.name, cause=message_of(error))
+        raise NodeError(message) from None
+    sync.remember(targets)
+    size_bytes = sum(file.size_bytes for file, _ in targets)
+    context.note(
+        f"Staged the volume {volume.name} in {time.monotonic() - began:.3f} s: "
+        f"{format_bytes(size_bytes)}, of which {format_bytes(fetched_bytes)} had to be fetched."
+    )
+    name, variable = f"volumes/{volume.name}", volume_variable(volume.name)
+    context.add_mount(sync.folder, name, variable, is_writable=volume.is_writable)
+
+
+def stage_checkpoints(context: AttemptContext) -> None:
+    """Bring back the job's own, and those of the job that it resumes."""
+    node, job, user = context.node, context.assignment, context.node.runtime.job_user
+    try:
+        if job.stores_checkpoints and job.attempt_number > 1:
+            checkpoint_sync(context).download(user, context.stopping)
+        if job.resume_from is None:
             return
-        except ServerUnreachable:
-            pass
-        except ApiError as error:
-            server_errors += 1
-            if error.status < 500 or server_errors == _SERVER_ERROR_TRIES:
-                raise
-        give_up.wait(_RETRY_SECONDS)
-    raise Abandoned
+        folder = context.workspace.root / RESUMED
+        make_own(folder, user)
+        resumed = FolderSync(node.server, job.attempt_id, RESUMED, folder)
+        if not resumed.download(user, context.stopping):
+            folder = node.shared_checkpoints(job.resume_from)
+    except ApiError as error:
+        raise NodeError(Message("agent.checkpoints_not_fetched", cause=message_of(error))) from None
+    if not (folder.is_dir() and any(folder.iterdir())):
+        raise AttemptError("no_checkpoint", Message("agent.no_checkpoint", job=job.resume_from))
+    context.add_mount(folder, RESUMED, "GARDU_RESUME_DIR", is_writable=False)

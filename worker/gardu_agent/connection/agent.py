@@ -15,38 +15,39 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 from gardu.errors import ApiError
 from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE, Assignment, Desired, Phase
 from gardu.protocol.splicing import until_first_ends
-from gardu_agent.attempts import preparation
-from gardu_agent.attempts.attempt import Run
+from gardu_agent.attempts import ending
+from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.connection.reporter import Reporter
+from gardu_agent.context import AttemptContext
 from gardu_agent.health import pressure
 from gardu_agent.health.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.storage.erasure import Eraser
-from gardu_agent.storage.undelivered import Keeper
 from gardu_agent.storage.workspace import Workspace
-from gardu_agent.supervisor.client import nursery
+from gardu_agent.supervisor.client import fork_server
 
 log = structlog.get_logger()
 
 _BUSY_POLL_SECONDS = 0.1
-_GATHERING_SECONDS = 0.03  # The server takes several jobs' news for little more than one's.
+_BATCHING_SECONDS = 0.03  # Several attempts' reports cost the server little more than one.
 # The server repeats the desired state every few seconds, so silence means a dead connection.
 _SILENCE_SECONDS = 10
-_FAREWELL_SECONDS = 5
+_LAST_REPORT_SECONDS = 5
 _TRANSFER_THREADS = 64
 
 
 class Agent:
-    def __init__(self, node: Node, credential: str) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
-        self._credential = credential
-        self._runs: dict[str, Run] = {}
-        self._lives: set[asyncio.Task[None]] = set()
+        self._attempts: dict[str, Attempt] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._unidentified: list[Workspace] = []
-        self._keeper, self._eraser = Keeper(node), Eraser(node)
+        checkpoints = [root / "checkpoints" for root in (node.shared_dir, node.data_dir) if root]
+        by_org = [node.cache.root / "files", node.packages_dir]
+        self._eraser = Eraser(node.server, by_org + checkpoints)
         self._changed = asyncio.Event()
-        self._monitor = Monitor(node, self._runs, self._changed.set)
+        self._monitor = Monitor(node, self._attempts, self._changed.set)
         self._leaving = asyncio.Event()
         self._heartbeat_seconds = 1.0
         self._is_connected = self._has_warned = False
@@ -58,87 +59,86 @@ class Agent:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._leaving.set)
         await self._adopt_leftovers()
-        await self._monitor.look_first()
+        await self._monitor.check_at_start()
         tasks = [
             asyncio.create_task(work)
             for work in (
                 self._stay_connected(),
                 self._leave_when_asked(),
-                pressure.watch(self._node, self._runs),
+                pressure.watch(self._node, self._attempts),
                 self._monitor.watch(),
             )
         ]
         try:
             await next(asyncio.as_completed(tasks))
         finally:
-            for run in self._runs.values():
-                run.stop_transfers()
+            for attempt in self._attempts.values():
+                attempt.stop_transfers()
 
     async def _adopt_leftovers(self) -> None:
         for root in sorted((self._node.data_dir / "attempts").glob("*")):
             workspace = Workspace(root)
             if not workspace.assignment_file.exists():  # Its command was never started.
-                await preparation.clear_away(self._node, workspace)
+                await ending.remove_leftover(self._node, workspace)
                 continue
             try:
                 assignment = Assignment.model_validate_json(workspace.assignment_file.read_bytes())
             except (OSError, ValueError):
                 self._unidentified.append(workspace)
                 continue
-            run = self._new_run(assignment)
-            if run.was_launched:
+            attempt = self._new_attempt(assignment)
+            if attempt.was_launched:
                 log.info("adopted an attempt", attempt_id=root.name)
-                self._keep(run)
+                self._start(attempt)
             else:
-                await preparation.clear_away(self._node, workspace)
+                await ending.remove_leftover(self._node, workspace)
 
     async def _clear_unidentified(self, wanted_ids: Container[str]) -> None:
-        """Their notes could not be read, so only the server can say whether they are wanted."""
+        """Their saved assignments are unreadable, so only the server knows if they are wanted."""
         while self._unidentified:
             workspace = self._unidentified.pop()
             if workspace.root.name not in wanted_ids:
-                await preparation.clear_away(self._node, workspace)
+                await ending.remove_leftover(self._node, workspace)
 
-    def _new_run(self, assignment: Assignment) -> Run:
-        monitor = self._monitor
-        return Run(self._node, assignment, self._changed.set, monitor.look_twice, monitor.try_gpus)
+    def _new_attempt(self, assignment: Assignment) -> Attempt:
+        return Attempt(AttemptContext(self._node, assignment, self._changed.set), self._monitor)
 
-    def _keep(self, run: Run) -> None:
-        async def live(others: list[Run]) -> None:
+    def _start(self, attempt: Attempt) -> None:
+        async def run(others: list[Attempt]) -> None:
             try:
-                await run.live(others)
-            except Exception:  # The next run of the attempt adopts whatever is left of it.
-                log.exception("an attempt was dropped", attempt_id=run.assignment.attempt_id)
+                await attempt.run(others)
+            except Exception:  # The server asks for it again, and what is left is then adopted.
+                log.exception("an attempt was dropped", attempt_id=attempt.id)
             finally:
-                del self._runs[run.assignment.attempt_id]
+                del self._attempts[attempt.id]
 
-        life = asyncio.create_task(live(list(self._runs.values())))
-        self._runs[run.assignment.attempt_id] = run
-        self._lives.add(life)
-        life.add_done_callback(self._lives.discard)
+        task = asyncio.create_task(run(list(self._attempts.values())))
+        self._attempts[attempt.id] = attempt
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _leave_when_asked(self) -> None:
         await self._leaving.wait()
-        log.info("leaving", attempts=len(self._runs))
+        log.info("leaving", attempts=len(self._attempts))
         self._stop_all()
-        for run in list(self._runs.values()):
-            await run.processes_gone.wait()
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self._runs and self._is_connected:
-            if any(run.phase == Phase.EXITED for run in self._runs.values()):
-                deadline = time.monotonic() + _FAREWELL_SECONDS  # Outputs are still going up.
+        for attempt in list(self._attempts.values()):
+            await attempt.processes_gone.wait()
+        deadline = time.monotonic() + _LAST_REPORT_SECONDS
+        while self._attempts and self._is_connected:
+            if any(attempt.phase == Phase.EXITED for attempt in self._attempts.values()):
+                deadline = time.monotonic() + _LAST_REPORT_SECONDS  # Outputs are still going up.
             if time.monotonic() > deadline:
                 return
             await asyncio.sleep(0.02)
 
     def _stop_all(self) -> None:
-        for run in self._runs.values():
-            run.stop(run.assignment.grace_seconds, diagnosis.SHUTDOWN)
+        for attempt in self._attempts.values():
+            attempt.stop(attempt.assignment.grace_seconds, diagnosis.SHUTDOWN)
         self._changed.set()
 
     async def _stay_connected(self) -> None:
         url = f"{self._node.server.websocket_url}/v1/agent/connect"
-        headers = {"Authorization": f"Bearer {self._credential}"}
+        headers = {"Authorization": f"Bearer {self._node.server.api_key}"}
         while True:
             try:
                 async with connect(
@@ -149,24 +149,24 @@ class Agent:
                     open_timeout=5,
                     close_timeout=1,
                 ) as socket:
-                    await self._converse(socket)
+                    await self._serve_connection(socket)
             except (OSError, WebSocketException) as error:
                 closed = error.rcvd if isinstance(error, ConnectionClosed) else None
                 if closed and closed.code == UNKNOWN_NODE_CLOSE_CODE:
-                    await self._give_up()
+                    await self._exit_as_unknown()
                 if not self._has_warned:
                     log.warning("the server is away; jobs go on", error=repr(error))
                 self._has_warned = True
             await asyncio.sleep(self._heartbeat_seconds * random.uniform(0.2, 1))
 
-    async def _give_up(self) -> None:
-        for run in self._runs.values():
-            run.discard()
-        await asyncio.gather(*self._lives)
+    async def _exit_as_unknown(self) -> None:
+        for attempt in self._attempts.values():
+            attempt.discard()
+        await asyncio.gather(*self._tasks)
         message = "the server does not know this node's credential; join with a new --token"
         raise ApiError(401, "unauthenticated", message)
 
-    async def _converse(self, socket: ClientConnection) -> None:
+    async def _serve_connection(self, socket: ClientConnection) -> None:
         node = self._node
         node.address = node.address or socket.local_address[0]
         hello = node.hello(self._monitor.condition.fault)
@@ -181,7 +181,7 @@ class Agent:
 
         self._is_connected, self._has_warned = True, False
         try:
-            await until_first_ends(listen(), self._talk(reporter))
+            await until_first_ends(listen(), self._keep_reporting(reporter))
         finally:
             self._is_connected = False
 
@@ -193,35 +193,35 @@ class Agent:
         self._monitor.wanted_test_id = desired.self_test_id
         wanted = {assignment.attempt_id: assignment for assignment in desired.assignments}
         await self._clear_unidentified(wanted)
-        for attempt_id in self._runs.keys() - wanted.keys():
-            self._runs[attempt_id].discard()
+        for attempt_id in self._attempts.keys() - wanted.keys():
+            self._attempts[attempt_id].discard()
         for attempt_id, assignment in wanted.items():
-            if attempt_id not in self._runs:
-                self._keep(self._new_run(assignment))
+            if attempt_id not in self._attempts:
+                self._start(self._new_attempt(assignment))
             try:
-                self._runs[attempt_id].update(assignment)
+                self._attempts[attempt_id].update(assignment)
             except Exception:  # The next message repeats it.
                 log.exception("an attempt could not be updated", attempt_id=attempt_id)
-        self._keeper.follow(desired.undelivered, self._runs)
+        self._node.undelivered.follow(desired.undelivered, self._attempts)
         self._eraser.follow(desired.erasures)
         reporter.follow(desired.assignments)
-        if not self._runs:
-            nursery.rest_if_idle()
+        if not self._attempts:
+            fork_server.stop_if_idle()
         if self._leaving.is_set():
             self._stop_all()
         self._changed.set()
 
-    async def _talk(self, reporter: Reporter) -> None:
+    async def _keep_reporting(self, reporter: Reporter) -> None:
         while True:
             self._changed.clear()
-            runs = [run for run in self._runs.values() if not run.is_replaced]
-            has_more = await reporter.speak(
-                runs, self._heartbeat_seconds, leaving=self._leaving.is_set()
+            attempts = [attempt for attempt in self._attempts.values() if not attempt.is_replaced]
+            has_more = await reporter.send_updates(
+                attempts, self._heartbeat_seconds, leaving=self._leaving.is_set()
             )
-            if len(runs) > 1 and not has_more:
-                await asyncio.sleep(_GATHERING_SECONDS)
+            if len(attempts) > 1 and not has_more:
+                await asyncio.sleep(_BATCHING_SECONDS)
             pause_seconds = reporter.seconds_to_heartbeat()
-            if runs:
+            if attempts:
                 pause_seconds = 0 if has_more else min(pause_seconds, _BUSY_POLL_SECONDS)
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause_seconds):

@@ -16,7 +16,7 @@ from gardu.files.private import write_private
 log = structlog.get_logger()
 
 _LOCK_FILE = "agent.pid"
-_JOIN_PATIENCE_SECONDS = 120
+_JOIN_TIMEOUT_SECONDS = 120
 
 
 def claim_data_dir(data_dir: Path, *, is_passable: bool) -> None:
@@ -42,8 +42,8 @@ def join(url: str, data_dir: Path, name: str, token: str) -> str:
         credential = file.read_text().strip()
         try:
             # Without the token at first, or it would bring a revoked credential back to life.
-            if _ask(url, data_dir, name, "", credential) and token:
-                _ask(url, data_dir, name, token, credential)  # Only to use the token up.
+            if _request_join(url, data_dir, name, "", credential) and token:
+                _request_join(url, data_dir, name, token, credential)  # Only to use the token up.
             return credential
         except ApiError as error:
             if error.status != 401 or not token:
@@ -51,14 +51,14 @@ def join(url: str, data_dir: Path, name: str, token: str) -> str:
     credential = f"node_{secrets.token_hex(24)}"
     write_private(file, credential)
     (data_dir / "joined").unlink(missing_ok=True)
-    _ask(url, data_dir, name, token, credential)
+    _request_join(url, data_dir, name, token, credential)
     return credential
 
 
-def _ask(url: str, data_dir: Path, name: str, token: str, credential: str) -> bool:
+def _request_join(url: str, data_dir: Path, name: str, token: str, credential: str) -> bool:
     """Return whether the server answered."""
     joined = data_dir / "joined"
-    deadline = time.monotonic() + _JOIN_PATIENCE_SECONDS
+    deadline = time.monotonic() + _JOIN_TIMEOUT_SECONDS
     body = {"token": token, "name": name, "credential": credential}
     has_warned = False
     with closing(Transport(url, credential, timeout_seconds=30)) as server:

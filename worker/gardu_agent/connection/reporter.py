@@ -1,4 +1,4 @@
-"""What one connection has told the server, and what it has still to tell."""
+"""Sends logs, reports and telemetry over one connection, and remembers what it has sent."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -6,20 +6,21 @@ from collections.abc import Awaitable, Callable, Sequence
 import structlog
 
 from gardu.protocol.agent import Assignment, AttemptReport, LogPiece, Phase, Report, Telemetry
-from gardu_agent.attempts.attempt import Run
+from gardu_agent.attempts.attempt import Attempt
+from gardu_agent.errors import agent_failure
 from gardu_agent.health.monitor import Monitor
 from gardu_agent.storage.log_reader import next_log_piece
 
 log = structlog.get_logger()
 
 
-def _news_in(report: AttemptReport) -> object:
-    """What is told at once, without waiting for a heartbeat."""
+def _urgent_part(report: AttemptReport) -> object:
+    """A change in these is sent at once, without waiting for a heartbeat."""
     saved = report.milestones.snapshot_ms, report.has_checkpoints
     return report.phase, report.failure, saved, report.is_serving
 
 
-_NO_NEWS = _news_in(AttemptReport(attempt_id="none", phase=Phase.PREPARING))
+_NOTHING_URGENT = _urgent_part(AttemptReport(attempt_id="none", phase=Phase.PREPARING))
 
 
 class Reporter:
@@ -27,11 +28,11 @@ class Reporter:
 
     def __init__(self, send: Callable[[str], Awaitable[None]], monitor: Monitor) -> None:
         self._send, self._monitor = send, monitor
-        self._told_condition = monitor.condition
+        self._sent_condition = monitor.condition
         self._log_offsets: dict[str, int] = {}
-        self._told: dict[str, object] = {}
+        self._sent: dict[str, object] = {}
         self._heartbeat_at = 0.0
-        self._told_leaving = False
+        self._sent_leaving = False
 
     def follow(self, assignments: Sequence[Assignment]) -> None:
         """A new connection resumes each log where the server's copy ends."""
@@ -39,55 +40,59 @@ class Reporter:
             found.attempt_id: self._log_offsets.get(found.attempt_id, found.log_received_bytes)
             for found in assignments
         }
-        self._told = {id_: told for id_, told in self._told.items() if id_ in self._log_offsets}
+        self._sent = {id_: sent for id_, sent in self._sent.items() if id_ in self._log_offsets}
 
     def seconds_to_heartbeat(self) -> float:
         return max(0, self._heartbeat_at - time.monotonic())
 
-    async def speak(self, runs: Sequence[Run], heartbeat_seconds: float, *, leaving: bool) -> bool:
+    async def send_updates(
+        self, attempts: Sequence[Attempt], heartbeat_seconds: float, *, leaving: bool
+    ) -> bool:
         """Send new log lines, then what has changed. Return whether more lines are waiting."""
         is_heartbeat = self.seconds_to_heartbeat() == 0
         reports, has_more = [], False
-        for run in runs:
-            attempt_id = run.assignment.attempt_id
+        for attempt in attempts:
+            attempt_id = attempt.id
             try:
-                report = run.report()
+                report = attempt.report()
             except Exception as error:  # The node's other attempts must still be heard.
                 log.exception("an attempt cannot be reported", attempt_id=attempt_id)
-                report = run.give_up(error)
-            if await self._send_log(run, is_complete=report.phase >= Phase.EXITED):
+                attempt.stop(0)  # It is refunded, and restarts elsewhere.
+                failure = agent_failure(error)
+                report = AttemptReport(attempt_id=attempt_id, phase=attempt.phase, failure=failure)
+            if await self._send_log(attempt, is_complete=report.phase >= Phase.EXITED):
                 has_more = True
                 report.phase = min(report.phase, Phase.EXITED)
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
-            news = _news_in(report)
-            is_new = news != self._told.get(attempt_id, _NO_NEWS)
+            urgent = _urgent_part(report)
+            is_new = urgent != self._sent.get(attempt_id, _NOTHING_URGENT)
             if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
-                self._told[attempt_id] = news
+                self._sent[attempt_id] = urgent
                 reports.append(report)
         # Before the reports: once an attempt is done, the server takes no more of its samples.
         ended = [report.attempt_id for report in reports if report.phase >= Phase.EXITED]
         if samples := self._monitor.take_samples(ended):
             await self._send(Telemetry(samples=samples).model_dump_json())
         condition = self._monitor.condition
-        is_new = (leaving, condition) != (self._told_leaving, self._told_condition)
+        is_new = (leaving, condition) != (self._sent_leaving, self._sent_condition)
         if reports or is_heartbeat or is_new:
             message = Report(attempts=reports, leaving=leaving, condition=condition)
             await self._send(message.model_dump_json())
-            self._told_leaving, self._told_condition = leaving, condition
+            self._sent_leaving, self._sent_condition = leaving, condition
         if is_heartbeat:
             self._heartbeat_at = time.monotonic() + heartbeat_seconds
         return has_more
 
-    async def _send_log(self, run: Run, *, is_complete: bool) -> bool:
-        attempt_id = run.assignment.attempt_id
+    async def _send_log(self, attempt: Attempt, *, is_complete: bool) -> bool:
+        attempt_id = attempt.id
         start = self._log_offsets.get(attempt_id)
         if start is None:
             return False
-        text, end = next_log_piece(run.workspace.log_file, start, is_complete=is_complete)
+        text, end = next_log_piece(attempt.workspace.log_file, start, is_complete=is_complete)
         if not text:
             return False
         self._log_offsets[attempt_id] = end
         await self._send(
             LogPiece(attempt_id=attempt_id, start=start, end=end, text=text).model_dump_json()
         )
-        return bool(next_log_piece(run.workspace.log_file, end, is_complete=is_complete)[0])
+        return bool(next_log_piece(attempt.workspace.log_file, end, is_complete=is_complete)[0])

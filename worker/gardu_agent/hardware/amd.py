@@ -8,6 +8,7 @@ from typing import Literal
 import structlog
 
 from gardu.errors import GarduError
+from gardu.messages import Message
 from gardu_agent.hardware import amd_smi, kfd, memory
 from gardu_agent.hardware.amd_smi import Row, field, number, whole
 from gardu_agent.hardware.child import ChildFailed
@@ -34,8 +35,9 @@ class Amd:
 
     def gpus(self) -> list[Gpu]:
         nodes = kfd.nodes(self._sys_root)
+        allowed = kfd.visible(nodes)
         # The driver alone does not make a ROCm machine: any Ryzen with graphics has it.
-        if not (allowed := kfd.visible(nodes)) or not amd_smi.program():
+        if not (allowed and amd_smi.program()):
             return []
         try:
             self._static_by_slot |= _by_slot(amd_smi.rows("list"), amd_smi.rows("static"))
@@ -104,7 +106,7 @@ class Amd:
         files = dict.fromkeys(file for gpu in gpus for file in gpu.device_files)
         return [word for file in files for word in ("--device", file)]
 
-    def test_memory(self, gpu: Gpu) -> str | None:
+    def test_memory(self, gpu: Gpu) -> Message | None:
         return memory.fault(gpu, self.api, self.environment([gpu]))
 
     def _describe(self, node: kfd.Node, uuid: str) -> Gpu:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from typing import Any
 
+from gardu.messages import Message
 from gardu_agent.hardware import child
 
 Row = dict[str, Any]
@@ -25,7 +26,7 @@ def rows(*arguments: str) -> dict[int, Row]:
     for row in _rows_in(list(_documents(text))):
         found.setdefault(row["gpu"], {}).update(row)
     if not found:
-        raise child.ChildFailed(f"`amd-smi {arguments[0]}` lists no GPU")
+        raise child.ChildFailed(Message("agent.amd_smi_lists_nothing", command=arguments[0]))
     return found
 
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from gardu.errors import GarduError
+from gardu.messages import Message, message_of, verbatim
 
 
 class ChildFailed(GarduError):
     """Its text is the program's last line, or else how it ended."""
 
-    def __init__(self, message: str, exit_code: int | None = None) -> None:
+    def __init__(self, message: Message, exit_code: int | None = None) -> None:
         super().__init__(message)
         self.exit_code = exit_code  # Negative for a signal.
 
@@ -31,7 +32,7 @@ def output_of(argv: list[str], timeout_seconds: float, env: Mapping[str, str] | 
             errors="replace",
         )
     except OSError as error:
-        raise ChildFailed(str(error)) from None
+        raise ChildFailed(message_of(error)) from None
     try:
         output, complaints = process.communicate(timeout=timeout_seconds)
     except subprocess.TimeoutExpired:
@@ -39,10 +40,12 @@ def output_of(argv: list[str], timeout_seconds: float, env: Mapping[str, str] | 
         # subprocess.run would wait for ever here: a process stuck in a driver outlives SIGKILL.
         with suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=1)
-        raise NoAnswer(f"no answer in {timeout_seconds:g} s") from None
-    if process.returncode < 0:
-        raise ChildFailed(f"killed by signal {-process.returncode}", process.returncode)
-    if process.returncode:
+        raise NoAnswer(Message("agent.no_answer", seconds=timeout_seconds)) from None
+    code = process.returncode
+    if code < 0:
+        raise ChildFailed(Message("agent.killed_by_signal", signal=-code), code)
+    if code:
         last_line = complaints.strip().rpartition("\n")[2] or " ".join(output.split())
-        raise ChildFailed(last_line[:300] or f"exit code {process.returncode}", process.returncode)
+        exited = Message("agent.exit_code", exit_code=code)
+        raise ChildFailed(verbatim(last_line[:300]) if last_line else exited, code)
     return output

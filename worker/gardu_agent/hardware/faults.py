@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.files.private import write_private
+from gardu.messages import Message
 from gardu_agent.hardware.infiniband import Port
 from gardu_agent.hardware.vendor import Reading
 
@@ -14,10 +15,11 @@ BASELINE_FILE = "links.json"
 
 
 class Fault(NamedTuple):
-    what: str
+    what: Message
     device: int | None = None  # None where it is no one GPU's, or cannot be told.
     is_link: bool = False  # Then only jobs that send over it are hurt.
     stops_jobs: bool = True  # Or it only keeps new ones away.
+    awaits_fabric: bool = False  # It passes once the NVSwitches have been set up.
 
 
 class Baseline:
@@ -47,10 +49,11 @@ def find(readings: Sequence[Reading], ports: Sequence[Port], baseline: Baseline)
     for device, reading in enumerate(readings):
         had = baseline.links_up.get(str(device), 0)
         if reading.is_missing:
-            yield Fault(f"GPU {device} no longer answers", device)
+            yield Fault(Message("agent.gpu_missing", device=device), device)
         elif reading.uncorrected_errors:
-            yield Fault(f"GPU {device} has had uncorrectable memory errors", device)
+            yield Fault(Message("agent.gpu_memory_errors", device=device), device)
         elif reading.links_up is not None and reading.links_up < had:
-            yield Fault(f"GPU {device} has {reading.links_up} of its {had} links up", device, True)
+            what = Message("agent.gpu_links_down", device=device, up=reading.links_up, total=had)
+            yield Fault(what, device, is_link=True)
     for name in sorted(set(baseline.ports) - {port.name for port in ports if port.is_active}):
-        yield Fault(f"the InfiniBand port {name} is down", is_link=True)
+        yield Fault(Message("agent.port_down", port=name), is_link=True)

@@ -1,10 +1,12 @@
 """A program: `memory_patterns.py cuda|hip [LIMIT_MIB]` tests the first visible GPU.
 
 With no limit it only starts the driver and fills one small block.
-It needs only the standard library and the vendor's own. What went wrong is its last line.
+It needs only the standard library and the vendor's own. If it refuses the GPU, its last line
+says why as JSON: the end of a message's code, and its parameters.
 """
 
 import ctypes
+import json
 import sys
 from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
@@ -15,7 +17,6 @@ _BLOCK_BYTES = 32 * 2**20
 _FRACTION_OF_FREE = 0.9  # The driver needs the rest for its page tables.
 _OUT_OF_MEMORY = 2  # In both CUDA and HIP.
 _ODD_MULTIPLIER = 0x9E3779B1  # No two blocks get the same word, so crossed addresses show.
-_NO_MEMORY = "no memory is free; a process may still hold the GPU"
 
 _LIBRARIES = {
     "cuda": ("libcuda.so.1",),
@@ -68,12 +69,12 @@ class Device:
     def _call(self, function: str, *arguments: object, allowed: int = 0) -> int:
         status: int = self._library[function](*arguments)
         if status not in (0, allowed):
-            _refuse(f"{function} failed with error {status}")
+            _refuse("call_failed", function=function, status=status)
         return status
 
 
-def _refuse(why: str) -> NoReturn:
-    print(why, file=sys.stderr)
+def _refuse(why: str, **params: object) -> NoReturn:
+    print(json.dumps([why, params]), file=sys.stderr)
     sys.exit(REFUSED_EXIT_CODE)
 
 
@@ -81,7 +82,7 @@ def _load(names: tuple[str, ...]) -> ctypes.CDLL:
     for name in names:
         with suppress(OSError):
             return ctypes.CDLL(name)
-    _refuse(f"{names[0]} cannot be loaded")
+    _refuse("no_library", library=names[0])
 
 
 def _holds_only(data: bytearray, word: int) -> bool:
@@ -95,7 +96,7 @@ def start(api: str) -> None:
     device = Device(api)
     blocks = device.take_blocks(_BLOCK_BYTES)
     if not blocks:
-        _refuse(_NO_MEMORY)
+        _refuse("no_memory")
     device.fill(blocks[0], 0)
     device.copy(blocks[0], bytearray(_BLOCK_BYTES))
 
@@ -104,7 +105,7 @@ def main(api: str, limit_mib: int) -> None:
     device = Device(api)
     blocks = device.take_blocks(limit_mib * 2**20)
     if not blocks:
-        _refuse(_NO_MEMORY)
+        _refuse("no_memory")
     tested_mib = len(blocks) * _BLOCK_BYTES // 2**20
     data = bytearray(_BLOCK_BYTES)
     for inversion in (0, 0xFFFFFFFF):  # Each bit has to hold both a 0 and a 1.
@@ -114,7 +115,7 @@ def main(api: str, limit_mib: int) -> None:
         for block, word in zip(blocks, words, strict=True):
             device.copy(block, data)
             if not _holds_only(data, word):
-                _refuse(f"memory did not keep what was written to it ({tested_mib} MiB tested)")
+                _refuse("bad_memory", mib=tested_mib)
     print(f"{tested_mib} MiB tested")
 
 

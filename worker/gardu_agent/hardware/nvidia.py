@@ -11,6 +11,7 @@ from typing import Literal
 import pynvml
 
 from gardu.errors import GarduError
+from gardu.messages import Message
 from gardu_agent.hardware import memory, nvml
 from gardu_agent.hardware.nvml import Device, optional
 from gardu_agent.hardware.vendor import Gpu, HardwareError, Reading
@@ -105,7 +106,7 @@ class Nvidia:
         # Docker reads the value as a line of CSV, so the quotes have to reach it.
         return ["--gpus", f'"device={uuids}"', *variable] if gpus else variable
 
-    def test_memory(self, gpu: Gpu) -> str | None:
+    def test_memory(self, gpu: Gpu) -> Message | None:
         return memory.fault(gpu, self.api, self.environment([gpu]))
 
 

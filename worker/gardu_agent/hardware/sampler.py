@@ -10,7 +10,7 @@ from gardu_agent.hardware.vendor import Reading
 _MOST_WAITING = 4096  # While the server is away. The oldest go first.
 
 
-class _Stretch:
+class _Interval:
     def __init__(self, attempt_id: str | None, start: float, before: Reading | None) -> None:
         self.attempt_id, self.start, self.end = attempt_id, start, start
         self.before = before
@@ -22,15 +22,14 @@ class _Stretch:
         clock = _mean(
             r.clock_mhz and r.max_clock_mhz and r.clock_mhz / r.max_clock_mhz for r in readings
         )
+        hottest_c = max((r.temperature_c or 0 for r in readings), default=0)
         return GpuSample(
             device=device,
             attempt_id=self.attempt_id,
             seconds=seconds,
             utilisation_percent=percent and min(percent, 100),
             memory_used_mib=max(filter(None, (r.memory_used_mib for r in readings)), default=None),
-            temperature_c=max(
-                (t for r in readings if (t := r.temperature_c or 0) > 0), default=None
-            ),
+            temperature_c=hottest_c if hottest_c > 0 else None,
             energy_joules=self._energy_joules(seconds),
             clock_fraction=clock and min(clock, 1),
             hot_fraction=fmean(r.is_hot for r in readings),
@@ -51,27 +50,29 @@ class Sampler:
 
     def __init__(self) -> None:
         self.period_seconds = 15.0
-        self._open: dict[int, _Stretch] = {}
+        self._open: dict[int, _Interval] = {}
         self._waiting: deque[tuple[float, GpuSample]] = deque(maxlen=_MOST_WAITING)
 
     def add(self, device: int, attempt_id: str | None, reading: Reading, now: float) -> None:
         """A reading stands for the time since the one before it."""
-        stretch = self._open.get(device)
-        if stretch is None:
-            self._open[device] = _Stretch(attempt_id, now, reading)
+        interval = self._open.get(device)
+        if interval is None:
+            self._open[device] = _Interval(attempt_id, now, reading)
             return
-        if stretch.attempt_id != attempt_id:
-            stretch = self._renew(device, attempt_id)
-        stretch.readings.append(reading)
-        stretch.end = now
-        if now - stretch.start >= self.period_seconds:
+        if interval.attempt_id != attempt_id:
+            interval = self._renew(device, attempt_id)
+        interval.readings.append(reading)
+        interval.end = now
+        if now - interval.start >= self.period_seconds:
             self._renew(device, attempt_id)
 
-    def close(self, attempt_id: str, *, goes_on: bool) -> None:
-        """The attempt has ended. An idle GPU `goes_on` being read; an idle slot does not."""
-        for device in [d for d, stretch in self._open.items() if stretch.attempt_id == attempt_id]:
+    def close(self, attempt_id: str, *, keep_open: bool) -> None:
+        """The attempt has ended. An idle GPU is still sampled, and an idle slot is not."""
+        for device in [
+            d for d, interval in self._open.items() if interval.attempt_id == attempt_id
+        ]:
             self._renew(device, None)
-            if not goes_on:
+            if not keep_open:
                 del self._open[device]
 
     def take(self, now: float) -> list[GpuSample]:
@@ -79,12 +80,12 @@ class Sampler:
         self._waiting.clear()
         return [s.model_copy(update={"age_ms": round((now - end) * 1000)}) for end, s in waiting]
 
-    def _renew(self, device: int, attempt_id: str | None) -> _Stretch:
+    def _renew(self, device: int, attempt_id: str | None) -> _Interval:
         old = self._open[device]
         if old.end > old.start:
             self._waiting.append((old.end, old.sample(device)))
         before = old.readings[-1] if old.readings else old.before
-        self._open[device] = _Stretch(attempt_id, old.end, before)
+        self._open[device] = _Interval(attempt_id, old.end, before)
         return self._open[device]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
+from gardu.messages import Message
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -38,7 +40,7 @@ class Reading:
 
 class HardwareError(NamedTuple):
     device: int | None  # Its place among the GPUs asked about; None where it cannot be told.
-    what: str  # Such as `no answer on PCIe (Xid 79)`.
+    what: Message  # Such as `no answer on PCIe (Xid 79)`.
 
 
 class Vendor(Protocol):
@@ -69,5 +71,5 @@ class Vendor(Protocol):
     def engine_arguments(self, gpus: Sequence[Gpu], engine: str) -> list[str]:
         """What gives a `docker` or `podman` container these GPUs and their driver."""
 
-    def test_memory(self, gpu: Gpu) -> str | None:
+    def test_memory(self, gpu: Gpu) -> Message | None:
         """Fill the GPU's memory and read it back, in a child process. Return what went wrong."""

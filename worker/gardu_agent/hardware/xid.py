@@ -7,6 +7,7 @@ from typing import Any
 import pynvml
 import structlog
 
+from gardu.messages import Message
 from gardu_agent.hardware.nvml import Device, optional
 from gardu_agent.hardware.vendor import HardwareError
 
@@ -14,12 +15,12 @@ log = structlog.get_logger()
 
 # From NVIDIA's Xid catalogue. Left out: an application's own faults, and harmless notices.
 HARDWARE_XIDS = {
-    **dict.fromkeys((48, 94, 95, 140), "an uncorrectable memory error"),
-    **dict.fromkeys((61, 62, 119, 120), "a firmware failure"),
-    64: "a bad memory row that cannot be remapped",
-    74: "a failed NVLink connection",
-    79: "no answer on PCIe",
-    143: "a failure to initialise",
+    **dict.fromkeys((48, 94, 95, 140), Message("agent.xid_memory")),
+    **dict.fromkeys((61, 62, 119, 120), Message("agent.xid_firmware")),
+    64: Message("agent.xid_bad_row"),
+    74: Message("agent.xid_nvlink"),
+    79: Message("agent.xid_pcie"),
+    143: Message("agent.xid_initialisation"),
 }
 _OFF_THE_BUS = 79
 _CONTAINED = 94  # The only one that stays within a slice; the others need the board reset.
@@ -37,8 +38,8 @@ class XidEvents:
         for device in devices:
             self._watch(device)
         return [
-            HardwareError(place, f"{HARDWARE_XIDS[xid]} (Xid {xid})")
-            for place, xid in dict.fromkeys(self._pending(devices))
+            HardwareError(index, Message("agent.xid", what=HARDWARE_XIDS[xid], xid=xid))
+            for index, xid in dict.fromkeys(self._pending(devices))
         ]
 
     def _watch(self, device: Device) -> None:
@@ -58,21 +59,21 @@ class XidEvents:
             try:
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0)
             except pynvml.NVMLError_GpuIsLost:
-                yield from ((place, _OFF_THE_BUS) for place in self._newly_lost(devices))
+                yield from ((index, _OFF_THE_BUS) for index in self._newly_lost(devices))
                 return
             except pynvml.NVMLError:
                 return
             if event.eventData in HARDWARE_XIDS:
-                yield from ((place, event.eventData) for place in self._struck(devices, event))
+                yield from ((index, event.eventData) for index in self._affected(devices, event))
 
-    def _struck(self, devices: Sequence[Device], event: Any) -> Sequence[int | None]:
+    def _affected(self, devices: Sequence[Device], event: Any) -> Sequence[int | None]:
         board = _address(event.device)
         if board not in self._watched_boards:
             return [None]
         is_contained = event.eventData == _CONTAINED and event.gpuInstanceId != _NO_INSTANCE
         return [
-            place
-            for place, device in enumerate(devices)
+            index
+            for index, device in enumerate(devices)
             if _address(device.board) == board
             and (not is_contained or device.gpu_instance in (None, event.gpuInstanceId))
         ]
@@ -80,11 +81,11 @@ class XidEvents:
     def _newly_lost(self, devices: Sequence[Device]) -> Sequence[int | None]:
         """The wait fails again and again once a GPU is lost, and never says which."""
         lost: dict[str, int | None] = {
-            device.gpu.uuid: place for place, device in enumerate(devices) if _is_lost(device)
+            device.gpu.uuid: index for index, device in enumerate(devices) if _is_lost(device)
         } or {"unknown": None}
-        places = [place for uuid, place in lost.items() if uuid not in self._lost_uuids]
+        indexes = [index for uuid, index in lost.items() if uuid not in self._lost_uuids]
         self._lost_uuids.update(lost)
-        return places
+        return indexes
 
 
 def _is_lost(device: Device) -> bool:

@@ -18,7 +18,7 @@ _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "
 _WAITERS = {"sh", "bash", "dash", "sleep"}
 _NO_TRAFFIC = Traffic(0, 0)
 _STORE_THREAD = b"pt_tcpstore"  # It answers the polls of every rank's NCCL watchdog.
-_GLANCE_SECONDS = 0.01
+_POLL_SECONDS = 0.01
 
 
 class Counters(NamedTuple):
@@ -54,8 +54,8 @@ def measure(processes: list[psutil.Process], user: tuple[int, int] | None) -> Ac
                 if not _has_ended(process):
                     raise
     if inodes:
-        everyones = tcp_counters.by_inode()
-        activity.connections = {inode: everyones[inode] for inode in inodes & everyones.keys()}
+        connections = tcp_counters.by_inode()
+        activity.connections = {inode: connections[inode] for inode in inodes & connections.keys()}
     return activity
 
 
@@ -71,7 +71,7 @@ def opens_something(
             return False
         first = _descriptors(workers)
         while workers and time.monotonic() < deadline:
-            time.sleep(_GLANCE_SECONDS)
+            time.sleep(_POLL_SECONDS)
             if _descriptors(workers) != first:
                 return True
     return False

@@ -8,14 +8,15 @@ from contextlib import suppress
 import psutil
 import structlog
 
+from gardu.messages import Message
 from gardu.protocol.agent import Condition, Failure, GpuSample, Phase, SelfTest
-from gardu_agent.attempts.attempt import Run
+from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.hardware import faults, infiniband
 from gardu_agent.hardware.faults import Baseline, Fault
 from gardu_agent.hardware.sampler import Sampler
 from gardu_agent.hardware.vendor import HardwareError, Reading, Vendor
 from gardu_agent.health import self_test
-from gardu_agent.health.life_watch import LifeWatch
+from gardu_agent.health.hangs import HangWatcher
 from gardu_agent.node import Node
 
 log = structlog.get_logger()
@@ -25,37 +26,39 @@ _SLOT_POLL_SECONDS = 5
 _RETRAIN_SECONDS = 2  # A link may be down for a moment while it retrains.
 _DRIVER_TIMEOUT_SECONDS = 60
 _FABRIC_WAIT_SECONDS = 180
-_FABRIC_NOT_READY = "failed with error 802"  # CUDA_ERROR_SYSTEM_NOT_READY.
-_DRIVER_HANGS = Fault("the GPUs' driver does not answer")
+_DRIVER_HANGS = Fault(Message("agent.driver_hangs"))
+_DriverAnswer = tuple[list[HardwareError], list[Reading] | None]
 
 
 class Monitor:
-    def __init__(self, node: Node, runs: Mapping[str, Run], on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, node: Node, attempts: Mapping[str, Attempt], on_change: Callable[[], None]
+    ) -> None:
         self.sampler = Sampler()
         self.wanted_test_id: str | None = None
-        self._node, self._runs, self._on_change = node, runs, on_change
+        self._node, self._attempts, self._on_change = node, attempts, on_change
         self._baseline = Baseline(node.data_dir)
         self._faults: list[Fault] = []  # They stand until a self-test has passed.
         self._down_since: dict[Fault, float] = {}
-        self._asking: asyncio.Future[tuple[list[HardwareError], list[Reading] | None]] | None = None
+        self._polling: asyncio.Future[_DriverAnswer] | None = None
         self._self_test: SelfTest | None = None
         self._processor_seconds: dict[str, tuple[float, float]] = {}  # By attempt, with its time.
-        self._turn = asyncio.Lock()
-        self._lives = LifeWatch(node, runs)
+        self._lock = asyncio.Lock()
+        self._hangs = HangWatcher(node, attempts)
 
     @property
     def condition(self) -> Condition:
-        fault = self._faults[0].what[:500] if self._faults else None
+        fault = self._faults[0].what if self._faults else None
         return Condition(
             fault=fault, self_test=self._self_test, cached_volume_ids=self._node.cache.volume_ids
         )
 
     def take_samples(self, ended_attempt_ids: list[str]) -> list[GpuSample]:
         for attempt_id in ended_attempt_ids:
-            self.sampler.close(attempt_id, goes_on=self._node.inventory.vendor is not None)
+            self.sampler.close(attempt_id, keep_open=self._node.inventory.vendor is not None)
         return self.sampler.take(time.monotonic())
 
-    async def look_first(self) -> None:
+    async def check_at_start(self) -> None:
         """Before any GPU is offered. CUDA has started for any job that was adopted.
 
         Those jobs must not wait on a probe for their node to be heard, nor share a GPU with one.
@@ -63,38 +66,38 @@ class Monitor:
         node = self._node
         if node.inventory.vendor is None:
             return
-        idle = range(0 if self._runs else node.inventory.count)
-        await self.look()
+        idle = range(0 if self._attempts else node.inventory.count)
+        await self.check()
         deadline = time.monotonic() + _FABRIC_WAIT_SECONDS
         while True:
             found = await asyncio.to_thread(
                 self_test.faults_at_start, node.runtime, node.inventory, idle
             )
-            is_early = any(fault.what.endswith(_FABRIC_NOT_READY) for fault in found)
+            is_early = any(fault.awaits_fabric for fault in found)
             if not is_early or time.monotonic() > deadline:
                 break
             # After a boot, CUDA does not start until the NVSwitches have been set up.
-            log.info("waiting for the fabric manager", fault=found[0].what)
-        self._note(found)
+            log.info("waiting for the fabric manager", fault=str(found[0].what))
+        self._add_faults(found)
 
-    async def try_gpus(self, devices: Sequence[int]) -> Failure | None:
+    async def probe_gpus(self, devices: Sequence[int]) -> Failure | None:
         """Start CUDA on those that no job holds. Raise `OSError` if that cannot be tried."""
         node = self._node
         if node.inventory.vendor is None:
             return None
         # A new agent reads an old attempt's failure again, when its GPUs may have a new job.
         idle = set(devices)
-        for run in self._runs.values():
-            if idle.intersection(run.assignment.devices) and run.processes():
-                idle -= set(run.assignment.devices)
+        for attempt in self._attempts.values():
+            if idle.intersection(attempt.assignment.devices) and attempt.processes():
+                idle -= set(attempt.assignment.devices)
         found = await asyncio.to_thread(
-            self_test.start_faults, node.runtime, node.inventory, sorted(idle)
+            self_test.probe_faults, node.runtime, node.inventory, sorted(idle)
         )
-        self._note(found)
+        self._add_faults(found)
         return _failure(found[0]) if found else None
 
     async def watch(self) -> None:
-        await asyncio.gather(self._watch_hardware(), self._lives.watch())
+        await asyncio.gather(self._watch_hardware(), self._hangs.watch())
 
     async def _watch_hardware(self) -> None:
         vendor, read_at = self._node.inventory.vendor, 0.0
@@ -103,59 +106,59 @@ class Monitor:
             poll_seconds = vendor.poll_seconds if vendor else _SLOT_POLL_SECONDS
             is_due = time.monotonic() - read_at >= min(poll_seconds, self.sampler.period_seconds)
             read_at = time.monotonic() if is_due else read_at
-            await self.look(reads=is_due)
+            await self.check(reads=is_due)
             if is_due and not vendor:
                 self._measure_slots()
             await self._test_if_asked()
 
-    async def look_twice(self) -> None:
+    async def recheck(self) -> None:
         """After a job's crash, which a link that has only just gone down may explain."""
-        await self.look()
+        await self.check()
         if any(fault not in self._faults for fault in self._down_since):
             await asyncio.sleep(_RETRAIN_SECONDS)
-            await self.look()
+            await self.check()
 
-    async def look(self, *, reads: bool = True) -> None:
+    async def check(self, *, reads: bool = True) -> None:
         """Stop the jobs on hardware that has failed."""
-        if (vendor := self._node.inventory.vendor) is None:
+        vendor = self._node.inventory.vendor
+        if vendor is None:
             return
-        async with self._turn:
-            found = await self._ask(vendor, reads)
-        self._note(found)
+        async with self._lock:
+            found = await self._poll_driver(vendor, reads)
+        self._add_faults(found)
         for fault in self._faults:
-            for run in self._runs.values():
-                if run.phase < Phase.EXITED and _hurts(fault, run):
-                    run.stop(0, _failure(fault))
+            for attempt in self._attempts.values():
+                if attempt.phase < Phase.EXITED and _affects(fault, attempt):
+                    attempt.stop(0, _failure(fault))
 
-    def _note(self, found: list[Fault]) -> None:
-        if new := [fault for fault in dict.fromkeys(found) if fault not in self._faults]:
-            log.warning("the node leaves service", fault=new[0].what)
+    def _add_faults(self, found: list[Fault]) -> None:
+        new = [fault for fault in dict.fromkeys(found) if fault not in self._faults]
+        if new:
+            log.warning("the node leaves service", fault=str(new[0].what))
             self._faults += new
             self._on_change()
 
-    async def _ask(self, vendor: Vendor, reads: bool) -> list[Fault]:
+    async def _poll_driver(self, vendor: Vendor, reads: bool) -> list[Fault]:
         gpus = self._node.inventory.gpus
-        if self._asking and not self._asking.done():
+        if self._polling and not self._polling.done():
             return [_DRIVER_HANGS]
-        self._asking = asyncio.get_running_loop().run_in_executor(
+        self._polling = asyncio.get_running_loop().run_in_executor(
             None, lambda: (vendor.errors(gpus), vendor.read(gpus) if reads else None)
         )
-        if not (await asyncio.wait([self._asking], timeout=_DRIVER_TIMEOUT_SECONDS))[0]:
+        await asyncio.wait([self._polling], timeout=_DRIVER_TIMEOUT_SECONDS)
+        if not self._polling.done():
             return [_DRIVER_HANGS]
-        errors, readings = self._asking.result()
-        found = [
-            Fault(f"{'a GPU' if device is None else f'GPU {device}'} had {what}", device)
-            for device, what in errors
-        ]
-        return found + (self._judge(readings) if readings else [])
+        errors, readings = self._polling.result()
+        found = [_fault_of(error) for error in errors]
+        return found + (self._take_readings(readings) if readings else [])
 
-    def _judge(self, readings: list[Reading]) -> list[Fault]:
+    def _take_readings(self, readings: list[Reading]) -> list[Fault]:
         now, ports = time.monotonic(), infiniband.ports()
-        running = [run.assignment for run in self._runs.values() if run.phase == Phase.RUNNING]
-        owners = {device: job.attempt_id for job in running for device in job.devices}
+        running = [one for one in self._attempts.values() if one.phase == Phase.RUNNING]
+        owners = {device: one.id for one in running for device in one.assignment.devices}
         for device, reading in enumerate(readings):
             self.sampler.add(device, owners.get(device), reading, now)
-        self._lives.note_gpus(readings)
+        self._hangs.note_gpus(readings)
         self._baseline.learn(readings, ports)
         seen = list(faults.find(readings, ports, self._baseline))
         self._down_since = {f: self._down_since.get(f, now) for f in seen if f.is_link}
@@ -164,11 +167,11 @@ class Monitor:
     def _measure_slots(self) -> None:
         """A slot stands for one processor, and a job's work fills its slots in order."""
         before, self._processor_seconds = self._processor_seconds, {}
-        for attempt_id, run in self._runs.items():
-            if run.phase != Phase.RUNNING:
+        for attempt_id, attempt in self._attempts.items():
+            if attempt.phase != Phase.RUNNING:
                 continue
             now, seconds, resident_bytes = time.monotonic(), 0.0, 0
-            for process in run.processes():
+            for process in attempt.processes():
                 with suppress(psutil.Error):
                     seconds += sum(process.cpu_times()[:4])  # Its own, and its ended children's.
                     resident_bytes += process.memory_info().rss
@@ -176,28 +179,28 @@ class Monitor:
             earlier_seconds, then = before.get(attempt_id, (seconds, now - 1))
             # Less than before means that a process has gone, which is no idleness.
             busy = abs(seconds - earlier_seconds) / (now - then)
-            memory_mib = resident_bytes // 2**20 // len(run.assignment.devices)
-            for place, device in enumerate(run.assignment.devices):
+            memory_mib = resident_bytes // 2**20 // len(attempt.assignment.devices)
+            for place, device in enumerate(attempt.assignment.devices):
                 reading = Reading(100 * max(0, min(1, busy - place)), memory_mib)
                 self.sampler.add(device, attempt_id, reading, now)
         for attempt_id in before.keys() - self._processor_seconds.keys():
-            self.sampler.close(attempt_id, goes_on=False)
+            self.sampler.close(attempt_id, keep_open=False)
 
     async def _test_if_asked(self) -> None:
         test_id = self.wanted_test_id
-        is_busy = any(run.phase < Phase.EXITED for run in self._runs.values())
-        is_busy = is_busy or bool(self._asking and not self._asking.done())
+        is_busy = any(attempt.phase < Phase.EXITED for attempt in self._attempts.values())
+        is_busy = is_busy or bool(self._polling and not self._polling.done())
         if test_id is None or is_busy or (self._self_test and self._self_test.id == test_id):
             return
-        async with self._turn:
-            problem = await asyncio.to_thread(self_test.self_test, self._node, self._baseline)
+        async with self._lock:
+            problem = await asyncio.to_thread(self_test.first_problem, self._node, self._baseline)
         self._faults = [Fault(problem)] if problem else []
         self._self_test = SelfTest(id=test_id, problem=self.condition.fault)
         self._on_change()
 
 
-def _hurts(fault: Fault, run: Run) -> bool:
-    job = run.assignment
+def _affects(fault: Fault, attempt: Attempt) -> bool:
+    job = attempt.assignment
     if not fault.stops_jobs:
         return False
     if not fault.is_link:
@@ -207,6 +210,12 @@ def _hurts(fault: Fault, run: Run) -> bool:
     return fault.device in job.devices and job.nodes * len(job.devices) > 1
 
 
+def _fault_of(error: HardwareError) -> Fault:
+    if error.device is None:
+        return Fault(Message("agent.some_gpu_had", what=error.what))
+    return Fault(Message("agent.gpu_had", device=error.device, what=error.what), error.device)
+
+
 def _failure(fault: Fault) -> Failure:
-    message = f"the hardware failed: {fault.what}."
+    message = Message("agent.hardware_failed", fault=fault.what)
     return Failure(code="gpu_error", message=message, platform_fault=True)

@@ -13,7 +13,6 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from gardu.protocol.agent import Assignment
 from gardu_agent.network import enter_namespace
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.storage.workspace import Workspace
@@ -22,19 +21,20 @@ _KEEP_ALIVE_SECONDS = 2  # Less than engines wait, so that none closes a connect
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 
-class Engine:
+class EngineClient:
     def __init__(
         self,
-        job: Assignment,
         workspace: Workspace,
         runtime: Runtime,
         processes: Callable[[], list[psutil.Process]],
+        *,
+        spans_nodes: bool,
     ) -> None:
         self._workspace, self._processes = workspace, processes
         has_port = workspace.port_file.exists()
         self._port = int(workspace.port_file.read_text()) if has_port else None
-        self._is_apart = runtime.has_own_network(job.nodes > 1, is_replica=True)
-        self._has_neighbours = not (self._is_apart or runtime.is_single_use)
+        self._has_own_network = runtime.has_own_network(spans_nodes, is_private=True)
+        self._has_neighbours = not (self._has_own_network or runtime.is_single_use)
         self._exits = AsyncExitStack()
         self._http: aiohttp.ClientSession | None = None
 
@@ -43,8 +43,10 @@ class Engine:
             if self._port and self._has_neighbours and not await asyncio.to_thread(self._listens):
                 return False
             self._http = self._http or await self._open()
-            async with self._http.get(path, timeout=_HEALTH_TIMEOUT, allow_redirects=False) as said:
-                return said.status == 200
+            async with self._http.get(
+                path, timeout=_HEALTH_TIMEOUT, allow_redirects=False
+            ) as reply:
+                return reply.status == 200
         return False
 
     async def post(self, route: str, body: bytes) -> aiohttp.ClientResponse:
@@ -73,7 +75,7 @@ class Engine:
             path = self._pinned_socket()
             connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
         else:
-            if self._is_apart:
+            if self._has_own_network:
                 host, make_socket = await asyncio.to_thread(self._enter_network)
             connector = aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, socket_factory=make_socket
@@ -95,15 +97,16 @@ class Engine:
     def _enter_network(self) -> tuple[str, Callable[[object], socket.socket] | None]:
         if not (processes := self._processes()):
             raise ConnectionError("the command has not started")
-        pid = processes[0].ppid()  # The box's first process, which lasts as long as it does.
+        pid = processes[0].ppid()  # The container's first process, which lasts as long as it does.
         ours, theirs = socket.socketpair()
         with theirs:
             argv = [sys.executable, "-I", "-S", enter_namespace.__file__, str(pid)]
             child = subprocess.Popen(argv, stdin=theirs.fileno(), stderr=subprocess.DEVNULL)
 
-        def make_socket(_: object) -> socket.socket:
+        def make_socket(address: object) -> socket.socket:
             ours.send(b".")
-            if not (made := socket.recv_fds(ours, 1, 1)[1]):
+            _, made, *_ = socket.recv_fds(ours, 1, 1)
+            if not made:
                 raise ConnectionError("the job's network cannot be entered")
             os.set_inheritable(made[0], False)
             return socket.socket(fileno=made[0])

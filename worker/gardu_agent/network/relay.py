@@ -10,31 +10,36 @@ import structlog
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
+from gardu.messages import Message
 from gardu.protocol.agent import Failure, Service
 from gardu.protocol.tunnel import CONNECTED_HEADER, PIECE_BYTES, ROUTES, Frame, Kind, unpack
-from gardu.units import format_seconds
-from gardu_agent.network.engine_client import Engine
+from gardu_agent.network.engine_client import EngineClient
 
 log = structlog.get_logger()
 
 _PROBE_SECONDS, _EAGER_PROBE_SECONDS = 3, 0.1
-_UNWELL_SECONDS = 60
+_UNHEALTHY_SECONDS = 60
 _UNREACHED_SECONDS = 120
 _LONGEST_REDIAL_SECONDS = 1
 
 
 class Relay:
     def __init__(
-        self, service: Service, engine: Engine, url: str, credential: str, tell: Callable[[], None]
+        self,
+        service: Service,
+        engine: EngineClient,
+        url: str,
+        credential: str,
+        on_change: Callable[[], None],
     ) -> None:
-        self._service, self._engine, self._url, self._tell = service, engine, url, tell
+        self._service, self._engine, self._url, self._on_change = service, engine, url, on_change
         self._authorization = {"Authorization": f"Bearer {credential}"}
         self._tunnels: dict[str, ClientConnection] = {}  # By gateway.
         self._peers: set[str] = set()
         self._state = Kind.PAUSED
         self._alive_at = time.monotonic()
         self._dial_error = ""
-        self._doubt, self._news = asyncio.Event(), asyncio.Event()
+        self._probe_now, self._changed = asyncio.Event(), asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -43,7 +48,7 @@ class Relay:
 
     async def serve(self, fail: Callable[[Failure], None]) -> None:
         """Until it is cancelled."""
-        self._keep(asyncio.create_task(self._dial_every_gateway()))
+        self._track(asyncio.create_task(self._dial_every_gateway()))
         try:
             fail(await self._watch_health())
             await asyncio.Future()
@@ -56,47 +61,47 @@ class Relay:
 
     def leave(self) -> None:
         """Finish the requests in flight, and take no more."""
-        self._keep(asyncio.create_task(self._enter(Kind.LEAVING)))
+        self._track(asyncio.create_task(self._enter(Kind.LEAVING)))
 
     async def drain(self) -> None:
         await self._enter(Kind.LEAVING)
         while self._tunnels:
             await asyncio.sleep(0.02)
 
-    def _keep(self, task: asyncio.Task[None]) -> None:
+    def _track(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     async def _watch_health(self) -> Failure:
-        path, was_healthy, unwell_at = self._service.health_path, False, time.monotonic()
+        path, was_healthy, unhealthy_at = self._service.health_path, False, time.monotonic()
         while True:
-            self._doubt.clear()
-            if is_healthy := await self._engine.is_healthy(path):
+            self._probe_now.clear()
+            is_healthy = await self._engine.is_healthy(path)
+            if is_healthy:
                 was_healthy, self._alive_at = True, time.monotonic()
             else:
-                unwell_at = time.monotonic()
+                unhealthy_at = time.monotonic()
             is_unreached = not self._peers and self._state == Kind.READY
-            if is_unreached and time.monotonic() - unwell_at > _UNREACHED_SECONDS:
+            if is_unreached and time.monotonic() - unhealthy_at > _UNREACHED_SECONDS:
                 log.warning("no tunnel could be opened", url=self._url, error=self._dial_error)
-                message = "the replica could not reach the gateway."
+                message = Message("agent.gateway_unreachable")
                 return Failure(code="node_error", message=message, platform_fault=True)
             await self._enter(Kind.READY if is_healthy else Kind.PAUSED)
-            limit_seconds = _UNWELL_SECONDS if was_healthy else self._service.startup_seconds
+            limit_seconds = _UNHEALTHY_SECONDS if was_healthy else self._service.startup_seconds
             if time.monotonic() - self._alive_at > limit_seconds:
-                limit = format_seconds(limit_seconds) + (
-                    "" if was_healthy else " (startup_timeout)"
-                )
-                message = f"the engine did not answer {path} with 200 for {limit}."
+                message = Message("agent.engine_not_started", path=path, limit=limit_seconds)
+                if was_healthy:
+                    message = Message("agent.engine_unhealthy", path=path, limit=limit_seconds)
                 return Failure(code="unhealthy", message=message)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PROBE_SECONDS if is_healthy else _EAGER_PROBE_SECONDS):
-                    await self._doubt.wait()
+                    await self._probe_now.wait()
 
     async def _enter(self, state: Kind) -> None:
         if self._state not in (state, Kind.LEAVING):
             self._state = state
-            self._news.set()
-            self._tell()
+            self._changed.set()
+            self._on_change()
             for socket in list(self._tunnels.values()):
                 with suppress(WebSocketException):
                     await socket.send(Frame(self._state).pack())
@@ -109,8 +114,8 @@ class Relay:
                 misses = 0 if await self._dial() else misses + 1
                 await asyncio.sleep(min(misses * 0.05, _LONGEST_REDIAL_SECONDS))
             else:
-                await self._news.wait()
-                self._news.clear()
+                await self._changed.wait()
+                self._changed.clear()
 
     async def _dial(self) -> bool:
         headers = self._authorization | {CONNECTED_HEADER: " ".join(self._tunnels)}
@@ -127,14 +132,14 @@ class Relay:
             self._dial_error = repr(error)
             return False
         self._peers, self._tunnels[peers[0]] = set(peers), socket
-        self._keep(asyncio.create_task(self._converse(peers[0], socket)))
+        self._track(asyncio.create_task(self._serve_gateway(peers[0], socket)))
         return True
 
-    async def _converse(self, gateway_id: str, socket: ClientConnection) -> None:
+    async def _serve_gateway(self, gateway_id: str, socket: ClientConnection) -> None:
         answers: dict[int, asyncio.Task[None]] = {}
         try:
             await socket.send(Frame(self._state).pack())
-            self._tell()
+            self._on_change()
             while True:
                 frame = await _receive(socket)
                 if frame.kind == Kind.REQUEST:
@@ -145,9 +150,9 @@ class Relay:
                     answers.pop(frame.number).cancel()
                 elif frame.kind == Kind.PEERS:
                     self._peers = set(frame.data.decode().split())
-                    self._news.set()
+                    self._changed.set()
                 elif frame.kind == Kind.QUIET:
-                    self._keep(asyncio.create_task(_close_when_done(socket, answers)))
+                    self._track(asyncio.create_task(_close_when_done(socket, answers)))
         except WebSocketException:
             pass
         finally:
@@ -155,8 +160,8 @@ class Relay:
                 answer.cancel()
             socket.transport.abort()
             del self._tunnels[gateway_id]
-            self._news.set()
-            self._tell()
+            self._changed.set()
+            self._on_change()
 
     async def _answer(
         self, socket: ClientConnection, request: Frame, answers: dict[int, asyncio.Task[None]]
@@ -164,16 +169,16 @@ class Relay:
         try:
             with suppress(WebSocketException):
                 try:
-                    await self._pass_on(socket, request)
+                    await self._forward(socket, request)
                 except (OSError, aiohttp.ClientError):
                     # First, or its empty queue would draw every new request.
                     await self._enter(Kind.PAUSED)
-                    self._doubt.set()
+                    self._probe_now.set()
                     await socket.send(Frame(Kind.BROKEN, request.number).pack())
         finally:
             answers.pop(request.number, None)
 
-    async def _pass_on(self, socket: ClientConnection, request: Frame) -> None:
+    async def _forward(self, socket: ClientConnection, request: Frame) -> None:
         """Leaving early closes the connection, which is how an engine learns to stop."""
         async with await self._engine.post(ROUTES[request.detail], request.data) as answer:
             kind = Kind.PIECE

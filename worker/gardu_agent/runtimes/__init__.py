@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gardu.errors import InputError
+from gardu.errors import GarduError, InputError
 from gardu_agent.runtimes.base import Runtime, Unusable
 from gardu_agent.runtimes.container import ContainerRuntime
 from gardu_agent.runtimes.pod import PodRuntime
@@ -29,6 +29,8 @@ def choose(name: str | None, exposed: Sequence[Path] = (), hidden: Sequence[Path
         except Unusable as error:
             if name:
                 raise
-            reasons.append(error.reasons)
-    advice = "see 'gardu doctor', or use --runtime process if you trust everyone who runs jobs"
-    raise Unusable(", and ".join(reasons), advice)
+            reasons.append(str(error.reason))
+    raise GarduError(
+        f"{', and '.join(reasons)}; see 'gardu doctor', "
+        "or use --runtime process if you trust everyone who runs jobs"
+    )

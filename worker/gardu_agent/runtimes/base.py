@@ -2,23 +2,29 @@
 
 import os
 import shlex
+import tempfile
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from gardu.errors import GarduError
+from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.hardware.vendor import Gpu, Vendor
+from gardu_agent.storage.workspace import INSIDE
+from gardu_agent.supervisor.client import Launch
 
 _UNPRIVILEGED_ID = 61000  # Not `nobody`, whom the host's own daemons may run as.
+_ASK_THE_DOCTOR = Message("agent.ask_the_doctor")
 
 
 class Unusable(GarduError):
-    def __init__(self, reasons: str, advice: str = "'gardu doctor' says how to fix it") -> None:
-        super().__init__(f"{reasons}; {advice}")
-        self.reasons, self.advice = reasons, advice
+    def __init__(self, reason: Message, advice: Message = _ASK_THE_DOCTOR) -> None:
+        super().__init__(Message("agent.runtime_unusable", reason=reason, advice=advice))
+        self.reason, self.advice = reason, advice
 
 
 class Mount(NamedTuple):
@@ -28,7 +34,7 @@ class Mount(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cell:
+class CommandSpec:
     """A command, and all that it is to be given."""
 
     name: str
@@ -41,18 +47,8 @@ class Cell:
     gpus: Sequence[Gpu] = ()
     vendor: Vendor | None = None
     spans_nodes: bool = False  # So it needs the host's network and InfiniBand.
-    is_replica: bool = False  # So nothing but its agent should reach its ports.
+    is_private: bool = False  # Nothing but its agent should reach its ports.
     shims: Path | None = None  # Goes first on its PATH.
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What the supervisor is to start."""
-
-    argv: list[str]
-    env: dict[str, str] = field(repr=False)
-    box: str | None = None  # The container or sandbox in which the job's processes are.
-    kill_argv: list[str] | None = None  # Where they are not the supervisor's descendants.
 
 
 class Runtime:
@@ -84,31 +80,53 @@ class Runtime:
         """Return the image's id, or None if the job gets the agent's own software."""
         return None
 
-    def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
+    def has_own_network(self, spans_nodes: bool, *, is_private: bool) -> bool:
         return False
 
-    def create(self, cell: Cell) -> None:
+    def create(self, spec: CommandSpec) -> None:
         """Do what can be done before the meter starts, without running any of the job."""
 
-    def inherited(self, cell: Cell) -> dict[str, str]:
-        """The variables that a created cell has from its image, or else from the node."""
+    def inherited(self, spec: CommandSpec) -> dict[str, str]:
+        """The variables that a created command has from its image, or else from the node."""
         raise NotImplementedError
 
-    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         raise NotImplementedError
 
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
-        """Make sure that nothing of the cell is left. Say if the runtime itself failed it."""
+        """Make sure that nothing of the command is left. Say if the runtime itself failed it."""
         return None
 
-    def _write_env(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> None:
+    def _write_env(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> None:
         """In a file, since LD_PRELOAD and its like must not reach what starts the job."""
         lines = [f"export {name}={shlex.quote(value)}\n" for name, value in env.items()]
-        for name, folder in search_paths(packages, cell.shims).items():
+        for name, folder in search_paths(packages, spec.shims).items():
             lines.append(f'export {name}={shlex.quote(folder)}"${{{name}:+:${name}}}"\n')
-        if isinstance(cell.command, list):  # A container was made before these were expanded.
-            lines.append(f"set -- {shlex.join(cell.command)}\n")
-        cell.env_file.write_text("".join(lines))
+        if isinstance(spec.command, list):  # A container was made before these were expanded.
+            lines.append(f"set -- {shlex.join(spec.command)}\n")
+        spec.env_file.write_text("".join(lines))
+
+
+@contextmanager
+def probe_launch(
+    runtime: Runtime, command: list[str], vendor: Vendor | None = None, gpus: Sequence[Gpu] = ()
+) -> Iterator[tuple[Launch, Path]]:
+    """How to start a command of the agent's own as a job would be, and the folder it runs in."""
+    with tempfile.TemporaryDirectory(prefix="gardu-probe-") as scratch:
+        work, env_file = Path(scratch, "work"), Path(scratch, "env")
+        work.mkdir()
+        env_file.touch()
+        if user := runtime.job_user:
+            os.chmod(scratch, 0o711)
+            os.chown(work, *user)
+            os.chown(env_file, *user)
+        name, mounts = Path(scratch).name, [Mount(work, INSIDE / "work", True)]
+        spec = CommandSpec(name, command, work, env_file, mounts, share=1, gpus=gpus, vendor=vendor)
+        try:
+            runtime.create(spec)
+            yield runtime.launch(spec, vendor.environment(gpus) if vendor else {}, None), work
+        finally:
+            runtime.clean(name)
 
 
 def search_paths(packages: Path | None, shims: Path | None = None) -> dict[str, str]:
@@ -132,5 +150,5 @@ def device_groups(devices: Sequence[str]) -> list[int]:
     return sorted({os.stat(device).st_gid for device in devices} - {0})
 
 
-def gpu_files(cell: Cell) -> list[str]:
-    return sorted({file for gpu in cell.gpus for file in gpu.device_files if os.path.exists(file)})
+def gpu_files(spec: CommandSpec) -> list[str]:
+    return sorted({file for gpu in spec.gpus for file in gpu.device_files if os.path.exists(file)})

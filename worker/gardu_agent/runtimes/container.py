@@ -11,14 +11,14 @@ from pathlib import Path
 
 import structlog
 
+from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Failure
-from gardu_agent.attempts.staging import StagingError
+from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import (
-    Cell,
-    Launch,
+    CommandSpec,
     Mount,
     Runtime,
     Unusable,
@@ -28,14 +28,14 @@ from gardu_agent.runtimes.base import (
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
 from gardu_agent.runtimes.process import host_environment
 from gardu_agent.storage.workspace import INSIDE
+from gardu_agent.supervisor.client import Launch
 
 log = structlog.get_logger()
 
 NETWORK = "gardu-jobs"
 _EMPTY_IMAGE = "localhost/gardu-empty"  # The node's own software is mounted into it.
-_ENGINES_PATH = (
-    "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"  # If an image has none.
-)
+# For an image that sets none.
+_ENGINES_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NO_TOOLKIT = re.compile(r"could not select device driver|CDI|nvidia-container|GPU vendor")
 
 
@@ -61,8 +61,8 @@ class ContainerRuntime(Runtime):
             self._engine.run("run", "--rm", "--network=none", *arguments, _EMPTY_IMAGE, "/absent")
         except EngineError as error:
             if _NO_TOOLKIT.search(str(error)):
-                advice = "install the NVIDIA Container Toolkit; Podman also needs its CDI file"
-                raise Unusable(f"a container cannot be given a GPU ({error})", advice) from None
+                reason = Message("agent.no_gpu_in_container", cause=str(error))
+                raise Unusable(reason, Message("agent.install_the_toolkit")) from None
 
     def fetch_image(
         self, assignment: Assignment, scratch: Path, give_up: threading.Event
@@ -76,46 +76,47 @@ class ContainerRuntime(Runtime):
             try:
                 if local is None:
                     self._engine.pull_as_the_operator(pull)
-            except StagingError as error:
-                raise StagingError("node_error", str(error), platform_fault=True) from None
+            except AttemptError as error:
+                raise NodeError(error.failure.message) from None
         elif local is None or local.is_from_a_registry:
             # Even if it is here: it may be another customer's, and only the registry can say.
             self._engine.pull_as_a_customer(pull, assignment.registry_login, scratch)
-        if (local := self._engine.local_image(name)) is None:
+        local = self._engine.local_image(name)
+        if local is None:
             raise EngineError(f"the image {name} is gone")
         self._env_by_image[local.id] = {"PATH": _ENGINES_PATH} | local.env
         return local.id
 
-    def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
+    def has_own_network(self, spans_nodes: bool, *, is_private: bool) -> bool:
         return not spans_nodes and self.network != "host"
 
-    def create(self, cell: Cell) -> None:
-        self.clean(cell.name)
-        if cell.image is None and self._engine.local_image(_EMPTY_IMAGE) is None:
+    def create(self, spec: CommandSpec) -> None:
+        self.clean(spec.name)
+        if spec.image is None and self._engine.local_image(_EMPTY_IMAGE) is None:
             self._engine.run("import", "-", _EMPTY_IMAGE, given="\0" * 10240)  # An empty tar file.
-        shell, *arguments = isolation.init_argv(cell)
+        shell, *arguments = isolation.init_argv(spec)
         self._engine.run(
-            *("create", f"--name={cell.name}", "--pull=never", "--label=gardu=job"),
+            *("create", f"--name={spec.name}", "--pull=never", "--label=gardu=job"),
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck"),
             *("--log-driver=none", "--oom-score-adj=1000", "--init=false"),
             "--read-only",  # So that all it writes is in folders that the agent measures.
-            f"--network={'host' if cell.spans_nodes else self.network}",
+            f"--network={'host' if spec.spans_nodes else self.network}",
             *self._user(),
-            *self._limits(cell),
-            *self._devices(cell),
-            *self._mounts(cell),
+            *self._limits(spec),
+            *self._devices(spec),
+            *self._mounts(spec),
             *(f"--workdir={INSIDE}/work", f"--entrypoint={shell}"),
-            *(cell.image or _EMPTY_IMAGE, *arguments),
+            *(spec.image or _EMPTY_IMAGE, *arguments),
         )
 
-    def inherited(self, cell: Cell) -> dict[str, str]:
-        return self._env_by_image[cell.image] if cell.image else host_environment()
+    def inherited(self, spec: CommandSpec) -> dict[str, str]:
+        return self._env_by_image[spec.image] if spec.image else host_environment()
 
-    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(cell, ({} if cell.image else host_environment()) | dict(env), packages)
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
+        self._write_env(spec, ({} if spec.image else host_environment()) | dict(env), packages)
         program = self._engine.program
-        argv = [program, "start", "--attach", cell.name]
-        return Launch(argv, self._engine.env, cell.name, [program, "kill", cell.name])
+        argv = [program, "start", "--attach", spec.name]
+        return Launch(argv, self._engine.env, spec.name, [program, "kill", spec.name])
 
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
         try:
@@ -124,21 +125,21 @@ class ContainerRuntime(Runtime):
             if "no such" in str(error).lower():
                 return None
             state = {"Error": str(error)}
+        at_once = ["--time=0"] if self._engine.name == "podman" else []
         try:
-            self._engine.run("rm", "--force", "--volumes", *self._at_once(), name)
+            self._engine.run("rm", "--force", "--volumes", *at_once, name)
         except EngineError as error:
             log.warning("a container could not be removed", name=name, error=str(error))
-        said = state.get("Error") or ("it lost the container" if state.get("Running") else "")
+        problem = state.get("Error") or ("it lost the container" if state.get("Running") else "")
         if state.get("Status") in ("created", "configured", "initialized"):
-            said = said or log_tail[-500:].strip() or "it did not start"  # Podman keeps no error.
-        if "/bin/sh" in said:
-            message = "the image has no /bin/sh that can run, and Gardu needs one."
+            problem = (
+                problem or log_tail[-500:].strip() or "it did not start"
+            )  # Podman keeps no error.
+        if "/bin/sh" in problem:
+            message = Message("agent.image_has_no_shell")
             return Failure(code="image_error", message=message, retriable=False)
-        message = f"the container engine failed: {said[:500]}"
-        return Failure(code="node_error", message=message, platform_fault=True) if said else None
-
-    def _at_once(self) -> list[str]:
-        return ["--time=0"] if self._engine.name == "podman" else []
+        message = Message("agent.container_engine_failed", output=problem[:500])
+        return Failure(code="node_error", message=message, platform_fault=True) if problem else None
 
     def _choose_network(self) -> None:
         """One on which containers reach the world, and not each other."""
@@ -167,41 +168,39 @@ class ContainerRuntime(Runtime):
         keep = ["--userns=keep-id"] * (self._engine.is_rootless and self._engine.name == "podman")
         return [f"--user={user}:{group}", *keep]
 
-    def _limits(self, cell: Cell) -> list[str]:
-        memory_bytes = isolation.memory_bytes(cell)
+    def _limits(self, spec: CommandSpec) -> list[str]:
+        memory_bytes = isolation.memory_bytes(spec)
         return [
-            f"--cpus={max(1, len(os.sched_getaffinity(0)) * cell.share):.2f}",
+            f"--cpus={max(1, len(os.sched_getaffinity(0)) * spec.share):.2f}",
             *(f"--memory={memory_bytes}", f"--memory-swap={memory_bytes}"),
             f"--shm-size={memory_bytes}",  # What is put there counts as its memory.
             f"--pids-limit={isolation.MOST_PROCESSES}",
             *["--ulimit=memlock=-1:-1"] * self.can_lock_memory,
         ]
 
-    def _devices(self, cell: Cell) -> list[str]:
-        files = infiniband.device_files() if cell.spans_nodes else []
-        if cell.vendor and cell.gpus and cell.image:
-            arguments = cell.vendor.engine_arguments(cell.gpus, self._engine.name)
+    def _devices(self, spec: CommandSpec) -> list[str]:
+        files = infiniband.device_files() if spec.spans_nodes else []
+        if spec.vendor and spec.gpus and spec.image:
+            arguments = spec.vendor.engine_arguments(spec.gpus, self._engine.name)
         else:
             # An image may say `all`, which NVIDIA's runtime obeys where it is the default.
             arguments = ["--env=NVIDIA_VISIBLE_DEVICES=void"]
-            files += gpu_files(cell)
-        groups = list(map(str, device_groups([*files, *gpu_files(cell)])))
+            files += gpu_files(spec)
+        groups = list(map(str, device_groups([*files, *gpu_files(spec)])))
         if groups and self._engine.is_rootless and self._engine.name == "podman":
             groups = ["keep-groups"]  # There a number would mean another group.
         arguments += [f"--group-add={group}" for group in groups]
         return arguments + [f"--device={file}" for file in files]
 
-    def _mounts(self, cell: Cell) -> list[str]:
-        shown = [*([] if cell.image else isolation.software_of_the_host()), *self._exposed]
-        mounts = [*isolation.own_mounts(cell), *(Mount(path, path) for path in shown)]
-        arguments = [
-            _mount(
-                "bind", f"source={source}", f"target={target}", *["readonly"] * (not is_writable)
-            )
-            for source, target, is_writable in mounts
-        ]
+    def _mounts(self, spec: CommandSpec) -> list[str]:
+        shown = [*([] if spec.image else isolation.software_of_the_host()), *self._exposed]
+        mounts = [*isolation.own_mounts(spec), *(Mount(path, path) for path in shown)]
+        arguments = []
+        for source, target, is_writable in mounts:
+            access = [] if is_writable else ["readonly"]
+            arguments.append(_mount("bind", f"source={source}", f"target={target}", *access))
         # The engine would put an image's volumes on the node's disk. In memory, they have a limit.
-        image = cell.image and self._engine.local_image(cell.image)
+        image = spec.image and self._engine.local_image(spec.image)
         volumes = {Path("/", volume) for volume in (image.volumes if image else ())}
         volumes -= {mount.target for mount in mounts}
         arguments += [_mount("tmpfs", f"target={volume}") for volume in sorted(volumes)]

@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu_agent.attempts.staging import Abandoned, StagingError
+from gardu.messages import Message
+from gardu_agent.errors import Abandoned, AttemptError
 from gardu_agent.runtimes.base import Unusable
 
 _TIMEOUT_SECONDS = 120
@@ -24,8 +25,8 @@ _DOCKER_HUB = ("docker.io", "https://index.docker.io/v1/")
 
 
 class EngineError(OSError):
-    def __init__(self, said: str) -> None:
-        super().__init__(0, " ".join(said.split())[-500:])
+    def __init__(self, text: str) -> None:
+        super().__init__(0, " ".join(text.split())[-500:])
 
     def __str__(self) -> str:
         return str(self.strerror)
@@ -70,8 +71,11 @@ class Engine:
             try:
                 return cls(program)
             except (OSError, ValueError) as error:
-                reasons.append(f"{Path(program).name} does not answer ({error})")
-        raise Unusable(" and ".join(reasons) or "neither Docker nor Podman is installed")
+                name = Path(program).name
+                reasons.append(Message("agent.engine_is_silent", program=name, cause=str(error)))
+        if len(reasons) == 2:
+            raise Unusable(Message("agent.both", first=reasons[0], second=reasons[1]))
+        raise Unusable(reasons[0] if reasons else Message("agent.no_container_engine"))
 
     def run(self, *arguments: str, given: str = "", timeout_seconds: int = _TIMEOUT_SECONDS) -> str:
         try:
@@ -120,12 +124,8 @@ class Engine:
     def _pull(self, pull: Pull, env: Mapping[str, str]) -> None:
         name, deadline, give_up = pull
         # Left bare, Podman would read `dir:x` and its like as a path on this machine.
-        argv = [
-            self.program,
-            "pull",
-            "--quiet",
-            f"docker://{name}" if self.name == "podman" else name,
-        ]
+        source = f"docker://{name}" if self.name == "podman" else name
+        argv = [self.program, "pull", "--quiet", source]
         for tries in range(1, _PULL_TRIES + 1):
             with tempfile.TemporaryFile("w+", errors="replace") as output:
                 process = subprocess.Popen(
@@ -135,14 +135,17 @@ class Engine:
                     if give_up.wait(0.05) or time.monotonic() > deadline:
                         process.kill()
                         process.wait()
-                        late = StagingError("image_error", f"pulling {name} took too long.")
+                        late = AttemptError(
+                            "image_error", Message("agent.pull_timed_out", image=name)
+                        )
                         raise Abandoned if give_up.is_set() else late
                 output.seek(0)
-                said = " ".join(output.read().split())[-500:]
+                text = " ".join(output.read().split())[-500:]
             if process.returncode == 0:
                 return
-            if any(words in said.lower() for words in _NODES_OWN):
-                raise EngineError(said)
-            if tries == _PULL_TRIES or any(word in said.lower() for word in _REFUSALS):
-                raise StagingError("image_error", f"the image {name} could not be pulled: {said}")
+            if any(words in text.lower() for words in _NODES_OWN):
+                raise EngineError(text)
+            if tries == _PULL_TRIES or any(word in text.lower() for word in _REFUSALS):
+                message = Message("agent.pull_failed", image=name, output=text)
+                raise AttemptError("image_error", message)
             give_up.wait(tries)

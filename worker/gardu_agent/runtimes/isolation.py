@@ -3,14 +3,14 @@
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import psutil
 
 import gardu
-from gardu_agent.runtimes.base import Cell, Mount, Runtime, Unusable
+from gardu.messages import Message
+from gardu_agent.runtimes.base import CommandSpec, Mount, Runtime, Unusable, probe_launch
 from gardu_agent.storage.workspace import INSIDE
 
 MOST_PROCESSES = 32_768  # Threads count too.
@@ -48,19 +48,19 @@ _SYSTEM = (
 _OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
 
 
-def init_argv(cell: Cell) -> list[str]:
+def init_argv(spec: CommandSpec) -> list[str]:
     """An argv list comes with the variables, in their file."""
-    line = [cell.command] if isinstance(cell.command, str) else []
-    return ["/bin/sh", "-c", _INIT, cell.name, *line]
+    line = [spec.command] if isinstance(spec.command, str) else []
+    return ["/bin/sh", "-c", _INIT, spec.name, *line]
 
 
-def memory_bytes(cell: Cell) -> int:
+def memory_bytes(spec: CommandSpec) -> int:
     total_bytes = psutil.virtual_memory().total * _JOBS_MEMORY_FRACTION
-    return max(int(total_bytes * cell.share), _LEAST_MEMORY_BYTES)
+    return max(int(total_bytes * spec.share), _LEAST_MEMORY_BYTES)
 
 
-def own_mounts(cell: Cell) -> list[Mount]:
-    return [*cell.mounts, Mount(cell.env_file, INSIDE / "env")]
+def own_mounts(spec: CommandSpec) -> list[Mount]:
+    return [*spec.mounts, Mount(spec.env_file, INSIDE / "env")]
 
 
 def software_of_the_host() -> list[Path]:
@@ -88,32 +88,23 @@ def to_cover(hidden: Sequence[Path], shown: Sequence[Path]) -> list[Path]:
         for folder in shown:
             if secret.is_relative_to(folder.resolve()):
                 place = folder / secret.relative_to(folder.resolve())
-                covered += [] if any(map(place.is_relative_to, covered)) else [place]
+                if not any(map(place.is_relative_to, covered)):
+                    covered.append(place)
     return covered
 
 
 def try_out(runtime: Runtime, what: str) -> None:
-    """Start the agent's Python in a box, as a job would be."""
-    with tempfile.TemporaryDirectory(prefix="gardu-probe-") as scratch:
-        work, env_file = Path(scratch, "work"), Path(scratch, "env")
-        work.mkdir()
-        env_file.touch()
-        if user := runtime.job_user:
-            os.chown(work, *user)
-            os.chown(env_file, *user)
-        command = [sys.executable, "-I", "-S", "-c", "open('proof', 'w')"]
-        mounts = [Mount(work, INSIDE / "work", True)]
-        cell = Cell(Path(scratch).name, command, work, env_file, mounts, share=1)
-        try:
-            runtime.create(cell)
-            launch = runtime.launch(cell, {}, None)
+    """Start the agent's Python as a job would be started."""
+    command = [sys.executable, "-I", "-S", "-c", "open('proof', 'w')"]
+    try:
+        with probe_launch(runtime, command) as (launch, work):
             done = subprocess.run(
                 launch.argv, env=launch.env, capture_output=True, text=True, timeout=60
             )
-            said = done.stdout + done.stderr
-        except (OSError, subprocess.TimeoutExpired) as error:
-            said = str(error)
-        finally:
-            runtime.clean(cell.name)
-        if not (work / "proof").exists():
-            raise Unusable(f"{what} cannot run a job ({' '.join(said.split())[-300:]})")
+            if (work / "proof").exists():
+                return
+        output = done.stdout + done.stderr
+    except (OSError, subprocess.TimeoutExpired) as error:
+        output = str(error)
+    output = " ".join(output.split())[-300:]
+    raise Unusable(Message("agent.cannot_run_a_job", program=what, output=output))

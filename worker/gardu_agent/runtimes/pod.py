@@ -5,8 +5,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from gardu_agent.runtimes.base import Cell, Launch, Runtime, Unusable, as_user, gpu_files
+from gardu.messages import Message
+from gardu_agent.runtimes.base import CommandSpec, Runtime, Unusable, as_user, gpu_files
 from gardu_agent.runtimes.process import SYSTEM_PATH, argv_of
+from gardu_agent.supervisor.client import Launch
 
 
 class PodRuntime(Runtime):
@@ -16,19 +18,19 @@ class PodRuntime(Runtime):
 
     def probe(self) -> None:
         if "KUBERNETES_SERVICE_HOST" not in os.environ:
-            raise Unusable("the pod runtime is the kubernetes provider's own", "choose another")
+            raise Unusable(Message("agent.not_in_a_pod"), Message("agent.choose_another_runtime"))
         if not (self.job_user and shutil.which("setpriv", path=SYSTEM_PATH)):
-            raise Unusable("the pod needs root and setpriv", "build from deploy/job.Dockerfile")
+            raise Unusable(Message("agent.pod_needs_root"), Message("agent.build_the_job_image"))
 
-    def inherited(self, cell: Cell) -> dict[str, str]:
+    def inherited(self, spec: CommandSpec) -> dict[str, str]:
         return {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("GARDU_", "KUBERNETES_"))
         }
 
-    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(cell, env, packages)
-        become = as_user(self.job_user or (0, 0), gpu_files(cell))
-        enter = ["/bin/sh", "-c", '. "$0"; exec "$@"', str(cell.env_file)]
-        return Launch([*become, *enter, *argv_of(cell.command)], self.inherited(cell))
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
+        self._write_env(spec, env, packages)
+        become = as_user(self.job_user or (0, 0), gpu_files(spec))
+        enter = ["/bin/sh", "-c", '. "$0"; exec "$@"', str(spec.env_file)]
+        return Launch([*become, *enter, *argv_of(spec.command)], self.inherited(spec))

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from gardu_agent.runtimes.base import Cell, Launch, Runtime, search_paths
+from gardu_agent.runtimes.base import CommandSpec, Runtime, search_paths
+from gardu_agent.supervisor.client import Launch
 
 SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # These describe the machine. Everything else in the agent's environment stays out of the job's.
@@ -30,11 +31,11 @@ class ProcessRuntime(Runtime):
     name = "process"
     is_isolated = False
 
-    def inherited(self, cell: Cell) -> dict[str, str]:
+    def inherited(self, spec: CommandSpec) -> dict[str, str]:
         return host_environment()
 
-    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         whole = host_environment() | dict(env)
-        for name, folder in search_paths(packages, cell.shims).items():
+        for name, folder in search_paths(packages, spec.shims).items():
             whole[name] = f"{folder}:{whole[name]}" if whole.get(name) else folder
-        return Launch(argv_of(cell.command), whole)
+        return Launch(argv_of(spec.command), whole)

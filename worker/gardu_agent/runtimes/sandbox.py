@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from gardu.messages import Message
 from gardu_agent.hardware import infiniband
 from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import (
-    Cell,
-    Launch,
+    CommandSpec,
     Mount,
     Runtime,
     Unusable,
@@ -21,6 +21,7 @@ from gardu_agent.runtimes.base import (
 )
 from gardu_agent.runtimes.process import SYSTEM_PATH, host_environment
 from gardu_agent.storage.workspace import INSIDE
+from gardu_agent.supervisor.client import Launch
 from gardu_agent.supervisor.process_tree import first_process
 
 _NETWORK_FILES = ("/etc/gai.conf", "/etc/hosts", "/etc/resolv.conf")
@@ -35,7 +36,7 @@ class SandboxRuntime(Runtime):
     def probe(self) -> None:
         found = shutil.which("bwrap") or shutil.which("bwrap", path=SYSTEM_PATH)
         if found is None:
-            raise Unusable("bubblewrap is not installed")
+            raise Unusable(Message("agent.no_bubblewrap"))
         self._bwrap = found
         try:
             isolation.try_out(self, "bubblewrap")
@@ -43,28 +44,28 @@ class SandboxRuntime(Runtime):
             self._is_recent = False  # Before 0.8, or setuid, it lacks two of the options.
             isolation.try_out(self, "bubblewrap")
 
-    def has_own_network(self, spans_nodes: bool, *, is_replica: bool) -> bool:
-        return is_replica and not spans_nodes
+    def has_own_network(self, spans_nodes: bool, *, is_private: bool) -> bool:
+        return is_private and not spans_nodes
 
-    def create(self, cell: Cell) -> None:
+    def create(self, spec: CommandSpec) -> None:
         user, group = self.job_user or (os.geteuid(), os.getegid())
         entries = {"passwd": f"{user}:{group}::{INSIDE}/home:/bin/sh", "group": f"{group}:"}
         for name, entry in entries.items():
-            cell.env_file.with_name(name).write_text(f"gardu:x:{entry}\n")
-            cell.env_file.with_name(name).chmod(0o644)
+            spec.env_file.with_name(name).write_text(f"gardu:x:{entry}\n")
+            spec.env_file.with_name(name).chmod(0o644)
 
-    def inherited(self, cell: Cell) -> dict[str, str]:
+    def inherited(self, spec: CommandSpec) -> dict[str, str]:
         return host_environment()
 
-    def launch(self, cell: Cell, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(cell, host_environment() | dict(env), packages)
+    def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
+        self._write_env(spec, host_environment() | dict(env), packages)
         shown = [*isolation.software_of_the_host(), *self._exposed]
-        own = isolation.own_mounts(cell)
-        own += [Mount(cell.env_file.with_name(n), Path("/etc", n)) for n in ("passwd", "group")]
+        own = isolation.own_mounts(spec)
+        own += [Mount(spec.env_file.with_name(n), Path("/etc", n)) for n in ("passwd", "group")]
         paths = [*shown, *filter(Path.exists, map(Path, _NETWORK_FILES))]
         # Outermost first: the job's /tmp would cover a Python that is installed below it.
         mounts = sorted([*own, *(Mount(p, p) for p in paths)], key=lambda m: len(m.target.parts))
-        devices = gpu_files(cell) + (infiniband.device_files() if cell.spans_nodes else [])
+        devices = gpu_files(spec) + (infiniband.device_files() if spec.spans_nodes else [])
         argv = []
         if user := self.job_user:
             # That user could not reach the folders, so they are first laid out where it can.
@@ -75,12 +76,12 @@ class SandboxRuntime(Runtime):
                 mounts[number] = mount._replace(source=Path(f"/tmp/{number}"))
             argv += as_user(user, devices)
         argv += ["/tmp/bwrap" if user else self._bwrap, "--unshare-all"]
-        if not self.has_own_network(cell.spans_nodes, is_replica=cell.is_replica):
+        if not self.has_own_network(spec.spans_nodes, is_private=spec.is_private):
             argv.append("--share-net")
         argv += ["--unshare-user", "--disable-userns"] if self._is_recent else []
         argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
         argv += ["--dev", "/dev", "--ro-bind", "/sys", "/sys"]
-        argv += ["--size", str(isolation.memory_bytes(cell))] if self._is_recent else []
+        argv += ["--size", str(isolation.memory_bytes(spec))] if self._is_recent else []
         argv += ["--tmpfs", "/dev/shm"]
         for source, target, is_writable in mounts:
             argv += ["--bind" if is_writable else "--ro-bind", str(source), str(target)]
@@ -89,8 +90,8 @@ class SandboxRuntime(Runtime):
         for device in devices:
             argv += ["--dev-bind", device, device]
         argv += ["--remount-ro", "/dev", "--remount-ro", "/"]
-        argv += ["--chdir", str(INSIDE / "work"), *isolation.init_argv(cell)]
-        return Launch(argv, {"PATH": SYSTEM_PATH}, box=cell.name)
+        argv += ["--chdir", str(INSIDE / "work"), *isolation.init_argv(spec)]
+        return Launch(argv, {"PATH": SYSTEM_PATH}, box=spec.name)
 
     def clean(self, name: str, log_tail: str = "") -> None:
         """It outlives a killed supervisor where the two are different users."""

@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.client.mover import Mover
+from gardu.messages import Message
 from gardu.models import VolumeFile
 from gardu.protocol.agent import MOST_CACHED_VOLUMES
-from gardu.units import format_bytes
-from gardu_agent.attempts.staging import Abandoned, StagingError
+from gardu_agent.errors import Abandoned, AttemptError
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.workspace import make_own, make_passable
 
@@ -43,7 +43,7 @@ class _Wanted(NamedTuple):
 class Cache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self.root, self._limit_bytes = root, limit_bytes
-        self._only_read: set[Path] = set()  # Those that were last lent to a job that cannot write.
+        self._only_read: set[Path] = set()  # Those that were last given to a job that cannot write.
         self._views: dict[Path, int] = {}  # Each with its lock.
         self._entries_by_volume: dict[str, set[Path]] = {}  # Those that are here whole.
 
@@ -79,28 +79,29 @@ class Cache:
         folder = self.root / "files" / org_id
         make_passable(folder)
         wanted = [_Wanted(file, folder / _name_of(file), target) for file, target in targets]
-        sizes = {one.entry: one.file.size_bytes for one in wanted}
+        sizes = {item.entry: item.file.size_bytes for item in wanted}
         with self._locked():
-            absent = {one.entry for one in wanted if not _is_sound(one)}
-            lent = [self._lend(one, one.entry in absent, is_writable) for one in wanted]
+            absent = {item.entry for item in wanted if not _is_intact(item)}
+            drafts, copies = [], []
+            for item in wanted:
+                if not self._link(item, item.entry in absent, is_writable):
+                    copies.append(item)
+                elif item.entry in absent:
+                    drafts.append(item)
             if absent:
                 self._make_room(sum(sizes.values()))
-        drafts = [
-            o for o, is_lent in zip(wanted, lent, strict=True) if is_lent and o.entry in absent
-        ]
-        drafts.sort(key=lambda one: one.entry)  # Two jobs then take their locks in one order.
+        drafts.sort(key=lambda item: item.entry)  # Two jobs then take their locks in one order.
         for start in range(0, len(drafts), _FILES_AT_ONCE):
             self._fetch(drafts[start : start + _FILES_AT_ONCE], mover, user, give_up)
-        copies = [one for one, is_lent in zip(wanted, lent, strict=True) if not is_lent]
-        mover.fill((one.file, one.target, one.entry) for one in copies)
-        for one in copies:
-            _finish(one, user)
+        mover.fill((item.file, item.target, item.entry) for item in copies)
+        for item in copies:
+            _finish(item, user)
         with self._locked():
             self._entries_by_volume.pop(volume_id, None)
             self._entries_by_volume[volume_id] = set(sizes)
         return sum(sizes[entry] for entry in absent)
 
-    def lend_model(self, org_id: str, model: str, view: Path, user: _User) -> Path:
+    def model_folder(self, org_id: str, model: str, view: Path, user: _User) -> Path:
         """The folder for a model's download. An entry beside it stands for it, with its size."""
         entry = self.root / "files" / org_id / hashlib.sha256(f"model {model}".encode()).hexdigest()
         make_passable(entry.parent)
@@ -110,44 +111,47 @@ class Cache:
             make_own(_folder_of(entry), user)
         return _folder_of(entry)
 
-    def weigh_model(self, folder: Path) -> None:
-        os.truncate(folder.with_suffix(""), size_bytes := file_tree.size_bytes(folder))
-        with self._locked(), suppress(StagingError):  # It is here now, and goes first afterwards.
+    def record_model_size(self, folder: Path) -> None:
+        size_bytes = file_tree.size_bytes(folder)
+        os.truncate(folder.with_suffix(""), size_bytes)
+        with self._locked(), suppress(AttemptError):  # Too large or not, it is here now.
             self._make_room(size_bytes)
 
-    def _lend(self, one: _Wanted, is_absent: bool, is_writable: bool) -> bool:
+    def _link(self, item: _Wanted, is_absent: bool, is_writable: bool) -> bool:
         """False if it is in use, and a write through either link would show in the other."""
-        source = one.draft if is_absent else one.entry
+        source = item.draft if is_absent else item.entry
         if is_absent:
-            one.entry.unlink(missing_ok=True)
+            item.entry.unlink(missing_ok=True)
             os.close(os.open(source, os.O_CREAT | os.O_WRONLY, 0o600))
         status = source.stat()
-        if status.st_nlink > 1 and (is_writable or one.entry not in self._only_read):
+        if status.st_nlink > 1 and (is_writable or item.entry not in self._only_read):
             return False
-        if status.st_size != one.file.size_bytes:
-            os.truncate(source, one.file.size_bytes)  # Which sets a draft's room aside.
+        if status.st_size != item.file.size_bytes:
+            os.truncate(source, item.file.size_bytes)  # Which sets a draft's room aside.
         elif not is_absent:
             os.utime(source, ns=(time.time_ns(), status.st_mtime_ns))
-        os.link(source, one.target)
-        (self._only_read.discard if is_writable else self._only_read.add)(one.entry)
+        os.link(source, item.target)
+        (self._only_read.discard if is_writable else self._only_read.add)(item.entry)
         return True
 
     def _fetch(
         self, drafts: Sequence[_Wanted], mover: Mover, user: _User, give_up: threading.Event
     ) -> None:
         with ExitStack() as locks:
-            for one in drafts:
-                _wait_for(locks.enter_context(one.target.open("rb")).fileno(), give_up)
+            for item in drafts:
+                _wait_for_lock(locks.enter_context(item.target.open("rb")).fileno(), give_up)
             # Another job may have fetched it during the wait.
-            mine = [one for one in drafts if one.draft.exists() and one.draft.samefile(one.target)]
-            mover.fill((one.file, one.target, None) for one in mine)
-            for one in mine:
-                with one.target.open("rb") as file:
-                    os.fsync(file.fileno())  # Or a power cut could leave a hole that looks sound.
-                _finish(one, user)
+            mine = [
+                item for item in drafts if item.draft.exists() and item.draft.samefile(item.target)
+            ]
+            mover.fill((item.file, item.target, None) for item in mine)
+            for item in mine:
+                with item.target.open("rb") as file:
+                    os.fsync(file.fileno())  # Or a power cut could leave a hole that looks intact.
+                _finish(item, user)
             with self._locked():
-                for one in mine:
-                    one.draft.replace(one.entry)
+                for item in mine:
+                    item.draft.replace(item.entry)
 
     def _make_room(self, own_bytes: int) -> None:
         for view in filter(_is_orphan, self.root.glob("views/*")):
@@ -156,13 +160,13 @@ class Cache:
         excess_bytes = sum(status.st_size for _, status in found) - self._limit_bytes
         unused = [(path, status) for path, status in found if status.st_nlink == 1]
         if excess_bytes > sum(status.st_size for _, status in unused):
-            limit = format_bytes(self._limit_bytes)
-            message = f"the data takes {format_bytes(own_bytes)}, and the node's cache of {limit}"
+            sizes = {"size": own_bytes, "limit": self._limit_bytes}
             if own_bytes > self._limit_bytes:
-                raise StagingError("volume_too_large", f"{message} cannot hold it.")
-            raise StagingError("cache_full", f"{message} is in use.", platform_fault=True)
+                raise AttemptError("volume_too_large", Message("agent.cache_too_small", **sizes))
+            message = Message("agent.cache_in_use", **sizes)
+            raise AttemptError("cache_full", message, platform_fault=True)
         gone = set()
-        for path, status in sorted(unused, key=_worth):
+        for path, status in sorted(unused, key=_eviction_order):
             if excess_bytes <= 0:
                 break
             file_tree.remove(_folder_of(path))
@@ -189,11 +193,11 @@ def _folder_of(entry: Path) -> Path:
 
 
 def _stamp_ns(entry: Path) -> int:
-    """Some second of 2024."""
+    """The modification time of an untouched entry: a second of 2024, chosen by its name."""
     return (1_704_067_200 + int(entry.name[:6], 16)) * 10**9
 
 
-def _worth(found: tuple[Path, os.stat_result]) -> tuple[bool, int]:
+def _eviction_order(found: tuple[Path, os.stat_result]) -> tuple[bool, int]:
     """A draft that was never begun goes first, and then what was used longest ago."""
     path, status = found
     return path.suffix != ".part" or status.st_blocks > 0, status.st_atime_ns
@@ -202,7 +206,8 @@ def _worth(found: tuple[Path, os.stat_result]) -> tuple[bool, int]:
 def _is_orphan(view: Path) -> bool:
     """Its agent is dead, and no other can take its attempt over."""
     with suppress(OSError), ExitStack() as stack:
-        stack.callback(os.close, descriptor := os.open(view, os.O_RDONLY))
+        descriptor = os.open(view, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return (view / "owner").is_symlink() and not (view / "owner").exists()
     return False
@@ -212,26 +217,26 @@ def _mode_of(file: VolumeFile) -> int:
     return 0o700 if file.is_executable else 0o600
 
 
-def _is_sound(one: _Wanted) -> bool:
+def _is_intact(item: _Wanted) -> bool:
     with suppress(FileNotFoundError):
-        status = one.entry.stat()
+        status = item.entry.stat()
         found = status.st_size, status.st_mtime_ns, status.st_mode & 0o7777
-        return found == (one.file.size_bytes, _stamp_ns(one.entry), _mode_of(one.file))
+        return found == (item.file.size_bytes, _stamp_ns(item.entry), _mode_of(item.file))
     return False
 
 
-def hand_over(target: Path, file: VolumeFile, user: _User) -> None:
+def set_permissions(target: Path, file: VolumeFile, user: _User) -> None:
     target.chmod(_mode_of(file))
     if user:
         os.chown(target, *user)
 
 
-def _finish(one: _Wanted, user: _User) -> None:
-    hand_over(one.target, one.file, user)
-    os.utime(one.target, ns=(time.time_ns(), _stamp_ns(one.entry)))
+def _finish(item: _Wanted, user: _User) -> None:
+    set_permissions(item.target, item.file, user)
+    os.utime(item.target, ns=(time.time_ns(), _stamp_ns(item.entry)))
 
 
-def _wait_for(descriptor: int, give_up: threading.Event) -> None:
+def _wait_for_lock(descriptor: int, give_up: threading.Event) -> None:
     while not give_up.is_set():
         with suppress(BlockingIOError):
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,23 +1,22 @@
 """Deletes what an erased organisation left on this node, and on its shared mount."""
 
 import asyncio
-import os
-from contextlib import suppress
 from pathlib import Path
 
 import structlog
 
+from gardu.client.transport import Transport
 from gardu.errors import GarduError
 from gardu.protocol.agent import MOST_OWNER_IDS, OwnerIds
-from gardu_agent.node import Node
 from gardu_agent.storage import file_tree
 
 log = structlog.get_logger()
 
 
 class Eraser:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, server: Transport, parents: list[Path]) -> None:
+        """In `parents`, each folder is named after an organisation or a job."""
+        self._server, self._parents = server, parents
         self._done_erasures = 0
         self._task: asyncio.Task[None] | None = None
 
@@ -35,18 +34,9 @@ class Eraser:
             self._done_erasures = erasures
 
     def _remove_erased(self) -> None:
-        node = self._node
-        by_org = [node.cache.root / "files", node.packages_dir]
-        by_job = [folder / "checkpoints" for folder in (node.shared_dir, node.data_dir) if folder]
-        for parent in (*by_org, *by_job):
-            names = _names_in(parent)
+        for parent in self._parents:
+            names = [n for n in file_tree.names_in(parent) if n.startswith(("org_", "job_"))]
             for start in range(0, len(names), MOST_OWNER_IDS):
                 body = {"ids": names[start : start + MOST_OWNER_IDS]}
-                for name in node.server.call(OwnerIds, "POST", "/v1/agent/erased", json=body).ids:
+                for name in self._server.call(OwnerIds, "POST", "/v1/agent/erased", json=body).ids:
                     file_tree.remove(parent / name)
-
-
-def _names_in(folder: Path) -> list[str]:
-    with suppress(OSError):
-        return [name for name in os.listdir(folder) if name.startswith(("org_", "job_"))]
-    return []

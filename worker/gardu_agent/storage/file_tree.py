@@ -23,6 +23,18 @@ def walk(
                     folders.append(entry.path)
 
 
+def plain_files(root: Path) -> list[str]:
+    """Their paths, relative to it."""
+    files = (entry for entry in walk(root) if entry.is_file(follow_symlinks=False))
+    return [entry.path.removeprefix(f"{root}/") for entry in files]
+
+
+def names_in(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(folder)
+    return []
+
+
 def is_empty(folder: Path) -> bool:
     """False if it cannot be read, so that whoever reads it next says why."""
     try:

@@ -1,4 +1,4 @@
-"""A job's folder that stands for a volume: laid out from it, and its changes sent back."""
+"""Downloads a volume into a job's folder, and uploads the changes that the job makes there."""
 
 import json
 import os
@@ -18,52 +18,53 @@ from gardu.files.archive import safe_relative_path
 from gardu.models import VolumeFile
 from gardu.protocol.agent import Listing
 from gardu.spec.fields import path_in_volume
-from gardu_agent.attempts import staging
-from gardu_agent.storage import file_tree
-from gardu_agent.storage.cache import hand_over
+from gardu_agent.errors import Abandoned
+from gardu_agent.storage import file_tree, transfers
+from gardu_agent.storage.cache import set_permissions
 
 Advance = Callable[[int], None]  # Called with the bytes that have just been moved.
 _User = tuple[int, int] | None
-_Mark = list[int]  # What any change to a file alters.
+_Signature = list[int]  # What any change to a file alters.
 
 
 class Changes(NamedTuple):
-    changed: dict[str, tuple[Path, _Mark]]  # By path: a link to the file that the job cannot undo.
+    changed: dict[
+        str, tuple[Path, _Signature]
+    ]  # By path: a link to the file that the job cannot undo.
     removed: list[str]
     left_out: list[str]
 
 
-class Mirror:
+class FolderSync:
     def __init__(self, server: Transport, attempt_id: str, which: str, folder: Path) -> None:
         """What lies beside `folder` is the agent's alone."""
         self.folder = folder
         self._server, self._route = server, f"/v1/agent/attempts/{attempt_id}/volumes/{which}"
-        self._marks_file, self._frozen = folder.with_suffix(".json"), folder.with_suffix(".frozen")
+        self._signatures_file, self._frozen = (
+            folder.with_suffix(".json"),
+            folder.with_suffix(".frozen"),
+        )
 
     def mover(self, give_up: threading.Event, advance: Advance | None = None) -> Mover:
-        def go_on(size_bytes: int) -> None:
+        def on_progress(size_bytes: int) -> None:
             if give_up.is_set():
-                raise staging.Abandoned
+                raise Abandoned
             if advance:
                 advance(size_bytes)
 
-        persist = partial(staging.persist, give_up=give_up)
-        return Mover(self._server, self._route, persist, go_on)
+        retry = partial(transfers.retry, give_up=give_up)
+        return Mover(self._server, self._route, retry, on_progress)
 
     def lay_out(self, user: _User, give_up: threading.Event) -> list[tuple[VolumeFile, Path]]:
         """Make the folders, and return where each of the files belongs."""
-        files: list[VolumeFile] = []
-
-        def ask() -> None:
-            route = f"{self._route}/files"
-            files[:] = self._server.call(Listing, "GET", route, timeout=300).files
-
-        staging.persist(ask, give_up)
+        ask = partial(self._server.call, Listing, "GET", f"{self._route}/files", timeout=300)
+        files = transfers.retry(ask, give_up).files
         targets = [(file, self.folder / safe_relative_path(file.path)) for file in files]
         for parent in {target.parent for _, target in targets}:
             parent.mkdir(parents=True, exist_ok=True)
-        for entry in file_tree.walk(self.folder) if user else ():
-            os.chown(entry, *user or (), follow_symlinks=False)
+        if user:
+            for entry in file_tree.walk(self.folder):
+                os.chown(entry, *user, follow_symlinks=False)
         return targets
 
     def download(self, user: _User, give_up: threading.Event) -> int:
@@ -71,27 +72,28 @@ class Mirror:
         targets = self.lay_out(user, give_up)
         self.mover(give_up).fill((file, target, None) for file, target in targets)
         for file, target in targets:
-            hand_over(target, file, user)
+            set_permissions(target, file, user)
         self.remember(targets)
         return len(targets)
 
     def remember(self, targets: list[tuple[VolumeFile, Path]]) -> None:
-        self._save_marks({file.path: _mark(target.lstat()) for file, target in targets})
+        self._save_signatures({file.path: _signature(target.lstat()) for file, target in targets})
 
     def freeze(self) -> Changes:
         """Safe while the job runs: no link that it makes, then or now, is ever followed."""
-        known, found = self._marks(), Changes({}, [], [])
+        known, found = self._signatures(), Changes({}, [], [])
         file_tree.remove(self._frozen)
         self._frozen.mkdir(mode=0o700)
         seen = set[str]()
         for path, name, folder in self._walk(found.left_out):
             with suppress(FileNotFoundError):
                 status = os.stat(name, dir_fd=folder, follow_symlinks=False)
-                if stat.S_ISREG(status.st_mode) and _mark(status) != known.get(path):
+                if stat.S_ISREG(status.st_mode) and _signature(status) != known.get(path):
                     link = self._frozen / str(len(seen))
                     os.link(name, link, src_dir_fd=folder, follow_symlinks=False)
-                    if stat.S_ISREG((status := link.lstat()).st_mode):
-                        found.changed[path] = link, _mark(status)
+                    status = link.lstat()  # The job may have replaced the file meanwhile.
+                    if stat.S_ISREG(status.st_mode):
+                        found.changed[path] = link, _signature(status)
                 seen.add(path)
                 if not stat.S_ISREG(status.st_mode):
                     found.left_out.append(path)
@@ -107,13 +109,13 @@ class Mirror:
         advance: Advance | None = None,
     ) -> None:
         """With `whole_folders`, a folder that is gone here takes other nodes' files in it along."""
-        marks, mover = self._marks(), self.mover(give_up, advance)
+        signatures, mover = self._signatures(), self.mover(give_up, advance)
 
         def settled() -> Iterator[tuple[VolumeFile, Path]]:
-            for path, (link, mark) in changes.changed.items():
+            for path, (link, signature) in changes.changed.items():
                 file = chunks.describe(link, path, mover.advance)
-                if _mark(link.lstat()) == mark:  # Or it is still being written.
-                    marks[path] = mark
+                if _signature(link.lstat()) == signature:  # Or it is still being written.
+                    signatures[path] = signature
                     yield file, link
 
         removed = {self._gone_with(path) if whole_folders else path for path in changes.removed}
@@ -123,8 +125,8 @@ class Mirror:
         mover.upload(settled())
         mover.remove(sorted(removed - in_the_way))
         for path in changes.removed:
-            del marks[path]
-        self._save_marks(marks)
+            del signatures[path]
+        self._save_signatures(signatures)
         file_tree.remove(self._frozen)
 
     def _gone_with(self, path: str) -> str:
@@ -143,18 +145,23 @@ class Mirror:
             links = [name for name in folders if _is_link(name, descriptor)]
             fits = partial(_fits, prefix, left_out.append)
             folders[:] = filter(fits, sorted({*folders} - {*links}))
-            yield from ((prefix + n, n, descriptor) for n in filter(fits, sorted(names + links)))
+            for name in filter(fits, sorted(names + links)):
+                yield prefix + name, name, descriptor
 
-    def _marks(self) -> dict[str, _Mark]:
-        return dict(json.loads(self._marks_file.read_bytes())) if self._marks_file.exists() else {}
+    def _signatures(self) -> dict[str, _Signature]:
+        return (
+            dict(json.loads(self._signatures_file.read_bytes()))
+            if self._signatures_file.exists()
+            else {}
+        )
 
-    def _save_marks(self, marks: dict[str, _Mark]) -> None:
-        draft = self._marks_file.with_suffix(".draft")
-        draft.write_text(json.dumps(marks))
-        draft.replace(self._marks_file)
+    def _save_signatures(self, signatures: dict[str, _Signature]) -> None:
+        draft = self._signatures_file.with_suffix(".draft")
+        draft.write_text(json.dumps(signatures))
+        draft.replace(self._signatures_file)
 
 
-def _mark(status: os.stat_result) -> _Mark:
+def _signature(status: os.stat_result) -> _Signature:
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode & 0o100]
 
 

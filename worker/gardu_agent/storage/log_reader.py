@@ -34,5 +34,7 @@ def next_log_piece(path: Path, offset: int, *, is_complete: bool) -> tuple[str, 
         return data[:end].decode(errors="replace"), offset + end
     if len(data) < _PIECE_BYTES:
         return "", offset
-    text, used_bytes = codecs.utf_8_decode(data, "replace", False)
-    return text, offset + used_bytes
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    text = decoder.decode(data)
+    cut_character, _ = decoder.getstate()
+    return text, offset + len(data) - len(cut_character)

@@ -32,10 +32,10 @@ class Found(NamedTuple):
     unreadable: list[str]
 
 
-def remember_job_folder(workspace: Workspace) -> None:
+def snapshot_job_folder(workspace: Workspace) -> None:
     """Note what the folder holds before the command starts."""
-    marks = {entry.path: _mark(entry) for entry in _files(workspace.work, [])}
-    workspace.marks_file.write_text(json.dumps(marks))
+    signatures = {entry.path: _signature(entry) for entry in _files(workspace.work, [])}
+    workspace.snapshot_file.write_text(json.dumps(signatures))
 
 
 def find(workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]) -> Found:
@@ -48,9 +48,11 @@ def find(workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str]
         collected = {output.file for output in found}
         chosen = _in_job_folder(workspace, globs, note, unreadable)
         made = _resolved(workspace, workspace.work, chosen, strays)
-        found += _beside(found, [output for output in made if output.file not in collected])
+        found += _without_clashes(
+            found, [output for output in made if output.file not in collected]
+        )
     if strays:
-        note(f"Not collected, as it is not a file of the job's own: {_some(strays)}")
+        note(f"Not collected, as it is not a file of the job's own: {_first_names(strays)}")
     return Found(sorted(found), unreadable)
 
 
@@ -78,13 +80,13 @@ def _in_job_folder(
     note: Callable[[str], None],
     unreadable: list[str],
 ) -> Iterator[os.DirEntry[str]]:
-    marks_file = workspace.marks_file
-    marks = json.loads(marks_file.read_bytes()) if marks_file.exists() else {}
+    snapshot = workspace.snapshot_file
+    signatures = json.loads(snapshot.read_bytes()) if snapshot.exists() else {}
     named = {part for glob in globs or () if not glob.startswith("!") for part in glob.split("/")}
     caches, unmatched = [], []
 
     def is_new(entry: os.DirEntry[str]) -> bool:
-        return marks.get(entry.path) != _mark(entry)
+        return signatures.get(entry.path) != _signature(entry)
 
     def is_left_out(entry: os.DirEntry[str]) -> bool:
         if entry.name in named or not _is_cache_or_environment(entry):
@@ -92,7 +94,7 @@ def _in_job_folder(
         if _is_folder(entry):
             is_worth_a_remark = any(map(is_new, _files(Path(entry), [])))
         else:
-            is_worth_a_remark = entry.path not in marks
+            is_worth_a_remark = entry.path not in signatures
         if is_worth_a_remark and entry.name != "__pycache__":
             caches.append(os.path.relpath(entry, workspace.work))
         return True
@@ -104,9 +106,9 @@ def _in_job_folder(
         elif is_new(entry):
             unmatched.append(str(path))
     if caches:
-        note(f"Not collected, as a cache or an environment: {_some(caches)}")
+        note(f"Not collected, as a cache or an environment: {_first_names(caches)}")
     if unmatched:
-        note(f"Not collected, as 'outputs' does not choose it: {_some(unmatched)}")
+        note(f"Not collected, as 'outputs' does not choose it: {_first_names(unmatched)}")
 
 
 def _is_cache_or_environment(entry: os.DirEntry[str]) -> bool:
@@ -154,7 +156,7 @@ def _target(link: os.DirEntry[str], root: Path) -> Path | None:
     return file
 
 
-def _beside(found: Sequence[Output], made: Sequence[Output]) -> list[Output]:
+def _without_clashes(found: Sequence[Output], made: Sequence[Output]) -> list[Output]:
     """The job folder's files, in a folder `work` if they would take the place of another output."""
     files = {output.name for output in found}
     folders = {folder for name in files for folder in file_tree.folders_above(name)}
@@ -175,11 +177,11 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     return entry.is_dir(follow_symlinks=False)
 
 
-def _mark(entry: os.DirEntry[str]) -> list[int]:
+def _signature(entry: os.DirEntry[str]) -> list[int]:
     status = entry.stat(follow_symlinks=False)
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-def _some(names: list[str]) -> str:
+def _first_names(names: list[str]) -> str:
     shown = ", ".join(name[:200].replace("\n", " ") for name in sorted(names)[:_MOST_NAMED])
     return shown + (f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")

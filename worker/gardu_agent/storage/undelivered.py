@@ -5,15 +5,14 @@ import os
 import tarfile
 import time
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import structlog
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidHandshake, WebSocketException
 
+from gardu.client.transport import Transport
 from gardu.protocol.agent import FETCH_SECONDS, Undelivered
-from gardu_agent.node import Node
 from gardu_agent.storage import file_tree
 
 log = structlog.get_logger()
@@ -21,78 +20,66 @@ log = structlog.get_logger()
 Named = tuple[str, str | Path]  # A name for its owner, and the file.
 
 _PIECE_BYTES, _BLOCK_BYTES = 2**20, 2 * 2**20
+_TAR_BLOCK_BYTES = 512
 _REDIAL_SECONDS = 0.2
 
 
-def _roots(node: Node) -> tuple[Path, Path]:
-    """A hard link cannot leave its disk, and volumes are staged on the cache's."""
-    own = Path("undelivered", node.name)  # Agents may share a cache.
-    return node.data_dir / own, node.cache.root / own
-
-
-def set_aside(node: Node, attempt_id: str, files: Sequence[Named], *, in_cache: bool) -> None:
-    folder = _roots(node)[in_cache] / attempt_id
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    errors = []
-    for name, file in files:
-        try:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            os.link(file, folder / name, follow_symlinks=False)
-        except OSError as error:
-            errors.append(error)
-    if errors:
-        raise errors[0]
-
-
-def remove(node: Node, attempt_id: str) -> None:
-    for root in _roots(node):
-        file_tree.remove(root / attempt_id)
-
-
-def size_bytes(node: Node, device: int) -> int:
-    """Of all that is kept on that disk."""
-    roots = (root for root in _roots(node) if root.exists() and root.stat().st_dev == device)
-    return sum(map(file_tree.size_bytes, roots))
-
-
-class Keeper:
-    def __init__(self, node: Node) -> None:
-        self._node = node
+class UndeliveredFiles:
+    def __init__(self, server: Transport, data_root: Path, cache_root: Path) -> None:
+        self._server = server
+        # A hard link cannot leave its disk, and volumes are staged on the cache's.
+        self._roots = data_root, cache_root
         self._fetch_ids: set[str] = set()
         self._removals: dict[str, asyncio.Task[None]] = {}
         self._senders: set[asyncio.Task[None]] = set()
+
+    def keep(self, attempt_id: str, files: Sequence[Named], *, in_cache: bool) -> None:
+        folder = self._roots[in_cache] / attempt_id
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        errors = []
+        for name, file in files:
+            try:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(file, folder / name, follow_symlinks=False)
+            except OSError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def remove(self, attempt_id: str) -> None:
+        for root in self._roots:
+            file_tree.remove(root / attempt_id)
+
+    def size_bytes(self, device: int) -> int:
+        """Of all that is kept on that disk."""
+        roots = (root for root in self._roots if root.exists() and root.stat().st_dev == device)
+        return sum(map(file_tree.size_bytes, roots))
 
     def follow(self, wanted: Sequence[Undelivered], running_ids: Collection[str]) -> None:
         """Send what has been asked for, and delete what the server has no more use for."""
         for kept in wanted:
             if kept.fetch_id and kept.fetch_id not in self._fetch_ids:
-                self._senders.add(sender := asyncio.create_task(self._send(kept)))
+                sender = asyncio.create_task(self._send(kept))
+                self._senders.add(sender)
                 sender.add_done_callback(self._senders.discard)
         self._fetch_ids = {kept.fetch_id for kept in wanted if kept.fetch_id}
         self._removals = {id_: task for id_, task in self._removals.items() if not task.done()}
         spared = {*running_ids, *self._removals, *(kept.attempt_id for kept in wanted)}
-        for attempt_id in self._attempt_ids() - spared:
-            removal = asyncio.to_thread(remove, self._node, attempt_id)
+        stored = {name for root in self._roots for name in file_tree.names_in(root)}
+        for attempt_id in stored - spared:
+            removal = asyncio.to_thread(self.remove, attempt_id)
             self._removals[attempt_id] = asyncio.create_task(removal)
 
-    def _attempt_ids(self) -> set[str]:
-        found = set[str]()
-        for root in _roots(self._node):
-            with suppress(OSError):
-                found.update(os.listdir(root))
-        return found
-
     async def _send(self, kept: Undelivered) -> None:
-        server = self._node.server
-        url = f"{server.websocket_url}/v1/agent/undelivered/{kept.fetch_id}"
-        headers = {"Authorization": f"Bearer {server.api_key}"}
+        url = f"{self._server.websocket_url}/v1/agent/undelivered/{kept.fetch_id}"
+        headers = {"Authorization": f"Bearer {self._server.api_key}"}
         deadline = time.monotonic() + FETCH_SECONDS
         while time.monotonic() < deadline:
             try:
                 async with connect(
                     url, additional_headers=headers, compression=None, ping_interval=None
                 ) as socket:
-                    pieces = _as_tar(self._node, kept)
+                    pieces = _as_tar(self._roots, kept)
                     while block := await asyncio.to_thread(_next_block, pieces):
                         await socket.send(block)
                         # One at a time, so that a slow download never leaves a ping unanswered.
@@ -100,7 +87,7 @@ class Keeper:
                     await socket.send(b"")  # The end, which a broken connection cannot pass for.
                     await socket.wait_closed()
                 return
-            except InvalidHandshake:  # Another API than the one at which the owner waits.
+            except InvalidHandshake:  # The owner is waiting at another API process.
                 await asyncio.sleep(_REDIAL_SECONDS)
             except (OSError, WebSocketException) as error:
                 log.warning(
@@ -118,13 +105,11 @@ def _next_block(pieces: Iterator[bytes]) -> bytes:
     return bytes(block)
 
 
-def _as_tar(node: Node, kept: Undelivered) -> Iterator[bytes]:
+def _as_tar(roots: Sequence[Path], kept: Undelivered) -> Iterator[bytes]:
     """Always in one order, so that a download can go on after so many files."""
-    files = {}
-    for folder in (root / kept.attempt_id for root in _roots(node)):
-        for entry in file_tree.walk(folder):
-            if entry.is_file(follow_symlinks=False):
-                files[os.path.relpath(entry, folder)] = Path(entry)
+    files: dict[str, Path] = {}
+    for folder in (root / kept.attempt_id for root in roots):
+        files |= {name: folder / name for name in file_tree.plain_files(folder)}
     if not files:
         raise FileNotFoundError("the files are gone")
     for name in sorted(files)[kept.skip_files :]:
@@ -134,5 +119,5 @@ def _as_tar(node: Node, kept: Undelivered) -> Iterator[bytes]:
             header.mode = 0o755 if status.st_mode & 0o100 else 0o644
             yield header.tobuf()
             while piece := file.read(_PIECE_BYTES):
-                yield piece + bytes(-len(piece) % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
+                yield piece + bytes(-len(piece) % _TAR_BLOCK_BYTES)
+    yield bytes(2 * _TAR_BLOCK_BYTES)

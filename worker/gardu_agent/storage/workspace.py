@@ -24,10 +24,11 @@ class Workspace:
         self.inputs_file = root / "inputs.txt"
         self.env_file = root / "env"
         self.assignment_file = self.control / "assignment.json"
-        self.marks_file = self.control / "marks.json"  # What `work` held when the job began.
+        self.snapshot_file = self.control / "marks.json"  # What `work` held when the job began.
         self.port_file = self.control / "port"  # A replica's.
         self.log_file = self.control / "log"
-        self.chore = self.control / "chore"  # The supervisor's before the meter starts.
+        # Of a set-up command's supervisor. An upgraded agent finds its predecessor's by this name.
+        self.setup = self.control / "chore"
         self.packages_link = self.control / "packages"  # To their record in the cache.
         self.view_link = self.control / "view"  # To its folder in the cache.
         self._tmp_link = self.control / "tmp"

@@ -8,45 +8,45 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from gardu.protocol.agent import LOG_TAIL_BYTES, SHORTEST_MASKED_BYTES, Assignment
-from gardu_agent.runtimes.base import Launch
+from gardu.protocol.agent import LOG_TAIL_BYTES, SHORTEST_MASKED_BYTES
 from gardu_agent.supervisor.process_tree import first_process
 
 # Without `site`, and imported so that its bytecode is cached: both shorten every job's start.
-_NURSERY = (
+_FORK_SERVER_ARGV = (
     *(sys.executable, "-I", "-S", "-X", "utf8", "-c"),
     "import sys; sys.path.append(sys.argv[1]); "
     "from gardu_agent.supervisor import fork_server; fork_server.main()",
     str(Path(__file__).parents[2]),
 )
-_NURSERY_IDLE_SECONDS = 30
+_FORK_SERVER_IDLE_SECONDS = 30
 
 
-class _Nursery:
+class _ForkServer:
     """The process that forks supervisors. An idle agent has none."""
 
     def __init__(self) -> None:
         self._running: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
-        self._wanted_at = 0.0
+        self._used_at = 0.0
         atexit.register(self._close)
 
     def fork(self, control: Path, commands: int) -> None:
-        self._wanted_at = time.monotonic()
+        self._used_at = time.monotonic()
         if self._running and self._running[1].poll() is not None:
             self._close()
         self._running = self._running or self._start()
         socket.send_fds(self._running[0], [os.fsencode(control)], [commands])
 
-    def rest_if_idle(self) -> None:
-        if self._running and time.monotonic() > self._wanted_at + _NURSERY_IDLE_SECONDS:
-            self._wanted_at = time.monotonic()
+    def stop_if_idle(self) -> None:
+        if self._running and time.monotonic() > self._used_at + _FORK_SERVER_IDLE_SECONDS:
+            self._used_at = time.monotonic()
             with suppress(psutil.Error):
                 if not psutil.Process(self._running[1].pid).children():
                     self._close()
@@ -55,7 +55,7 @@ class _Nursery:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             return ours, subprocess.Popen(
-                _NURSERY,
+                _FORK_SERVER_ARGV,
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -70,11 +70,23 @@ class _Nursery:
             process.wait()
 
 
-nursery = _Nursery()
+fork_server = _ForkServer()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the supervisor is to start."""
+
+    argv: list[str]
+    env: dict[str, str] = field(repr=False)
+    box: str | None = None  # The name of the container or sandbox that holds the job.
+    kill_argv: list[str] | None = None  # Where its processes are not the supervisor's descendants.
 
 
 @dataclass(frozen=True)
 class Status:
+    """What a supervisor records. It may be an older release's, so these names stay."""
+
     started_ns: int | None = None  # On the machine's monotonic clock, which all processes share.
     ended_ns: int | None = None
     exit_code: int | None = None
@@ -82,18 +94,16 @@ class Status:
     trouble: str | None = None
     saw_oom_kill: bool = False
     pid: int | None = None
-    box: str | None = None
+    box: str | None = None  # As in `Launch`.
 
 
-def masks_of(assignment: Assignment) -> list[bytes]:
+def masks_of(secrets: Mapping[str, str]) -> list[bytes]:
     """Line by line, since a log is marked with its node line by line."""
-    lines = (
-        line for secret in assignment.secrets.values() for line in secret.encode().splitlines()
-    )
-    return sorted({line.strip() for line in lines if len(line.strip()) >= SHORTEST_MASKED_BYTES})
+    lines = {line.strip() for secret in secrets.values() for line in secret.encode().splitlines()}
+    return sorted(line for line in lines if len(line) >= SHORTEST_MASKED_BYTES)
 
 
-class Supervision:
+class SupervisorClient:
     def __init__(self, control: Path, progress_file: Path | None = None) -> None:
         self._control, self._progress_file = control, progress_file
         self._fifo = control / "commands"
@@ -112,7 +122,7 @@ class Supervision:
         prefix: str = "",
     ) -> None:
         control = self._control
-        terms = {
+        settings = {
             "cwd": str(cwd),
             "prefix": prefix,
             "cut_off_seconds": cut_off_seconds,
@@ -121,12 +131,12 @@ class Supervision:
             "tail_bytes": LOG_TAIL_BYTES,
             "masks": masks,
         }
-        (control / "launch").write_bytes(marshal.dumps(vars(launch) | terms))
+        (control / "launch").write_bytes(marshal.dumps(vars(launch) | settings))
         os.mkfifo(self._fifo, 0o600)
         supervisor_end = os.open(self._fifo, os.O_RDWR)
         try:
             self.attach()
-            nursery.fork(control, supervisor_end)
+            fork_server.fork(control, supervisor_end)
         finally:
             os.close(supervisor_end)
 
@@ -140,7 +150,15 @@ class Supervision:
     def is_attached(self) -> bool:
         return self._commands is not None
 
-    def send(self, command: str) -> None:
+    def stop(self, grace_seconds: float) -> None:
+        """SIGTERM now, and SIGKILL after the grace period."""
+        self._send(f"stop {grace_seconds}")
+
+    def keep_alive(self) -> None:
+        """The server still wants the attempt, which puts off the supervisor's cut-off."""
+        self._send("wanted")
+
+    def _send(self, command: str) -> None:
         if self._commands is not None:
             with suppress(OSError):
                 os.write(self._commands, f"{command}\n".encode())
@@ -148,7 +166,7 @@ class Supervision:
     async def note(self, text: str) -> None:
         """Have the supervisor put a remark in the log, between two of the job's lines."""
         for line in text.splitlines():
-            self.send(f"note {line[:300]}")  # Short enough to pass the FIFO whole.
+            self._send(f"note {line[:300]}")  # Short enough to pass the FIFO whole.
             await asyncio.sleep(0.001)
 
     def processes(self) -> list[psutil.Process]:
@@ -162,14 +180,14 @@ class Supervision:
         return []
 
     def status(self) -> Status:
-        facts: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
         with (
             suppress(OSError, EOFError, ValueError),
             (self._control / "status").open("rb") as file,
         ):
             while True:
-                facts |= marshal.load(file)
-        return Status(**facts)
+                fields |= marshal.load(file)
+        return Status(**fields)
 
     async def ended(self) -> Status:
         """Wait until the attempt has no process left."""

@@ -2,7 +2,7 @@
 
 It is a process of its own, so a job outlives its agent. It adopts every orphan of the job:
 torchrun's workers lead their own sessions, so a signal to a process group would miss them.
-A job on an idle node waits for its imports, so they are few: `json` alone would double them.
+A job on an idle node waits for its imports, so it has only a few, of the standard library.
 
 In its folder it reads `launch`, and writes `log` and the marshalled records of `status`.
 Its standard input is a FIFO of commands, whose closing tells the agent that it has ended.
@@ -12,17 +12,12 @@ import ctypes
 import marshal
 import os
 import select
+import signal
 import time
+from collections.abc import Callable
 
 from gardu_agent.supervisor.log_writer import Log
 from gardu_agent.supervisor.process_tree import descendants, first_process
-
-TYPE_CHECKING = False  # Importing `typing` would delay every job.
-if TYPE_CHECKING:
-    import signal
-    from collections.abc import Callable
-else:
-    import _signal as signal  # The same functions, without the 8 ms of importing `enum`.
 
 _prctl = ctypes.CDLL(None).prctl
 _PR_SET_CHILD_SUBREAPER = 36
@@ -74,7 +69,7 @@ class Supervisor:
         self._trouble: str | None = None
         self._kill_at: float | None = None
         self._asked_engine_at = 0.0
-        self._warned: set[int] = set()
+        self._terminated: set[int] = set()
         self._cut_off_at = time.monotonic() + launch["cut_off_seconds"]
 
     def run(self) -> None:
@@ -92,7 +87,7 @@ class Supervisor:
         while self._reap():
             if self._kill_at is None and time.monotonic() >= self._cut_off_at:
                 self._stop(self._launch["grace_seconds"], "cut_off")
-            self._press()
+            self._signal_if_stopping()
             timeout = (
                 self._cut_off_at - time.monotonic() if self._kill_at is None else _POLL_SECONDS
             )
@@ -101,7 +96,7 @@ class Supervisor:
                 if ready == output:
                     self._write(self._log.write, data)
                 elif ready == 0:
-                    self._obey(data)
+                    self._read_commands(data)
                 elif signal.SIGTERM in data:
                     self._stop(self._launch["grace_seconds"], "signalled")
         ended_ns = time.monotonic_ns()
@@ -116,8 +111,8 @@ class Supervisor:
             saw_oom_kill=_oom_kills() > oom_kills_before,
         )
 
-    def _record(self, **facts: object) -> None:
-        os.write(self._status, marshal.dumps(facts))
+    def _record(self, **fields: object) -> None:
+        os.write(self._status, marshal.dumps(fields))
 
     def _spawn(self, output: int) -> None:
         argv, env = self._launch["argv"], self._launch["env"]
@@ -144,14 +139,14 @@ class Supervisor:
             self._exit_code = 127 if isinstance(error, FileNotFoundError) else 126
         _set_oom_score(0)
 
-    def _write(self, write: "Callable[..., None]", *content: bytes | str) -> None:
+    def _write(self, write: Callable[..., None], *content: bytes | str) -> None:
         try:
             write(*content)
         except OSError:
             self._trouble = self._trouble or "disk_full"
             self._stop(0)
 
-    def _obey(self, commands: bytes) -> None:
+    def _read_commands(self, commands: bytes) -> None:
         *lines, self._unread = (self._unread + commands).split(b"\n")
         for line in map(bytes.decode, lines):
             verb, _, argument = line.partition(" ")
@@ -185,7 +180,7 @@ class Supervisor:
                     linger_seconds = min(_LINGER_SECONDS, self._launch["grace_seconds"])
                     self._kill_at = time.monotonic() + linger_seconds
 
-    def _press(self) -> None:
+    def _signal_if_stopping(self) -> None:
         if self._kill_at is None:
             return
         if time.monotonic() >= self._kill_at:
@@ -194,21 +189,23 @@ class Supervisor:
         self._root = self._root or first_process(self._launch["box"])
         try:
             if self._root:
-                self._warn(self._root)
-        except OSError:  # The box has just ended.
+                self._terminate(self._root)
+        except OSError:  # The container has just ended.
             return
 
-    def _warn(self, root: int) -> None:
+    def _terminate(self, root: int) -> None:
         """SIGTERM, once, to each process that has no parent to pass it on."""
-        is_first, own_group = not self._warned, self._command_pid
+        is_first, own_group = not self._terminated, self._command_pid
         if self._launch["box"]:
             own_group = os.getpgid(root)
             if is_first:
                 os.kill(root, signal.SIGTERM)  # It then waits for the others.
         for pid, (parent, group) in descendants(root).items():
             # Only at first for the group: what a handler starts later is its way of cleaning up.
-            if pid not in self._warned and (parent == root or (is_first and group == own_group)):
-                self._warned.add(pid)
+            if pid not in self._terminated and (
+                parent == root or (is_first and group == own_group)
+            ):
+                self._terminated.add(pid)
                 try:
                     if not _is_output_filter(pid):
                         os.kill(pid, signal.SIGTERM)
@@ -228,8 +225,3 @@ class Supervisor:
                 os.kill(pid, signal.SIGKILL)
             except OSError:
                 continue
-
-
-def main(folder: str) -> None:
-    Supervisor(folder).run()
-    os._exit(0)

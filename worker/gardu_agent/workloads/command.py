@@ -1,26 +1,20 @@
-"""Prepares an attempt's command, and afterwards says at which line it failed."""
+"""The customer's own command: checked first, and made to stop at its first failure."""
 
 import asyncio
-import os
 import re
 import shlex
-import stat
-from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
-from gardu_agent import context
-from gardu_agent.attempts import launch
-from gardu_agent.runtimes.base import Mount
+from gardu_agent.context import AttemptContext
 from gardu_agent.storage import file_tree
-from gardu_agent.storage.workspace import Workspace
+from gardu_agent.storage.log_reader import read_from
 from gardu_agent.supervisor.client import masks_of
 from gardu_agent.supervisor.masking import Masker
+from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import checks, launchers, scripts
-from gardu_agent.workloads.shell.finding import Finding
-from gardu_agent.workloads.shell.scripts import Code, Script
+from gardu_agent.workloads.shell.scripts import Code, Finding, Script
 from gardu_agent.workloads.shell.strict import strict
 from gardu_agent.workloads.shell.syntax import line_at
 
@@ -33,52 +27,51 @@ _NAMES_A_MODULE = re.compile(r"-m +(accelerate\.commands\.|torch\.distributed\.r
 _RUN_FILE = "import runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
 
 
-class JobCommand(NamedTuple):
-    command: str | list[str]
-    shims: Path | None = None  # The folder to put first on PATH.
+class Command(Workload):
+    async def prepare(self) -> Program:
+        job = self._context.assignment
+        builder = _ProgramBuilder(self._context)
+        if not job.code_id and len(str(job.command)) < 1000:  # A thread would delay its start.
+            program, findings = builder.build()
+        else:
+            program, findings = await asyncio.to_thread(builder.build)
+        await checks.require_none(self._context, findings)
+        if builder.is_unreadable:
+            self._context.note(
+                "This command's syntax is new to Gardu. It runs with set -e -o pipefail alone."
+            )
+        return program
+
+    def failed_lines(self) -> list[tuple[int, str]]:
+        workspace = self._context.workspace
+        with suppress(OSError, ValueError):
+            text = (workspace.control / _MASKED_COPY).read_text(encoding="utf-8", errors="replace")
+            numbers = map(int, read_from(workspace.tmp / f"{_SCRATCH}-line", 0, 20).split()[:2])
+            return [(n, line_at(text, n)) for n in dict.fromkeys(numbers) if n > 0]
+        return []
 
 
-async def prepare(
-    helper: context.Chores, mounts: dict[str, Mount], note: Callable[[str], None]
-) -> JobCommand:
-    """Adds the mount of what it writes. Raises `StagingError` if the command cannot work."""
-    job = helper.assignment
-    if job.recipe or job.is_notebook:
-        return JobCommand(job.command)
-    preparer = _Preparer(helper, mounts, note)
-    # A thread costs a bare job a part of its start.
-    is_slight = not job.code_id and len(str(job.command)) < 1000
-    prepared, found = preparer.run() if is_slight else await asyncio.to_thread(preparer.run)
-    await checks.require_none(helper, found, mounts)
-    if preparer.is_unreadable:
-        note("This command's syntax is new to Gardu. It runs with set -e -o pipefail alone.")
-    return prepared
-
-
-class _Preparer:
-    def __init__(
-        self, helper: context.Chores, mounts: dict[str, Mount], note: Callable[[str], None]
-    ) -> None:
-        self._helper, self._job, self._workspace = helper, helper.assignment, helper.workspace
-        self._mounts, self._note = mounts, note
-        self._folder = launch.mount(
-            helper.node, helper.workspace.root / _FOLDER, _FOLDER, is_writable=False
+class _ProgramBuilder:
+    def __init__(self, context: AttemptContext) -> None:
+        self._context, self._job, self._workspace = context, context.assignment, context.workspace
+        self._folder = context.mount_of(
+            context.workspace.root / _FOLDER, _FOLDER, is_writable=False
         )
         self.is_unreadable = False
 
-    def run(self) -> tuple[JobCommand, list[Finding]]:
+    def build(self) -> tuple[Program, list[Finding]]:
         command = self._as_typed()
         own = Script.of_argv(command) if isinstance(command, list) else Script.of_text(command)
         code = Code(self._workspace.work)
-        code.mend_shell_scripts(data=self._inputs(code))
+        code.repair_shell_scripts(data=self._inputs(code))
         found = [own, *code.scripts_of(own)]
-        if code.mended and self._job.node_rank == 0:
-            names = ", ".join(sorted(code.mended)[:10])
-            self._note(f"Removed Windows line ends or a byte order mark from {names}.")
+        if code.repaired and self._job.node_rank == 0:
+            names = ", ".join(sorted(code.repaired)[:10])
+            self._context.note(f"Removed Windows line ends or a byte order mark from {names}.")
         gang = self._gang(found, code)
         shims = self._write_shims(found, gang)
         # An environment that a script activates comes first on PATH, but not before a function.
-        exports = f". {shlex.quote(str(self._folder.target / 'functions.sh'))}; " * bool(shims)
+        exports = f". {shlex.quote(str(self._folder.target / 'functions.sh'))}; " if shims else ""
         if isinstance(command, str):
             self.is_unreadable = own.trouble is not None
             if not _is_one_program(own):
@@ -88,10 +81,10 @@ class _Preparer:
         elif exports and found[1:] and _is_bash(command, found[1]):
             command = ["bash", "-c", f'{exports}exec "$@"', "bash", *command]
         source = str(self._folder.target / "typed")
-        results = checks.findings(self._helper, found, code, gang, source)
+        results = checks.findings(self._context, found, code, gang, source)
         if any(source in (finding.unless or "") for finding in results):
             self._write("typed", own.text)
-        return JobCommand(command, shims), results
+        return Program(command, shims, expands_variables=True), results
 
     def _as_typed(self) -> str | list[str]:
         if isinstance(self._job.command, list):
@@ -111,15 +104,11 @@ class _Preparer:
         return {name for name in names if file_tree.matches(PurePosixPath(name).parts, pattern)}
 
     def _gang(self, found: list[Script], code: Code) -> launchers.Gang:
-        node, job = self._helper.node, self._job
+        node, job = self._context.node, self._job
         has_all_gpus = len(job.devices) == node.inventory.count
-        return launchers.Gang(
-            job.nodes,
-            may_work_apart=job.nodes > 1
-            and launchers.may_work_apart(found, job.env, code, job.nodes),
-            shares_gpus=bool(node.inventory.gpus)
-            and not (node.runtime.is_isolated or has_all_gpus),
-        )
+        may_work_apart = job.nodes > 1 and launchers.may_work_apart(found, job.env, code, job.nodes)
+        shares_gpus = bool(node.inventory.gpus) and not (node.runtime.is_isolated or has_all_gpus)
+        return launchers.Gang(job.nodes, may_work_apart, shares_gpus)
 
     def _write_shims(self, found: list[Script], gang: launchers.Gang) -> Path | None:
         text = "\n".join(script.text for script in found)
@@ -140,9 +129,9 @@ class _Preparer:
         return self._folder.target / "bin"
 
     def _strict_line(self, script: Script) -> str:
-        masked = Masker(masks_of(self._job)).whole(script.text.encode())
+        masked = Masker(masks_of(self._job.secrets)).whole(script.text.encode())
         (self._workspace.control / _MASKED_COPY).write_bytes(masked)
-        scratch = shlex.quote(str(self._mounts["/tmp"].target / _SCRATCH))
+        scratch = shlex.quote(str(self._context.mounts["/tmp"].target / _SCRATCH))
         functions = self._write("strict.sh", _own_file("strict.sh"))
         # In a file, since with its insertions it may be too long for an argument.
         edited = self._write("script", strict(script.text, script.statements))
@@ -153,7 +142,7 @@ class _Preparer:
 
     def _write(self, name: str, text: str) -> Path:
         """Return where the job finds it."""
-        self._mounts[_FOLDER] = self._folder
+        self._context.mounts[_FOLDER] = self._folder
         path = self._folder.source / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
@@ -176,16 +165,3 @@ def _is_one_program(script: Script) -> bool:
 
 def _is_bash(argv: list[str], script: Script) -> bool:
     return any(word.endswith("bash") for word in (argv[0], *scripts.interpreter_of(script.text)))
-
-
-def failed_lines(workspace: Workspace) -> list[tuple[int, str]]:
-    """The line that the script had reached, and then, in a function, the line that called it."""
-    with suppress(OSError, ValueError):
-        text = (workspace.control / _MASKED_COPY).read_text(encoding="utf-8", errors="replace")
-        # The job could have put anything in its place.
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with open(os.open(workspace.tmp / f"{_SCRATCH}-line", flags), "rb") as file:
-            is_plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-            numbers = map(int, file.read(20).split()[:2] if is_plain else ())
-        return [(number, line_at(text, number)) for number in dict.fromkeys(numbers) if number > 0]
-    return []

@@ -1,49 +1,61 @@
-"""Leaves spare connections at the server, each of which can become one to a notebook."""
+"""JupyterLab. The agent leaves spare connections at the server, and a browser takes them up."""
 
 import asyncio
 import hmac
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
-from gardu.protocol.agent import Assignment
+from gardu.protocol.agent import Failure
 from gardu.protocol.splicing import TOKEN_HEADER, splice
-from gardu_agent.node import Node
+from gardu_agent.context import AttemptContext
 from gardu_agent.storage.workspace import Workspace
+from gardu_agent.workloads.base import Program, Workload
 
 _SPARES = 6  # As many as a browser opens at once.
 _PAUSE_SECONDS = 0.5
 
 
-def token_of(node: Node, job: Assignment) -> str:
-    """Derived, so that an agent which takes the attempt over knows it too."""
-    return hmac.digest(node.server.api_key.encode(), job.attempt_id.encode(), "sha256").hex()
+class Notebook(Workload):
+    may_idle = True
 
+    @classmethod
+    def of(cls, context: AttemptContext) -> Workload | None:
+        return cls(context) if context.assignment.is_notebook else None
 
-async def serve(node: Node, job: Assignment, workspace: Workspace) -> None:
-    """Until it is cancelled."""
-    url = f"{node.server.websocket_url}/v1/agent/attempts/{job.attempt_id}/notebook"
-    headers = {"Authorization": f"Bearer {node.server.api_key}", TOKEN_HEADER: token_of(node, job)}
+    async def prepare(self) -> Program:
+        return Program(self._context.assignment.command, secrets={"JUPYTER_TOKEN": self._token()})
 
-    async def keep_one_waiting() -> None:
+    async def run_beside(self, fail: Callable[[Failure], None]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(_SPARES):
+                tasks.create_task(self._keep_one_waiting(tasks))
+
+    def _token(self) -> str:
+        """Derived, so that an agent which takes the attempt over knows it too."""
+        key, attempt_id = self._context.node.server.api_key, self._context.assignment.attempt_id
+        return hmac.digest(key.encode(), attempt_id.encode(), "sha256").hex()
+
+    async def _keep_one_waiting(self, tasks: asyncio.TaskGroup) -> None:
+        server, job = self._context.node.server, self._context.assignment
+        url = f"{server.websocket_url}/v1/agent/attempts/{job.attempt_id}/notebook"
+        headers = {"Authorization": f"Bearer {server.api_key}", TOKEN_HEADER: self._token()}
         while True:
             try:
-                (await _open(workspace))[1].close()  # Nobody is let in before Jupyter listens.
+                _, writer = await _open(self._context.workspace)
+                writer.close()  # Nobody is let in before Jupyter listens.
                 socket = await connect(url, additional_headers=headers, compression=None)
                 try:
                     await socket.recv()
                 except BaseException:
                     socket.transport.abort()
                     raise
-                tasks.create_task(_carry(socket, workspace))
+                tasks.create_task(_carry(socket, self._context.workspace))
             except (OSError, WebSocketException):
                 await asyncio.sleep(_PAUSE_SECONDS)
-
-    async with asyncio.TaskGroup() as tasks:
-        for _ in range(_SPARES):
-            tasks.create_task(keep_one_waiting())
 
 
 async def _carry(socket: ClientConnection, workspace: Workspace) -> None:

@@ -1,62 +1,95 @@
-"""Has a recipe check its data and fetch its model before the meter starts."""
+"""A built-in recipe. It checks its data and fetches its model before the meter starts."""
 
 import asyncio
-from collections.abc import Callable
+from functools import partial
 
-from gardu.protocol.agent import BAD_INPUT_EXIT_CODE
+from gardu.errors import ApiError
+from gardu.files.archive import safe_relative_path
+from gardu.messages import Message, message_of, verbatim
+from gardu.protocol.agent import (
+    BAD_INPUT_EXIT_CODE,
+    OPTIONS_VARIABLE,
+    OUTPUTS_FOLDER,
+    OutputsListing,
+)
 from gardu.spec.recipes import result_size
-from gardu.units import format_seconds
-from gardu_agent import context
-from gardu_agent.attempts import launch
-from gardu_agent.attempts.staging import StagingError
-from gardu_agent.runtimes.base import Mount
+from gardu_agent.context import AttemptContext, operator_variables
+from gardu_agent.errors import AttemptError, NodeError
+from gardu_agent.storage import transfers
+from gardu_agent.workloads.base import Program, Workload
+from gardu_agent.workloads.shell import variables
 
-_REMARK = "[gardu] "
-
-
-async def prepare(
-    helper: context.Chores,
-    command: list[str],
-    mounts: dict[str, Mount],
-    note: Callable[[str], None],
-) -> dict[str, Mount]:
-    """Return the mount of its model, if it has one."""
-    node, job = helper.node, helper.assignment
-    if job.hub_model is None:
-        await _run(helper, command, mounts, note)
-        return {}
-    owner = job.org_id, job.hub_model, helper.workspace.view, node.runtime.job_user
-    folder = await asyncio.to_thread(node.cache.lend_model, *owner)
-    own = {"model": launch.mount(node, folder, "model")}
-    try:
-        await _run(helper, command, mounts | own, note)
-    finally:
-        await asyncio.to_thread(node.cache.weigh_model, folder)
-    return own
+_NOTE_PREFIX = "[gardu] "
 
 
-async def _run(
-    helper: context.Chores,
-    command: list[str],
-    mounts: dict[str, Mount],
-    note: Callable[[str], None],
-) -> None:
-    job = helper.assignment
-    env = context.operators_variables("HF_ENDPOINT$|HF_HUB_") | {"OMP_NUM_THREADS": "1"}
-    given = launch.while_preparing(job, mounts) | job.secrets
-    if not helper.node.runtime.hides_gpus:  # So nothing of the customer's may run yet.
-        given = {name: value for name, value in given.items() if name == "HF_TOKEN"}
-        mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
-    env |= given | launch.of_the_job(job, mounts)
-    env[result_size.LIMIT_VARIABLE] = str(job.max_output_bytes)
-    env[result_size.HAS_GPUS_VARIABLE] = "1" if helper.node.inventory.vendor else ""
-    result = await helper.run(command, mounts, env, job.prepare_timeout_seconds)
-    for line in result.lines if job.node_rank == 0 else ():
-        if line.startswith(_REMARK):
-            note(line.removeprefix(_REMARK))
-    if result.exit_code == BAD_INPUT_EXIT_CODE:
-        raise StagingError("bad_input", "\n".join(result.lines).rpartition("error: ")[2])
-    if result.exit_code != 0:
-        limit = format_seconds(job.prepare_timeout_seconds)
-        problem = "failed" if result.exit_code else f"took more than {limit}"
-        raise StagingError("prepare_failed", f"preparing the recipe {problem}.{result.tail}")
+class Recipe(Workload):
+    @classmethod
+    def of(cls, context: AttemptContext) -> Workload | None:
+        return cls(context) if context.assignment.recipe else None
+
+    async def stage(self) -> None:
+        if self._context.assignment.reads_outputs:
+            await asyncio.to_thread(self._download_outputs)
+
+    async def prepare(self) -> Program:
+        context, job, cache = self._context, self._context.assignment, self._context.node.cache
+        context.variables[OPTIONS_VARIABLE] = job.recipe or ""
+        folder = None
+        if job.hub_model:
+            view, user = await asyncio.to_thread(context.cache_view), context.node.runtime.job_user
+            model = job.org_id, job.hub_model
+            folder = await asyncio.to_thread(cache.model_folder, *model, view, user)
+            context.add_mount(folder, "model", "GARDU_MODEL_CACHE_DIR")
+        try:
+            if job.prepare_command:
+                await self._run_preparation(job.prepare_command)
+        finally:
+            if folder:
+                await asyncio.to_thread(cache.record_model_size, folder)
+        return Program(job.command)
+
+    def _download_outputs(self) -> None:
+        """Those of other jobs, such as the model that one has trained."""
+        context, server = self._context, self._context.node.server
+        route = f"/v1/agent/attempts/{context.assignment.attempt_id}/outputs"
+        try:
+            ask = partial(server.call, OutputsListing, "GET", route)
+            for file in transfers.retry(ask, context.stopping).files:
+                target = context.workspace.home / OUTPUTS_FOLDER / safe_relative_path(file.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source = f"{route}/{file.id}"
+                transfers.download(server, source, target, context.stopping, file.sha256)
+        except ApiError as error:
+            raise NodeError(Message("agent.model_not_fetched", cause=message_of(error))) from None
+
+    async def _run_preparation(self, command: list[str]) -> None:
+        context, limit = self._context, self._context.assignment.prepare_timeout_seconds
+        result = await context.run_setup(command, self._preparation_variables(), limit)
+        for line in result.lines:
+            if line.startswith(_NOTE_PREFIX) and context.assignment.node_rank == 0:
+                context.note(line.removeprefix(_NOTE_PREFIX))
+        if result.exit_code == BAD_INPUT_EXIT_CODE:
+            problem = "\n".join(result.lines).rpartition("error: ")[2]
+            raise AttemptError("bad_input", verbatim(problem))
+        if result.exit_code != 0:
+            message = Message("agent.recipe_failed", output=result.tail)
+            if result.exit_code is None:
+                message = Message("agent.recipe_timed_out", limit=limit, output=result.tail)
+            raise AttemptError("prepare_failed", message)
+
+    def _preparation_variables(self) -> dict[str, str]:
+        context, job = self._context, self._context.assignment
+        known = context.default_variables() | context.variables | context.folder_variables()
+        # What such a value extends is known only once the job starts.
+        given = {n: v for n, v in job.env.items() if not variables.extends_itself(n, v)}
+        given = variables.expand_env(given, known, {}) | job.secrets
+        if not context.node.runtime.hides_gpus:  # So nothing of the customer's may run yet.
+            given = {name: value for name, value in given.items() if name == "HF_TOKEN"}
+        return {
+            **operator_variables("HF_ENDPOINT$|HF_HUB_"),
+            "OMP_NUM_THREADS": "1",
+            **given,
+            **context.variables,
+            result_size.LIMIT_VARIABLE: str(job.max_output_bytes),
+            result_size.HAS_GPUS_VARIABLE: "1" if context.node.inventory.vendor else "",
+        }

@@ -1,4 +1,4 @@
-"""Finds, in a node's last log lines, the rank that failed first and what it said.
+"""Finds, in a node's last log lines, the rank that failed first and what it printed.
 
 torchrun exits 1 whatever happened. The rank and its signal are only in its closing summary, and
 the exception is in the rank's own traceback, further up.
@@ -34,8 +34,8 @@ class Crash:
 
     @property
     def only_lost_a_peer(self) -> bool:
-        said = [self.exception] if self.exception else self.last_lines
-        return any(map(_LOST_PEER.search, said))
+        output = [self.exception] if self.exception else self.last_lines
+        return any(map(_LOST_PEER.search, output))
 
 
 def read_crash(log_tail: str) -> Crash:
@@ -52,7 +52,7 @@ def read_crash(log_tail: str) -> Crash:
         for rank, code, pid in listed[-1:] + listed[:-1]
         if pid not in signalled
     ]
-    ranks = ranks or [(rank, None) for rank, said in by_rank.items() if _TRACEBACK in said]
+    ranks = ranks or [(rank, None) for rank, output in by_rank.items() if _TRACEBACK in output]
     # A rank that had raised already may be signalled while it exits, after its victim has gone.
     ranks += [(int(rank), None) for rank in _RAISED.findall(_SIGNALLED.split(log_tail)[0])]
     unclaimed = [line for line in lines if not _RANK_PREFIX.match(line)]
@@ -68,11 +68,11 @@ def signalled_after_a_failure(log_tail: str) -> set[int]:
 
 def _crash(rank: int | None, exit_code: int | None, own: list[str], unclaimed: list[str]) -> Crash:
     # Until it joins a process group, a rank's lines carry no prefix.
-    said = [line for line in (own if _TRACEBACK in own else unclaimed) if line.strip()]
-    exception = _last_exception(said)
+    output = [line for line in (own if _TRACEBACK in own else unclaimed) if line.strip()]
+    exception = _last_exception(output)
     if exit_code is not None and exit_code < 0 and _TRACEBACK not in own:
         exception = None  # A signal ended it, so an unmarked traceback is someone else's.
-    return Crash(rank, exit_code, exception, [line[:300] for line in said[-_LAST_LINES:]])
+    return Crash(rank, exit_code, exception, [line[:300] for line in output[-_LAST_LINES:]])
 
 
 def _last_exception(lines: list[str]) -> str | None:

@@ -1,30 +1,31 @@
-"""Says in words why a command ended badly, and whose fault that is."""
+"""Says why a command ended badly, and whose fault that is."""
 
 import errno
 import re
 import signal
 from collections.abc import Sequence
 
+from gardu.messages import Message, lines, sentences
 from gardu.protocol.agent import Failure
 from gardu_agent.attempts.failures.crash_log import Crash, read_crash
 from gardu_agent.supervisor.client import Status
 
 
-def _node_fault(message: str, *, allows_grace: bool = False) -> Failure:
+def _node_fault(message: Message, *, allows_grace: bool = False) -> Failure:
     return Failure(
         code="node_lost", message=message, platform_fault=True, allows_grace=allows_grace
     )
 
 
-SHUTDOWN = _node_fault("the agent is shutting down.", allows_grace=True)
-CUT_OFF = _node_fault("the job was stopped because the node could not reach the server.")
-VANISHED = _node_fault("the job's processes vanished; the node may have restarted.")
+SHUTDOWN = _node_fault(Message("agent.shutting_down"), allows_grace=True)
+CUT_OFF = _node_fault(Message("agent.cut_off"))
+VANISHED = _node_fault(Message("agent.vanished"))
 SUPERVISOR_KILLED = Failure(
-    code="job_failed", message="the job's supervisor was killed.", exit_code=137
+    code="job_failed", message=Message("agent.supervisor_killed"), exit_code=137
 )
-DISK_FULL = Failure(code="disk_full", message="the disk is full. Write less, or delete as you go.")
+DISK_FULL = Failure(code="disk_full", message=Message("agent.disk_full"))
 DISK_FULL_OF_OTHERS = Failure(
-    code="disk_full", message="something else filled the disk.", platform_fault=True
+    code="disk_full", message=Message("agent.disk_full_of_others"), platform_fault=True
 )
 
 KILLED_EXIT_CODES = (128 + signal.SIGKILL, 128 + signal.SIGTERM)
@@ -35,15 +36,6 @@ _HOST_MEMORY = re.compile(
     r"MemoryError|can't allocate memory|Cannot allocate memory|std::bad_alloc"
 )
 _DISK = re.compile(r"No space left on device|Disk quota exceeded")
-_DISK_ADVICE = "The disk is full. Write less, or delete as you go."
-_CUDA_ADVICE = (
-    "It ran out of GPU memory (CUDA out of memory). Use a smaller micro-batch with gradient "
-    "accumulation, activation checkpointing or BF16, or shard the model over more GPUs."
-)
-_HOST_ADVICE = (
-    "It ran out of host memory. Use fewer data loader workers, stream the data instead of "
-    "loading it whole, or spread the job over more nodes."
-)
 
 
 def unprepared(error: Exception) -> Failure:
@@ -51,7 +43,7 @@ def unprepared(error: Exception) -> Failure:
     number, cause = (error.errno, error.strerror) if isinstance(error, OSError) else (None, None)
     return Failure(
         code=DISK_FULL.code if number in (errno.ENOSPC, errno.EDQUOT) else "node_error",
-        message=f"the job could not be prepared: {cause or type(error).__name__}.",
+        message=Message("agent.not_prepared", cause=cause or type(error).__name__),
         platform_fault=True,
     )
 
@@ -89,31 +81,31 @@ def _explain(
     crash: Crash, exit_code: int, saw_oom_kill: bool, failed_lines: Sequence[tuple[int, str]]
 ) -> Failure:
     exit_code = min(128 - exit_code if exit_code < 0 else exit_code, 255)
-    who = "the command" if crash.rank is None else f"rank {crash.rank}"
+    who = Message("agent.the_command")
+    if crash.rank is not None:
+        who = Message("agent.rank", rank=crash.rank)
     if exit_code - 128 in set(signal.Signals):
-        headline = f"{who} was killed by {signal.Signals(exit_code - 128).name}."
+        headline = Message("agent.killed", who=who, signal=signal.Signals(exit_code - 128).name)
     elif crash.exception:
-        headline = f"{who} failed with {crash.exception.rstrip('.')}."
+        headline = Message("agent.raised", who=who, exception=crash.exception.rstrip("."))
     else:
-        headline = f"{who} exited with code {exit_code}."
+        headline = Message("agent.exited", who=who, exit_code=exit_code)
 
     evidence = crash.exception or "\n".join(crash.last_lines[-3:])
-    code = "job_failed"
+    code, advice = "job_failed", None
     if _CUDA_MEMORY.search(evidence):
-        code, headline = "out_of_memory", f"{headline} {_CUDA_ADVICE}"
+        code, advice = "out_of_memory", Message("agent.gpu_memory_advice")
     elif _HOST_MEMORY.search(evidence) or (saw_oom_kill and _was_killed(exit_code, evidence)):
-        code, headline = "out_of_memory", f"{headline} {_HOST_ADVICE}"
+        code, advice = "out_of_memory", Message("agent.host_memory_advice")
     elif _DISK.search(evidence):
-        code, headline = DISK_FULL.code, f"{headline} {_DISK_ADVICE}"
-    for number, text in failed_lines[:1]:
-        headline += f"\nIt failed at line {number}: {text}"
-    for number, text in failed_lines[1:]:
-        headline += f"\nThat was called at line {number}: {text}"
+        code, advice = DISK_FULL.code, Message("agent.disk_advice")
+    details = [Message("agent.failed_at_line", line=n, text=text) for n, text in failed_lines[:1]]
+    details += [Message("agent.called_at_line", line=n, text=text) for n, text in failed_lines[1:]]
     if crash.last_lines:
-        headline += "\nIts last lines:\n" + "\n".join(f"  {line}" for line in crash.last_lines)
+        details.append(Message("agent.last_lines", lines=[f"  {s}" for s in crash.last_lines]))
     return Failure(
         code=code,
-        message=headline.replace("\0", ""),
+        message=lines(sentences(headline, advice), *details),
         exit_code=exit_code,
         is_secondary=crash.only_lost_a_peer,
     )

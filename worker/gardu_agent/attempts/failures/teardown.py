@@ -15,7 +15,7 @@ from gardu_agent.attempts.failures.crash_log import OWN_SIGNAL_REMARK, signalled
 from gardu_agent.storage.log_reader import read_from
 from gardu_agent.supervisor.process_tree import inner_pid
 
-_PATIENCE_SECONDS = 3
+_RANK_GRACE_SECONDS = 3
 _REPORT_SECONDS = 4
 _WINDOW_BYTES = 64 * 1024
 _OVERLAP_BYTES = 64  # Enough for a remark that two reads cut in half.
@@ -31,7 +31,7 @@ class Teardown:
         self._killed: set[int] = set()
         self._report_due_at = 0.0
 
-    def look(self, *, at_once: bool = False) -> None:
+    def kill_overdue(self, *, at_once: bool = False) -> None:
         """Kill the ranks that have had their time."""
         self._read_log()
         now = time.monotonic()
@@ -52,7 +52,7 @@ class Teardown:
         text = self._new_text()
         if self._offset > self._ignored_until_offset:
             for pid in signalled_after_a_failure(text):
-                self._kill_at.setdefault(pid, time.monotonic() + _PATIENCE_SECONDS)
+                self._kill_at.setdefault(pid, time.monotonic() + _RANK_GRACE_SECONDS)
         if OWN_SIGNAL_REMARK in text:  # The ranks that it names next are saving.
             self._ignored_until_offset = self._offset + _WINDOW_BYTES
 

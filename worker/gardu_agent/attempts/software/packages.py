@@ -13,14 +13,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gardu.errors import InputError
+from gardu.messages import Message, message_of
 from gardu.spec.requirements_file import is_remote
-from gardu.units import format_seconds
-from gardu_agent import context
-from gardu_agent.attempts import launch
 from gardu_agent.attempts.software import pip_plan
-from gardu_agent.attempts.staging import Abandoned, StagingError
+from gardu_agent.context import AttemptContext, operator_variables
+from gardu_agent.errors import Abandoned, AttemptError
 from gardu_agent.storage import file_tree
-from gardu_agent.storage.workspace import make_own, make_passable
+from gardu_agent.storage.workspace import Workspace, make_own, make_passable
 
 _UNUSED_SECONDS = 30 * 86400
 _UNUSED_SECONDS_WHEN_SHORT, _SHORT_DISK_FRACTION = 600, 0.1
@@ -60,11 +59,11 @@ done
 
 
 class Packages:
-    def __init__(self, helper: context.Chores) -> None:
-        """It reads the code's requirements files."""
-        node, assignment, workspace = helper.node, helper.assignment, helper.workspace
-        self._helper, self._node, self._assignment = helper, node, assignment
-        self._mounts = launch.scratch_mounts(node, workspace)
+    def __init__(self, context: AttemptContext, *, has_engine: bool) -> None:
+        """It reads the code's requirements files, so call it in a thread."""
+        node, assignment, workspace = context.node, context.assignment, context.workspace
+        self._context, self._node, self._assignment = context, node, assignment
+        self._mounts = {name: context.mounts[name] for name in ("work", "home", "/tmp")}
         # Where the GPUs cannot be taken away, nothing of the customer's may run.
         self._only_wheels = not node.runtime.hides_gpus
         try:
@@ -73,35 +72,41 @@ class Packages:
                 workspace.work,
                 self._mounts["work"].target,
                 only_index=self._only_wheels,
-                has_engine=bool(assignment.service and assignment.recipe),
+                has_engine=has_engine,
             )
         except InputError as error:
-            message = f"the requirements cannot be installed: {error}"
-            raise StagingError("requirements_failed", message) from None
+            message = Message("agent.requirements_unusable", cause=message_of(error))
+            raise AttemptError("requirements_failed", message) from None
         given = {} if self._only_wheels else assignment.env | assignment.secrets
         names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
         self._pip_env = {name: given[name] for name in names if name in given}
-        self.is_cached = not (self._plan.is_editable or self._plan.reads_other_files)
-        self.folder = workspace.root / "packages"
-        if self.is_cached:
-            self.folder = node.packages_dir / assignment.org_id / self._key()
-        self.record = self.folder.with_suffix(".lock")  # It holds `done`; its time is its last use.
+        self._is_cacheable = not (self._plan.is_editable or self._plan.reads_other_files)
+        self._folder = workspace.root / "packages"
+        if self._is_cacheable:
+            self._folder = node.packages_dir / assignment.org_id / self._key()
+        self._record = self._folder.with_suffix(".lock")  # Holds `done`. Its time is the last use.
 
-    async def provide(self) -> str:
-        """Return a remark for the log."""
-        if not self.is_cached:
+    async def provide(self) -> None:
+        was_cached = False
+        if self._is_cacheable:
+            self._context.workspace.packages_link.symlink_to(self._record)
+            was_cached = await self._install_unless_cached()
+        else:
             await self._install()
-            return "The requirements are installed."
-        make_passable(self.folder.parent)
+        self._context.note(f"The requirements are {'cached' if was_cached else 'installed'}.")
+        self._context.add_mount(self._folder, "packages", is_writable=False)
+
+    async def _install_unless_cached(self) -> bool:
+        make_passable(self._folder.parent)
         await asyncio.to_thread(_remove_unused, self._node.packages_dir)
-        while not self._helper.give_up.is_set():
-            with suppress(BlockingIOError), _locked(self.record) as descriptor:
-                is_cached = os.pread(descriptor, 4, 0) == b"done" and self.folder.is_dir()
+        while not self._context.stopping.is_set():
+            with suppress(BlockingIOError), _locked(self._record) as descriptor:
+                is_cached = os.pread(descriptor, 4, 0) == b"done" and self._folder.is_dir()
                 if not is_cached:
                     os.ftruncate(descriptor, 0)
                     await self._install()
                 os.pwrite(descriptor, b"done", 0)
-                return f"The requirements {'are cached' if is_cached else 'are installed'}."
+                return is_cached
             await asyncio.sleep(0.2)  # Another of its jobs is installing the same.
         raise Abandoned
 
@@ -110,31 +115,31 @@ class Packages:
         places = [p for name in _PLACES for p in self._pip_env.get(f"PIP_{name}", "").split()]
         uses_code = any(line.reads_local_files for line in lines) or not all(map(is_remote, places))
         wanted = job.requirements, [(line.text, line.is_constraint) for line in lines]
-        software = self._helper.image or (sys.prefix, sys.version)
+        software = self._context.image or (sys.prefix, sys.version)
         facts = wanted, self._pip_env, uses_code and job.code_id, software
         place = platform.machine(), self._node.runtime.has_own_files
         return hashlib.sha256(repr((facts, place)).encode()).hexdigest()[:32]
 
     async def _install(self) -> None:
-        node, job = self._node, self._assignment
-        mounts = self._mounts | {"packages": launch.mount(node, self.folder, "packages")}
+        node, limit = self._node, self._assignment.install_timeout_seconds
+        mounts = self._mounts | {"packages": self._context.mount_of(self._folder, "packages")}
         is_editable = any(line.options.editable for line in self._plan.lines)
         command = ["/bin/sh", "-c", _INSTALL, str(mounts["packages"].target), _LINK]
         command.append(_SITECUSTOMIZE if is_editable else "")
         command.append("--only-binary=:all:" if self._only_wheels else "")
         command += self._write_runs()
-        env = context.operators_variables("PIP_") | self._pip_env
-        await asyncio.to_thread(file_tree.remove, self.folder)
-        make_own(self.folder, node.runtime.job_user)
+        env = operator_variables("PIP_") | self._pip_env
+        await asyncio.to_thread(file_tree.remove, self._folder)
+        make_own(self._folder, node.runtime.job_user)
         try:
-            result = await self._helper.run(command, mounts, env, job.install_timeout_seconds)
+            result = await self._context.run_setup(command, env, limit, mounts)
             if result.exit_code != 0:
-                limit = format_seconds(job.install_timeout_seconds)
-                problem = "failed" if result.exit_code else f"took more than {limit}"
-                message = f"installing the requirements {problem}.{result.tail}"
-                raise StagingError("requirements_failed", message)
-        except (Abandoned, StagingError):
-            await asyncio.to_thread(file_tree.remove, self.folder)
+                message = Message("agent.install_failed", output=result.tail)
+                if result.exit_code is None:
+                    message = Message("agent.install_timed_out", limit=limit, output=result.tail)
+                raise AttemptError("requirements_failed", message)
+        except (Abandoned, AttemptError):
+            await asyncio.to_thread(file_tree.remove, self._folder)
             raise
 
     def _write_runs(self) -> list[str]:
@@ -148,6 +153,12 @@ class Packages:
                 file.chmod(0o644)
             paths.append(str(scratch.target / name))
         return paths
+
+
+def mark_as_used(workspace: Workspace) -> None:
+    """Or cached packages would expire under a job that runs for weeks."""
+    with suppress(OSError):
+        os.utime(workspace.packages_link)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gardu.errors import InputError
+from gardu.messages import Message
 from gardu.spec import requirements_file
 from gardu.spec.requirements_file import Line, Reading, is_remote
 
@@ -35,9 +36,8 @@ class _Entry(NamedTuple):
     def installs(self) -> bool:
         """Or else it only sets options or constraints."""
         lines = [line for line in self.reading.lines if not line.is_constraint]
-        return any(line.requirement or line.options.editable for line in lines) or bool(
-            self.reading.unread
-        )
+        names_one = any(line.requirement or line.options.editable for line in lines)
+        return names_one or bool(self.reading.unread)
 
 
 def plan(
@@ -100,7 +100,7 @@ def _checked_run(entries: Sequence[_Entry]) -> PipRun:
 
 
 def _not_on_the_index(text: str) -> InputError:
-    return InputError(f"only names on the index can be installed here, and {text[:200]!r} is not")
+    return InputError(Message("agent.not_on_the_index", name=text[:200]))
 
 
 def _pins(hashed: Sequence[_Entry]) -> list[str]:

@@ -5,11 +5,12 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, ValidationError
 
-from gardu_agent.attempts.staging import StagingError
-from gardu_agent.context import Chores
+from gardu.messages import Message
+from gardu_agent.context import AttemptContext
+from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import torch_build
 from gardu_agent.hardware.vendor import Vendor
-from gardu_agent.runtimes.base import Mount, search_paths
+from gardu_agent.runtimes.base import search_paths
 
 _OPT_OUT_VARIABLE = "GARDU_ALLOW_CPU_TORCH"
 _TIMEOUT_SECONDS = 60
@@ -24,52 +25,45 @@ class Build(BaseModel):
     has_compat_driver: bool
 
 
-def mismatch(build: Build, vendor: Vendor) -> str | None:
+def mismatch(build: Build, vendor: Vendor) -> Message | None:
     if build.has_other_gpu_library:
         return None
     if vendor.api == "hip":
-        return None if build.hip else f"torch {build.version} is built without ROCm"
+        return None if build.hip else Message("agent.torch_without_rocm", version=build.version)
     if build.cuda is None:
-        return f"torch {build.version} is built without CUDA"
+        return Message("agent.torch_without_cuda", version=build.version)
     # A driver runs every minor release of its own major one.
     newest = vendor.newest_cuda_major()
     if newest and int(build.cuda.partition(".")[0]) > newest and not build.has_compat_driver:
-        return f"torch {build.version} needs CUDA {build.cuda}, and the driver stops at {newest}.x"
+        return Message("agent.torch_too_new", version=build.version, cuda=build.cuda, most=newest)
     return None
 
 
-def of_the_agent(vendor: Vendor) -> str | None:
+def of_the_agent(vendor: Vendor) -> Message | None:
     """About the torch that a job with no image gets. To have none is no fault."""
     found = torch_build.describe()
     return mismatch(Build.model_validate(found), vendor) if found else None
 
 
-async def require_usable(helper: Chores, mounts: dict[str, Mount]) -> None:
+async def require_usable(context: AttemptContext) -> None:
     """Refuse the job if its image or its requirements bring such a torch."""
-    job, runtime, vendor = helper.assignment, helper.node.runtime, helper.node.inventory.vendor
+    job, runtime, vendor = context.assignment, context.node.runtime, context.node.inventory.vendor
     is_jobs_own = bool(job.image or job.requirements)
     if vendor is None or job.env.get(_OPT_OUT_VARIABLE) == "1":
         return
-    if not (is_jobs_own or helper.image or runtime.is_single_use):
+    if not (is_jobs_own or context.image or runtime.is_single_use):
         return  # It gets the agent's, which has been checked.
     source = Path(torch_build.__file__).read_text()
     command = ["/bin/sh", "-c", _ANY_PYTHON, "sh", source]
-    if "packages" in mounts:
-        command.append(search_paths(mounts["packages"].target)["PYTHONPATH"])
-    if not runtime.hides_gpus:  # So no program of the customer's may be found on the PATH.
-        mounts = {name: mount for name, mount in mounts.items() if name != "packages"}
-    result = await helper.run(command, mounts, {}, _TIMEOUT_SECONDS)
+    if "packages" in context.mounts:
+        command.append(search_paths(context.mounts["packages"].target)["PYTHONPATH"])
+    result = await context.run_setup(command, {}, _TIMEOUT_SECONDS)
     try:
         build = Build.model_validate_json("".join(result.lines[-1:]))
     except ValidationError:  # It has no Python, or no torch.
         return
     problem = mismatch(build, vendor)
     if problem and is_jobs_own:
-        message = (
-            f"the job cannot use its GPUs: {problem}. Choose another torch in its image or "
-            "requirements, or set GARDU_ALLOW_CPU_TORCH=1 in env if other code uses the GPUs."
-        )
-        raise StagingError("torch_unusable", message)
+        raise AttemptError("torch_unusable", Message("agent.job_torch_unusable", problem=problem))
     if problem:
-        message = f"the pool's image cannot use the GPUs: {problem}."
-        raise StagingError("node_error", message, platform_fault=True)
+        raise NodeError(Message("agent.pool_torch_unusable", problem=problem))

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from gardu.messages import Message
 from gardu_agent.workloads.shell import launchers, scripts
-from gardu_agent.workloads.shell.finding import Finding, Unrunnable
-from gardu_agent.workloads.shell.scripts import Code, Script
+from gardu_agent.workloads.shell.scripts import Code, Finding, Script
 from gardu_agent.workloads.shell.steps import Step
 from gardu_agent.workloads.shell.syntax import Word, all_commands
 
@@ -21,7 +21,7 @@ _WINDOWS_PYTHONS = {"py", "py.exe", "python.exe"}
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class JobEnvironment:
     code: Code
     is_isolated: bool
     functions: set[str]  # That any of the scripts defines.
@@ -29,63 +29,55 @@ class Surroundings:
     surely_has: Callable[[str], bool]  # A program. False means only that the job must be asked.
 
 
-def of_step(step: Step, script: Script, around: Surroundings) -> Iterator[Finding]:
+def of_step(step: Step, script: Script, env: JobEnvironment) -> Iterator[Finding]:
     program, position = step.command.program, step.command.start
-    if not program or program in around.functions:
+    if not program or program in env.functions:
         return
-    if program in _OF_SLURM and not step.is_asked and not _has_a_stand_in(program, script, around):
-        cause = Unrunnable(
-            f"There is no {program}, since Slurm does not run this job. "
-            "The command runs once on each node, and torchrun starts one process for each GPU."
-        )
+    if program in _OF_SLURM and not step.may_fail and not _has_a_stand_in(program, script, env):
+        cause = Message("agent.slurm_program", program=program)
         yield Finding(cause, script, position, exit_code=127)
     if program.startswith("--"):
-        cause = Unrunnable(
-            "It starts with an option. End the line above with a backslash, and no space."
-        )
+        cause = Message("agent.starts_with_option")
         yield Finding(cause, script, position, exit_code=127)
     if not step.is_fatal:
         return
-    if program == "sudo" and around.is_isolated:
-        cause = Unrunnable("A job cannot become root. Use 'requirements', or an 'image'.")
+    if program == "sudo" and env.is_isolated:
+        cause = Message("agent.no_root")
         yield Finding(cause, script, position)
-    if step.knows_programs and around.can_look_up and not step.command.assignments:
-        yield from _program(program, step, script, around)
+    if step.knows_programs and env.can_look_up and not step.command.assignments:
+        yield from _program(program, step, script, env)
     if step.folder is not None:
-        yield from _files(step, step.folder, script, around)
+        yield from _files(step, step.folder, script, env)
 
 
-def _has_a_stand_in(program: str, script: Script, around: Surroundings) -> bool:
-    is_a_file = any(PurePosixPath(name).name == program for name in around.code.names)
+def _has_a_stand_in(program: str, script: Script, env: JobEnvironment) -> bool:
+    is_a_file = any(PurePosixPath(name).name == program for name in env.code.names)
     return is_a_file or f"alias {program}=" in script.text
 
 
-def _program(program: str, step: Step, script: Script, around: Surroundings) -> Iterator[Finding]:
+def _program(program: str, step: Step, script: Script, env: JobEnvironment) -> Iterator[Finding]:
     position = step.command.start
     if program == "conda" and [word.text for word in step.command.argv[1:2]] == ["activate"]:
-        cause = Unrunnable(
-            "'conda activate' needs an image that has conda, and before it the line "
-            "eval \"$(conda shell.bash hook)\". Or list the packages in 'requirements'."
-        )
+        cause = Message("agent.conda_activate")
         yield Finding(cause, script, position, 'test "$(command -v conda)" = conda')
     is_certain = step.folder is not None or program in _OF_A_CLUSTER
     is_builtin = program in _BUILTINS and not script.is_argv
-    if is_certain and "/" not in program and not is_builtin and not around.surely_has(program):
-        cause = _no_program(program, around.code)
+    if is_certain and "/" not in program and not is_builtin and not env.surely_has(program):
+        cause = _no_program(program, env.code)
         yield Finding(cause, script, position, f"command -v -- {shlex.quote(program)}", 127)
 
 
-def _no_program(program: str, code: Code) -> Unrunnable:
+def _no_program(program: str, code: Code) -> Message:
     if code.find(program):
-        return Unrunnable(f"Cannot run {program!r}: not found. Write ./{program}.")
+        return Message("agent.program_in_folder", program=program)
     if program in _WINDOWS_PYTHONS:
-        return Unrunnable(f"Cannot run {program!r}: not found. Write python.")
+        return Message("agent.program_of_windows", program=program)
     if program == "python":
-        return Unrunnable(f"Cannot run {program!r}: not found. The image may have python3.")
-    return Unrunnable(f"Cannot run {program!r}: not found. Use 'requirements', or an 'image'.")
+        return Message("agent.program_may_be_python3", program=program)
+    return Message("agent.program_missing", program=program)
 
 
-def _files(step: Step, folder: str, script: Script, around: Surroundings) -> Iterator[Finding]:
+def _files(step: Step, folder: str, script: Script, env: JobEnvironment) -> Iterator[Finding]:
     command = step.command
     launch = launchers.launch_of(command)
     word, exit_code = scripts.script_word(command), 127
@@ -95,45 +87,45 @@ def _files(step: Step, folder: str, script: Script, around: Surroundings) -> Ite
         word, exit_code = command.argv[1], 1
     if word is None:
         return
-    if re.fullmatch(r"~/[\w./-]+", word.text) and around.can_look_up:
-        cause = Unrunnable(f"There is no {word.text}. A job's home starts empty.")
+    if re.fullmatch(r"~/[\w./-]+", word.text) and env.can_look_up:
+        cause = Message("agent.home_is_empty", path=word.text)
         yield Finding(cause, script, command.start, f"test -e {word.text}", exit_code)
     if word.value is None:
         return
     name = os.path.join(folder, word.value)
-    if around.code.find(name) is None:
+    if env.code.find(name) is None:
         # A shell also looks for a script on PATH.
         test = f"test -e {shlex.quote(name)} || command -v -- {shlex.quote(word.value)}"
-        yield Finding(_no_file(word, name, around.code), script, command.start, test, exit_code)
+        yield Finding(_no_file(word, name, env.code), script, command.start, test, exit_code)
     elif word is command.argv[0]:
-        yield from _interpreter(name, script, command.start, around)
+        yield from _interpreter(name, script, command.start, env)
 
 
-def _no_file(word: Word, name: str, code: Code) -> Unrunnable:
+def _no_file(word: Word, name: str, code: Code) -> Message:
     typed = word.text if "\\" in word.text else name
     # Windows and macOS take a name in any case.
     last_part = PurePosixPath(typed.replace("\\", "/")).name.lower()
     near = (found for found in code.names if found.rpartition("/")[2].lower() == last_part)
     if meant := min(near, key=len, default=None):
-        return Unrunnable(f"The job's folder has no {typed!r}. Did you mean {meant!r}?")
-    return Unrunnable(f"There is no {typed!r}. A job has only the folder that was uploaded.")
+        return Message("agent.file_misspelt", typed=typed, meant=meant)
+    return Message("agent.file_missing", typed=typed)
 
 
 def _interpreter(
-    name: str, script: Script, position: int, around: Surroundings
+    name: str, script: Script, position: int, env: JobEnvironment
 ) -> Iterator[Finding]:
-    words = scripts.interpreter_of(around.code.text_of(name) or "")
+    words = scripts.interpreter_of(env.code.text_of(name) or "")
     if not words and name.endswith(".py"):
-        cause = Unrunnable(f"{name!r} has no #! line. Write python before it.")
+        cause = Message("agent.no_shebang", name=name)
         yield Finding(cause, script, position)
-    if words and around.can_look_up and not around.surely_has(words[0]):
-        cause = Unrunnable(f"The #! line of {name!r} names {words[0]!r}, which is not there.")
+    if words and env.can_look_up and not env.surely_has(words[0]):
+        cause = Message("agent.no_interpreter", name=name, program=words[0])
         yield Finding(cause, script, position, f"command -v -- {shlex.quote(words[0])}", 127)
 
 
 def of_bash(script: Script) -> Iterator[Finding]:
     """What a plain sh takes for something else, where it is no syntax error."""
-    cause = Unrunnable("It needs bash, which the image does not have.")
+    cause = Message("agent.needs_bash")
     for command in all_commands(script.statements):
         if script.text.startswith("[[", command.start):
             yield Finding(cause, script, command.start, "eval '[[ 1 ]]'")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePosixPath
 
-from gardu_agent.workloads.shell.finding import Unrunnable
+from gardu.messages import Message
 from gardu_agent.workloads.shell.scripts import Code, Script
 from gardu_agent.workloads.shell.steps import Step, sure_steps
 from gardu_agent.workloads.shell.syntax import Command, Word, whole_number
@@ -117,42 +117,31 @@ def _options(words: list[Word]) -> tuple[dict[str, str | None], Word | None]:
     return options, None
 
 
-def problems(step: Step, script: Script, gang: Gang, code: Code) -> Iterator[Unrunnable]:
+def problems(step: Step, script: Script, gang: Gang, code: Code) -> Iterator[Message]:
     launch = launch_of(step.command)
     if launch is None:
         return
     options, nodes = launch.options, gang.nodes
     asked = whole_number(options.get("nnodes") or options.get("num_machines"))
     if asked and asked > nodes:
-        yield Unrunnable(f"It would wait for {asked} nodes, and the job has {nodes}.")
+        yield Message("agent.too_few_nodes", asked=asked, nodes=nodes)
     if launch.program == "deepspeed" and gang.shares_gpus:
-        yield Unrunnable(
-            "The deepspeed launcher would take other jobs' GPUs on this node. "
-            "Start the script with torchrun."
-        )
+        yield Message("agent.deepspeed_shares_gpus")
     if nodes == 1 or gang.may_work_apart:
         return
     if launch.program in ("deepspeed", "mpirun") and "no_ssh" not in options:
-        yield Unrunnable(
-            f"{launch.program} cannot reach the job's other nodes, so each would work alone. "
-            "Start the script with torchrun."
-        )
+        yield Message("agent.launcher_needs_ssh", program=launch.program)
     if option := _for_one_machine(options, nodes):
-        yield Unrunnable(f"With {option}, the job's nodes would not train together. Remove it.")
+        yield Message("agent.single_node_option", option=option)
     is_wrapped = step.command.argv != step.command.words
     misses_the_shim = not launch.passes_the_shim or (is_wrapped and not step.knows_programs)
     if launch.program == "accelerate" and misses_the_shim and "num_machines" not in options:
-        yield Unrunnable(
-            "Started in this way, Accelerate would train on each node alone. "
-            "Write plain 'accelerate launch', after activating the environment that has it."
-        )
+        yield Message("agent.accelerate_alone")
     if launch.program == "python" and launch.script and launch.script.value:
         source = code.text_of(f"{step.folder or '.'}/{launch.script.value}") or ""
         is_a_trainer = _IMPORTS_A_TRAINER.search(source) and _MAKES_A_TRAINER.search(source)
         if is_a_trainer and not _STARTS_ITS_OWN_RANKS.search(source + script.text):
-            yield Unrunnable(
-                "Under plain python, each node would train alone. Start the script with torchrun."
-            )
+            yield Message("agent.python_alone")
 
 
 def _for_one_machine(options: Mapping[str, str | None], nodes: int) -> str | None:

@@ -1,10 +1,10 @@
-"""Finds what a shell would misread without failing: habits of Windows, documents and Slurm."""
+"""Finds what a shell would misread without failing: syntax from Windows, documents and Slurm."""
 
 import re
 from collections.abc import Container, Iterator
 
-from gardu_agent.workloads.shell.finding import Finding, Unrunnable
-from gardu_agent.workloads.shell.scripts import Code, Script
+from gardu.messages import Message
+from gardu_agent.workloads.shell.scripts import Code, Finding, Script
 from gardu_agent.workloads.shell.steps import Step
 from gardu_agent.workloads.shell.syntax import (
     ASSIGNMENT,
@@ -25,49 +25,46 @@ _HEADER = re.compile(r"(?:(?:#.*|(?:BASH_ARGV0=|set -- ).*|[ \t]*)\n)*")  # All 
 _DIRECTIVE = re.compile(r"(?m)^#SBATCH[ \t]+(-\w|--[\w-]+)[= \t]*(\S*)")
 
 
-def in_env(env: dict[str, str], names: Container[str]) -> Iterator[Unrunnable]:
+def in_env(env: dict[str, str], names: Container[str]) -> Iterator[Message]:
     for name, value in env.items():
         for found in _WINDOWS_VARIABLE.finditer(value):
             meant = found[1] or found[2]
             if meant == name or (meant.startswith("GARDU_") and meant in names):
-                yield Unrunnable(f"{found[0]} is how Windows names a variable. Write ${meant}.")
+                yield Message("agent.windows_variable", typed=found[0], name=meant)
 
 
-def in_step(step: Step, script: Script, names: Container[str], code: Code) -> Iterator[Unrunnable]:
+def in_step(step: Step, script: Script, names: Container[str], code: Code) -> Iterator[Message]:
     """`names` are the job's variables."""
     command = step.command
-    if command.program in _PRINTS or step.is_asked:
+    if command.program in _PRINTS or step.may_fail:
         return
     sets = command.program == "set" and command.argv[1:] and ASSIGNMENT.match(command.argv[1].text)
     if sets and not re.search(r"\$\{?[1@*]", script.text):
-        yield Unrunnable("'set NAME=VALUE' sets no variable here. Write 'export NAME=VALUE'.")
+        yield Message("agent.windows_set")
     previous = ""
     for word in [*command.assignments, *command.words]:
         if _LONG_DASH.fullmatch(word.text):
-            yield Unrunnable(f"{word.text!r} has a typographic dash. Type the hyphens again.")
+            yield Message("agent.typographic_dash", word=word.text)
         if script.is_argv and word.text in _OPERATORS and not previous.startswith("-"):
-            yield Unrunnable(f"No shell reads a list, so {word.text!r} would be an argument.")
+            yield Message("agent.operator_in_list", word=word.text)
         if not script.is_argv and _CURLY_QUOTE.match(word.text):
-            yield Unrunnable(f"{word.text!r} has a typographic quote. Type the quotes again.")
+            yield Message("agent.typographic_quote", word=word.text)
         if not script.is_argv and step.knows_programs:
             yield from _slurm_variable(word, script, names)
         yield from _windows_names(word, script, names, code)
         previous = word.text
 
 
-def _slurm_variable(word: Word, script: Script, names: Container[str]) -> Iterator[Unrunnable]:
+def _slurm_variable(word: Word, script: Script, names: Container[str]) -> Iterator[Message]:
     """Unset and unquoted, it leaves an argument out."""
     slurm = _SLURM_VARIABLE.fullmatch(word.text)
     if slurm and slurm[1] not in names and not re.search(rf"\b{slurm[1]}:?=", script.text):
-        yield Unrunnable(
-            f"{slurm[1]} is not set, since Slurm does not run this job. "
-            "NODE_RANK, NNODES and MASTER_ADDR are, and a sweep replaces a job array."
-        )
+        yield Message("agent.slurm_variable", name=slurm[1])
 
 
 def _windows_names(
     word: Word, script: Script, names: Container[str], code: Code
-) -> Iterator[Unrunnable]:
+) -> Iterator[Message]:
     if "'" in word.text:
         return
     typed = word.text.rpartition("=")[2].strip('"')
@@ -75,10 +72,10 @@ def _windows_names(
         meant = found[1] or found[2]
         # Beside $NAME, %NAME% is a template's placeholder.
         if meant in names and not re.search(rf"\$\{{?{meant}\b", script.text):
-            yield Unrunnable(f"{found[0]} is how Windows names a variable. Write ${meant}.")
+            yield Message("agent.windows_variable", typed=found[0], name=meant)
     path = typed.replace("\\", "/")
     if re.search(r"[\w.]\\\w", typed) and code.find(path):
-        yield Unrunnable(f"Paths are written with '/' here. Write {path}.")
+        yield Message("agent.windows_path", path=path)
 
 
 def left_running(script: Script) -> Iterator[Finding]:
@@ -86,12 +83,11 @@ def left_running(script: Script) -> Iterator[Finding]:
     may_wait_on_exit = any(command.program == "trap" for command in all_commands(script.statements))
     last = _last_background_job(script.statements)
     if last and not may_wait_on_exit:
-        cause = "It would end at once, and with it what '&' has started. Add a last line 'wait'."
-        yield Finding(Unrunnable(cause), script, last.start)
+        yield Finding(Message("agent.left_running"), script, last.start)
 
 
 def _last_background_job(statements: list[Statement]) -> Statement | None:
-    """One that only remarks follow."""
+    """One that only prints and assignments follow."""
     for statement in reversed(statements):
         first, *others = statement.commands
         if statement.ampersand_end is not None:
@@ -114,15 +110,13 @@ def slurm_directives(script: Script, nodes: int, gpus: int) -> Iterator[Finding]
         option, value = found[1], found[2]
         count = whole_number(value.rpartition(":")[2])
         if option in ("--array", "-a"):
-            cause = Unrunnable("#SBATCH lines are not read. Make the array a sweep.")
+            cause = Message("agent.sbatch_array")
         elif count is None:
             continue
         elif option in ("--nodes", "-N") and nodes == 1 and count > 1:
-            cause = Unrunnable(f"#SBATCH lines are not read. Give the job 'nodes: {count}'.")
+            cause = Message("agent.sbatch_nodes", nodes=count)
         elif (option == "--gpus-per-node" or value.startswith("gpu:")) and gpus == 1 and count > 1:
-            cause = Unrunnable(
-                f"#SBATCH lines are not read. Give the job 'gpus_per_node: {count}'."
-            )
+            cause = Message("agent.sbatch_gpus", gpus=count)
         else:
             continue
         yield Finding(cause, script, found.start())

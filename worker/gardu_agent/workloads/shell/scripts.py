@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 
+from gardu.messages import Message
 from gardu_agent.storage import file_tree
 from gardu_agent.workloads.shell import reader
 from gardu_agent.workloads.shell.syntax import Command, Pipeline, Statement, Word, all_commands
@@ -40,6 +41,17 @@ class Script:
         words = [Word(0, text, None if re.search(r"\$|^~/", text) else text) for text in argv]
         statement = Statement([Pipeline(0, [Command("simple", 0, words=words)])])
         return cls(" ".join(argv).replace("\n", " "), [statement], is_argv=True)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Why a script cannot do what it says, and what to write instead."""
+
+    cause: Message
+    script: Script
+    position: int | None = None
+    unless: str | None = None  # A shell test, for what only the job's own environment can tell.
+    exit_code: int | None = None  # What running it would have ended with, where that is known.
 
 
 def interpreter_of(text: str) -> list[str]:
@@ -74,7 +86,7 @@ class Code:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder.resolve()
-        self.mended: list[str] = []
+        self.repaired: list[str] = []
 
     def find(self, name: str) -> Path | None:
         try:
@@ -92,16 +104,15 @@ class Code:
 
     @cached_property
     def names(self) -> list[str]:
-        files = (e for e in file_tree.walk(self._folder) if e.is_file(follow_symlinks=False))
-        return [entry.path.removeprefix(f"{self._folder}/") for entry in files]
+        return file_tree.plain_files(self._folder)
 
-    def mend_shell_scripts(self, data: Container[str]) -> None:
+    def repair_shell_scripts(self, data: Container[str]) -> None:
         for name in self.names:
             if name.endswith(_SUFFIXES) and name not in data:
-                self._mend(name, is_shell=True)
+                self._repair(name, is_shell=True)
 
     def scripts_of(self, command: Script) -> list[Script]:
-        """The shell scripts that it runs, and those that they run. Each program is mended."""
+        """The shell scripts that it runs, and those that they run. Each program is repaired."""
         found, seen = [command], set[str]()
         for script in found:
             folders = [""]
@@ -118,13 +129,13 @@ class Code:
                     continue
                 seen.add(name)
                 is_given_to_a_shell = word is not step.argv[0]
-                self._mend(name, is_shell=is_given_to_a_shell)
+                self._repair(name, is_shell=is_given_to_a_shell)
                 text = self.text_of(name)
                 if text and (is_given_to_a_shell or _runs_in_a_shell(name, text)):
                     found.append(Script.of_text(text, name))
         return found[1:]
 
-    def _mend(self, name: str, *, is_shell: bool) -> None:
+    def _repair(self, name: str, *, is_shell: bool) -> None:
         path = self.find(name)
         if path is None or not path.is_file():
             return
@@ -140,7 +151,7 @@ class Code:
         content = content.replace(b"\r\n", b"\n", -1 if is_shell else content.startswith(b"#!"))
         if content != saved:
             path.write_bytes(content)
-            self.mended.append(name)
+            self.repaired.append(name)
 
 
 def _runs_in_a_shell(name: str, text: str) -> bool:

@@ -20,7 +20,7 @@ _CHANGES_PROGRAMS = re.compile(r"\bPATH\+?=|\b(install|activate|alias|eval|modul
 @dataclass(frozen=True)
 class Step:
     command: Command
-    is_asked: bool  # The script expects that it may fail.
+    may_fail: bool  # It is a condition, or its failure is handled.
     is_fatal: bool  # Its failure would end the script.
     folder: str | None  # Where it runs, in the code. None once files may have been made.
     knows_programs: bool  # Nothing before it can have added a program, or changed PATH.
@@ -36,15 +36,15 @@ def sure_steps(script: Script, *, knows_programs: bool = True) -> Iterator[Step]
             is_sure = is_sure and pipeline.after != "||"
             is_last = pipeline is statement.pipelines[-1]
             is_a_condition = pipeline.is_test or (statement.is_a_decision and not is_last)
-            is_asked = is_handled or is_a_condition
+            may_fail = is_handled or is_a_condition
             # Outside the job's own command, `set -e` passes over a failure before `&&`.
             is_awaited = statement.ampersand_end is None and (is_last or script.name is None)
             for command in pipeline.commands:
                 if is_sure and command.kind == "simple":
-                    is_fatal = stops_at_failure and is_awaited and not is_asked
-                    yield Step(command, is_asked, is_fatal, folder, knows_programs)
+                    is_fatal = stops_at_failure and is_awaited and not may_fail
+                    yield Step(command, may_fail, is_fatal, folder, knows_programs)
                 stops_at_failure = _stops_after(command, stops_at_failure)
-                is_done = is_sure and is_awaited and not is_asked
+                is_done = is_sure and is_awaited and not may_fail
                 text = script.text[command.start : command.end]
                 folder = None if _MOVES_FILES.search(text) else folder
                 folder = _folder_after(command, folder, is_sure=is_done)

@@ -1,4 +1,4 @@
-"""Makes a shell script stop at its first failure, and leave word of the line.
+"""Makes a shell script stop at its first failure, and record the line.
 
 `set -e -o pipefail` does most of it. The calls that are inserted here, to the functions of
 strict.sh, do the rest. No line is added, so the shell's own messages keep their line numbers.
@@ -28,7 +28,7 @@ _HANDS_ON_FUNCTIONS = re.compile(r"\b(export|declare|typeset) +-\w*f")
 class _Place(Enum):
     MAIN = auto()
     FUNCTION = auto()
-    ASIDE = auto()  # A condition, or what runs beside the main shell. Its lines are not noted.
+    UNTRACKED = auto()  # A condition, or what runs beside the main shell.
 
 
 def strict(text: str, script: list[Statement]) -> str:
@@ -47,7 +47,7 @@ def _call(function: str) -> str:
     return f"{{ _gardu_{function}; }} 2>/dev/null"
 
 
-def _aside(function: str) -> str:
+def _call_keeping_status(function: str) -> str:
     """The function returns the last status, for `$?`, and `&& :` keeps `set -e` from seeing it."""
     return f"{{ _gardu_{function} && :; }} 2>/dev/null; "
 
@@ -61,7 +61,8 @@ class _Editor:
         self._predicates = {
             command.words[0].text
             for command in all_commands(script)
-            if command.kind == "function" and any(map(_asks, all_commands(command.bodies[0][-1:])))
+            if command.kind == "function"
+            and any(map(_is_predicate, all_commands(command.bodies[0][-1:])))
         }
 
     def statements(
@@ -74,7 +75,7 @@ class _Editor:
                 ends_the_shell = is_subshell and following is None
                 self._statement(statement, place, may_append=not (is_read_next or ends_the_shell))
             else:
-                self._statement(statement, _Place.ASIDE, may_append=False)
+                self._statement(statement, _Place.UNTRACKED, may_append=False)
                 line = self._line_of(statement.start)
                 self._insert(statement.ampersand_end, f" {_call(f'job {line}')};")
 
@@ -98,7 +99,7 @@ class _Editor:
     def _chain_of_steps(self, statement: Statement) -> list[Pipeline]:
         """The `a && b` that it ends with, unless `a` is a condition."""
         *steps, last = statement.pipelines
-        if statement.is_a_decision or last.is_negated or _asks(last.commands[-1]):
+        if statement.is_a_decision or last.is_negated or _is_predicate(last.commands[-1]):
             return []
         chain = [last]
         for step in reversed(steps):
@@ -110,10 +111,10 @@ class _Editor:
         return chain if len(chain) > 1 else []
 
     def _note_of(self, pipeline: Pipeline, place: _Place) -> str:
-        if place is _Place.ASIDE or self._looks_back(pipeline):
+        if place is _Place.UNTRACKED or self._looks_back(pipeline):
             return ""
         function = "at" if place is _Place.MAIN else "in"
-        return _aside(f"{function} {self._line_of(pipeline.start)}")
+        return _call_keeping_status(f"{function} {self._line_of(pipeline.start)}")
 
     def _line_of(self, position: int) -> int:
         return line_number(self._text, position)
@@ -133,7 +134,7 @@ class _Editor:
         for index, writer in enumerate(writers):
             readers = {reader.program for reader in pipeline.commands[index + 1 :]}
             self._writer(writer, may_be_cut_short=bool(readers & _EARLY_READERS))
-        self._command(last, _Place.ASIDE)
+        self._command(last, _Place.UNTRACKED)
         self._insert(last.end, closing)
 
     def _writer(self, command: Command, *, may_be_cut_short: bool) -> None:
@@ -146,7 +147,7 @@ class _Editor:
             opening = f"{opening}{_call('pipe')}; {opening}"
             closing = f"{closing} | cat; {_call('piped')}{closing}"
         self._insert(command.start, opening)
-        self._command(command, _Place.ASIDE)
+        self._command(command, _Place.UNTRACKED)
         self._insert(command.end, closing)
 
     def _command(self, command: Command, place: _Place) -> None:
@@ -160,13 +161,13 @@ class _Editor:
                     self._insert(word.end, "}")
         signals = _trapped_signals(command)
         if signals & {"EXIT", "0", "ERR"}:
-            self._insert(arguments[0].start, f"'{_aside('leaving')}'")
+            self._insert(arguments[0].start, f"'{_call_keeping_status('leaving')}'")
         if signals & {"TERM", "SIGTERM", "15"}:
-            self._insert(arguments[0].start, f"'{_aside('stopping')}'")
+            self._insert(arguments[0].start, f"'{_call_keeping_status('stopping')}'")
         # bash 5.2 prints a substitution and reads it again, and drops a `;` after a here-document.
         substitutions = [script for script in command.substitutions if not _has_here_text(script)]
         for script in (*substitutions, *command.conditions):
-            self.statements(script, _Place.ASIDE)
+            self.statements(script, _Place.UNTRACKED)
         inner_place = _Place.FUNCTION if command.kind == "function" else place
         for script in command.bodies:
             self.statements(script, inner_place, is_subshell=command.kind == "subshell")
@@ -180,7 +181,7 @@ def _has_here_text(script: list[Statement]) -> bool:
     return bool(operators & {"<<", "<<-"})
 
 
-def _asks(command: Command) -> bool:
+def _is_predicate(command: Command) -> bool:
     return command.kind == "test" or command.program in ("[", "test", "command", "grep", "return")
 
 

@@ -77,10 +77,8 @@ class Command:
             return False
         if len(self.argv) == 1:
             return "/" not in self.argv[0].text
-        return self.argv[1].text in ("-c", "--version", "show") or self.program in (
-            "curl",
-            "nvidia-smi",
-        )
+        is_a_query = self.argv[1].text in ("-c", "--version", "show")
+        return is_a_query or self.program in ("curl", "nvidia-smi")
 
 
 @dataclass

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from gardu_agent.attempts.staging import StagingError
+from gardu.messages import Message
+from gardu_agent.errors import AttemptError
 from gardu_agent.workloads.shell.scripts import SHELLS
 
 _MOST_BYTES = 128 * 1024  # Linux starts no program with a longer argument or variable.
@@ -93,5 +94,4 @@ def _expand(text: str, known: Mapping[str, str]) -> str:
 
 def _require_at_most(size_bytes: int, limit_bytes: int) -> None:
     if size_bytes > limit_bytes:
-        message = "with its variables expanded, the command or a value in env is too long."
-        raise StagingError("bad_input", message)
+        raise AttemptError("bad_input", Message("agent.expands_too_far"))

@@ -1,4 +1,4 @@
-from gardu_agent.storage.code import tidy
+from gardu_agent.attempts.staging import normalise_names
 
 
 def test_names_from_a_mac_are_those_that_people_type(tmp_path):
@@ -12,6 +12,6 @@ def test_names_from_a_mac_are_those_that_people_type(tmp_path):
     ):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    tidy(tmp_path, f"python caf{apart}.py")
+    normalise_names(tmp_path, f"python caf{apart}.py")
     found = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
     assert found == {"données", "données/é.txt", f"caf{apart}.py"}

@@ -1,0 +1,85 @@
+"""Removes what is left of an ended command, and decides whether the job or the node failed."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from gardu.protocol.agent import Failure
+from gardu_agent.attempts.failures import diagnosis
+from gardu_agent.context import AttemptContext
+from gardu_agent.node import Node
+from gardu_agent.storage.log_reader import read_from
+from gardu_agent.storage.workspace import Workspace
+from gardu_agent.supervisor.client import Status, SupervisorClient
+from gardu_agent.workloads.base import Workload
+
+_SETTLE_SECONDS = 1
+_TAIL_BYTES = 256 * 1024
+
+
+class HardwareChecks(Protocol):
+    async def recheck(self) -> None:
+        """Stop the attempts whose hardware has failed."""
+
+    async def probe_gpus(self, devices: Sequence[int]) -> Failure | None:
+        """Start CUDA on them. Raise `OSError` if that cannot be tried."""
+
+
+async def read_failure(
+    context: AttemptContext, workload: Workload, status: Status, *, was_watched: bool
+) -> Failure | None:
+    """From the exit status, the log and the runtime, which is cleaned up on the way."""
+    log_tail = _log_tail(context) if status.exit_code else ""
+    failure = diagnosis.diagnose(
+        status,
+        log_tail,
+        was_watched=was_watched,
+        is_isolated=context.node.runtime.is_isolated,
+        failed_lines=workload.failed_lines() if status.exit_code else (),
+    )
+    runtime_failure = await clean_runtime(context, log_tail)
+    if failure and not failure.platform_fault:
+        return runtime_failure or failure
+    return failure
+
+
+async def check_node(
+    context: AttemptContext, hardware: HardwareChecks, failure: Failure, *, was_running: bool
+) -> Failure:
+    """A dying machine kills jobs first, and a crash can come before its Xid is seen."""
+    was_killed = failure.exit_code in diagnosis.KILLED_EXIT_CODES
+    is_suspicious = was_running and (was_killed or failure.code == diagnosis.DISK_FULL.code)
+    if context.node.inventory.gpus or is_suspicious:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        await hardware.recheck()
+        with suppress(OSError):  # With no verdict, the job's own failure stands.
+            return await hardware.probe_gpus(context.assignment.devices) or failure
+    return failure
+
+
+async def clean_runtime(context: AttemptContext, log_tail: str = "") -> Failure | None:
+    runtime = context.node.runtime
+    if not runtime.has_own_files:
+        return None
+    name = context.node.container_name(context.assignment.attempt_id)
+    return await asyncio.to_thread(runtime.clean, name, log_tail)
+
+
+async def remove_leftover(node: Node, workspace: Workspace) -> None:
+    """Of an attempt that an earlier agent left, and that this one has no use for."""
+    for control in (workspace.setup, workspace.control):
+        supervisor = SupervisorClient(control, workspace.progress_file)
+        if supervisor.attach():
+            supervisor.stop(0)
+            await supervisor.ended()
+    attempt_id = workspace.root.name
+    for name in (node.container_name(attempt_id), node.setup_container_name(attempt_id)):
+        await asyncio.to_thread(node.runtime.clean, name)
+    await asyncio.to_thread(workspace.remove)
+
+
+def _log_tail(context: AttemptContext) -> str:
+    data = read_from(context.workspace.log_file, -_TAIL_BYTES, _TAIL_BYTES)
+    lines = data.decode(errors="replace").splitlines()
+    return "\n".join(line.removeprefix(context.log_prefix) for line in lines)
