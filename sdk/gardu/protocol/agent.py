@@ -31,6 +31,7 @@ OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
 MOST_OWNER_IDS = 5000
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last lines then say what is wrong.
+REFUSAL_FILE = "refusal.json"  # In HOME. The same, as a message that can be translated.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=10**15)]

@@ -1,7 +1,11 @@
 """A built-in recipe. It checks its data and fetches its model before the meter starts."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from gardu.errors import ApiError
 from gardu.files.archive import safe_relative_path
@@ -10,16 +14,20 @@ from gardu.protocol.agent import (
     BAD_INPUT_EXIT_CODE,
     OPTIONS_VARIABLE,
     OUTPUTS_FOLDER,
+    REFUSAL_FILE,
     OutputsListing,
 )
+from gardu.protocol.message_field import AnyMessage
 from gardu.spec.recipes import result_size
 from gardu_agent.context import AttemptContext, operator_variables
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.storage import transfers
+from gardu_agent.storage.log_reader import read_from
 from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import variables
 
 _NOTE_PREFIX = "[gardu] "
+_MOST_REFUSAL_BYTES, _MOST_REFUSAL_OBJECTS = 8192, 16
 
 
 class Recipe(Workload):
@@ -70,7 +78,7 @@ class Recipe(Workload):
                 context.note(line.removeprefix(_NOTE_PREFIX))
         if result.exit_code == BAD_INPUT_EXIT_CODE:
             problem = "\n".join(result.lines).rpartition("error: ")[2]
-            raise AttemptError("bad_input", verbatim(problem))
+            raise AttemptError("bad_input", refusal(context.workspace.home, problem))
         if result.exit_code != 0:
             message = Message("agent.recipe_failed", output=result.tail)
             if result.exit_code is None:
@@ -93,3 +101,15 @@ class Recipe(Workload):
             result_size.LIMIT_VARIABLE: str(job.max_output_bytes),
             result_size.HAS_GPUS_VARIABLE: "1" if context.node.inventory.vendor else "",
         }
+
+
+def refusal(home: Path, logged: str) -> Message:
+    """The recipe's own message, if it says exactly what the log does, where secrets are masked."""
+    saved = read_from(home / REFUSAL_FILE, 0, _MOST_REFUSAL_BYTES)
+    # The job can write this file, and messages that repeat each other grow without bound.
+    if saved.count(b"{") <= _MOST_REFUSAL_OBJECTS:
+        with suppress(ValueError):
+            message: Message = TypeAdapter(AnyMessage).validate_json(saved)
+            if str(message) == logged:
+                return message
+    return verbatim(logged)
