@@ -1,1 +1,30 @@
-"""The ledger, wallets, holds, promotional credit and prices."""
+"""The ledger, wallets, prices, taxes, meters, quotas and budgets."""
+
+PUBLIC_MODULES = (
+    "budgets.service",
+    "budgets.spending",
+    "chart",
+    "credits",
+    "journal",
+    "ledger",
+    "metering.meters",
+    "metering.recent_use",
+    "metering.reconciliation",
+    "metering.refunds",
+    "metering.rules",
+    "metering.runway",
+    "metering.summaries",
+    "metering.usage",
+    "movements",
+    "prices",
+    "quotas.requests",
+    "quotas.routes",
+    "quotas.service",
+    "quotas.shares",
+    "reconciliation",
+    "routes",
+    "standing",
+    "taxes.rates",
+    "taxes.tax",
+    "wallets",
+)

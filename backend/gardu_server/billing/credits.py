@@ -4,8 +4,8 @@ from datetime import datetime
 
 from sqlalchemy import select
 
+from gardu.messages import Message
 from gardu.models import WalletEntry
-from gardu.money import format_idr
 from gardu_server.billing import journal, ledger, movements, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.models import Entry, Grant
@@ -53,17 +53,17 @@ def grant(
 
 def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> WalletEntry:
     wallet = ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id))
-    mistake = get_scoped(tx, Entry, org_id, "credit", id=entry_id, kind=Kind.CREDIT)
+    mistake = get_scoped(
+        tx, Entry, org_id, Message("billing.noun_credit"), id=entry_id, kind=Kind.CREDIT
+    )
     cause, amount_idr = f"reversal:{mistake.id}", mistake.amount_idr
     if earlier := ledger.find(tx, cause):
         return journal.view(earlier)
     expiring = tx.get(Grant, mistake.id)
     left_idr = expiring.left_idr if expiring else wallet.promo_idr - wallet.expiring_idr
-    if (left_idr := min(left_idr, wallets.funds(tx, org_id).available_idr)) < amount_idr:
-        raise Conflict(
-            f"Only {format_idr(left_idr)} is available, less than the credit of "
-            f"{format_idr(amount_idr)}: the rest is spent, expired or held by running jobs."
-        )
+    left_idr = min(left_idr, wallets.funds(tx, org_id).available_idr)
+    if left_idr < amount_idr:
+        raise Conflict(Message("billing.credit_is_spent", left_idr=left_idr, amount_idr=amount_idr))
     if expiring:
         expiring.left_idr, wallet.expiring_idr = 0, wallet.expiring_idr - amount_idr
     entry = ledger.post(
@@ -86,7 +86,7 @@ def expire_due(platform: Platform) -> None:
             Grant.left_idr > 0, Grant.expires_at <= tx.now
         )
         due = tx.execute(query).all()
-        funds = wallets.funds_by_org(tx, {org_id for org_id, _ in due}) if due else {}
+        funds = wallets.funds_by_org(tx, {org_id for org_id, _ in due})
     for org_id, entry_id in due:
         if funds[org_id].available_idr:
             with suppress_and_log("credit expiry", org_id=org_id), platform.write() as tx:
@@ -98,14 +98,9 @@ def _expire(tx: Tx, expired: Grant) -> None:
     org_id = expired.org_id
     if amount_idr := min(expired.left_idr, wallets.funds(tx, org_id).available_idr):
         cause = f"expiry:{expired.entry_id}:{expired.left_idr}"
+        note = expired.entry_id
         ledger.post(
-            tx,
-            org_id,
-            Kind.EXPIRY,
-            amount_idr,
-            cause=cause,
-            promo_idr=amount_idr,
-            note=expired.entry_id,
+            tx, org_id, Kind.EXPIRY, amount_idr, cause=cause, promo_idr=amount_idr, note=note
         )
         expired.left_idr -= amount_idr
         ledger.locked_wallet(tx, org_id).expiring_idr -= amount_idr

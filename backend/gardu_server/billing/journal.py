@@ -1,6 +1,6 @@
 """Reads the ledger: entries, and their sums over a stretch of time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from gardu_server.billing.chart import WALLET_KINDS, Kind, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
+from gardu_server.core.translation import translate
 from gardu_server.identity.permissions import Caller, Permission, scoped
 
 Line = Row[*tuple[Any, ...]]  # An entry's columns.
@@ -22,24 +23,24 @@ class Sum(NamedTuple):
 
 
 def view(entry: Entry) -> WalletEntry:
-    """As its wallet sees it."""
-    shown, sign = WalletEntry.model_validate(entry), wallet_sign(entry.kind)
-    shown.amount_idr, shown.promo_idr = sign * entry.amount_idr, sign * entry.promo_idr
-    return shown
+    """With amounts that are positive into the wallet."""
+    sign = wallet_sign(entry.kind)
+    signed = {"amount_idr": sign * entry.amount_idr, "promo_idr": sign * entry.promo_idr}
+    return WalletEntry.model_validate(vars(entry) | signed | {"note": translate(entry.note)})
 
 
 def list_entries(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[WalletEntry]:
-    query = scoped(Entry, caller.require(Permission.SEE_ACCOUNT)).where(
-        Entry.kind.in_(WALLET_KINDS)
-    )
-    rows = paginate(tx, query, Entry.number, paging, newest_first=True)
-    return Rows([view(entry) for entry in rows.items], rows.next_cursor)
+    return _page(tx, caller.require(Permission.SEE_ACCOUNT), WALLET_KINDS, paging)
 
 
 def list_credits(tx: Tx, caller: Caller, org_id: str, paging: PageRequest) -> Rows[WalletEntry]:
     """What admins have given and taken back."""
     caller.require_admin()
-    query = scoped(Entry, org_id).where(Entry.kind.in_((Kind.CREDIT, Kind.REVERSAL)))
+    return _page(tx, org_id, (Kind.CREDIT, Kind.REVERSAL), paging)
+
+
+def _page(tx: Tx, org_id: str, kinds: Sequence[str], paging: PageRequest) -> Rows[WalletEntry]:
+    query = scoped(Entry, org_id).where(Entry.kind.in_(kinds))
     rows = paginate(tx, query, Entry.number, paging, newest_first=True)
     return Rows([view(entry) for entry in rows.items], rows.next_cursor)
 
@@ -56,6 +57,14 @@ def sums(
     return {kind: Sum(int(amount_idr), int(promo_idr)) for kind, amount_idr, promo_idr in rows}
 
 
+def wallet_change(by_kind: Mapping[str, Sum]) -> Sum:
+    """What those sums add to the balance, and to the promotional credit in it."""
+    return Sum(
+        sum(wallet_sign(kind) * total.amount_idr for kind, total in by_kind.items()),
+        sum(wallet_sign(kind) * total.promo_idr for kind, total in by_kind.items()),
+    )
+
+
 def lines(
     tx: Tx,
     org_id: str,
@@ -68,9 +77,8 @@ def lines(
     """One page, in the order in which they count."""
     order = Entry.counts_at, Entry.number
     query = select(Entry.__table__).where(Entry.org_id == org_id, Entry.kind.in_(kinds))
-    query = query.where(
-        Entry.counts_at >= (after.counts_at if after else start), Entry.counts_at < end
-    )
+    start = after.counts_at if after else start
+    query = query.where(Entry.counts_at >= start, Entry.counts_at < end)
     if after:
         query = query.where(tuple_(*order) > (after.counts_at, after.number))
     return tx.execute(query.order_by(*order).limit(limit)).all()

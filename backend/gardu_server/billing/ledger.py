@@ -5,6 +5,7 @@ from typing import cast
 
 from sqlalchemy import bindparam, insert, select
 
+from gardu.messages import Message, verbatim
 from gardu_server.billing.chart import ACCOUNTS, Account, Kind, side, wallet_sign
 from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core import metrics
@@ -22,7 +23,7 @@ _WALLET = (
 
 
 class LedgerError(Exception):
-    """A posting that would break the books. It is a bug, so it is never a 4xx."""
+    """A posting that would corrupt the ledger. It is a bug, so it is never a 4xx."""
 
 
 def find(tx: Tx, cause: str) -> Entry | None:
@@ -41,7 +42,8 @@ def locked_wallet(tx: Tx, org_id: str) -> Wallet:
     if org_id not in wallets:
         wallet = tx.scalar(_WALLET, {"org_id": org_id})
         if wallet is None:
-            tx.add(wallet := Wallet(org_id=org_id, open_from=this_month(tx).start))
+            wallet = Wallet(org_id=org_id, open_from=this_month(tx).start)
+            tx.add(wallet)
             tx.flush()
         wallets[org_id] = wallet
     return wallets[org_id]
@@ -55,12 +57,15 @@ def post(
     *,
     cause: str,
     promo_idr: int = 0,
-    note: str = "",
+    note: Message | str = "",
     job_id: str | None = None,
     attempt_id: str | None = None,
     counts_at: datetime | None = None,
 ) -> Entry:
-    """Post once for each cause: a repeat returns the original entry and moves nothing."""
+    """Post once for each cause: a repeat returns the original entry and moves nothing.
+
+    A note that is a string has no translation: a person's own words, or a document's number.
+    """
     if amount_idr <= 0 or not 0 <= promo_idr <= amount_idr:
         raise LedgerError(f"{cause}: {amount_idr} is not a positive amount that holds {promo_idr}")
     wallet = locked_wallet(tx, org_id)
@@ -90,7 +95,7 @@ def post(
         "balance_after_idr": wallet.balance_idr,
         "job_id": job_id,
         "attempt_id": attempt_id,
-        "note": note,
+        "note": verbatim(note) if isinstance(note, str) else note,
         "at": tx.now,
         "counts_at": max(counts_at or tx.now, wallet.open_from),
     }

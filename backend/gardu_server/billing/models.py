@@ -11,6 +11,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
+from gardu.messages import Message
 from gardu_server.billing.budgets.models import Budget
 from gardu_server.billing.quotas.models import Quota
 from gardu_server.core.tables import Key, Table
@@ -69,7 +70,7 @@ class Wallet(Table):
 
 
 class Entry(Table):
-    """One row holds both sides, so the books balance. Triggers refuse any UPDATE or DELETE."""
+    """One row holds both sides, so it always balances. Triggers refuse any UPDATE or DELETE."""
 
     __tablename__ = "ledger"
     __table_args__ = (
@@ -90,7 +91,7 @@ class Entry(Table):
     balance_after_idr: Mapped[int]
     job_id: Mapped[str | None]
     attempt_id: Mapped[str | None]
-    note: Mapped[str]
+    note: Mapped[Message]
     at: Mapped[datetime]
     counts_at: Mapped[datetime]  # Decides its month: use is charged a little after it happens.
 
@@ -118,3 +119,7 @@ class Price(Table):
     starts_at: Mapped[datetime]
     price_idr_per_gpu_hour: Mapped[int | None]  # None ends a region's own price.
     spot_price_idr_per_gpu_hour: Mapped[int | None]  # None follows the operator's discount.
+
+    @property
+    def is_set(self) -> bool:
+        return self.price_idr_per_gpu_hour is not None

@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import TypedDict, Unpack
 
-from gardu.money import MAX_IDR, format_idr
+from gardu.messages import Message
+from gardu.money import MAX_IDR
 from gardu_server.billing import journal, ledger, wallets
-from gardu_server.billing.chart import Kind, wallet_sign
+from gardu_server.billing.chart import Kind
 from gardu_server.billing.models import Entry, Grant, Wallet
 from gardu_server.core import bus
 from gardu_server.core.errors import Invalid
@@ -16,15 +17,15 @@ from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 
 
-class About(TypedDict, total=False):
-    note: str
+class Details(TypedDict, total=False):
+    note: Message | str
     job_id: str | None
     attempt_id: str | None
     counts_at: datetime | None
 
 
 def charge(
-    tx: Tx, org_id: str, kind: Kind, amount_idr: int, cause: str, **about: Unpack[About]
+    tx: Tx, org_id: str, kind: Kind, amount_idr: int, cause: str, **details: Unpack[Details]
 ) -> int:
     """Spend promotional credit, then paid money, then the credit limit.
 
@@ -32,17 +33,17 @@ def charge(
     """
     wallet = ledger.locked_wallet(tx, org_id)
     room_idr = max(0, wallet.credit_limit_idr - wallet.unbilled_idr - wallet.invoiced_idr)
-    promo_idr, paid_idr = _promo_and_paid_idr(tx, wallet, about.get("counts_at"))
+    promo_idr, paid_idr = _promo_and_paid_idr(tx, wallet, details.get("counts_at"))
     if amount_idr > promo_idr + paid_idr + room_idr:
-        about["counts_at"] = None  # It needs money that came after its month, so it counts now.
+        details["counts_at"] = None  # It needs money that came after its month, so it counts now.
         promo_idr, paid_idr = _promo_and_paid_idr(tx, wallet, None)
     if short_idr := max(0, amount_idr - promo_idr - paid_idr):
         if short_idr > room_idr:
             raise ledger.LedgerError(f"{cause} would overdraw the wallet")
-        counts_at = about.get("counts_at")
+        counts_at = details.get("counts_at")
         ledger.post(tx, org_id, Kind.DRAWN, short_idr, cause=f"drawn:{cause}", counts_at=counts_at)
     promo_idr, entries = min(amount_idr, promo_idr), wallet.entries
-    ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **about)
+    ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **details)
     if wallet.entries == entries:
         raise ledger.LedgerError(f"{cause} was charged before")
     _use_grants(tx, wallet, min(promo_idr, wallet.expiring_idr))
@@ -60,12 +61,12 @@ def receive(
     cause: str,
     *,
     paid_idr: int,
-    **about: Unpack[About],
+    **details: Unpack[Details],
 ) -> Entry:
     """The part that is paid money first pays off a debt, and then use that is not yet invoiced."""
     wallet = ledger.locked_wallet(tx, org_id)
     promo_idr = amount_idr - paid_idr
-    entry = ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **about)
+    entry = ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **details)
     debt_idr = min(paid_idr, wallet.debt_idr)
     owed_idr = {
         Kind.DEBT_PAID: debt_idr,
@@ -73,7 +74,7 @@ def receive(
     }
     ledger.post_each(tx, org_id, owed_idr, cause, "")
     if debt_idr:
-        announce_standing(tx, org_id, was_suspended=True)
+        announce_suspension(tx, org_id, was_suspended=True)
     if kind in (Kind.TOP_UP, Kind.CREDIT):
         wallet.warned_at = None
     tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
@@ -88,25 +89,26 @@ def take_back(tx: Tx, org_id: str, amount_idr: int, subject: str, note: str) -> 
     parts_idr = {Kind.TOP_UP_REVERSAL: taken_idr, Kind.DEBT: amount_idr - taken_idr}
     ledger.post_each(tx, org_id, parts_idr, subject, note)
     announce(tx, org_id, Event.WALLET_REVERSED, amount_idr=amount_idr, debt_idr=wallet.debt_idr)
-    announce_standing(tx, org_id, was_suspended=was_suspended)
+    announce_suspension(tx, org_id, was_suspended=was_suspended)
     wallets.trim_holds(tx, org_id)
 
 
 def require_room(tx: Tx, org_id: str, amount_idr: int) -> None:
     if wallets.funds(tx, org_id).balance_idr + amount_idr > MAX_IDR:
-        raise Invalid("amount_idr", f"would take the wallet past {format_idr(MAX_IDR)}")
+        raise Invalid("amount_idr", Message("billing.wallet_too_large", limit_idr=MAX_IDR))
 
 
 def announce(tx: Tx, org_id: str, event: Event, **data: object) -> None:
-    events.emit(
-        tx, org_id, event, data | {"balance_idr": ledger.locked_wallet(tx, org_id).balance_idr}
-    )
+    """Emit an event, with the wallet's balance."""
+    balance_idr = ledger.locked_wallet(tx, org_id).balance_idr
+    events.emit(tx, org_id, event, data | {"balance_idr": balance_idr})
 
 
-def announce_standing(tx: Tx, org_id: str, *, was_suspended: bool) -> None:
+def announce_suspension(tx: Tx, org_id: str, *, was_suspended: bool) -> None:
+    """If one has begun or ended."""
     found = wallets.funds(tx, org_id)
     if found.suspension and not was_suspended:
-        facts = {"reason": found.suspension.model_dump(), "debt_idr": found.debt_idr}
+        facts = {"reason": found.suspension._asdict(), "debt_idr": found.debt_idr}
         announce(tx, org_id, Event.WALLET_SUSPENDED, **facts)
     elif was_suspended and not found.suspension:
         announce(tx, org_id, Event.WALLET_RESUMED)
@@ -118,12 +120,11 @@ def _promo_and_paid_idr(tx: Tx, wallet: Wallet, counts_at: datetime | None) -> t
     promo_idr, paid_idr = wallet.promo_idr, wallet.balance_idr - wallet.promo_idr
     if counts_at is None:
         return promo_idr, paid_idr
-    if (end := month_of(max(counts_at, wallet.open_from), tx.settings.time_zone).end) <= tx.now:
-        since = [
-            (wallet_sign(k), of) for k, of in journal.sums(tx, wallet.org_id, end, None).items()
-        ]
-        promo_idr -= max(0, sum(sign * of.promo_idr for sign, of in since))
-        paid_idr -= max(0, sum(sign * (of.amount_idr - of.promo_idr) for sign, of in since))
+    month_end = month_of(max(counts_at, wallet.open_from), tx.settings.time_zone).end
+    if month_end <= tx.now:
+        since = journal.wallet_change(journal.sums(tx, wallet.org_id, month_end, None))
+        promo_idr -= max(0, since.promo_idr)
+        paid_idr -= max(0, since.amount_idr - since.promo_idr)
     return max(0, promo_idr), max(0, paid_idr)
 
 

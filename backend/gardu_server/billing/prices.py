@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select, tuple_
 from sqlalchemy.orm import aliased
 
 from gardu import models as answers
-from gardu.money import format_idr
+from gardu.messages import Message
 from gardu_server.billing.models import Price, Wallet
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Conflict, Invalid, NotFound
@@ -48,17 +48,17 @@ def rates(
     """By region. None stands for those that have no price of their own."""
     found = tx.scalars(_OF_TYPE, {"at": tx.now, "gpu_type": gpu_type}).all()
     discount = _discount_basis_points(tx, org_id)
-    return {price.region: rate for price in found if (rate := _rate(tx, price, tier, discount))}
+    return {price.region: _rate(tx, price, tier, discount) for price in found if price.is_set}
 
 
 def all_idr(tx: Tx, org_id: str | None) -> dict[tuple[str, str, str | None], int]:
     """By GPU type, tier and region."""
     discount = _discount_basis_points(tx, org_id)
     return {
-        (price.gpu_type, tier, price.region): rate.price_idr
+        (price.gpu_type, tier, price.region): _rate(tx, price, tier, discount).price_idr
         for price in tx.scalars(_IN_FORCE, {"at": tx.now})
         for tier in ("on_demand", "spot")
-        if (rate := _rate(tx, price, tier, discount))
+        if price.is_set
     }
 
 
@@ -106,21 +106,21 @@ def schedule(
     """Both prices are for one GPU-hour."""
     caller.require_admin()
     if price_idr is None and (region is None or spot_price_idr is not None):
-        raise Invalid("price_idr_per_gpu_hour", "may be null only to end a region's own prices")
+        raise Invalid("price_idr_per_gpu_hour", Message("billing.price_null"))
     if price_idr is not None and spot_price_idr is not None and spot_price_idr > price_idr:
-        message = f"must not be above the on-demand price, {format_idr(price_idr)}"
+        message = Message("billing.spot_above_price", price_idr=price_idr)
         raise Invalid("spot_price_idr_per_gpu_hour", message)
     leases.lock(tx, "prices")
     is_planned, starts_at = starts_at is not None, months.future_time(tx, "starts_at", starts_at)
-    then = {p.region: p for p in tx.scalars(_OF_TYPE, {"at": starts_at, "gpu_type": gpu_type})}
-    if region and None not in then:
-        raise Invalid("region", f"{gpu_type} needs a price for all regions first")
-    before = then.get(region) or Price()
-    amounts = price_idr, spot_price_idr
+    in_force = {p.region: p for p in tx.scalars(_OF_TYPE, {"at": starts_at, "gpu_type": gpu_type})}
+    if region and None not in in_force:
+        raise Invalid("region", Message("billing.needs_general_price", gpu_type=gpu_type))
+    before = in_force.get(region) or Price()
+    before_idr, spot_before_idr = before.price_idr_per_gpu_hour, before.spot_price_idr_per_gpu_hour
     if (
         not is_planned
         and before.id
-        and (before.price_idr_per_gpu_hour, before.spot_price_idr_per_gpu_hour) == amounts
+        and (before_idr, spot_before_idr) == (price_idr, spot_price_idr)
     ):
         return _view(tx, before, True)
     price = Price(
@@ -132,15 +132,9 @@ def schedule(
         spot_price_idr_per_gpu_hour=spot_price_idr,
     )
     tx.add(price)
-    change: dict[str, object] = {
-        "before_idr": before.price_idr_per_gpu_hour,
-        "after_idr": price_idr,
-    }
-    if spot_price_idr != before.spot_price_idr_per_gpu_hour:
-        change |= {
-            "spot_before_idr": before.spot_price_idr_per_gpu_hour,
-            "spot_after_idr": spot_price_idr,
-        }
+    change: dict[str, object] = {"before_idr": before_idr, "after_idr": price_idr}
+    if spot_price_idr != spot_before_idr:
+        change |= {"spot_before_idr": spot_before_idr, "spot_after_idr": spot_price_idr}
     change |= {"region": region} if region else {}
     change |= {"starts_at": starts_at.isoformat()} if is_planned else {}
     audit.record(tx, caller.actor, "price.set", None, gpu_type, **change)
@@ -151,9 +145,9 @@ def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
     caller.require_admin()
     leases.lock(tx, "prices")
     if (price := tx.get(Price, price_id)) is None:
-        raise NotFound("price")
+        raise NotFound(Message("billing.noun_price"))
     if price.starts_at <= tx.now:
-        raise Conflict("This price has started, so it stays in the history. Set a new one.")
+        raise Conflict(Message("billing.price_started"))
     tx.delete(price)
     facts = {"price_idr": price.price_idr_per_gpu_hour, "starts_at": price.starts_at.isoformat()}
     audit.record(tx, caller.actor, "price.withdrawn", None, price.gpu_type, **facts)
@@ -161,17 +155,13 @@ def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
 
 
 def _discount_basis_points(tx: Tx, org_id: str | None) -> int:
-    return (
-        sum(points for (points,) in tx.execute(_DISCOUNT, {"org_id": org_id}).all())
-        if org_id
-        else 0
-    )
+    return (tx.scalar(_DISCOUNT, {"org_id": org_id}) or 0) if org_id else 0
 
 
-def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate | None:
+def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate:
     list_idr, spot_idr = price.price_idr_per_gpu_hour, price.spot_price_idr_per_gpu_hour
     if list_idr is None:
-        return None
+        raise ValueError(f"{price.id} only ends a region's own price")
     if tier == "spot":
         usual_idr = list_idr * (100 - tx.settings.spot_discount_percent) // 100
         list_idr = usual_idr if spot_idr is None else spot_idr
@@ -181,14 +171,12 @@ def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate |
 
 def _gpu_type(tx: Tx, general: Price, regional: list[Price], discount: int) -> answers.GpuType:
     def both(price: Price) -> dict[str, int]:
-        tiers = {"price_idr_per_gpu_hour": "on_demand", "spot_price_idr_per_gpu_hour": "spot"}
         return {
-            name: rate.price_idr
-            for name, tier in tiers.items()
-            if (rate := _rate(tx, price, tier, discount))
+            "price_idr_per_gpu_hour": _rate(tx, price, "on_demand", discount).price_idr,
+            "spot_price_idr_per_gpu_hour": _rate(tx, price, "spot", discount).price_idr,
         }
 
-    regions = {price.region: amounts for price in regional if (amounts := both(price))}
+    regions = {price.region: both(price) for price in regional if price.is_set}
     facts = {"name": general.gpu_type, "discount_percent": discount / 100, "regions": regions}
     return answers.GpuType.model_validate(both(general) | facts)
 

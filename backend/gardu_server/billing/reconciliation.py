@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from sqlalchemy import select
+from sqlalchemy.orm import defer
 
 from gardu_server.billing import wallets
 from gardu_server.billing.chart import ACCOUNTS, Account, Kind, side, wallet_sign
@@ -36,8 +37,8 @@ def recompute(tx: Tx) -> LedgerTotals:
     totals = LedgerTotals()
     balances_idr, promo_idr, counts = Counter[str](), Counter[str](), Counter[str]()
     drifted: set[str] = set()
-    in_order = select(Entry).order_by(Entry.org_id, Entry.number).execution_options(yield_per=1000)
-    for entry in tx.scalars(in_order):
+    in_order = select(Entry).options(defer(Entry.note)).order_by(Entry.org_id, Entry.number)
+    for entry in tx.scalars(in_order.execution_options(yield_per=1000)):
         org_id = entry.org_id
         counts[org_id] += 1
         if ACCOUNTS.get(entry.kind) != (entry.debit, entry.credit):
@@ -74,13 +75,13 @@ def recompute(tx: Tx) -> LedgerTotals:
             "debt_idr": totals.debit_idr(org_id, Account.DEBTS),
         }
         for name, figure in expected_figures.items():
-            if (found := getattr(stored.get(org_id), name, 0)) != figure:
+            found = getattr(stored.get(org_id), name, 0)
+            if found != figure:
                 totals.differences.append(
                     f"{org_id}: the wallet has {found} in {name}, but should have {figure}"
                 )
-        if held_idr[org_id] and held_idr[org_id] > (
-            most_idr := wallets.funds(tx, org_id).spendable_idr
-        ):
+        most_idr = wallets.funds(tx, org_id).spendable_idr if held_idr[org_id] else 0
+        if held_idr[org_id] > most_idr:
             totals.differences.append(f"{org_id}: holds {held_idr[org_id]} of only {most_idr}")
     totals.invoiced_idr = {org_id: wallet.invoiced_idr for org_id, wallet in stored.items()}
     totals.wallets, totals.entries = len(stored), counts.total()

@@ -42,7 +42,7 @@ def set_terms(tx: Tx, caller: Caller, org_id: str, terms: TermsIn) -> BillingTer
         change = {"before": before.model_dump(), "after": after.model_dump()}
         audit.record(tx, caller.actor, "terms.set", org_id, org_id, **change)
         wallets.trim_holds(tx, org_id)
-        meters.look_again(tx, org_id)
+        meters.recheck_limits(tx, org_id)
         tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
     return after
 
@@ -55,8 +55,8 @@ def set_suspension(tx: Tx, caller: Caller, org_id: str, note: str | None) -> Non
         wallet.suspension_note = note
         action = "org.resumed" if note is None else "org.suspended"
         audit.record(tx, caller.actor, action, org_id, org_id, note=note)
-        movements.announce_standing(tx, org_id, was_suspended=was_suspended)
-        meters.look_again(tx, org_id)
+        movements.announce_suspension(tx, org_id, was_suspended=was_suspended)
+        meters.recheck_limits(tx, org_id)
 
 
 def forgive_debt(tx: Tx, caller: Caller, org_id: str, note: str) -> None:
@@ -67,4 +67,4 @@ def forgive_debt(tx: Tx, caller: Caller, org_id: str, note: str) -> None:
         audit.record(
             tx, caller.actor, "debt.forgiven", org_id, entry.id, amount_idr=debt_idr, note=note
         )
-        movements.announce_standing(tx, org_id, was_suspended=True)
+        movements.announce_suspension(tx, org_id, was_suspended=True)

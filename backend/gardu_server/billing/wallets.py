@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select
 
-from gardu.models import Reason
-from gardu.money import format_idr
+from gardu.messages import Message, sentences, verbatim
 from gardu_server.billing import ledger
 from gardu_server.billing.models import Hold, Wallet
 from gardu_server.core.errors import Suspended
@@ -23,6 +22,11 @@ _FUNDS = select(
     Wallet.debt_idr,
     Wallet.suspension_note,
 ).where(Wallet.org_id.in_(bindparam("org_ids", expanding=True)))
+
+
+class Suspension(NamedTuple):
+    code: str
+    message: Message
 
 
 class Funds(NamedTuple):
@@ -43,21 +47,17 @@ class Funds(NamedTuple):
         return self.spendable_idr - self.held_idr
 
     @property
-    def suspension(self) -> Reason | None:
+    def suspension(self) -> Suspension | None:
         if self.suspension_note is not None:
-            message = f"An admin has suspended the organisation. {self.suspension_note}"
-            return Reason(code="by_admin", message=message.strip())
+            note = verbatim(self.suspension_note) if self.suspension_note else None
+            return Suspension("by_admin", sentences(Message("billing.suspended_by_admin"), note))
         if self.debt_idr:
-            message = (
-                "The organisation is suspended: a payment was reversed after it had been spent. "
-                f"Top up {format_idr(self.debt_idr)} or more to go on."
-            )
-            return Reason(code="debt", message=message)
+            return Suspension("debt", Message("billing.suspended_for_debt", debt_idr=self.debt_idr))
         return None
 
 
 def funds_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Funds]:
-    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids)})
+    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids)}) if org_ids else ()
     return dict.fromkeys(org_ids, Funds()) | {row[0]: Funds._make(row[1:]) for row in rows}
 
 
@@ -111,19 +111,20 @@ def trim_holds(tx: Tx, org_id: str) -> None:
 
 
 def claim_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:
-    """Whether a low balance is news: once a day, unless it has got worse or money has come."""
+    """Whether to warn of a low balance: once a day, unless it is worse or money has come."""
     wallet = ledger.locked_wallet(tx, org_id)
-    if is_news := _is_news(tx, wallet, below_seconds):
+    is_due = _is_warning_due(tx, wallet, below_seconds)
+    if is_due:
         wallet.warned_at, wallet.warned_below_seconds = tx.now, below_seconds
-    return is_news
+    return is_due
 
 
 def needs_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:
     wallet = tx.get(Wallet, org_id)
-    return wallet is not None and _is_news(tx, wallet, below_seconds)
+    return wallet is not None and _is_warning_due(tx, wallet, below_seconds)
 
 
-def _is_news(tx: Tx, wallet: Wallet, below_seconds: int) -> bool:
+def _is_warning_due(tx: Tx, wallet: Wallet, below_seconds: int) -> bool:
     if wallet.warned_at is None or (tx.now - wallet.warned_at).days >= 1:
         return True
     return below_seconds < (wallet.warned_below_seconds or 0)

@@ -1,5 +1,6 @@
-"""What customers are told of. An event is queued in the transaction that causes it."""
+"""Events for webhooks and email. An event is queued in the transaction that causes it."""
 
+import json
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from enum import StrEnum
@@ -7,12 +8,13 @@ from fnmatch import fnmatchcase
 
 from sqlalchemy import bindparam, func, select
 
+from gardu.messages import Message
 from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.notifications.models import Delivery, Mail, Webhook
 
-MOST_MAILS_PER_HOUR = 10  # Of one kind: a sweep of a thousand jobs can fail all at once.
+MAX_MAILS_PER_HOUR = 10  # Of one kind: a sweep of a thousand jobs can fail all at once.
 Facts = Mapping[str, object]
 # With no flush, so that a batch of jobs is written together. A new webhook hears later events.
 _LISTENERS = (
@@ -75,10 +77,13 @@ def emit(
     member_id: str | None = None,
     by_mail: bool = True,
 ) -> None:
-    """Facts that take work are given as a function, which is called only if anyone listens."""
+    """Facts that take work are given as a function, which is called only if anyone listens.
+
+    A `Message` among them is English in a webhook, and in its reader's language in an email.
+    """
     webhook_ids = [
         webhook_id
-        for webhook_id, patterns in tx.execute(_LISTENERS, {"org_id": org_id}).all()
+        for webhook_id, patterns in tx.execute(_LISTENERS, {"org_id": org_id})
         if any(fnmatchcase(event, pattern) for pattern in patterns)
     ]
     mails_left = _mails_left(tx, org_id, event) if by_mail and event in _CAPPED else None
@@ -89,14 +94,16 @@ def emit(
     for webhook_id in webhook_ids:
         queue_delivery(tx, org_id, webhook_id, event, data)
     if by_mail:
+        data = json.loads(json.dumps(data, default=Message.to_json))
         if mails_left == 1:
-            data = data | {"is_last_of_hour": True}
-        mine = {"org_id": org_id, "member_id": member_id, "type": event, "data": data}
-        tx.add(Mail(id=new_id("mail"), **mine, failures=0, next_try_at=tx.now, created_at=tx.now))
+            data["is_last_of_hour"] = True
+        mail = {"org_id": org_id, "member_id": member_id, "type": event, "data": data}
+        tx.add(Mail(id=new_id("mail"), **mail, failures=0, next_try_at=tx.now, created_at=tx.now))
         tx.wake(bus.MAIL)
 
 
 def queue_delivery(tx: Tx, org_id: str, webhook_id: str, event: Event, data: Facts) -> Delivery:
+    data = json.loads(json.dumps(data, default=lambda message: message.render("en")))
     timestamp = tx.now.isoformat().replace("+00:00", "Z")
     delivery = Delivery(
         id=new_id("msg"),
@@ -118,4 +125,4 @@ def queue_delivery(tx: Tx, org_id: str, webhook_id: str, event: Event, data: Fac
 def _mails_left(tx: Tx, org_id: str, event: Event) -> int:
     recent = select(func.count(Mail.id)).filter_by(org_id=org_id, type=event)
     recent = recent.where(Mail.created_at > tx.now - timedelta(hours=1))
-    return max(0, MOST_MAILS_PER_HOUR - (tx.scalar(recent) or 0))
+    return max(0, MAX_MAILS_PER_HOUR - (tx.scalar(recent) or 0))

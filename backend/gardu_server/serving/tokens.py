@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 from sqlalchemy import select
 
+from gardu.messages import Message
 from gardu.spec.fields import Rupiah
 from gardu_server.billing import movements, wallets
 from gardu_server.billing.chart import Kind
@@ -77,7 +78,8 @@ def _collect(tx: Tx, account: TokenAccount) -> None:
     lock_org(tx, org_id)
     if amount_idr := min(account.owed_micro_idr // MICRO, wallets.funds(tx, org_id).available_idr):
         cause = f"tokens:{org_id}:{account.paid_idr}"
-        movements.charge(tx, org_id, Kind.TOKENS, amount_idr, cause, note="Shared models")
+        note = Message("billing.note_tokens")
+        movements.charge(tx, org_id, Kind.TOKENS, amount_idr, cause, note=note)
         account.owed_micro_idr -= amount_idr * MICRO
         account.paid_idr += amount_idr
     account.collected_at = tx.now

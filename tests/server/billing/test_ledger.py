@@ -13,6 +13,7 @@ from gardu_server.billing import ledger
 from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import reconciliation
+from tests.support.money import run
 from tests.support.processes import gardu
 from tests.support.world import World
 
@@ -22,24 +23,24 @@ PICK = st.integers(0, 20)
 def test_the_ledger_stays_balanced_whatever_happens(new_database):
     reached = set()
 
-    class Books(RuleBasedStateMachine):
+    class Ledger(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             self.world = World(**new_database(), hold_seconds=20, gpus=4)
             self.customers = [self.world.customer(0) for _ in range(2)]
             self.credits = {customer: {} for customer in self.customers}
             self.jobs = []
-            for who in (0, 1):
-                self.credit(who, 3000)
+            for number in (0, 1):
+                self.credit(number, 3000)
 
-        @rule(who=st.integers(0, 1), amount_idr=st.integers(1, 5000))
-        def credit(self, who, amount_idr):
-            customer = self.customers[who]
+        @rule(number=st.integers(0, 1), amount_idr=st.integers(1, 5000))
+        def credit(self, number, amount_idr):
+            customer = self.customers[number]
             self.credits[customer][customer.credit(amount_idr).id] = amount_idr
 
-        @rule(who=st.integers(0, 1), pick=PICK)
-        def reverse_a_credit(self, who, pick):
-            customer = self.customers[who]
+        @rule(number=st.integers(0, 1), pick=PICK)
+        def reverse_a_credit(self, number, pick):
+            customer = self.customers[number]
             credits = self.credits[customer]
             entry_id = list(credits)[pick % len(credits)]
             with suppress(Conflict):
@@ -47,13 +48,13 @@ def test_the_ledger_stays_balanced_whatever_happens(new_database):
                 credits[entry_id] = 0
 
         @rule(
-            who=st.integers(0, 1),
+            number=st.integers(0, 1),
             nodes=st.integers(1, 2),
             gpus=st.integers(1, 3),
             cap=st.none() | st.integers(1, 2000),
         )
-        def submit(self, who, nodes, gpus, cap):
-            customer = self.customers[who]
+        def submit(self, number, nodes, gpus, cap):
+            customer = self.customers[number]
             with suppress(InsufficientFunds, Invalid):
                 job_id = customer.start(
                     nodes=nodes, gpus_per_node=gpus, max_cost_idr=cap, grace_period=3, retries=1
@@ -92,7 +93,7 @@ def test_the_ledger_stays_balanced_whatever_happens(new_database):
         def teardown(self):
             self.world.close()
 
-    run_state_machine_as_test(Books, settings=settings(max_examples=12, stateful_step_count=25))
+    run_state_machine_as_test(Ledger, settings=settings(max_examples=12, stateful_step_count=25))
     assert reached >= {"credit", "reversal", "usage", "write_off"}
 
 
@@ -100,14 +101,8 @@ def test_a_cause_is_posted_once_and_never_with_other_contents(world):
     customer = world.customer(100)
 
     def post(amount_idr):
-        return world.write(
-            ledger.post,
-            customer.org_id,
-            ledger.Kind.USAGE,
-            amount_idr,
-            cause="once",
-            promo_idr=amount_idr,
-        )
+        entry = customer.org_id, ledger.Kind.USAGE, amount_idr
+        return world.write(ledger.post, *entry, cause="same", promo_idr=amount_idr)
 
     assert post(30).id == post(30).id
     with pytest.raises(ledger.LedgerError, match="other contents"):
@@ -166,3 +161,22 @@ def test_check_books_exits_non_zero_on_a_difference(billed):
     execute(billed, "UPDATE wallets SET balance_idr = 1")
     checked = gardu("admin", "check-books", **env)
     assert (checked.returncode, "the wallet has 1 in" in checked.stdout) == (1, True)
+
+
+def test_the_platforms_notes_are_translated_and_a_persons_and_old_ones_are_not(world):
+    customer = world.customer(0)
+    world.write(promotions.grant, SYSTEM, customer.org_id, 50_000, "Shared models")
+    run(customer, 1)
+    execute(
+        world,
+        "INSERT INTO ledger (id, org_id, number, cause, kind, debit, credit, amount_idr, promo_idr,"
+        " balance_after_idr, note, at, counts_at) SELECT 'old', org_id, 9, 'old', kind, debit,"
+        " credit, 1, 0, 0, '9 GPU-seconds of cpu', at, at FROM ledger WHERE kind = 'usage'",
+    )
+
+    def notes(language):
+        answer = customer.http.get("/v1/wallet/entries", headers={"Accept-Language": language})
+        return [entry["note"] for entry in answer.json()["items"]]
+
+    assert notes("en") == ["9 GPU-seconds of cpu", "1 GPU-seconds of cpu", "Shared models"]
+    assert notes("id") == ["9 GPU-seconds of cpu", "1 detik-GPU cpu", "Shared models"]

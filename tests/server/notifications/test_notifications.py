@@ -196,14 +196,14 @@ def test_job_endpoint_and_wallet_events_reach_only_their_own_organisation(
     customer.client.webhooks.create(URL, events=["job.*", "endpoint.*", "wallet.*"])
     customer.top_up(1_000_000)
     run(customer, 36, labels={"team": "a"})
-    told = receiver.drain()
-    assert [payload["type"] for payload in told] == [
+    payloads = receiver.drain()
+    assert [payload["type"] for payload in payloads] == [
         "wallet.topped_up",
         "job.started",
         "job.succeeded",
     ]
     assert (
-        told[-1]["data"].items()
+        payloads[-1]["data"].items()
         >= {"cost_idr": 740, "exit_code": 0, "labels": {"team": "a"}}.items()
     )
 
@@ -237,11 +237,13 @@ def test_budget_alerts_and_low_balance_warnings_come_once(world, customer, recei
     assert (customer.wallet().lasts_seconds, receiver.drain()) == (None, [])
     world.finish(limited)
     customer.start()
-    told = []
+    payloads = []
     for _ in range(5):
         world.go_to(world.now + timedelta(seconds=1000))
-        told += [p["data"].get("percent") or p["data"]["lasts_seconds"] for p in receiver.drain()]
-    assert told == [6198, 50, 80, 3198]
+        payloads += [
+            p["data"].get("percent") or p["data"]["lasts_seconds"] for p in receiver.drain()
+        ]
+    assert payloads == [6198, 50, 80, 3198]
     assert customer.wallet().spending_idr_per_hour == 74_000
 
 
@@ -355,9 +357,31 @@ def test_mail_goes_over_tls_with_its_password(scheme, tmp_path, monkeypatch):
 
 def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, capsys):
     customer = world.customer()
-    for _ in range(events.MOST_MAILS_PER_HOUR + 2):
+    for _ in range(events.MAX_MAILS_PER_HOUR + 2):
         world.finish(customer.start(name="latih"), 1)
     emails.send_due(world.platform)
     _, *printed = capsys.readouterr().err.split(": Job latih gagal")
     warns = ["dibatasi per jam" in text for text in printed]
-    assert warns == [False] * (events.MOST_MAILS_PER_HOUR - 1) + [True]
+    assert warns == [False] * (events.MAX_MAILS_PER_HOUR - 1) + [True]
+
+
+def test_a_reason_is_english_in_a_webhook_and_translated_in_mail_and_the_api(
+    world, customer, receiver, capsys
+):
+    hook_id = customer.client.webhooks.create(URL, events=["wallet.suspended"]).id
+    indonesian = {"Accept-Language": "id"}
+    route = f"/v1/admin/orgs/{customer.org_id}/suspension"
+    wallet = world.admin.put(route, json={"note": "Audit."}, headers=indonesian).json()
+    assert wallet["suspension"]["message"] == "Admin telah menangguhkan organisasi ini. Audit."
+    emails.send_due(world.platform)
+    assert f"by_admin: {wallet['suspension']['message']}" in capsys.readouterr().err
+    [payload] = receiver.drain()
+    english = "An admin has suspended the organisation. Audit."
+    assert payload["data"]["reason"] == {"code": "by_admin", "message": english}
+
+    receiver.addresses = []
+    customer.client.webhooks.send_test(hook_id)
+    receiver.drain()
+    deliveries = customer.http.get(f"/v1/webhooks/{hook_id}/deliveries", headers=indonesian)
+    [tried] = deliveries.json()["items"][0]["tries"]
+    assert tried["error"] == "Nama host tidak memiliki alamat."

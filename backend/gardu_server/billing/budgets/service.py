@@ -1,10 +1,11 @@
-"""What an organisation does with its budgets."""
+"""Creates, changes and lists an organisation's budgets."""
 
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Name, Rupiah, Slug, listed
 from gardu_server.billing.budgets import spending
 from gardu_server.billing.budgets.models import Budget
@@ -19,7 +20,7 @@ from gardu_server.identity import accounts
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 
-MOST_BUDGETS = 200  # Of one organisation.
+MAX_BUDGETS = 200  # Of one organisation.
 _Percents = list[Annotated[Count, Field(ge=1, le=1000)]]
 
 
@@ -45,9 +46,10 @@ def create(tx: Tx, caller: Caller, wanted: BudgetIn) -> answers.Budget:
     others = spending.of_org(tx, org_id)
     for other in others:
         if (other.project, other.member_id) == (project, wanted.member_id):
-            raise Conflict(f"There is a budget for {spending.describe(other)}. Change {other.id}.")
-    if len(others) >= MOST_BUDGETS:
-        raise QuotaExceeded(f"An organisation may have {MOST_BUDGETS} budgets. Delete one.")
+            scope = spending.describe(other)
+            raise Conflict(Message("billing.budget_exists", scope=scope, id=other.id))
+    if len(others) >= MAX_BUDGETS:
+        raise QuotaExceeded(Message("billing.too_many_budgets", limit=MAX_BUDGETS))
     month = this_month(tx)
     budget = Budget(
         id=new_id("bud"),
@@ -61,11 +63,11 @@ def create(tx: Tx, caller: Caller, wanted: BudgetIn) -> answers.Budget:
 
 
 def update(tx: Tx, caller: Caller, budget_id: str, limit: LimitIn) -> answers.Budget:
-    return _set(tx, caller, _to_change(tx, caller, budget_id), limit)
+    return _set(tx, caller, _get_for_update(tx, caller, budget_id), limit)
 
 
 def delete(tx: Tx, caller: Caller, budget_id: str) -> answers.Budget:
-    budget = _to_change(tx, caller, budget_id)
+    budget = _get_for_update(tx, caller, budget_id)
     tx.delete(budget)
     audit.record(tx, caller.actor, "budget.deleted", budget.org_id, budget.id)
     tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
@@ -77,10 +79,10 @@ def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Budget
     return Rows([_view(tx, budget) for budget in rows.items], rows.next_cursor)
 
 
-def _to_change(tx: Tx, caller: Caller, budget_id: str) -> Budget:
+def _get_for_update(tx: Tx, caller: Caller, budget_id: str) -> Budget:
     org_id = caller.require(Permission.PAY)
     lock_org(tx, org_id)
-    return get_scoped(tx, Budget, org_id, "budget", id=budget_id)
+    return get_scoped(tx, Budget, org_id, Message("billing.noun_budget"), id=budget_id)
 
 
 def _set(tx: Tx, caller: Caller, budget: Budget, limit: LimitIn) -> answers.Budget:
@@ -93,7 +95,7 @@ def _set(tx: Tx, caller: Caller, budget: Budget, limit: LimitIn) -> answers.Budg
     view = _view(tx, budget)
     facts = view.model_dump(exclude={"id", "spent_idr"})
     audit.record(tx, caller.actor, "budget.set", budget.org_id, budget.id, **facts)
-    meters.look_again(tx, budget.org_id)
+    meters.recheck_limits(tx, budget.org_id)
     tx.wake(bus.SCHEDULER, bus.ENDPOINTS)
     return view
 

@@ -5,7 +5,8 @@ from datetime import datetime
 
 from sqlalchemy import bindparam, select
 
-from gardu_server.billing.budgets.models import Budget as Budget
+from gardu.messages import Message
+from gardu_server.billing.budgets.models import Budget
 from gardu_server.core.months import month_of, this_month
 from gardu_server.core.platform import Tx
 from gardu_server.notifications import events
@@ -44,10 +45,10 @@ def add(tx: Tx, budgets: Sequence[Budget], amount_idr: int, at: datetime) -> Non
             budget.month, budget.spent_idr, budget.alerted_percent = month, 0, 0
         if month == budget.month:
             budget.spent_idr += amount_idr
-            alert_if_due(tx, budget)
+            _alert_if_due(tx, budget)
 
 
-def alert_if_due(tx: Tx, budget: Budget) -> None:
+def _alert_if_due(tx: Tx, budget: Budget) -> None:
     """Once a month for each percentage; of several that are passed at once, the highest."""
     passed = (p for p in budget.alert_percents if budget.spent_idr * 100 >= budget.amount_idr * p)
     _alert(tx, budget, max(passed, default=0))
@@ -77,6 +78,12 @@ def _alert(tx: Tx, budget: Budget, percent: int) -> None:
         events.emit(tx, budget.org_id, events.Event.BUDGET_ALERT, data, member_id=budget.member_id)
 
 
-def describe(budget: Budget) -> str:
-    scopes = (("project", budget.project), ("member", budget.member_id))
-    return " and ".join(f"the {noun} {name}" for noun, name in scopes if name) or "the organisation"
+def describe(budget: Budget) -> Message:
+    project, member_id = budget.project, budget.member_id
+    if project and member_id:
+        return Message("billing.scope_project_and_member", project=project, member_id=member_id)
+    if project:
+        return Message("billing.scope_project", project=project)
+    if member_id:
+        return Message("billing.scope_member", member_id=member_id)
+    return Message("billing.scope_organisation")

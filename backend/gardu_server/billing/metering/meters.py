@@ -12,8 +12,10 @@ from typing import NamedTuple
 from sqlalchemy import Select, bindparam, func, select, update
 from sqlalchemy.orm import joinedload
 
+from gardu.messages import Message
 from gardu_server.billing import ledger, movements, wallets
 from gardu_server.billing.budgets import spending
+from gardu_server.billing.budgets.models import Budget
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import recent_use, rules, usage
 from gardu_server.billing.metering.models import Meter, UsageRecord
@@ -72,13 +74,13 @@ def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) ->
         **vars(terms),
     )
     meter.hold = Hold(attempt_id=attempt_id, org_id=meter.org_id, amount_idr=0)
-    meter.funded_seconds = _funding(tx, meter, _means(tx, meter), 0).seconds
+    meter.funded_seconds = _funding(tx, meter, _allowance(tx, meter), 0).seconds
     tx.add(meter)
     _set_hold(tx, meter, terms.cost_idr(meter.funded_seconds))
 
 
 def preload(tx: Tx, attempt_ids: Sequence[str]) -> None:
-    """One query for a batch of attempts that are about to start or close."""
+    """One query for a batch of attempts that are details to start or close."""
     tx.keep(tx.scalars(_METERS, {"ids": attempt_ids}))
 
 
@@ -97,10 +99,10 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     if meter.closed_at or not meter.started_at:
         return None
     elapsed_seconds = max((tx.now - meter.started_at).total_seconds(), heard_ms / 1000)
-    means = _means(tx, meter)
-    funding = _funding(tx, meter, means, math.ceil(elapsed_seconds))
+    allowance = _allowance(tx, meter)
+    funding = _funding(tx, meter, allowance, math.ceil(elapsed_seconds))
     meter.funded_seconds = funding.seconds
-    _charge(tx, meter, means, meter.started_at, heard_ms // 1000)
+    _charge(tx, meter, allowance, meter.started_at, heard_ms // 1000)
     unspent_idr = meter.terms.cost_idr(funding.seconds) - meter.cost_idr
     _set_hold(tx, meter, max(0, unspent_idr))
 
@@ -110,28 +112,26 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
         math.inf if funding.stop_at_seconds is None else funding.stop_at_seconds - elapsed_seconds
     )
     if spare_seconds > 0:
-        # Look again before the hold is down to the grace period, whatever others take meanwhile.
+        # Check again before the hold is down to the grace period, whatever others take meanwhile.
         held_seconds = funding.seconds - meter.terms.shortest_seconds - elapsed_seconds
         pause_seconds = min(
             pause_seconds, spare_seconds, max(held_seconds, _SHORTEST_PAUSE_SECONDS)
         )
     meter.due_at = tx.now + timedelta(seconds=pause_seconds)
-    if means.funds.suspension:
+    if allowance.funds.suspension:
         return Suspended.CODE
     if spare_seconds > 0:
         return None
     if funding.limit == BudgetExceeded.CODE:
-        left_idr = budgets_left_idr(tx, meter.org_id, means.budgets, for_attempt_id=attempt_id)
+        left_idr = budgets_left_idr(tx, meter.org_id, allowance.budgets, for_attempt_id=attempt_id)
         spending.alert_used_up(tx, min(left_idr, key=left_idr.__getitem__))
     return funding.limit
 
 
-def look_again(tx: Tx, org_id: str) -> None:
+def recheck_limits(tx: Tx, org_id: str) -> None:
     """Have the organisation's meters check their limits now."""
-    running = (
-        update(Meter).filter_by(org_id=org_id, closed_at=None).where(Meter.due_at.is_not(None))
-    )
-    tx.change(running.values(due_at=tx.now))
+    open_meters = update(Meter).filter_by(org_id=org_id, closed_at=None)
+    tx.change(open_meters.where(Meter.due_at.is_not(None)).values(due_at=tx.now))
     tx.wake(bus.METERING)
 
 
@@ -147,23 +147,16 @@ def close(tx: Tx, attempt_id: str, duration_ms: int) -> None:
     """Charge the rest, rounded up to a second, and release the hold."""
     meter = tx.get_one(Meter, attempt_id)
     if meter.started_at:
-        seconds, means = math.ceil(duration_ms / 1000), _means(tx, meter)
-        meter.funded_seconds = _funding(tx, meter, means, seconds).seconds
-        _charge(tx, meter, means, meter.started_at, seconds)
+        seconds, allowance = math.ceil(duration_ms / 1000), _allowance(tx, meter)
+        meter.funded_seconds = _funding(tx, meter, allowance, seconds).seconds
+        _charge(tx, meter, allowance, meter.started_at, seconds)
         hold_idr = rules.first_hold_idr(meter.terms, tx.settings.hold_seconds)
-        spending.alert_if_too_low(tx, means.budgets, hold_idr)
+        spending.alert_if_too_low(tx, allowance.budgets, hold_idr)
     _set_hold(tx, meter, 0)
     meter.closed_at, meter.due_at, meter.hold = tx.now, None, None
     if meter.cost_idr:
-        audit.record(
-            tx,
-            "system",
-            "attempt.charged",
-            meter.org_id,
-            attempt_id,
-            job_id=meter.job_id,
-            **_reading(meter)._asdict(),
-        )
+        facts = {"job_id": meter.job_id, **_reading(meter)._asdict()}
+        audit.record(tx, "system", "attempt.charged", meter.org_id, attempt_id, **facts)
 
 
 def readings(tx: Tx, job_ids: Collection[str]) -> dict[str, Reading]:
@@ -213,8 +206,8 @@ def quota_left_gpu_seconds(
 
 
 def budgets_left_idr(
-    tx: Tx, org_id: str, budgets: Sequence[spending.Budget], *, for_attempt_id: str = ""
-) -> dict[spending.Budget, int]:
+    tx: Tx, org_id: str, budgets: Sequence[Budget], *, for_attempt_id: str = ""
+) -> dict[Budget, int]:
     """Of those with a hard stop: what is neither spent nor promised to other attempts."""
     left_idr = {budget: spending.unspent_idr(tx, budget) for budget in budgets if budget.hard_stop}
     for meter in _open(tx, org_id) if left_idr else ():
@@ -233,27 +226,18 @@ def _reading(meter: Meter) -> Reading:
     return Reading(meter.seconds, meter.seconds * meter.gpus, meter.cost_idr, meter.refunded_idr)
 
 
-class _Record(NamedTuple):
-    attempt_id: str
-    first_second: int
-    end_second: int
-    org_id: str
-    period: int
-    gpu_seconds: int
-    cost_idr: int
-    written_off_idr: int
+class _Allowance(NamedTuple):
+    """All that limits what an attempt may spend, apart from its job's own terms."""
 
-
-class _Means(NamedTuple):
     funds: wallets.Funds  # With the attempt's own hold as available.
-    budgets: list[spending.Budget]
+    budgets: list[Budget]
     limits: quotas.Limits
 
 
-def _means(tx: Tx, meter: Meter) -> _Means:
+def _allowance(tx: Tx, meter: Meter) -> _Allowance:
     wallet, funds = ledger.locked_wallet(tx, meter.org_id), wallets.funds(tx, meter.org_id)
     own_idr = meter.hold.amount_idr if meter.hold else 0
-    return _Means(
+    return _Allowance(
         funds._replace(held_idr=funds.held_idr - own_idr),
         [budget for budget in wallet.budgets if budget.covers(meter.project, meter.member_id)],
         quotas.limits_in(wallet.quota),
@@ -265,21 +249,24 @@ def _set_hold(tx: Tx, meter: Meter, amount_idr: int) -> None:
         wallets.set_hold(tx, meter.hold, amount_idr)
 
 
-def _funding(tx: Tx, meter: Meter, means: _Means, elapsed_seconds: int) -> rules.Funding:
+def _funding(tx: Tx, meter: Meter, allowance: _Allowance, elapsed_seconds: int) -> rules.Funding:
     terms = meter.terms
     # A lowered quota or budget stops the attempt, but does not make its grace period free.
     promised_seconds = min(meter.funded_seconds, elapsed_seconds + terms.grace_seconds)
     quota_seconds = quota_left_gpu_seconds(
-        tx, meter.org_id, means.limits, for_attempt_id=meter.attempt_id
+        tx, meter.org_id, allowance.limits, for_attempt_id=meter.attempt_id
     )
     if quota_seconds is not None:
         quota_seconds = max(meter.seconds + quota_seconds // meter.gpus, promised_seconds)
-    lefts = budgets_left_idr(tx, meter.org_id, means.budgets, for_attempt_id=meter.attempt_id)
-    budget_seconds = terms.seconds_for(meter.cost_idr + min(lefts.values()) if lefts else None)
+    left_idr = budgets_left_idr(
+        tx, meter.org_id, allowance.budgets, for_attempt_id=meter.attempt_id
+    )
+    budget_idr = meter.cost_idr + min(left_idr.values()) if left_idr else None
+    budget_seconds = terms.seconds_for(budget_idr)
     return rules.fund(
         terms,
         elapsed_seconds + tx.settings.hold_seconds + terms.grace_seconds,
-        wallet_idr=meter.cost_idr + means.funds.available_idr,
+        wallet_idr=meter.cost_idr + allowance.funds.available_idr,
         quota_seconds=quota_seconds,
         budget_seconds=None if budget_seconds is None else max(budget_seconds, promised_seconds),
         written_off_idr=meter.refunded_idr,
@@ -287,7 +274,7 @@ def _funding(tx: Tx, meter: Meter, means: _Means, elapsed_seconds: int) -> rules
 
 
 def _charge(
-    tx: Tx, meter: Meter, means: _Means, started_at: datetime, through_seconds: int
+    tx: Tx, meter: Meter, allowance: _Allowance, started_at: datetime, through_seconds: int
 ) -> None:
     terms = meter.terms
     if through_seconds > meter.seconds:
@@ -296,7 +283,7 @@ def _charge(
         # From the running total, so that how the time is cut never changes the sum.
         cost_idr = terms.cost_idr(end) - meter.cost_idr
         funded_idr = max(0, terms.cost_idr(meter.funded_seconds) - meter.cost_idr)
-        record = _Record(
+        record = UsageRecord(
             attempt_id=meter.attempt_id,
             first_second=first,
             end_second=end,
@@ -306,27 +293,28 @@ def _charge(
             cost_idr=cost_idr,
             written_off_idr=max(0, cost_idr - funded_idr),
         )
-        tx.add(UsageRecord(**record._asdict()))
+        tx.add(record)
         at = started_at + timedelta(seconds=first)
         _post(tx, meter, record, at)
-        spending.add(tx, means.budgets, cost_idr - record.written_off_idr, at)
+        spending.add(tx, allowance.budgets, cost_idr - record.written_off_idr, at)
         meter.seconds = end
         meter.cost_idr += cost_idr
         meter.refunded_idr += record.written_off_idr
 
 
-def _post(tx: Tx, meter: Meter, record: _Record, at: datetime) -> None:
+def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
     org_id, subject = meter.org_id, f"{meter.attempt_id}:{record.first_second}"
-    about = movements.About(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
+    details = movements.Details(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
     # The write-off goes first, so that the wallet is never negative.
     if overrun_idr := record.written_off_idr:
-        about["note"] = "Ran past a limit; not charged"
+        details["note"] = Message("billing.note_overrun")
         cause = f"write_off:{subject}"
         ledger.post(
-            tx, org_id, Kind.WRITE_OFF, overrun_idr, cause=cause, promo_idr=overrun_idr, **about
+            tx, org_id, Kind.WRITE_OFF, overrun_idr, cause=cause, promo_idr=overrun_idr, **details
         )
     if record.cost_idr:
-        about["note"] = f"{record.gpu_seconds} GPU-seconds of {meter.gpu_type}"
+        seconds, gpu_type = record.gpu_seconds, meter.gpu_type
+        details["note"] = Message("billing.note_usage", gpu_seconds=seconds, gpu_type=gpu_type)
         meter.paid_idr += movements.charge(
-            tx, org_id, Kind.USAGE, record.cost_idr, f"usage:{subject}", **about
+            tx, org_id, Kind.USAGE, record.cost_idr, f"usage:{subject}", **details
         )

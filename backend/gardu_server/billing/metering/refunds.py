@@ -4,6 +4,7 @@ import math
 
 from sqlalchemy import func, select
 
+from gardu.messages import Message
 from gardu_server.billing import movements
 from gardu_server.billing.budgets import spending
 from gardu_server.billing.chart import Kind
@@ -58,13 +59,13 @@ def grant(
 
 def decide(tx: Tx, caller: Caller, refund_id: str, approve: bool, note: str) -> Refund:
     caller.require_admin()
-    refund = get_locked(tx, Refund, "refund", refund_id)
+    refund = get_locked(tx, Refund, Message("billing.noun_refund"), refund_id)
     state = "approved" if approve else "declined"
     if refund.state == "pending":
         refund.state, refund.note = state, note
         _pay(tx, caller.actor, refund, refund.amount_idr - refund.paid_idr if approve else 0)
     elif refund.state != state:
-        raise Conflict(f"This refund is {refund.state} already.")
+        raise Conflict(Message(f"billing.refund_is_{refund.state}"))
     return refund
 
 
@@ -89,15 +90,8 @@ def _left_today_idr(tx: Tx, org_id: str) -> int:
 
 
 def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
-    audit.record(
-        tx,
-        actor,
-        f"refund.{refund.state}",
-        refund.org_id,
-        refund.id,
-        amount_idr=amount_idr,
-        cause=refund.cause,
-    )
+    facts = {"amount_idr": amount_idr, "cause": refund.cause}
+    audit.record(tx, actor, f"refund.{refund.state}", refund.org_id, refund.id, **facts)
     if not amount_idr:
         return
     meter = tx.get_one(Meter, refund.attempt_id)
@@ -109,7 +103,7 @@ def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
         amount_idr,
         f"refund:{refund.attempt_id}:{refund.paid_idr}",
         paid_idr=paid_idr,
-        note=f"{refund.cause}: {refund.seconds} s of work was lost",
+        note=Message("billing.note_refund", cause=refund.cause, seconds=refund.seconds),
         job_id=refund.job_id,
         attempt_id=refund.attempt_id,
     )
@@ -118,8 +112,7 @@ def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
     meter.paid_idr -= paid_idr
     budgets = spending.covering(tx, meter.org_id, meter.project, meter.member_id)
     spending.add(tx, budgets, -amount_idr, refund.created_at)
-    facts = {"amount_idr": amount_idr, "subject_id": refund.job_id, "cause": refund.cause}
-    movements.announce(tx, refund.org_id, Event.WALLET_REFUNDED, **facts)
+    movements.announce(tx, refund.org_id, Event.WALLET_REFUNDED, subject_id=refund.job_id, **facts)
 
 
 def count_pending(tx: Tx) -> int:

@@ -62,11 +62,9 @@ class Terms:
         if self.runtime_left_seconds is not None and self.runtime_left_seconds <= 0:
             return "max_runtime"
         least_idr = self.cost_idr(self.shortest_seconds)
-        return (
-            "max_cost"
-            if self.cost_left_idr is not None and self.cost_left_idr < least_idr
-            else None
-        )
+        if self.cost_left_idr is not None and self.cost_left_idr < least_idr:
+            return "max_cost"
+        return None
 
 
 class Funding(NamedTuple):

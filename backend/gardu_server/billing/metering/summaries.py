@@ -1,4 +1,4 @@
-"""A month's GPU time for the dashboard: quicker than a report, since it has no energy or edges."""
+"""A month's GPU time for the dashboard: whole days and no energy, so quicker than a report."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -48,7 +48,7 @@ def by_day(tx: Tx, org_id: str | None, month: Month) -> Days:
     return Days(spent_idr, sum(int(row[2]) for row in rows))
 
 
-def largest(tx: Tx, org_id: str, month: Month, group_by: str, most: int) -> list[Group]:
+def largest(tx: Tx, org_id: str, month: Month, group_by: str, limit: int) -> list[Group]:
     parts = union_all(
         _used(org_id, month, UsageRecord.attempt_id, UsageRecord.gpu_seconds, _PAID_IDR),
         _refunded(org_id, month, Refund.attempt_id, literal(0), -Refund.paid_idr),
@@ -58,7 +58,7 @@ def largest(tx: Tx, org_id: str, month: Month, group_by: str, most: int) -> list
     query = select(key, func.sum(gpu_seconds), spent_idr).join_from(
         parts, Meter, Meter.attempt_id == attempt_id
     )
-    rows = tx.execute(query.group_by(key).order_by(spent_idr.desc(), key).limit(most)).all()
+    rows = tx.execute(query.group_by(key).order_by(spent_idr.desc(), key).limit(limit)).all()
     names = {}
     if group_by == "member":
         names = accounts.member_names(tx, org_id)

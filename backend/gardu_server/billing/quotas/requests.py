@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from sqlalchemy import func, select
 
 from gardu.errors import FieldError
-from gardu.messages import verbatim
+from gardu.messages import Message
 from gardu.models import QuotaLimit
 from gardu.spec.fields import Hours, Note, fold_case
 from gardu_server.billing.quotas import service, shares
@@ -31,14 +31,15 @@ class RequestIn(shares.Scope):
     @model_validator(mode="after")
     def _suits_the_limit(self) -> Self:
         if self.limit in _COUNTED and not self.value.is_integer():
-            raise FieldError("value", verbatim("must be a whole number"))
+            raise FieldError("value", Message("billing.not_whole"))
         if self.limit != "max_gpus" and (self.gpu_type or self.project):
-            raise FieldError("limit", verbatim("must be max_gpus for a GPU type or a project"))
+            raise FieldError("limit", Message("billing.share_is_gpus"))
         return self
 
 
 def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:
-    lock_org(tx, org_id := caller.require(Permission.RUN_JOBS))
+    org_id = caller.require(Permission.RUN_JOBS)
+    lock_org(tx, org_id)
     share = wanted.named(tx, org_id)
     scope = {"gpu_type": None, "project": None} | ({share[0]: share[1]} if share else {})
     request = QuotaRequest(
@@ -53,15 +54,16 @@ def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:
         created_at=tx.now,
         **scope,
     )
-    if (now := current_limit(tx, request)) is None:
-        raise Invalid("limit", "is not set, so there is nothing to raise")
-    if wanted.value <= now:
-        raise Invalid("value", f"must be more than the limit now, {now:.15g}")
+    current = current_limit(tx, request)
+    if current is None:
+        raise Invalid("limit", Message("billing.limit_not_set"))
+    if wanted.value <= current:
+        raise Invalid("value", Message("billing.not_above_limit", limit=current))
     pending = tx.scalars(scoped(QuotaRequest, org_id).filter_by(state="pending")).all()
     if any(_subject(other) == _subject(request) for other in pending):
-        raise Conflict("A request for this limit is waiting already.")
+        raise Conflict(Message("billing.request_exists"))
     if len(pending) >= MAX_PENDING:
-        raise Conflict(f"{MAX_PENDING} requests are waiting already.")
+        raise Conflict(Message("billing.too_many_requests", limit=MAX_PENDING))
     tx.add(request)
     audit.record(tx, caller.actor, "quota.requested", org_id, request.id, value=wanted.value)
     return request
@@ -92,15 +94,16 @@ def count_pending(tx: Tx) -> int:
 
 def decide(tx: Tx, caller: Caller, request_id: str, approve: bool, note: str) -> QuotaRequest:
     caller.require_admin()
-    request = get_locked(tx, QuotaRequest, "request", request_id)
+    request = get_locked(tx, QuotaRequest, Message("billing.noun_request"), request_id)
     state = "approved" if approve else "declined"
     if request.state == state:
         return request
     if request.state != "pending":
-        raise Conflict("This request has been decided already. Set the quota itself.")
+        raise Conflict(Message("billing.request_decided"))
     # An admin may have raised or lifted it since, and approving must not lower it again.
-    if approve and (now := current_limit(tx, request)) is not None and now < request.value:
-        _raise(tx, caller, request)
+    current = current_limit(tx, request) if approve else None
+    if current is not None and current < request.value:
+        _raise_limit(tx, caller, request)
     request.state, request.note, request.decided_at = state, note, tx.now
     audit.record(tx, caller.actor, f"quota.{state}", request.org_id, request.id, note=note)
     return request
@@ -110,7 +113,7 @@ def _subject(request: QuotaRequest) -> tuple[str | None, ...]:
     return request.limit, request.gpu_type, request.project
 
 
-def _raise(tx: Tx, caller: Caller, request: QuotaRequest) -> None:
+def _raise_limit(tx: Tx, caller: Caller, request: QuotaRequest) -> None:
     value: Any = int(request.value) if request.limit in _COUNTED else request.value
     if request.gpu_type or request.project:
         share = shares.ShareIn(gpu_type=request.gpu_type, project=request.project, max_gpus=value)

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from sqlalchemy import bindparam, delete, select
 
 from gardu.errors import FieldError
-from gardu.messages import verbatim
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Slug
 from gardu_server.billing.metering import meters
 from gardu_server.billing.quotas.models import Share
@@ -34,7 +34,7 @@ class Scope(Input):
     @model_validator(mode="after")
     def _not_both(self) -> Self:
         if self.gpu_type and self.project:
-            raise FieldError("project", verbatim("replaces 'gpu_type'; give only one of the two"))
+            raise FieldError("project", Message("billing.type_and_project"))
         return self
 
     def named(self, tx: Tx, org_id: str) -> Name | None:
@@ -49,7 +49,7 @@ class ShareIn(Scope):
     @model_validator(mode="after")
     def _has_one(self) -> Self:
         if not (self.gpu_type or self.project):
-            raise FieldError("gpu_type", verbatim("is required, unless you give a 'project'"))
+            raise FieldError("gpu_type", Message("billing.type_or_project"))
         return self
 
 
@@ -60,7 +60,7 @@ def of_job(gpu_type: str, project: str) -> tuple[Name, Name]:
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, dict[Name, int]]:
     """Only of those that have any."""
     found: dict[str, dict[Name, int]] = defaultdict(dict)
-    rows = tx.execute(_SHARES, {"org_ids": list(org_ids)}).all() if org_ids else ()
+    rows = tx.execute(_SHARES, {"org_ids": list(org_ids)}) if org_ids else ()
     for org_id, kind, name, max_gpus in rows:
         found[org_id][cast(Name, (kind, name))] = max_gpus
     return found
@@ -82,10 +82,8 @@ def require_room(tx: Tx, org_id: str, gpu_type: str, project: str, gpus: int) ->
     limits = limits_of(tx, org_id)
     for share in of_job(gpu_type, project):
         if gpus > limits.get(share, gpus):
-            raise QuotaExceeded(
-                f"It needs {gpus} GPUs, and the quota for {share[1]} is {limits[share]}. "
-                "Use fewer, or ask an admin for more."
-            )
+            facts = {"gpus": gpus, "name": share[1], "limit": limits[share]}
+            raise QuotaExceeded(Message("billing.over_share", **facts))
 
 
 def set_limit(tx: Tx, caller: Caller, org_id: str, wanted: ShareIn) -> None:

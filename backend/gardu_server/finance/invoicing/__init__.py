@@ -1,1 +1,1 @@
-"""Tax, billing profiles, invoices, receipts, credit notes and statements."""
+"""Billing profiles, invoices, receipts, credit notes and statements."""

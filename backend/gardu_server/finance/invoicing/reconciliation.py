@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sqlalchemy import func, select
 
 from gardu_server.billing import journal
-from gardu_server.billing.chart import Account, Kind, wallet_sign
+from gardu_server.billing.chart import Account, Kind
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents
@@ -60,9 +60,7 @@ def _statements(tx: Tx) -> Iterator[str]:
         stated = Content.model_validate(row.content)
         sums = journal.sums(tx, row.org_id, stated.starts_at, stated.ends_at)
         opening_idr = closing_idr[row.org_id]
-        closing_idr[row.org_id] += sum(
-            wallet_sign(kind) * of.amount_idr for kind, of in sums.items()
-        )
+        closing_idr[row.org_id] += journal.wallet_change(sums).amount_idr
         expected_idr = opening_idr, closing_idr[row.org_id]
         if (stated.opening_balance_idr, stated.closing_balance_idr) != expected_idr:
             yield f"{row.org_id}: the statement for {row.month} differs from the ledger"

@@ -208,7 +208,7 @@ def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Docume
     ledger.post_each(tx, sale.org_id, parts_idr, document.id, number)
     if sale.top_up_id:
         movements.take_back(tx, sale.org_id, price_idr, document.id, number)
-        meters.look_again(tx, sale.org_id)
+        meters.recheck_limits(tx, sale.org_id)
     audit.record(
         tx, actor, "invoice.credited", sale.org_id, document.id, price_idr=price_idr, note=note
     )

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import structlog
 
+from gardu.messages import Message
 from gardu.models import Settlement
 from gardu_server.billing import movements
 from gardu_server.billing.chart import Kind
@@ -21,7 +22,7 @@ from gardu_server.notifications.events import Event
 log = structlog.get_logger()
 
 _ACTOR = "gateway"
-_SANDBOX_NOTE = "Midtrans sandbox"
+_SANDBOX_NOTE = Message("finance.note_sandbox")
 
 
 def apply(
@@ -103,7 +104,7 @@ def _credit_sandbox_payment(tx: Tx, order: TopUp, status: Status, amount_idr: in
         tx, order.org_id, Kind.CREDIT, amount_idr, cause, paid_idr=0, note=_SANDBOX_NOTE
     )
     order.state, order.reason, order.paid_at = "paid", None, tx.now
-    facts: dict[str, object] = {"amount_idr": amount_idr, "note": _SANDBOX_NOTE}
+    facts: dict[str, object] = {"amount_idr": amount_idr, "note": str(_SANDBOX_NOTE)}
     audit.record(tx, _ACTOR, "wallet.credited", order.org_id, entry.id, **facts)
     movements.announce(tx, order.org_id, Event.WALLET_CREDITED, **facts)
 

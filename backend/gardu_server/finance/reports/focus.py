@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from gardu_server.billing import journal
-from gardu_server.billing.chart import CHARGES, RETURNS, Kind, wallet_sign
+from gardu_server.billing.chart import CHARGES, RETURNS, Kind
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Platform
@@ -71,11 +71,10 @@ def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Ite
     yield from map(_entry, batches.entries(platform, org_id, start, end, list(_OF_KIND)))
     with platform.read() as tx:
         sums = journal.sums(tx, org_id, start, end)
-    used = (kind for kind in (*CHARGES, *RETURNS) if kind in sums)
-    if promo_idr := sum(wallet_sign(kind) * sums[kind].promo_idr for kind in used):
-        yield _charge(
-            "Credit", promo_idr, ("Other", "Promotional credit"), "Promotional credit spent"
-        )
+    used = {kind: sums[kind] for kind in (*CHARGES, *RETURNS) if kind in sums}
+    if promo_idr := journal.wallet_change(used).promo_idr:
+        service = "Other", "Promotional credit"
+        yield _charge("Credit", promo_idr, service, "Promotional credit spent")
 
 
 def _charge(category: str, cost_idr: int, service: tuple[str, str], description: str) -> _Row:

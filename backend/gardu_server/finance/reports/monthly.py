@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from gardu.models import AccountLine, FinanceReport, Utilisation
 from gardu_server.billing import journal
-from gardu_server.billing.chart import ACCOUNTS, CHARGES, RETURNS, Account, Kind, wallet_sign
+from gardu_server.billing.chart import ACCOUNTS, CHARGES, RETURNS, Account, Kind
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Tx
@@ -19,17 +19,17 @@ _Sums = Mapping[str, journal.Sum]
 def report(tx: Tx, caller: Caller, month: Month) -> FinanceReport:
     caller.require_admin()
     before = journal.sums(tx, None, None, month.start) | _summed(earning.unearned(tx, month.start))
-    during = journal.sums(tx, None, month.start, month.end) | _summed(
-        earning.adjustments(tx, month)
-    )
+    during = journal.sums(tx, None, month.start, month.end)
+    during |= _summed(earning.adjustments(tx, month))
     lines = _trial_balance(before, during)
     moved_idr = {line.account: line.debit_idr - line.credit_idr for line in lines}
     closing_idr = {line.account: line.closing_idr for line in lines}
     charges_idr = {str(kind): during.get(kind, journal.Sum()).amount_idr for kind in CHARGES}
-    promo_spent_idr = -_promo_idr({k: of for k, of in during.items() if k in (*CHARGES, *RETURNS)})
+    used = {kind: during[kind] for kind in (*CHARGES, *RETURNS) if kind in during}
+    promo_spent_idr = -journal.wallet_change(used).promo_idr
     promo_spent_idr += during[Kind.RESERVATION_EARNED].promo_idr
     promo_spent_idr -= during[Kind.RESERVATION_DEFERRED].promo_idr
-    promo_idr = _promo_idr(before) + _promo_idr(during)
+    promo_idr = journal.wallet_change(before).promo_idr + journal.wallet_change(during).promo_idr
     refunds_idr, written_off_idr = moved_idr[Account.REFUNDS], moved_idr[Account.WRITE_OFFS]
     owed = Account.RECEIVABLE, Account.UNBILLED, Account.DEBTS
     # Only those who sell reservations have that account.
@@ -65,16 +65,12 @@ def _summed(adjustments: Iterable[earning.Adjustment]) -> dict[str, journal.Sum]
     return sums
 
 
-def _promo_idr(sums: _Sums) -> int:
-    return sum(wallet_sign(kind) * of.promo_idr for kind, of in sums.items())
-
-
 def _sides_idr(sums: _Sums) -> tuple[Counter[str], Counter[str]]:
     debits_idr, credits_idr = Counter[str](), Counter[str]()
-    for kind, of in sums.items():
+    for kind, total in sums.items():
         debit, credit = ACCOUNTS[kind]
-        debits_idr[debit] += of.amount_idr
-        credits_idr[credit] += of.amount_idr
+        debits_idr[debit] += total.amount_idr
+        credits_idr[credit] += total.amount_idr
     return debits_idr, credits_idr
 
 
@@ -96,13 +92,13 @@ def _trial_balance(before: _Sums, during: _Sums) -> list[AccountLine]:
 
 def _utilisation(tx: Tx, month: Month) -> list[Utilisation]:
     used = Counter(usage.gpu_seconds_by_type(tx, month))
-    had = capacity.gpu_seconds_by_type(tx, month.start, max(month.start, min(month.end, tx.now)))
+    fleet = capacity.gpu_seconds_by_type(tx, month.start, max(month.start, min(month.end, tx.now)))
     return [
         Utilisation(
             gpu_type=name,
             used_gpu_hours=used[name] / 3600,
-            fleet_gpu_hours=had[name] / 3600,
-            percent=round(100 * used[name] / had[name], 2) if had[name] else None,
+            fleet_gpu_hours=fleet[name] / 3600,
+            percent=round(100 * used[name] / fleet[name], 2) if fleet[name] else None,
         )
-        for name in sorted({*used, *had})
+        for name in sorted({*used, *fleet})
     ]

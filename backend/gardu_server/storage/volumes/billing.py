@@ -121,7 +121,8 @@ def _collect(tx: Tx, account: Account) -> None:
     if amount_idr := min(account.owed_idr, wallets.funds(tx, org_id).available_idr):
         last_second = account.started_at - timedelta(seconds=1)
         day = last_second.astimezone(tx.settings.time_zone).date()
-        cause, note = f"storage:{org_id}:{account.paid_idr}", f"Storage to the end of {day}"
+        cause = f"storage:{org_id}:{account.paid_idr}"
+        note = Message("billing.note_storage", day=day)
         # Arrears count when they are paid, or the money that pays them would come too late.
         counts_at = last_second if account.due_at == account.started_at else None
         movements.charge(
