@@ -42,7 +42,7 @@ def restore(
     database_url: DatabaseUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fill a new database, SQLite or PostgreSQL, from a backup, and check its books."""
+    """Fill a new database, SQLite or PostgreSQL, from a backup, and check its ledger."""
     extras.require("server")
     from gardu_server.ops.backup import access_holds, backups, recovery
 
@@ -151,7 +151,7 @@ def erase_org(
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Erase an organisation's people, words and files for good. Its books stay."""
+    """Erase an organisation's personal data and files for good. Its accounting records stay."""
     with opened(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity import accounts
         from gardu_server.identity.permissions import SYSTEM, org_for_admin

@@ -1,4 +1,5 @@
 import pytest
+from sqlalchemy import text
 
 from gardu import ApiError
 from gardu.protocol.agent import Condition, SelfTest
@@ -9,8 +10,8 @@ from tests.support.cloud import BLOCKS
 from tests.support.world import Node
 
 
-def shown(world, name="n0"):
-    node = world.admin.get(f"/v1/admin/nodes/{name}").json()
+def shown(world, name="n0", language="en"):
+    node = world.admin.get(f"/v1/admin/nodes/{name}", headers={"Accept-Language": language}).json()
     return node["state"], node["reason"]
 
 
@@ -54,11 +55,25 @@ def test_a_node_that_comes_back_short_of_a_gpu_is_cordoned_until_it_has_it(world
         node.hello = hello
         node.connect()
         assert "should have 8 × h100" in shown(world, "g")[1]
+        assert "seharusnya 8 × h100" in shown(world, "g", language="id")[1]
         world.write(node_admin.resume, SYSTEM, "g")
         passed = SelfTest(id=node.link.desired().self_test_id, problem=None)
         node.condition = Condition(self_test=passed)
         node.sync()
         assert shown(world, "g")[0] == state
+
+
+def test_faults_that_were_stored_in_english_still_show(new_cloud):
+    cloud = new_cloud(nodes=1)
+    cloud.pool("slurm")
+    for statement in (
+        "UPDATE nodes SET fault = 'Xid 79' WHERE name = 'n0'",
+        """UPDATE pools SET last_error = 'p-1: full', cordoned_hosts = '{"h": "Xid 48"}'""",
+    ):
+        cloud.world.write(lambda tx, statement=statement: tx.execute(text(statement)))
+    pool = cloud.world.read(pools.get, SYSTEM, "p")
+    assert (pool.last_error, pool.cordoned_hosts) == ("p-1: full", {"h": "Xid 48"})
+    assert shown(cloud.world, language="id") == ("cordoned", "Xid 79")
 
 
 def test_a_rented_machine_that_is_not_what_its_pool_says_is_replaced(cloud):

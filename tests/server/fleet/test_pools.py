@@ -11,6 +11,7 @@ from gardu_server.fleet import joining, node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker.providers.base import ProviderError, StartFailed
 from tests.support.invariants import assert_nothing_leaks
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 
@@ -99,6 +100,7 @@ def test_machines_that_never_come_up_are_free_and_the_tries_slow_down_and_end(ne
     cloud.world.read(assert_nothing_leaks)
 
 
+@on_sqlite
 def test_a_full_provider_is_only_a_wait_which_the_queues_timeout_ends(new_cloud):
     cloud = new_cloud(max_restarts=0, queue_timeout_seconds=2000)
     cloud.pool()
@@ -111,6 +113,7 @@ def test_a_full_provider_is_only_a_wait_which_the_queues_timeout_ends(new_cloud)
     assert (customer.job(job).state, customer.reason(job)) == ("failed", "no_capacity")
 
 
+@on_sqlite
 def test_a_gang_that_cannot_get_its_last_machine_does_not_keep_the_others_rented(cloud):
     cloud.pool(max_nodes=3, idle_timeout="1h")
     cloud.room, customer = 2, cloud.world.customer()
@@ -122,6 +125,7 @@ def test_a_gang_that_cannot_get_its_last_machine_does_not_keep_the_others_rented
     assert 0 < rented_seconds < 150
 
 
+@on_sqlite
 def test_an_idle_machine_is_replaced_when_its_pool_changes_its_runtime(cloud):
     cloud.pool(min_nodes=1, max_nodes=1, runtime="process")
     cloud.run_for(2)
@@ -130,6 +134,7 @@ def test_an_idle_machine_is_replaced_when_its_pool_changes_its_runtime(cloud):
     assert [node.hello.runtime for node in cloud.world.nodes] == ["container"]
 
 
+@on_sqlite
 def test_one_stray_that_cannot_be_ended_does_not_shield_the_next(cloud, monkeypatch):
     cloud.pool(min_nodes=1)
     cloud.run_for(1)
@@ -216,6 +221,7 @@ def test_a_pod_that_its_job_ran_out_of_memory_is_not_refunded(cloud):
     assert (ended.state, ended.reason.code, ended.refunded_idr) == ("failed", "out_of_memory", 0)
 
 
+@on_sqlite
 def test_time_in_an_engines_own_queue_is_no_fault(new_cloud):
     cloud = new_cloud(max_restarts=0)
     cloud.pool("slurm", boot_timeout=100)
@@ -282,6 +288,7 @@ def test_credentials_are_encrypted_kept_on_a_change_and_never_shown(cloud):
     assert "GARDU_ENCRYPTION_KEY" in pool_of(cloud).last_error
 
 
+@on_sqlite
 def test_the_wheel_is_given_only_for_a_token_that_still_works(cloud):
     world = cloud.world
     token = world.write(joining.create_token, SYSTEM).token
@@ -346,6 +353,7 @@ def test_an_image_goes_only_to_a_node_that_runs_containers(new_cloud):
     assert (given.image, given.pool_image) == ("ubuntu:24.04", "gardu-job")
 
 
+@on_sqlite
 def test_through_seeded_disorder_every_job_ends_and_no_machine_is_left(new_cloud):
     cloud, dice = new_cloud(node_dead_seconds=3, sweep_seconds=60), random.Random(0)
     world, customer, jobs = cloud.world, cloud.world.customer(), []
@@ -379,3 +387,19 @@ def test_through_seeded_disorder_every_job_ends_and_no_machine_is_left(new_cloud
     assert any(customer.job(job).cost_idr for job in jobs)
     world.read(assert_nothing_leaks)
     world.assert_sound()
+
+
+@on_sqlite
+def test_a_pools_error_is_translated_but_for_the_providers_own_words(cloud):
+    def shown():
+        answer = cloud.world.admin.get("/v1/admin/pools/p", headers={"Accept-Language": "id"})
+        return answer.json()["last_error"]
+
+    cloud.boots_at_once = False
+    cloud.pool(min_nodes=1, max_nodes=1, boot_timeout=60)
+    cloud.run_for(1)
+    skip(cloud, 61)
+    assert shown() == "p-1: node tidak menyala dalam 1 menit"
+    cloud.errors["create"] = ProviderError("quota\0 is\n  used up")
+    skip(cloud, 20)
+    assert shown() == "p-1: quota is used up"

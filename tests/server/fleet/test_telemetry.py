@@ -68,6 +68,8 @@ def test_a_job_shows_its_samples_energy_and_waste_and_no_other_node_can_add_to_t
     assert (found.energy_kwh, found.cost_idr) == (0.01, 1200)
     assert [(one.code, one.wasted_idr) for one in found.advice] == [("gpus_idle", 600)]
     assert "50% of the time" in found.advice[0].message
+    translated = customer.http.get(f"/v1/jobs/{job}", headers={"Accept-Language": "id"}).json()
+    assert "menganggur selama 50%" in translated["advice"][0]["message"]
     samples = customer.http.get(f"/v1/jobs/{job}/telemetry").json()["items"]
     figures = ["device", "utilisation_percent", "power_watts", "temperature_c", "memory_used_mib"]
     assert len(samples) == 12

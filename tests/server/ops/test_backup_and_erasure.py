@@ -26,6 +26,7 @@ from gardu_server.serving.controller import Controller
 from tests.support.dashboard import add_person, furnished
 from tests.support.money import run
 from tests.support.processes import gardu
+from tests.support.recovery import on_sqlite
 
 WORDS = "Kata Rahasia"
 
@@ -80,6 +81,7 @@ def test_a_backup_restores_every_row_and_file_on_the_other_database(full, postgr
             restored(tmp_path / "backup", data_dir=tmp_path, database_url=other)
 
 
+@on_sqlite
 def test_an_agent_is_told_to_wait_by_an_installation_that_awaits_its_restore(new_world):
     def close_code():
         url = f"{world.url.replace('http', 'ws')}/v1/agent/connect"
@@ -103,6 +105,9 @@ def test_an_export_has_the_organisations_rows_and_no_secret_or_stranger(full):
     assert packed.read(f"logs/{ids['job_id']}.log").decode().endswith(f"{WORDS}\n")
     assert len(packed.read("ledger.jsonl").splitlines()) >= len(customer.entries())
     assert [word for word in (stranger.org_id, "_hash", "sealed") if word in whole] == []
+    assert '"params"' not in whole  # No message is left as a code.
+    events = [json.loads(line) for line in packed.read("job_events.jsonl").splitlines()]
+    assert "Every node exited with code 0." in [event["message"] for event in events]
 
 
 def test_erasure_leaves_personal_data_only_in_invoices_and_statements_and_touches_nobody_else(full):
@@ -157,6 +162,7 @@ def test_every_table_and_every_sealed_column_is_accounted_for():
     assert [table.name for table in tables if table.autoincrement_column is not None] == []
 
 
+@on_sqlite
 def test_an_organisation_that_owes_is_not_erased(world):
     customer = world.customer(0)
     customer.set_terms(credit_limit_idr=10**6)
@@ -175,6 +181,7 @@ def test_erasure_deletes_the_account_of_one_who_has_left_their_other_organisatio
     assert rows(world.platform)["users"] == []
 
 
+@on_sqlite
 def test_a_backup_is_private_and_harms_nothing_in_its_folder(world, tmp_path):
     with_a_log(world, world.customer(), "kept\n")
     for name in ("disk/lost+found", "broken/files", "broken/.draft-a", "site/files", "site/pages"):
@@ -189,6 +196,7 @@ def test_a_backup_is_private_and_harms_nothing_in_its_folder(world, tmp_path):
     assert [*files(tmp_path / "disk/files").values()] == [b"kept\n"]
 
 
+@on_sqlite
 def test_a_refreshed_backup_drops_what_is_gone_and_damage_is_refused(world, tmp_path):
     customer, folder = world.customer(), tmp_path / "backup"
     with_a_log(world, customer, "old\n")
@@ -237,6 +245,7 @@ def test_a_new_key_opens_everything_and_the_old_one_nothing(new_world, tmp_path)
     assert world.nodes[0].process_of(job_id).assignment.secrets == {"A": "first"}
 
 
+@on_sqlite
 def test_the_commands_change_a_folders_own_key_export_and_ask_before_erasing(world, tmp_path):
     customer, settings = world.customer(), world.platform.settings
     customer.client.set_secret("A", "first")

@@ -9,6 +9,7 @@ import pytest
 
 from gardu.files import archive
 from gardu_server.storage import code
+from tests.support.recovery import on_sqlite
 
 
 @pytest.fixture
@@ -48,6 +49,7 @@ def test_a_second_upload_joins_the_first(world, customer, tmp_path):
     assert found == {"a.py": "new", "b.py": "b", "c.py": ""}
 
 
+@on_sqlite
 def test_a_folders_list_gets_the_clis_choice(customer):
     listing = {"paths": [".gitignore", "a.py", "data/a/b", "env/pyvenv.cfg", "env/x", ".git/HEAD"]}
     assert customer.http.post("/v1/code/choices", json=listing).json()["needs"] == [".gitignore"]
@@ -69,3 +71,9 @@ def test_a_volumes_file_is_replaced_only_where_that_is_allowed(customer):
     assert customer.http.get(route, params={"path": "a"}).content == b"old"
     assert put(b"new").is_success
     assert customer.http.get(route, params={"path": "a"}).content == b"new"
+
+
+@on_sqlite
+def test_a_refusal_can_name_a_file_that_is_not_utf_8(customer):
+    answer = customer.http.post("/v1/code", content=plain_tar("../\udcff"))
+    assert (answer.status_code, answer.json()["code"]) == (422, "invalid")

@@ -11,6 +11,7 @@ from gardu.files.chunks import CHUNK_BYTES
 from gardu.protocol.agent import Condition
 from gardu_server.jobs import log_archive
 from gardu_server.storage.volumes import service
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 
@@ -39,6 +40,7 @@ def refusal(customer, **spec):
     return answer.status_code, answer.json()["code"], answer.json()["detail"]
 
 
+@on_sqlite
 def test_a_folder_comes_back_as_it_went(customer, tmp_path):
     contents = {
         "empty": b"",
@@ -68,6 +70,7 @@ def test_a_long_list_is_paged_by_path(customer):
     assert [file.path for file in customer.volumes.files("data")] == [file["path"] for file in put]
 
 
+@on_sqlite
 def test_a_broken_transfer_moves_only_what_is_missing(world, customer, tmp_path):
     first, rest = bytes(CHUNK_BYTES), b"the rest"
     (tmp_path / "file").write_bytes(first + rest)
@@ -93,6 +96,7 @@ def test_a_broken_transfer_moves_only_what_is_missing(world, customer, tmp_path)
     assert (tmp_path / "copy").read_bytes() == first + rest
 
 
+@on_sqlite
 def test_damage_is_caught_in_both_directions(world, customer, tmp_path):
     sent = customer.http.put(f"/v1/volumes/data/chunks/{'0' * 64}", content=b"x")
     assert (sent.status_code, sent.json()["code"]) == (422, "checksum_mismatch")
@@ -104,9 +108,10 @@ def test_damage_is_caught_in_both_directions(world, customer, tmp_path):
     assert not (tmp_path / "file").exists()
 
 
-@pytest.mark.parametrize(
-    ("file", "status"),
-    [
+def test_a_bad_file_changes_nothing(customer):
+    customer.put("data", "a/file", b"kept")
+    empty = {"path": "new", "size_bytes": 0, "chunks": []}
+    for file, status in [
         ({"path": "../x"}, 422),
         ({"path": "/"}, 422),
         ({"path": "x" * 256}, 422),
@@ -114,14 +119,10 @@ def test_damage_is_caught_in_both_directions(world, customer, tmp_path):
         ({"path": "a"}, 409),
         ({"size_bytes": 1}, 422),
         ({"size_bytes": 3, "chunks": [hashlib.sha256(b"kept").hexdigest()]}, 422),
-    ],
-)
-def test_a_bad_file_changes_nothing(customer, file, status):
-    customer.put("data", "a/file", b"kept")
-    empty = {"path": "new", "size_bytes": 0, "chunks": []}
-    put = [empty | {"path": "good"}, empty | file]
-    assert customer.http.post("/v1/volumes/data/changes", json={"put": put}).status_code == status
-    assert customer.contents("data") == {"a/file": b"kept"}
+    ]:
+        body = {"put": [empty | {"path": "good"}, empty | file]}
+        assert customer.http.post("/v1/volumes/data/changes", json=body).status_code == status, file
+        assert customer.contents("data") == {"a/file": b"kept"}
 
 
 def test_a_restore_loses_nothing(world, customer):
@@ -182,6 +183,7 @@ def test_deleting_a_volume_frees_what_no_other_holds(world, customer):
     job_id = customer.start(volumes=["data"])
     with pytest.raises(ApiError, match=job_id):
         customer.volumes.delete("data")
+    assert customer.volumes.get("data").files == 2
     world.finish(job_id)
     customer.volumes.delete("data")
     assert customer.volumes.create("data").files == 0
@@ -202,6 +204,7 @@ def test_the_quota_is_exact_when_uploads_race(world, customer):
     world.assert_sound()
 
 
+@on_sqlite
 def test_what_cannot_fit_is_refused_before_it_is_sent(world, customer, tmp_path):
     customer.set_quota(max_storage_gb=1000e-9)
     (tmp_path / "file").write_bytes(bytes(1001))
@@ -213,6 +216,7 @@ def test_what_cannot_fit_is_refused_before_it_is_sent(world, customer, tmp_path)
         customer.volumes.upload(tmp_path / "file", "data")
 
 
+@on_sqlite
 def test_a_viewer_reads_and_cannot_write(world, customer):
     customer.put("data", "a", b"a")
     member = customer.http.post("/v1/members", json={"name": "v", "role": "viewer"}).json()
@@ -228,6 +232,7 @@ def test_a_viewer_reads_and_cannot_write(world, customer):
     assert [answer.status_code for answer in writes] == [403] * 4
 
 
+@on_sqlite
 def test_a_missing_volume_is_named_at_submission(customer):
     status, _, detail = refusal(customer, volumes=["dtaa"])
     assert (status, detail) == (422, "volumes: there is no volume 'dtaa'. Did you mean 'data'?")
