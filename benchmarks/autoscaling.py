@@ -88,7 +88,7 @@ def replay(requests, min_replicas, max_replicas, target=TARGET_IN_FLIGHT):
 def _decide(scaler, policy, now, fleet, load):
     active = [replica for replica in fleet if not replica.is_retiring]
     members = [
-        rollout.Member(r.job_id, True, r.ready_s <= now, True, r.ready_s <= now) for r in active
+        rollout.Candidate(r.job_id, True, r.ready_s <= now, True, r.ready_s <= now) for r in active
     ]
     return rollout.plan(scaler.step(policy, now, load, sum(m.is_ready for m in members)), members)
 

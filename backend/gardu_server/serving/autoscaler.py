@@ -15,9 +15,9 @@ class Policy(NamedTuple):
 
 
 class Autoscaler:
-    """It wants the most that the smoothed load has needed within the delay.
+    """Adds a replica as soon as the smoothed load needs one.
 
-    So it grows at once, and no replica is stopped that was needed a moment ago.
+    It removes one only after the load has stayed low for `scale_down_delay`.
     """
 
     def __init__(self, now_s: float, wanted: int = 0) -> None:

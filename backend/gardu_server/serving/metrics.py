@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import delete, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu_server.billing.metering import usage
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
@@ -47,12 +48,12 @@ def report(
         for moment in (start or end - timedelta(days=1), end)
     )
     if start > end:
-        raise Invalid("from", "is later than 'to'")
-    first, cut = (math.ceil(moment.timestamp() / 60) for moment in (start, end))
-    step_minutes = max(1, math.ceil((cut - first) / _MOST_STEPS))
+        raise Invalid("from", Message("serving.later_than_to"))
+    first, stop = (math.ceil(moment.timestamp() / 60) for moment in (start, end))
+    step_minutes = max(1, math.ceil((stop - first) / _MOST_STEPS))
     query = select(Minute.minute, Minute.counts).filter_by(endpoint_id=endpoint.id)
     total, steps = Counter[str](), defaultdict[int, Counter[str]](Counter)
-    for minute, counts in tx.execute(query.where(Minute.minute >= first, Minute.minute < cut)):
+    for minute, counts in tx.execute(query.where(Minute.minute >= first, Minute.minute < stop)):
         total.update(counts)
         steps[minute - (minute - first) % step_minutes].update(counts)
     job_ids = select(Replica.job_id).filter_by(endpoint_id=endpoint.id)
@@ -80,6 +81,7 @@ def _first_token_ms(counts: Counter[str], share: float) -> int | None:
     buckets = {int(k.removeprefix(_BUCKET)): n for k, n in counts.items() if k.startswith(_BUCKET)}
     left = share * sum(buckets.values())
     for bucket in sorted(buckets):
-        if (left := left - buckets[bucket]) <= 0:
+        left -= buckets[bucket]
+        if left <= 0:
             return round(_BUCKET_RATIO**bucket)
     return None

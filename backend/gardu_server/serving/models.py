@@ -1,9 +1,44 @@
+import hashlib
+import json
 from datetime import datetime
+from typing import Any
 
+from pydantic import BaseModel
 from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
+from gardu.messages import Message, verbatim
 from gardu_server.core.tables import Json, Key, Table
+
+
+class ResolvedSpec(BaseModel):
+    """What the server reads of a stored `EndpointSpec`, whose defaults have been filled in."""
+
+    name: str
+    engine: str | None
+    engine_args: list[str]
+    adapters: dict[str, str]
+    max_model_len: int | None
+    gpu_type: str
+    tier: str
+    region: str | None
+    nodes: int
+    gpus_per_node: int
+    min_replicas: int
+    max_replicas: int
+    target_in_flight: int
+    max_in_flight: int
+    max_queued: int
+    queue_timeout: int
+    scale_down_delay: int
+
+    @property
+    def price_key(self) -> tuple[str, str, str | None]:
+        return self.gpu_type, self.tier, self.region
+
+
+def stored_reason(code: str, message: Message) -> dict[str, Any]:
+    return {"code": code, "message": message.to_json()}
 
 
 class Endpoint(Table):
@@ -15,10 +50,10 @@ class Endpoint(Table):
     member_id: Mapped[str] = mapped_column(ForeignKey("members.id"))
     name: Mapped[str | None]  # None once it is deleted.
     created_at: Mapped[datetime]
-    spec: Mapped[Json]
-    blueprint: Mapped[Json]  # What each replica is made from.
-    is_proven: Mapped[bool]  # A replica of this blueprint has served.
-    fallback: Mapped[Json | None]  # The terms before an update, until that has stood up.
+    stored_spec: Mapped[Json] = mapped_column("spec")
+    template: Mapped[Json] = mapped_column("blueprint")  # A `ReplicaTemplate`.
+    is_proven: Mapped[bool]  # A replica of this template has served.
+    fallback: Mapped[Json | None]  # What to roll back to, until an update has run well for a while.
 
     price_idr_per_gpu_hour: Mapped[int]
     next_price_idr_per_gpu_hour: Mapped[int | None]
@@ -28,8 +63,28 @@ class Endpoint(Table):
     is_stopped: Mapped[bool] = mapped_column(index=True)
     crashes: Mapped[int]
     crashed_at: Mapped[datetime | None]
-    failure: Mapped[Json | None]  # The last crash, as a reason.
-    hindrance: Mapped[Json | None]  # What a replica is waiting for, as a reason.
+    failure: Mapped[Json | None]  # The last crash, as a `stored_reason`.
+    # What a replica waits for, as a `stored_reason`. Its `is_total` means that none is starting.
+    blocked_by: Mapped[Json | None] = mapped_column("hindrance")
+
+    @property
+    def spec(self) -> ResolvedSpec:
+        return ResolvedSpec.model_validate(self.stored_spec)
+
+    @property
+    def revision(self) -> str:
+        """A replica is replaced when this changes."""
+        terms = json.dumps([self.template, self.price_idr_per_gpu_hour], sort_keys=True)
+        return hashlib.sha256(terms.encode()).hexdigest()[:16]
+
+    @property
+    def reason(self) -> tuple[str, Message] | None:
+        stored = self.blocked_by or self.failure
+        if not stored:
+            return None
+        code, message = stored["code"], stored["message"]
+        # Release 0.1.0 stored English.
+        return code, verbatim(message) if isinstance(message, str) else Message.from_json(message)
 
 
 class Replica(Table):
@@ -41,7 +96,7 @@ class Replica(Table):
     revision: Mapped[str]
     created_at: Mapped[datetime]
     retired_at: Mapped[datetime | None]
-    is_open: Mapped[bool] = mapped_column(index=True)  # Its end has not been dealt with.
+    is_open: Mapped[bool] = mapped_column(index=True)  # False once its end is handled.
 
 
 class SharedModel(Table):

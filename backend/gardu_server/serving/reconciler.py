@@ -1,7 +1,9 @@
 """Brings one endpoint's replicas to the number that it wants."""
 
 from datetime import timedelta
+from typing import Any
 
+from gardu.messages import Message, sentences
 from gardu.models import FINAL_STATES
 from gardu_server.core import bus
 from gardu_server.core.errors import (
@@ -16,134 +18,145 @@ from gardu_server.identity.permissions import Caller, get_locked
 from gardu_server.jobs import admission, replicas
 from gardu_server.notifications.events import Event
 from gardu_server.serving import crashes, price_changes, rollout, service, views
-from gardu_server.serving.models import Endpoint, Replica
-from gardu_server.serving.replica_templates import Blueprint
+from gardu_server.serving.models import Endpoint, Replica, stored_reason
+from gardu_server.serving.replica_templates import ReplicaTemplate
+from gardu_server.serving.views import OpenReplica
 
-_REFUSED = (InsufficientFunds, QuotaExceeded, BudgetExceeded, Suspended)
-REFUSALS = [refusal.CODE for refusal in _REFUSED]
+_REFUSALS = (InsufficientFunds, QuotaExceeded, BudgetExceeded, Suspended)
+_REFUSAL_CODES = [refusal.CODE for refusal in _REFUSALS]
 _LONGEST_DRAIN = timedelta(minutes=30)
 _WAIT_FOR_ROOM = timedelta(minutes=1)
 _WAIT_AT_OLD_PRICE = timedelta(hours=1)
 _STARTS_AT_ONCE = 20
-_ON_ITS_WAY = ("provisioning", "starting", "running")
-_NO_FUNDS = "The wallet cannot cover another replica's hold. Top it up."
+_PLACED = ("provisioning", "starting", "running")
 
 
-class Situation:
-    """What is to be done, as far as one reading shows."""
+class Plan:
+    """What one reading of an endpoint and its replicas shows must be done."""
 
-    def __init__(self, tx: Tx, endpoint: Endpoint, seen: list[views.Seen], wanted: int) -> None:
-        self.revision = views.revision_of(endpoint)
+    def __init__(self, tx: Tx, endpoint: Endpoint, seen: list[OpenReplica], wanted: int) -> None:
+        self.revision = endpoint.revision
         self.ended = [found for found in seen if found.job.state in FINAL_STATES]
-        going = [found for found in seen if found.job.state not in (*FINAL_STATES, "stopping")]
-        self.drained = [
-            row.job_id
-            for row, job in going
-            if row.retired_at and (not job.is_serving or tx.now - row.retired_at > _LONGEST_DRAIN)
-        ]
+        self.drained = [found.row.job_id for found in seen if _has_drained(tx, found)]
         # One that is stopping may come back, as after a lost node, so it keeps its place.
         active = [found for found in seen if not found.row.retired_at and found not in self.ended]
         current = [found for found in active if found.row.revision == self.revision]
-        members = [
-            rollout.Member(
+        queued = [found for found in current if found.job.state == "queued"]
+
+        self._has_no_replica = not any(job.state in _PLACED for _, job in active)
+        self.blocked_by = None
+        for _, job in queued:
+            if job.reason_code:
+                self.blocked_by = self.blocker(job.reason_code, sentences(job.reason_message))
+                break
+        self.is_refused = (endpoint.blocked_by or {}).get("code") in _REFUSAL_CODES and not queued
+
+        has_waited = any(tx.now - row.created_at > _WAIT_FOR_ROOM for row, _ in queued)
+        is_stuck = self.is_refused or has_waited
+        makes_room = is_stuck and (wanted > 1 or _is_price_overdue(tx, endpoint, active))
+        candidates = [
+            rollout.Candidate(
                 row.job_id,
-                row.revision == self.revision,
-                job.is_serving,
-                job.state != "queued",
-                job.served is not None,
+                is_current=row.revision == self.revision,
+                is_ready=job.is_serving,
+                is_placed=job.state != "queued",
+                has_served=job.served is not None,
             )
             for row, job in active
         ]
-        waiting = [found for found in current if found.job.state == "queued"]
-        self._has_none = not any(job.state in _ON_ITS_WAY for _, job in active)
-        told = (job for _, job in waiting if job.reason_code)
-        self.waits_for = next((self.hindrance(j.reason_code, j.reason_message) for j in told), None)
-        self.is_refused = (endpoint.hindrance or {}).get("code") in REFUSALS and not waiting
-        is_stuck = self.is_refused or any(
-            tx.now - r.created_at > _WAIT_FOR_ROOM for r, _ in waiting
-        )
-        makes_room = is_stuck and (wanted > 1 or _is_price_overdue(tx, endpoint, active))
-        self.moves = rollout.plan(wanted, members, makes_room=makes_room)
+        self.moves = rollout.plan(wanted, candidates, makes_room=makes_room)
         if crashes.backs_off(tx, endpoint, is_serving=any(job.is_serving for _, job in active)):
             self.moves = self.moves._replace(start=0)
-        self.good_news = _good_news(endpoint, current, wanted)
+        self.health_updates = _health_updates(endpoint, current, wanted)
 
-    def hindrance(self, code: str | None, message: str | None) -> dict[str, object]:
-        message = _NO_FUNDS if code == InsufficientFunds.CODE else message or ""
-        return {"code": code, "message": message, "is_total": self._has_none}
+    def blocker(self, code: str, message: Message) -> dict[str, Any]:
+        """A value for `Endpoint.blocked_by`."""
+        if code == InsufficientFunds.CODE:
+            message = Message("serving.no_funds_for_replica")
+        return stored_reason(code, message) | {"is_total": self._has_no_replica}
 
-    def calls_for_work(self, endpoint: Endpoint) -> bool:
+    def has_work(self, endpoint: Endpoint) -> bool:
         """Apart from trying again what the wallet or a quota has refused."""
-        is_told = self.is_refused or self.waits_for == endpoint.hindrance
-        starts = self.moves.start and not self.is_refused
-        changes = self.ended or self.drained or self.moves.retire or self.good_news
-        return bool(changes or starts or not is_told)
+        if self.ended or self.drained or self.moves.retire or self.health_updates:
+            return True
+        if self.is_refused:
+            return False
+        return self.moves.start > 0 or self.blocked_by != endpoint.blocked_by
 
 
-def tend(tx: Tx, endpoint_id: str, wanted: int) -> None:
-    endpoint = get_locked(tx, Endpoint, "endpoint", endpoint_id)
+def reconcile(tx: Tx, endpoint_id: str, wanted: int) -> None:
+    endpoint = get_locked(tx, Endpoint, Message("serving.noun_endpoint"), endpoint_id)
     seen = views.open_replicas(tx, [endpoint_id])[endpoint_id]
     for found in seen:
         if found.job.state in FINAL_STATES:
-            crashes.note_end(tx, endpoint, found)
+            crashes.handle_end(tx, endpoint, found)
     if endpoint.is_stopped:
         return
-    price_changes.follow(tx, endpoint)
-    # Again, since its spec may have changed since the autoscaler read it.
-    wanted = min(max(wanted, endpoint.spec["min_replicas"]), endpoint.spec["max_replicas"])
-    endpoint.wanted_replicas, hindrance = wanted, endpoint.hindrance
-    now = Situation(tx, endpoint, seen, wanted)
-    for column, value in now.good_news.items():
+    price_changes.announce_or_apply(tx, endpoint)
+    spec = endpoint.spec  # It may have changed since the autoscaler read it.
+    endpoint.wanted_replicas = min(max(wanted, spec.min_replicas), spec.max_replicas)
+    plan = Plan(tx, endpoint, seen, endpoint.wanted_replicas)
+    for column, value in plan.health_updates.items():
         setattr(endpoint, column, value)
-    if "is_proven" in now.good_news:
+    if "is_proven" in plan.health_updates:
         service.announce(tx, endpoint, Event.ENDPOINT_READY)
-    for job_id in now.drained:
+    for job_id in plan.drained:
         replicas.cancel(tx, job_id)
     for row, job in seen:
-        if row.job_id in now.moves.retire:
+        if row.job_id in plan.moves.retire:
             row.retired_at = tx.now
-            (replicas.retire if job.is_serving else replicas.cancel)(tx, row.job_id)
+            stop = replicas.retire if job.is_serving else replicas.cancel
+            stop(tx, row.job_id)
+    was_blocked_by, endpoint.blocked_by = endpoint.blocked_by, plan.blocked_by
     try:
-        endpoint.hindrance = now.waits_for
-        _start(tx, endpoint, now)
-    except _REFUSED as refusal:
-        endpoint.hindrance = now.hindrance(refusal.code, refusal.detail)
+        _start_replicas(tx, endpoint, plan)
+    except _REFUSALS as refusal:
+        endpoint.blocked_by = plan.blocker(refusal.code, refusal.message)
     except Invalid as error:  # Such as a volume or a secret that has been deleted since.
-        crashes.give_up(tx, endpoint, error.code, f"A replica cannot be made: {error.detail}.")
-    if endpoint.hindrance != hindrance:
+        message = Message("serving.cannot_make_replica", problem=error.message)
+        crashes.give_up(tx, endpoint, error.code, message)
+    if endpoint.blocked_by != was_blocked_by:
         tx.wake(bus.GATEWAYS)
 
 
-def _start(tx: Tx, endpoint: Endpoint, now: Situation) -> None:
-    price_idr, blueprint = endpoint.price_idr_per_gpu_hour, Blueprint.load(endpoint.blueprint)
+def _start_replicas(tx: Tx, endpoint: Endpoint, plan: Plan) -> None:
+    price_idr, template = endpoint.price_idr_per_gpu_hour, ReplicaTemplate.load(endpoint.template)
     owner = Caller("system", "member", endpoint.org_id, endpoint.member_id)
-    if now.is_refused and not endpoint.wanted_replicas:  # So that requests are let in again.
-        admission.admit(tx, owner, blueprint.job, price_idr)
-    for _ in range(min(now.moves.start, _STARTS_AT_ONCE)):
-        job_id = replicas.submit(tx, owner, endpoint.id, *blueprint, price_idr)
-        mine = {"endpoint_id": endpoint.id, "revision": now.revision, "created_at": tx.now}
-        tx.add(Replica(job_id=job_id, is_open=True, **mine))
+    if plan.is_refused and not endpoint.wanted_replicas:  # So that requests are let in again.
+        admission.admit(tx, owner, template.job, price_idr)
+    for _ in range(min(plan.moves.start, _STARTS_AT_ONCE)):
+        job_id = replicas.submit(tx, owner, endpoint.id, *template, price_idr)
+        shared = {"endpoint_id": endpoint.id, "revision": plan.revision, "created_at": tx.now}
+        tx.add(Replica(job_id=job_id, is_open=True, **shared))
 
 
-def _good_news(endpoint: Endpoint, current: list[views.Seen], wanted: int) -> dict[str, object]:
-    news: dict[str, object] = {}
+def _has_drained(tx: Tx, replica: OpenReplica) -> bool:
+    row, job = replica
+    if row.retired_at is None or job.state in (*FINAL_STATES, "stopping"):
+        return False
+    return not job.is_serving or tx.now - row.retired_at > _LONGEST_DRAIN
+
+
+def _health_updates(
+    endpoint: Endpoint, current: list[OpenReplica], wanted: int
+) -> dict[str, object]:
+    """The endpoint's columns that change because its replicas are doing well."""
     ready = [found for found in current if found.job.is_serving]
+    steady = [row for row, job in ready if job.served and job.served >= crashes.HEALTHY_RUN]
+    crashed_at = endpoint.crashed_at
+    updates: dict[str, object] = {}
     if ready and not endpoint.is_proven:
-        news["is_proven"] = True
-    if endpoint.fallback and any(
-        (job.served or timedelta()) >= crashes.HEALTHY_RUN for _, job in ready
-    ):
-        news["fallback"] = None
+        updates["is_proven"] = True
+    if steady and endpoint.fallback:
+        updates["fallback"] = None
     if len(ready) >= wanted > 0 and (endpoint.failure or {}).get("code") == crashes.CRASHED:
-        news["failure"] = None
-    for row, job in ready if endpoint.crashes and endpoint.crashed_at else ():
-        is_newer = row.created_at >= (endpoint.crashed_at or row.created_at)
-        if is_newer and (job.served or timedelta()) >= crashes.HEALTHY_RUN:
-            news["crashes"] = 0
-    return news
+        updates["failure"] = None
+    if endpoint.crashes and crashed_at and any(row.created_at >= crashed_at for row in steady):
+        updates["crashes"] = 0
+    return updates
 
 
-def _is_price_overdue(tx: Tx, endpoint: Endpoint, active: list[views.Seen]) -> bool:
+def _is_price_overdue(tx: Tx, endpoint: Endpoint, active: list[OpenReplica]) -> bool:
     """Only then does an endpoint's sole replica go before its successor is ready."""
     changed_at = endpoint.price_changes_at
     if changed_at is None or tx.now - changed_at < _WAIT_AT_OLD_PRICE:

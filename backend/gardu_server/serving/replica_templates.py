@@ -1,13 +1,12 @@
 """From an endpoint's spec to the job that each of its replicas is."""
 
-import hashlib
-import json
 import re
 from typing import Any, NamedTuple, Self
 
+from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE, Service
 from gardu.spec.endpoint import EndpointSpec
-from gardu.spec.job import READ_ONLY, CommonSpec
+from gardu.spec.job import READ_ONLY, CommonSpec, JobSpec
 from gardu.spec.recipes.finetune import Finetune
 from gardu.spec.recipes.serve import JOB_ID, Serve, Source
 from gardu_server.core.errors import Invalid
@@ -21,7 +20,7 @@ _VLLM = "vllm==0.35.*"
 _IN_FLIGHT = {"vllm": (32, 256), "transformers": (4, 32), None: (16, 1024)}
 
 
-class Blueprint(NamedTuple):
+class ReplicaTemplate(NamedTuple):
     job: ReplicaSpec
     service: Service
 
@@ -33,19 +32,13 @@ class Blueprint(NamedTuple):
         return cls(ReplicaSpec.model_validate(stored["job"]), Service(**stored["service"]))
 
 
-def revision_of(blueprint: dict[str, Any], price_idr: int) -> str:
-    """A replica is replaced when this changes."""
-    terms = json.dumps([blueprint, price_idr], sort_keys=True)
-    return hashlib.sha256(terms.encode()).hexdigest()[:16]
-
-
-def draw(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Blueprint, int]:
-    """The spec with what was left out filled in, its blueprint, and today's price."""
+def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, ReplicaTemplate, int]:
+    """The spec with what was left out filled in, its template, and today's price."""
     shared = spec.model_dump(include={*CommonSpec.model_fields}, exclude_unset=True)
     shared["volumes"] = [name.removesuffix(READ_ONLY) + READ_ONLY for name in spec.volumes]
     job = ReplicaSpec.model_validate(shared | {"kind": "inference", "command": spec.command or ":"})
     weights = _Weights(tx, org_id, spec)
-    job = job.model_copy(update=weights.needs)
+    job = job.model_copy(update=weights.inherited)
     if spec.model:  # Its volumes may decide the region, and so the type of GPU.
         job = job.model_copy(update={"command": None, "recipe": weights.recipe(spec)})
     try:
@@ -53,7 +46,7 @@ def draw(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Bluepri
     except Invalid as error:
         raise Invalid(error.field.removeprefix("recipe."), error.problem, code=error.code) from None
     job = ReplicaSpec.model_construct(**dict(offer.spec))
-    spec = _filled(spec, job, weights)
+    spec = _with_defaults(spec, job, weights)
     if spec.model:
         has_vllm = spec.image or any(re.match(r"(?i)vllm\b", line) for line in spec.requirements)
         more = [_VLLM] if spec.engine == "vllm" and not has_vllm else []
@@ -66,7 +59,7 @@ def draw(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Bluepri
         health_path=spec.health_path,
         startup_seconds=spec.startup_timeout,
     )
-    return spec, Blueprint(job, service), offer.terms.price_idr_per_gpu_hour
+    return spec, ReplicaTemplate(job, service), offer.terms.price_idr_per_gpu_hour
 
 
 class _Weights:
@@ -74,62 +67,68 @@ class _Weights:
 
     def __init__(self, tx: Tx, org_id: str, spec: EndpointSpec) -> None:
         self._tx, self._org_id, self._spec = tx, org_id, spec
-        self.needs: dict[str, str] = {}  # What the jobs that trained them add to the replica.
+        self.inherited: dict[str, str] = {}  # What the jobs that trained them add to the replica.
         self.model, self.revision = spec.model or "", spec.revision
         self.adapters = {
             f"{spec.name}:{name}": self._adapter(f"adapters.{name}", text)
             for name, text in spec.adapters.items()
         }
         if JOB_ID.fullmatch(self.model):
-            self._take_trained(self.model)
+            self._use_trained_model(self.model)
 
     def recipe(self, spec: EndpointSpec) -> Serve:
-        own = {"name": "serve", "endpoint": spec.name, "adapters": self.adapters}
-        own |= {"model": self.model, "revision": self.revision}  # type: ignore[dict-item]
+        own: dict[str, object] = {"name": "serve", "endpoint": spec.name, "adapters": self.adapters}
+        own |= {"model": self.model, "revision": self.revision}
         return Serve.model_validate(spec.model_dump(include={*Serve.model_fields}) | own)
 
-    def _take_trained(self, job_id: str) -> None:
+    def _use_trained_model(self, job_id: str) -> None:
         trainer = self._trainer("model", job_id)
         for folder in ("/model", ""):
             if self._has(job_id, f"{folder}/config.json"):
                 self.model = job_id + folder
                 return
-        if not isinstance(recipe := trainer.recipe, Finetune) or self._spec.command:
-            raise Invalid("model", f"{job_id} has no config.json in its outputs or in their model/")
+        recipe = trainer.recipe
+        if not isinstance(recipe, Finetune) or self._spec.command:
+            raise Invalid("model", Message("serving.no_config", job_id=job_id))
         self.adapters[self._spec.name] = self._adapter("model", job_id)
         self.model, self.revision = recipe.model, recipe.revision
-        if (place := Source(self.model).place) and not place.volume and trainer.code:
-            self._need("model", "code", trainer.code, "its base model is in the code")
+        place = Source(self.model).place
+        if place and not place.volume and trainer.code:
+            conflict = Message("serving.base_model_in_code", code=trainer.code)
+            self._inherit("model", "code", trainer.code, conflict)
 
     def _adapter(self, field: str, text: str) -> str:
         if not JOB_ID.fullmatch(text):
             return text
         self._trainer(field, text)
         if not self._has(text, "adapter/adapter_config.json"):
-            raise Invalid(field, f"{text} has no adapter/ in its outputs")
+            raise Invalid(field, Message("serving.no_adapter", job_id=text))
         return f"{text}/adapter"
 
-    def _trainer(self, field: str, job_id: str) -> Any:
-        state, trainer = replicas.trainer(self._tx, self._org_id, job_id) or ("", None)
-        if trainer is None or state != "succeeded":
-            problem = f"is {state}; it must have succeeded" if state else "is not one of your jobs"
-            raise Invalid(field, f"{job_id} {problem}")
+    def _trainer(self, field: str, job_id: str) -> JobSpec:
+        found = replicas.trainer(self._tx, self._org_id, job_id)
+        if found is None:
+            raise Invalid(field, Message("serving.not_your_job", job_id=job_id))
+        state, trainer = found
+        if state != "succeeded":
+            raise Invalid(field, Message("serving.job_not_succeeded", job_id=job_id, state=state))
         if trainer.region:
-            self._need(field, "region", trainer.region, "its outputs never leave the region")
+            conflict = Message("serving.outputs_in_region", region=trainer.region)
+            self._inherit(field, "region", trainer.region, conflict)
         return trainer
 
-    def _need(self, field: str, name: str, value: str, why: str) -> None:
-        if (self.needs.get(name) or getattr(self._spec, name)) not in (None, value):
-            raise Invalid(field, f"{why} {value}; leave out '{name}'")
-        self.needs[name] = value
+    def _inherit(self, field: str, name: str, value: str, conflict: Message) -> None:
+        if (self.inherited.get(name) or getattr(self._spec, name)) not in (None, value):
+            raise Invalid(field, conflict)
+        self.inherited[name] = value
 
     def _has(self, job_id: str, path: str) -> bool:
         return bool(outputs.under(self._tx, self._org_id, f"{job_id}/{path.lstrip('/')}"))
 
 
-def _filled(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> EndpointSpec:
-    usual = "transformers" if job.gpu_type == CPU_TYPE else "vllm"
-    engine = None if spec.command else spec.engine or usual
+def _with_defaults(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> EndpointSpec:
+    default_engine = "transformers" if job.gpu_type == CPU_TYPE else "vllm"
+    engine = None if spec.command else spec.engine or default_engine
     target, most = _IN_FLIGHT[engine]
     target = spec.target_in_flight or min(target, spec.max_in_flight or target)
     filled: dict[str, object] = {
@@ -142,25 +141,25 @@ def _filled(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> Endpoint
         ),
     }
     if engine == "vllm":
-        filled |= _split(spec, job, weights)
+        filled |= _parallelism(spec, job, weights)
     elif engine == "transformers":
         for option in ("tp", "pp", "fp8", "adapters"):
             if getattr(spec, option):
-                raise Invalid(option, "needs the engine vllm, which runs on GPUs")
+                raise Invalid(option, Message("serving.needs_vllm"))
         if spec.nodes > 1:
-            raise Invalid("nodes", "must be 1 with the engine transformers; add replicas instead")
+            raise Invalid("nodes", Message("serving.one_node_only"))
     return spec.model_copy(update=filled)
 
 
-def _split(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> dict[str, object]:
+def _parallelism(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> dict[str, object]:
     if job.gpu_type == CPU_TYPE:
-        raise Invalid("engine", "vllm needs GPUs; on cpu slots use transformers")
+        raise Invalid("engine", Message("serving.vllm_needs_gpus"))
     if weights.model == "debug":
-        raise Invalid("model", "debug runs only on the engine transformers")
+        raise Invalid("model", Message("serving.debug_needs_transformers"))
     gpus = job.nodes * job.gpus_per_node
     pp = spec.pp or (max(1, gpus // spec.tp) if spec.tp else job.nodes)
     tp = spec.tp or max(1, gpus // pp)
     if tp * pp != gpus:
-        problem = f"tp × pp is {tp} × {pp}, but a replica has {gpus} GPUs (nodes × gpus_per_node)"
+        problem = Message("serving.parallelism_mismatch", tp=tp, pp=pp, gpus=gpus)
         raise Invalid("tp" if spec.tp else "pp", problem)
     return {"tp": tp, "pp": pp}

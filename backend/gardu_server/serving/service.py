@@ -1,10 +1,9 @@
 """What a customer does with endpoints."""
 
-from typing import Any
-
 from sqlalchemy import Select, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.endpoint import EndpointSpec
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.quotas import shares
@@ -25,57 +24,60 @@ from gardu_server.serving.models import Endpoint, Replica, SharedModel
 MOST_ENDPOINTS = 100  # Of one organisation.
 
 
-class _Absent(Refusal):
+class _NoSuchEndpoint(Refusal):
     STATUS, CODE = 404, "not_found"
 
 
 def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
     org_id = caller.require(Permission.RUN_JOBS)
-    spec, blueprint, price_idr = replica_templates.draw(tx, org_id, spec)
+    spec, template, price_idr = replica_templates.build(tx, org_id, spec)
     lock_org(tx, org_id)
-    names = tx.scalars(_living(org_id).with_only_columns(Endpoint.name)).all()
+    names = tx.scalars(_undeleted(org_id).with_only_columns(Endpoint.name)).all()
     if spec.name in names:
-        raise Conflict(f"There is an endpoint '{spec.name}' already. Change it with PUT.")
+        raise Conflict(Message("serving.endpoint_exists", name=spec.name))
     if len(names) >= MOST_ENDPOINTS:
-        raise QuotaExceeded(f"An organisation may have {MOST_ENDPOINTS} endpoints. Delete one.")
+        raise QuotaExceeded(Message("serving.too_many_endpoints", most=MOST_ENDPOINTS))
     _require_quota(tx, org_id, spec)
-    admission.admit(tx, caller, blueprint.job)
+    admission.admit(tx, caller, template.job)
     endpoint = Endpoint(
         id=new_id("end"),
         org_id=org_id,
         member_id=caller.member_id,
         name=spec.name,
         created_at=tx.now,
-        blueprint=blueprint.dump(),
+        template=template.dump(),
         is_proven=False,
         price_idr_per_gpu_hour=price_idr,
         wanted_replicas=0,
     )
     tx.add(endpoint)
-    return _set_going(tx, caller, endpoint, spec, Event.ENDPOINT_CREATED)
+    return _activate(tx, caller, endpoint, spec, Event.ENDPOINT_CREATED)
 
 
 def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.Endpoint:
-    endpoint = _to_change(tx, caller, name)
+    endpoint = _lock_for_change(tx, caller, name)
     if spec.name != endpoint.name:
-        raise Invalid("name", f"must stay '{endpoint.name}'; for another, make a new endpoint")
-    spec, blueprint, price_idr = replica_templates.draw(tx, endpoint.org_id, spec)
+        raise Invalid("name", Message("serving.name_is_fixed", name=endpoint.name))
+    spec, template, price_idr = replica_templates.build(tx, endpoint.org_id, spec)
     _require_quota(tx, endpoint.org_id, spec)
-    if blueprint.dump() != endpoint.blueprint:
+    if template.dump() != endpoint.template:
         has_served = endpoint.is_proven or views.describe(tx, [endpoint])[0].state == "ready"
         if has_served and not endpoint.is_stopped:
-            kept = ("spec", "blueprint", "price_idr_per_gpu_hour")
-            endpoint.fallback = {column: getattr(endpoint, column) for column in kept}
-        endpoint.blueprint, endpoint.is_proven = blueprint.dump(), False
-    if endpoint.is_stopped or goods_of(endpoint.spec) != goods_of(dict(spec)):
+            endpoint.fallback = {
+                "spec": endpoint.stored_spec,
+                "blueprint": endpoint.template,
+                "price_idr_per_gpu_hour": endpoint.price_idr_per_gpu_hour,
+            }
+        endpoint.template, endpoint.is_proven = template.dump(), False
+    if endpoint.is_stopped or endpoint.spec.price_key != (spec.gpu_type, spec.tier, spec.region):
         endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = price_idr, None
-    return _set_going(tx, caller, endpoint, spec, Event.ENDPOINT_UPDATED)
+    return _activate(tx, caller, endpoint, spec, Event.ENDPOINT_UPDATED)
 
 
 def delete(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
-    endpoint = _to_change(tx, caller, name)
+    endpoint = _lock_for_change(tx, caller, name)
     if shared := tx.scalar(select(SharedModel.name).filter_by(endpoint_id=endpoint.id)):
-        raise Conflict(f"It is the shared model '{shared}'. An admin must withdraw that first.")
+        raise Conflict(Message("serving.is_shared_model", name=shared))
     stop(tx, endpoint)
     endpoint.name = endpoint.failure = None
     audit.record(tx, caller.actor, "endpoint.deleted", endpoint.org_id, endpoint.id, name=name)
@@ -84,21 +86,19 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
 
 
 def stop(tx: Tx, endpoint: Endpoint) -> None:
-    endpoint.is_stopped, endpoint.wanted_replicas, endpoint.hindrance = True, 0, None
-    for replica in tx.scalars(
-        select(Replica).filter_by(endpoint_id=endpoint.id, is_open=True)
-    ).all():
+    endpoint.is_stopped, endpoint.wanted_replicas, endpoint.blocked_by = True, 0, None
+    query = select(Replica).filter_by(endpoint_id=endpoint.id, is_open=True)
+    for replica in tx.scalars(query).all():
         replicas.cancel(tx, replica.job_id)
         replica.retired_at = replica.retired_at or tx.now
     tx.wake(bus.GATEWAYS)
 
 
 def find(tx: Tx, caller: Caller, name: str) -> Endpoint:
-    found = tx.scalar(
-        _living(caller.require(Permission.SEE_JOBS)).filter_by(name=name.strip().lower())
-    )
+    org_id = caller.require(Permission.SEE_JOBS)
+    found = tx.scalar(_undeleted(org_id).filter_by(name=name.strip().lower()))
     if found is None:
-        raise _Absent(f"There is no endpoint '{name[:70]}'. 'gardu endpoint ls' lists yours.")
+        raise _NoSuchEndpoint(Message("serving.no_endpoint", name=name[:70]))
     return found
 
 
@@ -107,30 +107,25 @@ def get(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:
 
 
 def list_endpoints(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Endpoint]:
-    rows = paginate(tx, _living(caller.require(Permission.SEE_JOBS)), Endpoint.id, paging)
+    rows = paginate(tx, _undeleted(caller.require(Permission.SEE_JOBS)), Endpoint.id, paging)
     return Rows(views.describe(tx, rows.items), rows.next_cursor)
 
 
 def require_callable(tx: Tx, org_id: str, name: str) -> None:
-    if not (tx.scalar(_living(org_id).filter_by(name=name)) or tx.get(SharedModel, name)):
-        raise Invalid("endpoint", f"there is no endpoint or shared model '{name}'")
+    if not (tx.scalar(_undeleted(org_id).filter_by(name=name)) or tx.get(SharedModel, name)):
+        raise Invalid("endpoint", Message("serving.no_model", name=name))
 
 
 def announce(tx: Tx, endpoint: Endpoint, event: Event, **data: object) -> None:
-    facts = {"id": endpoint.id, "name": endpoint.spec["name"]}
+    facts = {"id": endpoint.id, "name": endpoint.spec.name}
     events.emit(tx, endpoint.org_id, event, facts | data, member_id=endpoint.member_id)
 
 
-def goods_of(spec: dict[str, Any]) -> tuple[str, str, str | None]:
-    """What its price is for."""
-    return spec["gpu_type"], spec["tier"], spec["region"]
-
-
-def _living(org_id: str) -> Select[Endpoint]:
+def _undeleted(org_id: str) -> Select[Endpoint]:
     return scoped(Endpoint, org_id).where(Endpoint.name.is_not(None))
 
 
-def _to_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
+def _lock_for_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
     lock_org(tx, caller.require(Permission.RUN_JOBS))
     endpoint = find(tx, caller, name)
     if endpoint.member_id != caller.member_id:
@@ -142,21 +137,19 @@ def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
     gpus = max(spec.min_replicas, 1) * spec.nodes * spec.gpus_per_node
     project = accounts.project_name(tx, org_id, spec.project)
     shares.require_room(tx, org_id, spec.gpu_type or "", project, gpus)
-    if (most := quotas.limits_of(tx, org_id).max_gpus) is not None and gpus > most:
-        raise QuotaExceeded(
-            f"The endpoint needs {gpus} GPUs, and the quota max_gpus is {most}. "
-            "Use fewer, or ask an admin for more."
-        )
+    most = quotas.limits_of(tx, org_id).max_gpus
+    if most is not None and gpus > most:
+        raise QuotaExceeded(Message("serving.over_gpu_quota", gpus=gpus, most=most))
 
 
-def _set_going(
+def _activate(
     tx: Tx, caller: Caller, endpoint: Endpoint, spec: EndpointSpec, event: Event
 ) -> answers.Endpoint:
-    endpoint.spec = spec.model_dump(mode="json")
+    endpoint.stored_spec = spec.model_dump(mode="json")
     wanted = max(endpoint.wanted_replicas, spec.min_replicas)
-    endpoint.wanted_replicas = min(wanted, endpoint.spec["max_replicas"])
+    endpoint.wanted_replicas = min(wanted, endpoint.spec.max_replicas)
     endpoint.is_stopped, endpoint.crashes = False, 0
-    endpoint.crashed_at = endpoint.failure = endpoint.hindrance = None
+    endpoint.crashed_at = endpoint.failure = endpoint.blocked_by = None
     audit.record(tx, caller.actor, event, endpoint.org_id, endpoint.id, name=spec.name)
     announce(tx, endpoint, event)
     tx.wake(bus.ENDPOINTS, bus.GATEWAYS)

@@ -2,6 +2,7 @@
 
 from sqlalchemy import select
 
+from gardu.messages import Message
 from gardu.spec.fields import Input, Name
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
@@ -19,14 +20,14 @@ class SharedModelIn(Input):
     output_price_idr_per_million: Price
 
 
-def publish(tx: Tx, caller: Caller, name: str, offer: SharedModelIn) -> SharedModel:
+def publish(tx: Tx, caller: Caller, name: str, body: SharedModelIn) -> SharedModel:
     caller.require_admin()
-    endpoint = get_locked(tx, Endpoint, "endpoint", offer.endpoint_id)
+    endpoint = get_locked(tx, Endpoint, Message("serving.noun_endpoint"), body.endpoint_id)
     if endpoint.name is None:
-        raise NotFound("endpoint")
-    tx.insert_if_absent(SharedModel, name=name, **dict(offer))
-    model = tx.merge(SharedModel(name=name, **dict(offer)))
-    audit.record(tx, caller.actor, "model.published", endpoint.org_id, name, **dict(offer))
+        raise NotFound(Message("serving.noun_endpoint"))
+    tx.insert_if_absent(SharedModel, name=name, **dict(body))
+    model = tx.merge(SharedModel(name=name, **dict(body)))
+    audit.record(tx, caller.actor, "model.published", endpoint.org_id, name, **dict(body))
     tx.wake(bus.GATEWAYS)
     return model
 
@@ -34,7 +35,7 @@ def publish(tx: Tx, caller: Caller, name: str, offer: SharedModelIn) -> SharedMo
 def withdraw(tx: Tx, caller: Caller, name: str) -> SharedModel:
     caller.require_admin()
     if (model := tx.get(SharedModel, name, with_for_update=True)) is None:
-        raise NotFound("shared model")
+        raise NotFound(Message("serving.noun_shared_model"))
     tx.delete(model)
     org_id = tx.get_one(Endpoint, model.endpoint_id).org_id
     audit.record(tx, caller.actor, "model.withdrawn", org_id, name)

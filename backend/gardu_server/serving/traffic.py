@@ -35,12 +35,8 @@ def report(tx: Tx, gateway_id: str, batch: Batch, loads: dict[str, float]) -> No
     row = tx.get(Gateway, gateway_id, with_for_update=True) or Gateway(id=gateway_id, batch=0)
     if loads.keys() - (row.loads or {}).keys():
         tx.wake(bus.ENDPOINTS)
-    is_new, row.batch, row.seen_at, row.loads = (
-        batch.number > row.batch,
-        batch.number,
-        tx.now,
-        loads,
-    )
+    is_new = batch.number > row.batch
+    row.batch, row.seen_at, row.loads = batch.number, tx.now, loads
     tx.add(row)
     if is_new:
         _record(tx, batch)

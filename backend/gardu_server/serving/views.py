@@ -10,29 +10,27 @@ from gardu import models as answers
 from gardu.models import FINAL_STATES
 from gardu_server.billing.metering import meters
 from gardu_server.core.platform import Tx
+from gardu_server.core.translation import translate
 from gardu_server.jobs import replicas
-from gardu_server.serving import replica_templates
 from gardu_server.serving.models import Endpoint, Replica
 
 
-class Seen(NamedTuple):
+class OpenReplica(NamedTuple):
     row: Replica
     job: replicas.Status
 
 
-def open_replicas(tx: Tx, endpoint_ids: Sequence[str] | None = None) -> dict[str, list[Seen]]:
+def open_replicas(
+    tx: Tx, endpoint_ids: Sequence[str] | None = None
+) -> dict[str, list[OpenReplica]]:
     query = select(Replica).filter_by(is_open=True).order_by(Replica.job_id)
     if endpoint_ids is not None:
         query = query.where(Replica.endpoint_id.in_(endpoint_ids))
     rows, found = tx.scalars(query).all(), defaultdict(list)
     statuses = replicas.statuses(tx, [row.job_id for row in rows]) if rows else {}
     for row in rows:
-        found[row.endpoint_id].append(Seen(row, statuses[row.job_id]))
+        found[row.endpoint_id].append(OpenReplica(row, statuses[row.job_id]))
     return found
-
-
-def revision_of(endpoint: Endpoint) -> str:
-    return replica_templates.revision_of(endpoint.blueprint, endpoint.price_idr_per_gpu_hour)
 
 
 def describe(tx: Tx, endpoints: Sequence[Endpoint]) -> list[answers.Endpoint]:
@@ -40,9 +38,9 @@ def describe(tx: Tx, endpoints: Sequence[Endpoint]) -> list[answers.Endpoint]:
     return [_endpoint(tx, endpoint, seen[endpoint.id]) for endpoint in endpoints]
 
 
-def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[Seen]) -> answers.Endpoint:
-    spec, revision = endpoint.spec, revision_of(endpoint)
-    members = [
+def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[OpenReplica]) -> answers.Endpoint:
+    revision = endpoint.revision
+    listed = [
         answers.Replica.model_validate(
             {
                 "job_id": row.job_id,
@@ -53,26 +51,30 @@ def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[Seen]) -> answers.Endpoint:
         for row, job in seen
         if job.state not in FINAL_STATES
     ]
-    ready = [member for member in members if member.state == "ready"]
+    ready = [replica for replica in listed if replica.state == "ready"]
     if endpoint.is_stopped:
         state = "stopped" if endpoint.name else "deleted"
     elif not ready:
         state = "starting" if endpoint.wanted_replicas else "idle"
     else:
-        state = "ready" if all(member.is_current for member in ready) else "updating"
-    gpus, change = spec["nodes"] * spec["gpus_per_node"], None
-    if (next_idr := endpoint.next_price_idr_per_gpu_hour) is not None:
+        state = "ready" if all(replica.is_current for replica in ready) else "updating"
+    spec, change, reason = endpoint.spec, None, None
+    if endpoint.reason:
+        code, message = endpoint.reason
+        reason = answers.Reason(code=code, message=translate(message))
+    gpus, next_idr = spec.nodes * spec.gpus_per_node, endpoint.next_price_idr_per_gpu_hour
+    if next_idr is not None:
         change = {"at": endpoint.price_changes_at, "price_idr_per_hour": gpus * next_idr}
     job_ids = select(Replica.job_id).filter_by(endpoint_id=endpoint.id)
     cost_idr, refunded_idr = meters.totals_idr(tx, job_ids)
     status = {
         "id": endpoint.id,
-        "spec": spec,
+        "spec": endpoint.stored_spec,
         "state": state,
-        "reason": endpoint.hindrance or endpoint.failure,
+        "reason": reason,
         "wanted_replicas": endpoint.wanted_replicas,
         "ready_replicas": len(ready),
-        "replicas": members,
+        "replicas": listed,
         "newest_job_id": tx.scalar(job_ids.with_only_columns(func.max(Replica.job_id))),
         "price_idr_per_hour": gpus * endpoint.price_idr_per_gpu_hour,
         "price_change": change,
@@ -80,10 +82,12 @@ def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[Seen]) -> answers.Endpoint:
         "refunded_idr": refunded_idr,
         "created_at": endpoint.created_at,
     }
-    return answers.Endpoint.model_validate(spec | status)
+    return answers.Endpoint.model_validate(endpoint.stored_spec | status)
 
 
 def _state(row: Replica, job: replicas.Status) -> str:
     if row.retired_at or job.state == "stopping":
         return "retiring"
-    return "ready" if job.is_serving else "waiting" if job.state == "queued" else "starting"
+    if job.is_serving:
+        return "ready"
+    return "waiting" if job.state == "queued" else "starting"

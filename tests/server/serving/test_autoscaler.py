@@ -43,7 +43,7 @@ def test_it_keeps_its_bounds_and_never_shrinks_soon_after_growing(stretches):
 )
 def test_a_rollout_keeps_as_many_ready_as_it_can(wanted, kinds, makes_room):
     members = [
-        rollout.Member(str(n), new, ready, True, ready) for n, (new, ready) in enumerate(kinds)
+        rollout.Candidate(str(n), new, ready, True, ready) for n, (new, ready) in enumerate(kinds)
     ]
     moves = rollout.plan(wanted, members, makes_room=makes_room)
     kept = [member for member in members if member.job_id not in moves.retire]

@@ -51,13 +51,13 @@ def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> D
     if not key_hashes:
         return found
     found.holders = holders = keys.holders(tx, key_hashes)
-    found.own = {org_id: {} for h in holders.values() if (org_id := h.caller.org_id)}
-    living = select(Endpoint).where(Endpoint.org_id.in_(found.own), Endpoint.name.is_not(None))
-    for endpoint in tx.scalars(living):
-        found.own[endpoint.org_id] |= _targets(endpoint, endpoint.spec["name"], None)
+    found.own = {h.caller.org_id: {} for h in holders.values() if h.caller.org_id}
+    undeleted = select(Endpoint).where(Endpoint.org_id.in_(found.own), Endpoint.name.is_not(None))
+    for endpoint in tx.scalars(undeleted):
+        found.own[endpoint.org_id] |= _targets(endpoint)
     for model, endpoint in tx.execute(select(SharedModel, Endpoint).join(Endpoint)):
         prices = model.input_price_idr_per_million, model.output_price_idr_per_million
-        found.shared |= _targets(endpoint, model.name, tokens.Tariff(model.name, *prices))
+        found.shared |= _targets(endpoint, tokens.Tariff(model.name, *prices))
     if found.shared:
         funds = wallets.funds_by_org(tx, found.own)
         found.budgets_micro_idr = tokens.budgets_micro_idr(tx, funds)
@@ -67,33 +67,37 @@ def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> D
     return found
 
 
-def _targets(endpoint: Endpoint, name: str, tariff: tokens.Tariff | None) -> dict[str, Target]:
+def _targets(endpoint: Endpoint, tariff: tokens.Tariff | None = None) -> dict[str, Target]:
+    """The model and each of its adapters, by the name that a request gives."""
     spec = endpoint.spec
+    name = tariff.model if tariff else spec.name
     return {
         name + suffix: Target(
             endpoint.id,
-            spec["name"] + suffix,
-            spec["engine"],
+            spec.name + suffix,
+            spec.engine,
             int(endpoint.created_at.timestamp()),
-            spec["max_model_len"],
-            spec["max_in_flight"],
-            spec["max_queued"],
-            spec["queue_timeout"],
+            spec.max_model_len,
+            spec.max_in_flight,
+            spec.max_queued,
+            spec.queue_timeout,
             endpoint.is_stopped,
-            bool(endpoint.hindrance and endpoint.hindrance["is_total"]),
-            _for_callers(endpoint),
+            bool(endpoint.blocked_by and endpoint.blocked_by["is_total"]),
+            _reason_for_callers(endpoint),
             tariff,
-            media_domains(spec["engine_args"]) if spec["engine"] == "vllm" else [],
+            media_domains(spec.engine_args) if spec.engine == "vllm" else [],
         )
-        for suffix in ("", *(f":{adapter}" for adapter in spec["adapters"]))
+        for suffix in ("", *(f":{adapter}" for adapter in spec.adapters))
     }
 
 
-def _for_callers(endpoint: Endpoint) -> Reason | None:
-    """What a replica said as it crashed may hold a prompt, and not every key may read logs."""
-    if not (reason := endpoint.hindrance or endpoint.failure):
+def _reason_for_callers(endpoint: Endpoint) -> Reason | None:
+    """A crashed replica's last output may hold a prompt, and not every key may read logs."""
+    if endpoint.reason is None:
         return None
-    if endpoint.hindrance or reason["code"] == "bad_input":
-        return Reason(code=reason["code"], message=reason["message"].partition("\n")[0])
-    pointer = f"'gardu endpoint show {endpoint.name}' has the reason, {reason['code']}."
-    return Reason(code=reason["code"], message=pointer)
+    code, message = endpoint.reason
+    if endpoint.blocked_by or code == "bad_input":
+        return Reason(code=code, message=str(message).partition("\n")[0])
+    return Reason(
+        code=code, message=f"'gardu endpoint show {endpoint.name}' has the reason, {code}."
+    )
