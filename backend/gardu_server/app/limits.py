@@ -14,9 +14,7 @@ from gardu_server.http import bearer, problems
 from gardu_server.http.address_limit import AddressLimit
 from gardu_server.http.rate_limit import RateLimit
 from gardu_server.identity import keys
-from gardu_server.serving.gateway.app import PREFIX
-from gardu_server.serving.gateway.errors import OpenAiError
-from gardu_server.serving.gateway.proxy import respond
+from gardu_server.serving.gateway.app import PREFIX, respond_rate_limited
 
 _API, _AGENTS, _GATEWAY = "/v1/", "/v1/agent/", f"{PREFIX}/"
 # A header says nothing about these, so only their failures are limited here.
@@ -73,7 +71,6 @@ def _rejects_token(message: Message, has_answered: bool) -> bool:
 async def _refuse(error: RateLimited, scope: Scope, receive: Receive, send: Send) -> None:
     """In the shape that the route's own errors have."""
     if scope["type"] == "http" and scope["path"].startswith(_GATEWAY):
-        answer = OpenAiError(429, "rate_limit_exceeded", translate(error.message), retry_seconds=1)
-        await respond(send, answer.status, answer.body(), answer.headers)
+        await respond_rate_limited(send, translate(error.message))
     else:
         await problems.of_refusal(error)(scope, receive, send)

@@ -13,11 +13,11 @@ from gardu_server.core.platform import Platform
 from gardu_server.http import bearer
 from gardu_server.identity.keys import Holder
 from gardu_server.serving.gateway import errors, parameters
-from gardu_server.serving.gateway.admission import Gate
+from gardu_server.serving.gateway.admission import Admission
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError
-from gardu_server.serving.gateway.proxy import Exchange, respond
+from gardu_server.serving.gateway.proxy import ProxiedRequest, respond
 from gardu_server.serving.gateway.routing_table import Target
-from gardu_server.serving.gateway.state import Memory
+from gardu_server.serving.gateway.state import GatewayState
 
 log = structlog.get_logger()
 
@@ -28,14 +28,14 @@ _DRAIN_SECONDS = 25
 
 class Gateway:
     def __init__(self, platform: Platform) -> None:
-        self.memory = Memory(platform)
-        self._gate = Gate(self.memory, platform.clock)
+        self.state = GatewayState(platform)
+        self._admission = Admission(self.state, platform.clock)
         self._limit_bytes = platform.settings.max_prompt_bytes
         self._open_requests = 0
 
     def drain(self) -> None:
         """From another thread: refuse new requests, and give those in flight time to end."""
-        self.memory.is_closing, deadline = True, time.monotonic() + _DRAIN_SECONDS
+        self.state.is_closing, deadline = True, time.monotonic() + _DRAIN_SECONDS
         while self._open_requests and time.monotonic() < deadline:
             time.sleep(0.02)
 
@@ -57,27 +57,26 @@ class Gateway:
             self._open_requests -= 1
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.memory.is_closing:
+        if self.state.is_closing:
             raise errors.restarting()
         headers = dict(scope["headers"])
         token = bearer.token_of(scope)
         if not token:
             message = "Send your API key in the header 'Authorization: Bearer KEY'."
             raise OpenAiError(401, "invalid_api_key", message)
-        holder = await self._gate.holder_of(token)
+        holder = await self._admission.holder_of(token)
         method, path = scope["method"], scope["path"].removeprefix(PREFIX).rstrip("/")
         if method == "POST" and path in ROUTES:
             body = await self._read(receive, int(headers.get(b"content-length", 0)))
-            await self._ask(holder, ROUTES.index(path), body, receive, send)
+            await self._proxy(holder, ROUTES.index(path), body, receive, send)
         elif method == "GET" and path == _MODELS:
-            found = sorted(self._gate.targets_of(holder).items())
-            listing = {"object": "list", "data": [_described(*pair) for pair in found]}
+            found = sorted(self._admission.targets_of(holder).items())
+            listing = {"object": "list", "data": [_model_entry(*pair) for pair in found]}
             await respond(send, 200, to_json(listing))
         elif method == "GET" and path.startswith(f"{_MODELS}/"):
             name = path.removeprefix(f"{_MODELS}/")
-            await respond(
-                send, 200, to_json(_described(name, await self._gate.target_of(holder, name)))
-            )
+            target = await self._admission.target_of(holder, name)
+            await respond(send, 200, to_json(_model_entry(name, target)))
         else:
             known = ", ".join([f"GET {_MODELS}", *(f"POST {route}" for route in ROUTES)])
             status = 405 if path in (_MODELS, *ROUTES) else 404
@@ -89,36 +88,44 @@ class Gateway:
         while max(declared_bytes, size_bytes) <= self._limit_bytes:
             if pieces and not pieces[-1].get("more_body"):
                 return b"".join([piece.get("body", b"") for piece in pieces])
-            pieces.append(message := await receive())
+            message = await receive()
+            pieces.append(message)
             if message["type"] != "http.request":
                 raise ClientLeft
             size_bytes += len(message.get("body", b""))
         limit = format_bytes(self._limit_bytes)
         raise OpenAiError(413, "too_large", f"The body is over the limit of {limit}. Send less.")
 
-    async def _ask(
+    async def _proxy(
         self, holder: Holder, route: int, body: bytes, receive: Receive, send: Send
     ) -> None:
-        asked = parameters.parsed(body, ROUTES[route])
-        target = await self._gate.target_of(holder, asked["model"])
-        exchange = Exchange(route, asked, target, holder.org_id)
-        self.memory.open_by_key.add(mark := (holder.caller.actor, exchange))
+        params = parameters.parse(body, ROUTES[route])
+        target = await self._admission.target_of(holder, params["model"])
+        request = ProxiedRequest(route, params, target, holder.org_id)
+        entry = holder.caller.actor, request
+        self.state.open_by_key.add(entry)
         try:
-            parameters.check_for(target, asked)
-            await self._gate.admit(holder, target)
-            with self._gate.reserving(holder, target, asked, len(body)):
-                pool = self.memory.pools[target.endpoint_id]
+            parameters.check_for(target, params)
+            await self._admission.admit(holder, target)
+            with self._admission.reserving(holder, target, params, len(body)):
+                pool = self.state.pools[target.endpoint_id]
                 if not pool.tunnels:
-                    self.memory.hurry()  # So that the cold start begins now.
-                await exchange.run(pool, receive, send)
+                    self.state.sync_soon()  # So that the cold start begins now.
+                await request.run(pool, receive, send)
         except OpenAiError as error:
-            exchange.counts["errors" if error.status >= 500 else "refused"] = 1
+            request.counts["errors" if error.status >= 500 else "refused"] = 1
             raise
         finally:
-            self.memory.open_by_key.remove(mark)
-            self._gate.count(holder, target, exchange.counts)
+            self.state.open_by_key.remove(entry)
+            self._admission.count(holder, target, request.counts)
 
 
-def _described(name: str, target: Target) -> dict[str, object]:
+async def respond_rate_limited(send: Send, message: str) -> None:
+    """For the platform's own rate limits, which are applied before the gateway."""
+    error = OpenAiError(429, "rate_limit_exceeded", message, retry_seconds=1)
+    await respond(send, error.status, error.body(), error.headers)
+
+
+def _model_entry(name: str, target: Target) -> dict[str, object]:
     owner = "operator" if target.tariff else "organization"
     return {"id": name, "object": "model", "created": target.created_s, "owned_by": owner}

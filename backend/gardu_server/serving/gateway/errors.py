@@ -36,7 +36,7 @@ class OpenAiError(Exception):
         return to_json({"error": error})
 
 
-class Broken(OpenAiError):
+class ReplicaFailed(OpenAiError):
     """The replica's fault, so another may do better."""
 
     def __init__(self, message: str = "The replica broke off. Try again.") -> None:
@@ -56,8 +56,8 @@ def restarting() -> OpenAiError:
     return OpenAiError(503, "unavailable", "The gateway is restarting.", retry_seconds=1)
 
 
-def hopeless(target: Target) -> OpenAiError | None:
-    """Why no replica will come. A shared model's troubles are the operator's own."""
+def no_replica_error(target: Target) -> OpenAiError | None:
+    """Why no replica will come. A shared model's reason is kept from its callers."""
     reason = target.reason
     lacks_funds = reason and reason.code in _UNPAID and target.has_no_replica
     if reason is None or not (lacks_funds or target.is_stopped):
@@ -70,18 +70,20 @@ def hopeless(target: Target) -> OpenAiError | None:
 
 
 def of_engine(status: int, body: bytes, route: str) -> OpenAiError:
-    """Engines each have a shape of their own."""
-    said: object = body.decode(errors="replace")
+    """Each engine shapes its errors differently."""
+    detail: object = body.decode(errors="replace")
     with suppress(ValueError):
-        said = from_json(body)
-    details = said if isinstance(said, dict) else {}
+        detail = from_json(body)
+    details = detail if isinstance(detail, dict) else {}
     details = details["error"] if isinstance(details.get("error"), dict) else details
-    said = next((details[key] for key in ("message", "detail", "error") if details.get(key)), said)
-    message = (said if isinstance(said, str) else to_json(said).decode())[:_LONGEST_MESSAGE]
+    detail = next(
+        (details[key] for key in ("message", "detail", "error") if details.get(key)), detail
+    )
+    message = (detail if isinstance(detail, str) else to_json(detail).decode())[:_LONGEST_MESSAGE]
     if status in (404, 405, 501):
         return OpenAiError(404, "unsupported", f"The model does not serve {route}: {message}")
     if status not in (400, 413, 422, 429):
-        return Broken(f"The engine failed with {status}: {message}")
+        return ReplicaFailed(f"The engine failed with {status}: {message}")
     code, param = (v if isinstance(v, str) else None for v in map(details.get, ("code", "param")))
     if status == 429:
         return OpenAiError(429, code or "overloaded", message, retry_seconds=1)

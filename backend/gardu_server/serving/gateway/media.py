@@ -21,8 +21,8 @@ _DATA_URL = re.compile(r"data:[^,]*,", re.IGNORECASE)
 _WEB_URL = re.compile(r"https?://([a-z0-9.-]+)(:[0-9]+)?(/|\Z)")
 
 
-def require_inline(asked: dict[str, Any], allowed_domains: Collection[str]) -> None:
-    for param, value in asked.items():
+def require_inline(params: dict[str, Any], allowed_domains: Collection[str]) -> None:
+    for param, value in params.items():
         waiting = [(param, value)]
         while waiting:
             key, found = waiting.pop()

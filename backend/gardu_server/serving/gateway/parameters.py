@@ -8,7 +8,7 @@ from gardu_server.serving.gateway import media
 from gardu_server.serving.gateway.errors import invalid
 from gardu_server.serving.gateway.routing_table import Target
 
-# OpenAI's parameters that vLLM 0.35 passes over, with the values that ask for nothing.
+# OpenAI's parameters that vLLM 0.35 ignores, with the values that are harmless to ignore.
 _IGNORED_BY_VLLM: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),
@@ -22,48 +22,48 @@ _IGNORED_BY_VLLM: dict[str, tuple[object, ...]] = {
     "web_search_options": (),
 }
 # One would jump the queue, and the other can ask for work that no token shows.
-_NOT_FOR_BUYERS: dict[str, tuple[object, ...]] = {"priority": (0,), "generation_config": ()}
+_NOT_FOR_SHARED_MODELS: dict[str, tuple[object, ...]] = {"priority": (0,), "generation_config": ()}
 
 
-def parsed(body: bytes, route: str) -> dict[str, Any]:
+def parse(body: bytes, route: str) -> dict[str, Any]:
     try:
-        asked = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        params = from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:
         raise invalid(None, f"is not JSON: {error}") from None
-    if not isinstance(asked, dict):
+    if not isinstance(params, dict):
         raise invalid(None, "must be a JSON object")
-    if not isinstance(asked.get("model"), str):
+    if not isinstance(params.get("model"), str):
         raise invalid("model", "must be an endpoint's name")
-    if not isinstance(asked.get("stream"), bool | None):
+    if not isinstance(params.get("stream"), bool | None):
         raise invalid("stream", "must be true or false")
-    if not isinstance(asked.get("stream_options"), dict | None):
+    if not isinstance(params.get("stream_options"), dict | None):
         raise invalid("stream_options", "must be an object")
     if "chat" in route:
-        turns = asked.get("messages")
+        turns = params.get("messages")
         is_list = turns and isinstance(turns, list)
         if not (is_list and all(isinstance(t, dict) and "role" in t for t in turns or ())):
             raise invalid("messages", "must be a list of messages, each with a role")
     elif "embeddings" in route:
-        _check_embedding(asked)
-    elif asked.get("prompt") is None:
+        _check_embedding(params)
+    elif params.get("prompt") is None:
         raise invalid("prompt", "is required")
-    return asked
+    return params
 
 
-def check_for(target: Target, asked: dict[str, Any]) -> None:
-    if target.engine == "vllm" and (name := _first_given(asked, _IGNORED_BY_VLLM)):
+def check_for(target: Target, params: dict[str, Any]) -> None:
+    if target.engine == "vllm" and (name := _first_given(params, _IGNORED_BY_VLLM)):
         raise invalid(name, "is not supported by this model's engine; leave it out")
     if target.tariff:
-        media.require_inline(asked, target.media_domains)
-        if target.engine and (name := _first_given(asked, _NOT_FOR_BUYERS)):
+        media.require_inline(params, target.media_domains)
+        if target.engine and (name := _first_given(params, _NOT_FOR_SHARED_MODELS)):
             raise invalid(name, "does not apply to a shared model; leave it out")
         # Checking a call against a buyer's schema can take any time, and no token shows it.
-        if target.engine == "transformers" and _has_strict_tool(asked):
+        if target.engine == "transformers" and _has_strict_tool(params):
             raise invalid("tools", "cannot be strict with this shared model; set strict: false")
 
 
-def _has_strict_tool(asked: dict[str, Any]) -> bool:
-    tools = asked.get("tools")
+def _has_strict_tool(params: dict[str, Any]) -> bool:
+    tools = params.get("tools")
     for tool in tools if isinstance(tools, list) else ():
         match tool:
             case {"function": {"strict": True}}:
@@ -71,11 +71,11 @@ def _has_strict_tool(asked: dict[str, Any]) -> bool:
     return False
 
 
-def _check_embedding(asked: dict[str, Any]) -> None:
-    given = asked.get("input")
+def _check_embedding(params: dict[str, Any]) -> None:
+    given = params.get("input")
     if given is None:
         raise invalid("input", "is required")
-    if asked.get("stream"):
+    if params.get("stream"):
         raise invalid("stream", "does not apply to embeddings")
     # Ids do not say whose they are, and tiktoken's all lie inside a large vocabulary.
     if isinstance(given, list) and any(map(_is_token_ids, given)):
@@ -92,8 +92,8 @@ def _is_token_ids(item: object) -> bool:
     return isinstance(item, int | float)
 
 
-def _first_given(asked: dict[str, Any], defaults: dict[str, tuple[object, ...]]) -> str | None:
-    for name, value in asked.items():
+def _first_given(params: dict[str, Any], defaults: dict[str, tuple[object, ...]]) -> str | None:
+    for name, value in params.items():
         if name in defaults and value is not None and value not in defaults[name]:
             return name
     return None

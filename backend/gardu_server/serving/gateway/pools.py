@@ -9,7 +9,7 @@ from collections.abc import Container
 from gardu.protocol.tunnel import Frame, Kind
 from gardu.units import format_bytes, format_seconds
 from gardu_server.serving.gateway import errors
-from gardu_server.serving.gateway.errors import Broken, OpenAiError
+from gardu_server.serving.gateway.errors import OpenAiError, ReplicaFailed
 from gardu_server.serving.gateway.routing_table import Target
 
 MAX_ANSWER_BYTES = 64 * 2**20  # That a client has not read yet.
@@ -29,23 +29,23 @@ class Call:
         self._unread_bytes = 0
         self._arrived = asyncio.Event()
 
-    def put(self, news: Frame | Exception) -> None:
-        if isinstance(news, Frame):
-            self._unread_bytes += len(news.data)
+    def put(self, item: Frame | Exception) -> None:
+        if isinstance(item, Frame):
+            self._unread_bytes += len(item.data)
         if self._unread_bytes > MAX_ANSWER_BYTES:
             self._inbox.clear()
-            news = too_large()
-        self._inbox.append(news)
+            item = too_large()
+        self._inbox.append(item)
         self._arrived.set()
 
     async def next_piece(self) -> Frame:
         while not self._inbox:
             self._arrived.clear()
             await self._arrived.wait()
-        if isinstance(news := self._inbox.popleft(), Exception):
-            raise news
-        self._unread_bytes -= len(news.data)
-        return news
+        if isinstance(item := self._inbox.popleft(), Exception):
+            raise item
+        self._unread_bytes -= len(item.data)
+        return item
 
 
 def too_large() -> OpenAiError:
@@ -78,7 +78,7 @@ class Pool:
         """If this returns, `end` must follow."""
         target = call.target
         if self.waiting or not self._send(call):
-            if not self.has_other_than(()) and (refusal := errors.hopeless(target)):
+            if not self.has_other_than(()) and (refusal := errors.no_replica_error(target)):
                 raise refusal
             if len(self.waiting) >= target.max_queued and not call.tried:
                 message = f"{target.max_queued} requests are waiting for this model already."
@@ -110,16 +110,16 @@ class Pool:
             del self.tunnels[tunnel.attempt_id]
         tunnel.outbox.put_nowait(None)
         while tunnel.calls:
-            tunnel.calls.popitem()[1].put(Broken())
+            tunnel.calls.popitem()[1].put(ReplicaFailed())
 
-    def hear(self, tunnel: Tunnel, frame: Frame) -> None:
+    def on_frame(self, tunnel: Tunnel, frame: Frame) -> None:
         if frame.kind == Kind.PIECE:
             if call := tunnel.calls.get(frame.number):
                 call.put(frame)
             return
         if frame.kind in (Kind.LAST_PIECE, Kind.BROKEN):
             if call := tunnel.calls.pop(frame.number, None):
-                call.put(frame if frame.kind == Kind.LAST_PIECE else Broken())
+                call.put(frame if frame.kind == Kind.LAST_PIECE else ReplicaFailed())
         else:
             tunnel.is_open = frame.kind == Kind.READY
             if frame.kind == Kind.LEAVING:

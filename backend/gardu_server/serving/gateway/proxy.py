@@ -11,9 +11,9 @@ from starlette.types import Receive, Send
 from gardu.protocol.tunnel import ROUTES, Kind
 from gardu_server.serving import metrics
 from gardu_server.serving.gateway import media
-from gardu_server.serving.gateway.errors import Broken, ClientLeft, OpenAiError
+from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError, ReplicaFailed
 from gardu_server.serving.gateway.pools import Call, Pool, Tunnel
-from gardu_server.serving.gateway.responses import Answer, ErrorAnswer, Stream
+from gardu_server.serving.gateway.responses import EngineResponse, ErrorResponse, StreamResponse
 from gardu_server.serving.gateway.routing_table import Target
 
 _TRIES = 3
@@ -27,34 +27,37 @@ _HEADERS = [
 async def respond(
     send: Send, status: int, body: bytes, more: list[tuple[bytes, bytes]] | None = None
 ) -> None:
-    headers = [(b"content-type", Answer.content_type), (b"content-length", b"%d" % len(body))]
+    headers = [
+        (b"content-type", EngineResponse.content_type),
+        (b"content-length", b"%d" % len(body)),
+    ]
     headers += _HEADERS + (more or [])
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 
-class Exchange:
+class ProxiedRequest:
     """`counts` is what happened, for the figures and the bill."""
 
-    def __init__(self, route: int, asked: dict[str, Any], target: Target, org_id: str) -> None:
+    def __init__(self, route: int, params: dict[str, Any], target: Target, org_id: str) -> None:
         self.counts = Counter(requests=1)
-        self._route, self._target, self._model = route, target, asked["model"]
-        self._is_stream = bool(asked.get("stream"))
-        self._wants_usage = bool((asked.get("stream_options") or {}).get("include_usage"))
-        self._body = to_json(_for_engine(asked, target, org_id))
+        self._route, self._target, self._model = route, target, params["model"]
+        self._is_stream = bool(params.get("stream"))
+        self._wants_usage = bool((params.get("stream_options") or {}).get("include_usage"))
+        self._body = to_json(_for_engine(params, target, org_id))
         self._began_at = time.monotonic()
         self._has_begun = False
 
     async def run(self, pool: Pool, receive: Receive, send: Send) -> None:
         """Raises an error only while it can still be the whole response."""
         tried: list[Tunnel] = []
-        leaving = asyncio.ensure_future(receive())  # The body has been read, so it is the end.
+        disconnect = asyncio.ensure_future(receive())  # The body has been read, so it is the end.
         try:
-            while not leaving.done():
+            while not disconnect.done():
                 call = Call(self._target, self._route, self._body, tried)
                 try:
-                    return await self._try(pool, call, leaving, send)
-                except Broken as error:
+                    return await self._try(pool, call, disconnect, send)
+                except ReplicaFailed as error:
                     tried += filter(None, [call.tunnel])
                     if len(tried) > 1:  # The request itself may be what breaks them.
                         error.headers.append((b"x-should-retry", b"false"))
@@ -69,51 +72,55 @@ class Exchange:
             self.counts["errors"] = 1
             await send({"type": "http.response.body", "body": b"data: %s\n\n" % error.body()})
         finally:
-            leaving.cancel()
+            disconnect.cancel()
 
     async def _try(
-        self, pool: Pool, call: Call, leaving: "asyncio.Future[Any]", send: Send
+        self, pool: Pool, call: Call, disconnect: "asyncio.Future[Any]", send: Send
     ) -> None:
         def cancel(_: object) -> None:
             pool.cancel(call, ClientLeft())
 
-        answer = Stream(self._model, self._wants_usage) if self._is_stream else Answer(self._model)
+        answer = (
+            StreamResponse(self._model, self._wants_usage)
+            if self._is_stream
+            else EngineResponse(self._model)
+        )
         pool.begin(call)
-        leaving.add_done_callback(cancel)
+        disconnect.add_done_callback(cancel)
         try:
             piece = await call.next_piece()
             if piece.detail != 200:
-                answer = ErrorAnswer(piece.detail, ROUTES[self._route])
+                answer = ErrorResponse(piece.detail, ROUTES[self._route])
             while piece.kind != Kind.LAST_PIECE:
                 if data := answer.read(piece.data, is_last=False):
                     await self._stream(send, data, has_more=True)
                 piece = await call.next_piece()
             data = answer.read(piece.data, is_last=True)
-            self._note(answer, call)
+            self._count_tokens(answer, call)
             await (self._stream(send, data) if self._is_stream else respond(send, 200, data))
         except ClientLeft:
-            self._note(answer, call)
+            self._count_tokens(answer, call)
         finally:
-            leaving.remove_done_callback(cancel)
+            disconnect.remove_done_callback(cancel)
             pool.end(call)
 
     async def _stream(self, send: Send, data: bytes, *, has_more: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
             self.counts[metrics.first_token_bucket(time.monotonic() - self._began_at)] = 1
-            headers = [(b"content-type", Stream.content_type), *_HEADERS]
+            headers = [(b"content-type", StreamResponse.content_type), *_HEADERS]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": has_more})
 
-    def _note(self, answer: Answer, call: Call) -> None:
+    def _count_tokens(self, answer: EngineResponse, call: Call) -> None:
         self.counts.update(input_tokens=answer.input_tokens, output_tokens=answer.output_tokens)
         if answer.output_tokens:
             self.counts["generating_us"] = round((time.monotonic() - call.sent_at) * 1e6)
 
 
-def _for_engine(asked: dict[str, Any], target: Target, org_id: str) -> dict[str, Any]:
-    body = asked | {"model": target.name}
-    if asked.get("stream"):
+def _for_engine(params: dict[str, Any], target: Target, org_id: str) -> dict[str, Any]:
+    body = params | {"model": target.name}
+    if params.get("stream"):
         running = {"continuous_usage_stats": True} if target.engine else {}
         body["stream_options"] = {"include_usage": True} | running
     if target.tariff and target.engine == "vllm":

@@ -5,12 +5,12 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from gardu_server.serving.gateway import errors, pools
-from gardu_server.serving.gateway.errors import Broken
+from gardu_server.serving.gateway.errors import ReplicaFailed
 
 _MOST_TOKENS = 10**8  # A larger count is no engine's.
 
 
-class Answer:
+class EngineResponse:
     """What `read` returns is for the client. Until it returns any, the request can be retried."""
 
     content_type = b"application/json"
@@ -21,20 +21,20 @@ class Answer:
 
     def read(self, data: bytes, *, is_last: bool) -> bytes:
         self._keep(data)
-        return to_json(self._parsed(self._unread)) if is_last else b""
+        return to_json(self._parse(self._unread)) if is_last else b""
 
     def _keep(self, data: bytes) -> None:
         self._unread += data
         if len(self._unread) > pools.MAX_ANSWER_BYTES:
             raise pools.too_large()
 
-    def _parsed(self, data: bytes | bytearray) -> dict[str, Any]:
+    def _parse(self, data: bytes | bytearray) -> dict[str, Any]:
         try:
             found = from_json(data)
         except ValueError:
             found = None
         if not isinstance(found, dict):
-            raise Broken("The engine's answer is not a JSON object.")
+            raise ReplicaFailed("The engine's answer is not a JSON object.")
         if error := found.get("error"):
             # vLLM may refuse a request after it has sent a stream's 200.
             is_refusal = isinstance(error, dict) and error.get("code") in (400, 422)
@@ -46,7 +46,7 @@ class Answer:
         return found
 
 
-class ErrorAnswer(Answer):
+class ErrorResponse(EngineResponse):
     def __init__(self, status: int, route: str) -> None:
         super().__init__("")
         self._status, self._route = status, route
@@ -58,7 +58,7 @@ class ErrorAnswer(Answer):
         return b""
 
 
-class Stream(Answer):
+class StreamResponse(EngineResponse):
     """Server-sent events. Those before the first token are held back with it."""
 
     content_type = b"text/event-stream; charset=utf-8"
@@ -93,7 +93,7 @@ class Stream(Answer):
         if data == b"[DONE]":
             self._has_finished = True
             return
-        event = self._parsed(data)
+        event = self._parse(data)
         usage = event.pop("usage", None)
         self._usage = usage or self._usage
         if not isinstance(choices := event.get("choices"), list) or not choices:
@@ -114,7 +114,7 @@ class Stream(Answer):
 
     def _end(self) -> None:
         if not self._has_finished:
-            raise Broken("The engine's stream ended before its answer did.")
+            raise ReplicaFailed("The engine's stream ended before its answer did.")
         if self._wants_usage and self._usage:
             self._held.append(to_json(self._last | {"choices": [], "usage": self._usage}))
         self._held.append(b"[DONE]")

@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
 
 @dataclass
-class Directory:
+class RoutingTable:
     holders: dict[str, keys.Holder] = field(default_factory=dict)  # By their secret's hash.
     own: dict[str, dict[str, Target]] = field(default_factory=dict)  # By organisation and model.
     shared: dict[str, Target] = field(default_factory=dict)
@@ -44,8 +44,8 @@ class Directory:
     ended_attempt_ids: set[str] = field(default_factory=set)
 
 
-def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> Directory:
-    found = Directory(gateway_ids=traffic.gateway_ids(tx))
+def read(tx: Tx, key_hashes: Collection[str], attempt_ids: Collection[str]) -> RoutingTable:
+    found = RoutingTable(gateway_ids=traffic.gateway_ids(tx))
     if attempt_ids:
         found.ended_attempt_ids = set(attempt_ids) - replicas.still_running(tx, attempt_ids)
     if not key_hashes:

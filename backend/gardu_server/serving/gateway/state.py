@@ -1,4 +1,4 @@
-"""What a gateway knows and has counted. One loop keeps it in step with the database."""
+"""A gateway's routing table and counts. One loop keeps them in step with the database."""
 
 import asyncio
 import time
@@ -16,20 +16,20 @@ from gardu_server.core.platform import Platform
 from gardu_server.serving import traffic
 from gardu_server.serving.gateway import errors, journal, routing_table
 from gardu_server.serving.gateway.pools import Pool
-from gardu_server.serving.gateway.routing_table import Directory
+from gardu_server.serving.gateway.routing_table import RoutingTable
 from gardu_server.serving.traffic import Batch
 
 _PERIOD_SECONDS, _IDLE_PERIOD_SECONDS = 1, 5
 _SHORTEST_GAP_SECONDS = 0.05  # So that no flood of wrong keys reaches the database.
 _KEY_KEPT_SECONDS = 300
-_PATIENCE_SECONDS = 5
+_REFRESH_TIMEOUT_SECONDS = 5
 _RECOVER_EVERY_SECONDS = 60
 
 
-class Memory:
+class GatewayState:
     def __init__(self, platform: Platform) -> None:
         self.id = new_id("gw")
-        self.directory = Directory()
+        self.table = RoutingTable()
         self.pools = defaultdict[str, Pool](Pool)  # By endpoint.
         self.batch = Batch(1)
         self.journal = journal.Journal(platform, self.id)
@@ -41,31 +41,33 @@ class Memory:
         self._unconfirmed: Batch | None = None
         self._changes = self._changes_read = 0
         self._recover_at = 0.0
-        self._hurry = asyncio.Event()
-        self._next_reading: asyncio.Future[bool] | None = None
+        self._sync_wanted = asyncio.Event()
+        self._next_refresh: asyncio.Future[bool] | None = None
 
     @property
     def is_stale(self) -> bool:
-        """A key or an endpoint has changed since the directory was read."""
+        """A key or an endpoint has changed since the routing table was read."""
         return self._changes != self._changes_read
 
-    def uncounted(self) -> list[Batch]:
-        """What the directory does not show yet."""
+    def unreported(self) -> list[Batch]:
+        """What the routing table does not show yet."""
         return [self._unconfirmed, self.batch] if self._unconfirmed else [self.batch]
 
-    def hurry(self) -> None:
-        self._hurry.set()
+    def sync_soon(self) -> None:
+        self._sync_wanted.set()
 
     async def refresh(self) -> bool:
-        """Wait for a reading that begins after now. False if the database is away."""
-        self._next_reading = self._next_reading or asyncio.get_running_loop().create_future()
-        self.hurry()
+        """Wait for a sync that begins after now. False if the database does not answer."""
+        self._next_refresh = self._next_refresh or asyncio.get_running_loop().create_future()
+        self.sync_soon()
         with suppress(TimeoutError):
-            return await asyncio.wait_for(asyncio.shield(self._next_reading), _PATIENCE_SECONDS)
+            return await asyncio.wait_for(
+                asyncio.shield(self._next_refresh), _REFRESH_TIMEOUT_SECONDS
+            )
         return False
 
     def peers_frame(self) -> Frame:
-        others = sorted(self.directory.gateway_ids - {self.id})
+        others = sorted(self.table.gateway_ids - {self.id})
         return Frame(Kind.PEERS, data=" ".join([self.id, *others]).encode())
 
     @asynccontextmanager
@@ -75,18 +77,18 @@ class Memory:
 
         def note_change() -> None:  # In the thread that made it, before that one answers.
             self._changes += 1
-            loop.call_soon_threadsafe(self.hurry)
+            loop.call_soon_threadsafe(self.sync_soon)
 
         with self._platform.bus.listen(bus.GATEWAYS, note_change):
-            syncing = asyncio.create_task(self._keep_up(ending))
+            syncing = asyncio.create_task(self._sync_loop(ending))
             try:
                 yield
             finally:
                 ending.set()
-                self.hurry()
+                self.sync_soon()
                 await syncing
 
-    async def _keep_up(self, ending: asyncio.Event) -> None:
+    async def _sync_loop(self, ending: asyncio.Event) -> None:
         while not ending.is_set():
             await self._sync()
             await self._recover_if_due()
@@ -94,11 +96,11 @@ class Memory:
             is_idle = not (self.key_used_at or self.pools)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_IDLE_PERIOD_SECONDS if is_idle else _PERIOD_SECONDS):
-                    await self._hurry.wait()
-        for _ in self.uncounted():
+                    await self._sync_wanted.wait()
+        for _ in self.unreported():
             await self._sync()
         self.journal.close()
-        if not any(batch.by_buyer for batch in self.uncounted()):  # Or the journal needs its row.
+        if not any(batch.by_buyer for batch in self.unreported()):  # Or the journal needs its row.
             with suppress_and_log("gateway"), self._platform.write() as tx:
                 traffic.leave(tx, self.id)
 
@@ -108,14 +110,14 @@ class Memory:
             await to_thread.run_sync(journal.recover, self._platform, limiter=self._thread)
 
     async def _sync(self) -> None:
-        self._hurry.clear()
-        reading, self._next_reading, changes = self._next_reading, None, self._changes
+        self._sync_wanted.clear()
+        refresh, self._next_refresh, changes = self._next_refresh, None, self._changes
         if self._unconfirmed is None:
             self._unconfirmed, self.batch = self.batch, Batch(self.batch.number + 1)
         batch, loads, used_at = self._unconfirmed, self._take_loads(), dict(self.key_used_at)
         attempt_ids = [id_ for pool in self.pools.values() for id_ in pool.tunnels]
 
-        def exchange() -> Directory | None:
+        def report_and_read() -> RoutingTable | None:
             with suppress_and_log("gateway"):
                 with self._platform.write() as tx:
                     traffic.report(tx, self.id, batch, loads)
@@ -123,28 +125,29 @@ class Memory:
                     return routing_table.read(tx, used_at, attempt_ids)
             return None
 
-        if found := await to_thread.run_sync(exchange, limiter=self._thread):
+        if found := await to_thread.run_sync(report_and_read, limiter=self._thread):
             self._unconfirmed = None
             if batch.by_buyer:
                 self.journal.keep_only(self.batch)
-            self._take_up(found)
+            self._apply(found)
         self._changes_read = changes
-        self._forget_keys(used_at, is_awaited=reading is not None)
-        self._refuse_in_vain()
-        if reading:
-            reading.set_result(found is not None)
+        self._forget_keys(used_at, is_awaited=refresh is not None)
+        self._fail_unservable_calls()
+        if refresh:
+            refresh.set_result(found is not None)
 
     def _take_loads(self) -> dict[str, float]:
         loads = {}
         for endpoint_id, pool in list(self.pools.items()):
-            if (load := pool.take_load()) is not None:
+            load = pool.take_load()
+            if load is not None:
                 loads[endpoint_id] = round(load, 3)
             elif not pool.tunnels:
                 del self.pools[endpoint_id]
         return loads
 
-    def _take_up(self, found: Directory) -> None:
-        before, self.directory = self.directory, found
+    def _apply(self, found: RoutingTable) -> None:
+        before, self.table = self.table, found
         for pool in self.pools.values():
             for tunnel in list(pool.tunnels.values()):
                 if tunnel.attempt_id in found.ended_attempt_ids:  # A lost node closes nothing.
@@ -153,20 +156,20 @@ class Memory:
                     tunnel.outbox.put_nowait(self.peers_frame())
 
     def _forget_keys(self, used_at: dict[str, float], is_awaited: bool) -> None:
-        """A request may have waited for this reading, however slow, to learn of its key."""
+        """A request may have waited for this sync, however slow, to learn of its key."""
         oldest = time.monotonic() - _KEY_KEPT_SECONDS
         busy = {key_id for key_id, _ in self.open_by_key}
         for key_hash, at in used_at.items():
-            holder = self.directory.holders.get(key_hash)
-            is_of_use = holder and (is_awaited or at > oldest or holder.caller.actor in busy)
-            if not is_of_use and self.key_used_at[key_hash] == at:
+            holder = self.table.holders.get(key_hash)
+            is_needed = holder and (is_awaited or at > oldest or holder.caller.actor in busy)
+            if not is_needed and self.key_used_at[key_hash] == at:
                 del self.key_used_at[key_hash]
-                self.directory.holders.pop(key_hash, None)
+                self.table.holders.pop(key_hash, None)
 
-    def _refuse_in_vain(self) -> None:
-        """Those that wait for a replica which will not come."""
+    def _fail_unservable_calls(self) -> None:
+        """Fail the calls that wait for a replica which will not come."""
         pools = [pool for pool in self.pools.values() if pool.waiting]
-        tables = [self.directory.shared, *self.directory.own.values()] if pools else []
+        tables = [self.table.shared, *self.table.own.values()] if pools else []
         now = {(t.endpoint_id, t.tariff is None): t for table in tables for t in table.values()}
         for pool in pools:
             for call in list(pool.waiting):
@@ -174,11 +177,9 @@ class Memory:
                 if self.is_closing:
                     pool.cancel(call, errors.restarting())
                 elif target is None:
-                    gone = errors.OpenAiError(
-                        404, "model_not_found", "The model is gone, or the key is."
-                    )
-                    pool.cancel(call, gone)
-                elif not pool.has_other_than(()) and (refusal := errors.hopeless(target)):
+                    message = "The model is gone, or the key is."
+                    pool.cancel(call, errors.OpenAiError(404, "model_not_found", message))
+                elif not pool.has_other_than(()) and (refusal := errors.no_replica_error(target)):
                     pool.cancel(call, refusal)
                 else:
                     call.target = target

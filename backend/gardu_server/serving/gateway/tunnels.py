@@ -14,7 +14,7 @@ from gardu_server.http.bearer import BearerToken
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import replicas
 from gardu_server.serving.gateway.pools import Pool, Tunnel
-from gardu_server.serving.gateway.state import Memory
+from gardu_server.serving.gateway.state import GatewayState
 
 router = APIRouter(include_in_schema=False)
 
@@ -27,19 +27,19 @@ def _endpoint_of(tx: Tx, credential: str, attempt_id: str) -> str:
 async def open_tunnel(
     attempt_id: str, socket: WebSocket, platform: CurrentPlatform, credential: BearerToken
 ) -> None:
-    memory: Memory = socket.app.state.gateway.memory
+    state: GatewayState = socket.app.state.gateway.state
     endpoint_id = None
-    if memory.id not in socket.headers.get(CONNECTED_HEADER, "").split():
+    if state.id not in socket.headers.get(CONNECTED_HEADER, "").split():
         with suppress_and_log("tunnel"), suppress(Refusal):
             endpoint_id = await platform.read_async(_endpoint_of, credential, attempt_id)
     if endpoint_id is None:
         await socket.close()
         return
     await socket.accept()
-    pool, tunnel = memory.pools[endpoint_id], Tunnel(attempt_id)
-    tunnel.outbox.put_nowait(memory.peers_frame())
+    pool, tunnel = state.pools[endpoint_id], Tunnel(attempt_id)
+    tunnel.outbox.put_nowait(state.peers_frame())
     pool.add(tunnel)
-    memory.hurry()
+    state.sync_soon()
     try:
         # Starlette raises RuntimeError for a socket that its other half has seen close.
         with suppress(WebSocketDisconnect, RuntimeError):
@@ -55,4 +55,4 @@ async def _write(socket: WebSocket, tunnel: Tunnel) -> None:
 
 async def _read(socket: WebSocket, pool: Pool, tunnel: Tunnel) -> None:
     while True:
-        pool.hear(tunnel, unpack(await socket.receive_bytes()))
+        pool.on_frame(tunnel, unpack(await socket.receive_bytes()))
