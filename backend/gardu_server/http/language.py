@@ -16,10 +16,11 @@ _TRANSLATED_TYPES = "application/json", "application/problem+json"
 
 
 @lru_cache(256)
-def negotiate(accept_language: str) -> Language:
+def negotiate(accept_language: str, default: Language = "en") -> Language:
     # Werkzeug's `best_match` would take `en;q=0.5` over `id-ID`, as the more exact match.
     best_first = [tag.lower() for tag, quality in parse_accept_header(accept_language) if quality]
-    return "id" if negotiate_locale(best_first, ["en", "id"], "-", {}) == "id" else "en"
+    found = negotiate_locale(best_first, ["en", "id"], "-", {}) or default
+    return "id" if found == "id" else "en"
 
 
 @dataclass

@@ -120,12 +120,13 @@ def reconcile(tx: Tx, endpoint_id: str, wanted: int) -> None:
 
 
 def _start_replicas(tx: Tx, endpoint: Endpoint, plan: Plan) -> None:
-    price_idr, template = endpoint.price_idr_per_gpu_hour, ReplicaTemplate.load(endpoint.template)
+    template = ReplicaTemplate.model_validate(endpoint.template)
+    price_idr = endpoint.price_idr_per_gpu_hour
     owner = Caller("system", "member", endpoint.org_id, endpoint.member_id)
     if plan.is_refused and not endpoint.wanted_replicas:  # So that requests are let in again.
         admission.admit(tx, owner, template.job, price_idr)
     for _ in range(min(plan.moves.start, _STARTS_AT_ONCE)):
-        job_id = replicas.submit(tx, owner, endpoint.id, *template, price_idr)
+        job_id = replicas.submit(tx, owner, endpoint.id, template.job, template.service, price_idr)
         shared = {"endpoint_id": endpoint.id, "revision": plan.revision, "created_at": tx.now}
         tx.add(Replica(job_id=job_id, is_open=True, **shared))
 

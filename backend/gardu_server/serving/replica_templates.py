@@ -1,7 +1,8 @@
 """From an endpoint's spec to the job that each of its replicas is."""
 
 import re
-from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel
 
 from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE, Service
@@ -20,16 +21,9 @@ _VLLM = "vllm==0.35.*"
 _IN_FLIGHT = {"vllm": (32, 256), "transformers": (4, 32), None: (16, 1024)}
 
 
-class ReplicaTemplate(NamedTuple):
+class ReplicaTemplate(BaseModel):
     job: ReplicaSpec
     service: Service
-
-    def dump(self) -> dict[str, Any]:
-        return {name: part.model_dump(mode="json") for name, part in self._asdict().items()}
-
-    @classmethod
-    def load(cls, stored: dict[str, Any]) -> Self:
-        return cls(ReplicaSpec.model_validate(stored["job"]), Service(**stored["service"]))
 
 
 def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, ReplicaTemplate, int]:
@@ -59,7 +53,7 @@ def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Replic
         health_path=spec.health_path,
         startup_seconds=spec.startup_timeout,
     )
-    return spec, ReplicaTemplate(job, service), offer.terms.price_idr_per_gpu_hour
+    return spec, ReplicaTemplate(job=job, service=service), offer.terms.price_idr_per_gpu_hour
 
 
 class _Weights:

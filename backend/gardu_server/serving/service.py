@@ -45,7 +45,7 @@ def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
         member_id=caller.member_id,
         name=spec.name,
         created_at=tx.now,
-        template=template.dump(),
+        template=template.model_dump(mode="json"),
         is_proven=False,
         price_idr_per_gpu_hour=price_idr,
         wanted_replicas=0,
@@ -60,7 +60,8 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
         raise Invalid("name", Message("serving.name_is_fixed", name=endpoint.name))
     spec, template, price_idr = replica_templates.build(tx, endpoint.org_id, spec)
     _require_quota(tx, endpoint.org_id, spec)
-    if template.dump() != endpoint.template:
+    new_template = template.model_dump(mode="json")
+    if new_template != endpoint.template:
         has_served = endpoint.is_proven or views.describe(tx, [endpoint])[0].state == "ready"
         if has_served and not endpoint.is_stopped:
             endpoint.fallback = {
@@ -68,7 +69,7 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
                 "blueprint": endpoint.template,
                 "price_idr_per_gpu_hour": endpoint.price_idr_per_gpu_hour,
             }
-        endpoint.template, endpoint.is_proven = template.dump(), False
+        endpoint.template, endpoint.is_proven = new_template, False
     if endpoint.is_stopped or endpoint.spec.price_key != (spec.gpu_type, spec.tier, spec.region):
         endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = price_idr, None
     return _activate(tx, caller, endpoint, spec, Event.ENDPOINT_UPDATED)

@@ -26,7 +26,7 @@ _FORWARDED_HEADERS = b"host", b"content-length"
 
 
 async def call(
-    request: Request, method: str, route: str, body: Mapping[str, Any], idempotency_key: str | None
+    request: Request, method: str, route: str, body: Mapping[str, Any], idempotency_key: str
 ) -> tuple[Any, Problem | None]:
     data, answer, status = json.dumps(body).encode(), bytearray(), 500
     headers = [(b"host", request.headers.get("host", "").encode("latin-1"))]
@@ -67,7 +67,8 @@ async def pass_through(scope: Scope, receive: Receive, send: Send) -> None:
 
     async def guarded(message: Message) -> None:
         nonlocal status
-        if (status := message.get("status", status)) >= 400:
+        status = message.get("status", status)
+        if status >= 400:
             return problem.extend(message.get("body", b""))
         if message["type"] == "http.response.start":  # A job's output is never a page of this site.
             more = (b"content-security-policy", b"sandbox"), (b"cache-control", b"no-store")
@@ -95,14 +96,12 @@ def _scope(
 ) -> Scope:
     secret = cookies.read(request, cookies.SESSION)
     secret = users.admin_secret(secret) if route.startswith("/v1/admin/") else secret
+    authorization = b"authorization", f"Bearer {secret}".encode()
+    language = b"accept-language", current_language.get().encode()
     return {key: request.scope[key] for key in _CONNECTION_KEYS if key in request.scope} | {
         "method": method,
         "path": route,
         "root_path": "",
         "query_string": query,
-        "headers": [
-            *headers,
-            (b"authorization", f"Bearer {secret}".encode()),
-            (b"accept-language", current_language.get().encode()),
-        ],
+        "headers": [*headers, authorization, language],
     }

@@ -20,12 +20,13 @@ from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Platform
 from gardu_server.core.translation import translate
+from gardu_server.http.language import negotiate
 from gardu_server.identity import users
 from gardu_server.identity.permissions import Caller, Permission
 from gardu_server.web import cookies
 from gardu_server.web.i18n import error_text
 
-current = ContextVar["PageContext"]("visit")
+current = ContextVar["PageContext"]("page_context")
 FLASH = "_flash"  # In the query: the name of a form's result that waits to be shown.
 _Input = TypeVar("_Input", bound=BaseModel)
 
@@ -64,12 +65,12 @@ class PageContext:
         self.session: users.Session | None = None
         self.is_admin_page = self.path.split("/")[1] == "admin"
         self.is_preview = "_preview" in self.query
-        self.submitted: Mapping[str, str] = {}
+        self.form: Mapping[str, str] = {}  # What was submitted, to show again after an error.
         self.problem: Problem | None = None
         self.result: Any = None  # What a form gave that can be shown only once.
         self.placed_errors: set[str] = set()
-        self.defaults: dict[str, dict[str, str]] = {}  # Of each form that was drawn, by field.
-        self._form, self._fields = "", 0
+        self.defaults: dict[str, dict[str, str]] = {}  # Of each form that was rendered, by field.
+        self._form_name, self._field_count = "", 0
 
     @property
     def caller(self) -> Caller:
@@ -105,6 +106,9 @@ class PageContext:
     def site_url(self) -> str:
         return self.settings.public_url or str(self.request.base_url).rstrip("/")
 
+    def field(self, name: str) -> str:
+        return self.form.get(name, "")
+
     def may(self, action: str) -> bool:
         return bool(self.member and self.member.may(Permission[action]))
 
@@ -123,12 +127,14 @@ class PageContext:
 
     def parse_query(self, model: type[_Input], **defaults: str) -> _Input:
         """Validate the query string, and show it in the page's GET form."""
-        self.submitted = {**defaults, **self.query, "_form": "query"}
-        given = {k: v for k, v in self.submitted.items() if v.strip() and k in model.model_fields}
+        self.form = {**defaults, **self.query, "_form": "query"}
+        given = {k: v for k, v in self.form.items() if v.strip() and k in model.model_fields}
         return model.model_validate(given)
 
-    def redirect(self, path: str, *, is_done: bool = False) -> Response:
-        """Only ever within this site."""
+    def redirect(self, path: str, *, next_url: str = "/", is_done: bool = False) -> Response:
+        """Only ever within this site. A sign-in page goes on to `next_url`."""
+        if next_url != "/":
+            path += f"?{urlencode({'next': next_url})}"
         is_local = re.fullmatch(r"/(?![/\\])[^\\\x00-\x20]*", path)
         response = RedirectResponse(path if is_local else "/", 303)
         if is_done:
@@ -136,31 +142,31 @@ class PageContext:
         return response
 
     def open_form(self, name: str) -> str:
-        """The fields that a template draws next are this form's."""
-        self._form, self.defaults[name] = name, {}
+        """The fields that a template renders next are this form's."""
+        self._form_name, self.defaults[name] = name, {}
         return ""
 
     def edit_fields(self, do: str | None) -> dict[str, str]:
         """The hidden fields that `edits` reads, for a form that PUTs an existing object."""
         if not do or not do.startswith("PUT ") or "{" in do:
             return {}
-        if self.was_sent(self._form) and "_shown" in self.submitted:
-            return {name: self.submitted.get(name, "") for name in ("_shown", "_conflicts")}
-        return {"_shown": json.dumps(self.defaults[self._form])}
+        if self.was_sent(self._form_name) and "_shown" in self.form:
+            return {name: self.field(name) for name in ("_shown", "_conflicts")}
+        return {"_shown": json.dumps(self.defaults[self._form_name])}
 
     def was_sent(self, form: str) -> bool:
-        return self.submitted.get("_form") == form
+        return self.form.get("_form") == form
 
     def value(self, name: str, default: object) -> str:
         text = "" if default is None else str(default)
         if type(default) is float:  # 1.125 would be refused, as it may mean thousands.
             text = re.sub(r"(\.\d{3})$", r"\g<1>0", f"{default:.15g}")
-        self.defaults.setdefault(self._form, {})[name] = text
-        return self.submitted.get(name, "") if self.was_sent(self._form) else text
+        self.defaults.setdefault(self._form_name, {})[name] = text
+        return self.field(name) if self.was_sent(self._form_name) else text
 
     def error(self, name: str) -> str | None:
         """The error of this field, or of a key within it."""
-        if not (self.problem and self.was_sent(self._form)):
+        if not (self.problem and self.was_sent(self._form_name)):
             return None
         field = name.partition(":")[0].lstrip("_")
         for path, message in self.problem.by_field.items():
@@ -170,13 +176,12 @@ class PageContext:
         return None
 
     def new_field_id(self) -> str:
-        self._fields += 1
-        return f"f{self._fields}"
+        self._field_count += 1
+        return f"f{self._field_count}"
 
 
 def language_of(request: Request) -> Language:
-    preferences = (
-        f"{cookies.read(request, cookies.LANGUAGE)},{request.headers.get('Accept-Language', '')}"
-    )
-    found = re.search(r"(?:^|,)\s*(id|en)\b", preferences.lower())
-    return "en" if found and found[1] == "en" else "id"
+    """The viewer's choice, or else the browser's, or else Indonesian."""
+    chosen = cookies.read(request, cookies.LANGUAGE)
+    asked = chosen if chosen in ("id", "en") else request.headers.get("Accept-Language", "")
+    return negotiate(asked, default="id")

@@ -31,9 +31,8 @@ def is_genuine(request: HTTPConnection, token: str) -> bool:
     secret = read(request, SESSION) or read(request, BROWSER)
     # Another port or subdomain is the same site to SameSite, but the browser tells them apart here.
     is_own = request.headers.get("Sec-Fetch-Site", "same-origin") in ("same-origin", "none")
-    return (
-        is_own and bool(secret) and hmac.compare_digest(token.encode(), csrf_token(secret).encode())
-    )
+    matches = hmac.compare_digest(token.encode(), csrf_token(secret).encode())
+    return is_own and bool(secret) and matches
 
 
 def _is_secure(request: HTTPConnection) -> bool:
@@ -43,4 +42,4 @@ def _is_secure(request: HTTPConnection) -> bool:
 
 def _full_name(request: HTTPConnection, name: str) -> str:
     """With this prefix, no other subdomain can set it."""
-    return f"{'__Host-' * _is_secure(request)}gardu_{name}"
+    return f"__Host-gardu_{name}" if _is_secure(request) else f"gardu_{name}"

@@ -28,6 +28,9 @@ class Edit:
     def conflicts_field(self) -> str:
         return json.dumps(self._known_conflicts | self.conflicts)
 
+    def errors(self) -> dict[str, str]:
+        return {name: _describe_conflict(now) for name, now in self.conflicts.items()}
+
     def merge(self, typed: dict[str, Any], now: Mapping[str, str]) -> dict[str, Any]:
         """The body to send. `now` has the fields that a new page would show."""
         return self._merge_fields("", self._shown, typed, forms.body_of(now))
@@ -37,14 +40,12 @@ class Edit:
     ) -> dict[str, Any]:
         merged = {}
         for name in typed | now:
-            value = self._merge_value(
-                prefix + name, shown.get(name), typed.get(name), now.get(name)
-            )
+            value = self._merge_one(prefix + name, shown.get(name), typed.get(name), now.get(name))
             if value is not None or (name in typed and typed[name] is None):
                 merged[name] = value
         return merged
 
-    def _merge_value(self, field: str, shown: Any, typed: Any, now: Any) -> Any:
+    def _merge_one(self, field: str, shown: Any, typed: Any, now: Any) -> Any:
         if isinstance(typed, dict) and isinstance(now, dict):
             before = shown if isinstance(shown, dict) else {}
             return self._merge_fields(f"{field}.", before, typed, now)
@@ -56,7 +57,7 @@ class Edit:
         return typed
 
 
-def describe_conflict(now: JsonValue) -> str:
+def _describe_conflict(now: JsonValue) -> str:
     if now is None:
         return gettext("was emptied since this page was opened; send it again to overwrite that")
     text = now if isinstance(now, str) else json.dumps(now, ensure_ascii=False)

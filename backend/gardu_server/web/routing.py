@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, TypeVar
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 from anyio import to_thread
 from starlette.requests import Request
@@ -82,8 +82,7 @@ class Page:
         if self.audience is Audience.ANYONE:
             return None
         if ctx.session is None:
-            query = "" if ctx.url == "/" else f"?{urlencode({'next': ctx.url})}"
-            return ctx.redirect(f"/sign-in{query}")
+            return ctx.redirect("/sign-in", next_url=ctx.url)
         if ctx.path == "/" and ctx.member is None:
             return ctx.redirect("/admin")
         if self.audience is Audience.ADMINS:
@@ -96,9 +95,11 @@ class Page:
         request = ctx.request
         pieces = [piece async for piece in limited(request, ctx.settings.max_body_bytes)]
         form = forms.parse(b"".join(pieces))
-        if request.headers.get("Sec-Fetch-Site") in (None, "same-origin"):
-            ctx.submitted = form
-        if not cookies.is_genuine(request, form.get("_csrf", "")):
+        is_genuine = cookies.is_genuine(request, form.get("_csrf", ""))
+        # An expired page gets its text back, but another site must not fill a form in.
+        if is_genuine or request.headers.get("Sec-Fetch-Site") in (None, "same-origin"):
+            ctx.form = form
+        if not is_genuine:
             raise Forbidden(error_text("This page is out of date. Check it, and send it again."))
         if "_preview" in form:
             return None
@@ -108,13 +109,12 @@ class Page:
             raise Invalid("_do", Message("spec.required"))
         body = await to_thread.run_sync(forms.body_of, form)
         if "_shown" in form:
-            body = await to_thread.run_sync(self._merge_edits, ctx, form, body)
+            body = await to_thread.run_sync(self._merge_edits, ctx, body)
             if ctx.problem:
                 return None
         method, route = forms.route_of(form, body)
-        answer, ctx.problem = await api_proxy.call(
-            request, method, route, body, form.get("_idempotency_key")
-        )
+        key = ctx.field("_idempotency_key")
+        answer, ctx.problem = await api_proxy.call(request, method, route, body, key)
         if ctx.problem:
             return None
         if _SHOWN_ONCE & answer.keys():
@@ -124,25 +124,20 @@ class Page:
         filled = re.sub(r"\{(\w+)\}", lambda name: quote(str(answer.get(name[1]))), next_url)
         return ctx.redirect(filled or ctx.url, is_done="{" not in next_url)
 
-    def _merge_edits(
-        self, ctx: PageContext, form: dict[str, str], body: dict[str, Any]
-    ) -> dict[str, Any]:
+    def _merge_edits(self, ctx: PageContext, body: dict[str, Any]) -> dict[str, Any]:
         """The page is rendered again, unseen, to learn what the form would show now."""
         fresh = PageContext(ctx.request)
         fresh.session = ctx.session
         current.set(fresh)  # Only in this thread's copy of the context.
         self._render(fresh)
-        now = fresh.defaults.get(form.get("_form", ""))
+        now = fresh.defaults.get(ctx.field("_form"))
         if now is None:
             raise Conflict(error_text("This page is out of date. Check it, and send it again."))
-        edit = edits.Edit(form)
+        edit = edits.Edit(ctx.form)
         body = edit.merge(body, now)
         if edit.conflicts:
-            ctx.submitted = form | {"_conflicts": edit.conflicts_field}
-            errors = {
-                name: edits.describe_conflict(value) for name, value in edit.conflicts.items()
-            }
-            ctx.problem = Problem(Conflict.STATUS, errors)
+            ctx.form = {**ctx.form, "_conflicts": edit.conflicts_field}
+            ctx.problem = Problem(Conflict.STATUS, edit.errors())
         return body
 
     def _render(self, ctx: PageContext) -> Response:
@@ -151,10 +146,10 @@ class Page:
                 name = f"{ctx.path} {ctx.query[FLASH]}"
                 ctx.result = flashes.take(ctx.platform, ctx.own_secret, name)
             with ctx.platform.read() as tx:
-                page_data = self.read(ctx, tx, **ctx.request.path_params)
-                if isinstance(page_data, Response):
-                    return page_data
-                return _render_template(ctx, tx, self.template, page_data)
+                data = self.read(ctx, tx, **ctx.request.path_params)
+                if isinstance(data, Response):
+                    return data
+                return _render_template(ctx, tx, self.template, data)
         except FAILURES as error:
             return error_page(ctx, error)
 
@@ -195,19 +190,15 @@ async def _new_context(request: Request) -> PageContext:
 
 def _flash(ctx: PageContext) -> Response:
     """By way of a redirect, so that a reload neither sends the form again nor shows its result."""
-    key = ctx.submitted.get("_idempotency_key") or secrets.token_hex(16)
+    key = ctx.field("_idempotency_key") or secrets.token_hex(16)
     with ctx.platform.write() as tx:
         flashes.keep(tx, ctx.own_secret, f"{ctx.path} {key}", ctx.result)
     return ctx.redirect(ctx.url_with(**{FLASH: key}))
 
 
-def _render_template(
-    ctx: PageContext, tx: Tx, template: str, page_data: dict[str, Any]
-) -> Response:
+def _render_template(ctx: PageContext, tx: Tx, template: str, data: dict[str, Any]) -> Response:
     memberships = users.memberships(tx, ctx.person.id) if ctx.session else []
-    html = (
-        templating.environment().get_template(template).render(page_data, memberships=memberships)
-    )
+    html = templating.environment().get_template(template).render(data, memberships=memberships)
     return HTMLResponse(html, ctx.problem.status if ctx.problem and not ctx.is_preview else 200)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, pass_context
+from werkzeug.local import LocalProxy
 
 from gardu.messages import Message
 from gardu_server.core.translation import translate
@@ -20,15 +21,6 @@ STATIC = Path(__file__).with_name("static")
 
 class _NumericHeading(NamedTuple):
     text: str
-
-
-class _CurrentContext:
-    """A proxy for the request's `PageContext`, since macros are compiled only once."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("_", "jinja_")):
-            raise AttributeError(name)
-        return getattr(current.get(), name)
 
 
 @cache
@@ -51,7 +43,7 @@ def environment() -> Environment:
     )
     jinja.filters |= {f.__name__: _per_request(f) for f in (*formats.FILTERS, labels.label)}
     jinja.globals |= {
-        "ctx": _CurrentContext(),
+        "ctx": LocalProxy(current),  # A global, so that macros compiled once can see it.
         "choices": labels.choices,
         "nonce": lambda: secrets.token_hex(16),
         "numeric": _NumericHeading,

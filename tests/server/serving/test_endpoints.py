@@ -4,6 +4,7 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
+from sqlalchemy import update
 
 from gardu import ApiError, EndpointSpec, load_endpoint
 from gardu.protocol.agent import Phase
@@ -14,6 +15,7 @@ from gardu_server.billing import prices
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.serving import service, traffic
 from gardu_server.serving.controller import Controller
+from gardu_server.serving.models import Endpoint
 from tests.support.processes import ROOT
 from tests.support.world import PRICE_IDR, Node
 
@@ -91,6 +93,20 @@ def test_a_crash_loop_backs_off_then_stops_with_its_reason_and_its_bill(serving)
     assert serving.update().state == "ready"
 
 
+def test_a_reason_is_in_the_language_asked_for_unless_it_was_stored_as_english(serving):
+    def reason():
+        answer = serving.customer.http.get("/v1/endpoints/chat", headers={"Accept-Language": "id"})
+        return answer.json()["reason"]["message"]
+
+    serving.deploy()
+    job_id = serving.crash().newest_job_id
+    assert reason().startswith("Salah satu replika gagal. ")
+    assert reason().endswith(f"\nLihat 'gardu logs {job_id}'.")
+    old = {"code": "crashed", "message": "A replica failed. It was {old}."}
+    serving.world.write(lambda tx: tx.execute(update(Endpoint).values(failure=old)))
+    assert reason() == old["message"]
+
+
 def test_crashes_far_apart_never_stop_it(new_world):
     serving = Serving(new_world(max_replica_crashes=2, node_dead_seconds=86400))
     serving.deploy()
@@ -164,7 +180,7 @@ def test_a_request_waits_for_a_replica_that_is_paid_for(new_world):
     world.assert_sound()
 
 
-def test_callers_are_told_that_it_stopped_without_its_last_words(new_world):
+def test_callers_learn_that_it_stopped_but_not_what_it_printed(new_world):
     serving = Serving(new_world(max_replica_crashes=1))
     serving.deploy()
     assert "it failed" in serving.crash().reason.message
@@ -240,32 +256,31 @@ def test_replicas_share_the_quota_with_jobs(serving):
         serving.update(min_replicas=3)
 
 
-@pytest.mark.parametrize(
-    ("spec", "cause"),
-    [
-        ({}, "model: is required"),
-        (
-            {"model": "debug", "min_replicas": 3, "max_replicas": 2},
-            "max_replicas: must be at least",
-        ),
-        ({"model": "debug", "engine": "vllm"}, "engine: vllm needs GPUs"),
-        ({"model": "debug", "nodes": 2}, "nodes: must be 1"),
-        ({"model": "debug", "fp8": True}, "fp8: needs the engine vllm"),
-        ({"model": "debug", "port": 8000}, "port: applies only to a 'command'"),
-        ({"model": "debug", "engine_args": "--enable_log_req"}, "prompts in the log"),
-        ({"model": "debug", "engine_args": ["--host=0.0.0.0"]}, "--host is set by Gardu"),
-        ({"model": "absent:/model"}, "model: there is no volume 'absent'"),
-        ({"model": "./model"}, "model: 'model' is in no volume"),
-        ({"model": f"job_{'0' * 24}"}, "is not one of your jobs"),
-        ({"command": "x", "health_path": "http://elsewhere/"}, "health_path: must be a path"),
-        ({"command": "x", "tp": 2}, "tp: does not apply"),
-    ],
-    ids=range(13),
-)
-def test_a_spec_that_cannot_serve_is_refused(new_world, spec, cause):
-    world = new_world(nodes=2)
-    answer = world.customer().http.post("/v1/endpoints", json={"name": "chat"} | spec)
-    assert (answer.status_code, cause in answer.json()["detail"]) == (422, True), answer.text
+REFUSED_SPECS = [
+    ({}, "model: is required"),
+    (
+        {"model": "debug", "min_replicas": 3, "max_replicas": 2},
+        "max_replicas: must be at least",
+    ),
+    ({"model": "debug", "engine": "vllm"}, "engine: vllm needs GPUs"),
+    ({"model": "debug", "nodes": 2}, "nodes: must be 1"),
+    ({"model": "debug", "fp8": True}, "fp8: needs the engine vllm"),
+    ({"model": "debug", "port": 8000}, "port: applies only to a 'command'"),
+    ({"model": "debug", "engine_args": "--enable_log_req"}, "prompts in the log"),
+    ({"model": "debug", "engine_args": ["--host=0.0.0.0"]}, "--host is set by Gardu"),
+    ({"model": "absent:/model"}, "model: there is no volume 'absent'"),
+    ({"model": "./model"}, "model: 'model' is in no volume"),
+    ({"model": f"job_{'0' * 24}"}, "is not one of your jobs"),
+    ({"command": "x", "health_path": "http://elsewhere/"}, "health_path: must be a path"),
+    ({"command": "x", "tp": 2}, "tp: does not apply"),
+]
+
+
+def test_a_spec_that_cannot_serve_is_refused(world):
+    http = world.customer().http
+    for spec, cause in REFUSED_SPECS:
+        answer = http.post("/v1/endpoints", json={"name": "chat"} | spec)
+        assert (answer.status_code, cause in answer.json()["detail"]) == (422, True), answer.text
 
 
 def test_a_405b_replica_is_one_gang_with_vllms_options_on_each_node(new_world, tmp_path):

@@ -26,7 +26,8 @@ COST_MICRO_IDR = 610_003
 
 
 @pytest.fixture
-def world(new_world):
+def world(new_world, monkeypatch):
+    monkeypatch.setattr(state, "_PERIOD_SECONDS", 0.1)
     return new_world(node_dead_seconds=86400, max_prompt_bytes=2000)
 
 
@@ -66,6 +67,11 @@ def deploy(world, customer, **spec):
 
 def ask(http, prompt="a", model="chat", **more):
     return http.post("/openai/v1/completions", json={"model": model, "prompt": prompt} | more)
+
+
+def held(replicas):
+    """The requests that they have not answered."""
+    return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
 
 
 def code_of(answer):
@@ -108,7 +114,8 @@ def test_every_error_has_openais_shape(world):
         assert {*found[0].json()["error"]} == {"message", "type", "param", "code"}
 
 
-def test_a_request_makes_no_query(world):
+def test_a_request_makes_no_query(world, monkeypatch):
+    monkeypatch.setattr(state, "_PERIOD_SECONDS", 1)
     customer, statements = world.customer(), []
     publish(world)
     ask(customer.http, model="sold")
@@ -127,17 +134,14 @@ def test_it_picks_the_replica_with_the_fewest_in_flight_and_then_queues(world):
     _, replicas = deploy(world, customer, min_replicas=2, max_in_flight=2, queue_timeout=1)
     eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
 
-    def held():
-        return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
-
     with ThreadPoolExecutor(4) as pool:
         waiting = [pool.submit(ask, customer.http, "wait")]
-        [(busy, _)] = eventually(held)
+        [(busy, _)] = eventually(lambda: held(replicas))
         assert busy.job_id not in {ask(customer.http).json()["id"] for _ in range(4)}
         waiting += [pool.submit(ask, customer.http, "wait") for _ in range(3)]
-        eventually(lambda: len(held()) == 4)
+        eventually(lambda: len(held(replicas)) == 4)
         assert code_of(ask(customer.http)) == (503, "queue_timeout")
-        for replica, request in held():
+        for replica, request in held(replicas):
             replica.answer(request)
         assert [answer.result().status_code for answer in waiting] == [200] * 4
 
@@ -159,7 +163,7 @@ def test_a_request_on_a_lost_node_goes_to_another_replica(world):
 def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch):
     monkeypatch.setattr(state, "_KEY_KEPT_SECONDS", 0)
     customer = world.customer()
-    deploy(world, customer, min_replicas=0, queue_timeout=3)
+    deploy(world, customer, min_replicas=0, queue_timeout=1)
     assert code_of(ask(customer.http)) == (503, "queue_timeout")
 
 
@@ -316,16 +320,13 @@ def test_a_refusal_inside_a_stream_is_a_400_and_is_not_retried(world):
     _, replicas = deploy(world, customer, min_replicas=2)
     eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
 
-    def held():
-        return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
-
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(ask, customer.http, "wait", stream=True)
-        [(replica, request)] = eventually(held)
+        [(replica, request)] = eventually(lambda: held(replicas))
         error = {"message": "Too many.", "param": "n", "code": 400}
         replica.answer(request, f"data: {json.dumps({'error': error})}\n\n")
     assert (answer.result().status_code, answer.result().json()["error"]["param"]) == (400, "n")
-    assert len(held()) == 1
+    assert len(held(replicas)) == 1
 
 
 def test_what_a_killed_gateway_had_counted_is_billed_once(world):

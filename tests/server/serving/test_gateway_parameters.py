@@ -10,6 +10,7 @@ from gardu.train._recipes.serve import vllm
 from gardu_server.serving.gateway import parameters, proxy
 from gardu_server.serving.gateway.errors import OpenAiError
 from gardu_server.serving.gateway.routing_table import Target
+from gardu_server.serving.models import ResolvedSpec
 from gardu_server.serving.tokens import Tariff
 
 INLINE = "data:image/png;base64,AAAA"
@@ -25,11 +26,15 @@ def url():
 def refused(asked, engine="vllm", *, is_shared=True, domains=(), route="/v1/chat/completions"):
     """The parameter that is named, if any."""
     tariff = Tariff("m", 1, 1) if is_shared else None
-    known = {"engine": engine, "tariff": tariff, "media_domains": domains}
+    known = {
+        "spec": ResolvedSpec.model_construct(engine=engine),
+        "tariff": tariff,
+        "media_domains": domains,
+    }
     body = json.dumps({"model": "m", "messages": HELLO} | asked).encode()
     try:
         target = Target(**dict.fromkeys(Target._fields) | known)
-        parameters.check_for(target, parameters.parsed(body, route))
+        parameters.check_for(target, parameters.parse(body, route))
     except OpenAiError as error:
         return error.param if error.status == 400 and error.param in error.message else error
     return None
@@ -90,7 +95,7 @@ def test_a_shared_model_checks_no_call_against_a_buyers_schema():
 
 
 def test_one_buyers_uuid_does_not_name_anothers_picture():
-    known = {"engine": "vllm", "tariff": Tariff("m", 1, 1)}
+    known = {"spec": ResolvedSpec.model_construct(engine="vllm"), "tariff": Tariff("m", 1, 1)}
     target, sent = Target(**dict.fromkeys(Target._fields) | known), set()
     for org_id in ("org_a", "org_b", "org_a"):
         body = proxy._for_engine(showing({"image_url": INLINE, "uuid": "1"}), target, org_id)

@@ -84,7 +84,8 @@ class Admission:
             yield
             return
         most = params.get("max_completion_tokens") or params.get("max_tokens")
-        most = most if type(most) is int and most > 0 else target.max_tokens or _LONG_ANSWER_TOKENS
+        if type(most) is not int or most <= 0:
+            most = target.spec.max_model_len or _LONG_ANSWER_TOKENS
         answers = params["n"] if type(params.get("n")) is int and params["n"] > 0 else 1
         if isinstance(prompts := params.get("prompt"), list):  # Or else it is one prompt's tokens.
             answers *= max(1, sum(not isinstance(prompt, int) for prompt in prompts))

@@ -51,14 +51,14 @@ def parse(body: bytes, route: str) -> dict[str, Any]:
 
 
 def check_for(target: Target, params: dict[str, Any]) -> None:
-    if target.engine == "vllm" and (name := _first_given(params, _IGNORED_BY_VLLM)):
+    if target.spec.engine == "vllm" and (name := _first_given(params, _IGNORED_BY_VLLM)):
         raise invalid(name, "is not supported by this model's engine; leave it out")
     if target.tariff:
         media.require_inline(params, target.media_domains)
-        if target.engine and (name := _first_given(params, _NOT_FOR_SHARED_MODELS)):
+        if target.spec.engine and (name := _first_given(params, _NOT_FOR_SHARED_MODELS)):
             raise invalid(name, "does not apply to a shared model; leave it out")
         # Checking a call against a buyer's schema can take any time, and no token shows it.
-        if target.engine == "transformers" and _has_strict_tool(params):
+        if target.spec.engine == "transformers" and _has_strict_tool(params):
             raise invalid("tools", "cannot be strict with this shared model; set strict: false")
 
 

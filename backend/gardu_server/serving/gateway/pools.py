@@ -80,11 +80,11 @@ class Pool:
         if self.waiting or not self._send(call):
             if not self.has_other_than(()) and (refusal := errors.no_replica_error(target)):
                 raise refusal
-            if len(self.waiting) >= target.max_queued and not call.tried:
-                message = f"{target.max_queued} requests are waiting for this model already."
+            if len(self.waiting) >= target.spec.max_queued and not call.tried:
+                message = f"{target.spec.max_queued} requests are waiting for this model already."
                 raise OpenAiError(429, "queue_full", message, retry_seconds=1)
             loop = asyncio.get_running_loop()
-            self.waiting[call] = loop.call_later(target.queue_timeout, self._time_out, call)
+            self.waiting[call] = loop.call_later(target.spec.queue_timeout, self._time_out, call)
         self._count(1)
 
     def end(self, call: Call) -> None:
@@ -141,7 +141,7 @@ class Pool:
             self._active_at = now
 
     def _send(self, call: Call) -> bool:
-        most = call.target.max_in_flight
+        most = call.target.spec.max_in_flight
         free = [t for t in self.tunnels.values() if t.is_open and len(t.calls) < most]
         if not free:
             return False
@@ -157,7 +157,7 @@ class Pool:
 
     def _time_out(self, call: Call) -> None:
         target = call.target
-        message = f"No replica was free within {format_seconds(target.queue_timeout)}."
+        message = f"No replica was free within {format_seconds(target.spec.queue_timeout)}."
         if target.reason and not target.tariff:
             message += f" {target.reason.message}"
         self.cancel(call, OpenAiError(503, "queue_timeout", message, retry_seconds=5))

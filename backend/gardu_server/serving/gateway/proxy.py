@@ -121,9 +121,9 @@ class ProxiedRequest:
 def _for_engine(params: dict[str, Any], target: Target, org_id: str) -> dict[str, Any]:
     body = params | {"model": target.name}
     if params.get("stream"):
-        running = {"continuous_usage_stats": True} if target.engine else {}
+        running = {"continuous_usage_stats": True} if target.spec.engine else {}
         body["stream_options"] = {"include_usage": True} | running
-    if target.tariff and target.engine == "vllm":
+    if target.tariff and target.spec.engine == "vllm":
         # Or a quick answer would show what another customer has asked.
         body["cache_salt"] = org_id
         media.scope_uuids([body.get("messages"), body.get("input")], org_id)

@@ -13,18 +13,14 @@ from gardu_server.core.platform import Tx
 from gardu_server.identity import keys
 from gardu_server.jobs import replicas
 from gardu_server.serving import tokens, traffic
-from gardu_server.serving.models import Endpoint, SharedModel
+from gardu_server.serving.models import Endpoint, ResolvedSpec, SharedModel
 
 
 class Target(NamedTuple):
     endpoint_id: str
     name: str  # As its engine knows it.
-    engine: str | None
+    spec: ResolvedSpec
     created_s: int
-    max_tokens: int | None
-    max_in_flight: int
-    max_queued: int
-    queue_timeout: int
     is_stopped: bool
     has_no_replica: bool  # Not even one that is starting.
     reason: Reason | None
@@ -75,12 +71,8 @@ def _targets(endpoint: Endpoint, tariff: tokens.Tariff | None = None) -> dict[st
         name + suffix: Target(
             endpoint.id,
             spec.name + suffix,
-            spec.engine,
+            spec,
             int(endpoint.created_at.timestamp()),
-            spec.max_model_len,
-            spec.max_in_flight,
-            spec.max_queued,
-            spec.queue_timeout,
             endpoint.is_stopped,
             bool(endpoint.blocked_by and endpoint.blocked_by["is_total"]),
             _reason_for_callers(endpoint),

@@ -1,1 +1,1 @@
-"""What each page reads. Its words and its forms are in the template of the same name."""
+"""What each page reads. Its text and its forms are in its template."""

@@ -18,7 +18,7 @@ class _Named(BaseModel):
 
 @page("/account", "customer/account", Audience.SIGNED_IN)
 def account(ctx: PageContext, tx: Tx) -> PageData:
-    seed = ctx.submitted.get("_seed", "")[:32] or two_factor.new_seed()
+    seed = ctx.field("_seed")[:32] or two_factor.new_seed()
     picture = segno.make(two_factor.app_address(seed, ctx.person, ctx.settings.seller_name))
     return {
         "has_password": passwords.hash_of(tx, ctx.person.id) is not None,
@@ -31,8 +31,8 @@ def account(ctx: PageContext, tx: Tx) -> PageData:
 
 @account.on("name")
 def rename(ctx: PageContext) -> Response:
-    name = _Named.model_validate(ctx.submitted).name
-    if name != ctx.submitted.get("_shown_name"):  # An old page must not bring an old name back.
+    name = _Named.model_validate(ctx.form).name
+    if name != ctx.form.get("_shown_name"):  # An old page must not bring an old name back.
         with ctx.platform.write() as tx:
             users.rename(tx, ctx.person.id, name)
     return ctx.redirect(ctx.path, is_done=True)
@@ -40,25 +40,23 @@ def rename(ctx: PageContext) -> Response:
 
 @account.on("password")
 def change_password(ctx: PageContext) -> Response:
-    current, new = ctx.submitted.get("current_password", ""), ctx.submitted.get("password", "")
+    current, new = ctx.field("current_password"), ctx.field("password")
     sign_in.change_password(ctx.platform, ctx.person, current, new, ctx.secret)
     return ctx.redirect(ctx.path, is_done=True)
 
 
 @account.on("totp_on")
 def turn_totp_on(ctx: PageContext) -> None:
-    sign_in.require_password(ctx.platform, ctx.person.id, ctx.submitted.get("current_password", ""))
+    sign_in.require_password(ctx.platform, ctx.person.id, ctx.field("current_password"))
     with ctx.platform.write() as tx:
-        recovery = two_factor.turn_on(
-            tx, ctx.person.id, ctx.submitted.get("_seed", ""), ctx.submitted.get("code", "")
-        )
+        recovery = two_factor.turn_on(tx, ctx.person.id, ctx.field("_seed"), ctx.field("code"))
         users.close_sessions(tx, ctx.person.id, keep=ctx.secret)
     ctx.result = {"recovery": recovery}
 
 
 @account.on("totp_off")
 def turn_totp_off(ctx: PageContext) -> Response:
-    two_factor.check(ctx.platform, ctx.person.id, ctx.submitted.get("code", ""))
+    two_factor.check(ctx.platform, ctx.person.id, ctx.field("code"))
     with ctx.platform.write() as tx:
         two_factor.turn_off(tx, ctx.person.id, ctx.person.id)
     return ctx.redirect(ctx.path, is_done=True)

@@ -1,4 +1,4 @@
-"""The wallet, and the paperwork behind it."""
+"""The wallet, usage, budgets and invoices."""
 
 from datetime import timedelta
 
@@ -19,8 +19,8 @@ from gardu_server.web.routing import PageData, page
 _MOST_GROUPS = 25
 
 
-def month_choice(ctx: PageContext, tx: Tx) -> dict[str, months.Month | None]:
-    month, zone = months.parse(tx, ctx.query.get("month") or None), ctx.settings.time_zone
+def month_links(tx: Tx, month: months.Month) -> dict[str, months.Month | None]:
+    zone = tx.settings.time_zone
     return {
         "month": month,
         "earlier": months.month_of(month.start - timedelta(days=1), zone),
@@ -61,7 +61,7 @@ def usage_charts(ctx: PageContext, tx: Tx) -> PageData:
     by = ctx.query["by"] if ctx.query.get("by") in summaries.GROUPS else "project"
     days = summaries.by_day(tx, ctx.org_id, month)
     groups = summaries.largest(tx, ctx.org_id, month, by, _MOST_GROUPS + 1)
-    return month_choice(ctx, tx) | {
+    return month_links(tx, month) | {
         "by": by,
         "kinds": summaries.GROUPS,
         "days": days,

@@ -38,7 +38,7 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     return {
         "job": found,
         "is_final": found.state in FINAL_STATES,
-        "maker": accounts.member_names(tx, ctx.org_id).get(found.member_id),
+        "submitter": accounts.member_names(tx, ctx.org_id).get(found.member_id),
         "events": service.list_events(tx, ctx.caller, job_id, ctx.paging("events", 50)),
         "outputs": outputs.list_outputs(tx, ctx.org_id, job_id, ctx.paging("outputs")),
         "undelivered": undelivered.list_kept(tx, ctx.org_id, job_id, ctx.paging("undelivered")),
@@ -56,7 +56,7 @@ def log(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     words, at = ctx.query.get("q", "").strip()[:200], ctx.query.get("at", "")
     start = min(int(at), size_bytes) if at.isascii() and at.isdigit() and len(at) < 16 else 0
     shown = {"job": found, "words": words, "start": start, "log_bytes": size_bytes}
-    ctx.submitted = {"_form": "query", "q": words}
+    ctx.form = {"_form": "query", "q": words}
     tx.close()
     if words:
         matches = log_reading.search(ctx.platform, ctx.caller, job_id, words, start)

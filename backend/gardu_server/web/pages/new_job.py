@@ -18,7 +18,7 @@ from gardu_server.web.context import FAILURES, PageContext, problem_of
 from gardu_server.web.routing import PageData, page
 
 MODES = "command", "pretrain", "finetune", "batch-infer", "yaml"
-_FIRST_COMMAND = 'for i in 1 2 3 4 5; do echo "step $i"; sleep 1; done'
+_EXAMPLE_COMMAND = 'for i in 1 2 3 4 5; do echo "step $i"; sleep 1; done'
 _DEFAULTS = {"name": "hello", "nodes": "1", "gpus_per_node": "1", "max_runtime": "1h"}
 
 
@@ -28,15 +28,15 @@ def new_job(ctx: PageContext, tx: Tx) -> PageData:
     mode = ctx.query.get("mode", "yaml" if ctx.query.keys() & {"again", "spec"} else "command")
     mode = mode if mode in MODES else "command"
     if not ctx.was_sent("job"):
-        ctx.submitted = _first_draft(ctx, tx, mode, types[0].name if len(types) == 1 else "")
-    page_data: dict[str, Any] = {"estimate": None, "objection": None, "body": None}
+        ctx.form = _initial_form(ctx, tx, mode, types[0].name if len(types) == 1 else "")
+    data: dict[str, Any] = {"estimate": None, "problem": None, "body": None}
     try:
-        spec = JobSpec.model_validate(forms.body_of(ctx.submitted))
-        page_data |= _as_code(ctx, spec)
-        page_data["estimate"] = service.estimate(tx, ctx.caller, spec)
+        spec = JobSpec.model_validate(forms.body_of(ctx.form))
+        data |= _as_code(ctx, spec)
+        data["estimate"] = service.estimate(tx, ctx.caller, spec)
     except FAILURES as error:
-        page_data["objection"] = problem_of(error)
-    return page_data | {
+        data["problem"] = problem_of(error)
+    return data | {
         "mode": mode,
         "modes": MODES,
         "types": types,
@@ -46,13 +46,13 @@ def new_job(ctx: PageContext, tx: Tx) -> PageData:
     }
 
 
-def _first_draft(ctx: PageContext, tx: Tx, mode: str, gpu_type: str) -> dict[str, str]:
+def _initial_form(ctx: PageContext, tx: Tx, mode: str, gpu_type: str) -> dict[str, str]:
     draft = {"_form": "job", **_DEFAULTS, "gpu_type": gpu_type}
     if mode == "command":
-        return draft | {"command": _FIRST_COMMAND}
+        return draft | {"command": _EXAMPLE_COMMAND}
     if mode != "yaml":
         return draft | {"name": mode, "recipe.name": mode, "recipe.model": "debug"}
-    spec: dict[str, Any] = {"name": "hello", "command": _FIRST_COMMAND, "max_runtime": "1h"}
+    spec: dict[str, Any] = {"name": "hello", "command": _EXAMPLE_COMMAND, "max_runtime": "1h"}
     if job_id := ctx.query.get("again"):
         spec = service.spec_of(tx, ctx.caller, job_id)
     return {"_form": "job", "spec:yaml": ctx.query.get("spec") or formats.as_yaml(spec)}

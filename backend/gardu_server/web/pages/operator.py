@@ -25,7 +25,7 @@ from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models
 from gardu_server.web import charts
 from gardu_server.web.context import PageContext
-from gardu_server.web.pages.billing import month_choice
+from gardu_server.web.pages.billing import month_links
 from gardu_server.web.routing import Audience, PageData, page
 
 
@@ -35,7 +35,7 @@ def _names(tx: Tx, *lists: Iterable[Any]) -> dict[str, str]:
 
 def _orgs(ctx: PageContext, tx: Tx, limit: int) -> Rows[Any]:
     search = ctx.query.get("q", "").strip()
-    ctx.submitted = ctx.submitted or {"_form": "query", "q": search}
+    ctx.form = ctx.form or {"_form": "query", "q": search}
     return accounts.list_orgs(tx, ctx.caller, ctx.paging(limit=limit), search)
 
 
@@ -43,7 +43,7 @@ def _orgs(ctx: PageContext, tx: Tx, limit: int) -> Rows[Any]:
 def revenue(ctx: PageContext, tx: Tx) -> PageData:
     month = months.parse(tx, ctx.query.get("month") or None)
     report = monthly.report(tx, ctx.caller, month)
-    return month_choice(ctx, tx) | {
+    return month_links(tx, month) | {
         "report": report,
         "moved": [n for n in report.trial_balance if n.opening_idr or n.debit_idr or n.credit_idr],
         "chart": charts.spend_by_day(month, summaries.by_day(tx, None, month).spent_idr),
@@ -60,10 +60,8 @@ def reconcile(ctx: PageContext) -> None:
 
 @page("/admin/quotas", "operator/quotas", Audience.ADMINS)
 def quotas(ctx: PageContext, tx: Tx) -> PageData:
-    orgs, pending = (
-        _orgs(ctx, tx, 15),
-        requests.list_all(tx, ctx.caller, True, ctx.paging("asked", 10)),
-    )
+    orgs = _orgs(ctx, tx, 15)
+    pending = requests.list_all(tx, ctx.caller, True, ctx.paging("asked", 10))
     return {
         "orgs": orgs,
         "quotas": {org.id: overview(tx, org.id) for org in orgs.items},
@@ -144,5 +142,5 @@ def access(ctx: PageContext, tx: Tx) -> PageData:
 @access.on("withdraw")
 def withdraw_invitation(ctx: PageContext) -> Response:
     with ctx.platform.write() as tx:
-        invitations.withdraw_admins(tx, ctx.caller, ctx.submitted.get("email"))
+        invitations.withdraw_admins(tx, ctx.caller, ctx.form.get("email"))
     return ctx.redirect(ctx.path, is_done=True)

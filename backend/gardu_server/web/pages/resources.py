@@ -35,29 +35,27 @@ def endpoint_list(ctx: PageContext, tx: Tx) -> PageData:
 
 @page("/endpoints/{name}", "customer/endpoint", Permission.SEE_JOBS)
 def endpoint(ctx: PageContext, tx: Tx, name: str) -> PageData:
-    found, hours = (
-        endpoints.get(tx, ctx.caller, name),
-        _SPANS_HOURS.get(ctx.query.get("hours", ""), 24),
-    )
+    found = endpoints.get(tx, ctx.caller, name)
+    hours = _SPANS_HOURS.get(ctx.query.get("hours", ""), 24)
     start = tx.now - timedelta(hours=hours)
     traffic = metrics.report(tx, ctx.caller, name, start, None)
     steps = {int(s.started_at.timestamp()) // traffic.step_seconds: s for s in traffic.steps}
     first, last = (int(at.timestamp()) // traffic.step_seconds for at in (start, tx.now))
 
-    def chart(figure: str, unit: str = "", quiet: int | None = None) -> charts.Chart | None:
+    def chart(metric: str, unit: str = "", quiet: int | None = None) -> charts.Chart | None:
         points = [
-            (n * traffic.step_seconds, getattr(steps[n], figure) if n in steps else quiet)
+            (n * traffic.step_seconds, getattr(steps[n], metric) if n in steps else quiet)
             for n in (range(first, last + 1) if steps else ())
         ]
-        drawn = charts.lines({figure: points}, time_label, lambda y: formats.significant(y) + unit)
+        drawn = charts.lines({metric: points}, time_label, lambda y: formats.significant(y) + unit)
         return drawn and drawn._replace(latest="")  # The last step is not over yet.
 
     spec = {key: value for key, value in found.spec.items() if value is not None}
-    usual = {key: field.default for key, field in EndpointSpec.model_fields.items()}
+    defaults = {key: field.default for key, field in EndpointSpec.model_fields.items()}
     return {
         "endpoint": found,
-        "maker_id": endpoints.find(tx, ctx.caller, name).member_id,
-        "spec": {key: value for key, value in spec.items() if value != usual.get(key)},
+        "creator_id": endpoints.find(tx, ctx.caller, name).member_id,
+        "spec": {key: value for key, value in spec.items() if value != defaults.get(key)},
         "hours": hours,
         "traffic": traffic,
         "requests": chart("requests", quiet=0),
@@ -81,7 +79,7 @@ def volume_list(ctx: PageContext, tx: Tx) -> PageData:
 def volume(ctx: PageContext, tx: Tx, name: str) -> PageData:
     found, snapshot = volumes.find(tx, ctx.caller, name), ctx.query.get("snapshot") or None
     folder = path_in_volume(ctx.query.get("path", ""))
-    ctx.submitted = ctx.submitted or {"_form": "query", "path": folder}
+    ctx.form = ctx.form or {"_form": "query", "path": folder}
     return {
         "volume": found,
         "folder": folder,

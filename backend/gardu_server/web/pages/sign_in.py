@@ -1,6 +1,6 @@
 """Signing in and out. See `identity/login/` for the rules."""
 
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, unquote
 
 from pydantic import BaseModel
 from starlette.responses import RedirectResponse, Response
@@ -37,13 +37,8 @@ def sign_in(ctx: PageContext, tx: Tx) -> PageData:
 
 @sign_in.on("password")
 def with_password(ctx: PageContext) -> Response:
-    email, password = (
-        _Address.model_validate(ctx.submitted).email,
-        ctx.submitted.get("password", ""),
-    )
-    return _continue_sign_in(
-        ctx, signing_in.with_password(ctx.platform, email, password, ctx.address)
-    )
+    email, password = _Address.model_validate(ctx.form).email, ctx.field("password")
+    return _signed_in(ctx, signing_in.with_password(ctx.platform, email, password, ctx.address))
 
 
 @page("/sign-in/code", "public/code", Audience.ANYONE)
@@ -54,9 +49,7 @@ def second_factor(ctx: PageContext, tx: Tx) -> PageData:
 @second_factor.on("code")
 def with_code(ctx: PageContext) -> Response:
     token = cookies.read(ctx.request, cookies.SECOND_FACTOR)
-    return _continue_sign_in(
-        ctx, signing_in.with_code(ctx.platform, token, ctx.submitted.get("code", ""))
-    )
+    return _signed_in(ctx, signing_in.with_code(ctx.platform, token, ctx.field("code")))
 
 
 @page("/forgot", "public/ask_for_link", Audience.ANYONE)
@@ -72,7 +65,7 @@ def sign_up(ctx: PageContext, tx: Tx) -> PageData:
 @forgot.on("link")
 @sign_up.on("link")
 def ask_for_link(ctx: PageContext) -> None:
-    email, is_sign_up = _Address.model_validate(ctx.submitted).email, ctx.path == sign_up.path
+    email, is_sign_up = _Address.model_validate(ctx.form).email, ctx.path == sign_up.path
     signing_in.ask_for_link(ctx.platform, email, ctx.address, ctx.language, may_sign_up=is_sign_up)
     ctx.result = {"email": email}
 
@@ -95,11 +88,9 @@ def link(ctx: PageContext, tx: Tx, token: str) -> PageData:
 
 @link.on("accept")
 def follow_link(ctx: PageContext, token: str) -> Response:
-    names = _Names.model_validate(
-        {key: text for key, text in ctx.submitted.items() if text.strip()}
-    )
-    given = signing_in.Newcomer(names.name, ctx.submitted.get("password", ""), names.org_name)
-    return _continue_sign_in(ctx, signing_in.with_link(ctx.platform, token, given))
+    names = _Names.model_validate({key: text for key, text in ctx.form.items() if text.strip()})
+    given = signing_in.Newcomer(names.name, ctx.field("password"), names.org_name)
+    return _signed_in(ctx, signing_in.with_link(ctx.platform, token, given))
 
 
 @page("/sso", "public/error", Audience.ANYONE)
@@ -119,7 +110,7 @@ def finish_sso(ctx: PageContext, tx: Tx) -> PageData:
     if next_url.startswith("/link/"):
         next_url, token = "/", next_url.removeprefix("/link/")
     entry = sso.finish(ctx.platform, secret, state, ctx.query.get("code", ""), token)
-    response = _continue_sign_in(ctx, entry, next_url)
+    response = _signed_in(ctx, entry, next_url)
     for name in cookies.SSO, cookies.AFTER_SSO:
         cookies.write(ctx.request, response, name, "", 0)
     return response
@@ -134,19 +125,17 @@ def preferences(ctx: PageContext, tx: Tx) -> PageData:
 
 @preferences.on("appearance")
 def choose_appearance(ctx: PageContext) -> Response:
-    response = ctx.redirect(ctx.submitted.get("_next", "/"))
+    response = ctx.redirect(ctx.form.get("_next", "/"))
     for name in cookies.LANGUAGE, cookies.THEME:
-        if ctx.submitted.get(name) in ("id", "en", "light", "dark", "auto"):
-            cookies.write(ctx.request, response, name, ctx.submitted[name], cookies.YEAR_SECONDS)
+        if ctx.form.get(name) in ("id", "en", "light", "dark", "auto"):
+            cookies.write(ctx.request, response, name, ctx.form[name], cookies.YEAR_SECONDS)
     return response
 
 
 @preferences.on("organisation")
 def choose_organisation(ctx: PageContext) -> Response:
     with ctx.platform.write() as tx:
-        secret = users.open_session(
-            tx, ctx.person.id, ctx.submitted.get("org_id"), since=ctx.secret
-        )
+        secret = users.open_session(tx, ctx.person.id, ctx.form.get("org_id"), since=ctx.secret)
     return _with_session(ctx, ctx.redirect("/"), secret)
 
 
@@ -157,7 +146,7 @@ def sign_out(ctx: PageContext) -> Response:
     return _with_session(ctx, ctx.redirect("/sign-in"), "")
 
 
-def _continue_sign_in(ctx: PageContext, entry: signing_in.Entry, next_url: str = "") -> Response:
+def _signed_in(ctx: PageContext, entry: signing_in.Entry, next_url: str = "") -> Response:
     next_url = next_url or ctx.query.get("next", "/")
     if entry.session_secret:
         if ctx.secret:
@@ -165,16 +154,14 @@ def _continue_sign_in(ctx: PageContext, entry: signing_in.Entry, next_url: str =
                 users.close_session(tx, ctx.secret)
         response = _with_session(ctx, ctx.redirect(next_url), entry.session_secret)
     else:
-        query = "" if next_url == "/" else f"?{urlencode({'next': next_url})}"
-        response = ctx.redirect(second_factor.path + query)
-    token, lifetime = entry.second_factor_token or "", links.LIFETIMES[Purpose.SECOND_FACTOR]
-    cookies.write(
-        ctx.request, response, cookies.SECOND_FACTOR, token, lifetime.seconds * bool(token)
-    )
+        response = ctx.redirect(second_factor.path, next_url=next_url)
+    token = entry.second_factor_token or ""
+    seconds = links.LIFETIMES[Purpose.SECOND_FACTOR].seconds if token else 0
+    cookies.write(ctx.request, response, cookies.SECOND_FACTOR, token, seconds)
     return response
 
 
 def _with_session(ctx: PageContext, response: Response, secret: str) -> Response:
-    seconds = ctx.settings.session_seconds * bool(secret)
+    seconds = ctx.settings.session_seconds if secret else 0
     cookies.write(ctx.request, response, cookies.SESSION, secret, seconds)
     return response

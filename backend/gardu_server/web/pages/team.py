@@ -45,11 +45,8 @@ def quota(ctx: PageContext, tx: Tx) -> PageData:
         for key in get_args(QuotaLimit)
         if getattr(found, key) is not None or (key == "max_gpus" and found.shares)
     ]
-    return {
-        "quota": found,
-        "limits": limits,
-        "rows": requests.list_own(tx, ctx.caller, ctx.paging()),
-    }
+    rows = requests.list_own(tx, ctx.caller, ctx.paging())
+    return {"quota": found, "limits": limits, "rows": rows}
 
 
 @page("/webhooks", "customer/webhooks", Permission.MANAGE)
@@ -63,16 +60,12 @@ def webhook(ctx: PageContext, tx: Tx, webhook_id: str) -> PageData:
     found = next((hook for hook in own if hook.id == webhook_id), None)
     if found is None:
         raise NotFound(error_text("webhook"))
-    return {
-        "hook": found,
-        "rows": webhooks.list_deliveries(tx, ctx.caller, webhook_id, None, ctx.paging()),
-    }
+    rows = webhooks.list_deliveries(tx, ctx.caller, webhook_id, None, ctx.paging())
+    return {"hook": found, "rows": rows}
 
 
 @page("/audit", "customer/audit", Permission.SEE_AUDIT_LOG)
 def audit_log(ctx: PageContext, tx: Tx) -> PageData:
     rows = audit.list_own(tx, ctx.caller, ctx.paging(limit=50))
-    return {
-        "rows": rows,
-        "actors": users.actor_names(tx, {e.actor for e in rows.items}, ctx.org_id),
-    }
+    actors = users.actor_names(tx, {entry.actor for entry in rows.items}, ctx.org_id)
+    return {"rows": rows, "actors": actors}
