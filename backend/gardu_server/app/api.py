@@ -132,7 +132,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
-        async with gateway.memory.running():
+        async with gateway.state.running():
             yield
 
     app = FastAPI(
@@ -162,7 +162,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         """The database answers. Redis is not asked: without it Gardu is slower, but right."""
         if not has_started():
             raise Unavailable(Message("http.starting"))
-        if gateway.memory.is_closing:
+        if gateway.state.is_closing:
             raise Unavailable(Message("http.stopping"))
         with platform.read() as tx:
             tx.execute(select(1))
