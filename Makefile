@@ -10,12 +10,13 @@ SLOW_TESTS := $(filter-out %/test_main_path.py,$(wildcard tests/end_to_end/test_
 	tests/simulation tests/server/jobs/scheduling/test_simulator.py
 OTHER_SUITES := $(SLOW_TESTS) $(addprefix tests/,agent/runtimes browser docs \
 	promises/test_schemathesis.py sdk/train/recipes worker/providers)
+NO_POSTGRESQL := tests/agent tests/sdk
 # Or each test process would compile Gardu and its tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo lint format openapi test test-fast test-slow test-schema test-browser \
-	test-docs test-recipes testbeds test-providers test-deploy test-docker test-kubernetes \
-	test-slurm test-gpu simulate chaos bench
+.PHONY: help install demo lint format openapi test test-fast test-postgresql test-slow \
+	test-schema test-browser test-docs test-recipes testbeds test-providers test-deploy \
+	test-docker test-kubernetes test-slurm test-gpu simulate chaos bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 17
@@ -50,7 +51,10 @@ openapi: install ## Write docs/openapi.json anew
 test: lint test-fast ## Run the checks and the tests that every change needs
 
 test-fast: install ## Run those tests without the checks
-	$(PYTEST) $(IN_PARALLEL) $(addprefix --ignore ,$(OTHER_SUITES))
+	$(PYTEST) $(IN_PARALLEL) $(addprefix --ignore ,$(OTHER_SUITES)) -m 'not repeat_on_postgresql'
+
+test-postgresql: install ## Repeat on PostgreSQL what they ran only on SQLite
+	$(PYTEST) $(IN_PARALLEL) $(addprefix --ignore ,$(OTHER_SUITES) $(NO_POSTGRESQL)) -m repeat_on_postgresql
 
 test-slow: install ## Run the simulations, and the end-to-end tests beyond the main path
 	$(PYTEST) $(IN_PARALLEL) $(SLOW_TESTS)

@@ -36,7 +36,7 @@ def main(stack):
     eventually(lambda: (client.job(job.id).progress or {"step": 0})["step"] >= KILL_AT_STEP)
     victim = agents[client.job(job.id).attempts[0].nodes[1]]
     killed_at = time.time()
-    victim.kill(with_family=True)
+    victim.kill(with_descendants=True)
     job = client.wait(job.id)
 
     seconds = job.attempts[1].started_at.timestamp() - killed_at

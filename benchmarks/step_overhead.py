@@ -62,7 +62,7 @@ def one_pair(folder, with_server):
         script = ["train.py", str(referee.getsockname()[1])]
         stack = exits.enter_context(Embedded(folder, nodes=1))
         up = stack.services["up"]
-        platform = up.family() + [psutil.Process(up.process.pid)] * with_server
+        platform = up.descendants() + [psutil.Process(up.process.pid)] * with_server
         client = stack.customer()
         client.submit({"command": ["torchrun", *script], "code": client.upload_code(code).id})
         managed = exits.enter_context(referee.accept()[0])

@@ -39,42 +39,41 @@ sys.exit(int(sys.argv[2]))
 """
 
 
-def offer_work(chance, clients):
-    client = chance.choice(clients)
+def submit_or_cancel(rng, clients):
+    client = rng.choice(clients)
     recent = [job for job in client.jobs(limit=20) if job.state not in FINAL_STATES]
-    if recent and chance.random() < 0.03:
-        client.cancel(chance.choice(recent).id)
+    if recent and rng.random() < 0.03:
+        client.cancel(rng.choice(recent).id)
     if len(recent) < 4:
-        arguments = [str(chance.randint(1, 40)), chance.choice("00003")]
-        shape = {"nodes": chance.choice([1, 1, 2]), "gpus_per_node": chance.choice([1, 1, 2])}
+        arguments = [str(rng.randint(1, 40)), rng.choice("00003")]
+        shape = {"nodes": rng.choice([1, 1, 2]), "gpus_per_node": rng.choice([1, 1, 2])}
         client.submit({"command": ["python", "-c", JOB, *arguments], "grace_period": 3, **shape})
 
 
-def wreak_havoc(stack, clients, chance, seconds, seen):
+def kill_at_random(stack, clients, rng, seconds, seen):
     victims = stack.parts() | {name: stack.services[name] for name in NODES}
     restarts_at, next_kill_at = {}, time.monotonic() + 3
     deadline = time.monotonic() + seconds
     while (now := time.monotonic()) < deadline:
         with suppress(ServerUnreachable):
-            offer_work(chance, clients)
+            submit_or_cancel(rng, clients)
         for name, service in victims.items():
             # As a service manager would: one that starts while the database is away exits.
             if service.process.poll() is not None and now >= restarts_at.get(name, 0):
                 service.start()
         if now >= next_kill_at:
-            name = chance.choice(list(victims))
-            loses_power = name not in NODES or chance.random() < 0.5
-            victims[name].kill(with_family=loses_power)
-            seen[
-                f"kills of {name if name not in NODES else 'a node' if loses_power else 'an agent'}"
-            ] += 1
-            restarts_at[name] = now + chance.choice([0, 1, 4, 12])
-            next_kill_at = now + chance.uniform(3, 12)
+            name = rng.choice(list(victims))
+            loses_power = name not in NODES or rng.random() < 0.5
+            victims[name].kill(with_descendants=loses_power)
+            killed = "a node" if loses_power else "an agent"
+            seen[f"kills of {killed if name in NODES else name}"] += 1
+            restarts_at[name] = now + rng.choice([0, 1, 4, 12])
+            next_kill_at = now + rng.uniform(3, 12)
         time.sleep(0.3)
     return victims
 
 
-def has_calmed_down(victims, clients):
+def restart_and_check_ended(victims, clients):
     for service in victims.values():
         if service.process.poll() is not None:
             service.start()
@@ -107,19 +106,15 @@ def main():
         for name in NODES:
             stack.join(name, SLOTS)
         clients = [stack.customer(CREDIT_IDR) for _ in range(2)]
-        victims = wreak_havoc(stack, clients, random.Random(options.seed), options.seconds, seen)
-        eventually(lambda: has_calmed_down(victims, clients), "the end of every job", 600)
+        victims = kill_at_random(stack, clients, random.Random(options.seed), options.seconds, seen)
+        eventually(lambda: restart_and_check_ended(victims, clients), "the end of every job", 600)
 
         for client in clients:
             jobs = list(client.jobs())
             for job in jobs:
                 check_job(client, job)
-                seen.update(
-                    [
-                        f"jobs {job.state}",
-                        *(f"attempts ended by {a.reason.code}" for a in job.attempts if a.reason),
-                    ]
-                )
+                seen[f"jobs {job.state}"] += 1
+                seen.update(f"attempts ended by {a.reason.code}" for a in job.attempts if a.reason)
             paid_idr = sum(job.cost_idr - job.refunded_idr for job in jobs)
             entries_idr = sum(entry.amount_idr for entry in client.wallet_entries())
             assert client.wallet().balance_idr == entries_idr == CREDIT_IDR - paid_idr

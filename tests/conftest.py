@@ -1,12 +1,13 @@
 import gc
 import os
 import shutil
+import sqlite3
 from contextlib import closing
 from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, settings
-from sqlalchemy import create_engine
+from sqlalchemy import Pool, create_engine, event
 
 from gardu_server.core import engines
 from gardu_server.core.settings import Settings
@@ -14,6 +15,11 @@ from gardu_server.ops.schema import open_platform
 from tests.support.processes import ROOT
 from tests.support.servers import Postgres
 from tests.support.world import World
+
+# Folders whose tests need a server, but test nothing of its database.
+ON_SQLITE_ONLY = ("agent/", "sdk/")
+# Locks, races and the ledger. `make test` leaves the other runs on PostgreSQL to `test-postgresql`.
+ALWAYS_ON_BOTH = ("server/app/", "server/core/", "server/billing/test_ledger.py")
 
 settings.register_profile(
     "seeded",
@@ -50,9 +56,25 @@ def _statements_are_compiled_once():
         yield
 
 
+@event.listens_for(Pool, "checkout")
+def _skip_fsync(connection, *_):
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous=OFF")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The long files first, so that parallel workers end together on the short ones."""
-    items.sort(key=lambda item: item.path.parent.name not in ("end_to_end", "simulation", "train"))
+    kept = []
+    for item in items:
+        database = item.callspec.params.get("new_database") if hasattr(item, "callspec") else None
+        if database == "postgresql":
+            path = item.path.relative_to(ROOT / "tests").as_posix()
+            if path.startswith(ON_SQLITE_ONLY):
+                continue
+            if not path.startswith(ALWAYS_ON_BOTH):
+                item.add_marker("repeat_on_postgresql")
+        kept.append(item)
+    items[:] = kept
 
 
 @pytest.fixture(autouse=True)
@@ -69,13 +91,28 @@ def postgres():
         yield server
 
 
+def _migrated(**places):
+    open_platform(Settings(**places), migrate=True).close()
+    return places["data_dir"], places.get("database_url")
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    return _migrated(data_dir=tmp_path_factory.mktemp("template"))
+
+
+@pytest.fixture(scope="session")
+def postgresql_template(tmp_path_factory, postgres):
+    return _migrated(
+        data_dir=tmp_path_factory.mktemp("template"), database_url=postgres.new_database()
+    )
+
+
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])
 def new_database(request, tmp_path_factory):
     """Makes settings for a new, migrated database, copied from one that Alembic made."""
-    template = tmp_path_factory.mktemp("template")
-    server = request.getfixturevalue("postgres") if request.param == "postgresql" else None
-    template_url = server and server.new_database()
-    open_platform(Settings(data_dir=template, database_url=template_url), migrate=True).close()
+    template, template_url = request.getfixturevalue(f"{request.param}_template")
+    server = template_url and request.getfixturevalue("postgres")
 
     def make():
         data_dir = shutil.copytree(template, tmp_path_factory.mktemp("data"), dirs_exist_ok=True)

@@ -1,16 +1,14 @@
 import pytest
 
-from tests.support.jobs import BRISK
 from tests.support.stacks import Embedded, Separate
 
 SETTINGS = {"hold_seconds": 5, "max_log_bytes": 2**21, "max_output_bytes": 2**23}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _brisk_processes():
+def _no_certificates():
+    """Nothing here speaks TLS, and each client would load a whole file of certificates."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", BRISK["PYTHONPATH"])
-        # Nothing here speaks TLS, and each client would load a whole file of certificates.
         patch.delenv("SSL_CERT_FILE", raising=False)
         patch.setenv("SSL_CERT_DIR", "/nonexistent")
         yield

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.jobs import BRISK, await_log, log_of, run
-from tests.support.processes import ROOT, eventually
+from tests.support.jobs import await_log, log_of, run
+from tests.support.processes import FAST_START, ROOT, eventually
 from tests.support.stacks import Embedded
 
 # A rank takes seconds to import torch, so only those that need it do.
@@ -41,7 +41,9 @@ def client(embedded):
 def submit_script(client, folder, script, **spec):
     (folder / "train.py").write_text(PRELUDE + script)
     code_id = client.upload_code(folder).id
-    return client.submit({"command": "torchrun train.py", "code": code_id, "env": BRISK, **spec})
+    return client.submit(
+        {"command": "torchrun train.py", "code": code_id, "env": FAST_START, **spec}
+    )
 
 
 @pytest.fixture
@@ -103,7 +105,7 @@ def test_a_signal_is_named_though_torchrun_exits_with_1(client, torchrun):
 
 
 def test_a_failed_allocation_is_out_of_memory_with_advice(client):
-    job, _ = run(client, ["python", "-c", "import torch; torch.empty(2**50)"], env=BRISK)
+    job, _ = run(client, ["python", "-c", "import torch; torch.empty(2**50)"], env=FAST_START)
     assert (job.reason.code, "host memory. Use fewer" in job.reason.message) == (
         "out_of_memory",
         True,
@@ -179,7 +181,7 @@ def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(embedded, client
 def test_the_hugging_face_trainer_saves_on_sigterm_and_resumes(embedded, client):
     code_id = client.upload_code(ROOT / "examples/trainer").id
     spec = {"command": "torchrun train.py", "code": code_id, "nodes": 2, "grace_period": 120}
-    job = client.submit(spec | {"env": BRISK | {"STEPS": 10**6}})
+    job = client.submit(spec | {"env": FAST_START | {"STEPS": 10**6}})
     eventually(lambda: "loss" in (client.job(job.id).progress or {}), "a logged loss")
     embedded.admin.set_quota(client.org_id, max_gpus=0)  # It keeps the next attempt waiting.
     node = client.job(job.id).attempts[0].nodes[1]

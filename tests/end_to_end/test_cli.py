@@ -8,8 +8,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.jobs import BRISK
-from tests.support.processes import GARDU, ROOT, clean_env, eventually, free_port, gardu
+from tests.support.processes import FAST_START, GARDU, ROOT, clean_env, eventually, free_port, gardu
 
 EXAMPLES = ROOT / "examples"
 
@@ -30,15 +29,11 @@ def answer(result):
 
 
 def outputs_of(cli, tmp_path, *run_arguments):
-    job = answer(cli("run", "--json", "-e", f"PYTHONPATH={BRISK['PYTHONPATH']}", *run_arguments))
+    job = answer(
+        cli("run", "--json", "-e", f"PYTHONPATH={FAST_START['PYTHONPATH']}", *run_arguments)
+    )
     files = answer(cli("download", job["id"], "out", "--json"))
     return {file.removeprefix("out/"): (tmp_path / file).read_text().strip() for file in files}
-
-
-def test_the_training_example(cli, tmp_path):
-    assert outputs_of(cli, tmp_path, EXAMPLES / "ddp/job.yaml") == {
-        "weights.txt": "2.00 -3.00 0.50"
-    }
 
 
 def test_a_script_is_short_for_a_torchrun_job(cli, tmp_path):

@@ -41,7 +41,9 @@ def stack(tmp_path_factory):
         made.assert_sound()
 
 
-def survives(stack, service, folder, *, outage_seconds=NODE_DEAD_SECONDS + 1, with_family=False):
+def survives(
+    stack, service, folder, *, outage_seconds=NODE_DEAD_SECONDS + 1, with_descendants=False
+):
     client = stack.customer()
     ends_early, ends_late, ticks = folder / "early", folder / "late", folder / "late.ran"
     ticks.touch()
@@ -57,7 +59,7 @@ def survives(stack, service, folder, *, outage_seconds=NODE_DEAD_SECONDS + 1, wi
         followed = pool.submit(lambda: first_piece + "".join(following))
         try:
             eventually(lambda: client.wallet().balance_idr < CREDIT_IDR, "a charge")
-            service.kill(with_family=with_family)
+            service.kill(with_descendants=with_descendants)
             ends_early.touch()
             eventually(lambda: not is_alive(supervisor), "the first job's end")
             most_early_seconds = math.ceil(time.monotonic() - submitted_at)
@@ -89,7 +91,7 @@ def survives(stack, service, folder, *, outage_seconds=NODE_DEAD_SECONDS + 1, wi
 def test_nothing_is_lost_or_counted_twice_when_a_part_is_killed(stack, part, tmp_path):
     # Heartbeats do not pass through these two, so their outage need not outlast a node's silence.
     seconds = 2 if part in ("worker", "metering") else NODE_DEAD_SECONDS + 1
-    survives(stack, stack.parts()[part], tmp_path, outage_seconds=seconds, with_family=True)
+    survives(stack, stack.parts()[part], tmp_path, outage_seconds=seconds, with_descendants=True)
 
 
 def test_nothing_is_lost_when_the_embedded_platform_is_killed(tmp_path):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.support.jobs import BRISK, await_log, log_of
-from tests.support.processes import eventually, program
+from tests.support.jobs import await_log, log_of
+from tests.support.processes import FAST_START, eventually, program
 from tests.support.stacks import Embedded
 
 DEADLOCK = """
@@ -53,7 +53,9 @@ def stack(tmp_path_factory):
 def submit(client, folder, script, command, **spec):
     (folder / "job.py").write_text(script)
     code_id = client.upload_code(folder).id
-    return client.submit({"command": command, "code": code_id, "nodes": 2, "env": BRISK, **spec})
+    return client.submit(
+        {"command": command, "code": code_id, "nodes": 2, "env": FAST_START, **spec}
+    )
 
 
 def test_a_deadlock_is_stopped_though_an_agent_restarts_and_silent_work_is_not(stack, tmp_path):

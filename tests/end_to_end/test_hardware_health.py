@@ -191,10 +191,10 @@ def test_a_driver_that_hangs_cordons_the_node(stack):
 def test_a_revoked_agent_ends_its_jobs_and_rejoins_only_with_a_new_credential(stack):
     client, agent = stack.customer(10**9), stack.services["g"]
     job, old = started(client), (stack.folder / "g/credential").read_text()
-    family = agent.family()
+    descendants = agent.descendants()
     stack.admin.revoke_node("g")
     assert agent.process.wait(60) == 3
-    assert not any(process.is_running() for process in family)
+    assert not any(process.is_running() for process in descendants)
     assert client.wait(job.id).reason.code == "node_lost"
     agent.command.append(f"--token={stack.admin.create_join_token().token}")
     agent.start()

@@ -9,8 +9,8 @@ from itertools import accumulate
 import pytest
 
 from gardu import ApiError
-from tests.support.jobs import BRISK, await_log, run
-from tests.support.processes import ROOT, eventually, gardu
+from tests.support.jobs import await_log, run
+from tests.support.processes import FAST_START, ROOT, eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
 
@@ -18,7 +18,7 @@ def test_the_demos_job_trains_on_two_nodes_and_is_charged_by_the_formula(stack, 
     client = stack.customer()
     shutil.copy(ROOT / "sdk/gardu/train/_demo.py", tmp_path / "train.py")
     code_id = client.upload_code(tmp_path).id
-    job, log = run(client, "torchrun train.py", nodes=2, code=code_id, env=BRISK)
+    job, log = run(client, "torchrun train.py", nodes=2, code=code_id, env=FAST_START)
 
     assert (job.state, job.exit_code) == ("succeeded", 0), log
     digests = dict(re.findall(r"\[node (\d)\] rank \d weights sha256 (\w+)", log))

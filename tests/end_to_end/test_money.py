@@ -1,4 +1,4 @@
-"""From a top-up to the books, through the CLI, with real processes."""
+"""From a top-up to the invoice, through the CLI, with real processes."""
 
 import json
 
@@ -10,7 +10,7 @@ from tests.support.processes import eventually, gardu
 from tests.support.stacks import Embedded
 
 
-def test_money_comes_in_and_paperwork_goes_out(tmp_path):
+def test_money_comes_in_and_documents_go_out(tmp_path):
     midtrans, received = Midtrans(), []
     with (
         serving(midtrans.answer) as gateway_url,
@@ -49,8 +49,8 @@ def test_money_comes_in_and_paperwork_goes_out(tmp_path):
         job = customer.wait(customer.submit({"command": "exit 3"}).id, timeout_seconds=60)
 
         eventually(lambda: len(received) == 2, "webhooks")
-        told = [Webhook(secret).verify(*request) for request in received]
-        assert [event["type"] for event in told] == ["wallet.topped_up", "job.failed"]
+        events = [Webhook(secret).verify(*request) for request in received]
+        assert [event["type"] for event in events] == ["wallet.topped_up", "job.failed"]
         console = stack.services["up"].log_file
         eventually(lambda: f"gardu logs {job.id}" in console.read_text(), "the printed email")
         assert "Attached: KW-" in console.read_text()

@@ -87,10 +87,10 @@ def test_a_restart_keeps_the_keys_and_the_jobs_and_leaves_no_process_behind(tmp_
         await_log(client, job, "up")
 
         up = stack.services["up"]
-        family = up.family()
+        descendants = up.descendants()
         up.process.terminate()
         assert up.process.wait(60) == 0
-        assert not any(is_alive(process.pid) for process in family)
+        assert not any(is_alive(process.pid) for process in descendants)
 
         stack.start()
         assert json.loads(file.read_text()) == credentials
@@ -126,7 +126,7 @@ def test_a_machine_joins_with_a_token_and_comes_back_without_one(tmp_path):
 
 def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
     with Embedded(tmp_path, nodes=1, node_dead_seconds=3) as stack:
-        [agent] = stack.services["up"].family()
+        [agent] = stack.services["up"].descendants()
         agent.kill()
         eventually(lambda: not is_alive(agent.pid))
         assert run(stack.customer(), "true")[0].state == "succeeded"

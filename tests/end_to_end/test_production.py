@@ -18,7 +18,7 @@ from tests.support.processes import NO_CERTIFICATES, ROOT, eventually, gardu, pr
 from tests.support.stacks import CREDIT_IDR, Doubled, Embedded
 
 RULES = ROOT / "deploy/prometheus/alerts.yaml"
-BOARD = json.loads((ROOT / "deploy/grafana/gardu.json").read_text())
+GRAFANA_DASHBOARD = json.loads((ROOT / "deploy/grafana/gardu.json").read_text())
 ALERTS = {rule["alert"]: rule for rule in YAML(typ="safe").load(RULES)["groups"][0]["rules"]}
 
 
@@ -47,7 +47,7 @@ def total(stack, name, **labels):
     )
 
 
-def test_jobs_run_once_and_the_metrics_agree_with_the_books(stack):
+def test_jobs_run_once_and_the_metrics_agree_with_the_ledger(stack):
     client = stack.customer()
     jobs = [client.submit({"command": f"echo {n}", "nodes": 1 + n % 2}) for n in range(12)]
     jobs = [client.wait(job.id) for job in jobs]
@@ -63,8 +63,10 @@ def test_jobs_run_once_and_the_metrics_agree_with_the_books(stack):
     assert httpx.get(f"{stack.url}/metrics", verify=NO_CERTIFICATES).status_code == 404
 
 
-def test_the_rules_and_the_board_are_valid_and_ask_only_for_what_exists(stack, tmp_path):
-    queries = [target["expr"] for panel in BOARD["panels"] for target in panel["targets"]]
+def test_the_rules_and_the_dashboard_are_valid_and_ask_only_for_what_exists(stack, tmp_path):
+    queries = [
+        target["expr"] for panel in GRAFANA_DASHBOARD["panels"] for target in panel["targets"]
+    ]
     records = [
         {"record": f"panel{number}", "expr": query.replace("$__rate_interval", "5m")}
         for number, query in enumerate(queries)
@@ -114,9 +116,13 @@ def test_each_alert_fires_on_its_symptom_and_not_without(tmp_path):
             "promql_expr_test": [{"expr": firing, "eval_time": "5h", "exp_samples": expected}],
         }
 
-    cases = [case(alert, is_ill) for alert in ALERTS for is_ill in (False, True)]
-    (tmp_path / "cases").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
-    promtool("test", "rules", tmp_path / "cases")
+    for alert, rule in ALERTS.items():
+        # Alone in its file, or every rule would be evaluated for every case.
+        rules = tmp_path / f"{alert}.rules"
+        rules.write_text(json.dumps({"groups": [{"name": alert, "rules": [rule]}]}))
+        cases = {"rule_files": [str(rules)], "tests": [case(alert, False), case(alert, True)]}
+        (tmp_path / f"{alert}.cases").write_text(json.dumps(cases))
+    promtool("test", "rules", *tmp_path.glob("*.cases"))
 
 
 def test_every_log_line_is_json_that_ties_a_request_to_its_job_and_holds_no_secret(stack):
@@ -159,7 +165,7 @@ def test_both_apis_count_against_one_rate_and_the_client_waits_it_out(stack):
     assert [job.id for job in client.jobs()] == [submitted.result().id]
 
 
-def test_a_backup_of_a_busy_system_restores_with_its_books_whole(stack, tmp_path):
+def test_a_backup_of_a_busy_system_restores_with_its_ledger_whole(stack, tmp_path):
     client, enough = stack.customer(), Event()
     client.set_secret("WORD", "kept")
     done, _ = run(client, "echo model > $GARDU_OUTPUT_DIR/model")

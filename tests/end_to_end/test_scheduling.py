@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.jobs import await_log, log_of, run
-from tests.support.processes import ROOT, eventually, gardu
+from tests.support.processes import ROOT, gardu
 from tests.support.stacks import PRICE_IDR, Embedded
 
 
@@ -26,24 +26,19 @@ def command_line(stack, key):
     return call
 
 
-def test_a_spot_training_is_preempted_saves_and_resumes(stack):
+def test_a_spot_job_is_preempted_saves_and_resumes(stack):
     thrifty, urgent = stack.customer(), stack.customer()
-    code = thrifty.upload_code(ROOT / "examples/resumable").id
-    env = {"STEP_SECONDS": 0.02, "STEPS": 10**6, "SAVE_EVERY": 10**6}
-    spec = {"command": "torchrun train.py", "nodes": 2, "tier": "spot", "grace_period": 120}
-    spot = thrifty.submit(spec | {"code": code, "env": env})
-
-    def step():
-        return (thrifty.job(spot.id).progress or {"step": 0})["step"]
-
-    reached = eventually(step, "a step")
+    command = """
+        cd $GARDU_CHECKPOINT_DIR
+        if [ $GARDU_ATTEMPT = 2 ]; then echo resumed: $(cat 0 1); exit; fi
+        trap 'sleep 1; echo saved-$NODE_RANK >$NODE_RANK; exit' TERM
+        echo up; sleep 600 & wait
+    """
+    spot = thrifty.submit({"command": command, "nodes": 2, "tier": "spot"})
+    await_log(thrifty, spot, "up", 2)
     assert run(urgent, "echo urgent")[1] == "urgent\n"
-    _, resumed = await_log(thrifty, spot, r"\[node 0\] starting after step (\d+)", 2)
-    # Only the grace period can have saved that step, since no save was due.
-    assert int(resumed) >= reached, log_of(thrifty, spot)
-    eventually(lambda: step() > int(resumed), "a step after the resumed one")
-    thrifty.cancel(spot.id)
     first, _ = thrifty.wait(spot.id).attempts
+    assert log_of(thrifty, spot).count("resumed: saved-0 saved-1") == 2
     assert first.reason.code == "preempted"
     assert first.cost_idr == first.gpu_seconds * (PRICE_IDR // 2) // 3600
 

@@ -117,16 +117,16 @@ def test_a_stream_arrives_as_it_is_made_and_ends_when_the_client_leaves(client, 
 
 def test_killing_one_of_two_replicas_fails_no_request_that_had_not_begun(client, api, tmp_path):
     doomed, other = (replica.job_id for replica in deploy_echo(client, min_replicas=2).replicas)
-    guestbook = tmp_path / "guestbook"
-    held = {"stream": True, "until": str(tmp_path / "go"), "guestbook": str(guestbook)}
+    arrivals = tmp_path / "arrivals"
+    held = {"stream": True, "until": str(tmp_path / "go"), "arrivals": str(arrivals)}
     begun = [chat(api, held=1, **held) for _ in range(2)]
     hosts = [next(chunks).id for chunks in begun]
     assert sorted(hosts) == [doomed, other]
     with ThreadPoolExecutor(4) as pool:
         unbegun = [pool.submit(lambda: text_of(chat(api, held=0, **held))) for _ in range(4)]
         # Asking the engines would itself be a request in flight, and tip the balance.
-        eventually(lambda: len(guestbook.read_text().split()) == 6, "all six to arrive")
-        assert guestbook.read_text().split().count(doomed) == 3
+        eventually(lambda: len(arrivals.read_text().split()) == 6, "all six to arrive")
+        assert arrivals.read_text().split().count(doomed) == 3
         with under_load(api) as outcomes:
             eventually(lambda: answered_by(outcomes) == {doomed, other}, "both to answer")
             os.kill(engine_of(client, doomed)[0], signal.SIGKILL)

@@ -136,7 +136,7 @@ def test_nodes_with_no_shared_mount_resume(apart, tmp_path):
     job = client.submit({"command": command, "nodes": 2})
     assert sorted(await_log(client, job, r"alone: (.*)", 2)) == ["0", "1"]
     eventually(lambda: settled_round(apart, job), "the upload")
-    apart.services[client.job(job.id).attempts[0].nodes[1]].kill(with_family=True)
+    apart.services[client.job(job.id).attempts[0].nodes[1]].kill(with_descendants=True)
     ended = client.wait(job.id)
     assert (ended.state, ended.attempts[0].reason.code) == ("succeeded", "node_lost")
     assert log_of(client, job).count("resumed: shard-0 shard-1") == 2

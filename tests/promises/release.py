@@ -30,7 +30,7 @@ def write(release, name, value):
 
 
 def _fill(folder):
-    """A data folder and its backup. Return what the API said of it."""
+    """A data folder and its backup. Return what the API answered about it."""
     open_platform(Settings(data_dir=folder / "data"), migrate=True).close()
     world, customer, ids = furnished(data_dir=folder / "data", log_archive_seconds=0)
     with closing(world):
@@ -72,12 +72,12 @@ def main():
     if (release := RELEASES / version("gardu")).exists():
         sys.exit(f"{release} exists, and a release never changes; raise the version first")
     with tempfile.TemporaryDirectory() as folder:
-        said = _fill(Path(folder))
+        recorded = _fill(Path(folder))
         release.mkdir(parents=True)
         with tarfile.open(release / "data.tar.xz", "w:xz") as packed:
             for name in ("data", "backup"):
                 packed.add(Path(folder, name), name)
-    write(release, "answers", said)
+    write(release, "answers", recorded)
     promised = {"openapi": surface.openapi(), "agent": surface.agent_messages()}
     write(release, "surface", promised | {"names": surface.names()})
 

@@ -105,12 +105,12 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
                 held = access_holds.listed(tx)
                 assert held
                 unconfirmed.lift(tx, *(one.id for one in held))
-    said = read(release, "answers")
-    start, keys = datetime.fromisoformat(said["now"]), said["keys"]
+    recorded = read(release, "answers")
+    start, keys = datetime.fromisoformat(recorded["now"]), recorded["keys"]
     with closing(World(0, start=start, price_idr=None, **places, **PATIENT, **SELLER)) as world:
         admin, customer = world.http(keys["admin"]), world.http(keys["customer"])
-        assert len(said["answers"]) > 40
-        for path, then in said["answers"].items():
+        assert len(recorded["answers"]) > 40
+        for path, then in recorded["answers"].items():
             now = content_of((admin if "/admin/" in path else customer).get(path))
             assert still_there(then, now) == then, path
         world.read(key_rotation.require_readable, world.platform.settings)

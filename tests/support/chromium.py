@@ -18,18 +18,18 @@ def chromium():
         yield playwright.chromium.launch(executable_path=path, args=[no_names])
 
 
-def new_tab(browser, url, complaints, **options):
-    """In a profile of its own. Errors in the console and requests to elsewhere are complaints."""
+def new_tab(browser, url, problems, **options):
+    """In a profile of its own. Errors in the console and requests to elsewhere are problems."""
     usual = {"viewport": DESKTOP, "locale": "en-GB", "timezone_id": "Asia/Jakarta"}
     tab = browser.new_context(base_url=url, **usual | options).new_page()
     tab.set_default_timeout(60_000)
-    tab.on("console", lambda said: said.type == "error" and complaints.append(said.text))
-    tab.on("pageerror", lambda error: complaints.append(str(error)))
-    tab.on("request", lambda asked: asked.url.startswith(url) or complaints.append(asked.url))
+    tab.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    tab.on("pageerror", lambda error: problems.append(str(error)))
+    tab.on("request", lambda request: request.url.startswith(url) or problems.append(request.url))
     tab.on(
         "dialog",
         lambda dialog: (
-            dialog.accept() if dialog.type == "confirm" else complaints.append(dialog.message)
+            dialog.accept() if dialog.type == "confirm" else problems.append(dialog.message)
         ),
     )
     return tab

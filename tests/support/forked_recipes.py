@@ -1,7 +1,8 @@
 """Runs recipes off the platform, in forks of one process, so that the imports are paid once.
 
 Reads a JSON list of runs from standard input. Each has a `folder`, a `recipe`, its number of
-`ranks` and perhaps an `env`. A run leaves `log`, `progress.jsonl` and `output/` in its folder.
+`ranks`, and perhaps an `env`, `bf16` or `piece_logits`. A run leaves `log`, `progress.jsonl` and
+`output/` in its folder.
 """
 
 import json
@@ -13,10 +14,21 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from tests.support.jobs import BRISK
-from tests.support.processes import ROOT, clean_env, free_port
+from tests.support.processes import FAST_START, ROOT, clean_env, free_port
 
-MEDDLER = ROOT / "tests/sdk/train/recipes/meddler"
+SIGNAL_AT_STEP = ROOT / "tests/sdk/train/recipes/signal_at_step"
+_SLOW_IMPORTS = {
+    "pretrain": ["torch._dynamo", "gardu.train._recipes.pretrain.loop"],
+    "finetune": [
+        "peft",
+        "transformers.models.llama.modeling_llama",
+        "gardu.train._recipes.finetune.training",
+    ],
+    "batch-infer": [
+        "transformers.models.llama.modeling_llama",
+        "gardu.train._recipes.batch_infer.rounds",
+    ],
+}
 
 
 class Forked:
@@ -34,7 +46,7 @@ class Forked:
 def run_forked(folder, runs, timeout_seconds=600):
     """`runs` maps a name to a run. Their code folder is `folder`."""
     listed = [{"folder": str(folder / name), "ranks": 1} | run for name, run in runs.items()]
-    path = os.pathsep.join([str(ROOT), BRISK["PYTHONPATH"]])
+    path = os.pathsep.join([str(ROOT), FAST_START["PYTHONPATH"]])
     subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=json.dumps(listed).encode(),
@@ -46,20 +58,22 @@ def run_forked(folder, runs, timeout_seconds=600):
     return {name: Forked(folder / name) for name in runs}
 
 
-def _stage(stage, folder, env):
+def _stage(stage, run, env):
     os.environ.update({name: str(value) for name, value in env.items()})
-    log = os.open(folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    log = os.open(Path(run["folder"], "log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    runpy.run_path(str(MEDDLER / "sitecustomize.py"))
-    if env.get("TEST_BF16"):  # What a GPU would compute in.
+    runpy.run_path(str(SIGNAL_AT_STEP / "sitecustomize.py"))
+    if run.get("bf16"):  # What a GPU would compute in.
         import_module("gardu.train._recipes.ranks").Ranks.dtype = import_module("torch").bfloat16
+    if "piece_logits" in run:
+        import_module("gardu.train._recipes.losses").PIECE_LOGITS = run["piece_logits"]
     import_module("gardu.train._recipes.__main__").main(stage)
 
 
-def _together(stage, folder, envs):
+def _together(stage, run, envs):
     fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=_stage, args=(stage, folder, env)) for env in envs]
+    processes = [fork.Process(target=_stage, args=(stage, run, env)) for env in envs]
     for process in processes:
         process.start()
     for process in processes:
@@ -81,7 +95,7 @@ def _run(run):
     gang = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     gang |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     ranks = [env | gang | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
-    exit_code = _together("prepare", folder, [env]) or _together("run", folder, ranks)
+    exit_code = _together("prepare", run, [env]) or _together("run", run, ranks)
     (folder / "exit").write_text(str(exit_code))
 
 
@@ -92,13 +106,9 @@ if __name__ == "__main__":
     needs = import_module("gardu.train._recipes.needs")
     with_deepspeed = any(each["recipe"].get("engine") == "deepspeed" for each in runs)
     needs.hide_packages(with_deepspeed=with_deepspeed)  # As a job does before its imports.
-    for module in (
-        "peft",
-        "transformers.models.llama.modeling_llama",
-        "gardu.train._recipes.finetune.training",
-        "gardu.train._recipes.batch_infer.rounds",
-    ):
-        import_module(module)
+    for each in runs:
+        for module in _SLOW_IMPORTS[each["recipe"]["name"]]:
+            import_module(module)
     if with_deepspeed:
         import_module("deepspeed")
     for each in runs:

@@ -2,10 +2,7 @@
 
 import re
 
-from tests.support.processes import ROOT, eventually
-
-# For the `env` of a job that imports torch.
-BRISK = {"PYTHONPATH": str(ROOT / "tests/end_to_end/brisk")}
+from tests.support.processes import eventually
 
 
 def log_of(client, job):

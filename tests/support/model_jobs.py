@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +9,7 @@ import pytest
 
 from gardu.models import Job
 from gardu.spec.loading import load_spec
-from tests.support.jobs import BRISK
-from tests.support.processes import ROOT
-from tests.support.stacks import Embedded
+from tests.support.processes import FAST_START, ROOT
 
 
 @dataclass
@@ -30,24 +27,13 @@ class Finished:
 
 def finish(client, folder, recipe, *, code=None, state="succeeded", **spec):
     """Runs on two nodes, and downloads the outputs to `folder`."""
-    spec = {"recipe": recipe, "nodes": 2, "env": BRISK} | spec
+    spec = {"recipe": recipe, "nodes": 2, "env": FAST_START} | spec
     submitted = client.submit(spec | ({"code": client.upload_code(code).id} if code else {}))
     log = "".join(client.logs(submitted.id, follow=True))
     job = client.job(submitted.id)
     assert job.state == state, f"{job.reason}\n{log}"
     client.download(job.id, folder / "output")
     return Finished(job, log, folder / "output")
-
-
-@contextmanager
-def customer_with_no_shared_mount(folder):
-    """Of two nodes, whose checkpoints go through the store."""
-    folder.mkdir()
-    with Embedded(folder, nodes=0, hold_seconds=5) as stack:
-        for name in ("a", "b"):
-            stack.join(name, **{"shared-dir": None})
-        yield stack.customer()
-        stack.assert_sound()
 
 
 def example_recipe(name):

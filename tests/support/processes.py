@@ -21,13 +21,16 @@ ROOT = Path(__file__).parents[2]
 GARDU = [sys.executable, "-m", "gardu"]
 # Loading the certificates takes longer than a request, and plain HTTP needs none.
 NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+# Gardu's own processes always get this. It is also for the `env` of a job that imports torch.
+FAST_START = {"PYTHONPATH": str(ROOT / "tests/support/fast_start")}
 _HELD_PORTS = []
 
 
 def clean_env(**extra):
     env = {name: value for name, value in os.environ.items() if not name.startswith("GARDU_")}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every process would compile Gardu anew.
-    return env | {"XDG_CONFIG_HOME": "/nonexistent"} | {k: str(v) for k, v in extra.items()}
+    env |= FAST_START | {"XDG_CONFIG_HOME": "/nonexistent"}
+    return env | {name: str(value) for name, value in extra.items()}
 
 
 def gardu(*arguments, cwd=None, stdin=None, **env):
@@ -96,7 +99,7 @@ class Service:
                 self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options
             )
 
-    def family(self):
+    def descendants(self):
         with suppress(psutil.NoSuchProcess):
             if self.process.poll() is None:
                 return psutil.Process(self.process.pid).children(recursive=True)
@@ -109,19 +112,19 @@ class Service:
 
         return eventually(ready, what)
 
-    def kill(self, *, with_family=False):
-        """SIGKILL. With its family, it is as if the machine had lost power."""
+    def kill(self, *, with_descendants=False):
+        """SIGKILL. With its descendants, it is as if the machine had lost power."""
         with suppress(ProcessLookupError):
             self.process.send_signal(signal.SIGSTOP)
-        family = self.family()
+        descendants = self.descendants()
         self.process.kill()
         self.process.wait()
-        self._left_behind += family
-        if with_family:
+        self._left_behind += descendants
+        if with_descendants:
             self._kill_left_behind()
 
     def stop(self, number=signal.SIGTERM):
-        self._left_behind += self.family()
+        self._left_behind += self.descendants()
         self.process.send_signal(number)
         self.process.send_signal(signal.SIGCONT)
         try:

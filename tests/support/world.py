@@ -129,7 +129,7 @@ class World:
             meter_due(self.platform)
             schedule(self.platform)
             self.deliver_tasks()
-            if not [node for node in self.nodes if node.sync()]:
+            if not [node for node in self.nodes if node.sync(repeats=False)]:
                 return
 
     def run_for(self, seconds, step_seconds=1):
@@ -289,6 +289,7 @@ class Node:
         self.id = world.read(joining.authenticate, self.credential)
         self.processes = {}
         self.clock_rate = 1
+        self._last_sent = None
         self.is_silent = False
         self.connect()
 
@@ -309,17 +310,20 @@ class Node:
         for found in desired.assignments:
             self.processes[found.attempt_id].follow(found, self.world.now, self.clock_rate)
 
-    def sync(self):
+    def sync(self, repeats=True):
         """Learn the desired state and report. Return whether any phase was news to the server."""
         if not self.is_silent:
             self.listen()
         if self.is_silent:
             return False
         running = self.processes.values()
-        self.link.receive(
-            Report(attempts=[process.report for process in running], condition=self.condition)
-        )
-        return any(process.report.phase != process.assignment.phase for process in running)
+        report = Report(attempts=[process.report for process in running], condition=self.condition)
+        is_news = any(process.report.phase != process.assignment.phase for process in running)
+        sent = self.link, self.world.now, report.model_dump_json()
+        if repeats or is_news or sent != self._last_sent:
+            self.link.receive(report)
+            self._last_sent = sent
+        return is_news
 
     def is_revoked(self):
         with suppress(Unauthenticated):

@@ -15,6 +15,14 @@ def pytest_ignore_collect(collection_path):
     return (collection_path.name == "test_containers.py" and HERE == ["sandbox"]) or None
 
 
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        marker = item.get_closest_marker("runtime")
+        return marker is None or item.callspec.params["stack"] in marker.args
+
+    items[:] = filter(applies, items)
+
+
 @pytest.fixture(scope="module", params=HERE)
 def stack(request, tmp_path_factory):
     """Two nodes of two slots, `a` and `b`. Their jobs may read `stack.exposed`."""

@@ -1,7 +1,7 @@
 """A stand-in engine with no model. It answers with so many numbered words, each one token.
 
 A request steers it: `max_tokens`, `pause` (seconds before each word), `status`, `until`, a file
-that must exist before the word numbered `held`, and `guestbook`, a file that it signs on arrival.
+that must exist before the word numbered `held`, and `arrivals`, a file that gets a line for each request.
 The prompt "count" gives its own totals.
 """
 
@@ -13,7 +13,7 @@ from collections import Counter
 from aiohttp import web
 
 totals = Counter()
-WHO = {"id": os.environ.get("GARDU_JOB_ID"), "system_fingerprint": os.environ.get("VERSION")}
+IDENTITY = {"id": os.environ.get("GARDU_JOB_ID"), "system_fingerprint": os.environ.get("VERSION")}
 
 
 async def words(asked):
@@ -29,15 +29,15 @@ async def chat(request):
     asked = await request.json()
     prompt = asked["messages"][-1]["content"]
     if prompt == "count":
-        return web.json_response({"totals": totals, **WHO})
+        return web.json_response({"totals": totals, **IDENTITY})
     if "status" in asked:
         return web.json_response({"detail": "as asked"}, status=asked["status"])
     usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": asked.get("max_tokens", 3)}
     usage["total_tokens"] = sum(usage.values())
     totals["begun"] += 1
-    if "guestbook" in asked:
-        with open(asked["guestbook"], "a") as guestbook:
-            guestbook.write(f"{WHO['id']}\n")
+    if "arrivals" in asked:
+        with open(asked["arrivals"], "a") as arrivals:
+            arrivals.write(f"{IDENTITY['id']}\n")
     try:
         answer = await (stream if asked.get("stream") else whole)(request, asked, usage)
     except (asyncio.CancelledError, ConnectionError):
@@ -51,14 +51,14 @@ async def whole(request, asked, usage):
     message = {"role": "assistant", "content": "".join([word async for word in words(asked)])}
     choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
     body = {"object": "chat.completion", "created": 1, "model": "echo", "choices": choices}
-    return web.json_response(body | WHO | {"usage": usage})
+    return web.json_response(body | IDENTITY | {"usage": usage})
 
 
 async def stream(request, asked, usage):
     async def send(delta, finish_reason=None, **more):
         choices = [{"index": 0, "delta": delta, "finish_reason": finish_reason}]
         event = {"object": "chat.completion.chunk", "model": "echo", "choices": choices}
-        await response.write(f"data: {json.dumps(event | WHO | more)}\r\n\r\n".encode())
+        await response.write(f"data: {json.dumps(event | IDENTITY | more)}\r\n\r\n".encode())
 
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)

@@ -5,9 +5,8 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from gardu.train._recipes.batch_infer.results import Results
-from tests.support.forked_recipes import MEDDLER, run_forked
+from tests.support.forked_recipes import SIGNAL_AT_STEP, run_forked
 from tests.support.model_jobs import (
-    customer_with_no_shared_mount,
     example_recipe,
     finish,
     json_lines,
@@ -87,13 +86,13 @@ def test_answers_are_those_of_each_prompt_alone(runs):
         }
 
 
-def test_a_killed_job_writes_each_row_once_and_in_order(runs, tmp_path):
+def test_a_killed_job_writes_each_row_once_and_in_order(runs, no_shared_mount, tmp_path):
     write_json_lines(tmp_path / "rows.jsonl", ROWS)
-    env = {"PYTHONPATH": str(MEDDLER), "TEST_SIGNAL": "KILL 5"}
-    with customer_with_no_shared_mount(tmp_path / "stack") as client:
-        client.volumes.create("sets")
-        client.volumes.upload(tmp_path / "rows.jsonl", "sets")
-        done = finish(client, tmp_path, SAMPLED | {"data": "sets:/rows.jsonl"}, env=env, retries=1)
+    env = {"PYTHONPATH": str(SIGNAL_AT_STEP), "TEST_SIGNAL": "KILL 5"}
+    client = no_shared_mount.customer()
+    client.volumes.create("sets")
+    client.volumes.upload(tmp_path / "rows.jsonl", "sets")
+    done = finish(client, tmp_path, SAMPLED | {"data": "sets:/rows.jsonl"}, env=env, retries=1)
     assert len(done.job.attempts) == 2
     # The save of the fourth round had begun, and may have ended.
     assert any(f"Resumed after row {rows}." in done.log for rows in (18, 24))

@@ -12,9 +12,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.jobs import BRISK, log_of
-from tests.support.processes import ROOT, gardu
-from tests.support.stacks import CREDIT_IDR, PRICE_IDR, Embedded
+from tests.support.jobs import log_of
+from tests.support.processes import FAST_START, ROOT, gardu
+from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
 EXAMPLES = ROOT / "examples"
 CUDA_ON_CPU = {"PYTHONPATH": Path(__file__).parent / "cuda_on_cpu"}
@@ -37,23 +37,16 @@ class Result:
         return found
 
 
-@pytest.fixture(scope="module")
-def two_nodes(tmp_path_factory):
-    with Embedded(tmp_path_factory.mktemp("examples"), nodes=2, slots=2) as stack:
-        yield stack
-        stack.assert_sound()
-
-
 @pytest.fixture
-def run_example(two_nodes, tmp_path):
+def run_example(embedded, tmp_path):
     """Submits a spec with `gardu run`. The job must succeed, and be billed by the formula."""
 
     def run(spec_file, *options, gpus=4, **env):
-        client = two_nodes.customer()
+        client = embedded.customer()
         # With no index, `requirements` must be met by what is installed.
-        env = BRISK | {"PIP_NO_INDEX": 1} | env
+        env = FAST_START | {"PIP_NO_INDEX": 1} | env
         options += tuple(f"--env={name}={value}" for name, value in env.items())
-        login = {"GARDU_URL": two_nodes.url, "GARDU_API_KEY": client.key}
+        login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key}
         submitted = gardu("run", spec_file, "--detach", "--json", *options, **login)
         assert submitted.returncode == 0, submitted.stderr
         job = client.wait(json.loads(submitted.stdout)["id"])

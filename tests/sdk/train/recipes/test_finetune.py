@@ -2,21 +2,15 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.forked_recipes import MEDDLER, run_forked
+from tests.support.forked_recipes import SIGNAL_AT_STEP, run_forked
 from tests.support.model_jobs import (
-    customer_with_no_shared_mount,
-    example_recipe,
     finish,
     json_lines,
     metrics_of,
-    require_hub,
     write_json_lines,
 )
-from tests.support.processes import ROOT
 from tests.support.stacks import Embedded
 
 pytestmark = pytest.mark.timeout(600)
@@ -28,7 +22,6 @@ ROWS = [
 # Seven rows a step leave the ranks with unequal shares, and eight steps go into a second epoch.
 RECIPE = {"name": "finetune", "model": "debug", "data": "rows.jsonl", "method": "full"}
 RECIPE |= {"steps": 8, "global_batch": 7, "learning_rate": "1e-3", "peak_tflops": 1}
-EXAMPLE = ROOT / "examples/finetune"
 
 
 @pytest.fixture(scope="module")
@@ -62,88 +55,42 @@ def assert_same_training(done, one_process):
         load_file(run.output / "model/model.safetensors") for run in (done, one_process)
     )
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
-
-
-def zero(stage, **more):
-    return {"engine": "deepspeed", "layout": {"zero_stage": stage, "micro_batch": 2}} | more
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        pytest.param({"data": "messy.csv"}, id="fsdp2-on-a-messy-table"),
-        pytest.param(zero(1), id="zero-1"),
-        pytest.param(zero(2, offload="optimizer"), id="zero-2-offloaded"),
-        pytest.param(zero(3), id="zero-3"),
-    ],
-)
-def test_two_nodes_match_one_process(client, code, one_process, options, tmp_path):
-    done = finish(client, tmp_path, RECIPE | options, code=code)
-    assert_same_training(done, one_process)
     progress = done.job.progress
     assert progress["step"] == RECIPE["steps"]
     assert min(progress["loss"], progress["tokens_per_s"], progress["mfu"]) > 0
     assert min(done.job.predicted.tokens_per_s, done.job.actual.tokens_per_s) > 0
 
 
-def test_a_killed_job_resumes_as_if_nothing_had_happened(code, one_process, tmp_path):
-    env = {"PYTHONPATH": str(MEDDLER), "TEST_SIGNAL": "KILL 6"}
-    recipe = RECIPE | {"checkpoint_every_steps": 2}
-    with customer_with_no_shared_mount(tmp_path / "stack") as client:
-        done = finish(client, tmp_path, recipe, code=code, env=env, retries=1)
+def zero(stage, **more):
+    return {"engine": "deepspeed", "layout": {"zero_stage": stage, "micro_batch": 2}} | more
+
+
+def test_deepspeed_on_two_nodes_matches_one_process(client, code, one_process, tmp_path):
+    done = finish(client, tmp_path, RECIPE | zero(3), code=code)
+    assert_same_training(done, one_process)
+
+
+def test_a_killed_job_resumes_as_if_nothing_had_happened(
+    no_shared_mount, code, one_process, tmp_path
+):
+    """With FSDP2, on the same rows as a messy table."""
+    env = {"PYTHONPATH": str(SIGNAL_AT_STEP), "TEST_SIGNAL": "KILL 6"}
+    recipe = RECIPE | {"data": "messy.csv", "checkpoint_every_steps": 2}
+    done = finish(no_shared_mount.customer(), tmp_path, recipe, code=code, env=env, retries=1)
     assert len(done.job.attempts) == 2
     # The save at step 4 had begun, and may have ended.
     assert any(f"Resumed after step {n}, with {7 * n} rows seen" in done.log for n in (2, 4))
     assert_same_training(done, one_process)
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        pytest.param({}, "rows.jsonl, line 32: 'completion' is empty", id="bad-row"),
-        pytest.param(
-            {"model": "gardu-tests/no-such-model"}, "gardu-tests/no-such-model", id="model"
-        ),
-    ],
-)
-def test_bad_input_is_named_and_costs_nothing(client, options, named, tmp_path):
+def test_a_bad_row_is_named_and_costs_nothing(client, tmp_path):
     write_json_lines(tmp_path / "rows.jsonl", ROWS)
     with (tmp_path / "rows.jsonl").open("a") as file:
         file.write('\n{"prompt": "And tea?", "completion": " "}\n')
     before_idr = client.wallet().balance_idr
-    job = finish(client, tmp_path, RECIPE | options, code=tmp_path, state="failed").job
-    assert named in job.reason.message
+    job = finish(client, tmp_path, RECIPE, code=tmp_path, state="failed").job
+    assert "rows.jsonl, line 32: 'completion' is empty" in job.reason.message
     assert (job.cost_idr, job.gpu_seconds, client.wallet().balance_idr) == (0, 0, before_idr)
-
-
-def answer_loss(model, tokenizer, row):
-    asked = [{"role": "user", "content": row["prompt"]}]
-    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
-    answer = tokenizer.encode(row["completion"])
-    labels = torch.tensor([[-100] * len(prompt) + answer])
-    with torch.no_grad():
-        return float(model(input_ids=torch.tensor([prompt + answer]), labels=labels).loss)
-
-
-@pytest.mark.parametrize("method", ["lora", "qlora"])
-def test_an_adapter_lowers_a_real_models_held_out_loss(client, method, tmp_path):
-    recipe = example_recipe("finetune") | {"method": method, "merge": method == "lora"}
-    require_hub(recipe["model"])
-    done = finish(client, tmp_path, recipe, code=EXAMPLE)
-    figures = metrics_of(done)
-    print(method, figures, done.job.progress)
-    assert figures["held_out_loss_after"] < 0.7 * figures["held_out_loss_before"]
-
-    row = json_lines(EXAMPLE / "parcels.jsonl")[0]
-    tokenizer = AutoTokenizer.from_pretrained(done.output / "adapter")
-    adapted = AutoPeftModelForCausalLM.from_pretrained(done.output / "adapter", dtype=torch.float32)
-    loss = answer_loss(adapted, tokenizer, row)
-    with adapted.disable_adapter():
-        assert loss < 0.7 * answer_loss(adapted, tokenizer, row)
-    assert (done.output / "model").exists() == recipe["merge"]
-    if recipe["merge"]:
-        merged = AutoModelForCausalLM.from_pretrained(done.output / "model", dtype=torch.float32)
-        assert answer_loss(merged, tokenizer, row) == pytest.approx(loss, abs=0.05)
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.forked_recipes import run_forked
@@ -16,27 +17,35 @@ RECIPE |= {"learning_rate": 1e-3, "weight_decay": 0.1, "method": "full"}
 RECOMPUTED = {"activation_checkpointing": True}
 
 
-def case(ranks, engine="fsdp2", stage=3, layout=None, env=None, **options):
+def case(ranks, engine="fsdp2", stage=3, layout=None, bf16=False, **options):
     layout = {"zero_stage": stage, "micro_batch": 2} | (layout or {})
     recipe = RECIPE | {"engine": engine, "layout": layout} | options
-    return {"ranks": ranks, "recipe": recipe, "env": env or {}}
+    return {"ranks": ranks, "recipe": recipe, "bf16": bf16}
 
 
 LAYOUTS = {
     "full-unsharded": case(2, stage=0),
     "full-stage-2-offloaded": case(3, stage=2, offload="all"),
+    "full-zero-1": case(2, "deepspeed", 1),
+    "full-zero-2-offloaded": case(2, "deepspeed", 2, offload="optimizer"),
     "lora-stage-1": case(2, stage=1, layout=RECOMPUTED, method="lora"),
     "lora-zero-3": case(2, "deepspeed", layout=RECOMPUTED, method="lora", offload="all"),
     "qlora-stage-3": case(2, layout=RECOMPUTED, method="qlora"),
     "qlora-zero-3": case(2, "deepspeed", method="qlora"),
 }
 IN_BF16 = {
-    "full-bf16": case(2, env={"TEST_BF16": 1}),
-    "qlora-bf16": case(2, method="qlora", env={"TEST_BF16": 1}),
-    "lora-zero-3-bf16": case(2, "deepspeed", method="lora", env={"TEST_BF16": 1}),
+    "full-bf16": case(2, bf16=True),
+    "qlora-bf16": case(2, method="qlora", bf16=True),
+    "lora-zero-3-bf16": case(2, "deepspeed", method="lora", bf16=True),
 }
 # Each is stopped by SIGTERM after one step, and the next takes over its checkpoints.
-RELAY = [case(2, "deepspeed", 2), case(3, "deepspeed"), case(2), case(1, "deepspeed", 1), case(1)]
+HANDOVERS = [
+    case(2, "deepspeed", 2),
+    case(3, "deepspeed"),
+    case(2),
+    case(1, "deepspeed", 1),
+    case(1),
+]
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +53,13 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     write_json_lines(folder / "rows.jsonl", ROWS)
     alone = {method: case(1, method=method) for method in ("full", "lora", "qlora")}
-    stop = {"TEST_SIGNAL": "TERM 1", "GARDU_CHECKPOINT_DIR": str(folder / "relay")}
-    relay = {f"relay-{n}": run | {"env": stop} for n, run in enumerate(RELAY, 1)}
+    stop = {"TEST_SIGNAL": "TERM 1", "GARDU_CHECKPOINT_DIR": str(folder / "handover")}
+    handover = {f"handover-{n}": run | {"env": stop} for n, run in enumerate(HANDOVERS, 1)}
     others = {
         "by-hand": case(1, data="rows.jsonl", eval_data="rows.jsonl", schedule="linear"),
         "diverging": case(1, learning_rate=1, weight_decay=1e30),
     }
-    return run_forked(folder, alone | LAYOUTS | IN_BF16 | relay | others)
+    return run_forked(folder, alone | LAYOUTS | IN_BF16 | handover | others)
 
 
 def figures(run, name):
@@ -68,9 +77,27 @@ def test_a_layout_matches_one_process(runs, name):
     assert metrics_of(run) == pytest.approx(metrics_of(alone), abs=tolerance)
 
 
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_an_adapter_is_output_alone_and_lowers_the_unquantised_models_loss(runs, method):
+    run = runs[method]
+    base = run.folder / "home/recipe/debug"
+    row = AutoTokenizer.from_pretrained(base).encode(
+        "user: 3 + 4?<|end|>assistant: It is 7.<|end|>"
+    )
+    model, tokens = AutoModelForCausalLM.from_pretrained(base), torch.tensor([row])
+    labels = tokens.masked_fill(torch.arange(len(row)) < len(row) - len("It is 7.") - 1, -100)
+    before = model(tokens, labels=labels).loss
+    assert (
+        PeftModel.from_pretrained(model, run.output / "adapter")(tokens, labels=labels).loss
+        < before
+    )
+    assert metrics_of(run)["held_out_loss_after"] < metrics_of(run)["held_out_loss_before"]
+    assert not (run.output / "model").exists()
+
+
 def test_a_checkpoint_resumes_under_another_engine_stage_and_number_of_ranks(runs):
     for step, loss in figures(runs["full"], "loss").items():
-        leg = runs[f"relay-{step}"]
+        leg = runs[f"handover-{step}"]
         assert leg.exit_code == 143, leg.log
         assert figures(leg, "loss") == pytest.approx({step: loss}, abs=1e-5)
 

@@ -1,6 +1,5 @@
-"""The recipe as a customer runs it: through the platform, on two nodes."""
+"""`pretrain` under each layout with forked ranks, and through the platform on two nodes."""
 
-import functools
 import json
 import re
 
@@ -8,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from gardu.train._recipes.losses import PIECE_LOGITS
 from gardu.train._recipes.pretrain.corpus import Synthetic
-from tests.support.jobs import BRISK, await_log, log_of, run
-from tests.support.processes import ROOT, eventually, gardu
+from tests.support.forked_recipes import run_forked
+from tests.support.jobs import await_log, log_of, run
+from tests.support.processes import FAST_START, ROOT, eventually, gardu
 from tests.support.stacks import Embedded
 
 pytestmark = pytest.mark.timeout(600)
@@ -29,7 +28,7 @@ def client(embedded):
 
 def submit(client, gpus, spec=None, **options):
     nodes = min(gpus, 2)
-    shape = {"nodes": nodes, "gpus_per_node": gpus // nodes, "env": BRISK, "grace_period": 120}
+    shape = {"nodes": nodes, "gpus_per_node": gpus // nodes, "env": FAST_START, "grace_period": 120}
     return client.submit(shape | {"recipe": COMMON | options} | (spec or {}))
 
 
@@ -40,8 +39,12 @@ def finished(client, job):
 
 
 def figures(client, job):
+    return figures_in(log_of(client, job))
+
+
+def figures_in(log):
     """Each step's loss and gradient norm."""
-    found = re.findall(r"step (\d+)/\d+  loss (\S+)  grad_norm (\S+)", log_of(client, job))
+    found = re.findall(r"step (\d+)/\d+  loss (\S+)  grad_norm (\S+)", log)
     return {int(step): (float(loss), float(norm)) for step, loss, norm in found}
 
 
@@ -56,30 +59,22 @@ def assert_alike(own, expected, steps):
 
 def exported(client, job, folder):
     client.download(job.id, folder)
+    return loaded(folder)
+
+
+def loaded(folder):
     model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(problems.values()), problems
     return model
 
 
-@pytest.fixture(scope="module")
-def alone(client):
-    """One process's figures, for one step more than the others take."""
-
-    @functools.cache
-    def of(model):
-        return figures(client, finished(client, submit(client, 1, model=model, steps=STEPS + 1)))
-
-    return of
-
-
-def assert_export_goes_on_alike(client, job, expected, folder):
+def assert_export_goes_on_alike(model, expected, steps):
     """`transformers` finds, on the next batch, the loss that the next step has."""
-    model = exported(client, job, folder)
     data = Synthetic(model.config.vocab_size, 64, COMMON["seed"])
-    numbers = range(16 * STEPS, 16 * (STEPS + 1))
+    numbers = range(16 * steps, 16 * (steps + 1))
     batch = torch.stack([torch.from_numpy(data.sequence(number)) for number in numbers])
     loss = model(batch, labels=batch).loss.item()
-    assert loss == pytest.approx(expected[STEPS + 1][0], abs=TOLERANCE)
+    assert loss == pytest.approx(expected[steps + 1][0], abs=TOLERANCE)
 
 
 RECOMPUTED = {"activation_checkpointing": True}
@@ -88,6 +83,7 @@ LAYOUTS = {
     "fsdp2": ("debug", 2, {"zero_stage": 3, "grad_accum": 2} | RECOMPUTED),
     "hybrid-zero2": ("debug", 4, {"dp_shard": 2, "zero_stage": 2, "grad_accum": 2}),
     "tensor": ("debug", 2, {"tp": 2}),
+    "tensor-loss-in-pieces": ("debug", 2, {"tp": 2, "micro_batch": 16}),
     "pipeline": ("debug", 2, {"pp": 2, "grad_accum": 4}),
     "tied-tensor-pipeline": ("debug-qwen", 4, {"tp": 2, "pp": 2}),
     "experts-zero1-tensor": ("debug-moe", 4, {"tp": 2, "zero_stage": 1, "grad_accum": 2}),
@@ -95,23 +91,31 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("model", "gpus", "layout"), LAYOUTS.values(), ids=LAYOUTS)
-def test_a_layout_trains_and_exports_as_one_process_does(
-    client, alone, tmp_path, model, gpus, layout
-):
-    job = finished(client, submit(client, gpus, model=model, layout=layout))
-    assert_alike(figures(client, job), alone(model), range(1, STEPS + 1))
-    assert_export_goes_on_alike(client, job, alone(model), tmp_path)
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    cases = {
+        name: {"ranks": ranks, "recipe": COMMON | {"model": model, "layout": layout}}
+        for name, (model, ranks, layout) in LAYOUTS.items()
+    }
+    # A batch has 2**19 logits, so each rank takes its half in four pieces.
+    cases["tensor-loss-in-pieces"]["piece_logits"] = 2**16
+    for model, _, _ in LAYOUTS.values():
+        cases[model] = {"recipe": COMMON | {"model": model, "steps": STEPS + 1}}
+    return run_forked(tmp_path_factory.mktemp("runs"), cases)
 
 
-def test_a_loss_in_pieces_is_the_same_under_tensor_parallelism(client):
-    model = {"like": "debug", "layers": 1, "hidden": 16, "vocab": 2**17 + 2**10}
-    options = {"model": model, "steps": 2, "export": False}
-    whole = submit(client, 1, layout={"micro_batch": 4}, **options)
-    pieces = submit(client, 2, layout={"tp": 2, "micro_batch": 16}, **options)
-    assert 4 * 64 * model["vocab"] < PIECE_LOGITS < 16 * 64 * model["vocab"] // 2
-    whole, pieces = (figures(client, finished(client, job)) for job in (whole, pieces))
-    assert_alike(pieces, whole, [1, 2])
+@pytest.fixture
+def alone(runs):
+    """One process's figures for a model, for one step more than the others take."""
+    return lambda model: figures_in(runs[model].log)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_trains_and_exports_as_one_process_does(runs, alone, name):
+    run, expected = runs[name], alone(LAYOUTS[name][0])
+    assert run.exit_code == 0, run.log
+    assert_alike(figures_in(run.log), expected, range(1, STEPS + 1))
+    assert_export_goes_on_alike(loaded(run.output), expected, STEPS)
 
 
 def test_a_plan_runs_and_is_set_beside_what_happened(embedded, client, tmp_path):
@@ -136,28 +140,27 @@ def test_the_example_learns_and_reports_its_speed(embedded, client, alone):
     assert job.progress["tokens_per_s"] > 0
 
 
-def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(alone, tmp_path):
+def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(
+    no_shared_mount, alone, tmp_path
+):
     legs = [(3, 2, {"zero_stage": 3}), (7, 4, {"tp": 2, "pp": 2}), (STEPS, 1, {})]
-    with Embedded(tmp_path, nodes=0) as apart:
-        for name in "ab":
-            apart.join(name, **{"shared-dir": None})
-        client, spec, done = apart.customer(10**8), {}, 0
-        for steps, gpus, layout in legs:
-            options = {"model": "debug-qwen", "steps": steps, "checkpoint_every_steps": 1}
-            job = finished(client, submit(client, gpus, spec, **options, layout=layout))
-            assert_alike(figures(client, job), alone("debug-qwen"), range(done + 1, steps + 1))
-            spec, done, earlier = {"resume_from": job.id}, steps, spec
-        _, kept = run(client, "cd $GARDU_RESUME_DIR; echo */checkpoint-*", **earlier)
-        assert kept.split() == ["attempt-1/checkpoint-6", "attempt-1/checkpoint-7"]
-        apart.assert_sound()
+    client, spec, done, expected = no_shared_mount.customer(10**8), {}, 0, alone("debug-qwen")
+    for steps, gpus, layout in legs:
+        options = {"model": "debug-qwen", "steps": steps, "checkpoint_every_steps": 1}
+        job = finished(client, submit(client, gpus, spec, **options, layout=layout))
+        assert_alike(figures(client, job), expected, range(done + 1, steps + 1))
+        assert_export_goes_on_alike(exported(client, job, tmp_path / job.id), expected, steps)
+        spec, done, earlier = {"resume_from": job.id}, steps, spec
+    _, kept = run(client, "cd $GARDU_RESUME_DIR; echo */checkpoint-*", **earlier)
+    assert kept.split() == ["attempt-1/checkpoint-6", "attempt-1/checkpoint-7"]
 
 
 def test_an_interrupted_job_goes_on_exactly_where_it_was_in_its_data(embedded, client, tmp_path):
     rows = [f"{n};Kalimat ke-{n} di café ini berbunyi {n * n}." for n in range(100)]
     (tmp_path / "text.csv").write_bytes("\r\n".join(["no;Text", *rows]).encode("utf-8-sig"))
-    client.volumes.create("books")
-    client.volumes.upload(tmp_path / "text.csv", "books")
-    options = {"data": "books:/text.csv", "peak_tflops": "0,5", "layout": {"zero_stage": 3}}
+    client.volumes.create("texts")
+    client.volumes.upload(tmp_path / "text.csv", "texts")
+    options = {"data": "texts:/text.csv", "peak_tflops": "0,5", "layout": {"zero_stage": 3}}
     job = submit(client, 2, **options, steps=10**6)
     await_log(client, job, "step 2/")
     embedded.admin.preempt(job.id)

@@ -1,5 +1,6 @@
 """Real engines and models, through the platform and OpenAI's own client."""
 
+import json
 import subprocess
 import sys
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import openai
 import pytest
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.endpoints import await_replicas, openai_client, text_of
@@ -77,17 +79,40 @@ def test_a_hub_model_answers_and_its_tokens_are_billed(embedded, client):
     assert ("Indonesia" in log, "secret" in log) == (False, False)
 
 
+def answer_loss(model, tokenizer, row):
+    asked = [{"role": "user", "content": row["prompt"]}]
+    prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
+    answer = tokenizer.encode(row["completion"])
+    labels = torch.tensor([[-100] * len(prompt) + answer])
+    with torch.no_grad():
+        return float(model(input_ids=torch.tensor([prompt + answer]), labels=labels).loss)
+
+
+def assert_tuning_has_helped(output, row):
+    figures = json.loads((output / "metrics.json").read_text())
+    assert figures["held_out_loss_after"] < 0.7 * figures["held_out_loss_before"]
+    tokenizer = AutoTokenizer.from_pretrained(output / "adapter")
+    adapted = AutoPeftModelForCausalLM.from_pretrained(output / "adapter", dtype=torch.float32)
+    loss = answer_loss(adapted, tokenizer, row)
+    with adapted.disable_adapter():
+        assert loss < 0.7 * answer_loss(adapted, tokenizer, row)
+    merged = AutoModelForCausalLM.from_pretrained(output / "model", dtype=torch.float32)
+    assert answer_loss(merged, tokenizer, row) == pytest.approx(loss, abs=0.05)
+
+
 def test_the_example_tunes_deploys_and_chats(embedded, client, tmp_path):
     require_hub(SMOL)
-    question = json_lines(ROOT / "examples/finetune/parcels.jsonl")[0]["prompt"]
+    row = json_lines(ROOT / "examples/finetune/parcels.jsonl")[0]
+    question = row["prompt"]
     script = [sys.executable, ROOT / "examples/serve/tune_deploy_chat.py", question]
     env = clean_env(GARDU_URL=embedded.url, GARDU_API_KEY=client.key)
-    said = subprocess.run(script, env=env, capture_output=True, text=True, timeout=500)
-    assert said.returncode == 0, said.stderr
+    done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stderr
     client.download(next(job for job in client.jobs() if job.kind == "training").id, tmp_path)
+    assert_tuning_has_helped(tmp_path, row)
     asked = [{"role": "user", "content": question}]
     assert (
-        said.stdout[:-1] == greedy(tmp_path / "model", asked, 24)[0] != greedy(SMOL, asked, 24)[0]
+        done.stdout[:-1] == greedy(tmp_path / "model", asked, 24)[0] != greedy(SMOL, asked, 24)[0]
     )
 
 
@@ -144,8 +169,8 @@ def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
 
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     bare = {"role": "assistant", "tool_calls": [call]}
-    spoken = bare | {"content": "Wait.", "name": "Ani", "reasoning_content": "Hm"}
-    counts = [chat(messages=[*CAPITAL, turn]).usage.prompt_tokens for turn in (bare, spoken)]
+    with_text = bare | {"content": "Wait.", "name": "Ani", "reasoning_content": "Hm"}
+    counts = [chat(messages=[*CAPITAL, turn]).usage.prompt_tokens for turn in (bare, with_text)]
     assert counts[1] - counts[0] == len("[Ani] <think>Hm</think>Wait.")
 
 
