@@ -1,7 +1,7 @@
 """A stand-in engine with no model. It answers with so many numbered words, each one token.
 
 A request steers it: `max_tokens`, `pause` (seconds before each word), `status`, `until`, a file
-that must exist before the word numbered `held`, and `arrivals`, a file that gets a line for each request.
+that must exist before the word numbered `held`, and `arrivals`, a file that each request adds to.
 The prompt "count" gives its own totals.
 """
 
