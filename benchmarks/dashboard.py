@@ -93,9 +93,9 @@ def median_ms(http, path):
 
 def long_log(world, customer, job_id, http):
     piece = "".join(f"step {n:>8}  loss 0.123456  lr 3e-4  41000 tokens/s\n" for n in range(5000))
-    piece, complaints = piece[:PIECE_BYTES], []
+    piece, problems = piece[:PIECE_BYTES], []
     with chromium() as browser:
-        tab = new_tab(browser, world.url, complaints)
+        tab = new_tab(browser, world.url, problems)
         tab.goto(operators_link(world, customer))
         tab.goto(f"/jobs/{job_id}")
         tab.evaluate(WATCH_FRAMES)
@@ -108,7 +108,7 @@ def long_log(world, customer, job_id, http):
         began = time.perf_counter()
         tab.reload()
         print(f"its page loads in Chromium in {1000 * (time.perf_counter() - began):.0f} ms")
-    print(f"its page: {median_ms(http, f'/jobs/{job_id}'):.0f} ms; complaints: {complaints}")
+    print(f"its page: {median_ms(http, f'/jobs/{job_id}'):.0f} ms; problems: {problems}")
     print(f"a search of all of it: {median_ms(http, f'/jobs/{job_id}/log?q=very+end'):.0f} ms")
 
 

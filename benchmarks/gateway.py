@@ -72,9 +72,9 @@ def load(script, base_url, key, connections):
     """Requests a second, and the median in milliseconds."""
     options = ["-t1", f"-c{connections}", f"-d{SECONDS}s", f"-HAuthorization: Bearer {key}"]
     command = [program("wrk", "wrk"), *options, f"-s{script}", f"{base_url}/chat/completions"]
-    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    rate, median_ms, errors = map(float, re.search(r"RESULT(.*)", said)[1].split())
-    assert errors == 0, said
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    rate, median_ms, errors = map(float, re.search(r"RESULT(.*)", output)[1].split())
+    assert errors == 0, output
     time.sleep(0.5)  # For the requests that it left behind.
     return rate, median_ms
 

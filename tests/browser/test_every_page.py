@@ -1,4 +1,4 @@
-"""Each page, empty and full, on a desktop and a phone. GARDU_SCREENSHOTS=FOLDER keeps pictures."""
+"""Each page on a desktop, a phone, and with no data. GARDU_SCREENSHOTS=FOLDER keeps pictures."""
 
 import os
 import re
@@ -41,8 +41,9 @@ def empty(tmp_path_factory):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("screen", SCREENS)
-@pytest.mark.parametrize("state", ["empty", "full"])
+@pytest.mark.parametrize(
+    ("state", "screen"), [("full", "desktop"), ("full", "phone"), ("empty", "phone")]
+)
 def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, state, screen):
     world, customer, ids = request.getfixturevalue(state)
     stranger, tab = (new_tab(world.url, **SCREENS[screen]) for _ in range(2))

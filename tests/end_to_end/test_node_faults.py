@@ -11,8 +11,8 @@ import time
 
 import pytest
 
-from tests.support.jobs import BRISK, await_log, log_of, run, wait_for_file
-from tests.support.processes import ROOT, eventually, is_alive
+from tests.support.jobs import await_log, log_of, run, wait_for_file
+from tests.support.processes import FAST_START, ROOT, eventually, is_alive
 from tests.support.stacks import PRICE_IDR, Embedded
 
 SECOND_TRY_ENDS = "echo pid $$; [ $GARDU_ATTEMPT = 2 ] || sleep 600"
@@ -126,16 +126,23 @@ def test_a_training_survives_a_lost_node_and_a_drain_with_the_same_weights(watch
     shutil.copy(ROOT / "examples/resumable/train.py", tmp_path)
     (tmp_path / "held.py").write_text(HELD_TRAINING)
     code_id = client.upload_code(tmp_path).id
-    _, undisturbed = run(client, ["python", "-c", UNDISTURBED_TRAINING], code=code_id, env=BRISK)
+    _, undisturbed = run(
+        client, ["python", "-c", UNDISTURBED_TRAINING], code=code_id, env=FAST_START
+    )
     weights = re.findall(r"weights \w+", undisturbed)
     assert len(weights) == 2, undisturbed
 
-    spec = {"nodes": 2, "code": code_id, "env": BRISK | {"SAVE_EVERY": 10}, "grace_period": 120}
+    spec = {
+        "nodes": 2,
+        "code": code_id,
+        "env": FAST_START | {"SAVE_EVERY": 10},
+        "grace_period": 120,
+    }
     submitted_at = time.monotonic()
     job = client.submit({"command": "torchrun held.py", **spec})
     victim = await_progress(client, job, step=22, held=True).attempts[0].nodes[1]
     unsaved_second = await_unsaved_work(client, job, submitted_at)
-    fleet.agents[victim].kill(with_family=True)
+    fleet.agents[victim].kill(with_descendants=True)
     fleet.stack.admin.drain(await_progress(client, job, step=55, held=True).attempts[1].nodes[1])
     log = "".join(client.logs(job.id, follow=True))
     job = client.job(job.id)
@@ -166,7 +173,7 @@ def test_with_no_shared_folder_a_job_goes_on_from_its_checkpoint(watched_fleet, 
         eventually((fleet.stack.folder / name / marks).exists, "the upload")
     uploaded_seconds = client.job(job.id).gpu_seconds
     eventually(lambda: client.job(job.id).gpu_seconds > uploaded_seconds + nodes, "the round's end")
-    victim.kill(with_family=True)
+    victim.kill(with_descendants=True)
     job = client.wait(job.id)
     assert (job.state, job.attempts[0].reason.code) == ("succeeded", "node_lost")
     assert log_of(client, job).count("resumed after step 7") == nodes
@@ -276,7 +283,7 @@ def test_after_a_reboot_jobs_restart_and_are_refunded_back_to_their_checkpoints(
     await_progress(client, saved, step=1)
     unsaved_second = await_unsaved_work(client, saved, submitted_at)
     eventually(lambda: client.job(unsaved.id).cost_idr, "a charge")
-    agent.kill(with_family=True)
+    agent.kill(with_descendants=True)
     agent.start()
 
     first, _ = client.wait(unsaved.id).attempts

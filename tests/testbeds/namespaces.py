@@ -31,6 +31,10 @@ def _make_cgroup(group):
     if (group / "cpuset.mem_exclusive").exists():
         for name in ("cpuset.cpus", "cpuset.mems"):  # Version 1 leaves them empty.
             (group / name).write_text((group.parent / name).read_text())
+    # Or all of its processes together would get the share of one process outside.
+    for name, weight in (("cpu.shares", 3 * 1024), ("cpu.weight", 3 * 100)):
+        if (group / name).exists():
+            (group / name).write_text(str(weight))
 
 
 def _remove_cgroup(group):

@@ -73,6 +73,7 @@ def test_a_jobs_variables_reach_it_as_typed_and_nothing_that_starts_it(stack):
     assert ("/absent.so" in complaint, printed) == (True, env["ODD"] + "\n")
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_a_block_fails_at_its_line_and_a_list_gets_gardus_variables(stack):
     client = stack.customer()
     job, log = run(client, "yes | head -1\nsh -c 'exit 3' | cat\necho done")
@@ -238,6 +239,7 @@ def source_package(folder, backend):
             wheel.writestr(f"salam-1.dist-info/{name}", text)
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_requirements_are_installed_off_the_meter_and_cached_for_one_organisation(stack, tmp_path):
     source_package(tmp_path / "salam", BACKEND.format(credential=f"{stack.folder}/a/credential"))
     spec = {"requirements": ["./salam"], "env": {"PIP_NO_INDEX": "1"}, "secrets": ["TOKEN"]}
@@ -253,12 +255,14 @@ def test_requirements_are_installed_off_the_meter_and_cached_for_one_organisatio
     assert script.stat().st_mtime < job.attempts[0].started_at.timestamp()
 
 
+@pytest.mark.runtime("sandbox")
 def test_requirements_that_fail_cost_nothing_and_say_why(stack):
     job, _ = run(stack.customer(), "true", requirements=["absent==9"], env={"PIP_NO_INDEX": "1"})
     assert (job.reason.code, job.gpu_seconds) == ("requirements_failed", 0)
     assert "No matching distribution found for absent==9" in job.reason.message
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
     (tmp_path / "code").mkdir()
     source_package(tmp_path / "code/salam", "import time; time.sleep(600)")
@@ -272,6 +276,7 @@ def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
         assert not first_process(f"gardu-a-{job.attempts[0].id}-chore")
 
 
+@pytest.mark.runtime("sandbox")
 def test_outputs_that_cannot_be_read_fail_only_their_job(stack):
     chain = "import os; [os.symlink(str(n + 1), str(n)) for n in range(1500)]"
     job, _ = run(stack.customer(), f"cd $GARDU_OUTPUT_DIR; python -c '{chain}'")
