@@ -23,11 +23,12 @@ from gardu_server.core.settings import Settings
 from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import numbers_in
 from gardu_server.fleet.topology import Fleet
-from gardu_server.jobs import admission, attempts, queue
+from gardu_server.jobs import attempts
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.scheduling import snapshot_reader
+from gardu_server.jobs.scheduling import queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
+from gardu_server.jobs.submission import admission
 from gardu_server.ops.schema import open_platform
 from tests.support.servers import Postgres
 from tests.support.snapshots import DAY, HOUR, NOW, hosts, job, snapshot
@@ -70,7 +71,7 @@ def scene(gpus, fullness):
             running.append(earlier)
             used += earlier.shape.gpus
     running = [
-        place.job.started(NOW - chance.randrange(800), place.seats)
+        place.job.started(NOW - chance.randrange(800), place.allocation)
         for place in plan(snapshot(fleet, running)).places
     ]
     recent = {(f"o{n}", "h200", False): chance.uniform(0, 200) for n in range(orgs)}
@@ -94,8 +95,8 @@ def store(world, taken):
         node_ids = {name: node_id for node_id, name in names.items()}
         offers = {}
         for found in (*taken.running, *taken.queue):
-            is_running = hasattr(found, "seats")
-            nodes = len(found.seats) if is_running else found.shape.nodes
+            is_running = hasattr(found, "allocation")
+            nodes = len(found.allocation) if is_running else found.shape.nodes
             gpus = found.gpus if is_running else found.shape.gpus
             caller = customers[found.org_id].caller
             key = caller.org_id, nodes, gpus
@@ -106,9 +107,9 @@ def store(world, taken):
                 offers[key] = admission.admit(tx, caller, spec)[0]
             row = jobs.enqueue(tx, caller, offers[key], offers[key].spec, [])
             if is_running:
-                shares[row.id] = row.org_id, found.seats
-        for job_id, (org_id, seats) in shares.items():
-            gang = [inventory.Share(node_ids[f"n{h}"], numbers_in(g)) for h, g in seats]
+                shares[row.id] = row.org_id, found.allocation
+        for job_id, (org_id, allocation) in shares.items():
+            gang = [inventory.Share(node_ids[f"n{h}"], numbers_in(g)) for h, g in allocation]
             job = queue.lock_waiting(tx, org_id, [job_id])[job_id]
             attempts.place(tx, [attempts.Placement(job, gang)])
 

@@ -20,7 +20,7 @@ from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
-from gardu_server.jobs.metering import meter_due
+from gardu_server.jobs.reporting.metering import meter_due
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule

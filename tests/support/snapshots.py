@@ -26,25 +26,27 @@ def job(name, nodes=1, gpus=8, org="o", waited=0, region=None, topology="fabric"
     return Request(name, org, Shape("h200", nodes, gpus, region, topology), NOW - waited, **fields)
 
 
-def seats(devices_by_host):
+def allocation(devices_by_host):
     return tuple((host, mask_of(devices)) for host, devices in devices_by_host.items())
 
 
 def run(name, devices_by_host, org="other", left=UNKNOWN, age=100, unsaved=None, **fields):
     gpus = sum(map(len, devices_by_host.values()))
     fields |= {"saved_s": NOW - (age if unsaved is None else unsaved)}
-    return Running(name, org, "h200", gpus, seats(devices_by_host), NOW - age, NOW + left, **fields)
+    return Running(
+        name, org, "h200", gpus, allocation(devices_by_host), NOW - age, NOW + left, **fields
+    )
 
 
 def booked(devices_by_host, org="o", starts_in=-1, ends_in=HOUR):
-    return Reservation("res", org, NOW + starts_in, NOW + ends_in, seats(devices_by_host))
+    return Reservation("res", org, NOW + starts_in, NOW + ends_in, allocation(devices_by_host))
 
 
 def snapshot(fleet, queue, running=(), allowances=(), **fields):
     fleet = Fleet([host._replace(id=f"n{number}") for number, host in enumerate(fleet)])
     free = dict(fleet.all_gpus)
     for found in running:
-        for host, gpus in found.seats:
+        for host, gpus in found.allocation:
             free[host] &= ~gpus
     allowances = defaultdict(lambda: Allowance(10**9), allowances)
     allowances = {waiting.org_id: allowances[waiting.org_id] for waiting in queue}
@@ -54,5 +56,7 @@ def snapshot(fleet, queue, running=(), allowances=(), **fields):
 def outcome(*arguments, **fields):
     """By job: its devices by host, or the name of why it waits."""
     decided = plan(snapshot(*arguments, **fields))
-    placed = {p.job.job_id: {h: numbers_in(gpus) for h, gpus in p.seats} for p in decided.places}
+    placed = {
+        p.job.job_id: {h: numbers_in(gpus) for h, gpus in p.allocation} for p in decided.places
+    }
     return placed | {waiting.job_id: why.name for waiting, why in decided.waits}

@@ -37,9 +37,9 @@ from gardu_server.identity import accounts, keys
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.agents.link import Link
+from gardu_server.jobs.agents.connection import Link
 from gardu_server.jobs.agents.watchdog import Watchdog
-from gardu_server.jobs.metering import meter_due
+from gardu_server.jobs.reporting.metering import meter_due
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.jobs.volumes import record_round

@@ -13,7 +13,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, pending_erasures, pools, provisioning, scaling
 from gardu_server.fleet.provisioning import ProviderRequest
-from gardu_server.jobs import repairs
+from gardu_server.jobs.ending import repairs
 from gardu_server.ops import erasure
 from gardu_server.ops.backup import recovery
 from gardu_worker import ownership, providers

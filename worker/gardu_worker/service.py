@@ -14,7 +14,7 @@ from gardu_server.fleet import scaling
 from gardu_server.fleet.telemetry import retention
 from gardu_server.http import idempotency
 from gardu_server.identity.login import sign_in
-from gardu_server.jobs import log_archive
+from gardu_server.jobs.logs import archive
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.scheduling import service as scheduler
 from gardu_server.jobs.volumes import expire_checkpoints
@@ -48,7 +48,7 @@ def clean_up(platform: Platform) -> float | None:
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.
     expire_checkpoints(platform)
-    steps = volumes.delete_expired, log_archive.archive_due, log_archive.delete_due
+    steps = volumes.delete_expired, archive.archive_due, archive.delete_due
     have_more = [step(platform) for step in steps]
     return 0 if any(have_more) else None
 

@@ -19,7 +19,7 @@ from gardu_server.http.bearer import BearerToken
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import keys
 from gardu_server.identity.permissions import Permission
-from gardu_server.jobs import reports
+from gardu_server.jobs import attempts
 from gardu_server.jobs import service as jobs
 
 router = APIRouter(include_in_schema=False)
@@ -38,8 +38,8 @@ class _Spare:
 _spares: dict[str, list[_Spare]] = defaultdict(list)
 
 
-def _require_seat(tx: Tx, credential: str, attempt_id: str) -> None:
-    reports.require_seat(tx, joining.authenticate(tx, credential), attempt_id)
+def _require_active(tx: Tx, credential: str, attempt_id: str) -> None:
+    attempts.require_active(tx, joining.authenticate(tx, credential), attempt_id)
 
 
 def _owners_attempt_id(tx: Tx, secret: str, job_id: str) -> str:
@@ -59,7 +59,7 @@ def _owners_attempt_id(tx: Tx, secret: str, job_id: str) -> str:
 async def leave_spare(
     attempt_id: str, socket: WebSocket, platform: CurrentPlatform, token: BearerToken
 ) -> None:
-    await platform.read_async(_require_seat, token, attempt_id)
+    await platform.read_async(_require_active, token, attempt_id)
     await socket.accept()
     _spares[attempt_id].append(spare := _Spare(socket))
     try:

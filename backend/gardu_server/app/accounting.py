@@ -10,7 +10,7 @@ from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.finance.invoicing import sales, statements
 from gardu_server.fleet import capacity
-from gardu_server.jobs.metering import meter_due
+from gardu_server.jobs.reporting.metering import meter_due
 from gardu_server.serving.tokens import collect_due
 from gardu_server.storage.volumes.billing import charge_due
 

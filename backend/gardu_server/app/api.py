@@ -36,7 +36,7 @@ from gardu_server.identity.secrets import routes as secrets
 from gardu_server.jobs import data_routes, quota_routes
 from gardu_server.jobs import routes as jobs
 from gardu_server.jobs.agents import fetches
-from gardu_server.jobs.agents import files as agent_files
+from gardu_server.jobs.agents import file_routes as agent_files
 from gardu_server.jobs.agents import routes as agents
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.planner import routes as planner

@@ -13,7 +13,7 @@ LEVELS = tuple(LEVEL_NAMES)
 # A host's GPUs in groups: by NVLink, by PCIe switch and by NUMA node. Empty where not known.
 Links = tuple[tuple[int, ...], ...]
 # Each host's number in the fleet and its GPUs, in the order of node rank.
-Seats = tuple[tuple[int, int], ...]
+Allocation = tuple[tuple[int, int], ...]
 Chooser = Callable[[int, int], list[int]]  # Picks so many of these hosts.
 # A shared mount that is not known by an id: an older agent's. It passes for any other.
 ANY_MOUNT = ""
@@ -95,7 +95,7 @@ class Fleet:
             self._levels[gpu_type][level].append(members)
 
     def locate(self, host_id: str, devices: Iterable[int]) -> tuple[int, int] | None:
-        """Stored devices as a seat, if the host is in this fleet, less any that it has lost."""
+        """The host's number and the devices that it still has, if it is in this fleet."""
         host = self.number_of.get(host_id)
         return None if host is None else (host, mask_of(devices) & self.all_gpus[host])
 
@@ -162,7 +162,7 @@ class Fleet:
             return _fewest_parts(inner_levels, min(groups, key=int.bit_count), shape.nodes, choose)
         return []
 
-    def seat(self, host: int, gpus: int, shape: Shape) -> tuple[int, int]:
+    def pick_gpus(self, host: int, gpus: int, shape: Shape) -> tuple[int, int]:
         return host, closest_gpus(self.hosts[host].links, gpus, shape.gpus_per_node)
 
 

@@ -10,13 +10,15 @@ from sqlalchemy import select
 from gardu.protocol.agent import Phase
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus, metrics, outbox
+from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes
 from gardu_server.fleet.topology import ANY_MOUNT, has_mount
 from gardu_server.identity.permissions import get_locked
 from gardu_server.identity.secrets import service as secrets
-from gardu_server.jobs import endings, logs, outcomes, states, undelivered
+from gardu_server.jobs import logs, outcomes, states
+from gardu_server.jobs.ending import conclusion, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.storage.volumes import checkpoints, lookup
@@ -36,6 +38,24 @@ def current(tx: Tx, job: Job) -> Attempt:
     return tx.scalars(query).unique().one()
 
 
+def find_active(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, AttemptNode] | None:
+    """The attempt and this node's part in it, from its launch until that part is done."""
+    attempt = tx.get(Attempt, attempt_id)
+    if attempt and attempt.launched_at:
+        for node in attempt.nodes:
+            if node.agent_id == node_id and node.phase < Phase.DONE:
+                return attempt, node
+    return None
+
+
+def require_active(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, AttemptNode]:
+    """A node's credential reaches only the attempts that it is running."""
+    found = find_active(tx, node_id, attempt_id)
+    if found is None:
+        raise NotFound("attempt on this node")
+    return found
+
+
 class Placement(NamedTuple):
     job: Job
     gang: Sequence[inventory.Share]
@@ -48,15 +68,15 @@ def place(tx: Tx, placements: Sequence[Placement]) -> None:
     Each step is taken for all of them, so that a batch costs few statements.
     """
     placed = [_new_attempt(tx, *placement) for placement in placements]
-    seats = [seat for attempt in placed for seat in attempt.seats]
+    members = [node for attempt in placed for node in attempt.nodes]
     nodes.claim(
-        tx, [(seat.attempt_id, seat.node_id, gpu) for seat in seats for gpu in seat.devices]
+        tx, [(node.attempt_id, node.node_id, gpu) for node in members for gpu in node.devices]
     )
-    up = nodes.reachable(tx, {seat.agent_id for seat in seats})
+    up = nodes.reachable(tx, {node.agent_id for node in members})
     for attempt in placed:
         _open_meter(tx, attempt)
         # One node that is up has nothing to wait for, and a task would cost more than the start.
-        if len(attempt.seats) > 1 or not _launch_if_up(tx, attempt, up):
+        if len(attempt.nodes) > 1 or not _launch_if_up(tx, attempt, up):
             outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
 
 
@@ -97,7 +117,7 @@ def _new_attempt(
         number=job.attempt_count,
         reservation_id=reservation_id,
         log_limit_bytes=max(0, log_left_bytes) // len(gang),
-        seats=[
+        nodes=[
             AttemptNode(
                 attempt_id=attempt_id,
                 node_rank=rank,
@@ -122,7 +142,7 @@ def _open_meter(tx: Tx, attempt: Attempt) -> None:
         member_id=job.member_id,
         labels=job.spec["labels"],
         gpu_type=job.gpu_type,
-        region=job.region or inventory.region_of(tx, attempt.seats[0].node_id),
+        region=job.region or inventory.region_of(tx, attempt.nodes[0].node_id),
         tier="reserved" if reservation_id else job.tier,
         list_price_idr_per_gpu_hour=0 if reservation_id else job.list_price_idr_per_gpu_hour,
     )
@@ -133,13 +153,13 @@ def _open_meter(tx: Tx, attempt: Attempt) -> None:
 def launch(tx: Tx, attempt_id: str) -> None:
     """Hand the attempt to its agents, once all of them are up. Safe to repeat."""
     attempt = lock(tx, attempt_id)
-    up = nodes.reachable(tx, [seat.agent_id for seat in attempt.seats])
+    up = nodes.reachable(tx, [node.agent_id for node in attempt.nodes])
     if attempt.launched_at or attempt.closed_at or _launch_if_up(tx, attempt, up):
         outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
 
 
 def _launch_if_up(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
-    if any(seat.agent_id not in up for seat in attempt.seats):
+    if any(node.agent_id not in up for node in attempt.nodes):
         return False
     if _has_its_mount(tx, attempt, up) and _copy_secrets(tx, attempt):
         _hand_over(tx, attempt, up)
@@ -148,11 +168,11 @@ def _launch_if_up(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> b
 
 def _has_its_mount(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
     """The scheduler could only guess at the mount of a machine that had yet to boot."""
-    for seat in attempt.seats:
-        if not has_mount(up[seat.agent_id].mount_id, attempt.job.mount_id):
-            message = f"The node {seat.node_name} lacks the shared folder with the checkpoints."
+    for node in attempt.nodes:
+        if not has_mount(up[node.agent_id].mount_id, attempt.job.mount_id):
+            message = f"The node {node.node_name} lacks the shared folder with the checkpoints."
             tx.flush()
-            stop(tx, attempt, outcomes.platform_fault("node_error", message, seat.node_id))
+            stop(tx, attempt, outcomes.platform_fault("node_error", message, node.node_id))
             return False
     return True
 
@@ -166,15 +186,15 @@ def _mount_shared_by(gang: Iterable[nodes.Reachable]) -> str | None:
 
 
 def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None:
-    for seat in attempt.seats:
-        seat.pool_image = up[seat.agent_id].pool_image
-    attempt.master_address = up[attempt.seats[0].agent_id].address
+    for node in attempt.nodes:
+        node.pool_image = up[node.agent_id].pool_image
+    attempt.master_address = up[attempt.nodes[0].agent_id].address
     attempt.launched_at = tx.now
-    job, mount_id = attempt.job, _mount_shared_by(up[seat.agent_id] for seat in attempt.seats)
+    job, mount_id = attempt.job, _mount_shared_by(up[node.agent_id] for node in attempt.nodes)
     has_stored = attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None
     attempt.stores_checkpoints = mount_id is None or has_stored
     attempt.mount_id = None if attempt.stores_checkpoints else mount_id
-    if len(attempt.seats) == 1:
+    if len(attempt.nodes) == 1:
         attempt.released_at = tx.now  # With no peers to wait for, it starts as soon as it is ready.
     if attempt.number > 1:
         logs.note(tx, attempt.job_id, f"Attempt {attempt.number}")
@@ -209,7 +229,7 @@ def _copy_secrets(tx: Tx, attempt: Attempt) -> bool:
 
 
 def wake_agents(tx: Tx, attempt: Attempt) -> None:
-    tx.wake(*(bus.node_topic(seat.agent_id) for seat in attempt.seats))
+    tx.wake(*(bus.node_topic(node.agent_id) for node in attempt.nodes))
 
 
 def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = None) -> None:
@@ -228,7 +248,7 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
         if outcome.node_id:
             job.suspect_node_ids = sorted({*job.suspect_node_ids, outcome.node_id})
         if is_first:
-            attempt.stopped_at_ms = max(seat.elapsed_ms for seat in attempt.seats)
+            attempt.stopped_at_ms = max(node.elapsed_ms for node in attempt.nodes)
             states.move(tx, job, "stopping", outcome.code, outcome.message, is_reason=True)
             if attempt.ended_at:  # Only the outputs are left, and they keep their time.
                 states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
@@ -241,8 +261,8 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
         attempt.stop_grace_seconds = min(grace for grace in graces if grace is not None)
     wake_agents(tx, attempt)
     if attempt.launched_at is None:
-        for seat in attempt.seats:
-            seat.phase = Phase.DONE
+        for node in attempt.nodes:
+            node.phase = Phase.DONE
     settle(tx, attempt)
 
 
@@ -257,37 +277,37 @@ def _explains(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> bool:
     return heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
 
 
-def abandon(tx: Tx, attempt: Attempt, seat: AttemptNode, outcome: Outcome) -> None:
+def abandon(tx: Tx, attempt: Attempt, node: AttemptNode, outcome: Outcome) -> None:
     """Stop waiting for a node. If it comes back, it finds the attempt gone and kills it."""
-    if seat.phase == Phase.DONE:
+    if node.phase == Phase.DONE:
         return
-    seat.is_cut_off = seat.phase < Phase.EXITED
-    seat.phase, seat.finished_well = Phase.DONE, False
-    if seat.has_undelivered and outcome.code != COLLECT_TIMEOUT:
+    node.is_cut_off = node.phase < Phase.EXITED
+    node.phase, node.finished_well = Phase.DONE, False
+    if node.has_undelivered and outcome.code != COLLECT_TIMEOUT:
         # The node is lost. The operator's own may come back with them; a rented one is replaced.
-        seat.has_undelivered = not nodes.is_rented(tx, seat.agent_id)
-    if seat.has_undelivered:
-        undelivered.keep(tx, attempt, seat)
-    stop(tx, attempt, outcome, heard_ms=seat.elapsed_ms if seat.is_cut_off else None)
+        node.has_undelivered = not nodes.is_rented(tx, node.agent_id)
+    if node.has_undelivered:
+        undelivered.keep(tx, attempt, node)
+    stop(tx, attempt, outcome, heard_ms=node.elapsed_ms if node.is_cut_off else None)
 
 
 def settle(tx: Tx, attempt: Attempt) -> None:
     """Once every node is done: fix the bill, free the GPUs, and end or requeue the job."""
-    if attempt.closed_at or any(seat.phase < Phase.EXITED for seat in attempt.seats):
+    if attempt.closed_at or any(node.phase < Phase.EXITED for node in attempt.nodes):
         return
     job = attempt.job
     if attempt.started_at and attempt.ended_at is None:
         attempt.ended_at = attempt.started_at + timedelta(milliseconds=attempt.heard_ms)
         states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
-    if any(seat.phase < Phase.DONE for seat in attempt.seats):
+    if any(node.phase < Phase.DONE for node in attempt.nodes):
         return
     attempt.closed_at, attempt.sealed_secrets = tx.now, None
     meters.close(tx, attempt.id, attempt.heard_ms)
     nodes.release(tx, attempt.id)
-    if attempt.seats[0].agent_id != attempt.seats[0].node_id:
-        if not any(seat.has_undelivered for seat in attempt.seats):  # Or when those expire.
+    if attempt.nodes[0].agent_id != attempt.nodes[0].node_id:
+        if not any(node.has_undelivered for node in attempt.nodes):  # Or when those expire.
             allocations.end_gang(tx, attempt.id)
     elif attempt.launched_at is None:
-        allocations.end_soon(tx, [seat.node_id for seat in attempt.seats])
-    endings.conclude(tx, attempt)
+        allocations.end_soon(tx, [node.node_id for node in attempt.nodes])
+    conclusion.conclude(tx, attempt)
     tx.after_commit.append(metrics.ATTEMPTS_ENDED.labels(attempt.blame or Blame.NOBODY).inc)

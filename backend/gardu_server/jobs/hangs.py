@@ -7,13 +7,13 @@ from gardu_server.jobs.models import Attempt, AttemptNode
 from gardu_server.jobs.outcomes import Outcome
 
 
-def note_quiet(tx: Tx, seat: AttemptNode, report: AttemptReport, elapsed_ms: int) -> None:
-    """Before the seat's own time moves on to `elapsed_ms`."""
-    advance_ms = max(0, elapsed_ms - seat.elapsed_ms)
+def note_quiet(tx: Tx, node: AttemptNode, report: AttemptReport, elapsed_ms: int) -> None:
+    """Before the node's own time moves on to `elapsed_ms`."""
+    advance_ms = max(0, elapsed_ms - node.elapsed_ms)
     if advance_ms > tx.settings.node_dead_seconds * 1000:
         advance_ms = 0  # The node was unheard, and whatever cut it off may have held the job up.
     quiet_ms = report.quiet_ms if report.phase == Phase.RUNNING else 0
-    seat.quiet_ms = min(quiet_ms, (seat.quiet_ms or 0) + advance_ms)
+    node.quiet_ms = min(quiet_ms, (node.quiet_ms or 0) + advance_ms)
 
 
 def verdict(attempt: Attempt) -> Outcome | None:
@@ -25,5 +25,5 @@ def verdict(attempt: Attempt) -> Outcome | None:
         return outcomes.hung(timeout_seconds) if last_step_ms < must_show_since_ms else None
     if job.service or job.spec["kind"] == "notebook":
         return None
-    last_life_ms = max(seat.elapsed_ms - (seat.quiet_ms or 0) for seat in attempt.seats)
+    last_life_ms = max(node.elapsed_ms - (node.quiet_ms or 0) for node in attempt.nodes)
     return outcomes.lifeless(timeout_seconds) if last_life_ms < must_show_since_ms else None

@@ -170,7 +170,7 @@ class Attempt(Table):
     stopped_at_ms: Mapped[int | None]
 
     job: Mapped[Job] = relationship(lazy="joined", innerjoin=True)
-    seats: Mapped[list["AttemptNode"]] = relationship(
+    nodes: Mapped[list["AttemptNode"]] = relationship(
         lazy="joined", order_by="AttemptNode.node_rank"
     )
 
@@ -182,9 +182,9 @@ class Attempt(Table):
     def heard_ms(self) -> int:
         """How far every node has been heard; once all have ended, the attempt's length."""
         unsure = [
-            seat.elapsed_ms for seat in self.seats if seat.is_cut_off or seat.phase < Phase.EXITED
+            node.elapsed_ms for node in self.nodes if node.is_cut_off or node.phase < Phase.EXITED
         ]
-        return min(unsure) if unsure else max(seat.elapsed_ms for seat in self.seats)
+        return min(unsure) if unsure else max(node.elapsed_ms for node in self.nodes)
 
     @property
     def milestones(self) -> Milestones:
@@ -194,10 +194,10 @@ class Attempt(Table):
             return choose((value for value in values if value is not None), default=None)
 
         return Milestones(
-            first_step_ms=pick(min, (seat.first_step_ms for seat in self.seats)),
-            last_step_ms=pick(max, (seat.last_step_ms for seat in self.seats)),
-            snapshot_ms=pick(max, (seat.snapshot_ms for seat in self.seats)),
-            stalled_ms=max(seat.stalled_ms for seat in self.seats),
+            first_step_ms=pick(min, (node.first_step_ms for node in self.nodes)),
+            last_step_ms=pick(max, (node.last_step_ms for node in self.nodes)),
+            snapshot_ms=pick(max, (node.snapshot_ms for node in self.nodes)),
+            stalled_ms=max(node.stalled_ms for node in self.nodes),
         )
 
 
@@ -255,8 +255,8 @@ class Undelivered(Table):
     skip_files: Mapped[int] = mapped_column(default=0)
 
 
-def agents_devices(seat: AttemptNode) -> list[int]:
-    return seat.devices if seat.agent_id == seat.node_id else list(range(len(seat.devices)))
+def agents_devices(node: AttemptNode) -> list[int]:
+    return node.devices if node.agent_id == node.node_id else list(range(len(node.devices)))
 
 
 class LogHead(Table):
@@ -278,7 +278,7 @@ class LogChunk(Table):
 
     job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
     end_offset: Mapped[int] = mapped_column(primary_key=True)
-    # The seat that wrote it, and how far into that node's own log file it reaches.
+    # The node that wrote it, and how far into that node's own log file it reaches.
     source: Mapped[str | None]
     source_end: Mapped[int | None]
     data: Mapped[bytes] = mapped_column(LargeBinary)

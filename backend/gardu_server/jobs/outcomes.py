@@ -58,30 +58,30 @@ def platform_fault(code: str, message: str, node_id: str | None = None) -> Outco
     return Outcome(code, message, Blame.PLATFORM, grace_seconds=0, node_id=node_id)
 
 
-def node_lost(seat: AttemptNode) -> Outcome:
-    message = f"The node {seat.node_name} stopped answering"
-    if seat.hogs_memory:
+def node_lost(node: AttemptNode) -> Outcome:
+    message = f"The node {node.node_name} stopped answering"
+    if node.hogs_memory:
         message += " after the job had used up its memory. Load less at once, or use more nodes."
         return Outcome("out_of_memory", message, Blame.JOB, grace_seconds=0)
-    return platform_fault("node_lost", f"{message}.", seat.node_id)
+    return platform_fault("node_lost", f"{message}.", node.node_id)
 
 
-def not_provided(seat: AttemptNode, code: str, detail: Message) -> Outcome:
+def not_provided(node: AttemptNode, code: str, detail: Message) -> Outcome:
     """A provider's own words are for the operator, unless they are about the job's image."""
     if code == provisioning.IMAGE_ERROR:
         return Outcome(code, f"The image did not start: {detail}", Blame.JOB)
     if code == provisioning.UNSCHEDULABLE:
         return Outcome(code, f"The cluster will never run the job: {detail}.", Blame.NOBODY)
     if code in provisioning.CAUSED_BY_JOB:
-        message = f"The job used up the {provisioning.CAUSED_BY_JOB[code]} of {seat.node_name}."
+        message = f"The job used up the {provisioning.CAUSED_BY_JOB[code]} of {node.node_name}."
         return Outcome(code, message, Blame.JOB, grace_seconds=0)
     if code == provisioning.NO_CAPACITY:
         return Outcome(code, "The provider had no room for the job just now.", Blame.TERMS)
-    return platform_fault(code, f"The node {seat.node_name} did not come up.", seat.node_id)
+    return platform_fault(code, f"The node {node.node_name} did not come up.", node.node_id)
 
 
-def faulty(seat: AttemptNode) -> Outcome:
-    return platform_fault("gpu_error", f"{seat.node_name} has a hardware fault.", seat.node_id)
+def faulty(node: AttemptNode) -> Outcome:
+    return platform_fault("gpu_error", f"{node.node_name} has a hardware fault.", node.node_id)
 
 
 def secret_missing(name: str) -> Outcome:
@@ -93,9 +93,9 @@ def idle(timeout_seconds: int) -> Outcome:
     return Outcome("idle", message, Blame.NOBODY)
 
 
-def drained(seat: AttemptNode) -> Outcome:
+def drained(node: AttemptNode) -> Outcome:
     return Outcome(
-        "drained", f"The operator is draining the node {seat.node_name}.", Blame.OPERATOR
+        "drained", f"The operator is draining the node {node.node_name}.", Blame.OPERATOR
     )
 
 
@@ -116,10 +116,10 @@ def lifeless(timeout_seconds: int) -> Outcome:
     return Outcome(HUNG, message, Blame.JOB, grace_seconds=PEER_GRACE_SECONDS)
 
 
-def reported(seat: AttemptNode, failure: Failure) -> Outcome:
-    message = f"On {seat.node_name} (node {seat.node_rank}), {failure.message}"
+def reported(node: AttemptNode, failure: Failure) -> Outcome:
+    message = f"On {node.node_name} (node {node.node_rank}), {failure.message}"
     if failure.platform_fault:
-        outcome = platform_fault(failure.code, message, seat.node_id)
+        outcome = platform_fault(failure.code, message, node.node_id)
         return replace(outcome, grace_seconds=None) if failure.allows_grace else outcome
     blame = Blame.JOB if failure.retriable else Blame.NOBODY
     return Outcome(

@@ -7,7 +7,7 @@ from gardu_server.billing.metering import meters, usage
 from gardu_server.billing.quotas import shares
 from gardu_server.billing.quotas.service import limits_of
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import queue
+from gardu_server.jobs.scheduling import queue
 from gardu_server.storage.volumes import billing
 
 

@@ -12,8 +12,9 @@ from gardu.spec.recipes.serve import Serve
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, scoped
-from gardu_server.jobs import admission, attempts, reports, service
+from gardu_server.jobs import attempts, service
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
+from gardu_server.jobs.submission import admission
 
 
 class ReplicaSpec(JobSpec):
@@ -72,8 +73,8 @@ def cancel(tx: Tx, job_id: str) -> None:
 
 def endpoint_of(tx: Tx, node_id: str, attempt_id: str) -> str:
     """The endpoint whose requests this node may be given."""
-    attempt, seat = reports.require_seat(tx, node_id, attempt_id)
-    if seat.node_rank or attempt.job.endpoint_id is None:
+    attempt, node = attempts.require_active(tx, node_id, attempt_id)
+    if node.node_rank or attempt.job.endpoint_id is None:
         raise NotFound("replica on this node")
     return attempt.job.endpoint_id
 

@@ -23,7 +23,9 @@ from gardu_server.core import bus
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
-from gardu_server.jobs import curves, log_reading, service, sweeps
+from gardu_server.jobs import service, sweeps
+from gardu_server.jobs.logs import reading
+from gardu_server.jobs.reporting import curves
 
 router = customer_router("jobs")
 admin = admin_router()
@@ -146,7 +148,7 @@ async def get_job_logs(
     """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
 
     def read(start: int) -> tuple[bytes, bool]:
-        return log_reading.stretch(platform, caller, job_id, start)
+        return reading.stretch(platform, caller, job_id, start)
 
     async def stream(data: bytes) -> AsyncIterator[bytes]:
         position = offset

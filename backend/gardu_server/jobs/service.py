@@ -20,8 +20,9 @@ from gardu_server.identity.permissions import (
     lock_org,
     scoped,
 )
-from gardu_server.jobs import admission, attempts, dependencies, outcomes, states, trials, views
+from gardu_server.jobs import attempts, dependencies, outcomes, states, views
 from gardu_server.jobs.models import Job, JobEvent
+from gardu_server.jobs.submission import admission, trials
 
 _PLACED = "provisioning", "starting", "running", "stopping"
 

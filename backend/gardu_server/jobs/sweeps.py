@@ -15,8 +15,9 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
-from gardu_server.jobs import service, trials
+from gardu_server.jobs import service
 from gardu_server.jobs.models import Job, Sweep
+from gardu_server.jobs.submission import trials
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:

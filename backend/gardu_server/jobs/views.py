@@ -15,10 +15,11 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.translation import current_language
 from gardu_server.fleet.telemetry import advice
 from gardu_server.fleet.telemetry import service as telemetry
-from gardu_server.jobs import goodput, queue
+from gardu_server.jobs import goodput
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.jobs.planner import recipe_jobs
+from gardu_server.jobs.scheduling import queue
 
 
 def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
@@ -99,7 +100,7 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
     return answers.Attempt(
         id=attempt.id,
         number=attempt.number,
-        nodes=[seat.node_name for seat in attempt.seats],
+        nodes=[node.node_name for node in attempt.nodes],
         started_at=attempt.started_at,
         ended_at=attempt.ended_at,
         reason=_reason(attempt),
@@ -114,7 +115,7 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
 def _split(attempt: Attempt, reading: meters.Reading) -> goodput.Split:
     seen, billed_ms = attempt.milestones, reading.seconds * 1000
     if attempt.job.service:  # Its work is delivered as it is done.
-        serving_ms = attempt.seats[0].serving_ms
+        serving_ms = attempt.nodes[0].serving_ms
         first_ms = billed_ms if serving_ms is None else serving_ms
         seen = Milestones(first_step_ms=first_ms, snapshot_ms=billed_ms)
     return goodput.split(
@@ -133,6 +134,6 @@ def _reason(row: Job | Attempt) -> answers.Reason | None:
 
 def _latest_progress(attempts: list[Attempt]) -> dict[str, Any] | None:
     for attempt in reversed(attempts):
-        if lines := [seat.progress for seat in attempt.seats if seat.progress]:
+        if lines := [node.progress for node in attempt.nodes if node.progress]:
             return max(lines, key=lambda line: line["step"])
     return None

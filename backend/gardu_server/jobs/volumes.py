@@ -13,7 +13,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.identity.permissions import Caller, lock_org
-from gardu_server.jobs import attempts, reports
+from gardu_server.jobs import attempts
 from gardu_server.jobs.models import Job
 from gardu_server.storage.volumes import billing, checkpoints
 from gardu_server.storage.volumes import service as storage
@@ -21,8 +21,8 @@ from gardu_server.storage.volumes.access import Grant
 
 
 def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
-    attempt, seat = reports.require_seat(tx, node_id, attempt_id)
-    job, region = attempt.job, inventory.region_of(tx, seat.node_id)
+    attempt, node = attempts.require_active(tx, node_id, attempt_id)
+    job, region = attempt.job, inventory.region_of(tx, node.node_id)
     return Grant(
         attempt_id,
         job.org_id,
@@ -45,15 +45,15 @@ def record_round(tx: Tx, node_id: str, attempt_id: str, round_: Round) -> None:
     """A round's checkpoint counts only once every node has saved its part."""
     lock_org(tx, locked_grant(tx, node_id, attempt_id).org_id)
     tx.expire_all()
-    attempt, seat = reports.require_seat(tx, node_id, attempt_id)
-    if seat.node_rank == 0 and round_.number > attempt.begun_round:
+    attempt, node = attempts.require_active(tx, node_id, attempt_id)
+    if node.node_rank == 0 and round_.number > attempt.begun_round:
         attempt.begun_round, attempt.round_snapshot_ms = round_.number, round_.snapshot_ms
     if round_.is_saved:
-        seat.saved_round = max(seat.saved_round, round_.number)
+        node.saved_round = max(node.saved_round, round_.number)
     attempts.wake_agents(tx, attempt)
-    if not attempt.settled_round < attempt.begun_round <= min(s.saved_round for s in attempt.seats):
+    if not attempt.settled_round < attempt.begun_round <= min(s.saved_round for s in attempt.nodes):
         return
-    attempt.settled_round, first = attempt.begun_round, attempt.seats[0]
+    attempt.settled_round, first = attempt.begun_round, attempt.nodes[0]
     if attempt.round_snapshot_ms is not None:
         first.snapshot_ms = max(attempt.round_snapshot_ms, first.snapshot_ms or 0)
     checkpoints.mark_complete(tx, attempt.job_id)

@@ -11,7 +11,7 @@ from gardu.messages import Message
 from gardu_server.core.platform import Platform
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
-from gardu_server.jobs import log_reading
+from gardu_server.jobs.logs import reading
 from gardu_server.ops import org_tables, schema
 
 _SECRET_COLUMNS = re.compile(r"^sealed|_hash(es)?$")
@@ -41,7 +41,7 @@ def write_zip(platform: Platform, org_id: str, file: IO[bytes]) -> int:
         reader = Caller(SYSTEM.actor, "viewer", org_id)
         for job_id in job_ids:
             with packed.open(f"logs/{job_id}.log", "w", force_zip64=True) as log:
-                log.writelines(log_reading.pieces(platform, reader, job_id, 0))
+                log.writelines(reading.pieces(platform, reader, job_id, 0))
     return rows
 
 

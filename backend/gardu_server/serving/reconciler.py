@@ -15,7 +15,8 @@ from gardu_server.core.errors import (
 )
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, get_locked
-from gardu_server.jobs import admission, replicas
+from gardu_server.jobs import replicas
+from gardu_server.jobs.submission import admission
 from gardu_server.notifications.events import Event
 from gardu_server.serving import crashes, price_changes, rollout, service, views
 from gardu_server.serving.models import Endpoint, Replica, stored_reason

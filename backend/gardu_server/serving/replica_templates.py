@@ -12,8 +12,9 @@ from gardu.spec.recipes.finetune import Finetune
 from gardu.spec.recipes.serve import JOB_ID, Serve, Source
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import admission, replicas
+from gardu_server.jobs import replicas
 from gardu_server.jobs.replicas import ReplicaSpec
+from gardu_server.jobs.submission import admission
 from gardu_server.storage import outputs
 
 _VLLM = "vllm==0.35.*"

@@ -15,7 +15,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
 from gardu_server.identity.audit import service as audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
-from gardu_server.jobs import admission, replicas
+from gardu_server.jobs import replicas
+from gardu_server.jobs.submission import admission
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 from gardu_server.serving import replica_templates, views

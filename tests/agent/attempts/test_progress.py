@@ -6,7 +6,7 @@ import pytest
 
 from gardu.protocol.agent import MAX_CURVE_POINTS
 from gardu_agent.attempts.progress import ProgressFile
-from gardu_server.jobs import curves
+from gardu_server.jobs.reporting import curves
 
 
 def test_a_curve_stays_small_and_spans_the_whole_run(tmp_path):

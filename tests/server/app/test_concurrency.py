@@ -9,7 +9,7 @@ from sqlalchemy import text
 
 from gardu_server.core.errors import Conflict
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.metering import advance
+from gardu_server.jobs.reporting.metering import advance
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.ops import erasure
 from tests.support.processes import eventually

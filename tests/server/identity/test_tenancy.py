@@ -11,7 +11,8 @@ import pytest
 from gardu_server.app.api import create_app
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
-from gardu_server.jobs import attempts, undelivered
+from gardu_server.jobs import attempts
+from gardu_server.jobs.ending import undelivered
 
 PUBLIC = {"/healthz", "/readyz"}
 # A route with a body needs a valid one here, or it would be refused for the wrong reason.
@@ -50,7 +51,7 @@ def one_of_everything(world, customer):
     node = next(node for node in world.nodes if node.process_of(job_id))
     attempt_id = node.process_of(job_id).assignment.attempt_id
     world.http(node.credential).put(f"/v1/agent/attempts/{attempt_id}/output?path=a", content=b"x")
-    world.write(lambda tx: undelivered.keep(tx, a := attempts.lock(tx, attempt_id), a.seats[0]))
+    world.write(lambda tx: undelivered.keep(tx, a := attempts.lock(tx, attempt_id), a.nodes[0]))
     sweep = {"command": "x", "gpus_per_node": 1, "sweep": {"grid": {"A": 1}}, "after": job_id}
     offer = {"price_idr": 1, "duration": 60, "gpus_per_node": 1}
     offered = world.admin.post(f"/v1/admin/orgs/{customer.org_id}/reservations", json=offer)

@@ -5,8 +5,10 @@ import structlog
 
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.jobs import assignments, attempts, logs, reports
+from gardu_server.jobs import attempts, logs
 from gardu_server.jobs import service as jobs
+from gardu_server.jobs.launching import assignments
+from gardu_server.jobs.reporting import reports
 from tests.support.invariants import assert_nothing_leaks, complaints
 
 
@@ -99,7 +101,7 @@ def test_a_job_that_cannot_be_placed_does_not_block_its_node(new_world, monkeypa
     world = new_world(nodes=1, gpus=1)
     customer = world.customer()
     cursed, sound = customer.submit(), customer.submit()
-    failing_for(monkeypatch, attempts, "place", lambda job, *_: job.id == cursed)
+    failing_for(monkeypatch, attempts, "place", lambda batch: cursed in [p.job.id for p in batch])
     with structlog.testing.capture_logs():
         world.run_for(2)
     assert [customer.job(job).state for job in (cursed, sound)] == ["queued", "running"]

@@ -6,7 +6,7 @@ from gardu.protocol.agent import LogPiece, Phase, Report
 from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.jobs import repairs
+from gardu_server.jobs.ending import repairs
 from gardu_server.jobs.logs import LogGap
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_worker.service import reconcile

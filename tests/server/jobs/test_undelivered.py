@@ -7,7 +7,7 @@ import pytest
 from gardu import ApiError
 from gardu.protocol.agent import Failure, Phase
 from gardu_server.core.errors import NotFound
-from gardu_server.jobs import undelivered
+from gardu_server.jobs.ending import undelivered
 from tests.support.invariants import assert_nothing_leaks
 
 

@@ -1,6 +1,6 @@
 from datetime import timedelta
 
-from gardu_server.jobs import repairs
+from gardu_server.jobs.ending import repairs
 
 
 def test_a_freeze_in_the_middle_of_a_check_loses_no_node(world, monkeypatch):

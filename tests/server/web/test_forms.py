@@ -5,7 +5,7 @@ import re
 import shlex
 from datetime import UTC, datetime
 
-from gardu_server.jobs import log_reading
+from gardu_server.jobs.logs import reading
 from tests.support.dashboard import operators_link, signed_in
 
 
@@ -160,7 +160,7 @@ def test_a_log_is_searched_across_its_pieces(world, browser, customer, monkeypat
     for piece in pieces:
         node.print(job_id, piece)
     whole = customer.http.get(f"/v1/jobs/{job_id}/logs").content
-    found = list(log_reading.search(world.platform, customer.caller, job_id, "NAN", 0))
+    found = list(reading.search(world.platform, customer.caller, job_id, "NAN", 0))
     assert [whole[m.offset :].startswith(m.text) for m in found] == [True] * 3
     assert (found[0].text, len(found[1].text)) == (b"loss is NaN here, nan", 403)
     assert browser.get(f"/jobs/{job_id}/log?q=99%25").texts[-1][0] == "99% nan"

@@ -10,7 +10,7 @@ from gardu_server.billing.chart import WALLET_KINDS, Account
 from gardu_server.billing.metering import summaries, usage
 from gardu_server.core import months
 from gardu_server.fleet.nodes import NodeState
-from gardu_server.jobs.scheduling.policy.snapshot import Why
+from gardu_server.jobs.scheduling.policy.snapshot import WaitReason
 from gardu_server.web import labels, templating
 from tests.support.dashboard import (
     HOSTILE,
@@ -81,7 +81,7 @@ def test_every_code_has_its_words():
         code for kind in (*kinds, *(f.annotation for f in fields)) for code in typing.get_args(kind)
     }
     codes |= {*WALLET_KINDS, *Account, *NodeState, *models.MemoryUse.model_fields}
-    assert (codes | {why.value[0] for why in Why}) - set(labels.LABELS) == set()
+    assert (codes | {why.value[0] for why in WaitReason}) - set(labels.LABELS) == set()
 
 
 def test_every_link_and_download_works(full, pages):

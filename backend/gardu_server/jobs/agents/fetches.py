@@ -18,8 +18,8 @@ from gardu_server.http.downloads import route_options, send
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs import undelivered
 from gardu_server.jobs.agents.routes import NodeId
+from gardu_server.jobs.ending import undelivered
 
 router = customer_router("jobs")
 of_agents = APIRouter(include_in_schema=False)

@@ -21,7 +21,7 @@ from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import accounts
 from gardu_server.jobs import volumes as jobs_data
-from gardu_server.jobs.agents.link import Link
+from gardu_server.jobs.agents.connection import Link
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 

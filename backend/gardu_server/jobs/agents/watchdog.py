@@ -12,7 +12,8 @@ from gardu_server.core import bus
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
-from gardu_server.jobs import repairs, states, undelivered
+from gardu_server.jobs import states
+from gardu_server.jobs.ending import repairs, undelivered
 
 _HEARTBEATS_PER_SECOND, _SLOWEST_HEARTBEAT_SECONDS = 100, 3
 

@@ -49,9 +49,9 @@ def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reserv
             booked.starts_at.timestamp(),
             booked.ends_at.timestamp(),
             tuple(
-                seat
+                located
                 for node_id, devices in booked.devices_by_node.items()
-                if (seat := fleet.locate(node_id, devices))
+                if (located := fleet.locate(node_id, devices))
             ),
             None
             if booked.devices_by_node.keys() <= fleet.number_of.keys()

@@ -29,7 +29,7 @@ from gardu_server.identity.permissions import (
     org_for_admin,
     scoped,
 )
-from gardu_server.jobs.reservations import earning, seating
+from gardu_server.jobs.reservations import capacity, earning
 from gardu_server.jobs.reservations.models import Reservation
 from gardu_server.notifications.events import Event
 
@@ -84,7 +84,7 @@ def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reserv
     window = _window(tx, offered)
     offered.ends_at = starts_at and window[1]
     _check_quota(tx, offered)
-    seating.choose(tx, offered, window)
+    capacity.choose(tx, offered, window)
     tx.add(offered)
     _record(tx, caller, "offered", offered, price_idr=offered.price_idr)
     return _views(tx, [offered])[0]
@@ -105,7 +105,7 @@ def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
             f"{format_idr(available_idr)} available. Top it up."
         )
     window = _window(tx, found)
-    found.devices_by_node = seating.choose(tx, found, window)
+    found.devices_by_node = capacity.choose(tx, found, window)
     (found.starts_at, found.ends_at), found.booked_at = window, tx.now
     found.region = inventory.region_of(tx, next(iter(found.devices_by_node)))
     if found.price_idr:

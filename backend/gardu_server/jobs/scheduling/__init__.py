@@ -1,1 +1,1 @@
-"""Decides which waiting job gets which GPUs."""
+"""Step 2: decides which waiting job gets which GPUs."""

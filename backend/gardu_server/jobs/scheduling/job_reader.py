@@ -16,8 +16,8 @@ from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, Sweep
-from gardu_server.jobs.queue import SWEEP_LIMIT, Standing
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
+from gardu_server.jobs.scheduling.queue import SWEEP_LIMIT, WaitStatus
 
 # Plain columns: making objects of 10,000 rows would take longer than the plan itself.
 _SHAPE = (
@@ -79,7 +79,7 @@ def has_work(tx: Tx) -> bool:
     return bool(tx.scalar(_ANYTHING))
 
 
-def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
+def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]]:
     """Oldest first, and what each was last told."""
     after = dependencies.unfinished_by_job(tx)
     holders = cache(lambda: inventory.hosts_by_cached_volume(tx, fleet))
@@ -96,7 +96,7 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, Standing]]:
         shape, terms, standing = (
             Shape._make((*row[:7], row[26])),
             row[7:12],
-            Standing._make(row[12:15]),
+            WaitStatus._make(row[12:15]),
         )
         job_id, org_id, sweep_id, reservation_id = row[15:19]
         tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:25]
@@ -137,10 +137,10 @@ def running(
 ) -> tuple[list[Running], dict[str, str]]:
     """Every open attempt, and their ids by job."""
     now_s = tx.now.timestamp()
-    seats, saved_ms = defaultdict(list), Counter[str]()
+    allocation, saved_ms = defaultdict(list), Counter[str]()
     for attempt_id, node_id, devices, snapshot_ms in tx.execute(_SEATS).all():
-        if seat := fleet.locate(node_id, devices):
-            seats[attempt_id].append(seat)
+        if located := fleet.locate(node_id, devices):
+            allocation[attempt_id].append(located)
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}
@@ -161,7 +161,7 @@ def running(
                 org_id=org_id,
                 gpu_type=gpu_type,
                 gpus=row[0],
-                seats=tuple(sorted(seats[attempt_id])),
+                allocation=tuple(sorted(allocation[attempt_id])),
                 started_s=started_s,
                 ends_by_s=max(ends_by_s, now_s + 1),  # One that is overdue has still not left.
                 grace_s=grace_s,

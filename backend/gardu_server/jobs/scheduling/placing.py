@@ -14,16 +14,16 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import numbers_in
-from gardu_server.jobs import attempts, queue
+from gardu_server.jobs import attempts
 from gardu_server.jobs.reservations import calendar
-from gardu_server.jobs.scheduling import job_reader, snapshot_reader
-from gardu_server.jobs.scheduling.policy import budgets
-from gardu_server.jobs.scheduling.policy.snapshot import Place, Snapshot
+from gardu_server.jobs.scheduling import job_reader, queue, snapshot_reader
+from gardu_server.jobs.scheduling.policy import allowances
+from gardu_server.jobs.scheduling.policy.snapshot import Placement, Snapshot
 
 _PAUSE_AFTER_ERROR = timedelta(seconds=10)
 
 
-def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> None:
+def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Placement]) -> None:
     """One organisation's go together. If that fails they go singly, so that none blocks another."""
     for _, group in groupby(places, lambda place: place.job.org_id):
         if not _try(platform, snapshot, together := list(group)) and len(together) > 1:
@@ -31,7 +31,7 @@ def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> No
                 _try(platform, snapshot, [place])
 
 
-def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> bool:
+def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Placement]) -> bool:
     job = places[0].job
     with suppress_and_log("scheduler", job_id=job.job_id):
         try:
@@ -50,7 +50,7 @@ def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Place]) -> boo
     return False
 
 
-def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Place]) -> int:
+def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
     org_id = places[0].job.org_id
     jobs = queue.lock_waiting(tx, org_id, [place.job.job_id for place in places])
     if calendar.on_fleet(calendar.live(tx), snapshot.fleet) != list(snapshot.reservations):
@@ -82,29 +82,29 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Place]) -> int:
     return placed
 
 
-def _gang(snapshot: Snapshot, place: Place) -> list[inventory.Share]:
+def _gang(snapshot: Snapshot, place: Placement) -> list[inventory.Share]:
     hosts = snapshot.fleet.hosts
-    return [inventory.Share(hosts[host].id, numbers_in(gpus)) for host, gpus in place.seats]
+    return [inventory.Share(hosts[host].id, numbers_in(gpus)) for host, gpus in place.allocation]
 
 
-def _is_over_a_cap(tx: Tx, place: Place) -> bool:
+def _is_over_a_cap(tx: Tx, place: Placement) -> bool:
     [job] = snapshot_reader.against_shares(tx, snapshot_reader.against_budgets(tx, [place.job]))
     return job.is_over_share or (job.is_over_budget and not place.reservation_id)
 
 
-def _affordable(tx: Tx, org_id: str, places: Sequence[Place]) -> list[Place]:
+def _affordable(tx: Tx, org_id: str, places: Sequence[Placement]) -> list[Placement]:
     """Those that the wallet, the quota and their sweeps have room for, one after the other."""
     allowance = snapshot_reader.allowances(tx, {org_id: meters.gpus_in_use(tx, org_id)})[org_id]
     sweep_room = job_reader.sweep_room(tx, [p.job.sweep_id for p in places if p.job.sweep_id])
     found = []
     for place in places:
         job, is_prepaid = place.job, bool(place.reservation_id)
-        if budgets.obstacle(job, allowance, is_prepaid=is_prepaid):
+        if allowances.obstacle(job, allowance, is_prepaid=is_prepaid):
             continue
         if job.sweep_id in sweep_room:
             if sweep_room[job.sweep_id] <= 0:
                 continue
             sweep_room[job.sweep_id] -= 1
-        allowance = budgets.after_start(allowance, job, is_prepaid)
+        allowance = allowances.after_start(allowance, job, is_prepaid)
         found.append(place)
     return found

@@ -12,12 +12,12 @@ from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet.topology import LEVEL_NAMES, Shape
-from gardu_server.jobs import attempts, outcomes, queue
-from gardu_server.jobs.reservations import calendar, seating
-from gardu_server.jobs.scheduling import job_reader, placing, snapshot_reader
+from gardu_server.jobs import attempts, outcomes
+from gardu_server.jobs.reservations import calendar, capacity
+from gardu_server.jobs.scheduling import job_reader, placing, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
-from gardu_server.jobs.scheduling.policy.snapshot import Cause, Plan, Snapshot, Why
+from gardu_server.jobs.scheduling.policy.snapshot import Plan, Snapshot, StopReason, WaitReason
 
 _LEADER_TERM_SECONDS = 5
 # More is left to a pass that follows at once, on a fresh snapshot and a renewed lease.
@@ -26,9 +26,9 @@ _MOST_EXPLANATIONS = 1000
 # Of the time, at most.
 _PLANNING_SHARE, _EXPLAINING_SHARE = 0.2, 0.05
 _OUTCOMES = {
-    Cause.PREEMPTED: outcomes.SPOT_PREEMPTED,
-    Cause.RESERVATION_BEGINS: outcomes.RESERVED,
-    Cause.RESERVATION_ENDS: outcomes.RESERVATION_ENDED,
+    StopReason.PREEMPTED: outcomes.SPOT_PREEMPTED,
+    StopReason.RESERVATION_BEGINS: outcomes.RESERVED,
+    StopReason.RESERVATION_ENDS: outcomes.RESERVATION_ENDED,
 }
 
 
@@ -76,21 +76,21 @@ def schedule(platform: Platform) -> None:
         _tend_waiting(platform, *made)
 
 
-def _make_plan(platform: Platform) -> tuple[snapshot_reader.Survey, Plan] | None:
+def _make_plan(platform: Platform) -> tuple[snapshot_reader.Loaded, Plan] | None:
     with platform.read() as tx:
         if not (job_reader.has_work(tx) or calendar.live(tx)):
             return None
         seen = snapshot_reader.take(tx)
     is_short = any(found.missing for found in seen.snapshot.reservations)
-    if is_short and seating.replace_lost_nodes(platform):
+    if is_short and capacity.replace_lost_nodes(platform):
         with platform.read() as tx:
             seen = snapshot_reader.take(tx)
     return seen, plan(seen.snapshot)
 
 
 def _carry_out(
-    platform: Platform, seen: snapshot_reader.Survey, decided: Plan
-) -> tuple[snapshot_reader.Survey, Plan] | None:
+    platform: Platform, seen: snapshot_reader.Loaded, decided: Plan
+) -> tuple[snapshot_reader.Loaded, Plan] | None:
     """Return what it was given, if any job is left waiting."""
     placing.apply(platform, seen.snapshot, decided.places[:_MOST_PLACES])
     if len(decided.places) > _MOST_PLACES:
@@ -104,7 +104,7 @@ def _carry_out(
     return (seen, decided) if decided.waits else None
 
 
-def _tend_waiting(platform: Platform, seen: snapshot_reader.Survey, decided: Plan) -> None:
+def _tend_waiting(platform: Platform, seen: snapshot_reader.Loaded, decided: Plan) -> None:
     _fail_stranded(platform, seen.snapshot)
     _explain(platform, seen, decided)
 
@@ -116,16 +116,16 @@ def _fail_stranded(platform: Platform, snapshot: Snapshot) -> None:
             queue.fail_without_reservation(tx, job.org_id, job.job_id)
 
 
-def _explain(platform: Platform, seen: snapshot_reader.Survey, decided: Plan) -> None:
+def _explain(platform: Platform, seen: snapshot_reader.Loaded, decided: Plan) -> None:
     places: dict[str, queue.Places] = defaultdict(dict)
     changed = []
     foreseen = forecast(seen.snapshot, decided)
     for (job, why), (position, start_s) in zip(decided.waits, foreseen, strict=True):
         places[job.org_id][job.job_id] = [position, _whole_seconds(start_s, seen.snapshot.now_s)]
-        standing = queue.Standing(*_reason(why, job.shape), decided.promised.get(job.job_id))
+        standing = queue.WaitStatus(*_reason(why, job.shape), decided.promised.get(job.job_id))
         if standing != seen.standings[job.job_id]:
             changed.append((job, standing))
-    standings: dict[str, dict[str, queue.Standing]] = defaultdict(dict)
+    standings: dict[str, dict[str, queue.WaitStatus]] = defaultdict(dict)
     for job, standing in changed[:_MOST_EXPLANATIONS]:
         standings[job.org_id][job.job_id] = standing
     with platform.read() as tx:
@@ -144,9 +144,13 @@ def _whole_seconds(start_s: float, now_s: float) -> int | None:
 
 
 @lru_cache(maxsize=4096)
-def _reason(why: Why, shape: Shape) -> tuple[str, str]:
+def _reason(why: WaitReason, shape: Shape) -> tuple[str, str]:
     code, message = why.value
-    if shape.mount_id is not None and why in (Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY):
+    if shape.mount_id is not None and why in (
+        WaitReason.CAPACITY,
+        WaitReason.SET_ASIDE,
+        WaitReason.TOPOLOGY,
+    ):
         message += " It runs only on nodes with the shared folder that holds its checkpoints."
         message += " To start afresh elsewhere, cancel it and submit it again."
     return code, message.format(shape=shape, level=LEVEL_NAMES[shape.topology])

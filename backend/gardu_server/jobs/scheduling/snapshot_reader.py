@@ -11,26 +11,26 @@ from gardu_server.billing.metering import meters, recent_use
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.quotas import shares
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.queue import Standing
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.scheduling import job_reader
 from gardu_server.jobs.scheduling.policy.snapshot import Allowance, Request, Snapshot
+from gardu_server.jobs.scheduling.queue import WaitStatus
 
 
-class Survey(NamedTuple):
+class Loaded(NamedTuple):
     snapshot: Snapshot
-    standings: Mapping[str, Standing]  # What each waiting job was last told.
+    standings: Mapping[str, WaitStatus]  # What each waiting job was last told.
     attempt_ids: Mapping[str, str]  # Of each running job.
 
 
-def take(tx: Tx) -> Survey:
+def take(tx: Tx) -> Loaded:
     fleet, reservations = calendar.fleet_and_bookings(tx)
     queue, standings = job_reader.waiting(tx, fleet)
     running, attempt_ids = job_reader.running(tx, fleet, {r.id: r.end_s for r in reservations})
     free, in_use = dict(fleet.all_gpus), Counter[str]()
     for run in running:
         in_use[run.org_id] += run.gpus
-        for host, gpus in run.seats:
+        for host, gpus in run.allocation:
             free[host] &= ~gpus
     snapshot = Snapshot(
         now_s=tx.now.timestamp(),
@@ -46,7 +46,7 @@ def take(tx: Tx) -> Survey:
         ),
         ageing_s=tx.settings.ageing_seconds,
     )
-    return Survey(snapshot, standings, attempt_ids)
+    return Loaded(snapshot, standings, attempt_ids)
 
 
 def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:

@@ -14,7 +14,7 @@ from gardu_server.core import outbox
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.fleet import capacity
-from gardu_server.jobs import queue
+from gardu_server.jobs.scheduling import queue
 
 
 class Gauges(Collector):

@@ -46,7 +46,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_who_is_preempted(case):
     nodes, running, expected = CASES[case]
-    fleet = hosts(1 + max(host for found in running for host, _ in found.seats))
+    fleet = hosts(1 + max(host for found in running for host, _ in found.allocation))
     assert victims(fleet, [job("j", nodes)], running) == expected
 
 
@@ -90,7 +90,9 @@ def test_for_one_node_no_other_victims_are_fewer_or_lose_less(jobs, wanted):
 
     def suffices(leaving):
         staying = [found for found in running if found not in leaving]
-        return any(sum(f.gpus for f in staying if f.seats[0][0] == h) <= 8 - wanted for h in (0, 1))
+        return any(
+            sum(f.gpus for f in staying if f.allocation[0][0] == h) <= 8 - wanted for h in (0, 1)
+        )
 
     every = [some for count in range(len(running) + 1) for some in combinations(running, count)]
     chosen = victims(hosts(2), [job("j", gpus=wanted)], running)

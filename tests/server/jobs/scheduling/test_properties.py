@@ -9,7 +9,7 @@ import pytest
 
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
-from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance, Cause
+from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance, StopReason
 from gardu_server.jobs.scheduling.simulator.replay import Cluster, TraceJob, replay
 from tests.support.snapshots import DAY, HOUR, NOW, booked, hosts, job, run, snapshot
 
@@ -77,7 +77,7 @@ def test_no_gpu_is_overbooked_and_every_job_gets_one_answer(plans):
     for taken, decided in plans:
         free = dict(taken.free)
         for place in decided.places:
-            for host, gpus in place.seats:
+            for host, gpus in place.allocation:
                 assert gpus & ~free[host] == 0
                 free[host] ^= gpus
         answered = [found[0] for found in (*decided.places, *decided.waits)]
@@ -86,10 +86,10 @@ def test_no_gpu_is_overbooked_and_every_job_gets_one_answer(plans):
 
 def test_gangs_are_whole_and_within_the_level_that_they_require(plans):
     for taken, decided in plans:
-        for placed, seats, _ in decided.places:
-            shape, gang = placed.shape, [taken.fleet.hosts[host] for host, _ in seats]
+        for placed, allocation, _ in decided.places:
+            shape, gang = placed.shape, [taken.fleet.hosts[host] for host, _ in allocation]
             assert len(set(gang)) == shape.nodes
-            assert {gpus.bit_count() for _, gpus in seats} == {shape.gpus_per_node}
+            assert {gpus.bit_count() for _, gpus in allocation} == {shape.gpus_per_node}
             [(gpu_type, region, _)] = {(host.gpu_type, host.region, host.fabric) for host in gang}
             assert (gpu_type, region) == (shape.gpu_type, shape.region or region)
             domains, leaves = {h.nvlink_domain for h in gang}, {h.leaf for h in gang}
@@ -97,7 +97,7 @@ def test_gangs_are_whole_and_within_the_level_that_they_require(plans):
             if allowed and shape.nodes > 1:
                 assert any(len(names) == 1 and None not in names for names in allowed)
             if shape.topology == "nvlink" and shape.gpus_per_node > 1:
-                assert all(gpus in taken.fleet.nvlink(host) for host, gpus in seats)
+                assert all(gpus in taken.fleet.nvlink(host) for host, gpus in allocation)
 
 
 def test_quotas_wallets_and_caps_are_kept(plans):
@@ -113,11 +113,14 @@ def test_quotas_wallets_and_caps_are_kept(plans):
 
 def test_reserved_gpus_go_to_their_owner_alone(plans):
     for taken, decided in plans:
-        for placed, seats, reservation_id in decided.places:
+        for placed, allocation, reservation_id in decided.places:
             for found in taken.reservations:
-                inside = [gpus & dict(found.seats).get(host, 0) for host, gpus in seats]
+                inside = [gpus & dict(found.allocation).get(host, 0) for host, gpus in allocation]
                 if found.id == reservation_id:
-                    assert (found.org_id, inside) == (placed.org_id, [gpus for _, gpus in seats])
+                    assert (found.org_id, inside) == (
+                        placed.org_id,
+                        [gpus for _, gpus in allocation],
+                    )
                     assert found.start_s <= NOW
                 elif any(inside):
                     keeps_for_s = min(placed.limit_s, 600) if placed.is_spot else placed.limit_s
@@ -127,7 +130,9 @@ def test_reserved_gpus_go_to_their_owner_alone(plans):
 def test_only_spot_jobs_are_preempted(plans):
     for taken, decided in plans:
         spot = {found.job_id for found in taken.running if found.is_spot and not found.is_stopping}
-        assert {id_ for id_, cause in decided.stops.items() if cause is Cause.PREEMPTED} <= spot
+        assert {
+            id_ for id_, cause in decided.stops.items() if cause is StopReason.PREEMPTED
+        } <= spot
 
 
 def test_a_snapshot_is_left_as_it_was_and_gives_the_same_plan(plans):

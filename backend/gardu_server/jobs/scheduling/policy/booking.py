@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from gardu_server.fleet.topology import Fleet, Seats, Shape
-from gardu_server.jobs.scheduling.policy.board import View
+from gardu_server.fleet.topology import Allocation, Fleet, Shape
+from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 from gardu_server.jobs.scheduling.policy.snapshot import Reservation, Running
 
 
@@ -15,16 +15,16 @@ def find(
     end_s: float,
     running: Sequence[Running],
     reservations: Iterable[Reservation],
-) -> Seats:
+) -> Allocation:
     """GPUs that nobody else has for the window. Spot jobs are put out only if they must be."""
-    view = View(fleet, {h: gpus if hosts >> h & 1 else 0 for h, gpus in fleet.all_gpus.items()})
+    view = FreeGpus(fleet, {h: gpus if hosts >> h & 1 else 0 for h, gpus in fleet.all_gpus.items()})
     for other in reservations:
         if other.start_s < end_s and start_s < other.end_s:
-            view.take(other.seats)
-    seats: Seats = ()
+            view.take(other.allocation)
+    allocation: Allocation = ()
     for is_spot in (False, True):
         for run in running:
             if run.is_spot == is_spot and run.ends_by_s > start_s:
-                view.take(run.seats)
-        seats = view.find(shape) or seats
-    return seats
+                view.take(run.allocation)
+        allocation = view.find(shape) or allocation
+    return allocation

@@ -8,18 +8,24 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from heapq import heapify, heappop, heappush
 
-from gardu_server.jobs.scheduling.policy.promises import guessed_end_s
+from gardu_server.jobs.scheduling.policy.lookahead import guessed_end_s
 from gardu_server.jobs.scheduling.policy.snapshot import (
     UNKNOWN,
     Plan,
     Request,
     Running,
     Snapshot,
-    Why,
+    WaitReason,
 )
 
 _UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
-_FOR_GPUS = Why.CAPACITY, Why.SET_ASIDE, Why.TOPOLOGY, Why.MAKING_ROOM, Why.EARLIER_JOB
+_FOR_GPUS = (
+    WaitReason.CAPACITY,
+    WaitReason.SET_ASIDE,
+    WaitReason.TOPOLOGY,
+    WaitReason.MAKING_ROOM,
+    WaitReason.EARLIER_JOB,
+)
 
 
 class _Line:
@@ -66,17 +72,17 @@ class _Forecast:
         }
         self._reservations = {found.id: found for found in snapshot.reservations}
         self._waiting_by_sweep = defaultdict(list)
-        for job, why in plan.waits if snapshot.sweep_room else ():
-            if why in _FOR_GPUS:
+        for job, reason in plan.waits if snapshot.sweep_room else ():
+            if reason in _FOR_GPUS:
                 self._waiting_by_sweep[job.sweep_id].append(job.job_id)
         self._lines: dict[Hashable, _Line] = {}
         self._runs_by: dict[str, dict[object, list[Running]]] = {}
 
-    def start_s(self, job: Request, why: Why) -> float:
+    def start_s(self, job: Request, reason: WaitReason) -> float:
         length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
         kept_s = self._plan.starts_s.get(job.job_id)
-        is_held = why not in _FOR_GPUS
-        start_s = self._let_go_s(job, why, length_s) if is_held else kept_s or 0
+        is_held = reason not in _FOR_GPUS
+        start_s = self._let_go_s(job, reason, length_s) if is_held else kept_s or 0
         if job.reservation_id:
             line = self._line(self._reservation, job.reservation_id)
         else:
@@ -90,15 +96,15 @@ class _Forecast:
         self._ends_s[job.job_id] = start_s + length_s
         return start_s
 
-    def _let_go_s(self, job: Request, why: Why, length_s: float) -> float:
+    def _let_go_s(self, job: Request, reason: WaitReason, length_s: float) -> float:
         """When the job's own obstacle will be gone."""
-        if why is Why.DEPENDENCY:
+        if reason is WaitReason.DEPENDENCY:
             return max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
-        if why is Why.SWEEP:
+        if reason is WaitReason.SWEEP:
             return self._line(self._sweep, job.sweep_id).serve(1, length_s, 0)
-        if why is Why.MAX_GPUS:
+        if reason is WaitReason.MAX_GPUS:
             return self._line(self._quota, job.org_id).serve(job.shape.gpus, length_s, 0)
-        if why in (Why.BACKOFF, Why.RESERVATION):
+        if reason in (WaitReason.BACKOFF, WaitReason.RESERVATION):
             return job.not_before_s
         return UNKNOWN  # It takes a top-up, a new quota or a repair, not time.
 
@@ -134,7 +140,7 @@ class _Forecast:
         found = self._reservations.get(reservation_id)
         if found is None:
             return self._of(0, [])
-        gpus = sum(gpus.bit_count() for _, gpus in found.seats)
+        gpus = sum(gpus.bit_count() for _, gpus in found.allocation)
         opens_s = max(found.start_s, self._snapshot.now_s)
         return self._of(gpus, self._runs("reservation_id", reservation_id), opens_s)
 
@@ -148,12 +154,12 @@ class _Forecast:
         returns = [
             (self._ends_s[run.job_id], run.gpus)
             for run in self._runs("gpu_type", gpu_type)
-            if run.seats and run.seats[0][0] in inside and not run.reservation_id
+            if run.allocation and run.allocation[0][0] in inside and not run.reservation_id
         ]
         returns += [
             (found.end_s, gpus.bit_count())
             for found in self._snapshot.reservations
-            for host, gpus in found.seats
+            for host, gpus in found.allocation
             if found.start_s <= now_s and host in inside
         ]
         total = sum(hosts[number].gpus for number in inside)
@@ -165,7 +171,7 @@ def forecast(snapshot: Snapshot, plan: Plan) -> list[tuple[int, float]]:
     if not plan.waits:
         return []
     played, ahead, found = _Forecast(snapshot, plan), Counter[str](), []
-    for job, why in plan.waits:
+    for job, reason in plan.waits:
         position = ahead[job.shape.gpu_type] = ahead[job.shape.gpu_type] + 1
-        found.append((position, played.start_s(job, why)))
+        found.append((position, played.start_s(job, reason)))
     return found

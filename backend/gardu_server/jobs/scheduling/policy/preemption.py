@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gardu_server.fleet.bitsets import numbers_in
-from gardu_server.fleet.topology import Fleet, Seats, Shape
-from gardu_server.jobs.scheduling.policy.board import View
+from gardu_server.fleet.topology import Allocation, Fleet, Shape
+from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 from gardu_server.jobs.scheduling.policy.snapshot import Running
 
 
@@ -28,12 +28,14 @@ class SpotJobs:
         self._loss = {id_: run.gpus * (now_s - run.saved_s) for id_, run in self._runs.items()}
         self._on_host: dict[int, list[tuple[str, int]]] = defaultdict(list)
         for job_id in sorted(self._runs, key=self._loss.__getitem__):
-            for host, gpus in self._runs[job_id].seats:
+            for host, gpus in self._runs[job_id].allocation:
                 self._on_host[host].append((job_id, gpus))
         self._known: dict[tuple[int, int, int, int, bool], _Choice] = {}
 
-    def clear(self, shape: Shape, without: View, with_all: View) -> tuple[Seats, list[Running]]:
-        """A gang's seats and who must leave them, given the GPUs without and with preemption."""
+    def clear(
+        self, shape: Shape, without: FreeGpus, with_all: FreeGpus
+    ) -> tuple[Allocation, list[Running]]:
+        """The GPUs for a gang, and the spot jobs that must leave them."""
         fleet, candidates = self._fleet, with_all.fitting(shape)
         levels = list(fleet.groups(shape, candidates))
         if not levels:
@@ -61,11 +63,11 @@ class SpotJobs:
         victims = list(self._together(choices[host] for host in gang).job_ids)
         for job_id in sorted(victims, key=self._loss.__getitem__, reverse=True):
             others = [other for other in victims if other != job_id]
-            hosts = [host for host, _ in self._runs[job_id].seats if host in gang]
+            hosts = [host for host, _ in self._runs[job_id].allocation if host in gang]
             if all(fleet.has_room(host, left_by(others, host), shape) for host in hosts):
                 victims = others
-        seats = tuple(fleet.seat(host, left_by(victims, host), shape) for host in gang)
-        return seats, [self._runs[job_id] for job_id in victims]
+        allocation = tuple(fleet.pick_gpus(host, left_by(victims, host), shape) for host in gang)
+        return allocation, [self._runs[job_id] for job_id in victims]
 
     def _on(self, host: int, shape: Shape, free: int, usable: int) -> _Choice:
         key = host, shape.gpus_per_node, free, usable, shape.needs_nvlink

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-from gardu_server.fleet.topology import Fleet, Seats, Shape
+from gardu_server.fleet.topology import Allocation, Fleet, Shape
 
 UNKNOWN = math.inf
 # Fair share is kept for each organisation, GPU type and tier (True is spot).
@@ -37,13 +37,15 @@ class Request(NamedTuple):
     is_over_budget: bool = False
     is_over_share: bool = False  # The quota of its GPU type or its project.
 
-    def started(self, now_s: float, seats: Seats, reservation_id: str | None = None) -> "Running":
+    def started(
+        self, now_s: float, allocation: Allocation, reservation_id: str | None = None
+    ) -> "Running":
         return Running(
             self.job_id,
             self.org_id,
             self.shape.gpu_type,
             self.shape.gpus,
-            seats,
+            allocation,
             now_s,
             now_s + self.limit_s,
             self.grace_s,
@@ -60,7 +62,7 @@ class Running(NamedTuple):
     org_id: str
     gpu_type: str
     gpus: int
-    seats: Seats  # Only those on the fleet's hosts.
+    allocation: Allocation  # Only those on the fleet's hosts.
     started_s: float
     ends_by_s: float = UNKNOWN
     grace_s: int = 0
@@ -76,7 +78,7 @@ class Reservation(NamedTuple):
     org_id: str
     start_s: float
     end_s: float
-    seats: Seats
+    allocation: Allocation
     missing: Shape | None = None  # One node, if any of its own is out of service.
 
 
@@ -104,7 +106,7 @@ class Snapshot:
     ageing_s: float = 4 * 86400
 
 
-class Why(Enum):
+class WaitReason(Enum):
     """Why a job waits. No message says anything about another organisation."""
 
     CAPACITY = "no_capacity", "Waiting for {shape} to be free."
@@ -128,7 +130,7 @@ class Why(Enum):
     BACKOFF = "backoff", "Pausing before the next restart."
 
 
-class Cause(Enum):
+class StopReason(Enum):
     """Why a running job must give up its GPUs."""
 
     PREEMPTED = 1
@@ -136,17 +138,19 @@ class Cause(Enum):
     RESERVATION_ENDS = 3
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     job: Request
-    seats: Seats
+    allocation: Allocation
     reservation_id: str | None = None
 
 
 @dataclass
 class Plan:
-    places: list[Place] = field(default_factory=list)
-    stops: dict[str, Cause] = field(default_factory=dict)  # By job id.
-    waits: list[tuple[Request, Why]] = field(default_factory=list)  # In the order of the queue.
+    places: list[Placement] = field(default_factory=list)
+    stops: dict[str, StopReason] = field(default_factory=dict)  # By job id.
+    waits: list[tuple[Request, WaitReason]] = field(
+        default_factory=list
+    )  # In the order of the queue.
     starts_s: dict[str, float] = field(default_factory=dict)  # Of the jobs that GPUs are kept for.
     guessed: set[str] = field(default_factory=set)  # Those of them behind jobs with no limit.
     # Those for which GPUs stand idle. Their rank, from 1, holds in the next plan.

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from gardu_server.billing.metering.rules import decayed
 from gardu_server.fleet.topology import Fleet, Host, Shape
-from gardu_server.jobs.scheduling.policy.board import View
+from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 from gardu_server.jobs.scheduling.policy.snapshot import (
     Account,
     Allowance,
-    Place,
+    Placement,
     Plan,
     Request,
     Running,
@@ -63,12 +63,12 @@ def max_runtime_s(duration_s: float) -> int:
 
 def first_come_first_served(snapshot: Snapshot) -> Plan:
     """The baseline: the same packing, but nobody passes the oldest job."""
-    result, view = Plan(), View(snapshot.fleet, dict(snapshot.free))
+    result, view = Plan(), FreeGpus(snapshot.fleet, dict(snapshot.free))
     for job in snapshot.queue:
-        if not (seats := view.find(job.shape)):
+        if not (allocation := view.find(job.shape)):
             break
-        view.take(seats)
-        result.places.append(Place(job, seats))
+        view.take(allocation)
+        result.places.append(Placement(job, allocation))
     return result
 
 
@@ -136,19 +136,19 @@ class _Replay:
                 self._queue[job_id] = job._replace(promise_rank=plan.promised.get(job_id))
         self._promised = plan.promised
 
-    def _start(self, place: Place) -> None:
+    def _start(self, place: Placement) -> None:
         job = self._queue.pop(place.job.job_id)
-        for host, gpus in place.seats:
+        for host, gpus in place.allocation:
             self._free[host] &= ~gpus
-        self._running[job.job_id] = job.started(self._now_s, place.seats)
+        self._running[job.job_id] = job.started(self._now_s, place.allocation)
         self._in_use[job.org_id, _GPU_TYPE, False] += job.shape.gpus
-        nodes = tuple(sorted(host for host, _ in place.seats))
+        nodes = tuple(sorted(host for host, _ in place.allocation))
         run = self.runs[job.job_id] = Run(self._jobs[job.job_id], self._now_s, nodes)
         heapq.heappush(self._ends, (run.end_s, job.job_id))
 
     def _end(self, job_id: str) -> None:
         run = self._running.pop(job_id)
-        for host, gpus in run.seats:
+        for host, gpus in run.allocation:
             self._free[host] |= gpus
         self._in_use[run.org_id, _GPU_TYPE, False] -= run.gpus
 

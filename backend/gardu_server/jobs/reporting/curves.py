@@ -12,12 +12,12 @@ from gardu_server.jobs.models import Attempt, AttemptNode
 _MOST_POINTS = 4 * MAX_CURVE_POINTS
 
 
-def take(seat: AttemptNode, curve: Sequence[CurvePoint]) -> None:
+def take(node: AttemptNode, curve: Sequence[CurvePoint]) -> None:
     if not curve:
         return
     # A restarted agent knows only the end.
-    earlier = [point for point in seat.curve if point[0] < curve[0][0]]
-    seat.curve = [*_thinned(earlier, MAX_CURVE_POINTS), *map(list, curve)]
+    earlier = [point for point in node.curve if point[0] < curve[0][0]]
+    node.curve = [*_thinned(earlier, MAX_CURVE_POINTS), *map(list, curve)]
 
 
 def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:

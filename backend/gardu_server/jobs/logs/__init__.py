@@ -13,7 +13,7 @@ from gardu_server.storage import blobs
 _CHUNKS_PER_READ = 32
 _END = select(func.max(LogChunk.source_end))
 _RECEIVED = _END.filter_by(source=bindparam("source"))
-# The same, as a column of a query for seats.
+# The same, as a column of a query for nodes.
 RECEIVED_BYTES = _END.where(
     LogChunk.source == AttemptNode.attempt_id + "/" + AttemptNode.node_rank.cast(Text)
 ).scalar_subquery()
@@ -27,24 +27,24 @@ def size_bytes(tx: Tx, job_id: str) -> int:
     return tx.scalar(select(LogHead.size_bytes).filter_by(job_id=job_id)) or 0
 
 
-def received_bytes(tx: Tx, seat: AttemptNode) -> int:
-    return tx.execute(_RECEIVED, {"source": _source(seat)}).all()[0][0] or 0
+def received_bytes(tx: Tx, node: AttemptNode) -> int:
+    return tx.execute(_RECEIVED, {"source": _source(node)}).all()[0][0] or 0
 
 
-def append(tx: Tx, attempt: Attempt, seat: AttemptNode, piece: LogPiece) -> None:
+def append(tx: Tx, attempt: Attempt, node: AttemptNode, piece: LogPiece) -> None:
     """Store each byte of a node's log exactly once, however often it is sent."""
     head = _lock_head(tx, attempt.job_id)
-    received = received_bytes(tx, seat)
+    received = received_bytes(tx, node)
     if piece.end <= received:
         return
     if piece.start != received:
-        raise LogGap(f"{_source(seat)} sent bytes from {piece.start}, not {received}")
+        raise LogGap(f"{_source(node)} sent bytes from {piece.start}, not {received}")
     # The node keeps to the limit itself, but a trusted job can write past it into the file.
     within_limit = piece.start <= attempt.log_limit_bytes + 4 * LOG_TAIL_BYTES
     if data := piece.text.encode() if within_limit else b"":
-        _add(tx, head, data, _source(seat), piece.end)
+        _add(tx, head, data, _source(node), piece.end)
     else:
-        last = select(LogChunk).filter_by(source=_source(seat), source_end=received)
+        last = select(LogChunk).filter_by(source=_source(node), source_end=received)
         tx.scalars(last).one().source_end = piece.end
 
 
@@ -79,8 +79,8 @@ def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
         yield str(head.sha256), in_store(org_id, head)
 
 
-def _source(seat: AttemptNode) -> str:
-    return f"{seat.attempt_id}/{seat.node_rank}"
+def _source(node: AttemptNode) -> str:
+    return f"{node.attempt_id}/{node.node_rank}"
 
 
 def _lock_head(tx: Tx, job_id: str) -> LogHead:

@@ -7,9 +7,9 @@ from gardu.spec.job import JobSpec, Trial, repeated, trials
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller
-from gardu_server.jobs import admission
-from gardu_server.jobs.admission import Quote
 from gardu_server.jobs.models import Job
+from gardu_server.jobs.submission import admission
+from gardu_server.jobs.submission.admission import Quote
 
 
 def quotes(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:

@@ -8,8 +8,8 @@ from heapq import merge
 from operator import itemgetter
 
 from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Fleet, Seats
-from gardu_server.jobs.scheduling.policy.board import Span
+from gardu_server.fleet.topology import Allocation, Fleet
+from gardu_server.jobs.scheduling.policy.availability import Earmark
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
 
 _TIME = itemgetter(0)
@@ -24,32 +24,34 @@ def guessed_end_s(run: Running, now_s: float) -> float:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Lookahead:
     """What is free now, and what will be."""
 
     fleet: Fleet
     now_s: float
     free: Mapping[int, int]
     running: Sequence[Running]
-    spans: Sequence[Span]
+    earmarks: Sequence[Earmark]
 
-    def earliest(self, job: Request, area: int) -> Span | None:
+    def earliest(self, job: Request, area: int) -> Earmark | None:
         """The first time at which the running jobs' limits make room for the job."""
         fleet, shape = self.fleet, job.shape
-        releases = [(run.ends_by_s, run.seats) for run in self.running if run.ends_by_s != UNKNOWN]
+        releases = [
+            (run.ends_by_s, run.allocation) for run in self.running if run.ends_by_s != UNKNOWN
+        ]
         releases.sort(key=_TIME)
         reopenings = sorted(
-            (span.end_s, tuple((host, 0) for host, _ in span.seats))
-            for span in self.spans
-            if span.end_s != UNKNOWN
+            (earmark.end_s, tuple((host, 0) for host, _ in earmark.allocation))
+            for earmark in self.earmarks
+            if earmark.end_s != UNKNOWN
         )
         if reopenings:
             releases = list(merge(releases, reopenings, key=_TIME))
         events = [(self.now_s, tuple(self.free.items())), *releases, (UNKNOWN, ())]
         released, fitting = dict.fromkeys(self.free, 0), 0
-        for place, (at_s, seats) in enumerate(events[:-1], 1):
+        for place, (at_s, allocation) in enumerate(events[:-1], 1):
             at_s = max(at_s, self.now_s)
-            for host, gpus in seats:
+            for host, gpus in allocation:
                 gpus = released[host] = released[host] | gpus
                 if gpus.bit_count() >= shape.gpus_per_node and area >> host & 1:
                     fitting |= (
@@ -59,15 +61,15 @@ class Outlook:
                 continue
             if not any(fleet.groups(shape, fitting)):
                 continue
-            # A host that had room earlier may by now be too close to its next span.
+            # A host that had room earlier may by now be too close to its next earmark.
             usable = {h: self._clear(h, released[h], job, at_s) for h in numbers_in(fitting)}
             fitting = mask_of(h for h, gpus in usable.items() if fleet.has_room(h, gpus, shape))
             if gang := fleet.gang(shape, fitting, self._busiest):
-                seats = tuple(self._sparing_idle(host, usable[host], job) for host in gang)
-                return Span(at_s, at_s + job.limit_s, seats)
+                allocation = tuple(self._sparing_idle(host, usable[host], job) for host in gang)
+                return Earmark(at_s, at_s + job.limit_s, allocation)
         return None
 
-    def nearest(self, job: Request, area: int, since_s: float) -> Span | None:
+    def nearest(self, job: Request, area: int, since_s: float) -> Earmark | None:
         """Where jobs with no limit are in the way: the GPUs that are nearest to being free.
 
         One that has run from before `since_s` may never end, so nothing is kept idle behind it.
@@ -76,39 +78,39 @@ class Outlook:
         usable = dict(self.free)
         for run in self.running:
             if run.ends_by_s != UNKNOWN or run.started_s >= since_s:
-                for host, gpus in run.seats:
+                for host, gpus in run.allocation:
                     usable[host] |= gpus
-        for span in self.spans:
-            for host, gpus in span.seats:
+        for earmark in self.earmarks:
+            for host, gpus in earmark.allocation:
                 usable[host] &= ~gpus
         fitting = mask_of(h for h, gpus in usable.items() if fleet.has_room(h, gpus, shape))
         gang = fleet.gang(shape, fitting & area, self._emptiest)
         if not gang:
             return None
-        seats = tuple((host, self._idle_first(host, usable[host], job)) for host in gang)
-        ends_s = [guessed_end_s(run, self.now_s) for run in self.in_the_way(seats)]
-        return Span(max([self.now_s, *ends_s]), UNKNOWN, seats)
+        allocation = tuple((host, self._idle_first(host, usable[host], job)) for host in gang)
+        ends_s = [guessed_end_s(run, self.now_s) for run in self.in_the_way(allocation)]
+        return Earmark(max([self.now_s, *ends_s]), UNKNOWN, allocation)
 
-    def in_the_way(self, seats: Seats) -> list[Running]:
-        wanted = dict(seats)
+    def in_the_way(self, allocation: Allocation) -> list[Running]:
+        wanted = dict(allocation)
         return [
             run
             for run in self.running
-            if any(gpus & wanted.get(host, 0) for host, gpus in run.seats)
+            if any(gpus & wanted.get(host, 0) for host, gpus in run.allocation)
         ]
 
     @cached_property
-    def _spans_by_host(self) -> dict[int, list[tuple[Span, int]]]:
+    def _earmarks_by_host(self) -> dict[int, list[tuple[Earmark, int]]]:
         found = defaultdict(list)
-        for span in self.spans:
-            for host, gpus in span.seats:
-                found[host].append((span, gpus))
+        for earmark in self.earmarks:
+            for host, gpus in earmark.allocation:
+                found[host].append((earmark, gpus))
         return found
 
     def _clear(self, host: int, gpus: int, job: Request, at_s: float) -> int:
-        """Those of the GPUs on which the job, started then, would meet no span."""
-        for span, taken in self._spans_by_host.get(host, ()):
-            if at_s < span.end_s and span.start_s < at_s + job.limit_s:
+        """Those of the GPUs on which the job, started then, would meet no earmark."""
+        for earmark, taken in self._earmarks_by_host.get(host, ()):
+            if at_s < earmark.end_s and earmark.start_s < at_s + job.limit_s:
                 gpus &= ~taken
         return gpus
 

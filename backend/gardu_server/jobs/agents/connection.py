@@ -14,9 +14,12 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.identity import accounts
-from gardu_server.jobs import assignments, attempts, reports, undelivered
+from gardu_server.jobs import attempts
 from gardu_server.jobs.agents.watchdog import Watchdog
+from gardu_server.jobs.ending import undelivered
+from gardu_server.jobs.launching import assignments
 from gardu_server.jobs.logs import LogGap
+from gardu_server.jobs.reporting import reports
 
 log = structlog.get_logger()
 

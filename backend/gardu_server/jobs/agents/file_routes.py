@@ -14,7 +14,7 @@ from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.http.bodies import JsonRoute, limited
 from gardu_server.http.routing import CurrentPlatform
-from gardu_server.jobs import reports, volumes
+from gardu_server.jobs import attempts, volumes
 from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.storage import blobs, code, outputs, stores
 from gardu_server.storage.volumes import access, chunks
@@ -28,14 +28,14 @@ router = APIRouter(
 @router.get("/code")
 def download_code(attempt_id: str, platform: CurrentPlatform, node_id: NodeId) -> StreamingResponse:
     with platform.read() as tx:
-        attempt, _ = reports.require_seat(tx, node_id, attempt_id)
+        attempt, _ = attempts.require_active(tx, node_id, attempt_id)
         blob = code.blob_of(tx, attempt.org_id, attempt.job.spec["code"])
     return blob.download(platform.settings)
 
 
 def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[Output]]:
     """The organisation, and the other jobs' outputs that this one's recipe names."""
-    attempt, _ = reports.require_seat(tx, node_id, attempt_id)
+    attempt, _ = attempts.require_active(tx, node_id, attempt_id)
     recipe = attempt.job.spec["recipe"]
     return attempt.org_id, [
         Output.model_validate(row).model_copy(update={"path": f"{row.job_id}/{row.path}"})
@@ -74,19 +74,19 @@ async def upload_output(
     node_id: NodeId,
     is_from_job_folder: bool = False,
 ) -> None:
-    attempt, seat = await platform.read_async(reports.require_seat, node_id, attempt_id)
+    attempt, node = await platform.read_async(attempts.require_active, node_id, attempt_id)
 
     def keep(upload: blobs.Upload) -> None:
         with platform.read() as tx:
-            outputs.check(tx, attempt.job_id, seat.node_rank, path, upload)
+            outputs.check(tx, attempt.job_id, node.node_rank, path, upload)
         blobs.store(platform.settings, attempt.org_id, upload)
         with platform.write() as tx:
-            reports.require_seat(tx, node_id, attempt_id)
+            attempts.require_active(tx, node_id, attempt_id)
             outputs.add(
                 tx,
                 attempt.org_id,
                 attempt.job_id,
-                seat.node_rank,
+                node.node_rank,
                 path,
                 upload,
                 attempt=attempt.number,

@@ -26,10 +26,11 @@ from gardu_server.fleet.topology import Shape
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org, scoped
 from gardu_server.identity.secrets import service as secrets
-from gardu_server.jobs import dependencies, queue
+from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.planner import recipe_jobs
 from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.scheduling import queue
 from gardu_server.storage import code
 from gardu_server.storage.volumes import checkpoints, lookup
 
@@ -144,7 +145,7 @@ def _beside_its_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> JobSpec:
     last = tx.scalars(ran.order_by(Attempt.number.desc())).unique().first()
     region = checkpoints.region_of(tx, earlier.id)
     if last and not last.stores_checkpoints:
-        region = inventory.region_of(tx, last.seats[0].node_id)
+        region = inventory.region_of(tx, last.nodes[0].node_id)
     if region is None:
         raise Invalid("resume_from", f"{earlier.id} saved no checkpoints, or they have expired")
     if spec.region not in (None, region):

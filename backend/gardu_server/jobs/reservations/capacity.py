@@ -38,8 +38,8 @@ class _Room:
             hosts &= mask_of(n for n, h in enumerate(fleet.hosts) if h.gpus == wanted.gpus_per_node)
         shape = Shape(wanted.gpu_type, nodes, wanted.gpus_per_node, wanted.region)
         start_s, end_s = (moment.timestamp() for moment in window)
-        seats = booking.find(fleet, shape, hosts, start_s, end_s, self.running, self.booked)
-        return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in seats}
+        allocation = booking.find(fleet, shape, hosts, start_s, end_s, self.running, self.booked)
+        return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in allocation}
 
 
 def choose(tx: Tx, wanted: Reservation, window: tuple[datetime, datetime]) -> dict[str, list[int]]:

@@ -1,21 +1,27 @@
 """What stands in a job's own way: its organisation's quota, wallet and budgets."""
 
-from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance, Request, Snapshot, Why
+from gardu_server.jobs.scheduling.policy.snapshot import (
+    UNKNOWN,
+    Allowance,
+    Request,
+    Snapshot,
+    WaitReason,
+)
 
 
-def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> Why | None:
+def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> WaitReason | None:
     if allowance.is_suspended:
-        return Why.SUSPENDED
+        return WaitReason.SUSPENDED
     if job.shape.gpus > allowance.gpus:
-        return Why.MAX_GPUS
+        return WaitReason.MAX_GPUS
     if job.is_over_share:
-        return Why.SHARE
+        return WaitReason.SHARE
     if job.least_gpu_seconds > allowance.gpu_seconds:
-        return Why.MONTHLY_HOURS
+        return WaitReason.MONTHLY_HOURS
     if job.hold_idr > allowance.available_idr and not is_prepaid:
-        return Why.FUNDS
+        return WaitReason.FUNDS
     if job.is_over_budget and not is_prepaid:
-        return Why.BUDGET
+        return WaitReason.BUDGET
     return None
 
 
@@ -29,7 +35,7 @@ def after_start(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowan
     )
 
 
-class Budgets:
+class Allowances:
     """The allowances as one pass uses them up."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -40,7 +46,7 @@ class Budgets:
         # Any other organisation's jobs were checked when the pass began, and nothing has changed.
         self.orgs_to_check: set[str] = set()
 
-    def obstacle(self, job: Request, is_prepaid: bool) -> Why | None:
+    def obstacle(self, job: Request, is_prepaid: bool) -> WaitReason | None:
         return obstacle(job, self._left[job.org_id], is_prepaid=is_prepaid)
 
     def would_delay_its_own(self, job: Request, is_prepaid: bool) -> bool:

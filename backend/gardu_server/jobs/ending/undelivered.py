@@ -27,10 +27,10 @@ class NodeAway(Conflict):
         super().__init__(f"The node {node} is not answering. Try again, or ask an admin.")
 
 
-def keep(tx: Tx, attempt: Attempt, seat: AttemptNode) -> None:
+def keep(tx: Tx, attempt: Attempt, node: AttemptNode) -> None:
     """The caller holds the organisation's lock."""
     kept_seconds = tx.settings.undelivered_kept_seconds
-    if nodes.is_rented(tx, seat.agent_id):
+    if nodes.is_rented(tx, node.agent_id):
         kept_seconds = min(kept_seconds, tx.settings.undelivered_rented_seconds)
     expires_at = tx.now + timedelta(seconds=kept_seconds)
     row = Undelivered(
@@ -39,14 +39,14 @@ def keep(tx: Tx, attempt: Attempt, seat: AttemptNode) -> None:
         job_id=attempt.job_id,
         attempt_id=attempt.id,
         attempt=attempt.number,
-        node_rank=seat.node_rank,
-        agent_id=seat.agent_id,
-        node=seat.node_name,
+        node_rank=node.node_rank,
+        agent_id=node.agent_id,
+        node=node.node_name,
         expires_at=expires_at,
         extensible_until=expires_at + _LONGEST_EXTENSION,
     )
     tx.add(row)
-    nodes.keep_files_until(tx, seat.agent_id, row.expires_at)
+    nodes.keep_files_until(tx, node.agent_id, row.expires_at)
     message = (
         f"The files that were not delivered stay on {row.node} for "
         f"{format_seconds(kept_seconds)}, until {_local_time(tx, row)}. "

@@ -8,9 +8,10 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import nodes, provisioning
 from gardu_server.identity.permissions import lock_org
-from gardu_server.jobs import attempts, dependencies, outcomes, queue, states
+from gardu_server.jobs import attempts, dependencies, outcomes, states
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome
+from gardu_server.jobs.scheduling import queue
 
 
 def leave_unfit_nodes(platform: Platform) -> None:
@@ -20,18 +21,18 @@ def leave_unfit_nodes(platform: Platform) -> None:
     for found in unfit:
         with suppress_and_log("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
             attempt = attempts.lock(tx, found.attempt_id)
-            [seat] = [s for s in attempt.seats if found.node_id in (s.node_id, s.agent_id)]
+            [node] = [s for s in attempt.nodes if found.node_id in (s.node_id, s.agent_id)]
             code, message = found.failure_code, found.failure_message
             if code and message and (code in provisioning.CAUSED_BY_JOB or not attempt.launched_at):
-                attempts.abandon(tx, attempt, seat, outcomes.not_provided(seat, code, message))
+                attempts.abandon(tx, attempt, node, outcomes.not_provided(node, code, message))
             elif found.is_gone:
-                attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))
-            elif attempt.reason_code or seat.phase >= Phase.EXITED:
+                attempts.abandon(tx, attempt, node, outcomes.node_lost(node))
+            elif attempt.reason_code or node.phase >= Phase.EXITED:
                 continue
             elif found.is_draining:
-                attempts.stop(tx, attempt, outcomes.drained(seat))
+                attempts.stop(tx, attempt, outcomes.drained(node))
             elif not attempt.launched_at:  # Later, the agent knows whose GPU the fault is on.
-                attempts.stop(tx, attempt, outcomes.faulty(seat))
+                attempts.stop(tx, attempt, outcomes.faulty(node))
 
 
 def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
@@ -65,11 +66,11 @@ def _time_out(tx: Tx, job: Job) -> None:
             outcomes.platform_fault("start_timeout", "The nodes did not get ready in time."),
         )
         return
-    is_collecting = all(seat.phase >= Phase.EXITED for seat in attempt.seats)
-    for seat in attempt.seats:
+    is_collecting = all(node.phase >= Phase.EXITED for node in attempt.nodes)
+    for node in attempt.nodes:
         if is_collecting:
-            message = f"The node {seat.node_name} did not deliver the outputs in time."
+            message = f"The node {node.node_name} did not deliver the outputs in time."
             outcome = Outcome(attempts.COLLECT_TIMEOUT, message, Blame.NOBODY)
-            attempts.abandon(tx, attempt, seat, outcome)
-        elif seat.phase < Phase.EXITED:
-            attempts.abandon(tx, attempt, seat, outcomes.node_lost(seat))
+            attempts.abandon(tx, attempt, node, outcome)
+        elif node.phase < Phase.EXITED:
+            attempts.abandon(tx, attempt, node, outcomes.node_lost(node))

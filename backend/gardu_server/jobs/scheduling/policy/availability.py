@@ -6,20 +6,20 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Fleet, Seats, Shape
+from gardu_server.fleet.topology import Allocation, Fleet, Shape
 
 _HOSTS_COMPARED = 8
 
 
-class Span(NamedTuple):
+class Earmark(NamedTuple):
     """GPUs that are spoken for, from one time to another."""
 
     start_s: float
     end_s: float
-    seats: Seats
+    allocation: Allocation
 
 
-class View:
+class FreeGpus:
     """Some GPUs, with their hosts indexed by how many each has."""
 
     def __init__(self, fleet: Fleet, gpus: dict[int, int]) -> None:
@@ -33,8 +33,8 @@ class View:
         for count in range(len(self._at_least) - 2, 0, -1):
             self._at_least[count] = self._at_least[count + 1] | exactly[count]
 
-    def take(self, seats: Seats) -> None:
-        for host, taken in seats:
+    def take(self, allocation: Allocation) -> None:
+        for host, taken in allocation:
             before = self.gpus[host]
             self.gpus[host] = after = before & ~taken
             for count in range(after.bit_count() + 1, before.bit_count() + 1):
@@ -59,7 +59,7 @@ class View:
         avoided_hosts: int = 0,
         cost: Callable[[int], int] | None = None,
         hosts_with_data: int = 0,
-    ) -> Seats:
+    ) -> Allocation:
         """A whole gang, or nothing. `cost` picks a lone node's host from among the fullest."""
         fleet, hosts = self.fleet, self.fitting(shape)
         for avoided in (avoided_hosts, fleet.cold):
@@ -74,14 +74,14 @@ class View:
             gang = [min(self._fullest(used, _HOSTS_COMPARED), key=cost)]
         else:
             gang = fleet.gang(shape, hosts, self._fullest)
-        return tuple([fleet.seat(host, self.gpus[host], shape) for host in gang])
+        return tuple([fleet.pick_gpus(host, self.gpus[host], shape) for host in gang])
 
     def _partly_used(self) -> int:
         sizes = self.fleet.hosts_by_size.items()
         return ~sum(hosts & self._at_least[n] for n, hosts in sizes if n < len(self._at_least))
 
     def _fullest(self, hosts: int, count: int) -> list[int]:
-        """So that empty hosts stay whole."""
+        """So that empty hosts stay state."""
         chosen: list[int] = []
         for roomier in self._at_least[2:]:
             if tightest := hosts & ~roomier:
@@ -92,40 +92,40 @@ class View:
         return chosen
 
 
-class Board:
+class Availability:
     """GPUs, less those behind fences: a job may have these only if it leaves in time."""
 
     def __init__(self, fleet: Fleet, gpus: Mapping[int, int]) -> None:
         self._fleet = fleet
         self._gpus = dict(gpus)
-        self._fences: list[Span] = []
+        self._earmarks: list[Earmark] = []
         self._starts_s: list[float] = []
-        self._views: dict[int, View] = {}  # By the number of fences that a job would run into.
+        self._views: dict[int, FreeGpus] = {}  # By the number of fences that a job would run into.
 
-    def fence(self, span: Span) -> None:
-        earlier = bisect_left(self._starts_s, span.start_s)
-        self._fences.insert(earlier, span)
-        insort(self._starts_s, span.start_s)
+    def earmark(self, earmark: Earmark) -> None:
+        earlier = bisect_left(self._starts_s, earmark.start_s)
+        self._earmarks.insert(earlier, earmark)
+        insort(self._starts_s, earmark.start_s)
         self._views = {count: view for count, view in self._views.items() if count <= earlier}
 
-    def until(self, end_s: float) -> View:
+    def until(self, end_s: float) -> FreeGpus:
         count = bisect_left(self._starts_s, end_s)
         view = self._views.get(count)
         if view is None:
             gpus = self._gpus.copy()
-            for fence in self._fences[:count]:
-                for host, fenced in fence.seats:
+            for fence in self._earmarks[:count]:
+                for host, fenced in fence.allocation:
                     gpus[host] &= ~fenced
-            view = self._views[count] = View(self._fleet, gpus)
+            view = self._views[count] = FreeGpus(self._fleet, gpus)
         return view
 
-    def take(self, seats: Seats) -> None:
-        for host, taken in seats:
+    def take(self, allocation: Allocation) -> None:
+        for host, taken in allocation:
             self._gpus[host] &= ~taken
         for view in self._views.values():
-            view.take(seats)
+            view.take(allocation)
 
-    def give(self, seats: Seats) -> None:
-        for host, given in seats:
+    def give(self, allocation: Allocation) -> None:
+        for host, given in allocation:
             self._gpus[host] |= given
         self._views = {}

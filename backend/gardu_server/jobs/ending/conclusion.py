@@ -9,7 +9,8 @@ from gardu_server.billing.metering import meters, refunds
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory, provisioning
 from gardu_server.fleet.topology import ANY_MOUNT
-from gardu_server.jobs import outcomes, states, undelivered
+from gardu_server.jobs import outcomes, states
+from gardu_server.jobs.ending import undelivered
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.storage.volumes import checkpoints
@@ -24,7 +25,7 @@ _HEALTHY_MS = 3600 * 1000
 def conclude(tx: Tx, attempt: Attempt) -> None:
     job = attempt.job
     _stay_with_checkpoints(attempt)
-    if all(seat.finished_well for seat in attempt.seats):
+    if all(node.finished_well for node in attempt.nodes):
         # It finished by itself before any stop reached it, and the work is paid for.
         attempt.reason_code = attempt.reason_message = attempt.blame = None
         job.exit_code = 0
@@ -42,7 +43,7 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
     _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
     if job.mount_id is not None or checkpoints.region_of(tx, job.id):
         # Its checkpoints are there, and no other region can read them.
-        job.region = job.region or inventory.region_of(tx, attempt.seats[0].node_id)
+        job.region = job.region or inventory.region_of(tx, attempt.nodes[0].node_id)
     if job.exit_code is None:
         job.exit_code = attempt.exit_code
     if job.cancel_requested:
@@ -61,13 +62,13 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
 def _stay_with_checkpoints(attempt: Attempt) -> None:
     """Its later attempts, and the jobs that resume it, need the mount that it saved on."""
     has_reported = attempt.milestones.snapshot_ms is not None
-    has_saved = has_reported or any(seat.has_checkpoints for seat in attempt.seats)
+    has_saved = has_reported or any(node.has_checkpoints for node in attempt.nodes)
     if has_saved and not attempt.stores_checkpoints:
         attempt.job.mount_id = attempt.mount_id or ANY_MOUNT
 
 
 def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:
-    serving_ms = attempt.seats[0].serving_ms
+    serving_ms = attempt.nodes[0].serving_ms
     refund = refunds.grant(tx, attempt.id, cause, attempt.milestones.snapshot_ms, serving_ms)
     if refund is None:
         return
@@ -88,7 +89,7 @@ def _use_up_limits(job: Job, reading: meters.Reading) -> None:
 
 
 def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
-    has_served = attempt.seats[0].serving_ms is not None
+    has_served = attempt.nodes[0].serving_ms is not None
     if (attempt.heard_ms if has_served else attempt.milestones.snapshot_ms or 0) >= _HEALTHY_MS:
         job.restart_count = 0
     if attempt.blame == Blame.JOB and job.retry_count < job.spec["retries"]:

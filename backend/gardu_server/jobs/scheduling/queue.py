@@ -22,7 +22,7 @@ Places = dict[str, list[int | None]]
 _JOBS = select(Job).where(Job.id.in_(bindparam("ids", expanding=True)))
 
 
-class Standing(NamedTuple):
+class WaitStatus(NamedTuple):
     code: str | None
     message: str | None
     promise_rank: int | None
@@ -62,7 +62,7 @@ def fail_without_reservation(tx: Tx, org_id: str, job_id: str) -> None:
         states.move(tx, job, "failed", outcome.code, outcome.message, is_reason=True)
 
 
-def explain(tx: Tx, org_id: str, standings: Mapping[str, Standing], places: Places) -> None:
+def explain(tx: Tx, org_id: str, standings: Mapping[str, WaitStatus], places: Places) -> None:
     lock_org(tx, org_id)
     tx.merge(Forecast(org_id=org_id, by_job_id=places))
     waiting = select(Job).where(Job.id.in_(standings), Job.state == "queued")

@@ -1,0 +1,1 @@
+"""Step 5: an attempt stops, and its job is refunded, tried again or ended."""

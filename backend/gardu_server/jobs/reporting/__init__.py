@@ -1,0 +1,1 @@
+"""Step 4: nodes report on a running attempt, and the meter charges for it."""

@@ -1,0 +1,1 @@
+"""Step 1: a spec is priced, checked and put in the queue."""
