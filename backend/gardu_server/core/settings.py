@@ -7,12 +7,31 @@ from typing import Annotated, Any
 from urllib.parse import parse_qs, urlsplit
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from gardu.errors import InputError
 from gardu.spec.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
 from gardu_server.core import tax_ids
+
+
+def _parsable(url: str) -> str:
+    """The error does not repeat the URL, which may hold a password."""
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        parts = None
+    if parts is None or "@" in parts.path + parts.fragment:
+        raise ValueError("is not a URL; percent-encode any '/', '#' or '?' in its password")
+    return url
 
 
 def _store(address: str) -> str:
@@ -33,6 +52,64 @@ def _address(url: str) -> str:
     return url
 
 
+def _site(url: str) -> str:
+    if urlsplit(url).path.strip("/"):
+        raise ValueError("must have no path; give the dashboard a host name of its own")
+    return url.rstrip("/")
+
+
+def _database(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("sqlite", "postgres", "postgresql", "postgresql+psycopg"):
+        raise ValueError("must start with postgresql:// or sqlite:///")
+    return url if scheme == "sqlite" else _parsable(f"postgresql+psycopg://{rest}")
+
+
+def _redis(url: str) -> str:
+    if not url.startswith(("redis://", "rediss://")):
+        raise ValueError("must start with redis:// or rediss://")
+    return _parsable(url)
+
+
+def _smtp(url: str) -> str:
+    parts = urlsplit(_parsable(url))
+    if parts.scheme not in ("smtp", "smtp+starttls", "smtps") or not parts.hostname:
+        raise ValueError("must be smtp+starttls://USER:PASSWORD@HOST, smtps://… or smtp://HOST")
+    if parts.scheme == "smtp" and parts.username:
+        raise ValueError("would send the password in the clear; use smtp+starttls:// or smtps://")
+    return url
+
+
+def _host_and_port(address: str) -> str:
+    found = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})", address.strip())
+    if not (found and 0 < int(found[2]) < 2**16):
+        raise ValueError("must be a host and a port, such as 127.0.0.1:9470")
+    return found[0]
+
+
+def _long_keys(keys: str) -> str:
+    if min(len(key.strip()) for key in keys.split(",")) < 32:
+        raise ValueError("needs 32 characters or more; make one with 'openssl rand -hex 32'")
+    return keys
+
+
+def _midtrans(name: str) -> str:
+    tidy = name.strip().lower()
+    if tidy.startswith(("http://", "https://")):
+        return _parsable(name.strip())
+    if tidy not in ("production", "sandbox"):
+        raise ValueError("must be production, sandbox, or the URL of a stand-in")
+    return tidy
+
+
+def _networks(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    return [ip_network(text, strict=False) for text in re.findall(r"[^\s,;\[\]'\"]+", given)]
+
+
+_REQUIRED_WITH = {"mail_from": "smtp_url", "oidc_client_id": "oidc_issuer"}
+_Networks = Annotated[list[IPv4Network | IPv6Network], NoDecode, BeforeValidator(_networks)]
 _Address = Annotated[str, AfterValidator(_address)]
 _Store = Annotated[str, Field(min_length=1), AfterValidator(_store)]
 _Period = Annotated[Seconds, Field(ge=1)]
@@ -43,13 +120,13 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GARDU_", env_ignore_empty=True, frozen=True)
 
     data_dir: Path = Path(".gardu")
-    database_url: str | None = Field(None, repr=False)
-    redis_url: str | None = Field(None, repr=False)
-    encryption_key: str | None = Field(None, repr=False)
+    database_url: Annotated[str, AfterValidator(_database)] | None = Field(None, repr=False)
+    redis_url: Annotated[str, AfterValidator(_redis)] | None = Field(None, repr=False)
+    encryption_key: Annotated[str, AfterValidator(_long_keys)] | None = Field(None, repr=False)
     provider_dir: Path = Path("/etc/gardu/providers")
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     log_format: str | None = Field(None, pattern="(?i)^(json|text)$")
-    metrics_address: str | None = None
+    metrics_address: Annotated[str, AfterValidator(_host_and_port)] | None = None
     rate_limit_per_second: int = Field(500, ge=0, le=10**6)
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
     region: Slug = "default"
@@ -91,13 +168,13 @@ class Settings(BaseSettings):
     seller_pkp: bool = False
     seller_bank_account: Note | None = None
     midtrans_server_key: Name | None = Field(None, repr=False)
-    midtrans_environment: str = "production"
+    midtrans_environment: Annotated[str, AfterValidator(_midtrans)] = "production"
     low_balance_seconds: Seconds = 86400
-    smtp_url: str | None = Field(None, repr=False)
+    smtp_url: Annotated[str, AfterValidator(_smtp)] | None = Field(None, repr=False)
     mail_from: Email | None = Field(None, validate_default=True)
-    webhook_allowed_networks: Annotated[list[IPv4Network | IPv6Network], NoDecode] = []
+    webhook_allowed_networks: _Networks = []
 
-    public_url: _Address | None = None
+    public_url: Annotated[_Address, AfterValidator(_site)] | None = None
     sign_up: bool = False
     session_seconds: _Period = 7 * 86400
     oidc_issuer: _Address | None = None
@@ -114,106 +191,18 @@ class Settings(BaseSettings):
     max_volume_files: _Size = 100_000
     max_checkpoint_bytes: _Size = 8 * 2**40
 
-    @field_validator("database_url")
-    @classmethod
-    def _use_psycopg(cls, url: str | None) -> str | None:
-        scheme, _, rest = (url or "").partition("://")
-        if url is None or scheme == "sqlite":
-            return url
-        if scheme not in ("postgres", "postgresql", "postgresql+psycopg"):
-            raise ValueError("must start with postgresql:// or sqlite:///")
-        return _parsable(f"postgresql+psycopg://{rest}")
-
-    @field_validator("metrics_address")
-    @classmethod
-    def _is_host_and_port(cls, address: str | None) -> str | None:
-        found = re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):([0-9]{1,5})", (address or "").strip())
-        if address and not (found and 0 < int(found[2]) < 2**16):
-            raise ValueError("must be a host and a port, such as 127.0.0.1:9470")
-        return found and found[0]
-
-    @field_validator("encryption_key")
-    @classmethod
-    def _is_long(cls, keys: str | None) -> str | None:
-        if keys is not None and min(len(key.strip()) for key in keys.split(",")) < 32:
-            raise ValueError("needs 32 characters or more; make one with 'openssl rand -hex 32'")
-        return keys
-
     @field_validator("seller_nitku")
     @classmethod
     def _belongs_to_npwp(cls, nitku: str | None, given: ValidationInfo) -> str | None:
         return nitku and tax_ids.whole_nitku(given.data.get("seller_npwp"), nitku)
 
-    @field_validator("midtrans_environment")
+    @field_validator(*_REQUIRED_WITH)
     @classmethod
-    def _is_environment(cls, name: str) -> str:
-        tidy = name.strip().lower()
-        if tidy in ("production", "sandbox"):
-            return tidy
-        if not tidy.startswith(("http://", "https://")):
-            raise ValueError("must be production, sandbox, or the URL of a stand-in")
-        return _parsable(name.strip())
-
-    @field_validator("smtp_url")
-    @classmethod
-    def _is_smtp(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(_parsable(url))
-        if parts.scheme not in ("smtp", "smtp+starttls", "smtps") or not parts.hostname:
-            raise ValueError("must be smtp+starttls://USER:PASSWORD@HOST, smtps://… or smtp://HOST")
-        if parts.scheme == "smtp" and parts.username:
-            raise ValueError(
-                "would send the password in the clear; use smtp+starttls:// or smtps://"
-            )
-        return url
-
-    @field_validator("public_url")
-    @classmethod
-    def _has_no_path(cls, url: str | None) -> str | None:
-        if url and urlsplit(url).path.strip("/"):
-            raise ValueError("must have no path; give the dashboard a host name of its own")
-        return url and url.rstrip("/")
-
-    @field_validator("oidc_client_id")
-    @classmethod
-    def _has_client(cls, client_id: str | None, given: ValidationInfo) -> str | None:
-        if client_id is None and given.data.get("oidc_issuer"):
-            raise ValueError("is required with GARDU_OIDC_ISSUER")
-        return client_id
-
-    @field_validator("mail_from")
-    @classmethod
-    def _has_sender(cls, address: str | None, given: ValidationInfo) -> str | None:
-        if address is None and given.data.get("smtp_url"):
-            raise ValueError("is required with GARDU_SMTP_URL")
-        return address
-
-    @field_validator("webhook_allowed_networks", mode="before")
-    @classmethod
-    def _read_networks(cls, given: object) -> object:
-        if not isinstance(given, str):
-            return given
-        return [ip_network(text, strict=False) for text in re.findall(r"[^\s,;\[\]'\"]+", given)]
-
-    @field_validator("redis_url")
-    @classmethod
-    def _is_redis(cls, url: str | None) -> str | None:
-        if url is not None and not url.startswith(("redis://", "rediss://")):
-            raise ValueError("must start with redis:// or rediss://")
-        return url and _parsable(url)
-
-
-def _parsable(url: str) -> str:
-    """The error does not repeat the URL, which may hold a password."""
-    try:
-        parts = urlsplit(url)
-        _ = parts.port
-    except ValueError:
-        parts = None
-    if parts is None or "@" in parts.path + parts.fragment:
-        raise ValueError("is not a URL; percent-encode any '/', '#' or '?' in its password")
-    return url
+    def _is_given_if_required(cls, value: str | None, given: ValidationInfo) -> str | None:
+        other = _REQUIRED_WITH[str(given.field_name)]
+        if value is None and given.data.get(other):
+            raise ValueError(f"is required with GARDU_{other.upper()}")
+        return value
 
 
 def load_settings(**flags: Any) -> Settings:
