@@ -6,7 +6,7 @@ import typer
 
 from gardu.cli import extras
 from gardu.terminal import tell
-from gardu_server.app.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, opened
+from gardu_server.app.cli import PANEL, DatabaseUrl, DataDir, RedisUrl, open_for_command
 
 Slots = Annotated[
     int | None, typer.Option(min=1, max=1024, help="Give each node so many `cpu` slots, not GPUs.")
@@ -44,7 +44,7 @@ def up(
     redis_url: RedisUrl = None,
 ) -> None:
     """Run the whole platform and local nodes in the foreground, on loopback."""
-    with opened(
+    with open_for_command(
         migrate=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
     ) as platform:
         from gardu_worker import embedded, local_pool
@@ -67,7 +67,7 @@ def worker(
     redis_url: RedisUrl = None,
 ) -> None:
     """Schedule jobs, provision nodes and launch attempts."""
-    with opened(
+    with open_for_command(
         needs_redis=True,
         is_service=True,
         data_dir=data_dir,

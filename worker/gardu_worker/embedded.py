@@ -12,7 +12,7 @@ from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE
 from gardu.terminal import tell
 from gardu_server.app import accounting
-from gardu_server.app.server import listen, serving
+from gardu_server.app.server import listen, running_api
 from gardu_server.billing import credits, prices
 from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
@@ -54,7 +54,7 @@ def up(platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str) 
         local_pool.define(platform, url, node_specs, runtime)
         started = threading.Event()
         with (
-            serving(platform, listener, started.is_set),
+            running_api(platform, listener, started.is_set),
             listening(platform.settings, Gauges(platform)),
             accounting.running(platform),
             service.running(platform),

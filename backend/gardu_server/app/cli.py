@@ -36,7 +36,7 @@ def register(app: typer.Typer, admin: typer.Typer) -> None:
 
 
 @contextmanager
-def opened(
+def open_for_command(
     *, migrate: bool = False, needs_redis: bool = False, is_service: bool = False, **flags: object
 ) -> Iterator["Platform"]:
     extras.require("server")
@@ -63,14 +63,14 @@ def api(
     redis_url: RedisUrl = None,
 ) -> None:
     """Serve the REST API and the agents' connections."""
-    with opened(
+    with open_for_command(
         needs_redis=True,
         is_service=True,
         data_dir=data_dir,
         database_url=database_url,
         redis_url=redis_url,
     ) as platform:
-        from gardu_server.app.server import listen, serving
+        from gardu_server.app.server import listen, running_api
         from gardu_server.ops.backup import recovery
         from gardu_server.ops.monitoring.gauges import Gauges
         from gardu_server.ops.monitoring.listener import listening
@@ -81,7 +81,7 @@ def api(
             stop_requests() as stop,
             recovery.watching(platform),
             listen(host, port) as listener,
-            serving(platform, listener),
+            running_api(platform, listener),
             listening(platform.settings, Gauges(platform)),
         ):
             idle_until(stop, f"the API is listening on {host}:{listener.getsockname()[1]}")
@@ -91,7 +91,7 @@ def metering(
     data_dir: DataDir = None, database_url: DatabaseUrl = None, redis_url: RedisUrl = None
 ) -> None:
     """Record and charge running jobs, and stop those that reach a limit."""
-    with opened(
+    with open_for_command(
         is_service=True, data_dir=data_dir, database_url=database_url, redis_url=redis_url
     ) as platform:
         from gardu_server.app import accounting as service
@@ -109,7 +109,7 @@ def metering(
 
 def migrate(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Make the schema, or bring it up to date."""
-    with opened(migrate=True, data_dir=data_dir, database_url=database_url):
+    with open_for_command(migrate=True, data_dir=data_dir, database_url=database_url):
         tell("The schema is up to date.")
 
 
@@ -120,7 +120,7 @@ def bootstrap(
     as_json: AsJson = False,
 ) -> None:
     """Make the first platform admin, and print its key."""
-    with opened(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity import keys
 
         with platform.write() as tx:
@@ -136,7 +136,7 @@ def sign_in_link(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Print a link that signs this person in to the dashboard, once, within an hour."""
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity.login import emails, sign_in
 
         with platform.write() as tx:
@@ -155,7 +155,7 @@ def check_books(
     It reads the database if one is named, here or in the environment, and else asks the API.
     """
     if data_dir or database_url or any(map(os.getenv, ("GARDU_DATA_DIR", "GARDU_DATABASE_URL"))):
-        with opened(data_dir=data_dir, database_url=database_url) as platform:
+        with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
             from gardu_server.identity.permissions import SYSTEM
             from gardu_server.ops import reconciliation
 
@@ -164,10 +164,10 @@ def check_books(
     else:
         with Client() as client:
             report = client.admin.check_books()
-    show_books(report, as_json)
+    show_reconciliation(report, as_json)
 
 
-def show_books(report: "BooksReport", as_json: bool) -> None:
+def show_reconciliation(report: "BooksReport", as_json: bool) -> None:
     if as_json:
         print_json(report)
     else:

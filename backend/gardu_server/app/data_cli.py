@@ -11,7 +11,13 @@ from gardu.cli.output import AsJson, show
 from gardu.errors import InputError
 from gardu.money import format_idr
 from gardu.terminal import plain, tell
-from gardu_server.app.cli import ON_DATABASE, DatabaseUrl, DataDir, opened, show_books
+from gardu_server.app.cli import (
+    ON_DATABASE,
+    DatabaseUrl,
+    DataDir,
+    open_for_command,
+    show_reconciliation,
+)
 
 OrgId = Annotated[str, typer.Argument(metavar="ORG", help="The organisation's id.")]
 
@@ -29,7 +35,7 @@ def backup(
     as_json: AsJson = False,
 ) -> None:
     """Copy the database as of one moment, and the files that it names. Jobs may go on."""
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.ops.backup import backups
 
         made = backups.back_up(platform, folder.absolute(), with_files=files)
@@ -47,7 +53,7 @@ def restore(
     from gardu_server.ops.backup import access_holds, backups, recovery
 
     manifest = backups.read_manifest(folder)
-    with opened(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(migrate=True, data_dir=data_dir, database_url=database_url) as platform:
         report = backups.restore(platform, folder, manifest)
         warnings = recovery.warnings(platform)
         with platform.read() as tx:
@@ -62,7 +68,7 @@ def restore(
             "If the original's data folder has only been renamed, give it its name back and "
             "restore again, into another folder. Then nothing is on hold."
         )
-    show_books(report, as_json)
+    show_reconciliation(report, as_json)
 
 
 def take_over(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
@@ -70,7 +76,7 @@ def take_over(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> Non
 
     Stop the original first. Machines that it started after the copy was made are ended.
     """
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.core.recovery import timelines
         from gardu_server.ops.backup import recovery
 
@@ -94,7 +100,7 @@ def confirm(
     """List the keys, people and nodes that a restore has put on hold, or lift that hold."""
     if ids and everything:
         raise InputError("name ids or pass --all, not both")
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity import accounts
         from gardu_server.ops.backup import access_holds, recovery
 
@@ -115,7 +121,7 @@ def confirm(
 
 def rotate_key(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> None:
     """Encrypt every secret again: with GARDU_ENCRYPTION_KEY's first key, or else a new one."""
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.ops import key_rotation
 
         count = key_rotation.rotate_key(platform)
@@ -133,7 +139,7 @@ def export_org(
     """Save all that is held about an organisation and its people, with its jobs' logs."""
     if file.exists():
         raise InputError(f"{file} exists; name a new file")
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.ops import org_export
 
         with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as made:
@@ -152,7 +158,7 @@ def erase_org(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Erase an organisation's personal data and files for good. Its accounting records stay."""
-    with opened(data_dir=data_dir, database_url=database_url) as platform:
+    with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity import accounts
         from gardu_server.identity.permissions import SYSTEM, org_for_admin
         from gardu_server.ops import erasure

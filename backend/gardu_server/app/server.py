@@ -26,7 +26,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serving(
+def running_api(
     platform: Platform, listener: socket.socket, has_started: Callable[[], bool] = lambda: True
 ) -> Iterator[None]:
     """The API, with the background loops that belong in its process."""

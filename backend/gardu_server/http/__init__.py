@@ -1,15 +1,6 @@
 """What every route shares: problems, paging, bodies, idempotency, limits and languages."""
 
 PUBLIC_MODULES = (
-    "address_limit",
-    "bearer",
-    "bodies",
-    "downloads",
-    "idempotency",
-    "language",
-    "openapi",
-    "problems",
-    "rate_limit",
-    "routing",
-    "tracing",
+    *("routing", "bearer", "bodies", "downloads", "idempotency"),  # For routes.
+    *("address_limit", "rate_limit", "language", "tracing", "problems", "openapi"),  # For the app.
 )

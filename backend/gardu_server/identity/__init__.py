@@ -1,22 +1,8 @@
 """Organisations, projects, members, roles, API keys, sign-in, secrets and the audit log."""
 
 PUBLIC_MODULES = (
-    "accounts",
-    "audit.service",
-    "auth",
-    "keys",
-    "login.emails",
-    "login.flashes",
-    "login.invitations",
-    "login.links",
-    "login.passwords",
-    "login.routes",
-    "login.sign_in",
-    "login.sso",
-    "login.two_factor",
-    "permissions",
-    "routes",
-    "secrets.routes",
-    "secrets.service",
-    "users",
+    *("auth", "permissions", "accounts", "keys", "users", "audit.service", "secrets.service"),
+    *("login.sign_in", "login.sso", "login.passwords", "login.two_factor", "login.links"),
+    *("login.invitations", "login.emails", "login.flashes"),
+    *("routes", "login.routes", "secrets.routes"),
 )

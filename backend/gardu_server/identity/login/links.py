@@ -65,7 +65,7 @@ def renew(tx: Tx, link: Link) -> str:
     return token
 
 
-def look(tx: Tx, token: str) -> Grant:
+def find(tx: Tx, token: str) -> Grant:
     link = tx.get(Link, hash_secret(token))
     if link is None or link.expires_at <= tx.now:
         raise Expired
@@ -73,7 +73,7 @@ def look(tx: Tx, token: str) -> Grant:
 
 
 def redeem(tx: Tx, token: str) -> Grant:
-    grant = look(tx, token)
+    grant = find(tx, token)
     if not withdraw(tx, token_hash=hash_secret(token)):
         raise Expired
     return grant

@@ -17,20 +17,20 @@ from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import SYSTEM, Caller
 
 
-class Entry(NamedTuple):
+class Result(NamedTuple):
     """A session, or else the token with which to give the second factor."""
 
     session_secret: str | None = None
     second_factor_token: str | None = None
 
 
-class Newcomer(NamedTuple):
+class AccountForm(NamedTuple):
     name: str | None = None
     password: str = ""
     org_name: str | None = None
 
 
-def with_password(platform: Platform, email: str, password: str, address: str) -> Entry:
+def with_password(platform: Platform, email: str, password: str, address: str) -> Result:
     with platform.read() as tx:
         person = users.with_email(tx, email)
         stored = passwords.hash_of(tx, person.id) if person else None
@@ -53,9 +53,9 @@ def with_password(platform: Platform, email: str, password: str, address: str) -
         return result
 
 
-def with_code(platform: Platform, token: str, code: str) -> Entry:
+def with_code(platform: Platform, token: str, code: str) -> Result:
     with platform.read() as tx:
-        grant = links.look(tx, token)
+        grant = links.find(tx, token)
     if grant.purpose != Purpose.SECOND_FACTOR or grant.user_id is None:
         raise links.Expired
     two_factor.check(platform, grant.user_id, code)
@@ -64,10 +64,10 @@ def with_code(platform: Platform, token: str, code: str) -> Entry:
         return _open_session(tx, grant.user_id, grant.org_id)
 
 
-def after_first_factor(tx: Tx, user_id: str, org_id: str | None = None) -> Entry:
+def after_first_factor(tx: Tx, user_id: str, org_id: str | None = None) -> Result:
     if two_factor.is_on(tx, user_id):
         grant = Grant(Purpose.SECOND_FACTOR, user_id=user_id, org_id=org_id)
-        return Entry(second_factor_token=links.issue(tx, grant))
+        return Result(second_factor_token=links.issue(tx, grant))
     return _open_session(tx, user_id, org_id)
 
 
@@ -103,9 +103,9 @@ def needs_password(tx: Tx, grant: Grant) -> bool:
     return is_new or grant.purpose in (Purpose.RESET, Purpose.SIGN_UP)
 
 
-def with_link(platform: Platform, token: str, form: Newcomer) -> Entry:
+def with_link(platform: Platform, token: str, form: AccountForm) -> Result:
     with platform.read() as tx:
-        grant = links.look(tx, token)
+        grant = links.find(tx, token)
         if grant.purpose != Purpose.SIGN_IN and needs_sso(tx, grant.email):
             raise Forbidden(Message("identity.sso_only"))
         sets_password = needs_password(tx, grant)
@@ -204,7 +204,7 @@ def _set_password(tx: Tx, user_id: str, new_hash: str, session_secret: str | Non
     audit.record(tx, user_id, "user.password_set", None, user_id)
 
 
-def _open_session(tx: Tx, user_id: str, org_id: str | None) -> Entry:
+def _open_session(tx: Tx, user_id: str, org_id: str | None) -> Result:
     secret = users.open_session(tx, user_id, org_id)
     audit.record(tx, user_id, "user.signed_in", None, user_id)
-    return Entry(secret)
+    return Result(secret)

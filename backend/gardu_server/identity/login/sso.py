@@ -54,7 +54,7 @@ def authorization_url(settings: Settings, browser_secret: str) -> str:
 
 def finish(
     platform: Platform, browser_secret: str, state: str, code: str, invitation_token: str
-) -> sign_in.Entry:
+) -> sign_in.Result:
     refusal = Unauthenticated(Message("identity.sso_failed"))
     expected = _derived(browser_secret, "state")
     if not (browser_secret and code and hmac.compare_digest(state.encode(), expected.encode())):

@@ -73,7 +73,7 @@ def ask_for_link(ctx: PageContext) -> None:
 @page("/link/{token}", "public/link", Audience.ANYONE)
 def link(ctx: PageContext, tx: Tx, token: str) -> PageData:
     """An emailed link waits for a button, since mail scanners open links."""
-    grant = links.look(tx, token)
+    grant = links.find(tx, token)
     if grant.purpose == Purpose.SIGN_IN and ctx.request.method == "GET":
         tx.close()
         return follow_link(ctx, token)
@@ -89,7 +89,7 @@ def link(ctx: PageContext, tx: Tx, token: str) -> PageData:
 @link.on("accept")
 def follow_link(ctx: PageContext, token: str) -> Response:
     names = _Names.model_validate({key: text for key, text in ctx.form.items() if text.strip()})
-    given = signing_in.Newcomer(names.name, ctx.field("password"), names.org_name)
+    given = signing_in.AccountForm(names.name, ctx.field("password"), names.org_name)
     return _signed_in(ctx, signing_in.with_link(ctx.platform, token, given))
 
 
@@ -109,8 +109,8 @@ def finish_sso(ctx: PageContext, tx: Tx) -> PageData:
     next_url, token = unquote(cookies.read(ctx.request, cookies.AFTER_SSO)), ""
     if next_url.startswith("/link/"):
         next_url, token = "/", next_url.removeprefix("/link/")
-    entry = sso.finish(ctx.platform, secret, state, ctx.query.get("code", ""), token)
-    response = _signed_in(ctx, entry, next_url)
+    result = sso.finish(ctx.platform, secret, state, ctx.query.get("code", ""), token)
+    response = _signed_in(ctx, result, next_url)
     for name in cookies.SSO, cookies.AFTER_SSO:
         cookies.write(ctx.request, response, name, "", 0)
     return response
@@ -146,16 +146,16 @@ def sign_out(ctx: PageContext) -> Response:
     return _with_session(ctx, ctx.redirect("/sign-in"), "")
 
 
-def _signed_in(ctx: PageContext, entry: signing_in.Entry, next_url: str = "") -> Response:
+def _signed_in(ctx: PageContext, result: signing_in.Result, next_url: str = "") -> Response:
     next_url = next_url or ctx.query.get("next", "/")
-    if entry.session_secret:
+    if result.session_secret:
         if ctx.secret:
             with ctx.platform.write() as tx:
                 users.close_session(tx, ctx.secret)
-        response = _with_session(ctx, ctx.redirect(next_url), entry.session_secret)
+        response = _with_session(ctx, ctx.redirect(next_url), result.session_secret)
     else:
         response = ctx.redirect(second_factor.path, next_url=next_url)
-    token = entry.second_factor_token or ""
+    token = result.second_factor_token or ""
     seconds = links.LIFETIMES[Purpose.SECOND_FACTOR].seconds if token else 0
     cookies.write(ctx.request, response, cookies.SECOND_FACTOR, token, seconds)
     return response
