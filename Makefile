@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 PYTEST := $(BIN)/pytest
 # Three workers keep two cores busy, since tests also wait.
-IN_PARALLEL := --numprocesses 3 --dist loadfile --no-loadscope-reorder
+WORKERS ?= 3
+IN_PARALLEL := --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 IN_TESTBED = $(BIN)/python -m tests.testbeds $(1) -- $(PYTEST)
 SLOW_TESTS := $(filter-out %/test_main_path.py,$(wildcard tests/end_to_end/test_*.py)) \
 	tests/simulation tests/server/jobs/scheduling/test_simulator.py

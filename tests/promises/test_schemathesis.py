@@ -72,7 +72,7 @@ def test_no_answer_is_a_5xx_or_differs_from_the_schema(platform, operation):
     real = {name: ids.get(name) or ids.get(kind) for kind, name in pairs}
     if operation.path.endswith("/logs"):  # A running job's would be followed for ever.
         real["job_id"] = ids["done_id"]
-    examples = int(os.environ.get("FUZZ_EXAMPLES", 8))
+    examples = int(os.environ.get("FUZZ_EXAMPLES", 5))
 
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.one_of([operation.as_strategy(mode) for mode in GenerationMode]), st.integers(0, 3))

@@ -20,8 +20,8 @@ def serving(answer):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            said = answer(self.command, self.path, self.headers, body)
-            status, data = said if isinstance(said, tuple) else (said, {})
+            reply = answer(self.command, self.path, self.headers, body)
+            status, data = reply if isinstance(reply, tuple) else (reply, {})
             content = json.dumps(data).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))
@@ -63,11 +63,11 @@ class Midtrans:
         ]
         if not tries:
             return 200, {"status_code": "404", "status_message": "Transaction doesn't exist."}
-        said = self.notification(tries[-1]["transaction_id"])
+        reply = self.notification(tries[-1]["transaction_id"])
         meanwhile, self.after_reading = self.after_reading, None
         if meanwhile:
             meanwhile()
-        return 200, said
+        return 200, reply
 
     def _order(self, order):
         order_id, gross = (order["transaction_details"][k] for k in ("order_id", "gross_amount"))

@@ -73,7 +73,7 @@ def eventually(check, what="the condition", timeout_seconds=180):
         if waited_seconds > timeout_seconds:
             raise AssertionError(f"{what} never came")
         # Ever less often, since checks take their processor time from what they wait for.
-        time.sleep(min(0.03 + waited_seconds / 20, 0.3))
+        time.sleep(min(0.04 + waited_seconds / 10, 0.5))
     return result
 
 

@@ -176,9 +176,9 @@ def test_each_epoch_has_every_training_row_once_and_no_held_out_one(tmp_path):
 def test_long_rows_are_cut_or_left_out_as_asked(tmp_path, capsys, skips, fate, training):
     rows = [PAIR, PAIR | {"completion": "A" * 40}, PAIR, PAIR]
     prepare(tmp_path, rows, max_seq_len=30, skip_long_rows=skips, epochs=3, global_batch=4)
-    said = capsys.readouterr().out
-    assert fate in said
-    assert f"Training on {training} steps, with 1 held out." in said
+    printed = capsys.readouterr().out
+    assert fate in printed
+    assert f"Training on {training} steps, with 1 held out." in printed
 
 
 def test_every_token_of_a_long_text_is_learnt_once(tmp_path):
