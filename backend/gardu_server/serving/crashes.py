@@ -80,9 +80,7 @@ def give_up(tx: Tx, endpoint: Endpoint, code: str, message: Message) -> None:
         service.stop(tx, endpoint)
         audit.record(tx, "system", "endpoint.stopped", endpoint.org_id, endpoint.id, code=code)
     endpoint.failure = stored_reason(code, message)
-    service.announce(
-        tx, endpoint, Event.ENDPOINT_FAILED, reason={"code": code, "message": str(message)}
-    )
+    service.announce(tx, endpoint, Event.ENDPOINT_FAILED, reason={"code": code, "message": message})
     tx.wake(bus.GATEWAYS)
 
 

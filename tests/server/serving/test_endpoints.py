@@ -17,6 +17,7 @@ from gardu_server.serving import service, traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.serving.models import Endpoint
 from tests.support.processes import ROOT
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR, Node
 
 
@@ -65,6 +66,7 @@ def serving(world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_it_grows_with_load_within_its_bounds_and_shrinks_after_the_delay(serving):
     scaling = {"min_replicas": 0, "max_replicas": 3, "target_in_flight": 10, "scale_down_delay": 30}
     assert (serving.deploy(**scaling).state, serving.processes()) == ("idle", [])
@@ -107,6 +109,7 @@ def test_a_reason_is_in_the_language_asked_for_unless_it_was_stored_as_english(s
     assert reason() == old["message"]
 
 
+@on_sqlite
 def test_crashes_far_apart_never_stop_it(new_world):
     serving = Serving(new_world(max_replica_crashes=2, node_dead_seconds=86400))
     serving.deploy()
@@ -131,6 +134,7 @@ def test_an_update_that_fails_is_undone_while_the_old_replica_serves(serving):
     assert undone.spec["env"] == {}
 
 
+@on_sqlite
 def test_an_update_that_serves_for_a_moment_is_undone_too_and_keeps_the_notice(new_world):
     serving = Serving(world := new_world(max_replica_crashes=1))
     serving.deploy()
@@ -168,6 +172,7 @@ def test_a_shared_model_that_is_made_to_crash_comes_back(new_world):
     assert serving.run_for(6).state == "ready"
 
 
+@on_sqlite
 def test_a_request_waits_for_a_replica_that_is_paid_for(new_world):
     serving = Serving(world := new_world(), 20_000)
     serving.is_healthy = lambda job: False
@@ -180,6 +185,7 @@ def test_a_request_waits_for_a_replica_that_is_paid_for(new_world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_callers_learn_that_it_stopped_but_not_what_it_printed(new_world):
     serving = Serving(new_world(max_replica_crashes=1))
     serving.deploy()
@@ -190,6 +196,7 @@ def test_callers_learn_that_it_stopped_but_not_what_it_printed(new_world):
     assert "it failed" not in answer.text
 
 
+@on_sqlite
 def test_an_update_on_a_full_fleet_gives_up_one_replica_at_a_time(new_world):
     serving, ready = Serving(new_world(nodes=1, gpus=2, node_dead_seconds=86400)), []
     serving.deploy(min_replicas=2)
@@ -276,6 +283,7 @@ REFUSED_SPECS = [
 ]
 
 
+@on_sqlite
 def test_a_spec_that_cannot_serve_is_refused(world):
     http = world.customer().http
     for spec, cause in REFUSED_SPECS:
@@ -283,6 +291,7 @@ def test_a_spec_that_cannot_serve_is_refused(world):
         assert (answer.status_code, cause in answer.json()["detail"]) == (422, True), answer.text
 
 
+@on_sqlite
 def test_a_405b_replica_is_one_gang_with_vllms_options_on_each_node(new_world, tmp_path):
     serving = Serving(world := new_world(nodes=0))
     world.write(prices.set_price, SYSTEM, "h100", 1000)

@@ -19,6 +19,7 @@ from gardu_server.serving import tokens, traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.serving.gateway import journal, state
 from tests.support.processes import eventually
+from tests.support.recovery import on_sqlite
 
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3}
 PRICES = {"input_price_idr_per_million": 40_000, "output_price_idr_per_million": 110_001}
@@ -114,6 +115,7 @@ def test_every_error_has_openais_shape(world):
         assert {*found[0].json()["error"]} == {"message", "type", "param", "code"}
 
 
+@on_sqlite
 def test_a_request_makes_no_query(world, monkeypatch):
     monkeypatch.setattr(state, "_PERIOD_SECONDS", 1)
     customer, statements = world.customer(), []
@@ -129,6 +131,7 @@ def test_a_request_makes_no_query(world, monkeypatch):
     assert reads["api_keys"] <= reads["gateways"] + 1 < 200
 
 
+@on_sqlite
 def test_it_picks_the_replica_with_the_fewest_in_flight_and_then_queues(world):
     customer = world.customer()
     _, replicas = deploy(world, customer, min_replicas=2, max_in_flight=2, queue_timeout=1)
@@ -160,6 +163,7 @@ def test_a_request_on_a_lost_node_goes_to_another_replica(world):
         assert answer.result().json()["id"] == other.job_id
 
 
+@on_sqlite
 def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch):
     monkeypatch.setattr(state, "_KEY_KEPT_SECONDS", 0)
     customer = world.customer()
@@ -167,6 +171,7 @@ def test_a_request_may_wait_longer_than_its_key_is_remembered(world, monkeypatch
     assert code_of(ask(customer.http)) == (503, "queue_timeout")
 
 
+@on_sqlite
 def test_a_request_that_breaks_replicas_waits_for_only_one_replacement(world):
     customer = world.customer()
     _, [replica] = deploy(world, customer)
@@ -254,6 +259,7 @@ def test_a_suspended_organisation_cannot_call_a_shared_model(world):
     assert ask(buyer.http, model="sold").status_code == 200
 
 
+@on_sqlite
 @pytest.mark.parametrize("size", [{}, {"max_tokens": 5000}, {"max_tokens": 500, "n": 10}])
 def test_many_requests_at_once_cannot_overdraw_a_wallet(world, size):
     replica, buyer = publish(world), world.customer(500)
@@ -265,6 +271,7 @@ def test_many_requests_at_once_cannot_overdraw_a_wallet(world, size):
     assert [first.result().status_code, ask(buyer.http, model="sold").status_code] == [200, 200]
 
 
+@on_sqlite
 @pytest.mark.parametrize(("usage", "billed"), [({"usage": USAGE}, [7, 6]), ({}, [0, 3])])
 def test_an_abandoned_stream_pays_for_what_was_made_and_a_broken_one_nothing(world, usage, billed):
     replica, buyer = publish(world), world.customer()
@@ -298,6 +305,7 @@ def test_a_batch_that_is_sent_twice_is_billed_once(world):
     assert await_billed(buyer, 1)[0]["input_tokens"] == 5
 
 
+@on_sqlite
 def test_refusals_are_400s_that_reach_no_engine_and_cost_nothing(world):
     replica, buyer = publish(world), world.customer()
 
@@ -315,6 +323,7 @@ def test_refusals_are_400s_that_reach_no_engine_and_cost_nothing(world):
     assert await_billed(buyer, 1)[0]["input_tokens"] == 7
 
 
+@on_sqlite
 def test_a_refusal_inside_a_stream_is_a_400_and_is_not_retried(world):
     customer = world.customer()
     _, replicas = deploy(world, customer, min_replicas=2)
@@ -344,6 +353,7 @@ def test_what_a_killed_gateway_had_counted_is_billed_once(world):
     assert await_billed(buyer, 4)[0]["input_tokens"] == 1111
 
 
+@on_sqlite
 def test_tokens_stay_on_disk_until_the_database_has_them(world, monkeypatch):
     publish(world)
     buyer = world.customer()

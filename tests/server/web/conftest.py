@@ -1,8 +1,15 @@
 from contextlib import closing
 
 import pytest
+from argon2 import PasswordHasher, profiles
 
+from gardu_server.identity.login import passwords
 from tests.support.dashboard import HOSTILE, furnished, give_address, operators_link, signed_in
+
+
+@pytest.fixture(autouse=True)
+def _cheap_password_hashes(monkeypatch):
+    monkeypatch.setattr(passwords, "_HASHER", PasswordHasher.from_parameters(profiles.CHEAPEST))
 
 
 @pytest.fixture

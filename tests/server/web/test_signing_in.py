@@ -21,7 +21,7 @@ from tests.support.dashboard import (
 EMAIL = "owner@example.com"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def password_hash():
     return passwords.hashed(PASSWORD, None)
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support.recovery import on_sqlite
+
 POOL = "name: a\nprovider: manual\ngpu_type: cpu\ngpus_per_node: 8"
 
 
@@ -11,6 +13,7 @@ def approve(world, customer, **wanted):
     world.admin.post(route, json={"approve": True}).raise_for_status()
 
 
+@on_sqlite
 def test_an_old_quota_page_keeps_an_approval(world, browser, customer):
     customer.set_quota(max_gpus=8, max_storage_gb=5)
     share = {"gpu_type": "cpu", "max_gpus": 4}
@@ -27,6 +30,7 @@ def test_an_old_quota_page_keeps_an_approval(world, browser, customer):
     assert quota.shares[0].max_gpus == 16
 
 
+@on_sqlite
 @pytest.mark.parametrize("final", [10, 8])
 def test_a_field_that_both_changed_is_overwritten_only_knowingly(world, browser, customer, final):
     customer.set_quota(max_gpus=8, max_queued_jobs=1)
@@ -41,6 +45,7 @@ def test_a_field_that_both_changed_is_overwritten_only_knowingly(world, browser,
     assert (quota.max_gpus, quota.max_queued_jobs) == (final, 2)
 
 
+@on_sqlite
 def test_every_form_that_replaces_something_keeps_the_others_change(world, browser, customer):
     budget = customer.billing.create_budget(5000)
     hook = customer.client.webhooks.create("https://example.com/a")

@@ -1,18 +1,12 @@
 """What reaches the server from a form or a program is taken as typed, or refused."""
 
-import pytest
-
 from gardu_server.identity.secrets import service as secrets
-from tests.support.dashboard import operators_link, signed_in
+from tests.support.recovery import on_sqlite
+
+pytestmark = on_sqlite
 
 
-@pytest.fixture
-def customer(world):
-    return world.customer()
-
-
-def test_a_secret_from_the_form_is_the_one_that_the_cli_stores(world, customer):
-    browser = signed_in(world, operators_link(world, customer))
+def test_a_secret_from_the_form_is_the_one_that_the_cli_stores(world, browser, customer):
     for name, typed in ("A", " hf_abc\r\n"), ("B", "-key-\r\n body\r\n"):
         browser.send("/secrets", "new", _secret_name=name, value=typed)
 
@@ -24,10 +18,9 @@ def test_a_secret_from_the_form_is_the_one_that_the_cli_stores(world, customer):
     assert world.write(stored) == {"A": "hf_abc", "B": "-key-\n body\n"}
 
 
-def test_a_stray_byte_in_a_body_or_a_form_stores_nothing(world, customer):
+def test_a_stray_byte_in_a_body_or_a_form_stores_nothing(browser, customer):
     answer = customer.http.put("/v1/secrets/A", content=b'{\n"value": "caf\xc3\xa9 \x92"}')
     assert (answer.status_code, "not UTF-8 on line 2" in answer.text) == (422, True)
-    browser = signed_in(world, operators_link(world, customer))
     form = browser.get("/secrets").form("new")
     body = f"_csrf={form['_csrf']}&_do=PUT+/v1/secrets/A&value=caf%E9s"
     assert browser.http.post("/secrets", content=body).status_code == 422

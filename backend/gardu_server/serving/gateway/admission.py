@@ -62,7 +62,7 @@ class Admission:
         if target.tariff:
             await self._find_or_refresh(lambda: org_id not in self._state.table.suspensions)
             if suspension := self._state.table.suspensions.get(org_id):
-                raise OpenAiError(403, Suspended.CODE, suspension.message)
+                raise OpenAiError(403, Suspended.CODE, str(suspension.message))
             if not await self._find_or_refresh(lambda: self._left_micro_idr(org_id) > 0):
                 raise OpenAiError(402, InsufficientFunds.CODE, "The wallet is empty. Top it up.")
             if self._left_micro_idr(org_id) <= self._state.reserved_micro_idr[org_id]:

@@ -34,7 +34,7 @@ class RoutingTable:
     own: dict[str, dict[str, Target]] = field(default_factory=dict)  # By organisation and model.
     shared: dict[str, Target] = field(default_factory=dict)
     budgets_micro_idr: dict[str, int] = field(default_factory=dict)
-    suspensions: dict[str, Reason] = field(default_factory=dict)
+    suspensions: dict[str, wallets.Suspension] = field(default_factory=dict)
     paces_until_s: dict[traffic.Pace, float] = field(default_factory=dict)
     gateway_ids: set[str] = field(default_factory=set)
     ended_attempt_ids: set[str] = field(default_factory=set)

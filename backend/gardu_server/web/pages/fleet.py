@@ -17,42 +17,41 @@ from gardu_server.web.pages.jobs import gpu_charts
 from gardu_server.web.routing import Audience, PageData, page
 
 _HEAT_STEPS_C, _HEAT_TONES = (60, 75, 85), ("cool", "good", "wait", "bad")
-_MOST_CELLS = 16
+_MOST_SQUARES = 16
 
 
 @page("/admin/fleet", "operator/fleet", Audience.ADMINS)
 def fleet(ctx: PageContext, tx: Tx) -> PageData:
-    plots, by = node_admin.list_by_topology(tx, ctx.caller), ctx.query.get("by", "use")
+    nodes, by = node_admin.list_by_topology(tx, ctx.caller), ctx.query.get("by", "use")
     heat_c = telemetry.temperatures_c(tx) if by == "heat" else {}
 
-    def cells(plot: node_admin.NodeSummary) -> tuple[Markup, str]:
-        """Drawn here, since a template takes long over thousands."""
-        devices, health = (
-            range(min(plot.gpus, _MOST_CELLS)),
-            "faulty" if plot.is_faulty else plot.state,
-        )
+    def tile(node: node_admin.NodeSummary) -> tuple[Markup, str]:
+        """A square for each GPU, and a caption. A template would take long over thousands."""
+        devices = range(min(node.gpus, _MOST_SQUARES))
+        health = "faulty" if node.is_faulty else node.state
         if by == "heat":
-            known = [heat_c.get((plot.name, device)) for device in devices]
+            known = [heat_c.get((node.name, device)) for device in devices]
             tones = [_HEAT_TONES[bisect(_HEAT_STEPS_C, c)] if c else "plain" for c in known]
-            text = f"{formats.number(max(filter(None, known), default=None))} °C"
+            caption = f"{formats.number(max(filter(None, known), default=None))} °C"
         elif by == "health":
-            tones, text = [labels.tone_of(health)] * len(devices), labels.label(health)
+            tones, caption = [labels.tone_of(health)] * len(devices), labels.label(health)
         else:
-            free = "free" if plot.state == "ready" else "plain"
-            tones = ["busy" if device in plot.busy_devices else free for device in devices]
-            text = f"{len(plot.busy_devices)}/{plot.gpus}"
-            text += f" · {labels.label(health)}" * (health != "ready")
-        return Markup("".join(f'<i class="{tone}"></i>' for tone in tones)), text
+            free = "free" if node.state == "ready" else "plain"
+            tones = ["busy" if device in node.busy_devices else free for device in devices]
+            caption = f"{len(node.busy_devices)}/{node.gpus}"
+            if health != "ready":
+                caption += f" · {labels.label(health)}"
+        return Markup("".join(f'<i class="{tone}"></i>' for tone in tones)), caption
 
     return {
         "by": by,
         "places": [
-            (place, [(plot, *cells(plot)) for plot in alike])
-            for place, alike in groupby(plots, key=lambda plot: tuple(plot.place))
+            (place, [(node, *tile(node)) for node in group])
+            for place, group in groupby(nodes, key=lambda node: tuple(node.place))
         ],
-        "states": Counter(plot.state for plot in plots),
-        "gpus": sum(plot.gpus for plot in plots),
-        "busy_gpus": sum(len(plot.busy_devices) for plot in plots),
+        "states": Counter(node.state for node in nodes),
+        "gpus": sum(node.gpus for node in nodes),
+        "busy_gpus": sum(len(node.busy_devices) for node in nodes),
     }
 
 

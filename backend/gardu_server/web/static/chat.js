@@ -33,9 +33,9 @@ async function send(event) {
   [prompt.value, button.disabled] = ["", true];
   try {
     const answer = await call("POST", "/ui/openai/v1/chat/completions", JSON.stringify(request), signal);
-    for await (const said of events(answer)) {
-      if (said.error) throw new Error(said.error.message);
-      reply.append(said.choices?.[0]?.delta?.content ?? "");
+    for await (const chunk of events(answer)) {
+      if (chunk.error) throw new Error(chunk.error.message);
+      reply.append(chunk.choices?.[0]?.delta?.content ?? "");
       reply.parentNode.scrollTop = reply.parentNode.scrollHeight;
     }
     messages.push(question, { role: "assistant", content: reply.textContent });

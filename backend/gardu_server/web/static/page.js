@@ -8,7 +8,7 @@ const times = {
 };
 const zone = times.minutes.resolvedOptions().timeZone;
 
-function dress(root) {
+function localise(root) {
   for (const time of root.querySelectorAll("time")) {
     time.textContent = times[time.dataset.style].format(new Date(time.dateTime));
     time.title = zone;
@@ -47,20 +47,20 @@ function patch(old, fresh) {
   }
 }
 
-function take(part, page) {
+function replacePart(part, page) {
   const fresh = page.getElementById(part.id);
-  if (fresh) patch(part, dress(fresh));
+  if (fresh) patch(part, localise(fresh));
 }
 
 let isLeaving = false;
 let isPressing = false;
 
-async function stayCurrent() {
+async function refreshLiveParts() {
   for (let first; (first = document.querySelector("[data-live]")); ) {
     await new Promise((resume) => setTimeout(resume, 1000 * first.dataset.live));
     if (document.hidden || isLeaving) continue;
     const page = await fetchPage(main.dataset.url, { headers: { "X-Live": "1" } }).catch(() => null);
-    if (page && !isPressing) document.querySelectorAll("[data-live]").forEach((part) => take(part, page));
+    if (page && !isPressing) document.querySelectorAll("[data-live]").forEach((part) => replacePart(part, page));
   }
 }
 
@@ -73,7 +73,7 @@ function preview(form) {
     fields.set("_preview", "1");
     const asked = form.method === "post" ? [main.dataset.url, { method: "POST", body: fields }] : [`?${fields}`];
     const page = await fetchPage(...asked).catch(() => null);
-    if (page && turn === latest) take(document.getElementById("preview"), page);
+    if (page && turn === latest) replacePart(document.getElementById("preview"), page);
   }
   form.addEventListener("input", () => {
     clearTimeout(timer);
@@ -108,7 +108,7 @@ document.addEventListener("click", async ({ target }) => {
   } catch {}
 });
 
-dress(document);
+localise(document);
 document.querySelectorAll("form.previewed").forEach(preview);
 document.querySelector("[aria-invalid]")?.focus();
-stayCurrent();
+refreshLiveParts();

@@ -29,7 +29,7 @@ const base64 = (file) =>
     reader.readAsDataURL(file);
   });
 
-// The server has the rules. It is told the names, and asks for files such as .gitignore.
+// The server has the rules. It gets the names, and asks for files such as .gitignore.
 async function choose(byPath) {
   const listing = { paths: [...byPath.keys()], contents: Object.create(null) };
   for (;;) {
