@@ -45,7 +45,8 @@ class TracingMiddleware:
 
 def _record(scope: Scope, status: int, seconds: float) -> None:
     # The route's pattern and never the path, which can hold a sign-in link or a customer's text.
-    route = getattr(scope.get("route"), "path", "unknown")
+    mount = scope.get("root_path")  # Such as the gateway's, which has no routes.
+    route = getattr(scope.get("route"), "path", mount or "unknown")
     method = scope["method"] if scope["method"] in _METHODS else "other"
     metrics.REQUESTS.labels(method, route, status).inc()
     metrics.REQUEST_SECONDS.labels(route).observe(seconds)

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy.exc import OperationalError
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from gardu import Client, InputError
 from gardu_server.core.platform import Tx
@@ -96,6 +98,11 @@ def test_bad_urls_are_problems_too(http):
     assert {url: http.get(url).json()["errors"][0]["field"] for url in expected} == expected
     assert http.get("/v1/nowhere").json()["code"] == "not_found"
     assert http.get("/v1/usage?from=2027-01-01T00:00:00+07:00").json()["cost_idr"] == 0
+
+
+def test_the_gateway_takes_no_websocket(world):
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(f"ws{world.url[4:]}/openai/v1/models", proxy=None)
 
 
 def test_the_type_must_be_named_and_priced_in_a_mixed_fleet(world, http):
