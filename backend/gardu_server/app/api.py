@@ -31,8 +31,6 @@ from gardu_server.http.language import LanguageMiddleware
 from gardu_server.http.rate_limit import RateLimit
 from gardu_server.http.tracing import TracingMiddleware
 from gardu_server.identity import routes as accounts
-from gardu_server.identity.login import routes as login
-from gardu_server.identity.secrets import routes as secrets
 from gardu_server.jobs import data_routes, quota_routes
 from gardu_server.jobs import routes as jobs
 from gardu_server.jobs.agents import fetches
@@ -64,7 +62,6 @@ def _routes() -> list[BaseRoute]:
         storage,
         volumes,
         data_routes,
-        secrets,
         reservations,
         billing,
         payments,
@@ -74,7 +71,6 @@ def _routes() -> list[BaseRoute]:
         notifications,
         quota_routes,
         quotas,
-        login,
         accounts,
         key_routes,
         agents,
@@ -92,7 +88,6 @@ def _routes() -> list[BaseRoute]:
         reports,
         quota_routes,
         quotas,
-        login,
         fleet,
         jobs,
         serving,
@@ -101,6 +96,7 @@ def _routes() -> list[BaseRoute]:
     ):
         router.include_router(feature.admin)
     router.include_router(data_routes.volumes_router)
+    router.include_router(accounts.secrets_router)
     router.include_router(payments.public)
     router.include_router(fetches.of_agents)
     return router.routes

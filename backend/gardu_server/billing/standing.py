@@ -13,7 +13,7 @@ from gardu_server.billing.models import Wallet
 from gardu_server.core import bus
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, org_for_admin
 
 

@@ -11,8 +11,7 @@ class Refusal(ApiError):
 
     def __init__(self, message: Message | str, *, code: str | None = None) -> None:
         self.message = verbatim(message) if isinstance(message, str) else message
-        super().__init__(self.STATUS, code or self.CODE, str(message))
-        self.args = (self.message,)
+        super().__init__(self.STATUS, code or self.CODE, self.message)
 
 
 class Unauthenticated(Refusal):

@@ -14,8 +14,7 @@ from gardu_server.core.recovery import journal, unconfirmed
 from gardu_server.fleet import nodes, pools
 from gardu_server.fleet.models import JoinToken, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
-from gardu_server.identity import keys
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit, keys
 from gardu_server.identity.permissions import Caller
 
 _BAD_TOKEN = Message("fleet.bad_join_token")

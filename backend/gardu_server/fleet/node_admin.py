@@ -17,7 +17,7 @@ from gardu_server.core.translation import translate
 from gardu_server.fleet import allocations, nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller
 
 _IS_PRESENT = Node.state != NodeState.REMOVED

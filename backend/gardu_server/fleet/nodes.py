@@ -14,7 +14,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
 from gardu_server.fleet.topology import ANY_MOUNT
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 
 
 class NodeState(StrEnum):

@@ -20,7 +20,7 @@ from gardu_server.core.translation import translate
 from gardu_server.fleet import allocations, node_admin, nodes
 from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller
 
 LOCAL = "local"

@@ -12,8 +12,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity import keys
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit, keys
 from gardu_server.identity.models import NOT_INVITED, Member, Org, Project
 from gardu_server.identity.permissions import (
     Caller,

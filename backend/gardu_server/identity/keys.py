@@ -15,7 +15,7 @@ from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.models import ApiKey, Member
 from gardu_server.identity.permissions import (
     ADMIN,

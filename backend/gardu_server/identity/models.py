@@ -1,9 +1,9 @@
 from datetime import datetime
 
-from sqlalchemy import ForeignKey, UniqueConstraint
+from sqlalchemy import ForeignKey, Index, LargeBinary, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
-from gardu_server.core.tables import Key, Table
+from gardu_server.core.tables import Json, Key, Table
 
 
 class Org(Table):
@@ -79,3 +79,27 @@ class ApiKey(Table):
     # With these two it is a browser's session, which no list of keys shows.
     user_id: Mapped[str | None] = mapped_column(ForeignKey("users.id"), index=True)
     expires_at: Mapped[datetime | None]
+
+
+class Secret(Table):
+    __tablename__ = "secrets"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    name: Mapped[Key]
+    sealed: Mapped[bytes] = mapped_column(LargeBinary)
+    updated_at: Mapped[datetime]
+
+
+class AuditEntry(Table):
+    """Triggers refuse any UPDATE or DELETE."""
+
+    __tablename__ = "audit_log"
+    __table_args__ = (Index(None, "org_id", "id"),)
+
+    id: Mapped[Key]
+    at: Mapped[datetime]
+    actor: Mapped[str]
+    action: Mapped[str]
+    org_id: Mapped[str | None]
+    subject: Mapped[str]
+    details: Mapped[Json]

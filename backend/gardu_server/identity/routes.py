@@ -1,15 +1,21 @@
 from typing import Annotated
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from gardu import models as answers
-from gardu.spec.fields import Email, Input, Name, Slug, fold_case
+from gardu.messages import Message
+from gardu.protocol.agent import SHORTEST_MASKED_BYTES
+from gardu.spec.fields import Email, Input, Name, Slug, Text, fold_case
+from gardu.spec.job import SecretName
+from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
-from gardu_server.identity import accounts, keys
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit, keys, secrets, users
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
+from gardu_server.identity.login import invitations
+from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("accounts")
+secrets_router = customer_router("secrets")
 admin = admin_router()
 
 
@@ -33,6 +39,31 @@ class ProjectIn(Input):
 
 class KeyNameIn(Input):
     name: Name
+
+
+class _InvitationIn(Input):
+    email: Email
+    language: Annotated[answers.Language, BeforeValidator(fold_case)] = "id"
+
+
+class MemberInvitationIn(_InvitationIn):
+    name: Name | None = None
+    role: Annotated[answers.Role, BeforeValidator(fold_case)] = "member"
+
+
+class AdminInvitationIn(_InvitationIn):
+    org_id: Name | None = Field(None, description="As its owner. Left out, as a platform admin.")
+
+
+def _maskable(value: str) -> str:
+    lines = f"{value}\n".encode().splitlines()
+    if max(len(line.strip()) for line in lines) < SHORTEST_MASKED_BYTES:
+        raise ValueError(Message("identity.secret_too_short", length=SHORTEST_MASKED_BYTES))
+    return value
+
+
+class SecretIn(Input):
+    value: Annotated[Text, Field(max_length=16_384, repr=False), AfterValidator(_maskable)]
 
 
 @router.get("/me")
@@ -173,3 +204,62 @@ def list_whole_audit_log(
 ) -> answers.Page[answers.AuditEntry]:
     with platform.read() as tx:
         return page(audit.list_all(tx, caller, org_id, paging), answers.AuditEntry)
+
+
+@router.post("/invitations", status_code=201)
+def invite_member(
+    body: MemberInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.Invitation:
+    """Add a member, and email them a link to the dashboard. A second one replaces the first."""
+    org_id = caller.require(Permission.MANAGE)
+
+    def invite(tx: Tx) -> answers.Invitation:
+        return invitations.invite(
+            tx, caller, org_id, body.email, body.name, body.role, body.language
+        )
+
+    return idempotency.run(answers.Invitation, body, invite)
+
+
+@admin.post("/invitations", status_code=201)
+def invite_owner_or_admin(
+    body: AdminInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> answers.Invitation:
+    def invite(tx: Tx) -> answers.Invitation:
+        org_id = body.org_id and org_for_admin(tx, caller, body.org_id)
+        return invitations.invite(tx, caller, org_id, body.email, None, "owner", body.language)
+
+    return idempotency.run(answers.Invitation, body, invite)
+
+
+@admin.delete("/admins/{user_id}", status_code=204)
+def remove_admin(user_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> None:
+    """The person is no platform admin any more. Admin keys that they made stay."""
+    with platform.write() as tx:
+        users.remove_admin(tx, caller, user_id)
+        invitations.withdraw_admins(tx, caller, users.get(tx, user_id).email)
+
+
+@secrets_router.put("/secrets/{secret_name}")
+def set_secret(
+    secret_name: SecretName, body: SecretIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.Secret:
+    """Store a value or replace it. No route returns it."""
+    with platform.write() as tx:
+        return answers.Secret.model_validate(secrets.put(tx, caller, secret_name, body.value))
+
+
+@secrets_router.get("/secrets")
+def list_secrets(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> answers.Page[answers.Secret]:
+    with platform.read() as tx:
+        return page(secrets.list_own(tx, caller, paging), answers.Secret)
+
+
+@secrets_router.delete("/secrets/{secret_name}")
+def delete_secret(
+    secret_name: Name, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.Secret:
+    with platform.write() as tx:
+        return answers.Secret.model_validate(secrets.delete(tx, caller, secret_name))

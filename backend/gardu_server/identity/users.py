@@ -16,7 +16,7 @@ from gardu_server.core.errors import Conflict, Forbidden, NotFound
 from gardu_server.core.ids import hash_secret, new_id, new_secret
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal, unconfirmed
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.models import ApiKey, Member, Org, User
 from gardu_server.identity.permissions import ADMIN, Caller, lock_org
 

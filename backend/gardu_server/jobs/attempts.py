@@ -15,8 +15,8 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes
 from gardu_server.fleet.topology import ANY_MOUNT, has_mount
+from gardu_server.identity import secrets
 from gardu_server.identity.permissions import get_locked
-from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs import logs, outcomes, states
 from gardu_server.jobs.ending import conclusion, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, Job

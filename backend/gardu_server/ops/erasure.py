@@ -10,8 +10,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.fleet import pending_erasures
-from gardu_server.identity import accounts
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.reservations import calendar

@@ -9,7 +9,7 @@ from sqlalchemy import RowMapping, select
 
 from gardu.messages import Message
 from gardu_server.core.platform import Platform
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
 from gardu_server.jobs.logs import reading
 from gardu_server.ops import org_tables, schema

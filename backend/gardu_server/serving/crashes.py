@@ -8,7 +8,7 @@ from sqlalchemy import select
 from gardu.messages import Message, lines
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.notifications.events import Event
 from gardu_server.serving import service, views
 from gardu_server.serving.models import Endpoint, ResolvedSpec, SharedModel, stored_reason

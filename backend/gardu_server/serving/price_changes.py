@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from gardu_server.billing import prices
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.notifications.events import Event
 from gardu_server.serving import service
 from gardu_server.serving.models import Endpoint

@@ -12,8 +12,7 @@ from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded, Refusal
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity import accounts
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.jobs import replicas
 from gardu_server.jobs.submission import admission

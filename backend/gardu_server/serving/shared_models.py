@@ -8,7 +8,7 @@ from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, get_locked
 from gardu_server.serving.models import Endpoint, SharedModel
 from gardu_server.serving.tokens import Price

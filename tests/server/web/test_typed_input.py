@@ -1,6 +1,6 @@
 """What reaches the server from a form or a program is taken as typed, or refused."""
 
-from gardu_server.identity.secrets import service as secrets
+from gardu_server.identity import secrets
 from tests.support.recovery import on_sqlite
 
 pytestmark = on_sqlite

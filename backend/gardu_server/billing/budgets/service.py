@@ -16,8 +16,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.months import this_month
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity import accounts
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 
 MAX_BUDGETS = 200  # Of one organisation.

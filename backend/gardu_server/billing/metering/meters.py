@@ -24,7 +24,7 @@ from gardu_server.billing.quotas import service as quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import BudgetExceeded, Suspended
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 
 _SHORTEST_PAUSE_SECONDS = 0.25
 _METERS = (

@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, select
 from gardu_server.billing.quotas.models import Quota
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, lock_org, org_for_admin
 
 

@@ -15,8 +15,7 @@ from gardu_server.billing.quotas.models import Share
 from gardu_server.core import bus
 from gardu_server.core.errors import QuotaExceeded
 from gardu_server.core.platform import Tx
-from gardu_server.identity import accounts
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, lock_org, org_for_admin
 
 Name = tuple[Literal["gpu_type", "project"], str]

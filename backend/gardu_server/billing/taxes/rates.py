@@ -14,7 +14,7 @@ from gardu_server.billing.taxes.models import TaxRules
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller
 
 BUILT_IN = answers.TaxRules(

@@ -15,8 +15,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
 from gardu_server.core.translation import translate
 from gardu_server.finance.invoicing.models import Profile
-from gardu_server.identity import accounts
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org
 
 

@@ -23,7 +23,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import documents, profiles
 from gardu_server.finance.invoicing.models import Document, Sale
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, get_locked, lock_org
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event

@@ -16,7 +16,7 @@ from gardu_server.finance.invoicing import sales
 from gardu_server.finance.payments import top_ups
 from gardu_server.finance.payments.gateway import Status
 from gardu_server.finance.payments.models import Payment, TopUp
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.notifications.events import Event
 
 log = structlog.get_logger()

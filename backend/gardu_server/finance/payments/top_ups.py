@@ -23,7 +23,7 @@ from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import pdfs, profiles, sales
 from gardu_server.finance.payments.models import Payment, TopUp
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, get_scoped, lock_org
 
 BANK_TRANSFER: PaymentMethod = "bank_transfer"

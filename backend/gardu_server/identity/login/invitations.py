@@ -3,8 +3,7 @@
 from gardu.models import Invitation, Language
 from gardu_server.core import smtp
 from gardu_server.core.platform import Tx
-from gardu_server.identity import accounts, users
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit, users
 from gardu_server.identity.login import emails, links, throttle
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import Caller

@@ -10,8 +10,7 @@ from gardu.spec.fields import Email
 from gardu_server.core import smtp
 from gardu_server.core.errors import Forbidden, Invalid, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.identity import accounts, users
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit, users
 from gardu_server.identity.login import emails, invitations, links, passwords, throttle, two_factor
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import SYSTEM, Caller

@@ -12,8 +12,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal
-from gardu_server.identity import users
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit, users
 from gardu_server.identity.login import passwords, throttle
 from gardu_server.identity.login.models import Credential
 

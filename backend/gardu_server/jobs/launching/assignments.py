@@ -11,7 +11,7 @@ from gardu.protocol.agent import Assignment, Phase, Service
 from gardu.spec.recipes import catalogue
 from gardu_server.access import program
 from gardu_server.core.platform import Tx
-from gardu_server.identity.secrets import service as secrets
+from gardu_server.identity import secrets
 from gardu_server.jobs import logs, outcomes, reliability
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, agents_devices, attached
 

@@ -9,7 +9,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.topology import Fleet, Shape
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations.models import Reservation
 from gardu_server.jobs.scheduling import job_reader

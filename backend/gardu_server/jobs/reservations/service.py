@@ -19,7 +19,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import (
     Caller,
     Permission,

@@ -23,9 +23,8 @@ from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid,
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
 from gardu_server.fleet.topology import Shape
-from gardu_server.identity import accounts
+from gardu_server.identity import accounts, secrets
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org, scoped
-from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.planner import recipe_jobs

@@ -9,7 +9,7 @@ from gardu.errors import InputError
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops.schema import metadata
 

@@ -11,7 +11,7 @@ from gardu_server.core.errors import Conflict, Invalid, TooLarge
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.storage import stores
 from gardu_server.storage.volumes import billing, chunks, files, lookup

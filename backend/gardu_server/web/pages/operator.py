@@ -15,8 +15,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents, statements
 from gardu_server.finance.payments import top_ups
 from gardu_server.finance.reports import coretax, monthly
-from gardu_server.identity import accounts, keys, users
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit, keys, users
 from gardu_server.identity.login import invitations
 from gardu_server.identity.permissions import org_for_admin
 from gardu_server.jobs.quota_overview import overview

@@ -8,8 +8,8 @@ from gardu_server.billing import prices
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
+from gardu_server.identity import secrets
 from gardu_server.identity.permissions import Permission
-from gardu_server.identity.secrets import service as secrets
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.serving import metrics, shared_models, tokens
 from gardu_server.serving import service as endpoints

@@ -7,8 +7,7 @@ from gardu_server.billing.quotas import requests
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
-from gardu_server.identity import accounts, keys, users
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import accounts, audit, keys, users
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs.quota_overview import overview
 from gardu_server.notifications import webhooks

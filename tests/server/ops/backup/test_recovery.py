@@ -16,10 +16,9 @@ from gardu_server.core.recovery import timelines, unconfirmed
 from gardu_server.core.settings import Settings
 from gardu_server.finance.invoicing import documents
 from gardu_server.fleet import joining, node_admin
-from gardu_server.identity import accounts, keys, users
+from gardu_server.identity import accounts, keys, secrets, users
 from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.identity.secrets import service as secrets
 from gardu_server.notifications import webhook_sender, webhooks
 from gardu_server.ops import erasure
 from gardu_server.ops.backup import access_holds, backups, journal_store, recovery

@@ -1,10 +1,12 @@
+"""The append-only record of changes to money, quota, role, key and price."""
+
 from sqlalchemy import select
 
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal
-from gardu_server.identity.audit.models import AuditEntry
+from gardu_server.identity.models import AuditEntry
 from gardu_server.identity.permissions import Caller, Permission, scoped
 
 

@@ -1,3 +1,5 @@
+"""Values that an organisation stores once and names in its jobs."""
+
 from collections.abc import Collection
 
 from sqlalchemy import func, select
@@ -7,9 +9,9 @@ from gardu_server.core import vault
 from gardu_server.core.errors import Invalid
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity.audit import service as audit
+from gardu_server.identity import audit
+from gardu_server.identity.models import Secret
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
-from gardu_server.identity.secrets.models import Secret
 
 _MAX_SECRETS = 500
 

@@ -1,1 +1,0 @@
-"""Values that an organisation stores once and names in its jobs."""
