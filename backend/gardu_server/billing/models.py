@@ -1,6 +1,7 @@
 from datetime import datetime
 
 from sqlalchemy import (
+    JSON,
     BigInteger,
     CheckConstraint,
     ForeignKey,
@@ -12,9 +13,68 @@ from sqlalchemy import (
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
 from gardu.messages import Message
-from gardu_server.billing.budgets.models import Budget
-from gardu_server.billing.quotas.models import Quota
-from gardu_server.core.tables import Key, Table
+from gardu_server.core.tables import Json, Key, Table
+
+
+class Budget(Table):
+    __tablename__ = "budgets"
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    project: Mapped[str | None]
+    member_id: Mapped[str | None] = mapped_column(ForeignKey("members.id"))
+    amount_idr: Mapped[int]
+    alert_percents: Mapped[list[int]] = mapped_column(JSON)
+    hard_stop: Mapped[bool]
+
+    # A running total, since every meter asks at every step.
+    month: Mapped[str]
+    spent_idr: Mapped[int]
+    alerted_percent: Mapped[int]
+
+    def covers(self, project: str, member_id: str) -> bool:
+        return self.project in (None, project) and self.member_id in (None, member_id)
+
+    def spent_in_idr(self, month: str) -> int:
+        return self.spent_idr if self.month == month else 0
+
+
+class Quota(Table):
+    __tablename__ = "quotas"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    max_gpus: Mapped[int | None]
+    max_queued_jobs: Mapped[int | None]
+    max_gpu_hours_per_month: Mapped[float | None]
+    max_storage_gb: Mapped[float | None]
+
+
+class Share(Table):
+    """A limit on the GPUs of one type, or of one project, inside the organisation's own."""
+
+    __tablename__ = "quota_shares"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    kind: Mapped[Key]  # "gpu_type" or "project".
+    name: Mapped[Key]
+    max_gpus: Mapped[int]
+
+
+class QuotaRequest(Table):
+    __tablename__ = "quota_requests"
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    member_id: Mapped[str] = mapped_column(ForeignKey("members.id"))
+    limit: Mapped[str]
+    gpu_type: Mapped[str | None]
+    project: Mapped[str | None]
+    value: Mapped[float]
+    reason: Mapped[str]
+    state: Mapped[str] = mapped_column(index=True)
+    note: Mapped[str] = mapped_column(default="")
+    created_at: Mapped[datetime]
+    decided_at: Mapped[datetime | None]
 
 
 class Hold(Table):
@@ -123,3 +183,12 @@ class Price(Table):
     @property
     def is_set(self) -> bool:
         return self.price_idr_per_gpu_hour is not None
+
+
+class TaxRules(Table):
+    """They hold until later ones start."""
+
+    __tablename__ = "tax_rules"
+
+    starts_at: Mapped[datetime] = mapped_column(primary_key=True)
+    changes: Mapped[Json]  # Only what differs, so that earlier changes carry through.

@@ -9,6 +9,7 @@ from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
 from gardu_server.billing import credits, journal, prices, standing
 from gardu_server.billing.budgets import service as budgets
 from gardu_server.billing.metering import refunds, runway
+from gardu_server.billing.quotas.requests import DecisionIn
 from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
@@ -20,11 +21,6 @@ _HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
 
 
 class NoteIn(Input):
-    note: Note = ""
-
-
-class DecisionIn(Input):
-    approve: bool
     note: Note = ""
 
 

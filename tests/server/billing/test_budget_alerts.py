@@ -5,17 +5,7 @@ from sqlalchemy import select
 
 from gardu_server.finance import emails
 from gardu_server.notifications.models import Mail
-from tests.support.money import SELLER, run
-
-
-@pytest.fixture
-def world(new_world):
-    return new_world(**SELLER)
-
-
-@pytest.fixture
-def customer(world):
-    return world.customer(0)
+from tests.support.money import run
 
 
 def alerted(world):

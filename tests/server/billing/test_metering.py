@@ -106,7 +106,7 @@ def test_sigterm_comes_early_enough_for_the_grace_period_to_be_paid_for(new_worl
     customer = world.customer(cost(36) if limit == "insufficient_funds" else 10**6)
     customer.set_quota(max_gpu_hours_per_month=0.01 if limit == "quota_exceeded" else None)
     job_id = customer.start(grace_period=10, max_cost_idr=cost(36) if limit == "max_cost" else None)
-    world.run_for(24)
+    world.run_for(24, 4)
     assert customer.job(job_id).state == "running"
     world.run_for(12)
     job = customer.job(job_id)
@@ -119,9 +119,9 @@ def test_a_top_up_in_time_keeps_the_job_running(new_world):
     world = new_world(hold_seconds=5)
     customer = world.customer(cost(20))
     job_id = customer.start(grace_period=5)
-    world.run_for(13)
+    world.run_for(13, 4)
     customer.credit(10_000)
-    world.run_for(20)
+    world.run_for(20, 4)
     assert customer.job(job_id).state == "running"
 
 
@@ -231,3 +231,13 @@ def test_usage_on_either_side_of_any_moment_adds_up_to_the_whole(world):
             cost(12_000),
         )
         assert [group.key for group in before.groups] == [job_id] * bool(seconds)
+
+
+def test_money_lasts_until_it_or_every_job_has_ended():
+    endless, hour_long = rules.Terms(1, 3600, 0), rules.Terms(2, 3600, 0, runtime_left_seconds=3600)
+    assert rules.lasts_seconds(1000, []) is None
+    assert rules.lasts_seconds(1000, [(endless, 50)]) == 1000
+    assert rules.lasts_seconds(7200, [(hour_long, 0)]) is None
+    assert rules.lasts_seconds(3000, [(endless, 0), (hour_long, 0)]) == 1000
+    assert rules.lasts_seconds(3000, [(endless, 0), (hour_long, 3500)]) == 2800
+    assert rules.lasts_seconds(0, [(rules.Terms(8, 0, 30), 0)]) is None

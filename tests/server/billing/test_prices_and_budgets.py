@@ -2,13 +2,8 @@ import pytest
 
 from gardu import ApiError
 from gardu_server.serving.controller import Controller
-from tests.support.money import SELLER, run, wib
+from tests.support.money import run, wib
 from tests.support.world import Node
-
-
-@pytest.fixture
-def world(new_world):
-    return new_world(**SELLER)
 
 
 @pytest.fixture
@@ -113,8 +108,10 @@ def test_a_hard_stop_holds_jobs_side_by_side_within_the_budget(new_world):
     assert (refused.status_code, refused.json()["code"]) == (402, "budget_exceeded")
     assert "the project lab" in refused.json()["detail"]
 
-    while {customer.job(job_id).state for job_id in inside[:2]} != {"failed"}:
+    world.run_for(20, 10)
+    while customer.job(inside[0]).state == "running" or customer.job(inside[1]).state == "running":
         world.run_for(1)
+    world.run_for(30, 10)
     jobs = [customer.job(job_id) for job_id in inside]
     assert [(job.state, job.reason.code, job.refunded_idr) for job in jobs] == [
         *[("failed", "budget_exceeded", 0)] * 2,

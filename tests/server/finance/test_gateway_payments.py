@@ -30,7 +30,7 @@ def world(new_world, midtrans):
 
 
 @pytest.fixture
-def tell(world, midtrans):
+def notify(world, midtrans):
     """Send a notification as it is given, or a transaction's as it stands."""
     http = world.http(None)
 
@@ -51,7 +51,7 @@ def poll(world, **later):
     checkout.poll_due(world.platform)
 
 
-def standing(customer, top_up_id):
+def state_of(customer, top_up_id):
     top_up = customer.billing.top_up(top_up_id)
     return top_up.state, top_up.reason, top_up.payment_url is not None
 
@@ -91,10 +91,10 @@ def test_an_outage_at_checkout_is_a_503_and_the_retry_is_the_same_top_up(custome
     assert [top_up.state for top_up in customer.billing.top_ups()] == ["pending"]
 
 
-def test_doubled_notifications_credit_once(world, customer, midtrans, tell, order):
+def test_doubled_notifications_credit_once(world, customer, midtrans, notify, order):
     paid = midtrans.attempt(order)
     with ThreadPoolExecutor(6) as pool:
-        assert set(pool.map(tell, [paid] * 6)) == {200}
+        assert set(pool.map(notify, [paid] * 6)) == {200}
     poll(world, minutes=1)
     assert moved(customer) == [("top_up", 1_000_000)]
     assert [d.settlement.reference for d in customer.billing.documents(kind="receipt")] == [paid]
@@ -102,18 +102,18 @@ def test_doubled_notifications_credit_once(world, customer, midtrans, tell, orde
         world.finance.confirm_top_up(order)
 
 
-def test_denials_and_a_success_credit_once_in_any_order(customer, midtrans, tell):
+def test_denials_and_a_success_credit_once_in_any_order(customer, midtrans, notify):
     for count, sequence in enumerate(permutations(range(3)), 1):
         order = customer.billing.create_top_up(1000).id
         denied, paid = midtrans.attempt(order, "deny"), midtrans.attempt(order, "pending")
         sent = [midtrans.notification(denied), midtrans.notification(paid)]
         midtrans.move(paid, "settlement")
         sent.append(midtrans.notification(paid))
-        assert [tell(sent[number]) for number in sequence] == [200] * 3
+        assert [notify(sent[number]) for number in sequence] == [200] * 3
         assert moved(customer) == [("top_up", 1000)] * count
 
 
-def test_a_forged_notification_credits_nothing(customer, midtrans, tell, order):
+def test_a_forged_notification_credits_nothing(customer, midtrans, notify, order):
     waiting = midtrans.notification(midtrans.attempt(order, "pending"))
     claim = {"transaction_status": "settlement"}
     wrong = [
@@ -123,11 +123,11 @@ def test_a_forged_notification_credits_nothing(customer, midtrans, tell, order):
         {"signature_key": "é"},
         {"gross_amount": 1},
     ]
-    assert {tell(waiting | claim | change) for change in wrong} == {tell({})} == {401}
+    assert {notify(waiting | claim | change) for change in wrong} == {notify({})} == {401}
     # The status and the transaction are not signed.
     cheap = midtrans.attempt(customer.billing.create_top_up(1).id)
     for change in ({}, {"transaction_id": cheap}, {"transaction_id": "../../x"}):
-        assert tell(waiting | claim | change) == 200
+        assert notify(waiting | claim | change) == 200
     assert moved(customer) == []
 
 
@@ -141,16 +141,16 @@ def test_a_forged_notification_credits_nothing(customer, midtrans, tell, order):
     ],
 )
 def test_a_payment_that_is_not_sure_or_not_in_rupiah_credits_nothing(
-    customer, midtrans, tell, order, odd
+    customer, midtrans, notify, order, odd
 ):
-    assert (tell(midtrans.attempt(order, "capture", **odd)), moved(customer)) == (200, [])
+    assert (notify(midtrans.attempt(order, "capture", **odd)), moved(customer)) == (200, [])
 
 
-def test_a_missing_notification_is_made_up_for_by_asking(world, customer, midtrans, tell, order):
+def test_a_missing_notification_is_made_up_for_by_polling(world, customer, midtrans, notify, order):
     poll(world, minutes=1)
     paid = midtrans.attempt(order)
     midtrans.is_down = True
-    assert tell(paid) == 503
+    assert notify(paid) == 503
     poll(world, minutes=1)
     assert moved(customer) == []
     midtrans.is_down = False
@@ -161,7 +161,7 @@ def test_a_missing_notification_is_made_up_for_by_asking(world, customer, midtra
     assert customer.billing.top_up(order).state == "reversed"
 
 
-def test_a_late_payment_of_an_expired_order_is_credited(world, customer, midtrans, tell, order):
+def test_a_late_payment_of_an_expired_order_is_credited(world, customer, midtrans, notify, order):
     poll(world, days=8)
     assert (customer.billing.top_up(order).state, customer.billing.top_up(order).payment_url) == (
         "expired",
@@ -170,33 +170,33 @@ def test_a_late_payment_of_an_expired_order_is_credited(world, customer, midtran
     paid = midtrans.attempt(order)
     poll(world, days=1)
     assert moved(customer) == []
-    tell(paid)
+    notify(paid)
     assert (moved(customer), customer.billing.top_up(order).state) == (
         [("top_up", 1_000_000)],
         "paid",
     )
 
 
-def test_an_answer_that_was_overtaken_undoes_nothing(customer, midtrans, tell, order):
+def test_an_answer_that_was_overtaken_undoes_nothing(customer, midtrans, notify, order):
     late = midtrans.attempt(order, "expire")
-    midtrans.after_reading = lambda: (midtrans.move(late, "settlement"), tell(late))
-    tell(late)
+    midtrans.after_reading = lambda: (midtrans.move(late, "settlement"), notify(late))
+    notify(late)
     assert moved(customer) == [("top_up", 1_000_000)]
 
 
 @pytest.mark.parametrize(
     ("then", "balance_idr"), [("settlement", 1_000_000), ("cancel", 0), ("chargeback", 0)]
 )
-def test_a_capture_is_settled_or_undone(customer, midtrans, tell, order, then, balance_idr):
+def test_a_capture_is_settled_or_undone(customer, midtrans, notify, order, then, balance_idr):
     paid = midtrans.attempt(order, "capture", fraud_status="accept")
-    tell(paid)
+    notify(paid)
     midtrans.move(paid, then)
-    assert (tell(paid), tell(paid), customer.wallet().balance_idr) == (200, 200, balance_idr)
+    assert (notify(paid), notify(paid), customer.wallet().balance_idr) == (200, 200, balance_idr)
     assert customer.wallet().suspension is None
 
 
 def test_partial_refunds_are_debited_once_each_with_their_ppn(
-    world, customer, midtrans, tell, order
+    world, customer, midtrans, notify, order
 ):
     paid = midtrans.attempt(order)
     for status, refunded in (
@@ -205,7 +205,7 @@ def test_partial_refunds_are_debited_once_each_with_their_ppn(
         ("refund", "1110000.00"),
     ):
         midtrans.move(paid, status, refund_amount=refunded)
-        assert tell(paid) == tell(paid) == 200
+        assert notify(paid) == notify(paid) == 200
     assert [amount for _, amount in moved(customer)] == [1_000_000, -100_000, -200_000, -700_000]
     assert [note.ppn_idr for note in customer.billing.documents(kind="credit_note")] == [
         77_000,
@@ -216,10 +216,10 @@ def test_partial_refunds_are_debited_once_each_with_their_ppn(
 
 
 def test_a_second_payment_of_one_order_is_a_top_up_of_its_own(
-    world, customer, midtrans, tell, order
+    world, customer, midtrans, notify, order
 ):
     first, second = midtrans.attempt(order), midtrans.attempt(order)
-    assert [tell(paid) for paid in (first, second, second, first)] == [200] * 4
+    assert [notify(paid) for paid in (first, second, second, first)] == [200] * 4
     assert moved(customer) == [("top_up", 1_000_000)] * 2
     midtrans.move(second, "deny")
     poll(world, minutes=1)
@@ -231,27 +231,27 @@ def test_a_second_payment_of_one_order_is_a_top_up_of_its_own(
     ("gross", "amount_idr"), [("111000.00", 100_000), ("2220000.00", 2_000_000)]
 )
 def test_a_payment_of_another_amount_is_credited_for_what_it_buys(
-    customer, midtrans, tell, order, gross, amount_idr
+    customer, midtrans, notify, order, gross, amount_idr
 ):
     paid = midtrans.attempt(order, gross_amount=gross)
-    assert (tell(paid), tell(paid), moved(customer)) == (200, 200, [("top_up", amount_idr)])
+    assert (notify(paid), notify(paid), moved(customer)) == (200, 200, [("top_up", amount_idr)])
     [receipt] = customer.billing.documents(kind="receipt")
     assert f"{receipt.total_idr}.00" == gross
-    assert standing(customer, order) == ("cancelled", "other_amount", False)
+    assert state_of(customer, order) == ("cancelled", "other_amount", False)
     midtrans.move(paid, "refund")
-    assert (tell(paid), customer.wallet().balance_idr) == (200, 0)
+    assert (notify(paid), customer.wallet().balance_idr) == (200, 0)
 
 
 def test_the_sandboxs_money_is_promotional_and_takes_no_invoice_number(
-    world, customer, midtrans, tell, monkeypatch
+    world, customer, midtrans, notify, monkeypatch
 ):
     settings = world.platform.settings
     monkeypatch.setitem(client._HOSTS, "sandbox", [settings.midtrans_environment] * 2)
     world.platform.settings = settings.model_copy(update={"midtrans_environment": "sandbox"})
     order = customer.billing.create_top_up(1_000_000).id
     paid = midtrans.attempt(order)
-    assert (tell(paid), tell(paid), moved(customer)) == (200, 200, [("credit", 1_000_000)])
-    assert (standing(customer, order), list(customer.billing.documents())) == (
+    assert (notify(paid), notify(paid), moved(customer)) == (200, 200, [("credit", 1_000_000)])
+    assert (state_of(customer, order), list(customer.billing.documents())) == (
         ("paid", None, False),
         [],
     )
@@ -261,7 +261,7 @@ def test_the_sandboxs_money_is_promotional_and_takes_no_invoice_number(
 
 
 @pytest.mark.parametrize(
-    ("status", "is_told", "expected"),
+    ("status", "is_notified", "expected"),
     [
         ("deny", True, ("cancelled", "denied", True)),
         ("failure", False, ("cancelled", "failed", True)),
@@ -270,33 +270,34 @@ def test_the_sandboxs_money_is_promotional_and_takes_no_invoice_number(
     ],
 )
 def test_a_try_that_fails_ends_the_wait_and_a_later_payment_is_credited(
-    world, customer, midtrans, tell, order, status, expected, is_told
+    world, customer, midtrans, notify, order, status, expected, is_notified
 ):
     def learn(transaction_id):
-        return tell(transaction_id) if is_told else poll(world, minutes=5)
+        return notify(transaction_id) if is_notified else poll(world, minutes=5)
 
     learn(midtrans.attempt(order, status))
-    assert standing(customer, order) == expected
+    assert state_of(customer, order) == expected
     learn(midtrans.attempt(order))
-    assert (standing(customer, order), moved(customer)) == (
+    assert (state_of(customer, order), moved(customer)) == (
         ("paid", None, False),
         [("top_up", 1_000_000)],
     )
 
 
 def test_a_top_up_follows_its_latest_try_until_the_customer_cancels_it(
-    world, customer, midtrans, tell, order
+    world, customer, midtrans, notify, order
 ):
-    tell(denied := midtrans.attempt(order, "deny"))
+    denied = midtrans.attempt(order, "deny")
+    notify(denied)
     page = signed_in(world, add_person(world, customer, "billing")).get(f"/billing/top-ups/{order}")
     assert "The payment was denied. Try to pay again" in page.text
     waiting = midtrans.attempt(order, "pending")
     for transaction_id in (waiting, denied):
-        tell(transaction_id)
-        assert standing(customer, order) == ("pending", None, True)
+        notify(transaction_id)
+        assert state_of(customer, order) == ("pending", None, True)
     customer.http.post(f"/v1/top-ups/{order}/cancel")
-    tell(waiting)
-    assert standing(customer, order) == ("cancelled", None, False)
+    notify(waiting)
+    assert state_of(customer, order) == ("cancelled", None, False)
 
 
 @pytest.mark.parametrize(
@@ -308,9 +309,9 @@ def test_a_page_that_nobody_opened_expires_with_no_word_from_the_gateway(
     assert midtrans.orders[order]["page_expiry"] == {"unit": "minutes", "duration": 1440}
     world.platform.settings = world.platform.settings.model_copy(update=change)
     poll(world, hours=23, minutes=59)
-    assert standing(customer, order) == ("pending", None, True)
+    assert state_of(customer, order) == ("pending", None, True)
     poll(world, minutes=1)
-    assert standing(customer, order) == ("expired", "expired", False)
+    assert state_of(customer, order) == ("expired", "expired", False)
 
 
 def test_an_order_that_the_gateway_refuses_does_not_wait_for_payment(world, customer):
@@ -319,16 +320,19 @@ def test_an_order_that_the_gateway_refuses_does_not_wait_for_payment(world, cust
     refused = customer.http.post("/v1/top-ups", json={"amount_idr": 5000})
     assert "refused the order with HTTP 401" in refused.json()["detail"]
     [top_up] = customer.billing.top_ups()
-    assert standing(customer, top_up.id) == ("cancelled", "no_page", False)
+    assert state_of(customer, top_up.id) == ("cancelled", "no_page", False)
 
 
-def test_a_reversal_of_spent_money_is_a_debt_that_suspends(world, customer, midtrans, tell, order):
-    tell(paid := midtrans.attempt(order))
+def test_a_reversal_of_spent_money_is_a_debt_that_suspends(
+    world, customer, midtrans, notify, order
+):
+    paid = midtrans.attempt(order)
+    notify(paid)
     run(customer, 3600)
     running = customer.start(nodes=2, gpus_per_node=8)
     waiting = customer.start()
     midtrans.move(paid, "deny")
-    tell(paid)
+    notify(paid)
     world.assert_sound()
     world.run_for(35, 5)
     wallet = customer.wallet()

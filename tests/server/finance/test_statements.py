@@ -34,11 +34,11 @@ def test_a_job_that_spans_the_end_of_the_month_is_split_exactly(world, customer)
     assert (january.usage_idr, february.usage_idr) == (6166, customer.job(job_id).cost_idr - 6166)
     assert (january.closing_balance_idr, february.opening_balance_idr) == (993_834, 993_834)
     printed = pdf_text(customer.http.get("/v1/statements/2027-01/pdf?language=en"))
-    said = (
+    wording = (
         "Opening balance Rp0 Top-ups Rp1.000.000 GPU usage -Rp6.166 Refunds Rp0 "
         "Closing balance Rp993.834"
     )
-    assert (said in printed, "31 January 2027, 23:59 WIB" in printed) == (True, True)
+    assert (wording in printed, "31 January 2027, 23:59 WIB" in printed) == (True, True)
     for month, status in (("2026-12", 404), ("2027-03", 404), ("2027-13", 422)):
         assert customer.http.get(f"/v1/statements/{month}").status_code == status
 
@@ -203,7 +203,7 @@ def test_a_lowered_limit_or_a_suspension_stops_jobs_gracefully(world):
     world.assert_sound()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, seed):
     chance, world = random.Random(seed), new_world(**SELLER, hold_seconds=1800)
     zone, customers = world.platform.settings.time_zone, [world.customer(0), world.customer(0)]

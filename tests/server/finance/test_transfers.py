@@ -77,17 +77,17 @@ def test_withholding_is_split_off_and_any_other_shortfall_is_refused(world, cust
 
 
 def test_a_repeated_confirmation_that_says_something_new_is_refused(world, customer):
-    said = {"received_idr": 1_090_000, "reference": "TRF-1"}
-    top_up_id = customer.top_up(1_000_000, **said).id
-    for same in ({}, said):
+    first = {"received_idr": 1_090_000, "reference": "TRF-1"}
+    top_up_id = customer.top_up(1_000_000, **first).id
+    for same in ({}, first):
         assert world.finance.confirm_top_up(top_up_id, **same).state == "paid"
     world.finance.confirm_top_up(top_up_id, withholding_slip="BP-1")
-    for news, cause in (
+    for change, cause in (
         ({"reference": "TRF-2"}, "the reference 'TRF-1'"),
         ({"withholding_slip": "BP-2"}, "the slip 'BP-1'"),
     ):
         with pytest.raises(ApiError, match=f"confirmed already, with {cause}"):
-            world.finance.confirm_top_up(top_up_id, **news)
+            world.finance.confirm_top_up(top_up_id, **change)
 
 
 def test_a_government_buyer_collects_the_ppn_itself(world, customer):
@@ -192,20 +192,20 @@ def test_a_document_never_changes_and_is_corrected_by_credit_note(world, custome
 
 
 @pytest.mark.parametrize(
-    ("language", "said"),
+    ("language", "wording"),
     [
         ("id", ["Kuitansi", "Lima juta satu rupiah", "15 Januari 2027", "bea meterai Rp10.000"]),
         ("en", ["Receipt", "Five million one rupiah", "15 January 2027", "stamp duty"]),
     ],
 )
-def test_a_receipt_has_the_amount_in_words_and_the_meterai_notice(customer, language, said):
+def test_a_receipt_has_the_amount_in_words_and_the_meterai_notice(customer, language, wording):
     name = "PT <b>Á</b> **x** {nb}"
     customer.billing.set_profile(name=name, address="Jl. Satu 1\r\nBandung,\n", language=language)
     for amount_idr in (4_504_505, 4_504_504):
         customer.top_up(amount_idr)
     stamped, plain = (pdf_text(customer.http.get(f"/v1/documents/KW-2027-{n}/pdf")) for n in (1, 2))
     expected = [
-        *said,
+        *wording,
         name,
         "Jl. Satu 1, Bandung",
         "Rp4.129.130",
@@ -283,22 +283,27 @@ def test_only_owners_and_billing_members_handle_money(customer):
     assert status("member") == status("viewer") == [403] * 5
 
 
-@pytest.mark.parametrize(
-    ("statement", "found"),
-    [
-        ("UPDATE top_ups SET state = 'pending'", "top-ups come to 0"),
-        ("UPDATE sales SET is_open = true", "receivables is 0 in the books"),
-        ("UPDATE wallets SET invoiced_idr = 1", "credit in use is 1"),
-        ("UPDATE wallets SET debt_idr = 1", "has 1 in debt_idr"),
-        ("UPDATE wallets SET promo_idr = 1", "has 1 in promo_idr"),
-        (
-            "INSERT INTO documents SELECT 'x', org_id, sale_id, kind, year, 5, issued_at, content "
-            "FROM documents WHERE kind = 'receipt'",
-            "run to 5",
-        ),
-    ],
-)
-def test_check_books_compares_papers_with_the_ledger(world, customer, statement, found):
+TAMPERING = {
+    "UPDATE top_ups SET state = 'pending'": "top-ups come to 0",
+    "UPDATE sales SET is_open = true": "receivables is 0 in the books",
+    "UPDATE wallets SET invoiced_idr = 1": "credit in use is 1",
+    "UPDATE wallets SET debt_idr = 1": "has 1 in debt_idr",
+    "UPDATE wallets SET promo_idr = 1": "has 1 in promo_idr",
+    "INSERT INTO documents SELECT 'x', org_id, sale_id, kind, year, 5, issued_at, content "
+    "FROM documents WHERE kind = 'receipt'": "run to 5",
+}
+
+
+def test_check_books_compares_documents_with_the_ledger(world, customer):
     customer.top_up(1000)
-    world.write(lambda tx: tx.execute(text(statement)))
-    assert found in "\n".join(world.read(reconciliation.check, SYSTEM).differences)
+    for statement, difference in TAMPERING.items():
+        with world.platform.write() as tx:
+            tx.execute(text(statement))
+            assert difference in "\n".join(reconciliation.check(tx, SYSTEM).differences)
+            tx.rollback()
+    world.assert_sound()
+
+
+def test_a_repeated_confirmation_cannot_add_a_reference(world, customer):
+    with pytest.raises(ApiError, match="confirmed already, with no reference"):
+        world.finance.confirm_top_up(customer.top_up(1000).id, reference="TRF-1")

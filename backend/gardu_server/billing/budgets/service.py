@@ -8,8 +8,8 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Name, Rupiah, Slug, listed
 from gardu_server.billing.budgets import spending
-from gardu_server.billing.budgets.models import Budget
 from gardu_server.billing.metering import meters, usage
+from gardu_server.billing.models import Budget
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, QuotaExceeded
 from gardu_server.core.ids import new_id

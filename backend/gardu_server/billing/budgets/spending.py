@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import bindparam, select
 
 from gardu.messages import Message
-from gardu_server.billing.budgets.models import Budget
+from gardu_server.billing.models import Budget
 from gardu_server.core.months import month_of, this_month
 from gardu_server.core.platform import Tx
 from gardu_server.notifications import events

@@ -15,11 +15,10 @@ from sqlalchemy.orm import joinedload
 from gardu.messages import Message
 from gardu_server.billing import ledger, movements, wallets
 from gardu_server.billing.budgets import spending
-from gardu_server.billing.budgets.models import Budget
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import recent_use, rules, usage
 from gardu_server.billing.metering.models import Meter, UsageRecord
-from gardu_server.billing.models import Hold
+from gardu_server.billing.models import Budget, Hold
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import BudgetExceeded, Suspended

@@ -9,9 +9,9 @@ from sqlalchemy import func, select
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.models import QuotaLimit
-from gardu.spec.fields import Hours, Note, fold_case
+from gardu.spec.fields import Hours, Input, Note, fold_case
+from gardu_server.billing.models import QuotaRequest
 from gardu_server.billing.quotas import service, shares
-from gardu_server.billing.quotas.models import QuotaRequest
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
@@ -35,6 +35,11 @@ class RequestIn(shares.Scope):
         if self.limit != "max_gpus" and (self.gpu_type or self.project):
             raise FieldError("limit", Message("billing.share_is_gpus"))
         return self
+
+
+class DecisionIn(Input):
+    approve: bool
+    note: Note = ""
 
 
 def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:

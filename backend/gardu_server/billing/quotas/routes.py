@@ -1,6 +1,5 @@
 from gardu.models import Page, QuotaRequest
 from gardu_server.billing.quotas import requests
-from gardu_server.billing.routes import DecisionIn
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
@@ -37,7 +36,7 @@ def list_all_quota_requests(
 
 @admin.post("/quota/requests/{request_id}/decision")
 def decide_quota_request(
-    request_id: str, body: DecisionIn, caller: CurrentCaller, idempotency: IdempotencyKey
+    request_id: str, body: requests.DecisionIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> QuotaRequest:
     """Approving raises the limit at once. Safe to repeat."""
     return idempotency.run(

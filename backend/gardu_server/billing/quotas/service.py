@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 
 from sqlalchemy import bindparam, select
 
-from gardu_server.billing.quotas.models import Quota
+from gardu_server.billing.models import Quota
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit

@@ -11,7 +11,7 @@ from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Slug
 from gardu_server.billing.metering import meters
-from gardu_server.billing.quotas.models import Share
+from gardu_server.billing.models import Share
 from gardu_server.core import bus
 from gardu_server.core.errors import QuotaExceeded
 from gardu_server.core.platform import Tx

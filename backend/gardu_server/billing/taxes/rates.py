@@ -10,7 +10,7 @@ from sqlalchemy import select
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Moment, Rupiah
-from gardu_server.billing.taxes.models import TaxRules
+from gardu_server.billing.models import TaxRules
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
