@@ -1,8 +1,7 @@
 """The ledger, wallets, prices, taxes, meters, quotas and budgets."""
 
 PUBLIC_MODULES = (
-    "budgets.service",
-    "budgets.spending",
+    "budgets",
     "chart",
     "credits",
     "journal",
@@ -13,6 +12,7 @@ PUBLIC_MODULES = (
     "metering.refunds",
     "metering.rules",
     "metering.runway",
+    "metering.spending",
     "metering.summaries",
     "metering.usage",
     "movements",

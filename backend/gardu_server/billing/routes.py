@@ -6,8 +6,7 @@ from pydantic import Field
 from gardu import models as answers
 from gardu.models import Budget, Page, Refund, RefundState, Wallet, WalletEntry
 from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
-from gardu_server.billing import credits, journal, prices, standing
-from gardu_server.billing.budgets import service as budgets
+from gardu_server.billing import budgets, credits, journal, prices, standing
 from gardu_server.billing.metering import refunds, runway
 from gardu_server.billing.quotas.requests import DecisionIn
 from gardu_server.core.platform import Tx

@@ -14,9 +14,8 @@ from sqlalchemy.orm import joinedload
 
 from gardu.messages import Message
 from gardu_server.billing import ledger, movements, wallets
-from gardu_server.billing.budgets import spending
 from gardu_server.billing.chart import Kind
-from gardu_server.billing.metering import recent_use, rules, usage
+from gardu_server.billing.metering import recent_use, rules, spending, usage
 from gardu_server.billing.metering.models import Meter, UsageRecord
 from gardu_server.billing.models import Budget, Hold
 from gardu_server.billing.quotas import service as quotas

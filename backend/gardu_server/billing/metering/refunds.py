@@ -6,9 +6,8 @@ from sqlalchemy import func, select
 
 from gardu.messages import Message
 from gardu_server.billing import movements
-from gardu_server.billing.budgets import spending
 from gardu_server.billing.chart import Kind
-from gardu_server.billing.metering import rules
+from gardu_server.billing.metering import rules, spending
 from gardu_server.billing.metering.models import Meter, Refund
 from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import new_id

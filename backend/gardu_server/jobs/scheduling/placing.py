@@ -6,8 +6,7 @@ from itertools import groupby
 
 from sqlalchemy.exc import OperationalError
 
-from gardu_server.billing.budgets import spending
-from gardu_server.billing.metering import meters
+from gardu_server.billing.metering import meters, spending
 from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.loop import suppress_and_log

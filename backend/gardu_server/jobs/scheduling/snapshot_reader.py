@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gardu_server.billing import wallets
-from gardu_server.billing.budgets import spending
-from gardu_server.billing.metering import meters, recent_use
+from gardu_server.billing.metering import meters, recent_use, spending
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.quotas import shares
 from gardu_server.core.platform import Tx

@@ -15,8 +15,7 @@ from gardu.spec.recipes import result_size
 from gardu.spec.recipes.base import Recipe
 from gardu.units import format_seconds
 from gardu_server.billing import prices, wallets
-from gardu_server.billing.budgets import spending
-from gardu_server.billing.metering import meters, rules
+from gardu_server.billing.metering import meters, rules, spending
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.quotas import shares
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded

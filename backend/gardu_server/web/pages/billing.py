@@ -2,8 +2,7 @@
 
 from datetime import timedelta
 
-from gardu_server.billing import credits, journal
-from gardu_server.billing.budgets import service as budgets
+from gardu_server.billing import budgets, credits, journal
 from gardu_server.billing.metering import refunds, runway, summaries
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest

@@ -7,8 +7,7 @@ from pydantic import BeforeValidator, Field
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Name, Rupiah, Slug, listed
-from gardu_server.billing.budgets import spending
-from gardu_server.billing.metering import meters, usage
+from gardu_server.billing.metering import meters, spending, usage
 from gardu_server.billing.models import Budget
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, QuotaExceeded

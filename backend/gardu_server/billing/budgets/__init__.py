@@ -1,1 +1,0 @@
-"""Monthly budgets for projects and members."""
