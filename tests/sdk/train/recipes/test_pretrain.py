@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from gardu.spec.recipes import catalogue
 from gardu.train._recipes.pretrain.corpus import Synthetic
 from tests.support.forked_recipes import run_forked
 from tests.support.jobs import await_log, log_of, run
@@ -91,16 +92,21 @@ LAYOUTS = {
 }
 
 
+def forked_run(ranks, **options):
+    recipe = catalogue.read(COMMON | options).fitted(1, ranks)  # As the server does.
+    return {"ranks": ranks, "recipe": recipe.model_dump(mode="json")}
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     cases = {
-        name: {"ranks": ranks, "recipe": COMMON | {"model": model, "layout": layout}}
+        name: forked_run(ranks, model=model, layout=layout)
         for name, (model, ranks, layout) in LAYOUTS.items()
     }
     # A batch has 2**19 logits, so each rank takes its half in four pieces.
     cases["tensor-loss-in-pieces"]["piece_logits"] = 2**16
     for model, _, _ in LAYOUTS.values():
-        cases[model] = {"recipe": COMMON | {"model": model, "steps": STEPS + 1}}
+        cases[model] = forked_run(1, model=model, steps=STEPS + 1)
     return run_forked(tmp_path_factory.mktemp("runs"), cases)
 
 
