@@ -21,7 +21,11 @@ def local_time(moment: datetime | None) -> str:
 
 def print_rows(rows: Iterable[Sequence[object]]) -> None:
     """Print aligned columns that never wrap or cut a value, so ids survive a copy or a pipe."""
-    cells = [["-" if cell is None else plain(str(cell)) for cell in row] for row in rows]
+    cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _cell(value: object) -> str:
+    return local_time(value) if value is None or isinstance(value, datetime) else plain(str(value))

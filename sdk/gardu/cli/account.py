@@ -3,15 +3,23 @@
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import KeyId, KeyName, Limit, Until, connect
-from gardu.cli.money_views import show_prices, show_wallet
-from gardu.cli.output import AsJson, print_json, show, show_list
-from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_refunds
+from gardu.cli.output import AsJson, show, show_list, show_rows
+from gardu.cli.views import (
+    show_audit_log,
+    show_keys,
+    show_new_key,
+    show_prices,
+    show_quota,
+    show_refunds,
+    show_wallet,
+)
 from gardu.client import saved_login
 from gardu.client.customer import Client
 from gardu.money import format_idr
-from gardu.terminal import local_time, print_rows
+from gardu.terminal import local_time
 
 app = typer.Typer()
 keys = typer.Typer(no_args_is_help=True, help="API keys.")
@@ -21,18 +29,18 @@ app.add_typer(keys, name="key")
 app.add_typer(members, name="member")
 app.add_typer(projects, name="project")
 
-Role = Annotated[str, typer.Argument(help="The role: owner, member, billing or viewer.")]
-MemberId = Annotated[str, typer.Argument(help="The member's id.")]
+Role = Annotated[str, Argument(help="The role: owner, member, billing or viewer.")]
+MemberId = Annotated[str, Argument(help="The member's id.")]
 
 
 @app.command()
 def login(
     url: Annotated[
-        str, typer.Option(envvar="GARDU_URL", prompt="Server URL", help="The server's address.")
+        str, Option(envvar="GARDU_URL", prompt="Server URL", help="The server's address.")
     ],
     api_key: Annotated[
         str,
-        typer.Option(
+        Option(
             "--api-key",
             "--key",
             envvar="GARDU_API_KEY",
@@ -54,7 +62,7 @@ def login(
 @app.command()
 def wallet(
     entries: Annotated[
-        int | None, typer.Option(min=1, help="List this many of the latest entries instead.")
+        int | None, Option(min=1, help="List this many of the latest entries instead.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -74,7 +82,7 @@ def wallet(
         as_json,
         "time kind amount balance job note",
         lambda entry: (
-            local_time(entry.at),
+            entry.at,
             entry.kind,
             format_idr(entry.amount_idr),
             format_idr(entry.balance_after_idr),
@@ -92,21 +100,16 @@ def refunds(limit: Limit = 50, as_json: AsJson = False) -> None:
 
 @app.command()
 def usage(
-    start: Annotated[
-        str | None, typer.Option("--from", help="The date or time to start from.")
-    ] = None,
+    start: Annotated[str | None, Option("--from", help="The date or time to start from.")] = None,
     end: Until = None,
     group_by: Annotated[
         str | None,
-        typer.Option(help="Group by day, project, member, job, gpu_type, label or label:NAME."),
+        Option(help="Group by day, project, member, job, gpu_type, label or label:NAME."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show GPU-hours and their cost."""
     used = connect().usage(start=start, end=end, group_by=group_by)
-    if as_json:
-        print_json(used)
-        return
     groups = [(" ".join(filter(None, (g.key, g.name))) or None, g) for g in used.groups]
     rows = [
         (
@@ -117,7 +120,7 @@ def usage(
         for name, of in (*groups, ("total", used))
     ]
     header = ((group_by or "").upper(), "GPU-SECONDS", "GPU-HOURS", "KWH", "COST", "REFUNDED")
-    print_rows([header, *rows])
+    show_rows(used, as_json, [header, *rows])
 
 
 @app.command()
@@ -129,7 +132,7 @@ def quota(as_json: AsJson = False) -> None:
 @app.command()
 def prices(
     history: Annotated[
-        bool, typer.Option("--history", help="List past and scheduled prices too.")
+        bool, Option("--history", help="List past and scheduled prices too.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -139,9 +142,6 @@ def prices(
         show_prices(client.billing.prices(), as_json)
         return
     types = list(client.gpu_types())
-    if as_json:
-        print_json(types)
-        return
     rows = (
         (
             found.name,
@@ -152,7 +152,7 @@ def prices(
         for found in types
         for region, of in ((None, found), *found.regions.items())
     )
-    print_rows([("TYPE", "REGION", "PRICE/GPU-HOUR", "SPOT"), *rows])
+    show_rows(types, as_json, [("TYPE", "REGION", "PRICE/GPU-HOUR", "SPOT"), *rows])
 
 
 @app.command()
@@ -170,13 +170,13 @@ def list_keys(as_json: AsJson = False) -> None:
 @keys.command("create")
 def create_key(
     name: KeyName,
-    member: Annotated[str | None, typer.Option(help="Make it for the member with this id.")] = None,
-    endpoint: Annotated[str | None, typer.Option(help="The only model that it may call.")] = None,
+    member: Annotated[str | None, Option(help="Make it for the member with this id.")] = None,
+    endpoint: Annotated[str | None, Option(help="The only model that it may call.")] = None,
     requests_per_minute: Annotated[
-        int | None, typer.Option(help="The most requests that it may make in a minute.")
+        int | None, Option(help="The most requests that it may make in a minute.")
     ] = None,
     tokens_per_minute: Annotated[
-        int | None, typer.Option(help="The most tokens that it may use in a minute.")
+        int | None, Option(help="The most tokens that it may use in a minute.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -210,9 +210,9 @@ def list_members(as_json: AsJson = False) -> None:
 
 @members.command("add")
 def add_member(
-    name: Annotated[str, typer.Argument(help="The member's name.")],
+    name: Annotated[str, Argument(help="The member's name.")],
     role: Role,
-    email: Annotated[str | None, typer.Option(help="The member's email address.")] = None,
+    email: Annotated[str | None, Option(help="The member's email address.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Add a person or an app. Then give it a key with `gardu key create --member`."""
@@ -242,7 +242,7 @@ def list_projects(as_json: AsJson = False) -> None:
 
 @projects.command("create")
 def create_project(
-    name: Annotated[str, typer.Argument(help="The project's name.")], as_json: AsJson = False
+    name: Annotated[str, Argument(help="The project's name.")], as_json: AsJson = False
 ) -> None:
     """Make a project."""
     project = connect().create_project(name)

@@ -3,14 +3,20 @@
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import Amount, KeyId, KeyName, Limit, Note, OnlyOrg, OrgId, connect
-from gardu.cli.money_views import show_wallet
 from gardu.cli.output import AsJson, show, show_list
-from gardu.cli.views import show_audit_log, show_keys, show_new_key, show_quota, show_refunds
+from gardu.cli.views import (
+    show_audit_log,
+    show_keys,
+    show_new_key,
+    show_quota,
+    show_refunds,
+    show_wallet,
+)
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
-from gardu.terminal import local_time
 
 app = typer.Typer()
 orgs = typer.Typer(no_args_is_help=True, help="Customer organisations.")
@@ -20,14 +26,14 @@ app.add_typer(refunds, name="refund")
 app.add_typer(orgs, name="org")
 app.add_typer(keys, name="key")
 
-QuotaLimit = Annotated[str | None, typer.Option(help="The new limit, or `none` to lift it.")]
-RefundId = Annotated[str, typer.Argument(help="The refund's id.")]
+QuotaLimit = Annotated[str | None, Option(help="The new limit, or `none` to lift it.")]
+RefundId = Annotated[str, Argument(help="The refund's id.")]
 
 
 @orgs.command("create")
 def create_org(
-    name: Annotated[str, typer.Argument(help="The organisation's name.")],
-    owner_email: Annotated[str | None, typer.Option(help="The owner's email address.")] = None,
+    name: Annotated[str, Argument(help="The organisation's name.")],
+    owner_email: Annotated[str | None, Option(help="The owner's email address.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make an organisation, and print its owner's first key."""
@@ -38,16 +44,15 @@ def create_org(
 @orgs.command("ls")
 def list_orgs(as_json: AsJson = False) -> None:
     """List organisations."""
-    header = "id name created"
     show_list(
-        connect().admin.orgs(), as_json, header, lambda o: (o.id, o.name, local_time(o.created_at))
+        connect().admin.orgs(), as_json, "id name created", lambda o: (o.id, o.name, o.created_at)
     )
 
 
 @orgs.command("key")
 def create_owner_key(
     org_id: OrgId,
-    name: Annotated[str, typer.Option(help="A name by which to know the key.")] = "recovery",
+    name: Annotated[str, Option(help="A name by which to know the key.")] = "recovery",
     as_json: AsJson = False,
 ) -> None:
     """Make a new key for an organisation's owner."""
@@ -60,7 +65,7 @@ def credit(
     amount: Amount,
     note: Note = "",
     expires: Annotated[
-        str | None, typer.Option(help="The day at whose start it expires, such as 2027-03-01.")
+        str | None, Option(help="The day at whose start it expires, such as 2027-03-01.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -74,7 +79,7 @@ def credit(
 @app.command()
 def reverse_credit(
     org_id: OrgId,
-    entry_id: Annotated[str, typer.Argument(help="The id of the credit's wallet entry.")],
+    entry_id: Annotated[str, Argument(help="The id of the credit's wallet entry.")],
     note: Note = "",
     as_json: AsJson = False,
 ) -> None:
@@ -116,7 +121,7 @@ def quota(
 
 @app.command()
 def preempt(
-    job_id: Annotated[str, typer.Argument(help="The job's id.")], as_json: AsJson = False
+    job_id: Annotated[str, Argument(help="The job's id.")], as_json: AsJson = False
 ) -> None:
     """Stop a job gracefully and put it back in the queue."""
     job = connect().admin.preempt(job_id)
@@ -125,7 +130,7 @@ def preempt(
 
 @refunds.command("ls")
 def list_refunds(
-    state: Annotated[str, typer.Option(help="List only refunds in this state.")] = "pending",
+    state: Annotated[str, Option(help="List only refunds in this state.")] = "pending",
     as_json: AsJson = False,
 ) -> None:
     """List refunds; by default, those that wait for a decision."""

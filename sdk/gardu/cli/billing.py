@@ -5,15 +5,16 @@ from collections.abc import Iterable
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import Amount, Language, Limit, Month, Out, TopUpId, Unpaid, connect
-from gardu.cli.money_views import show_documents, show_statement, show_top_up, show_top_ups
-from gardu.cli.output import AsJson, print_json, show_list
+from gardu.cli.output import AsJson, show_list, show_rows
+from gardu.cli.views import show_documents, show_statement, show_top_up, show_top_ups
 from gardu.errors import InputError
 from gardu.models import Budget
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
-from gardu.terminal import print_rows, tell
+from gardu.terminal import tell
 
 top_ups = typer.Typer(no_args_is_help=True, help="Put money in the wallet.")
 app = typer.Typer(no_args_is_help=True, help="Tax details, invoices, statements and exports.")
@@ -25,7 +26,7 @@ def create_top_up(
     amount: Amount,
     method: Annotated[
         str | None,
-        typer.Option(help="How to pay: bank_transfer, gateway, qris, virtual_account or e_wallet."),
+        Option(help="How to pay: bank_transfer, gateway, qris, virtual_account or e_wallet."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -57,16 +58,16 @@ def cancel_top_up(top_up_id: TopUpId, as_json: AsJson = False) -> None:
 
 @app.command()
 def profile(
-    name: Annotated[str | None, typer.Option(help="The legal name.")] = None,
-    address: Annotated[str | None, typer.Option(help="The address on invoices.")] = None,
-    email: Annotated[str | None, typer.Option(help="The email address for billing.")] = None,
-    npwp: Annotated[str | None, typer.Option(help="The tax number (NPWP).")] = None,
+    name: Annotated[str | None, Option(help="The legal name.")] = None,
+    address: Annotated[str | None, Option(help="The address on invoices.")] = None,
+    email: Annotated[str | None, Option(help="The email address for billing.")] = None,
+    npwp: Annotated[str | None, Option(help="The tax number (NPWP).")] = None,
     nik: Annotated[
-        str | None, typer.Option(help="The identity number (NIK) of a person with no NPWP.")
+        str | None, Option(help="The identity number (NIK) of a person with no NPWP.")
     ] = None,
-    nitku: Annotated[str | None, typer.Option(help="A branch's tax number (NITKU).")] = None,
+    nitku: Annotated[str | None, Option(help="A branch's tax number (NITKU).")] = None,
     buyer_type: Annotated[
-        str | None, typer.Option(help="The kind of buyer: regular, government or collector.")
+        str | None, Option(help="The kind of buyer: regular, government or collector.")
     ] = None,
     language: Language = None,
     as_json: AsJson = False,
@@ -83,10 +84,7 @@ def profile(
         now = client.billing.set_profile(**kept | changes)
     for warning in now.warnings:
         tell(f"warning: {warning}")
-    if as_json:
-        print_json(now)
-    else:
-        print_rows((field, getattr(now, field) or None) for field in typed)
+    show_rows(now, as_json, ((field, getattr(now, field) or None) for field in typed))
 
 
 @app.command()
@@ -97,7 +95,7 @@ def documents(unpaid: Unpaid = False, limit: Limit = 50, as_json: AsJson = False
 
 @app.command()
 def pdf(
-    what: Annotated[str, typer.Argument(help="A document's number, a month, or a top-up's id.")],
+    what: Annotated[str, Argument(help="A document's number, a month, or a top-up's id.")],
     out: Out = ".",
     language: Language = None,
 ) -> None:
@@ -113,7 +111,7 @@ def pdf(
 
 @app.command()
 def statement(
-    month: Annotated[str, typer.Argument(help="A month, such as 2027-01.")] = "current",
+    month: Annotated[str, Argument(help="A month, such as 2027-01.")] = "current",
     as_json: AsJson = False,
 ) -> None:
     """Show how a month's opening balance became its closing one."""
@@ -122,9 +120,7 @@ def statement(
 
 @app.command()
 def export(
-    name: Annotated[
-        str, typer.Argument(help="What to export: usage or wallet for Excel, or focus.")
-    ],
+    name: Annotated[str, Argument(help="What to export: usage or wallet for Excel, or focus.")],
     month: Month = None,
     out: Out = ".",
 ) -> None:
@@ -135,15 +131,14 @@ def export(
 @budgets.command("set")
 def set_budget(
     amount: Amount,
-    project: Annotated[str | None, typer.Option(help="The project that the budget is for.")] = None,
+    project: Annotated[str | None, Option(help="The project that the budget is for.")] = None,
     member: Annotated[
-        str | None, typer.Option(help="The id of the member that the budget is for.")
+        str | None, Option(help="The id of the member that the budget is for.")
     ] = None,
     alerts: Annotated[
-        str | None,
-        typer.Option(help="The percentages at which to alert. A new budget has 50,80,100."),
+        str | None, Option(help="The percentages at which to alert. A new budget has 50,80,100.")
     ] = None,
-    hard_stop: Annotated[bool | None, typer.Option(help="Stop jobs when it runs out.")] = None,
+    hard_stop: Annotated[bool | None, Option(help="Stop jobs when it runs out.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make or change the budget of a project, a member or, with neither, everyone."""
@@ -178,7 +173,7 @@ def list_budgets(as_json: AsJson = False) -> None:
 
 @budgets.command("rm")
 def delete_budget(
-    budget_id: Annotated[str, typer.Argument(help="The budget's id.")], as_json: AsJson = False
+    budget_id: Annotated[str, Argument(help="The budget's id.")], as_json: AsJson = False
 ) -> None:
     """Delete a budget."""
     _show_budgets([connect().billing.delete_budget(budget_id)], as_json)

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import DryRun, Env, GpuType, OnlyPrice, Until, connect
-from gardu.cli.output import AsJson, print_json, show, show_list
+from gardu.cli.output import AsJson, show, show_list, show_rows
 from gardu.cli.run import show_spec, variable_of, with_code
 from gardu.client.customer import Client
 from gardu.errors import ApiError, GarduError
 from gardu.models import Endpoint, Estimate, SharedModel
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
-from gardu.terminal import local_time, print_rows, tell
+from gardu.terminal import local_time, tell
 
 if TYPE_CHECKING:
     from gardu.spec.endpoint import EndpointSpec
@@ -28,36 +29,31 @@ top.add_typer(app, name="endpoint")
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _OF_THE_PRICE = {"nodes", "gpus_per_node", "gpu_type", "region", "tier", "exclusive", "image"}
-Name = Annotated[str, typer.Argument(help="The endpoint's name.")]
+Name = Annotated[str, Argument(help="The endpoint's name.")]
 
 
 @top.command()
 def deploy(
     model: Annotated[
-        str,
-        typer.Argument(help="A Hugging Face id, a job's id, VOLUME:/FOLDER, ./FOLDER or a spec."),
+        str, Argument(help="A Hugging Face id, a job's id, VOLUME:/FOLDER, ./FOLDER or a spec.")
     ],
     name: Annotated[
-        str | None, typer.Option(help="The endpoint's name. By default, the model's.")
+        str | None, Option(help="The endpoint's name. By default, the model's.")
     ] = None,
     min_replicas: Annotated[
-        int | None, typer.Option(help="The fewest replicas. 0 scales to zero.")
+        int | None, Option(help="The fewest replicas. 0 scales to zero.")
     ] = None,
-    max_replicas: Annotated[
-        int | None, typer.Option(help="The most replicas that run at once.")
-    ] = None,
-    nodes: Annotated[int | None, typer.Option(help="Nodes for each replica.")] = None,
-    gpus: Annotated[int | None, typer.Option(help="GPUs on each node.")] = None,
+    max_replicas: Annotated[int | None, Option(help="The most replicas that run at once.")] = None,
+    nodes: Annotated[int | None, Option(help="Nodes for each replica.")] = None,
+    gpus: Annotated[int | None, Option(help="GPUs on each node.")] = None,
     gpu_type: GpuType = None,
-    task: Annotated[
-        str | None, typer.Option(help="What the model does: generate or embed.")
-    ] = None,
+    task: Annotated[str | None, Option(help="What the model does: generate or embed.")] = None,
     secret: Annotated[
-        list[str] | None, typer.Option(help="A secret to give it, such as HF_TOKEN. Repeatable.")
+        list[str] | None, Option(help="A secret to give it, such as HF_TOKEN. Repeatable.")
     ] = None,
     env: Env = None,
     detach: Annotated[
-        bool, typer.Option("--detach", "-d", help="Do not wait until it is ready.")
+        bool, Option("--detach", "-d", help="Do not wait until it is ready.")
     ] = False,
     dry_run: DryRun = False,
     estimate: OnlyPrice = False,
@@ -160,60 +156,51 @@ def list_endpoints(as_json: AsJson = False) -> None:
 def show_endpoint(name: Name, as_json: AsJson = False) -> None:
     """Show an endpoint's state, replicas and price."""
     found = connect().endpoints.get(name)
-    if as_json:
-        print_json(found)
-        return
     price = f"{format_idr(found.price_idr_per_hour)} an hour for each replica"
     if change := found.price_change:
         price += f"; {format_idr(change.price_idr_per_hour)} from {local_time(change.at)}"
     counts = f"{found.ready_replicas} ready, {found.wanted_replicas} wanted"
-    print_rows(
-        [
-            ("Endpoint", f"{found.name} ({found.id})"),
-            ("State", found.state + (f": {found.reason.message}" if found.reason else "")),
-            ("Model", f"{found.model or '-'}, on {found.engine or 'its own command'}"),
-            ("Replicas", f"{counts}, between {found.min_replicas} and {found.max_replicas}"),
-            *(("", f"{replica.job_id} {replica.state}") for replica in found.replicas),
-            ("Price", price),
-            ("Paid", format_idr(found.cost_idr - found.refunded_idr)),
-        ]
-    )
+    rows = [
+        ("Endpoint", f"{found.name} ({found.id})"),
+        ("State", found.state + (f": {found.reason.message}" if found.reason else "")),
+        ("Model", f"{found.model or '-'}, on {found.engine or 'its own command'}"),
+        ("Replicas", f"{counts}, between {found.min_replicas} and {found.max_replicas}"),
+        *(("", f"{replica.job_id} {replica.state}") for replica in found.replicas),
+        ("Price", price),
+        ("Paid", format_idr(found.cost_idr - found.refunded_idr)),
+    ]
+    show_rows(found, as_json, rows)
 
 
 @app.command()
 def figures(
     name: Name,
     start: Annotated[
-        str | None,
-        typer.Option("--from", help="The date or time to start from. By default, a day ago."),
+        str | None, Option("--from", help="The date or time to start from. By default, a day ago.")
     ] = None,
     end: Until = None,
     as_json: AsJson = False,
 ) -> None:
     """Show requests, errors, speed and cost."""
     found = connect().endpoints.figures(name, start=start, end=end)
-    if as_json:
-        print_json(found)
-        return
     first = f"{found.first_token_ms_median} ms; 95% within {found.first_token_ms_p95} ms"
     speed = found.output_tokens_per_s
-    print_rows(
-        [
-            ("Requests", found.requests),
-            ("Errors", f"{found.errors}, and {found.refused} requests refused"),
-            ("Tokens", f"{found.input_tokens} in, {found.output_tokens} out"),
-            ("First token", first if found.first_token_ms_median else None),
-            ("Speed", speed and f"{speed:.1f} tokens/s for each request"),
-            ("Cost", format_idr(found.cost_idr)),
-        ]
-    )
+    rows = [
+        ("Requests", found.requests),
+        ("Errors", f"{found.errors}, and {found.refused} requests refused"),
+        ("Tokens", f"{found.input_tokens} in, {found.output_tokens} out"),
+        ("First token", first if found.first_token_ms_median else None),
+        ("Speed", speed and f"{speed:.1f} tokens/s for each request"),
+        ("Cost", format_idr(found.cost_idr)),
+    ]
+    show_rows(found, as_json, rows)
 
 
 @app.command()
 def logs(
     name: Name,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the replica ends.")
+        bool, Option("--follow", "-f", help="Keep printing until the replica ends.")
     ] = False,
 ) -> None:
     """Print the log of the newest replica. For another, use `gardu logs`."""
@@ -233,7 +220,7 @@ def delete_endpoint(name: Name, as_json: AsJson = False) -> None:
 
 @top.command("models")
 def list_shared_models(
-    usage: Annotated[bool, typer.Option("--usage", help="List what you used instead.")] = False,
+    usage: Annotated[bool, Option("--usage", help="List what you used instead.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the operator's shared models, and their prices for a million tokens."""
@@ -246,7 +233,7 @@ def list_shared_models(
         as_json,
         "from model requests input output cost",
         lambda used: (
-            local_time(used.started_at),
+            used.started_at,
             used.model,
             used.requests,
             used.input_tokens,
@@ -258,16 +245,10 @@ def list_shared_models(
 
 @admin.command()
 def publish(
-    name: Annotated[str, typer.Argument(help="What requests give as their model.")],
-    endpoint_id: Annotated[
-        str, typer.Argument(help="The endpoint's id, from `gardu endpoint show`.")
-    ],
-    input_price: Annotated[
-        str, typer.Option("--input", help="The price of a million input tokens.")
-    ],
-    output_price: Annotated[
-        str, typer.Option("--output", help="The price of a million output tokens.")
-    ],
+    name: Annotated[str, Argument(help="What requests give as their model.")],
+    endpoint_id: Annotated[str, Argument(help="The endpoint's id, from `gardu endpoint show`.")],
+    input_price: Annotated[str, Option("--input", help="The price of a million input tokens.")],
+    output_price: Annotated[str, Option("--output", help="The price of a million output tokens.")],
     as_json: AsJson = False,
 ) -> None:
     """Sell an endpoint's tokens to every customer, or change the prices."""
@@ -277,7 +258,7 @@ def publish(
 
 @admin.command()
 def withdraw(
-    name: Annotated[str, typer.Argument(help="The shared model's name.")], as_json: AsJson = False
+    name: Annotated[str, Argument(help="The shared model's name.")], as_json: AsJson = False
 ) -> None:
     """Stop selling a model. Its endpoint goes on."""
     show(connect().admin.withdraw_model(name), as_json, f"Withdrew {name}.")

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
-from gardu.cli import money_views
 from gardu.cli.admin import orgs
 from gardu.cli.common import (
     Amount,
@@ -20,8 +20,8 @@ from gardu.cli.common import (
     Unpaid,
     connect,
 )
-from gardu.cli.money_views import idr
-from gardu.cli.output import AsJson, print_json, show
+from gardu.cli.output import AsJson, print_json, show, show_rows
+from gardu.cli.views import idr, show_documents, show_prices, show_top_up, show_top_ups, show_wallet
 from gardu.errors import InputError
 from gardu.models import TaxRules
 from gardu.money import format_idr
@@ -34,16 +34,13 @@ documents = typer.Typer(no_args_is_help=True, help="Invoices, receipts and credi
 app.add_typer(top_ups, name="top-up")
 app.add_typer(documents, name="document")
 
-Number = Annotated[str, typer.Argument(help="The document's number, such as INV/2027/000001.")]
-Received = Annotated[
-    str | None, typer.Option(help="The amount that arrived, if PPh 23 was withheld.")
-]
-Reference = Annotated[str, typer.Option(help="The bank's reference for the transfer.")]
-Slip = Annotated[str, typer.Option(help="The number of the PPh 23 slip.")]
-Reason = Annotated[str, typer.Option(help="The reason, which is printed on the document.")]
+Number = Annotated[str, Argument(help="The document's number, such as INV/2027/000001.")]
+Received = Annotated[str | None, Option(help="The amount that arrived, if PPh 23 was withheld.")]
+Reference = Annotated[str, Option(help="The bank's reference for the transfer.")]
+Slip = Annotated[str, Option(help="The number of the PPh 23 slip.")]
+Reason = Annotated[str, Option(help="The reason, which is printed on the document.")]
 From = Annotated[
-    str | None,
-    typer.Option("--from", help="When it takes effect, such as 2027-02-01. By default, now."),
+    str | None, Option("--from", help="When it takes effect, such as 2027-02-01. By default, now.")
 ]
 
 
@@ -53,15 +50,14 @@ def _rupiah(text: str | None) -> int | None:
 
 @app.command()
 def price(
-    gpu_type: Annotated[str, typer.Argument(help="The type of GPU.")],
+    gpu_type: Annotated[str, Argument(help="The type of GPU.")],
     amount: Annotated[
-        str, typer.Argument(help="The price, such as 74rb. `none` ends a region's own price.")
+        str, Argument(help="The price, such as 74rb. `none` ends a region's own price.")
     ],
     spot: Annotated[
-        str | None,
-        typer.Option(help="The spot price. By default, the price less the spot discount."),
+        str | None, Option(help="The spot price. By default, the price less the spot discount.")
     ] = None,
-    region: Annotated[str | None, typer.Option(help="Set the price for this region only.")] = None,
+    region: Annotated[str | None, Option(help="Set the price for this region only.")] = None,
     start: From = None,
     as_json: AsJson = False,
 ) -> None:
@@ -76,7 +72,7 @@ def price(
             region=region,
             starts_at=start,
         )
-        money_views.show_prices([line], as_json)
+        show_prices([line], as_json)
         return
     priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
     as_spot = format_idr(priced.spot_price_idr_per_gpu_hour)
@@ -89,7 +85,7 @@ def price(
 
 @app.command()
 def withdraw_price(
-    price_id: Annotated[str, typer.Argument(help="The price's id.")], as_json: AsJson = False
+    price_id: Annotated[str, Argument(help="The price's id.")], as_json: AsJson = False
 ) -> None:
     """Drop a price that has not started. `gardu prices --history` has its id."""
     show(connect().admin.finance.withdraw_price(price_id), as_json, "Withdrawn.")
@@ -98,12 +94,12 @@ def withdraw_price(
 @app.command()
 def terms(
     org_id: OrgId,
-    discount: Annotated[str | None, typer.Option(help="A percentage off every GPU price.")] = None,
+    discount: Annotated[str | None, Option(help="A percentage off every GPU price.")] = None,
     credit_limit: Annotated[
-        str | None, typer.Option(help="The credit limit, before PPN. 0 makes it prepaid.")
+        str | None, Option(help="The credit limit, before PPN. 0 makes it prepaid.")
     ] = None,
     payment_days: Annotated[
-        int | None, typer.Option(help="The days that it has to pay an invoice.")
+        int | None, Option(help="The days that it has to pay an invoice.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -124,34 +120,34 @@ def terms(
 @orgs.command()
 def suspend(org_id: OrgId, note: Note = "", as_json: AsJson = False) -> None:
     """Stop an organisation's jobs gracefully, and let it start nothing."""
-    money_views.show_wallet(connect().admin.finance.suspend(org_id, note=note), as_json)
+    show_wallet(connect().admin.finance.suspend(org_id, note=note), as_json)
 
 
 @orgs.command()
 def resume(org_id: OrgId, as_json: AsJson = False) -> None:
     """Lift an admin's suspension."""
-    money_views.show_wallet(connect().admin.finance.resume(org_id), as_json)
+    show_wallet(connect().admin.finance.resume(org_id), as_json)
 
 
 @orgs.command()
 def forgive(
     org_id: OrgId,
-    note: Annotated[str, typer.Option(help="Why the debt is written off.")] = "",
+    note: Annotated[str, Option(help="Why the debt is written off.")] = "",
     as_json: AsJson = False,
 ) -> None:
     """Write off the debt that a reversed payment has left."""
-    money_views.show_wallet(connect().admin.finance.forgive_debt(org_id, note=note), as_json)
+    show_wallet(connect().admin.finance.forgive_debt(org_id, note=note), as_json)
 
 
 @top_ups.command("ls")
 def list_top_ups(
     org: OnlyOrg = None,
-    everything: Annotated[bool, typer.Option("--all", help="List top-ups in every state.")] = False,
+    everything: Annotated[bool, Option("--all", help="List top-ups in every state.")] = False,
     limit: Limit = 200,
     as_json: AsJson = False,
 ) -> None:
     """List top-ups; by default, those that wait for payment."""
-    money_views.show_top_ups(
+    show_top_ups(
         connect().admin.finance.top_ups(org_id=org, pending=not everything, limit=limit), as_json
     )
 
@@ -160,7 +156,7 @@ def list_top_ups(
 def create_top_up(org_id: OrgId, amount: Amount, as_json: AsJson = False) -> None:
     """Make a top-up for a transfer that matches none. The amount is before PPN."""
     amount_idr = parse_idr(amount)
-    money_views.show_top_up(connect().admin.finance.create_top_up(org_id, amount_idr), as_json)
+    show_top_up(connect().admin.finance.create_top_up(org_id, amount_idr), as_json)
 
 
 @top_ups.command("confirm")
@@ -175,7 +171,7 @@ def confirm_top_up(
     paid = connect().admin.finance.confirm_top_up(
         top_up_id, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
     )
-    money_views.show_top_up(paid, as_json)
+    show_top_up(paid, as_json)
 
 
 @documents.command("ls")
@@ -183,7 +179,7 @@ def list_documents(
     org: OnlyOrg = None, unpaid: Unpaid = False, limit: Limit = 50, as_json: AsJson = False
 ) -> None:
     """List documents."""
-    money_views.show_documents(
+    show_documents(
         connect().admin.finance.documents(org_id=org, unpaid=unpaid, limit=limit), as_json
     )
 
@@ -206,18 +202,18 @@ def confirm_invoice(
     receipt = connect().admin.finance.confirm_invoice(
         number, received_idr=_rupiah(received), reference=reference, withholding_slip=slip
     )
-    money_views.show_documents([receipt], as_json)
+    show_documents([receipt], as_json)
 
 
 @documents.command("slip")
 def set_slip(
     number: Number,
-    slip: Annotated[str, typer.Argument(help="The number of the PPh 23 slip.")],
+    slip: Annotated[str, Argument(help="The number of the PPh 23 slip.")],
     as_json: AsJson = False,
 ) -> None:
     """Add or correct the PPh 23 slip of a paid invoice."""
     document = connect().admin.finance.set_withholding_slip(number, slip)
-    money_views.show_documents([document], as_json)
+    show_documents([document], as_json)
 
 
 @documents.command()
@@ -225,27 +221,25 @@ def credit(
     number: Number,
     note: Reason,
     amount: Annotated[
-        str | None, typer.Option(help="The amount, before PPN. By default, all that is left.")
+        str | None, Option(help="The amount, before PPN. By default, all that is left.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Issue a credit note. A top-up's amount leaves the wallet."""
     made = connect().admin.finance.credit_invoice(number, note=note, price_idr=_rupiah(amount))
-    money_views.show_documents([made], as_json)
+    show_documents([made], as_json)
 
 
 @documents.command()
 def reissue(number: Number, note: Reason, as_json: AsJson = False) -> None:
     """Cancel an invoice, and issue it again with today's billing profile."""
-    money_views.show_documents(
-        [connect().admin.finance.reissue_invoice(number, note=note)], as_json
-    )
+    show_documents([connect().admin.finance.reissue_invoice(number, note=note)], as_json)
 
 
 @app.command()
 def tax(
     changes: Annotated[
-        list[str] | None, typer.Argument(help="What to change, such as ppn_percent=12.")
+        list[str] | None, Argument(help="What to change, such as ppn_percent=12.")
     ] = None,
     start: From = None,
     as_json: AsJson = False,
@@ -265,11 +259,10 @@ def tax(
     if wanted:
         client.admin.finance.change_tax_rules(starts_at=start, **wanted)
     history = list(client.billing.tax_rules())[::-1]
-    if as_json:
-        print_json(history)
-        return
     figures = ((name, *(getattr(rules, name) for rules in history)) for name in names)
-    print_rows([("from", *(local_time(rules.starts_at) for rules in history)), *figures])
+    show_rows(
+        history, as_json, [("from", *(local_time(rules.starts_at) for rules in history)), *figures]
+    )
 
 
 @app.command()
@@ -302,10 +295,10 @@ def finance(month: Month = None, as_json: AsJson = False) -> None:
 @app.command()
 def export(
     name: Annotated[
-        str, typer.Argument(help="What to export: journal or documents for Excel, or coretax.")
+        str, Argument(help="What to export: journal or documents for Excel, or coretax.")
     ],
     month: Month = None,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to save to.")] = Path(),
+    out: Annotated[Path, Option("--out", "-o", help="The folder to save to.")] = Path(),
 ) -> None:
     """Export a month's accounts."""
     files = connect().admin.finance.export(name, out, month=month)

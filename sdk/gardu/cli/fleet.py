@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import DryRun, connect
 from gardu.cli.output import AsJson, print_json, show, show_list
@@ -18,11 +19,11 @@ app = typer.Typer()
 pools = typer.Typer(no_args_is_help=True, help="Nodes that grow and shrink with the queue.")
 app.add_typer(pools, name="pool")
 
-Fabric = Annotated[str | None, typer.Option(help="The network fabric. A job never spans two.")]
-Leaf = Annotated[str | None, typer.Option(help="The InfiniBand leaf switch.")]
-NvlinkDomain = Annotated[str | None, typer.Option(help="The supernode, such as an NVL72 rack.")]
-NodeName = Annotated[str, typer.Argument(help="The node's name.")]
-PoolName = Annotated[str, typer.Argument(help="The pool's name.")]
+Fabric = Annotated[str | None, Option(help="The network fabric. A job never spans two.")]
+Leaf = Annotated[str | None, Option(help="The InfiniBand leaf switch.")]
+NvlinkDomain = Annotated[str | None, Option(help="The supernode, such as an NVL72 rack.")]
+NodeName = Annotated[str, Argument(help="The node's name.")]
+PoolName = Annotated[str, Argument(help="The pool's name.")]
 
 
 def _show_state(node: Node, as_json: bool) -> None:
@@ -32,8 +33,8 @@ def _show_state(node: Node, as_json: bool) -> None:
 
 @app.command()
 def join_token(
-    pool: Annotated[str | None, typer.Option(help="A manual pool to join.")] = None,
-    region: Annotated[str | None, typer.Option(help="The region that the machine is in.")] = None,
+    pool: Annotated[str | None, Option(help="A manual pool to join.")] = None,
+    region: Annotated[str | None, Option(help="The region that the machine is in.")] = None,
     fabric: Fabric = None,
     leaf: Leaf = None,
     nvlink_domain: NvlinkDomain = None,
@@ -65,7 +66,7 @@ def nodes(as_json: AsJson = False) -> None:
             node.leaf,
             node.nvlink_domain,
             node.pool,
-            local_time(node.last_heard_at),
+            node.last_heard_at,
             node.reason,
         ),
     )
@@ -142,10 +143,10 @@ def _sizes(pool: Pool) -> str:
 
 @pools.command()
 def apply(
-    file: Annotated[Path, typer.Argument(help="The pool's YAML or JSON file.")],
+    file: Annotated[Path, Argument(help="The pool's YAML or JSON file.")],
     credential: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=FILE", help="Read a credential from a file. Repeatable."),
+        Option(metavar="NAME=FILE", help="Read a credential from a file. Repeatable."),
     ] = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -197,7 +198,7 @@ def show_pool(name: PoolName) -> None:
 @pools.command("resume")
 def resume_host(
     name: PoolName,
-    host: Annotated[str, typer.Argument(help="The machine's name in Kubernetes or Slurm.")],
+    host: Annotated[str, Argument(help="The machine's name in Kubernetes or Slurm.")],
     as_json: AsJson = False,
 ) -> None:
     """Let Kubernetes or Slurm use a machine again that had a hardware fault."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import Limit, connect
 from gardu.cli.output import AsJson, print_json, progress_bars, show_list
@@ -27,8 +28,8 @@ from gardu.money import format_idr
 from gardu.terminal import local_time, plain, print_rows, tell
 
 app = typer.Typer()
-JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
-JobOrSweepId = Annotated[str, typer.Argument(metavar="JOB", help="A job's id, or a sweep's.")]
+JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.")]
+JobOrSweepId = Annotated[str, Argument(metavar="JOB", help="A job's id, or a sweep's.")]
 
 
 def _refuse_sweep(job_id: str) -> None:
@@ -44,8 +45,8 @@ def _goodput(job: Job) -> str:
 
 @app.command()
 def ps(
-    state: Annotated[str | None, typer.Option(help="Only jobs in this state.")] = None,
-    sweep: Annotated[str | None, typer.Option(help="Only this sweep's jobs.")] = None,
+    state: Annotated[str | None, Option(help="Only jobs in this state.")] = None,
+    sweep: Annotated[str | None, Option(help="Only this sweep's jobs.")] = None,
     limit: Limit = 20,
     as_json: AsJson = False,
 ) -> None:
@@ -123,10 +124,10 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
 def logs(
     job_id: JobId,
     follow: Annotated[
-        bool, typer.Option("--follow", "-f", help="Keep printing until the job ends.")
+        bool, Option("--follow", "-f", help="Keep printing until the job ends.")
     ] = False,
-    offset: Annotated[int, typer.Option(min=0, help="Skip this many bytes.")] = 0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON lines.")] = False,
+    offset: Annotated[int, Option(min=0, help="Skip this many bytes.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """Print the log of all nodes and attempts."""
     _refuse_sweep(job_id)
@@ -147,7 +148,7 @@ def telemetry(job_id: JobId, limit: Limit = 32, as_json: AsJson = False) -> None
 @app.command()
 def cancel(
     job_id: JobOrSweepId,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait until the job has ended.")] = False,
+    wait: Annotated[bool, Option("--wait", help="Wait until the job has ended.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Stop a job, or all of a sweep: SIGTERM, the grace period, then SIGKILL."""
@@ -171,8 +172,7 @@ def cancel(
 def download(
     job_id: JobId,
     folder: Annotated[
-        Path | None,
-        typer.Argument(help="The folder to save to. By default, one named by the job's id."),
+        Path | None, Argument(help="The folder to save to. By default, one named by the job's id.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -8,6 +8,7 @@ from typing import Annotated
 from urllib.parse import quote, urlsplit
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import GpuType, MaxCost, MaxRuntime, Project
 from gardu.cli.run import describe_price, report_waiting, with_code
@@ -24,28 +25,26 @@ _Names = list[str] | None
 
 @app.command()
 def notebook(
-    folder: Annotated[Path | None, typer.Argument(help="A folder of files to start with.")] = None,
-    gpus: Annotated[int | None, typer.Option(help="How many GPUs.")] = None,
+    folder: Annotated[Path | None, Argument(help="A folder of files to start with.")] = None,
+    gpus: Annotated[int | None, Option(help="How many GPUs.")] = None,
     gpu_type: GpuType = None,
     idle_timeout: Annotated[
-        str | None, typer.Option(help="Stop after it has been idle this long. By default, 30m.")
+        str | None, Option(help="Stop after it has been idle this long. By default, 30m.")
     ] = None,
     max_runtime: MaxRuntime = None,
     max_cost: MaxCost = None,
     project: Project = None,
-    image: Annotated[str | None, typer.Option(help="A container image that has Python.")] = None,
-    package: Annotated[
-        _Names, typer.Option(help="A package for pip to install. Repeatable.")
-    ] = None,
+    image: Annotated[str | None, Option(help="A container image that has Python.")] = None,
+    package: Annotated[_Names, Option(help="A package for pip to install. Repeatable.")] = None,
     volume: Annotated[
-        _Names, typer.Option(help="A volume to attach, as NAME or NAME:ro. Repeatable.")
+        _Names, Option(help="A volume to attach, as NAME or NAME:ro. Repeatable.")
     ] = None,
-    secret: Annotated[_Names, typer.Option(help="A secret to give it. Repeatable.")] = None,
-    job: Annotated[str | None, typer.Option(help="Open this notebook of yours again.")] = None,
+    secret: Annotated[_Names, Option(help="A secret to give it. Repeatable.")] = None,
+    job: Annotated[str | None, Option(help="Open this notebook of yours again.")] = None,
     port: Annotated[
-        int, typer.Option(min=0, max=65535, help="The local port. By default, a free one.")
+        int, Option(min=0, max=65535, help="The local port. By default, a free one.")
     ] = 0,
-    browser: Annotated[bool, typer.Option(help="On a terminal, open it in a browser.")] = True,
+    browser: Annotated[bool, Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
     """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""
     from gardu.spec.loading import build_spec

@@ -28,6 +28,15 @@ def show(result: BaseModel, as_json: bool, text: str) -> None:
         print(plain(text))
 
 
+def show_rows(
+    result: BaseModel | Iterable[BaseModel], as_json: bool, rows: Iterable[Sequence[object]]
+) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        print_rows(rows)
+
+
 def show_list(
     items: Iterable[_Item], as_json: bool, header: str, row: Callable[[_Item], Sequence[object]]
 ) -> None:

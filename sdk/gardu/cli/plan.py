@@ -8,8 +8,10 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import ValidationError
+from typer import Option
 
 from gardu.cli import plan_views
+from gardu.cli.common import connect
 from gardu.cli.output import AsJson, print_json
 from gardu.client import saved_login
 from gardu.client.customer import Client
@@ -19,60 +21,64 @@ from gardu.terminal import tell
 
 app = typer.Typer()
 _Answer = TypeVar("_Answer")
-Offline = Annotated[bool, typer.Option("--offline", help="Do not ask the platform for its prices.")]
-GpuType = Annotated[str | None, typer.Option(help="The type of GPU, such as h200 or a100-80gb.")]
-Price = Annotated[
-    str | None, typer.Option(help="The price of a GPU-hour, in place of the platform's.")
-]
+Offline = Annotated[bool, Option("--offline", help="Do not ask the platform for its prices.")]
+GpuType = Annotated[str | None, Option(help="The type of GPU, such as h200 or a100-80gb.")]
+Price = Annotated[str | None, Option(help="The price of a GPU-hour, in place of the platform's.")]
 Settings = Annotated[
-    list[str] | None, typer.Option("--set", help="KEY=VALUE, for any key of the request.")
+    list[str] | None, Option("--set", help="KEY=VALUE, for any key of the request.")
 ]
-
-
-def _text(meaning: str) -> Any:
-    return typer.Option(help=meaning)
 
 
 @app.command()
 def plan(
     model: Annotated[
-        str | None, _text("A name, a Hugging Face id, a config.json, or a size such as 7B.")
+        str | None, Option(help="A name, a Hugging Face id, a config.json, or a size such as 7B.")
     ] = None,
     task: Annotated[
-        str | None, _text("The task: pretrain (the default), finetune or serve.")
+        str | None, Option(help="The task: pretrain (the default), finetune or serve.")
     ] = None,
     method: Annotated[
-        str | None, _text("How to fine-tune: full (the default), lora or qlora.")
+        str | None, Option(help="How to fine-tune: full (the default), lora or qlora.")
     ] = None,
-    tokens: Annotated[str | None, _text("Tokens to train on, such as 2e9 or 15T.")] = None,
+    tokens: Annotated[str | None, Option(help="Tokens to train on, such as 2e9 or 15T.")] = None,
     seq_len: Annotated[
-        str | None, typer.Option("--seq-len", "--context", help="Tokens in a sequence.")
+        str | None, Option("--seq-len", "--context", help="Tokens in a sequence.")
     ] = None,
-    global_batch: Annotated[str | None, _text("Sequences in a step.")] = None,
-    concurrency: Annotated[str | None, _text("Requests to serve at once.")] = None,
+    global_batch: Annotated[str | None, Option(help="Sequences in a step.")] = None,
+    concurrency: Annotated[str | None, Option(help="Requests to serve at once.")] = None,
     precision: Annotated[
-        str | None, _text("The precision: bf16, fp8 or, for serving, int4.")
+        str | None, Option(help="The precision: bf16, fp8 or, for serving, int4.")
     ] = None,
     engine: Annotated[
-        str | None, _text("The engine: torch, deepspeed, megatron or nanotron.")
+        str | None, Option(help="The engine: torch, deepspeed, megatron or nanotron.")
     ] = None,
     gpu_type: GpuType = None,
-    gpus: Annotated[str | None, _text("GPUs in all. By default, the planner searches.")] = None,
+    gpus: Annotated[
+        str | None, Option(help="GPUs in all. By default, the planner searches.")
+    ] = None,
     gpus_per_node: Annotated[
-        str | None, _text("GPUs on each node. By default, all that it has.")
+        str | None, Option(help="GPUs on each node. By default, all that it has.")
     ] = None,
     layout: Annotated[
-        str | None, _text("A layout to judge, such as dp=8,tp=4,zero_stage=1.")
+        str | None, Option(help="A layout to judge, such as dp=8,tp=4,zero_stage=1.")
     ] = None,
-    network: Annotated[str | None, _text("The network: infiniband, roce or ethernet.")] = None,
+    network: Annotated[
+        str | None, Option(help="The network: infiniband, roce or ethernet.")
+    ] = None,
     price: Price = None,
-    goal: Annotated[str | None, _text("What to rank by: cheapest or fastest.")] = None,
-    deadline: Annotated[str | None, _text("The longest it may take, such as 36h or 3d.")] = None,
-    budget: Annotated[str | None, _text("The most it may cost with PPN, such as 50jt.")] = None,
-    data: Annotated[str | None, _text("The training data that --out is to name.")] = None,
+    goal: Annotated[str | None, Option(help="What to rank by: cheapest or fastest.")] = None,
+    deadline: Annotated[
+        str | None, Option(help="The longest it may take, such as 36h or 3d.")
+    ] = None,
+    budget: Annotated[
+        str | None, Option(help="The most it may cost with PPN, such as 50jt.")
+    ] = None,
+    data: Annotated[str | None, Option(help="The training data that --out is to name.")] = None,
     settings: Settings = None,
-    request: Annotated[Path | None, _text("A JSON or YAML request, or a list of them.")] = None,
-    out: Annotated[Path | None, _text("Write the first option here, as a spec.")] = None,
+    request: Annotated[
+        Path | None, Option(help="A JSON or YAML request, or a list of them.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Write the first option here, as a spec.")] = None,
     offline: Offline = False,
     as_json: AsJson = False,
 ) -> None:
@@ -105,16 +111,13 @@ def plan(
     if isinstance(in_file, list) and out:
         raise InputError("--out writes one spec, but the file holds a list of requests")
     beside = request.parent if request and "model" not in flags else Path()
-    with _Platform(offline) as platform:
-        answers = []
-        for number, asked in enumerate(in_file if isinstance(in_file, list) else [in_file], 1):
-            place = f"{request}: request {number}" if isinstance(in_file, list) else request
-            with _explained(place):
-                if not isinstance(asked, dict):
-                    raise InputError("is not a request; it needs a key such as 'model'")
-                answers.append(
-                    _plan(request_files.with_local_model(asked | flags, beside), platform)
-                )
+    platform, answers = _Platform(offline), []
+    for number, asked in enumerate(in_file if isinstance(in_file, list) else [in_file], 1):
+        place = f"{request}: request {number}" if isinstance(in_file, list) else request
+        with _explained(place):
+            if not isinstance(asked, dict):
+                raise InputError("is not a request; it needs a key such as 'model'")
+            answers.append(_plan(request_files.with_local_model(asked | flags, beside), platform))
     if as_json:
         print_json(answers if isinstance(in_file, list) else answers[0])
     for number, answer in enumerate(() if as_json else answers):
@@ -126,11 +129,13 @@ def plan(
 @app.command()
 def buy_or_rent(
     gpu_type: GpuType = None,
-    gpus: Annotated[str | None, _text("How many GPUs.")] = None,
-    utilisation: Annotated[str | None, _text("The percent of all hours that they work.")] = None,
+    gpus: Annotated[str | None, Option(help="How many GPUs.")] = None,
+    utilisation: Annotated[
+        str | None, Option(help="The percent of all hours that they work.")
+    ] = None,
     price: Price = None,
     purchase: Annotated[
-        str | None, _text("The cost of one GPU, with its share of the server.")
+        str | None, Option(help="The cost of one GPU, with its share of the server.")
     ] = None,
     settings: Settings = None,
     offline: Offline = False,
@@ -147,11 +152,10 @@ def buy_or_rent(
         "purchase_idr_per_gpu": purchase,
     }
     asked = _given(flags, settings)
-    with _Platform(offline) as platform, _explained(None):
+    with _explained(None):
         request = ownership.BuyOrRentRequest.model_validate(asked)
-        answer = platform.ask(lambda client: client.buy_or_rent(asked)) or ownership.compare(
-            request
-        )
+        answer = _Platform(offline).ask(lambda client: client.buy_or_rent(asked))
+        answer = answer or ownership.compare(request)
     if as_json:
         print_json(answer)
     else:
@@ -165,14 +169,7 @@ class _Platform:
         self._client = None
         if not is_offline and (os.environ.get("GARDU_URL") or saved_login.load()):
             with suppress(InputError):
-                self._client = Client(timeout_seconds=15)
-
-    def __enter__(self) -> "_Platform":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._client:
-            self._client.close()
+                self._client = connect(timeout_seconds=15)
 
     def ask(self, call: Callable[[Client], _Answer]) -> _Answer | None:
         try:
@@ -181,7 +178,6 @@ class _Platform:
             if isinstance(error, ApiError) and error.status in (413, 422):
                 raise InputError(error.detail) from None
             tell(f"Planning without the platform's prices: {error}")
-            self.__exit__()
             self._client = None
             return None
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
+from typer import Argument
 
 from gardu.cli.output import AsJson, print_json, show_list
 from gardu.errors import InputError
@@ -14,7 +15,7 @@ app = typer.Typer()
 
 @app.command()
 def recipes(
-    name: Annotated[str | None, typer.Argument(help="A recipe whose options to show.")] = None,
+    name: Annotated[str | None, Argument(help="A recipe whose options to show.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List the recipes that a job can run in place of a command. Needs no server."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import GpuType, Note, OrgId, connect
 from gardu.cli.output import AsJson, print_json, show_list
@@ -15,7 +16,7 @@ from gardu.units import format_seconds
 
 app = typer.Typer(no_args_is_help=True, help="GPUs and machines booked for a window.")
 admin = typer.Typer(no_args_is_help=True, help="Offer and cancel reservations.")
-ReservationId = Annotated[str, typer.Argument(metavar="RESERVATION", help="The reservation's id.")]
+ReservationId = Annotated[str, Argument(metavar="RESERVATION", help="The reservation's id.")]
 
 
 def _show_all(found: Iterable[Reservation], as_json: bool) -> None:
@@ -65,20 +66,18 @@ def list_all(as_json: AsJson = False) -> None:
 @admin.command()
 def offer(
     org_id: OrgId,
-    price: Annotated[str, typer.Option(help="The price of the whole window, such as 25jt.")],
-    duration: Annotated[str, typer.Option(help="The window's length, such as 12h or 30d.")],
+    price: Annotated[str, Option(help="The price of the whole window, such as 25jt.")],
+    duration: Annotated[str, Option(help="The window's length, such as 12h or 30d.")],
     start: Annotated[
         str | None,
-        typer.Option(
-            help="When it starts, such as '2027-01-31 09:00'. By default, when it is booked."
-        ),
+        Option(help="When it starts, such as '2027-01-31 09:00'. By default, when it is booked."),
     ] = None,
-    nodes: Annotated[int, typer.Option(help="How many nodes.")] = 1,
+    nodes: Annotated[int, Option(help="How many nodes.")] = 1,
     gpus: Annotated[
-        int | None, typer.Option(help="GPUs on each node. Without it, whole dedicated machines.")
+        int | None, Option(help="GPUs on each node. Without it, whole dedicated machines.")
     ] = None,
     gpu_type: GpuType = None,
-    region: Annotated[str | None, typer.Option(help="The region that the GPUs are in.")] = None,
+    region: Annotated[str | None, Option(help="The region that the GPUs are in.")] = None,
     note: Note = "",
     as_json: AsJson = False,
 ) -> None:
@@ -103,7 +102,7 @@ def cancel(
     reservation_id: ReservationId,
     refund: Annotated[
         str | None,
-        typer.Option(help="The amount to refund. By default, the share for the time that is left."),
+        Option(help="The amount to refund. By default, the share for the time that is left."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

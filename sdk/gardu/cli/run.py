@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import DryRun, Env, GpuType, MaxCost, MaxRuntime, OnlyPrice, Project, connect
-from gardu.cli.output import AsJson, print_json, progress_bars
+from gardu.cli.output import AsJson, print_json, progress_bars, show_rows
 from gardu.cli.views import comparison_of, describe_charge, describe_place, describe_sweep
 from gardu.client.customer import Client
 from gardu.errors import InputError
@@ -27,42 +28,35 @@ _Spec = TypeVar("_Spec", bound="CommonSpec")
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(help="A YAML or JSON spec, or a Python or shell script.")],
+    file: Annotated[Path, Argument(help="A YAML or JSON spec, or a Python or shell script.")],
     arguments: Annotated[
-        list[str] | None, typer.Argument(help="The script's own arguments, after `--`.")
+        list[str] | None, Argument(help="The script's own arguments, after `--`.")
     ] = None,
-    nodes: Annotated[int | None, typer.Option(help="How many nodes.")] = None,
-    gpus: Annotated[int | None, typer.Option(help="GPUs on each node.")] = None,
+    nodes: Annotated[int | None, Option(help="How many nodes.")] = None,
+    gpus: Annotated[int | None, Option(help="GPUs on each node.")] = None,
     gpu_type: GpuType = None,
-    name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
+    name: Annotated[str | None, Option(help="The job's name.")] = None,
     project: Project = None,
     code: Annotated[
-        Path | None, typer.Option(help="The folder to upload, if not the one that FILE is in.")
+        Path | None, Option(help="The folder to upload, if not the one that FILE is in.")
     ] = None,
     env: Env = None,
     max_runtime: MaxRuntime = None,
     max_cost: MaxCost = None,
-    tier: Annotated[
-        str | None, typer.Option(help="The tier: on_demand, or the cheaper spot.")
-    ] = None,
-    priority: Annotated[
-        int | None, typer.Option(help="Higher goes first, among your own jobs.")
-    ] = None,
-    region: Annotated[str | None, typer.Option(help="Run only in this region.")] = None,
-    reservation: Annotated[
-        str | None, typer.Option(help="Run only inside this reservation.")
-    ] = None,
+    tier: Annotated[str | None, Option(help="The tier: on_demand, or the cheaper spot.")] = None,
+    priority: Annotated[int | None, Option(help="Higher goes first, among your own jobs.")] = None,
+    region: Annotated[str | None, Option(help="Run only in this region.")] = None,
+    reservation: Annotated[str | None, Option(help="Run only inside this reservation.")] = None,
     after: Annotated[
-        list[str] | None, typer.Option(help="A job or sweep that must succeed first.")
+        list[str] | None, Option(help="A job or sweep that must succeed first.")
     ] = None,
     idempotency_key: Annotated[
-        str | None, typer.Option(help="Running again with this key gives the same job.")
+        str | None, Option(help="Running again with this key gives the same job.")
     ] = None,
     force: Annotated[
-        bool,
-        typer.Option("--force", help="Run a recipe even if the planner says that it cannot fit."),
+        bool, Option("--force", help="Run a recipe even if the planner says that it cannot fit.")
     ] = False,
-    detach: Annotated[bool, typer.Option("--detach", "-d", help="Do not follow the job.")] = False,
+    detach: Annotated[bool, Option("--detach", "-d", help="Do not follow the job.")] = False,
     dry_run: DryRun = False,
     estimate: OnlyPrice = False,
     as_json: AsJson = False,
@@ -116,10 +110,9 @@ def run(
 
 
 def show_spec(spec: "CommonSpec", as_json: bool) -> None:
-    if as_json:
-        print_json(spec)
-    else:
-        print_rows((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
+    show_rows(
+        spec, as_json, ((k, v) for k, v in spec.model_dump().items() if v not in (None, {}, []))
+    )
 
 
 def variable_of(assignment: str) -> tuple[str, str]:

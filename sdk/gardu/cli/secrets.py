@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import connect
 from gardu.cli.output import AsJson, show, show_list
 from gardu.errors import InputError
 from gardu.files.text import NotText, decode_text, secret_value
-from gardu.terminal import local_time
 
 app = typer.Typer(no_args_is_help=True, help="Values that only the jobs that name them are given.")
-SecretName = Annotated[str, typer.Argument(help="The variable's name, such as HF_TOKEN.")]
+SecretName = Annotated[str, Argument(help="The variable's name, such as HF_TOKEN.")]
 
 _MOST_BYTES = 256 * 1024
 
@@ -36,7 +36,7 @@ def read_secret(file: Path | None) -> str:
 @app.command("set")
 def set_secret(
     name: SecretName,
-    file: Annotated[Path | None, typer.Option(help="Read the value from this file.")] = None,
+    file: Annotated[Path | None, Option(help="Read the value from this file.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Store a secret. It is asked for, or read from standard input, so no history keeps it."""
@@ -49,8 +49,7 @@ def set_secret(
 @app.command("ls")
 def list_secrets(as_json: AsJson = False) -> None:
     """List the secrets' names."""
-    header = "name updated"
-    show_list(connect().secrets(), as_json, header, lambda s: (s.name, local_time(s.updated_at)))
+    show_list(connect().secrets(), as_json, "name updated", lambda s: (s.name, s.updated_at))
 
 
 @app.command("rm")

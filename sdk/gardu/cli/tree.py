@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Annotated
 
 import typer
+from typer import Option
 
 # These modules import only Typer until one of their commands runs, so they load without extras.
 _SERVICE_COMMANDS = (
@@ -29,7 +30,7 @@ def build(command: str | None = None) -> typer.Typer:
     @app.callback()
     def gardu(
         version: Annotated[
-            bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+            bool, Option("--version", callback=_show_version, help="Print the version.")
         ] = False,
     ) -> None:
         """Run GPU jobs and pay by the second, in Rupiah."""

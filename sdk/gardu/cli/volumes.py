@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import connect
 from gardu.cli.output import AsJson, progress_bars, show, show_list
 from gardu.errors import ApiError, InputError
 from gardu.money import format_idr
 from gardu.spec.fields import path_in_volume
-from gardu.terminal import local_time, plain, tell
+from gardu.terminal import plain, tell
 from gardu.units import format_bytes
 
 app = typer.Typer(no_args_is_help=True, help="Files that outlive jobs, kept in one region.")
-VolumeName = Annotated[str, typer.Argument(help="The volume's name.")]
-FromSnapshot = Annotated[
-    str | None, typer.Option(help="Read the volume as it was in this snapshot.")
-]
+VolumeName = Annotated[str, Argument(help="The volume's name.")]
+FromSnapshot = Annotated[str | None, Option(help="Read the volume as it was in this snapshot.")]
 
 
 def _remote(text: str) -> tuple[str, str] | None:
@@ -36,7 +35,7 @@ def _count(files: int, size_bytes: int) -> str:
 def create(
     name: VolumeName,
     region: Annotated[
-        str | None, typer.Option(help="Its region. Needed where the fleet has several.")
+        str | None, Option(help="Its region. Needed where the fleet has several.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -49,10 +48,10 @@ def create(
 @app.command("ls")
 def list_(
     where: Annotated[
-        str | None, typer.Argument(help="The volume or folder to list, as NAME or NAME:/path.")
+        str | None, Argument(help="The volume or folder to list, as NAME or NAME:/path.")
     ] = None,
     snapshot: FromSnapshot = None,
-    snapshots: Annotated[bool, typer.Option("--snapshots", help="List its snapshots.")] = False,
+    snapshots: Annotated[bool, Option("--snapshots", help="List its snapshots.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the volumes, or the files in one."""
@@ -78,7 +77,7 @@ def list_(
             volumes.snapshots(name),
             as_json,
             "name files size taken",
-            lambda s: (s.name, s.files, format_bytes(s.size_bytes), local_time(s.created_at)),
+            lambda s: (s.name, s.files, format_bytes(s.size_bytes), s.created_at),
         )
     else:
         files = list(volumes.files(name, path, snapshot=snapshot))
@@ -88,18 +87,16 @@ def list_(
             files,
             as_json,
             "path size updated",
-            lambda f: (f.path, format_bytes(f.size_bytes), local_time(f.updated_at)),
+            lambda f: (f.path, format_bytes(f.size_bytes), f.updated_at),
         )
 
 
 @app.command()
 def cp(
-    sources: Annotated[
-        list[str], typer.Argument(help="What to copy: files, folders or NAME:/path.")
-    ],
-    target: Annotated[str, typer.Argument(help="Where to copy to: NAME:/path, or a local path.")],
+    sources: Annotated[list[str], Argument(help="What to copy: files, folders or NAME:/path.")],
+    target: Annotated[str, Argument(help="Where to copy to: NAME:/path, or a local path.")],
     snapshot: FromSnapshot = None,
-    recursive: Annotated[bool, typer.Option("-r", "--recursive", hidden=True)] = False,
+    recursive: Annotated[bool, Option("-r", "--recursive", hidden=True)] = False,
     as_json: AsJson = False,
 ) -> None:
     """Copy files into or out of a volume. If it breaks off, run it again: it resumes.
@@ -137,10 +134,10 @@ def cp(
 
 @app.command()
 def rm(
-    where: Annotated[str, typer.Argument(help="NAME:/path, or NAME for the volume itself.")],
-    snapshot: Annotated[str | None, typer.Option(help="Delete this snapshot of NAME.")] = None,
+    where: Annotated[str, Argument(help="NAME:/path, or NAME for the volume itself.")],
+    snapshot: Annotated[str | None, Option(help="Delete this snapshot of NAME.")] = None,
     recursive: Annotated[
-        bool, typer.Option("-r", "--recursive", help="Needed for a folder or a volume with files.")
+        bool, Option("-r", "--recursive", help="Needed for a folder or a volume with files.")
     ] = False,
 ) -> None:
     """Delete files, a snapshot or a volume."""
@@ -167,7 +164,7 @@ def rm(
 def take_snapshot(
     name: VolumeName,
     snapshot: Annotated[
-        str | None, typer.Argument(help="The snapshot's name. By default, the time.")
+        str | None, Argument(help="The snapshot's name. By default, the time.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -181,7 +178,7 @@ def take_snapshot(
 @app.command()
 def restore(
     name: VolumeName,
-    snapshot: Annotated[str, typer.Argument(help="The snapshot's name.")],
+    snapshot: Annotated[str, Argument(help="The snapshot's name.")],
     as_json: AsJson = False,
 ) -> None:
     """Put a volume back as it was in a snapshot."""

@@ -4,24 +4,25 @@ from collections.abc import Iterable
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from gardu.cli.common import Limit, connect
 from gardu.cli.output import AsJson, show, show_list
 from gardu.errors import ApiError
 from gardu.models import Delivery, NewWebhook, Webhook
-from gardu.terminal import local_time, tell
+from gardu.terminal import tell
 
 app = typer.Typer(no_args_is_help=True, help="Have events sent to your own server.")
 Events = Annotated[
     str | None,
-    typer.Option(help="The events to send, such as 'job.*,wallet.low'. A new webhook gets all."),
+    Option(help="The events to send, such as 'job.*,wallet.low'. A new webhook gets all."),
 ]
-WebhookId = Annotated[str, typer.Argument(help="The webhook's id.")]
+WebhookId = Annotated[str, Argument(help="The webhook's id.")]
 
 
 @app.command()
 def create(
-    url: Annotated[str, typer.Argument(help="The address that events are sent to.")],
+    url: Annotated[str, Argument(help="The address that events are sent to.")],
     events: Events = None,
     as_json: AsJson = False,
 ) -> None:
@@ -38,7 +39,7 @@ def ls(as_json: AsJson = False) -> None:
 @app.command()
 def update(
     webhook_id: WebhookId,
-    url: Annotated[str | None, typer.Option(help="The address that events are sent to.")] = None,
+    url: Annotated[str | None, Option(help="The address that events are sent to.")] = None,
     events: Events = None,
     as_json: AsJson = False,
 ) -> None:
@@ -73,7 +74,7 @@ def send_test(webhook_id: WebhookId, as_json: AsJson = False) -> None:
 def log(
     webhook_id: WebhookId,
     state: Annotated[
-        str | None, typer.Option(help="List only those that are pending, delivered or failed.")
+        str | None, Option(help="List only those that are pending, delivered or failed.")
     ] = None,
     limit: Limit = 50,
     as_json: AsJson = False,
@@ -85,7 +86,7 @@ def log(
 @app.command()
 def replay(
     webhook_id: WebhookId,
-    delivery_id: Annotated[str, typer.Argument(help="The delivery's id.")],
+    delivery_id: Annotated[str, Argument(help="The delivery's id.")],
     as_json: AsJson = False,
 ) -> None:
     """Send a delivery again."""
@@ -117,8 +118,8 @@ def _show_deliveries(deliveries: Iterable[Delivery], as_json: bool) -> None:
         as_json,
         "id time event state tries next answer",
         lambda d: (
-            *(d.id, local_time(d.created_at), d.type, d.state),
-            *(len(d.tries), local_time(d.next_try_at)),
+            *(d.id, d.created_at, d.type, d.state),
+            *(len(d.tries), d.next_try_at),
             d.tries[-1].status or d.tries[-1].error if d.tries else None,
         ),
     )

@@ -15,16 +15,14 @@ class AdminClient:
         self.finance = FinanceClient(http)
 
     def create_org(self, name: str, *, owner_email: str | None = None) -> models.NewOrg:
-        body = {"name": name, "owner_email": owner_email}
-        return self._http.call(models.NewOrg, "POST", "/v1/admin/orgs", json=body)
+        return self._http.post(models.NewOrg, "/v1/admin/orgs", name=name, owner_email=owner_email)
 
     def orgs(self) -> Iterator[models.Org]:
         return self._http.items(models.Org, "/v1/admin/orgs")
 
     def create_owner_key(self, org_id: str, name: str) -> models.NewApiKey:
         """A new key for the organisation's first owner, for when theirs are lost."""
-        route = path("/v1/admin/orgs/{}/keys", org_id)
-        return self._http.call(models.NewApiKey, "POST", route, json={"name": name})
+        return self._http.post(models.NewApiKey, path("/v1/admin/orgs/{}/keys", org_id), name=name)
 
     def credit(
         self,
@@ -36,17 +34,18 @@ class AdminClient:
         idempotency_key: str | None = None,
     ) -> models.WalletEntry:
         """Promotional credit. Money that was paid comes in through `finance.confirm_top_up`."""
-        route = path("/v1/admin/orgs/{}/credits", org_id)
-        body = {
-            "amount_idr": amount_idr,
-            "note": note,
-            "expires_at": expires_at and str(expires_at),
-        }
-        return self._http.call(models.WalletEntry, "POST", route, idempotency_key, json=body)
+        return self._http.post(
+            models.WalletEntry,
+            path("/v1/admin/orgs/{}/credits", org_id),
+            idempotency_key,
+            amount_idr=amount_idr,
+            note=note,
+            expires_at=expires_at and str(expires_at),
+        )
 
     def reverse_credit(self, org_id: str, entry_id: str, *, note: str = "") -> models.WalletEntry:
         route = path("/v1/admin/orgs/{}/credits/{}/reverse", org_id, entry_id)
-        return self._http.call(models.WalletEntry, "POST", route, json={"note": note})
+        return self._http.post(models.WalletEntry, route, note=note)
 
     def publish_model(
         self,
@@ -56,23 +55,22 @@ class AdminClient:
         output_price_idr_per_million: int,
     ) -> models.SharedModel:
         """Sell an endpoint's tokens to every customer. Its organisation pays for the GPUs."""
-        body = {
-            "endpoint_id": endpoint_id,
-            "input_price_idr_per_million": input_price_idr_per_million,
-            "output_price_idr_per_million": output_price_idr_per_million,
-        }
-        route = path("/v1/admin/shared-models/{}", name)
-        return self._http.call(models.SharedModel, "PUT", route, json=body)
+        return self._http.put(
+            models.SharedModel,
+            path("/v1/admin/shared-models/{}", name),
+            endpoint_id=endpoint_id,
+            input_price_idr_per_million=input_price_idr_per_million,
+            output_price_idr_per_million=output_price_idr_per_million,
+        )
 
     def withdraw_model(self, name: str) -> models.SharedModel:
-        route = path("/v1/admin/shared-models/{}", name)
-        return self._http.call(models.SharedModel, "DELETE", route)
+        return self._http.delete(models.SharedModel, path("/v1/admin/shared-models/{}", name))
 
     def wallet(self, org_id: str) -> models.Wallet:
-        return self._http.call(models.Wallet, "GET", path("/v1/admin/orgs/{}/wallet", org_id))
+        return self._http.get(models.Wallet, path("/v1/admin/orgs/{}/wallet", org_id))
 
     def quota(self, org_id: str) -> models.Quota:
-        return self._http.call(models.Quota, "GET", path("/v1/admin/orgs/{}/quota", org_id))
+        return self._http.get(models.Quota, path("/v1/admin/orgs/{}/quota", org_id))
 
     def set_quota(
         self,
@@ -84,14 +82,14 @@ class AdminClient:
         max_storage_gb: float | None = None,
     ) -> models.Quota:
         """Replace all the limits. One that is left out is lifted."""
-        body = {
-            "max_gpus": max_gpus,
-            "max_queued_jobs": max_queued_jobs,
-            "max_gpu_hours_per_month": max_gpu_hours_per_month,
-            "max_storage_gb": max_storage_gb,
-        }
-        route = path("/v1/admin/orgs/{}/quota", org_id)
-        return self._http.call(models.Quota, "PUT", route, json=body)
+        return self._http.put(
+            models.Quota,
+            path("/v1/admin/orgs/{}/quota", org_id),
+            max_gpus=max_gpus,
+            max_queued_jobs=max_queued_jobs,
+            max_gpu_hours_per_month=max_gpu_hours_per_month,
+            max_storage_gb=max_storage_gb,
+        )
 
     def set_price(
         self,
@@ -101,12 +99,12 @@ class AdminClient:
         spot_price_idr_per_gpu_hour: int | None = None,
     ) -> models.GpuType:
         """Without a spot price, the server's spot discount applies."""
-        route = path("/v1/admin/gpu-types/{}/price", gpu_type)
-        body = {
-            "price_idr_per_gpu_hour": price_idr_per_gpu_hour,
-            "spot_price_idr_per_gpu_hour": spot_price_idr_per_gpu_hour,
-        }
-        return self._http.call(models.GpuType, "PUT", route, json=body)
+        return self._http.put(
+            models.GpuType,
+            path("/v1/admin/gpu-types/{}/price", gpu_type),
+            price_idr_per_gpu_hour=price_idr_per_gpu_hour,
+            spot_price_idr_per_gpu_hour=spot_price_idr_per_gpu_hour,
+        )
 
     def offer_reservation(
         self,
@@ -122,18 +120,18 @@ class AdminClient:
         note: str = "",
     ) -> models.Reservation:
         """Offer GPUs for a window; without `gpus_per_node`, whole machines."""
-        body = {
-            "price_idr": price_idr,
-            "duration": duration,
-            "starts_at": starts_at and str(starts_at),
-            "gpu_type": gpu_type,
-            "nodes": nodes,
-            "gpus_per_node": gpus_per_node,
-            "region": region,
-            "note": note,
-        }
-        route = path("/v1/admin/orgs/{}/reservations", org_id)
-        return self._http.call(models.Reservation, "POST", route, json=body)
+        return self._http.post(
+            models.Reservation,
+            path("/v1/admin/orgs/{}/reservations", org_id),
+            price_idr=price_idr,
+            duration=duration,
+            starts_at=starts_at and str(starts_at),
+            gpu_type=gpu_type,
+            nodes=nodes,
+            gpus_per_node=gpus_per_node,
+            region=region,
+            note=note,
+        )
 
     def reservations(self) -> Iterator[models.Reservation]:
         return self._http.items(models.Reservation, "/v1/admin/reservations")
@@ -143,7 +141,7 @@ class AdminClient:
     ) -> models.Reservation:
         """End it now. By default, the share of the window that is left is refunded."""
         route = path("/v1/admin/reservations/{}/cancel", reservation_id)
-        return self._http.call(models.Reservation, "POST", route, json={"refund_idr": refund_idr})
+        return self._http.post(models.Reservation, route, refund_idr=refund_idr)
 
     def create_join_token(
         self,
@@ -160,30 +158,30 @@ class AdminClient:
 
     def apply_pool(self, spec: Mapping[str, Any]) -> models.Pool:
         """Make the pool, or change it. Its nodes dial this client's URL, unless it names one."""
-        body = {**spec, "server_url": spec.get("server_url") or self._http.url}
         route = path("/v1/admin/pools/{}", str(spec.get("name", "")))
-        return self._http.call(models.Pool, "PUT", route, json=body)
+        server_url = spec.get("server_url") or self._http.url
+        return self._http.call(models.Pool, "PUT", route, json={**spec, "server_url": server_url})
 
     def pools(self) -> Iterator[models.Pool]:
         return self._http.items(models.Pool, "/v1/admin/pools")
 
     def pool(self, name: str) -> models.Pool:
-        return self._http.call(models.Pool, "GET", path("/v1/admin/pools/{}", name))
+        return self._http.get(models.Pool, path("/v1/admin/pools/{}", name))
 
     def resume_host(self, pool_name: str, host: str) -> models.Pool:
         """Let Kubernetes or Slurm use a machine again that had a hardware fault."""
         route = path("/v1/admin/pools/{}/hosts/{}/resume", pool_name, host)
-        return self._http.call(models.Pool, "POST", route)
+        return self._http.post(models.Pool, route)
 
     def delete_pool(self, name: str) -> models.Pool:
         """It takes no new work, and goes when its jobs have ended and its machines are gone."""
-        return self._http.call(models.Pool, "DELETE", path("/v1/admin/pools/{}", name))
+        return self._http.delete(models.Pool, path("/v1/admin/pools/{}", name))
 
     def nodes(self) -> Iterator[models.Node]:
         return self._http.items(models.Node, "/v1/admin/nodes")
 
     def node(self, node_name: str) -> models.Node:
-        return self._http.call(models.Node, "GET", path("/v1/admin/nodes/{}", node_name))
+        return self._http.get(models.Node, path("/v1/admin/nodes/{}", node_name))
 
     def telemetry(self, node_name: str, *, limit: int | None = None) -> Iterator[models.Sample]:
         """The figures of each of the node's GPUs, newest first."""
@@ -199,33 +197,34 @@ class AdminClient:
         nvlink_domain: str | None = None,
     ) -> models.Node:
         """Say how a node is joined to others. A level that is left out is cleared."""
-        body = {"fabric": fabric, "leaf": leaf, "nvlink_domain": nvlink_domain}
         route = path("/v1/admin/nodes/{}/topology", node_name)
-        return self._http.call(models.Node, "PUT", route, json=body)
+        return self._http.put(
+            models.Node, route, fabric=fabric, leaf=leaf, nvlink_domain=nvlink_domain
+        )
 
     def cordon(self, node_name: str) -> models.Node:
         """Give the node no new work. Its jobs go on."""
-        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/cordon", node_name))
+        return self._http.post(models.Node, path("/v1/admin/nodes/{}/cordon", node_name))
 
     def drain(self, node_name: str) -> models.Node:
         """Give the node no new work, and move its jobs away gracefully."""
-        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/drain", node_name))
+        return self._http.post(models.Node, path("/v1/admin/nodes/{}/drain", node_name))
 
     def resume(self, node_name: str) -> models.Node:
         """Let the node take work again; after a hardware fault, once it passes a self-test."""
-        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/resume", node_name))
+        return self._http.post(models.Node, path("/v1/admin/nodes/{}/resume", node_name))
 
     def remove_node(self, node_name: str) -> models.Node:
         """Take an idle node out of the fleet."""
-        return self._http.call(models.Node, "DELETE", path("/v1/admin/nodes/{}", node_name))
+        return self._http.delete(models.Node, path("/v1/admin/nodes/{}", node_name))
 
     def revoke_node(self, node_name: str) -> models.Node:
         """Stop the node's credential from working, at once. Its jobs restart elsewhere."""
-        return self._http.call(models.Node, "POST", path("/v1/admin/nodes/{}/revoke", node_name))
+        return self._http.post(models.Node, path("/v1/admin/nodes/{}/revoke", node_name))
 
     def preempt(self, job_id: str) -> models.Job:
         """Stop a job gracefully and put it back in the queue."""
-        return self._http.call(models.Job, "POST", path("/v1/admin/jobs/{}/preempt", job_id))
+        return self._http.post(models.Job, path("/v1/admin/jobs/{}/preempt", job_id))
 
     def refunds(self, *, state: str | None = None) -> Iterator[models.Refund]:
         return self._http.items(models.Refund, "/v1/admin/refunds", state=state)
@@ -233,20 +232,18 @@ class AdminClient:
     def decide_refund(self, refund_id: str, *, approve: bool, note: str = "") -> models.Refund:
         """Pay or decline the part of a refund that was past the daily cap."""
         route = path("/v1/admin/refunds/{}/decision", refund_id)
-        return self._http.call(
-            models.Refund, "POST", route, json={"approve": approve, "note": note}
-        )
+        return self._http.post(models.Refund, route, approve=approve, note=note)
 
     def keys(self) -> Iterator[models.ApiKey]:
         return self._http.items(models.ApiKey, "/v1/admin/keys")
 
     def create_key(self, name: str) -> models.NewApiKey:
         """A key for another platform admin."""
-        return self._http.call(models.NewApiKey, "POST", "/v1/admin/keys", json={"name": name})
+        return self._http.post(models.NewApiKey, "/v1/admin/keys", name=name)
 
     def revoke_key(self, key_id: str) -> models.ApiKey:
         """Revoke any key, an admin's or a customer's."""
-        return self._http.call(models.ApiKey, "DELETE", path("/v1/admin/keys/{}", key_id))
+        return self._http.delete(models.ApiKey, path("/v1/admin/keys/{}", key_id))
 
     def audit_log(
         self, *, org_id: str | None = None, limit: int | None = None

@@ -21,18 +21,19 @@ class BillingClient:
         self, amount_idr: int, *, method: str | None = None, idempotency_key: str | None = None
     ) -> models.TopUp:
         """The amount is what the wallet gets. PPN comes on top."""
-        body = {"amount_idr": amount_idr, "method": method}
-        return self._http.call(models.TopUp, "POST", "/v1/top-ups", idempotency_key, json=body)
+        return self._http.post(
+            models.TopUp, "/v1/top-ups", idempotency_key, amount_idr=amount_idr, method=method
+        )
 
     def top_ups(self, *, limit: int | None = None) -> Iterator[models.TopUp]:
         """Newest first."""
         return self._http.items(models.TopUp, "/v1/top-ups", limit)
 
     def top_up(self, top_up_id: str) -> models.TopUp:
-        return self._http.call(models.TopUp, "GET", path("/v1/top-ups/{}", top_up_id))
+        return self._http.get(models.TopUp, path("/v1/top-ups/{}", top_up_id))
 
     def cancel_top_up(self, top_up_id: str) -> models.TopUp:
-        return self._http.call(models.TopUp, "POST", path("/v1/top-ups/{}/cancel", top_up_id))
+        return self._http.post(models.TopUp, path("/v1/top-ups/{}/cancel", top_up_id))
 
     def expiring_credits(self) -> Iterator[models.ExpiringCredit]:
         return self._http.items(models.ExpiringCredit, "/v1/wallet/expiring-credits")
@@ -46,7 +47,7 @@ class BillingClient:
         return self._http.items(models.TaxRules, "/v1/tax-rules")
 
     def profile(self) -> models.BillingProfile:
-        return self._http.call(models.BillingProfile, "GET", "/v1/billing-profile")
+        return self._http.get(models.BillingProfile, "/v1/billing-profile")
 
     def set_profile(self, **fields: str | None) -> models.BillingProfile:
         """Replace all of it. The fields are those of `BillingProfile`, but for `warnings`."""
@@ -59,9 +60,7 @@ class BillingClient:
         return self._http.items(models.Document, "/v1/documents", limit, kind=kind, unpaid=unpaid)
 
     def document(self, id_or_number: str) -> models.Document:
-        return self._http.call(
-            models.Document, "GET", document_path("/v1/documents/{}", id_or_number)
-        )
+        return self._http.get(models.Document, document_path("/v1/documents/{}", id_or_number))
 
     def save_document(
         self, id_or_number: str, file: str | PathLike[str], *, language: str | None = None
@@ -80,7 +79,7 @@ class BillingClient:
         return self._http.items(models.Statement, "/v1/statements")
 
     def statement(self, month: str = "current") -> models.Statement:
-        return self._http.call(models.Statement, "GET", document_path("/v1/statements/{}", month))
+        return self._http.get(models.Statement, document_path("/v1/statements/{}", month))
 
     def save_statement(
         self, month: str, file: str | PathLike[str], *, language: str | None = None
@@ -105,20 +104,19 @@ class BillingClient:
         alert_percents: Sequence[int] = (50, 80, 100),
         hard_stop: bool = False,
     ) -> models.Budget:
-        body = _limit(amount_idr, alert_percents, hard_stop) | {
-            "project": project,
-            "member_id": member_id,
-        }
-        return self._http.call(models.Budget, "POST", "/v1/budgets", json=body)
+        limit = {"amount_idr": amount_idr, "alert_percents": list(alert_percents)}
+        scope = {"project": project, "member_id": member_id}
+        return self._http.post(models.Budget, "/v1/budgets", hard_stop=hard_stop, **limit, **scope)
 
     def update_budget(
         self, budget_id: str, amount_idr: int, *, alert_percents: Sequence[int], hard_stop: bool
     ) -> models.Budget:
-        body = _limit(amount_idr, alert_percents, hard_stop)
-        return self._http.call(models.Budget, "PUT", path("/v1/budgets/{}", budget_id), json=body)
+        route = path("/v1/budgets/{}", budget_id)
+        limit = {"amount_idr": amount_idr, "alert_percents": list(alert_percents)}
+        return self._http.put(models.Budget, route, hard_stop=hard_stop, **limit)
 
     def delete_budget(self, budget_id: str) -> models.Budget:
-        return self._http.call(models.Budget, "DELETE", path("/v1/budgets/{}", budget_id))
+        return self._http.delete(models.Budget, path("/v1/budgets/{}", budget_id))
 
 
 def document_path(template: str, name: str) -> str:
@@ -130,11 +128,3 @@ def export_name(name: str, known: Sequence[str]) -> str:
     if (tidy := name.strip().lower().removesuffix(".csv").removesuffix(".xml")) not in known:
         raise InputError(f"there is no export {name!r}; choose from {', '.join(known)}")
     return tidy
-
-
-def _limit(amount_idr: int, alert_percents: Sequence[int], hard_stop: bool) -> dict[str, object]:
-    return {
-        "amount_idr": amount_idr,
-        "alert_percents": list(alert_percents),
-        "hard_stop": hard_stop,
-    }

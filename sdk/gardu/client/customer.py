@@ -13,7 +13,7 @@ from gardu import models
 from gardu.client.admin import AdminClient
 from gardu.client.billing import BillingClient
 from gardu.client.endpoints import EndpointClient
-from gardu.client.transport import OnProgress, Transport, body_of, path
+from gardu.client.transport import OnProgress, Transport, body_of, path, patiently
 from gardu.client.webhooks import WebhookClient
 from gardu.errors import ServerUnreachable
 
@@ -56,7 +56,7 @@ class Client:
         self._http.close()
 
     def me(self) -> models.Identity:
-        return self._http.call(models.Identity, "GET", "/v1/me")
+        return self._http.get(models.Identity, "/v1/me")
 
     def upload_code(
         self, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
@@ -83,7 +83,7 @@ class Client:
         return self._http.call(models.Job, "POST", "/v1/jobs", idempotency_key, json=body_of(spec))
 
     def job(self, job_id: str) -> models.Job:
-        return self._http.call(models.Job, "GET", path("/v1/jobs/{}", job_id))
+        return self._http.get(models.Job, path("/v1/jobs/{}", job_id))
 
     def jobs(
         self, *, state: str | None = None, sweep_id: str | None = None, limit: int | None = None
@@ -92,7 +92,7 @@ class Client:
         return self._http.items(models.Job, "/v1/jobs", limit, state=state, sweep_id=sweep_id)
 
     def cancel(self, job_id: str) -> models.Job:
-        return self._http.call(models.Job, "POST", path("/v1/jobs/{}/cancel", job_id))
+        return self._http.post(models.Job, path("/v1/jobs/{}/cancel", job_id))
 
     def events(self, job_id: str) -> Iterator[models.JobEvent]:
         """Oldest first."""
@@ -132,18 +132,8 @@ class Client:
             except ServerUnreachable:
                 if not (follow and has_connected):
                     raise
-                self._await_server(job_id)
-
-    def _await_server(self, job_id: str) -> None:
-        deadline = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
-        while True:
-            time.sleep(0.2)
-            try:
-                self.job(job_id)
-                return
-            except ServerUnreachable:
-                if time.monotonic() > deadline:
-                    raise
+                time.sleep(0.2)
+                patiently(lambda: self.job(job_id), _FOLLOW_PATIENCE_SECONDS)
 
     def outputs(self, job_id: str) -> Iterator[models.Output]:
         return self._http.items(models.Output, path("/v1/jobs/{}/outputs", job_id))
@@ -169,11 +159,10 @@ class Client:
         return self._http.items(models.Secret, "/v1/secrets")
 
     def set_secret(self, name: str, value: str) -> models.Secret:
-        route = path("/v1/secrets/{}", name)
-        return self._http.call(models.Secret, "PUT", route, json={"value": value})
+        return self._http.put(models.Secret, path("/v1/secrets/{}", name), value=value)
 
     def delete_secret(self, name: str) -> models.Secret:
-        return self._http.call(models.Secret, "DELETE", path("/v1/secrets/{}", name))
+        return self._http.delete(models.Secret, path("/v1/secrets/{}", name))
 
     def submit_sweep(
         self, spec: "JobSpec | Mapping[str, Any]", *, idempotency_key: str | None = None
@@ -184,27 +173,25 @@ class Client:
         )
 
     def sweep(self, sweep_id: str) -> models.Sweep:
-        return self._http.call(models.Sweep, "GET", path("/v1/sweeps/{}", sweep_id))
+        return self._http.get(models.Sweep, path("/v1/sweeps/{}", sweep_id))
 
     def sweeps(self, *, limit: int | None = None) -> Iterator[models.Sweep]:
         """Newest first."""
         return self._http.items(models.Sweep, "/v1/sweeps", limit)
 
     def cancel_sweep(self, sweep_id: str) -> models.Sweep:
-        return self._http.call(models.Sweep, "POST", path("/v1/sweeps/{}/cancel", sweep_id))
+        return self._http.post(models.Sweep, path("/v1/sweeps/{}/cancel", sweep_id))
 
     def reservations(self) -> Iterator[models.Reservation]:
         """Offers too, newest first."""
         return self._http.items(models.Reservation, "/v1/reservations")
 
     def reservation(self, reservation_id: str) -> models.Reservation:
-        route = path("/v1/reservations/{}", reservation_id)
-        return self._http.call(models.Reservation, "GET", route)
+        return self._http.get(models.Reservation, path("/v1/reservations/{}", reservation_id))
 
     def book_reservation(self, reservation_id: str) -> models.Reservation:
         """Take an admin's offer, and pay its price. Safe to repeat."""
-        route = path("/v1/reservations/{}/book", reservation_id)
-        return self._http.call(models.Reservation, "POST", route)
+        return self._http.post(models.Reservation, path("/v1/reservations/{}/book", reservation_id))
 
     def recipes(self) -> Iterator[models.Recipe]:
         return self._http.items(models.Recipe, "/v1/recipes")
@@ -213,7 +200,7 @@ class Client:
         return self._http.items(models.GpuType, "/v1/gpu-types")
 
     def wallet(self) -> models.Wallet:
-        return self._http.call(models.Wallet, "GET", "/v1/wallet")
+        return self._http.get(models.Wallet, "/v1/wallet")
 
     def wallet_entries(self, *, limit: int | None = None) -> Iterator[models.WalletEntry]:
         """Newest first."""
@@ -235,27 +222,25 @@ class Client:
         return self._http.call(models.Usage, "GET", "/v1/usage", params=params)
 
     def quota(self) -> models.Quota:
-        return self._http.call(models.Quota, "GET", "/v1/quota")
+        return self._http.get(models.Quota, "/v1/quota")
 
     def projects(self) -> Iterator[models.Project]:
         return self._http.items(models.Project, "/v1/projects")
 
     def create_project(self, name: str) -> models.Project:
-        return self._http.call(models.Project, "POST", "/v1/projects", json={"name": name})
+        return self._http.post(models.Project, "/v1/projects", name=name)
 
     def members(self) -> Iterator[models.Member]:
         return self._http.items(models.Member, "/v1/members")
 
     def add_member(self, name: str, role: str, *, email: str | None = None) -> models.Member:
-        body = {"name": name, "role": role, "email": email}
-        return self._http.call(models.Member, "POST", "/v1/members", json=body)
+        return self._http.post(models.Member, "/v1/members", name=name, role=role, email=email)
 
     def set_role(self, member_id: str, role: str) -> models.Member:
-        route = path("/v1/members/{}/role", member_id)
-        return self._http.call(models.Member, "PUT", route, json={"role": role})
+        return self._http.put(models.Member, path("/v1/members/{}/role", member_id), role=role)
 
     def remove_member(self, member_id: str) -> models.Member:
-        return self._http.call(models.Member, "DELETE", path("/v1/members/{}", member_id))
+        return self._http.delete(models.Member, path("/v1/members/{}", member_id))
 
     def keys(self) -> Iterator[models.ApiKey]:
         return self._http.items(models.ApiKey, "/v1/keys")
@@ -271,11 +256,12 @@ class Client:
     ) -> models.NewApiKey:
         """A key with an endpoint or a rate can only call models."""
         rates = {"requests_per_minute": requests_per_minute, "tokens_per_minute": tokens_per_minute}
-        body = {"name": name, "member_id": member_id, "endpoint": endpoint, **rates}
-        return self._http.call(models.NewApiKey, "POST", "/v1/keys", json=body)
+        return self._http.post(
+            models.NewApiKey, "/v1/keys", name=name, member_id=member_id, endpoint=endpoint, **rates
+        )
 
     def revoke_key(self, key_id: str) -> models.ApiKey:
-        return self._http.call(models.ApiKey, "DELETE", path("/v1/keys/{}", key_id))
+        return self._http.delete(models.ApiKey, path("/v1/keys/{}", key_id))
 
     def audit_log(self, *, limit: int | None = None) -> Iterator[models.AuditEntry]:
         return self._http.items(models.AuditEntry, "/v1/audit-log", limit)

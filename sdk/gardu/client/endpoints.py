@@ -29,13 +29,13 @@ class EndpointClient:
         return self._http.call(models.Endpoint, "PUT", _route(str(body.get("name", ""))), json=body)
 
     def get(self, name: str) -> models.Endpoint:
-        return self._http.call(models.Endpoint, "GET", _route(name))
+        return self._http.get(models.Endpoint, _route(name))
 
     def list(self) -> Iterator[models.Endpoint]:
         return self._http.items(models.Endpoint, "/v1/endpoints")
 
     def delete(self, name: str) -> models.Endpoint:
-        return self._http.call(models.Endpoint, "DELETE", _route(name))
+        return self._http.delete(models.Endpoint, _route(name))
 
     def wait(self, name: str, *, timeout_seconds: float | None = None) -> models.Endpoint:
         """Return it once it is ready, idle or stopped, or raise `TimeoutError`."""

@@ -26,7 +26,7 @@ class FinanceClient:
     def create_top_up(self, org_id: str, amount_idr: int) -> models.TopUp:
         """For a transfer that matches no top-up of the customer's own."""
         route = path("/v1/admin/orgs/{}/top-ups", org_id)
-        return self._http.call(models.TopUp, "POST", route, json={"amount_idr": amount_idr})
+        return self._http.post(models.TopUp, route, amount_idr=amount_idr)
 
     def confirm_top_up(
         self,
@@ -37,10 +37,9 @@ class FinanceClient:
         withholding_slip: str = "",
     ) -> models.TopUp:
         """An amount that is short by the PPh 23 is taken as withheld."""
-        body = _transfer(received_idr, reference, withholding_slip)
-        return self._http.call(
-            models.TopUp, "POST", path("/v1/admin/top-ups/{}/confirm", top_up_id), json=body
-        )
+        route = path("/v1/admin/top-ups/{}/confirm", top_up_id)
+        proof = {"reference": reference, "withholding_slip": withholding_slip}
+        return self._http.post(models.TopUp, route, received_idr=received_idr, **proof)
 
     def documents(
         self,
@@ -70,33 +69,30 @@ class FinanceClient:
         withholding_slip: str = "",
     ) -> models.Document:
         """Of a postpaid month. Return the receipt."""
-        return self._on_invoice(
-            id_or_number, "confirm", _transfer(received_idr, reference, withholding_slip)
-        )
+        proof = {"reference": reference, "withholding_slip": withholding_slip}
+        return self._on_invoice(id_or_number, "confirm", received_idr=received_idr, **proof)
 
     def set_withholding_slip(self, id_or_number: str, slip: str) -> models.Document:
         """Add or correct the PPh 23 slip of a paid invoice, or of its receipt."""
         route = document_path("/v1/admin/documents/{}/withholding-slip", id_or_number)
-        return self._http.call(models.Document, "PUT", route, json={"number": slip})
+        return self._http.put(models.Document, route, number=slip)
 
     def credit_invoice(
         self, id_or_number: str, *, note: str, price_idr: int | None = None
     ) -> models.Document:
         """Return the credit note, which is by default for all that is left."""
-        return self._on_invoice(
-            id_or_number, "credit-notes", {"note": note, "price_idr": price_idr}
-        )
+        return self._on_invoice(id_or_number, "credit-notes", note=note, price_idr=price_idr)
 
     def reissue_invoice(self, id_or_number: str, *, note: str) -> models.Document:
         """Return the new invoice, which has today's billing profile."""
-        return self._on_invoice(id_or_number, "reissue", {"note": note})
+        return self._on_invoice(id_or_number, "reissue", note=note)
 
     def statement(self, org_id: str, month: str = "current") -> models.Statement:
         route = path("/v1/admin/orgs/{}/statements/{}", org_id, month.replace("/", "-"))
-        return self._http.call(models.Statement, "GET", route)
+        return self._http.get(models.Statement, route)
 
     def terms(self, org_id: str) -> models.BillingTerms:
-        return self._http.call(models.BillingTerms, "GET", path("/v1/admin/orgs/{}/terms", org_id))
+        return self._http.get(models.BillingTerms, path("/v1/admin/orgs/{}/terms", org_id))
 
     def set_terms(
         self,
@@ -107,31 +103,25 @@ class FinanceClient:
         payment_days: int = 30,
     ) -> models.BillingTerms:
         """Replace all three."""
-        body = {
-            "discount_percent": discount_percent,
-            "credit_limit_idr": credit_limit_idr,
-            "payment_days": payment_days,
-        }
-        return self._http.call(
-            models.BillingTerms, "PUT", path("/v1/admin/orgs/{}/terms", org_id), json=body
+        return self._http.put(
+            models.BillingTerms,
+            path("/v1/admin/orgs/{}/terms", org_id),
+            discount_percent=discount_percent,
+            credit_limit_idr=credit_limit_idr,
+            payment_days=payment_days,
         )
 
     def suspend(self, org_id: str, *, note: str = "") -> models.Wallet:
-        return self._http.call(
-            models.Wallet, "PUT", path("/v1/admin/orgs/{}/suspension", org_id), json={"note": note}
+        return self._http.put(
+            models.Wallet, path("/v1/admin/orgs/{}/suspension", org_id), note=note
         )
 
     def resume(self, org_id: str) -> models.Wallet:
-        return self._http.call(
-            models.Wallet, "DELETE", path("/v1/admin/orgs/{}/suspension", org_id)
-        )
+        return self._http.delete(models.Wallet, path("/v1/admin/orgs/{}/suspension", org_id))
 
     def forgive_debt(self, org_id: str, *, note: str = "") -> models.Wallet:
-        return self._http.call(
-            models.Wallet,
-            "POST",
-            path("/v1/admin/orgs/{}/debt/forgive", org_id),
-            json={"note": note},
+        return self._http.post(
+            models.Wallet, path("/v1/admin/orgs/{}/debt/forgive", org_id), note=note
         )
 
     def schedule_price(
@@ -144,24 +134,29 @@ class FinanceClient:
         starts_at: datetime | str | None = None,
     ) -> models.Price:
         """A price of None ends a region's own."""
-        body = {
-            "gpu_type": gpu_type,
-            "price_idr_per_gpu_hour": price_idr_per_gpu_hour,
-            "spot_price_idr_per_gpu_hour": spot_price_idr_per_gpu_hour,
-            "region": region,
-            "starts_at": starts_at and str(starts_at),
-        }
-        return self._http.call(models.Price, "POST", "/v1/admin/prices", json=body)
+        return self._http.post(
+            models.Price,
+            "/v1/admin/prices",
+            gpu_type=gpu_type,
+            price_idr_per_gpu_hour=price_idr_per_gpu_hour,
+            spot_price_idr_per_gpu_hour=spot_price_idr_per_gpu_hour,
+            region=region,
+            starts_at=starts_at and str(starts_at),
+        )
 
     def withdraw_price(self, price_id: str) -> models.Price:
-        return self._http.call(models.Price, "DELETE", path("/v1/admin/prices/{}", price_id))
+        return self._http.delete(models.Price, path("/v1/admin/prices/{}", price_id))
 
     def change_tax_rules(
         self, *, starts_at: datetime | str | None = None, **changes: int | str
     ) -> models.TaxRules:
         """The changes are fields of `TaxRules`."""
-        body = {**changes, "starts_at": starts_at and str(starts_at)}
-        return self._http.call(models.TaxRules, "POST", "/v1/admin/tax-rules", json=body)
+        return self._http.post(
+            models.TaxRules,
+            "/v1/admin/tax-rules",
+            **changes,
+            starts_at=starts_at and str(starts_at),
+        )
 
     def report(self, month: str | None = None) -> models.FinanceReport:
         return self._http.call(
@@ -180,16 +175,6 @@ class FinanceClient:
             parts = int(first.headers["Gardu-Parts"])
         return [self._http.save(route, folder, month=month, part=n + 1) for n in range(parts)]
 
-    def _on_invoice(
-        self, id_or_number: str, action: str, body: dict[str, object]
-    ) -> models.Document:
+    def _on_invoice(self, id_or_number: str, action: str, **body: object) -> models.Document:
         route = document_path(f"/v1/admin/documents/{{}}/{action}", id_or_number)
-        return self._http.call(models.Document, "POST", route, json=body)
-
-
-def _transfer(received_idr: int | None, reference: str, withholding_slip: str) -> dict[str, object]:
-    return {
-        "received_idr": received_idr,
-        "reference": reference,
-        "withholding_slip": withholding_slip,
-    }
+        return self._http.post(models.Document, route, **body)

@@ -60,6 +60,20 @@ class Transport:
     ) -> _Model:
         return answer.model_validate(self._json(method, route, key, **options))
 
+    def get(self, answer: type[_Model], route: str) -> _Model:
+        return self.call(answer, "GET", route)
+
+    def post(
+        self, answer: type[_Model], route: str, key: str | None = None, /, **body: object
+    ) -> _Model:
+        return self.call(answer, "POST", route, key, json=body or None)
+
+    def put(self, answer: type[_Model], route: str, /, **body: object) -> _Model:
+        return self.call(answer, "PUT", route, json=body)
+
+    def delete(self, answer: type[_Model], route: str) -> _Model:
+        return self.call(answer, "DELETE", route)
+
     def items(
         self, item: type[_Model], route: str, limit: int | None = None, **params: object
     ) -> Iterator[_Model]:
@@ -142,6 +156,18 @@ def persistently(request: Callable[[], _Result]) -> _Result:
         except ServerUnreachable:
             _pause(pause_seconds)
     return request()
+
+
+def patiently(request: Callable[[], _Result], seconds: float = _PATIENCE_SECONDS) -> _Result:
+    """Like `persistently`, for long work that should outlast a restart of the server."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return request()
+        except ServerUnreachable:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
 
 
 def _pause(seconds: float) -> None:

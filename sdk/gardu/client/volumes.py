@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import time
 from collections.abc import Callable, Iterator
 from os import PathLike
 from pathlib import Path, PurePosixPath
@@ -10,13 +9,12 @@ from pathlib import Path, PurePosixPath
 from gardu import models
 from gardu.client.mover import Mover
 from gardu.client.transfers import below, counter
-from gardu.client.transport import OnProgress, Transport
+from gardu.client.transport import OnProgress, Transport, patiently
 from gardu.client.transport import path as route
-from gardu.errors import InputError, ServerUnreachable
+from gardu.errors import InputError
 from gardu.files import chunks
 from gardu.spec.fields import path_in_volume
 
-_PATIENCE_SECONDS = 60
 _FILES_AT_ONCE = 256
 
 
@@ -28,15 +26,14 @@ class VolumeClient:
         return self._http.items(models.Volume, "/v1/volumes")
 
     def create(self, name: str, *, region: str | None = None) -> models.Volume:
-        body = {"name": name, "region": region}
-        return self._http.call(models.Volume, "POST", "/v1/volumes", json=body)
+        return self._http.post(models.Volume, "/v1/volumes", name=name, region=region)
 
     def get(self, name: str) -> models.Volume:
-        return self._http.call(models.Volume, "GET", _route(name))
+        return self._http.get(models.Volume, _route(name))
 
     def delete(self, name: str) -> models.Volume:
         """With its files and its snapshots."""
-        return self._http.call(models.Volume, "DELETE", _route(name))
+        return self._http.delete(models.Volume, _route(name))
 
     def files(
         self, name: str, path: str = "", *, snapshot: str | None = None, limit: int | None = None
@@ -118,27 +115,26 @@ class VolumeClient:
 
     def snapshot(self, name: str, snapshot: str | None = None) -> models.Snapshot:
         """Keep the volume as it is now. With no name, it is named by the time."""
-        address = f"{_route(name)}/snapshots"
-        return self._http.call(models.Snapshot, "POST", address, json={"name": snapshot})
+        return self._http.post(models.Snapshot, f"{_route(name)}/snapshots", name=snapshot)
 
     def snapshots(self, name: str) -> Iterator[models.Snapshot]:
         return self._http.items(models.Snapshot, f"{_route(name)}/snapshots")
 
     def delete_snapshot(self, name: str, snapshot: str) -> models.Snapshot:
-        return self._http.call(models.Snapshot, "DELETE", _route(name, snapshot))
+        return self._http.delete(models.Snapshot, _route(name, snapshot))
 
     def restore(self, name: str, snapshot: str) -> models.Restored:
-        return self._http.call(models.Restored, "POST", f"{_route(name, snapshot)}/restore")
+        return self._http.post(models.Restored, f"{_route(name, snapshot)}/restore")
 
     def usage(self) -> models.Storage:
-        return self._http.call(models.Storage, "GET", "/v1/storage")
+        return self._http.get(models.Storage, "/v1/storage")
 
     def charges(self, *, limit: int | None = None) -> Iterator[models.StorageCharge]:
         """One for each day, newest first."""
         return self._http.items(models.StorageCharge, "/v1/storage/charges", limit)
 
     def _mover(self, name: str, advance: Callable[[int], None] = lambda _: None) -> Mover:
-        return Mover(self._http, _route(name), _patiently, advance)
+        return Mover(self._http, _route(name), patiently, advance)
 
 
 def _route(name: str, snapshot: str | None = None) -> str:
@@ -149,17 +145,6 @@ def _route(name: str, snapshot: str | None = None) -> str:
 
 def _absent(name: str, path: str) -> InputError:
     return InputError(f"there is no '{path}' in the volume {name}")
-
-
-def _patiently(request: Callable[[], None]) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            return request()
-        except ServerUnreachable:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.5)
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

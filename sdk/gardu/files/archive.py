@@ -52,10 +52,7 @@ def compressing(into: Sink) -> gzip.GzipFile:
 
 def pack(folder: Path, files: list[Path], into: IO[bytes], on_file: Callable[[int], None]) -> None:
     """Write an archive whose bytes depend only on the files' names, contents and execute bits."""
-    with (
-        compressing(into) as compressed,
-        tarfile.open(fileobj=compressed, mode="w") as archive,
-    ):
+    with compressing(into) as compressed, tarfile.open(fileobj=compressed, mode="w") as archive:
         for path in files:
             entry = tarfile.TarInfo(path.relative_to(folder).as_posix())
             if path.is_symlink():

@@ -24,10 +24,6 @@ def choose_files(folder: Path) -> Choice:
     return choice
 
 
-def files_to_upload(folder: Path) -> list[Path]:
-    return choose_files(folder).chosen
-
-
 def describe_left_out(names: list[str]) -> str:
     """Those nearest the top come first, and caches last."""
     ordered = sorted(names, key=lambda name: ("__pycache__" in name, name.rstrip("/").count("/")))

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.planner import families, layers
-from gardu.planner.architecture import Architecture, stack_of
-from gardu.planner.config_values import Config
+from gardu.planner.architecture import Architecture, Config, stack_of
 from gardu.spec.recipes.shapes import Shape
 
 _MOST_LAYERS = 1000
@@ -66,8 +65,7 @@ def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[Message]
         raise FieldError("num_hidden_layers", Message("planner.too_many_layers", most=_MOST_LAYERS))
     if name not in families.FAMILIES:
         raise FieldError(
-            "model_type",
-            Message("planner.unknown_architecture", model_type=model_type[:60]),
+            "model_type", Message("planner.unknown_architecture", model_type=model_type[:60])
         )
     table_size = config.number("vocab_size_per_layer_input") * config.number(
         "hidden_size_per_layer_input"

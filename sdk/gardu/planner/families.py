@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gardu.planner import mixers
-from gardu.planner.architecture import Layer
-from gardu.planner.config_values import Config
+from gardu.planner.architecture import Config, Layer
 
 
 class Family(NamedTuple):

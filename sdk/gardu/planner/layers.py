@@ -6,8 +6,7 @@ from typing import NamedTuple
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.planner import mixers
-from gardu.planner.architecture import Layer
-from gardu.planner.config_values import Config
+from gardu.planner.architecture import Config, Layer
 from gardu.planner.families import Family
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -2,8 +2,7 @@
 
 import math
 
-from gardu.planner.architecture import Layer, kv_bytes_per_token
-from gardu.planner.config_values import Config
+from gardu.planner.architecture import Config, Layer, kv_bytes_per_token
 
 _VALUE_BYTES = 2
 _STATE_BYTES = 4  # A recurrence adds up in FP32.

@@ -10,8 +10,8 @@ from gardu.models import Assumption, BuyOrRent, OwnershipMonth
 from gardu.planner.hardware import GPUS
 from gardu.planner.market import INDICATIVE_TYPE, Market
 from gardu.planner.request import MAX_GPUS, GpuType, Question
-from gardu.spec.fields import Percent, Rupiah
-from gardu.spec.recipes.base import PositiveCount, Real
+from gardu.spec.fields import Percent, PositiveCount, Rupiah
+from gardu.spec.recipes.base import Real
 
 _MONTH_HOURS = 730
 # PLN's tariffs of early 2026: B-2 up to 200 kVA, B-3 above it, and I-4 from 30,000 kVA.

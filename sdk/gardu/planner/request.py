@@ -21,12 +21,13 @@ from gardu.spec.fields import (
     Input,
     Name,
     Note,
+    Period,
+    PositiveCount,
     Rupiah,
-    Seconds,
     Slug,
     fold_case,
 )
-from gardu.spec.recipes.base import PositiveCount, PositiveReal
+from gardu.spec.recipes.base import PositiveReal
 from gardu.spec.recipes.layout import Layout
 
 MAX_GPUS = 131_072
@@ -145,7 +146,7 @@ class PlanRequest(Question):
         None,
         description="What comes first. By default the cheapest, or under a budget the fastest.",
     )
-    deadline: Annotated[Seconds, Field(ge=1)] | None = Field(None, description="Such as `3d`.")
+    deadline: Period | None = Field(None, description="Such as `3d`.")
     budget_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(None, description="With PPN.")
     limit: Annotated[Count, Field(ge=1, le=50)] = Field(
         10, description="How many layouts to rank, for a given count of GPUs."
@@ -174,11 +175,11 @@ class PlanRequest(Question):
 
     @model_validator(mode="after")
     def _agrees_with_the_task(self) -> Self:
-        given = {n for n in self.model_fields_set if getattr(self, n) != _default_of(n)}
+        given = {name for name, value in self if value != PlanRequest.model_fields[name].default}
         for task, names in _ONLY_FOR.items():
-            for name in given.intersection(names) if task != self.task else ():
+            for name in given & set(names) if task != self.task else ():
                 raise FieldError(name, Message("recipes.only_for_task", task=task))
-        for name in given.intersection(_NOT_FOR_SERVING) if self.task == "serve" else ():
+        for name in given & set(_NOT_FOR_SERVING) if self.task == "serve" else ():
             raise FieldError(name, Message("planner.only_for_training"))
         if self.precision == "int4" and self.task != "serve":
             raise FieldError("precision", Message("planner.int4_for_serving"))
@@ -188,10 +189,6 @@ class PlanRequest(Question):
             raise FieldError(
                 "output_tokens", Message("planner.more_than_context", tokens=self.sequence_tokens)
             )
-        for name in given.intersection(("deadline", "budget_idr")) if not self.tokens else ():
+        for name in given & {"deadline", "budget_idr"} if not self.tokens else ():
             raise FieldError("tokens", Message("planner.required_with", name=name))
         return self
-
-
-def _default_of(name: str) -> object:
-    return PlanRequest.model_fields[name].default

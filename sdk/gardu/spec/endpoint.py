@@ -8,9 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Count, Name, Note, Seconds, Slug, fold_case
+from gardu.spec.fields import AnyCase, Count, Name, Note, Period, PositiveCount, Slug
 from gardu.spec.job import Argument, CommonSpec
-from gardu.spec.recipes.base import PositiveCount
 from gardu.spec.recipes.model_options import DEBUG, read_model
 from gardu.spec.recipes.serve import JOB_ID, Source
 
@@ -54,9 +53,6 @@ def _words(value: object) -> object:
     return shlex.split(value) if isinstance(value, str) else value
 
 
-_Period = Annotated[Seconds, Field(ge=1)]
-
-
 class EndpointSpec(CommonSpec):
     """A model behind OpenAI's API. The fields that a job has too describe each replica."""
 
@@ -67,11 +63,15 @@ class EndpointSpec(CommonSpec):
         "VOLUME:/FOLDER, or `debug`.",
     )
     revision: Name | None = Field(None, description="A branch, tag or commit of a hub model.")
-    engine: Annotated[Literal["vllm", "transformers"], BeforeValidator(fold_case)] | None = Field(
+    engine: Annotated[Literal["vllm", "transformers"], AnyCase] | None = Field(
         None, description="By default vllm on GPUs, and transformers on `cpu` slots."
     )
-    task: Annotated[Literal["generate", "embed"], BeforeValidator(fold_case)] = "generate"
-    max_model_len: PositiveCount | None = Field(None, description="Prompt and answer, in tokens.")
+    task: Annotated[Literal["generate", "embed"], AnyCase] = Field(
+        "generate", description="Whether it generates text or embeddings."
+    )
+    max_model_len: PositiveCount | None = Field(
+        None, description="Most tokens in prompt plus answer."
+    )
     tp: PositiveCount | None = Field(None, description="vllm: by default, the GPUs that pp leaves.")
     pp: PositiveCount | None = Field(None, description="vllm: by default, one stage on each node.")
     fp8: bool = Field(False, description="vllm: quantise the weights to FP8 as they are loaded.")
@@ -82,30 +82,33 @@ class EndpointSpec(CommonSpec):
         list[Annotated[Argument, AfterValidator(_engine_argument)]], BeforeValidator(_words)
     ] = Field([], max_length=128, description="More of the engine's own options.")
     port: Annotated[Count, Field(ge=1024, le=65535)] | None = Field(
-        None, description="Of a `command`. Left out, a free one. Either way it is $PORT."
+        None,
+        description="The port that a `command` listens on, given as $PORT. By default, a free one.",
     )
     health_path: Annotated[Note, AfterValidator(_health_path)] = Field(
-        "/health", description="Of a `command`. It answers 200 once requests can be served."
+        "/health", description="Where a `command` answers 200 once it can serve requests."
     )
-    startup_timeout: _Period = Field(900, description="From the meter's start until it is healthy.")
+    startup_timeout: Period = Field(900, description="How long a replica may take to be healthy.")
 
-    min_replicas: Annotated[Count, Field(le=1000)] = Field(1, description="0 scales to zero.")
+    min_replicas: Annotated[Count, Field(le=1000)] = Field(
+        1, description="The fewest replicas. 0 scales to zero."
+    )
     max_replicas: Annotated[PositiveCount, Field(le=1000)] | None = Field(
-        None, description="By default the minimum, or 1."
+        None, description="The most replicas. By default the minimum, or 1."
     )
     target_in_flight: PositiveCount | None = Field(
-        None, description="The requests for each replica that scaling aims at."
+        None, description="Scale so that each replica has about this many requests."
     )
     max_in_flight: Annotated[PositiveCount, Field(le=10_000)] | None = Field(
-        None, description="The most that one replica is given. More of them wait."
+        None, description="The most requests that one replica is given. Others wait."
     )
     max_queued: Annotated[PositiveCount, Field(le=10_000)] = Field(
         256, description="The most requests that may wait."
     )
-    queue_timeout: Annotated[_Period, Field(le=3600)] = Field(
+    queue_timeout: Annotated[Period, Field(le=3600)] = Field(
         300, description="How long a request may wait."
     )
-    scale_down_delay: _Period = Field(
+    scale_down_delay: Period = Field(
         300, description="How long a replica must have been spare before it is stopped."
     )
 

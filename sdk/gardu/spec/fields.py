@@ -238,6 +238,7 @@ VolumeName = Annotated[str, BeforeValidator(fold_case), AfterValidator(_volume_n
 VolumePath = Annotated[str, AfterValidator(path_in_volume)]
 Image = Annotated[str, Field(max_length=255), BeforeValidator(_trimmed), AfterValidator(_image)]
 Count = Annotated[int, Field(ge=0, le=10**9), BeforeValidator(_count)]
+PositiveCount = Annotated[Count, Field(ge=1)]
 Whole = Annotated[int, BeforeValidator(_count)]
 Moment = Annotated[datetime, BeforeValidator(_moment)]
 Hours = Annotated[float, Field(ge=0, le=10**9), BeforeValidator(_decimal)]
@@ -253,6 +254,8 @@ Seconds = Annotated[
     Field(ge=0, le=MAX_DURATION_SECONDS),
     BeforeValidator(_seconds, json_schema_input_type=int | str),
 ]
+Period = Annotated[Seconds, Field(ge=1)]
+AnyCase = BeforeValidator(fold_case)
 
 
 class Input(BaseModel):

@@ -21,11 +21,13 @@ from gardu.spec import command as spec_command
 from gardu.spec import requirements
 from gardu.spec import sweep as grids
 from gardu.spec.fields import (
+    AnyCase,
     Count,
     Image,
     Input,
     Name,
     Note,
+    Period,
     Rupiah,
     Seconds,
     Slug,
@@ -117,7 +119,7 @@ _Variable = Annotated[str, AfterValidator(_variable_name)]
 SecretName = Annotated[Name, AfterValidator(_variable_name)]
 _Requirement = Annotated[Note, AfterValidator(requirements.checked)]
 _Requirements = Annotated[list[_Requirement], BeforeValidator(requirements.entries)]
-_Attached = Annotated[Name, BeforeValidator(fold_case), AfterValidator(_attached)]
+_Attached = Annotated[Name, AnyCase, AfterValidator(_attached)]
 _OutputGlob = Annotated[Name, AfterValidator(_output_glob)]
 _VOLUME_NAME = TypeAdapter[str](VolumeName)
 _SHELL_LINE = TypeAdapter[str](Argument)
@@ -128,29 +130,35 @@ _GRID_VARIABLES = TypeAdapter[object](dict[str, dict[_Variable, list[Argument]]]
 class CommonSpec(Input):
     """What a job and an endpoint's replica have in common."""
 
-    name: Name
+    name: Name = Field(description="The name shown in lists.")
     command: str | list[str] | None = Field(
         None, description="A shell line or an argv list. It runs once on each node."
     )
-    nodes: Annotated[Count, Field(ge=1, le=4096)] = 1
-    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = 1
+    nodes: Annotated[Count, Field(ge=1, le=4096)] = Field(1, description="How many machines.")
+    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = Field(
+        1, description="GPUs on each node."
+    )
     exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
-    gpu_type: Slug | None = Field(None, description="May be left out where the fleet has one type.")
-    region: Slug | None = None
-    tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = "on_demand"
+    gpu_type: Slug | None = Field(None, description="Needed only if the fleet has several types.")
+    region: Slug | None = Field(None, description="Run only in this region.")
+    tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = Field(
+        "on_demand", description="`spot` is cheaper, and can be preempted."
+    )
     topology: Annotated[Literal["nvlink", "leaf", "fabric"], BeforeValidator(_keyword)] = Field(
         "fabric", description="The loosest link that may lie between the job's nodes."
     )
-    project: Slug = "default"
+    project: Slug = Field("default", description="The project that pays.")
     code: Note | None = Field(
         None, description="The id of uploaded code. In a spec file, also a folder to upload."
     )
     env: Annotated[dict[_Variable, Argument], BeforeValidator(assignments)] = Field(
-        {}, max_length=256
+        {}, max_length=256, description="Environment variables."
     )
-    labels: Annotated[dict[Name, Note], BeforeValidator(assignments)] = Field({}, max_length=64)
-    grace_period: Seconds = Field(30, description="From SIGTERM to SIGKILL.")
-    image: Image | None = None
+    labels: Annotated[dict[Name, Note], BeforeValidator(assignments)] = Field(
+        {}, max_length=64, description="Your own tags, by which usage can be grouped."
+    )
+    grace_period: Seconds = Field(30, description="The time from SIGTERM to SIGKILL.")
+    image: Image | None = Field(None, description="The container image to run in.")
     registry_secret: SecretName | None = Field(
         None, description="The secret that holds USER:PASSWORD for the image's registry."
     )
@@ -158,10 +166,10 @@ class CommonSpec(Input):
         [], max_length=512, description="Packages for pip, or files in the code that list them."
     )
     secrets: Annotated[list[SecretName], BeforeValidator(comma_separated)] = Field(
-        [], max_length=64, description="Each becomes the variable of the same name."
+        [], max_length=64, description="Secrets to set as variables of the same names."
     )
     volumes: Annotated[list[_Attached], BeforeValidator(comma_separated)] = Field(
-        [], max_length=64, description="Names. With `:ro` after it, a volume is read-only."
+        [], max_length=64, description="Volumes to attach, as NAME, or NAME:ro for read-only."
     )
 
     @model_validator(mode="before")
@@ -205,11 +213,13 @@ class CommonSpec(Input):
 class JobSpec(CommonSpec):
     """A job. Durations are seconds or text such as `15m`; money is rupiah or `Rp1.500.000`."""
 
-    name: Name = "job"
+    name: Name = Field("job", description="The name shown in lists.")
     kind: Annotated[
         Literal["training", "inference", "batch", "notebook"], BeforeValidator(_keyword)
-    ] = "training"
-    recipe: AnyRecipe | None = Field(None, description="In place of `command`.")
+    ] = Field("training", description="What sort of work it is.")
+    recipe: AnyRecipe | None = Field(
+        None, description="A built-in program to run in place of `command`."
+    )
     force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
     priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
         0, description="Higher goes first, among your organisation's own jobs."
@@ -224,13 +234,20 @@ class JobSpec(CommonSpec):
         description="Globs that choose the files of the job's folder to keep. By default, all that "
         "it made or changed there, bar caches and environments.",
     )
-    max_runtime: Annotated[Seconds, Field(ge=1)] | None = None
-    max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = None
-    hang_timeout: Annotated[Seconds, Field(ge=1)] = Field(
-        600, description="Without a new step or, until the job reports one, any sign of life."
+    max_runtime: Period | None = Field(
+        None, description="Stop after running this long, over all attempts."
     )
-    retries: Annotated[Count, Field(le=100)] = Field(0, description="After the job's own failure.")
-    idle_timeout: Annotated[Seconds, Field(ge=1)] | None = Field(
+    max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(
+        None, description="Spend no more than this, over all attempts."
+    )
+    hang_timeout: Period = Field(
+        600,
+        description="Stop after this long with no new step or, before the first, no sign of life.",
+    )
+    retries: Annotated[Count, Field(le=100)] = Field(
+        0, description="Restarts after the job's own failure."
+    )
+    idle_timeout: Period | None = Field(
         None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
     )
     resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")

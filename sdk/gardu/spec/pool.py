@@ -8,11 +8,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.spec.fields import (
+    AnyCase,
     Count,
     Image,
     Input,
     Name,
     Note,
+    Period,
+    PositiveCount,
     Seconds,
     Slug,
     Text,
@@ -54,14 +57,15 @@ _Path = Annotated[Note, AfterValidator(_absolute)]
 _Url = Annotated[Note, AfterValidator(checked_url)]
 _Long = Annotated[Text, Field(max_length=16_384)]
 _Notes = Annotated[list[Note], Field(max_length=64), BeforeValidator(listed)]
-_Positive = Annotated[Count, Field(ge=1)]
 
 
 class SshHost(Input):
-    address: Name
-    host_key: Annotated[_Long, AfterValidator(_host_key)]
-    user: Name = "root"
-    port: Annotated[Count, Field(ge=1, le=65535)] = 22
+    address: Name = Field(description="The host name or IP address.")
+    host_key: Annotated[_Long, AfterValidator(_host_key)] = Field(
+        description="The host's public SSH key."
+    )
+    user: Name = Field("root", description="The user to log in as.")
+    port: Annotated[Count, Field(ge=1, le=65535)] = Field(22, description="The SSH port.")
 
 
 class SshMachine(SshHost):
@@ -71,57 +75,65 @@ class SshMachine(SshHost):
 class Install(Input):
     """How the agent gets onto a machine."""
 
-    folder: Note = Field("gardu", description="For it and its data; relative to the home folder.")
-    python: Note = "python3"
+    folder: Note = Field("gardu", description="Where the agent goes, below the home folder.")
+    python: Note = Field("python3", description="The Python that runs the agent.")
     torch: bool = Field(False, description="Install torch, for jobs that run with no image.")
     setup: _Long = Field("", description="Shell lines that run before the agent starts.")
 
 
 class Ssh(Install):
-    hosts: list[SshMachine] = Field(min_length=1, max_length=4096)
+    hosts: list[SshMachine] = Field(
+        min_length=1, max_length=4096, description="The pool's machines."
+    )
 
 
 class Ec2(Install):
-    image_id: Name
-    instance_type: Name
-    aws_region: Slug = Field("ap-southeast-3", description="Jakarta, by default.")
-    subnet_id: Name | None = None
-    security_group_ids: _Notes = Field([])
-    placement_group: Name | None = None
-    key_name: Name | None = None
-    disk_gib: _Positive | None = None
-    endpoint_url: _Url | None = None
+    image_id: Name = Field(description="The machine image (AMI).")
+    instance_type: Name = Field(description="Such as p5.48xlarge.")
+    aws_region: Slug = Field("ap-southeast-3", description="The AWS region; by default Jakarta.")
+    subnet_id: Name | None = Field(None, description="The subnet to launch in.")
+    security_group_ids: _Notes = Field([], description="The machines' security groups.")
+    placement_group: Name | None = Field(None, description="The placement group to launch in.")
+    key_name: Name | None = Field(None, description="An EC2 key pair for logging in.")
+    disk_gib: PositiveCount | None = Field(None, description="The size of the root disk.")
+    endpoint_url: _Url | None = Field(None, description="An EC2 API other than AWS's own.")
 
 
 class Command(Install):
     program: Slug = Field(description="A folder with `create`, `list` and `destroy` in it.")
-    env: dict[Name, Note] = Field({}, max_length=64)
+    env: dict[Name, Note] = Field({}, max_length=64, description="Variables for the programs.")
     hosts: Annotated[list[Slug], Field(max_length=4096)] = Field(
         [], description="Where the pool is a fixed set of machines, their names."
     )
-    timeout: Annotated[Seconds, Field(ge=1)] = 300
+    timeout: Period = Field(300, description="How long a program may take.")
 
 
 class Kubernetes(Input):
     url: _Url | None = Field(None, description="By default, the cluster that the worker runs in.")
-    ca_certificate: _Long | None = None
-    namespace: Slug = "gardu"
-    gpu_resource: Name = "nvidia.com/gpu"
-    cpus_per_gpu: _Positive | None = None
-    memory_gib_per_gpu: _Positive | None = None
-    node_selector: dict[Note, Note] = Field({})
-    extra_resources: dict[Note, Note] = Field({}, description="For each pod, such as RDMA's.")
-    runtime_class: Name | None = None
-    host_network: bool = False
-    pull_secrets: _Notes = Field([])
+    ca_certificate: _Long | None = Field(None, description="The cluster's CA certificate.")
+    namespace: Slug = Field("gardu", description="The namespace for pods.")
+    gpu_resource: Name = Field("nvidia.com/gpu", description="The resource name of a GPU.")
+    cpus_per_gpu: PositiveCount | None = Field(
+        None, description="Processors to request for each GPU."
+    )
+    memory_gib_per_gpu: PositiveCount | None = Field(
+        None, description="Memory to request for each GPU."
+    )
+    node_selector: dict[Note, Note] = Field({}, description="Labels that a node must have.")
+    extra_resources: dict[Note, Note] = Field({}, description="More for each pod, such as RDMA.")
+    runtime_class: Name | None = Field(None, description="The pods' RuntimeClass.")
+    host_network: bool = Field(False, description="Run pods on the host's network.")
+    pull_secrets: _Notes = Field([], description="Kubernetes secrets for pulling images.")
     shared_claim: Name | None = Field(None, description="A volume claim that all pods can mount.")
-    gang_timeout: Annotated[Seconds, Field(ge=1)] = 60
-    customer_images: bool = False
+    gang_timeout: Period = Field(
+        60, description="How long to wait for all of a job's pods to be placed."
+    )
+    customer_images: bool = Field(False, description="Let jobs name their own images.")
 
 
 class Slurm(Input):
     gardu: Note = Field("gardu", description="The program, as the compute nodes find it.")
-    gres: Name = Field("gpu", description="Such as gpu:h100.")
+    gres: Name = Field("gpu", description="Slurm's name for the GPUs, such as gpu:h100.")
     options: _Notes = Field([], description="For sbatch, such as --partition=gpu.")
     setup: _Long = Field("", description="Shell lines that run before the agents start.")
     login: SshHost | None = Field(None, description="Where Slurm's commands are, if not here.")
@@ -131,33 +143,41 @@ class Slurm(Input):
 
 
 class PoolSpec(Input):
-    name: Annotated[Slug, Field(max_length=30)]
-    provider: Annotated[ProviderName, BeforeValidator(fold_case)]
-    gpu_type: Slug
-    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)]
-    region: Slug | None = None
+    name: Annotated[Slug, Field(max_length=30)] = Field(description="The pool's name.")
+    provider: Annotated[ProviderName, AnyCase] = Field(description="How its nodes are started.")
+    gpu_type: Slug = Field(description="The type of its GPUs.")
+    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = Field(description="GPUs on each node.")
+    region: Slug | None = Field(None, description="The region that it is in.")
     fabric: Slug | None = Field(None, description="By default, the pool is a fabric of its own.")
-    min_nodes: Count = 0
-    max_nodes: Annotated[Count, Field(le=4096)] | None = None
-    idle_timeout: Seconds = 600
-    boot_timeout: Annotated[Seconds, Field(ge=1)] | None = None
-    runtime: Annotated[RuntimeName, BeforeValidator(fold_case)] | None = None
-    image: Image | None = Field(None, description="For jobs that name none.")
+    min_nodes: Count = Field(0, description="Nodes to keep even when idle.")
+    max_nodes: Annotated[Count, Field(le=4096)] | None = Field(
+        None, description="The most nodes. By default, all the listed hosts."
+    )
+    idle_timeout: Seconds = Field(600, description="Give a node back once it is idle this long.")
+    boot_timeout: Period | None = Field(None, description="How long a new node may take to join.")
+    runtime: Annotated[RuntimeName, AnyCase] | None = Field(
+        None, description="How jobs are isolated on its nodes."
+    )
+    image: Image | None = Field(None, description="The image for jobs that name none.")
     exclusive: bool = Field(False, description="A node runs one job at a time.")
-    power_budget_watts: _Positive | None = None
-    gpu_watts: _Positive | None = Field(None, description="What a working GPU counts for.")
-    shared_dir: _Path | None = None
-    cache_dir: _Path | None = Field(None, description="On each node's own disk.")
-    cache_gb: _Positive | None = None
+    power_budget_watts: PositiveCount | None = Field(
+        None, description="The most power its GPUs may draw."
+    )
+    gpu_watts: PositiveCount | None = Field(None, description="The power that one busy GPU draws.")
+    shared_dir: _Path | None = Field(None, description="A folder that all its nodes share.")
+    cache_dir: _Path | None = Field(None, description="A cache folder on each node's own disk.")
+    cache_gb: PositiveCount | None = Field(
+        None, description="The most that each node's cache may hold."
+    )
     expose: Annotated[list[_Path], BeforeValidator(listed)] = Field(
         [], description="Folders of a node that its jobs may read."
     )
     server_url: _Url | None = Field(None, description="Where the nodes reach the API.")
-    ssh: Ssh | None = None
-    kubernetes: Kubernetes | None = None
-    slurm: Slurm | None = None
-    ec2: Ec2 | None = None
-    command: Command | None = None
+    ssh: Ssh | None = Field(None, description="Settings for this provider.")
+    kubernetes: Kubernetes | None = Field(None, description="Settings for this provider.")
+    slurm: Slurm | None = Field(None, description="Settings for this provider.")
+    ec2: Ec2 | None = Field(None, description="Settings for this provider.")
+    command: Command | None = Field(None, description="Settings for this provider.")
     credentials: dict[Name, _Long] | None = Field(
         None, description="Stored encrypted and never shown. Left out, they stay as they are."
     )

@@ -14,7 +14,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Count, Input, Text, listed
+from gardu.spec.fields import Input, PositiveCount, Text, listed
 from gardu.spec.recipes import catalogue
 from gardu.spec.recipes.base import Recipe
 from gardu.spec.recipes.model_options import DEBUG
@@ -94,8 +94,10 @@ class SweepSpec(Input):
 
     grid: Annotated[
         dict[str, _Values], Field(min_length=1, max_length=32), BeforeValidator(_flattened)
-    ]
-    max_concurrent: Annotated[Count, Field(ge=1)] | None = None
+    ] = Field(description="The values to try for each variable or recipe option.")
+    max_concurrent: PositiveCount | None = Field(
+        None, description="The most of its jobs that run at once."
+    )
 
     @property
     def jobs(self) -> int:

@@ -11,7 +11,7 @@ import pytest
 from gardu import InputError
 from gardu.client.transfers import local_names
 from gardu.files import archive, archive_formats
-from gardu.files.code_folder import choose_files, describe_left_out, files_to_upload
+from gardu.files.code_folder import choose_files, describe_left_out
 from gardu.models import Output
 from tests.support.processes import program
 
@@ -23,7 +23,7 @@ def make(folder, files):
 
 
 def chosen(folder):
-    return sorted(str(path.relative_to(folder)) for path in files_to_upload(folder))
+    return sorted(str(path.relative_to(folder)) for path in choose_files(folder).chosen)
 
 
 def test_the_files_are_those_that_git_would_add(tmp_path):
@@ -151,7 +151,7 @@ def test_a_folder_that_its_repository_ignores_can_still_be_run(tmp_path):
 
 def packed(folder):
     buffer = io.BytesIO()
-    archive.pack(folder, files_to_upload(folder), buffer, lambda _: None)
+    archive.pack(folder, choose_files(folder).chosen, buffer, lambda _: None)
     return buffer.getvalue()
 
 

@@ -6,7 +6,10 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from gardu.messages import Message
-from gardu.spec.fields import Count, Input, Note
+from gardu.spec.fields import Input, Note
+
+# Starts the line on which a preparation gives its agent a refusal, as a message in JSON.
+REFUSAL_PREFIX = "[gardu-refusal] "
 
 
 class Place(NamedTuple):
@@ -47,7 +50,6 @@ Real = Annotated[float, Field(ge=0, allow_inf_nan=False), _AS_TYPED]
 PositiveReal = Annotated[float, Field(gt=0, allow_inf_nan=False), _AS_TYPED]
 Fraction = Annotated[float, Field(ge=0, le=1), _AS_TYPED]
 LearningRate = Annotated[float, Field(gt=0, le=1), _AS_TYPED]
-PositiveCount = Annotated[Count, Field(ge=1)]
 
 
 class Recipe(Input):

@@ -4,9 +4,9 @@ from pydantic import BeforeValidator, Field
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Text, fold_case
-from gardu.spec.recipes.base import Fraction, Location, Place, PositiveCount, Real
-from gardu.spec.recipes.model_options import AnyCase, ModelRecipe
+from gardu.spec.fields import AnyCase, PositiveCount, Text, fold_case
+from gardu.spec.recipes.base import Fraction, Location, Place, Real
+from gardu.spec.recipes.model_options import ModelRecipe
 
 _TASK_SPELLINGS = {"generation": "generate", "embedding": "embed", "embeddings": "embed"}
 _OPTIONS_OF_TASK = {

@@ -5,9 +5,9 @@ from pydantic import BeforeValidator, Field
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Count, Input, Name, fold_case, listed
-from gardu.spec.recipes.base import Fraction, LearningRate, Place, PositiveCount, PositiveReal, Real
-from gardu.spec.recipes.model_options import AnyCase, ModelRecipe, RowsFile
+from gardu.spec.fields import AnyCase, Count, Input, Name, PositiveCount, fold_case, listed
+from gardu.spec.recipes.base import Fraction, LearningRate, Place, PositiveReal, Real
+from gardu.spec.recipes.model_options import ModelRecipe, RowsFile
 
 _LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_targets", "merge")
 _USUAL_MICRO_BATCH = 4
@@ -28,8 +28,8 @@ def _names(value: object) -> object:
 
 class FinetuneLayout(Input):
     dp: PositiveCount | None = Field(None, description="Data-parallel ranks: all the job's GPUs.")
-    tp: PositiveCount = Field(1, description="Must be 1.")
-    pp: PositiveCount = Field(1, description="Must be 1.")
+    tp: PositiveCount = Field(1, description="Tensor-parallel ranks. Must be 1.")
+    pp: PositiveCount = Field(1, description="Pipeline stages. Must be 1.")
     zero_stage: Annotated[Count, Field(le=3)] = Field(
         3, description="Shard 0 nothing, 1 the optimizer, 2 also gradients, 3 also weights."
     )
@@ -67,7 +67,7 @@ class Finetune(ModelRecipe):
     """Fine-tune a Hugging Face causal model on your rows: full, LoRA or QLoRA."""
 
     name: Literal["finetune"]
-    completion_field: Name | None = Field(None, description="Where it has none of the usual names.")
+    completion_field: Name | None = Field(None, description="The column that holds the answer.")
     method: Annotated[Literal["full", "lora", "qlora"], AnyCase] = Field(
         "lora", description="Train every weight, an adapter, or an adapter on a 4-bit base."
     )
@@ -80,7 +80,7 @@ class Finetune(ModelRecipe):
     offload: Annotated[Literal["none", "optimizer", "all"], BeforeValidator(_offload)] = Field(
         "none", description="What to keep in host memory: the optimizer, or all that is sharded."
     )
-    steps: PositiveCount | None = Field(None, description="In place of `epochs`.")
+    steps: PositiveCount | None = Field(None, description="Optimizer steps, in place of `epochs`.")
     epochs: PositiveReal | None = Field(None, description="Passes over the data. Left out, 1.")
     global_batch: PositiveCount = Field(32, description="Rows in a step, over all GPUs.")
     max_seq_len: Annotated[Count, Field(ge=2)] | None = Field(
@@ -99,15 +99,17 @@ class Finetune(ModelRecipe):
     schedule: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = Field(
         "cosine", description="How the learning rate falls after the warm-up."
     )
-    warmup_steps: Count | None = Field(None, description="Left out, 3% of the steps.")
-    weight_decay: Real = Field(0, description="For matrices, not for norms and biases.")
+    warmup_steps: Count | None = Field(
+        None, description="Steps up to the peak rate; by default 3%."
+    )
+    weight_decay: Real = Field(0, description="AdamW's weight decay, on matrices only.")
     max_grad_norm: Real = Field(1, description="Gradients are clipped to it. 0 is never.")
     eval_data: RowsFile | None = Field(None, description="Held-out rows, in a file of their own.")
     eval_rows: Count | None = Field(
         None, description="How many rows of `data` to hold out. Left out, 5%, at most 500."
     )
-    lora_rank: Annotated[PositiveCount, Field(le=4096)] = Field(16, description="The adapter's.")
-    lora_alpha: PositiveCount | None = Field(None, description="Left out, twice the rank.")
+    lora_rank: Annotated[PositiveCount, Field(le=4096)] = Field(16, description="LoRA's rank.")
+    lora_alpha: PositiveCount | None = Field(None, description="LoRA's alpha; by default 2 × rank.")
     lora_dropout: Annotated[Fraction, Field(lt=1)] = Field(0, description="On the adapter's input.")
     lora_targets: Annotated[list[Name], BeforeValidator(_names)] = Field(
         [], description="Layers to adapt, such as q_proj. Left out, all linear ones but the output."

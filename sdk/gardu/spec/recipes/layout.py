@@ -6,8 +6,7 @@ from pydantic import Field
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Count, Input
-from gardu.spec.recipes.base import PositiveCount
+from gardu.spec.fields import Count, Input, PositiveCount
 from gardu.spec.recipes.shapes import Shape
 
 _MICRO_BATCH_TOKENS = 4096

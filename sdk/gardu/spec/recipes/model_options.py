@@ -3,11 +3,11 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Count, Name, Note, fold_case
+from gardu.spec.fields import Count, Name, Note
 from gardu.spec.recipes.base import Location, Place, PositiveReal, Recipe
 
 DEBUG = "debug"
@@ -35,7 +35,6 @@ def _rows_file(text: str) -> str:
 
 
 RowsFile = Annotated[Location, AfterValidator(_rows_file)]
-AnyCase = BeforeValidator(fold_case)
 
 
 class ModelRecipe(Recipe):
@@ -46,8 +45,8 @@ class ModelRecipe(Recipe):
     data: RowsFile | None = Field(
         None, description="A JSONL, Parquet, CSV or text file, in the code or at VOLUME:/path."
     )
-    prompt_field: Name | None = Field(None, description="Where it has none of the usual names.")
-    text_field: Name | None = Field(None, description="Where it is not named `text`.")
+    prompt_field: Name | None = Field(None, description="The column that holds the prompt.")
+    text_field: Name | None = Field(None, description="The column that holds the text.")
     chat_template: bool = Field(True, description="Put a prompt in the model's chat format.")
     seed: Count = Field(0, description="Fixes everything that is random.")
     fp8: bool = Field(False, description="FP8 matrix products, on GPUs that have them.")

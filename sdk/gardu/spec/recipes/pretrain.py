@@ -7,16 +7,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gardu.errors import FieldError
 from gardu.messages import Message
-from gardu.spec.fields import Count, Name, Note, fold_case
-from gardu.spec.recipes.base import (
-    LearningRate,
-    Location,
-    Place,
-    PositiveCount,
-    PositiveReal,
-    Real,
-    Recipe,
-)
+from gardu.spec.fields import Count, Name, Note, PositiveCount, fold_case
+from gardu.spec.recipes.base import LearningRate, Location, Place, PositiveReal, Real, Recipe
 from gardu.spec.recipes.layout import Layout
 from gardu.spec.recipes.shapes import KNOWN, NameOrShape, Shape
 
@@ -93,7 +85,7 @@ class Pretrain(Recipe):
     decay_steps: Count = Field(
         0, description="Over this many last steps, the rate falls along a cosine to a tenth."
     )
-    weight_decay: Real = Field(0.1, description="AdamW's, on matrices only.")
+    weight_decay: Real = Field(0.1, description="AdamW's weight decay, on matrices only.")
     max_grad_norm: Real = Field(1.0, description="Clips the whole gradient; 0 does not clip.")
     balance_weight: Real = Field(0.01, description="The weight of the experts' balancing loss.")
     seed: Count = Field(0, description="Decides the first weights and the order of the data.")

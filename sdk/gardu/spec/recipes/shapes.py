@@ -8,8 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from gardu.errors import FieldError
 from gardu.messages import Message, message_of
-from gardu.spec.fields import Count, Input, fold_case
-from gardu.spec.recipes.base import PositiveCount, PositiveReal
+from gardu.spec.fields import AnyCase, Count, Input, PositiveCount, fold_case
+from gardu.spec.recipes.base import PositiveReal
 
 
 class Shape(Input):
@@ -24,7 +24,7 @@ class Shape(Input):
     vocab: PositiveCount = Field(ge=2, description="Rows of the embedding.")
     tied_embeddings: bool = Field(False, description="The output layer is the embedding.")
     gated_mlp: bool = Field(True, description="SwiGLU, with three matrices.")
-    style: Annotated[Literal["llama", "qwen2", "qwen3"], BeforeValidator(fold_case)] = Field(
+    style: Annotated[Literal["llama", "qwen2", "qwen3"], AnyCase] = Field(
         "llama", description="qwen2 adds biases to Q, K and V; qwen3 normalises Q and K."
     )
     experts: Count = Field(0, description="Experts in each block; 0 is a dense model.")

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel
-from torch import distributed
 
 from gardu.errors import FieldError, InputError
 from gardu.messages import Message
 from gardu.spec.fields import volume_variable
 from gardu.spec.recipes.base import Place
+from gardu.train._recipes.ranks import from_all
 
 
 def prepared_path(name: str) -> Path:
@@ -30,18 +30,23 @@ def counted(count: int, noun: str) -> str:
 
 class Plan(BaseModel):
     model_folder: Path
-    fingerprint: str  # Of the model's version and the tokens.
 
     def save(self) -> None:
         prepared_path("plan.json").write_text(self.model_dump_json())
 
     @classmethod
+    def saved(cls) -> Self:
+        return cls.model_validate_json(prepared_path("plan.json").read_text())
+
+
+class GangPlan(Plan):
+    fingerprint: str  # Of the model's version and the tokens.
+
+    @classmethod
     def agreed(cls) -> Self:
         """Call on every rank. Each node read the data and fetched the model for itself."""
-        plan = cls.model_validate_json(prepared_path("plan.json").read_text())
-        fingerprints = [""] * distributed.get_world_size()
-        distributed.all_gather_object(fingerprints, plan.fingerprint)
-        if len(set(fingerprints)) > 1:
+        plan = cls.saved()
+        if len(set(from_all(plan.fingerprint))) > 1:
             raise InputError("the data or the model changed while the nodes read it; submit again")
         return plan
 

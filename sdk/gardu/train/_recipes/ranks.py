@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import distributed
@@ -44,6 +45,12 @@ def joined() -> Iterator[Ranks]:
         _leave()
         raise
     _leave()
+
+
+def from_all(own: object) -> list[Any]:
+    gathered: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, own)
+    return gathered
 
 
 def _leave() -> None:

@@ -4,14 +4,7 @@ from dataclasses import dataclass
 
 from gardu.messages import Message, verbatim
 from gardu.train._recipes.conversations import Conversation, Turn, read_tools, read_turns
-from gardu.train._recipes.rows import (
-    Row,
-    RowProblem,
-    as_text,
-    column_name,
-    decoded,
-    is_filled,
-)
+from gardu.train._recipes.rows import Row, RowProblem, as_text, column_name, decoded, is_filled
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "input", "query", "pertanyaan")

@@ -20,10 +20,9 @@ from gardu.spec.recipes.shapes import KNOWN
 from gardu.train._recipes import precision, pretrain
 from gardu.train._recipes.pretrain import export, parallel
 from gardu.train._recipes.pretrain.corpus import Corpus, Shuffled
-from gardu.train._recipes.pretrain.grid import Grid
+from gardu.train._recipes.pretrain.grid import Grid, TensorGroup
 from gardu.train._recipes.pretrain.loop import train
 from gardu.train._recipes.pretrain.model import Block
-from gardu.train._recipes.pretrain.tensor_group import TensorGroup
 from gardu.train._recipes.pretrain.tokenizers import ByteTokenizer
 from gardu.train._recipes.ranks import Ranks
 from gardu.train._recipes.speed import peak_tflops_of

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from gardu.errors import InputError
 from gardu.messages import Message
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.batch_infer import embedding, generation, results
-from gardu.train._recipes.prepared import Plan, counted, path_of, prepared_path, remark
+from gardu.train._recipes.prepared import GangPlan, counted, path_of, prepared_path, remark
 from gardu.train._recipes.pretrained import Pretrained, data_path, folder_version
 from gardu.train._recipes.room import require_room
 from gardu.train._recipes.row_shapes import Columns
@@ -24,7 +24,7 @@ _EMPTY_ANSWER_BYTES = 80  # How long an answer will be is not known.
 _INCIDENTAL = {"data", "batch_size", "peak_tflops", "checkpoint_every_seconds"}
 
 
-class InferencePlan(Plan):
+class InferencePlan(GangPlan):
     rows: int
 
 
@@ -74,13 +74,11 @@ def _prompts(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator
         most = pretrained.context_tokens
         raise InputError(Message("recipes.answer_too_long", most=most, model=recipe.model))
 
-    def texts() -> Iterator[tuple[Row, str]]:
-        for row in read_rows(path):
-            with locating_problems(path, row):
-                text = generation.prompt_text(tokenizer, columns.question(row), recipe, is_chat)
-            yield row, text
+    def prompt_of(row: Row) -> str:
+        return generation.prompt_text(tokenizer, columns.question(row), recipe, is_chat)
 
-    for row, tokens in _encoded(tokenizer, texts(), add_special_tokens=not is_chat):
+    texts = _texts(path, prompt_of)
+    for row, tokens in _encoded(tokenizer, texts, add_special_tokens=not is_chat):
         if len(tokens) > room:  # An answer to a part of a question would look like any other.
             problem = Message("recipes.prompt_too_long", tokens=len(tokens), room=room)
             raise bad_row(path, row.line, problem)
@@ -89,16 +87,11 @@ def _prompts(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator
 
 def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator[_Task]:
     columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
-
-    def texts() -> Iterator[tuple[Row, str]]:
-        for row in read_rows(path):
-            with locating_problems(path, row):
-                text = columns.passage(row)
-            yield row, text
-
-    for _ in texts():  # First, so that a bad row need not wait for the weights.
+    for _ in _texts(
+        path, columns.passage
+    ):  # First, so that a bad row need not wait for the weights.
         pass
-    embedder, unread = embedding.checked_embedder(pretrained, recipe), texts()
+    embedder, unread = embedding.checked_embedder(pretrained, recipe), _texts(path, columns.passage)
     vector_bytes = embedder.dimensions * _BYTES_PER_NUMBER
     limit, cut, first_cut_line = embedder.max_tokens, 0, 0
     while batch := list(islice(unread, _ROWS_AT_ONCE)):
@@ -114,6 +107,13 @@ def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterato
         remark(
             f"Truncated {counted(cut, 'row')} to {limit} tokens, first on line {first_cut_line}."
         )
+
+
+def _texts(path: Path, text_of: Callable[[Row], str]) -> Iterator[tuple[Row, str]]:
+    for row in read_rows(path):
+        with locating_problems(path, row):
+            text = text_of(row)
+        yield row, text
 
 
 def _encoded(

@@ -10,13 +10,13 @@ from gardu.train._recipes import lineage, room
 from gardu.train._recipes.finetune.adapters import with_adapter
 from gardu.train._recipes.finetune.examples import write_examples
 from gardu.train._recipes.finetune.reading import Reader
-from gardu.train._recipes.prepared import Plan, counted, path_of, prepared_path, remark
+from gardu.train._recipes.prepared import GangPlan, counted, path_of, prepared_path, remark
 from gardu.train._recipes.pretrained import Pretrained, data_path
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.05, 500
 
 
-class FinetunePlan(Plan):
+class FinetunePlan(GangPlan):
     data_rows: int
     rows_to_hold_out: int
     steps: int

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from gardu.spec.recipes.shapes import Shape
 from gardu.train._recipes.pretrain.corpus import Corpus
-from gardu.train._recipes.pretrain.grid import Grid, from_all
+from gardu.train._recipes.pretrain.grid import Grid, whole
 from gardu.train._recipes.pretrain.model import Decoder
-from gardu.train._recipes.pretrain.tensor_group import whole
+from gardu.train._recipes.ranks import from_all
 
 _FILE_BYTES = 4 * 10**9
 _CLASSES = {

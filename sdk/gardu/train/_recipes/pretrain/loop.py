@@ -16,11 +16,10 @@ from gardu.train._recipes.losses import require_finite_step, require_finite_weig
 from gardu.train._recipes.pretrain import parallel
 from gardu.train._recipes.pretrain.corpus import Corpus, Shuffled, Synthetic
 from gardu.train._recipes.pretrain.export import export
-from gardu.train._recipes.pretrain.grid import Grid, from_all
+from gardu.train._recipes.pretrain.grid import Grid, local
 from gardu.train._recipes.pretrain.model import Decoder
 from gardu.train._recipes.pretrain.passes import Passes
-from gardu.train._recipes.pretrain.tensor_group import local
-from gardu.train._recipes.ranks import Ranks
+from gardu.train._recipes.ranks import Ranks, from_all
 from gardu.train._recipes.speed import Speedometer
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from gardu.spec.recipes.shapes import Shape
-from gardu.train._recipes.pretrain.tensor_group import TensorGroup, local
+from gardu.train._recipes.pretrain.grid import TensorGroup, local
 
 
 class Norm(nn.Module):

@@ -19,9 +19,8 @@ from torch.distributed.tensor.parallel import (
 
 from gardu.spec.recipes.pretrain import Pretrain
 from gardu.train._recipes.precision import convert_to_fp8
-from gardu.train._recipes.pretrain.grid import Grid
+from gardu.train._recipes.pretrain.grid import Grid, TensorGroup, local
 from gardu.train._recipes.pretrain.model import Decoder
-from gardu.train._recipes.pretrain.tensor_group import TensorGroup, local
 
 _DEVIATION = 0.02
 

@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import loss_parallel
 from torch.nn.parallel import DistributedDataParallel
 
-from gardu.train._recipes.pretrain.grid import Grid
+from gardu.train._recipes.pretrain.grid import Grid, local
 from gardu.train._recipes.pretrain.model import Decoder
-from gardu.train._recipes.pretrain.tensor_group import local
 
 
 class Passes:

@@ -10,11 +10,12 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field
 
+from gardu.spec.fields import listed
 from gardu.spec.recipes.serve import Serve
 from gardu.train import pick_device
 from gardu.train._recipes.batch_infer.embedding import TextEmbedder
 from gardu.train._recipes.ranks import Ranks
-from gardu.train._recipes.serve.parameters import Parameters, Refused, listed
+from gardu.train._recipes.serve.parameters import Parameters, Refused
 from gardu.train._recipes.serve.plan import ServingPlan, bound_socket
 from gardu.train._recipes.serve.preparation import as_embedding
 

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from gardu.spec.fields import listed
+
 
 class Refused(Exception):
     def __init__(self, param: str, problem: str) -> None:
@@ -17,10 +19,6 @@ class Refused(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), 400)
-
-
-def listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 class Parameters(BaseModel):

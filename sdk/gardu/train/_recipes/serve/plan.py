@@ -4,25 +4,14 @@ import logging
 import os
 import socket
 from pathlib import Path
-from typing import Self
-
-from pydantic import BaseModel
 
 from gardu.protocol.agent import SOCKET_NAME
-from gardu.train._recipes.prepared import prepared_path
+from gardu.train._recipes.prepared import Plan
 
 
-class ServingPlan(BaseModel):
-    model_folder: Path
+class ServingPlan(Plan):
     adapters: dict[str, Path] = {}  # By the name that requests give.
     highest_rank: int = 0
-
-    def save(self) -> None:
-        prepared_path("plan.json").write_text(self.model_dump_json())
-
-    @classmethod
-    def saved(cls) -> Self:
-        return cls.model_validate_json(prepared_path("plan.json").read_text())
 
 
 def bound_socket() -> socket.socket:

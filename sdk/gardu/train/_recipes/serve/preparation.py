@@ -11,9 +11,18 @@ from gardu.spec.recipes.model_options import DEBUG
 from gardu.spec.recipes.serve import Serve, Source
 from gardu.train._recipes import hub
 from gardu.train._recipes.prepared import path_of, prepared_path
-from gardu.train._recipes.serve import vllm_pooling
 from gardu.train._recipes.serve.plan import ServingPlan
 from gardu.train._recipes.serve.vllm import LORA_RANKS
+
+# What vLLM 0.35 can run of a sentence-transformers model.
+_POOLINGS = ("cls", "cls_token", "mean", "mean_tokens", "lasttoken")
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")
+_MAY_FOLLOW = {
+    None: ("Transformer",),
+    "Transformer": ("Pooling",),
+    "Pooling": ("Dense", "Normalize"),
+    "Dense": ("Dense", "Normalize"),
+}
 
 
 def check_and_fetch(recipe: Serve) -> ServingPlan:
@@ -30,7 +39,7 @@ def check_and_fetch(recipe: Serve) -> ServingPlan:
     if (recipe.engine or hub_id) and not (has_weights and (folder / "config.json").is_file()):
         raise InputError(Message("recipes.model_incomplete", model=recipe.model))
     if recipe.engine and recipe.task == "embed":
-        vllm_pooling.check(folder, recipe.model)
+        check_pooling(folder, recipe.model)
     return ServingPlan(model_folder=folder, adapters=adapters, highest_rank=max(ranks, default=0))
 
 
@@ -94,3 +103,56 @@ def _rank_of(adapter: Path) -> int:
     if rank > LORA_RANKS[-1]:
         raise InputError(Message("recipes.adapter_rank", name=adapter.name, most=LORA_RANKS[-1]))
     return rank
+
+
+def check_pooling(folder: Path, name: str) -> None:
+    """Refuse an embedding model of which vLLM would silently leave a part out."""
+    modules = hub.sentence_modules(folder)
+    for module in modules:
+        if module.kind == "Dense" and not module.has_weights():
+            raise InputError(
+                Message("recipes.module_weights_missing", name=name, folder=module.folder.name)
+            )
+    if part := _left_out(folder, modules):
+        raise InputError(Message("recipes.vllm_ignores", part=part, name=name))
+
+
+def _left_out(folder: Path, modules: list[hub.SentenceModule]) -> Message | None:
+    previous = None
+    for module in modules:
+        if module.kind == "Dropout":  # It does nothing outside training.
+            continue
+        if module.kind not in _MAY_FOLLOW.get(previous, ()):
+            return Message("recipes.part_module", kind=module.kind)
+        if module.kind == "Pooling" and not _is_plain_pooling(module):
+            return Message("recipes.part_pooling")
+        if module.kind == "Dense" and not _is_plain_dense(module):
+            return Message("recipes.part_settings", folder=module.folder.name)
+        previous = module.kind
+    settings = hub.json_settings(folder / "config_sentence_transformers.json")
+    if settings.get("prompts", {}).get(settings.get("default_prompt_name")):
+        return Message("recipes.part_default_prompt")
+    if settings.get("truncate_dim"):
+        return Message("recipes.part_truncate_dim")
+    reading = hub.json_settings(folder / "sentence_bert_config.json")
+    if "message" in reading.get("modality_config", {}):
+        return Message("recipes.part_chat_template")
+    if reading.get("do_lower_case") and "max_seq_length" not in reading:
+        return Message("recipes.part_lower_casing")
+    return None
+
+
+def _is_plain_pooling(pooling: hub.SentenceModule) -> bool:
+    settings = pooling.settings()
+    modes = [settings["pooling_mode"]] if "pooling_mode" in settings else []
+    for key, is_on in settings.items():
+        if key.startswith("pooling_mode_") and is_on:
+            modes.append(key.removeprefix("pooling_mode_"))
+    return len(modes) == 1 and modes[0] in _POOLINGS
+
+
+def _is_plain_dense(dense: hub.SentenceModule) -> bool:
+    settings = dense.settings()
+    package, _, activation = settings.get("activation_function", "").rpartition(".")
+    is_known = package.startswith("torch.nn.modules.") and activation in _ACTIVATIONS
+    return is_known and not settings.get("use_residual")
