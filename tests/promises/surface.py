@@ -40,7 +40,7 @@ def names():
     found = {*_of_command("gardu", get_command(build()))}
     found |= {f"GARDU_{name.upper()}" for name in Settings.model_fields}
     for module in map(import_module, _MODULES):
-        for name in module.__all__:
+        for name in getattr(module, "__all__", [n for n in vars(module) if n[0] != "_"]):
             found |= {*_of_python(f"{module.__name__}.{name}", getattr(module, name))}
     with Client("http://127.0.0.1", "key") as client:
         parts = vars(client) | {"admin.finance": client.admin.finance, "volumes": client.volumes}

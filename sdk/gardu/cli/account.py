@@ -35,9 +35,7 @@ MemberId = Annotated[str, Argument(help="The member's id.")]
 
 @app.command()
 def login(
-    url: Annotated[
-        str, Option(envvar="GARDU_URL", prompt="Server URL", help="The server's address.")
-    ],
+    url: Annotated[str, Option(envvar="GARDU_URL", prompt="Server URL", help="The server's URL.")],
     api_key: Annotated[
         str,
         Option(
@@ -131,9 +129,7 @@ def quota(as_json: AsJson = False) -> None:
 
 @app.command()
 def prices(
-    history: Annotated[
-        bool, Option("--history", help="List past and scheduled prices too.")
-    ] = False,
+    history: Annotated[bool, Option("--history", help="List past and future prices too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List GPU types and your prices for them, before PPN."""

@@ -62,9 +62,7 @@ def profile(
     address: Annotated[str | None, Option(help="The address on invoices.")] = None,
     email: Annotated[str | None, Option(help="The email address for billing.")] = None,
     npwp: Annotated[str | None, Option(help="The tax number (NPWP).")] = None,
-    nik: Annotated[
-        str | None, Option(help="The identity number (NIK) of a person with no NPWP.")
-    ] = None,
+    nik: Annotated[str | None, Option(help="The NIK of a person with no NPWP.")] = None,
     nitku: Annotated[str | None, Option(help="A branch's tax number (NITKU).")] = None,
     buyer_type: Annotated[
         str | None, Option(help="The kind of buyer: regular, government or collector.")
@@ -132,9 +130,7 @@ def export(
 def set_budget(
     amount: Amount,
     project: Annotated[str | None, Option(help="The project that the budget is for.")] = None,
-    member: Annotated[
-        str | None, Option(help="The id of the member that the budget is for.")
-    ] = None,
+    member: Annotated[str | None, Option(help="The id of the member that it is for.")] = None,
     alerts: Annotated[
         str | None, Option(help="The percentages at which to alert. A new budget has 50,80,100.")
     ] = None,

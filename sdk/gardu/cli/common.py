@@ -24,9 +24,7 @@ GpuType = Annotated[str | None, Option(help="The type of GPU. `gardu prices` lis
 Project = Annotated[str | None, Option(help="The project that pays.")]
 MaxRuntime = Annotated[str | None, Option(help="Stop after this long, such as 90m.")]
 MaxCost = Annotated[str | None, Option(help="Spend no more than this, such as Rp500.000.")]
-Env = Annotated[
-    list[str] | None, Option("--env", "-e", help="Set a variable, as NAME=VALUE. Repeatable.")
-]
+Env = Annotated[list[str] | None, Option("--env", "-e", help="A variable, NAME=VALUE. Repeatable.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the spec as it was understood, and stop.")]
 OnlyPrice = Annotated[bool, Option("--estimate", help="Print the price, and stop.")]
 Until = Annotated[str | None, Option("--to", help="The date or time to stop before.")]

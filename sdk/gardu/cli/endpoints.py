@@ -37,12 +37,8 @@ def deploy(
     model: Annotated[
         str, Argument(help="A Hugging Face id, a job's id, VOLUME:/FOLDER, ./FOLDER or a spec.")
     ],
-    name: Annotated[
-        str | None, Option(help="The endpoint's name. By default, the model's.")
-    ] = None,
-    min_replicas: Annotated[
-        int | None, Option(help="The fewest replicas. 0 scales to zero.")
-    ] = None,
+    name: Annotated[str | None, Option(help="Its name. By default, the model's.")] = None,
+    min_replicas: Annotated[int | None, Option(help="The fewest replicas; may be 0.")] = None,
     max_replicas: Annotated[int | None, Option(help="The most replicas that run at once.")] = None,
     nodes: Annotated[int | None, Option(help="Nodes for each replica.")] = None,
     gpus: Annotated[int | None, Option(help="GPUs on each node.")] = None,
@@ -52,9 +48,7 @@ def deploy(
         list[str] | None, Option(help="A secret to give it, such as HF_TOKEN. Repeatable.")
     ] = None,
     env: Env = None,
-    detach: Annotated[
-        bool, Option("--detach", "-d", help="Do not wait until it is ready.")
-    ] = False,
+    detach: Annotated[bool, Option("--detach", "-d", help="Do not wait for it.")] = False,
     dry_run: DryRun = False,
     estimate: OnlyPrice = False,
     as_json: AsJson = False,
@@ -199,9 +193,7 @@ def figures(
 @app.command()
 def logs(
     name: Name,
-    follow: Annotated[
-        bool, Option("--follow", "-f", help="Keep printing until the replica ends.")
-    ] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new lines.")] = False,
 ) -> None:
     """Print the log of the newest replica. For another, use `gardu logs`."""
     client = connect()

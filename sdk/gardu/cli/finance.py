@@ -51,9 +51,7 @@ def _rupiah(text: str | None) -> int | None:
 @app.command()
 def price(
     gpu_type: Annotated[str, Argument(help="The type of GPU.")],
-    amount: Annotated[
-        str, Argument(help="The price, such as 74rb. `none` ends a region's own price.")
-    ],
+    amount: Annotated[str, Argument(help="The price, such as 74rb. `none` ends a regional one.")],
     spot: Annotated[
         str | None, Option(help="The spot price. By default, the price less the spot discount.")
     ] = None,
@@ -98,9 +96,7 @@ def terms(
     credit_limit: Annotated[
         str | None, Option(help="The credit limit, before PPN. 0 makes it prepaid.")
     ] = None,
-    payment_days: Annotated[
-        int | None, Option(help="The days that it has to pay an invoice.")
-    ] = None,
+    payment_days: Annotated[int | None, Option(help="Days allowed to pay an invoice.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's discount and credit limit, or change what is named."""
@@ -238,9 +234,7 @@ def reissue(number: Number, note: Reason, as_json: AsJson = False) -> None:
 
 @app.command()
 def tax(
-    changes: Annotated[
-        list[str] | None, Argument(help="What to change, such as ppn_percent=12.")
-    ] = None,
+    changes: Annotated[list[str] | None, Argument(help="Changes, such as ppn_percent=12.")] = None,
     start: From = None,
     as_json: AsJson = False,
 ) -> None:
@@ -294,9 +288,7 @@ def finance(month: Month = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def export(
-    name: Annotated[
-        str, Argument(help="What to export: journal or documents for Excel, or coretax.")
-    ],
+    name: Annotated[str, Argument(help="What to export: journal, documents or coretax.")],
     month: Month = None,
     out: Annotated[Path, Option("--out", "-o", help="The folder to save to.")] = Path(),
 ) -> None:

@@ -123,9 +123,7 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
 @app.command()
 def logs(
     job_id: JobId,
-    follow: Annotated[
-        bool, Option("--follow", "-f", help="Keep printing until the job ends.")
-    ] = False,
+    follow: Annotated[bool, Option("--follow", "-f", help="Follow it until the job ends.")] = False,
     offset: Annotated[int, Option(min=0, help="Skip this many bytes.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
 ) -> None:

@@ -36,14 +36,10 @@ def notebook(
     project: Project = None,
     image: Annotated[str | None, Option(help="A container image that has Python.")] = None,
     package: Annotated[_Names, Option(help="A package for pip to install. Repeatable.")] = None,
-    volume: Annotated[
-        _Names, Option(help="A volume to attach, as NAME or NAME:ro. Repeatable.")
-    ] = None,
+    volume: Annotated[_Names, Option(help="A volume, as NAME or NAME:ro. Repeatable.")] = None,
     secret: Annotated[_Names, Option(help="A secret to give it. Repeatable.")] = None,
     job: Annotated[str | None, Option(help="Open this notebook of yours again.")] = None,
-    port: Annotated[
-        int, Option(min=0, max=65535, help="The local port. By default, a free one.")
-    ] = 0,
+    port: Annotated[int, Option(min=0, max=65535, help="The local port; 0 picks a free one.")] = 0,
     browser: Annotated[bool, Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
     """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""

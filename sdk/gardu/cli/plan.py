@@ -24,9 +24,7 @@ _Answer = TypeVar("_Answer")
 Offline = Annotated[bool, Option("--offline", help="Do not ask the platform for its prices.")]
 GpuType = Annotated[str | None, Option(help="The type of GPU, such as h200 or a100-80gb.")]
 Price = Annotated[str | None, Option(help="The price of a GPU-hour, in place of the platform's.")]
-Settings = Annotated[
-    list[str] | None, Option("--set", help="KEY=VALUE, for any key of the request.")
-]
+Settings = Annotated[list[str] | None, Option("--set", help="Set any key, as KEY=VALUE.")]
 
 
 @app.command()
@@ -34,50 +32,32 @@ def plan(
     model: Annotated[
         str | None, Option(help="A name, a Hugging Face id, a config.json, or a size such as 7B.")
     ] = None,
-    task: Annotated[
-        str | None, Option(help="The task: pretrain (the default), finetune or serve.")
-    ] = None,
+    task: Annotated[str | None, Option(help="pretrain (the default), finetune or serve.")] = None,
     method: Annotated[
         str | None, Option(help="How to fine-tune: full (the default), lora or qlora.")
     ] = None,
     tokens: Annotated[str | None, Option(help="Tokens to train on, such as 2e9 or 15T.")] = None,
     seq_len: Annotated[
-        str | None, Option("--seq-len", "--context", help="Tokens in a sequence.")
+        str | None, Option("--seq-len", "--context", help="Sequence length.")
     ] = None,
     global_batch: Annotated[str | None, Option(help="Sequences in a step.")] = None,
     concurrency: Annotated[str | None, Option(help="Requests to serve at once.")] = None,
-    precision: Annotated[
-        str | None, Option(help="The precision: bf16, fp8 or, for serving, int4.")
-    ] = None,
-    engine: Annotated[
-        str | None, Option(help="The engine: torch, deepspeed, megatron or nanotron.")
-    ] = None,
+    precision: Annotated[str | None, Option(help="bf16, fp8 or, for serving, int4.")] = None,
+    engine: Annotated[str | None, Option(help="torch, deepspeed, megatron or nanotron.")] = None,
     gpu_type: GpuType = None,
-    gpus: Annotated[
-        str | None, Option(help="GPUs in all. By default, the planner searches.")
-    ] = None,
+    gpus: Annotated[str | None, Option(help="GPUs in all. By default, it searches.")] = None,
     gpus_per_node: Annotated[
         str | None, Option(help="GPUs on each node. By default, all that it has.")
     ] = None,
-    layout: Annotated[
-        str | None, Option(help="A layout to judge, such as dp=8,tp=4,zero_stage=1.")
-    ] = None,
-    network: Annotated[
-        str | None, Option(help="The network: infiniband, roce or ethernet.")
-    ] = None,
+    layout: Annotated[str | None, Option(help="A layout to judge, such as dp=8,tp=4.")] = None,
+    network: Annotated[str | None, Option(help="infiniband, roce or ethernet.")] = None,
     price: Price = None,
     goal: Annotated[str | None, Option(help="What to rank by: cheapest or fastest.")] = None,
-    deadline: Annotated[
-        str | None, Option(help="The longest it may take, such as 36h or 3d.")
-    ] = None,
-    budget: Annotated[
-        str | None, Option(help="The most it may cost with PPN, such as 50jt.")
-    ] = None,
+    deadline: Annotated[str | None, Option(help="The longest it may take, such as 3d.")] = None,
+    budget: Annotated[str | None, Option(help="The most to pay with PPN, such as 50jt.")] = None,
     data: Annotated[str | None, Option(help="The training data that --out is to name.")] = None,
     settings: Settings = None,
-    request: Annotated[
-        Path | None, Option(help="A JSON or YAML request, or a list of them.")
-    ] = None,
+    request: Annotated[Path | None, Option(help="A JSON or YAML file of requests.")] = None,
     out: Annotated[Path | None, Option(help="Write the first option here, as a spec.")] = None,
     offline: Offline = False,
     as_json: AsJson = False,
@@ -130,9 +110,7 @@ def plan(
 def buy_or_rent(
     gpu_type: GpuType = None,
     gpus: Annotated[str | None, Option(help="How many GPUs.")] = None,
-    utilisation: Annotated[
-        str | None, Option(help="The percent of all hours that they work.")
-    ] = None,
+    utilisation: Annotated[str | None, Option(help="Percent of hours that they work.")] = None,
     price: Price = None,
     purchase: Annotated[
         str | None, Option(help="The cost of one GPU, with its share of the server.")

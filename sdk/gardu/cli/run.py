@@ -47,9 +47,7 @@ def run(
     priority: Annotated[int | None, Option(help="Higher goes first, among your own jobs.")] = None,
     region: Annotated[str | None, Option(help="Run only in this region.")] = None,
     reservation: Annotated[str | None, Option(help="Run only inside this reservation.")] = None,
-    after: Annotated[
-        list[str] | None, Option(help="A job or sweep that must succeed first.")
-    ] = None,
+    after: Annotated[list[str] | None, Option(help="A job or sweep to succeed first.")] = None,
     idempotency_key: Annotated[
         str | None, Option(help="Running again with this key gives the same job.")
     ] = None,

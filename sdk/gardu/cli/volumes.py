@@ -34,9 +34,7 @@ def _count(files: int, size_bytes: int) -> str:
 @app.command()
 def create(
     name: VolumeName,
-    region: Annotated[
-        str | None, Option(help="Its region. Needed where the fleet has several.")
-    ] = None,
+    region: Annotated[str | None, Option(help="Its region, if the fleet has several.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Make an empty volume."""
@@ -163,9 +161,7 @@ def rm(
 @app.command("snapshot")
 def take_snapshot(
     name: VolumeName,
-    snapshot: Annotated[
-        str | None, Argument(help="The snapshot's name. By default, the time.")
-    ] = None,
+    snapshot: Annotated[str | None, Argument(help="Its name. By default, the time.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Keep a volume as it is now. Only what changes afterwards takes more room."""

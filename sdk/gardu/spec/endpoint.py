@@ -69,9 +69,7 @@ class EndpointSpec(CommonSpec):
     task: Annotated[Literal["generate", "embed"], AnyCase] = Field(
         "generate", description="Whether it generates text or embeddings."
     )
-    max_model_len: PositiveCount | None = Field(
-        None, description="Most tokens in prompt plus answer."
-    )
+    max_model_len: PositiveCount | None = Field(None, description="The context length, in tokens.")
     tp: PositiveCount | None = Field(None, description="vllm: by default, the GPUs that pp leaves.")
     pp: PositiveCount | None = Field(None, description="vllm: by default, one stage on each node.")
     fp8: bool = Field(False, description="vllm: quantise the weights to FP8 as they are loaded.")
@@ -91,7 +89,7 @@ class EndpointSpec(CommonSpec):
     startup_timeout: Period = Field(900, description="How long a replica may take to be healthy.")
 
     min_replicas: Annotated[Count, Field(le=1000)] = Field(
-        1, description="The fewest replicas. 0 scales to zero."
+        1, description="The fewest replicas; may be 0."
     )
     max_replicas: Annotated[PositiveCount, Field(le=1000)] | None = Field(
         None, description="The most replicas. By default the minimum, or 1."

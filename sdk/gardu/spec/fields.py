@@ -325,7 +325,7 @@ def _built_in_problem(kind: str, context: Mapping[str, Any]) -> Message | None:
                 return Message("spec.not_a_choice", others=others, last=last)
             return Message("spec.not_the_value", value=last)
         case "datetime_from_date_parsing" | "date_from_datetime_parsing":
-            return Message(f"spec.pydantic_{kind}", detail=_date_problem(context["error"]))
+            return Message(f"spec.unparsed_{kind}", detail=_date_problem(context["error"]))
     return Message(f"spec.pydantic_{kind}", **context) if kind in _PLAIN_ERROR_TYPES else None
 
 

@@ -217,9 +217,7 @@ class JobSpec(CommonSpec):
     kind: Annotated[
         Literal["training", "inference", "batch", "notebook"], BeforeValidator(_keyword)
     ] = Field("training", description="What sort of work it is.")
-    recipe: AnyRecipe | None = Field(
-        None, description="A built-in program to run in place of `command`."
-    )
+    recipe: AnyRecipe | None = Field(None, description="A recipe to run in place of `command`.")
     force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
     priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
         0, description="Higher goes first, among your organisation's own jobs."
@@ -234,9 +232,7 @@ class JobSpec(CommonSpec):
         description="Globs that choose the files of the job's folder to keep. By default, all that "
         "it made or changed there, bar caches and environments.",
     )
-    max_runtime: Period | None = Field(
-        None, description="Stop after running this long, over all attempts."
-    )
+    max_runtime: Period | None = Field(None, description="A time limit, over all attempts.")
     max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(
         None, description="Spend no more than this, over all attempts."
     )

@@ -82,9 +82,7 @@ class Install(Input):
 
 
 class Ssh(Install):
-    hosts: list[SshMachine] = Field(
-        min_length=1, max_length=4096, description="The pool's machines."
-    )
+    hosts: list[SshMachine] = Field(min_length=1, max_length=4096, description="Its machines.")
 
 
 class Ec2(Install):
@@ -113,21 +111,15 @@ class Kubernetes(Input):
     ca_certificate: _Long | None = Field(None, description="The cluster's CA certificate.")
     namespace: Slug = Field("gardu", description="The namespace for pods.")
     gpu_resource: Name = Field("nvidia.com/gpu", description="The resource name of a GPU.")
-    cpus_per_gpu: PositiveCount | None = Field(
-        None, description="Processors to request for each GPU."
-    )
-    memory_gib_per_gpu: PositiveCount | None = Field(
-        None, description="Memory to request for each GPU."
-    )
+    cpus_per_gpu: PositiveCount | None = Field(None, description="CPUs to request for each GPU.")
+    memory_gib_per_gpu: PositiveCount | None = Field(None, description="Memory for each GPU.")
     node_selector: dict[Note, Note] = Field({}, description="Labels that a node must have.")
     extra_resources: dict[Note, Note] = Field({}, description="More for each pod, such as RDMA.")
     runtime_class: Name | None = Field(None, description="The pods' RuntimeClass.")
     host_network: bool = Field(False, description="Run pods on the host's network.")
     pull_secrets: _Notes = Field([], description="Kubernetes secrets for pulling images.")
     shared_claim: Name | None = Field(None, description="A volume claim that all pods can mount.")
-    gang_timeout: Period = Field(
-        60, description="How long to wait for all of a job's pods to be placed."
-    )
+    gang_timeout: Period = Field(60, description="How long a job's pods may take to be placed.")
     customer_images: bool = Field(False, description="Let jobs name their own images.")
 
 
@@ -166,9 +158,7 @@ class PoolSpec(Input):
     gpu_watts: PositiveCount | None = Field(None, description="The power that one busy GPU draws.")
     shared_dir: _Path | None = Field(None, description="A folder that all its nodes share.")
     cache_dir: _Path | None = Field(None, description="A cache folder on each node's own disk.")
-    cache_gb: PositiveCount | None = Field(
-        None, description="The most that each node's cache may hold."
-    )
+    cache_gb: PositiveCount | None = Field(None, description="The size of each node's cache.")
     expose: Annotated[list[_Path], BeforeValidator(listed)] = Field(
         [], description="Folders of a node that its jobs may read."
     )

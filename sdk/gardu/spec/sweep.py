@@ -95,9 +95,7 @@ class SweepSpec(Input):
     grid: Annotated[
         dict[str, _Values], Field(min_length=1, max_length=32), BeforeValidator(_flattened)
     ] = Field(description="The values to try for each variable or recipe option.")
-    max_concurrent: PositiveCount | None = Field(
-        None, description="The most of its jobs that run at once."
-    )
+    max_concurrent: PositiveCount | None = Field(None, description="Most jobs running at once.")
 
     @property
     def jobs(self) -> int:

@@ -300,3 +300,12 @@ def test_no_nodes_output_overwrites_anothers(files, expected):
         Output(id="", node_rank=r, path=p, sha256=digest, size_bytes=1) for r, p, digest in files
     ]
     assert sorted(local_names(outputs)) == expected
+
+
+@pytest.mark.parametrize("kind", [tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])
+def test_a_header_that_claims_gigabytes_is_refused_unread(tmp_path, kind):
+    header = tarfile.TarInfo("a")
+    header.type, header.size = kind, 2**32
+    (tmp_path / "code.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)))
+    with pytest.raises(InputError, match="oversized header"):
+        archive.check(tmp_path / "code.tar.gz", 2**20)

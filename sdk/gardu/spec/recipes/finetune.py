@@ -37,9 +37,7 @@ class FinetuneLayout(Input):
         None, description="Rows in one GPU's forward pass. Left out, at most 4."
     )
     grad_accum: PositiveCount | None = Field(None, description="Forward passes in a step.")
-    activation_checkpointing: bool = Field(
-        False, description="Recompute activations, to save memory."
-    )
+    activation_checkpointing: bool = Field(False, description="Recompute to save memory.")
 
     def fitted(self, gpus: int, global_batch: int) -> Self:
         for key in ("tp", "pp"):
@@ -99,9 +97,7 @@ class Finetune(ModelRecipe):
     schedule: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = Field(
         "cosine", description="How the learning rate falls after the warm-up."
     )
-    warmup_steps: Count | None = Field(
-        None, description="Steps up to the peak rate; by default 3%."
-    )
+    warmup_steps: Count | None = Field(None, description="Warm-up steps; by default 3% of all.")
     weight_decay: Real = Field(0, description="AdamW's weight decay, on matrices only.")
     max_grad_norm: Real = Field(1, description="Gradients are clipped to it. 0 is never.")
     eval_data: RowsFile | None = Field(None, description="Held-out rows, in a file of their own.")

@@ -69,7 +69,7 @@ def bad_row(path: Path, line: int, problem: Message) -> InputError:
     unit = "row" if path.suffix.lower() == ".parquet" else "line"
     # Formatted here, since an array's line also names its item.
     return InputError(
-        Message(f"recipes.bad_{unit}", file=shown(path), number=f"{line}", problem=problem)
+        Message(f"recipes.at_{unit}", file=shown(path), number=f"{line}", problem=problem)
     )
 
 

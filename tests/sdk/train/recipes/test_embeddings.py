@@ -25,9 +25,8 @@ from gardu.spec.recipes.serve import Serve
 from gardu.train._recipes import hub
 from gardu.train._recipes.batch_infer.embedding import checked_embedder
 from gardu.train._recipes.pretrained import Pretrained
-from gardu.train._recipes.serve import vllm_pooling
 from gardu.train._recipes.serve.embeddings import application
-from gardu.train._recipes.serve.preparation import as_embedding
+from gardu.train._recipes.serve.preparation import as_embedding, check_pooling
 
 TEXTS = ["Kopi SUSU", "a", "teh manis dingin"]
 LONG = "es " * 40
@@ -132,7 +131,7 @@ def test_what_cannot_be_honoured_is_refused(labse):
     with pytest.raises(InputError, match="cannot embed"):
         embedder_of(labse)
     with pytest.raises(InputError, match="lacks the weights in 2_Dense"):
-        vllm_pooling.check(labse, "m")
+        check_pooling(labse, "m")
     edit(labse / "2_Dense/config.json", activation_function="theirs.Swish")
     with pytest.raises(InputError, match=r"theirs\.Swish"):
         embedder_of(labse)
@@ -154,10 +153,10 @@ def test_what_cannot_be_honoured_is_refused(labse):
     ],
 )
 def test_vllm_is_given_only_models_that_it_runs_whole(labse, file, changes, part):
-    vllm_pooling.check(labse, "m")
+    check_pooling(labse, "m")
     edit(labse / file, **changes)
     with pytest.raises(InputError, match=f"{part}.*engine: transformers"):
-        vllm_pooling.check(labse, "m")
+        check_pooling(labse, "m")
 
 
 def test_the_route_honours_or_refuses_each_parameter(labse):

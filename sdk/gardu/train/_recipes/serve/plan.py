@@ -5,12 +5,14 @@ import os
 import socket
 from pathlib import Path
 
+from pydantic import Field
+
 from gardu.protocol.agent import SOCKET_NAME
 from gardu.train._recipes.prepared import Plan
 
 
 class ServingPlan(Plan):
-    adapters: dict[str, Path] = {}  # By the name that requests give.
+    adapters: dict[str, Path] = Field({})  # By the name that requests give.
     highest_rank: int = 0
 
 

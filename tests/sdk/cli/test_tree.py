@@ -1,0 +1,34 @@
+import subprocess
+import sys
+
+import pytest
+from typer.main import get_command
+
+from gardu.cli.tree import build
+
+
+def commands_below(command, name="gardu"):
+    yield name, command
+    for child_name, child in getattr(command, "commands", {}).items():
+        yield from commands_below(child, f"{name} {child_name}")
+
+
+def test_every_command_and_option_has_help():
+    lacking = []
+    for name, command in commands_below(get_command(build())):
+        lacking += [] if command.help else [name]
+        lacking += [f"{name} {p.name}" for p in command.params if not (p.help or p.hidden)]
+    assert lacking == []
+
+
+@pytest.mark.parametrize(
+    ("command", "unwanted"),
+    [
+        ("ps", {"gardu_server", "gardu_agent", "gardu.spec.fields", "gardu.client.transfers"}),
+        ("agent", {"gardu_server", "gardu_worker", "gardu.cli.jobs"}),
+    ],
+)
+def test_a_command_loads_only_what_it_needs(command, unwanted):
+    script = f"import sys, gardu.cli.tree as tree; tree.build({command!r}); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert unwanted & set(loaded) == set()
