@@ -8,6 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from gardu.errors import InputError
+from gardu.messages import Message
+from gardu.protocol.agent import BAD_INPUT_EXIT_CODE, OPTIONS_VARIABLE, REFUSAL_FILE
+from gardu.train._recipes.__main__ import main
 from gardu.train._recipes.rows import read_rows
 
 ROWS = [
@@ -176,3 +179,18 @@ def test_a_file_is_not_held_in_memory(tmp_path, name):
         tracemalloc.stop()
     assert count >= 10_000
     assert peak_bytes < 1_000_000
+
+
+def test_a_preparation_leaves_its_refusal_for_the_agent(tmp_path, monkeypatch, capsys):
+    (tmp_path / "rows.jsonl").write_text('{"text": "a"}\n[1]\n')
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(OPTIONS_VARIABLE, json.dumps({"name": "pretrain", "data": "rows.jsonl"}))
+    with pytest.raises(SystemExit) as ending:
+        main("prepare")
+    refusal = Message.from_json(json.loads((tmp_path / REFUSAL_FILE).read_text()))
+    assert (ending.value.code, capsys.readouterr().err) == (
+        BAD_INPUT_EXIT_CODE,
+        f"error: {refusal}\n",
+    )
+    assert refusal.render("id").startswith("rows.jsonl, baris 2: harus berupa satu objek")

@@ -57,7 +57,7 @@ def open_for_command(
 
 def api(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535)] = 8470,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8470,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
     redis_url: RedisUrl = None,
@@ -129,7 +129,7 @@ def bootstrap(
 
 
 def sign_in_link(
-    email: str,
+    email: Annotated[str, typer.Argument(help="The person's email address.")],
     admin: Annotated[bool, typer.Option("--admin", help="Make them a platform admin.")] = False,
     drop_totp: Annotated[bool, typer.Option("--drop-totp", help="For a lost phone.")] = False,
     data_dir: DataDir = None,

@@ -3,10 +3,15 @@
 This package is the only part of Gardu that imports torch.
 """
 
-from gardu.train._checkpointer import Checkpointer
+from typing import TYPE_CHECKING
+
+from gardu.train import _timing  # noqa: F401  (Its fork handler must precede any data loader.)
 from gardu.train._device import GpuUnusable, pick_device
 from gardu.train._progress import report_checkpoint, report_progress
 from gardu.train._store import AttemptReplaced
+
+if TYPE_CHECKING:
+    from gardu.train._checkpointer import Checkpointer
 
 __all__ = [
     "AttemptReplaced",
@@ -16,3 +21,11 @@ __all__ = [
     "report_checkpoint",
     "report_progress",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name != "Checkpointer":
+        raise AttributeError(f"module 'gardu.train' has no attribute {name!r}")
+    from gardu.train._checkpointer import Checkpointer  # torch's checkpoints take seconds to load.
+
+    return Checkpointer

@@ -8,9 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from gardu.messages import Message
 from gardu.spec.fields import Input, Note
 
-# Starts the line on which a preparation gives its agent a refusal, as a message in JSON.
-REFUSAL_PREFIX = "[gardu-refusal] "
-
 
 class Place(NamedTuple):
     """A file or a folder: `NAME:/path` in a volume, or else a path in the job's code."""

@@ -4,12 +4,12 @@ import json
 import os
 import sys
 from importlib import import_module
+from pathlib import Path
 
 from gardu.errors import InputError
 from gardu.messages import message_of
-from gardu.protocol.agent import BAD_INPUT_EXIT_CODE, OPTIONS_VARIABLE
+from gardu.protocol.agent import BAD_INPUT_EXIT_CODE, OPTIONS_VARIABLE, REFUSAL_FILE
 from gardu.spec.recipes import catalogue
-from gardu.spec.recipes.base import REFUSAL_PREFIX
 
 
 def main(stage: str) -> None:
@@ -22,8 +22,8 @@ def main(stage: str) -> None:
         module = import_module(f"{__package__}.{recipe.name.replace('-', '_')}")
         getattr(module, stage)(recipe)
     except InputError as error:
-        if stage == "prepare":
-            print(REFUSAL_PREFIX + json.dumps(message_of(error).to_json()), file=sys.stderr)
+        if stage == "prepare":  # The agent makes it the job's reason.
+            (Path.home() / REFUSAL_FILE).write_text(json.dumps(message_of(error).to_json()))
         print(f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT_EXIT_CODE)
 
