@@ -11,7 +11,7 @@ import pytest
 from gardu.cli.main import main
 from gardu.messages import verbatim
 from gardu_agent.attempts.software import torch_check
-from gardu_agent.hardware import infiniband, memory, nvidia
+from gardu_agent.hardware import infiniband, nvidia
 from gardu_agent.hardware.infiniband import Port
 from gardu_agent.health import gpu_probe, monitor
 from tests.support.nvml import Board, Nvml
@@ -23,8 +23,8 @@ state = {}
 monitor._DRIVER_TIMEOUT_SECONDS = 5
 read = nvidia.Nvidia.read
 nvidia.Nvidia.poll_seconds = 0.5
-memory.fault = lambda *_: as_message(state.get("bad_memory"))
-gpu_probe.problem = lambda runtime, vendor, gpu: as_message(state.get("no_cuda", {}).get(gpu.uuid))
+gpu_probe.memory_problem = lambda *_: as_message(state.get("bad_memory"))
+gpu_probe.start_problem = lambda _, __, gpu: as_message(state.get("no_cuda", {}).get(gpu.uuid))
 torch_check.of_the_agent = lambda vendor: None
 infiniband.ports = lambda: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
 

@@ -15,9 +15,10 @@ from gardu_agent.network import ports
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import CommandSpec, Mount
 from gardu_agent.storage import file_tree
-from gardu_agent.storage.log_reader import read_from
+from gardu_agent.storage.file_tree import read_from
 from gardu_agent.storage.workspace import INSIDE, Workspace
 from gardu_agent.supervisor.client import SupervisorClient, masks_of
+from gardu_agent.supervisor.log_writer import Masker
 
 _SETUP_LOG_BYTES = 2**20
 
@@ -57,6 +58,10 @@ class AttemptContext:
         with suppress(OSError), self.workspace.log_file.open("ab") as file:
             file.write(f"{self.log_prefix}[gardu] {text}\n".encode(errors="replace"))
 
+    def masked(self, text: str) -> str:
+        masker = Masker(masks_of(self.assignment.secrets))
+        return masker.whole(text.encode(errors="replace")).decode(errors="replace")
+
     def mount_of(self, source: Path, name: str, *, is_writable: bool = True) -> Mount:
         """Its target is where the job sees it, whatever the runtime."""
         target = INSIDE / name if self.node.runtime.has_own_files else source
@@ -94,6 +99,14 @@ class AttemptContext:
         self.held_ports.enter_context(token)
         return port
 
+    def command_spec(
+        self, name: str, command: str | list[str], mounts: Mapping[str, Mount]
+    ) -> CommandSpec:
+        """With the attempt's share of the node, and no GPU."""
+        cwd, env_file = self.workspace.work, self.workspace.env_file
+        share = len(self.assignment.devices) / self.node.inventory.count
+        return CommandSpec(name, command, cwd, env_file, list(mounts.values()), share, self.image)
+
     async def run_setup(
         self,
         command: list[str],
@@ -109,15 +122,7 @@ class AttemptContext:
             if not node.runtime.hides_gpus:  # So no program of the customer's may run yet.
                 mounts.pop("packages", None)
             installed = mounts["packages"].target if "packages" in mounts else None
-        spec = CommandSpec(
-            name=node.setup_container_name(job.attempt_id),
-            command=command,
-            cwd=workspace.work,
-            env_file=workspace.env_file,
-            mounts=list(mounts.values()),
-            share=len(job.devices) / node.inventory.count,
-            image=self.image,
-        )
+        spec = self.command_spec(node.setup_container_name(job.attempt_id), command, mounts)
         env = self.default_variables() | dict(env) | {"CUDA_VISIBLE_DEVICES": ""}
         file_tree.remove(workspace.setup)
         workspace.setup.mkdir()

@@ -7,21 +7,10 @@ from gardu.protocol.agent import Failure
 class AttemptError(Exception):
     """The attempt fails, and the job's own `retries` would only fail in the same way."""
 
-    def __init__(
-        self,
-        code: str,
-        message: Message,
-        *,
-        platform_fault: bool = False,
-        exit_code: int | None = None,
-    ) -> None:
+    def __init__(self, code: str, message: Message, *, platform_fault: bool = False) -> None:
         super().__init__(message)
         self.failure = Failure(
-            code=code,
-            message=message,
-            platform_fault=platform_fault,
-            retriable=False,
-            exit_code=exit_code,
+            code=code, message=message, platform_fault=platform_fault, retriable=False
         )
 
 

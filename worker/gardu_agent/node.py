@@ -15,8 +15,8 @@ from gardu.client.transport import Transport
 from gardu.errors import InputError
 from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Hardware, Hello
-from gardu_agent.hardware import infiniband, wiring
-from gardu_agent.hardware.discovery import Inventory
+from gardu_agent.hardware import infiniband
+from gardu_agent.hardware.discovery import Inventory, wiring_of
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.storage.cache import Cache
@@ -78,7 +78,7 @@ class Node:
             gpu_type=self.inventory.gpu_type,
             gpus=self.inventory.count,
             address=self.address or "",
-            wiring=wiring.from_links(self.links) if self.links else None,
+            wiring=wiring_of(self.links) if self.links else None,
             version=_VERSION,
             runtime=self.runtime.name,
             hardware=hardware,

@@ -289,7 +289,7 @@ class Undelivered(BaseModel):
 
 
 class OwnerIds(BaseModel):
-    """Of organisations and jobs. A node names those it has files of, and is told the erased."""
+    """Of organisations and jobs. A node sends those it has files of, and gets the erased."""
 
     ids: list[Name] = Field(max_length=MOST_OWNER_IDS)
 

@@ -1,6 +1,7 @@
-"""Carries one TCP connection over one WebSocket, as both ends of a notebook's way do.
+"""Carries one TCP connection over one WebSocket, for a notebook's client and for its agent.
 
-The server's first message is text: to the client, JupyterLab's token; to the agent, its cue.
+The server's first message is text: to the client, JupyterLab's token; to the agent, that a
+client has connected.
 """
 
 import asyncio

@@ -20,10 +20,10 @@ def test_a_curve_stays_small_and_spans_the_whole_run(tmp_path):
     assert len(progress.curve) <= MAX_CURVE_POINTS
     assert progress.curve == [(step, 1 / (step + 1), None) for step in (*range(0, 5000, 64), 4999)]
 
-    seat = SimpleNamespace(curve=[])
+    node = SimpleNamespace(curve=[])
     for curve in progress.curve, [(4000, 7, None)]:  # The agent has restarted.
-        curves.take(seat, curve)
-    assert [point[0] for point in seat.curve] == [*range(0, 4000, 64), 4000]
+        curves.take(node, curve)
+    assert [point[0] for point in node.curve] == [*range(0, 4000, 64), 4000]
 
 
 def after(tmp_path, *lines):

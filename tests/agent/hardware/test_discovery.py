@@ -4,9 +4,8 @@ from pydantic import TypeAdapter
 from gardu import GarduError
 from gardu.spec.fields import Slug
 from gardu_agent.hardware.amd import Amd
-from gardu_agent.hardware.discovery import Inventory, choose, discover, type_name
+from gardu_agent.hardware.discovery import Inventory, choose, discover, type_name, wiring_of
 from gardu_agent.hardware.vendor import Gpu
-from gardu_agent.hardware.wiring import from_links
 from tests.support.nvml import Board, Nvml
 
 H200, L4 = Inventory("h200", 4), Inventory("l4", 1)
@@ -38,10 +37,10 @@ def test_there_is_an_inventory_for_each_type_of_each_vendor(monkeypatch):
     nvml = Nvml([Board(), Board("NVIDIA L4"), Board()]).install(monkeypatch)
     monkeypatch.setattr(Amd, "gpus", lambda _: [Gpu("GPU-1", "AMD Instinct MI300X", 1)])
     found = discover()
-    assert [(each.gpu_type, each.count, each.vendor.name) for each in found] == [
-        ("h100", 2, "nvidia"),
-        ("l4", 1, "nvidia"),
-        ("mi300x", 1, "amd"),
+    assert [(each.gpu_type, each.count, each.vendor.api) for each in found] == [
+        ("h100", 2, "cuda"),
+        ("l4", 1, "cuda"),
+        ("mi300x", 1, "hip"),
     ]
     assert [gpu.uuid for gpu in found[0].gpus] == [board.uuid for board in nvml.boards[::2]]
 
@@ -67,13 +66,13 @@ def test_a_choice_that_cannot_be_made(found, asked, message):
 
 def test_only_gpus_that_are_all_joined_form_a_group():
     ring = ["X NV PIX NV", "NV X NV PXB", "PIX NV X NV", "NV PXB NV X"]
-    found = from_links([row.replace("NV", "NVLINK").split() for row in ring])
+    found = wiring_of([row.replace("NV", "NVLINK").split() for row in ring])
     assert (found.nvlink, found.pcie_switch) == ([0, 0, 2, 2], [0, 1, 0, 1])
 
 
 def test_a_bridged_pair_stays_with_its_socket():
     rows = ["X NVLINK NODE SYS", "NVLINK X NODE SYS", "NODE NODE X SYS", "SYS SYS SYS X"]
-    assert from_links([row.split() for row in rows]).numa == [0, 0, 0, 3]
+    assert wiring_of([row.split() for row in rows]).numa == [0, 0, 0, 3]
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 
 from gardu import GarduError
 from gardu.protocol.agent import Wiring
-from gardu_agent.hardware import wiring, xid
-from gardu_agent.hardware.discovery import type_name
+from gardu_agent.hardware import xid
+from gardu_agent.hardware.discovery import type_name, wiring_of
 from gardu_agent.hardware.nvidia import Nvidia
 from gardu_agent.hardware.vendor import Gpu, Reading
 from tests.support.nvml import Board, Nvml, Slice, recorded_board, recorded_matrix
@@ -131,9 +131,7 @@ def test_the_links_of_a_recorded_machine(machine, shared_data, file, expected):
     _, vendor, gpus = machine(*(Board() for _ in matrix), matrix=matrix)
     links = vendor.links(gpus)
     assert links == [["NVLINK" if "NV" in link else link for link in row] for row in matrix]
-    assert wiring.from_links(links) == Wiring(
-        nvlink=expected[0], pcie_switch=expected[1], numa=expected[2]
-    )
+    assert wiring_of(links) == Wiring(nvlink=expected[0], pcie_switch=expected[1], numa=expected[2])
 
 
 def test_links_that_the_driver_does_not_report(machine):
@@ -201,8 +199,8 @@ def test_a_lost_gpu_is_named_once(machine):
     vendor.errors(gpus)
     nvml.boards[1].is_lost = True
     found = [vendor.errors(gpus), vendor.errors(gpus)]
-    assert [[(device, str(what)) for device, what in errors] for errors in found] == [
-        [(1, "no answer on PCIe (Xid 79)")],
+    assert [[(fault.device, str(fault.what)) for fault in errors] for errors in found] == [
+        [(1, "GPU 1 had no answer on PCIe (Xid 79)")],
         [],
     ]
 

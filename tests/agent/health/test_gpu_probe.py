@@ -36,15 +36,15 @@ def test_the_probe_gives_the_drivers_own_error(driver, name, vendor, call):
     if name == "sandbox":
         program("bwrap", "bubblewrap")
     runtime = runtimes.choose(name, [driver])
-    assert gpu_probe.problem(runtime, vendor(), GPU) is None
+    assert gpu_probe.start_problem(runtime, vendor(), GPU) is None
     (driver / "not ready").touch()
-    assert str(gpu_probe.problem(runtime, vendor(), GPU)) == f"{call} failed with error 802"
+    assert str(gpu_probe.start_problem(runtime, vendor(), GPU)) == f"{call} failed with error 802"
 
 
 def test_a_driver_that_only_the_agent_can_reach_does_not_pass(driver):
     program("bwrap", "bubblewrap")
-    assert gpu_probe.problem(ProcessRuntime(), Amd(), GPU) is None
-    assert gpu_probe.problem(runtimes.choose("sandbox"), Amd(), GPU) is not None
+    assert gpu_probe.start_problem(ProcessRuntime(), Amd(), GPU) is None
+    assert gpu_probe.start_problem(runtimes.choose("sandbox"), Amd(), GPU) is not None
 
 
 @pytest.mark.parametrize(
@@ -53,15 +53,15 @@ def test_a_driver_that_only_the_agent_can_reach_does_not_pass(driver):
 )
 def test_a_driver_that_crashes_or_hangs_does_not_pass(driver, monkeypatch, fault, words):
     if fault == "hang":
-        monkeypatch.setattr(gpu_probe, "_TIMEOUT_SECONDS", 0.2)
+        monkeypatch.setattr(gpu_probe, "_START_SECONDS", 0.2)
     (driver / fault).touch()
-    assert words in str(gpu_probe.problem(ProcessRuntime(), Nvidia(), GPU))
+    assert words in str(gpu_probe.start_problem(ProcessRuntime(), Nvidia(), GPU))
 
 
 def test_a_probe_that_is_killed_from_outside_gives_no_verdict(driver):
     (driver / "crash").touch()  # As a neighbour's hunger for memory could bring about.
     with pytest.raises(OSError, match="signal 9"):
-        gpu_probe.problem(ProcessRuntime(), Nvidia(), GPU)
+        gpu_probe.start_problem(ProcessRuntime(), Nvidia(), GPU)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""What counts as life, on real processes and on readings of GPUs."""
+"""What counts as timer, on real processes and on readings of GPUs."""
 
 import os
 import socket
@@ -23,11 +23,11 @@ SPINS = Reading(100, 600, power_watts=140, memory_busy_percent=0)
 
 
 def is_alive(before, after, readings=(), seconds=2, has_peers=True):
-    life = QuietTimer([H100] * len(readings), has_peers=has_peers)
-    life.note_gpus(readings)
-    life.note_activity(before, 0)
-    life.note_activity(after, seconds)
-    return life.has_visible_work(0) or life.quiet_seconds == 0
+    timer = QuietTimer([H100] * len(readings), has_peers=has_peers)
+    timer.note_gpus(readings)
+    timer.note_activity(before, 0)
+    timer.note_activity(after, seconds)
+    return timer.has_visible_work(0) or timer.quiet_seconds == 0
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The cache and the mirrors, against a real server."""
+"""The cache and `FolderSync`, against a real server."""
 
 import os
 import threading
@@ -33,34 +33,34 @@ class Machine:
     def attach(self, customer, name):
         job = self.world.nodes[0].process_of(customer.start(volumes=[name])).assignment
         view = self.cache.new_view(job.attempt_id, self.folder)
-        mirror = FolderSync(self._server, job.attempt_id, job.volumes[0].id, view / "data")
-        mirror.folder.mkdir()
-        mirror.job = job
-        return mirror
+        sync = FolderSync(self._server, job.attempt_id, job.volumes[0].id, view / "data")
+        sync.folder.mkdir()
+        sync.job = job
+        return sync
 
-    def fill(self, mirror):
-        job, targets = mirror.job, mirror.lay_out(None, NEVER)
-        mirror.fetched_bytes = self.cache.provide(
+    def fill(self, sync):
+        job, targets = sync.job, sync.lay_out(None, NEVER)
+        sync.fetched_bytes = self.cache.provide(
             job.org_id,
             job.volumes[0].id,
             targets,
-            mirror.mover(NEVER),
+            sync.mover(NEVER),
             None,
             NEVER,
             is_writable=job.volumes[0].is_writable,
         )
-        mirror.remember(targets)
-        return mirror
+        sync.remember(targets)
+        return sync
 
     def stage(self, customer, name):
         return self.fill(self.attach(customer, name))
 
     def use(self, customer, name):
         """Return the bytes that had to be fetched."""
-        mirror = self.stage(customer, name)
-        file_tree.remove(mirror.folder.parent)
-        self.world.finish(mirror.job.job_id)
-        return mirror.fetched_bytes
+        sync = self.stage(customer, name)
+        file_tree.remove(sync.folder.parent)
+        self.world.finish(sync.job.job_id)
+        return sync.fetched_bytes
 
 
 @pytest.fixture
@@ -84,11 +84,11 @@ def test_what_is_in_use_stays_and_the_bound_holds(machine):
     customer = machine.customer(a={"f": b"a" * 200}, b={"f": b"b" * 200}, c={"f": b"c" * 301})
     in_use = machine.stage(customer, "a")
     for name, code, is_ours in ("b", "cache_full", True), ("c", "volume_too_large", False):
-        mirror = machine.attach(customer, name)
+        sync = machine.attach(customer, name)
         with pytest.raises(AttemptError) as error:
-            machine.fill(mirror)
+            machine.fill(sync)
         assert (error.value.failure.code, error.value.failure.platform_fault) == (code, is_ours)
-        file_tree.remove(mirror.folder.parent)
+        file_tree.remove(sync.folder.parent)
     assert held(in_use.folder) == {"f": b"a" * 200}
     file_tree.remove(in_use.folder.parent)
     assert machine.use(customer, "b") == 200
@@ -123,27 +123,27 @@ def test_a_write_spoils_neither_the_cache_nor_a_twin(machine):
 @pytest.mark.parametrize("names", [("data", "data"), ("data", "data:ro"), ("data:ro", "data")])
 def test_a_write_never_shows_in_another_job(machine, names):
     customer = machine.customer(data={"f": b"before"})
-    mirrors = [machine.stage(customer, name) for name in names]
-    (mirrors.pop(names.index("data")).folder / "f").write_bytes(b"after")
-    assert held(mirrors[0].folder) == {"f": b"before"}
-    assert mirrors[0].freeze() == ({}, [], [])
+    syncs = [machine.stage(customer, name) for name in names]
+    (syncs.pop(names.index("data")).folder / "f").write_bytes(b"after")
+    assert held(syncs[0].folder) == {"f": b"before"}
+    assert syncs[0].freeze() == ({}, [], [])
 
 
 def test_jobs_that_start_together_share_one_copy(machine):
     files = {f"{n}": bytes([n]) * 4 for n in range(70)}
     customer = machine.customer(data=files)
-    mirrors = [machine.attach(customer, "data:ro") for _ in range(3)]
+    syncs = [machine.attach(customer, "data:ro") for _ in range(3)]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(machine.fill, mirrors))
-    assert [held(mirror.folder) for mirror in mirrors] == [files] * 3
-    assert {path.stat().st_nlink for path in mirrors[0].folder.iterdir()} == {4}
-    assert [mirror.freeze() for mirror in mirrors] == [({}, [], [])] * 3
+        list(pool.map(machine.fill, syncs))
+    assert [held(sync.folder) for sync in syncs] == [files] * 3
+    assert {path.stat().st_nlink for path in syncs[0].folder.iterdir()} == {4}
+    assert [sync.freeze() for sync in syncs] == [({}, [], [])] * 3
 
 
 def test_only_a_jobs_own_changes_are_saved(machine):
     before = {"kept": b"1", "edited": b"2", "gone/a": b"3", "file": b"4", "folder/a": b"5"}
     customer = machine.customer(data=before)
-    folder = (mirror := machine.stage(customer, "data")).folder
+    folder = (sync := machine.stage(customer, "data")).folder
     customer.put("data", "kept", b"meanwhile")
     customer.put("data", "gone/b", b"meanwhile")
     (folder / "edited").write_bytes(b"9")
@@ -152,7 +152,7 @@ def test_only_a_jobs_own_changes_are_saved(machine):
     (folder / "file").rename(folder / "folder")
     (folder / "file").mkdir()
     (folder / "file/inside").write_bytes(b"6")
-    mirror.send(mirror.freeze(), NEVER, whole_folders=False)
+    sync.send(sync.freeze(), NEVER, whole_folders=False)
     assert customer.contents("data") == {
         "kept": b"meanwhile",
         "gone/b": b"meanwhile",
@@ -160,12 +160,12 @@ def test_only_a_jobs_own_changes_are_saved(machine):
         "folder": b"4",
         "file/inside": b"6",
     }
-    assert mirror.freeze() == ({}, [], [])
+    assert sync.freeze() == ({}, [], [])
 
 
 def test_no_link_is_followed_out_of_the_folder(machine):
     customer = machine.customer(data={})
-    folder = (mirror := machine.stage(customer, "data")).folder
+    folder = (sync := machine.stage(customer, "data")).folder
     (secret := machine.folder / "secret").mkdir()
     (secret / "key").write_bytes(b"the agent's")
     (folder / "to-file").symlink_to(secret / "key")
@@ -173,9 +173,9 @@ def test_no_link_is_followed_out_of_the_folder(machine):
     os.mkfifo(folder / "pipe")
     (folder / os.fsdecode(b"\xff")).write_bytes(b"no name")
     (folder / "key").write_bytes(b"the job's")
-    changes = mirror.freeze()
+    changes = sync.freeze()
     (folder / "key").unlink()
     (folder / "key").symlink_to(secret / "key")
-    mirror.send(changes, NEVER, whole_folders=False)
+    sync.send(changes, NEVER, whole_folders=False)
     assert customer.contents("data") == {"key": b"the job's"}
     assert sorted(changes.left_out) == ["pipe", "to-file", "to-folder", "\udcff"]

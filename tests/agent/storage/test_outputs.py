@@ -38,9 +38,7 @@ def workspace(tmp_path):
 
 def found(workspace, globs=None):
     notes = []
-    return sorted(
-        output.name for output in outputs.find(workspace, globs, notes.append).outputs
-    ), notes
+    return sorted(output.name for output in outputs.find(workspace, globs, notes.append)[0]), notes
 
 
 def test_what_the_job_made_or_changed_is_kept_bar_caches_and_environments(workspace):

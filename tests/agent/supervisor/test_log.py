@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gardu.protocol.agent import Milestones
 from gardu_agent.attempts.progress import ProgressFile
-from gardu_agent.storage.log_reader import next_log_piece
+from gardu_agent.connection.reporter import next_log_piece
 from gardu_agent.supervisor.log_writer import Log
 
 

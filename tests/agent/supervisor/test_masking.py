@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gardu_agent.supervisor.masking import Masker
+from gardu_agent.supervisor.log_writer import Masker
 
 
 def letters(alphabet, **sizes):

@@ -10,7 +10,8 @@ import pytest
 from gardu_agent.context import AttemptContext, SetupResult
 from gardu_agent.errors import AttemptError
 from gardu_agent.hardware.discovery import Inventory
-from gardu_agent.runtimes.process import ProcessRuntime, host_environment
+from gardu_agent.runtimes.base import host_environment
+from gardu_agent.runtimes.process import ProcessRuntime
 from gardu_agent.storage.workspace import Workspace
 from gardu_agent.workloads.command import Command
 

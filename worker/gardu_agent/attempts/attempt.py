@@ -14,7 +14,6 @@ from gardu_agent import workloads
 from gardu_agent.attempts import checkpoints, ending, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
 from gardu_agent.attempts.failures import diagnosis
-from gardu_agent.attempts.failures.teardown import Teardown
 from gardu_agent.attempts.progress import ProgressFile
 from gardu_agent.attempts.software import packages
 from gardu_agent.attempts.stopping import Stopper
@@ -41,8 +40,7 @@ class Attempt:
         self.hogs_memory = self.disk_is_full_of_others = False
         self.quiet_ms = 0
         self._progress = ProgressFile(self.workspace.progress_file)
-        self._teardown = Teardown(self.workspace.log_file, self.processes)
-        self._stopper = Stopper(context, self._teardown, self.stop)
+        self._stopper = Stopper(context, self.stop)
         self._uploader = checkpoints.Uploader(context, self._progress.milestones)
         self._delivery = Delivery(context)
         self._background: list[asyncio.Task[None]] = []
@@ -139,7 +137,7 @@ class Attempt:
                     self._enter(Phase.RUNNING)
                 self._progress.refresh(elapsed_ms)
             if not self._context.stopping.is_set():
-                self._teardown.kill_overdue()
+                self._stopper.kill_orphaned_ranks()
 
     async def _watch_for_checkpoints(self) -> None:
         while not self._has_checkpoints:

@@ -47,13 +47,10 @@ class Uploader:
             number = self._due_round(is_stale=time.monotonic() - sent_at > _UNREPORTED_SECONDS)
             if number and time.monotonic() >= retry_at:
                 with suppress(Abandoned):
-                    if await asyncio.to_thread(self._try, number, has_ended):
+                    if await asyncio.to_thread(self.save, number, has_ended):
                         sent_at = time.monotonic()
                     else:
                         retry_at = time.monotonic() + _PAUSE_SECONDS
-
-    def finish(self, give_up: threading.Event, advance: Advance) -> bool:
-        return self._try(LAST_ROUND, give_up, advance)
 
     def _due_round(self, is_stale: bool) -> int | None:
         job = self._context.assignment
@@ -64,7 +61,7 @@ class Uploader:
         is_settled = job.settled_round >= max(self._saved_round, job.begun_round)
         return job.settled_round + 1 if is_wanted and is_settled else None
 
-    def _try(self, number: int, give_up: threading.Event, advance: Advance | None = None) -> bool:
+    def save(self, number: int, give_up: threading.Event, advance: Advance | None = None) -> bool:
         try:
             self._upload(number, give_up, advance)
         except (GarduError, OSError) as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gardu.errors import ApiError, InputError
 from gardu.messages import Message, message_of
-from gardu.protocol.agent import Attached, Failure
+from gardu.protocol.agent import LAST_ROUND, Attached, Failure
 from gardu_agent.attempts import checkpoints, staging
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import Abandoned, AttemptError
@@ -62,7 +62,7 @@ class Delivery:
     def _finish_checkpoints(self, uploader: checkpoints.Uploader) -> None:
         is_saved = False
         try:
-            is_saved = uploader.finish(self._give_up, self._advance)
+            is_saved = uploader.save(LAST_ROUND, self._give_up, self._advance)
         finally:
             if not is_saved:
                 self._set_aside(_all_files(self._workspace.checkpoints, "checkpoints"))

@@ -9,7 +9,7 @@ from gardu.protocol.agent import Failure
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.context import AttemptContext
 from gardu_agent.node import Node
-from gardu_agent.storage.log_reader import read_from
+from gardu_agent.storage.file_tree import read_from
 from gardu_agent.storage.workspace import Workspace
 from gardu_agent.supervisor.client import Status, SupervisorClient
 from gardu_agent.workloads.base import Workload

@@ -1,7 +1,6 @@
 """Starts a prepared attempt's command, with the variables that a job is promised."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
@@ -83,11 +82,7 @@ def _set_by_gardu(
     }
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
-    return _as_text(defaults), _as_text(fixed)
-
-
-def _as_text(values: Mapping[str, object]) -> dict[str, str]:
-    return {name: str(value) for name, value in values.items()}
+    return {n: str(v) for n, v in defaults.items()}, {n: str(v) for n, v in fixed.items()}
 
 
 def _for_nccl(node: Node, assignment: Assignment, interface: str | None) -> dict[str, str]:

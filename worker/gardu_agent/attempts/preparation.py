@@ -1,6 +1,7 @@
 """All that is done for an attempt before its meter starts."""
 
 import asyncio
+from dataclasses import replace
 
 from gardu_agent.attempts import staging
 from gardu_agent.attempts.software import torch_check
@@ -28,14 +29,8 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[CommandS
     program = await workload.prepare()
     if job.code_id:  # Last, since a script that the workload has repaired is no output.
         await asyncio.to_thread(outputs.snapshot_job_folder, workspace)
-    spec = CommandSpec(
-        name=node.container_name(job.attempt_id),
-        command=program.command,
-        cwd=workspace.work,
-        env_file=workspace.env_file,
-        mounts=list(context.mounts.values()),
-        share=len(job.devices) / node.inventory.count,
-        image=context.image,
+    spec = replace(
+        context.command_spec(node.container_name(job.attempt_id), program.command, context.mounts),
         gpus=node.gpus_of(job),
         vendor=node.inventory.vendor,
         spans_nodes=job.nodes > 1,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gardu.protocol.agent import MAX_CURVE_POINTS, CurvePoint, Milestones
-from gardu_agent.storage.log_reader import read_from
+from gardu_agent.storage.file_tree import read_from
 
 _WINDOW_BYTES = 64 * 1024
 _LINE_BYTES = 4096
@@ -28,7 +28,7 @@ class ProgressFile:
 
     @property
     def curve(self) -> list[CurvePoint]:
-        return self._curve.points()
+        return list(self._curve.points.values())
 
     def refresh(self, elapsed_ms: int, *, is_backlog: bool = False) -> None:
         """Take in the new lines, as written at `elapsed_ms` unless they are a backlog."""
@@ -105,26 +105,23 @@ class Curve:
     """An even sample of the steps, plus the last step, the last loss and the first divergence."""
 
     def __init__(self) -> None:
-        self._point_by_number: dict[int, CurvePoint] = {}  # Numbered as they came, from 0.
+        self.points: dict[int, CurvePoint] = {}  # Numbered as they came, from 0.
         self._last, self._stride = -1, 1
         self._last_loss: int | None = None
         self._first_non_finite: int | None = None
-
-    def points(self) -> list[CurvePoint]:
-        return list(self._point_by_number.values())
 
     def add(self, entry: dict[str, Any]) -> None:
         step, rate = _figure(entry["step"]), _figure(entry.get("tokens_per_s"))
         loss = entry.get("non_finite", {}).get("loss") or _figure(entry.get("loss"))
         if step is None or abs(step) >= _LARGEST_STEP or (loss is None and rate is None):
             return
-        last = self._point_by_number.get(self._last)
+        last = self.points.get(self._last)
         if last and last[0] == step:  # A step's figures may come in several lines.
             loss = last[1] if loss is None else loss
             rate = last[2] if rate is None else rate
         else:
             self._last += 1
-        self._point_by_number[self._last] = step, loss, rate
+        self.points[self._last] = step, loss, rate
         if loss is not None:
             self._last_loss = self._last
         if isinstance(loss, str) and self._first_non_finite is None:
@@ -135,9 +132,9 @@ class Curve:
         if self._last // self._stride >= _MOST_SPREAD_POINTS:
             self._stride *= 2
         always = self._last, self._last_loss, self._first_non_finite
-        self._point_by_number = {
+        self.points = {
             number: point
-            for number, point in self._point_by_number.items()
+            for number, point in self.points.items()
             if number % self._stride == 0 or number in always
         }
 

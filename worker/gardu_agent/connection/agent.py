@@ -7,6 +7,7 @@ import time
 from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import structlog
 from websockets.asyncio.client import ClientConnection, connect
@@ -60,17 +61,10 @@ class Agent:
             loop.add_signal_handler(number, self._leaving.set)
         await self._adopt_leftovers()
         await self._monitor.check_at_start()
-        tasks = [
-            asyncio.create_task(work)
-            for work in (
-                self._stay_connected(),
-                self._leave_when_asked(),
-                pressure.watch(self._node, self._attempts),
-                self._monitor.watch(),
-            )
-        ]
+        monitor = self._monitor
+        watches = pressure.watch(self._node, self._attempts), monitor.watch(), monitor.hangs.watch()
         try:
-            await next(asyncio.as_completed(tasks))
+            await until_first_ends(self._stay_connected(), self._leave_when_asked(), *watches)
         finally:
             for attempt in self._attempts.values():
                 attempt.stop_transfers()
@@ -139,16 +133,10 @@ class Agent:
     async def _stay_connected(self) -> None:
         url = f"{self._node.server.websocket_url}/v1/agent/connect"
         headers = {"Authorization": f"Bearer {self._node.server.api_key}"}
+        dial = partial(connect, url, additional_headers=headers, open_timeout=5, close_timeout=1)
         while True:
             try:
-                async with connect(
-                    url,
-                    additional_headers=headers,
-                    max_size=None,
-                    ping_interval=None,
-                    open_timeout=5,
-                    close_timeout=1,
-                ) as socket:
+                async with dial(max_size=None, ping_interval=None) as socket:
                     await self._serve_connection(socket)
             except (OSError, WebSocketException) as error:
                 closed = error.rcvd if isinstance(error, ConnectionClosed) else None

@@ -1,7 +1,9 @@
 """Sends logs, reports and telemetry over one connection, and remembers what it has sent."""
 
+import codecs
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 
 import structlog
 
@@ -9,9 +11,11 @@ from gardu.protocol.agent import Assignment, AttemptReport, LogPiece, Phase, Rep
 from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.errors import agent_failure
 from gardu_agent.health.monitor import Monitor
-from gardu_agent.storage.log_reader import next_log_piece
+from gardu_agent.storage.file_tree import read_from
 
 log = structlog.get_logger()
+
+_PIECE_BYTES = 128 * 1024
 
 
 def _urgent_part(report: AttemptReport) -> object:
@@ -96,3 +100,18 @@ class Reporter:
             LogPiece(attempt_id=attempt_id, start=start, end=end, text=text).model_dump_json()
         )
         return bool(next_log_piece(attempt.workspace.log_file, end, is_complete=is_complete)[0])
+
+
+def next_log_piece(path: Path, offset: int, *, is_complete: bool) -> tuple[str, int]:
+    """The next whole lines, so that nodes' lines never mix, and the offset after them."""
+    data = read_from(path, offset, _PIECE_BYTES)
+    if is_complete and len(data) < _PIECE_BYTES:
+        return data.decode(errors="replace"), offset + len(data)
+    if end := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:
+        return data[:end].decode(errors="replace"), offset + end
+    if len(data) < _PIECE_BYTES:
+        return "", offset
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    text = decoder.decode(data)
+    cut_character, _ = decoder.getstate()
+    return text, offset + len(data) - len(cut_character)

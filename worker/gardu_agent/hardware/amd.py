@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 import structlog
 
 from gardu.errors import GarduError
-from gardu.messages import Message
-from gardu_agent.hardware import amd_smi, kfd, memory
+from gardu_agent.hardware import amd_smi, kfd
 from gardu_agent.hardware.amd_smi import Row, field, number, whole
 from gardu_agent.hardware.child import ChildFailed
-from gardu_agent.hardware.vendor import Gpu, HardwareError, Reading
+from gardu_agent.hardware.vendor import Gpu, Reading, Vendor
 
 log = structlog.get_logger()
 
@@ -20,11 +18,10 @@ _FAILURES_BEFORE_MISSING = 3  # One slow answer is no reason to end every job on
 _HEAT_LIMITS = ("prochot", "socket_thermal", "vr_thermal", "hbm_thermal")
 
 
-class Amd:
-    """Its other methods are about what `gpus` returned."""
+class Amd(Vendor):
+    """It has nothing like an Xid that is quick to ask for, so its faults show only in `read`."""
 
-    name = "amd"
-    api: Literal["cuda", "hip"] = "hip"
+    api = "hip"
     poll_seconds = 15.0  # Each reading starts amd-smi, a Python program, three times.
 
     def __init__(self, sys_root: Path = Path("/sys")) -> None:
@@ -64,9 +61,6 @@ class Amd:
         versions = (field(row, "driver", "version") for row in self._static_by_slot.values())
         return str(next(filter(None, versions), "unknown"))
 
-    def newest_cuda_major(self) -> int | None:
-        return None
-
     def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
         slots = [self._slot_by_uuid[gpu.uuid] for gpu in gpus]
         try:
@@ -91,10 +85,6 @@ class Amd:
         slots = [self._slot_by_uuid.get(gpu.uuid, "") for gpu in gpus]
         return [_reading(metrics.get(slot), links.get(slot)) for slot in slots]
 
-    def errors(self, gpus: Sequence[Gpu]) -> list[HardwareError]:
-        """AMD has nothing like an Xid that is quick to ask for. Its faults show in `read`."""
-        return []
-
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         # UUIDs mean the same in a sandbox as on the host. HIP then counts within them.
         return {
@@ -105,9 +95,6 @@ class Amd:
     def engine_arguments(self, gpus: Sequence[Gpu], engine: str) -> list[str]:
         files = dict.fromkeys(file for gpu in gpus for file in gpu.device_files)
         return [word for file in files for word in ("--device", file)]
-
-    def test_memory(self, gpu: Gpu) -> Message | None:
-        return memory.fault(gpu, self.api, self.environment([gpu]))
 
     def _describe(self, node: kfd.Node, uuid: str) -> Gpu:
         row = self._static_by_slot.get(node.pci_slot)

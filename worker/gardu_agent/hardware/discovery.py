@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from gardu.errors import GarduError
-from gardu.protocol.agent import CPU_TYPE
+from gardu.protocol.agent import CPU_TYPE, Wiring
 from gardu_agent.hardware.vendor import Gpu, Vendor
 
 _BRAND_WORDS = {"nvidia", "geforce", "tesla", "generation", "amd", "instinct"}
@@ -73,3 +73,26 @@ def _whole_type(gpu: Gpu) -> str:
     elif name == "a100" and gpu.memory_mib:
         name += "-80gb" if gpu.memory_mib > 60_000 else "-40gb"
     return "-".join([name, *(form for form in ("pcie", "nvl") if form in words)])
+
+
+def wiring_of(matrix: list[list[str]]) -> Wiring:
+    """The groups that the scheduler places by, from the links between the GPUs."""
+    return Wiring(
+        nvlink=_labels(matrix, {"NVLINK"}),
+        pcie_switch=_labels(matrix, {"PIX", "PXB"}),
+        # NVLINK hides a pair's PCIe path, so only a SYS shows that two are on different sockets.
+        numa=_labels(matrix, {"NVLINK", "PIX", "PXB", "PHB", "NODE"}),
+    )
+
+
+def _labels(matrix: list[list[str]], joining: set[str]) -> list[int]:
+    """Groups in which every two are joined, so a DGX-1's mesh is two fours and not one eight."""
+    groups: list[list[int]] = []
+    labels = []
+    for gpu, row in enumerate(matrix):
+        group = next((g for g in groups if all(row[other] in joining for other in g)), [])
+        if not group:
+            groups.append(group)
+        group.append(gpu)
+        labels.append(group[0])
+    return labels

@@ -4,22 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from gardu.files.private import write_private
 from gardu.messages import Message
 from gardu_agent.hardware.infiniband import Port
-from gardu_agent.hardware.vendor import Reading
+from gardu_agent.hardware.vendor import Fault, Reading
 
 BASELINE_FILE = "links.json"
-
-
-class Fault(NamedTuple):
-    what: Message
-    device: int | None = None  # None where it is no one GPU's, or cannot be told.
-    is_link: bool = False  # Then only jobs that send over it are hurt.
-    stops_jobs: bool = True  # Or it only keeps new ones away.
-    awaits_fabric: bool = False  # It passes once the NVSwitches have been set up.
 
 
 class Baseline:

@@ -47,7 +47,6 @@ def _rate_gbit(file: Path) -> float:
 
 
 def _words(file: Path) -> list[str]:
-    try:
+    with suppress(OSError):  # The rate of a port that is down may not be readable.
         return file.read_text().split()
-    except OSError:  # The rate of a port that is down may not be readable.
-        return []
+    return []

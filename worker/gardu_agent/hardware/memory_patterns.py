@@ -18,14 +18,10 @@ _FRACTION_OF_FREE = 0.9  # The driver needs the rest for its page tables.
 _OUT_OF_MEMORY = 2  # In both CUDA and HIP.
 _ODD_MULTIPLIER = 0x9E3779B1  # No two blocks get the same word, so crossed addresses show.
 
+_HIP = "libamdhip64.so"
 _LIBRARIES = {
     "cuda": ("libcuda.so.1",),
-    "hip": (
-        "libamdhip64.so",
-        "libamdhip64.so.7",
-        "libamdhip64.so.6",
-        "/opt/rocm/lib/libamdhip64.so",
-    ),
+    "hip": (_HIP, f"{_HIP}.7", f"{_HIP}.6", f"/opt/rocm/lib/{_HIP}"),
 }
 _FUNCTIONS = {
     "cuda": ("cuMemGetInfo_v2", "cuMemAlloc_v2", "cuMemsetD32_v2", "cuMemcpyDtoH_v2"),
@@ -57,6 +53,8 @@ class Device:
             if self._call(self._allocate, *arguments, allowed=_OUT_OF_MEMORY):
                 break
             blocks.append(block)
+        if not blocks:
+            _refuse("no_memory")
         return blocks
 
     def fill(self, block: c_void_p, word: int) -> None:
@@ -87,16 +85,13 @@ def _load(names: tuple[str, ...]) -> ctypes.CDLL:
 
 def _holds_only(data: bytearray, word: int) -> bool:
     # Data that equals itself moved on by one word repeats that word. This is one memcmp.
-    return data.startswith(word.to_bytes(4, sys.byteorder)) and data.startswith(
-        memoryview(data)[4:]
-    )
+    repeats = data.startswith(memoryview(data)[4:])
+    return repeats and data.startswith(word.to_bytes(4, sys.byteorder))
 
 
 def start(api: str) -> None:
     device = Device(api)
     blocks = device.take_blocks(_BLOCK_BYTES)
-    if not blocks:
-        _refuse("no_memory")
     device.fill(blocks[0], 0)
     device.copy(blocks[0], bytearray(_BLOCK_BYTES))
 
@@ -104,8 +99,6 @@ def start(api: str) -> None:
 def main(api: str, limit_mib: int) -> None:
     device = Device(api)
     blocks = device.take_blocks(limit_mib * 2**20)
-    if not blocks:
-        _refuse("no_memory")
     tested_mib = len(blocks) * _BLOCK_BYTES // 2**20
     data = bytearray(_BLOCK_BYTES)
     for inversion in (0, 0xFFFFFFFF):  # Each bit has to hold both a 0 and a 1.

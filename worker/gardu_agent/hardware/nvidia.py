@@ -6,15 +6,13 @@ import subprocess
 from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
-from typing import Literal
 
 import pynvml
 
 from gardu.errors import GarduError
-from gardu.messages import Message
-from gardu_agent.hardware import memory, nvml
+from gardu_agent.hardware import nvml
 from gardu_agent.hardware.nvml import Device, optional
-from gardu_agent.hardware.vendor import Gpu, HardwareError, Reading
+from gardu_agent.hardware.vendor import Fault, Gpu, Reading, Vendor
 from gardu_agent.hardware.xid import XidEvents
 
 _PATHS = {
@@ -31,11 +29,10 @@ _HEAT = (
 _POWER = pynvml.nvmlClocksEventReasonSwPowerCap | pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown
 
 
-class Nvidia:
+class Nvidia(Vendor):
     """Its other methods are about what `gpus` returned. NVML stays open for their handles."""
 
-    name = "nvidia"
-    api: Literal["cuda", "hip"] = "cuda"
+    api = "cuda"
     poll_seconds = 2.0
 
     def __init__(self, proc_root: Path = Path("/proc")) -> None:
@@ -91,7 +88,7 @@ class Nvidia:
                 readings.append(Reading(is_missing=True))
         return readings
 
-    def errors(self, gpus: Sequence[Gpu]) -> list[HardwareError]:
+    def errors(self, gpus: Sequence[Gpu]) -> list[Fault]:
         return self._xids.errors([self._devices[gpu.uuid] for gpu in gpus])
 
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
@@ -105,9 +102,6 @@ class Nvidia:
         variable = ["--env", f"NVIDIA_VISIBLE_DEVICES={uuids or 'void'}"]
         # Docker reads the value as a line of CSV, so the quotes have to reach it.
         return ["--gpus", f'"device={uuids}"', *variable] if gpus else variable
-
-    def test_memory(self, gpu: Gpu) -> Message | None:
-        return memory.fault(gpu, self.api, self.environment([gpu]))
 
 
 def _is_named(device: Device, setting: str) -> bool:

@@ -38,13 +38,15 @@ class Reading:
     memory_busy_percent: float | None = None  # Of the time, being read or written.
 
 
-class HardwareError(NamedTuple):
-    device: int | None  # Its place among the GPUs asked about; None where it cannot be told.
-    what: Message  # Such as `no answer on PCIe (Xid 79)`.
+class Fault(NamedTuple):
+    what: Message
+    device: int | None = None  # None where it is no one GPU's, or cannot be told.
+    is_link: bool = False  # Then only jobs that send over it are hurt.
+    stops_jobs: bool = True  # Or it only keeps new ones away.
+    awaits_fabric: bool = False  # It passes once the NVSwitches have been set up.
 
 
 class Vendor(Protocol):
-    name: str
     api: Literal["cuda", "hip"]
     poll_seconds: float  # How often `read` can be afforded.
 
@@ -55,6 +57,7 @@ class Vendor(Protocol):
 
     def newest_cuda_major(self) -> int | None:
         """The last major release of CUDA that the driver runs, where it says."""
+        return None
 
     def links(self, gpus: Sequence[Gpu]) -> list[list[str]] | None:
         """The matrix of `nvidia-smi topo -m`: X, NVLINK, PIX, PXB, PHB, NODE or SYS."""
@@ -62,14 +65,12 @@ class Vendor(Protocol):
     def read(self, gpus: Sequence[Gpu]) -> list[Reading]:
         """One for each GPU. It does not raise."""
 
-    def errors(self, gpus: Sequence[Gpu]) -> list[HardwareError]:
+    def errors(self, gpus: Sequence[Gpu]) -> list[Fault]:
         """The hardware's own errors since the last call, never an application's. It is quick."""
+        return []
 
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         """The variables that point a process at these GPUs alone."""
 
     def engine_arguments(self, gpus: Sequence[Gpu], engine: str) -> list[str]:
         """What gives a `docker` or `podman` container these GPUs and their driver."""
-
-    def test_memory(self, gpu: Gpu) -> Message | None:
-        """Fill the GPU's memory and read it back, in a child process. Return what went wrong."""

@@ -9,7 +9,7 @@ import structlog
 
 from gardu.messages import Message
 from gardu_agent.hardware.nvml import Device, optional
-from gardu_agent.hardware.vendor import HardwareError
+from gardu_agent.hardware.vendor import Fault
 
 log = structlog.get_logger()
 
@@ -34,13 +34,10 @@ class XidEvents:
         self._watched_boards: set[int | None] = set()
         self._lost_uuids: set[str] = set()
 
-    def errors(self, devices: Sequence[Device]) -> list[HardwareError]:
+    def errors(self, devices: Sequence[Device]) -> list[Fault]:
         for device in devices:
             self._watch(device)
-        return [
-            HardwareError(index, Message("agent.xid", what=HARDWARE_XIDS[xid], xid=xid))
-            for index, xid in dict.fromkeys(self._pending(devices))
-        ]
+        return [_fault(index, xid) for index, xid in dict.fromkeys(self._pending(devices))]
 
     def _watch(self, device: Device) -> None:
         if _address(device.board) in self._watched_boards:
@@ -86,6 +83,13 @@ class XidEvents:
         indexes = [index for uuid, index in lost.items() if uuid not in self._lost_uuids]
         self._lost_uuids.update(lost)
         return indexes
+
+
+def _fault(device: int | None, xid: int) -> Fault:
+    what = HARDWARE_XIDS[xid]
+    if device is None:
+        return Fault(Message("agent.some_gpu_had_xid", what=what, xid=xid))
+    return Fault(Message("agent.gpu_had_xid", device=device, what=what, xid=xid), device)
 
 
 def _is_lost(device: Device) -> bool:

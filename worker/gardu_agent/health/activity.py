@@ -11,7 +11,7 @@ import psutil
 
 from gardu_agent.network import tcp_counters
 from gardu_agent.network.tcp_counters import Traffic
-from gardu_agent.runtimes import job_user
+from gardu_agent.supervisor.process_tree import reading_as
 
 # They poll their rendezvous and send heartbeats, whatever their ranks do.
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"}
@@ -40,7 +40,7 @@ def measure(processes: list[psutil.Process], user: tuple[int, int] | None) -> Ac
     """Raise `OSError` or `psutil.AccessDenied` if the kernel does not tell."""
     activity, inodes = Activity(), set[int]()
     agents_network = os.readlink("/proc/self/ns/net")
-    with job_user.reading_as(user):
+    with reading_as(user):
         for process in processes:
             folder = Path("/proc", str(process.pid))
             try:
@@ -64,7 +64,7 @@ def opens_something(
 ) -> bool:
     """Watch for a connection that opens or closes. A short one leaves no trace in any counter."""
     deadline = time.monotonic() + seconds
-    with job_user.reading_as(user):
+    with reading_as(user):
         try:
             workers = [p for p in processes if not (_is_launcher(p) or p.name() in _WAITERS)]
         except psutil.NoSuchProcess:

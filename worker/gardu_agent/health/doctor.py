@@ -142,13 +142,13 @@ def _idle_devices(found: Inventory) -> list[int]:
 
 
 def check_disk(folder: Path) -> Finding:
-    if problem := self_test.write_problem(folder):
-        fix = "Mount it read-write, and let the agent's user own it."
-        return Finding("failure", str(problem), fix)
-    text, fix = str(self_test.free_space(folder)), "Free some space, or use a larger disk."
-    if self_test.free_bytes(folder) >= _AMPLE_FREE_BYTES:
+    free_bytes, message = self_test.check_disk(folder)
+    text, fix = str(message), "Free some space, or use a larger disk."
+    if free_bytes is None:
+        return Finding("failure", text, "Mount it read-write, and let the agent's user own it.")
+    if free_bytes >= _AMPLE_FREE_BYTES:
         return Finding("ok", text)
-    return Finding("failure" if self_test.space_problem(folder) else "warning", text, fix)
+    return Finding("failure" if free_bytes < self_test.LEAST_FREE_BYTES else "warning", text, fix)
 
 
 def check_server(url: str) -> Finding:

@@ -11,7 +11,6 @@ from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.hardware.vendor import Gpu, Reading
 from gardu_agent.health import activity
 from gardu_agent.health.activity import Activity, Counters
-from gardu_agent.network.tcp_counters import Traffic
 from gardu_agent.node import Node
 
 log = structlog.get_logger()
@@ -107,19 +106,13 @@ def _has_moved_data(before: Activity, after: Activity, seconds: float) -> bool:
     if before.connections.keys() != after.connections.keys():
         return True
     for inode, traffic in after.connections.items():
-        moved = _since(before.connections[inode], traffic)
+        moved = traffic.since(before.connections[inode])
         # A heartbeat is small, and is answered. However slow a download is, it goes one way.
         is_heartbeat = all(moved) and sum(moved) < seconds * _HEARTBEAT_BYTES_PER_SECOND
         if any(moved) and not is_heartbeat:
             return True
     # These are packets, so a transfer shows both ways, and a neighbour's broadcast only one.
-    return all(_since(before.own_network, after.own_network))
-
-
-def _since(before: Traffic, after: Traffic) -> Traffic:
-    return Traffic(
-        after.sent_bytes - before.sent_bytes, after.received_bytes - before.received_bytes
-    )
+    return all(after.own_network.since(before.own_network))
 
 
 class HangWatcher:

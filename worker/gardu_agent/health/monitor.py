@@ -12,9 +12,9 @@ from gardu.messages import Message
 from gardu.protocol.agent import Condition, Failure, GpuSample, Phase, SelfTest
 from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.hardware import faults, infiniband
-from gardu_agent.hardware.faults import Baseline, Fault
+from gardu_agent.hardware.faults import Baseline
 from gardu_agent.hardware.sampler import Sampler
-from gardu_agent.hardware.vendor import HardwareError, Reading, Vendor
+from gardu_agent.hardware.vendor import Fault, Reading, Vendor
 from gardu_agent.health import self_test
 from gardu_agent.health.hangs import HangWatcher
 from gardu_agent.node import Node
@@ -27,7 +27,7 @@ _RETRAIN_SECONDS = 2  # A link may be down for a moment while it retrains.
 _DRIVER_TIMEOUT_SECONDS = 60
 _FABRIC_WAIT_SECONDS = 180
 _DRIVER_HANGS = Fault(Message("agent.driver_hangs"))
-_DriverAnswer = tuple[list[HardwareError], list[Reading] | None]
+_DriverAnswer = tuple[list[Fault], list[Reading] | None]
 
 
 class Monitor:
@@ -44,7 +44,7 @@ class Monitor:
         self._self_test: SelfTest | None = None
         self._processor_seconds: dict[str, tuple[float, float]] = {}  # By attempt, with its time.
         self._lock = asyncio.Lock()
-        self._hangs = HangWatcher(node, attempts)
+        self.hangs = HangWatcher(node, attempts)
 
     @property
     def condition(self) -> Condition:
@@ -97,9 +97,6 @@ class Monitor:
         return _failure(found[0]) if found else None
 
     async def watch(self) -> None:
-        await asyncio.gather(self._watch_hardware(), self._hangs.watch())
-
-    async def _watch_hardware(self) -> None:
         vendor, read_at = self._node.inventory.vendor, 0.0
         while True:
             await asyncio.sleep(_TICK_SECONDS)
@@ -149,8 +146,7 @@ class Monitor:
         if not self._polling.done():
             return [_DRIVER_HANGS]
         errors, readings = self._polling.result()
-        found = [_fault_of(error) for error in errors]
-        return found + (self._take_readings(readings) if readings else [])
+        return errors + (self._take_readings(readings) if readings else [])
 
     def _take_readings(self, readings: list[Reading]) -> list[Fault]:
         now, ports = time.monotonic(), infiniband.ports()
@@ -158,7 +154,7 @@ class Monitor:
         owners = {device: one.id for one in running for device in one.assignment.devices}
         for device, reading in enumerate(readings):
             self.sampler.add(device, owners.get(device), reading, now)
-        self._hangs.note_gpus(readings)
+        self.hangs.note_gpus(readings)
         self._baseline.learn(readings, ports)
         seen = list(faults.find(readings, ports, self._baseline))
         self._down_since = {f: self._down_since.get(f, now) for f in seen if f.is_link}
@@ -208,12 +204,6 @@ def _affects(fault: Fault, attempt: Attempt) -> bool:
     if fault.device is None:
         return job.nodes > 1
     return fault.device in job.devices and job.nodes * len(job.devices) > 1
-
-
-def _fault_of(error: HardwareError) -> Fault:
-    if error.device is None:
-        return Fault(Message("agent.some_gpu_had", what=error.what))
-    return Fault(Message("agent.gpu_had", device=error.device, what=error.what), error.device)
 
 
 def _failure(fault: Fault) -> Failure:

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from gardu.errors import GarduError
@@ -12,12 +13,13 @@ from gardu.messages import Message, message_of
 from gardu_agent.attempts.software import torch_check
 from gardu_agent.hardware import faults, infiniband
 from gardu_agent.hardware.discovery import Inventory
-from gardu_agent.hardware.faults import Baseline, Fault
+from gardu_agent.hardware.faults import Baseline
+from gardu_agent.hardware.vendor import Fault
 from gardu_agent.health import gpu_probe
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import Runtime
 
-_LEAST_FREE_BYTES = 2**30
+LEAST_FREE_BYTES = 2**30
 _PROBES_AT_ONCE = 8
 _FABRIC_NOT_READY = 802  # CUDA_ERROR_SYSTEM_NOT_READY.
 
@@ -36,7 +38,8 @@ def first_problem(node: Node, baseline: Baseline) -> Message | None:
         broken = list(faults.find(readings, infiniband.ports(), baseline)) or memory_faults(found)
     if broken:
         return broken[0].what
-    return write_problem(node.data_dir) or space_problem(node.data_dir)
+    free_bytes, about_disk = check_disk(node.data_dir)
+    return about_disk if (free_bytes or 0) < LEAST_FREE_BYTES else None
 
 
 def require_gpu_access(runtime: Runtime, found: Inventory) -> None:
@@ -47,10 +50,9 @@ def require_gpu_access(runtime: Runtime, found: Inventory) -> None:
 def faults_at_start(runtime: Runtime, found: Inventory, idle_devices: Iterable[int]) -> list[Fault]:
     """Why the node's GPUs must not be offered."""
     # In a pod the agent's torch is the image's, which each job checks for itself.
-    if found.vendor and not runtime.is_single_use:
-        problem = torch_check.of_the_agent(found.vendor)
-        if problem:
-            return [Fault(Message("agent.own_torch_unusable", problem=problem), stops_jobs=False)]
+    vendor = None if runtime.is_single_use else found.vendor
+    if vendor and (problem := torch_check.of_the_agent(vendor)):
+        return [Fault(Message("agent.own_torch_unusable", problem=problem), stops_jobs=False)]
     try:
         return probe_faults(runtime, found, idle_devices)
     except OSError as error:
@@ -65,7 +67,7 @@ def probe_faults(runtime: Runtime, found: Inventory, devices: Iterable[int]) -> 
         return []
     with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
         probes = {
-            n: pool.submit(gpu_probe.problem, runtime, vendor, found.gpus[n]) for n in devices
+            n: pool.submit(gpu_probe.start_problem, runtime, vendor, found.gpus[n]) for n in devices
         }
     for device, probe in probes.items():
         if problem := probe.result():
@@ -80,7 +82,7 @@ def memory_faults(found: Inventory) -> list[Fault]:
     if found.vendor is None:
         return []
     with ThreadPoolExecutor() as pool:
-        problems = list(pool.map(found.vendor.test_memory, found.gpus))
+        problems = list(pool.map(partial(gpu_probe.memory_problem, found.vendor), found.gpus))
     return [
         Fault(Message("agent.gpu_memory_test_failed", device=device, problem=problem), device)
         for device, problem in enumerate(problems)
@@ -88,27 +90,14 @@ def memory_faults(found: Inventory) -> list[Fault]:
     ]
 
 
-def write_problem(folder: Path) -> Message | None:
+def check_disk(folder: Path) -> tuple[int | None, Message]:
+    """Its free bytes, or None if it cannot be written, and the same in words."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
     try:
-        with tempfile.TemporaryFile(dir=_nearest_existing(folder), buffering=0) as file:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
             file.write(b"x")
             os.fsync(file.fileno())
     except OSError as error:
-        return Message("agent.folder_not_writable", folder=folder, cause=error.strerror)
-    return None
-
-
-def space_problem(folder: Path) -> Message | None:
-    return free_space(folder) if free_bytes(folder) < _LEAST_FREE_BYTES else None
-
-
-def free_space(folder: Path) -> Message:
-    return Message("agent.free_space", folder=folder, gib=free_bytes(folder) / 2**30)
-
-
-def free_bytes(folder: Path) -> int:
-    return shutil.disk_usage(_nearest_existing(folder)).free
-
-
-def _nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if path.exists())
+        return None, Message("agent.folder_not_writable", folder=folder, cause=error.strerror)
+    free_bytes = shutil.disk_usage(existing).free
+    return free_bytes, Message("agent.free_space", folder=folder, gib=free_bytes / 2**30)

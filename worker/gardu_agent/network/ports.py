@@ -2,6 +2,7 @@
 
 import random
 import socket
+from contextlib import suppress
 from typing import NamedTuple
 
 # Below the ports that the kernel hands to outgoing connections, and torchrun's default 29500.
@@ -35,9 +36,7 @@ def hold(port: int) -> socket.socket | None:
 
 
 def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        try:
-            probe.bind(("", port))
-        except OSError:
-            return False
-    return True
+    with suppress(OSError), socket.socket() as probe:
+        probe.bind(("", port))
+        return True
+    return False

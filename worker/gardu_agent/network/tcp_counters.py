@@ -25,6 +25,9 @@ class Traffic(NamedTuple):
     sent_bytes: int
     received_bytes: int
 
+    def since(self, before: "Traffic") -> tuple[int, int]:
+        return self.sent_bytes - before.sent_bytes, self.received_bytes - before.received_bytes
+
 
 def by_inode() -> dict[int, Traffic]:
     """Every connection in the agent's own network namespace."""
@@ -35,9 +38,8 @@ def by_inode() -> dict[int, Traffic]:
             while offset < len(message):
                 length, kind = _ATTRIBUTE.unpack_from(message, offset)
                 if kind == _INET_DIAG_INFO:
-                    found[inode] = Traffic(
-                        *_TCP_INFO.unpack_from(message, offset + _ATTRIBUTE.size)
-                    )
+                    counters = _TCP_INFO.unpack_from(message, offset + _ATTRIBUTE.size)
+                    found[inode] = Traffic(*counters)
                 offset += _aligned(length)
     return found
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,9 @@ from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 
+SYSTEM_PATH = "/usr/local/cuda/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# These describe the machine. Everything else in the agent's environment stays out of the job's.
+_INHERITED = ("LD_LIBRARY_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "TZ")
 _UNPRIVILEGED_ID = 61000  # Not `nobody`, whom the host's own daemons may run as.
 _ASK_THE_DOCTOR = Message("agent.ask_the_doctor")
 
@@ -49,6 +53,10 @@ class CommandSpec:
     spans_nodes: bool = False  # So it needs the host's network and InfiniBand.
     is_private: bool = False  # Nothing but its agent should reach its ports.
     shims: Path | None = None  # Goes first on its PATH.
+
+    @property
+    def gpu_files(self) -> list[str]:
+        return sorted({f for gpu in self.gpus for f in gpu.device_files if os.path.exists(f)})
 
 
 class Runtime:
@@ -88,7 +96,7 @@ class Runtime:
 
     def inherited(self, spec: CommandSpec) -> dict[str, str]:
         """The variables that a created command has from its image, or else from the node."""
-        raise NotImplementedError
+        return host_environment()
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         raise NotImplementedError
@@ -129,6 +137,12 @@ def probe_launch(
             runtime.clean(name)
 
 
+def host_environment() -> dict[str, str]:
+    """For a job that runs the agent's own software."""
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return env | {"PATH": f"{Path(sys.executable).parent}:{SYSTEM_PATH}"}
+
+
 def search_paths(packages: Path | None, shims: Path | None = None) -> dict[str, str]:
     """What goes in front of these variables. A bare `torchrun` finds packages only by the last."""
     paths = {"PATH": f"{packages}/bin", "PYTHONPATH": f"{packages}/site"} if packages else {}
@@ -148,7 +162,3 @@ def as_user(user: tuple[int, int], devices: Sequence[str]) -> list[str]:
 def device_groups(devices: Sequence[str]) -> list[int]:
     """Such as `render`, which an AMD GPU's files belong to."""
     return sorted({os.stat(device).st_gid for device in devices} - {0})
-
-
-def gpu_files(spec: CommandSpec) -> list[str]:
-    return sorted({file for gpu in spec.gpus for file in gpu.device_files if os.path.exists(file)})

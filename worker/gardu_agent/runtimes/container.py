@@ -17,16 +17,8 @@ from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.runtimes import isolation
-from gardu_agent.runtimes.base import (
-    CommandSpec,
-    Mount,
-    Runtime,
-    Unusable,
-    device_groups,
-    gpu_files,
-)
+from gardu_agent.runtimes.base import CommandSpec, Mount, Runtime, Unusable, device_groups
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
-from gardu_agent.runtimes.process import host_environment
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 
@@ -75,7 +67,7 @@ class ContainerRuntime(Runtime):
         if name == assignment.pool_image:
             try:
                 if local is None:
-                    self._engine.pull_as_the_operator(pull)
+                    self._engine.pull(pull)
             except AttemptError as error:
                 raise NodeError(error.failure.message) from None
         elif local is None or local.is_from_a_registry:
@@ -110,10 +102,10 @@ class ContainerRuntime(Runtime):
         )
 
     def inherited(self, spec: CommandSpec) -> dict[str, str]:
-        return self._env_by_image[spec.image] if spec.image else host_environment()
+        return self._env_by_image[spec.image] if spec.image else super().inherited(spec)
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(spec, ({} if spec.image else host_environment()) | dict(env), packages)
+        self._write_env(spec, ({} if spec.image else self.inherited(spec)) | dict(env), packages)
         program = self._engine.program
         argv = [program, "start", "--attach", spec.name]
         return Launch(argv, self._engine.env, spec.name, [program, "kill", spec.name])
@@ -153,11 +145,10 @@ class ContainerRuntime(Runtime):
             with suppress(EngineError):  # Another agent may be making it too.
                 if NETWORK not in engine.run("network", "ls", "--format={{.Name}}").split():
                     engine.run("network", "create", apart, NETWORK)
-            try:
-                self.network = engine.run("network", "ls", "-q", f"--filter=name=^{NETWORK}$")
-            except EngineError:
-                self.network = ""
-            self.network = min(self.network.split(), default="none")
+            self.network = "none"
+            with suppress(EngineError):
+                found = engine.run("network", "ls", "-q", f"--filter=name=^{NETWORK}$")
+                self.network = min(found.split(), default="none")
             if self.network == "none":
                 log.warning("jobs on one node get no network; set GARDU_CONTAINER_NETWORK")
 
@@ -185,8 +176,8 @@ class ContainerRuntime(Runtime):
         else:
             # An image may say `all`, which NVIDIA's runtime obeys where it is the default.
             arguments = ["--env=NVIDIA_VISIBLE_DEVICES=void"]
-            files += gpu_files(spec)
-        groups = list(map(str, device_groups([*files, *gpu_files(spec)])))
+            files += spec.gpu_files
+        groups = list(map(str, device_groups([*files, *spec.gpu_files])))
         if groups and self._engine.is_rootless and self._engine.name == "podman":
             groups = ["keep-groups"]  # There a number would mean another group.
         arguments += [f"--group-add={group}" for group in groups]

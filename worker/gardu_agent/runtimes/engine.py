@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -105,9 +104,6 @@ class Engine:
         env = dict(line.partition("=")[::2] for line in config.get("Env") or ())
         return Image(image["Id"], is_pulled, list(config.get("Volumes") or ()), env)
 
-    def pull_as_the_operator(self, pull: Pull) -> None:
-        self._pull(pull, self.env)
-
     def pull_as_a_customer(self, pull: Pull, login: str | None, scratch: Path) -> None:
         """With their own login or none, never the operator's."""
         first, slash, _ = pull.name.partition("/")
@@ -119,10 +115,12 @@ class Engine:
             file = Path(folder, "config.json")
             file.write_text(json.dumps({"auths": dict.fromkeys(registries, entry)}))
             own = {"DOCKER_CONFIG": folder, "REGISTRY_AUTH_FILE": str(file)}
-            self._pull(pull, self.env | own)
+            self.pull(pull, own)
 
-    def _pull(self, pull: Pull, env: Mapping[str, str]) -> None:
+    def pull(self, pull: Pull, login_env: dict[str, str] | None = None) -> None:
+        """By default, with the operator's login."""
         name, deadline, give_up = pull
+        env = self.env | (login_env or {})
         # Left bare, Podman would read `dir:x` and its like as a path on this machine.
         source = f"docker://{name}" if self.name == "podman" else name
         argv = [self.program, "pull", "--quiet", source]

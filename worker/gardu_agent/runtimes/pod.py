@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gardu.messages import Message
-from gardu_agent.runtimes.base import CommandSpec, Runtime, Unusable, as_user, gpu_files
-from gardu_agent.runtimes.process import SYSTEM_PATH, argv_of
+from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Runtime, Unusable, as_user
+from gardu_agent.runtimes.process import argv_of
 from gardu_agent.supervisor.client import Launch
 
 
@@ -31,6 +31,6 @@ class PodRuntime(Runtime):
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(spec, env, packages)
-        become = as_user(self.job_user or (0, 0), gpu_files(spec))
+        become = as_user(self.job_user or (0, 0), spec.gpu_files)
         enter = ["/bin/sh", "-c", '. "$0"; exec "$@"', str(spec.env_file)]
         return Launch([*become, *enter, *argv_of(spec.command)], self.inherited(spec))

@@ -11,15 +11,7 @@ from pathlib import Path
 from gardu.messages import Message
 from gardu_agent.hardware import infiniband
 from gardu_agent.runtimes import isolation
-from gardu_agent.runtimes.base import (
-    CommandSpec,
-    Mount,
-    Runtime,
-    Unusable,
-    as_user,
-    gpu_files,
-)
-from gardu_agent.runtimes.process import SYSTEM_PATH, host_environment
+from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Mount, Runtime, Unusable, as_user
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 from gardu_agent.supervisor.process_tree import first_process
@@ -54,18 +46,15 @@ class SandboxRuntime(Runtime):
             spec.env_file.with_name(name).write_text(f"gardu:x:{entry}\n")
             spec.env_file.with_name(name).chmod(0o644)
 
-    def inherited(self, spec: CommandSpec) -> dict[str, str]:
-        return host_environment()
-
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
-        self._write_env(spec, host_environment() | dict(env), packages)
+        self._write_env(spec, self.inherited(spec) | dict(env), packages)
         shown = [*isolation.software_of_the_host(), *self._exposed]
         own = isolation.own_mounts(spec)
         own += [Mount(spec.env_file.with_name(n), Path("/etc", n)) for n in ("passwd", "group")]
         paths = [*shown, *filter(Path.exists, map(Path, _NETWORK_FILES))]
         # Outermost first: the job's /tmp would cover a Python that is installed below it.
         mounts = sorted([*own, *(Mount(p, p) for p in paths)], key=lambda m: len(m.target.parts))
-        devices = gpu_files(spec) + (infiniband.device_files() if spec.spans_nodes else [])
+        devices = spec.gpu_files + (infiniband.device_files() if spec.spans_nodes else [])
         argv = []
         if user := self.job_user:
             # That user could not reach the folders, so they are first laid out where it can.

@@ -1,7 +1,8 @@
-"""Walks and removes folders that a job has made, however deep or tangled. No link is followed."""
+"""Walks, reads and removes what a job has made, however deep or tangled. No link is followed."""
 
 import os
 import shutil
+import stat
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -33,6 +34,20 @@ def names_in(folder: Path) -> list[str]:
     with suppress(OSError):
         return os.listdir(folder)
     return []
+
+
+def read_from(path: Path, offset: int, size_bytes: int) -> bytes:
+    """A negative offset counts from the end. Anything but a plain file reads as empty."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return b""
+    try:
+        status = os.fstat(descriptor)
+        start = offset if offset >= 0 else max(0, status.st_size + offset)
+        return os.pread(descriptor, size_bytes, start) if stat.S_ISREG(status.st_mode) else b""
+    finally:
+        os.close(descriptor)
 
 
 def is_empty(folder: Path) -> bool:

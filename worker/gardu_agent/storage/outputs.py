@@ -27,19 +27,16 @@ class Output(NamedTuple):
     file: Path
 
 
-class Found(NamedTuple):
-    outputs: list[Output]
-    unreadable: list[str]
-
-
 def snapshot_job_folder(workspace: Workspace) -> None:
     """Note what the folder holds before the command starts."""
     signatures = {entry.path: _signature(entry) for entry in _files(workspace.work, [])}
     workspace.snapshot_file.write_text(json.dumps(signatures))
 
 
-def find(workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]) -> Found:
-    """`GARDU_OUTPUT_DIR` first and small files first, so that a limit leaves the fewest behind."""
+def find(
+    workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]
+) -> tuple[list[Output], list[str]]:
+    """The outputs, in an order in which a limit leaves the fewest behind, and the unreadable."""
     strays: list[str] = []
     unreadable: list[str] = []
     entries = _files(workspace.output, unreadable)
@@ -53,7 +50,7 @@ def find(workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str]
         )
     if strays:
         note(f"Not collected, as it is not a file of the job's own: {_first_names(strays)}")
-    return Found(sorted(found), unreadable)
+    return sorted(found), unreadable
 
 
 def _files(

@@ -23,14 +23,14 @@ from gardu_agent.supervisor.process_tree import first_process
 _FORK_SERVER_ARGV = (
     *(sys.executable, "-I", "-S", "-X", "utf8", "-c"),
     "import sys; sys.path.append(sys.argv[1]); "
-    "from gardu_agent.supervisor import fork_server; fork_server.main()",
+    "from gardu_agent.supervisor.main import serve_forks; serve_forks()",
     str(Path(__file__).parents[2]),
 )
 _FORK_SERVER_IDLE_SECONDS = 30
 
 
 class _ForkServer:
-    """The process that forks supervisors. An idle agent has none."""
+    """Forks supervisors, since starting Python would be most of a short job's cost."""
 
     def __init__(self) -> None:
         self._running: tuple[socket.socket, subprocess.Popen[bytes]] | None = None
@@ -121,22 +121,15 @@ class SupervisorClient:
         masks: list[bytes],
         prefix: str = "",
     ) -> None:
-        control = self._control
-        settings = {
-            "cwd": str(cwd),
-            "prefix": prefix,
-            "cut_off_seconds": cut_off_seconds,
-            "grace_seconds": grace_seconds,
-            "log_limit_bytes": log_limit_bytes,
-            "tail_bytes": LOG_TAIL_BYTES,
-            "masks": masks,
-        }
-        (control / "launch").write_bytes(marshal.dumps(vars(launch) | settings))
+        settings = vars(launch) | {"cwd": str(cwd), "prefix": prefix, "masks": masks}
+        settings |= {"cut_off_seconds": cut_off_seconds, "grace_seconds": grace_seconds}
+        settings |= {"log_limit_bytes": log_limit_bytes, "tail_bytes": LOG_TAIL_BYTES}
+        (self._control / "launch").write_bytes(marshal.dumps(settings))
         os.mkfifo(self._fifo, 0o600)
         supervisor_end = os.open(self._fifo, os.O_RDWR)
         try:
             self.attach()
-            fork_server.fork(control, supervisor_end)
+            fork_server.fork(self._control, supervisor_end)
         finally:
             os.close(supervisor_end)
 
@@ -181,10 +174,7 @@ class SupervisorClient:
 
     def status(self) -> Status:
         fields: dict[str, Any] = {}
-        with (
-            suppress(OSError, EOFError, ValueError),
-            (self._control / "status").open("rb") as file,
-        ):
+        with suppress(OSError, EOFError, ValueError), (self._control / "status").open("rb") as file:
             while True:
                 fields |= marshal.load(file)
         return Status(**fields)

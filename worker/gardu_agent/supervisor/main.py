@@ -8,18 +8,18 @@ In its folder it reads `launch`, and writes `log` and the marshalled records of 
 Its standard input is a FIFO of commands, whose closing tells the agent that it has ended.
 """
 
-import ctypes
 import marshal
 import os
 import select
 import signal
+import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from gardu_agent.supervisor.log_writer import Log
-from gardu_agent.supervisor.process_tree import descendants, first_process
+from gardu_agent.supervisor.process_tree import descendants, first_process, libc
 
-_prctl = ctypes.CDLL(None).prctl
 _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
@@ -41,11 +41,8 @@ def _oom_kills() -> int:
 
 
 def _set_oom_score(score: int) -> None:
-    try:
-        with open("/proc/self/oom_score_adj", "w") as file:
-            file.write(str(score))
-    except OSError:
-        return
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write(str(score))
 
 
 class Supervisor:
@@ -53,13 +50,8 @@ class Supervisor:
         with open(f"{folder}/launch", "rb") as file:
             self._launch = launch = marshal.load(file)
         os.unlink(f"{folder}/launch")  # It holds the secrets.
-        self._log = Log(
-            f"{folder}/log",
-            launch["prefix"].encode(),
-            launch["log_limit_bytes"],
-            launch["tail_bytes"],
-            launch["masks"],
-        )
+        limits = launch["log_limit_bytes"], launch["tail_bytes"]
+        self._log = Log(f"{folder}/log", launch["prefix"].encode(), *limits, launch["masks"])
         self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._command_pid = 0
         self._root: int | None = None if launch["box"] else os.getpid()  # Who adopts orphans.
@@ -73,7 +65,7 @@ class Supervisor:
         self._cut_off_at = time.monotonic() + launch["cut_off_seconds"]
 
     def run(self) -> None:
-        if _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        if libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
             raise OSError("cannot become a subreaper")
         signals, signal_sink = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(signal_sink, warn_on_full_buffer=False)
@@ -187,11 +179,9 @@ class Supervisor:
             self._kill(self._kill_at)
             return
         self._root = self._root or first_process(self._launch["box"])
-        try:
-            if self._root:
+        if self._root:
+            with suppress(OSError):  # The container may just have ended.
                 self._terminate(self._root)
-        except OSError:  # The container has just ended.
-            return
 
     def _terminate(self, root: int) -> None:
         """SIGTERM, once, to each process that has no parent to pass it on."""
@@ -206,14 +196,13 @@ class Supervisor:
                 parent == root or (is_first and group == own_group)
             ):
                 self._terminated.add(pid)
-                try:
+                with suppress(OSError):
                     if not _is_output_filter(pid):
                         os.kill(pid, signal.SIGTERM)
-                except OSError:
-                    continue
 
     def _kill(self, due_at: float) -> None:
-        if (argv := self._launch["kill_argv"]) and time.monotonic() < due_at + _ENGINE_SECONDS:
+        argv = self._launch["kill_argv"]
+        if argv and time.monotonic() < due_at + _ENGINE_SECONDS:
             # The engine's client stays, so that the attempt ends when the container does.
             if time.monotonic() > self._asked_engine_at + 1:
                 quiet = [(os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_RDWR, 0) for n in range(3)]
@@ -221,7 +210,24 @@ class Supervisor:
                 self._asked_engine_at = time.monotonic()
             return
         for pid in descendants(os.getpid()):
-            try:
+            with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
-            except OSError:
-                continue
+
+
+def serve_forks() -> None:
+    """Fork a supervisor for each folder that the agent names, until it closes its socket."""
+    agent = socket.socket(fileno=0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps them.
+    while True:
+        folder, descriptors, *_ = socket.recv_fds(agent, 2**13, 1)
+        if not descriptors:
+            os._exit(0)
+        [commands] = descriptors
+        if os.fork() == 0:
+            os.setsid()
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            os.dup2(commands, agent.detach())
+            os.close(commands)
+            Supervisor(os.fsdecode(folder)).run()
+            os._exit(0)
+        os.close(commands)

@@ -1,6 +1,11 @@
-"""Reads /proc. The supervisor imports this, so it imports next to nothing itself."""
+"""Reads /proc. The supervisor imports this, so it uses the standard library and not psutil."""
 
+import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+libc = ctypes.CDLL(None)
 
 
 def descendants(root: int) -> dict[int, tuple[int, int]]:
@@ -30,6 +35,20 @@ def first_process(box: str) -> int | None:
         if _read(name, "cmdline").split(b"\0")[3:4] == [box.encode()] and inner_pid(int(name)) == 1:
             return int(name)
     return None
+
+
+@contextmanager
+def reading_as(user: tuple[int, int] | None) -> Iterator[None]:
+    """Open files as the job's user, since a pod's root may not trace. Await nothing meanwhile."""
+    if user is None:
+        yield
+        return
+    own_group, own_user = libc.setfsgid(user[1]), libc.setfsuid(user[0])
+    try:
+        yield
+    finally:
+        libc.setfsuid(own_user)
+        libc.setfsgid(own_group)
 
 
 def _read(pid: str, name: str) -> bytes:

@@ -9,9 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from gardu_agent.context import AttemptContext
 from gardu_agent.storage import file_tree
-from gardu_agent.storage.log_reader import read_from
-from gardu_agent.supervisor.client import masks_of
-from gardu_agent.supervisor.masking import Masker
+from gardu_agent.storage.file_tree import read_from
 from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import checks, launchers, scripts
 from gardu_agent.workloads.shell.scripts import Code, Finding, Script
@@ -129,8 +127,8 @@ class _ProgramBuilder:
         return self._folder.target / "bin"
 
     def _strict_line(self, script: Script) -> str:
-        masked = Masker(masks_of(self._job.secrets)).whole(script.text.encode())
-        (self._workspace.control / _MASKED_COPY).write_bytes(masked)
+        masked = self._context.masked(script.text)
+        (self._workspace.control / _MASKED_COPY).write_text(masked, encoding="utf-8")
         scratch = shlex.quote(str(self._context.mounts["/tmp"].target / _SCRATCH))
         functions = self._write("strict.sh", _own_file("strict.sh"))
         # In a file, since with its insertions it may be too long for an argument.

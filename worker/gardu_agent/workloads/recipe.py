@@ -10,19 +10,13 @@ from pydantic import TypeAdapter
 from gardu.errors import ApiError
 from gardu.files.archive import safe_relative_path
 from gardu.messages import Message, message_of, verbatim
-from gardu.protocol.agent import (
-    BAD_INPUT_EXIT_CODE,
-    OPTIONS_VARIABLE,
-    OUTPUTS_FOLDER,
-    REFUSAL_FILE,
-    OutputsListing,
-)
+from gardu.protocol import agent as protocol
 from gardu.protocol.message_field import AnyMessage
 from gardu.spec.recipes import result_size
 from gardu_agent.context import AttemptContext, operator_variables
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.storage import transfers
-from gardu_agent.storage.log_reader import read_from
+from gardu_agent.storage.file_tree import read_from
 from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import variables
 
@@ -41,7 +35,7 @@ class Recipe(Workload):
 
     async def prepare(self) -> Program:
         context, job, cache = self._context, self._context.assignment, self._context.node.cache
-        context.variables[OPTIONS_VARIABLE] = job.recipe or ""
+        context.variables[protocol.OPTIONS_VARIABLE] = job.recipe or ""
         folder = None
         if job.hub_model:
             view, user = await asyncio.to_thread(context.cache_view), context.node.runtime.job_user
@@ -60,10 +54,11 @@ class Recipe(Workload):
         """Those of other jobs, such as the model that one has trained."""
         context, server = self._context, self._context.node.server
         route = f"/v1/agent/attempts/{context.assignment.attempt_id}/outputs"
+        folder = context.workspace.home / protocol.OUTPUTS_FOLDER
         try:
-            ask = partial(server.call, OutputsListing, "GET", route)
+            ask = partial(server.call, protocol.OutputsListing, "GET", route)
             for file in transfers.retry(ask, context.stopping).files:
-                target = context.workspace.home / OUTPUTS_FOLDER / safe_relative_path(file.path)
+                target = folder / safe_relative_path(file.path)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 source = f"{route}/{file.id}"
                 transfers.download(server, source, target, context.stopping, file.sha256)
@@ -76,7 +71,7 @@ class Recipe(Workload):
         for line in result.lines:
             if line.startswith(_NOTE_PREFIX) and context.assignment.node_rank == 0:
                 context.note(line.removeprefix(_NOTE_PREFIX))
-        if result.exit_code == BAD_INPUT_EXIT_CODE:
+        if result.exit_code == protocol.BAD_INPUT_EXIT_CODE:
             problem = "\n".join(result.lines).rpartition("error: ")[2]
             raise AttemptError("bad_input", refusal(context.workspace.home, problem))
         if result.exit_code != 0:
@@ -105,7 +100,7 @@ class Recipe(Workload):
 
 def refusal(home: Path, logged: str) -> Message:
     """The recipe's own message, if it says exactly what the log does, where secrets are masked."""
-    saved = read_from(home / REFUSAL_FILE, 0, _MOST_REFUSAL_BYTES)
+    saved = read_from(home / protocol.REFUSAL_FILE, 0, _MOST_REFUSAL_BYTES)
     # The job can write this file, and messages that repeat each other grow without bound.
     if saved.count(b"{") <= _MOST_REFUSAL_OBJECTS:
         with suppress(ValueError):

@@ -11,13 +11,11 @@ from gardu_agent.attempts.failures.crash_log import Crash, read_crash
 from gardu_agent.supervisor.client import Status
 
 
-def _node_fault(message: Message, *, allows_grace: bool = False) -> Failure:
-    return Failure(
-        code="node_lost", message=message, platform_fault=True, allows_grace=allows_grace
-    )
+def _node_fault(message: Message, *, has_grace: bool = False) -> Failure:
+    return Failure(code="node_lost", message=message, platform_fault=True, allows_grace=has_grace)
 
 
-SHUTDOWN = _node_fault(Message("agent.shutting_down"), allows_grace=True)
+SHUTDOWN = _node_fault(Message("agent.shutting_down"), has_grace=True)
 CUT_OFF = _node_fault(Message("agent.cut_off"))
 VANISHED = _node_fault(Message("agent.vanished"))
 SUPERVISOR_KILLED = Failure(
@@ -92,10 +90,11 @@ def _explain(
         headline = Message("agent.exited", who=who, exit_code=exit_code)
 
     evidence = crash.exception or "\n".join(crash.last_lines[-3:])
+    was_killed = exit_code == 128 + signal.SIGKILL or "Killed" in evidence
     code, advice = "job_failed", None
     if _CUDA_MEMORY.search(evidence):
         code, advice = "out_of_memory", Message("agent.gpu_memory_advice")
-    elif _HOST_MEMORY.search(evidence) or (saw_oom_kill and _was_killed(exit_code, evidence)):
+    elif _HOST_MEMORY.search(evidence) or (saw_oom_kill and was_killed):
         code, advice = "out_of_memory", Message("agent.host_memory_advice")
     elif _DISK.search(evidence):
         code, advice = DISK_FULL.code, Message("agent.disk_advice")
@@ -109,7 +108,3 @@ def _explain(
         exit_code=exit_code,
         is_secondary=crash.only_lost_a_peer,
     )
-
-
-def _was_killed(exit_code: int, evidence: str) -> bool:
-    return exit_code == 128 + signal.SIGKILL or "Killed" in evidence

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from gardu_agent.runtimes import job_user
+from gardu_agent.supervisor.process_tree import reading_as
 
 _PY_SPY = Path(sysconfig.get_path("scripts"), "py-spy")
 _TIMEOUT_SECONDS = 10
@@ -34,7 +34,7 @@ def ranks_among(processes: list[psutil.Process]) -> dict[psutil.Process, str]:
 
 async def describe(processes: list[psutil.Process], user: tuple[int, int] | None = None) -> str:
     """`user` is the job's, where that is not the agent's."""
-    with job_user.reading_as(user):
+    with reading_as(user):
         found = ranks_among(processes)
     stacks = await asyncio.gather(*map(_read, found))
     parts = []
@@ -68,7 +68,7 @@ async def _read(process: psutil.Process) -> str:
 def _make_it_print(process: psutil.Process, user: tuple[int, int] | None) -> bool:
     """Where the kernel lets only root look inside a process, Python's fault handler still works."""
     with suppress(psutil.Error, OSError):
-        with job_user.reading_as(user):
+        with reading_as(user):
             has_handler = process.environ().get("PYTHONFAULTHANDLER")
         if has_handler:
             with suppress(psutil.AccessDenied):  # A pod's agent may only signal it.

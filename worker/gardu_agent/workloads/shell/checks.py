@@ -11,9 +11,7 @@ from gardu.messages import Message, lines, verbatim
 from gardu.spec.job import PLATFORM_VARIABLES
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError, NodeError
-from gardu_agent.runtimes.process import host_environment
-from gardu_agent.supervisor.client import masks_of
-from gardu_agent.supervisor.masking import Masker
+from gardu_agent.runtimes.base import host_environment
 from gardu_agent.workloads.shell import dependencies, launchers, mistakes, reader, scripts
 from gardu_agent.workloads.shell.scripts import Code, Finding, Script
 from gardu_agent.workloads.shell.steps import sure_steps
@@ -115,11 +113,7 @@ async def require_none(context: AttemptContext, found: list[Finding]) -> None:
 
 
 def _refusal(context: AttemptContext, finding: Finding, output: list[str]) -> AttemptError:
-    masker = Masker(masks_of(context.assignment.secrets))
-
-    def masked(text: str) -> str:
-        return masker.whole(text.encode(errors="replace")).decode(errors="replace")
-
+    masked = context.masked
     script, position = finding.script, finding.position
     text = masked(script.text)
     number = None if position is None else line_number(script.text, position)
@@ -138,5 +132,6 @@ def _refusal(context: AttemptContext, finding: Finding, output: list[str]) -> At
     elif number:
         parts.append(Message("agent.line_of_command", line=number, text=line_at(text, number)))
     # A missing program keeps the reason and the exit code that it has when it is found out later.
-    code = "job_failed" if finding.exit_code else "bad_input"
-    return AttemptError(code, lines(*parts), exit_code=finding.exit_code)
+    error = AttemptError("job_failed" if finding.exit_code else "bad_input", lines(*parts))
+    error.failure.exit_code = finding.exit_code
+    return error

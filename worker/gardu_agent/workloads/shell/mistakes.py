@@ -4,6 +4,7 @@ import re
 from collections.abc import Container, Iterator
 
 from gardu.messages import Message
+from gardu_agent.workloads.shell import syntax
 from gardu_agent.workloads.shell.scripts import Code, Finding, Script
 from gardu_agent.workloads.shell.steps import Step
 from gardu_agent.workloads.shell.syntax import (
@@ -11,8 +12,6 @@ from gardu_agent.workloads.shell.syntax import (
     Command,
     Statement,
     Word,
-    all_commands,
-    whole_number,
 )
 
 _PRINTS = {"echo", "printf"}
@@ -80,7 +79,9 @@ def _windows_names(
 
 def left_running(script: Script) -> Iterator[Finding]:
     """As after `nohup python train.py &`, which outlives a terminal and not a job."""
-    may_wait_on_exit = any(command.program == "trap" for command in all_commands(script.statements))
+    may_wait_on_exit = any(
+        command.program == "trap" for command in syntax.all_commands(script.statements)
+    )
     last = _last_background_job(script.statements)
     if last and not may_wait_on_exit:
         yield Finding(Message("agent.left_running"), script, last.start)
@@ -108,7 +109,7 @@ def slurm_directives(script: Script, nodes: int, gpus: int) -> Iterator[Finding]
     header = _HEADER.match(script.text)
     for found in _DIRECTIVE.finditer(header[0] if header else ""):
         option, value = found[1], found[2]
-        count = whole_number(value.rpartition(":")[2])
+        count = syntax.whole_number(value.rpartition(":")[2])
         if option in ("--array", "-a"):
             cause = Message("agent.sbatch_array")
         elif count is None:

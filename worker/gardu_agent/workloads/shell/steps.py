@@ -48,21 +48,15 @@ def sure_steps(script: Script, *, knows_programs: bool = True) -> Iterator[Step]
                 text = script.text[command.start : command.end]
                 folder = None if _MOVES_FILES.search(text) else folder
                 folder = _folder_after(command, folder, is_sure=is_done)
-                sources = any(inner.program in SOURCES for inner in _within(command))
+                sources = any(inner.program in SOURCES for inner in command.with_nested())
                 knows_programs = knows_programs and not (sources or _CHANGES_PROGRAMS.search(text))
             is_sure = is_sure and not is_a_condition
         if _may_end_well(statement):
             return
 
 
-def _within(command: Command) -> Iterator[Command]:
-    yield command
-    for script in (*command.substitutions, *command.conditions, *command.bodies):
-        yield from all_commands(script)
-
-
 def _stops_after(command: Command, stops_at_failure: bool) -> bool:
-    for inner in _within(command):
+    for inner in command.with_nested():
         options = " ".join(word.text for word in inner.argv[1:]) if inner.program == "set" else ""
         if re.search(r"\+\w*e\b|\+o (errexit|pipefail)|\+e", options):
             stops_at_failure = False
@@ -74,7 +68,7 @@ def _stops_after(command: Command, stops_at_failure: bool) -> bool:
 def _folder_after(command: Command, folder: str | None, *, is_sure: bool) -> str | None:
     if folder is None:
         return None
-    for inner in _within(command):
+    for inner in command.with_nested():
         writes = any(">" in operator for operator, _ in inner.redirections)
         runs_a_program = inner.kind == "simple" and inner.words
         if writes or (runs_a_program and inner.program not in _INERT):

@@ -8,12 +8,12 @@ import re
 from enum import Enum, auto
 from pathlib import PurePosixPath
 
+from gardu_agent.workloads.shell import syntax
 from gardu_agent.workloads.shell.syntax import (
     Command,
     Pipeline,
     Statement,
     all_commands,
-    line_number,
 )
 
 # These read what the last command left behind, so nothing may come between the two.
@@ -76,7 +76,7 @@ class _Editor:
                 self._statement(statement, place, may_append=not (is_read_next or ends_the_shell))
             else:
                 self._statement(statement, _Place.UNTRACKED, may_append=False)
-                line = self._line_of(statement.start)
+                line = syntax.line_number(self._text, statement.start)
                 self._insert(statement.ampersand_end, f" {_call(f'job {line}')};")
 
     def _statement(self, statement: Statement, place: _Place, *, may_append: bool) -> None:
@@ -114,10 +114,7 @@ class _Editor:
         if place is _Place.UNTRACKED or self._looks_back(pipeline):
             return ""
         function = "at" if place is _Place.MAIN else "in"
-        return _call_keeping_status(f"{function} {self._line_of(pipeline.start)}")
-
-    def _line_of(self, position: int) -> int:
-        return line_number(self._text, position)
+        return _call_keeping_status(f"{function} {syntax.line_number(self._text, pipeline.start)}")
 
     def _looks_back(self, part: Statement | Pipeline) -> bool:
         return bool(_LOOKS_BACK.search(self._text, part.start, part.end))

@@ -69,6 +69,11 @@ class Command:
         name = (self.program or "").rpartition("/")[2]
         return self.kind == "test" or name in _TESTS or is_a_variable or self._is_a_probe
 
+    def with_nested(self) -> Iterator["Command"]:
+        yield self
+        for script in (*self.substitutions, *self.conditions, *self.bodies):
+            yield from all_commands(script)
+
     @property
     def _is_a_probe(self) -> bool:
         """As `nvidia-smi >/dev/null` or `python -c 'import a' 2>/dev/null`."""
@@ -127,9 +132,7 @@ class Statement:
 def all_commands(script: list[Statement]) -> Iterator[Command]:
     for statement in script:
         for command in statement.commands:
-            yield command
-            for inner in (*command.substitutions, *command.conditions, *command.bodies):
-                yield from all_commands(inner)
+            yield from command.with_nested()
 
 
 def whole_number(text: str | None) -> int | None:

@@ -2,10 +2,10 @@
 
 import pytest
 
-from gardu_agent.hardware import memory
 from gardu_agent.hardware.amd import Amd
 from gardu_agent.hardware.nvidia import Nvidia
 from gardu_agent.hardware.vendor import Gpu
+from gardu_agent.health import gpu_probe
 from tests.support import cuda_driver
 
 GPU = Gpu("GPU-a", "", 128)
@@ -23,7 +23,7 @@ def _stand_in_driver(library_folder, monkeypatch):
 
 @pytest.mark.parametrize("vendor", [Nvidia, Amd])
 def test_sound_memory_passes(vendor):
-    assert vendor().test_memory(GPU) is None
+    assert gpu_probe.memory_problem(vendor(), GPU) is None
 
 
 @pytest.mark.parametrize(
@@ -39,17 +39,17 @@ def test_sound_memory_passes(vendor):
 )
 def test_a_fault_is_reported(monkeypatch, fault, message):
     monkeypatch.setenv("FAULT", fault)
-    assert message in str(Nvidia().test_memory(GPU))
+    assert message in str(gpu_probe.memory_problem(Nvidia(), GPU))
 
 
 def test_a_hang_is_cut_short(monkeypatch):
     monkeypatch.setenv("FAULT", "hang")
-    monkeypatch.setattr(memory, "_START_SECONDS", 0.2)
-    assert str(Nvidia().test_memory(GPU)) == "no answer in 0.2 s"
+    monkeypatch.setattr(gpu_probe, "_START_SECONDS", 0.2)
+    assert str(gpu_probe.memory_problem(Nvidia(), GPU)) == "no answer in 0.2 s"
 
 
 def test_unified_memory_is_taken_only_up_to_a_limit(monkeypatch):
     monkeypatch.setenv("FAULT", "small")  # Any block after the first is an error.
-    monkeypatch.setattr(memory, "_UNIFIED_LIMIT_MIB", 32)
-    assert Nvidia().test_memory(Gpu("GPU-a", "NVIDIA GB10", None)) is None
-    assert str(Nvidia().test_memory(GPU)) == "cuMemAlloc_v2 failed with error 1"
+    monkeypatch.setattr(gpu_probe, "_UNIFIED_LIMIT_MIB", 32)
+    assert gpu_probe.memory_problem(Nvidia(), Gpu("GPU-a", "NVIDIA GB10", None)) is None
+    assert str(gpu_probe.memory_problem(Nvidia(), GPU)) == "cuMemAlloc_v2 failed with error 1"

@@ -4,9 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gardu_agent.attempts.failures import teardown
-from gardu_agent.attempts.stopping import Stopper
-from gardu_agent.storage.log_reader import read_from
+from gardu_agent.attempts import stopping
+from gardu_agent.storage.file_tree import read_from
 
 CLOSING = "W1225 10:00:00 7 api.py:897] Sending process {} closing signal SIGTERM\n"
 SIGNALLED = "W1225 10:00:00 7 api.py:719] Received 15 death signal, shutting down workers\n"
@@ -21,13 +20,20 @@ class Job:
             SimpleNamespace(pid=pid, kill=lambda pid=pid: self.killed.append(pid))
             for pid in (4711, 4712)
         ]
-        self.teardown = teardown.Teardown(log_file, lambda: ranks)
+        context = SimpleNamespace(
+            assignment=SimpleNamespace(wants_stacks=False, stop_grace_seconds=5),
+            stopping=threading.Event(),
+            workspace=SimpleNamespace(log_file=log_file),
+            supervisor=SimpleNamespace(processes=lambda: ranks),
+        )
+        self.graces = asyncio.Queue()
+        self.stopper = stopping.Stopper(context, self.graces.put_nowait)
 
     def print(self, *pieces):
         for piece in pieces:
             with self.log_file.open("a") as log:
                 log.write(piece)
-            self.teardown.kill_overdue(at_once=True)
+            self.stopper.kill_orphaned_ranks(at_once=True)
 
 
 @pytest.fixture
@@ -38,7 +44,7 @@ def job(tmp_path):
 def test_each_byte_is_read_once_and_of_a_flood_only_the_end(job, monkeypatch):
     reads = []
     monkeypatch.setattr(
-        teardown, "read_from", lambda *where: reads.append(read_from(*where)) or reads[-1]
+        stopping, "read_from", lambda *where: reads.append(read_from(*where)) or reads[-1]
     )
     job.print("one\n", "", "tw", "o\n", "x" * 10**6 + CLOSING.format(4711), "three\n")
     assert [len(data) for data in reads] == [4, 2, 2, 64 * 1024, 6]
@@ -57,24 +63,16 @@ def test_ranks_keep_their_grace_period_when_torchrun_was_signalled_itself(job):
     assert job.killed == [4712]
 
 
-def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period(
-    tmp_path, monkeypatch
-):
-    clock, stops = SimpleNamespace(monotonic=lambda: 100), []
-    monkeypatch.setattr(teardown, "time", clock)
-    assignment = SimpleNamespace(wants_stacks=False, stop_grace_seconds=5)
-    context = SimpleNamespace(assignment=assignment, stopping=threading.Event())
-    job = Job(tmp_path / "log")
+def test_a_stop_just_after_the_kill_lets_torchrun_report_within_the_grace_period(job, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr(stopping, "time", clock)
     job.print(CLOSING.format(4711))
     clock.monotonic = lambda: 103.75
 
     async def be_told_to_stop():
-        stopped = asyncio.Event()
-        stopper = Stopper(context, job.teardown, lambda left: (stops.append(left), stopped.set()))
-        stopper.follow_assignment()
-        stopper.follow_assignment()
-        assert stops == []
-        await stopped.wait()
+        job.stopper.follow_assignment()
+        job.stopper.follow_assignment()
+        assert job.graces.empty()
+        return await job.graces.get()
 
-    asyncio.run(be_told_to_stop())
-    assert (job.killed, stops) == ([4711], [4.75])
+    assert (asyncio.run(be_told_to_stop()), job.killed, job.graces.empty()) == (4.75, [4711], True)
