@@ -19,7 +19,7 @@ from gardu_server.ops.schema import open_platform
 from tests.promises import breaks, surface
 from tests.promises.release import RELEASES, content_of, read
 from tests.support.dashboard import PATIENT, Browser
-from tests.support.jobs import run
+from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.money import SELLER
 from tests.support.processes import ROOT, clean_env
 from tests.support.stacks import Embedded
@@ -120,7 +120,7 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
 
 
 @each_release
-def test_its_own_agent_runs_a_job_for_this_server(release, tmp_path):
+def test_its_own_agent_works_for_this_server_and_can_be_upgraded(release, tmp_path):
     def git(*arguments):
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True).stdout
 
@@ -134,11 +134,25 @@ def test_its_own_agent_runs_a_job_for_this_server(release, tmp_path):
     where = [sys.executable, "-c", "import gardu_agent; print(gardu_agent.__file__)"]
     assert subprocess.check_output(where, env=clean_env(**env), text=True).startswith(str(tmp_path))
     with Embedded(tmp_path, nodes=0) as stack:
-        stack.join("old", env=env)
+        old = stack.join("old", env=env)
         client = stack.customer()
         client.set_secret("WORD", "halo")
         job, log = run(client, "echo $WORD | tee $GARDU_OUTPUT_DIR/a", secrets=["WORD"])
         assert (job.state, "halo" in log, job.cost_idr > 0) == ("succeeded", False, True)
         assert [file.read_text() for file in client.download(job.id, tmp_path)] == ["halo\n"]
         assert [node.agent_version for node in stack.admin.nodes()] == [release.name]
+        failed, _ = run(client, "exit 3")
+        assert "the command exited with code 3" in failed.reason.message
+
+        # An upgraded agent adopts the supervisor that its predecessor has left running.
+        job = client.submit(
+            {"command": f"echo begun; {wait_for_file(tmp_path / 'go')}; echo ended"}
+        )
+        await_log(client, job, "begun")
+        old.kill()
+        stack.join("old")
+        (tmp_path / "go").touch()
+        job = client.wait(job.id)
+        assert (job.state, len(job.attempts)) == ("succeeded", 1)
+        assert log_of(client, job) == "begun\nended\n"
         stack.assert_sound()

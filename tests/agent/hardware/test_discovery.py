@@ -6,6 +6,7 @@ from gardu.spec.fields import Slug
 from gardu_agent.hardware.amd import Amd
 from gardu_agent.hardware.discovery import Inventory, choose, discover, type_name, wiring_of
 from gardu_agent.hardware.vendor import Gpu
+from gardu_agent.health import gpu_probe
 from tests.support.nvml import Board, Nvml
 
 H200, L4 = Inventory("h200", 4), Inventory("l4", 1)
@@ -110,4 +111,4 @@ def test_real_links_are_the_same_both_ways(real):
 
 @pytest.mark.gpu
 def test_real_memory_passes(real):
-    assert real.vendor.test_memory(real.gpus[0]) is None
+    assert gpu_probe.memory_problem(real.vendor, real.gpus[0]) is None

@@ -1,4 +1,4 @@
-"""What counts as timer, on real processes and on readings of GPUs."""
+"""What counts as activity, on real processes and on readings of GPUs."""
 
 import os
 import socket
