@@ -48,9 +48,9 @@ def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, stat
     world, customer, ids = request.getfixturevalue(state)
     stranger, tab = (new_tab(world.url, **SCREENS[screen]) for _ in range(2))
     tab.goto(operators_link(world, customer))
-    visits = [(stranger, path) for path in ("/sign-in", "/pricing")]
+    public = [(stranger, path) for path in ("/sign-in", "/pricing")]
     axe, faults = Axe(), []
-    for number, (page, path) in enumerate(visits + [(tab, path) for path in paths_of(ids)]):
+    for number, (page, path) in enumerate(public + [(tab, path) for path in paths_of(ids)]):
         assert page.goto(path).ok, path
         if SCREENSHOTS:
             name = "-".join([state, screen, f"{number:02}", *re.findall("[a-z]{3,}", path)[:3]])

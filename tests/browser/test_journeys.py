@@ -87,9 +87,9 @@ def test_from_an_invitation_to_a_bill_and_a_higher_quota(stack, new_tab, tmp_pat
     press(limits, "Save")
     expect(operator.get_by_text("Done.")).to_be_attached()
 
-    gate = tmp_path / "gate"
+    go_on = tmp_path / "go_on"
     step = """echo '{"step": 1, "loss": 2.5}' >> $GARDU_PROGRESS_FILE"""
-    wait = f"until [ -e {gate} ]; do sleep 0.1; done"
+    wait = f"until [ -e {go_on} ]; do sleep 0.1; done"
     state = submit(customer, f"echo first; {step}; {wait}; echo '<b>last</b>'")
     expect(customer.locator("#log")).to_contain_text("first")
     expect(customer.get_by_role("img", name="Loss")).to_be_visible()
@@ -108,7 +108,7 @@ def test_from_an_invitation_to_a_bill_and_a_higher_quota(stack, new_tab, tmp_pat
     expect(asking.locator("#requests")).to_contain_text("Silakan")
     expect(other_tab.locator("#log")).to_contain_text("second")
 
-    gate.touch()
+    go_on.touch()
     expect(customer.locator("#log")).to_have_text("first\n<b>last</b>\n")
     expect(state).to_contain_text("Succeeded")
     job = client.job(job_id)

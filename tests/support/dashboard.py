@@ -200,7 +200,8 @@ def furnish(world, text="Laboratorium Contoh"):
         counts = {"requests": 30 + minute * 7 % 11, "output_tokens": 9000 + minute * 977 % 2000}
         counts[metrics.first_token_bucket(0.2 + minute % 3 / 10)] = 30
         world.write(metrics.add, endpoint["id"], Counter(counts))
-        world.run_for(60, 60)
+        world.now += timedelta(minutes=1)
+    world.run_for(1)
     prices_idr = {"input_price_idr_per_million": 2000, "output_price_idr_per_million": 8000}
     made(admin, "/v1/admin/shared-models/umum", "PUT", endpoint_id=endpoint["id"], **prices_idr)
     customer.set_quota(max_gpus=20, max_gpu_hours_per_month=2000)

@@ -37,7 +37,7 @@ async def respond(
 
 
 class ProxiedRequest:
-    """`counts` is what happened, for the figures and the bill."""
+    """`counts` is what happened, for the metrics and the bill."""
 
     def __init__(self, route: int, params: dict[str, Any], target: Target, org_id: str) -> None:
         self.counts = Counter(requests=1)

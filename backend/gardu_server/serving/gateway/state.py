@@ -61,9 +61,8 @@ class GatewayState:
         self._next_refresh = self._next_refresh or asyncio.get_running_loop().create_future()
         self.sync_soon()
         with suppress(TimeoutError):
-            return await asyncio.wait_for(
-                asyncio.shield(self._next_refresh), _REFRESH_TIMEOUT_SECONDS
-            )
+            async with asyncio.timeout(_REFRESH_TIMEOUT_SECONDS):
+                return await asyncio.shield(self._next_refresh)
         return False
 
     def peers_frame(self) -> Frame:
