@@ -44,7 +44,7 @@ from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.jobs.volumes import record_round
 from gardu_server.ops import reconciliation
-from gardu_server.ops.backup.journal_store import JournalingPlatform
+from gardu_server.ops.journal_store import JournalingPlatform
 from gardu_worker.tasks import TASKS
 from tests.support.processes import NO_CERTIFICATES
 

@@ -42,17 +42,15 @@ def create_app(platform: Platform) -> Celery:
         worker_enable_remote_control=False,
         worker_cancel_long_running_tasks_on_connection_loss=False,
     )
-    for name, work in TASKS.items():
-        app.task(name=name, shared=False, lazy=False)(_as_task(name, work, platform))
+    for name in TASKS:
+        app.task(name=name, shared=False, lazy=False)(_as_task(name, platform))
     return app
 
 
-def _as_task(
-    name: str, work: Callable[[Platform, str], None], platform: Platform
-) -> Callable[[str], None]:
+def _as_task(name: str, platform: Platform) -> Callable[[str], None]:
     def task(subject_id: str) -> None:
         with suppress_and_log(name, subject_id=subject_id):
-            work(platform, subject_id)
+            TASKS[name](platform, subject_id)
 
     return task
 

@@ -105,5 +105,5 @@ def _runtime(name: str | None, *, falls_back: bool) -> str:
     except runtimes.Unusable as error:
         if name or not falls_back:
             raise
-        tell(f"Falling back to the process runtime: {error.reasons}.")
+        tell(f"Falling back to the process runtime: {error.reason}.")
         return "process"

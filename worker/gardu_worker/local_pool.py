@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 
+from gardu.files.private import write_private
 from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE
 from gardu_agent.hardware import discovery
 from gardu_agent.hardware.discovery import Inventory
 from gardu_server.core.platform import Platform
+from gardu_server.core.recovery import timelines
 from gardu_server.fleet import pools
 from gardu_server.fleet.pools import NodeSpec
-from gardu_worker import ownership
 from gardu_worker.providers.local import LocalProvider
 
 DEFAULT_SLOTS = 2
+NOT_IN_CHARGE = Message("fleet.not_in_charge")
+_OWNER_FILE = ".database"
 
 
 def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list[NodeSpec]:
@@ -54,10 +58,26 @@ def define(platform: Platform, url: str, node_specs: list[NodeSpec], runtime: st
         pools.define_local(tx, spec, node_specs)
 
 
+def owns_local_agents(platform: Platform) -> bool:
+    """A copy runs agents of its own, unless their folder is the original's."""
+    with platform.read() as tx:
+        folder, fingerprint = Path(pools.local_folder(tx)), timelines.fingerprint(tx)
+    file = folder / _OWNER_FILE
+    owner = file.read_text() if file.exists() else None
+    if owner == fingerprint:
+        return True
+    settings = platform.settings
+    is_beside_database = not settings.database_url and folder.parent == settings.data_dir.resolve()
+    if owner is None or is_beside_database or timelines.is_in_charge(platform):
+        write_private(file, fingerprint)
+        return True
+    return False
+
+
 def unavailable_nodes(platform: Platform, node_specs: list[NodeSpec]) -> dict[str, Message]:
     """Those whose agents are not going to come up, each with the reason."""
-    if node_specs and not ownership.owns_local_agents(platform):
-        return {node.name: ownership.NOT_IN_CHARGE for node in node_specs}
+    if node_specs and not owns_local_agents(platform):
+        return {node.name: NOT_IN_CHARGE for node in node_specs}
     with platform.read() as tx:
         return pools.unavailable_local_nodes(tx, node_specs)
 
@@ -66,13 +86,13 @@ def unavailable_nodes(platform: Platform, node_specs: list[NodeSpec]) -> dict[st
 def running(platform: Platform, node_specs: list[NodeSpec]) -> Iterator[None]:
     """The worker starts agents for these nodes. This ends them afterwards."""
     spec = {"folder": str(platform.settings.data_dir.resolve() / "nodes")}
-    was_owner = bool(node_specs) and ownership.owns_local_agents(platform)
+    was_owner = bool(node_specs) and owns_local_agents(platform)
     try:
         yield
     finally:
         platform.send_task = None  # Or the reconciler would bring them back.
         # It may have taken over since it started.
-        if was_owner or (node_specs and ownership.owns_local_agents(platform)):
+        if was_owner or (node_specs and owns_local_agents(platform)):
             config = pools.ProviderConfig(pools.LOCAL, spec, {})
             provider = LocalProvider(config, platform.settings)
             for node in node_specs:

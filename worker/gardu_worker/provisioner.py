@@ -11,12 +11,13 @@ from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.recovery import timelines
 from gardu_server.fleet import allocations, pending_erasures, pools, provisioning, scaling
 from gardu_server.fleet.provisioning import ProviderRequest
 from gardu_server.jobs.ending import repairs
 from gardu_server.ops import erasure
 from gardu_server.ops.backup import recovery
-from gardu_worker import ownership, providers
+from gardu_worker import local_pool, providers
 from gardu_worker.providers.base import Eraser, Provider, ProviderError, StartFailed
 
 log = structlog.get_logger()
@@ -78,9 +79,8 @@ def sweep(platform: Platform, name: str) -> None:
         errors += _erase_files(platform, name)
         with platform.write() as tx:
             if errors:
-                pools.record_error(
-                    tx, name, Message("fleet.sweep_failed", problem=message_of(errors[0]))
-                )
+                failure = Message("fleet.sweep_failed", problem=message_of(errors[0]))
+                pools.record_error(tx, name, failure)
             scaling.record_sweep(tx, name, is_clean=not errors)
 
 
@@ -108,10 +108,11 @@ def _erase_files(platform: Platform, pool: str) -> list[ProviderError]:
 
 def _may_manage(platform: Platform, pool: str) -> bool:
     """If not, the task stays in the outbox for after the take-over."""
-    if ownership.may_manage(platform, pool):
+    is_owner = local_pool.owns_local_agents if pool == pools.LOCAL else timelines.is_in_charge
+    if is_owner(platform):
         return True
     with platform.write() as tx:
-        pools.record_error(tx, pool, ownership.NOT_IN_CHARGE)
+        pools.record_error(tx, pool, local_pool.NOT_IN_CHARGE)
     return False
 
 

@@ -11,7 +11,7 @@ from gardu_server.core.recovery import timelines
 from gardu_server.finance import emails
 from gardu_server.finance.payments import checkout
 from gardu_server.fleet import scaling
-from gardu_server.fleet.telemetry import retention
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.http import idempotency
 from gardu_server.identity.login import sign_in
 from gardu_server.jobs.logs import archive
@@ -34,7 +34,7 @@ def reconcile(platform: Platform) -> None:
         idempotency.delete_expired(tx)
         booked_from = calendar.booked_from(tx)
     scaling.resize(platform, booked_from)
-    retention.downsample(platform)
+    telemetry.downsample(platform)
 
 
 def clean_up(platform: Platform) -> float | None:
@@ -60,19 +60,14 @@ def if_in_charge(platform: Platform, step: Callable[[Platform], float | None]) -
 
 @contextmanager
 def running(platform: Platform) -> Iterator[None]:
+    poll_top_ups = partial(if_in_charge, platform, checkout.poll_due)
+    send_mail = partial(if_in_charge, platform, emails.send_due)
     with (
         running_worker(platform),
-        running_loop(platform, bus.RECONCILER, lambda: reconcile(platform), period_seconds=1),
-        running_loop(platform, "storage", lambda: clean_up(platform), period_seconds=10),
-        running_loop(
-            platform,
-            "top-ups",
-            partial(if_in_charge, platform, checkout.poll_due),
-            period_seconds=5,
-        ),
-        running_loop(
-            platform, bus.MAIL, partial(if_in_charge, platform, emails.send_due), period_seconds=5
-        ),
+        running_loop(platform, bus.RECONCILER, partial(reconcile, platform), period_seconds=1),
+        running_loop(platform, "storage", partial(clean_up, platform), period_seconds=10),
+        running_loop(platform, "top-ups", poll_top_ups, period_seconds=5),
+        running_loop(platform, bus.MAIL, send_mail, period_seconds=5),
         webhook_sender.Sender(platform).running(),
         scheduler.running(platform),
         Controller(platform).running(),

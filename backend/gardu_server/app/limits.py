@@ -9,7 +9,7 @@ from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE
 from gardu_server.core.errors import RateLimited
 from gardu_server.core.platform import Tx
 from gardu_server.core.translation import translate
-from gardu_server.fleet import credentials
+from gardu_server.fleet import joining
 from gardu_server.http import bearer, problems
 from gardu_server.http.address_limit import AddressLimit
 from gardu_server.http.rate_limit import RateLimit
@@ -23,7 +23,7 @@ _SECRET_IN_BODY = "/v1/agent/join", "/v1/gateways/midtrans/notifications"
 
 def valid_hashes(tx: Tx, secret_hashes: Collection[str]) -> set[str]:
     """Those of API keys, nodes' credentials and join tokens."""
-    return {*keys.holders(tx, secret_hashes), *credentials.known(tx, secret_hashes)}
+    return {*keys.holders(tx, secret_hashes), *joining.known_secrets(tx, secret_hashes)}
 
 
 @dataclass

@@ -97,10 +97,6 @@ def strays_among(tx: Tx, names: Sequence[str]) -> set[str]:
     return ours - set(tx.scalars(select(Allocation.id)))
 
 
-def ensure_mark(tx: Tx) -> None:
-    tx.insert_if_absent(Installation, id=1, mark=secrets.token_hex(4))
-
-
 def _new(tx: Tx, pool: str | None, job: JobInfo | None) -> Allocation:
     allocation = Allocation(
         id=f"gardu-{tx.get_one(Installation, 1).mark}-{secrets.token_hex(5)}",

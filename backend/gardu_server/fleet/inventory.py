@@ -1,14 +1,14 @@
 """The nodes as the scheduler sees them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from sqlalchemy import Executable, bindparam, func, select
 
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import nodes, power
+from gardu_server.fleet import nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
 from gardu_server.fleet.topology import Fleet, Host, Links
@@ -63,9 +63,35 @@ def usable(tx: Tx, booked_ids: Collection[str] = ()) -> Fleet:
         in_pool = select(Claim.node_id, Claim.device).join(Node).where(Node.pool == pool)
         for node_id, device in tx.execute(in_pool):
             claimed[node_id] |= 1 << device
-        powered = power.within([hosts.pop(id_) for id_ in ids], powered_gpus, claimed, booked_ids)
+        powered = _within_power_budget(
+            [hosts.pop(id_) for id_ in ids], powered_gpus, claimed, booked_ids
+        )
         hosts |= {host.id: host for host in powered}
     return _fleet(hosts)
+
+
+def _within_power_budget(
+    hosts: Sequence[Host], gpus: int, claimed: Mapping[str, int], booked_ids: Collection[str]
+) -> list[Host]:
+    """The hosts, cut down so that no more than `gpus` work even if every offered one is taken.
+
+    To the scheduler the pool is simply that much smaller, so it needs no notion of power.
+    """
+    left = gpus - sum(mask.bit_count() for mask in claimed.values())
+    offered = {}
+    by_priority = sorted(
+        hosts, key=lambda h: (h.id not in booked_ids, h.id not in claimed, h.is_cold)
+    )
+    for host in by_priority:
+        count, claimed_mask = 0, claimed.get(host.id, 0)
+        for device in range(host.gpus):
+            if not claimed_mask >> device & 1:
+                if left <= 0:
+                    break
+                left -= 1
+            count += 1
+        offered[host.id] = host._replace(gpus=count, is_partial=count < host.gpus)
+    return [offered[host.id] for host in hosts if offered[host.id].gpus]
 
 
 def present(tx: Tx) -> Fleet:

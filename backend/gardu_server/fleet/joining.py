@@ -1,5 +1,6 @@
 """How a machine becomes a node: a single-use token, traded for a credential of its own."""
 
+from collections.abc import Collection
 from datetime import timedelta
 
 from sqlalchemy import delete, select
@@ -123,3 +124,12 @@ def authenticate(tx: Tx, credential: str) -> str:
     if unconfirmed.is_held(tx, node_id):  # It waits, and its jobs go on.
         raise Unavailable(unconfirmed.OnHold().message)
     return node_id
+
+
+def known_secrets(tx: Tx, secret_hashes: Collection[str]) -> set[str]:
+    """Those that belong to a node or to a join token that has not expired."""
+    of_nodes = select(Node.credential_hash).where(Node.credential_hash.in_(secret_hashes))
+    tokens = select(JoinToken.token_hash).where(
+        JoinToken.token_hash.in_(secret_hashes), JoinToken.expires_at > tx.now
+    )
+    return set(tx.scalars(of_nodes.union(tokens)))

@@ -106,10 +106,10 @@ def list_by_topology(tx: Tx, caller: Caller) -> list[NodeSummary]:
     busy = defaultdict(set)
     for node_id, device in tx.connection().execute(select(Claim.node_id, Claim.device)):
         busy[node_id].add(device)
-    place = Node.region, Node.fabric, Node.leaf, Node.nvlink_domain
+    topology = Node.region, Node.fabric, Node.leaf, Node.nvlink_domain
     flags = Node.self_test_id, Node.is_draining, Node.is_cordoned, Node.fault, Node.is_retired
-    query = select(Node.id, Node.name, Node.state, Node.gpu_type, Node.gpus, *place, *flags)
-    query = query.where(_IS_PRESENT, Node.attempt_id.is_(None)).order_by(*place, Node.name)
+    query = select(Node.id, Node.name, Node.state, Node.gpu_type, Node.gpus, *topology, *flags)
+    query = query.where(_IS_PRESENT, Node.attempt_id.is_(None)).order_by(*topology, Node.name)
     summaries = []
     for node in tx.connection().execute(query):
         devices = busy[node.id]

@@ -1,5 +1,6 @@
 """Creates, changes and deletes pools, and keeps their nodes in step with their specs."""
 
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.translation import translate
 from gardu_server.fleet import allocations, node_admin, nodes
-from gardu_server.fleet.models import Allocation, Node, Pool
+from gardu_server.fleet.models import Allocation, Installation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller
@@ -221,7 +222,7 @@ def record_node_error(tx: Tx, name: str, node: str, problem: Message) -> None:
 
 
 def _lock_or_create(tx: Tx, name: str, provider: str) -> tuple[Pool, Sequence[Node]]:
-    allocations.ensure_mark(tx)
+    tx.insert_if_absent(Installation, id=1, mark=secrets.token_hex(4))
     sizes = {"min_nodes": 0, "idle_seconds": 0, "boot_seconds": 900}
     tx.insert_if_absent(Pool, name=name, provider=provider, spec={}, sweep_due_at=tx.now, **sizes)
     pool = lock(tx, name)

@@ -21,7 +21,7 @@ from gardu.errors import GarduError
 from gardu_server.core import tables
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
-from gardu_server.ops.backup.journal_store import JournalingPlatform
+from gardu_server.ops.journal_store import JournalingPlatform
 
 _OTHER_TABLE_MODULES = (
     "http.idempotency",
@@ -32,10 +32,6 @@ _OTHER_TABLE_MODULES = (
     "core.recovery.unconfirmed",
 )
 _MIGRATION_LOCK = 0x6761726475
-
-
-class FolderLocked(GarduError):
-    pass
 
 
 @cache
@@ -92,7 +88,7 @@ def locked_folder(folder: Path, refusal: str) -> Iterator[None]:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise FolderLocked(refusal) from None
+        raise GarduError(refusal) from None
     else:
         yield
     finally:

@@ -44,7 +44,7 @@ class Upload:
     def sha256(self) -> str:
         return self._digest.hexdigest()
 
-    def write(self, data: bytes | bytearray) -> None:
+    def write(self, data: bytes) -> None:
         self._digest.update(data)
         self.size_bytes += len(data)
         with stores.as_unavailable():
@@ -69,6 +69,17 @@ def drafting(settings: Settings, store: str | None) -> Iterator[Upload]:
         Path(name).unlink(missing_ok=True)
 
 
+async def in_pieces(body: AsyncIterator[bytes], piece_bytes: int) -> AsyncIterator[bytes]:
+    pending = bytearray()
+    async for data in body:
+        pending += data
+        while len(pending) >= piece_bytes:
+            yield bytes(pending[:piece_bytes])
+            del pending[:piece_bytes]
+    if pending:
+        yield bytes(pending)
+
+
 @asynccontextmanager
 async def receive(
     settings: Settings, body: AsyncIterator[bytes], store: str | None = None
@@ -76,13 +87,8 @@ async def receive(
     """Stream a body to a draft, which is removed afterwards."""
     await to_thread.run_sync(stores.named, settings, store)  # The first use of a bucket is slow.
     with drafting(settings, store) as upload:
-        pending = bytearray()
-        async for piece in body:
-            pending += piece
-            if len(pending) >= stores.PIECE_BYTES:
-                await to_thread.run_sync(upload.write, pending)
-                pending.clear()
-        await to_thread.run_sync(upload.write, pending)
+        async for piece in in_pieces(body, stores.PIECE_BYTES):
+            await to_thread.run_sync(upload.write, piece)
         yield upload
 
 

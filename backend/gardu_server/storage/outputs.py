@@ -26,25 +26,17 @@ def check(
         raise Invalid("path", message_of(error)) from None
     if not path:
         raise Invalid("path", Message("storage.empty_path"))
-    files, size_bytes = _totals_with(tx, job_id, node_rank, path, upload.size_bytes)
+    total = tx.get(OutputTotal, job_id, populate_existing=True)
+    files, size_bytes = (total.files, total.size_bytes) if total else (0, 0)
+    same = select(Output.size_bytes).filter_by(job_id=job_id, node_rank=node_rank, path=path)
+    replaced_bytes = tx.scalar(same)
+    files += 1 if replaced_bytes is None else 0
+    size_bytes += upload.size_bytes - (replaced_bytes or 0)
     if files > tx.settings.max_output_files:
         raise TooLarge(Message("storage.too_many_outputs", limit=tx.settings.max_output_files))
     if size_bytes > tx.settings.max_output_bytes:
         raise TooLarge(Message("storage.outputs_too_large", limit=tx.settings.max_output_bytes))
     return OutputTotal(job_id=job_id, files=files, size_bytes=size_bytes), path
-
-
-def _totals_with(
-    tx: Tx, job_id: str, node_rank: int, path: str, size_bytes: int
-) -> tuple[int, int]:
-    """The job's files and bytes, once this one has replaced any other of its name."""
-    total = tx.get(OutputTotal, job_id, populate_existing=True)
-    files, total_bytes = (total.files, total.size_bytes) if total else (0, 0)
-    same = select(Output.size_bytes).filter_by(job_id=job_id, node_rank=node_rank, path=path)
-    replaced_bytes = tx.scalar(same)
-    if replaced_bytes is None:
-        return files + 1, total_bytes + size_bytes
-    return files, total_bytes + size_bytes - replaced_bytes
 
 
 def add(
@@ -83,9 +75,9 @@ def list_outputs(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[
     return paginate(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, paging)
 
 
-def under(tx: Tx, org_id: str, place: str) -> list[Output]:
+def under(tx: Tx, org_id: str, location: str) -> list[Output]:
     """At `JOB_ID/path` or below it. Of two nodes' files of one name, the first node's."""
-    job_id, _, path = place.partition("/")
+    job_id, _, path = location.partition("/")
     query = scoped(Output, org_id).filter_by(job_id=job_id).order_by(Output.node_rank.desc())
     if path:
         query = query.where(

@@ -4,7 +4,7 @@ import pytest
 
 from gardu.protocol.agent import GpuSample, Telemetry
 from gardu_server.billing import prices
-from gardu_server.fleet.telemetry import advice, retention
+from gardu_server.fleet.telemetry import advice, service
 from gardu_server.identity.permissions import SYSTEM
 from tests.support.world import Node
 
@@ -42,8 +42,8 @@ def test_the_advice_and_its_price(gpus, expected):
     tallies = {("a", device): advice.Tally() for device in range(4)}
     for count in range(10):
         assert count > 5 or advice.advise([advice.Run(tallies, 4000, True, True)], "en") == []
-        samples = (GpuSample(device=0, seconds=10, **figures) for figures in gpus)
-        tallies = {n: tallies[n].plus(sample) for n, sample in zip(tallies, samples, strict=True)}
+        for tally, figures in zip(tallies.values(), gpus, strict=True):
+            tally.add(GpuSample(device=0, seconds=10, **figures))
     found = advice.advise([advice.Run(tallies, 4000, True, True)], "en")
     assert {one.code: one.wasted_idr for one in found} == pytest.approx(expected, abs=1)
     assert all(" on GPU 0 of a," in one.message for one in found if one.code == "straggler")
@@ -94,7 +94,7 @@ def test_idle_timeout_needs_every_gpu_of_every_node_idle_without_a_break(world):
 
 def test_old_samples_are_merged_without_losing_energy_and_then_expire(world):
     def stored():
-        while retention.downsample(world.platform):
+        while service.downsample(world.platform):
             pass
         items = world.admin.get("/v1/admin/nodes/n0/telemetry?limit=200").json()["items"]
         return len(items), round(sum(item["energy_kwh"] for item in items), 6), items

@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 
 from gardu_server.core.errors import RateLimited
 from gardu_server.core.settings import Settings
-from gardu_server.fleet import credentials, joining
+from gardu_server.fleet import joining
 from gardu_server.http.rate_limit import RateLimit
 from gardu_server.identity import keys
 from tests.support.servers import Redis
@@ -118,7 +118,7 @@ def test_a_flood_locks_nobody_out_and_is_looked_up_together(world, monkeypatch):
 
     assert [guess(number) for number in range(3)] == [401] * 3
     with monkeypatch.context() as patched, ThreadPoolExecutor(20) as pool:
-        patched.setattr(credentials, "known", noting)
+        patched.setattr(joining, "known_secrets", noting)
         patched.delattr(keys, "authenticate")
         patched.delattr(joining, "join")
         assert set(pool.map(guess, range(3, 43))) == {429}

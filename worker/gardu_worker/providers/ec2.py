@@ -49,7 +49,8 @@ class Ec2Provider:
         if not instances and request.age_seconds > _UNLISTED_SECONDS:
             raise StartFailed("its instance is gone")
         for instance in instances:
-            if (state := instance["State"]["Name"]) not in _ALIVE:
+            state = instance["State"]["Name"]
+            if state not in _ALIVE:
                 reason = instance.get("StateReason", {}).get("Message", "no reason is given")
                 raise StartFailed(f"its instance is {state}: {reason}")
         return False

@@ -13,13 +13,7 @@ from lightkube.resources.core_v1 import Pod
 
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
-from gardu_server.fleet.provisioning import (
-    IMAGE_ERROR,
-    NO_CAPACITY,
-    PROVISION_FAILED,
-    Machine,
-    ProviderRequest,
-)
+from gardu_server.fleet.provisioning import IMAGE_ERROR, NO_CAPACITY, Machine, ProviderRequest
 from gardu_worker.providers import pod_manifest
 from gardu_worker.providers.base import ProviderError, StartFailed, output_tail
 from gardu_worker.providers.pod_manifest import ERASER_LABEL, LABEL
@@ -60,8 +54,9 @@ class KubernetesProvider:
                 raise StartFailed(f"its pod was ended: {code}", code)
         for pod in pods:
             if problem := _problem(pod["status"]):
-                has_own_image = request.job and request.job.image
-                raise StartFailed(problem, IMAGE_ERROR if has_own_image else PROVISION_FAILED)
+                if request.job and request.job.image:
+                    raise StartFailed(problem, IMAGE_ERROR)
+                raise StartFailed(problem)
         placed_at = list(filter(None, (_placed_at(pod["status"]) for pod in pods)))
         if 0 < len(placed_at) < len(pods):
             # Two such gangs could hold each other's GPUs for ever.

@@ -6,6 +6,8 @@ from typing import Any
 from gardu_server.fleet.provisioning import ProviderRequest
 from gardu_worker.providers.base import agent_options
 
+_Json = dict[str, Any]
+
 LABEL, ERASER_LABEL = "gardu/machine", "gardu/erases"
 _DATA_DIR, _SHARED_DIR = "/var/lib/gardu-agent", "/mnt/gardu"
 # The agent is root so that the job can be another user, who cannot read its credential.
@@ -19,20 +21,21 @@ _SECURITY_CONTEXT = {
 _FOLDERS_PER_POD = 5000  # Well within the size of a Kubernetes object.
 
 
-def build(spec: dict[str, Any], request: ProviderRequest, rank: int) -> dict[str, Any]:
+def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
     cluster, job = spec["kubernetes"], request.job
     own_image = job and job.image
     options = [f"--name={request.names[rank]}", f"--data-dir={_DATA_DIR}"]
     options += agent_options(spec, request.gpus_per_node, "pod")
-    volumes: list[dict[str, Any]] = [
+    volumes: list[_Json] = [
         {"name": "data", "emptyDir": {}},
         {"name": "shm", "emptyDir": {"medium": "Memory"}},
     ]
-    mounts: list[dict[str, Any]] = [
+    mounts: list[_Json] = [
         {"name": "data", "mountPath": _DATA_DIR},
         {"name": "shm", "mountPath": "/dev/shm"},
     ]
-    if job and (claim := cluster.get("shared_claim")):
+    claim, cache_dir = cluster.get("shared_claim"), spec.get("cache_dir")
+    if job and claim:
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": claim}})
         for own in f"checkpoints/{job.job_id}", f"packages/{job.org_id}":
             mounts.append({"name": "shared", "subPath": own, "mountPath": f"{_SHARED_DIR}/{own}"})
@@ -41,7 +44,7 @@ def build(spec: dict[str, Any], request: ProviderRequest, rank: int) -> dict[str
             place = {"subPath": own, "mountPath": f"{_SHARED_DIR}/{own}", "readOnly": True}
             mounts.append({"name": "shared", **place})
         options += [f"--shared-dir={_SHARED_DIR}", f"--packages-dir={_SHARED_DIR}/packages"]
-    if job and (cache_dir := spec.get("cache_dir")):
+    if job and cache_dir:
         # Only its own organisation's part, so each has `cache_gb` to itself.
         own_part = {"path": f"{cache_dir}/{job.org_id}", "type": "DirectoryOrCreate"}
         volumes.append({"name": "cache", "hostPath": own_part})
@@ -61,21 +64,14 @@ def build(spec: dict[str, Any], request: ProviderRequest, rank: int) -> dict[str
         ],
         "resources": {"limits": _limits(cluster, request.gpus_per_node)},
         "volumeMounts": mounts,
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": _SECURITY_CONTEXT,
     }
-    pod: dict[str, Any] = {
-        "containers": [container],
+    pod: _Json = {
         "volumes": volumes,
-        "restartPolicy": "Never",
         "terminationGracePeriodSeconds": 130,
-        "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "hostNetwork": cluster["host_network"],
         "dnsPolicy": "ClusterFirstWithHostNet" if cluster["host_network"] else "ClusterFirst",
         "nodeSelector": cluster["node_selector"],
         "runtimeClassName": cluster.get("runtime_class"),
-        "tolerations": [{"key": cluster["gpu_resource"], "operator": "Exists"}],
         "imagePullSecrets": [] if own_image else [{"name": n} for n in cluster["pull_secrets"]],
     }
     if request.avoided_hosts:
@@ -95,12 +91,10 @@ def build(spec: dict[str, Any], request: ProviderRequest, rank: int) -> dict[str
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         },
     }
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
+    return _manifest(cluster, metadata, container, pod)
 
 
-def erasers(
-    spec: dict[str, Any], org_id: str, job_ids: list[str], host: str
-) -> list[dict[str, Any]]:
+def erasers(spec: _Json, org_id: str, job_ids: list[str], host: str) -> list[_Json]:
     """Pods that delete an organisation's folders from a host's cache, or from the shared claim."""
     claim = spec["kubernetes"].get("shared_claim")
     if host and spec.get("cache_dir"):
@@ -116,9 +110,7 @@ def erasers(
     ]
 
 
-def _eraser(
-    spec: dict[str, Any], org_id: str, host: str, volume: dict[str, Any], folders: list[str]
-) -> dict[str, Any]:
+def _eraser(spec: _Json, org_id: str, host: str, volume: _Json, folders: list[str]) -> _Json:
     cluster = spec["kubernetes"]
     container = {
         "name": "erase",
@@ -127,25 +119,29 @@ def _eraser(
         "command": ["rm", "-rf", "--", *(f"{_SHARED_DIR}/{folder}" for folder in folders)],
         "resources": {"limits": {"cpu": "250m", "memory": "256Mi"}},
         "volumeMounts": [{"name": "files", "mountPath": _SHARED_DIR}],
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "securityContext": _SECURITY_CONTEXT,
     }
-    pod = {
-        "containers": [container],
-        "volumes": [{"name": "files", **volume}],
+    pull_secrets = [{"name": name} for name in cluster["pull_secrets"]]
+    pod: _Json = {"volumes": [{"name": "files", **volume}], "imagePullSecrets": pull_secrets}
+    pod |= {"nodeName": host} if host else {"nodeSelector": cluster["node_selector"]}
+    digest = hashlib.sha256(repr([spec["name"], host, volume, folders]).encode()).hexdigest()
+    metadata = {"name": f"gardu-erase-{digest[:16]}", "labels": {ERASER_LABEL: org_id}}
+    return _manifest(cluster, metadata, container, pod)
+
+
+def _manifest(cluster: _Json, metadata: _Json, container: _Json, pod: _Json) -> _Json:
+    """With what every pod of Gardu's has."""
+    container |= {"terminationMessagePolicy": "FallbackToLogsOnError"}
+    pod |= {
+        "containers": [container | {"securityContext": _SECURITY_CONTEXT}],
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "hostNetwork": cluster["host_network"],
         "tolerations": [{"key": cluster["gpu_resource"], "operator": "Exists"}],
-        "imagePullSecrets": [{"name": name} for name in cluster["pull_secrets"]],
     }
-    pod |= {"nodeName": host} if host else {"nodeSelector": cluster["node_selector"]}
-    digest = hashlib.sha256(repr([spec["name"], host, volume, folders]).encode()).hexdigest()
-    metadata = {"name": f"gardu-erase-{digest[:16]}", "labels": {ERASER_LABEL: org_id}}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
 
 
-def _limits(cluster: dict[str, Any], gpus: int) -> dict[str, str]:
+def _limits(cluster: _Json, gpus: int) -> dict[str, str]:
     limits = {cluster["gpu_resource"]: str(gpus), **cluster["extra_resources"]}
     if "cpus_per_gpu" in cluster:
         limits["cpu"] = str(gpus * cluster["cpus_per_gpu"])

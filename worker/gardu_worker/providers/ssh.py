@@ -33,20 +33,19 @@ class SshProvider:
 
     def machines(self) -> list[Machine]:
         """A host that does not answer is passed over until the next sweep."""
-        found: list[Machine] = []
-        connections = asyncio.Semaphore(_CONNECTIONS)
+        return asyncio.run(self._list_machines())
 
-        async def look_at(host: dict[str, Any]) -> None:
+    async def _list_machines(self) -> list[Machine]:
+        found: list[Machine] = []
+        script, connections = bootstrap.read_id(self._spec), asyncio.Semaphore(_CONNECTIONS)
+
+        async def ask(host: dict[str, Any]) -> None:
             with suppress(ProviderError):
                 async with connections:
                     output = await run_over_ssh(host, self._credentials, script, 30)
                 found.extend(Machine(machine_id, host) for machine_id in output.split()[-1:])
 
-        async def look() -> None:
-            await asyncio.gather(*map(look_at, self._spec["ssh"]["hosts"]))
-
-        script = bootstrap.read_id(self._spec)
-        asyncio.run(look())
+        await asyncio.gather(*map(ask, self._spec["ssh"]["hosts"]))
         return found
 
     def _run(self, machine: Machine, script: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _FEWEST_SAMPLES = 6  # Any job idles while it starts.
 _LEAST_SHARE = {"gpus_idle": 0.1, "starved_for_data": 0.1, "throttled": 0.02, "straggler": 0.05}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tally:
     """One GPU through one attempt."""
 
@@ -31,31 +31,23 @@ class Tally:
     starved_seconds: float = 0
     throttled_seconds: float = 0
 
-    def plus(self, sample: GpuSample) -> "Tally":
+    def add(self, sample: GpuSample) -> None:
         seconds, percent = sample.seconds, sample.utilisation_percent
-        more = replace(self, samples=self.samples + 1, seconds=self.seconds + seconds)
+        self.samples += 1
+        self.seconds += seconds
         if sample.energy_joules is not None:
-            more = replace(more, energy_joules=(self.energy_joules or 0) + sample.energy_joules)
-        if percent is None:
-            return replace(more, idle_streak_seconds=0)
-        if percent < _IDLE_PERCENT:
-            return replace(
-                more,
-                idle_seconds=self.idle_seconds + seconds,
-                idle_streak_seconds=self.idle_streak_seconds + seconds,
-            )
-        busy_seconds, clock = seconds * percent / 100, sample.clock_fraction or 1
-        starved_seconds = seconds - busy_seconds if percent < _STARVED_PERCENT else 0
-        slowed_seconds = busy_seconds * sample.hot_fraction * (1 - clock)
-        return replace(
-            more,
-            idle_streak_seconds=0,
-            working_seconds=self.working_seconds + seconds,
-            busy_seconds=self.busy_seconds + busy_seconds,
-            clock_seconds=self.clock_seconds + seconds * clock,
-            starved_seconds=self.starved_seconds + starved_seconds,
-            throttled_seconds=self.throttled_seconds + slowed_seconds,
-        )
+            self.energy_joules = (self.energy_joules or 0) + sample.energy_joules
+        is_idle = percent is not None and percent < _IDLE_PERCENT
+        self.idle_streak_seconds = self.idle_streak_seconds + seconds if is_idle else 0
+        if is_idle:
+            self.idle_seconds += seconds
+        elif percent is not None:
+            busy_seconds, clock = seconds * percent / 100, sample.clock_fraction or 1
+            self.working_seconds += seconds
+            self.busy_seconds += busy_seconds
+            self.clock_seconds += seconds * clock
+            self.starved_seconds += seconds - busy_seconds if percent < _STARVED_PERCENT else 0
+            self.throttled_seconds += busy_seconds * sample.hot_fraction * (1 - clock)
 
 
 Gpu = tuple[str, int]  # Its node's name, and its number there.
@@ -104,21 +96,21 @@ def _losses(run: Run) -> Iterator[tuple[str, float, Gpu | None]]:
     yield "starved_for_data", sum(tally.starved_seconds for tally in tallies.values()), None
     hottest = max(tallies, key=lambda gpu: tallies[gpu].throttled_seconds)
     yield "throttled", sum(tally.throttled_seconds for tally in tallies.values()), hottest
-    if run.is_gang and (straggler := _straggler(tallies)):
-        yield straggler
+    if run.is_gang:
+        yield from _straggler(tallies)
 
 
-def _straggler(tallies: Mapping[Gpu, Tally]) -> tuple[str, float, Gpu | None] | None:
+def _straggler(tallies: Mapping[Gpu, Tally]) -> Iterator[tuple[str, float, Gpu]]:
     """A GPU that waits in a collective spins and looks busy, so the slow one is the least busy."""
     working = {gpu: t for gpu, t in tallies.items() if t.working_seconds > t.seconds / 2}
     paces = {
         gpu: t.busy_seconds * t.clock_seconds / t.working_seconds**2 for gpu, t in working.items()
     }
     if len(paces) < 2:
-        return None
+        return
     slowest = min(paces, key=paces.__getitem__)
     peers = [tally for gpu, tally in working.items() if gpu != slowest]
     lag = 1 - paces[slowest] / median(pace for gpu, pace in paces.items() if gpu != slowest)
     if lag < 0.15 or median(t.busy_seconds / t.working_seconds for t in peers) < 0.9:
-        return None
-    return "straggler", lag * sum(t.busy_seconds - t.throttled_seconds for t in peers), slowest
+        return
+    yield "straggler", lag * sum(t.busy_seconds - t.throttled_seconds for t in peers), slowest

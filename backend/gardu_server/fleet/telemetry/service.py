@@ -1,4 +1,4 @@
-"""Stores samples, and reads them back."""
+"""Stores samples, reads them back, and merges and deletes them as they age."""
 
 import math
 import secrets
@@ -8,18 +8,23 @@ from dataclasses import asdict, fields
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import ScalarSelect, SQLColumnExpression, func, insert, literal, select
+from sqlalchemy import ScalarSelect, SQLColumnExpression, delete, func, insert, literal, select
 
 from gardu import models as answers
 from gardu.protocol.agent import GpuSample
+from gardu_server.core import leases
 from gardu_server.core.paging import PageRequest, Rows, paginate
-from gardu_server.core.platform import Tx
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet.telemetry.advice import Tally
 from gardu_server.fleet.telemetry.models import GpuTotal, Sample
 
 JOULES_PER_KWH = 3_600_000
 _STORED_AS_SENT = {"device", "seconds", "energy_joules", "memory_used_mib", "temperature_c"}
 _TALLY = [field.name for field in fields(Tally)]
+# Samples of one step, once they are this old, become samples of the next.
+_TIERS = ((0, 6 * 3600, 300), (300, 7 * 86400, 3600))
+_SUMS = ("seconds", "busy_seconds", "energy_joules", "hot_seconds", "power_capped_seconds")
+_PEAKS = ("memory_used_mib", "temperature_c", "at_s")
 
 
 class Owner(NamedTuple):
@@ -63,15 +68,12 @@ def record(tx: Tx, node: str, samples: Sequence[GpuSample], owners: Mapping[str,
 
 def _add_to_totals(tx: Tx, attempt_id: str, owner: Owner, samples: Sequence[GpuSample]) -> None:
     key = {"attempt_id": attempt_id, "node_rank": owner.node_rank}
-    totals = {total.device: total for total in tx.scalars(select(GpuTotal).filter_by(**key))}
+    stored = tx.scalars(select(GpuTotal).filter_by(**key)).all()
+    by_device = defaultdict(Tally, {total.device: _tally_of(total) for total in stored})
     for sample in samples:
-        if sample.device not in totals:
-            totals[sample.device] = GpuTotal(**key, device=sample.device, **asdict(Tally()))
-            tx.add(totals[sample.device])
-        total = totals[sample.device]
-        tally = _tally_of(total).plus(sample)
-        for name in _TALLY:
-            setattr(total, name, getattr(tally, name))
+        by_device[sample.device].add(sample)
+    for device, tally in by_device.items():
+        tx.merge(GpuTotal(**key, device=device, **asdict(tally)))
 
 
 def _tally_of(total: GpuTotal) -> Tally:
@@ -148,3 +150,43 @@ def _view(row: Sample) -> answers.Sample:
         "energy_kwh": per(row.energy_joules, JOULES_PER_KWH),
     }
     return answers.Sample.model_validate(vars(row) | derived)
+
+
+def downsample(platform: Platform) -> bool:
+    """Merge or delete one batch of old samples. Return whether there was anything to do."""
+    with platform.read() as tx:
+        if _next_to_merge(tx) is None:
+            return False
+    with platform.write() as tx:
+        leases.lock(tx, "telemetry")
+        if due := _next_to_merge(tx):
+            _merge(tx, *due)
+    return True
+
+
+def _next_to_merge(tx: Tx) -> tuple[int, int, int | None] | None:
+    """A step, the time up to which its samples are to go, and the step that they become."""
+    now_s, kept_seconds = tx.now.timestamp(), tx.settings.telemetry_kept_seconds
+    for step_seconds, age_seconds, next_seconds in (*_TIERS, (3600, kept_seconds, 3600)):
+        oldest_s = tx.scalar(select(func.min(Sample.at_s)).filter_by(step_seconds=step_seconds))
+        if oldest_s is not None:
+            end_s = (oldest_s // next_seconds + 1) * next_seconds
+            if end_s <= now_s - kept_seconds:
+                return step_seconds, end_s, None
+            if end_s <= now_s - age_seconds:
+                return step_seconds, end_s, next_seconds
+    return None
+
+
+def _merge(tx: Tx, step_seconds: int, end_s: int, next_seconds: int | None) -> None:
+    old = Sample.step_seconds == step_seconds, Sample.at_s < end_s
+    if next_seconds:
+        key = Sample.node, Sample.device, Sample.job_id
+        sums = (func.sum(getattr(Sample, name)).label(name) for name in _SUMS)
+        peaks = (func.max(getattr(Sample, name)).label(name) for name in _PEAKS)
+        merged = [
+            row._asdict() | {"id": sample_id(row.at_s, row.device), "step_seconds": next_seconds}
+            for row in tx.execute(select(*key, *sums, *peaks).where(*old).group_by(*key))
+        ]
+        tx.execute(insert(Sample), merged)
+    tx.change(delete(Sample).where(*old))

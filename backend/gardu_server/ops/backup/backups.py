@@ -24,10 +24,9 @@ from gardu_server.core.recovery import timelines
 from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.ops import erasure, key_rotation, reconciliation
-from gardu_server.ops.backup import journal_store, objects, recovery
+from gardu_server.ops import erasure, journal_store, key_rotation, reconciliation
+from gardu_server.ops.backup import objects, recovery
 from gardu_server.ops.schema import (
-    FolderLocked,
     locked_folder,
     metadata,
     open_platform,
@@ -96,16 +95,16 @@ def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
 def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
-        if manifest.format > _FORMAT:
-            raise InputError(f"{folder} was written by Gardu {manifest.version}; upgrade this one")
-        if _sha256(folder / manifest.database) != manifest.database_sha256:
-            raise InputError(f"{folder / manifest.database} is damaged: its checksum differs")
-    except InputError:
-        raise
+        is_known = manifest.format <= _FORMAT
+        is_intact = is_known and _sha256(folder / manifest.database) == manifest.database_sha256
     except OSError as error:
         raise InputError(f"{folder} is no whole backup: cannot read {error.filename}") from None
     except ValueError:
         raise InputError(f"{folder / _MANIFEST} is damaged") from None
+    if not is_known:
+        raise InputError(f"{folder} was written by Gardu {manifest.version}; upgrade this one")
+    if not is_intact:
+        raise InputError(f"{folder / manifest.database} is damaged: its checksum differs")
     return manifest
 
 
@@ -152,7 +151,7 @@ def _has_stopped_here(settings: Settings, timeline: Timeline) -> bool:
     try:
         with locked_folder(settings.data_dir, "'gardu up' is running"):
             pass
-    except FolderLocked:
+    except GarduError:
         return False
     with closing(open_platform(original, migrate=True)) as platform:
         journal_store.catch_up(platform)

@@ -10,8 +10,8 @@ from gardu_server.core.errors import Unavailable
 from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
 from gardu_server.core.settings import Settings
-from gardu_server.ops.backup import journal_store
-from gardu_server.ops.backup.journal_store import COPY_PREFIX, PULSE, REPLACED
+from gardu_server.ops import journal_store
+from gardu_server.ops.journal_store import COPY_PREFIX, PULSE, REPLACED
 
 
 class Branch(BaseModel):

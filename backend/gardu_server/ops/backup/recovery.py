@@ -20,8 +20,8 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
-from gardu_server.ops import erasure
-from gardu_server.ops.backup import access_holds, history, journal_store, replay
+from gardu_server.ops import erasure, journal_store
+from gardu_server.ops.backup import access_holds, history, replay
 from gardu_server.ops.backup.history import Branch, History
 from gardu_server.ops.schema import table
 
@@ -167,10 +167,11 @@ def take_over(platform: Platform) -> None:
     """Make this database the installation's own. Any other that shares its journal steps back."""
     check(platform, is_original_dead=True)
     if not platform.has_journal:  # The database is where it was, with a new and empty store.
-        _fork(platform, _current(platform).name, is_latest=True)
-    timeline = _current(platform)
+        with platform.read() as tx:
+            name = tx.get_one(Timeline, 1).name
+        _fork(platform, name, is_latest=True)
     with platform.read() as tx:
-        known_ids = journal.known_ids(tx)
+        timeline, known_ids = tx.get_one(Timeline, 1), journal.known_ids(tx)
     # The original may have gone on since the copy was made.
     ancestors = list(map(Branch.model_validate, timeline.ancestors))
     found = history.since(platform.settings, ancestors, known_ids) if ancestors else History()
@@ -189,7 +190,7 @@ def warnings(platform: Platform) -> list[str]:
     """What the operator has yet to do."""
     found, settings = [], platform.settings
     # Or the command would go to the default folder, which may be the original's.
-    place = "" if settings.database_url else f" --data-dir {shlex.quote(str(settings.data_dir))}"
+    option = "" if settings.database_url else f" --data-dir {shlex.quote(str(settings.data_dir))}"
     with platform.read() as tx:
         timeline = timelines.current(tx)
         if timeline and not timeline.is_copy and timelines.has_failed_over(tx, timeline):
@@ -201,19 +202,19 @@ def warnings(platform: Platform) -> list[str]:
             found.append(
                 "This database is a copy, or was restored or moved. It starts and ends no pool's "
                 "machines, sends no mail or webhooks, and deletes no files. If it replaces the "
-                f"original, stop that and run 'gardu admin take-over{place}'."
+                f"original, stop that and run 'gardu admin take-over{option}'."
             )
         elif not platform.has_journal:
             found.append(
                 "This process cannot find the journal in its store, so it leaves machines, mail, "
                 "webhooks and files alone. Give it the store of the other servers; if the store "
-                f"has been replaced, run 'gardu admin take-over{place}'."
+                f"has been replaced, run 'gardu admin take-over{option}'."
             )
         if count := len(access_holds.listed(tx)):
             found.append(
                 f"Keys, people and nodes are on hold ({count} in all), since the journal of what "
                 "was revoked after the backup is gone. Review them with "
-                f"'gardu admin confirm{place}'."
+                f"'gardu admin confirm{option}'."
             )
     return found
 
@@ -309,11 +310,6 @@ def _start_timeline(settings: Settings, installation_id: str, pulse: int) -> Bra
     started_ns = journal_store.written_ns(settings, name, journal_store.START) or 0
     folder = history.store_folder(settings)
     return Branch(name=name, store_folder=folder, started_ns=started_ns, pulse=pulse)
-
-
-def _current(platform: Platform) -> Timeline:
-    with platform.read() as tx:
-        return tx.get_one(Timeline, 1)
 
 
 def _installation_id(tx: Tx) -> str:

@@ -1,4 +1,4 @@
-"""Counts bytes times seconds, and charges for them each day. See docs/storage.md."""
+"""Limits what may be stored, counts bytes times seconds, and charges for them each day."""
 
 from collections.abc import Iterator
 from datetime import datetime, time, timedelta
@@ -9,8 +9,9 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu_server.billing import movements, wallets
 from gardu_server.billing.chart import Kind
+from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.reconciliation import LedgerTotals
-from gardu_server.core.errors import InsufficientFunds
+from gardu_server.core.errors import InsufficientFunds, QuotaExceeded, TooLarge
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
@@ -19,6 +20,7 @@ from gardu_server.storage.volumes.models import Account, Charge, Chunk, Space
 
 GB = 10**9
 GB_MONTH = GB * 30 * 86400  # In byte-seconds.
+_OVERSHOOT_BYTES = 20 * 2**30
 _COLLECT_AGAIN = timedelta(minutes=1)
 
 
@@ -42,6 +44,34 @@ def add_bytes(tx: Tx, org_id: str, more_bytes: int) -> None:
     account = lock(tx, org_id)
     _count_until_now(tx, account)
     account.stored_bytes += more_bytes
+
+
+def limit_bytes(tx: Tx, space: Space, is_jobs: bool) -> int | None:
+    """A job may go a little over the quota, so that results that were paid for are not lost."""
+    if not space.is_billed:
+        return tx.settings.max_checkpoint_bytes
+    quota_gb = quotas.limits_of(tx, space.org_id).max_storage_gb
+    if quota_gb is None:
+        return None
+    overshoot_bytes = min(_OVERSHOOT_BYTES, tx.settings.max_output_bytes) if is_jobs else 0
+    return round(quota_gb * GB) + overshoot_bytes
+
+
+def used_bytes(tx: Tx, space: Space) -> int:
+    return usage(tx, space.org_id).stored_bytes if space.is_billed else space.stored_bytes
+
+
+def require_allowed(tx: Tx, space: Space, total_bytes: int, is_jobs: bool = False) -> None:
+    max_bytes = limit_bytes(tx, space, is_jobs)
+    if max_bytes is not None and total_bytes > max_bytes:
+        if not space.is_billed:
+            raise TooLarge(Message("storage.checkpoints_too_large", limit=max_bytes))
+        quota_gb = quotas.limits_of(tx, space.org_id).max_storage_gb
+        raise QuotaExceeded(
+            Message("storage.over_quota", stored_gb=total_bytes / GB, quota_gb=quota_gb)
+        )
+    if space.is_billed and not is_jobs:
+        require_funds(tx, space.org_id, total_bytes)
 
 
 def require_funds(tx: Tx, org_id: str, stored_bytes: int) -> None:

@@ -8,11 +8,9 @@ from datetime import datetime, timedelta
 
 from sqlalchemy import select
 
-from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.storage import stores
 from gardu_server.storage.volumes import files
-from gardu_server.storage.volumes.models import Snapshot, Space, Volume
+from gardu_server.storage.volumes.models import Snapshot, Volume
 
 _COMPLETE = "whole"  # The snapshot's name.
 
@@ -22,22 +20,8 @@ def of_job(tx: Tx, job_id: str) -> Volume | None:
 
 
 def create(tx: Tx, org_id: str, job_id: str, region: str) -> Volume:
-    store = stores.name_for(tx.settings, region)
-    space = Space(id=new_id("spc"), org_id=org_id, region=region, store=store, is_billed=False)
-    tx.add(space)
-    tx.flush()
-    volume = Volume(
-        id=new_id("vol"),
-        org_id=org_id,
-        job_id=job_id,
-        space_id=space.id,
-        region=region,
-        created_at=tx.now,
-        review_at=tx.now + timedelta(seconds=tx.settings.checkpoints_kept_seconds),
-    )
-    tx.add(volume)
-    tx.flush()
-    return volume
+    review_at = tx.now + timedelta(seconds=tx.settings.checkpoints_kept_seconds)
+    return files.new_volume(tx, org_id, region, is_billed=False, job_id=job_id, review_at=review_at)
 
 
 def complete_version(tx: Tx, volume: Volume) -> int:

@@ -16,7 +16,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.storage import blobs, stores
-from gardu_server.storage.volumes import billing, limits
+from gardu_server.storage.volumes import billing
 from gardu_server.storage.volumes.models import Chunk, Space
 
 DELETE_DELAY = timedelta(hours=1)  # For a node that is staging a file when it is removed.
@@ -118,7 +118,7 @@ def _admit(tx: Tx, space: Space, upload: blobs.Upload, is_jobs: bool) -> Chunk:
     if space.is_billed and not is_jobs:
         stored_bytes = billing.usage(tx, space.org_id).stored_bytes
         billing.require_funds(tx, space.org_id, stored_bytes + space.unfinished_bytes)
-    limit_bytes = limits.limit_bytes(tx, space, is_jobs)
+    limit_bytes = billing.limit_bytes(tx, space, is_jobs)
     max_bytes = 2 * (MAX_FILE_BYTES if limit_bytes is None else limit_bytes)
     if space.unfinished_bytes > max_bytes:
         raise QuotaExceeded(Message("storage.unfinished_uploads", limit=max_bytes))

@@ -14,8 +14,11 @@ from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES, spans
 from gardu.messages import Message
 from gardu.spec.fields import Input, VolumePath
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
+from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.storage.volumes import chunks, limits
+from gardu_server.identity.permissions import scoped
+from gardu_server.storage import stores
+from gardu_server.storage.volumes import billing, chunks
 from gardu_server.storage.volumes.models import File, Snapshot, Space, Volume
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -42,6 +45,25 @@ class ChangesIn(Input):
     remove: list[VolumePath] = Field([], description="Files, or folders with all that they hold.")
     put: list[FileIn] = Field([])
     overwrite: bool = Field(True, description=OVERWRITE)
+
+
+def new_volume(tx: Tx, org_id: str, region: str, *, is_billed: bool, **columns: object) -> Volume:
+    """Billed volumes of a region share a space. A job's checkpoints get their own."""
+    which = {
+        "region": region,
+        "store": stores.name_for(tx.settings, region),
+        "is_billed": is_billed,
+    }
+    space = tx.scalar(scoped(Space, org_id).filter_by(**which)) if is_billed else None
+    if space is None:
+        space = Space(id=new_id("spc"), org_id=org_id, **which)
+        tx.add(space)
+        tx.flush()
+    columns |= {"org_id": org_id, "space_id": space.id, "region": region, "created_at": tx.now}
+    volume = Volume(id=new_id("vol"), **columns)
+    tx.add(volume)
+    tx.flush()
+    return volume
 
 
 def at(volume: Volume, version: int | None = None, path: str = "") -> Select[File]:
@@ -82,16 +104,17 @@ def change(tx: Tx, volume: Volume, changes: ChangesIn, is_jobs: bool) -> answers
     replaced = [file.path for file in old if file.path not in removed]
     if replaced and not changes.overwrite:
         raise Conflict(Message("storage.file_exists", path=replaced[0][:200]), code="file_exists")
-    before_bytes = limits.used_bytes(tx, space)
+    before_bytes = billing.used_bytes(tx, space)
     if missing := [sha256 for sha256 in sizes if sha256 not in known]:
         # A lower bound, so that what cannot fit is refused before it is sent.
         more_bytes = sum(sizes[sha256] for sha256 in missing) - sum(f.size_bytes for f in old)
         if more_bytes > 0:
-            limits.require(tx, space, before_bytes + more_bytes, is_jobs)
+            billing.require_allowed(tx, space, before_bytes + more_bytes, is_jobs)
         return answers.Changed(missing=missing)
     _replace(tx, volume, old, [file for path, file in wanted.items() if path not in same])
-    if (after_bytes := limits.used_bytes(tx, space)) > before_bytes:
-        limits.require(tx, space, after_bytes, is_jobs)
+    after_bytes = billing.used_bytes(tx, space)
+    if after_bytes > before_bytes:
+        billing.require_allowed(tx, space, after_bytes, is_jobs)
     return answers.Changed(missing=[])
 
 

@@ -11,7 +11,7 @@ from gardu.spec.job import READ_ONLY, JobSpec
 from gardu_server.core.errors import Invalid, Refusal
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
-from gardu_server.storage.volumes import files, limits
+from gardu_server.storage.volumes import billing, files
 from gardu_server.storage.volumes.models import Space, Volume
 
 
@@ -88,7 +88,7 @@ def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
             raise Invalid("volumes", Message("storage.volume_just_deleted", name=entry))
         if not entry.endswith(READ_ONLY):
             space = tx.get_one(Space, volume.space_id)
-            limits.require(tx, space, limits.used_bytes(tx, space))
+            billing.require_allowed(tx, space, billing.used_bytes(tx, space))
 
 
 def total_bytes(tx: Tx, volume_ids: Sequence[str], job_ids: Sequence[str]) -> int:

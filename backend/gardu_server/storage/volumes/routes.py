@@ -1,4 +1,4 @@
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 from anyio import to_thread
@@ -105,7 +105,7 @@ async def upload_file(
             chunks.store(platform, space, upload, is_jobs=False)
             return upload.sha256
 
-    async for data in _in_chunks(limited(request, MAX_FILE_BYTES)):
+    async for data in blobs.in_pieces(limited(request, MAX_FILE_BYTES), CHUNK_BYTES):
         checksums.append(await to_thread.run_sync(store_chunk, data))
         size_bytes += len(data)
     file = FileIn(path=path, size_bytes=size_bytes, chunks=checksums)
@@ -114,17 +114,6 @@ async def upload_file(
     if changed.missing:
         raise Invalid("body", Message("storage.upload_too_slow"))
     return answers.VolumeFile(**dict(file), updated_at=platform.clock())
-
-
-async def _in_chunks(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    pending = bytearray()
-    async for piece in body:
-        pending += piece
-        while len(pending) >= CHUNK_BYTES:
-            yield bytes(pending[:CHUNK_BYTES])
-            del pending[:CHUNK_BYTES]
-    if pending:
-        yield bytes(pending)
 
 
 @router.get("/volumes/{volume}/content", **BYTES_OUT)

@@ -2,18 +2,16 @@
 
 from datetime import timedelta
 
-from sqlalchemy import Select, func, select
 from sqlalchemy import delete as delete_rows
+from sqlalchemy import func, select
 
 from gardu import models as answers
 from gardu.messages import Message
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
-from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
-from gardu_server.storage import stores
 from gardu_server.storage.volumes import billing, chunks, files, lookup
 from gardu_server.storage.volumes.models import File, Pin, Snapshot, Space, Volume
 
@@ -45,22 +43,7 @@ def create(
     if len(taken) >= _MAX_VOLUMES:
         raise TooLarge(Message("storage.too_many_volumes", limit=_MAX_VOLUMES))
     region = _choose_region(tx, region, fleet_regions or [tx.settings.region])
-    which = {"region": region, "store": stores.name_for(tx.settings, region), "is_billed": True}
-    space = tx.scalar(scoped(Space, org_id).filter_by(**which))
-    if space is None:
-        space = Space(id=new_id("spc"), org_id=org_id, **which)
-        tx.add(space)
-        tx.flush()
-    volume = Volume(
-        id=new_id("vol"),
-        org_id=org_id,
-        name=name,
-        space_id=space.id,
-        region=region,
-        created_at=tx.now,
-    )
-    tx.add(volume)
-    tx.flush()
+    volume = files.new_volume(tx, org_id, region, is_billed=True, name=name)
     return answers.Volume.model_validate(volume)
 
 
@@ -122,7 +105,8 @@ def take_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str | None) -> Sn
     volume = locked(tx, caller, name)
     if snapshot and tx.get(Snapshot, (volume.id, snapshot)):
         raise Conflict(Message("storage.snapshot_exists", name=snapshot))
-    if (tx.scalar(_snapshots(volume).with_only_columns(func.count())) or 0) >= _MAX_SNAPSHOTS:
+    count = tx.scalars(select(func.count()).where(Snapshot.volume_id == volume.id)).one()
+    if count >= _MAX_SNAPSHOTS:
         raise TooLarge(Message("storage.too_many_snapshots", limit=_MAX_SNAPSHOTS))
     return files.take_snapshot(tx, volume, snapshot or _timestamp_name(tx, volume))
 
@@ -137,7 +121,7 @@ def _timestamp_name(tx: Tx, volume: Volume, prefix: str = "") -> str:
 
 
 def list_snapshots(tx: Tx, volume: Volume, paging: PageRequest) -> Rows[Snapshot]:
-    return paginate(tx, _snapshots(volume), Snapshot.name, paging)
+    return paginate(tx, select(Snapshot).filter_by(volume_id=volume.id), Snapshot.name, paging)
 
 
 def delete_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str) -> Snapshot:
@@ -158,10 +142,6 @@ def restore(tx: Tx, caller: Caller, name: str, snapshot: str) -> answers.Restore
         ).name
     files.roll_back(tx, volume, version)
     return answers.Restored(volume=answers.Volume.model_validate(volume), saved_as=saved_as)
-
-
-def _snapshots(volume: Volume) -> Select[Snapshot]:
-    return select(Snapshot).where(Snapshot.volume_id == volume.id)
 
 
 def _snapshot(tx: Tx, volume: Volume, name: str) -> Snapshot:

@@ -20,8 +20,8 @@ from gardu_server.identity import accounts, keys, secrets, users
 from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.notifications import webhook_sender, webhooks
-from gardu_server.ops import erasure
-from gardu_server.ops.backup import access_holds, backups, journal_store, recovery
+from gardu_server.ops import erasure, journal_store
+from gardu_server.ops.backup import access_holds, backups, recovery
 from gardu_server.ops.schema import open_platform
 from gardu_worker import service as worker
 from tests.support.cloud import Cloud

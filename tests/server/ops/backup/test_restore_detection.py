@@ -10,7 +10,8 @@ from sqlalchemy import text
 
 from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.settings import Settings
-from gardu_server.ops.backup import history, journal_store, recovery
+from gardu_server.ops import journal_store
+from gardu_server.ops.backup import history, recovery
 from gardu_server.ops.schema import open_platform
 from tests.support.recovery import column, on_sqlite, pay, reopen, works
 from tests.support.servers import Postgres
