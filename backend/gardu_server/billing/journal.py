@@ -57,12 +57,11 @@ def sums(
     return {kind: Sum(int(amount_idr), int(promo_idr)) for kind, amount_idr, promo_idr in rows}
 
 
-def wallet_change(by_kind: Mapping[str, Sum]) -> Sum:
-    """What those sums add to the balance, and to the promotional credit in it."""
-    return Sum(
-        sum(wallet_sign(kind) * total.amount_idr for kind, total in by_kind.items()),
-        sum(wallet_sign(kind) * total.promo_idr for kind, total in by_kind.items()),
-    )
+def wallet_change(by_kind: Mapping[str, Sum], kinds: Sequence[str] = WALLET_KINDS) -> Sum:
+    """What the sums of those kinds add to the balance, and to the promotional credit in it."""
+    signed = [(wallet_sign(kind), by_kind[kind]) for kind in kinds if kind in by_kind]
+    amount_idr = sum(sign * total.amount_idr for sign, total in signed)
+    return Sum(amount_idr, sum(sign * total.promo_idr for sign, total in signed))
 
 
 def lines(

@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import Select, func, literal, select, union_all
 
 from gardu_server.billing.metering.models import Meter, Refund, UsageRecord
-from gardu_server.billing.metering.rules import PERIOD_SECONDS
-from gardu_server.billing.metering.usage import describe_labels, period_of, within
+from gardu_server.billing.metering.usage import day_of, describe_labels, period_of, within
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
@@ -40,12 +38,13 @@ def by_day(tx: Tx, org_id: str | None, month: Month) -> Days:
     sums = func.sum(_PAID_IDR), func.sum(UsageRecord.gpu_seconds)
     used = _used(org_id, month, UsageRecord.period, *sums).group_by(UsageRecord.period)
     refunded = _refunded(org_id, month, Refund.created_at, Refund.paid_idr)
-    rows = [*tx.execute(used), *((period_of(at), -idr, 0) for at, idr in tx.execute(refunded))]
-    spent_idr = Counter[str]()
-    for period, amount_idr, _ in rows:
-        day = datetime.fromtimestamp(period * PERIOD_SECONDS, tx.settings.time_zone).date()
-        spent_idr[day.isoformat()] += int(amount_idr)
-    return Days(spent_idr, sum(int(row[2]) for row in rows))
+    zone, spent_idr, gpu_seconds = tx.settings.time_zone, Counter[str](), 0
+    for period, paid_idr, seconds in tx.execute(used):
+        spent_idr[day_of(period, zone)] += int(paid_idr)
+        gpu_seconds += int(seconds)
+    for created_at, refunded_idr in tx.execute(refunded):
+        spent_idr[day_of(period_of(created_at), zone)] -= refunded_idr
+    return Days(spent_idr, gpu_seconds)
 
 
 def largest(tx: Tx, org_id: str, month: Month, group_by: str, limit: int) -> list[Group]:

@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
@@ -80,6 +80,10 @@ TimeBound = Annotated[datetime | None, BeforeValidator(_parse_time)]
 
 def period_of(moment: datetime) -> int:
     return int(moment.timestamp() // PERIOD_SECONDS)
+
+
+def day_of(period: int, zone: tzinfo) -> str:
+    return datetime.fromtimestamp(period * PERIOD_SECONDS, zone).date().isoformat()
 
 
 def within(start: datetime, end: datetime) -> tuple[ColumnElement[bool], ...]:
@@ -171,7 +175,7 @@ def report(
     for part in parts if kind else ():
         key = part.key[0]
         if kind == "day":
-            key = datetime.fromtimestamp(key * PERIOD_SECONDS, zone).date().isoformat()
+            key = day_of(key, zone)
         elif kind == "label":
             key = json.loads(key).get(label, "") if label else describe_labels(key)
         elif kind == "job":

@@ -48,15 +48,11 @@ class Outcome(NamedTuple):
 def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
     rules = rates.in_force(tx)
     received_idr = due.payable_idr if transfer.received_idr is None else transfer.received_idr
-    if received_idr not in (splits := tax.splits(due, rules)):
+    splits = tax.splits(due, rules)
+    if received_idr not in splits:
         net_idr = due.payable_idr - tax.share_idr(due.price_idr, rules.pph23_percent, 100)
-        problem = Message(
-            "finance.wrong_amount",
-            payable_idr=due.payable_idr,
-            net_idr=net_idr,
-            percent=rules.pph23_percent,
-            received_idr=received_idr,
-        )
+        amounts = {"payable_idr": due.payable_idr, "net_idr": net_idr, "received_idr": received_idr}
+        problem = Message("finance.wrong_amount", percent=rules.pph23_percent, **amounts)
         raise Invalid("received_idr", problem, code="wrong_amount")
     withheld_idr, collected_idr = splits[received_idr]
     if transfer.withholding_slip and not withheld_idr:
@@ -94,18 +90,6 @@ def set_slip(tx: Tx, caller: Caller, document_id: str, number: str) -> answers.D
     lock_org(tx, document.org_id)
     _record_slip(tx, caller.actor, tx.get_one(Sale, document.sale_id), number)
     return documents.view(tx, document)
-
-
-def _record_slip(tx: Tx, actor: str, sale: Sale, number: str) -> None:
-    if sale.settlement is None:
-        raise Conflict(Message("finance.slip_before_payment"))
-    if not sale.settlement["withheld_idr"]:
-        raise Conflict(Message("finance.slip_without_withholding"))
-    earlier = sale.settlement["withholding_slip"]
-    if number != earlier:
-        sale.settlement = sale.settlement | {"withholding_slip": number}
-        facts = {"number": number, "replaces": earlier}
-        audit.record(tx, actor, "invoice.slip_set", sale.org_id, str(sale.invoice_id), **facts)
 
 
 def sell_top_up(tx: Tx, org_id: str, top_up_id: str, levy: tax.Levy, paid: Settlement) -> str:
@@ -177,7 +161,8 @@ def issue_credit_note(
 def credit_down_to(tx: Tx, actor: str, sale_id: str, price_idr: int, note: str) -> bool:
     """Return whether that changed anything. The caller holds the lock."""
     sale = tx.get_one(Sale, sale_id)
-    if (less_idr := documents.remaining(sale).price_idr - price_idr) > 0:
+    less_idr = documents.remaining(sale).price_idr - price_idr
+    if less_idr > 0:
         _credit(tx, actor, sale, less_idr, note)
     return less_idr > 0
 
@@ -186,6 +171,30 @@ def outcomes(tx: Tx, sale_ids: Collection[str]) -> dict[str, Outcome]:
     """Of sales that have been paid."""
     found = tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))) if sale_ids else ()
     return {sale.id: Outcome(sale.invoice_id, sale.credited_price_idr) for sale in found}
+
+
+def reissue(tx: Tx, caller: Caller, invoice_id: str, note: str) -> answers.Document:
+    """Cancel it, and invoice the same amounts with today's names and numbers. No money moves."""
+    sale = _get_for_update(tx, caller, invoice_id)
+    amounts = documents.printed_amounts(_uncredited(sale))
+    cancelling = documents.issue(tx, sale, "credit_note", amounts, note=note)
+    credited = {"credited_idr": amounts["total_idr"]}
+    _notify(tx, sale, Event.INVOICE_CREDITED, [cancelling.id], by_mail=False, **credited)
+    invoice = _issue_invoice(tx, sale, note)
+    audit.record(tx, caller.actor, "invoice.reissued", sale.org_id, invoice.id, note=note)
+    _notify(tx, sale, Event.INVOICE_ISSUED, [invoice.id, cancelling.id])
+    return documents.view(tx, invoice)
+
+
+def remind_due(platform: Platform) -> None:
+    with platform.read() as tx:
+        due = tx.scalars(select(Sale.id).where(Sale.remind_at <= tx.now).limit(100)).all()
+    for sale_id in due:
+        with suppress_and_log("reminder", sale_id=sale_id), platform.write() as tx:
+            sale = get_locked(tx, Sale, Message("finance.noun_sale"), sale_id)
+            if sale.remind_at and sale.is_open:
+                _notify(tx, sale, Event.INVOICE_OVERDUE, [str(sale.invoice_id)])
+            sale.remind_at = None
 
 
 def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Document:
@@ -216,28 +225,16 @@ def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Docume
     return document
 
 
-def reissue(tx: Tx, caller: Caller, invoice_id: str, note: str) -> answers.Document:
-    """Cancel it, and invoice the same amounts with today's names and numbers. No money moves."""
-    sale = _get_for_update(tx, caller, invoice_id)
-    amounts = documents.printed_amounts(_uncredited(sale))
-    cancelling = documents.issue(tx, sale, "credit_note", amounts, note=note)
-    credited = {"credited_idr": amounts["total_idr"]}
-    _notify(tx, sale, Event.INVOICE_CREDITED, [cancelling.id], by_mail=False, **credited)
-    invoice = _issue_invoice(tx, sale, note)
-    audit.record(tx, caller.actor, "invoice.reissued", sale.org_id, invoice.id, note=note)
-    _notify(tx, sale, Event.INVOICE_ISSUED, [invoice.id, cancelling.id])
-    return documents.view(tx, invoice)
-
-
-def remind_due(platform: Platform) -> None:
-    with platform.read() as tx:
-        due = tx.scalars(select(Sale.id).where(Sale.remind_at <= tx.now).limit(100)).all()
-    for sale_id in due:
-        with suppress_and_log("reminder", sale_id=sale_id), platform.write() as tx:
-            sale = get_locked(tx, Sale, Message("finance.noun_sale"), sale_id)
-            if sale.remind_at and sale.is_open:
-                _notify(tx, sale, Event.INVOICE_OVERDUE, [str(sale.invoice_id)])
-            sale.remind_at = None
+def _record_slip(tx: Tx, actor: str, sale: Sale, number: str) -> None:
+    if sale.settlement is None:
+        raise Conflict(Message("finance.slip_before_payment"))
+    if not sale.settlement["withheld_idr"]:
+        raise Conflict(Message("finance.slip_without_withholding"))
+    earlier = sale.settlement["withholding_slip"]
+    if number != earlier:
+        sale.settlement = sale.settlement | {"withholding_slip": number}
+        facts = {"number": number, "replaces": earlier}
+        audit.record(tx, actor, "invoice.slip_set", sale.org_id, str(sale.invoice_id), **facts)
 
 
 def _open(tx: Tx, sale: Sale, levy: tax.Levy) -> Document:
@@ -310,7 +307,8 @@ def _get_for_update(tx: Tx, caller: Caller, invoice_id: str) -> Sale:
 
 
 def _uncredited(sale: Sale) -> tax.Levy:
-    if not (left := documents.remaining(sale)).price_idr:
+    left = documents.remaining(sale)
+    if not left.price_idr:
         raise Conflict(Message("finance.credited_already"))
     return left
 

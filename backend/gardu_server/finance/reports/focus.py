@@ -71,8 +71,7 @@ def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Ite
     yield from map(_entry, batches.entries(platform, org_id, start, end, list(_OF_KIND)))
     with platform.read() as tx:
         sums = journal.sums(tx, org_id, start, end)
-    used = {kind: sums[kind] for kind in (*CHARGES, *RETURNS) if kind in sums}
-    if promo_idr := journal.wallet_change(used).promo_idr:
+    if promo_idr := journal.wallet_change(sums, (*CHARGES, *RETURNS)).promo_idr:
         service = "Other", "Promotional credit"
         yield _charge("Credit", promo_idr, service, "Promotional credit spent")
 

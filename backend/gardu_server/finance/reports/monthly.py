@@ -25,8 +25,7 @@ def report(tx: Tx, caller: Caller, month: Month) -> FinanceReport:
     moved_idr = {line.account: line.debit_idr - line.credit_idr for line in lines}
     closing_idr = {line.account: line.closing_idr for line in lines}
     charges_idr = {str(kind): during.get(kind, journal.Sum()).amount_idr for kind in CHARGES}
-    used = {kind: during[kind] for kind in (*CHARGES, *RETURNS) if kind in during}
-    promo_spent_idr = -journal.wallet_change(used).promo_idr
+    promo_spent_idr = -journal.wallet_change(during, (*CHARGES, *RETURNS)).promo_idr
     promo_spent_idr += during[Kind.RESERVATION_EARNED].promo_idr
     promo_spent_idr -= during[Kind.RESERVATION_DEFERRED].promo_idr
     promo_idr = journal.wallet_change(before).promo_idr + journal.wallet_change(during).promo_idr
