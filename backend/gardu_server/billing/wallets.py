@@ -108,23 +108,3 @@ def trim_holds(tx: Tx, org_id: str) -> None:
         for hold in holds:
             hold.amount_idr = hold.amount_idr * found.spendable_idr // found.held_idr
         wallet.held_idr = sum(hold.amount_idr for hold in holds)
-
-
-def claim_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:
-    """Whether to warn of a low balance: once a day, unless it is worse or money has come."""
-    wallet = ledger.locked_wallet(tx, org_id)
-    is_due = _is_warning_due(tx, wallet, below_seconds)
-    if is_due:
-        wallet.warned_at, wallet.warned_below_seconds = tx.now, below_seconds
-    return is_due
-
-
-def needs_warning(tx: Tx, org_id: str, below_seconds: int) -> bool:
-    wallet = tx.get(Wallet, org_id)
-    return wallet is not None and _is_warning_due(tx, wallet, below_seconds)
-
-
-def _is_warning_due(tx: Tx, wallet: Wallet, below_seconds: int) -> bool:
-    if wallet.warned_at is None or (tx.now - wallet.warned_at).days >= 1:
-        return True
-    return below_seconds < (wallet.warned_below_seconds or 0)

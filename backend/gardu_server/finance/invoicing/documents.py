@@ -1,7 +1,6 @@
 """Numbers documents without gaps, and reads them back."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import date, datetime
 from typing import Any, NamedTuple
@@ -156,7 +155,9 @@ def list_documents(
     if is_unpaid:
         query = query.where(Document.id.in_(select(Sale.invoice_id).where(Sale.is_open)))
     rows = paginate(tx, query, Document.id, paging, newest_first=True)
-    return Rows(_views(tx, rows.items), rows.next_cursor)
+    sale_ids = {document.sale_id for document in rows.items}
+    tx.keep(tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))))  # One query for the page.
+    return Rows([view(tx, document) for document in rows.items], rows.next_cursor)
 
 
 def of_month(tx: Tx, month: Month, after: RegisterRow | None, limit: int) -> list[RegisterRow]:
@@ -189,23 +190,14 @@ def _issued_in(month: Month) -> Select[Document]:
     return select(Document).where(Document.issued_at >= month.start, Document.issued_at < month.end)
 
 
-def _views(tx: Tx, found: Sequence[Document]) -> list[answers.Document]:
-    query = select(Sale).where(Sale.id.in_({document.sale_id for document in found}))
-    sales = {sale.id: sale for sale in tx.scalars(query)}
-    return [_view(tx, document, sales[document.sale_id]) for document in found]
-
-
-def view(tx: Tx, document: Document) -> answers.Document:
-    return _view(tx, document, tx.get_one(Sale, document.sale_id))
-
-
 def _slip_of(sale: Sale) -> str | None:
     if sale.settlement and sale.settlement["withheld_idr"]:
         return str(sale.settlement["withholding_slip"])
     return None
 
 
-def _view(tx: Tx, document: Document, sale: Sale) -> answers.Document:
+def view(tx: Tx, document: Document) -> answers.Document:
+    sale = tx.get_one(Sale, document.sale_id)
     state, owed_idr = None, 0
     if document.kind == "invoice":
         state = "paid"

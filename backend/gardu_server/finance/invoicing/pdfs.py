@@ -16,18 +16,17 @@ class Pdf(NamedTuple):
 
 def of_document(tx: Tx, org_id: str | None, document_id: str, language: Language | None) -> Pdf:
     found = documents.find(tx, org_id, document_id)
-    return _of_content(tx, found.org_id, found.kind, documents.Content(**found.content), language)
+    language = language or profiles.of(tx, found.org_id).language
+    return _of_content(found.kind, documents.Content(**found.content), language)
 
 
-def _of_content(
-    tx: Tx, org_id: str, kind: str, content: documents.Content, language: Language | None
-) -> Pdf:
-    language = language or profiles.of(tx, org_id).language
+def _of_content(kind: str, content: documents.Content, language: Language) -> Pdf:
     name = content.number.replace("/", "-")
     return Pdf(f"{name}.pdf", lambda: layouts.document(kind, content, language))
 
 
 def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -> Pdf:
+    profile = profiles.of(tx, top_up.org_id)
     content = documents.Content(
         number=top_up.transfer_note,
         issued_at=top_up.created_at,
@@ -36,11 +35,11 @@ def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -
         top_up_id=top_up.id,
         month=None,
         seller=profiles.seller(tx.settings),
-        buyer=profiles.buyer(profiles.of(tx, top_up.org_id)),
+        buyer=profiles.buyer(profile),
         bank_account=top_up.bank_account,
         **documents.printed_amounts(levy),
     )
-    return _of_content(tx, top_up.org_id, "proforma", content, language)
+    return _of_content("proforma", content, language or profile.language)
 
 
 def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> Pdf:
