@@ -398,7 +398,7 @@ def test_a_copy_leaves_the_originals_machines_alone_until_it_takes_over(
         copy.now += timedelta(seconds=1000)
         beside.run_for(2)
     assert (set(cloud.orders), beside.creates) == (machines, creates)
-    assert "gardu admin take-over" in column(copy, "pools.last_error")[0]
+    assert "gardu admin take-over" in str(column(copy, "pools.last_error")[0])
     assert "gardu admin take-over" in recovery.warnings(copy.platform)[0]
     recovery.check(world.platform)
     assert timelines.is_in_charge(world.platform)
