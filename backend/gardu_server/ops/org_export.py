@@ -46,8 +46,14 @@ def write_zip(platform: Platform, org_id: str, file: IO[bytes]) -> int:
 
 
 def _json_line(row: RowMapping) -> bytes:
+    return to_json({name: _readable(value) for name, value in row.items()}) + b"\n"
+
+
+def _readable(value: object) -> object:
     """With messages in English, since the owner has no catalogue to look their codes up in."""
-    readable = {
-        name: str(value) if isinstance(value, Message) else value for name, value in row.items()
-    }
-    return to_json(readable) + b"\n"
+    match value:
+        case Message():
+            return str(value)
+        case {"code": str(), "message": {"code": str(), "params": dict()} as stored}:  # A reason.
+            return {**value, "message": str(Message.from_json(stored))}
+    return value

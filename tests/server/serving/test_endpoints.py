@@ -1,7 +1,10 @@
 """The life of endpoints, with a fake clock and scripted nodes."""
 
+import io
+import json
 from collections import Counter
 from datetime import timedelta
+from zipfile import ZipFile
 
 import pytest
 from sqlalchemy import update
@@ -13,6 +16,7 @@ from gardu.train._recipes.serve import vllm
 from gardu.train._recipes.serve.plan import ServingPlan
 from gardu_server.billing import prices
 from gardu_server.identity.permissions import SYSTEM
+from gardu_server.ops import org_export
 from gardu_server.serving import service, traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.serving.models import Endpoint
@@ -107,6 +111,14 @@ def test_a_reason_is_in_the_language_asked_for_unless_it_was_stored_as_english(s
     old = {"code": "crashed", "message": "A replica failed. It was {old}."}
     serving.world.write(lambda tx: tx.execute(update(Endpoint).values(failure=old)))
     assert reason() == old["message"]
+
+
+@on_sqlite
+def test_an_export_has_its_reason_in_english(serving):
+    serving.deploy()
+    reason = serving.crash().reason
+    org_export.write_zip(serving.world.platform, serving.customer.org_id, file := io.BytesIO())
+    assert json.loads(ZipFile(file).read("endpoints.jsonl"))["failure"] == reason.model_dump()
 
 
 @on_sqlite
