@@ -23,8 +23,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import numbers_in
 from gardu_server.fleet.topology import Fleet
-from gardu_server.jobs import attempts
-from gardu_server.jobs import service as jobs
+from gardu_server.jobs.launching import launch
 from gardu_server.jobs.scheduling import queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
@@ -105,13 +104,13 @@ def store(world, taken):
                     command="x", nodes=nodes, gpus_per_node=gpus // nodes, max_runtime=DAY
                 )
                 offers[key] = admission.admit(tx, caller, spec)[0]
-            row = jobs.enqueue(tx, caller, offers[key], offers[key].spec, [])
+            row = admission.enqueue(tx, caller, offers[key], [])
             if is_running:
                 shares[row.id] = row.org_id, found.allocation
         for job_id, (org_id, allocation) in shares.items():
             gang = [inventory.Share(node_ids[f"n{h}"], numbers_in(g)) for h, g in allocation]
             job = queue.lock_waiting(tx, org_id, [job_id])[job_id]
-            attempts.place(tx, [attempts.Placement(job, gang)])
+            launch.create_attempts(tx, [launch.PlacedJob(job, gang)])
 
 
 def database_ms(taken, **database):

@@ -21,8 +21,8 @@ from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.reporting.metering import meter_due
-from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations import service as reservations
+from gardu_server.jobs.scheduling import calendar
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_worker.service import reconcile
 from gardu_worker.tasks import TASKS

@@ -37,7 +37,7 @@ from gardu_server.identity import accounts, keys
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.agents.connection import Link
+from gardu_server.jobs.agents.connection import AgentConnection
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.reporting.metering import meter_due
 from gardu_server.jobs.reservations import service as reservations
@@ -295,7 +295,7 @@ class Node:
 
     def connect(self):
         self.is_silent = False
-        self.link = Link(self.world.platform, self.world.watchdog, self.id, self.hello)
+        self.link = AgentConnection(self.world.platform, self.world.watchdog, self.id, self.hello)
 
     def listen(self):
         while (desired := self.link.desired()) is None:

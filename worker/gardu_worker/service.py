@@ -15,7 +15,7 @@ from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.http import idempotency
 from gardu_server.identity.login import sign_in
 from gardu_server.jobs.logs import archive
-from gardu_server.jobs.reservations import calendar
+from gardu_server.jobs.scheduling import calendar
 from gardu_server.jobs.scheduling import service as scheduler
 from gardu_server.jobs.volumes import expire_checkpoints
 from gardu_server.notifications import webhook_sender

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from gardu_server.core import outbox
 from gardu_server.core.platform import Platform
-from gardu_server.jobs import attempts
+from gardu_server.jobs.launching import launch
 from gardu_worker import provisioner
 
 
 def launch_attempt(platform: Platform, attempt_id: str) -> None:
     with platform.write() as tx:
-        attempts.launch(tx, attempt_id)
+        launch.launch(tx, attempt_id)
 
 
 TASKS: dict[str, Callable[[Platform, str], None]] = {

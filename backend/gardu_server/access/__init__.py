@@ -1,1 +1,3 @@
-"""JupyterLab as a job, which only its owner can reach."""
+"""The way into a running job: its owner's connection to a notebook."""
+
+PUBLIC_MODULES = ("routes",)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from sqlalchemy.exc import OperationalError
 
+from gardu.messages import Message
 from gardu.protocol.splicing import TOKEN_HEADER, until_first_ends
 from gardu_server.core.errors import Conflict, Forbidden, Refusal, Unavailable
 from gardu_server.core.platform import Tx
@@ -28,14 +29,16 @@ _RECHECK_SECONDS = 5
 
 
 @dataclass(eq=False)
-class _Spare:
+class _Tunnel:
+    """An agent's connection, which waits to be joined to a client's."""
+
     socket: WebSocket
-    partner: WebSocket | None = None
+    client: WebSocket | None = None
     has_ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 # By attempt. The client dials again until it meets an API that has one.
-_spares: dict[str, list[_Spare]] = defaultdict(list)
+_idle_tunnels: dict[str, list[_Tunnel]] = defaultdict(list)
 
 
 def _require_active(tx: Tx, credential: str, attempt_id: str) -> None:
@@ -45,55 +48,57 @@ def _require_active(tx: Tx, credential: str, attempt_id: str) -> None:
 def _owners_attempt_id(tx: Tx, secret: str, job_id: str) -> str:
     caller = keys.authenticate(tx, secret)
     caller.require(Permission.RUN_JOBS)
-    job = jobs.get(tx, caller, job_id.replace("\0", ""))
-    if job.kind != "notebook":
-        raise Conflict("This job is not a notebook.")
+    job = jobs.find(tx, caller, job_id.replace("\0", ""))
+    if not job.workload.is_interactive:
+        raise Conflict(Message("access.not_a_notebook"))
     if job.member_id != caller.member_id:
-        raise Forbidden("Only the member who started a notebook may open it.")
+        raise Forbidden(Message("access.not_the_owner"))
     if job.finished_at:
-        raise Conflict("This notebook has ended. Its files are the job's outputs.")
-    return job.attempts[-1].id if job.attempts else ""
+        raise Conflict(Message("access.notebook_ended"))
+    return attempts.current(tx, job).id if job.attempt_count else ""
 
 
 @router.websocket("/v1/agent/attempts/{attempt_id}/notebook")
-async def leave_spare(
+async def offer_tunnel(
     attempt_id: str, socket: WebSocket, platform: CurrentPlatform, token: BearerToken
 ) -> None:
     await platform.read_async(_require_active, token, attempt_id)
     await socket.accept()
-    _spares[attempt_id].append(spare := _Spare(socket))
+    tunnel = _Tunnel(socket)
+    _idle_tunnels[attempt_id].append(tunnel)
     try:
         # Starlette raises RuntimeError for a socket that its other half has seen close.
         with suppress(WebSocketDisconnect, RuntimeError, KeyError):
-            await until_first_ends(_pass_back(spare), spare.has_ended.wait())
+            await until_first_ends(_copy_to_client(tunnel), tunnel.has_ended.wait())
     finally:
-        spare.has_ended.set()
-        if spare in _spares[attempt_id]:
-            _spares[attempt_id].remove(spare)
-        if not _spares[attempt_id]:
-            del _spares[attempt_id]
+        tunnel.has_ended.set()
+        if tunnel in _idle_tunnels[attempt_id]:
+            _idle_tunnels[attempt_id].remove(tunnel)
+        if not _idle_tunnels[attempt_id]:
+            del _idle_tunnels[attempt_id]
 
 
-async def _pass_back(spare: _Spare) -> None:
-    while (data := await spare.socket.receive_bytes()) and spare.partner:
-        await spare.partner.send_bytes(data)
+async def _copy_to_client(tunnel: _Tunnel) -> None:
+    while (data := await tunnel.socket.receive_bytes()) and tunnel.client:
+        await tunnel.client.send_bytes(data)
 
 
 @router.websocket("/v1/jobs/{job_id}/notebook")
 async def open_notebook(
     job_id: str, socket: WebSocket, platform: CurrentPlatform, token: BearerToken
 ) -> None:
-    if not (waiting := _spares.get(await platform.read_async(_owners_attempt_id, token, job_id))):
-        raise Unavailable("The notebook is not ready. Try again shortly.")
-    spare = waiting.pop(0)
+    waiting = _idle_tunnels.get(await platform.read_async(_owners_attempt_id, token, job_id))
+    if not waiting:
+        raise Unavailable(Message("access.notebook_not_ready"))
+    tunnel = waiting.pop(0)
 
-    async def pass_on() -> None:
+    async def copy_to_agent() -> None:
         await socket.accept()
-        await socket.send_text(spare.socket.headers.get(TOKEN_HEADER, ""))
-        spare.partner = socket
-        await spare.socket.send_text("")
+        await socket.send_text(tunnel.socket.headers.get(TOKEN_HEADER, ""))
+        tunnel.client = socket
+        await tunnel.socket.send_text("")
         while True:
-            await spare.socket.send_bytes(await socket.receive_bytes())
+            await tunnel.socket.send_bytes(await socket.receive_bytes())
 
     async def keep_checking() -> None:
         """A revoked key loses even the connections that it has."""
@@ -104,6 +109,6 @@ async def open_notebook(
 
     try:
         with suppress(WebSocketDisconnect, RuntimeError, KeyError, Refusal):
-            await until_first_ends(pass_on(), keep_checking(), spare.has_ended.wait())
+            await until_first_ends(copy_to_agent(), keep_checking(), tunnel.has_ended.wait())
     finally:
-        spare.has_ended.set()
+        tunnel.has_ended.set()

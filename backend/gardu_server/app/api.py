@@ -31,14 +31,8 @@ from gardu_server.http.language import LanguageMiddleware
 from gardu_server.http.rate_limit import RateLimit
 from gardu_server.http.tracing import TracingMiddleware
 from gardu_server.identity import routes as accounts
-from gardu_server.jobs import data_routes, quota_routes
 from gardu_server.jobs import routes as jobs
-from gardu_server.jobs.agents import fetches
-from gardu_server.jobs.agents import file_routes as agent_files
-from gardu_server.jobs.agents import routes as agents
 from gardu_server.jobs.agents.watchdog import Watchdog
-from gardu_server.jobs.planner import routes as planner
-from gardu_server.jobs.reservations import routes as reservations
 from gardu_server.notifications import routes as notifications
 from gardu_server.ops import routes as ops
 from gardu_server.serving import key_routes
@@ -56,26 +50,20 @@ _AGENT_THREADS = 8
 def _routes() -> list[BaseRoute]:
     """Shared by a process's applications, since FastAPI takes a second to work them out."""
     router = APIRouter(generate_unique_id_function=_operation_id)
+    for part in jobs.ROUTERS:
+        router.include_router(part)
     for feature in (
-        jobs,
         serving,
         storage,
         volumes,
-        data_routes,
-        reservations,
         billing,
         payments,
         invoicing,
         reports,
-        planner,
         notifications,
-        quota_routes,
         quotas,
         accounts,
         key_routes,
-        agents,
-        agent_files,
-        fetches,
         tunnels,
         notebooks,
     ):
@@ -86,19 +74,14 @@ def _routes() -> list[BaseRoute]:
         payments,
         invoicing,
         reports,
-        quota_routes,
         quotas,
         fleet,
-        jobs,
         serving,
-        reservations,
         ops,
     ):
         router.include_router(feature.admin)
-    router.include_router(data_routes.volumes_router)
     router.include_router(accounts.secrets_router)
     router.include_router(payments.public)
-    router.include_router(fetches.of_agents)
     return router.routes
 
 

@@ -2,6 +2,7 @@
 
 import json
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
 from sqlalchemy import JSON, BigInteger, DateTime, Dialect, MetaData, Text, TypeDecorator
@@ -28,17 +29,19 @@ class MessageText(TypeDecorator[Message]):
 
     impl = Text
     cache_ok = True
-    _START = '{"message": {"code": '
 
     def process_bind_param(self, value: Message | None, dialect: Dialect) -> str | None:
         return None if value is None else json.dumps({"message": value.to_json()})
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Message | None:
-        if value is None:
-            return None
-        if value.startswith(self._START):
-            return Message.from_json(json.loads(value)["message"])
-        return verbatim(value)
+        return None if value is None else _read_message(value)
+
+
+@lru_cache(maxsize=1024)  # Each pass of the scheduler reads the same few for thousands of jobs.
+def _read_message(text: str) -> Message:
+    if text.startswith('{"message": {"code": '):
+        return Message.from_json(json.loads(text)["message"])
+    return verbatim(text)
 
 
 Key = Annotated[str, mapped_column(primary_key=True)]

@@ -20,7 +20,7 @@ PROVISION_FAILED = "provision_failed"
 IMAGE_ERROR = "image_error"
 UNSCHEDULABLE = "unschedulable"
 # Why Kubernetes may end a running pod, and the resource that the job has then used up.
-CAUSED_BY_JOB = {"out_of_memory": "memory", "disk_full": "disk"}
+CAUSED_BY_JOB = "out_of_memory", "disk_full"
 
 # A machine that cannot be ended in this time is left to the sweep. A rented one keeps its place
 # for longer, or a pool would rent ever more beside those that it cannot end.

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from gardu_server.fleet.bitsets import mask_of, numbers_in
 
 # Between hosts, tightest first.
-LEVEL_NAMES = {"nvlink": "NVLink domain", "leaf": "InfiniBand leaf", "fabric": "fabric"}
-LEVELS = tuple(LEVEL_NAMES)
+LEVELS = "nvlink", "leaf", "fabric"
 # A host's GPUs in groups: by NVLink, by PCIe switch and by NUMA node. Empty where not known.
 Links = tuple[tuple[int, ...], ...]
 # Each host's number in the fleet and its GPUs, in the order of node rank.

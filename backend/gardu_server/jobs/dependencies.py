@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from sqlalchemy import bindparam, delete, insert, or_, select
 from sqlalchemy.orm import defer
 
+from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
@@ -24,25 +25,26 @@ def named(tx: Tx, org_id: str, ids: Sequence[str], followers: int) -> list[Job]:
         return []
     query = scoped(Job, org_id).where(Job.id.in_(ids) | Job.sweep_id.in_(ids))
     most = _MOST_PAIRS // followers
-    found = list(tx.scalars(query.options(defer(Job.spec)).order_by(Job.id).limit(most + 1)))
+    query = query.options(defer(Job.stored_spec))
+    found = list(tx.scalars(query.order_by(Job.id).limit(most + 1)))
     if len(found) > most:
-        raise Invalid("after", f"stands for more than {most} jobs; put one small job in between")
+        raise Invalid("after", Message("jobs.after_too_many", most=most))
     known = {id_ for job in found for id_ in (job.id, job.sweep_id)}
     for id_ in ids:
         if id_ not in known:
-            raise Invalid("after", f"'{id_}' is not the id of one of your jobs or sweeps")
+            raise Invalid("after", Message("jobs.after_unknown", id=id_))
     return found
 
 
 def add(tx: Tx, job: Job, after: Sequence[Job]) -> None:
-    unfinished = [first for first in after if first.state != "succeeded"]
+    unfinished = [earlier for earlier in after if earlier.state != "succeeded"]
     if unfinished:
-        pairs = [{"job_id": job.id, "after_job_id": first.id} for first in unfinished]
+        pairs = [{"job_id": job.id, "after_job_id": earlier.id} for earlier in unfinished]
         tx.change(insert(Dependency), pairs)
 
 
 def resolve(tx: Tx, ended: Job) -> list[Job]:
-    """The waiting jobs that this end decides: those that it dooms, or was the last to hold."""
+    """The waiting jobs that must now fail with it or, if it succeeded, wait for no other."""
     pairs = tx.execute(_INVOLVING, {"id": ended.id}).all()
     if not pairs:
         return []
@@ -51,12 +53,11 @@ def resolve(tx: Tx, ended: Job) -> list[Job]:
     later = select(Job).where(Job.id.in_(later_ids), Job.state == "queued")
     if ended.state == "succeeded":
         later = later.where(~select(Dependency).where(Dependency.job_id == Job.id).exists())
-    return list(tx.scalars(later.options(defer(Job.spec)).order_by(Job.id)))
+    return list(tx.scalars(later.order_by(Job.id)))
 
 
-def failure(first: Job) -> tuple[str, str]:
-    ending = "was cancelled" if first.state == "cancelled" else "failed"
-    return "dependency_failed", f"It was to run after {first.id}, which {ending}."
+def failure(earlier: Job) -> tuple[str, Message]:
+    return "dependency_failed", Message(f"jobs.dependency_{earlier.state}", job_id=earlier.id)
 
 
 def is_waiting(tx: Tx, job: Job) -> bool:

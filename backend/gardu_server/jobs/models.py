@@ -1,14 +1,17 @@
 from collections.abc import Callable, Iterable
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column, relationship
 
+from gardu.messages import Message
 from gardu.protocol.agent import Attached, Milestones, Phase
-from gardu.spec.job import READ_ONLY
+from gardu.spec.job import READ_ONLY, JobSpec
 from gardu_server.billing.metering.rules import Terms
 from gardu_server.core.tables import Json, Key, Table
+from gardu_server.jobs import workloads
 
 
 def attached(volume_ids: str, names: list[str]) -> list[Attached]:
@@ -25,7 +28,7 @@ class Job(Table):
     id: Mapped[Key]
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
     member_id: Mapped[str] = mapped_column(ForeignKey("members.id"))
-    spec: Mapped[Json]
+    stored_spec: Mapped[Json] = mapped_column("spec")  # Read it through `spec`.
     created_at: Mapped[datetime]
 
     # What the scheduler and the meter need of the spec.
@@ -56,7 +59,7 @@ class Job(Table):
 
     state: Mapped[str]
     reason_code: Mapped[str | None]
-    reason_message: Mapped[str | None]
+    reason_message: Mapped[Message | None]
     deadline_at: Mapped[datetime | None] = mapped_column(index=True)
     not_before: Mapped[datetime | None]
     waiting_since: Mapped[datetime]  # What its age in the queue counts from.
@@ -73,9 +76,13 @@ class Job(Table):
     is_restarting: Mapped[bool] = mapped_column(default=False)
     suspect_node_ids: Mapped[list[str]] = mapped_column(JSON, default=list)
 
+    @cached_property
+    def workload(self) -> workloads.Workload:
+        return workloads.load(self.stored_spec, self.service)
+
     @property
-    def volumes(self) -> list[Attached]:
-        return attached(self.volume_ids, self.spec["volumes"])
+    def spec(self) -> JobSpec:
+        return self.workload.spec
 
     @property
     def terms(self) -> Terms:
@@ -86,6 +93,11 @@ class Job(Table):
             self.runtime_left_seconds,
             self.cost_left_idr,
         )
+
+
+# The fields of the spec that queries look at.
+JOB_PROJECT = Job.stored_spec["project"].as_string()
+JOB_RESUME_FROM = Job.stored_spec["resume_from"].as_string()
 
 
 class Dependency(Table):
@@ -127,7 +139,7 @@ class JobEvent(Table):
     at: Mapped[datetime]
     state: Mapped[str]
     code: Mapped[str]
-    message: Mapped[str]
+    message: Mapped[Message]
     job: Mapped[Job] = relationship()  # So that a new job is written before its events.
 
 
@@ -162,7 +174,7 @@ class Attempt(Table):
 
     # Why it is being stopped, or how it ended.
     reason_code: Mapped[str | None]
-    reason_message: Mapped[str | None]
+    reason_message: Mapped[Message | None]
     blame: Mapped[str | None]
     exit_code: Mapped[int | None]
     is_secondary: Mapped[bool] = mapped_column(default=False)
@@ -200,6 +212,9 @@ class Attempt(Table):
             stalled_ms=max(node.stalled_ms for node in self.nodes),
         )
 
+    def useful_work(self, ran_ms: int) -> Milestones:
+        return self.job.workload.useful_work(self.milestones, self.nodes[0].serving_ms, ran_ms)
+
 
 class AttemptNode(Table):
     """One node's part in an attempt."""
@@ -236,6 +251,11 @@ class AttemptNode(Table):
     delivered_bytes: Mapped[int | None]
 
 
+def devices_on_agent(node: AttemptNode) -> list[int]:
+    """An agent that is made for one attempt sees only that attempt's GPUs, numbered from 0."""
+    return node.devices if node.agent_id == node.node_id else list(range(len(node.devices)))
+
+
 class Undelivered(Table):
     """One node's files of an attempt that it could not deliver, and is keeping."""
 
@@ -253,10 +273,6 @@ class Undelivered(Table):
     extensible_until: Mapped[datetime]
     fetch_id: Mapped[str | None]  # Of the last download that was asked for.
     skip_files: Mapped[int] = mapped_column(default=0)
-
-
-def agents_devices(node: AttemptNode) -> list[int]:
-    return node.devices if node.agent_id == node.node_id else list(range(len(node.devices)))
 
 
 class LogHead(Table):
@@ -278,7 +294,30 @@ class LogChunk(Table):
 
     job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
     end_offset: Mapped[int] = mapped_column(primary_key=True)
-    # The node that wrote it, and how far into that node's own log file it reaches.
+    # The attempt and rank that wrote it, and how far into that node's own log file it reaches.
     source: Mapped[str | None]
     source_end: Mapped[int | None]
     data: Mapped[bytes] = mapped_column(LargeBinary)
+
+
+class Reservation(Table):
+    __tablename__ = "reservations"
+    __table_args__ = (Index(None, "org_id", "id"),)
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    gpu_type: Mapped[str]
+    region: Mapped[str | None]
+    nodes: Mapped[int]
+    gpus_per_node: Mapped[int]
+    is_dedicated: Mapped[bool]
+    duration_seconds: Mapped[int]
+    starts_at: Mapped[datetime | None]
+    ends_at: Mapped[datetime | None] = mapped_column(index=True)
+    price_idr: Mapped[int]
+    refunded_idr: Mapped[int]
+    note: Mapped[str]
+    devices_by_node: Mapped[Json]  # Empty until it is booked.
+    created_at: Mapped[datetime]
+    booked_at: Mapped[datetime | None]
+    cancelled_at: Mapped[datetime | None]

@@ -1,14 +1,13 @@
 """What a customer does with jobs."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import func, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Conflict, Invalid
-from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit
@@ -20,9 +19,10 @@ from gardu_server.identity.permissions import (
     lock_org,
     scoped,
 )
-from gardu_server.jobs import attempts, dependencies, outcomes, states, views
+from gardu_server.jobs import attempts, outcomes, states, views
+from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.models import Job, JobEvent
-from gardu_server.jobs.submission import admission, trials
+from gardu_server.jobs.submission import admission, quotes, trials
 
 _PLACED = "provisioning", "starting", "running", "stopping"
 
@@ -30,68 +30,21 @@ _PLACED = "provisioning", "starting", "running", "stopping"
 def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
     org_id = caller.require(Permission.SEE_ACCOUNT)
     if spec.sweep:
-        return trials.estimate(trials.quotes(tx, org_id, spec))
-    return admission.quote(tx, org_id, spec).estimate
+        return trials.estimate(trials.quote_each(tx, org_id, spec))
+    return quotes.quote(tx, org_id, spec).estimate
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
     if spec.sweep:
-        raise Invalid("sweep", "makes many jobs; send this spec to POST /v1/sweeps")
+        raise Invalid("sweep", Message("jobs.sweep_at_jobs_route"))
     offer, after = admission.admit(tx, caller, spec, locks=False)
-    return views.describe(tx, [enqueue(tx, caller, offer, offer.spec, after)])[0]
-
-
-def enqueue(
-    tx: Tx,
-    caller: Caller,
-    offer: admission.Quote,
-    spec: JobSpec,
-    after: Sequence[Job],
-    **belonging: object,
-) -> Job:
-    """`belonging` has the columns that tie it to a sweep or an endpoint."""
-    job = Job(
-        id=new_id("job"),
-        org_id=caller.org_id,
-        member_id=caller.member_id,
-        spec=spec.model_dump(exclude={"sweep"}),
-        created_at=tx.now,
-        waiting_since=tx.now,
-        gpu_type=spec.gpu_type,
-        region=spec.region,
-        nodes=spec.nodes,
-        gpus_per_node=spec.gpus_per_node,
-        topology=spec.topology,
-        is_exclusive=spec.exclusive,
-        needs_image=spec.image is not None,
-        mount_id=offer.mount_id,
-        volume_ids=" ".join(offer.volume_ids),
-        tier=spec.tier,
-        priority=spec.priority,
-        reservation_id=spec.reservation,
-        price_idr_per_gpu_hour=offer.terms.price_idr_per_gpu_hour,
-        list_price_idr_per_gpu_hour=offer.list_price_idr,
-        grace_seconds=offer.terms.grace_seconds,
-        runtime_left_seconds=spec.max_runtime,
-        cost_left_idr=spec.max_cost_idr,
-        event_count=0,
-        attempt_count=0,
-        **belonging,
-    )
-    states.move(tx, job, "queued", "submitted", "Submitted.")
-    tx.add(job)
-    if not after:
-        return job
-    # The same outcome whether the earlier job failed just before this submit or just after.
-    if failed := next((first for first in after if first.state in ("failed", "cancelled")), None):
-        states.move(tx, job, "failed", *dependencies.failure(failed), is_reason=True)
-    else:
-        dependencies.add(tx, job, after)
-    return job
+    return views.describe(tx, [admission.enqueue(tx, caller, offer, after)])[0]
 
 
 def find(tx: Tx, caller: Caller, job_id: str) -> Job:
-    return get_scoped(tx, Job, caller.require(Permission.SEE_JOBS), "job", id=job_id)
+    return get_scoped(
+        tx, Job, caller.require(Permission.SEE_JOBS), Message("jobs.noun_job"), id=job_id
+    )
 
 
 def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
@@ -111,11 +64,7 @@ def list_jobs(
 def list_events(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Rows[answers.JobEvent]:
     query = select(JobEvent).filter_by(job_id=find(tx, caller, job_id).id)
     rows = paginate(tx, query, JobEvent.number, paging)
-    events = [
-        answers.JobEvent.model_validate({"at": event.at, "state": event.state, "reason": event})
-        for event in rows.items
-    ]
-    return Rows(events, rows.next_cursor)
+    return Rows([views.describe_event(event) for event in rows.items], rows.next_cursor)
 
 
 def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
@@ -123,24 +72,25 @@ def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     job = find(tx, caller, job_id)
     if job.member_id != caller.member_id:
         caller.require(Permission.MANAGE)
-    stop_for_good(tx, job)
+    cancel_job(tx, job)
     return views.describe(tx, [job])[0]
 
 
-def stop_for_good(tx: Tx, job: Job) -> None:
+def cancel_job(tx: Tx, job: Job) -> None:
+    """The caller has checked who asks, and holds the organisation's lock."""
     if job.state == "queued":
         states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
     elif job.state not in answers.FINAL_STATES:
         job.cancel_requested = True
-        attempts.stop(tx, attempts.current(tx, job), outcomes.CANCELLED)
+        stopping.stop(tx, attempts.current(tx, job), outcomes.CANCELLED)
 
 
 def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     caller.require_admin()
-    job = get_locked(tx, Job, "job", job_id)
+    job = get_locked(tx, Job, Message("jobs.noun_job"), job_id)
     if job.state in ("provisioning", "starting", "running"):
         audit.record(tx, caller.actor, "job.preempted", job.org_id, job_id)
-        attempts.stop(tx, attempts.current(tx, job), outcomes.PREEMPTED)
+        stopping.stop(tx, attempts.current(tx, job), outcomes.PREEMPTED)
     return views.describe(tx, [job])[0]
 
 
@@ -170,8 +120,7 @@ def waiting_by_reason(tx: Tx, caller: Caller) -> dict[str | None, int]:
 
 def spec_of(tx: Tx, caller: Caller, job_id: str) -> dict[str, Any]:
     """To run it again, without what was left at its default or tied it to other jobs."""
-    spec = find(tx, caller, job_id).spec
-    kept = {key: value for key, value in spec.items() if value is not None and key != "after"}
-    if (recipe := kept.get("recipe")) and recipe["name"] == "serve":
-        raise Conflict("This job is an endpoint's replica. Change the endpoint instead.")
-    return JobSpec.model_validate(kept).model_dump(mode="json", exclude_defaults=True)
+    job = find(tx, caller, job_id)
+    if not job.workload.can_run_again:
+        raise Conflict(Message("jobs.cannot_run_again"))
+    return job.spec.model_dump(mode="json", exclude={"after"}, exclude_defaults=True)

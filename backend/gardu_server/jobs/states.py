@@ -7,6 +7,7 @@ from functools import partial
 import structlog
 
 from gardu import service_log
+from gardu.messages import Message
 from gardu.models import FINAL_STATES, JobState
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus, metrics
@@ -34,6 +35,8 @@ _EVENTS = {
 }
 # Past its grace period, how long a node may take to confirm that its processes are gone.
 KILL_TIMEOUT_SECONDS = 60
+# The reason of a job behind its own sweep's cap. That time neither ages it nor times it out.
+SWEEP_LIMIT = "sweep_limit"
 
 
 class IllegalTransition(Exception):
@@ -41,23 +44,23 @@ class IllegalTransition(Exception):
 
 
 def move(
-    tx: Tx, job: Job, to: JobState, code: str, message: str, *, is_reason: bool = False
+    tx: Tx, job: Job, to: JobState, code: str, message: Message, *, is_reason: bool = False
 ) -> None:
     """Change the state and write the event. With `is_reason` the job shows it as its reason."""
     _move(tx, job, to, code, message, is_reason)
     ended = [job] if to in FINAL_STATES else []
     while ended:  # A loop, since a pipeline may be longer than Python's stack is deep.
-        first = ended.pop()
-        for later in dependencies.resolve(tx, first):
-            if first.state == "succeeded":
+        earlier = ended.pop()
+        for later in dependencies.resolve(tx, earlier):
+            if earlier.state == "succeeded":
                 restart_wait(tx, later)
                 tx.wake(bus.SCHEDULER)
             else:
-                _move(tx, later, "failed", *dependencies.failure(first), True)
+                _move(tx, later, "failed", *dependencies.failure(earlier), True)
                 ended.append(later)
 
 
-def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bool) -> None:
+def _move(tx: Tx, job: Job, to: JobState, code: str, message: Message, is_reason: bool) -> None:
     is_guarded = job.state is None or job.org_id in tx.locked_orgs  # Nobody else sees a new job.
     if not is_guarded or to not in NEXT_STATES.get(job.state, ()):
         raise IllegalTransition(f"{job.id} cannot go from {job.state} to {to}")
@@ -74,25 +77,31 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: str, is_reason: bo
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
-    tx.after_commit.append(partial(copy_context().run, _note_move, job.id, job.org_id, to, code))
-    if to in _EVENTS and not (is_new or job.endpoint_id):
-        events.emit(tx, job.org_id, _EVENTS[to], lambda: _facts(tx, job), member_id=job.member_id)
+    tx.after_commit.append(partial(copy_context().run, _log_move, job.id, job.org_id, to, code))
+    if to in _EVENTS and not is_new and job.workload.emits_events:
+        events.emit(
+            tx, job.org_id, _EVENTS[to], lambda: _event_facts(tx, job), member_id=job.member_id
+        )
     if to == "queued" or was_queued:  # Those behind it move up.
         tx.wake(bus.SCHEDULER)
     if to in FINAL_STATES:
-        tx.wake(bus.job_topic(job.id), *([bus.ENDPOINTS] if job.endpoint_id else []))
+        tx.wake(bus.job_topic(job.id))
+        if job.workload.serves_requests:
+            tx.wake(bus.ENDPOINTS)
 
 
-def _note_move(job_id: str, org_id: str, state: str, code: str) -> None:
+def _log_move(job_id: str, org_id: str, state: str, code: str) -> None:
     metrics.JOB_MOVES.labels(state).inc()
     log.info(service_log.JOB_MOVED, job_id=job_id, org_id=org_id, state=state, reason=code)
 
 
-def _facts(tx: Tx, job: Job) -> dict[str, object]:
+def _event_facts(tx: Tx, job: Job) -> dict[str, object]:
     cost_idr, refunded_idr = meters.totals_idr(tx, [job.id])
     return {
         "id": job.id,
-        **{name: job.spec[name] for name in ("name", "project", "labels")},
+        "name": job.spec.name,
+        "project": job.spec.project,
+        "labels": job.spec.labels,
         "state": job.state,
         "reason": job.reason_code and {"code": job.reason_code, "message": job.reason_message},
         "exit_code": job.exit_code,
@@ -110,7 +119,7 @@ def set_deadline(tx: Tx, job: Job, seconds: float | None) -> None:
     job.deadline_at = None if seconds is None else tx.now + timedelta(seconds=seconds)
 
 
-def record_event(tx: Tx, job: Job, code: str, message: str) -> None:
+def record_event(tx: Tx, job: Job, code: str, message: Message) -> None:
     job.event_count += 1
     facts = {"at": tx.now, "state": job.state, "code": code, "message": message}
     tx.add(JobEvent(job_id=job.id, number=job.event_count, **facts))

@@ -4,9 +4,9 @@ from collections import Counter
 from typing import Any
 
 from sqlalchemy import select
-from sqlalchemy.orm import defer
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.spec.job import JobSpec
 from gardu.spec.sweep import as_text
 from gardu_server.billing.metering import meters
@@ -17,15 +17,15 @@ from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs import service
 from gardu_server.jobs.models import Job, Sweep
-from gardu_server.jobs.submission import trials
+from gardu_server.jobs.submission import admission, trials
 
 
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     org_id = caller.require(Permission.RUN_JOBS)
     if spec.sweep is None:
-        raise Invalid("sweep", "is required; give its 'grid', or send the spec to POST /v1/jobs")
+        raise Invalid("sweep", Message("jobs.sweep_required"))
     grid = {name: list(map(as_text, values)) for name, values in spec.sweep.grid.items()}
-    offers = trials.quotes(tx, org_id, spec)
+    offers = trials.quote_each(tx, org_id, spec)
     after = trials.admit(tx, caller, offers)
     sweep = Sweep(
         id=new_id("sweep"),
@@ -39,14 +39,12 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     tx.add(sweep)
     tx.flush()
     for offer in offers:
-        service.enqueue(tx, caller, offer, offer.spec, after, sweep_id=sweep.id)
+        admission.enqueue(tx, caller, offer, after, sweep_id=sweep.id)
     return _view(tx, sweep)
 
 
 def get(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
-    return _view(
-        tx, get_scoped(tx, Sweep, caller.require(Permission.SEE_JOBS), "sweep", id=sweep_id)
-    )
+    return _view(tx, _find(tx, caller.require(Permission.SEE_JOBS), sweep_id))
 
 
 def list_sweeps(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Sweep]:
@@ -58,13 +56,17 @@ def list_sweeps(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Swe
 def cancel(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
     org_id = caller.require(Permission.RUN_JOBS)
     lock_org(tx, org_id)
-    sweep = get_scoped(tx, Sweep, org_id, "sweep", id=sweep_id)
+    sweep = _find(tx, org_id, sweep_id)
     if sweep.member_id != caller.member_id:
         caller.require(Permission.MANAGE)
     unfinished = select(Job).filter_by(sweep_id=sweep.id, finished_at=None).order_by(Job.id)
-    for job in tx.scalars(unfinished.options(defer(Job.spec))).all():
-        service.stop_for_good(tx, job)
+    for job in tx.scalars(unfinished).all():
+        service.cancel_job(tx, job)
     return _view(tx, sweep)
+
+
+def _find(tx: Tx, org_id: str, sweep_id: str) -> Sweep:
+    return get_scoped(tx, Sweep, org_id, Message("jobs.noun_sweep"), id=sweep_id)
 
 
 def _view(tx: Tx, sweep: Sweep) -> answers.Sweep:

@@ -8,33 +8,39 @@ from typing import Any
 from sqlalchemy import case, select
 
 from gardu import models as answers
-from gardu.protocol.agent import CPU_TYPE, Milestones
+from gardu.protocol.agent import CPU_TYPE
 from gardu_server.billing.metering import meters
 from gardu_server.billing.metering.reconciliation import AttemptFacts
 from gardu_server.core.platform import Tx
-from gardu_server.core.translation import current_language
+from gardu_server.core.translation import current_language, translate
 from gardu_server.fleet.telemetry import advice
 from gardu_server.fleet.telemetry import service as telemetry
-from gardu_server.jobs import goodput
-from gardu_server.jobs.models import Attempt, Job
+from gardu_server.jobs.models import Attempt, Job, JobEvent
 from gardu_server.jobs.outcomes import Blame
-from gardu_server.jobs.planner import recipe_jobs
 from gardu_server.jobs.scheduling import queue
 
 
 def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
-    attempts, readings = defaultdict(list), {}
+    attempts, readings, started_ids = defaultdict(list), {}, []
     if placed_ids := [job.id for job in jobs if job.attempt_count]:
         readings = meters.readings(tx, placed_ids)
         query = select(Attempt).where(Attempt.job_id.in_(placed_ids)).order_by(Attempt.number)
         for attempt in tx.scalars(query).unique():
             attempts[attempt.job_id].append(attempt)
+            if attempt.started_at:
+                started_ids.append(attempt.id)
     places = queue.places_of(tx, jobs)
-    tallies = telemetry.tallies(tx, [a.id for of in attempts.values() for a in of if a.started_at])
+    tallies = telemetry.tallies(tx, started_ids)
     return [_job(job, attempts[job.id], readings, places.get(job.id), tallies) for job in jobs]
 
 
+def describe_event(event: JobEvent) -> answers.JobEvent:
+    reason = answers.Reason(code=event.code, message=translate(event.message))
+    return answers.JobEvent.model_validate({"at": event.at, "state": event.state, "reason": reason})
+
+
 def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
+    """Of every attempt, to check the meters against."""
     query = select(
         Attempt.id,
         Job.nodes * Job.gpus_per_node,
@@ -63,7 +69,7 @@ def _job(
         advice.Run(
             {(run.nodes[rank], device): tally for (rank, device), tally in tallies[run.id].items()},
             run.cost_idr - run.refunded_idr,
-            is_gang=job.spec["kind"] == "training",
+            is_gang=job.workload.runs_in_lockstep,
             has_gpus=job.gpu_type != CPU_TYPE,
         )
         for run in runs
@@ -83,7 +89,7 @@ def _job(
         "gpu_seconds": sum(run.gpu_seconds for run in runs),
         "cost_idr": sum(run.cost_idr for run in runs),
         "refunded_idr": sum(run.refunded_idr for run in runs),
-        "goodput": goodput.total([_split(attempt, readings[attempt.id]) for attempt in attempts]),
+        "goodput": _goodput(attempts, readings),
         "energy_kwh": sum(joules) / telemetry.JOULES_PER_KWH if joules else None,
         "advice": advice.advise(measured, current_language.get()),
         "attempts": runs,
@@ -91,8 +97,8 @@ def _job(
         "created_at": job.created_at,
         "finished_at": job.finished_at,
     }
-    view = answers.Job.model_validate(job.spec | status)
-    view.predicted, view.actual = recipe_jobs.figures_of(view)
+    view = answers.Job.model_validate(job.stored_spec | status)
+    view.predicted, view.actual = job.workload.figures(view)
     return view
 
 
@@ -112,24 +118,29 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
     )
 
 
-def _split(attempt: Attempt, reading: meters.Reading) -> goodput.Split:
-    seen, billed_ms = attempt.milestones, reading.seconds * 1000
-    if attempt.job.service:  # Its work is delivered as it is done.
-        serving_ms = attempt.nodes[0].serving_ms
-        first_ms = billed_ms if serving_ms is None else serving_ms
-        seen = Milestones(first_step_ms=first_ms, snapshot_ms=billed_ms)
-    return goodput.split(
-        billed_ms,
-        seen,
-        was_cut_short=attempt.closed_at is not None and attempt.blame not in (None, Blame.NOBODY),
-        refunded_ms=reading.refunded_seconds * 1000,
-    )
+def _goodput(attempts: list[Attempt], readings: dict[str, meters.Reading]) -> answers.Goodput:
+    """Start-up lasts until the first step. A failure loses everything after the last snapshot."""
+    totals_ms = dict.fromkeys(answers.Goodput.model_fields, 0)
+    for attempt in attempts:
+        billed_ms = kept_ms = readings[attempt.id].seconds * 1000
+        work = attempt.useful_work(billed_ms)
+        starting_ms = min(work.first_step_ms or 0, billed_ms)
+        if attempt.closed_at and attempt.blame not in (None, Blame.NOBODY):
+            kept_ms = min(max(work.snapshot_ms or 0, starting_ms), billed_ms)
+        checkpointing_ms = min(work.stalled_ms, kept_ms - starting_ms)
+        totals_ms["starting_seconds"] += starting_ms
+        totals_ms["checkpointing_seconds"] += checkpointing_ms
+        totals_ms["computing_seconds"] += kept_ms - starting_ms - checkpointing_ms
+        totals_ms["lost_seconds"] += billed_ms - kept_ms
+        totals_ms["refunded_seconds"] += readings[attempt.id].refunded_seconds * 1000
+    return answers.Goodput(**{name: ms / 1000 for name, ms in totals_ms.items()})
 
 
 def _reason(row: Job | Attempt) -> answers.Reason | None:
     if row.reason_code is None:
         return None
-    return answers.Reason(code=row.reason_code, message=row.reason_message or "")
+    text = translate(row.reason_message) if row.reason_message else ""
+    return answers.Reason(code=row.reason_code, message=text)
 
 
 def _latest_progress(attempts: list[Attempt]) -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.identity.permissions import Caller, lock_org
 from gardu_server.jobs import attempts
-from gardu_server.jobs.models import Job
+from gardu_server.jobs.models import JOB_RESUME_FROM, Job, attached
 from gardu_server.storage.volumes import billing, checkpoints
 from gardu_server.storage.volumes import service as storage
 from gardu_server.storage.volumes.access import Grant
@@ -28,9 +28,9 @@ def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
         job.org_id,
         job.id,
         region,
-        job.volumes,
+        attached(job.volume_ids, job.spec.volumes),
         attempt.stores_checkpoints,
-        job.spec["resume_from"],
+        job.spec.resume_from,
     )
 
 
@@ -51,7 +51,8 @@ def record_round(tx: Tx, node_id: str, attempt_id: str, round_: Round) -> None:
     if round_.is_saved:
         node.saved_round = max(node.saved_round, round_.number)
     attempts.wake_agents(tx, attempt)
-    if not attempt.settled_round < attempt.begun_round <= min(s.saved_round for s in attempt.nodes):
+    saved_by_all = min(member.saved_round for member in attempt.nodes)
+    if not attempt.settled_round < attempt.begun_round <= saved_by_all:
         return
     attempt.settled_round, first = attempt.begun_round, attempt.nodes[0]
     if attempt.round_snapshot_ms is not None:
@@ -95,6 +96,7 @@ def expire_checkpoints(platform: Platform) -> None:
 
 def _last_needed_at(tx: Tx, org_id: str, job_id: str) -> datetime:
     """The last moment at which a job's checkpoints were of use, to it or to one that resumes it."""
-    specs = tx.scalars(select(Job.spec).filter_by(org_id=org_id, finished_at=None))
-    is_wanted = any(spec["resume_from"] == job_id for spec in specs)
-    return tx.now if is_wanted else tx.get_one(Job, job_id).finished_at or tx.now
+    unfinished = select(Job.id).filter_by(org_id=org_id, finished_at=None)
+    if tx.scalar(unfinished.where(job_id == JOB_RESUME_FROM).limit(1)):
+        return tx.now
+    return tx.get_one(Job, job_id).finished_at or tx.now

@@ -13,8 +13,8 @@ from gardu_server.fleet import pending_erasures
 from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.reservations import calendar
 from gardu_server.jobs.reservations import service as reservations
+from gardu_server.jobs.scheduling import calendar
 from gardu_server.ops import org_tables
 from gardu_server.ops.schema import metadata, table
 from gardu_server.serving import service as serving

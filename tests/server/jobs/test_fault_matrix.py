@@ -5,9 +5,9 @@ import structlog
 
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.jobs import attempts, logs
+from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.launching import assignments
+from gardu_server.jobs.launching import assignments, launch
 from gardu_server.jobs.reporting import reports
 from tests.support.invariants import assert_nothing_leaks, complaints
 
@@ -101,7 +101,9 @@ def test_a_job_that_cannot_be_placed_does_not_block_its_node(new_world, monkeypa
     world = new_world(nodes=1, gpus=1)
     customer = world.customer()
     cursed, sound = customer.submit(), customer.submit()
-    failing_for(monkeypatch, attempts, "place", lambda batch: cursed in [p.job.id for p in batch])
+    failing_for(
+        monkeypatch, launch, "create_attempts", lambda batch: cursed in [p.job.id for p in batch]
+    )
     with structlog.testing.capture_logs():
         world.run_for(2)
     assert [customer.job(job).state for job in (cursed, sound)] == ["queued", "running"]

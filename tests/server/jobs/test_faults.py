@@ -9,9 +9,9 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.jobs import reliability
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
+from gardu_server.jobs.launching import assignments
 from tests.support.world import PRICE_IDR
 
 
@@ -229,9 +229,9 @@ def test_restarts_back_off_from_the_second_on_and_are_bounded(new_world):
         pauses.append((world.now - failed_at).total_seconds())
     job = customer.job(job_id)
     assert (pauses, job.state, job.reason.code) == ([0, 10, 20, 0], "failed", "gpu_error")
-    assert world.read(reliability.node_mtbf_seconds) == 30 * 86400
+    assert world.read(assignments.node_mtbf_seconds) == 30 * 86400
     world.now += timedelta(minutes=10)
-    assert world.read(reliability.node_mtbf_seconds) == 30 * 86400 / 5
+    assert world.read(assignments.node_mtbf_seconds) == 30 * 86400 / 5
 
 
 def test_an_hour_of_saved_work_renews_the_budget_of_restarts(new_world):

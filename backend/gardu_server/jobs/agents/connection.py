@@ -14,37 +14,36 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet import nodes
 from gardu_server.identity import accounts
-from gardu_server.jobs import attempts
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.ending import undelivered
-from gardu_server.jobs.launching import assignments
+from gardu_server.jobs.launching import assignments, launch
 from gardu_server.jobs.logs import LogGap
 from gardu_server.jobs.reporting import reports
 
 log = structlog.get_logger()
 
-# Each report has these in full, so the next one makes up for one that is passed over.
+# Each report has these in full, so the next one makes up for one that is skipped.
 _RUNNING_TOTALS: dict[str, Any] = {
     **dict.fromkeys(("elapsed_ms", "quiet_ms", "log_bytes", "progress", "curve"), True),
     "milestones": {"last_step_ms"},
 }
 
 
-class Link:
+class AgentConnection:
     def __init__(self, platform: Platform, watchdog: Watchdog, node_id: str, hello: Hello) -> None:
         self._platform = platform
         self._watchdog = watchdog
         self._hello = hello
         self._condition = Condition()
         self._org_ids: dict[str, str] = {}  # Of each attempt that the node was last told to run.
-        self._written_news: object = None
+        self._last_written: object = None
         self.node_id = node_id
         with platform.write() as tx:
             self._connection_id = nodes.connect(tx, node_id, hello)
-            awaiting = attempts.awaiting(tx, node_id)
+            awaiting = launch.waiting_for(tx, node_id)
         for attempt_id in awaiting:
             with suppress_and_log("launch", attempt_id=attempt_id), platform.write() as tx:
-                attempts.launch(tx, attempt_id)
+                launch.launch(tx, attempt_id)
 
     def desired(self) -> Desired | None:
         """What the node should run, or None if this connection no longer speaks for it."""
@@ -71,23 +70,23 @@ class Link:
             self._write_or_give_up(message.attempt_id, reports.apply_log, message)
         elif isinstance(message, Telemetry):
             with suppress_and_log("telemetry", node_id=self.node_id):
-                self._measure(message)
-        elif not self._passes_over(message):
+                self._record_telemetry(message)
+        elif not self._can_skip(message):
             self._apply(message)
 
     def close(self) -> None:
         with self._platform.write() as tx:
             nodes.disconnect(tx, self.node_id, self._connection_id)
 
-    def _passes_over(self, message: Report) -> bool:
+    def _can_skip(self, message: Report) -> bool:
         """A crowded server writes every other report that says only that the work goes on."""
-        before, self._written_news = self._written_news, None
+        before, self._last_written = self._last_written, None
         if not self._watchdog.is_crowded or any(r.phase != Phase.RUNNING for r in message.attempts):
             return False
-        news = message.model_dump(exclude={"attempts": {"__all__": _RUNNING_TOTALS}})
-        if news != before:
-            self._written_news = news
-        return news == before
+        essentials = message.model_dump(exclude={"attempts": {"__all__": _RUNNING_TOTALS}})
+        if essentials != before:
+            self._last_written = essentials
+        return essentials == before
 
     def _apply(self, message: Report) -> None:
         if message.leaving:
@@ -108,7 +107,7 @@ class Link:
             self._watchdog.hear(self.node_id)
 
     def _write(self, apply: Callable[..., None], *arguments: object) -> bool:
-        """False if it failed. What a new connection would mend still ends this one."""
+        """Return False if it failed. An error that reconnecting would mend is raised."""
         try:
             with self._platform.write() as tx:
                 apply(tx, self.node_id, *arguments)
@@ -131,7 +130,7 @@ class Link:
         with suppress_and_log("giving up", attempt_id=attempt_id), self._platform.write() as tx:
             reports.give_up(tx, self.node_id, attempt_id)
 
-    def _measure(self, message: Telemetry) -> None:
+    def _record_telemetry(self, message: Telemetry) -> None:
         with self._platform.write() as tx:
             current = nodes.if_current(tx, self.node_id, self._connection_id)
             idle = current and reports.apply_telemetry(tx, self.node_id, current.name, message)

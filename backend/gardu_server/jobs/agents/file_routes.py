@@ -7,9 +7,9 @@ from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
 
 from gardu.files.chunks import CHUNK_BYTES
+from gardu.messages import Message
 from gardu.models import Changed, Output
 from gardu.protocol.agent import Listing, OutputsListing, Round
-from gardu.spec.recipes import catalogue
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.http.bodies import JsonRoute, limited
@@ -29,17 +29,16 @@ router = APIRouter(
 def download_code(attempt_id: str, platform: CurrentPlatform, node_id: NodeId) -> StreamingResponse:
     with platform.read() as tx:
         attempt, _ = attempts.require_active(tx, node_id, attempt_id)
-        blob = code.blob_of(tx, attempt.org_id, attempt.job.spec["code"])
+        blob = code.blob_of(tx, attempt.org_id, attempt.job.spec.code or "")
     return blob.download(platform.settings)
 
 
 def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[Output]]:
-    """The organisation, and the other jobs' outputs that this one's recipe names."""
+    """The organisation, and the other jobs' outputs that this one reads."""
     attempt, _ = attempts.require_active(tx, node_id, attempt_id)
-    recipe = attempt.job.spec["recipe"]
     return attempt.org_id, [
         Output.model_validate(row).model_copy(update={"path": f"{row.job_id}/{row.path}"})
-        for place in (catalogue.stored(recipe).outputs() if recipe else ())
+        for place in attempt.job.workload.input_job_folders()
         for row in outputs.under(tx, attempt.org_id, place)
     ]
 
@@ -60,7 +59,7 @@ def download_output_to_read(
         org_id, files = _outputs_to_read(tx, node_id, attempt_id)
         job_id = next((f.path.partition("/")[0] for f in files if f.id == output_id), None)
         if job_id is None:
-            raise NotFound("output")
+            raise NotFound(Message("jobs.noun_output"))
         blob, _ = outputs.blob_of(tx, org_id, job_id, output_id)
     return blob.download(platform.settings)
 
@@ -93,7 +92,7 @@ async def upload_output(
                 is_from_job_folder=is_from_job_folder,
             )
 
-    store = stores.name_for(platform.settings, attempt.job.spec["region"])
+    store = stores.name_for(platform.settings, attempt.job.spec.region)
     body = limited(request, platform.settings.max_output_bytes)
     async with blobs.receive(platform.settings, body, store) as upload:
         await to_thread.run_sync(keep, upload)

@@ -20,8 +20,8 @@ from gardu_server.http.bearer import BearerToken
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import accounts
-from gardu_server.jobs import volumes as jobs_data
-from gardu_server.jobs.agents.connection import Link
+from gardu_server.jobs import volumes
+from gardu_server.jobs.agents.connection import AgentConnection
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 
@@ -53,7 +53,7 @@ def join(body: Join, platform: CurrentPlatform) -> None:
 def name_erased(body: OwnerIds, platform: CurrentPlatform, node_id: NodeId) -> OwnerIds:
     """Of the organisations and jobs that a node has files of, those that it is to delete."""
     with platform.read() as tx:
-        org_ids = {id_: id_ for id_ in body.ids} | jobs_data.org_ids_of(tx, body.ids)
+        org_ids = {id_: id_ for id_ in body.ids} | volumes.org_ids_of(tx, body.ids)
         erased_ids = accounts.erased_among(tx, set(org_ids.values()))
     return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
 
@@ -74,16 +74,16 @@ async def connect(socket: WebSocket, platform: CurrentPlatform, credential: Bear
         # Threads of their own, so that a flood of API requests cannot silence the fleet.
         return await to_thread.run_sync(work, limiter=socket.app.state.agent_threads)
 
-    async def send_desired(link: Link) -> None:
-        with platform.bus.waiter(bus.node_topic(link.node_id)) as wait:
-            while desired := await blocking(link.desired):
+    async def send_desired(connection: AgentConnection) -> None:
+        with platform.bus.waiter(bus.node_topic(connection.node_id)) as wait:
+            while desired := await blocking(connection.desired):
                 await socket.send_text(desired.model_dump_json())
                 await wait(min(_RESEND_SECONDS, platform.settings.cut_off_seconds / 4))
 
-    async def receive_reports(link: Link) -> None:
+    async def receive_reports(connection: AgentConnection) -> None:
         # In order, and any failure ends the connection: the agent relies on both.
         while not isinstance(message := _MESSAGE.validate_json(await socket.receive_text()), Hello):
-            await blocking(partial(link.receive, message))
+            await blocking(partial(connection.receive, message))
 
     with suppress_and_log("agent connection"), suppress(WebSocketDisconnect, TimeoutError):
         await socket.accept()
@@ -99,10 +99,11 @@ async def connect(socket: WebSocket, platform: CurrentPlatform, credential: Bear
         except Unavailable:
             await socket.close(status.WS_1013_TRY_AGAIN_LATER)
             return
-        link = await blocking(partial(Link, platform, socket.app.state.watchdog, node_id, hello))
-        socket.app.state.watchdog.connections += 1
+        watchdog = socket.app.state.watchdog
+        connection = await blocking(partial(AgentConnection, platform, watchdog, node_id, hello))
+        watchdog.connections += 1
         try:
-            await until_first_ends(send_desired(link), receive_reports(link))
+            await until_first_ends(send_desired(connection), receive_reports(connection))
         finally:
-            socket.app.state.watchdog.connections -= 1
-            await blocking(link.close)
+            watchdog.connections -= 1
+            await blocking(connection.close)

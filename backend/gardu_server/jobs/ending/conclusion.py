@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from sqlalchemy import func, select
 
-from gardu.money import format_idr
+from gardu.messages import Message, lines, sentences
 from gardu_server.billing.metering import meters, refunds
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory, provisioning
@@ -29,15 +29,9 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         # It finished by itself before any stop reached it, and the work is paid for.
         attempt.reason_code = attempt.reason_message = attempt.blame = None
         job.exit_code = 0
-        states.move(tx, job, "succeeded", "succeeded", "Every node exited with code 0.")
+        states.move(tx, job, "succeeded", "succeeded", Message("jobs.succeeded"))
         return
-    code, message = attempt.reason_code or "", attempt.reason_message or ""
-    if job.cancel_requested:
-        message = outcomes.CANCELLED.message
-    if kept := undelivered.first_to_expire(tx, attempt.id):
-        reminder = undelivered.reminder(tx, kept)
-        # A message of several lines ends with the job's own last lines.
-        message = f"{message}\n{reminder}" if "\n" in message else f"{message} {reminder}"
+    code, message = attempt.reason_code or "", _reason(tx, attempt)
     if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
         _refund(tx, attempt, code)
     _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
@@ -50,13 +44,25 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
         states.move(tx, job, "cancelled", "cancelled", message, is_reason=True)
     elif not _take_another_try(tx, job, attempt):
         if attempt.blame == Blame.PLATFORM:
-            message += f" The platform has restarted the job {job.restart_count} times, its limit."
+            message = sentences(message, Message("jobs.restart_limit", times=job.restart_count))
         states.move(tx, job, "failed", code, message, is_reason=True)
     elif limit := job.terms.spent_limit:
-        message = f"{outcomes.limit_reached(limit).message} Before that: {message}"
+        reached = outcomes.limit_reached(limit).message
+        message = Message("jobs.stopped_by_limit", limit=reached, earlier=message)
         states.move(tx, job, "failed", limit, message, is_reason=True)
     else:
-        states.move(tx, job, "queued", code, f"Trying again. {message}", is_reason=True)
+        message = Message("jobs.trying_again", reason=message)
+        states.move(tx, job, "queued", code, message, is_reason=True)
+
+
+def _reason(tx: Tx, attempt: Attempt) -> Message:
+    message = outcomes.CANCELLED.message if attempt.job.cancel_requested else attempt.reason_message
+    reminder = undelivered.reminder(tx, attempt.id)
+    if message and not reminder:
+        return message
+    # A message of several lines ends with the job's own last lines.
+    join = lines if "\n" in str(message) else sentences
+    return join(message, reminder)
 
 
 def _stay_with_checkpoints(attempt: Attempt) -> None:
@@ -72,12 +78,12 @@ def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:
     refund = refunds.grant(tx, attempt.id, cause, attempt.milestones.snapshot_ms, serving_ms)
     if refund is None:
         return
-    lost = (
-        f"the last {refund.seconds} s" if serving_ms is None else f"{refund.seconds} s of start-up"
-    )
-    message = f"Refunded {format_idr(refund.paid_idr)} for {lost}."
+    facts = {"amount_idr": refund.paid_idr, "seconds": refund.seconds}
+    message = Message("jobs.refunded_work", **facts)
+    if serving_ms is not None:
+        message = Message("jobs.refunded_start_up", **facts)
     if waiting_idr := refund.amount_idr - refund.paid_idr:
-        message += f" {format_idr(waiting_idr)} more is past the daily cap; an admin decides."
+        message = sentences(message, Message("jobs.refund_over_cap", amount_idr=waiting_idr))
     states.record_event(tx, attempt.job, "refunded", message)
 
 
@@ -89,10 +95,10 @@ def _use_up_limits(job: Job, reading: meters.Reading) -> None:
 
 
 def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
-    has_served = attempt.nodes[0].serving_ms is not None
-    if (attempt.heard_ms if has_served else attempt.milestones.snapshot_ms or 0) >= _HEALTHY_MS:
+    """Whether the job goes back to the queue. If so, this counts the try and sets its pause."""
+    if (attempt.useful_work(attempt.heard_ms).snapshot_ms or 0) >= _HEALTHY_MS:
         job.restart_count = 0
-    if attempt.blame == Blame.JOB and job.retry_count < job.spec["retries"]:
+    if attempt.blame == Blame.JOB and job.retry_count < job.spec.retries:
         job.retry_count += 1
         job.waiting_since = tx.now
         return True
@@ -102,10 +108,8 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
         return not (job.reservation_id and attempt.reason_code == outcomes.RESERVATION_ENDED.code)
     if attempt.blame == Blame.PLATFORM and job.restart_count < tx.settings.max_restarts:
         if job.restart_count:
-            seconds = min(
-                _FIRST_BACKOFF_SECONDS << (job.restart_count - 1), _LONGEST_BACKOFF_SECONDS
-            )
-            job.not_before = tx.now + timedelta(seconds=seconds)
+            seconds = _FIRST_BACKOFF_SECONDS << (job.restart_count - 1)
+            job.not_before = tx.now + timedelta(seconds=min(seconds, _LONGEST_BACKOFF_SECONDS))
         job.restart_count += 1
     elif attempt.blame != Blame.OPERATOR:
         return False
@@ -118,7 +122,7 @@ def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:
 
 
 def _wait_for_room(tx: Tx, job: Job) -> bool:
-    """It is only more waiting, so the queue's timeout bounds it and no budget does."""
+    """A full provider uses up no restarts: only the queue's timeout ends the wait."""
     pause_seconds = min(_FIRST_BACKOFF_SECONDS * job.attempt_count**2, _LONGEST_WAIT_SECONDS)
     job.not_before = tx.now + timedelta(seconds=pause_seconds)
     ran_until = tx.scalar(select(func.max(Attempt.ended_at)).filter_by(job_id=job.id))

@@ -1,17 +1,17 @@
-"""The way out of every state: lost nodes and missed deadlines."""
+"""Ends what would otherwise wait for ever: attempts on lost nodes, and jobs past a deadline."""
 
 from sqlalchemy import select
 
+from gardu.messages import Message, sentences
 from gardu.protocol.agent import Phase
-from gardu.units import format_seconds
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import nodes, provisioning
 from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import attempts, dependencies, outcomes, states
+from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.outcomes import Blame, Outcome
-from gardu_server.jobs.scheduling import queue
 
 
 def leave_unfit_nodes(platform: Platform) -> None:
@@ -21,18 +21,18 @@ def leave_unfit_nodes(platform: Platform) -> None:
     for found in unfit:
         with suppress_and_log("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
             attempt = attempts.lock(tx, found.attempt_id)
-            [node] = [s for s in attempt.nodes if found.node_id in (s.node_id, s.agent_id)]
+            [node] = [n for n in attempt.nodes if found.node_id in (n.node_id, n.agent_id)]
             code, message = found.failure_code, found.failure_message
             if code and message and (code in provisioning.CAUSED_BY_JOB or not attempt.launched_at):
-                attempts.abandon(tx, attempt, node, outcomes.not_provided(node, code, message))
+                stopping.abandon(tx, attempt, node, outcomes.not_provided(node, code, message))
             elif found.is_gone:
-                attempts.abandon(tx, attempt, node, outcomes.node_lost(node))
+                stopping.abandon(tx, attempt, node, outcomes.node_lost(node))
             elif attempt.reason_code or node.phase >= Phase.EXITED:
                 continue
             elif found.is_draining:
-                attempts.stop(tx, attempt, outcomes.drained(node))
+                stopping.stop(tx, attempt, outcomes.drained(node))
             elif not attempt.launched_at:  # Later, the agent knows whose GPU the fault is on.
-                attempts.stop(tx, attempt, outcomes.faulty(node))
+                stopping.stop(tx, attempt, outcomes.faulty(node))
 
 
 def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
@@ -48,29 +48,26 @@ def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:
 
 
 def _time_out(tx: Tx, job: Job) -> None:
-    is_held = job.reservation_id or job.reason_code == queue.SWEEP_LIMIT
+    is_held = job.reservation_id or job.reason_code == states.SWEEP_LIMIT
     if job.state == "queued" and (is_held or dependencies.is_waiting(tx, job)):
-        # The end of that reservation, or of those jobs, is its way out.
+        # It waits for a reservation or for other jobs, and those have an end of their own.
         states.set_deadline(tx, job, tx.settings.queue_timeout_seconds)
         return
     if job.state == "queued":
-        waited = format_seconds(tx.settings.queue_timeout_seconds)
-        message = f"The job waited {waited} and did not start. {job.reason_message or ''}".strip()
+        waited = Message("jobs.queue_timeout", seconds=tx.settings.queue_timeout_seconds)
+        message = sentences(waited, job.reason_message)
         states.move(tx, job, "failed", "queue_timeout", message, is_reason=True)
         return
     attempt = attempts.current(tx, job)
     if job.state in ("provisioning", "starting"):
-        attempts.stop(
-            tx,
-            attempt,
-            outcomes.platform_fault("start_timeout", "The nodes did not get ready in time."),
-        )
+        outcome = outcomes.platform_fault("start_timeout", Message("jobs.start_timeout"))
+        stopping.stop(tx, attempt, outcome)
         return
     is_collecting = all(node.phase >= Phase.EXITED for node in attempt.nodes)
     for node in attempt.nodes:
         if is_collecting:
-            message = f"The node {node.node_name} did not deliver the outputs in time."
-            outcome = Outcome(attempts.COLLECT_TIMEOUT, message, Blame.NOBODY)
-            attempts.abandon(tx, attempt, node, outcome)
+            message = Message("jobs.collect_timeout", node=node.node_name)
+            outcome = Outcome(outcomes.COLLECT_TIMEOUT, message, Blame.NOBODY)
+            stopping.abandon(tx, attempt, node, outcome)
         elif node.phase < Phase.EXITED:
-            attempts.abandon(tx, attempt, node, outcomes.node_lost(node))
+            stopping.abandon(tx, attempt, node, outcomes.node_lost(node))

@@ -5,8 +5,8 @@ from datetime import timedelta
 from sqlalchemy import ColumnElement, delete, select
 
 from gardu import models as answers
+from gardu.messages import Message
 from gardu.protocol import agent
-from gardu.units import format_seconds
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id, new_secret
@@ -24,7 +24,7 @@ _WHILE_FETCHING, _LONGEST_EXTENSION = timedelta(minutes=5), timedelta(hours=6)
 
 class NodeAway(Conflict):
     def __init__(self, node: str) -> None:
-        super().__init__(f"The node {node} is not answering. Try again, or ask an admin.")
+        super().__init__(Message("jobs.node_not_answering", node=node))
 
 
 def keep(tx: Tx, attempt: Attempt, node: AttemptNode) -> None:
@@ -47,26 +47,17 @@ def keep(tx: Tx, attempt: Attempt, node: AttemptNode) -> None:
     )
     tx.add(row)
     nodes.keep_files_until(tx, node.agent_id, row.expires_at)
-    message = (
-        f"The files that were not delivered stay on {row.node} for "
-        f"{format_seconds(kept_seconds)}, until {_local_time(tx, row)}. "
-        f"Fetch them with 'gardu download {row.job_id}', or from the job's page."
+    message = Message(
+        "jobs.files_kept", node=row.node, seconds=kept_seconds, **_how_to_fetch(tx, row)
     )
     states.record_event(tx, attempt.job, "files_kept", message)
-    logs.note(tx, row.job_id, message)
+    logs.note(tx, row.job_id, str(message))
 
 
-def first_to_expire(tx: Tx, attempt_id: str) -> Undelivered | None:
-    query = select(Undelivered).filter_by(attempt_id=attempt_id).order_by(Undelivered.expires_at)
-    return tx.scalars(query).first()
-
-
-def reminder(tx: Tx, row: Undelivered) -> str:
-    """What the job's reason, and so its owner's email, says of them."""
-    return (
-        f"The files that were not delivered are kept until {_local_time(tx, row)}. "
-        f"Fetch them with 'gardu download {row.job_id}', or from the job's page."
-    )
+def reminder(tx: Tx, attempt_id: str) -> Message | None:
+    """For the job's reason, and so for its owner's email."""
+    row = _first_to_expire(tx, attempt_id)
+    return Message("jobs.files_reminder", **_how_to_fetch(tx, row)) if row else None
 
 
 def of_node(tx: Tx, node_id: str) -> list[agent.Undelivered]:
@@ -83,9 +74,10 @@ def list_kept(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[ans
 def ask_node(tx: Tx, org_id: str, job_id: str, undelivered_id: str, skip_files: int) -> Undelivered:
     """Have the node send them, under the row's new `fetch_id`."""
     lock_org(tx, org_id)
-    row = get_scoped(tx, Undelivered, org_id, "output", id=undelivered_id, job_id=job_id)
+    noun = Message("jobs.noun_output")
+    row = get_scoped(tx, Undelivered, org_id, noun, id=undelivered_id, job_id=job_id)
     if row.expires_at <= tx.now:
-        raise NotFound("output")
+        raise NotFound(noun)
     if not nodes.is_ready(tx, row.agent_id):
         raise NodeAway(row.node)
     row.fetch_id, row.skip_files = new_secret("fetch"), skip_files
@@ -94,7 +86,7 @@ def ask_node(tx: Tx, org_id: str, job_id: str, undelivered_id: str, skip_files: 
     return row
 
 
-def note_fetching(tx: Tx, org_id: str, undelivered_id: str) -> None:
+def extend(tx: Tx, org_id: str, undelivered_id: str) -> None:
     lock_org(tx, org_id)
     if row := tx.get(Undelivered, undelivered_id):
         _prolong(tx, row)
@@ -109,7 +101,7 @@ def expire(platform: Platform) -> None:
             lock_org(tx, row.org_id)
             tx.change(delete(Undelivered).filter_by(id=row.id).where(~_is_kept(tx)))
             attempt = tx.get_one(Attempt, row.attempt_id)
-            if attempt.closed_at and first_to_expire(tx, attempt.id) is None:
+            if attempt.closed_at and _first_to_expire(tx, attempt.id) is None:
                 allocations.end_gang(tx, attempt.id)
             tx.wake(bus.node_topic(row.agent_id))
 
@@ -123,5 +115,11 @@ def _is_kept(tx: Tx) -> ColumnElement[bool]:
     return Undelivered.expires_at > tx.now
 
 
-def _local_time(tx: Tx, row: Undelivered) -> str:
-    return f"{row.expires_at.astimezone(tx.settings.time_zone):%Y-%m-%d %H:%M %Z}"
+def _how_to_fetch(tx: Tx, row: Undelivered) -> dict[str, str]:
+    until = row.expires_at.astimezone(tx.settings.time_zone)
+    return {"job_id": row.job_id, "until": f"{until:%Y-%m-%d %H:%M %Z}"}
+
+
+def _first_to_expire(tx: Tx, attempt_id: str) -> Undelivered | None:
+    query = select(Undelivered).filter_by(attempt_id=attempt_id).order_by(Undelivered.expires_at)
+    return tx.scalars(query).first()

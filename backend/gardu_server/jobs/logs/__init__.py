@@ -13,7 +13,7 @@ from gardu_server.storage import blobs
 _CHUNKS_PER_READ = 32
 _END = select(func.max(LogChunk.source_end))
 _RECEIVED = _END.filter_by(source=bindparam("source"))
-# The same, as a column of a query for nodes.
+# The same, as a column of a query for `AttemptNode`.
 RECEIVED_BYTES = _END.where(
     LogChunk.source == AttemptNode.attempt_id + "/" + AttemptNode.node_rank.cast(Text)
 ).scalar_subquery()
@@ -28,7 +28,7 @@ def size_bytes(tx: Tx, job_id: str) -> int:
 
 
 def received_bytes(tx: Tx, node: AttemptNode) -> int:
-    return tx.execute(_RECEIVED, {"source": _source(node)}).all()[0][0] or 0
+    return tx.scalar(_RECEIVED, {"source": _source(node)}) or 0
 
 
 def append(tx: Tx, attempt: Attempt, node: AttemptNode, piece: LogPiece) -> None:

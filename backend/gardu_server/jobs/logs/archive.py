@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from sqlalchemy import delete, select, update
 
-from gardu.units import format_seconds
+from gardu.messages import Message
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.identity.permissions import get_locked
@@ -12,7 +12,7 @@ from gardu_server.jobs import logs, states
 from gardu_server.jobs.models import Job, LogChunk, LogHead
 from gardu_server.storage import blobs, stores
 
-_AT_ONCE = 50
+_BATCH = 50
 
 
 def archive_due(platform: Platform) -> bool:
@@ -20,17 +20,17 @@ def archive_due(platform: Platform) -> bool:
     with platform.read() as tx:
         ended_by = tx.now - timedelta(seconds=tx.settings.log_archive_seconds)
         query = select(Job).join(LogHead).where(LogHead.archived_at.is_(None))
-        due = tx.scalars(query.where(Job.finished_at <= ended_by).limit(_AT_ONCE)).all()
+        due = tx.scalars(query.where(Job.finished_at <= ended_by).limit(_BATCH)).all()
     archived = 0
     for job in due:
         with suppress_and_log("archiving a log", job_id=job.id):
             _archive(platform, job)
             archived += 1
-    return archived == _AT_ONCE
+    return archived == _BATCH
 
 
 def _archive(platform: Platform, job: Job) -> None:
-    store = stores.name_for(platform.settings, job.spec["region"])
+    store = stores.name_for(platform.settings, job.spec.region)
     with blobs.drafting(platform.settings, store) as upload:
         with platform.read() as tx:
             while data := logs.read(tx, job.id, upload.size_bytes):
@@ -50,15 +50,15 @@ def delete_due(platform: Platform) -> bool:
     kept_seconds = platform.settings.log_kept_seconds
     with platform.read() as tx:
         is_old = LogHead.archived_at <= tx.now - timedelta(seconds=kept_seconds)
-        due = tx.execute(select(Job.org_id, LogHead).join(Job).where(is_old).limit(_AT_ONCE)).all()
+        due = tx.execute(select(Job.org_id, LogHead).join(Job).where(is_old).limit(_BATCH)).all()
     deleted = 0
     for org_id, head in due:
         with suppress_and_log("deleting a log", job_id=head.job_id):
             stores.named(platform.settings, head.store).delete(logs.in_store(org_id, head).key)
             with platform.write() as tx:
-                job = get_locked(tx, Job, "job", head.job_id)
+                job = get_locked(tx, Job, Message("jobs.noun_job"), head.job_id)
                 if tx.change(delete(LogHead).filter_by(job_id=job.id)):
-                    message = f"The log was deleted after {format_seconds(kept_seconds)}."
+                    message = Message("jobs.log_deleted", seconds=kept_seconds)
                     states.record_event(tx, job, "log_deleted", message)
             deleted += 1
-    return deleted == _AT_ONCE
+    return deleted == _BATCH

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
+from gardu.messages import Message
 from gardu.models import FINAL_STATES
 from gardu_server.core.platform import Platform
-from gardu_server.identity.permissions import Caller
-from gardu_server.jobs import logs, service
+from gardu_server.identity.permissions import Caller, Permission, get_scoped
+from gardu_server.jobs import logs
+from gardu_server.jobs.models import Job
 
 _PIECES_PER_READ = 4
 _AROUND_BYTES = 200
@@ -18,13 +20,15 @@ class Match(NamedTuple):
     text: bytes
 
 
-def stretch(platform: Platform, caller: Caller, job_id: str, start: int) -> tuple[bytes, bool]:
+def read_next(platform: Platform, caller: Caller, job_id: str, start: int) -> tuple[bytes, bool]:
     """The next bytes, and whether the job has ended."""
     # One snapshot, and a job ends only after its last line is stored: no line can be missed.
     with platform.read() as tx:
-        job = service.find(tx, caller, job_id)
+        org_id = caller.require(Permission.SEE_JOBS)
+        job = get_scoped(tx, Job, org_id, Message("jobs.noun_job"), id=job_id)
         has_ended = job.state in FINAL_STATES
-        if not (has_ended and (blob := logs.archived(tx, job.org_id, job_id))):
+        blob = logs.archived(tx, org_id, job_id) if has_ended else None
+        if blob is None:
             return logs.read(tx, job_id, start), has_ended
     return b"".join(islice(blob.read(platform.settings, start), _PIECES_PER_READ)), True
 
@@ -32,7 +36,8 @@ def stretch(platform: Platform, caller: Caller, job_id: str, start: int) -> tupl
 def window(platform: Platform, caller: Caller, job_id: str, start: int, size_bytes: int) -> bytes:
     data = b""
     for piece in pieces(platform, caller, job_id, start):
-        if len(data := data + piece) >= size_bytes:
+        data += piece
+        if len(data) >= size_bytes:
             break
     return data[:size_bytes]
 
@@ -58,6 +63,6 @@ def search(
 
 
 def pieces(platform: Platform, caller: Caller, job_id: str, start: int) -> Iterator[bytes]:
-    while data := stretch(platform, caller, job_id, start)[0]:
+    while data := read_next(platform, caller, job_id, start)[0]:
         yield data
         start += len(data)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from gardu.errors import FieldError
+from gardu.messages import Message
 from gardu.models import BuyOrRent, Plan
 from gardu.planner import hub, ownership, plans, subjects
 from gardu.planner.hardware import GPUS
@@ -16,6 +17,7 @@ from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.taxes import rates, tax
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.translation import current_language
 from gardu_server.fleet import availability
 
 MAX_REQUESTS, MAX_SEARCHES, MAX_SECONDS = 2000, 10, 20
@@ -38,18 +40,18 @@ def plan(platform: Platform, org_id: str | None, requests: Sequence[PlanRequest]
     searches = sum(not request.layout for request in requests)
     hub_ids = {subjects.unknown_hub_id(request.model) for request in requests} - {None}
     if max(searches, len(hub_ids)) > MAX_SEARCHES:
-        most = f"{MAX_SEARCHES} requests with no layout, and name as many models on the hub"
-        raise Invalid("body", f"may hold at most {most}")
+        raise Invalid("body", Message("jobs.too_many_searches", most=MAX_SEARCHES))
     with platform.read() as tx:
         offered = market(tx, org_id)
     hub_url, answers = platform.settings.hub_url, []
+    fetch = None if hub_url == "none" else partial(_config, hub_url=hub_url)
     deadline = time.monotonic() + MAX_SECONDS
     for number, request in enumerate(requests):
         if time.monotonic() > deadline:  # A layout that does not fit starts a search of its own.
-            raise Invalid("body", f"takes over {MAX_SECONDS} s; send {number} requests at a time")
+            problem = Message("jobs.plans_too_slow", seconds=MAX_SECONDS, requests=number)
+            raise Invalid("body", problem)
         try:
-            fetch = (lambda hub_id: _config(hub_id, hub_url)) if hub_url != "none" else None
-            answers.append(plans.plan(request, offered, fetch))
+            answers.append(plans.plan(request, offered, fetch, current_language.get()))
         except FieldError as error:
             placed = error.within(str(number)) if len(requests) > 1 else error
             raise Invalid(placed.field, placed.problem) from None
@@ -58,7 +60,7 @@ def plan(platform: Platform, org_id: str | None, requests: Sequence[PlanRequest]
 
 def buy_or_rent(tx: Tx, org_id: str | None, request: ownership.BuyOrRentRequest) -> BuyOrRent:
     try:
-        return ownership.compare(request, market(tx, org_id))
+        return ownership.compare(request, market(tx, org_id), current_language.get())
     except FieldError as error:
         raise Invalid(error.field, error.problem) from None
 

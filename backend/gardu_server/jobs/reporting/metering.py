@@ -4,6 +4,7 @@ from gardu_server.billing.metering import meters
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.jobs import attempts, outcomes
+from gardu_server.jobs.ending import stopping
 
 _BATCH = 500
 
@@ -29,4 +30,4 @@ def advance(platform: Platform, attempt_id: str) -> None:
     with platform.write() as tx:
         attempt = attempts.lock(tx, attempt_id)
         if limit := meters.advance(tx, attempt_id, attempt.heard_ms):
-            attempts.stop(tx, attempt, outcomes.limit_reached(limit))
+            stopping.stop(tx, attempt, outcomes.limit_reached(limit))

@@ -5,63 +5,20 @@ from datetime import timedelta
 
 from sqlalchemy import bindparam, select
 
+from gardu.messages import Message
 from gardu.protocol.agent import AttemptReport, LogPiece, Phase, Telemetry
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity.permissions import lock_org
-from gardu_server.jobs import attempts, hangs, logs, outcomes, states
-from gardu_server.jobs.ending import undelivered
-from gardu_server.jobs.models import Attempt, AttemptNode, agents_devices
-from gardu_server.jobs.outcomes import Outcome
+from gardu_server.jobs import attempts, logs, outcomes, states
+from gardu_server.jobs.ending import stopping, undelivered
+from gardu_server.jobs.models import Attempt, AttemptNode, devices_on_agent
+from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.jobs.reporting import curves
 
 _ATTEMPTS = select(Attempt).where(Attempt.id.in_(bindparam("ids", expanding=True)))
-
-
-def apply_log(tx: Tx, node_id: str, piece: LogPiece) -> None:
-    if found := attempts.find_active(tx, node_id, piece.attempt_id):
-        logs.append(tx, *found, piece)
-
-
-def apply_telemetry(tx: Tx, node_id: str, node_name: str, message: Telemetry) -> list[str]:
-    """Return the attempts that have been idle for longer than they asked to be."""
-    named = {sample.attempt_id for sample in message.samples if sample.attempt_id}
-    nodes = {id_: found for id_ in named if (found := attempts.find_active(tx, node_id, id_))}
-    samples = [
-        sample
-        for sample in message.samples
-        if sample.attempt_id not in nodes
-        or sample.device in agents_devices(nodes[sample.attempt_id][1])
-    ]
-    owners = {id_: telemetry.Owner(a.job_id, node.node_rank) for id_, (a, node) in nodes.items()}
-    telemetry.record(tx, node_name, samples, owners)
-    return [attempt.id for attempt, _ in nodes.values() if _is_idle(tx, attempt)]
-
-
-def stop_as_idle(tx: Tx, attempt_id: str) -> None:
-    attempt = attempts.lock(tx, attempt_id)
-    if attempt.job.state == "running" and attempt.ended_at is None:
-        attempts.stop(tx, attempt, outcomes.idle(attempt.job.spec["idle_timeout"]))
-
-
-def give_up(tx: Tx, node_id: str, attempt_id: str) -> None:
-    """End an attempt that the server cannot follow. It is refunded, and its job restarts."""
-    attempt = attempts.lock(tx, attempt_id)
-    outcome = outcomes.platform_fault("server_error", "The server failed to follow the job.")
-    for node in attempt.nodes:
-        if node.agent_id == node_id:
-            attempts.abandon(tx, attempt, node, outcome)
-
-
-def _is_idle(tx: Tx, attempt: Attempt) -> bool:
-    seconds = attempt.job.spec["idle_timeout"]
-    ranks = [node.node_rank for node in attempt.nodes if node.phase < Phase.EXITED]
-    if not (seconds and ranks) or attempt.job.spec["kind"] == "notebook":  # It judges for itself.
-        return False
-    idle_gpus = telemetry.gpus_idle_for(tx, attempt.id, ranks, seconds)
-    return idle_gpus == len(ranks) * attempt.job.gpus_per_node
 
 
 def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -> None:
@@ -85,15 +42,17 @@ def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -
 
 def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     found = attempts.find_active(tx, node_id, report.attempt_id)
-    if found is None or report.phase < found[1].phase:
+    if found is None:
         return
     attempt, node = found
+    if report.phase < node.phase:
+        return
     if report.phase == Phase.DONE and 0 < report.log_bytes > logs.received_bytes(tx, node):
         report = report.model_copy(update={"phase": Phase.EXITED})  # The last lines come first.
     if node.phase < Phase.EXITED:
-        _note_time(tx, attempt, node, report)
-    _note_progress(attempt, node, report)
-    if attempt.job.service and report.is_serving != node.is_serving:
+        _record_time(tx, attempt, node, report)
+    _record_progress(attempt, node, report)
+    if report.is_serving != node.is_serving and attempt.job.workload.serves_requests:
         node.is_serving = report.is_serving
         node.serving_ms = node.elapsed_ms if node.serving_ms is None else node.serving_ms
         tx.wake(bus.ENDPOINTS)
@@ -104,16 +63,16 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     node.phase, node.hogs_memory = report.phase, report.hogs_memory
     node.finished_well = report.succeeded and not report.failure
     node.has_checkpoints = node.has_checkpoints or report.has_checkpoints
-    _note_delivery(tx, attempt, node, report)
+    _record_delivery(tx, attempt, node, report)
 
     if outcome := _failure(attempt, node, report):
-        attempts.stop(tx, attempt, outcome, heard_ms=node.elapsed_ms)
+        stopping.stop(tx, attempt, outcome, heard_ms=node.elapsed_ms)
     elif _can_release(attempt):
         attempt.released_at = tx.now
         attempts.wake_agents(tx, attempt)
     if node.phase == Phase.DONE:
         attempts.wake_agents(tx, attempt)
-    attempts.settle(tx, attempt)
+    stopping.settle(tx, attempt)
 
 
 def _can_release(attempt: Attempt) -> bool:
@@ -121,14 +80,18 @@ def _can_release(attempt: Attempt) -> bool:
     return is_waiting and all(node.phase == Phase.READY for node in attempt.nodes)
 
 
-def _note_time(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
+def _record_time(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
     node.is_cut_off = report.end_unknown
     if report.elapsed_ms is None or attempt.released_at is None:
         return
     # However fast a node's clock runs, nothing ran for longer than it has been allowed to.
     allowed_ms = (tx.now - attempt.released_at) // timedelta(milliseconds=1)
     elapsed_ms = max(0, min(report.elapsed_ms, allowed_ms))
-    hangs.note_quiet(tx, node, report, elapsed_ms)
+    advance_ms = max(0, elapsed_ms - node.elapsed_ms)
+    if advance_ms > tx.settings.node_dead_seconds * 1000:
+        advance_ms = 0  # The node was unheard, and whatever cut it off may have held the job up.
+    quiet_ms = report.quiet_ms if report.phase == Phase.RUNNING else 0
+    node.quiet_ms = min(quiet_ms, (node.quiet_ms or 0) + advance_ms)
     node.elapsed_ms = max(node.elapsed_ms, elapsed_ms)
     if attempt.started_at is None:
         age_ms = max(0, min(elapsed_ms + report.ended_ago_ms, allowed_ms))
@@ -137,10 +100,10 @@ def _note_time(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptRepor
         if report.phase < Phase.DONE or len(attempt.nodes) > 1:  # Or it is about to be closed.
             tx.wake(bus.METERING)
         if attempt.job.state == "starting":
-            states.move(tx, attempt.job, "running", "started", "The command has started.")
+            states.move(tx, attempt.job, "running", "started", Message("jobs.started"))
 
 
-def _note_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
+def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
     node.has_undelivered = report.has_undelivered
     if report.phase == Phase.DONE and report.has_undelivered:
         undelivered.keep(tx, attempt, node)
@@ -151,7 +114,7 @@ def _note_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptR
             states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
 
 
-def _note_progress(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
+def _record_progress(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
     if report.progress and report.progress != node.progress:
         node.progress = report.progress
         curves.take(node, report.curve)
@@ -172,6 +135,69 @@ def _failure(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> Outc
     if attempt.reason_code is not None:
         return None
     if report.phase >= Phase.EXITED and not node.finished_well:
-        message = f"The agent on {node.node_name} stopped the job unasked."
+        message = Message("jobs.stopped_unasked", node=node.node_name)
         return outcomes.platform_fault("node_error", message, node.node_id)
-    return hangs.verdict(attempt) if report.phase == Phase.RUNNING else None
+    return _hang(attempt) if report.phase == Phase.RUNNING else None
+
+
+def _hang(attempt: Attempt) -> Outcome | None:
+    """No new step, or no sign of life, in a time through which every node has been heard."""
+    workload, last_step_ms = attempt.job.workload, attempt.milestones.last_step_ms
+    seconds = workload.spec.hang_timeout
+    due_since_ms = attempt.heard_ms - seconds * 1000
+    if last_step_ms is not None:
+        if last_step_ms < due_since_ms:
+            return outcomes.hung(Message("jobs.no_progress", seconds=seconds))
+    elif workload.is_hung_when_quiet:
+        last_life_ms = max(node.elapsed_ms - (node.quiet_ms or 0) for node in attempt.nodes)
+        if last_life_ms < due_since_ms:
+            return outcomes.hung(Message("jobs.no_life", seconds=seconds))
+    return None
+
+
+def apply_log(tx: Tx, node_id: str, piece: LogPiece) -> None:
+    if found := attempts.find_active(tx, node_id, piece.attempt_id):
+        logs.append(tx, *found, piece)
+
+
+def apply_telemetry(tx: Tx, node_id: str, node_name: str, message: Telemetry) -> list[str]:
+    """Return the attempts that have been idle for longer than they asked to be."""
+    owners, devices, running = {}, {}, []
+    for attempt_id in {sample.attempt_id for sample in message.samples}:
+        if attempt_id and (found := attempts.find_active(tx, node_id, attempt_id)):
+            attempt, node = found
+            owners[attempt_id] = telemetry.Owner(attempt.job_id, node.node_rank)
+            devices[attempt_id] = devices_on_agent(node)
+            running.append(attempt)
+    samples = [
+        sample
+        for sample in message.samples
+        if sample.attempt_id not in devices or sample.device in devices[sample.attempt_id]
+    ]
+    telemetry.record(tx, node_name, samples, owners)
+    return [attempt.id for attempt in running if _is_idle(tx, attempt)]
+
+
+def _is_idle(tx: Tx, attempt: Attempt) -> bool:
+    seconds = attempt.job.workload.gpu_idle_seconds
+    ranks = [node.node_rank for node in attempt.nodes if node.phase < Phase.EXITED]
+    if not (seconds and ranks):
+        return False
+    idle_gpus = telemetry.gpus_idle_for(tx, attempt.id, ranks, seconds)
+    return idle_gpus == len(ranks) * attempt.job.gpus_per_node
+
+
+def stop_as_idle(tx: Tx, attempt_id: str) -> None:
+    attempt = attempts.lock(tx, attempt_id)
+    if attempt.job.state == "running" and attempt.ended_at is None:
+        message = Message("jobs.idle", seconds=attempt.job.workload.gpu_idle_seconds)
+        stopping.stop(tx, attempt, Outcome("idle", message, Blame.NOBODY))
+
+
+def give_up(tx: Tx, node_id: str, attempt_id: str) -> None:
+    """End an attempt that the server cannot follow. It is refunded, and its job restarts."""
+    attempt = attempts.lock(tx, attempt_id)
+    outcome = outcomes.platform_fault("server_error", Message("jobs.server_error"))
+    for node in attempt.nodes:
+        if node.agent_id == node_id:
+            stopping.abandon(tx, attempt, node, outcome)

@@ -9,7 +9,7 @@ from gardu_server.billing import ledger
 from gardu_server.billing.chart import Kind
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.jobs.models import Reservation
 
 
 class Adjustment(NamedTuple):

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.jobs.models import Reservation
 
 
 def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:

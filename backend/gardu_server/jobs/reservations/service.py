@@ -8,7 +8,7 @@ from pydantic import Field
 from sqlalchemy import select
 
 from gardu import models as answers
-from gardu.money import format_idr
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Moment, Note, Rupiah, Seconds, Slug
 from gardu_server.billing import ledger, movements, wallets
 from gardu_server.billing.chart import Kind
@@ -29,10 +29,12 @@ from gardu_server.identity.permissions import (
     org_for_admin,
     scoped,
 )
-from gardu_server.jobs.reservations import capacity, earning
-from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.jobs.models import Reservation
+from gardu_server.jobs.reservations import earning
+from gardu_server.jobs.scheduling import booking
 from gardu_server.notifications.events import Event
 
+_NOUN = Message("jobs.noun_reservation")
 _FURTHEST_START = timedelta(days=3 * 366)
 
 
@@ -62,9 +64,9 @@ def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reserv
     if starts_at:
         starts_at = starts_at.replace(tzinfo=starts_at.tzinfo or tx.settings.time_zone)
         if starts_at < tx.now:
-            raise Invalid("starts_at", "is in the past; leave it out to start when booked")
+            raise Invalid("starts_at", Message("jobs.start_in_past"))
         if starts_at > tx.now + _FURTHEST_START:
-            raise Invalid("starts_at", "is more than three years away")
+            raise Invalid("starts_at", Message("jobs.start_too_far"))
     offered = Reservation(
         id=new_id("res"),
         org_id=org_id,
@@ -84,35 +86,35 @@ def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reserv
     window = _window(tx, offered)
     offered.ends_at = starts_at and window[1]
     _check_quota(tx, offered)
-    capacity.choose(tx, offered, window)
+    booking.choose(tx, offered, window)
     tx.add(offered)
     _record(tx, caller, "offered", offered, price_idr=offered.price_idr)
-    return _views(tx, [offered])[0]
+    return _view(tx, offered)
 
 
 def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
     org_id = caller.require(Permission.BOOK)
     lock_org(tx, org_id)
-    found = get_scoped(tx, Reservation, org_id, "reservation", id=reservation_id)
+    found = get_scoped(tx, Reservation, org_id, _NOUN, id=reservation_id)
     if found.booked_at:
-        return _views(tx, [found])[0]
+        return _view(tx, found)
     if _state(tx, found) != "offered":
-        raise Conflict("This offer was withdrawn, or its start has passed. Ask for a new one.")
+        raise Conflict(Message("jobs.offer_gone"))
     _check_quota(tx, found)
-    if (available_idr := wallets.available_for_new_idr(tx, org_id)) < found.price_idr:
+    wallet_idr = wallets.available_for_new_idr(tx, org_id)
+    if wallet_idr < found.price_idr:
         raise InsufficientFunds(
-            f"The reservation costs {format_idr(found.price_idr)}, and the wallet has "
-            f"{format_idr(available_idr)} available. Top it up."
+            Message("jobs.price_over_wallet", price_idr=found.price_idr, wallet_idr=wallet_idr)
         )
     window = _window(tx, found)
-    found.devices_by_node = capacity.choose(tx, found, window)
+    found.devices_by_node = booking.choose(tx, found, window)
     (found.starts_at, found.ends_at), found.booked_at = window, tx.now
     found.region = inventory.region_of(tx, next(iter(found.devices_by_node)))
     if found.price_idr:
         cause = f"{Kind.RESERVATION}:{found.id}"
         movements.charge(tx, org_id, Kind.RESERVATION, found.price_idr, cause, note=_note(found))
     _record(tx, caller, "booked", found, amount_idr=found.price_idr)
-    return _views(tx, [found])[0]
+    return _view(tx, found)
 
 
 def cancel(
@@ -120,27 +122,26 @@ def cancel(
 ) -> answers.Reservation:
     """Withdraw an offer or end a reservation. Even one that is over can be refunded, once."""
     caller.require_admin()
-    found = get_locked(tx, Reservation, "reservation", reservation_id)
+    found = get_locked(tx, Reservation, _NOUN, reservation_id)
     if found.cancelled_at:
         if refund_idr not in (None, found.refunded_idr):
-            refunded = format_idr(found.refunded_idr)
-            raise Conflict(f"It is cancelled already, with {refunded} refunded.")
-        return _views(tx, [found])[0]
+            raise Conflict(Message("jobs.already_cancelled", refunded_idr=found.refunded_idr))
+        return _view(tx, found)
     paid_idr = found.price_idr if found.booked_at else 0
     if refund_idr is None:
         refund_idr = paid_idr and earning.share_left_idr(found, _window(tx, found)[1], tx.now)
     if refund_idr > paid_idr:
-        raise Invalid("refund_idr", f"is more than the {format_idr(paid_idr)} that was paid")
+        raise Invalid("refund_idr", Message("jobs.refund_too_large", paid_idr=paid_idr))
     found.cancelled_at, found.refunded_idr = tx.now, refund_idr
     if refund_idr:
         _refund(tx, found)
     _record(tx, caller, "cancelled", found, refund_idr=refund_idr)
-    return _views(tx, [found])[0]
+    return _view(tx, found)
 
 
 def get(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
     org_id = caller.require(Permission.SEE_ACCOUNT)
-    return _views(tx, [get_scoped(tx, Reservation, org_id, "reservation", id=reservation_id)])[0]
+    return _view(tx, get_scoped(tx, Reservation, org_id, _NOUN, id=reservation_id))
 
 
 def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Reservation]:
@@ -161,15 +162,9 @@ def _window(tx: Tx, found: Reservation) -> tuple[datetime, datetime]:
 
 
 def _check_quota(tx: Tx, wanted: Reservation) -> None:
-    gpus, max_gpus = (
-        wanted.nodes * wanted.gpus_per_node,
-        quotas.limits_of(tx, wanted.org_id).max_gpus,
-    )
-    if max_gpus is not None and gpus > max_gpus:
-        raise QuotaExceeded(
-            f"The reservation has {gpus} GPUs, and the quota max_gpus would let jobs use only "
-            f"{max_gpus}. An admin must raise it first."
-        )
+    gpus, most = wanted.nodes * wanted.gpus_per_node, quotas.limits_of(tx, wanted.org_id).max_gpus
+    if most is not None and gpus > most:
+        raise QuotaExceeded(Message("jobs.reservation_over_quota", gpus=gpus, most=most))
 
 
 def _note(found: Reservation) -> str:
@@ -198,19 +193,20 @@ def _state(tx: Tx, found: Reservation) -> answers.ReservationState:
         return "cancelled"
     if not found.booked_at:
         return "ended" if found.starts_at and starts_at < tx.now else "offered"
-    return "booked" if tx.now < starts_at else "active" if tx.now < ends_at else "ended"
+    if tx.now < starts_at:
+        return "booked"
+    return "active" if tx.now < ends_at else "ended"
+
+
+def _view(tx: Tx, found: Reservation) -> answers.Reservation:
+    return _views(tx, [found])[0]
 
 
 def _views(tx: Tx, found: Sequence[Reservation]) -> list[answers.Reservation]:
     names = inventory.names_of(tx, {id_ for one in found for id_ in one.devices_by_node})
-    return [
-        answers.Reservation.model_validate(
-            vars(one)
-            | {
-                "state": _state(tx, one),
-                "duration": one.duration_seconds,
-                "node_names": sorted(names[id_] for id_ in one.devices_by_node),
-            }
-        )
-        for one in found
-    ]
+    views = []
+    for one in found:
+        fields = vars(one) | {"state": _state(tx, one), "duration": one.duration_seconds}
+        fields["node_names"] = sorted(names[id_] for id_ in one.devices_by_node)
+        views.append(answers.Reservation.model_validate(fields))
+    return views

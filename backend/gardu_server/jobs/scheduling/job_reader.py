@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Select, select
+from sqlalchemy import select
+from sqlalchemy.orm import Bundle
 
 from gardu_server.billing.metering import rules
 from gardu_server.core.platform import Tx
@@ -15,44 +16,50 @@ from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.jobs import dependencies
-from gardu_server.jobs.models import Attempt, AttemptNode, Job, Sweep
+from gardu_server.jobs.models import JOB_PROJECT, Attempt, AttemptNode, Job, Sweep
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
-from gardu_server.jobs.scheduling.queue import SWEEP_LIMIT, WaitStatus
+from gardu_server.jobs.scheduling.queue import WaitStatus
+from gardu_server.jobs.states import SWEEP_LIMIT
 
 # Plain columns: making objects of 10,000 rows would take longer than the plan itself.
-_SHAPE = (
-    *(Job.gpu_type, Job.nodes, Job.gpus_per_node, Job.region, Job.topology),
-    *(Job.is_exclusive, Job.needs_image),
+_SHAPE = Bundle[Any](
+    "shape",
+    Job.gpu_type,
+    Job.nodes,
+    Job.gpus_per_node,
+    Job.region,
+    Job.topology,
+    Job.is_exclusive,
+    Job.needs_image,
+    Job.mount_id,
 )
-_TERMS = (
+_TERMS = Bundle[Any](
+    "terms",
     Job.nodes * Job.gpus_per_node,
     Job.price_idr_per_gpu_hour,
     Job.grace_seconds,
     Job.runtime_left_seconds,
     Job.cost_left_idr,
 )
-_STANDING = Job.reason_code, Job.reason_message, Job.promise_rank
-_OWNER = Job.id, Job.org_id, Job.sweep_id, Job.reservation_id
-_CLAIM = Job.tier, Job.priority, Job.waiting_since, Job.not_before
-_HOSTS = Job.is_restarting, Job.suspect_node_ids, Job.volume_ids, Job.mount_id
-_WAITING: Select[*tuple[Any, ...]] = (
-    select(*_SHAPE, *_TERMS, *_STANDING, *_OWNER, *_CLAIM, *_HOSTS)
+_STATUS = Bundle[Any]("status", Job.reason_code, Job.reason_message, Job.promise_rank)
+_WAITING = (
+    select(_SHAPE, _TERMS, _STATUS, Job.id, Job.org_id, Job.sweep_id, Job.reservation_id)
+    .add_columns(Job.tier, Job.priority, Job.waiting_since, Job.not_before)
+    .add_columns(Job.is_restarting, Job.suspect_node_ids, Job.volume_ids)
     .where(Job.state == "queued")
     .order_by(Job.id)
 )
 _IS_OPEN = Attempt.closed_at.is_(None)
-_RUNNING: Select[*tuple[Any, ...]] = (
-    select(
-        *_TERMS,
-        *(Attempt.id, Job.id, Job.org_id, Job.gpu_type, Job.tier, Job.sweep_id),
-        *(Attempt.reservation_id, Attempt.started_at),
-        Attempt.reason_code.is_not(None) | Attempt.ended_at.is_not(None),
-    )
+_IS_STOPPING = Attempt.reason_code.is_not(None) | Attempt.ended_at.is_not(None)
+_RUNNING = (
+    select(_TERMS, Job.id, Job.org_id, Job.gpu_type, Job.tier, Job.sweep_id)
+    .add_columns(Attempt.id.label("attempt_id"), Attempt.reservation_id, Attempt.started_at)
+    .add_columns(_IS_STOPPING.label("is_stopping"))
     .join(Attempt.job)
     .where(_IS_OPEN)
     .order_by(Attempt.id)
 )
-_SEATS = (
+_ALLOCATED = (
     select(
         AttemptNode.attempt_id, AttemptNode.node_id, AttemptNode.devices, AttemptNode.snapshot_ms
     )
@@ -66,6 +73,7 @@ _ANYTHING = select(
 
 
 class _Needs(NamedTuple):
+    gpus: int
     limit_s: float
     prepaid_limit_s: float
     grace_s: int
@@ -80,7 +88,7 @@ def has_work(tx: Tx) -> bool:
 
 
 def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]]:
-    """Oldest first, and what each was last told."""
+    """Oldest first, and the stored status of each."""
     after = dependencies.unfinished_by_job(tx)
     holders = cache(lambda: inventory.hosts_by_cached_volume(tx, fleet))
 
@@ -91,45 +99,37 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]]
         most = max(counts.values(), default=0)
         return mask_of(host for host, count in counts.items() if count == most)
 
-    now_s, requests, standings = tx.now.timestamp(), [], {}
+    now_s, requests, statuses = tx.now.timestamp(), [], {}
     for row in tx.execute(_WAITING).all():
-        shape, terms, standing = (
-            Shape._make((*row[:7], row[26])),
-            row[7:12],
-            WaitStatus._make(row[12:15]),
-        )
-        job_id, org_id, sweep_id, reservation_id = row[15:19]
-        tier, priority, waiting_since, not_before, is_restarting, suspect_ids = row[19:25]
-        needs = _needs(terms, tx.settings.hold_seconds)
-        suspects = [fleet.number_of[id_] for id_ in suspect_ids if id_ in fleet.number_of]
-        standings[job_id] = standing
+        needs = _needs(tuple(row.terms), tx.settings.hold_seconds)
+        suspects = [fleet.number_of[id_] for id_ in row.suspect_node_ids if id_ in fleet.number_of]
+        status = statuses[row.id] = WaitStatus._make(row.status)
+        since_s = now_s if status.code == SWEEP_LIMIT else row.waiting_since.timestamp()
         requests.append(
             Request(
-                job_id=job_id,
-                org_id=org_id,
-                shape=shape,
-                waiting_since_s=now_s
-                if standing.code == SWEEP_LIMIT
-                else waiting_since.timestamp(),
+                job_id=row.id,
+                org_id=row.org_id,
+                shape=Shape._make(row.shape),
+                waiting_since_s=since_s,
                 limit_s=needs.limit_s,
                 prepaid_limit_s=needs.prepaid_limit_s,
                 grace_s=needs.grace_s,
-                priority=priority,
-                is_spot=tier == "spot",
+                priority=row.priority,
+                is_spot=row.tier == "spot",
                 hold_idr=needs.hold_idr,
                 least_gpu_seconds=needs.least_gpu_seconds,
                 hold_gpu_seconds=needs.hold_gpu_seconds,
-                not_before_s=not_before.timestamp() if not_before else -math.inf,
-                is_restarting=is_restarting,
-                promise_rank=standing.promise_rank,
+                not_before_s=row.not_before.timestamp() if row.not_before else -math.inf,
+                is_restarting=row.is_restarting,
+                promise_rank=status.promise_rank,
                 suspect_hosts=mask_of(suspects),
-                hosts_with_data=with_data(row[25]),
-                after=after.get(job_id, ()),
-                sweep_id=sweep_id,
-                reservation_id=reservation_id,
+                hosts_with_data=with_data(row.volume_ids),
+                after=after.get(row.id, ()),
+                sweep_id=row.sweep_id,
+                reservation_id=row.reservation_id,
             )
         )
-    return requests, standings
+    return requests, statuses
 
 
 def running(
@@ -137,39 +137,38 @@ def running(
 ) -> tuple[list[Running], dict[str, str]]:
     """Every open attempt, and their ids by job."""
     now_s = tx.now.timestamp()
-    allocation, saved_ms = defaultdict(list), Counter[str]()
-    for attempt_id, node_id, devices, snapshot_ms in tx.execute(_SEATS).all():
+    allocations, saved_ms = defaultdict(list), Counter[str]()
+    for attempt_id, node_id, devices, snapshot_ms in tx.execute(_ALLOCATED).all():
         if located := fleet.locate(node_id, devices):
-            allocation[attempt_id].append(located)
+            allocations[attempt_id].append(located)
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}
     for row in tx.execute(_RUNNING).all():
-        attempt_id, job_id, org_id, gpu_type, tier, sweep_id, inside, started_at, leaves = row[5:]
-        needs = _needs(row[:5], tx.settings.hold_seconds)
-        limit_s, grace_s = needs.prepaid_limit_s if inside else needs.limit_s, needs.grace_s
-        started_s = started_at.timestamp() if started_at else now_s
-        ends_by_s = min(
-            started_s + limit_s,
-            now_s + grace_s if leaves else UNKNOWN,
-            reservation_ends_s.get(inside, now_s + grace_s) if inside else UNKNOWN,
-        )
-        attempt_ids[job_id] = attempt_id
+        needs, attempt_id = _needs(tuple(row.terms), tx.settings.hold_seconds), row.attempt_id
+        started_s = row.started_at.timestamp() if row.started_at else now_s
+        ends_by_s, stopped_s = started_s + needs.limit_s, now_s + needs.grace_s
+        if row.reservation_id:
+            window_ends_s = reservation_ends_s.get(row.reservation_id, stopped_s)
+            ends_by_s = min(started_s + needs.prepaid_limit_s, window_ends_s)
+        if row.is_stopping:
+            ends_by_s = min(ends_by_s, stopped_s)
+        attempt_ids[row.id] = attempt_id
         runs.append(
             Running(
-                job_id=job_id,
-                org_id=org_id,
-                gpu_type=gpu_type,
-                gpus=row[0],
-                allocation=tuple(sorted(allocation[attempt_id])),
+                job_id=row.id,
+                org_id=row.org_id,
+                gpu_type=row.gpu_type,
+                gpus=needs.gpus,
+                allocation=tuple(sorted(allocations[attempt_id])),
                 started_s=started_s,
                 ends_by_s=max(ends_by_s, now_s + 1),  # One that is overdue has still not left.
-                grace_s=grace_s,
-                is_spot=tier == "spot",
+                grace_s=needs.grace_s,
+                is_spot=row.tier == "spot",
                 saved_s=min(now_s, started_s + saved_ms[attempt_id] / 1000),
-                is_stopping=bool(leaves),
-                sweep_id=sweep_id,
-                reservation_id=inside,
+                is_stopping=bool(row.is_stopping),
+                sweep_id=row.sweep_id,
+                reservation_id=row.reservation_id,
             )
         )
     return runs, attempt_ids
@@ -177,7 +176,7 @@ def running(
 
 def spenders(tx: Tx, org_id: str) -> dict[str, tuple[str, str]]:
     """The project and the member of each waiting job."""
-    query = select(Job.id, Job.spec["project"].as_string(), Job.member_id)
+    query = select(Job.id, JOB_PROJECT, Job.member_id)
     rows = tx.execute(query.filter_by(state="queued", org_id=org_id))
     return {job_id: (project, member_id) for job_id, project, member_id in rows}
 
@@ -209,6 +208,7 @@ def _needs(columns: tuple[int, ...], hold_seconds: int) -> _Needs:
     terms = rules.Terms(*columns)
     held_seconds = rules.fund(terms, hold_seconds + terms.grace_seconds).seconds
     return _Needs(
+        terms.gpus,
         terms.longest_seconds or UNKNOWN,
         replace(terms, price_idr_per_gpu_hour=0).longest_seconds or UNKNOWN,
         terms.grace_seconds,

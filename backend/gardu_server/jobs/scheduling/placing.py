@@ -13,9 +13,8 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import numbers_in
-from gardu_server.jobs import attempts
-from gardu_server.jobs.reservations import calendar
-from gardu_server.jobs.scheduling import job_reader, queue, snapshot_reader
+from gardu_server.jobs.launching import launch
+from gardu_server.jobs.scheduling import calendar, job_reader, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy import allowances
 from gardu_server.jobs.scheduling.policy.snapshot import Placement, Snapshot
 
@@ -25,7 +24,8 @@ _PAUSE_AFTER_ERROR = timedelta(seconds=10)
 def apply(platform: Platform, snapshot: Snapshot, places: Sequence[Placement]) -> None:
     """One organisation's go together. If that fails they go singly, so that none blocks another."""
     for _, group in groupby(places, lambda place: place.job.org_id):
-        if not _try(platform, snapshot, together := list(group)) and len(together) > 1:
+        together = list(group)
+        if not _try(platform, snapshot, together) and len(together) > 1:
             for place in together:
                 _try(platform, snapshot, [place])
 
@@ -72,11 +72,11 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
         if is_capped and _is_over_a_cap(tx, batch[0]):
             continue
         placements = [
-            attempts.Placement(jobs[place.job.job_id], _gang(snapshot, place), place.reservation_id)
+            launch.PlacedJob(jobs[place.job.job_id], _gang(snapshot, place), place.reservation_id)
             for place in _affordable(tx, org_id, batch)
         ]
         if placements:
-            attempts.place(tx, placements)
+            launch.create_attempts(tx, placements)
             placed += len(placements)
     return placed
 

@@ -1,4 +1,4 @@
-"""The queue's length, and what each waiting job is told."""
+"""The queue's length, and each waiting job's reason, position and estimated start."""
 
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
@@ -7,24 +7,24 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import defer
 
+from gardu.messages import Message
 from gardu.models import QueuePlace
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import lock_org
 from gardu_server.jobs import outcomes, states
-from gardu_server.jobs.models import Forecast
-from gardu_server.jobs.models import Job as Job
+from gardu_server.jobs.models import Forecast, Job
 
-# Time behind its own sweep's cap neither ages a job nor times it out.
-SWEEP_LIMIT = "sweep_limit"
 # By job id: its position, and its estimated start in seconds since 1970.
 Places = dict[str, list[int | None]]
 _JOBS = select(Job).where(Job.id.in_(bindparam("ids", expanding=True)))
 
 
 class WaitStatus(NamedTuple):
+    """The columns of a waiting job that the scheduler writes."""
+
     code: str | None
-    message: str | None
+    message: Message | None
     promise_rank: int | None
 
 
@@ -62,16 +62,16 @@ def fail_without_reservation(tx: Tx, org_id: str, job_id: str) -> None:
         states.move(tx, job, "failed", outcome.code, outcome.message, is_reason=True)
 
 
-def explain(tx: Tx, org_id: str, standings: Mapping[str, WaitStatus], places: Places) -> None:
+def explain(tx: Tx, org_id: str, statuses: Mapping[str, WaitStatus], places: Places) -> None:
     lock_org(tx, org_id)
     tx.merge(Forecast(org_id=org_id, by_job_id=places))
-    waiting = select(Job).where(Job.id.in_(standings), Job.state == "queued")
-    for job in tx.scalars(waiting.options(defer(Job.spec))).all() if standings else ():
-        code, message, job.promise_rank = standings[job.id]
-        if job.reason_code == SWEEP_LIMIT != code:
+    waiting = select(Job).where(Job.id.in_(statuses), Job.state == "queued")
+    for job in tx.scalars(waiting.options(defer(Job.stored_spec))).all() if statuses else ():
+        code, message, job.promise_rank = statuses[job.id]
+        if job.reason_code == states.SWEEP_LIMIT and code != states.SWEEP_LIMIT:
             states.restart_wait(tx, job)
-        if code and job.reason_code != code:
-            states.record_event(tx, job, code, message or "")
+        if code and message and job.reason_code != code:
+            states.record_event(tx, job, code, message)
         job.reason_code, job.reason_message = code, message
 
 

@@ -10,21 +10,20 @@ from gardu_server.billing.metering import meters, recent_use, spending
 from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.quotas import shares
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.reservations import calendar
-from gardu_server.jobs.scheduling import job_reader
+from gardu_server.jobs.scheduling import calendar, job_reader
 from gardu_server.jobs.scheduling.policy.snapshot import Allowance, Request, Snapshot
 from gardu_server.jobs.scheduling.queue import WaitStatus
 
 
 class Loaded(NamedTuple):
     snapshot: Snapshot
-    standings: Mapping[str, WaitStatus]  # What each waiting job was last told.
+    statuses: Mapping[str, WaitStatus]  # As stored, of each waiting job.
     attempt_ids: Mapping[str, str]  # Of each running job.
 
 
 def take(tx: Tx) -> Loaded:
     fleet, reservations = calendar.fleet_and_bookings(tx)
-    queue, standings = job_reader.waiting(tx, fleet)
+    queue, statuses = job_reader.waiting(tx, fleet)
     running, attempt_ids = job_reader.running(tx, fleet, {r.id: r.end_s for r in reservations})
     free, in_use = dict(fleet.all_gpus), Counter[str]()
     for run in running:
@@ -45,7 +44,7 @@ def take(tx: Tx) -> Loaded:
         ),
         ageing_s=tx.settings.ageing_seconds,
     )
-    return Loaded(snapshot, standings, attempt_ids)
+    return Loaded(snapshot, statuses, attempt_ids)
 
 
 def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:
@@ -54,19 +53,13 @@ def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:
     for org_id in spending.with_hard_stops(tx, {job.org_id for job in queue}):
         left_idr = meters.budgets_left_idr(tx, org_id, spending.of_org(tx, org_id))
         spenders = job_reader.spenders(tx, org_id)
-        by_spender = {
-            spender: min(
-                (idr for b, idr in left_idr.items() if b.covers(*spender)), default=math.inf
-            )
-            for spender in set(spenders.values())
-        }
+        by_spender = {}
+        for spender in set(spenders.values()):
+            covering_idr = [idr for budget, idr in left_idr.items() if budget.covers(*spender)]
+            by_spender[spender] = min(covering_idr, default=math.inf)
         room_idr |= {job_id: by_spender[spender] for job_id, spender in spenders.items()}
-    return [
-        job._replace(is_over_budget=True)
-        if job.hold_idr > room_idr.get(job.job_id, math.inf)
-        else job
-        for job in queue
-    ]
+    over = {job.job_id for job in queue if job.hold_idr > room_idr.get(job.job_id, math.inf)}
+    return [job._replace(is_over_budget=True) if job.job_id in over else job for job in queue]
 
 
 def against_shares(tx: Tx, queue: Sequence[Request]) -> list[Request]:

@@ -7,18 +7,19 @@ from gardu.spec.job import JobSpec, Trial, repeated, trials
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller
+from gardu_server.jobs import workloads
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.submission import admission
-from gardu_server.jobs.submission.admission import Quote
+from gardu_server.jobs.submission.quotes import Quote, quote
 
 
-def quotes(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:
+def quote_each(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:
     """One for each trial, in the grid's order."""
-    quote_by_recipe: dict[str | None, Quote] = {}
+    quote_by_recipe: dict[str, Quote] = {}
     offers, fitted = [], []
     for trial in trials(spec):
         # Its name and its variables have no bearing on a job's terms.
-        recipe = trial.spec.recipe.model_dump_json() if trial.spec.recipe else None
+        recipe = trial.spec.model_dump_json(include={"recipe"})
         if recipe not in quote_by_recipe:
             quote_by_recipe[recipe] = _quote(tx, org_id, trial)
         shared = quote_by_recipe[recipe]
@@ -43,11 +44,11 @@ def estimate(offers: list[Quote]) -> Estimate:
 
 
 def admit(tx: Tx, caller: Caller, offers: list[Quote]) -> list[Job]:
-    """Take the lock, and return the jobs that they follow."""
+    """Lock the organisation, and return the jobs in the sweep's `after`."""
     # What is left to check depends only on a trial's price and on where its data is.
     spec_by_needs = {}
     for offer in offers:
-        places = offer.spec.recipe.places().values() if offer.spec.recipe else ()
+        places = workloads.of(offer.spec).input_places().values()
         needs = offer.terms, offer.spec.region, *(place.volume for place in places)
         spec_by_needs[needs] = offer.spec
     after: list[Job] = []
@@ -58,7 +59,7 @@ def admit(tx: Tx, caller: Caller, offers: list[Quote]) -> list[Job]:
 
 def _quote(tx: Tx, org_id: str, trial: Trial) -> Quote:
     try:
-        return admission.quote(tx, org_id, trial.spec)
+        return quote(tx, org_id, trial.spec)
     except Invalid as error:
         if not error.field.startswith("recipe"):
             raise

@@ -2,11 +2,12 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.topology import Allocation, Fleet, Shape
+from gardu_server.jobs.scheduling.policy.snapshot import Reservation, Running
 
 _HOSTS_COMPARED = 8
 
@@ -129,3 +130,27 @@ class Availability:
         for host, given in allocation:
             self._gpus[host] |= given
         self._views = {}
+
+
+def find_for_window(
+    fleet: Fleet,
+    shape: Shape,
+    hosts: int,
+    start_s: float,
+    end_s: float,
+    running: Sequence[Running],
+    reservations: Iterable[Reservation],
+) -> Allocation:
+    """GPUs for a new reservation. It displaces spot jobs only if it must."""
+    allowed = {host: gpus if hosts >> host & 1 else 0 for host, gpus in fleet.all_gpus.items()}
+    view = FreeGpus(fleet, allowed)
+    for other in reservations:
+        if other.start_s < end_s and start_s < other.end_s:
+            view.take(other.allocation)
+    allocation: Allocation = ()
+    for is_spot in (False, True):
+        for run in running:
+            if run.is_spot == is_spot and run.ends_by_s > start_s:
+                view.take(run.allocation)
+        allocation = view.find(shape) or allocation
+    return allocation

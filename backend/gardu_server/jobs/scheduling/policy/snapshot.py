@@ -107,27 +107,24 @@ class Snapshot:
 
 
 class WaitReason(Enum):
-    """Why a job waits. No message says anything about another organisation."""
+    """Why a job waits: its `reason.code` in the API, and the name of its message."""
 
-    CAPACITY = "no_capacity", "Waiting for {shape} to be free."
-    SET_ASIDE = (
-        "no_capacity",
-        "Waiting for {shape}. The free GPUs are spoken for; a short max_runtime may fit it in.",
-    )
-    MAKING_ROOM = "no_capacity", "Waiting for {shape}, which are being cleared for it."
-    TOPOLOGY = "topology", "Enough GPUs are free, but not {shape} within one {level}."
-    MAX_GPUS = "quota_exceeded", "Waiting for room under the quota max_gpus."
-    SHARE = "quota_exceeded", "Waiting for room under the quota of its GPU type or its project."
-    MONTHLY_HOURS = "quota_exceeded", "Waiting for room under the quota max_gpu_hours_per_month."
-    FUNDS = "insufficient_funds", "Waiting for funds: the wallet cannot cover the job's hold."
-    BUDGET = "budget_exceeded", "Waiting for room under a budget with a hard stop."
-    SUSPENDED = "suspended", "Waiting while the organisation is suspended."
-    EARLIER_JOB = "earlier_job", "An earlier job of yours needs the quota or the funds first."
-    DEPENDENCY = "dependency", "Waiting for the jobs in 'after' to succeed."
-    SWEEP = "sweep_limit", "Waiting for room under its sweep's max_concurrent."
-    RESERVATION = "reservation", "Waiting for its reservation's window."
-    RESERVATION_SHORT = "reservation", "Waiting for a node of its reservation to be replaced."
-    BACKOFF = "backoff", "Pausing before the next restart."
+    CAPACITY = "no_capacity", "capacity"
+    SET_ASIDE = "no_capacity", "set_aside"
+    MAKING_ROOM = "no_capacity", "making_room"
+    TOPOLOGY = "topology", "topology"
+    MAX_GPUS = "quota_exceeded", "max_gpus"
+    SHARE = "quota_exceeded", "share"
+    MONTHLY_HOURS = "quota_exceeded", "monthly_hours"
+    FUNDS = "insufficient_funds", "funds"
+    BUDGET = "budget_exceeded", "budget"
+    SUSPENDED = "suspended", "suspended"
+    EARLIER_JOB = "earlier_job", "earlier_job"
+    DEPENDENCY = "dependency", "dependency"
+    SWEEP = "sweep_limit", "sweep"
+    RESERVATION = "reservation", "reservation"
+    RESERVATION_SHORT = "reservation", "reservation_short"
+    BACKOFF = "backoff", "backoff"
 
 
 class StopReason(Enum):

@@ -18,8 +18,8 @@ _NAMED_LEFT_OUT = 10
 
 def simulate(
     trace: Annotated[Path, typer.Argument(help="A CSV of job_id,tenant,submit_s,gpus,duration_s.")],
-    nodes: Annotated[int, typer.Option(min=1, max=_MOST_NODES)],
-    gpus_per_node: Annotated[int, typer.Option(min=1, max=1024)] = 8,
+    nodes: Annotated[int, typer.Option(min=1, max=_MOST_NODES, help="How many nodes to simulate.")],
+    gpus_per_node: Annotated[int, typer.Option(min=1, max=1024, help="GPUs on each node.")] = 8,
     out: Annotated[Path | None, typer.Option(help="Write each job's run to this CSV.")] = None,
     compare_fifo: Annotated[
         bool, typer.Option("--compare-fifo", help="Also first come, first served.")

@@ -5,13 +5,14 @@ from datetime import datetime
 
 from sqlalchemy import bindparam, select
 
+from gardu.messages import Message
 from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.identity.permissions import scoped
-from gardu_server.jobs.reservations.models import Reservation
+from gardu_server.jobs.models import Reservation
 from gardu_server.jobs.scheduling.policy import snapshot
 
 _LIVE = (
@@ -20,13 +21,10 @@ _LIVE = (
     .where(Reservation.ends_at > bindparam("now"))
     .order_by(Reservation.id)
 )
-_ANY = _LIVE.with_only_columns(Reservation.id).limit(1)
 
 
 def live(tx: Tx) -> Sequence[Reservation]:
-    return (
-        tx.scalars(_LIVE, {"now": tx.now}).all() if tx.execute(_ANY, {"now": tx.now}).all() else []
-    )
+    return tx.scalars(_LIVE, {"now": tx.now}).all()
 
 
 def booked_from(tx: Tx) -> dict[str, datetime]:
@@ -42,37 +40,33 @@ def fleet_and_bookings(tx: Tx) -> tuple[Fleet, list[snapshot.Reservation]]:
 
 
 def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reservation]:
-    return [
-        snapshot.Reservation(
-            booked.id,
-            booked.org_id,
-            booked.starts_at.timestamp(),
-            booked.ends_at.timestamp(),
-            tuple(
-                located
-                for node_id, devices in booked.devices_by_node.items()
-                if (located := fleet.locate(node_id, devices))
-            ),
-            None
-            if booked.devices_by_node.keys() <= fleet.number_of.keys()
-            else Shape(booked.gpu_type, 1, booked.gpus_per_node, booked.region),
-        )
-        for booked in found
-        if booked.starts_at and booked.ends_at
-    ]
+    """As the scheduler sees them."""
+    result = []
+    for booked in found:
+        if booked.starts_at and booked.ends_at:
+            located = [fleet.locate(*node) for node in booked.devices_by_node.items()]
+            allocation, missing = tuple(filter(None, located)), None
+            if len(allocation) < len(located):
+                missing = Shape(booked.gpu_type, 1, booked.gpus_per_node, booked.region)
+            window_s = booked.starts_at.timestamp(), booked.ends_at.timestamp()
+            result.append(
+                snapshot.Reservation(booked.id, booked.org_id, *window_s, allocation, missing)
+            )
+    return result
 
 
-def type_for_job(tx: Tx, org_id: str, reservation_id: str, spec: JobSpec) -> str:
+def type_for_job(tx: Tx, org_id: str, spec: JobSpec) -> str:
     """The GPU type of the reservation that a job names, if it could ever run there."""
-    booked = tx.scalar(scoped(Reservation, org_id).filter_by(id=reservation_id))
+    booked = tx.scalar(scoped(Reservation, org_id).filter_by(id=spec.reservation))
     if booked is None:
-        raise Invalid("reservation", "is not the id of one of your reservations")
+        raise Invalid("reservation", Message("jobs.reservation_unknown"))
     if booked not in live(tx):
-        problem = "has ended" if booked.booked_at or booked.cancelled_at else "is not booked yet"
-        raise Invalid("reservation", problem)
+        if booked.booked_at or booked.cancelled_at:
+            raise Invalid("reservation", Message("jobs.reservation_over"))
+        raise Invalid("reservation", Message("jobs.reservation_not_booked"))
     if not _holds(booked, spec):
         shape = Shape(booked.gpu_type, booked.nodes, booked.gpus_per_node)
-        message = f"is {shape} in {booked.region}, which cannot hold this job"
+        message = Message("jobs.reservation_too_small", shape=str(shape), region=booked.region)
         raise Invalid("reservation", message, code="unschedulable")
     return booked.gpu_type
 

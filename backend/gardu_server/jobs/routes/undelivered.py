@@ -11,6 +11,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 from fastapi.responses import StreamingResponse
 
+from gardu.messages import Message
 from gardu.models import Page, Undelivered
 from gardu.protocol.agent import FETCH_SECONDS
 from gardu_server.core.errors import Conflict
@@ -22,7 +23,7 @@ from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.jobs.ending import undelivered
 
 router = customer_router("jobs")
-of_agents = APIRouter(include_in_schema=False)
+agents = APIRouter(include_in_schema=False)
 
 _TAR = "application/x-tar"
 _PROLONG_SECONDS = 60
@@ -68,7 +69,7 @@ async def download_undelivered(
 
     def prolong() -> None:
         with platform.write() as tx:
-            undelivered.note_fetching(tx, job.org_id, undelivered_id)
+            undelivered.extend(tx, job.org_id, undelivered_id)
 
     fetch_id, node_id, node_name = await to_thread.run_sync(ask_node)
     fetch = _waiting[fetch_id] = _Fetch(node_id)
@@ -79,7 +80,7 @@ async def download_undelivered(
     finally:
         _waiting.pop(fetch_id, None)
     if first is None:
-        raise Conflict(f"The node {node_name} cannot read the files. Ask an admin.")
+        raise Conflict(Message("jobs.node_cannot_read", node=node_name))
 
     async def stream() -> AsyncIterator[bytes]:
         piece: bytes | None = first
@@ -96,7 +97,7 @@ async def download_undelivered(
     return send(stream(), None, f"{job.id}-{node_name}.tar", _TAR)
 
 
-@of_agents.websocket("/v1/agent/undelivered/{fetch_id}")
+@agents.websocket("/v1/agent/undelivered/{fetch_id}")
 async def send_undelivered(fetch_id: str, socket: WebSocket, node_id: NodeId) -> None:
     fetch = _waiting.get(fetch_id)
     if fetch is None or fetch.node_id != node_id:

@@ -1,8 +1,9 @@
-"""Which GPUs a reservation has. Whoever writes that holds the one turn, so none is booked twice."""
+"""Chooses a reservation's GPUs, under one lock, so that none is booked twice."""
 
 from dataclasses import dataclass
 from datetime import datetime
 
+from gardu.messages import Message
 from gardu_server.core import leases
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
@@ -10,22 +11,21 @@ from gardu_server.fleet import inventory
 from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.topology import Fleet, Shape
 from gardu_server.identity import audit
-from gardu_server.jobs.reservations import calendar
-from gardu_server.jobs.reservations.models import Reservation
-from gardu_server.jobs.scheduling import job_reader
-from gardu_server.jobs.scheduling.policy import booking
+from gardu_server.jobs.models import Reservation
+from gardu_server.jobs.scheduling import calendar, job_reader
+from gardu_server.jobs.scheduling.policy import availability
 from gardu_server.jobs.scheduling.policy.snapshot import Reservation as Booked
 from gardu_server.jobs.scheduling.policy.snapshot import Running
 
 
 @dataclass(frozen=True)
-class _Room:
+class _Capacity:
     fleet: Fleet
     running: list[Running]
     booked: list[Booked]
 
     @classmethod
-    def read(cls, tx: Tx) -> "_Room":
+    def read(cls, tx: Tx) -> "_Capacity":
         fleet, booked = calendar.fleet_and_bookings(tx)
         running, _ = job_reader.running(tx, fleet, {found.id: found.end_s for found in booked})
         return cls(fleet, running, booked)
@@ -38,21 +38,19 @@ class _Room:
             hosts &= mask_of(n for n, h in enumerate(fleet.hosts) if h.gpus == wanted.gpus_per_node)
         shape = Shape(wanted.gpu_type, nodes, wanted.gpus_per_node, wanted.region)
         start_s, end_s = (moment.timestamp() for moment in window)
-        allocation = booking.find(fleet, shape, hosts, start_s, end_s, self.running, self.booked)
+        allocation = availability.find_for_window(
+            fleet, shape, hosts, start_s, end_s, self.running, self.booked
+        )
         return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in allocation}
 
 
 def choose(tx: Tx, wanted: Reservation, window: tuple[datetime, datetime]) -> dict[str, list[int]]:
     """GPUs that are certain to be free for the whole window."""
     leases.lock(tx, "reservations")
-    if devices_by_node := _Room.read(tx).find(wanted, wanted.nodes, window):
+    if devices_by_node := _Capacity.read(tx).find(wanted, wanted.nodes, window):
         return devices_by_node
-    raise Conflict(
-        f"{wanted.nodes} × {wanted.gpus_per_node} {wanted.gpu_type} are not certain to be free "
-        "for that window: they are booked, out of service, or running jobs that may outlast its "
-        "start. Try a later window, or fewer.",
-        code="no_capacity",
-    )
+    shape = Shape(wanted.gpu_type, wanted.nodes, wanted.gpus_per_node)
+    raise Conflict(Message("jobs.window_not_free", shape=str(shape)), code="no_capacity")
 
 
 def replace_lost_nodes(platform: Platform) -> bool:
@@ -75,14 +73,18 @@ def replace_lost_nodes(platform: Platform) -> bool:
 def _next_move(tx: Tx) -> tuple[Reservation, str, dict[str, list[int]]] | None:
     live = calendar.live(tx)
     node_ids = {node_id for found in live for node_id in found.devices_by_node}
-    if not (lost_ids := node_ids and inventory.out_of_service(tx, node_ids)):
+    lost_ids = inventory.out_of_service(tx, node_ids) if node_ids else set()
+    if not lost_ids:
         return None
-    room = _Room.read(tx)
+    capacity = _Capacity.read(tx)
     for found in live:
         lost = sorted(lost_ids & found.devices_by_node.keys())
-        kept = [room.fleet.number_of.get(id_) for id_ in found.devices_by_node if id_ not in lost]
+        kept = [
+            capacity.fleet.number_of.get(id_) for id_ in found.devices_by_node if id_ not in lost
+        ]
         if lost and found.starts_at and found.ends_at and None not in kept:
-            others = room.fleet.beside(host for host in kept if host is not None)
-            if new := room.find(found, 1, (max(found.starts_at, tx.now), found.ends_at), others):
+            others = capacity.fleet.beside(host for host in kept if host is not None)
+            window = max(found.starts_at, tx.now), found.ends_at
+            if new := capacity.find(found, 1, window, others):
                 return found, lost[0], new
     return None

@@ -1,0 +1,97 @@
+"""Stops an attempt, and closes it once its nodes are done. Callers lock the organisation."""
+
+from datetime import timedelta
+
+from gardu.protocol.agent import Phase
+from gardu_server.billing.metering import meters
+from gardu_server.core import metrics
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import allocations, nodes
+from gardu_server.jobs import attempts, outcomes, states
+from gardu_server.jobs.ending import conclusion, undelivered
+from gardu_server.jobs.models import Attempt, AttemptNode
+from gardu_server.jobs.outcomes import Blame, Outcome
+
+# Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
+_SAME_MOMENT_MS = 3000
+
+
+def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = None) -> None:
+    """End the whole gang. The first cause stands, unless `outcome` turns out to have caused it.
+
+    `heard_ms` is when the node that `outcome` is about was last known to be running.
+    """
+    if attempt.closed_at:
+        return
+    job = attempt.job
+    is_first = attempt.reason_code is None
+    if is_first or _is_root_cause(attempt, outcome, heard_ms):
+        attempt.reason_code, attempt.reason_message = outcome.code, outcome.message
+        attempt.blame, attempt.exit_code = outcome.blame, outcome.exit_code
+        attempt.is_secondary = outcome.is_secondary
+        if outcome.node_id:
+            job.suspect_node_ids = sorted({*job.suspect_node_ids, outcome.node_id})
+        if is_first:
+            attempt.stopped_at_ms = max(node.elapsed_ms for node in attempt.nodes)
+            states.move(tx, job, "stopping", outcome.code, outcome.message, is_reason=True)
+            if attempt.ended_at:  # Only the outputs are left, and they keep their time.
+                states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
+        else:
+            job.reason_code, job.reason_message = outcome.code, outcome.message
+            states.record_event(tx, job, outcome.code, outcome.message)
+    # A rank that crashes while the gang is stopping does not cut the others' grace period short.
+    if is_first or outcome.blame == Blame.PLATFORM:
+        graces = (job.grace_seconds, outcome.grace_seconds, attempt.stop_grace_seconds)
+        attempt.stop_grace_seconds = min(grace for grace in graces if grace is not None)
+    attempts.wake_agents(tx, attempt)
+    if attempt.launched_at is None:
+        for node in attempt.nodes:
+            node.phase = Phase.DONE
+    settle(tx, attempt)
+
+
+def _is_root_cause(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> bool:
+    if attempt.is_secondary and outcome.blame == Blame.JOB:
+        return not outcome.is_secondary
+    if attempt.blame == Blame.PLATFORM or outcome.blame != Blame.PLATFORM or heard_ms is None:
+        return False
+    if attempt.blame != Blame.JOB:
+        return True  # It was being stopped gracefully, and the fault took its last chance to save.
+    # When a node dies, its peers crash on the broken connection long before it is missed.
+    return heard_ms <= (attempt.stopped_at_ms or 0) + _SAME_MOMENT_MS
+
+
+def abandon(tx: Tx, attempt: Attempt, node: AttemptNode, outcome: Outcome) -> None:
+    """Stop waiting for a node. If it comes back, it finds the attempt gone and kills it."""
+    if node.phase == Phase.DONE:
+        return
+    node.is_cut_off = node.phase < Phase.EXITED
+    node.phase, node.finished_well = Phase.DONE, False
+    if node.has_undelivered and outcome.code != outcomes.COLLECT_TIMEOUT:
+        # The node is lost. The operator's own may come back with them; a rented one is replaced.
+        node.has_undelivered = not nodes.is_rented(tx, node.agent_id)
+    if node.has_undelivered:
+        undelivered.keep(tx, attempt, node)
+    stop(tx, attempt, outcome, heard_ms=node.elapsed_ms if node.is_cut_off else None)
+
+
+def settle(tx: Tx, attempt: Attempt) -> None:
+    """Once every node is done: fix the bill, free the GPUs, and end or requeue the job."""
+    if attempt.closed_at or any(node.phase < Phase.EXITED for node in attempt.nodes):
+        return
+    job = attempt.job
+    if attempt.started_at and attempt.ended_at is None:
+        attempt.ended_at = attempt.started_at + timedelta(milliseconds=attempt.heard_ms)
+        states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
+    if any(node.phase < Phase.DONE for node in attempt.nodes):
+        return
+    attempt.closed_at, attempt.sealed_secrets = tx.now, None
+    meters.close(tx, attempt.id, attempt.heard_ms)
+    nodes.release(tx, attempt.id)
+    if attempt.nodes[0].agent_id != attempt.nodes[0].node_id:
+        if not any(node.has_undelivered for node in attempt.nodes):  # Or when those expire.
+            allocations.end_gang(tx, attempt.id)
+    elif attempt.launched_at is None:
+        allocations.end_soon(tx, [node.node_id for node in attempt.nodes])
+    conclusion.conclude(tx, attempt)
+    tx.after_commit.append(metrics.ATTEMPTS_ENDED.labels(attempt.blame or Blame.NOBODY).inc)

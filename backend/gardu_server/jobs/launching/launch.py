@@ -1,0 +1,192 @@
+"""Makes an attempt of a placed job, and hands it to its nodes. Callers lock the organisation."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from sqlalchemy import select
+
+from gardu.messages import Message, sentences
+from gardu.protocol.agent import Phase
+from gardu_server.billing.metering import meters
+from gardu_server.core import outbox
+from gardu_server.core.ids import new_id
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import allocations, inventory, nodes
+from gardu_server.fleet.topology import ANY_MOUNT, has_mount
+from gardu_server.identity import secrets
+from gardu_server.jobs import attempts, logs, outcomes, states
+from gardu_server.jobs.ending import stopping
+from gardu_server.jobs.models import Attempt, AttemptNode, Job
+from gardu_server.jobs.outcomes import Blame, Outcome
+from gardu_server.storage.volumes import checkpoints, lookup
+
+_SLOWEST_STAGING_BYTES_PER_SECOND = 25 * 10**6
+
+
+class PlacedJob(NamedTuple):
+    job: Job
+    gang: Sequence[inventory.Share]
+    reservation_id: str | None = None
+
+
+def create_attempts(tx: Tx, placed: Sequence[PlacedJob]) -> None:
+    """Claim the GPUs, hold the money, ask for the machines, and launch or arrange to.
+
+    Each step is taken for all of the jobs, so that a batch costs few statements.
+    """
+    created = [_new_attempt(tx, *one) for one in placed]
+    members = [node for attempt in created for node in attempt.nodes]
+    claims = [(node.attempt_id, node.node_id, gpu) for node in members for gpu in node.devices]
+    nodes.claim(tx, claims)
+    up = nodes.reachable(tx, {node.agent_id for node in members})
+    for attempt in created:
+        _open_meter(tx, attempt)
+        # One node that is up has nothing to wait for, and a task would cost more than the start.
+        if len(attempt.nodes) > 1 or not _launch_if_up(tx, attempt, up):
+            outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
+
+
+def launch(tx: Tx, attempt_id: str) -> None:
+    """Hand the attempt to its agents, once all of them are up. Safe to repeat."""
+    attempt = attempts.lock(tx, attempt_id)
+    up = nodes.reachable(tx, [node.agent_id for node in attempt.nodes])
+    if attempt.launched_at or attempt.closed_at or _launch_if_up(tx, attempt, up):
+        outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
+
+
+def waiting_for(tx: Tx, node_id: str) -> Sequence[str]:
+    """The attempts whose launch may be waiting for this node."""
+    query = select(Attempt.id).join(AttemptNode).where(Attempt.launched_at.is_(None))
+    query = query.where(AttemptNode.agent_id == node_id, AttemptNode.phase < Phase.DONE)
+    return tx.scalars(query).all()
+
+
+def _new_attempt(
+    tx: Tx, job: Job, gang: Sequence[inventory.Share], reservation_id: str | None
+) -> Attempt:
+    logged_bytes = logs.size_bytes(tx, job.id) if job.attempt_count else 0
+    job.attempt_count += 1
+    job.not_before, job.is_restarting, job.promise_rank = None, False, None
+    attempt_id = new_id("att")
+    info = allocations.JobInfo(
+        job.id,
+        job.org_id,
+        job.gpus_per_node,
+        job.spec.image,
+        job.is_exclusive,
+        job.terms.longest_seconds if job.runtime_left_seconds else None,
+        job.spec.resume_from,
+    )
+    node_ids = [share.node_id for share in gang]
+    agents, boot_seconds = allocations.ensure_agents(tx, attempt_id, info, node_ids)
+    where = {"attempt": job.attempt_count, "nodes": [agent.name for agent in agents]}
+    message = Message("jobs.placed", **where)
+    if reservation_id:
+        message = Message("jobs.placed_in_reservation", reservation_id=reservation_id, **where)
+    if boot_seconds:
+        message = sentences(message, Message("jobs.nodes_booting"))
+    states.move(tx, job, "provisioning", "placed", message)
+    states.set_deadline(tx, job, boot_seconds + tx.settings.start_timeout_seconds)
+    attempt = Attempt(
+        id=attempt_id,
+        job=job,
+        org_id=job.org_id,
+        number=job.attempt_count,
+        reservation_id=reservation_id,
+        log_limit_bytes=max(0, tx.settings.max_log_bytes - logged_bytes) // len(gang),
+        nodes=[
+            AttemptNode(
+                attempt_id=attempt_id,
+                node_rank=rank,
+                agent_id=agent.node_id,
+                node_name=agent.name,
+                **share._asdict(),
+            )
+            for rank, (share, agent) in enumerate(zip(gang, agents, strict=True))
+        ],
+    )
+    tx.add(attempt)
+    return attempt
+
+
+def _open_meter(tx: Tx, attempt: Attempt) -> None:
+    job, reservation_id = attempt.job, attempt.reservation_id
+    subject = meters.Subject(
+        org_id=job.org_id,
+        job_id=job.id,
+        job_name=job.spec.name,
+        project=job.spec.project,
+        member_id=job.member_id,
+        labels=job.spec.labels,
+        gpu_type=job.gpu_type,
+        region=job.region or inventory.region_of(tx, attempt.nodes[0].node_id),
+        tier="reserved" if reservation_id else job.tier,
+        list_price_idr_per_gpu_hour=0 if reservation_id else job.list_price_idr_per_gpu_hour,
+    )
+    terms = replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour)
+    meters.open_meter(tx, attempt.id, terms, subject)
+
+
+def _launch_if_up(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
+    """Return False if it has to wait for a node."""
+    if any(node.agent_id not in up for node in attempt.nodes):
+        return False
+    if failure := _check_mounts(attempt, up) or _copy_secrets(tx, attempt):
+        tx.flush()  # A new attempt's rows must exist before it is closed.
+        stopping.stop(tx, attempt, failure)
+    else:
+        _hand_over(tx, attempt, up)
+    return True
+
+
+def _check_mounts(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
+    """The scheduler could only guess at the mount of a machine that had yet to boot."""
+    for node in attempt.nodes:
+        if not has_mount(up[node.agent_id].mount_id, attempt.job.mount_id):
+            message = Message("jobs.node_lacks_mount", node=node.node_name)
+            return outcomes.platform_fault("node_error", message, node.node_id)
+    return None
+
+
+def _copy_secrets(tx: Tx, attempt: Attempt) -> Outcome | None:
+    spec = attempt.job.spec
+    names = {name for name in (*spec.secrets, spec.registry_secret) if name}
+    if not names:
+        return None
+    attempt.sealed_secrets = secrets.sealed_copies(tx, attempt.org_id, names)
+    if missing := names - attempt.sealed_secrets.keys():
+        message = Message("jobs.secret_deleted", name=min(missing))
+        return Outcome("secret_missing", message, Blame.NOBODY)
+    return None
+
+
+def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None:
+    for node in attempt.nodes:
+        node.pool_image = up[node.agent_id].pool_image
+    attempt.master_address = up[attempt.nodes[0].agent_id].address
+    attempt.launched_at = tx.now
+    job, mount_id = attempt.job, _mount_shared_by(up[node.agent_id] for node in attempt.nodes)
+    has_stored = attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None
+    attempt.stores_checkpoints = mount_id is None or has_stored
+    attempt.mount_id = None if attempt.stores_checkpoints else mount_id
+    if len(attempt.nodes) == 1:
+        attempt.released_at = tx.now  # With no peers to wait for, it starts as soon as it is ready.
+    if attempt.number > 1:
+        logs.note(tx, attempt.job_id, f"Attempt {attempt.number}")
+    states.move(tx, job, "starting", "launched", Message("jobs.launched"))
+    resume_from = job.spec.resume_from
+    if job.volume_ids or resume_from or attempt.stores_checkpoints:
+        job_ids = [job.id, resume_from] if resume_from else [job.id]
+        size_bytes = lookup.total_bytes(tx, job.volume_ids.split(), job_ids)
+        staging_seconds = size_bytes / _SLOWEST_STAGING_BYTES_PER_SECOND
+        states.set_deadline(tx, job, tx.settings.start_timeout_seconds + staging_seconds)
+    attempts.wake_agents(tx, attempt)
+
+
+def _mount_shared_by(gang: Iterable[nodes.Reachable]) -> str | None:
+    mount_ids = {node.mount_id for node in gang}
+    known = mount_ids - {ANY_MOUNT}
+    if None in mount_ids or len(known) > 1:
+        return None
+    return known.pop() if known else ANY_MOUNT

@@ -1,0 +1,33 @@
+"""The two routes of volumes that must know about the fleet or about jobs."""
+
+from gardu.models import Volume
+from gardu.spec.fields import Input, Slug, VolumeName
+from gardu_server.http.routing import CurrentPlatform
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
+from gardu_server.identity.permissions import Permission
+from gardu_server.jobs import volumes
+
+router = customer_router("volumes")
+
+
+class VolumeIn(Input):
+    name: VolumeName
+    region: Slug | None = None
+
+
+@router.post("/volumes", status_code=201)
+def create_volume(body: VolumeIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> Volume:
+    """`region` may be left out where the fleet has one."""
+    return idempotency.run(
+        Volume,
+        body,
+        lambda tx: volumes.create(tx, caller, body.name, body.region),
+        Permission.RUN_JOBS,
+    )
+
+
+@router.delete("/volumes/{volume}")
+def delete_volume(volume: str, platform: CurrentPlatform, caller: CurrentCaller) -> Volume:
+    """With its files and snapshots. Refused while an unfinished job names it."""
+    with platform.write() as tx:
+        return volumes.delete(tx, caller, volume)

@@ -1,0 +1,172 @@
+"""Fills in what a spec leaves out, checks that the fleet could ever run it, and prices it."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import select
+
+from gardu.messages import Message
+from gardu.models import Estimate
+from gardu.protocol.agent import SLICE_MARK
+from gardu.spec.job import JobSpec
+from gardu_server.billing import prices
+from gardu_server.billing.metering import rules
+from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import feasibility, inventory
+from gardu_server.fleet.topology import Shape
+from gardu_server.identity import accounts, secrets
+from gardu_server.identity.permissions import scoped
+from gardu_server.jobs import workloads
+from gardu_server.jobs.models import Attempt, Job
+from gardu_server.jobs.scheduling import calendar
+from gardu_server.storage.volumes import checkpoints, lookup
+
+
+@dataclass(frozen=True)
+class Quote:
+    spec: JobSpec  # With everything that was left out filled in.
+    terms: rules.Terms
+    estimate: Estimate
+    volume_ids: list[str]
+    list_price_idr: int
+    mount_id: str | None
+
+
+def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
+    """At today's price, unless one has been agreed."""
+    if spec.resume_from:
+        spec = spec.model_copy(update={"region": _region_of_checkpoints(tx, org_id, spec)})
+    needs = lookup.needs_of(tx, org_id, spec)
+    if needs.ids:
+        spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
+    if spec.reservation:
+        shape = _shape(tx, calendar.type_for_job(tx, org_id, spec), spec)
+        region, rate = spec.region, prices.Rate(0, 0)
+    else:
+        shape = _shape(tx, spec.gpu_type, spec)
+        region, rate = _priced(tx, org_id, spec, shape.gpu_type, may_choose=price_idr is None)
+    shape = shape._replace(region=region)
+    spec = _filled(tx, org_id, spec, shape)
+    _require_secrets(tx, org_id, spec)
+    price_idr = rate.price_idr if price_idr is None else price_idr
+    terms = _terms(spec, price_idr)
+    jobs = spec.sweep.jobs if spec.sweep else 1
+    estimate = Estimate(
+        gpu_type=shape.gpu_type,
+        region=region,
+        jobs=jobs,
+        gpus=terms.gpus,
+        price_idr_per_gpu_hour=price_idr,
+        price_idr_per_hour=terms.gpus * price_idr,
+        max_cost_idr=terms.max_cost_idr and jobs * terms.max_cost_idr,
+        hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
+    )
+    list_price_idr = max(price_idr, rate.list_price_idr)
+    mount_id = _mount_to_resume_on(tx, spec.resume_from, shape)
+    return Quote(spec, terms, estimate, needs.ids, list_price_idr, mount_id)
+
+
+def _region_of_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> str:
+    earlier = tx.scalar(scoped(Job, org_id).filter_by(id=spec.resume_from))
+    if earlier is None:
+        raise Invalid("resume_from", Message("jobs.resume_unknown", job_id=spec.resume_from))
+    if earlier.finished_at is None:
+        raise Invalid("resume_from", Message("jobs.resume_not_ended", job_id=earlier.id))
+    ran = select(Attempt).filter_by(job_id=earlier.id).where(Attempt.started_at.is_not(None))
+    last = tx.scalars(ran.order_by(Attempt.number.desc())).unique().first()
+    region = checkpoints.region_of(tx, earlier.id)
+    if last and not last.stores_checkpoints:
+        region = inventory.region_of(tx, last.nodes[0].node_id)
+    if region is None:
+        raise Invalid("resume_from", Message("jobs.resume_no_checkpoints", job_id=earlier.id))
+    if spec.region not in (None, region):
+        problem = Message("jobs.resume_wrong_region", region=region, job_region=spec.region)
+        raise Invalid("resume_from", problem, code="wrong_region")
+    return region
+
+
+def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
+    is_whole = spec.exclusive and not spec.reservation
+    gpus = None if is_whole and "gpus_per_node" not in spec.model_fields_set else spec.gpus_per_node
+    traits = spec.region, spec.topology, spec.exclusive, spec.image is not None
+    try:
+        shape = feasibility.check(tx, feasibility.ShapeRequest(gpu_type, spec.nodes, gpus, *traits))
+    except Invalid as error:
+        if error.field != "region" or not (spec.volumes or spec.resume_from):
+            raise
+        problem = Message("jobs.data_stays_in_region", problem=error.problem, region=spec.region)
+        raise Invalid("region", problem, code="wrong_region") from None
+    if SLICE_MARK in shape.gpu_type and (shape.gpus_per_node > 1 or spec.exclusive):
+        raise Invalid("exclusive" if spec.exclusive else "gpus_per_node", Message("jobs.one_slice"))
+    return shape
+
+
+def _priced(
+    tx: Tx, org_id: str, spec: JobSpec, gpu_type: str, *, may_choose: bool
+) -> tuple[str | None, prices.Rate]:
+    """The price is fixed now, so where regions have their own, the region must be too."""
+    by_region, region = prices.rates(tx, gpu_type, spec.tier, org_id), spec.region
+    if may_choose and region is None and by_region.keys() - {None}:
+        rates, reserved = {}, {}
+        for candidate in inventory.regions(tx):
+            there = spec.model_copy(update={"gpu_type": gpu_type, "region": candidate})
+            rate = prices.rate_in(by_region, candidate)
+            if rate and _fits(tx, there):
+                rates[candidate] = rate
+                if calendar.could_hold(tx, org_id, there):
+                    reserved[candidate] = rate
+        # What the organisation has paid for already is cheaper than any price.
+        choices = reserved or rates
+        if len(choices) < len(rates) or choices.keys() & by_region.keys():
+            region = min(choices, key=lambda name: (choices[name], name))
+    rate = prices.rate_in(by_region, region)
+    if rate is None:
+        raise Invalid("gpu_type", Message("jobs.no_price", gpu_type=gpu_type))
+    return region, rate
+
+
+def _fits(tx: Tx, spec: JobSpec) -> bool:
+    try:
+        _shape(tx, spec.gpu_type, spec)
+    except Invalid:
+        return False
+    return True
+
+
+def _filled(tx: Tx, org_id: str, spec: JobSpec, shape: Shape) -> JobSpec:
+    project = accounts.project_name(tx, org_id, spec.project)
+    longest_seconds = tx.settings.max_grace_seconds
+    if spec.grace_period > longest_seconds and "grace_period" in spec.model_fields_set:
+        raise Invalid("grace_period", Message("jobs.grace_too_long", seconds=longest_seconds))
+    filled = {
+        "region": shape.region,
+        "gpu_type": shape.gpu_type,
+        "gpus_per_node": shape.gpus_per_node,
+        "project": project,
+        "grace_period": min(spec.grace_period, longest_seconds),
+    }
+    return workloads.of(spec.model_copy(update=filled)).filled(tx, org_id)
+
+
+def _require_secrets(tx: Tx, org_id: str, spec: JobSpec) -> None:
+    for field, names in ("secrets", spec.secrets), ("registry_secret", [spec.registry_secret]):
+        for name in secrets.missing(tx, org_id, [name for name in names if name]):
+            raise Invalid(field, Message("jobs.unknown_secret", name=name))
+
+
+def _terms(spec: JobSpec, price_idr: int) -> rules.Terms:
+    gpus, grace_seconds = spec.nodes * spec.gpus_per_node, spec.grace_period
+    terms = rules.Terms(gpus, price_idr, grace_seconds, spec.max_runtime, spec.max_cost_idr)
+    if terms.spent_limit:
+        least_idr = terms.cost_idr(terms.shortest_seconds)
+        problem = Message("jobs.max_cost_too_low", least_idr=least_idr, seconds=grace_seconds)
+        raise Invalid("max_cost_idr", problem)
+    return terms
+
+
+def _mount_to_resume_on(tx: Tx, resume_from: str | None, shape: Shape) -> str | None:
+    """None also if too few nodes are known to have it: two pools may mount the same folder."""
+    mount_id = tx.get_one(Job, resume_from).mount_id if resume_from else None
+    if mount_id is None or not feasibility.could_hold(tx, shape._replace(mount_id=mount_id)):
+        return None
+    return mount_id

@@ -1,0 +1,74 @@
+"""What the server may ask of a job, in the order of its life, with the usual answers."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from gardu import models as answers
+from gardu.protocol.agent import Milestones, Service
+from gardu.spec.job import JobSpec
+from gardu.spec.recipes.base import Place
+from gardu_server.core.platform import Tx
+
+
+class Program(NamedTuple):
+    """The fields of a node's `Assignment` that depend on the kind of job."""
+
+    command: str | list[str] | None
+    requirements: list[str]
+    outputs: list[str] | None
+    recipe: str | None = None
+    prepare_command: list[str] | None = None
+    hub_model: str | None = None
+    reads_outputs: bool = False
+    service: Service | None = None
+    is_notebook: bool = False
+
+
+class Workload(ABC):
+    emits_events = True  # To webhooks and mail.
+    can_run_again = True  # Its spec may be submitted as a new job.
+    serves_requests = False  # For an endpoint.
+    is_interactive = False  # The member who started it may connect to it.
+    is_hung_when_quiet = True  # Even if it has never reported a step.
+
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, spec: JobSpec) -> bool: ...
+
+    def filled(self, tx: Tx, org_id: str) -> JobSpec:
+        """The spec with this kind's defaults, once its GPUs are known. May raise `Invalid`."""
+        return self.spec
+
+    def input_places(self) -> dict[str, Place]:
+        """What it reads from its code or from volumes, by the field of the spec that names it."""
+        return {}
+
+    def input_job_folders(self) -> list[str]:
+        """The folders of other jobs' outputs that it reads, each as `JOB_ID/folder`."""
+        return []
+
+    def program(self) -> Program:
+        return Program(self.spec.command, self.spec.requirements, self.spec.outputs)
+
+    @property
+    def gpu_idle_seconds(self) -> int | None:
+        """The server stops it once its GPUs have been idle for this long."""
+        return self.spec.idle_timeout
+
+    @property
+    def runs_in_lockstep(self) -> bool:
+        """Whether one slow GPU holds up the others."""
+        return self.spec.kind == "training"
+
+    def useful_work(self, reported: Milestones, serving_ms: int | None, ran_ms: int) -> Milestones:
+        """When an attempt's work began, and up to when a failure would not lose it."""
+        return reported
+
+    def figures(
+        self, job: answers.Job
+    ) -> tuple[answers.RunFigures | None, answers.RunFigures | None]:
+        """The planner's prediction, and what the run measured."""
+        return None, None
