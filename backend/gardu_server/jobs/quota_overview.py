@@ -13,7 +13,7 @@ from gardu_server.storage.volumes import billing
 
 def overview(tx: Tx, org_id: str) -> Quota:
     limits = shares.limits_of(tx, org_id)
-    in_use = shares.in_use(tx, org_id) if limits else {}
+    in_use = meters.gpus_by_share(tx, org_id) if limits else {}
     return Quota(
         shares=[
             QuotaShare(kind=kind, name=name, max_gpus=most, gpus_in_use=in_use.get((kind, name), 0))

@@ -5,6 +5,7 @@ Callers hold the organisation's lock.
 
 import json
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from gardu_server.billing.metering import recent_use, rules, spending, usage
 from gardu_server.billing.metering.models import Meter, UsageRecord
 from gardu_server.billing.models import Budget, Hold
 from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.errors import BudgetExceeded, Suspended
 from gardu_server.core.platform import Tx
@@ -181,10 +183,13 @@ def gpus_in_use(tx: Tx, org_id: str) -> int:
     return int(tx.scalar(_GPUS_IN_USE, {"org_id": org_id}) or 0)
 
 
-def gpus_by_type_and_project(tx: Tx, org_id: str) -> Sequence[tuple[str, str, int]]:
+def gpus_by_share(tx: Tx, org_id: str) -> Counter[shares.Name]:
     query = select(Meter.gpu_type, Meter.project, func.sum(Meter.gpus))
     query = query.filter_by(org_id=org_id, closed_at=None).group_by(Meter.gpu_type, Meter.project)
-    return [(gpu_type, project, int(gpus)) for gpu_type, project, gpus in tx.execute(query)]
+    used = Counter[shares.Name]()
+    for gpu_type, project, gpus in tx.execute(query):
+        used.update(dict.fromkeys(shares.of_job(gpu_type, project), int(gpus)))
+    return used
 
 
 def quota_left_gpu_seconds(

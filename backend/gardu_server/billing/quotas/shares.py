@@ -1,6 +1,6 @@
 """Limits on the GPUs of one type or one project."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Literal, Self, cast
 
@@ -10,7 +10,6 @@ from sqlalchemy import bindparam, delete, select
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Slug
-from gardu_server.billing.metering import meters
 from gardu_server.billing.models import Share
 from gardu_server.core import bus
 from gardu_server.core.errors import QuotaExceeded
@@ -67,13 +66,6 @@ def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, dict[Name, int]
 
 def limits_of(tx: Tx, org_id: str) -> dict[Name, int]:
     return limits_by_org(tx, [org_id])[org_id]
-
-
-def in_use(tx: Tx, org_id: str) -> Counter[Name]:
-    used = Counter[Name]()
-    for gpu_type, project, gpus in meters.gpus_by_type_and_project(tx, org_id):
-        used.update(dict.fromkeys(of_job(gpu_type, project), gpus))
-    return used
 
 
 def require_room(tx: Tx, org_id: str, gpu_type: str, project: str, gpus: int) -> None:

@@ -66,7 +66,7 @@ def against_shares(tx: Tx, queue: Sequence[Request]) -> list[Request]:
     """Mark the jobs that the quota of their GPU type or their project has no room for."""
     over = set()
     for org_id, limits in shares.limits_by_org(tx, {job.org_id for job in queue}).items():
-        in_use, spenders = shares.in_use(tx, org_id), job_reader.spenders(tx, org_id)
+        in_use, spenders = meters.gpus_by_share(tx, org_id), job_reader.spenders(tx, org_id)
         for job in (job for job in queue if job.job_id in spenders):
             for share in shares.of_job(job.shape.gpu_type, spenders[job.job_id][0]):
                 if in_use[share] + job.shape.gpus > limits.get(share, math.inf):
