@@ -98,7 +98,7 @@ simulate: install ## Drive the services through 100,000 events of seeded disorde
 chaos: install ## Run jobs for ten minutes while the platform's processes are killed
 	$(BIN)/python -m tests.chaos
 
-bench: install ## Measure the figures in docs/benchmarks.md; the first needs root and Slurm
+bench: install ## Measure the figures in docs/reference/benchmarks.md; the first needs root and Slurm
 	$(BIN)/python -m benchmarks.versus_slurm
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.start_latency

@@ -1,4 +1,4 @@
-# The control plane, with TLS (profile `tls`) and this machine's GPUs (`agent`); see docs/deploy.md.
+# The control plane, with TLS (profile `tls`) and this machine's GPUs (`agent`); see docs/operators/deploy.md.
 #   cp .env.example .env    # and set the two passwords in it
 #   docker compose up --build --wait
 #   docker compose exec api gardu admin bootstrap

@@ -1,4 +1,4 @@
-"""What an agent and the server say to each other. See docs/architecture.md.
+"""What an agent and the server say to each other. See docs/internals/architecture.md.
 
 Each message holds a whole state, never a change, so one that is lost or doubled does no harm.
 Telemetry alone is sent once: a lost message leaves a gap in a chart.

@@ -1,4 +1,4 @@
-"""The endpoint spec: a model to serve, and how it scales. See docs/serving.md."""
+"""The endpoint spec: a model to serve, and how it scales. See docs/customers/serving.md."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""A pool, as its operator describes it. docs/fleet.md explains each key."""
+"""A pool, as its operator describes it. docs/operators/fleet.md explains each key."""
 
 import re
 from typing import Annotated, Literal, Self

@@ -1,4 +1,4 @@
-"""Helpers for a training loop. They work outside Gardu too. See docs/faults.md.
+"""Helpers for a training loop. They work outside Gardu too. See docs/customers/faults.md.
 
 This package is the only part of Gardu that imports torch.
 """

@@ -1,4 +1,4 @@
-# Installs the units as docs/deploy.md says, and becomes a systemd that starts only its journal.
+# Installs the units as docs/operators/deploy.md says, and becomes a systemd that starts only its journal.
 cp -r /units/gardu-*.service* /etc/systemd/system/
 install -m 600 -Dt /etc/gardu /units/*.env
 install /units/gardu-admin /usr/sbin/

@@ -1,4 +1,4 @@
-"""Tells a job that works in silence from one that hangs. See docs/faults.md."""
+"""Tells a job that works in silence from one that hangs. See docs/customers/faults.md."""
 
 import asyncio
 import time

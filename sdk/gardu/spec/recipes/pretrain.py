@@ -1,4 +1,4 @@
-"""The options of the `pretrain` recipe. See docs/pretrain.md."""
+"""The options of the `pretrain` recipe. See docs/customers/pretrain.md."""
 
 import re
 from typing import Annotated, Literal, NamedTuple, Self

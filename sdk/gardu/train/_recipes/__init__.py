@@ -1,1 +1,1 @@
-"""The recipes, as they run inside a job. See docs/training.md."""
+"""The recipes, as they run inside a job. See docs/customers/training.md."""

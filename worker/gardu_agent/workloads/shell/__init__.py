@@ -1,1 +1,1 @@
-"""Turns a customer's command into what a runtime starts. See docs/own-scripts.md."""
+"""Turns a customer's command into what a runtime starts. See docs/customers/own-scripts.md."""

@@ -1,4 +1,4 @@
-"""The `batch-infer` recipe. See docs/batch-infer.md."""
+"""The `batch-infer` recipe. See docs/customers/batch-infer.md."""
 
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.train._recipes.needs import hide_packages, require_packages

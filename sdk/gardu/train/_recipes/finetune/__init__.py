@@ -1,4 +1,4 @@
-"""The `finetune` recipe. See docs/finetune.md."""
+"""The `finetune` recipe. See docs/customers/finetune.md."""
 
 from gardu.spec.recipes.finetune import Finetune
 from gardu.train._recipes.needs import hide_packages, require_packages

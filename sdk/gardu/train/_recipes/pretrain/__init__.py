@@ -1,4 +1,4 @@
-"""The `pretrain` recipe. See docs/pretrain.md.
+"""The `pretrain` recipe. See docs/customers/pretrain.md.
 
 Each stage imports what it alone needs, since torch's engines take seconds to load.
 """

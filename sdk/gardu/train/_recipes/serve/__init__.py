@@ -1,4 +1,4 @@
-"""What an endpoint's replica runs. See docs/serving.md."""
+"""What an endpoint's replica runs. See docs/customers/serving.md."""
 
 import os
 import runpy
