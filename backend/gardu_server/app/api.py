@@ -44,44 +44,24 @@ from gardu_server.storage.volumes import routes as volumes
 from gardu_server.web import site
 
 _AGENT_THREADS = 8
+# A path is tried against them in this order, so the busiest come first.
+_ROUTERS = (
+    *jobs.ROUTERS,
+    *(serving.router, storage.router, volumes.router, notifications.router),
+    *(billing.router, quotas.router, payments.router, invoicing.router, reports.router),
+    *(accounts.router, accounts.secrets_router, key_routes.router),
+    *(tunnels.router, notebooks.router, payments.public),
+    *(accounts.admin, fleet.admin, serving.admin, ops.admin),
+    *(billing.admin, quotas.admin, payments.admin, invoicing.admin, reports.admin),
+)
 
 
 @cache
 def _routes() -> list[BaseRoute]:
     """Shared by a process's applications, since FastAPI takes a second to work them out."""
     router = APIRouter(generate_unique_id_function=_operation_id)
-    for part in jobs.ROUTERS:
+    for part in _ROUTERS:
         router.include_router(part)
-    for feature in (
-        serving,
-        storage,
-        volumes,
-        billing,
-        payments,
-        invoicing,
-        reports,
-        notifications,
-        quotas,
-        accounts,
-        key_routes,
-        tunnels,
-        notebooks,
-    ):
-        router.include_router(feature.router)
-    for feature in (
-        accounts,
-        billing,
-        payments,
-        invoicing,
-        reports,
-        quotas,
-        fleet,
-        serving,
-        ops,
-    ):
-        router.include_router(feature.admin)
-    router.include_router(accounts.secrets_router)
-    router.include_router(payments.public)
     return router.routes
 
 

@@ -1,7 +1,7 @@
 """Refusals that a caller can act on. The API turns each into an RFC 9457 problem."""
 
 from gardu.errors import ApiError
-from gardu.messages import Message, verbatim
+from gardu.messages import Message
 
 
 class Refusal(ApiError):
@@ -9,9 +9,9 @@ class Refusal(ApiError):
     CODE: str
     RETRY_SECONDS: int | None = None
 
-    def __init__(self, message: Message | str, *, code: str | None = None) -> None:
-        self.message = verbatim(message) if isinstance(message, str) else message
-        super().__init__(self.STATUS, code or self.CODE, self.message)
+    def __init__(self, message: Message, *, code: str | None = None) -> None:
+        super().__init__(self.STATUS, code or self.CODE, message)
+        self.message = message
 
 
 class Unauthenticated(Refusal):
@@ -41,7 +41,7 @@ class QuotaExceeded(Refusal):
 class NotFound(Refusal):
     STATUS, CODE = 404, "not_found"
 
-    def __init__(self, noun: Message | str) -> None:
+    def __init__(self, noun: Message) -> None:
         super().__init__(Message("common.not_found", noun=noun))
 
 
@@ -68,7 +68,7 @@ class Unavailable(Refusal):
 class Invalid(Refusal):
     STATUS, CODE = 422, "invalid"
 
-    def __init__(self, field: str, problem: Message | str, *, code: str | None = None) -> None:
+    def __init__(self, field: str, problem: Message, *, code: str | None = None) -> None:
         super().__init__(Message("common.field_problem", field=field, problem=problem), code=code)
         self.field = field
-        self.problem = verbatim(problem) if isinstance(problem, str) else problem
+        self.problem = problem

@@ -76,7 +76,7 @@ def scoped(table: type[_Owned], org_id: str) -> Select[_Owned]:
     return select(table).filter_by(org_id=org_id)
 
 
-def get_scoped(tx: Tx, table: type[_Owned], org_id: str, noun: Message | str, **key: Any) -> _Owned:
+def get_scoped(tx: Tx, table: type[_Owned], org_id: str, noun: Message, **key: Any) -> _Owned:
     """Another organisation's object is not found, exactly like one that does not exist."""
     found = tx.scalar(scoped(table, org_id).filter_by(**key))
     if found is None:
@@ -105,7 +105,7 @@ def pin_org(tx: Tx, org_id: str) -> None:
         pinned.add(org_id)
 
 
-def get_locked(tx: Tx, table: type[_Owned], noun: Message | str, row_id: str) -> _Owned:
+def get_locked(tx: Tx, table: type[_Owned], noun: Message, row_id: str) -> _Owned:
     """Any organisation's object, read under its lock. For the platform itself and its admins."""
     columns = table.__table__.c
     org_id = tx.scalar(select(columns.org_id).where(columns.id == row_id))

@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import text
 
 from gardu import GarduError
+from gardu.messages import verbatim
 from gardu.protocol.agent import Join
 from gardu_server.billing import standing
 from gardu_server.core.errors import Conflict, Unauthenticated, Unavailable
@@ -274,7 +275,7 @@ def test_a_revocation_that_the_store_missed_says_so_and_is_saved_later(
     world, back_up, restore, monkeypatch
 ):
     def fail(*_):
-        raise Unavailable("away")
+        raise Unavailable(verbatim("away"))
 
     customer = world.customer()
     key = new_key(world, customer)
