@@ -1,10 +1,11 @@
 """Runs the command, and turns its errors into exit codes."""
 
+import atexit
+import gc
 import io
 import os
 import sys
 
-from gardu.cli.tree import build
 from gardu.errors import ApiError, GarduError, InputError, ServerUnreachable
 from gardu.terminal import plain
 
@@ -22,6 +23,11 @@ def exit_code_of(error: Exception) -> int:
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Scanning them takes a quarter of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    from gardu.cli.tree import build
+
     for stream in (sys.stdout, sys.stderr):
         # Logs and JSON are UTF-8, whatever the locale says.
         if isinstance(stream, io.TextIOWrapper):
