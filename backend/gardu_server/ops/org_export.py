@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from typing import IO
+from typing import IO, Any
 
 from pydantic_core import to_json
 from sqlalchemy import RowMapping, select
@@ -49,7 +49,7 @@ def _json_line(row: RowMapping) -> bytes:
     return to_json({name: _readable(value) for name, value in row.items()}) + b"\n"
 
 
-def _readable(value: object) -> object:
+def _readable(value: Any) -> object:
     """With messages in English, since the owner has no catalogue to look their codes up in."""
     match value:
         case Message():

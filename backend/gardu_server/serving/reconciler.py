@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from gardu.messages import Message, sentences
+from gardu.messages import Message
 from gardu.models import FINAL_STATES
 from gardu_server.core import bus
 from gardu_server.core.errors import (
@@ -47,8 +47,8 @@ class Plan:
         self._has_no_replica = not any(job.state in _PLACED for _, job in active)
         self.blocked_by = None
         for _, job in queued:
-            if job.reason_code:
-                self.blocked_by = self.blocker(job.reason_code, sentences(job.reason_message))
+            if job.reason_code and job.reason_message:
+                self.blocked_by = self.blocker(job.reason_code, job.reason_message)
                 break
         self.is_refused = (endpoint.blocked_by or {}).get("code") in _REFUSAL_CODES and not queued
 

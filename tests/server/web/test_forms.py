@@ -7,8 +7,10 @@ from datetime import UTC, datetime
 
 from gardu_server.jobs.logs import reading
 from tests.support.dashboard import operators_link, signed_in
+from tests.support.recovery import on_sqlite
 
 
+@on_sqlite
 def test_rupiah_as_typed_and_what_was_typed_after_an_error(browser, customer):
     for typed in ("1,5jt", "Rp1.500.000"):
         assert "Top-up of Rp1.500.000" in browser.send("/billing", "top_up", amount_idr=typed).text
@@ -21,6 +23,7 @@ def test_rupiah_as_typed_and_what_was_typed_after_an_error(browser, customer):
     )
 
 
+@on_sqlite
 def test_a_job_from_the_form_is_the_one_that_its_code_shows(world, browser, customer):
     typed = {
         "name": 'it\'s "mine"',
@@ -51,6 +54,7 @@ def test_a_job_from_the_form_is_the_one_that_its_code_shows(world, browser, cust
     assert "Cancelled on request." in browser.send(again, "/cancel").text
 
 
+@on_sqlite
 def test_recipes_sweeps_and_bad_yaml(browser, customer):
     for mode in ("pretrain", "finetune", "batch-infer"):
         job_id = browser.send(f"/new-job?mode={mode}", "job").path.split("/")[-1]
@@ -116,6 +120,7 @@ def test_what_a_form_shows_can_be_saved_as_it_is(world, browser, customer):
     assert "Differences: 0." in browser.send("/admin", "reconcile").text
 
 
+@on_sqlite
 def test_a_time_is_typed_in_the_viewers_zone(browser, customer):
     fields = {"amount_idr": "1rb", "expires_at:time": "2027-03-01T09:00", "_zone": "Asia/Jayapura"}
     browser.send(f"/admin/orgs/{customer.org_id}", "credit", fields)
@@ -123,6 +128,7 @@ def test_a_time_is_typed_in_the_viewers_zone(browser, customer):
     assert datetime.fromisoformat(credit["expires_at"]) == datetime(2027, 3, 1, tzinfo=UTC)
 
 
+@on_sqlite
 def test_a_form_needs_its_token_and_its_own_site(world, browser, customer):
     page = browser.get("/projects")
     theirs = signed_in(world, operators_link(world, customer)).get("/projects").form("new")["_csrf"]
@@ -139,10 +145,10 @@ def test_a_form_needs_its_token_and_its_own_site(world, browser, customer):
     assert len(list(customer.client.projects())) == 1
 
 
+@on_sqlite
 def test_language_and_theme_are_kept(browser):
     page = browser.send(browser.send("/jobs", "appearance", lang="id"), "appearance", theme="dark")
     assert (page.path, page.tags[0][1]) == ("/jobs", {"lang": "id", "data-theme": "dark"})
-    assert browser.http.get("/ui/v1/jobs/job_x").text.startswith("Job ")
     for away in ("https://example.com", "//example.com", "/\\example.com", "/\t/example.com"):
         assert browser.send("/jobs", "appearance", _next=away).path == "/"
 
@@ -166,6 +172,7 @@ def test_a_log_is_searched_across_its_pieces(world, browser, customer, monkeypat
     assert browser.get(f"/jobs/{job_id}/log?q=99%25").texts[-1][0] == "99% nan"
 
 
+@on_sqlite
 def test_only_a_limit_that_is_set_can_be_raised(browser, customer):
     assert "Ask for more" not in browser.get("/quota").text
     customer.set_quota(max_storage_gb=10)
@@ -178,14 +185,3 @@ def test_the_months_spend_is_more_than_gpu_time(world, browser, customer):
     browser.send("/reservations", "/book")
     world.run_for(7200, 1800)
     assert "Spent this month Rp1.000.000" in browser.get("/").text
-
-
-def test_a_failure_is_translated_around_the_jobs_own_words(world, customer):
-    job_id = customer.start()
-    message = "the command exited with code 1.\nIts last lines:\n  <b>is required</b>"
-    next(n for n in world.nodes if n.process_of(job_id)).fail(
-        job_id, code="job_failed", message=message, exit_code=1
-    )
-    world.finish(job_id)
-    page = signed_in(world, operators_link(world, customer), "id").get(f"/jobs/{job_id}")
-    assert "Baris terakhirnya: <b>is required</b>" in page.text

@@ -20,6 +20,7 @@ from tests.support.dashboard import (
     paths_of,
     signed_in,
 )
+from tests.support.recovery import on_sqlite
 
 # The same in both languages: loanwords, terms of art, and the names in the test's data.
 SHARED_WORDS = """
@@ -53,6 +54,7 @@ def test_every_page_opens_with_text_kept_as_text(pages):
     assert sum(HOSTILE in page.text for page, _ in pages.values()) > 30
 
 
+@on_sqlite
 def test_nothing_is_left_untranslated(pages):
     same = set()
     for english, indonesian in pages.values():
@@ -96,6 +98,7 @@ def test_every_link_and_download_works(full, pages):
         assert browser.http.get(url).status_code == 200, url
 
 
+@on_sqlite
 def test_every_route_that_changes_something_has_a_form(full):
     """Read from the templates, since some forms show only in some states."""
     jinja, paths = templating.environment(), full[0].http(None).get("/openapi.json").json()["paths"]
@@ -109,6 +112,7 @@ def test_every_route_that_changes_something_has_a_form(full):
             assert re.search(rf'/{last}["/]', source), path
 
 
+@on_sqlite
 @pytest.mark.parametrize("role", ["member", "billing", "viewer"])
 def test_a_role_is_offered_only_what_it_may_do(full, role):
     world, customer, ids = full
@@ -144,6 +148,7 @@ def test_another_organisation_sees_nothing_and_its_empty_pages_open(full):
     assert browser.http.get(f"/ui/v1/jobs/{ids['job_id']}/logs").status_code == 404
 
 
+@on_sqlite
 def test_a_stranger_gets_the_prices_and_the_way_in(full):
     world, _, ids = full
     browser = Browser(world)

@@ -40,6 +40,7 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     speeds = [(point.step, point.tokens_per_s) for point in curve]
     return {
         "job": found,
+        "workload": service.find(tx, ctx.caller, job_id).workload,
         "is_final": found.state in FINAL_STATES,
         "submitter": accounts.member_names(tx, ctx.org_id).get(found.member_id),
         "events": service.list_events(tx, ctx.caller, job_id, ctx.paging("events", 50)),
