@@ -70,7 +70,7 @@ class Client:
         return self._http.call(models.Estimate, "POST", "/v1/estimates", json=body_of(spec))
 
     def plan(self, request: Mapping[str, Any]) -> models.Plan:
-        """How many GPUs, which layout, how long and how many Rupiah. See docs/customers/planner.md."""
+        """How many GPUs, which layout, how long and how many Rupiah."""
         return self._http.call(models.Plan, "POST", "/v1/plans", json=dict(request))
 
     def buy_or_rent(self, assumptions: Mapping[str, Any]) -> models.BuyOrRent:

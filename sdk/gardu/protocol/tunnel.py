@@ -1,4 +1,4 @@
-"""The frames between a gateway and a replica's agent, which dials it. See docs/internals/architecture.md."""
+"""The frames between a gateway and a replica's agent, which dials it."""
 
 import struct
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""Keeps a job's checkpoints in the store, where its nodes share no mount. See docs/customers/storage.md.
+"""Keeps a job's checkpoints in the store, where its nodes share no mount.
 
 Node 0 looks at its folder first, and only then do the others look at theirs. It is node 0 that
 marks a checkpoint as complete, so whatever it has marked is whole in the round.
