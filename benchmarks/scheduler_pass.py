@@ -21,8 +21,7 @@ from gardu.protocol.agent import Wiring
 from gardu_server.core.process import tune_the_interpreter
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import inventory
-from gardu_server.fleet.bitsets import numbers_in
-from gardu_server.fleet.topology import Fleet
+from gardu_server.fleet.topology import Fleet, numbers_in
 from gardu_server.jobs.launching import launch
 from gardu_server.jobs.scheduling import queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy.forecast import forecast

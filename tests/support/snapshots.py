@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Fleet, Host, Shape
+from gardu_server.fleet.topology import Fleet, Host, Shape, mask_of, numbers_in
 from gardu_server.jobs.scheduling.policy.plan import plan
 from gardu_server.jobs.scheduling.policy.snapshot import (
     UNKNOWN,

@@ -78,7 +78,7 @@ def worker(
 
         from gardu_server.core.process import idle_until, stop_requests
         from gardu_server.ops.backup import recovery
-        from gardu_server.ops.monitoring.listener import listening
+        from gardu_server.ops.monitoring import listening
         from gardu_worker import local_pool, service
 
         node_specs = local_pool.local_nodes(nodes, slots)

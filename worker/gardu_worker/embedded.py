@@ -24,8 +24,7 @@ from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.login import emails, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops.backup import recovery
-from gardu_server.ops.monitoring.gauges import Gauges
-from gardu_server.ops.monitoring.listener import listening
+from gardu_server.ops.monitoring import Gauges, listening
 from gardu_server.ops.schema import locked_folder, prepare_data_dir
 from gardu_worker import local_pool, service
 

@@ -72,8 +72,7 @@ def api(
     ) as platform:
         from gardu_server.app.server import listen, running_api
         from gardu_server.ops.backup import recovery
-        from gardu_server.ops.monitoring.gauges import Gauges
-        from gardu_server.ops.monitoring.listener import listening
+        from gardu_server.ops.monitoring import Gauges, listening
         from gardu_server.ops.schema import prepare_data_dir
 
         prepare_data_dir(platform.settings.data_dir)
@@ -96,7 +95,7 @@ def metering(
     ) as platform:
         from gardu_server.app import accounting as service
         from gardu_server.ops.backup import recovery
-        from gardu_server.ops.monitoring.listener import listening
+        from gardu_server.ops.monitoring import listening
 
         with (
             stop_requests() as stop,

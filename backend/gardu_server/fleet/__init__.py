@@ -3,7 +3,6 @@
 PUBLIC_MODULES = (
     "allocations",
     "availability",
-    "bitsets",
     "capacity",
     "feasibility",
     "inventory",

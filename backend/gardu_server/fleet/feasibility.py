@@ -10,9 +10,8 @@ from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
-from gardu_server.fleet.bitsets import mask_of, numbers_in
 from gardu_server.fleet.models import Node, Pool
-from gardu_server.fleet.topology import Shape
+from gardu_server.fleet.topology import Shape, mask_of, numbers_in
 
 _TRAITS = (
     *(Node.gpu_type, Node.region, Node.fabric, Node.gpus, Node.takes_images),

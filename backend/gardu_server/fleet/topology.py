@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from gardu_server.fleet.bitsets import mask_of, numbers_in
-
 # Between hosts, tightest first.
 LEVELS = "nvlink", "leaf", "fabric"
 # A host's GPUs in groups: by NVLink, by PCIe switch and by NUMA node. Empty where not known.
@@ -16,6 +14,24 @@ Allocation = tuple[tuple[int, int], ...]
 Chooser = Callable[[int, int], list[int]]  # Picks so many of these hosts.
 # A shared mount that is not known by an id: an older agent's. It passes for any other.
 ANY_MOUNT = ""
+
+
+def mask_of(numbers: Iterable[int]) -> int:
+    """Sets of hosts and of GPUs are ints, with one bit for each."""
+    mask = 0
+    for number in numbers:
+        mask |= 1 << number
+    return mask
+
+
+def numbers_in(mask: int, most: int = -1) -> list[int]:
+    """Lowest first."""
+    numbers: list[int] = []
+    while mask and len(numbers) != most:
+        lowest = mask & -mask
+        numbers.append(lowest.bit_length() - 1)
+        mask ^= lowest
+    return numbers
 
 
 def has_mount(mount_id: str | None, needed_id: str | None) -> bool:

@@ -51,7 +51,7 @@ def _save(platform: Platform, entries: list[journal.Entry]) -> None:
     if timeline is None:
         return  # No server has run yet. The first one saves them.
     if written_ns(platform.settings, timeline.name, START) is None:
-        raise stores.StoreUnavailable
+        raise Unavailable(stores.UNAVAILABLE)
     for entry in entries:
         write(platform.settings, timeline.name, entry.id, entry.model_dump_json())
         with platform.write() as tx:

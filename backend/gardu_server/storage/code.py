@@ -111,15 +111,9 @@ def _validate_and_save(
 
 def _save(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Code:
     blobs.store(platform.settings, org_id, received)
+    content = {"sha256": received.sha256, "size_bytes": received.size_bytes}
     with platform.write() as tx:
-        tx.insert_if_absent(
-            Code,
-            id=new_id("code"),
-            org_id=org_id,
-            sha256=received.sha256,
-            size_bytes=received.size_bytes,
-            created_at=tx.now,
-        )
+        tx.insert_if_absent(Code, id=new_id("code"), org_id=org_id, created_at=tx.now, **content)
         stored = get_scoped(tx, Code, org_id, Message("storage.noun_code"), sha256=received.sha256)
         return answers.Code.model_validate(stored)
 

@@ -20,11 +20,7 @@ from gardu_server.core.settings import Settings
 log = structlog.get_logger()
 
 PIECE_BYTES = 2**20
-
-
-class StoreUnavailable(Unavailable):
-    def __init__(self) -> None:
-        super().__init__(Message("storage.unavailable"))
+UNAVAILABLE = Message("storage.unavailable")
 
 
 class Store(Protocol):
@@ -69,7 +65,7 @@ def as_unavailable(*errors: type[Exception]) -> Iterator[None]:
         yield
     except caught as error:
         log.warning("a store has failed", error=repr(error))
-        raise StoreUnavailable from None
+        raise Unavailable(UNAVAILABLE) from None
 
 
 def _pieces(source: IO[bytes], *errors: type[Exception]) -> Iterator[bytes]:

@@ -1,6 +1,6 @@
 """Records the changes that a restore must not undo, such as the revocation of a key.
 
-An entry commits with its change. `ops.backup.journal_store` then copies it to the store, where it
+An entry commits with its change. `ops.journal_store` then copies it to the store, where it
 outlives the database.
 """
 

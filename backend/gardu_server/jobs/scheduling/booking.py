@@ -8,8 +8,7 @@ from gardu_server.core import leases
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
-from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Fleet, Shape
+from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
 from gardu_server.identity import audit
 from gardu_server.jobs.models import Reservation
 from gardu_server.jobs.scheduling import calendar, job_reader

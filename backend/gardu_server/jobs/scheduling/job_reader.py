@@ -13,8 +13,7 @@ from sqlalchemy.orm import Bundle
 from gardu_server.billing.metering import rules
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
-from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Fleet, Shape
+from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.models import JOB_PROJECT, Attempt, AttemptNode, Job, Sweep
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running

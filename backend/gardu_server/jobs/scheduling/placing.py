@@ -12,7 +12,7 @@ from gardu_server.core import bus
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
-from gardu_server.fleet.bitsets import numbers_in
+from gardu_server.fleet.topology import numbers_in
 from gardu_server.jobs.launching import launch
 from gardu_server.jobs.scheduling import calendar, job_reader, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy import allowances

@@ -7,8 +7,10 @@ import hashlib
 import re
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,27 +21,32 @@ from gardu.errors import GarduError, InputError
 from gardu.files.private import write_private
 from gardu.models import BooksReport
 from gardu_server.core import vault
+from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
 from gardu_server.identity.permissions import SYSTEM
+from gardu_server.jobs import logs
 from gardu_server.ops import erasure, journal_store, key_rotation, reconciliation
-from gardu_server.ops.backup import objects, recovery
+from gardu_server.ops.backup import recovery
 from gardu_server.ops.schema import (
     locked_folder,
     metadata,
     open_platform,
     prepare_data_dir,
 )
+from gardu_server.storage import blobs, code, outputs, stores
+from gardu_server.storage.volumes import chunks
 
 _FORMAT = 1
+_FILES = "files"  # The stores' objects, each named by its checksum.
 _MANIFEST, _CREDENTIALS = "backup.json", "credentials.json"
 # What a data folder made for itself, so that the operator has no other copy.
 _OWN_FILES = vault.KEY_FILE, _CREDENTIALS
 # What a first backup that broke off may have left.
 _PARTIAL_BACKUP = re.compile(
-    "|".join([r"\.gitignore|\.draft-.*|database-\w+\.sqlite", objects.FOLDER, *_OWN_FILES])
+    "|".join([r"\.gitignore|\.draft-.*|database-\w+\.sqlite", _FILES, *_OWN_FILES])
 )
 _TRANSIENT_TABLES = "leases", "gateways"
 _ROWS_AT_ONCE = 500
@@ -60,7 +67,7 @@ def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
     _require_own_folder(folder, with_files=with_files)
     recovery.begin(platform)
     prepare_data_dir(folder)
-    (folder / objects.FOLDER).mkdir(exist_ok=True, mode=0o700)
+    (folder / _FILES).mkdir(exist_ok=True, mode=0o700)
     with (
         locked_folder(folder, f"another backup is being written to {folder}"),
         tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft,
@@ -68,7 +75,7 @@ def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
         with _temporary_database(Path(draft), platform.settings) as copy:
             with platform.read() as source, copy.write() as target:
                 taken_at, rows = source.now, _copy_rows(source, target)
-            files = objects.save(platform.settings, copy, folder) if with_files else None
+            files = _save_files(platform.settings, copy, folder) if with_files else None
         for name in _OWN_FILES:
             _copy_private(platform.settings.data_dir / name, folder / name)
         database = Path(draft, "gardu.db")
@@ -88,7 +95,9 @@ def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
             stale.unlink()
         for stale in {*folder.glob(".draft-*")} - {Path(draft)}:
             shutil.rmtree(stale)
-        objects.prune(folder, files or set())
+        for stale in _files_in(folder):  # So that what was erased leaves the backup too.
+            if stale.name not in (files or ()):
+                stale.unlink()
     return manifest
 
 
@@ -130,7 +139,7 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
                 recovery.enter_fork(draft_tx, fork, fingerprint, is_move=is_move)
             with copy.read() as source:
                 if manifest.files is not None:
-                    objects.restore(settings, source, folder)
+                    _restore_files(settings, source, folder)
                 recovery.link_from_parent(fork, replaces=is_move)
                 with platform.write() as target:
                     _require_empty(target)
@@ -164,12 +173,12 @@ def _require_own_folder(folder: Path, *, with_files: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; name a new folder, or an earlier backup")
     names = {entry.name for entry in folder.glob("*")} - {"lost+found"}
-    is_begun = objects.FOLDER in names and (
+    is_begun = _FILES in names and (
         _MANIFEST in names or all(map(_PARTIAL_BACKUP.fullmatch, names))
     )
     if names and not is_begun:
         raise InputError(f"{folder} holds other things; name a new folder, or an earlier backup")
-    if not with_files and any(objects.files_in(folder)):
+    if not with_files and any(_files_in(folder)):
         raise InputError(f"{folder} has a backup's files, which --no-files would delete")
 
 
@@ -210,3 +219,55 @@ def _copy_private(source: Path, target: Path) -> None:
 def _sha256(file: Path) -> str:
     with file.open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
+def _save_files(settings: Settings, copy: Platform, folder: Path) -> set[str]:
+    """Return the names of all that the copy of the database needs."""
+    own = settings.model_copy(update={"store": str(folder / _FILES)})
+    names = set()
+    with copy.write() as tx:
+        for sha256, blob in _referenced_blobs(tx):
+            try:
+                if not _path_in(folder, sha256).exists():
+                    kept = blobs.Blob(None, f"{sha256[:2]}/{sha256}", blob.size_bytes)
+                    _put(own, kept, blob.read(settings), sha256, blob.key)
+                names.add(sha256)
+            except Unavailable:
+                if not chunks.drop_if_unused(tx, sha256):
+                    raise GarduError(
+                        f"{blob.key} cannot be copied. Check the store and the free space; if it "
+                        "was deleted since the backup began, run this again"
+                    ) from None
+    return names
+
+
+def _restore_files(settings: Settings, source: Tx, folder: Path) -> None:
+    for sha256, blob in _referenced_blobs(source):
+        path = _path_in(folder, sha256)
+        with path.open("rb") as file:
+            pieces = iter(partial(file.read, stores.PIECE_BYTES), b"")
+            _put(settings, blob, pieces, sha256, str(path))
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    return (folder / _FILES / "blobs").glob("*/*")
+
+
+def _referenced_blobs(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
+    for owner in (code, outputs, logs, chunks):
+        yield from owner.every_blob(tx)
+
+
+def _path_in(folder: Path, sha256: str) -> Path:
+    return folder / _FILES / "blobs" / sha256[:2] / sha256
+
+
+def _put(
+    settings: Settings, blob: blobs.Blob, pieces: Iterable[bytes], sha256: str, origin: str
+) -> None:
+    with blobs.drafting(settings, blob.store) as upload:
+        for piece in pieces:
+            upload.write(piece)
+        if upload.sha256 != sha256:
+            raise GarduError(f"{origin} is damaged: its checksum differs")
+        stores.named(settings, blob.store).put(blob.key, upload.draft)

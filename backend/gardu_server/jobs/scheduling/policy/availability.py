@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Allocation, Fleet, Shape
+from gardu_server.fleet.topology import Allocation, Fleet, Shape, mask_of, numbers_in
 from gardu_server.jobs.scheduling.policy.snapshot import Reservation, Running
 
 _HOSTS_COMPARED = 8

@@ -7,8 +7,7 @@ from functools import cached_property
 from heapq import merge
 from operator import itemgetter
 
-from gardu_server.fleet.bitsets import mask_of, numbers_in
-from gardu_server.fleet.topology import Allocation, Fleet
+from gardu_server.fleet.topology import Allocation, Fleet, mask_of, numbers_in
 from gardu_server.jobs.scheduling.policy.availability import Earmark
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running
 

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gardu_server.fleet.bitsets import numbers_in
-from gardu_server.fleet.topology import Allocation, Fleet, Shape
+from gardu_server.fleet.topology import Allocation, Fleet, Shape, numbers_in
 from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 from gardu_server.jobs.scheduling.policy.snapshot import Running
 

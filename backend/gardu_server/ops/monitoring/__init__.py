@@ -1,1 +1,0 @@
-"""What Prometheus and a health check ask of a server process."""
