@@ -78,8 +78,7 @@ def test_only_a_hardware_xid_cordons_the_node_and_ends_only_the_job_on_that_gpu(
     client.cancel(spared.id)
     failed = after_a_self_test(stack)
     assert (failed.state, failed.reason) == ("cordoned", "GPU 0: it read back wrong")
-    stack.set_hardware(gpu={"temperature_c": 62})
-    eventually(lambda: any(s.temperature_c == 62 for s in stack.admin.telemetry("g", limit=8)))
+    set_and_await(stack)
     assert after_a_self_test(stack).state == "ready"
 
 
@@ -101,8 +100,7 @@ def test_broken_hardware_cordons_the_node_until_it_is_mended(stack, state, words
         client.cancel(job.id)
     assert client.wait(job.id).reason.code == ("gpu_error" if hurts else "cancelled")
     assert after_a_self_test(stack).state == "cordoned"
-    stack.set_hardware(gpu={"temperature_c": (mark := len(words) + 40)})
-    eventually(lambda: any(s.temperature_c == mark for s in stack.admin.telemetry("g", limit=8)))
+    set_and_await(stack)
     assert after_a_self_test(stack).state == "ready"
 
 

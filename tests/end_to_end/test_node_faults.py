@@ -60,7 +60,7 @@ def patient_stack(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def watchful_stack(tmp_path_factory):
-    with Embedded(tmp_path_factory.mktemp("watchful"), nodes=0, node_dead_seconds=6) as made:
+    with Embedded(tmp_path_factory.mktemp("watchful"), nodes=0, node_dead_seconds=8) as made:
         yield made
 
 

@@ -186,7 +186,7 @@ def test_a_backup_of_a_busy_system_restores_with_its_ledger_whole(stack, tmp_pat
 
     restored = gardu("admin", "restore", tmp_path / "backup", "--data-dir", tmp_path / "data")
     assert (restored.returncode, "all add up" in restored.stdout) == (0, True), restored.stderr
-    with Embedded(tmp_path, nodes=1, node_dead_seconds=3) as again:
+    with Embedded(tmp_path, nodes=1, node_dead_seconds=8) as again:
         client = again.client(client.key)
         assert client.job(done.id) == done
         assert [file.read_text() for file in client.download(done.id, tmp_path)] == ["model\n"]

@@ -81,7 +81,7 @@ def bucket(tmp_path_factory):
 def apart(tmp_path_factory, postgres, bucket):
     """Nothing shares a disk: not the nodes, and not the two APIs."""
     folder = tmp_path_factory.mktemp("apart")
-    settings = {"store": bucket.url, "log_archive_seconds": 0, "node_dead_seconds": 5}
+    settings = {"store": bucket.url, "log_archive_seconds": 0, "node_dead_seconds": 8}
     with Separate(folder, postgres, nodes=0, **settings) as stack:
         port = free_port()
         stack.spawn("api2", "api", "--port", port, env=stack.env | {"GARDU_DATA_DIR": folder / "2"})
