@@ -18,7 +18,6 @@ PUBLIC_MODULES = (
     "reporting.curves",
     "reporting.metering",
     "reservations.earning",
-    "reservations.reconciliation",
     "reservations.service",
     "routes",
     "scheduling.calendar",

@@ -12,7 +12,8 @@ from gardu.spec.job import JobSpec
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, scoped
-from gardu_server.jobs import attempts, service
+from gardu_server.jobs import attempts
+from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.submission import admission
 from gardu_server.jobs.workloads.replica import ReplicaSpec as ReplicaSpec
@@ -61,7 +62,7 @@ def retire(tx: Tx, job_id: str) -> None:
 
 
 def cancel(tx: Tx, job_id: str) -> None:
-    service.cancel_job(tx, tx.get_one(Job, job_id))
+    stopping.cancel(tx, tx.get_one(Job, job_id))
 
 
 def endpoint_of(tx: Tx, node_id: str, attempt_id: str) -> str:

@@ -19,10 +19,10 @@ from gardu_server.identity.permissions import (
     lock_org,
     scoped,
 )
-from gardu_server.jobs import attempts, outcomes, states, views
+from gardu_server.jobs import attempts, outcomes, sweeps, views
 from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.models import Job, JobEvent
-from gardu_server.jobs.submission import admission, quotes, trials
+from gardu_server.jobs.submission import admission, quotes
 
 _PLACED = "provisioning", "starting", "running", "stopping"
 
@@ -30,7 +30,7 @@ _PLACED = "provisioning", "starting", "running", "stopping"
 def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
     org_id = caller.require(Permission.SEE_ACCOUNT)
     if spec.sweep:
-        return trials.estimate(trials.quote_each(tx, org_id, spec))
+        return sweeps.estimate(tx, org_id, spec)
     return quotes.quote(tx, org_id, spec).estimate
 
 
@@ -42,9 +42,8 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
 
 
 def find(tx: Tx, caller: Caller, job_id: str) -> Job:
-    return get_scoped(
-        tx, Job, caller.require(Permission.SEE_JOBS), Message("jobs.noun_job"), id=job_id
-    )
+    org_id = caller.require(Permission.SEE_JOBS)
+    return get_scoped(tx, Job, org_id, Message("jobs.noun_job"), id=job_id)
 
 
 def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
@@ -72,17 +71,8 @@ def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     job = find(tx, caller, job_id)
     if job.member_id != caller.member_id:
         caller.require(Permission.MANAGE)
-    cancel_job(tx, job)
+    stopping.cancel(tx, job)
     return views.describe(tx, [job])[0]
-
-
-def cancel_job(tx: Tx, job: Job) -> None:
-    """The caller has checked who asks, and holds the organisation's lock."""
-    if job.state == "queued":
-        states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
-    elif job.state not in answers.FINAL_STATES:
-        job.cancel_requested = True
-        stopping.stop(tx, attempts.current(tx, job), outcomes.CANCELLED)
 
 
 def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
@@ -112,10 +102,8 @@ def list_placed(tx: Tx, caller: Caller, limit: int) -> list[answers.Job]:
 
 def waiting_by_reason(tx: Tx, caller: Caller) -> dict[str | None, int]:
     caller.require_admin()
-    query = (
-        select(Job.reason_code, func.count()).filter_by(state="queued").group_by(Job.reason_code)
-    )
-    return dict(tx.execute(query.order_by(func.count().desc())).all())
+    query = select(Job.reason_code, func.count()).filter_by(state="queued")
+    return dict(tx.execute(query.group_by(Job.reason_code).order_by(func.count().desc())).all())
 
 
 def spec_of(tx: Tx, caller: Caller, job_id: str) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from gardu_server.finance.invoicing import reconciliation as invoices_check
 from gardu_server.finance.payments import top_ups
 from gardu_server.identity.permissions import Caller
 from gardu_server.jobs import views
-from gardu_server.jobs.reservations import reconciliation as reservations_check
+from gardu_server.jobs.reservations import earning
 from gardu_server.serving import tokens
 from gardu_server.storage.volumes import billing as storage_billing
 
@@ -20,7 +20,7 @@ def check(tx: Tx, caller: Caller) -> BooksReport:
     attempts = views.attempt_facts(tx)
     differences = totals.differences
     differences += meters_check.compare(tx, totals, attempts)
-    differences += reservations_check.compare(tx, totals)
+    differences += earning.compare(tx, totals)
     differences += storage_billing.compare(tx, totals)
     differences += tokens.compare(tx, totals)
     differences += invoices_check.compare(tx, totals)

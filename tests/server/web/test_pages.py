@@ -10,7 +10,7 @@ from gardu_server.billing.chart import WALLET_KINDS, Account
 from gardu_server.billing.metering import summaries, usage
 from gardu_server.core import months
 from gardu_server.fleet.nodes import NodeState
-from gardu_server.jobs.scheduling.policy.snapshot import WaitReason
+from gardu_server.jobs.scheduling.policy.decisions import WaitReason
 from gardu_server.web import labels, templating
 from tests.support.dashboard import (
     HOSTILE,

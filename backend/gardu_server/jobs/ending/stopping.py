@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from gardu.models import FINAL_STATES
 from gardu.protocol.agent import Phase
 from gardu_server.billing.metering import meters
 from gardu_server.core import metrics
@@ -9,11 +10,19 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, nodes
 from gardu_server.jobs import attempts, outcomes, states
 from gardu_server.jobs.ending import conclusion, undelivered
-from gardu_server.jobs.models import Attempt, AttemptNode
+from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 
 # Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
 _SAME_MOMENT_MS = 3000
+
+
+def cancel(tx: Tx, job: Job) -> None:
+    if job.state == "queued":
+        states.move(tx, job, "cancelled", "cancelled", outcomes.CANCELLED.message, is_reason=True)
+    elif job.state not in FINAL_STATES:
+        job.cancel_requested = True
+        stop(tx, attempts.current(tx, job), outcomes.CANCELLED)
 
 
 def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = None) -> None:

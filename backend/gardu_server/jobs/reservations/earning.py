@@ -1,5 +1,6 @@
 """A reservation is charged when it is booked, and earned by the second as its time passes."""
 
+from collections.abc import Iterator
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from sqlalchemy import select
 
 from gardu_server.billing import ledger
 from gardu_server.billing.chart import Kind
+from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Tx
 from gardu_server.jobs.models import Reservation
@@ -64,3 +66,18 @@ def _was_cancelled(tx: Tx, found: Reservation, before: datetime) -> bool:
         return False
     refund = ledger.find(tx, f"{Kind.RESERVATION_REFUND}:{found.id}")
     return (refund.counts_at if refund else found.cancelled_at) < before
+
+
+def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
+    """Each difference between a reservation's charge or refund and the ledger."""
+    posted = dict(totals.reservations_idr)
+    for found in tx.scalars(select(Reservation)):
+        paid_idr = found.price_idr if found.booked_at else 0
+        due = {Kind.RESERVATION: paid_idr, Kind.RESERVATION_REFUND: found.refunded_idr}
+        for kind, due_idr in due.items():
+            org_id, amount_idr = posted.pop(f"{kind}:{found.id}", (found.org_id, 0))
+            if (org_id, amount_idr) != (found.org_id, due_idr):
+                yield f"{found.id}: {kind} in the ledger is {amount_idr}, but should be {due_idr}"
+        if found.refunded_idr > paid_idr:
+            yield f"{found.id}: the refund is more than the price"
+    yield from (f"{cause}: has no reservation" for cause in sorted(posted))

@@ -1,13 +1,4 @@
-from gardu.models import (
-    CurvePoint,
-    Estimate,
-    Job,
-    JobEvent,
-    JobState,
-    Page,
-    Recipe,
-    Sample,
-)
+from gardu.models import CurvePoint, Estimate, Job, JobEvent, JobState, Page, Recipe, Sample
 from gardu.spec.fields import Name
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes import catalogue

@@ -1,7 +1,4 @@
-from gardu.models import (
-    Page,
-    Sweep,
-)
+from gardu.models import Page, Sweep
 from gardu.spec.job import JobSpec
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router

@@ -1,5 +1,7 @@
 """The two routes of volumes that must know about the fleet or about jobs."""
 
+from functools import partial
+
 from gardu.models import Volume
 from gardu.spec.fields import Input, Slug, VolumeName
 from gardu_server.http.routing import CurrentPlatform
@@ -18,12 +20,8 @@ class VolumeIn(Input):
 @router.post("/volumes", status_code=201)
 def create_volume(body: VolumeIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> Volume:
     """`region` may be left out where the fleet has one."""
-    return idempotency.run(
-        Volume,
-        body,
-        lambda tx: volumes.create(tx, caller, body.name, body.region),
-        Permission.RUN_JOBS,
-    )
+    create = partial(volumes.create, caller=caller, name=body.name, region=body.region)
+    return idempotency.run(Volume, body, create, Permission.RUN_JOBS)
 
 
 @router.delete("/volumes/{volume}")

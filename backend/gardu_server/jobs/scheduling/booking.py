@@ -1,6 +1,5 @@
 """Chooses a reservation's GPUs, under one lock, so that none is booked twice."""
 
-from dataclasses import dataclass
 from datetime import datetime
 
 from gardu.messages import Message
@@ -8,45 +7,45 @@ from gardu_server.core import leases
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
-from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
+from gardu_server.fleet.topology import Allocation, Shape, numbers_in
 from gardu_server.identity import audit
 from gardu_server.jobs.models import Reservation
 from gardu_server.jobs.scheduling import calendar, job_reader
-from gardu_server.jobs.scheduling.policy import availability
-from gardu_server.jobs.scheduling.policy.snapshot import Reservation as Booked
-from gardu_server.jobs.scheduling.policy.snapshot import Running
+from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 
 
-@dataclass(frozen=True)
-class _Capacity:
-    fleet: Fleet
-    running: list[Running]
-    booked: list[Booked]
-
-    @classmethod
-    def read(cls, tx: Tx) -> "_Capacity":
-        fleet, booked = calendar.fleet_and_bookings(tx)
-        running, _ = job_reader.running(tx, fleet, {found.id: found.end_s for found in booked})
-        return cls(fleet, running, booked)
-
-    def find(
-        self, wanted: Reservation, nodes: int, window: tuple[datetime, datetime], hosts: int = -1
-    ) -> dict[str, list[int]]:
-        fleet = self.fleet
-        if wanted.is_dedicated:
-            hosts &= mask_of(n for n, h in enumerate(fleet.hosts) if h.gpus == wanted.gpus_per_node)
-        shape = Shape(wanted.gpu_type, nodes, wanted.gpus_per_node, wanted.region)
-        start_s, end_s = (moment.timestamp() for moment in window)
-        allocation = availability.find_for_window(
-            fleet, shape, hosts, start_s, end_s, self.running, self.booked
-        )
-        return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in allocation}
+def _find(
+    tx: Tx, wanted: Reservation, window: tuple[datetime, datetime], beside: list[str] | None = None
+) -> dict[str, list[int]]:
+    """All of its nodes, or one more `beside` these. Spot jobs are displaced only if need be."""
+    fleet, booked = calendar.fleet_and_bookings(tx)
+    running, _ = job_reader.running(tx, fleet, {found.id: found.end_s for found in booked})
+    if not fleet.number_of.keys() >= set(beside or ()):
+        return {}
+    hosts = fleet.beside(fleet.number_of[node_id] for node_id in beside or ())
+    if wanted.is_dedicated:
+        hosts &= fleet.hosts_by_size.get(wanted.gpus_per_node, 0)
+    allowed = {host: gpus if hosts >> host & 1 else 0 for host, gpus in fleet.all_gpus.items()}
+    free = FreeGpus(fleet, allowed)
+    start_s, end_s = (moment.timestamp() for moment in window)
+    for other in booked:
+        if other.start_s < end_s and start_s < other.end_s:
+            free.take(other.allocation)
+    nodes = wanted.nodes if beside is None else 1
+    shape = Shape(wanted.gpu_type, nodes, wanted.gpus_per_node, wanted.region)
+    allocation: Allocation = ()
+    for is_spot in (False, True):
+        for run in running:
+            if run.is_spot == is_spot and run.ends_by_s > start_s:
+                free.take(run.allocation)
+        allocation = free.find(shape) or allocation
+    return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in allocation}
 
 
 def choose(tx: Tx, wanted: Reservation, window: tuple[datetime, datetime]) -> dict[str, list[int]]:
     """GPUs that are certain to be free for the whole window."""
     leases.lock(tx, "reservations")
-    if devices_by_node := _Capacity.read(tx).find(wanted, wanted.nodes, window):
+    if devices_by_node := _find(tx, wanted, window):
         return devices_by_node
     shape = Shape(wanted.gpu_type, wanted.nodes, wanted.gpus_per_node)
     raise Conflict(Message("jobs.window_not_free", shape=str(shape)), code="no_capacity")
@@ -73,17 +72,10 @@ def _next_move(tx: Tx) -> tuple[Reservation, str, dict[str, list[int]]] | None:
     live = calendar.live(tx)
     node_ids = {node_id for found in live for node_id in found.devices_by_node}
     lost_ids = inventory.out_of_service(tx, node_ids) if node_ids else set()
-    if not lost_ids:
-        return None
-    capacity = _Capacity.read(tx)
     for found in live:
         lost = sorted(lost_ids & found.devices_by_node.keys())
-        kept = [
-            capacity.fleet.number_of.get(id_) for id_ in found.devices_by_node if id_ not in lost
-        ]
-        if lost and found.starts_at and found.ends_at and None not in kept:
-            others = capacity.fleet.beside(host for host in kept if host is not None)
-            window = max(found.starts_at, tx.now), found.ends_at
-            if new := capacity.find(found, 1, window, others):
+        if lost and found.starts_at and found.ends_at:
+            kept = [node_id for node_id in found.devices_by_node if node_id not in lost]
+            if new := _find(tx, found, (max(found.starts_at, tx.now), found.ends_at), kept):
                 return found, lost[0], new
     return None

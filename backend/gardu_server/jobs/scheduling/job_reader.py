@@ -21,17 +21,7 @@ from gardu_server.jobs.scheduling.queue import WaitStatus
 from gardu_server.jobs.states import SWEEP_LIMIT
 
 # Plain columns: making objects of 10,000 rows would take longer than the plan itself.
-_SHAPE = Bundle[Any](
-    "shape",
-    Job.gpu_type,
-    Job.nodes,
-    Job.gpus_per_node,
-    Job.region,
-    Job.topology,
-    Job.is_exclusive,
-    Job.needs_image,
-    Job.mount_id,
-)
+_SHAPE = Bundle[Any]("shape", *(getattr(Job, name) for name in Shape._fields))
 _TERMS = Bundle[Any](
     "terms",
     Job.nodes * Job.gpus_per_node,
@@ -59,9 +49,8 @@ _RUNNING = (
     .order_by(Attempt.id)
 )
 _ALLOCATED = (
-    select(
-        AttemptNode.attempt_id, AttemptNode.node_id, AttemptNode.devices, AttemptNode.snapshot_ms
-    )
+    select(AttemptNode.attempt_id, AttemptNode.node_id)
+    .add_columns(AttemptNode.devices, AttemptNode.snapshot_ms)
     .join(Attempt)
     .where(_IS_OPEN)
 )

@@ -16,7 +16,8 @@ from gardu_server.fleet.topology import numbers_in
 from gardu_server.jobs.launching import launch
 from gardu_server.jobs.scheduling import calendar, job_reader, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy import allowances
-from gardu_server.jobs.scheduling.policy.snapshot import Placement, Snapshot
+from gardu_server.jobs.scheduling.policy.decisions import Placement
+from gardu_server.jobs.scheduling.policy.snapshot import Snapshot
 
 _PAUSE_AFTER_ERROR = timedelta(seconds=10)
 
@@ -43,7 +44,9 @@ def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Placement]) ->
         except Exception:
             if len(places) == 1:  # Or every plan would give it the same GPUs, and nobody else.
                 with platform.write() as tx:
-                    queue.postpone(tx, job.org_id, job.job_id, _PAUSE_AFTER_ERROR)
+                    for row in queue.lock_waiting(tx, job.org_id, [job.job_id]).values():
+                        row.not_before = tx.now + _PAUSE_AFTER_ERROR
+                    tx.wake(bus.SCHEDULER)
             raise
         return placed > 0
     return False

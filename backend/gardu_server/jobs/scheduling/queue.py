@@ -1,7 +1,7 @@
 """The queue's length, and each waiting job's reason, position and estimated start."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, func, select
@@ -9,10 +9,9 @@ from sqlalchemy.orm import defer
 
 from gardu.messages import Message
 from gardu.models import QueuePlace
-from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import lock_org
-from gardu_server.jobs import outcomes, states
+from gardu_server.jobs import states
 from gardu_server.jobs.models import Forecast, Job
 
 # By job id: its position, and its estimated start in seconds since 1970.
@@ -45,21 +44,8 @@ def since(tx: Tx) -> datetime | None:
 
 def lock_waiting(tx: Tx, org_id: str, job_ids: list[str]) -> dict[str, Job]:
     lock_org(tx, org_id)
-    return {
-        job.id: job for job in tx.scalars(_JOBS, {"ids": job_ids}).all() if job.state == "queued"
-    }
-
-
-def postpone(tx: Tx, org_id: str, job_id: str, pause: timedelta) -> None:
-    for job in lock_waiting(tx, org_id, [job_id]).values():
-        job.not_before = tx.now + pause
-        tx.wake(bus.SCHEDULER)
-
-
-def fail_without_reservation(tx: Tx, org_id: str, job_id: str) -> None:
-    for job in lock_waiting(tx, org_id, [job_id]).values():
-        outcome = outcomes.RESERVATION_ENDED
-        states.move(tx, job, "failed", outcome.code, outcome.message, is_reason=True)
+    jobs = tx.scalars(_JOBS, {"ids": job_ids})
+    return {job.id: job for job in jobs if job.state == "queued"}
 
 
 def explain(tx: Tx, org_id: str, statuses: Mapping[str, WaitStatus], places: Places) -> None:

@@ -13,7 +13,7 @@ from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.fleet.topology import Shape
-from gardu_server.jobs import attempts, outcomes
+from gardu_server.jobs import attempts, outcomes, states
 from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.scheduling import (
     booking,
@@ -23,9 +23,10 @@ from gardu_server.jobs.scheduling import (
     queue,
     snapshot_reader,
 )
+from gardu_server.jobs.scheduling.policy.decisions import Plan, StopReason, WaitReason
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
-from gardu_server.jobs.scheduling.policy.snapshot import Plan, Snapshot, StopReason, WaitReason
+from gardu_server.jobs.scheduling.policy.snapshot import Snapshot
 
 _LEADER_TERM_SECONDS = 5
 # More is left to a pass that follows at once, on a fresh snapshot and a renewed lease.
@@ -59,7 +60,7 @@ def running(platform: Platform) -> Iterator[None]:
         must_explain = planned is not None and _carry_out(platform, *planned)
         applied_at = time.monotonic()
         if planned and must_explain and applied_at >= next_explanation_at:
-            _update_waiting(platform, *planned)
+            _explain(platform, *planned)
             must_explain = False
             pause_seconds = (time.monotonic() - applied_at) / _EXPLAINING_SHARE
             next_explanation_at = applied_at + min(pause_seconds, 5)
@@ -78,7 +79,7 @@ def schedule(platform: Platform) -> None:
     """One whole pass."""
     planned = _make_plan(platform)
     if planned and _carry_out(platform, *planned):
-        _update_waiting(platform, *planned)
+        _explain(platform, *planned)
 
 
 def _make_plan(platform: Platform) -> tuple[snapshot_reader.Loaded, Plan] | None:
@@ -107,20 +108,19 @@ def _carry_out(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan
     return bool(decided.waits)
 
 
-def _update_waiting(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan) -> None:
-    _fail_stranded(platform, loaded.snapshot)
-    _explain(platform, loaded, decided)
-
-
 def _fail_stranded(platform: Platform, snapshot: Snapshot) -> None:
     """Fail the jobs whose reservation has ended."""
     live_ids = {None, *(found.id for found in snapshot.reservations)}
-    for job in [job for job in snapshot.queue if job.reservation_id not in live_ids][:_MOST_PLACES]:
+    stranded = [job for job in snapshot.queue if job.reservation_id not in live_ids]
+    ended = outcomes.RESERVATION_ENDED
+    for job in stranded[:_MOST_PLACES]:
         with suppress_and_log("scheduler", job_id=job.job_id), platform.write() as tx:
-            queue.fail_without_reservation(tx, job.org_id, job.job_id)
+            for row in queue.lock_waiting(tx, job.org_id, [job.job_id]).values():
+                states.move(tx, row, "failed", ended.code, ended.message, is_reason=True)
 
 
 def _explain(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan) -> None:
+    _fail_stranded(platform, loaded.snapshot)
     places: dict[str, queue.Places] = defaultdict(dict)
     changed = []
     forecasts = forecast(loaded.snapshot, decided)

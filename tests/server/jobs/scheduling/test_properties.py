@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import pytest
 
+from gardu_server.jobs.scheduling.policy.decisions import StopReason
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
-from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance, StopReason
+from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance
 from gardu_server.jobs.scheduling.simulator.replay import Cluster, TraceJob, replay
 from tests.support.snapshots import DAY, HOUR, NOW, booked, hosts, job, run, snapshot
 

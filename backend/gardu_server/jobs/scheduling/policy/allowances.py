@@ -1,12 +1,7 @@
-"""What stands in a job's own way: its organisation's quota, wallet and budgets."""
+"""Checks jobs against what their organisation has left of its quota, wallet and budgets."""
 
-from gardu_server.jobs.scheduling.policy.snapshot import (
-    UNKNOWN,
-    Allowance,
-    Request,
-    Snapshot,
-    WaitReason,
-)
+from gardu_server.jobs.scheduling.policy.decisions import WaitReason
+from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance, Request, Snapshot
 
 
 def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> WaitReason | None:
@@ -59,9 +54,8 @@ class Allowances:
         left = self._left[job.org_id]
         if earlier.hold_idr > left.available_idr or earlier.reservation_id:
             is_prepaid = True  # Money is not what the earlier job is counting on.
-        return (
-            obstacle(earlier, after_start(left, job, is_prepaid), is_prepaid=is_prepaid) is not None
-        )
+        left = after_start(left, job, is_prepaid)
+        return obstacle(earlier, left, is_prepaid=is_prepaid) is not None
 
     def keep_for(self, job: Request, start_s: float) -> None:
         self._kept.setdefault(job.org_id, (start_s, job))
@@ -70,9 +64,8 @@ class Allowances:
     def keep_quota_for(self, job: Request, is_prepaid: bool) -> None:
         """If the job waits for max_gpus alone: from when its organisation will have room."""
         left = self._left[job.org_id]
-        if job.org_id in self._quotas_looked_at or obstacle(
-            job, left._replace(gpus=left.max_gpus), is_prepaid=is_prepaid
-        ):
+        with_gpus = left._replace(gpus=left.max_gpus)
+        if job.org_id in self._quotas_looked_at or obstacle(job, with_gpus, is_prepaid=is_prepaid):
             return
         self._quotas_looked_at.add(job.org_id)
         # A job with no limit may end at any moment; one that has run for very long, never.

@@ -1,4 +1,7 @@
-"""Deals one set of GPUs out to jobs, in the order in which they ask."""
+"""Gives one set of GPUs to jobs in the queue's order.
+
+GPUs are earmarked for the first jobs that do not fit. Later jobs may use those if they end in time.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,25 +12,23 @@ from typing import NamedTuple
 from gardu_server.fleet.topology import Allocation, Shape
 from gardu_server.jobs.scheduling.policy.allowances import Allowances
 from gardu_server.jobs.scheduling.policy.availability import Availability, Earmark, FreeGpus
+from gardu_server.jobs.scheduling.policy.decisions import Placement, Plan, WaitReason
 from gardu_server.jobs.scheduling.policy.lookahead import Lookahead
 from gardu_server.jobs.scheduling.policy.snapshot import (
     UNKNOWN,
-    Placement,
-    Plan,
     Request,
     Reservation,
     Running,
     Snapshot,
-    WaitReason,
 )
 
 _DAY_S = 86400
-FURTHEST_PROMISE_S = 7 * _DAY_S
+_FURTHEST_PROMISE_S = 7 * _DAY_S
 _IDLE_GPUS_FOR_EACH_OWN = 4
 # These bound a pass's time.
 _MOST_AGED_PROMISES = 4
 _MOST_RESTART_PROMISES = 8
-_MOST_VAIN_LOOKS, _MOST_VAIN_LOOKS_FOR_ONE_ORG = 16, 2  # At jobs that nothing can be kept for.
+_MOST_FAILED_LOOKAHEADS, _MOST_FAILED_LOOKAHEADS_FOR_ONE_ORG = 16, 2
 
 
 @dataclass(frozen=True)
@@ -58,29 +59,26 @@ class Backfill:
         self._now_s, self._fleet = state.snapshot.now_s, state.snapshot.fleet
         self._aged_before_s = self._now_s - state.snapshot.ageing_s
         self._inside_id = inside.id if inside else None
-        self._last_start_s = min(
-            self._now_s + FURTHEST_PROMISE_S, inside.end_s if inside else UNKNOWN
-        )
+        closes_s = inside.end_s if inside else UNKNOWN
+        self._last_start_s = min(self._now_s + _FURTHEST_PROMISE_S, closes_s)
         self._reopenings_s = {earmark.end_s for earmark in earmarks}
         self._availability = self._new_availability(free)
         self._availabilities = [self._availability]
         # GPUs only get fewer during a round, so a shape that did not fit never will.
         self._misfits: dict[tuple[Shape, FreeGpus], WaitReason] = {}
-        self._settled: dict[
-            tuple[Shape, float], WaitReason
-        ] = {}  # Nothing more is tried for their like.
+        self._given_up: dict[tuple[Shape, float], WaitReason] = {}  # By shape and limit.
         self._busy_until_s: dict[int, float] = {}  # By host, for the first `_runs_noted` runs.
         self._runs_noted = 0
         self._closed_fabrics = 0  # Those that are keeping GPUs for their first job.
-        self._looks = Counter[tuple[str, str]]()  # Ahead, by their kind and GPU type.
+        self._tries = Counter[tuple[str, str]]()  # By kind and GPU type.
         self._unranked: dict[str, list[str]] = defaultdict(list)
 
     def offer(self, job: Request) -> WaitReason | None:
         """Place the job, or say why it waits."""
         if job.org_id in self._allowances.orgs_to_check and (reason := self._own_obstacle(job)):
             return reason
-        reason = self._settled.get((job.shape, job.limit_s))
-        if reason and not self._is_special(job):
+        reason = self._given_up.get((job.shape, job.limit_s))
+        if reason and not self._has_precedence(job):
             return reason
         view = self._availability.until(self._now_s + job.limit_s)
         reason = self._misfits.get((job.shape, view))
@@ -94,29 +92,34 @@ class Backfill:
             reason = self._misfits[job.shape, view] = self._diagnose(job.shape, view)
         return self._plan_ahead(job, reason)
 
-    def keep(self, job: Request, area: int, before_s: float = UNKNOWN) -> Earmark | None:
-        """Fence off the GPUs that the job can have soonest, unless that is too far off."""
+    def earmark_replacements(self) -> None:
+        """On a busy fleet, no node would ever come free for a reservation that has lost one."""
+        now_s, fleet = self._now_s, self._fleet
+        for found in self._state.snapshot.reservations:
+            if found.missing and found.start_s < now_s + _FURTHEST_PROMISE_S:
+                others = fleet.beside(host for host, _ in found.allocation)
+                one_node = Request(found.id, "", found.missing, now_s, found.end_s - now_s)
+                self._earmark_for(one_node, fleet.area(found.missing) & others, found.end_s)
+
+    def _earmark_for(self, job: Request, area: int, before_s: float = UNKNOWN) -> Earmark | None:
+        """Earmark the GPUs that the job can have soonest, unless that is too far off."""
         before_s = min(before_s, self._last_start_s) - job.grace_s
-        lookahead = Lookahead(
-            self._fleet, self._now_s, self.free, self._as_expected(), self.earmarks
-        )
+        running = self._as_expected()
+        lookahead = Lookahead(self._fleet, self._now_s, self.free, running, self.earmarks)
         earmark = lookahead.earliest(job, area)
         is_firm = earmark is not None and earmark.start_s < before_s
         if not is_firm:
             since_s = self._aged_before_s if self._is_aged(job) else self._now_s - _DAY_S
             earmark = lookahead.nearest(job, area, since_s)
-        if (
-            earmark is None
-            or earmark.start_s >= before_s
-            or self._blocks_itself(job, lookahead, earmark)
-        ):
+        if earmark is None or earmark.start_s >= before_s:
+            return None
+        if self._blocks_itself(job, lookahead, earmark):
             return None
         if is_firm:
             # To let another job overtake it now would waste the time that GPUs have stood idle.
             idle = self._availability.until(earmark.end_s).gpus
-            self._note_start(
-                job, earmark.start_s, any(idle[h] & gpus for h, gpus in earmark.allocation)
-            )
+            has_idle = any(idle[host] & gpus for host, gpus in earmark.allocation)
+            self._note_start(job, earmark.start_s, keeps_its_place=has_idle)
         else:
             self._plan.starts_s[job.job_id] = earmark.start_s
             self._plan.guessed.add(job.job_id)
@@ -126,16 +129,12 @@ class Backfill:
         return earmark
 
     def _blocks_itself(self, job: Request, lookahead: Lookahead, earmark: Earmark) -> bool:
-        """Else one small job and one huge one would let an organisation idle the whole fleet."""
+        """Whether it would idle more than a fair share, behind a small job of its own."""
         gpu_type, gpus = job.shape.gpu_type, job.shape.gpus
         if gpus <= _IDLE_GPUS_FOR_EACH_OWN:
             return False
-        lasting = [
-            r
-            for r in lookahead.in_the_way(earmark.allocation)
-            if r.ends_by_s > self._now_s + _DAY_S
-        ]
-        own_gpus = sum(run.gpus for run in lasting if run.org_id == job.org_id)
+        own = [run for run in lookahead.in_the_way(earmark.allocation) if run.org_id == job.org_id]
+        own_gpus = sum(run.gpus for run in own if run.ends_by_s > self._now_s + _DAY_S)
         if not 0 < own_gpus * _IDLE_GPUS_FOR_EACH_OWN < gpus:
             return False
         sharers = {run.org_id for run in self.running if run.gpu_type == gpu_type}
@@ -190,9 +189,9 @@ class Backfill:
         self.running.append(job.started(self._now_s, allocation, self._inside_id))
 
     def _diagnose(self, shape: Shape, view: FreeGpus) -> WaitReason:
-        if view.roomy(shape).bit_count() >= shape.nodes:
+        if view.with_enough(shape).bit_count() >= shape.nodes:
             return WaitReason.TOPOLOGY
-        # Up to the next moment, only reservations that have begun are fenced off.
+        # Up to the next moment, only reservations that have begun are earmarked.
         passing = self._availability.until(self._now_s + 1)
         fits = passing is not view and any(self._fleet.groups(shape, passing.fitting(shape)))
         return WaitReason.SET_ASIDE if fits else WaitReason.CAPACITY
@@ -200,36 +199,38 @@ class Backfill:
     def _is_aged(self, job: Request) -> bool:
         return job.waiting_since_s <= self._aged_before_s
 
-    def _is_special(self, job: Request) -> bool:
-        """Whether GPUs are kept for it even if they are for another job already."""
+    def _has_precedence(self, job: Request) -> bool:
+        """Whether it gets an earmark even in a fabric that has one already."""
         if job.promise_rank:
             return True
         if job.is_restarting:
-            return self._looks["restart", job.shape.gpu_type] < _MOST_RESTART_PROMISES
-        return self._is_aged(job) and self._looks["aged", job.shape.gpu_type] < _MOST_AGED_PROMISES
+            return self._tries["restart", job.shape.gpu_type] < _MOST_RESTART_PROMISES
+        return self._is_aged(job) and self._tries["aged", job.shape.gpu_type] < _MOST_AGED_PROMISES
 
     def _plan_ahead(self, job: Request, reason: WaitReason) -> WaitReason:
-        """Keep GPUs for the first job that waits in each fabric, and for the special ones."""
+        """Keep GPUs for the first job that waits in each fabric, and for those with precedence."""
         if job.reservation_id != self._inside_id:
             return reason  # It goes on to the rest of the fleet.
-        gpu_type, is_special = job.shape.gpu_type, self._is_special(job)
-        area = self._fleet.area(job.shape) & (-1 if is_special else ~self._closed_fabrics)
+        gpu_type, has_precedence = job.shape.gpu_type, self._has_precedence(job)
+        area = self._fleet.area(job.shape)
+        if not has_precedence:
+            area &= ~self._closed_fabrics
         if not job.promise_rank:
-            if not area or self._looks["vain", gpu_type] >= _MOST_VAIN_LOOKS:
-                self._settled[job.shape, job.limit_s] = reason
+            if not area or self._tries["failed", gpu_type] >= _MOST_FAILED_LOOKAHEADS:
+                self._given_up[job.shape, job.limit_s] = reason
                 return reason
-            if self._looks[job.org_id, gpu_type] >= _MOST_VAIN_LOOKS_FOR_ONE_ORG:
+            if self._tries[job.org_id, gpu_type] >= _MOST_FAILED_LOOKAHEADS_FOR_ONE_ORG:
                 return reason
-        earmark = self.keep(job, area)
+        earmark = self._earmark_for(job, area)
         if earmark:
             self._allowances.keep_for(job, earmark.start_s)
         # Waiting for a reservation to end, it needs no GPUs kept, and others should have theirs.
         if earmark is None or earmark.start_s in self._reopenings_s:
-            self._looks.update([("vain", gpu_type), (job.org_id, gpu_type)])
-        elif is_special and self._is_aged(job) and not job.is_restarting:
-            self._looks["aged", gpu_type] += 1  # If it closed the fabric, a flood could keep it so.
+            self._tries.update([("failed", gpu_type), (job.org_id, gpu_type)])
+        elif has_precedence and self._is_aged(job) and not job.is_restarting:
+            self._tries["aged", gpu_type] += 1  # Not the fabric, which a flood could keep closed.
         else:
-            self._looks["restart", gpu_type] += job.is_restarting
+            self._tries["restart", gpu_type] += job.is_restarting
             self._closed_fabrics |= self._fleet.fabric_of(earmark.allocation[0][0])
         return reason
 

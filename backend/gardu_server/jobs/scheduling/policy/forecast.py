@@ -1,6 +1,6 @@
 """Each waiting job's place in the queue, and when it may be expected to start.
 
-The jobs that GPUs are kept for have a time from the plan. The rest are played through in order,
+The jobs that GPUs are kept for have a time from the plan. The rest are simulated in order,
 counting GPUs and not nodes, with every job running to its limit.
 """
 
@@ -8,15 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from heapq import heapify, heappop, heappush
 
+from gardu_server.jobs.scheduling.policy.decisions import Plan, WaitReason
 from gardu_server.jobs.scheduling.policy.lookahead import guessed_end_s
-from gardu_server.jobs.scheduling.policy.snapshot import (
-    UNKNOWN,
-    Plan,
-    Request,
-    Running,
-    Snapshot,
-    WaitReason,
-)
+from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running, Snapshot
 
 _UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the least.
 _FOR_GPUS = (
@@ -28,8 +22,8 @@ _FOR_GPUS = (
 )
 
 
-class _Line:
-    """So many units, which come back at known times and go to jobs in turn."""
+class _Resource:
+    """Units, such as GPUs, that are released at known times and go to jobs in turn."""
 
     def __init__(self, now_s: float, idle: float, returns: Iterable[tuple[float, int]]) -> None:
         self._now_s, self._idle = now_s, idle
@@ -60,59 +54,57 @@ class _Forecast:
     def __init__(self, snapshot: Snapshot, plan: Plan) -> None:
         self._snapshot, self._plan = snapshot, plan
         now_s = snapshot.now_s
-        self._running = [
-            *snapshot.running,
-            *(place.job.started(now_s, *place[1:]) for place in plan.places),
-        ]
-        self._ends_s = {
-            run.job_id: run.ends_by_s
-            if run.ends_by_s != UNKNOWN
-            else max(guessed_end_s(run, now_s), run.started_s + _UNLIMITED_S)
-            for run in self._running
-        }
+        placed = [job.started(now_s, gpus, inside) for job, gpus, inside in plan.places]
+        self._running = [*snapshot.running, *placed]
+        self._ends_s = {run.job_id: run.ends_by_s for run in self._running}
+        for run in self._running:
+            if run.ends_by_s == UNKNOWN:
+                at_least_s = run.started_s + _UNLIMITED_S
+                self._ends_s[run.job_id] = max(guessed_end_s(run, now_s), at_least_s)
         self._reservations = {found.id: found for found in snapshot.reservations}
         self._waiting_by_sweep = defaultdict(list)
         for job, reason in plan.waits if snapshot.sweep_room else ():
             if reason in _FOR_GPUS:
                 self._waiting_by_sweep[job.sweep_id].append(job.job_id)
-        self._lines: dict[Hashable, _Line] = {}
+        self._resources: dict[Hashable, _Resource] = {}
         self._runs_by: dict[str, dict[object, list[Running]]] = {}
 
     def start_s(self, job: Request, reason: WaitReason) -> float:
         length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
         kept_s = self._plan.starts_s.get(job.job_id)
         is_held = reason not in _FOR_GPUS
-        start_s = self._let_go_s(job, reason, length_s) if is_held else kept_s or 0
+        start_s = self._unblocked_s(job, reason, length_s) if is_held else kept_s or 0
         if job.reservation_id:
-            line = self._line(self._reservation, job.reservation_id)
+            resource = self._resource(self._reservation, job.reservation_id)
         else:
-            line = self._line(self._area, job.shape.gpu_type, job.shape.region)
+            resource = self._resource(self._area, job.shape.gpu_type, job.shape.region)
         if start_s != UNKNOWN:
-            start_s = line.serve(job.shape.gpus, length_s, start_s, can_use_idle=is_held)
+            start_s = resource.serve(job.shape.gpus, length_s, start_s, can_use_idle=is_held)
         if kept_s is not None and job.job_id not in self._plan.guessed:
             start_s = kept_s
-        if (found := self._reservations.get(job.reservation_id or "")) and start_s >= found.end_s:
+        found = self._reservations.get(job.reservation_id or "")
+        if found and start_s >= found.end_s:
             start_s = UNKNOWN
         self._ends_s[job.job_id] = start_s + length_s
         return start_s
 
-    def _let_go_s(self, job: Request, reason: WaitReason, length_s: float) -> float:
+    def _unblocked_s(self, job: Request, reason: WaitReason, length_s: float) -> float:
         """When the job's own obstacle will be gone."""
         if reason is WaitReason.DEPENDENCY:
             return max(self._ends_s.get(job_id, UNKNOWN) for job_id in job.after)
         if reason is WaitReason.SWEEP:
-            return self._line(self._sweep, job.sweep_id).serve(1, length_s, 0)
+            return self._resource(self._sweep, job.sweep_id).serve(1, length_s, 0)
         if reason is WaitReason.MAX_GPUS:
-            return self._line(self._quota, job.org_id).serve(job.shape.gpus, length_s, 0)
+            return self._resource(self._quota, job.org_id).serve(job.shape.gpus, length_s, 0)
         if reason in (WaitReason.BACKOFF, WaitReason.RESERVATION):
             return job.not_before_s
         return UNKNOWN  # It takes a top-up, a new quota or a repair, not time.
 
-    def _line(self, make: Callable[..., _Line], *key: str | None) -> _Line:
-        line = self._lines.get((make, key))
-        if line is None:
-            line = self._lines[make, key] = make(*key)
-        return line
+    def _resource(self, make: Callable[..., _Resource], *key: str | None) -> _Resource:
+        resource = self._resources.get((make, key))
+        if resource is None:
+            resource = self._resources[make, key] = make(*key)
+        return resource
 
     def _runs(self, field: str, value: str) -> list[Running]:
         if field not in self._runs_by:
@@ -121,30 +113,32 @@ class _Forecast:
                 groups.setdefault(getattr(run, field), []).append(run)
         return self._runs_by[field].get(value, [])
 
-    def _of(self, total: float, runs: list[Running], now_s: float | None = None) -> _Line:
+    def _used_by(self, total: float, runs: list[Running], now_s: float | None = None) -> _Resource:
         returns = [(self._ends_s[run.job_id], run.gpus) for run in runs]
         idle = total - sum(run.gpus for run in runs)
-        return _Line(now_s or self._snapshot.now_s, idle, returns)
+        return _Resource(now_s or self._snapshot.now_s, idle, returns)
 
-    def _sweep(self, sweep_id: str) -> _Line:
-        # Its jobs that may start, but wait for GPUs, have been played through before these.
+    def _sweep(self, sweep_id: str) -> _Resource:
+        # Its jobs that may start, but wait for GPUs, have been simulated before these.
         active = [run.job_id for run in self._runs("sweep_id", sweep_id)]
         active += self._waiting_by_sweep[sweep_id]
         returns = [(self._ends_s.get(job_id, UNKNOWN), 1) for job_id in active]
-        return _Line(self._snapshot.now_s, 0, returns)
+        return _Resource(self._snapshot.now_s, 0, returns)
 
-    def _quota(self, org_id: str) -> _Line:
-        return self._of(self._snapshot.allowances[org_id].max_gpus, self._runs("org_id", org_id))
+    def _quota(self, org_id: str) -> _Resource:
+        return self._used_by(
+            self._snapshot.allowances[org_id].max_gpus, self._runs("org_id", org_id)
+        )
 
-    def _reservation(self, reservation_id: str) -> _Line:
+    def _reservation(self, reservation_id: str) -> _Resource:
         found = self._reservations.get(reservation_id)
         if found is None:
-            return self._of(0, [])
+            return self._used_by(0, [])
         gpus = sum(gpus.bit_count() for _, gpus in found.allocation)
         opens_s = max(found.start_s, self._snapshot.now_s)
-        return self._of(gpus, self._runs("reservation_id", reservation_id), opens_s)
+        return self._used_by(gpus, self._runs("reservation_id", reservation_id), opens_s)
 
-    def _area(self, gpu_type: str, region: str | None) -> _Line:
+    def _area(self, gpu_type: str, region: str | None) -> _Resource:
         now_s, hosts = self._snapshot.now_s, self._snapshot.fleet.hosts
         inside = {
             number
@@ -163,15 +157,13 @@ class _Forecast:
             if found.start_s <= now_s and host in inside
         ]
         total = sum(hosts[number].gpus for number in inside)
-        return _Line(now_s, total - sum(gpus for _, gpus in returns), returns)
+        return _Resource(now_s, total - sum(gpus for _, gpus in returns), returns)
 
 
 def forecast(snapshot: Snapshot, plan: Plan) -> list[tuple[int, float]]:
     """For each of the plan's waits: its position among those for its GPU type, and its start."""
-    if not plan.waits:
-        return []
-    played, ahead, found = _Forecast(snapshot, plan), Counter[str](), []
+    simulated, ahead, found = _Forecast(snapshot, plan), Counter[str](), []
     for job, reason in plan.waits:
         position = ahead[job.shape.gpu_type] = ahead[job.shape.gpu_type] + 1
-        found.append((position, played.start_s(job, reason)))
+        found.append((position, simulated.start_s(job, reason)))
     return found

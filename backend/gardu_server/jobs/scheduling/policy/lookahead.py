@@ -35,10 +35,8 @@ class Lookahead:
     def earliest(self, job: Request, area: int) -> Earmark | None:
         """The first time at which the running jobs' limits make room for the job."""
         fleet, shape = self.fleet, job.shape
-        releases = [
-            (run.ends_by_s, run.allocation) for run in self.running if run.ends_by_s != UNKNOWN
-        ]
-        releases.sort(key=_TIME)
+        limited = [run for run in self.running if run.ends_by_s != UNKNOWN]
+        releases = sorted([(run.ends_by_s, run.allocation) for run in limited], key=_TIME)
         reopenings = sorted(
             (earmark.end_s, tuple((host, 0) for host, _ in earmark.allocation))
             for earmark in self.earmarks
@@ -53,18 +51,18 @@ class Lookahead:
             for host, gpus in allocation:
                 gpus = released[host] = released[host] | gpus
                 if gpus.bit_count() >= shape.gpus_per_node and area >> host & 1:
-                    fitting |= (
-                        fleet.has_room(host, self._clear(host, gpus, job, at_s), shape) << host
-                    )
+                    clear = self._unmarked(host, gpus, job, at_s)
+                    fitting |= fleet.has_room(host, clear, shape) << host
             if fitting.bit_count() < shape.nodes or events[place][0] <= at_s:
                 continue
             if not any(fleet.groups(shape, fitting)):
                 continue
             # A host that had room earlier may by now be too close to its next earmark.
-            usable = {h: self._clear(h, released[h], job, at_s) for h in numbers_in(fitting)}
+            usable = {h: self._unmarked(h, released[h], job, at_s) for h in numbers_in(fitting)}
             fitting = mask_of(h for h, gpus in usable.items() if fleet.has_room(h, gpus, shape))
             if gang := fleet.gang(shape, fitting, self._busiest):
-                allocation = tuple(self._sparing_idle(host, usable[host], job) for host in gang)
+                # GPUs that are idle now are left to other jobs, as far as they can be.
+                allocation = tuple(self._pick(h, usable[h], ~self.free[h], job) for h in gang)
                 return Earmark(at_s, at_s + job.limit_s, allocation)
         return None
 
@@ -86,7 +84,7 @@ class Lookahead:
         gang = fleet.gang(shape, fitting & area, self._emptiest)
         if not gang:
             return None
-        allocation = tuple((host, self._idle_first(host, usable[host], job)) for host in gang)
+        allocation = tuple(self._pick(host, usable[host], self.free[host], job) for host in gang)
         ends_s = [guessed_end_s(run, self.now_s) for run in self.in_the_way(allocation)]
         return Earmark(max([self.now_s, *ends_s]), UNKNOWN, allocation)
 
@@ -106,7 +104,7 @@ class Lookahead:
                 found[host].append((earmark, gpus))
         return found
 
-    def _clear(self, host: int, gpus: int, job: Request, at_s: float) -> int:
+    def _unmarked(self, host: int, gpus: int, job: Request, at_s: float) -> int:
         """Those of the GPUs on which the job, started then, would meet no earmark."""
         for earmark, taken in self._earmarks_by_host.get(host, ()):
             if at_s < earmark.end_s and earmark.start_s < at_s + job.limit_s:
@@ -119,16 +117,10 @@ class Lookahead:
     def _emptiest(self, hosts: int, count: int) -> list[int]:
         return sorted(numbers_in(hosts), key=lambda host: -self.free[host].bit_count())[:count]
 
-    def _sparing_idle(self, host: int, gpus: int, job: Request) -> tuple[int, int]:
-        """GPUs that are idle now are left to other jobs, as far as they can be."""
-        return host, self._preferring(host, gpus, ~self.free[host], job)
-
-    def _idle_first(self, host: int, gpus: int, job: Request) -> int:
-        return self._preferring(host, gpus, self.free[host], job)
-
-    def _preferring(self, host: int, gpus: int, preferred: int, job: Request) -> int:
+    def _pick(self, host: int, gpus: int, preferred: int, job: Request) -> tuple[int, int]:
         count = job.shape.gpus_per_node
         if job.shape.needs_nvlink:
             groups = [g & gpus for g in self.fleet.nvlink(host) if (g & gpus).bit_count() >= count]
             gpus = max(groups, key=lambda group: (group & preferred).bit_count())
-        return mask_of((numbers_in(gpus & preferred) + numbers_in(gpus & ~preferred))[:count])
+        in_order = numbers_in(gpus & preferred) + numbers_in(gpus & ~preferred)
+        return host, mask_of(in_order[:count])

@@ -1,4 +1,4 @@
-"""Who goes first."""
+"""The order of the queue: restarts, promises, fair share, age and size."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,90 +1,64 @@
 """One pass of the scheduler."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from gardu_server.jobs.scheduling.policy.allowances import Allowances
 from gardu_server.jobs.scheduling.policy.availability import Earmark
-from gardu_server.jobs.scheduling.policy.backfill import (
-    FURTHEST_PROMISE_S,
-    Backfill,
-    Partition,
-    PassState,
-)
-from gardu_server.jobs.scheduling.policy.clearing import PreemptingBackfill
+from gardu_server.jobs.scheduling.policy.backfill import Backfill, Partition, PassState
+from gardu_server.jobs.scheduling.policy.decisions import Plan, StopReason, WaitReason
 from gardu_server.jobs.scheduling.policy.order import in_order
-from gardu_server.jobs.scheduling.policy.snapshot import (
-    Plan,
-    Request,
-    Reservation,
-    Snapshot,
-    StopReason,
-    WaitReason,
-)
+from gardu_server.jobs.scheduling.policy.preemption import PreemptingBackfill
+from gardu_server.jobs.scheduling.policy.snapshot import Request, Reservation, Snapshot
 
-# A spot job may use GPUs that are spoken for, since it gives way, unless they are needed sooner.
+# A spot job may use earmarked GPUs, since it gives way, unless they are needed sooner.
 _SHORTEST_SPOT_RUN_S = 600
 _START_UP_S = 60  # A job that must end before a reservation is allowed this long to start.
+_Answer = WaitReason | None  # None is a job that has been placed.
 
 
 def plan(snapshot: Snapshot) -> Plan:
     """Give each waiting job its whole gang or the reason that it waits."""
     result, allowances = Plan(stops=dict(_reservation_stops(snapshot))), Allowances(snapshot)
     begun = [found for found in snapshot.reservations if found.start_s <= snapshot.now_s]
-    ready, held = _sort_out(snapshot, allowances, begun)
+    ready, held = _ready_and_held(snapshot, allowances, begun)
     queue = in_order(snapshot, ready)
     state = PassState(snapshot, result, allowances)
     reasons = _fill_reservations(state, begun, queue) if begun else {}
-    earmarks = [
-        Earmark(r.start_s - _START_UP_S, r.end_s, r.allocation) for r in snapshot.reservations
-    ]
+    booked = snapshot.reservations
+    earmarks = [Earmark(one.start_s - _START_UP_S, one.end_s, one.allocation) for one in booked]
     outside = [job for job in queue if job.job_id not in reasons] if reasons else queue
-    answers = _deal(state, Partition(snapshot.free, snapshot.running, earmarks), outside)
+    answers = _assign(state, Partition(snapshot.free, snapshot.running, earmarks), outside)
     for job in queue:
-        if reason := reasons[job.job_id] if job.job_id in reasons else next(answers):
+        reason = reasons[job.job_id] if job.job_id in reasons else next(answers)
+        if reason:
             result.waits.append((job, reason))
     result.waits += held
     return result
 
 
-def _deal(
-    state: PassState, partition: Partition, queue: Sequence[Request]
-) -> Iterator[WaitReason | None]:
+def _assign(state: PassState, partition: Partition, queue: list[Request]) -> Iterator[_Answer]:
     """An answer for each job: the on-demand ones in one round, and the spot ones in the next."""
     # Waiting spot jobs count too, or one that has just made room would be put straight back.
     graces_s = [job.grace_s for job in queue if job.is_spot]
     graces_s += [run.grace_s for run in partition.running if run.is_spot]
-    backfill = (
-        PreemptingBackfill(state, partition, max(graces_s))
-        if graces_s
-        else Backfill(state, partition)
-    )
+    if graces_s:
+        backfill: Backfill = PreemptingBackfill(state, partition, max(graces_s))
+    else:
+        backfill = Backfill(state, partition)
     if partition.inside is None:
-        _keep_replacements(state.snapshot, backfill)
-    is_spots_turn = False
+        backfill.earmark_replacements()
+    is_spot_round = False
     for job in queue:
-        if job.is_spot and not is_spots_turn:
+        if job.is_spot and not is_spot_round:
             soon_s = state.snapshot.now_s + _SHORTEST_SPOT_RUN_S
             near = [earmark for earmark in backfill.earmarks if earmark.start_s < soon_s]
-            backfill = Backfill(
-                state, Partition(backfill.free, backfill.running, near, partition.inside)
-            )
-            is_spots_turn = True
+            left = Partition(backfill.free, backfill.running, near, partition.inside)
+            backfill, is_spot_round = Backfill(state, left), True
         yield backfill.offer(job)
 
 
-def _keep_replacements(snapshot: Snapshot, backfill: Backfill) -> None:
-    """On a busy fleet, no node would ever come free for a reservation that has lost one."""
-    now_s, fleet = snapshot.now_s, snapshot.fleet
-    for found in snapshot.reservations:
-        if found.missing and found.start_s < now_s + FURTHEST_PROMISE_S:
-            area = fleet.area(found.missing) & fleet.beside(host for host, _ in found.allocation)
-            backfill.keep(
-                Request(found.id, "", found.missing, now_s, found.end_s - now_s), area, found.end_s
-            )
-
-
-def _sort_out(
+def _ready_and_held(
     snapshot: Snapshot, allowances: Allowances, begun: Iterable[Reservation]
 ) -> tuple[list[Request], list[tuple[Request, WaitReason]]]:
     """The jobs that compete for GPUs, and those that could not use any, which block nobody."""
@@ -93,7 +67,7 @@ def _sort_out(
     allowances.orgs_to_check |= prepaid_orgs
     now_s, room, ready, held = snapshot.now_s, dict(snapshot.sweep_room), [], []
     for job in snapshot.queue:
-        reason: WaitReason | None
+        reason: _Answer
         if job.after:
             reason = WaitReason.DEPENDENCY
         elif job.not_before_s > now_s:
@@ -123,24 +97,22 @@ def _is_owed_its_quota(snapshot: Snapshot, job: Request) -> bool:
 
 def _fill_reservations(
     state: PassState, begun: Iterable[Reservation], queue: Iterable[Request]
-) -> dict[str, WaitReason | None]:
-    """Each reservation is a small fleet of its own. Return the jobs that look no further."""
+) -> dict[str, _Answer]:
+    """Each reservation is a small fleet of its own. Other jobs go on to the whole fleet."""
     snapshot = state.snapshot
     jobs_by_org, runs_by_reservation = defaultdict(list), defaultdict(list)
     for job in queue:
         jobs_by_org[job.org_id].append(job)
     for run in snapshot.running:
         runs_by_reservation[run.reservation_id].append(run)
-    reasons: dict[str, WaitReason | None] = {}
+    reasons: dict[str, _Answer] = {}
     for found in begun:
         mine, left_s = dict(found.allocation), found.end_s - snapshot.now_s
         free = {host: snapshot.free[host] & gpus for host, gpus in found.allocation}
-        running = [
-            run._replace(
-                allocation=tuple((h, gpus & mine[h]) for h, gpus in run.allocation if h in mine)
-            )
-            for run in runs_by_reservation[found.id]
-        ]
+        running = []
+        for run in runs_by_reservation[found.id]:
+            inside = [(host, gpus & mine[host]) for host, gpus in run.allocation if host in mine]
+            running.append(run._replace(allocation=tuple(inside)))
         jobs = []
         for job in jobs_by_org[found.org_id]:
             if job.job_id not in reasons and job.reservation_id in (None, found.id):
@@ -149,9 +121,8 @@ def _fill_reservations(
                     jobs.append(job._replace(limit_s=limit_s))
                 elif job.reservation_id:
                     reasons[job.job_id] = WaitReason.RESERVATION
-        for job, reason in zip(
-            jobs, _deal(state, Partition(free, running, (), found), jobs), strict=True
-        ):
+        answers = _assign(state, Partition(free, running, (), found), jobs)
+        for job, reason in zip(jobs, answers, strict=True):
             if job.reservation_id and found.missing and reason is WaitReason.CAPACITY:
                 reasons[job.job_id] = WaitReason.RESERVATION_SHORT
             elif job.reservation_id or reason in (None, WaitReason.MAKING_ROOM):

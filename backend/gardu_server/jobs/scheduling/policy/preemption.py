@@ -1,26 +1,86 @@
 """Which spot jobs give way: as few as will do, and of those the ones that lose the least work."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gardu_server.fleet.topology import Allocation, Fleet, Shape, numbers_in
-from gardu_server.jobs.scheduling.policy.availability import FreeGpus
-from gardu_server.jobs.scheduling.policy.snapshot import Running
+from gardu_server.jobs.scheduling.policy.availability import Earmark, FreeGpus
+from gardu_server.jobs.scheduling.policy.backfill import Backfill, Partition, PassState
+from gardu_server.jobs.scheduling.policy.decisions import StopReason, WaitReason
+from gardu_server.jobs.scheduling.policy.snapshot import Request, Running
+
+_MOST_PREEMPTING_JOBS = 8  # A pass that has stopped a job is followed by another at once.
+
+
+class PreemptingBackfill(Backfill):
+    """A round in which spot jobs make room for on-demand ones."""
+
+    def __init__(self, state: PassState, partition: Partition, spot_grace_s: int) -> None:
+        super().__init__(state, partition)
+        self._cleared_s = self._now_s + spot_grace_s
+        soon, cleared, spot = dict(self.free), dict(self.free), []
+        for run in self.running:
+            is_leaving = run.is_stopping or run.job_id in self._plan.stops
+            is_leaving = is_leaving or run.ends_by_s <= self._cleared_s
+            if run.is_spot and not is_leaving:
+                spot.append(run)
+            if is_leaving or run.is_spot:
+                for host, gpus in run.allocation:
+                    cleared[host] |= gpus
+                    soon[host] |= gpus if is_leaving else 0
+        # What is free once the leaving jobs have left, and once every spot job has too.
+        self._soon, self._cleared = self._new_availability(soon), self._new_availability(cleared)
+        self._availabilities += [self._soon, self._cleared]
+        self._spot = _SpotJobs(self._fleet, spot, self._now_s)
+        self._preemptions_left = _MOST_PREEMPTING_JOBS
+
+    def _plan_ahead(self, job: Request, reason: WaitReason) -> WaitReason:
+        shape, end_s = job.shape, self._cleared_s + job.limit_s
+        cleared = self._cleared.until(end_s)
+        if (shape, cleared) not in self._misfits:
+            allocation: Allocation = ()
+            if any(self._fleet.groups(shape, cleared.fitting(shape))):
+                allocation = self._soon.until(end_s).find(shape) or self._preempt(shape, end_s)
+            if allocation:
+                self._take(job, allocation)
+                self.earmarks.append(Earmark(self._now_s, end_s, allocation))
+                self._note_start(job, self._cleared_s, keeps_its_place=False)
+                return WaitReason.MAKING_ROOM
+            self._misfits[shape, cleared] = reason
+        return super()._plan_ahead(job, reason)
+
+    def _preempt(self, shape: Shape, end_s: float) -> Allocation:
+        if not self._preemptions_left:
+            return ()
+        self._preemptions_left -= 1
+        soon, cleared = self._soon.until(end_s), self._cleared.until(end_s)
+        allocation, victims = self._spot.clear(shape, soon, cleared)
+        for victim in victims:
+            self._plan.stops[victim.job_id] = StopReason.PREEMPTED
+            self._soon.give(victim.allocation)
+        return allocation
+
+    def _as_expected(self) -> Sequence[Running]:
+        return [
+            run._replace(ends_by_s=self._cleared_s) if run.is_spot else run for run in self.running
+        ]
 
 
 class _Choice(NamedTuple):
-    """The smaller of two is the better."""
+    """Jobs to preempt. The smaller of two choices is the better."""
 
     jobs: int
     lost_gpu_seconds: float
     job_ids: tuple[str, ...]
 
 
-_NOBODY = _Choice(0, 0, ())
+_NO_VICTIMS = _Choice(0, 0, ())
+_Cleared = tuple[Allocation, list[Running]]  # A gang's GPUs, and the jobs that must leave them.
 
 
-class SpotJobs:
+class _SpotJobs:
     def __init__(self, fleet: Fleet, runs: Iterable[Running], now_s: float) -> None:
         self._fleet = fleet
         self._runs = {run.job_id: run for run in runs}
@@ -29,18 +89,16 @@ class SpotJobs:
         for job_id in sorted(self._runs, key=self._loss.__getitem__):
             for host, gpus in self._runs[job_id].allocation:
                 self._on_host[host].append((job_id, gpus))
-        self._known: dict[tuple[int, int, int, int, bool], _Choice] = {}
+        self._choices: dict[tuple[int, int, int, int, bool], _Choice] = {}
 
-    def clear(
-        self, shape: Shape, without: FreeGpus, with_all: FreeGpus
-    ) -> tuple[Allocation, list[Running]]:
-        """The GPUs for a gang, and the spot jobs that must leave them."""
-        fleet, candidates = self._fleet, with_all.fitting(shape)
+    def clear(self, shape: Shape, soon: FreeGpus, cleared: FreeGpus) -> _Cleared:
+        """Given the GPUs that are free without preemption, and with all spot jobs stopped."""
+        fleet, candidates = self._fleet, cleared.fitting(shape)
         levels = list(fleet.groups(shape, candidates))
         if not levels:
             return (), []
         choices = {
-            host: self._on(host, shape, without.gpus[host], with_all.gpus[host])
+            host: self._choose_on(host, shape, soon.gpus[host], cleared.gpus[host])
             for host in numbers_in(candidates)
         }
         if shape.nodes == 1:
@@ -56,7 +114,7 @@ class SpotJobs:
 
         def left_by(job_ids: Sequence[str], host: int) -> int:
             freed = sum(gpus for job_id, gpus in self._on_host[host] if job_id in job_ids)
-            return (without.gpus[host] | freed) & with_all.gpus[host]
+            return (soon.gpus[host] | freed) & cleared.gpus[host]
 
         # One host's victim may span another host too, and so spare that one's own.
         victims = list(self._together(choices[host] for host in gang).job_ids)
@@ -68,28 +126,30 @@ class SpotJobs:
         allocation = tuple(fleet.pick_gpus(host, left_by(victims, host), shape) for host in gang)
         return allocation, [self._runs[job_id] for job_id in victims]
 
-    def _on(self, host: int, shape: Shape, free: int, usable: int) -> _Choice:
+    def _choose_on(self, host: int, shape: Shape, free: int, usable: int) -> _Choice:
         key = host, shape.gpus_per_node, free, usable, shape.needs_nvlink
-        if key not in self._known:
+        if key not in self._choices:
             parts = self._fleet.nvlink(host) if shape.needs_nvlink else (usable,)
-            self._known[key] = min(
-                self._cheapest(
-                    host, part & usable & ~free, shape.gpus_per_node - (part & free).bit_count()
-                )
+            wanted = shape.gpus_per_node
+            self._choices[key] = min(
+                self._cheapest(host, part & usable & ~free, wanted - (part & free).bit_count())
                 for part in parts
-                if (part & usable).bit_count() >= shape.gpus_per_node
+                if (part & usable).bit_count() >= wanted
             )
-        return self._known[key]
+        return self._choices[key]
 
     def _cheapest(self, host: int, among: int, wanted: int) -> _Choice:
         if wanted <= 0:
-            return _NOBODY
-        sizes = [(id_, size) for id_, g in self._on_host[host] if (size := (g & among).bit_count())]
+            return _NO_VICTIMS
+        sizes = []  # How many of these GPUs each job would free, cheapest job first.
+        for job_id, gpus in self._on_host[host]:
+            if gpus & among:
+                sizes.append((job_id, (gpus & among).bit_count()))
         # Most often the cheapest jobs are also as few as any.
-        fewest = -(-wanted // max(size for _, size in sizes))
+        fewest = math.ceil(wanted / max(size for _, size in sizes))
         if sum(size for _, size in sizes[:fewest]) >= wanted:
             return self._choice([job_id for job_id, _ in sizes[:fewest]])
-        best: dict[int, tuple[int, float, tuple[str, ...]]] = {0: _NOBODY}  # By GPUs freed.
+        best: dict[int, tuple[int, float, tuple[str, ...]]] = {0: _NO_VICTIMS}  # By GPUs freed.
         for job_id, size in sizes:
             for freed, (jobs, lost, job_ids) in list(best.items()):
                 choice = jobs + 1, lost + self._loss[job_id], (*job_ids, job_id)

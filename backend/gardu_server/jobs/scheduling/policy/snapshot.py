@@ -1,9 +1,8 @@
-"""What the scheduler is told, and what it answers."""
+"""What the scheduler is given."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import NamedTuple
 
 from gardu_server.fleet.topology import Allocation, Fleet, Shape
@@ -100,55 +99,7 @@ class Snapshot:
     queue: Sequence[Request]
     allowances: Mapping[str, Allowance]
     running: Sequence[Running] = ()
-    recent_gpus: Mapping[Account, float] = field(default_factory=dict)  # See `rules.decayed`.
+    recent_gpus: Mapping[Account, float] = field(default_factory=dict)  # A moving average.
     reservations: Sequence[Reservation] = ()  # Those that have not ended.
     sweep_room: Mapping[str, int] = field(default_factory=dict)  # How many more may start.
     ageing_s: float = 4 * 86400
-
-
-class WaitReason(Enum):
-    """Why a job waits: its `reason.code` in the API, and the name of its message."""
-
-    CAPACITY = "no_capacity", "capacity"
-    SET_ASIDE = "no_capacity", "set_aside"
-    MAKING_ROOM = "no_capacity", "making_room"
-    TOPOLOGY = "topology", "topology"
-    MAX_GPUS = "quota_exceeded", "max_gpus"
-    SHARE = "quota_exceeded", "share"
-    MONTHLY_HOURS = "quota_exceeded", "monthly_hours"
-    FUNDS = "insufficient_funds", "funds"
-    BUDGET = "budget_exceeded", "budget"
-    SUSPENDED = "suspended", "suspended"
-    EARLIER_JOB = "earlier_job", "earlier_job"
-    DEPENDENCY = "dependency", "dependency"
-    SWEEP = "sweep_limit", "sweep"
-    RESERVATION = "reservation", "reservation"
-    RESERVATION_SHORT = "reservation", "reservation_short"
-    BACKOFF = "backoff", "backoff"
-
-
-class StopReason(Enum):
-    """Why a running job must give up its GPUs."""
-
-    PREEMPTED = 1
-    RESERVATION_BEGINS = 2
-    RESERVATION_ENDS = 3
-
-
-class Placement(NamedTuple):
-    job: Request
-    allocation: Allocation
-    reservation_id: str | None = None
-
-
-@dataclass
-class Plan:
-    places: list[Placement] = field(default_factory=list)
-    stops: dict[str, StopReason] = field(default_factory=dict)  # By job id.
-    waits: list[tuple[Request, WaitReason]] = field(
-        default_factory=list
-    )  # In the order of the queue.
-    starts_s: dict[str, float] = field(default_factory=dict)  # Of the jobs that GPUs are kept for.
-    guessed: set[str] = field(default_factory=set)  # Those of them behind jobs with no limit.
-    # Those for which GPUs stand idle. Their rank, from 1, holds in the next plan.
-    promised: dict[str, int] = field(default_factory=dict)

@@ -9,11 +9,10 @@ from typing import NamedTuple
 from gardu_server.billing.metering.rules import decayed
 from gardu_server.fleet.topology import Fleet, Host, Shape
 from gardu_server.jobs.scheduling.policy.availability import FreeGpus
+from gardu_server.jobs.scheduling.policy.decisions import Placement, Plan
 from gardu_server.jobs.scheduling.policy.snapshot import (
     Account,
     Allowance,
-    Placement,
-    Plan,
     Request,
     Running,
     Snapshot,

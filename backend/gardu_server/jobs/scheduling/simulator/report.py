@@ -1,4 +1,4 @@
-"""What a replay comes to: its figures, and the file of runs."""
+"""A replay's figures, and its CSV of runs."""
 
 import csv
 import re
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import TextIO
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from gardu_server.jobs.scheduling.simulator.replay import Cluster, Run
 
@@ -14,14 +14,14 @@ from gardu_server.jobs.scheduling.simulator.replay import Cluster, Run
 class Figures(BaseModel):
     scheduler: str
     nodes: int
-    jobs: int
-    mean_wait_s: float
-    median_wait_s: float
-    p99_wait_s: float
-    multi_node_mean_wait_s: float | None
-    longest_wait_s: float
-    utilisation: float  # From the first submit to the last end.
-    utilisation_while_waiting: float | None  # Idle GPUs at other times are not the scheduler's.
+    jobs: int = Field(title="Jobs")
+    mean_wait_s: float = Field(title="Mean wait, s")
+    median_wait_s: float = Field(title="Median wait, s")
+    p99_wait_s: float = Field(title="99th percentile, s")
+    multi_node_mean_wait_s: float | None = Field(title="Mean of multi-node jobs, s")
+    longest_wait_s: float = Field(title="Longest wait, s")
+    utilisation: float = Field(title="Utilisation")  # From the first submit to the last end.
+    utilisation_while_waiting: float | None = Field(title="Utilisation while jobs wait")
 
 
 def figures(scheduler: str, cluster: Cluster, runs: Sequence[Run]) -> Figures:
@@ -33,11 +33,11 @@ def figures(scheduler: str, cluster: Cluster, runs: Sequence[Run]) -> Figures:
         changes += [(run.job.submit_s, 0, 1), (run.start_s, gpus, -1), (run.end_s, -gpus, 0)]
     changes.sort()
     in_use = waiting = 0
-    before_s, used_s, used_while_waiting_s, waiting_s = changes[0][0], 0.0, 0.0, 0.0
+    before_s, used_s, contended_s, waiting_s = changes[0][0], 0.0, 0.0, 0.0
     for at_s, gpus, jobs in changes:
         used_s += in_use * (at_s - before_s)
         if waiting > 0:
-            used_while_waiting_s += in_use * (at_s - before_s)
+            contended_s += in_use * (at_s - before_s)
             waiting_s += at_s - before_s
         before_s, in_use, waiting = at_s, in_use + gpus, waiting + jobs
     all_gpus, span_s = cluster.nodes * cluster.gpus_per_node, changes[-1][0] - changes[0][0]
@@ -51,30 +51,18 @@ def figures(scheduler: str, cluster: Cluster, runs: Sequence[Run]) -> Figures:
         multi_node_mean_wait_s=fmean(gang_waits_s) if gang_waits_s else None,
         longest_wait_s=waits_s[-1],
         utilisation=used_s / all_gpus / span_s if span_s else 0,
-        utilisation_while_waiting=used_while_waiting_s / all_gpus / waiting_s
-        if waiting_s
-        else None,
+        utilisation_while_waiting=contended_s / all_gpus / waiting_s if waiting_s else None,
     )
 
 
 def table(columns: Sequence[Figures]) -> list[Sequence[object]]:
-    def seconds(value: float | None) -> str | None:
-        return None if value is None else f"{value:,.0f}"
-
-    def share(value: float | None) -> str | None:
-        return None if value is None else f"{value:.1%}"
-
-    return [
-        ("", *(f"{c.scheduler}, {c.nodes} nodes" for c in columns)),
-        ("Jobs", *(f"{c.jobs:,}" for c in columns)),
-        ("Mean wait, s", *(seconds(c.mean_wait_s) for c in columns)),
-        ("Median wait, s", *(seconds(c.median_wait_s) for c in columns)),
-        ("99th percentile, s", *(seconds(c.p99_wait_s) for c in columns)),
-        ("Mean of multi-node jobs, s", *(seconds(c.multi_node_mean_wait_s) for c in columns)),
-        ("Longest wait, s", *(seconds(c.longest_wait_s) for c in columns)),
-        ("Utilisation", *(share(c.utilisation) for c in columns)),
-        ("Utilisation while jobs wait", *(share(c.utilisation_while_waiting) for c in columns)),
-    ]
+    rows: list[Sequence[object]] = [("", *(f"{c.scheduler}, {c.nodes} nodes" for c in columns))]
+    for name, field in Figures.model_fields.items():
+        if field.title:
+            style = ".1%" if name.startswith("utilisation") else ",.0f"
+            values = [getattr(column, name) for column in columns]
+            rows.append((field.title, *(None if v is None else format(v, style) for v in values)))
+    return rows
 
 
 def write_runs(file: TextIO, runs: Sequence[Run]) -> None:
