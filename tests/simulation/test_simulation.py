@@ -3,7 +3,11 @@ import pytest
 from tests.simulation.simulation import MOUNTS, Simulation
 
 
-@pytest.mark.parametrize("mounts", MOUNTS)
+@pytest.mark.parametrize(
+    ("new_database", "mounts"),
+    [*(("sqlite", mounts) for mounts in MOUNTS), ("postgresql", "mixed")],
+    indirect=["new_database"],
+)
 def test_a_short_simulation_keeps_every_invariant(new_database, mounts):
     seen = Simulation(1, mounts, **new_database()).run(2500)
     # Or it would pass by never getting anywhere.

@@ -19,9 +19,18 @@ def cost(gpu_seconds):
     return gpu_seconds * PRICE_IDR // 3600
 
 
-@pytest.fixture(params=[True, False], ids=["shared", "apart"])
-def new_world(request, new_world):
-    return partial(new_world, has_shared_dir=request.param)
+# For the tests that save checkpoints, which nodes with no shared folder must upload.
+on_both_kinds_of_fleet = pytest.mark.parametrize("has_shared_dir", [True, False])
+
+
+@pytest.fixture
+def has_shared_dir():
+    return True
+
+
+@pytest.fixture
+def new_world(new_world, has_shared_dir):
+    return partial(new_world, has_shared_dir=has_shared_dir)
 
 
 @pytest.fixture
@@ -33,7 +42,7 @@ def world(new_world):
 
 def lose(world, node):
     node.is_silent = True
-    world.run_for(15)
+    world.run_for(15, 3)
 
 
 def node_states(world):
@@ -48,9 +57,9 @@ def test_a_lost_node_is_noticed_in_time_and_the_job_restarts_ahead_of_the_queue(
     older.set_quota(max_gpus=0)
     job_id = customer.start(**whole)
     older.set_quota()
-    world.run_for(20)
+    world.run_for(20, 5)
     world.nodes[1].is_silent = True
-    world.run_for(13)
+    world.run_for(13, 3)
     assert node_states(world) == ["ready"] * 3
     world.run_for(2)
     assert node_states(world) == ["ready", "lost", "ready"]
@@ -63,6 +72,7 @@ def test_a_lost_node_is_noticed_in_time_and_the_job_restarts_ahead_of_the_queue(
     assert (customer.job(job_id).state, older.job(waiting).state) == ("running", "queued")
 
 
+@on_both_kinds_of_fleet
 @pytest.mark.parametrize(
     ("checkpoint_at", "age_seconds", "paid_seconds"), [(None, 0, 0), (30, 0, 30), (30, 4.5, 25)]
 )
@@ -143,10 +153,10 @@ def test_past_the_daily_cap_an_admin_decides(new_world):
 def test_a_crash_that_a_dead_peer_caused_is_the_platforms_fault(world):
     customer = world.customer()
     job_id = customer.start(nodes=2)
-    world.run_for(10)
+    world.run_for(10, 5)
     world.nodes[1].is_silent = True
     world.nodes[0].exit(job_id, 1)
-    world.run_for(15)
+    world.run_for(15, 3)
     job = customer.job(job_id)
     assert (job.state, job.exit_code, job.attempts[0].reason.code) == ("running", None, "node_lost")
     assert job.attempts[0].refunded_idr == cost(20)
@@ -155,10 +165,10 @@ def test_a_crash_that_a_dead_peer_caused_is_the_platforms_fault(world):
 def test_a_cancel_of_a_job_whose_node_had_died_still_earns_the_refund(world):
     customer = world.customer()
     job_id = customer.start()
-    world.run_for(10)
+    world.run_for(10, 5)
     world.nodes[0].is_silent = True
     customer.cancel(job_id)
-    world.run_for(15)
+    world.run_for(15, 3)
     assert (customer.job(job_id).state, customer.job(job_id).refunded_idr) == (
         "cancelled",
         cost(10),
@@ -169,21 +179,22 @@ def test_a_cancel_of_a_job_whose_node_had_died_still_earns_the_refund(world):
 def test_a_jobs_own_failure_earns_nothing_even_if_a_node_dies_afterwards(world, code):
     customer = world.customer()
     job_id = customer.start(nodes=2)
-    world.run_for(10)
+    world.run_for(10, 5)
     world.nodes[0].fail(job_id, code=code)
     world.settle()
-    world.run_for(4)
+    world.run_for(4, 4)
     lose(world, world.nodes[1])
     job = customer.job(job_id)
     assert (job.state, job.reason.code, job.refunded_idr) == ("failed", code, 0)
 
 
+@on_both_kinds_of_fleet
 def test_a_node_lost_during_the_grace_period_is_refunded_and_the_limit_stands(world):
     customer = world.customer()
     job_id = customer.start(max_runtime=6)
     world.run_for(2)
     world.nodes[0].save(job_id)
-    world.run_for(18)
+    world.run_for(18, 2)
     lose(world, world.nodes[0])
     job = customer.job(job_id)
     assert (job.state, job.reason.code, job.cost_idr - job.refunded_idr) == (
@@ -197,7 +208,7 @@ def test_a_job_that_smothers_its_node_earns_nothing(world):
     customer = world.customer()
     job_id = customer.start()
     world.nodes[0].process_of(job_id).report.hogs_memory = True
-    world.run_for(10)
+    world.run_for(10, 5)
     lose(world, world.nodes[0])
     job = customer.job(job_id)
     assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "out_of_memory", 0)
@@ -234,6 +245,7 @@ def test_restarts_back_off_from_the_second_on_and_are_bounded(new_world):
     assert world.read(assignments.node_mtbf_seconds) == 30 * 86400 / 5
 
 
+@on_both_kinds_of_fleet
 def test_an_hour_of_saved_work_renews_the_budget_of_restarts(new_world):
     world = new_world(nodes=1, max_restarts=1)
     customer, states = world.customer(), []
@@ -259,7 +271,7 @@ def test_a_rank_that_crashes_during_a_stop_does_not_shorten_the_grace_period(wor
 def test_a_node_that_comes_back_drops_its_replaced_attempt_and_changes_nothing(world):
     customer, node = world.customer(), world.nodes[0]
     job_id = customer.start()
-    world.run_for(5)
+    world.run_for(5, 5)
     lose(world, node)
     before = customer.job(job_id)
     node.exit(job_id)
@@ -275,21 +287,21 @@ def test_a_node_that_comes_back_drops_its_replaced_attempt_and_changes_nothing(w
 def test_the_servers_own_downtime_loses_no_node(world, outage):
     customer = world.customer()
     job_id = customer.start(nodes=3, hang_timeout=20)
-    world.run_for(20)
+    world.run_for(20, 5)
     world.nodes[2].step(job_id)
     world.now += timedelta(seconds=300)
     if outage == "restart":
         world.watchdog = Watchdog(world.platform)
     for node in world.nodes:
         node.is_silent = True
-    world.run_for(10)
+    world.run_for(10, 5)
     for node in world.nodes:
         node.connect()
         node.listen()
         if node is world.nodes[2]:
             node.step(job_id)
         node.sync()
-    world.run_for(10)
+    world.run_for(10, 5)
     world.finish(job_id)
     assert [attempt.gpu_seconds for attempt in customer.job(job_id).attempts] == [3 * 340]
 
@@ -304,26 +316,27 @@ def test_a_job_is_hung_only_after_it_has_reported_progress_and_then_stopped(worl
     assert customer.job(job_id).state == "running"
     world.run_for(1)
     assert all(node.process_of(job_id).assignment.wants_stacks for node in world.nodes[:2])
-    world.run_for(5)
+    world.run_for(5, 5)
     job = customer.job(job_id)
     assert (job.state, job.attempts[0].reason.code, job.refunded_idr) == ("running", "hung", 0)
 
 
+@on_both_kinds_of_fleet
 @pytest.mark.parametrize("how", ["drained", "preempted"])
 def test_the_operator_moves_a_job_gracefully_without_using_its_budget(new_world, how):
     world = new_world(max_restarts=0)
     customer = world.customer()
     job_id = customer.start(grace_period=20)
-    world.run_for(5)
+    world.run_for(5, 5)
     if how == "drained":
         assert world.write(node_admin.drain, SYSTEM, "n0").state == "draining"
         world.watchdog.look()
     else:
         world.write(jobs.preempt, SYSTEM, job_id)
     world.settle()
-    world.run_for(17)
+    world.run_for(17, 5)
     world.nodes[0].save(job_id)
-    world.run_for(13)
+    world.run_for(13, 3)
     first, second = customer.job(job_id).attempts
     assert (first.reason.code, first.gpu_seconds, first.refunded_idr) == (
         how,
@@ -335,15 +348,16 @@ def test_the_operator_moves_a_job_gracefully_without_using_its_budget(new_world,
         assert world.write(node_admin.resume, SYSTEM, "n0").state == "ready"
 
 
+@on_both_kinds_of_fleet
 def test_goodput_accounts_for_every_billed_second(world):
     customer = world.customer()
     job_id = customer.start()
     for node, working_seconds in ((world.nodes[0], 20), (world.nodes[1], 30)):
-        world.run_for(4)
+        world.run_for(4, 4)
         node.step(job_id)
         world.run_for(working_seconds, 5)
         node.save(job_id, stall_seconds=1.5)
-        world.run_for(6)
+        world.run_for(6, 6)
         if node is world.nodes[0]:
             node.fail(job_id, code="gpu_error", platform_fault=True)
             world.settle()
@@ -376,10 +390,11 @@ def test_a_crowded_server_writes_every_other_heartbeat_and_all_news(world):
     assert customer.job(job_id).state == "succeeded"
 
 
+@on_both_kinds_of_fleet
 def test_a_snapshot_after_the_lost_nodes_last_heartbeat_leaves_nothing_to_refund(world):
     customer = world.customer()
     job_id = customer.start(nodes=2)
-    world.run_for(10)
+    world.run_for(10, 5)
     world.nodes[1].is_silent = True
     world.run_for(0.5)
     world.nodes[0].save(job_id)

@@ -37,7 +37,7 @@ def test_no_command_starts_or_is_billed_until_every_node_is_ready(world):
     customer = world.customer()
     world.nodes[1].is_silent = True
     job_id = customer.start(nodes=2)
-    world.run_for(10)
+    world.run_for(10, 2)
     assert not world.nodes[0].process_of(job_id).assignment.may_start
     world.nodes[1].is_silent = False
     world.settle()
@@ -107,7 +107,7 @@ def test_a_cancelled_job_gets_its_grace_period_and_is_not_retried(world):
     world.run_for(2)
     assert customer.cancel(job_id).state == customer.cancel(job_id).state == "stopping"
     world.settle()
-    world.run_for(12)
+    world.run_for(12, 2)
     job = customer.job(job_id)
     assert (job.state, job.gpu_seconds, len(job.attempts)) == ("cancelled", 12, 1)
 

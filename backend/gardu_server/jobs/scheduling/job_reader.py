@@ -1,14 +1,14 @@
 """The waiting and the running jobs, as the scheduler sees them."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 from sqlalchemy import select
-from sqlalchemy.orm import Bundle
 
 from gardu_server.billing.metering import rules
 from gardu_server.core.platform import Tx
@@ -20,30 +20,30 @@ from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Runni
 from gardu_server.jobs.scheduling.queue import WaitStatus
 from gardu_server.jobs.states import SWEEP_LIMIT
 
-# Plain columns: making objects of 10,000 rows would take longer than the plan itself.
-_SHAPE = Bundle[Any]("shape", *(getattr(Job, name) for name in Shape._fields))
-_TERMS = Bundle[Any](
-    "terms",
-    Job.nodes * Job.gpus_per_node,
-    Job.price_idr_per_gpu_hour,
-    Job.grace_seconds,
-    Job.runtime_left_seconds,
-    Job.cost_left_idr,
+# Columns of `Job` in named tuples. For 10,000 jobs, objects would take longer than the plan
+# itself, and a `Row` is ten times slower to read by name.
+_Queued = namedtuple(
+    "_Queued",
+    "id org_id sweep_id reservation_id tier priority waiting_since not_before is_restarting "
+    "suspect_node_ids volume_ids reason_code reason_message promise_rank gpu_type nodes "
+    "gpus_per_node region topology is_exclusive needs_image mount_id price_idr_per_gpu_hour "
+    "grace_seconds runtime_left_seconds cost_left_idr",
 )
-_STATUS = Bundle[Any]("status", Job.reason_code, Job.reason_message, Job.promise_rank)
-_WAITING = (
-    select(_SHAPE, _TERMS, _STATUS, Job.id, Job.org_id, Job.sweep_id, Job.reservation_id)
-    .add_columns(Job.tier, Job.priority, Job.waiting_since, Job.not_before)
-    .add_columns(Job.is_restarting, Job.suspect_node_ids, Job.volume_ids)
-    .where(Job.state == "queued")
-    .order_by(Job.id)
+_Placed = namedtuple(
+    "_Placed",
+    "id org_id sweep_id tier gpu_type nodes gpus_per_node price_idr_per_gpu_hour grace_seconds "
+    "runtime_left_seconds cost_left_idr",
 )
+_shape_of = attrgetter(*Shape._fields)
+_terms_of = attrgetter(
+    "price_idr_per_gpu_hour", "grace_seconds", "runtime_left_seconds", "cost_left_idr"
+)
+_WAITING = select(*attrgetter(*_Queued._fields)(Job)).where(Job.state == "queued").order_by(Job.id)
 _IS_OPEN = Attempt.closed_at.is_(None)
 _IS_STOPPING = Attempt.reason_code.is_not(None) | Attempt.ended_at.is_not(None)
 _RUNNING = (
-    select(_TERMS, Job.id, Job.org_id, Job.gpu_type, Job.tier, Job.sweep_id)
-    .add_columns(Attempt.id.label("attempt_id"), Attempt.reservation_id, Attempt.started_at)
-    .add_columns(_IS_STOPPING.label("is_stopping"))
+    select(Attempt.id, Attempt.reservation_id, Attempt.started_at, _IS_STOPPING)
+    .add_columns(*attrgetter(*_Placed._fields)(Job))
     .join(Attempt.job)
     .where(_IS_OPEN)
     .order_by(Attempt.id)
@@ -61,7 +61,6 @@ _ANYTHING = select(
 
 
 class _Needs(NamedTuple):
-    gpus: int
     limit_s: float
     prepaid_limit_s: float
     grace_s: int
@@ -82,22 +81,23 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]]
 
     @cache
     def with_data(volume_ids: str) -> int:
-        """Those that have the most of the job's volumes."""
-        counts = Counter(h for id_ in volume_ids.split() for h in numbers_in(holders().get(id_, 0)))
+        """The hosts that have cached the most of the job's volumes."""
+        masks = [holders().get(id_, 0) for id_ in volume_ids.split()]
+        counts = Counter(host for mask in masks for host in numbers_in(mask))
         most = max(counts.values(), default=0)
         return mask_of(host for host, count in counts.items() if count == most)
 
     now_s, requests, statuses = tx.now.timestamp(), [], {}
-    for row in tx.execute(_WAITING).all():
-        needs = _needs(tuple(row.terms), tx.settings.hold_seconds)
+    for row in map(_Queued._make, tx.execute(_WAITING).all()):
+        needs = _needs(row.nodes * row.gpus_per_node, _terms_of(row), tx.settings.hold_seconds)
         suspects = [fleet.number_of[id_] for id_ in row.suspect_node_ids if id_ in fleet.number_of]
-        status = statuses[row.id] = WaitStatus._make(row.status)
-        since_s = now_s if status.code == SWEEP_LIMIT else row.waiting_since.timestamp()
+        statuses[row.id] = WaitStatus(row.reason_code, row.reason_message, row.promise_rank)
+        since_s = now_s if row.reason_code == SWEEP_LIMIT else row.waiting_since.timestamp()
         requests.append(
             Request(
                 job_id=row.id,
                 org_id=row.org_id,
-                shape=Shape._make(row.shape),
+                shape=Shape._make(_shape_of(row)),
                 waiting_since_s=since_s,
                 limit_s=needs.limit_s,
                 prepaid_limit_s=needs.prepaid_limit_s,
@@ -109,7 +109,7 @@ def waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]]
                 hold_gpu_seconds=needs.hold_gpu_seconds,
                 not_before_s=row.not_before.timestamp() if row.not_before else -math.inf,
                 is_restarting=row.is_restarting,
-                promise_rank=status.promise_rank,
+                promise_rank=row.promise_rank,
                 suspect_hosts=mask_of(suspects),
                 hosts_with_data=with_data(row.volume_ids),
                 after=after.get(row.id, ()),
@@ -132,14 +132,16 @@ def running(
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}
-    for row in tx.execute(_RUNNING).all():
-        needs, attempt_id = _needs(tuple(row.terms), tx.settings.hold_seconds), row.attempt_id
-        started_s = row.started_at.timestamp() if row.started_at else now_s
+    for attempt_id, inside_id, started_at, is_stopping, *columns in tx.execute(_RUNNING).all():
+        row = _Placed._make(columns)
+        gpus = row.nodes * row.gpus_per_node
+        needs = _needs(gpus, _terms_of(row), tx.settings.hold_seconds)
+        started_s = started_at.timestamp() if started_at else now_s
         ends_by_s, stopped_s = started_s + needs.limit_s, now_s + needs.grace_s
-        if row.reservation_id:
-            window_ends_s = reservation_ends_s.get(row.reservation_id, stopped_s)
+        if inside_id:
+            window_ends_s = reservation_ends_s.get(inside_id, stopped_s)
             ends_by_s = min(started_s + needs.prepaid_limit_s, window_ends_s)
-        if row.is_stopping:
+        if is_stopping:
             ends_by_s = min(ends_by_s, stopped_s)
         attempt_ids[row.id] = attempt_id
         runs.append(
@@ -147,16 +149,16 @@ def running(
                 job_id=row.id,
                 org_id=row.org_id,
                 gpu_type=row.gpu_type,
-                gpus=needs.gpus,
+                gpus=gpus,
                 allocation=tuple(sorted(allocations[attempt_id])),
                 started_s=started_s,
                 ends_by_s=max(ends_by_s, now_s + 1),  # One that is overdue has still not left.
                 grace_s=needs.grace_s,
                 is_spot=row.tier == "spot",
                 saved_s=min(now_s, started_s + saved_ms[attempt_id] / 1000),
-                is_stopping=bool(row.is_stopping),
+                is_stopping=bool(is_stopping),
                 sweep_id=row.sweep_id,
-                reservation_id=row.reservation_id,
+                reservation_id=inside_id,
             )
         )
     return runs, attempt_ids
@@ -171,7 +173,7 @@ def spenders(tx: Tx, org_id: str) -> dict[str, tuple[str, str]]:
 
 def is_unchanged(job: Job, request: Request, hold_seconds: int) -> bool:
     """Whether the job still needs what it did when it was read."""
-    needs = _needs(tuple(vars(job.terms).values()), hold_seconds)
+    needs = _needs(request.shape.gpus, _terms_of(job), hold_seconds)
     not_before_s = job.not_before.timestamp() if job.not_before else -math.inf
     was = request.prepaid_limit_s, request.hold_idr, request.not_before_s
     is_bound_alike = (job.region, job.mount_id) == (request.shape.region, request.shape.mount_id)
@@ -191,12 +193,11 @@ def sweep_room(tx: Tx, sweep_ids: Sequence[str]) -> dict[str, int]:
 
 
 @lru_cache(maxsize=4096)
-def _needs(columns: tuple[int, ...], hold_seconds: int) -> _Needs:
-    """From the columns `_TERMS`, which most of a long queue has in common."""
-    terms = rules.Terms(*columns)
+def _needs(gpus: int, columns: tuple[int, ...], hold_seconds: int) -> _Needs:
+    """Cached, since most of a long queue has the same terms."""
+    terms = rules.Terms(gpus, *columns)
     held_seconds = rules.fund(terms, hold_seconds + terms.grace_seconds).seconds
     return _Needs(
-        terms.gpus,
         terms.longest_seconds or UNKNOWN,
         replace(terms, price_idr_per_gpu_hour=0).longest_seconds or UNKNOWN,
         terms.grace_seconds,
