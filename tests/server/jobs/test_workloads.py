@@ -31,8 +31,9 @@ def test_a_stored_spec_loads_as_the_spec_that_was_submitted(given):
 
 @pytest.mark.parametrize("runs", ["command", "recipe"])
 def test_a_replica_serves_delivers_no_outputs_and_cannot_be_run_again(world, runs):
-    recipe = Serve.model_construct(name="serve", endpoint="e", model="debug", engine="transformers")
-    stored = {"command": "x"} if runs == "command" else {"recipe": recipe.model_dump()}
+    options = {"name": "serve", "model": "debug", "adapters": {}, "engine_args": []}
+    recipe = dict.fromkeys(Serve.model_fields) | options
+    stored = {"command": "x"} if runs == "command" else {"recipe": recipe}
     workload = workloads.load(stored, SERVICE.model_dump())
     program = workload.program()
     assert (program.service, program.outputs) == (SERVICE, [])
