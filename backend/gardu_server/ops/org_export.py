@@ -2,10 +2,10 @@
 
 import re
 import zipfile
-from typing import IO, Any
+from typing import IO
 
 from pydantic_core import to_json
-from sqlalchemy import RowMapping, select
+from sqlalchemy import select
 
 from gardu.messages import Message
 from gardu_server.core.platform import Platform
@@ -33,7 +33,7 @@ def write_zip(platform: Platform, org_id: str, file: IO[bytes]) -> int:
                 query = select(*shown).where(is_own).order_by(*table.primary_key)
                 with packed.open(f"{name}.jsonl", "w", force_zip64=True) as lines:
                     for row in tx.execute(query.execution_options(yield_per=1000)).mappings():
-                        lines.write(_json_line(row))
+                        lines.write(to_json(_readable(dict(row))) + b"\n")
                         rows += 1
             jobs = schema.table("jobs")
             logged = select(schema.table("log_heads").c.job_id).join(jobs)
@@ -45,15 +45,12 @@ def write_zip(platform: Platform, org_id: str, file: IO[bytes]) -> int:
     return rows
 
 
-def _json_line(row: RowMapping) -> bytes:
-    return to_json({name: _readable(value) for name, value in row.items()}) + b"\n"
-
-
-def _readable(value: Any) -> object:
-    """With messages in English, since the owner has no catalogue to look their codes up in."""
-    match value:
-        case Message():
-            return str(value)
-        case {"code": str(), "message": {"code": str(), "params": dict()} as stored}:  # A reason.
-            return {**value, "message": str(Message.from_json(stored))}
-    return value
+def _readable(value: object) -> object:
+    """With messages in English, also inside JSON: the owner has no catalogue for their codes."""
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    if not isinstance(value, dict):
+        return str(value) if isinstance(value, Message) else value
+    if value.keys() == {"code", "params"} and isinstance(value["params"], dict):
+        return str(Message(str(value["code"]), **value["params"]))
+    return {key: _readable(item) for key, item in value.items()}
