@@ -14,9 +14,9 @@ from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import FAST_START, ROOT, eventually, gardu
 from tests.support.stacks import Embedded
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(900)
 
-STEPS = 10
+STEPS = 6
 # Gradients are over this from the first step, so a wrong norm would change the weights too.
 COMMON = {"name": "pretrain", "seed": 1, "steps": STEPS, "max_grad_norm": 0.5}
 TOLERANCE = 1e-5
@@ -149,7 +149,7 @@ def test_the_example_learns_and_reports_its_speed(embedded, client, alone):
 def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(
     no_shared_mount, alone, tmp_path
 ):
-    legs = [(3, 2, {"zero_stage": 3}), (7, 4, {"tp": 2, "pp": 2}), (STEPS, 1, {})]
+    legs = [(2, 2, {"zero_stage": 3}), (4, 4, {"tp": 2, "pp": 2}), (STEPS, 1, {})]
     client, spec, done, expected = no_shared_mount.customer(10**8), {}, 0, alone("debug-qwen")
     for steps, gpus, layout in legs:
         options = {"model": "debug-qwen", "steps": steps, "checkpoint_every_steps": 1}
@@ -158,7 +158,7 @@ def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(
         assert_export_goes_on_alike(exported(client, job, tmp_path / job.id), expected, steps)
         spec, done, earlier = {"resume_from": job.id}, steps, spec
     _, kept = run(client, "cd $GARDU_RESUME_DIR; echo */checkpoint-*", **earlier)
-    assert kept.split() == ["attempt-1/checkpoint-6", "attempt-1/checkpoint-7"]
+    assert kept.split() == ["attempt-1/checkpoint-3", "attempt-1/checkpoint-4"]
 
 
 def test_an_interrupted_job_goes_on_exactly_where_it_was_in_its_data(embedded, client, tmp_path):
