@@ -12,7 +12,7 @@ PUBLIC_MODULES = (
     "logs",
     "logs.archive",
     "logs.reading",
-    "planner.service",
+    "planner",
     "quota_overview",
     "replicas",
     "reporting.curves",

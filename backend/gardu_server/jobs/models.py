@@ -86,13 +86,9 @@ class Job(Table):
 
     @property
     def terms(self) -> Terms:
-        return Terms(
-            self.nodes * self.gpus_per_node,
-            self.price_idr_per_gpu_hour,
-            self.grace_seconds,
-            self.runtime_left_seconds,
-            self.cost_left_idr,
-        )
+        gpus = self.nodes * self.gpus_per_node
+        limits = self.runtime_left_seconds, self.cost_left_idr
+        return Terms(gpus, self.price_idr_per_gpu_hour, self.grace_seconds, *limits)
 
 
 # The fields of the spec that queries look at.
@@ -193,10 +189,10 @@ class Attempt(Table):
     @property
     def heard_ms(self) -> int:
         """How far every node has been heard; once all have ended, the attempt's length."""
-        unsure = [
-            node.elapsed_ms for node in self.nodes if node.is_cut_off or node.phase < Phase.EXITED
-        ]
-        return min(unsure) if unsure else max(node.elapsed_ms for node in self.nodes)
+        unended = [node for node in self.nodes if node.is_cut_off or node.phase < Phase.EXITED]
+        if unended:
+            return min(node.elapsed_ms for node in unended)
+        return max(node.elapsed_ms for node in self.nodes)
 
     @property
     def milestones(self) -> Milestones:

@@ -70,19 +70,6 @@ def not_provided(node: AttemptNode, code: str, detail: Message) -> Outcome:
     return platform_fault(code, Message("jobs.node_not_up", node=node.node_name), node.node_id)
 
 
-def faulty(node: AttemptNode) -> Outcome:
-    message = Message("jobs.hardware_fault", node=node.node_name)
-    return platform_fault("gpu_error", message, node.node_id)
-
-
-def drained(node: AttemptNode) -> Outcome:
-    return Outcome("drained", Message("jobs.drained", node=node.node_name), Blame.OPERATOR)
-
-
-def hung(message: Message) -> Outcome:
-    return Outcome(HUNG, message, Blame.JOB, grace_seconds=PEER_GRACE_SECONDS)
-
-
 def reported(node: AttemptNode, failure: Failure) -> Outcome:
     message = Message(
         "jobs.failed_on_node", node=node.node_name, rank=node.node_rank, failure=failure.message

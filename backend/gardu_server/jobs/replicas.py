@@ -31,9 +31,8 @@ def submit(
     tx: Tx, owner: Caller, endpoint_id: str, spec: ReplicaSpec, terms: Service, price_idr: int
 ) -> str:
     offer, _ = admission.admit(tx, owner, spec, price_idr)
-    job = admission.enqueue(
-        tx, owner, offer, [], endpoint_id=endpoint_id, service=terms.model_dump()
-    )
+    service = terms.model_dump()
+    job = admission.enqueue(tx, owner, offer, [], endpoint_id=endpoint_id, service=service)
     tx.flush()
     return job.id
 
@@ -74,10 +73,8 @@ def endpoint_of(tx: Tx, node_id: str, attempt_id: str) -> str:
 
 
 def still_running(tx: Tx, attempt_ids: Collection[str]) -> set[str]:
-    query = select(AttemptNode.attempt_id).where(
-        AttemptNode.attempt_id.in_(attempt_ids), AttemptNode.node_rank == 0
-    )
-    return set(tx.scalars(query.where(AttemptNode.phase < Phase.EXITED)))
+    query = select(AttemptNode.attempt_id).where(AttemptNode.attempt_id.in_(attempt_ids))
+    return set(tx.scalars(query.filter_by(node_rank=0).where(AttemptNode.phase < Phase.EXITED)))
 
 
 def trainer(tx: Tx, org_id: str, job_id: str) -> tuple[str, JobSpec] | None:

@@ -10,15 +10,8 @@ from gardu.spec.job import JobSpec
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity import audit
-from gardu_server.identity.permissions import (
-    Caller,
-    Permission,
-    get_locked,
-    get_scoped,
-    lock_org,
-    scoped,
-)
+from gardu_server.identity import audit, permissions
+from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs import attempts, outcomes, sweeps, views
 from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.models import Job, JobEvent
@@ -77,7 +70,7 @@ def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
 
 def preempt(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
     caller.require_admin()
-    job = get_locked(tx, Job, Message("jobs.noun_job"), job_id)
+    job = permissions.get_locked(tx, Job, Message("jobs.noun_job"), job_id)
     if job.state in ("provisioning", "starting", "running"):
         audit.record(tx, caller.actor, "job.preempted", job.org_id, job_id)
         stopping.stop(tx, attempts.current(tx, job), outcomes.PREEMPTED)

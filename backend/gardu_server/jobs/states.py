@@ -77,7 +77,9 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: Message, is_reason
     # A running job's deadline is its funding, which the meter keeps.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
-    tx.after_commit.append(partial(copy_context().run, _log_move, job.id, job.org_id, to, code))
+    facts = {"job_id": job.id, "org_id": job.org_id, "state": to, "reason": code}
+    tx.after_commit.append(metrics.JOB_MOVES.labels(to).inc)
+    tx.after_commit.append(partial(copy_context().run, log.info, service_log.JOB_MOVED, **facts))
     if to in _EVENTS and not is_new and job.workload.emits_events:
         events.emit(
             tx, job.org_id, _EVENTS[to], lambda: _event_facts(tx, job), member_id=job.member_id
@@ -88,11 +90,6 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: Message, is_reason
         tx.wake(bus.job_topic(job.id))
         if job.workload.serves_requests:
             tx.wake(bus.ENDPOINTS)
-
-
-def _log_move(job_id: str, org_id: str, state: str, code: str) -> None:
-    metrics.JOB_MOVES.labels(state).inc()
-    log.info(service_log.JOB_MOVED, job_id=job_id, org_id=org_id, state=state, reason=code)
 
 
 def _event_facts(tx: Tx, job: Job) -> dict[str, object]:

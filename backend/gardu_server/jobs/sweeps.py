@@ -108,7 +108,7 @@ def _quote_trials(tx: Tx, org_id: str, spec: JobSpec) -> list[Quote]:
         own = shared.spec.model_copy(update={"name": trial.spec.name, "env": trial.spec.env})
         offers.append(replace(shared, spec=own))
         fitted.append(trial._replace(spec=own))
-    if problem := repeated(fitted):  # Whole nodes' GPUs were not known before.
+    if problem := repeated(fitted):  # Only now are an exclusive job's GPUs known.
         raise Invalid("sweep.grid", problem)
     return offers
 

@@ -19,6 +19,9 @@ from gardu_server.jobs.models import Attempt, Job, JobEvent
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.jobs.scheduling import queue
 
+_SHOWN_COLUMNS = ["id", "state", "member_id", "sweep_id", "endpoint_id", "exit_code"]
+_SHOWN_COLUMNS += ["price_idr_per_gpu_hour", "created_at", "finished_at"]
+
 
 def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
     attempts, readings, started_ids = defaultdict(list), {}, []
@@ -41,20 +44,14 @@ def describe_event(event: JobEvent) -> answers.JobEvent:
 
 def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
     """Of every attempt, to check the meters against."""
-    query = select(
-        Attempt.id,
-        Job.nodes * Job.gpus_per_node,
-        case((Attempt.reservation_id.is_(None), Job.price_idr_per_gpu_hour), else_=0),
-        Attempt.started_at,
-        Attempt.ended_at,
-        Attempt.closed_at,
-    ).join(Attempt.job)
-    return {
-        attempt_id: AttemptFacts(
-            gpus, price, end - start if start and end else timedelta(), bool(closed)
-        )
-        for attempt_id, gpus, price, start, end, closed in tx.execute(query)
-    }
+    price_idr = case((Attempt.reservation_id.is_(None), Job.price_idr_per_gpu_hour), else_=0)
+    times = Attempt.started_at, Attempt.ended_at, Attempt.closed_at
+    query = select(Attempt.id, Job.nodes * Job.gpus_per_node, price_idr, *times).join(Attempt.job)
+    found = {}
+    for attempt_id, gpus, price, started_at, ended_at, closed_at in tx.execute(query):
+        length = ended_at - started_at if started_at and ended_at else timedelta()
+        found[attempt_id] = AttemptFacts(gpus, price, length, bool(closed_at))
+    return found
 
 
 def _job(
@@ -76,16 +73,10 @@ def _job(
         if run.id in tallies
     ]
     joules = [t.energy_joules for run in measured for t in run.tallies.values() if t.energy_joules]
-    status = {
-        "id": job.id,
-        "state": job.state,
+    status = {name: getattr(job, name) for name in _SHOWN_COLUMNS} | {
         "reason": _reason(job),
         "queue": place,
-        "sweep_id": job.sweep_id,
-        "endpoint_id": job.endpoint_id,
-        "exit_code": job.exit_code,
         "progress": _latest_progress(attempts),
-        "price_idr_per_gpu_hour": job.price_idr_per_gpu_hour,
         "gpu_seconds": sum(run.gpu_seconds for run in runs),
         "cost_idr": sum(run.cost_idr for run in runs),
         "refunded_idr": sum(run.refunded_idr for run in runs),
@@ -93,9 +84,6 @@ def _job(
         "energy_kwh": sum(joules) / telemetry.JOULES_PER_KWH if joules else None,
         "advice": advice.advise(measured, current_language.get()),
         "attempts": runs,
-        "member_id": job.member_id,
-        "created_at": job.created_at,
-        "finished_at": job.finished_at,
     }
     view = answers.Job.model_validate(job.stored_spec | status)
     view.predicted, view.actual = job.workload.figures(view)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from datetime import datetime
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, select
 
 from gardu import models as answers
 from gardu.messages import Message
@@ -23,15 +23,9 @@ from gardu_server.storage.volumes.access import Grant
 def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
     attempt, node = attempts.require_active(tx, node_id, attempt_id)
     job, region = attempt.job, inventory.region_of(tx, node.node_id)
-    return Grant(
-        attempt_id,
-        job.org_id,
-        job.id,
-        region,
-        attached(job.volume_ids, job.spec.volumes),
-        attempt.stores_checkpoints,
-        job.spec.resume_from,
-    )
+    volumes, resume_from = attached(job.volume_ids, job.spec.volumes), job.spec.resume_from
+    stores = attempt.stores_checkpoints
+    return Grant(attempt_id, job.org_id, job.id, region, volumes, stores, resume_from)
 
 
 def locked_grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
@@ -77,12 +71,13 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
 
 
 def _require_unused(tx: Tx, org_id: str, volume_id: str) -> None:
-    unfinished = select(Job.id).filter_by(org_id=org_id, finished_at=None)
-    job_id = tx.scalar(
-        unfinished.where(Job.volume_ids.contains(volume_id, autoescape=True)).limit(1)
-    )
-    if job_id:
+    if job_id := _unfinished_job(tx, org_id, Job.volume_ids.contains(volume_id, autoescape=True)):
         raise Conflict(Message("storage.volume_in_use", job_id=job_id))
+
+
+def _unfinished_job(tx: Tx, org_id: str, where: ColumnElement[bool]) -> str | None:
+    unfinished = select(Job.id).filter_by(org_id=org_id, finished_at=None)
+    return tx.scalar(unfinished.where(where).limit(1))
 
 
 def expire_checkpoints(platform: Platform) -> None:
@@ -96,7 +91,6 @@ def expire_checkpoints(platform: Platform) -> None:
 
 def _last_needed_at(tx: Tx, org_id: str, job_id: str) -> datetime:
     """The last moment at which a job's checkpoints were of use, to it or to one that resumes it."""
-    unfinished = select(Job.id).filter_by(org_id=org_id, finished_at=None)
-    if tx.scalar(unfinished.where(job_id == JOB_RESUME_FROM).limit(1)):
+    if _unfinished_job(tx, org_id, JOB_RESUME_FROM.in_([job_id])):
         return tx.now
     return tx.get_one(Job, job_id).finished_at or tx.now

@@ -74,6 +74,7 @@ async def upload_output(
     is_from_job_folder: bool = False,
 ) -> None:
     attempt, node = await platform.read_async(attempts.require_active, node_id, attempt_id)
+    number = attempt.number
 
     def keep(upload: blobs.Upload) -> None:
         with platform.read() as tx:
@@ -81,15 +82,9 @@ async def upload_output(
         blobs.store(platform.settings, attempt.org_id, upload)
         with platform.write() as tx:
             attempts.require_active(tx, node_id, attempt_id)
+            origin = attempt.org_id, attempt.job_id, node.node_rank
             outputs.add(
-                tx,
-                attempt.org_id,
-                attempt.job_id,
-                node.node_rank,
-                path,
-                upload,
-                attempt=attempt.number,
-                is_from_job_folder=is_from_job_folder,
+                tx, *origin, path, upload, attempt=number, is_from_job_folder=is_from_job_folder
             )
 
     store = stores.name_for(platform.settings, attempt.job.spec.region)

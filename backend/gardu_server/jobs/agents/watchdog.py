@@ -34,13 +34,13 @@ class Watchdog:
 
     @property
     def heartbeat_seconds(self) -> float:
-        """A large fleet speaks less often, so that listening to it leaves time for the rest."""
+        """A large fleet reports less often, so that listening to it leaves time for the rest."""
         wanted_seconds = max(1.0, self.connections / _HEARTBEATS_PER_SECOND)
         return min(wanted_seconds, self._slowest_heartbeat_seconds, _SLOWEST_HEARTBEAT_SECONDS)
 
     @property
     def is_crowded(self) -> bool:
-        """The fleet speaks as seldom as is safe, and still more often than all can be written."""
+        """The fleet reports as seldom as is safe, and still more often than all can be written."""
         return self.connections > _HEARTBEATS_PER_SECOND * _SLOWEST_HEARTBEAT_SECONDS
 
     def running(self) -> AbstractContextManager[None]:
@@ -67,13 +67,13 @@ class Watchdog:
         if last_look_at is None or looked_at - last_look_at > self._silence / 2:
             self._listening_since = looked_at
         listened = now - self._listening_since
-        for node_id in silent if listened >= self._silence else ():
-            with platform.write() as tx:
-                nodes.mark_lost(tx, node_id, now - self._silence)
+        if listened >= self._silence:
+            for node_id in silent:
+                with platform.write() as tx:
+                    nodes.mark_lost(tx, node_id, now - self._silence)
         repairs.leave_unfit_nodes(platform)
         undelivered.expire(platform)
         longest_stop_seconds = platform.settings.max_grace_seconds + states.KILL_TIMEOUT_SECONDS
-        repairs.enforce_deadlines(
-            platform, queued_only=listened.total_seconds() < longest_stop_seconds
-        )
+        is_new = listened.total_seconds() < longest_stop_seconds
+        repairs.enforce_deadlines(platform, queued_only=is_new)
         self._last_look_at = looked_at  # Not now, or a freeze since then would pass for listening.

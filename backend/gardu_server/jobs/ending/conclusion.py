@@ -34,7 +34,11 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
     code, message = attempt.reason_code or "", _reason(tx, attempt)
     if attempt.blame in (Blame.PLATFORM, Blame.OPERATOR):
         _refund(tx, attempt, code)
-    _use_up_limits(job, meters.readings(tx, [job.id])[attempt.id])
+    reading = meters.readings(tx, [job.id])[attempt.id]
+    if job.runtime_left_seconds is not None:
+        job.runtime_left_seconds -= reading.seconds
+    if job.cost_left_idr is not None:
+        job.cost_left_idr -= reading.cost_idr - reading.refunded_idr
     if job.mount_id is not None or checkpoints.region_of(tx, job.id):
         # Its checkpoints are there, and no other region can read them.
         job.region = job.region or inventory.region_of(tx, attempt.nodes[0].node_id)
@@ -85,13 +89,6 @@ def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:
     if waiting_idr := refund.amount_idr - refund.paid_idr:
         message = sentences(message, Message("jobs.refund_over_cap", amount_idr=waiting_idr))
     states.record_event(tx, attempt.job, "refunded", message)
-
-
-def _use_up_limits(job: Job, reading: meters.Reading) -> None:
-    if job.runtime_left_seconds is not None:
-        job.runtime_left_seconds -= reading.seconds
-    if job.cost_left_idr is not None:
-        job.cost_left_idr -= reading.cost_idr - reading.refunded_idr
 
 
 def _take_another_try(tx: Tx, job: Job, attempt: Attempt) -> bool:

@@ -30,9 +30,12 @@ def leave_unfit_nodes(platform: Platform) -> None:
             elif attempt.reason_code or node.phase >= Phase.EXITED:
                 continue
             elif found.is_draining:
-                stopping.stop(tx, attempt, outcomes.drained(node))
+                message = Message("jobs.drained", node=node.node_name)
+                stopping.stop(tx, attempt, Outcome("drained", message, Blame.OPERATOR))
             elif not attempt.launched_at:  # Later, the agent knows whose GPU the fault is on.
-                stopping.stop(tx, attempt, outcomes.faulty(node))
+                message = Message("jobs.hardware_fault", node=node.node_name)
+                fault = outcomes.platform_fault("gpu_error", message, node.node_id)
+                stopping.stop(tx, attempt, fault)
 
 
 def enforce_deadlines(platform: Platform, *, queued_only: bool = False) -> None:

@@ -97,7 +97,7 @@ def settle(tx: Tx, attempt: Attempt) -> None:
     attempt.closed_at, attempt.sealed_secrets = tx.now, None
     meters.close(tx, attempt.id, attempt.heard_ms)
     nodes.release(tx, attempt.id)
-    if attempt.nodes[0].agent_id != attempt.nodes[0].node_id:
+    if attempt.nodes[0].agent_id != attempt.nodes[0].node_id:  # Its agents were made for it alone.
         if not any(node.has_undelivered for node in attempt.nodes):  # Or when those expire.
             allocations.end_gang(tx, attempt.id)
     elif attempt.launched_at is None:

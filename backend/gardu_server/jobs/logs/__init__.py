@@ -41,8 +41,8 @@ def append(tx: Tx, attempt: Attempt, node: AttemptNode, piece: LogPiece) -> None
         raise LogGap(f"{_source(node)} sent bytes from {piece.start}, not {received}")
     # The node keeps to the limit itself, but a trusted job can write past it into the file.
     within_limit = piece.start <= attempt.log_limit_bytes + 4 * LOG_TAIL_BYTES
-    if data := piece.text.encode() if within_limit else b"":
-        _add(tx, head, data, _source(node), piece.end)
+    if within_limit and piece.text:
+        _add(tx, head, piece.text.encode(), source=_source(node), source_end=piece.end)
     else:
         last = select(LogChunk).filter_by(source=_source(node), source_end=received)
         tx.scalars(last).one().source_end = piece.end
@@ -53,11 +53,10 @@ def note(tx: Tx, job_id: str, text: str) -> None:
 
 
 def read(tx: Tx, job_id: str, offset: int) -> bytes:
-    """The next stretch of the log from a byte offset; empty at its end, or if it is `archived`."""
-    query = select(LogChunk.end_offset, LogChunk.data).where(
-        LogChunk.job_id == job_id, LogChunk.end_offset > offset
-    )
-    chunks = tx.execute(query.order_by(LogChunk.end_offset).limit(_CHUNKS_PER_READ)).all()
+    """The next part of the log from a byte offset; empty at its end, or if it is `archived`."""
+    query = select(LogChunk.end_offset, LogChunk.data).filter_by(job_id=job_id)
+    query = query.where(LogChunk.end_offset > offset).order_by(LogChunk.end_offset)
+    chunks = tx.execute(query.limit(_CHUNKS_PER_READ)).all()
     if not chunks:
         return b""
     return b"".join(data for _, data in chunks)[offset - chunks[-1].end_offset :]
@@ -88,17 +87,7 @@ def _lock_head(tx: Tx, job_id: str) -> LogHead:
     return tx.get_one(LogHead, job_id, with_for_update=True)
 
 
-def _add(
-    tx: Tx, head: LogHead, data: bytes, source: str | None = None, source_end: int | None = None
-) -> None:
+def _add(tx: Tx, head: LogHead, data: bytes, **source: object) -> None:
     head.size_bytes += len(data)
-    tx.add(
-        LogChunk(
-            job_id=head.job_id,
-            end_offset=head.size_bytes,
-            source=source,
-            source_end=source_end,
-            data=data,
-        )
-    )
+    tx.add(LogChunk(job_id=head.job_id, end_offset=head.size_bytes, data=data, **source))
     tx.wake(bus.job_topic(head.job_id))

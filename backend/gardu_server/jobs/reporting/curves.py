@@ -21,13 +21,13 @@ def take(node: AttemptNode, curve: Sequence[CurvePoint]) -> None:
 
 
 def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:
-    """An attempt replaces the steps that it did again. Of its nodes, the first to report counts."""
+    """An attempt replaces the steps that it did again. Of its nodes, the lowest rank counts."""
     query = select(Attempt.number, AttemptNode.curve).join_from(AttemptNode, Attempt)
-    query = query.where(Attempt.job_id == job_id).order_by(
-        Attempt.number, AttemptNode.node_rank.desc()
-    )
+    query = query.where(Attempt.job_id == job_id)
+    rows = tx.execute(query.order_by(Attempt.number, AttemptNode.node_rank.desc()))
+    by_attempt = {number: curve for number, curve in rows if curve}
     points: list[CurvePoint] = []
-    for curve in {number: curve for number, curve in tx.execute(query) if curve}.values():
+    for curve in by_attempt.values():
         points = [point for point in points if point[0] < curve[0][0]] + curve
     return [_answer(*point) for point in _thinned(points, _MOST_POINTS)]
 

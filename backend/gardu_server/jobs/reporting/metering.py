@@ -18,7 +18,8 @@ def meter_due(platform: Platform) -> float | None:
         upcoming = meters.next_due(tx, _BATCH)
     advanced = False
     for attempt_id, due_at in upcoming:
-        if (wait_seconds := (due_at - platform.clock()).total_seconds()) > 0:
+        wait_seconds = (due_at - platform.clock()).total_seconds()
+        if wait_seconds > 0:
             return 0 if advanced else wait_seconds
         with suppress_and_log("metering", attempt_id=attempt_id):
             advance(platform, attempt_id)

@@ -28,12 +28,11 @@ def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -
     found = tx.scalars(_ATTEMPTS, {"ids": ids}).unique().all()
     tx.keep(found)
     unstarted_ids = {attempt.id for attempt in found if attempt.started_at is None}
-    metered_ids = [
-        report.attempt_id
-        for report in reports
-        if report.phase == Phase.DONE
-        or (report.elapsed_ms is not None and report.attempt_id in unstarted_ids)
-    ]
+    metered_ids = []  # Those whose meter is about to start or to close.
+    for report in reports:
+        is_starting = report.elapsed_ms is not None and report.attempt_id in unstarted_ids
+        if is_starting or report.phase == Phase.DONE:
+            metered_ids.append(report.attempt_id)
     if metered_ids:
         meters.preload(tx, metered_ids)
     for report in reports:
@@ -47,7 +46,8 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     attempt, node = found
     if report.phase < node.phase:
         return
-    if report.phase == Phase.DONE and 0 < report.log_bytes > logs.received_bytes(tx, node):
+    is_done = report.phase == Phase.DONE
+    if is_done and report.log_bytes and report.log_bytes > logs.received_bytes(tx, node):
         report = report.model_copy(update={"phase": Phase.EXITED})  # The last lines come first.
     if node.phase < Phase.EXITED:
         _record_time(tx, attempt, node, report)
@@ -125,8 +125,9 @@ def _record_progress(attempt: Attempt, node: AttemptNode, report: AttemptReport)
         node.first_step_ms = seen.first_step_ms
     # Each only rises: a restarted agent knows less than the server already does.
     for name in ("last_step_ms", "snapshot_ms", "stalled_ms"):
-        if (value := getattr(seen, name)) is not None:
-            setattr(node, name, max(min(value, node.elapsed_ms), getattr(node, name) or 0))
+        reported_ms, known_ms = getattr(seen, name), getattr(node, name) or 0
+        if reported_ms is not None:
+            setattr(node, name, max(min(reported_ms, node.elapsed_ms), known_ms))
 
 
 def _failure(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> Outcome | None:
@@ -144,15 +145,16 @@ def _hang(attempt: Attempt) -> Outcome | None:
     """No new step, or no sign of life, in a time through which every node has been heard."""
     workload, last_step_ms = attempt.job.workload, attempt.milestones.last_step_ms
     seconds = workload.spec.hang_timeout
-    due_since_ms = attempt.heard_ms - seconds * 1000
     if last_step_ms is not None:
-        if last_step_ms < due_since_ms:
-            return outcomes.hung(Message("jobs.no_progress", seconds=seconds))
+        last_ms, message = last_step_ms, Message("jobs.no_progress", seconds=seconds)
     elif workload.is_hung_when_quiet:
-        last_life_ms = max(node.elapsed_ms - (node.quiet_ms or 0) for node in attempt.nodes)
-        if last_life_ms < due_since_ms:
-            return outcomes.hung(Message("jobs.no_life", seconds=seconds))
-    return None
+        last_ms = max(node.elapsed_ms - (node.quiet_ms or 0) for node in attempt.nodes)
+        message = Message("jobs.no_life", seconds=seconds)
+    else:
+        return None
+    if attempt.heard_ms - last_ms <= seconds * 1000:
+        return None
+    return Outcome(outcomes.HUNG, message, Blame.JOB, grace_seconds=outcomes.PEER_GRACE_SECONDS)
 
 
 def apply_log(tx: Tx, node_id: str, piece: LogPiece) -> None:

@@ -1,3 +1,5 @@
+from functools import partial
+
 from pydantic import Field
 
 from gardu.models import Page, Reservation
@@ -39,9 +41,8 @@ def book_reservation(
     reservation_id: str, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Reservation:
     """Take the offer: the GPUs are set aside, and the wallet pays the price. Safe to repeat."""
-    return idempotency.run(
-        Reservation, Input(), lambda tx: service.book(tx, caller, reservation_id), Permission.BOOK
-    )
+    book = partial(service.book, caller=caller, reservation_id=reservation_id)
+    return idempotency.run(Reservation, Input(), book, Permission.BOOK)
 
 
 @admin.post("/orgs/{org_id}/reservations", status_code=201)

@@ -19,16 +19,8 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
-from gardu_server.identity import audit
-from gardu_server.identity.permissions import (
-    Caller,
-    Permission,
-    get_locked,
-    get_scoped,
-    lock_org,
-    org_for_admin,
-    scoped,
-)
+from gardu_server.identity import audit, permissions
+from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs.models import Reservation
 from gardu_server.jobs.reservations import earning
 from gardu_server.jobs.scheduling import booking
@@ -55,11 +47,9 @@ class OfferIn(Input):
 
 def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reservation:
     """An offer holds no GPUs, but one that could not be booked now is refused."""
-    lock_org(tx, org_for_admin(tx, caller, org_id))
-    wanted = feasibility.ShapeRequest(
-        terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region
-    )
-    shape = feasibility.check(tx, wanted)
+    lock_org(tx, permissions.org_for_admin(tx, caller, org_id))
+    wanted = terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region
+    shape = feasibility.check(tx, feasibility.ShapeRequest(*wanted))
     starts_at = terms.starts_at
     if starts_at:
         starts_at = starts_at.replace(tzinfo=starts_at.tzinfo or tx.settings.time_zone)
@@ -108,7 +98,8 @@ def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
         )
     window = _window(tx, found)
     found.devices_by_node = booking.choose(tx, found, window)
-    (found.starts_at, found.ends_at), found.booked_at = window, tx.now
+    found.starts_at, found.ends_at = window
+    found.booked_at = tx.now
     found.region = inventory.region_of(tx, next(iter(found.devices_by_node)))
     if found.price_idr:
         cause = f"{Kind.RESERVATION}:{found.id}"
@@ -122,7 +113,7 @@ def cancel(
 ) -> answers.Reservation:
     """Withdraw an offer or end a reservation. Even one that is over can be refunded, once."""
     caller.require_admin()
-    found = get_locked(tx, Reservation, _NOUN, reservation_id)
+    found = permissions.get_locked(tx, Reservation, _NOUN, reservation_id)
     if found.cancelled_at:
         if refund_idr not in (None, found.refunded_idr):
             raise Conflict(Message("jobs.already_cancelled", refunded_idr=found.refunded_idr))
@@ -175,9 +166,8 @@ def _refund(tx: Tx, found: Reservation) -> None:
     org_id, amount_idr, kind = found.org_id, found.refunded_idr, Kind.RESERVATION_REFUND
     charge = ledger.find(tx, f"{Kind.RESERVATION}:{found.id}")
     paid_idr = min(amount_idr, charge.amount_idr - charge.promo_idr if charge else 0)
-    movements.receive(
-        tx, org_id, kind, amount_idr, f"{kind}:{found.id}", paid_idr=paid_idr, note=_note(found)
-    )
+    cause = f"{kind}:{found.id}"
+    movements.receive(tx, org_id, kind, amount_idr, cause, paid_idr=paid_idr, note=_note(found))
     facts = {"amount_idr": amount_idr, "subject_id": found.id, "cause": "reservation_cancelled"}
     movements.announce(tx, org_id, Event.WALLET_REFUNDED, **facts)
 

@@ -10,7 +10,7 @@ from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import Allocation, Shape, numbers_in
 from gardu_server.identity import audit
 from gardu_server.jobs.models import Reservation
-from gardu_server.jobs.scheduling import calendar, job_reader
+from gardu_server.jobs.scheduling import calendar, snapshot_reader
 from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 
 
@@ -19,7 +19,7 @@ def _find(
 ) -> dict[str, list[int]]:
     """All of its nodes, or one more `beside` these. Spot jobs are displaced only if need be."""
     fleet, booked = calendar.fleet_and_bookings(tx)
-    running, _ = job_reader.running(tx, fleet, {found.id: found.end_s for found in booked})
+    running, _ = snapshot_reader.running_jobs(tx, fleet, booked)
     if not fleet.number_of.keys() >= set(beside or ()):
         return {}
     hosts = fleet.beside(fleet.number_of[node_id] for node_id in beside or ())

@@ -14,7 +14,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import numbers_in
 from gardu_server.jobs.launching import launch
-from gardu_server.jobs.scheduling import calendar, job_reader, queue, snapshot_reader
+from gardu_server.jobs.scheduling import calendar, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy import allowances
 from gardu_server.jobs.scheduling.policy.decisions import Placement
 from gardu_server.jobs.scheduling.policy.snapshot import Snapshot
@@ -37,7 +37,7 @@ def _try(platform: Platform, snapshot: Snapshot, places: Sequence[Placement]) ->
         try:
             with platform.write() as tx:
                 placed = _place(tx, snapshot, places)
-                if placed < len(places):  # The world has moved on, so the rest may be stale too.
+                if placed < len(places):  # The snapshot is stale, so plan again.
                     tx.wake(bus.SCHEDULER)
         except OperationalError:
             raise
@@ -65,7 +65,7 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
         place
         for place in places
         if place.job.job_id in jobs
-        and job_reader.is_unchanged(jobs[place.job.job_id], place.job, tx.settings.hold_seconds)
+        and snapshot_reader.is_unchanged(tx, jobs[place.job.job_id], place.job)
     ]
     # What a budget or a share has left is known only once the job before has its meter.
     is_capped = spending.with_hard_stops(tx, [org_id]) or shares.limits_of(tx, org_id)
@@ -97,7 +97,7 @@ def _is_over_a_cap(tx: Tx, place: Placement) -> bool:
 def _affordable(tx: Tx, org_id: str, places: Sequence[Placement]) -> list[Placement]:
     """Those that the wallet, the quota and their sweeps have room for, one after the other."""
     allowance = snapshot_reader.allowances(tx, {org_id: meters.gpus_in_use(tx, org_id)})[org_id]
-    sweep_room = job_reader.sweep_room(tx, [p.job.sweep_id for p in places if p.job.sweep_id])
+    sweep_room = snapshot_reader.sweep_room(tx, [place.job for place in places])
     found = []
     for place in places:
         job, is_prepaid = place.job, bool(place.reservation_id)

@@ -18,7 +18,6 @@ from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.scheduling import (
     booking,
     calendar,
-    job_reader,
     placing,
     queue,
     snapshot_reader,
@@ -34,6 +33,7 @@ _MOST_PLACES = 100
 _MOST_EXPLANATIONS = 1000
 # The most of the leader's time that each may take.
 _PLANNING_SHARE, _EXPLAINING_SHARE = 0.2, 0.05
+_FURTHEST_ESTIMATE_S = 100 * 365 * 86400  # Limits of a year can add up to more than a date holds.
 _OUTCOMES = {
     StopReason.PREEMPTED: outcomes.SPOT_PREEMPTED,
     StopReason.RESERVATION_BEGINS: outcomes.RESERVED,
@@ -84,7 +84,7 @@ def schedule(platform: Platform) -> None:
 
 def _make_plan(platform: Platform) -> tuple[snapshot_reader.Loaded, Plan] | None:
     with platform.read() as tx:
-        if not (job_reader.has_work(tx) or calendar.live(tx)):
+        if not (snapshot_reader.has_work(tx) or calendar.live(tx)):
             return None
         loaded = snapshot_reader.take(tx)
     is_short = any(found.missing for found in loaded.snapshot.reservations)
@@ -122,29 +122,25 @@ def _fail_stranded(platform: Platform, snapshot: Snapshot) -> None:
 def _explain(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan) -> None:
     _fail_stranded(platform, loaded.snapshot)
     places: dict[str, queue.Places] = defaultdict(dict)
-    changed = []
+    statuses: dict[str, dict[str, queue.WaitStatus]] = defaultdict(dict)
+    changed = 0
     forecasts = forecast(loaded.snapshot, decided)
     for (job, reason), (position, start_s) in zip(decided.waits, forecasts, strict=True):
-        places[job.org_id][job.job_id] = [position, _whole_seconds(start_s, loaded.snapshot.now_s)]
+        is_near = start_s < loaded.snapshot.now_s + _FURTHEST_ESTIMATE_S
+        places[job.org_id][job.job_id] = [position, math.ceil(start_s) if is_near else None]
         status = queue.WaitStatus(*_describe(reason, job.shape), decided.promised.get(job.job_id))
         if status != loaded.statuses[job.job_id]:
-            changed.append((job, status))
-    statuses: dict[str, dict[str, queue.WaitStatus]] = defaultdict(dict)
-    for job, status in changed[:_MOST_EXPLANATIONS]:
-        statuses[job.org_id][job.job_id] = status
+            changed += 1
+            if changed <= _MOST_EXPLANATIONS:
+                statuses[job.org_id][job.job_id] = status
     with platform.read() as tx:
         stored = queue.places_by_org(tx, places)
     for org_id in places:
         if org_id in statuses or places[org_id] != stored.get(org_id):
             with suppress_and_log("scheduler", org_id=org_id), platform.write() as tx:
                 queue.explain(tx, org_id, statuses[org_id], places[org_id])
-                if len(changed) > _MOST_EXPLANATIONS:
+                if changed > _MOST_EXPLANATIONS:
                     tx.wake(bus.SCHEDULER)
-
-
-def _whole_seconds(start_s: float, now_s: float) -> int | None:
-    """None past a century, which limits of a year can add up to and no date should show."""
-    return math.ceil(start_s) if start_s < now_s + 100 * 365 * 86400 else None
 
 
 @lru_cache(maxsize=4096)

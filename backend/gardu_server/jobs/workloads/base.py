@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from gardu import models as answers
+from gardu.models import Job, RunFigures
 from gardu.protocol.agent import Milestones, Service
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes.base import Place
@@ -67,8 +67,6 @@ class Workload(ABC):
         """When an attempt's work began, and up to when a failure would not lose it."""
         return reported
 
-    def figures(
-        self, job: answers.Job
-    ) -> tuple[answers.RunFigures | None, answers.RunFigures | None]:
+    def figures(self, job: Job) -> tuple[RunFigures | None, RunFigures | None]:
         """The planner's prediction, and what the run measured."""
         return None, None

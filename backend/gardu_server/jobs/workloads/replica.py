@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from gardu import models as answers
+from gardu.models import Job
 from gardu.protocol.agent import Milestones, Service
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes.serve import Serve
@@ -35,7 +35,7 @@ class Replica(Workload):
             return Milestones(first_step_ms=ran_ms)
         return Milestones(first_step_ms=serving_ms, snapshot_ms=ran_ms)
 
-    def figures(self, job: answers.Job) -> tuple[None, None]:
+    def figures(self, job: Job) -> tuple[None, None]:
         return None, None
 
 

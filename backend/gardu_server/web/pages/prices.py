@@ -19,7 +19,7 @@ from gardu_server.billing import prices
 from gardu_server.core.errors import Invalid, TooMany
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
-from gardu_server.jobs.planner import service as planner
+from gardu_server.jobs import planner
 from gardu_server.serving import shared_models
 from gardu_server.web import charts, formats
 from gardu_server.web.context import FAILURES, PageContext, problem_of

@@ -83,8 +83,7 @@ def _replay(
     from gardu_server.jobs.scheduling.simulator.replay import replay
 
     columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
-    with progress.Progress(
-        *columns, console=console.Console(stderr=True), refresh_per_second=4
-    ) as bar:
+    stderr = console.Console(stderr=True)
+    with progress.Progress(*columns, console=stderr, refresh_per_second=4) as bar:
         task = bar.add_task(title, total=len(jobs))
         return replay(jobs, cluster, scheduler, lambda done: bar.update(task, completed=done))

@@ -1,4 +1,4 @@
-"""Runs a trace's jobs on a cluster of like nodes, with one pass of a scheduler at each event."""
+"""Runs a trace's jobs on a cluster of equal nodes, with one pass of a scheduler at each event."""
 
 import heapq
 import math
@@ -47,7 +47,7 @@ class Cluster(NamedTuple):
     gpus_per_node: int
 
     def shape_of(self, job: TraceJob) -> Shape:
-        nodes = -(-job.gpus // self.gpus_per_node)
+        nodes = math.ceil(job.gpus / self.gpus_per_node)
         return Shape(_GPU_TYPE, nodes, min(job.gpus, self.gpus_per_node))
 
     def holds(self, job: TraceJob) -> bool:
@@ -64,7 +64,8 @@ def first_come_first_served(snapshot: Snapshot) -> Plan:
     """The baseline: the same packing, but nobody passes the oldest job."""
     result, view = Plan(), FreeGpus(snapshot.fleet, dict(snapshot.free))
     for job in snapshot.queue:
-        if not (allocation := view.find(job.shape)):
+        allocation = view.find(job.shape)
+        if not allocation:
             break
         view.take(allocation)
         result.places.append(Placement(job, allocation))
@@ -117,17 +118,10 @@ class _Replay:
             self._recent_gpus[account] = gpus + decayed(gap, elapsed_s)
 
     def _schedule(self) -> None:
-        plan = self._scheduler(
-            Snapshot(
-                self._now_s,
-                self._fleet,
-                self._free,
-                list(self._queue.values()),
-                self._allowances,
-                list(self._running.values()),
-                self._recent_gpus,
-            )
-        )
+        queue, running = list(self._queue.values()), list(self._running.values())
+        gpus = self._fleet, self._free
+        snapshot = Snapshot(self._now_s, *gpus, queue, self._allowances, running, self._recent_gpus)
+        plan = self._scheduler(snapshot)
         for place in plan.places:
             self._start(place)
         for job_id in self._promised | plan.promised:

@@ -8,10 +8,10 @@ from gardu.planner.ownership import BuyOrRentRequest
 from gardu.planner.request import PlanRequest
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, customer_router
-from gardu_server.jobs.planner import service
+from gardu_server.jobs import planner
 
 router = customer_router("planner")
-_Requests = Annotated[list[PlanRequest], Field(max_length=service.MAX_REQUESTS)]
+_Requests = Annotated[list[PlanRequest], Field(max_length=planner.MAX_REQUESTS)]
 _REQUESTS = TypeAdapter[list[PlanRequest]](_Requests)
 
 
@@ -28,7 +28,7 @@ def plan(
     caller: CurrentCaller,
 ) -> Plan | list[Plan]:
     """How many GPUs, which layout, how long and how many Rupiah. A list gives a list."""
-    answers = service.plan(platform, caller.org_id, asked if isinstance(asked, list) else [asked])
+    answers = planner.plan(platform, caller.org_id, asked if isinstance(asked, list) else [asked])
     return answers if isinstance(asked, list) else answers[0]
 
 
@@ -37,4 +37,4 @@ def buy_or_rent(
     asked: BuyOrRentRequest, platform: CurrentPlatform, caller: CurrentCaller
 ) -> BuyOrRent:
     with platform.read() as tx:
-        return service.buy_or_rent(tx, caller.org_id, asked)
+        return planner.buy_or_rent(tx, caller.org_id, asked)

@@ -1,4 +1,4 @@
-"""What the platform adds to a plan: its nodes, prices, tax and quotas."""
+"""Gives `gardu.planner` this platform's nodes, prices, tax and quotas."""
 
 import time
 from collections.abc import Sequence

@@ -1,1 +1,0 @@
-"""The planner, with this platform's GPUs and prices. The arithmetic is in `gardu.planner`."""
