@@ -101,37 +101,72 @@ class PlanRequest(Question):
         description="A known name, a Hugging Face id, a size such as 7B, a shape, or the contents "
         "of a config.json."
     )
-    task: Annotated[Literal["pretrain", "finetune", "serve"], _Word] = "pretrain"
-    method: Annotated[Literal["full", "lora", "qlora"], _Word] = "full"
-    lora_rank: Annotated[PositiveCount, Field(le=4096)] = 16
-    offload: Annotated[Literal["none", "optimizer", "all"], _Word] = "none"
-    engine: Annotated[Literal["torch", "deepspeed", "megatron", "nanotron"], _Word] = "torch"
-    precision: Annotated[Literal["bf16", "fp8", "int4"], _Word] = "bf16"
-    tokens: Annotated[int, Field(ge=1, le=10**16), _read_with(quantities.parse_count)] | None = None
+    task: Annotated[Literal["pretrain", "finetune", "serve"], _Word] = Field(
+        "pretrain", description="What to plan for."
+    )
+    method: Annotated[Literal["full", "lora", "qlora"], _Word] = Field(
+        "full", description="As in the finetune recipe, whose own default is `lora`."
+    )
+    lora_rank: Annotated[PositiveCount, Field(le=4096)] = Field(
+        16, description="The adapter's rank, for `lora` and `qlora`."
+    )
+    offload: Annotated[Literal["none", "optimizer", "all"], _Word] = Field(
+        "none", description="What fine-tuning keeps in host memory."
+    )
+    engine: Annotated[Literal["torch", "deepspeed", "megatron", "nanotron"], _Word] = Field(
+        "torch", description="The training framework."
+    )
+    precision: Annotated[Literal["bf16", "fp8", "int4"], _Word] = Field(
+        "bf16", description="The number format. `int4` is only for serving."
+    )
+    tokens: Annotated[int, Field(ge=1, le=10**16), _read_with(quantities.parse_count)] | None = (
+        Field(
+            None,
+            description="How many tokens to train on. Without it, the plan has no hours and no cost.",
+        )
+    )
     seq_len: _Length | None = Field(
-        None, description="By default 4,096, or 2,048 to fine-tune. In serving, the context."
+        None,
+        description="Tokens in a sequence, or the context when serving. By default 4,096, or "
+        "2,048 to fine-tune. `8k` is 8,192.",
     )
     global_batch: PositiveCount | None = Field(
-        None, description="Sequences in a step. By default, about what is usual for the model."
+        None,
+        description="Sequences in a step. By default, what is usual for the model's size, or 128 "
+        "to fine-tune. The default can move by a third to suit a layout.",
     )
     concurrency: Annotated[PositiveCount, Field(le=10**6)] | None = Field(
-        None, description="Requests at once. By default, as many as fit, up to 64."
+        None,
+        description="Serving: requests at once. By default, as many as fit, up to 64 for each "
+        "replica.",
     )
     output_tokens: _Length | None = Field(
-        None, description="Of the context, the answer's. By default a quarter, up to 1,024."
+        None,
+        description="Serving: tokens in an answer. By default a quarter of the context, up to "
+        "1,024.",
     )
-    data: Note | None = Field(None, description="The file or folder that the spec is to name.")
+    data: Note | None = Field(None, description="The training data to name in the spec.")
 
-    gpu_type: GpuType | None = Field(None, description="By default, each that the platform has.")
-    region: Slug | None = None
-    gpus: _Gpus | None = Field(None, description="Left out, the planner searches for the count.")
-    max_gpus: _Gpus = Field(16_384, description="How far that search goes.")
-    gpus_per_node: Annotated[PositiveCount, Field(le=1024)] | None = None
+    gpu_type: GpuType | None = Field(
+        None,
+        description="By default, every type that the platform has. The planner knows h200, h100, "
+        "h100-pcie, b200, gb200, a100-80gb, a100-40gb, a100-80gb-pcie, l40s, l4, "
+        "rtx-4090, mi300x, gb10 (DGX Spark) and cpu.",
+    )
+    region: Slug | None = Field(None, description="Plan for this region's nodes and prices.")
+    gpus: _Gpus | None = Field(None, description="How many GPUs. By default, the planner searches.")
+    max_gpus: _Gpus = Field(16_384, description="The most GPUs that a search tries.")
+    gpus_per_node: Annotated[PositiveCount, Field(le=1024)] | None = Field(
+        None, description="By default, as many as the nodes have."
+    )
     layout: Annotated[Layout, BeforeValidator(_no_nulls)] | None = Field(
-        None, description="Judge this one, and search for no other."
+        None, description="Evaluate only this layout. Its `micro_batch` defaults to 1."
     )
     network: Annotated[Literal["infiniband", "roce", "ethernet"], _Word] | None = Field(
-        None, description="Between nodes. By default, what the nodes report, or else InfiniBand."
+        None,
+        description="The network between nodes. By default, what the nodes report, or else "
+        "InfiniBand. `infiniband` and `roce` have a port for each GPU, and `ethernet` "
+        "has 100 Gbit/s for each node.",
     )
     network_gbps: Annotated[PositiveReal, Field(ge=0.01, le=10**6)] | None = Field(
         None, description="One node's ports together, in gigabits a second."
@@ -140,14 +175,22 @@ class PlanRequest(Question):
         None, description="One GPU's hours between faults. By default 50,677."
     )
 
-    tier: Annotated[Literal["on_demand", "spot"], _Word] = "on_demand"
-    price_idr_per_gpu_hour: Rupiah | None = Field(None, description="In place of the platform's.")
+    tier: Annotated[Literal["on_demand", "spot"], _Word] = Field(
+        "on_demand", description="Which of the platform's prices to use."
+    )
+    price_idr_per_gpu_hour: Rupiah | None = Field(
+        None, description="A price to use in place of the platform's."
+    )
     goal: Annotated[Literal["cheapest", "fastest"], _Word] | None = Field(
         None,
         description="What comes first. By default the cheapest, or under a budget the fastest.",
     )
-    deadline: Period | None = Field(None, description="Such as `3d`.")
-    budget_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(None, description="With PPN.")
+    deadline: Period | None = Field(
+        None, description="The time in which the run must finish, such as `3d`."
+    )
+    budget_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(
+        None, description="The most to spend, including PPN."
+    )
     limit: Annotated[Count, Field(ge=1, le=50)] = Field(
         10, description="How many layouts to rank, for a given count of GPUs."
     )

@@ -69,10 +69,23 @@ class EndpointSpec(CommonSpec):
     task: Annotated[Literal["generate", "embed"], AnyCase] = Field(
         "generate", description="Whether it generates text or embeddings."
     )
-    max_model_len: PositiveCount | None = Field(None, description="The context length, in tokens.")
-    tp: PositiveCount | None = Field(None, description="vllm: by default, the GPUs that pp leaves.")
-    pp: PositiveCount | None = Field(None, description="vllm: by default, one stage on each node.")
-    fp8: bool = Field(False, description="vllm: quantise the weights to FP8 as they are loaded.")
+    max_model_len: PositiveCount | None = Field(
+        None,
+        description="The most tokens in a prompt and its answer. By default, the model's limit.",
+    )
+    tp: PositiveCount | None = Field(
+        None,
+        description="vllm: tensor parallelism. tp × pp is the replica's GPUs. By default, the "
+        "GPUs that pp leaves.",
+    )
+    pp: PositiveCount | None = Field(
+        None, description="vllm: pipeline parallelism. By default, one stage on each node."
+    )
+    fp8: bool = Field(
+        False,
+        description="vllm: quantise the weights to FP8 as they are loaded. Not needed for a "
+        "checkpoint that is already FP8.",
+    )
     adapters: dict[Slug, Annotated[Note, AfterValidator(_adapter)]] = Field(
         {}, max_length=64, description="vllm: LoRA adapters, each asked for as NAME:ADAPTER."
     )
@@ -86,19 +99,25 @@ class EndpointSpec(CommonSpec):
     health_path: Annotated[Note, AfterValidator(_health_path)] = Field(
         "/health", description="Where a `command` answers 200 once it can serve requests."
     )
-    startup_timeout: Period = Field(900, description="How long a replica may take to be healthy.")
+    startup_timeout: Period = Field(
+        900, description="How long a replica may take to be healthy, from when billing starts."
+    )
 
     min_replicas: Annotated[Count, Field(le=1000)] = Field(
-        1, description="The fewest replicas; may be 0."
+        1, description="The fewest replicas. With 0, an unused endpoint costs nothing."
     )
     max_replicas: Annotated[PositiveCount, Field(le=1000)] | None = Field(
         None, description="The most replicas. By default the minimum, or 1."
     )
     target_in_flight: PositiveCount | None = Field(
-        None, description="Scale so that each replica has about this many requests."
+        None,
+        description="Scale so that each replica has about this many requests. By default 32 for "
+        "vllm, 4 for transformers, and 16 for a `command`.",
     )
     max_in_flight: Annotated[PositiveCount, Field(le=10_000)] | None = Field(
-        None, description="The most requests that one replica is given. Others wait."
+        None,
+        description="The most requests that one replica is given; others wait. By default 256 for "
+        "vllm, 32 for transformers, and 1,024 for a `command`.",
     )
     max_queued: Annotated[PositiveCount, Field(le=10_000)] = Field(
         256, description="The most requests that may wait."
@@ -107,7 +126,7 @@ class EndpointSpec(CommonSpec):
         300, description="How long a request may wait."
     )
     scale_down_delay: Period = Field(
-        300, description="How long a replica must have been spare before it is stopped."
+        300, description="How long the load must stay low before a replica is removed."
     )
 
     @model_validator(mode="after")

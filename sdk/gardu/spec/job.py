@@ -132,14 +132,18 @@ class CommonSpec(Input):
 
     name: Name = Field(description="The name shown in lists.")
     command: str | list[str] | None = Field(
-        None, description="A shell line or an argv list. It runs once on each node."
+        None,
+        description="Shell lines or an argv list, which runs once on each node. A job needs this "
+        "or a `recipe`.",
     )
     nodes: Annotated[Count, Field(ge=1, le=4096)] = Field(1, description="How many machines.")
     gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = Field(
         1, description="GPUs on each node."
     )
     exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
-    gpu_type: Slug | None = Field(None, description="Needed only if the fleet has several types.")
+    gpu_type: Slug | None = Field(
+        None, description="A type from `gardu prices`. Needed only if the fleet has several."
+    )
     region: Slug | None = Field(None, description="Run only in this region.")
     tier: Annotated[Literal["on_demand", "spot"], BeforeValidator(_keyword)] = Field(
         "on_demand", description="`spot` is cheaper, and can be preempted."
@@ -149,7 +153,9 @@ class CommonSpec(Input):
     )
     project: Slug = Field("default", description="The project that pays.")
     code: Note | None = Field(
-        None, description="The id of uploaded code. In a spec file, also a folder to upload."
+        None,
+        description="An id from `POST /v1/code`. In a spec file it can be a folder to upload, by "
+        "default the file's own.",
     )
     env: Annotated[dict[_Variable, Argument], BeforeValidator(assignments)] = Field(
         {}, max_length=256, description="Environment variables."
@@ -157,8 +163,10 @@ class CommonSpec(Input):
     labels: Annotated[dict[Name, Note], BeforeValidator(assignments)] = Field(
         {}, max_length=64, description="Your own tags, by which usage can be grouped."
     )
-    grace_period: Seconds = Field(30, description="The time from SIGTERM to SIGKILL.")
-    image: Image | None = Field(None, description="The container image to run in.")
+    grace_period: Seconds = Field(
+        30, description="The time from SIGTERM to SIGKILL. The operator sets a cap."
+    )
+    image: Image | None = Field(None, description="The container image. By default, the pool's.")
     registry_secret: SecretName | None = Field(
         None, description="The secret that holds USER:PASSWORD for the image's registry."
     )
@@ -216,7 +224,9 @@ class JobSpec(CommonSpec):
     name: Name = Field("job", description="The name shown in lists.")
     kind: Annotated[
         Literal["training", "inference", "batch", "notebook"], BeforeValidator(_keyword)
-    ] = Field("training", description="What sort of work it is.")
+    ] = Field(
+        "training", description="What sort of work it is. All kinds are scheduled and billed alike."
+    )
     recipe: AnyRecipe | None = Field(None, description="A recipe to run in place of `command`.")
     force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
     priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
@@ -224,7 +234,9 @@ class JobSpec(CommonSpec):
     )
     reservation: Name | None = Field(None, description="Run only inside this reservation.")
     inputs: Note | None = Field(
-        None, description="A glob over the code folder. Its files are dealt out between the nodes."
+        None,
+        description="A glob over the code folder, which does not follow links to folders. The "
+        "files are sorted and divided between the nodes.",
     )
     outputs: Annotated[list[_OutputGlob], BeforeValidator(listed)] | None = Field(
         None,
@@ -232,7 +244,9 @@ class JobSpec(CommonSpec):
         description="Globs that choose the files of the job's folder to keep. By default, all that "
         "it made or changed there, bar caches and environments.",
     )
-    max_runtime: Period | None = Field(None, description="A time limit, over all attempts.")
+    max_runtime: Period | None = Field(
+        None, description="Running time, over all attempts, after which the job gets SIGTERM."
+    )
     max_cost_idr: Annotated[Rupiah, Field(ge=1)] | None = Field(
         None, description="Spend no more than this, over all attempts."
     )
@@ -241,16 +255,22 @@ class JobSpec(CommonSpec):
         description="Stop after this long with no new step or, before the first, no sign of life.",
     )
     retries: Annotated[Count, Field(le=100)] = Field(
-        0, description="Restarts after the job's own failure."
+        0, description="New attempts after the job's own failure."
     )
     idle_timeout: Period | None = Field(
         None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
     )
-    resume_from: Name | None = Field(None, description="A job whose checkpoints it starts from.")
+    resume_from: Name | None = Field(
+        None, description="An ended job whose checkpoints it starts from."
+    )
     after: Annotated[list[Name], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
     )
-    sweep: SweepSpec | None = Field(None, description="Makes it a sweep, for `POST /v1/sweeps`.")
+    sweep: SweepSpec | None = Field(
+        None,
+        description="A grid of variables or recipe options, with one job for each combination. "
+        "Over REST, use `POST /v1/sweeps`.",
+    )
 
     @model_validator(mode="before")
     @classmethod
