@@ -120,10 +120,7 @@ class PlanRequest(Question):
         "bf16", description="The number format. `int4` is only for serving."
     )
     tokens: Annotated[int, Field(ge=1, le=10**16), _read_with(quantities.parse_count)] | None = (
-        Field(
-            None,
-            description="How many tokens to train on. Without it, the plan has no hours and no cost.",
-        )
+        Field(None, description="Tokens to train on. Needed for hours and cost.")
     )
     seq_len: _Length | None = Field(
         None,
