@@ -122,7 +122,7 @@ class Supervisor:
                     (os.POSIX_SPAWN_DUP2, output, 1),
                     (os.POSIX_SPAWN_DUP2, output, 2),
                 ],
-                setsid=True,
+                setpgroup=0,  # Not `setsid`, which conda's builds of Python lack.
                 setsigmask=(),
                 setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
             )
