@@ -22,9 +22,7 @@ from gardu.protocol.agent import (
 from gardu_server.app.accounting import keep_accounts
 from gardu_server.app.api import create_app
 from gardu_server.app.server import http_server, listen
-from gardu_server.billing import credits, journal, prices, standing
-from gardu_server.billing.metering import runway
-from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing import account_status, credits, ledger, prices, quotas
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import PageRequest
@@ -195,7 +193,9 @@ class Customer:
         return self.world.write(top_ups.confirm, SYSTEM, made.id, TransferIn(**transfer))
 
     def set_terms(self, **terms):
-        self.world.write(standing.set_terms, SYSTEM, self.org_id, standing.TermsIn(**terms))
+        self.world.write(
+            account_status.set_terms, SYSTEM, self.org_id, account_status.TermsIn(**terms)
+        )
 
     def set_quota(self, **limits):
         self.world.write(quotas.set_limits, SYSTEM, self.org_id, quotas.Limits(**limits))
@@ -236,10 +236,10 @@ class Customer:
         return self.world.read(logs.read, job_id, 0).decode()
 
     def wallet(self):
-        return self.world.read(runway.wallet, self.org_id)
+        return self.world.read(account_status.wallet_view, self.org_id)
 
     def entries(self):
-        return self.world.read(journal.list_entries, self.caller, PageRequest(10_000)).items
+        return self.world.read(ledger.list_entries, self.caller, PageRequest(10_000)).items
 
 
 class Process:

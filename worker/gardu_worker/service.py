@@ -12,7 +12,7 @@ from gardu_server.finance import emails
 from gardu_server.finance.payments import checkout
 from gardu_server.fleet import scaling
 from gardu_server.fleet.telemetry import service as telemetry
-from gardu_server.http import idempotency
+from gardu_server.identity import idempotency
 from gardu_server.identity.login import sign_in
 from gardu_server.jobs.logs import archive
 from gardu_server.jobs.scheduling import calendar

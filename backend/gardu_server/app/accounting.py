@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gardu_server.billing import credits
-from gardu_server.billing.metering import runway
+from gardu_server.billing import account_status, credits
 from gardu_server.core import bus
 from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform
@@ -30,7 +29,7 @@ def keep_accounts(platform: Platform) -> None:
     """Do what the passing of time has made due."""
     for task in (
         credits.expire_due,
-        runway.warn_due,
+        account_status.warn_of_low_balances,
         statements.close_due,
         sales.remind_due,
         capacity.record,

@@ -17,18 +17,14 @@ from gardu.messages import Message
 from gardu_server.access import routes as notebooks
 from gardu_server.app import limits
 from gardu_server.billing import routes as billing
-from gardu_server.billing.quotas import routes as quotas
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
-from gardu_server.finance.invoicing import routes as invoicing
-from gardu_server.finance.payments import routes as payments
-from gardu_server.finance.reports import routes as reports
+from gardu_server.finance import routes as finance
 from gardu_server.fleet import routes as fleet
 from gardu_server.http import openapi, problems
-from gardu_server.http.address_limit import AddressLimit
 from gardu_server.http.language import LanguageMiddleware
-from gardu_server.http.rate_limit import RateLimit
+from gardu_server.http.limits import AddressLimit, RateLimit
 from gardu_server.http.tracing import TracingMiddleware
 from gardu_server.identity import routes as accounts
 from gardu_server.jobs import routes as jobs
@@ -48,11 +44,11 @@ _AGENT_THREADS = 8
 _ROUTERS = (
     *jobs.ROUTERS,
     *(serving.router, storage.router, volumes.router, notifications.router),
-    *(billing.router, quotas.router, payments.router, invoicing.router, reports.router),
-    *(accounts.router, accounts.secrets_router, key_routes.router),
-    *(tunnels.router, notebooks.router, payments.public),
-    *(accounts.admin, fleet.admin, serving.admin, ops.admin),
-    *(billing.admin, quotas.admin, payments.admin, invoicing.admin, reports.admin),
+    *billing.ROUTERS,
+    *finance.ROUTERS,
+    *accounts.ROUTERS,
+    *(key_routes.router, tunnels.router, notebooks.router),
+    *(fleet.admin, serving.admin, ops.admin),
 )
 
 

@@ -11,8 +11,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.translation import translate
 from gardu_server.fleet import joining
 from gardu_server.http import bearer, problems
-from gardu_server.http.address_limit import AddressLimit
-from gardu_server.http.rate_limit import RateLimit
+from gardu_server.http.limits import AddressLimit, RateLimit
 from gardu_server.identity import keys
 from gardu_server.serving.gateway.app import PREFIX, respond_rate_limited
 

@@ -6,7 +6,7 @@ from sqlalchemy import select
 
 from gardu.messages import Message
 from gardu.models import WalletEntry
-from gardu_server.billing import journal, ledger, movements, wallets
+from gardu_server.billing import ledger, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.models import Entry, Grant
 from gardu_server.core import months
@@ -36,9 +36,9 @@ def grant(
     expires_at: datetime | None = None,
 ) -> WalletEntry:
     wallet = ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id))
-    movements.require_room(tx, org_id, amount_idr)
+    wallets.require_room(tx, org_id, amount_idr)
     expires_at = expires_at and months.future_time(tx, "expires_at", expires_at)
-    entry = movements.receive(
+    entry = wallets.receive(
         tx, org_id, Kind.CREDIT, amount_idr, new_id("credit"), paid_idr=0, note=note
     )
     facts: dict[str, object] = {"amount_idr": amount_idr, "note": note}
@@ -47,8 +47,8 @@ def grant(
         wallet.expiring_idr += amount_idr
         facts["expires_at"] = expires_at.isoformat()
     audit.record(tx, caller.actor, "wallet.credited", org_id, entry.id, **facts)
-    movements.announce(tx, org_id, Event.WALLET_CREDITED, **facts)
-    return journal.view(entry)
+    wallets.announce(tx, org_id, Event.WALLET_CREDITED, **facts)
+    return ledger.view(entry)
 
 
 def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> WalletEntry:
@@ -58,7 +58,7 @@ def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> Wa
     )
     cause, amount_idr = f"reversal:{mistake.id}", mistake.amount_idr
     if earlier := ledger.find(tx, cause):
-        return journal.view(earlier)
+        return ledger.view(earlier)
     expiring = tx.get(Grant, mistake.id)
     left_idr = expiring.left_idr if expiring else wallet.promo_idr - wallet.expiring_idr
     left_idr = min(left_idr, wallets.funds(tx, org_id).available_idr)
@@ -71,7 +71,7 @@ def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> Wa
     )
     facts = {"amount_idr": amount_idr, "note": note}
     audit.record(tx, caller.actor, "wallet.credit_reversed", org_id, mistake.id, **facts)
-    return journal.view(entry)
+    return ledger.view(entry)
 
 
 def list_expiring(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Grant]:
@@ -104,4 +104,4 @@ def _expire(tx: Tx, expired: Grant) -> None:
         )
         expired.left_idr -= amount_idr
         ledger.locked_wallet(tx, org_id).expiring_idr -= amount_idr
-        movements.announce(tx, org_id, Event.WALLET_CREDIT_EXPIRED, amount_idr=amount_idr)
+        wallets.announce(tx, org_id, Event.WALLET_CREDIT_EXPIRED, amount_idr=amount_idr)

@@ -4,18 +4,20 @@ from fastapi import Path
 from pydantic import Field
 
 from gardu import models as answers
-from gardu.models import Budget, Page, Refund, RefundState, Wallet, WalletEntry
+from gardu.models import Budget, Page, QuotaRequest, Refund, RefundState, Wallet, WalletEntry
 from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
-from gardu_server.billing import budgets, credits, journal, prices, standing
-from gardu_server.billing.metering import refunds, runway
-from gardu_server.billing.quotas.requests import DecisionIn
+from gardu_server.billing import account_status, budgets, credits, ledger, prices, quota_requests
+from gardu_server.billing.metering import refunds
+from gardu_server.billing.quota_requests import DecisionIn
 from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
+quota_router = customer_router("quotas")
 admin = admin_router()
+ROUTERS = router, quota_router, admin
 _HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
 
 
@@ -48,7 +50,7 @@ class PriceLineIn(_SpotPriceIn):
 @router.get("/wallet")
 def get_wallet(platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
     with platform.read() as tx:
-        return runway.wallet(tx, caller.require(Permission.SEE_ACCOUNT))
+        return account_status.wallet_view(tx, caller.require(Permission.SEE_ACCOUNT))
 
 
 @router.get("/wallet/entries")
@@ -57,7 +59,7 @@ def list_wallet_entries(
 ) -> Page[WalletEntry]:
     """Newest first. The amounts sum to the balance."""
     with platform.read() as tx:
-        return page(journal.list_entries(tx, caller, paging), WalletEntry)
+        return page(ledger.list_entries(tx, caller, paging), WalletEntry)
 
 
 @router.get("/wallet/expiring-credits")
@@ -145,7 +147,7 @@ def decide_refund(
 @admin.get("/orgs/{org_id}/wallet")
 def get_org_wallet(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
     with platform.read() as tx:
-        return runway.wallet(tx, org_for_admin(tx, caller, org_id))
+        return account_status.wallet_view(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.post("/orgs/{org_id}/credits", status_code=201)
@@ -175,16 +177,16 @@ def get_terms(
     org_id: str, platform: CurrentPlatform, caller: CurrentCaller
 ) -> answers.BillingTerms:
     with platform.read() as tx:
-        return standing.terms_of(tx, org_for_admin(tx, caller, org_id))
+        return account_status.terms_of(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.put("/orgs/{org_id}/terms")
 def set_terms(
-    org_id: str, body: standing.TermsIn, platform: CurrentPlatform, caller: CurrentCaller
+    org_id: str, body: account_status.TermsIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> answers.BillingTerms:
     """Replace the discount and the credit limit. Jobs already submitted keep their price."""
     with platform.write() as tx:
-        return standing.set_terms(tx, caller, org_id, body)
+        return account_status.set_terms(tx, caller, org_id, body)
 
 
 @admin.put("/orgs/{org_id}/suspension")
@@ -193,16 +195,16 @@ def suspend_org(
 ) -> Wallet:
     """Stop its jobs gracefully, and let it start nothing. It can still read, download and pay."""
     with platform.write() as tx:
-        standing.set_suspension(tx, caller, org_id, body.note)
-        return runway.wallet(tx, org_id)
+        account_status.set_suspension(tx, caller, org_id, body.note)
+        return account_status.wallet_view(tx, org_id)
 
 
 @admin.delete("/orgs/{org_id}/suspension")
 def resume_org(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
     """Lift an admin's suspension. One for a debt stays until that is paid or forgiven."""
     with platform.write() as tx:
-        standing.set_suspension(tx, caller, org_id, None)
-        return runway.wallet(tx, org_id)
+        account_status.set_suspension(tx, caller, org_id, None)
+        return account_status.wallet_view(tx, org_id)
 
 
 @admin.post("/orgs/{org_id}/debt/forgive")
@@ -212,8 +214,8 @@ def forgive_debt(
     """Write off what a reversed payment has left owing."""
 
     def forgive(tx: Tx) -> Wallet:
-        standing.forgive_debt(tx, caller, org_id, body.note)
-        return runway.wallet(tx, org_id)
+        account_status.forgive_debt(tx, caller, org_id, body.note)
+        return account_status.wallet_view(tx, org_id)
 
     return idempotency.run(Wallet, body, forgive)
 
@@ -251,3 +253,44 @@ def withdraw_price(
     """Only one that has not started."""
     with platform.write() as tx:
         return prices.withdraw(tx, caller, price_id)
+
+
+@quota_router.post("/quota/requests", status_code=201)
+def request_quota(
+    body: quota_requests.RequestIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> QuotaRequest:
+    """Ask an admin to raise one limit."""
+    return idempotency.run(
+        QuotaRequest, body, lambda tx: quota_requests.create(tx, caller, body), Permission.RUN_JOBS
+    )
+
+
+@quota_router.get("/quota/requests")
+def list_quota_requests(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[QuotaRequest]:
+    with platform.read() as tx:
+        return page(quota_requests.list_own(tx, caller, paging), QuotaRequest)
+
+
+@admin.get("/quota/requests")
+def list_all_quota_requests(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging, pending: bool = False
+) -> Page[QuotaRequest]:
+    with platform.read() as tx:
+        return page(quota_requests.list_all(tx, caller, pending, paging), QuotaRequest)
+
+
+@admin.post("/quota/requests/{request_id}/decision")
+def decide_quota_request(
+    request_id: str,
+    body: quota_requests.DecisionIn,
+    caller: CurrentCaller,
+    idempotency: IdempotencyKey,
+) -> QuotaRequest:
+    """Approving raises the limit at once. Safe to repeat."""
+    return idempotency.run(
+        QuotaRequest,
+        body,
+        lambda tx: quota_requests.decide(tx, caller, request_id, body.approve, body.note),
+    )

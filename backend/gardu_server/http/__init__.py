@@ -1,6 +1,13 @@
 """What every route shares: problems, paging, bodies, idempotency, limits and languages."""
 
 PUBLIC_MODULES = (
-    *("routing", "bearer", "bodies", "downloads", "idempotency"),  # For routes.
-    *("address_limit", "rate_limit", "language", "tracing", "problems", "openapi"),  # For the app.
+    "bearer",
+    "bodies",
+    "downloads",
+    "language",
+    "limits",
+    "openapi",
+    "problems",
+    "routing",
+    "tracing",
 )

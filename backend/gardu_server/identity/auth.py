@@ -10,9 +10,9 @@ from gardu.messages import Message
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.platform import Tx
 from gardu_server.http import bearer
-from gardu_server.http.idempotency import IdempotentRequest, KeyHeader
 from gardu_server.http.routing import new_router
 from gardu_server.identity import keys
+from gardu_server.identity.idempotency import IdempotentRequest, KeyHeader
 from gardu_server.identity.permissions import Caller, Permission
 
 _Answer = TypeVar("_Answer", bound=BaseModel)

@@ -17,6 +17,7 @@ from gardu_server.identity.permissions import Permission, org_for_admin
 router = customer_router("accounts")
 secrets_router = customer_router("secrets")
 admin = admin_router()
+ROUTERS = router, secrets_router, admin
 
 
 class OrgIn(Input):

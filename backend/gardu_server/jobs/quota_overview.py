@@ -3,16 +3,16 @@
 from dataclasses import asdict
 
 from gardu.models import Quota, QuotaShare
+from gardu_server.billing import quotas
 from gardu_server.billing.metering import meters, usage
-from gardu_server.billing.quotas import shares
-from gardu_server.billing.quotas.service import limits_of
+from gardu_server.billing.quotas import limits_of
 from gardu_server.core.platform import Tx
 from gardu_server.jobs.scheduling import queue
 from gardu_server.storage.volumes import billing
 
 
 def overview(tx: Tx, org_id: str) -> Quota:
-    limits = shares.limits_of(tx, org_id)
+    limits = quotas.shares_of(tx, org_id)
     in_use = meters.gpus_by_share(tx, org_id) if limits else {}
     return Quota(
         shares=[

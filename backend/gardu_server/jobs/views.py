@@ -10,7 +10,7 @@ from sqlalchemy import case, select
 from gardu import models as answers
 from gardu.protocol.agent import CPU_TYPE
 from gardu_server.billing.metering import meters
-from gardu_server.billing.metering.reconciliation import AttemptFacts
+from gardu_server.billing.reconciliation import AttemptFacts
 from gardu_server.core.platform import Tx
 from gardu_server.core.translation import current_language, translate
 from gardu_server.fleet.telemetry import advice

@@ -1,21 +1,30 @@
 """Sends deliveries when they are due. Any number of processes may: each try is claimed first."""
 
+import asyncio
 import json
+import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import cache
+from typing import NamedTuple
 
+import httpx
 from sqlalchemy import delete, func, select, update
+from standardwebhooks import Webhook as Signer
 
+from gardu.messages import Message
 from gardu_server.core import bus, vault
 from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.identity.permissions import lock_org
+from gardu_server.notifications import address_guard
 from gardu_server.notifications.models import Delivery, Mail, Webhook
-from gardu_server.notifications.webhook_request import Outcome, Poster, Request
 
+TIMEOUT_SECONDS = 15
+_MAX_ADDRESSES = 3
 # The schedule that Standard Webhooks suggests: ten tries over a little more than three days.
 PAUSES_SECONDS = (5, 300, 1800, 2 * 3600, 5 * 3600, 10 * 3600, 14 * 3600, 20 * 3600, 24 * 3600)
 KEPT = timedelta(days=30)
@@ -23,6 +32,77 @@ _OLD_SECRET_LIFETIME = timedelta(hours=24)
 _CLAIM = timedelta(minutes=1)
 _MAX_IN_FLIGHT = 64
 _MAX_TRIES_LOGGED = 50
+
+
+class Request(NamedTuple):
+    id: str
+    url: str
+    body: bytes
+    secrets: Sequence[str]
+    at: datetime
+
+
+class Outcome(NamedTuple):
+    status: int | None = None
+    error: Message | None = None
+
+
+class Poster(NamedTuple):
+    resolver: address_guard.Resolver = address_guard.resolve
+    transport: httpx.AsyncBaseTransport | None = None
+    timeout_seconds: float = TIMEOUT_SECONDS
+
+    def post(self, request: Request, allowed: Sequence[address_guard.Network]) -> Outcome:
+        url = httpx.URL(request.url)
+        try:
+            addresses = address_guard.addresses_of(url.raw_host.decode(), allowed, self.resolver)
+        except address_guard.PrivateAddress:
+            return Outcome(error=Message("notifications.try_private_address"))
+        except (OSError, UnicodeError):
+            return Outcome(error=Message("notifications.try_unknown_host"))
+        try:
+            # One deadline for all of it, which httpx's own timeouts are not.
+            sending = self._send(request, url, addresses[:_MAX_ADDRESSES])
+            return asyncio.run(asyncio.wait_for(sending, self.timeout_seconds))
+        except TimeoutError:
+            return Outcome(error=Message("notifications.try_timeout", seconds=self.timeout_seconds))
+        except (httpx.HTTPError, OSError) as error:  # httpx lets a late TLS alert through.
+            return Outcome(error=Message("notifications.try_broken", error=type(error).__name__))
+
+    async def _send(
+        self, request: Request, url: httpx.URL, addresses: Sequence[address_guard.Address]
+    ) -> Outcome:
+        signatures = (
+            Signer(key).sign(request.id, request.at, request.body) for key in request.secrets
+        )
+        headers = {
+            "host": url.netloc.decode(),
+            "content-type": "application/json",
+            "user-agent": "Gardu-Webhooks",
+            "webhook-id": request.id,
+            "webhook-timestamp": str(int(request.at.timestamp())),
+            "webhook-signature": " ".join(signatures),
+        }
+        timeout = httpx.Timeout(None, connect=self.timeout_seconds / _MAX_ADDRESSES)
+        outcome = Outcome(error=Message("notifications.try_no_address"))
+        async with httpx.AsyncClient(
+            transport=self.transport, verify=_certificates(), trust_env=False, timeout=timeout
+        ) as client:
+            for address in addresses:
+                try:
+                    # No redirect is followed and no body read, so nothing of it can leak back.
+                    async with client.stream(
+                        "POST",
+                        url.copy_with(host=str(address)),
+                        headers=headers,
+                        content=request.body,
+                        extensions={"sni_hostname": url.raw_host.decode()},
+                    ) as answer:
+                        return Outcome(answer.status_code)
+                except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                    why = str(error)[:200] or Message("notifications.timed_out")
+                    outcome = Outcome(error=Message("notifications.try_no_connection", why=why))
+        return outcome
 
 
 class Sender:
@@ -81,6 +161,11 @@ def forget_old(tx: Tx) -> None:
         tx.change(
             delete(table).where(table.created_at < tx.now - KEPT, table.next_try_at.is_(None))
         )
+
+
+@cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
 
 
 def _claim(tx: Tx, webhook_id: str) -> Request | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from sqlalchemy import delete, select, update
 
 from gardu.messages import Message
-from gardu_server.billing import standing, wallets
+from gardu_server.billing import account_status, wallets
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
@@ -97,7 +97,7 @@ def _close(tx: Tx, org_id: str) -> None:
 
 
 def _erase_rows(tx: Tx, org_id: str) -> None:
-    standing.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
+    account_status.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
     volumes.clear_all(tx, org_id)
     _scrub(tx, org_id)
     pending_erasures.record_erasure(tx, org_id)

@@ -24,7 +24,6 @@ from gardu_server.core.settings import Settings
 from gardu_server.ops.journal_store import JournalingPlatform
 
 _OTHER_TABLE_MODULES = (
-    "http.idempotency",
     "core.leases",
     "core.outbox",
     "core.recovery.journal",

@@ -5,8 +5,7 @@ from sqlalchemy import Select, select
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.endpoint import EndpointSpec
-from gardu_server.billing.quotas import service as quotas
-from gardu_server.billing.quotas import shares
+from gardu_server.billing import quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded, Refusal
 from gardu_server.core.ids import new_id
@@ -137,7 +136,7 @@ def _lock_for_change(tx: Tx, caller: Caller, name: str) -> Endpoint:
 def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
     gpus = max(spec.min_replicas, 1) * spec.nodes * spec.gpus_per_node
     project = accounts.project_name(tx, org_id, spec.project)
-    shares.require_room(tx, org_id, spec.gpu_type or "", project, gpus)
+    quotas.require_share(tx, org_id, spec.gpu_type or "", project, gpus)
     most = quotas.limits_of(tx, org_id).max_gpus
     if most is not None and gpus > most:
         raise QuotaExceeded(Message("serving.over_gpu_quota", gpus=gpus, most=most))

@@ -10,7 +10,7 @@ from sqlalchemy import select
 
 from gardu.messages import Message
 from gardu.spec.fields import Rupiah
-from gardu_server.billing import movements, wallets
+from gardu_server.billing import wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering.rules import PERIOD_SECONDS
 from gardu_server.billing.reconciliation import LedgerTotals
@@ -79,7 +79,7 @@ def _collect(tx: Tx, account: TokenAccount) -> None:
     if amount_idr := min(account.owed_micro_idr // MICRO, wallets.funds(tx, org_id).available_idr):
         cause = f"tokens:{org_id}:{account.paid_idr}"
         note = Message("billing.note_tokens")
-        movements.charge(tx, org_id, Kind.TOKENS, amount_idr, cause, note=note)
+        wallets.charge(tx, org_id, Kind.TOKENS, amount_idr, cause, note=note)
         account.owed_micro_idr -= amount_idr * MICRO
         account.paid_idr += amount_idr
     account.collected_at = tx.now

@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 from gardu_server.core.errors import RateLimited
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import joining
-from gardu_server.http.rate_limit import RateLimit
+from gardu_server.http.limits import RateLimit
 from gardu_server.identity import keys
 from tests.support.servers import Redis
 

@@ -6,7 +6,7 @@ import pytest
 import structlog
 
 from gardu.protocol.agent import Wiring
-from gardu_server.billing.metering import recent_use
+from gardu_server.billing.metering import usage
 from gardu_server.core.errors import Invalid
 from gardu_server.jobs.scheduling import service as scheduler
 from tests.support.invariants import complaints
@@ -50,9 +50,9 @@ def test_past_use_counts_against_an_organisation_and_fades(new_world):
     mine = light.start(**WHOLE)
     world.run_for(60, 60)
     assert (light.job(mine).queue.position, heavy.job(theirs).queue.position) == (1, 2)
-    before = world.read(recent_use.gpus_by_account)[heavy.org_id, "cpu", False]
+    before = world.read(usage.recent_gpus_by_account)[heavy.org_id, "cpu", False]
     world.now += timedelta(days=1)
-    after = world.read(recent_use.gpus_by_account)[heavy.org_id, "cpu", False]
+    after = world.read(usage.recent_gpus_by_account)[heavy.org_id, "cpu", False]
     assert (before, after) == pytest.approx((8 * (1 - 0.5 ** (6000 / 86400)), before / 2), rel=0.01)
 
 

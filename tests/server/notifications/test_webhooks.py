@@ -12,7 +12,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from gardu_server.finance import emails
 from gardu_server.notifications import webhook_sender
-from gardu_server.notifications.webhook_request import Poster, Request
+from gardu_server.notifications.webhook_sender import Poster, Request
 from gardu_server.serving.controller import Controller
 from tests.support.midtrans import serving
 from tests.support.money import run

@@ -14,13 +14,11 @@ from sqlalchemy import Select, bindparam, func, select, update
 from sqlalchemy.orm import joinedload
 
 from gardu.messages import Message
-from gardu_server.billing import ledger, movements, wallets
+from gardu_server.billing import ledger, quotas, wallets
 from gardu_server.billing.chart import Kind
-from gardu_server.billing.metering import recent_use, rules, spending, usage
+from gardu_server.billing.metering import rules, spending, usage
 from gardu_server.billing.metering.models import Meter, UsageRecord
 from gardu_server.billing.models import Budget, Hold
-from gardu_server.billing.quotas import service as quotas
-from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.errors import BudgetExceeded, Suspended
 from gardu_server.core.platform import Tx
@@ -80,7 +78,7 @@ def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) ->
 
 
 def preload(tx: Tx, attempt_ids: Sequence[str]) -> None:
-    """One query for a batch of attempts that are details to start or close."""
+    """One query for a batch of attempts that are about to start or close."""
     tx.keep(tx.scalars(_METERS, {"ids": attempt_ids}))
 
 
@@ -183,12 +181,12 @@ def gpus_in_use(tx: Tx, org_id: str) -> int:
     return int(tx.scalar(_GPUS_IN_USE, {"org_id": org_id}) or 0)
 
 
-def gpus_by_share(tx: Tx, org_id: str) -> Counter[shares.Name]:
+def gpus_by_share(tx: Tx, org_id: str) -> Counter[quotas.ShareName]:
     query = select(Meter.gpu_type, Meter.project, func.sum(Meter.gpus))
     query = query.filter_by(org_id=org_id, closed_at=None).group_by(Meter.gpu_type, Meter.project)
-    used = Counter[shares.Name]()
+    used = Counter[quotas.ShareName]()
     for gpu_type, project, gpus in tx.execute(query):
-        used.update(dict.fromkeys(shares.of_job(gpu_type, project), int(gpus)))
+        used.update(dict.fromkeys(quotas.shares_of_job(gpu_type, project), int(gpus)))
     return used
 
 
@@ -281,7 +279,7 @@ def _charge(
 ) -> None:
     terms = meter.terms
     if through_seconds > meter.seconds:
-        recent_use.add(tx, meter, (through_seconds - meter.seconds) * meter.gpus)
+        usage.add_recent(tx, meter, (through_seconds - meter.seconds) * meter.gpus)
     for first, end, period in rules.spans(started_at, meter.seconds, through_seconds):
         # From the running total, so that how the time is cut never changes the sum.
         cost_idr = terms.cost_idr(end) - meter.cost_idr
@@ -307,7 +305,7 @@ def _charge(
 
 def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
     org_id, subject = meter.org_id, f"{meter.attempt_id}:{record.first_second}"
-    details = movements.Details(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
+    details = wallets.Details(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
     # The write-off goes first, so that the wallet is never negative.
     if overrun_idr := record.written_off_idr:
         details["note"] = Message("billing.note_overrun")
@@ -318,6 +316,6 @@ def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
     if record.cost_idr:
         seconds, gpu_type = record.gpu_seconds, meter.gpu_type
         details["note"] = Message("billing.note_usage", gpu_seconds=seconds, gpu_type=gpu_type)
-        meter.paid_idr += movements.charge(
+        meter.paid_idr += wallets.charge(
             tx, org_id, Kind.USAGE, record.cost_idr, f"usage:{subject}", **details
         )

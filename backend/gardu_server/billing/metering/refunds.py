@@ -5,7 +5,7 @@ import math
 from sqlalchemy import func, select
 
 from gardu.messages import Message
-from gardu_server.billing import movements
+from gardu_server.billing import wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import rules, spending
 from gardu_server.billing.metering.models import Meter, Refund
@@ -95,7 +95,7 @@ def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
         return
     meter = tx.get_one(Meter, refund.attempt_id)
     paid_idr = min(amount_idr, meter.paid_idr)  # Promotional credit comes back as what it was.
-    movements.receive(
+    wallets.receive(
         tx,
         refund.org_id,
         Kind.REFUND,
@@ -111,7 +111,7 @@ def _pay(tx: Tx, actor: str, refund: Refund, amount_idr: int) -> None:
     meter.paid_idr -= paid_idr
     budgets = spending.covering(tx, meter.org_id, meter.project, meter.member_id)
     spending.add(tx, budgets, -amount_idr, refund.created_at)
-    movements.announce(tx, refund.org_id, Event.WALLET_REFUNDED, subject_id=refund.job_id, **facts)
+    wallets.announce(tx, refund.org_id, Event.WALLET_REFUNDED, subject_id=refund.job_id, **facts)
 
 
 def count_pending(tx: Tx) -> int:

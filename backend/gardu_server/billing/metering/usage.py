@@ -1,4 +1,4 @@
-"""Sums of usage records, exact to the second."""
+"""Sums of usage records, exact to the second, and each organisation's recent use."""
 
 import json
 import math
@@ -13,8 +13,8 @@ from sqlalchemy import ColumnElement, Float, Row, Select, SQLColumnExpression, f
 
 from gardu.messages import Message
 from gardu.models import Usage, UsageGroup
-from gardu_server.billing.metering.models import Meter, Refund, UsageRecord
-from gardu_server.billing.metering.rules import PERIOD_SECONDS
+from gardu_server.billing.metering.models import Meter, RecentUse, Refund, UsageRecord
+from gardu_server.billing.metering.rules import PERIOD_SECONDS, decayed, fresh_weight
 from gardu_server.core.errors import Invalid
 from gardu_server.core.months import Month, this_month
 from gardu_server.core.platform import Tx
@@ -37,6 +37,7 @@ _SUMS = [
 _JOULES_PER_KWH = 3_600_000
 _PERIODS_PER_DAY = 86400 // PERIOD_SECONDS
 _FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC)
+_RECENT = select(RecentUse.org_id, RecentUse.gpu_type, RecentUse.tier, RecentUse.gpus, RecentUse.at)
 
 
 class _Part(NamedTuple):
@@ -198,6 +199,26 @@ def by_type_and_project(
 
 def describe_labels(labels_json: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in json.loads(labels_json).items())
+
+
+def add_recent(tx: Tx, meter: Meter, gpu_seconds: int) -> None:
+    """The caller holds the organisation's lock."""
+    if meter.tier == "reserved":  # Those GPUs were nobody else's to have.
+        return
+    key = {"org_id": meter.org_id, "gpu_type": meter.gpu_type, "tier": meter.tier}
+    use = tx.get(RecentUse, key) or RecentUse(**key, gpus=0, at=tx.now)
+    use.gpus = decayed(use.gpus, (tx.now - use.at).total_seconds()) + fresh_weight(gpu_seconds)
+    use.at = tx.now
+    tx.add(use)
+
+
+def recent_gpus_by_account(tx: Tx) -> dict[tuple[str, str, bool], float]:
+    """By organisation, GPU type, and whether the tier is spot."""
+    now = tx.now
+    return {
+        (org_id, gpu_type, tier == "spot"): decayed(gpus, (now - at).total_seconds())
+        for org_id, gpu_type, tier, gpus, at in tx.execute(_RECENT)
+    }
 
 
 def _joules_per_gpu_second(joules_of: JoulesOf | None) -> ColumnElement[Any]:

@@ -12,10 +12,9 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import Settlement
 from gardu.spec.fields import Input, Note, Rupiah
-from gardu_server.billing import ledger, movements
+from gardu_server.billing import ledger, tax, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import meters
-from gardu_server.billing.taxes import rates, tax
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
@@ -46,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
-    rules = rates.in_force(tx)
+    rules = tax.rules_in_force(tx)
     received_idr = due.payable_idr if transfer.received_idr is None else transfer.received_idr
     splits = tax.splits(due, rules)
     if received_idr not in splits:
@@ -98,12 +97,10 @@ def sell_top_up(tx: Tx, org_id: str, top_up_id: str, levy: tax.Levy, paid: Settl
     sale = Sale(org_id=org_id, top_up_id=top_up_id)
     invoice = _open(tx, sale, levy)
     price_idr, number = levy.price_idr, invoice.content["number"]
-    movements.receive(
+    wallets.receive(
         tx, org_id, Kind.TOP_UP, price_idr, f"top_up:{sale.id}", paid_idr=price_idr, note=number
     )
-    movements.announce(
-        tx, org_id, Event.WALLET_TOPPED_UP, top_up_id=top_up_id, amount_idr=price_idr
-    )
+    wallets.announce(tx, org_id, Event.WALLET_TOPPED_UP, top_up_id=top_up_id, amount_idr=price_idr)
     receipt = _settle(tx, sale, paid)
     _notify(tx, sale, Event.INVOICE_ISSUED, [invoice.id], by_mail=False)
     _notify(tx, sale, Event.INVOICE_PAID, [invoice.id, receipt.id])
@@ -216,7 +213,7 @@ def _credit(tx: Tx, actor: str, sale: Sale, price_idr: int, note: str) -> Docume
     number = document.content["number"]
     ledger.post_each(tx, sale.org_id, parts_idr, document.id, number)
     if sale.top_up_id:
-        movements.take_back(tx, sale.org_id, price_idr, document.id, number)
+        wallets.take_back(tx, sale.org_id, price_idr, document.id, number)
         meters.recheck_limits(tx, sale.org_id)
     audit.record(
         tx, actor, "invoice.credited", sale.org_id, document.id, price_idr=price_idr, note=note

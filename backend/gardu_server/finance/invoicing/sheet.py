@@ -1,16 +1,20 @@
-"""An A4 page, and the parts that every document is laid out from."""
+"""An A4 page, its fonts, and the parts that every document is laid out from."""
 
 import unicodedata
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
 
+import fontpkg
+import uharfbuzz
 from fpdf import FPDF, FontFace
 from fpdf.enums import TableBordersLayout, XPos, YPos
+from noto_cjk_sans_jp_regular import FONT_PATH as _CJK
 
 from gardu.messages import Language, Message
 from gardu.models import Party
-from gardu_server.finance.invoicing import fonts
 
 _INK = 25, 30, 36
 _GREY = 100, 108, 118
@@ -20,14 +24,17 @@ _ACCENT = 14, 94, 111
 _MARGIN_MM, _LINE_MM = 20, 5
 Text = Message | str
 Row = Sequence[Text]
+_SOURCE_SANS = files("font_source_sans_pro") / "files"
+REGULAR = Path(str(_SOURCE_SANS / "SourceSansPro-Regular.ttf"))
+BOLD = Path(str(_SOURCE_SANS / "SourceSansPro-Semibold.ttf"))
 
 
 class Sheet(FPDF):
     def __init__(self, title: Message, name: str, language: Language, made_at: datetime) -> None:
         super().__init__(format="A4")
         self._heading, self._name, self._language = title.render(language), name, language
-        self.add_font("text", "", fonts.REGULAR)
-        self.add_font("text", "B", fonts.BOLD)
+        self.add_font("text", "", REGULAR)
+        self.add_font("text", "B", BOLD)
         self._fallback_fonts: list[Path] = []
         self.set_creation_date(made_at)  # So that the same document is the same bytes.
         self.set_title(f"{self._heading} {name}")
@@ -160,8 +167,8 @@ class Sheet(FPDF):
         """Load the fonts that it needs. A character that none has is written as its code point."""
         printed = []
         for character in unicodedata.normalize("NFC", self._render(text)):
-            font = fonts.font_for(character)
-            if font and font != fonts.REGULAR and font not in self._fallback_fonts:
+            font = _font_for(character)
+            if font and font != REGULAR and font not in self._fallback_fonts:
                 self._add_fallback(font)
             printed.append(character if font else f"[U+{ord(character):04X}]")
         if self._fallback_fonts:
@@ -178,3 +185,22 @@ class Sheet(FPDF):
         self.set_fallback_fonts(families, exact_match=False)  # They have no bold.
         # Arabic joins and runs leftwards, and Thai stacks its marks. Latin is to look as it does.
         self.set_text_shaping(True, features={"kern": False, "liga": False})
+
+
+@cache
+def _characters_by_font() -> dict[Path, frozenset[int]]:
+    """In order of preference. The Japanese font has all of Chinese and Korean too."""
+    noto = [fontpkg.path(name) for name in ("Noto Sans Arabic", "Noto Sans Thai", "Noto Sans")]
+    return {
+        font: frozenset(uharfbuzz.Face(uharfbuzz.Blob.from_file_path(font)).unicodes)
+        for font in (REGULAR, *noto, Path(str(_CJK)))
+    }
+
+
+def _font_for(character: str) -> Path | None:
+    if " " <= character <= "~":
+        return REGULAR
+    for font, characters in _characters_by_font().items():
+        if ord(character) in characters:
+            return font
+    return None

@@ -7,7 +7,7 @@ from sqlalchemy import select
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import Party
-from gardu_server.billing import journal, ledger
+from gardu_server.billing import ledger
 from gardu_server.billing.chart import CHARGES, RETURNS, Kind, wallet_sign
 from gardu_server.billing.metering import meters, usage
 from gardu_server.core import months
@@ -64,7 +64,7 @@ def close_due(platform: Platform) -> None:
     with platform.read() as tx:
         open_month = months.month_of(tx.now - CLOSES_AFTER, tx.settings.time_zone)
         # Less two days, so that a change of time zone does not make a month end early.
-        due = journal.org_ids(tx, open_before=open_month.start - timedelta(days=2))
+        due = ledger.org_ids(tx, open_before=open_month.start - timedelta(days=2))
     for org_id in due:
         with suppress_and_log("statement", org_id=org_id), platform.write() as tx:
             while _close_next(tx, org_id):
@@ -80,7 +80,7 @@ def _close_next(tx: Tx, org_id: str) -> bool:
     statement = _compute(tx, org_id, month, last)
     statement.is_final, wallet.open_from = True, month.end
     # What was repaid has paid off the oldest use first.
-    drawn_since = journal.sums(tx, org_id, month.end, None).get(Kind.DRAWN, journal.Sum())
+    drawn_since = ledger.sums(tx, org_id, month.end, None).get(Kind.DRAWN, ledger.Sum())
     price_idr = wallet.unbilled_idr - drawn_since.amount_idr
     if price_idr > 0:
         statement.invoice_id = sales.invoice_month(tx, org_id, month.name, price_idr)
@@ -100,12 +100,12 @@ def _last_closed(tx: Tx, org_id: str) -> Content | None:
 
 
 def _month_after(tx: Tx, org_id: str, last: Content | None) -> Month:
-    start = last.ends_at if last else journal.open_from(tx, org_id) or months.this_month(tx).start
+    start = last.ends_at if last else ledger.open_from(tx, org_id) or months.this_month(tx).start
     return months.month_of(start + timedelta(days=2), tx.settings.time_zone)._replace(start=start)
 
 
 def _compute(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content:
-    sums = journal.sums(tx, org_id, month.start, month.end)
+    sums = ledger.sums(tx, org_id, month.start, month.end)
     kinds = [kind for kind in Kind if kind in sums and wallet_sign(kind)]
     signed_idr = {kind: wallet_sign(kind) * sums[kind].amount_idr for kind in kinds}
 

@@ -7,9 +7,8 @@ import structlog
 
 from gardu.messages import Message
 from gardu.models import Settlement
-from gardu_server.billing import movements
+from gardu_server.billing import tax, wallets
 from gardu_server.billing.chart import Kind
-from gardu_server.billing.taxes import tax
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import sales
@@ -100,13 +99,13 @@ def _credit_sandbox_payment(tx: Tx, order: TopUp, status: Status, amount_idr: in
     """As promotional credit, so that it is never invoiced, taxed, earned or paid out."""
     tx.add(Payment(transaction_id=status.transaction_id, top_up_id=order.id))
     cause = f"sandbox:{status.transaction_id}"
-    entry = movements.receive(
+    entry = wallets.receive(
         tx, order.org_id, Kind.CREDIT, amount_idr, cause, paid_idr=0, note=_SANDBOX_NOTE
     )
     order.state, order.reason, order.paid_at = "paid", None, tx.now
     facts: dict[str, object] = {"amount_idr": amount_idr, "note": str(_SANDBOX_NOTE)}
     audit.record(tx, _ACTOR, "wallet.credited", order.org_id, entry.id, **facts)
-    movements.announce(tx, order.org_id, Event.WALLET_CREDITED, **facts)
+    wallets.announce(tx, order.org_id, Event.WALLET_CREDITED, **facts)
 
 
 def _report_uncredited(tx: Tx, order: TopUp, status: Status) -> None:

@@ -1,7 +1,6 @@
 """Top-ups as customers make them, and bank transfers as admins confirm them."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Annotated
@@ -13,16 +12,13 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import Language, PaymentMethod
 from gardu.spec.fields import Input, Rupiah, fold_case
-from gardu_server.billing import movements
-from gardu_server.billing.chart import Kind
-from gardu_server.billing.reconciliation import LedgerTotals
-from gardu_server.billing.taxes import rates, tax
+from gardu_server.billing import tax, wallets
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import pdfs, profiles, sales
-from gardu_server.finance.payments.models import Payment, TopUp
+from gardu_server.finance.payments.models import TopUp
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, get_scoped, lock_org
 
@@ -48,7 +44,7 @@ def create(
     tx: Tx, actor: str, org_id: str, amount_idr: int, method: PaymentMethod | None
 ) -> answers.TopUp:
     lock_org(tx, org_id)
-    movements.require_room(tx, org_id, amount_idr)
+    wallets.require_room(tx, org_id, amount_idr)
     pending = select(func.count(TopUp.id)).filter_by(state="pending", org_id=org_id)
     if tx.scalars(pending).one() >= MAX_PENDING:
         raise QuotaExceeded(Message("finance.too_many_top_ups", limit=MAX_PENDING))
@@ -141,20 +137,6 @@ def _views(tx: Tx, found: Sequence[TopUp]) -> list[answers.TopUp]:
     return [_view(tx, top_up, outcomes.get(top_up.sale_id or "")) for top_up in found]
 
 
-def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
-    """For `check-books`."""
-    by_gateway = select(Payment.top_up_id, func.count(Payment.sale_id)).group_by(Payment.top_up_id)
-    times_paid, paid_idr = dict(tx.execute(by_gateway).all()), Counter[str]()
-    # One that was paid in the sandbox has no sale.
-    sold = select(TopUp).where(TopUp.state == "paid", TopUp.sale_id.is_not(None))
-    for top_up in tx.scalars(sold.execution_options(yield_per=1000)):
-        paid_idr[top_up.org_id] += top_up.levy["price_idr"] * times_paid.get(top_up.id, 1)
-    posted_idr = totals.of_kind_idr(Kind.TOP_UP)
-    for org_id in sorted({*paid_idr, *posted_idr}):
-        if paid_idr[org_id] != posted_idr[org_id]:
-            yield f"{org_id}: top-ups come to {paid_idr[org_id]}; {posted_idr[org_id]} is posted"
-
-
 def has_expired(tx: Tx, top_up: TopUp) -> bool:
     return top_up.expires_at is not None and top_up.expires_at <= tx.now
 
@@ -178,7 +160,7 @@ def _method(tx: Tx, levy: tax.Levy, wanted: PaymentMethod | None) -> PaymentMeth
         return BANK_TRANSFER if obstacle else "gateway"
     if wanted != BANK_TRANSFER and obstacle:
         raise Invalid("method", obstacle)
-    if wanted == "qris" and levy.total_idr > (limit_idr := rates.in_force(tx).qris_limit_idr):
+    if wanted == "qris" and levy.total_idr > (limit_idr := tax.rules_in_force(tx).qris_limit_idr):
         amounts = {"total_idr": levy.total_idr, "max_idr": levy.price_within_idr(limit_idr)}
         raise Invalid("amount_idr", Message("finance.over_qris", limit_idr=limit_idr, **amounts))
     return wanted

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, time, timedelta
 from typing import TypeVar
 
-from gardu_server.billing import journal
+from gardu_server.billing import ledger
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Platform, Tx
@@ -49,7 +49,7 @@ def attempts(
 
 def entries(
     platform: Platform, org_id: str, start: datetime, end: datetime, kinds: Sequence[str]
-) -> Iterator[journal.Line]:
+) -> Iterator[ledger.Line]:
     return paged(
-        platform, lambda tx, last, limit: journal.lines(tx, org_id, start, end, kinds, last, limit)
+        platform, lambda tx, last, limit: ledger.lines(tx, org_id, start, end, kinds, last, limit)
     )

@@ -10,7 +10,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.months import Month
 from gardu_server.core.platform import Tx
 from gardu_server.core.tax_ids import HEAD_OFFICE
-from gardu_server.finance.invoicing import documents, layouts, profiles
+from gardu_server.finance.invoicing import documents, pdfs, profiles
 
 MAX_INVOICES = 1000  # In one file.
 _NO_NPWP = "0" * 16
@@ -69,7 +69,7 @@ def _line(invoice: documents.Content) -> dict[str, object]:
     return {
         "Opt": "B",
         "Code": "000000",
-        "Name": layouts.describe(invoice, "id"),
+        "Name": pdfs.describe(invoice, "id"),
         "Unit": "UM.0033",
         "Price": invoice.price_idr,
         "Qty": 1,

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from gardu_server.billing import journal
+from gardu_server.billing import ledger
 from gardu_server.billing.chart import ACCOUNTS, WALLET_KINDS, Kind, wallet_sign
 from gardu_server.billing.metering.usage import describe_labels
 from gardu_server.core.months import Month
@@ -54,7 +54,7 @@ def whole_journal(platform: Platform, month: Month) -> Table:
         *("debit", "credit", "amount_idr", "promo_idr", "note"),
     )
     with platform.read() as tx:
-        names = {org_id: accounts.org_name(tx, org_id) for org_id in journal.org_ids(tx)}
+        names = {org_id: accounts.org_name(tx, org_id) for org_id in ledger.org_ids(tx)}
         adjustments = earning.adjustments(tx, month)
         adjusted_at = min(month.end - timedelta(seconds=1), tx.now)
     zone = platform.settings.time_zone

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from datetime import datetime
 
-from gardu_server.billing import journal
+from gardu_server.billing import ledger
 from gardu_server.billing.chart import CHARGES, RETURNS, Kind
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
@@ -70,8 +70,8 @@ def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Ite
     yield from map(_gpu_time, batches.attempts(platform, org_id, start, end))
     yield from map(_entry, batches.entries(platform, org_id, start, end, list(_OF_KIND)))
     with platform.read() as tx:
-        sums = journal.sums(tx, org_id, start, end)
-    if promo_idr := journal.wallet_change(sums, (*CHARGES, *RETURNS)).promo_idr:
+        sums = ledger.sums(tx, org_id, start, end)
+    if promo_idr := ledger.wallet_change(sums, (*CHARGES, *RETURNS)).promo_idr:
         service = "Other", "Promotional credit"
         yield _charge("Credit", promo_idr, service, "Promotional credit spent")
 
@@ -107,7 +107,7 @@ def _gpu_time(used: usage.AttemptUse) -> _Row:
     }
 
 
-def _entry(line: journal.Line) -> _Row:
+def _entry(line: ledger.Line) -> _Row:
     category, sign, service = _OF_KIND[line.kind]
     row = _charge(category, sign * line.amount_idr, service, str(line.note) or line.kind)
     if category in ("Usage", "Purchase"):  # These must have a quantity, and an entry is one.

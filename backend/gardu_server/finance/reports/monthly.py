@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from gardu.models import AccountLine, FinanceReport, Utilisation
-from gardu_server.billing import journal
+from gardu_server.billing import ledger
 from gardu_server.billing.chart import ACCOUNTS, CHARGES, RETURNS, Account, Kind
 from gardu_server.billing.metering import usage
 from gardu_server.core.months import Month
@@ -13,22 +13,22 @@ from gardu_server.fleet import capacity
 from gardu_server.identity.permissions import Caller
 from gardu_server.jobs.reservations import earning
 
-_Sums = Mapping[str, journal.Sum]
+_Sums = Mapping[str, ledger.Sum]
 
 
 def report(tx: Tx, caller: Caller, month: Month) -> FinanceReport:
     caller.require_admin()
-    before = journal.sums(tx, None, None, month.start) | _summed(earning.unearned(tx, month.start))
-    during = journal.sums(tx, None, month.start, month.end)
+    before = ledger.sums(tx, None, None, month.start) | _summed(earning.unearned(tx, month.start))
+    during = ledger.sums(tx, None, month.start, month.end)
     during |= _summed(earning.adjustments(tx, month))
     lines = _trial_balance(before, during)
     moved_idr = {line.account: line.debit_idr - line.credit_idr for line in lines}
     closing_idr = {line.account: line.closing_idr for line in lines}
-    charges_idr = {str(kind): during.get(kind, journal.Sum()).amount_idr for kind in CHARGES}
-    promo_spent_idr = -journal.wallet_change(during, (*CHARGES, *RETURNS)).promo_idr
+    charges_idr = {str(kind): during.get(kind, ledger.Sum()).amount_idr for kind in CHARGES}
+    promo_spent_idr = -ledger.wallet_change(during, (*CHARGES, *RETURNS)).promo_idr
     promo_spent_idr += during[Kind.RESERVATION_EARNED].promo_idr
     promo_spent_idr -= during[Kind.RESERVATION_DEFERRED].promo_idr
-    promo_idr = journal.wallet_change(before).promo_idr + journal.wallet_change(during).promo_idr
+    promo_idr = ledger.wallet_change(before).promo_idr + ledger.wallet_change(during).promo_idr
     refunds_idr, written_off_idr = moved_idr[Account.REFUNDS], moved_idr[Account.WRITE_OFFS]
     owed = Account.RECEIVABLE, Account.UNBILLED, Account.DEBTS
     # Only those who sell reservations have that account.
@@ -53,14 +53,14 @@ def report(tx: Tx, caller: Caller, month: Month) -> FinanceReport:
     )
 
 
-def _summed(adjustments: Iterable[earning.Adjustment]) -> dict[str, journal.Sum]:
-    sums: dict[str, journal.Sum] = {
-        Kind.RESERVATION_DEFERRED: journal.Sum(),
-        Kind.RESERVATION_EARNED: journal.Sum(),
+def _summed(adjustments: Iterable[earning.Adjustment]) -> dict[str, ledger.Sum]:
+    sums: dict[str, ledger.Sum] = {
+        Kind.RESERVATION_DEFERRED: ledger.Sum(),
+        Kind.RESERVATION_EARNED: ledger.Sum(),
     }
     for one in adjustments:
         amount_idr, promo_idr = sums[one.kind]
-        sums[one.kind] = journal.Sum(amount_idr + one.amount_idr, promo_idr + one.promo_idr)
+        sums[one.kind] = ledger.Sum(amount_idr + one.amount_idr, promo_idr + one.promo_idr)
     return sums
 
 

@@ -24,7 +24,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.identity import accounts
 from gardu_server.identity.login import links
 from gardu_server.identity.login.links import Grant, Purpose
-from gardu_server.identity.login.models import Link
+from gardu_server.identity.models import Link
 
 log = structlog.get_logger()
 

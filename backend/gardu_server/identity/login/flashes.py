@@ -15,7 +15,7 @@ from sqlalchemy import delete, update
 
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.identity.login.models import Flash
+from gardu_server.identity.models import Flash
 
 # As long as the API replays an answer, so that a form which is sent again shows nothing.
 _ROW_LIFETIME = timedelta(hours=24)

@@ -12,7 +12,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.ids import hash_secret, new_secret
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal
-from gardu_server.identity.login.models import Link
+from gardu_server.identity.models import Link
 
 
 class Purpose(StrEnum):

@@ -10,7 +10,7 @@ from argon2.exceptions import VerificationError
 from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.identity.login.models import Credential
+from gardu_server.identity.models import Credential
 
 SHORTEST, LONGEST = 12, 256
 _HASHER = PasswordHasher()

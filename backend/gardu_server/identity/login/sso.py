@@ -21,7 +21,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
 from gardu_server.identity import users
 from gardu_server.identity.login import emails, invitations, links, passwords, sign_in
-from gardu_server.identity.login.models import Credential
+from gardu_server.identity.models import Credential
 
 log = structlog.get_logger()
 

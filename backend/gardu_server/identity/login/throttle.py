@@ -10,7 +10,7 @@ from gardu.messages import Message
 from gardu_server.core.errors import TooMany
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.identity.login.models import ThrottleCounter
+from gardu_server.identity.models import ThrottleCounter
 
 
 class Rule(NamedTuple):

@@ -14,7 +14,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal
 from gardu_server.identity import audit, users
 from gardu_server.identity.login import passwords, throttle
-from gardu_server.identity.login.models import Credential
+from gardu_server.identity.models import Credential
 
 _STEP_SECONDS, _RECOVERY_CODES = 30, 8
 

@@ -10,9 +10,8 @@ from sqlalchemy import select
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Moment, Note, Rupiah, Seconds, Slug
-from gardu_server.billing import ledger, movements, wallets
+from gardu_server.billing import ledger, quotas, wallets
 from gardu_server.billing.chart import Kind
-from gardu_server.billing.quotas import service as quotas
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
@@ -103,7 +102,7 @@ def book(tx: Tx, caller: Caller, reservation_id: str) -> answers.Reservation:
     found.region = inventory.region_of(tx, next(iter(found.devices_by_node)))
     if found.price_idr:
         cause = f"{Kind.RESERVATION}:{found.id}"
-        movements.charge(tx, org_id, Kind.RESERVATION, found.price_idr, cause, note=_note(found))
+        wallets.charge(tx, org_id, Kind.RESERVATION, found.price_idr, cause, note=_note(found))
     _record(tx, caller, "booked", found, amount_idr=found.price_idr)
     return _view(tx, found)
 
@@ -167,9 +166,9 @@ def _refund(tx: Tx, found: Reservation) -> None:
     charge = ledger.find(tx, f"{Kind.RESERVATION}:{found.id}")
     paid_idr = min(amount_idr, charge.amount_idr - charge.promo_idr if charge else 0)
     cause = f"{kind}:{found.id}"
-    movements.receive(tx, org_id, kind, amount_idr, cause, paid_idr=paid_idr, note=_note(found))
+    wallets.receive(tx, org_id, kind, amount_idr, cause, paid_idr=paid_idr, note=_note(found))
     facts = {"amount_idr": amount_idr, "subject_id": found.id, "cause": "reservation_cancelled"}
-    movements.announce(tx, org_id, Event.WALLET_REFUNDED, **facts)
+    wallets.announce(tx, org_id, Event.WALLET_REFUNDED, **facts)
 
 
 def _record(tx: Tx, caller: Caller, action: str, found: Reservation, **details: int) -> None:

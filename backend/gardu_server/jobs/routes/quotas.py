@@ -2,7 +2,7 @@
 
 from gardu.models import Quota
 from gardu.spec.fields import Count, Gigabytes, Hours, Input
-from gardu_server.billing.quotas import service, shares
+from gardu_server.billing import quotas
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
@@ -38,15 +38,15 @@ def set_quota(
     org_id: str, body: QuotaIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> Quota:
     with platform.write() as tx:
-        service.set_limits(tx, caller, org_id, service.Limits(**dict(body)))
+        quotas.set_limits(tx, caller, org_id, quotas.Limits(**dict(body)))
         return overview(tx, org_id)
 
 
 @admin.put("/orgs/{org_id}/quota/shares")
 def set_quota_share(
-    org_id: str, body: shares.ShareIn, platform: CurrentPlatform, caller: CurrentCaller
+    org_id: str, body: quotas.ShareIn, platform: CurrentPlatform, caller: CurrentCaller
 ) -> Quota:
     """Limit the GPUs of one type or one project. Running jobs go on."""
     with platform.write() as tx:
-        shares.set_limit(tx, caller, org_id, body)
+        quotas.set_share(tx, caller, org_id, body)
         return overview(tx, org_id)

@@ -6,8 +6,8 @@ from itertools import groupby
 
 from sqlalchemy.exc import OperationalError
 
+from gardu_server.billing import quotas
 from gardu_server.billing.metering import meters, spending
-from gardu_server.billing.quotas import shares
 from gardu_server.core import bus
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
@@ -68,7 +68,7 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
         and snapshot_reader.is_unchanged(tx, jobs[place.job.job_id], place.job)
     ]
     # What a budget or a share has left is known only once the job before has its meter.
-    is_capped = spending.with_hard_stops(tx, [org_id]) or shares.limits_of(tx, org_id)
+    is_capped = spending.with_hard_stops(tx, [org_id]) or quotas.shares_of(tx, org_id)
     batches = [[place] for place in places] if is_capped else [places]
     placed = 0
     for batch in batches:

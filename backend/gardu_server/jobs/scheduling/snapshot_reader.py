@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 from sqlalchemy import select
 
-from gardu_server.billing import wallets
-from gardu_server.billing.metering import meters, recent_use, rules, spending
-from gardu_server.billing.quotas import service as quotas
-from gardu_server.billing.quotas import shares
+from gardu_server.billing import quotas, wallets
+from gardu_server.billing.metering import meters, rules, spending, usage
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
@@ -107,7 +105,7 @@ def take(tx: Tx) -> Loaded:
         queue=against_shares(tx, against_budgets(tx, queue)),
         allowances=allowances(tx, {job.org_id: in_use[job.org_id] for job in queue}),
         running=running,
-        recent_gpus=recent_use.gpus_by_account(tx) if len(queue) > 1 else {},
+        recent_gpus=usage.recent_gpus_by_account(tx) if len(queue) > 1 else {},
         reservations=reservations,
         sweep_room=sweep_room(tx, queue),
         ageing_s=tx.settings.ageing_seconds,
@@ -133,12 +131,12 @@ def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:
 def against_shares(tx: Tx, queue: Sequence[Request]) -> list[Request]:
     """Mark the jobs that the quota of their GPU type or their project has no room for."""
     over = set()
-    for org_id, limits in shares.limits_by_org(tx, {job.org_id for job in queue}).items():
+    for org_id, limits in quotas.shares_by_org(tx, {job.org_id for job in queue}).items():
         in_use, spenders = meters.gpus_by_share(tx, org_id), _spenders(tx, org_id)
         for job in queue:
             if job.job_id in spenders:
                 project, _ = spenders[job.job_id]
-                for share in shares.of_job(job.shape.gpu_type, project):
+                for share in quotas.shares_of_job(job.shape.gpu_type, project):
                     if in_use[share] + job.shape.gpus > limits.get(share, math.inf):
                         over.add(job.job_id)
     return [job._replace(is_over_share=True) if job.job_id in over else job for job in queue]

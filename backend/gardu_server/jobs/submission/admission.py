@@ -6,10 +6,8 @@ from gardu.errors import InputError
 from gardu.messages import Message, message_of
 from gardu.spec import command, requirements
 from gardu.spec.job import JobSpec
-from gardu_server.billing import wallets
+from gardu_server.billing import quotas, wallets
 from gardu_server.billing.metering import meters, spending
-from gardu_server.billing.quotas import service as quotas
-from gardu_server.billing.quotas import shares
 from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
@@ -115,7 +113,7 @@ def _check_quota(tx: Tx, org_id: str, offer: Quote, limits: quotas.Limits) -> No
     gpus = offer.terms.gpus
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(Message("jobs.over_max_gpus", gpus=gpus, most=limits.max_gpus))
-    shares.require_room(tx, org_id, offer.estimate.gpu_type, offer.spec.project, gpus)
+    quotas.require_share(tx, org_id, offer.estimate.gpu_type, offer.spec.project, gpus)
     monthly = limits.max_gpu_seconds_per_month
     if monthly is not None and monthly < gpus * offer.terms.shortest_seconds:
         hours = limits.max_gpu_hours_per_month

@@ -15,7 +15,7 @@ from gardu.spec.job import JobSpec
 from gardu.spec.recipes import catalogue, result_size
 from gardu.spec.recipes.base import Place, Recipe
 from gardu.spec.recipes.shapes import Shape
-from gardu_server.billing.quotas import service as quotas
+from gardu_server.billing import quotas
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import availability

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sqlalchemy import delete, select, update
 
-from gardu_server.billing import standing
+from gardu_server.billing import account_status
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import hash_secret
@@ -77,10 +77,12 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
             tx.change(delete(table("webhooks")).filter_by(id=subject))
         case "org.suspended":
             with suppress(NotFound):
-                standing.set_suspension(tx, SYSTEM, subject, "It was suspended before a restore.")
+                account_status.set_suspension(
+                    tx, SYSTEM, subject, "It was suspended before a restore."
+                )
         case "org.resumed":
             with suppress(NotFound):
-                standing.set_suspension(tx, SYSTEM, subject, None)
+                account_status.set_suspension(tx, SYSTEM, subject, None)
         case "org.erased":
             with suppress(NotFound):
                 erasure.erase_again(tx, subject)

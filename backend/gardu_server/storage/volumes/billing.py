@@ -7,9 +7,8 @@ from sqlalchemy import func, select
 
 from gardu import models as answers
 from gardu.messages import Message
-from gardu_server.billing import movements, wallets
+from gardu_server.billing import quotas, wallets
 from gardu_server.billing.chart import Kind
-from gardu_server.billing.quotas import service as quotas
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.errors import InsufficientFunds, QuotaExceeded, TooLarge
 from gardu_server.core.loop import suppress_and_log
@@ -155,9 +154,7 @@ def _collect(tx: Tx, account: Account) -> None:
         note = Message("billing.note_storage", day=day)
         # Arrears count when they are paid, or the money that pays them would come too late.
         counts_at = last_second if account.due_at == account.started_at else None
-        movements.charge(
-            tx, org_id, Kind.STORAGE, amount_idr, cause, note=note, counts_at=counts_at
-        )
+        wallets.charge(tx, org_id, Kind.STORAGE, amount_idr, cause, note=note, counts_at=counts_at)
         account.owed_idr -= amount_idr
         account.paid_idr += amount_idr
     account.due_at = tx.now + _COLLECT_AGAIN if account.owed_idr else _next_midnight(tx, tx.now)

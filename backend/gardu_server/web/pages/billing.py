@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from gardu_server.billing import budgets, credits, journal
-from gardu_server.billing.metering import refunds, runway, summaries
+from gardu_server.billing import account_status, budgets, credits, ledger
+from gardu_server.billing.metering import refunds, summaries
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
@@ -31,7 +31,7 @@ def month_links(tx: Tx, month: months.Month) -> dict[str, months.Month | None]:
 def wallet(ctx: PageContext, tx: Tx) -> PageData:
     may_pay = ctx.may("PAY")
     return {
-        "wallet": runway.wallet(tx, ctx.org_id),
+        "wallet": account_status.wallet_view(tx, ctx.org_id),
         "expiring": credits.list_expiring(tx, ctx.caller, PageRequest(10)).items,
         "top_ups": top_ups.list_top_ups(tx, ctx.org_id, False, ctx.paging(limit=10))
         if may_pay
@@ -45,8 +45,8 @@ def top_up(ctx: PageContext, tx: Tx, top_up_id: str) -> PageData:
 
 
 @page("/billing/ledger", "billing/ledger", Permission.SEE_ACCOUNT)
-def ledger(ctx: PageContext, tx: Tx) -> PageData:
-    rows = journal.list_entries(tx, ctx.caller, ctx.paging(limit=50))
+def ledger_entries(ctx: PageContext, tx: Tx) -> PageData:
+    rows = ledger.list_entries(tx, ctx.caller, ctx.paging(limit=50))
     return {
         "rows": rows,
         "job_names": summaries.job_names(tx, ctx.org_id, {entry.job_id for entry in rows.items}),

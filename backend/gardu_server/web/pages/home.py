@@ -1,6 +1,6 @@
-from gardu_server.billing import journal
+from gardu_server.billing import account_status, ledger
 from gardu_server.billing.chart import CHARGES, RETURNS, wallet_sign
-from gardu_server.billing.metering import runway, summaries
+from gardu_server.billing.metering import summaries
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
@@ -16,9 +16,9 @@ from gardu_server.web.routing import PageData, page
 def home(ctx: PageContext, tx: Tx) -> PageData:
     month, sees_jobs = months.this_month(tx), ctx.may("SEE_JOBS")
     days = summaries.by_day(tx, ctx.org_id, month).spent_idr
-    sums = journal.sums(tx, ctx.org_id, month.start, month.end)
+    sums = ledger.sums(tx, ctx.org_id, month.start, month.end)
     return {
-        "wallet": runway.wallet(tx, ctx.org_id),
+        "wallet": account_status.wallet_view(tx, ctx.org_id),
         "quota": overview(tx, ctx.org_id),
         "spent_idr": sum(
             -wallet_sign(kind) * sums[kind].amount_idr for kind in CHARGES + RETURNS if kind in sums

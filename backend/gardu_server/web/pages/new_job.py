@@ -6,8 +6,7 @@ from typing import Any
 
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes.shapes import KNOWN
-from gardu_server.billing import prices
-from gardu_server.billing.metering import runway
+from gardu_server.billing import account_status, prices
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
@@ -42,7 +41,7 @@ def new_job(ctx: PageContext, tx: Tx) -> PageData:
         "types": types,
         "projects": accounts.project_names(tx, ctx.org_id),
         "models": list(KNOWN),
-        "wallet": runway.wallet(tx, ctx.org_id),
+        "wallet": account_status.wallet_view(tx, ctx.org_id),
     }
 
 

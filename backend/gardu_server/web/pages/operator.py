@@ -5,10 +5,8 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gardu_server.billing import journal, prices, standing
-from gardu_server.billing.metering import refunds, runway, summaries
-from gardu_server.billing.quotas import requests
-from gardu_server.billing.taxes import rates
+from gardu_server.billing import account_status, ledger, prices, quota_requests, tax
+from gardu_server.billing.metering import refunds, summaries
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest, Rows
 from gardu_server.core.platform import Tx
@@ -47,7 +45,7 @@ def revenue(ctx: PageContext, tx: Tx) -> PageData:
         "moved": [n for n in report.trial_balance if n.opening_idr or n.debit_idr or n.credit_idr],
         "chart": charts.spend_by_day(month, summaries.by_day(tx, None, month).spent_idr),
         "coretax_parts": coretax.count_parts(tx, month) if ctx.settings.seller_npwp else 0,
-        "quota_requests": requests.count_pending(tx),
+        "quota_requests": quota_requests.count_pending(tx),
     }
 
 
@@ -60,12 +58,14 @@ def reconcile(ctx: PageContext) -> None:
 @page("/admin/quotas", "operator/quotas", Audience.ADMINS)
 def quotas(ctx: PageContext, tx: Tx) -> PageData:
     orgs = _orgs(ctx, tx, 15)
-    pending = requests.list_all(tx, ctx.caller, True, ctx.paging("asked", 10))
+    pending = quota_requests.list_all(tx, ctx.caller, True, ctx.paging("asked", 10))
     return {
         "orgs": orgs,
         "quotas": {org.id: overview(tx, org.id) for org in orgs.items},
         "pending": pending,
-        "limits_now": {asked.id: requests.current_limit(tx, asked) for asked in pending.items},
+        "limits_now": {
+            asked.id: quota_requests.current_limit(tx, asked) for asked in pending.items
+        },
         "names": _names(tx, pending.items),
         "types": [found.name for found in prices.list_gpu_types(tx, None, PageRequest(200)).items],
         "projects": {org.id: accounts.project_names(tx, org.id) for org in orgs.items},
@@ -75,7 +75,10 @@ def quotas(ctx: PageContext, tx: Tx) -> PageData:
 @page("/admin/orgs", "operator/orgs", Audience.ADMINS)
 def org_list(ctx: PageContext, tx: Tx) -> PageData:
     orgs = _orgs(ctx, tx, 25)
-    return {"orgs": orgs, "wallets": {org.id: runway.wallet(tx, org.id) for org in orgs.items}}
+    return {
+        "orgs": orgs,
+        "wallets": {org.id: account_status.wallet_view(tx, org.id) for org in orgs.items},
+    }
 
 
 @page("/admin/orgs/{org_id}", "operator/org", Audience.ADMINS)
@@ -84,9 +87,9 @@ def org(ctx: PageContext, tx: Tx, org_id: str) -> PageData:
     return {
         "org_id": org_id,
         "name": accounts.org_name(tx, org_id),
-        "wallet": runway.wallet(tx, org_id),
-        "terms": standing.terms_of(tx, org_id),
-        "credits": journal.list_credits(tx, ctx.caller, org_id, ctx.paging("credits", 10)),
+        "wallet": account_status.wallet_view(tx, org_id),
+        "terms": account_status.terms_of(tx, org_id),
+        "credits": ledger.list_credits(tx, ctx.caller, org_id, ctx.paging("credits", 10)),
         "closed": statements.list_closed(tx, org_id, ctx.paging("statements", 6)),
     }
 
@@ -97,7 +100,7 @@ def price_list(ctx: PageContext, tx: Tx) -> PageData:
         "rows": prices.list_history(tx, None, ctx.paging()),
         "types": prices.list_gpu_types(tx, None, PageRequest(200)).items,
         "models": shared_models.list_models(tx, ctx.paging("models")),
-        "rules": list(rates.history(tx))[::-1],
+        "rules": list(tax.rules_history(tx))[::-1],
     }
 
 

@@ -3,7 +3,7 @@
 from typing import get_args
 
 from gardu.models import QuotaLimit
-from gardu_server.billing.quotas import requests
+from gardu_server.billing import quota_requests
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
@@ -44,7 +44,7 @@ def quota(ctx: PageContext, tx: Tx) -> PageData:
         for key in get_args(QuotaLimit)
         if getattr(found, key) is not None or (key == "max_gpus" and found.shares)
     ]
-    rows = requests.list_own(tx, ctx.caller, ctx.paging())
+    rows = quota_requests.list_own(tx, ctx.caller, ctx.paging())
     return {"quota": found, "limits": limits, "rows": rows}
 
 

@@ -11,7 +11,7 @@ from sqlalchemy import text
 from gardu import GarduError
 from gardu.messages import verbatim
 from gardu.protocol.agent import Join
-from gardu_server.billing import standing
+from gardu_server.billing import account_status
 from gardu_server.core.errors import Conflict, Unauthenticated, Unavailable
 from gardu_server.core.recovery import timelines, unconfirmed
 from gardu_server.core.settings import Settings
@@ -113,7 +113,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     world.write(secrets.delete, caller, "DELETED")
     world.write(secrets.put, caller, "REPLACED", "second")
     world.write(webhooks.delete, caller, hook.id)
-    world.write(standing.set_suspension, SYSTEM, other.org_id, "Abuse.")
+    world.write(account_status.set_suspension, SYSTEM, other.org_id, "Abuse.")
     new = restore(world)
 
     revoked = key.api_key, admin_key.api_key, leavers_key.api_key, session

@@ -10,8 +10,8 @@ from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.models import QuotaLimit
 from gardu.spec.fields import Hours, Input, Note, fold_case
+from gardu_server.billing import quotas
 from gardu_server.billing.models import QuotaRequest
-from gardu_server.billing.quotas import service, shares
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
@@ -23,7 +23,7 @@ MAX_PENDING = 20
 _COUNTED = "max_gpus", "max_queued_jobs"
 
 
-class RequestIn(shares.Scope):
+class RequestIn(quotas.Scope):
     limit: Annotated[QuotaLimit, BeforeValidator(fold_case)] = "max_gpus"
     value: Hours = Field(description="The new limit, not the rise.")
     reason: Note = ""
@@ -75,10 +75,10 @@ def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:
 
 
 def current_limit(tx: Tx, request: QuotaRequest) -> float | None:
-    scope = shares.Scope(gpu_type=request.gpu_type, project=request.project)
+    scope = quotas.Scope(gpu_type=request.gpu_type, project=request.project)
     if share := scope.named(tx, request.org_id):
-        return shares.limits_of(tx, request.org_id).get(share)
-    limit: float | None = getattr(service.limits_of(tx, request.org_id), request.limit)
+        return quotas.shares_of(tx, request.org_id).get(share)
+    limit: float | None = getattr(quotas.limits_of(tx, request.org_id), request.limit)
     return limit
 
 
@@ -121,8 +121,8 @@ def _subject(request: QuotaRequest) -> tuple[str | None, ...]:
 def _raise_limit(tx: Tx, caller: Caller, request: QuotaRequest) -> None:
     value: Any = int(request.value) if request.limit in _COUNTED else request.value
     if request.gpu_type or request.project:
-        share = shares.ShareIn(gpu_type=request.gpu_type, project=request.project, max_gpus=value)
-        shares.set_limit(tx, caller, request.org_id, share)
+        share = quotas.ShareIn(gpu_type=request.gpu_type, project=request.project, max_gpus=value)
+        quotas.set_share(tx, caller, request.org_id, share)
     else:
-        limits = replace(service.limits_of(tx, request.org_id), **{request.limit: value})
-        service.set_limits(tx, caller, request.org_id, limits)
+        limits = replace(quotas.limits_of(tx, request.org_id), **{request.limit: value})
+        quotas.set_limits(tx, caller, request.org_id, limits)

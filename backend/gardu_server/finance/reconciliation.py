@@ -1,17 +1,18 @@
-"""Checks documents and statements against the ledger."""
+"""For `check-books`: checks documents, statements and top-ups against the ledger."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from sqlalchemy import func, select
 
-from gardu_server.billing import journal
+from gardu_server.billing import ledger
 from gardu_server.billing.chart import Account, Kind
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents
 from gardu_server.finance.invoicing.models import Document, Sale, Statement
 from gardu_server.finance.invoicing.statements import Content
+from gardu_server.finance.payments.models import Payment, TopUp
 
 _SIGNS = {"invoice": 1, "credit_note": -1, "receipt": 0}
 
@@ -20,6 +21,7 @@ def compare(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
     yield from _numbers(tx)
     yield from _sales(tx, totals)
     yield from _statements(tx)
+    yield from _top_ups(tx, totals)
 
 
 def _numbers(tx: Tx) -> Iterator[str]:
@@ -58,9 +60,22 @@ def _statements(tx: Tx) -> Iterator[str]:
     in_order = select(Statement).order_by(Statement.org_id, Statement.month)
     for row in tx.scalars(in_order).all():
         stated = Content.model_validate(row.content)
-        sums = journal.sums(tx, row.org_id, stated.starts_at, stated.ends_at)
+        sums = ledger.sums(tx, row.org_id, stated.starts_at, stated.ends_at)
         opening_idr = closing_idr[row.org_id]
-        closing_idr[row.org_id] += journal.wallet_change(sums).amount_idr
+        closing_idr[row.org_id] += ledger.wallet_change(sums).amount_idr
         expected_idr = opening_idr, closing_idr[row.org_id]
         if (stated.opening_balance_idr, stated.closing_balance_idr) != expected_idr:
             yield f"{row.org_id}: the statement for {row.month} differs from the ledger"
+
+
+def _top_ups(tx: Tx, totals: LedgerTotals) -> Iterator[str]:
+    by_gateway = select(Payment.top_up_id, func.count(Payment.sale_id)).group_by(Payment.top_up_id)
+    times_paid, paid_idr = dict(tx.execute(by_gateway).all()), Counter[str]()
+    # One that was paid in the sandbox has no sale.
+    sold = select(TopUp).where(TopUp.state == "paid", TopUp.sale_id.is_not(None))
+    for top_up in tx.scalars(sold.execution_options(yield_per=1000)):
+        paid_idr[top_up.org_id] += top_up.levy["price_idr"] * times_paid.get(top_up.id, 1)
+    posted_idr = totals.of_kind_idr(Kind.TOP_UP)
+    for org_id in sorted({*paid_idr, *posted_idr}):
+        if paid_idr[org_id] != posted_idr[org_id]:
+            yield f"{org_id}: top-ups come to {paid_idr[org_id]}; {posted_idr[org_id]} is posted"

@@ -1,1 +1,0 @@
-"""Limits that an admin sets on an organisation."""
