@@ -15,14 +15,14 @@ from starlette.routing import BaseRoute
 
 from gardu.messages import Message
 from gardu_server.access import routes as notebooks
-from gardu_server.app import limits
+from gardu_server.app import limits, openapi
 from gardu_server.billing import routes as billing
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.finance import routes as finance
 from gardu_server.fleet import routes as fleet
-from gardu_server.http import openapi, problems
+from gardu_server.http import problems
 from gardu_server.http.language import LanguageMiddleware
 from gardu_server.http.limits import AddressLimit, RateLimit
 from gardu_server.http.tracing import TracingMiddleware

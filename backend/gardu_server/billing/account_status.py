@@ -8,7 +8,7 @@ from pydantic import Field
 from sqlalchemy import select
 
 from gardu import models as answers
-from gardu.models import BillingTerms
+from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Percent, Rupiah
 from gardu_server.billing import ledger, wallets
 from gardu_server.billing.chart import Kind
@@ -59,17 +59,17 @@ class TermsIn(Input):
     payment_days: Annotated[Count, Field(le=365)] = 30
 
 
-def terms_of(tx: Tx, org_id: str) -> BillingTerms:
+def terms_of(tx: Tx, org_id: str) -> answers.BillingTerms:
     if (wallet := tx.get(Wallet, org_id)) is None:
-        return BillingTerms.model_validate(TermsIn())
-    return BillingTerms(
+        return answers.BillingTerms.model_validate(TermsIn())
+    return answers.BillingTerms(
         discount_percent=wallet.discount_basis_points / 100,
         credit_limit_idr=wallet.credit_limit_idr,
         payment_days=wallet.payment_days,
     )
 
 
-def set_terms(tx: Tx, caller: Caller, org_id: str, terms: TermsIn) -> BillingTerms:
+def set_terms(tx: Tx, caller: Caller, org_id: str, terms: TermsIn) -> answers.BillingTerms:
     wallet = ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id))
     before = terms_of(tx, org_id)
     wallet.discount_basis_points = round(terms.discount_percent * 100)
@@ -83,19 +83,20 @@ def set_terms(tx: Tx, caller: Caller, org_id: str, terms: TermsIn) -> BillingTer
     return after
 
 
-def set_suspension(tx: Tx, caller: Caller, org_id: str, note: str | None) -> None:
+def set_suspension(tx: Tx, caller: Caller, org_id: str, note: Message | None) -> answers.Wallet:
     """With no note, lift it. One for a debt stays until that is paid or forgiven."""
     wallet = ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id))
     if note != wallet.suspension_note:
         was_suspended = bool(wallets.funds(tx, org_id).suspension)
         wallet.suspension_note = note
         action = "org.resumed" if note is None else "org.suspended"
-        audit.record(tx, caller.actor, action, org_id, org_id, note=note)
+        audit.record(tx, caller.actor, action, org_id, org_id, note=note and str(note))
         wallets.announce_suspension(tx, org_id, was_suspended=was_suspended)
         meters.recheck_limits(tx, org_id)
+    return wallet_view(tx, org_id)
 
 
-def forgive_debt(tx: Tx, caller: Caller, org_id: str, note: str) -> None:
+def forgive_debt(tx: Tx, caller: Caller, org_id: str, note: str) -> answers.Wallet:
     if debt_idr := ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id)).debt_idr:
         entry = ledger.post(
             tx, org_id, Kind.FORGIVEN, debt_idr, cause=new_id("forgiven"), note=note
@@ -104,6 +105,7 @@ def forgive_debt(tx: Tx, caller: Caller, org_id: str, note: str) -> None:
             tx, caller.actor, "debt.forgiven", org_id, entry.id, amount_idr=debt_idr, note=note
         )
         wallets.announce_suspension(tx, org_id, was_suspended=True)
+    return wallet_view(tx, org_id)
 
 
 def _warning_due(tx: Tx, org_id: str, current: answers.Wallet) -> int | None:

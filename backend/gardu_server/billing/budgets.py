@@ -36,8 +36,7 @@ class BudgetIn(LimitIn):
 
 
 def create(tx: Tx, caller: Caller, wanted: BudgetIn) -> answers.Budget:
-    org_id = caller.require(Permission.PAY)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.PAY))
     project = wanted.project and accounts.project_name(tx, org_id, wanted.project)
     if wanted.member_id:
         accounts.require_member(tx, org_id, wanted.member_id)
@@ -78,8 +77,7 @@ def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Budget
 
 
 def _get_for_update(tx: Tx, caller: Caller, budget_id: str) -> Budget:
-    org_id = caller.require(Permission.PAY)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.PAY))
     return get_scoped(tx, Budget, org_id, Message("billing.noun_budget"), id=budget_id)
 
 

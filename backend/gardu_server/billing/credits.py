@@ -16,14 +16,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import audit
-from gardu_server.identity.permissions import (
-    Caller,
-    Permission,
-    get_scoped,
-    lock_org,
-    org_for_admin,
-    scoped,
-)
+from gardu_server.identity.permissions import Caller, Permission, get_scoped, org_for_admin, scoped
 from gardu_server.notifications.events import Event
 
 
@@ -90,18 +83,16 @@ def expire_due(platform: Platform) -> None:
     for org_id, entry_id in due:
         if funds[org_id].available_idr:
             with suppress_and_log("credit expiry", org_id=org_id), platform.write() as tx:
-                lock_org(tx, org_id)
-                _expire(tx, tx.get_one(Grant, entry_id))
+                _expire(tx, org_id, entry_id)
 
 
-def _expire(tx: Tx, expired: Grant) -> None:
-    org_id = expired.org_id
+def _expire(tx: Tx, org_id: str, entry_id: str) -> None:
+    wallet, expired = ledger.locked_wallet(tx, org_id), tx.get_one(Grant, entry_id)
     if amount_idr := min(expired.left_idr, wallets.funds(tx, org_id).available_idr):
-        cause = f"expiry:{expired.entry_id}:{expired.left_idr}"
-        note = expired.entry_id
+        cause = f"expiry:{entry_id}:{expired.left_idr}"
         ledger.post(
-            tx, org_id, Kind.EXPIRY, amount_idr, cause=cause, promo_idr=amount_idr, note=note
+            tx, org_id, Kind.EXPIRY, amount_idr, cause=cause, promo_idr=amount_idr, note=entry_id
         )
         expired.left_idr -= amount_idr
-        ledger.locked_wallet(tx, org_id).expiring_idr -= amount_idr
+        wallet.expiring_idr -= amount_idr
         wallets.announce(tx, org_id, Event.WALLET_CREDIT_EXPIRED, amount_idr=amount_idr)

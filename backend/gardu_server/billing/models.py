@@ -10,6 +10,7 @@ from sqlalchemy import (
     func,
     select,
 )
+from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import Mapped, column_property, mapped_column, relationship
 
 from gardu.messages import Message
@@ -108,7 +109,7 @@ class Wallet(Table):
     discount_basis_points: Mapped[int] = mapped_column(default=0)
     credit_limit_idr: Mapped[int] = mapped_column(default=0)
     payment_days: Mapped[int] = mapped_column(default=30)
-    suspension_note: Mapped[str | None]  # An admin's.
+    suspension_note: Mapped[Message | None]  # An admin's, or the platform's own.
 
     warned_at: Mapped[datetime | None]
     warned_below_seconds: Mapped[int | None]
@@ -127,6 +128,10 @@ class Wallet(Table):
     budgets: Mapped[list[Budget]] = relationship(
         primaryjoin="Wallet.org_id == foreign(Budget.org_id)", viewonly=True, order_by=Budget.id
     )
+
+    @hybrid_property
+    def credit_used_idr(self) -> int:
+        return self.unbilled_idr + self.invoiced_idr
 
 
 class Entry(Table):

@@ -1,14 +1,15 @@
 """The price list: by GPU type, region and tier, with its history and its future."""
 
 from collections import defaultdict
-from datetime import datetime
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+from pydantic import Field
 from sqlalchemy import bindparam, select, tuple_
 from sqlalchemy.orm import aliased
 
 from gardu import models as answers
 from gardu.messages import Message
+from gardu.spec.fields import Input, Moment, Rupiah, Slug
 from gardu_server.billing.models import Price, Wallet
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Conflict, Invalid, NotFound
@@ -33,6 +34,24 @@ _IN_FORCE = select(Price).where(
 )
 _OF_TYPE = _IN_FORCE.where(Price.gpu_type == bindparam("gpu_type"))
 _DISCOUNT = select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id"))
+_HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
+
+
+class _SpotPriceIn(Input):
+    spot_price_idr_per_gpu_hour: Rupiah | None = Field(
+        None, description="By default, the price less the operator's spot discount."
+    )
+
+
+class PriceIn(_SpotPriceIn):
+    price_idr_per_gpu_hour: _HourlyPrice
+
+
+class PriceLineIn(_SpotPriceIn):
+    gpu_type: Slug
+    price_idr_per_gpu_hour: _HourlyPrice | None = Field(description="Null ends a region's own.")
+    region: Slug | None = None
+    starts_at: Moment | None = Field(None, description="By default, now.")
 
 
 class Rate(NamedTuple):
@@ -89,54 +108,42 @@ def set_price(
     tx: Tx, caller: Caller, gpu_type: str, price_idr: int, spot_price_idr: int | None = None
 ) -> answers.GpuType:
     """From now on, for every region that has no price of its own."""
-    added = schedule(tx, caller, gpu_type, price_idr, spot_price_idr)
+    line = PriceLineIn(
+        gpu_type=gpu_type,
+        price_idr_per_gpu_hour=price_idr,
+        spot_price_idr_per_gpu_hour=spot_price_idr,
+    )
+    added = schedule(tx, caller, line)
     found = tx.scalars(_OF_TYPE, {"at": added.starts_at, "gpu_type": gpu_type}).all()
     return _gpu_type(tx, tx.get_one(Price, added.id), [price for price in found if price.region], 0)
 
 
-def schedule(
-    tx: Tx,
-    caller: Caller,
-    gpu_type: str,
-    price_idr: int | None,
-    spot_price_idr: int | None = None,
-    region: str | None = None,
-    starts_at: datetime | None = None,
-) -> answers.Price:
-    """Both prices are for one GPU-hour."""
+def schedule(tx: Tx, caller: Caller, line: PriceLineIn) -> answers.Price:
     caller.require_admin()
+    gpu_type, region = line.gpu_type, line.region
+    price_idr, spot_price_idr = line.price_idr_per_gpu_hour, line.spot_price_idr_per_gpu_hour
     if price_idr is None and (region is None or spot_price_idr is not None):
         raise Invalid("price_idr_per_gpu_hour", Message("billing.price_null"))
     if price_idr is not None and spot_price_idr is not None and spot_price_idr > price_idr:
         message = Message("billing.spot_above_price", price_idr=price_idr)
         raise Invalid("spot_price_idr_per_gpu_hour", message)
     leases.lock(tx, "prices")
-    is_planned, starts_at = starts_at is not None, months.future_time(tx, "starts_at", starts_at)
+    starts_at = months.future_time(tx, "starts_at", line.starts_at)
     in_force = {p.region: p for p in tx.scalars(_OF_TYPE, {"at": starts_at, "gpu_type": gpu_type})}
     if region and None not in in_force:
         raise Invalid("region", Message("billing.needs_general_price", gpu_type=gpu_type))
     before = in_force.get(region) or Price()
     before_idr, spot_before_idr = before.price_idr_per_gpu_hour, before.spot_price_idr_per_gpu_hour
-    if (
-        not is_planned
-        and before.id
-        and (before_idr, spot_before_idr) == (price_idr, spot_price_idr)
-    ):
+    is_same = (before_idr, spot_before_idr) == (price_idr, spot_price_idr)
+    if before.id and is_same and not line.starts_at:
         return _view(tx, before, True)
-    price = Price(
-        id=new_id("pri"),
-        gpu_type=gpu_type,
-        region=region,
-        starts_at=starts_at,
-        price_idr_per_gpu_hour=price_idr,
-        spot_price_idr_per_gpu_hour=spot_price_idr,
-    )
+    price = Price(id=new_id("pri"), **dict(line) | {"starts_at": starts_at})
     tx.add(price)
     change: dict[str, object] = {"before_idr": before_idr, "after_idr": price_idr}
     if spot_price_idr != spot_before_idr:
         change |= {"spot_before_idr": spot_before_idr, "spot_after_idr": spot_price_idr}
     change |= {"region": region} if region else {}
-    change |= {"starts_at": starts_at.isoformat()} if is_planned else {}
+    change |= {"starts_at": starts_at.isoformat()} if line.starts_at else {}
     audit.record(tx, caller.actor, "price.set", None, gpu_type, **change)
     return _view(tx, price, True)
 

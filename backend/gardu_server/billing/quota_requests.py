@@ -43,8 +43,7 @@ class DecisionIn(Input):
 
 
 def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:
-    org_id = caller.require(Permission.RUN_JOBS)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.RUN_JOBS))
     share = wanted.named(tx, org_id)
     scope = {"gpu_type": None, "project": None} | ({share[0]: share[1]} if share else {})
     request = QuotaRequest(

@@ -43,7 +43,6 @@ class Limits:
 
 
 _OF_ORGS = select(Quota).where(Quota.org_id.in_(bindparam("org_ids", expanding=True)))
-_OF_ORG = select(Quota).filter_by(org_id=bindparam("org_id"))
 
 
 def limits_in(quota: Quota | None) -> Limits:
@@ -53,7 +52,7 @@ def limits_in(quota: Quota | None) -> Limits:
 
 
 def limits_of(tx: Tx, org_id: str) -> Limits:
-    return limits_in(tx.scalar(_OF_ORG, {"org_id": org_id}))
+    return limits_by_org(tx, [org_id])[org_id]
 
 
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:

@@ -3,13 +3,25 @@ from typing import Annotated
 from fastapi import Path
 from pydantic import Field
 
-from gardu import models as answers
-from gardu.models import Budget, Page, QuotaRequest, Refund, RefundState, Wallet, WalletEntry
+from gardu.messages import verbatim
+from gardu.models import (
+    BillingTerms,
+    Budget,
+    ExpiringCredit,
+    GpuType,
+    Page,
+    Price,
+    QuotaRequest,
+    Refund,
+    RefundState,
+    Wallet,
+    WalletEntry,
+)
 from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
 from gardu_server.billing import account_status, budgets, credits, ledger, prices, quota_requests
 from gardu_server.billing.metering import refunds
+from gardu_server.billing.prices import PriceIn
 from gardu_server.billing.quota_requests import DecisionIn
-from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
@@ -18,7 +30,6 @@ router = customer_router("billing")
 quota_router = customer_router("quotas")
 admin = admin_router()
 ROUTERS = router, quota_router, admin
-_HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
 
 
 class NoteIn(Input):
@@ -28,23 +39,6 @@ class NoteIn(Input):
 class CreditIn(NoteIn):
     amount_idr: Annotated[Rupiah, Field(ge=1)]
     expires_at: Moment | None = Field(None, description="With no zone, in the operator's.")
-
-
-class _SpotPriceIn(Input):
-    spot_price_idr_per_gpu_hour: Rupiah | None = Field(
-        None, description="By default, the price less the operator's spot discount."
-    )
-
-
-class PriceIn(_SpotPriceIn):
-    price_idr_per_gpu_hour: _HourlyPrice
-
-
-class PriceLineIn(_SpotPriceIn):
-    gpu_type: Slug
-    price_idr_per_gpu_hour: _HourlyPrice | None = Field(description="Null ends a region's own.")
-    region: Slug | None = None
-    starts_at: Moment | None = Field(None, description="By default, now.")
 
 
 @router.get("/wallet")
@@ -65,26 +59,26 @@ def list_wallet_entries(
 @router.get("/wallet/expiring-credits")
 def list_expiring_credits(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> Page[answers.ExpiringCredit]:
+) -> Page[ExpiringCredit]:
     with platform.read() as tx:
-        return page(credits.list_expiring(tx, caller, paging), answers.ExpiringCredit)
+        return page(credits.list_expiring(tx, caller, paging), ExpiringCredit)
 
 
 @router.get("/gpu-types")
 def list_gpu_types(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> Page[answers.GpuType]:
+) -> Page[GpuType]:
     with platform.read() as tx:
-        return page(prices.list_gpu_types(tx, caller.org_id, paging), answers.GpuType)
+        return page(prices.list_gpu_types(tx, caller.org_id, paging), GpuType)
 
 
 @router.get("/prices")
 def list_prices(
     platform: CurrentPlatform, paging: Paging, gpu_type: Slug | None = None
-) -> Page[answers.Price]:
+) -> Page[Price]:
     """Past, current and scheduled list prices, the last to be set first."""
     with platform.read() as tx:
-        return page(prices.list_history(tx, gpu_type, paging), answers.Price)
+        return page(prices.list_history(tx, gpu_type, paging), Price)
 
 
 @router.post("/budgets", status_code=201)
@@ -173,9 +167,7 @@ def reverse_credit(
 
 
 @admin.get("/orgs/{org_id}/terms")
-def get_terms(
-    org_id: str, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.BillingTerms:
+def get_terms(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> BillingTerms:
     with platform.read() as tx:
         return account_status.terms_of(tx, org_for_admin(tx, caller, org_id))
 
@@ -183,7 +175,7 @@ def get_terms(
 @admin.put("/orgs/{org_id}/terms")
 def set_terms(
     org_id: str, body: account_status.TermsIn, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.BillingTerms:
+) -> BillingTerms:
     """Replace the discount and the credit limit. Jobs already submitted keep their price."""
     with platform.write() as tx:
         return account_status.set_terms(tx, caller, org_id, body)
@@ -195,16 +187,14 @@ def suspend_org(
 ) -> Wallet:
     """Stop its jobs gracefully, and let it start nothing. It can still read, download and pay."""
     with platform.write() as tx:
-        account_status.set_suspension(tx, caller, org_id, body.note)
-        return account_status.wallet_view(tx, org_id)
+        return account_status.set_suspension(tx, caller, org_id, verbatim(body.note))
 
 
 @admin.delete("/orgs/{org_id}/suspension")
 def resume_org(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Wallet:
     """Lift an admin's suspension. One for a debt stays until that is paid or forgiven."""
     with platform.write() as tx:
-        account_status.set_suspension(tx, caller, org_id, None)
-        return account_status.wallet_view(tx, org_id)
+        return account_status.set_suspension(tx, caller, org_id, None)
 
 
 @admin.post("/orgs/{org_id}/debt/forgive")
@@ -212,18 +202,15 @@ def forgive_debt(
     org_id: str, body: NoteIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Wallet:
     """Write off what a reversed payment has left owing."""
-
-    def forgive(tx: Tx) -> Wallet:
-        account_status.forgive_debt(tx, caller, org_id, body.note)
-        return account_status.wallet_view(tx, org_id)
-
-    return idempotency.run(Wallet, body, forgive)
+    return idempotency.run(
+        Wallet, body, lambda tx: account_status.forgive_debt(tx, caller, org_id, body.note)
+    )
 
 
 @admin.put("/gpu-types/{name}/price")
 def set_price(
     name: Annotated[Slug, Path()], body: PriceIn, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.GpuType:
+) -> GpuType:
     """From now on. Jobs already submitted keep their price."""
     with platform.write() as tx:
         return prices.set_price(
@@ -233,23 +220,14 @@ def set_price(
 
 @admin.post("/prices", status_code=201)
 def schedule_price(
-    body: PriceLineIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.Price:
+    body: prices.PriceLineIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> Price:
     """Set a price for one region, or from a later time."""
-    amounts_idr = body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
-    return idempotency.run(
-        answers.Price,
-        body,
-        lambda tx: prices.schedule(
-            tx, caller, body.gpu_type, *amounts_idr, body.region, body.starts_at
-        ),
-    )
+    return idempotency.run(Price, body, lambda tx: prices.schedule(tx, caller, body))
 
 
 @admin.delete("/prices/{price_id}")
-def withdraw_price(
-    price_id: str, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.Price:
+def withdraw_price(price_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Price:
     """Only one that has not started."""
     with platform.write() as tx:
         return prices.withdraw(tx, caller, price_id)

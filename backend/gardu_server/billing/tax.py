@@ -1,5 +1,6 @@
 """PPN, PPh 23 and meterai: the arithmetic on whole rupiah, and the rates over time."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -76,14 +77,8 @@ class Levy:
 
     def price_within_idr(self, total_idr: int) -> int:
         """The highest price, up to this one, whose total is no more than that."""
-        low_idr, high_idr = 0, self.price_idr
-        while low_idr < high_idr:
-            middle_idr = (low_idr + high_idr + 1) // 2
-            if self.on(middle_idr).total_idr <= total_idr:
-                low_idr = middle_idr
-            else:
-                high_idr = middle_idr - 1
-        return low_idr
+        prices_idr = range(1, self.price_idr + 1)
+        return bisect_right(prices_idr, total_idr, key=lambda idr: self.on(idr).total_idr)
 
 
 def levy(price_idr: int, rules: answers.TaxRules, buyer_type: BuyerType, *, is_pkp: bool) -> Levy:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypedDict, Unpack
 
 from sqlalchemy import bindparam, func, select
 
-from gardu.messages import Message, sentences, verbatim
+from gardu.messages import Message, sentences
 from gardu.money import MAX_IDR
 from gardu_server.billing import ledger
 from gardu_server.billing.chart import Kind
@@ -19,17 +19,6 @@ from gardu_server.identity.permissions import scoped
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 
-_FUNDS = select(
-    Wallet.org_id,
-    Wallet.balance_idr,
-    Wallet.held_idr,
-    Wallet.promo_idr,
-    Wallet.credit_limit_idr,
-    Wallet.unbilled_idr + Wallet.invoiced_idr,
-    Wallet.debt_idr,
-    Wallet.suspension_note,
-).where(Wallet.org_id.in_(bindparam("org_ids", expanding=True)))
-
 
 class Suspension(NamedTuple):
     code: str
@@ -37,13 +26,15 @@ class Suspension(NamedTuple):
 
 
 class Funds(NamedTuple):
+    """Each field is the wallet's attribute of that name."""
+
     balance_idr: int = 0
     held_idr: int = 0
     promo_idr: int = 0
     credit_limit_idr: int = 0
     credit_used_idr: int = 0
     debt_idr: int = 0
-    suspension_note: str | None = None
+    suspension_note: Message | None = None
 
     @property
     def spendable_idr(self) -> int:
@@ -56,11 +47,16 @@ class Funds(NamedTuple):
     @property
     def suspension(self) -> Suspension | None:
         if self.suspension_note is not None:
-            note = verbatim(self.suspension_note) if self.suspension_note else None
+            note = self.suspension_note if str(self.suspension_note) else None
             return Suspension("by_admin", sentences(Message("billing.suspended_by_admin"), note))
         if self.debt_idr:
             return Suspension("debt", Message("billing.suspended_for_debt", debt_idr=self.debt_idr))
         return None
+
+
+_FUNDS = select(Wallet.org_id, *(getattr(Wallet, name) for name in Funds._fields)).where(
+    Wallet.org_id.in_(bindparam("org_ids", expanding=True))
+)
 
 
 def funds_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Funds]:
@@ -73,15 +69,7 @@ def funds(tx: Tx, org_id: str) -> Funds:
     if wallet is None:
         return funds_by_org(tx, [org_id])[org_id]
     # No query, which would flush the session once for each job of a batch.
-    return Funds(
-        balance_idr=wallet.balance_idr,
-        held_idr=wallet.held_idr,
-        promo_idr=wallet.promo_idr,
-        credit_limit_idr=wallet.credit_limit_idr,
-        credit_used_idr=wallet.unbilled_idr + wallet.invoiced_idr,
-        debt_idr=wallet.debt_idr,
-        suspension_note=wallet.suspension_note,
-    )
+    return Funds._make(getattr(wallet, name) for name in Funds._fields)
 
 
 def totals_idr(tx: Tx) -> tuple[int, int]:
@@ -132,7 +120,7 @@ def charge(
     Return the part that was not promotional. The caller sees to it that a cause comes once.
     """
     wallet = ledger.locked_wallet(tx, org_id)
-    room_idr = max(0, wallet.credit_limit_idr - wallet.unbilled_idr - wallet.invoiced_idr)
+    room_idr = max(0, wallet.credit_limit_idr - wallet.credit_used_idr)
     promo_idr, paid_idr = _promo_and_paid_idr(tx, wallet, details.get("counts_at"))
     if amount_idr > promo_idr + paid_idr + room_idr:
         details["counts_at"] = None  # It needs money that came after its month, so it counts now.

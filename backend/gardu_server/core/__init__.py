@@ -1,7 +1,6 @@
 """What every feature stands on: settings, transactions, wake-ups and the outbox."""
 
 PUBLIC_MODULES = (
-    "birth_times",
     "bus",
     "dates",
     "errors",

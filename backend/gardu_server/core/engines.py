@@ -12,7 +12,6 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DisconnectionError
 
 from gardu_server.core.settings import Settings
-from gardu_server.core.tables import Table
 
 
 @dataclass(frozen=True)
@@ -21,22 +20,17 @@ class Engines:
     reader: Engine  # Sees one snapshot for its whole transaction.
     write_turn: AbstractContextManager[Any]
 
-    def insert_if_absent(self, table: type[Table]) -> Insert:
-        return _insert_if_absent(self.writer.name, table)
-
 
 @cache
-def _insert_if_absent(database: str, table: Any) -> Insert:
+def insert_if_absent(database: str, table: Any) -> Insert:
     insert = sqlite.insert if database == "sqlite" else postgresql.insert
     return insert(table.__table__).inline().on_conflict_do_nothing()
 
 
 def open_engines(settings: Settings) -> Engines:
     url = settings.database_url or f"sqlite:///{settings.data_dir.resolve() / 'gardu.db'}"
-    return _open_sqlite(url) if url.startswith("sqlite") else _open_postgresql(url)
-
-
-def _open_postgresql(url: str) -> Engines:
+    if url.startswith("sqlite"):
+        return _open_sqlite(url)
     return Engines(_pool(url, reads_only=False), _pool(url, reads_only=True), nullcontext())
 
 

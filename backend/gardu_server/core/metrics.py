@@ -12,9 +12,7 @@ REQUEST_SECONDS = Histogram(
 )
 LOOP_SECONDS = Histogram("gardu_loop_seconds", "One pass of a loop.", ["loop"], buckets=_SECONDS)
 LOOP_SUCCEEDED_AT = Gauge(
-    "gardu_loop_success_timestamp_seconds",
-    "When a pass of a loop last succeeded.",
-    ["loop"],
+    "gardu_loop_success_timestamp_seconds", "When a pass of a loop last succeeded.", ["loop"]
 )
 FAILURES = Counter("gardu_background_failures", "Work that failed and will be repeated.", ["work"])
 IS_LEADER = Gauge("gardu_scheduler_leader", "1 in the worker that schedules.")

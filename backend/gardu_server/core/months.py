@@ -9,6 +9,8 @@ from gardu.messages import Message
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 
+_MAX_YEARS_AHEAD = 10
+
 
 class Month(NamedTuple):
     name: str  # Such as 2027-01.
@@ -40,12 +42,12 @@ def parse(tx: Tx, text: str | None) -> Month:
     return month_of(datetime(int(parts["year"]), int(parts["month"]), 1, tzinfo=zone), zone)
 
 
-def future_time(tx: Tx, field: str, moment: datetime | None, *, years: int = 10) -> datetime:
+def future_time(tx: Tx, field: str, moment: datetime | None) -> datetime:
     """A time that someone typed: now if absent, and the operator's if it has no zone."""
     if moment is None:
         return tx.now
-    if moment.year > tx.now.year + years:
-        raise Invalid(field, Message("core.too_far_ahead", years=years))
+    if moment.year > tx.now.year + _MAX_YEARS_AHEAD:
+        raise Invalid(field, Message("core.too_far_ahead", years=_MAX_YEARS_AHEAD))
     moment = moment.replace(tzinfo=moment.tzinfo or tx.settings.time_zone)
     if moment < tx.now:
         raise Invalid(field, Message("core.in_the_past"))

@@ -10,7 +10,7 @@ from sqlalchemy import Engine, Executable
 from sqlalchemy.orm import Session
 
 from gardu_server.core.bus import Bus, RedisBus
-from gardu_server.core.engines import open_engines
+from gardu_server.core.engines import insert_if_absent, open_engines
 from gardu_server.core.settings import Settings
 from gardu_server.core.tables import Table
 
@@ -52,7 +52,8 @@ class Tx(Session):
 
     def insert_if_absent(self, table: type[Table], **values: Any) -> bool:
         """The unique index settles a race; reading first would not."""
-        return self.change(self.platform.engines.insert_if_absent(table), values) == 1
+        statement = insert_if_absent(self.platform.engines.writer.name, table)
+        return self.change(statement, values) == 1
 
 
 class Platform:

@@ -1,6 +1,7 @@
 """The base of every table."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar
@@ -40,7 +41,8 @@ class MessageText(TypeDecorator[Message]):
 @lru_cache(maxsize=1024)  # Each pass of the scheduler reads the same few for thousands of jobs.
 def _read_message(text: str) -> Message:
     if text.startswith('{"message": {"code": '):
-        return Message.from_json(json.loads(text)["message"])
+        with suppress(ValueError, KeyError, TypeError):  # An old note may begin in the same way.
+            return Message.from_json(json.loads(text)["message"])
     return verbatim(text)
 
 

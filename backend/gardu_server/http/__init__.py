@@ -6,7 +6,6 @@ PUBLIC_MODULES = (
     "downloads",
     "language",
     "limits",
-    "openapi",
     "problems",
     "routing",
     "tracing",

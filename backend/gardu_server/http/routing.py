@@ -33,11 +33,6 @@ async def _page_request(
 Paging = Annotated[PageRequest, Depends(_page_request)]
 
 
-def open_router(tag: str) -> APIRouter:
-    """For routes that take no key."""
-    return new_router("/v1", tag)
-
-
 def new_router(prefix: str, tag: str, *guards: Any) -> APIRouter:
     return APIRouter(
         prefix=prefix,

@@ -14,14 +14,7 @@ from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit, keys
 from gardu_server.identity.models import NOT_INVITED, Member, Org, Project
-from gardu_server.identity.permissions import (
-    Caller,
-    Permission,
-    get_scoped,
-    lock_org,
-    org_for_admin,
-    scoped,
-)
+from gardu_server.identity.permissions import Caller, Permission, lock_org, org_for_admin, scoped
 
 _PROJECT_NAME = (
     select(Project.name)
@@ -216,13 +209,9 @@ def _add_member(
 
 
 def _member_to_change(tx: Tx, caller: Caller, member_id: str, *, stays_owner: bool) -> Member:
-    org_id = caller.require(Permission.MANAGE)
-    lock_org(tx, org_id)
-    member = get_scoped(
-        tx, Member, org_id, Message("identity.noun_member"), id=member_id, removed_at=None
-    )
+    member = keys.lock_member(tx, caller.require(Permission.MANAGE), member_id)
     if member.role == "owner" and not stays_owner:
-        others = tx.scalars(_owners(org_id).where(Member.id != member.id)).all()
+        others = tx.scalars(_owners(member.org_id).where(Member.id != member.id)).all()
         if not any(other.user_id or keys.has_full_key(tx, other) for other in others):
             raise Conflict(Message("identity.last_owner"))
     return member

@@ -1,21 +1,16 @@
 """What a route asks for to learn who is calling, and the routers that require a key."""
 
-from collections.abc import Callable
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request, Response
-from pydantic import BaseModel
 
 from gardu.messages import Message
 from gardu_server.core.errors import Unauthenticated
-from gardu_server.core.platform import Tx
 from gardu_server.http import bearer
 from gardu_server.http.routing import new_router
 from gardu_server.identity import keys
 from gardu_server.identity.idempotency import IdempotentRequest, KeyHeader
-from gardu_server.identity.permissions import Caller, Permission
-
-_Answer = TypeVar("_Answer", bound=BaseModel)
+from gardu_server.identity.permissions import Caller
 
 
 # These dependencies take the platform and the key from the request, not from dependencies of their
@@ -33,35 +28,13 @@ def _caller(request: Request) -> Caller:
 CurrentCaller = Annotated[Caller, Depends(_caller)]
 
 
-class _Idempotency(NamedTuple):
-    caller: Caller
-    request: IdempotentRequest
-
-    def run(
-        self,
-        answer: type[_Answer],
-        body: BaseModel,
-        work: Callable[[Tx], object],
-        needs: Permission = Permission.MANAGE,
-    ) -> _Answer:
-        """Do the work in a write transaction, or replay the answer that this key had.
-
-        A replay never reaches the service that checks the role, so a customer's route says here
-        what it `needs`, if that is less than an owner.
-        """
-        if self.caller.org_id:
-            self.caller.require(needs)
-        return self.request.run(answer, body, work)
-
-
 async def _idempotency(
     request: Request, response: Response, caller: CurrentCaller, key: KeyHeader = None
-) -> _Idempotency:
-    owner = caller.org_id or "admin"
-    return _Idempotency(caller, IdempotentRequest(request, response, owner, key))
+) -> IdempotentRequest:
+    return IdempotentRequest(request, response, caller, key)
 
 
-IdempotencyKey = Annotated[_Idempotency, Depends(_idempotency)]
+IdempotencyKey = Annotated[IdempotentRequest, Depends(_idempotency)]
 
 
 async def _admin_only(caller: CurrentCaller) -> None:

@@ -22,6 +22,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.core.tables import Key, Table
 from gardu_server.http import bearer
+from gardu_server.identity.permissions import Caller, Permission
 
 KEY_LIFETIME = timedelta(hours=24)
 MAX_KEY_LENGTH = 255
@@ -29,14 +30,10 @@ _SECRET_FIELDS = {"api_key", "token", "secret"}
 _NONCE_BYTES = 12
 _Answer = TypeVar("_Answer", bound=BaseModel)
 
+_ABOUT = "A repeat within 24 hours gets the first success's answer."
 KeyHeader = Annotated[
     str | None,
-    Header(
-        alias="Idempotency-Key",
-        min_length=1,
-        max_length=MAX_KEY_LENGTH,
-        description="A repeat within 24 hours gets the first success's answer.",
-    ),
+    Header(alias="Idempotency-Key", min_length=1, max_length=MAX_KEY_LENGTH, description=_ABOUT),
 ]
 
 
@@ -54,17 +51,28 @@ class StoredAnswer(Table):
 class IdempotentRequest:
     request: Request
     response: Response
-    owner: str
+    caller: Caller
     key: str | None
 
-    def run(self, answer: type[_Answer], body: BaseModel, work: Callable[[Tx], object]) -> _Answer:
-        """Do the work once for this key. A failure rolls the key back, so only success replays."""
+    def run(
+        self,
+        answer: type[_Answer],
+        body: BaseModel,
+        work: Callable[[Tx], object],
+        needs: Permission = Permission.MANAGE,
+    ) -> _Answer:
+        """Do the work once for this key. A failure rolls the key back, so only success replays.
+
+        A replay never reaches the service that checks the role, so a customer's route says here
+        what it `needs`, if that is less than an owner.
+        """
+        owner = self.caller.require(needs) if self.caller.org_id else "admin"
         with self.request.app.state.platform.write() as tx:
             if self.key is None:
                 return answer.model_validate(work(tx))
             request_hash = _hash_of(self.request.url.path, body)
             # The IETF draft quotes the key; most clients do not.
-            row_key = {"owner": self.owner, "key": self.key.strip('"')}
+            row_key = {"owner": owner, "key": self.key.strip('"')}
             claim = {"request_hash": request_hash, "answer": b"", "created_at": tx.now}
             # A duplicate in flight blocks this insert until it has committed or failed.
             if not tx.insert_if_absent(StoredAnswer, **row_key, **claim):

@@ -110,16 +110,16 @@ def create(
     tx: Tx, caller: Caller, name: str, member_id: str | None, limits: Limits | None = None
 ) -> answers.NewApiKey:
     member_id = member_id or caller.member_id
-    org_id = caller.require(
-        Permission.SEE_ACCOUNT if member_id == caller.member_id else Permission.MANAGE
-    )
-    lock_org(tx, org_id)
-    member = get_scoped(
-        tx, Member, org_id, Message("identity.noun_member"), id=member_id, removed_at=None
-    )
+    needs = Permission.SEE_ACCOUNT if member_id == caller.member_id else Permission.MANAGE
+    member = lock_member(tx, caller.require(needs), member_id)
     if member.is_invited:
         raise Conflict(Message("identity.invitation_not_accepted"))
     return issue(tx, caller, name, member, limits)
+
+
+def lock_member(tx: Tx, org_id: str, member_id: str | None) -> Member:
+    noun = Message("identity.noun_member")
+    return get_scoped(tx, Member, lock_org(tx, org_id), noun, id=member_id, removed_at=None)
 
 
 def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[ApiKey]:
@@ -130,8 +130,7 @@ def list_own(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[ApiKey]:
 
 
 def revoke(tx: Tx, caller: Caller, key_id: str) -> ApiKey:
-    org_id = caller.require(Permission.SEE_ACCOUNT)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.SEE_ACCOUNT))
     key = get_scoped(tx, ApiKey, org_id, Message("identity.noun_key"), id=key_id)
     if key.member_id != caller.member_id:
         caller.require(Permission.MANAGE)

@@ -84,17 +84,16 @@ def get_scoped(tx: Tx, table: type[_Owned], org_id: str, noun: Message, **key: A
     return found
 
 
-def lock_org(tx: Tx, org_id: str) -> None:
+def lock_org(tx: Tx, org_id: str) -> str:
     """Take the lock that guards all of an organisation's jobs, money, quota and members.
 
     A transaction takes one such lock, before it reads what it will change. So limits are exact
     and nothing deadlocks. SQLite has no row locks and needs none: it has one writer at a time.
     """
-    if org_id in tx.locked_orgs:
-        return
-    if tx.scalar(_LOCK_ORG, {"org_id": org_id}) is None:
+    if org_id not in tx.locked_orgs and tx.scalar(_LOCK_ORG, {"org_id": org_id}) is None:
         raise NotFound(Message("identity.noun_org"))
     tx.locked_orgs.add(org_id)
+    return org_id
 
 
 def pin_org(tx: Tx, org_id: str) -> None:

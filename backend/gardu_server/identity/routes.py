@@ -2,17 +2,28 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from gardu import models as answers
 from gardu.messages import Message
+from gardu.models import (
+    ApiKey,
+    AuditEntry,
+    Identity,
+    Invitation,
+    Member,
+    NewApiKey,
+    NewOrg,
+    Org,
+    Page,
+    Project,
+    Role,
+    Secret,
+)
 from gardu.protocol.agent import SHORTEST_MASKED_BYTES
 from gardu.spec.fields import Email, Input, Name, Slug, Text, fold_case
 from gardu.spec.job import SecretName
-from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity import accounts, audit, keys, secrets, users
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.login import invitations
-from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("accounts")
 secrets_router = customer_router("secrets")
@@ -26,7 +37,7 @@ class OrgIn(Input):
 
 
 class RoleIn(Input):
-    role: Annotated[answers.Role, BeforeValidator(fold_case)]
+    role: Annotated[Role, BeforeValidator(fold_case)]
 
 
 class MemberIn(RoleIn):
@@ -42,20 +53,6 @@ class KeyNameIn(Input):
     name: Name
 
 
-class _InvitationIn(Input):
-    email: Email
-    language: Annotated[answers.Language, BeforeValidator(fold_case)] = "id"
-
-
-class MemberInvitationIn(_InvitationIn):
-    name: Name | None = None
-    role: Annotated[answers.Role, BeforeValidator(fold_case)] = "member"
-
-
-class AdminInvitationIn(_InvitationIn):
-    org_id: Name | None = Field(None, description="As its owner. Left out, as a platform admin.")
-
-
 def _maskable(value: str) -> str:
     lines = f"{value}\n".encode().splitlines()
     if max(len(line.strip()) for line in lines) < SHORTEST_MASKED_BYTES:
@@ -68,7 +65,7 @@ class SecretIn(Input):
 
 
 @router.get("/me")
-def get_identity(platform: CurrentPlatform, caller: CurrentCaller) -> answers.Identity:
+def get_identity(platform: CurrentPlatform, caller: CurrentCaller) -> Identity:
     with platform.read() as tx:
         return accounts.identify(tx, caller)
 
@@ -76,34 +73,26 @@ def get_identity(platform: CurrentPlatform, caller: CurrentCaller) -> answers.Id
 @router.get("/projects")
 def list_projects(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.Project]:
+) -> Page[Project]:
     with platform.read() as tx:
-        return page(accounts.list_projects(tx, caller, paging), answers.Project)
+        return page(accounts.list_projects(tx, caller, paging), Project)
 
 
 @router.post("/projects", status_code=201)
-def create_project(
-    body: ProjectIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.Project:
-    return idempotency.run(
-        answers.Project, body, lambda tx: accounts.create_project(tx, caller, body.name)
-    )
+def create_project(body: ProjectIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> Project:
+    return idempotency.run(Project, body, lambda tx: accounts.create_project(tx, caller, body.name))
 
 
 @router.get("/members")
-def list_members(
-    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.Member]:
+def list_members(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Member]:
     with platform.read() as tx:
-        return page(accounts.list_members(tx, caller, paging), answers.Member)
+        return page(accounts.list_members(tx, caller, paging), Member)
 
 
 @router.post("/members", status_code=201)
-def add_member(
-    body: MemberIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.Member:
+def add_member(body: MemberIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> Member:
     return idempotency.run(
-        answers.Member,
+        Member,
         body,
         lambda tx: accounts.add_member(tx, caller, body.name, body.role, body.email),
     )
@@ -112,125 +101,108 @@ def add_member(
 @router.put("/members/{member_id}/role")
 def set_role(
     member_id: str, body: RoleIn, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.Member:
+) -> Member:
     with platform.write() as tx:
-        return answers.Member.model_validate(accounts.set_role(tx, caller, member_id, body.role))
+        return Member.model_validate(accounts.set_role(tx, caller, member_id, body.role))
 
 
 @router.delete("/members/{member_id}")
-def remove_member(
-    member_id: str, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.Member:
+def remove_member(member_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Member:
     """Remove a member and revoke their keys. Their jobs go on."""
     with platform.write() as tx:
-        return answers.Member.model_validate(accounts.remove_member(tx, caller, member_id))
+        return Member.model_validate(accounts.remove_member(tx, caller, member_id))
 
 
 @router.get("/keys")
-def list_keys(
-    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.ApiKey]:
+def list_keys(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[ApiKey]:
     """The caller's own keys; for an owner, everyone's."""
     with platform.read() as tx:
-        return page(keys.list_own(tx, caller, paging), answers.ApiKey)
+        return page(keys.list_own(tx, caller, paging), ApiKey)
 
 
 @router.delete("/keys/{key_id}")
-def revoke_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.ApiKey:
+def revoke_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> ApiKey:
     with platform.write() as tx:
-        return answers.ApiKey.model_validate(keys.revoke(tx, caller, key_id))
+        return ApiKey.model_validate(keys.revoke(tx, caller, key_id))
 
 
 @admin.post("/orgs", status_code=201)
-def create_org(body: OrgIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> answers.NewOrg:
+def create_org(body: OrgIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> NewOrg:
     return idempotency.run(
-        answers.NewOrg,
+        NewOrg,
         body,
         lambda tx: accounts.create_org(tx, caller, body.name, body.owner_email),
     )
 
 
 @admin.get("/orgs")
-def list_orgs(
-    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.Org]:
+def list_orgs(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Org]:
     with platform.read() as tx:
-        return page(accounts.list_orgs(tx, caller, paging), answers.Org)
+        return page(accounts.list_orgs(tx, caller, paging), Org)
 
 
 @admin.post("/orgs/{org_id}/keys", status_code=201)
 def create_owner_key(
     org_id: str, body: KeyNameIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.NewApiKey:
+) -> NewApiKey:
     """A new key for the organisation's first owner, for when theirs are lost."""
     return idempotency.run(
-        answers.NewApiKey, body, lambda tx: accounts.create_owner_key(tx, caller, org_id, body.name)
+        NewApiKey, body, lambda tx: accounts.create_owner_key(tx, caller, org_id, body.name)
     )
 
 
 @admin.get("/keys")
 def list_admin_keys(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.ApiKey]:
+) -> Page[ApiKey]:
     with platform.read() as tx:
-        return page(keys.list_admins(tx, caller, paging), answers.ApiKey)
+        return page(keys.list_admins(tx, caller, paging), ApiKey)
 
 
 @admin.post("/keys", status_code=201)
 def create_admin_key(
     body: KeyNameIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.NewApiKey:
-    return idempotency.run(
-        answers.NewApiKey, body, lambda tx: keys.create_admin(tx, caller, body.name)
-    )
+) -> NewApiKey:
+    return idempotency.run(NewApiKey, body, lambda tx: keys.create_admin(tx, caller, body.name))
 
 
 @admin.delete("/keys/{key_id}")
-def revoke_any_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> answers.ApiKey:
+def revoke_any_key(key_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> ApiKey:
     with platform.write() as tx:
-        return answers.ApiKey.model_validate(keys.revoke_any(tx, caller, key_id))
+        return ApiKey.model_validate(keys.revoke_any(tx, caller, key_id))
 
 
 @router.get("/audit-log")
 def list_audit_log(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.AuditEntry]:
+) -> Page[AuditEntry]:
     with platform.read() as tx:
-        return page(audit.list_own(tx, caller, paging), answers.AuditEntry)
+        return page(audit.list_own(tx, caller, paging), AuditEntry)
 
 
 @admin.get("/audit-log")
 def list_whole_audit_log(
     platform: CurrentPlatform, caller: CurrentCaller, paging: Paging, org_id: str | None = None
-) -> answers.Page[answers.AuditEntry]:
+) -> Page[AuditEntry]:
     with platform.read() as tx:
-        return page(audit.list_all(tx, caller, org_id, paging), answers.AuditEntry)
+        return page(audit.list_all(tx, caller, org_id, paging), AuditEntry)
 
 
 @router.post("/invitations", status_code=201)
 def invite_member(
-    body: MemberInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.Invitation:
+    body: invitations.MemberInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> Invitation:
     """Add a member, and email them a link to the dashboard. A second one replaces the first."""
-    org_id = caller.require(Permission.MANAGE)
-
-    def invite(tx: Tx) -> answers.Invitation:
-        return invitations.invite(
-            tx, caller, org_id, body.email, body.name, body.role, body.language
-        )
-
-    return idempotency.run(answers.Invitation, body, invite)
+    return idempotency.run(Invitation, body, lambda tx: invitations.invite_member(tx, caller, body))
 
 
 @admin.post("/invitations", status_code=201)
 def invite_owner_or_admin(
-    body: AdminInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
-) -> answers.Invitation:
-    def invite(tx: Tx) -> answers.Invitation:
-        org_id = body.org_id and org_for_admin(tx, caller, body.org_id)
-        return invitations.invite(tx, caller, org_id, body.email, None, "owner", body.language)
-
-    return idempotency.run(answers.Invitation, body, invite)
+    body: invitations.AdminInvitationIn, caller: CurrentCaller, idempotency: IdempotencyKey
+) -> Invitation:
+    return idempotency.run(
+        Invitation, body, lambda tx: invitations.invite_owner_or_admin(tx, caller, body)
+    )
 
 
 @admin.delete("/admins/{user_id}", status_code=204)
@@ -244,23 +216,19 @@ def remove_admin(user_id: str, platform: CurrentPlatform, caller: CurrentCaller)
 @secrets_router.put("/secrets/{secret_name}")
 def set_secret(
     secret_name: SecretName, body: SecretIn, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.Secret:
+) -> Secret:
     """Store a value or replace it. No route returns it."""
     with platform.write() as tx:
-        return answers.Secret.model_validate(secrets.put(tx, caller, secret_name, body.value))
+        return Secret.model_validate(secrets.put(tx, caller, secret_name, body.value))
 
 
 @secrets_router.get("/secrets")
-def list_secrets(
-    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
-) -> answers.Page[answers.Secret]:
+def list_secrets(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Secret]:
     with platform.read() as tx:
-        return page(secrets.list_own(tx, caller, paging), answers.Secret)
+        return page(secrets.list_own(tx, caller, paging), Secret)
 
 
 @secrets_router.delete("/secrets/{secret_name}")
-def delete_secret(
-    secret_name: Name, platform: CurrentPlatform, caller: CurrentCaller
-) -> answers.Secret:
+def delete_secret(secret_name: Name, platform: CurrentPlatform, caller: CurrentCaller) -> Secret:
     with platform.write() as tx:
-        return answers.Secret.model_validate(secrets.delete(tx, caller, secret_name))
+        return Secret.model_validate(secrets.delete(tx, caller, secret_name))

@@ -17,8 +17,7 @@ _MAX_SECRETS = 500
 
 
 def put(tx: Tx, caller: Caller, name: str, value: str) -> Secret:
-    org_id = caller.require(Permission.RUN_JOBS)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.RUN_JOBS))
     others = select(func.count()).where(Secret.org_id == org_id, Secret.name != name)
     if (tx.scalar(others) or 0) >= _MAX_SECRETS:
         raise Invalid("name", Message("identity.too_many_secrets", limit=_MAX_SECRETS))
@@ -28,8 +27,7 @@ def put(tx: Tx, caller: Caller, name: str, value: str) -> Secret:
 
 
 def delete(tx: Tx, caller: Caller, name: str) -> Secret:
-    org_id = caller.require(Permission.RUN_JOBS)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.RUN_JOBS))
     secret = get_scoped(tx, Secret, org_id, Message("identity.noun_secret"), name=name)
     tx.delete(secret)
     audit.record(tx, caller.actor, "secret.deleted", org_id, name)

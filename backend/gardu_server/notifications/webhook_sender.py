@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import ssl
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -32,6 +31,7 @@ _OLD_SECRET_LIFETIME = timedelta(hours=24)
 _CLAIM = timedelta(minutes=1)
 _MAX_IN_FLIGHT = 64
 _MAX_TRIES_LOGGED = 50
+_certificates = cache(httpx.create_ssl_context)  # Loading them is slow.
 
 
 class Request(NamedTuple):
@@ -161,11 +161,6 @@ def forget_old(tx: Tx) -> None:
         tx.change(
             delete(table).where(table.created_at < tx.now - KEPT, table.next_try_at.is_(None))
         )
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
 
 
 def _claim(tx: Tx, webhook_id: str) -> Request | None:

@@ -61,8 +61,7 @@ class WebhookIn(Input):
 
 
 def create(tx: Tx, caller: Caller, wanted: WebhookIn) -> answers.NewWebhook:
-    org_id = caller.require(Permission.MANAGE)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.MANAGE))
     if len(tx.scalars(scoped(Webhook, org_id)).all()) >= MAX_WEBHOOKS:
         raise QuotaExceeded(Message("notifications.too_many_webhooks", limit=MAX_WEBHOOKS))
     webhook = Webhook(id=new_id("whk"), org_id=org_id, created_at=tx.now)
@@ -120,14 +119,8 @@ def send_test(tx: Tx, caller: Caller, webhook_id: str) -> answers.Delivery:
 
 def replay(tx: Tx, caller: Caller, webhook_id: str, delivery_id: str) -> answers.Delivery:
     webhook = _get_for_update(tx, caller, webhook_id)
-    delivery = get_scoped(
-        tx,
-        Delivery,
-        webhook.org_id,
-        Message("notifications.noun_delivery"),
-        id=delivery_id,
-        webhook_id=webhook.id,
-    )
+    noun = Message("notifications.noun_delivery")
+    delivery = get_scoped(tx, Delivery, webhook.org_id, noun, id=delivery_id, webhook_id=webhook.id)
     delivery.state, delivery.failures, delivery.next_try_at = "pending", 0, tx.now
     tx.wake(bus.WEBHOOKS)
     return _view(delivery)
@@ -142,8 +135,7 @@ def _view(delivery: Delivery) -> answers.Delivery:
 
 
 def _get_for_update(tx: Tx, caller: Caller, webhook_id: str) -> Webhook:
-    org_id = caller.require(Permission.MANAGE)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.MANAGE))
     return get_scoped(tx, Webhook, org_id, _NOUN, id=webhook_id)
 
 

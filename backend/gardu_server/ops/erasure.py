@@ -97,7 +97,7 @@ def _close(tx: Tx, org_id: str) -> None:
 
 
 def _erase_rows(tx: Tx, org_id: str) -> None:
-    account_status.set_suspension(tx, SYSTEM, org_id, "It has been erased.")
+    account_status.set_suspension(tx, SYSTEM, org_id, Message("billing.suspended_as_erased"))
     volumes.clear_all(tx, org_id)
     _scrub(tx, org_id)
     pending_erasures.record_erasure(tx, org_id)

@@ -29,6 +29,7 @@ _OTHER_TABLE_MODULES = (
     "core.recovery.journal",
     "core.recovery.timelines",
     "core.recovery.unconfirmed",
+    "identity.idempotency",
 )
 _MIGRATION_LOCK = 0x6761726475
 

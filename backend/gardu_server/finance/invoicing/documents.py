@@ -1,6 +1,7 @@
 """Numbers documents without gaps, and reads them back."""
 
 import re
+from collections.abc import Collection
 from dataclasses import asdict
 from datetime import date, datetime
 from typing import Any, NamedTuple
@@ -81,11 +82,11 @@ def remaining(sale: Sale) -> tax.Levy:
 
 def issue(tx: Tx, sale: Sale, kind: DocumentKind, amounts: dict[str, Any], **more: Any) -> Document:
     """A receipt or a credit note names the same parties as its invoice."""
-    invoice = content_of(tx, sale.invoice_id) if sale.invoice_id else None
+    invoice = Content(**tx.get_one(Document, sale.invoice_id).content) if sale.invoice_id else None
     if invoice and kind != "invoice":
         seller, buyer = invoice.seller, invoice.buyer
     else:
-        seller, buyer = profiles.seller(tx.settings), profiles.buyer(profiles.of(tx, sale.org_id))
+        seller, buyer = profiles.seller(tx.settings), profiles.buyer(tx, sale.org_id)
     if kind == "receipt":
         more["meterai_idr"] = tax.meterai_idr(amounts["total_idr"], tax.rules_in_force(tx))
     # Held until the commit: a number that is rolled back is the next one's, and dates never cross.
@@ -127,10 +128,6 @@ def _number(kind: str, year: int, series: str | None, sequence: int) -> str:
     return "/".join(filter(None, [_PREFIXES[kind], str(year), series, f"{sequence:06}"]))
 
 
-def content_of(tx: Tx, document_id: str) -> Content:
-    return Content.model_validate(tx.get_one(Document, document_id).content)
-
-
 def find(tx: Tx, org_id: str | None, id_or_number: str) -> Document:
     """With no organisation, anyone's. A number may have dashes for its slashes."""
     query = scoped(Document, org_id) if org_id else select(Document)
@@ -155,9 +152,13 @@ def list_documents(
     if is_unpaid:
         query = query.where(Document.id.in_(select(Sale.invoice_id).where(Sale.is_open)))
     rows = paginate(tx, query, Document.id, paging, newest_first=True)
-    sale_ids = {document.sale_id for document in rows.items}
-    tx.keep(tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))))  # One query for the page.
+    preload_sales(tx, {document.sale_id for document in rows.items})
     return Rows([view(tx, document) for document in rows.items], rows.next_cursor)
+
+
+def preload_sales(tx: Tx, sale_ids: Collection[str | None]) -> None:
+    """One query for a page."""
+    tx.keep(tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))))
 
 
 def of_month(tx: Tx, month: Month, after: RegisterRow | None, limit: int) -> list[RegisterRow]:

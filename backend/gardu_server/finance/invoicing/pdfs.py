@@ -44,7 +44,6 @@ def _of_content(kind: str, content: documents.Content, language: Language) -> Pd
 
 
 def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -> Pdf:
-    profile = profiles.of(tx, top_up.org_id)
     content = documents.Content(
         number=top_up.transfer_note,
         issued_at=top_up.created_at,
@@ -53,11 +52,11 @@ def proforma(tx: Tx, top_up: TopUp, levy: tax.Levy, language: Language | None) -
         top_up_id=top_up.id,
         month=None,
         seller=profiles.seller(tx.settings),
-        buyer=profiles.buyer(profile),
+        buyer=profiles.buyer(tx, top_up.org_id),
         bank_account=top_up.bank_account,
         **documents.printed_amounts(levy),
     )
-    return _of_content("proforma", content, language or profile.language)
+    return _of_content("proforma", content, language or profiles.of(tx, top_up.org_id).language)
 
 
 def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> Pdf:

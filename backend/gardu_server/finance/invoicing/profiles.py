@@ -81,8 +81,8 @@ def of(tx: Tx, org_id: str) -> BillingProfile:
     return BillingProfile.model_validate(found)
 
 
-def buyer(profile: BillingProfile) -> Party:
-    return Party.model_validate(profile.model_dump())
+def buyer(tx: Tx, org_id: str) -> Party:
+    return Party.model_validate(of(tx, org_id).model_dump())
 
 
 def levy_for(tx: Tx, org_id: str, price_idr: int) -> tax.Levy:
@@ -91,8 +91,7 @@ def levy_for(tx: Tx, org_id: str, price_idr: int) -> tax.Levy:
 
 
 def replace(tx: Tx, caller: Caller, wanted: ProfileIn) -> BillingProfile:
-    org_id = caller.require(Permission.PAY)
-    lock_org(tx, org_id)
+    org_id = lock_org(tx, caller.require(Permission.PAY))
     before, npwp = of(tx, org_id), wanted.whole_npwp
     numbers = {"npwp": npwp, "nitku": tax_ids.whole_nitku(npwp, wanted.nitku)}
     tx.merge(Profile(org_id=org_id, **dict(wanted) | numbers))

@@ -1,9 +1,7 @@
 """A sale's life: invoiced, paid and credited. Each step is a document and its ledger entries."""
 
-from collections.abc import Collection
 from dataclasses import asdict
 from datetime import datetime, time, timedelta
-from typing import NamedTuple
 
 from pydantic import Field
 from sqlalchemy import select
@@ -37,11 +35,6 @@ class TransferIn(Input):
     )
     reference: Note = Field("", description="The bank's.")
     withholding_slip: Note = Field("", description="The number of the PPh 23 slip.")
-
-
-class Outcome(NamedTuple):
-    invoice_id: str | None
-    credited_price_idr: int
 
 
 def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
@@ -162,12 +155,6 @@ def credit_down_to(tx: Tx, actor: str, sale_id: str, price_idr: int, note: str) 
     if less_idr > 0:
         _credit(tx, actor, sale, less_idr, note)
     return less_idr > 0
-
-
-def outcomes(tx: Tx, sale_ids: Collection[str]) -> dict[str, Outcome]:
-    """Of sales that have been paid."""
-    found = tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))) if sale_ids else ()
-    return {sale.id: Outcome(sale.invoice_id, sale.credited_price_idr) for sale in found}
 
 
 def reissue(tx: Tx, caller: Caller, invoice_id: str, note: str) -> answers.Document:

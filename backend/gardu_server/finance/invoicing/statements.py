@@ -132,6 +132,6 @@ def _compute(tx: Tx, org_id: str, month: Month, last: Content | None) -> Content
         by_project=by_project,
         invoice_id=None,
         seller=profiles.seller(tx.settings),
-        buyer=profiles.buyer(profiles.of(tx, org_id)),
+        buyer=profiles.buyer(tx, org_id),
         time_zone=tx.settings.time_zone.key,
     )

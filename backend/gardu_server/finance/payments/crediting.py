@@ -1,7 +1,6 @@
 """Credits what the gateway says was paid, and takes back what it says was returned."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import asdict
 
 import structlog
 
@@ -9,7 +8,6 @@ from gardu.messages import Message
 from gardu.models import Settlement
 from gardu_server.billing import tax, wallets
 from gardu_server.billing.chart import Kind
-from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import sales
 from gardu_server.finance.payments import top_ups
@@ -66,17 +64,8 @@ def _sell(tx: Tx, order: TopUp, status: Status, paid_for: tax.Levy) -> Payment:
     """A second payment, or one of another amount, becomes a top-up of its own."""
     top_up, is_paid = order, top_ups.view(tx, order).state == "paid"
     if is_paid or paid_for != tax.Levy(**order.levy):
-        top_up = TopUp(
-            id=new_id("top"),
-            org_id=order.org_id,
-            order_id=order.id,
-            method=order.method,
-            levy=asdict(paid_for),
-            state="pending",
-            created_at=tx.now,
-            news_at=tx.now,
-        )
-        tx.add(top_up)
+        top_up = top_ups.add(tx, order.org_id, order.method, paid_for)
+        top_up.order_id = order.id
         if order.state != "paid":
             order.state, order.reason = "cancelled", "other_amount"
     paid = Settlement(

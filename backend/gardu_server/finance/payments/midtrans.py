@@ -3,7 +3,6 @@
 import hashlib
 import hmac
 import re
-import ssl
 from collections.abc import Mapping
 from datetime import timedelta, timezone
 from functools import cache
@@ -44,6 +43,7 @@ _FAILED: dict[str, Failure] = {
 _MIDTRANS_ZONE = timezone(timedelta(hours=7))
 _ID = re.compile(r"[A-Za-z0-9][\w~.-]{0,99}", re.ASCII)
 _TIMEOUT_SECONDS = 5  # Midtrans waits 15 for a notification, which may take two requests.
+_certificates = cache(httpx.create_ssl_context)  # Loading them is slow.
 
 
 def signature(order_id: str, status_code: str, gross_amount: str, server_key: str) -> str:
@@ -144,8 +144,3 @@ def _text(fields: Mapping[str, object], name: str) -> str:
 def _rupiah(amount: object) -> int | None:
     whole = re.fullmatch(r"([0-9]{1,18})(\.0*)?", str(amount))
     return int(whole[1]) if whole else None
-
-
-@cache
-def _certificates() -> ssl.SSLContext:
-    return httpx.create_ssl_context()

@@ -1,6 +1,5 @@
 """Top-ups as customers make them, and bank transfers as admins confirm them."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from typing import Annotated
@@ -17,7 +16,8 @@ from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.finance.invoicing import pdfs, profiles, sales
+from gardu_server.finance.invoicing import documents, pdfs, profiles, sales
+from gardu_server.finance.invoicing.models import Sale
 from gardu_server.finance.payments.models import TopUp
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, get_scoped, lock_org
@@ -49,25 +49,21 @@ def create(
     if tx.scalars(pending).one() >= MAX_PENDING:
         raise QuotaExceeded(Message("finance.too_many_top_ups", limit=MAX_PENDING))
     levy = profiles.levy_for(tx, org_id, amount_idr)
-    top_up = TopUp(
-        id=new_id("top"),
-        org_id=org_id,
-        method=_method(tx, levy, method),
-        levy=asdict(levy),
-        state="pending",
-        created_at=tx.now,
-        news_at=tx.now,
-    )
+    top_up = add(tx, org_id, _method(tx, levy, method), levy)
     if top_up.method != BANK_TRANSFER:
-        top_up.expires_at, top_up.ask_at = (
-            top_up.created_at + _PAYABLE_FOR,
-            tx.now + FIRST_POLL_AFTER,
-        )
-    tx.add(top_up)
+        top_up.expires_at = top_up.created_at + _PAYABLE_FOR
+        top_up.ask_at = tx.now + FIRST_POLL_AFTER
     audit.record(
         tx, actor, "top_up.created", org_id, top_up.id, amount_idr=amount_idr, method=top_up.method
     )
     return view(tx, top_up)
+
+
+def add(tx: Tx, org_id: str, method: str, levy: tax.Levy) -> TopUp:
+    top_up = TopUp(id=new_id("top"), org_id=org_id, method=method, levy=asdict(levy))
+    top_up.state, top_up.created_at, top_up.news_at = "pending", tx.now, tx.now
+    tx.add(top_up)
+    return top_up
 
 
 def confirm(tx: Tx, caller: Caller, top_up_id: str, transfer: sales.TransferIn) -> answers.TopUp:
@@ -121,20 +117,12 @@ def list_top_ups(
     query = select(TopUp).filter_by(org_id=org_id) if org_id else select(TopUp)
     query = query.filter_by(state="pending") if is_pending else query
     rows = paginate(tx, query, TopUp.id, paging, newest_first=True)
-    return Rows(_views(tx, rows.items), rows.next_cursor)
+    documents.preload_sales(tx, {top_up.sale_id for top_up in rows.items})
+    return Rows([view(tx, top_up) for top_up in rows.items], rows.next_cursor)
 
 
 def lock(tx: Tx, top_up_id: str) -> TopUp:
     return get_locked(tx, TopUp, _NOUN, top_up_id)
-
-
-def view(tx: Tx, top_up: TopUp) -> answers.TopUp:
-    return _views(tx, [top_up])[0]
-
-
-def _views(tx: Tx, found: Sequence[TopUp]) -> list[answers.TopUp]:
-    outcomes = sales.outcomes(tx, [top_up.sale_id for top_up in found if top_up.sale_id])
-    return [_view(tx, top_up, outcomes.get(top_up.sale_id or "")) for top_up in found]
 
 
 def has_expired(tx: Tx, top_up: TopUp) -> bool:
@@ -166,8 +154,9 @@ def _method(tx: Tx, levy: tax.Levy, wanted: PaymentMethod | None) -> PaymentMeth
     return wanted
 
 
-def _view(tx: Tx, top_up: TopUp, outcome: sales.Outcome | None) -> answers.TopUp:
-    levy, reversed_idr = tax.Levy(**top_up.levy), outcome.credited_price_idr if outcome else 0
+def view(tx: Tx, top_up: TopUp) -> answers.TopUp:
+    sale = tx.get_one(Sale, top_up.sale_id) if top_up.sale_id else None
+    levy, reversed_idr = tax.Levy(**top_up.levy), sale.credited_price_idr if sale else 0
     is_payable = top_up.state == "pending" or _can_be_tried_again(tx, top_up)
     awaits_transfer = top_up.state == "pending" and top_up.method == BANK_TRANSFER
     stored = "id", "org_id", "method", "reason", "created_at", "expires_at", "paid_at"
@@ -182,6 +171,6 @@ def _view(tx: Tx, top_up: TopUp, outcome: sales.Outcome | None) -> answers.TopUp
             "bank_account": tx.settings.seller_bank_account if awaits_transfer else None,
             "transfer_note": top_up.id[-10:].upper(),
             "reversed_idr": reversed_idr,
-            "invoice_id": outcome and outcome.invoice_id,
+            "invoice_id": sale and sale.invoice_id,
         }
     )

@@ -7,13 +7,13 @@ from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing.sales import TransferIn
 from gardu_server.finance.payments import checkout, top_ups
 from gardu_server.finance.routes.invoicing import PDF, DocumentLanguage, pdf_response
-from gardu_server.http.routing import CurrentPlatform, Paging, open_router, page
+from gardu_server.http.routing import CurrentPlatform, Paging, new_router, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
 
 router = customer_router("billing")
 admin = admin_router()
-public = open_router("billing")
+public = new_router("/v1", "billing")  # It takes no key.
 
 
 @router.post("/top-ups", status_code=201)

@@ -1,24 +1,48 @@
 """Inviting a member or an admin. The link goes only to their address, which proves it theirs."""
 
-from gardu.models import Invitation, Language
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from gardu.models import Invitation, Language, Role
+from gardu.spec.fields import Email, Input, Name, fold_case
 from gardu_server.core import smtp
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts, audit, users
 from gardu_server.identity.login import emails, links, throttle
 from gardu_server.identity.login.links import Grant, Purpose
-from gardu_server.identity.permissions import Caller
+from gardu_server.identity.permissions import Caller, Permission, org_for_admin
 
 
-def invite(
-    tx: Tx,
-    caller: Caller,
-    org_id: str | None,
-    email: str,
-    name: str | None,
-    role: str,
-    language: Language,
+class _InvitationIn(Input):
+    email: Email
+    language: Annotated[Language, BeforeValidator(fold_case)] = "id"
+
+
+class MemberInvitationIn(_InvitationIn):
+    name: Name | None = None
+    role: Annotated[Role, BeforeValidator(fold_case)] = "member"
+
+
+class AdminInvitationIn(_InvitationIn):
+    org_id: Name | None = Field(None, description="As its owner. Left out, as a platform admin.")
+
+
+def invite_member(tx: Tx, caller: Caller, wanted: MemberInvitationIn) -> Invitation:
+    return _invite(tx, caller, caller.require(Permission.MANAGE), wanted, wanted.name, wanted.role)
+
+
+def invite_owner_or_admin(tx: Tx, caller: Caller, wanted: AdminInvitationIn) -> Invitation:
+    caller.require_admin()
+    org_id = wanted.org_id and org_for_admin(tx, caller, wanted.org_id)
+    return _invite(tx, caller, org_id, wanted, None, "owner")
+
+
+def _invite(
+    tx: Tx, caller: Caller, org_id: str | None, wanted: _InvitationIn, name: str | None, role: str
 ) -> Invitation:
-    """With no organisation, for a platform admin. The route checks the permission."""
+    """With no organisation, for a platform admin."""
+    email = wanted.email
     emails.public_url(tx.settings)
     smtp.require_deliverable(email)
     grant = Grant(Purpose.ADMIN_INVITATION, email)
@@ -28,7 +52,7 @@ def invite(
     throttle.count_in(tx, throttle.MAIL_FROM, caller.org_id or "admin")
     throttle.count_in(tx, throttle.MAIL_TO, f"{org_id} {email}")
     audit.record(tx, caller.actor, "invitation.sent", org_id, grant.member_id or "admin")
-    emails.queue(tx, grant, language)
+    emails.queue(tx, grant, wanted.language)
     return Invitation(email=email, expires_at=tx.now + links.LIFETIMES[Purpose(grant.purpose)])
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from sqlalchemy import delete, select, update
 
+from gardu.messages import Message
 from gardu_server.billing import account_status
 from gardu_server.core import bus
 from gardu_server.core.errors import NotFound
@@ -77,9 +78,8 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
             tx.change(delete(table("webhooks")).filter_by(id=subject))
         case "org.suspended":
             with suppress(NotFound):
-                account_status.set_suspension(
-                    tx, SYSTEM, subject, "It was suspended before a restore."
-                )
+                note = Message("billing.suspended_before_restore")
+                account_status.set_suspension(tx, SYSTEM, subject, note)
         case "org.resumed":
             with suppress(NotFound):
                 account_status.set_suspension(tx, SYSTEM, subject, None)

@@ -113,7 +113,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     world.write(secrets.delete, caller, "DELETED")
     world.write(secrets.put, caller, "REPLACED", "second")
     world.write(webhooks.delete, caller, hook.id)
-    world.write(account_status.set_suspension, SYSTEM, other.org_id, "Abuse.")
+    world.write(account_status.set_suspension, SYSTEM, other.org_id, verbatim("Abuse."))
     new = restore(world)
 
     revoked = key.api_key, admin_key.api_key, leavers_key.api_key, session
