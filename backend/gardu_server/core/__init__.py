@@ -1,6 +1,7 @@
 """What every feature stands on: settings, transactions, wake-ups and the outbox."""
 
 PUBLIC_MODULES = (
+    "birth_times",
     "bus",
     "dates",
     "errors",

@@ -13,9 +13,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import structlog
 
 from gardu.messages import Message
+from gardu_server.core.birth_times import birth_ns
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.settings import Settings
-from gardu_server.storage.birth_times import birth_ns
 
 log = structlog.get_logger()
 

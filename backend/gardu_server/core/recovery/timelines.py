@@ -8,11 +8,11 @@ from sqlalchemy import JSON, func, select, text
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu.messages import Message
+from gardu_server.core.birth_times import birth_ns
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal
 from gardu_server.core.tables import Table
-from gardu_server.storage.birth_times import birth_ns
 
 # A dump's tables get new ids. A promotion or a point-in-time recovery starts a new WAL timeline.
 _POSTGRESQL_FINGERPRINT = text(
