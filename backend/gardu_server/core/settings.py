@@ -117,79 +117,152 @@ _Size = Annotated[int, Field(ge=1)]
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="GARDU_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(
+        env_prefix="GARDU_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
 
     data_dir: Path = Path(".gardu")
+    """The folder for the SQLite file and `encryption.key`, and by default for the store."""
     database_url: Annotated[str, AfterValidator(_database)] | None = Field(None, repr=False)
+    """The database, as `postgresql://…`. By default, SQLite in the data folder."""
     redis_url: Annotated[str, AfterValidator(_redis)] | None = Field(None, repr=False)
+    """Redis, as `redis://…`. Needed when the servers run as separate processes."""
     encryption_key: Annotated[str, AfterValidator(_long_keys)] | None = Field(None, repr=False)
+    """The key for secrets and credentials. By default, `encryption.key` in the data folder. Of
+    several keys with commas, the first encrypts and all decrypt."""
     provider_dir: Path = Path("/etc/gardu/providers")
+    """The folder with the programs of `command` pools."""
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
+    """`debug`, `info`, `warning` or `error`."""
     log_format: str | None = Field(None, pattern="(?i)^(json|text)$")
+    """`json` or `text`. By default, text on a terminal and JSON elsewhere."""
     metrics_address: Annotated[str, AfterValidator(_host_and_port)] | None = None
+    """The `HOST:PORT` on which this process serves `/metrics` and `/healthz`, with no key."""
     rate_limit_per_second: int = Field(500, ge=0, le=10**6)
+    """The requests that one API key may make in a second. 0 means no limit."""
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
+    """The zone in which days and months begin."""
     region: Slug = "default"
+    """The region of the main store, and of a node whose join token names none."""
     store: _Store | None = Field(None, repr=False)
+    """The folder or `s3://` bucket for customers' files. By default, the data folder."""
     region_stores: dict[Slug, _Store] = Field({}, repr=False)
+    """The stores of other regions, as JSON: `{"batam": "/mnt/batam"}`."""
 
     hold_seconds: _Period = 600
+    """A running job holds enough money for this much time, plus its grace period."""
     meter_interval_seconds: _Period = 60
+    """The longest time between two charges of a running job."""
     max_grace_seconds: Seconds = 120
+    """The longest `grace_period` that a job gets."""
     node_dead_seconds: float = Field(15, ge=1, le=86400)
+    """A silent node counts as lost within this time."""
     join_token_seconds: _Period = 3600
+    """How long a join token stays valid."""
     queue_timeout_seconds: _Period = 35 * 86400
+    """A job fails after waiting this long. The default outlasts a used-up monthly quota."""
     start_timeout_seconds: _Period = 1800
+    """The time allowed to launch a job, and again to fetch its code, image, packages and a recipe's
+    model. Volumes and checkpoints add 40 seconds for each GB."""
     install_timeout_seconds: _Period = 900
+    """The time allowed to pull an image, and again to install `requirements`."""
     sweep_seconds: _Period = 300
+    """How often Gardu looks for, and ends, its machines that the database does not know."""
     telemetry_seconds: float = Field(15, ge=0.1, le=300)
+    """The time that one GPU sample covers."""
     telemetry_kept_seconds: _Period = 90 * 86400
+    """How long GPU samples and endpoints' request counts are kept."""
     collect_timeout_seconds: _Period = 3600
+    """How long the upload of outputs, checkpoints and volume changes may make no progress."""
     undelivered_kept_seconds: _Period = 7 * 86400
+    """How long a node keeps the files that it could not deliver."""
     undelivered_rented_seconds: _Period = 3600
+    """How long a rented or single-use node keeps the files that it could not deliver."""
     ageing_seconds: _Period = 4 * 86400
+    """A job that has waited this long goes before younger jobs."""
     power_idr_per_kwh: float | None = Field(None, gt=0, le=10**6)
+    """The electricity price that `gardu buy-or-rent` assumes. By default, PLN's tariff."""
     hub_url: str = Field("https://huggingface.co", pattern=r"^(https?://\S+|none)$")
+    """Where the planner reads a model's `config.json`. `none` turns that off."""
     spot_discount_percent: int = Field(50, ge=0, le=100)
+    """The spot discount for a GPU type that has no spot price of its own."""
     max_restarts: int = Field(5, ge=0, le=1000)
+    """How many times a job restarts after faults of the platform."""
     max_replica_crashes: int = Field(5, ge=1, le=1000)
+    """An endpoint is stopped when its replicas have failed this many times in a row."""
     cut_off_seconds: Annotated[Seconds, Field(ge=2)] = 600
+    """A node stops its jobs when it has not heard from the server for this long."""
     refund_cap_seconds: Seconds = 3600
+    """The most running time that is refunded for one fault."""
     refund_daily_cap_idr: Rupiah = 5_000_000
+    """The most that one organisation is refunded in a day without an admin's approval."""
     storage_price_idr_per_gb_month: Rupiah = 1500
+    """The price of keeping 1 GB in a volume for 30 days."""
     checkpoints_kept_seconds: _Period = 7 * 86400
+    """How long uploaded checkpoints are kept after the last job that uses them has ended."""
     log_archive_seconds: Seconds = 600
+    """This long after a job ends, its log moves from the database to the store."""
     log_kept_seconds: _Period = 90 * 86400
+    """How long a job's log is kept after it has moved to the store."""
 
     seller_name: Name = "Gardu"
+    """Your company's name, on documents and in email."""
     seller_address: Note = ""
+    """Your company's address, on documents and in email."""
     seller_npwp: tax_ids.Npwp | None = None
+    """Your tax number. The Coretax export needs it."""
     seller_nitku: tax_ids.Nitku | None = None
+    """Your branch's tax number. By default, the head office's."""
     seller_pkp: bool = False
+    """Whether you are registered for VAT (a PKP), and so charge PPN."""
     seller_bank_account: Note | None = None
+    """Where customers send transfers: the bank, the number and the holder, on one line."""
     midtrans_server_key: Name | None = Field(None, repr=False)
+    """Your Midtrans server key. Without it, every top-up is a bank transfer."""
     midtrans_environment: Annotated[str, AfterValidator(_midtrans)] = "production"
+    """`production`, `sandbox`, or the URL of a stand-in."""
     low_balance_seconds: Seconds = 86400
+    """Warn a customer whose money will last less than this. 0 means never."""
     smtp_url: Annotated[str, AfterValidator(_smtp)] | None = Field(None, repr=False)
+    """The mail server: `smtp+starttls://USER:PASSWORD@HOST`, `smtps://…`, or `smtp://HOST` with no
+    password. Without it, email is printed to standard error."""
     mail_from: Email | None = Field(None, validate_default=True)
+    """The sender's address. Required with `GARDU_SMTP_URL`."""
     webhook_allowed_networks: _Networks = []
+    """Private networks that every customer's webhooks may reach, such as `10.20.0.0/16`, with
+    commas between them."""
 
     public_url: Annotated[_Address, AfterValidator(_site)] | None = None
+    """The dashboard's address, used in links. With `https://`, cookies are `Secure`."""
     sign_up: bool = False
+    """Whether anyone may sign up and create an organisation."""
     session_seconds: _Period = 7 * 86400
+    """How long a sign-in to the dashboard lasts."""
     oidc_issuer: _Address | None = None
+    """The URL of the OpenID Connect provider for single sign-on."""
     oidc_client_id: Note | None = Field(None, validate_default=True)
+    """Gardu's client id at that provider. Required with `GARDU_OIDC_ISSUER`."""
     oidc_client_secret: Note | None = Field(None, repr=False)
+    """Gardu's client secret at that provider."""
 
     max_body_bytes: _Size = 2**20
+    """The largest JSON request body."""
     max_prompt_bytes: _Size = 8 * 2**20
+    """The largest request to a model."""
     max_upload_bytes: _Size = 2 * 2**30
+    """The largest code upload."""
     max_unpacked_bytes: _Size = 8 * 2**30
+    """The largest size of uploaded code once it is unpacked."""
     max_log_bytes: _Size = 128 * 2**20
+    """The largest log of one job. Its nodes share this evenly."""
     max_output_bytes: _Size = 4 * 2**40
+    """The largest total size of one job's outputs."""
     max_output_files: _Size = 5_000_000
+    """The most output files of one job."""
     max_volume_files: _Size = 100_000
+    """The most files in one volume."""
     max_checkpoint_bytes: _Size = 8 * 2**40
+    """The largest total size of one job's uploaded checkpoints."""
 
     @field_validator("seller_nitku")
     @classmethod
