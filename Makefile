@@ -15,7 +15,7 @@ NO_POSTGRESQL := tests/agent tests/sdk
 # Or each test process would compile Gardu and its tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help install demo lint format openapi test test-fast test-postgresql test-slow \
+.PHONY: help install demo lint format docs test test-fast test-postgresql test-slow \
 	test-schema test-browser test-docs test-recipes testbeds test-providers test-deploy \
 	test-docker test-kubernetes test-slurm test-gpu simulate chaos bench
 
@@ -46,8 +46,9 @@ format: install ## Fix style
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-openapi: install ## Write docs/openapi.json anew
+docs: install ## Write the generated references and docs/openapi.json
 	$(BIN)/python -m tests.promises.surface
+	$(BIN)/python -m tests.docs.references
 
 test: lint test-fast ## Run the checks and the tests that every change needs
 
@@ -66,7 +67,7 @@ test-schema: install ## Fuzz every route against the OpenAPI document
 test-browser: install ## Use the dashboard in Chromium
 	$(PYTEST) tests/browser
 
-test-docs: install ## Run the commands in the guides
+test-docs: install ## Run the guides' commands, and check links and the generated references
 	$(PYTEST) tests/docs
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models

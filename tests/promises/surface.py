@@ -1,4 +1,4 @@
-"""All that an outside program can rely on. `make openapi` runs this to rewrite the document."""
+"""All that an outside program can rely on. `make docs` runs this to rewrite the document."""
 
 import inspect
 import json

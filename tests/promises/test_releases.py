@@ -34,7 +34,7 @@ def document():
 
 
 def test_the_committed_document_is_the_one_that_is_served(document):
-    assert json.loads(surface.DOCUMENT.read_text()) == document, "run 'make openapi'"
+    assert json.loads(surface.DOCUMENT.read_text()) == document, "run 'make docs'"
 
 
 @each_release

@@ -154,7 +154,7 @@ class Settings(BaseSettings):
     meter_interval_seconds: _Period = 60
     """The longest time between two charges of a running job."""
     max_grace_seconds: Seconds = 120
-    """The longest `grace_period` that a job gets."""
+    """The longest `grace_period` that a job may ask for."""
     node_dead_seconds: float = Field(15, ge=1, le=86400)
     """A silent node counts as lost within this time."""
     join_token_seconds: _Period = 3600

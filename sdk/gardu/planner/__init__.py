@@ -1,1 +1,1 @@
-"""Arithmetic on a model's shape, with no torch and no server. See docs/customers/planner.md."""
+"""Arithmetic on a model's shape, with no torch and no server. See docs/internals/planner.md."""

@@ -1,4 +1,4 @@
-"""A pool, as its operator describes it. docs/operators/fleet.md explains each key."""
+"""A pool, as its operator describes it. See docs/operators/fleet.md."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -139,19 +139,21 @@ class PoolSpec(Input):
     provider: Annotated[ProviderName, AnyCase] = Field(description="How its nodes are started.")
     gpu_type: Slug = Field(description="The type of its GPUs.")
     gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = Field(description="GPUs on each node.")
-    region: Slug | None = Field(None, description="The region that it is in.")
+    region: Slug | None = Field(None, description="By default, `GARDU_REGION`.")
     fabric: Slug | None = Field(None, description="By default, the pool is a fabric of its own.")
     min_nodes: Count = Field(0, description="Nodes to keep even when idle.")
     max_nodes: Annotated[Count, Field(le=4096)] | None = Field(
         None, description="The most nodes. By default, all the listed hosts."
     )
     idle_timeout: Seconds = Field(600, description="Give a node back once it is idle this long.")
-    boot_timeout: Period | None = Field(None, description="How long a new node may take to join.")
+    boot_timeout: Period | None = Field(
+        None, description="The time allowed to join; 15m, or 1d on Slurm."
+    )
     runtime: Annotated[RuntimeName, AnyCase] | None = Field(
-        None, description="How jobs are isolated on its nodes."
+        None, description="How jobs are isolated. By default, container."
     )
     image: Image | None = Field(None, description="The image for jobs that name none.")
-    exclusive: bool = Field(False, description="A node runs one job at a time.")
+    exclusive: bool = Field(False, description="Run only jobs that take whole nodes.")
     power_budget_watts: PositiveCount | None = Field(
         None, description="The most power its GPUs may draw."
     )
@@ -163,11 +165,11 @@ class PoolSpec(Input):
         [], description="Folders of a node that its jobs may read."
     )
     server_url: _Url | None = Field(None, description="Where the nodes reach the API.")
-    ssh: Ssh | None = Field(None, description="Settings for this provider.")
-    kubernetes: Kubernetes | None = Field(None, description="Settings for this provider.")
-    slurm: Slurm | None = Field(None, description="Settings for this provider.")
-    ec2: Ec2 | None = Field(None, description="Settings for this provider.")
-    command: Command | None = Field(None, description="Settings for this provider.")
+    ssh: Ssh | None = Field(None, description="The keys of this provider.")
+    kubernetes: Kubernetes | None = Field(None, description="The keys of this provider.")
+    slurm: Slurm | None = Field(None, description="The keys of this provider.")
+    ec2: Ec2 | None = Field(None, description="The keys of this provider.")
+    command: Command | None = Field(None, description="The keys of this provider.")
     credentials: dict[Name, _Long] | None = Field(
         None, description="Stored encrypted and never shown. Left out, they stay as they are."
     )
