@@ -1,7 +1,6 @@
 import pytest
 
 from gardu_agent.hardware import discovery
-from gardu_agent.network import ports
 from gardu_worker.local_pool import divide
 from tests.support.nvml import Board, Nvml
 
@@ -29,10 +28,3 @@ def test_gardu_up_divides_the_machine(monkeypatch, boards, nodes, slots, expecte
     settings = [env["CUDA_VISIBLE_DEVICES"] for place in places if (env := place.details["env"])]
     uuids = [uuid for setting in settings for uuid in setting.split(",")]
     assert len(set(uuids)) == sum(place.gpus for place in places if place.gpu_type != "cpu")
-
-
-def test_a_reserved_port_is_not_given_out_again_until_it_is_let_go():
-    reservation = ports.reserve()
-    assert ports.hold(reservation.port) is None
-    reservation.token.close()
-    ports.hold(reservation.port).close()

@@ -50,9 +50,8 @@ def up(
         from gardu_worker import embedded, local_pool
 
         node_specs = local_pool.local_nodes(nodes, slots)
-        embedded.up(
-            platform, port, node_specs, _runtime(runtime, falls_back=True) if node_specs else ""
-        )
+        chosen = _runtime(runtime, falls_back=True) if node_specs else ""
+        embedded.up(platform, port, node_specs, chosen)
 
 
 def worker(
@@ -74,7 +73,7 @@ def worker(
         database_url=database_url,
         redis_url=redis_url,
     ) as platform:
-        import structlog
+        from structlog import get_logger
 
         from gardu_server.core.process import idle_until, stop_requests
         from gardu_server.ops.backup import recovery
@@ -86,9 +85,7 @@ def worker(
             if node_specs:
                 local_pool.define(platform, url, node_specs, _runtime(runtime, falls_back=False))
             for name, reason in local_pool.unavailable_nodes(platform, node_specs).items():
-                structlog.get_logger().warning(
-                    "a node is not started", node=name, reason=str(reason)
-                )
+                get_logger().warning("a node is not started", node=name, reason=str(reason))
             with (
                 service.running(platform),
                 local_pool.running(platform, node_specs),

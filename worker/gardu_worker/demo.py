@@ -3,14 +3,13 @@
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources import as_file, files
+from importlib.resources import files
 from pathlib import Path
 
 from gardu import Client, GarduError, JobSpec, format_idr
@@ -67,8 +66,7 @@ def _platform(scratch: Path) -> Iterator[Client]:
 
 def _train(client: Client, folder: Path) -> Job:
     folder.mkdir()
-    with as_file(files("gardu.train") / "_demo.py") as script:
-        shutil.copy(script, folder / "train.py")
+    (folder / "train.py").write_bytes((files("gardu.train") / "_demo.py").read_bytes())
     spec = JobSpec(
         name="demo",
         command="torchrun train.py",

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from gardu.errors import GarduError
 from gardu.files.private import write_private
-from gardu.messages import Message
 from gardu.money import format_idr
 from gardu.protocol.agent import CPU_TYPE
 from gardu.terminal import tell
@@ -63,13 +62,7 @@ def up(platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str) 
                 write_private(file, json.dumps(credentials, indent=2) + "\n")
                 file.with_name(_PENDING_FILE).unlink()
                 started.set()
-                _print_summary(
-                    url,
-                    file,
-                    node_specs,
-                    runtime,
-                    local_pool.unavailable_nodes(platform, node_specs),
-                )
+                _print_summary(platform, url, file, node_specs, runtime)
                 _print_dashboard_link(platform, credentials["demo_org_id"])
                 for warning in recovery.warnings(platform):
                     tell(warning)
@@ -143,8 +136,9 @@ def _await_nodes(platform: Platform, node_specs: list[NodeSpec], stop: threading
 
 
 def _print_summary(
-    url: str, file: Path, node_specs: list[NodeSpec], runtime: str, absent: dict[str, Message]
+    platform: Platform, url: str, file: Path, node_specs: list[NodeSpec], runtime: str
 ) -> None:
+    absent = local_pool.unavailable_nodes(platform, node_specs)
     present = [node for node in node_specs if node.name not in absent]
     fleet = ", ".join(f"{m.name} ({m.gpus} × {m.gpu_type})" for m in present) or "none"
     tell(f"Gardu is up at {url}")

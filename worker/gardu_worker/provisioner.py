@@ -98,11 +98,7 @@ def _erase_files(platform: Platform, pool: str) -> list[ProviderError]:
         except ProviderError as error:
             errors.append(error)
         with platform.write() as tx:
-            if is_done:
-                pending_erasures.finish(tx, files)
-            elif pending_erasures.has_timed_out(tx, files):
-                log.warning("a host's cache was never erased", host=files.host, org_id=files.org_id)
-                pending_erasures.finish(tx, files)
+            pending_erasures.record_progress(tx, files, is_done=is_done)
     return errors
 
 
@@ -144,7 +140,7 @@ def _record(tx: Tx, request: ProviderRequest, is_queued: bool, error: ProviderEr
         code = error.code if isinstance(error, StartFailed) else provisioning.PROVISION_FAILED
         provisioning.record_failure(tx, allocation_id, code, message_of(error))
     elif error:  # It is tried again until its deadline.
-        pools.record_node_error(tx, request.pool, request.names[0], message_of(error))
+        pools.record_error(tx, request.pool, message_of(error), request.names[0])
     elif request.step == "create":
         provisioning.record_created(tx, allocation_id)
     elif request.step == "check":
@@ -164,12 +160,21 @@ def _provider(platform: Platform, name: str) -> Iterator[Provider | None]:
     try:
         yield providers.build(config, platform.settings) if config else None
     except ProviderError as error:
-        text = str(error)
-        for secret in config.credentials.values() if config else ():
-            for line in filter(None, map(str.strip, secret.splitlines())):
-                text = text.replace(line, "***")
-        error.args = (" ".join(text.replace("\0", "").split())[:_MAX_ERROR_CHARACTERS],)
+        credentials = "\n".join(config.credentials.values()) if config else ""
+        error.args = (_redacted(message_of(error), credentials),)
         raise
+
+
+def _redacted(message: Message, credentials: str) -> Message:
+    params = dict(message.params)
+    for name, value in params.items():
+        if isinstance(value, dict):
+            params[name] = _redacted(Message.from_json(value), credentials)
+        elif isinstance(value, str):
+            for line in filter(None, map(str.strip, credentials.splitlines())):
+                value = value.replace(line, "***")
+            params[name] = " ".join(value.replace("\0", "").split())[:_MAX_ERROR_CHARACTERS]
+    return Message(message.code, **params)
 
 
 @contextmanager

@@ -32,11 +32,10 @@ def create_token(
     location = location or Location()
     if pool:
         found = _manual_pool(tx, pool)
-        if region not in (None, found.spec["region"]):
-            raise Invalid(
-                "region", Message("fleet.region_of_pool", region=found.spec["region"], pool=pool)
-            )
-        region = found.spec["region"]
+        its_region = found.spec["region"]
+        if region not in (None, its_region):
+            raise Invalid("region", Message("fleet.region_of_pool", region=its_region, pool=pool))
+        region = its_region
         location = location._replace(fabric=location.fabric or pools.fabric_of(found))
     tx.change(delete(JoinToken).where(JoinToken.expires_at <= tx.now).filter_by(for_node_id=None))
     secret = new_secret("join")

@@ -2,10 +2,13 @@
 
 from datetime import timedelta
 
+import structlog
 from sqlalchemy import delete, select, update
 
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import Pool, PoolFiles
+
+log = structlog.get_logger()
 
 _SHARED_CLAIM = ""  # In place of a host.
 # A host that takes no pod for this long has left its cluster.
@@ -29,11 +32,9 @@ def due(tx: Tx, pool: str) -> list[PoolFiles]:
     return list(tx.scalars(query))
 
 
-def has_timed_out(tx: Tx, files: PoolFiles) -> bool:
-    waited = tx.now - (files.erased_at or tx.now)
-    return files.host != _SHARED_CLAIM and waited > _HOST_TIMEOUT
-
-
-def finish(tx: Tx, files: PoolFiles) -> None:
-    key = {"pool": files.pool, "org_id": files.org_id, "host": files.host}
-    tx.change(delete(PoolFiles).filter_by(**key))
+def record_progress(tx: Tx, files: PoolFiles, *, is_done: bool) -> None:
+    if not is_done:
+        if files.host == _SHARED_CLAIM or tx.now - (files.erased_at or tx.now) <= _HOST_TIMEOUT:
+            return
+        log.warning("a host's cache was never erased", host=files.host, org_id=files.org_id)
+    tx.change(delete(PoolFiles).filter_by(pool=files.pool, org_id=files.org_id, host=files.host))

@@ -110,7 +110,7 @@ def define_local(tx: Tx, spec: dict[str, Any], node_specs: Sequence[NodeSpec]) -
             node.credential_hash = None  # Its agent joins again, with a new one.
         expect_runtime(pool, node)
         node.boot_error = None
-        node.fault = None  # Its GPUs were counted just now, and its agent tells of any other.
+        node.fault = None  # Its GPUs were counted just now, and its agent reports any other.
         if node.allocation_id:
             allocation = tx.get_one(Allocation, node.allocation_id)
             if allocation.state != AllocationState.ENDING:
@@ -122,9 +122,8 @@ def define_local(tx: Tx, spec: dict[str, Any], node_specs: Sequence[NodeSpec]) -
 def unavailable_local_nodes(tx: Tx, node_specs: Sequence[NodeSpec]) -> dict[str, Message]:
     """Those of the local nodes that are not going to come up, each with the reason."""
     found = {}
-    for node in tx.scalars(
-        select(Node).where(Node.name.in_([wanted.name for wanted in node_specs]))
-    ):
+    names = [wanted.name for wanted in node_specs]
+    for node in tx.scalars(select(Node).where(Node.name.in_(names))):
         if node.pool != LOCAL:
             found[node.name] = Message("fleet.name_taken")
         elif node.is_cordoned and node.state in (NodeState.STANDBY, NodeState.STOPPING):
@@ -212,13 +211,10 @@ def local_folder(tx: Tx) -> str:
     return str(tx.get_one(Pool, LOCAL).spec["folder"])
 
 
-def record_error(tx: Tx, name: str, error: Message) -> None:
+def record_error(tx: Tx, name: str, error: Message, node: str | None = None) -> None:
     if pool := lock(tx, name):
-        pool.last_error, pool.last_error_at = error, tx.now
-
-
-def record_node_error(tx: Tx, name: str, node: str, problem: Message) -> None:
-    record_error(tx, name, Message("fleet.node_error", node=node, problem=problem))
+        pool.last_error = Message("fleet.error_at", place=node, problem=error) if node else error
+        pool.last_error_at = tx.now
 
 
 def _lock_or_create(tx: Tx, name: str, provider: str) -> tuple[Pool, Sequence[Node]]:

@@ -137,7 +137,7 @@ def record_failure(tx: Tx, allocation_id: str, code: str, message: Message) -> N
     if allocation.job and allocation.has_been_up and code not in CAUSED_BY_JOB:
         return  # Its agents may be leaving gracefully. If not, they will be missed.
     allocation.failure_code, allocation.failure_message = code, message
-    pools.record_node_error(tx, pool.name, members[0].name, message)
+    pools.record_error(tx, pool.name, message, members[0].name)
     if not pool.is_single_use:  # There it is the job that pauses, since a smaller one may fit.
         pause_seconds = _FIRST_PAUSE_SECONDS << min(pool.failures, 10)
         retry_at = tx.now + timedelta(seconds=min(pause_seconds, _LONGEST_PAUSE_SECONDS))

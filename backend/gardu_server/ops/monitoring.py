@@ -2,14 +2,13 @@
 
 import socket
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
-from socketserver import ThreadingMixIn
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
-from wsgiref.types import StartResponse, WSGIEnvironment
+from http.server import ThreadingHTTPServer
+from urllib.parse import urlsplit
 
-from prometheus_client import REGISTRY, make_wsgi_app
+from prometheus_client import REGISTRY, MetricsHandler
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from sqlalchemy.exc import OperationalError
@@ -26,11 +25,25 @@ from gardu_server.fleet import capacity
 from gardu_server.jobs.scheduling import queue
 
 
-class _Handler(WSGIRequestHandler):
+class _Handler(MetricsHandler):
     timeout = 10
 
-    def log_message(self, *_: object) -> None:
-        pass
+    def do_GET(self) -> None:
+        path = urlsplit(self.path).path
+        if path == "/metrics":
+            super().do_GET()
+        elif path != "/healthz":
+            self._answer(404, "There are only /metrics and /healthz.")
+        elif stuck := loop.stuck():  # Not for a database that is away: a restart would not help.
+            self._answer(503, f"stuck: {', '.join(stuck)}")
+        else:
+            self._answer(200, "ok")
+
+    def _answer(self, status: int, text: str) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain")
+        self.end_headers()
+        self.wfile.write(f"{text}\n".encode())
 
 
 @contextmanager
@@ -40,8 +53,7 @@ def listening(settings: Settings, *collectors: Collector) -> Iterator[None]:
         return
     host, _, port = settings.metrics_address.rpartition(":")
 
-    class Server(ThreadingMixIn, WSGIServer):
-        daemon_threads = True
+    class Server(ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
 
     try:
@@ -49,7 +61,6 @@ def listening(settings: Settings, *collectors: Collector) -> Iterator[None]:
     except OSError as error:
         address = settings.metrics_address
         raise GarduError(f"cannot serve metrics on {address}: {error.strerror}") from None
-    server.set_app(_answer)
     for collector in collectors:
         REGISTRY.register(collector)
     threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
@@ -60,19 +71,6 @@ def listening(settings: Settings, *collectors: Collector) -> Iterator[None]:
         server.server_close()
         for collector in collectors:
             REGISTRY.unregister(collector)
-
-
-def _answer(environ: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
-    status, text = "404 Not Found", "There are only /metrics and /healthz."
-    if environ["PATH_INFO"] == "/metrics":
-        return list(make_wsgi_app()(environ, respond))
-    if environ["PATH_INFO"] == "/healthz":
-        # A database that is away does not count, since a restart would not bring it back.
-        status, text = "200 OK", "ok"
-        if stuck := loop.stuck():
-            status, text = "503 Service Unavailable", f"stuck: {', '.join(stuck)}"
-    respond(status, [("Content-Type", "text/plain")])
-    return [f"{text}\n".encode()]
 
 
 class Gauges(Collector):

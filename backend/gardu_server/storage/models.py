@@ -1,6 +1,6 @@
 from datetime import datetime
 
-from sqlalchemy import ForeignKey, Index, UniqueConstraint, false
+from sqlalchemy import JSON, ForeignKey, Index, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.core.tables import Key, Table
@@ -41,3 +41,120 @@ class OutputTotal(Table):
     job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
     files: Mapped[int]
     size_bytes: Mapped[int]
+
+
+class Account(Table):
+    """An organisation's meter for storage. Its row lock guards all the tables here."""
+
+    __tablename__ = "storage_accounts"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    stored_bytes: Mapped[int] = mapped_column(default=0)
+    counted_at: Mapped[datetime]
+    # The day that is being counted. These two figures outgrow 64 bits, so they are digits.
+    byte_seconds: Mapped[str] = mapped_column(default="0")
+    remainder: Mapped[str] = mapped_column(default="0")  # What the last day's rounding left.
+    started_at: Mapped[datetime]
+    price_idr_per_gb_month: Mapped[int]
+    charges: Mapped[int] = mapped_column(default=0)
+    owed_idr: Mapped[int] = mapped_column(default=0)
+    paid_idr: Mapped[int] = mapped_column(default=0)
+    due_at: Mapped[datetime] = mapped_column(index=True)
+
+
+class Charge(Table):
+    """Triggers refuse any UPDATE or DELETE."""
+
+    __tablename__ = "storage_charges"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    number: Mapped[int] = mapped_column(primary_key=True)
+    started_at: Mapped[datetime]
+    ended_at: Mapped[datetime]
+    byte_seconds: Mapped[str]
+    price_idr_per_gb_month: Mapped[int]
+    cost_idr: Mapped[int]
+
+
+class Space(Table):
+    """The scope of deduplication: an organisation's volumes in a region, or a job's checkpoints."""
+
+    __tablename__ = "spaces"
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    region: Mapped[str]
+    store: Mapped[str | None]
+    is_billed: Mapped[bool]
+    stored_bytes: Mapped[int] = mapped_column(default=0)
+    unfinished_bytes: Mapped[int] = mapped_column(default=0)  # In chunks of no file yet.
+
+
+class Chunk(Table):
+    __tablename__ = "chunks"
+
+    space_id: Mapped[Key] = mapped_column(ForeignKey("spaces.id"))
+    sha256: Mapped[Key]
+    # New each time, so that a late delete can never hit the same bytes uploaded again.
+    object_id: Mapped[str]
+    size_bytes: Mapped[int]
+    state: Mapped[str]
+    uses: Mapped[int] = mapped_column(default=0)
+    expires_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+class Volume(Table):
+    __tablename__ = "volumes"
+    __table_args__ = (UniqueConstraint("org_id", "name"),)
+
+    id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
+    name: Mapped[str | None]  # None once deleted, and for a job's checkpoints.
+    job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), unique=True)
+    space_id: Mapped[str] = mapped_column(ForeignKey("spaces.id"))
+    region: Mapped[str]
+    version: Mapped[int] = mapped_column(default=0)
+    files: Mapped[int] = mapped_column(default=0)
+    size_bytes: Mapped[int] = mapped_column(default=0)
+    created_at: Mapped[datetime]
+    review_at: Mapped[datetime | None] = mapped_column(index=True)  # May its checkpoints go?
+
+
+class File(Table):
+    """It is in the volume's versions from `born` up to, and not including, `died`."""
+
+    __tablename__ = "volume_files"
+    __table_args__ = (Index(None, "volume_id", "died"),)
+
+    volume_id: Mapped[Key] = mapped_column(ForeignKey("volumes.id"))
+    path: Mapped[Key]
+    born: Mapped[int] = mapped_column(primary_key=True)
+    died: Mapped[int | None]
+    size_bytes: Mapped[int]
+    chunks: Mapped[list[str]] = mapped_column(JSON)
+    is_executable: Mapped[bool]
+    updated_at: Mapped[datetime]
+    # Set once no snapshot holds it. It is then free, and lingers for nodes that are staging it.
+    expires_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+class Snapshot(Table):
+    __tablename__ = "snapshots"
+
+    volume_id: Mapped[Key] = mapped_column(ForeignKey("volumes.id"))
+    name: Mapped[Key]
+    version: Mapped[int]
+    files: Mapped[int]
+    size_bytes: Mapped[int]
+    created_at: Mapped[datetime]
+
+
+class Pin(Table):
+    """The version that all the nodes of an attempt get."""
+
+    __tablename__ = "pins"
+
+    attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
+    volume_id: Mapped[Key] = mapped_column(ForeignKey("volumes.id"))
+    version: Mapped[int]
+    at: Mapped[datetime] = mapped_column(index=True)

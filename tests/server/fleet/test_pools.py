@@ -10,6 +10,7 @@ from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import joining, node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker.providers.base import ProviderError, StartFailed
+from gardu_worker.providers.shells import ProgramFailed
 from tests.support.invariants import assert_nothing_leaks
 from tests.support.recovery import on_sqlite
 from tests.support.world import Node
@@ -403,3 +404,7 @@ def test_a_pools_error_is_translated_but_for_the_providers_own_words(cloud):
     cloud.errors["create"] = ProviderError("quota\0 is\n  used up")
     skip(cloud, 20)
     assert shown() == "p-1: quota is used up"
+    cloud.pool(min_nodes=1, max_nodes=1, credentials={"KEY": "open sesame"})
+    cloud.errors["create"] = ProgramFailed("create", 3, "open sesame is refused")
+    skip(cloud, 60)
+    assert shown() == "p-1: create berakhir dengan status 3: *** is refused"

@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol, runtime_checkable
 
+from gardu.messages import Message, verbatim
 from gardu.protocol.agent import CPU_TYPE
 from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, ProviderRequest
 
@@ -13,7 +14,7 @@ class ProviderError(Exception):
 class StartFailed(ProviderError):
     """The machine is certain not to come up."""
 
-    def __init__(self, message: str, code: str = PROVISION_FAILED) -> None:
+    def __init__(self, message: Message, code: str = PROVISION_FAILED) -> None:
         super().__init__(message)
         self.code = code
 
@@ -55,5 +56,6 @@ def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:
     return options + [f"--expose={folder}" for folder in spec["expose"]]
 
 
-def output_tail(text: str) -> str:
-    return " ".join(text.split())[-600:] or "it said nothing"
+def output_tail(text: str) -> Message:
+    tail = " ".join(text.split())[-600:]
+    return verbatim(tail) if tail else Message("fleet.no_output")

@@ -3,6 +3,7 @@
 import os
 
 from gardu.files.text import NotText, decode_text
+from gardu.messages import Message, message_of
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, ProviderRequest
@@ -21,9 +22,11 @@ class CommandProvider:
         try:
             names = decode_text(allowed.read_bytes()).split() if allowed.is_file() else []
         except NotText as error:
-            raise ProviderError(f"{allowed}: {error}") from None
+            problem = Message("fleet.error_at", place=allowed, problem=message_of(error))
+            raise ProviderError(problem) from None
         if unlisted := self._env.keys() - set(names):  # Such as PATH or LD_PRELOAD.
-            raise ProviderError(f"{min(unlisted)} is not one of the names in {allowed}")
+            problem = Message("fleet.unlisted_variable", name=min(unlisted), file=allowed)
+            raise ProviderError(problem)
         self._env |= {"GARDU_POOL": config.spec["name"], "GARDU_HOSTS": " ".join(block["hosts"])}
 
     def create(self, request: ProviderRequest) -> None:
@@ -33,13 +36,13 @@ class CommandProvider:
             self._run("create", request.machine, bootstrap.start(self._spec, request))
         except ProgramFailed as error:
             if error.exit_code == os.EX_TEMPFAIL:
-                raise StartFailed(str(error), NO_CAPACITY) from None
+                raise StartFailed(message_of(error), NO_CAPACITY) from None
             raise
 
     def check(self, request: ProviderRequest) -> bool:
         # A fixed host does not vanish, but its controller may miss a listing.
         if not (self._spec["command"]["hosts"] or self._exists(request.machine)):
-            raise StartFailed("'list' does not show the machine")
+            raise StartFailed(Message("fleet.machine_not_listed"))
         return False
 
     def destroy(self, machine: Machine) -> None:

@@ -8,6 +8,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from gardu.messages import Message, message_of
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import NO_CAPACITY, Machine, ProviderRequest
@@ -47,12 +48,12 @@ class Ec2Provider:
     def check(self, request: ProviderRequest) -> bool:
         instances = self._instances(request.machine.id)
         if not instances and request.age_seconds > _UNLISTED_SECONDS:
-            raise StartFailed("its instance is gone")
+            raise StartFailed(Message("fleet.instance_gone"))
         for instance in instances:
             state = instance["State"]["Name"]
             if state not in _ALIVE:
-                reason = instance.get("StateReason", {}).get("Message", "no reason is given")
-                raise StartFailed(f"its instance is {state}: {reason}")
+                reason = instance.get("StateReason", {}).get("Message", Message("fleet.no_reason"))
+                raise StartFailed(Message("fleet.instance_ended", state=state, reason=reason))
         return False
 
     def destroy(self, machine: Machine) -> None:
@@ -111,7 +112,7 @@ def _as_provider_error() -> Iterator[None]:
         yield
     except ClientError as error:
         if error.response["Error"]["Code"] in _FULL:
-            raise StartFailed(str(error), NO_CAPACITY) from None
-        raise ProviderError(str(error)) from None
+            raise StartFailed(message_of(error), NO_CAPACITY) from None
+        raise ProviderError(message_of(error)) from None
     except BotoCoreError as error:
-        raise ProviderError(str(error)) from None
+        raise ProviderError(message_of(error)) from None

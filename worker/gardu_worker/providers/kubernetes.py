@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from typing import Any, cast
 
@@ -11,6 +11,7 @@ from lightkube import ApiError, Client, ConfigError, KubeConfig
 from lightkube.config.models import Cluster, User
 from lightkube.resources.core_v1 import Pod
 
+from gardu.messages import Message, message_of
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import IMAGE_ERROR, NO_CAPACITY, Machine, ProviderRequest
@@ -40,7 +41,7 @@ class KubernetesProvider:
                     client.create(cast(Pod, Pod.from_dict(manifest)))
                 except ApiError as error:
                     if "exceeded quota" in str(error):
-                        raise StartFailed(str(error), NO_CAPACITY) from None
+                        raise StartFailed(message_of(error), NO_CAPACITY) from None
                     if error.status.code != 409:  # An earlier try made it.
                         raise
 
@@ -48,10 +49,10 @@ class KubernetesProvider:
         with self._client() as client:
             pods = [pod.to_dict() for pod in client.list(Pod, labels={LABEL: request.machine.id})]
         if len(pods) < len(request.names):
-            raise StartFailed("one of its pods has been deleted")
+            raise StartFailed(Message("fleet.pod_deleted"))
         for pod in pods:
             if code := _failure_caused_by_job(pod["status"]):
-                raise StartFailed(f"its pod was ended: {code}", code)
+                raise StartFailed(Message("fleet.pod_killed", cause=code), code)
         for pod in pods:
             if problem := _problem(pod["status"]):
                 if request.job and request.job.image:
@@ -62,7 +63,7 @@ class KubernetesProvider:
             # Two such gangs could hold each other's GPUs for ever.
             held_seconds = (datetime.now(UTC) - min(placed_at)).total_seconds()
             if held_seconds > self._cluster["gang_timeout"]:
-                message = f"only {len(placed_at)} of its {len(pods)} pods found room"
+                message = Message("fleet.pods_without_room", placed=len(placed_at), pods=len(pods))
                 raise StartFailed(message, NO_CAPACITY)
         return len(placed_at) < len(pods)
 
@@ -96,7 +97,7 @@ class KubernetesProvider:
                 is_done = False
                 if problem := _problem(statuses.get(name, {})):
                     client.delete(Pod, name)  # So that the next sweep makes it again.
-                    raise ProviderError(f"the files of {org_id} are not erased yet: {problem}")
+                    raise ProviderError(Message("fleet.not_erased", org=org_id, problem=problem))
             if is_done:
                 for name in wanted:
                     client.delete(Pod, name)
@@ -104,15 +105,11 @@ class KubernetesProvider:
 
     @contextmanager
     def _client(self) -> Iterator[Client]:
-        client = None
         try:
-            client = Client(self._config(), self._cluster["namespace"], Timeout(30))
-            yield client
+            with closing(Client(self._config(), self._cluster["namespace"], Timeout(30))) as client:
+                yield client
         except (ApiError, ConfigError, HTTPError, OSError) as error:
             raise ProviderError(f"Kubernetes: {str(error) or type(error).__name__}") from None
-        finally:
-            if client:
-                client.close()
 
     def _config(self) -> KubeConfig:
         """Never a kubeconfig, which could name a program for the worker to run."""
@@ -136,14 +133,15 @@ def _failure_caused_by_job(status: dict[str, Any]) -> str | None:
     return "out_of_memory" if is_killed else None
 
 
-def _problem(status: dict[str, Any]) -> str | None:
+def _problem(status: dict[str, Any]) -> Message | None:
     for container in status.get("containerStatuses", ()):
         waiting, ended = (container["state"].get(kind, {}) for kind in ("waiting", "terminated"))
         if ended or waiting.get("reason") in _STUCK:
             state = ended or waiting
-            return f"{state.get('reason')}: {output_tail(state.get('message', ''))}"
+            output = output_tail(state.get("message", ""))
+            return Message("fleet.error_at", place=state.get("reason"), problem=output)
     if status.get("phase") in ("Failed", "Succeeded"):
-        return f"its pod has ended: {output_tail(status.get('message', ''))}"
+        return Message("fleet.pod_ended", output=output_tail(status.get("message", "")))
     return None
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from gardu.messages import Message
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import Machine, ProviderRequest
@@ -57,7 +58,7 @@ class LocalProvider:
         [name] = request.names
         if request.age_seconds > 1 and not self._running(name):  # Mid-exec, it has no arguments.
             output = (self._folder / name / "agent.log").read_text(errors="replace")
-            raise StartFailed(f"its agent ended: {output_tail(output)}")
+            raise StartFailed(Message("fleet.agent_ended", output=output_tail(output)))
         return False
 
     def destroy(self, machine: Machine) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import asyncssh
 
+from gardu.messages import Message, message_of
 from gardu_worker.providers.base import ProviderError, output_tail
 
 _CONNECT_SECONDS = 15
@@ -18,8 +19,9 @@ _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "SSL_CERT_", "SLURM_")
 
 
 class ProgramFailed(ProviderError):
-    def __init__(self, what: str, exit_code: int | None, output: str) -> None:
-        super().__init__(f"{what} exited with {exit_code}: {output_tail(output)}")
+    def __init__(self, what: Message | str, exit_code: int | None, output: str) -> None:
+        tail = output_tail(output)
+        super().__init__(Message("fleet.program_failed", what=what, status=exit_code, output=tail))
         self.exit_code = exit_code
 
 
@@ -35,14 +37,16 @@ def run_locally(
         try:
             process = subprocess.Popen(argv, env=inherited | {**env}, process_group=0, **streams)
         except OSError as error:
-            raise ProviderError(f"{argv[0]} cannot be run: {error.strerror}") from None
+            problem = Message("fleet.cannot_run", program=argv[0], problem=error.strerror)
+            raise ProviderError(problem) from None
         try:
             process.wait(timeout_seconds)
         except subprocess.TimeoutExpired:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            raise ProviderError(f"{argv[0]} took more than {timeout_seconds} s") from None
+            problem = Message("fleet.program_timeout", program=argv[0], seconds=timeout_seconds)
+            raise ProviderError(problem) from None
         output, errors = (
             os.pread(file.fileno(), 2**24, 0).decode(errors="replace") for file in (stdout, stderr)
         )
@@ -61,7 +65,7 @@ async def run_over_ssh(
             credentials.get("private_key", ""), credentials.get("passphrase")
         )
     except (asyncssh.KeyImportError, asyncssh.KeyEncryptionError) as error:
-        raise ProviderError(f"the pool's private_key cannot be read: {error}") from None
+        raise ProviderError(Message("fleet.bad_private_key", problem=error)) from None
     try:
         async with (
             asyncio.timeout(timeout_seconds),
@@ -78,11 +82,11 @@ async def run_over_ssh(
         ):
             done = await connection.run("sh -s", input=script, errors="replace")
     except asyncssh.HostKeyNotVerifiable:
-        raise ProviderError(f"{where} does not have the host_key that the pool lists") from None
+        raise ProviderError(Message("fleet.wrong_host_key", host=where)) from None
     except (OSError, asyncssh.Error, asyncssh.KeyImportError) as error:
-        raise ProviderError(f"{where}: {str(error) or 'no answer in time'}") from None
+        problem = message_of(error) if str(error) else Message("fleet.no_answer")
+        raise ProviderError(Message("fleet.error_at", place=where, problem=problem)) from None
     if done.exit_status != 0:
-        raise ProgramFailed(
-            f"the script on {where}", done.exit_status, str(done.stderr or done.stdout)
-        )
+        what = Message("fleet.script_on", host=where)
+        raise ProgramFailed(what, done.exit_status, str(done.stderr or done.stdout))
     return str(done.stdout)

@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 
+from gardu.messages import Message
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import UNSCHEDULABLE, Machine, ProviderRequest
@@ -49,12 +50,11 @@ class SlurmProvider:
         states = self._states(request.machine)
         if not _ALIVE & states.keys():
             output = self._run(f"tail -n 8 {_LOGS}/{request.machine.id}.log 2>&1 || true")
-            raise StartFailed(
-                f"its allocation is {min(states, default='gone')}: {output_tail(output)}"
-            )
+            state = min(states) if states else Message("fleet.gone")
+            raise StartFailed(Message("fleet.slurm_ended", state=state, log=output_tail(output)))
         for reason in states.values():
             if _OVER_LIMIT.fullmatch(reason):
-                raise StartFailed(f"it is past one of Slurm's limits ({reason})", UNSCHEDULABLE)
+                raise StartFailed(Message("fleet.slurm_limit", limit=reason), UNSCHEDULABLE)
         return "PENDING" in states
 
     def destroy(self, machine: Machine) -> None:

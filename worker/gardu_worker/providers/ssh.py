@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+from gardu.messages import Message
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import Machine, ProviderRequest
@@ -25,7 +26,8 @@ class SshProvider:
     def check(self, request: ProviderRequest) -> bool:
         output = self._run(request.machine, bootstrap.last_lines_if_ended(self._spec))
         if "ended:" in output:
-            raise StartFailed(f"its agent ended: {output_tail(output.partition('ended:')[2])}")
+            last_lines = output_tail(output.partition("ended:")[2])
+            raise StartFailed(Message("fleet.agent_ended", output=last_lines))
         return False
 
     def destroy(self, machine: Machine) -> None:

@@ -15,8 +15,8 @@ from gardu.protocol.agent import GpuSample
 from gardu_server.core import leases
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
+from gardu_server.fleet.models import GpuTotal, Sample
 from gardu_server.fleet.telemetry.advice import Tally
-from gardu_server.fleet.telemetry.models import GpuTotal, Sample
 
 JOULES_PER_KWH = 3_600_000
 _STORED_AS_SENT = {"device", "seconds", "energy_joules", "memory_used_mib", "temperature_c"}

@@ -30,12 +30,7 @@ from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import logs
 from gardu_server.ops import erasure, journal_store, key_rotation, reconciliation
 from gardu_server.ops.backup import recovery
-from gardu_server.ops.schema import (
-    locked_folder,
-    metadata,
-    open_platform,
-    prepare_data_dir,
-)
+from gardu_server.ops.schema import locked_folder, metadata, open_platform, prepare_data_dir
 from gardu_server.storage import blobs, code, outputs, stores
 from gardu_server.storage.volumes import chunks
 
@@ -72,7 +67,7 @@ def back_up(platform: Platform, folder: Path, *, with_files: bool) -> Manifest:
         locked_folder(folder, f"another backup is being written to {folder}"),
         tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as draft,
     ):
-        with _temporary_database(Path(draft), platform.settings) as copy:
+        with _open_sqlite(Path(draft), platform.settings) as copy:
             with platform.read() as source, copy.write() as target:
                 taken_at, rows = source.now, _copy_rows(source, target)
             files = _save_files(platform.settings, copy, folder) if with_files else None
@@ -126,7 +121,7 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
     prepare_data_dir(settings.data_dir)
     with tempfile.TemporaryDirectory(prefix=".restoring-", dir=settings.data_dir) as draft:
         shutil.copyfile(folder / manifest.database, Path(draft, "gardu.db"))
-        with _temporary_database(Path(draft), settings) as copy:
+        with _open_sqlite(Path(draft), settings) as copy:
             vault.adopt_keys(settings, folder)
             with copy.read() as source:
                 key_rotation.require_readable(source, settings)
@@ -156,13 +151,12 @@ def _has_stopped_here(settings: Settings, timeline: Timeline) -> bool:
     file = settings.data_dir / "gardu.db"
     if not (file.exists() and timelines.fingerprint_of_file(file) == timeline.fingerprint):
         return False
-    original = settings.model_copy(update={"database_url": None, "redis_url": None})
     try:
         with locked_folder(settings.data_dir, "'gardu up' is running"):
             pass
     except GarduError:
         return False
-    with closing(open_platform(original, migrate=True)) as platform:
+    with _open_sqlite(settings.data_dir, settings) as platform:
         journal_store.catch_up(platform)
         with platform.read() as tx:
             return tx.get_one(Timeline, 1).name == timeline.name
@@ -206,7 +200,7 @@ def _copy_rows(source: Tx, target: Tx) -> int:
     return rows
 
 
-def _temporary_database(folder: Path, settings: Settings) -> closing[Platform]:
+def _open_sqlite(folder: Path, settings: Settings) -> closing[Platform]:
     apart = {"data_dir": folder, "database_url": None, "redis_url": None}
     return closing(open_platform(settings.model_copy(update=apart), migrate=True))
 

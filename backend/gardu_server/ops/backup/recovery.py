@@ -21,8 +21,8 @@ from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
 from gardu_server.ops import erasure, journal_store
-from gardu_server.ops.backup import access_holds, history, replay
-from gardu_server.ops.backup.history import Branch, History
+from gardu_server.ops.backup import access_holds, replay
+from gardu_server.ops.journal_store import Branch, History, history_since, store_folder
 from gardu_server.ops.schema import table
 
 log = structlog.get_logger()
@@ -130,8 +130,8 @@ def prepare_fork(database: Platform, settings: Settings) -> Fork:
         timeline, installation_id = timelines.current(tx), _installation_id(tx)
         known_ids = journal.known_ids(tx)
     parent = Branch.model_validate(timeline, from_attributes=True) if timeline else None
-    found = history.since(settings, [parent] if parent else [], known_ids)
-    pulses = [history.pulse_of(store, name) for name, store in found.stores.items()]
+    found = history_since(settings, [parent] if parent else [], known_ids)
+    pulses = [journal_store.pulse_of(store, name) for name, store in found.stores.items()]
     pulse = max([parent.pulse if parent else 0, *pulses])
     return Fork(_start_timeline(settings, installation_id, pulse), parent, found)
 
@@ -174,7 +174,7 @@ def take_over(platform: Platform) -> None:
         timeline, known_ids = tx.get_one(Timeline, 1), journal.known_ids(tx)
     # The original may have gone on since the copy was made.
     ancestors = list(map(Branch.model_validate, timeline.ancestors))
-    found = history.since(platform.settings, ancestors, known_ids) if ancestors else History()
+    found = history_since(platform.settings, ancestors, known_ids) if ancestors else History()
     for name, store in found.stores.items():
         if name != timeline.name:
             journal_store.write(store, name, journal_store.REPLACED, timeline.name)
@@ -229,7 +229,7 @@ def _is_behind(platform: Platform, name: str, is_thorough: bool = True) -> bool:
     settings = platform.settings
     if journal_store.written_ns(settings, name, journal_store.REPLACED) is not None:
         return True
-    pulse = history.pulse_of(settings, name)
+    pulse = journal_store.pulse_of(settings, name)
     files = journal_store.contents(settings)[name] if is_thorough else []
     entry_ids = {file for file in files if file.startswith(journal.ENTRY_PREFIX)}
     with platform.read() as tx:
@@ -256,8 +256,8 @@ def _is_only_the_store_copied(platform: Platform, timeline: Timeline) -> bool:
         if not timelines.has_restarted_since_pulse(tx, timeline):
             return True
     branch = Branch.model_validate(timeline, from_attributes=True)
-    store = history.original_store(platform.settings, branch)
-    return store is not None and history.pulse_of(store, timeline.name) <= timeline.pulse
+    store = journal_store.original_store(platform.settings, branch)
+    return store is not None and journal_store.pulse_of(store, timeline.name) <= timeline.pulse
 
 
 def _write_pulse(platform: Platform) -> None:
@@ -267,7 +267,7 @@ def _write_pulse(platform: Platform) -> None:
             return  # It has been restored this moment.
         timeline.pulse += 1
         timeline.pulsed_at, timeline.address = tx.now, timelines.address(tx)
-        timeline.store_folder = history.store_folder(platform.settings)  # It may have been renamed.
+        timeline.store_folder = store_folder(platform.settings)  # It may have been renamed.
     journal_store.write(platform.settings, timeline.name, journal_store.PULSE, str(timeline.pulse))
 
 
@@ -308,7 +308,7 @@ def _start_timeline(settings: Settings, installation_id: str, pulse: int) -> Bra
     name = new_id("timeline")
     journal_store.write(settings, name, journal_store.START, installation_id)
     started_ns = journal_store.written_ns(settings, name, journal_store.START) or 0
-    folder = history.store_folder(settings)
+    folder = store_folder(settings)
     return Branch(name=name, store_folder=folder, started_ns=started_ns, pulse=pulse)
 
 

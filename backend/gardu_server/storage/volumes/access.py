@@ -7,8 +7,8 @@ from gardu.messages import Message
 from gardu.protocol.agent import CHECKPOINTS, RESUMED, Attached, Listing
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
+from gardu_server.storage.models import Pin, Space, Volume
 from gardu_server.storage.volumes import checkpoints, files
-from gardu_server.storage.volumes.models import Pin, Space, Volume
 
 
 class Grant(NamedTuple):

@@ -15,7 +15,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
-from gardu_server.storage.volumes.models import Account, Charge, Chunk, Space
+from gardu_server.storage.models import Account, Charge, Chunk, Space
 
 GB = 10**9
 GB_MONTH = GB * 30 * 86400  # In byte-seconds.

@@ -9,8 +9,8 @@ from datetime import datetime, timedelta
 from sqlalchemy import select
 
 from gardu_server.core.platform import Tx
+from gardu_server.storage.models import Snapshot, Volume
 from gardu_server.storage.volumes import files
-from gardu_server.storage.volumes.models import Snapshot, Volume
 
 _COMPLETE = "whole"  # The snapshot's name.
 

@@ -16,8 +16,8 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.storage import blobs, stores
+from gardu_server.storage.models import Chunk, Space
 from gardu_server.storage.volumes import billing
-from gardu_server.storage.volumes.models import Chunk, Space
 
 DELETE_DELAY = timedelta(hours=1)  # For a node that is staging a file when it is removed.
 _RESUMABLE = timedelta(days=1)

@@ -18,8 +18,8 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
 from gardu_server.storage import stores
+from gardu_server.storage.models import File, Snapshot, Space, Volume
 from gardu_server.storage.volumes import billing, chunks
-from gardu_server.storage.volumes.models import File, Snapshot, Space, Volume
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 OVERWRITE = "If false, a path that holds other content is a 409 `file_exists`."

@@ -11,8 +11,8 @@ from gardu.spec.job import READ_ONLY, JobSpec
 from gardu_server.core.errors import Invalid, Refusal
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
+from gardu_server.storage.models import Space, Volume
 from gardu_server.storage.volumes import billing, files
-from gardu_server.storage.volumes.models import Space, Volume
 
 
 class Missing(Refusal):

@@ -12,8 +12,8 @@ from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
+from gardu_server.storage.models import File, Pin, Snapshot, Space, Volume
 from gardu_server.storage.volumes import billing, chunks, files, lookup
-from gardu_server.storage.volumes.models import File, Pin, Snapshot, Space, Volume
 
 _MAX_VOLUMES = _MAX_SNAPSHOTS = 1000
 _PIN_LIFETIME = timedelta(days=7)
@@ -137,9 +137,8 @@ def restore(tx: Tx, caller: Caller, name: str, snapshot: str) -> answers.Restore
     volume = locked(tx, caller, name)
     version, saved_as = _snapshot(tx, volume, snapshot).version, None
     if files.would_be_lost(tx, volume, version):
-        saved_as = files.take_snapshot(
-            tx, volume, _timestamp_name(tx, volume, "before-restore-")
-        ).name
+        saved_as = _timestamp_name(tx, volume, "before-restore-")
+        files.take_snapshot(tx, volume, saved_as)
     files.roll_back(tx, volume, version)
     return answers.Restored(volume=answers.Volume.model_validate(volume), saved_as=saved_as)
 

@@ -11,7 +11,7 @@ from sqlalchemy import text
 from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.settings import Settings
 from gardu_server.ops import journal_store
-from gardu_server.ops.backup import history, recovery
+from gardu_server.ops.backup import recovery
 from gardu_server.ops.schema import open_platform
 from tests.support.recovery import column, on_sqlite, pay, reopen, works
 from tests.support.servers import Postgres
@@ -98,7 +98,7 @@ def test_any_other_promotion_is_a_copy(live, server, sign):
     if sign == "a pulse of the old server":
         recovery.check(live.platform)
         journal_store.write(
-            settings, name, journal_store.PULSE, str(history.pulse_of(settings, name) + 1)
+            settings, name, journal_store.PULSE, str(journal_store.pulse_of(settings, name) + 1)
         )
     elif sign == "a lost entry":
         entry = journal.Entry(id="entry_1", action="document.issued", subject="", role=None)
