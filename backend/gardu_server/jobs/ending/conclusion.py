@@ -24,7 +24,10 @@ _HEALTHY_MS = 3600 * 1000
 
 def conclude(tx: Tx, attempt: Attempt) -> None:
     job = attempt.job
-    _stay_with_checkpoints(attempt)
+    has_reported = attempt.milestones.snapshot_ms is not None
+    has_saved = has_reported or any(node.has_checkpoints for node in attempt.nodes)
+    if has_saved and not attempt.stores_checkpoints:
+        job.mount_id = attempt.mount_id or ANY_MOUNT  # Later attempts and resumes need that mount.
     if all(node.finished_well for node in attempt.nodes):
         # It finished by itself before any stop reached it, and the work is paid for.
         attempt.reason_code = attempt.reason_message = attempt.blame = None
@@ -67,14 +70,6 @@ def _reason(tx: Tx, attempt: Attempt) -> Message:
     # A message of several lines ends with the job's own last lines.
     join = lines if "\n" in str(message) else sentences
     return join(message, reminder)
-
-
-def _stay_with_checkpoints(attempt: Attempt) -> None:
-    """Its later attempts, and the jobs that resume it, need the mount that it saved on."""
-    has_reported = attempt.milestones.snapshot_ms is not None
-    has_saved = has_reported or any(node.has_checkpoints for node in attempt.nodes)
-    if has_saved and not attempt.stores_checkpoints:
-        attempt.job.mount_id = attempt.mount_id or ANY_MOUNT
 
 
 def _refund(tx: Tx, attempt: Attempt, cause: str) -> None:

@@ -65,19 +65,15 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     node.has_checkpoints = node.has_checkpoints or report.has_checkpoints
     _record_delivery(tx, attempt, node, report)
 
+    is_held = attempt.released_at is None and attempt.reason_code is None
     if outcome := _failure(attempt, node, report):
         stopping.stop(tx, attempt, outcome, heard_ms=node.elapsed_ms)
-    elif _can_release(attempt):
+    elif is_held and all(member.phase == Phase.READY for member in attempt.nodes):
         attempt.released_at = tx.now
         attempts.wake_agents(tx, attempt)
     if node.phase == Phase.DONE:
         attempts.wake_agents(tx, attempt)
     stopping.settle(tx, attempt)
-
-
-def _can_release(attempt: Attempt) -> bool:
-    is_waiting = attempt.released_at is None and attempt.reason_code is None
-    return is_waiting and all(node.phase == Phase.READY for node in attempt.nodes)
 
 
 def _record_time(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:

@@ -1,4 +1,5 @@
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -29,9 +30,7 @@ async def get_job_logs(
     offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes to skip.")] = 0,
 ) -> _LogResponse:
     """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
-
-    def read(start: int) -> tuple[bytes, bool]:
-        return reading.read_next(platform, caller, job_id, start)
+    read = partial(reading.read_next, platform, caller, job_id)
 
     async def stream(data: bytes) -> AsyncIterator[bytes]:
         position = offset

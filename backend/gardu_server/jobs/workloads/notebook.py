@@ -1,7 +1,6 @@
 """JupyterLab, for the member who started it."""
 
 import re
-from functools import cache
 from pathlib import Path
 
 from gardu.protocol.agent import SOCKET_NAME
@@ -10,6 +9,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.jobs.workloads.base import Program, Workload
 
 _DEFAULT_IDLE_SECONDS = 1800
+_PROGRAM = Path(__file__).with_name("notebook_program.py").read_text()
 
 
 class Notebook(Workload):
@@ -26,13 +26,8 @@ class Notebook(Workload):
         return self.spec.model_copy(update={"idle_timeout": idle_seconds})
 
     def program(self) -> Program:
-        command = ["python3", "-c", _source(), SOCKET_NAME, str(self.spec.idle_timeout)]
+        command = ["python3", "-c", _PROGRAM, SOCKET_NAME, str(self.spec.idle_timeout)]
         requirements = list(self.spec.requirements)
         if not any(re.match(r"(?i)jupyterlab(?![\w.-])", line) for line in requirements):
             requirements.append("jupyterlab>=4")  # pip downloads nothing if the image has it.
         return Program(command, requirements, self.spec.outputs, is_notebook=True)
-
-
-@cache
-def _source() -> str:
-    return Path(__file__).with_name("notebook_program.py").read_text()

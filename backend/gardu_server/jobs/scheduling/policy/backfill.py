@@ -5,7 +5,6 @@ GPUs are earmarked for the first jobs that do not fit. Later jobs may use those 
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -31,8 +30,7 @@ _MOST_RESTART_PROMISES = 8
 _MOST_FAILED_LOOKAHEADS, _MOST_FAILED_LOOKAHEADS_FOR_ONE_ORG = 16, 2
 
 
-@dataclass(frozen=True)
-class PassState:
+class PassState(NamedTuple):
     """What the rounds of one pass share."""
 
     snapshot: Snapshot
