@@ -12,7 +12,7 @@ from gardu_server.billing import prices
 from gardu_server.finance.invoicing import statements
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts, users
-from gardu_server.identity.login import emails, passwords
+from gardu_server.identity.login import links, passwords
 from gardu_server.identity.login import sign_in as signing_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.serving import metrics
@@ -124,7 +124,7 @@ def signed_in(world, link, language="en"):
 def printed_links(capfd, site=r"http://\S+"):
     """Those of the emails that the console got since the last look."""
     for thread in threading.enumerate():
-        if thread.name == emails.FIRST_TRY_THREAD:
+        if thread.name == links.FIRST_TRY_THREAD:
             thread.join()
     return re.findall(rf"{site}(/link/\w+)", capfd.readouterr().err)
 

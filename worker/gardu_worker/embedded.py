@@ -20,7 +20,7 @@ from gardu_server.core.recovery import unconfirmed
 from gardu_server.fleet import nodes
 from gardu_server.fleet.pools import NodeSpec
 from gardu_server.identity import accounts, keys, users
-from gardu_server.identity.login import emails, sign_in
+from gardu_server.identity.login import links, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops.backup import recovery
 from gardu_server.ops.monitoring import Gauges, listening
@@ -163,4 +163,4 @@ def _print_dashboard_link(platform: Platform, org_id: str) -> None:
         memberships = users.memberships(tx, operator.id)
         unconfirmed.lift(tx, operator.id, *(one.member_id for one in memberships))
     tell("  Open the dashboard with this link, which works once, for an hour:")
-    tell(f"  {emails.link_url(platform.settings, token)}")
+    tell(f"  {links.url_of(platform.settings, token)}")

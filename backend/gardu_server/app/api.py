@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
+from operator import attrgetter
 
 from anyio import CapacityLimiter
 from fastapi import APIRouter, FastAPI
-from fastapi.routing import APIRoute
 from sqlalchemy import select
 from starlette.middleware import Middleware
 from starlette.middleware.errors import ServerErrorMiddleware
@@ -40,6 +40,7 @@ from gardu_server.storage.volumes import routes as volumes
 from gardu_server.web import site
 
 _AGENT_THREADS = 8
+_operation_id = attrgetter("name")
 # A path is tried against them in this order, so the busiest come first.
 _ROUTERS = (
     *jobs.ROUTERS,
@@ -59,10 +60,6 @@ def _routes() -> list[BaseRoute]:
     for part in _ROUTERS:
         router.include_router(part)
     return router.routes
-
-
-def _operation_id(route: APIRoute) -> str:
-    return route.name
 
 
 def _middleware(settings: Settings, address_limit: AddressLimit) -> list[Middleware]:

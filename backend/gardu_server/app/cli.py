@@ -136,12 +136,12 @@ def sign_in_link(
 ) -> None:
     """Print a link that signs this person in to the dashboard, once, within an hour."""
     with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
-        from gardu_server.identity.login import emails, sign_in
+        from gardu_server.identity.login import links, sign_in
 
         with platform.write() as tx:
             token = sign_in.operators_link_by_email(tx, email, as_admin=admin, drops_totp=drop_totp)
         site = platform.settings.public_url
-        print(emails.link_url(platform.settings, token) if site else f"/link/{token}")
+        print(links.url_of(platform.settings, token) if site else f"/link/{token}")
         if not site:
             tell("GARDU_PUBLIC_URL is not set, so put the server's address before it.")
 

@@ -14,7 +14,7 @@ from gardu.errors import GarduError
 from gardu_server.app.api import create_app
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
-from gardu_server.identity.login import emails
+from gardu_server.identity.login import links
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -34,7 +34,7 @@ def running_api(
     with (
         app.state.watchdog.running(),
         # Here and not in the worker, which need not know the address that links have.
-        running_loop(platform, emails.LOOP, partial(emails.send_due, platform), period_seconds=5),
+        running_loop(platform, links.LOOP, partial(links.send_due, platform), period_seconds=5),
         http_server(app, listener),
     ):
         yield

@@ -98,9 +98,7 @@ def set_suspension(tx: Tx, caller: Caller, org_id: str, note: Message | None) ->
 
 def forgive_debt(tx: Tx, caller: Caller, org_id: str, note: str) -> answers.Wallet:
     if debt_idr := ledger.locked_wallet(tx, org_for_admin(tx, caller, org_id)).debt_idr:
-        entry = ledger.post(
-            tx, org_id, Kind.FORGIVEN, debt_idr, cause=new_id("forgiven"), note=note
-        )
+        entry = ledger.post(tx, org_id, Kind.FORGIVEN, debt_idr, new_id("forgiven"), note=note)
         audit.record(
             tx, caller.actor, "debt.forgiven", org_id, entry.id, amount_idr=debt_idr, note=note
         )

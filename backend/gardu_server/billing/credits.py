@@ -60,7 +60,7 @@ def reverse(tx: Tx, caller: Caller, org_id: str, entry_id: str, note: str) -> Wa
     if expiring:
         expiring.left_idr, wallet.expiring_idr = 0, wallet.expiring_idr - amount_idr
     entry = ledger.post(
-        tx, org_id, Kind.REVERSAL, amount_idr, cause=cause, promo_idr=amount_idr, note=note
+        tx, org_id, Kind.REVERSAL, amount_idr, cause, promo_idr=amount_idr, note=note
     )
     facts = {"amount_idr": amount_idr, "note": note}
     audit.record(tx, caller.actor, "wallet.credit_reversed", org_id, mistake.id, **facts)
@@ -90,9 +90,7 @@ def _expire(tx: Tx, org_id: str, entry_id: str) -> None:
     wallet, expired = ledger.locked_wallet(tx, org_id), tx.get_one(Grant, entry_id)
     if amount_idr := min(expired.left_idr, wallets.funds(tx, org_id).available_idr):
         cause = f"expiry:{entry_id}:{expired.left_idr}"
-        ledger.post(
-            tx, org_id, Kind.EXPIRY, amount_idr, cause=cause, promo_idr=amount_idr, note=entry_id
-        )
+        ledger.post(tx, org_id, Kind.EXPIRY, amount_idr, cause, promo_idr=amount_idr, note=entry_id)
         expired.left_idr -= amount_idr
         wallet.expiring_idr -= amount_idr
         wallets.announce(tx, org_id, Event.WALLET_CREDIT_EXPIRED, amount_idr=amount_idr)

@@ -1,10 +1,10 @@
 """The append-only double-entry ledger: `post` writes every entry, and the rest reads them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypedDict, Unpack, cast
 
-from sqlalchemy import Row, bindparam, func, insert, select, tuple_
+from sqlalchemy import Select, bindparam, func, insert, select, tuple_
 
 from gardu.messages import Message, verbatim
 from gardu.models import WalletEntry
@@ -13,8 +13,8 @@ from gardu_server.billing.models import Entry, Wallet
 from gardu_server.core import metrics
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import this_month
-from gardu_server.core.paging import PageRequest, Rows, paginate
-from gardu_server.core.platform import Tx
+from gardu_server.core.paging import AnyRow, PageRequest, Rows, in_batches, paginate
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.translation import translate
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 
@@ -24,11 +24,17 @@ _INSERT = insert(Entry).execution_options(autoflush=False)
 _WALLET = (
     select(Wallet).filter_by(org_id=bindparam("org_id")).execution_options(populate_existing=True)
 )
-Line = Row[*tuple[Any, ...]]  # An entry's columns.
 
 
 class LedgerError(Exception):
     """A posting that would corrupt the ledger. It is a bug, so it is never a 4xx."""
+
+
+class Details(TypedDict, total=False):
+    note: Message | str  # A string has no translation: a person's words, or a document's number.
+    job_id: str | None
+    attempt_id: str | None
+    counts_at: datetime | None
 
 
 def find(tx: Tx, cause: str) -> Entry | None:
@@ -59,18 +65,11 @@ def post(
     org_id: str,
     kind: Kind,
     amount_idr: int,
-    *,
     cause: str,
     promo_idr: int = 0,
-    note: Message | str = "",
-    job_id: str | None = None,
-    attempt_id: str | None = None,
-    counts_at: datetime | None = None,
+    **details: Unpack[Details],
 ) -> Entry:
-    """Post once for each cause: a repeat returns the original entry and moves nothing.
-
-    A note that is a string has no translation: a person's own words, or a document's number.
-    """
+    """Post once for each cause: a repeat returns the original entry and moves nothing."""
     if amount_idr <= 0 or not 0 <= promo_idr <= amount_idr:
         raise LedgerError(f"{cause}: {amount_idr} is not a positive amount that holds {promo_idr}")
     wallet = locked_wallet(tx, org_id)
@@ -87,6 +86,7 @@ def post(
     if min(paid_idr, wallet.promo_idr, wallet.unbilled_idr, wallet.debt_idr) < 0:
         raise LedgerError(f"{cause} would overdraw the wallet")
     debit, credit = ACCOUNTS[kind]
+    note = details.get("note", "")
     entry = {
         "id": new_id("ent"),
         "org_id": org_id,
@@ -98,11 +98,11 @@ def post(
         "amount_idr": amount_idr,
         "promo_idr": promo_idr,
         "balance_after_idr": wallet.balance_idr,
-        "job_id": job_id,
-        "attempt_id": attempt_id,
+        "job_id": details.get("job_id"),
+        "attempt_id": details.get("attempt_id"),
         "note": verbatim(note) if isinstance(note, str) else note,
         "at": tx.now,
-        "counts_at": max(counts_at or tx.now, wallet.open_from),
+        "counts_at": max(details.get("counts_at") or tx.now, wallet.open_from),
     }
     tx.change(_INSERT, entry)
     tx.after_commit.append(lambda: metrics.POSTED_IDR.labels(kind).inc(amount_idr))
@@ -164,22 +164,18 @@ def wallet_change(by_kind: Mapping[str, Sum], kinds: Sequence[str] = WALLET_KIND
 
 
 def lines(
-    tx: Tx,
-    org_id: str,
-    start: datetime,
-    end: datetime,
-    kinds: Sequence[str],
-    after: Line | None,
-    limit: int,
-) -> Sequence[Line]:
-    """One page, in the order in which they count."""
+    platform: Platform, org_id: str, start: datetime, end: datetime, kinds: Sequence[str]
+) -> Iterator[AnyRow]:
+    """The entries' columns, in the order in which they count."""
     order = Entry.counts_at, Entry.number
-    query = select(Entry.__table__).where(Entry.org_id == org_id, Entry.kind.in_(kinds))
-    start = after.counts_at if after else start
-    query = query.where(Entry.counts_at >= start, Entry.counts_at < end)
-    if after:
-        query = query.where(tuple_(*order) > (after.counts_at, after.number))
-    return tx.execute(query.order_by(*order).limit(limit)).all()
+    entries = select(Entry.__table__).where(Entry.org_id == org_id, Entry.kind.in_(kinds))
+
+    def after(last: AnyRow | None, limit: int) -> Select[*tuple[Any, ...]]:
+        since, number = (last.counts_at, last.number) if last else (start, 0)
+        query = entries.where(Entry.counts_at >= since, Entry.counts_at < end)
+        return query.where(tuple_(*order) > (since, number)).order_by(*order).limit(limit)
+
+    return in_batches(platform, after)
 
 
 def org_ids(tx: Tx, *, open_before: datetime | None = None) -> Sequence[str]:

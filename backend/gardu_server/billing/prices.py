@@ -189,5 +189,7 @@ def _gpu_type(tx: Tx, general: Price, regional: list[Price], discount: int) -> a
 
 
 def _view(tx: Tx, price: Price, is_current: bool) -> answers.Price:
-    state = "scheduled" if price.starts_at > tx.now else "current" if is_current else "past"
+    state = "current" if is_current else "past"
+    if price.starts_at > tx.now:
+        state = "scheduled"
     return answers.Price.model_validate(vars(price) | {"state": state})

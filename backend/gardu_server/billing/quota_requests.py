@@ -16,7 +16,7 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity import audit
+from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, lock_org, scoped
 
 MAX_PENDING = 20
@@ -44,20 +44,11 @@ class DecisionIn(Input):
 
 def create(tx: Tx, caller: Caller, wanted: RequestIn) -> QuotaRequest:
     org_id = lock_org(tx, caller.require(Permission.RUN_JOBS))
-    share = wanted.named(tx, org_id)
-    scope = {"gpu_type": None, "project": None} | ({share[0]: share[1]} if share else {})
     request = QuotaRequest(
-        id=new_id("qrq"),
-        org_id=org_id,
-        member_id=caller.member_id,
-        limit=wanted.limit,
-        value=wanted.value,
-        reason=wanted.reason,
-        state="pending",
-        note="",
-        created_at=tx.now,
-        **scope,
+        id=new_id("qrq"), org_id=org_id, member_id=caller.member_id, **dict(wanted)
     )
+    request.state, request.note, request.created_at = "pending", "", tx.now
+    request.project = wanted.project and accounts.project_name(tx, org_id, wanted.project)
     current = current_limit(tx, request)
     if current is None:
         raise Invalid("limit", Message("billing.limit_not_set"))

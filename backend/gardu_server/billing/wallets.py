@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, Unpack
 
 from sqlalchemy import bindparam, func, select
 
@@ -105,15 +105,8 @@ def trim_holds(tx: Tx, org_id: str) -> None:
         wallet.held_idr = sum(hold.amount_idr for hold in holds)
 
 
-class Details(TypedDict, total=False):
-    note: Message | str
-    job_id: str | None
-    attempt_id: str | None
-    counts_at: datetime | None
-
-
 def charge(
-    tx: Tx, org_id: str, kind: Kind, amount_idr: int, cause: str, **details: Unpack[Details]
+    tx: Tx, org_id: str, kind: Kind, amount_idr: int, cause: str, **details: Unpack[ledger.Details]
 ) -> int:
     """Spend promotional credit, then paid money, then the credit limit.
 
@@ -131,7 +124,7 @@ def charge(
         counts_at = details.get("counts_at")
         ledger.post(tx, org_id, Kind.DRAWN, short_idr, cause=f"drawn:{cause}", counts_at=counts_at)
     promo_idr, entries = min(amount_idr, promo_idr), wallet.entries
-    ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **details)
+    ledger.post(tx, org_id, kind, amount_idr, cause, promo_idr=promo_idr, **details)
     if wallet.entries == entries:
         raise ledger.LedgerError(f"{cause} was charged before")
     _use_grants(tx, wallet, min(promo_idr, wallet.expiring_idr))
@@ -149,12 +142,12 @@ def receive(
     cause: str,
     *,
     paid_idr: int,
-    **details: Unpack[Details],
+    **details: Unpack[ledger.Details],
 ) -> Entry:
     """The part that is paid money first pays off a debt, and then use that is not yet invoiced."""
     wallet = ledger.locked_wallet(tx, org_id)
     promo_idr = amount_idr - paid_idr
-    entry = ledger.post(tx, org_id, kind, amount_idr, cause=cause, promo_idr=promo_idr, **details)
+    entry = ledger.post(tx, org_id, kind, amount_idr, cause, promo_idr=promo_idr, **details)
     debt_idr = min(paid_idr, wallet.debt_idr)
     owed_idr = {
         Kind.DEBT_PAID: debt_idr,

@@ -1,13 +1,14 @@
 """Months, cut at midnight in the operator's time zone."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator
+from datetime import UTC, datetime, time, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 from gardu.messages import Message
 from gardu_server.core.errors import Invalid
-from gardu_server.core.platform import Tx
+from gardu_server.core.platform import Platform, Tx
 
 _MAX_YEARS_AHEAD = 10
 
@@ -27,6 +28,16 @@ def month_of(moment: datetime, zone: ZoneInfo) -> Month:
 
 def this_month(tx: Tx) -> Month:
     return month_of(tx.now, tx.settings.time_zone)
+
+
+def days(platform: Platform, month: Month) -> Iterator[tuple[datetime, datetime]]:
+    """The start and end of each of the month's days that has begun."""
+    zone = platform.settings.time_zone
+    start = month.start.astimezone(zone)
+    while start < month.end and start <= platform.clock():
+        end = datetime.combine(start.date() + timedelta(days=1), time(), zone)
+        yield start, end
+        start = end
 
 
 def parse(tx: Tx, text: str | None) -> Month:

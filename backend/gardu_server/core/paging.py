@@ -1,16 +1,18 @@
 """Keyset paging."""
 
 import re
-from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from sqlalchemy import Select
+from sqlalchemy import Row, Select
 from sqlalchemy.orm import InstrumentedAttribute
 
 from gardu.messages import Message
 from gardu_server.core.errors import Invalid
-from gardu_server.core.platform import Tx
+from gardu_server.core.platform import Platform, Tx
 
+BATCH_ROWS = 2000
+AnyRow = Row[*tuple[Any, ...]]
 _Row = TypeVar("_Row")
 
 
@@ -44,3 +46,20 @@ def paginate(
     rows = tx.scalars(ordered.limit(paging.limit + 1)).all()
     items = rows[: paging.limit]
     return Rows(items, f"after.{getattr(items[-1], key.key)}" if len(rows) > len(items) else None)
+
+
+def in_batches(
+    platform: Platform, query_after: Callable[[AnyRow | None, int], Select[*tuple[Any, ...]]]
+) -> Iterator[AnyRow]:
+    """For exports, so that no transaction stays open while a slow client reads.
+
+    `query_after(last, limit)` selects the rows that follow `last`.
+    """
+    last = None
+    while True:
+        with platform.read() as tx:
+            rows = tx.execute(query_after(last, BATCH_ROWS)).all()
+        yield from rows
+        if len(rows) < BATCH_ROWS:
+            return
+        last = rows[-1]

@@ -10,9 +10,8 @@ from gardu_server.billing.chart import Account, Kind
 from gardu_server.billing.reconciliation import LedgerTotals
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents
-from gardu_server.finance.invoicing.models import Document, Sale, Statement
 from gardu_server.finance.invoicing.statements import Content
-from gardu_server.finance.payments.models import Payment, TopUp
+from gardu_server.finance.models import Document, Payment, Sale, Statement, TopUp
 
 _SIGNS = {"invoice": 1, "credit_note": -1, "receipt": 0}
 

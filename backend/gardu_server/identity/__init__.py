@@ -6,7 +6,6 @@ PUBLIC_MODULES = (
     "auth",
     "idempotency",
     "keys",
-    "login.emails",
     "login.flashes",
     "login.invitations",
     "login.links",

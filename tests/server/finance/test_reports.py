@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 import pytest
 
 from gardu.protocol.agent import GpuSample
-from gardu_server.finance.reports import batches, coretax, csv_writer
+from gardu_server.core import paging
+from gardu_server.finance.reports import coretax, csv_writer
 from gardu_server.fleet import capacity
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.serving import tokens
@@ -32,7 +33,7 @@ def excel(answer):
 @pytest.fixture
 def busy(world, customer, monkeypatch):
     """A month with a job across midnight that reports power, a refund and other charges."""
-    monkeypatch.setattr(batches, "PAGE_ROWS", 2)
+    monkeypatch.setattr(paging, "BATCH_ROWS", 2)
     customer.client.create_project("lab")
     customer.set_terms(discount_percent=50)
     customer.credit(5000)

@@ -8,8 +8,9 @@ from datetime import timedelta
 import pytest
 
 from gardu import ApiError
+from gardu.messages import Message, verbatim
 from gardu_server.app.accounting import keep_accounts
-from gardu_server.billing import credits, prices
+from gardu_server.billing import account_status, credits, prices
 from gardu_server.core.errors import Refusal
 from gardu_server.core.months import month_of
 from gardu_server.core.paging import PageRequest
@@ -201,6 +202,20 @@ def test_a_lowered_limit_or_a_suspension_stops_jobs_gracefully(world):
     world.finance.resume(prepaid.org_id)
     assert prepaid.job(prepaid.start()).state == "running"
     world.assert_sound()
+
+
+@pytest.mark.parametrize(
+    ("note", "shown"),
+    [
+        (Message("billing.suspended_as_erased"), " Organisasi ini telah dihapus."),
+        (verbatim("Abuse {note}"), " Abuse {note}"),
+        (verbatim(""), ""),
+    ],
+)
+def test_only_the_platforms_own_suspension_note_is_translated(world, customer, note, shown):
+    world.write(account_status.set_suspension, SYSTEM, customer.org_id, note)
+    wallet = customer.http.get("/v1/wallet", headers={"Accept-Language": "id"}).json()
+    assert wallet["suspension"]["message"] == f"Admin telah menangguhkan organisasi ini.{shown}"
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -11,7 +11,7 @@ from sqlalchemy import text
 from gardu_server.core.platform import Platform
 from gardu_server.core.settings import Settings
 from gardu_server.identity import accounts
-from gardu_server.identity.login import emails, links, passwords
+from gardu_server.identity.login import links, passwords
 from gardu_server.ops.schema import alembic_config
 from tests.support.dashboard import PASSWORD, Browser, add_person, give_address, printed_links
 from tests.support.processes import eventually
@@ -149,16 +149,16 @@ def test_mail_waits_for_the_server_and_its_links_work_from_then_on(new_world):
     Browser(world).send("/forgot", "link", email="reset@example.com")
     Browser(world).send("/sign-up", "link", email="new@example.com")
     for thread in threading.enumerate():
-        if thread.name == emails.FIRST_TRY_THREAD:
+        if thread.name == links.FIRST_TRY_THREAD:
             thread.join()
 
     with inbox.open():
         world.now += timedelta(days=1)
         world.write(links.delete_expired)
-        emails.send_due(world.platform)
+        links.send_due(world.platform)
         eventually(lambda: len(inbox) == 4, "the emails")
         world.now += timedelta(minutes=59)
-        emails.send_due(world.platform)
+        links.send_due(world.platform)
     assert sorted(inbox.readers) == [f"{n}@example.com" for n in ("admin", "baru", "new", "reset")]
     stored = world.read(lambda tx: str(tx.execute(text("SELECT * FROM links")).all()))
     for message in inbox:

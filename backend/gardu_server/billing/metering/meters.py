@@ -305,13 +305,13 @@ def _charge(
 
 def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
     org_id, subject = meter.org_id, f"{meter.attempt_id}:{record.first_second}"
-    details = wallets.Details(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
+    details = ledger.Details(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
     # The write-off goes first, so that the wallet is never negative.
     if overrun_idr := record.written_off_idr:
         details["note"] = Message("billing.note_overrun")
         cause = f"write_off:{subject}"
         ledger.post(
-            tx, org_id, Kind.WRITE_OFF, overrun_idr, cause=cause, promo_idr=overrun_idr, **details
+            tx, org_id, Kind.WRITE_OFF, overrun_idr, cause, promo_idr=overrun_idr, **details
         )
     if record.cost_idr:
         seconds, gpu_type = record.gpu_seconds, meter.gpu_type

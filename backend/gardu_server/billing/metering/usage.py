@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
-from sqlalchemy import ColumnElement, Float, Row, Select, SQLColumnExpression, func, literal, select
+from sqlalchemy import ColumnElement, Float, Select, SQLColumnExpression, func, literal, select
 
 from gardu.messages import Message
 from gardu.models import Usage, UsageGroup
@@ -17,10 +17,10 @@ from gardu_server.billing.metering.models import Meter, RecentUse, Refund, Usage
 from gardu_server.billing.metering.rules import PERIOD_SECONDS, decayed, fresh_weight
 from gardu_server.core.errors import Invalid
 from gardu_server.core.months import Month, this_month
-from gardu_server.core.platform import Tx
+from gardu_server.core.paging import AnyRow, in_batches
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import accounts
 
-AttemptUse = Row[*tuple[Any, ...]]
 # SQL for the energy of the attempt with that id. The fleet measures it, so callers pass it in.
 JoulesOf = Callable[[SQLColumnExpression[str]], SQLColumnExpression[float | None]]
 _COLUMNS: dict[str, tuple[Any, ...]] = {
@@ -124,29 +124,20 @@ def cost_of_jobs_idr(
 
 
 def by_attempt(
-    tx: Tx,
-    org_id: str,
-    start: datetime,
-    end: datetime,
-    joules_of: JoulesOf,
-    after: AttemptUse | None,
-    limit: int,
-) -> Sequence[AttemptUse]:
-    """One page of a day's use: each attempt's meter, and its sums for that day."""
-    sums = (
-        select(UsageRecord.attempt_id, *_SUMS)
-        .where(UsageRecord.org_id == org_id, *within(start, end))
-        .where(UsageRecord.attempt_id > (after.attempt_id if after else ""))
-        .group_by(UsageRecord.attempt_id)
-        .order_by(UsageRecord.attempt_id)
-        .limit(limit)
-        .subquery()
-    )
-    energy_kwh = sums.c.gpu_seconds * _joules_per_gpu_second(joules_of) / _JOULES_PER_KWH
-    query = select(sums, Meter, energy_kwh.label("energy_kwh"))
-    return tx.execute(
-        query.join(Meter, Meter.attempt_id == sums.c.attempt_id).order_by(sums.c.attempt_id)
-    ).all()
+    platform: Platform, org_id: str, start: datetime, end: datetime, joules_of: JoulesOf
+) -> Iterator[AnyRow]:
+    """A day's use: each attempt's meter, and its sums for that day."""
+    attempt_id = UsageRecord.attempt_id
+    used = select(attempt_id, *_SUMS).where(UsageRecord.org_id == org_id, *within(start, end))
+
+    def after(last: AnyRow | None, limit: int) -> Select[*tuple[Any, ...]]:
+        later = used.where(attempt_id > (last.attempt_id if last else ""))
+        sums = later.group_by(attempt_id).order_by(attempt_id).limit(limit).subquery()
+        energy_kwh = sums.c.gpu_seconds * _joules_per_gpu_second(joules_of) / _JOULES_PER_KWH
+        query = select(sums, Meter, energy_kwh.label("energy_kwh"))
+        return query.join(Meter, Meter.attempt_id == sums.c.attempt_id).order_by(sums.c.attempt_id)
+
+    return in_batches(platform, after)
 
 
 def report(

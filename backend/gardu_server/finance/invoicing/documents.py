@@ -1,10 +1,10 @@
 """Numbers documents without gaps, and reads them back."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from datetime import date, datetime
-from typing import Any, NamedTuple
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel
@@ -19,11 +19,11 @@ from gardu_server.core import leases
 from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
 from gardu_server.core.months import Month
-from gardu_server.core.paging import PageRequest, Rows, paginate
-from gardu_server.core.platform import Tx
+from gardu_server.core.paging import AnyRow, PageRequest, Rows, in_batches, paginate
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.finance.invoicing import profiles
-from gardu_server.finance.invoicing.models import Document, Sale
+from gardu_server.finance.models import Document, Sale
 from gardu_server.identity.permissions import scoped
 
 _PREFIXES = {"invoice": "INV", "receipt": "KW", "credit_note": "NK"}
@@ -61,11 +61,6 @@ class Content(BaseModel):
     @property
     def issued_on(self) -> date:
         return self.issued_at.astimezone(ZoneInfo(self.time_zone)).date()
-
-
-class RegisterRow(NamedTuple):
-    document: Document
-    withholding_slip: str | None  # As it stands, even if it came after the receipt.
 
 
 def printed_amounts(levy: tax.Levy, less: tax.Levy | None = None) -> dict[str, Any]:
@@ -161,12 +156,14 @@ def preload_sales(tx: Tx, sale_ids: Collection[str | None]) -> None:
     tx.keep(tx.scalars(select(Sale).where(Sale.id.in_(sale_ids))))
 
 
-def of_month(tx: Tx, month: Month, after: RegisterRow | None, limit: int) -> list[RegisterRow]:
-    """One page of everyone's."""
-    query = _issued_in(month).where(Document.id > (after.document.id if after else ""))
-    query = query.join(Sale).order_by(Document.id).limit(limit)
-    rows = tx.execute(query.add_columns(Sale))
-    return [RegisterRow(document, _slip_of(sale)) for document, sale in rows]
+def of_month(platform: Platform, month: Month) -> Iterator[tuple[Document, str | None]]:
+    """Everyone's, each with its PPh 23 slip, even if that came after the receipt."""
+    query = _issued_in(month).join(Sale).add_columns(Sale).order_by(Document.id)
+
+    def after(last: AnyRow | None, limit: int) -> Select[*tuple[Any, ...]]:
+        return query.where(Document.id > (last.Document.id if last else "")).limit(limit)
+
+    return ((document, _slip_of(sale)) for document, sale in in_batches(platform, after))
 
 
 def taxed_invoices(tx: Tx, month: Month, skip: int, limit: int) -> tuple[list[Content], int]:

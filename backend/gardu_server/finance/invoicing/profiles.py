@@ -14,7 +14,7 @@ from gardu_server.core import tax_ids
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
 from gardu_server.core.translation import translate
-from gardu_server.finance.invoicing.models import Profile
+from gardu_server.finance.models import Profile
 from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org
 

@@ -19,7 +19,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import documents, profiles
-from gardu_server.finance.invoicing.models import Document, Sale
+from gardu_server.finance.models import Document, Sale
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, get_locked, lock_org
 from gardu_server.notifications import events

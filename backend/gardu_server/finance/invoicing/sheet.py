@@ -22,6 +22,7 @@ _RULE = 208, 213, 220
 _WASH = 241, 244, 246
 _ACCENT = 14, 94, 111
 _MARGIN_MM, _LINE_MM = 20, 5
+_Color = tuple[int, int, int]
 Text = Message | str
 Row = Sequence[Text]
 _SOURCE_SANS = files("font_source_sans_pro") / "files"
@@ -135,28 +136,14 @@ class Sheet(FPDF):
             self._lines(line, width_mm, 9.5)
 
     def _lines(
-        self,
-        text: Text,
-        width_mm: float,
-        size: float,
-        *,
-        bold: bool = False,
-        color: tuple[int, int, int] = _INK,
+        self, text: Text, width_mm: float, size: float, *, bold: bool = False, color: _Color = _INK
     ) -> None:
         self._style(size, bold=bold, color=color)
         height_mm = max(_LINE_MM - 0.4, size / 2)
-        self.multi_cell(
-            width_mm,
-            height_mm,
-            self._printable(text),
-            align="L",
-            new_x=XPos.LMARGIN,
-            new_y=YPos.NEXT,
-        )
+        line = self._printable(text)
+        self.multi_cell(width_mm, height_mm, line, align="L", new_x=XPos.LMARGIN, new_y=YPos.NEXT)
 
-    def _style(
-        self, size: float, *, bold: bool = False, color: tuple[int, int, int] = _INK
-    ) -> None:
+    def _style(self, size: float, *, bold: bool = False, color: _Color = _INK) -> None:
         self.set_font("text", "B" if bold else "", size)
         self.set_text_color(*color)
 

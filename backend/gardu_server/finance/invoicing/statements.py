@@ -17,7 +17,7 @@ from gardu_server.core.months import Month
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.finance.invoicing import profiles, sales
-from gardu_server.finance.invoicing.models import Statement
+from gardu_server.finance.models import Statement
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity.permissions import scoped
 from gardu_server.notifications import events

@@ -17,8 +17,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents, pdfs, profiles, sales
-from gardu_server.finance.invoicing.models import Sale
-from gardu_server.finance.payments.models import TopUp
+from gardu_server.finance.models import Sale, TopUp
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, get_scoped, lock_org
 

@@ -46,6 +46,7 @@ def export(tx: Tx, month: Month, part: int) -> tuple[bytes, int]:
 
 def _head(invoice: documents.Content, seller_nitku: str) -> dict[str, object]:
     buyer = invoice.buyer
+    other_document = "National ID" if buyer.nik else "Other ID"
     return {
         "TaxInvoiceDate": invoice.issued_on,
         "TaxInvoiceOpt": "Normal",
@@ -55,7 +56,7 @@ def _head(invoice: documents.Content, seller_nitku: str) -> dict[str, object]:
         "FacilityStamp": "",
         "SellerIDTKU": invoice.seller.nitku or seller_nitku,
         "BuyerTin": buyer.npwp or _NO_NPWP,
-        "BuyerDocument": "TIN" if buyer.npwp else "National ID" if buyer.nik else "Other ID",
+        "BuyerDocument": "TIN" if buyer.npwp else other_document,
         "BuyerCountry": "IDN",
         "BuyerDocumentNumber": "" if buyer.npwp else buyer.nik or "-",
         "BuyerName": buyer.name,

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 from gardu_server.billing import ledger
 from gardu_server.billing.chart import ACCOUNTS, WALLET_KINDS, Kind, wallet_sign
-from gardu_server.billing.metering.usage import describe_labels
-from gardu_server.core.months import Month
+from gardu_server.billing.metering.usage import by_attempt, describe_labels
+from gardu_server.core.months import Month, days
 from gardu_server.core.platform import Platform
 from gardu_server.finance.invoicing import documents
-from gardu_server.finance.reports import batches
 from gardu_server.finance.reports.csv_writer import Plain, Table
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.jobs.reservations import earning
 
@@ -23,8 +23,8 @@ def usage(platform: Platform, org_id: str, month: Month) -> Table:
     )
     with platform.read() as tx:
         names = accounts.member_names(tx, org_id)
-    for start, end in batches.days(platform, month):
-        for used in batches.attempts(platform, org_id, start, end):
+    for start, end in days(platform, month):
+        for used in by_attempt(platform, org_id, start, end, telemetry.joules_of):
             meter, gpu_seconds = used.Meter, int(used.gpu_seconds)
             yield (
                 Plain(start.date()),
@@ -41,7 +41,7 @@ def wallet(platform: Platform, org_id: str, month: Month) -> Table:
     """The entries that the month's statement sums."""
     yield "time", "entry_id", "kind", "amount_idr", "promo_idr", "job_id", "note"
     zone = platform.settings.time_zone
-    for line in batches.entries(platform, org_id, month.start, month.end, WALLET_KINDS):
+    for line in ledger.lines(platform, org_id, month.start, month.end, WALLET_KINDS):
         sign = wallet_sign(line.kind)
         amounts_idr = sign * line.amount_idr, sign * line.promo_idr
         time = line.counts_at.astimezone(zone)
@@ -59,7 +59,7 @@ def whole_journal(platform: Platform, month: Month) -> Table:
         adjusted_at = min(month.end - timedelta(seconds=1), tx.now)
     zone = platform.settings.time_zone
     for org_id, name in names.items():
-        for line in batches.entries(platform, org_id, month.start, month.end, list(Kind)):
+        for line in ledger.lines(platform, org_id, month.start, month.end, list(Kind)):
             yield (
                 *(line.counts_at.astimezone(zone), line.id, org_id, name, line.kind),
                 *(line.debit, line.credit, line.amount_idr, line.promo_idr, str(line.note)),
@@ -79,8 +79,7 @@ def document_register(platform: Platform, month: Month) -> Table:
         *("price_idr", "dpp_idr", "ppn_idr", "total_idr", "due_on", "received_idr", "withheld_idr"),
         *("collected_idr", "withholding_slip", "reference", "note"),
     )
-    rows = batches.paged(platform, lambda tx, last, n: documents.of_month(tx, month, last, n))
-    for document, slip in rows:
+    for document, slip in documents.of_month(platform, month):
         content = documents.Content(**document.content)
         buyer, paid = content.buyer, dict(content.settlement or {})
         sign = -1 if document.kind == "credit_note" else 1

@@ -7,10 +7,11 @@ from datetime import datetime
 from gardu_server.billing import ledger
 from gardu_server.billing.chart import CHARGES, RETURNS, Kind
 from gardu_server.billing.metering import usage
-from gardu_server.core.months import Month
+from gardu_server.core.months import Month, days
+from gardu_server.core.paging import AnyRow
 from gardu_server.core.platform import Platform
-from gardu_server.finance.reports import batches
 from gardu_server.finance.reports.csv_writer import Plain, Table, Value
+from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 
 _COLUMNS = (
@@ -57,7 +58,7 @@ def table(platform: Platform, org_id: str, month: Month) -> Table:
 
 def _rows(platform: Platform, org_id: str, month: Month) -> Iterator[_Row]:
     is_empty = True
-    for start, end in batches.days(platform, month):
+    for start, end in days(platform, month):
         for row in _day(platform, org_id, start, end):
             is_empty = False
             yield row | {"ChargePeriodStart": start, "ChargePeriodEnd": end}
@@ -67,8 +68,8 @@ def _rows(platform: Platform, org_id: str, month: Month) -> Iterator[_Row]:
 
 
 def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Iterator[_Row]:
-    yield from map(_gpu_time, batches.attempts(platform, org_id, start, end))
-    yield from map(_entry, batches.entries(platform, org_id, start, end, list(_OF_KIND)))
+    yield from map(_gpu_time, usage.by_attempt(platform, org_id, start, end, telemetry.joules_of))
+    yield from map(_entry, ledger.lines(platform, org_id, start, end, list(_OF_KIND)))
     with platform.read() as tx:
         sums = ledger.sums(tx, org_id, start, end)
     if promo_idr := ledger.wallet_change(sums, (*CHARGES, *RETURNS)).promo_idr:
@@ -87,7 +88,7 @@ def _charge(category: str, cost_idr: int, service: tuple[str, str], description:
     }
 
 
-def _gpu_time(used: usage.AttemptUse) -> _Row:
+def _gpu_time(used: AnyRow) -> _Row:
     meter, gpu_hours, cost_idr = used.Meter, int(used.gpu_seconds) / 3600, int(used.cost_idr)
     discount_idr = (meter.list_price_idr_per_gpu_hour - meter.price_idr_per_gpu_hour) * gpu_hours
     return _charge("Usage", cost_idr, _GPUS, f"{meter.gpu_type}, {meter.tier}") | {
@@ -107,7 +108,7 @@ def _gpu_time(used: usage.AttemptUse) -> _Row:
     }
 
 
-def _entry(line: ledger.Line) -> _Row:
+def _entry(line: AnyRow) -> _Row:
     category, sign, service = _OF_KIND[line.kind]
     row = _charge(category, sign * line.amount_idr, service, str(line.note) or line.kind)
     if category in ("Usage", "Purchase"):  # These must have a quantity, and an entry is one.

@@ -9,7 +9,7 @@ from gardu.spec.fields import Email, Input, Name, fold_case
 from gardu_server.core import smtp
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts, audit, users
-from gardu_server.identity.login import emails, links, throttle
+from gardu_server.identity.login import links, throttle
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import Caller, Permission, org_for_admin
 
@@ -43,7 +43,7 @@ def _invite(
 ) -> Invitation:
     """With no organisation, for a platform admin."""
     email = wanted.email
-    emails.public_url(tx.settings)
+    links.public_url(tx.settings)
     smtp.require_deliverable(email)
     grant = Grant(Purpose.ADMIN_INVITATION, email)
     if org_id:
@@ -52,7 +52,7 @@ def _invite(
     throttle.count_in(tx, throttle.MAIL_FROM, caller.org_id or "admin")
     throttle.count_in(tx, throttle.MAIL_TO, f"{org_id} {email}")
     audit.record(tx, caller.actor, "invitation.sent", org_id, grant.member_id or "admin")
-    emails.queue(tx, grant, wanted.language)
+    links.queue_email(tx, grant, wanted.language)
     return Invitation(email=email, expires_at=tx.now + links.LIFETIMES[Purpose(grant.purpose)])
 
 

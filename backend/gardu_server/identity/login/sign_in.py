@@ -11,7 +11,7 @@ from gardu_server.core import smtp
 from gardu_server.core.errors import Forbidden, Invalid, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import accounts, audit, users
-from gardu_server.identity.login import emails, invitations, links, passwords, throttle, two_factor
+from gardu_server.identity.login import invitations, links, passwords, throttle, two_factor
 from gardu_server.identity.login.links import Grant, Purpose
 from gardu_server.identity.permissions import SYSTEM, Caller
 
@@ -74,7 +74,7 @@ def ask_for_link(
     platform: Platform, email: str, address: str, language: Language, *, may_sign_up: bool
 ) -> None:
     """Email a reset or sign-up link. The answer never says whether the address has an account."""
-    emails.public_url(platform.settings)
+    links.public_url(platform.settings)
     smtp.require_deliverable(email)
     if may_sign_up and not platform.settings.sign_up:
         raise Forbidden(Message("identity.sign_up_closed"))
@@ -85,9 +85,9 @@ def ask_for_link(
             return
         # Someone who was removed from their last organisation starts again, as a newcomer does.
         if person is None or (tx.settings.sign_up and not users.has_access(tx, person.id)):
-            emails.queue(tx, Grant(Purpose.SIGN_UP, email), language)
+            links.queue_email(tx, Grant(Purpose.SIGN_UP, email), language)
         else:
-            emails.queue(tx, Grant(Purpose.RESET, email, person.id), language)
+            links.queue_email(tx, Grant(Purpose.RESET, email, person.id), language)
 
 
 def needs_sso(tx: Tx, email: str | None) -> bool:

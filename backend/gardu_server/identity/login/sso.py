@@ -20,7 +20,7 @@ from gardu_server.core.errors import Forbidden, NotFound, Unauthenticated, Unava
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.settings import Settings
 from gardu_server.identity import users
-from gardu_server.identity.login import emails, invitations, links, passwords, sign_in
+from gardu_server.identity.login import invitations, links, passwords, sign_in
 from gardu_server.identity.models import Credential
 
 log = structlog.get_logger()
@@ -139,7 +139,7 @@ def _provider(http: httpx.Client, settings: Settings) -> dict[str, Any]:
 
 
 def _callback(settings: Settings) -> str:
-    return f"{emails.public_url(settings)}/sso/callback"
+    return f"{links.public_url(settings)}/sso/callback"
 
 
 def _derived(browser_secret: str, use: str) -> str:
