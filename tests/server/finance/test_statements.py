@@ -232,6 +232,12 @@ def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, 
         spec = {"gpus_per_node": chance.randint(1, 3), "max_runtime": chance.randint(60, 4000)}
         job_ids.append((customer, customer.start(**spec, command=chance.choice(["x", "polite"]))))
 
+    def schedule_a_price(_):
+        line = prices.PriceLineIn(
+            gpu_type="cpu", price_idr_per_gpu_hour=some_idr(), starts_at=soon()
+        )
+        world.write(prices.schedule, SYSTEM, line)
+
     def turn_the_month(customer):
         nonlocal month_ends
         for owner, job_id in job_ids:
@@ -267,7 +273,7 @@ def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, 
             chance.choice([None, 999]),
             "x",
         ),
-        lambda _: world.write(prices.schedule, SYSTEM, "cpu", some_idr(), starts_at=soon()),
+        schedule_a_price,
         lambda _: world.write(jobs.preempt, SYSTEM, job_ids[-1][1]),
         *[start, wait, wait] * 2,
         pay_invoices,
