@@ -109,7 +109,8 @@ def test_cpu_slots_serve_only_a_whole_model(world, asked):
 
 def test_a_region_has_its_own_price(world):
     add_nodes(world, "h100", 1, 50_000, region="batam")
-    world.write(prices.schedule, SYSTEM, "h100", 40_000, region="batam")
+    line = prices.PriceLineIn(gpu_type="h100", price_idr_per_gpu_hour=40_000, region="batam")
+    world.write(prices.schedule, SYSTEM, line)
     best = world.customer().client.plan(ASKED).options[0]
     assert (best.spec["region"], best.price_idr_per_gpu_hour) == ("batam", 40_000)
 
