@@ -24,8 +24,3 @@ def gettext(text: str, **values: object) -> str:
 def error_text(text: str, **values: object) -> Message:
     """For an error that the dashboard itself raises."""
     return verbatim(gettext(text, **values))
-
-
-def N_(text: str) -> str:
-    """Marks text for the catalogue that `gettext` translates later."""
-    return text

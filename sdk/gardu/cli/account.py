@@ -1,21 +1,13 @@
-"""Commands for an organisation's money, limits and people."""
+"""Commands for an organisation's money, limits and members."""
 
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from gardu.cli import views
 from gardu.cli.common import KeyId, KeyName, Limit, Until, connect
 from gardu.cli.output import AsJson, show, show_list, show_rows
-from gardu.cli.views import (
-    show_audit_log,
-    show_keys,
-    show_new_key,
-    show_prices,
-    show_quota,
-    show_refunds,
-    show_wallet,
-)
 from gardu.client import saved_login
 from gardu.client.customer import Client
 from gardu.money import format_idr
@@ -66,34 +58,21 @@ def wallet(
 ) -> None:
     """Show the balance, and how much of it running jobs hold."""
     client = connect()
-    if entries is None:
-        found = client.wallet()
-        show_wallet(found, as_json)
-        if found.promo_idr and not as_json:
-            for credit in client.billing.expiring_credits():
-                print(
-                    f"Expiring   {format_idr(credit.left_idr)} at {local_time(credit.expires_at)}"
-                )
+    if entries is not None:
+        columns = "time=at kind amount_idr balance=balance_after_idr job_id note"
+        show_list(client.wallet_entries(limit=entries), as_json, columns)
         return
-    show_list(
-        client.wallet_entries(limit=entries),
-        as_json,
-        "time kind amount balance job note",
-        lambda entry: (
-            entry.at,
-            entry.kind,
-            format_idr(entry.amount_idr),
-            format_idr(entry.balance_after_idr),
-            entry.job_id,
-            entry.note,
-        ),
-    )
+    found = client.wallet()
+    views.show_wallet(found, as_json)
+    if found.promo_idr and not as_json:
+        for credit in client.billing.expiring_credits():
+            print(f"Expiring   {format_idr(credit.left_idr)} at {local_time(credit.expires_at)}")
 
 
 @app.command()
 def refunds(limit: Limit = 50, as_json: AsJson = False) -> None:
     """List refunds of work that the platform lost."""
-    show_refunds(connect().refunds(limit=limit), as_json)
+    views.show_refunds(connect().refunds(limit=limit), as_json)
 
 
 @app.command()
@@ -124,7 +103,7 @@ def usage(
 @app.command()
 def quota(as_json: AsJson = False) -> None:
     """Show the organisation's limits and its use of them."""
-    show_quota(connect().quota(), as_json)
+    views.show_quota(connect().quota(), as_json)
 
 
 @app.command()
@@ -135,7 +114,7 @@ def prices(
     """List GPU types and your prices for them, before PPN."""
     client = connect()
     if history:
-        show_prices(client.billing.prices(), as_json)
+        views.show_prices(client.billing.prices(), as_json)
         return
     types = list(client.gpu_types())
     rows = (
@@ -154,13 +133,13 @@ def prices(
 @app.command()
 def audit(limit: Limit = 50, as_json: AsJson = False) -> None:
     """List the organisation's changes to money, quota, roles and keys."""
-    show_audit_log(connect().audit_log(limit=limit), as_json)
+    views.show_audit_log(connect().audit_log(limit=limit), as_json)
 
 
 @keys.command("ls")
 def list_keys(as_json: AsJson = False) -> None:
     """List your keys; an owner sees everyone's."""
-    show_keys(connect().keys(), as_json)
+    views.show_keys(connect().keys(), as_json)
 
 
 @keys.command("create")
@@ -184,13 +163,13 @@ def create_key(
         requests_per_minute=requests_per_minute,
         tokens_per_minute=tokens_per_minute,
     )
-    show_new_key(key, as_json)
+    views.show_new_key(key, as_json)
 
 
 @keys.command("revoke")
 def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
     """Stop a key from working."""
-    show_keys([connect().revoke_key(key_id)], as_json)
+    views.show_keys([connect().revoke_key(key_id)], as_json)
 
 
 @members.command("ls")
@@ -200,7 +179,7 @@ def list_members(as_json: AsJson = False) -> None:
         connect().members(),
         as_json,
         "id name email role state",
-        lambda m: (m.id, m.name, m.email, m.role, "invited" if m.is_invited else "active"),
+        state=lambda member: "invited" if member.is_invited else "active",
     )
 
 
@@ -233,7 +212,7 @@ def remove_member(member_id: MemberId, as_json: AsJson = False) -> None:
 @projects.command("ls")
 def list_projects(as_json: AsJson = False) -> None:
     """List projects."""
-    show_list(connect().projects(), as_json, "id name", lambda found: (found.id, found.name))
+    show_list(connect().projects(), as_json, "id name")
 
 
 @projects.command("create")

@@ -1,20 +1,24 @@
 """`gardu admin`: the commands that go through the API."""
 
-from typing import Annotated, Any
+from typing import Annotated, get_args
 
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import Amount, KeyId, KeyName, Limit, Note, OnlyOrg, OrgId, connect
-from gardu.cli.output import AsJson, show, show_list
-from gardu.cli.views import (
-    show_audit_log,
-    show_keys,
-    show_new_key,
-    show_quota,
-    show_refunds,
-    show_wallet,
+from gardu import models
+from gardu.cli import views
+from gardu.cli.common import (
+    Amount,
+    KeyId,
+    KeyName,
+    Limit,
+    Note,
+    OnlyOrg,
+    OrgId,
+    connect,
+    given_fields,
 )
+from gardu.cli.output import AsJson, show, show_list
 from gardu.money import format_idr
 from gardu.parsing import parse_idr
 
@@ -44,9 +48,7 @@ def create_org(
 @orgs.command("ls")
 def list_orgs(as_json: AsJson = False) -> None:
     """List organisations."""
-    show_list(
-        connect().admin.orgs(), as_json, "id name created", lambda o: (o.id, o.name, o.created_at)
-    )
+    show_list(connect().admin.orgs(), as_json, "id name created_at")
 
 
 @orgs.command("key")
@@ -56,7 +58,7 @@ def create_owner_key(
     as_json: AsJson = False,
 ) -> None:
     """Make a new key for an organisation's owner."""
-    show_new_key(connect().admin.create_owner_key(org_id, name), as_json)
+    views.show_new_key(connect().admin.create_owner_key(org_id, name), as_json)
 
 
 @app.command()
@@ -91,11 +93,12 @@ def reverse_credit(
 @app.command()
 def wallet(org_id: OrgId, as_json: AsJson = False) -> None:
     """Show an organisation's balance."""
-    show_wallet(connect().admin.wallet(org_id), as_json)
+    views.show_wallet(connect().admin.wallet(org_id), as_json)
 
 
 @app.command()
 def quota(
+    context: typer.Context,
     org_id: OrgId,
     max_gpus: QuotaLimit = None,
     max_queued_jobs: QuotaLimit = None,
@@ -104,19 +107,15 @@ def quota(
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's quota, or change the limits that are named."""
-    typed: dict[str, Any] = {
-        "max_gpus": max_gpus,
-        "max_queued_jobs": max_queued_jobs,
-        "max_gpu_hours_per_month": max_gpu_hours_per_month,
-        "max_storage_gb": max_storage_gb,
-    }
     # Sent as typed: the server reads the numbers, and refuses what is ambiguous.
-    changes = {k: None if v.lower() == "none" else v for k, v in typed.items() if v is not None}
+    typed = given_fields(context, models.Quota)
+    changes = {name: None if text.lower() == "none" else text for name, text in typed.items()}
     client = connect()
     now = client.admin.quota(org_id)
     if changes:
-        now = client.admin.set_quota(org_id, **now.model_dump(include=set(typed)) | changes)
-    show_quota(now, as_json)
+        limits = now.model_dump(include=set(get_args(models.QuotaLimit)))
+        now = client.admin.set_quota(org_id, **limits | changes)
+    views.show_quota(now, as_json)
 
 
 @app.command()
@@ -134,40 +133,42 @@ def list_refunds(
     as_json: AsJson = False,
 ) -> None:
     """List refunds; by default, those that wait for a decision."""
-    show_refunds(connect().admin.refunds(state=state), as_json)
+    views.show_refunds(connect().admin.refunds(state=state), as_json)
 
 
 @refunds.command()
 def approve(refund_id: RefundId, note: Note = "", as_json: AsJson = False) -> None:
     """Pay the rest of a refund."""
-    show_refunds([connect().admin.decide_refund(refund_id, approve=True, note=note)], as_json)
+    views.show_refunds([connect().admin.decide_refund(refund_id, approve=True, note=note)], as_json)
 
 
 @refunds.command()
 def decline(refund_id: RefundId, note: Note = "", as_json: AsJson = False) -> None:
     """Refuse the rest of a refund."""
-    show_refunds([connect().admin.decide_refund(refund_id, approve=False, note=note)], as_json)
+    views.show_refunds(
+        [connect().admin.decide_refund(refund_id, approve=False, note=note)], as_json
+    )
 
 
 @app.command()
 def audit(org: OnlyOrg = None, limit: Limit = 50, as_json: AsJson = False) -> None:
     """List every change to money, quota, role, key or price, newest first."""
-    show_audit_log(connect().admin.audit_log(org_id=org, limit=limit), as_json)
+    views.show_audit_log(connect().admin.audit_log(org_id=org, limit=limit), as_json)
 
 
 @keys.command("ls")
 def list_keys(as_json: AsJson = False) -> None:
     """List admins' keys."""
-    show_keys(connect().admin.keys(), as_json)
+    views.show_keys(connect().admin.keys(), as_json)
 
 
 @keys.command("create")
 def create_key(name: KeyName, as_json: AsJson = False) -> None:
     """Make a key for another platform admin."""
-    show_new_key(connect().admin.create_key(name), as_json)
+    views.show_new_key(connect().admin.create_key(name), as_json)
 
 
 @keys.command("revoke")
 def revoke_key(key_id: KeyId, as_json: AsJson = False) -> None:
     """Stop any key from working, an admin's or a customer's."""
-    show_keys([connect().admin.revoke_key(key_id)], as_json)
+    views.show_keys([connect().admin.revoke_key(key_id)], as_json)

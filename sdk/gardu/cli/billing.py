@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -12,7 +12,6 @@ from gardu.cli.output import AsJson, show_list, show_rows
 from gardu.cli.views import show_documents, show_statement, show_top_up, show_top_ups
 from gardu.errors import InputError
 from gardu.models import Budget
-from gardu.money import format_idr
 from gardu.parsing import parse_idr
 from gardu.terminal import tell
 
@@ -32,10 +31,8 @@ def create_top_up(
 ) -> None:
     """Show what to pay, with PPN, and how."""
     amount_idr = parse_idr(amount)
-    show_top_up(
-        connect().billing.create_top_up(amount_idr, method=method and method.replace("-", "_")),
-        as_json,
-    )
+    method = method and method.replace("-", "_")
+    show_top_up(connect().billing.create_top_up(amount_idr, method=method), as_json)
 
 
 @top_ups.command("ls")
@@ -145,19 +142,15 @@ def set_budget(
         )
     percents = None if alerts is None else [int(text) for text in re.findall("[0-9]+", alerts)]
     billing = connect().billing
-    if old := next((b for b in billing.budgets() if (b.project, b.member_id) == scope), None):
+    old = next((b for b in billing.budgets() if (b.project, b.member_id) == scope), None)
+    if old:
         percents = old.alert_percents if percents is None else percents
         stops = old.hard_stop if hard_stop is None else hard_stop
         budget = billing.update_budget(old.id, amount_idr, alert_percents=percents, hard_stop=stops)
     else:
-        percents = [50, 80, 100] if percents is None else percents
-        budget = billing.create_budget(
-            amount_idr,
-            project=project,
-            member_id=member,
-            alert_percents=percents,
-            hard_stop=bool(hard_stop),
-        )
+        terms: dict[str, Any] = {} if percents is None else {"alert_percents": percents}
+        terms |= {"project": project, "member_id": member, "hard_stop": bool(hard_stop)}
+        budget = billing.create_budget(amount_idr, **terms)
     _show_budgets([budget], as_json)
 
 
@@ -179,10 +172,7 @@ def _show_budgets(found: Iterable[Budget], as_json: bool) -> None:
     show_list(
         found,
         as_json,
-        "id project member spent budget alerts hard-stop",
-        lambda b: (
-            *(b.id, b.project, b.member_id, format_idr(b.spent_idr), format_idr(b.amount_idr)),
-            " ".join(f"{percent}%" for percent in b.alert_percents) or None,
-            "yes" if b.hard_stop else "no",
-        ),
+        "id project member_id spent_idr budget=amount_idr alerts hard_stop",
+        alerts=lambda budget: " ".join(f"{percent}%" for percent in budget.alert_percents) or None,
+        hard_stop=lambda budget: "yes" if budget.hard_stop else "no",
     )

@@ -1,9 +1,10 @@
 """The client, and the arguments and options that several commands take."""
 
 import atexit
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from pydantic import BaseModel
+from typer import Argument, Context, Option
 
 from gardu.client.customer import Client
 
@@ -23,7 +24,10 @@ TopUpId = Annotated[str, Argument(help="The top-up's id.")]
 GpuType = Annotated[str | None, Option(help="The type of GPU. `gardu prices` lists them.")]
 Project = Annotated[str | None, Option(help="The project that pays.")]
 MaxRuntime = Annotated[str | None, Option(help="Stop after this long, such as 90m.")]
-MaxCost = Annotated[str | None, Option(help="Spend no more than this, such as Rp500.000.")]
+MaxCost = Annotated[
+    str | None, Option("--max-cost", help="Spend no more than this, such as Rp500.000.")
+]
+GpusPerNode = Annotated[int | None, Option("--gpus", help="GPUs on each node.")]
 Env = Annotated[list[str] | None, Option("--env", "-e", help="A variable, NAME=VALUE. Repeatable.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the spec as it was understood, and stop.")]
 OnlyPrice = Annotated[bool, Option("--estimate", help="Print the price, and stop.")]
@@ -35,3 +39,12 @@ def connect(timeout_seconds: float = 30) -> Client:
     client = Client(timeout_seconds=timeout_seconds)
     atexit.register(client.close)
     return client
+
+
+def given_fields(context: Context, model: type[BaseModel]) -> dict[str, Any]:
+    """The options that were given, of the command's parameters that are named as its fields."""
+    given = {}
+    for name, value in context.params.items():
+        if name in model.model_fields and value not in (None, (), []):
+            given[name] = list(value) if isinstance(value, tuple) else value
+    return given

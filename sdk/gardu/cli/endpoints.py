@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from gardu.cli import common
 from gardu.cli.common import DryRun, Env, GpuType, OnlyPrice, Until, connect
 from gardu.cli.output import AsJson, show, show_list, show_rows
-from gardu.cli.run import show_spec, variable_of, with_code
+from gardu.cli.run import show_spec, variables_of, with_code
 from gardu.client.customer import Client
 from gardu.errors import ApiError, GarduError
 from gardu.models import Endpoint, Estimate, SharedModel
@@ -41,7 +42,7 @@ def deploy(
     min_replicas: Annotated[int | None, Option(help="The fewest replicas; may be 0.")] = None,
     max_replicas: Annotated[int | None, Option(help="The most replicas that run at once.")] = None,
     nodes: Annotated[int | None, Option(help="Nodes for each replica.")] = None,
-    gpus: Annotated[int | None, Option(help="GPUs on each node.")] = None,
+    gpus: common.GpusPerNode = None,
     gpu_type: GpuType = None,
     task: Annotated[str | None, Option(help="What the model does: generate or embed.")] = None,
     secret: Annotated[
@@ -56,7 +57,7 @@ def deploy(
     """Serve a model. Again with the same name, it replaces the spec and drops no request."""
     flags = {"name": name, "min_replicas": min_replicas, "max_replicas": max_replicas}
     flags |= {"nodes": nodes, "gpus_per_node": gpus, "gpu_type": gpu_type, "task": task}
-    more = {"secrets": secret or None, "env": dict(map(variable_of, env)) if env else None}
+    more = {"secrets": secret or None, "env": variables_of(env)}
     spec, folder = _read(model, {k: v for k, v in (flags | more).items() if v is not None})
     if dry_run:
         show_spec(spec, as_json)
@@ -135,14 +136,9 @@ def list_endpoints(as_json: AsJson = False) -> None:
     show_list(
         connect().endpoints.list(),
         as_json,
-        "name state ready model paid",
-        lambda found: (
-            found.name,
-            found.state,
-            f"{found.ready_replicas}/{found.wanted_replicas}",
-            found.model,
-            format_idr(found.cost_idr - found.refunded_idr),
-        ),
+        "name state ready model paid_idr",
+        ready=lambda found: f"{found.ready_replicas}/{found.wanted_replicas}",
+        paid_idr=lambda found: found.cost_idr - found.refunded_idr,
     )
 
 
@@ -223,15 +219,8 @@ def list_shared_models(
     show_list(
         client.endpoints.token_usage(limit=200),
         as_json,
-        "from model requests input output cost",
-        lambda used: (
-            used.started_at,
-            used.model,
-            used.requests,
-            used.input_tokens,
-            used.output_tokens,
-            f"{format_idr(used.cost_micro_idr // 10**6)},{used.cost_micro_idr % 10**6:06}",
-        ),
+        "from=started_at model requests input=input_tokens output=output_tokens cost",
+        cost=lambda u: f"{format_idr(u.cost_micro_idr // 10**6)},{u.cost_micro_idr % 10**6:06}",
     )
 
 
@@ -257,13 +246,5 @@ def withdraw(
 
 
 def _show_models(found: list[SharedModel], as_json: bool) -> None:
-    show_list(
-        found,
-        as_json,
-        "name input/million output/million",
-        lambda model: (
-            model.name,
-            format_idr(model.input_price_idr_per_million),
-            format_idr(model.output_price_idr_per_million),
-        ),
-    )
+    prices = "input/million=input_price_idr_per_million output/million=output_price_idr_per_million"
+    show_list(found, as_json, f"name {prices}")

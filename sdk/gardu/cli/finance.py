@@ -6,20 +6,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from gardu.cli import common
 from gardu.cli.admin import orgs
-from gardu.cli.common import (
-    Amount,
-    Language,
-    Limit,
-    Month,
-    Note,
-    OnlyOrg,
-    OrgId,
-    Out,
-    TopUpId,
-    Unpaid,
-    connect,
-)
+from gardu.cli.common import connect
 from gardu.cli.output import AsJson, print_json, show, show_rows
 from gardu.cli.views import idr, show_documents, show_prices, show_top_up, show_top_ups, show_wallet
 from gardu.errors import InputError
@@ -74,11 +63,8 @@ def price(
         return
     priced = client.admin.set_price(gpu_type, amount_idr, spot_price_idr_per_gpu_hour=spot_idr)
     as_spot = format_idr(priced.spot_price_idr_per_gpu_hour)
-    show(
-        priced,
-        as_json,
-        f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour; spot, {as_spot}.",
-    )
+    text = f"{priced.name} costs {format_idr(amount_idr)} a GPU-hour; spot, {as_spot}."
+    show(priced, as_json, text)
 
 
 @app.command()
@@ -91,7 +77,7 @@ def withdraw_price(
 
 @app.command()
 def terms(
-    org_id: OrgId,
+    org_id: common.OrgId,
     discount: Annotated[str | None, Option(help="A percentage off every GPU price.")] = None,
     credit_limit: Annotated[
         str | None, Option(help="The credit limit, before PPN. 0 makes it prepaid.")
@@ -114,20 +100,20 @@ def terms(
 
 
 @orgs.command()
-def suspend(org_id: OrgId, note: Note = "", as_json: AsJson = False) -> None:
+def suspend(org_id: common.OrgId, note: common.Note = "", as_json: AsJson = False) -> None:
     """Stop an organisation's jobs gracefully, and let it start nothing."""
     show_wallet(connect().admin.finance.suspend(org_id, note=note), as_json)
 
 
 @orgs.command()
-def resume(org_id: OrgId, as_json: AsJson = False) -> None:
+def resume(org_id: common.OrgId, as_json: AsJson = False) -> None:
     """Lift an admin's suspension."""
     show_wallet(connect().admin.finance.resume(org_id), as_json)
 
 
 @orgs.command()
 def forgive(
-    org_id: OrgId,
+    org_id: common.OrgId,
     note: Annotated[str, Option(help="Why the debt is written off.")] = "",
     as_json: AsJson = False,
 ) -> None:
@@ -137,9 +123,9 @@ def forgive(
 
 @top_ups.command("ls")
 def list_top_ups(
-    org: OnlyOrg = None,
+    org: common.OnlyOrg = None,
     everything: Annotated[bool, Option("--all", help="List top-ups in every state.")] = False,
-    limit: Limit = 200,
+    limit: common.Limit = 200,
     as_json: AsJson = False,
 ) -> None:
     """List top-ups; by default, those that wait for payment."""
@@ -149,7 +135,7 @@ def list_top_ups(
 
 
 @top_ups.command("create")
-def create_top_up(org_id: OrgId, amount: Amount, as_json: AsJson = False) -> None:
+def create_top_up(org_id: common.OrgId, amount: common.Amount, as_json: AsJson = False) -> None:
     """Make a top-up for a transfer that matches none. The amount is before PPN."""
     amount_idr = parse_idr(amount)
     show_top_up(connect().admin.finance.create_top_up(org_id, amount_idr), as_json)
@@ -157,7 +143,7 @@ def create_top_up(org_id: OrgId, amount: Amount, as_json: AsJson = False) -> Non
 
 @top_ups.command("confirm")
 def confirm_top_up(
-    top_up_id: TopUpId,
+    top_up_id: common.TopUpId,
     received: Received = None,
     reference: Reference = "",
     slip: Slip = "",
@@ -172,7 +158,10 @@ def confirm_top_up(
 
 @documents.command("ls")
 def list_documents(
-    org: OnlyOrg = None, unpaid: Unpaid = False, limit: Limit = 50, as_json: AsJson = False
+    org: common.OnlyOrg = None,
+    unpaid: common.Unpaid = False,
+    limit: common.Limit = 50,
+    as_json: AsJson = False,
 ) -> None:
     """List documents."""
     show_documents(
@@ -181,7 +170,7 @@ def list_documents(
 
 
 @documents.command()
-def pdf(number: Number, out: Out = ".", language: Language = None) -> None:
+def pdf(number: Number, out: common.Out = ".", language: common.Language = None) -> None:
     """Save a document."""
     print(connect().admin.finance.save_document(number, out, language=language))
 
@@ -260,7 +249,7 @@ def tax(
 
 
 @app.command()
-def finance(month: Month = None, as_json: AsJson = False) -> None:
+def finance(month: common.Month = None, as_json: AsJson = False) -> None:
     """Show a month's revenue, tax, utilisation and trial balance."""
     report = connect().admin.finance.report(month)
     if as_json:
@@ -289,7 +278,7 @@ def finance(month: Month = None, as_json: AsJson = False) -> None:
 @app.command()
 def export(
     name: Annotated[str, Argument(help="What to export: journal, documents or coretax.")],
-    month: Month = None,
+    month: common.Month = None,
     out: Annotated[Path, Option("--out", "-o", help="The folder to save to.")] = Path(),
 ) -> None:
     """Export a month's accounts."""

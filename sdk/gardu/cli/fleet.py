@@ -53,22 +53,9 @@ def nodes(as_json: AsJson = False) -> None:
     show_list(
         connect().admin.nodes(),
         as_json,
-        "name state type in-use runtime version region fabric leaf nvlink-domain pool heard reason",
-        lambda node: (
-            node.name,
-            node.state,
-            node.gpu_type,
-            f"{node.gpus_in_use}/{node.gpus}",
-            node.runtime,
-            node.agent_version,
-            node.region,
-            node.fabric,
-            node.leaf,
-            node.nvlink_domain,
-            node.pool,
-            node.last_heard_at,
-            node.reason,
-        ),
+        "name state type=gpu_type in_use runtime version=agent_version region fabric leaf "
+        "nvlink_domain pool heard=last_heard_at reason",
+        in_use=lambda node: f"{node.gpus_in_use}/{node.gpus}",
     )
 
 
@@ -177,15 +164,10 @@ def list_pools(as_json: AsJson = False) -> None:
     show_list(
         connect().admin.pools(),
         as_json,
-        "name provider type nodes in-use last-error",
-        lambda pool: (
-            pool.name,
-            pool.provider,
-            pool.spec.get("gpu_type"),
-            _sizes(pool),
-            pool.gpus_in_use,
-            pool.last_error and f"{local_time(pool.last_error_at)}: {pool.last_error}",
-        ),
+        "name provider type nodes in_use=gpus_in_use last_error",
+        type=lambda pool: pool.spec.get("gpu_type"),
+        nodes=_sizes,
+        last_error=lambda p: p.last_error and f"{local_time(p.last_error_at)}: {p.last_error}",
     )
 
 

@@ -11,16 +11,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gardu.cli import views
 from gardu.cli.common import Limit, connect
-from gardu.cli.output import AsJson, print_json, progress_bars, show_list
-from gardu.cli.views import (
-    comparison_of,
-    describe_charge,
-    describe_place,
-    describe_progress,
-    describe_sweep,
-    show_samples,
-)
+from gardu.cli.output import AsJson, print_json, progress_bars, show, show_list
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
@@ -52,14 +45,16 @@ def ps(
 ) -> None:
     """List jobs, newest first."""
     found = connect().jobs(state=state, sweep_id=sweep, limit=limit)
-    show_list(found, as_json, "id name state gpus paid submitted reason place starts", _row)
-
-
-def _row(job: Job) -> tuple[object, ...]:
-    paid, submitted = format_idr(job.cost_idr - job.refunded_idr), local_time(job.created_at)
-    starts = local_time(job.queue.estimated_start_at if job.queue else None)
-    waiting = job.reason and job.reason.code, job.queue and job.queue.position, starts
-    return job.id, job.name, job.state, _shape(job), paid, submitted, *waiting
+    show_list(
+        found,
+        as_json,
+        "id name state gpus paid_idr submitted=created_at reason place starts",
+        gpus=_shape,
+        paid_idr=lambda job: job.cost_idr - job.refunded_idr,
+        reason=lambda job: job.reason and job.reason.code,
+        place=lambda job: job.queue and job.queue.position,
+        starts=lambda job: job.queue and job.queue.estimated_start_at,
+    )
 
 
 def _shape(job: Job) -> str:
@@ -67,8 +62,8 @@ def _shape(job: Job) -> str:
     return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}{tier}"
 
 
-@app.command()
-def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
+@app.command("show")
+def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
     """Show a job, its charge and what has happened to it; or a sweep and its jobs."""
     client = connect()
     if job_id.startswith("sweep_"):
@@ -83,15 +78,15 @@ def show(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         ("Job", f"{job.id} ({job.name}, {job.kind}, project {job.project})"),
         ("State", job.state),
         ("Reason", headline or None),
-        ("Queue", describe_place(job)),
+        ("Queue", views.describe_place(job)),
         ("After", " ".join(job.after) or None),
         ("Sweep", job.sweep_id),
         ("Exit code", job.exit_code),
         ("GPUs", _shape(job)),
-        ("Progress", describe_progress(job)),
+        ("Progress", views.describe_progress(job)),
         ("Goodput", _goodput(job) if job.gpu_seconds else None),
-        ("Charge", describe_charge(job)),
-        *comparison_of(job),
+        ("Charge", views.describe_charge(job)),
+        *views.comparison_of(job),
         ("Energy", None if job.energy_kwh is None else f"{job.energy_kwh:.3f} kWh"),
         *(("Advice", advice.message) for advice in job.advice),
     ]
@@ -111,10 +106,12 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
     if as_json:
         print_json(sweep)
         return
-    print(f"{describe_sweep(sweep)}; paid {format_idr(sweep.cost_idr - sweep.refunded_idr)}\n")
+    print(
+        f"{views.describe_sweep(sweep)}; paid {format_idr(sweep.cost_idr - sweep.refunded_idr)}\n"
+    )
     values_by_job = dict(zip(sweep.job_ids, product(*sweep.grid.values()), strict=True))
     rows = [
-        (job.id, job.state, *values_by_job[job.id], describe_progress(job))
+        (job.id, job.state, *values_by_job[job.id], views.describe_progress(job))
         for job in client.jobs(sweep_id=sweep.id)
     ]
     print_rows([("ID", "STATE", *sweep.grid, "PROGRESS"), *reversed(rows)])
@@ -140,7 +137,7 @@ def logs(
 def telemetry(job_id: JobId, limit: Limit = 32, as_json: AsJson = False) -> None:
     """Show the figures of a job's GPUs, newest first."""
     _refuse_sweep(job_id)
-    show_samples(connect().telemetry(job_id, limit=limit), as_json)
+    views.show_samples(connect().telemetry(job_id, limit=limit), as_json)
 
 
 @app.command()
@@ -160,10 +157,8 @@ def cancel(
     else:
         ended = client.cancel(job_id)
         ended = client.wait(job_id) if wait else ended
-    if as_json:
-        print_json(ended)
-    else:
-        print(describe_sweep(ended) if isinstance(ended, Sweep) else f"{ended.id} {ended.state}")
+    text = views.describe_sweep(ended) if isinstance(ended, Sweep) else f"{ended.id} {ended.state}"
+    show(ended, as_json, text)
 
 
 @app.command()

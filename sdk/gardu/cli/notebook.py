@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import GpuType, MaxCost, MaxRuntime, Project
+from gardu.cli.common import GpuType, MaxCost, MaxRuntime, Project, given_fields
 from gardu.cli.run import describe_price, report_waiting, with_code
 from gardu.cli.views import describe_charge
 from gardu.client.customer import Client
@@ -25,40 +25,33 @@ _Names = list[str] | None
 
 @app.command()
 def notebook(
+    context: typer.Context,
     folder: Annotated[Path | None, Argument(help="A folder of files to start with.")] = None,
-    gpus: Annotated[int | None, Option(help="How many GPUs.")] = None,
+    gpus_per_node: Annotated[int | None, Option("--gpus", help="How many GPUs.")] = None,
     gpu_type: GpuType = None,
     idle_timeout: Annotated[
         str | None, Option(help="Stop after it has been idle this long. By default, 30m.")
     ] = None,
     max_runtime: MaxRuntime = None,
-    max_cost: MaxCost = None,
+    max_cost_idr: MaxCost = None,
     project: Project = None,
     image: Annotated[str | None, Option(help="A container image that has Python.")] = None,
-    package: Annotated[_Names, Option(help="A package for pip to install. Repeatable.")] = None,
-    volume: Annotated[_Names, Option(help="A volume, as NAME or NAME:ro. Repeatable.")] = None,
-    secret: Annotated[_Names, Option(help="A secret to give it. Repeatable.")] = None,
+    requirements: Annotated[
+        _Names, Option("--package", help="A package for pip to install. Repeatable.")
+    ] = None,
+    volumes: Annotated[
+        _Names, Option("--volume", help="A volume, as NAME or NAME:ro. Repeatable.")
+    ] = None,
+    secrets: Annotated[_Names, Option("--secret", help="A secret to give it. Repeatable.")] = None,
     job: Annotated[str | None, Option(help="Open this notebook of yours again.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="The local port; 0 picks a free one.")] = 0,
     browser: Annotated[bool, Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
     """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""
+    from gardu.spec.job import JobSpec
     from gardu.spec.loading import build_spec
 
-    flags = {
-        "gpus_per_node": gpus,
-        "gpu_type": gpu_type,
-        "idle_timeout": idle_timeout,
-        "max_runtime": max_runtime,
-        "max_cost_idr": max_cost,
-        "project": project,
-        "image": image,
-        "requirements": package,
-        "volumes": volume,
-        "secrets": secret,
-        "code": folder and str(folder.absolute()),
-    }
-    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    given = given_fields(context, JobSpec) | ({"code": str(folder.absolute())} if folder else {})
     if job and given:
         raise InputError("--job opens a notebook as it is; leave the other options out")
     try:

@@ -1,14 +1,18 @@
 """How commands print. Results go to standard output, and everything else to standard error."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, TypeVar
+from itertools import chain
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import BaseModel
 
+from gardu.money import format_idr
 from gardu.terminal import plain, print_rows
+from gardu.units import format_bytes
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _Item = TypeVar("_Item", bound=BaseModel)
@@ -38,12 +42,24 @@ def show_rows(
 
 
 def show_list(
-    items: Iterable[_Item], as_json: bool, header: str, row: Callable[[_Item], Sequence[object]]
+    items: Iterable[_Item], as_json: bool, columns: str, /, **computed: Callable[[_Item], object]
 ) -> None:
-    if as_json:
-        print_json(items)
-    else:
-        print_rows([header.upper().split(), *map(row, items)])
+    """A column is a field of the items, or one of `computed`. Write `HEADING=field` to rename it.
+
+    The ending `_idr` or `_bytes` says how to print it. Like `_at` and `_id`, it is not shown.
+    """
+    named = [column.split("=") for column in columns.split()]
+    header = [re.sub("_(idr|bytes|at|id)$", "", names[0]).replace("_", "-") for names in named]
+
+    def cell(item: _Item, field: str) -> object:
+        value: Any = computed[field](item) if field in computed else getattr(item, field)
+        if value is not None and "_idr" in field:
+            return format_idr(value)
+        return format_bytes(value) if field.endswith("_bytes") else value
+
+    items = list(items)
+    rows = ([cell(item, names[-1]) for names in named] for item in items)
+    show_rows(items, as_json, chain([[heading.upper() for heading in header]], rows))
 
 
 @contextmanager

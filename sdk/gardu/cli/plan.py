@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from typer import Option
 
 from gardu.cli import plan_views
-from gardu.cli.common import connect
+from gardu.cli.common import connect, given_fields
 from gardu.cli.output import AsJson, print_json
 from gardu.client import saved_login
 from gardu.client.customer import Client
@@ -23,12 +23,15 @@ app = typer.Typer()
 _Answer = TypeVar("_Answer")
 Offline = Annotated[bool, Option("--offline", help="Do not ask the platform for its prices.")]
 GpuType = Annotated[str | None, Option(help="The type of GPU, such as h200 or a100-80gb.")]
-Price = Annotated[str | None, Option(help="The price of a GPU-hour, in place of the platform's.")]
+Price = Annotated[
+    str | None, Option("--price", help="The price of a GPU-hour, in place of the platform's.")
+]
 Settings = Annotated[list[str] | None, Option("--set", help="Set any key, as KEY=VALUE.")]
 
 
 @app.command()
 def plan(
+    context: typer.Context,
     model: Annotated[
         str | None, Option(help="A name, a Hugging Face id, a config.json, or a size such as 7B.")
     ] = None,
@@ -51,10 +54,12 @@ def plan(
     ] = None,
     layout: Annotated[str | None, Option(help="A layout to judge, such as dp=8,tp=4.")] = None,
     network: Annotated[str | None, Option(help="infiniband, roce or ethernet.")] = None,
-    price: Price = None,
+    price_idr_per_gpu_hour: Price = None,
     goal: Annotated[str | None, Option(help="What to rank by: cheapest or fastest.")] = None,
     deadline: Annotated[str | None, Option(help="The longest it may take, such as 3d.")] = None,
-    budget: Annotated[str | None, Option(help="The most to pay with PPN, such as 50jt.")] = None,
+    budget_idr: Annotated[
+        str | None, Option("--budget", help="The most to pay with PPN, such as 50jt.")
+    ] = None,
     data: Annotated[str | None, Option(help="The training data that --out is to name.")] = None,
     settings: Settings = None,
     request: Annotated[Path | None, Option(help="A JSON or YAML file of requests.")] = None,
@@ -64,29 +69,10 @@ def plan(
 ) -> None:
     """Estimate the GPUs, layout, time and cost of a run. Needs no server."""
     from gardu.planner import request_files
+    from gardu.planner.request import PlanRequest
 
-    flags: dict[str, Any] = {
-        "model": model,
-        "task": task,
-        "method": method,
-        "tokens": tokens,
-        "seq_len": seq_len,
-        "global_batch": global_batch,
-        "concurrency": concurrency,
-        "precision": precision,
-        "engine": engine,
-        "gpu_type": gpu_type,
-        "gpus": gpus,
-        "gpus_per_node": gpus_per_node,
-        "layout": layout and _layout(layout),
-        "network": network,
-        "price_idr_per_gpu_hour": price,
-        "goal": goal,
-        "deadline": deadline,
-        "budget_idr": budget,
-        "data": data,
-    }
-    flags = _given(flags, settings)
+    flags = given_fields(context, PlanRequest) | ({"layout": _layout(layout)} if layout else {})
+    flags |= _assigned(settings)
     in_file = request_files.read(request) if request else {}
     if isinstance(in_file, list) and out:
         raise InputError("--out writes one spec, but the file holds a list of requests")
@@ -108,12 +94,15 @@ def plan(
 
 @app.command()
 def buy_or_rent(
+    context: typer.Context,
     gpu_type: GpuType = None,
     gpus: Annotated[str | None, Option(help="How many GPUs.")] = None,
-    utilisation: Annotated[str | None, Option(help="Percent of hours that they work.")] = None,
-    price: Price = None,
-    purchase: Annotated[
-        str | None, Option(help="The cost of one GPU, with its share of the server.")
+    utilisation_percent: Annotated[
+        str | None, Option("--utilisation", help="Percent of hours that they work.")
+    ] = None,
+    rent_idr_per_gpu_hour: Price = None,
+    purchase_idr_per_gpu: Annotated[
+        str | None, Option("--purchase", help="The cost of one GPU, with its share of the server.")
     ] = None,
     settings: Settings = None,
     offline: Offline = False,
@@ -122,14 +111,7 @@ def buy_or_rent(
     """Compare owning GPUs with renting them. Needs no server."""
     from gardu.planner import ownership
 
-    flags = {
-        "gpu_type": gpu_type,
-        "gpus": gpus,
-        "utilisation_percent": utilisation,
-        "rent_idr_per_gpu_hour": price,
-        "purchase_idr_per_gpu": purchase,
-    }
-    asked = _given(flags, settings)
+    asked = given_fields(context, ownership.BuyOrRentRequest) | _assigned(settings)
     with _explained(None):
         request = ownership.BuyOrRentRequest.model_validate(asked)
         answer = _Platform(offline).ask(lambda client: client.buy_or_rent(asked))
@@ -184,8 +166,8 @@ def _explained(place: object) -> Iterator[None]:
         raise InputError(f"{place}: {problem}" if place else str(problem)) from None
 
 
-def _given(flags: dict[str, Any], settings: list[str] | None) -> dict[str, Any]:
-    given = {key: value for key, value in flags.items() if value is not None}
+def _assigned(settings: list[str] | None) -> dict[str, Any]:
+    given = {}
     for setting in settings or ():
         key, equals, value = setting.partition("=")
         if not equals:

@@ -23,7 +23,7 @@ def recipes(
 
     found = {recipe.name: recipe for recipe in catalogue.describe()}
     if name is None:
-        show_list(found.values(), as_json, "name what", lambda r: (r.name, r.description))
+        show_list(found.values(), as_json, "name what=description")
     elif (recipe := found.get(name.lower().replace("_", "-"))) is None:
         raise InputError(f"there is no recipe '{name}'; there are {', '.join(found)}")
     elif as_json:

@@ -9,9 +9,7 @@ from typer import Argument, Option
 from gardu.cli.common import GpuType, Note, OrgId, connect
 from gardu.cli.output import AsJson, print_json, show_list
 from gardu.models import Reservation
-from gardu.money import format_idr
 from gardu.parsing import parse_idr
-from gardu.terminal import local_time
 from gardu.units import format_seconds
 
 app = typer.Typer(no_args_is_help=True, help="GPUs and machines booked for a window.")
@@ -23,18 +21,12 @@ def _show_all(found: Iterable[Reservation], as_json: bool) -> None:
     show_list(
         found,
         as_json,
-        "id org state gpus from until price refunded note",
-        lambda r: (
-            r.id,
-            r.org_id,
-            r.state,
-            f"{r.nodes}×{r.gpus_per_node} {r.gpu_type}{', dedicated' if r.is_dedicated else ''}",
-            local_time(r.starts_at) if r.starts_at else "when booked",
-            local_time(r.ends_at) if r.ends_at else f"{format_seconds(r.duration)} later",
-            format_idr(r.price_idr),
-            format_idr(r.refunded_idr) if r.refunded_idr else None,
-            r.note or None,
-        ),
+        "id org_id state gpus from=start until price_idr refunded_idr note",
+        gpus=lambda r: f"{r.nodes}×{r.gpus_per_node} {r.gpu_type}{', dedicated' * r.is_dedicated}",
+        start=lambda r: r.starts_at or "when booked",
+        until=lambda r: r.ends_at or f"{format_seconds(r.duration)} later",
+        refunded_idr=lambda r: r.refunded_idr or None,
+        note=lambda r: r.note or None,
     )
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import DryRun, Env, GpuType, MaxCost, MaxRuntime, OnlyPrice, Project, connect
+from gardu.cli import common
+from gardu.cli.common import connect, given_fields
 from gardu.cli.output import AsJson, print_json, progress_bars, show_rows
 from gardu.cli.views import comparison_of, describe_charge, describe_place, describe_sweep
 from gardu.client.customer import Client
@@ -28,21 +29,22 @@ _Spec = TypeVar("_Spec", bound="CommonSpec")
 
 @app.command()
 def run(
+    context: typer.Context,
     file: Annotated[Path, Argument(help="A YAML or JSON spec, or a Python or shell script.")],
     arguments: Annotated[
         list[str] | None, Argument(help="The script's own arguments, after `--`.")
     ] = None,
     nodes: Annotated[int | None, Option(help="How many nodes.")] = None,
-    gpus: Annotated[int | None, Option(help="GPUs on each node.")] = None,
-    gpu_type: GpuType = None,
+    gpus_per_node: common.GpusPerNode = None,
+    gpu_type: common.GpuType = None,
     name: Annotated[str | None, Option(help="The job's name.")] = None,
-    project: Project = None,
+    project: common.Project = None,
     code: Annotated[
         Path | None, Option(help="The folder to upload, if not the one that FILE is in.")
     ] = None,
-    env: Env = None,
-    max_runtime: MaxRuntime = None,
-    max_cost: MaxCost = None,
+    env: common.Env = None,
+    max_runtime: common.MaxRuntime = None,
+    max_cost_idr: common.MaxCost = None,
     tier: Annotated[str | None, Option(help="The tier: on_demand, or the cheaper spot.")] = None,
     priority: Annotated[int | None, Option(help="Higher goes first, among your own jobs.")] = None,
     region: Annotated[str | None, Option(help="Run only in this region.")] = None,
@@ -55,25 +57,16 @@ def run(
         bool, Option("--force", help="Run a recipe even if the planner says that it cannot fit.")
     ] = False,
     detach: Annotated[bool, Option("--detach", "-d", help="Do not follow the job.")] = False,
-    dry_run: DryRun = False,
-    estimate: OnlyPrice = False,
+    dry_run: common.DryRun = False,
+    estimate: common.OnlyPrice = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit a job with the folder it is in, follow its log, and exit with its status."""
-    flags = {
-        "nodes": nodes,
-        "gpus_per_node": gpus,
-        "gpu_type": gpu_type,
-        "name": name,
-        "project": project,
+    from gardu.spec.job import JobSpec
+
+    flags = given_fields(context, JobSpec) | {
         "code": code and str(code.expanduser().resolve()),
-        "env": dict(map(variable_of, env)) if env else None,
-        "max_runtime": max_runtime,
-        "max_cost_idr": max_cost,
-        "tier": tier,
-        "priority": priority,
-        "region": region,
-        "reservation": reservation,
+        "env": variables_of(env),
         "after": after or None,
         "force": force or None,
     }
@@ -113,11 +106,14 @@ def show_spec(spec: "CommonSpec", as_json: bool) -> None:
     )
 
 
-def variable_of(assignment: str) -> tuple[str, str]:
-    name, equals, value = assignment.partition("=")
-    if not equals:
-        raise InputError(f"--env: {assignment!r} has no value; write NAME=VALUE")
-    return name, value
+def variables_of(assignments: list[str] | None) -> dict[str, str] | None:
+    variables = {}
+    for assignment in assignments or ():
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--env: {assignment!r} has no value; write NAME=VALUE")
+        variables[name] = value
+    return variables or None
 
 
 def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpec":

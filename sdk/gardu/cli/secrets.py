@@ -49,7 +49,7 @@ def set_secret(
 @app.command("ls")
 def list_secrets(as_json: AsJson = False) -> None:
     """List the secrets' names."""
-    show_list(connect().secrets(), as_json, "name updated", lambda s: (s.name, s.updated_at))
+    show_list(connect().secrets(), as_json, "name updated_at")
 
 
 @app.command("rm")

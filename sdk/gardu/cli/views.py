@@ -3,37 +3,19 @@
 import json
 from collections.abc import Iterable
 
+from gardu import models
 from gardu.cli.output import show, show_list, show_rows
-from gardu.models import (
-    ApiKey,
-    AuditEntry,
-    Document,
-    Job,
-    NewApiKey,
-    Price,
-    Quota,
-    Refund,
-    RunFigures,
-    Sample,
-    Statement,
-    Sweep,
-    TopUp,
-    Wallet,
-)
 from gardu.money import format_idr
 from gardu.terminal import local_time, tell
 from gardu.units import format_seconds
 
 
-def show_quota(quota: Quota, as_json: bool) -> None:
+def show_quota(quota: models.Quota, as_json: bool) -> None:
+    hours = round(quota.gpu_hours_this_month, 4)
     rows = [
         ("GPUs", quota.gpus_in_use, quota.max_gpus),
         ("Queued jobs", quota.queued_jobs, quota.max_queued_jobs),
-        (
-            "GPU-hours this month",
-            round(quota.gpu_hours_this_month, 4),
-            quota.max_gpu_hours_per_month,
-        ),
+        ("GPU-hours this month", hours, quota.max_gpu_hours_per_month),
         ("Storage, GB", round(quota.storage_gb, 3), quota.max_storage_gb),
     ]
     rows += [(f"GPUs of {s.name}", s.gpus_in_use, s.max_gpus) for s in quota.shares]
@@ -41,76 +23,52 @@ def show_quota(quota: Quota, as_json: bool) -> None:
     show_rows(quota, as_json, [("", "USED", "LIMIT"), *shown])
 
 
-def show_keys(keys: Iterable[ApiKey], as_json: bool) -> None:
-    show_list(
-        keys,
-        as_json,
-        "id name key member limits revoked",
-        lambda k: (k.id, k.name, f"{k.prefix}…", k.member_id, _limits(k), k.revoked_at),
-    )
+def show_keys(keys: Iterable[models.ApiKey], as_json: bool) -> None:
+    columns = "id name key member_id limits revoked_at"
+    show_list(keys, as_json, columns, key=lambda key: f"{key.prefix}…", limits=_limits)
 
 
-def _limits(key: ApiKey) -> str | None:
+def _limits(key: models.ApiKey) -> str | None:
     rates = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute}
     limits = [key.endpoint, *(f"{rate} {what}/min" for what, rate in rates.items() if rate)]
     return ", ".join(filter(None, limits)) or None
 
 
-def show_new_key(key: NewApiKey, as_json: bool) -> None:
+def show_new_key(key: models.NewApiKey, as_json: bool) -> None:
     if not as_json:
         tell(f"Made {key.id}. Save the key now: it is not shown again.")
     show(key, as_json, key.api_key)
 
 
-def show_refunds(refunds: Iterable[Refund], as_json: bool) -> None:
-    show_list(
-        refunds,
-        as_json,
-        "id job cause seconds amount paid state",
-        lambda r: (
-            r.id,
-            r.job_id,
-            r.cause,
-            r.seconds,
-            format_idr(r.amount_idr),
-            format_idr(r.paid_idr),
-            r.state,
-        ),
-    )
+def show_refunds(refunds: Iterable[models.Refund], as_json: bool) -> None:
+    show_list(refunds, as_json, "id job_id cause seconds amount_idr paid_idr state")
 
 
-def show_audit_log(entries: Iterable[AuditEntry], as_json: bool) -> None:
-    show_list(
-        entries,
-        as_json,
-        "time actor action subject details",
-        lambda e: (e.at, e.actor, e.action, e.subject, json.dumps(e.details)),
-    )
+def show_audit_log(entries: Iterable[models.AuditEntry], as_json: bool) -> None:
+    columns = "time=at actor action subject details"
+    show_list(entries, as_json, columns, details=lambda entry: json.dumps(entry.details))
 
 
-def show_samples(samples: Iterable[Sample], as_json: bool) -> None:
+def show_samples(samples: Iterable[models.Sample], as_json: bool) -> None:
     def figure(value: float | None, unit: str) -> str | None:
         return None if value is None else f"{value:.0f}{unit}"
 
     show_list(
         samples,
         as_json,
-        "time node gpu over busy memory temperature power throttled",
-        lambda s: (
-            s.at,
-            s.node,
-            s.device,
-            figure(s.seconds, "s"),
-            figure(s.utilisation_percent, "%"),
-            figure(s.memory_used_mib, "MiB"),
-            figure(s.temperature_c, "°C"),
-            figure(s.power_watts, "W"),
-            "heat" if s.hot_seconds else "power" if s.power_capped_seconds else None,
+        "time=at node gpu=device over busy memory temperature power throttled",
+        over=lambda s: figure(s.seconds, "s"),
+        busy=lambda s: figure(s.utilisation_percent, "%"),
+        memory=lambda s: figure(s.memory_used_mib, "MiB"),
+        temperature=lambda s: figure(s.temperature_c, "°C"),
+        power=lambda s: figure(s.power_watts, "W"),
+        throttled=lambda s: (
+            "heat" if s.hot_seconds else "power" if s.power_capped_seconds else None
         ),
     )
 
 
-def describe_place(job: Job) -> str | None:
+def describe_place(job: models.Job) -> str | None:
     if job.queue is None:
         return None
     start = job.queue.estimated_start_at
@@ -120,12 +78,12 @@ def describe_place(job: Job) -> str | None:
     return f"Number {job.queue.position} in the queue, {estimate}."
 
 
-def describe_sweep(sweep: Sweep) -> str:
+def describe_sweep(sweep: models.Sweep) -> str:
     counts = ", ".join(f"{count} {state}" for state, count in sorted(sweep.jobs_by_state.items()))
     return f"{sweep.id} {sweep.state}: {counts}"
 
 
-def describe_charge(job: Job) -> str:
+def describe_charge(job: models.Job) -> str:
     reserved = sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id)
     text = (
         f"{job.gpu_seconds - reserved} GPU-seconds of {job.gpu_type} at "
@@ -137,7 +95,7 @@ def describe_charge(job: Job) -> str:
     return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
 
 
-def describe_progress(job: Job) -> str | None:
+def describe_progress(job: models.Job) -> str | None:
     if not job.progress:
         return None
     figures = {name: value for name, value in job.progress.items() if name != "summary"}
@@ -152,13 +110,13 @@ def duration(hours: float) -> str:
     return f"{hours:.1f} h" if hours >= 1 else format_seconds(round(hours * 3600))
 
 
-def comparison_of(job: Job) -> list[tuple[str, str]]:
+def comparison_of(job: models.Job) -> list[tuple[str, str]]:
     """A recipe job's predicted figures, above its actual ones."""
     both = {"Predicted": job.predicted, "Actual": job.actual}
     return [(name, _describe_figures(figures)) for name, figures in both.items() if figures]
 
 
-def _describe_figures(figures: RunFigures) -> str:
+def _describe_figures(figures: models.RunFigures) -> str:
     parts = [
         figures.tokens_per_s and f"{figures.tokens_per_s:,.0f} tokens/s",
         figures.memory_gib_per_gpu and f"{figures.memory_gib_per_gpu:,.2f} GiB on a GPU",
@@ -182,7 +140,7 @@ def idr(amount_idr: int | None) -> str | None:
     return None if amount_idr is None else format_idr(amount_idr)
 
 
-def show_wallet(wallet: Wallet, as_json: bool) -> None:
+def show_wallet(wallet: models.Wallet, as_json: bool) -> None:
     promo = f", of which {idr(wallet.promo_idr)} promotional" * bool(wallet.promo_idr)
     limit = f"{idr(wallet.credit_used_idr)} used of {idr(wallet.credit_limit_idr)}"
     spending = f"{idr(wallet.spending_idr_per_hour)} an hour"
@@ -199,7 +157,7 @@ def show_wallet(wallet: Wallet, as_json: bool) -> None:
     show_rows(wallet, as_json, ((name, text) for name, text in rows.items() if text))
 
 
-def show_top_up(top_up: TopUp, as_json: bool) -> None:
+def show_top_up(top_up: models.TopUp, as_json: bool) -> None:
     is_transfer = top_up.state == "pending" and top_up.method == "bank_transfer"
     account = top_up.bank_account or "the operator's account"
     rows = {
@@ -218,58 +176,33 @@ def show_top_up(top_up: TopUp, as_json: bool) -> None:
     show_rows(top_up, as_json, ((name, text) for name, text in rows.items() if text))
 
 
-def show_top_ups(top_ups: Iterable[TopUp], as_json: bool) -> None:
-    show_list(
-        top_ups,
-        as_json,
-        "id note org created method amount payable state",
-        lambda t: (
-            t.id,
-            t.transfer_note,
-            t.org_id,
-            t.created_at,
-            t.method,
-            idr(t.amount_idr),
-            idr(t.payable_idr),
-            t.state,
-        ),
-    )
+def show_top_ups(top_ups: Iterable[models.TopUp], as_json: bool) -> None:
+    columns = "id note=transfer_note org_id created_at method amount_idr payable_idr state"
+    show_list(top_ups, as_json, columns)
 
 
-def show_documents(documents: Iterable[Document], as_json: bool) -> None:
+def show_documents(documents: Iterable[models.Document], as_json: bool) -> None:
     show_list(
         documents,
         as_json,
-        "number kind issued buyer total owed due state slip",
-        lambda d: (
-            *(d.number, d.kind, d.issued_at, d.buyer.name, idr(d.total_idr)),
-            *(idr(d.owed_idr or None), d.due_on, d.state),
-            "awaited" if d.withholding_slip == "" else d.withholding_slip,
-        ),
+        "number kind issued_at buyer total_idr owed_idr due=due_on state slip",
+        buyer=lambda document: document.buyer.name,
+        owed_idr=lambda document: document.owed_idr or None,
+        slip=lambda d: "awaited" if d.withholding_slip == "" else d.withholding_slip,
     )
 
 
-def show_statement(statement: Statement, as_json: bool) -> None:
+def show_statement(statement: models.Statement, as_json: bool) -> None:
     rows = {
         "opening balance": statement.opening_balance_idr,
         **statement.by_kind_idr,
         "closing balance": statement.closing_balance_idr,
     }
     heading = statement.month, "final" if statement.is_final else "so far"
-    show_rows(
-        statement,
-        as_json,
-        [heading, *((name, idr(amount_idr)) for name, amount_idr in rows.items())],
-    )
+    amounts = [(name, idr(amount_idr)) for name, amount_idr in rows.items()]
+    show_rows(statement, as_json, [heading, *amounts])
 
 
-def show_prices(prices: Iterable[Price], as_json: bool) -> None:
-    show_list(
-        prices,
-        as_json,
-        "id type region from price/gpu-hour spot state",
-        lambda p: (
-            *(p.id, p.gpu_type, p.region, p.starts_at),
-            *(idr(p.price_idr_per_gpu_hour), idr(p.spot_price_idr_per_gpu_hour), p.state),
-        ),
-    )
+def show_prices(prices: Iterable[models.Price], as_json: bool) -> None:
+    rates = "price/gpu-hour=price_idr_per_gpu_hour spot=spot_price_idr_per_gpu_hour"
+    show_list(prices, as_json, f"id type=gpu_type region from=starts_at {rates} state")

@@ -58,12 +58,7 @@ def list_(
     name, path = _remote(where or "") or (where, "")
     volumes = connect().volumes
     if name is None:
-        show_list(
-            volumes,
-            as_json,
-            "name region files size",
-            lambda v: (v.name, v.region, v.files, format_bytes(v.size_bytes)),
-        )
+        show_list(volumes, as_json, "name region files size_bytes")
         used = volumes.usage()
         owed = f" {format_idr(used.owed_idr)} is owed." if used.owed_idr else ""
         tell(
@@ -71,22 +66,12 @@ def list_(
             f"{format_idr(used.price_idr_per_gb_month)} a GB-month.{owed}"
         )
     elif snapshots:
-        show_list(
-            volumes.snapshots(name),
-            as_json,
-            "name files size taken",
-            lambda s: (s.name, s.files, format_bytes(s.size_bytes), s.created_at),
-        )
+        show_list(volumes.snapshots(name), as_json, "name files size_bytes taken=created_at")
     else:
         files = list(volumes.files(name, path, snapshot=snapshot))
         if not files and path.strip("/"):
             raise ApiError(404, "not_found", f"there is no '{path}' in the volume {name}")
-        show_list(
-            files,
-            as_json,
-            "path size updated",
-            lambda f: (f.path, format_bytes(f.size_bytes), f.updated_at),
-        )
+        show_list(files, as_json, "path size_bytes updated_at")
 
 
 @app.command()

@@ -102,7 +102,8 @@ def _show(webhooks: Iterable[Webhook], as_json: bool) -> None:
         webhooks,
         as_json,
         "id url events state",
-        lambda w: (w.id, w.url, ",".join(w.events), "on" if w.is_enabled else "off"),
+        events=lambda webhook: ",".join(webhook.events),
+        state=lambda webhook: "on" if webhook.is_enabled else "off",
     )
 
 
@@ -116,10 +117,7 @@ def _show_deliveries(deliveries: Iterable[Delivery], as_json: bool) -> None:
     show_list(
         deliveries,
         as_json,
-        "id time event state tries next answer",
-        lambda d: (
-            *(d.id, d.created_at, d.type, d.state),
-            *(len(d.tries), d.next_try_at),
-            d.tries[-1].status or d.tries[-1].error if d.tries else None,
-        ),
+        "id time=created_at event=type state tries next=next_try_at answer",
+        tries=lambda d: len(d.tries),
+        answer=lambda d: (d.tries[-1].status or d.tries[-1].error) if d.tries else None,
     )

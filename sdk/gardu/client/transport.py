@@ -5,7 +5,6 @@ import math
 import os
 import random
 import re
-import ssl
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +13,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import httpx
+import httpx2
 from pydantic import BaseModel
 
 from gardu.client import saved_login
 from gardu.errors import ApiError, InputError, ServerUnreachable
-from gardu.urls import checked_url
+from gardu.urls import checked_url, tls_context
 
 _RETRY_PAUSES_SECONDS = (0.2, 0.6, 2.0)
 _PATIENCE_SECONDS = 60
@@ -44,12 +43,11 @@ class Transport:
             raise InputError("the API key holds characters that no key has; copy it again")
         self.url, self.api_key = checked_url(url), api_key
         self.websocket_url = f"ws{self.url[len('http') :]}"
-        self._http = httpx.Client(
+        self._http = httpx2.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"},
             timeout=timeout_seconds,
-            # Loading the certificates takes longer than a request, and plain HTTP needs none.
-            verify=self.url.lower().startswith("https") or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            verify=tls_context(self.url),
         )
 
     def close(self) -> None:
@@ -87,7 +85,7 @@ class Transport:
             limit = None if limit is None else limit - len(page["items"])
 
     @contextmanager
-    def stream(self, method: str, route: str, **options: Any) -> Iterator[httpx.Response]:
+    def stream(self, method: str, route: str, **options: Any) -> Iterator[httpx2.Response]:
         """A streamed `content` is best a function that gives it anew for each try."""
         if params := options.get("params"):
             options["params"] = {name: value for name, value in params.items() if value is not None}
@@ -106,7 +104,7 @@ class Transport:
                 if not may_wait or time.monotonic() + wait_seconds > deadline:
                     raise refusal
                 _pause(wait_seconds)
-        except httpx.TransportError as error:
+        except httpx2.TransportError as error:
             cause = str(error) or type(error).__name__
             raise ServerUnreachable(f"cannot reach {self.url}: {cause}") from error
 
@@ -174,12 +172,12 @@ def _pause(seconds: float) -> None:
     time.sleep(seconds * random.uniform(1, 1.25))  # Or all clients would come back at once.
 
 
-def _retry_after_seconds(response: httpx.Response) -> float:
+def _retry_after_seconds(response: httpx2.Response) -> float:
     header = response.headers.get("Retry-After", "")
     return max(int(header), 0.1) if re.fullmatch("[0-9]{1,6}", header) else math.inf
 
 
-def _refusal(response: httpx.Response) -> Exception:
+def _refusal(response: httpx2.Response) -> Exception:
     response.read()
     try:
         code, detail = response.json()["code"], response.json()["detail"]

@@ -170,9 +170,12 @@ def _safe_entries(
     archive: tarfile.TarFile, max_unpacked_bytes: int
 ) -> Iterator[tuple[str, tarfile.TarInfo]]:
     folders, files, links = {""}, set[str](), set[str]()
-    unpacked_bytes = 0
+    unpacked_bytes, last_offset = 0, -1
     for count, entry in enumerate(archive, start=1):
-        name = safe_relative_path(entry.name)
+        # A sparse file's negative size leads backwards, and gzip would start again for each.
+        if entry.offset <= last_offset:
+            raise tarfile.ReadError(Message("files.damaged_header"))
+        name, last_offset = safe_relative_path(entry.name), entry.offset
         parts = name.split("/")
         needed = ["/".join(parts[:depth]) for depth in range(1, len(parts) + entry.isdir())]
         # Nothing is ever written through a link, so no chain of links can lead a write astray.

@@ -4,10 +4,11 @@ import json
 import time
 from typing import Any
 
-import httpx
+import httpx2
 
 from gardu.errors import FieldError
 from gardu.messages import Message
+from gardu.urls import tls_context
 
 HUB_URL = "https://huggingface.co"
 MAX_CONFIG_BYTES = 2**20
@@ -18,9 +19,10 @@ def fetch_config(hub_id: str, url: str, token: str | None = None) -> dict[str, A
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     address = f"{url.rstrip('/')}/{hub_id}/resolve/main/config.json"
     body, deadline = b"", time.monotonic() + 2 * _TIMEOUT_SECONDS
+    options: dict[str, Any] = {"timeout": _TIMEOUT_SECONDS, "verify": tls_context(HUB_URL)}
     try:
-        with httpx.stream(
-            "GET", address, headers=headers, timeout=_TIMEOUT_SECONDS, follow_redirects=True
+        with httpx2.stream(
+            "GET", address, headers=headers, follow_redirects=True, **options
         ) as answer:
             if answer.status_code in (401, 403, 404):
                 raise FieldError("", Message("planner.hub_lacks_model", hub_id=hub_id))
@@ -31,7 +33,7 @@ def fetch_config(hub_id: str, url: str, token: str | None = None) -> dict[str, A
         config = json.loads(body)
     except FieldError:
         raise
-    except (httpx.HTTPError, ValueError, RecursionError):
+    except (httpx2.HTTPError, ValueError, RecursionError):
         config = None
     if not isinstance(config, dict):
         raise FieldError("", Message("planner.hub_unreachable", hub_id=hub_id))

@@ -25,6 +25,7 @@ def test_every_command_and_option_has_help():
     ("command", "unwanted"),
     [
         ("ps", {"gardu_server", "gardu_agent", "gardu.spec.fields", "gardu.client.transfers"}),
+        ("ps", {"rich", "pygments", "click", "babel", "certifi", "gardu.cli.run"}),
         ("agent", {"gardu_server", "gardu_worker", "gardu.cli.jobs"}),
     ],
 )

@@ -309,3 +309,16 @@ def test_a_header_that_claims_gigabytes_is_refused_unread(tmp_path, kind):
     (tmp_path / "code.tar.gz").write_bytes(gzip.compress(header.tobuf(tarfile.GNU_FORMAT)))
     with pytest.raises(InputError, match="oversized header"):
         archive.check(tmp_path / "code.tar.gz", 2**20)
+
+
+def test_a_sparse_file_cannot_lead_the_reader_backwards(tmp_path):
+    hidden, first, back = map(tarfile.TarInfo, ("hidden", "first", "back"))
+    first.size = 3 * tarfile.BLOCKSIZE
+    back.type, back.size = tarfile.GNUTYPE_SPARSE, -4 * tarfile.BLOCKSIZE
+    inside = hidden.tobuf(tarfile.GNU_FORMAT).ljust(first.size, b"\0")
+    data = first.tobuf(tarfile.GNU_FORMAT) + inside + back.tobuf(tarfile.GNU_FORMAT)
+    (tmp_path / "code.tar.gz").write_bytes(gzip.compress(data))
+    names = []
+    with pytest.raises(InputError):
+        names.extend(name for name, _, _ in archive.entries(tmp_path / "code.tar.gz", 2**20))
+    assert "hidden" not in names

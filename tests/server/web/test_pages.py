@@ -83,7 +83,8 @@ def test_every_code_has_its_words():
         code for kind in (*kinds, *(f.annotation for f in fields)) for code in typing.get_args(kind)
     }
     codes |= {*WALLET_KINDS, *Account, *NodeState, *models.MemoryUse.model_fields}
-    assert (codes | {why.value[0] for why in WaitReason}) - set(labels.LABELS) == set()
+    codes |= {why.value[0] for why in WaitReason}
+    assert [code for code in codes if labels.label(code) == code] == []
 
 
 def test_every_link_and_download_works(full, pages):

@@ -7,10 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import httpx
+import httpx2
 
 from gardu.errors import GarduError
 from gardu.units import format_bytes
+from gardu.urls import tls_context
 from gardu_agent import runtimes
 from gardu_agent.hardware import discovery, faults, infiniband
 from gardu_agent.hardware.discovery import Inventory
@@ -153,11 +154,11 @@ def check_disk(folder: Path) -> Finding:
 
 def check_server(url: str) -> Finding:
     try:
-        httpx.get(f"{url}/readyz", timeout=10).raise_for_status()
-    except httpx.HTTPError as error:
+        httpx2.get(f"{url}/readyz", timeout=10, verify=tls_context(url)).raise_for_status()
+    except httpx2.HTTPError as error:
         cause = str(error).partition("\n")[0] or type(error).__name__
         return Finding("failure", f"{url} is not ready: {cause}", "Check the URL and the firewall.")
-    if url.startswith("http:") and httpx.URL(url).host not in ("127.0.0.1", "::1", "localhost"):
+    if url.startswith("http:") and httpx2.URL(url).host not in ("127.0.0.1", "::1", "localhost"):
         text = f"{url} is not encrypted, and secrets travel over it"
         return Finding("warning", text, "Put a proxy with TLS in front of the API.")
     return Finding("ok", f"{url} answers")
