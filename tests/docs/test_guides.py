@@ -124,8 +124,9 @@ def command_tree():
 
 @pytest.fixture(scope="module")
 def platform(tmp_path_factory):
-    # A loaded machine must not make a node look lost.
-    with Embedded(tmp_path_factory.mktemp("platform"), node_dead_seconds=300) as stack:
+    # A loaded machine must not make a node look lost, and no page depends on the network.
+    settings = {"node_dead_seconds": 300, "hub_url": "none"}
+    with Embedded(tmp_path_factory.mktemp("platform"), **settings) as stack:
         yield stack
         stack.assert_sound()
 
