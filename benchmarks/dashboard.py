@@ -83,12 +83,12 @@ def fill(world, ids):
 
 
 def median_ms(http, path):
-    def once():
+    def timed():
         began = time.perf_counter()
         http.get(path).raise_for_status()
         return 1000 * (time.perf_counter() - began)
 
-    return statistics.median([once() for _ in range(6)][1:])
+    return statistics.median([timed() for _ in range(6)][1:])
 
 
 def long_log(world, customer, job_id, http):

@@ -93,12 +93,12 @@ def accuracy(folder):
 
 
 def timed_ms(call):
-    def once():
+    def timed():
         began = time.perf_counter()
         call()
         return (time.perf_counter() - began) * 1000
 
-    return statistics.median(once() for _ in range(5))
+    return statistics.median(timed() for _ in range(5))
 
 
 def main():

@@ -23,8 +23,10 @@ MIXED = [Board(), Board("NVIDIA L4"), Board("NVIDIA L4")]
 def test_gardu_up_divides_the_machine(monkeypatch, boards, nodes, slots, expected):
     boards = [Board() for _ in range(boards)] if isinstance(boards, int) else boards
     Nvml(boards).install(monkeypatch)
-    places = divide(discovery.discover(), nodes, slots)
-    assert [(place.gpu_type, place.gpus) for place in places] == expected
-    settings = [env["CUDA_VISIBLE_DEVICES"] for place in places if (env := place.details["env"])]
+    specs = divide(discovery.discover(), nodes, slots)
+    assert [(node.gpu_type, node.gpus) for node in specs] == expected
+    settings = [
+        node.details["env"]["CUDA_VISIBLE_DEVICES"] for node in specs if node.details["env"]
+    ]
     uuids = [uuid for setting in settings for uuid in setting.split(",")]
-    assert len(set(uuids)) == sum(place.gpus for place in places if place.gpu_type != "cpu")
+    assert len(set(uuids)) == sum(node.gpus for node in specs if node.gpu_type != "cpu")

@@ -1,8 +1,11 @@
 """Makes the fleet's calls to providers, outside any transaction and under a lease."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from operator import methodcaller
+from typing import TypeVar
 
 import structlog
 
@@ -12,10 +15,10 @@ from gardu_server.core.leases import Lease
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
-from gardu_server.fleet import allocations, pending_erasures, pools, provisioning, scaling
+from gardu_server.fleet import allocations, pools, provisioning, scaling
 from gardu_server.fleet.provisioning import ProviderRequest
 from gardu_server.jobs.ending import repairs
-from gardu_server.ops import erasure
+from gardu_server.ops import org_data
 from gardu_server.ops.backup import recovery
 from gardu_worker import local_pool, providers
 from gardu_worker.providers.base import Eraser, Provider, ProviderError, StartFailed
@@ -25,6 +28,7 @@ log = structlog.get_logger()
 THREADS = 32  # Of the worker's. The rest are kept for launching jobs.
 _LEASE_SECONDS = 10
 _MAX_ERROR_CHARACTERS = 1000
+_Answer = TypeVar("_Answer")
 _threads = threading.Semaphore(THREADS)
 
 
@@ -52,12 +56,8 @@ def sweep(platform: Platform, name: str) -> None:
     with _leased(platform, f"sweep:{name}") as lease:
         if not lease:
             return
-        errors, machines = [], []
-        try:
-            with _provider(platform, name) as provider:
-                machines = provider.machines() if provider else []
-        except ProviderError as error:
-            errors.append(error)
+        errors: list[ProviderError] = []
+        machines = _call(platform, name, lambda provider: provider.machines(), errors) or []
         # Read second: a row is written before its machine is made, so no new one looks stray.
         with platform.read() as tx:
             strays = allocations.strays_among(tx, [machine.id for machine in machines])
@@ -67,16 +67,10 @@ def sweep(platform: Platform, name: str) -> None:
             if not _may_manage(platform, name):
                 return
         for machine in machines:
-            if machine.id not in strays:
-                continue
-            log.warning("ending a stray machine", pool=name, machine=machine.id)
-            try:
-                with _provider(platform, name) as provider:
-                    if provider:
-                        provider.destroy(machine)
-            except ProviderError as error:
-                errors.append(error)
-        errors += _erase_files(platform, name)
+            if machine.id in strays:
+                log.warning("ending a stray machine", pool=name, machine=machine.id)
+                _call(platform, name, methodcaller("destroy", machine), errors)
+        _erase_files(platform, name, errors)
         with platform.write() as tx:
             if errors:
                 failure = Message("fleet.sweep_failed", problem=message_of(errors[0]))
@@ -84,22 +78,19 @@ def sweep(platform: Platform, name: str) -> None:
             scaling.record_sweep(tx, name, is_clean=not errors)
 
 
-def _erase_files(platform: Platform, pool: str) -> list[ProviderError]:
-    errors = []
+def _erase_files(platform: Platform, pool: str, errors: list[ProviderError]) -> None:
     with platform.read() as tx:
-        due = pending_erasures.due(tx, pool)
-        job_ids = {files.org_id: erasure.started_job_ids(tx, files.org_id) for files in due}
+        due = provisioning.due_erasures(tx, pool)
+        job_ids = {files.org_id: org_data.started_job_ids(tx, files.org_id) for files in due}
     for files in due:
-        is_done = False
-        try:
-            with _provider(platform, pool) as provider:
-                if isinstance(provider, Eraser):
-                    is_done = provider.erase(files.org_id, job_ids[files.org_id], files.host)
-        except ProviderError as error:
-            errors.append(error)
+        erase = partial(_erase, files.org_id, job_ids[files.org_id], files.host)
+        is_done = bool(_call(platform, pool, erase, errors))
         with platform.write() as tx:
-            pending_erasures.record_progress(tx, files, is_done=is_done)
-    return errors
+            provisioning.record_erasure_progress(tx, files, is_done=is_done)
+
+
+def _erase(org_id: str, job_ids: list[str], host: str, provider: Provider) -> bool:
+    return isinstance(provider, Eraser) and provider.erase(org_id, job_ids, host)
 
 
 def _may_manage(platform: Platform, pool: str) -> bool:
@@ -115,17 +106,11 @@ def _may_manage(platform: Platform, pool: str) -> bool:
 def _call_provider(platform: Platform, lease: Lease, request: ProviderRequest) -> None:
     if request.step == "destroy":
         repairs.leave_unfit_nodes(platform)  # While the rows still say why.
-    is_queued, error = False, None
-    try:
-        with _provider(platform, request.pool) as provider:
-            if provider and request.step == "create":
-                provider.create(request)
-            elif provider and request.step == "check":
-                is_queued = provider.check(request)
-            elif provider:
-                provider.destroy(request.machine)
-    except ProviderError as raised:
-        error = raised
+    errors: list[ProviderError] = []
+    subject = request.machine if request.step == "destroy" else request
+    is_queued = bool(_call(platform, request.pool, methodcaller(request.step, subject), errors))
+    error = errors[0] if errors else None
+    if error:
         log.warning("a provider failed", pool=request.pool, step=request.step, error=str(error))
     with platform.write() as tx:
         if lease.take(tx):
@@ -149,23 +134,26 @@ def _record(tx: Tx, request: ProviderRequest, is_queued: bool, error: ProviderEr
         provisioning.record_destroyed(tx, allocation_id)
 
 
-@contextmanager
-def _provider(platform: Platform, name: str) -> Iterator[Provider | None]:
-    """Its errors come out as one line of text with no credential in it."""
+def _call(
+    platform: Platform, pool: str, call: Callable[[Provider], _Answer], errors: list[ProviderError]
+) -> _Answer | None:
+    """None if the pool has no provider, or it fails. A failure is added to `errors`."""
     try:
         with platform.read() as tx:
-            config = pools.provider_config(tx, name)
+            config = pools.provider_config(tx, pool)
+        if config:
+            return call(providers.build(config, platform.settings))
     except vault.Locked as error:
-        raise ProviderError(error.message) from None
-    try:
-        yield providers.build(config, platform.settings) if config else None
+        errors.append(ProviderError(error.message))
     except ProviderError as error:
         credentials = "\n".join(config.credentials.values()) if config else ""
         error.args = (_redacted(message_of(error), credentials),)
-        raise
+        errors.append(error)
+    return None
 
 
 def _redacted(message: Message, credentials: str) -> Message:
+    """Each text in it as one short line, with no credential."""
     params = dict(message.params)
     for name, value in params.items():
         if isinstance(value, dict):

@@ -19,7 +19,7 @@ from gardu_server.jobs.scheduling import calendar
 from gardu_server.jobs.scheduling import service as scheduler
 from gardu_server.jobs.volumes import expire_checkpoints
 from gardu_server.notifications import webhook_sender
-from gardu_server.ops import erasure
+from gardu_server.ops import org_data
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.storage import blobs
@@ -44,7 +44,7 @@ def clean_up(platform: Platform) -> float | None:
         traffic.forget_old(tx)
         webhook_sender.forget_old(tx)
         sign_in.delete_expired(tx)
-    erasure.finish_erasures(platform)
+    org_data.finish_erasures(platform)
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.
     expire_checkpoints(platform)

@@ -140,11 +140,11 @@ def export_org(
     if file.exists():
         raise InputError(f"{file} exists; name a new file")
     with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
-        from gardu_server.ops import org_export
+        from gardu_server.ops import org_data
 
         with os.fdopen(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as made:
             try:
-                rows = org_export.write_zip(platform, org_id, made)
+                rows = org_data.export(platform, org_id, made)
             except BaseException:
                 file.unlink()
                 raise
@@ -161,11 +161,11 @@ def erase_org(
     with open_for_command(data_dir=data_dir, database_url=database_url) as platform:
         from gardu_server.identity import accounts
         from gardu_server.identity.permissions import SYSTEM, org_for_admin
-        from gardu_server.ops import erasure
+        from gardu_server.ops import org_data
 
         with platform.read() as tx:
             name = accounts.org_name(tx, org_for_admin(tx, SYSTEM, org_id))
         if not yes:
             typer.confirm(f"Erase {plain(name)}? It cannot be undone", abort=True, err=True)
-        balance_idr = erasure.erase(platform, org_id)
+        balance_idr = org_data.erase(platform, org_id)
     print(f"Erased {org_id}. Its wallet still has {format_idr(balance_idr)}.")

@@ -2,14 +2,12 @@
 
 PUBLIC_MODULES = (
     "allocations",
-    "availability",
     "capacity",
     "feasibility",
     "inventory",
     "joining",
     "node_admin",
     "nodes",
-    "pending_erasures",
     "pools",
     "provisioning",
     "routes",
@@ -17,5 +15,4 @@ PUBLIC_MODULES = (
     "telemetry.advice",
     "telemetry.service",
     "topology",
-    "wheel",
 )

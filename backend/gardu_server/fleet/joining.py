@@ -1,7 +1,15 @@
-"""How a machine becomes a node: a single-use token, traded for a credential of its own."""
+"""How a machine becomes a node: a single-use token, Gardu as a wheel, and then a credential."""
 
+import base64
+import hashlib
+import io
+import zipfile
 from collections.abc import Collection
 from datetime import timedelta
+from functools import cache
+from importlib.metadata import distribution
+from importlib.util import find_spec
+from pathlib import Path
 
 from sqlalchemy import delete, select
 
@@ -19,6 +27,8 @@ from gardu_server.identity import audit, keys
 from gardu_server.identity.permissions import Caller
 
 _BAD_TOKEN = Message("fleet.bad_join_token")
+_PACKAGES = ("gardu", "gardu_agent", "gardu_migrations", "gardu_server", "gardu_worker")
+_WHEEL = "Wheel-Version: 1.0\nGenerator: gardu\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
 def create_token(
@@ -132,3 +142,33 @@ def known_secrets(tx: Tx, secret_hashes: Collection[str]) -> set[str]:
         JoinToken.token_hash.in_(secret_hashes), JoinToken.expires_at > tx.now
     )
     return set(tx.scalars(of_nodes.union(tokens)))
+
+
+@cache
+def build_wheel() -> tuple[str, bytes]:
+    """The running Gardu, which need not be on any index: the wheel's name, and repeatable bytes."""
+    installed = distribution("gardu")
+    stem = f"gardu-{installed.version}"
+    files = {}
+    for package in _PACKAGES:
+        spec = find_spec(package)
+        folder = Path(spec.origin if spec and spec.origin else "").parent
+        for file in sorted(folder.rglob("*")):
+            if file.is_file() and "__pycache__" not in file.parts:
+                files[f"{package}/{file.relative_to(folder)}"] = file.read_bytes()
+    for name in ("METADATA", "entry_points.txt"):
+        files[f"{stem}.dist-info/{name}"] = (installed.read_text(name) or "").encode()
+    files[f"{stem}.dist-info/WHEEL"] = _WHEEL.encode()
+    record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
+    files[f"{stem}.dist-info/RECORD"] = "".join([*record, f"{stem}.dist-info/RECORD,,\n"]).encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as wheel:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = 0o100644 << 16
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return f"{stem}-py3-none-any.whl", buffer.getvalue()
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,18 +1,19 @@
-"""What to ask a provider next for an allocation, and how to record its answer."""
+"""What to ask a provider next, for an allocation or an erasure, and how to record its answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import select
+import structlog
+from sqlalchemy import delete, select, update
 
 from gardu.messages import Message
 from gardu_server.core import bus, outbox
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import allocations, joining, nodes, pending_erasures, pools
+from gardu_server.fleet import allocations, joining, nodes, pools
 from gardu_server.fleet.allocations import JobInfo
-from gardu_server.fleet.models import Allocation, Node, Pool
+from gardu_server.fleet.models import Allocation, Node, Pool, PoolFiles
 from gardu_server.fleet.nodes import AllocationState, NodeState
 
 NO_CAPACITY = "no_capacity"
@@ -26,6 +27,11 @@ CAUSED_BY_JOB = "out_of_memory", "disk_full"
 # for longer, or a pool would rent ever more beside those that it cannot end.
 _END_TIMEOUT, _RENTED_END_TIMEOUT = timedelta(minutes=10), timedelta(days=1)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 600
+log = structlog.get_logger()
+
+_SHARED_CLAIM = ""  # In place of a host.
+# A host that takes no pod for this long has left its cluster.
+_HOST_TIMEOUT = timedelta(days=30)
 
 
 class Machine(NamedTuple):
@@ -158,7 +164,7 @@ def record_destroyed(tx: Tx, allocation_id: str) -> None:
         pool.cordoned_hosts = _cordoned_hosts(tx, pool)
     for node in members:
         if allocation.job:
-            pending_erasures.record_cache(tx, pool, allocation.job["org_id"], node.host)
+            _record_cache(tx, pool, allocation.job["org_id"], node.host)
         node.state, node.allocation_id, node.idle_since = NodeState.STANDBY, None, None
         pools.expect_runtime(pool, node)
         if node.attempt_id:
@@ -191,3 +197,29 @@ def _lock(tx: Tx, allocation_id: str) -> _Locked | None:
     members = nodes.lock(tx, Node.allocation_id == allocation_id)
     allocation = tx.get(Allocation, allocation_id, populate_existing=True)
     return _Locked(pool, allocation, members) if pool and allocation else None
+
+
+def _record_cache(tx: Tx, pool: Pool, org_id: str, host: str | None) -> None:
+    """Where a Kubernetes pool may hold an organisation's files, which no pod's agent can reach."""
+    if host and pool.provider == "kubernetes" and pool.spec.get("cache_dir"):
+        tx.insert_if_absent(PoolFiles, pool=pool.name, org_id=org_id, host=host)
+
+
+def record_erasure(tx: Tx, org_id: str) -> None:
+    """Each pool's next sweep deletes the organisation's files."""
+    for name in tx.scalars(select(Pool.name).filter_by(provider="kubernetes")).all():
+        tx.insert_if_absent(PoolFiles, pool=name, org_id=org_id, host=_SHARED_CLAIM)
+    tx.change(update(PoolFiles).filter_by(org_id=org_id).values(erased_at=tx.now))
+
+
+def due_erasures(tx: Tx, pool: str) -> list[PoolFiles]:
+    query = select(PoolFiles).filter_by(pool=pool).where(PoolFiles.erased_at.is_not(None))
+    return list(tx.scalars(query))
+
+
+def record_erasure_progress(tx: Tx, files: PoolFiles, *, is_done: bool) -> None:
+    if not is_done:
+        if files.host == _SHARED_CLAIM or tx.now - (files.erased_at or tx.now) <= _HOST_TIMEOUT:
+            return
+        log.warning("a host's cache was never erased", host=files.host, org_id=files.org_id)
+    tx.change(delete(PoolFiles).filter_by(pool=files.pool, org_id=files.org_id, host=files.host))

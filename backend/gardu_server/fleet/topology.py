@@ -156,7 +156,7 @@ class Fleet:
             yield [candidates]
             return
         for level in self._levels[shape.gpu_type][: LEVELS.index(shape.topology) + 1]:
-            if found := [part for g in level if (part := g & candidates).bit_count() >= nodes]:
+            if found := _parts(level, candidates, nodes):
                 yield found
 
     def tightest_level(self, shape: Shape, candidates: int) -> int:
@@ -181,12 +181,16 @@ class Fleet:
         return host, closest_gpus(self.hosts[host].links, gpus, shape.gpus_per_node)
 
 
+def _parts(groups: Iterable[int], members: int, fewest: int) -> list[int]:
+    """The members in each of the groups that has at least so many."""
+    return [group & members for group in groups if (group & members).bit_count() >= fewest]
+
+
 def _fewest_parts(levels: list[list[int]], members: int, count: int, choose: Chooser) -> list[int]:
     """Take whole groups, largest first, and the rest from the smallest that has that many."""
     if not levels:
         return choose(members, count)
-    parts = [part for group in levels[0] if (part := group & members)]
-    parts.sort(key=int.bit_count, reverse=True)
+    parts = sorted(_parts(levels[0], members, 1), key=int.bit_count, reverse=True)
     gang: list[int] = []
     for place, part in enumerate(parts):
         left = count - len(gang)
@@ -202,8 +206,7 @@ def _fewest_parts(levels: list[list[int]], members: int, count: int, choose: Cho
 def closest_gpus(links: Links, free: int, count: int) -> int:
     """So many of a host's free GPUs, joined as closely as can be, breaking up the least."""
     for groups in links:
-        if enough := [part for group in groups if (part := group & free).bit_count() >= count]:
-            free = min(enough, key=int.bit_count)
+        free = min(_parts(groups, free, count), key=int.bit_count, default=free)
     for groups in links:
         largest = max((group & free for group in groups), key=int.bit_count, default=0)
         if 1 < largest.bit_count() < count:

@@ -16,7 +16,7 @@ from gardu_server.billing import prices, quotas, tax
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.translation import current_language
-from gardu_server.fleet import availability
+from gardu_server.fleet import capacity
 
 MAX_REQUESTS, MAX_SEARCHES, MAX_SECONDS = 2000, 10, 20
 
@@ -25,7 +25,7 @@ def market(tx: Tx, org_id: str | None) -> Market:
     """With no organisation, at the list prices."""
     levy = tax.levy(0, tax.rules_in_force(tx), "regular", is_pkp=tx.settings.seller_pkp)
     return Market(
-        availability.known(tx),
+        capacity.stocks(tx),
         {key: idr for key, idr in prices.all_idr(tx, org_id).items() if key[0] in GPUS},
         lambda price_idr: levy.on(price_idr).total_idr,
         quotas.limits_of(tx, org_id).max_gpus if org_id else None,

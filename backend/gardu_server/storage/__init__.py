@@ -11,7 +11,6 @@ PUBLIC_MODULES = (
     "volumes.checkpoints",
     "volumes.chunks",
     "volumes.files",
-    "volumes.lookup",
     "volumes.routes",
     "volumes.service",
 )

@@ -11,7 +11,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.reporting.metering import advance
 from gardu_server.jobs.scheduling.service import schedule
-from gardu_server.ops import erasure
+from gardu_server.ops import org_data
 from tests.support.processes import eventually
 
 
@@ -136,7 +136,7 @@ def test_an_erasure_waits_for_a_submit_and_then_sees_its_job(world, submit_again
     customer = world.customer()
     answer, erased = submit_against(
         partial(customer.http.post, "/v1/jobs", json={"command": "x"}),
-        partial(erasure.erase, world.platform, customer.org_id),
+        partial(org_data.erase, world.platform, customer.org_id),
     )
     assert answer.status_code == 201
     with pytest.raises(Conflict, match="has not ended"):

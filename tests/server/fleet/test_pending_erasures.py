@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from gardu_server.fleet import pending_erasures
-from gardu_server.ops import erasure
+from gardu_server.fleet import provisioning
+from gardu_server.ops import org_data
 from gardu_worker.providers.base import ProviderError
 from tests.support import cloud as scripted
 
@@ -26,11 +26,11 @@ def test_the_sweep_asks_until_the_claim_and_each_host_are_erased(cloud, monkeypa
         return answer
 
     cloud.erase = erase
-    erasure.erase(world.platform, customer.org_id)
+    org_data.erase(world.platform, customer.org_id)
     for _ in range(3):
         world.now += timedelta(seconds=301)
         cloud.run_for(1)
     assert sorted(asked) == [
         (customer.org_id, [job_id], host) for host in ("", "", "gpu-7", "gpu-7")
     ]
-    assert world.read(pending_erasures.due, "p") == []
+    assert world.read(provisioning.due_erasures, "p") == []

@@ -19,7 +19,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.core.settings import Settings
 from gardu_server.identity import keys
 from gardu_server.jobs.logs import archive
-from gardu_server.ops import erasure, key_rotation, org_export, org_tables
+from gardu_server.ops import key_rotation, org_data, org_tables
 from gardu_server.ops.backup import backups
 from gardu_server.ops.schema import metadata, open_platform
 from gardu_server.serving.controller import Controller
@@ -98,7 +98,7 @@ def test_an_agent_is_told_to_wait_by_an_installation_that_awaits_its_restore(new
 def test_an_export_has_the_organisations_rows_and_no_secret_or_stranger(full):
     world, customer, ids = full
     stranger, file = world.customer(name="Orang Lain"), io.BytesIO()
-    org_export.write_zip(world.platform, customer.org_id, file)
+    org_data.export(world.platform, customer.org_id, file)
     packed = zipfile.ZipFile(file)
     whole = b"".join(map(packed.read, packed.namelist())).decode()
     assert json.loads(packed.read("users.jsonl"))["email"] == "rahasia@example.com"
@@ -118,7 +118,7 @@ def test_erasure_leaves_personal_data_only_in_invoices_and_statements_and_touche
     other.volumes.create("data")
     other.put("data", "a", "{}")
     with pytest.raises(Conflict, match="has not ended"):
-        erasure.erase(world.platform, customer.org_id)
+        org_data.erase(world.platform, customer.org_id)
     world.admin.delete("/v1/admin/shared-models/umum")
     customer.client.endpoints.delete("chat")
     for job in customer.client.jobs():
@@ -128,7 +128,7 @@ def test_erasure_leaves_personal_data_only_in_invoices_and_statements_and_touche
     before, balance_idr = rows(world.platform), customer.wallet().balance_idr
 
     for _ in range(2):
-        assert erasure.erase(world.platform, customer.org_id) == balance_idr
+        assert org_data.erase(world.platform, customer.org_id) == balance_idr
     after = rows(world.platform)
     for word in (WORDS, "rahasia@", "riset", "HF_TOKEN", "hooks/gardu", "torchrun"):
         assert {name for name in after if word in str(after[name])} <= {"documents", "statements"}
@@ -168,7 +168,7 @@ def test_an_organisation_that_owes_is_not_erased(world):
     customer.set_terms(credit_limit_idr=10**6)
     run(customer, 36)
     with pytest.raises(Conflict, match="owes Rp740"):
-        erasure.erase(world.platform, customer.org_id)
+        org_data.erase(world.platform, customer.org_id)
 
 
 def test_erasure_deletes_the_account_of_one_who_has_left_their_other_organisation(world):
@@ -177,7 +177,7 @@ def test_erasure_deletes_the_account_of_one_who_has_left_their_other_organisatio
         add_person(world, org, "viewer", "left@example.com")
     [member] = [member for member in other.client.members() if member.role == "viewer"]
     other.client.remove_member(member.id)
-    erasure.erase(world.platform, customer.org_id)
+    org_data.erase(world.platform, customer.org_id)
     assert rows(world.platform)["users"] == []
 
 
@@ -201,7 +201,7 @@ def test_a_refreshed_backup_drops_what_is_gone_and_damage_is_refused(world, tmp_
     customer, folder = world.customer(), tmp_path / "backup"
     with_a_log(world, customer, "old\n")
     assert backups.back_up(world.platform, folder, with_files=True).files == 1
-    erasure.erase(world.platform, customer.org_id)
+    org_data.erase(world.platform, customer.org_id)
     with_a_log(world, world.customer(), "new\n")
     backups.back_up(world.platform, folder, with_files=True)
     [(name, content)] = files(folder / "files").items()

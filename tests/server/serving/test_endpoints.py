@@ -16,7 +16,7 @@ from gardu.train._recipes.serve import vllm
 from gardu.train._recipes.serve.plan import ServingPlan
 from gardu_server.billing import prices
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.ops import org_export
+from gardu_server.ops import org_data
 from gardu_server.serving import service, traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.serving.models import Endpoint
@@ -117,7 +117,7 @@ def test_a_reason_is_in_the_language_asked_for_unless_it_was_stored_as_english(s
 def test_an_export_has_its_reason_in_english(serving):
     serving.deploy()
     reason = serving.crash().reason
-    org_export.write_zip(serving.world.platform, serving.customer.org_id, file := io.BytesIO())
+    org_data.export(serving.world.platform, serving.customer.org_id, file := io.BytesIO())
     assert json.loads(ZipFile(file).read("endpoints.jsonl"))["failure"] == reason.model_dump()
 
 

@@ -15,7 +15,7 @@ from gardu.protocol.splicing import until_first_ends
 from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated, Unavailable
 from gardu_server.core.loop import suppress_and_log
-from gardu_server.fleet import joining, wheel
+from gardu_server.fleet import joining
 from gardu_server.http.bearer import BearerToken
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
@@ -63,7 +63,7 @@ def download_wheel(platform: CurrentPlatform, token: BearerToken) -> Response:
     """For a machine that is about to join. It does not use the token up."""
     with platform.read() as tx:
         joining.require_token(tx, token)
-    name, content = wheel.build()
+    name, content = joining.build_wheel()
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return Response(content, media_type="application/zip", headers=headers)
 

@@ -19,7 +19,8 @@ from gardu_server.jobs import attempts, logs, outcomes, states
 from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
-from gardu_server.storage.volumes import checkpoints, lookup
+from gardu_server.storage.volumes import checkpoints
+from gardu_server.storage.volumes import service as volumes
 
 _SLOWEST_STAGING_BYTES_PER_SECOND = 25 * 10**6
 
@@ -178,7 +179,7 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
     resume_from = job.spec.resume_from
     if job.volume_ids or resume_from or attempt.stores_checkpoints:
         job_ids = [job.id, resume_from] if resume_from else [job.id]
-        size_bytes = lookup.total_bytes(tx, job.volume_ids.split(), job_ids)
+        size_bytes = volumes.total_bytes(tx, job.volume_ids.split(), job_ids)
         staging_seconds = size_bytes / _SLOWEST_STAGING_BYTES_PER_SECOND
         states.set_deadline(tx, job, tx.settings.start_timeout_seconds + staging_seconds)
     attempts.wake_agents(tx, attempt)

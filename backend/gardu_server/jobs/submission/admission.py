@@ -17,7 +17,7 @@ from gardu_server.jobs.models import Job
 from gardu_server.jobs.scheduling import calendar, queue
 from gardu_server.jobs.submission.quotes import Quote, quote
 from gardu_server.storage import code
-from gardu_server.storage.volumes import lookup
+from gardu_server.storage.volumes import service as volumes
 
 
 def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
@@ -52,7 +52,7 @@ def admit(
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_quota(tx, org_id, offer, limits)
     _check_money(tx, org_id, str(caller.member_id), offer)
-    lookup.require_usable(tx, offer.spec, offer.volume_ids)
+    volumes.require_usable(tx, offer.spec, offer.volume_ids)
     return offer, after
 
 

@@ -19,7 +19,8 @@ from gardu_server.identity.permissions import scoped
 from gardu_server.jobs import workloads
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.scheduling import calendar
-from gardu_server.storage.volumes import checkpoints, lookup
+from gardu_server.storage.volumes import checkpoints
+from gardu_server.storage.volumes import service as volumes
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     """At today's price, unless one has been agreed."""
     if spec.resume_from:
         spec = spec.model_copy(update={"region": _region_of_checkpoints(tx, org_id, spec)})
-    needs = lookup.needs_of(tx, org_id, spec)
+    needs = volumes.needs_of(tx, org_id, spec)
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
     if spec.reservation:

@@ -18,7 +18,7 @@ from gardu.spec.recipes.shapes import Shape
 from gardu_server.billing import quotas
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import availability
+from gardu_server.fleet import capacity
 from gardu_server.jobs.workloads.base import Program, Workload
 
 
@@ -104,10 +104,10 @@ def _require_enough_memory(tx: Tx, org_id: str, spec: JobSpec, recipe: Recipe) -
     if recipe_runs.known_shape(recipe) is None:
         return
     gpus = spec.nodes * spec.gpus_per_node
-    gpu = availability.largest_gpu(tx, str(spec.gpu_type), spec.gpus_per_node)
+    gpu = capacity.largest_gpu(tx, str(spec.gpu_type), spec.gpus_per_node)
     if gpu is None or not (shortage := recipe_runs.shortage(recipe, gpus, gpu)):
         return
-    market = Market(availability.known(tx), quota_gpus=quotas.limits_of(tx, org_id).max_gpus)
+    market = Market(capacity.stocks(tx), quota_gpus=quotas.limits_of(tx, org_id).max_gpus)
     offer = Offer(hardware.usual_cluster(gpu, spec.gpus_per_node), None, None, Market())
     for stock in market.stocks or ():
         if stock.gpu.name == gpu.name and spec.region in (None, stock.region or spec.region):

@@ -11,7 +11,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.ops.schema import metadata
+from gardu_server.ops.schema import table
 
 
 class Held(NamedTuple):
@@ -53,9 +53,8 @@ def confirm(tx: Tx, ids: Collection[str] | None) -> int:
 
 
 def _active_access() -> dict[str, Select[*tuple[object, ...]]]:
-    keys, members, users, nodes = (
-        metadata().tables[name].c for name in ("api_keys", "members", "users", "nodes")
-    )
+    keys, members = table("api_keys").c, table("members").c
+    users, nodes = table("users").c, table("nodes").c
     return {
         "key": select(keys.id, keys.name, keys.org_id).filter_by(revoked_at=None, user_id=None),
         "member": select(members.id, members.name, members.org_id).where(

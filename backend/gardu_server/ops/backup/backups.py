@@ -28,7 +28,7 @@ from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import logs
-from gardu_server.ops import erasure, journal_store, key_rotation, reconciliation
+from gardu_server.ops import journal_store, key_rotation, org_data, reconciliation
 from gardu_server.ops.backup import recovery
 from gardu_server.ops.schema import locked_folder, metadata, open_platform, prepare_data_dir
 from gardu_server.storage import blobs, code, outputs, stores
@@ -140,7 +140,7 @@ def restore(platform: Platform, folder: Path, manifest: Manifest) -> BooksReport
                     _require_empty(target)
                     target.change(delete(Timeline))
                     _copy_rows(source, target)
-    erasure.finish_erasures(platform)
+    org_data.finish_erasures(platform)
     _copy_private(folder / _CREDENTIALS, settings.data_dir / _CREDENTIALS)
     with platform.read() as tx:
         return reconciliation.check(tx, SYSTEM)

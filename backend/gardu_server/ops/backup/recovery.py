@@ -20,7 +20,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import journal, timelines
 from gardu_server.core.recovery.timelines import Timeline
 from gardu_server.core.settings import Settings
-from gardu_server.ops import erasure, journal_store
+from gardu_server.ops import journal_store, org_data
 from gardu_server.ops.backup import access_holds, replay
 from gardu_server.ops.journal_store import Branch, History, history_since, store_folder
 from gardu_server.ops.schema import table
@@ -183,7 +183,7 @@ def take_over(platform: Platform) -> None:
         tx.change(update(Timeline).values(is_copy=False, ancestors=[]))
         tx.wake(_LOOP, bus.RECONCILER)
     check(platform)
-    erasure.finish_erasures(platform)
+    org_data.finish_erasures(platform)
 
 
 def warnings(platform: Platform) -> list[str]:

@@ -15,7 +15,7 @@ from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
-from gardu_server.ops import erasure
+from gardu_server.ops import org_data
 from gardu_server.ops.schema import table
 
 
@@ -85,7 +85,7 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
                 account_status.set_suspension(tx, SYSTEM, subject, None)
         case "org.erased":
             with suppress(NotFound):
-                erasure.erase_again(tx, subject)
+                org_data.erase_again(tx, subject)
 
 
 def _revoke_node(tx: Tx, node_id: str) -> None:

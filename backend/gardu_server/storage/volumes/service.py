@@ -1,26 +1,30 @@
-"""What a customer does with volumes, and the deletion of what has expired."""
+"""What a customer does with volumes, what a new job needs of them, and their expiry."""
 
+import difflib
+from collections.abc import Sequence
 from datetime import timedelta
+from typing import NamedTuple
 
+from sqlalchemy import Select, func, select
 from sqlalchemy import delete as delete_rows
-from sqlalchemy import func, select
 
 from gardu import models as answers
 from gardu.messages import Message
-from gardu_server.core.errors import Conflict, Invalid, TooLarge
+from gardu.spec.job import READ_ONLY, JobSpec
+from gardu_server.core.errors import Conflict, Invalid, Refusal, TooLarge
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
 from gardu_server.storage.models import File, Pin, Snapshot, Space, Volume
-from gardu_server.storage.volumes import billing, chunks, files, lookup
+from gardu_server.storage.volumes import billing, chunks, files
 
 _MAX_VOLUMES = _MAX_SNAPSHOTS = 1000
 _PIN_LIFETIME = timedelta(days=7)
 
 
 def find(tx: Tx, caller: Caller, name: str) -> Volume:
-    return lookup.named(tx, caller.require(Permission.SEE_JOBS), name)
+    return _named(tx, caller.require(Permission.SEE_JOBS), name)
 
 
 def locked(tx: Tx, caller: Caller, name: str) -> Volume:
@@ -29,7 +33,7 @@ def locked(tx: Tx, caller: Caller, name: str) -> Volume:
 
 
 def space_of(tx: Tx, caller: Caller, name: str, needs: Permission) -> Space:
-    return tx.get_one(Space, lookup.named(tx, caller.require(needs), name).space_id)
+    return tx.get_one(Space, _named(tx, caller.require(needs), name).space_id)
 
 
 def create(
@@ -37,7 +41,7 @@ def create(
 ) -> answers.Volume:
     org_id = caller.require(Permission.RUN_JOBS)
     billing.lock(tx, org_id)
-    taken = tx.scalars(lookup.undeleted(org_id).with_only_columns(Volume.name)).all()
+    taken = tx.scalars(_undeleted(org_id).with_only_columns(Volume.name)).all()
     if name in taken:
         raise Conflict(Message("storage.volume_exists", name=name))
     if len(taken) >= _MAX_VOLUMES:
@@ -60,7 +64,7 @@ def _choose_region(tx: Tx, region: str | None, fleet_regions: list[str]) -> str:
 
 
 def list_volumes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Volume]:
-    return paginate(tx, lookup.undeleted(caller.require(Permission.SEE_JOBS)), Volume.id, paging)
+    return paginate(tx, _undeleted(caller.require(Permission.SEE_JOBS)), Volume.id, paging)
 
 
 def delete(tx: Tx, caller: Caller, volume: Volume) -> answers.Volume:
@@ -98,7 +102,7 @@ def file_at(tx: Tx, volume: Volume, path: str, snapshot: str | None) -> File:
     version = None if snapshot is None else _snapshot(tx, volume, snapshot).version
     if file := tx.scalar(files.at(volume, version).filter_by(path=path)):
         return file
-    raise lookup.Missing(Message("storage.no_file", path=path, volume=volume.name))
+    raise _Missing(Message("storage.no_file", path=path, volume=volume.name))
 
 
 def take_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str | None) -> Snapshot:
@@ -146,4 +150,86 @@ def restore(tx: Tx, caller: Caller, name: str, snapshot: str) -> answers.Restore
 def _snapshot(tx: Tx, volume: Volume, name: str) -> Snapshot:
     if found := tx.get(Snapshot, (volume.id, name.strip().lower())):
         return found
-    raise lookup.Missing(Message("storage.no_snapshot", volume=volume.name, name=name[:70]))
+    raise _Missing(Message("storage.no_snapshot", volume=volume.name, name=name[:70]))
+
+
+class _Missing(Refusal):
+    """A 404 with a sentence of its own."""
+
+    STATUS, CODE = 404, "not_found"
+
+
+class Needs(NamedTuple):
+    volumes: list[str]  # As in a spec, with those that its recipe reads.
+    ids: list[str]
+    region: str | None
+
+
+def _undeleted(org_id: str) -> Select[Volume]:
+    return scoped(Volume, org_id).where(Volume.name.is_not(None))
+
+
+def _named(tx: Tx, org_id: str, name: str) -> Volume:
+    name = name.strip().lower()
+    volume = tx.scalar(_undeleted(org_id).filter_by(name=name))
+    if volume is None:
+        raise _Missing(Message("storage.no_volume", name=name[:70], hint=_hint(tx, org_id, name)))
+    return volume
+
+
+def _hint(tx: Tx, org_id: str, name: str) -> Message:
+    names = [str(volume.name) for volume in tx.scalars(_undeleted(org_id))]
+    if similar := difflib.get_close_matches(name[:70], names, n=1):
+        return Message("storage.did_you_mean", name=similar[0])
+    return Message("storage.how_to_create")
+
+
+def needs_of(tx: Tx, org_id: str, spec: JobSpec) -> Needs:
+    # For each volume's name: the field that names it, and its entry in the spec's form.
+    entries = {entry.removesuffix(READ_ONLY): ("volumes", entry) for entry in spec.volumes}
+    places = spec.recipe.places() if spec.recipe else {}
+    for option, place in places.items():
+        if place.volume:
+            entries.setdefault(place.volume, (f"recipe.{option}", place.volume + READ_ONLY))
+    found, region = {}, spec.region
+    for name, (field, _) in entries.items():
+        volume = tx.scalar(_undeleted(org_id).filter_by(name=name))
+        if volume is None:
+            raise Invalid(
+                field, Message("storage.unknown_volume", name=name, hint=_hint(tx, org_id, name))
+            )
+        region = region or volume.region
+        if region != volume.region:
+            problem = Message(
+                "storage.wrong_region", name=name, region=volume.region, job_region=region
+            )
+            raise Invalid(field, problem, code="wrong_region")
+        found[name] = volume
+    for option, place in places.items():
+        # With `after`, an earlier job may yet write it.
+        if place.volume and not spec.after and not _has_path(tx, found[place.volume], place.path):
+            problem = Message("storage.unknown_path", path=place.path, volume=place.volume)
+            raise Invalid(f"recipe.{option}", problem)
+    listed = [entry for _, entry in entries.values()]
+    return Needs(listed, [volume.id for volume in found.values()], region)
+
+
+def _has_path(tx: Tx, volume: Volume, path: str) -> bool:
+    return bool(tx.scalar(select(files.at(volume, path=path).exists())))
+
+
+def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
+    """Under the organisation's lock, which deleting a volume takes too."""
+    for entry, volume_id in zip(spec.volumes, volume_ids, strict=True):
+        volume = tx.get_one(Volume, volume_id, populate_existing=True)
+        if volume.name is None:
+            raise Invalid("volumes", Message("storage.volume_just_deleted", name=entry))
+        if not entry.endswith(READ_ONLY):
+            space = tx.get_one(Space, volume.space_id)
+            billing.require_allowed(tx, space, billing.used_bytes(tx, space))
+
+
+def total_bytes(tx: Tx, volume_ids: Sequence[str], job_ids: Sequence[str]) -> int:
+    """Of these volumes, and of these jobs' stored checkpoints."""
+    which = Volume.id.in_(volume_ids) | Volume.job_id.in_(job_ids)
+    return int(tx.scalar(select(func.sum(Volume.size_bytes)).where(which)) or 0)

@@ -21,7 +21,7 @@ from gardu_server.identity import accounts, keys, secrets, users
 from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.notifications import webhook_sender, webhooks
-from gardu_server.ops import erasure, journal_store
+from gardu_server.ops import journal_store, org_data
 from gardu_server.ops.backup import access_holds, backups, recovery
 from gardu_server.ops.schema import open_platform
 from gardu_worker import service as worker
@@ -183,7 +183,7 @@ def test_an_erased_organisation_stays_erased(world, back_up, restore, was_busy):
     customer.cancel(job_id)
     world.run_for(60, 20)
     world.go_to(world.now + timedelta(days=2))
-    erasure.erase(world.platform, customer.org_id)
+    org_data.erase(world.platform, customer.org_id)
 
     new = restore(world)
     assert not works(new, customer.key)
@@ -426,7 +426,7 @@ def test_a_copy_deletes_no_file_and_sends_nothing(world, copy_database):
     copy.now += timedelta(days=2)
     worker.clean_up(copy.platform)
     with pytest.raises(Conflict, match="is a copy"):
-        erasure.erase(copy.platform, customer.org_id)
+        org_data.erase(copy.platform, customer.org_id)
     assert customer.contents("data") == {"a": b"{}"}
 
     sent = []

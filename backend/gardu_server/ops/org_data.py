@@ -1,7 +1,11 @@
-"""Erases an organisation's personal data and files. Its accounting records stay."""
+"""Exports or erases one organisation's personal data and files. Its accounting records stay."""
 
+import re
+import zipfile
 from contextlib import suppress
+from typing import IO
 
+from pydantic_core import to_json
 from sqlalchemy import delete, select, update
 
 from gardu.messages import Message
@@ -9,10 +13,11 @@ from gardu_server.billing import account_status, wallets
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
-from gardu_server.fleet import pending_erasures
+from gardu_server.fleet import provisioning
 from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
 from gardu_server.jobs import service as jobs
+from gardu_server.jobs.logs import reading
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling import calendar
 from gardu_server.ops import org_tables
@@ -24,6 +29,8 @@ from gardu_server.storage.volumes import service as volumes
 
 # Deleted at once, even while jobs are still stopping.
 _CONTACT_TABLES = "api_keys", "deliveries", "webhooks", "mails", "billing_profiles"
+_SECRET_COLUMNS = re.compile(r"^sealed|_hash(es)?$")
+_SKIPPED_TABLES = "idempotency_keys", "log_chunks"  # Copies of other rows, and the logs' pieces.
 
 
 def erase(platform: Platform, org_id: str) -> int:
@@ -100,7 +107,7 @@ def _erase_rows(tx: Tx, org_id: str) -> None:
     account_status.set_suspension(tx, SYSTEM, org_id, Message("billing.suspended_as_erased"))
     volumes.clear_all(tx, org_id)
     _scrub(tx, org_id)
-    pending_erasures.record_erasure(tx, org_id)
+    provisioning.record_erasure(tx, org_id)
 
 
 def _delete_files(platform: Platform, org_id: str) -> None:
@@ -139,3 +146,40 @@ def _scrub(tx: Tx, org_id: str) -> None:
     for name in ("api_keys", "links", *org_tables.USER_TABLES):
         user_id = table(name).c["id" if name == "users" else "user_id"]
         tx.change(delete(table(name)).where(user_id.in_(user_ids)))
+
+
+def export(platform: Platform, org_id: str, file: IO[bytes]) -> int:
+    """A file of JSON lines for each table, and each job's log. Return the number of rows."""
+    rows = 0
+    with platform.write() as tx:
+        audit.record(tx, SYSTEM.actor, "org.exported", org_for_admin(tx, SYSTEM, org_id), org_id)
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as packed:
+        with platform.read() as tx:
+            for name, owned in sorted(metadata().tables.items()):
+                is_own = org_tables.rows_of(owned, org_id)
+                if is_own is None or name in _SKIPPED_TABLES:
+                    continue
+                shown = [column for column in owned.c if not _SECRET_COLUMNS.search(column.name)]
+                query = select(*shown).where(is_own).order_by(*owned.primary_key)
+                with packed.open(f"{name}.jsonl", "w", force_zip64=True) as lines:
+                    for row in tx.execute(query.execution_options(yield_per=1000)).mappings():
+                        lines.write(to_json(_readable(dict(row))) + b"\n")
+                        rows += 1
+            logged = select(table("log_heads").c.job_id).join(table("jobs"))
+            job_ids = tx.scalars(logged.filter_by(org_id=org_id)).all()
+        reader = Caller(SYSTEM.actor, "viewer", org_id)
+        for job_id in job_ids:
+            with packed.open(f"logs/{job_id}.log", "w", force_zip64=True) as log:
+                log.writelines(reading.pieces(platform, reader, job_id, 0))
+    return rows
+
+
+def _readable(value: object) -> object:
+    """With messages in English, also inside JSON: the owner has no catalogue for their codes."""
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    if not isinstance(value, dict):
+        return str(value) if isinstance(value, Message) else value
+    if value.keys() == {"code", "params"} and isinstance(value["params"], dict):
+        return str(Message(str(value["code"]), **value["params"]))
+    return {key: _readable(item) for key, item in value.items()}
