@@ -31,7 +31,6 @@ from gardu_server.jobs import routes as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.notifications import routes as notifications
 from gardu_server.ops import routes as ops
-from gardu_server.serving import key_routes
 from gardu_server.serving import routes as serving
 from gardu_server.serving.gateway import tunnels
 from gardu_server.serving.gateway.app import PREFIX, Gateway
@@ -48,7 +47,7 @@ _ROUTERS = (
     *billing.ROUTERS,
     *finance.ROUTERS,
     *accounts.ROUTERS,
-    *(key_routes.router, tunnels.router, notebooks.router),
+    *(serving.keys_router, tunnels.router, notebooks.router),
     *(fleet.admin, serving.admin, ops.admin),
 )
 

@@ -4,7 +4,6 @@ PUBLIC_MODULES = (
     "controller",
     "gateway.app",
     "gateway.tunnels",
-    "key_routes",
     "metrics",
     "routes",
     "service",

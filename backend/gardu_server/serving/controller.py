@@ -9,7 +9,7 @@ from gardu_server.core import bus
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import running_loop, suppress_and_log
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.serving import price_changes, reconciler, traffic, views
+from gardu_server.serving import reconciler, traffic, views
 from gardu_server.serving.autoscaler import Autoscaler, Policy
 from gardu_server.serving.models import Endpoint
 
@@ -62,7 +62,7 @@ class Controller:
             if (
                 plan.has_work(endpoint)
                 or wanted != endpoint.wanted_replicas
-                or (not endpoint.is_stopped and price_changes.is_due(tx, endpoint))
+                or (not endpoint.is_stopped and reconciler.is_price_change_due(tx, endpoint))
                 or (plan.is_refused and self._may_retry(tx, endpoint, funds[endpoint.org_id]))
             ):
                 work[endpoint.id] = wanted

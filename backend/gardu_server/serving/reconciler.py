@@ -1,10 +1,11 @@
-"""Brings one endpoint's replicas to the number that it wants."""
+"""Brings one endpoint's replicas to the number that it wants, and to the list price."""
 
 from datetime import timedelta
 from typing import Any
 
 from gardu.messages import Message
 from gardu.models import FINAL_STATES
+from gardu_server.billing import prices
 from gardu_server.core import bus
 from gardu_server.core.errors import (
     BudgetExceeded,
@@ -14,11 +15,12 @@ from gardu_server.core.errors import (
     Suspended,
 )
 from gardu_server.core.platform import Tx
+from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, get_locked
 from gardu_server.jobs import replicas
 from gardu_server.jobs.submission import admission
 from gardu_server.notifications.events import Event
-from gardu_server.serving import crashes, price_changes, rollout, service, views
+from gardu_server.serving import crashes, rollout, service, views
 from gardu_server.serving.models import Endpoint, Replica, stored_reason
 from gardu_server.serving.replica_templates import ReplicaTemplate
 from gardu_server.serving.views import OpenReplica
@@ -30,6 +32,7 @@ _WAIT_FOR_ROOM = timedelta(minutes=1)
 _WAIT_AT_OLD_PRICE = timedelta(hours=1)
 _STARTS_AT_ONCE = 20
 _PLACED = ("provisioning", "starting", "running")
+_PRICE_NOTICE = timedelta(days=1)
 
 
 class Plan:
@@ -93,7 +96,7 @@ def reconcile(tx: Tx, endpoint_id: str, wanted: int) -> None:
             crashes.handle_end(tx, endpoint, found)
     if endpoint.is_stopped:
         return
-    price_changes.announce_or_apply(tx, endpoint)
+    _announce_or_apply_price(tx, endpoint)
     spec = endpoint.spec  # It may have changed since the autoscaler read it.
     endpoint.wanted_replicas = min(max(wanted, spec.min_replicas), spec.max_replicas)
     plan = Plan(tx, endpoint, seen, endpoint.wanted_replicas)
@@ -164,3 +167,43 @@ def _is_price_overdue(tx: Tx, endpoint: Endpoint, active: list[OpenReplica]) -> 
     if changed_at is None or tx.now - changed_at < _WAIT_AT_OLD_PRICE:
         return False
     return any(row.created_at < changed_at for row, _ in active)
+
+
+def is_price_change_due(tx: Tx, endpoint: Endpoint) -> bool:
+    new_idr = _new_price_idr(tx, endpoint)
+    if new_idr != endpoint.next_price_idr_per_gpu_hour:
+        return True
+    return new_idr is not None and tx.now >= (endpoint.price_changes_at or tx.now)
+
+
+def _announce_or_apply_price(tx: Tx, endpoint: Endpoint) -> None:
+    if not is_price_change_due(tx, endpoint):
+        return
+    new_idr = _new_price_idr(tx, endpoint)
+    if new_idr is None:
+        endpoint.next_price_idr_per_gpu_hour = endpoint.price_changes_at = None
+    elif new_idr == endpoint.next_price_idr_per_gpu_hour:
+        endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = new_idr, None
+    else:
+        endpoint.next_price_idr_per_gpu_hour = new_idr
+        endpoint.price_changes_at = at = tx.now + _PRICE_NOTICE
+        change = {
+            "before_idr": endpoint.price_idr_per_gpu_hour,
+            "after_idr": new_idr,
+            "at": at.isoformat(),
+        }
+        audit.record(
+            tx, "system", Event.ENDPOINT_PRICE_NOTICE, endpoint.org_id, endpoint.id, **change
+        )
+        service.announce(tx, endpoint, Event.ENDPOINT_PRICE_NOTICE, **change)
+
+
+def _new_price_idr(tx: Tx, endpoint: Endpoint) -> int | None:
+    gpu_type, tier, region = endpoint.spec.price_key
+    # One pass looks at every endpoint, and most of them ask the same.
+    known = tx.info.setdefault("rates", {})
+    key = gpu_type, tier, endpoint.org_id
+    if key not in known:
+        known[key] = prices.rates(tx, *key)
+    rate = prices.rate_in(known[key], region)
+    return rate.price_idr if rate and rate.price_idr != endpoint.price_idr_per_gpu_hour else None

@@ -2,17 +2,20 @@ from typing import Annotated
 
 from fastapi import Path, Query
 
-from gardu.models import Endpoint, EndpointFigures, Page, SharedModel, TokenUsage
+from gardu.models import Endpoint, EndpointFigures, NewApiKey, Page, SharedModel, TokenUsage
 from gardu.spec.endpoint import EndpointSpec
-from gardu.spec.fields import Slug
+from gardu.spec.fields import Name, Slug
 from gardu_server.billing.metering.usage import TimeBound
+from gardu_server.core.platform import Tx
 from gardu_server.http.routing import CurrentPlatform, Paging, page
+from gardu_server.identity import keys
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
 from gardu_server.serving import metrics, service, shared_models, tokens
 
 router = customer_router("serving")
 admin = admin_router()
+keys_router = customer_router("accounts")
 
 
 @router.post("/endpoints", status_code=201)
@@ -101,3 +104,19 @@ def withdraw_model(
 ) -> SharedModel:
     with platform.write() as tx:
         return SharedModel.model_validate(shared_models.withdraw(tx, caller, name))
+
+
+class KeyIn(keys.Limits):
+    name: Name
+    member_id: Name | None = None
+
+
+# Here since a key may be limited to an endpoint, which must exist.
+@keys_router.post("/keys", status_code=201)
+def create_key(body: KeyIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> NewApiKey:
+    def create(tx: Tx) -> NewApiKey:
+        if body.endpoint:
+            service.require_callable(tx, caller.require(Permission.SEE_ACCOUNT), body.endpoint)
+        return keys.create(tx, caller, body.name, body.member_id, body)
+
+    return idempotency.run(NewApiKey, body, create, Permission.SEE_ACCOUNT)

@@ -147,7 +147,7 @@ class PageContext:
         return ""
 
     def edit_fields(self, do: str | None) -> dict[str, str]:
-        """The hidden fields that `edits` reads, for a form that PUTs an existing object."""
+        """The hidden fields that `forms.Edit` reads, for a form that PUTs an existing object."""
         if not do or not do.startswith("PUT ") or "{" in do:
             return {}
         if self.was_sent(self._form_name) and "_shown" in self.form:

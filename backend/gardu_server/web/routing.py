@@ -20,7 +20,7 @@ from gardu_server.http.bodies import limited
 from gardu_server.identity import users
 from gardu_server.identity.login import flashes
 from gardu_server.identity.permissions import Permission
-from gardu_server.web import api_proxy, cookies, edits, forms, templating
+from gardu_server.web import api_proxy, cookies, forms, templating
 from gardu_server.web.context import FAILURES, FLASH, PageContext, Problem, current, problem_of
 from gardu_server.web.i18n import error_text
 
@@ -133,7 +133,7 @@ class Page:
         now = fresh.defaults.get(ctx.field("_form"))
         if now is None:
             raise Conflict(error_text("This page is out of date. Check it, and send it again."))
-        edit = edits.Edit(ctx.form)
+        edit = forms.Edit(ctx.form)
         body = edit.merge(body, now)
         if edit.conflicts:
             ctx.form = {**ctx.form, "_conflicts": edit.conflicts_field}

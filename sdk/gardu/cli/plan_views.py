@@ -29,9 +29,8 @@ def show_plan(plan: Plan, *, is_first: bool = True) -> None:
         rows = [_row(option) for option in plan.options]
         used = [name for name in rows[0] if any(row[name] for row in rows)]
         print()
-        print_rows(
-            [[name.upper() for name in used], *([row[n] or "" for n in used] for row in rows)]
-        )
+        cells = [[row[name] or "" for name in used] for row in rows]
+        print_rows([[name.upper() for name in used], *cells])
     notes = list(plan.notes)
     if gpus := plan.stops_paying_above_gpus:
         notes.insert(0, f"Above {gpus:,} × {best.gpu_type}, each does under 80% of its best.")

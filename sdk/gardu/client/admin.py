@@ -152,9 +152,8 @@ class AdminClient:
         leaf: str | None = None,
         nvlink_domain: str | None = None,
     ) -> models.JoinToken:
-        body = {"region": region, "fabric": fabric, "leaf": leaf, "nvlink_domain": nvlink_domain}
-        body["pool"] = pool
-        return self._http.call(models.JoinToken, "POST", "/v1/admin/join-tokens", json=body)
+        place = {"region": region, "fabric": fabric, "leaf": leaf, "nvlink_domain": nvlink_domain}
+        return self._http.post(models.JoinToken, "/v1/admin/join-tokens", pool=pool, **place)
 
     def apply_pool(self, spec: Mapping[str, Any]) -> models.Pool:
         """Make the pool, or change it. Its nodes dial this client's URL, unless it names one."""

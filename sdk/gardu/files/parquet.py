@@ -34,9 +34,8 @@ def read_parquet(path: Path) -> Iterator[dict[str, Any]]:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
         if rows_read:
-            raise InputError(
-                Message("recipes.parquet_broken_after", row=rows_read, error=str(error))
-            ) from None
+            problem = Message("recipes.parquet_broken_after", row=rows_read, error=str(error))
+            raise InputError(problem) from None
         raise InputError(Message("recipes.parquet_broken", error=str(error))) from None
 
 

@@ -64,9 +64,8 @@ def _architecture(whole: Mapping[str, Any]) -> tuple[Architecture, list[Message]
     if config.layers > _MOST_LAYERS:
         raise FieldError("num_hidden_layers", Message("planner.too_many_layers", most=_MOST_LAYERS))
     if name not in families.FAMILIES:
-        raise FieldError(
-            "model_type", Message("planner.unknown_architecture", model_type=model_type[:60])
-        )
+        problem = Message("planner.unknown_architecture", model_type=model_type[:60])
+        raise FieldError("model_type", problem)
     table_size = config.number("vocab_size_per_layer_input") * config.number(
         "hidden_size_per_layer_input"
     )

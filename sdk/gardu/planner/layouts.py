@@ -121,9 +121,8 @@ def given(space: Space, layout: Layout, gpus: int | None) -> Split:
         product = f"{dp} × {tp} × {pp} = {dp * tp * pp}"
         raise FieldError("layout", Message("planner.wrong_split", product=product, gpus=gpus))
     if work.shape.heads % tp:
-        raise FieldError(
-            "layout.tp", Message("planner.tp_must_divide_heads", tp=tp, heads=work.shape.heads)
-        )
+        problem = Message("planner.tp_must_divide_heads", tp=tp, heads=work.shape.heads)
+        raise FieldError("layout.tp", problem)
     # Nanotron can give the embedding and the output layer stages of their own.
     if pp > work.layers and not work.engine.balances_stages:
         raise FieldError("layout.pp", Message("recipes.too_many_stages", pp=pp, layers=work.layers))
@@ -133,9 +132,8 @@ def given(space: Space, layout: Layout, gpus: int | None) -> Split:
         stage = max(stage, work.engine.zero_stages[0]) if space.splits_model else 3
     shards = (layout.dp_shard or dp) if stage else 1
     if dp % shards:
-        raise FieldError(
-            "layout.dp_shard", Message("recipes.shards_must_divide", dp_shard=shards, dp=dp)
-        )
+        problem = Message("recipes.shards_must_divide", dp_shard=shards, dp=dp)
+        raise FieldError("layout.dp_shard", problem)
     sequences = space.batch.sequences
     micro_batch = layout.micro_batch or 1
     if space.batch.is_exact and layout.grad_accum and not layout.micro_batch:

@@ -94,9 +94,8 @@ def offers_for(request: PlanRequest, market: Market) -> list[Offer]:
     if request.region and (regions := {stock.region for stock in stocks} - {None}):
         stocks = [stock for stock in stocks if stock.region == request.region]
         if not stocks:
-            raise FieldError(
-                "region", Message("planner.only_in_regions", regions=sorted(map(str, regions)))
-            )
+            problem = Message("planner.only_in_regions", regions=sorted(map(str, regions)))
+            raise FieldError("region", problem)
     if request.precision == "fp8" and request.task != "serve":
         stocks = [stock for stock in stocks if stock.gpu.has_fp8]
         if not GPUS[request.gpu_type or INDICATIVE_TYPE].has_fp8:

@@ -125,9 +125,8 @@ def _filled(request: BuyOrRentRequest, market: Market) -> dict[str, float]:
     gpu = GPUS[request.gpu_type]
     rent_idr = market.price_idr(gpu.name, "on_demand", None)
     if rent_idr is None and request.rent_idr_per_gpu_hour is None:
-        raise FieldError(
-            "rent_idr_per_gpu_hour", Message("planner.rent_required", gpu_type=gpu.name)
-        )
+        problem = Message("planner.rent_required", gpu_type=gpu.name)
+        raise FieldError("rent_idr_per_gpu_hour", problem)
     watts = gpu.watts if request.gpu_watts is None else request.gpu_watts
     host_watts = watts / 2 if request.host_watts_per_gpu is None else request.host_watts_per_gpu
     load_kva = request.gpus * (watts + host_watts) * request.pue / 1000

@@ -226,9 +226,8 @@ class PlanRequest(Question):
         if self.precision == "fp8" and self.method == "qlora":
             raise FieldError("precision", Message("planner.fp8_with_qlora"))
         if self.output_tokens and self.output_tokens > self.sequence_tokens:
-            raise FieldError(
-                "output_tokens", Message("planner.more_than_context", tokens=self.sequence_tokens)
-            )
+            problem = Message("planner.more_than_context", tokens=self.sequence_tokens)
+            raise FieldError("output_tokens", problem)
         for name in given & {"deadline", "budget_idr"} if not self.tokens else ():
             raise FieldError("tokens", Message("planner.required_with", name=name))
         return self

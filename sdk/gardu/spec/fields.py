@@ -166,9 +166,8 @@ def path_in_volume(text: str) -> str:
     try:
         return safe_relative_path(_storable(text).lstrip("/"))
     except ValueError as error:
-        raise InputError(
-            Message("spec.not_a_volume_path", text=text[:200], problem=message_of(error))
-        ) from None
+        problem = Message("spec.not_a_volume_path", text=text[:200], problem=message_of(error))
+        raise InputError(problem) from None
 
 
 def _count(value: object) -> object:

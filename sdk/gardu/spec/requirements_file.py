@@ -224,9 +224,8 @@ def _dependencies(folder: Path, path: str, extras: list[str], top: Path | None) 
         found = _with_extras(project, extras, path)
         elsewhere = set(map(_canonical, tools.get("uv", {}).get("sources", ())))
     except (tomllib.TOMLDecodeError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(
-            Message("spec.file_unreadable", path=path, error=message_of(error))
-        ) from None
+        problem = Message("spec.file_unreadable", path=path, error=message_of(error))
+        raise InputError(problem) from None
     for name in sorted(elsewhere & {_name_of(line) for line in found}):
         raise InputError(Message("spec.uv_source", path=path, name=name))
     return found

@@ -104,9 +104,8 @@ class SweepSpec(Input):
     @model_validator(mode="after")
     def _not_too_many(self) -> Self:
         if self.jobs > MAX_SWEEP_JOBS:
-            raise FieldError(
-                "grid", Message("spec.too_many_trials", jobs=self.jobs, most=MAX_SWEEP_JOBS)
-            )
+            problem = Message("spec.too_many_trials", jobs=self.jobs, most=MAX_SWEEP_JOBS)
+            raise FieldError("grid", problem)
         return self
 
 

@@ -74,9 +74,8 @@ def read_tree(text: str) -> Tree:
         return _Reader(_mended(text)).read()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        raise InputError(
-            Message("files.on_line", line=mark.line + 1, problem=_describe(error))
-        ) from None
+        problem = Message("files.on_line", line=mark.line + 1, problem=_describe(error))
+        raise InputError(problem) from None
     except (YAMLError, ValueError, AssertionError) as error:
         if isinstance(error, InputError):
             raise
@@ -179,9 +178,8 @@ class _Reader:
             key_path = (*path, str(key))
             if key in own:
                 first = self._tree.lines[key_path]
-                raise _refusal(
-                    event, Message("spec.yaml_key_twice", key=".".join(key_path), line=first)
-                )
+                problem = Message("spec.yaml_key_twice", key=".".join(key_path), line=first)
+                raise _refusal(event, problem)
             self._tree.lines[key_path] = event.start_mark.line + 1
             value = self._node(next(self._events), key_path)
             if key != "<<":

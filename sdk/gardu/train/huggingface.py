@@ -25,9 +25,7 @@ class ProgressCallback(TrainerCallback):
     def __init__(self) -> None:
         self._logged: dict[str, Any] = {}
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         args.logging_nan_inf_filter = False  # Or it logs earlier losses' mean in a NaN's place.
 
     def on_step_end(
@@ -61,9 +59,7 @@ class CheckpointCallback(TrainerCallback):
         self._is_stopping = False
         self._snapshot_at = time.monotonic()
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         if args.output_dir != self.output_dir:
             raise InputError("output_dir: must be the CheckpointCallback's own output_dir")
         # The Trainer would delete the last good checkpoint before the new one is committed.
@@ -96,9 +92,7 @@ class CheckpointCallback(TrainerCallback):
             self._meet()
             raise SystemExit(STOPPED_EXIT_CODE)
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_train_end(self, *_: Any, **__: Any) -> None:
         self._pace.close()
 
     def _meet(self) -> None:

@@ -48,7 +48,7 @@ class Gateway:
             with suppress(ClientLeft):
                 await self._route(scope, receive, send)
         except OpenAiError as error:
-            await respond(send, error.status, error.body(), error.headers)
+            await respond(send, error.status, error.body(), *error.headers)
         except Exception:
             log.exception("the gateway failed")
             failure = OpenAiError(500, "internal", "The gateway failed. Tell the operator.")
@@ -123,7 +123,7 @@ class Gateway:
 async def respond_rate_limited(send: Send, message: str) -> None:
     """For the platform's own rate limits, which are applied before the gateway."""
     error = OpenAiError(429, "rate_limit_exceeded", message, retry_seconds=1)
-    await respond(send, error.status, error.body(), error.headers)
+    await respond(send, error.status, error.body(), *error.headers)
 
 
 def _model_entry(name: str, target: Target) -> dict[str, object]:

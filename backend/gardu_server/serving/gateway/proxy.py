@@ -10,7 +10,7 @@ from starlette.types import Receive, Send
 
 from gardu.protocol.tunnel import ROUTES, Kind
 from gardu_server.serving import metrics
-from gardu_server.serving.gateway import media
+from gardu_server.serving.gateway import parameters
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError, ReplicaFailed
 from gardu_server.serving.gateway.pools import Call, Pool, Tunnel
 from gardu_server.serving.gateway.responses import EngineResponse, ErrorResponse, StreamResponse
@@ -24,14 +24,9 @@ _HEADERS = [
 ]
 
 
-async def respond(
-    send: Send, status: int, body: bytes, more: list[tuple[bytes, bytes]] | None = None
-) -> None:
-    headers = [
-        (b"content-type", EngineResponse.content_type),
-        (b"content-length", b"%d" % len(body)),
-    ]
-    headers += _HEADERS + (more or [])
+async def respond(send: Send, status: int, body: bytes, *more: tuple[bytes, bytes]) -> None:
+    headers = [(b"content-type", EngineResponse.content_type), *_HEADERS, *more]
+    headers.append((b"content-length", b"%d" % len(body)))
     await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
@@ -126,5 +121,5 @@ def _for_engine(params: dict[str, Any], target: Target, org_id: str) -> dict[str
     if target.tariff and target.spec.engine == "vllm":
         # Or a quick answer would show what another customer has asked.
         body["cache_salt"] = org_id
-        media.scope_uuids([body.get("messages"), body.get("input")], org_id)
+        parameters.scope_uuids([body.get("messages"), body.get("input")], org_id)
     return body

@@ -46,10 +46,8 @@ class FinetuneLayout(Input):
         if self.dp not in (None, gpus):
             raise FieldError("layout.dp", Message("recipes.dp_is_not_gpus", dp=self.dp, gpus=gpus))
         if global_batch < gpus:
-            raise FieldError(
-                "global_batch",
-                Message("recipes.batch_too_small", global_batch=global_batch, gpus=gpus),
-            )
+            problem = Message("recipes.batch_too_small", global_batch=global_batch, gpus=gpus)
+            raise FieldError("global_batch", problem)
         share = math.ceil(global_batch / gpus)
         passes = self.grad_accum or math.ceil(share / (self.micro_batch or _USUAL_MICRO_BATCH))
         micro_batch = self.micro_batch or math.ceil(share / passes)

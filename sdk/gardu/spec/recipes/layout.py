@@ -71,10 +71,8 @@ class Layout(Input):
 
     def _stage(self, dp: int, shape: Shape) -> int:
         if self.dp_shard and dp % self.dp_shard:
-            raise FieldError(
-                "layout.dp_shard",
-                Message("recipes.shards_must_divide", dp_shard=self.dp_shard, dp=dp),
-            )
+            problem = Message("recipes.shards_must_divide", dp_shard=self.dp_shard, dp=dp)
+            raise FieldError("layout.dp_shard", problem)
         if self.zero_stage == 0 and (self.dp_shard or 1) > 1:
             raise FieldError("layout.dp_shard", Message("recipes.shards_need_stage"))
         return self.usual_stage(shape) if self.zero_stage is None else self.zero_stage

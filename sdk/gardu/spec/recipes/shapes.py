@@ -46,18 +46,16 @@ class Shape(Input):
     @model_validator(mode="after")
     def _is_a_transformer(self) -> Self:
         if self.hidden % self.heads:
-            raise FieldError(
-                "heads", Message("recipes.heads_must_divide", heads=self.heads, hidden=self.hidden)
-            )
+            problem = Message("recipes.heads_must_divide", heads=self.heads, hidden=self.hidden)
+            raise FieldError("heads", problem)
         if self.heads % self.kv_head_count:
             raise FieldError(
                 "kv_heads",
                 Message("recipes.kv_heads_must_divide", kv_heads=self.kv_heads, heads=self.heads),
             )
         if 0 < self.experts < self.experts_per_token:
-            raise FieldError(
-                "experts_per_token", Message("recipes.more_than_experts", experts=self.experts)
-            )
+            problem = Message("recipes.more_than_experts", experts=self.experts)
+            raise FieldError("experts_per_token", problem)
         return self
 
     @property
@@ -147,9 +145,8 @@ def known_name(given: object) -> str:
         return name
     text, names = text[:60], list(KNOWN)
     if near := difflib.get_close_matches(text.rpartition("/")[2], KNOWN, n=1):
-        raise ValueError(
-            Message("recipes.unknown_model_near", text=text, near=near[0], names=names)
-        )
+        problem = Message("recipes.unknown_model_near", text=text, near=near[0], names=names)
+        raise ValueError(problem)
     raise ValueError(Message("recipes.unknown_model", text=text, names=names))
 
 

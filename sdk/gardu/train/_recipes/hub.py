@@ -68,9 +68,8 @@ def json_settings(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
-        raise InputError(
-            Message("recipes.settings_not_json", file=path.name, error=message_of(error))
-        ) from None
+        problem = Message("recipes.settings_not_json", file=path.name, error=message_of(error))
+        raise InputError(problem) from None
 
 
 def fetch_settings(model: str, revision: str | None) -> Path:
@@ -130,9 +129,8 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
     except errors.GatedRepoError:
         raise FieldError("model", Message("recipes.hub_gated", model=model)) from None
     except errors.RevisionNotFoundError:
-        raise FieldError(
-            "revision", Message("recipes.hub_no_revision", model=model, revision=revision)
-        ) from None
+        problem = Message("recipes.hub_no_revision", model=model, revision=revision)
+        raise FieldError("revision", problem) from None
     except Exception as error:  # The hub's client passes on the errors of its HTTP library.
         if _is_refusal(error) or isinstance(error, errors.HFValidationError):
             raise FieldError("model", Message("recipes.hub_no_model", model=model)) from None

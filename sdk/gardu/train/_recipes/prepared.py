@@ -56,9 +56,8 @@ def path_of(location: str, option: str) -> Path:
     root = Path(os.environ[volume_variable(place.volume)]) if place.volume else Path.cwd()
     path = root / place.path
     if place.volume and not path.exists():
-        raise FieldError(
-            option, Message("recipes.not_in_volume", path=place.path, volume=place.volume)
-        )
+        problem = Message("recipes.not_in_volume", path=place.path, volume=place.volume)
+        raise FieldError(option, problem)
     if not path.exists():
         raise FieldError(option, Message("recipes.not_in_code", path=place.path))
     return path

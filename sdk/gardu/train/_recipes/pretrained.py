@@ -61,9 +61,8 @@ class Pretrained:
             )
         # transformers would fill them with random numbers. An encoder's pooler is never used.
         if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-            raise self._unusable(
-                Message("recipes.weights_missing", count=len(missing), example=missing[0])
-            )
+            problem = Message("recipes.weights_missing", count=len(missing), example=missing[0])
+            raise self._unusable(problem)
         return model
 
     def _check_settings(self) -> None:

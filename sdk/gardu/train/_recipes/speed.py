@@ -46,10 +46,6 @@ class Speedometer:
         self._peak_flops = peak_tflops and peak_tflops * 1e12 * ranks.count
         self._ranks, self._steps, self._shape = ranks, steps, shape
         self._reports, self._rows, self._tokens, self._seconds = 0, 0, 0, 0.0
-        self.restart()
-
-    def restart(self) -> None:
-        """Leave the time since the last step, such as an evaluation's, out of the next one."""
         self._since = time.perf_counter()
 
     def report(self, step: int, *, lengths: list[int], flops: float, **figures: float) -> None:

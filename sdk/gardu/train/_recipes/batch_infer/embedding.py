@@ -74,9 +74,8 @@ def checked_embedder(pretrained: Pretrained, recipe: BatchInfer) -> TextEmbedder
         embedder = TextEmbedder(pretrained.folder, recipe, Ranks(0, 1, 0, torch.device("cpu")))
         embedder.vectors(["a"], batch_size=1)
     except Exception as error:  # Each module has errors of its own.
-        raise InputError(
-            Message("recipes.cannot_embed", model=recipe.model, cause=in_brief(error))
-        ) from None
+        problem = Message("recipes.cannot_embed", model=recipe.model, cause=in_brief(error))
+        raise InputError(problem) from None
     most = min(pretrained.context_tokens, pretrained.tokenizer.model_max_length)
     if recipe.max_seq_len and recipe.max_seq_len > most:
         raise InputError(Message("recipes.context_too_short", model=recipe.model, most=most))

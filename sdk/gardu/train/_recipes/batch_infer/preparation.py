@@ -87,9 +87,7 @@ def _prompts(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator
 
 def _passages(path: Path, recipe: BatchInfer, pretrained: Pretrained) -> Iterator[_Task]:
     columns = Columns(prompt=recipe.prompt_field, text=recipe.text_field)
-    for _ in _texts(
-        path, columns.passage
-    ):  # First, so that a bad row need not wait for the weights.
+    for _ in _texts(path, columns.passage):  # So that a bad row need not wait for the weights.
         pass
     embedder, unread = embedding.checked_embedder(pretrained, recipe), _texts(path, columns.passage)
     vector_bytes = embedder.dimensions * _BYTES_PER_NUMBER

@@ -92,9 +92,8 @@ def _files(path: Path, location: str) -> list[Path]:
         if file.is_file() and not any(part[0] == "." for part in file.relative_to(path).parts)
     )
     if not (files := [file for file in visible if file.suffix.lower() in _SUFFIXES]):
-        raise InputError(
-            Message("recipes.no_data_files", location=location, suffixes=list(_SUFFIXES))
-        )
+        problem = Message("recipes.no_data_files", location=location, suffixes=list(_SUFFIXES))
+        raise InputError(problem)
     others = [file for file in visible if file.suffix.lower() not in _SUFFIXES]
     for file in filter(_looks_like_data, others):
         raise InputError(Message("recipes.unread_file", file=shown(file), suffixes=_SUFFIXES))
@@ -151,11 +150,8 @@ def _text(file: Path, row: Row, field: str) -> str:
         keys = ", ".join(row.fields)[:200] or Message("recipes.nothing")
         raise bad_row(file, row.line, Message("recipes.no_text_field", field=field, keys=keys))
     if not isinstance(text := row.fields[key], str):
-        raise bad_row(
-            file,
-            row.line,
-            Message("recipes.field_not_text", field=field, text=json.dumps(text)[:40]),
-        )
+        problem = Message("recipes.field_not_text", field=field, text=json.dumps(text)[:40])
+        raise bad_row(file, row.line, problem)
     return text
 
 

@@ -80,6 +80,5 @@ def _loaded(name: str, folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
-        raise InputError(
-            Message("recipes.tokenizer_not_loadable", name=name, cause=cause)
-        ) from None
+        problem = Message("recipes.tokenizer_not_loadable", name=name, cause=cause)
+        raise InputError(problem) from None
