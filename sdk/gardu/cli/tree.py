@@ -1,5 +1,6 @@
 """The tree of commands."""
 
+import os
 from importlib import import_module
 from typing import Annotated
 
@@ -38,6 +39,8 @@ def build(command: str | None = None) -> typer.Typer:
     if command == "agent":  # It runs for months, and must not hold the server in memory.
         import_module("gardu_agent.cli").register(app, app)
     elif command in ("ps", "show", "logs", "cancel"):  # Scripts call these in loops.
+        # Pydantic would read the metadata of every installed package to look for plugins.
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
         from gardu.cli import jobs
 
         app.add_typer(jobs.app)
