@@ -1,4 +1,6 @@
+import io
 import random
+import zipfile
 from datetime import timedelta
 
 import pytest
@@ -293,7 +295,8 @@ def test_credentials_are_encrypted_kept_on_a_change_and_never_shown(cloud):
 def test_the_wheel_is_given_only_for_a_token_that_still_works(cloud):
     world = cloud.world
     token = world.write(joining.create_token, SYSTEM).token
-    assert world.http(token).get("/v1/agent/wheel").content.startswith(b"PK")
+    wheel = zipfile.ZipFile(io.BytesIO(world.http(token).get("/v1/agent/wheel").content))
+    assert "gardu/locale/id/LC_MESSAGES/agent.po" in wheel.namelist()
     world.write(joining.join, Join(token=token, name="n", credential="x" * 32))
     assert world.http(token).get("/v1/agent/wheel").status_code == 401
 
