@@ -35,7 +35,6 @@ from gardu_server.serving import routes as serving
 from gardu_server.serving.gateway import tunnels
 from gardu_server.serving.gateway.app import PREFIX, Gateway
 from gardu_server.storage import routes as storage
-from gardu_server.storage.volumes import routes as volumes
 from gardu_server.web import site
 
 _AGENT_THREADS = 8
@@ -43,7 +42,7 @@ _operation_id = attrgetter("name")
 # A path is tried against them in this order, so the busiest come first.
 _ROUTERS = (
     *jobs.ROUTERS,
-    *(serving.router, storage.router, volumes.router, notifications.router),
+    *(serving.router, storage.router, storage.volumes, notifications.router),
     *billing.ROUTERS,
     *finance.ROUTERS,
     *accounts.ROUTERS,

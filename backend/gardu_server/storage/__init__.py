@@ -11,6 +11,5 @@ PUBLIC_MODULES = (
     "volumes.checkpoints",
     "volumes.chunks",
     "volumes.files",
-    "volumes.routes",
     "volumes.service",
 )
