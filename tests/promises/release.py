@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gardu_server.core.settings import Settings
 from gardu_server.identity.login import passwords
-from gardu_server.jobs.logs import archive
+from gardu_server.jobs import cleanup
 from gardu_server.ops.backup import backups
 from gardu_server.ops.schema import open_platform
 from tests.promises import surface
@@ -40,7 +40,7 @@ def _fill(folder):
         route = f"/v1/agent/attempts/{attempt_id}/output?path=model"
         world.http(node.credential).put(route, content=b"weights").raise_for_status()
         world.finish(ids["job_id"])
-        archive.archive_due(world.platform)
+        cleanup.archive_logs(world.platform)
         ids |= {"volume": "data", "name": "chat", "month": "2026-11"}
         ids["output_id"] = next(customer.client.outputs(ids["job_id"])).id
         answers = {}

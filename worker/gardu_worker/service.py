@@ -14,10 +14,9 @@ from gardu_server.fleet import scaling
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import idempotency
 from gardu_server.identity.login import sign_in
-from gardu_server.jobs.logs import archive
-from gardu_server.jobs.scheduling import calendar
+from gardu_server.jobs import cleanup
+from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling import service as scheduler
-from gardu_server.jobs.volumes import expire_checkpoints
 from gardu_server.notifications import webhook_sender
 from gardu_server.ops import org_data
 from gardu_server.serving import traffic
@@ -32,7 +31,7 @@ def reconcile(platform: Platform) -> None:
     with platform.write() as tx:
         outbox.resend_overdue(tx)
         idempotency.delete_expired(tx)
-        booked_from = calendar.booked_from(tx)
+        booked_from = reservations.booked_from(tx)
     scaling.resize(platform, booked_from)
     telemetry.downsample(platform)
 
@@ -47,8 +46,8 @@ def clean_up(platform: Platform) -> float | None:
     org_data.finish_erasures(platform)
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.
-    expire_checkpoints(platform)
-    steps = volumes.delete_expired, archive.archive_due, archive.delete_due
+    cleanup.expire_checkpoints(platform)
+    steps = volumes.delete_expired, cleanup.archive_logs, cleanup.delete_logs
     have_more = [step(platform) for step in steps]
     return 0 if any(have_more) else None
 

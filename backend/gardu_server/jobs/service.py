@@ -13,8 +13,9 @@ from gardu_server.core.platform import Tx
 from gardu_server.identity import audit, permissions
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs import attempts, outcomes, sweeps, views
-from gardu_server.jobs.ending import stopping
-from gardu_server.jobs.models import Job, JobEvent
+from gardu_server.jobs.ending import stopping, undelivered
+from gardu_server.jobs.models import Job, JobEvent, Undelivered
+from gardu_server.jobs.reporting import curves
 from gardu_server.jobs.submission import admission, quotes
 
 _PLACED = "provisioning", "starting", "running", "stopping"
@@ -57,6 +58,16 @@ def list_events(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Row
     query = select(JobEvent).filter_by(job_id=find(tx, caller, job_id).id)
     rows = paginate(tx, query, JobEvent.number, paging)
     return Rows([views.describe_event(event) for event in rows.items], rows.next_cursor)
+
+
+def curve(tx: Tx, caller: Caller, job_id: str) -> list[answers.CurvePoint]:
+    return curves.of_job(tx, find(tx, caller, job_id).id)
+
+
+def list_undelivered(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Rows[Undelivered]:
+    query = select(Undelivered).filter_by(job_id=find(tx, caller, job_id).id)
+    kept = query.where(undelivered.is_kept(tx))
+    return paginate(tx, kept, Undelivered.id, paging, newest_first=True)
 
 
 def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:

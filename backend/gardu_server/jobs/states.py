@@ -70,11 +70,10 @@ def _move(tx: Tx, job: Job, to: JobState, code: str, message: Message, is_reason
     job.finished_at = tx.now if to in FINAL_STATES else None
     timeouts_seconds = {
         "queued": tx.settings.queue_timeout_seconds,
-        "provisioning": tx.settings.start_timeout_seconds,
         "starting": tx.settings.start_timeout_seconds,
         "stopping": job.grace_seconds + KILL_TIMEOUT_SECONDS,
     }
-    # A running job's deadline is its funding, which the meter keeps.
+    # A placed job's deadline depends on its nodes' boot, and a running job's on its funding.
     set_deadline(tx, job, timeouts_seconds.get(to))
     record_event(tx, job, code, message)
     facts = {"job_id": job.id, "org_id": job.org_id, "state": to, "reason": code}

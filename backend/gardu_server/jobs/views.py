@@ -1,23 +1,27 @@
-"""Jobs as the API shows them."""
+"""Jobs and quotas as the API shows them, and the figures that monitoring reads."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from datetime import timedelta
+from dataclasses import asdict
+from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import case, select
+from sqlalchemy import case, func, select
 
 from gardu import models as answers
 from gardu.protocol.agent import CPU_TYPE
-from gardu_server.billing.metering import meters
+from gardu_server.billing import quotas
+from gardu_server.billing.metering import meters, usage
 from gardu_server.billing.reconciliation import AttemptFacts
 from gardu_server.core.platform import Tx
 from gardu_server.core.translation import current_language, translate
 from gardu_server.fleet.telemetry import advice
 from gardu_server.fleet.telemetry import service as telemetry
+from gardu_server.jobs import states
 from gardu_server.jobs.models import Attempt, Job, JobEvent
 from gardu_server.jobs.outcomes import Blame
 from gardu_server.jobs.scheduling import queue
+from gardu_server.storage.volumes import billing
 
 _SHOWN_COLUMNS = ["id", "state", "member_id", "sweep_id", "endpoint_id", "exit_code"]
 _SHOWN_COLUMNS += ["price_idr_per_gpu_hour", "created_at", "finished_at"]
@@ -40,6 +44,34 @@ def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:
 def describe_event(event: JobEvent) -> answers.JobEvent:
     reason = answers.Reason(code=event.code, message=translate(event.message))
     return answers.JobEvent.model_validate({"at": event.at, "state": event.state, "reason": reason})
+
+
+def quota(tx: Tx, org_id: str) -> answers.Quota:
+    """An organisation's limits beside its use of them."""
+    limits = quotas.shares_of(tx, org_id)
+    in_use = meters.gpus_by_share(tx, org_id) if limits else Counter()
+    shares = [
+        answers.QuotaShare(kind=kind, name=name, max_gpus=most, gpus_in_use=in_use[kind, name])
+        for (kind, name), most in limits.items()
+    ]
+    return answers.Quota(
+        shares=shares,
+        **asdict(quotas.limits_of(tx, org_id)),
+        gpus_in_use=meters.gpus_in_use(tx, org_id),
+        queued_jobs=queue.length(tx, org_id),
+        gpu_hours_this_month=usage.gpu_seconds_this_month(tx, org_id) / 3600,
+        storage_gb=billing.usage(tx, org_id).stored_bytes / billing.GB,
+    )
+
+
+def unfinished_by_state(tx: Tx) -> dict[str, int]:
+    counts = dict.fromkeys(filter(None, states.NEXT_STATES), 0)
+    query = select(Job.state, func.count()).where(Job.state.in_(counts)).group_by(Job.state)
+    return counts | dict(tx.execute(query).all())
+
+
+def longest_wait_since(tx: Tx) -> datetime | None:
+    return tx.scalar(select(func.min(Job.waiting_since)).filter_by(state="queued"))
 
 
 def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:

@@ -1,7 +1,6 @@
-"""Where volumes and checkpoints depend on jobs: access, upload rounds, deletion and expiry."""
+"""Where volumes and checkpoints depend on jobs: access, upload rounds and deletion."""
 
 from collections.abc import Collection
-from datetime import datetime
 
 from sqlalchemy import ColumnElement, select
 
@@ -9,12 +8,11 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu.protocol.agent import Round
 from gardu_server.core.errors import Conflict
-from gardu_server.core.loop import suppress_and_log
-from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.identity.permissions import Caller, lock_org
 from gardu_server.jobs import attempts
-from gardu_server.jobs.models import JOB_RESUME_FROM, Job, attached
+from gardu_server.jobs.models import Job, attached
 from gardu_server.storage.volumes import billing, checkpoints
 from gardu_server.storage.volumes import service as storage
 from gardu_server.storage.volumes.access import Grant
@@ -58,10 +56,6 @@ def org_ids_of(tx: Tx, job_ids: Collection[str]) -> dict[str, str]:
     return dict(tx.execute(select(Job.id, Job.org_id).where(Job.id.in_(job_ids))).all())
 
 
-def create(tx: Tx, caller: Caller, name: str, region: str | None) -> answers.Volume:
-    return storage.create(tx, caller, name, region, fleet_regions=inventory.regions(tx))
-
-
 def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
     volume = storage.locked(tx, caller, name)
     _require_unused(tx, volume.org_id, volume.id)
@@ -71,26 +65,10 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
 
 
 def _require_unused(tx: Tx, org_id: str, volume_id: str) -> None:
-    if job_id := _unfinished_job(tx, org_id, Job.volume_ids.contains(volume_id, autoescape=True)):
+    if job_id := unfinished_job(tx, org_id, Job.volume_ids.contains(volume_id, autoescape=True)):
         raise Conflict(Message("storage.volume_in_use", job_id=job_id))
 
 
-def _unfinished_job(tx: Tx, org_id: str, where: ColumnElement[bool]) -> str | None:
+def unfinished_job(tx: Tx, org_id: str, where: ColumnElement[bool]) -> str | None:
     unfinished = select(Job.id).filter_by(org_id=org_id, finished_at=None)
     return tx.scalar(unfinished.where(where).limit(1))
-
-
-def expire_checkpoints(platform: Platform) -> None:
-    with platform.read() as tx:
-        due = checkpoints.due_for_review(tx)
-    for job_id, org_id in due.items():
-        with suppress_and_log("expiring checkpoints", job_id=job_id), platform.write() as tx:
-            billing.lock(tx, org_id)
-            checkpoints.delete_if_expired(tx, job_id, _last_needed_at(tx, org_id, job_id))
-
-
-def _last_needed_at(tx: Tx, org_id: str, job_id: str) -> datetime:
-    """The last moment at which a job's checkpoints were of use, to it or to one that resumes it."""
-    if _unfinished_job(tx, org_id, JOB_RESUME_FROM.in_([job_id])):
-        return tx.now
-    return tx.get_one(Job, job_id).finished_at or tx.now

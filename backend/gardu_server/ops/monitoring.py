@@ -22,7 +22,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.core.settings import Settings
 from gardu_server.fleet import capacity
-from gardu_server.jobs.scheduling import queue
+from gardu_server.jobs import views
 
 
 class _Handler(MetricsHandler):
@@ -99,8 +99,9 @@ def _read(tx: Tx) -> Iterator[Metric]:
     fleet = capacity.now(tx)
     balance_idr, held_idr = wallets.totals_idr(tx)
     next_due_at = min((due_at for _, due_at in meters.next_due(tx, 1)), default=None)
-    yield _labelled("jobs", "Jobs that have not ended.", "state", queue.unfinished_by_state(tx))
-    yield _gauge("queue_longest_wait_seconds", "The oldest job's.", age_seconds(queue.since(tx)))
+    yield _labelled("jobs", "Jobs that have not ended.", "state", views.unfinished_by_state(tx))
+    waited_seconds = age_seconds(views.longest_wait_since(tx))
+    yield _gauge("queue_longest_wait_seconds", "The oldest job's.", waited_seconds)
     yield _labelled("nodes", "Nodes.", "state", fleet.nodes_by_state)
     yield _gauge("nodes_faulty", "Cordoned for a fault of their hardware.", fleet.faulty_nodes)
     yield _labelled("gpus", "GPUs in the fleet.", "gpu_type", fleet.gpus)

@@ -16,10 +16,9 @@ from gardu_server.core.recovery import timelines
 from gardu_server.fleet import provisioning
 from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
+from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.logs import reading
 from gardu_server.jobs.reservations import service as reservations
-from gardu_server.jobs.scheduling import calendar
 from gardu_server.ops import org_tables
 from gardu_server.ops.schema import metadata, table
 from gardu_server.serving import service as serving
@@ -63,9 +62,8 @@ def erase_again(tx: Tx, org_id: str) -> None:
     unfinished = select(table("jobs").c.id).filter_by(org_id=org_id, finished_at=None)
     for job_id in tx.scalars(unfinished).all():
         jobs.cancel(tx, owner, job_id)
-    for reservation in calendar.live(tx):
-        if reservation.org_id == org_id:
-            reservations.cancel(tx, SYSTEM, reservation.id, 0)
+    for reservation_id in reservations.live_ids(tx, org_id):
+        reservations.cancel(tx, SYSTEM, reservation_id, 0)
     if tx.scalar(unfinished.limit(1)) is None:
         _erase_rows(tx, org_id)
     for name in _CONTACT_TABLES:
@@ -122,9 +120,8 @@ def _require_idle(tx: Tx, org_id: str) -> None:
     undeleted = select(endpoints.name).filter_by(org_id=org_id).where(endpoints.name.is_not(None))
     if name := tx.scalar(undeleted.limit(1)):
         raise Conflict(Message("ops.erase_has_endpoint", name=name))
-    for reservation in calendar.live(tx):
-        if reservation.org_id == org_id:
-            raise Conflict(Message("ops.erase_has_reservation", reservation_id=reservation.id))
+    if live_ids := reservations.live_ids(tx, org_id):
+        raise Conflict(Message("ops.erase_has_reservation", reservation_id=live_ids[0]))
 
 
 def _scrub(tx: Tx, org_id: str) -> None:
@@ -170,7 +167,7 @@ def export(platform: Platform, org_id: str, file: IO[bytes]) -> int:
         reader = Caller(SYSTEM.actor, "viewer", org_id)
         for job_id in job_ids:
             with packed.open(f"logs/{job_id}.log", "w", force_zip64=True) as log:
-                log.writelines(reading.pieces(platform, reader, job_id, 0))
+                log.writelines(logs.pieces(platform, reader, job_id, 0))
     return rows
 
 

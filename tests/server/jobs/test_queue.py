@@ -182,3 +182,17 @@ def test_a_stale_plan_places_nothing_wrongly(new_world, monkeypatch, change):
     with structlog.testing.capture_logs() as logged:
         scheduler.schedule(world.platform)
     assert (customer.job(job_id).attempts, complaints(logged)) == ([], [])
+
+
+def test_a_launch_that_fails_amid_a_batch_spares_the_others(world):
+    customer = world.customer()
+    assert customer.http.put("/v1/secrets/TOKEN", json={"value": "a-long-token"}).is_success
+    jobs = [customer.submit(), customer.submit(secrets="TOKEN"), customer.submit()]
+    follower = customer.submit(after=jobs[1])
+    assert customer.http.delete("/v1/secrets/TOKEN").is_success
+    with structlog.testing.capture_logs() as logged:
+        world.settle()
+    assert [customer.job(job).state for job in jobs] == ["running", "failed", "running"]
+    reasons = customer.reason(jobs[1]), customer.reason(follower)
+    assert (reasons, complaints(logged)) == (("secret_missing", "dependency_failed"), [])
+    world.assert_sound()

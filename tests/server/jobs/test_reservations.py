@@ -227,3 +227,14 @@ def test_what_is_refused(world):
     customer.set_quota(max_gpus=7)
     with pytest.raises(QuotaExceeded):
         customer.offer()
+
+
+def test_jobs_placed_together_inside_it_wait_for_the_monthly_hours_that_the_first_takes(world):
+    customer = world.customer()
+    customer.reserve(duration=3600)
+    customer.set_quota(max_gpu_hours_per_month=world.platform.settings.hold_seconds / 3600)
+    # At the list price this would end each job early, but here running is free.
+    brief = {"grace_period": 1, "max_cost_idr": PRICE_IDR * 10 // 3600}
+    jobs = [customer.submit(**brief) for _ in range(2)]
+    world.settle()
+    assert [customer.job(job).state for job in jobs] == ["running", "queued"]

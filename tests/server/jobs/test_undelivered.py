@@ -7,6 +7,7 @@ import pytest
 from gardu import ApiError
 from gardu.protocol.agent import Failure, Phase
 from gardu_server.core.errors import NotFound
+from gardu_server.jobs import service
 from gardu_server.jobs.ending import undelivered
 from tests.support.invariants import assert_nothing_leaks
 
@@ -92,9 +93,10 @@ def test_asking_again_and_again_cannot_keep_the_files_for_ever(new_world):
     world.nodes[0].sync()
     assert "Cancelled on request. The files" in customer.job(job_id).reason.message
     [kept], began = customer.client.undelivered(job_id), world.now
+    job = world.read(service.find, customer.caller, job_id)
     with pytest.raises(NotFound):  # noqa: PT012
         for _ in range(100):
-            world.write(undelivered.ask_node, customer.org_id, job_id, kept.id, 0)
+            undelivered.ask_node(world.platform, job, kept.id, 0)
             world.now += timedelta(minutes=4)
     assert world.now - began == timedelta(hours=6, minutes=4)
 

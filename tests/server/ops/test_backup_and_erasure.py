@@ -18,7 +18,7 @@ from gardu_server.core import vault
 from gardu_server.core.errors import Conflict
 from gardu_server.core.settings import Settings
 from gardu_server.identity import keys
-from gardu_server.jobs.logs import archive
+from gardu_server.jobs import cleanup
 from gardu_server.ops import key_rotation, org_data, org_tables
 from gardu_server.ops.backup import backups
 from gardu_server.ops.schema import metadata, open_platform
@@ -57,7 +57,7 @@ def with_a_log(world, customer, line):
     world.nodes[0].print(job_id, line)
     world.finish(job_id)
     world.now += timedelta(seconds=600)
-    archive.archive_due(world.platform)
+    cleanup.archive_logs(world.platform)
     return job_id
 
 
@@ -272,7 +272,7 @@ def test_an_old_log_is_deleted_with_an_event_and_its_twin_stays(new_world):
     customer = world.customer()
     old, young = (with_a_log(world, customer, "same\n") for _ in range(2))
     world.now += timedelta(days=1, seconds=-1)
-    archive.delete_due(world.platform)
+    cleanup.delete_logs(world.platform)
     assert ["".join(customer.client.logs(id_)) for id_ in (old, young)] == ["", "same\n"]
     assert customer.events(old)[-1] == ("succeeded", "log_deleted")
     assert len(files(world.platform.settings.data_dir)) == 1

@@ -9,7 +9,7 @@ import pytest
 from gardu import ApiError, InputError
 from gardu.files.chunks import CHUNK_BYTES
 from gardu.protocol.agent import Condition
-from gardu_server.jobs.logs import archive
+from gardu_server.jobs import cleanup
 from gardu_server.storage.volumes import service
 from tests.support.recovery import on_sqlite
 from tests.support.world import Node
@@ -293,10 +293,10 @@ def test_an_old_log_is_read_from_the_store(world, customer):
     world.nodes[0].print(job_id, "first ñ\n")
     world.nodes[0].print(job_id, "second\n")
     world.finish(job_id)
-    archive.archive_due(world.platform)
+    cleanup.archive_logs(world.platform)
     assert customer.log(job_id) == "first ñ\nsecond\n"
     world.now += timedelta(minutes=10)
-    archive.archive_due(world.platform)
+    cleanup.archive_logs(world.platform)
     assert customer.log(job_id) == ""
     route = f"/v1/jobs/{job_id}/logs?follow=true&offset="
     texts = [customer.http.get(f"{route}{offset}").text for offset in (0, 9, 99)]

@@ -5,7 +5,7 @@ import re
 import shlex
 from datetime import UTC, datetime
 
-from gardu_server.jobs.logs import reading
+from gardu_server.jobs import logs
 from tests.support.dashboard import operators_link, signed_in
 from tests.support.recovery import on_sqlite
 
@@ -166,7 +166,7 @@ def test_a_log_is_searched_across_its_pieces(world, browser, customer, monkeypat
     for piece in pieces:
         node.print(job_id, piece)
     whole = customer.http.get(f"/v1/jobs/{job_id}/logs").content
-    found = list(reading.search(world.platform, customer.caller, job_id, "NAN", 0))
+    found = list(logs.search(world.platform, customer.caller, job_id, "NAN", 0))
     assert [whole[m.offset :].startswith(m.text) for m in found] == [True] * 3
     assert (found[0].text, len(found[1].text)) == (b"loss is NaN here, nan", 403)
     assert browser.get(f"/jobs/{job_id}/log?q=99%25").texts[-1][0] == "99% nan"
@@ -185,3 +185,13 @@ def test_the_months_spend_is_more_than_gpu_time(world, browser, customer):
     browser.send("/reservations", "/book")
     world.run_for(7200, 1800)
     assert "Spent this month Rp1.000.000" in browser.get("/").text
+
+
+def test_a_jobs_page_shows_its_command_only_if_it_has_one(browser, customer):
+    for spec, shown in (
+        ({"command": ["a", "b"]}, True),
+        ({"kind": "notebook", "command": None}, False),
+    ):
+        texts = [text for text, *_ in browser.get(f"/jobs/{customer.submit(**spec)}").texts]
+        assert "null" not in texts
+        assert any('"a"' in text for text in texts) == shown

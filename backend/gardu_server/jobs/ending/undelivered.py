@@ -4,19 +4,17 @@ from datetime import timedelta
 
 from sqlalchemy import ColumnElement, delete, select
 
-from gardu import models as answers
 from gardu.messages import Message
 from gardu.protocol import agent
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.ids import new_id, new_secret
 from gardu_server.core.loop import suppress_and_log
-from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, nodes
-from gardu_server.identity.permissions import get_scoped, lock_org, scoped
+from gardu_server.identity.permissions import get_scoped, lock_org
 from gardu_server.jobs import logs, states
-from gardu_server.jobs.models import Attempt, AttemptNode, Undelivered
+from gardu_server.jobs.models import Attempt, AttemptNode, Job, Undelivered
 
 # A download keeps its files a little longer, though not so long as to keep a machine for ever.
 _WHILE_FETCHING, _LONGEST_EXTENSION = timedelta(minutes=5), timedelta(hours=6)
@@ -61,45 +59,41 @@ def reminder(tx: Tx, attempt_id: str) -> Message | None:
 
 
 def of_node(tx: Tx, node_id: str) -> list[agent.Undelivered]:
-    rows = tx.scalars(select(Undelivered).filter_by(agent_id=node_id).where(_is_kept(tx)))
+    rows = tx.scalars(select(Undelivered).filter_by(agent_id=node_id).where(is_kept(tx)))
     return [agent.Undelivered.model_validate(row, from_attributes=True) for row in rows]
 
 
-def list_kept(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[answers.Undelivered]:
-    query = scoped(Undelivered, org_id).filter_by(job_id=job_id).where(_is_kept(tx))
-    rows = paginate(tx, query, Undelivered.id, paging, newest_first=True)
-    return Rows([answers.Undelivered.model_validate(row) for row in rows.items], rows.next_cursor)
-
-
-def ask_node(tx: Tx, org_id: str, job_id: str, undelivered_id: str, skip_files: int) -> Undelivered:
+def ask_node(platform: Platform, job: Job, undelivered_id: str, skip_files: int) -> Undelivered:
     """Have the node send them, under the row's new `fetch_id`."""
-    lock_org(tx, org_id)
-    noun = Message("jobs.noun_output")
-    row = get_scoped(tx, Undelivered, org_id, noun, id=undelivered_id, job_id=job_id)
-    if row.expires_at <= tx.now:
-        raise NotFound(noun)
-    if not nodes.is_ready(tx, row.agent_id):
-        raise NodeAway(row.node)
-    row.fetch_id, row.skip_files = new_secret("fetch"), skip_files
-    _prolong(tx, row)
-    tx.wake(bus.node_topic(row.agent_id))
+    with platform.write() as tx:
+        lock_org(tx, job.org_id)
+        noun = Message("jobs.noun_output")
+        row = get_scoped(tx, Undelivered, job.org_id, noun, id=undelivered_id, job_id=job.id)
+        if row.expires_at <= tx.now:
+            raise NotFound(noun)
+        if not nodes.is_ready(tx, row.agent_id):
+            raise NodeAway(row.node)
+        row.fetch_id, row.skip_files = new_secret("fetch"), skip_files
+        _prolong(tx, row)
+        tx.wake(bus.node_topic(row.agent_id))
     return row
 
 
-def extend(tx: Tx, org_id: str, undelivered_id: str) -> None:
-    lock_org(tx, org_id)
-    if row := tx.get(Undelivered, undelivered_id):
-        _prolong(tx, row)
+def extend(platform: Platform, org_id: str, undelivered_id: str) -> None:
+    with platform.write() as tx:
+        lock_org(tx, org_id)
+        if row := tx.get(Undelivered, undelivered_id):
+            _prolong(tx, row)
 
 
 def expire(platform: Platform) -> None:
     """The node then deletes them. A gang that was made for the attempt alone is ended."""
     with platform.read() as tx:
-        overdue = tx.scalars(select(Undelivered).where(~_is_kept(tx))).all()
+        overdue = tx.scalars(select(Undelivered).where(~is_kept(tx))).all()
     for row in overdue:
         with suppress_and_log("undelivered files", job_id=row.job_id), platform.write() as tx:
             lock_org(tx, row.org_id)
-            tx.change(delete(Undelivered).filter_by(id=row.id).where(~_is_kept(tx)))
+            tx.change(delete(Undelivered).filter_by(id=row.id).where(~is_kept(tx)))
             attempt = tx.get_one(Attempt, row.attempt_id)
             if attempt.closed_at and _first_to_expire(tx, attempt.id) is None:
                 allocations.end_gang(tx, attempt.id)
@@ -111,7 +105,7 @@ def _prolong(tx: Tx, row: Undelivered) -> None:
     nodes.keep_files_until(tx, row.agent_id, row.expires_at)
 
 
-def _is_kept(tx: Tx) -> ColumnElement[bool]:
+def is_kept(tx: Tx) -> ColumnElement[bool]:
     return Undelivered.expires_at > tx.now
 
 

@@ -22,7 +22,7 @@ from gardu_server.identity import audit, permissions
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs.models import Reservation
 from gardu_server.jobs.reservations import earning
-from gardu_server.jobs.scheduling import booking
+from gardu_server.jobs.scheduling import booking, calendar
 from gardu_server.notifications.events import Event
 
 _NOUN = Message("jobs.noun_reservation")
@@ -144,6 +144,16 @@ def list_all(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Reserv
     caller.require_admin()
     rows = paginate(tx, select(Reservation), Reservation.id, paging, newest_first=True)
     return Rows(_views(tx, rows.items), rows.next_cursor)
+
+
+def live_ids(tx: Tx, org_id: str) -> list[str]:
+    return [found.id for found in calendar.live(tx) if found.org_id == org_id]
+
+
+def booked_from(tx: Tx) -> dict[str, datetime]:
+    """When each booked node's first reservation begins."""
+    starts = [(_window(tx, r)[0], id_) for r in calendar.live(tx) for id_ in r.devices_by_node]
+    return {node_id: start for start, node_id in sorted(starts, reverse=True)}
 
 
 def _window(tx: Tx, found: Reservation) -> tuple[datetime, datetime]:

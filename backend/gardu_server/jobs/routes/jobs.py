@@ -1,16 +1,27 @@
-from gardu.models import CurvePoint, Estimate, Job, JobEvent, JobState, Page, Recipe, Sample
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated
+
+from fastapi import Query, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+from sqlalchemy.exc import OperationalError
+
+from gardu.models import CurvePoint, Estimate, Job, JobEvent, JobState, Page, Recipe, Sample, Sweep
 from gardu.spec.fields import Name
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes import catalogue
+from gardu_server.core import bus
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
-from gardu_server.jobs import service
-from gardu_server.jobs.reporting import curves
+from gardu_server.jobs import logs, service, sweeps
 
 router = customer_router("jobs")
 admin = admin_router()
+
+_FOLLOW_RECHECK_SECONDS = 2
 
 
 @router.post("/estimates")
@@ -75,7 +86,7 @@ def get_job_curve(
 ) -> Page[CurvePoint]:
     """The `loss` and `tokens_per_s` of its progress lines, thinned to a few hundred steps."""
     with platform.read() as tx:
-        return Page(items=curves.of_job(tx, service.find(tx, caller, job_id).id))
+        return Page(items=service.curve(tx, caller, job_id))
 
 
 @admin.post("/jobs/{job_id}/preempt")
@@ -93,3 +104,70 @@ def list_job_telemetry(
     with platform.read() as tx:
         job = service.find(tx, caller, job_id)
         return page(telemetry.list_samples(tx, paging, job_id=job.id), Sample)
+
+
+@router.post("/sweeps", status_code=201)
+def submit_sweep(spec: JobSpec, caller: CurrentCaller, idempotency: IdempotencyKey) -> Sweep:
+    """A spec with a `sweep`. All of its jobs are queued, or none."""
+    return idempotency.run(
+        Sweep, spec, lambda tx: sweeps.submit(tx, caller, spec), Permission.RUN_JOBS
+    )
+
+
+@router.get("/sweeps")
+def list_sweeps(platform: CurrentPlatform, caller: CurrentCaller, paging: Paging) -> Page[Sweep]:
+    """Newest first."""
+    with platform.read() as tx:
+        return page(sweeps.list_sweeps(tx, caller, paging), Sweep)
+
+
+@router.get("/sweeps/{sweep_id}")
+def get_sweep(sweep_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Sweep:
+    with platform.read() as tx:
+        return sweeps.get(tx, caller, sweep_id)
+
+
+@router.post("/sweeps/{sweep_id}/cancel")
+def cancel_sweep(sweep_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Sweep:
+    """Cancel all of its jobs at once. Safe to repeat."""
+    with platform.write() as tx:
+        return sweeps.cancel(tx, caller, sweep_id)
+
+
+class _LogResponse(StreamingResponse):
+    media_type = "text/plain"
+
+
+@router.get("/jobs/{job_id}/logs", response_class=_LogResponse)
+async def get_job_logs(
+    job_id: str,
+    request: Request,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    follow: Annotated[bool, Query(description="Stream until the job has ended.")] = False,
+    offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes to skip.")] = 0,
+) -> _LogResponse:
+    """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
+    read = partial(logs.read_next, platform, caller, job_id)
+
+    async def stream(data: bytes) -> AsyncIterator[bytes]:
+        position = offset
+        with platform.bus.waiter(bus.job_topic(job_id)) as wait:
+            while True:
+                if data:
+                    position += len(data)
+                    yield data
+                try:
+                    data, has_ended = await run_in_threadpool(read, position)
+                except OperationalError:
+                    if not follow:
+                        raise  # Breaks the response off, so that it cannot pass for the whole log.
+                    data, has_ended = b"", False
+                if not data:
+                    if has_ended or not follow or await request.is_disconnected():
+                        return
+                    await wait(_FOLLOW_RECHECK_SECONDS)
+
+    headers = {"X-Content-Type-Options": "nosniff", "X-Accel-Buffering": "no"}
+    first, _ = await run_in_threadpool(read, offset)
+    return _LogResponse(stream(first), headers=headers)

@@ -67,8 +67,7 @@ def list_undelivered(
 ) -> Page[Undelivered]:
     """The nodes that keep files which passed a limit or could not be stored. Newest first."""
     with platform.read() as tx:
-        job = jobs.find(tx, caller, job_id)
-        return page(undelivered.list_kept(tx, job.org_id, job.id, paging), Undelivered)
+        return page(jobs.list_undelivered(tx, caller, job_id, paging), Undelivered)
 
 
 @router.get("/jobs/{job_id}/undelivered/{undelivered_id}", **route_options(_TAR))
@@ -81,18 +80,9 @@ async def download_undelivered(
 ) -> StreamingResponse:
     """A tar file with `outputs/`, `volumes/NAME/` and `checkpoints/`, straight from the node."""
     job = await platform.read_async(jobs.find, caller, job_id)
-
-    def ask_node() -> tuple[str, str, str]:
-        with platform.write() as tx:
-            row = undelivered.ask_node(tx, job.org_id, job.id, undelivered_id, skip_files)
-            return str(row.fetch_id), row.agent_id, row.node
-
-    def prolong() -> None:
-        with platform.write() as tx:
-            undelivered.extend(tx, job.org_id, undelivered_id)
-
-    fetch_id, node_id, node_name = await to_thread.run_sync(ask_node)
-    fetch = _waiting[fetch_id] = _Fetch(node_id)
+    row = await to_thread.run_sync(undelivered.ask_node, platform, job, undelivered_id, skip_files)
+    fetch_id, node_name = str(row.fetch_id), row.node
+    fetch = _waiting[fetch_id] = _Fetch(row.agent_id)
     try:
         first = await asyncio.wait_for(fetch.pieces.get(), FETCH_SECONDS)
     except TimeoutError:
@@ -108,7 +98,7 @@ async def download_undelivered(
         while piece:
             yield piece
             if time.monotonic() - prolonged_at > _PROLONG_SECONDS:
-                await to_thread.run_sync(prolong)
+                await to_thread.run_sync(undelivered.extend, platform, job.org_id, undelivered_id)
                 prolonged_at = time.monotonic()
             piece = await asyncio.wait_for(fetch.pieces.get(), _STALL_SECONDS)
         if piece is None:  # Breaks the response off, so that it cannot pass for the whole.

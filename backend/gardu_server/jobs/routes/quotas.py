@@ -6,7 +6,7 @@ from gardu_server.billing import quotas
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, admin_router, customer_router
 from gardu_server.identity.permissions import Permission, org_for_admin
-from gardu_server.jobs.quota_overview import overview
+from gardu_server.jobs import views
 
 router = customer_router("quotas")
 admin = admin_router()
@@ -24,13 +24,13 @@ class QuotaIn(Input):
 @router.get("/quota")
 def get_quota(platform: CurrentPlatform, caller: CurrentCaller) -> Quota:
     with platform.read() as tx:
-        return overview(tx, caller.require(Permission.SEE_ACCOUNT))
+        return views.quota(tx, caller.require(Permission.SEE_ACCOUNT))
 
 
 @admin.get("/orgs/{org_id}/quota")
 def get_org_quota(org_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Quota:
     with platform.read() as tx:
-        return overview(tx, org_for_admin(tx, caller, org_id))
+        return views.quota(tx, org_for_admin(tx, caller, org_id))
 
 
 @admin.put("/orgs/{org_id}/quota")
@@ -39,7 +39,7 @@ def set_quota(
 ) -> Quota:
     with platform.write() as tx:
         quotas.set_limits(tx, caller, org_id, quotas.Limits(**dict(body)))
-        return overview(tx, org_id)
+        return views.quota(tx, org_id)
 
 
 @admin.put("/orgs/{org_id}/quota/shares")
@@ -49,4 +49,4 @@ def set_quota_share(
     """Limit the GPUs of one type or one project. Running jobs go on."""
     with platform.write() as tx:
         quotas.set_share(tx, caller, org_id, body)
-        return overview(tx, org_id)
+        return views.quota(tx, org_id)

@@ -1,13 +1,14 @@
 """The two routes of volumes that must know about the fleet or about jobs."""
 
-from functools import partial
-
 from gardu.models import Volume
 from gardu.spec.fields import Input, Slug, VolumeName
+from gardu_server.core.platform import Tx
+from gardu_server.fleet import inventory
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import volumes
+from gardu_server.storage.volumes import service as storage
 
 router = customer_router("volumes")
 
@@ -20,7 +21,11 @@ class VolumeIn(Input):
 @router.post("/volumes", status_code=201)
 def create_volume(body: VolumeIn, caller: CurrentCaller, idempotency: IdempotencyKey) -> Volume:
     """`region` may be left out where the fleet has one."""
-    create = partial(volumes.create, caller=caller, name=body.name, region=body.region)
+
+    def create(tx: Tx) -> Volume:
+        regions = inventory.regions(tx)
+        return storage.create(tx, caller, body.name, body.region, fleet_regions=regions)
+
     return idempotency.run(Volume, body, create, Permission.RUN_JOBS)
 
 

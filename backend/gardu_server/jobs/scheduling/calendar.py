@@ -1,7 +1,6 @@
 """The reservations that are booked and have not ended."""
 
 from collections.abc import Sequence
-from datetime import datetime
 
 from sqlalchemy import bindparam, select
 
@@ -25,12 +24,6 @@ _LIVE = (
 
 def live(tx: Tx) -> Sequence[Reservation]:
     return tx.scalars(_LIVE, {"now": tx.now}).all()
-
-
-def booked_from(tx: Tx) -> dict[str, datetime]:
-    """When each booked node's first reservation begins."""
-    starts = [(r.starts_at, id_) for r in live(tx) for id_ in r.devices_by_node if r.starts_at]
-    return {node_id: start for start, node_id in sorted(starts, reverse=True)}
 
 
 def fleet_and_bookings(tx: Tx) -> tuple[Fleet, list[snapshot.Reservation]]:

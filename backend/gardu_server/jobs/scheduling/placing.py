@@ -1,6 +1,6 @@
 """Carries out a plan's placements, after checking each again under the lock."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from itertools import groupby
 
@@ -14,6 +14,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import numbers_in
 from gardu_server.jobs.launching import launch
+from gardu_server.jobs.models import Job
 from gardu_server.jobs.scheduling import calendar, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy import allowances
 from gardu_server.jobs.scheduling.policy.decisions import Placement
@@ -67,35 +68,22 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
         if place.job.job_id in jobs
         and snapshot_reader.is_unchanged(tx, jobs[place.job.job_id], place.job)
     ]
-    # What a budget or a share has left is known only once the job before has its meter.
+    # What a budget or a share has left is known only once the job before has its meter. So are
+    # the hours that a job takes inside a reservation, where its max_cost_idr does not limit them.
     is_capped = spending.with_hard_stops(tx, [org_id]) or quotas.shares_of(tx, org_id)
-    batches = [[place] for place in places] if is_capped else [places]
+    if not (is_capped or any(place.reservation_id for place in places)):
+        return _start_affordable(tx, snapshot, org_id, jobs, places)
     placed = 0
-    for batch in batches:
-        if is_capped and _is_over_a_cap(tx, batch[0]):
-            continue
-        placements = [
-            launch.PlacedJob(jobs[place.job.job_id], _gang(snapshot, place), place.reservation_id)
-            for place in _affordable(tx, org_id, batch)
-        ]
-        if placements:
-            launch.create_attempts(tx, placements)
-            placed += len(placements)
+    for place in places:
+        [job] = snapshot_reader.against_shares(tx, snapshot_reader.against_budgets(tx, [place.job]))
+        placed += _start_affordable(tx, snapshot, org_id, jobs, [place._replace(job=job)])
     return placed
 
 
-def _gang(snapshot: Snapshot, place: Placement) -> list[inventory.Share]:
-    hosts = snapshot.fleet.hosts
-    return [inventory.Share(hosts[host].id, numbers_in(gpus)) for host, gpus in place.allocation]
-
-
-def _is_over_a_cap(tx: Tx, place: Placement) -> bool:
-    [job] = snapshot_reader.against_shares(tx, snapshot_reader.against_budgets(tx, [place.job]))
-    return job.is_over_share or (job.is_over_budget and not place.reservation_id)
-
-
-def _affordable(tx: Tx, org_id: str, places: Sequence[Placement]) -> list[Placement]:
-    """Those that the wallet, the quota and their sweeps have room for, one after the other."""
+def _start_affordable(
+    tx: Tx, snapshot: Snapshot, org_id: str, jobs: Mapping[str, Job], places: Sequence[Placement]
+) -> int:
+    """Start those that the wallet, the quota and their sweeps have room for, and count them."""
     allowance = snapshot_reader.allowances(tx, {org_id: meters.gpus_in_use(tx, org_id)})[org_id]
     sweep_room = snapshot_reader.sweep_room(tx, [place.job for place in places])
     found = []
@@ -108,5 +96,13 @@ def _affordable(tx: Tx, org_id: str, places: Sequence[Placement]) -> list[Placem
                 continue
             sweep_room[job.sweep_id] -= 1
         allowance = allowances.after_start(allowance, job, is_prepaid)
-        found.append(place)
-    return found
+        gang = _gang(snapshot, place)
+        found.append(launch.PlacedJob(jobs[job.job_id], gang, place.reservation_id))
+    if found:
+        launch.create_attempts(tx, found)
+    return len(found)
+
+
+def _gang(snapshot: Snapshot, place: Placement) -> list[inventory.Share]:
+    hosts = snapshot.fleet.hosts
+    return [inventory.Share(hosts[host].id, numbers_in(gpus)) for host, gpus in place.allocation]

@@ -31,17 +31,6 @@ def length(tx: Tx, org_id: str) -> int:
     return tx.scalar(select(func.count(Job.id)).filter_by(state="queued", org_id=org_id)) or 0
 
 
-def unfinished_by_state(tx: Tx) -> dict[str, int]:
-    counts = dict.fromkeys(filter(None, states.NEXT_STATES), 0)
-    query = select(Job.state, func.count()).where(Job.state.in_(counts)).group_by(Job.state)
-    return counts | dict(tx.execute(query).all())
-
-
-def since(tx: Tx) -> datetime | None:
-    """When the longest wait began."""
-    return tx.scalar(select(func.min(Job.waiting_since)).filter_by(state="queued"))
-
-
 def lock_waiting(tx: Tx, org_id: str, job_ids: list[str]) -> dict[str, Job]:
     lock_org(tx, org_id)
     jobs = tx.scalars(_JOBS, {"ids": job_ids})

@@ -15,13 +15,7 @@ from gardu_server.core.platform import Platform
 from gardu_server.fleet.topology import Shape
 from gardu_server.jobs import attempts, outcomes, states
 from gardu_server.jobs.ending import stopping
-from gardu_server.jobs.scheduling import (
-    booking,
-    calendar,
-    placing,
-    queue,
-    snapshot_reader,
-)
+from gardu_server.jobs.scheduling import booking, calendar, placing, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy.decisions import Plan, StopReason, WaitReason
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan

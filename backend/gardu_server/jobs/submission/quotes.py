@@ -37,7 +37,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     """At today's price, unless one has been agreed."""
     if spec.resume_from:
         spec = spec.model_copy(update={"region": _region_of_checkpoints(tx, org_id, spec)})
-    needs = volumes.needs_of(tx, org_id, spec)
+    needs = volumes.needs_of(tx, org_id, spec, workloads.of(spec).input_places())
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
     if spec.reservation:

@@ -1,7 +1,7 @@
 """What a customer does with volumes, what a new job needs of them, and their expiry."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from sqlalchemy import delete as delete_rows
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.spec.job import READ_ONLY, JobSpec
+from gardu.spec.recipes.base import Place
 from gardu_server.core.errors import Conflict, Invalid, Refusal, TooLarge
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
@@ -184,13 +185,13 @@ def _hint(tx: Tx, org_id: str, name: str) -> Message:
     return Message("storage.how_to_create")
 
 
-def needs_of(tx: Tx, org_id: str, spec: JobSpec) -> Needs:
+def needs_of(tx: Tx, org_id: str, spec: JobSpec, places: Mapping[str, Place]) -> Needs:
+    """`places` are the job's inputs, by the field of the spec that names each."""
     # For each volume's name: the field that names it, and its entry in the spec's form.
     entries = {entry.removesuffix(READ_ONLY): ("volumes", entry) for entry in spec.volumes}
-    places = spec.recipe.places() if spec.recipe else {}
-    for option, place in places.items():
+    for field, place in places.items():
         if place.volume:
-            entries.setdefault(place.volume, (f"recipe.{option}", place.volume + READ_ONLY))
+            entries.setdefault(place.volume, (field, place.volume + READ_ONLY))
     found, region = {}, spec.region
     for name, (field, _) in entries.items():
         volume = tx.scalar(_undeleted(org_id).filter_by(name=name))
@@ -205,11 +206,11 @@ def needs_of(tx: Tx, org_id: str, spec: JobSpec) -> Needs:
             )
             raise Invalid(field, problem, code="wrong_region")
         found[name] = volume
-    for option, place in places.items():
+    for field, place in places.items():
         # With `after`, an earlier job may yet write it.
         if place.volume and not spec.after and not _has_path(tx, found[place.volume], place.path):
             problem = Message("storage.unknown_path", path=place.path, volume=place.volume)
-            raise Invalid(f"recipe.{option}", problem)
+            raise Invalid(field, problem)
     listed = [entry for _, entry in entries.values()]
     return Needs(listed, [volume.id for volume in found.values()], region)
 

@@ -6,7 +6,7 @@ from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import service as jobs
-from gardu_server.jobs.quota_overview import overview
+from gardu_server.jobs import views
 from gardu_server.web import charts
 from gardu_server.web.context import PageContext
 from gardu_server.web.routing import PageData, page
@@ -19,7 +19,7 @@ def home(ctx: PageContext, tx: Tx) -> PageData:
     sums = ledger.sums(tx, ctx.org_id, month.start, month.end)
     return {
         "wallet": account_status.wallet_view(tx, ctx.org_id),
-        "quota": overview(tx, ctx.org_id),
+        "quota": views.quota(tx, ctx.org_id),
         "spent_idr": sum(
             -wallet_sign(kind) * sums[kind].amount_idr for kind in CHARGES + RETURNS if kind in sums
         ),

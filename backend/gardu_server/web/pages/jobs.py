@@ -9,9 +9,6 @@ from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import logs, service, sweeps
-from gardu_server.jobs.ending import undelivered
-from gardu_server.jobs.logs import reading
-from gardu_server.jobs.reporting import curves
 from gardu_server.storage import outputs
 from gardu_server.web import charts, formats
 from gardu_server.web.context import PageContext
@@ -35,8 +32,8 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     # The script follows the log by itself, and asks for the rest of the page again.
     start = size_bytes if "X-Live" in ctx.request.headers else max(0, size_bytes - _TAIL_BYTES)
     tx.close()  # The log may be in a store that is slow to answer.
-    tail = reading.window(ctx.platform, ctx.caller, job_id, start, size_bytes - start)
-    curve = curves.of_job(tx, job_id)
+    tail = logs.window(ctx.platform, ctx.caller, job_id, start, size_bytes - start)
+    curve = service.curve(tx, ctx.caller, job_id)
     speeds = [(point.step, point.tokens_per_s) for point in curve]
     return {
         "job": found,
@@ -45,7 +42,7 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
         "submitter": accounts.member_names(tx, ctx.org_id).get(found.member_id),
         "events": service.list_events(tx, ctx.caller, job_id, ctx.paging("events", 50)),
         "outputs": outputs.list_outputs(tx, ctx.org_id, job_id, ctx.paging("outputs")),
-        "undelivered": undelivered.list_kept(tx, ctx.org_id, job_id, ctx.paging("undelivered")),
+        "undelivered": service.list_undelivered(tx, ctx.caller, job_id, ctx.paging("undelivered")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,
         "loss": _loss_chart(found, curve),
@@ -63,10 +60,10 @@ def log(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     ctx.form = {"_form": "query", "q": words}
     tx.close()
     if words:
-        matches = reading.search(ctx.platform, ctx.caller, job_id, words, start)
+        matches = logs.search(ctx.platform, ctx.caller, job_id, words, start)
         first = list(islice(matches, _MOST_MATCHES + 1))
         return shown | {"matches": first[:_MOST_MATCHES], "more": first[_MOST_MATCHES:]}
-    data = reading.window(ctx.platform, ctx.caller, job_id, start, _PAGE_BYTES)
+    data = logs.window(ctx.platform, ctx.caller, job_id, start, _PAGE_BYTES)
     if start + len(data) < size_bytes:
         data = data[: data.rfind(b"\n") + 1] or data
     return shown | {"log": data, "page_bytes": _PAGE_BYTES}

@@ -16,7 +16,7 @@ from gardu_server.finance.reports import coretax, monthly
 from gardu_server.identity import accounts, audit, keys, users
 from gardu_server.identity.login import invitations
 from gardu_server.identity.permissions import org_for_admin
-from gardu_server.jobs.quota_overview import overview
+from gardu_server.jobs import views
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models
@@ -61,7 +61,7 @@ def quotas(ctx: PageContext, tx: Tx) -> PageData:
     pending = quota_requests.list_all(tx, ctx.caller, True, ctx.paging("asked", 10))
     return {
         "orgs": orgs,
-        "quotas": {org.id: overview(tx, org.id) for org in orgs.items},
+        "quotas": {org.id: views.quota(tx, org.id) for org in orgs.items},
         "pending": pending,
         "limits_now": {
             asked.id: quota_requests.current_limit(tx, asked) for asked in pending.items

@@ -9,7 +9,7 @@ from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts, audit, keys, users
 from gardu_server.identity.permissions import Permission
-from gardu_server.jobs.quota_overview import overview
+from gardu_server.jobs import views
 from gardu_server.notifications import webhooks
 from gardu_server.web.context import PageContext
 from gardu_server.web.i18n import error_text
@@ -38,7 +38,7 @@ def project_list(ctx: PageContext, tx: Tx) -> PageData:
 
 @page("/quota", "customer/quota", Permission.SEE_ACCOUNT)
 def quota(ctx: PageContext, tx: Tx) -> PageData:
-    found = overview(tx, ctx.org_id)
+    found = views.quota(tx, ctx.org_id)
     limits = [
         key
         for key in get_args(QuotaLimit)

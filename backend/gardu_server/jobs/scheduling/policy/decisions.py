@@ -47,9 +47,7 @@ class Placement(NamedTuple):
 class Plan:
     places: list[Placement] = field(default_factory=list)
     stops: dict[str, StopReason] = field(default_factory=dict)  # By job id.
-    waits: list[tuple[Request, WaitReason]] = field(
-        default_factory=list
-    )  # In the order of the queue.
+    waits: list[tuple[Request, WaitReason]] = field(default_factory=list)  # In the queue's order.
     starts_s: dict[str, float] = field(default_factory=dict)  # Of the jobs that GPUs are kept for.
     guessed: set[str] = field(default_factory=set)  # Those of them behind jobs with no limit.
     # Those for which GPUs stand idle. Their rank, from 1, holds in the next plan.

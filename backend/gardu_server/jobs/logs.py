@@ -1,16 +1,26 @@
-"""A job's log: one byte stream over all nodes and attempts, which only ever grows."""
+"""A job's log: one byte stream over all nodes and attempts, which only ever grows.
+
+It is in the database until `cleanup` moves it to a store.
+"""
 
 from collections.abc import Iterator
+from itertools import chain, islice
+from typing import NamedTuple
 
 from sqlalchemy import Text, bindparam, func, select
 
+from gardu.messages import Message
+from gardu.models import FINAL_STATES
 from gardu.protocol.agent import LOG_TAIL_BYTES, LogPiece
 from gardu_server.core import bus
-from gardu_server.core.platform import Tx
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.identity.permissions import Caller, Permission, get_scoped
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, LogChunk, LogHead
 from gardu_server.storage import blobs
 
 _CHUNKS_PER_READ = 32
+_PIECES_PER_READ = 4
+_AROUND_BYTES = 200
 _END = select(func.max(LogChunk.source_end))
 _RECEIVED = _END.filter_by(source=bindparam("source"))
 # The same, as a column of a query for `AttemptNode`.
@@ -21,6 +31,11 @@ RECEIVED_BYTES = _END.where(
 
 class LogGap(Exception):
     """A piece is missing. Dropping the connection makes the agent resume at the right place."""
+
+
+class Match(NamedTuple):
+    offset: int  # Of the text.
+    text: bytes
 
 
 def size_bytes(tx: Tx, job_id: str) -> int:
@@ -53,7 +68,7 @@ def note(tx: Tx, job_id: str, text: str) -> None:
 
 
 def read(tx: Tx, job_id: str, offset: int) -> bytes:
-    """The next part of the log from a byte offset; empty at its end, or if it is `archived`."""
+    """The next part of the log from a byte offset; empty at its end, or if it is archived."""
     query = select(LogChunk.end_offset, LogChunk.data).filter_by(job_id=job_id)
     query = query.where(LogChunk.end_offset > offset).order_by(LogChunk.end_offset)
     chunks = tx.execute(query.limit(_CHUNKS_PER_READ)).all()
@@ -62,9 +77,53 @@ def read(tx: Tx, job_id: str, offset: int) -> bytes:
     return b"".join(data for _, data in chunks)[offset - chunks[-1].end_offset :]
 
 
-def archived(tx: Tx, org_id: str, job_id: str) -> blobs.Blob | None:
-    head = tx.get(LogHead, job_id)
-    return in_store(org_id, head) if head and head.archived_at else None
+def read_next(platform: Platform, caller: Caller, job_id: str, start: int) -> tuple[bytes, bool]:
+    """The next bytes, and whether the job has ended."""
+    # One snapshot, and a job ends only after its last line is stored: no line can be missed.
+    with platform.read() as tx:
+        org_id = caller.require(Permission.SEE_JOBS)
+        job = get_scoped(tx, Job, org_id, Message("jobs.noun_job"), id=job_id)
+        has_ended = job.state in FINAL_STATES
+        head = tx.get(LogHead, job_id) if has_ended else None
+        if head is None or head.archived_at is None:
+            return read(tx, job_id, start), has_ended
+    stored = in_store(org_id, head).read(platform.settings, start)
+    return b"".join(islice(stored, _PIECES_PER_READ)), True
+
+
+def pieces(platform: Platform, caller: Caller, job_id: str, start: int) -> Iterator[bytes]:
+    while data := read_next(platform, caller, job_id, start)[0]:
+        yield data
+        start += len(data)
+
+
+def window(platform: Platform, caller: Caller, job_id: str, start: int, size_bytes: int) -> bytes:
+    data = b""
+    for piece in pieces(platform, caller, job_id, start):
+        data += piece
+        if len(data) >= size_bytes:
+            break
+    return data[:size_bytes]
+
+
+def search(
+    platform: Platform, caller: Caller, job_id: str, words: str, start: int
+) -> Iterator[Match]:
+    """Each line that holds the words, cut short if it is long. Case counts only beyond ASCII."""
+    wanted, rest, offset = words.encode().lower(), b"", start
+    for piece in chain(pieces(platform, caller, job_id, start), [b""]):
+        data = rest + piece
+        # An unfinished line waits for the next piece, unless it is too long to.
+        end = data.rfind(b"\n") + 1 if piece else len(data)
+        end = max(end, len(data) - len(wanted) - 2 * _AROUND_BYTES)
+        lowered, done = data.lower(), 0
+        while 0 <= (found := lowered.find(wanted, done)) < end:
+            first = max(data.rfind(b"\n", done, found) + 1, found - _AROUND_BYTES, done)
+            line, _, _ = data[first : found + len(wanted) + _AROUND_BYTES].partition(b"\n")
+            yield Match(offset + first, line)
+            done = first + len(line)
+        end = max(end, done)
+        rest, offset = data[end:], offset + end
 
 
 def in_store(org_id: str, head: LogHead) -> blobs.Blob:

@@ -1,4 +1,4 @@
-"""Moves the logs of finished jobs out of the database, into the store, and in time deletes them."""
+"""Periodic work on what finished jobs leave behind: their logs and their checkpoints."""
 
 from datetime import timedelta
 
@@ -8,15 +8,16 @@ from gardu.messages import Message
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.identity.permissions import get_locked
-from gardu_server.jobs import logs, states
-from gardu_server.jobs.models import Job, LogChunk, LogHead
+from gardu_server.jobs import logs, states, volumes
+from gardu_server.jobs.models import JOB_RESUME_FROM, Job, LogChunk, LogHead
 from gardu_server.storage import blobs, stores
+from gardu_server.storage.volumes import billing, checkpoints
 
 _BATCH = 50
 
 
-def archive_due(platform: Platform) -> bool:
-    """Return whether more are waiting."""
+def archive_logs(platform: Platform) -> bool:
+    """Move them from the database to a store. Return whether more are waiting."""
     with platform.read() as tx:
         ended_by = tx.now - timedelta(seconds=tx.settings.log_archive_seconds)
         query = select(Job).join(LogHead).where(LogHead.archived_at.is_(None))
@@ -45,7 +46,7 @@ def _archive(platform: Platform, job: Job) -> None:
             tx.change(delete(LogChunk).filter_by(job_id=job.id))
 
 
-def delete_due(platform: Platform) -> bool:
+def delete_logs(platform: Platform) -> bool:
     """Return whether more are waiting."""
     kept_seconds = platform.settings.log_kept_seconds
     with platform.read() as tx:
@@ -62,3 +63,15 @@ def delete_due(platform: Platform) -> bool:
                     states.record_event(tx, job, "log_deleted", message)
             deleted += 1
     return deleted == _BATCH
+
+
+def expire_checkpoints(platform: Platform) -> None:
+    with platform.read() as tx:
+        due = checkpoints.due_for_review(tx)
+    for job_id, org_id in due.items():
+        with suppress_and_log("expiring checkpoints", job_id=job_id), platform.write() as tx:
+            billing.lock(tx, org_id)
+            # They are of use until their job has ended, and every job that resumes from it.
+            is_resumed = volumes.unfinished_job(tx, org_id, JOB_RESUME_FROM.in_([job_id]))
+            needed_until = None if is_resumed else tx.get_one(Job, job_id).finished_at
+            checkpoints.delete_if_expired(tx, job_id, needed_until or tx.now)
