@@ -18,5 +18,6 @@ PUBLIC_MODULES = (
     "reconciliation",
     "routes",
     "tax",
+    "tax_rates",
     "wallets",
 )

@@ -12,7 +12,7 @@ from gardu.planner import hub, ownership, plans, subjects
 from gardu.planner.hardware import GPUS
 from gardu.planner.market import Market
 from gardu.planner.request import PlanRequest
-from gardu_server.billing import prices, quotas, tax
+from gardu_server.billing import prices, quotas, tax, tax_rates
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.translation import current_language
@@ -23,7 +23,7 @@ MAX_REQUESTS, MAX_SEARCHES, MAX_SECONDS = 2000, 10, 20
 
 def market(tx: Tx, org_id: str | None) -> Market:
     """With no organisation, at the list prices."""
-    levy = tax.levy(0, tax.rules_in_force(tx), "regular", is_pkp=tx.settings.seller_pkp)
+    levy = tax.levy(0, tax_rates.in_force(tx), "regular", is_pkp=tx.settings.seller_pkp)
     return Market(
         capacity.stocks(tx),
         {key: idr for key, idr in prices.all_idr(tx, org_id).items() if key[0] in GPUS},

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gardu_server.billing import tax
-from gardu_server.billing.tax import BUILT_IN
+from gardu_server.billing.tax_rates import BUILT_IN
 
 
 def levy(price_idr, buyer_type="regular", is_pkp=True):

@@ -14,7 +14,7 @@ from sqlalchemy.orm import aliased
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import DocumentKind, Party, Settlement
-from gardu_server.billing import tax
+from gardu_server.billing import tax, tax_rates
 from gardu_server.core import leases
 from gardu_server.core.errors import NotFound
 from gardu_server.core.ids import new_id
@@ -83,7 +83,7 @@ def issue(tx: Tx, sale: Sale, kind: DocumentKind, amounts: dict[str, Any], **mor
     else:
         seller, buyer = profiles.seller(tx.settings), profiles.buyer(tx, sale.org_id)
     if kind == "receipt":
-        more["meterai_idr"] = tax.meterai_idr(amounts["total_idr"], tax.rules_in_force(tx))
+        more["meterai_idr"] = tax.meterai_idr(amounts["total_idr"], tax_rates.in_force(tx))
     # Held until the commit: a number that is rolled back is the next one's, and dates never cross.
     leases.lock(tx, "documents")
     now, zone = tx.now, tx.settings.time_zone

@@ -9,7 +9,7 @@ from gardu.errors import FieldError
 from gardu.messages import Message, message_of
 from gardu.models import BillingProfile, BuyerType, Language, Party
 from gardu.spec.fields import Email, Input, Name, Note, fold_case
-from gardu_server.billing import tax
+from gardu_server.billing import tax, tax_rates
 from gardu_server.core import tax_ids
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
@@ -87,7 +87,7 @@ def buyer(tx: Tx, org_id: str) -> Party:
 
 def levy_for(tx: Tx, org_id: str, price_idr: int) -> tax.Levy:
     buyer_type = of(tx, org_id).buyer_type
-    return tax.levy(price_idr, tax.rules_in_force(tx), buyer_type, is_pkp=tx.settings.seller_pkp)
+    return tax.levy(price_idr, tax_rates.in_force(tx), buyer_type, is_pkp=tx.settings.seller_pkp)
 
 
 def replace(tx: Tx, caller: Caller, wanted: ProfileIn) -> BillingProfile:

@@ -10,7 +10,7 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import Settlement
 from gardu.spec.fields import Input, Note, Rupiah
-from gardu_server.billing import ledger, tax, wallets
+from gardu_server.billing import ledger, tax, tax_rates, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus
@@ -38,7 +38,7 @@ class TransferIn(Input):
 
 
 def settlement_of(tx: Tx, due: tax.Levy, transfer: TransferIn) -> Settlement:
-    rules = tax.rules_in_force(tx)
+    rules = tax_rates.in_force(tx)
     received_idr = due.payable_idr if transfer.received_idr is None else transfer.received_idr
     splits = tax.splits(due, rules)
     if received_idr not in splits:

@@ -13,7 +13,7 @@ from sqlalchemy import or_, select, update
 from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import Settlement
-from gardu_server.billing import tax, wallets
+from gardu_server.billing import tax, tax_rates, wallets
 from gardu_server.billing.chart import Kind
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.loop import suppress_and_log
@@ -54,7 +54,7 @@ def with_payment_url(platform: Platform, top_up_id: str) -> answers.TopUp:
     """Ask the gateway for a payment page, unless it has one or needs none. Safe to repeat."""
     with platform.read() as tx:
         top_up = tx.get_one(TopUp, top_up_id)
-        view, qris_limit_idr = top_ups.view(tx, top_up), tax.rules_in_force(tx).qris_limit_idr
+        view, qris_limit_idr = top_ups.view(tx, top_up), tax_rates.in_force(tx).qris_limit_idr
     gateway = gateway_of(platform.settings)
     if not (gateway and view.expires_at and _needs_payment_url(top_up)):
         return view

@@ -11,7 +11,7 @@ from gardu import models as answers
 from gardu.messages import Message
 from gardu.models import Language, PaymentMethod
 from gardu.spec.fields import Input, Rupiah, fold_case
-from gardu_server.billing import tax, wallets
+from gardu_server.billing import tax, tax_rates, wallets
 from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
@@ -147,7 +147,7 @@ def _method(tx: Tx, levy: tax.Levy, wanted: PaymentMethod | None) -> PaymentMeth
         return BANK_TRANSFER if obstacle else "gateway"
     if wanted != BANK_TRANSFER and obstacle:
         raise Invalid("method", obstacle)
-    if wanted == "qris" and levy.total_idr > (limit_idr := tax.rules_in_force(tx).qris_limit_idr):
+    if wanted == "qris" and levy.total_idr > (limit_idr := tax_rates.in_force(tx).qris_limit_idr):
         amounts = {"total_idr": levy.total_idr, "max_idr": levy.price_within_idr(limit_idr)}
         raise Invalid("amount_idr", Message("finance.over_qris", limit_idr=limit_idr, **amounts))
     return wanted

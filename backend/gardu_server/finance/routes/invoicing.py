@@ -5,7 +5,7 @@ from pydantic import Field
 
 from gardu.models import BillingProfile, Document, DocumentKind, Language, Page, Statement, TaxRules
 from gardu.spec.fields import Input, Note, Rupiah
-from gardu_server.billing import tax
+from gardu_server.billing import tax_rates
 from gardu_server.finance.invoicing import documents, pdfs, profiles, sales, statements
 from gardu_server.http import downloads
 from gardu_server.http.routing import CurrentPlatform, Paging, page
@@ -58,7 +58,7 @@ def set_billing_profile(
 def list_tax_rules(platform: CurrentPlatform) -> Page[TaxRules]:
     """Past, current and scheduled, the latest first."""
     with platform.read() as tx:
-        return Page(items=list(tax.rules_history(tx))[::-1])
+        return Page(items=list(tax_rates.history(tx))[::-1])
 
 
 @router.get("/documents")
@@ -120,10 +120,10 @@ def get_statement_pdf(
 
 @admin.post("/tax-rules", status_code=201)
 def change_tax_rules(
-    body: tax.RulesIn, caller: CurrentCaller, idempotency: IdempotencyKey
+    body: tax_rates.RulesIn, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> TaxRules:
     """Top-ups that were made earlier keep their tax."""
-    return idempotency.run(TaxRules, body, lambda tx: tax.change_rules(tx, caller, body))
+    return idempotency.run(TaxRules, body, lambda tx: tax_rates.change(tx, caller, body))
 
 
 @admin.get("/documents")

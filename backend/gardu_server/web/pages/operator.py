@@ -5,7 +5,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gardu_server.billing import account_status, ledger, prices, quota_requests, tax
+from gardu_server.billing import account_status, ledger, prices, quota_requests, tax_rates
 from gardu_server.billing.metering import refunds, summaries
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest, Rows
@@ -100,7 +100,7 @@ def price_list(ctx: PageContext, tx: Tx) -> PageData:
         "rows": prices.list_history(tx, None, ctx.paging()),
         "types": prices.list_gpu_types(tx, None, PageRequest(200)).items,
         "models": shared_models.list_models(tx, ctx.paging("models")),
-        "rules": list(tax.rules_history(tx))[::-1],
+        "rules": list(tax_rates.history(tx))[::-1],
     }
 
 
