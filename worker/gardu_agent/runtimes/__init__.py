@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gardu.errors import GarduError, InputError
+from gardu.errors import InputError
+from gardu.messages import verbatim
 from gardu_agent.runtimes.base import Runtime, Unusable
 from gardu_agent.runtimes.container import ContainerRuntime
 from gardu_agent.runtimes.pod import PodRuntime
@@ -30,7 +31,5 @@ def choose(name: str | None, exposed: Sequence[Path] = (), hidden: Sequence[Path
             if name:
                 raise
             reasons.append(str(error.reason))
-    raise GarduError(
-        f"{', and '.join(reasons)}; see 'gardu doctor', "
-        "or use --runtime process if you trust everyone who runs jobs"
-    )
+    advice = "see 'gardu doctor', or use --runtime process if you trust everyone who runs jobs"
+    raise Unusable(verbatim(", and ".join(reasons)), verbatim(advice))  # Only a CLI shows it.
