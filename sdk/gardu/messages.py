@@ -20,6 +20,7 @@ from gardu import money, units
 Language = Literal["id", "en"]
 LOCALE_DIR = Path(__file__).with_name("locale")
 _INDONESIAN_MARKS = str.maketrans(",.", ".,")
+_MAX_NESTED_LENGTH = 100_000
 
 
 @dataclass(frozen=True, init=False)
@@ -130,13 +131,16 @@ class _Formatter(Formatter):
 
     def __init__(self, language: Language) -> None:
         self._language = language
+        self._nested: dict[tuple[int, str], str] = {}
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        if isinstance(value, dict):
-            return Message.from_json(value).render(self._language)
-        if isinstance(value, list):
-            separator = {"": ", ", "spaces": " ", "lines": "\n"}[format_spec]
-            return separator.join(self.format_field(item, "") for item in value)
+        if isinstance(value, dict | list):
+            # An entry may name a parameter twice, so the time and the length could double with
+            # each level of a message that a node or a job has sent.
+            key = id(value), format_spec
+            if key not in self._nested:
+                self._nested[key] = self._format_nested(value, format_spec)[:_MAX_NESTED_LENGTH]
+            return self._nested[key]
         if format_spec == "idr":
             return money.format_idr(value)
         if format_spec == "duration":
@@ -145,6 +149,12 @@ class _Formatter(Formatter):
         if self._language == "id" and isinstance(value, int | float):
             return text.translate(_INDONESIAN_MARKS)
         return text
+
+    def _format_nested(self, value: dict[str, Any] | list[Any], format_spec: str) -> str:
+        if isinstance(value, dict):
+            return Message.from_json(value).render(self._language)
+        separator = {"": ", ", "spaces": " ", "lines": "\n"}[format_spec]
+        return separator.join(self.format_field(item, "") for item in value)
 
     def _duration(self, short: str) -> str:
         """In words for an Indonesian, who may well read `2h` as two hari."""

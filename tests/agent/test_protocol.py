@@ -36,6 +36,7 @@ def test_what_cannot_be_stored_or_shown_on_one_line_is_replaced():
     [
         pytest.param(7, id="number"),
         pytest.param("x" * 60_000, id="too-long"),
+        pytest.param({"code": "a.b", "params": {"c": float("nan")}}, id="not-json"),
         pytest.param({"code": "../a.b", "params": {}}, id="bad-code"),
         pytest.param({"code": "a.b", "params": {"\0": 1}}, id="bad-name"),
         pytest.param({"code": "a.b", "params": {"c": {"code": 1, "params": {}}}}, id="bad-inner"),

@@ -124,6 +124,16 @@ def test_a_message_that_this_version_cannot_write_shows_its_facts(code):
     assert Message(code, node="n1").render("id") == f"{code} {{'node': 'n1'}}"
 
 
+def test_a_message_that_doubles_at_each_level_stays_small(monkeypatch):
+    lookups = []
+    monkeypatch.setattr(messages, "_template", lambda *entry: lookups.append(entry) or "{v}{v}")
+    message = "x" * 1000
+    for _ in range(12):
+        message = Message("x.x", v=message)
+    assert len(str(message)) <= 200_000
+    assert len(lookups) == 12
+
+
 def test_an_error_gives_its_message_or_its_text():
     assert message_of(ValueError(verbatim("ours"))) == verbatim("ours")
     assert message_of(OSError(2, "theirs")) == verbatim("[Errno 2] theirs")

@@ -194,3 +194,8 @@ def test_a_preparation_leaves_its_refusal_for_the_agent(tmp_path, monkeypatch, c
         f"error: {refusal}\n",
     )
     assert refusal.render("id").startswith("rows.jsonl, baris 2: harus berupa satu objek")
+
+    monkeypatch.setenv("HOME", str(tmp_path / "absent"))
+    with pytest.raises(SystemExit) as ending:
+        main("prepare")
+    assert ending.value.code == BAD_INPUT_EXIT_CODE

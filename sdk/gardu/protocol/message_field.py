@@ -25,7 +25,7 @@ def _validate(value: object, *, is_one_line: bool) -> Message:
     cleaned = _clean(value, is_one_line, depth=0)
     if not isinstance(cleaned, dict):
         raise ValueError("must be text, or a code with parameters")
-    if len(json.dumps(cleaned, ensure_ascii=False)) > _MAX_JSON_LENGTH:
+    if len(json.dumps(cleaned, ensure_ascii=False, allow_nan=False)) > _MAX_JSON_LENGTH:
         raise ValueError("is too long")
     return Message.from_json(cleaned)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,19 @@ def test_the_probe_gives_the_drivers_own_error(driver, name, vendor, call):
     assert gpu_probe.start_problem(runtime, vendor(), GPU) is None
     (driver / "not ready").touch()
     assert str(gpu_probe.start_problem(runtime, vendor(), GPU)) == f"{call} failed with error 802"
+
+
+def test_a_warning_before_the_drivers_error_does_not_hide_a_fabric_that_is_not_ready(driver):
+    class WithOneNoisyStream(ProcessRuntime):
+        def launch(self, spec, env, packages):
+            command = ["sh", "-c", 'echo "[a warning]"; exec "$@" 2>&1', "sh", *spec.command]
+            return super().launch(replace(spec, command=command), env, packages)
+
+    (driver / "not ready").touch()
+    inventory = SimpleNamespace(vendor=Nvidia(), gpus=[GPU])
+    [fault] = self_test.probe_faults(WithOneNoisyStream(), inventory, [0])
+    assert fault.awaits_fabric
+    assert str(fault.what) == "CUDA cannot start on GPU 0: cuInit failed with error 802"
 
 
 def test_a_driver_that_only_the_agent_can_reach_does_not_pass(driver):

@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 from gardu_agent.supervisor.log_writer import Masker
 
 
-def letters(alphabet, **sizes):
+def byte_strings(alphabet, **sizes):
     return st.text(alphabet, **sizes).map(str.encode)
 
 
 @given(
-    st.lists(letters("ab", min_size=4, max_size=6), min_size=1, max_size=3),
-    st.lists(letters("ab\n", max_size=9), max_size=12),
+    st.lists(byte_strings("ab", min_size=4, max_size=6), min_size=1, max_size=3),
+    st.lists(byte_strings("ab\n", max_size=9), max_size=12),
 )
 def test_no_secret_shows_however_the_output_is_cut(secrets, pieces):
     masker = Masker(secrets)

@@ -59,6 +59,7 @@ def test_an_idle_agent_loads_neither_a_replicas_http_client_nor_the_catalogues()
         pytest.param(json.dumps(REFUSED.to_json()), str(REFUSED), True, id="same-as-the-log"),
         pytest.param(json.dumps(REFUSED.to_json()), "There is no '***'.", False, id="masked"),
         pytest.param('{"code": 1}', "No data.", False, id="malformed"),
+        pytest.param("[" * 8000, "No data.", False, id="deep"),
         pytest.param(None, "No data.", False, id="older-image"),
     ],
 )

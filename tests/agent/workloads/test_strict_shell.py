@@ -137,8 +137,8 @@ def test_a_script_stops_at_its_first_failure_and_at_nothing_else(shell, case, tm
     if (shell, case) == ("bash", "same-line"):
         exit_code = 1
     done, failed_at = run(shell, text, tmp_path)
-    said = " ".join(done.stdout.replace("\n", " ").split(" ")).replace("  ", " ").strip()
-    assert (done.returncode, failed_at, said) == (exit_code, lines, output), done.stderr
+    printed = " ".join(done.stdout.replace("\n", " ").split(" ")).replace("  ", " ").strip()
+    assert (done.returncode, failed_at, printed) == (exit_code, lines, output), done.stderr
 
 
 @pytest.mark.parametrize("shell", SHELLS)

@@ -63,6 +63,7 @@ def _problem_of(error: child.ChildFailed) -> Message:
     message = message_of(error)
     if error.exit_code == memory_patterns.REFUSED_EXIT_CODE:
         with suppress(KeyError, TypeError, ValueError):  # The driver may have printed last.
-            why, params = json.loads(message.params["text"])
+            text = message.params["text"]  # A container's is its whole output, in one line.
+            why, params = json.loads(text[text.rindex('["') :])
             return Message(f"agent.probe_{why}", **params)
     return message

@@ -124,9 +124,8 @@ class ContainerRuntime(Runtime):
             log.warning("a container could not be removed", name=name, error=str(error))
         problem = state.get("Error") or ("it lost the container" if state.get("Running") else "")
         if state.get("Status") in ("created", "configured", "initialized"):
-            problem = (
-                problem or log_tail[-500:].strip() or "it did not start"
-            )  # Podman keeps no error.
+            # Podman keeps no error.
+            problem = problem or log_tail[-500:].strip() or "it did not start"
         if "/bin/sh" in problem:
             message = Message("agent.image_has_no_shell")
             return Failure(code="image_error", message=message, retriable=False)

@@ -133,10 +133,10 @@ class Engine:
                     if give_up.wait(0.05) or time.monotonic() > deadline:
                         process.kill()
                         process.wait()
-                        late = AttemptError(
-                            "image_error", Message("agent.pull_timed_out", image=name)
-                        )
-                        raise Abandoned if give_up.is_set() else late
+                        if give_up.is_set():
+                            raise Abandoned
+                        message = Message("agent.pull_timed_out", image=name)
+                        raise AttemptError("image_error", message)
                 output.seek(0)
                 text = " ".join(output.read().split())[-500:]
             if process.returncode == 0:

@@ -28,9 +28,8 @@ _Signature = list[int]  # What any change to a file alters.
 
 
 class Changes(NamedTuple):
-    changed: dict[
-        str, tuple[Path, _Signature]
-    ]  # By path: a link to the file that the job cannot undo.
+    # By path: a link to the file that the job cannot undo.
+    changed: dict[str, tuple[Path, _Signature]]
     removed: list[str]
     left_out: list[str]
 
@@ -40,10 +39,8 @@ class FolderSync:
         """What lies beside `folder` is the agent's alone."""
         self.folder = folder
         self._server, self._route = server, f"/v1/agent/attempts/{attempt_id}/volumes/{which}"
-        self._signatures_file, self._frozen = (
-            folder.with_suffix(".json"),
-            folder.with_suffix(".frozen"),
-        )
+        self._signatures_file = folder.with_suffix(".json")
+        self._frozen = folder.with_suffix(".frozen")
 
     def mover(self, give_up: threading.Event, advance: Advance | None = None) -> Mover:
         def on_progress(size_bytes: int) -> None:
@@ -149,11 +146,8 @@ class FolderSync:
                 yield prefix + name, name, descriptor
 
     def _signatures(self) -> dict[str, _Signature]:
-        return (
-            dict(json.loads(self._signatures_file.read_bytes()))
-            if self._signatures_file.exists()
-            else {}
-        )
+        file = self._signatures_file
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     def _save_signatures(self, signatures: dict[str, _Signature]) -> None:
         draft = self._signatures_file.with_suffix(".draft")

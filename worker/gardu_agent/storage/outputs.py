@@ -45,9 +45,8 @@ def find(
         collected = {output.file for output in found}
         chosen = _in_job_folder(workspace, globs, note, unreadable)
         made = _resolved(workspace, workspace.work, chosen, strays)
-        found += _without_clashes(
-            found, [output for output in made if output.file not in collected]
-        )
+        new = [output for output in made if output.file not in collected]
+        found += _without_clashes(found, new)
     if strays:
         note(f"Not collected, as it is not a file of the job's own: {_first_names(strays)}")
     return sorted(found), unreadable

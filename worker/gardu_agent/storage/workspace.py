@@ -56,9 +56,8 @@ class Workspace:
         """Make the job's own files that user's. It is done before anything of the job has run."""
         own = [self.work, self.output, self.home, self.tmp]
         own += [self.progress_file, self.inputs_file, self.env_file]
-        own += [
-            Path(entry) for folder in (self.work, self.home) for entry in file_tree.walk(folder)
-        ]
+        for folder in (self.work, self.home):
+            own += map(Path, file_tree.walk(folder))
         for path in own:
             os.chown(path, *user, follow_symlinks=False)
 

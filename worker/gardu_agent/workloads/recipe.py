@@ -21,7 +21,7 @@ from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import variables
 
 _NOTE_PREFIX = "[gardu] "
-_MOST_REFUSAL_BYTES, _MOST_REFUSAL_OBJECTS = 8192, 16
+_MOST_REFUSAL_BYTES = 8192
 
 
 class Recipe(Workload):
@@ -101,10 +101,8 @@ class Recipe(Workload):
 def refusal(home: Path, logged: str) -> Message:
     """The recipe's own message, if it says exactly what the log does, where secrets are masked."""
     saved = read_from(home / protocol.REFUSAL_FILE, 0, _MOST_REFUSAL_BYTES)
-    # The job can write this file, and messages that repeat each other grow without bound.
-    if saved.count(b"{") <= _MOST_REFUSAL_OBJECTS:
-        with suppress(ValueError):
-            message: Message = TypeAdapter(AnyMessage).validate_json(saved)
-            if str(message) == logged:
-                return message
+    with suppress(ValueError):  # The job can write anything in this file.
+        message: Message = TypeAdapter(AnyMessage).validate_json(saved)
+        if str(message) == logged:
+            return message
     return verbatim(logged)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -23,7 +24,8 @@ def main(stage: str) -> None:
         getattr(module, stage)(recipe)
     except InputError as error:
         if stage == "prepare":  # The agent makes it the job's reason.
-            (Path.home() / REFUSAL_FILE).write_text(json.dumps(message_of(error).to_json()))
+            with suppress(OSError):  # The job's `env` may have moved HOME. The log says it too.
+                (Path.home() / REFUSAL_FILE).write_text(json.dumps(message_of(error).to_json()))
         print(f"error: {error}", file=sys.stderr)
         sys.exit(BAD_INPUT_EXIT_CODE)
 
