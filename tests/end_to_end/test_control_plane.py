@@ -12,7 +12,7 @@ from tests.support.processes import eventually, is_alive
 from tests.support.servers import Postgres
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR, Embedded, Separate
 
-NODE_DEAD_SECONDS = 6
+NODE_DEAD_SECONDS = 8
 # Prints numbered lines until a file appears, then how long it ran by its own clock.
 COUNTER = """
 import os, sys, time

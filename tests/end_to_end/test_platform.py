@@ -125,7 +125,7 @@ def test_a_machine_joins_with_a_token_and_comes_back_without_one(tmp_path):
 
 
 def test_the_worker_provisions_a_local_node_again_when_its_agent_dies(tmp_path):
-    with Embedded(tmp_path, nodes=1, node_dead_seconds=3) as stack:
+    with Embedded(tmp_path, nodes=1, node_dead_seconds=8) as stack:
         [agent] = stack.services["up"].descendants()
         agent.kill()
         eventually(lambda: not is_alive(agent.pid))

@@ -1,5 +1,6 @@
 """Assembles the ASGI application: middleware, the model gateway, the API and the dashboard."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import cache, partial
@@ -82,8 +83,10 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         app.state.agent_threads = CapacityLimiter(_AGENT_THREADS)
+        following = asyncio.create_task(watchdog.follow_event_loop())
         async with gateway.state.running():
             yield
+        following.cancel()
 
     app = FastAPI(
         title="Gardu",

@@ -1,3 +1,4 @@
+import asyncio
 from datetime import timedelta
 
 from gardu_server.jobs.ending import repairs
@@ -16,3 +17,24 @@ def test_a_freeze_in_the_middle_of_a_check_loses_no_node(world, monkeypatch):
         world.watchdog.look()
     world.watchdog.look()
     assert customer.job(job_id).state == "running"
+
+
+def test_silence_counts_only_while_the_event_loop_could_hear_a_node(world):
+    customer = world.customer()
+    job_id = customer.start()
+
+    async def run_once():
+        following = asyncio.create_task(world.watchdog.follow_event_loop())
+        await asyncio.sleep(0)
+        following.cancel()
+
+    def state_after_silence(*, is_blocked):
+        for _ in range(20):
+            world.now += timedelta(seconds=2)
+            if not is_blocked:
+                asyncio.run(run_once())
+            world.watchdog.step()
+        return customer.job(job_id).state
+
+    assert state_after_silence(is_blocked=True) == "running"
+    assert state_after_silence(is_blocked=False) == "queued"

@@ -4,6 +4,7 @@ It runs in the API, where agents connect, and judges only time through which it 
 So the server's own downtime never makes a healthy node look lost.
 """
 
+import asyncio
 import threading
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
@@ -31,6 +32,7 @@ class Watchdog:
         self._lock = threading.Lock()
         self._listening_since = platform.clock()
         self._last_look_at: datetime | None = None
+        self._event_loop_ran_at: datetime | None = None
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -44,7 +46,20 @@ class Watchdog:
         return self.connections > _HEARTBEATS_PER_SECOND * _SLOWEST_HEARTBEAT_SECONDS
 
     def running(self) -> AbstractContextManager[None]:
-        return running_loop(self._platform, bus.WATCHDOG, self.look, self._period.total_seconds())
+        return running_loop(self._platform, bus.WATCHDOG, self.step, self._period.total_seconds())
+
+    async def follow_event_loop(self) -> None:
+        """Runs in the event loop that serves the agents' connections."""
+        while True:
+            self._event_loop_ran_at = self._platform.clock()
+            await asyncio.sleep(self._period.total_seconds())
+
+    def step(self) -> None:
+        """No node can be heard while that loop is starting or blocked."""
+        ran_at = self._event_loop_ran_at
+        if ran_at is None or self._platform.clock() - ran_at > self._silence / 2:
+            self._last_look_at = None
+        self.look()
 
     def hear(self, node_id: str) -> None:
         """Note a sign of life. All are written together, in one transaction for each look."""
