@@ -130,6 +130,9 @@ def test_its_own_agent_works_for_this_server_and_can_be_upgraded(release, tmp_pa
     source = io.BytesIO(git("archive", commit, "sdk", "worker", "backend"))
     with tarfile.open(fileobj=source) as packed:
         packed.extractall(tmp_path / "old", filter="data")
+    # 0.1.0 spawns with `setsid`, which conda's build of Python lacks.
+    for supervisor in (tmp_path / "old").glob("worker/gardu_agent/supervisor.py"):
+        supervisor.write_text(supervisor.read_text().replace("setsid=True", "setpgroup=0"))
     env = {"PYTHONPATH": ":".join(map(str, (tmp_path / "old").iterdir()))}
     where = [sys.executable, "-c", "import gardu_agent; print(gardu_agent.__file__)"]
     assert subprocess.check_output(where, env=clean_env(**env), text=True).startswith(str(tmp_path))

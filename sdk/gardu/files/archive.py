@@ -125,8 +125,15 @@ class _BoundedHeader(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         stream = cast(_ArchiveStream, archive.fileobj)
-        with stream.reading_header():
-            entry = super().fromtarfile(archive)
+        is_first = stream.tell() == 0
+        try:
+            with stream.reading_header():
+                entry = super().fromtarfile(archive)
+        except tarfile.InvalidHeaderError:
+            if is_first:
+                raise
+            # tarfile would take it for the end, and leave the rest out.
+            raise tarfile.ReadError(Message("files.damaged_header")) from None
         if entry.size < 0 or (entry.size > _MAX_HEADER_BYTES and not entry.isreg()):
             raise InputError(Message("files.oversized_header"))
         return entry
@@ -157,7 +164,7 @@ def _opened(path: Path) -> Iterator[tarfile.TarFile]:
             tarfile.open(fileobj=stream, mode="r:", tarinfo=_BoundedHeader) as archive,
         ):
             yield archive
-            # tarfile takes a damaged header for the end, and gzip checks its sum only at its own.
+            # tarfile takes a zeroed header for the end, and gzip checks its sum only at its own.
             if stream.read(_MAX_PADDING_BYTES).strip(b"\0") or stream.read(1):
                 raise tarfile.ReadError(Message("files.damaged_header"))
     except InputError:
