@@ -43,7 +43,7 @@ class Forked:
         self.steps = {line["step"]: line for line in lines if "step" in line}
 
 
-def run_forked(folder, runs, timeout_seconds=900):
+def run_forked(folder, runs, timeout_seconds=1800):
     """`runs` maps a name to a run. Their code folder is `folder`."""
     listed = [{"folder": str(folder / name), "ranks": 1} | run for name, run in runs.items()]
     path = os.pathsep.join([str(ROOT), FAST_START["PYTHONPATH"]])

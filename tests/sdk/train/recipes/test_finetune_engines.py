@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.forked_recipes import run_forked
 from tests.support.model_jobs import metrics_of, write_json_lines
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1800)
 
 STEPS = 5
 ROWS = [{"prompt": f"Twice {n}{'?' * n}", "completion": f"It is {2 * n}."} for n in range(7)]

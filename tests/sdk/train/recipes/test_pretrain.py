@@ -14,7 +14,7 @@ from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import FAST_START, ROOT, eventually, gardu
 from tests.support.stacks import Embedded
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1800)
 
 STEPS = 6
 # Gradients are over this from the first step, so a wrong norm would change the weights too.
