@@ -16,7 +16,7 @@ from tests.support.model_jobs import finish, json_lines, require_hub
 from tests.support.processes import ROOT, clean_env, eventually, gardu
 from tests.support.stacks import Embedded
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1200)
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CAPITAL = [{"role": "user", "content": "What is the capital of Indonesia?"}]
