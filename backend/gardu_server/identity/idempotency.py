@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fastapi import Header, Request, Response
 from pydantic import BaseModel
-from sqlalchemy import LargeBinary, delete, update
+from sqlalchemy import LargeBinary, bindparam, delete, update
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu.messages import Message
@@ -45,6 +45,9 @@ class StoredAnswer(Table):
     request_hash: Mapped[str]
     answer: Mapped[bytes] = mapped_column(LargeBinary)
     created_at: Mapped[datetime] = mapped_column(index=True)
+
+
+_SAVE = update(StoredAnswer).filter_by(owner=bindparam("of_owner"), key=bindparam("of_key"))
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class IdempotentRequest:
             if _SECRET_FIELDS & set(answer.model_fields):
                 nonce = os.urandom(_NONCE_BYTES)
                 stored = nonce + self._cipher().encrypt(nonce, stored, None)
-            tx.change(update(StoredAnswer).filter_by(**row_key).values(answer=stored))
+            tx.change(_SAVE, {"of_owner": owner, "of_key": row_key["key"], "answer": stored})
             return result
 
     def _replay(self, answer: type[_Answer], stored: StoredAnswer, request_hash: str) -> _Answer:

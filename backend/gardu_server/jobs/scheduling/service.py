@@ -27,6 +27,8 @@ _MOST_PLACES = 100
 _MOST_EXPLANATIONS = 1000
 # The most of the leader's time that each may take.
 _PLANNING_SHARE, _EXPLAINING_SHARE = 0.2, 0.05
+# Placing ten jobs together costs little more than placing one, so a busy leader lets them gather.
+_LONGEST_BATCHING_SECONDS = 0.15
 _FURTHEST_ESTIMATE_S = 100 * 365 * 86400  # Limits of a year can add up to more than a date holds.
 _OUTCOMES = {
     StopReason.PREEMPTED: outcomes.SPOT_PREEMPTED,
@@ -53,6 +55,8 @@ def running(platform: Platform) -> Iterator[None]:
         rested_at = began_at + (time.monotonic() - began_at) / _PLANNING_SHARE
         must_explain = planned is not None and _carry_out(platform, *planned)
         applied_at = time.monotonic()
+        batching_seconds = min((applied_at - began_at) / _PLANNING_SHARE, _LONGEST_BATCHING_SECONDS)
+        rested_at = max(rested_at, applied_at + batching_seconds)
         if planned and must_explain and applied_at >= next_explanation_at:
             _explain(platform, *planned)
             must_explain = False
