@@ -129,7 +129,7 @@ class _BoundedHeader(tarfile.TarInfo):
         try:
             with stream.reading_header():
                 entry = super().fromtarfile(archive)
-        except tarfile.InvalidHeaderError:
+        except tarfile.InvalidHeaderError:  # type: ignore[attr-defined]
             if is_first:
                 raise
             # tarfile would take it for the end, and leave the rest out.
