@@ -19,7 +19,7 @@ from gardu import money, units
 
 Language = Literal["id", "en"]
 LOCALE_DIR = Path(__file__).with_name("locale")
-_INDONESIAN_MARKS = str.maketrans(",.", ".,")
+INDONESIAN_MARKS = str.maketrans(",.", ".,")
 _MAX_NESTED_LENGTH = 100_000
 
 
@@ -147,7 +147,7 @@ class _Formatter(Formatter):
             return self._duration(units.format_seconds(value))
         text = units.format_bytes(value) if format_spec == "bytes" else format(value, format_spec)
         if self._language == "id" and isinstance(value, int | float):
-            return text.translate(_INDONESIAN_MARKS)
+            return text.translate(INDONESIAN_MARKS)
         return text
 
     def _format_nested(self, value: dict[str, Any] | list[Any], format_spec: str) -> str:

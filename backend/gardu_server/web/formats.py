@@ -13,6 +13,7 @@ from babel.dates import format_date
 from markupsafe import Markup
 from ruamel.yaml import YAML
 
+from gardu.messages import INDONESIAN_MARKS
 from gardu.money import format_idr
 from gardu_server.core import dates
 from gardu_server.core.translation import current_language
@@ -20,7 +21,6 @@ from gardu_server.web.context import current
 from gardu_server.web.i18n import gettext
 
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
-_SWAPPED_MARKS = str.maketrans(",.", ".,")
 NOTHING = "–"
 
 
@@ -35,7 +35,7 @@ def number(value: float | None, decimals: int = 0) -> str:
     text = f"{value:,.{decimals}f}"
     text = text.rstrip("0").rstrip(".") if decimals else text
     if current_language.get() == "id":
-        return text.translate(_SWAPPED_MARKS)
+        return text.translate(INDONESIAN_MARKS)
     # English groups by spaces, since a comma beside Rp74.000 would read as a decimal mark.
     return text.replace(",", "\u202f")
 

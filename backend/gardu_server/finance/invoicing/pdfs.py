@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from gardu.messages import Language, Message, sentences
+from gardu.messages import INDONESIAN_MARKS, Language, Message, sentences
 from gardu.models import TopUp, UsageGroup
 from gardu.money import format_idr
 from gardu_server.billing import tax
@@ -189,4 +189,4 @@ def _usage(sheet: Sheet, heading: Message, groups: list[UsageGroup]) -> None:
 
 def _decimal(number: float | None) -> str:
     """With the same marks as the rupiah beside it, in either language."""
-    return "–" if number is None else f"{number:,.2f}".translate(str.maketrans(",.", ".,"))
+    return "–" if number is None else f"{number:,.2f}".translate(INDONESIAN_MARKS)
