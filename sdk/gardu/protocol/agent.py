@@ -5,7 +5,7 @@ Telemetry alone is sent once: a lost message leaves a gap in a chart.
 An older agent keeps working, so only add: to its messages, fields with defaults.
 """
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
@@ -75,6 +75,30 @@ class Hardware(BaseModel):
     infiniband: list[Note]
 
 
+class Protection(StrEnum):
+    """What a node needs to serve several organisations at once."""
+
+    NETWORK = "network"  # A private network with outbound rules, for a job on one node.
+    GANG_NETWORK = "gang_network"  # The same across nodes.
+    CPU = "cpu"
+    MEMORY = "memory"
+    PROCESSES = "processes"
+    SCRATCH = "scratch"
+
+
+class MissingProtection(BaseModel):
+    protection: Protection
+    reason: OneLineMessage
+    fix: OneLineMessage
+
+
+class Allocatable(BaseModel):
+    """What all of a node's jobs may use together. By default each gets its GPUs' share."""
+
+    cpus: float = Field(gt=0, le=10**5)
+    memory_mib: int = Field(gt=0, lt=2**31)
+
+
 class Hello(BaseModel):
     type: Literal["hello"] = "hello"
     gpu_type: Slug
@@ -90,6 +114,9 @@ class Hello(BaseModel):
     mount_id: Name | None = None  # The same on all the nodes that share that folder.
     # The machine, as Kubernetes or Slurm names it.
     host: Annotated[str, Field(pattern="^[A-Za-z0-9_.-]{1,253}$")] | None = None
+    # None from an agent that knows of no protections, and so has none.
+    missing_protections: Annotated[list[MissingProtection], Field(max_length=16)] | None = None
+    allocatable: Allocatable | None = None
 
     @model_validator(mode="after")
     def _wiring_covers_the_gpus(self) -> Self:
@@ -136,6 +163,8 @@ class AttemptReport(BaseModel):
     has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
     delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
+    has_joined_gang: bool = False  # Its end of the gang's private network is up.
+    outbound_bytes: _Offset = 0  # What has left the private network from this node.
     milestones: Milestones = Milestones()
     failure: Failure | None = None
     log_bytes: _Offset = 0
@@ -232,6 +261,27 @@ class OutputsListing(BaseModel):
     files: list[Output]  # Each path starts with its job's id.
 
 
+class Peer(BaseModel):
+    address: str  # Of the machine.
+    has_joined: bool = False
+
+
+class GangNetwork(BaseModel):
+    key: str = Field(
+        repr=False
+    )  # Random. Each node derives all the VNIs and MAC addresses from it.
+    peers: list[Peer]  # By rank, with this node among them.
+
+
+class OutboundPolicy(BaseModel):
+    """What a job may reach outside its private network. A change applies to a running job."""
+
+    is_enabled: bool = True  # If not, it reaches nothing at all.
+    allowed: list[str] = []  # Besides the internet. Each is a `Destination`.
+    allows_mail: bool = False
+    max_mbit_per_s: int | None = None
+
+
 class Assignment(BaseModel):
     attempt_id: str
     job_id: str
@@ -278,6 +328,13 @@ class Assignment(BaseModel):
     log_limit_bytes: int
     max_unpacked_bytes: int
     max_output_bytes: int
+    # For each node, if the spec asks. Otherwise the job gets its GPUs' share of `Allocatable`.
+    cpus: float | None = None
+    memory_mib: int | None = None
+    # Sent until the command has started, to a gang whose nodes all have that protection.
+    gang_network: GangNetwork | None = None
+    outbound: OutboundPolicy = OutboundPolicy()
+    rdma_pkey: int | None = None  # The organisation's InfiniBand partition.
 
 
 class Undelivered(BaseModel):

@@ -1,0 +1,36 @@
+"""A place outside a job's network: a range, an address or a host name, with or without a port."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+from gardu.errors import InputError
+from gardu.messages import Message
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+# With a port, an IPv6 address goes in brackets, as in a URL.
+_WITH_PORT = re.compile(r"(?:\[(?P<bracketed>[^]]+)\]|(?P<plain>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
+_HOST_NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}\.?")
+
+
+class Destination(NamedTuple):
+    host: Network | str
+    port: int | None = None  # None for all of them.
+
+    @classmethod
+    def parse(cls, text: str) -> "Destination":
+        """Such as `10.1.0.0/16`, `mirror.internal:443` or `[fd12::7]:9000`."""
+        host, port = text.strip().lower(), None
+        if found := _WITH_PORT.fullmatch(host):
+            host = found["bracketed"] or found["plain"]
+            port = int(found["port"]) if found["port"] else None
+        if port is None or 0 < port < 2**16:
+            if _HOST_NAME.fullmatch(host):
+                return cls(host, port)
+            try:
+                if "%" not in host:
+                    return cls(ipaddress.ip_network(host), port)
+            except ValueError:
+                pass
+        raise InputError(Message("spec.not_a_destination", text=text))
