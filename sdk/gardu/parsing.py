@@ -1,5 +1,6 @@
-"""Amounts and durations as people write them."""
+"""Amounts, durations and sizes as people write them."""
 
+import math
 import re
 import unicodedata
 from decimal import Decimal
@@ -41,6 +42,8 @@ _SECONDS_PER_UNIT = {
 }
 # At most two decimals: three would be thousands to an Indonesian reader.
 _PART = re.compile(r"([0-9]+(?:[.,][0-9]{1,2})?)\s*([a-z]+)\s*")
+_MIB_PER_UNIT = {"k": Decimal(1) / 1024, "m": Decimal(1), "g": Decimal(2**10), "t": Decimal(2**20)}
+_SIZE = re.compile(r"(?P<number>[0-9]{1,15}(?:[.,][0-9]{1,9})?) ?(?:(?P<unit>[kmgt])i?b?)?")
 
 
 def parse_idr(text: str) -> int:
@@ -85,3 +88,16 @@ def parse_seconds(text: str) -> int:
     if seconds != int(seconds):
         raise InputError(Message("spec.duration_fraction", text=text))
     return int(seconds)
+
+
+def parse_memory_mib(text: str) -> int:
+    """Read `16GB`, `16Gi`, `16g` or `512 MiB`. As on a memory module, a GB is 1,024 MB."""
+    match = _SIZE.fullmatch(" ".join(unicodedata.normalize("NFKC", text).lower().split()))
+    if not match:
+        raise InputError(Message("spec.not_a_memory_size", text=text[:40]))
+    number = match["number"]
+    if not match["unit"]:
+        raise InputError(Message("spec.memory_needs_unit", number=number))
+    if re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", number):
+        raise InputError(Message("spec.ambiguous_decimal", text=number))
+    return math.ceil(Decimal(number.replace(",", ".")) * _MIB_PER_UNIT[match["unit"]])

@@ -16,3 +16,8 @@ def format_bytes(size_bytes: int) -> str:
         if size_bytes >= 2**power:
             return f"{round(size_bytes / 2**power, 1):g} {unit}"
     return f"{size_bytes} bytes"
+
+
+def format_mib(size_mib: int) -> str:
+    """Exactly, so that it can be read back: `16GiB` or `1536MiB`."""
+    return f"{size_mib}MiB" if size_mib % 1024 else f"{size_mib // 1024}GiB"

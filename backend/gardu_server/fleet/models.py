@@ -1,6 +1,7 @@
 from datetime import datetime
+from typing import Any
 
-from sqlalchemy import JSON, ForeignKey, Index, LargeBinary
+from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, false
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu.messages import Message
@@ -29,6 +30,13 @@ class Node(_Located, Table):
     wiring: Mapped[Json | None]
     hardware: Mapped[Json | None]
     host_memory_mib: Mapped[int | None]
+    # What all its jobs may use together. None until an agent has said.
+    allocatable_millicpus: Mapped[int | None]
+    allocatable_memory_mib: Mapped[int | None]
+    # As in `Hello`: None from an agent that knows of no protections.
+    missing_protections: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
+    is_protected: Mapped[bool] = mapped_column(default=False, server_default=false())  # Lacks none.
+    has_gang_network: Mapped[bool] = mapped_column(default=False, server_default=false())
     agent_version: Mapped[str | None]
     runtime: Mapped[str | None]
     takes_images: Mapped[bool] = mapped_column(default=False)
@@ -76,6 +84,9 @@ class Pool(Table):
     has_fixed_hosts: Mapped[bool] = mapped_column(default=False)
     powered_gpus: Mapped[int | None]  # How many may work at once within its power budget.
     image: Mapped[str | None]
+    # Nothing isolates its jobs, and nobody chose that, so it serves whoever used it first.
+    is_for_first_org: Mapped[bool] = mapped_column(default=False, server_default=false())
+    first_org_id: Mapped[str | None]
 
     # The machines that Kubernetes or Slurm must avoid, each with its fault's message.
     cordoned_hosts: Mapped[Json] = mapped_column(default=dict)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, bindparam, case, delete, func, insert, select, update
 
 from gardu.messages import Message
-from gardu.protocol.agent import CPU_TYPE, Condition, Hello
+from gardu.protocol.agent import CPU_TYPE, Condition, Hello, Protection
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
@@ -60,6 +60,7 @@ class Reachable(NamedTuple):
     address: str
     pool_image: str | None
     mount_id: str | None
+    has_gang_network: bool
 
 
 MOUNT_ID = case((Node.has_shared_dir, func.coalesce(Node.mount_id, ANY_MOUNT))).label("mount_id")
@@ -90,7 +91,7 @@ _CURRENT = select(
     Node.name, Node.self_test_id, Node.connection_id, Node.keeps_files_until
 ).filter_by(id=bindparam("node_id"), state=NodeState.READY)
 _REACHABLE = (
-    select(Node.id, Node.address, Pool.image, MOUNT_ID)
+    select(Node.id, Node.address, Pool.image, MOUNT_ID, Node.has_gang_network)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
     .where(Node.state == NodeState.READY, Node.fault.is_(None))
@@ -144,6 +145,7 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
         node.takes_images, node.boot_error = hello.runtime == "container", None
         node.has_shared_dir, node.cached_volume_ids = hello.has_shared_dir, []
         node.mount_id = mount_of_pool(str(node.pool)) if node.attempt_id else hello.mount_id
+        _record_protections(node, hello)
         mismatch = _mismatch(node, hello)
         if not mismatch:
             node.gpu_type, node.gpus = hello.gpu_type, hello.gpus
@@ -158,6 +160,19 @@ def connect(tx: Tx, node_id: str, hello: Hello) -> str:
             allocation.state, allocation.has_been_up = AllocationState.UP, True
     tx.wake(bus.SCHEDULER, bus.node_topic(node_id))
     return connection_id
+
+
+def _record_protections(node: Node, hello: Hello) -> None:
+    missing, allocatable = hello.missing_protections, hello.allocatable
+    node.missing_protections = None if missing is None else [one.model_dump() for one in missing]
+    node.is_protected = missing == []
+    node.has_gang_network = (
+        missing is not None
+        and hello.runtime in ("container", "sandbox")
+        and all(one.protection != Protection.GANG_NETWORK for one in missing)
+    )
+    node.allocatable_millicpus = round(allocatable.cpus * 1000) if allocatable else None
+    node.allocatable_memory_mib = allocatable.memory_mib if allocatable else None
 
 
 def _mismatch(node: Node, hello: Hello) -> Message | None:
@@ -239,7 +254,7 @@ def keep_files_until(tx: Tx, node_id: str, moment: datetime) -> None:
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents are connected and report no fault."""
     rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)}).all()
-    return {node_id: Reachable(at or "", image, mount) for node_id, at, image, mount in rows}
+    return {node_id: Reachable(address or "", *rest) for node_id, address, *rest in rows}
 
 
 def record_heard(tx: Tx, heard_at: dict[str, datetime]) -> None:

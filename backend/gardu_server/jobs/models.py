@@ -36,6 +36,8 @@ class Job(Table):
     region: Mapped[str | None]
     nodes: Mapped[int]
     gpus_per_node: Mapped[int]
+    millicpus: Mapped[int | None]  # For each node. None is its GPUs' share, as for memory.
+    memory_mib: Mapped[int | None]
     topology: Mapped[str]
     is_exclusive: Mapped[bool]
     needs_image: Mapped[bool]

@@ -28,6 +28,10 @@ MaxCost = Annotated[
     str | None, Option("--max-cost", help="Spend no more than this, such as Rp500.000.")
 ]
 GpusPerNode = Annotated[int | None, Option("--gpus", help="GPUs on each node.")]
+Cpus = Annotated[str | None, Option(help="Processors on each node. By default, the GPUs' share.")]
+Memory = Annotated[
+    str | None, Option(help="Memory on each node, such as 16GB. By default, the GPUs' share.")
+]
 Env = Annotated[list[str] | None, Option("--env", "-e", help="A variable, NAME=VALUE. Repeatable.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the spec as it was understood, and stop.")]
 OnlyPrice = Annotated[bool, Option("--estimate", help="Print the price, and stop.")]

@@ -30,6 +30,7 @@ top.add_typer(app, name="endpoint")
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _OF_THE_PRICE = {"nodes", "gpus_per_node", "gpu_type", "region", "tier", "exclusive", "image"}
+_OF_THE_PRICE |= {"cpus", "memory"}
 Name = Annotated[str, Argument(help="The endpoint's name.")]
 
 
@@ -44,6 +45,8 @@ def deploy(
     nodes: Annotated[int | None, Option(help="Nodes for each replica.")] = None,
     gpus: common.GpusPerNode = None,
     gpu_type: GpuType = None,
+    cpus: common.Cpus = None,
+    memory: common.Memory = None,
     task: Annotated[str | None, Option(help="What the model does: generate or embed.")] = None,
     secret: Annotated[
         list[str] | None, Option(help="A secret to give it, such as HF_TOKEN. Repeatable.")
@@ -57,6 +60,7 @@ def deploy(
     """Serve a model. Again with the same name, it replaces the spec and drops no request."""
     flags = {"name": name, "min_replicas": min_replicas, "max_replicas": max_replicas}
     flags |= {"nodes": nodes, "gpus_per_node": gpus, "gpu_type": gpu_type, "task": task}
+    flags |= {"cpus": cpus, "memory": memory}
     more = {"secrets": secret or None, "env": variables_of(env)}
     spec, folder = _read(model, {k: v for k, v in (flags | more).items() if v is not None})
     if dry_run:

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import GpuType, MaxCost, MaxRuntime, Project, given_fields
+from gardu.cli.common import Cpus, GpuType, MaxCost, MaxRuntime, Memory, Project, given_fields
 from gardu.cli.run import describe_price, report_waiting, with_code
 from gardu.cli.views import describe_charge
 from gardu.client.customer import Client
@@ -29,6 +29,8 @@ def notebook(
     folder: Annotated[Path | None, Argument(help="A folder of files to start with.")] = None,
     gpus_per_node: Annotated[int | None, Option("--gpus", help="How many GPUs.")] = None,
     gpu_type: GpuType = None,
+    cpus: Cpus = None,
+    memory: Memory = None,
     idle_timeout: Annotated[
         str | None, Option(help="Stop after it has been idle this long. By default, 30m.")
     ] = None,

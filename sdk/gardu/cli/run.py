@@ -37,6 +37,8 @@ def run(
     nodes: Annotated[int | None, Option(help="How many nodes.")] = None,
     gpus_per_node: common.GpusPerNode = None,
     gpu_type: common.GpuType = None,
+    cpus: common.Cpus = None,
+    memory: common.Memory = None,
     name: Annotated[str | None, Option(help="The job's name.")] = None,
     project: common.Project = None,
     code: Annotated[

@@ -62,6 +62,8 @@ class Job(Answer):
     resume_from: str | None
     nodes: int
     gpus_per_node: int
+    cpus: float | None = Field(None, description="On each node. Null is its GPUs' share.")
+    memory: str | None = Field(None, description="On each node. Null is its GPUs' share.")
     gpu_type: str
     region: str | None
     tier: str

@@ -21,9 +21,11 @@ from gardu.errors import FieldError, InputError
 from gardu.files.archive import safe_relative_path
 from gardu.messages import Message, message_of, verbatim
 from gardu.money import MAX_IDR
-from gardu.parsing import parse_idr, parse_seconds
+from gardu.parsing import parse_idr, parse_memory_mib, parse_seconds
+from gardu.units import format_mib
 
 MAX_DURATION_SECONDS = 366 * 86400
+_LEAST_MEMORY_MIB, _MOST_MEMORY_MIB = 16, 2**30
 # Pydantic's error types that have an entry `pydantic_TYPE`, whose parameters are their `ctx`.
 _PLAIN_ERROR_TYPES = {
     *("string_type", "string_unicode", "string_pattern_mismatch", "bool_type", "bool_parsing"),
@@ -217,6 +219,25 @@ def _seconds(value: object) -> object:
     return parse_seconds(text) if isinstance(text, str) else value
 
 
+def _cpus(value: object) -> object:
+    """Also in thousandths, as Kubernetes writes them: `500m`."""
+    text = _trimmed(value)
+    if isinstance(text, str) and re.fullmatch(r"[0-9]{1,9}m", text):
+        return int(text.removesuffix("m")) / 1000
+    return _decimal(value)
+
+
+def _memory(value: object) -> object:
+    text = _as_typed(value)
+    if not isinstance(text, str):
+        return value
+    size_mib = parse_memory_mib(text)
+    if not _LEAST_MEMORY_MIB <= size_mib <= _MOST_MEMORY_MIB:
+        least, most = _LEAST_MEMORY_MIB * 2**20, _MOST_MEMORY_MIB * 2**20
+        raise ValueError(Message("spec.memory_range", least_bytes=least, most_bytes=most))
+    return format_mib(size_mib)
+
+
 def _moment(value: object) -> object:
     text = _trimmed(value)
     if not isinstance(text, str):
@@ -253,6 +274,13 @@ Seconds = Annotated[
     Field(ge=0, le=MAX_DURATION_SECONDS),
     BeforeValidator(_seconds, json_schema_input_type=int | str),
 ]
+Cpus = Annotated[
+    float,
+    Field(ge=0.1, le=10**5, allow_inf_nan=False),
+    BeforeValidator(_cpus),
+    AfterValidator(_hundredths),
+]
+Memory = Annotated[str, BeforeValidator(_memory)]
 Period = Annotated[Seconds, Field(ge=1)]
 AnyCase = BeforeValidator(fold_case)
 

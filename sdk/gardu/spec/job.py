@@ -17,14 +17,17 @@ from pydantic import (
 
 from gardu.errors import FieldError
 from gardu.messages import Message
+from gardu.parsing import parse_memory_mib
 from gardu.spec import command as spec_command
 from gardu.spec import requirements
 from gardu.spec import sweep as grids
 from gardu.spec.fields import (
     AnyCase,
     Count,
+    Cpus,
     Image,
     Input,
+    Memory,
     Name,
     Note,
     Period,
@@ -140,6 +143,14 @@ class CommonSpec(Input):
     gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = Field(
         1, description="GPUs on each node."
     )
+    cpus: Cpus | None = Field(
+        None, description="Processors on each node. By default, its GPUs' share of the node's."
+    )
+    memory: Memory | None = Field(
+        None,
+        description="Memory on each node, with a unit: `16GB` or `512MiB`. By default, its GPUs' "
+        "share of the node's.",
+    )
     exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
     gpu_type: Slug | None = Field(
         None, description="A type from `gardu prices`. Needed only if the fleet has several."
@@ -179,6 +190,14 @@ class CommonSpec(Input):
     volumes: Annotated[list[_Attached], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Volumes to attach, as NAME, or NAME:ro for read-only."
     )
+
+    @property
+    def millicpus(self) -> int | None:
+        return round(self.cpus * 1000) if self.cpus else None
+
+    @property
+    def memory_mib(self) -> int | None:
+        return parse_memory_mib(self.memory) if self.memory else None
 
     @model_validator(mode="before")
     @classmethod

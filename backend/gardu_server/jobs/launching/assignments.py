@@ -66,6 +66,8 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         node_rank=row.node_rank,
         nodes=spec.nodes,
         devices=devices_on_agent(row),
+        cpus=spec.cpus,
+        memory_mib=spec.memory_mib,
         env=spec.env,
         prepare_timeout_seconds=tx.settings.start_timeout_seconds,
         is_retiring=row.is_retiring,

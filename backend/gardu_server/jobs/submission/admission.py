@@ -70,6 +70,8 @@ def enqueue(tx: Tx, caller: Caller, offer: Quote, after: Sequence[Job], **column
         region=spec.region,
         nodes=spec.nodes,
         gpus_per_node=spec.gpus_per_node,
+        millicpus=spec.millicpus,
+        memory_mib=spec.memory_mib,
         topology=spec.topology,
         is_exclusive=spec.exclusive,
         needs_image=spec.image is not None,
