@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
-from sqlalchemy import bindparam, select, tuple_
+from sqlalchemy import bindparam, func, select, tuple_
 from sqlalchemy.orm import aliased
 
 from gardu import models as answers
@@ -14,7 +14,7 @@ from gardu_server.billing.models import Price, Wallet
 from gardu_server.core import leases, months
 from gardu_server.core.errors import Conflict, Invalid, NotFound
 from gardu_server.core.ids import new_id
-from gardu_server.core.paging import PageRequest, Rows, paginate
+from gardu_server.core.paging import AnyRow, PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller
@@ -34,6 +34,12 @@ _IN_FORCE = select(Price).where(
 )
 _OF_TYPE = _IN_FORCE.where(Price.gpu_type == bindparam("gpu_type"))
 _DISCOUNT = select(Wallet.discount_basis_points).filter_by(org_id=bindparam("org_id"))
+_RATES = _OF_TYPE.with_only_columns(
+    Price.region,
+    Price.price_idr_per_gpu_hour,
+    Price.spot_price_idr_per_gpu_hour,
+    func.coalesce(_DISCOUNT.scalar_subquery(), 0).label("discount"),
+).where(Price.price_idr_per_gpu_hour.is_not(None))
 _HourlyPrice = Annotated[Rupiah, Field(le=10**10)]
 
 
@@ -65,9 +71,8 @@ def rates(
     tx: Tx, gpu_type: str, tier: str = "on_demand", org_id: str | None = None
 ) -> dict[str | None, Rate]:
     """By region. None stands for those that have no price of their own."""
-    found = tx.scalars(_OF_TYPE, {"at": tx.now, "gpu_type": gpu_type}).all()
-    discount = _discount_basis_points(tx, org_id)
-    return {price.region: _rate(tx, price, tier, discount) for price in found if price.is_set}
+    rows = tx.rows(_RATES, {"at": tx.now, "gpu_type": gpu_type, "org_id": org_id})
+    return {row.region: _rate(tx, row, tier, row.discount) for row in rows}
 
 
 def all_idr(tx: Tx, org_id: str | None) -> dict[tuple[str, str, str | None], int]:
@@ -165,7 +170,7 @@ def _discount_basis_points(tx: Tx, org_id: str | None) -> int:
     return (tx.scalar(_DISCOUNT, {"org_id": org_id}) or 0) if org_id else 0
 
 
-def _rate(tx: Tx, price: Price, tier: str, discount_basis_points: int) -> Rate:
+def _rate(tx: Tx, price: Price | AnyRow, tier: str, discount_basis_points: int) -> Rate:
     list_idr, spot_idr = price.price_idr_per_gpu_hour, price.spot_price_idr_per_gpu_hour
     if list_idr is None:
         raise ValueError(f"{price.id} only ends a region's own price")

@@ -42,7 +42,9 @@ class Limits:
         return None if hours is None else round(hours * 3600)
 
 
-_OF_ORGS = select(Quota).where(Quota.org_id.in_(bindparam("org_ids", expanding=True)))
+_LIMITS = select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
+    Quota.org_id.in_(bindparam("org_ids", expanding=True))
+)
 
 
 def limits_in(quota: Quota | None) -> Limits:
@@ -56,8 +58,8 @@ def limits_of(tx: Tx, org_id: str) -> Limits:
 
 
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:
-    found = {quota.org_id: quota for quota in tx.scalars(_OF_ORGS, {"org_ids": list(org_ids)})}
-    return {org_id: limits_in(found.get(org_id)) for org_id in org_ids}
+    rows = tx.rows(_LIMITS, {"org_ids": list(org_ids)})
+    return dict.fromkeys(org_ids, Limits()) | {org_id: Limits(*limits) for org_id, *limits in rows}
 
 
 def set_limits(tx: Tx, caller: Caller, org_id: str, limits: Limits) -> None:
@@ -103,7 +105,7 @@ def shares_of_job(gpu_type: str, project: str) -> tuple[ShareName, ShareName]:
 def shares_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, dict[ShareName, int]]:
     """Only of those that have any."""
     found: dict[str, dict[ShareName, int]] = defaultdict(dict)
-    rows = tx.execute(_SHARES, {"org_ids": list(org_ids)}) if org_ids else ()
+    rows = tx.rows(_SHARES, {"org_ids": list(org_ids)}) if org_ids else ()
     for org_id, kind, name, max_gpus in rows:
         found[org_id][cast(ShareName, (kind, name))] = max_gpus
     return found

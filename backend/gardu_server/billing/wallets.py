@@ -60,7 +60,7 @@ _FUNDS = select(Wallet.org_id, *(getattr(Wallet, name) for name in Funds._fields
 
 
 def funds_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Funds]:
-    rows = tx.execute(_FUNDS, {"org_ids": list(org_ids)}) if org_ids else ()
+    rows = tx.rows(_FUNDS, {"org_ids": list(org_ids)}) if org_ids else ()
     return dict.fromkeys(org_ids, Funds()) | {row[0]: Funds._make(row[1:]) for row in rows}
 
 

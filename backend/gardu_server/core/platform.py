@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TypeVar
 
 from anyio import to_thread
-from sqlalchemy import Engine, Executable
+from sqlalchemy import Connection, CursorResult, Engine, Executable
 from sqlalchemy.orm import Session
 
 from gardu_server.core.bus import Bus, RedisBus
@@ -43,17 +43,24 @@ class Tx(Session):
         """The session holds objects only weakly. `get` finds these again without a query."""
         self._kept += rows
 
+    def rows(self, query: Executable, values: _Row | None = None) -> CursorResult[*tuple[Any, ...]]:
+        """Run a SELECT of columns with Core, which takes half as long as through the ORM."""
+        return self._flushed_for(query).execute(query, values)
+
     def change(self, statement: Executable, values: _Row | Sequence[_Row] | None = None) -> int:
         """Run an UPDATE, INSERT or DELETE, and return how many rows it touched."""
-        if statement.get_execution_options().get("autoflush", True):
-            self.flush()
-        options = {"preserve_rowcount": True}
-        return self.connection().execute(statement, values, execution_options=options).rowcount
+        connection, options = self._flushed_for(statement), {"preserve_rowcount": True}
+        return connection.execute(statement, values, execution_options=options).rowcount
 
     def insert_if_absent(self, table: type[Table], **values: Any) -> bool:
         """The unique index settles a race; reading first would not."""
         statement = insert_if_absent(self.platform.engines.writer.name, table)
         return self.change(statement, values) == 1
+
+    def _flushed_for(self, statement: Executable) -> Connection:
+        if statement.get_execution_options().get("autoflush", True):
+            self.flush()
+        return self.connection()
 
 
 class Platform:

@@ -61,7 +61,7 @@ class ShapeRequest(NamedTuple):
 
 def check(tx: Tx, wanted: ShapeRequest) -> Shape:
     """Fill in what is open, or raise with the field that can never be met."""
-    groups = [_Group._make(row) for row in tx.execute(_GROUPS)]
+    groups = [_Group._make(row) for row in tx.rows(_GROUPS)]
     gpu_type = _known_type(wanted.gpu_type, sorted({group.gpu_type for group in groups}))
     groups = [group for group in groups if group.gpu_type == gpu_type]
     regions = sorted({group.region for group in groups})

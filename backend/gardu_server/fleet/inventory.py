@@ -107,7 +107,7 @@ def are_still_free(tx: Tx, wanted: Iterable[tuple[str, Share]]) -> bool:
         types[node_id] = gpu_type
     nodes.lock_by_id(tx, devices_by_node)
     seen, budgets = set(), defaultdict(set)
-    rows = tx.execute(_CHOSEN, {"node_ids": list(devices_by_node), "now": tx.now}).all()
+    rows = tx.rows(_CHOSEN, {"node_ids": list(devices_by_node), "now": tx.now}).all()
     for node_id, its_type, gpus, pool, powered_gpus, claimed_device in rows:
         devices = devices_by_node[node_id]
         if claimed_device in devices or max(devices) >= gpus or its_type != types[node_id]:
@@ -157,7 +157,7 @@ def _hosts(
 ) -> tuple[dict[str, Host], dict[tuple[str, int], list[str]]]:
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
-    rows = tx.execute(query, values).all()
+    rows = tx.rows(query, values).all()
     mounts_by_pool = {pool: mount for *_, pool, mount in rows if pool and mount is not None}
     for row in rows:
         # Unpacked, since a row's attributes are slow and this runs in every scheduler pass.

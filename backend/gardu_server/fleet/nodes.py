@@ -223,7 +223,7 @@ def disconnect(tx: Tx, node_id: str, connection_id: str) -> None:
 
 def if_current(tx: Tx, node_id: str, connection_id: str) -> Current | None:
     """None if the node has since been given up or has connected again."""
-    found = tx.execute(_CURRENT, {"node_id": node_id}).first()
+    found = tx.rows(_CURRENT, {"node_id": node_id}).first()
     if found is None or found.connection_id not in (None, connection_id):
         return None
     keeps_files = found.keeps_files_until is not None and found.keeps_files_until > tx.now
@@ -253,7 +253,7 @@ def keep_files_until(tx: Tx, node_id: str, moment: datetime) -> None:
 
 def reachable(tx: Tx, node_ids: Collection[str]) -> dict[str, Reachable]:
     """Those whose agents are connected and report no fault."""
-    rows = tx.execute(_REACHABLE, {"node_ids": list(node_ids)}).all()
+    rows = tx.rows(_REACHABLE, {"node_ids": list(node_ids)}).all()
     return {node_id: Reachable(address or "", *rest) for node_id, address, *rest in rows}
 
 

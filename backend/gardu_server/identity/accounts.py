@@ -158,7 +158,7 @@ def create_project(tx: Tx, caller: Caller, name: str) -> Project:
 
 
 def project_name(tx: Tx, org_id: str, name_or_id: str) -> str:
-    name: str | None = tx.scalar(_PROJECT_NAME, {"org_id": org_id, "typed": name_or_id})
+    name: str | None = tx.rows(_PROJECT_NAME, {"org_id": org_id, "typed": name_or_id}).scalar()
     if name is None:
         raise Invalid("project", Message("identity.unknown_project", project=name_or_id))
     return name

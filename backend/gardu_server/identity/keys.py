@@ -62,7 +62,7 @@ class Holder(NamedTuple):
 
 def authenticate(tx: Tx, secret: str) -> Caller:
     secret_hash = hash_secret(secret)
-    row = tx.execute(_HOLDER, {"secret_hash": secret_hash, "now": tx.now}).first()
+    row = tx.rows(_HOLDER, {"secret_hash": secret_hash, "now": tx.now}).first()
     if row is None:
         key = select(ApiKey.id).filter_by(secret_hash=secret_hash, revoked_at=None)
         unconfirmed.refuse(tx, tx.scalar(key))

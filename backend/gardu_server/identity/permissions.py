@@ -90,7 +90,7 @@ def lock_org(tx: Tx, org_id: str) -> str:
     A transaction takes one such lock, before it reads what it will change. So limits are exact
     and nothing deadlocks. SQLite has no row locks and needs none: it has one writer at a time.
     """
-    if org_id not in tx.locked_orgs and tx.scalar(_LOCK_ORG, {"org_id": org_id}) is None:
+    if org_id not in tx.locked_orgs and tx.rows(_LOCK_ORG, {"org_id": org_id}).first() is None:
         raise NotFound(Message("identity.noun_org"))
     tx.locked_orgs.add(org_id)
     return org_id
@@ -100,7 +100,7 @@ def pin_org(tx: Tx, org_id: str) -> None:
     """A shared lock, which only an erasure waits for. Enough to add a row that no limit counts."""
     pinned = tx.info.setdefault("pinned_orgs", set())
     if org_id not in pinned:
-        tx.scalar(_PIN_ORG, {"org_id": org_id})
+        tx.rows(_PIN_ORG, {"org_id": org_id}).first()
         pinned.add(org_id)
 
 

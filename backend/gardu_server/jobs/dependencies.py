@@ -45,7 +45,7 @@ def add(tx: Tx, job: Job, after: Sequence[Job]) -> None:
 
 def resolve(tx: Tx, ended: Job) -> list[Job]:
     """The waiting jobs that must now fail with it or, if it succeeded, wait for no other."""
-    pairs = tx.execute(_INVOLVING, {"id": ended.id}).all()
+    pairs = tx.rows(_INVOLVING, {"id": ended.id}).all()
     if not pairs:
         return []
     tx.change(delete(Dependency).where(_INVOLVES), {"id": ended.id})
@@ -66,6 +66,6 @@ def is_waiting(tx: Tx, job: Job) -> bool:
 
 def unfinished_by_job(tx: Tx) -> dict[str, list[str]]:
     found = defaultdict(list)
-    for job_id, after_job_id in tx.execute(_ALL):
+    for job_id, after_job_id in tx.rows(_ALL):
         found[job_id].append(after_job_id)
     return found

@@ -83,7 +83,7 @@ def emit(
     """
     webhook_ids = [
         webhook_id
-        for webhook_id, patterns in tx.execute(_LISTENERS, {"org_id": org_id})
+        for webhook_id, patterns in tx.rows(_LISTENERS, {"org_id": org_id})
         if any(fnmatchcase(event, pattern) for pattern in patterns)
     ]
     mails_left = _mails_left(tx, org_id, event) if by_mail and event in _CAPPED else None

@@ -178,7 +178,7 @@ def next_due(tx: Tx, limit: int) -> Sequence[tuple[str, datetime]]:
 
 
 def gpus_in_use(tx: Tx, org_id: str) -> int:
-    return int(tx.scalar(_GPUS_IN_USE, {"org_id": org_id}) or 0)
+    return int(tx.rows(_GPUS_IN_USE, {"org_id": org_id}).scalar() or 0)
 
 
 def gpus_by_share(tx: Tx, org_id: str) -> Counter[quotas.ShareName]:

@@ -30,7 +30,7 @@ def covering(tx: Tx, org_id: str, project: str, member_id: str) -> list[Budget]:
 
 
 def with_hard_stops(tx: Tx, org_ids: Collection[str]) -> Sequence[str]:
-    return tx.scalars(_WITH_HARD_STOPS, {"org_ids": list(org_ids)}).all()
+    return tx.rows(_WITH_HARD_STOPS, {"org_ids": list(org_ids)}).scalars().all()
 
 
 def unspent_idr(tx: Tx, budget: Budget) -> int:

@@ -208,7 +208,7 @@ def recent_gpus_by_account(tx: Tx) -> dict[tuple[str, str, bool], float]:
     now = tx.now
     return {
         (org_id, gpu_type, tier == "spot"): decayed(gpus, (now - at).total_seconds())
-        for org_id, gpu_type, tier, gpus, at in tx.execute(_RECENT)
+        for org_id, gpu_type, tier, gpus, at in tx.rows(_RECENT)
     }
 
 

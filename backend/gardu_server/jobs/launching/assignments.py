@@ -28,7 +28,8 @@ _ASSIGNED = (
     .add_columns(Attempt.stores_checkpoints, Attempt.begun_round, Attempt.settled_round)
     .add_columns(Attempt.master_address, Attempt.master_port, Attempt.released_at)
     .add_columns(Attempt.stop_grace_seconds, Attempt.reason_code, Attempt.log_limit_bytes)
-    .add_columns(Job.stored_spec, Job.service, Job.is_retiring, Job.volume_ids, Job.grace_seconds)
+    .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
+    .add_columns(Job.volume_ids, Job.grace_seconds)
     .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"))
     .join_from(AttemptNode, Attempt)
     .join(Job)
@@ -41,7 +42,7 @@ _ASSIGNED = (
 def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
     """Also the ids of the attempts that cannot be assigned, which must not hold up the others."""
     found, broken_ids = [], []
-    for row in tx.execute(_ASSIGNED, {"node_id": node_id}).all():
+    for row in tx.rows(_ASSIGNED, {"node_id": node_id}).all():
         try:
             found.append(_assignment(tx, row))
         except OperationalError:

@@ -38,11 +38,11 @@ def list_recipes() -> Page[Recipe]:
 
 
 @router.post("/jobs", status_code=201)
-def submit_job(spec: JobSpec, caller: CurrentCaller, idempotency: IdempotencyKey) -> Job:
+async def submit_job(spec: JobSpec, caller: CurrentCaller, idempotency: IdempotencyKey) -> Job:
     """A job that only has to wait is queued. One that could never run is refused."""
-    return idempotency.run(
-        Job, spec, lambda tx: service.submit(tx, caller, spec), Permission.RUN_JOBS
-    )
+    # A coroutine, or FastAPI would go to a thread once more to check the answer.
+    submit = partial(service.submit, caller=caller, spec=spec)
+    return await run_in_threadpool(idempotency.run, Job, spec, submit, Permission.RUN_JOBS)
 
 
 @router.get("/jobs")

@@ -58,7 +58,8 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
     jobs = queue.lock_waiting(tx, org_id, [place.job.job_id for place in places])
     if calendar.on_fleet(calendar.live(tx), snapshot.fleet) != list(snapshot.reservations):
         return 0
-    wanted = [(p.job.shape.gpu_type, share) for p in places for share in _gang(snapshot, p)]
+    gangs = {place.job.job_id: _gang(snapshot, place) for place in places}
+    wanted = [(p.job.shape.gpu_type, share) for p in places for share in gangs[p.job.job_id]]
     if not inventory.are_still_free(tx, wanted):
         return 0
     # A pass of another leader may have placed a job, and its attempt ended, since the snapshot.
@@ -72,16 +73,20 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
     # the hours that a job takes inside a reservation, where its max_cost_idr does not limit them.
     is_capped = spending.with_hard_stops(tx, [org_id]) or quotas.shares_of(tx, org_id)
     if not (is_capped or any(place.reservation_id for place in places)):
-        return _start_affordable(tx, snapshot, org_id, jobs, places)
+        return _start_affordable(tx, org_id, jobs, gangs, places)
     placed = 0
     for place in places:
         [job] = snapshot_reader.against_shares(tx, snapshot_reader.against_budgets(tx, [place.job]))
-        placed += _start_affordable(tx, snapshot, org_id, jobs, [place._replace(job=job)])
+        placed += _start_affordable(tx, org_id, jobs, gangs, [place._replace(job=job)])
     return placed
 
 
 def _start_affordable(
-    tx: Tx, snapshot: Snapshot, org_id: str, jobs: Mapping[str, Job], places: Sequence[Placement]
+    tx: Tx,
+    org_id: str,
+    jobs: Mapping[str, Job],
+    gangs: Mapping[str, list[inventory.Share]],
+    places: Sequence[Placement],
 ) -> int:
     """Start those that the wallet, the quota and their sweeps have room for, and count them."""
     allowance = snapshot_reader.allowances(tx, {org_id: meters.gpus_in_use(tx, org_id)})[org_id]
@@ -96,8 +101,7 @@ def _start_affordable(
                 continue
             sweep_room[job.sweep_id] -= 1
         allowance = allowances.after_start(allowance, job, is_prepaid)
-        gang = _gang(snapshot, place)
-        found.append(launch.PlacedJob(jobs[job.job_id], gang, place.reservation_id))
+        found.append(launch.PlacedJob(jobs[job.job_id], gangs[job.job_id], place.reservation_id))
     if found:
         launch.create_attempts(tx, found)
     return len(found)

@@ -25,10 +25,9 @@ _LEADER_TERM_SECONDS = 5
 # More is left to a pass that follows at once, on a fresh snapshot and a renewed lease.
 _MOST_PLACES = 100
 _MOST_EXPLANATIONS = 1000
-# The most of the leader's time that each may take.
-_PLANNING_SHARE, _EXPLAINING_SHARE = 0.2, 0.05
 # Placing ten jobs together costs little more than placing one, so a busy leader lets them gather.
-_LONGEST_BATCHING_SECONDS = 0.15
+_REST_PER_SECOND_OF_WORK, _LONGEST_REST_SECONDS = 3, 1
+_EXPLAINING_SHARE = 0.05  # The most of the leader's time that it may take.
 _FURTHEST_ESTIMATE_S = 100 * 365 * 86400  # Limits of a year can add up to more than a date holds.
 _OUTCOMES = {
     StopReason.PREEMPTED: outcomes.SPOT_PREEMPTED,
@@ -52,17 +51,14 @@ def running(platform: Platform) -> Iterator[None]:
             metrics.IS_LEADER.set(leads)
         began_at = time.monotonic()
         planned = _make_plan(platform) if leads else None
-        rested_at = began_at + (time.monotonic() - began_at) / _PLANNING_SHARE
         must_explain = planned is not None and _carry_out(platform, *planned)
         applied_at = time.monotonic()
-        batching_seconds = min((applied_at - began_at) / _PLANNING_SHARE, _LONGEST_BATCHING_SECONDS)
-        rested_at = max(rested_at, applied_at + batching_seconds)
         if planned and must_explain and applied_at >= next_explanation_at:
             _explain(platform, *planned)
             must_explain = False
             pause_seconds = (time.monotonic() - applied_at) / _EXPLAINING_SHARE
             next_explanation_at = applied_at + min(pause_seconds, 5)
-        time.sleep(min(max(0, rested_at - applied_at), 1))
+        time.sleep(min((applied_at - began_at) * _REST_PER_SECOND_OF_WORK, _LONGEST_REST_SECONDS))
         return max(0, next_explanation_at - time.monotonic()) if must_explain else None
 
     try:

@@ -86,7 +86,7 @@ class Loaded(NamedTuple):
 
 def has_work(tx: Tx) -> bool:
     """Whether a job waits, or runs inside a reservation, whose end must be kept."""
-    return bool(tx.scalar(_ANYTHING))
+    return bool(tx.rows(_ANYTHING).scalar())
 
 
 def take(tx: Tx) -> Loaded:
@@ -172,7 +172,7 @@ def _waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]
         return mask_of(host for host, count in counts.items() if count == most)
 
     now_s, requests, statuses = tx.now.timestamp(), [], {}
-    for row in map(_Queued._make, tx.execute(_WAITING).all()):
+    for row in map(_Queued._make, tx.rows(_WAITING).all()):
         needs = _needs(row.nodes * row.gpus_per_node, _terms_of(row), tx.settings.hold_seconds)
         suspects = [fleet.number_of[id_] for id_ in row.suspect_node_ids if id_ in fleet.number_of]
         statuses[row.id] = WaitStatus(row.reason_code, row.reason_message, row.promise_rank)
@@ -211,13 +211,13 @@ def running_jobs(
     now_s = tx.now.timestamp()
     reservation_ends_s = {found.id: found.end_s for found in reservations}
     allocations, saved_ms = defaultdict(list), Counter[str]()
-    for attempt_id, node_id, devices, snapshot_ms in tx.execute(_ALLOCATED).all():
+    for attempt_id, node_id, devices, snapshot_ms in tx.rows(_ALLOCATED).all():
         if located := fleet.locate(node_id, devices):
             allocations[attempt_id].append(located)
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}
-    for attempt_id, inside_id, started_at, is_stopping, *columns in tx.execute(_RUNNING).all():
+    for attempt_id, inside_id, started_at, is_stopping, *columns in tx.rows(_RUNNING).all():
         row = _Placed._make(columns)
         gpus = row.nodes * row.gpus_per_node
         needs = _needs(gpus, _terms_of(row), tx.settings.hold_seconds)
