@@ -77,9 +77,16 @@ def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) ->
     _set_hold(tx, meter, terms.cost_idr(meter.funded_seconds))
 
 
-def preload(tx: Tx, attempt_ids: Sequence[str]) -> None:
-    """One query for a batch of attempts that are about to start or close."""
-    tx.keep(tx.scalars(_METERS, {"ids": attempt_ids}))
+def preload(tx: Tx, attempt_ids: Sequence[str], *, any_closes: bool) -> None:
+    """For a batch of one organisation's attempts that are about to start or close.
+
+    Each of these reads, if it came later, would flush the batch half done.
+    """
+    found = tx.scalars(_METERS, {"ids": attempt_ids}).all()
+    tx.keep(found)
+    if found and any_closes:
+        _allowance(tx, found[0])
+        usage.preload_recent(tx, found[0].org_id)
 
 
 def start(tx: Tx, attempt_id: str, started_at: datetime) -> None:

@@ -9,7 +9,16 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator
-from sqlalchemy import ColumnElement, Float, Select, SQLColumnExpression, func, literal, select
+from sqlalchemy import (
+    ColumnElement,
+    Float,
+    Select,
+    SQLColumnExpression,
+    bindparam,
+    func,
+    literal,
+    select,
+)
 
 from gardu.messages import Message
 from gardu.models import Usage, UsageGroup
@@ -38,6 +47,7 @@ _JOULES_PER_KWH = 3_600_000
 _PERIODS_PER_DAY = 86400 // PERIOD_SECONDS
 _FAR_FUTURE = datetime(9000, 1, 1, tzinfo=UTC)
 _RECENT = select(RecentUse.org_id, RecentUse.gpu_type, RecentUse.tier, RecentUse.gpus, RecentUse.at)
+_RECENT_OF_ORG = select(RecentUse).filter_by(org_id=bindparam("org_id"))
 
 
 class _Part(NamedTuple):
@@ -190,6 +200,10 @@ def by_type_and_project(
 
 def describe_labels(labels_json: str) -> str:
     return ", ".join(f"{name}={value}" for name, value in json.loads(labels_json).items())
+
+
+def preload_recent(tx: Tx, org_id: str) -> None:
+    tx.keep(tx.scalars(_RECENT_OF_ORG, {"org_id": org_id}))
 
 
 def add_recent(tx: Tx, meter: Meter, gpu_seconds: int) -> None:

@@ -36,15 +36,18 @@ def create_attempts(tx: Tx, placed: Sequence[PlacedJob]) -> None:
 
     Each step is taken for all of the jobs, so that a batch costs few statements.
     """
+    up = nodes.reachable(tx, {share.node_id for one in placed for share in one.gang})
     created = [_new_attempt(tx, *one) for one in placed]
+    for attempt in created:
+        # One node that is up has nothing to wait for, and a task would cost more than the start.
+        if len(attempt.nodes) == 1 and _is_up(attempt, up) and _prepare(tx, attempt, up) is None:
+            _hand_over(tx, attempt, up)  # Before the flush, so that each row is written once.
     members = [node for attempt in created for node in attempt.nodes]
     claims = [(node.attempt_id, node.node_id, gpu) for node in members for gpu in node.devices]
     nodes.claim(tx, claims)
-    up = nodes.reachable(tx, {node.agent_id for node in members})
     for attempt in created:
         _open_meter(tx, attempt)
-        # One node that is up has nothing to wait for, and a task would cost more than the start.
-        if len(attempt.nodes) > 1 or not _launch_if_up(tx, attempt, up):
+        if attempt.launched_at is None:
             outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
 
 
@@ -52,8 +55,14 @@ def launch(tx: Tx, attempt_id: str) -> None:
     """Hand the attempt to its agents, once all of them are up. Safe to repeat."""
     attempt = attempts.lock(tx, attempt_id)
     up = nodes.reachable(tx, [node.agent_id for node in attempt.nodes])
-    if attempt.launched_at or attempt.closed_at or _launch_if_up(tx, attempt, up):
-        outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
+    if not (attempt.launched_at or attempt.closed_at):
+        if not _is_up(attempt, up):
+            return
+        if failure := _prepare(tx, attempt, up):
+            stopping.stop(tx, attempt, failure)
+        else:
+            _hand_over(tx, attempt, up)
+    outbox.finish(tx, outbox.LAUNCH_ATTEMPT, attempt_id)
 
 
 def waiting_for(tx: Tx, node_id: str) -> Sequence[str]:
@@ -129,16 +138,13 @@ def _open_meter(tx: Tx, attempt: Attempt) -> None:
     meters.open_meter(tx, attempt.id, terms, subject)
 
 
-def _launch_if_up(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
-    """Return False if it has to wait for a node."""
-    if any(node.agent_id not in up for node in attempt.nodes):
-        return False
-    if failure := _check_mounts(attempt, up) or _copy_secrets(tx, attempt):
-        tx.flush()  # A new attempt's rows must exist before it is closed.
-        stopping.stop(tx, attempt, failure)
-    else:
-        _hand_over(tx, attempt, up)
-    return True
+def _is_up(attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
+    return all(node.agent_id in up for node in attempt.nodes)
+
+
+def _prepare(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
+    """Return why it cannot be launched, if it cannot."""
+    return _check_mounts(attempt, up) or _copy_secrets(tx, attempt)
 
 
 def _check_mounts(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
@@ -174,7 +180,7 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
     if len(attempt.nodes) == 1:
         attempt.released_at = tx.now  # With no peers to wait for, it starts as soon as it is ready.
     if attempt.number > 1:
-        logs.note(tx, attempt.job_id, f"Attempt {attempt.number}")
+        logs.note(tx, job.id, f"Attempt {attempt.number}")
     states.move(tx, job, "starting", "launched", Message("jobs.launched"))
     resume_from = job.spec.resume_from
     if job.volume_ids or resume_from or attempt.stores_checkpoints:

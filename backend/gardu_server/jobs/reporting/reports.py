@@ -34,7 +34,8 @@ def apply(tx: Tx, node_id: str, org_id: str, reports: Sequence[AttemptReport]) -
         if is_starting or report.phase == Phase.DONE:
             metered_ids.append(report.attempt_id)
     if metered_ids:
-        meters.preload(tx, metered_ids)
+        any_closes = any(report.phase == Phase.DONE for report in reports)
+        meters.preload(tx, metered_ids, any_closes=any_closes)
     for report in reports:
         _apply(tx, node_id, report)
 
