@@ -77,7 +77,7 @@ def agent(
     from gardu import service_log
     from gardu.client.transport import Transport
     from gardu.protocol.agent import CPU_TYPE
-    from gardu_agent import runtimes
+    from gardu_agent import protections, runtimes
     from gardu_agent.connection import joining
     from gardu_agent.connection.agent import Agent
     from gardu_agent.hardware import discovery
@@ -104,8 +104,12 @@ def agent(
         self_test.require_gpu_access(chosen, inventory)
     joining.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
     credential = joining.join(url, data_dir, name, token)
+    missing = protections.find_missing(chosen)
     if chosen.is_isolated:
         log.info(f"Jobs are kept apart by the {chosen.name} runtime.")
+        for lack in missing:
+            text = f"This node serves one organisation at a time: {lack.reason}."
+            log.warning(text, lacks=lack.protection.value, fix=str(lack.fix))
     else:
         log.warning(
             "The process runtime does not isolate jobs: let only trusted users run them here."
@@ -116,7 +120,9 @@ def agent(
     cache_bytes = shutil.disk_usage(cache_dir).total // 2 if cache_gb is None else cache_gb * 10**9
     cache = Cache(cache_dir, round(cache_bytes))
     server = Transport(url, credential, timeout_seconds=30)
-    node = Node(name, data_dir, shared_dir, packages_dir, cache, inventory, chosen, server, address)
+    node = Node(
+        name, data_dir, shared_dir, packages_dir, cache, inventory, chosen, server, missing, address
+    )
     asyncio.run(Agent(node).serve())
 
 

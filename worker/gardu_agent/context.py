@@ -9,15 +9,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.protocol.agent import Assignment
-from gardu_agent.errors import Abandoned, AttemptError
-from gardu_agent.network import ports
+from gardu.protocol.agent import Assignment, Protection
+from gardu_agent.command import RuntimeCommand, error_of
+from gardu_agent.errors import Abandoned
+from gardu_agent.network import addresses, ports
+from gardu_agent.network.attempt_network import AttemptNetwork
 from gardu_agent.node import Node
-from gardu_agent.runtimes.base import CommandSpec, Mount
+from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode
 from gardu_agent.storage import file_tree
-from gardu_agent.storage.file_tree import read_from
 from gardu_agent.storage.workspace import INSIDE, Workspace
-from gardu_agent.supervisor.client import SupervisorClient, masks_of
+from gardu_agent.supervisor.client import Options, SupervisorClient, masks_of
 from gardu_agent.supervisor.log_writer import Masker
 
 _SETUP_LOG_BYTES = 2**20
@@ -47,6 +48,7 @@ class AttemptContext:
         self.stopping = threading.Event()  # Ends the preparation.
         self.unwanted = threading.Event()  # Ends the delivery too.
         self.held_ports = ExitStack()
+        self.network = AttemptNetwork(assignment.outbound)
         self.log_prefix = f"[node {assignment.node_rank}] " if assignment.nodes > 1 else ""
         # The preparation fills these in.
         self.image: str | None = None
@@ -102,10 +104,22 @@ class AttemptContext:
     def command_spec(
         self, name: str, command: str | list[str], mounts: Mapping[str, Mount]
     ) -> CommandSpec:
-        """With the attempt's share of the node, and no GPU."""
-        cwd, env_file = self.workspace.work, self.workspace.env_file
-        share = len(self.assignment.devices) / self.node.inventory.count
-        return CommandSpec(name, command, cwd, env_file, list(mounts.values()), share, self.image)
+        """With the attempt's share of the node, no GPU, and no way to its other nodes."""
+        node, job = self.node, self.assignment
+        network = NetworkMode.PRIVATE
+        if not node.has(Protection.NETWORK):
+            network = node.runtime.fallback_network(spans_nodes=False, is_service=False)
+        return CommandSpec(
+            name,
+            command,
+            cwd=self.workspace.work,
+            env_file=self.workspace.env_file,
+            mounts=list(mounts.values()),
+            share=len(job.devices) / node.inventory.count,
+            image=self.image,
+            network=network,
+            host_name=addresses.host_name(job.node_rank),
+        )
 
     async def run_setup(
         self,
@@ -127,24 +141,21 @@ class AttemptContext:
         file_tree.remove(workspace.setup)
         workspace.setup.mkdir()
         supervisor = SupervisorClient(workspace.setup)
+        # Nothing tells this supervisor that it is still wanted, so its cut-off is the limit.
+        options = Options(timeout_seconds, 0, _SETUP_LOG_BYTES, masks_of(job.secrets))
+        setup = RuntimeCommand(node.runtime, spec, supervisor, options, self.network)
         try:
-            await asyncio.to_thread(node.runtime.create, spec)
-            # Nothing tells this supervisor that it is still wanted, so its cut-off is the limit.
-            supervisor.start(
-                node.runtime.launch(spec, env, installed),
-                spec.cwd,
-                cut_off_seconds=timeout_seconds,
-                grace_seconds=0,
-                log_limit_bytes=_SETUP_LOG_BYTES,
-                masks=masks_of(job.secrets),
-            )
+            await setup.create(job, self.stopping)
+            setup.start(node.runtime.launch(spec, env, installed))
             ending = asyncio.create_task(supervisor.ended())
             while not ending.done():
                 await asyncio.wait([ending], timeout=0.1)
                 if self.stopping.is_set():
                     supervisor.stop(0)
         finally:
-            text = read_from(workspace.setup / "log", -4096, 4096).decode(errors="replace")
+            await supervisor.abort()
+            await self.network.close()
+            text = supervisor.last_output()
             failure = await asyncio.to_thread(node.runtime.clean, spec.name, text)
         status, lines = ending.result(), text.splitlines()
         if status.exit_code == 0 and not status.interrupted:
@@ -152,5 +163,5 @@ class AttemptContext:
         if self.stopping.is_set():
             raise Abandoned
         if failure:
-            raise AttemptError(failure.code, failure.message, platform_fault=failure.platform_fault)
+            raise error_of(failure)
         return SetupResult(None if status.trouble == "cut_off" else status.exit_code or 1, lines)

@@ -14,7 +14,7 @@ import psutil
 from gardu.client.transport import Transport
 from gardu.errors import InputError
 from gardu.messages import Message
-from gardu.protocol.agent import Assignment, Hardware, Hello
+from gardu.protocol.agent import Assignment, Hardware, Hello, MissingProtection, Protection
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.discovery import Inventory, wiring_of
 from gardu_agent.hardware.vendor import Gpu
@@ -37,6 +37,7 @@ class Node:
     inventory: Inventory
     runtime: Runtime
     server: Transport
+    missing_protections: list[MissingProtection]
     address: str | None = None  # Where the other nodes reach this one.
 
     def __post_init__(self) -> None:
@@ -46,6 +47,11 @@ class Node:
         self._mount_id = _id_of_mount(self.shared_dir) if self.shared_dir else None
         own = Path("undelivered", self.name)  # Agents may share a cache.
         self.undelivered = UndeliveredFiles(self.server, self.data_dir / own, self.cache.root / own)
+
+    def has(self, protection: Protection) -> bool:
+        """Whether the agent itself gives it to a job. In a pod, Kubernetes does."""
+        is_missing = any(one.protection == protection for one in self.missing_protections)
+        return self.runtime.has_own_files and not is_missing
 
     def gpus_of(self, assignment: Assignment) -> list[Gpu]:
         gpus = self.inventory.gpus
@@ -87,6 +93,7 @@ class Node:
             has_shared_dir=self.shared_dir is not None,
             mount_id=self._mount_id,
             host=os.environ.get("GARDU_ENGINE_HOST") or None,
+            missing_protections=self.missing_protections,
         )
 
 

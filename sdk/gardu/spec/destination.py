@@ -9,6 +9,25 @@ from gardu.messages import Message
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
+MAIL_PORTS = (25, 465, 587, 2525)
+# The machine itself, its link, and clouds' metadata services, Azure's public one among them.
+NODE_LOCAL_RANGES: list[Network] = [
+    ipaddress.ip_network(text)
+    for text in (
+        *("0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"),
+        *("100.100.100.200/32", "168.63.129.16/32", "192.0.0.0/24"),
+        *("::/80", "fd00:ec2::/32", "fe80::/10", "ff00::/8"),
+    )
+]
+# Of IPv6, only 2000::/3 is public. Within it, Teredo and 6to4 lead to any IPv4 address.
+PRIVATE_RANGES: list[Network] = [
+    ipaddress.ip_network(text)
+    for text in (
+        *("10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/12", "192.168.0.0/16", "198.18.0.0/15"),
+        *("::/3", "4000::/2", "8000::/1", "2001::/32", "2002::/16"),
+    )
+]
+
 # With a port, an IPv6 address goes in brackets, as in a URL.
 _WITH_PORT = re.compile(r"(?:\[(?P<bracketed>[^]]+)\]|(?P<plain>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
 _HOST_NAME = re.compile(r"([a-z0-9_-]{1,63}\.)*[a-z][a-z0-9_-]{0,62}\.?")

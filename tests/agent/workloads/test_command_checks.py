@@ -50,6 +50,7 @@ def prepare(tmp_path):
 
         job = {"attempt_id": "att", "command": command, "env": {}, "secrets": {}, "devices": [0]}
         job |= {"nodes": 1, "node_rank": 0, "code_id": None, "inputs": None, "requirements": []}
+        job["outbound"] = None
         inventory = Inventory("any", 2, gpus)
         node = SimpleNamespace(runtime=ProcessRuntime(), inventory=inventory, data_dir=tmp_path)
         context = AttemptContext(node, SimpleNamespace(**job | fields), on_change=None)

@@ -19,6 +19,7 @@ from gardu_agent.attempts.software import packages
 from gardu_agent.attempts.stopping import Stopper
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import Abandoned, AttemptError, agent_failure
+from gardu_agent.network.namespace import Namespace
 
 log = structlog.get_logger()
 
@@ -30,6 +31,7 @@ _PAUSE_AFTER_ERROR_SECONDS = 1
 class Attempt:
     def __init__(self, context: AttemptContext, hardware: ending.HardwareChecks) -> None:
         self._context, self._hardware = context, hardware
+        self._first_assignment = context.assignment  # Later ones leave out the gang's network.
         self.id = context.assignment.attempt_id
         self.workspace, self.processes = context.workspace, context.supervisor.processes
         self.workload = workloads.of(context)
@@ -55,6 +57,10 @@ class Attempt:
         self._progress.refresh(self._elapsed_ms() or 0, is_backlog=True)
 
     @property
+    def namespace(self) -> Namespace | None:
+        return self._context.network.namespace
+
+    @property
     def assignment(self) -> Assignment:
         return self._context.assignment
 
@@ -62,17 +68,22 @@ class Attempt:
         """Until the server has no more use for it."""
         if self.assignment.phase >= Phase.RUNNING:
             self.was_launched = True  # Never twice, even if this node has lost all trace of it.
-        if not self.was_launched:
+        is_adopted = self.was_launched
+        if not is_adopted:
             await self._prepare_and_launch(others)
         try:
+            if is_adopted:
+                await self._adopt()
             if self.was_launched:
                 await self._run_until_exit()
             else:
+                await self._context.supervisor.abort()
                 await ending.clean_runtime(self._context)
         except Exception as error:
             log.exception("an attempt's end was not read", attempt_id=self.id)
             self.stop(0)
             self._fail(agent_failure(error))
+        await self._context.network.close()
         self._release()
         await self._deliver()
         await self._wait_until(lambda: self.is_replaced)
@@ -81,7 +92,13 @@ class Attempt:
     async def _prepare_and_launch(self, others: Sequence["Attempt"]) -> None:
         context, stopping = self._context, self._context.stopping
         try:
-            spec, program = await preparation.prepare(context, self.workload)
+            for other in others:
+                if other.is_replaced:  # The server takes it for gone, and may be wrong.
+                    await other.processes_gone.wait()
+            command, program = await preparation.prepare(context, self.workload)
+            await command.create(self.assignment, stopping)
+            if context.network.has_joined_gang:
+                await self._await_peers()
             for other in others:
                 if set(other.assignment.devices) & set(self.assignment.devices):
                     await other.processes_gone.wait()
@@ -95,7 +112,7 @@ class Attempt:
                 await self._wait_until(lambda: self.assignment.may_start or stopping.is_set())
             if not stopping.is_set():
                 master_port = self.assignment.master_port or self._master_port or 0
-                launch.start(context, spec, program, master_port)
+                launch.start(context, command, program, master_port)
                 self.was_launched = True
         except Abandoned:
             pass
@@ -104,6 +121,23 @@ class Attempt:
         except Exception as error:
             log.warning("an attempt could not be prepared", attempt_id=self.id, error=repr(error))
             self._fail(diagnosis.unprepared(error))
+
+    async def _await_peers(self) -> None:
+        context = self._context
+        context.on_change()
+        await context.network.await_peers(
+            self.assignment.node_rank, lambda: self.assignment.gang_network, context.stopping.is_set
+        )
+
+    async def _adopt(self) -> None:
+        """The earlier agent may have died between creating the command and starting it."""
+        supervisor, job = self._context.supervisor, self._first_assignment
+        if self.workspace.assignment_file.exists():
+            supervisor.release()
+        else:
+            supervisor.stop(0)
+        if self.workspace.private_network_mark.exists() and (init := supervisor.root()):
+            await self._context.network.adopt(init.pid, job.node_rank, job.gang_network)
 
     async def _run_until_exit(self) -> None:
         helpers = [
@@ -177,6 +211,7 @@ class Attempt:
     def update(self, assignment: Assignment) -> None:
         self._context.assignment = assignment
         self._context.supervisor.keep_alive()
+        self._context.network.set_policy(assignment.outbound)
         if assignment.requirements:
             packages.mark_as_used(self.workspace)
         self.workload.follow_assignment()
@@ -219,6 +254,8 @@ class Attempt:
             has_checkpoints=self._has_checkpoints,
             has_undelivered=self._delivery.has_undelivered,
             delivered_bytes=self._delivery.delivered_bytes,
+            has_joined_gang=self._context.network.has_joined_gang,
+            outbound_bytes=self._context.network.outbound_bytes,
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,

@@ -70,9 +70,8 @@ async def remove_leftover(node: Node, workspace: Workspace) -> None:
     """Of an attempt that an earlier agent left, and that this one has no use for."""
     for control in (workspace.setup, workspace.control):
         supervisor = SupervisorClient(control, workspace.progress_file)
-        if supervisor.attach():
-            supervisor.stop(0)
-            await supervisor.ended()
+        supervisor.attach()
+        await supervisor.abort()
     attempt_id = workspace.root.name
     for name in (node.container_name(attempt_id), node.setup_container_name(attempt_id)):
         await asyncio.to_thread(node.runtime.clean, name)

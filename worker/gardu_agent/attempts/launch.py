@@ -4,17 +4,20 @@ import os
 from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
+from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
 from gardu_agent.hardware import infiniband, nccl
+from gardu_agent.network import addresses
 from gardu_agent.node import Node, interface_of
-from gardu_agent.runtimes.base import CommandSpec
-from gardu_agent.supervisor.client import masks_of
+from gardu_agent.runtimes.base import CommandSpec, NetworkMode
 from gardu_agent.workloads.base import Program
 from gardu_agent.workloads.shell import variables
 
 
-def start(context: AttemptContext, spec: CommandSpec, program: Program, master_port: int) -> None:
-    job, runtime = context.assignment, context.node.runtime
+def start(
+    context: AttemptContext, command: RuntimeCommand, program: Program, master_port: int
+) -> None:
+    job, runtime, spec = context.assignment, context.node.runtime, command.spec
     secrets = {**job.secrets, **program.secrets}
     defaults, fixed = _set_by_gardu(context, spec, master_port)
     inherited = runtime.inherited(spec)
@@ -29,15 +32,7 @@ def start(context: AttemptContext, spec: CommandSpec, program: Program, master_p
     # For the agent that takes over, if this one dies.
     saved = job.model_dump_json(exclude={"secrets", "registry_login"})
     context.workspace.assignment_file.write_text(saved)
-    context.supervisor.start(
-        launch,
-        spec.cwd,
-        cut_off_seconds=job.cut_off_seconds,
-        grace_seconds=job.grace_seconds,
-        log_limit_bytes=job.log_limit_bytes,
-        masks=masks_of(secrets),
-        prefix=context.log_prefix,
-    )
+    command.start(launch)
 
 
 def _set_by_gardu(
@@ -45,10 +40,9 @@ def _set_by_gardu(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The variables that the job's `env` may replace, and those that it may not."""
     node, assignment, mounts = context.node, context.assignment, context.mounts
-    has_own_network = node.runtime.has_own_network(spec.spans_nodes, is_private=spec.is_private)
-    address = "127.0.0.1" if has_own_network else node.address
+    master_address, address, interface = _addresses(context, spec.network)
     gang = {
-        "MASTER_ADDR": address if has_own_network else assignment.master_address,
+        "MASTER_ADDR": master_address,
         "MASTER_PORT": master_port,
         "NNODES": assignment.nodes,
         "NODE_RANK": assignment.node_rank,
@@ -63,7 +57,7 @@ def _set_by_gardu(
         # torchrun would kill its workers after 30 s; the supervisor keeps the real deadline.
         "PET_SHUTDOWN_TIMEOUT": assignment.grace_seconds + 5,
     }
-    if interface := interface_of(address):
+    if interface:
         defaults["GLOO_SOCKET_IFNAME"] = interface
     if vendor := node.inventory.vendor:
         defaults |= _for_nccl(node, assignment, interface)
@@ -80,9 +74,24 @@ def _set_by_gardu(
         **context.folder_variables(),
         "GARDU_PROGRESS_FILE": mounts["progress.jsonl"].target,
     }
+    if spec.network == NetworkMode.PRIVATE and spec.spans_nodes:
+        # Whichever of the machine's interfaces the operator or the job names, it is not there.
+        fixed |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    elif spec.network != NetworkMode.HOST:
+        fixed |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo"}
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
     return {n: str(v) for n, v in defaults.items()}, {n: str(v) for n, v in fixed.items()}
+
+
+def _addresses(context: AttemptContext, network: NetworkMode) -> tuple[str, str | None, str | None]:
+    """Node 0's address, this node's, and the interface that has it."""
+    job, own = context.assignment, context.node.address
+    if network == NetworkMode.PRIVATE:
+        return addresses.host_name(0), addresses.host_name(job.node_rank), addresses.INTERFACE
+    if network == NetworkMode.HOST:
+        return job.master_address, own, interface_of(own)
+    return "127.0.0.1", "127.0.0.1", "lo"
 
 
 def _for_nccl(node: Node, assignment: Assignment, interface: str | None) -> dict[str, str]:

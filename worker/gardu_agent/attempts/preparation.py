@@ -3,17 +3,22 @@
 import asyncio
 from dataclasses import replace
 
+from gardu.messages import Message
+from gardu.protocol.agent import Protection
 from gardu_agent.attempts import staging
 from gardu_agent.attempts.software import torch_check
 from gardu_agent.attempts.software.packages import Packages
+from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
-from gardu_agent.runtimes.base import CommandSpec
+from gardu_agent.errors import NodeError
+from gardu_agent.runtimes.base import NetworkMode
 from gardu_agent.storage import outputs
 from gardu_agent.storage.workspace import make_own
+from gardu_agent.supervisor.client import Options, masks_of
 from gardu_agent.workloads.base import Program, Workload
 
 
-async def prepare(context: AttemptContext, workload: Workload) -> tuple[CommandSpec, Program]:
+async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeCommand, Program]:
     node, job, workspace = context.node, context.assignment, context.workspace
     _create_folders(context)
     await workload.stage()
@@ -34,12 +39,30 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[CommandS
         gpus=node.gpus_of(job),
         vendor=node.inventory.vendor,
         spans_nodes=job.nodes > 1,
-        is_private=workload.is_private,
+        network=_network_mode(context, workload),
         shims=program.shims,
     )
-    if not is_bare:
-        await asyncio.to_thread(node.runtime.create, spec)
-    return spec, program
+    options = Options(
+        cut_off_seconds=job.cut_off_seconds,
+        grace_seconds=job.grace_seconds,
+        log_limit_bytes=job.log_limit_bytes,
+        masks=masks_of({**job.secrets, **program.secrets}),
+        prefix=context.log_prefix,
+    )
+    return RuntimeCommand(node.runtime, spec, context.supervisor, options, context.network), program
+
+
+def _network_mode(context: AttemptContext, workload: Workload) -> NetworkMode:
+    node, job = context.node, context.assignment
+    spans_nodes = job.nodes > 1
+    is_able = node.has(Protection.GANG_NETWORK if spans_nodes else Protection.NETWORK)
+    if spans_nodes and is_able != (job.gang_network is not None):
+        # The node has changed since the job was placed. It may have other organisations' jobs.
+        raise NodeError(Message("agent.gang_network_differs"))
+    if is_able:
+        context.workspace.private_network_mark.touch()
+        return NetworkMode.PRIVATE
+    return node.runtime.fallback_network(spans_nodes=spans_nodes, is_service=workload.is_service)
 
 
 def _create_folders(context: AttemptContext) -> None:

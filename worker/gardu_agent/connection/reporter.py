@@ -21,7 +21,7 @@ _PIECE_BYTES = 128 * 1024
 def _urgent_part(report: AttemptReport) -> object:
     """A change in these is sent at once, without waiting for a heartbeat."""
     saved = report.milestones.snapshot_ms, report.has_checkpoints
-    return report.phase, report.failure, saved, report.is_serving
+    return report.phase, report.failure, saved, report.is_serving, report.has_joined_gang
 
 
 _NOTHING_URGENT = _urgent_part(AttemptReport(attempt_id="none", phase=Phase.PREPARING))

@@ -1,6 +1,7 @@
 """Reads what a job's processes have done so far, less their launcher's and shells' polling."""
 
 import os
+import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from gardu_agent.network import tcp_counters
+from gardu_agent.network.namespace import Namespace, is_the_agents
 from gardu_agent.network.tcp_counters import Traffic
 from gardu_agent.supervisor.process_tree import reading_as
 
@@ -33,20 +35,21 @@ class Counters(NamedTuple):
 class Activity:
     processes: dict[psutil.Process, Counters] = field(default_factory=dict)
     connections: dict[int, Traffic] = field(default_factory=dict)  # By inode.
-    own_network: Traffic = _NO_TRAFFIC  # All that has left or entered a container's network.
+    own_network: Traffic = _NO_TRAFFIC  # All that has left or entered an engine's network.
 
 
-def measure(processes: list[psutil.Process], user: tuple[int, int] | None) -> Activity:
+def measure(
+    processes: list[psutil.Process], user: tuple[int, int] | None, private: Namespace | None = None
+) -> Activity:
     """Raise `OSError` or `psutil.AccessDenied` if the kernel does not tell."""
     activity, inodes = Activity(), set[int]()
-    agents_network = os.readlink("/proc/self/ns/net")
     with reading_as(user):
         for process in processes:
             folder = Path("/proc", str(process.pid))
             try:
                 is_launcher = _is_launcher(process)
                 activity.processes[process] = _counters(process, folder, is_launcher)
-                if os.readlink(folder / "ns/net") != agents_network:
+                if not (private or is_the_agents(process.pid)):
                     activity.own_network = _interface_traffic(folder)
                 elif not is_launcher:
                     inodes |= _socket_inodes(folder)
@@ -54,7 +57,7 @@ def measure(processes: list[psutil.Process], user: tuple[int, int] | None) -> Ac
                 if not _has_ended(process):
                     raise
     if inodes:
-        connections = tcp_counters.by_inode()
+        connections = tcp_counters.by_inode(private.new_socket if private else socket.socket)
         activity.connections = {inode: connections[inode] for inode in inodes & connections.keys()}
     return activity
 

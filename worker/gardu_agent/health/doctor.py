@@ -12,7 +12,7 @@ import httpx2
 from gardu.errors import GarduError
 from gardu.units import format_bytes
 from gardu.urls import tls_context
-from gardu_agent import runtimes
+from gardu_agent import protections, runtimes
 from gardu_agent.hardware import discovery, faults, infiniband
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.faults import Baseline
@@ -126,14 +126,25 @@ def _check_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
         if isinstance(runtime, ContainerRuntime) and not runtime.can_lock_memory:
             text = "containers cannot lock unlimited memory, which InfiniBand needs"
             yield Finding("warning", text, "Start the engine with LimitMEMLOCK=infinity.")
-        if isinstance(runtime, ContainerRuntime) and runtime.network == "none":
-            fix = "Let the engine make bridge networks, or set GARDU_CONTAINER_NETWORK."
-            yield Finding("warning", "a job on one node would have no network", fix)
+        yield from _check_protections(runtime)
     if not has_one:
         yield Finding("failure", "jobs cannot be kept apart", "Make one of the two runtimes work.")
     if find_spec("torch") is None:
         text = "a job with no image would have no torch"
         yield Finding("warning", text, "Install gardu[train] here, or give the pool an image.")
+
+
+def _check_protections(runtime: runtimes.Runtime) -> Iterator[Finding]:
+    missing = protections.find_missing(runtime)
+    if not missing:
+        yield Finding("ok", f"with the {runtime.name} runtime, organisations can share this node")
+    names_by_cause: dict[tuple[str, str], list[str]] = {}
+    for lack in missing:
+        name = lack.protection.replace("_", " ")
+        names_by_cause.setdefault((str(lack.reason), str(lack.fix)), []).append(name)
+    for (reason, fix), names in names_by_cause.items():
+        text = f"with the {runtime.name} runtime, this node serves one organisation at a time"
+        yield Finding("warning", f"{text}. Missing: {', '.join(names)}, because {reason}", fix)
 
 
 def _idle_devices(found: Inventory) -> list[int]:

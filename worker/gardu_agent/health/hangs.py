@@ -157,7 +157,7 @@ class HangWatcher:
         if timer.has_visible_work(attempt.workspace.log_file.stat().st_size):
             return True
         processes, user = await asyncio.to_thread(attempt.processes), self._node.runtime.job_user
-        seen = await asyncio.to_thread(activity.measure, processes, user)
+        seen = await asyncio.to_thread(activity.measure, processes, user, attempt.namespace)
         if not seen.processes:
             return True
         timer.note_activity(seen, time.monotonic())

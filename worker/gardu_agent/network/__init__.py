@@ -1,1 +1,1 @@
-"""Ports, traffic counters, and the tunnels into a replica or a notebook."""
+"""A job's private network, ports, traffic counters, and the tunnel into a replica."""

@@ -4,17 +4,14 @@ import asyncio
 import os
 import re
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from pathlib import Path
 
 import aiohttp
 import psutil
 
-from gardu_agent.network import enter_namespace
-from gardu_agent.runtimes.base import Runtime
+from gardu_agent.network.namespace import Namespace, is_the_agents
 from gardu_agent.storage.workspace import Workspace
 
 _KEEP_ALIVE_SECONDS = 2  # Less than engines wait, so that none closes a connection as it is used.
@@ -23,26 +20,23 @@ _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 
 class EngineClient:
     def __init__(
-        self,
-        workspace: Workspace,
-        runtime: Runtime,
-        processes: Callable[[], list[psutil.Process]],
-        *,
-        spans_nodes: bool,
+        self, workspace: Workspace, processes: Callable[[], list[psutil.Process]], *, is_alone: bool
     ) -> None:
+        """`is_alone`: nothing else listens on the agent's network, as in a pod."""
         self._workspace, self._processes = workspace, processes
         has_port = workspace.port_file.exists()
         self._port = int(workspace.port_file.read_text()) if has_port else None
-        self._has_own_network = runtime.has_own_network(spans_nodes, is_private=True)
-        self._has_neighbours = not (self._has_own_network or runtime.is_single_use)
+        self._is_alone = is_alone
+        self._has_own_network = False
         self._exits = AsyncExitStack()
         self._http: aiohttp.ClientSession | None = None
 
     async def is_healthy(self, path: str) -> bool:
         with suppress(OSError, aiohttp.ClientError, psutil.Error):
-            if self._port and self._has_neighbours and not await asyncio.to_thread(self._listens):
-                return False
             self._http = self._http or await self._open()
+            has_neighbours = not (self._has_own_network or self._is_alone)
+            if self._port and has_neighbours and not await asyncio.to_thread(self._listens):
+                return False
             async with self._http.get(
                 path, timeout=_HEALTH_TIMEOUT, allow_redirects=False
             ) as reply:
@@ -75,8 +69,9 @@ class EngineClient:
             path = self._pinned_socket()
             connector = aiohttp.UnixConnector(path, limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
         else:
-            if self._has_own_network:
-                host, make_socket = await asyncio.to_thread(self._enter_network)
+            if not self._is_alone and (pid := await asyncio.to_thread(self._in_own_network)):
+                host, make_socket = await asyncio.to_thread(self._enter_network, pid)
+                self._has_own_network = True
             connector = aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, socket_factory=make_socket
             )
@@ -94,34 +89,22 @@ class EngineClient:
         self._exits.callback(os.close, pin)
         return f"/proc/self/fd/{pin}"
 
-    def _enter_network(self) -> tuple[str, Callable[[object], socket.socket] | None]:
+    def _in_own_network(self) -> int | None:
+        """The command's first process, unless it shares the agent's network."""
         if not (processes := self._processes()):
             raise ConnectionError("the command has not started")
-        pid = processes[0].ppid()  # The container's first process, which lasts as long as it does.
-        ours, theirs = socket.socketpair()
-        with theirs:
-            argv = [sys.executable, "-I", "-S", enter_namespace.__file__, str(pid)]
-            child = subprocess.Popen(argv, stdin=theirs.fileno(), stderr=subprocess.DEVNULL)
+        pid = processes[0].ppid()
+        return None if is_the_agents(pid) else pid
 
-        def make_socket(address: object) -> socket.socket:
-            ours.send(b".")
-            _, made, *_ = socket.recv_fds(ours, 1, 1)
-            if not made:
-                raise ConnectionError("the job's network cannot be entered")
-            os.set_inheritable(made[0], False)
-            return socket.socket(fileno=made[0])
-
-        def leave() -> None:
-            ours.close()
-            child.wait()
-
+    def _enter_network(self, pid: int) -> tuple[str, Callable[[object], socket.socket] | None]:
         try:
-            make_socket(None).close()
+            with ExitStack() as exits:
+                inside = exits.enter_context(closing(Namespace(pid)))
+                inside.new_socket().close()
+                self._exits.push(exits.pop_all())
         except OSError:  # Root's engine made the network, and the agent is not root.
-            leave()
             return address_of(pid), None
-        self._exits.callback(leave)
-        return "127.0.0.1", make_socket
+        return "127.0.0.1", lambda _: inside.new_socket()
 
 
 def address_of(pid: int) -> str:

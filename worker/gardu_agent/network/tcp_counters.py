@@ -6,7 +6,7 @@
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _INET_DIAG_INFO = 4, 20, 2
@@ -20,6 +20,8 @@ _SOCKET = struct.Struct("=68xI")  # inet_diag_msg: inode.
 _ATTRIBUTE = struct.Struct("=HH")  # rtattr: length, type.
 _TCP_INFO = struct.Struct("=120xQQ")  # tcp_info: bytes acknowledged, bytes received.
 
+NewSocket = Callable[[int, int, int], socket.socket]
+
 
 class Traffic(NamedTuple):
     sent_bytes: int
@@ -29,11 +31,11 @@ class Traffic(NamedTuple):
         return self.sent_bytes - before.sent_bytes, self.received_bytes - before.received_bytes
 
 
-def by_inode() -> dict[int, Traffic]:
-    """Every connection in the agent's own network namespace."""
+def by_inode(new_socket: NewSocket) -> dict[int, Traffic]:
+    """Every connection in the network namespace to which those sockets belong."""
     found = {}
     for family in (socket.AF_INET, socket.AF_INET6):
-        for message in _dump(family):
+        for message in _dump(new_socket, family):
             [inode], offset = _SOCKET.unpack_from(message), _SOCKET.size
             while offset < len(message):
                 length, kind = _ATTRIBUTE.unpack_from(message, offset)
@@ -44,10 +46,10 @@ def by_inode() -> dict[int, Traffic]:
     return found
 
 
-def _dump(family: int) -> Iterator[bytes]:
+def _dump(new_socket: NewSocket, family: int) -> Iterator[bytes]:
     request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), _STATES)
     header = _HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:
+    with new_socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:
         link.settimeout(5)
         link.send(header + request)
         while True:

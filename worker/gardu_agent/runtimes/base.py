@@ -7,7 +7,8 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,6 +38,13 @@ class Mount(NamedTuple):
     is_writable: bool = False
 
 
+class NetworkMode(Enum):
+    PRIVATE = auto()  # An empty namespace, which the agent then connects.
+    NONE = auto()
+    ENGINE = auto()  # Docker's or Podman's.
+    HOST = auto()
+
+
 @dataclass(frozen=True)
 class CommandSpec:
     """A command, and all that it is to be given."""
@@ -50,9 +58,23 @@ class CommandSpec:
     image: str | None = None
     gpus: Sequence[Gpu] = ()
     vendor: Vendor | None = None
-    spans_nodes: bool = False  # So it needs the host's network and InfiniBand.
-    is_private: bool = False  # Nothing but its agent should reach its ports.
+    spans_nodes: bool = False  # So it needs InfiniBand.
+    network: NetworkMode = NetworkMode.NONE
+    host_name: str = "node-0"  # In a private network.
     shims: Path | None = None  # Goes first on its PATH.
+
+    @property
+    def start_fifo(self) -> Path:
+        """Process 1 of a container or a sandbox waits for a line from it."""
+        return self.env_file.with_name("start")
+
+    def etc_file(self, name: str) -> Mount:
+        return Mount(self.env_file.with_name(name), Path("/etc", name))
+
+    def write_etc_file(self, name: str, text: str) -> None:
+        file = self.etc_file(name).source
+        file.write_text(text)
+        file.chmod(0o644)
 
     @property
     def gpu_files(self) -> list[str]:
@@ -88,8 +110,9 @@ class Runtime:
         """Return the image's id, or None if the job gets the agent's own software."""
         return None
 
-    def has_own_network(self, spans_nodes: bool, *, is_private: bool) -> bool:
-        return False
+    def fallback_network(self, *, spans_nodes: bool, is_service: bool) -> NetworkMode:
+        """What a job gets on a node that cannot give it a private network."""
+        return NetworkMode.HOST
 
     def create(self, spec: CommandSpec) -> None:
         """Do what can be done before the meter starts, without running any of the job."""
@@ -120,6 +143,17 @@ def probe_launch(
     runtime: Runtime, command: list[str], vendor: Vendor | None = None, gpus: Sequence[Gpu] = ()
 ) -> Iterator[tuple[Launch, Path]]:
     """How to start a command of the agent's own as a job would be, and the folder it runs in."""
+    with probe_spec(runtime, command) as spec:
+        spec = replace(spec, gpus=gpus, vendor=vendor)
+        spec.start_fifo.write_text("\n")  # A plain file, so that it does not wait.
+        spec.start_fifo.chmod(0o644)
+        runtime.create(spec)
+        yield runtime.launch(spec, vendor.environment(gpus) if vendor else {}, None), spec.cwd
+
+
+@contextmanager
+def probe_spec(runtime: Runtime, command: list[str]) -> Iterator[CommandSpec]:
+    """Whatever is created from it is removed afterwards."""
     with tempfile.TemporaryDirectory(prefix="gardu-probe-") as scratch:
         work, env_file = Path(scratch, "work"), Path(scratch, "env")
         work.mkdir()
@@ -129,10 +163,8 @@ def probe_launch(
             os.chown(work, *user)
             os.chown(env_file, *user)
         name, mounts = Path(scratch).name, [Mount(work, INSIDE / "work", True)]
-        spec = CommandSpec(name, command, work, env_file, mounts, share=1, gpus=gpus, vendor=vendor)
         try:
-            runtime.create(spec)
-            yield runtime.launch(spec, vendor.environment(gpus) if vendor else {}, None), work
+            yield CommandSpec(name, command, work, env_file, mounts, share=1)
         finally:
             runtime.clean(name)
 

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import structlog
@@ -17,7 +18,7 @@ from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.runtimes import isolation
-from gardu_agent.runtimes.base import CommandSpec, Mount, Runtime, Unusable, device_groups
+from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode, Unusable, device_groups
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
@@ -31,16 +32,13 @@ _ENGINES_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _NO_TOOLKIT = re.compile(r"could not select device driver|CDI|nvidia-container|GPU vendor")
 
 
-class ContainerRuntime(Runtime):
+class ContainerRuntime(isolation.IsolatingRuntime):
     name = "container"
-    has_own_files = True
     can_lock_memory = True
-    network = NETWORK
 
     def probe(self) -> None:
         self._env_by_image: dict[str, dict[str, str]] = {}
         self._engine = Engine.find()
-        self._choose_network()
         try:
             isolation.try_out(self, self._engine.name)
         except Unusable:
@@ -79,8 +77,9 @@ class ContainerRuntime(Runtime):
         self._env_by_image[local.id] = {"PATH": _ENGINES_PATH} | local.env
         return local.id
 
-    def has_own_network(self, spans_nodes: bool, *, is_private: bool) -> bool:
-        return not spans_nodes and self.network != "host"
+    def fallback_network(self, *, spans_nodes: bool, is_service: bool) -> NetworkMode:
+        is_host = spans_nodes or os.environ.get("GARDU_CONTAINER_NETWORK") == "host"
+        return NetworkMode.HOST if is_host else NetworkMode.ENGINE
 
     def create(self, spec: CommandSpec) -> None:
         self.clean(spec.name)
@@ -92,7 +91,7 @@ class ContainerRuntime(Runtime):
             *("--cap-drop=ALL", "--security-opt=no-new-privileges", "--no-healthcheck"),
             *("--log-driver=none", "--oom-score-adj=1000", "--init=false"),
             "--read-only",  # So that all it writes is in folders that the agent measures.
-            f"--network={'host' if spec.spans_nodes else self.network}",
+            *self._network(spec),
             *self._user(),
             *self._limits(spec),
             *self._devices(spec),
@@ -106,6 +105,9 @@ class ContainerRuntime(Runtime):
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(spec, ({} if spec.image else self.inherited(spec)) | dict(env), packages)
+        return self.launch_init(spec)
+
+    def launch_init(self, spec: CommandSpec) -> Launch:
         program = self._engine.program
         argv = [program, "start", "--attach", spec.name]
         return Launch(argv, self._engine.env, spec.name, [program, "kill", spec.name])
@@ -132,24 +134,29 @@ class ContainerRuntime(Runtime):
         message = Message("agent.container_engine_failed", output=problem[:500])
         return Failure(code="node_error", message=message, platform_fault=True) if problem else None
 
-    def _choose_network(self) -> None:
+    def _network(self, spec: CommandSpec) -> list[str]:
+        if spec.network == NetworkMode.PRIVATE:
+            return ["--network=none", f"--hostname={spec.host_name}"]
+        if spec.network == NetworkMode.ENGINE:
+            return [f"--network={self.engine_network}"]
+        return ["--network=host" if spec.network == NetworkMode.HOST else "--network=none"]
+
+    @cached_property
+    def engine_network(self) -> str:
         """One on which containers reach the world, and not each other."""
         engine = self._engine
         if chosen := os.environ.get("GARDU_CONTAINER_NETWORK"):
-            self.network = chosen
-        elif engine.name == "podman":
-            self.network = "private" if engine.is_rootless else "slirp4netns"
-        else:
-            apart = "--opt=com.docker.network.bridge.enable_icc=false"
-            with suppress(EngineError):  # Another agent may be making it too.
-                if NETWORK not in engine.run("network", "ls", "--format={{.Name}}").split():
-                    engine.run("network", "create", apart, NETWORK)
-            self.network = "none"
-            with suppress(EngineError):
-                found = engine.run("network", "ls", "-q", f"--filter=name=^{NETWORK}$")
-                self.network = min(found.split(), default="none")
-            if self.network == "none":
-                log.warning("jobs on one node get no network; set GARDU_CONTAINER_NETWORK")
+            return chosen
+        if engine.name == "podman":
+            return "private" if engine.is_rootless else "slirp4netns"
+        apart = "--opt=com.docker.network.bridge.enable_icc=false"
+        with suppress(EngineError):  # Another agent may be making it too.
+            if NETWORK not in engine.run("network", "ls", "--format={{.Name}}").split():
+                engine.run("network", "create", apart, NETWORK)
+        found = engine.run("network", "ls", "-q", f"--filter=name=^{NETWORK}$").split()
+        if not found:
+            log.warning("jobs on one node get no network; set GARDU_CONTAINER_NETWORK")
+        return min(found, default="none")
 
     def _user(self) -> list[str]:
         user, group = self.job_user or (os.geteuid(), os.getegid())

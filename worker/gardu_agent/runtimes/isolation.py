@@ -3,25 +3,42 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 import gardu
 from gardu.messages import Message
-from gardu_agent.runtimes.base import CommandSpec, Mount, Runtime, Unusable, probe_launch
+from gardu_agent.runtimes.base import (
+    CommandSpec,
+    Mount,
+    NetworkMode,
+    Runtime,
+    Unusable,
+    probe_launch,
+    probe_spec,
+)
 from gardu_agent.storage.workspace import INSIDE
+from gardu_agent.supervisor.client import Launch, make_start_fifo
+from gardu_agent.supervisor.process_tree import first_process
 
 MOST_PROCESSES = 32_768  # Threads count too.
 _JOBS_MEMORY_FRACTION = 0.9
 _LEAST_MEMORY_BYTES = 512 * 2**20
 
-# Process 1. When it exits the kernel kills the rest, so it stays until they have had their time.
+_PROBE_SECONDS = 60
+
+# Process 1. It waits while the agent confines it, and until the gang is ready.
+# When it exits the kernel kills the rest, so it stays until they have had their time.
 # The supervisor signals them from outside, and sends it SIGTERM to say that a stop has begun.
 # The job gets one output stream, because an engine relays two in no fixed order.
 _INIT = f"""[ $$ = 1 ] || exit 125
 exec 2>/dev/null
+read -r _ <{INSIDE}/start || exit 125
 trap 'stopping=1' TERM
 [ $# = 0 ] || set -- "$(command -v bash || echo /bin/sh)" -c "$1" command
 (
@@ -48,6 +65,14 @@ _SYSTEM = (
 _OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
 
 
+class IsolatingRuntime(Runtime):
+    has_own_files = True
+
+    def launch_init(self, spec: CommandSpec) -> Launch:
+        """How to start process 1. Once released, it reads the variables that `launch` wrote."""
+        raise NotImplementedError
+
+
 def init_argv(spec: CommandSpec) -> list[str]:
     """An argv list comes with the variables, in their file."""
     line = [spec.command] if isinstance(spec.command, str) else []
@@ -60,7 +85,10 @@ def memory_bytes(spec: CommandSpec) -> int:
 
 
 def own_mounts(spec: CommandSpec) -> list[Mount]:
-    return [*spec.mounts, Mount(spec.env_file, INSIDE / "env")]
+    mounts = [Mount(spec.env_file, INSIDE / "env"), Mount(spec.start_fifo, INSIDE / "start")]
+    if spec.network == NetworkMode.PRIVATE:
+        mounts += [spec.etc_file("hosts"), spec.etc_file("resolv.conf")]
+    return [*spec.mounts, *mounts]
 
 
 def software_of_the_host() -> list[Path]:
@@ -99,12 +127,52 @@ def try_out(runtime: Runtime, what: str) -> None:
     try:
         with probe_launch(runtime, command) as (launch, work):
             done = subprocess.run(
-                launch.argv, env=launch.env, capture_output=True, text=True, timeout=60
+                launch.argv, env=launch.env, capture_output=True, text=True, timeout=_PROBE_SECONDS
             )
             if (work / "proof").exists():
                 return
         output = done.stdout + done.stderr
     except (OSError, subprocess.TimeoutExpired) as error:
         output = str(error)
-    output = " ".join(output.split())[-300:]
-    raise Unusable(Message("agent.cannot_run_a_job", program=what, output=output))
+    raise Unusable(cannot_run_a_job(what, output))
+
+
+def cannot_run_a_job(program: str, output: str) -> Message:
+    return Message(
+        "agent.cannot_run_a_job", program=program, output=" ".join(output.split())[-300:]
+    )
+
+
+@contextmanager
+def created_probe(
+    runtime: IsolatingRuntime, network: NetworkMode = NetworkMode.NONE
+) -> Iterator[tuple[int, CommandSpec]]:
+    """A process 1 that waits as a job's does, so that a protection can be tried on it."""
+    with probe_spec(runtime, ["true"]) as spec:
+        spec = replace(spec, network=network)
+        for name in ("hosts", "resolv.conf"):
+            spec.write_etc_file(name, "")
+        make_start_fifo(spec.start_fifo)
+        runtime.create(spec)
+        launch = runtime.launch_init(spec)
+        with open(spec.start_fifo, "r+b", buffering=0):
+            process = subprocess.Popen(
+                launch.argv, env=launch.env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            )
+            try:
+                yield _first_process(runtime, spec, process), spec
+            finally:
+                process.kill()
+                runtime.clean(spec.name)
+                process.communicate()
+
+
+def _first_process(runtime: Runtime, spec: CommandSpec, process: subprocess.Popen[bytes]) -> int:
+    deadline = time.monotonic() + _PROBE_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+        if pid := first_process(spec.name):
+            return pid
+    process.kill()
+    output = process.communicate()[0].decode(errors="replace")
+    raise Unusable(cannot_run_a_job(runtime.name, output))

@@ -11,17 +11,25 @@ from pathlib import Path
 from gardu.messages import Message
 from gardu_agent.hardware import infiniband
 from gardu_agent.runtimes import isolation
-from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Mount, Runtime, Unusable, as_user
+from gardu_agent.runtimes.base import (
+    SYSTEM_PATH,
+    CommandSpec,
+    Mount,
+    NetworkMode,
+    Unusable,
+    as_user,
+)
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 from gardu_agent.supervisor.process_tree import first_process
 
 _NETWORK_FILES = ("/etc/gai.conf", "/etc/hosts", "/etc/resolv.conf")
+# A sysfs lists the interfaces of the network that it was mounted from, and UCX goes by that list.
+_WITH_OWN_SYSFS = ("/bin/sh", "-c", 'mount -n -t sysfs sysfs /sys && exec "$@"', "sh")
 
 
-class SandboxRuntime(Runtime):
+class SandboxRuntime(isolation.IsolatingRuntime):
     name = "sandbox"
-    has_own_files = True
     _bwrap = "bwrap"
     _is_recent = True
 
@@ -36,22 +44,25 @@ class SandboxRuntime(Runtime):
             self._is_recent = False  # Before 0.8, or setuid, it lacks two of the options.
             isolation.try_out(self, "bubblewrap")
 
-    def has_own_network(self, spans_nodes: bool, *, is_private: bool) -> bool:
-        return is_private and not spans_nodes
+    def fallback_network(self, *, spans_nodes: bool, is_service: bool) -> NetworkMode:
+        return NetworkMode.NONE if is_service and not spans_nodes else NetworkMode.HOST
 
     def create(self, spec: CommandSpec) -> None:
         user, group = self.job_user or (os.geteuid(), os.getegid())
         entries = {"passwd": f"{user}:{group}::{INSIDE}/home:/bin/sh", "group": f"{group}:"}
         for name, entry in entries.items():
-            spec.env_file.with_name(name).write_text(f"gardu:x:{entry}\n")
-            spec.env_file.with_name(name).chmod(0o644)
+            spec.write_etc_file(name, f"gardu:x:{entry}\n")
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(spec, self.inherited(spec) | dict(env), packages)
+        return self.launch_init(spec)
+
+    def launch_init(self, spec: CommandSpec) -> Launch:
         shown = [*isolation.software_of_the_host(), *self._exposed]
-        own = isolation.own_mounts(spec)
-        own += [Mount(spec.env_file.with_name(n), Path("/etc", n)) for n in ("passwd", "group")]
-        paths = [*shown, *filter(Path.exists, map(Path, _NETWORK_FILES))]
+        own = [*isolation.own_mounts(spec), spec.etc_file("passwd"), spec.etc_file("group")]
+        inherited = set(map(Path, _NETWORK_FILES)) - {mount.target for mount in own}
+        paths = [*shown, *filter(Path.exists, sorted(inherited))]
+        shares_network = spec.network == NetworkMode.HOST
         # Outermost first: the job's /tmp would cover a Python that is installed below it.
         mounts = sorted([*own, *(Mount(p, p) for p in paths)], key=lambda m: len(m.target.parts))
         devices = spec.gpu_files + (infiniband.device_files() if spec.spans_nodes else [])
@@ -63,10 +74,13 @@ class SandboxRuntime(Runtime):
             for number, mount in enumerate(mounts):
                 argv += ["--bind", str(mount.source), f"/tmp/{number}"]
                 mounts[number] = mount._replace(source=Path(f"/tmp/{number}"))
+            if spec.network == NetworkMode.PRIVATE:  # Root then owns it, and the job joins it.
+                argv += ["--unshare-net", *_WITH_OWN_SYSFS]
+                shares_network = True
             argv += as_user(user, devices)
         argv += ["/tmp/bwrap" if user else self._bwrap, "--unshare-all"]
-        if not self.has_own_network(spec.spans_nodes, is_private=spec.is_private):
-            argv.append("--share-net")
+        argv += ["--share-net"] if shares_network else []
+        argv += ["--hostname", spec.host_name] if spec.network == NetworkMode.PRIVATE else []
         argv += ["--unshare-user", "--disable-userns"] if self._is_recent else []
         argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
         argv += ["--dev", "/dev", "--ro-bind", "/sys", "/sys"]

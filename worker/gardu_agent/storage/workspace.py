@@ -23,6 +23,7 @@ class Workspace:
         self.progress_file = root / "progress.jsonl"
         self.inputs_file = root / "inputs.txt"
         self.env_file = root / "env"
+        self.private_network_mark = self.control / "private-network"  # For the next agent.
         self.assignment_file = self.control / "assignment.json"
         self.snapshot_file = self.control / "marks.json"  # What `work` held when the job began.
         self.port_file = self.control / "port"  # A replica's.

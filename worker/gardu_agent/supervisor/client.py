@@ -27,6 +27,7 @@ _FORK_SERVER_ARGV = (
     str(Path(__file__).parents[2]),
 )
 _FORK_SERVER_IDLE_SECONDS = 30
+_LAST_OUTPUT_BYTES = 4096
 
 
 class _ForkServer:
@@ -84,6 +85,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Options:
+    cut_off_seconds: int  # It stops the command when it has not been kept alive for this long.
+    grace_seconds: int
+    log_limit_bytes: int
+    masks: list[bytes] = field(repr=False)
+    prefix: str = ""  # For each line of the log.
+
+
+@dataclass(frozen=True)
 class Status:
     """What a supervisor records. It may be an older release's, so these names stay."""
 
@@ -103,6 +113,12 @@ def masks_of(secrets: Mapping[str, str]) -> list[bytes]:
     return sorted(line for line in lines if len(line) >= SHORTEST_MASKED_BYTES)
 
 
+def make_start_fifo(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    os.mkfifo(path)
+    path.chmod(0o644)
+
+
 class SupervisorClient:
     def __init__(self, control: Path, progress_file: Path | None = None) -> None:
         self._control, self._progress_file = control, progress_file
@@ -111,19 +127,11 @@ class SupervisorClient:
         self._commands: int | None = None
 
     def start(
-        self,
-        launch: Launch,
-        cwd: Path,
-        *,
-        cut_off_seconds: int,
-        grace_seconds: int,
-        log_limit_bytes: int,
-        masks: list[bytes],
-        prefix: str = "",
+        self, launch: Launch, cwd: Path, options: Options, start_fifo: Path | None = None
     ) -> None:
-        settings = vars(launch) | {"cwd": str(cwd), "prefix": prefix, "masks": masks}
-        settings |= {"cut_off_seconds": cut_off_seconds, "grace_seconds": grace_seconds}
-        settings |= {"log_limit_bytes": log_limit_bytes, "tail_bytes": LOG_TAIL_BYTES}
+        """With a FIFO, the command waits at it, and its time counts only from `release`."""
+        settings = vars(launch) | vars(options) | {"cwd": str(cwd), "tail_bytes": LOG_TAIL_BYTES}
+        settings["start_fifo"] = start_fifo and str(start_fifo)
         (self._control / "launch").write_bytes(marshal.dumps(settings))
         os.mkfifo(self._fifo, 0o600)
         supervisor_end = os.open(self._fifo, os.O_RDWR)
@@ -143,9 +151,19 @@ class SupervisorClient:
     def is_attached(self) -> bool:
         return self._commands is not None
 
+    def release(self) -> None:
+        """Safe to repeat."""
+        self._send("release")
+
     def stop(self, grace_seconds: float) -> None:
         """SIGTERM now, and SIGKILL after the grace period."""
         self._send(f"stop {grace_seconds}")
+
+    async def abort(self) -> None:
+        """Kill whatever it has started, and wait until that is gone."""
+        if self.is_attached:
+            self.stop(0)
+            await self.ended()
 
     def keep_alive(self) -> None:
         """The server still wants the attempt, which puts off the supervisor's cut-off."""
@@ -162,15 +180,28 @@ class SupervisorClient:
             self._send(f"note {line[:300]}")  # Short enough to pass the FIFO whole.
             await asyncio.sleep(0.001)
 
+    def root(self) -> psutil.Process | None:
+        """Process 1 of the container or sandbox, or else the supervisor."""
+        if self._commands is None:
+            return None
+        if self._root is None:
+            status = self.status()
+            pid = first_process(status.box) if status.box else status.pid
+            with suppress(psutil.Error):
+                self._root = psutil.Process(pid) if pid else None
+        return self._root
+
     def processes(self) -> list[psutil.Process]:
         with suppress(psutil.Error):
-            if self._commands is not None and self._root is None:
-                status = self.status()
-                pid = first_process(status.box) if status.box else status.pid
-                self._root = psutil.Process(pid) if pid else None
-            if self._commands is not None and self._root:
-                return self._root.children(recursive=True)
+            if root := self.root():
+                return root.children(recursive=True)
         return []
+
+    def last_output(self) -> str:
+        with suppress(OSError), (self._control / "log").open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - _LAST_OUTPUT_BYTES))
+            return file.read().decode(errors="replace")
+        return ""
 
     def status(self) -> Status:
         fields: dict[str, Any] = {}

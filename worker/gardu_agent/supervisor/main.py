@@ -54,6 +54,9 @@ class Supervisor:
         self._log = Log(f"{folder}/log", launch["prefix"].encode(), *limits, launch["masks"])
         self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._command_pid = 0
+        # It stays open to the end: slirp4netns takes its closing as the sign to exit.
+        self._start_fifo = launch["start_fifo"] and os.open(launch["start_fifo"], os.O_RDWR)
+        self._is_held = bool(self._start_fifo)
         self._root: int | None = None if launch["box"] else os.getpid()  # Who adopts orphans.
         self._unread = b""
         self._exit_code: int | None = None
@@ -74,7 +77,8 @@ class Supervisor:
         # The write end stays open here too, so the pipe never reads as ended.
         output, output_sink = os.pipe()
         oom_kills_before = _oom_kills()
-        self._record(started_ns=time.monotonic_ns(), pid=os.getpid(), box=self._launch["box"])
+        started_ns = None if self._is_held else time.monotonic_ns()
+        self._record(started_ns=started_ns, pid=os.getpid(), box=self._launch["box"])
         self._spawn(output_sink)
         while self._reap():
             if self._kill_at is None and time.monotonic() >= self._cut_off_at:
@@ -144,6 +148,10 @@ class Supervisor:
             verb, _, argument = line.partition(" ")
             if verb == "stop":
                 self._stop(float(argument))
+            elif verb == "release" and self._is_held and self._kill_at is None:
+                self._is_held = False
+                self._record(started_ns=time.monotonic_ns())
+                os.write(self._start_fifo, b"\n")
             elif verb == "wanted":  # The server has just asked for this attempt again.
                 self._cut_off_at = time.monotonic() + self._launch["cut_off_seconds"]
             elif verb == "note":

@@ -20,7 +20,7 @@ class Program:
 
 class Workload:
     may_idle = False  # Or it counts as hung once it shows no activity.
-    is_private = False  # Nothing but its agent should reach its ports.
+    is_service = False  # Nothing but its agent should reach its ports.
     saves_checkpoints = True
     brings_engine = False  # The server has added an inference engine to its requirements.
 

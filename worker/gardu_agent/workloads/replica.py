@@ -25,7 +25,7 @@ _DRAINING_SHARE = 0.8  # Of a grace period. The rest is for the engine to exit.
 
 
 class Replica(Workload):
-    may_idle = is_private = True
+    may_idle = is_service = True
     saves_checkpoints = False
 
     def __init__(self, context: AttemptContext, service: Service) -> None:
@@ -88,8 +88,8 @@ class Replica(Workload):
         from gardu_agent.network.relay import Relay
 
         context, job, server = self._context, self._context.assignment, self._context.node.server
-        runtime, processes = context.node.runtime, context.supervisor.processes
-        engine = EngineClient(context.workspace, runtime, processes, spans_nodes=job.nodes > 1)
+        is_alone = context.node.runtime.is_single_use
+        engine = EngineClient(context.workspace, context.supervisor.processes, is_alone=is_alone)
         url = f"{server.websocket_url}/v1/agent/attempts/{job.attempt_id}/tunnel"
         return Relay(self._service, engine, url, server.api_key, context.on_change)
 

@@ -63,6 +63,8 @@ def diagnose(
         return SUPERVISOR_KILLED if may_be_the_jobs_doing else VANISHED
     if status.trouble:
         return _TROUBLES[status.trouble]
+    if status.started_ns is None:  # Its container ended while it waited for the gang.
+        return None if status.interrupted else VANISHED
     if not status.exit_code:
         return None
     crash = read_crash(log_tail)

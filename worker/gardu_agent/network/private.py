@@ -1,0 +1,114 @@
+"""One command's private network on this node. See docs/operators/isolation.md.
+
+All of it lives in the command's network namespace, so the kernel removes it with the last process.
+"""
+
+import subprocess
+import threading
+from contextlib import ExitStack
+from ipaddress import ip_network
+from pathlib import Path
+
+from gardu.protocol.agent import GangNetwork, OutboundPolicy
+from gardu.spec.destination import Destination
+from gardu_agent.network import addresses, firewall, gang, site, slirp
+from gardu_agent.network.addresses import INTERFACE
+from gardu_agent.network.namespace import Namespace
+
+_SHAPING = ("burst", "256kb", "latency", "200ms")
+
+
+class PrivateNetwork:
+    """The methods block, so the agent calls them in a thread."""
+
+    def __init__(self, pid: int, rank: int, gang_network: GangNetwork | None) -> None:
+        """`pid` is the command's process 1. If it is running already, its network is adopted."""
+        self._rank = rank
+        self._members = gang.members_of(gang_network) if gang_network else []
+        self._uplink = "tap0" if gang_network else INTERFACE
+        self.namespace = Namespace(pid)
+        self._rules: str | None = None
+        self._max_mbit_per_s: int | None = -1  # Unknown, if it is adopted.
+        self._exits = ExitStack()
+        self._exits.callback(self.namespace.close)
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def connect(self, policy: OutboundPolicy, start_fifo: Path) -> subprocess.Popen[bytes]:
+        """Returns slirp4netns. The rules are in place before it starts."""
+        has_ipv6 = site.has_ipv6()
+        if self._members:
+            gang.join(self.namespace, self._members, self._rank)
+        self.namespace.run("ip", "-batch", "-", given=self._addresses_and_routes(has_ipv6))
+        self._max_mbit_per_s = None
+        around = self._surroundings(policy)
+        self._enforce(policy, around)
+        reaches_loopback = bool(around.loopback_ports)
+        if reaches_loopback:
+            setting = f"/proc/sys/net/ipv4/conf/{self._uplink}/route_localnet"
+            self.namespace.run("tee", setting, given="1")
+        process = slirp.start(
+            self.namespace,
+            self._uplink,
+            start_fifo,
+            has_ipv6=has_ipv6,
+            reaches_loopback=reaches_loopback,
+        )
+        self._exits.callback(process.wait)
+        self._exits.callback(process.kill)
+        return process
+
+    def follow(self, policy: OutboundPolicy) -> None:
+        """Apply a change in the policy, or in the addresses of the hosts that it names."""
+        around = self._surroundings(policy)
+        with self._lock:
+            if not self._is_closed:
+                self._enforce(policy, around)
+
+    @property
+    def outbound_bytes(self) -> int:
+        """This one does not block."""
+        return self.namespace.sent_bytes(self._uplink)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._exits.close()
+
+    def _addresses_and_routes(self, has_ipv6: bool) -> str:
+        uplink, own = self._uplink, addresses.address_v4(self._rank)
+        lines = [
+            "link set lo up",
+            f"tuntap add {uplink} mode tap",
+            f"link set {uplink} mtu {slirp.MTU} up",
+            f"address add {own}/{addresses.NODES.prefixlen} dev {INTERFACE}",
+            # Ray and its like take the source of the default route for their own address.
+            f"route add default via {addresses.GATEWAY_V4} dev {uplink} onlink src {own}",
+        ]
+        if has_ipv6:
+            lines.append(f"address add {addresses.address_v6(self._rank)}/64 dev {uplink} nodad")
+            lines.append(f"route add ::/0 via {addresses.GATEWAY_V6} dev {uplink}")
+        return "\n".join(lines) + "\n"
+
+    def _surroundings(self, policy: OutboundPolicy) -> firewall.Surroundings:
+        interfaces = site.interfaces()
+        allowed = [*site.configured_destinations(), *map(Destination.parse, policy.allowed)]
+        return firewall.Surroundings(
+            uplink=self._uplink,
+            rank=self._rank,
+            gang=self._members,
+            node_addresses=[ip_network(interface.ip) for interface in interfaces],
+            node_networks=[interface.network for interface in interfaces],
+            allowed=site.resolve(allowed),
+        )
+
+    def _enforce(self, policy: OutboundPolicy, around: firewall.Surroundings) -> None:
+        rules = firewall.rules(policy, around)
+        if rules != self._rules:
+            self.namespace.run("nft", "-f", "-", given=rules)
+            self._rules = rules
+        rate = policy.max_mbit_per_s
+        if rate != self._max_mbit_per_s:
+            queue = ("tbf", "rate", f"{rate}mbit", *_SHAPING) if rate else ("pfifo",)
+            self.namespace.run("tc", "qdisc", "replace", "dev", self._uplink, "root", *queue)
+            self._max_mbit_per_s = rate
