@@ -18,6 +18,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, SettingsError
 
 from gardu.errors import InputError
+from gardu.spec.destination import Destinations
 from gardu.spec.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
 from gardu_server.core import tax_ids
 
@@ -228,6 +229,9 @@ class Settings(BaseSettings):
     password. Without it, email is printed to standard error."""
     mail_from: Email | None = Field(None, validate_default=True)
     """The sender's address. Required with `GARDU_SMTP_URL`."""
+    allowed_destinations: Annotated[Destinations, NoDecode] = []
+    """Private places that jobs on every node may reach, such as `mirror.internal:443`, with commas
+    between them. A pool's `allowed_destinations` adds to them."""
     webhook_allowed_networks: _Networks = []
     """Private networks that every customer's webhooks may reach, such as `10.20.0.0/16`, with
     commas between them."""

@@ -8,6 +8,7 @@ PUBLIC_MODULES = (
     "joining",
     "node_admin",
     "nodes",
+    "outbound",
     "pools",
     "provisioning",
     "routes",

@@ -36,6 +36,7 @@ class Node(_Located, Table):
     # As in `Hello`: None from an agent that knows of no protections.
     missing_protections: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
     is_protected: Mapped[bool] = mapped_column(default=False, server_default=false())  # Lacks none.
+    has_network: Mapped[bool] = mapped_column(default=False, server_default=false())
     has_gang_network: Mapped[bool] = mapped_column(default=False, server_default=false())
     agent_version: Mapped[str | None]
     runtime: Mapped[str | None]
@@ -84,6 +85,7 @@ class Pool(Table):
     has_fixed_hosts: Mapped[bool] = mapped_column(default=False)
     powered_gpus: Mapped[int | None]  # How many may work at once within its power budget.
     image: Mapped[str | None]
+    allowed_destinations: Mapped[list[str] | None] = mapped_column(JSON)
     # Nothing isolates its jobs, and nobody chose that, so it serves whoever used it first.
     is_for_first_org: Mapped[bool] = mapped_column(default=False, server_default=false())
     first_org_id: Mapped[str | None]
@@ -96,6 +98,19 @@ class Pool(Table):
     last_error_at: Mapped[datetime | None]
     sweep_due_at: Mapped[datetime]
     deleted_at: Mapped[datetime | None]
+
+
+class OrgNetwork(Table):
+    """`gardu.models.NetworkSettings`. An organisation with no row has the defaults."""
+
+    __tablename__ = "org_networks"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    outbound_enabled: Mapped[bool]
+    mail_allowed: Mapped[bool]
+    max_mbit_per_s: Mapped[int | None]
+    max_gb_per_job: Mapped[float | None]
+    rdma_pkey: Mapped[int | None] = mapped_column(unique=True)
 
 
 class Allocation(Table):

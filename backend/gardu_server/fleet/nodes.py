@@ -60,6 +60,8 @@ class Reachable(NamedTuple):
     address: str
     pool_image: str | None
     mount_id: str | None
+    runtime: str | None
+    has_network: bool
     has_gang_network: bool
 
 
@@ -91,7 +93,8 @@ _CURRENT = select(
     Node.name, Node.self_test_id, Node.connection_id, Node.keeps_files_until
 ).filter_by(id=bindparam("node_id"), state=NodeState.READY)
 _REACHABLE = (
-    select(Node.id, Node.address, Pool.image, MOUNT_ID, Node.has_gang_network)
+    select(Node.id, Node.address, Pool.image, MOUNT_ID)
+    .add_columns(Node.runtime, Node.has_network, Node.has_gang_network)
     .outerjoin(Pool)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)))
     .where(Node.state == NodeState.READY, Node.fault.is_(None))
@@ -166,11 +169,11 @@ def _record_protections(node: Node, hello: Hello) -> None:
     missing, allocatable = hello.missing_protections, hello.allocatable
     node.missing_protections = None if missing is None else [one.model_dump() for one in missing]
     node.is_protected = missing == []
-    node.has_gang_network = (
-        missing is not None
-        and hello.runtime in ("container", "sandbox")
-        and all(one.protection != Protection.GANG_NETWORK for one in missing)
-    )
+    given: set[Protection] = set()  # By the agent itself. In a pod, Kubernetes gives them.
+    if missing is not None and hello.runtime in ("container", "sandbox"):
+        given = set(Protection) - {one.protection for one in missing}
+    node.has_network = Protection.NETWORK in given
+    node.has_gang_network = Protection.GANG_NETWORK in given
     node.allocatable_millicpus = round(allocatable.cpus * 1000) if allocatable else None
     node.allocatable_memory_mib = allocatable.memory_mib if allocatable else None
 

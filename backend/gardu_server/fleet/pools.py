@@ -63,7 +63,7 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     _set_credentials(tx, pool, spec, stored)
     has_moved = pool.spec.get("fabric") != spec.fabric
     pool.spec, pool.image, pool.min_nodes = stored, spec.image, spec.min_nodes
-    pool.idle_seconds = spec.idle_timeout
+    pool.idle_seconds, pool.allowed_destinations = spec.idle_timeout, spec.allowed_destinations
     pool.boot_seconds = spec.boot_timeout or _BOOT_SECONDS.get(spec.provider, 900)
     pool.is_single_use, pool.is_exclusive = spec.is_single_use, spec.exclusive
     pool.has_fixed_hosts = bool(spec.host_names)

@@ -10,6 +10,7 @@ PUBLIC_MODULES = (
     "ending.repairs",
     "launching.launch",
     "logs",
+    "network",
     "planner",
     "replicas",
     "reporting.metering",

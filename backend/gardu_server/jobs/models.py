@@ -37,6 +37,7 @@ class Job(Table):
     nodes: Mapped[int]
     gpus_per_node: Mapped[int]
     millicpus: Mapped[int | None]  # For each node. None is its GPUs' share, as for memory.
+    max_mbit_per_s: Mapped[int | None]  # Outbound, where the operator has capped this job.
     memory_mib: Mapped[int | None]
     topology: Mapped[str]
     is_exclusive: Mapped[bool]
@@ -154,6 +155,8 @@ class Attempt(Table):
     reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
     master_address: Mapped[str | None]
     master_port: Mapped[int | None]
+    has_private_network: Mapped[bool] = mapped_column(default=False, server_default=false())
+    network_key: Mapped[str | None]  # Of a gang's private network.
     log_limit_bytes: Mapped[int]  # For each node.
     sealed_secrets: Mapped[Json | None]  # From its launch until it closes.
 
@@ -187,6 +190,12 @@ class Attempt(Table):
     @property
     def price_idr_per_gpu_hour(self) -> int:
         return 0 if self.reservation_id else self.job.price_idr_per_gpu_hour
+
+    @property
+    def outbound_bytes(self) -> int | None:
+        if not self.has_private_network:  # Nothing has counted them.
+            return None
+        return sum(node.outbound_bytes or 0 for node in self.nodes)
 
     @property
     def heard_ms(self) -> int:
@@ -227,6 +236,9 @@ class AttemptNode(Table):
     agent_id: Mapped[str]
     node_name: Mapped[str]
     pool_image: Mapped[str | None]
+    address: Mapped[str | None]
+    has_joined_gang: Mapped[bool] = mapped_column(default=False, server_default=false())
+    outbound_bytes: Mapped[int | None]
     devices: Mapped[list[int]] = mapped_column(JSON)
     phase: Mapped[int] = mapped_column(default=Phase.PREPARING)
     elapsed_ms: Mapped[int] = mapped_column(default=0)

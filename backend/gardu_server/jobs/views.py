@@ -135,6 +135,7 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
         price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour,
         cost_idr=reading.cost_idr,
         refunded_idr=reading.refunded_idr,
+        outbound_bytes=attempt.outbound_bytes,
     )
 
 

@@ -18,7 +18,7 @@ KEPT = {
 DELETED = {
     *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),
     *("budgets", "quota_shares", "quota_requests", "secrets", "webhooks", "deliveries", "mails"),
-    *("output_totals", "undelivered"),
+    *("output_totals", "undelivered", "org_networks"),
     *("code", "outputs", "log_chunks", "log_heads", "job_events", "forecasts"),
     *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
 }

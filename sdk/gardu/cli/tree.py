@@ -58,6 +58,7 @@ def _add_all(app: typer.Typer) -> None:
         finance,
         fleet,
         jobs,
+        network,
         notebook,
         plan,
         recipes,
@@ -72,6 +73,7 @@ def _add_all(app: typer.Typer) -> None:
     admin_app.add_typer(admin.app)
     admin_app.add_typer(finance.app)
     admin_app.add_typer(fleet.app)
+    admin_app.add_typer(network.admin)
     admin_app.add_typer(reservations.admin, name="reservation")
     admin_app.add_typer(endpoints.admin, name="model")
     app.add_typer(reservations.app, name="reservation")
@@ -85,6 +87,7 @@ def _add_all(app: typer.Typer) -> None:
         app.add_typer(commands.app)
     app.add_typer(endpoints.top)
     app.add_typer(account.app)
+    app.add_typer(network.app)
     for module in _SERVICE_COMMANDS:
         import_module(module).register(app, admin_app)
     app.add_typer(admin_app, name="admin")

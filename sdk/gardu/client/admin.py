@@ -69,6 +69,37 @@ class AdminClient:
     def wallet(self, org_id: str) -> models.Wallet:
         return self._http.get(models.Wallet, path("/v1/admin/orgs/{}/wallet", org_id))
 
+    def network(self, org_id: str) -> models.NetworkSettings:
+        return self._http.get(models.NetworkSettings, path("/v1/admin/orgs/{}/network", org_id))
+
+    def set_network(
+        self,
+        org_id: str,
+        *,
+        max_mbit_per_s: int | None = None,
+        max_gb_per_job: float | None = None,
+        mail_allowed: bool = False,
+        rdma_pkey: int | str | None = None,
+    ) -> models.NetworkSettings:
+        """Replace all of these. One that is left out goes back to its default."""
+        return self._http.put(
+            models.NetworkSettings,
+            path("/v1/admin/orgs/{}/network", org_id),
+            max_mbit_per_s=max_mbit_per_s,
+            max_gb_per_job=max_gb_per_job,
+            mail_allowed=mail_allowed,
+            rdma_pkey=rdma_pkey,
+        )
+
+    def traffic(self, *, limit: int = 50) -> list[models.JobTraffic]:
+        """The running jobs that have sent the most."""
+        route = path("/v1/admin/traffic?limit={}", str(limit))
+        return self._http.get(models.Page[models.JobTraffic], route).items
+
+    def cap_traffic(self, job_id: str, mbit_per_s: int | str | None) -> models.JobTraffic:
+        route = path("/v1/admin/jobs/{}/traffic", job_id)
+        return self._http.put(models.JobTraffic, route, max_mbit_per_s=mbit_per_s)
+
     def quota(self, org_id: str) -> models.Quota:
         return self._http.get(models.Quota, path("/v1/admin/orgs/{}/quota", org_id))
 

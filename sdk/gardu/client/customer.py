@@ -224,6 +224,13 @@ class Client:
     def quota(self) -> models.Quota:
         return self._http.get(models.Quota, "/v1/quota")
 
+    def network(self) -> models.NetworkSettings:
+        return self._http.get(models.NetworkSettings, "/v1/network")
+
+    def set_outbound(self, enabled: bool) -> models.NetworkSettings:
+        """Whether the organisation's jobs reach anything outside, those that are running too."""
+        return self._http.put(models.NetworkSettings, "/v1/network", outbound_enabled=enabled)
+
     def projects(self) -> Iterator[models.Project]:
         return self._http.items(models.Project, "/v1/projects")
 

@@ -58,7 +58,9 @@ from gardu.models._finance import (
     Utilisation as Utilisation,
 )
 from gardu.models._fleet import (
+    JobTraffic as JobTraffic,
     JoinToken as JoinToken,
+    NetworkSettings as NetworkSettings,
     Node as Node,
     Pool as Pool,
     Reservation as Reservation,

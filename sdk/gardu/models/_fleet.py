@@ -63,3 +63,21 @@ class Pool(Answer):
     cordoned_hosts: dict[str, str] = Field(description="Of Kubernetes or Slurm, with the fault.")
     last_error: str | None
     last_error_at: datetime | None
+
+
+class NetworkSettings(Answer):
+    """An organisation's. Its owners set the first, and the operator the others."""
+
+    outbound_enabled: bool = Field(True, description="If not, its jobs reach nothing outside.")
+    mail_allowed: bool = Field(False, description="Whether outbound mail ports are open.")
+    max_mbit_per_s: int | None = Field(None, description="Outbound, for each node of a job.")
+    max_gb_per_job: float | None = Field(None, description="A job that sends more is stopped.")
+    rdma_pkey: int | None = Field(None, description="The key of its InfiniBand partition.")
+
+
+class JobTraffic(Answer):
+    job_id: str
+    name: str
+    org_id: str
+    outbound_bytes: int = Field(description="Over all of its nodes and attempts.")
+    max_mbit_per_s: int | None

@@ -35,6 +35,7 @@ class Attempt(Answer):
     price_idr_per_gpu_hour: int
     cost_idr: int
     refunded_idr: int
+    outbound_bytes: int | None = Field(None, description="Null unless it has a private network.")
 
 
 class QueuePlace(Answer):

@@ -2,10 +2,13 @@
 
 import ipaddress
 import re
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from gardu.errors import InputError
 from gardu.messages import Message
+from gardu.spec.fields import Note, comma_separated
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -53,3 +56,18 @@ class Destination(NamedTuple):
             except ValueError:
                 pass
         raise InputError(Message("spec.not_a_destination", text=text))
+
+
+def _checked(text: str) -> str:
+    host, port = Destination.parse(text)
+    is_loopback = host == "localhost" or (not isinstance(host, str) and host.is_loopback)
+    if is_loopback and not (port and str(host) in ("localhost", "127.0.0.1/32")):
+        raise InputError(Message("spec.loopback_needs_port", text=text))
+    return text
+
+
+Destinations = Annotated[
+    list[Annotated[Note, AfterValidator(_checked)]],
+    Field(max_length=256),
+    BeforeValidator(comma_separated),
+]

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gardu.errors import FieldError
 from gardu.messages import Message
+from gardu.spec.destination import Destinations
 from gardu.spec.fields import (
     AnyCase,
     Count,
@@ -163,6 +164,9 @@ class PoolSpec(Input):
     cache_gb: PositiveCount | None = Field(None, description="The size of each node's cache.")
     expose: Annotated[list[_Path], BeforeValidator(listed)] = Field(
         [], description="Folders of a node that its jobs may read."
+    )
+    allowed_destinations: Destinations = Field(
+        [], description="Private places that its jobs may reach: ranges, or hosts with a port."
     )
     server_url: _Url | None = Field(None, description="Where the nodes reach the API.")
     ssh: Ssh | None = Field(None, description="The keys of this provider.")

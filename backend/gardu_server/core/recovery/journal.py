@@ -19,11 +19,12 @@ IS_REPLAYING, _RECORDED = "is_replaying", "journal_entries"
 REVOCATIONS = {
     *("key.revoked", "member.removed", "member.role_changed", "admin.removed", "org.erased"),
     *("user.password_set", "node.revoked", "node.removed", "secret.deleted", "webhook.deleted"),
+    "outbound.turned_off",
 }
 # The caller is not told of these: an error would lose the answer, which may hold a new secret.
 _OTHER_AUDITED = {
     *("secret.set", "webhook.set", "webhook.rotated", "user.totp_on", "user.totp_off"),
-    *("org.suspended", "org.resumed"),
+    *("org.suspended", "org.resumed", "outbound.turned_on"),
 }
 
 

@@ -25,6 +25,7 @@ log = structlog.get_logger()
 # Each report has these in full, so the next one makes up for one that is skipped.
 _RUNNING_TOTALS: dict[str, Any] = {
     **dict.fromkeys(("elapsed_ms", "quiet_ms", "log_bytes", "progress", "curve"), True),
+    "outbound_bytes": True,
     "milestones": {"last_step_ms"},
 }
 

@@ -2,14 +2,16 @@
 
 import math
 from datetime import timedelta
+from functools import cache, partial
 from typing import Any
 
 import structlog
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.exc import OperationalError
 
-from gardu.protocol.agent import Assignment, Phase
+from gardu.protocol.agent import Assignment, GangNetwork, Peer, Phase
 from gardu_server.core.platform import Tx
+from gardu_server.fleet import outbound
 from gardu_server.identity import secrets
 from gardu_server.jobs import logs, outcomes, workloads
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, attached, devices_on_agent
@@ -30,6 +32,7 @@ _ASSIGNED = (
     .add_columns(Attempt.stop_grace_seconds, Attempt.reason_code, Attempt.log_limit_bytes)
     .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
     .add_columns(Job.volume_ids, Job.grace_seconds)
+    .add_columns(Attempt.has_private_network, Attempt.network_key, Job.max_mbit_per_s)
     .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"))
     .join_from(AttemptNode, Attempt)
     .join(Job)
@@ -42,9 +45,19 @@ _ASSIGNED = (
 def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
     """Also the ids of the attempts that cannot be assigned, which must not hold up the others."""
     found, broken_ids = [], []
+    # Each is read once, and only if an attempt needs it.
+    network_of = cache(partial(outbound.settings_of, tx))
+    allowed = cache(partial(outbound.allowed_on_node, tx, node_id))
     for row in tx.rows(_ASSIGNED, {"node_id": node_id}).all():
         try:
-            found.append(_assignment(tx, row))
+            assignment = _assignment(tx, row)
+            if row.has_private_network:
+                network = network_of(row.org_id)
+                assignment.outbound = outbound.policy(network, allowed(), row.max_mbit_per_s)
+            if assignment.nodes > 1 and row.phase < Phase.RUNNING:
+                assignment.gang_network = _gang_network(tx, row)
+                assignment.rdma_pkey = network_of(row.org_id).rdma_pkey
+            found.append(assignment)
         except OperationalError:
             raise
         except Exception:
@@ -98,6 +111,15 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         max_unpacked_bytes=tx.settings.max_unpacked_bytes,
         max_output_bytes=tx.settings.max_output_bytes,
     )
+
+
+def _gang_network(tx: Tx, row: Any) -> GangNetwork | None:
+    if row.network_key is None:
+        return None
+    members = select(AttemptNode.address, AttemptNode.has_joined_gang)
+    members = members.filter_by(attempt_id=row.attempt_id).order_by(AttemptNode.node_rank)
+    peers = [Peer(address=address, has_joined=joined) for address, joined in tx.execute(members)]
+    return GangNetwork(key=row.network_key, peers=peers)
 
 
 def _stop_grace_seconds(tx: Tx, row: Any, workload: workloads.Workload) -> int | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from secrets import token_hex
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -12,7 +13,7 @@ from gardu_server.billing.metering import meters
 from gardu_server.core import outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import allocations, inventory, nodes
+from gardu_server.fleet import allocations, inventory, nodes, outbound
 from gardu_server.fleet.topology import ANY_MOUNT, has_mount
 from gardu_server.identity import secrets
 from gardu_server.jobs import attempts, logs, outcomes, states
@@ -144,7 +145,8 @@ def _is_up(attempt: Attempt, up: dict[str, nodes.Reachable]) -> bool:
 
 def _prepare(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
     """Return why it cannot be launched, if it cannot."""
-    return _check_mounts(attempt, up) or _copy_secrets(tx, attempt)
+    unfit = _check_mounts(attempt, up) or _check_networks(tx, attempt, up)
+    return unfit or _copy_secrets(tx, attempt)
 
 
 def _check_mounts(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
@@ -154,6 +156,23 @@ def _check_mounts(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome |
             message = Message("jobs.node_lacks_mount", node=node.node_name)
             return outcomes.platform_fault("node_error", message, node.node_id)
     return None
+
+
+def _check_networks(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
+    """Nor did it know the protections of such a machine."""
+    lacking = [node for node in attempt.nodes if not _gives_network(attempt, up[node.agent_id])]
+    if not lacking or up[lacking[0].agent_id].runtime == "pod":
+        return None
+    name = lacking[0].node_name
+    if len(lacking) < len(attempt.nodes):
+        return outcomes.platform_fault("node_error", Message("jobs.mixed_networks", node=name))
+    if not outbound.settings_of(tx, attempt.org_id).outbound_enabled:
+        return outcomes.platform_fault("node_error", Message("jobs.cannot_block", node=name))
+    return None
+
+
+def _gives_network(attempt: Attempt, node: nodes.Reachable) -> bool:
+    return node.has_gang_network if len(attempt.nodes) > 1 else node.has_network
 
 
 def _copy_secrets(tx: Tx, attempt: Attempt) -> Outcome | None:
@@ -170,8 +189,12 @@ def _copy_secrets(tx: Tx, attempt: Attempt) -> Outcome | None:
 
 def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None:
     for node in attempt.nodes:
-        node.pool_image = up[node.agent_id].pool_image
-    attempt.master_address = up[attempt.nodes[0].agent_id].address
+        node.pool_image, node.address = up[node.agent_id].pool_image, up[node.agent_id].address
+    first = up[attempt.nodes[0].agent_id]
+    attempt.master_address = first.address
+    attempt.has_private_network = _gives_network(attempt, first)
+    if attempt.has_private_network and len(attempt.nodes) > 1:
+        attempt.network_key = token_hex()
     attempt.launched_at = tx.now
     job, mount_id = attempt.job, _mount_shared_by(up[node.agent_id] for node in attempt.nodes)
     has_stored = attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None

@@ -12,12 +12,13 @@ from gardu_server.core import bus
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity.permissions import lock_org
-from gardu_server.jobs import attempts, logs, outcomes, states
+from gardu_server.jobs import attempts, logs, network, outcomes, states
 from gardu_server.jobs.ending import stopping, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, devices_on_agent
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.jobs.reporting import curves
 
+_TRAFFIC_STEP_BYTES = 10**6  # A trickle is not checked against its limit at each heartbeat.
 _ATTEMPTS = select(Attempt).where(Attempt.id.in_(bindparam("ids", expanding=True)))
 
 
@@ -64,10 +65,12 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     node.phase, node.hogs_memory = report.phase, report.hogs_memory
     node.finished_well = report.succeeded and not report.failure
     node.has_checkpoints = node.has_checkpoints or report.has_checkpoints
+    node.has_joined_gang = report.has_joined_gang
     _record_delivery(tx, attempt, node, report)
+    sent_too_much = _record_traffic(tx, attempt, node, report)
 
     is_held = attempt.released_at is None and attempt.reason_code is None
-    if outcome := _failure(attempt, node, report):
+    if outcome := _failure(attempt, node, report) or sent_too_much:
         stopping.stop(tx, attempt, outcome, heard_ms=node.elapsed_ms)
     elif is_held and all(member.phase == Phase.READY for member in attempt.nodes):
         attempt.released_at = tx.now
@@ -109,6 +112,19 @@ def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: Attemp
         node.delivered_bytes = report.delivered_bytes
         if not attempt.job.cancel_requested:
             states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
+
+
+def _record_traffic(
+    tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport
+) -> Outcome | None:
+    known_bytes = node.outbound_bytes or 0
+    if report.outbound_bytes <= known_bytes:  # A restarted agent may know of less.
+        return None
+    node.outbound_bytes = report.outbound_bytes
+    has_grown = report.outbound_bytes // _TRAFFIC_STEP_BYTES > known_bytes // _TRAFFIC_STEP_BYTES
+    if has_grown and report.phase == Phase.RUNNING and attempt.reason_code is None:
+        return network.past_its_limit(tx, attempt.job)
+    return None
 
 
 def _record_progress(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:

@@ -13,8 +13,8 @@ from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
-from gardu_server.fleet import node_admin
-from gardu_server.identity.permissions import SYSTEM
+from gardu_server.fleet import node_admin, outbound
+from gardu_server.identity.permissions import SYSTEM, lock_org
 from gardu_server.ops import org_data
 from gardu_server.ops.schema import table
 
@@ -83,6 +83,11 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
         case "org.resumed":
             with suppress(NotFound):
                 account_status.set_suspension(tx, SYSTEM, subject, None)
+        case "outbound.turned_off" | "outbound.turned_on":
+            with suppress(NotFound):
+                settings = outbound.settings_of(tx, lock_org(tx, subject))
+                is_on = {"outbound_enabled": entry.action == "outbound.turned_on"}
+                outbound.store(tx, subject, settings.model_copy(update=is_on))
         case "org.erased":
             with suppress(NotFound):
                 org_data.erase_again(tx, subject)

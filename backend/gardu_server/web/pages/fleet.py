@@ -10,6 +10,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import node_admin, pools
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
+from gardu_server.jobs import network
 from gardu_server.jobs import service as jobs
 from gardu_server.web import formats, labels
 from gardu_server.web.context import PageContext
@@ -70,9 +71,12 @@ def pool_list(ctx: PageContext, tx: Tx) -> PageData:
 def queue(ctx: PageContext, tx: Tx) -> PageData:
     waiting = jobs.list_unfinished(tx, ctx.caller, ctx.paging(), is_waiting=True)
     placed = jobs.list_unfinished(tx, ctx.caller, ctx.paging("placed"), is_waiting=False)
+    senders = network.heaviest_senders(tx, ctx.caller, limit=10)
+    org_ids = {org_id for org_id, _ in (*waiting.items, *placed.items)}
     return {
+        "senders": senders,
         "waiting": waiting,
         "placed": placed,
         "reasons": jobs.waiting_by_reason(tx, ctx.caller),
-        "names": accounts.org_names(tx, {org_id for org_id, _ in (*waiting.items, *placed.items)}),
+        "names": accounts.org_names(tx, org_ids | {one.org_id for one in senders}),
     }

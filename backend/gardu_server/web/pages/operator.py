@@ -13,6 +13,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents, statements
 from gardu_server.finance.payments import top_ups
 from gardu_server.finance.reports import coretax, monthly
+from gardu_server.fleet import outbound
 from gardu_server.identity import accounts, audit, keys, users
 from gardu_server.identity.login import invitations
 from gardu_server.identity.permissions import org_for_admin
@@ -89,6 +90,7 @@ def org(ctx: PageContext, tx: Tx, org_id: str) -> PageData:
         "name": accounts.org_name(tx, org_id),
         "wallet": account_status.wallet_view(tx, org_id),
         "terms": account_status.terms_of(tx, org_id),
+        "network": outbound.settings_of(tx, org_id),
         "credits": ledger.list_credits(tx, ctx.caller, org_id, ctx.paging("credits", 10)),
         "closed": statements.list_closed(tx, org_id, ctx.paging("statements", 6)),
     }

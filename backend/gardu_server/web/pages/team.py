@@ -1,4 +1,4 @@
-"""An organisation's keys, members, projects, quota, webhooks and audit log."""
+"""An organisation's keys, members, projects, quota, network, webhooks and audit log."""
 
 from typing import get_args
 
@@ -7,6 +7,7 @@ from gardu_server.billing import quota_requests
 from gardu_server.core.errors import NotFound
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
+from gardu_server.fleet import outbound
 from gardu_server.identity import accounts, audit, keys, users
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import views
@@ -46,6 +47,11 @@ def quota(ctx: PageContext, tx: Tx) -> PageData:
     ]
     rows = quota_requests.list_own(tx, ctx.caller, ctx.paging())
     return {"quota": found, "limits": limits, "rows": rows}
+
+
+@page("/network", "customer/network", Permission.SEE_ACCOUNT)
+def network(ctx: PageContext, tx: Tx) -> PageData:
+    return {"network": outbound.settings_of(tx, ctx.org_id)}
 
 
 @page("/webhooks", "customer/webhooks", Permission.MANAGE)
