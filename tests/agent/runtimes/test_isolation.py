@@ -172,7 +172,8 @@ def test_a_job_goes_on_through_its_agents_death_and_ends_with_its_supervisor(sta
     job = client.submit({"command": "echo up; sleep 600"})
     await_log(client, job, "up")
     agent, pids = stack.services[client.job(job.id).attempts[0].nodes[0]], processes_of(job)
-    [fork_server] = psutil.Process(agent.process.pid).children()
+    children = psutil.Process(agent.process.pid).children()
+    [fork_server] = [child for child in children if "serve_forks" in " ".join(child.cmdline())]
     [supervisor] = fork_server.children()
     agent.kill()
     agent.start()
