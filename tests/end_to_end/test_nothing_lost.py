@@ -122,3 +122,14 @@ def test_erasure_reaches_the_mount_and_the_nodes(limited, tmp_path):
     gone, [kept] = left.pop(erased.org_id), left.values()
     eventually(lambda: not any(path.exists() for path in gone), "the erasure on the node")
     assert all(path.exists() for path in kept)
+
+
+def test_checkpoints_on_the_mount_are_counted_until_their_owner_deletes_them(limited):
+    client = limited.customer()
+    job, _ = run(client, "head -c 5000 /dev/zero > $GARDU_CHECKPOINT_DIR/step-1")
+    folder = limited.data_dir / "shared/checkpoints" / job.id
+    env = {"GARDU_URL": limited.url, "GARDU_API_KEY": client.key}
+    assert re.search(rf"{job.id} .* 4.9 KiB", gardu("storage", "ls", **env).stdout)
+    done = gardu("storage", "rm", "checkpoints", job.id, **env)
+    assert done.stdout == f"Deleted the checkpoints of {job.id}: 4.9 KiB.\n"
+    eventually(lambda: not folder.exists(), "the deletion on the mount")

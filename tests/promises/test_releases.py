@@ -117,6 +117,9 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
         assert Browser(world).sign_in("owner@example.com").path == "/"
         assert customer.post("/v1/jobs", json={"command": "x", "gpu_type": "h200"}).is_success
         world.assert_sound()
+        used = customer.get("/v1/storage").json()["allowances"]
+        jobs = customer.get("/v1/storage/jobs").json()["items"]
+        assert used[1]["stored_bytes"] == sum(job["outputs_bytes"] for job in jobs) > 0
 
 
 @each_release

@@ -21,7 +21,7 @@ from gardu_server.notifications import webhook_sender
 from gardu_server.ops import org_data
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
-from gardu_server.storage import blobs
+from gardu_server.storage import blobs, mounted_checkpoints, unused_blobs
 from gardu_server.storage.volumes import service as volumes
 from gardu_worker.celery_app import running_worker
 
@@ -47,7 +47,13 @@ def clean_up(platform: Platform) -> float | None:
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.
     cleanup.expire_checkpoints(platform)
-    steps = volumes.delete_expired, cleanup.archive_logs, cleanup.delete_logs
+    steps = (
+        mounted_checkpoints.count_measured,
+        volumes.delete_expired,
+        unused_blobs.delete_expired,
+        cleanup.archive_logs,
+        cleanup.delete_logs,
+    )
     have_more = [step(platform) for step in steps]
     return 0 if any(have_more) else None
 

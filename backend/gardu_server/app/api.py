@@ -33,6 +33,7 @@ from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.notifications import routes as notifications
 from gardu_server.ops import routes as ops
 from gardu_server.serving import routes as serving
+from gardu_server.serving import stored_files
 from gardu_server.serving.gateway import tunnels
 from gardu_server.serving.gateway.app import PREFIX, Gateway
 from gardu_server.storage import routes as storage
@@ -47,8 +48,8 @@ _ROUTERS = (
     *billing.ROUTERS,
     *finance.ROUTERS,
     *accounts.ROUTERS,
-    *(serving.keys_router, tunnels.router, notebooks.router),
-    *(fleet.admin, serving.admin, ops.admin),
+    *(serving.keys_router, tunnels.router, notebooks.router, stored_files.router),
+    *(fleet.admin, serving.admin, storage.admin, ops.admin),
 )
 
 

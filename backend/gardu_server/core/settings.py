@@ -19,7 +19,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict, Settin
 
 from gardu.errors import InputError
 from gardu.spec.destination import Destinations
-from gardu.spec.fields import Email, Name, Note, Rupiah, Seconds, Slug, explain
+from gardu.spec.fields import Email, Gigabytes, Name, Note, Rupiah, Seconds, Slug, explain
 from gardu_server.core import tax_ids
 
 
@@ -198,7 +198,14 @@ class Settings(BaseSettings):
     refund_daily_cap_idr: Rupiah = 5_000_000
     """The most that one organisation is refunded in a day without an admin's approval."""
     storage_price_idr_per_gb_month: Rupiah = 1500
-    """The price of keeping 1 GB in a volume for 30 days."""
+    """The price of keeping 1 GB for 30 days: in a volume, or over one of the free allowances.
+    At 0, the allowances are limits."""
+    free_code_gb: Gigabytes = 5
+    """How much uploaded code each organisation stores free of charge."""
+    free_outputs_gb: Gigabytes = 20
+    """How much of its jobs' outputs each organisation stores free of charge."""
+    free_checkpoints_gb: Gigabytes = 50
+    """How much of its jobs' checkpoints, uploaded or on a shared mount, each stores free."""
     checkpoints_kept_seconds: _Period = 7 * 86400
     """How long uploaded checkpoints are kept after the last job that uses them has ended."""
     log_archive_seconds: Seconds = 600

@@ -6,6 +6,7 @@ PUBLIC_MODULES = (
     "feasibility",
     "inventory",
     "joining",
+    "mounts",
     "node_admin",
     "nodes",
     "outbound",

@@ -104,6 +104,11 @@ def pin_org(tx: Tx, org_id: str) -> None:
         pinned.add(org_id)
 
 
+def lock_out_submits(tx: Tx, org_id: str) -> None:
+    """Wait for `pin_org` too. Take it before `lock_org`, which a pinned submit may yet ask for."""
+    tx.execute(select(Org.id).filter_by(id=org_id).with_for_update())
+
+
 def get_locked(tx: Tx, table: type[_Owned], noun: Message, row_id: str) -> _Owned:
     """Any organisation's object, read under its lock. For the platform itself and its admins."""
     columns = table.__table__.c

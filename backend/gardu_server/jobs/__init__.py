@@ -20,6 +20,7 @@ PUBLIC_MODULES = (
     "scheduling.service",
     "scheduling.simulator.cli",
     "service",
+    "stored_files",
     "submission.admission",
     "sweeps",
     "views",

@@ -96,6 +96,7 @@ class Job(Table):
 
 # The fields of the spec that queries look at.
 JOB_PROJECT = Job.stored_spec["project"].as_string()
+JOB_CODE = Job.stored_spec["code"].as_string()
 JOB_RESUME_FROM = Job.stored_spec["resume_from"].as_string()
 
 
@@ -163,6 +164,7 @@ class Attempt(Table):
     # Where its nodes share no mount, they upload their checkpoints in rounds.
     stores_checkpoints: Mapped[bool] = mapped_column(default=False)
     mount_id: Mapped[str | None]  # Or else the mount that they share.
+    checkpoints_bytes: Mapped[int | None]  # On that mount, as the last node to end found them.
     begun_round: Mapped[int] = mapped_column(default=0)
     settled_round: Mapped[int] = mapped_column(default=0)
     round_snapshot_ms: Mapped[int | None]

@@ -45,6 +45,7 @@ class Event(StrEnum):
     WALLET_SUSPENDED = "wallet.suspended"
     WALLET_RESUMED = "wallet.resumed"
     BUDGET_ALERT = "budget.alert"
+    STORAGE_ALLOWANCE_PASSED = "storage.allowance_passed"
     INVOICE_ISSUED = "invoice.issued"
     INVOICE_PAID = "invoice.paid"
     INVOICE_OVERDUE = "invoice.overdue"
@@ -60,6 +61,7 @@ MAILED = _CAPPED | {
     Event.WALLET_LOW,
     Event.WALLET_SUSPENDED,
     Event.BUDGET_ALERT,
+    Event.STORAGE_ALLOWANCE_PASSED,
     Event.INVOICE_ISSUED,
     Event.INVOICE_PAID,
     Event.INVOICE_OVERDUE,

@@ -51,6 +51,13 @@ def render(
     params = {name: _format(name, value, language, zone) for name, value in data.items()}
     scope = [data[name] for name in ("project", "member_id") if data.get(name)]
     params["scope"] = scope or Message("notifications.mail_whole_organisation")
+    if event == Event.STORAGE_ALLOWANCE_PASSED:
+        params["kind"] = Message(f"storage.kind_{data['kind']}")
+        params["free_gb"] = data["free_bytes"] / 10**9
+        params["consequence"] = Message("notifications.mail_storage_is_limited")
+        if price_idr := data["price_idr_per_gb_month"]:
+            billed = Message("notifications.mail_storage_is_billed", price_idr=price_idr)
+            params["consequence"] = billed
     name = event.replace(".", "_")
     subject = Message(f"notifications.mail_subject_{name}", **params).render(language)
     body = Message(f"notifications.mail_body_{name}", **params).render(language)

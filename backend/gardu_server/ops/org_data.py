@@ -15,7 +15,7 @@ from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
 from gardu_server.fleet import provisioning
 from gardu_server.identity import accounts, audit
-from gardu_server.identity.permissions import SYSTEM, Caller, org_for_admin
+from gardu_server.identity.permissions import SYSTEM, Caller, lock_out_submits, org_for_admin
 from gardu_server.jobs import logs
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.reservations import service as reservations
@@ -96,14 +96,14 @@ def started_job_ids(tx: Tx, org_id: str) -> list[str]:
 
 def _close(tx: Tx, org_id: str) -> None:
     storage_billing.lock(tx, org_for_admin(tx, SYSTEM, org_id))
-    # The strongest lock first. A submit that has pinned the row may yet ask for `lock_org`.
-    tx.execute(select(table("orgs").c.id).filter_by(id=org_id).with_for_update())
+    lock_out_submits(tx, org_id)
     accounts.close_org(tx, org_id)
 
 
 def _erase_rows(tx: Tx, org_id: str) -> None:
     account_status.set_suspension(tx, SYSTEM, org_id, Message("billing.suspended_as_erased"))
     volumes.clear_all(tx, org_id)
+    storage_billing.stop_counting(tx, org_id)
     _scrub(tx, org_id)
     provisioning.record_erasure(tx, org_id)
 

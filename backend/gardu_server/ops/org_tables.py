@@ -14,11 +14,13 @@ KEPT = {
     *("sales", "payments", "top_ups", "wallets", "grants", "holds", "storage_accounts"),
     *("token_accounts", "quotas", "recent_use", "spaces", "replicas", "shared_models", "claims"),
     *("gpu_totals", "gpu_samples", "endpoint_minutes", "dependencies", "pool_leftovers"),
+    "storage_allowances",
 }
 DELETED = {
     *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),
     *("budgets", "quota_shares", "quota_requests", "secrets", "webhooks", "deliveries", "mails"),
     *("output_totals", "undelivered", "org_networks"),
+    *("unused_blobs", "mounted_checkpoints"),
     *("code", "outputs", "log_chunks", "log_heads", "job_events", "forecasts"),
     *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
 }

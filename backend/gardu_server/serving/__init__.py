@@ -8,6 +8,7 @@ PUBLIC_MODULES = (
     "routes",
     "service",
     "shared_models",
+    "stored_files",
     "tokens",
     "traffic",
 )

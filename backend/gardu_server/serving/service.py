@@ -29,8 +29,8 @@ class _NoSuchEndpoint(Refusal):
 
 def create(tx: Tx, caller: Caller, spec: EndpointSpec) -> answers.Endpoint:
     org_id = caller.require(Permission.RUN_JOBS)
+    lock_org(tx, org_id)  # First, so that the outputs that it is to serve cannot be deleted.
     spec, template, price_idr = replica_templates.build(tx, org_id, spec)
-    lock_org(tx, org_id)
     names = tx.scalars(_undeleted(org_id).with_only_columns(Endpoint.name)).all()
     if spec.name in names:
         raise Conflict(Message("serving.endpoint_exists", name=spec.name))

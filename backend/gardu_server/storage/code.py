@@ -18,10 +18,12 @@ from gardu.messages import Message, message_of
 from gardu.spec.fields import Input, Text, first_problem
 from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.ids import new_id
+from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, scoped
-from gardu_server.storage import blobs
+from gardu_server.storage import blobs, unused_blobs
 from gardu_server.storage.models import Code
+from gardu_server.storage.volumes import billing
 
 _CHOOSING_SECONDS = 60
 
@@ -110,12 +112,40 @@ def _validate_and_save(
 
 
 def _save(platform: Platform, org_id: str, received: blobs.Upload) -> answers.Code:
+    with platform.write() as tx:
+        _require_room(tx, org_id, received)
+        unused_blobs.expect(tx, org_id, received)
     blobs.store(platform.settings, org_id, received)
     content = {"sha256": received.sha256, "size_bytes": received.size_bytes}
     with platform.write() as tx:
-        tx.insert_if_absent(Code, id=new_id("code"), org_id=org_id, created_at=tx.now, **content)
+        _require_room(tx, org_id, received)  # Again, since other uploads may have taken it.
+        unused_blobs.use(tx, org_id, received)
+        if tx.insert_if_absent(
+            Code, id=new_id("code"), org_id=org_id, created_at=tx.now, **content
+        ):
+            billing.add_bytes(tx, org_id, received.size_bytes, "code")
         stored = get_scoped(tx, Code, org_id, Message("storage.noun_code"), sha256=received.sha256)
         return answers.Code.model_validate(stored)
+
+
+def _require_room(tx: Tx, org_id: str, received: blobs.Upload) -> None:
+    """It takes the lock of the organisation's storage. The same bytes again need no room."""
+    billing.lock(tx, org_id)
+    if tx.scalar(scoped(Code, org_id).filter_by(sha256=received.sha256)) is None:
+        billing.require_room(tx, org_id, {"code": received.size_bytes})
+
+
+def list_code(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Code]:
+    query = scoped(Code, caller.require(Permission.SEE_JOBS))
+    return paginate(tx, query, Code.id, paging, newest_first=True)
+
+
+def delete(tx: Tx, org_id: str, code_id: str) -> answers.Code:
+    """The caller holds `billing.lock`, and sees to it that no job or endpoint needs it."""
+    found = get_scoped(tx, Code, org_id, Message("storage.noun_code"), id=code_id)
+    unused_blobs.delete_code(tx, found)
+    billing.add_bytes(tx, org_id, -found.size_bytes, "code")
+    return answers.Code.model_validate(found)
 
 
 def require(tx: Tx, org_id: str, code_id: str) -> None:

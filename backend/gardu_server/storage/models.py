@@ -1,8 +1,9 @@
 from datetime import datetime
 
-from sqlalchemy import JSON, ForeignKey, Index, UniqueConstraint, false
+from sqlalchemy import JSON, ForeignKey, Index, Text, UniqueConstraint, false
 from sqlalchemy.orm import Mapped, mapped_column
 
+from gardu.models import AllowanceKind
 from gardu_server.core.tables import Key, Table
 
 
@@ -19,7 +20,11 @@ class Code(Table):
 
 class Output(Table):
     __tablename__ = "outputs"
-    __table_args__ = (UniqueConstraint("job_id", "node_rank", "path"), Index(None, "job_id", "id"))
+    __table_args__ = (
+        UniqueConstraint("job_id", "node_rank", "path"),
+        Index(None, "job_id", "id"),
+        Index(None, "org_id", "sha256"),
+    )
 
     id: Mapped[Key]
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
@@ -43,13 +48,59 @@ class OutputTotal(Table):
     size_bytes: Mapped[int]
 
 
+class UnusedBlob(Table):
+    """An object of code or of an output, which is deleted if no row names it when this expires."""
+
+    __tablename__ = "unused_blobs"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    store: Mapped[Key]  # A region's, or empty for the server's own.
+    sha256: Mapped[Key]
+    expires_at: Mapped[datetime] = mapped_column(index=True)
+    is_deleting: Mapped[bool] = mapped_column(default=False)
+
+
+class MountedCheckpoints(Table):
+    """A job's folder on a shared mount."""
+
+    __tablename__ = "mounted_checkpoints"
+
+    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    mount_id: Mapped[str]
+    measured_bytes: Mapped[int] = mapped_column(default=0)  # As a node last saw it.
+    size_bytes: Mapped[int] = mapped_column(default=0)  # As the meter counts it.
+    is_deleted: Mapped[bool] = mapped_column(default=False)
+    # A node has yet to delete it, or else to measure it.
+    needs_node: Mapped[bool] = mapped_column(default=False, index=True)
+
+
+class Allowance(Table):
+    """An organisation's code, outputs or checkpoints. What is over `free_bytes` is billed."""
+
+    __tablename__ = "storage_allowances"
+
+    org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
+    kind: Mapped[AllowanceKind] = mapped_column(Text, primary_key=True)
+    stored_bytes: Mapped[int]
+    # None between an upgrade from 0.1.0 and the start of its meter.
+    free_bytes: Mapped[int | None] = mapped_column(index=True)
+    override_bytes: Mapped[int | None]  # An admin's, in place of the setting.
+    byte_seconds: Mapped[str]  # Its part of the account's.
+    is_announced: Mapped[bool]  # The organisation has been told that it is over.
+
+    @property
+    def billed_bytes(self) -> int:
+        return 0 if self.free_bytes is None else max(0, self.stored_bytes - self.free_bytes)
+
+
 class Account(Table):
     """An organisation's meter for storage. Its row lock guards all the tables here."""
 
     __tablename__ = "storage_accounts"
 
     org_id: Mapped[Key] = mapped_column(ForeignKey("orgs.id"))
-    stored_bytes: Mapped[int] = mapped_column(default=0)
+    stored_bytes: Mapped[int] = mapped_column(default=0)  # In volumes.
     counted_at: Mapped[datetime]
     # The day that is being counted. These two figures outgrow 64 bits, so they are digits.
     byte_seconds: Mapped[str] = mapped_column(default="0")
@@ -72,6 +123,10 @@ class Charge(Table):
     started_at: Mapped[datetime]
     ended_at: Mapped[datetime]
     byte_seconds: Mapped[str]
+    # The parts of it that were over an allowance. The rest was in volumes.
+    code_byte_seconds: Mapped[str] = mapped_column(server_default="0")
+    outputs_byte_seconds: Mapped[str] = mapped_column(server_default="0")
+    checkpoints_byte_seconds: Mapped[str] = mapped_column(server_default="0")
     price_idr_per_gb_month: Mapped[int]
     cost_idr: Mapped[int]
 
@@ -85,7 +140,7 @@ class Space(Table):
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
     region: Mapped[str]
     store: Mapped[str | None]
-    is_billed: Mapped[bool]
+    is_billed: Mapped[bool]  # From its first byte. Checkpoints have an allowance instead.
     stored_bytes: Mapped[int] = mapped_column(default=0)
     unfinished_bytes: Mapped[int] = mapped_column(default=0)  # In chunks of no file yet.
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from sqlalchemy import delete, select
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import InstrumentedAttribute
 
 from gardu.errors import InputError
 from gardu.files.archive import safe_relative_path
@@ -11,15 +12,28 @@ from gardu_server.core.errors import Invalid, TooLarge
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
-from gardu_server.identity.permissions import get_scoped, lock_org, scoped
-from gardu_server.storage import blobs
+from gardu_server.identity.permissions import get_scoped, scoped
+from gardu_server.storage import blobs, unused_blobs
 from gardu_server.storage.models import Output, OutputTotal
+from gardu_server.storage.volumes import billing
 
 
-def check(
+def expect(
+    tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blobs.Upload
+) -> None:
+    """Before the file is put in its store. Money is never a reason to refuse it."""
+    billing.lock(tx, org_id)
+    _check(tx, job_id, node_rank, path, upload)
+    unused_blobs.expect(tx, org_id, upload)
+
+
+def _check(
     tx: Tx, job_id: str, node_rank: int, path: str, upload: blobs.Upload
-) -> tuple[OutputTotal, str]:
-    """Refuse a file that is past the limits, or return the totals with it, and its path."""
+) -> tuple[OutputTotal, str, int | None]:
+    """Refuse a file that is past the limits.
+
+    Return the totals with it, its path, and the size of the file that it replaces, if any.
+    """
     try:
         path = safe_relative_path(path)
     except InputError as error:
@@ -36,7 +50,7 @@ def check(
         raise TooLarge(Message("storage.too_many_outputs", limit=tx.settings.max_output_files))
     if size_bytes > tx.settings.max_output_bytes:
         raise TooLarge(Message("storage.outputs_too_large", limit=tx.settings.max_output_bytes))
-    return OutputTotal(job_id=job_id, files=files, size_bytes=size_bytes), path
+    return OutputTotal(job_id=job_id, files=files, size_bytes=size_bytes), path, replaced_bytes
 
 
 def add(
@@ -50,11 +64,14 @@ def add(
     attempt: int,
     is_from_job_folder: bool,
 ) -> None:
-    """It replaces what an earlier attempt, or an earlier try, left under its name."""
-    lock_org(tx, org_id)
-    total, path = check(tx, job_id, node_rank, path, upload)
+    """It replaces what an earlier attempt or try left under its name. Hold `billing.lock`."""
+    total, path, replaced_bytes = _check(tx, job_id, node_rank, path, upload)
     tx.merge(total)
-    tx.change(delete(Output).filter_by(job_id=job_id, node_rank=node_rank, path=path))
+    if replaced_bytes is not None:
+        same = Output.job_id == job_id, Output.node_rank == node_rank, Output.path == path
+        unused_blobs.delete_outputs(tx, *same)
+    unused_blobs.use(tx, org_id, upload)
+    billing.add_bytes(tx, org_id, upload.size_bytes - (replaced_bytes or 0), "outputs")
     tx.add(
         Output(
             id=new_id("out"),
@@ -69,6 +86,21 @@ def add(
             is_from_job_folder=is_from_job_folder,
         )
     )
+
+
+def delete_all(tx: Tx, org_id: str, job_id: str) -> int:
+    """Return their size. The caller holds `billing.lock`, and sees that nothing needs them."""
+    size_bytes = int(tx.scalar(select(func.sum(Output.size_bytes)).filter_by(job_id=job_id)) or 0)
+    unused_blobs.delete_outputs(tx, Output.job_id == job_id)
+    if total := tx.get(OutputTotal, job_id):
+        tx.delete(total)
+    billing.add_bytes(tx, org_id, -size_bytes, "outputs")
+    return size_bytes
+
+
+def size_bytes_of(job_id: InstrumentedAttribute[str]) -> ColumnElement[int]:
+    size_bytes = select(OutputTotal.size_bytes).filter_by(job_id=job_id)
+    return func.coalesce(size_bytes.scalar_subquery(), 0)
 
 
 def list_outputs(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[Output]:

@@ -9,14 +9,14 @@ from gardu import models as answers
 from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES
 from gardu.messages import Message
 from gardu.models import Page
-from gardu.spec.fields import Input, Name, Slug, VolumePath
+from gardu.spec.fields import Gigabytes, Input, Name, Slug, VolumePath
 from gardu_server.core.errors import Invalid
 from gardu_server.http.bodies import limited
 from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, send
 from gardu_server.http.routing import CurrentPlatform, Paging, page
-from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
-from gardu_server.identity.permissions import Permission
-from gardu_server.storage import blobs, code
+from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
+from gardu_server.identity.permissions import Permission, org_for_admin
+from gardu_server.storage import allowances, blobs, code
 from gardu_server.storage.volumes import billing, chunks, files, service
 from gardu_server.storage.volumes.files import ChangesIn, FileIn, Sha256
 
@@ -25,6 +25,7 @@ _MAX_LISTING_BYTES = 32 * 2**20  # A folder's list of paths is larger than other
 _LISTING = {"application/json": {"schema": code.Listing.model_json_schema()}}
 _LISTING_IN = {"requestBody": {"required": True, "content": _LISTING}}
 volumes = customer_router("volumes")
+admin = admin_router()
 _AsOf = Annotated[Name | None, Query(description="As it was in this snapshot.")]
 
 
@@ -46,6 +47,15 @@ async def upload_code(
     """Upload a `.tar.gz`, `.tar` or `.zip` for a job's `code`. The same bytes give the same id."""
     body = limited(request, platform.settings.max_upload_bytes)
     return await code.upload(platform, caller, body, add_to, overwrite)
+
+
+@router.get("/code")
+def list_code(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[answers.Code]:
+    """Newest first."""
+    with platform.read() as tx:
+        return page(code.list_code(tx, caller, paging), answers.Code)
 
 
 @router.post("/code/choices", openapi_extra=_LISTING_IN)
@@ -224,3 +234,37 @@ def list_storage_charges(
     """One for each day, newest first."""
     with platform.read() as tx:
         return page(billing.list_charges(tx, caller, paging), answers.StorageCharge)
+
+
+class FreeStorageIn(Input):
+    """Null or absent is the platform's default."""
+
+    code_gb: Gigabytes | None = None
+    outputs_gb: Gigabytes | None = None
+    checkpoints_gb: Gigabytes | None = None
+
+
+@admin.get("/orgs/{org_id}/storage")
+def get_org_storage(
+    org_id: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.Storage:
+    with platform.read() as tx:
+        return billing.usage(tx, org_for_admin(tx, caller, org_id))
+
+
+@admin.get("/orgs/{org_id}/storage/allowances")
+def get_allowances(
+    org_id: str, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.FreeStorage:
+    with platform.read() as tx:
+        return billing.overrides(tx, caller, org_id)
+
+
+@admin.put("/orgs/{org_id}/storage/allowances")
+def set_allowances(
+    org_id: str, body: FreeStorageIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> answers.FreeStorage:
+    """How much this organisation stores free of charge, from this second on."""
+    sizes_gb = {kind: getattr(body, f"{kind}_gb") for kind in allowances.KINDS}
+    with platform.write() as tx:
+        return billing.set_overrides(tx, caller, org_id, sizes_gb)

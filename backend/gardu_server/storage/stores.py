@@ -48,9 +48,13 @@ def name_for(settings: Settings, region: str | None) -> str | None:
 
 
 def named(settings: Settings, name: str | None) -> Store:
+    return _open(address_of(settings, name))
+
+
+def address_of(settings: Settings, name: str | None) -> str:
     if name and name not in settings.region_stores:
         raise Unavailable(Message("storage.store_not_attached", region=name))
-    return _open(settings.region_stores[name] if name else settings.store or str(settings.data_dir))
+    return settings.region_stores[name] if name else settings.store or str(settings.data_dir)
 
 
 @lru_cache(maxsize=64)

@@ -65,6 +65,7 @@ def _add_all(app: typer.Typer) -> None:
         reservations,
         run,
         secrets,
+        storage,
         volumes,
         webhooks,
     )
@@ -74,6 +75,7 @@ def _add_all(app: typer.Typer) -> None:
     admin_app.add_typer(finance.app)
     admin_app.add_typer(fleet.app)
     admin_app.add_typer(network.admin)
+    admin_app.add_typer(storage.admin)
     admin_app.add_typer(reservations.admin, name="reservation")
     admin_app.add_typer(endpoints.admin, name="model")
     app.add_typer(reservations.app, name="reservation")
@@ -83,6 +85,7 @@ def _add_all(app: typer.Typer) -> None:
     app.add_typer(webhooks.app, name="webhook")
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
+    app.add_typer(storage.app, name="storage")
     for commands in plan, run, notebook, jobs, recipes:
         app.add_typer(commands.app)
     app.add_typer(endpoints.top)

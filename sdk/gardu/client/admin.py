@@ -122,6 +122,30 @@ class AdminClient:
             max_storage_gb=max_storage_gb,
         )
 
+    def storage(self, org_id: str) -> models.Storage:
+        return self._http.get(models.Storage, path("/v1/admin/orgs/{}/storage", org_id))
+
+    def allowances(self, org_id: str) -> models.FreeStorage:
+        route = path("/v1/admin/orgs/{}/storage/allowances", org_id)
+        return self._http.get(models.FreeStorage, route)
+
+    def set_allowances(
+        self,
+        org_id: str,
+        *,
+        code_gb: float | None = None,
+        outputs_gb: float | None = None,
+        checkpoints_gb: float | None = None,
+    ) -> models.FreeStorage:
+        """Replace all three. One that is left out goes back to the platform's default."""
+        return self._http.put(
+            models.FreeStorage,
+            path("/v1/admin/orgs/{}/storage/allowances", org_id),
+            code_gb=code_gb,
+            outputs_gb=outputs_gb,
+            checkpoints_gb=checkpoints_gb,
+        )
+
     def set_price(
         self,
         gpu_type: str,

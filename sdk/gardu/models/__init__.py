@@ -108,7 +108,12 @@ from gardu.models._serving import (
     TrafficStep as TrafficStep,
 )
 from gardu.models._storage import (
+    Allowance as Allowance,
+    AllowanceKind as AllowanceKind,
     Changed as Changed,
+    Deleted as Deleted,
+    FreeStorage as FreeStorage,
+    JobStorage as JobStorage,
     Restored as Restored,
     Snapshot as Snapshot,
     Storage as Storage,

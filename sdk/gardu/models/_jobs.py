@@ -182,6 +182,7 @@ class Code(Answer):
     id: str
     sha256: str
     size_bytes: int
+    created_at: datetime | None = None
     left_out: list[str] = Field([], description="What the Python client did not upload.")
 
 

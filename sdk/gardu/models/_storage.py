@@ -1,8 +1,11 @@
 from datetime import datetime
+from typing import Literal
 
 from pydantic import Field
 
 from gardu.models._base import Answer
+
+AllowanceKind = Literal["code", "outputs", "checkpoints"]
 
 
 class Volume(Answer):
@@ -38,8 +41,41 @@ class Restored(Answer):
     saved_as: str | None = Field(description="A new snapshot of what no other one held.")
 
 
+class Allowance(Answer):
+    kind: AllowanceKind
+    stored_bytes: int
+    free_bytes: int
+    billed_bytes: int = Field(description="What is stored over `free_bytes`.")
+    cost_idr_per_month: int = Field(description="If `billed_bytes` stayed the same for 30 days.")
+
+
+class FreeStorage(Answer):
+    """An organisation's own allowances. Null is the platform's default."""
+
+    code_gb: float | None
+    outputs_gb: float | None
+    checkpoints_gb: float | None
+
+
+class JobStorage(Answer):
+    job_id: str
+    name: str | None
+    member_id: str
+    finished_at: datetime | None
+    outputs_bytes: int
+    checkpoints_bytes: int = Field(description="On a shared mount, as of the last attempt's end.")
+
+
+class Deleted(Answer):
+    size_bytes: int
+
+
 class Storage(Answer):
-    stored_bytes: int = Field(description="A chunk counts once in a region, however often used.")
+    stored_bytes: int = Field(
+        description="In volumes. A chunk counts once in a region, however often used."
+    )
+    allowances: list[Allowance] = Field([], description="For code, outputs and checkpoints.")
+    billed_bytes: int = Field(0, description="`stored_bytes`, and all that is over an allowance.")
     price_idr_per_gb_month: int = Field(description="For 10^9 bytes through 30 days.")
     owed_idr: int = Field(description="What the wallet could not pay yet.")
 
@@ -47,6 +83,9 @@ class Storage(Answer):
 class StorageCharge(Answer):
     started_at: datetime
     ended_at: datetime
-    byte_seconds: int
+    byte_seconds: int = Field(description="Of volumes, and of the three parts that follow.")
+    code_byte_seconds: int = Field(0, description="Over the allowance.")
+    outputs_byte_seconds: int = Field(0, description="Over the allowance.")
+    checkpoints_byte_seconds: int = Field(0, description="Over the allowance.")
     price_idr_per_gb_month: int
     cost_idr: int

@@ -30,11 +30,13 @@ SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a noteboo
 OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
 MOST_OWNER_IDS = 5000
+MOST_CHECKPOINT_TASKS = 100
+MOST_BYTES = 10**15
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last lines then say what is wrong.
 REFUSAL_FILE = "refusal.json"  # In HOME. The same, as a message that can be translated.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
-_Offset = Annotated[int, Field(ge=0, le=10**15)]
+_Offset = Annotated[int, Field(ge=0, le=MOST_BYTES)]
 _Figure = Annotated[float, Field(ge=0, le=10**12)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -161,6 +163,7 @@ class AttemptReport(BaseModel):
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
     quiet_ms: _Milliseconds = 0  # For how long it has been seen to do nothing on this node.
     has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
+    checkpoints_bytes: _Offset | None = None  # The size of those, once the node is done.
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
     delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
     has_joined_gang: bool = False  # Its end of the gang's private network is up.
@@ -351,6 +354,28 @@ class OwnerIds(BaseModel):
     ids: list[Name] = Field(max_length=MOST_OWNER_IDS)
 
 
+class CheckpointTask(BaseModel):
+    """A job's folder on the shared mount, which the node is to delete, or else to measure."""
+
+    job_id: Annotated[str, Field(pattern=r"^job_\w+$")]
+    should_delete: bool
+
+
+class CheckpointTasks(BaseModel):
+    tasks: list[CheckpointTask]
+
+
+class CheckpointResult(BaseModel):
+    job_id: Name
+    was_found: bool
+    size_bytes: _Offset = 0
+    is_deleted: bool = False
+
+
+class CheckpointResults(BaseModel):
+    results: list[CheckpointResult] = Field(max_length=MOST_CHECKPOINT_TASKS)
+
+
 class Desired(BaseModel):
     """Everything that a node should be running. Whatever else it runs has been replaced."""
 
@@ -360,3 +385,4 @@ class Desired(BaseModel):
     self_test_id: str | None
     undelivered: list[Undelivered] = []
     erasures: int = 0  # How many organisations have been erased.
+    checkpoint_tasks: int = 0  # How many wait, on all mounts together.

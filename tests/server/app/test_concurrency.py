@@ -12,6 +12,7 @@ from gardu_server.jobs import service as jobs
 from gardu_server.jobs.reporting.metering import advance
 from gardu_server.jobs.scheduling.service import schedule
 from gardu_server.ops import org_data
+from tests.server.storage.test_allowances import archive
 from tests.support.processes import eventually
 
 
@@ -108,9 +109,9 @@ def submit_against(world, monkeypatch):
     def run(send, rival):
         rivals = []
 
-        def submit_and_hold(*arguments):
+        def submit_and_hold(*arguments, **options):
             monkeypatch.setattr(jobs, "submit", submit)
-            job = submit(*arguments)
+            job = submit(*arguments, **options)
             rivals.append(pool.submit(rival))
             eventually(lambda: waiting_for_a_lock(world), "the rival's wait")
             return job
@@ -141,3 +142,13 @@ def test_an_erasure_waits_for_a_submit_and_then_sees_its_job(world, submit_again
     assert answer.status_code == 201
     with pytest.raises(Conflict, match="has not ended"):
         erased.result()
+
+
+def test_deleting_code_waits_for_a_submit_and_then_sees_its_job(world, submit_against):
+    customer = world.customer()
+    code_id = customer.http.post("/v1/code", content=archive(1)).json()["id"]
+    answer, deleted = submit_against(
+        partial(customer.http.post, "/v1/jobs", json={"command": "x", "code": code_id}),
+        partial(customer.http.delete, f"/v1/code/{code_id}"),
+    )
+    assert (answer.status_code, deleted.result().json()["code"]) == (201, "in_use")

@@ -122,7 +122,9 @@ def test_another_organisations_object_is_a_404_on_every_route(operations, tenant
             )
             said = re.sub("|".join(foreign.values()), lambda m: "0" * len(m[0]), theirs.text)
             assert (theirs.status_code, said) == (404, made_up.text), (method, path)
-        if spec["operationId"] != "download_undelivered":  # It needs a real agent.
+        if spec["operationId"] in ("delete_code", "delete_outputs", "delete_checkpoints"):
+            assert http.delete(path.format_map(own)).json()["code"] == "in_use"  # Its job runs.
+        elif spec["operationId"] != "download_undelivered":  # It needs a real agent.
             assert http.request(method, path.format_map(own), **sent).is_success, (method, path)
         walked += 1
     assert walked >= 9

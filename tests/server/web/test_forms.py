@@ -6,6 +6,7 @@ import shlex
 from datetime import UTC, datetime
 
 from gardu_server.jobs import logs
+from tests.server.storage.test_allowances import archive, run, stored, upload, wait
 from tests.support.dashboard import operators_link, signed_in
 from tests.support.recovery import on_sqlite
 
@@ -118,6 +119,20 @@ def test_what_a_form_shows_can_be_saved_as_it_is(world, browser, customer):
     assert re.search(rf"gardu agent --url {world.url} .* --token \w+", page.text)
     assert customer.client.quota().max_gpu_hours_per_month == 1500.5
     assert "Differences: 0." in browser.send("/admin", "reconcile").text
+
+
+@on_sqlite
+def test_storage_is_shown_with_its_cost_and_can_be_deleted(world, browser, customer):
+    upload(customer, archive(1))
+    run(customer, {"a": b"x"}, mounted_bytes=52 * 10**9)
+    assert "Checkpoints 52 GB 50 GB Rp3.000" in browser.get("/storage").text
+    browser.send("/admin/quotas", f"free-{customer.org_id}", checkpoints_gb="51,5")
+    assert "You store 52 GB, for Rp750 a month." in browser.get("/pricing").text
+    wait(world, hours=15)
+    for form in ("/outputs", "/checkpoints", "/v1/code/"):
+        page = browser.send("/storage", form)
+    assert set(stored(customer).values()) == {0}
+    assert "Storage charges" in page.text
 
 
 @on_sqlite

@@ -47,6 +47,7 @@ class Attempt:
         self._delivery = Delivery(context)
         self._background: list[asyncio.Task[None]] = []
         self._has_checkpoints = False
+        self._checkpoints_bytes: int | None = None
         self._failure: Failure | None = None
         self._master_port: int | None = None
         self._updated = asyncio.Event()
@@ -206,6 +207,9 @@ class Attempt:
         if self._delivery.has_undelivered:
             await asyncio.to_thread(self._delivery.run, self._uploader)
             self._fail(self._delivery.failure)
+        if self._has_checkpoints:
+            measure = checkpoints.size_on_mount_bytes
+            self._checkpoints_bytes = await asyncio.to_thread(measure, self._context)
         self._enter(Phase.DONE)
 
     def update(self, assignment: Assignment) -> None:
@@ -252,6 +256,7 @@ class Attempt:
             quiet_ms=self.quiet_ms,
             is_serving=self.workload.is_serving and not has_ended,
             has_checkpoints=self._has_checkpoints,
+            checkpoints_bytes=self._checkpoints_bytes,
             has_undelivered=self._delivery.has_undelivered,
             delivered_bytes=self._delivery.delivered_bytes,
             has_joined_gang=self._context.network.has_joined_gang,

@@ -16,7 +16,7 @@ from gardu.protocol.agent import LAST_ROUND, Milestones, Round
 from gardu_agent.attempts import staging
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import Abandoned
-from gardu_agent.storage import file_tree, transfers
+from gardu_agent.storage import file_tree, mounted_checkpoints, transfers
 from gardu_agent.storage.folder_sync import Advance
 
 _POLL_SECONDS = 0.1
@@ -28,6 +28,12 @@ def are_on_mount(context: AttemptContext) -> bool:
     """Whether the job has saved anything there. A slow mount makes it wait, so use a thread."""
     entries = file_tree.walk(context.node.shared_checkpoints(context.assignment.job_id))
     return any(not entry.is_dir(follow_symlinks=False) for entry in entries)
+
+
+def size_on_mount_bytes(context: AttemptContext) -> int:
+    """Use a thread here too."""
+    folder = context.node.shared_checkpoints(context.assignment.job_id)
+    return mounted_checkpoints.size_bytes(folder)
 
 
 class Uploader:

@@ -25,6 +25,7 @@ from gardu_agent.health import pressure
 from gardu_agent.health.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.storage.erasure import Eraser
+from gardu_agent.storage.mounted_checkpoints import CheckpointTaskRunner
 from gardu_agent.storage.workspace import Workspace
 from gardu_agent.supervisor.client import fork_server
 
@@ -47,6 +48,7 @@ class Agent:
         checkpoints = [root / "checkpoints" for root in (node.shared_dir, node.data_dir) if root]
         by_org = [node.cache.root / "files", node.packages_dir]
         self._eraser = Eraser(node.server, by_org + checkpoints)
+        self._checkpoint_tasks = CheckpointTaskRunner(node.server, node.shared_dir)
         self._changed = asyncio.Event()
         self._monitor = Monitor(node, self._attempts, self._changed.set)
         self._leaving = asyncio.Event()
@@ -192,6 +194,7 @@ class Agent:
                 log.exception("an attempt could not be updated", attempt_id=attempt_id)
         self._node.undelivered.follow(desired.undelivered, self._attempts)
         self._eraser.follow(desired.erasures)
+        self._checkpoint_tasks.follow(desired.checkpoint_tasks)
         reporter.follow(desired.assignments)
         if not self._attempts:
             fork_server.stop_if_idle()

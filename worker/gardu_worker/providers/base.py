@@ -45,6 +45,9 @@ class Eraser(Protocol):
         It does not wait, and is asked again until it is.
         """
 
+    def delete_checkpoints(self, org_id: str, job_id: str) -> bool:
+        """One job's, from the shared storage. It is asked in the same way."""
+
 
 def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:
     """For `gardu agent` on a node of the pool, apart from its name, folder and token."""

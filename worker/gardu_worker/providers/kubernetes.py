@@ -83,7 +83,13 @@ class KubernetesProvider:
         return [Machine(machine_id, {}) for machine_id in sorted(ids)]
 
     def erase(self, org_id: str, job_ids: list[str], host: str) -> bool:
-        erasers = pod_manifest.erasers(self._spec, org_id, job_ids, host)
+        return self._run_erasers(org_id, pod_manifest.erasers(self._spec, org_id, job_ids, host))
+
+    def delete_checkpoints(self, org_id: str, job_id: str) -> bool:
+        erasers = pod_manifest.claim_erasers(self._spec, org_id, [f"checkpoints/{job_id}"])
+        return self._run_erasers(org_id, erasers)
+
+    def _run_erasers(self, org_id: str, erasers: list[dict[str, Any]]) -> bool:
         wanted = {manifest["metadata"]["name"]: manifest for manifest in erasers}
         with self._client() as client:
             pods = [pod.to_dict() for pod in client.list(Pod, labels={ERASER_LABEL: org_id})]

@@ -96,16 +96,22 @@ def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
 
 def erasers(spec: _Json, org_id: str, job_ids: list[str], host: str) -> list[_Json]:
     """Pods that delete an organisation's folders from a host's cache, or from the shared claim."""
-    claim = spec["kubernetes"].get("shared_claim")
     if host and spec.get("cache_dir"):
         volume = {"hostPath": {"path": spec["cache_dir"], "type": "DirectoryOrCreate"}}
         return [_eraser(spec, org_id, host, volume, [org_id])]
-    if host or not claim:
+    if host:
         return []
     folders = [f"packages/{org_id}", *(f"checkpoints/{job_id}" for job_id in job_ids)]
+    return claim_erasers(spec, org_id, folders)
+
+
+def claim_erasers(spec: _Json, org_id: str, folders: list[str]) -> list[_Json]:
+    claim = spec["kubernetes"].get("shared_claim")
+    if not claim:
+        return []
     volume = {"persistentVolumeClaim": {"claimName": claim}}
     return [
-        _eraser(spec, org_id, host, volume, folders[start : start + _FOLDERS_PER_POD])
+        _eraser(spec, org_id, "", volume, folders[start : start + _FOLDERS_PER_POD])
         for start in range(0, len(folders), _FOLDERS_PER_POD)
     ]
 

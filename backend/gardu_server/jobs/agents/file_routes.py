@@ -17,7 +17,7 @@ from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import attempts, volumes
 from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.storage import blobs, code, outputs, stores
-from gardu_server.storage.volumes import access, chunks
+from gardu_server.storage.volumes import access, billing, chunks
 from gardu_server.storage.volumes.files import ChangesIn, Sha256
 
 router = APIRouter(
@@ -77,12 +77,13 @@ async def upload_output(
     number = attempt.number
 
     def keep(upload: blobs.Upload) -> None:
-        with platform.read() as tx:
-            outputs.check(tx, attempt.job_id, node.node_rank, path, upload)
+        origin = attempt.org_id, attempt.job_id, node.node_rank
+        with platform.write() as tx:
+            outputs.expect(tx, *origin, path, upload)
         blobs.store(platform.settings, attempt.org_id, upload)
         with platform.write() as tx:
+            billing.lock(tx, attempt.org_id)
             attempts.require_active(tx, node_id, attempt_id)
-            origin = attempt.org_id, attempt.job_id, node.node_rank
             outputs.add(
                 tx, *origin, path, upload, attempt=number, is_from_job_folder=is_from_job_folder
             )

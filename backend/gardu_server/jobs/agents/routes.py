@@ -10,18 +10,27 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, Request, Response, WebSocket, WebSocketDisconnect, status
 from pydantic import TypeAdapter
 
-from gardu.protocol.agent import UNKNOWN_NODE_CLOSE_CODE, AgentMessage, Hello, Join, OwnerIds
+from gardu.protocol.agent import (
+    UNKNOWN_NODE_CLOSE_CODE,
+    AgentMessage,
+    CheckpointResults,
+    CheckpointTasks,
+    Hello,
+    Join,
+    OwnerIds,
+)
 from gardu.protocol.splicing import until_first_ends
 from gardu_server.core import bus
 from gardu_server.core.errors import Unauthenticated, Unavailable
 from gardu_server.core.loop import suppress_and_log
-from gardu_server.fleet import joining
+from gardu_server.fleet import joining, mounts
 from gardu_server.http.bearer import BearerToken
 from gardu_server.http.bodies import JsonRoute
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import accounts
 from gardu_server.jobs import volumes
 from gardu_server.jobs.agents.connection import AgentConnection
+from gardu_server.storage import mounted_checkpoints
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 
@@ -56,6 +65,26 @@ def name_erased(body: OwnerIds, platform: CurrentPlatform, node_id: NodeId) -> O
         org_ids = {id_: id_ for id_ in body.ids} | volumes.org_ids_of(tx, body.ids)
         erased_ids = accounts.erased_among(tx, set(org_ids.values()))
     return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
+
+
+@router.get("/checkpoints")
+def list_checkpoint_tasks(
+    platform: CurrentPlatform, node_id: NodeId, after: str = ""
+) -> CheckpointTasks:
+    """The folders on its shared mount that a node is to measure or delete, by job id."""
+    with platform.read() as tx:
+        mount_id = mounts.in_care_of(tx, node_id)
+        tasks = mounted_checkpoints.tasks(tx, mount_id, after) if mount_id else []
+    return CheckpointTasks(tasks=tasks)
+
+
+@router.put("/checkpoints", status_code=204)
+def record_checkpoint_results(
+    body: CheckpointResults, platform: CurrentPlatform, node_id: NodeId
+) -> None:
+    with platform.write() as tx:
+        if mount_id := mounts.in_care_of(tx, node_id):
+            mounted_checkpoints.record_results(tx, mount_id, body.results)
 
 
 @router.get("/wheel")

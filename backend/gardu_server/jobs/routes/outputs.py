@@ -1,4 +1,4 @@
-"""A job's outputs. Undelivered ones pass from their node to the download, and are not stored."""
+"""What a job leaves. Undelivered files pass from their node to the download, and are not stored."""
 
 import asyncio
 import time
@@ -12,13 +12,14 @@ from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 from fastapi.responses import StreamingResponse
 
 from gardu.messages import Message
-from gardu.models import Output, Page, Undelivered
+from gardu.models import Deleted, JobStorage, Output, Page, Undelivered
 from gardu.protocol.agent import FETCH_SECONDS
 from gardu_server.core.errors import Conflict
 from gardu_server.http.downloads import BYTES_OUT, route_options, send
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, customer_router
 from gardu_server.jobs import service as jobs
+from gardu_server.jobs import stored_files
 from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.jobs.ending import undelivered
 from gardu_server.storage import outputs
@@ -59,6 +60,22 @@ def download_output(
         job = jobs.find(tx, caller, job_id)
         blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)
     return blob.download(platform.settings, name)
+
+
+@router.delete("/jobs/{job_id}/checkpoints")
+def delete_checkpoints(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Deleted:
+    """Uploaded or on a shared mount. A 409 `in_use` while an unfinished job needs them."""
+    with platform.write() as tx:
+        return stored_files.delete_checkpoints(tx, caller, job_id)
+
+
+@router.get("/storage/jobs")
+def list_job_storage(
+    platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
+) -> Page[JobStorage]:
+    """The jobs that have outputs or checkpoints, newest first."""
+    with platform.read() as tx:
+        return page(stored_files.list_jobs(tx, caller, paging), JobStorage)
 
 
 @router.get("/jobs/{job_id}/undelivered")

@@ -15,13 +15,20 @@ from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_
 from gardu_server.jobs import dependencies, states, workloads
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.scheduling import calendar, queue
-from gardu_server.jobs.submission.quotes import Quote, quote
+from gardu_server.jobs.submission.quotes import Quote, quote, region_of_checkpoints
 from gardu_server.storage import code
+from gardu_server.storage.volumes import billing as storage_billing
 from gardu_server.storage.volumes import service as volumes
 
 
 def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
     """Everything that does not depend on the wallet or the quota."""
+    offer = _quote_valid(tx, org_id, spec, price_idr)
+    _check_code(tx, org_id, spec)
+    return offer
+
+
+def _quote_valid(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None) -> Quote:
     offer = quote(tx, org_id, spec, price_idr)
     try:
         command.require_one_meaning(spec.command)
@@ -31,7 +38,6 @@ def check(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         requirements.require_readable(spec.requirements, has_code=bool(spec.code))
     except InputError as error:
         raise Invalid("requirements", message_of(error)) from None
-    _check_code(tx, org_id, spec)
     return offer
 
 
@@ -40,7 +46,7 @@ def admit(
 ) -> tuple[Quote, list[Job]]:
     """Check a job or a sweep, and lock its organisation. Also returns the jobs in its `after`."""
     org_id = caller.require(Permission.RUN_JOBS)
-    offer = check(tx, org_id, spec, price_idr)
+    offer = _quote_valid(tx, org_id, spec, price_idr)
     # Without these, a plain job needs no lock: placement checks its money and its GPUs again.
     is_tied = spec.after or spec.resume_from or offer.volume_ids
     limits = quotas.limits_of(tx, org_id)
@@ -49,6 +55,10 @@ def admit(
         limits = quotas.limits_of(tx, org_id)
     else:
         pin_org(tx, org_id)
+    # Only now can nobody delete them before the job is written.
+    _check_code(tx, org_id, spec)
+    if spec.resume_from:
+        region_of_checkpoints(tx, org_id, spec)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_quota(tx, org_id, offer, limits)
     _check_money(tx, org_id, str(caller.member_id), offer)
@@ -133,6 +143,7 @@ def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote) -> None:
     left_idr = meters.budgets_left_idr(tx, org_id, budgets)
     can_pay = min([available_idr, *left_idr.values()]) >= hold_idr
     if can_pay or calendar.could_hold(tx, org_id, offer.spec):
+        _check_storage(tx, org_id, offer, has_money=can_pay and hold_idr > 0)
         return
     if available_idr < hold_idr:
         raise InsufficientFunds(
@@ -143,3 +154,11 @@ def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote) -> None:
     raise BudgetExceeded(
         Message("jobs.hold_over_budget", hold_idr=hold_idr, scope=scope, left_idr=left)
     )
+
+
+def _check_storage(tx: Tx, org_id: str, offer: Quote, *, has_money: bool) -> None:
+    """Whatever storage owes is collected within a minute, so a wallet with money owes nothing."""
+    if has_money and tx.settings.storage_price_idr_per_gb_month:
+        return
+    if not workloads.of(offer.spec).serves_requests:  # An endpoint must replace a lost replica.
+        storage_billing.require_room(tx, org_id, {"outputs": 0, "checkpoints": 0})

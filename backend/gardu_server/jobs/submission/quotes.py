@@ -19,6 +19,7 @@ from gardu_server.identity.permissions import scoped
 from gardu_server.jobs import workloads
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.scheduling import calendar
+from gardu_server.storage import mounted_checkpoints
 from gardu_server.storage.volumes import checkpoints
 from gardu_server.storage.volumes import service as volumes
 
@@ -36,7 +37,7 @@ class Quote:
 def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
     """At today's price, unless one has been agreed."""
     if spec.resume_from:
-        spec = spec.model_copy(update={"region": _region_of_checkpoints(tx, org_id, spec)})
+        spec = spec.model_copy(update={"region": region_of_checkpoints(tx, org_id, spec)})
     needs = volumes.needs_of(tx, org_id, spec, workloads.of(spec).input_places())
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
@@ -67,12 +68,14 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     return Quote(spec, terms, estimate, needs.ids, list_price_idr, mount_id)
 
 
-def _region_of_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> str:
+def region_of_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> str:
     earlier = tx.scalar(scoped(Job, org_id).filter_by(id=spec.resume_from))
     if earlier is None:
         raise Invalid("resume_from", Message("jobs.resume_unknown", job_id=spec.resume_from))
     if earlier.finished_at is None:
         raise Invalid("resume_from", Message("jobs.resume_not_ended", job_id=earlier.id))
+    if mounted_checkpoints.are_deleted(tx, earlier.id):
+        raise Invalid("resume_from", Message("storage.checkpoints_deleted", job_id=earlier.id))
     ran = select(Attempt).filter_by(job_id=earlier.id).where(Attempt.started_at.is_not(None))
     last = tx.scalars(ran.order_by(Attempt.number.desc())).unique().first()
     region = checkpoints.region_of(tx, earlier.id)

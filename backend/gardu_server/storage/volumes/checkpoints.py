@@ -6,10 +6,11 @@ only that is ever read.
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import InstrumentedAttribute
 
 from gardu_server.core.platform import Tx
-from gardu_server.storage.models import Snapshot, Volume
+from gardu_server.storage.models import Snapshot, Space, Volume
 from gardu_server.storage.volumes import files
 
 _COMPLETE = "whole"  # The snapshot's name.
@@ -41,6 +42,17 @@ def mark_complete(tx: Tx, job_id: str) -> None:
         files.release(tx, volume)
 
 
+def size_bytes_of(job_id: InstrumentedAttribute[str]) -> ColumnElement[int]:
+    size_bytes = select(Space.stored_bytes).join(Volume).where(Volume.job_id == job_id)
+    return func.coalesce(size_bytes.scalar_subquery(), 0)
+
+
+def delete(tx: Tx, job_id: str) -> None:
+    if volume := of_job(tx, job_id):
+        volume.review_at = None
+        files.clear(tx, volume)
+
+
 def due_for_review(tx: Tx) -> dict[str, str]:
     """The jobs whose checkpoints may have expired, each with its organisation."""
     due = tx.scalars(select(Volume).where(Volume.review_at <= tx.now))
@@ -51,5 +63,4 @@ def delete_if_expired(tx: Tx, job_id: str, last_needed_at: datetime) -> None:
     volume = tx.scalars(select(Volume).filter_by(job_id=job_id)).one()
     volume.review_at = last_needed_at + timedelta(seconds=tx.settings.checkpoints_kept_seconds)
     if volume.review_at <= tx.now:
-        volume.review_at = None
-        files.clear(tx, volume)
+        delete(tx, job_id)

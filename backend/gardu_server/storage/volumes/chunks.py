@@ -147,8 +147,7 @@ def count_uses(tx: Tx, space: Space, uses: Counter[str]) -> None:
         more_bytes += chunk.size_bytes * ((chunk.uses > 0) - was_used)
         chunk.expires_at = None if chunk.uses else tx.now + DELETE_DELAY
     space.stored_bytes += more_bytes
-    if space.is_billed:
-        billing.add_bytes(tx, space.org_id, more_bytes)
+    billing.add_bytes(tx, space.org_id, more_bytes, None if space.is_billed else "checkpoints")
 
 
 def delete_expired(platform: Platform) -> bool:

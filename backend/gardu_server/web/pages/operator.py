@@ -21,6 +21,7 @@ from gardu_server.jobs import views
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.ops import reconciliation
 from gardu_server.serving import shared_models
+from gardu_server.storage.volumes import billing as storage
 from gardu_server.web import charts
 from gardu_server.web.context import PageContext
 from gardu_server.web.pages.billing import month_links
@@ -63,6 +64,7 @@ def quotas(ctx: PageContext, tx: Tx) -> PageData:
     return {
         "orgs": orgs,
         "quotas": {org.id: views.quota(tx, org.id) for org in orgs.items},
+        "free_storage": {org.id: storage.overrides(tx, ctx.caller, org.id) for org in orgs.items},
         "pending": pending,
         "limits_now": {
             asked.id: quota_requests.current_limit(tx, asked) for asked in pending.items

@@ -21,6 +21,7 @@ from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import planner
 from gardu_server.serving import shared_models
+from gardu_server.storage.volumes import billing as storage_billing
 from gardu_server.web import charts, formats
 from gardu_server.web.context import FAILURES, PageContext, problem_of
 from gardu_server.web.i18n import error_text, gettext
@@ -52,13 +53,14 @@ def _org_id(ctx: PageContext) -> str | None:
 def pricing(ctx: PageContext, tx: Tx) -> PageData:
     types = prices.list_gpu_types(tx, _org_id(ctx), PageRequest(200)).items
     models = shared_models.list_models(tx, PageRequest(200)).items
+    storage = storage_billing.usage(tx, _org_id(ctx) or "")  # A visitor sees the defaults.
     total = None
     if types:
         first = next((found for found in types if found.name != CPU), types[0])
         with _showing_errors_in_form(ctx):
             asked = ctx.parse_query(_Calculation, gpu_type=first.name, gpus="8", hours="24")
             total = _calculate(tx, _org_id(ctx), asked)
-    return {"types": types, "specs": GPUS, "models": models, "sum": total}
+    return {"types": types, "specs": GPUS, "models": models, "sum": total, "storage": storage}
 
 
 def _calculate(tx: Tx, org_id: str | None, asked: _Calculation) -> dict[str, Any]:

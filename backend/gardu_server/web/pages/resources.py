@@ -1,4 +1,4 @@
-"""Endpoints, volumes, secrets and reservations."""
+"""Endpoints, volumes, storage, secrets and reservations."""
 
 from datetime import timedelta
 
@@ -10,9 +10,11 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.identity import secrets
 from gardu_server.identity.permissions import Permission
+from gardu_server.jobs import stored_files
 from gardu_server.jobs.reservations import service as reservations
 from gardu_server.serving import metrics, shared_models, tokens
 from gardu_server.serving import service as endpoints
+from gardu_server.storage import code
 from gardu_server.storage.volumes import billing as storage
 from gardu_server.storage.volumes import service as volumes
 from gardu_server.web import charts, formats
@@ -71,6 +73,15 @@ def volume_list(ctx: PageContext, tx: Tx) -> PageData:
         "rows": volumes.list_volumes(tx, ctx.caller, ctx.paging()),
         "storage": storage.usage(tx, ctx.org_id),
         "regions": inventory.regions(tx),
+    }
+
+
+@page("/storage", "customer/storage", Permission.SEE_JOBS)
+def stored(ctx: PageContext, tx: Tx) -> PageData:
+    return {
+        "storage": storage.usage(tx, ctx.org_id),
+        "jobs": stored_files.list_jobs(tx, ctx.caller, ctx.paging("jobs", 20)),
+        "code": code.list_code(tx, ctx.caller, ctx.paging("code", 10)),
         "charges": storage.list_charges(tx, ctx.caller, ctx.paging("charges", 10)),
     }
 

@@ -1,0 +1,54 @@
+"""The routes that delete code and outputs. They are here because an endpoint may need either."""
+
+from collections.abc import Iterator
+
+from gardu.messages import Message
+from gardu.models import Code, Deleted
+from gardu.spec.job import JobSpec
+from gardu_server.core.errors import Conflict
+from gardu_server.core.platform import Tx
+from gardu_server.http.routing import CurrentPlatform
+from gardu_server.identity.auth import CurrentCaller, customer_router
+from gardu_server.identity.permissions import Caller, Permission, scoped
+from gardu_server.jobs import stored_files
+from gardu_server.serving.models import Endpoint
+from gardu_server.serving.replica_templates import ReplicaTemplate
+
+router = customer_router("jobs")
+
+
+@router.delete("/code/{code_id}")
+def delete_code(code_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Code:
+    """A 409 `in_use` while an unfinished job or an endpoint names it."""
+    with platform.write() as tx:
+        deleted = stored_files.delete_code(tx, caller, code_id)
+        for name, replica in _replica_specs(tx, caller):
+            if replica.code == code_id:
+                raise _in_use(name)
+        return deleted
+
+
+@router.delete("/jobs/{job_id}/outputs")
+def delete_outputs(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Deleted:
+    """All of them. A 409 `in_use` until the job has ended, and while an endpoint serves them."""
+    with platform.write() as tx:
+        deleted = stored_files.delete_outputs(tx, caller, job_id)
+        for name, replica in _replica_specs(tx, caller):
+            folders = replica.recipe.outputs() if replica.recipe else []
+            if any(folder.partition("/")[0] == job_id for folder in folders):
+                raise _in_use(name)
+        return deleted
+
+
+def _replica_specs(tx: Tx, caller: Caller) -> Iterator[tuple[str, JobSpec]]:
+    """What each endpoint would start next, and what it would roll back to."""
+    for endpoint in tx.scalars(scoped(Endpoint, caller.require(Permission.RUN_JOBS))).all():
+        if endpoint.name is None:
+            continue
+        yield endpoint.name, ReplicaTemplate.model_validate(endpoint.template).job
+        if endpoint.fallback:
+            yield endpoint.name, ReplicaTemplate.model_validate(endpoint.fallback["blueprint"]).job
+
+
+def _in_use(name: str) -> Conflict:
+    return Conflict(Message("storage.needed_by_endpoint", name=name), code="in_use")
