@@ -18,7 +18,7 @@ def upgrade() -> None:
         sa.Column("outbound_enabled", sa.Boolean(), nullable=False),
         sa.Column("mail_allowed", sa.Boolean(), nullable=False),
         sa.Column("max_mbit_per_s", sa.BigInteger(), nullable=True),
-        sa.Column("max_gb_per_job", sa.Float(), nullable=True),
+        sa.Column("max_gb_per_job", sa.Double(), nullable=True),
         sa.Column("rdma_pkey", sa.BigInteger(), nullable=True),
         sa.ForeignKeyConstraint(["org_id"], ["orgs.id"], name="fk_org_networks_org_id"),
         sa.PrimaryKeyConstraint("org_id", name="pk_org_networks"),
