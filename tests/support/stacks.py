@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 import httpx
 
 from gardu import Client
+from gardu_agent.limits import sandbox_cgroups
 from tests.support.processes import (
     GARDU,
     NO_CERTIFICATES,
@@ -47,6 +48,7 @@ class Stack:
             client.close()
         for service in reversed(self.services.values()):
             service.stop()
+        sandbox_cgroups.remove_abandoned()  # Of agents that were killed with their supervisors.
 
     def spawn(self, name, *arguments, env=None):
         env = clean_env(**(self.env if env is None else env))

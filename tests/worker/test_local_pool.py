@@ -1,6 +1,7 @@
 import pytest
 
 from gardu_agent.hardware import discovery
+from gardu_agent.limits import resources
 from gardu_worker.local_pool import divide
 from tests.support.nvml import Board, Nvml
 
@@ -30,3 +31,11 @@ def test_gardu_up_divides_the_machine(monkeypatch, boards, nodes, slots, expecte
     ]
     uuids = [uuid for setting in settings for uuid in setting.split(",")]
     assert len(set(uuids)) == sum(node.gpus for node in specs if node.gpu_type != "cpu")
+
+
+def test_gardu_up_divides_processors_and_memory_as_it_does_the_gpus(monkeypatch):
+    Nvml([Board() for _ in range(4)]).install(monkeypatch)
+    monkeypatch.setattr(resources, "of_this_process", lambda: resources.Limits(33, 40_000, 9999))
+    quarter, half = ["--cpus=8.0", "--memory=9000MiB"], ["--cpus=16.0", "--memory=18000MiB"]
+    specs = divide(discovery.discover(), 3, None)
+    assert [node.details["options"] for node in specs] == [quarter, quarter, half]

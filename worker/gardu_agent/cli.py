@@ -42,6 +42,13 @@ def agent(
     gpu_type: Annotated[
         str | None, typer.Option(help="Which to offer, on a machine that has several.")
     ] = None,
+    cpus: Annotated[
+        float | None,
+        typer.Option(help="Cores for all its jobs. By default all, less one if there are over 8."),
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="For all its jobs, such as 480GiB. By default, 90%.")
+    ] = None,
     shared_dir: SharedDir = None,
     runtime: Annotated[
         str | None,
@@ -76,12 +83,14 @@ def agent(
 
     from gardu import service_log
     from gardu.client.transport import Transport
+    from gardu.parsing import parse_memory_mib
     from gardu.protocol.agent import CPU_TYPE
     from gardu_agent import protections, runtimes
     from gardu_agent.connection import joining
     from gardu_agent.connection.agent import Agent
     from gardu_agent.hardware import discovery
     from gardu_agent.health import self_test
+    from gardu_agent.limits import resources
     from gardu_agent.node import Node
     from gardu_agent.storage.cache import Cache
     from gardu_agent.storage.workspace import make_passable
@@ -96,6 +105,11 @@ def agent(
     for folder in exposed:
         if not folder.exists():
             raise InputError(f"--expose: {folder} does not exist")
+    try:
+        memory_mib = None if memory is None else parse_memory_mib(memory)
+    except InputError as error:
+        raise InputError(f"--memory: {error}") from None
+    limits = resources.of_node(resources.of_this_process(), cpus, memory_mib)
     hidden = [*filter(None, (data_dir, shared_dir, cache_dir, packages_dir))]
     chosen = runtimes.choose(runtime, exposed, hidden=hidden)
     inventory = discovery.Inventory(CPU_TYPE, slots or 0)
@@ -121,7 +135,17 @@ def agent(
     cache = Cache(cache_dir, round(cache_bytes))
     server = Transport(url, credential, timeout_seconds=30)
     node = Node(
-        name, data_dir, shared_dir, packages_dir, cache, inventory, chosen, server, missing, address
+        name,
+        data_dir,
+        shared_dir,
+        packages_dir,
+        cache,
+        inventory,
+        chosen,
+        server,
+        missing,
+        limits,
+        address,
     )
     asyncio.run(Agent(node).serve())
 

@@ -4,8 +4,10 @@ import asyncio
 import threading
 import time
 
+from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.errors import Abandoned, AttemptError, NodeError
+from gardu_agent.limits.in_effect import limiting_folders
 from gardu_agent.network import addresses
 from gardu_agent.network.attempt_network import AttemptNetwork
 from gardu_agent.runtimes.base import CommandSpec, NetworkMode, Runtime
@@ -41,9 +43,15 @@ class RuntimeCommand:
         await asyncio.to_thread(runtime.create, spec)
         self._supervisor.start(runtime.launch_init(spec), spec.cwd, self._options, spec.start_fifo)
         pid = await self._first_process(give_up)
+        cgroups = await asyncio.to_thread(limiting_folders, pid, spec.limits)
+        if dropped := runtime.controllers - cgroups.keys():
+            raise NodeError(Message("agent.limits_dropped", controllers=sorted(dropped)))
+        self._supervisor.watch_limits({name: cgroups[name] for name in runtime.controllers})
         if spec.network == NetworkMode.PRIVATE:
             gang = job.gang_network if spec.spans_nodes else None
             await self._network.connect(pid, job.node_rank, gang, spec.start_fifo)
+            if self._network.slirp_pid:
+                await asyncio.to_thread(runtime.charge_to, spec.name, self._network.slirp_pid)
 
     def start(self, launch: Launch) -> None:
         """`launch` is from `Runtime.launch`, which has given the command its variables."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gardu.protocol.agent import Assignment, Protection
 from gardu_agent.command import RuntimeCommand, error_of
 from gardu_agent.errors import Abandoned
+from gardu_agent.limits import failures
 from gardu_agent.network import addresses, ports
 from gardu_agent.network.attempt_network import AttemptNetwork
 from gardu_agent.node import Node
@@ -115,7 +116,7 @@ class AttemptContext:
             cwd=self.workspace.work,
             env_file=self.workspace.env_file,
             mounts=list(mounts.values()),
-            share=len(job.devices) / node.inventory.count,
+            limits=node.limits_of(job),
             image=self.image,
             network=network,
             host_name=addresses.host_name(job.node_rank),
@@ -162,6 +163,8 @@ class AttemptContext:
             return SetupResult(0, lines)
         if self.stopping.is_set():
             raise Abandoned
+        if status.passed_limit:
+            failure = failures.of_limit(*status.passed_limit)
         if failure:
             raise error_of(failure)
         return SetupResult(None if status.trouble == "cut_off" else status.exit_code or 1, lines)

@@ -14,10 +14,19 @@ import psutil
 from gardu.client.transport import Transport
 from gardu.errors import InputError
 from gardu.messages import Message
-from gardu.protocol.agent import Assignment, Hardware, Hello, MissingProtection, Protection
+from gardu.protocol.agent import (
+    Allocatable,
+    Assignment,
+    Hardware,
+    Hello,
+    MissingProtection,
+    Protection,
+)
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.discovery import Inventory, wiring_of
 from gardu_agent.hardware.vendor import Gpu
+from gardu_agent.limits import resources
+from gardu_agent.limits.resources import Limits
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.storage.cache import Cache
 from gardu_agent.storage.undelivered import UndeliveredFiles
@@ -38,12 +47,14 @@ class Node:
     runtime: Runtime
     server: Transport
     missing_protections: list[MissingProtection]
+    limits: Limits  # Of all its jobs together.
     address: str | None = None  # Where the other nodes reach this one.
 
     def __post_init__(self) -> None:
         vendor = self.inventory.vendor
         self.links = vendor.links(self.inventory.gpus) if vendor else None
         self._driver = vendor.driver_version() if vendor else ""
+        self._most_cpus = resources.of_this_process().cpus
         self._mount_id = _id_of_mount(self.shared_dir) if self.shared_dir else None
         own = Path("undelivered", self.name)  # Agents may share a cache.
         self.undelivered = UndeliveredFiles(self.server, self.data_dir / own, self.cache.root / own)
@@ -52,6 +63,10 @@ class Node:
         """Whether the agent itself gives it to a job. In a pod, Kubernetes does."""
         is_missing = any(one.protection == protection for one in self.missing_protections)
         return self.runtime.has_own_files and not is_missing
+
+    def limits_of(self, assignment: Assignment) -> Limits:
+        gpu_fraction = len(assignment.devices) / self.inventory.count
+        return resources.of_job(assignment, gpu_fraction, self.limits, self._most_cpus)
 
     def gpus_of(self, assignment: Assignment) -> list[Gpu]:
         gpus = self.inventory.gpus
@@ -94,6 +109,7 @@ class Node:
             mount_id=self._mount_id,
             host=os.environ.get("GARDU_ENGINE_HOST") or None,
             missing_protections=self.missing_protections,
+            allocatable=Allocatable(cpus=self.limits.cpus, memory_mib=self.limits.memory_mib),
         )
 
 

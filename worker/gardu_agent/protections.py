@@ -9,6 +9,7 @@ from gardu.protocol.agent import GangNetwork, MissingProtection, OutboundPolicy,
 from gardu_agent.network.private import PrivateNetwork
 from gardu_agent.runtimes.base import NetworkMode, Runtime, Unusable
 from gardu_agent.runtimes.isolation import IsolatingRuntime, created_probe
+from gardu_agent.runtimes.limits_probe import enable_limits
 
 
 def find_missing(runtime: Runtime) -> list[MissingProtection]:
@@ -17,7 +18,7 @@ def find_missing(runtime: Runtime) -> list[MissingProtection]:
     if not isinstance(runtime, IsolatingRuntime):
         reason, fix = Message("agent.process_isolates_nothing"), Message("agent.use_isolation")
         return [MissingProtection(protection=one, reason=reason, fix=fix) for one in Protection]
-    return _missing_networks(runtime)
+    return [*_missing_networks(runtime), *enable_limits(runtime)]
 
 
 def _missing_networks(runtime: IsolatingRuntime) -> list[MissingProtection]:

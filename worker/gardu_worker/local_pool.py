@@ -10,6 +10,7 @@ from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE
 from gardu_agent.hardware import discovery
 from gardu_agent.hardware.discovery import Inventory
+from gardu_agent.limits import resources
 from gardu_server.core.platform import Platform
 from gardu_server.core.recovery import timelines
 from gardu_server.fleet import pools
@@ -24,7 +25,8 @@ _OWNER_FILE = ".database"
 def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list[NodeSpec]:
     """Divide the GPUs between the nodes; with too few, or with `slots`, give `cpu` slots.
 
-    A node has one type, so there are never fewer nodes than types.
+    A node has one type, so there are never fewer nodes than types. Processors and memory are
+    divided as the GPUs are.
     """
     nodes = (1 if found else 2) if nodes is None else nodes
     shares: list[tuple[str, int, dict[str, str]]] = []
@@ -39,10 +41,15 @@ def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list
             for start, end in pairwise(n * kind.count // count for n in range(count + 1)):
                 env = kind.vendor.environment(kind.gpus[start:end]) if kind.vendor else {}
                 shares.append((kind.gpu_type, end - start, env))
-    return [
-        NodeSpec(f"local-{n}", gpu_type, gpus, {"gpu_type": gpu_type, "env": env})
-        for n, (gpu_type, gpus, env) in enumerate(shares)
-    ]
+    machine = resources.of_node(resources.of_this_process())
+    all_gpus = sum(gpus for _, gpus, _ in shares)
+    specs = []
+    for number, (gpu_type, gpus, env) in enumerate(shares):
+        part = resources.share_of(machine, gpus / all_gpus)
+        options = [f"--cpus={part.cpus}", f"--memory={part.memory_mib}MiB"]
+        details = {"gpu_type": gpu_type, "env": env, "options": options}
+        specs.append(NodeSpec(f"local-{number}", gpu_type, gpus, details))
+    return specs
 
 
 def local_nodes(nodes: int | None, slots: int | None) -> list[NodeSpec]:

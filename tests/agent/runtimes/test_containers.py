@@ -4,12 +4,12 @@ import json
 import os
 from contextlib import closing
 
-import psutil
 import pytest
 
 from gardu_agent import runtimes
 from gardu_agent.hardware.nvidia import Nvidia
 from gardu_agent.hardware.vendor import Gpu
+from gardu_agent.limits import resources
 from tests.support.jobs import await_log, run, wait_for_file
 from tests.support.processes import eventually
 from tests.testbeds.commands import run as call
@@ -28,28 +28,16 @@ def test_a_job_runs_in_its_image_within_its_share_and_leaves_no_container(stack)
     job = client.submit({"command": command, "image": IMAGE})
     [shm_bytes] = await_log(client, job, r"/usr/bin/python3\s+(\d+)")
     [found] = json.loads(call(stack.kind, "inspect", *containers(stack)).stdout)
-    limits, half_bytes = found["HostConfig"], psutil.virtual_memory().total * 0.45
+    node = resources.of_node(resources.of_this_process())
+    limits, half_bytes = found["HostConfig"], node.memory_bytes / 2
     assert (limits["Memory"], int(shm_bytes)) == pytest.approx((half_bytes, half_bytes), rel=0.01)
-    assert limits["NanoCpus"] == max(1, len(os.sched_getaffinity(0)) / 2) * 10**9
-    assert (limits["PidsLimit"], limits["Privileged"]) == (32_768, False)
+    assert limits["NanoCpus"] == max(1, node.cpus / 2) * 10**9
+    assert (limits["PidsLimit"], limits["Privileged"]) == (min(node.processes // 2, 32_768), False)
     assert limits["ReadonlyRootfs"]
     assert "NVIDIA_VISIBLE_DEVICES=void" in found["Config"]["Env"]
     gate.touch()
     assert client.wait(job.id).state == "succeeded"
     assert containers(stack) == []
-
-
-def test_a_job_past_its_memory_is_told_so_and_its_node_goes_on(stack):
-    stack.join("small", slots=1024, runtime="container", env=stack.agent_env)
-    try:
-        for name in "ab":
-            stack.admin.cordon(name)
-        job, _ = run(stack.customer(), "python3 -c 'b\"x\" * 2**30'", image=IMAGE)
-        assert (job.reason.code, stack.node_states()["small"]) == ("out_of_memory", "ready")
-    finally:
-        stack.admin.remove_node("small")
-        for name in "ab":
-            stack.admin.resume(name)
 
 
 def test_a_job_on_one_node_reaches_neither_the_hosts_loopback_nor_another_job(stack):

@@ -1,5 +1,6 @@
 """Starts a prepared attempt's command, with the variables that a job is promised."""
 
+import math
 import os
 from dataclasses import replace
 
@@ -63,10 +64,10 @@ def _set_by_gardu(
         defaults |= _for_nccl(node, assignment, interface)
         devices = vendor.environment(node.gpus_of(assignment))
     else:
-        defaults["OMP_NUM_THREADS"] = 1
         # Unless told so, Accelerate and a Trainer leave CPU processes to train each alone.
         defaults["ACCELERATE_USE_CPU"] = "true"
         devices = {"CUDA_VISIBLE_DEVICES": ""}
+    defaults |= _thread_counts(context, spec)
     defaults |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     fixed = (gang | devices) | {
         **context.variables,
@@ -82,6 +83,20 @@ def _set_by_gardu(
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
     return {n: str(v) for n, v in defaults.items()}, {n: str(v) for n, v in fixed.items()}
+
+
+def _thread_counts(context: AttemptContext, spec: CommandSpec) -> dict[str, int]:
+    """Left to themselves, libraries start a thread for each of the machine's cores."""
+    node, job, cpus = context.node, context.assignment, spec.limits.cpus
+    counts = {}
+    if node.runtime.has_own_files:
+        counts["PYTHON_CPU_COUNT"] = math.ceil(cpus)
+        counts["OMP_NUM_THREADS"] = max(1, int(cpus / max(1, len(job.devices))))  # For each rank.
+        for name in counts.keys() & node.runtime.inherited(spec).keys():  # Its image has chosen.
+            del counts[name]
+    if not node.inventory.vendor:  # A slot stands for one thread, unless the job asks for more.
+        counts["OMP_NUM_THREADS"] = max(1, int((job.cpus or 1) / max(1, len(job.devices))))
+    return counts
 
 
 def _addresses(context: AttemptContext, network: NetworkMode) -> tuple[str, str | None, str | None]:

@@ -48,6 +48,7 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
         log_limit_bytes=job.log_limit_bytes,
         masks=masks_of({**job.secrets, **program.secrets}),
         prefix=context.log_prefix,
+        survives_limits=workload.survives_limits,
     )
     return RuntimeCommand(node.runtime, spec, context.supervisor, options, context.network), program
 

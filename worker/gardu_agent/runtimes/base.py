@@ -16,6 +16,8 @@ from gardu.errors import GarduError
 from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.hardware.vendor import Gpu, Vendor
+from gardu_agent.limits import resources
+from gardu_agent.limits.resources import Limits
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 
@@ -54,7 +56,7 @@ class CommandSpec:
     cwd: Path  # On the node.
     env_file: Path
     mounts: Sequence[Mount]
-    share: float  # Of the node's processors and memory.
+    limits: Limits
     image: str | None = None
     gpus: Sequence[Gpu] = ()
     vendor: Vendor | None = None
@@ -162,9 +164,10 @@ def probe_spec(runtime: Runtime, command: list[str]) -> Iterator[CommandSpec]:
             os.chmod(scratch, 0o711)
             os.chown(work, *user)
             os.chown(env_file, *user)
+        limits = resources.of_node(resources.of_this_process())
         name, mounts = Path(scratch).name, [Mount(work, INSIDE / "work", True)]
         try:
-            yield CommandSpec(name, command, work, env_file, mounts, share=1)
+            yield CommandSpec(name, command, work, env_file, mounts, limits)
         finally:
             runtime.clean(name)
 

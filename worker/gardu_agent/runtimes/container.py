@@ -17,6 +17,7 @@ from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
+from gardu_agent.limits import failures, resources
 from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode, Unusable, device_groups
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
@@ -114,16 +115,21 @@ class ContainerRuntime(isolation.IsolatingRuntime):
 
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
         try:
-            state = json.loads(self._engine.run("container", "inspect", name))[0]["State"]
+            [container] = json.loads(self._engine.run("container", "inspect", name))
         except EngineError as error:
             if "no such" in str(error).lower():
                 return None
-            state = {"Error": str(error)}
+            container = {"State": {"Error": str(error)}}
+        state = container["State"]
         at_once = ["--time=0"] if self._engine.name == "podman" else []
         try:
             self._engine.run("rm", "--force", "--volumes", *at_once, name)
         except EngineError as error:
             log.warning("a container could not be removed", name=name, error=str(error))
+        memory_bytes = container.get("HostConfig", {}).get("Memory")
+        if memory_bytes and state.get("OOMKilled") and state.get("ExitCode") == 137:
+            # Process 1 may have been the one, and then its cgroup was gone at once.
+            return failures.of_limit("memory", memory_bytes)
         problem = state.get("Error") or ("it lost the container" if state.get("Running") else "")
         if state.get("Status") in ("created", "configured", "initialized"):
             # Podman keeps no error.
@@ -166,12 +172,16 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         return [f"--user={user}:{group}", *keep]
 
     def _limits(self, spec: CommandSpec) -> list[str]:
-        memory_bytes = isolation.memory_bytes(spec)
+        limits, memory_bytes = spec.limits, spec.limits.memory_bytes
+        options = {
+            "cpu": [f"--cpus={limits.cpus:.3f}", f"--cpu-shares={resources.cpu_shares(limits)}"],
+            "memory": [f"--memory={memory_bytes}", f"--memory-swap={memory_bytes}"],
+            "pids": [f"--pids-limit={limits.processes}"],
+        }
         return [
-            f"--cpus={max(1, len(os.sched_getaffinity(0)) * spec.share):.2f}",
-            *(f"--memory={memory_bytes}", f"--memory-swap={memory_bytes}"),
+            *(option for controller in sorted(self.controllers) for option in options[controller]),
             f"--shm-size={memory_bytes}",  # What is put there counts as its memory.
-            f"--pids-limit={isolation.MOST_PROCESSES}",
+            "--cgroupns=private",
             *["--ulimit=memlock=-1:-1"] * self.can_lock_memory,
         ]
 

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 import gardu
 from gardu.messages import Message
+from gardu_agent.limits.resources import Limits
 from gardu_agent.runtimes.base import (
     CommandSpec,
     Mount,
@@ -26,15 +25,12 @@ from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch, make_start_fifo
 from gardu_agent.supervisor.process_tree import first_process
 
-MOST_PROCESSES = 32_768  # Threads count too.
-_JOBS_MEMORY_FRACTION = 0.9
-_LEAST_MEMORY_BYTES = 512 * 2**20
-
 _PROBE_SECONDS = 60
 
 # Process 1. It waits while the agent confines it, and until the gang is ready.
 # When it exits the kernel kills the rest, so it stays until they have had their time.
 # The supervisor signals them from outside, and sends it SIGTERM to say that a stop has begun.
+# An engine then removes its cgroup, so if a limit was passed, it gives the supervisor time to look.
 # The job gets one output stream, because an engine relays two in no fixed order.
 _INIT = f"""[ $$ = 1 ] || exit 125
 exec 2>/dev/null
@@ -53,6 +49,14 @@ while kill -s 0 -- -1 && [ $ticks -lt 40 ]; do
   [ $ticks != 5 ] || kill -s TERM -- -1
   sleep 0.05 || [ $? != 127 ] || break
 done
+has_counted() {{
+  while read -r name count; do [ "$name" != "$1" ] || [ "$count" = 0 ] || return 0; done <"$2"
+  return 1
+}}
+if [ -z "$stopping" ] && cd /sys/fs/cgroup; then
+  has_counted oom_kill memory.events || has_counted oom_kill memory/memory.oom_control ||
+    has_counted max pids.events || has_counted max pids/pids.events && sleep 5
+fi
 exit $code
 """
 # The machine's programs and libraries, and nothing that holds a key or leads to a socket.
@@ -67,21 +71,20 @@ _OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
 
 class IsolatingRuntime(Runtime):
     has_own_files = True
+    controllers: frozenset[str] = frozenset()  # Those whose limits have been seen to work here.
 
     def launch_init(self, spec: CommandSpec) -> Launch:
         """How to start process 1. Once released, it reads the variables that `launch` wrote."""
         raise NotImplementedError
+
+    def charge_to(self, name: str, pid: int) -> None:
+        """Count a process that works for the command against its limits, where that is possible."""
 
 
 def init_argv(spec: CommandSpec) -> list[str]:
     """An argv list comes with the variables, in their file."""
     line = [spec.command] if isinstance(spec.command, str) else []
     return ["/bin/sh", "-c", _INIT, spec.name, *line]
-
-
-def memory_bytes(spec: CommandSpec) -> int:
-    total_bytes = psutil.virtual_memory().total * _JOBS_MEMORY_FRACTION
-    return max(int(total_bytes * spec.share), _LEAST_MEMORY_BYTES)
 
 
 def own_mounts(spec: CommandSpec) -> list[Mount]:
@@ -145,11 +148,11 @@ def cannot_run_a_job(program: str, output: str) -> Message:
 
 @contextmanager
 def created_probe(
-    runtime: IsolatingRuntime, network: NetworkMode = NetworkMode.NONE
+    runtime: IsolatingRuntime, network: NetworkMode = NetworkMode.NONE, limits: Limits | None = None
 ) -> Iterator[tuple[int, CommandSpec]]:
     """A process 1 that waits as a job's does, so that a protection can be tried on it."""
     with probe_spec(runtime, ["true"]) as spec:
-        spec = replace(spec, network=network)
+        spec = replace(spec, network=network, limits=limits or spec.limits)
         for name in ("hosts", "resolv.conf"):
             spec.write_etc_file(name, "")
         make_start_fifo(spec.start_fifo)

@@ -4,12 +4,13 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from gardu.messages import Message
 from gardu_agent.hardware import infiniband
+from gardu_agent.limits import sandbox_cgroups
 from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import (
     SYSTEM_PATH,
@@ -33,7 +34,12 @@ class SandboxRuntime(isolation.IsolatingRuntime):
     _bwrap = "bwrap"
     _is_recent = True
 
+    def __init__(self, exposed: Sequence[Path] = (), hidden: Sequence[Path] = ()) -> None:
+        super().__init__(exposed, hidden)
+        self._cgroups: dict[str, dict[str, str]] = {}  # Each command's folders, by its name.
+
     def probe(self) -> None:
+        sandbox_cgroups.remove_abandoned()
         found = shutil.which("bwrap") or shutil.which("bwrap", path=SYSTEM_PATH)
         if found is None:
             raise Unusable(Message("agent.no_bubblewrap"))
@@ -52,6 +58,10 @@ class SandboxRuntime(isolation.IsolatingRuntime):
         entries = {"passwd": f"{user}:{group}::{INSIDE}/home:/bin/sh", "group": f"{group}:"}
         for name, entry in entries.items():
             spec.write_etc_file(name, f"gardu:x:{entry}\n")
+        self._cgroups[spec.name] = sandbox_cgroups.create(spec.name, spec.limits, self.controllers)
+
+    def charge_to(self, name: str, pid: int) -> None:
+        sandbox_cgroups.add(self._cgroups[name], pid)
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(spec, self.inherited(spec) | dict(env), packages)
@@ -60,6 +70,8 @@ class SandboxRuntime(isolation.IsolatingRuntime):
     def launch_init(self, spec: CommandSpec) -> Launch:
         shown = [*isolation.software_of_the_host(), *self._exposed]
         own = [*isolation.own_mounts(spec), spec.etc_file("passwd"), spec.etc_file("group")]
+        cgroups = self._cgroups[spec.name]
+        own += [Mount(folder, to) for to, folder in sandbox_cgroups.places_inside(cgroups).items()]
         inherited = set(map(Path, _NETWORK_FILES)) - {mount.target for mount in own}
         paths = [*shown, *filter(Path.exists, sorted(inherited))]
         shares_network = spec.network == NetworkMode.HOST
@@ -83,8 +95,11 @@ class SandboxRuntime(isolation.IsolatingRuntime):
         argv += ["--hostname", spec.host_name] if spec.network == NetworkMode.PRIVATE else []
         argv += ["--unshare-user", "--disable-userns"] if self._is_recent else []
         argv += ["--die-with-parent", "--new-session", "--as-pid-1", "--proc", "/proc"]
-        argv += ["--dev", "/dev", "--ro-bind", "/sys", "/sys"]
-        argv += ["--size", str(isolation.memory_bytes(spec))] if self._is_recent else []
+        argv += ["--dev", "/dev"]
+        # Not /sys/fs, where the cgroups and the disks of other jobs are listed.
+        for folder in sorted(set(Path("/sys").glob("*")) - {Path("/sys/fs")}):
+            argv += ["--ro-bind", str(folder), str(folder)]
+        argv += ["--size", str(spec.limits.memory_bytes)] if self._is_recent else []
         argv += ["--tmpfs", "/dev/shm"]
         for source, target, is_writable in mounts:
             argv += ["--bind" if is_writable else "--ro-bind", str(source), str(target)]
@@ -94,7 +109,8 @@ class SandboxRuntime(isolation.IsolatingRuntime):
             argv += ["--dev-bind", device, device]
         argv += ["--remount-ro", "/dev", "--remount-ro", "/"]
         argv += ["--chdir", str(INSIDE / "work"), *isolation.init_argv(spec)]
-        return Launch(argv, {"PATH": SYSTEM_PATH}, box=spec.name)
+        argv = [*sandbox_cgroups.entering(cgroups), *argv]
+        return Launch(argv, {"PATH": SYSTEM_PATH}, spec.name, cgroups=sorted(set(cgroups.values())))
 
     def clean(self, name: str, log_tail: str = "") -> None:
         """It outlives a killed supervisor where the two are different users."""
@@ -102,3 +118,5 @@ class SandboxRuntime(isolation.IsolatingRuntime):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
             time.sleep(0.01)
+        self._cgroups.pop(name, None)
+        sandbox_cgroups.remove(name)

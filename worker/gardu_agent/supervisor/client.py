@@ -82,6 +82,7 @@ class Launch:
     env: dict[str, str] = field(repr=False)
     box: str | None = None  # The name of the container or sandbox that holds the job.
     kill_argv: list[str] | None = None  # Where its processes are not the supervisor's descendants.
+    cgroups: list[str] = field(default_factory=list)  # Folders to remove when it has ended.
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class Options:
     log_limit_bytes: int
     masks: list[bytes] = field(repr=False)
     prefix: str = ""  # For each line of the log.
+    survives_limits: bool = False  # It goes on when a limit has cost it one of its processes.
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Status:
     exit_code: int | None = None
     interrupted: bool = False
     trouble: str | None = None
-    saw_oom_kill: bool = False
+    saw_oom_kill: bool = False  # On the whole machine, for a command with no memory limit.
+    passed_limit: tuple[str, int] | None = None  # As `cgroup.passed_limit` returns it.
     pid: int | None = None
     box: str | None = None  # As in `Launch`.
 
@@ -150,6 +153,11 @@ class SupervisorClient:
     @property
     def is_attached(self) -> bool:
         return self._commands is not None
+
+    def watch_limits(self, folders: Mapping[str, str]) -> None:
+        """Have it stop the command when one of these cgroups kills or refuses a process."""
+        for controller, folder in folders.items():
+            self._send(f"watch {controller} {folder}")
 
     def release(self) -> None:
         """Safe to repeat."""

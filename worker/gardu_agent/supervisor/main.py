@@ -17,6 +17,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from gardu_agent.limits import cgroup
 from gardu_agent.supervisor.log_writer import Log
 from gardu_agent.supervisor.process_tree import descendants, first_process, libc
 
@@ -24,8 +25,14 @@ _PR_SET_CHILD_SUBREAPER = 36
 # How long leftovers get after the command itself has ended: enough for `tee` to finish.
 _LINGER_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+_LIMITS_POLL_SECONDS = 0.25
 _ENGINE_SECONDS = 30  # For a container engine to kill a container.
 _FILTERS = b"awk cat cut gawk grep gzip mawk sed tee tr ts".split()
+_LIMIT_NOTES = {
+    "memory": "A process was killed, because the job passed its memory limit.",
+    "node": "A process was killed, because the node ran out of memory.",
+    "pids": "A process or thread could not start, because the job reached its limit on them.",
+}
 
 
 def _is_output_filter(pid: int) -> bool:
@@ -62,6 +69,9 @@ class Supervisor:
         self._exit_code: int | None = None
         self._interrupted = False
         self._trouble: str | None = None
+        self._watched_cgroups: dict[str, str] = {}
+        self._check_limits_at = 0.0
+        self._passed_limit: tuple[str, int] | None = None
         self._kill_at: float | None = None
         self._asked_engine_at = 0.0
         self._terminated: set[int] = set()
@@ -83,10 +93,13 @@ class Supervisor:
         while self._reap():
             if self._kill_at is None and time.monotonic() >= self._cut_off_at:
                 self._stop(self._launch["grace_seconds"], "cut_off")
+            wake_at = self._cut_off_at
+            if self._watched_cgroups:
+                if time.monotonic() >= self._check_limits_at:
+                    self._check_limits()
+                wake_at = min(wake_at, self._check_limits_at)
             self._signal_if_stopping()
-            timeout = (
-                self._cut_off_at - time.monotonic() if self._kill_at is None else _POLL_SECONDS
-            )
+            timeout = wake_at - time.monotonic() if self._kill_at is None else _POLL_SECONDS
             for ready in select.select([output, signals, 0], [], [], max(0, timeout))[0]:
                 data = os.read(ready, 2**16)
                 if ready == output:
@@ -98,14 +111,32 @@ class Supervisor:
         ended_ns = time.monotonic_ns()
         while select.select([output], [], [], 0)[0]:
             self._write(self._log.write, os.read(output, 2**16))
+        self._check_limits()
         self._write(self._log.close)
         self._record(
             ended_ns=ended_ns,
             exit_code=self._exit_code,
             interrupted=self._interrupted,
             trouble=self._trouble,
-            saw_oom_kill=_oom_kills() > oom_kills_before,
+            saw_oom_kill="memory" not in self._watched_cgroups and _oom_kills() > oom_kills_before,
         )
+        for folder in self._launch["cgroups"]:
+            cgroup.remove(folder)
+
+    def _check_limits(self) -> None:
+        """Or what is left of the job would wait for the lost process, on the meter."""
+        self._check_limits_at = time.monotonic() + _LIMITS_POLL_SECONDS
+        if self._passed_limit:
+            return
+        self._passed_limit = cgroup.passed_limit(self._watched_cgroups)
+        if self._passed_limit is None:
+            return
+        self._write(self._log.note, _LIMIT_NOTES[self._passed_limit[0]])
+        # A stop that came first keeps its reason, and its grace period.
+        if not (self._interrupted or self._launch["survives_limits"]):
+            self._record(passed_limit=self._passed_limit)
+            self._interrupted = True  # Even if the command has ended with 0.
+            self._stop(0)
 
     def _record(self, **fields: object) -> None:
         os.write(self._status, marshal.dumps(fields))
@@ -152,6 +183,9 @@ class Supervisor:
                 self._is_held = False
                 self._record(started_ns=time.monotonic_ns())
                 os.write(self._start_fifo, b"\n")
+            elif verb == "watch":
+                controller, _, folder = argument.partition(" ")
+                self._watched_cgroups[controller] = folder
             elif verb == "wanted":  # The server has just asked for this attempt again.
                 self._cut_off_at = time.monotonic() + self._launch["cut_off_seconds"]
             elif verb == "note":

@@ -21,6 +21,7 @@ class Program:
 class Workload:
     may_idle = False  # Or it counts as hung once it shows no activity.
     is_service = False  # Nothing but its agent should reach its ports.
+    survives_limits = False  # Or it is stopped when a limit costs it one of its processes.
     saves_checkpoints = True
     brings_engine = False  # The server has added an inference engine to its requirements.
 

@@ -21,6 +21,7 @@ _PAUSE_SECONDS = 0.5
 
 class Notebook(Workload):
     may_idle = True
+    survives_limits = True  # Jupyter starts a kernel again, and the other kernels keep their work.
 
     @classmethod
     def of(cls, context: AttemptContext) -> Workload | None:

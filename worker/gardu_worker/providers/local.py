@@ -33,7 +33,7 @@ class LocalProvider:
         [name], details = request.names, request.machine.details
         data_dir = self._folder / name
         spec: dict[str, Any] = self._spec | {"gpu_type": details["gpu_type"], "expose": []}
-        options = [f"--name={name}", f"--data-dir={data_dir}"]
+        options = [f"--name={name}", f"--data-dir={data_dir}", *details.get("options", ())]
         options += agent_options(spec, request.gpus_per_node, spec["runtime"])
         wanted = {"id": request.machine.id, "options": options, "env": details["env"]}
         if running := self._running(name):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from gardu.messages import Message, lines, sentences
 from gardu.protocol.agent import Failure
 from gardu_agent.attempts.failures.crash_log import Crash, read_crash
+from gardu_agent.limits import failures
 from gardu_agent.supervisor.client import Status
 
 
@@ -56,6 +57,8 @@ def diagnose(
 ) -> Failure | None:
     """`was_watched`: this agent saw the supervisor alive, so no reboot can have ended it."""
     may_be_the_jobs_doing = was_watched and not is_isolated
+    if status.passed_limit:
+        return failures.of_limit(*status.passed_limit)
     if status.ended_ns is None:
         return SUPERVISOR_KILLED if may_be_the_jobs_doing and status.started_ns else VANISHED
     if status.trouble == "signalled":

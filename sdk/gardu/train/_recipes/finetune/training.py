@@ -56,7 +56,8 @@ class _Trainer:
         self._examples = Examples(plan.data_rows, plan.rows_to_hold_out, recipe.seed)
         if recipe.offload != "none" and ranks.device.type == "cuda":
             # The optimizer now runs on the CPU, where torchrun allows each rank one thread.
-            cores = len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"])
+            cores = int(os.environ.get("PYTHON_CPU_COUNT", len(os.sched_getaffinity(0))))
+            cores //= int(os.environ["LOCAL_WORLD_SIZE"])
             torch.set_num_threads(max(1, min(cores, 16)))
         model = model_to_train(plan.model_folder, recipe, ranks)
         self._flops = ModelFlops(model)

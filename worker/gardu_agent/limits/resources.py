@@ -1,0 +1,108 @@
+"""How much of the machine a node has, and how much of the node a job gets."""
+
+import math
+import os
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from gardu.errors import InputError
+from gardu.protocol.agent import Assignment
+from gardu.units import format_mib
+from gardu_agent.limits import cgroup
+
+# The rest is left for the system and the agent.
+_JOBS_MEMORY_FRACTION = 0.9
+_JOBS_PROCESSES_FRACTION = 0.8
+_MOST_CPUS_WITHOUT_RESERVE = 8
+
+_LEAST_DEFAULT_CPUS = 1
+_LEAST_DEFAULT_MEMORY_MIB = 512
+_MOST_PROCESSES = 32_768
+_LEAST_CPUS = 0.01  # The kernel's least quota.
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpus: float
+    memory_mib: int
+    processes: int  # Threads count too.
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib * 2**20
+
+
+def of_this_process() -> Limits:
+    """The machine's, or less in a container or a Slurm allocation."""
+    folders = cgroup.folders_of(os.getpid())
+
+    def at_most(controller: str, amount: float) -> float:
+        ancestors = cgroup.with_ancestors(folders[controller]) if controller in folders else ()
+        return min([amount, *filter(None, (cgroup.limit_of(controller, a) for a in ancestors))])
+
+    machine_bytes = psutil.virtual_memory().total
+    memory_bytes = at_most("memory", machine_bytes)
+    # Other agents may have the rest of the machine, and no cgroup divides its pids.
+    processes = _processes_of_the_machine() * memory_bytes / machine_bytes
+    return Limits(
+        cpus=_rounded_down(at_most("cpu", len(os.sched_getaffinity(0)))),
+        memory_mib=int(memory_bytes) // 2**20,
+        processes=int(at_most("pids", processes)),
+    )
+
+
+def of_node(whole: Limits, cpus: float | None = None, memory_mib: int | None = None) -> Limits:
+    """What all of a node's jobs may use together. `cpus` and `memory_mib` are the operator's."""
+    if cpus is not None and not _LEAST_CPUS <= cpus <= whole.cpus:
+        raise InputError(f"--cpus: give from {_LEAST_CPUS} to the {whole.cpus:g} that are here")
+    if memory_mib is not None and not 0 < memory_mib <= whole.memory_mib:
+        most = format_mib(whole.memory_mib)
+        raise InputError(f"--memory: give from 1MiB to the {most} that are here")
+    reserved_cpus = 1 if whole.cpus > _MOST_CPUS_WITHOUT_RESERVE else 0
+    memory_mib = memory_mib or int(whole.memory_mib * _JOBS_MEMORY_FRACTION)
+    # In step with the memory, so that agents which divide a machine's memory divide its pids too.
+    processes = whole.processes * _JOBS_PROCESSES_FRACTION * memory_mib / whole.memory_mib
+    return Limits(cpus or whole.cpus - reserved_cpus, memory_mib, int(processes))
+
+
+def share_of(whole: Limits, fraction: float) -> Limits:
+    return Limits(
+        cpus=max(_rounded_down(whole.cpus * fraction), _LEAST_CPUS),
+        memory_mib=max(int(whole.memory_mib * fraction), 1),
+        processes=max(int(whole.processes * fraction), 1),
+    )
+
+
+def of_job(job: Assignment, gpu_fraction: float, node: Limits, most_cpus: float) -> Limits:
+    """What it asked for, or else its GPUs' share of the node."""
+    share = share_of(node, gpu_fraction)
+    cpus = job.cpus or max(share.cpus, _LEAST_DEFAULT_CPUS)
+    return Limits(
+        # Docker, and version 1 of cgroups, refuse more than there is.
+        cpus=min(max(cpus, _LEAST_CPUS), most_cpus),
+        memory_mib=job.memory_mib or max(share.memory_mib, _LEAST_DEFAULT_MEMORY_MIB),
+        processes=min(share.processes, _MOST_PROCESSES),
+    )
+
+
+def cpu_shares(limits: Limits) -> int:
+    """The weight under contention, in the unit and range of version 1."""
+    return min(max(round(limits.cpus * 1024), 2), 262_144)
+
+
+def _processes_of_the_machine() -> int:
+    kernel = Path("/proc/sys/kernel")
+    files = filter(Path.exists, (kernel / "pid_max", kernel / "threads-max"))
+    counts = [int(file.read_text()) for file in files]
+    # All jobs are one user, so they share this limit too.
+    of_one_user = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    if of_one_user != resource.RLIM_INFINITY:
+        counts.append(of_one_user)
+    return min(counts, default=_MOST_PROCESSES)
+
+
+def _rounded_down(cpus: float) -> float:
+    return math.floor(round(cpus * 1000, 6)) / 1000
