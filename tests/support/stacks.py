@@ -50,9 +50,10 @@ class Stack:
             service.stop()
         sandbox_cgroups.remove_abandoned()  # Of agents that were killed with their supervisors.
 
-    def spawn(self, name, *arguments, env=None):
+    def spawn(self, name, *arguments, env=None, within=()):
         env = clean_env(**(self.env if env is None else env))
-        self.services[name] = Service([*GARDU, *arguments], self.folder / f"{name}.log", env=env)
+        command = [*within, *GARDU, *arguments]
+        self.services[name] = Service(command, self.folder / f"{name}.log", env=env)
         return self.services[name]
 
     def client(self, key):
@@ -67,7 +68,7 @@ class Stack:
         client.org_id, client.key = org.id, org.api_key
         return client
 
-    def join(self, name, slots=2, data_dir=None, runtime="process", env=None, **more):
+    def join(self, name, slots=2, data_dir=None, runtime="process", env=None, within=(), **more):
         options = {"url": self.url, "token": self.admin.create_join_token().token, "name": name}
         options |= {
             "data-dir": data_dir or self.folder / name,
@@ -77,7 +78,7 @@ class Stack:
         }
         given = ((option, value) for option, value in (options | more).items() if value is not None)
         arguments = (f"--{option}={value}" for option, value in given)
-        agent = self.spawn(name, "agent", *arguments, env=env or {})
+        agent = self.spawn(name, "agent", *arguments, env=env or {}, within=within)
         agent.until(lambda: self.node_states().get(name) == "ready", f"the agent {name}")
         return agent
 

@@ -6,6 +6,7 @@ from contextlib import closing
 
 from gardu.messages import Message
 from gardu.protocol.agent import GangNetwork, MissingProtection, OutboundPolicy, Peer, Protection
+from gardu_agent.network import rdma
 from gardu_agent.network.private import PrivateNetwork
 from gardu_agent.runtimes.base import NetworkMode, Runtime, Unusable
 from gardu_agent.runtimes.isolation import IsolatingRuntime, created_probe
@@ -36,7 +37,7 @@ def _missing_networks(runtime: IsolatingRuntime) -> list[MissingProtection]:
         gang = GangNetwork(key=secrets.token_hex(), peers=[loopback, loopback])
         gang_problem, gang_fix = _network_problem(runtime, gang), Message("agent.get_vxlan")
     if gang_problem is None:  # A gang's network has all the parts of one node's.
-        return []
+        return list(filter(None, [rdma.needs_the_hosts_network()]))
     if problem := _network_problem(runtime, None):
         return [missing(protection, problem, Message("agent.get_network")) for protection in both]
     return [missing(Protection.GANG_NETWORK, gang_problem, gang_fix)]

@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from gardu_agent.errors import NodeError
 from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.hardware.infiniband import Port
+from gardu_agent.network import rdma
 
 FABRIC = [Port("mlx5_1", 1, True, False, 400), Port("mlx5_10", 1, True, False, 400)]
 ROCE = Port("mlx5_2", 1, True, True, 400)
@@ -64,3 +66,46 @@ def test_a_gang_uses_the_active_ports_of_the_fastest_kind(ports, expected):
 )
 def test_one_node_keeps_its_adapters_only_where_nvlink_does_not_reach(links, expected):
     assert nccl.variables([ROCE], "eth1", links, 1) == {"NCCL_SOCKET_IFNAME": "=lo", **expected}
+
+
+def write_sysfs(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+
+
+def write_port(root, device, link_layer, gbit=400, pkeys=("0xffff",)):
+    files = {"state": "4: ACTIVE", "link_layer": link_layer, "rate": f"{gbit} Gb/sec"}
+    files |= {f"pkeys/{index}": pkey for index, pkey in enumerate(pkeys)}
+    write_sysfs(root / f"class/infiniband/{device}/ports/1", files)
+
+
+def test_only_roce_and_exclusive_mode_need_the_hosts_network(tmp_path, monkeypatch):
+    def reason():
+        lack = rdma.needs_the_hosts_network(tmp_path)
+        return lack and str(lack.reason)
+
+    assert reason() is None
+    write_port(tmp_path, "mlx5_0", "Ethernet", 100)
+    assert reason() == "RoCE, on mlx5_0:1, works only in the host's network"
+    write_port(tmp_path, "mlx5_1", "InfiniBand")  # Jobs use only this, the faster.
+    write_sysfs(tmp_path, {"module/ib_core/parameters/netns_mode": "Y"})
+    assert reason() is None
+    write_sysfs(tmp_path, {"module/ib_core/parameters/netns_mode": "N"})
+    assert "keeps RDMA devices" in reason()
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    assert reason() is None
+
+
+def test_a_job_gets_its_organisations_partition_or_does_not_start(tmp_path):
+    assert rdma.partition_variables(0x0A01, tmp_path) == {}
+    write_port(tmp_path, "mlx5_0", "InfiniBand", pkeys=["0x7fff", "0x8a02", "0x8a01", "0x0a03"])
+    write_port(
+        tmp_path, "mlx5_1", "InfiniBand", pkeys=["0x7fff", "0", "0x8a01", "0x0a03", "0x8a02"]
+    )
+    assert rdma.partition_variables(None, tmp_path) == {}
+    expected = {"NCCL_IB_PKEY": "2", "UCX_IB_PKEY": "0x0a01"}
+    assert rdma.partition_variables(0x0A01, tmp_path) == expected
+    for pkey in 0x0A02, 0x0A03, 0x0A04:  # At two places, only a limited member, and absent.
+        with pytest.raises(NodeError, match=f"{pkey:#06x}"):
+            rdma.partition_variables(pkey, tmp_path)

@@ -11,6 +11,7 @@ from gardu_agent.attempts.software.packages import Packages
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import NodeError
+from gardu_agent.network import rdma
 from gardu_agent.runtimes.base import NetworkMode
 from gardu_agent.storage import outputs
 from gardu_agent.storage.workspace import make_own
@@ -31,6 +32,7 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
         packages = await asyncio.to_thread(Packages, context, has_engine=workload.brings_engine)
         await packages.provide()
     await torch_check.require_usable(context)
+    context.variables |= rdma.partition_variables(job.rdma_pkey)
     program = await workload.prepare()
     if job.code_id:  # Last, since a script that the workload has repaired is no output.
         await asyncio.to_thread(outputs.snapshot_job_folder, workspace)

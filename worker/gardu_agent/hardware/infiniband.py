@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+_FULL_MEMBER = 0x8000  # Two limited members of a partition cannot talk to each other.
+
 
 @dataclass(frozen=True)
 class Port:
@@ -32,6 +34,18 @@ def ports(sys_root: Path = Path("/sys")) -> list[Port]:
     ]
     # Shorter names first, so that mlx5_2 comes before mlx5_10.
     return sorted(found, key=lambda port: (len(port.device), port.device, port.number))
+
+
+def pkey_index(port: Port, pkey: int, sys_root: Path = Path("/sys")) -> int | None:
+    """Its place in the port's table, if the port is a full member of that partition."""
+    table = sys_root / f"class/infiniband/{port.device}/ports/{port.number}/pkeys"
+    wanted = f"{pkey | _FULL_MEMBER:#06x}"
+    return min((int(e.name) for e in table.glob("[0-9]*") if _words(e) == [wanted]), default=None)
+
+
+def is_shared_between_namespaces(sys_root: Path = Path("/sys")) -> bool:
+    """The kernel's default. In exclusive mode, a device is in one network namespace only."""
+    return _words(sys_root / "module/ib_core/parameters/netns_mode") != ["N"]
 
 
 def device_files(dev_root: Path = Path("/dev")) -> list[str]:

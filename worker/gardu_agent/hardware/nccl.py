@@ -20,7 +20,7 @@ def variables(
         found["NCCL_SOCKET_IFNAME"] = f"={interface}"
     # Within a node NCCL uses adapters only to go round a slow PCIe path between two GPUs.
     needs_adapters = nodes > 1 or not _is_all_nvlink(links)
-    if needs_adapters and (fabric := _fastest_kind(ports)):
+    if needs_adapters and (fabric := fastest_kind(ports)):
         found["NCCL_IB_HCA"] = "=" + ",".join(port.name for port in fabric)
     else:
         found["NCCL_IB_DISABLE"] = "1"
@@ -31,7 +31,7 @@ def _is_all_nvlink(links: list[list[str]] | None) -> bool:
     return links is not None and all(link in ("X", "NVLINK") for row in links for link in row)
 
 
-def _fastest_kind(ports: list[Port]) -> list[Port]:
+def fastest_kind(ports: list[Port]) -> list[Port]:
     """NCCL takes every active port, storage's too, and cannot connect InfiniBand to RoCE."""
 
     def kind(port: Port) -> tuple[float, bool]:

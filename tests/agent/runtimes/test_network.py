@@ -1,0 +1,237 @@
+"""Private networks, with agents on machines of their own. See tests/support/site.py."""
+
+import json
+import re
+
+import psutil
+import pytest
+
+from gardu.errors import ApiError
+from tests.agent.runtimes.test_isolation import source_package
+from tests.support.jobs import await_log, log_of, run, wait_for_file
+from tests.support.processes import eventually
+from tests.support.site import BARRED, MAIL_PORT, OTHER_PORT, PORT, PUBLIC, Site, swallow
+
+PROXY_PORT = 3128
+# Defines `reached`: which of these named places accept a connection.
+REACHED = """
+import json, socket
+def reached(places):
+    found = []
+    for name, place in places.items():
+        try:
+            socket.create_connection(place, timeout=30).close()
+            found.append(name)
+        except (ConnectionRefusedError, socket.gaierror):
+            pass
+    return json.dumps(found)
+"""
+GREET = """
+import os, socket, sys, threading, time
+name, gate = socket.gethostname(), sys.argv[2]
+server = socket.create_server(("", 8000))
+def greet():
+    while True:
+        server.accept()[0].sendall(f"{sys.argv[1]}@{name}".encode())
+threading.Thread(target=greet, daemon=True).start()
+def ask(host):
+    while True:
+        try:
+            return socket.create_connection((host, 8000)).recv(99).decode()
+        except ConnectionRefusedError:
+            time.sleep(0.05)
+with socket.socket(type=socket.SOCK_DGRAM) as probe:  # How Ray finds its own address.
+    probe.connect(("93.184.215.14", 53))
+    own = probe.getsockname()[0]
+print("heard", *map(ask, ["node-0", "node-1", own, os.environ["MASTER_ADDR"]]), end=".\\n")
+while not os.path.exists(gate):
+    time.sleep(0.05)
+"""
+
+
+def network_state(machine):
+    return machine.output("ip -brief link; ip route; ip -6 route; nft list ruleset; ss -Hlun")
+
+
+@pytest.fixture(scope="module")
+def site(stack):
+    """Two machines take the place of the usual nodes. Their agents have a proxy and an index."""
+    env = {
+        "PIP_PROXY": f"localhost:{PROXY_PORT}",
+        "PIP_INDEX_URL": "http://mirror.test:9000/simple",
+    }
+    pool = {"name": "site", "provider": "manual", "gpu_type": "cpu", "gpus_per_node": 2}
+    stack.admin.apply_pool(pool)
+    with Site() as made:
+        for name in "ab":
+            stack.admin.cordon(name)
+        for name in "left", "right":
+            machine = made.add_machine(name, stack.port)
+            for port in PORT, PROXY_PORT:
+                machine.listen(port, swallow)
+            machine.at_first = network_state(machine)
+            stack.join(
+                name,
+                runtime="sandbox" if stack.kind == "sandbox" else "container",
+                env=stack.agent_env | env,
+                within=machine.enter,
+                token=stack.admin.create_join_token(pool="site").token,
+                expose=stack.exposed,
+                address=machine.address,
+            )
+        made.allow = lambda *places: stack.admin.apply_pool(pool | {"allowed_destinations": places})
+        yield made
+        for name in made.machines:
+            stack.services.pop(name).stop()
+            stack.admin.remove_node(name)
+        for name in "ab":
+            stack.admin.resume(name)
+
+
+def probe(places):
+    return ["python", "-c", f"{REACHED}print(reached({places}))"]
+
+
+def reached(client, places, **spec):
+    job, log = run(client, probe(places), **spec)
+    assert job.state == "succeeded", log
+    [found] = set(re.findall(r'\[(?:"|\]).*', log))  # Every node says the same.
+    return json.loads(found)
+
+
+def slirps(stack, site):
+    agents = [psutil.Process(stack.services[name].process.pid) for name in site.machines]
+    return [c for agent in agents for c in agent.children() if "slirp4netns" in c.name()]
+
+
+def test_two_gangs_on_the_same_machines_each_reach_only_their_own_nodes(stack, site):
+    gate, jobs = stack.exposed / "gangs", {}
+    for word in "satu", "dua":
+        client = stack.customer()
+        command = ["python", "-c", GREET, word, str(gate)]
+        jobs[word] = client, client.submit({"command": command, "nodes": 2})
+    for word, (client, job) in jobs.items():
+        first, second = f"{word}@node-0", f"{word}@node-1"
+        assert sorted(await_log(client, job, r"heard (.*)\.", 2)) == [
+            f"{first} {second} {first} {first}",
+            f"{first} {second} {second} {first}",
+        ]
+        assert sorted(client.job(job.id).attempts[0].nodes) == ["left", "right"]
+    for machine in site.machines.values():
+        # Both listen on that port now. Only the tunnels' one socket shows on the machine.
+        added = set(network_state(machine).splitlines()) - set(machine.at_first.splitlines())
+        assert [line.split()[3] for line in added if "UNCONN" in line and ":53 " not in line] == [
+            "0.0.0.0:4789"
+        ]
+        assert machine.output(f"ss -Hltn sport = :{PORT}").count("\n") == 1
+    assert len(slirps(stack, site)) == 4
+    gate.touch()
+    assert [client.wait(job.id).state for client, job in jobs.values()] == ["succeeded"] * 2
+    assert slirps(stack, site) == []
+    for machine in site.machines.values():
+        eventually(lambda machine=machine: network_state(machine) == machine.at_first)
+
+
+def test_a_job_reaches_the_internet_and_what_its_agent_is_set_up_with_and_nothing_else(stack, site):
+    places = {name: (address, PORT) for name, address in (PUBLIC | BARRED).items()}
+    places["mail"] = PUBLIC["public"], MAIL_PORT
+    places["private_by_name"] = "database.test", PORT
+    places["mapped"] = f"::ffff:{BARRED['private']}", PORT
+    for name, machine in site.machines.items():
+        places |= {name: (machine.address, PORT), f"{name}_v6": (machine.address_v6, PORT)}
+    places |= {"loopback": ("127.0.0.1", PORT), "api": ("127.0.0.1", stack.port)}
+    places |= {"index": ("mirror.test", OTHER_PORT), "proxy": ("localhost", PROXY_PORT)}
+    machine = site.machines["left"]
+    assert all(machine.reaches(*place) for place in places.values() if ".test" not in place[0])
+    # Where slirp4netns itself would lead to the machine's loopback.
+    places |= {"gateway": ("198.18.0.2", PORT), "gateway_v6": ("fd00::2", PORT)}
+
+    client = stack.customer()
+    for nodes in 1, 2:
+        assert reached(client, places, nodes=nodes) == ["public", "public_v6", "index", "proxy"]
+
+
+@pytest.mark.runtime("sandbox")
+def test_the_operator_opens_private_places_and_mail_but_no_range_opens_a_node(stack, site):
+    client, left, right = stack.customer(), *site.machines.values()
+    places = {name: (address, PORT) for name, address in BARRED.items()}
+    places |= {"other_port": (BARRED["private_v6"], OTHER_PORT), "mail": (PUBLIC["public"], 25)}
+    places |= {"left": (left.address, PORT), "right": (right.address, PORT)}
+    site.allow(f"store.test:{PORT}", f"[fd12::/16]:{PORT}", "152.118.0.0/16", "169.254.0.0/16")
+    stack.admin.set_network(client.org_id, mail_allowed=True)
+    try:
+        assert reached(client, places, nodes=2) == ["private", "private_v6", "neighbour", "mail"]
+    finally:
+        site.allow()
+
+
+@pytest.mark.runtime("sandbox", "docker")
+def test_packages_are_installed_under_the_same_rules(stack, site, tmp_path):
+    places = {name: ((PUBLIC | BARRED)[name], PORT) for name in ("public", "private", "metadata")}
+    source_package(tmp_path / "salam", f"{REACHED}raise SystemExit('reached ' + reached({places}))")
+    client = stack.customer()
+    spec = {"requirements": ["./salam"], "code": client.upload_code(tmp_path).id}
+    job, _ = run(client, "true", env={"PIP_NO_INDEX": "1"}, **spec)
+    assert 'reached ["public"]' in job.reason.message
+
+
+def test_outbound_goes_off_for_a_running_gang_also_under_a_new_agent(stack, site):
+    client = stack.customer()
+    places = {"public": (PUBLIC["public"], PORT), "index": ("mirror.test", OTHER_PORT)}
+    places["peer"] = "node-0", PORT
+    script = f"{REACHED}import time\nserver = socket.create_server(('', {PORT}), backlog=4096)\n"
+    script += f"while True: print(reached({places})); time.sleep(0.2)"
+    job = client.submit({"command": ["python", "-c", script], "nodes": 2})
+
+    def both_reach(*names):
+        lines = log_of(client, job).splitlines()
+        latest = {line[:8]: line[9:] for line in lines}
+        return list(latest.values()) == [json.dumps(names)] * 2
+
+    eventually(lambda: both_reach("public", "index", "peer"))
+    agent = stack.services["left"]
+    agent.kill()
+    agent.start()
+    client.set_outbound(False)
+    eventually(lambda: both_reach("peer"))
+    client.set_outbound(True)
+    eventually(lambda: both_reach("public", "index", "peer"))
+    client.cancel(job.id)
+    assert len(client.wait(job.id).attempts) == 1
+    for machine in site.machines.values():
+        eventually(lambda machine=machine: network_state(machine) == machine.at_first)
+
+
+@pytest.mark.runtime("sandbox")
+def test_the_operator_sees_and_caps_what_a_job_sends(stack, site):
+    client, gate = stack.customer(), stack.exposed / "send"
+    send = f"head -c {{}} /dev/zero >/dev/tcp/{PUBLIC['public']}/{PORT}"
+    queue = "tc qdisc show dev eth0"
+    command = f"{send.format(3 * 10**6)}; until {queue} | grep tbf; do sleep 0.1; done; "
+    command += f"{wait_for_file(gate)}; {send.format(3 * 10**6)}; sleep 600"
+    job = client.submit({"command": command})
+    eventually(lambda: [one for one in stack.admin.traffic() if one.outbound_bytes > 3 * 10**6])
+    assert stack.admin.cap_traffic(job.id, 80).max_mbit_per_s == 80
+    await_log(client, job, "rate 80Mbit")
+    stack.admin.set_network(client.org_id, max_gb_per_job=0.005)
+    gate.touch()
+    job = client.wait(job.id)
+    assert (job.state, job.reason.code) == ("failed", "outbound_limit")
+    assert 5 * 10**6 < job.attempts[0].outbound_bytes < 7 * 10**6
+    with pytest.raises(ApiError, match="admin"):
+        client.admin.traffic()
+
+
+@pytest.mark.runtime("sandbox")
+def test_a_firewall_between_the_machines_is_named_and_costs_nothing(stack, site):
+    block = (
+        "table inet wall { chain in { type filter hook input priority 0; udp dport 4789 drop; }; }"
+    )
+    wall = site.machines["right"].namespace
+    wall.run("nft", "-f", "-", given=block)
+    try:
+        job, _ = run(stack.customer(), "true", nodes=2)
+    finally:
+        wall.run("nft", "flush ruleset")
+    assert (job.state, job.cost_idr) == ("failed", 0)
+    assert "must let UDP port 4789 pass" in job.attempts[0].reason.message
