@@ -7,6 +7,7 @@ from sqlalchemy import (
     ForeignKey,
     Index,
     UniqueConstraint,
+    false,
     func,
     select,
 )
@@ -110,6 +111,8 @@ class Wallet(Table):
     credit_limit_idr: Mapped[int] = mapped_column(default=0)
     payment_days: Mapped[int] = mapped_column(default=30)
     suspension_note: Mapped[Message | None]  # An admin's, or the platform's own.
+    # As of storage's last try to collect. Here, a submit learns it with no query of its own.
+    owes_for_storage: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     warned_at: Mapped[datetime | None]
     warned_below_seconds: Mapped[int | None]

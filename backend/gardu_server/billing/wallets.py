@@ -35,6 +35,7 @@ class Funds(NamedTuple):
     credit_used_idr: int = 0
     debt_idr: int = 0
     suspension_note: Message | None = None
+    owes_for_storage: bool = False
 
     @property
     def spendable_idr(self) -> int:
@@ -79,11 +80,20 @@ def totals_idr(tx: Tx) -> tuple[int, int]:
 
 
 def available_for_new_idr(tx: Tx, org_id: str) -> int:
+    return funds_for_new(tx, org_id).available_idr
+
+
+def funds_for_new(tx: Tx, org_id: str) -> Funds:
     """For a new purchase, which a suspended organisation may not make."""
     found = funds(tx, org_id)
     if found.suspension:
         raise Suspended(found.suspension.message)
-    return found.available_idr
+    return found
+
+
+def set_owes_for_storage(tx: Tx, org_id: str, owes: bool) -> None:
+    if funds(tx, org_id).owes_for_storage != owes:
+        ledger.locked_wallet(tx, org_id).owes_for_storage = owes
 
 
 def set_hold(tx: Tx, hold: Hold, amount_idr: int) -> None:

@@ -201,6 +201,16 @@ def test_with_no_money_nothing_is_added_past_the_allowance_and_nothing_is_lost(w
     world.assert_sound()
 
 
+def test_a_small_top_up_buys_no_job_while_storage_is_owed(world):
+    customer = world.customer(credit_idr=20_000)
+    run(customer, mounted_bytes=103_000)
+    wait(world, days=1)
+    customer.credit(20_000)  # Enough for a job's hold, until the arrears take it.
+    assert refusal(customer.client.submit, {"command": "x"}) == "insufficient_funds"
+    customer.credit(160_000)  # Now it has the Rp80.000 that is owed, and a day's cost.
+    assert customer.client.submit({"command": "x"}).state == "queued"
+
+
 def test_where_storage_has_no_price_an_allowance_is_a_limit(make_world):
     world = make_world(TERMS | {"storage_price_idr_per_gb_month": 0})
     customer = world.customer()

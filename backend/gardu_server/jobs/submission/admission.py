@@ -138,12 +138,13 @@ def _check_quota(tx: Tx, org_id: str, offer: Quote, limits: quotas.Limits) -> No
 
 
 def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote) -> None:
-    hold_idr, available_idr = offer.estimate.hold_idr, wallets.available_for_new_idr(tx, org_id)
+    funds = wallets.funds_for_new(tx, org_id)
+    hold_idr, available_idr = offer.estimate.hold_idr, funds.available_idr
     budgets = spending.covering(tx, org_id, offer.spec.project, member_id)
     left_idr = meters.budgets_left_idr(tx, org_id, budgets)
     can_pay = min([available_idr, *left_idr.values()]) >= hold_idr
     if can_pay or calendar.could_hold(tx, org_id, offer.spec):
-        _check_storage(tx, org_id, offer, has_money=can_pay and hold_idr > 0)
+        _check_storage(tx, org_id, offer, funds)
         return
     if available_idr < hold_idr:
         raise InsufficientFunds(
@@ -156,9 +157,10 @@ def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote) -> None:
     )
 
 
-def _check_storage(tx: Tx, org_id: str, offer: Quote, *, has_money: bool) -> None:
-    """Whatever storage owes is collected within a minute, so a wallet with money owes nothing."""
-    if has_money and tx.settings.storage_price_idr_per_gb_month:
+def _check_storage(tx: Tx, org_id: str, offer: Quote, funds: wallets.Funds) -> None:
+    """An organisation that pays its way may go past its allowances, and costs no query here."""
+    is_paying = funds.available_idr > 0 and not funds.owes_for_storage
+    if is_paying and tx.settings.storage_price_idr_per_gb_month:
         return
     if not workloads.of(offer.spec).serves_requests:  # An endpoint must replace a lost replica.
         storage_billing.require_room(tx, org_id, {"outputs": 0, "checkpoints": 0})

@@ -303,6 +303,7 @@ def _collect(tx: Tx, account: Account) -> None:
         wallets.charge(tx, org_id, Kind.STORAGE, amount_idr, cause, note=note, counts_at=counts_at)
         account.owed_idr -= amount_idr
         account.paid_idr += amount_idr
+    wallets.set_owes_for_storage(tx, org_id, account.owed_idr > 0)
     account.due_at = tx.now + _COLLECT_AGAIN if account.owed_idr else _next_midnight(tx, tx.now)
 
 
