@@ -16,10 +16,10 @@ WARM_UPS, RUNS = 3, 40
 TARGET_MS = 100
 
 
-def start_ms(client, nodes):
+def start_ms(client, nodes, **spec):
     time.sleep(random.uniform(0.3, 0.8))
     before_ns = time.time_ns()
-    job = client.submit({"command": "date +%s%N", "nodes": nodes})
+    job = client.submit({"command": "date +%s%N", "nodes": nodes, **spec})
     lines = "".join(client.logs(job.id, follow=True)).splitlines()
     return (max(int(line.split()[-1]) for line in lines) - before_ns) / 1e6
 

@@ -70,7 +70,8 @@ class Reporter:
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
             urgent = _urgent_part(report)
             is_new = urgent != self._sent.get(attempt_id, _NOTHING_URGENT)
-            if is_new or (is_heartbeat and report.phase >= Phase.RUNNING):
+            has_totals = report.phase >= Phase.RUNNING or report.outbound_bytes
+            if is_new or (is_heartbeat and has_totals):
                 self._sent[attempt_id] = urgent
                 reports.append(report)
         # Before the reports: once an attempt is done, the server takes no more of its samples.

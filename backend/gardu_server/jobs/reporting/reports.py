@@ -124,7 +124,7 @@ def _record_traffic(
         return None
     node.outbound_bytes = report.outbound_bytes
     has_grown = report.outbound_bytes // _TRAFFIC_STEP_BYTES > known_bytes // _TRAFFIC_STEP_BYTES
-    if has_grown and report.phase == Phase.RUNNING and attempt.reason_code is None:
+    if has_grown and report.phase < Phase.EXITED and attempt.reason_code is None:
         return network.past_its_limit(tx, attempt.job)
     return None
 

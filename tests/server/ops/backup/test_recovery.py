@@ -20,6 +20,7 @@ from gardu_server.fleet import joining, node_admin
 from gardu_server.identity import accounts, keys, secrets, users
 from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
+from gardu_server.jobs import network
 from gardu_server.notifications import webhook_sender, webhooks
 from gardu_server.ops import journal_store, org_data
 from gardu_server.ops.backup import access_holds, backups, recovery
@@ -114,6 +115,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     world.write(secrets.put, caller, "REPLACED", "second")
     world.write(webhooks.delete, caller, hook.id)
     world.write(account_status.set_suspension, SYSTEM, other.org_id, verbatim("Abuse."))
+    world.write(network.set_outbound, caller, is_enabled=False)
     new = restore(world)
 
     revoked = key.api_key, admin_key.api_key, leavers_key.api_key, session
@@ -133,6 +135,7 @@ def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, 
     assert new.read(joining.authenticate, world.nodes[1].credential)
     assert (column(new, "secrets.name"), column(new, "webhooks.id")) == (["KEPT"], [])
     assert column(new, "wallets.suspension_note", org_id=other.org_id) != [None]
+    assert column(new, "org_networks.outbound_enabled", org_id=customer.org_id) == [False]
     assert new.read(access_holds.listed) == []
 
 
