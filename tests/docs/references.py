@@ -26,8 +26,8 @@ AGENT_VARIABLES = {
     "GARDU_URL": "The API's address, in place of `--url`.",
     "GARDU_JOIN_TOKEN": "The join token, in place of `--token`.",
     "GARDU_LOG_FORMAT": "`json` or `text`. By default, text on a terminal and JSON elsewhere.",
-    "GARDU_CONTAINER_NETWORK": "The container network of one-node jobs. By default, "
-    "`gardu-jobs` on Docker and `slirp4netns` on Podman.",
+    "GARDU_CONTAINER_NETWORK": "A container network for one-node jobs, in place of their private "
+    "networks. The node then serves one organisation at a time.",
     "GARDU_RUNTIME": "The runtime of the agents that `gardu up` and `gardu worker` start, "
     "in place of `--runtime`.",
     "GARDU_ENGINE_HOST": "The machine's name in Kubernetes or Slurm. The provider sets it.",

@@ -79,6 +79,7 @@ def site(stack):
                 expose=stack.exposed,
                 address=machine.address,
             )
+            assert '"lacks"' not in (log := stack.services[name].log_file.read_text()), log
         made.allow = lambda *places: stack.admin.apply_pool(pool | {"allowed_destinations": places})
         yield made
         for name in made.machines:

@@ -36,17 +36,22 @@ class PrivateNetwork:
 
     def connect(self, policy: OutboundPolicy, start_fifo: Path) -> subprocess.Popen[bytes]:
         """Returns slirp4netns. The rules are in place before it starts."""
-        has_ipv6 = site.has_ipv6()
+        has_ipv6, around = site.has_ipv6(), self._surroundings(policy)
+        reaches_loopback = bool(around.loopback_ports)
+        settings = {"ipv4/ip_unprivileged_port_start": 0}
+        if has_ipv6:  # Docker turns it off.
+            settings["ipv6/conf/all/disable_ipv6"] = 0
+        if reaches_loopback:
+            settings["ipv4/conf/all/route_localnet"] = 1
+        script = "".join(
+            f"echo {value} >/proc/sys/net/{name}\n" for name, value in settings.items()
+        )
+        self.namespace.run("sh", "-ec", script)
         if self._members:
             gang.join(self.namespace, self._members, self._rank)
         self.namespace.run("ip", "-batch", "-", given=self._addresses_and_routes(has_ipv6))
         self._max_mbit_per_s = None
-        around = self._surroundings(policy)
         self._enforce(policy, around)
-        reaches_loopback = bool(around.loopback_ports)
-        if reaches_loopback:
-            setting = f"/proc/sys/net/ipv4/conf/{self._uplink}/route_localnet"
-            self.namespace.run("tee", setting, given="1")
         process = slirp.start(
             self.namespace,
             self._uplink,
