@@ -1,8 +1,11 @@
 """Says which packages a recipe must have and must not use, before anything imports them."""
 
+import gc
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from gardu.errors import InputError
@@ -23,3 +26,14 @@ def hide_packages(*, with_deepspeed: bool = False, with_fp8: bool = False) -> No
     for name in ["kernels"] + ["deepspeed"] * (not with_deepspeed) + ["torchao"] * (not with_fp8):
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # It would miss `kernels` aloud.
+
+
+@contextmanager
+def large_imports() -> Iterator[None]:
+    """Torch and transformers make a million objects and no garbage, so the collector skips them."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

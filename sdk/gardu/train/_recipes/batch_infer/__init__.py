@@ -1,7 +1,7 @@
 """The `batch-infer` recipe. See docs/customers/batch-infer.md."""
 
 from gardu.spec.recipes.batch_infer import BatchInfer
-from gardu.train._recipes.needs import hide_packages, require_packages
+from gardu.train._recipes.needs import hide_packages, large_imports, require_packages
 from gardu.train._recipes.precision import require_fp8_package
 
 
@@ -12,13 +12,15 @@ def prepare(recipe: BatchInfer) -> None:
     if recipe.fp8:
         require_fp8_package()
     hide_packages()
-    from gardu.train._recipes.batch_infer.preparation import check_and_fetch
+    with large_imports():
+        from gardu.train._recipes.batch_infer.preparation import check_and_fetch
 
     check_and_fetch(recipe)
 
 
 def run(recipe: BatchInfer) -> None:
     hide_packages(with_fp8=recipe.fp8)
-    from gardu.train._recipes.batch_infer.rounds import infer
+    with large_imports():
+        from gardu.train._recipes.batch_infer.rounds import infer
 
     infer(recipe)

@@ -1,7 +1,7 @@
 """The `finetune` recipe. See docs/customers/finetune.md."""
 
 from gardu.spec.recipes.finetune import Finetune
-from gardu.train._recipes.needs import hide_packages, require_packages
+from gardu.train._recipes.needs import hide_packages, large_imports, require_packages
 from gardu.train._recipes.precision import require_fp8_package
 
 
@@ -15,13 +15,15 @@ def prepare(recipe: Finetune) -> None:
     if recipe.fp8:
         require_fp8_package()
     hide_packages()
-    from gardu.train._recipes.finetune.preparation import check_and_fetch
+    with large_imports():
+        from gardu.train._recipes.finetune.preparation import check_and_fetch
 
     check_and_fetch(recipe)
 
 
 def run(recipe: Finetune) -> None:
     hide_packages(with_deepspeed=recipe.engine == "deepspeed", with_fp8=recipe.fp8)
-    from gardu.train._recipes.finetune.training import train
+    with large_imports():
+        from gardu.train._recipes.finetune.training import train
 
     train(recipe)

@@ -8,6 +8,7 @@ import os
 from gardu.spec.recipes.pretrain import Pretrain
 from gardu.spec.recipes.result_size import HAS_GPUS_VARIABLE
 from gardu.train._recipes import lineage, room
+from gardu.train._recipes.needs import large_imports
 from gardu.train._recipes.prepared import remark
 from gardu.train._recipes.pretrain import corpus
 
@@ -33,7 +34,8 @@ def prepare(recipe: Pretrain) -> None:
 
 
 def run(recipe: Pretrain) -> None:
-    from gardu.train._recipes.pretrain.loop import train
+    with large_imports():
+        from gardu.train._recipes.pretrain.loop import train
     from gardu.train._recipes.ranks import joined
 
     with joined() as ranks:

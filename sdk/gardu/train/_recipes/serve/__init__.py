@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from gardu.errors import InputError
 from gardu.spec.recipes.serve import Serve
-from gardu.train._recipes.needs import hide_packages, require_packages
+from gardu.train._recipes.needs import hide_packages, large_imports, require_packages
 from gardu.train._recipes.serve import vllm
 from gardu.train._recipes.serve.plan import ServingPlan
 
@@ -31,7 +31,8 @@ def run(recipe: Serve) -> None:
         _become(argv, {"GARDU_MODEL_DIR": str(plan.model_folder)})
     hide_packages()
     if recipe.task == "embed":
-        from gardu.train._recipes.serve.embeddings import serve
+        with large_imports():
+            from gardu.train._recipes.serve.embeddings import serve
 
         serve(recipe, plan)
     else:

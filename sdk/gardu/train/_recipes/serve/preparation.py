@@ -10,6 +10,7 @@ from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.spec.recipes.model_options import DEBUG
 from gardu.spec.recipes.serve import Serve, Source
 from gardu.train._recipes import hub
+from gardu.train._recipes.needs import large_imports
 from gardu.train._recipes.prepared import path_of, prepared_path
 from gardu.train._recipes.serve.plan import ServingPlan
 from gardu.train._recipes.serve.vllm import LORA_RANKS
@@ -62,8 +63,9 @@ def as_embedding(recipe: Serve, folder: Path) -> BatchInfer:
 
 
 def _for_transformers(recipe: Serve, adapter: Path | None) -> ServingPlan:
-    from gardu.train._recipes.batch_infer import embedding, generation
-    from gardu.train._recipes.pretrained import Pretrained, load_tokenizer
+    with large_imports():
+        from gardu.train._recipes.batch_infer import embedding, generation
+        from gardu.train._recipes.pretrained import Pretrained, load_tokenizer
 
     source, options = Source(recipe.model), _as_inference(recipe)
     folder = None if source.hub_id else _folder(source, "model")
@@ -87,7 +89,8 @@ def _for_transformers(recipe: Serve, adapter: Path | None) -> ServingPlan:
 
 def _folder(source: Source, option: str) -> Path:
     if source.text == DEBUG:
-        from gardu.train._recipes.debug_model import make_debug_model
+        with large_imports():
+            from gardu.train._recipes.debug_model import make_debug_model
 
         return make_debug_model()
     if source.is_output:
