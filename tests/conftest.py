@@ -14,6 +14,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.ops.schema import open_platform
 from tests.support.processes import ROOT
 from tests.support.servers import Postgres
+from tests.support.warm import WarmPython
 from tests.support.world import World
 
 # Folders whose tests need a server, but test nothing of its database.
@@ -29,6 +30,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    gc.set_threshold(200_000)
 
 
 def pytest_collection_finish():
@@ -53,6 +58,12 @@ def _statements_are_compiled_once():
     options = {"compiled_cache": SharedStatements()}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engines, "create_engine", partial(create_engine, execution_options=options))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_are_paid_once():
+    with WarmPython.allowed():
         yield
 
 

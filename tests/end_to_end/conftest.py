@@ -16,12 +16,13 @@ def _no_certificates():
 
 @pytest.fixture(scope="module", params=["embedded", "separate"])
 def stack(request, tmp_path_factory):
-    """Each set-up, with two nodes of two slots."""
+    """Each set-up, with two nodes of two slots, started as a user starts it."""
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "embedded":
         made = Embedded(folder, **SETTINGS)
     else:
         made = Separate(folder, request.getfixturevalue("postgres"), **SETTINGS)
+    made.is_cold = True
     with made:
         yield made
         made.assert_sound()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import warm
 from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import FAST_START, ROOT, eventually
 from tests.support.stacks import Embedded
@@ -181,7 +182,7 @@ def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(embedded, client
 def test_the_hugging_face_trainer_saves_on_sigterm_and_resumes(embedded, client):
     code_id = client.upload_code(ROOT / "examples/trainer").id
     spec = {"command": "torchrun train.py", "code": code_id, "nodes": 2, "grace_period": 120}
-    job = client.submit(spec | {"env": FAST_START | {"STEPS": 10**6}})
+    job = client.submit(spec | {"env": warm.TRANSFORMERS.job_env() | {"STEPS": 10**6}})
     eventually(lambda: "loss" in (client.job(job.id).progress or {}), "a logged loss")
     embedded.admin.set_quota(client.org_id, max_gpus=0)  # It keeps the next attempt waiting.
     node = client.job(job.id).attempts[0].nodes[1]

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
+from tests.support import warm
 from tests.support.jobs import await_log, log_of, run
-from tests.support.processes import FAST_START
 
 BROKEN = "print('started')\nraise ValueError('no data')\n"
 SHOWS_RANK = """
@@ -103,7 +103,7 @@ def test_what_cannot_work_is_refused_before_any_charge(client, upload, command, 
 
 def test_a_script_under_a_hand_written_torchrun_gets_every_argument(client, upload):
     command = "torchrun --max-restarts 0 t.py -- --r 16 --m --nnodes 5"
-    job, log = run(client, command, code=upload({"t.py": SHOWS_RANK}), env=FAST_START)
+    job, log = run(client, command, code=upload({"t.py": SHOWS_RANK}), env=warm.TORCH.job_env())
     assert "0/1 ['--', '--r', '16', '--m', '--nnodes', '5']" in log, job.reason
 
 
@@ -118,7 +118,7 @@ def test_accelerate_spans_the_job(client, upload):
     code = upload(files)
     as_a_module = "python -m accelerate.commands.launch --config_file one.yaml train.py"
     jobs = [
-        client.submit({"command": command, "code": code, "nodes": 2, "env": FAST_START})
+        client.submit({"command": command, "code": code, "nodes": 2, "env": warm.TORCH.job_env()})
         for command in (["bash", "activated.sh"], as_a_module)
     ]
     for job in jobs:

@@ -11,8 +11,9 @@ import time
 
 import pytest
 
+from tests.support import warm
 from tests.support.jobs import await_log, log_of, run, wait_for_file
-from tests.support.processes import FAST_START, ROOT, eventually, is_alive
+from tests.support.processes import ROOT, eventually, is_alive
 from tests.support.stacks import PRICE_IDR, Embedded
 
 SECOND_TRY_ENDS = "echo pid $$; [ $GARDU_ATTEMPT = 2 ] || sleep 600"
@@ -108,14 +109,6 @@ class Held(gardu.train.Checkpointer):
 gardu.train.Checkpointer = Held
 runpy.run_path("train.py")
 """
-# Both ranks from one import of torch, where torchrun on two nodes takes four.
-UNDISTURBED_TRAINING = """
-import os, runpy, gardu.train, torch._dynamo
-child = os.fork()
-os.environ |= {"RANK": "0" if child else "1", "WORLD_SIZE": "2"}
-runpy.run_path("train.py")
-if child: os.wait()
-"""
 
 
 @pytest.mark.timeout(600)
@@ -126,16 +119,15 @@ def test_a_training_survives_a_lost_node_and_a_drain_with_the_same_weights(watch
     shutil.copy(ROOT / "examples/resumable/train.py", tmp_path)
     (tmp_path / "held.py").write_text(HELD_TRAINING)
     code_id = client.upload_code(tmp_path).id
-    _, undisturbed = run(
-        client, ["python", "-c", UNDISTURBED_TRAINING], code=code_id, env=FAST_START
-    )
+    env = warm.TORCH.job_env()
+    _, undisturbed = run(client, "torchrun train.py", nodes=2, code=code_id, env=env)
     weights = re.findall(r"weights \w+", undisturbed)
     assert len(weights) == 2, undisturbed
 
     spec = {
         "nodes": 2,
         "code": code_id,
-        "env": FAST_START | {"SAVE_EVERY": 10},
+        "env": env | {"SAVE_EVERY": 10},
         "grace_period": 120,
     }
     submitted_at = time.monotonic()

@@ -8,14 +8,16 @@ import socket
 import ssl
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
 from gardu_agent.network import ports
+from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 GARDU = [sys.executable, "-m", "gardu"]
@@ -24,6 +26,8 @@ NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 # Gardu's own processes always get this. It is also for the `env` of a job that imports torch.
 FAST_START = {"PYTHONPATH": str(ROOT / "tests/support/fast_start")}
 _HELD_PORTS = []
+_SERVER_COMMANDS = {"up", "api", "worker", "metering", "bootstrap", "sign-in-link", "backup"}
+_SERVER_COMMANDS |= {"restore", "rotate-key", "export-org", "erase-org"}
 
 
 def clean_env(**extra):
@@ -33,16 +37,34 @@ def clean_env(**extra):
     return env | {name: str(value) for name, value in extra.items()}
 
 
-def gardu(*arguments, cwd=None, stdin=None, **env):
-    return subprocess.run(
-        [*GARDU, *map(str, arguments)],
-        env=clean_env(**env),
-        cwd=cwd,
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
+def _start(command, streams, is_cold, **options):
+    """Gardu's own commands are forks of a warm Python, unless their start is what is tested."""
+    env = options.get("env") or dict(os.environ)
+    usual = clean_env()
+    sets_up_python = any(env[n] != usual.get(n) for n in env if n.startswith(("PYTHON", "LC_")))
+    # An agent is found and judged by its command line and its place among the processes.
+    can_fork = command[:3] == GARDU and command[3:4] != ["agent"] and not sets_up_python
+    if is_cold or not can_fork or not warm.WarmPython.is_allowed():
+        stdin, stdout, stderr = streams
+        return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, **options)
+    is_server = not _SERVER_COMMANDS.isdisjoint(command[3:5])
+    python = warm.SERVER if is_server else warm.CLI
+    return python.fork(command[1:], streams, env, options.get("cwd"))
+
+
+def gardu(*arguments, cwd=None, stdin=None, is_cold=False, **env):
+    command = [*GARDU, *map(str, arguments)]
+    with ExitStack() as exits:
+        streams = [exits.enter_context(tempfile.TemporaryFile("w+")) for _ in range(3)]
+        streams[0].write(stdin or "")
+        streams[0].seek(0)
+        process = _start(command, streams, is_cold, env=clean_env(**env), cwd=cwd)
+        exits.callback(process.kill)
+        process.wait(180)
+        for stream in streams:
+            stream.seek(0)
+        printed = [stream.read() for stream in streams[1:]]
+    return subprocess.CompletedProcess(command, process.returncode, *printed)
 
 
 def free_port():
@@ -86,18 +108,16 @@ def is_alive(pid):
 class Service:
     """A process that can be killed and started again."""
 
-    def __init__(self, command, log_file, **options):
+    def __init__(self, command, log_file, is_cold=False, **options):
         self.command = [str(part) for part in command]
         self.log_file = Path(log_file)
-        self._options = options
+        self._is_cold, self._options = is_cold, options
         self._left_behind = []
         self.start()
 
     def start(self):
-        with self.log_file.open("ab") as log:
-            self.process = subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **self._options
-            )
+        with open(os.devnull) as nothing, self.log_file.open("ab") as log:
+            self.process = _start(self.command, [nothing, log, log], self._is_cold, **self._options)
 
     def descendants(self):
         with suppress(psutil.NoSuchProcess):

@@ -23,6 +23,9 @@ CREDIT_IDR = 1_234_567
 
 
 class Stack:
+    # Whether its processes import everything themselves, as they do for a user.
+    is_cold = False
+
     def __init__(self, folder, settings):
         self.folder = folder
         self.port = free_port()
@@ -53,7 +56,7 @@ class Stack:
     def spawn(self, name, *arguments, env=None, within=()):
         env = clean_env(**(self.env if env is None else env))
         command = [*within, *GARDU, *arguments]
-        self.services[name] = Service(command, self.folder / f"{name}.log", env=env)
+        self.services[name] = Service(command, self.folder / f"{name}.log", self.is_cold, env=env)
         return self.services[name]
 
     def client(self, key):
@@ -118,7 +121,7 @@ class Separate(Stack):
         self._nodes, self._slots = nodes, slots
 
     def start(self):
-        made = gardu("admin", "bootstrap", "--json", **self.env)
+        made = gardu("admin", "bootstrap", "--json", is_cold=self.is_cold, **self.env)
         assert made.returncode == 0, made.stderr
         self.admin_key = json.loads(made.stdout)["api_key"]
         self._start_services()

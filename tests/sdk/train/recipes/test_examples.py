@@ -12,12 +12,18 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import warm
 from tests.support.jobs import log_of
-from tests.support.processes import FAST_START, ROOT, gardu
+from tests.support.processes import ROOT, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
 EXAMPLES = ROOT / "examples"
-CUDA_ON_CPU = {"PYTHONPATH": Path(__file__).parent / "cuda_on_cpu"}
+MEGATRON = warm.WarmPython(
+    "import megatron.core.models.gpt, megatron.core.optimizer",
+    PYTHONPATH=str(Path(__file__).with_name("cuda_on_cpu")),
+    LOCAL_RANK="0",  # It changes torch only in a rank.
+    **warm.CPU_JOB,
+)
 ONE_PROCESS = "--nodes", 1, "--gpus", 1
 
 
@@ -41,10 +47,10 @@ class Result:
 def run_example(embedded, tmp_path):
     """Submits a spec with `gardu run`. The job must succeed, and be billed by the formula."""
 
-    def run(spec_file, *options, gpus=4, **env):
+    def run(spec_file, *options, gpus=4, python=warm.TORCH, **env):
         client = embedded.customer()
         # With no index, `requirements` must be met by what is installed.
-        env = FAST_START | {"PIP_NO_INDEX": 1} | env
+        env = python.job_env() | {"PIP_NO_INDEX": 1} | env
         options += tuple(f"--env={name}={value}" for name, value in env.items())
         login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key}
         submitted = gardu("run", spec_file, "--detach", "--json", *options, **login)
@@ -103,7 +109,8 @@ def test_ddp_follows_the_gradient_of_both_nodes_data(run_example):
 
 def test_deepspeed_zero_3_trains_the_model_of_one_process(run_example):
     spec_file = EXAMPLES / "deepspeed/job.yaml"
-    spread, alone = run_example(spec_file), run_example(spec_file, *ONE_PROCESS, gpus=1)
+    spread = run_example(spec_file, python=warm.TRANSFORMERS)
+    alone = run_example(spec_file, *ONE_PROCESS, gpus=1, python=warm.TRANSFORMERS)
     assert_shared_the_batches(spread, alone)
     gathered, whole = (torch.load(result.files["model.pt"]) for result in (spread, alone))
     assert gathered["0.weight"].shape == (64, 8)
@@ -122,8 +129,8 @@ def test_accelerate_launch_trains_the_model_of_one_process(run_example, tmp_path
 
 
 def test_megatron_cuts_the_model_four_ways_and_has_the_losses_of_one_process(run_example, tmp_path):
-    spread = run_example(EXAMPLES / "megatron/job.yaml", **CUDA_ON_CPU)
-    alone = run_example(alone_in("megatron", tmp_path), gpus=1, **CUDA_ON_CPU)
+    spread = run_example(EXAMPLES / "megatron/job.yaml", python=MEGATRON)
+    alone = run_example(alone_in("megatron", tmp_path), gpus=1, python=MEGATRON)
     losses, [expected] = spread.losses(), alone.losses().values()
     assert sorted(losses) == [(1, 2), (1, 3)]  # The last stage is on the second node.
     assert_close(list(losses.values()), [expected, expected])

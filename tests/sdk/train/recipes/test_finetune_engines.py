@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.forked_recipes import run_forked
+from tests.support.forked_recipes import run_forked, signal_at_step
 from tests.support.model_jobs import metrics_of, write_json_lines
 
 pytestmark = pytest.mark.timeout(1800)
@@ -53,7 +53,7 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     write_json_lines(folder / "rows.jsonl", ROWS)
     alone = {method: case(1, method=method) for method in ("full", "lora", "qlora")}
-    stop = {"TEST_SIGNAL": "TERM 1", "GARDU_CHECKPOINT_DIR": str(folder / "handover")}
+    stop = signal_at_step("TERM", 1) | {"GARDU_CHECKPOINT_DIR": str(folder / "handover")}
     handover = {f"handover-{n}": run | {"env": stop} for n, run in enumerate(HANDOVERS, 1)}
     others = {
         "by-hand": case(1, data="rows.jsonl", eval_data="rows.jsonl", schedule="linear"),

@@ -9,9 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gardu.spec.recipes import catalogue
 from gardu.train._recipes.pretrain.corpus import Synthetic
+from tests.support import warm
 from tests.support.forked_recipes import run_forked
 from tests.support.jobs import await_log, log_of, run
-from tests.support.processes import FAST_START, ROOT, eventually, gardu
+from tests.support.processes import ROOT, eventually, gardu
 from tests.support.stacks import Embedded
 
 pytestmark = pytest.mark.timeout(1800)
@@ -29,8 +30,9 @@ def client(embedded):
 
 def submit(client, gpus, spec=None, **options):
     nodes = min(gpus, 2)
-    shape = {"nodes": nodes, "gpus_per_node": gpus // nodes, "env": FAST_START, "grace_period": 120}
-    return client.submit(shape | {"recipe": COMMON | options} | (spec or {}))
+    shape = {"nodes": nodes, "gpus_per_node": gpus // nodes, "grace_period": 120}
+    usual = {"recipe": COMMON | options, "env": warm.TORCH.job_env()}
+    return client.submit(shape | usual | (spec or {}))
 
 
 def finished(client, job):
@@ -129,12 +131,13 @@ def test_a_plan_runs_and_is_set_beside_what_happened(embedded, client, tmp_path)
     flags = "--model debug --tokens 50k --seq-len 64 --global-batch 16 --gpu-type cpu --gpus 2"
     planned = gardu("plan", *flags.split(), "--out", "job.yaml", **login)
     assert "Rp148.000 an hour" in planned.stdout, planned.stderr
-    ran = gardu("run", "job.yaml", **login)
+    ran = gardu("run", "job.yaml", *warm.TORCH.job_options(), **login)
     assert ran.returncode == 0, ran.stderr
     assert re.search(r"Predicted: [\d,]+ tokens/s.*\nActual: +[\d,]+ tokens/s.*Rp", ran.stderr)
 
 
 def test_the_example_learns_and_reports_its_speed(embedded, client, alone):
+    """Its processes are no forks of a warm Python."""
     login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key}
     ran = gardu("run", ROOT / "examples/pretrain/job.yaml", "--detach", "--json", **login)
     assert ran.returncode == 0, ran.stderr
@@ -199,7 +202,7 @@ def test_it_learns_in_bf16_on_real_gpus(tmp_path):
         eventually(lambda: list(stack.node_states().values()) == ["ready"], "the node")
         stack.admin.set_price(next(stack.admin.nodes()).gpu_type, 1000)
         client = stack.customer()
-        spec = {"gpus_per_node": min(torch.cuda.device_count(), 2)}
+        spec = {"gpus_per_node": min(torch.cuda.device_count(), 2), "env": {}}
         job = finished(client, submit(client, 1, spec, steps=20, layout={"zero_stage": 3}))
         assert "× cuda" in log_of(client, job)
         assert job.progress["loss"] < 0.7 * figures(client, job)[1][0]

@@ -11,6 +11,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from tests.support import warm
 from tests.support.endpoints import await_replicas, openai_client, text_of
 from tests.support.model_jobs import finish, json_lines, require_hub
 from tests.support.processes import ROOT, clean_env, eventually, gardu
@@ -132,7 +133,8 @@ def test_an_adapter_alone_is_served_on_its_base_in_a_sandbox(tmp_path):
 
 
 def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
-    endpoint = client.endpoints.create({"name": "tiny", "model": "debug", "max_model_len": 200})
+    spec = {"name": "tiny", "model": "debug", "max_model_len": 200}
+    endpoint = client.endpoints.create(spec | {"env": warm.TRANSFORMERS.job_env()})
     embedded.admin.publish_model("tiny", endpoint.id, 1000, 4000)
     buyer = embedded.customer()
     api = openai_client(embedded.url, buyer.key)
@@ -176,7 +178,8 @@ def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
 
 def test_embeddings_are_the_models_own(embedded, client):
     require_hub(model := "sentence-transformers/all-MiniLM-L6-v2")
-    client.endpoints.create({"name": "mini", "model": model, "task": "embed", "min_replicas": 0})
+    spec = {"name": "mini", "model": model, "task": "embed", "min_replicas": 0}
+    client.endpoints.create(spec | {"env": warm.TORCH.job_env()})
     api, texts = openai_client(embedded.url, client.key), ["Kopi susu", "A much longer text, this."]
     answer = api.embeddings.create(model="mini", input=texts)
     tokenizer, encoder = AutoTokenizer.from_pretrained(model), AutoModel.from_pretrained(model)
