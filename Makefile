@@ -50,7 +50,8 @@ docs: install ## Write the generated references and docs/openapi.json
 	$(BIN)/python -m tests.promises.surface
 	$(BIN)/python -m tests.docs.references
 
-test: lint test-fast ## Run the checks and the tests that every change needs
+test: install ## Run the checks and the tests that every change needs
+	$(MAKE) --no-print-directory --jobs 2 lint test-fast
 
 test-fast: install ## Run those tests without the checks
 	$(PYTEST) $(IN_PARALLEL) $(addprefix --ignore ,$(OTHER_SUITES)) -m 'not repeat_on_postgresql'
