@@ -74,6 +74,12 @@ def test_a_job_sees_its_own_limits_and_no_other_jobs_and_leaves_no_cgroup(stack)
     eventually(lambda: not any(map(Path.exists, folders)))
 
 
+@pytest.mark.runtime("sandbox")
+def test_the_jvm_finds_every_hierarchy_that_it_needs(stack):
+    _, log = run(stack.customer(), "ls /sys/fs/cgroup")
+    assert "memory.max" in log or log.split() == ["cpu", "cpuacct", "cpuset", "memory", "pids"]
+
+
 def test_a_busy_job_is_held_to_its_processors(stack):
     throttled = "grep -qs 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/cpu/cpu.stat"
     job, _ = run(stack.customer(), f"until {throttled}; do :; done", cpus=0.1, max_runtime=120)

@@ -89,7 +89,7 @@ def _thread_counts(context: AttemptContext, spec: CommandSpec) -> dict[str, int]
     """Left to themselves, libraries start a thread for each of the machine's cores."""
     node, job, cpus = context.node, context.assignment, spec.limits.cpus
     counts = {}
-    if node.runtime.has_own_files:
+    if node.runtime.has_own_files or job.cpus:
         counts["PYTHON_CPU_COUNT"] = math.ceil(cpus)
         counts["OMP_NUM_THREADS"] = max(1, int(cpus / max(1, len(job.devices))))  # For each rank.
         for name in counts.keys() & node.runtime.inherited(spec).keys():  # Its image has chosen.

@@ -22,6 +22,8 @@ _PERIOD_US = 100_000
 _TRIES_TO_EMPTY = 10
 # On version 1, systemd tells by these hierarchies which unit a process belongs to.
 _SYSTEMDS_OWN = ("name=systemd", "")
+# On version 1, the JVM ignores all its limits unless it finds these too.
+_FOR_THE_JVM = ("cpuacct", "cpuset")
 
 
 class _Parent:
@@ -47,6 +49,7 @@ class _Parent:
                 if cgroup.is_version_2(self.folders[controller]):
                     _pass_on(controller, self.folders[controller])
             wanted = [*controllers, *(_SYSTEMDS_OWN if self._keeper else ())]
+            wanted += [n for n in _FOR_THE_JVM if os.access(self.folders.get(n, ""), os.W_OK)]
             return {name: self.folders[name] for name in wanted if name in self.folders}
 
     def _find(self) -> dict[str, str]:
@@ -114,6 +117,9 @@ def create(name: str, limits: Limits, controllers: Collection[str]) -> dict[str,
     for folder in set(folders.values()):
         os.makedirs(folder, exist_ok=True)
         os.chmod(folder, 0o755)  # The job reads it.
+    if cpuset := folders.get("cpuset"):  # A new one has no cores and no memory nodes.
+        Path(cpuset, "cpuset.cpus").write_text(",".join(map(str, os.sched_getaffinity(0))))
+        Path(cpuset, "cpuset.mems").write_text(cgroup.read(parents["cpuset"], "cpuset.mems"))
     for controller in controllers:
         folder = folders[controller]
         for file, value in _settings(controller, limits, cgroup.is_version_2(folder)).items():
@@ -152,7 +158,7 @@ def entering(folders: dict[str, str]) -> list[str]:
 
 
 def add(folders: dict[str, str], pid: int) -> None:
-    for folder in set(folders.values()):
+    for folder in {folders[key] for key in folders.keys() - _FOR_THE_JVM}:
         with suppress(FileNotFoundError, ProcessLookupError):  # The command has just ended.
             Path(folder, "cgroup.procs").write_text(str(pid))
 
@@ -162,7 +168,7 @@ def places_inside(folders: dict[str, str]) -> dict[Path, Path]:
     return {
         _ROOT if cgroup.is_version_2(folder) else _ROOT / controller: Path(folder)
         for controller, folder in folders.items()
-        if controller in cgroup.CONTROLLERS
+        if controller not in _SYSTEMDS_OWN
     }
 
 
