@@ -29,6 +29,8 @@ class JobInfo(NamedTuple):
     is_exclusive: bool
     longest_seconds: int | None
     resume_from: str | None = None
+    millicpus: int | None = None  # For each node, as is the memory.
+    memory_mib: int | None = None
 
 
 class Agent(NamedTuple):

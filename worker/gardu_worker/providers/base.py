@@ -6,6 +6,9 @@ from gardu.messages import Message, verbatim
 from gardu.protocol.agent import CPU_TYPE
 from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, ProviderRequest
 
+# Added to the `memory` that a job asks for, where its agent is inside the same limit.
+AGENT_MEMORY_MIB = 256
+
 
 class ProviderError(Exception):
     """The provider could not be reached, or refused."""

@@ -1,7 +1,6 @@
 """One Slurm allocation for each attempt, with an agent on each of its nodes."""
 
 import asyncio
-import math
 import re
 import shlex
 
@@ -9,6 +8,7 @@ from gardu.messages import Message
 from gardu_server.core.settings import Settings
 from gardu_server.fleet.pools import ProviderConfig
 from gardu_server.fleet.provisioning import UNSCHEDULABLE, Machine, ProviderRequest
+from gardu_worker.providers import sbatch_options
 from gardu_worker.providers.base import StartFailed, agent_options, output_tail
 from gardu_worker.providers.shells import run_locally, run_over_ssh
 
@@ -30,16 +30,8 @@ class SlurmProvider:
     def create(self, request: ProviderRequest) -> None:
         if self._states(request.machine):
             return
-        job, name = request.job, request.machine.id
-        options = [f"--gres={self._slurm['gres']}:{request.gpus_per_node}"]
-        if job and job.longest_seconds:
-            options.append(f"--time={math.ceil((job.longest_seconds + self._spare_seconds) / 60)}")
-        if self._spec["exclusive"] or (job and job.is_exclusive):
-            options.append("--exclusive")
-        if request.avoided_hosts:
-            options.append(f"--exclude={','.join(request.avoided_hosts)}")
-        options += self._slurm["options"]
-        options += [f"--job-name={name}", f"--nodes={len(request.names)}", "--ntasks-per-node=1"]
+        name, config = request.machine.id, self._run("scontrol show config")
+        options = sbatch_options.build(self._spec, request, self._spare_seconds, config)
         self._run(
             f"mkdir -p {_LOGS}\n"
             f"printf %s {shlex.quote(self._batch_script(request))} | "
@@ -87,11 +79,13 @@ trap : TERM
 GARDU_JOIN_TOKEN=$1 {shlex.join([self._slurm["gardu"], "agent", *options])} \\
   --name={prefix}"$SLURM_NODEID" --data-dir="$folder"
 """
+        # An exclusive allocation holds all of a machine's GPUs. The agent must see only its own.
+        gres = shlex.quote(sbatch_options.gres(self._spec, request))
         return f"""#!/bin/bash -l
 set -e
 {self._slurm["setup"]}
 export GARDU_JOIN_TOKENS={shlex.quote(" ".join(request.join_tokens))}
-exec srun --whole --export=ALL --kill-on-bad-exit=1 sh -c {shlex.quote(task)}
+exec srun --whole {gres} --export=ALL --kill-on-bad-exit=1 sh -c {shlex.quote(task)}
 """
 
     def _run(self, lines: str) -> str:

@@ -88,6 +88,8 @@ def _new_attempt(
         job.is_exclusive,
         job.terms.longest_seconds if job.runtime_left_seconds else None,
         job.spec.resume_from,
+        job.spec.millicpus,
+        job.spec.memory_mib,
     )
     node_ids = [share.node_id for share in gang]
     agents, boot_seconds = allocations.ensure_agents(tx, attempt_id, info, node_ids)
