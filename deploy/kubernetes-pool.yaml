@@ -1,4 +1,4 @@
-# A namespace for the pods of a `kubernetes` pool, and an account that may do nothing else.
+# A namespace for the pods of a `kubernetes` pool, and an account that may otherwise only look at nodes.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -21,7 +21,8 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: gardu-worker, namespace: gardu}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [create, list, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [create, list, patch, delete]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create, list, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -29,3 +30,26 @@ metadata: {name: gardu-worker, namespace: gardu}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: gardu-worker}
 subjects:
   - {kind: ServiceAccount, name: gardu-worker, namespace: gardu}
+---
+# For the machines' sizes and addresses, and to tell a lost machine from a silent pod.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: gardu-worker}
+rules:
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: gardu-worker}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gardu-worker}
+subjects:
+  - {kind: ServiceAccount, name: gardu-worker, namespace: gardu}
+---
+# A job's pod is cut off until the network has applied its attempt's own policy.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: gardu-jobs, namespace: gardu}
+spec:
+  podSelector:
+    matchExpressions: [{key: gardu/org, operator: Exists}]
+  policyTypes: [Ingress, Egress]

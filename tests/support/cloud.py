@@ -6,6 +6,7 @@ from gardu.spec.pool import PoolSpec
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.paging import PageRequest
 from gardu_server.fleet import node_admin, pools
+from gardu_server.fleet.pool_networks import Verdict
 from gardu_server.identity.permissions import SYSTEM
 from gardu_worker import providers
 from gardu_worker.providers.base import StartFailed
@@ -14,6 +15,7 @@ from tests.support.world import Node
 
 BLOCKS = {
     "command": {"command": {"program": "x"}},
+    "kubernetes": {"image": "pools/image"},
     "slurm": {},
     "manual": {"max_nodes": None},
 }
@@ -24,6 +26,8 @@ class Cloud:
         self.world, self.orders, self.booted = world, {}, {}
         self.boots_at_once, self.is_queued = True, False
         self.errors = {}  # By step: what it raises.
+        self.verdict = Verdict(None)
+        self.pods, self.outbound = {}, {}  # By machine.
         self.creates, self.room, self.setups = 0, 100, {}
         monkeypatch.setattr(providers, "build", lambda setup, _: self._seeing(setup))
 
@@ -70,11 +74,23 @@ class Cloud:
     def destroy(self, machine):
         self._fail("destroy")
         self.orders.pop(machine.id, None)
+        self.pods.pop(machine.id, None)
         for node in self.booted.pop(machine.id, ()):
             self.world.nodes.remove(node)
 
     def machines(self):
         return [order.machine for order in self.orders.values()]
+
+    def check_network(self, check_id):
+        self._fail("check_network")
+        return self.verdict
+
+    def set_outbound(self, policies):
+        self.outbound |= policies
+
+    def pod_times(self, machine):
+        self._fail("pod_times")
+        return self.pods.get(machine.id, [])
 
     def _seeing(self, setup):
         self.setups[setup.spec["name"]] = setup

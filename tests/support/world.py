@@ -280,6 +280,7 @@ class Node:
         self.hello.has_shared_dir = location.pop("has_shared_dir", True)
         self.hello.mount_id = location.pop("mount_id", None)
         self.hello.host = location.pop("host", None)
+        self.hello.missing_protections = location.pop("missing_protections", None)
         self.condition = Condition()
         self.credential = new_secret("node")
         token = (

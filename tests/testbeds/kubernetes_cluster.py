@@ -153,6 +153,7 @@ def _start_node(testbed):
         "oomScoreAdj": 0,
         "resolvConf": "",
         "nodeStatusUpdateFrequency": "1s",
+        "volumeStatsAggPeriod": "2s",  # A pod over its disk limit is noticed only after this.
         # A nearly full disk must cost neither pods nor images, which cannot be pulled again.
         "evictionHard": {"nodefs.available": "1Mi"},
         "imageGCHighThresholdPercent": 100,

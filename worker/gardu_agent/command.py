@@ -12,6 +12,7 @@ from gardu_agent.network import addresses
 from gardu_agent.network.attempt_network import AttemptNetwork
 from gardu_agent.runtimes.base import CommandSpec, NetworkMode, Runtime
 from gardu_agent.runtimes.isolation import IsolatingRuntime, cannot_run_a_job
+from gardu_agent.runtimes.pod import PodRuntime
 from gardu_agent.supervisor.client import Launch, Options, SupervisorClient, make_start_fifo
 from gardu_agent.supervisor.process_tree import first_process
 
@@ -34,6 +35,8 @@ class RuntimeCommand:
     async def create(self, job: Assignment, give_up: threading.Event) -> None:
         """Start process 1 of the container or sandbox, which then waits. None of the job runs."""
         runtime, spec = self._runtime, self.spec
+        if isinstance(runtime, PodRuntime):
+            runtime.name_nodes(job)
         if not isinstance(runtime, IsolatingRuntime):
             return
         if spec.network == NetworkMode.PRIVATE:

@@ -11,11 +11,12 @@ from gardu_agent.network.private import PrivateNetwork
 from gardu_agent.runtimes.base import NetworkMode, Runtime, Unusable
 from gardu_agent.runtimes.isolation import IsolatingRuntime, created_probe
 from gardu_agent.runtimes.limits_probe import enable_limits
+from gardu_agent.runtimes.pod import PodRuntime
 
 
 def find_missing(runtime: Runtime) -> list[MissingProtection]:
-    if runtime.is_single_use:  # Kubernetes gives them, and the server checks that it does.
-        return []
+    if isinstance(runtime, PodRuntime):
+        return runtime.missing_protections()
     if not isinstance(runtime, IsolatingRuntime):
         reason, fix = Message("agent.process_isolates_nothing"), Message("agent.use_isolation")
         return [MissingProtection(protection=one, reason=reason, fix=fix) for one in Protection]

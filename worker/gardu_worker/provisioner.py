@@ -5,25 +5,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import structlog
 
 from gardu.messages import Message, message_of
-from gardu.protocol.agent import CheckpointResult
+from gardu.protocol.agent import CheckpointResult, OutboundPolicy
 from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines
-from gardu_server.fleet import allocations, nodes, pools, provisioning, scaling
-from gardu_server.fleet.provisioning import ProviderRequest
+from gardu_server.fleet import allocations, nodes, pool_networks, pools, provisioning, scaling
+from gardu_server.fleet.provisioning import Machine, ProviderRequest
 from gardu_server.jobs.ending import repairs
+from gardu_server.jobs.reporting import pod_times
 from gardu_server.ops import org_data
 from gardu_server.ops.backup import recovery
 from gardu_server.storage import mounted_checkpoints
 from gardu_worker import local_pool, providers
-from gardu_worker.providers.base import Eraser, Provider, ProviderError, StartFailed
+from gardu_worker.providers.base import Eraser, PodProvider, Provider, ProviderError, StartFailed
 
 log = structlog.get_logger()
 
@@ -51,6 +52,28 @@ def advance_allocation(platform: Platform, allocation_id: str) -> None:
             _call_provider(platform, lease, request)
 
 
+def check_network(platform: Platform, name: str) -> None:
+    """Take a pool's check as far as it will go now. The outbox asks until it has a verdict."""
+    if not _may_manage(platform, name):
+        return
+    with _leased(platform, f"network:{name}") as lease:
+        with platform.write() as tx:
+            check_id = pool_networks.pending_check(tx, name) if lease else None
+        if check_id is None:
+            return
+        errors: list[ProviderError] = []
+        verdict = _call(platform, name, lambda p: _for_pods(p).check_network(check_id), errors)
+        with platform.write() as tx:
+            if verdict:
+                pool_networks.record_verdict(tx, name, check_id, verdict)
+            elif errors:
+                failure = Message("fleet.network_check_failed", problem=message_of(errors[0]))
+                pools.record_error(tx, name, failure)
+        if verdict or (errors and isinstance(errors[0], StartFailed)):
+            # If this fails, the next try or the sweep deletes them.
+            _call(platform, name, methodcaller("destroy", Machine(check_id, {})), errors)
+
+
 def sweep(platform: Platform, name: str) -> None:
     """End what this installation made and has lost track of."""
     if not _may_manage(platform, name):
@@ -74,11 +97,25 @@ def sweep(platform: Platform, name: str) -> None:
                 _call(platform, name, methodcaller("destroy", machine), errors)
         _erase_files(platform, name, errors)
         _delete_checkpoints(platform, name, errors)
+        applied = _set_outbound(platform, name, errors)
         with platform.write() as tx:
             if errors:
                 failure = Message("fleet.sweep_failed", problem=message_of(errors[0]))
                 pools.record_error(tx, name, failure)
             scaling.record_sweep(tx, name, is_clean=not errors)
+            provisioning.record_outbound(tx, name, applied)
+
+
+def _set_outbound(
+    platform: Platform, pool: str, errors: list[ProviderError]
+) -> dict[str, OutboundPolicy | None]:
+    """Return what each running gang has now, or None where that is not known."""
+    with platform.read() as tx:
+        policies = provisioning.outbound_policies(tx, pool)
+    earlier_errors = len(errors)
+    if policies:
+        _call(platform, pool, lambda provider: _for_pods(provider).set_outbound(policies), errors)
+    return dict.fromkeys(policies) if len(errors) > earlier_errors else {**policies}
 
 
 def _erase_files(platform: Platform, pool: str, errors: list[ProviderError]) -> None:
@@ -126,14 +163,36 @@ def _call_provider(platform: Platform, lease: Lease, request: ProviderRequest) -
     if request.step == "destroy":
         repairs.leave_unfit_nodes(platform)  # While the rows still say why.
     errors: list[ProviderError] = []
-    subject = request.machine if request.step == "destroy" else request
-    is_queued = bool(_call(platform, request.pool, methodcaller(request.step, subject), errors))
+    is_queued = bool(_call(platform, request.pool, partial(_take_step, platform, request), errors))
     error = errors[0] if errors else None
     if error:
         log.warning("a provider failed", pool=request.pool, step=request.step, error=str(error))
     with platform.write() as tx:
         if lease.take(tx):
             _record(tx, request, is_queued, error)
+
+
+def _take_step(platform: Platform, request: ProviderRequest, provider: Provider) -> bool:
+    """Return whether the machine is still queued for capacity."""
+    if request.step == "create":
+        provider.create(request)
+        return False
+    _record_pod_times(platform, request, provider)  # Before the pods, and their times, are gone.
+    if request.step == "destroy":
+        provider.destroy(request.machine)
+        _record_pod_times(platform, request, provider)
+    return request.step == "check" and provider.check(request)
+
+
+def _record_pod_times(platform: Platform, request: ProviderRequest, provider: Provider) -> None:
+    if attempt_id := request.timed_attempt_id:
+        pods = _for_pods(provider).pod_times(request.machine)
+        with platform.write() as tx:
+            pod_times.record(tx, attempt_id, pods, are_to_be_deleted=request.step == "destroy")
+
+
+def _for_pods(provider: Provider) -> PodProvider:
+    return cast(PodProvider, provider)
 
 
 def _record(tx: Tx, request: ProviderRequest, is_queued: bool, error: ProviderError | None) -> None:
@@ -147,9 +206,10 @@ def _record(tx: Tx, request: ProviderRequest, is_queued: bool, error: ProviderEr
         pools.record_error(tx, request.pool, message_of(error), request.names[0])
     elif request.step == "create":
         provisioning.record_created(tx, allocation_id)
+        provisioning.record_outbound(tx, request.pool, {allocation_id: request.outbound})
     elif request.step == "check":
         provisioning.record_waiting(tx, allocation_id, is_queued)
-    else:
+    elif request.step == "destroy":
         provisioning.record_destroyed(tx, allocation_id)
 
 

@@ -17,4 +17,5 @@ TASKS: dict[str, Callable[[Platform, str], None]] = {
     outbox.LAUNCH_ATTEMPT: launch_attempt,
     outbox.ADVANCE_ALLOCATION: provisioner.advance_allocation,
     outbox.SWEEP_POOL: provisioner.sweep,
+    outbox.CHECK_NETWORK: provisioner.check_network,
 }

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu_server.core.platform import Tx
@@ -11,6 +11,7 @@ from gardu_server.core.tables import Key, Table
 LAUNCH_ATTEMPT = "gardu.launch_attempt"
 ADVANCE_ALLOCATION = "gardu.tend_allocation"
 SWEEP_POOL = "gardu.sweep_pool"
+CHECK_NETWORK = "gardu.check_network"
 
 _FIRST_RESEND_SECONDS = 2
 _LONGEST_RESEND_SECONDS = 30
@@ -33,6 +34,19 @@ def enqueue(tx: Tx, task: str, subject_id: str) -> None:
 
 def finish(tx: Tx, task: str, subject_id: str) -> None:
     tx.change(delete(OutboxTask).filter_by(task=task, subject_id=subject_id))
+
+
+def restart(tx: Tx, task: str, subject_id: str) -> None:
+    """Send it now, with no backoff from earlier tries."""
+    finish(tx, task, subject_id)
+    enqueue(tx, task, subject_id)
+
+
+def repeat_soon(tx: Tx, task: str, subject_id: str) -> None:
+    """For a task that keeps watch, and so is not late."""
+    due_at = tx.now + timedelta(seconds=_FIRST_RESEND_SECONDS)
+    row = update(OutboxTask).filter_by(task=task, subject_id=subject_id)
+    tx.change(row.values(resends=0, due_at=due_at))
 
 
 def resent(tx: Tx) -> int:

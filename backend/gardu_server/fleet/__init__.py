@@ -10,6 +10,7 @@ PUBLIC_MODULES = (
     "node_admin",
     "nodes",
     "outbound",
+    "pool_networks",
     "pools",
     "provisioning",
     "routes",

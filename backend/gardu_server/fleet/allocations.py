@@ -31,6 +31,7 @@ class JobInfo(NamedTuple):
     resume_from: str | None = None
     millicpus: int | None = None  # For each node, as is the memory.
     memory_mib: int | None = None
+    max_mbit_per_s: int | None = None
 
 
 class Agent(NamedTuple):
@@ -80,9 +81,13 @@ def end(tx: Tx, allocation_id: str) -> None:
         _enqueue(tx, allocation)
 
 
-def end_gang(tx: Tx, attempt_id: str) -> None:
-    if allocation_id := tx.scalar(select(Node.allocation_id).filter_by(attempt_id=attempt_id)):
+def end_gang(tx: Tx, attempt_id: str) -> bool:
+    """Return False if it is ending already."""
+    live = select(Node.allocation_id).filter_by(attempt_id=attempt_id)
+    allocation_id = tx.scalar(live.where(Node.state != NodeState.STOPPING))
+    if allocation_id:
         end(tx, allocation_id)
+    return allocation_id is not None
 
 
 def end_soon(tx: Tx, node_ids: Sequence[str]) -> None:
@@ -96,15 +101,16 @@ def strays_among(tx: Tx, names: Sequence[str]) -> set[str]:
     """Those that this installation made and has no row for."""
     mark = tx.scalar(select(Installation.mark))
     ours = {name for name in names if re.fullmatch(f"gardu-{mark}-[0-9a-f]{{10}}", name)}
-    return ours - set(tx.scalars(select(Allocation.id)))
+    known = select(Allocation.id).union(select(Pool.network_check_id))
+    return ours - set(tx.scalars(known))
+
+
+def new_machine_id(tx: Tx) -> str:
+    return f"gardu-{tx.get_one(Installation, 1).mark}-{secrets.token_hex(5)}"
 
 
 def _new(tx: Tx, pool: str | None, job: JobInfo | None) -> Allocation:
-    allocation = Allocation(
-        id=f"gardu-{tx.get_one(Installation, 1).mark}-{secrets.token_hex(5)}",
-        pool=pool,
-        job=job and job._asdict(),
-    )
+    allocation = Allocation(id=new_machine_id(tx), pool=pool, job=job and job._asdict())
     restart(tx, allocation)
     tx.add(allocation)
     tx.flush()
@@ -134,5 +140,4 @@ def _new_gang(tx: Tx, attempt_id: str, job: JobInfo, placeholders: Sequence[Node
 
 
 def _enqueue(tx: Tx, allocation: Allocation) -> None:
-    outbox.finish(tx, outbox.ADVANCE_ALLOCATION, allocation.id)  # Resets the backoff.
-    outbox.enqueue(tx, outbox.ADVANCE_ALLOCATION, allocation.id)
+    outbox.restart(tx, outbox.ADVANCE_ALLOCATION, allocation.id)

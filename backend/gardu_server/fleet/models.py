@@ -1,7 +1,7 @@
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, false
+from sqlalchemy import JSON, ForeignKey, Index, LargeBinary, false, true
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu.messages import Message
@@ -90,6 +90,11 @@ class Pool(Table):
     is_for_first_org: Mapped[bool] = mapped_column(default=False, server_default=false())
     first_org_id: Mapped[str | None]
 
+    # On Kubernetes: whether its network enforces policies.
+    is_network_checked: Mapped[bool] = mapped_column(default=False, server_default=false())
+    network_problem: Mapped[Message | None]
+    network_check_id: Mapped[str | None]  # Names the pods of a check that is under way.
+
     # The machines that Kubernetes or Slurm must avoid, each with its fault's message.
     cordoned_hosts: Mapped[Json] = mapped_column(default=dict)
     failures: Mapped[int] = mapped_column(default=0)  # Since a machine last came up.
@@ -126,6 +131,17 @@ class Allocation(Table):
     has_been_up: Mapped[bool] = mapped_column(default=False)
     failure_code: Mapped[str | None]
     failure_message: Mapped[Message | None]
+    # Its pods may exist. One that an earlier release made was never kept waiting.
+    is_admitted: Mapped[bool] = mapped_column(default=False, server_default=true())
+
+    @property
+    def org_id(self) -> str | None:
+        return self.job["org_id"] if self.job else None
+
+    @property
+    def runs_own_image(self) -> bool:
+        """Then its agents are the customer's programs, and nothing that they say is trusted."""
+        return bool(self.job and self.job["image"])
 
 
 class Installation(Table):

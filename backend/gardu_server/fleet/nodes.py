@@ -172,7 +172,7 @@ def _record_protections(node: Node, hello: Hello) -> None:
     given: set[Protection] = set()  # By the agent itself. In a pod, Kubernetes gives them.
     if missing is not None and hello.runtime in ("container", "sandbox"):
         given = set(Protection) - {one.protection for one in missing}
-    node.has_network = Protection.NETWORK in given
+    node.has_network = Protection.NETWORK in given or (hello.runtime == "pod" and missing == [])
     node.has_gang_network = Protection.GANG_NETWORK in given
     node.allocatable_millicpus = round(allocatable.cpus * 1000) if allocatable else None
     node.allocatable_memory_mib = allocatable.memory_mib if allocatable else None
@@ -240,6 +240,10 @@ def mount_of_pool(pool: str) -> str:
 
 def is_ready(tx: Tx, node_id: str) -> bool:
     return tx.scalar(select(Node.state).filter_by(id=node_id)) == NodeState.READY
+
+
+def is_pod(tx: Tx, node_id: str) -> bool:
+    return tx.scalar(select(Node.runtime).filter_by(id=node_id)) == "pod"
 
 
 def is_rented(tx: Tx, node_id: str) -> bool:

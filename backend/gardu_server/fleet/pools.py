@@ -18,7 +18,7 @@ from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.translation import translate
-from gardu_server.fleet import allocations, node_admin, nodes
+from gardu_server.fleet import allocations, node_admin, nodes, pool_networks
 from gardu_server.fleet.models import Allocation, Installation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 from gardu_server.identity import audit
@@ -62,6 +62,7 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     _refuse_unsafe_change(pool, members, stored)
     _set_credentials(tx, pool, spec, stored)
     has_moved = pool.spec.get("fabric") != spec.fabric
+    earlier_spec = pool.spec
     pool.spec, pool.image, pool.min_nodes = stored, spec.image, spec.min_nodes
     pool.idle_seconds, pool.allowed_destinations = spec.idle_timeout, spec.allowed_destinations
     pool.boot_seconds = spec.boot_timeout or _BOOT_SECONDS.get(spec.provider, 900)
@@ -76,6 +77,9 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
             node.fabric = fabric_of(pool)
         if node.state == NodeState.STANDBY:
             expect_runtime(pool, node)
+    if spec.kubernetes:
+        pool_networks.start_check(tx, pool, earlier_spec)
+        pool.sweep_due_at = tx.now  # It brings running attempts' policies up to date.
     details = {"spec": stored, "credentials": sorted(spec.credentials or ())}
     audit.record(tx, caller.actor, "pool.applied", None, pool.name, **details)
     return _view(tx, pool)
@@ -139,7 +143,7 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Pool:
     if name == LOCAL:
         raise Conflict(Message("fleet.local_pool_fixed"))
     pool.deleted_at, pool.min_nodes = pool.deleted_at or tx.now, 0
-    pool.sweep_due_at = tx.now
+    pool.sweep_due_at, pool.network_check_id = tx.now, None
     for node in nodes.lock(tx, Node.pool == name):
         if node.machine is None:
             node.pool = None  # It joined by hand, and stays in the fleet.
@@ -281,11 +285,13 @@ def _set_members(
 def _view(tx: Tx, pool: Pool) -> answers.Pool:
     members = tx.scalars(select(Node).filter_by(pool=pool.name, attempt_id=None)).all()
     shown = node_admin.views(tx, members)
+    network_problem = pool_networks.problem_of(pool)
     derived = {
         "is_being_deleted": pool.deleted_at is not None,
         "nodes_by_state": Counter(node.state for node in shown),
         "gpus_in_use": sum(node.gpus_in_use for node in shown),
         "last_error": pool.last_error and translate(pool.last_error),
+        "network_problem": network_problem and translate(network_problem),
         "cordoned_hosts": {
             # Release 0.1.0 stored English.
             host: fault if isinstance(fault, str) else translate(Message.from_json(fault))

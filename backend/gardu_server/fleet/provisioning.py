@@ -1,17 +1,18 @@
 """What to ask a provider next, for an allocation or an erasure, and how to record its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
 import structlog
 from sqlalchemy import delete, select, update
 
 from gardu.messages import Message
+from gardu.protocol.agent import OutboundPolicy
 from gardu_server.core import bus, outbox
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import allocations, joining, nodes, pools
+from gardu_server.fleet import allocations, joining, nodes, outbound, pool_networks, pools
 from gardu_server.fleet.allocations import JobInfo
 from gardu_server.fleet.models import Allocation, Node, Pool, PoolFiles
 from gardu_server.fleet.nodes import AllocationState, NodeState
@@ -22,11 +23,13 @@ IMAGE_ERROR = "image_error"
 UNSCHEDULABLE = "unschedulable"
 # Why Kubernetes may end a running pod, and the resource that the job has then used up.
 CAUSED_BY_JOB = "out_of_memory", "disk_full"
+KILL_SECONDS = 2  # From a pod's deletion to SIGKILL. The kubelet allows no less.
 
 # A machine that cannot be ended in this time is left to the sweep. A rented one keeps its place
 # for longer, or a pool would rent ever more beside those that it cannot end.
 _END_TIMEOUT, _RENTED_END_TIMEOUT = timedelta(minutes=10), timedelta(days=1)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 10, 600
+_OUTBOUND_RETRY = timedelta(seconds=5)
 log = structlog.get_logger()
 
 _SHARED_CLAIM = ""  # In place of a host.
@@ -41,9 +44,22 @@ class Machine(NamedTuple):
     details: dict[str, Any]
 
 
+class PodTimes(NamedTuple):
+    """What Kubernetes says of a pod's container, by the clock of the pod's machine."""
+
+    started_at: datetime | None
+    finished_at: datetime | None
+    is_running: bool
+    is_deleted: bool = False
+    is_disrupted: bool = False  # Its machine is lost, or the cluster has evicted it.
+
+
+_Step = Literal["create", "check", "watch", "destroy"]
+
+
 @dataclass(frozen=True)
 class ProviderRequest:
-    step: Literal["create", "check", "destroy"]
+    step: _Step
     pool: str
     machine: Machine
     names: list[str]  # Of its nodes, by rank.
@@ -53,6 +69,9 @@ class ProviderRequest:
     join_tokens: list[str] = field(default_factory=list, repr=False)
     avoided_hosts: list[str] = field(default_factory=list)
     has_been_up: bool = False
+    outbound: OutboundPolicy = field(default_factory=OutboundPolicy)
+    is_network_open: bool = False  # The pool's network ignores policies.
+    timed_attempt_id: str | None = None  # If that is billed by its pods' times.
 
 
 class _Locked(NamedTuple):
@@ -73,7 +92,17 @@ def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
         return None
     pool, allocation, members = locked
     _advance(tx, pool, allocation, members)
-    if allocation.state == AllocationState.UP:
+    if allocation.state == AllocationState.CREATING:
+        if pool.network_problem and not _outbound_policy(tx, pool, allocation).is_enabled:
+            record_failure(tx, allocation_id, UNSCHEDULABLE, Message("fleet.cannot_block_outbound"))
+            return next_request(tx, allocation_id)
+        allocation.is_admitted = pool_networks.admits(tx, pool, allocation)
+        if not allocation.is_admitted:
+            record_waiting(tx, allocation_id, is_queued=True)
+            return None
+    if allocation.runs_own_image and allocation.state != AllocationState.ENDING:
+        outbox.repeat_soon(tx, outbox.ADVANCE_ALLOCATION, allocation_id)
+    elif allocation.state == AllocationState.UP:
         outbox.finish(tx, outbox.ADVANCE_ALLOCATION, allocation_id)
         return None
     age = tx.now - allocation.since
@@ -83,12 +112,14 @@ def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
         record_destroyed(tx, allocation_id)
         return next_request(tx, allocation_id)
     tokens = []
-    step: Literal["create", "check", "destroy"] = "destroy"
+    step: _Step = "destroy"
     if allocation.state == AllocationState.CREATING:
         step = "create"
         tokens = [joining.token_for(tx, node, pool.boot_seconds) for node in members]
     elif allocation.state == AllocationState.BOOTING:
         step = "check"
+    elif allocation.state == AllocationState.UP:
+        step = "watch"
     return ProviderRequest(
         step,
         pool.name,
@@ -100,7 +131,37 @@ def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
         tokens,
         sorted(_cordoned_hosts(tx, pool)) if pool.is_single_use else [],
         allocation.has_been_up,
+        _outbound_policy(tx, pool, allocation),
+        pool.network_problem is not None,
+        members[0].attempt_id if allocation.runs_own_image else None,
     )
+
+
+def outbound_policies(tx: Tx, name: str) -> dict[str, OutboundPolicy]:
+    """Of the pool's gangs that have pods, by allocation."""
+    pool = tx.get(Pool, name)
+    if pool is None or pool.provider != "kubernetes":
+        return {}
+    states = AllocationState.BOOTING, AllocationState.UP
+    live = tx.scalars(select(Allocation).filter_by(pool=name).where(Allocation.state.in_(states)))
+    return {each.id: _outbound_policy(tx, pool, each) for each in live.all()}
+
+
+def record_outbound(tx: Tx, name: str, applied: Mapping[str, OutboundPolicy | None]) -> None:
+    """Sweep again soon if a policy has changed meanwhile, or could not be applied."""
+    wanted = outbound_policies(tx, name) if applied else {}
+    is_stale = any(wanted.get(id_, policy) != policy for id_, policy in applied.items())
+    if is_stale and (pool := pools.lock(tx, name)):
+        pool.sweep_due_at = min(pool.sweep_due_at, tx.now + _OUTBOUND_RETRY)
+
+
+def _outbound_policy(tx: Tx, pool: Pool, allocation: Allocation) -> OutboundPolicy:
+    if pool.provider != "kubernetes" or allocation.job is None:
+        return OutboundPolicy()
+    job = JobInfo(**allocation.job)
+    policy = outbound.policy_on_pool(tx, job.org_id, pool.name)
+    policy.max_mbit_per_s = job.max_mbit_per_s or policy.max_mbit_per_s
+    return policy
 
 
 def _advance(tx: Tx, pool: Pool, allocation: Allocation, members: Sequence[Node]) -> None:
@@ -124,13 +185,13 @@ def _advance(tx: Tx, pool: Pool, allocation: Allocation, members: Sequence[Node]
 def record_created(tx: Tx, allocation_id: str) -> None:
     locked = _lock(tx, allocation_id)
     if locked and locked.allocation.state == AllocationState.CREATING:
-        locked.allocation.state = AllocationState.BOOTING
+        locked.allocation.state, locked.allocation.failure_code = AllocationState.BOOTING, None
 
 
 def record_waiting(tx: Tx, allocation_id: str, is_queued: bool) -> None:
     """If its time runs out in the provider's own queue, that is no fault of anybody's."""
     locked = _lock(tx, allocation_id)
-    if locked and locked.allocation.state == AllocationState.BOOTING:
+    if locked and locked.allocation.state in (AllocationState.CREATING, AllocationState.BOOTING):
         locked.allocation.failure_code = NO_CAPACITY if is_queued else None
 
 
@@ -174,19 +235,19 @@ def record_destroyed(tx: Tx, allocation_id: str) -> None:
             node.is_cordoned = node.is_draining = False
     tx.flush()
     tx.delete(allocation)
+    if pool.network_problem:
+        pool_networks.wake_waiting(tx, pool)
     tx.wake(bus.SCHEDULER)
 
 
 def _cordoned_hosts(tx: Tx, pool: Pool) -> dict[str, Any]:
     """A single-use node goes with its attempt, so its fault passes to the machine under it."""
-    faulty = select(Node.host, Node.fault, Allocation.job, Allocation.has_been_up)
-    faulty = faulty.outerjoin_from(Node, Allocation)
+    faulty = select(Node.host, Node.fault, Allocation.job).outerjoin_from(Node, Allocation)
     faulty = faulty.where(Node.pool == pool.name, Node.fault.is_not(None))
     hosts = dict(pool.cordoned_hosts)
-    for host, fault, job, has_been_up in tx.execute(faulty):
-        # Where CUDA never started in a customer's own image, the image may be the cause.
-        may_be_the_image = job and job["image"] and not has_been_up
-        if host and fault and not may_be_the_image:
+    for host, fault, job in tx.execute(faulty):
+        # An agent in a customer's own image could otherwise cordon every machine.
+        if host and fault and not (job and job["image"]):
             hosts[host] = fault.to_json()
     return hosts
 

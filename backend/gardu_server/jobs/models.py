@@ -175,6 +175,12 @@ class Attempt(Table):
     ended_at: Mapped[datetime | None]
     closed_at: Mapped[datetime | None] = mapped_column(index=True)
 
+    # Where it is billed by what Kubernetes saw. See `reporting/pod_times.py`.
+    pods_ms: Mapped[int | None]  # None for any other attempt.
+    pods_seen_at: Mapped[datetime | None]
+    pods_deleted_at: Mapped[datetime | None]
+    is_disrupted: Mapped[bool] = mapped_column(default=False, server_default=false())
+
     # Why it is being stopped, or how it ended.
     reason_code: Mapped[str | None]
     reason_message: Mapped[Message | None]
@@ -206,6 +212,18 @@ class Attempt(Table):
         if unended:
             return min(node.elapsed_ms for node in unended)
         return max(node.elapsed_ms for node in self.nodes)
+
+    @property
+    def is_timed_by_pods(self) -> bool:
+        return self.pods_ms is not None
+
+    @property
+    def billed_ms(self) -> int:
+        return self.heard_ms if self.pods_ms is None else self.pods_ms
+
+    @property
+    def has_exited(self) -> bool:
+        return all(node.phase >= Phase.EXITED for node in self.nodes)
 
     @property
     def milestones(self) -> Milestones:

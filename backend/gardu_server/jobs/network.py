@@ -9,7 +9,7 @@ from gardu.messages import Message
 from gardu_server.core import bus
 from gardu_server.core.errors import Conflict
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import outbound
+from gardu_server.fleet import nodes, outbound, pool_networks
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import (
     Caller,
@@ -52,7 +52,9 @@ def cap_job(tx: Tx, caller: Caller, job_id: str, mbit_per_s: int | None) -> answ
     job = get_locked(tx, Job, Message("jobs.noun_job"), job_id)
     for attempt in _open_attempts(tx, job.org_id):
         if attempt.job_id == job_id:
-            if mbit_per_s and not attempt.has_private_network:
+            # A pod keeps the rate that it was made with.
+            is_in_pods = nodes.is_pod(tx, attempt.nodes[0].agent_id)
+            if mbit_per_s and (is_in_pods or not attempt.has_private_network):
                 raise Conflict(Message("jobs.outbound_cannot_change", job_id=job_id))
             attempts.wake_agents(tx, attempt)
     change = {"before": job.max_mbit_per_s, "after": mbit_per_s}
@@ -84,6 +86,7 @@ def _change(tx: Tx, org_id: str, **changes: object) -> answers.NetworkSettings:
     outbound.store(tx, org_id, settings)
     for attempt in _open_attempts(tx, org_id):
         attempts.wake_agents(tx, attempt)
+    pool_networks.update_policies(tx)
     tx.wake(bus.SCHEDULER)
     return settings
 

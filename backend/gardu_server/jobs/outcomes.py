@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from gardu.messages import Message
+from gardu.messages import Message, sentences
 from gardu.protocol.agent import Failure
 from gardu_server.fleet import provisioning
 from gardu_server.jobs.models import AttemptNode
@@ -64,7 +64,7 @@ def not_provided(node: AttemptNode, code: str, detail: Message) -> Outcome:
         return Outcome(code, Message("jobs.cluster_refuses", detail=detail), Blame.NOBODY)
     if code in provisioning.CAUSED_BY_JOB:
         message = Message(f"jobs.used_up_{code}", node=node.node_name)
-        return Outcome(code, message, Blame.JOB, grace_seconds=0)
+        return Outcome(code, sentences(message, detail), Blame.JOB, grace_seconds=0)
     if code == provisioning.NO_CAPACITY:
         return Outcome(code, Message("jobs.provider_full"), Blame.TERMS)
     return platform_fault(code, Message("jobs.node_not_up", node=node.node_name), node.node_id)

@@ -164,7 +164,7 @@ def list_pools(as_json: AsJson = False) -> None:
     show_list(
         connect().admin.pools(),
         as_json,
-        "name provider type nodes in_use=gpus_in_use last_error",
+        "name provider type nodes in_use=gpus_in_use last_error network_problem",
         type=lambda pool: pool.spec.get("gpu_type"),
         nodes=_sizes,
         last_error=lambda p: p.last_error and f"{local_time(p.last_error_at)}: {p.last_error}",

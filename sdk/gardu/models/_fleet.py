@@ -61,6 +61,9 @@ class Pool(Answer):
     nodes_by_state: dict[str, int]
     gpus_in_use: int
     cordoned_hosts: dict[str, str] = Field(description="Of Kubernetes or Slurm, with the fault.")
+    network_problem: str | None = Field(
+        None, description="Why a Kubernetes pool does not keep jobs apart, and how to fix that."
+    )
     last_error: str | None
     last_error_at: datetime | None
 

@@ -336,6 +336,7 @@ class Assignment(BaseModel):
     memory_mib: int | None = None
     # Sent until the command has started, to a gang whose nodes all have that protection.
     gang_network: GangNetwork | None = None
+    node_addresses: list[str] = []  # By rank. Sent for as long, to pods, which name them.
     outbound: OutboundPolicy = OutboundPolicy()
     rdma_pkey: int | None = None  # The organisation's InfiniBand partition.
 

@@ -1,5 +1,6 @@
 """A pool, as its operator describes it. See docs/operators/fleet.md."""
 
+import ipaddress
 import re
 from typing import Annotated, Literal, Self
 
@@ -54,6 +55,14 @@ def _host_key(line: str) -> str:
     raise ValueError(Message("spec.host_key"))
 
 
+def _ip_address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text))
+    except ValueError:
+        raise ValueError(Message("spec.not_an_ip_address", text=text)) from None
+
+
+_Address = Annotated[Note, AfterValidator(_ip_address)]
 _Path = Annotated[Note, AfterValidator(_absolute)]
 _Url = Annotated[Note, AfterValidator(checked_url)]
 _Long = Annotated[Text, Field(max_length=16_384)]
@@ -107,6 +116,12 @@ class Command(Install):
     timeout: Period = Field(300, description="How long a program may take.")
 
 
+class ServerPods(Input):
+    namespace: Slug = Field(description="Their namespace.")
+    labels: dict[Note, Note] = Field(min_length=1, description="Labels that they all have.")
+    port: Annotated[Count, Field(ge=1, le=65535)] = Field(8470, description="The pods' own port.")
+
+
 class Kubernetes(Input):
     url: _Url | None = Field(None, description="By default, the cluster that the worker runs in.")
     ca_certificate: _Long | None = Field(None, description="The cluster's CA certificate.")
@@ -114,10 +129,17 @@ class Kubernetes(Input):
     gpu_resource: Name = Field("nvidia.com/gpu", description="The resource name of a GPU.")
     cpus_per_gpu: PositiveCount | None = Field(None, description="CPUs to request for each GPU.")
     memory_gib_per_gpu: PositiveCount | None = Field(None, description="Memory for each GPU.")
+    disk_gib_per_gpu: PositiveCount | None = Field(None, description="Scratch disk for each GPU.")
     node_selector: dict[Note, Note] = Field({}, description="Labels that a node must have.")
     extra_resources: dict[Note, Note] = Field({}, description="More for each pod, such as RDMA.")
     runtime_class: Name | None = Field(None, description="The pods' RuntimeClass.")
     host_network: bool = Field(False, description="Run pods on the host's network.")
+    server_pods: ServerPods | None = Field(
+        None, description="The pods behind server_url, if they are in this cluster."
+    )
+    dns_servers: Annotated[list[_Address], Field(max_length=16), BeforeValidator(listed)] = Field(
+        [], description="The addresses of the pods' DNS servers, if they are not kube-dns's pods."
+    )
     pull_secrets: _Notes = Field([], description="Kubernetes secrets for pulling images.")
     shared_claim: Name | None = Field(None, description="A volume claim that all pods can mount.")
     gang_timeout: Period = Field(60, description="How long a job's pods may take to be placed.")

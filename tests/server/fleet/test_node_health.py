@@ -6,7 +6,6 @@ from gardu.protocol.agent import Condition, SelfTest
 from gardu_server.billing import prices
 from gardu_server.fleet import node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
-from tests.support.cloud import BLOCKS
 from tests.support.world import Node
 
 
@@ -106,9 +105,8 @@ def test_an_engine_is_kept_off_a_faulty_machine_until_it_is_resumed(cloud):
 
 @pytest.mark.parametrize(("image", "cordoned"), [(None, ["Node7"]), ("own/image", [])])
 def test_a_pod_in_which_cuda_never_starts_blames_its_host_only_in_the_pools_image(
-    cloud, monkeypatch, image, cordoned
+    cloud, image, cordoned
 ):
-    monkeypatch.setitem(BLOCKS, "kubernetes", {"image": "pools/image"})
     cloud.pool("kubernetes", kubernetes={"customer_images": True})
     cloud.boots_at_once, customer, world = False, cloud.world.customer(), cloud.world
     job = customer.start(image=image)

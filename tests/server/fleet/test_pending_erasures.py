@@ -5,13 +5,13 @@ from datetime import timedelta
 from gardu_server.fleet import provisioning
 from gardu_server.ops import org_data
 from gardu_worker.providers.base import ProviderError
-from tests.support import cloud as scripted
 
 
-def test_the_sweep_asks_until_the_claim_and_each_host_are_erased(cloud, monkeypatch):
-    monkeypatch.setitem(scripted.BLOCKS, "kubernetes", {"kubernetes": {"shared_claim": "shared"}})
+def test_the_sweep_asks_until_the_claim_and_each_host_are_erased(cloud):
     world, cloud.boots_at_once = cloud.world, False
-    cloud.pool("kubernetes", image="job", cache_dir="/cache", idle_timeout=600)
+    cloud.pool(
+        "kubernetes", kubernetes={"shared_claim": "shared"}, cache_dir="/cache", idle_timeout=600
+    )
     customer, asked, answers = world.customer(), [], [ProviderError("full"), False, True, True]
     job_id = customer.start()
     cloud.boot(host="gpu-7")

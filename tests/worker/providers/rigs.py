@@ -190,6 +190,7 @@ class KubernetesRig(Rig):
         block = {"url": os.environ["TEST_KUBERNETES_URL"], "host_network": True}
         block["ca_certificate"] = Path(os.environ["TEST_KUBERNETES_CA_FILE"]).read_text()
         block["shared_claim"] = "shared"
+        block["extra_resources"] = {"cpu": "900m"}  # One GPU's share of this machine is too slow.
         keys = {"gpus_per_node": 8, "image": os.environ["TEST_JOB_IMAGE"], "kubernetes": block}
         return keys | {"credentials": self.credentials}
 

@@ -19,7 +19,7 @@ class Site(Embedded):
         self.rig = rig
 
     def provider(self, spec):
-        spec = PoolSpec(**spec, server_url=self.url)
+        spec = PoolSpec(**{"server_url": self.url} | spec)
         stored = spec.model_dump(exclude={"credentials"}, exclude_none=True)
         setup = ProviderConfig(spec.provider, stored, spec.credentials or {})
         return providers.build(setup, Settings(**self.rig.server_env))

@@ -206,7 +206,8 @@ def test_a_gang_that_is_partly_placed_is_released_and_waits(site):
 
     first = eventually(lambda: len(found := pods()) == 2 and found)
     limits = [pod["spec"]["containers"][0]["resources"]["limits"] for pod in first]
-    assert limits == [{"nvidia.com/gpu": "5"}] * 2
+    assert [limit.pop("nvidia.com/gpu") for limit in limits] == ["5", "5"]
+    assert limits[0].keys() == {"cpu", "memory", "ephemeral-storage"}
     eventually(lambda: client.job(job.id).attempts[0].reason)
     names = {pod["metadata"]["name"] for pod in first}
     eventually(lambda: not names & {pod["metadata"]["name"] for pod in pods()})

@@ -9,6 +9,7 @@ from gardu.protocol.agent import Failure
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.context import AttemptContext
 from gardu_agent.node import Node
+from gardu_agent.runtimes.pod import PodRuntime
 from gardu_agent.storage.file_tree import read_from
 from gardu_agent.storage.workspace import Workspace
 from gardu_agent.supervisor.client import Status, SupervisorClient
@@ -38,6 +39,9 @@ async def read_failure(
         is_isolated=context.node.runtime.is_isolated,
         failed_lines=workload.failed_lines() if status.exit_code else (),
     )
+    runtime, is_oom = context.node.runtime, failure and failure.code == "out_of_memory"
+    if failure and is_oom and status.saw_oom_kill and isinstance(runtime, PodRuntime):
+        failure = runtime.with_memory_limit(failure)
     runtime_failure = await clean_runtime(context, log_tail)
     if failure and not failure.platform_fault:
         return runtime_failure or failure

@@ -59,8 +59,9 @@ class Agent:
         """Run until SIGTERM or SIGINT, then stop the jobs gracefully. After SIGKILL they go on."""
         loop = asyncio.get_running_loop()
         loop.set_default_executor(ThreadPoolExecutor(_TRANSFER_THREADS))
+        delay_seconds = self._node.runtime.leaving_delay_seconds
         for number in (signal.SIGTERM, signal.SIGINT):
-            loop.add_signal_handler(number, self._leaving.set)
+            loop.add_signal_handler(number, loop.call_later, delay_seconds, self._leaving.set)
         await self._adopt_leftovers()
         await self._monitor.check_at_start()
         monitor = self._monitor

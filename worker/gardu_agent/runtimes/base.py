@@ -91,6 +91,7 @@ class Runtime:
     is_isolated = True
     hides_gpus = True  # From a command that is given none.
     is_single_use = False  # The node has no other job, and no service of its own.
+    leaving_delay_seconds = 0  # From the agent's SIGTERM until it acts on it.
 
     def __init__(self, exposed: Sequence[Path] = (), hidden: Sequence[Path] = ()) -> None:
         self._exposed, self._hidden = exposed, hidden

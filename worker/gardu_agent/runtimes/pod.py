@@ -3,9 +3,11 @@
 import os
 import shutil
 from collections.abc import Mapping
+from ipaddress import ip_address
 from pathlib import Path
 
 from gardu.messages import Message
+from gardu.protocol.agent import Assignment, Failure, MissingProtection, Protection
 from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Runtime, Unusable, as_user
 from gardu_agent.runtimes.process import argv_of
 from gardu_agent.supervisor.client import Launch
@@ -15,12 +17,35 @@ class PodRuntime(Runtime):
     name = "pod"
     hides_gpus = False
     is_single_use = True
+    # The kubelet kills a pod that is over its disk limit 2 seconds after SIGTERM. An agent that
+    # reported a shutdown meanwhile would have that refunded.
+    leaving_delay_seconds = 3
 
     def probe(self) -> None:
         if "KUBERNETES_SERVICE_HOST" not in os.environ:
             raise Unusable(Message("agent.not_in_a_pod"), Message("agent.choose_another_runtime"))
         if not (self.job_user and shutil.which("setpriv", path=SYSTEM_PATH)):
             raise Unusable(Message("agent.pod_needs_root"), Message("agent.build_the_job_image"))
+
+    def missing_protections(self) -> list[MissingProtection]:
+        """Kubernetes gives them, and the worker has tried whether its network does."""
+        if not os.environ.get("GARDU_POD_NETWORK_IS_OPEN"):
+            return []
+        reason, fix = Message("agent.pod_network_is_open"), Message("agent.see_the_pool")
+        lacking = Protection.NETWORK, Protection.GANG_NETWORK
+        return [MissingProtection(protection=one, reason=reason, fix=fix) for one in lacking]
+
+    def name_nodes(self, job: Assignment) -> None:
+        """The kubelet has made this file for the pod alone, also on the host's network."""
+        with open("/etc/hosts", "a") as hosts:
+            for rank, address in enumerate(job.node_addresses or ["127.0.0.1"]):
+                hosts.write(f"\n{ip_address(address)} node-{rank}\n")
+
+    def with_memory_limit(self, failure: Failure) -> Failure:
+        """For a process that the kernel has killed. Under cgroup v1 the agent outlives it."""
+        limit = os.environ.get("GARDU_POD_MEMORY_LIMIT")
+        message = Message("agent.over_pod_memory", limit=limit, failure=failure.message)
+        return failure.model_copy(update={"message": message}) if limit else failure
 
     def inherited(self, spec: CommandSpec) -> dict[str, str]:
         return {

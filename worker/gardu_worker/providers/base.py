@@ -3,8 +3,9 @@
 from typing import Any, Protocol, runtime_checkable
 
 from gardu.messages import Message, verbatim
-from gardu.protocol.agent import CPU_TYPE
-from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, ProviderRequest
+from gardu.protocol.agent import CPU_TYPE, OutboundPolicy
+from gardu_server.fleet.pool_networks import Verdict
+from gardu_server.fleet.provisioning import PROVISION_FAILED, Machine, PodTimes, ProviderRequest
 
 # Added to the `memory` that a job asks for, where its agent is inside the same limit.
 AGENT_MEMORY_MIB = 256
@@ -50,6 +51,19 @@ class Eraser(Protocol):
 
     def delete_checkpoints(self, org_id: str, job_id: str) -> bool:
         """One job's, from the shared storage. It is asked in the same way."""
+
+
+class PodProvider(Provider, Protocol):
+    """What Kubernetes does besides."""
+
+    def check_network(self, check_id: str) -> Verdict | None:
+        """None while its pods are at work. They are a machine with that id, for `destroy`."""
+
+    def set_outbound(self, policies: dict[str, OutboundPolicy]) -> None:
+        """Of running machines, by their ids."""
+
+    def pod_times(self, machine: Machine) -> list[PodTimes]:
+        """Of those of its pods that exist."""
 
 
 def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:

@@ -8,7 +8,10 @@ from gardu_worker.providers.base import agent_options
 
 _Json = dict[str, Any]
 
-LABEL, ERASER_LABEL = "gardu/machine", "gardu/erases"
+LABEL, ORG_LABEL, ERASER_LABEL = "gardu/machine", "gardu/org", "gardu/erases"
+# No machine has this image, so a container that names it waits until it is given another.
+HELD_IMAGE = "localhost/gardu-waits-for-its-gang:0"
+_SMALL = {"limits": {"cpu": "250m", "memory": "256Mi", "ephemeral-storage": "64Mi"}}
 _DATA_DIR, _SHARED_DIR = "/var/lib/gardu-agent", "/mnt/gardu"
 # The agent is root so that the job can be another user, who cannot read its credential.
 _CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID"]
@@ -21,7 +24,7 @@ _SECURITY_CONTEXT = {
 _FOLDERS_PER_POD = 5000  # Well within the size of a Kubernetes object.
 
 
-def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
+def build(spec: _Json, request: ProviderRequest, rank: int, limits: _Json) -> _Json:
     cluster, job = spec["kubernetes"], request.job
     own_image = job and job.image
     options = [f"--name={request.names[rank]}", f"--data-dir={_DATA_DIR}"]
@@ -49,7 +52,7 @@ def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
         own_part = {"path": f"{cache_dir}/{job.org_id}", "type": "DirectoryOrCreate"}
         volumes.append({"name": "cache", "hostPath": own_part})
         mounts.append({"name": "cache", "mountPath": cache_dir})
-    container = {
+    container: _Json = {
         "name": "agent",
         "image": own_image or spec["image"],
         # Always, or a customer could name another's private image that is on the node.
@@ -57,12 +60,14 @@ def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
         "command": ["gardu", "agent", *(option.replace("$", "$$") for option in options)],
         "env": [
             {"name": "GARDU_JOIN_TOKEN", "value": request.join_tokens[rank]},
+            {"name": "GARDU_POD_MEMORY_LIMIT", "value": limits["memory"]},
+            {"name": "GARDU_POD_NETWORK_IS_OPEN", "value": "1" if request.is_network_open else ""},
             {
                 "name": "GARDU_ENGINE_HOST",
                 "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}},
             },
         ],
-        "resources": {"limits": _limits(cluster, request.gpus_per_node)},
+        "resources": {"requests": limits, "limits": limits},
         "volumeMounts": mounts,
     }
     pod: _Json = {
@@ -74,6 +79,10 @@ def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
         "runtimeClassName": cluster.get("runtime_class"),
         "imagePullSecrets": [] if own_image else [{"name": n} for n in cluster["pull_secrets"]],
     }
+    if own_image and len(request.names) > 1:
+        # The bill starts with the first container, so none starts until all have the image.
+        pod["initContainers"] = [_puller(own_image)]
+        container |= {"image": HELD_IMAGE, "imagePullPolicy": "Never"}
     if request.avoided_hosts:
         others = [
             {"key": "metadata.name", "operator": "NotIn", "values": [host]}  # It takes one value.
@@ -83,15 +92,49 @@ def build(spec: _Json, request: ProviderRequest, rank: int) -> _Json:
         pod["affinity"] = {
             "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}
         }
-    metadata = {
+    metadata: _Json = {
         "name": f"{request.machine.id}-{rank}",
-        "labels": {LABEL: request.machine.id},
+        "labels": {LABEL: request.machine.id, ORG_LABEL: job.org_id if job else ""},
         "annotations": {
             "gardu/job": job.job_id if job else "",
             "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         },
     }
+    if mbit_per_s := request.outbound.max_mbit_per_s:
+        metadata["annotations"]["kubernetes.io/egress-bandwidth"] = f"{mbit_per_s}M"
     return _manifest(cluster, metadata, container, pod)
+
+
+def _puller(image: str) -> _Json:
+    return {
+        "name": "pull",
+        "image": image,
+        "imagePullPolicy": "Always",
+        "command": ["true"],
+        "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],  # An image may ask for all.
+        "resources": _SMALL,
+        "securityContext": _SECURITY_CONTEXT,
+    }
+
+
+def probe(spec: _Json, name: str, labels: _Json, command: list[str], port: int | None) -> _Json:
+    """On the network of the pool's jobs. With a port, it is ready once it listens there."""
+    cluster = spec["kubernetes"]
+    container = {
+        "name": "probe",
+        "image": spec["image"],
+        "imagePullPolicy": "IfNotPresent",
+        "command": command,
+        "resources": _SMALL | {"requests": {"cpu": "10m", "memory": "32Mi"}},
+    }
+    if port:
+        container["readinessProbe"] = {"tcpSocket": {"port": port}, "periodSeconds": 1}
+    pod = {
+        "nodeSelector": cluster["node_selector"],
+        "runtimeClassName": cluster.get("runtime_class"),
+        "imagePullSecrets": [{"name": secret} for secret in cluster["pull_secrets"]],
+    }
+    return _manifest(cluster, {"name": name, "labels": labels}, container, pod)
 
 
 def erasers(spec: _Json, org_id: str, job_ids: list[str], host: str) -> list[_Json]:
@@ -123,7 +166,7 @@ def _eraser(spec: _Json, org_id: str, host: str, volume: _Json, folders: list[st
         "image": spec["image"],
         "imagePullPolicy": "IfNotPresent",
         "command": ["rm", "-rf", "--", *(f"{_SHARED_DIR}/{folder}" for folder in folders)],
-        "resources": {"limits": {"cpu": "250m", "memory": "256Mi"}},
+        "resources": _SMALL,
         "volumeMounts": [{"name": "files", "mountPath": _SHARED_DIR}],
     }
     pull_secrets = [{"name": name} for name in cluster["pull_secrets"]]
@@ -145,12 +188,3 @@ def _manifest(cluster: _Json, metadata: _Json, container: _Json, pod: _Json) -> 
         "tolerations": [{"key": cluster["gpu_resource"], "operator": "Exists"}],
     }
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": pod}
-
-
-def _limits(cluster: _Json, gpus: int) -> dict[str, str]:
-    limits = {cluster["gpu_resource"]: str(gpus), **cluster["extra_resources"]}
-    if "cpus_per_gpu" in cluster:
-        limits["cpu"] = str(gpus * cluster["cpus_per_gpu"])
-    if "memory_gib_per_gpu" in cluster:
-        limits["memory"] = f"{gpus * cluster['memory_gib_per_gpu']}Gi"
-    return limits

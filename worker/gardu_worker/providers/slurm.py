@@ -67,6 +67,8 @@ class SlurmProvider:
         options = agent_options(self._spec, request.gpus_per_node, "sandbox")
         if "shared_dir" in self._spec:
             options.append(f"--packages-dir={self._spec['shared_dir']}/packages")
+        if request.job and request.job.memory_mib:  # The agent's own has been added to `--mem`.
+            options.append(f"--memory={request.job.memory_mib}MiB")
         prefix = request.names[0].removesuffix("0")
         task = f"""set -e
 set -- $GARDU_JOIN_TOKENS

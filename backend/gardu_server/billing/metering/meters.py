@@ -133,6 +133,13 @@ def advance(tx: Tx, attempt_id: str, heard_ms: int) -> str | None:
     return funding.limit
 
 
+def is_past_funding(tx: Tx, attempt_id: str) -> bool:
+    meter = tx.get_one(Meter, attempt_id)
+    if meter.started_at is None:
+        return False
+    return (tx.now - meter.started_at).total_seconds() >= meter.funded_seconds
+
+
 def recheck_limits(tx: Tx, org_id: str) -> None:
     """Have the organisation's meters check their limits now."""
     open_meters = update(Meter).filter_by(org_id=org_id, closed_at=None)

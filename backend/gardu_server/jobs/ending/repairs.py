@@ -66,7 +66,10 @@ def _time_out(tx: Tx, job: Job) -> None:
         outcome = outcomes.platform_fault("start_timeout", Message("jobs.start_timeout"))
         stopping.stop(tx, attempt, outcome)
         return
-    is_collecting = all(node.phase >= Phase.EXITED for node in attempt.nodes)
+    if all(node.phase == Phase.DONE for node in attempt.nodes):  # Kubernetes does not answer.
+        stopping.close(tx, attempt)
+        return
+    is_collecting = attempt.has_exited
     for node in attempt.nodes:
         if is_collecting:
             message = Message("jobs.collect_timeout", node=node.node_name)

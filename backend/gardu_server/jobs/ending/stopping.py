@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from gardu.messages import Message, sentences
 from gardu.models import FINAL_STATES
 from gardu.protocol.agent import Phase
 from gardu_server.billing.metering import meters
@@ -86,16 +87,29 @@ def abandon(tx: Tx, attempt: Attempt, node: AttemptNode, outcome: Outcome) -> No
 
 def settle(tx: Tx, attempt: Attempt) -> None:
     """Once every node is done: fix the bill, free the GPUs, and end or requeue the job."""
-    if attempt.closed_at or any(node.phase < Phase.EXITED for node in attempt.nodes):
+    if attempt.closed_at or not attempt.has_exited:
         return
-    job = attempt.job
+    job, is_done = attempt.job, all(node.phase == Phase.DONE for node in attempt.nodes)
+    if attempt.is_timed_by_pods:  # It is billed until its pods are gone, and closed then.
+        if (is_done and allocations.end_gang(tx, attempt.id)) or job.deadline_at is None:
+            states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
+        return
     if attempt.started_at and attempt.ended_at is None:
         attempt.ended_at = attempt.started_at + timedelta(milliseconds=attempt.heard_ms)
         states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
-    if any(node.phase < Phase.DONE for node in attempt.nodes):
-        return
+    if is_done:
+        close(tx, attempt)
+
+
+def close(tx: Tx, attempt: Attempt) -> None:
+    if attempt.is_timed_by_pods and attempt.started_at:
+        attempt.ended_at = attempt.started_at + timedelta(milliseconds=attempt.billed_ms)
+        if attempt.blame == Blame.PLATFORM and not attempt.is_disrupted:
+            unconfirmed = Message("jobs.fault_unconfirmed")
+            attempt.blame = Blame.JOB
+            attempt.reason_message = sentences(attempt.reason_message, unconfirmed)
     attempt.closed_at, attempt.sealed_secrets = tx.now, None
-    meters.close(tx, attempt.id, attempt.heard_ms)
+    meters.close(tx, attempt.id, attempt.billed_ms)
     nodes.release(tx, attempt.id)
     if attempt.nodes[0].agent_id != attempt.nodes[0].node_id:  # Its agents were made for it alone.
         if not any(node.has_undelivered for node in attempt.nodes):  # Or when those expire.

@@ -56,6 +56,7 @@ def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
                 assignment.outbound = outbound.policy(network, allowed(), row.max_mbit_per_s)
             if assignment.nodes > 1 and row.phase < Phase.RUNNING:
                 assignment.gang_network = _gang_network(tx, row)
+                assignment.node_addresses = _node_addresses(tx, row)
                 assignment.rdma_pkey = network_of(row.org_id).rdma_pkey
             found.append(assignment)
         except OperationalError:
@@ -111,6 +112,13 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         max_unpacked_bytes=tx.settings.max_unpacked_bytes,
         max_output_bytes=tx.settings.max_output_bytes,
     )
+
+
+def _node_addresses(tx: Tx, row: Any) -> list[str]:
+    if row.agent_id == row.node_id:
+        return []
+    members = select(AttemptNode.address).filter_by(attempt_id=row.attempt_id)
+    return [address or "" for address in tx.scalars(members.order_by(AttemptNode.node_rank))]
 
 
 def _gang_network(tx: Tx, row: Any) -> GangNetwork | None:

@@ -90,6 +90,7 @@ def _new_attempt(
         job.spec.resume_from,
         job.spec.millicpus,
         job.spec.memory_mib,
+        job.max_mbit_per_s,
     )
     node_ids = [share.node_id for share in gang]
     agents, boot_seconds = allocations.ensure_agents(tx, attempt_id, info, node_ids)
@@ -119,6 +120,8 @@ def _new_attempt(
             for rank, (share, agent) in enumerate(zip(gang, agents, strict=True))
         ],
     )
+    if job.spec.image and agents[0].node_id != node_ids[0]:  # Its agents run from that image.
+        attempt.pods_ms, attempt.pods_seen_at = 0, tx.now
     tx.add(attempt)
     return attempt
 
@@ -163,7 +166,7 @@ def _check_mounts(attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome |
 def _check_networks(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> Outcome | None:
     """Nor did it know the protections of such a machine."""
     lacking = [node for node in attempt.nodes if not _gives_network(attempt, up[node.agent_id])]
-    if not lacking or up[lacking[0].agent_id].runtime == "pod":
+    if not lacking:
         return None
     name = lacking[0].node_name
     if len(lacking) < len(attempt.nodes):
@@ -174,7 +177,8 @@ def _check_networks(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) ->
 
 
 def _gives_network(attempt: Attempt, node: nodes.Reachable) -> bool:
-    return node.has_gang_network if len(attempt.nodes) > 1 else node.has_network
+    needs_vxlan = len(attempt.nodes) > 1 and node.runtime != "pod"
+    return node.has_gang_network if needs_vxlan else node.has_network
 
 
 def _copy_secrets(tx: Tx, attempt: Attempt) -> Outcome | None:
@@ -195,7 +199,7 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
     first = up[attempt.nodes[0].agent_id]
     attempt.master_address = first.address
     attempt.has_private_network = _gives_network(attempt, first)
-    if attempt.has_private_network and len(attempt.nodes) > 1:
+    if first.has_gang_network and len(attempt.nodes) > 1:
         attempt.network_key = token_hex()
     attempt.launched_at = tx.now
     job, mount_id = attempt.job, _mount_shared_by(up[node.agent_id] for node in attempt.nodes)

@@ -30,5 +30,5 @@ def meter_due(platform: Platform) -> float | None:
 def advance(platform: Platform, attempt_id: str) -> None:
     with platform.write() as tx:
         attempt = attempts.lock(tx, attempt_id)
-        if limit := meters.advance(tx, attempt_id, attempt.heard_ms):
+        if limit := meters.advance(tx, attempt_id, attempt.billed_ms):
             stopping.stop(tx, attempt, outcomes.limit_reached(limit))

@@ -63,7 +63,8 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     if node.node_rank == 0 and attempt.released_at is None:
         attempt.master_port = report.master_port
     node.phase, node.hogs_memory = report.phase, report.hogs_memory
-    node.finished_well = report.succeeded and not report.failure
+    has_begun = attempt.job.state != "starting"
+    node.finished_well = report.succeeded and has_begun and not report.failure
     node.has_checkpoints = node.has_checkpoints or report.has_checkpoints
     node.has_joined_gang = report.has_joined_gang
     if report.checkpoints_bytes is not None:
@@ -95,21 +96,22 @@ def _record_time(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptRep
     quiet_ms = report.quiet_ms if report.phase == Phase.RUNNING else 0
     node.quiet_ms = min(quiet_ms, (node.quiet_ms or 0) + advance_ms)
     node.elapsed_ms = max(node.elapsed_ms, elapsed_ms)
-    if attempt.started_at is None:
+    if attempt.started_at is None and not attempt.is_timed_by_pods:
         age_ms = max(0, min(elapsed_ms + report.ended_ago_ms, allowed_ms))
         attempt.started_at = tx.now - timedelta(milliseconds=age_ms)
         meters.start(tx, attempt.id, attempt.started_at)
         if report.phase < Phase.DONE or len(attempt.nodes) > 1:  # Or it is about to be closed.
             tx.wake(bus.METERING)
-        if attempt.job.state == "starting":
-            states.move(tx, attempt.job, "running", "started", Message("jobs.started"))
+    if attempt.job.state == "starting":
+        states.move(tx, attempt.job, "running", "started", Message("jobs.started"))
 
 
 def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
-    node.has_undelivered = report.has_undelivered
-    if report.phase == Phase.DONE and report.has_undelivered:
+    # A pod that kept files would keep its GPUs too, unbilled.
+    node.has_undelivered = report.has_undelivered and not attempt.is_timed_by_pods
+    if report.phase == Phase.DONE and node.has_undelivered:
         undelivered.keep(tx, attempt, node)
-    elif attempt.ended_at and report.delivered_bytes != (node.delivered_bytes or 0):
+    elif attempt.has_exited and report.delivered_bytes != (node.delivered_bytes or 0):
         # A large delivery takes as long as it takes, unless its owner has cancelled the job.
         node.delivered_bytes = report.delivered_bytes
         if not attempt.job.cancel_requested:
