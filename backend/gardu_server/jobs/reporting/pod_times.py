@@ -44,9 +44,9 @@ def record(tx: Tx, attempt_id: str, pods: Sequence[PodTimes], *, are_to_be_delet
 
 def _start(tx: Tx, attempt: Attempt, pods: Sequence[PodTimes]) -> None:
     if starts := [pod.started_at for pod in pods if pod.started_at]:
-        # However wrong the machine's clock is, it was after the last look and before this one.
-        earliest = (attempt.pods_seen_at or tx.now) - _STATUS_DELAY
-        attempt.started_at = max(earliest, min(*starts, tx.now))
+        # It was after the last look and before this one, or else the machine's clock is wrong.
+        earliest, first = (attempt.pods_seen_at or tx.now) - _STATUS_DELAY, min(starts)
+        attempt.started_at = first if earliest <= first <= tx.now else tx.now
         meters.start(tx, attempt.id, attempt.started_at)
         tx.wake(bus.METERING)
 
