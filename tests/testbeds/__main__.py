@@ -9,7 +9,14 @@ from contextlib import suppress
 
 import pytest
 
-from tests.testbeds import job_image, kubernetes_cluster, podman, server_images, slurm_cluster
+from tests.testbeds import (
+    downloads,
+    job_image,
+    kubernetes_cluster,
+    podman,
+    server_images,
+    slurm_cluster,
+)
 from tests.testbeds.docker_engine import DockerEngine
 from tests.testbeds.testbed import Testbed
 
@@ -20,6 +27,7 @@ _TESTBED_FAILED, _INTERRUPTED = 125, 130
 
 def _start_compose(testbed):
     DockerEngine(testbed, server_images.image_store()).add_compose()
+    downloads.serve_wheels(testbed, server_images.wheels())
 
 
 def _start_docker_and_podman(testbed):

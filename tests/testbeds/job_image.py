@@ -1,6 +1,5 @@
 """deploy/job.Dockerfile, built from the working tree with Debian in place of NVIDIA's image."""
 
-import sys
 from functools import partial
 
 from tests.support.processes import ROOT
@@ -13,7 +12,9 @@ BASE_IMAGE = "localhost/gardu-base:test"
 JOB_IMAGE = "localhost/gardu-job:test"
 VARIABLES = {"TEST_BASE_IMAGE": BASE_IMAGE, "TEST_JOB_IMAGE": JOB_IMAGE}
 _DOCKERFILE = ROOT / "deploy/job.Dockerfile"
-_WHEELS_PORT = 8099
+# Compiling all of torch takes longer than its tests do. Importing it compiles what they use.
+_NO_BYTECODE = "ENV PIP_COMPILE=0"
+_IMPORTS = "import gardu.train, torch.distributed.run"
 
 
 def image_store():
@@ -21,7 +22,7 @@ def image_store():
     debian, wheels = downloads.debian(servers=False), downloads.wheels("train", "agent")
     inputs = debian, wheels, [file.read_text() for file in (_DOCKERFILE, ROOT / "pyproject.toml")]
     layers = cached("job-layers", inputs, partial(_build_dependencies, debian, wheels))
-    return cached("job-image", [inputs, source()], partial(_build, wheels, layers))
+    return cached("job-image", [inputs, _IMPORTS, source()], partial(_build, wheels, layers))
 
 
 def source():
@@ -35,7 +36,7 @@ def source():
 def _build_dependencies(debian, wheels, folder):
     with Testbed() as testbed:
         engine = DockerEngine(testbed)
-        settings = ["ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin", 'CMD ["bash"]']
+        settings = ["ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin", _NO_BYTECODE, 'CMD ["bash"]']
         engine.docker("import", *(f"--change={line}" for line in settings), debian, BASE_IMAGE)
         _run_dockerfile(engine, wheels, "--target=dependencies")
         engine.copy_images_to(folder)
@@ -44,16 +45,15 @@ def _build_dependencies(debian, wheels, folder):
 def _build(wheels, layers, folder):
     with Testbed() as testbed:
         engine = DockerEngine(testbed, layers)
-        _run_dockerfile(engine, wheels, f"--tag={JOB_IMAGE}")
+        _run_dockerfile(engine, wheels, "--tag=as-shipped")
+        compiled = f"FROM as-shipped\nRUN python -c '{_IMPORTS}'"
+        engine.docker("build", "--network=none", f"--tag={JOB_IMAGE}", "-", input=compiled)
         engine.copy_images_to(folder)
 
 
 def _run_dockerfile(engine, wheels, option):
-    # Served, since wheels that lay in the base would stay in the image.
-    server = [sys.executable, "-m", "http.server", "--bind=127.0.0.1", f"--directory={wheels}"]
-    engine.testbed.start("wheels", *server, _WHEELS_PORT)
-    engine.testbed.until("bash", "-c", f"true </dev/tcp/127.0.0.1/{_WHEELS_PORT}")
+    downloads.serve_wheels(engine.testbed, wheels)
     arguments = [f"BASE_IMAGE={BASE_IMAGE}", "PIP_NO_INDEX=1", "EXTRAS=agent train"]
-    arguments.append(f"PIP_FIND_LINKS=http://127.0.0.1:{_WHEELS_PORT}/")
+    arguments.append(f"PIP_FIND_LINKS=http://127.0.0.1:{downloads.WHEELS_PORT}/")
     options = [option, *(f"--build-arg={argument}" for argument in arguments)]
     engine.docker("build", "--network=host", "--file", _DOCKERFILE, *options, ROOT)

@@ -3,10 +3,7 @@
 They are the server's, a job image with the agent but no torch, and stand-ins for official images.
 """
 
-import shutil
-import tempfile
 from functools import partial
-from pathlib import Path
 
 from alembic.script import ScriptDirectory
 
@@ -15,7 +12,7 @@ from tests.testbeds import downloads, job_image
 from tests.testbeds.cache import cached
 from tests.testbeds.commands import HERE
 from tests.testbeds.docker_engine import DockerEngine
-from tests.testbeds.testbed import Testbed
+from tests.testbeds.testbed import ADDRESS, Testbed
 
 SERVER_IMAGE = "localhost/gardu:test"
 NEXT_IMAGE = "localhost/gardu:next"
@@ -40,10 +37,13 @@ def image_store():
     files = [_SERVER_DOCKERFILE, _JOB_DOCKERFILE, ROOT / "pyproject.toml"]
     files += sorted((HERE / "stand_ins").glob("*"))
     systems = {"debian": downloads.debian(servers=True), "python": downloads.debian(servers=False)}
-    wheels = downloads.wheels("server", "agent")
-    inputs = [systems, wheels, [file.read_text() for file in files]]
-    layers = cached("server-layers", inputs, partial(_build_layers, systems, wheels))
+    inputs = [systems, wheels(), [file.read_text() for file in files]]
+    layers = cached("server-layers", inputs, partial(_build_layers, systems))
     return cached("server-image", [layers, job_image.source()], partial(_build, layers))
+
+
+def wheels():
+    return downloads.wheels("server", "agent")
 
 
 def archive():
@@ -69,15 +69,16 @@ def _save(store, folder):
         engine.docker("save", "--output", folder / "images.tar", *POD_IMAGES)
 
 
-def _build_layers(systems, wheels, folder):
-    with Testbed() as testbed, tempfile.TemporaryDirectory() as context:
+def _build_layers(systems, folder):
+    with Testbed() as testbed:
         engine = DockerEngine(testbed)
+        downloads.serve_wheels(testbed, wheels())
         for name, system in systems.items():
             engine.docker("import", system, f"stand-in-{name}")
-        shutil.copytree(HERE / "stand_ins", context, dirs_exist_ok=True)
-        shutil.copytree(wheels, Path(context, "wheels"))
+        host = f"{ADDRESS}:{downloads.WHEELS_PORT}"
+        build = ["build", HERE / "stand_ins", f"--build-arg=WHEELS_HOST={host}"]
         for image in STAND_INS.values():
-            engine.docker("build", "--target", image, "--tag", image, context)
+            engine.docker(*build, "--target", image, "--tag", image)
         for command in _BUILD_COMMANDS.values():
             engine.docker(*command, "--target=dependencies")
         engine.copy_images_to(folder)
@@ -86,6 +87,7 @@ def _build_layers(systems, wheels, folder):
 def _build(layers, folder):
     with Testbed() as testbed:
         engine = DockerEngine(testbed, layers)
+        downloads.serve_wheels(testbed, wheels())
         for image, command in _BUILD_COMMANDS.items():
             engine.docker(*command, f"--tag={image}")
         engine.copy_images_to(folder)

@@ -19,5 +19,6 @@ COPY wget.py /usr/bin/wget
 CMD ["caddy", "run", "--config", "/etc/caddy/Caddyfile", "--adapter", "caddyfile"]
 
 FROM stand-in-python AS stand-in-base
-COPY wheels /wheels
-ENV PATH=/usr/sbin:/usr/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels
+ARG WHEELS_HOST
+ENV PATH=/usr/sbin:/usr/bin PIP_NO_INDEX=1 PIP_FIND_LINKS=http://$WHEELS_HOST/ \
+    PIP_TRUSTED_HOST=$WHEELS_HOST
