@@ -15,6 +15,7 @@ from tests.support.dashboard import HOSTILE, furnished, give_address, operators_
 from tests.support.world import World
 
 SCREENSHOTS = os.environ.get("GARDU_SCREENSHOTS")
+VIOLATIONS = "axe.run({resultTypes: ['violations']}).then(results => results.violations)"
 SCREENS = {
     "desktop": {"viewport": DESKTOP},
     "phone": {"viewport": PHONE, "locale": "id-ID", "color_scheme": "dark"},
@@ -49,7 +50,9 @@ def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, stat
     stranger, tab = (new_tab(world.url, **SCREENS[screen]) for _ in range(2))
     tab.goto(operators_link(world, customer))
     public = [(stranger, path) for path in ("/sign-in", "/pricing")]
-    axe, faults = Axe(), []
+    for page in stranger, tab:
+        page.add_init_script(Axe().axe_script)  # Sent once, and not again for each page.
+    faults = []
     for number, (page, path) in enumerate(public + [(tab, path) for path in paths_of(ids)]):
         assert page.goto(path).ok, path
         if SCREENSHOTS:
@@ -60,7 +63,7 @@ def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, stat
             faults.append((path, "wider than the screen"))
         faults += [
             (path, found["id"], found["nodes"][0]["html"][:200])
-            for found in axe.run(page).response["violations"]
+            for found in page.evaluate(VIOLATIONS)
             if found["impact"] in ("serious", "critical")
         ]
     assert faults == []

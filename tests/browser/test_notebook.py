@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from websockets.sync.client import connect
 
 from tests.support.jobs import log_of
-from tests.support.processes import eventually, gardu
+from tests.support.processes import NO_CERTIFICATES, eventually, gardu
 from tests.support.stacks import Doubled, Embedded
 
 pytestmark = pytest.mark.timeout(600)
@@ -81,7 +81,7 @@ def test_it_stops_when_idle_though_a_tab_polls_but_not_while_a_command_runs(tmp_
 
         def has_ended():
             with suppress(httpx.TransportError):
-                httpx.get(url.copy_with(path="/api/kernels"))
+                httpx.get(url.copy_with(path="/api/kernels"), verify=NO_CERTIFICATES)
             return command.process.poll() is not None
 
         eventually(has_ended, "the idle stop")

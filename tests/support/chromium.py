@@ -14,7 +14,8 @@ def chromium():
     expect.set_options(timeout=60_000)
     no_names = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
-        path = program("chromium", "chromium")
+        # The same engine without the browser's own windows, which cost as much as the pages do.
+        path = program("chromium-headless-shell", "chromium-headless-shell")
         yield playwright.chromium.launch(executable_path=path, args=[no_names])
 
 
