@@ -10,20 +10,35 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import boto3
+import pytest
 from moto.server import ThreadedMotoServer
 
 from gardu_worker.providers import bootstrap
 from tests.support.jobs import wait_for_file
-from tests.support.processes import ROOT, Service, clean_env, eventually, free_port, program
+from tests.support.processes import (
+    FAST_START,
+    ROOT,
+    Service,
+    clean_env,
+    eventually,
+    free_port,
+    program,
+)
 from tests.testbeds.commands import run
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 # The uploaded wheel is really installed. Its dependencies are borrowed, so no index is needed.
-BORROW = f"export PIP_NO_INDEX=1 PYTHONPATH={sysconfig.get_path('purelib')}"
-INSTALL = {"python": os.path.realpath(sys.executable), "setup": BORROW}
+BORROWED = os.pathsep.join([FAST_START["PYTHONPATH"], sysconfig.get_path("purelib")])
+PYTHON = os.path.realpath(sys.executable)
+# Or pip would compare all the borrowed packages with each other. It reads this 0 as "do not warn".
+PIP_SETTINGS = "PIP_NO_INDEX=1 PIP_COMPILE=0 PIP_NO_WARN_CONFLICTS=0"
+SETUP = f"export {PIP_SETTINGS} PYTHONPATH={BORROWED} REAL_PYTHON={PYTHON}"
+PROGRAMS = Path(__file__).parent / "programs"
 
 
 class Rig:
+    python = str(PROGRAMS / "python-without-ensurepip")
+
     def __init__(self, folder):
         self.folder, self.exits = folder, ExitStack()
         self.server_env = {}
@@ -41,7 +56,7 @@ class Rig:
         return self.pool("echo no driver here; exit 1", boot_timeout=3)
 
     def bare_metal(self, before, **block):
-        block = INSTALL | block | {"setup": f"{before}\n{BORROW}"}
+        block = block | {"python": self.python, "setup": f"{before}\n{SETUP}"}
         return {"runtime": "sandbox", "expose": [sys.prefix], self.name: block}
 
 
@@ -87,6 +102,7 @@ def ssh_servers(rig, count):
 
 class SshRig(Rig):
     name = "ssh"
+    python = PYTHON  # All three providers run one script, and this one runs the whole of it.
 
     def __init__(self, folder):
         super().__init__(folder)
@@ -104,6 +120,8 @@ class Ec2Rig(Rig):
 
     def __init__(self, folder):
         super().__init__(folder)
+        patch = self.exits.enter_context(pytest.MonkeyPatch.context())
+        patch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")  # They take seconds to load.
         server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
         server.start()
         self.exits.callback(server.stop)
@@ -111,7 +129,7 @@ class Ec2Rig(Rig):
         self.credentials = {"access_key_id": "testing", "secret_access_key": "not-a-real-key"}
         keys = {f"aws_{name}": value for name, value in self.credentials.items()}
         self.client = boto3.client("ec2", "ap-southeast-3", endpoint_url=self.url, **keys)
-        self.image_id = self.client.describe_images(Owners=["amazon"])["Images"][0]["ImageId"]
+        self.image_id = self.client.register_image(Name="debian")["ImageId"]
         stop = threading.Event()
         thread = threading.Thread(target=self._boot_instances, args=[stop])
         thread.start()
@@ -147,7 +165,7 @@ class CommandRig(Rig):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.server_env = {"provider_dir": Path(__file__).parent / "programs"}
+        self.server_env = {"provider_dir": PROGRAMS}
         self.exits.callback(lambda: [end_machine(home) for home in folder.glob("gardu-*")])
 
     def own_keys(self, before):
