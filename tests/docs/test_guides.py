@@ -39,7 +39,12 @@ PROGRAMS = ("cat", "cp", "curl", "date", "grep", "gzip", "head", "jq", "ls", "mk
 PAGE_TIMEOUT_SECONDS = 600
 COMMENT = re.compile(r"<!--\s*(not run|not a spec|setup):\s*(\S.*?)\s*-->", re.DOTALL)
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda p: f"{p.parent.name}/{p.stem}")
+# test_both_quick_starts_give_the_same_commands shows that the English page runs them.
+TRANSLATION = ROOT / "docs/customers/quick-start.id.md"
+
+
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda p: f"{p.parent.name}/{p.stem}")
 
 
 @dataclass
@@ -142,7 +147,7 @@ def programs(tmp_path_factory):
     return folder
 
 
-@each_page
+@each_of(PAGES)
 def test_commands_exist_and_specs_load(page, command_tree, tmp_path):
     blocks = blocks_of(page)
     for block in blocks:
@@ -163,7 +168,7 @@ def test_commands_exist_and_specs_load(page, command_tree, tmp_path):
             (load_pool if "provider" in keys else load)(file)
 
 
-@each_page
+@each_of([page for page in PAGES if page != TRANSLATION])
 @pytest.mark.timeout(PAGE_TIMEOUT_SECONDS + 120)
 def test_the_page_runs(page, platform, programs, tmp_path):
     blocks = [block for block in blocks_of(page) if block.runs or block.title]
@@ -198,11 +203,13 @@ def test_the_page_runs(page, platform, programs, tmp_path):
 
 
 def test_both_quick_starts_give_the_same_commands():
-    english, indonesian = (
-        [(re.sub(r" *#.*", "", block.text), block.output) for block in blocks_of(page)]
-        for page in (ROOT / f"docs/customers/quick-start{end}" for end in (".md", ".id.md"))
-    )
-    assert english == indonesian
+    def steps_of(page):
+        return [
+            (b.language, b.title, b.runs, re.sub(r" *#.*", "", b.text), b.output)
+            for b in blocks_of(page)
+        ]
+
+    assert steps_of(TRANSLATION) == steps_of(ROOT / "docs/customers/quick-start.md")
 
 
 @pytest.mark.parametrize(
