@@ -6,7 +6,7 @@ CMD ["redis-server"]
 
 FROM stand-in-debian AS stand-in-postgres
 ENV PATH=/usr/lib/postgresql/15/bin:/usr/bin PGDATA=/var/lib/postgresql/data
-RUN install -d -o postgres -m 700 $PGDATA
+RUN install -d -o postgres -m 700 $PGDATA /run/postgresql
 COPY postgres.sh /
 USER postgres
 STOPSIGNAL SIGINT
