@@ -96,10 +96,12 @@ def next_request(tx: Tx, allocation_id: str) -> ProviderRequest | None:
         if pool.network_problem and not _outbound_policy(tx, pool, allocation).is_enabled:
             record_failure(tx, allocation_id, UNSCHEDULABLE, Message("fleet.cannot_block_outbound"))
             return next_request(tx, allocation_id)
-        allocation.is_admitted = pool_networks.admits(tx, pool, allocation)
-        if not allocation.is_admitted:
+        if not pool_networks.admits(tx, pool, allocation):
             record_waiting(tx, allocation_id, is_queued=True)
             return None
+        if allocation.failure_code and not allocation.is_admitted:
+            allocation.since = tx.now  # Its wait leaves it the whole time to boot.
+        allocation.is_admitted = True
     if allocation.runs_own_image and allocation.state != AllocationState.ENDING:
         outbox.repeat_soon(tx, outbox.ADVANCE_ALLOCATION, allocation_id)
     elif allocation.state == AllocationState.UP:

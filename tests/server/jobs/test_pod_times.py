@@ -16,11 +16,13 @@ from tests.support.world import PRICE_IDR
 class Run:
     """Its image takes 30 seconds to pull, and then its containers start."""
 
-    def __init__(self, new_cloud, clock_error_seconds=0, nodes=1, **spec):
+    def __init__(self, new_cloud, clock_error_seconds=0, nodes=1, reserved_seconds=0, **spec):
         self.cloud = cloud = new_cloud(max_restarts=0, node_dead_seconds=5)
         self.world, self.customer = cloud.world, cloud.world.customer()
         cloud.pool("kubernetes", kubernetes={"customer_images": True})
         cloud.boots_at_once = False
+        if reserved_seconds:
+            spec["reservation"] = self.customer.reserve(duration=reserved_seconds).id
         self.id = self.customer.start(image="own/image", nodes=nodes, **spec)
         [self.machine] = cloud.orders
         cloud.pods[self.machine] = [PodTimes(None, None, False)] * nodes
@@ -41,7 +43,8 @@ class Run:
         for _ in range(60):
             if (job := self.customer.job(self.id)).finished_at:
                 self.world.assert_sound()
-                assert job.cost_idr == job.gpu_seconds * PRICE_IDR // 3600
+                price_idr = job.attempts[0].price_idr_per_gpu_hour
+                assert job.cost_idr == job.gpu_seconds * price_idr // 3600
                 assert (self.customer.wallet().held_idr, self.cloud.orders) == (0, {})
                 return job
             self.cloud.run_for(1)
@@ -112,14 +115,30 @@ def test_nothing_that_its_agent_does_makes_time_free(new_cloud, lie, seconds):
         assert "Kubernetes saw no fault" in job.reason.message
 
 
+def ignore_orders(node, job_id):
+    process = node.process_of(job_id)
+    process.follow = lambda assignment, *_: setattr(process, "assignment", assignment)
+    return process
+
+
 def test_a_pod_that_will_not_stop_is_deleted_when_its_limit_is_reached(new_cloud):
     run = Run(new_cloud, max_runtime=6, grace_period=4)
-    node = run.join(1)
-    node.process_of(run.id).follow = lambda *_: None
+    ignore_orders(run.join(1), run.id)
     job = run.ended()
     assert job.reason.code == "max_runtime"
     assert 10 <= job.gpu_seconds <= 12
     assert job.cost_idr - job.refunded_idr == 10 * PRICE_IDR // 3600
+
+
+def test_a_pod_that_delivers_for_ever_does_not_outlast_its_reservation(new_cloud):
+    run = Run(new_cloud, reserved_seconds=45, grace_period=2)
+    report = ignore_orders(run.join(1), run.id).report
+    report.phase, report.failure = Phase.EXITED, Failure(code="job_failed", message="it failed.")
+    for _ in range(20):
+        report.delivered_bytes += 1
+        run.cloud.run_for(1)
+    assert run.cloud.orders == {}
+    assert 15 <= run.ended().attempts[0].gpu_seconds <= 19
 
 
 def test_a_silence_is_refunded_once_kubernetes_has_lost_the_machine(new_cloud):

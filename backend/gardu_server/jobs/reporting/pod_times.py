@@ -14,7 +14,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet.provisioning import KILL_SECONDS, PodTimes
 from gardu_server.jobs import attempts, outcomes
 from gardu_server.jobs.ending import stopping
-from gardu_server.jobs.models import Attempt
+from gardu_server.jobs.models import Attempt, Reservation
 from gardu_server.jobs.outcomes import Blame, Outcome
 
 # A pod's status may be this far behind the pod.
@@ -35,7 +35,9 @@ def record(tx: Tx, attempt_id: str, pods: Sequence[PodTimes], *, are_to_be_delet
     if attempt.started_at and attempt.pods_deleted_at is None:
         _advance(tx, attempt, attempt.started_at, pods)
     if not are_to_be_deleted:
-        _enforce_funding(tx, attempt)
+        if outcome := _unpaid(tx, attempt):
+            for node in attempt.nodes:
+                stopping.abandon(tx, attempt, node, outcome)
     elif is_running and not attempt.is_disrupted:
         attempt.pods_deleted_at = attempt.pods_deleted_at or tx.now
     else:
@@ -72,14 +74,18 @@ def _record_disruption(tx: Tx, attempt: Attempt, pods: Sequence[PodTimes]) -> No
             stopping.stop(tx, attempt, outcome, heard_ms=0)
 
 
-def _enforce_funding(tx: Tx, attempt: Attempt) -> None:
-    """Time past the end of the money is written off, so no agent may keep its pod for longer."""
+def _unpaid(tx: Tx, attempt: Attempt) -> Outcome | None:
+    """Why any more time would be free, if it would. No agent may keep its pod for longer."""
+    if attempt.reservation_id:
+        reservation = tx.get_one(Reservation, attempt.reservation_id)
+        ends_at = min(at for at in (reservation.ends_at, reservation.cancelled_at) if at)
+        if (tx.now - ends_at).total_seconds() >= attempt.job.grace_seconds:
+            return outcomes.RESERVATION_ENDED
     if not meters.is_past_funding(tx, attempt.id):
-        return
+        return None
     limit = meters.advance(tx, attempt.id, attempt.billed_ms)  # The hold may only need renewing.
-    if limit and meters.is_past_funding(tx, attempt.id):
-        for node in attempt.nodes:
-            stopping.abandon(tx, attempt, node, outcomes.limit_reached(limit))
+    is_spent = meters.is_past_funding(tx, attempt.id)
+    return outcomes.limit_reached(limit) if limit and is_spent else None
 
 
 def _close(tx: Tx, attempt: Attempt) -> None:

@@ -114,7 +114,9 @@ def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: Attemp
     elif attempt.has_exited and report.delivered_bytes != (node.delivered_bytes or 0):
         # A large delivery takes as long as it takes, unless its owner has cancelled the job.
         node.delivered_bytes = report.delivered_bytes
-        if not attempt.job.cancel_requested:
+        # A pod can compute meanwhile, which must not be refunded or keep another job waiting.
+        is_displaced = attempt.blame in (Blame.PLATFORM, Blame.OPERATOR, Blame.TERMS)
+        if not (attempt.job.cancel_requested or (attempt.is_timed_by_pods and is_displaced)):
             states.set_deadline(tx, attempt.job, tx.settings.collect_timeout_seconds)
 
 
