@@ -61,13 +61,15 @@ class Namespace:
         with ExitStack() as exits:
             network = _closing(exits, os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
             self._devices = _closing(exits, os.open(f"/proc/{pid}/net/dev", os.O_RDONLY))
-            # A child that is given `descriptors` finds the namespaces at these paths.
+            # A child that is given `descriptors` finds the namespace at `path`.
             self.descriptors: tuple[int, ...] = (network,)
-            self.path, self.user_path = f"/proc/self/fd/{network}", None
+            self.path = f"/proc/self/fd/{network}"
+            self.as_owner: list[str] = []  # Goes before a program that needs rights over it.
             if os.geteuid():  # It has rights only inside the user namespace that owns the network.
                 owner = _closing(exits, fcntl.ioctl(network, _NS_GET_USERNS))
                 self.descriptors += (owner,)
-                self.user_path = f"/proc/self/fd/{owner}"
+                user = f"--user=/proc/self/fd/{owner}"
+                self.as_owner = [find_program("nsenter"), user, "--preserve-credentials", "--"]
             self._exits = exits.pop_all()
         self._socket_server: socket.socket | None = None
         self._lock = threading.Lock()
@@ -103,8 +105,7 @@ class Namespace:
             self._exits.close()
 
     def _nsenter(self) -> list[str]:
-        user = [f"--user={self.user_path}", "--preserve-credentials"] if self.user_path else []
-        return [find_program("nsenter"), f"--net={self.path}", *user, "--"]
+        return [*self.as_owner, find_program("nsenter"), f"--net={self.path}", "--"]
 
     def _start_socket_server(self) -> socket.socket:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)

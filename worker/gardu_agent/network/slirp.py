@@ -20,11 +20,11 @@ def start(
     inside: Namespace, tap: str, start_fifo: Path, *, has_ipv6: bool, reaches_loopback: bool
 ) -> subprocess.Popen[bytes]:
     """It outlives the agent, and exits when the supervisor closes the command's FIFO."""
-    argv = [find_program("slirp4netns"), f"--mtu={MTU}", f"--cidr={addresses.SLIRP_V4}"]
+    argv = [*inside.as_owner, find_program("slirp4netns")]
+    argv += [f"--mtu={MTU}", f"--cidr={addresses.SLIRP_V4}"]
     argv += ["--enable-sandbox", "--enable-seccomp", "--netns-type=path"]
     argv += ["--enable-ipv6"] if has_ipv6 else []
     argv += [] if reaches_loopback else ["--disable-host-loopback"]
-    argv += [f"--userns-path={inside.user_path}"] if inside.user_path else []
     lifeline = os.open(start_fifo, os.O_RDONLY | os.O_NONBLOCK)
     ready, ready_sink = os.pipe()
     argv += [f"--exit-fd={lifeline}", f"--ready-fd={ready_sink}", inside.path, tap]
