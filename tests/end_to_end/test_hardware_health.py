@@ -124,6 +124,20 @@ def test_where_cuda_cannot_start_the_job_never_runs_and_the_node_leaves_service(
     assert after_a_self_test(stack).state == "ready"
 
 
+def test_a_job_never_starts_on_a_gpu_that_an_earlier_jobs_process_holds(stack, tmp_path):
+    stray = Service(["sleep", "600"], tmp_path / "log", env={"GARDU_JOB_ID": "job_earlier"})
+    try:
+        set_and_await(stack, gpu={"processes": [[stray.process.pid, 9000, "C"]]})
+        job, log = run(stack.customer(10**9), "echo started", gpus_per_node=2)
+        assert (job.reason.code, job.cost_idr, log) == ("gpu_error", 0, "")
+        assert f"GPU 0 is in use by process {stray.process.pid}" in stack.admin.node("g").reason
+        assert after_a_self_test(stack).state == "cordoned"
+    finally:
+        stray.stop()
+    set_and_await(stack)
+    assert after_a_self_test(stack).state == "ready"
+
+
 @pytest.mark.parametrize("is_true", [False, True])
 def test_a_jobs_word_that_cuda_failed_counts_only_if_the_agent_finds_the_same(
     stack, tmp_path, is_true

@@ -25,6 +25,7 @@ class Slice:
     multiprocessors: int = 14
     memory_mib: int = 9_984
     used_mib: int = 0
+    processes: list = field(default_factory=list)
     uuid: str = field(default_factory=lambda: f"MIG-{uuid4()}")
 
 
@@ -50,6 +51,8 @@ class Board:
     slices: list[Slice] | None = None  # A list turns MIG on.
     is_lost: bool = False
     memory_busy_percent: int | None = None
+    processes: list = field(default_factory=list)  # Each is a pid, its MiB, and C, G or C+G.
+    has_display: bool = False
     uuid: str = field(default_factory=lambda: f"GPU-{uuid4()}")
 
 
@@ -70,6 +73,10 @@ def recorded_board(file):
         profile = f"{size // 14}g.{-(-total_mib // 1024)}gb"  # As on an A100.
         return Slice(profile, int(mig.findtext("gpu_instance_id")), size, total_mib, used_mib)
 
+    def recorded_process(info):
+        used_mib = int(number("used_memory", within=info))
+        return int(info.findtext("pid")), used_mib, info.findtext("type")
+
     return Board(
         gpu.findtext("product_name"),
         *memory(gpu),
@@ -83,6 +90,8 @@ def recorded_board(file):
         max_clock_mhz=number("max_clocks/sm_clock"),
         ecc_errors=number("ecc_errors/volatile/dram_uncorrectable"),
         slices=[recorded_slice(mig) for mig in gpu.iter("mig_device")] or None,
+        processes=[recorded_process(info) for info in gpu.iter("process_info")],
+        has_display=gpu.findtext("display_active") == "Enabled",
         uuid=gpu.findtext("uuid"),
     )
 
@@ -152,7 +161,17 @@ class Nvml:
         def of_board(name, scale=1):
             return lambda h, *_: answer(getattr(board(h), name), scale)
 
+        def processes(letter):
+            return lambda h: [
+                SimpleNamespace(pid=pid, usedGpuMemory=mib and mib * 2**20)
+                for pid, mib, kind in part(h).processes
+                if letter in kind
+            ]
+
         return {
+            "DeviceGetComputeRunningProcesses": processes("C"),
+            "DeviceGetGraphicsRunningProcesses": processes("G"),
+            "DeviceGetDisplayActive": of_board("has_display"),
             "Init": lambda: None,
             "SystemGetDriverVersion": lambda: "580.95.05",
             "SystemGetCudaDriverVersion": lambda: 13_000,

@@ -21,6 +21,7 @@ boards = [Board(minor=n, nvlinks=[True] * 4, uuid=f"GPU-{n}") for n in range(2)]
 nvml = Nvml(boards, [["X", "NV4"], ["NV4", "X"]]).install(pytest.MonkeyPatch())
 state = {}
 monitor._DRIVER_TIMEOUT_SECONDS = 5
+monitor._FREEING_SECONDS = 1
 read = nvidia.Nvidia.read
 nvidia.Nvidia.poll_seconds = 0.5
 gpu_probe.memory_problem = lambda *_: as_message(state.get("bad_memory"))

@@ -7,6 +7,7 @@ import httpx
 
 from gardu import Client
 from gardu_agent.limits import sandbox_cgroups
+from gardu_agent.storage.disk_image import unmount_below
 from tests.support.processes import (
     GARDU,
     NO_CERTIFICATES,
@@ -52,6 +53,8 @@ class Stack:
         for service in reversed(self.services.values()):
             service.stop()
         sandbox_cgroups.remove_abandoned()  # Of agents that were killed with their supervisors.
+        for attempts in [*self.folder.glob("*/attempts"), *self.data_dir.glob("nodes/*/attempts")]:
+            unmount_below(attempts)  # The scratch disks of an agent that was killed.
 
     def spawn(self, name, *arguments, env=None, within=()):
         env = clean_env(**(self.env if env is None else env))

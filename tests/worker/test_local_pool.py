@@ -36,6 +36,7 @@ def test_gardu_up_divides_the_machine(monkeypatch, boards, nodes, slots, expecte
 def test_gardu_up_divides_processors_and_memory_as_it_does_the_gpus(monkeypatch):
     Nvml([Board() for _ in range(4)]).install(monkeypatch)
     monkeypatch.setattr(resources, "of_this_process", lambda: resources.Limits(33, 40_000, 9999))
-    quarter, half = ["--cpus=8.0", "--memory=9000MiB"], ["--cpus=16.0", "--memory=18000MiB"]
+    quarter = ["--cpus=8.0", "--memory=9000MiB", "--disk-share=0.25"]
+    half = ["--cpus=16.0", "--memory=18000MiB", "--disk-share=0.5"]
     specs = divide(discovery.discover(), 3, None)
     assert [node.details["options"] for node in specs] == [quarter, quarter, half]

@@ -69,6 +69,23 @@ def agent(
     packages_dir: Annotated[
         Path | None, typer.Option(help="For jobs' packages. By default, in the data folder.")
     ] = None,
+    packages_gb: Annotated[
+        float | None,
+        typer.Option(min=0, help="The bound of the cached packages. By default, 5% of their disk."),
+    ] = None,
+    scratch_gb: Annotated[
+        float | None,
+        typer.Option(
+            help="The disk that jobs share by their GPUs. By default, 90% of what is free in the "
+            "data folder, less the cache's part."
+        ),
+    ] = None,
+    disk_share: Annotated[
+        float,
+        typer.Option(
+            min=0, max=1, help="Its part of that default, if several agents use the same disk."
+        ),
+    ] = 1,
     address: Annotated[
         str | None, typer.Option(help="The IP address at which other nodes reach this one.")
     ] = None,
@@ -84,15 +101,18 @@ def agent(
     from gardu import service_log
     from gardu.client.transport import Transport
     from gardu.parsing import parse_memory_mib
-    from gardu.protocol.agent import CPU_TYPE
+    from gardu.protocol.agent import CPU_TYPE, Protection
+    from gardu.units import format_bytes
     from gardu_agent import protections, runtimes
+    from gardu_agent.attempts import ending
     from gardu_agent.connection import joining
     from gardu_agent.connection.agent import Agent
     from gardu_agent.hardware import discovery
     from gardu_agent.health import self_test
-    from gardu_agent.limits import resources
+    from gardu_agent.limits import resources, scratch
     from gardu_agent.node import Node
     from gardu_agent.storage.cache import Cache
+    from gardu_agent.storage.package_cache import PackageCache
     from gardu_agent.storage.workspace import make_passable
 
     service_log.configure(form=os.environ.get("GARDU_LOG_FORMAT"))
@@ -118,7 +138,8 @@ def agent(
         self_test.require_gpu_access(chosen, inventory)
     joining.claim_data_dir(data_dir, is_passable=chosen.name == "pod")
     credential = joining.join(url, data_dir, name, token)
-    missing = protections.find_missing(chosen)
+    scratch.remove_probes(data_dir)
+    missing = protections.find_missing(chosen, data_dir)
     if chosen.is_isolated:
         log.info(f"Jobs are kept apart by the {chosen.name} runtime.")
         for lack in missing:
@@ -133,12 +154,14 @@ def agent(
     make_passable(cache_dir)
     cache_bytes = shutil.disk_usage(cache_dir).total // 2 if cache_gb is None else cache_gb * 10**9
     cache = Cache(cache_dir, round(cache_bytes))
+    packages = PackageCache.at(packages_dir, packages_gb)
+    chosen.keep_image_records(data_dir / "images")
     server = Transport(url, credential, timeout_seconds=30)
     node = Node(
         name,
         data_dir,
         shared_dir,
-        packages_dir,
+        packages,
         cache,
         inventory,
         chosen,
@@ -147,7 +170,17 @@ def agent(
         limits,
         address,
     )
-    asyncio.run(Agent(node).serve())
+    if node.has(Protection.SCRATCH):
+        total_bytes = scratch.total_bytes(data_dir, cache, scratch_gb, disk_share)
+        node.scratch = scratch.ScratchDisks(data_dir, total_bytes, inventory.count)
+        size = format_bytes(node.scratch.limit_bytes(1))
+        log.info(f"A job has {size} of scratch disk for each GPU or slot.")
+    elif scratch_gb is not None:
+        raise InputError("--scratch-gb: this node cannot limit a job's disk; see 'gardu doctor'")
+    try:
+        asyncio.run(Agent(node).serve())
+    finally:
+        ending.unmount_disks(node)
 
 
 def doctor(

@@ -27,8 +27,10 @@ from gardu_agent.hardware.discovery import Inventory, wiring_of
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.limits import resources
 from gardu_agent.limits.resources import Limits
+from gardu_agent.limits.scratch import ScratchDisks
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.storage.cache import Cache
+from gardu_agent.storage.package_cache import PackageCache
 from gardu_agent.storage.undelivered import UndeliveredFiles
 from gardu_agent.storage.workspace import make_passable
 
@@ -41,7 +43,7 @@ class Node:
     name: str
     data_dir: Path
     shared_dir: Path | None
-    packages_dir: Path
+    packages: PackageCache
     cache: Cache
     inventory: Inventory
     runtime: Runtime
@@ -49,6 +51,7 @@ class Node:
     missing_protections: list[MissingProtection]
     limits: Limits  # Of all its jobs together.
     address: str | None = None  # Where the other nodes reach this one.
+    scratch: ScratchDisks | None = None
 
     def __post_init__(self) -> None:
         vendor = self.inventory.vendor

@@ -3,9 +3,11 @@
 import os
 import secrets
 from contextlib import closing
+from pathlib import Path
 
 from gardu.messages import Message
 from gardu.protocol.agent import GangNetwork, MissingProtection, OutboundPolicy, Peer, Protection
+from gardu_agent.limits import scratch
 from gardu_agent.network import rdma
 from gardu_agent.network.private import PrivateNetwork
 from gardu_agent.runtimes.base import NetworkMode, Runtime, Unusable
@@ -14,13 +16,13 @@ from gardu_agent.runtimes.limits_probe import enable_limits
 from gardu_agent.runtimes.pod import PodRuntime
 
 
-def find_missing(runtime: Runtime) -> list[MissingProtection]:
+def find_missing(runtime: Runtime, data_dir: Path) -> list[MissingProtection]:
     if isinstance(runtime, PodRuntime):
         return runtime.missing_protections()
     if not isinstance(runtime, IsolatingRuntime):
         reason, fix = Message("agent.process_isolates_nothing"), Message("agent.use_isolation")
         return [MissingProtection(protection=one, reason=reason, fix=fix) for one in Protection]
-    return [*_missing_networks(runtime), *enable_limits(runtime)]
+    return [*_missing_networks(runtime), *enable_limits(runtime), *scratch.find_missing(data_dir)]
 
 
 def _missing_networks(runtime: IsolatingRuntime) -> list[MissingProtection]:

@@ -25,7 +25,7 @@ _OWNER_FILE = ".database"
 def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list[NodeSpec]:
     """Divide the GPUs between the nodes; with too few, or with `slots`, give `cpu` slots.
 
-    A node has one type, so there are never fewer nodes than types. Processors and memory are
+    A node has one type, so there are never fewer nodes than types. Processors, memory and disk are
     divided as the GPUs are.
     """
     nodes = (1 if found else 2) if nodes is None else nodes
@@ -47,6 +47,7 @@ def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list
     for number, (gpu_type, gpus, env) in enumerate(shares):
         part = resources.share_of(machine, gpus / all_gpus)
         options = [f"--cpus={part.cpus}", f"--memory={part.memory_mib}MiB"]
+        options.append(f"--disk-share={gpus / all_gpus}")
         details = {"gpu_type": gpu_type, "env": env, "options": options}
         specs.append(NodeSpec(f"local-{number}", gpu_type, gpus, details))
     return specs

@@ -184,6 +184,9 @@ class PoolSpec(Input):
     shared_dir: _Path | None = Field(None, description="A folder that all its nodes share.")
     cache_dir: _Path | None = Field(None, description="A cache folder on each node's own disk.")
     cache_gb: PositiveCount | None = Field(None, description="The size of each node's cache.")
+    scratch_gb: PositiveCount | None = Field(
+        None, description="The disk that a node's jobs share by their GPUs."
+    )
     expose: Annotated[list[_Path], BeforeValidator(listed)] = Field(
         [], description="Folders of a node that its jobs may read."
     )
@@ -247,9 +250,9 @@ class PoolSpec(Input):
             if block != self.provider and getattr(self, block):
                 raise FieldError(block, Message("spec.not_for_provider", provider=self.provider))
         unused = {
-            "kubernetes": ("min_nodes", "fabric", "runtime", "shared_dir", "expose"),
-            "slurm": ("min_nodes", "fabric", "runtime", "image"),
-            "manual": ("runtime", "shared_dir", "cache_dir", "cache_gb", "expose"),
+            "kubernetes": ("min_nodes", "fabric", "runtime", "shared_dir", "scratch_gb", "expose"),
+            "slurm": ("min_nodes", "fabric", "runtime", "image", "scratch_gb"),
+            "manual": ("runtime", "shared_dir", "cache_dir", "cache_gb", "scratch_gb", "expose"),
         }
         for key in unused.get(self.provider, ()):
             if getattr(self, key):

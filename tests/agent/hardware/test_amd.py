@@ -6,7 +6,7 @@ import pytest
 from gardu import GarduError
 from gardu_agent.hardware import amd_smi
 from gardu_agent.hardware.amd import Amd
-from gardu_agent.hardware.vendor import Gpu, Reading
+from gardu_agent.hardware.vendor import Gpu, GpuProcess, Occupancy, Reading
 from gardu_agent.runtimes.base import device_groups
 
 BUSES = (0x0C, 0x22, 0x9F, 0xAF)
@@ -131,6 +131,26 @@ def test_a_reading_shows_each_kind_of_trouble(machine, vendor):
     assert [
         (r.is_power_capped, r.is_hot, r.uncorrected_errors, r.links_up) for r in vendor.read(gpus)
     ] == [(True, False, 0, 2), (False, True, 0, 1), (False, False, 0, 2), (False, False, 3, None)]
+
+
+def test_a_process_occupies_only_the_gpu_that_it_has_memory_on(machine, vendor):
+    def processes(bus):
+        size = quantity(2**30 if bus == BUSES[0] else 0, "B")
+        info = {"pid": 77, "memory_usage": {"vram_mem": size}}
+        info = info if bus in BUSES[:2] else "No running processes detected"
+        return {"process_list": [{"process_info": info}]}
+
+    machine.write("process", processes)
+    machine.write("metric", lambda bus: {"mem_usage": {"used_vram": quantity(283, "MB")}})
+    connector = machine.root / "bus/pci/devices/0000:af:00.0/drm/card1/card1-DP-1"
+    connector.mkdir(parents=True)
+    (connector / "enabled").write_text("enabled\n")
+    assert vendor.occupancy(vendor.gpus()) == [
+        Occupancy([GpuProcess(77, 1024)], 283),
+        Occupancy([], 283),
+        Occupancy([], 283),
+        Occupancy([], 283, has_display=True),
+    ]
 
 
 def test_a_gpu_that_goes_is_missing_though_the_others_take_its_number(machine, vendor):

@@ -48,7 +48,8 @@ def test_a_job_cannot_read_the_credential_or_anothers_files_or_signal_its_proces
     [node] = victim.job(job.id).attempts[0].nodes
     on_the_host = [stack.folder / node / "credential", stack.data_dir / "credentials.json"]
     on_the_host += stack.folder.rglob("mine")
-    assert len([path for path in on_the_host if path.exists()]) == 5
+    # Only on a scratch disk, which root makes, is its /tmp among them.
+    assert len([path for path in on_the_host if path.exists()]) == (5 if os.geteuid() else 6)
     paths = [*on_the_host, "/tmp/mine", "/dev/shm/mine", "/etc/shadow", "/run/docker.sock"]
     paths.append(os.environ.get("DOCKER_HOST", "/var/run/docker.sock").removeprefix("unix://"))
     pids = [*processes_of(job), stack.services[node].process.pid]

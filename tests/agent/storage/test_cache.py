@@ -179,3 +179,12 @@ def test_no_link_is_followed_out_of_the_folder(machine):
     sync.send(changes, NEVER, whole_folders=False)
     assert customer.contents("data") == {"key": b"the job's"}
     assert sorted(changes.left_out) == ["pipe", "to-file", "to-folder", "\udcff"]
+
+
+def test_a_short_disk_takes_from_the_cache_only_what_no_job_is_using(machine):
+    customer = machine.customer(used={"a": b"a" * 50}, unused={"b": b"b" * 70})
+    machine.stage(customer, "used")
+    machine.use(customer, "unused")
+    assert machine.cache.size_bytes() == 120
+    machine.cache.free_up(1000)
+    assert machine.cache.size_bytes() == 50

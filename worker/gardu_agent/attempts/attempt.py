@@ -19,6 +19,7 @@ from gardu_agent.attempts.software import packages
 from gardu_agent.attempts.stopping import Stopper
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import Abandoned, AttemptError, agent_failure
+from gardu_agent.limits import scratch
 from gardu_agent.network.namespace import Namespace
 
 log = structlog.get_logger()
@@ -62,6 +63,10 @@ class Attempt:
         return self._context.network.namespace
 
     @property
+    def image(self) -> str | None:
+        return self._context.image
+
+    @property
     def assignment(self) -> Assignment:
         return self._context.assignment
 
@@ -103,7 +108,9 @@ class Attempt:
             for other in others:
                 if set(other.assignment.devices) & set(self.assignment.devices):
                     await other.processes_gone.wait()
-            if failure := await self._hardware.probe_gpus(self.assignment.devices):
+            failure = await self._hardware.await_free_gpus(self.assignment.devices, stopping)
+            failure = failure or await self._hardware.probe_gpus(self.assignment.devices)
+            if failure:
                 self._fail(failure)
                 return
             if self.assignment.node_rank == 0:
@@ -289,7 +296,8 @@ class Attempt:
         return self._background[-1]
 
     def _fail(self, failure: Failure | None) -> None:
-        self._failure = self._failure or failure
+        if failure and not self._failure:
+            self._failure = scratch.explain(self.workspace.disk, failure)
         self._context.on_change()
 
     def _enter(self, phase: Phase) -> None:

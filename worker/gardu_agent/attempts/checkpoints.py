@@ -83,7 +83,7 @@ class Uploader:
         if self._is_first and number != LAST_ROUND:
             # A round of its own each time: the others must look after node 0 has.
             number = max(number, self._context.assignment.begun_round + 1)
-        changes = self._sync.freeze()
+        changes = self._sync.freeze(has_ended=number == LAST_ROUND)
         if self._is_first:
             self._announce(Round(number=number, snapshot_ms=snapshot_ms), give_up)
         elif number == LAST_ROUND:

@@ -70,7 +70,7 @@ class Delivery:
     def _save_volume(self, volume: Attached) -> None:
         sync = staging.volume_sync(self._context, volume)
         try:
-            changes = sync.freeze()
+            changes = sync.freeze(has_ended=True)
         except OSError as error:
             self._set_aside(_all_files(sync.folder, f"volumes/{volume.name}"), in_cache=True)
             raise _volume_not_saved(volume, error) from None
@@ -153,10 +153,14 @@ class Delivery:
     def _set_aside(self, files: Sequence[undelivered.Named], *, in_cache: bool = False) -> None:
         if not files:
             return
+        self._has_set_aside = True
+        kept, attempt_id, disk = self._node.undelivered, self._job.attempt_id, self._workspace.disk
+        if disk.exists():
+            kept.keep_with_disk(attempt_id, files, disk)
+            return
         for scratch in (self._workspace.home, self._workspace.tmp):
             file_tree.remove(scratch)  # Even a link needs room, and the disk may be full.
-        self._has_set_aside = True
-        self._node.undelivered.keep(self._job.attempt_id, files, in_cache=in_cache)
+        kept.keep(attempt_id, files, in_cache=in_cache)
 
 
 def _all_files(folder: Path, name: str) -> list[undelivered.Named]:

@@ -1,10 +1,12 @@
 """Removes what is left of an ended command, and decides whether the job or the node failed."""
 
 import asyncio
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from gardu.errors import GarduError
 from gardu.protocol.agent import Failure
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.context import AttemptContext
@@ -22,6 +24,11 @@ _TAIL_BYTES = 256 * 1024
 class HardwareChecks(Protocol):
     async def recheck(self) -> None:
         """Stop the attempts whose hardware has failed."""
+
+    async def await_free_gpus(
+        self, devices: Sequence[int], give_up: threading.Event
+    ) -> Failure | None:
+        """Until no process is on them and no memory is in use, or for a short while."""
 
     async def probe_gpus(self, devices: Sequence[int]) -> Failure | None:
         """Start CUDA on them. Raise `OSError` if that cannot be tried."""
@@ -80,6 +87,28 @@ async def remove_leftover(node: Node, workspace: Workspace) -> None:
     for name in (node.container_name(attempt_id), node.setup_container_name(attempt_id)):
         await asyncio.to_thread(node.runtime.clean, name)
     await asyncio.to_thread(workspace.remove)
+
+
+def mount_disks(node: Node) -> None:
+    """Those of the attempts that have run, which a reboot or an agent's exit has unmounted."""
+    node.undelivered.unmount()
+    for workspace in map(Workspace, node.data_dir.glob("attempts/*")):
+        try:
+            if workspace.assignment_file.exists() and workspace.disk.exists():
+                workspace.disk.mount()
+        except OSError as error:  # To go on would be to deliver nothing, and then delete it all.
+            raise GarduError(
+                f"{workspace.disk.image} holds a job's files and cannot be mounted: "
+                f"{error.strerror}; run as root, repair it with e2fsck, or move its folder away"
+            ) from None
+
+
+def unmount_disks(node: Node) -> None:
+    """As the agent exits, when none of its threads is reading them. A job that runs keeps its."""
+    node.undelivered.unmount()
+    for workspace in map(Workspace, node.data_dir.glob("attempts/*")):
+        if workspace.disk.exists() and not SupervisorClient(workspace.control).attach():
+            workspace.disk.unmount()
 
 
 def _log_tail(context: AttemptContext) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 from gardu.messages import Message
 from gardu.protocol.agent import Protection
@@ -21,7 +22,12 @@ from gardu_agent.workloads.base import Program, Workload
 
 async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeCommand, Program]:
     node, job, workspace = context.node, context.assignment, context.workspace
-    _create_folders(context)
+    if node.scratch:
+        make_disk = partial(node.scratch.create, gpus=len(job.devices))
+        await asyncio.to_thread(workspace.create, make_disk)
+    else:
+        workspace.create()
+    _add_folders(context)
     await workload.stage()
     # A thread costs a bare job a part of its start, and it has nothing to wait for.
     resumes = job.resume_from or job.attempt_number > 1
@@ -68,9 +74,8 @@ def _network_mode(context: AttemptContext, workload: Workload) -> NetworkMode:
     return node.runtime.fallback_network(spans_nodes=spans_nodes, is_service=workload.is_service)
 
 
-def _create_folders(context: AttemptContext) -> None:
+def _add_folders(context: AttemptContext) -> None:
     job, workspace = context.assignment, context.workspace
-    workspace.create()
     checkpoints = context.node.shared_checkpoints(job.job_id)
     if job.stores_checkpoints:
         checkpoints = workspace.checkpoints

@@ -66,24 +66,36 @@ def _write_input_shard(context: AttemptContext, pattern: str) -> None:
 
 
 def volume_sync(context: AttemptContext, volume: Attached) -> FolderSync:
-    folder = context.cache_view() / "volumes" / volume.name
-    return FolderSync(context.node.server, context.assignment.attempt_id, volume.id, folder)
+    """Of the folder that the job sees: the staged one, or else its overlay once that is made."""
+    staged = context.cache_view() / "volumes" / volume.name
+    overlay = context.workspace.disk.overlay(_layer_name(volume))
+    folder = overlay if overlay.parent.exists() else staged
+    server, attempt_id = context.node.server, context.assignment.attempt_id
+    return FolderSync(server, attempt_id, volume.id, folder, staged.with_suffix(".json"))
+
+
+def _layer_name(volume: Attached) -> str:
+    return f"volume-{volume.name}"
 
 
 def checkpoint_sync(context: AttemptContext) -> FolderSync:
     attempt_id, folder = context.assignment.attempt_id, context.workspace.checkpoints
-    return FolderSync(context.node.server, attempt_id, CHECKPOINTS, folder)
+    signatures_file = context.workspace.root / "checkpoints.json"
+    return FolderSync(context.node.server, attempt_id, CHECKPOINTS, folder, signatures_file)
 
 
 def stage_volume(context: AttemptContext, volume: Attached) -> None:
     node, user, give_up = context.node, context.node.runtime.job_user, context.stopping
     began, sync = time.monotonic(), volume_sync(context, volume)
     make_own(sync.folder, user)
+    disk = context.workspace.disk
+    has_overlay = volume.is_writable and disk.exists()
+    writes_to_cache = volume.is_writable and not has_overlay
     try:
         targets = sync.lay_out(user, give_up)
         wanted = context.assignment.org_id, volume.id, targets
         fetched_bytes = node.cache.provide(
-            *wanted, sync.mover(give_up), user, give_up, is_writable=volume.is_writable
+            *wanted, sync.mover(give_up), user, give_up, is_writable=writes_to_cache
         )
     except ApiError as error:
         message = Message("agent.volume_not_fetched", name=volume.name, cause=message_of(error))
@@ -95,7 +107,8 @@ def stage_volume(context: AttemptContext, volume: Attached) -> None:
         f"{format_bytes(size_bytes)}, of which {format_bytes(fetched_bytes)} had to be fetched."
     )
     name, variable = f"volumes/{volume.name}", volume_variable(volume.name)
-    context.add_mount(sync.folder, name, variable, is_writable=volume.is_writable)
+    folder = disk.add_overlay(_layer_name(volume), sync.folder) if has_overlay else sync.folder
+    context.add_mount(folder, name, variable, is_writable=volume.is_writable)
 
 
 def stage_checkpoints(context: AttemptContext) -> None:
@@ -106,7 +119,7 @@ def stage_checkpoints(context: AttemptContext) -> None:
             checkpoint_sync(context).download(user, context.stopping)
         if job.resume_from is None:
             return
-        folder = context.workspace.root / RESUMED
+        folder = context.workspace.files / RESUMED
         make_own(folder, user)
         resumed = FolderSync(node.server, job.attempt_id, RESUMED, folder)
         if not resumed.download(user, context.stopping):

@@ -21,7 +21,7 @@ from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.connection.reporter import Reporter
 from gardu_agent.context import AttemptContext
-from gardu_agent.health import pressure
+from gardu_agent.health import housekeeping, pressure
 from gardu_agent.health.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.storage.erasure import Eraser
@@ -46,7 +46,7 @@ class Agent:
         self._tasks: set[asyncio.Task[None]] = set()
         self._unidentified: list[Workspace] = []
         checkpoints = [root / "checkpoints" for root in (node.shared_dir, node.data_dir) if root]
-        by_org = [node.cache.root / "files", node.packages_dir]
+        by_org = [node.cache.root / "files", node.packages.root]
         self._eraser = Eraser(node.server, by_org + checkpoints)
         self._checkpoint_tasks = CheckpointTaskRunner(node.server, node.shared_dir)
         self._changed = asyncio.Event()
@@ -65,7 +65,11 @@ class Agent:
         await self._adopt_leftovers()
         await self._monitor.check_at_start()
         monitor = self._monitor
-        watches = pressure.watch(self._node, self._attempts), monitor.watch(), monitor.hangs.watch()
+        node, attempts = self._node, self._attempts
+        watches = [pressure.watch(node, attempts), monitor.watch(), monitor.hangs.watch()]
+        watches.append(housekeeping.keep_room(node, attempts))
+        if node.scratch:
+            watches.append(housekeeping.keep_spare_disks(node.scratch))
         try:
             await until_first_ends(self._stay_connected(), self._leave_when_asked(), *watches)
         finally:
@@ -73,6 +77,7 @@ class Agent:
                 attempt.stop_transfers()
 
     async def _adopt_leftovers(self) -> None:
+        ending.mount_disks(self._node)
         for root in sorted((self._node.data_dir / "attempts").glob("*")):
             workspace = Workspace(root)
             if not workspace.assignment_file.exists():  # Its command was never started.

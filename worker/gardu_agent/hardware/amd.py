@@ -10,7 +10,7 @@ from gardu.errors import GarduError
 from gardu_agent.hardware import amd_smi, kfd
 from gardu_agent.hardware.amd_smi import Row, field, number, whole
 from gardu_agent.hardware.child import ChildFailed
-from gardu_agent.hardware.vendor import Gpu, Reading, Vendor
+from gardu_agent.hardware.vendor import Gpu, GpuProcess, Occupancy, Reading, Vendor
 
 log = structlog.get_logger()
 
@@ -85,6 +85,26 @@ class Amd(Vendor):
         slots = [self._slot_by_uuid.get(gpu.uuid, "") for gpu in gpus]
         return [_reading(metrics.get(slot), links.get(slot)) for slot in slots]
 
+    def occupancy(self, gpus: Sequence[Gpu]) -> list[Occupancy]:
+        try:
+            listed = amd_smi.rows("list")
+            processes = _by_slot(listed, amd_smi.rows("process"))
+            metrics = _by_slot(listed, amd_smi.rows("metric", "--mem-usage"))
+        except ChildFailed as error:
+            log.warning("the GPUs' processes cannot be read", error=str(error))
+            return [Occupancy()] * len(gpus)
+        found = []
+        for gpu in gpus:
+            slot = self._slot_by_uuid[gpu.uuid]
+            used_mib = whole(metrics.get(slot), "mem_usage", "used_vram")
+            own_mib = used_mib if gpu.memory_mib else None
+            found.append(Occupancy(_processes(processes.get(slot)), own_mib, self._displays(slot)))
+        return found
+
+    def _displays(self, slot: str) -> bool:
+        connectors = self._sys_root.glob(f"bus/pci/devices/{slot}.*/drm/card*/card*-*/enabled")
+        return any(file.read_text().strip() == "enabled" for file in connectors)
+
     def environment(self, gpus: Sequence[Gpu]) -> dict[str, str]:
         # UUIDs mean the same in a sandbox as on the host. HIP then counts within them.
         return {
@@ -127,6 +147,17 @@ def _slot(row: Row) -> str:
 
 def _by_slot(listed: dict[int, Row], rows: dict[int, Row]) -> dict[str, Row]:
     return {_slot(listed[index]): row for index, row in rows.items() if index in listed}
+
+
+def _processes(row: Row | None) -> list[GpuProcess]:
+    """Those with memory on it: a process may be listed under GPUs that it does not use."""
+    found = []
+    for entry in field(row, "process_list") or ():
+        pid = whole(entry, "process_info", "pid")  # With no process, this holds a sentence.
+        size_bytes = whole(entry, "process_info", "memory_usage", "vram_mem")
+        if pid and size_bytes:
+            found.append(GpuProcess(pid, size_bytes // 2**20))
+    return found
 
 
 def _reading(metrics: Row | None, links: Row | None) -> Reading:

@@ -12,7 +12,7 @@ import pynvml
 from gardu.errors import GarduError
 from gardu_agent.hardware import nvml
 from gardu_agent.hardware.nvml import Device, optional
-from gardu_agent.hardware.vendor import Fault, Gpu, Reading, Vendor
+from gardu_agent.hardware.vendor import Fault, Gpu, GpuProcess, Occupancy, Reading, Vendor
 from gardu_agent.hardware.xid import XidEvents
 
 _PATHS = {
@@ -87,6 +87,34 @@ class Nvidia(Vendor):
             except (KeyError, pynvml.NVMLError):
                 readings.append(Reading(is_missing=True))
         return readings
+
+    def occupancy(self, gpus: Sequence[Gpu]) -> list[Occupancy]:
+        found = []
+        for gpu in gpus:
+            try:
+                found.append(self._occupancy(self._devices[gpu.uuid]))
+            except pynvml.NVMLError:
+                found.append(Occupancy())
+        return found
+
+    def _occupancy(self, device: Device) -> Occupancy:
+        processes = {}
+        for query, is_graphics in (
+            (pynvml.nvmlDeviceGetComputeRunningProcesses, False),
+            (pynvml.nvmlDeviceGetGraphicsRunningProcesses, True),  # A browser is in both.
+        ):
+            for process in optional(query, device.handle) or ():
+                memory_mib = (process.usedGpuMemory or 0) // 2**20
+                processes[process.pid] = GpuProcess(process.pid, memory_mib, is_graphics)
+        # The compute instances of one GPU instance share its memory.
+        place = device.board_uuid, device.gpu_instance
+        sharers = [d for d in self._devices.values() if (d.board_uuid, d.gpu_instance) == place]
+        has_own_memory = device.gpu.memory_mib and len(sharers) == 1
+        return Occupancy(
+            list(processes.values()),
+            _memory_used_mib(device.handle) if has_own_memory else None,
+            bool(optional(pynvml.nvmlDeviceGetDisplayActive, device.board)),
+        )
 
     def errors(self, gpus: Sequence[Gpu]) -> list[Fault]:
         return self._xids.errors([self._devices[gpu.uuid] for gpu in gpus])

@@ -38,6 +38,20 @@ class Reading:
     memory_busy_percent: float | None = None  # Of the time, being read or written.
 
 
+class GpuProcess(NamedTuple):
+    pid: int
+    memory_mib: int = 0
+    is_graphics: bool = False  # Such as a display server.
+
+
+class Occupancy(NamedTuple):
+    """What is on one GPU."""
+
+    processes: Sequence[GpuProcess] = ()
+    memory_used_mib: int | None = None  # None where the memory is not this GPU's alone.
+    has_display: bool = False
+
+
 class Fault(NamedTuple):
     what: Message
     device: int | None = None  # None where it is no one GPU's, or cannot be told.
@@ -64,6 +78,9 @@ class Vendor(Protocol):
 
     def read(self, gpus: Sequence[Gpu]) -> list[Reading]:
         """One for each GPU. It does not raise."""
+
+    def occupancy(self, gpus: Sequence[Gpu]) -> list[Occupancy]:
+        """One for each GPU. It does not raise: `read` finds a GPU that does not answer."""
 
     def errors(self, gpus: Sequence[Gpu]) -> list[Fault]:
         """The hardware's own errors since the last call, never an application's. It is quick."""

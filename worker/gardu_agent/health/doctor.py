@@ -56,7 +56,7 @@ def check_machine(data_dir: Path, *, tests_memory: bool) -> Iterator[Finding]:
             "failure", str(error), "Reinstall the driver to match the kernel, and reboot."
         )
     yield from _check_network()
-    yield from _check_runtimes(inventories)
+    yield from _check_runtimes(inventories, data_dir)
 
 
 def _check_gpus(found: Inventory, baseline: Baseline, *, tests_memory: bool) -> Iterator[Finding]:
@@ -104,7 +104,7 @@ def _check_network() -> Iterator[Finding]:
         yield Finding("warning", text, "Start the agent with LimitMEMLOCK=infinity.")
 
 
-def _check_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
+def _check_runtimes(inventories: list[Inventory], data_dir: Path) -> Iterator[Finding]:
     has_one = False
     for name, fix in _FIXES.items():
         try:
@@ -126,7 +126,7 @@ def _check_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
         if isinstance(runtime, ContainerRuntime) and not runtime.can_lock_memory:
             text = "containers cannot lock unlimited memory, which InfiniBand needs"
             yield Finding("warning", text, "Start the engine with LimitMEMLOCK=infinity.")
-        yield from _check_protections(runtime)
+        yield from _check_protections(runtime, data_dir)
     if not has_one:
         yield Finding("failure", "jobs cannot be kept apart", "Make one of the two runtimes work.")
     if find_spec("torch") is None:
@@ -134,8 +134,8 @@ def _check_runtimes(inventories: list[Inventory]) -> Iterator[Finding]:
         yield Finding("warning", text, "Install gardu[train] here, or give the pool an image.")
 
 
-def _check_protections(runtime: runtimes.Runtime) -> Iterator[Finding]:
-    missing = protections.find_missing(runtime)
+def _check_protections(runtime: runtimes.Runtime, data_dir: Path) -> Iterator[Finding]:
+    missing = protections.find_missing(runtime, data_dir)
     if not missing:
         yield Finding("ok", f"with the {runtime.name} runtime, organisations can share this node")
     names_by_cause: dict[tuple[str, str], list[str]] = {}

@@ -1,6 +1,7 @@
 """Watches the GPUs: measures them, and keeps the node's condition."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ from gardu_agent.hardware import faults, infiniband
 from gardu_agent.hardware.faults import Baseline
 from gardu_agent.hardware.sampler import Sampler
 from gardu_agent.hardware.vendor import Fault, Reading, Vendor
-from gardu_agent.health import self_test
+from gardu_agent.health import occupancy, self_test
 from gardu_agent.health.hangs import HangWatcher
 from gardu_agent.node import Node
 
@@ -26,6 +27,7 @@ _SLOT_POLL_SECONDS = 5
 _RETRAIN_SECONDS = 2  # A link may be down for a moment while it retrains.
 _DRIVER_TIMEOUT_SECONDS = 60
 _FABRIC_WAIT_SECONDS = 180
+_FREEING_SECONDS = 20
 _DRIVER_HANGS = Fault(Message("agent.driver_hangs"))
 _DriverAnswer = tuple[list[Fault], list[Reading] | None]
 
@@ -79,6 +81,26 @@ class Monitor:
             # After a boot, CUDA does not start until the NVSwitches have been set up.
             log.info("waiting for the fabric manager", fault=str(found[0].what))
         self._add_faults(found)
+
+    async def await_free_gpus(
+        self, devices: Sequence[int], give_up: threading.Event
+    ) -> Failure | None:
+        """Before a job starts on them. The driver may still be freeing what the last job held."""
+        node, deadline = self._node, time.monotonic() + _FREEING_SECONDS
+        while node.inventory.vendor and not give_up.is_set():
+            looking = asyncio.to_thread(occupancy.faults, node.runtime, node.inventory, devices)
+            try:
+                found = await asyncio.wait_for(looking, _DRIVER_TIMEOUT_SECONDS)
+            except TimeoutError:
+                return _failure(_DRIVER_HANGS)
+            if not found:
+                break
+            if time.monotonic() > deadline:
+                self._add_faults(found)
+                message = Message("agent.gpu_not_free", fault=found[0].what)
+                return Failure(code="gpu_error", message=message, platform_fault=True)
+            await asyncio.sleep(_TICK_SECONDS)
+        return None
 
     async def probe_gpus(self, devices: Sequence[int]) -> Failure | None:
         """Start CUDA on those that no job holds. Raise `OSError` if that cannot be tried."""

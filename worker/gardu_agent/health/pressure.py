@@ -1,4 +1,8 @@
-"""Watches the node's disk and memory, and finds the attempt that is using them up."""
+"""Watches the node's disk and memory, and finds the attempt that is using them up.
+
+An attempt with a scratch disk cannot write past its limit. This ends one that has reached it, and
+bounds the little that it can write elsewhere on the node.
+"""
 
 import asyncio
 import shutil
@@ -8,15 +12,19 @@ from pathlib import Path
 
 import psutil
 
-from gardu.protocol.agent import Phase
+from gardu.messages import Message
+from gardu.protocol.agent import Failure, Phase
 from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.attempts.failures import diagnosis
+from gardu_agent.limits import scratch
 from gardu_agent.node import Node
 from gardu_agent.storage import file_tree
 
 _PERIOD_SECONDS = 0.5
 _FULL_DISK_BYTES = 256 * 1024
 _BLAMELESS_DISK_FRACTION = 0.01
+# A scratch disk loses writes once the disk under it is full, so its job is stopped before that.
+_MARGIN_FRACTION, _MOST_MARGIN_BYTES = 0.01, 2**30
 _LOW_MEMORY_FRACTION = 0.03
 
 
@@ -24,6 +32,9 @@ async def watch(node: Node, attempts: Mapping[str, Attempt]) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
         active = [attempt for attempt in attempts.values() if attempt.phase < Phase.EXITED]
+        for attempt in active:
+            with suppress(OSError):
+                await _check_limits(node, attempt)
         if active:
             with suppress(OSError):
                 _mark_memory_hog(active)
@@ -33,6 +44,18 @@ async def watch(node: Node, attempts: Mapping[str, Attempt]) -> None:
                         attempt for attempt in active if attempt.workspace.view_link.is_symlink()
                     ]
                     await _check_disk(node, node.cache.root, users)
+
+
+async def _check_limits(node: Node, attempt: Attempt) -> None:
+    disk, model = attempt.workspace.disk, attempt.workspace.model_link
+    if attempt.phase == Phase.RUNNING and disk.exists() and disk.is_full():
+        attempt.stop(0, scratch.limit_reached(disk))
+    elif attempt.phase == Phase.PREPARING and disk.exists() and model.is_symlink():
+        # A model is downloaded straight to the cache.
+        limit_bytes = max(node.cache.limit_bytes, disk.limit_bytes)
+        if await asyncio.to_thread(file_tree.size_bytes, model.readlink()) > limit_bytes:
+            message = Message("agent.model_over_limit", limit=limit_bytes)
+            attempt.stop(0, Failure(code="disk_full", message=message, retriable=False))
 
 
 def _mark_memory_hog(attempts: list[Attempt]) -> None:
@@ -51,20 +74,35 @@ def _resident_bytes(process: psutil.Process) -> int:
 
 async def _check_disk(node: Node, folder: Path, attempts: list[Attempt]) -> None:
     disk, device = shutil.disk_usage(folder), folder.stat().st_dev
-    if disk.free >= _FULL_DISK_BYTES or not attempts:
+    least_bytes = _FULL_DISK_BYTES
+    if node.scratch and folder == node.data_dir:
+        least_bytes = max(least_bytes, min(int(disk.total * _MARGIN_FRACTION), _MOST_MARGIN_BYTES))
+    if disk.free >= least_bytes or not attempts:
         return
     sizes = {one: await asyncio.to_thread(_written_bytes, node, one, device) for one in attempts}
     largest = max(sizes, key=sizes.__getitem__)
     kept_bytes = await asyncio.to_thread(node.undelivered.size_bytes, device)
     is_to_blame = sizes[largest] >= max(disk.total * _BLAMELESS_DISK_FRACTION, kept_bytes)
+    if node.scratch and not is_to_blame:  # All are within their limits. This frees the most.
+        largest = max(attempts, key=_scratch_bytes)
     for attempt in attempts:
         attempt.disk_is_full_of_others = not (is_to_blame and attempt is largest)
     largest.stop(0, diagnosis.DISK_FULL if is_to_blame else diagnosis.DISK_FULL_OF_OTHERS)
 
 
+def _scratch_bytes(attempt: Attempt) -> int:
+    disk = attempt.workspace.disk
+    return disk.allocated_bytes if disk.exists() else 0
+
+
 def _written_bytes(node: Node, attempt: Attempt, device: int) -> int:
+    """Outside its scratch disk, if it has one."""
     workspace, job = attempt.workspace, attempt.assignment
-    folders = [*workspace.own_folders(), node.shared_checkpoints(job.job_id)]
+    folders = [node.shared_checkpoints(job.job_id)]
+    if not workspace.disk.exists():
+        folders += workspace.own_folders()
+    if attempt.phase == Phase.PREPARING and workspace.model_link.is_symlink():
+        folders.append(workspace.model_link.readlink())
     total = sum(
         file_tree.size_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device
     )

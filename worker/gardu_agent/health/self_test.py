@@ -15,7 +15,7 @@ from gardu_agent.hardware import faults, infiniband
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.hardware.faults import Baseline
 from gardu_agent.hardware.vendor import Fault
-from gardu_agent.health import gpu_probe
+from gardu_agent.health import gpu_probe, occupancy
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import Runtime
 
@@ -32,7 +32,8 @@ def first_problem(node: Node, baseline: Baseline) -> Message | None:
         require_gpu_access(node.runtime, found)
     except GarduError as error:
         return message_of(error)
-    broken = faults_at_start(node.runtime, found, range(found.count))
+    broken = occupancy.faults(node.runtime, found, range(found.count))
+    broken = broken or faults_at_start(node.runtime, found, range(found.count))
     if found.vendor and not broken:
         readings = found.vendor.read(found.gpus)
         broken = list(faults.find(readings, infiniband.ports(), baseline)) or memory_faults(found)

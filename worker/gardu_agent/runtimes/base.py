@@ -5,7 +5,7 @@ import shlex
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
@@ -106,6 +106,12 @@ class Runtime:
 
     def probe_gpus(self, vendor: Vendor, gpus: Sequence[Gpu]) -> None:
         """Raise `Unusable` if it has no way to give these to a job."""
+
+    def keep_image_records(self, folder: Path) -> None:
+        """Say where to note the images that it pulls, before it fetches any."""
+
+    def collect_images(self, ids_in_use: Collection[str], *, is_disk_short: bool) -> None:
+        """Remove those that it has pulled and that have gone unused."""
 
     def fetch_image(
         self, assignment: Assignment, scratch: Path, give_up: threading.Event

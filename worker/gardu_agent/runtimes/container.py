@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -21,6 +21,7 @@ from gardu_agent.limits import failures, resources
 from gardu_agent.runtimes import isolation
 from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode, Unusable, device_groups
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
+from gardu_agent.runtimes.images import PulledImages
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 
@@ -55,9 +56,16 @@ class ContainerRuntime(isolation.IsolatingRuntime):
                 reason = Message("agent.no_gpu_in_container", cause=str(error))
                 raise Unusable(reason, Message("agent.install_the_toolkit")) from None
 
+    def keep_image_records(self, folder: Path) -> None:
+        self._images = PulledImages(self._engine, folder)
+
+    def collect_images(self, ids_in_use: Collection[str], *, is_disk_short: bool) -> None:
+        self._images.collect(ids_in_use, is_disk_short=is_disk_short)
+
     def fetch_image(
         self, assignment: Assignment, scratch: Path, give_up: threading.Event
     ) -> str | None:
+        self._images.set_pool_image(assignment.pool_image)
         name = assignment.image or assignment.pool_image
         if name is None:
             return None
@@ -66,15 +74,18 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         if name == assignment.pool_image:
             try:
                 if local is None:
-                    self._engine.pull(pull)
+                    with self._images.pulling(name):
+                        self._engine.pull(pull)
             except AttemptError as error:
                 raise NodeError(error.failure.message) from None
         elif local is None or local.is_from_a_registry:
             # Even if it is here: it may be another customer's, and only the registry can say.
-            self._engine.pull_as_a_customer(pull, assignment.registry_login, scratch)
+            with self._images.pulling(name):
+                self._engine.pull_as_a_customer(pull, assignment.registry_login, scratch)
         local = self._engine.local_image(name)
         if local is None:
             raise EngineError(f"the image {name} is gone")
+        self._images.mark_as_used([local.id])
         self._env_by_image[local.id] = {"PATH": _ENGINES_PATH} | local.env
         return local.id
 

@@ -36,6 +36,7 @@ class Image(NamedTuple):
     is_from_a_registry: bool
     volumes: list[str]
     env: dict[str, str]
+    tags: list[str]
 
 
 class Pull(NamedTuple):
@@ -59,6 +60,8 @@ class Engine:
             with suppress(EngineError):
                 endpoint = self.run("context", "inspect", "--format={{.Endpoints.docker.Host}}")
                 self.env["DOCKER_HOST"] = endpoint
+        # Where it keeps images.
+        self.root = info.get("DockerRootDir") or info.get("store", {}).get("graphRoot") or "/"
         self.is_rootless = "name=rootless" in (info.get("SecurityOptions") or ()) or bool(
             info.get("host", {}).get("security", {}).get("rootless")
         )
@@ -102,7 +105,13 @@ class Engine:
         is_pulled = any(not digest.startswith("localhost/") for digest in digests)
         config = image.get("Config") or {}
         env = dict(line.partition("=")[::2] for line in config.get("Env") or ())
-        return Image(image["Id"], is_pulled, list(config.get("Volumes") or ()), env)
+        volumes = list(config.get("Volumes") or ())
+        return Image(image["Id"], is_pulled, volumes, env, image.get("RepoTags") or [])
+
+    def image_ids(self) -> set[str]:
+        """As `local_image` writes them: Podman lists them with a prefix that it then leaves out."""
+        listed = self.run("images", "--all", "--quiet", "--no-trunc").split()
+        return {id_.removeprefix("sha256:") if self.name == "podman" else id_ for id_ in listed}
 
     def pull_as_a_customer(self, pull: Pull, login: str | None, scratch: Path) -> None:
         """With their own login or none, never the operator's."""

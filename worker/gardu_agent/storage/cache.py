@@ -42,7 +42,7 @@ class _Wanted(NamedTuple):
 
 class Cache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
-        self.root, self._limit_bytes = root, limit_bytes
+        self.root, self.limit_bytes = root, limit_bytes
         self._only_read: set[Path] = set()  # Those that were last given to a job that cannot write.
         self._views: dict[Path, int] = {}  # Each with its lock.
         self._entries_by_volume: dict[str, set[Path]] = {}  # Those that are here whole.
@@ -117,6 +117,14 @@ class Cache:
         with self._locked(), suppress(AttemptError):  # Too large or not, it is here now.
             self._make_room(size_bytes)
 
+    def size_bytes(self) -> int:
+        return sum(status.st_size for _, status in self._entries())
+
+    def free_up(self, wanted_bytes: int) -> None:
+        """For a disk that is short: remove that much of what no job is using, if there is any."""
+        with self._locked():
+            self._evict(self._entries(), wanted_bytes)
+
     def _link(self, item: _Wanted, is_absent: bool, is_writable: bool) -> bool:
         """False if it is in use, and a write through either link would show in the other."""
         source = item.draft if is_absent else item.entry
@@ -156,15 +164,21 @@ class Cache:
     def _make_room(self, own_bytes: int) -> None:
         for view in filter(_is_orphan, self.root.glob("views/*")):
             file_tree.remove(view)
-        found = [(path, path.stat()) for path in self.root.glob("files/*/*") if path.is_file()]
-        excess_bytes = sum(status.st_size for _, status in found) - self._limit_bytes
-        unused = [(path, status) for path, status in found if status.st_nlink == 1]
-        if excess_bytes > sum(status.st_size for _, status in unused):
-            sizes = {"size": own_bytes, "limit": self._limit_bytes}
-            if own_bytes > self._limit_bytes:
+        found = self._entries()
+        excess_bytes = sum(status.st_size for _, status in found) - self.limit_bytes
+        if excess_bytes > sum(status.st_size for _, status in found if status.st_nlink == 1):
+            sizes = {"size": own_bytes, "limit": self.limit_bytes}
+            if own_bytes > self.limit_bytes:
                 raise AttemptError("volume_too_large", Message("agent.cache_too_small", **sizes))
             message = Message("agent.cache_in_use", **sizes)
             raise AttemptError("cache_full", message, platform_fault=True)
+        self._evict(found, excess_bytes)
+
+    def _entries(self) -> list[tuple[Path, os.stat_result]]:
+        return [(path, path.stat()) for path in self.root.glob("files/*/*") if path.is_file()]
+
+    def _evict(self, found: list[tuple[Path, os.stat_result]], excess_bytes: int) -> None:
+        unused = [(path, status) for path, status in found if status.st_nlink == 1]
         gone = set()
         for path, status in sorted(unused, key=_eviction_order):
             if excess_bytes <= 0:

@@ -77,6 +77,14 @@ def remove(root: Path) -> None:
             subprocess.run([*command, "--", root], env={"PATH": os.defpath}, capture_output=True)
 
 
+def copy(source: Path, target: Path) -> bool:
+    """With its owners, holes and hard links. Return whether it could; if not, nothing is left."""
+    command = "cp", "--archive", "--no-target-directory", "--", source, target
+    if subprocess.run(command, env={"PATH": os.defpath}, capture_output=True).returncode:
+        remove(target)
+    return target.exists()
+
+
 def folders_above(path: str) -> list[str]:
     return [path[:place] for place, letter in enumerate(path) if letter == "/"]
 

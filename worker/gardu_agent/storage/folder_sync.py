@@ -35,11 +35,18 @@ class Changes(NamedTuple):
 
 
 class FolderSync:
-    def __init__(self, server: Transport, attempt_id: str, which: str, folder: Path) -> None:
-        """What lies beside `folder` is the agent's alone."""
+    def __init__(
+        self,
+        server: Transport,
+        attempt_id: str,
+        which: str,
+        folder: Path,
+        signatures_file: Path | None = None,
+    ) -> None:
+        """What lies beside `folder` is the agent's alone. By default, so do the signatures."""
         self.folder = folder
         self._server, self._route = server, f"/v1/agent/attempts/{attempt_id}/volumes/{which}"
-        self._signatures_file = folder.with_suffix(".json")
+        self._signatures_file = signatures_file or folder.with_suffix(".json")
         self._frozen = folder.with_suffix(".frozen")
 
     def mover(self, give_up: threading.Event, advance: Advance | None = None) -> Mover:
@@ -76,18 +83,24 @@ class FolderSync:
     def remember(self, targets: list[tuple[VolumeFile, Path]]) -> None:
         self._save_signatures({file.path: _signature(target.lstat()) for file, target in targets})
 
-    def freeze(self) -> Changes:
-        """Safe while the job runs: no link that it makes, then or now, is ever followed."""
+    def freeze(self, *, has_ended: bool = False) -> Changes:
+        """Safe while the job runs: no link that it makes, then or now, is ever followed.
+
+        Once it has ended, nothing is written here, for it may have filled its disk.
+        """
         known, found = self._signatures(), Changes({}, [], [])
         file_tree.remove(self._frozen)
-        self._frozen.mkdir(mode=0o700)
+        if not has_ended:
+            self._frozen.mkdir(mode=0o700)
         seen = set[str]()
         for path, name, folder in self._walk(found.left_out):
             with suppress(FileNotFoundError):
                 status = os.stat(name, dir_fd=folder, follow_symlinks=False)
                 if stat.S_ISREG(status.st_mode) and _signature(status) != known.get(path):
-                    link = self._frozen / str(len(seen))
-                    os.link(name, link, src_dir_fd=folder, follow_symlinks=False)
+                    link = self.folder / path
+                    if not has_ended:
+                        link = self._frozen / str(len(seen))
+                        os.link(name, link, src_dir_fd=folder, follow_symlinks=False)
                     status = link.lstat()  # The job may have replaced the file meanwhile.
                     if stat.S_ISREG(status.st_mode):
                         found.changed[path] = link, _signature(status)

@@ -130,7 +130,7 @@ def _resolved(
     workspace: Workspace, folder: Path, entries: Iterator[os.DirEntry[str]], strays: list[str]
 ) -> Iterator[Output]:
     # A link is followed only inside the job's own folders: the agent can read more than the job.
-    root = workspace.root.resolve()
+    root = workspace.files.resolve()
     own = [root / workspace.output.name, root / workspace.work.name]
     for entry in entries:
         path = Path(entry).relative_to(folder)

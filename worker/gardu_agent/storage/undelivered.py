@@ -1,19 +1,28 @@
-"""Keeps the files that an attempt could not deliver, and sends them when their owner asks."""
+"""Keeps the files that an attempt could not deliver, and sends them when their owner asks.
+
+Nothing is copied, so it takes no time and no room: a file is kept by a hard link to it, or to the
+image of the scratch disk that it is on. Such an image is mounted only while it is being sent.
+"""
 
 import asyncio
+import json
 import os
 import tarfile
+import tempfile
 import time
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import structlog
-from websockets.asyncio.client import connect
+from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidHandshake, WebSocketException
 
 from gardu.client.transport import Transport
+from gardu.files.private import write_private
 from gardu.protocol.agent import FETCH_SECONDS, Undelivered
-from gardu_agent.storage import file_tree
+from gardu_agent.storage import disk_image, file_tree
+from gardu_agent.storage.scratch_disk import ScratchDisk, read_kept_list
 
 log = structlog.get_logger()
 
@@ -22,6 +31,8 @@ Named = tuple[str, str | Path]  # A name for its owner, and the file.
 _PIECE_BYTES, _BLOCK_BYTES = 2**20, 2 * 2**20
 _TAR_BLOCK_BYTES = 512
 _REDIAL_SECONDS = 0.2
+_PARTS = "outputs", "checkpoints", "volumes"  # Each name starts with one of these.
+_IMAGE, _LIST = "scratch.img", "scratch.json"
 
 
 class UndeliveredFiles:
@@ -46,7 +57,34 @@ class UndeliveredFiles:
         if errors:
             raise errors[0]
 
+    def keep_with_disk(self, attempt_id: str, files: Sequence[Named], disk: ScratchDisk) -> None:
+        """For an attempt with a scratch disk. A file that it has only renamed is in the cache."""
+        folder = self._roots[0] / attempt_id
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        on_disk, in_cache = read_kept_list(folder / _LIST), []
+        real_paths = disk.real_paths(Path(file) for _, file in files)
+        for (name, _), path in zip(files, real_paths, strict=True):
+            if path.is_relative_to(disk.folder):
+                on_disk[name] = str(path.relative_to(disk.folder))
+            else:
+                in_cache.append((name, path))
+        if on_disk:
+            if not (folder / _IMAGE).exists():
+                os.link(disk.image, folder / _IMAGE)
+            write_private(folder / _LIST, json.dumps(on_disk))
+            if not disk.kept_link.is_symlink():
+                disk.kept_link.symlink_to(folder / _LIST)
+            disk_image.flush(disk.folder)
+        if in_cache:
+            self.keep(attempt_id, in_cache, in_cache=True)
+
+    def unmount(self) -> None:
+        """What was being sent when an agent ended."""
+        disk_image.unmount_below(self._roots[0])
+
     def remove(self, attempt_id: str) -> None:
+        if (self._roots[0] / attempt_id / _IMAGE).exists():
+            disk_image.unmount_below(self._roots[0] / attempt_id)
         for root in self._roots:
             file_tree.remove(root / attempt_id)
 
@@ -79,11 +117,7 @@ class UndeliveredFiles:
                 async with connect(
                     url, additional_headers=headers, compression=None, ping_interval=None
                 ) as socket:
-                    pieces = _as_tar(self._roots, kept)
-                    while block := await asyncio.to_thread(_next_block, pieces):
-                        await socket.send(block)
-                        # One at a time, so that a slow download never leaves a ping unanswered.
-                        await socket.recv()
+                    await self._send_files(socket, kept)
                     await socket.send(b"")  # The end, which a broken connection cannot pass for.
                     await socket.wait_closed()
                 return
@@ -95,6 +129,34 @@ class UndeliveredFiles:
                 )
                 return
 
+    async def _send_files(self, socket: ClientConnection, kept: Undelivered) -> None:
+        mounts = ExitStack()
+        try:
+            files = await asyncio.to_thread(self._find, kept.attempt_id, mounts)
+            pieces = _as_tar(files, kept.skip_files)
+            while block := await asyncio.to_thread(_next_block, pieces):
+                await socket.send(block)
+                # One at a time, so that a slow download never leaves a ping unanswered.
+                await socket.recv()
+        finally:
+            await asyncio.to_thread(mounts.close)
+
+    def _find(self, attempt_id: str, mounts: ExitStack) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        for folder in (root / attempt_id for root in self._roots):
+            for part in _PARTS:
+                paths = file_tree.plain_files(folder / part)
+                files |= {f"{part}/{path}": folder / part / path for path in paths}
+            if on_disk := read_kept_list(folder / _LIST):
+                parent = Path(tempfile.mkdtemp(dir=folder))
+                mounts.callback(parent.rmdir)
+                mounts.callback(disk_image.unmount_below, parent)
+                disk_image.mount(folder / _IMAGE, parent / "disk")
+                files |= {name: parent / "disk" / path for name, path in on_disk.items()}
+        if not files:
+            raise FileNotFoundError("the files are gone")
+        return files
+
 
 def _next_block(pieces: Iterator[bytes]) -> bytes:
     block = bytearray()
@@ -105,14 +167,9 @@ def _next_block(pieces: Iterator[bytes]) -> bytes:
     return bytes(block)
 
 
-def _as_tar(roots: Sequence[Path], kept: Undelivered) -> Iterator[bytes]:
+def _as_tar(files: dict[str, Path], skip_files: int) -> Iterator[bytes]:
     """Always in one order, so that a download can go on after so many files."""
-    files: dict[str, Path] = {}
-    for folder in (root / kept.attempt_id for root in roots):
-        files |= {name: folder / name for name in file_tree.plain_files(folder)}
-    if not files:
-        raise FileNotFoundError("the files are gone")
-    for name in sorted(files)[kept.skip_files :]:
+    for name in sorted(files)[skip_files:]:
         with files[name].open("rb") as file:
             status, header = os.fstat(file.fileno()), tarfile.TarInfo(name)
             header.size, header.mtime = status.st_size, int(status.st_mtime)

@@ -3,11 +3,13 @@
 import os
 import stat
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from gardu.protocol.agent import SOCKET_NAME
-from gardu_agent.storage import file_tree
+from gardu_agent.storage import file_tree, package_cache
+from gardu_agent.storage.scratch_disk import ScratchDisk
 
 INSIDE = Path("/gardu")  # Where a container or a sandbox sees them.
 
@@ -15,13 +17,16 @@ INSIDE = Path("/gardu")  # Where a container or a sandbox sees them.
 class Workspace:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.control = root / "control"  # The agent's and the supervisor's; the rest is the job's.
-        self.work = root / "work"
-        self.output = root / "output"
-        self.home = root / "home"
-        self.checkpoints = root / "checkpoints"  # Where the gang shares no mount.
-        self.progress_file = root / "progress.jsonl"
-        self.inputs_file = root / "inputs.txt"
+        self.control = root / "control"  # The agent's and the supervisor's.
+        self.disk = ScratchDisk(root)  # Where the node can make none, its folder is a plain one.
+        # All that the job can write. An attempt that an older agent started has it in the root.
+        self.files = root if (root / "work").is_dir() else self.disk.folder
+        self.work = self.files / "work"
+        self.output = self.files / "output"
+        self.home = self.files / "home"
+        self.checkpoints = self.files / "checkpoints"  # Where the gang shares no mount.
+        self.progress_file = self.files / "progress.jsonl"
+        self.inputs_file = self.files / "inputs.txt"
         self.env_file = root / "env"
         self.private_network_mark = self.control / "private-network"  # For the next agent.
         self.assignment_file = self.control / "assignment.json"
@@ -32,6 +37,7 @@ class Workspace:
         self.setup = self.control / "chore"
         self.packages_link = self.control / "packages"  # To their record in the cache.
         self.view_link = self.control / "view"  # To its folder in the cache.
+        self.model_link = self.control / "model"  # To its model's folder in the cache.
         self._tmp_link = self.control / "tmp"
 
     @property
@@ -42,16 +48,21 @@ class Workspace:
     def view(self) -> Path:
         return self.view_link.readlink()
 
-    def create(self) -> None:
+    def create(self, make_disk: Callable[[ScratchDisk], None] | None = None) -> None:
         self.remove()
         make_passable(self.root.parent)
         make_passable(self.root)
+        if make_disk:
+            make_disk(self.disk)
+        make_passable(self.files)
         for folder in (self.control, self.work, self.output, self.home):
             folder.mkdir(mode=0o700)
         for file in (self.progress_file, self.inputs_file, self.env_file, self.log_file):
             file.touch(mode=0o600)
-        # Outside the root, to keep it short: data loaders put sockets in it, 108 bytes at most.
-        self._tmp_link.symlink_to(tempfile.mkdtemp(prefix="gardu-"))
+        # Data loaders put sockets in it, whose paths have 108 bytes at most. A job with a disk sees
+        # it as /tmp. Any other may see its real path, which outside the root is short.
+        parent = self.files if make_disk else None
+        self._tmp_link.symlink_to(tempfile.mkdtemp(prefix="gardu-", dir=parent))
 
     def hand_over(self, user: tuple[int, int]) -> None:
         """Make the job's own files that user's. It is done before anything of the job has run."""
@@ -82,6 +93,11 @@ class Workspace:
         return folders
 
     def remove(self) -> None:
+        self.assignment_file.unlink(missing_ok=True)  # So that no agent delivers what is half gone.
+        if self.disk.exists():
+            self.disk.release()
+        with suppress(OSError):
+            package_cache.lease_of(self.packages_link.readlink(), self.root.name).unlink()
         for link in filter(Path.is_symlink, (self._tmp_link, self.view_link)):
             file_tree.remove(link.readlink())
         file_tree.remove(self.root)

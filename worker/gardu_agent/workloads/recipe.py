@@ -41,6 +41,7 @@ class Recipe(Workload):
             view, user = await asyncio.to_thread(context.cache_view), context.node.runtime.job_user
             model = job.org_id, job.hub_model
             folder = await asyncio.to_thread(cache.model_folder, *model, view, user)
+            context.workspace.model_link.symlink_to(folder)
             context.add_mount(folder, "model", "GARDU_MODEL_CACHE_DIR")
         try:
             if job.prepare_command:
@@ -48,6 +49,9 @@ class Recipe(Workload):
         finally:
             if folder:
                 await asyncio.to_thread(cache.record_model_size, folder)
+        if folder and context.workspace.disk.exists():  # What it writes from now on is its own.
+            overlay = await asyncio.to_thread(context.workspace.disk.add_overlay, "model", folder)
+            context.add_mount(overlay, "model", "GARDU_MODEL_CACHE_DIR")
         return Program(job.command)
 
     def _download_outputs(self) -> None:

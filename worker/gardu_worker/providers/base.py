@@ -71,7 +71,7 @@ def agent_options(spec: dict[str, Any], gpus: int, runtime: str) -> list[str]:
     is_cpu = spec["gpu_type"] == CPU_TYPE
     options = [f"--url={spec['server_url']}", f"--runtime={runtime}"]
     options.append(f"--slots={gpus}" if is_cpu else f"--gpu-type={spec['gpu_type']}")
-    given = (key for key in ("shared_dir", "cache_dir", "cache_gb") if key in spec)
+    given = (key for key in ("shared_dir", "cache_dir", "cache_gb", "scratch_gb") if key in spec)
     options += [f"--{key.replace('_', '-')}={spec[key]}" for key in given]
     return options + [f"--expose={folder}" for folder in spec["expose"]]
 

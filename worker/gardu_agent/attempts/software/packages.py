@@ -1,15 +1,11 @@
 """Installs a job's `requirements` before the meter starts, and keeps them for its organisation."""
 
 import asyncio
-import fcntl
 import hashlib
 import os
 import platform
-import shutil
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from gardu.errors import InputError
@@ -18,11 +14,9 @@ from gardu.spec.requirements_file import is_remote
 from gardu_agent.attempts.software import pip_plan
 from gardu_agent.context import AttemptContext, operator_variables
 from gardu_agent.errors import Abandoned, AttemptError
-from gardu_agent.storage import file_tree
+from gardu_agent.storage import file_tree, package_cache
 from gardu_agent.storage.workspace import Workspace, make_own, make_passable
 
-_UNUSED_SECONDS = 30 * 86400
-_UNUSED_SECONDS_WHEN_SHORT, _SHORT_DISK_FRACTION = 600, 0.1
 _PLACES = ("INDEX_URL", "EXTRA_INDEX_URL", "FIND_LINKS")
 _PIP_OPTIONS = (*_PLACES, "NO_INDEX", "TRUSTED_HOST", "PRE", "NO_BUILD_ISOLATION")
 _JOBS_VARIABLES = [f"PIP_{name}" for name in _PIP_OPTIONS]
@@ -81,10 +75,8 @@ class Packages:
         names = [*_JOBS_VARIABLES, *sorted(self._plan.variables)]
         self._pip_env = {name: given[name] for name in names if name in given}
         self._is_cacheable = not (self._plan.is_editable or self._plan.reads_other_files)
-        self._folder = workspace.root / "packages"
-        if self._is_cacheable:
-            self._folder = node.packages_dir / assignment.org_id / self._key()
-        self._record = self._folder.with_suffix(".lock")  # Holds `done`. Its time is the last use.
+        self._folder = workspace.files / "packages"  # Until they are in the cache.
+        self._record = node.packages.root / assignment.org_id / f"{self._key()}.lock"
 
     async def provide(self) -> None:
         was_cached = False
@@ -97,18 +89,36 @@ class Packages:
         self._context.add_mount(self._folder, "packages", is_writable=False)
 
     async def _install_unless_cached(self) -> bool:
-        make_passable(self._folder.parent)
-        await asyncio.to_thread(_remove_unused, self._node.packages_dir)
+        workspace, cached = self._context.workspace, self._record.with_suffix("")
+        make_passable(cached.parent)
+        package_cache.lease_of(self._record, workspace.root.name).touch()
         while not self._context.stopping.is_set():
-            with suppress(BlockingIOError), _locked(self._record) as descriptor:
-                is_cached = os.pread(descriptor, 4, 0) == b"done" and self._folder.is_dir()
-                if not is_cached:
-                    os.ftruncate(descriptor, 0)
-                    await self._install()
-                os.pwrite(descriptor, b"done", 0)
-                return is_cached
+            with suppress(BlockingIOError), package_cache.locked(self._record) as descriptor:
+                if package_cache.is_done(descriptor) and cached.is_dir():
+                    os.utime(descriptor)
+                    self._folder = cached
+                    return True
+                os.ftruncate(descriptor, 0)
+                if not workspace.disk.exists():
+                    self._folder = cached
+                await self._install()
+                await asyncio.to_thread(self._add_to_cache, cached, descriptor)
+                return False
             await asyncio.sleep(0.2)  # Another of its jobs is installing the same.
         raise Abandoned
+
+    def _add_to_cache(self, cached: Path, descriptor: int) -> None:
+        """They were installed within the job's limit, and stay there if the cache has no room."""
+        size_bytes = file_tree.size_bytes(self._folder)
+        has_room = self._node.packages.make_room(size_bytes)
+        if self._folder != cached:
+            file_tree.remove(cached)
+            if not (has_room and file_tree.copy(self._folder, cached)):
+                self._context.note("The node's cache cannot take the requirements.")
+                return
+            file_tree.remove(self._folder)
+            self._folder = cached
+        package_cache.mark_as_done(descriptor, size_bytes)
 
     def _key(self) -> str:
         job, lines = self._assignment, self._plan.lines
@@ -156,29 +166,7 @@ class Packages:
 
 
 def mark_as_used(workspace: Workspace) -> None:
-    """Or cached packages would expire under a job that runs for weeks."""
+    """Or cached packages would be removed under the job."""
     with suppress(OSError):
         os.utime(workspace.packages_link)
-
-
-@contextmanager
-def _locked(record: Path) -> Iterator[int]:
-    descriptor = os.open(record, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _remove_unused(packages_dir: Path) -> None:
-    disk = shutil.disk_usage(packages_dir)
-    is_short = disk.free < disk.total * _SHORT_DISK_FRACTION
-    unused_seconds = _UNUSED_SECONDS_WHEN_SHORT if is_short else _UNUSED_SECONDS
-    for record in packages_dir.glob("*/*.lock"):
-        with suppress(OSError):
-            status = record.lstat()
-            if status.st_size and status.st_mtime < time.time() - unused_seconds:
-                with _locked(record) as descriptor:
-                    os.ftruncate(descriptor, 0)
-                    file_tree.remove(record.with_suffix(""))
+        package_cache.lease_of(workspace.packages_link.readlink(), workspace.root.name).touch()

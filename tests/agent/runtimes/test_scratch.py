@@ -1,0 +1,249 @@
+"""Real jobs on scratch disks of 48 MB a slot, and what one job leaves for the next."""
+
+import os
+import shutil
+import subprocess
+import threading
+import time
+import zipfile
+from contextlib import closing
+
+import psutil
+import pytest
+
+from gardu.units import format_bytes
+from gardu_agent.runtimes.engine import Engine, Pull
+from gardu_agent.runtimes.images import PulledImages
+from gardu_agent.storage import disk_image
+from tests.agent.runtimes.conftest import HERE
+from tests.support.jobs import await_log, run, wait_for_file
+from tests.support.processes import eventually, program
+from tests.support.stacks import Embedded
+from tests.testbeds.commands import run as call
+from tests.testbeds.registry import Registry
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a scratch disk")
+
+LIMIT = format_bytes(45 * 2**20)
+
+
+@pytest.fixture(scope="module", params=HERE)
+def stack(request, tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp(request.param), {}
+    if request.param == "podman":  # So that it is the first engine that the agent finds.
+        (folder / "docker").symlink_to(shutil.which("podman"))
+        env["PATH"] = f"{folder}:{os.environ['PATH']}"
+    runtime = "container"
+    if request.param == "sandbox":
+        runtime = program("bwrap", "bubblewrap") and "sandbox"
+    limits = {"max_output_bytes": 2**20, "max_volume_files": 8}
+    with Embedded(folder, nodes=0, max_restarts=0, **limits) as made:
+        made.kind, made.exposed = request.param, folder / "exposed"
+        made.exposed.mkdir()
+        made.exposed.chmod(0o755)
+        sizes = {"scratch-gb": 0.096, "packages-gb": 0.003, "shared-dir": None}
+        made.agent = made.join("a", runtime=runtime, env=env, expose=made.exposed, **sizes)
+        yield made
+        made.assert_sound()
+
+
+def mounts(stack):
+    places = (found.mountpoint for found in psutil.disk_partitions(all=True))
+    return [place for place in places if place.startswith(f"{stack.folder}/a/")]
+
+
+def await_clean(stack):
+    def loop_devices():
+        listed = subprocess.check_output(["losetup", "--output=BACK-FILE"], text=True)
+        return f"{stack.folder}/a/" in listed
+
+    attempts = stack.folder / "a/attempts"
+    eventually(lambda: not (mounts(stack) or loop_devices() or any(attempts.iterdir())), "clean-up")
+
+
+def with_volume(stack, tmp_path):
+    client = stack.customer()
+    client.volumes.create("data")
+    for name in ("old/rows", "log", "stale"):
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_text(f"{name}\n")
+        client.volumes.upload(tmp_path / "data" / name, "data", f"/{name}")
+    return client
+
+
+def test_all_that_a_job_can_write_is_on_one_disk_of_its_gpus_share(stack, tmp_path):
+    places = ". ~ /tmp $GARDU_OUTPUT_DIR $GARDU_CHECKPOINT_DIR $GARDU_PROGRESS_FILE"
+    command = f"for p in {places} $GARDU_VOLUME_DATA; do stat -fc '%b %S' $p; done | uniq"
+    client = with_volume(stack, tmp_path)
+    for gpus in (1, 2):
+        _, log = run(client, command, gpus_per_node=gpus, volumes=["data"])
+        [line] = [line for line in log.splitlines() if not line.startswith("[gardu]")]
+        blocks, block_bytes = map(int, line.split())
+        assert 0.85 * 48e6 * gpus < blocks * block_bytes <= 48e6 * gpus
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fallocate -l 1G ~/big",
+        "python -c \"for n in range(10**6): open(f'/tmp/{n}', 'w').close()\"",
+        "cat /dev/zero >> $GARDU_PROGRESS_FILE 2>&- || sleep 600",
+    ],
+    ids=["fallocate", "empty-files", "ignores-the-error"],
+)
+def test_a_job_that_fills_its_disk_fails_alone_and_loses_nothing(stack, tmp_path, command):
+    neighbour, gate = stack.customer(), stack.exposed / tmp_path.name
+    waiting = f"echo up; {wait_for_file(gate)}; head -c 30M /dev/zero > ~/mine; sync ~/mine"
+    other = neighbour.submit({"command": waiting})
+    await_log(neighbour, other, "up")
+
+    client = with_volume(stack, tmp_path)
+    saves = "echo w > model.pt; echo c > $GARDU_CHECKPOINT_DIR/c; echo v > $GARDU_VOLUME_DATA/v"
+    job, _ = run(client, f"{saves}; {command}", volumes=["data"])
+    gate.touch()
+    assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "disk_full", 0)
+    assert f"limit of {LIMIT}" in job.reason.message
+    assert [output.path for output in client.outputs(job.id)] == ["model.pt"]
+    assert neighbour.wait(other.id).state == "succeeded"
+    _, log = run(
+        client, "cat $GARDU_RESUME_DIR/c $GARDU_VOLUME_DATA/v", volumes=["data"], resume_from=job.id
+    )
+    assert log.endswith("c\nv\n")
+    await_clean(stack)
+
+
+def test_a_volumes_changes_and_kept_files_outlast_a_reboot(stack, tmp_path):
+    client, gate = with_volume(stack, tmp_path), stack.exposed / "reboot"
+    weights = "head -c 2M /dev/zero | tr '\\0' w > model.pt; head -c 30M /dev/zero > ~/junk"
+    rename = "python -c \"import os; os.rename('old', 'new')\""
+    changes = f"cd $GARDU_VOLUME_DATA; {rename}; echo more >> log; rm stale"
+    command = f"{weights}; {changes}; echo up; {wait_for_file(gate)}; echo last"
+    job = client.submit({"command": command, "volumes": ["data"]})
+    await_log(client, job, "up")
+    stack.agent.kill()
+    gate.touch()
+    [root] = stack.folder.glob("a/attempts/*")
+    eventually(lambda: b"ended_ns" in (root / "control/status").read_bytes(), "the job's end")
+    disk_image.unmount_below(root)
+    stack.agent.start()
+    assert client.wait(job.id).reason.code == "outputs_too_large"
+    await_clean(stack)
+    [image] = stack.folder.glob(f"a/undelivered/a/{root.name}/scratch.img")
+    assert image.stat().st_blocks * 512 < 10 * 2**20  # The junk is gone.
+    [file] = client.download(job.id, tmp_path / "got")
+    assert (file.name, file.read_bytes()) == ("model.pt", b"w" * 2**21)
+    await_clean(stack)
+    _, log = run(client, "cd $GARDU_VOLUME_DATA; ls; cat new/rows log", volumes=["data:ro"])
+    assert log.splitlines()[1:] == ["log", "new", "old/rows", "log", "more"]
+
+
+@pytest.mark.runtime("sandbox")
+def test_changes_that_a_volume_cannot_take_are_kept_from_either_layer(stack, tmp_path):
+    client = with_volume(stack, tmp_path)
+    rename = "python -c \"import os; os.rename('old', 'new')\""
+    many = "for n in 1 2 3 4 5 6 7 8; do echo $n > $n; done"
+    job, _ = run(client, f"cd $GARDU_VOLUME_DATA; {rename}; {many}", volumes=["data"])
+    assert job.reason.code == "volume_not_saved"
+    await_clean(stack)
+    files = client.download(job.id, tmp_path / "got")
+    got = {str(f.relative_to(tmp_path / "got/volumes/data")): f.read_text() for f in files}
+    assert got == {"new/rows": "old/rows\n"} | {str(n): f"{n}\n" for n in range(1, 9)}
+
+
+def test_the_next_job_finds_no_file_or_process_of_the_last(stack):
+    leave = "echo x | tee left ~/left /tmp/left /dev/shm/left; (setsid sleep 612345 &)"
+    assert run(stack.customer(), leave, gpus_per_node=2)[0].state == "succeeded"
+    _, log = run(stack.customer(), "find . ~ /tmp /dev/shm -name left; echo none", gpus_per_node=2)
+    assert log == "none\n"
+    commands = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
+    assert ["sleep", "612345"] not in commands
+    await_clean(stack)
+
+
+@pytest.mark.runtime("sandbox")
+def test_a_job_within_its_limit_is_refunded_when_the_disk_under_it_fills(stack):
+    (folder := stack.folder / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=80m", "tmpfs", folder], check=True)
+    try:
+        agent = stack.join("small", slots=3, runtime="sandbox")
+        client = stack.customer()
+        command = "head -c 9M /dev/zero > ~/mine; sync ~/mine; echo up; sleep 600"
+        job = client.submit({"command": command, "gpus_per_node": 3})
+        await_log(client, job, "up")
+        with (folder / "operators-file").open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, shutil.disk_usage(folder).free - 700_000)
+        job = client.wait(job.id)
+        assert "something else filled the disk" in job.reason.message
+        assert job.refunded_idr == job.cost_idr
+        agent.stop()
+        assert not [place for place in psutil.disk_partitions() if f"{folder}/" in place.mountpoint]
+    finally:
+        subprocess.run(["umount", "--recursive", "--lazy", folder], check=True)
+
+
+def install(client, folder, megabytes):
+    folder.mkdir()
+    with zipfile.ZipFile(folder / "big-1-py3-none-any.whl", "w", zipfile.ZIP_DEFLATED) as wheel:
+        wheel.writestr("big.py", "#" * megabytes * 10**6)
+        about = "Metadata-Version: 2.1\nName: big\nVersion: 1\n"
+        wheel.writestr("big-1.dist-info/METADATA", about)
+        wheel.writestr("big-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr("big-1.dist-info/RECORD", "")
+    spec = {"requirements": ["./big-1-py3-none-any.whl"], "env": {"PIP_NO_INDEX": "1"}}
+    return run(client, "python -c 'import big'", code=client.upload_code(folder).id, **spec)
+
+
+@pytest.mark.runtime("sandbox")
+def test_packages_are_installed_within_the_limit_and_cached_within_the_bound(stack, tmp_path):
+    client = stack.customer()
+    job, _ = install(client, tmp_path / "over-the-limit", 50)
+    assert (job.reason.code, LIMIT in job.reason.message, job.cost_idr) == ("disk_full", True, 0)
+    job, log = install(client, tmp_path / "over-the-bound", 4)
+    assert (job.state, "cache cannot take" in log) == ("succeeded", True)
+    await_clean(stack)
+    left = (stack.folder / "a/packages" / client.org_id).iterdir()
+    assert {path.suffix for path in left} == {".lock"}
+
+
+@pytest.mark.runtime("docker", "podman")
+def test_only_images_that_the_agent_pulled_and_nothing_needs_are_collected(
+    stack, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+    with closing(Registry(tmp_path / "registry")) as registry:
+        allow = f'[[registry]]\nlocation = "{registry.address}"\ninsecure = true\n'
+        (tmp_path / "registries.conf").write_text(allow)
+        engine = Engine(shutil.which(stack.kind))
+        images, never = PulledImages(engine, tmp_path / "images"), threading.Event()
+
+        def publish(name, content):
+            (tmp_path / "build").mkdir(exist_ok=True)
+            (tmp_path / "build/Dockerfile").write_text(f"FROM scratch\nCOPY Dockerfile /{content}")
+            call("docker", "build", "--tag=made", tmp_path / "build")
+            remote = registry.push("made", f"team/{name}:1")
+            call("docker", "rmi", "made")
+            return remote
+
+        def pull(name):
+            login = f"{registry.user}:{registry.password}"
+            engine.pull_as_a_customer(Pull(name, time.monotonic() + 180, never), login, tmp_path)
+            return engine.local_image(name).id
+
+        names = {n: publish(n, n) for n in ("unused", "in-use", "pool", "operators", "moved")}
+        pull(names["operators"])
+        ids = {}
+        for key, name in names.items():
+            with images.pulling(name):
+                ids[key] = pull(name)
+        with images.pulling(publish("moved", "newer")):
+            ids["newer"] = pull(names["moved"])
+    images.set_pool_image(names["pool"])
+
+    def left_after(days, is_disk_short):
+        for record in (tmp_path / "images").glob("*.json"):
+            os.utime(record, (time.time() - days * 86400,) * 2)
+        images.collect([ids["in-use"]], is_disk_short=is_disk_short)
+        return {key for key, image_id in ids.items() if engine.local_image(image_id)}
+
+    assert left_after(days=0, is_disk_short=True) == set(ids)
+    assert left_after(days=8, is_disk_short=False) == {"in-use", "pool", "operators"}
