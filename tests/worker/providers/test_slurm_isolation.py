@@ -18,7 +18,7 @@ def test_a_machine_serves_one_organisation_and_slurm_gets_the_jobs_cpus_and_memo
     job = first.submit({"command": "echo up; sleep 600", "nodes": 2, "cpus": 3, "memory": "2GiB"})
     await_log(first, job, "up", 2)
     assert call("squeue", "--noheader", "--format=%c %m").stdout == "3 2304M\n"
-    assert "gres/gpu=2\n" in call("scontrol", "show", "step").stdout
+    assert "TresPerNode=gres:gpu:1\n" in call("scontrol", "show", "step").stdout
 
     other = second.submit({"command": "true"})
     eventually(lambda: "PENDING Resources" in call("squeue", "--format=%T %r").stdout)
