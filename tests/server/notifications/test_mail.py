@@ -19,6 +19,7 @@ DATA = {
     "at": "2027-01-15T18:05:00+00:00",
     "reason": {"code": "hung", "message": "It hung.\nIts log."},
 }
+DATA |= {"kind": "outputs", "free_bytes": 20 * 10**9, "price_idr_per_gb_month": 1500}
 
 
 @pytest.mark.parametrize("language", ["en", "id"])
