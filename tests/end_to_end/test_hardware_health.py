@@ -238,3 +238,4 @@ def test_with_no_way_to_isolate_an_agent_refuses_and_gardu_up_says_that_it_falls
     with stack:
         assert [node.runtime for node in stack.admin.nodes()] == ["process"]
         assert "Falling back to the process runtime" in (tmp_path / "up.log").read_text()
+        assert [node.sharing for node in stack.admin.nodes()] == ["first_org"]

@@ -8,8 +8,9 @@ from tests.support.world import Node, Process
 class FaultyNode(Node):
     """Hearing, speaking and delivery are separate steps, so anything can happen between them."""
 
-    def __init__(self, world, name, gpus, chance, mount_id):
-        super().__init__(world, name, gpus, has_shared_dir=bool(mount_id), mount_id=mount_id)
+    def __init__(self, world, name, gpus, chance, mount_id, **traits):
+        traits |= {"has_shared_dir": bool(mount_id), "mount_id": mount_id}
+        super().__init__(world, name, gpus, **traits)
         self.chance = chance
         self.clock_rate = chance.choice([0.9, 1, 1, 1.1, 3])
         self.in_flight = []
@@ -53,6 +54,13 @@ class FaultyNode(Node):
             for device in process.assignment.devices
         ]
         assert len(busy) == len(set(busy)), f"{self.name} was given a GPU twice"
+        live = [p.assignment for p in self.processes.values() if p.report.phase < Phase.DONE]
+        for field, whole in self.hello.allocatable:
+            each = whole / self.hello.gpus
+            used = sum(getattr(job, field) or each * len(job.devices) for job in live)
+            assert used <= whole, f"{self.name} was given more {field} than it has"
+        if self.hello.missing_protections:
+            assert len({job.org_id for job in live}) <= 1, f"{self.name} has two organisations"
 
     def work(self):
         """Some process does something."""

@@ -41,6 +41,12 @@ SETTINGS = {
 }
 # Each node's shared folder.
 MOUNTS = {"shared": ["a"] * 4, "apart": [None] * 4, "mixed": ["a", "a", "a", None]}
+# The last two share a machine, which serves one organisation at a time.
+TRAITS = [{}, {}, {"address": "10.0.0.2"}, {"address": "10.0.0.2", "lacks": ["memory"]}]
+_ORGS_ON_THAT_MACHINE = text(
+    "SELECT count(DISTINCT org_id) FROM seats JOIN attempts ON attempts.id = attempt_id "
+    "WHERE node_name IN ('n2', 'n3') AND phase < 4"
+)
 
 
 class Crash(BaseException):
@@ -52,7 +58,8 @@ class Simulation:
         self.seed, self.chance = seed, random.Random(seed)
         self.world = world = World(nodes=0, **database, **SETTINGS)
         world.nodes = [
-            FaultyNode(world, f"n{n}", 4, self.chance, id_) for n, id_ in enumerate(MOUNTS[mounts])
+            FaultyNode(world, f"n{n}", 4, self.chance, id_, **TRAITS[n])
+            for n, id_ in enumerate(MOUNTS[mounts])
         ]
         self.customers = [world.customer(credit_idr) for credit_idr in (8000, 40_000, 10**6)]
         self.customers[2].set_quota(max_gpus=6, max_queued_jobs=4, max_gpu_hours_per_month=2)
@@ -131,6 +138,8 @@ class Simulation:
                 node.drop_connection()
         finally:
             self._steps_to_crash = None
+        if name == "schedule":
+            assert world.read(lambda tx: tx.scalar(_ORGS_ON_THAT_MACHINE)) <= 1
 
     def _pass_time(self):
         self.world.now += timedelta(seconds=self.chance.choice([0.01, 0.2, 0.5, 1, 2]))
@@ -155,6 +164,8 @@ class Simulation:
             command=pick(["polite", "stubborn"]),
             nodes=pick([1, 1, 2, 3]),
             gpus_per_node=pick([1, 2, 4]),
+            cpus=pick([None, None, None, 2, 20]),
+            memory=pick([None, None, None, "1GB", "40GB"]),
             retries=pick([0, 1]),
             grace_period=pick([0, 3, 10]),
             hang_timeout=pick([3, 600]),

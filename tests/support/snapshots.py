@@ -22,7 +22,9 @@ def hosts(count, gpus=8, gpu_type="h200", region="jakarta", **location):
 
 
 def job(name, nodes=1, gpus=8, org="o", waited=0, region=None, topology="fabric", **fields):
-    return Request(name, org, Shape("h200", nodes, gpus, region, topology), NOW - waited, **fields)
+    asks = {name: fields.pop(name, None) for name in ("millicpus", "memory_mib")}
+    shape = Shape("h200", nodes, gpus, region, topology, **asks)
+    return Request(name, org, shape, NOW - waited, **fields)
 
 
 def allocation(devices_by_host):

@@ -8,6 +8,7 @@ import httpx
 
 from gardu import Client, JobSpec
 from gardu.protocol.agent import (
+    Allocatable,
     AttemptReport,
     Condition,
     Failure,
@@ -15,6 +16,7 @@ from gardu.protocol.agent import (
     Join,
     LogPiece,
     Milestones,
+    MissingProtection,
     Phase,
     Report,
     Round,
@@ -280,7 +282,13 @@ class Node:
         self.hello.has_shared_dir = location.pop("has_shared_dir", True)
         self.hello.mount_id = location.pop("mount_id", None)
         self.hello.host = location.pop("host", None)
-        self.hello.missing_protections = location.pop("missing_protections", None)
+        self.hello.address = location.pop("address", self.hello.address)
+        self.hello.allocatable = location.pop(
+            "allocatable", Allocatable(cpus=8 * gpus, memory_mib=16 * 1024 * gpus)
+        )
+        self.lack(location.pop("lacks", []))
+        if "missing_protections" in location:
+            self.hello.missing_protections = location.pop("missing_protections")
         self.condition = Condition()
         self.credential = new_secret("node")
         token = (
@@ -293,6 +301,13 @@ class Node:
         self._last_sent = None
         self.is_silent = False
         self.connect()
+
+    def lack(self, protections):
+        """From its next connection on. None is an agent that knows of no protections."""
+        self.hello.missing_protections = protections and [
+            MissingProtection(protection=name, reason="it is not root", fix="run it as root")
+            for name in protections
+        ]
 
     def connect(self):
         self.is_silent = False

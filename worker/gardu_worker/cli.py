@@ -51,7 +51,7 @@ def up(
 
         node_specs = local_pool.local_nodes(nodes, slots)
         chosen = _runtime(runtime, falls_back=True) if node_specs else ""
-        embedded.up(platform, port, node_specs, chosen)
+        embedded.up(platform, port, node_specs, chosen, chosen == "process" and not runtime)
 
 
 def worker(

@@ -17,7 +17,7 @@ from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
 from gardu_server.core.recovery import unconfirmed
-from gardu_server.fleet import nodes
+from gardu_server.fleet import node_admin, nodes
 from gardu_server.fleet.pools import NodeSpec
 from gardu_server.identity import accounts, keys, users
 from gardu_server.identity.login import links, sign_in
@@ -35,7 +35,9 @@ _NODES_TIMEOUT_SECONDS = 60
 _PENDING_FILE = ".credentials.json"
 
 
-def up(platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str) -> None:
+def up(
+    platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str, is_fallback: bool
+) -> None:
     data_dir = platform.settings.data_dir
     prepare_data_dir(data_dir)
     with (
@@ -49,7 +51,7 @@ def up(platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str) 
             platform.settings = platform.settings.model_copy(update={"public_url": url})
         file = data_dir / "credentials.json"
         credentials = {"url": url} | _credentials(platform, file, url, node_specs)
-        local_pool.define(platform, url, node_specs, runtime)
+        local_pool.define(platform, url, node_specs, runtime, is_fallback)
         started = threading.Event()
         with (
             running_api(platform, listener, started.is_set),
@@ -63,6 +65,7 @@ def up(platform: Platform, port: int, node_specs: list[NodeSpec], runtime: str) 
                 file.with_name(_PENDING_FILE).unlink()
                 started.set()
                 _print_summary(platform, url, file, node_specs, runtime)
+                _print_sharing(platform, node_specs)
                 _print_dashboard_link(platform, credentials["demo_org_id"])
                 for warning in recovery.warnings(platform):
                     tell(warning)
@@ -153,6 +156,17 @@ def _print_summary(
         )
     elif runtime:
         tell(f"  Jobs are kept apart by the {runtime} runtime.")
+
+
+def _print_sharing(platform: Platform, node_specs: list[NodeSpec]) -> None:
+    absent = local_pool.unavailable_nodes(platform, node_specs)
+    names = [node.name for node in node_specs if node.name not in absent]
+    if not names:
+        return
+    with platform.read() as tx:
+        node = node_admin.get(tx, SYSTEM, min(names))
+    if node.sharing in ("one_org", "first_org"):
+        tell(f"  {node.sharing_reason} See: gardu admin node {node.name}")
 
 
 def _print_dashboard_link(platform: Platform, org_id: str) -> None:

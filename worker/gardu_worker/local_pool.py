@@ -57,13 +57,19 @@ def local_nodes(nodes: int | None, slots: int | None) -> list[NodeSpec]:
     return divide([] if nodes == 0 or (nodes and slots) else discovery.discover(), nodes, slots)
 
 
-def define(platform: Platform, url: str, node_specs: list[NodeSpec], runtime: str) -> None:
+def define(
+    platform: Platform,
+    url: str,
+    node_specs: list[NodeSpec],
+    runtime: str,
+    is_fallback: bool = False,
+) -> None:
     """Before the worker runs, or a copy of a data folder would manage the original's agents."""
     data_dir = platform.settings.data_dir.resolve()
     spec = {"server_url": url, "runtime": runtime}
     spec |= {"folder": str(data_dir / "nodes"), "shared_dir": str(data_dir / "shared")}
     with platform.write() as tx:
-        pools.define_local(tx, spec, node_specs)
+        pools.define_local(tx, spec, node_specs, is_for_first_org=is_fallback)
 
 
 def owns_local_agents(platform: Platform) -> bool:

@@ -187,6 +187,8 @@ class Settings(BaseSettings):
     """Where the planner reads a model's `config.json`. `none` turns that off."""
     spot_discount_percent: int = Field(50, ge=0, le=100)
     """The spot discount for a GPU type that has no spot price of its own."""
+    max_share_multiple: float | None = Field(None, ge=1, le=1024)
+    """A job's `cpus` and `memory` may be this many times its GPUs' share. By default, a node's."""
     max_restarts: int = Field(5, ge=0, le=1000)
     """How many times a job restarts after faults of the platform."""
     max_replica_crashes: int = Field(5, ge=1, le=1000)

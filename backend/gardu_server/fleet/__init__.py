@@ -6,6 +6,7 @@ PUBLIC_MODULES = (
     "feasibility",
     "inventory",
     "joining",
+    "machines",
     "mounts",
     "node_admin",
     "nodes",

@@ -1,21 +1,25 @@
 """Whether the fleet could ever hold a gang. A node that is lost or on standby counts."""
 
 import difflib
+import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import func, select
 
 from gardu.messages import Message
+from gardu.units import format_mib
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.models import Node, Pool
-from gardu_server.fleet.topology import Shape, mask_of, numbers_in
+from gardu_server.fleet.topology import ROUNDING, Fleet, Host, Shape, mask_of, numbers_in
 
 _TRAITS = (
     *(Node.gpu_type, Node.region, Node.fabric, Node.gpus, Node.takes_images),
     *(Pool.name, Pool.is_exclusive, Pool.powered_gpus),
+    *(Pool.is_for_first_org, Pool.first_org_id, Node.has_gang_network),
 )
 _GROUPS = (
     select(*_TRAITS, func.count()).outerjoin(Pool).where(*inventory.IN_FLEET).group_by(*_TRAITS)
@@ -37,7 +41,13 @@ class _Group(NamedTuple):
     pool: str | None
     is_exclusive: bool | None
     powered_gpus: int | None
+    is_for_first_org: bool | None
+    first_org_id: str | None
+    has_gang_network: bool
     nodes: int
+
+    def is_open_to(self, org_id: str) -> bool:
+        return not self.is_for_first_org or self.first_org_id in (None, org_id)
 
     def usable_nodes(self, shape: Shape) -> int:
         """Within the pool's power budget."""
@@ -57,9 +67,11 @@ class ShapeRequest(NamedTuple):
     topology: str = "fabric"
     is_exclusive: bool = False
     needs_image: bool = False
+    millicpus: int | None = None
+    memory_mib: int | None = None
 
 
-def check(tx: Tx, wanted: ShapeRequest) -> Shape:
+def check(tx: Tx, org_id: str, wanted: ShapeRequest) -> Shape:
     """Fill in what is open, or raise with the field that can never be met."""
     groups = [_Group._make(row) for row in tx.rows(_GROUPS)]
     gpu_type = _known_type(wanted.gpu_type, sorted({group.gpu_type for group in groups}))
@@ -72,19 +84,76 @@ def check(tx: Tx, wanted: ShapeRequest) -> Shape:
     if not groups:
         raise _Unschedulable("image", Message("fleet.no_containers", gpu_type=gpu_type))
     gpus_per_node = wanted.gpus_per_node or max(group.gpus for group in groups)
-    shape = Shape(gpu_type, wanted.nodes, gpus_per_node, *wanted[3:])
-    _require_enough_nodes(_large_enough(groups, shape), shape)
-    if shape.topology != "fabric" and not could_hold(tx, shape):
-        problem = Message(f"fleet.not_in_one_{shape.topology}", shape=str(shape))
-        raise _Unschedulable("topology", problem)
+    shape = Shape(**wanted._asdict() | {"gpu_type": gpu_type, "gpus_per_node": gpus_per_node})
+    groups = _large_enough(groups, shape)
+    _require_enough_nodes(groups, shape)
+    if _most_nodes([group for group in groups if group.is_open_to(org_id)], shape) < shape.nodes:
+        raise _Unschedulable("gpu_type", Message("fleet.first_org_only"), code="not_isolated")
+    may_mix = shape.nodes > 1 and len({group.has_gang_network for group in groups}) > 1
+    if shape.topology != "fabric" or shape.has_asks or may_mix:
+        _require_a_gang(inventory.present(tx), shape, tx.settings.max_share_multiple)
     return shape
 
 
 def could_hold(tx: Tx, shape: Shape) -> bool:
     fleet = inventory.present(tx)
+    return any(fleet.groups(shape, _candidates(fleet, shape)))
+
+
+def check_inside(tx: Tx, shape: Shape, devices_by_node: Mapping[str, list[int]]) -> None:
+    """A reservation has its GPUs' share of each node's processors and memory."""
+    if shape.has_asks:
+        hosts = inventory.by_id(tx, devices_by_node)
+        parts = [(host, len(devices_by_node[host.id]) / host.gpus) for host in hosts]
+        _require_resources(shape, parts, "in_reservation")
+
+
+def _candidates(fleet: Fleet, shape: Shape) -> int:
     hosts = numbers_in(fleet.area(shape))
-    candidates = mask_of(h for h in hosts if fleet.has_room(h, fleet.all_gpus[h], shape))
-    return any(fleet.groups(shape, candidates))
+    return mask_of(h for h in hosts if fleet.has_room(h, fleet.all_gpus[h], shape))
+
+
+def _require_a_gang(fleet: Fleet, shape: Shape, share_multiple: float | None) -> None:
+    plain = shape._replace(millicpus=None, memory_mib=None)
+    candidates = _candidates(fleet, plain)
+    if fleet.only_as_a_mix(shape, candidates):
+        raise _Unschedulable("nodes", Message("fleet.mixed_networks", shape=str(shape)))
+    if shape.topology != "fabric" and not any(fleet.groups(shape, candidates)):
+        problem = Message(f"fleet.not_in_one_{shape.topology}", shape=str(shape))
+        raise _Unschedulable("topology", problem)
+    if not shape.has_asks:
+        return
+    hosts = [fleet.hosts[number] for number in numbers_in(candidates)]
+    _require_resources(shape, [(host, 1) for host in hosts], "on_a_node")
+    if share_multiple:
+        gpus = share_multiple * shape.gpus_per_node
+        _require_resources(shape, [(host, gpus / host.gpus) for host in hosts], "for_its_gpus")
+    if not any(fleet.groups(shape, _candidates(fleet, shape))):
+        field = "memory" if shape.memory_mib else "cpus"
+        raise _Unschedulable(field, Message("fleet.too_few_that_large", shape=str(shape)))
+
+
+def _require_resources(shape: Shape, parts: Sequence[tuple[Host, float]], where: str) -> None:
+    """Each host comes with the fraction of it that the job may have."""
+    if len(parts) < shape.nodes:
+        return
+    most_millicpus = _nth_largest([(host.millicpus, part) for host, part in parts], shape.nodes)
+    most_mib = _nth_largest([(host.memory_mib, part) for host, part in parts], shape.nodes)
+    if not (most_millicpus or most_mib):
+        field = "memory" if shape.memory_mib else "cpus"
+        raise _Unschedulable(field, Message("fleet.nodes_do_not_say"))
+    if (shape.millicpus or 0) > most_millicpus:
+        most = f"{most_millicpus // 10 / 100:g}"
+        raise _Unschedulable("cpus", Message(f"fleet.most_{where}", most=most))
+    if (shape.memory_mib or 0) > most_mib:
+        most = format_mib(int(most_mib))
+        raise _Unschedulable("memory", Message(f"fleet.most_{where}", most=most))
+
+
+def _nth_largest(amounts: Sequence[tuple[int | None, float]], count: int) -> float:
+    """The most that so many hosts all have. One that has never booted may have any amount."""
+    parts = [math.inf if all_ is None else int(all_ * part + ROUNDING) for all_, part in amounts]
+    return sorted(parts, reverse=True)[count - 1]
 
 
 def _large_enough(groups: list[_Group], shape: Shape) -> list[_Group]:
@@ -101,11 +170,15 @@ def _large_enough(groups: list[_Group], shape: Shape) -> list[_Group]:
     return usable
 
 
-def _require_enough_nodes(groups: list[_Group], shape: Shape) -> None:
+def _most_nodes(groups: list[_Group], shape: Shape) -> int:
     by_fabric = Counter[tuple[str, str | None]]()
     for group in groups:
         by_fabric[group.region, group.fabric] += group.usable_nodes(shape)
-    most = max(by_fabric.values())
+    return max(by_fabric.values(), default=0)
+
+
+def _require_enough_nodes(groups: list[_Group], shape: Shape) -> None:
+    most = _most_nodes(groups, shape)
     if most < shape.nodes:
         found = {"nodes": most, "gpus": shape.gpus_per_node, "gpu_type": shape.gpu_type}
         if any(group.usable_nodes(shape) < group.nodes for group in groups):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Executable, bindparam, func, select
 
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import nodes
+from gardu_server.fleet import machines, nodes
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import NodeState
 from gardu_server.fleet.topology import Fleet, Host, Links
@@ -33,12 +33,14 @@ _HOSTS = (
     select(Node.id, Node.gpu_type, Node.region, Node.gpus)
     .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
     .add_columns(Node.takes_images, Pool.is_exclusive, Pool.powered_gpus, Pool.is_single_use)
-    .add_columns(Pool.name, nodes.MOUNT_ID)
+    .add_columns(Pool.name, nodes.MOUNT_ID, Node.runtime, Node.missing_protections.is_not(None))
+    .add_columns(Node.allocatable_millicpus, Node.allocatable_memory_mib, Node.has_gang_network)
     .outerjoin(Pool)
     .where(*IN_FLEET)
     .order_by(Node.name)
 )
 _USABLE = _HOSTS.where(TAKES_WORK)
+_BY_ID = _HOSTS.where(Node.id.in_(bindparam("node_ids", expanding=True)))
 _CHOSEN = (
     select(Node.id, Node.gpu_type, Node.gpus, Pool.name, Pool.powered_gpus, Claim.device)
     .select_from(Node)
@@ -46,6 +48,8 @@ _CHOSEN = (
     .outerjoin(Claim)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)), TAKES_WORK)
 )
+# What an agent has said: its millicpus, its memory, and whether it has the gang network.
+_Said = tuple[int, int, bool]
 
 
 class Share(NamedTuple):
@@ -90,13 +94,17 @@ def _within_power_budget(
                     break
                 left -= 1
             count += 1
-        offered[host.id] = host._replace(gpus=count, is_partial=count < host.gpus)
+        offered[host.id] = host._replace(gpus=count, unpowered_gpus=host.gpus - count)
     return [offered[host.id] for host in hosts if offered[host.id].gpus]
 
 
 def present(tx: Tx) -> Fleet:
     """What the fleet could ever hold: a node that is lost or cordoned counts."""
     return _fleet(_hosts(tx, _HOSTS)[0])
+
+
+def by_id(tx: Tx, node_ids: Collection[str]) -> Iterable[Host]:
+    return _hosts(tx, _BY_ID, node_ids=list(node_ids))[0].values()
 
 
 def are_still_free(tx: Tx, wanted: Iterable[tuple[str, Share]]) -> bool:
@@ -158,17 +166,30 @@ def _hosts(
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
     rows = tx.rows(query, values).all()
-    mounts_by_pool = {pool: mount for *_, pool, mount in rows if pool and mount is not None}
+    one_org = machines.for_one_org(tx)
+    mounts_by_pool, said_by_pool = {}, dict[str, _Said]()
+    for *_, pool, mount, _, has_said, millicpus, memory_mib, has_gang_network in rows:
+        if pool and mount is not None:
+            mounts_by_pool[pool] = mount
+        if pool and has_said:
+            said = millicpus or 0, memory_mib or 0, has_gang_network
+            said_by_pool[pool] = max(said, said_by_pool.get(pool, said))
     for row in rows:
         # Unpacked, since a row's attributes are slow and this runs in every scheduler pass.
-        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use, pool, mount = row
+        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use = row[:-7]
+        pool, mount, runtime, has_said, millicpus, memory_mib, has_gang_network = row[-7:]
         is_cold = state != NodeState.READY
         if single_use:
             mount = nodes.mount_of_pool(pool)
         elif is_cold and mount is None:  # Its machine will be made like the pool's others.
             mount = mounts_by_pool.get(pool)
-        traits = _links(wiring), is_cold, takes_images, bool(exclusive), False, mount
-        host = Host._make((*basics, *traits))
+        own: tuple[int | None, int | None, bool] = millicpus or 0, memory_mib or 0, has_gang_network
+        if is_cold and pool and not has_said:
+            own = said_by_pool.get(pool) or (None, None, runtime != "process")
+        traits = _links(wiring), is_cold, takes_images, bool(exclusive), 0, mount
+        machine = one_org.get(basics[0])
+        sharing = (machine.node_ids, machine.first_org_id) if machine else (None, None)
+        host = Host._make((*basics, *traits, *own, *sharing))
         hosts[host.id] = host
         if powered_gpus is not None:
             budgets[pool, powered_gpus].append(host.id)

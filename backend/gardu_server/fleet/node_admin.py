@@ -14,7 +14,7 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.core.translation import translate
-from gardu_server.fleet import allocations, nodes
+from gardu_server.fleet import allocations, machines, nodes, protections
 from gardu_server.fleet.models import Claim, Node, Pool
 from gardu_server.fleet.nodes import Location, NodeState
 from gardu_server.identity import audit
@@ -97,7 +97,16 @@ def views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
         Claim.node_id.in_([node.id for node in found])
     )
     in_use = dict(tx.execute(counts.group_by(Claim.node_id)).all())
-    return [_view(node, node.gpus if node.attempt_id else in_use.get(node.id, 0)) for node in found]
+    one_org = machines.for_one_org(tx)
+    single_use = set(tx.scalars(select(Pool.name).where(Pool.is_single_use)))
+    return [
+        _view(
+            node,
+            node.gpus if node.attempt_id else in_use.get(node.id, 0),
+            protections.describe(node, one_org.get(node.id), node.pool in single_use),
+        )
+        for node in found
+    ]
 
 
 def list_by_topology(tx: Tx, caller: Caller) -> list[NodeSummary]:
@@ -130,7 +139,7 @@ def _state(node: Any, gpus_in_use: int) -> str:
     return str(node.state)
 
 
-def _view(node: Node, gpus_in_use: int) -> answers.Node:
+def _view(node: Node, gpus_in_use: int, isolation: dict[str, Any]) -> answers.Node:
     reason = node.fault or node.boot_error
     if reason is None and node.is_retired:
         reason = Message("fleet.pool_has_shrunk")
@@ -138,8 +147,10 @@ def _view(node: Node, gpus_in_use: int) -> answers.Node:
         "gpus_in_use": gpus_in_use,
         "state": _state(node, gpus_in_use),
         "reason": reason and translate(reason),
+        "cpus": node.allocatable_millicpus and node.allocatable_millicpus / 1000,
+        "memory_mib": node.allocatable_memory_mib,
     }
-    return answers.Node.model_validate(vars(node) | shown)
+    return answers.Node.model_validate(vars(node) | shown | isolation)
 
 
 def _named(tx: Tx, caller: Caller, name: str) -> Node:

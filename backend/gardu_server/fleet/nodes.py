@@ -16,6 +16,8 @@ from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
 from gardu_server.fleet.topology import ANY_MOUNT
 from gardu_server.identity import audit
 
+LOCAL_POOL = "local"  # The agents on the worker's own machine.
+
 
 class NodeState(StrEnum):
     STANDBY = "standby"  # A pool's placeholder, with no machine yet.
@@ -135,6 +137,14 @@ def reset(node: Node, state: NodeState, pool: str | None) -> None:
     node.is_cordoned = node.is_draining = node.is_retired = False
     node.fault = node.self_test_id = node.boot_error = node.machine = node.gpu_type = None
     node.fabric = node.leaf = node.nvlink_domain = node.wiring = node.hardware = None
+    node.address = node.host = None
+    forget_protections(node)
+
+
+def forget_protections(node: Node) -> None:
+    """And its processors and memory: its next machine may be of another kind."""
+    node.missing_protections = node.allocatable_millicpus = node.allocatable_memory_mib = None
+    node.is_protected = node.has_gang_network = False
 
 
 def connect(tx: Tx, node_id: str, hello: Hello) -> str:

@@ -24,7 +24,7 @@ from gardu_server.fleet.nodes import AllocationState, NodeState
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller
 
-LOCAL = "local"
+LOCAL = nodes.LOCAL_POOL
 MANUAL = "manual"
 _BOOT_SECONDS = {"slurm": 86400}  # Slurm's own queue is part of the wait.
 _RUNTIMES = {"kubernetes": "pod", "slurm": "sandbox"}
@@ -62,6 +62,7 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
     _refuse_unsafe_change(pool, members, stored)
     _set_credentials(tx, pool, spec, stored)
     has_moved = pool.spec.get("fabric") != spec.fabric
+    makes_others = any(pool.spec.get(key) != stored.get(key) for key in (spec.provider, "runtime"))
     earlier_spec = pool.spec
     pool.spec, pool.image, pool.min_nodes = stored, spec.image, spec.min_nodes
     pool.idle_seconds, pool.allowed_destinations = spec.idle_timeout, spec.allowed_destinations
@@ -77,6 +78,8 @@ def apply(tx: Tx, caller: Caller, spec: PoolSpec) -> answers.Pool:
             node.fabric = fabric_of(pool)
         if node.state == NodeState.STANDBY:
             expect_runtime(pool, node)
+            if makes_others:
+                nodes.forget_protections(node)
     if spec.kubernetes:
         pool_networks.start_check(tx, pool, earlier_spec)
         pool.sweep_due_at = tx.now  # It brings running attempts' policies up to date.
@@ -97,12 +100,15 @@ def _set_credentials(tx: Tx, pool: Pool, spec: PoolSpec, new: dict[str, Any]) ->
         raise Invalid("credentials", Message("fleet.private_key_needed"))
 
 
-def define_local(tx: Tx, spec: dict[str, Any], node_specs: Sequence[NodeSpec]) -> None:
+def define_local(
+    tx: Tx, spec: dict[str, Any], node_specs: Sequence[NodeSpec], is_for_first_org: bool = False
+) -> None:
     """The agents on the worker's own machine. They ended with the last worker, so ask again."""
     if not node_specs and tx.get(Pool, LOCAL) is None:
         return
     pool, members = _lock_or_create(tx, LOCAL, LOCAL)
     pool.spec = spec | {"region": tx.settings.region}
+    pool.is_for_first_org = is_for_first_org
     others = select(Node.name).where(
         Node.state != NodeState.REMOVED, Node.pool.is_distinct_from(LOCAL)
     )

@@ -14,6 +14,7 @@ Allocation = tuple[tuple[int, int], ...]
 Chooser = Callable[[int, int], list[int]]  # Picks so many of these hosts.
 # A shared mount that is not known by an id: an older agent's. It passes for any other.
 ANY_MOUNT = ""
+ROUNDING = 1e-9  # Allowed in a sum of shares, so that thirds add up to a whole.
 
 
 def mask_of(numbers: Iterable[int]) -> int:
@@ -53,8 +54,33 @@ class Host(NamedTuple):
     is_cold: bool = False  # It has yet to boot.
     takes_images: bool = False
     is_exclusive: bool = False  # Only for jobs that take all its GPUs.
-    is_partial: bool = False  # It has more GPUs than are on offer.
+    unpowered_gpus: int = 0  # It has these too, but they are not on offer.
     mount_id: str | None = None
+    # For all its jobs. None until it has booted, and 0 if its agent does not say.
+    millicpus: int | None = None
+    memory_mib: int | None = None
+    has_gang_network: bool = True
+    # If its machine serves one organisation at a time: the ids of all the nodes on that.
+    machine: frozenset[str] | None = None
+    only_org_id: str | None = None  # It never serves another.
+
+    @property
+    def installed_gpus(self) -> int:
+        return self.gpus + self.unpowered_gpus
+
+    def shares(
+        self, gpus: int, millicpus: int | None, memory_mib: int | None
+    ) -> tuple[float, float]:
+        """How many GPUs' shares of the processors, and of the memory, a job takes here."""
+        whole = self.installed_gpus
+        return (
+            whole * millicpus / self.millicpus if millicpus and self.millicpus else gpus,
+            whole * memory_mib / self.memory_mib if memory_mib and self.memory_mib else gpus,
+        )
+
+    def could_give(self, millicpus: int | None, memory_mib: int | None) -> bool:
+        has_cpus = self.millicpus is None or (millicpus or 0) <= self.millicpus
+        return has_cpus and (self.memory_mib is None or (memory_mib or 0) <= self.memory_mib)
 
 
 class Shape(NamedTuple):
@@ -66,6 +92,9 @@ class Shape(NamedTuple):
     is_exclusive: bool = False
     needs_image: bool = False
     mount_id: str | None = None  # The one that holds its checkpoints.
+    # For each node. None is its GPUs' share.
+    millicpus: int | None = None
+    memory_mib: int | None = None
 
     def __str__(self) -> str:
         return f"{self.nodes} × {self.gpus_per_node} {self.gpu_type}"
@@ -73,6 +102,10 @@ class Shape(NamedTuple):
     @property
     def gpus(self) -> int:
         return self.nodes * self.gpus_per_node
+
+    @property
+    def has_asks(self) -> bool:
+        return bool(self.millicpus or self.memory_mib)
 
     @property
     def needs_nvlink(self) -> bool:
@@ -93,8 +126,10 @@ class Fleet:
         self.cold = mask_of(n for n, host in enumerate(hosts) if host.is_cold)
         self._for_images = mask_of(n for n, host in enumerate(hosts) if host.takes_images)
         self._exclusive = mask_of(n for n, host in enumerate(hosts) if host.is_exclusive)
-        self._partial = mask_of(n for n, host in enumerate(hosts) if host.is_partial)
-        groups: dict[tuple[str, int, str, str | None, str | None], int] = defaultdict(int)
+        self._partial = mask_of(n for n, host in enumerate(hosts) if host.unpowered_gpus)
+        self._networked = mask_of(n for n, host in enumerate(hosts) if host.has_gang_network)
+        self._index_machines()
+        groups: dict[tuple[str, int, str, str | None, str | None, bool], int] = defaultdict(int)
         for number, host in enumerate(hosts):
             self.gpus_by_type[host.gpu_type] += host.gpus
             self.hosts_by_size[host.gpus] |= 1 << number
@@ -102,12 +137,34 @@ class Fleet:
                 self._areas[host.gpu_type, region] |= 1 << number
             for level, name in enumerate((host.nvlink_domain, host.leaf, "")):
                 if name is not None:
-                    groups[host.gpu_type, level, host.region, host.fabric, name] |= 1 << number
+                    # A job in a private network cannot reach one in its host's.
+                    place = host.region, host.fabric, name, host.has_gang_network
+                    groups[host.gpu_type, level, *place] |= 1 << number
         self._levels: dict[str, list[list[int]]] = {
             gpu_type: [[] for _ in LEVELS] for gpu_type in self.gpus_by_type
         }
         for (gpu_type, level, *_), members in groups.items():
             self._levels[gpu_type][level].append(members)
+
+    def _index_machines(self) -> None:
+        """Those that serve one organisation at a time."""
+        machines: dict[frozenset[str], int] = defaultdict(int)
+        self._kept_for: dict[str, int] = defaultdict(int)
+        for number, host in enumerate(self.hosts):
+            if host.machine:
+                machines[host.machine] |= 1 << number
+            if host.only_org_id:
+                self._kept_for[host.only_org_id] |= 1 << number
+        self.for_one_org = sum(machines.values())
+        self.machine_of = {n: hosts for hosts in machines.values() for n in numbers_in(hosts)}
+        # By the id of each node on such a machine, also one that is not in the fleet: a host there.
+        self.host_beside = {
+            node_id: hosts.bit_length() - 1 for ids, hosts in machines.items() for node_id in ids
+        }
+
+    def closed_to(self, org_id: str) -> int:
+        """The hosts that only ever serve another organisation."""
+        return sum(hosts for owner_id, hosts in self._kept_for.items() if owner_id != org_id)
 
     def locate(self, host_id: str, devices: Iterable[int]) -> tuple[int, int] | None:
         """The host's number and the devices that it still has, if it is in this fleet."""
@@ -123,6 +180,9 @@ class Fleet:
             if shape.mount_id is not None:
                 mounts = enumerate(host.mount_id for host in self.hosts)
                 hosts &= mask_of(n for n, its in mounts if has_mount(its, shape.mount_id))
+            if shape.has_asks:
+                asks = shape.millicpus, shape.memory_mib
+                hosts &= mask_of(n for n, host in enumerate(self.hosts) if host.could_give(*asks))
             filled = self.hosts_by_size.get(shape.gpus_per_node, 0) & ~self._partial
             hosts &= filled if shape.is_exclusive else filled | ~self._exclusive
             self._areas_by_shape[shape] = hosts
@@ -158,6 +218,15 @@ class Fleet:
         for level in self._levels[shape.gpu_type][: LEVELS.index(shape.topology) + 1]:
             if found := _parts(level, candidates, nodes):
                 yield found
+
+    def only_as_a_mix(self, shape: Shape, candidates: int) -> bool:
+        """Whether a gang would need hosts that have the gang network, and hosts that lack it."""
+        has_both = candidates & self._networked and candidates & ~self._networked
+        if not has_both or any(self.groups(shape, candidates)):
+            return False
+        hosts = [self.hosts[number] for number in numbers_in(candidates)]
+        alike = Fleet([host._replace(has_gang_network=True) for host in hosts])
+        return any(alike.groups(shape, (1 << len(alike.hosts)) - 1))
 
     def tightest_level(self, shape: Shape, candidates: int) -> int:
         """At which some of the candidates make a gang; past the last if none do."""

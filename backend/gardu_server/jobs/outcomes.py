@@ -37,6 +37,7 @@ PREEMPTED = Outcome("preempted", Message("jobs.preempted_by_operator"), Blame.OP
 SPOT_PREEMPTED = Outcome("preempted", Message("jobs.spot_preempted"), Blame.TERMS)
 RESERVED = Outcome("reserved", Message("jobs.gpus_reserved"), Blame.OPERATOR)
 RESERVATION_ENDED = Outcome("reservation_ended", Message("jobs.reservation_ended"), Blame.TERMS)
+NO_ROOM_AFTER_ALL = Outcome("node_error", Message("jobs.no_room_after_all"), Blame.TERMS)
 CANCELLED = Outcome("cancelled", Message("jobs.cancelled"), Blame.NOBODY)
 
 

@@ -14,6 +14,7 @@ from gardu.cli.views import show_samples
 from gardu.errors import InputError
 from gardu.models import Node, Pool
 from gardu.terminal import local_time, print_rows, tell
+from gardu.units import format_bytes
 
 app = typer.Typer()
 pools = typer.Typer(no_args_is_help=True, help="Nodes that grow and shrink with the queue.")
@@ -29,6 +30,15 @@ PoolName = Annotated[str, Argument(help="The pool's name.")]
 def _show_state(node: Node, as_json: bool) -> None:
     text = f"{node.name} is {node.state}, with {node.gpus_in_use} GPUs in use."
     show(node, as_json, f"{text} {node.reason or ''}".rstrip())
+
+
+def _show_protections(node: Node) -> None:
+    rows = [("Sharing", node.sharing_reason), ("Protections", ", ".join(node.protections))]
+    if node.cpus and node.memory_mib:
+        rows.append(("For jobs", f"{node.cpus:g} cpus, {format_bytes(node.memory_mib * 2**20)}"))
+    for one in node.missing_protections:
+        rows += [(f"Lacks {one.protection}", one.reason), ("  To fix", one.fix)]
+    print_rows((name, text) for name, text in rows if text)
 
 
 @app.command()
@@ -50,13 +60,21 @@ def join_token(
 @app.command()
 def nodes(as_json: AsJson = False) -> None:
     """List the fleet."""
+    found = list(connect().admin.nodes())
     show_list(
-        connect().admin.nodes(),
+        found,
         as_json,
-        "name state type=gpu_type in_use runtime version=agent_version region fabric leaf "
-        "nvlink_domain pool heard=last_heard_at reason",
+        "name state type=gpu_type in_use runtime sharing lacks version=agent_version region "
+        "fabric leaf nvlink_domain pool heard=last_heard_at reason",
         in_use=lambda node: f"{node.gpus_in_use}/{node.gpus}",
+        lacks=lambda node: ",".join(one.protection for one in node.missing_protections),
     )
+    limited = [node.name for node in found if node.sharing in ("one_org", "first_org")]
+    if limited and not as_json:
+        tell(
+            f"Nodes that serve one organisation at a time: {len(limited)}. "
+            f"For why, and the fix: gardu admin node {limited[0]}"
+        )
 
 
 @app.command("node")
@@ -67,6 +85,7 @@ def show_node(node_name: NodeName, as_json: AsJson = False) -> None:
     _show_state(node, as_json)
     if as_json:
         return
+    _show_protections(node)
     hardware = dict(node.hardware or {})
     links = hardware.pop("links", None) or []
     print_rows((name, json.dumps(value)) for name, value in hardware.items())

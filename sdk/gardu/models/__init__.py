@@ -60,6 +60,7 @@ from gardu.models._finance import (
 from gardu.models._fleet import (
     JobTraffic as JobTraffic,
     JoinToken as JoinToken,
+    MissingProtection as MissingProtection,
     NetworkSettings as NetworkSettings,
     Node as Node,
     Pool as Pool,

@@ -32,6 +32,12 @@ class JoinToken(Answer):
     expires_at: datetime
 
 
+class MissingProtection(Answer):
+    protection: str
+    reason: str
+    fix: str
+
+
 class Node(Answer):
     id: str
     name: str
@@ -50,6 +56,16 @@ class Node(Answer):
     hardware: dict[str, Any] | None
     address: str | None
     last_heard_at: datetime | None
+    cpus: float | None = Field(None, description="For all its jobs together.")
+    memory_mib: int | None = Field(None, description="For all its jobs together.")
+    protections: list[str] = Field([], description="Those that it has.")
+    missing_protections: list[MissingProtection] = Field([], description="Each with its fix.")
+    sharing: Literal["shared", "one_org", "first_org", "trusted"] | None = Field(
+        None,
+        description="Whom it serves: several organisations at once, one at a time, only the first "
+        "that used it, or several with no isolation. Null on Kubernetes and Slurm.",
+    )
+    sharing_reason: str | None = None
 
 
 class Pool(Answer):

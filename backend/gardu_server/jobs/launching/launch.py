@@ -18,6 +18,7 @@ from gardu_server.fleet.topology import ANY_MOUNT, has_mount
 from gardu_server.identity import secrets
 from gardu_server.jobs import attempts, logs, outcomes, states
 from gardu_server.jobs.ending import stopping
+from gardu_server.jobs.launching import sharing
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.storage.volumes import checkpoints
@@ -59,7 +60,9 @@ def launch(tx: Tx, attempt_id: str) -> None:
     if not (attempt.launched_at or attempt.closed_at):
         if not _is_up(attempt, up):
             return
-        if failure := _prepare(tx, attempt, up):
+        if not sharing.may_launch(tx, attempt):
+            stopping.stop(tx, attempt, outcomes.NO_ROOM_AFTER_ALL)
+        elif failure := _prepare(tx, attempt, up):
             stopping.stop(tx, attempt, failure)
         else:
             _hand_over(tx, attempt, up)

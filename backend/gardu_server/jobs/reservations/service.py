@@ -48,7 +48,7 @@ def offer(tx: Tx, caller: Caller, org_id: str, terms: OfferIn) -> answers.Reserv
     """An offer holds no GPUs, but one that could not be booked now is refused."""
     lock_org(tx, permissions.org_for_admin(tx, caller, org_id))
     wanted = terms.gpu_type, terms.nodes, terms.gpus_per_node, terms.region
-    shape = feasibility.check(tx, feasibility.ShapeRequest(*wanted))
+    shape = feasibility.check(tx, org_id, feasibility.ShapeRequest(*wanted))
     starts_at = terms.starts_at
     if starts_at:
         starts_at = starts_at.replace(tzinfo=starts_at.tzinfo or tx.settings.time_zone)

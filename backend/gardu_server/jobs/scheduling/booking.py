@@ -12,6 +12,7 @@ from gardu_server.identity import audit
 from gardu_server.jobs.models import Reservation
 from gardu_server.jobs.scheduling import calendar, snapshot_reader
 from gardu_server.jobs.scheduling.policy.availability import FreeGpus
+from gardu_server.jobs.scheduling.policy.neighbours import Earmark, Neighbours
 
 
 def _find(
@@ -26,19 +27,19 @@ def _find(
     if wanted.is_dedicated:
         hosts &= fleet.hosts_by_size.get(wanted.gpus_per_node, 0)
     allowed = {host: gpus if hosts >> host & 1 else 0 for host, gpus in fleet.all_gpus.items()}
-    free = FreeGpus(fleet, allowed)
+    free = FreeGpus(fleet, allowed, Neighbours(fleet))
     start_s, end_s = (moment.timestamp() for moment in window)
     for other in booked:
         if other.start_s < end_s and start_s < other.end_s:
-            free.take(other.allocation)
+            free.take(Earmark(other.start_s, other.end_s, other.allocation, other.org_id))
     nodes = wanted.nodes if beside is None else 1
     shape = Shape(wanted.gpu_type, nodes, wanted.gpus_per_node, wanted.region)
     allocation: Allocation = ()
     for is_spot in (False, True):
         for run in running:
             if run.is_spot == is_spot and run.ends_by_s > start_s:
-                free.take(run.allocation)
-        allocation = free.find(shape) or allocation
+                free.take(run)
+        allocation = free.find(wanted.org_id, shape) or allocation
     return {fleet.hosts[host].id: numbers_in(gpus) for host, gpus in allocation}
 
 

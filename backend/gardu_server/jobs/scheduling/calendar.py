@@ -48,8 +48,8 @@ def on_fleet(found: Sequence[Reservation], fleet: Fleet) -> list[snapshot.Reserv
     return result
 
 
-def type_for_job(tx: Tx, org_id: str, spec: JobSpec) -> str:
-    """The GPU type of the reservation that a job names, if it could ever run there."""
+def named_by(tx: Tx, org_id: str, spec: JobSpec) -> Reservation:
+    """The reservation that a job names, if it could ever run there."""
     booked = tx.scalar(scoped(Reservation, org_id).filter_by(id=spec.reservation))
     if booked is None:
         raise Invalid("reservation", Message("jobs.reservation_unknown"))
@@ -61,7 +61,7 @@ def type_for_job(tx: Tx, org_id: str, spec: JobSpec) -> str:
         shape = Shape(booked.gpu_type, booked.nodes, booked.gpus_per_node)
         message = Message("jobs.reservation_too_small", shape=str(shape), region=booked.region)
         raise Invalid("reservation", message, code="unschedulable")
-    return booked.gpu_type
+    return booked
 
 
 def could_hold(tx: Tx, org_id: str, spec: JobSpec) -> bool:

@@ -13,7 +13,7 @@ from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import numbers_in
-from gardu_server.jobs.launching import launch
+from gardu_server.jobs.launching import launch, sharing
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.scheduling import calendar, queue, snapshot_reader
 from gardu_server.jobs.scheduling.policy import allowances
@@ -69,6 +69,12 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
         if place.job.job_id in jobs
         and snapshot_reader.is_unchanged(tx, jobs[place.job.job_id], place.job)
     ]
+    uses = []
+    for place in places:
+        node_ids = [share.node_id for share in gangs[place.job.job_id]]
+        uses += sharing.uses_of(jobs[place.job.job_id], node_ids)
+    if not sharing.may_place(tx, uses):
+        return 0
     # What a budget or a share has left is known only once the job before has its meter. So are
     # the hours that a job takes inside a reservation, where its max_cost_idr does not limit them.
     is_capped = spending.with_hard_stops(tx, [org_id]) or quotas.shares_of(tx, org_id)

@@ -147,4 +147,8 @@ def _describe(reason: WaitReason, shape: Shape) -> tuple[str, Message]:
     is_for_gpus = reason in (WaitReason.CAPACITY, WaitReason.SET_ASIDE, WaitReason.TOPOLOGY)
     if is_for_gpus and shape.mount_id is not None:
         message = sentences(message, Message("jobs.bound_to_mount"))
+    if (is_for_gpus or reason is WaitReason.RESOURCES) and shape.millicpus:
+        message = sentences(message, Message("jobs.asks_cpus", cpus=shape.millicpus / 1000))
+    if (is_for_gpus or reason is WaitReason.RESOURCES) and shape.memory_mib:
+        message = sentences(message, Message("jobs.asks_memory", size=shape.memory_mib * 2**20))
     return code, message

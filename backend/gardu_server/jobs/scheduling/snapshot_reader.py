@@ -16,6 +16,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory
 from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
 from gardu_server.jobs import dependencies
+from gardu_server.jobs.launching import sharing
 from gardu_server.jobs.models import JOB_PROJECT, Attempt, AttemptNode, Job, Sweep
 from gardu_server.jobs.scheduling import calendar
 from gardu_server.jobs.scheduling.policy.snapshot import (
@@ -36,12 +37,12 @@ _Queued = namedtuple(
     "id org_id sweep_id reservation_id tier priority waiting_since not_before is_restarting "
     "suspect_node_ids volume_ids reason_code reason_message promise_rank gpu_type nodes "
     "gpus_per_node region topology is_exclusive needs_image mount_id price_idr_per_gpu_hour "
-    "grace_seconds runtime_left_seconds cost_left_idr",
+    "grace_seconds runtime_left_seconds cost_left_idr millicpus memory_mib",
 )
 _Placed = namedtuple(
     "_Placed",
     "id org_id sweep_id tier gpu_type nodes gpus_per_node price_idr_per_gpu_hour grace_seconds "
-    "runtime_left_seconds cost_left_idr",
+    "runtime_left_seconds cost_left_idr millicpus memory_mib",
 )
 _shape_of = attrgetter(*Shape._fields)
 _terms_of = attrgetter(
@@ -109,8 +110,17 @@ def take(tx: Tx) -> Loaded:
         reservations=reservations,
         sweep_room=sweep_room(tx, queue),
         ageing_s=tx.settings.ageing_seconds,
+        strays=_strays(tx, fleet),
     )
     return Loaded(snapshot, statuses, attempt_ids)
+
+
+def _strays(tx: Tx, fleet: Fleet) -> list[Running]:
+    now_s, found = tx.now.timestamp(), []
+    for stray in sharing.strays(tx, fleet.host_beside.keys() - fleet.number_of.keys()):
+        run = Running(stray.attempt_id, stray.org_id, "", 0, (), now_s, stray.until.timestamp())
+        found.append(run._replace(also_on=((fleet.host_beside[stray.node_id], 0),)))
+    return found
 
 
 def against_budgets(tx: Tx, queue: Sequence[Request]) -> list[Request]:
@@ -210,10 +220,14 @@ def running_jobs(
     """Every open attempt, and their ids by job."""
     now_s = tx.now.timestamp()
     reservation_ends_s = {found.id: found.end_s for found in reservations}
-    allocations, saved_ms = defaultdict(list), Counter[str]()
+    allocations, also_on, saved_ms = defaultdict(list), defaultdict(list), Counter[str]()
     for attempt_id, node_id, devices, snapshot_ms in tx.rows(_ALLOCATED).all():
         if located := fleet.locate(node_id, devices):
             allocations[attempt_id].append(located)
+            if located[1].bit_count() < len(devices):
+                also_on[attempt_id].append((located[0], mask_of(devices)))
+        elif node_id in fleet.host_beside:
+            also_on[attempt_id].append((fleet.host_beside[node_id], 0))
         if snapshot_ms:
             saved_ms[attempt_id] = max(saved_ms[attempt_id], snapshot_ms)
     runs, attempt_ids = [], {}
@@ -244,6 +258,9 @@ def running_jobs(
                 is_stopping=bool(is_stopping),
                 sweep_id=row.sweep_id,
                 reservation_id=inside_id,
+                millicpus=row.millicpus,
+                memory_mib=row.memory_mib,
+                also_on=tuple(also_on.get(attempt_id, ())),
             )
         )
     return runs, attempt_ids

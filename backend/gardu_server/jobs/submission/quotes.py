@@ -42,10 +42,12 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
     if spec.reservation:
-        shape = _shape(tx, calendar.type_for_job(tx, org_id, spec), spec)
+        booked = calendar.named_by(tx, org_id, spec)
+        shape = _shape(tx, org_id, booked.gpu_type, spec)
+        feasibility.check_inside(tx, shape, booked.devices_by_node)
         region, rate = spec.region, prices.Rate(0, 0)
     else:
-        shape = _shape(tx, spec.gpu_type, spec)
+        shape = _shape(tx, org_id, spec.gpu_type, spec)
         region, rate = _priced(tx, org_id, spec, shape.gpu_type, may_choose=price_idr is None)
     shape = shape._replace(region=region)
     spec = _filled(tx, org_id, spec, shape)
@@ -89,12 +91,14 @@ def region_of_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> str:
     return region
 
 
-def _shape(tx: Tx, gpu_type: str | None, spec: JobSpec) -> Shape:
+def _shape(tx: Tx, org_id: str, gpu_type: str | None, spec: JobSpec) -> Shape:
     is_whole = spec.exclusive and not spec.reservation
     gpus = None if is_whole and "gpus_per_node" not in spec.model_fields_set else spec.gpus_per_node
     traits = spec.region, spec.topology, spec.exclusive, spec.image is not None
+    asks = spec.millicpus, spec.memory_mib
+    wanted = feasibility.ShapeRequest(gpu_type, spec.nodes, gpus, *traits, *asks)
     try:
-        shape = feasibility.check(tx, feasibility.ShapeRequest(gpu_type, spec.nodes, gpus, *traits))
+        shape = feasibility.check(tx, org_id, wanted)
     except Invalid as error:
         if error.field != "region" or not (spec.volumes or spec.resume_from):
             raise
@@ -115,7 +119,7 @@ def _priced(
         for candidate in inventory.regions(tx):
             there = spec.model_copy(update={"gpu_type": gpu_type, "region": candidate})
             rate = prices.rate_in(by_region, candidate)
-            if rate and _fits(tx, there):
+            if rate and _fits(tx, org_id, there):
                 rates[candidate] = rate
                 if calendar.could_hold(tx, org_id, there):
                     reserved[candidate] = rate
@@ -129,9 +133,9 @@ def _priced(
     return region, rate
 
 
-def _fits(tx: Tx, spec: JobSpec) -> bool:
+def _fits(tx: Tx, org_id: str, spec: JobSpec) -> bool:
     try:
-        _shape(tx, spec.gpu_type, spec)
+        _shape(tx, org_id, spec.gpu_type, spec)
     except Invalid:
         return False
     return True

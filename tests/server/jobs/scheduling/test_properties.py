@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from gardu_server.jobs.scheduling.policy.decisions import StopReason
+from gardu_server.fleet.topology import Fleet
+from gardu_server.jobs.scheduling.policy.decisions import StopReason, WaitReason
 from gardu_server.jobs.scheduling.policy.forecast import forecast
 from gardu_server.jobs.scheduling.policy.plan import plan
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance
@@ -18,6 +19,31 @@ PAIRS = ((0b0011, 0b1100), (), ())
 
 
 def random_snapshot(seed):
+    """With an odd seed, jobs ask for processors and memory, and some hosts lack protections."""
+    taken = snapshot_of_gpus(seed)
+    if seed % 2 == 0:
+        return taken
+    pick = random.Random(-seed).choice
+    machines = [None, None, frozenset("a"), frozenset("a"), frozenset("b")]
+    fleet = [
+        host._replace(
+            millicpus=8000,
+            memory_mib=pick([4000, 8000]),
+            machine=pick(machines),
+            has_gang_network=pick([True, True, False]),
+        )
+        for host in taken.fleet.hosts
+    ]
+    running = [
+        found._replace(org_id=pick("xy"), millicpus=pick([None, None, 500, 3500]))
+        for found in taken.running
+    ]
+    asks = [{}, {}, {"millicpus": 500}, {"millicpus": 5000}, {"memory_mib": 3000}]
+    queue = [found._replace(shape=found.shape._replace(**pick(asks))) for found in taken.queue]
+    return replace(taken, fleet=Fleet(fleet), running=running, queue=queue)
+
+
+def snapshot_of_gpus(seed):
     chance = random.Random(seed)
     pick = chance.choice
     fleet, running, reservations = [], [], []
@@ -93,12 +119,35 @@ def test_gangs_are_whole_and_within_the_level_that_they_require(plans):
             assert {gpus.bit_count() for _, gpus in allocation} == {shape.gpus_per_node}
             [(gpu_type, region, _)] = {(host.gpu_type, host.region, host.fabric) for host in gang}
             assert (gpu_type, region) == (shape.gpu_type, shape.region or region)
+            assert len({host.has_gang_network for host in gang}) == 1
             domains, leaves = {h.nvlink_domain for h in gang}, {h.leaf for h in gang}
             allowed = {"nvlink": [domains], "leaf": [domains, leaves]}.get(shape.topology)
             if allowed and shape.nodes > 1:
                 assert any(len(names) == 1 and None not in names for names in allowed)
             if shape.topology == "nvlink" and shape.gpus_per_node > 1:
                 assert all(gpus in taken.fleet.nvlink(host) for host, gpus in allocation)
+
+
+def assert_may_share(fleet, runs, new_runs):
+    for new in new_runs:
+        for number, _ in new.allocation:
+            host = fleet.hosts[number]
+            there = [(r, gpus) for r in runs for at, gpus in r.allocation if at == number]
+            for field in ("millicpus", "memory_mib") if host.millicpus else ():
+                each = getattr(host, field) / host.gpus
+                used = sum(getattr(r, field) or each * gpus.bit_count() for r, gpus in there)
+                assert used <= getattr(host, field)
+            for other in runs if host.machine else ():
+                if any(fleet.hosts[at].machine == host.machine for at, _ in other.allocation):
+                    assert other.org_id == new.org_id
+
+
+def test_no_job_starts_without_its_processors_and_memory_or_beside_a_stranger(plans):
+    for taken, decided in plans:
+        placed = [job.started(NOW, gpus) for job, gpus, _ in decided.places]
+        assert_may_share(taken.fleet, [*taken.running, *placed], placed)
+    reasons = Counter(reason for _, decided in plans for _, reason in decided.waits)
+    assert min(reasons[WaitReason.RESOURCES], reasons[WaitReason.OTHER_ORG]) > 20
 
 
 def test_quotas_wallets_and_caps_are_kept(plans):
@@ -172,6 +221,43 @@ def test_the_first_job_starts_no_later_than_it_was_promised(seed):
     runs = replay(random_trace(seed), Cluster(4, 8), watched)
     assert promised_s
     assert all(found.start_s <= promised_s.get(found.job.job_id, UNKNOWN) for found in runs)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_promises_hold_where_jobs_ask_for_memory_and_machines_serve_one_organisation(seed):
+    promised_s, started_s, running = {}, {}, []
+    pick = random.Random(seed).choice
+    fleet = hosts(1, millicpus=8000, memory_mib=8000, machine=frozenset("a")) * 2
+    fleet += hosts(2, millicpus=8000, memory_mib=8000)
+    queue = [
+        job(
+            str(number),
+            pick([1, 1, 1, 2]),
+            pick([1, 2, 4]),
+            org=pick("abc"),
+            limit_s=pick([1, 2, 5]) * HOUR,
+            memory_mib=pick([None, None, 500, 5000]),
+        )._replace(waiting_since_s=NOW + number // 3 * HOUR)
+        for number in range(60)
+    ]
+    for now_s in range(NOW, NOW + 200 * HOUR, HOUR):
+        running = [found for found in running if found.ends_by_s > now_s]
+        arrived = [found for found in queue if found.waiting_since_s <= now_s]
+        taken = replace(snapshot(fleet, arrived, running), now_s=now_s)
+        decided = plan(taken)
+        for job_id in list(decided.promised)[:1]:
+            promised_s.setdefault(job_id, decided.starts_s[job_id])
+        placed = [found.started(now_s, gpus) for found, gpus, _ in decided.places]
+        running += placed
+        assert_may_share(taken.fleet, running, placed)
+        started_s |= {found.job_id: now_s for found in placed}
+        queue = [
+            found._replace(promise_rank=decided.promised.get(found.job_id))
+            for found in queue
+            if found.job_id not in started_s
+        ]
+    assert (queue, bool(promised_s)) == ([], True)
+    assert all(started_s[job_id] <= at_s for job_id, at_s in promised_s.items())
 
 
 @pytest.mark.parametrize("light_s", [60, DAY])

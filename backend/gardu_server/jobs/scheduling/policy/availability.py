@@ -2,30 +2,24 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from operator import attrgetter
-from typing import NamedTuple
 
 from gardu_server.fleet.topology import Allocation, Fleet, Shape, mask_of, numbers_in
+from gardu_server.jobs.scheduling.policy.neighbours import Earmark, Neighbours, Occupant, without
+from gardu_server.jobs.scheduling.policy.snapshot import Running
 
 _HOSTS_COMPARED = 8
 _START = attrgetter("start_s")
 
 
-class Earmark(NamedTuple):
-    """GPUs that are set aside from one time to another, for a waiting job or a reservation."""
-
-    start_s: float
-    end_s: float
-    allocation: Allocation
-
-
 class FreeGpus:
     """Some GPUs, with their hosts indexed by how many each has."""
 
-    def __init__(self, fleet: Fleet, gpus: dict[int, int]) -> None:
+    def __init__(self, fleet: Fleet, gpus: dict[int, int], neighbours: Neighbours) -> None:
         self.fleet = fleet
         self.gpus = gpus
+        self.neighbours = neighbours
         exactly: dict[int, int] = defaultdict(int)
         for host, mask in gpus.items():
             if mask:
@@ -34,8 +28,9 @@ class FreeGpus:
         for count in range(len(self._at_least) - 2, 0, -1):
             self._at_least[count] = self._at_least[count + 1] | exactly[count]
 
-    def take(self, allocation: Allocation) -> None:
-        for host, taken in allocation:
+    def take(self, occupant: Occupant) -> None:
+        self.neighbours.add(occupant)
+        for host, taken in occupant.allocation:
             before = self.gpus[host]
             self.gpus[host] = after = before & ~taken
             for count in range(after.bit_count() + 1, before.bit_count() + 1):
@@ -47,7 +42,11 @@ class FreeGpus:
             return 0
         return self._at_least[shape.gpus_per_node] & self.fleet.area(shape)
 
-    def fitting(self, shape: Shape) -> int:
+    def fitting(self, org_id: str, shape: Shape) -> int:
+        return self.neighbours.admitting(org_id, shape, self.with_gpus(shape))
+
+    def with_gpus(self, shape: Shape) -> int:
+        """The hosts whose GPUs can be one node of the shape."""
         hosts = self.with_enough(shape)
         if shape.needs_nvlink:
             has_room = self.fleet.has_room
@@ -56,13 +55,14 @@ class FreeGpus:
 
     def find(
         self,
+        org_id: str,
         shape: Shape,
         avoided_hosts: int = 0,
         cost: Callable[[int], int] | None = None,
         hosts_with_data: int = 0,
     ) -> Allocation:
         """A whole gang, or nothing. `cost` picks a lone node's host from among the fullest."""
-        fleet, hosts = self.fleet, self.fitting(shape)
+        fleet, hosts = self.fleet, self.fitting(org_id, shape)
         for avoided in (avoided_hosts, fleet.cold):
             if avoided and any(fleet.groups(shape, hosts & ~avoided)):
                 hosts &= ~avoided
@@ -96,8 +96,16 @@ class FreeGpus:
 class Availability:
     """Free GPUs over time: a job may have earmarked ones only if it ends before the earmark."""
 
-    def __init__(self, fleet: Fleet, gpus: Mapping[int, int]) -> None:
-        self._fleet = fleet
+    def __init__(
+        self,
+        fleet: Fleet,
+        gpus: Mapping[int, int],
+        occupants: Iterable[Occupant],
+        counts_resources: bool,
+    ) -> None:
+        self._fleet, self._counts_resources = fleet, counts_resources
+        self._occupants = list(occupants)
+        self.neighbours = Neighbours(fleet, self._occupants, counts_resources=counts_resources)
         self._gpus = dict(gpus)
         self._earmarks: list[Earmark] = []
         self._views: dict[int, FreeGpus] = {}  # By how many earmarks a job would run into.
@@ -115,16 +123,26 @@ class Availability:
             for earmark in self._earmarks[:count]:
                 for host, taken in earmark.allocation:
                     gpus[host] &= ~taken
-            view = self._views[count] = FreeGpus(self._fleet, gpus)
+            neighbours = self.neighbours.plus(self._earmarks[:count])
+            view = self._views[count] = FreeGpus(self._fleet, gpus, neighbours)
         return view
 
-    def take(self, allocation: Allocation) -> None:
-        for host, taken in allocation:
+    def take(self, run: Running) -> None:
+        self._occupants.append(run)
+        self.neighbours.add(run)
+        for host, taken in run.allocation:
             self._gpus[host] &= ~taken
         for view in self._views.values():
-            view.take(allocation)
+            view.take(run)
 
-    def give(self, allocation: Allocation) -> None:
-        for host, given in allocation:
-            self._gpus[host] |= given
+    def give(self, runs: Iterable[Running]) -> None:
+        leaving_ids = set()
+        for run in runs:
+            leaving_ids.add(run.job_id)
+            for host, given in run.allocation:
+                self._gpus[host] |= given
         self._views = {}
+        if self.neighbours.is_needed:
+            self._occupants = without(self._occupants, leaving_ids)
+            counts = self._counts_resources
+            self.neighbours = Neighbours(self._fleet, self._occupants, counts_resources=counts)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from gardu_server.fleet.topology import Allocation, Shape
 from gardu_server.jobs.scheduling.policy.allowances import Allowances
-from gardu_server.jobs.scheduling.policy.availability import Availability, Earmark, FreeGpus
+from gardu_server.jobs.scheduling.policy.availability import Availability, FreeGpus
 from gardu_server.jobs.scheduling.policy.decisions import Placement, Plan, WaitReason
 from gardu_server.jobs.scheduling.policy.lookahead import Lookahead
+from gardu_server.jobs.scheduling.policy.neighbours import Earmark, Occupant
 from gardu_server.jobs.scheduling.policy.snapshot import (
     UNKNOWN,
     Request,
@@ -28,6 +29,8 @@ _IDLE_GPUS_FOR_EACH_OWN = 4
 _MOST_AGED_PROMISES = 4
 _MOST_RESTART_PROMISES = 8
 _MOST_FAILED_LOOKAHEADS, _MOST_FAILED_LOOKAHEADS_FOR_ONE_ORG = 16, 2
+# Jobs of one kind fit in the same places: a shape, with its organisation where that matters.
+_Kind = Shape | tuple[Shape, str]
 
 
 class PassState(NamedTuple):
@@ -36,6 +39,7 @@ class PassState(NamedTuple):
     snapshot: Snapshot
     plan: Plan
     allowances: Allowances
+    counts_resources: bool  # Some job has asked for processors or memory.
 
 
 class Partition(NamedTuple):
@@ -45,11 +49,12 @@ class Partition(NamedTuple):
     running: Sequence[Running]
     earmarks: Sequence[Earmark]
     inside: Reservation | None = None
+    outsiders: Sequence[Occupant] = ()  # On the same hosts, but with none of these GPUs.
 
 
 class Backfill:
     def __init__(self, state: PassState, partition: Partition) -> None:
-        free, running, earmarks, inside = partition
+        free, running, earmarks, inside, self._outsiders = partition
         self.free = dict(free)
         self.running = list(running)
         self.earmarks = list(earmarks)
@@ -60,11 +65,11 @@ class Backfill:
         closes_s = inside.end_s if inside else UNKNOWN
         self._last_start_s = min(self._now_s + _FURTHEST_PROMISE_S, closes_s)
         self._reopenings_s = {earmark.end_s for earmark in earmarks}
-        self._availability = self._new_availability(free)
+        self._availability = self._new_availability(free, running)
         self._availabilities = [self._availability]
         # GPUs only get fewer during a round, so a shape that did not fit never will.
-        self._misfits: dict[tuple[Shape, FreeGpus], WaitReason] = {}
-        self._given_up: dict[tuple[Shape, float], WaitReason] = {}  # By shape and limit.
+        self._misfits: dict[tuple[_Kind, FreeGpus], WaitReason] = {}
+        self._given_up: dict[tuple[_Kind, float], WaitReason] = {}  # By kind and limit.
         self._busy_until_s: dict[int, float] = {}  # By host, for the first `_runs_noted` runs.
         self._runs_noted = 0
         self._closed_fabrics = 0  # Those that are keeping GPUs for their first job.
@@ -75,19 +80,21 @@ class Backfill:
         """Place the job, or say why it waits."""
         if job.org_id in self._allowances.orgs_to_check and (reason := self._own_obstacle(job)):
             return reason
-        reason = self._given_up.get((job.shape, job.limit_s))
+        kind = self._kind_of(job)
+        reason = self._given_up.get((kind, job.limit_s))
         if reason and not self._has_precedence(job):
             return reason
         view = self._availability.until(self._now_s + job.limit_s)
-        reason = self._misfits.get((job.shape, view))
+        reason = self._misfits.get((kind, view))
         if reason is None:
+            cost = partial(self._outlasts, job)
             allocation = view.find(
-                job.shape, job.suspect_hosts, partial(self._outlasts, job), job.hosts_with_data
+                job.org_id, job.shape, job.suspect_hosts, cost, job.hosts_with_data
             )
             if allocation:
                 self._place(job, allocation)
                 return None
-            reason = self._misfits[job.shape, view] = self._diagnose(job.shape, view)
+            reason = self._misfits[kind, view] = self._diagnose(job, view)
         return self._plan_ahead(job, reason)
 
     def earmark_replacements(self) -> None:
@@ -96,14 +103,21 @@ class Backfill:
         for found in self._state.snapshot.reservations:
             if found.missing and found.start_s < now_s + _FURTHEST_PROMISE_S:
                 others = fleet.beside(host for host, _ in found.allocation)
-                one_node = Request(found.id, "", found.missing, now_s, found.end_s - now_s)
+                one_node = Request(
+                    found.id, found.org_id, found.missing, now_s, found.end_s - now_s
+                )
                 self._earmark_for(one_node, fleet.area(found.missing) & others, found.end_s)
+
+    def _kind_of(self, job: Request) -> _Kind:
+        return (job.shape, job.org_id) if self._fleet.for_one_org else job.shape
 
     def _earmark_for(self, job: Request, area: int, before_s: float = UNKNOWN) -> Earmark | None:
         """Earmark the GPUs that the job can have soonest, unless that is too far off."""
         before_s = min(before_s, self._last_start_s) - job.grace_s
-        running = self._as_expected()
-        lookahead = Lookahead(self._fleet, self._now_s, self.free, running, self.earmarks)
+        running, neighbours = self._as_expected(), self._availability.neighbours.plus(self.earmarks)
+        lookahead = Lookahead(
+            self._fleet, self._now_s, self.free, running, self.earmarks, neighbours, self._outsiders
+        )
         earmark = lookahead.earliest(job, area)
         is_firm = earmark is not None and earmark.start_s < before_s
         if not is_firm:
@@ -131,7 +145,9 @@ class Backfill:
         gpu_type, gpus = job.shape.gpu_type, job.shape.gpus
         if gpus <= _IDLE_GPUS_FOR_EACH_OWN:
             return False
-        own = [run for run in lookahead.in_the_way(earmark.allocation) if run.org_id == job.org_id]
+        own = [
+            run for run in lookahead.in_the_way(job, earmark.allocation) if run.org_id == job.org_id
+        ]
         own_gpus = sum(run.gpus for run in own if run.ends_by_s > self._now_s + _DAY_S)
         if not 0 < own_gpus * _IDLE_GPUS_FOR_EACH_OWN < gpus:
             return False
@@ -158,8 +174,9 @@ class Backfill:
             self._allowances.keep_quota_for(job, is_prepaid)
         return reason
 
-    def _new_availability(self, gpus: Mapping[int, int]) -> Availability:
-        availability = Availability(self._fleet, gpus)
+    def _new_availability(self, gpus: Mapping[int, int], runs: Sequence[Running]) -> Availability:
+        occupants = *runs, *self._outsiders
+        availability = Availability(self._fleet, gpus, occupants, self._state.counts_resources)
         for earmark in self.earmarks:
             availability.earmark(earmark)
         return availability
@@ -174,25 +191,42 @@ class Backfill:
         left_s = self._busy_until_s.get(host, self._now_s) - self._now_s
         return 0 if left_s >= job.limit_s else int(4 - 4 * left_s / job.limit_s)
 
-    def _take(self, job: Request, allocation: Allocation) -> None:
+    def _take(self, job: Request, run: Running) -> None:
         self._allowances.spend(job, self._inside_id is not None)
         for availability in self._availabilities:
-            availability.take(allocation)
+            availability.take(run)
 
     def _place(self, job: Request, allocation: Allocation) -> None:
-        self._take(job, allocation)
+        run = job.started(self._now_s, allocation, self._inside_id)
+        self._take(job, run)
         for host, gpus in allocation:
             self.free[host] &= ~gpus
         self._plan.places.append(Placement(job, allocation, self._inside_id))
-        self.running.append(job.started(self._now_s, allocation, self._inside_id))
+        self.running.append(run)
 
-    def _diagnose(self, shape: Shape, view: FreeGpus) -> WaitReason:
-        if view.with_enough(shape).bit_count() >= shape.nodes:
-            return WaitReason.TOPOLOGY
+    def _diagnose(self, job: Request, view: FreeGpus) -> WaitReason:
+        fleet, shape = self._fleet, job.shape
+
+        def is_gang(hosts: int) -> bool:
+            return any(fleet.groups(shape, hosts))
+
+        area, closed = fleet.area(shape), fleet.closed_to(job.org_id)
+        if closed and is_gang(area) and not is_gang(area & ~closed):
+            return WaitReason.FIRST_ORG
+        has_enough = view.with_enough(shape).bit_count() >= shape.nodes
+        hosts = view.with_gpus(shape) if has_enough else 0
+        if has_enough and not is_gang(hosts):
+            is_mix = fleet.only_as_a_mix(shape, hosts)
+            return WaitReason.MIXED_NETWORKS if is_mix else WaitReason.TOPOLOGY
         # Up to the next moment, only reservations that have begun are earmarked.
         passing = self._availability.until(self._now_s + 1)
-        fits = passing is not view and any(self._fleet.groups(shape, passing.fitting(shape)))
-        return WaitReason.SET_ASIDE if fits else WaitReason.CAPACITY
+        if passing is not view and is_gang(passing.fitting(job.org_id, shape)):
+            return WaitReason.SET_ASIDE
+        hosts = passing.with_gpus(shape)
+        if not is_gang(hosts):
+            return WaitReason.CAPACITY
+        is_open = is_gang(hosts & ~passing.neighbours.closed_to(job.org_id))
+        return WaitReason.RESOURCES if is_open else WaitReason.OTHER_ORG
 
     def _is_aged(self, job: Request) -> bool:
         return job.waiting_since_s <= self._aged_before_s
@@ -210,12 +244,12 @@ class Backfill:
         if job.reservation_id != self._inside_id:
             return reason  # It goes on to the rest of the fleet.
         gpu_type, has_precedence = job.shape.gpu_type, self._has_precedence(job)
-        area = self._fleet.area(job.shape)
+        area = self._fleet.area(job.shape) & ~self._fleet.closed_to(job.org_id)
         if not has_precedence:
             area &= ~self._closed_fabrics
         if not job.promise_rank:
             if not area or self._tries["failed", gpu_type] >= _MOST_FAILED_LOOKAHEADS:
-                self._given_up[job.shape, job.limit_s] = reason
+                self._given_up[self._kind_of(job), job.limit_s] = reason
                 return reason
             if self._tries[job.org_id, gpu_type] >= _MOST_FAILED_LOOKAHEADS_FOR_ONE_ORG:
                 return reason

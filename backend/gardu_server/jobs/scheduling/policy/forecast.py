@@ -1,13 +1,16 @@
 """Each waiting job's place in the queue, and when it may be expected to start.
 
 The jobs that GPUs are kept for have a time from the plan. The rest are simulated in order,
-counting GPUs and not nodes, with every job running to its limit.
+counting GPUs and not nodes, with every job running to its limit. A job that asks for more
+processors or memory than its GPUs' share counts as the GPUs whose share it takes.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from heapq import heapify, heappop, heappush
 
+from gardu_server.fleet.topology import Shape, numbers_in
 from gardu_server.jobs.scheduling.policy.decisions import Plan, WaitReason
 from gardu_server.jobs.scheduling.policy.lookahead import guessed_end_s
 from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Request, Running, Snapshot
@@ -16,7 +19,10 @@ _UNLIMITED_S = 3600  # What a job with no limit is expected to take, at the leas
 _FOR_GPUS = (
     WaitReason.CAPACITY,
     WaitReason.SET_ASIDE,
+    WaitReason.RESOURCES,
+    WaitReason.OTHER_ORG,
     WaitReason.TOPOLOGY,
+    WaitReason.MIXED_NETWORKS,
     WaitReason.MAKING_ROOM,
     WaitReason.EARLIER_JOB,
 )
@@ -68,18 +74,23 @@ class _Forecast:
                 self._waiting_by_sweep[job.sweep_id].append(job.job_id)
         self._resources: dict[Hashable, _Resource] = {}
         self._runs_by: dict[str, dict[object, list[Running]]] = {}
+        self._vacated_s: dict[tuple[str, int], float] = {}
 
     def start_s(self, job: Request, reason: WaitReason) -> float:
         length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
         kept_s = self._plan.starts_s.get(job.job_id)
         is_held = reason not in _FOR_GPUS
         start_s = self._unblocked_s(job, reason, length_s) if is_held else kept_s or 0
+        if reason is WaitReason.OTHER_ORG and kept_s is None:
+            start_s = self._others_gone_s(job)
         if job.reservation_id:
             resource = self._resource(self._reservation, job.reservation_id)
         else:
             resource = self._resource(self._area, job.shape.gpu_type, job.shape.region)
         if start_s != UNKNOWN:
-            start_s = resource.serve(job.shape.gpus, length_s, start_s, can_use_idle=is_held)
+            start_s = resource.serve(
+                self._gpus_taken(job.shape), length_s, start_s, can_use_idle=is_held
+            )
         if kept_s is not None and job.job_id not in self._plan.guessed:
             start_s = kept_s
         found = self._reservations.get(job.reservation_id or "")
@@ -87,6 +98,38 @@ class _Forecast:
             start_s = UNKNOWN
         self._ends_s[job.job_id] = start_s + length_s
         return start_s
+
+    def _gpus_taken(self, shape: Shape) -> int:
+        fleet = self._snapshot.fleet
+        for host in numbers_in(fleet.area(shape), 1) if shape.has_asks else ():
+            asks = shape.millicpus, shape.memory_mib
+            return shape.nodes * self._gpus_taken_on(host, shape.gpus_per_node, *asks)
+        return shape.gpus
+
+    def _gpus_held(self, run: Running) -> int:
+        if not (run.millicpus or run.memory_mib):
+            return run.gpus
+        asks = run.millicpus, run.memory_mib
+        return sum(self._gpus_taken_on(h, gpus.bit_count(), *asks) for h, gpus in run.allocation)
+
+    def _gpus_taken_on(self, host: int, gpus: int, *asks: int | None) -> int:
+        found = self._snapshot.fleet.hosts[host]
+        return max(gpus, min(found.gpus, math.ceil(max(found.shares(gpus, *asks)))))
+
+    def _others_gone_s(self, job: Request) -> float:
+        """When the first of the job's hosts is rid of other organisations' running jobs."""
+        fleet = self._snapshot.fleet
+        area = fleet.area(job.shape)
+        if area & ~fleet.for_one_org:
+            return 0
+        if (job.org_id, area) not in self._vacated_s:
+            ends_s = {fleet.machine_of[host]: 0.0 for host in numbers_in(area)}
+            for run in self._running:
+                for host, _ in run.footprint if run.org_id != job.org_id else ():
+                    if (machine := fleet.machine_of.get(host, 0)) in ends_s:
+                        ends_s[machine] = max(ends_s[machine], self._ends_s[run.job_id])
+            self._vacated_s[job.org_id, area] = min(ends_s.values(), default=0)
+        return self._vacated_s[job.org_id, area]
 
     def _unblocked_s(self, job: Request, reason: WaitReason, length_s: float) -> float:
         """When the job's own obstacle will be gone."""
@@ -146,7 +189,7 @@ class _Forecast:
             if host.gpu_type == gpu_type and region in (None, host.region)
         }
         returns = [
-            (self._ends_s[run.job_id], run.gpus)
+            (self._ends_s[run.job_id], self._gpus_held(run))
             for run in self._runs("gpu_type", gpu_type)
             if run.allocation and run.allocation[0][0] in inside and not run.reservation_id
         ]

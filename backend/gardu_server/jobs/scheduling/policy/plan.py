@@ -3,13 +3,26 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from gardu_server.fleet.topology import Shape
 from gardu_server.jobs.scheduling.policy.allowances import Allowances
-from gardu_server.jobs.scheduling.policy.availability import Earmark
 from gardu_server.jobs.scheduling.policy.backfill import Backfill, Partition, PassState
 from gardu_server.jobs.scheduling.policy.decisions import Plan, StopReason, WaitReason
+from gardu_server.jobs.scheduling.policy.neighbours import (
+    Earmark,
+    Neighbours,
+    Occupant,
+    must_leave,
+    without,
+)
 from gardu_server.jobs.scheduling.policy.order import in_order
 from gardu_server.jobs.scheduling.policy.preemption import PreemptingBackfill
-from gardu_server.jobs.scheduling.policy.snapshot import Request, Reservation, Snapshot
+from gardu_server.jobs.scheduling.policy.snapshot import (
+    UNKNOWN,
+    Request,
+    Reservation,
+    Running,
+    Snapshot,
+)
 
 # A spot job may use earmarked GPUs, since it gives way, unless they are needed sooner.
 _SHORTEST_SPOT_RUN_S = 600
@@ -19,22 +32,37 @@ _Answer = WaitReason | None  # None is a job that has been placed.
 
 def plan(snapshot: Snapshot) -> Plan:
     """Give each waiting job its whole gang or the reason that it waits."""
-    result, allowances = Plan(stops=dict(_reservation_stops(snapshot))), Allowances(snapshot)
+    counts_resources = any(job.shape.has_asks for job in snapshot.queue) or any(
+        run.millicpus or run.memory_mib for run in snapshot.running
+    )
+    stops = dict(_stops_beside_reservations(snapshot, counts_resources))
+    stops |= _reservation_stops(snapshot)
+    result, allowances = Plan(stops=stops), Allowances(snapshot)
     begun = [found for found in snapshot.reservations if found.start_s <= snapshot.now_s]
     ready, held = _ready_and_held(snapshot, allowances, begun)
     queue = in_order(snapshot, ready)
-    state = PassState(snapshot, result, allowances)
+    state = PassState(snapshot, result, allowances, counts_resources)
     reasons = _fill_reservations(state, begun, queue) if begun else {}
-    booked = snapshot.reservations
-    earmarks = [Earmark(one.start_s - _START_UP_S, one.end_s, one.allocation) for one in booked]
+    earmarks = [_earmark_of(found) for found in snapshot.reservations]
     outside = [job for job in queue if job.job_id not in reasons] if reasons else queue
-    answers = _assign(state, Partition(snapshot.free, snapshot.running, earmarks), outside)
+    outsiders = [*snapshot.strays, *_placed(state)]
+    whole = Partition(snapshot.free, snapshot.running, earmarks, None, outsiders)
+    answers = _assign(state, whole, outside)
     for job in queue:
         reason = reasons[job.job_id] if job.job_id in reasons else next(answers)
         if reason:
             result.waits.append((job, reason))
     result.waits += held
     return result
+
+
+def _earmark_of(found: Reservation) -> Earmark:
+    return Earmark(found.start_s - _START_UP_S, found.end_s, found.allocation, found.org_id)
+
+
+def _placed(state: PassState) -> list[Running]:
+    now_s = state.snapshot.now_s
+    return [job.started(now_s, gpus, inside) for job, gpus, inside in state.plan.places]
 
 
 def _assign(state: PassState, partition: Partition, queue: list[Request]) -> Iterator[_Answer]:
@@ -53,7 +81,7 @@ def _assign(state: PassState, partition: Partition, queue: list[Request]) -> Ite
         if job.is_spot and not is_spot_round:
             soon_s = state.snapshot.now_s + _SHORTEST_SPOT_RUN_S
             near = [earmark for earmark in backfill.earmarks if earmark.start_s < soon_s]
-            left = Partition(backfill.free, backfill.running, near, partition.inside)
+            left = partition._replace(free=backfill.free, running=backfill.running, earmarks=near)
             backfill, is_spot_round = Backfill(state, left), True
         yield backfill.offer(job)
 
@@ -112,7 +140,7 @@ def _fill_reservations(
         running = []
         for run in runs_by_reservation[found.id]:
             inside = [(host, gpus & mine[host]) for host, gpus in run.allocation if host in mine]
-            running.append(run._replace(allocation=tuple(inside)))
+            running.append(run._replace(allocation=tuple(inside), also_on=run.footprint))
         jobs = []
         for job in jobs_by_org[found.org_id]:
             if job.job_id not in reasons and job.reservation_id in (None, found.id):
@@ -121,13 +149,66 @@ def _fill_reservations(
                     jobs.append(job._replace(limit_s=limit_s))
                 elif job.reservation_id:
                     reasons[job.job_id] = WaitReason.RESERVATION
-        answers = _assign(state, Partition(free, running, (), found), jobs)
+        answers = _assign(
+            state, Partition(free, running, (), found, _outsiders(state, found)), jobs
+        )
         for job, reason in zip(jobs, answers, strict=True):
             if job.reservation_id and found.missing and reason is WaitReason.CAPACITY:
                 reasons[job.job_id] = WaitReason.RESERVATION_SHORT
             elif job.reservation_id or reason in (None, WaitReason.MAKING_ROOM):
                 reasons[job.job_id] = reason
     return reasons
+
+
+def _outsiders(state: PassState, found: Reservation) -> list[Occupant]:
+    """The jobs outside it, and the rest of each host: a reservation has only its GPUs' share."""
+    snapshot, fleet = state.snapshot, state.snapshot.fleet
+    if not (state.counts_resources or fleet.for_one_org):
+        return []
+    rest = [(h, (1 << fleet.hosts[h].installed_gpus) - 1 & ~gpus) for h, gpus in found.allocation]
+    runs = *snapshot.running, *snapshot.strays, *_placed(state)
+    others = [run for run in runs if run.reservation_id != found.id]
+    return [*others, Earmark(found.start_s, UNKNOWN, tuple(rest), found.org_id)]
+
+
+def _stops_beside_reservations(
+    snapshot: Snapshot, counts_resources: bool
+) -> Iterator[tuple[str, StopReason]]:
+    """Of jobs that are on none of a reservation's GPUs, and yet would keep its owner from them."""
+    fleet, now_s = snapshot.fleet, snapshot.now_s
+    if not snapshot.reservations:
+        return
+    occupants = *snapshot.running, *map(_earmark_of, snapshot.reservations)
+    neighbours = Neighbours(fleet, occupants, counts_resources=counts_resources)
+
+    def can_move(run: Running) -> bool:
+        # An on-demand job only if it started too slowly to end in time, and has done nothing yet.
+        is_new = now_s - run.started_s < _START_UP_S
+        return not run.reservation_id and (run.is_spot or is_new)
+
+    for found in snapshot.reservations:
+        for host, gpus in found.allocation:
+            shape = Shape(fleet.hosts[host].gpu_type, 1, gpus.bit_count())
+            if not neighbours.in_doubt(shape) >> host & 1:
+                continue
+            beside = [one for one in neighbours.around(host) if _is_beside(one, found, host, gpus)]
+            movable = [one for one in beside if isinstance(one, Running) and can_move(one)]
+            movable.sort(key=lambda run: (not run.is_spot, -run.saved_s))
+            staying = without(beside, {run.job_id for run in movable})
+            for run in must_leave(fleet, found.org_id, shape, host, staying, movable):
+                if not run.is_spot:
+                    yield run.job_id, StopReason.RESERVATION_BEGINS
+                elif now_s + run.grace_s >= found.start_s:
+                    yield run.job_id, StopReason.PREEMPTED
+
+
+def _is_beside(one: Occupant, found: Reservation, host: int, gpus: int) -> bool:
+    """Whether it will be there in the reservation's window, on other GPUs than these."""
+    if dict(one.allocation).get(host, 0) & gpus:
+        return False
+    if isinstance(one, Earmark):
+        return one.start_s + _START_UP_S < found.end_s and found.start_s < one.end_s
+    return not one.is_stopping and one.ends_by_s > found.start_s
 
 
 def _reservation_stops(snapshot: Snapshot) -> Iterator[tuple[str, StopReason]]:

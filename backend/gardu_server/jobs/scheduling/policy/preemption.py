@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gardu_server.fleet.topology import Allocation, Fleet, Shape, numbers_in
-from gardu_server.jobs.scheduling.policy.availability import Earmark, FreeGpus
+from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 from gardu_server.jobs.scheduling.policy.backfill import Backfill, Partition, PassState
 from gardu_server.jobs.scheduling.policy.decisions import StopReason, WaitReason
+from gardu_server.jobs.scheduling.policy.neighbours import admits, earmark_of, must_leave, without
 from gardu_server.jobs.scheduling.policy.snapshot import Request, Running
 
 _MOST_PREEMPTING_JOBS = 8  # A pass that has stopped a job is followed by another at once.
@@ -21,6 +22,7 @@ class PreemptingBackfill(Backfill):
         super().__init__(state, partition)
         self._cleared_s = self._now_s + spot_grace_s
         soon, cleared, spot = dict(self.free), dict(self.free), []
+        lasting = []
         for run in self.running:
             is_leaving = run.is_stopping or run.job_id in self._plan.stops
             is_leaving = is_leaving or run.ends_by_s <= self._cleared_s
@@ -30,36 +32,40 @@ class PreemptingBackfill(Backfill):
                 for host, gpus in run.allocation:
                     cleared[host] |= gpus
                     soon[host] |= gpus if is_leaving else 0
+            else:
+                lasting.append(run)
         # What is free once the leaving jobs have left, and once every spot job has too.
-        self._soon, self._cleared = self._new_availability(soon), self._new_availability(cleared)
+        self._soon = self._new_availability(soon, lasting + spot)
+        self._cleared = self._new_availability(cleared, lasting)
         self._availabilities += [self._soon, self._cleared]
         self._spot = _SpotJobs(self._fleet, spot, self._now_s)
         self._preemptions_left = _MOST_PREEMPTING_JOBS
 
     def _plan_ahead(self, job: Request, reason: WaitReason) -> WaitReason:
         shape, end_s = job.shape, self._cleared_s + job.limit_s
-        cleared = self._cleared.until(end_s)
-        if (shape, cleared) not in self._misfits:
+        kind, cleared = self._kind_of(job), self._cleared.until(end_s)
+        if (kind, cleared) not in self._misfits:
             allocation: Allocation = ()
-            if any(self._fleet.groups(shape, cleared.fitting(shape))):
-                allocation = self._soon.until(end_s).find(shape) or self._preempt(shape, end_s)
+            if any(self._fleet.groups(shape, cleared.fitting(job.org_id, shape))):
+                soon = self._soon.until(end_s)
+                allocation = soon.find(job.org_id, shape) or self._preempt(job, end_s)
             if allocation:
-                self._take(job, allocation)
-                self.earmarks.append(Earmark(self._now_s, end_s, allocation))
+                self._take(job, job.started(self._cleared_s, allocation))
+                self.earmarks.append(earmark_of(job, self._now_s, end_s, allocation))
                 self._note_start(job, self._cleared_s, keeps_its_place=False)
                 return WaitReason.MAKING_ROOM
-            self._misfits[shape, cleared] = reason
+            self._misfits[kind, cleared] = reason
         return super()._plan_ahead(job, reason)
 
-    def _preempt(self, shape: Shape, end_s: float) -> Allocation:
+    def _preempt(self, job: Request, end_s: float) -> Allocation:
         if not self._preemptions_left:
             return ()
         self._preemptions_left -= 1
         soon, cleared = self._soon.until(end_s), self._cleared.until(end_s)
-        allocation, victims = self._spot.clear(shape, soon, cleared)
+        allocation, victims = self._spot.clear(job, soon, cleared)
         for victim in victims:
             self._plan.stops[victim.job_id] = StopReason.PREEMPTED
-            self._soon.give(victim.allocation)
+        self._soon.give(victims)
         return allocation
 
     def _as_expected(self) -> Sequence[Running]:
@@ -91,9 +97,10 @@ class _SpotJobs:
                 self._on_host[host].append((job_id, gpus))
         self._choices: dict[tuple[int, int, int, int, bool], _Choice] = {}
 
-    def clear(self, shape: Shape, soon: FreeGpus, cleared: FreeGpus) -> _Cleared:
+    def clear(self, job: Request, soon: FreeGpus, cleared: FreeGpus) -> _Cleared:
         """Given the GPUs that are free without preemption, and with all spot jobs stopped."""
-        fleet, candidates = self._fleet, cleared.fitting(shape)
+        fleet, shape = self._fleet, job.shape
+        candidates = cleared.fitting(job.org_id, shape)
         levels = list(fleet.groups(shape, candidates))
         if not levels:
             return (), []
@@ -101,6 +108,9 @@ class _SpotJobs:
             host: self._choose_on(host, shape, soon.gpus[host], cleared.gpus[host])
             for host in numbers_in(candidates)
         }
+        in_doubt = candidates & soon.neighbours.in_doubt(shape)
+        for host in numbers_in(in_doubt):
+            choices[host] = self._with_neighbours(job, host, choices[host], soon)
         if shape.nodes == 1:
             gang = [min(choices, key=choices.__getitem__)]
         else:
@@ -116,15 +126,29 @@ class _SpotJobs:
             freed = sum(gpus for job_id, gpus in self._on_host[host] if job_id in job_ids)
             return (soon.gpus[host] | freed) & cleared.gpus[host]
 
+        def is_open(job_ids: Sequence[str], host: int) -> bool:
+            others = without(soon.neighbours.around(host), job_ids)
+            return admits(fleet, job.org_id, shape, host, others)
+
         # One host's victim may span another host too, and so spare that one's own.
         victims = list(self._together(choices[host] for host in gang).job_ids)
         for job_id in sorted(victims, key=self._loss.__getitem__, reverse=True):
             others = [other for other in victims if other != job_id]
             hosts = [host for host, _ in self._runs[job_id].allocation if host in gang]
-            if all(fleet.has_room(host, left_by(others, host), shape) for host in hosts):
+            has_gpus = all(fleet.has_room(host, left_by(others, host), shape) for host in hosts)
+            if has_gpus and all(is_open(others, host) for host in gang if in_doubt >> host & 1):
                 victims = others
         allocation = tuple(fleet.pick_gpus(host, left_by(victims, host), shape) for host in gang)
         return allocation, [self._runs[job_id] for job_id in victims]
+
+    def _with_neighbours(self, job: Request, host: int, choice: _Choice, soon: FreeGpus) -> _Choice:
+        """Also the spot jobs of other organisations, or with processors or memory that it needs."""
+        beside = without(soon.neighbours.around(host), choice.job_ids)
+        spot = [one for one in beside if isinstance(one, Running) and one.job_id in self._runs]
+        spot.sort(key=lambda run: self._loss[run.job_id])
+        staying = without(beside, self._runs)
+        leaving = must_leave(self._fleet, job.org_id, job.shape, host, staying, spot)
+        return self._choice([*choice.job_ids, *(run.job_id for run in leaving)])
 
     def _choose_on(self, host: int, shape: Shape, free: int, usable: int) -> _Choice:
         key = host, shape.gpus_per_node, free, usable, shape.needs_nvlink

@@ -53,6 +53,8 @@ class Request(NamedTuple):
             False,
             self.sweep_id,
             reservation_id,
+            self.shape.millicpus,
+            self.shape.memory_mib,
         )
 
 
@@ -70,6 +72,19 @@ class Running(NamedTuple):
     is_stopping: bool = False
     sweep_id: str | None = None
     reservation_id: str | None = None
+    millicpus: int | None = None
+    memory_mib: int | None = None
+    # GPUs of a host that are not on offer. A host with none shares a machine with the job's node.
+    also_on: Allocation = ()
+
+    @property
+    def footprint(self) -> Allocation:
+        if not self.also_on:
+            return self.allocation
+        gpus_by_host = dict(self.allocation)
+        for host, gpus in self.also_on:
+            gpus_by_host[host] = gpus_by_host.get(host, 0) | gpus
+        return tuple(gpus_by_host.items())
 
 
 class Reservation(NamedTuple):
@@ -103,3 +118,5 @@ class Snapshot:
     reservations: Sequence[Reservation] = ()  # Those that have not ended.
     sweep_room: Mapping[str, int] = field(default_factory=dict)  # How many more may start.
     ageing_s: float = 4 * 86400
+    # Given up with a lost node, on whose machine their processes may still live.
+    strays: Sequence[Running] = ()

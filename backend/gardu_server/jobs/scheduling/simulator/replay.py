@@ -10,6 +10,7 @@ from gardu_server.billing.metering.rules import decayed
 from gardu_server.fleet.topology import Fleet, Host, Shape
 from gardu_server.jobs.scheduling.policy.availability import FreeGpus
 from gardu_server.jobs.scheduling.policy.decisions import Placement, Plan
+from gardu_server.jobs.scheduling.policy.neighbours import Neighbours
 from gardu_server.jobs.scheduling.policy.snapshot import (
     Account,
     Allowance,
@@ -62,12 +63,13 @@ def max_runtime_s(duration_s: float) -> int:
 
 def first_come_first_served(snapshot: Snapshot) -> Plan:
     """The baseline: the same packing, but nobody passes the oldest job."""
-    result, view = Plan(), FreeGpus(snapshot.fleet, dict(snapshot.free))
+    fleet, result = snapshot.fleet, Plan()
+    view = FreeGpus(fleet, dict(snapshot.free), Neighbours(fleet, counts_resources=False))
     for job in snapshot.queue:
-        allocation = view.find(job.shape)
+        allocation = view.find(job.org_id, job.shape)
         if not allocation:
             break
-        view.take(allocation)
+        view.take(job.started(snapshot.now_s, allocation))
         result.places.append(Placement(job, allocation))
     return result
 
