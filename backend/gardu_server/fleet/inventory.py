@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import Executable, bindparam, func, select
 
@@ -34,7 +34,9 @@ _HOSTS = (
     .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
     .add_columns(Node.takes_images, Pool.is_exclusive, Pool.powered_gpus, Pool.is_single_use)
     .add_columns(Pool.name, nodes.MOUNT_ID, Node.runtime, Node.missing_protections.is_not(None))
-    .add_columns(Node.allocatable_millicpus, Node.allocatable_memory_mib, Node.has_gang_network)
+    .add_columns(func.coalesce(Node.allocatable_millicpus, 0))
+    .add_columns(func.coalesce(Node.allocatable_memory_mib, 0))
+    .add_columns(Node.has_network, Node.has_gang_network)
     .outerjoin(Pool)
     .where(*IN_FLEET)
     .order_by(Node.name)
@@ -48,8 +50,6 @@ _CHOSEN = (
     .outerjoin(Claim)
     .where(Node.id.in_(bindparam("node_ids", expanding=True)), TAKES_WORK)
 )
-# What an agent has said: its millicpus, its memory, and whether it has the gang network.
-_Said = tuple[int, int, bool]
 
 
 class Share(NamedTuple):
@@ -166,30 +166,29 @@ def _hosts(
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
     rows = tx.rows(query, values).all()
-    one_org = machines.for_one_org(tx)
-    mounts_by_pool, said_by_pool = {}, dict[str, _Said]()
-    for *_, pool, mount, _, has_said, millicpus, memory_mib, has_gang_network in rows:
+    one_org, mounts_by_pool, said_by_pool = machines.for_one_org(tx), {}, dict[str, Sequence[Any]]()
+    for row in rows:
+        pool, mount, _, has_said = row[-8:-4]
         if pool and mount is not None:
             mounts_by_pool[pool] = mount
         if pool and has_said:
-            said = millicpus or 0, memory_mib or 0, has_gang_network
-            said_by_pool[pool] = max(said, said_by_pool.get(pool, said))
+            said_by_pool[pool] = max(row[-4:], said_by_pool.get(pool, ()), key=tuple)
     for row in rows:
         # Unpacked, since a row's attributes are slow and this runs in every scheduler pass.
-        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use = row[:-7]
-        pool, mount, runtime, has_said, millicpus, memory_mib, has_gang_network = row[-7:]
+        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use = row[:-8]
+        (pool, mount, runtime, has_said), said = row[-8:-4], row[-4:]
         is_cold = state != NodeState.READY
         if single_use:
             mount = nodes.mount_of_pool(pool)
         elif is_cold and mount is None:  # Its machine will be made like the pool's others.
             mount = mounts_by_pool.get(pool)
-        own: tuple[int | None, int | None, bool] = millicpus or 0, memory_mib or 0, has_gang_network
         if is_cold and pool and not has_said:
-            own = said_by_pool.get(pool) or (None, None, runtime != "process")
+            isolates = runtime != "process"
+            said = said_by_pool.get(pool) or (None, None, isolates, isolates)
         traits = _links(wiring), is_cold, takes_images, bool(exclusive), 0, mount
         machine = one_org.get(basics[0])
         sharing = (machine.node_ids, machine.first_org_id) if machine else (None, None)
-        host = Host._make((*basics, *traits, *own, *sharing))
+        host = Host._make((*basics, *traits, *said, *sharing))
         hosts[host.id] = host
         if powered_gpus is not None:
             budgets[pool, powered_gpus].append(host.id)

@@ -144,7 +144,7 @@ def reset(node: Node, state: NodeState, pool: str | None) -> None:
 def forget_protections(node: Node) -> None:
     """And its processors and memory: its next machine may be of another kind."""
     node.missing_protections = node.allocatable_millicpus = node.allocatable_memory_mib = None
-    node.is_protected = node.has_gang_network = False
+    node.is_protected = node.has_network = node.has_gang_network = False
 
 
 def connect(tx: Tx, node_id: str, hello: Hello) -> str:

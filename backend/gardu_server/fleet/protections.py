@@ -44,7 +44,8 @@ def _sharing(node: Node, machine: Machine | None, is_known: bool) -> tuple[str, 
     if machine is None and is_waived:
         return "trusted", Message("fleet.sharing_trusted")
     if machine is None:
-        return "shared", Message("fleet.sharing_shared" if is_known else "fleet.sharing_expected")
+        expected = Message("fleet.sharing_expected")
+        return "shared", Message("fleet.sharing_shared") if is_known else expected
     if machine.is_for_first_org:
         return "first_org", Message("fleet.sharing_first_org")
     if not is_known:

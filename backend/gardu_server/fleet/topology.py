@@ -59,6 +59,7 @@ class Host(NamedTuple):
     # For all its jobs. None until it has booted, and 0 if its agent does not say.
     millicpus: int | None = None
     memory_mib: int | None = None
+    has_network: bool = True  # A private one, for a job on one node.
     has_gang_network: bool = True
     # If its machine serves one organisation at a time: the ids of all the nodes on that.
     machine: frozenset[str] | None = None
@@ -95,6 +96,7 @@ class Shape(NamedTuple):
     # For each node. None is its GPUs' share.
     millicpus: int | None = None
     memory_mib: int | None = None
+    needs_network: bool = False  # A private one, which alone can turn its outbound traffic off.
 
     def __str__(self) -> str:
         return f"{self.nodes} × {self.gpus_per_node} {self.gpu_type}"
@@ -127,7 +129,10 @@ class Fleet:
         self._for_images = mask_of(n for n, host in enumerate(hosts) if host.takes_images)
         self._exclusive = mask_of(n for n, host in enumerate(hosts) if host.is_exclusive)
         self._partial = mask_of(n for n, host in enumerate(hosts) if host.unpowered_gpus)
-        self._networked = mask_of(n for n, host in enumerate(hosts) if host.has_gang_network)
+        self._with_gang_network = mask_of(
+            n for n, host in enumerate(hosts) if host.has_gang_network
+        )
+        self._with_network = mask_of(n for n, host in enumerate(hosts) if host.has_network)
         self._index_machines()
         groups: dict[tuple[str, int, str, str | None, str | None, bool], int] = defaultdict(int)
         for number, host in enumerate(hosts):
@@ -180,6 +185,8 @@ class Fleet:
             if shape.mount_id is not None:
                 mounts = enumerate(host.mount_id for host in self.hosts)
                 hosts &= mask_of(n for n, its in mounts if has_mount(its, shape.mount_id))
+            if shape.needs_network:
+                hosts &= self._with_gang_network if shape.nodes > 1 else self._with_network
             if shape.has_asks:
                 asks = shape.millicpus, shape.memory_mib
                 hosts &= mask_of(n for n, host in enumerate(self.hosts) if host.could_give(*asks))
@@ -221,7 +228,7 @@ class Fleet:
 
     def only_as_a_mix(self, shape: Shape, candidates: int) -> bool:
         """Whether a gang would need hosts that have the gang network, and hosts that lack it."""
-        has_both = candidates & self._networked and candidates & ~self._networked
+        has_both = candidates & self._with_gang_network and candidates & ~self._with_gang_network
         if not has_both or any(self.groups(shape, candidates)):
             return False
         hosts = [self.hosts[number] for number in numbers_in(candidates)]

@@ -7,9 +7,10 @@ from threading import Barrier
 import pytest
 
 from gardu import ApiError
+from gardu.models import NetworkSettings
 from gardu.protocol.agent import Allocatable
 from gardu_server.core.errors import Conflict, Invalid
-from gardu_server.fleet import node_admin, pools
+from gardu_server.fleet import node_admin, outbound, pools
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs.scheduling import placing, snapshot_reader
 from gardu_server.jobs.scheduling.policy.plan import plan
@@ -117,6 +118,7 @@ def test_the_second_organisation_starts_once_the_firsts_processes_are_gone(new_w
     world.run_for(5, 5)
     later = first.start()
     first.cancel(running)
+    world.settle()
     world.run_for(9, 9)
     jobs = (first, running), (second, waiting), (first, later)
     assert states(*jobs) == ["stopping", "queued", "queued"]
@@ -133,9 +135,9 @@ def test_a_lost_or_cordoned_agents_job_still_holds_its_machine(new_world):
     world.write(node_admin.cordon, SYSTEM, "a")
     waiting = second.start()
     lost.is_silent = True
-    world.run_for(90, 10)
+    world.run_for(90, 5)
     assert states((first, running), (second, waiting)) == ["failed", "queued"]
-    world.run_for(30, 10)
+    world.run_for(30, 30)
     assert second.job(waiting).state == "running"
 
 
@@ -201,6 +203,20 @@ def test_a_gang_that_could_only_be_a_mix_is_refused_or_waits(new_world):
     world.write(node_admin.resume, SYSTEM, "other")
     world.settle()
     assert sorted(customer.job(job).attempts[0].nodes) == ["n0", "other"]
+
+
+@on_sqlite
+def test_with_outbound_traffic_off_a_job_goes_only_where_that_is_enforced(new_world):
+    world = new_world(nodes=0)
+    add(world, "a", lacks=["network", "gang_network"])
+    customer = world.customer()
+    world.write(outbound.store, customer.org_id, NetworkSettings(outbound_enabled=False))
+    job = customer.start()
+    assert customer.reason(job) == "isolation"
+    add(world, "b", lacks=["gang_network"])
+    gang = customer.start(nodes=2)
+    assert customer.job(job).attempts[0].nodes == ["b"]
+    assert "outbound traffic" in customer.job(gang).reason.message
 
 
 @on_sqlite

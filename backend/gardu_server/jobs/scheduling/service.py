@@ -29,6 +29,7 @@ _MOST_EXPLANATIONS = 1000
 _REST_PER_SECOND_OF_WORK, _LONGEST_REST_SECONDS = 3, 1
 _EXPLAINING_SHARE = 0.05  # The most of the leader's time that it may take.
 _FURTHEST_ESTIMATE_S = 100 * 365 * 86400  # Limits of a year can add up to more than a date holds.
+_FOR_A_PLACE = WaitReason.CAPACITY, WaitReason.SET_ASIDE, WaitReason.RESOURCES, WaitReason.TOPOLOGY
 _OUTCOMES = {
     StopReason.PREEMPTED: outcomes.SPOT_PREEMPTED,
     StopReason.RESERVATION_BEGINS: outcomes.RESERVED,
@@ -144,11 +145,20 @@ def _describe(reason: WaitReason, shape: Shape) -> tuple[str, Message]:
     if reason is WaitReason.TOPOLOGY:
         name += f"_{shape.topology}"
     message = Message(f"jobs.wait_{name}", shape=str(shape))
-    is_for_gpus = reason in (WaitReason.CAPACITY, WaitReason.SET_ASIDE, WaitReason.TOPOLOGY)
-    if is_for_gpus and shape.mount_id is not None:
-        message = sentences(message, Message("jobs.bound_to_mount"))
-    if (is_for_gpus or reason is WaitReason.RESOURCES) and shape.millicpus:
-        message = sentences(message, Message("jobs.asks_cpus", cpus=shape.millicpus / 1000))
-    if (is_for_gpus or reason is WaitReason.RESOURCES) and shape.memory_mib:
-        message = sentences(message, Message("jobs.asks_memory", size=shape.memory_mib * 2**20))
+    if reason in _FOR_A_PLACE and (needs := _needs_of(shape)):
+        message = sentences(message, *needs)
     return code, message
+
+
+def _needs_of(shape: Shape) -> list[Message]:
+    """What it wants of a node besides GPUs."""
+    needs = []
+    if shape.mount_id is not None:
+        needs.append(Message("jobs.bound_to_mount"))
+    if shape.millicpus:
+        needs.append(Message("jobs.asks_cpus", cpus=shape.millicpus / 1000))
+    if shape.memory_mib:
+        needs.append(Message("jobs.asks_memory", size=shape.memory_mib * 2**20))
+    if shape.needs_network:
+        needs.append(Message("jobs.needs_network"))
+    return needs

@@ -13,7 +13,7 @@ from sqlalchemy import select
 from gardu_server.billing import quotas, wallets
 from gardu_server.billing.metering import meters, rules, spending, usage
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
+from gardu_server.fleet import inventory, outbound
 from gardu_server.fleet.topology import Fleet, Shape, mask_of, numbers_in
 from gardu_server.jobs import dependencies
 from gardu_server.jobs.launching import sharing
@@ -44,7 +44,7 @@ _Placed = namedtuple(
     "id org_id sweep_id tier gpu_type nodes gpus_per_node price_idr_per_gpu_hour grace_seconds "
     "runtime_left_seconds cost_left_idr millicpus memory_mib",
 )
-_shape_of = attrgetter(*Shape._fields)
+_shape_of = attrgetter(*(name for name in Shape._fields if name != "needs_network"))
 _terms_of = attrgetter(
     "price_idr_per_gpu_hour", "grace_seconds", "runtime_left_seconds", "cost_left_idr"
 )
@@ -171,6 +171,7 @@ def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allow
 def _waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]]:
     """Oldest first, and the stored status of each."""
     after = dependencies.unfinished_by_job(tx)
+    blocked_ids = outbound.orgs_with_outbound_off(tx)
     holders = cache(lambda: inventory.hosts_by_cached_volume(tx, fleet))
 
     @cache
@@ -191,7 +192,7 @@ def _waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]
             Request(
                 job_id=row.id,
                 org_id=row.org_id,
-                shape=Shape._make(_shape_of(row)),
+                shape=Shape._make((*_shape_of(row), row.org_id in blocked_ids)),
                 waiting_since_s=since_s,
                 limit_s=needs.limit_s,
                 prepaid_limit_s=needs.prepaid_limit_s,

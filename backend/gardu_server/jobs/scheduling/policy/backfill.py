@@ -213,6 +213,8 @@ class Backfill:
         area, closed = fleet.area(shape), fleet.closed_to(job.org_id)
         if closed and is_gang(area) and not is_gang(area & ~closed):
             return WaitReason.FIRST_ORG
+        if shape.needs_network and not is_gang(area):
+            return WaitReason.NO_NETWORK
         has_enough = view.with_enough(shape).bit_count() >= shape.nodes
         hosts = view.with_gpus(shape) if has_enough else 0
         if has_enough and not is_gang(hosts):

@@ -17,6 +17,7 @@ class WaitReason(Enum):
     RESOURCES = "no_capacity", "resources"
     OTHER_ORG = "isolation", "other_org"
     FIRST_ORG = "isolation", "first_org"
+    NO_NETWORK = "isolation", "no_network"
     TOPOLOGY = "topology", "topology"
     MIXED_NETWORKS = "topology", "mixed_networks"
     MAX_GPUS = "quota_exceeded", "max_gpus"
