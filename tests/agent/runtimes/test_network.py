@@ -29,7 +29,7 @@ def reached(places):
 GREET = """
 import os, socket, sys, threading, time
 name, gate = socket.gethostname(), sys.argv[2]
-server = socket.create_server(("", 8000))
+server = socket.create_server(("", 8000), family=socket.AF_INET6, dualstack_ipv6=True)
 def greet():
     while True:
         server.accept()[0].sendall(f"{sys.argv[1]}@{name}".encode())
@@ -43,7 +43,8 @@ def ask(host):
 with socket.socket(type=socket.SOCK_DGRAM) as probe:  # How Ray finds its own address.
     probe.connect(("93.184.215.14", 53))
     own = probe.getsockname()[0]
-print("heard", *map(ask, ["node-0", "node-1", own, os.environ["MASTER_ADDR"]]), end=".\\n")
+hosts = "node-0", "node-1", own, os.environ["MASTER_ADDR"], "fd00::101"  # MPI tries the last.
+print("heard", *map(ask, hosts), end=".\\n")
 while not os.path.exists(gate):
     time.sleep(0.05)
 """
@@ -114,8 +115,8 @@ def test_two_gangs_on_the_same_machines_each_reach_only_their_own_nodes(stack, s
     for word, (client, job) in jobs.items():
         first, second = f"{word}@node-0", f"{word}@node-1"
         assert sorted(await_log(client, job, r"heard (.*)\.", 2)) == [
-            f"{first} {second} {first} {first}",
-            f"{first} {second} {second} {first}",
+            f"{first} {second} {first} {first} {second}",
+            f"{first} {second} {second} {first} {second}",
         ]
         assert sorted(client.job(job.id).attempts[0].nodes) == ["left", "right"]
     for machine in site.machines.values():

@@ -24,7 +24,7 @@ def address_v4(rank: int) -> IPv4Address:
 
 
 def address_v6(rank: int) -> IPv6Address:
-    """Only for outbound traffic."""
+    """On a node that has IPv6."""
     return SLIRP_V6[0x100 + rank]
 
 

@@ -93,6 +93,11 @@ class PrivateNetwork:
         if has_ipv6:
             lines.append(f"address add {addresses.address_v6(self._rank)}/64 dev {uplink} nodad")
             lines.append(f"route add ::/0 via {addresses.GATEWAY_V6} dev {uplink}")
+            # Open MPI tries every address that a peer has, and hangs on one that does not answer.
+            for peer in self._members:
+                if peer.rank != self._rank:
+                    where = f"{addresses.address_v6(peer.rank)} dev {INTERFACE}"
+                    lines += [f"route add {where}", f"neighbour add {where} lladdr {peer.mac}"]
         return "\n".join(lines) + "\n"
 
     def _surroundings(self, policy: OutboundPolicy) -> firewall.Surroundings:
