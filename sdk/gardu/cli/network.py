@@ -1,7 +1,7 @@
 """`gardu network`, and the operator's commands for outbound traffic."""
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -54,7 +54,7 @@ def network_limits(
     """Show an organisation's network limits, or change those that are named."""
     # Sent as typed: the server reads the numbers, and refuses what is ambiguous.
     typed = given_fields(context, models.NetworkSettings)
-    changes = {name: _or_none(text) for name, text in typed.items()}
+    changes: dict[str, Any] = {name: _or_none(text) for name, text in typed.items()}
     client = connect()
     now = client.admin.network(org_id)
     if changes:

@@ -9,7 +9,7 @@ import pytest
 from gardu.errors import ApiError
 from tests.agent.runtimes.test_isolation import source_package
 from tests.support.jobs import await_log, log_of, run, wait_for_file
-from tests.support.processes import eventually
+from tests.support.processes import ROOT, eventually, program
 from tests.support.site import BARRED, MAIL_PORT, OTHER_PORT, PORT, PUBLIC, Site, swallow
 
 PROXY_PORT = 3128
@@ -132,6 +132,19 @@ def test_two_gangs_on_the_same_machines_each_reach_only_their_own_nodes(stack, s
     assert slirps(stack, site) == []
     for machine in site.machines.values():
         eventually(lambda machine=machine: network_state(machine) == machine.at_first)
+
+
+@pytest.mark.runtime("sandbox")
+@pytest.mark.parametrize("transport", ["pml ob1 --mca btl tcp,self", "pml cm --mca mtl ofi"])
+def test_mpi_finds_its_way_with_no_network_settings(stack, site, transport):
+    program("mpirun", "openmpi-bin")
+    client, shell = stack.customer(), '"$(which python) $PWD/rsh.py"'
+    command = f"mpirun --mca plm_rsh_agent {shell} --mca {transport} --mca mpi_yield_when_idle 1"
+    command += " --mca mtl_ofi_provider_exclude shm -H node-0,node-1 $(which python) all_reduce.py"
+    command = f'if [ "$NODE_RANK" = 0 ]; then {command}; else python rsh.py; fi'
+    job, log = run(client, command, nodes=2, code=client.upload_code(ROOT / "tests/support/mpi").id)
+    assert job.state == "succeeded", log
+    assert sorted(re.findall(r"node-\d has \d+", log)) == ["node-0 has 42", "node-1 has 42"]
 
 
 def test_a_job_reaches_the_internet_and_what_its_agent_is_set_up_with_and_nothing_else(stack, site):

@@ -3,6 +3,7 @@
 All of it lives in the command's network namespace, so the kernel removes it with the last process.
 """
 
+import socket
 import subprocess
 import threading
 from contextlib import ExitStack
@@ -39,6 +40,9 @@ class PrivateNetwork:
         has_ipv6, around = site.has_ipv6(), self._surroundings(policy)
         reaches_loopback = bool(around.loopback_ports)
         settings = {"ipv4/ip_unprivileged_port_start": 0}
+        if socket.has_dualstack_ipv6():
+            # No link-local address: it leads to no peer, and libfabric would choose it.
+            settings |= {"ipv6/conf/default/addr_gen_mode": 1, "ipv6/conf/default/accept_ra": 0}
         if has_ipv6:  # Docker turns it off.
             settings["ipv6/conf/all/disable_ipv6"] = 0
         if reaches_loopback:

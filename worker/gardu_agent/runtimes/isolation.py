@@ -63,7 +63,14 @@ exit $code
 _SYSTEM = (
     *("bin", "lib", "lib32", "lib64", "sbin", "usr", "opt/amazon", "opt/amdgpu", "opt/rocm*"),
     *("etc/alternatives", "etc/ld.so.*", "etc/libibverbs.d", "etc/libnl*", "etc/localtime"),
-    *("etc/nccl.conf", "etc/openmpi", "etc/nsswitch.conf", "etc/os-release", "etc/pip.conf", "etc/xdg/pip"),
+    *(
+        "etc/nccl.conf",
+        "etc/openmpi",
+        "etc/nsswitch.conf",
+        "etc/os-release",
+        "etc/pip.conf",
+        "etc/xdg/pip",
+    ),
     *("etc/pki/ca-trust", "etc/pki/tls/certs", "etc/protocols", "etc/python3*", "etc/ssl/certs"),
 )
 _OF_A_PYTHON = ("bin", "include", "lib", "lib64", "pyvenv.cfg", "share", "ssl")
