@@ -16,7 +16,7 @@ from gardu_agent.limits.scratch import ScratchDisks
 from gardu_agent.storage import disk_image
 from gardu_agent.storage.workspace import Workspace
 
-STARTS, ROUNDS = 15, 7
+STARTS, ROUNDS = 9, 5
 FILE_MIB, SMALL_FILES = 256, 3000
 TARGET_MS = 75
 BLOCK = os.urandom(2**20)

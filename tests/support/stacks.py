@@ -53,8 +53,8 @@ class Stack:
         for service in reversed(self.services.values()):
             service.stop()
         sandbox_cgroups.remove_abandoned()  # Of agents that were killed with their supervisors.
-        for attempts in [*self.folder.glob("*/attempts"), *self.data_dir.glob("nodes/*/attempts")]:
-            unmount_below(attempts)  # The scratch disks of an agent that was killed.
+        for spares in [*self.folder.glob("*/spare-disks"), *self.data_dir.glob("*/*/spare-disks")]:
+            unmount_below(spares.parent)  # The scratch disks of an agent that was killed.
 
     def spawn(self, name, *arguments, env=None, within=()):
         env = clean_env(**(self.env if env is None else env))

@@ -55,7 +55,7 @@ def mounts(stack):
 def await_clean(stack):
     def loop_devices():
         listed = subprocess.check_output(["losetup", "--output=BACK-FILE"], text=True)
-        return f"{stack.folder}/a/" in listed
+        return any(f"{stack.folder}/a/{part}/" in listed for part in ("attempts", "undelivered"))
 
     attempts = stack.folder / "a/attempts"
     eventually(lambda: not (mounts(stack) or loop_devices() or any(attempts.iterdir())), "clean-up")

@@ -4,7 +4,7 @@ import os
 import secrets
 import shutil
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from gardu.errors import InputError
@@ -23,12 +23,14 @@ _MAY_HIDE_A_FULL_DISK = (_DISK_FULL, "job_failed", "requirements_failed", "prepa
 
 
 class ScratchDisks:
-    """Formatting a large one would delay a start, so one of each size in use is made ahead."""
+    """A large one is slow to format and to load, so one of each size in use is kept ready."""
 
     def __init__(self, data_dir: Path, total_bytes: int, gpus: int) -> None:
         self.total_bytes, self._gpus = total_bytes, gpus
         self._folder = data_dir / "spare-disks"
         self.missing_spares = {self.limit_bytes(1), self.limit_bytes(gpus)}
+        self._spares: dict[int, tuple[Path, int]] = {}  # By size, each with its descriptor.
+        disk_image.unmount_below(self._folder)
         file_tree.remove(self._folder)
         self._folder.mkdir(mode=0o700)
 
@@ -38,21 +40,27 @@ class ScratchDisks:
 
     def create(self, disk: ScratchDisk, gpus: int) -> None:
         size_bytes = self.limit_bytes(gpus)
-        try:
-            (self._folder / str(size_bytes)).rename(disk.image)
-        except FileNotFoundError:
-            disk_image.make(disk.image, size_bytes)
-        disk.mount()
+        with ExitStack() as held:
+            if spare := self._spares.pop(size_bytes, None):
+                image, descriptor = spare
+                held.callback(os.close, descriptor)
+                image.rename(disk.image)
+            else:
+                disk_image.make(disk.image, size_bytes)
+            disk.mount()
         self.missing_spares.add(size_bytes)
 
     def make_spares(self) -> None:
         while self.missing_spares:
-            size_bytes, draft = self.missing_spares.pop(), self._folder / secrets.token_hex(8)
+            size_bytes, image = self.missing_spares.pop(), self._folder / secrets.token_hex(8)
+            if size_bytes in self._spares:
+                continue
             try:
-                disk_image.make(draft, size_bytes)
-                draft.rename(self._folder / str(size_bytes))
-            finally:
-                draft.unlink(missing_ok=True)
+                disk_image.make(image, size_bytes)
+                self._spares[size_bytes] = image, disk_image.hold_open(image, self._folder)
+            except OSError:
+                image.unlink(missing_ok=True)
+                raise
 
 
 def total_bytes(data_dir: Path, cache: Cache, chosen_gb: float | None, share: float = 1) -> int:

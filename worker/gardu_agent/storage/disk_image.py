@@ -13,8 +13,9 @@ import psutil
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _BYTES_PER_INODE = 16 * 1024
 # A new sparse file reads as zeros, so nothing has to be written but the group descriptors.
+# With larger flex groups (-G), each first use of one makes the kernel prepare thousands of bitmaps.
 _FORMAT = (
-    *("-q", "-F", "-m0", "-b4096", "-I256", f"-i{_BYTES_PER_INODE}", "-G4096"),
+    *("-q", "-F", "-m0", "-b4096", "-I256", f"-i{_BYTES_PER_INODE}", "-G128"),
     "-Osparse_super2,^resize_inode",
     "-Enodiscard,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0",
 )
@@ -43,6 +44,15 @@ def mount(image: Path, folder: Path) -> None:
     with suppress(OSError), open(f"/dev/{name}", "rb", buffering=0) as device:
         fcntl.ioctl(device, _BLKRASET, _READ_AHEAD_SECTORS)
         fcntl.ioctl(device, _LOOP_SET_DIRECT_IO, 1)
+
+
+def hold_open(image: Path, parent: Path) -> int:
+    """A descriptor that keeps it loaded, which makes `mount` quick, and that no mount outlives."""
+    try:
+        mount(image, parent / "held")
+        return os.open(parent / "held", os.O_RDONLY)
+    finally:
+        unmount_below(parent)
 
 
 def mount_overlay(layer: Path) -> None:
