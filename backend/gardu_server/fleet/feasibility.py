@@ -84,7 +84,7 @@ def check(tx: Tx, org_id: str, wanted: ShapeRequest) -> Shape:
     if not groups:
         raise _Unschedulable("image", Message("fleet.no_containers", gpu_type=gpu_type))
     gpus_per_node = wanted.gpus_per_node or max(group.gpus for group in groups)
-    shape = Shape(**wanted._asdict() | {"gpu_type": gpu_type, "gpus_per_node": gpus_per_node})
+    shape = Shape(**wanted._replace(gpu_type=gpu_type, gpus_per_node=gpus_per_node)._asdict())
     groups = _large_enough(groups, shape)
     _require_enough_nodes(groups, shape)
     if _most_nodes([group for group in groups if group.is_open_to(org_id)], shape) < shape.nodes:

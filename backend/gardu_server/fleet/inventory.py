@@ -166,13 +166,14 @@ def _hosts(
     """By id, and the ids under each pool's power budget."""
     hosts, budgets = {}, defaultdict(list)
     rows = tx.rows(query, values).all()
-    one_org, mounts_by_pool, said_by_pool = machines.for_one_org(tx), {}, dict[str, Sequence[Any]]()
+    one_org, mounts_by_pool = machines.for_one_org(tx), {}
+    said_by_pool: dict[str, tuple[Any, ...]] = {}  # What its agents have, and can protect.
     for row in rows:
         pool, mount, _, has_said = row[-8:-4]
         if pool and mount is not None:
             mounts_by_pool[pool] = mount
         if pool and has_said:
-            said_by_pool[pool] = max(row[-4:], said_by_pool.get(pool, ()), key=tuple)
+            said_by_pool[pool] = max(tuple(row[-4:]), said_by_pool.get(pool, ()))
     for row in rows:
         # Unpacked, since a row's attributes are slow and this runs in every scheduler pass.
         *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use = row[:-8]

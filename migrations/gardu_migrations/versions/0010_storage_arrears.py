@@ -8,5 +8,7 @@ down_revision = "0009"
 
 
 def upgrade() -> None:
-    flag = sa.Column("owes_for_storage", sa.Boolean(), nullable=False, server_default=sa.false())
-    op.add_column("wallets", flag)
+    op.add_column(
+        "wallets",
+        sa.Column("owes_for_storage", sa.Boolean(), nullable=False, server_default=sa.false()),
+    )

@@ -23,7 +23,7 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
 
 
-@pytest.fixture(scope="module", params=HERE)
+@pytest.fixture(scope="session", params=HERE)
 def stack(request, tmp_path_factory):
     """Two nodes of two slots, `a` and `b`. Their jobs may read `stack.exposed`."""
     folder = tmp_path_factory.mktemp(request.param)

@@ -14,7 +14,7 @@ _REMOVAL_SECONDS = 30  # A process that is stuck in a driver may never end.
 def folders_of(pid: int) -> dict[str, str]:
     """The process's cgroup for each controller, and under "" its cgroup of version 2."""
     mounts = [line.split() for line in read("/proc/self", "mountinfo").splitlines()]
-    folders = {}
+    folders: dict[str, str] = {}
     for line in read(f"/proc/{pid}", "cgroup").splitlines():
         _, listed, path = line.split(":", 2)
         names = listed.split(",")

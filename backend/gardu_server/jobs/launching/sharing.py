@@ -93,9 +93,9 @@ def _may_join(
     node_ids = {use.node_id for use in uses}
     on_machines = {node_id for machine in touched for node_id in machine.node_ids}
     there = []
-    for other_id, launched_at, *use in tx.rows(_THERE, {"node_ids": [*node_ids | on_machines]}):
+    for other_id, launched_at, *columns in tx.rows(_THERE, {"node_ids": [*node_ids | on_machines]}):
         if attempt_id is None or launched_at or other_id < attempt_id:
-            there.append(Use(*use))
+            there.append(Use(*columns))
     org_ids = {use.org_id for use in uses}
     org_ids |= {use.org_id for use in there if use.node_id in on_machines}
     org_ids |= {stray.org_id for stray in strays(tx, on_machines)}

@@ -178,7 +178,8 @@ def _stops_beside_reservations(
     fleet, now_s = snapshot.fleet, snapshot.now_s
     if not snapshot.reservations:
         return
-    occupants = *snapshot.running, *map(_earmark_of, snapshot.reservations)
+    occupants: list[Occupant] = list(snapshot.running)
+    occupants += map(_earmark_of, snapshot.reservations)
     neighbours = Neighbours(fleet, occupants, counts_resources=counts_resources)
 
     def can_move(run: Running) -> bool:
