@@ -164,7 +164,7 @@ def _setting_row(name, field):
     variable = f"GARDU_{name.upper()}"
     default = _value(field.default)
     for unit, size in _UNITS.get(name[name.rfind("_") :], {}).items():
-        count, rest = divmod(field.default, size)
+        count, rest = divmod(field.default or 0, size)
         if not rest and count > name.endswith("_seconds"):  # Not "1 days".
             default += f" ({count} {unit})"
             break

@@ -208,8 +208,8 @@ class Settings(BaseSettings):
     """How much of its jobs' outputs each organisation stores free of charge."""
     free_checkpoints_gb: Gigabytes = 50
     """How much of its jobs' checkpoints, uploaded or on a shared mount, each stores free."""
-    checkpoints_kept_seconds: _Period = 7 * 86400
-    """How long uploaded checkpoints are kept after the last job that uses them has ended."""
+    checkpoints_kept_seconds: _Period | None = None
+    """If set, uploaded checkpoints are deleted this long after their last job has ended."""
     log_archive_seconds: Seconds = 600
     """This long after a job ends, its log moves from the database to the store."""
     log_kept_seconds: _Period = 90 * 86400

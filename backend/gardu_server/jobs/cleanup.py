@@ -66,6 +66,10 @@ def delete_logs(platform: Platform) -> bool:
 
 
 def expire_checkpoints(platform: Platform) -> None:
+    """Unless the operator has set a term, they stay until their owner deletes them."""
+    if platform.settings.checkpoints_kept_seconds is None:
+        return
+    kept = timedelta(seconds=platform.settings.checkpoints_kept_seconds)
     with platform.read() as tx:
         due = checkpoints.due_for_review(tx)
     for job_id, org_id in due.items():
@@ -74,4 +78,4 @@ def expire_checkpoints(platform: Platform) -> None:
             # They are of use until their job has ended, and every job that resumes from it.
             is_resumed = volumes.unfinished_job(tx, org_id, JOB_RESUME_FROM.in_([job_id]))
             needed_until = None if is_resumed else tx.get_one(Job, job_id).finished_at
-            checkpoints.delete_if_expired(tx, job_id, needed_until or tx.now)
+            checkpoints.delete_if_expired(tx, job_id, (needed_until or tx.now) + kept)

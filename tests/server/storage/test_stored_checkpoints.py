@@ -71,7 +71,21 @@ def test_only_a_round_that_every_node_saved_is_resumed_and_paid_for(world):
     world.assert_sound()
 
 
-def test_a_later_job_resumes_them_until_they_expire(world):
+def test_they_are_kept_for_ever_by_default(world):
+    customer = world.customer()
+    earlier = customer.start(nodes=2)
+    save(gang(world, earlier), 1)
+    world.finish(earlier)
+    for _ in range(2):
+        world.now += timedelta(days=30)
+        clean_up(world.platform)
+    later = customer.start(resume_from=earlier)
+    assert AgentClient(world, later, 0).paths("resumed") == ["1/0", "1/1"]
+
+
+def test_a_later_job_resumes_them_until_the_operators_term_ends(world):
+    term = {"checkpoints_kept_seconds": 7 * 86400}
+    world.platform.settings = world.platform.settings.model_copy(update=term)
     customer = world.customer()
     earlier = customer.start(nodes=2)
     save(gang(world, earlier), 1)

@@ -4,7 +4,7 @@ The nodes write to it in rounds. A snapshot marks the last round that all of the
 only that is ever read.
 """
 
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import InstrumentedAttribute
@@ -21,8 +21,7 @@ def of_job(tx: Tx, job_id: str) -> Volume | None:
 
 
 def create(tx: Tx, org_id: str, job_id: str, region: str) -> Volume:
-    review_at = tx.now + timedelta(seconds=tx.settings.checkpoints_kept_seconds)
-    return files.new_volume(tx, org_id, region, is_billed=False, job_id=job_id, review_at=review_at)
+    return files.new_volume(tx, org_id, region, is_billed=False, job_id=job_id, review_at=tx.now)
 
 
 def complete_version(tx: Tx, volume: Volume) -> int:
@@ -31,7 +30,7 @@ def complete_version(tx: Tx, volume: Volume) -> int:
 
 
 def region_of(tx: Tx, job_id: str) -> str | None:
-    """None if it has stored none, or they have expired."""
+    """None if it has stored none, or they have been deleted."""
     volume = of_job(tx, job_id)
     return volume.region if volume and complete_version(tx, volume) else None
 
@@ -59,8 +58,8 @@ def due_for_review(tx: Tx) -> dict[str, str]:
     return {str(volume.job_id): volume.org_id for volume in due}
 
 
-def delete_if_expired(tx: Tx, job_id: str, last_needed_at: datetime) -> None:
+def delete_if_expired(tx: Tx, job_id: str, expires_at: datetime) -> None:
     volume = tx.scalars(select(Volume).filter_by(job_id=job_id)).one()
-    volume.review_at = last_needed_at + timedelta(seconds=tx.settings.checkpoints_kept_seconds)
-    if volume.review_at <= tx.now:
+    volume.review_at = expires_at
+    if expires_at <= tx.now:
         delete(tx, job_id)
