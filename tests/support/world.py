@@ -287,8 +287,6 @@ class Node:
             "allocatable", Allocatable(cpus=8 * gpus, memory_mib=16 * 1024 * gpus)
         )
         self.lack(location.pop("lacks", []))
-        if "missing_protections" in location:
-            self.hello.missing_protections = location.pop("missing_protections")
         self.condition = Condition()
         self.credential = new_secret("node")
         token = (

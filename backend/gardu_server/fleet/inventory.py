@@ -183,11 +183,11 @@ def _hosts(
             mount = nodes.mount_of_pool(pool)
         elif is_cold and mount is None:  # Its machine will be made like the pool's others.
             mount = mounts_by_pool.get(pool)
+        machine = one_org.get(basics[0])
         if is_cold and pool and not has_said:
-            isolates = runtime != "process"
+            isolates = runtime != "process" and not (single_use and machine)
             said = said_by_pool.get(pool) or (None, None, isolates, isolates)
         traits = _links(wiring), is_cold, takes_images, bool(exclusive), 0, mount
-        machine = one_org.get(basics[0])
         sharing = (machine.node_ids, machine.first_org_id) if machine else (None, None)
         host = Host._make((*basics, *traits, *said, *sharing))
         hosts[host.id] = host

@@ -11,7 +11,11 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import Node, Pool
 from gardu_server.fleet.nodes import LOCAL_POOL, NodeState
 
-_IS_PRESENT = (Node.state != NodeState.REMOVED) & Pool.is_single_use.is_not(True)
+# Where Kubernetes ignores policies, a pod reaches those on any machine, so the pool counts as one.
+_IS_ON_OPEN_NETWORK = Pool.network_problem.is_not(None) & Node.attempt_id.is_(None)
+_IS_PRESENT = (Node.state != NodeState.REMOVED) & (
+    Pool.is_single_use.is_not(True) | _IS_ON_OPEN_NETWORK
+)
 _OTHER = aliased(Node)
 # One that has yet to boot is taken to be like its pool's others. The launch checks again.
 _IS_EXPECTED_SAFE = (
@@ -21,11 +25,14 @@ _IS_EXPECTED_SAFE = (
     & Node.pool.in_(select(_OTHER.pool).where(_OTHER.is_protected, _OTHER.pool.is_not(None)))
 )
 # An agent uses the process runtime only when it is told to, which waives the rule.
-_IS_UNSAFE = Pool.is_for_first_org.is_(True) | (
-    ~Node.is_protected & Node.runtime.is_distinct_from("process") & ~_IS_EXPECTED_SAFE
+_IS_UNSAFE = (
+    Pool.is_for_first_org.is_(True)
+    | _IS_ON_OPEN_NETWORK
+    | (~Node.is_protected & Node.runtime.is_distinct_from("process") & ~_IS_EXPECTED_SAFE)
 )
 _NODES = (
     select(Node.id, Node.address, Node.host, Node.pool, Pool.is_for_first_org, Pool.first_org_id)
+    .add_columns(Pool.is_single_use.label("is_single_use"))
     .outerjoin(Pool)
     .where(_IS_PRESENT)
 )
@@ -69,6 +76,8 @@ def for_one_org(tx: Tx) -> dict[str, Machine]:
 
 def _marks(node: Any) -> list[Hashable]:
     """Nodes that have one of these in common are on one machine."""
+    if node.is_single_use:
+        return [("pool", node.pool)]
     marks = ("address", node.address), ("host", node.host), ("local", node.pool == LOCAL_POOL)
     return [(kind, value) for kind, value in marks if value]
 

@@ -49,8 +49,10 @@ def test_a_network_that_ignores_policies_serves_one_organisation_at_a_time(cloud
 def test_the_hosts_network_needs_no_check_and_a_change_needs_a_new_one(cloud):
     cloud.verdict = None
     cloud.pool("kubernetes", kubernetes={"host_network": True})
-    jobs = [cloud.world.customer(name=name).start() for name in "AB"]
+    customers = [cloud.world.customer(name=name) for name in "AB"]
+    jobs = [customer.start() for customer in customers]
     assert jobs_with_pods(cloud) == {jobs[0]}
+    assert customers[1].job(jobs[1]).state == "queued"
     assert "Turn off host_network" in pool_of(cloud).network_problem
     assert "not yet found out" in cloud.pool("kubernetes").network_problem
     cloud.verdict = Verdict(None)
@@ -62,7 +64,7 @@ def test_turning_outbound_off_reaches_running_pods_or_keeps_the_job_off_the_pool
     cloud.pool("kubernetes", allowed_destinations=["10.1.0.0/16"])
     customer, cloud.boots_at_once = cloud.world.customer(), False
     job = customer.start(nodes=2)
-    cloud.boot(missing_protections=[])
+    cloud.boot()
     cloud.run_for(1)
     [(machine, order)] = cloud.orders.items()
     assert (order.outbound.is_enabled, order.outbound.allowed) == (True, ["10.1.0.0/16"])
@@ -72,6 +74,6 @@ def test_turning_outbound_off_reaches_running_pods_or_keeps_the_job_off_the_pool
     cloud.world.finish(job)
 
     cloud.pool("kubernetes", kubernetes={"host_network": True})
-    customer.start()
+    job = customer.start()
     cloud.run_for(2)
-    assert cloud.orders == {}
+    assert (cloud.orders, customer.job(job).attempts) == ({}, [])
