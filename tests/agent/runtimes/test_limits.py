@@ -149,7 +149,12 @@ def test_limits_hold_and_cgroups_go_when_the_agent_is_killed(stack, small):
 
 
 @pytest.mark.runtime("sandbox")
-def test_a_notebook_outlives_a_kernel_that_passes_its_memory(stack, tmp_path):
+@pytest.mark.parametrize(
+    ("end", "expected"),
+    [("exit 0", (0, False, None)), ("kill -KILL $BASHPID", (137, True, ("memory", 96 * 2**20)))],
+    ids=["goes-on", "is-killed-too"],
+)
+def test_a_notebook_fails_by_its_memory_only_if_it_is_killed_itself(stack, tmp_path, end, expected):
     runtime, supervisor = runtimes.choose("sandbox"), SupervisorClient(tmp_path)
     assert enable_limits(runtime) == []
     options = Options(600, 0, 2**20, masks=[], survives_limits=True)
@@ -162,9 +167,9 @@ def test_a_notebook_outlives_a_kernel_that_passes_its_memory(stack, tmp_path):
         (spec.cwd / "noted").touch()
         return await supervisor.ended()
 
-    with probe_spec(runtime, f"{HOG}; {wait_for_file('noted')}") as spec:
+    with probe_spec(runtime, f"{HOG}; {wait_for_file('noted')}; {end}") as spec:
         status = asyncio.run(run_until_noted(replace(spec, limits=resources.Limits(1, 96, 50))))
-    assert (status.exit_code, status.interrupted, status.passed_limit) == (0, False, None)
+    assert (status.exit_code, status.interrupted, status.passed_limit) == expected
 
 
 @pytest.mark.runtime("sandbox")

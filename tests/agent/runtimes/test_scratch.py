@@ -112,6 +112,17 @@ def test_a_job_that_fills_its_disk_fails_alone_and_loses_nothing(stack, tmp_path
     await_clean(stack)
 
 
+@pytest.mark.runtime("sandbox")
+def test_code_or_checkpoints_that_do_not_fit_are_the_jobs_own_failure(stack, tmp_path):
+    client = stack.customer()
+    (tmp_path / "rows").write_bytes(b"0" * 50 * 10**6)
+    larger, _ = run(client, "head -c 50M /dev/zero > $GARDU_CHECKPOINT_DIR/c", gpus_per_node=2)
+    for spec in {"code": client.upload_code(tmp_path).id}, {"resume_from": larger.id}:
+        job, _ = run(client, "true", **spec)
+        assert (job.reason.code, job.cost_idr) == ("disk_full", 0)
+        assert job.reason.message.count(f"limit of {LIMIT}") == 1
+
+
 def test_a_volumes_changes_and_kept_files_outlast_a_reboot(stack, tmp_path):
     client, gate = with_volume(stack, tmp_path), stack.exposed / "reboot"
     weights = "head -c 2M /dev/zero | tr '\\0' w > model.pt; head -c 30M /dev/zero > ~/junk"

@@ -59,6 +59,15 @@ def test_what_a_job_uses_stays_unless_its_node_is_long_dead(cache):
     assert held(cache) == "a"
 
 
+def test_what_a_killed_agent_left_unfinished_goes_and_an_install_under_way_stays(cache):
+    for name in "de":
+        (cache.root / "org" / name).mkdir()
+        record(cache, name).touch()
+    with package_cache.locked(record(cache, "e")):
+        cache.make_room()
+    assert held(cache) == "abce"
+
+
 def test_unused_packages_expire_and_sooner_when_the_disk_is_short(cache, disk):
     set_age(record(cache, "a"), hours=31 * 24)
     cache.make_room()

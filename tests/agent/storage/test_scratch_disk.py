@@ -1,4 +1,5 @@
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +26,22 @@ def test_an_image_that_is_mounted_under_two_names_is_one_file_system(tmp_path):
     finally:
         disk_image.unmount_below(tmp_path)
     assert os.listdir(tmp_path) == ["second"]
+
+
+@as_root
+def test_a_disk_is_unmounted_below_a_folder_that_is_bound_onto_itself(tmp_path):
+    """Under systemd, where mounts are shared, it is then listed twice."""
+    data = tmp_path / "data"
+    subprocess.run(["mount", "--make-shared", "-t", "tmpfs", "tmpfs", tmp_path], check=True)
+    try:
+        data.mkdir()
+        subprocess.run(["mount", "--bind", data, data], check=True)
+        disk_image.make(data / "image", 2**25)
+        disk_image.mount(data / "image", data / "disk")
+        disk_image.unmount_below(data)
+        assert os.listdir(data) == ["image"]
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 @as_root

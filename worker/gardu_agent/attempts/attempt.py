@@ -140,6 +140,7 @@ class Attempt:
     async def _adopt(self) -> None:
         """The earlier agent may have died between creating the command and starting it."""
         supervisor, job = self._context.supervisor, self._first_assignment
+        packages.mark_as_used(self.workspace)  # Even if the server is away.
         if self.workspace.assignment_file.exists():
             supervisor.release()
         else:

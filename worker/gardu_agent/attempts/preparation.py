@@ -12,6 +12,7 @@ from gardu_agent.attempts.software.packages import Packages
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import NodeError
+from gardu_agent.limits import scratch
 from gardu_agent.network import rdma
 from gardu_agent.runtimes.base import NetworkMode
 from gardu_agent.storage import outputs
@@ -102,7 +103,8 @@ def _fetch(context: AttemptContext) -> None:
         staging.stage_code(context)
     for volume in job.volumes:
         staging.stage_volume(context, volume)
-    staging.stage_checkpoints(context)
+    with scratch.writing_to(context.workspace.disk):
+        staging.stage_checkpoints(context)
     if runtime.job_user:
         context.workspace.hand_over(runtime.job_user)
     context.image = runtime.fetch_image(job, context.workspace.control, context.stopping)

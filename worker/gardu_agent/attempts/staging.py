@@ -15,6 +15,7 @@ from gardu.spec.fields import volume_variable
 from gardu.units import format_bytes
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError, NodeError
+from gardu_agent.limits import scratch
 from gardu_agent.storage import file_tree, transfers
 from gardu_agent.storage.folder_sync import FolderSync
 from gardu_agent.storage.workspace import make_own
@@ -26,7 +27,8 @@ def stage_code(context: AttemptContext) -> None:
     route = f"/v1/agent/attempts/{job.attempt_id}/code"
     try:
         transfers.download(context.node.server, route, packed, context.stopping)
-        archive.unpack(packed, workspace.work, job.max_unpacked_bytes)
+        with scratch.writing_to(workspace.disk):
+            archive.unpack(packed, workspace.work, job.max_unpacked_bytes)
     except (ApiError, InputError) as error:
         raise NodeError(Message("agent.code_not_fetched", cause=message_of(error))) from None
     packed.unlink()

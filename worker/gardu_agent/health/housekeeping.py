@@ -66,5 +66,5 @@ def _shortfall_bytes(node: Node, disks: Sequence[ScratchDisk]) -> int:
 async def _try(work: Callable[..., None], *arguments: object) -> None:
     try:
         await asyncio.to_thread(work, *arguments)
-    except OSError as error:
+    except Exception as error:  # Or an engine's odd answer would end the agent.
         log.warning("the disk could not be put in order", error=repr(error))

@@ -18,6 +18,7 @@ from gardu_agent.hardware.vendor import Fault
 from gardu_agent.health import gpu_probe, occupancy
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import Runtime
+from gardu_agent.storage import file_tree
 
 LEAST_FREE_BYTES = 2**30
 _PROBES_AT_ONCE = 8
@@ -93,7 +94,7 @@ def memory_faults(found: Inventory) -> list[Fault]:
 
 def check_disk(folder: Path) -> tuple[int | None, Message]:
     """Its free bytes, or None if it cannot be written, and the same in words."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    existing = file_tree.nearest_existing(folder)
     try:
         with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
             file.write(b"x")

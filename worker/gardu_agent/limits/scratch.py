@@ -1,16 +1,19 @@
 """Gives each attempt a scratch disk of its own, as large as its GPUs' share of the node's."""
 
+import errno
 import os
 import secrets
 import shutil
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from gardu.errors import InputError
 from gardu.messages import Message, lines
 from gardu.protocol.agent import Failure, MissingProtection, Protection
 from gardu.units import format_bytes
+from gardu_agent.errors import AttemptError
 from gardu_agent.storage import disk_image, file_tree
 from gardu_agent.storage.cache import Cache
 from gardu_agent.storage.scratch_disk import ScratchDisk
@@ -87,7 +90,7 @@ def find_missing(data_dir: Path) -> list[MissingProtection]:
     """Make a small disk with an overlay on it, in that folder or the nearest that exists."""
     if os.geteuid() != 0:
         return _missing(Message("agent.scratch_needs_root"), Message("agent.run_as_root"))
-    parent = next(path for path in (data_dir, *data_dir.parents) if path.exists())
+    parent = file_tree.nearest_existing(data_dir)
     try:
         with tempfile.TemporaryDirectory(prefix="scratch-probe-", dir=parent) as name:
             folder = Path(name).resolve()
@@ -117,12 +120,23 @@ def limit_reached(disk: ScratchDisk) -> Failure:
     return Failure(code=_DISK_FULL, message=message)
 
 
+@contextmanager
+def writing_to(disk: ScratchDisk) -> Iterator[None]:
+    """If the job's own files do not fit, no node is to blame. The disk need not look full after."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.ENOSPC and disk.exists():
+            raise AttemptError(_DISK_FULL, limit_reached(disk).message) from None
+        raise
+
+
 def explain(disk: ScratchDisk, failure: Failure) -> Failure:
     """The failure, with the limit if that is its cause."""
     if failure.code not in _MAY_HIDE_A_FULL_DISK or not os.path.ismount(disk.folder):
         return failure
     full = limit_reached(disk)
-    if failure == full:
+    if failure.message == full.message:
         return failure
     # A program may have deleted what it could not finish, and then only its words are left.
     says_so = failure.code == _DISK_FULL or "No space left on device" in str(failure.message)

@@ -65,8 +65,9 @@ def mount_overlay(layer: Path) -> None:
 def unmount_below(folder: Path) -> None:
     """The last one first. What still has a file open there keeps it until it closes the file."""
     folder = folder.resolve()
-    for found in reversed(psutil.disk_partitions(all=True)):
-        place = Path(found.mountpoint)
+    # Below a folder that is bound onto itself, each mount is listed twice, and both go at once.
+    places = dict.fromkeys(found.mountpoint for found in psutil.disk_partitions(all=True))
+    for place in map(Path, reversed(places)):
         if folder in place.parents:
             _run("umount", "--lazy", place)
             place.rmdir()  # Which also ends the copies of the mount that other sandboxes hold.

@@ -36,6 +36,10 @@ def names_in(folder: Path) -> list[str]:
     return []
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(found for found in (path, *path.parents) if found.exists())
+
+
 def read_from(path: Path, offset: int, size_bytes: int) -> bytes:
     """A negative offset counts from the end. Anything but a plain file reads as empty."""
     try:

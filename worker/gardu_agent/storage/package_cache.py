@@ -38,14 +38,15 @@ class PackageCache:
     def at(cls, root: Path, limit_gb: float | None) -> "PackageCache":
         if limit_gb is not None:
             return cls(root, round(limit_gb * 10**9))
-        existing = next(path for path in (root, *root.parents) if path.exists())
-        return cls(root, round(shutil.disk_usage(existing).total * _DEFAULT_DISK_FRACTION))
+        disk = shutil.disk_usage(file_tree.nearest_existing(root))
+        return cls(root, round(disk.total * _DEFAULT_DISK_FRACTION))
 
     def size_bytes(self) -> int:
         return sum(entry.size_bytes for entry in self._entries())
 
     def make_room(self, size_bytes: int = 0) -> bool:
         """Remove what is stale, then what was used longest ago. Return whether so much fits."""
+        self._remove_unfinished()
         entries = self._entries()
         if entries:
             disk = shutil.disk_usage(self.root)
@@ -60,6 +61,13 @@ class PackageCache:
     def free_up(self, wanted_bytes: int) -> None:
         """For a disk that is short: remove that much of what no job is using, if there is any."""
         _evict(self._entries(), wanted_bytes)
+
+    def _remove_unfinished(self) -> None:
+        """What a killed agent was installing or copying. It has no size, so no bound counts it."""
+        for record in self.root.glob("*/*.lock"):
+            with suppress(OSError):
+                if not record.stat().st_size and record.with_suffix("").exists():
+                    _remove(record)
 
     def _entries(self) -> list[_Entry]:
         """What was used longest ago comes first."""

@@ -126,14 +126,15 @@ class Supervisor:
     def _check_limits(self) -> None:
         """Or what is left of the job would wait for the lost process, on the meter."""
         self._check_limits_at = time.monotonic() + _LIMITS_POLL_SECONDS
-        if self._passed_limit:
-            return
-        self._passed_limit = cgroup.passed_limit(self._watched_cgroups)
-        if self._passed_limit is None:
-            return
-        self._write(self._log.note, _LIMIT_NOTES[self._passed_limit[0]])
+        passed = cgroup.passed_limit(self._watched_cgroups)
+        if passed and passed != self._passed_limit:
+            self._passed_limit = passed
+            self._write(self._log.note, _LIMIT_NOTES[passed[0]])
         # A stop that came first keeps its reason, and its grace period.
-        if not (self._interrupted or self._launch["survives_limits"]):
+        if self._passed_limit is None or self._interrupted:
+            return
+        was_killed = self._passed_limit[0] != "pids" and self._exit_code == 128 + signal.SIGKILL
+        if was_killed or not self._launch["survives_limits"]:
             self._record(passed_limit=self._passed_limit)
             self._interrupted = True  # Even if the command has ended with 0.
             self._stop(0)
