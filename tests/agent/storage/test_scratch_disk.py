@@ -8,6 +8,7 @@ from gardu.errors import InputError
 from gardu_agent.limits import scratch
 from gardu_agent.storage import disk_image
 from gardu_agent.storage.cache import Cache
+from gardu_agent.storage.scratch_disk import ScratchDisk
 
 GB = 10**9
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a scratch disk")
@@ -42,6 +43,21 @@ def test_a_disk_is_unmounted_below_a_folder_that_is_bound_onto_itself(tmp_path):
         assert os.listdir(data) == ["image"]
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@as_root
+def test_a_disk_that_has_refused_a_large_write_is_full(tmp_path):
+    """torch.save does not say why it failed, so only the disk can."""
+    disk = ScratchDisk(tmp_path)
+    try:
+        disk_image.make(disk.image, 45 * 2**20)
+        disk.mount()
+        assert not disk.is_full()
+        with pytest.raises(OSError, match="No space"), (disk.folder / "big").open("wb") as file:
+            file.writelines([bytes(2**20)] * 50)
+        assert disk.is_full()
+    finally:
+        disk.unmount()
 
 
 @as_root

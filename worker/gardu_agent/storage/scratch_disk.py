@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gardu_agent.storage import disk_image, file_tree
 
-_FULL_BYTES = 256 * 1024
+_FULL_BYTES = 2 * 2**20  # The kernel may refuse a write as one large page, and leave that much.
 
 
 class ScratchDisk:
