@@ -228,7 +228,9 @@ class KubernetesRig(Rig):
         (thread := threading.Thread(target=open_gate)).start()
         self.exits.callback(thread.join)
         self.exits.callback(is_over.set)
-        return self.changed(node_selector={"gate": gate.parent.name})
+        # With no machine to take a share of, the pool must give the figures.
+        figures = {"memory_gib_per_gpu": 1, "disk_gib_per_gpu": 1}
+        return self.changed(node_selector={"gate": gate.parent.name}, **figures)
 
     def broken(self):
         return self.pool(image="127.0.0.1:1/absent")
