@@ -146,7 +146,9 @@ class AttemptContext:
         options = Options(timeout_seconds, 0, _SETUP_LOG_BYTES, masks_of(job.secrets))
         setup = RuntimeCommand(node.runtime, spec, supervisor, options, self.network)
         try:
-            await setup.create(job, self.stopping)
+            await setup.create(job)
+            await setup.confine(job, self.stopping)
+            supervisor.keep_alive()  # Its time counts from here.
             setup.start(node.runtime.launch(spec, env, installed))
             ending = asyncio.create_task(supervisor.ended())
             while not ending.done():

@@ -50,9 +50,9 @@ def _network_problem(runtime: IsolatingRuntime, gang: GangNetwork | None) -> Mes
     try:
         with (
             created_probe(runtime, NetworkMode.PRIVATE) as (pid, spec),
-            closing(PrivateNetwork(pid, 0, gang)) as network,
+            closing(PrivateNetwork(pid, 0, gang, spec.start_fifo)) as network,
         ):
-            network.connect(OutboundPolicy(max_mbit_per_s=1000), spec.start_fifo)
+            network.connect(OutboundPolicy(max_mbit_per_s=1000))
     except Unusable as error:
         return error.reason
     except OSError as error:

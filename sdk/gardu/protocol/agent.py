@@ -267,6 +267,7 @@ class OutputsListing(BaseModel):
 class Peer(BaseModel):
     address: str  # Of the machine.
     has_joined: bool = False
+    has_started: bool = False  # Its command.
 
 
 class GangNetwork(BaseModel):
@@ -337,6 +338,7 @@ class Assignment(BaseModel):
     # Sent until the command has started, to a gang whose nodes all have that protection.
     gang_network: GangNetwork | None = None
     node_addresses: list[str] = []  # By rank. Sent for as long, to pods, which name them.
+    has_private_network: bool = False  # So a node that can no longer make one must refuse it.
     outbound: OutboundPolicy = OutboundPolicy()
     rdma_pkey: int | None = None  # The organisation's InfiniBand partition.
 

@@ -161,7 +161,8 @@ def test_a_notebook_fails_by_its_memory_only_if_it_is_killed_itself(stack, tmp_p
 
     async def run_until_noted(spec):
         command = RuntimeCommand(runtime, spec, supervisor, options, network=None)
-        await command.create(None, threading.Event())
+        await command.create(None)
+        await command.confine(None, threading.Event())
         command.start(runtime.launch(spec, {}, None))
         await asyncio.to_thread(eventually, lambda: "memory limit" in supervisor.last_output())
         (spec.cwd / "noted").touch()

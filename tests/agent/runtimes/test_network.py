@@ -2,17 +2,20 @@
 
 import json
 import re
+import subprocess
 
 import psutil
 import pytest
 
 from gardu.errors import ApiError
+from gardu_agent.network.namespace import Namespace, NetworkError
 from tests.agent.runtimes.test_isolation import source_package
 from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import ROOT, eventually, program
 from tests.support.site import BARRED, MAIL_PORT, OTHER_PORT, PORT, PUBLIC, Site, swallow
 
-PROXY_PORT = 3128
+PROXY_PORT, HUB_PORT = 3128, 8090
+BLOCK = "table inet wall { chain in { type filter hook input priority 0; %s; }; }"
 # Defines `reached`: which of these named places accept a connection.
 REACHED = """
 import json, socket
@@ -60,6 +63,7 @@ def site(stack):
     env = {
         "PIP_PROXY": f"localhost:{PROXY_PORT}",
         "PIP_INDEX_URL": "http://mirror.test:9000/simple",
+        "HF_ENDPOINT": f"http://127.0.1.1:{HUB_PORT}",  # As Debian resolves a machine's own name.
     }
     pool = {"name": "site", "provider": "manual", "gpu_type": "cpu", "gpus_per_node": 2}
     stack.admin.apply_pool(pool)
@@ -68,7 +72,7 @@ def site(stack):
             stack.admin.cordon(name)
         for name in "left", "right":
             machine = made.add_machine(name, stack.port)
-            for port in PORT, PROXY_PORT:
+            for port in PORT, PROXY_PORT, HUB_PORT:
                 machine.listen(port, swallow)
             machine.at_first = network_state(machine)
             stack.join(
@@ -156,14 +160,15 @@ def test_a_job_reaches_the_internet_and_what_its_agent_is_set_up_with_and_nothin
         places |= {name: (machine.address, PORT), f"{name}_v6": (machine.address_v6, PORT)}
     places |= {"loopback": ("127.0.0.1", PORT), "api": ("127.0.0.1", stack.port)}
     places |= {"index": ("mirror.test", OTHER_PORT), "proxy": ("localhost", PROXY_PORT)}
+    places["hub"] = "127.0.1.1", HUB_PORT
     machine = site.machines["left"]
     assert all(machine.reaches(*place) for place in places.values() if ".test" not in place[0])
     # Where slirp4netns itself would lead to the machine's loopback.
     places |= {"gateway": ("198.18.0.2", PORT), "gateway_v6": ("fd00::2", PORT)}
 
-    client = stack.customer()
+    client, expected = stack.customer(), ["public", "public_v6", "index", "proxy", "hub"]
     for nodes in 1, 2:
-        assert reached(client, places, nodes=nodes) == ["public", "public_v6", "index", "proxy"]
+        assert reached(client, places, nodes=nodes) == expected
 
 
 @pytest.mark.runtime("sandbox")
@@ -204,8 +209,11 @@ def test_outbound_goes_off_for_a_running_gang_also_under_a_new_agent(stack, site
         return list(latest.values()) == [json.dumps(names)] * 2
 
     eventually(lambda: both_reach("public", "index", "peer"))
+    killed = slirps(stack, site)
     agent = stack.services["left"]
     agent.kill()
+    for slirp in killed:  # One that an agent has adopted, and one of its own, are replaced.
+        slirp.kill()
     agent.start()
     client.set_outbound(False)
     eventually(lambda: both_reach("peer"))
@@ -215,6 +223,38 @@ def test_outbound_goes_off_for_a_running_gang_also_under_a_new_agent(stack, site
     assert len(client.wait(job.id).attempts) == 1
     for machine in site.machines.values():
         eventually(lambda machine=machine: network_state(machine) == machine.at_first)
+
+
+@pytest.mark.runtime("sandbox")
+def test_a_new_agent_leaves_outbound_off_while_it_cannot_hear_the_server(stack, site):
+    client, places = stack.customer(), {"public": (PUBLIC["public"], PORT)}
+    script = f"{REACHED}import time\nwhile True: print(reached({places})); time.sleep(0.1)"
+    job = client.submit({"command": ["python", "-c", script]})
+    await_log(client, job, "public")
+    client.set_outbound(False)
+    await_log(client, job, r"\[\]")
+    [name], [slirp] = client.job(job.id).attempts[0].nodes, slirps(stack, site)
+    agent, wall = stack.services[name], site.machines[name].namespace
+    agent.kill()
+    slirp.kill()
+    wall.run("nft", "-f", "-", given=BLOCK % f"tcp dport {stack.port} reject")
+    try:
+        agent.start()
+        eventually(lambda: slirps(stack, site))  # So the agent has had the network for a while.
+    finally:
+        wall.run("nft", "flush ruleset")
+    client.cancel(job.id)
+    assert client.wait(job.id).state == "cancelled"
+    assert "public" not in log_of(client, job).partition("[]")[2]
+
+
+@pytest.mark.runtime("sandbox")
+def test_a_namespace_whose_rules_its_user_could_remove_is_refused(stack, site):
+    argv = ["setpriv", "--reuid=61000", "unshare", "--user", "--net", "sh", "-c", "echo; cat"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as own:
+        assert own.stdout.readline()
+        with pytest.raises(NetworkError, match="does not belong to root"):
+            Namespace(own.pid)
 
 
 @pytest.mark.runtime("sandbox")
@@ -239,11 +279,8 @@ def test_the_operator_sees_and_caps_what_a_job_sends(stack, site):
 
 @pytest.mark.runtime("sandbox")
 def test_a_firewall_between_the_machines_is_named_and_costs_nothing(stack, site):
-    block = (
-        "table inet wall { chain in { type filter hook input priority 0; udp dport 4789 drop; }; }"
-    )
     wall = site.machines["right"].namespace
-    wall.run("nft", "-f", "-", given=block)
+    wall.run("nft", "-f", "-", given=BLOCK % "udp dport 4789 drop")
     try:
         job, _ = run(stack.customer(), "true", nodes=2)
     finally:

@@ -9,7 +9,7 @@ from functools import partial
 
 import structlog
 
-from gardu.protocol.agent import Assignment, AttemptReport, Failure, Phase
+from gardu.protocol.agent import Assignment, AttemptReport, Failure, GangNetwork, Phase
 from gardu_agent import workloads
 from gardu_agent.attempts import checkpoints, ending, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
@@ -32,7 +32,6 @@ _PAUSE_AFTER_ERROR_SECONDS = 1
 class Attempt:
     def __init__(self, context: AttemptContext, hardware: ending.HardwareChecks) -> None:
         self._context, self._hardware = context, hardware
-        self._first_assignment = context.assignment  # Later ones leave out the gang's network.
         self.id = context.assignment.attempt_id
         self.workspace, self.processes = context.workspace, context.supervisor.processes
         self.workload = workloads.of(context)
@@ -102,9 +101,7 @@ class Attempt:
                 if other.is_replaced:  # The server takes it for gone, and may be wrong.
                     await other.processes_gone.wait()
             command, program = await preparation.prepare(context, self.workload)
-            await command.create(self.assignment, stopping)
-            if context.network.has_joined_gang:
-                await self._await_peers()
+            await command.create(self.assignment)
             for other in others:
                 if set(other.assignment.devices) & set(self.assignment.devices):
                     await other.processes_gone.wait()
@@ -118,6 +115,10 @@ class Attempt:
             if not self.assignment.may_start:  # A gang starts together.
                 self._enter(Phase.READY)
                 await self._wait_until(lambda: self.assignment.may_start or stopping.is_set())
+            if not stopping.is_set():
+                await command.confine(self.assignment, stopping)
+            if context.network.has_joined_gang:
+                await self._await_peers()
             if not stopping.is_set():
                 master_port = self.assignment.master_port or self._master_port or 0
                 launch.start(context, command, program, master_port)
@@ -139,14 +140,16 @@ class Attempt:
 
     async def _adopt(self) -> None:
         """The earlier agent may have died between creating the command and starting it."""
-        supervisor, job = self._context.supervisor, self._first_assignment
-        packages.mark_as_used(self.workspace)  # Even if the server is away.
-        if self.workspace.assignment_file.exists():
+        supervisor, workspace = self._context.supervisor, self.workspace
+        packages.mark_as_used(workspace)  # Even if the server is away.
+        if workspace.assignment_file.exists():
             supervisor.release()
         else:
             supervisor.stop(0)
-        if self.workspace.private_network_mark.exists() and (init := supervisor.root()):
-            await self._context.network.adopt(init.pid, job.node_rank, job.gang_network)
+        if workspace.network_file.exists() and (init := supervisor.root()):
+            saved, rank = workspace.network_file.read_text(), self.assignment.node_rank
+            gang = GangNetwork.model_validate_json(saved) if saved else None
+            await self._context.network.adopt(init.pid, rank, gang, workspace.start_fifo)
 
     async def _run_until_exit(self) -> None:
         helpers = [

@@ -23,6 +23,7 @@ from gardu_agent.workloads.base import Program, Workload
 
 async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeCommand, Program]:
     node, job, workspace = context.node, context.assignment, context.workspace
+    _require_promised_network(context)
     if node.scratch:
         make_disk = partial(node.scratch.create, gpus=len(job.devices))
         await asyncio.to_thread(workspace.create, make_disk)
@@ -62,15 +63,22 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
     return RuntimeCommand(node.runtime, spec, context.supervisor, options, context.network), program
 
 
+def _require_promised_network(context: AttemptContext) -> None:
+    """The node may have changed since the job was placed beside other organisations' jobs."""
+    node, job = context.node, context.assignment
+    is_able = node.has(Protection.NETWORK) or node.runtime.is_single_use  # A pod has its own.
+    if job.has_private_network and not is_able:
+        raise NodeError(Message("agent.network_lost"))
+    if job.nodes > 1 and node.has(Protection.GANG_NETWORK) != (job.gang_network is not None):
+        raise NodeError(Message("agent.gang_network_differs"))
+
+
 def _network_mode(context: AttemptContext, workload: Workload) -> NetworkMode:
     node, job = context.node, context.assignment
     spans_nodes = job.nodes > 1
-    is_able = node.has(Protection.GANG_NETWORK if spans_nodes else Protection.NETWORK)
-    if spans_nodes and is_able != (job.gang_network is not None):
-        # The node has changed since the job was placed. It may have other organisations' jobs.
-        raise NodeError(Message("agent.gang_network_differs"))
-    if is_able:
-        context.workspace.private_network_mark.touch()
+    if node.has(Protection.GANG_NETWORK if spans_nodes else Protection.NETWORK):
+        gang = job.gang_network
+        context.workspace.network_file.write_text(gang.model_dump_json() if gang else "")
         return NetworkMode.PRIVATE
     return node.runtime.fallback_network(spans_nodes=spans_nodes, is_service=workload.is_service)
 

@@ -13,7 +13,8 @@ from gardu.spec.destination import MAIL_PORTS, NODE_LOCAL_RANGES, PRIVATE_RANGES
 from gardu_agent.network import addresses
 from gardu_agent.network.gang import VXLAN_PORT, Member
 
-LOOPBACK = ip_network("127.0.0.1")
+# All of it, since Debian gives a machine's own name the address 127.0.1.1.
+LOOPBACK = ip_network("127.0.0.0/8")
 
 Allowed = tuple[Network, int | None]  # With no port, all of them.
 
@@ -30,7 +31,7 @@ class Surroundings:
     @property
     def loopback_ports(self) -> list[int]:
         """Of the node, such as a proxy's. The job finds them on its own loopback."""
-        return sorted({port for network, port in self.allowed if network == LOOPBACK and port})
+        return sorted({port for to, port in self.allowed if port and to[0] in LOOPBACK})
 
 
 def rules(policy: OutboundPolicy, around: Surroundings) -> str:
@@ -52,7 +53,7 @@ def rules(policy: OutboundPolicy, around: Surroundings) -> str:
         ]
         chains["from_job"] = [
             "type nat hook postrouting priority 100",
-            f"oifname {around.uplink} ip saddr 127.0.0.0/8 snat ip to {own}",
+            f"oifname {around.uplink} ip saddr {LOOPBACK} snat ip to {own}",
         ]
     lines = ["table inet gardu", "delete table inet gardu", "table inet gardu {"]
     for name, chain in chains.items():

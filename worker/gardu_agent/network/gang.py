@@ -13,7 +13,7 @@ from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
-from gardu.protocol.agent import GangNetwork
+from gardu.protocol.agent import GangNetwork, Peer
 from gardu_agent.network import addresses, namespace
 from gardu_agent.network.addresses import INTERFACE
 from gardu_agent.network.namespace import Namespace
@@ -80,14 +80,15 @@ def _route_to(machine: IPv4Address | IPv6Address) -> tuple[str, int]:
 
 
 async def reaches(
-    inside: Namespace, rank: int, has_joined: Callable[[], bool], give_up: Callable[[], bool]
+    inside: Namespace, rank: int, peer: Callable[[], Peer], give_up: Callable[[], bool]
 ) -> bool:
     """Wait for that peer, however long it prepares. Once it has joined, it must answer soon."""
     pause_seconds, deadline = _FIRST_PAUSE_SECONDS, None
     while not give_up() and (deadline is None or time.monotonic() < deadline):
-        if await _answers(inside, rank, pause_seconds):
+        # One that has started has reached this node, and its command may be over already.
+        if peer().has_started or await _answers(inside, rank, pause_seconds):
             return True
-        if deadline is None and has_joined():
+        if deadline is None and peer().has_joined:
             deadline = time.monotonic() + PEER_SECONDS
         pause_seconds = min(pause_seconds * 1.2, _LONGEST_PAUSE_SECONDS)
     return False

@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from contextlib import ExitStack
 from gardu_agent.network import socket_server
 from gardu_agent.runtimes.base import SYSTEM_PATH
 
-_NS_GET_USERNS = 0xB701
+_NS_GET_USERNS, _NS_GET_OWNER_UID = 0xB701, 0xB704
 _TIMEOUT_SECONDS = 30
 
 
@@ -65,8 +66,11 @@ class Namespace:
             self.descriptors: tuple[int, ...] = (network,)
             self.path = f"/proc/self/fd/{network}"
             self.as_owner: list[str] = []  # Goes before a program that needs rights over it.
+            owner = _closing(exits, fcntl.ioctl(network, _NS_GET_USERNS))
+            [maker] = struct.unpack("I", fcntl.ioctl(owner, _NS_GET_OWNER_UID, bytes(4)))
+            if os.geteuid() == 0 and maker != 0:  # Whoever has made it can remove its rules.
+                raise NetworkError("the job's network namespace does not belong to root")
             if os.geteuid():  # It has rights only inside the user namespace that owns the network.
-                owner = _closing(exits, fcntl.ioctl(network, _NS_GET_USERNS))
                 self.descriptors += (owner,)
                 user = f"--user=/proc/self/fd/{owner}"
                 self.as_owner = [find_program("nsenter"), user, "--preserve-credentials", "--"]

@@ -4,7 +4,8 @@ import configparser
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface, ip_network
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ _PIP_OPTIONS = ("index-url", "extra-index-url", "find-links", "proxy")
 _URL_VARIABLE = re.compile(r"PIP_((EXTRA_)?INDEX_URL|FIND_LINKS)|HF_ENDPOINT")
 _PROXY_VARIABLE = re.compile(r"(?i)(https?|all|pip)_proxy")
 _DEFAULT_PORTS = {"http": 80, "https": 443, "socks5": 1080, "socks5h": 1080}
+_LOOKUPS_AT_ONCE = 16
 
 _last_resolved: dict[str, list[Network]] = {}
 
@@ -73,10 +75,13 @@ def _pip_settings() -> list[tuple[str, str]]:
     return found
 
 
-def resolve(destinations: Iterable[Destination]) -> list[Allowed]:
+def resolve(destinations: Collection[Destination]) -> list[Allowed]:
+    names = {host for host, _ in destinations if isinstance(host, str)}
+    with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:  # Each may take many seconds to fail.
+        by_name = dict(zip(names, pool.map(_addresses_of, names), strict=True))
     found: list[Allowed] = []
     for host, port in destinations:
-        networks = _addresses_of(host) if isinstance(host, str) else [host]
+        networks = by_name[host] if isinstance(host, str) else [host]
         found += [(network, port) for network in networks]
     return found
 

@@ -61,7 +61,7 @@ class SandboxRuntime(isolation.IsolatingRuntime):
         self._cgroups[spec.name] = sandbox_cgroups.create(spec.name, spec.limits, self.controllers)
 
     def charge_to(self, name: str, pid: int) -> None:
-        sandbox_cgroups.add(self._cgroups[name], pid)
+        sandbox_cgroups.add(self._cgroups.get(name, {}), pid)  # It may have just been cleaned.
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         self._write_env(spec, self.inherited(spec) | dict(env), packages)

@@ -28,7 +28,9 @@ class Workspace:
         self.progress_file = self.files / "progress.jsonl"
         self.inputs_file = self.files / "inputs.txt"
         self.env_file = root / "env"
-        self.private_network_mark = self.control / "private-network"  # For the next agent.
+        self.start_fifo = root / "start"  # As `CommandSpec` has it.
+        # Tells the next agent that the job has a private network. A gang's is described in it.
+        self.network_file = self.control / "private-network"
         self.assignment_file = self.control / "assignment.json"
         self.snapshot_file = self.control / "marks.json"  # What `work` held when the job began.
         self.port_file = self.control / "port"  # A replica's.

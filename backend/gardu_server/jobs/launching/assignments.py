@@ -51,10 +51,12 @@ def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
     for row in tx.rows(_ASSIGNED, {"node_id": node_id}).all():
         try:
             assignment = _assignment(tx, row)
-            if row.has_private_network:
+            is_preparing_gang = assignment.nodes > 1 and row.phase < Phase.RUNNING
+            # A gang that is to have the host's network still installs in a private one.
+            if row.has_private_network or is_preparing_gang:
                 network = network_of(row.org_id)
                 assignment.outbound = outbound.policy(network, allowed(), row.max_mbit_per_s)
-            if assignment.nodes > 1 and row.phase < Phase.RUNNING:
+            if is_preparing_gang:
                 assignment.gang_network = _gang_network(tx, row)
                 assignment.node_addresses = _node_addresses(tx, row)
                 assignment.rdma_pkey = network_of(row.org_id).rdma_pkey
@@ -104,6 +106,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         phase=Phase(row.phase),
         may_start=row.released_at is not None,
         stop_grace_seconds=_stop_grace_seconds(tx, row, workload),
+        has_private_network=row.has_private_network,
         wants_stacks=row.reason_code == outcomes.HUNG,
         cut_off_seconds=tx.settings.cut_off_seconds,
         mtbf_seconds=round(node_mtbf_seconds(tx) / spec.nodes),
@@ -124,9 +127,12 @@ def _node_addresses(tx: Tx, row: Any) -> list[str]:
 def _gang_network(tx: Tx, row: Any) -> GangNetwork | None:
     if row.network_key is None:
         return None
-    members = select(AttemptNode.address, AttemptNode.has_joined_gang)
+    members = select(AttemptNode.address, AttemptNode.has_joined_gang, AttemptNode.phase)
     members = members.filter_by(attempt_id=row.attempt_id).order_by(AttemptNode.node_rank)
-    peers = [Peer(address=address, has_joined=joined) for address, joined in tx.execute(members)]
+    peers = [
+        Peer(address=address, has_joined=has_joined, has_started=phase >= Phase.RUNNING)
+        for address, has_joined, phase in tx.execute(members)
+    ]
     return GangNetwork(key=row.network_key, peers=peers)
 
 
