@@ -2,12 +2,15 @@
 
 import json
 import re
+import sqlite3
 import subprocess
+from contextlib import closing
 
 import psutil
 import pytest
 
 from gardu.errors import ApiError
+from gardu.protocol.agent import Phase
 from gardu_agent.network.namespace import Namespace, NetworkError
 from tests.agent.runtimes.test_isolation import source_package
 from tests.support.jobs import await_log, log_of, run, wait_for_file
@@ -255,6 +258,22 @@ def test_a_namespace_whose_rules_its_user_could_remove_is_refused(stack, site):
         assert own.stdout.readline()
         with pytest.raises(NetworkError, match="does not belong to root"):
             Namespace(own.pid)
+
+
+@pytest.mark.runtime("sandbox")
+def test_a_gangs_node_runs_no_process_while_another_prepares(stack, site):
+    client, late = stack.customer(), psutil.Process(stack.services["right"].process.pid)
+    query = f"select attempt_id from seats where phase = {Phase.READY:d}"
+    with closing(sqlite3.connect(stack.data_dir / "gardu.db")) as database:
+        late.suspend()
+        try:
+            job = client.submit({"command": "true", "nodes": 2})
+            [[attempt_id]] = eventually(lambda: database.execute(query).fetchall())
+            commands = [one.info["cmdline"] or [] for one in psutil.process_iter(["cmdline"])]
+        finally:
+            late.resume()
+    assert [argv for argv in commands if attempt_id in " ".join(argv)] == []
+    assert client.wait(job.id).state == "succeeded"
 
 
 @pytest.mark.runtime("sandbox")

@@ -4,7 +4,7 @@ import pytest
 
 from gardu import Client
 from gardu.errors import ApiError
-from gardu.protocol.agent import OutboundPolicy
+from gardu.protocol.agent import OutboundPolicy, Protection
 from tests.support.world import Node
 
 GB = 10**9
@@ -35,6 +35,17 @@ def test_each_gang_has_a_key_of_its_own_until_it_has_started(world):
     assert process_of(world, job_ids[0]).assignment.gang_network is None
 
 
+def test_a_gang_on_the_hosts_network_installs_from_the_allowed_places(new_world):
+    world = new_world(nodes=0, allowed_destinations="mirror.internal:443")
+    world.nodes += [Node(world, name, 8, lacks=[Protection.GANG_NETWORK]) for name in "ab"]
+    world.customer().submit(nodes=2, gpus_per_node=8)
+    for node in world.nodes:
+        node.is_silent = True
+    world.settle()
+    [told] = world.nodes[0].link.desired().assignments
+    assert (told.has_private_network, told.outbound.allowed) == (False, ["mirror.internal:443"])
+
+
 def test_a_running_job_follows_its_pool_its_organisation_and_its_own_cap(new_world):
     world = new_world(nodes=0, allowed_destinations="s3.internal:443")
     admin, customer = world.keep(Client(world.url, world.admin_key)).admin, world.customer()
@@ -53,6 +64,7 @@ def test_a_running_job_follows_its_pool_its_organisation_and_its_own_cap(new_wor
         admin.cap_traffic(job_id, cap)
         assert process_of(world, job_id).assignment.outbound.max_mbit_per_s == rate
     assert process_of(world, other_id).assignment.outbound == usual
+    assert process_of(world, other_id).assignment.has_private_network
     assert not admin.set_network(customer.org_id).outbound_enabled  # That one is the owners'.
 
 
