@@ -109,8 +109,9 @@ def reached(client, places, **spec):
 
 
 def slirps(stack, site):
-    agents = [psutil.Process(stack.services[name].process.pid) for name in site.machines]
-    return [c for agent in agents for c in agent.children() if "slirp4netns" in c.name()]
+    agents = [stack.services[name].process.pid for name in site.machines]
+    found = psutil.process_iter(["name", "ppid"])
+    return [one for one in found if one.info["ppid"] in agents and "slirp4" in one.info["name"]]
 
 
 def test_two_gangs_on_the_same_machines_each_reach_only_their_own_nodes(stack, site):
@@ -215,11 +216,12 @@ def test_outbound_goes_off_for_a_running_gang_also_under_a_new_agent(stack, site
     killed = slirps(stack, site)
     agent = stack.services["left"]
     agent.kill()
-    for slirp in killed:  # One that an agent has adopted, and one of its own, are replaced.
-        slirp.kill()
     agent.start()
     client.set_outbound(False)
     eventually(lambda: both_reach("peer"))
+    for slirp in killed:  # One that an agent has adopted, and one of its own, are replaced.
+        slirp.kill()
+    eventually(lambda: len(set(slirps(stack, site)) - set(killed)) == 2)
     client.set_outbound(True)
     eventually(lambda: both_reach("public", "index", "peer"))
     client.cancel(job.id)
