@@ -14,6 +14,7 @@ PUBLIC_MODULES = (
     "planner",
     "replicas",
     "reporting.metering",
+    "reporting.pod_times",
     "reservations.earning",
     "reservations.service",
     "routes",
