@@ -151,6 +151,15 @@ _Loss = FiniteFloat | Literal["NaN", "Infinity", "-Infinity"]
 CurvePoint = tuple[FiniteFloat, _Loss | None, FiniteFloat | None]  # Step, loss, tokens/s.
 
 
+class DeliveryProgress(BaseModel):
+    """What a node has to save once the command has ended, and how much of it is saved."""
+
+    files: _Offset = 0
+    size_bytes: _Offset = 0
+    done_files: _Offset = 0
+    done_bytes: _Offset = 0
+
+
 class AttemptReport(BaseModel):
     attempt_id: Name
     phase: Phase
@@ -166,6 +175,7 @@ class AttemptReport(BaseModel):
     checkpoints_bytes: _Offset | None = None  # The size of those, once the node is done.
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
     delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
+    delivery: DeliveryProgress | None = None
     has_joined_gang: bool = False  # Its end of the gang's private network is up.
     outbound_bytes: _Offset = 0  # What has left the private network from this node.
     milestones: Milestones = Milestones()
