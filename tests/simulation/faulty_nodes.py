@@ -47,23 +47,22 @@ class FaultyNode(Node):
                 report.phase, report.end_unknown = Phase.DONE, True
                 report.failure = Failure(code="node_lost", message="gone", platform_fault=True)
             process.follow(assignment, self.world.now, self.clock_rate)
-        busy = [
-            device
-            for process in self.processes.values()
-            if process.report.phase < Phase.DONE
-            for device in process.assignment.devices
-        ]
+        live = [p.assignment for p in self.processes.values() if p.report.phase < Phase.EXITED]
+        busy = [device for job in live for device in job.devices]
         assert len(busy) == len(set(busy)), f"{self.name} was given a GPU twice"
-        live = [p.assignment for p in self.processes.values() if p.report.phase < Phase.DONE]
         for field, whole in self.hello.allocatable:
             each = whole / self.hello.gpus
             used = sum(getattr(job, field) or each * len(job.devices) for job in live)
             assert used <= whole, f"{self.name} was given more {field} than it has"
         if self.hello.missing_protections:
-            assert len({job.org_id for job in live}) <= 1, f"{self.name} has two organisations"
+            here = [p.assignment for p in self.processes.values() if p.report.phase < Phase.DONE]
+            assert len({job.org_id for job in here}) <= 1, f"{self.name} has two organisations"
 
     def work(self):
         """Some process does something."""
+        for process in self.processes.values():
+            if process.report.phase == Phase.EXITED and self.chance.random() < 0.1:
+                process.report.phase = Phase.DONE
         running = [p for p in self.processes.values() if p.report.phase == Phase.RUNNING]
         if not running:
             return
@@ -84,6 +83,8 @@ class FaultyNode(Node):
             report.failure = Failure(code="gpu_error", message="xid", platform_fault=True)
         elif roll < 0.75:
             self.exit(process.assignment.job_id, 0 if roll < 0.71 else 1)
+            if self.chance.random() < 0.7:  # It has files to deliver.
+                report.phase = Phase.EXITED
 
     def speak(self):
         if self.link is None:

@@ -12,6 +12,7 @@ import structlog
 from sqlalchemy import event, text
 
 from gardu.models import FINAL_STATES
+from gardu.protocol.agent import Phase
 from gardu_server.billing.metering import refunds
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import PageRequest
@@ -246,6 +247,8 @@ class Simulation:
                 node.hear()
                 for process in node.processes.values():
                     node.exit(process.assignment.job_id)
+                    if process.report.phase == Phase.EXITED:
+                        process.report.phase = Phase.DONE
                 node.speak()
                 node.deliver(faults=False)
             for repair in (reconcile, meter_due, schedule):
@@ -264,6 +267,7 @@ class Simulation:
             self.seen.update([job.state, *(a.reason.code for a in job.attempts if a.reason)])
             size = "one node" if job.nodes == 1 else "gang"
             self.seen[f"{size} restarted"] += len(job.attempts) > 1
+            self.seen["delivering"] += ("stopping", "delivering") in customer.events(job_id)
             self.seen["refunded"] += job.refunded_idr > 0
             for attempt in job.attempts:
                 # However fast a node's clock, nothing is billed for longer than the job existed.

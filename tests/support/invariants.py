@@ -7,6 +7,7 @@ LEAKS = {
     "dependencies": "dependencies",
     "holds": "holds",
     "claimed GPUs": "claims",
+    "deliveries": "delivering",
 }
 
 

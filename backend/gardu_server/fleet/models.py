@@ -173,6 +173,15 @@ class Claim(Table):
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), index=True)
 
 
+class Delivering(Table):
+    """An attempt that has given up a node's GPUs, and is still saving its files from there."""
+
+    __tablename__ = "delivering"
+
+    attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
+    node_id: Mapped[Key] = mapped_column(ForeignKey("nodes.id"))
+
+
 class Capacity(Table):
     """How many GPUs of a type the fleet has had from this time on."""
 

@@ -75,7 +75,7 @@ def resume(tx: Tx, caller: Caller, name: str) -> answers.Node:
 def remove(tx: Tx, caller: Caller, name: str, *, even_if_busy: bool = False) -> answers.Node:
     """Revoke its credential. A pool's machine is ended, and its node stays on standby."""
     node = _locked(tx, caller, name)
-    if views(tx, [node])[0].gpus_in_use:
+    if node.attempt_id or nodes.in_use(tx, Node.id == node.id):
         if node.state == NodeState.STANDBY:
             raise Conflict(Message("fleet.node_is_placeholder", node=node.name))
         if not even_if_busy:
@@ -97,12 +97,14 @@ def views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
         Claim.node_id.in_([node.id for node in found])
     )
     in_use = dict(tx.execute(counts.group_by(Claim.node_id)).all())
+    busy_ids = nodes.in_use(tx, Node.is_draining)
     one_org = machines.for_one_org(tx)
     single_use = set(tx.scalars(select(Pool.name).where(Pool.is_single_use)))
     return [
         _view(
             node,
             node.gpus if node.attempt_id else in_use.get(node.id, 0),
+            _state(node, is_busy=bool(node.attempt_id) or node.id in busy_ids),
             protections.describe(node, one_org.get(node.id), node.pool in single_use),
         )
         for node in found
@@ -119,33 +121,34 @@ def list_by_topology(tx: Tx, caller: Caller) -> list[NodeSummary]:
     flags = Node.self_test_id, Node.is_draining, Node.is_cordoned, Node.fault, Node.is_retired
     query = select(Node.id, Node.name, Node.state, Node.gpu_type, Node.gpus, *topology, *flags)
     query = query.where(_IS_PRESENT, Node.attempt_id.is_(None)).order_by(*topology, Node.name)
-    summaries = []
+    summaries, busy_ids = [], nodes.in_use(tx, Node.is_draining)
     for node in tx.connection().execute(query):
         devices = busy[node.id]
         location = node.region, node.fabric, node.leaf, node.nvlink_domain
-        basics = node.name, _state(node, len(devices)), bool(node.fault), node.gpu_type, node.gpus
+        state = _state(node, is_busy=node.id in busy_ids)
+        basics = node.name, state, bool(node.fault), node.gpu_type, node.gpus
         summaries.append(NodeSummary(*basics, devices, location))
     return summaries
 
 
-def _state(node: Any, gpus_in_use: int) -> str:
+def _state(node: Any, *, is_busy: bool) -> str:
     if node.state in (NodeState.READY, NodeState.STANDBY):
         if node.self_test_id:
             return "testing"
         if node.is_draining:
-            return "draining" if gpus_in_use else "drained"
+            return "draining" if is_busy else "drained"
         if node.is_cordoned or node.fault or node.is_retired:
             return "cordoned"
     return str(node.state)
 
 
-def _view(node: Node, gpus_in_use: int, isolation: dict[str, Any]) -> answers.Node:
+def _view(node: Node, gpus_in_use: int, state: str, isolation: dict[str, Any]) -> answers.Node:
     reason = node.fault or node.boot_error
     if reason is None and node.is_retired:
         reason = Message("fleet.pool_has_shrunk")
     shown = {
         "gpus_in_use": gpus_in_use,
-        "state": _state(node, gpus_in_use),
+        "state": state,
         "reason": reason and translate(reason),
         "cpus": node.allocatable_millicpus and node.allocatable_millicpus / 1000,
         "memory_mib": node.allocatable_memory_mib,

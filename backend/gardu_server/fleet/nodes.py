@@ -5,14 +5,24 @@ from datetime import datetime
 from enum import StrEnum
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, bindparam, case, delete, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    bindparam,
+    case,
+    delete,
+    func,
+    insert,
+    select,
+    union_all,
+    update,
+)
 
 from gardu.messages import Message
 from gardu.protocol.agent import CPU_TYPE, Condition, Hello, Protection
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.fleet.models import Allocation, Claim, JoinToken, Node, Pool
+from gardu_server.fleet.models import Allocation, Claim, Delivering, JoinToken, Node, Pool
 from gardu_server.fleet.topology import ANY_MOUNT
 from gardu_server.identity import audit
 
@@ -71,14 +81,17 @@ MOUNT_ID = case((Node.has_shared_dir, func.coalesce(Node.mount_id, ANY_MOUNT))).
 _IS_GONE = Node.state.in_([NodeState.LOST, NodeState.STOPPING, NodeState.REMOVED]) | (
     (Node.state == NodeState.PROVISIONING) & Node.allocation_id.is_(None)
 )
+_USES = union_all(
+    select(Claim.attempt_id, Claim.node_id), select(Delivering.attempt_id, Delivering.node_id)
+).subquery()
 _UNFIT = [
-    select(Claim.attempt_id, Node.id, _IS_GONE, Node.is_draining)
+    select(_USES.c.attempt_id, Node.id, _IS_GONE, Node.is_draining)
     .add_columns(Allocation.failure_code, Allocation.failure_message)
     .join(Node, serves)
     .outerjoin(Allocation)
     .where(_IS_GONE | Node.is_draining | Node.fault.is_not(None))
     .distinct()
-    for serves in (Node.id == Claim.node_id, Node.attempt_id == Claim.attempt_id)
+    for serves in (Node.id == _USES.c.node_id, Node.attempt_id == _USES.c.attempt_id)
 ]
 _LOCKING = (
     select(Node)
@@ -122,6 +135,22 @@ def claim(tx: Tx, claims: Iterable[tuple[str, str, int]]) -> None:
 def release(tx: Tx, attempt_id: str) -> None:
     tx.change(_RELEASE, {"attempt_id": attempt_id})
     tx.wake(bus.SCHEDULER)
+
+
+def begin_delivery(tx: Tx, attempt_id: str, node_ids: Iterable[str]) -> None:
+    """Its GPUs are free. These nodes still count as in use, so none is ended under its files."""
+    tx.change(insert(Delivering), [{"attempt_id": attempt_id, "node_id": id_} for id_ in node_ids])
+    release(tx, attempt_id)
+
+
+def end_delivery(tx: Tx, attempt_id: str) -> None:
+    tx.change(delete(Delivering).filter_by(attempt_id=attempt_id))
+    tx.wake(bus.SCHEDULER)  # Another organisation may be waiting for the machine.
+
+
+def in_use(tx: Tx, *which: ColumnElement[bool]) -> set[str]:
+    """The ids of the nodes on which an attempt holds GPUs or delivers its files."""
+    return set(tx.scalars(select(Node.id).where(Node.id.in_(select(_USES.c.node_id)), *which)))
 
 
 def revoke(tx: Tx, node: Node, state: NodeState) -> None:
@@ -301,5 +330,5 @@ def mark_lost(tx: Tx, node_id: str, silent_since: datetime) -> None:
     tx.wake(bus.node_topic(node_id))
 
 
-def unfit_claims(tx: Tx) -> list[Unfit]:
+def unfit_in_use(tx: Tx) -> list[Unfit]:
     return [Unfit._make(row) for query in _UNFIT for row in tx.execute(query)]

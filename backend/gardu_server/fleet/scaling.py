@@ -13,7 +13,7 @@ from gardu_server.core import outbox
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.fleet import allocations, nodes, pools
-from gardu_server.fleet.models import Allocation, Claim, Node, Pool
+from gardu_server.fleet.models import Allocation, Node, Pool
 from gardu_server.fleet.nodes import AllocationState, NodeState
 
 _LAST_SWEEP_TIMEOUT = timedelta(hours=1)
@@ -57,8 +57,7 @@ def _actions(
     now = tx.now
     if pool.sweep_due_at <= now and not (pool.deleted_at and members):
         yield partial(_sweep, tx, pool)
-    claimed = select(Claim.node_id).join(Node).where(Node.pool == pool.name).distinct()
-    busy = set(tx.scalars(claimed))
+    busy = nodes.in_use(tx, Node.pool == pool.name)
     busy |= {node.id for node in members if _keeps_files(node, now)}
     soon = now + timedelta(seconds=pool.boot_seconds)
     spare = sum(_is_in_service(node) and _has_machine(node) for node in members) - pool.min_nodes

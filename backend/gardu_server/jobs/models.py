@@ -173,6 +173,8 @@ class Attempt(Table):
     released_at: Mapped[datetime | None]  # When its commands were allowed to start.
     started_at: Mapped[datetime | None]
     ended_at: Mapped[datetime | None]
+    # Set if its meter closed and its GPUs went to other jobs while it still delivered its files.
+    freed_at: Mapped[datetime | None]
     closed_at: Mapped[datetime | None] = mapped_column(index=True)
 
     # Where it is billed by what Kubernetes saw. See `reporting/pod_times.py`.
@@ -220,6 +222,11 @@ class Attempt(Table):
     @property
     def billed_ms(self) -> int:
         return self.heard_ms if self.pods_ms is None else self.pods_ms
+
+    @property
+    def has_own_agents(self) -> bool:
+        """Pods or a Slurm allocation, which were made for it and hold their GPUs until they end."""
+        return self.nodes[0].agent_id != self.nodes[0].node_id
 
     @property
     def has_exited(self) -> bool:
@@ -278,7 +285,9 @@ class AttemptNode(Table):
     serving_ms: Mapped[int | None]  # When a replica first took requests.
     has_checkpoints: Mapped[bool] = mapped_column(default=False, server_default=false())
     has_undelivered: Mapped[bool] = mapped_column(default=False, server_default=false())
-    delivered_bytes: Mapped[int | None]
+    delivered_bytes: Mapped[int | None]  # Changes whenever the delivery makes progress.
+    delivery: Mapped[Json | None]  # A `DeliveryProgress`.
+    crowds_disk: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
 def devices_on_agent(node: AttemptNode) -> list[int]:

@@ -77,12 +77,12 @@ def longest_wait_since(tx: Tx) -> datetime | None:
 def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
     """Of every attempt, to check the meters against."""
     price_idr = case((Attempt.reservation_id.is_(None), Job.price_idr_per_gpu_hour), else_=0)
-    times = Attempt.started_at, Attempt.ended_at, Attempt.closed_at
+    times = Attempt.started_at, Attempt.ended_at, func.coalesce(Attempt.freed_at, Attempt.closed_at)
     query = select(Attempt.id, Job.nodes * Job.gpus_per_node, price_idr, *times).join(Attempt.job)
     found = {}
-    for attempt_id, gpus, price, started_at, ended_at, closed_at in tx.execute(query):
+    for attempt_id, gpus, price, started_at, ended_at, billed_at in tx.execute(query):
         length = ended_at - started_at if started_at and ended_at else timedelta()
-        found[attempt_id] = AttemptFacts(gpus, price, length, bool(closed_at))
+        found[attempt_id] = AttemptFacts(gpus, price, length, bool(billed_at))
     return found
 
 
@@ -109,6 +109,7 @@ def _job(
         "reason": _reason(job),
         "queue": place,
         "progress": _latest_progress(attempts),
+        "delivery": _delivery(attempts[-1]) if attempts else None,
         "gpu_seconds": sum(run.gpu_seconds for run in runs),
         "cost_idr": sum(run.cost_idr for run in runs),
         "refunded_idr": sum(run.refunded_idr for run in runs),
@@ -155,6 +156,14 @@ def _goodput(attempts: list[Attempt], readings: dict[str, meters.Reading]) -> an
         totals_ms["lost_seconds"] += billed_ms - kept_ms
         totals_ms["refunded_seconds"] += readings[attempt.id].refunded_seconds * 1000
     return answers.Goodput(**{name: ms / 1000 for name, ms in totals_ms.items()})
+
+
+def _delivery(attempt: Attempt) -> answers.DeliveryProgress | None:
+    by_node = [node.delivery for node in attempt.nodes if node.delivery]
+    if attempt.closed_at or not (by_node and attempt.has_exited):
+        return None
+    names = answers.DeliveryProgress.model_fields
+    return answers.DeliveryProgress(**{name: sum(one[name] for one in by_node) for name in names})
 
 
 def _reason(row: Job | Attempt) -> answers.Reason | None:

@@ -51,10 +51,17 @@ def ps(
         "id name state gpus paid_idr submitted=created_at reason place starts",
         gpus=_shape,
         paid_idr=lambda job: job.cost_idr - job.refunded_idr,
-        reason=lambda job: job.reason and job.reason.code,
+        reason=_reason,
         place=lambda job: job.queue and job.queue.position,
         starts=lambda job: job.queue and job.queue.estimated_start_at,
     )
+
+
+def _reason(job: Job) -> str | None:
+    code = job.reason.code if job.reason else None
+    if job.delivery is None:
+        return code
+    return f"{code or 'delivering'} ({job.delivery.done_files:,} of {job.delivery.files:,} files)"
 
 
 def _shape(job: Job) -> str:
@@ -84,6 +91,7 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         ("Exit code", job.exit_code),
         ("GPUs", _shape(job)),
         ("Progress", views.describe_progress(job)),
+        ("Saved", views.describe_delivery(job)),
         ("Goodput", _goodput(job) if job.gpu_seconds else None),
         ("Charge", views.describe_charge(job)),
         *views.comparison_of(job),

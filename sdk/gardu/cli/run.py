@@ -2,7 +2,10 @@
 
 import re
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -12,9 +15,15 @@ from typer import Argument, Option
 from gardu.cli import common
 from gardu.cli.common import connect, given_fields
 from gardu.cli.output import AsJson, print_json, progress_bars, show_rows
-from gardu.cli.views import comparison_of, describe_charge, describe_place, describe_sweep
+from gardu.cli.views import (
+    comparison_of,
+    describe_charge,
+    describe_delivery,
+    describe_place,
+    describe_sweep,
+)
 from gardu.client.customer import Client
-from gardu.errors import InputError
+from gardu.errors import GarduError, InputError
 from gardu.files.code_folder import describe_left_out
 from gardu.models import Estimate, Job, Sweep
 from gardu.money import format_idr
@@ -25,6 +34,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 _Spec = TypeVar("_Spec", bound="CommonSpec")
+_DELIVERY_POLL_SECONDS = 5
 
 
 @app.command()
@@ -155,15 +165,37 @@ def describe_price(price: Estimate) -> str:
 def _follow(client: Client, job: Job, as_json: bool) -> Job:
     log = sys.stderr if as_json else sys.stdout
     report_waiting(client, job)
-    for text in client.logs(job.id, follow=True):
-        log.write(text)
-        log.flush()
+    with _reporting_delivery(client, job.id):
+        for text in client.logs(job.id, follow=True):
+            log.write(text)
+            log.flush()
     job = client.job(job.id)
     tell(f"{job.id} {job.state}" + (f": {job.reason.message}" if job.reason else ""))
     tell(describe_charge(job))
     for name, figures in comparison_of(job):
         tell(f"{name + ':':11}{figures}")
     return job
+
+
+@contextmanager
+def _reporting_delivery(client: Client, job_id: str) -> Iterator[None]:
+    """The log says nothing while the files are being saved, so this asks beside it."""
+    has_ended = threading.Event()
+
+    def report() -> None:
+        shown = None
+        while not has_ended.wait(_DELIVERY_POLL_SECONDS):
+            with suppress(GarduError):  # Whoever follows the log reports the server's trouble.
+                saved = describe_delivery(client.job(job_id))
+                if saved and saved != shown and not has_ended.is_set():
+                    tell(f"The command has ended. Saved {saved}.")
+                shown = saved
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
 
 
 def _watch(client: Client, sweep: Sweep) -> Sweep:

@@ -7,7 +7,7 @@ from gardu import models
 from gardu.cli.output import show, show_list, show_rows
 from gardu.money import format_idr
 from gardu.terminal import local_time, tell
-from gardu.units import format_seconds
+from gardu.units import format_bytes, format_seconds
 
 
 def show_quota(quota: models.Quota, as_json: bool) -> None:
@@ -102,6 +102,14 @@ def describe_progress(job: models.Job) -> str | None:
     if isinstance(figures.get("non_finite"), dict):
         figures |= figures.pop("non_finite")
     return json.dumps(figures)
+
+
+def describe_delivery(job: models.Job) -> str | None:
+    if job.delivery is None:
+        return None
+    files = f"{job.delivery.done_files:,} of {job.delivery.files:,} files"
+    size = f"{format_bytes(job.delivery.done_bytes)} of {format_bytes(job.delivery.size_bytes)}"
+    return f"{files}, {size}"
 
 
 def duration(hours: float) -> str:

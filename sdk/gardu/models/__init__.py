@@ -75,6 +75,7 @@ from gardu.models._jobs import (
     CodeChoice as CodeChoice,
     CurvePoint as CurvePoint,
     Estimate as Estimate,
+    DeliveryProgress as DeliveryProgress,
     Goodput as Goodput,
     Job as Job,
     JobEvent as JobEvent,

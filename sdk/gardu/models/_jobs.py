@@ -45,6 +45,15 @@ class QueuePlace(Answer):
     )
 
 
+class DeliveryProgress(Answer):
+    """What a job's nodes had left to save when its command ended, and how much they have saved."""
+
+    files: int
+    size_bytes: int
+    done_files: int
+    done_bytes: int
+
+
 class Advice(Answer):
     code: str = Field(description="`gpus_idle`, `starved_for_data`, `throttled` or `straggler`.")
     message: str
@@ -98,6 +107,9 @@ class Job(Answer):
     progress: dict[str, Any] | None = Field(
         description="Its latest line with a `step`. A NaN or an infinity is null, and is named in "
         "the line's `non_finite`."
+    )
+    delivery: DeliveryProgress | None = Field(
+        None, description="While its files are being saved, after its command has ended."
     )
     price_idr_per_gpu_hour: int
     gpu_seconds: int

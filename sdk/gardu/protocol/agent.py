@@ -176,6 +176,7 @@ class AttemptReport(BaseModel):
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
     delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
     delivery: DeliveryProgress | None = None
+    crowds_disk: bool = False  # While its files are here, another job could not have its share.
     has_joined_gang: bool = False  # Its end of the gang's private network is up.
     outbound_bytes: _Offset = 0  # What has left the private network from this node.
     milestones: Milestones = Milestones()

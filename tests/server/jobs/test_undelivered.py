@@ -45,7 +45,7 @@ def test_a_delivery_that_gets_on_is_never_timed_out_and_one_that_stalls_is_kept(
     for _ in range(4):
         report.delivered_bytes += 1
         world.run_for(25, 5)
-    assert customer.job(job_id).state == "running"
+    assert customer.reason(job_id) == "delivering"
     world.run_for(15, 5)
     job, [kept] = customer.job(job_id), customer.client.undelivered(job_id)
     assert (job.reason.code, job.gpu_seconds) == ("collect_timeout", 65)

@@ -68,6 +68,7 @@ class Reporter:
                 has_more = True
                 report.phase = min(report.phase, Phase.EXITED)
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
+            report.crowds_disk = report.phase == Phase.EXITED and self._monitor.is_disk_crowded()
             urgent = _urgent_part(report)
             is_new = urgent != self._sent.get(attempt_id, _NOTHING_URGENT)
             has_totals = report.phase >= Phase.RUNNING or report.outbound_bytes

@@ -16,7 +16,7 @@ from gardu_agent.hardware import faults, infiniband
 from gardu_agent.hardware.faults import Baseline
 from gardu_agent.hardware.sampler import Sampler
 from gardu_agent.hardware.vendor import Fault, Reading, Vendor
-from gardu_agent.health import occupancy, self_test
+from gardu_agent.health import occupancy, pressure, self_test
 from gardu_agent.health.hangs import HangWatcher
 from gardu_agent.node import Node
 
@@ -54,6 +54,9 @@ class Monitor:
         return Condition(
             fault=fault, self_test=self._self_test, cached_volume_ids=self._node.cache.volume_ids
         )
+
+    def is_disk_crowded(self) -> bool:
+        return pressure.is_crowded_by_deliveries(self._node, self._attempts.values())
 
     def take_samples(self, ended_attempt_ids: list[str]) -> list[GpuSample]:
         for attempt_id in ended_attempt_ids:

@@ -6,7 +6,7 @@ bounds the little that it can write elsewhere on the node.
 
 import asyncio
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -32,18 +32,30 @@ async def watch(node: Node, attempts: Mapping[str, Attempt]) -> None:
     while True:
         await asyncio.sleep(_PERIOD_SECONDS)
         active = [attempt for attempt in attempts.values() if attempt.phase < Phase.EXITED]
+        ended = [attempt for attempt in attempts.values() if attempt.phase >= Phase.EXITED]
         for attempt in active:
             with suppress(OSError):
                 await _check_limits(node, attempt)
         if active:
             with suppress(OSError):
                 _mark_memory_hog(active)
-                await _check_disk(node, node.data_dir, active)
+                await _check_disk(node, node.data_dir, active, ended)
                 if node.cache.root.stat().st_dev != node.data_dir.stat().st_dev:
                     users = [
                         attempt for attempt in active if attempt.workspace.view_link.is_symlink()
                     ]
-                    await _check_disk(node, node.cache.root, users)
+                    await _check_disk(node, node.cache.root, users, ended)
+
+
+def is_crowded_by_deliveries(node: Node, attempts: Collection[Attempt]) -> bool:
+    """Whether the files of ended attempts take room that the next job's scratch disk may need."""
+    if node.scratch is None:
+        return False
+    ended_bytes = sum(_scratch_bytes(one) for one in attempts if one.phase >= Phase.EXITED)
+    if ended_bytes <= node.scratch.total_bytes * _BLAMELESS_DISK_FRACTION:
+        return False
+    active_bytes = sum(_scratch_bytes(one) for one in attempts if one.phase < Phase.EXITED)
+    return shutil.disk_usage(node.data_dir).free < node.scratch.total_bytes - active_bytes
 
 
 async def _check_limits(node: Node, attempt: Attempt) -> None:
@@ -72,7 +84,9 @@ def _resident_bytes(process: psutil.Process) -> int:
     return 0
 
 
-async def _check_disk(node: Node, folder: Path, attempts: list[Attempt]) -> None:
+async def _check_disk(
+    node: Node, folder: Path, attempts: list[Attempt], ended: list[Attempt]
+) -> None:
     disk, device = shutil.disk_usage(folder), folder.stat().st_dev
     least_bytes = _FULL_DISK_BYTES
     if node.scratch and folder == node.data_dir:
@@ -82,6 +96,9 @@ async def _check_disk(node: Node, folder: Path, attempts: list[Attempt]) -> None
     sizes = {one: await asyncio.to_thread(_written_bytes, node, one, device) for one in attempts}
     largest = max(sizes, key=sizes.__getitem__)
     kept_bytes = await asyncio.to_thread(node.undelivered.size_bytes, device)
+    for one in ended:  # Their GPUs may have gone to these jobs, while their files are still here.
+        kept_bytes += await asyncio.to_thread(_written_bytes, node, one, device)
+        kept_bytes += _scratch_bytes(one) if folder == node.data_dir else 0
     is_to_blame = sizes[largest] >= max(disk.total * _BLAMELESS_DISK_FRACTION, kept_bytes)
     if node.scratch and not is_to_blame:  # All are within their limits. This frees the most.
         largest = max(attempts, key=_scratch_bytes)
@@ -91,8 +108,10 @@ async def _check_disk(node: Node, folder: Path, attempts: list[Attempt]) -> None
 
 
 def _scratch_bytes(attempt: Attempt) -> int:
-    disk = attempt.workspace.disk
-    return disk.allocated_bytes if disk.exists() else 0
+    try:
+        return attempt.workspace.disk.allocated_bytes
+    except FileNotFoundError:  # It has no disk, or that is being deleted.
+        return 0
 
 
 def _written_bytes(node: Node, attempt: Attempt, device: int) -> int:

@@ -17,7 +17,7 @@ from gardu_server.jobs.outcomes import Blame, Outcome
 def leave_unfit_nodes(platform: Platform) -> None:
     """End each attempt whose node is gone or never came up, and stop each on a draining one."""
     with platform.read() as tx:
-        unfit = nodes.unfit_claims(tx)
+        unfit = nodes.unfit_in_use(tx)
     for found in unfit:
         with suppress_and_log("unfit node", attempt_id=found.attempt_id), platform.write() as tx:
             attempt = attempts.lock(tx, found.attempt_id)

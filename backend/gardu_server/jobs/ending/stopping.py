@@ -16,6 +16,8 @@ from gardu_server.jobs.outcomes import Blame, Outcome
 
 # Nodes' times are known only to a heartbeat or so, so events this close count as simultaneous.
 _SAME_MOMENT_MS = 3000
+# Most deliveries end sooner, and their attempts are then closed in one step.
+_BRIEF_DELIVERY = timedelta(seconds=1)
 
 
 def cancel(tx: Tx, job: Job) -> None:
@@ -41,14 +43,15 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
         attempt.is_secondary = outcome.is_secondary
         if outcome.node_id:
             job.suspect_node_ids = sorted({*job.suspect_node_ids, outcome.node_id})
-        if is_first:
-            attempt.stopped_at_ms = max(node.elapsed_ms for node in attempt.nodes)
-            states.move(tx, job, "stopping", outcome.code, outcome.message, is_reason=True)
-            if attempt.ended_at:  # Only the outputs are left, and they keep their time.
-                states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
-        else:
+        if job.state == "stopping":
             job.reason_code, job.reason_message = outcome.code, outcome.message
             states.record_event(tx, job, outcome.code, outcome.message)
+        else:
+            states.move(tx, job, "stopping", outcome.code, outcome.message, is_reason=True)
+        if is_first:
+            attempt.stopped_at_ms = max(node.elapsed_ms for node in attempt.nodes)
+            if attempt.ended_at:  # Only the outputs are left, and they keep their time.
+                states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
     # A rank that crashes while the gang is stopping does not cut the others' grace period short.
     if is_first or outcome.blame == Blame.PLATFORM:
         graces = (job.grace_seconds, outcome.grace_seconds, attempt.stop_grace_seconds)
@@ -86,7 +89,7 @@ def abandon(tx: Tx, attempt: Attempt, node: AttemptNode, outcome: Outcome) -> No
 
 
 def settle(tx: Tx, attempt: Attempt) -> None:
-    """Once every node is done: fix the bill, free the GPUs, and end or requeue the job."""
+    """Once every command has ended, free the GPUs. Once every node is done, close the attempt."""
     if attempt.closed_at or not attempt.has_exited:
         return
     job, is_done = attempt.job, all(node.phase == Phase.DONE for node in attempt.nodes)
@@ -99,6 +102,22 @@ def settle(tx: Tx, attempt: Attempt) -> None:
         states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
     if is_done:
         close(tx, attempt)
+    elif attempt.ended_at and tx.now - attempt.ended_at >= _BRIEF_DELIVERY:
+        _leave_to_deliver(tx, attempt)
+
+
+def _leave_to_deliver(tx: Tx, attempt: Attempt) -> None:
+    """Saving files needs no GPU, so the bill is fixed and the next job may start meanwhile."""
+    job = attempt.job
+    if job.state == "running":
+        states.move(tx, job, "stopping", "delivering", Message("jobs.delivering"), is_reason=True)
+        states.set_deadline(tx, job, tx.settings.collect_timeout_seconds)
+    delivering = [node for node in attempt.nodes if node.phase < Phase.DONE]
+    if attempt.freed_at or attempt.has_own_agents or any(node.crowds_disk for node in delivering):
+        return
+    attempt.freed_at = tx.now
+    meters.close(tx, attempt.id, attempt.billed_ms)
+    nodes.begin_delivery(tx, attempt.id, [node.node_id for node in delivering])
 
 
 def close(tx: Tx, attempt: Attempt) -> None:
@@ -109,9 +128,12 @@ def close(tx: Tx, attempt: Attempt) -> None:
             attempt.blame = Blame.JOB
             attempt.reason_message = sentences(attempt.reason_message, unconfirmed)
     attempt.closed_at, attempt.sealed_secrets = tx.now, None
-    meters.close(tx, attempt.id, attempt.billed_ms)
-    nodes.release(tx, attempt.id)
-    if attempt.nodes[0].agent_id != attempt.nodes[0].node_id:  # Its agents were made for it alone.
+    if attempt.freed_at:
+        nodes.end_delivery(tx, attempt.id)
+    else:
+        meters.close(tx, attempt.id, attempt.billed_ms)
+        nodes.release(tx, attempt.id)
+    if attempt.has_own_agents:
         if not any(node.has_undelivered for node in attempt.nodes):  # Or when those expire.
             allocations.end_gang(tx, attempt.id)
     elif attempt.launched_at is None:

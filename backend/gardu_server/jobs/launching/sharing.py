@@ -14,9 +14,12 @@ from gardu_server.fleet import inventory, machines
 from gardu_server.fleet.topology import ROUNDING
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 
+_USUAL_DELIVERY = timedelta(minutes=1)  # A guess, for the plans of those who wait.
 _THERE = (
-    select(Attempt.id, Attempt.launched_at, AttemptNode.agent_id, Attempt.org_id)
-    .add_columns(Job.gpus_per_node, Job.millicpus, Job.memory_mib)
+    select(Attempt.id, Attempt.launched_at, Attempt.freed_at)
+    .add_columns(
+        AttemptNode.agent_id, Attempt.org_id, Job.gpus_per_node, Job.millicpus, Job.memory_mib
+    )
     .join_from(AttemptNode, Attempt)
     .join(Job)
     .where(AttemptNode.agent_id.in_(bindparam("node_ids", expanding=True)))
@@ -35,7 +38,7 @@ class Use(NamedTuple):
 
 
 class Stray(NamedTuple):
-    """An attempt that was given up with its node, where it may be running still."""
+    """An attempt that holds no GPU of a node, and may still have processes or files there."""
 
     attempt_id: str
     org_id: str
@@ -86,18 +89,32 @@ def strays(tx: Tx, node_ids: Collection[str]) -> list[Stray]:
     ]
 
 
+def deliverers(tx: Tx, node_ids: Collection[str]) -> list[Stray]:
+    """Those that have given up their GPUs, and are still saving their files."""
+    if not node_ids:
+        return []
+    query = _THERE.where(Attempt.freed_at.is_not(None))
+    return [
+        Stray(row.id, row.org_id, row.agent_id, tx.now + _USUAL_DELIVERY)
+        for row in tx.rows(query, {"node_ids": list(node_ids)})
+    ]
+
+
 def _may_join(
     tx: Tx, uses: Sequence[Use], touched: Collection[machines.Machine], attempt_id: str | None
 ) -> bool:
     """An attempt that exists already gives way only to those that are launched or older."""
     node_ids = {use.node_id for use in uses}
     on_machines = {node_id for machine in touched for node_id in machine.node_ids}
-    there = []
-    for other_id, launched_at, *columns in tx.rows(_THERE, {"node_ids": [*node_ids | on_machines]}):
-        if attempt_id is None or launched_at or other_id < attempt_id:
+    there, delivering = [], []
+    others = tx.rows(_THERE, {"node_ids": [*node_ids | on_machines]})
+    for other_id, launched_at, freed_at, *columns in others:
+        if freed_at:  # It takes no processors or memory, but its files are on the machine.
+            delivering.append(Use(*columns))
+        elif attempt_id is None or launched_at or other_id < attempt_id:
             there.append(Use(*columns))
     org_ids = {use.org_id for use in uses}
-    org_ids |= {use.org_id for use in there if use.node_id in on_machines}
+    org_ids |= {use.org_id for use in (*there, *delivering) if use.node_id in on_machines}
     org_ids |= {stray.org_id for stray in strays(tx, on_machines)}
     org_ids |= {machine.first_org_id for machine in touched if machine.first_org_id}
     if len(org_ids) > 1:

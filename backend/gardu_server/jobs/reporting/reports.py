@@ -109,11 +109,15 @@ def _record_time(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptRep
 def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
     # A pod that kept files would keep its GPUs too, unbilled.
     node.has_undelivered = report.has_undelivered and not attempt.is_timed_by_pods
+    node.crowds_disk, delivered = report.crowds_disk, report.delivered_bytes
+    if report.delivery and report.phase >= Phase.EXITED:
+        node.delivery = report.delivery.model_dump()
+        delivered += report.delivery.done_bytes + report.delivery.done_files  # Empty ones count.
     if report.phase == Phase.DONE and node.has_undelivered:
         undelivered.keep(tx, attempt, node)
-    elif attempt.has_exited and report.delivered_bytes != (node.delivered_bytes or 0):
+    elif attempt.has_exited and delivered != (node.delivered_bytes or 0):
         # A large delivery takes as long as it takes, unless its owner has cancelled the job.
-        node.delivered_bytes = report.delivered_bytes
+        node.delivered_bytes = delivered
         # A pod can compute meanwhile, which must not be refunded or keep another job waiting.
         is_displaced = attempt.blame in (Blame.PLATFORM, Blame.OPERATOR, Blame.TERMS)
         if not (attempt.job.cancel_requested or (attempt.is_timed_by_pods and is_displaced)):

@@ -49,24 +49,24 @@ _terms_of = attrgetter(
     "price_idr_per_gpu_hour", "grace_seconds", "runtime_left_seconds", "cost_left_idr"
 )
 _WAITING = select(*attrgetter(*_Queued._fields)(Job)).where(Job.state == "queued").order_by(Job.id)
-_IS_OPEN = Attempt.closed_at.is_(None)
+_HOLDS_GPUS = Attempt.closed_at.is_(None) & Attempt.freed_at.is_(None)
 _IS_STOPPING = Attempt.reason_code.is_not(None) | Attempt.ended_at.is_not(None)
 _RUNNING = (
     select(Attempt.id, Attempt.reservation_id, Attempt.started_at, _IS_STOPPING)
     .add_columns(*attrgetter(*_Placed._fields)(Job))
     .join(Attempt.job)
-    .where(_IS_OPEN)
+    .where(_HOLDS_GPUS)
     .order_by(Attempt.id)
 )
 _ALLOCATED = (
     select(AttemptNode.attempt_id, AttemptNode.node_id)
     .add_columns(AttemptNode.devices, AttemptNode.snapshot_ms)
     .join(Attempt)
-    .where(_IS_OPEN)
+    .where(_HOLDS_GPUS)
 )
 _ANYTHING = select(
     select(Job.id).filter_by(state="queued").exists()
-    | select(Attempt.id).where(_IS_OPEN, Attempt.reservation_id.is_not(None)).exists()
+    | select(Attempt.id).where(_HOLDS_GPUS, Attempt.reservation_id.is_not(None)).exists()
 )
 
 
@@ -117,7 +117,8 @@ def take(tx: Tx) -> Loaded:
 
 def _strays(tx: Tx, fleet: Fleet) -> list[Running]:
     now_s, found = tx.now.timestamp(), []
-    for stray in sharing.strays(tx, fleet.host_beside.keys() - fleet.number_of.keys()):
+    given_up = sharing.strays(tx, fleet.host_beside.keys() - fleet.number_of.keys())
+    for stray in (*given_up, *sharing.deliverers(tx, fleet.host_beside)):
         run = Running(stray.attempt_id, stray.org_id, "", 0, (), now_s, stray.until.timestamp())
         found.append(run._replace(also_on=((fleet.host_beside[stray.node_id], 0),)))
     return found
@@ -218,7 +219,7 @@ def _waiting(tx: Tx, fleet: Fleet) -> tuple[list[Request], dict[str, WaitStatus]
 def running_jobs(
     tx: Tx, fleet: Fleet, reservations: Iterable[Reservation]
 ) -> tuple[list[Running], dict[str, str]]:
-    """Every open attempt, and their ids by job."""
+    """Every attempt that holds GPUs, and their ids by job."""
     now_s = tx.now.timestamp()
     reservation_ends_s = {found.id: found.end_s for found in reservations}
     allocations, also_on, saved_ms = defaultdict(list), defaultdict(list), Counter[str]()

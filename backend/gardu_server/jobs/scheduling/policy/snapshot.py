@@ -118,5 +118,5 @@ class Snapshot:
     reservations: Sequence[Reservation] = ()  # Those that have not ended.
     sweep_room: Mapping[str, int] = field(default_factory=dict)  # How many more may start.
     ageing_s: float = 4 * 86400
-    # Given up with a lost node, on whose machine their processes may still live.
+    # With no GPUs, on a machine for one organisation: given up with a lost node, or delivering.
     strays: Sequence[Running] = ()
