@@ -38,9 +38,8 @@ def named(tx: Tx, org_id: str, ids: Sequence[str], followers: int) -> list[Job]:
 
 def add(tx: Tx, job: Job, after: Sequence[Job]) -> None:
     unfinished = [earlier for earlier in after if earlier.state != "succeeded"]
-    if unfinished:
-        pairs = [{"job_id": job.id, "after_job_id": earlier.id} for earlier in unfinished]
-        tx.change(insert(Dependency), pairs)
+    pairs = [{"job_id": job.id, "after_job_id": earlier.id} for earlier in unfinished]
+    tx.change(insert(Dependency), pairs)
 
 
 def resolve(tx: Tx, ended: Job) -> list[Job]:

@@ -87,6 +87,11 @@ class Job(Table):
     def spec(self) -> JobSpec:
         return self.workload.spec
 
+    def stay_in(self, region: str) -> None:
+        """As if its spec had named it, so that its log and its outputs are stored there too."""
+        self.region, self.stored_spec = region, self.stored_spec | {"region": region}
+        vars(self).pop("workload", None)
+
     @property
     def terms(self) -> Terms:
         gpus = self.nodes * self.gpus_per_node

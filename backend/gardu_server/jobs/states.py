@@ -12,7 +12,7 @@ from gardu.models import FINAL_STATES, JobState
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus, metrics
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import dependencies
+from gardu_server.jobs import dependencies, resuming
 from gardu_server.jobs.models import Job, JobEvent
 from gardu_server.notifications import events
 
@@ -52,12 +52,14 @@ def move(
     while ended:  # A loop, since a pipeline may be longer than Python's stack is deep.
         earlier = ended.pop()
         for later in dependencies.resolve(tx, earlier):
-            if earlier.state == "succeeded":
+            has_succeeded = earlier.state == "succeeded"
+            failure = resuming.settle(tx, later) if has_succeeded else dependencies.failure(earlier)
+            if failure:
+                _move(tx, later, "failed", *failure, True)
+                ended.append(later)
+            else:
                 restart_wait(tx, later)
                 tx.wake(bus.SCHEDULER)
-            else:
-                _move(tx, later, "failed", *dependencies.failure(earlier), True)
-                ended.append(later)
 
 
 def _move(tx: Tx, job: Job, to: JobState, code: str, message: Message, is_reason: bool) -> None:

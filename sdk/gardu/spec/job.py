@@ -280,7 +280,8 @@ class JobSpec(CommonSpec):
         None, description="Stop once all its GPUs, or a notebook's kernels, are idle for so long."
     )
     resume_from: Name | None = Field(
-        None, description="An ended job whose checkpoints it starts from."
+        None,
+        description="A job whose checkpoints it starts from. It must have ended, or be in `after`.",
     )
     after: Annotated[list[Name], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Ids of jobs or sweeps that must succeed first."

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gardu_server.core.errors import Invalid
 from tests.support.world import Node
 
 
@@ -93,3 +94,54 @@ def test_a_machine_that_boots_without_the_mount_never_starts_the_job(cloud):
     cloud.run_for(1)
     second = customer.job(job_id).attempts[1]
     assert (second.started_at, "lacks the shared folder" in second.reason.message) == (None, True)
+
+
+def test_a_job_that_waited_for_the_one_it_resumes_goes_to_its_region_and_mount(world):
+    first, customer = Node(world, "a", 1, region="batam", mount_id="lustre"), world.customer()
+    world.nodes.append(first)
+    earlier = customer.start()
+    with pytest.raises(Invalid, match="name it in `after` too"):
+        customer.submit(resume_from=earlier)
+    world.nodes += [
+        Node(world, "0", 1, region="jakarta", mount_id="lustre"),
+        Node(world, "1", 1, region="batam", mount_id="nfs"),
+    ]
+    later = customer.start(resume_from=earlier, after=earlier)
+    assert (customer.reason(later), customer.job(later).region) == ("dependency", None)
+    first.checkpoint(earlier)
+    world.finish(earlier)
+    assert (nodes_of(customer, later), customer.job(later).region) == ([["a"]], "batam")
+    assert first.process_of(later).assignment.resume_from == earlier
+
+
+@pytest.mark.parametrize(
+    ("has_shared_dir", "spec", "cause"),
+    [
+        (False, {}, "saved no checkpoints"),
+        (True, {"region": "jakarta"}, "are in batam and never leave it; the job is in jakarta"),
+        (True, {"gpus_per_node": 2}, "no nodes there can hold 1 × 2 cpu"),
+    ],
+)
+def test_it_fails_for_nothing_if_it_cannot_resume_after_all(world, has_shared_dir, spec, cause):
+    world.nodes.append(Node(world, "a", 1, region="batam", has_shared_dir=has_shared_dir))
+    customer = world.customer()
+    earlier = customer.start()
+    world.nodes.append(Node(world, "b", 2, region="jakarta"))
+    later = customer.start(resume_from=earlier, after=earlier, **spec)
+    last = customer.start(after=later)
+    if has_shared_dir:
+        world.nodes[0].checkpoint(earlier)
+    world.finish(earlier)
+    job = customer.job(later)
+    assert (job.state, job.reason.code, job.attempts) == ("failed", "no_checkpoint", [])
+    assert cause in job.reason.message
+    assert customer.reason(last) == "dependency_failed"
+
+
+def test_a_region_that_is_known_already_is_checked_at_submission(world):
+    world.nodes += [Node(world, "a", 1, region="batam"), Node(world, "b", 1, region="jakarta")]
+    customer = world.customer()
+    earlier = customer.start(region="batam")
+    with pytest.raises(Invalid, match="are in batam"):
+        customer.submit(resume_from=earlier, after=earlier, region="jakarta")
+    assert customer.job(customer.submit(resume_from=earlier, after=earlier)).region == "batam"

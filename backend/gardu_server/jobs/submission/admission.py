@@ -12,10 +12,10 @@ from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid,
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org
-from gardu_server.jobs import dependencies, states, workloads
+from gardu_server.jobs import dependencies, resuming, states, workloads
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.scheduling import calendar, queue
-from gardu_server.jobs.submission.quotes import Quote, quote, region_of_checkpoints
+from gardu_server.jobs.submission.quotes import Quote, quote
 from gardu_server.storage import code
 from gardu_server.storage.volumes import billing as storage_billing
 from gardu_server.storage.volumes import service as volumes
@@ -58,7 +58,7 @@ def admit(
     # Only now can nobody delete them before the job is written.
     _check_code(tx, org_id, spec)
     if spec.resume_from:
-        region_of_checkpoints(tx, org_id, spec)
+        resuming.region_for(tx, org_id, spec)
     after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
     _check_quota(tx, org_id, offer, limits)
     _check_money(tx, org_id, str(caller.member_id), offer)
@@ -105,8 +105,10 @@ def enqueue(tx: Tx, caller: Caller, offer: Quote, after: Sequence[Job], **column
     failed = [earlier for earlier in after if earlier.state in ("failed", "cancelled")]
     if failed:
         states.move(tx, job, "failed", *dependencies.failure(failed[0]), is_reason=True)
-    else:
+    elif any(earlier.state != "succeeded" for earlier in after):
         dependencies.add(tx, job, after)
+    elif after and (failure := resuming.settle(tx, job)):  # One may have ended since the quote.
+        states.move(tx, job, "failed", *failure, is_reason=True)
     return job
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import select
-
 from gardu.messages import Message
 from gardu.models import Estimate
 from gardu.protocol.agent import SLICE_MARK
@@ -15,12 +13,8 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
 from gardu_server.fleet.topology import Shape
 from gardu_server.identity import accounts, secrets
-from gardu_server.identity.permissions import scoped
-from gardu_server.jobs import workloads
-from gardu_server.jobs.models import Attempt, Job
+from gardu_server.jobs import resuming, workloads
 from gardu_server.jobs.scheduling import calendar
-from gardu_server.storage import mounted_checkpoints
-from gardu_server.storage.volumes import checkpoints
 from gardu_server.storage.volumes import service as volumes
 
 
@@ -37,7 +31,7 @@ class Quote:
 def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
     """At today's price, unless one has been agreed."""
     if spec.resume_from:
-        spec = spec.model_copy(update={"region": region_of_checkpoints(tx, org_id, spec)})
+        spec = spec.model_copy(update={"region": resuming.region_for(tx, org_id, spec)})
     needs = volumes.needs_of(tx, org_id, spec, workloads.of(spec).input_places())
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
@@ -66,29 +60,8 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
     list_price_idr = max(price_idr, rate.list_price_idr)
-    mount_id = _mount_to_resume_on(tx, spec.resume_from, shape)
+    mount_id = resuming.mount_for(tx, spec.resume_from, shape)
     return Quote(spec, terms, estimate, needs.ids, list_price_idr, mount_id)
-
-
-def region_of_checkpoints(tx: Tx, org_id: str, spec: JobSpec) -> str:
-    earlier = tx.scalar(scoped(Job, org_id).filter_by(id=spec.resume_from))
-    if earlier is None:
-        raise Invalid("resume_from", Message("jobs.resume_unknown", job_id=spec.resume_from))
-    if earlier.finished_at is None:
-        raise Invalid("resume_from", Message("jobs.resume_not_ended", job_id=earlier.id))
-    if mounted_checkpoints.are_deleted(tx, earlier.id):
-        raise Invalid("resume_from", Message("storage.checkpoints_deleted", job_id=earlier.id))
-    ran = select(Attempt).filter_by(job_id=earlier.id).where(Attempt.started_at.is_not(None))
-    last = tx.scalars(ran.order_by(Attempt.number.desc())).unique().first()
-    region = checkpoints.region_of(tx, earlier.id)
-    if last and not last.stores_checkpoints:
-        region = inventory.region_of(tx, last.nodes[0].node_id)
-    if region is None:
-        raise Invalid("resume_from", Message("jobs.resume_no_checkpoints", job_id=earlier.id))
-    if spec.region not in (None, region):
-        problem = Message("jobs.resume_wrong_region", region=region, job_region=spec.region)
-        raise Invalid("resume_from", problem, code="wrong_region")
-    return region
 
 
 def _shape(tx: Tx, org_id: str, gpu_type: str | None, spec: JobSpec) -> Shape:
@@ -170,11 +143,3 @@ def _terms(spec: JobSpec, price_idr: int) -> rules.Terms:
         problem = Message("jobs.max_cost_too_low", least_idr=least_idr, seconds=grace_seconds)
         raise Invalid("max_cost_idr", problem)
     return terms
-
-
-def _mount_to_resume_on(tx: Tx, resume_from: str | None, shape: Shape) -> str | None:
-    """None also if too few nodes are known to have it: two pools may mount the same folder."""
-    mount_id = tx.get_one(Job, resume_from).mount_id if resume_from else None
-    if mount_id is None or not feasibility.could_hold(tx, shape._replace(mount_id=mount_id)):
-        return None
-    return mount_id
