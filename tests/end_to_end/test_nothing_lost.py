@@ -115,6 +115,7 @@ def test_erasure_reaches_the_mount_and_the_nodes(limited, tmp_path):
         command = "touch $GARDU_CHECKPOINT_DIR/step-1; truncate -s 5M $GARDU_OUTPUT_DIR/big"
         job, _ = run(client, command, volumes=["data:ro"])
         patterns = [f"shared/checkpoints/{job.id}", f"nodes/*/**/files/{client.org_id}"]
+        patterns += [f"shared/caches/folders/{client.org_id}"]
         patterns += [f"nodes/*/**/undelivered/*/{job.attempts[0].id}"]
         left[client.org_id] = [next(limited.data_dir.glob(pattern)) for pattern in patterns]
     done = gardu("admin", "erase-org", erased.org_id, "--yes", "--data-dir", limited.data_dir)

@@ -60,7 +60,8 @@ def agent(
     cache_dir: Annotated[
         Path | None,
         typer.Option(
-            help="For volumes and models, on a local disk. By default, in the data folder."
+            help="For volumes, models and compiled code, on a local disk. By default, in the "
+            "data folder."
         ),
     ] = None,
     cache_gb: Annotated[

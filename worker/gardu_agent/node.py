@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import socket
 import time
 from contextlib import suppress
@@ -36,6 +37,7 @@ from gardu_agent.storage.workspace import make_passable
 
 _VERSION = version("gardu")
 _READS_OF_AN_ID = 100
+_CACHES_MOUNT_FRACTION = 0.25  # The rest of a shared mount is for what cannot be fetched again.
 
 
 @dataclass
@@ -59,8 +61,18 @@ class Node:
         self._driver = vendor.driver_version() if vendor else ""
         self._most_cpus = resources.of_this_process().cpus
         self._mount_id = _id_of_mount(self.shared_dir) if self.shared_dir else None
+        self.warm_cache = self._warm_cache()
         own = Path("undelivered", self.name)  # Agents may share a cache.
         self.undelivered = UndeliveredFiles(self.server, self.data_dir / own, self.cache.root / own)
+
+    def _warm_cache(self) -> Cache:
+        """For what jobs download and compile. On a shared mount, the next job may be anywhere."""
+        if self.shared_dir is None or self.runtime.is_single_use:  # A pod sees only parts of it.
+            return self.cache
+        root = self.shared_dir / "caches"
+        make_passable(root)
+        share_bytes = round(shutil.disk_usage(root).total * _CACHES_MOUNT_FRACTION)
+        return Cache(root, min(self.cache.limit_bytes, share_bytes))
 
     def has(self, protection: Protection) -> bool:
         """Whether the agent itself gives it to a job. In a pod, Kubernetes does."""

@@ -26,6 +26,8 @@ MOST_CACHED_VOLUMES = 256
 CHECKPOINTS, RESUMED = "checkpoints", "resumed"
 LAST_ROUND = 10**9
 OPTIONS_VARIABLE = "GARDU_RECIPE"
+# Where a recipe's preparation may keep tokenised data, and how much of it.
+TOKEN_CACHE_VARIABLE, TOKEN_CACHE_BYTES_VARIABLE = "GARDU_TOKEN_CACHE", "GARDU_TOKEN_CACHE_BYTES"
 SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a notebook, listens.
 OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.

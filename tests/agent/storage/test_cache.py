@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -11,6 +12,7 @@ from gardu.client.transport import Transport
 from gardu_agent.errors import AttemptError
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.cache import Cache
+from gardu_agent.storage.folder_cache import CachedFolder
 from gardu_agent.storage.folder_sync import FolderSync
 
 NEVER = threading.Event()
@@ -96,14 +98,29 @@ def test_what_is_in_use_stays_and_the_bound_holds(machine):
 
 def test_models_share_the_bound(machine):
     customer = machine.customer(a={"f": b"a" * 100})
-    view = machine.cache.new_view("job", machine.folder)
-    folder = machine.cache.model_folder(customer.org_id, "some/model", view, None)
-    (folder / "weights").write_bytes(b"w" * 300)
-    machine.cache.record_model_size(folder)
+    lease = machine.cache.folders.lease(customer.org_id, "model", "job")
+    folder = CachedFolder.of_lease(lease)
+    folder.record_size(300)
     with pytest.raises(AttemptError, match="in use"):
         machine.use(customer, "a")
-    file_tree.remove(view)
-    assert (machine.use(customer, "a"), folder.exists()) == (100, False)
+    lease.unlink()
+    assert (machine.use(customer, "a"), folder.root.exists()) == (100, False)
+
+
+def test_folders_and_files_are_evicted_in_one_order(machine):
+    customer = machine.customer(**{name: {"f": name.encode() * 100} for name in "abcd"})
+    machine.use(customer, "a")
+    lease = machine.cache.folders.lease(customer.org_id, "downloads", "job")
+    folder = CachedFolder.of_lease(lease)
+    folder.record_size(100)
+    lease.unlink()
+    os.utime(folder.leases, ns=(0, time.time_ns()))  # The kernel's own stamps are coarse.
+    assert ([machine.use(customer, name) for name in "bc"], folder.root.exists()) == (
+        [100] * 2,
+        True,
+    )
+    assert (machine.use(customer, "d"), folder.root.exists()) == (100, False)
+    assert [machine.use(customer, name) for name in "bcd"] == [0, 0, 0]
 
 
 def test_tenants_never_share_a_file(machine):

@@ -17,6 +17,7 @@ from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.attempts.progress import ProgressFile
 from gardu_agent.attempts.software import packages
 from gardu_agent.attempts.stopping import Stopper
+from gardu_agent.caches import keeping
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import Abandoned, AttemptError, agent_failure
 from gardu_agent.limits import scratch
@@ -91,6 +92,9 @@ class Attempt:
         await self._context.network.close()
         self._release()
         await self._deliver()
+        keeping_caches = await keeping.start_keeping(self._context)
+        self._enter(Phase.DONE)
+        await keeping_caches
         await self._wait_until(lambda: self.is_replaced)
         await asyncio.to_thread(self.workspace.remove)
 
@@ -221,7 +225,6 @@ class Attempt:
         if self._has_checkpoints:
             measure = checkpoints.size_on_mount_bytes
             self._checkpoints_bytes = await asyncio.to_thread(measure, self._context)
-        self._enter(Phase.DONE)
 
     def update(self, assignment: Assignment) -> None:
         self._context.assignment = assignment

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
+from gardu_agent.caches import lending
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
 from gardu_agent.hardware import infiniband, nccl
@@ -22,6 +23,7 @@ def start(
     secrets = {**job.secrets, **program.secrets}
     defaults, fixed = _set_by_gardu(context, spec, master_port)
     inherited = runtime.inherited(spec)
+    defaults |= lending.variables(context, {*inherited, *job.env, *secrets})
     of_gardu = {"PATH": inherited.get("PATH", os.defpath)} | defaults | fixed
     known = {name: value for name, value in of_gardu.items() if name not in secrets}
     env = variables.expand_env(job.env, known, inherited)

@@ -9,6 +9,7 @@ from gardu.protocol.agent import Protection
 from gardu_agent.attempts import staging
 from gardu_agent.attempts.software import torch_check
 from gardu_agent.attempts.software.packages import Packages
+from gardu_agent.caches import lending
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import NodeError
@@ -41,6 +42,7 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
         await packages.provide()
     await torch_check.require_usable(context)
     context.variables |= rdma.partition_variables(job.rdma_pkey)
+    await asyncio.to_thread(lending.lend_defaults, context, with_downloads=workload.downloads)
     program = await workload.prepare()
     if job.code_id:  # Last, since a script that the workload has repaired is no output.
         await asyncio.to_thread(outputs.snapshot_job_folder, workspace)

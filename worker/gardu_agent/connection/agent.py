@@ -21,7 +21,7 @@ from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.connection.reporter import Reporter
 from gardu_agent.context import AttemptContext
-from gardu_agent.health import housekeeping, pressure
+from gardu_agent.health import cached_folders, housekeeping, pressure
 from gardu_agent.health.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.storage.erasure import Eraser
@@ -47,6 +47,7 @@ class Agent:
         self._unidentified: list[Workspace] = []
         checkpoints = [root / "checkpoints" for root in (node.shared_dir, node.data_dir) if root]
         by_org = [node.cache.root / "files", node.packages.root]
+        by_org += {node.cache.folders.root, node.warm_cache.folders.root}
         self._eraser = Eraser(node.server, by_org + checkpoints)
         self._checkpoint_tasks = CheckpointTaskRunner(node.server, node.shared_dir)
         self._changed = asyncio.Event()
@@ -68,6 +69,8 @@ class Agent:
         node, attempts = self._node, self._attempts
         watches = [pressure.watch(node, attempts), monitor.watch(), monitor.hangs.watch()]
         watches.append(housekeeping.keep_room(node, attempts))
+        watches.append(cached_folders.keep_leases(node, attempts))
+        watches.append(cached_folders.watch_growth(node, attempts))
         if node.scratch:
             watches.append(housekeeping.keep_spare_disks(node.scratch))
         try:

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from gardu.messages import Message
-from gardu.protocol.agent import Failure, Phase
+from gardu.protocol.agent import Phase
 from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.attempts.failures import diagnosis
+from gardu_agent.caches import keeping
 from gardu_agent.limits import scratch
 from gardu_agent.node import Node
 from gardu_agent.storage import file_tree
@@ -35,15 +35,13 @@ async def watch(node: Node, attempts: Mapping[str, Attempt]) -> None:
         ended = [attempt for attempt in attempts.values() if attempt.phase >= Phase.EXITED]
         for attempt in active:
             with suppress(OSError):
-                await _check_limits(node, attempt)
+                _check_limit(attempt)
         if active:
             with suppress(OSError):
                 _mark_memory_hog(active)
                 await _check_disk(node, node.data_dir, active, ended)
                 if node.cache.root.stat().st_dev != node.data_dir.stat().st_dev:
-                    users = [
-                        attempt for attempt in active if attempt.workspace.view_link.is_symlink()
-                    ]
+                    users = [attempt for attempt in active if _writes_to_cache(node, attempt)]
                     await _check_disk(node, node.cache.root, users, ended)
 
 
@@ -58,16 +56,16 @@ def is_crowded_by_deliveries(node: Node, attempts: Collection[Attempt]) -> bool:
     return shutil.disk_usage(node.data_dir).free < node.scratch.total_bytes - active_bytes
 
 
-async def _check_limits(node: Node, attempt: Attempt) -> None:
-    disk, model = attempt.workspace.disk, attempt.workspace.model_link
+def _check_limit(attempt: Attempt) -> None:
+    disk = attempt.workspace.disk
     if attempt.phase == Phase.RUNNING and disk.exists() and disk.is_full():
         attempt.stop(0, scratch.limit_reached(disk))
-    elif attempt.phase == Phase.PREPARING and disk.exists() and model.is_symlink():
-        # A model is downloaded straight to the cache.
-        limit_bytes = max(node.cache.limit_bytes, disk.limit_bytes)
-        if await asyncio.to_thread(file_tree.size_bytes, model.readlink()) > limit_bytes:
-            message = Message("agent.model_over_limit", limit=limit_bytes)
-            attempt.stop(0, Failure(code="disk_full", message=message, retriable=False))
+
+
+def _writes_to_cache(node: Node, attempt: Attempt) -> bool:
+    folders = keeping.written_directly(attempt.workspace)
+    has_folder = any(keeping.cache_of(node, folder) is node.cache for folder in folders)
+    return has_folder or attempt.workspace.view_link.is_symlink()
 
 
 def _mark_memory_hog(attempts: list[Attempt]) -> None:
@@ -120,11 +118,12 @@ def _written_bytes(node: Node, attempt: Attempt, device: int) -> int:
     folders = [node.shared_checkpoints(job.job_id)]
     if not workspace.disk.exists():
         folders += workspace.own_folders()
-    if attempt.phase == Phase.PREPARING and workspace.model_link.is_symlink():
-        folders.append(workspace.model_link.readlink())
     total = sum(
         file_tree.size_bytes(f) for f in folders if f.exists() and f.stat().st_dev == device
     )
+    for cached in keeping.written_directly(workspace):
+        if cached.files.stat().st_dev == device:
+            total += file_tree.size_bytes(cached.files, workspace.cache_leases.stat().st_mtime_ns)
     if workspace.view_link.is_symlink() and workspace.view.stat().st_dev == device:
         # What was staged for it is old, and the cache's to keep within bounds.
         total += file_tree.size_bytes(

@@ -24,7 +24,8 @@ from gardu.models import VolumeFile
 from gardu.protocol.agent import MOST_CACHED_VOLUMES
 from gardu_agent.errors import Abandoned, AttemptError
 from gardu_agent.storage import file_tree
-from gardu_agent.storage.workspace import make_own, make_passable
+from gardu_agent.storage.folder_cache import FolderCache, evict_folders
+from gardu_agent.storage.workspace import make_passable
 
 _FILES_AT_ONCE = 64
 _User = tuple[int, int] | None
@@ -43,6 +44,7 @@ class _Wanted(NamedTuple):
 class Cache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self.root, self.limit_bytes = root, limit_bytes
+        self.folders = FolderCache(root / "folders")  # They share the bound.
         self._only_read: set[Path] = set()  # Those that were last given to a job that cannot write.
         self._views: dict[Path, int] = {}  # Each with its lock.
         self._entries_by_volume: dict[str, set[Path]] = {}  # Those that are here whole.
@@ -101,24 +103,8 @@ class Cache:
             self._entries_by_volume[volume_id] = set(sizes)
         return sum(sizes[entry] for entry in absent)
 
-    def model_folder(self, org_id: str, model: str, view: Path, user: _User) -> Path:
-        """The folder for a model's download. An entry beside it stands for it, with its size."""
-        entry = self.root / "files" / org_id / hashlib.sha256(f"model {model}".encode()).hexdigest()
-        make_passable(entry.parent)
-        with self._locked():
-            entry.touch(0o600)
-            os.link(entry, view / "model")
-            make_own(_folder_of(entry), user)
-        return _folder_of(entry)
-
-    def record_model_size(self, folder: Path) -> None:
-        size_bytes = file_tree.size_bytes(folder)
-        os.truncate(folder.with_suffix(""), size_bytes)
-        with self._locked(), suppress(AttemptError):  # Too large or not, it is here now.
-            self._make_room(size_bytes)
-
     def size_bytes(self) -> int:
-        return sum(status.st_size for _, status in self._entries())
+        return sum(status.st_size for _, status in self._entries()) + self.folders.size_bytes()
 
     def free_up(self, wanted_bytes: int) -> None:
         """For a disk that is short: remove that much of what no job is using, if there is any."""
@@ -166,7 +152,9 @@ class Cache:
             file_tree.remove(view)
         found = self._entries()
         excess_bytes = sum(status.st_size for _, status in found) - self.limit_bytes
-        if excess_bytes > sum(status.st_size for _, status in found if status.st_nlink == 1):
+        excess_bytes += self.folders.size_bytes()
+        unused_bytes = sum(status.st_size for _, status in found if status.st_nlink == 1)
+        if excess_bytes > unused_bytes + sum(f.size_bytes() for f in self.folders.unused()):
             sizes = {"size": own_bytes, "limit": self.limit_bytes}
             if own_bytes > self.limit_bytes:
                 raise AttemptError("volume_too_large", Message("agent.cache_too_small", **sizes))
@@ -179,15 +167,17 @@ class Cache:
 
     def _evict(self, found: list[tuple[Path, os.stat_result]], excess_bytes: int) -> None:
         unused = [(path, status) for path, status in found if status.st_nlink == 1]
-        gone = set()
+        gone, folders = set(), self.folders.unused()
         for path, status in sorted(unused, key=_eviction_order):
+            excess_bytes = evict_folders(folders, excess_bytes, status.st_atime_ns)
             if excess_bytes <= 0:
                 break
-            file_tree.remove(_folder_of(path))
+            file_tree.remove(path.with_suffix(".model"))  # Where 0.1.0 kept a recipe's model.
             path.unlink()
             self._only_read.discard(path.with_suffix(""))
             gone.add(path)
             excess_bytes -= status.st_size
+        evict_folders(folders, excess_bytes)
         kept = self._entries_by_volume.items()
         self._entries_by_volume = {id_: its for id_, its in kept if its.isdisjoint(gone)}
 
@@ -200,10 +190,6 @@ class Cache:
 
 def _name_of(file: VolumeFile) -> str:
     return hashlib.sha256(f"{file.is_executable}{file.chunks}".encode()).hexdigest()
-
-
-def _folder_of(entry: Path) -> Path:
-    return entry.with_suffix(".model")
 
 
 def _stamp_ns(entry: Path) -> int:

@@ -66,6 +66,10 @@ class ScratchDisk:
         self.mount()
         return self.overlay(name)
 
+    def changes_of(self, name: str) -> Path:
+        """Where that overlay has what was written to it."""
+        return self.folder / "layers" / name / "upper"
+
     def overlay(self, name: str) -> Path:
         return self._layers / name / "merged"
 

@@ -39,7 +39,7 @@ class Workspace:
         self.setup = self.control / "chore"
         self.packages_link = self.control / "packages"  # To their record in the cache.
         self.view_link = self.control / "view"  # To its folder in the cache.
-        self.model_link = self.control / "model"  # To its model's folder in the cache.
+        self.cache_leases = self.control / "caches"  # A link to its lease of each cached folder.
         self._tmp_link = self.control / "tmp"
 
     @property
@@ -100,6 +100,9 @@ class Workspace:
             self.disk.release()
         with suppress(OSError):
             package_cache.lease_of(self.packages_link.readlink(), self.root.name).unlink()
+        for kind in file_tree.names_in(self.cache_leases):
+            with suppress(OSError):
+                (self.cache_leases / kind).readlink().unlink()
         for link in filter(Path.is_symlink, (self._tmp_link, self.view_link)):
             file_tree.remove(link.readlink())
         file_tree.remove(self.root)

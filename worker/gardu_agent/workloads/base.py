@@ -23,6 +23,7 @@ class Workload:
     is_service = False  # Nothing but its agent should reach its ports.
     survives_limits = False  # Or it is stopped when a limit costs it one of its processes.
     saves_checkpoints = True
+    downloads = True  # While it runs, so it gets its organisation's downloads.
     brings_engine = False  # The server has added an inference engine to its requirements.
 
     def __init__(self, context: AttemptContext) -> None:

@@ -13,6 +13,7 @@ from gardu.messages import Message, message_of, verbatim
 from gardu.protocol import agent as protocol
 from gardu.protocol.message_field import AnyMessage
 from gardu.spec.recipes import result_size
+from gardu_agent.caches import keeping, lending
 from gardu_agent.context import AttemptContext, operator_variables
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.storage import transfers
@@ -25,6 +26,8 @@ _MOST_REFUSAL_BYTES = 8192
 
 
 class Recipe(Workload):
+    downloads = False
+
     @classmethod
     def of(cls, context: AttemptContext) -> Workload | None:
         return cls(context) if context.assignment.recipe else None
@@ -34,25 +37,37 @@ class Recipe(Workload):
             await asyncio.to_thread(self._download_outputs)
 
     async def prepare(self) -> Program:
-        context, job, cache = self._context, self._context.assignment, self._context.node.cache
+        context, job = self._context, self._context.assignment
         context.variables[protocol.OPTIONS_VARIABLE] = job.recipe or ""
-        folder = None
-        if job.hub_model:
-            view, user = await asyncio.to_thread(context.cache_view), context.node.runtime.job_user
-            model = job.org_id, job.hub_model
-            folder = await asyncio.to_thread(cache.model_folder, *model, view, user)
-            context.workspace.model_link.symlink_to(folder)
-            context.add_mount(folder, "model", "GARDU_MODEL_CACHE_DIR")
-        try:
-            if job.prepare_command:
-                await self._run_preparation(job.prepare_command)
-        finally:
-            if folder:
-                await asyncio.to_thread(cache.record_model_size, folder)
-        if folder and context.workspace.disk.exists():  # What it writes from now on is its own.
-            overlay = await asyncio.to_thread(context.workspace.disk.add_overlay, "model", folder)
-            context.add_mount(overlay, "model", "GARDU_MODEL_CACHE_DIR")
+        if job.prepare_command:
+            await asyncio.to_thread(self._lend_folders)
+            await self._run_preparation(job.prepare_command)
+            await asyncio.to_thread(self._take_folders_back)
         return Program(job.command)
+
+    def _lend_folders(self) -> None:
+        """The preparation writes straight to them, since a model may be larger than its disk."""
+        context, job, node = self._context, self._context.assignment, self._context.node
+        if job.hub_model:  # On the node's own disk, since it is loaded on the meter.
+            lending.lend(context, node.cache, lending.MODEL, job.hub_model)
+            folder = context.mounts[lending.mount_name(lending.MODEL)].target
+            context.variables["GARDU_MODEL_CACHE_DIR"] = str(folder)
+        if node.warm_cache.limit_bytes and not job.service:
+            try:
+                lending.lend(context, node.warm_cache, lending.TOKENS)
+            except OSError as error:
+                lending.give_back(context, lending.TOKENS)
+                context.note(f"The tokens are not cached: {error.strerror}.")
+
+    def _take_folders_back(self) -> None:
+        context = self._context
+        leases = keeping.leases_of(context.workspace)
+        for kind in leases.keys() & {lending.MODEL, lending.TOKENS}:
+            with suppress(OSError):  # The next job to use the folder measures it again.
+                keeping.settle(context.node, leases[kind])
+        lending.give_back(context, lending.TOKENS)
+        if context.assignment.hub_model:
+            lending.confine(context, lending.MODEL)
 
     def _download_outputs(self) -> None:
         """Those of other jobs, such as the model that one has trained."""
@@ -92,6 +107,9 @@ class Recipe(Workload):
         given = variables.expand_env(given, known, {}) | job.secrets
         if not context.node.runtime.hides_gpus:  # So nothing of the customer's may run yet.
             given = {name: value for name, value in given.items() if name == "HF_TOKEN"}
+        if tokens := context.mounts.get(lending.mount_name(lending.TOKENS)):
+            given[protocol.TOKEN_CACHE_VARIABLE] = str(tokens.target)
+            given[protocol.TOKEN_CACHE_BYTES_VARIABLE] = str(context.node.warm_cache.limit_bytes)
         return {
             **operator_variables("HF_ENDPOINT$|HF_HUB_"),
             "OMP_NUM_THREADS": "1",

@@ -33,6 +33,7 @@ class Replica(Workload):
         self._service = service
         self._engine = Recipe.of(context) or Command(context)
         self.brings_engine = isinstance(self._engine, Recipe)
+        self.downloads = self._engine.downloads
         self._relay: Relay | None = None
         self._draining: asyncio.Task[None] | None = None
 

@@ -18,10 +18,16 @@ from gardu.train._recipes.prepared import GangPlan, counted, path_of, prepared_p
 from gardu.train._recipes.pretrained import Pretrained, data_path
 from gardu.train._recipes.row_shapes import Columns
 from gardu.train._recipes.rows import bad_row, locating_problems, read_rows
+from gardu.train._recipes.token_cache import Facts, Inputs, tokenise_once
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT_ROWS = 0.05, 500
 _USUAL_SEQ_LEN = 2048
 _ROWS_AT_ONCE = 256
+# All that `_Reader` reads of the recipe. One that is missing here would get stale tokens.
+_OPTIONS_OF_TOKENS = {
+    *("name", "max_seq_len", "skip_long_rows", "chat_template"),
+    *("prompt_field", "completion_field", "text_field"),
+}
 
 
 class FinetunePlan(GangPlan):
@@ -36,26 +42,25 @@ def check_and_fetch(recipe: Finetune) -> None:
     data = data_path(recipe)
     eval_data = path_of(recipe.eval_data, "eval_data") if recipe.eval_data else None
     pretrained = Pretrained(recipe, is_causal=True)
-    reader = _Reader(recipe, pretrained)
-    data_rows = write_examples(reader.read(data))
-    own_rows = write_examples(reader.read(eval_data)) if eval_data else 0
+    tokens = _Reader(recipe, pretrained).tokenise(data, eval_data)
+    data_rows, own_rows = tokens["data_rows"], tokens["eval_rows"]
     rows_to_hold_out = 0 if eval_data else _rows_to_hold_out(recipe, data_rows)
     training_rows = data_rows - rows_to_hold_out
     steps = recipe.steps or math.ceil((recipe.epochs or 1) * training_rows / recipe.global_batch)
     fixed = _fixed(recipe, pretrained)
-    lineage.require_continuable(recipe.name, fixed, steps, reader.digest.hexdigest())
-    _require_room(with_adapter(pretrained.checked_model(), recipe), pretrained.tokenizer, recipe)
+    lineage.require_continuable(recipe.name, fixed, steps, tokens["fingerprint"])
+    _require_room(with_adapter(pretrained.checked_model(), recipe), recipe)
     remark(
         f"Training on {counted(training_rows, 'row')} for {counted(steps, 'step')}, "
         f"with {own_rows + rows_to_hold_out} held out."
     )
     FinetunePlan(
         model_folder=pretrained.folder,
-        fingerprint=reader.digest.hexdigest(),
+        fingerprint=tokens["fingerprint"],
         data_rows=data_rows,
         rows_to_hold_out=rows_to_hold_out,
         steps=steps,
-        uses_chat_template=reader.uses_chat_template,
+        uses_chat_template=tokens["uses_chat_template"],
         fixed=fixed,
     ).save()
 
@@ -78,11 +83,10 @@ def _rows_to_hold_out(recipe: Finetune, data_rows: int) -> int:
     return recipe.eval_rows
 
 
-def _require_room(model: Any, tokenizer: Any, recipe: Finetune) -> None:
+def _require_room(model: Any, recipe: Finetune) -> None:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    tokenizer.save_pretrained(folder := prepared_path("tokenizer"))
-    tokenizer_bytes = sum(path.stat().st_size for path in folder.iterdir())
+    tokenizer_bytes = sum(path.stat().st_size for path in prepared_path("tokenizer").iterdir())
     result_bytes = sum(weight.nbytes for weight in trained) + tokenizer_bytes
     if recipe.merge:
         result_bytes += sum(weight.nbytes for weight in frozen) + tokenizer_bytes
@@ -125,14 +129,34 @@ class _Reader:
         self._columns = Columns(recipe.prompt_field, recipe.completion_field, recipe.text_field)
         self._tokenizer = pretrained.tokenizer
         tokenizing.give_chat_template(self._tokenizer)
-        self.digest = hashlib.sha256(pretrained.version().encode())
-        self.uses_chat_template = False
+        self._version = pretrained.version()
+        self._digest = hashlib.sha256(self._version.encode())
+        self._uses_chat_template = False
 
-    def read(self, path: Path) -> Iterator[Tokens]:
+    def tokenise(self, data: Path, eval_data: Path | None) -> Facts:
+        """Leaves the examples and the tokenizer among the prepared files."""
+
+        def write() -> Facts:
+            return {
+                "data_rows": write_examples(self._read(data)),
+                "eval_rows": write_examples(self._read(eval_data)) if eval_data else 0,
+                "fingerprint": self._digest.hexdigest(),
+                "uses_chat_template": self._uses_chat_template,
+            }
+
+        self._tokenizer.save_pretrained(tokenizer_dir := prepared_path("tokenizer"))
+        files = [data, eval_data] if eval_data else [data]
+        if not all(map(Path.is_file, files)):
+            return write()  # Which says what is wrong.
+        recipe = self._recipe.model_dump(mode="json", include=_OPTIONS_OF_TOKENS)
+        inputs = Inputs(files, tokenizer_dir, [recipe, self._version, self._seq_len])
+        return tokenise_once(inputs, ["tokens", "ends"], write)
+
+    def _read(self, path: Path) -> Iterator[Tokens]:
         kept = tokens = 0
         for row in filter(learnt_count, self._fitted(path)):
             kept, tokens = kept + 1, tokens + len(row)
-            self.digest.update(row.tobytes())
+            self._digest.update(row.tobytes())
             yield row
         if not kept:
             if self._recipe.skip_long_rows:
@@ -188,6 +212,6 @@ class _Reader:
             if len(made) > 1:
                 several.add(row.line, 0)
             for marked in made:
-                self.uses_chat_template |= marked.is_chat
+                self._uses_chat_template |= marked.is_chat
                 yield _Example(row.line, isinstance(example, str), marked)
         several.report("Split", "by answer, since the chat template leaves out earlier reasoning")

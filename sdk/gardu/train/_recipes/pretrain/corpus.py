@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 
 from gardu.errors import InputError
 from gardu.messages import Message
-from gardu.spec.recipes.pretrain import Pretrain
+from gardu.spec.recipes.pretrain import BYTES, Pretrain
 from gardu.train._recipes.prepared import path_of, prepared_path, remark, shown
-from gardu.train._recipes.pretrain.tokenizers import tokenizer_of
+from gardu.train._recipes.pretrain.tokenizers import Tokenizer, tokenizer_of
 from gardu.train._recipes.rows import Row, bad_row, column_name, read_rows
+from gardu.train._recipes.token_cache import Facts, Inputs, tokenise_once
 
 _SUFFIXES = (".txt", ".jsonl", ".ndjson", ".parquet", ".csv", ".tsv")
 # In a folder these are a part of the data too, unlike a README or a licence.
@@ -62,9 +64,25 @@ def tokenise(recipe: Pretrain, location: str) -> int:
             )
         )
     dtype = "uint16" if tokenizer.size <= 2**16 else "uint32"
+    tokenizer_dir = prepared_path("tokenizer")
+    tokenizer_dir.mkdir(exist_ok=True)
+    tokenizer.save(tokenizer_dir)
+    options = recipe.name, recipe.tokenizer == BYTES, recipe.text_field
+    write = partial(_write_tokens, files, recipe.text_field, tokenizer, dtype)
+    facts = tokenise_once(Inputs(files, tokenizer_dir, options), ["tokens"], write)
+    count: int = facts["count"]
+    needed = recipe.schedule.seq_len + 1
+    if count < needed:
+        raise InputError(Message("recipes.few_tokens", data=location, tokens=count, needed=needed))
+    corpus = Corpus(facts["sha256"], dtype, tokenizer.end_token)
+    prepared_path("corpus.json").write_text(json.dumps(asdict(corpus)))
+    return count
+
+
+def _write_tokens(files: list[Path], field: str, tokenizer: Tokenizer, dtype: str) -> Facts:
     digest, count = hashlib.sha256(), 0
     with prepared_path("tokens").open("wb") as file:
-        for batch in _batches(files, recipe.text_field):
+        for batch in _batches(files, field):
             tokens: list[int] = []
             for piece, own in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
                 tokens += own
@@ -73,14 +91,7 @@ def tokenise(recipe: Pretrain, location: str) -> int:
             file.write(packed)
             digest.update(packed)
             count += len(tokens)
-    needed = recipe.schedule.seq_len + 1
-    if count < needed:
-        raise InputError(Message("recipes.few_tokens", data=location, tokens=count, needed=needed))
-    corpus = Corpus(digest.hexdigest(), dtype, tokenizer.end_token)
-    corpus.tokenizer_dir.mkdir(exist_ok=True)
-    tokenizer.save(corpus.tokenizer_dir)
-    prepared_path("corpus.json").write_text(json.dumps(asdict(corpus)))
-    return count
+    return {"sha256": digest.hexdigest(), "count": count}
 
 
 def _files(path: Path, location: str) -> list[Path]:

@@ -55,7 +55,10 @@ class PretrainedTokenizer:
         self._tokenizer.save_pretrained(folder)
 
 
-def tokenizer_of(recipe: Pretrain) -> ByteTokenizer | PretrainedTokenizer:
+Tokenizer = ByteTokenizer | PretrainedTokenizer
+
+
+def tokenizer_of(recipe: Pretrain) -> Tokenizer:
     if recipe.tokenizer == BYTES:
         return ByteTokenizer()
     require_packages("transformers")
