@@ -151,7 +151,7 @@ def agent(
             "The process runtime does not isolate jobs: let only trusted users run them here."
         )
     if shared_dir is None:
-        log.info("Without --shared-dir, checkpoints are uploaded to the server's store.")
+        log.info("Without --shared-dir, each job gets its own copy of a volume, kept in step.")
     make_passable(cache_dir)
     cache_bytes = shutil.disk_usage(cache_dir).total // 2 if cache_gb is None else cache_gb * 10**9
     cache = Cache(cache_dir, round(cache_bytes))

@@ -32,6 +32,7 @@ from gardu_agent.limits.scratch import ScratchDisks
 from gardu_agent.runtimes.base import Runtime
 from gardu_agent.storage.cache import Cache
 from gardu_agent.storage.package_cache import PackageCache
+from gardu_agent.storage.shared_mount import SharedMount
 from gardu_agent.storage.undelivered import UndeliveredFiles
 from gardu_agent.storage.workspace import make_passable
 
@@ -62,6 +63,8 @@ class Node:
         self._most_cpus = resources.of_this_process().cpus
         self._mount_id = _id_of_mount(self.shared_dir) if self.shared_dir else None
         self.warm_cache = self._warm_cache()
+        user = self.runtime.job_user
+        self.mount = SharedMount(self.shared_dir, self.server, user) if self.shared_dir else None
         own = Path("undelivered", self.name)  # Agents may share a cache.
         self.undelivered = UndeliveredFiles(self.server, self.data_dir / own, self.cache.root / own)
 

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 import structlog
 
 from gardu.messages import Message, message_of
-from gardu.protocol.agent import CheckpointResult, OutboundPolicy
+from gardu.protocol.agent import MountResult, MountTask, OutboundPolicy
 from gardu_server.core import vault
 from gardu_server.core.leases import Lease
 from gardu_server.core.loop import suppress_and_log
@@ -22,7 +22,7 @@ from gardu_server.jobs.ending import repairs
 from gardu_server.jobs.reporting import pod_times
 from gardu_server.ops import org_data
 from gardu_server.ops.backup import recovery
-from gardu_server.storage import mounted_checkpoints
+from gardu_server.storage.volumes import mounts
 from gardu_worker import local_pool, providers
 from gardu_worker.providers.base import Eraser, PodProvider, Provider, ProviderError, StartFailed
 
@@ -96,7 +96,7 @@ def sweep(platform: Platform, name: str) -> None:
                 log.warning("ending a stray machine", pool=name, machine=machine.id)
                 _call(platform, name, methodcaller("destroy", machine), errors)
         _erase_files(platform, name, errors)
-        _delete_checkpoints(platform, name, errors)
+        _delete_folders(platform, name, errors)
         applied = _set_outbound(platform, name, errors)
         with platform.write() as tx:
             if errors:
@@ -133,20 +133,19 @@ def _erase(org_id: str, job_ids: list[str], host: str, provider: Provider) -> bo
     return isinstance(provider, Eraser) and provider.erase(org_id, job_ids, host)
 
 
-def _delete_checkpoints(platform: Platform, pool: str, errors: list[ProviderError]) -> None:
+def _delete_folders(platform: Platform, pool: str, errors: list[ProviderError]) -> None:
     """Those that their owners have deleted, from a mount on which no agent can do it."""
     mount_id = nodes.mount_of_pool(pool)
     with platform.read() as tx:
-        due = mounted_checkpoints.to_delete(tx, mount_id)
-    for job_id, org_id in due.items():
-        if _call(platform, pool, partial(_delete_from_mount, org_id, job_id), errors):
-            done = CheckpointResult(job_id=job_id, was_found=True, is_deleted=True)
+        due = mounts.tasks(tx, mount_id, to_delete=True)
+    for task in due:
+        if _call(platform, pool, partial(_delete_from_mount, task), errors):
             with platform.write() as tx:
-                mounted_checkpoints.record_results(tx, mount_id, [done])
+                mounts.record_result(tx, mount_id, MountResult(task=task, was_found=True))
 
 
-def _delete_from_mount(org_id: str, job_id: str, provider: Provider) -> bool:
-    return isinstance(provider, Eraser) and provider.delete_checkpoints(org_id, job_id)
+def _delete_from_mount(task: MountTask, provider: Provider) -> bool:
+    return isinstance(provider, Eraser) and provider.delete_folder(task.org_id, task.subject_id)
 
 
 def _may_manage(platform: Platform, pool: str) -> bool:

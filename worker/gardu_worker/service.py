@@ -21,8 +21,8 @@ from gardu_server.notifications import webhook_sender
 from gardu_server.ops import org_data
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
-from gardu_server.storage import blobs, mounted_checkpoints, unused_blobs
-from gardu_server.storage.volumes import service as volumes
+from gardu_server.storage import blobs, unused_blobs
+from gardu_server.storage.volumes import expiry
 from gardu_worker.celery_app import running_worker
 
 
@@ -48,8 +48,7 @@ def clean_up(platform: Platform) -> float | None:
         return None  # The original may share the store, and still need these files.
     cleanup.expire_checkpoints(platform)
     steps = (
-        mounted_checkpoints.count_measured,
-        volumes.delete_expired,
+        expiry.delete_expired,
         unused_blobs.delete_expired,
         cleanup.archive_logs,
         cleanup.delete_logs,

@@ -272,8 +272,8 @@ class Settings(BaseSettings):
     """The largest total size of one job's outputs."""
     max_output_files: _Size = 5_000_000
     """The most output files of one job."""
-    max_volume_files: _Size = 100_000
-    """The most files in one volume."""
+    max_volume_files: _Size = 2_000_000
+    """The most files in one volume. It can have as many folders."""
     max_checkpoint_bytes: _Size = 8 * 2**40
     """The largest total size of one job's uploaded checkpoints."""
 

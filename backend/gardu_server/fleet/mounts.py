@@ -1,9 +1,22 @@
-"""Which node looks after the checkpoints on a shared mount."""
+"""The nodes' shared mounts, and which node looks after each."""
 
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.models import Node, Pool
+
+
+def of_node(tx: Tx, node_id: str) -> str | None:
+    node = tx.get_one(Node, node_id)
+    return node.mount_id if node.has_shared_dir else None
+
+
+def only_one_by_region(tx: Tx) -> dict[str, str]:
+    """For each region whose connected nodes have one mount among them, that mount."""
+    query = select(Node.region, func.min(Node.mount_id)).group_by(Node.region)
+    query = query.where(Node.has_shared_dir, Node.connection_id.is_not(None))
+    query = query.where(Node.attempt_id.is_(None)).having(func.count(Node.mount_id.distinct()) == 1)
+    return {row[0]: row[1] for row in tx.rows(query)}
 
 
 def in_care_of(tx: Tx, node_id: str) -> str | None:

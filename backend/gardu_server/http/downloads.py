@@ -4,7 +4,8 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 from urllib.parse import quote
 
-from fastapi.responses import StreamingResponse
+from fastapi.responses import Response, StreamingResponse
+from pydantic import BaseModel
 
 _TYPE = "application/octet-stream"
 BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -35,3 +36,8 @@ def send(
     if name:
         headers["Content-Disposition"] = f"attachment; filename*=utf-8''{quote(name, safe='')}"
     return StreamingResponse(pieces, headers=headers, media_type=media_type)
+
+
+def send_model(model: BaseModel) -> Response:
+    """For a long answer that is built from the database, and so need not be checked again."""
+    return Response(model.model_dump_json(), media_type="application/json")

@@ -4,6 +4,7 @@ It is in the database until `cleanup` moves it to a store.
 """
 
 from collections.abc import Iterator
+from datetime import timedelta
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -65,6 +66,12 @@ def append(tx: Tx, attempt: Attempt, node: AttemptNode, piece: LogPiece) -> None
 
 def note(tx: Tx, job_id: str, text: str) -> None:
     _add(tx, _lock_head(tx, job_id), f"[gardu] {text}\n".encode())
+
+
+def is_archived(tx: Tx, job: Job) -> bool:
+    """Or about to be, or deleted. Nothing can be added then."""
+    delay = timedelta(seconds=tx.settings.log_archive_seconds)
+    return job.finished_at is not None and job.finished_at + delay <= tx.now
 
 
 def read(tx: Tx, job_id: str, offset: int) -> bytes:

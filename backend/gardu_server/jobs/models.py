@@ -169,7 +169,6 @@ class Attempt(Table):
     # Where its nodes share no mount, they upload their checkpoints in rounds.
     stores_checkpoints: Mapped[bool] = mapped_column(default=False)
     mount_id: Mapped[str | None]  # Or else the mount that they share.
-    checkpoints_bytes: Mapped[int | None]  # On that mount, as the last node to end found them.
     begun_round: Mapped[int] = mapped_column(default=0)
     settled_round: Mapped[int] = mapped_column(default=0)
     round_snapshot_ms: Mapped[int | None]

@@ -9,8 +9,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
 from gardu_server.fleet.topology import Shape
 from gardu_server.jobs.models import Attempt, Job, Reservation
-from gardu_server.storage import mounted_checkpoints
-from gardu_server.storage.volumes import checkpoints
+from gardu_server.storage.volumes import checkpoints, mounts
 
 
 def region_for(tx: Tx, org_id: str, spec: JobSpec) -> str | None:
@@ -60,7 +59,7 @@ def settle(tx: Tx, job: Job) -> tuple[str, Message] | None:
 
 
 def _region_of_checkpoints(tx: Tx, job_id: str) -> str:
-    if mounted_checkpoints.are_deleted(tx, job_id):
+    if mounts.are_deleted(tx, job_id):
         raise Invalid("resume_from", Message("storage.checkpoints_deleted", job_id=job_id))
     ran = select(Attempt).filter_by(job_id=job_id).where(Attempt.started_at.is_not(None))
     last = tx.scalars(ran.order_by(Attempt.number.desc())).unique().first()

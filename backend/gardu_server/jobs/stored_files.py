@@ -17,11 +17,11 @@ from gardu_server.identity.permissions import (
 )
 from gardu_server.jobs import service, volumes
 from gardu_server.jobs.models import JOB_CODE, JOB_RESUME_FROM, Attempt, Job
-from gardu_server.storage import code, mounted_checkpoints, outputs
-from gardu_server.storage.volumes import billing, checkpoints
+from gardu_server.storage import code, outputs
+from gardu_server.storage.volumes import billing, checkpoints, mounts
 
 _OUTPUTS_BYTES = outputs.size_bytes_of(Job.id)
-_CHECKPOINTS_BYTES = checkpoints.size_bytes_of(Job.id) + mounted_checkpoints.size_bytes_of(Job.id)
+_CHECKPOINTS_BYTES = checkpoints.size_bytes_of(Job.id)
 
 
 def list_jobs(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.JobStorage]:
@@ -56,7 +56,7 @@ def delete_code(tx: Tx, caller: Caller, code_id: str) -> answers.Code:
 
 def delete_outputs(tx: Tx, caller: Caller, job_id: str) -> answers.Deleted:
     job = _lock_finished(tx, caller, job_id)
-    size_bytes = outputs.delete_all(tx, job.org_id, job.id)
+    size_bytes = outputs.delete_all(tx, job.id)
     lock_org(tx, job.org_id)  # Only now, since the deleting may be slow.
     for reader in tx.scalars(_unfinished_that_mention(job)).all():
         folders = reader.workload.input_job_folders()
@@ -75,7 +75,8 @@ def delete_checkpoints(tx: Tx, caller: Caller, job_id: str) -> answers.Deleted:
     on_mount = select(Attempt.mount_id).filter_by(job_id=job.id, stores_checkpoints=False)
     on_mount = on_mount.where(Attempt.started_at.is_not(None)).order_by(Attempt.number.desc())
     if last := tx.execute(on_mount.limit(1)).first():
-        mounted_checkpoints.delete(tx, job.org_id, job.id, last.mount_id)
+        mounts.add(tx, job.org_id, job.id, last.mount_id)
+        mounts.delete(tx, job.id)
     audit.record(tx, caller.actor, "checkpoints.deleted", job.org_id, job.id, size_bytes=size_bytes)
     return answers.Deleted(size_bytes=size_bytes)
 

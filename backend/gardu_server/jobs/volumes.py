@@ -1,41 +1,82 @@
 """Where volumes and checkpoints depend on jobs: access, upload rounds and deletion."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, func, select
 
 from gardu import models as answers
 from gardu.messages import Message
-from gardu.protocol.agent import Round
-from gardu_server.core.errors import Conflict
+from gardu.protocol.agent import Attached, Conflicts, Round
+from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
+from gardu_server.fleet import inventory, mounts
 from gardu_server.identity.permissions import Caller, lock_org
-from gardu_server.jobs import attempts
-from gardu_server.jobs.models import Job, attached
-from gardu_server.storage.volumes import billing, checkpoints
+from gardu_server.jobs import attempts, logs, states
+from gardu_server.jobs.models import Job, JobEvent, attached
+from gardu_server.storage.volumes import access, billing, checkpoints
+from gardu_server.storage.volumes import mounts as mirrors
 from gardu_server.storage.volumes import service as storage
 from gardu_server.storage.volumes.access import Grant
+
+_CONFLICT, _MOST_CONFLICT_EVENTS = "volume_conflict", 100
 
 
 def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
     attempt, node = attempts.require_active(tx, node_id, attempt_id)
-    job, region = attempt.job, inventory.region_of(tx, node.node_id)
-    volumes, resume_from = attached(job.volume_ids, job.spec.volumes), job.spec.resume_from
-    stores = attempt.stores_checkpoints
-    return Grant(attempt_id, job.org_id, job.id, region, volumes, stores, resume_from)
+    job = attempt.job
+    return Grant(
+        org_id=job.org_id,
+        node_id=node_id,
+        region=inventory.region_of(tx, node.node_id),
+        mount_id=mounts.of_node(tx, node_id),
+        volumes=attached(job.volume_ids, job.spec.volumes),
+        job_id=job.id,
+        attempt_id=attempt_id,
+        attempt_number=attempt.number,
+        node_rank=node.node_rank,
+        outputs_region=job.spec.region or "",
+        stores_checkpoints=attempt.stores_checkpoints,
+        resume_from=job.spec.resume_from,
+    )
 
 
-def locked_grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
+def grant_on_mount(tx: Tx, node_id: str, subject_id: str) -> Grant:
+    """For the node that looks after a mount, which can read that folder anyway."""
+    mount_id = mounts.in_care_of(tx, node_id)
+    org_id = mount_id and mirrors.org_id_on(tx, mount_id, subject_id)
+    if not org_id:
+        raise NotFound(Message("storage.noun_attempt_volume"))
+    own = Grant(org_id, node_id, inventory.region_of(tx, node_id), mount_id, volumes=[])
+    if subject_id.startswith("job_"):
+        return own._replace(job_id=subject_id)
+    return own._replace(volumes=[Attached(id=subject_id, name="", is_writable=True)])
+
+
+def locked(tx: Tx, grant_of: Callable[[Tx], Grant]) -> Grant:
     """With the lock of the organisation's storage, which any change needs."""
-    billing.lock(tx, grant(tx, node_id, attempt_id).org_id)
+    billing.lock(tx, grant_of(tx).org_id)
     tx.expire_all()
-    return grant(tx, node_id, attempt_id)  # The attempt may have ended during the wait.
+    return grant_of(tx)  # The attempt may have ended during the wait.
+
+
+def tell_of_conflicts(tx: Tx, own: Grant, which: str, conflicts: Conflicts) -> None:
+    """In the events and the log of the jobs on both sides."""
+    name, job_ids = access.parties(tx, own, which, list(conflicts.kept_as))
+    kept = ", ".join(f"{path!r} → {copy!r}" for path, copy in conflicts.kept_as.items())
+    message = Message("storage.conflict", volume=name, count=conflicts.count, kept=kept)
+    lock_org(tx, own.org_id)
+    for job in tx.scalars(select(Job).where(Job.id.in_(job_ids))).all():
+        told = select(func.count()).select_from(JobEvent).filter_by(job_id=job.id, code=_CONFLICT)
+        if tx.scalars(told).one() < _MOST_CONFLICT_EVENTS:
+            states.record_event(tx, job, _CONFLICT, message)
+            if not logs.is_archived(tx, job):
+                logs.note(tx, job.id, str(message))
 
 
 def record_round(tx: Tx, node_id: str, attempt_id: str, round_: Round) -> None:
     """A round's checkpoint counts only once every node has saved its part."""
-    lock_org(tx, locked_grant(tx, node_id, attempt_id).org_id)
+    lock_org(tx, locked(tx, partial(grant, node_id=node_id, attempt_id=attempt_id)).org_id)
     tx.expire_all()
     attempt, node = attempts.require_active(tx, node_id, attempt_id)
     if node.node_rank == 0 and round_.number > attempt.begun_round:

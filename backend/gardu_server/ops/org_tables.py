@@ -19,9 +19,9 @@ KEPT = {
 DELETED = {
     *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),
     *("budgets", "quota_shares", "quota_requests", "secrets", "webhooks", "deliveries", "mails"),
-    *("output_totals", "undelivered", "org_networks"),
-    *("unused_blobs", "mounted_checkpoints"),
-    *("code", "outputs", "log_chunks", "log_heads", "job_events", "forecasts"),
+    *("undelivered", "org_networks"),
+    *("unused_blobs", "mirrors", "volume_writers", "packs"),
+    *("code", "log_chunks", "log_heads", "job_events", "forecasts"),
     *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
 }
 # Accounting records refer to these rows, so they stay, with their text overwritten.

@@ -3,7 +3,6 @@
 PUBLIC_MODULES = (
     "blobs",
     "code",
-    "mounted_checkpoints",
     "outputs",
     "routes",
     "stores",
@@ -12,6 +11,11 @@ PUBLIC_MODULES = (
     "volumes.billing",
     "volumes.checkpoints",
     "volumes.chunks",
+    "volumes.expiry",
     "volumes.files",
+    "volumes.manifests",
+    "volumes.mirroring",
+    "volumes.mounts",
     "volumes.service",
+    "volumes.writers",
 )

@@ -12,7 +12,7 @@ from gardu.models import AllowanceKind
 from gardu_server.core.platform import Tx
 from gardu_server.core.settings import Settings
 from gardu_server.identity.permissions import scoped
-from gardu_server.storage.models import Allowance, Chunk, Code, MountedCheckpoints, Output, Space
+from gardu_server.storage.models import Allowance, Chunk, Code, Space, Volume
 
 GB = 10**9
 KINDS: tuple[AllowanceKind, ...] = get_args(AllowanceKind)
@@ -55,12 +55,12 @@ def _unused(tx: Tx, org_id: str, kind: AllowanceKind) -> Allowance:
 def count_stored(tx: Tx, org_id: str) -> dict[AllowanceKind, int]:
     """From the files' own rows, which is slow."""
     code = select(func.sum(Code.size_bytes)).filter_by(org_id=org_id)
-    outputs = select(func.sum(Output.size_bytes)).filter_by(org_id=org_id)
-    mounted = select(func.sum(MountedCheckpoints.size_bytes)).filter_by(org_id=org_id)
-    uploaded = select(func.sum(Chunk.size_bytes)).join(Space)
-    uploaded = uploaded.where(Space.org_id == org_id, ~Space.is_billed, Chunk.uses > 0)
+    outputs = select(func.sum(Volume.size_bytes)).filter_by(org_id=org_id)
+    outputs = outputs.where(Volume.outputs_job_id.is_not(None))
+    checkpoints = select(func.sum(Chunk.size_bytes)).join(Space).where(Chunk.uses > 0)
+    checkpoints = checkpoints.filter_by(org_id=org_id, is_billed=False, holds_outputs=False)
     return {
         "code": int(tx.scalar(code) or 0),
         "outputs": int(tx.scalar(outputs) or 0),
-        "checkpoints": int(tx.scalar(mounted) or 0) + int(tx.scalar(uploaded) or 0),
+        "checkpoints": int(tx.scalar(checkpoints) or 0),
     }

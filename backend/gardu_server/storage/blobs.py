@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,6 +17,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.http import downloads
 from gardu_server.storage import stores
 
+DELETE_DELAY = timedelta(hours=1)  # For a node that is staging a file when it is removed.
 _STALE_DRAFT_SECONDS = 86400
 
 

@@ -1,9 +1,9 @@
 from datetime import datetime
 
-from sqlalchemy import JSON, ForeignKey, Index, Text, UniqueConstraint, false
+from sqlalchemy import JSON, ForeignKey, Index, Text, UniqueConstraint, false, text
 from sqlalchemy.orm import Mapped, mapped_column
 
-from gardu.models import AllowanceKind
+from gardu.models import AllowanceKind, EntryKind
 from gardu_server.core.tables import Key, Table
 
 
@@ -18,38 +18,8 @@ class Code(Table):
     created_at: Mapped[datetime]
 
 
-class Output(Table):
-    __tablename__ = "outputs"
-    __table_args__ = (
-        UniqueConstraint("job_id", "node_rank", "path"),
-        Index(None, "job_id", "id"),
-        Index(None, "org_id", "sha256"),
-    )
-
-    id: Mapped[Key]
-    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
-    job_id: Mapped[str] = mapped_column(ForeignKey("jobs.id"))
-    node_rank: Mapped[int]
-    path: Mapped[str]
-    store: Mapped[str | None]  # A region's, or else the server's own.
-    sha256: Mapped[str]
-    size_bytes: Mapped[int]
-    attempt: Mapped[int | None]
-    is_from_job_folder: Mapped[bool] = mapped_column(default=False, server_default=false())
-
-
-class OutputTotal(Table):
-    """Kept as files arrive: adding up a million rows for each of them would never end."""
-
-    __tablename__ = "output_totals"
-
-    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
-    files: Mapped[int]
-    size_bytes: Mapped[int]
-
-
 class UnusedBlob(Table):
-    """An object of code or of an output, which is deleted if no row names it when this expires."""
+    """An object of code or of an old output, to delete if no row names it when this expires."""
 
     __tablename__ = "unused_blobs"
 
@@ -58,21 +28,6 @@ class UnusedBlob(Table):
     sha256: Mapped[Key]
     expires_at: Mapped[datetime] = mapped_column(index=True)
     is_deleting: Mapped[bool] = mapped_column(default=False)
-
-
-class MountedCheckpoints(Table):
-    """A job's folder on a shared mount."""
-
-    __tablename__ = "mounted_checkpoints"
-
-    job_id: Mapped[Key] = mapped_column(ForeignKey("jobs.id"))
-    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
-    mount_id: Mapped[str]
-    measured_bytes: Mapped[int] = mapped_column(default=0)  # As a node last saw it.
-    size_bytes: Mapped[int] = mapped_column(default=0)  # As the meter counts it.
-    is_deleted: Mapped[bool] = mapped_column(default=False)
-    # A node has yet to delete it, or else to measure it.
-    needs_node: Mapped[bool] = mapped_column(default=False, index=True)
 
 
 class Allowance(Table):
@@ -132,7 +87,7 @@ class Charge(Table):
 
 
 class Space(Table):
-    """The scope of deduplication: an organisation's volumes in a region, or a job's checkpoints."""
+    """The scope of deduplication: a region's volumes or outputs, or one job's checkpoints."""
 
     __tablename__ = "spaces"
 
@@ -140,7 +95,8 @@ class Space(Table):
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
     region: Mapped[str]
     store: Mapped[str | None]
-    is_billed: Mapped[bool]  # From its first byte. Checkpoints have an allowance instead.
+    is_billed: Mapped[bool]  # From its first byte. The others have an allowance instead.
+    holds_outputs: Mapped[bool] = mapped_column(default=False, server_default=false())
     stored_bytes: Mapped[int] = mapped_column(default=0)
     unfinished_bytes: Mapped[int] = mapped_column(default=0)  # In chunks of no file yet.
 
@@ -151,11 +107,24 @@ class Chunk(Table):
     space_id: Mapped[Key] = mapped_column(ForeignKey("spaces.id"))
     sha256: Mapped[Key]
     # New each time, so that a late delete can never hit the same bytes uploaded again.
+    # Empty for an output of 0.1.0, whose object is named by its content alone.
     object_id: Mapped[str]
+    pack_id: Mapped[str | None] = mapped_column(index=True)  # It then has no object of its own.
+    pack_offset: Mapped[int | None]
     size_bytes: Mapped[int]
     state: Mapped[str]
     uses: Mapped[int] = mapped_column(default=0)
     expires_at: Mapped[datetime | None] = mapped_column(index=True)
+
+
+class Pack(Table):
+    __tablename__ = "packs"
+
+    id: Mapped[Key]
+    space_id: Mapped[str] = mapped_column(ForeignKey("spaces.id"))
+    sha256: Mapped[str]
+    size_bytes: Mapped[int]
+    review_at: Mapped[datetime | None] = mapped_column(index=True)  # It may hold deleted chunks.
 
 
 class Volume(Table):
@@ -164,33 +133,61 @@ class Volume(Table):
 
     id: Mapped[Key]
     org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"))
-    name: Mapped[str | None]  # None once deleted, and for a job's checkpoints.
+    name: Mapped[str | None]  # None once deleted, and for a job's checkpoints or outputs.
     job_id: Mapped[str | None] = mapped_column(ForeignKey("jobs.id"), unique=True)
+    outputs_job_id: Mapped[str | None] = mapped_column(index=True, unique=True)
     space_id: Mapped[str] = mapped_column(ForeignKey("spaces.id"))
     region: Mapped[str]
     version: Mapped[int] = mapped_column(default=0)
+    # The rows of files that were removed up to this version may be gone.
+    forgotten_version: Mapped[int] = mapped_column(default=0, server_default="0")
+    flush_number: Mapped[int] = mapped_column(default=0, server_default="0")  # See `writers.flush`.
+    needs_release: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
     files: Mapped[int] = mapped_column(default=0)
+    folders: Mapped[int] = mapped_column(default=0, server_default="0")
     size_bytes: Mapped[int] = mapped_column(default=0)
     created_at: Mapped[datetime]
     review_at: Mapped[datetime | None] = mapped_column(index=True)  # May its checkpoints go?
 
 
+_IS_OUTPUT = text("output_id IS NOT NULL")
+_BYTE_ORDER = Text().with_variant(Text(collation="C"), "postgresql")
+
+
 class File(Table):
-    """It is in the volume's versions from `born` up to, and not including, `died`."""
+    """Or a folder or link. It is in the versions from `born` up to, and not including, `died`."""
 
     __tablename__ = "volume_files"
-    __table_args__ = (Index(None, "volume_id", "died"),)
+    __table_args__ = (
+        Index(None, "volume_id", "born", "path"),
+        Index(None, "volume_id", "died", "path"),
+        Index(None, "output_id", sqlite_where=_IS_OUTPUT, postgresql_where=_IS_OUTPUT),
+    )
 
     volume_id: Mapped[Key] = mapped_column(ForeignKey("volumes.id"))
-    path: Mapped[Key]
+    path: Mapped[Key] = mapped_column(_BYTE_ORDER)
     born: Mapped[int] = mapped_column(primary_key=True)
     died: Mapped[int | None]
+    kind: Mapped[EntryKind] = mapped_column(Text, server_default="file")
     size_bytes: Mapped[int]
     chunks: Mapped[list[str]] = mapped_column(JSON)
-    is_executable: Mapped[bool]
+    mode: Mapped[int] = mapped_column(server_default=str(0o644))
+    modified_ns: Mapped[int] = mapped_column(server_default="0")
+    target: Mapped[str | None]
+    stamp: Mapped[str | None]
     updated_at: Mapped[datetime]
+    # Who has written it, if a node has: the id of its mirror, and its job and attempt.
+    writer: Mapped[str | None]
+    job_id: Mapped[str | None]
+    attempt: Mapped[int | None]
+    output_id: Mapped[str | None]
+    sha256: Mapped[str | None]  # Of a whole output, if it has several chunks.
     # Set once no snapshot holds it. It is then free, and lingers for nodes that are staging it.
     expires_at: Mapped[datetime | None] = mapped_column(index=True)
+
+    @property
+    def is_executable(self) -> bool:
+        return self.kind == "file" and bool(self.mode & 0o100)
 
 
 class Snapshot(Table):
@@ -213,3 +210,30 @@ class Pin(Table):
     volume_id: Mapped[Key] = mapped_column(ForeignKey("volumes.id"))
     version: Mapped[int]
     at: Mapped[datetime] = mapped_column(index=True)
+
+
+class Mirror(Table):
+    """A folder on a shared mount, which nodes keep in step with a volume or a job's checkpoints."""
+
+    __tablename__ = "mirrors"
+
+    subject_id: Mapped[Key]  # The volume's, or the job's.
+    mount_id: Mapped[Key]
+    org_id: Mapped[str] = mapped_column(ForeignKey("orgs.id"), index=True)
+    request_number: Mapped[int] = mapped_column(default=0)  # It rises with each thing to be done.
+    needs_node: Mapped[bool] = mapped_column(default=False, server_default=false(), index=True)
+    needs_scan: Mapped[bool] = mapped_column(default=False, server_default=false())
+    is_deleted: Mapped[bool] = mapped_column(default=False, server_default=false())
+
+
+class Writer(Table):
+    """A node whose job can write to a volume."""
+
+    __tablename__ = "volume_writers"
+
+    volume_id: Mapped[Key] = mapped_column(ForeignKey("volumes.id"))
+    attempt_id: Mapped[Key] = mapped_column(index=True)
+    node_id: Mapped[Key]
+    job_id: Mapped[str]
+    mount_id: Mapped[str | None]
+    flush_number: Mapped[int]

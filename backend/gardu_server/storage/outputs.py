@@ -1,133 +1,140 @@
-"""What jobs wrote to `GARDU_OUTPUT_DIR`, or made in their own folders."""
+"""What a job wrote to `GARDU_OUTPUT_DIR`, or made in its own folder: a volume with no name.
 
-from collections.abc import Iterator
+`gardu.files.output_layout` says how it is laid out.
+"""
 
-from sqlalchemy import ColumnElement, func, select
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import InstrumentedAttribute
 
-from gardu.errors import InputError
-from gardu.files.archive import safe_relative_path
-from gardu.messages import Message, message_of
-from gardu_server.core.errors import Invalid, TooLarge
-from gardu_server.core.ids import new_id
+from gardu.files import output_layout, tree
+from gardu.files.output_layout import OUTPUT, WORK
+from gardu.messages import Message
+from gardu.models import Output
+from gardu_server.core.errors import Invalid, NotFound
 from gardu_server.core.paging import PageRequest, Rows, paginate
-from gardu_server.core.platform import Tx
-from gardu_server.identity.permissions import get_scoped, scoped
-from gardu_server.storage import blobs, unused_blobs
-from gardu_server.storage.models import Output, OutputTotal
-from gardu_server.storage.volumes import billing
+from gardu_server.core.platform import Platform, Tx
+from gardu_server.identity.permissions import scoped
+from gardu_server.storage.models import File, Space, Volume
+from gardu_server.storage.volumes import chunks, manifests, versions
+from gardu_server.storage.volumes.mirroring import MirrorChanges
+
+_OF_NOTHING = hashlib.sha256().hexdigest()
 
 
-def expect(
-    tx: Tx, org_id: str, job_id: str, node_rank: int, path: str, upload: blobs.Upload
-) -> None:
-    """Before the file is put in its store. Money is never a reason to refuse it."""
-    billing.lock(tx, org_id)
-    _check(tx, job_id, node_rank, path, upload)
-    unused_blobs.expect(tx, org_id, upload)
+def of_job(tx: Tx, job_id: str) -> Volume | None:
+    return tx.scalar(select(Volume).filter_by(outputs_job_id=job_id))
 
 
-def _check(
-    tx: Tx, job_id: str, node_rank: int, path: str, upload: blobs.Upload
-) -> tuple[OutputTotal, str, int | None]:
-    """Refuse a file that is past the limits.
-
-    Return the totals with it, its path, and the size of the file that it replaces, if any.
-    """
-    try:
-        path = safe_relative_path(path)
-    except InputError as error:
-        raise Invalid("path", message_of(error)) from None
-    if not path:
-        raise Invalid("path", Message("storage.empty_path"))
-    total = tx.get(OutputTotal, job_id, populate_existing=True)
-    files, size_bytes = (total.files, total.size_bytes) if total else (0, 0)
-    same = select(Output.size_bytes).filter_by(job_id=job_id, node_rank=node_rank, path=path)
-    replaced_bytes = tx.scalar(same)
-    files += 1 if replaced_bytes is None else 0
-    size_bytes += upload.size_bytes - (replaced_bytes or 0)
-    if files > tx.settings.max_output_files:
-        raise TooLarge(Message("storage.too_many_outputs", limit=tx.settings.max_output_files))
-    if size_bytes > tx.settings.max_output_bytes:
-        raise TooLarge(Message("storage.outputs_too_large", limit=tx.settings.max_output_bytes))
-    return OutputTotal(job_id=job_id, files=files, size_bytes=size_bytes), path, replaced_bytes
+def _of_own_job(tx: Tx, org_id: str, job_id: str) -> Volume | None:
+    return tx.scalar(scoped(Volume, org_id).filter_by(outputs_job_id=job_id))
 
 
-def add(
-    tx: Tx,
-    org_id: str,
-    job_id: str,
-    node_rank: int,
-    path: str,
-    upload: blobs.Upload,
-    *,
-    attempt: int,
-    is_from_job_folder: bool,
-) -> None:
-    """It replaces what an earlier attempt or try left under its name. Hold `billing.lock`."""
-    total, path, replaced_bytes = _check(tx, job_id, node_rank, path, upload)
-    tx.merge(total)
-    if replaced_bytes is not None:
-        same = Output.job_id == job_id, Output.node_rank == node_rank, Output.path == path
-        unused_blobs.delete_outputs(tx, *same)
-    unused_blobs.use(tx, org_id, upload)
-    billing.add_bytes(tx, org_id, upload.size_bytes - (replaced_bytes or 0), "outputs")
-    tx.add(
-        Output(
-            id=new_id("out"),
-            org_id=org_id,
-            job_id=job_id,
-            node_rank=node_rank,
-            path=path,
-            store=upload.store,
-            sha256=upload.sha256,
-            size_bytes=upload.size_bytes,
-            attempt=attempt,
-            is_from_job_folder=is_from_job_folder,
-        )
-    )
+def require_own(node_rank: int, changes: MirrorChanges) -> None:
+    """A node writes only below its own two folders."""
+    own = f"{node_rank}/{OUTPUT}/", f"{node_rank}/{WORK}/"
+    paths = [*changes.remove, *(file.path for file in changes.put)]
+    lacks_checksum = any(len(file.chunks) > 1 and not file.sha256 for file in changes.put)
+    if lacks_checksum or not all(path.startswith(own) for path in paths):
+        raise Invalid("put", Message("storage.not_own_outputs"))
 
 
-def delete_all(tx: Tx, org_id: str, job_id: str) -> int:
+def delete_all(tx: Tx, job_id: str) -> int:
     """Return their size. The caller holds `billing.lock`, and sees that nothing needs them."""
-    size_bytes = int(tx.scalar(select(func.sum(Output.size_bytes)).filter_by(job_id=job_id)) or 0)
-    unused_blobs.delete_outputs(tx, Output.job_id == job_id)
-    if total := tx.get(OutputTotal, job_id):
-        tx.delete(total)
-    billing.add_bytes(tx, org_id, -size_bytes, "outputs")
+    volume = of_job(tx, job_id)
+    if volume is None:
+        return 0
+    size_bytes = volume.size_bytes
+    versions.clear(tx, volume)
+    tx.change(update(File).filter_by(volume_id=volume.id).values(output_id=None))
     return size_bytes
 
 
 def size_bytes_of(job_id: InstrumentedAttribute[str]) -> ColumnElement[int]:
-    size_bytes = select(OutputTotal.size_bytes).filter_by(job_id=job_id)
+    size_bytes = select(Volume.size_bytes).filter_by(outputs_job_id=job_id)
     return func.coalesce(size_bytes.scalar_subquery(), 0)
 
 
 def list_outputs(tx: Tx, org_id: str, job_id: str, paging: PageRequest) -> Rows[Output]:
-    return paginate(tx, scoped(Output, org_id).filter_by(job_id=job_id), Output.id, paging)
+    volume = _of_own_job(tx, org_id, job_id)
+    if volume is None:
+        return Rows([], None)
+    found = paginate(tx, versions.at(volume).where(File.kind != tree.FOLDER), File.path, paging)
+    return Rows(_described(tx, volume, found.items), found.next_cursor)
 
 
 def under(tx: Tx, org_id: str, location: str) -> list[Output]:
     """At `JOB_ID/path` or below it. Of two nodes' files of one name, the first node's."""
     job_id, _, path = location.partition("/")
-    query = scoped(Output, org_id).filter_by(job_id=job_id).order_by(Output.node_rank.desc())
-    if path:
-        query = query.where(
-            (Output.path == path) | Output.path.startswith(f"{path}/", autoescape=True)
+    volume = _of_own_job(tx, org_id, job_id)
+    if volume is None:
+        return []
+    rows = tx.scalars(versions.at(volume).where(File.kind != tree.FOLDER)).all()
+    found = sorted(_described(tx, volume, rows), key=lambda output: -output.node_rank)
+    inside = (one for one in found if not path or f"{one.path}/".startswith(f"{path}/"))
+    return list({output.path: output for output in inside}.values())
+
+
+def _described(tx: Tx, volume: Volume, rows: Sequence[File]) -> list[Output]:
+    """A link is shown as the file that it points to, or else not at all."""
+    origins = {row.path: output_layout.origin_of(row.path) for row in rows}
+    rivals = {  # For each of the job folder's files: the outputs that could be in its way.
+        path: [f"{rank}/{OUTPUT}/{step}" for step in [*tree.folders_above(name), name]]
+        for path, (rank, part, name) in origins.items()
+        if part == WORK
+    }
+    found = versions.rows_at(tx, volume, {rival for paths in rivals.values() for rival in paths})
+    described = []
+    for row in rows:
+        file = _file_behind(tx, volume, row)
+        if file is None:
+            continue
+        rank, part, name = origins[row.path]
+        *above, same = rivals.get(row.path, [""])
+        if same in found or any(found[one].kind != tree.FOLDER for one in above if one in found):
+            name = f"{_folder_apart(tx, volume, rank)}/{name}"
+        described.append(
+            Output(
+                id=str(row.output_id),
+                path=name,
+                node_rank=rank,
+                size_bytes=file.size_bytes,
+                sha256=file.sha256 or next(iter(file.chunks), _OF_NOTHING),
+                attempt=row.attempt,
+                is_from_job_folder=part == WORK,
+            )
         )
-    return list({output.path: output for output in tx.scalars(query)}.values())
+    return described
 
 
-def blob_of(tx: Tx, org_id: str, job_id: str, output_id: str) -> tuple[blobs.Blob, str]:
-    """Where the file lies, and its own name."""
-    output = get_scoped(
-        tx, Output, org_id, Message("storage.noun_output"), id=output_id, job_id=job_id
-    )
-    blob = blobs.named(org_id, output.sha256, output.size_bytes, output.store)
-    return blob, output.path.rpartition("/")[2]
+def _folder_apart(tx: Tx, volume: Volume, rank: int) -> str:
+    def is_taken(name: str) -> bool:
+        paths = [f"{rank}/{part}/{name}" for part in (OUTPUT, WORK)]
+        return bool(versions.rows_at(tx, volume, paths))
+
+    return output_layout.folder_apart(is_taken)
 
 
-def every_blob(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
-    query = select(Output.org_id, Output.sha256, Output.size_bytes, Output.store).distinct()
-    for found in tx.execute(query.execution_options(yield_per=1000)):
-        yield found.sha256, blobs.named(*found)
+def _file_behind(tx: Tx, volume: Volume, row: File) -> Any | None:
+    if row.kind == "file":
+        return row
+    path = manifests.resolve(tx, volume, None, row.path) or ""
+    found = versions.rows_at(tx, volume, [path]).get(path)
+    return found if found and found.kind == "file" else None
+
+
+def read(
+    platform: Platform, org_id: str, job_id: str, output_id: str
+) -> tuple[Iterator[bytes], int, str]:
+    """Its bytes, size and name. A running job may have replaced it since it was listed."""
+    with platform.read() as tx:
+        volume = _of_own_job(tx, org_id, job_id)
+        row = volume and tx.scalar(select(File).filter_by(output_id=output_id, volume_id=volume.id))
+        file = volume and row and _file_behind(tx, volume, row)
+        if not (volume and row and file):
+            raise NotFound(Message("storage.noun_output"))
+        space = tx.get_one(Space, volume.space_id)
+    return chunks.read(platform, space, file.chunks), file.size_bytes, row.path.rpartition("/")[2]

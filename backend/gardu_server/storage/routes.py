@@ -1,23 +1,24 @@
-from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, get_args
 
 from anyio import to_thread
-from fastapi import Query, Request
+from fastapi import Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
 from gardu import models as answers
-from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES
+from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES, MOST_SMALL_CHUNKS
 from gardu.messages import Message
 from gardu.models import Page
 from gardu.spec.fields import Gigabytes, Input, Name, Slug, VolumePath
 from gardu_server.core.errors import Invalid
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.http.bodies import limited
-from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, send
+from gardu_server.http.downloads import BYTES_IN, BYTES_OUT, send, send_model
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
-from gardu_server.identity.permissions import Permission, org_for_admin
-from gardu_server.storage import allowances, blobs, code
-from gardu_server.storage.volumes import billing, chunks, files, service
+from gardu_server.identity.permissions import Caller, Permission, org_for_admin
+from gardu_server.storage import allowances, code
+from gardu_server.storage.volumes import billing, chunks, files, manifests, service, writers
 from gardu_server.storage.volumes.files import ChangesIn, FileIn, Sha256
 
 router = customer_router("jobs")
@@ -26,6 +27,8 @@ _LISTING = {"application/json": {"schema": code.Listing.model_json_schema()}}
 _LISTING_IN = {"requestBody": {"required": True, "content": _LISTING}}
 volumes = customer_router("volumes")
 admin = admin_router()
+_Readable = Annotated[str, Path(description="Or `JOB_ID.outputs`, or `JOB_ID.checkpoints`.")]
+_Follow = Annotated[bool, Query(description="Follow the links in `path`, inside the volume.")]
 _AsOf = Annotated[Name | None, Query(description="As it was in this snapshot.")]
 
 
@@ -64,6 +67,10 @@ async def choose_code(request: Request, caller: CurrentCaller) -> answers.CodeCh
     return await code.choose(caller, limited(request, _MAX_LISTING_BYTES))
 
 
+class ChunksIn(Input):
+    chunks: list[Sha256] = Field(max_length=MOST_SMALL_CHUNKS)
+
+
 class SnapshotIn(Input):
     name: Slug | None = None
 
@@ -84,17 +91,38 @@ def get_volume(volume: str, platform: CurrentPlatform, caller: CurrentCaller) ->
 
 @volumes.get("/volumes/{volume}/files")
 def list_files(
-    volume: str,
+    volume: _Readable,
     platform: CurrentPlatform,
     caller: CurrentCaller,
     paging: Paging,
     path: VolumePath = "",
     snapshot: _AsOf = None,
+    with_all: Annotated[bool, Query(alias="all", description="Folders and links too.")] = False,
+    follow: _Follow = False,
 ) -> Page[answers.VolumeFile]:
     """The file at `path`, or all those below it."""
     with platform.read() as tx:
-        found = service.find(tx, caller, volume)
-        return page(service.list_files(tx, found, path, snapshot, paging), answers.VolumeFile)
+        seen = service.view(tx, caller, volume, snapshot)
+        path = service.followed(tx, seen, path) if follow else path
+        kinds = get_args(answers.EntryKind) if with_all else ("file",)
+        return page(service.list_files(tx, seen, path, paging, kinds), answers.VolumeFile)
+
+
+@volumes.get("/volumes/{volume}/manifest", response_model=answers.Manifest)
+def get_manifest(
+    volume: _Readable,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    path: VolumePath = "",
+    snapshot: _AsOf = None,
+    follow: _Follow = False,
+    cursor: Annotated[str | None, Query(max_length=8000)] = None,
+) -> Response:
+    """Everything at or below `path`, thousands to a page, in the order of the paths' bytes."""
+    with platform.read() as tx:
+        seen = service.view(tx, caller, volume, snapshot)
+        path = service.followed(tx, seen, path) if follow else path
+        return send_model(manifests.page(tx, seen.volume, seen.version, path, cursor))
 
 
 @volumes.post("/volumes/{volume}/changes")
@@ -111,17 +139,37 @@ async def upload_chunk(
     volume: str, sha256: Sha256, request: Request, platform: CurrentPlatform, caller: CurrentCaller
 ) -> None:
     """Up to 16 MiB. One that no file comes to use is deleted after a day."""
-    space = await platform.read_async(service.space_of, caller, volume, Permission.RUN_JOBS)
+    space = await platform.read_async(service.space_to_write, caller, volume)
     await chunks.receive(platform, space, sha256, limited(request, CHUNK_BYTES), is_jobs=False)
+
+
+@volumes.post("/volumes/{volume}/chunks", status_code=204, openapi_extra=BYTES_IN)
+async def upload_small_chunks(
+    volume: str, request: Request, platform: CurrentPlatform, caller: CurrentCaller
+) -> None:
+    """Up to 2,000 chunks of up to 1 MiB each, and 16 MiB in all.
+
+    Each comes after its length, in 4 big-endian bytes.
+    """
+    space = await platform.read_async(service.space_to_write, caller, volume)
+    await chunks.receive_small(platform, space, limited(request, CHUNK_BYTES), is_jobs=False)
 
 
 @volumes.get("/volumes/{volume}/chunks/{sha256}", **BYTES_OUT)
 def download_chunk(
-    volume: str, sha256: Sha256, platform: CurrentPlatform, caller: CurrentCaller
+    volume: _Readable, sha256: Sha256, platform: CurrentPlatform, caller: CurrentCaller
 ) -> StreamingResponse:
+    return download_chunks(volume, ChunksIn(chunks=[sha256]), platform, caller)
+
+
+@volumes.post("/volumes/{volume}/chunks/download", **BYTES_OUT)
+def download_chunks(
+    volume: _Readable, body: ChunksIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> StreamingResponse:
+    """Their bytes, one after the other."""
     with platform.read() as tx:
-        blob = chunks.blob_of(tx, service.space_of(tx, caller, volume, Permission.SEE_JOBS), sha256)
-    return blob.download(platform.settings)
+        space = service.view(tx, caller, volume).space
+    return chunks.download(platform, space, body.chunks)
 
 
 @volumes.put("/volumes/{volume}/content", openapi_extra=BYTES_IN)
@@ -136,58 +184,58 @@ async def upload_file(
     """A whole file in one request. Unlike one sent in chunks, it cannot be resumed."""
     if not path:
         raise Invalid("path", Message("storage.needs_file_name"))
-    space = await platform.read_async(service.space_of, caller, volume, Permission.RUN_JOBS)
-    checksums, size_bytes = [], 0
-
-    def store_chunk(data: bytes) -> str:
-        with blobs.drafting(platform.settings, space.store) as upload:
-            upload.write(data)
-            chunks.store(platform, space, upload, is_jobs=False)
-            return upload.sha256
-
-    async for data in blobs.in_pieces(limited(request, MAX_FILE_BYTES), CHUNK_BYTES):
-        checksums.append(await to_thread.run_sync(store_chunk, data))
-        size_bytes += len(data)
+    space = await platform.read_async(service.space_to_write, caller, volume)
+    body = limited(request, MAX_FILE_BYTES)
+    checksums, size_bytes = await chunks.receive_file(platform, space, body, is_jobs=False)
     file = FileIn(path=path, size_bytes=size_bytes, chunks=checksums)
     changes = ChangesIn(put=[file], overwrite=overwrite)
     changed = await to_thread.run_sync(change_files, volume, changes, platform, caller)
     if changed.missing:
         raise Invalid("body", Message("storage.upload_too_slow"))
-    return answers.VolumeFile(**dict(file), updated_at=platform.clock())
+    return answers.VolumeFile(**file.columns(platform.clock()), is_executable=False)
 
 
 @volumes.get("/volumes/{volume}/content", **BYTES_OUT)
 def download_file(
-    volume: str,
+    volume: _Readable,
     path: VolumePath,
     platform: CurrentPlatform,
     caller: CurrentCaller,
     snapshot: _AsOf = None,
 ) -> StreamingResponse:
+    """Links are followed, inside the volume."""
     with platform.read() as tx:
-        file = service.file_at(tx, service.find(tx, caller, volume), path, snapshot)
-        space = service.space_of(tx, caller, volume, Permission.SEE_JOBS)
+        seen = service.view(tx, caller, volume, snapshot)
+        file = service.file_at(tx, seen, path)
+    pieces = chunks.read(platform, seen.space, file.chunks)
+    return send(pieces, file.size_bytes, path.rpartition("/")[2])
 
-    def pieces() -> Iterator[bytes]:
-        for sha256 in file.chunks:
-            with platform.read() as tx:
-                blob = chunks.blob_of(tx, space, sha256)
-            yield from blob.read(platform.settings)
 
-    return send(pieces(), file.size_bytes, path.rpartition("/")[2])
+def _flush(platform: Platform, caller: Caller, name: str) -> bool:
+    caller.require(Permission.RUN_JOBS)
+    with platform.read() as tx:
+        volume = service.find(tx, caller, name)
+    return writers.flush(platform, volume)
 
 
 @volumes.post("/volumes/{volume}/snapshots", status_code=201)
 def take_snapshot(
-    volume: str, body: SnapshotIn, caller: CurrentCaller, idempotency: IdempotencyKey
+    volume: str,
+    body: SnapshotIn,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    idempotency: IdempotencyKey,
 ) -> answers.Snapshot:
-    """With no `name`, it is named by the time."""
-    return idempotency.run(
-        answers.Snapshot,
-        body,
-        lambda tx: service.take_snapshot(tx, caller, volume, body.name),
-        Permission.RUN_JOBS,
-    )
+    """With no `name`, it is named by the time. It waits up to 15 s for running jobs to save."""
+    is_flushed = _flush(platform, caller, volume)
+
+    def take(tx: Tx) -> answers.Snapshot:
+        taken = answers.Snapshot.model_validate(
+            service.take_snapshot(tx, caller, volume, body.name)
+        )
+        return taken.model_copy(update={"lacks_recent_writes": not is_flushed})
+
+    return idempotency.run(answers.Snapshot, body, take, Permission.RUN_JOBS)
 
 
 @volumes.get("/volumes/{volume}/snapshots")
@@ -210,9 +258,14 @@ def delete_snapshot(
 
 @volumes.post("/volumes/{volume}/snapshots/{snapshot}/restore")
 def restore_snapshot(
-    volume: str, snapshot: str, caller: CurrentCaller, idempotency: IdempotencyKey
+    volume: str,
+    snapshot: str,
+    platform: CurrentPlatform,
+    caller: CurrentCaller,
+    idempotency: IdempotencyKey,
 ) -> answers.Restored:
     """What the volume holds and no snapshot does is first kept as a new snapshot."""
+    _flush(platform, caller, volume)
     return idempotency.run(
         answers.Restored,
         Input(),

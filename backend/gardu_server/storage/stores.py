@@ -29,7 +29,7 @@ class Store(Protocol):
     def put(self, key: str, draft: Path) -> None:
         """It appears whole or not at all. The draft may be gone afterwards."""
 
-    def read(self, key: str, start: int = 0) -> Iterator[bytes]:
+    def read(self, key: str, start: int = 0, size_bytes: int | None = None) -> Iterator[bytes]:
         """It raises at once, and not on the first piece, if the object cannot be had."""
 
     def delete(self, key: str) -> None: ...
@@ -89,10 +89,13 @@ class Folder:
             draft.replace(target)
             _fsync(target.parent)
 
-    def read(self, key: str, start: int = 0) -> Iterator[bytes]:
+    def read(self, key: str, start: int = 0, size_bytes: int | None = None) -> Iterator[bytes]:
         with as_unavailable():
             file = (self._root / key).open("rb")
             file.seek(start)
+            if size_bytes is not None:
+                with file:
+                    return iter([file.read(size_bytes)])
         return _pieces(file)
 
     def delete(self, key: str) -> None:
@@ -159,8 +162,9 @@ class Bucket:
             place = self._bucket, self._prefix + key
             self._client.upload_file(str(draft), *place, Config=self._transfer)
 
-    def read(self, key: str, start: int = 0) -> Iterator[bytes]:
-        span = {"Range": f"bytes={start}-"} if start else {}
+    def read(self, key: str, start: int = 0, size_bytes: int | None = None) -> Iterator[bytes]:
+        last = "" if size_bytes is None else start + size_bytes - 1
+        span = {"Range": f"bytes={start}-{last}"} if start or size_bytes else {}
         with as_unavailable(*self._errors):
             found = self._client.get_object(Bucket=self._bucket, Key=self._prefix + key, **span)
         return _pieces(found["Body"], *self._errors)

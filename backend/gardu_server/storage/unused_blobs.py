@@ -1,21 +1,20 @@
-"""Deletes the objects that no code and no output names any more.
+"""Deletes the objects that no code, and no output of 0.1.0, names any more.
 
 An object is named by its content, so several rows may share it, and it may be uploaded again
 just as it is being deleted. A row in `unused_blobs`, under `billing.lock`, settles that race.
 """
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
-from sqlalchemy import ColumnElement, delete, func, insert, literal, select
+from sqlalchemy import delete, select
 
 from gardu.messages import Message
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.storage import blobs, stores
-from gardu_server.storage.models import Code, Output, UnusedBlob
+from gardu_server.storage.models import Chunk, Code, Space, UnusedBlob
 from gardu_server.storage.volumes import billing
-from gardu_server.storage.volumes.chunks import DELETE_DELAY
 
 _LONGEST_UPLOAD = timedelta(days=1)
 _DELETE_AGAIN = timedelta(minutes=10)
@@ -44,20 +43,14 @@ def _find(tx: Tx, org_id: str, upload: blobs.Upload) -> UnusedBlob | None:
     return unused
 
 
+def add(tx: Tx, org_id: str, store: str | None, sha256: str, expires_at: datetime) -> None:
+    key = {"org_id": org_id, "store": store or "", "sha256": sha256}
+    tx.insert_if_absent(UnusedBlob, **key, expires_at=expires_at)
+
+
 def delete_code(tx: Tx, code: Code) -> None:
-    key = {"org_id": code.org_id, "store": "", "sha256": code.sha256}
-    tx.insert_if_absent(UnusedBlob, **key, expires_at=tx.now + DELETE_DELAY)
+    add(tx, code.org_id, None, code.sha256, tx.now + blobs.DELETE_DELAY)
     tx.delete(code)
-
-
-def delete_outputs(tx: Tx, *which: ColumnElement[bool]) -> None:
-    store = func.coalesce(Output.store, "")
-    listed = select(UnusedBlob).filter_by(org_id=Output.org_id, store=store, sha256=Output.sha256)
-    expires_at = literal(tx.now + DELETE_DELAY, UnusedBlob.expires_at.type)
-    new = select(Output.org_id, store, Output.sha256, expires_at).where(*which, ~listed.exists())
-    columns = "org_id", "store", "sha256", "expires_at"
-    tx.change(insert(UnusedBlob).from_select(columns, new.distinct()))
-    tx.change(delete(Output).where(*which))
 
 
 def delete_expired(platform: Platform) -> bool:
@@ -89,8 +82,8 @@ def _delete(platform: Platform, org_id: str, store: str, sha256: str) -> None:
 
 def _is_named(tx: Tx, org_id: str, sha256: str, store: str | None) -> bool:
     """In this store, or in one that has the same address under another name."""
-    in_outputs = select(Output.store).filter_by(org_id=org_id, sha256=sha256).distinct()
-    names = set(tx.scalars(in_outputs))
+    in_outputs = select(Space.store).filter_by(org_id=org_id, holds_outputs=True).join(Chunk)
+    names = set(tx.scalars(in_outputs.filter_by(sha256=sha256, object_id="")))
     if tx.scalar(select(Code.id).filter_by(org_id=org_id, sha256=sha256)):
         names.add(None)
     address = stores.address_of(tx.settings, store)

@@ -11,7 +11,9 @@ from typer import Argument, Option
 
 from gardu.cli.common import connect
 from gardu.cli.output import AsJson, progress_bars, show, show_list
+from gardu.client.progress import Copied
 from gardu.errors import ApiError, InputError
+from gardu.models import VolumeFile
 from gardu.money import format_idr
 from gardu.spec.fields import path_in_volume
 from gardu.terminal import plain, tell
@@ -20,10 +22,11 @@ from gardu.units import format_bytes
 app = typer.Typer(no_args_is_help=True, help="Files that outlive jobs, kept in one region.")
 VolumeName = Annotated[str, Argument(help="The volume's name.")]
 FromSnapshot = Annotated[str | None, Option(help="Read the volume as it was in this snapshot.")]
+_REMOTE = r"(?s)([\w-]+(?:\.checkpoints|\.outputs)?):(.*)"
 
 
 def _remote(text: str) -> tuple[str, str] | None:
-    match = None if os.path.splitdrive(text)[0] else re.fullmatch(r"(?s)([\w-]+):(.*)", text)
+    match = None if os.path.splitdrive(text)[0] else re.fullmatch(_REMOTE, text)
     return match and (match[1], match[2])
 
 
@@ -50,6 +53,7 @@ def list_(
     ] = None,
     snapshot: FromSnapshot = None,
     snapshots: Annotated[bool, Option("--snapshots", help="List its snapshots.")] = False,
+    with_folders: Annotated[bool, Option("--all", "-a", help="List folders too.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """List the volumes, or the files in one."""
@@ -68,10 +72,17 @@ def list_(
     elif snapshots:
         show_list(volumes.snapshots(name), as_json, "name files size_bytes taken=created_at")
     else:
-        files = list(volumes.files(name, path, snapshot=snapshot))
+        files = list(volumes.entries(name, path, snapshot=snapshot))
         if not files and path.strip("/"):
             raise ApiError(404, "not_found", f"there is no '{path}' in the volume {name}")
+        files = [file for file in files if with_folders or file.kind != "folder"]
+        if not as_json:
+            files = [file.model_copy(update={"path": _shown(file)}) for file in files]
         show_list(files, as_json, "path size_bytes updated_at")
+
+
+def _shown(file: VolumeFile) -> str:
+    return file.path + {"file": "", "folder": "/", "link": f" -> {file.target}"}[file.kind]
 
 
 @app.command()
@@ -80,9 +91,12 @@ def cp(
     target: Annotated[str, Argument(help="Where to copy to: NAME:/path, or a local path.")],
     snapshot: FromSnapshot = None,
     recursive: Annotated[bool, Option("-r", "--recursive", hidden=True)] = False,
+    keep_links: Annotated[
+        bool, Option("--keep-links", help="Do not follow links that leave the uploaded folder.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy files into or out of a volume. If it breaks off, run it again: it resumes.
+    """Copy files into or out of a volume. Only what differs is moved, so a repeat resumes.
 
     A folder arrives under its own name; write FOLDER/ to copy only what it holds.
     """
@@ -91,7 +105,7 @@ def cp(
         raise InputError("one side must be a volume, as NAME:/path, and the other a local path")
     if into and snapshot:
         raise InputError("--snapshot: a snapshot cannot be written to")
-    sizes: dict[str, int] = {}
+    copied = Copied(sizes_by_path={} if as_json else None)
     slash = "/" * (len(sources) > 1)
     volumes = connect().volumes
     for source in sources:
@@ -101,18 +115,29 @@ def cp(
             if into:
                 if Path(source).is_dir() and own_name is None:
                     path += f"/{Path(source).name}"
-                sizes |= volumes.upload(source, name, path + slash, on_progress=bars)
+                volumes.upload(
+                    source,
+                    name,
+                    path + slash,
+                    on_progress=bars,
+                    keep_links=keep_links,
+                    copied=copied,
+                )
                 continue
-            first = next(volumes.files(name, path, snapshot=snapshot, limit=1), None)
             to = target + slash
-            if first and first.path != path_in_volume(path) and own_name is None:
+            if own_name is None and volumes.kind_at(name, path, snapshot, follow=True) == "folder":
                 to = str(Path(target, Path(path).name))
-            for file in volumes.download(name, path, to, snapshot=snapshot, on_progress=bars):
-                sizes[str(file)] = file.stat().st_size
-    if as_json:
-        print(json.dumps([{"path": p, "size_bytes": n} for p, n in sizes.items()], indent=2))
+            volumes.download(name, path, to, snapshot=snapshot, on_progress=bars, copied=copied)
+    if copied.followed_links:
+        tell(
+            f"Links that leave the folder were followed: {copied.followed_links}. "
+            "To store them as links, add --keep-links."
+        )
+    if copied.sizes_by_path is not None:
+        sizes = copied.sizes_by_path.items()
+        print(json.dumps([{"path": path, "size_bytes": size} for path, size in sizes], indent=2))
     else:
-        print(f"Copied {_count(len(sizes), sum(sizes.values()))}.")
+        print(f"Copied {_count(copied.files, copied.size_bytes)}.")
 
 
 @app.command()
@@ -132,8 +157,9 @@ def rm(
     if snapshot is not None:
         print(plain(f"Deleted the snapshot {volumes.delete_snapshot(name, snapshot).name}."))
         return
-    first = next(volumes.files(name, path, limit=1), None)
-    holds_more = first.path != path_in_volume(path) if first else False
+    holds_more = any(
+        one.path != path_in_volume(path) for one in volumes.entries(name, path, limit=2)
+    )
     if not recursive and (holds_more or (not remote and any(volumes.snapshots(name)))):
         raise InputError(f"{where} is not empty; add -r to delete all that it holds")
     if remote:
@@ -154,6 +180,8 @@ def take_snapshot(
     show(
         taken, as_json, f"Took the snapshot {taken.name}: {_count(taken.files, taken.size_bytes)}."
     )
+    if taken.lacks_recent_writes:
+        tell("A running job was still saving files. The snapshot has their earlier versions.")
 
 
 @app.command()

@@ -9,7 +9,8 @@ from pathlib import Path, PurePosixPath
 
 from gardu.client.transport import Transport, path, persistently
 from gardu.errors import GarduError, ServerUnreachable
-from gardu.models import Job, Output, Undelivered
+from gardu.files.output_layout import OUTPUT, origin_of
+from gardu.models import Entry, Job, Undelivered
 from gardu.protocol.agent import FETCH_SECONDS
 
 
@@ -27,22 +28,25 @@ class _Body(io.RawIOBase):
 
 
 class Fetcher:
-    """Puts each file among the job's outputs, where it replaces only an earlier attempt's."""
+    """Puts each file among the job's outputs, where it replaces only an earlier version."""
 
     def __init__(
         self,
         http: Transport,
         folder: Path,
-        saved: Mapping[str, Output],
+        saved: Mapping[str, Entry],
         advance: Callable[[int], None],
     ) -> None:
         self._http, self._folder, self._advance = http, folder, advance
-        self._is_by_node = any(n != o.path for n, o in saved.items() if not o.is_from_job_folder)
+        files = {name: entry for name, entry in saved.items() if entry.kind != "folder"}
+        origins = {name: origin_of(entry.path) for name, entry in files.items()}
+        self._is_by_node = any(n != o.name for n, o in origins.items() if o.part == OUTPUT)
+        self._ranks_by_name = {name: origin.node_rank for name, origin in origins.items()}
         self._attempts_by_name: dict[str, int] = {}
         self._folders = set[str]()
         self._files_read = 0  # Of the node that is being fetched from.
-        for name, output in saved.items():
-            self._take(name, output.attempt or 0)
+        for name, entry in files.items():
+            self._take(name, entry.attempt or 0)
 
     def fetch_all(self, job_id: str) -> list[str]:
         """Return every name in the download. A node that is away does not hold up the others."""
@@ -92,7 +96,8 @@ class Fetcher:
             return
         above = (str(parent) for parent in PurePosixPath(name).parents)
         is_in_the_way = name in self._folders or any(a in self._attempts_by_name for a in above)
-        if is_in_the_way or its_attempt == kept.attempt:
+        is_own = self._ranks_by_name.get(name) == kept.node_rank  # Saved while the job ran.
+        if is_in_the_way or (its_attempt == kept.attempt and not is_own):
             name = f"undelivered-attempt-{kept.attempt}-node-{kept.node_rank}/{member.name}"
         draft = str(PurePosixPath(name).with_name(".undelivered.part"))
         archive.extract(member.replace(name=draft), self._folder, filter="data")

@@ -1,21 +1,20 @@
 """The client's `volumes`."""
 
-import hashlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from os import PathLike
 from pathlib import Path, PurePosixPath
 
 from gardu import models
+from gardu.client import tree_download, tree_upload
 from gardu.client.mover import Mover
-from gardu.client.transfers import below, counter
+from gardu.client.progress import Copied, counter
 from gardu.client.transport import OnProgress, Transport, patiently
 from gardu.client.transport import path as route
 from gardu.errors import InputError
-from gardu.files import chunks
+from gardu.files import tree
 from gardu.spec.fields import path_in_volume
-
-_FILES_AT_ONCE = 256
 
 
 class VolumeClient:
@@ -42,11 +41,28 @@ class VolumeClient:
         address = f"{_route(name)}/files"
         return self._http.items(models.VolumeFile, address, limit, path=path, snapshot=snapshot)
 
+    def entries(
+        self, name: str, path: str = "", *, snapshot: str | None = None, limit: int | None = None
+    ) -> Iterator[models.VolumeFile]:
+        """Like `files`, with the links and the folders."""
+        address, which = f"{_route(name)}/files", {"path": path, "snapshot": snapshot, "all": True}
+        return self._http.items(models.VolumeFile, address, limit, **which)
+
+    def kind_at(
+        self, name: str, path: str, snapshot: str | None = None, *, follow: bool = False
+    ) -> models.EntryKind | None:
+        """With `follow`, of what a link points to."""
+        which = {"path": path, "snapshot": snapshot, "all": True, "follow": follow}
+        first = next(self._http.items(models.VolumeFile, f"{_route(name)}/files", 1, **which), None)
+        if not path_in_volume(path):
+            return "folder"
+        return first.kind if first else None
+
     def remove(self, name: str, path: str) -> None:
         """Remove a file, or a folder with all in it."""
-        if not any(self.files(name, path, limit=1)):
+        if not self.kind_at(name, path):
             raise _absent(name, path)
-        self._mover(name).remove([path])
+        self._mover(name).change(models.Changed, remove=[path])
 
     def upload(
         self,
@@ -55,32 +71,26 @@ class VolumeClient:
         path: str = "",
         *,
         on_progress: OnProgress | None = None,
+        keep_links: bool = False,
+        copied: Copied | None = None,
     ) -> dict[str, int]:
         """Copy a file to `path`, or what a folder holds to below it. Return the sizes by path.
 
         A file keeps its name if `path` is a folder. Repeating a broken copy resumes it.
+        A link that leaves the folder is followed, unless you `keep_links`.
+        For a huge tree, pass a `Copied`: it then counts the files, and nothing is listed.
         """
         source, is_folder, path = Path(source), path.endswith("/"), path_in_volume(path)
-        if source.is_dir():
-            found = {
-                f"{path}/{file.relative_to(source).as_posix()}": file for file in _walk(source)
-            }
-        elif source.is_file():
-            first = next(self.files(name, path, limit=1), None)
-            is_folder = is_folder or not path or (first is not None and first.path != path)
-            found = {f"{path}/{source.name}" if is_folder else path: source}
-        else:
+        if not (source.is_dir() or source.is_file()):
             problem = "is not a file or a folder" if source.exists() else "does not exist"
             raise InputError(f"{source} {problem}")
-        sources = {path_in_volume(target): file for target, file in found.items()}
-        sizes = {target: file.stat().st_size for target, file in sources.items()}
-        for target, size_bytes in sizes.items():
-            chunks.check_size(target, size_bytes)
-        self.get(name)
-        check = counter("checking", sum(sizes.values()), on_progress)
-        mover = self._mover(name, counter("uploading", sum(sizes.values()), on_progress))
-        mover.upload((chunks.describe(file, to, check), file) for to, file in sources.items())
-        return sizes
+        if source.is_file() and (is_folder or self.kind_at(name, path) == "folder"):
+            path = tree.join(path, source.name)
+        copied = copied or Copied(sizes_by_path={})
+        tree_upload.upload(
+            self._mover(name), source, path, copied, keep_links=keep_links, on_progress=on_progress
+        )
+        return copied.sizes_by_path or {}
 
     def download(
         self,
@@ -90,28 +100,32 @@ class VolumeClient:
         *,
         snapshot: str | None = None,
         on_progress: OnProgress | None = None,
+        copied: Copied | None = None,
     ) -> list[Path]:
-        """Copy a file to `target`, or what a folder holds to below it. It resumes likewise."""
+        """Copy a file to `target`, or what a folder holds to below it. Otherwise like `upload`.
+
+        If `path` is a link, or leads through one, you get what that points to.
+        """
         is_folder, path, target = str(target).endswith("/"), path_in_volume(path), Path(target)
-        files = list(self.files(name, path, snapshot=snapshot))
-        if path and not files:
+        mover = self._mover(name)
+        pages = mover.pages(models.Manifest, path=path, snapshot=snapshot, follow=True)
+        first = next(pages)
+        if path and not first.entries:
             raise _absent(name, path)
-        if files and files[0].path == path:
-            is_folder = is_folder or target.is_dir()
-            targets = [target / PurePosixPath(path).name if is_folder else target]
+        top = first.entries[0].path if path else ""
+        entries = (entry for page in chain([first], pages) for entry in page.entries)
+        if path and first.entries[0].kind != "folder":
+            if is_folder or target.is_dir():
+                target /= PurePosixPath(path).name
+            named, target = iter([(target.name, first.entries[0])]), target.parent
         else:
-            targets = [below(target, file.path.removeprefix(path).lstrip("/")) for file in files]
-        total_bytes = sum(file.size_bytes for file in files)
-        mover = self._mover(name, counter("downloading", total_bytes, on_progress))
-        pairs = list(zip(files, targets, strict=True))
-        for start in range(0, len(pairs), _FILES_AT_ONCE):
-            batch = [(file, _draft(to), to) for file, to in pairs[start : start + _FILES_AT_ONCE]]
-            mover.fill(batch)
-            for file, draft, to in batch:
-                if file.is_executable:
-                    draft.chmod(draft.stat().st_mode | (draft.stat().st_mode & 0o444) >> 2)
-                draft.replace(to)
-        return targets
+            named = ((one.path.removeprefix(top).lstrip("/"), one) for one in entries)
+        if target.exists():  # Then its own mode and time stay as they are.
+            named = (pair for pair in named if pair[0])
+        advance = counter("downloading", first.size_bytes or 0, on_progress)
+        copied = copied or Copied(sizes_by_path={})
+        tree_download.download(replace(mover, advance=advance), named, target, copied)
+        return list(map(Path, copied.sizes_by_path or ()))
 
     def snapshot(self, name: str, snapshot: str | None = None) -> models.Snapshot:
         """Keep the volume as it is now. With no name, it is named by the time."""
@@ -133,8 +147,8 @@ class VolumeClient:
         """One for each day, newest first."""
         return self._http.items(models.StorageCharge, "/v1/storage/charges", limit)
 
-    def _mover(self, name: str, advance: Callable[[int], None] = lambda _: None) -> Mover:
-        return Mover(self._http, _route(name), patiently, advance)
+    def _mover(self, name: str) -> Mover:
+        return Mover(self._http, _route(name), patiently)
 
 
 def _route(name: str, snapshot: str | None = None) -> str:
@@ -145,21 +159,3 @@ def _route(name: str, snapshot: str | None = None) -> str:
 
 def _absent(name: str, path: str) -> InputError:
     return InputError(f"there is no '{path}' in the volume {name}")
-
-
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, since a Hugging Face cache is made of them."""
-    if folder.resolve() in above:
-        raise InputError(f"{folder} is a link to a folder that holds it")
-    for entry in sorted(folder.iterdir()):
-        if entry.is_dir():
-            yield from _walk(entry, (*above, folder.resolve()))
-        elif entry.is_file():
-            yield entry
-        else:
-            raise InputError(f"{entry} is a broken link or a special file; move it away")
-
-
-def _draft(target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target.with_name(f".{hashlib.sha256(os.fsencode(target.name)).hexdigest()[:16]}.part")

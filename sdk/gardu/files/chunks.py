@@ -2,23 +2,29 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO
 
 from gardu.errors import InputError
 from gardu.messages import Message
-from gardu.models import VolumeFile
 
 CHUNK_BYTES = 16 * 2**20
 MAX_FILE_BYTES = 200 * 2**30  # Its list of chunks still fits in one request.
+SMALL_BYTES = 2**20  # Chunks up to this size travel, and are stored, many together.
+MOST_SMALL_CHUNKS = 2000  # In one request.
+LENGTH_BYTES = 4  # Before each chunk of such a request, its length, big-endian.
 DAMAGED = "checksum_mismatch"
+_PIECE_BYTES = 2**20
+_HASHING_THREADS = min(4, os.cpu_count() or 1)
 
 
-def spans(file: VolumeFile) -> Iterator[tuple[str, int, int]]:
-    """Each chunk's checksum, offset and size."""
-    for number, sha256 in enumerate(file.chunks):
-        offset = number * CHUNK_BYTES
-        yield sha256, offset, min(CHUNK_BYTES, file.size_bytes - offset)
+def spans(size_bytes: int, checksums: list[str]) -> Iterator[tuple[str, int, int]]:
+    """Each chunk's checksum, offset and size. An output of 0.1.0 is one chunk, of any size."""
+    for number, sha256 in enumerate(checksums):
+        offset, is_last = number * CHUNK_BYTES, number == len(checksums) - 1
+        yield sha256, offset, size_bytes - offset if is_last else CHUNK_BYTES
 
 
 def check_size(name: str, size_bytes: int) -> None:
@@ -26,16 +32,35 @@ def check_size(name: str, size_bytes: int) -> None:
         raise InputError(Message("files.file_too_large", name=name, most_bytes=MAX_FILE_BYTES))
 
 
-def describe(source: Path, path: str, advance: Callable[[int], None]) -> VolumeFile:
-    checksums, size_bytes = [], 0
-    with source.open("rb") as file:
-        status = os.fstat(file.fileno())
-        check_size(path, status.st_size)
-        while data := file.read(min(CHUNK_BYTES, status.st_size - size_bytes)):
-            checksums.append(hashlib.sha256(data).hexdigest())
-            size_bytes += len(data)
-            advance(len(data))
-    is_executable = bool(status.st_mode & 0o100)
-    return VolumeFile(
-        path=path, size_bytes=size_bytes, chunks=checksums, is_executable=is_executable
-    )
+def checksums_of_small(data: bytes) -> list[str]:
+    return [hashlib.sha256(data).hexdigest()] if data else []
+
+
+def checksums_of(file: BinaryIO, size_bytes: int, advance: Callable[[int], None]) -> list[str]:
+    """Of its first so many bytes, on several cores."""
+    turn = threading.Lock()
+
+    def of_chunk(offset: int) -> str:
+        with turn:
+            file.seek(offset)
+            data = file.read(min(CHUNK_BYTES, size_bytes - offset))
+        advance(len(data))
+        return hashlib.sha256(data).hexdigest()
+
+    with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+        return list(pool.map(of_chunk, range(0, size_bytes, CHUNK_BYTES)))
+
+
+def checksum_of_span(file: BinaryIO, offset: int, size_bytes: int) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces(file, offset, size_bytes):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def pieces(file: BinaryIO, offset: int, size_bytes: int) -> Iterator[bytes]:
+    """A file that has shrunk is filled up, so that it fails its checksum like any other change."""
+    file.seek(offset)
+    for left_bytes in range(size_bytes, 0, -_PIECE_BYTES):
+        piece_bytes = min(left_bytes, _PIECE_BYTES)
+        yield file.read(piece_bytes).ljust(piece_bytes, b"\0")

@@ -1,11 +1,12 @@
 from datetime import datetime
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from gardu.models._base import Answer
 
 AllowanceKind = Literal["code", "outputs", "checkpoints"]
+EntryKind = Literal["file", "folder", "link"]
 
 
 class Volume(Answer):
@@ -23,6 +24,31 @@ class VolumeFile(Answer):
     chunks: list[str] = Field(description="The SHA-256 of each 16 MiB of it.")
     is_executable: bool
     updated_at: datetime | None = None
+    kind: EntryKind = "file"
+    mode: int | None = Field(None, description="Its permission bits.")
+    modified_ns: int | None = Field(None, description="Its own time, in nanoseconds since 1970.")
+    target: str | None = Field(None, description="Of a link.")
+
+
+class Entry(NamedTuple):
+    """A file, folder or link in a manifest, with the fields of a `VolumeFile` in this order."""
+
+    path: str
+    kind: EntryKind
+    size_bytes: int
+    mode: int
+    modified_ns: int
+    target: str | None
+    chunks: list[str]
+    stamp: str | None = None  # By which its uploader knows its source again.
+    attempt: int | None = None  # The number of the attempt that wrote it.
+
+
+class Manifest(Answer):
+    version: int = Field(description="All of its pages show this one version of the volume.")
+    size_bytes: int | None = Field(description="Of all its pages. Only the first one has it.")
+    entries: list[Entry]
+    next_cursor: str | None
 
 
 class Changed(Answer):
@@ -34,6 +60,9 @@ class Snapshot(Answer):
     files: int
     size_bytes: int
     created_at: datetime
+    lacks_recent_writes: bool = Field(
+        False, description="On taking it: a running job was still saving files, which it lacks."
+    )
 
 
 class Restored(Answer):
@@ -63,7 +92,7 @@ class JobStorage(Answer):
     member_id: str
     finished_at: datetime | None
     outputs_bytes: int
-    checkpoints_bytes: int = Field(description="On a shared mount, as of the last attempt's end.")
+    checkpoints_bytes: int
 
 
 class Deleted(Answer):

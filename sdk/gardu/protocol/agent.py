@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
 
-from gardu.models import Output, VolumeFile
+from gardu.models import Changed, Manifest, Output, VolumeFile
 from gardu.protocol.message_field import AnyMessage, OneLineMessage
-from gardu.spec.fields import Name, Note, Slug
+from gardu.spec.fields import Name, Note, Slug, Text
 
 CPU_TYPE = "cpu"
 SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
@@ -22,8 +22,8 @@ SHORTEST_MASKED_BYTES = 4  # A shorter line of a secret would mask half of any l
 # A close code of our own, so that no proxy's refusal can make an agent give up its jobs.
 UNKNOWN_NODE_CLOSE_CODE = 4401
 MOST_CACHED_VOLUMES = 256
-# In place of a volume's id: the job's own stored checkpoints, and those that it starts from.
-CHECKPOINTS, RESUMED = "checkpoints", "resumed"
+# In place of a volume's id: the job's own checkpoints, those that it starts from, and its outputs.
+CHECKPOINTS, RESUMED, OUTPUTS = "checkpoints", "resumed", "outputs"
 LAST_ROUND = 10**9
 OPTIONS_VARIABLE = "GARDU_RECIPE"
 # Where a recipe's preparation may keep tokenised data, and how much of it.
@@ -32,13 +32,15 @@ SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a noteboo
 OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
 MOST_OWNER_IDS = 5000
-MOST_CHECKPOINT_TASKS = 100
+MOST_MOUNT_TASKS = 100
+MOST_CONFLICTS = 20  # Named in one message.
 MOST_BYTES = 10**15
 BAD_INPUT_EXIT_CODE = 65  # Of a recipe, whose last lines then say what is wrong.
 REFUSAL_FILE = "refusal.json"  # In HOME. The same, as a message that can be translated.
 
 _Milliseconds = Annotated[int, Field(ge=0, le=10**12)]
 _Offset = Annotated[int, Field(ge=0, le=MOST_BYTES)]
+_Path = Annotated[Text, Field(max_length=1200)]
 _Figure = Annotated[float, Field(ge=0, le=10**12)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -174,7 +176,6 @@ class AttemptReport(BaseModel):
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
     quiet_ms: _Milliseconds = 0  # For how long it has been seen to do nothing on this node.
     has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
-    checkpoints_bytes: _Offset | None = None  # The size of those, once the node is done.
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
     delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
     delivery: DeliveryProgress | None = None
@@ -249,10 +250,45 @@ class Attached(BaseModel):
     id: str
     name: str
     is_writable: bool
+    path: str = ""  # Only this folder of it is fetched.
+    version: int = 0  # When it rises, there are changes to fetch.
+    flush_number: int = 0  # When it rises, a snapshot is waiting for the job's writes.
 
 
 class Listing(BaseModel):
+    """For the agents of 0.1.0."""
+
     files: list[VolumeFile]
+
+
+class MirrorManifest(Manifest):
+    """What has changed since a version, or everything if the server no longer knows that."""
+
+    timeline: str  # After a restore it is another, and earlier versions mean nothing.
+    is_whole: bool
+    removed: list[str] = Field([])
+    own: list[str] = Field([])  # The paths among `entries` that this mirror itself has saved.
+
+
+class MirrorChanged(Changed):
+    conflicts: list[str] = Field([])  # Another writer has changed them, so they were not saved.
+    skipped: list[str] = Field(
+        []
+    )  # Nor were these: they lie below a conflict, or are no longer there.
+
+
+class Conflicts(BaseModel):
+    """Paths that two writers have changed, each with the path that keeps this node's version."""
+
+    kept_as: Annotated[dict[_Path, _Path], Field(min_length=1, max_length=MOST_CONFLICTS)]
+    count: int = Field(ge=1)
+
+
+class WriterState(BaseModel):
+    """Of a node whose job can write to a volume."""
+
+    flush_number: int = Field(0, ge=0, le=MOST_BYTES)  # It has saved all that this one waits for.
+    is_done: bool = False  # The job has ended, and everything is saved.
 
 
 class Round(BaseModel):
@@ -370,26 +406,23 @@ class OwnerIds(BaseModel):
     ids: list[Name] = Field(max_length=MOST_OWNER_IDS)
 
 
-class CheckpointTask(BaseModel):
-    """A job's folder on the shared mount, which the node is to delete, or else to measure."""
+class MountTask(BaseModel):
+    """A folder on the shared mount, to bring into step with the store or else to delete."""
 
-    job_id: Annotated[str, Field(pattern=r"^job_\w+$")]
+    subject_id: Annotated[str, Field(pattern=r"^(vol|job)_\w+$")]  # A job's is its checkpoints.
+    org_id: Annotated[str, Field(pattern=r"^org_\w+$")]
+    request_number: int = Field(ge=0, le=MOST_BYTES)
+    needs_scan: bool  # A node may have left writes in it that the store lacks.
     should_delete: bool
 
 
-class CheckpointTasks(BaseModel):
-    tasks: list[CheckpointTask]
+class MountTasks(BaseModel):
+    tasks: list[MountTask]
 
 
-class CheckpointResult(BaseModel):
-    job_id: Name
+class MountResult(BaseModel):
+    task: MountTask
     was_found: bool
-    size_bytes: _Offset = 0
-    is_deleted: bool = False
-
-
-class CheckpointResults(BaseModel):
-    results: list[CheckpointResult] = Field(max_length=MOST_CHECKPOINT_TASKS)
 
 
 class Desired(BaseModel):
@@ -401,4 +434,4 @@ class Desired(BaseModel):
     self_test_id: str | None
     undelivered: list[Undelivered] = []
     erasures: int = 0  # How many organisations have been erased.
-    checkpoint_tasks: int = 0  # How many wait, on all mounts together.
+    mount_requests: int = 0  # It changes with the `MountTask`s of any mount, and is 0 with none.

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from gardu_agent.storage.folder_sync import FolderSync
 
 from gardu.client.transport import Transport
 from gardu_agent.errors import AttemptError
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.cache import Cache
 from gardu_agent.storage.folder_cache import CachedFolder
-from gardu_agent.storage.folder_sync import FolderSync
 
 NEVER = threading.Event()
 

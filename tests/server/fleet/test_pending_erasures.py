@@ -25,7 +25,7 @@ def test_the_sweep_asks_until_the_claim_and_each_host_are_erased(cloud):
             raise answer
         return answer
 
-    cloud.erase, cloud.delete_checkpoints = erase, lambda *_: True
+    cloud.erase, cloud.delete_folder = erase, lambda *_: True
     org_data.erase(world.platform, customer.org_id)
     for _ in range(3):
         world.now += timedelta(seconds=301)

@@ -15,6 +15,7 @@ from gardu_agent.attempts import checkpoints, ending, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.attempts.progress import ProgressFile
+from gardu_agent.attempts.saving import Saver
 from gardu_agent.attempts.software import packages
 from gardu_agent.attempts.stopping import Stopper
 from gardu_agent.caches import keeping
@@ -28,6 +29,8 @@ log = structlog.get_logger()
 _WATCH_SECONDS = 0.1
 _CHECKPOINT_POLL_SECONDS = 1
 _PAUSE_AFTER_ERROR_SECONDS = 1
+_SAVING_DELAY_SECONDS = 1  # A shorter job's outputs are saved only at its end.
+_SIGNAL_EXIT_CODES = 128  # A shell adds the signal's number to this.
 
 
 class Attempt:
@@ -45,10 +48,10 @@ class Attempt:
         self._progress = ProgressFile(self.workspace.progress_file)
         self._stopper = Stopper(context, self.stop)
         self._uploader = checkpoints.Uploader(context, self._progress.milestones)
+        self._saver = Saver(context, self._stop_from_thread)
         self._delivery = Delivery(context)
         self._background: list[asyncio.Task[None]] = []
         self._has_checkpoints = False
-        self._checkpoints_bytes: int | None = None
         self._failure: Failure | None = None
         self._master_port: int | None = None
         self._updated = asyncio.Event()
@@ -72,6 +75,7 @@ class Attempt:
 
     async def run(self, others: Sequence["Attempt"]) -> None:
         """Until the server has no more use for it."""
+        self._loop = asyncio.get_running_loop()
         if self.assignment.phase >= Phase.RUNNING:
             self.was_launched = True  # Never twice, even if this node has lost all trace of it.
         is_adopted = self.was_launched
@@ -105,6 +109,8 @@ class Attempt:
                 if other.is_replaced:  # The server takes it for gone, and may be wrong.
                     await other.processes_gone.wait()
             command, program = await preparation.prepare(context, self.workload)
+            if self.assignment.volumes:
+                await asyncio.to_thread(self._saver.announce)
             await command.create(self.assignment)
             for other in others:
                 if set(other.assignment.devices) & set(self.assignment.devices):
@@ -158,6 +164,7 @@ class Attempt:
     async def _run_until_exit(self) -> None:
         helpers = [
             self._in_background(self._watch),
+            self._in_background(self._start_saving),
             self._in_background(partial(self.workload.run_beside, partial(self.stop, 0))),
         ]
         if self.assignment.stores_checkpoints:  # It ends by itself, between two transfers.
@@ -168,6 +175,7 @@ class Attempt:
         try:
             self._status = await self._context.supervisor.ended()
             self._has_exited.set()
+            self._saver.abandon()  # A kill has closed files that are not whole.
             await self._record_exit(was_watched)
         finally:
             for helper in helpers:
@@ -189,10 +197,16 @@ class Attempt:
             if not self._context.stopping.is_set():
                 self._stopper.kill_orphaned_ranks()
 
+    async def _start_saving(self) -> None:
+        await asyncio.sleep(_SAVING_DELAY_SECONDS)
+        await asyncio.to_thread(self._saver.start_volumes)  # If another agent has begun it.
+        await asyncio.to_thread(self._saver.start_outputs)
+
     async def _watch_for_checkpoints(self) -> None:
         while not self._has_checkpoints:
             await asyncio.sleep(_CHECKPOINT_POLL_SECONDS)
             self._has_checkpoints = await asyncio.to_thread(checkpoints.are_on_mount, self._context)
+        await asyncio.to_thread(self._saver.start_checkpoints)
 
     async def _record_exit(self, was_watched: bool) -> None:
         context, status = self._context, self._status
@@ -210,21 +224,34 @@ class Attempt:
     def _release(self) -> None:
         """The meter stops here, and the next attempt may have the GPUs."""
         self._has_exited.set()
+        self._saver.abandon()
         self.workspace.forget_secrets()
         self._context.held_ports.close()
         self.processes_gone.set()
-        self._delivery.has_undelivered = self.was_launched and self._delivery.is_needed()
+        is_needed = self._delivery.is_needed(self._has_checkpoints) or self._saver.is_running
+        self._delivery.has_undelivered = self.was_launched and is_needed
         self._enter(Phase.EXITED)
 
     async def _deliver(self) -> None:
         if self._background:
             await asyncio.wait(self._background)
+        open_paths = await asyncio.to_thread(self._saver.stop) if self._saver.is_running else {}
         if self._delivery.has_undelivered:
-            await asyncio.to_thread(self._delivery.run, self._uploader)
+            await asyncio.to_thread(
+                self._delivery.run, self._uploader, open_paths, self._killed_at()
+            )
             self._fail(self._delivery.failure)
-        if self._has_checkpoints:
-            measure = checkpoints.size_on_mount_bytes
-            self._checkpoints_bytes = await asyncio.to_thread(measure, self._context)
+
+    def _killed_at(self) -> float | None:
+        """On the wall clock, which files go by. 0 if its processes vanished unseen."""
+        code, ended_ns = self._status.exit_code, self._status.ended_ns
+        if code is None or ended_ns is None:
+            return 0
+        is_by_signal = code < 0 or code > _SIGNAL_EXIT_CODES
+        return time.time() - (time.monotonic_ns() - ended_ns) / 1e9 if is_by_signal else None
+
+    def _stop_from_thread(self, failure: Failure) -> None:
+        self._loop.call_soon_threadsafe(self.stop, self.assignment.grace_seconds, failure)
 
     def update(self, assignment: Assignment) -> None:
         self._context.assignment = assignment
@@ -233,6 +260,7 @@ class Attempt:
         if assignment.requirements:
             packages.mark_as_used(self.workspace)
         self.workload.follow_assignment()
+        self._saver.follow()
         self._stopper.follow_assignment()
         self._updated.set()
 
@@ -247,12 +275,14 @@ class Attempt:
         """The server has no more use for this attempt: end it at once, and remove its folder."""
         self.is_replaced = True
         self._context.unwanted.set()
+        self._saver.abandon()
         self.stop(0)
 
     def stop_transfers(self) -> None:
         """Let the agent exit. The next one finds the attempt as it is."""
         self._context.stopping.set()
         self._context.unwanted.set()
+        self._saver.abandon()
 
     def report(self) -> AttemptReport:
         status, has_ended = self._status, self.phase >= Phase.EXITED
@@ -270,9 +300,9 @@ class Attempt:
             quiet_ms=self.quiet_ms,
             is_serving=self.workload.is_serving and not has_ended,
             has_checkpoints=self._has_checkpoints,
-            checkpoints_bytes=self._checkpoints_bytes,
             has_undelivered=self._delivery.has_undelivered,
             delivered_bytes=self._delivery.delivered_bytes,
+            delivery=self._delivery.progress,
             has_joined_gang=self._context.network.has_joined_gang,
             outbound_bytes=self._context.network.outbound_bytes,
             milestones=self._progress.milestones.model_copy(),

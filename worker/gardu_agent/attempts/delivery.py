@@ -1,23 +1,31 @@
-"""Sends what an attempt has made to the server, off the meter. What cannot be sent is set aside."""
+"""Saves the rest of what an attempt has made, off the meter. What cannot be sent is set aside."""
 
+import stat
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
 
-from gardu.errors import ApiError, InputError
+from gardu.errors import ApiError, GarduError
 from gardu.messages import Message, message_of
-from gardu.protocol.agent import LAST_ROUND, Attached, Failure
-from gardu_agent.attempts import checkpoints, staging
+from gardu.protocol.agent import (
+    LAST_ROUND,
+    OUTPUTS,
+    Attached,
+    DeliveryProgress,
+    Failure,
+    WriterState,
+)
+from gardu_agent.attempts import checkpoints, mirrors
+from gardu_agent.attempts.saving import volume_not_saved
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import Abandoned, AttemptError
-from gardu_agent.storage import file_tree, outputs, transfers, undelivered
+from gardu_agent.storage import file_tree, outputs, undelivered
+from gardu_agent.storage.mirror.flush import Flush
+from gardu_agent.storage.mirror.mirror import Mirror
+from gardu_agent.storage.mirror.push import Pusher
 
-_STREAMS = 4
-_PIECE_BYTES = 2**20
-# The server answers once its store has the file, which for a bucket is a second transfer.
-_TIMEOUT_SECONDS, _SLOWEST_STORE_BYTES_PER_SECOND = 300, 10**7
+_Unsaved = dict[str, int]  # Each plain file's size, by its path.
 
 
 class Delivery:
@@ -26,17 +34,35 @@ class Delivery:
         self._workspace, self._give_up = context.workspace, context.unwanted
         self._lock = threading.Lock()
         self._has_set_aside = False
-        self.delivered_bytes = 0
+        self._files = self._size_bytes = self._done_files = 0
+        self._open_paths: Mapping[str, dict[str, float]] = {}
+        self._killed_at: float | None = None
+        self.delivered_bytes = 0  # Each byte counts when it is read, and again when it is sent.
         self.has_undelivered = False
         self.failure: Failure | None = None
 
-    def is_needed(self) -> bool:
-        folders = self._workspace.output, self._workspace.work
-        has_data = self._job.volumes or self._job.stores_checkpoints
-        return bool(has_data) or not all(map(file_tree.is_empty, folders))
+    @property
+    def progress(self) -> DeliveryProgress | None:
+        if not self._files:
+            return None
+        done_bytes = min(self._size_bytes, self.delivered_bytes // 2)
+        totals = {"files": self._files, "size_bytes": self._size_bytes}
+        return DeliveryProgress(**totals, done_files=self._done_files, done_bytes=done_bytes)
 
-    def run(self, uploader: checkpoints.Uploader) -> None:
+    def is_needed(self, has_checkpoints: bool) -> bool:
+        folders = self._workspace.output, self._workspace.work
+        has_data = self._job.volumes or self._job.stores_checkpoints or has_checkpoints
+        has_saved = (self._workspace.root / f"{OUTPUTS}-index").exists()
+        return bool(has_data) or has_saved or not all(map(file_tree.is_empty, folders))
+
+    def run(
+        self,
+        uploader: checkpoints.Uploader,
+        open_paths: Mapping[str, dict[str, float]],
+        killed_at: float | None,
+    ) -> None:
         """In a thread. One part's failure does not keep the others from being delivered."""
+        self._open_paths, self._killed_at = open_paths, killed_at
         self._node.undelivered.remove(self._job.attempt_id)  # An earlier agent's.
         if self._job.stores_checkpoints:
             self._try(self._finish_checkpoints, uploader)
@@ -44,6 +70,8 @@ class Delivery:
             if volume.is_writable:
                 self._try(self._save_volume, volume)
         self._try(self._collect_outputs)
+        if self._node.mount and not self._job.stores_checkpoints:
+            self._try(self._copy_mounted_checkpoints)
         self.has_undelivered = self._has_set_aside
 
     def _try(self, part: Callable[..., None], *arguments: object) -> None:
@@ -62,88 +90,85 @@ class Delivery:
     def _finish_checkpoints(self, uploader: checkpoints.Uploader) -> None:
         is_saved = False
         try:
-            is_saved = uploader.save(LAST_ROUND, self._give_up, self._advance)
+            is_saved = uploader.save(LAST_ROUND, self._give_up, self._run_flush)
         finally:
             if not is_saved:
-                self._set_aside(_all_files(self._workspace.checkpoints, "checkpoints"))
+                folder = self._workspace.checkpoints
+                paths = file_tree.plain_files(folder)
+                self._set_aside([(f"checkpoints/{path}", folder / path) for path in paths])
+
+    def _copy_mounted_checkpoints(self) -> None:
+        """They are safe on the mount, so a failure here does not fail the job."""
+        if not checkpoints.are_on_mount(self._context):
+            return
+        with closing(mirrors.of_checkpoints(self._context, self._give_up)) as mirror:
+            if error := self._flush(mirror, Pusher(mirror)):
+                self._context.note(f"The checkpoints are only on the mount for now. {error}")
 
     def _save_volume(self, volume: Attached) -> None:
-        sync = staging.volume_sync(self._context, volume)
-        try:
-            changes = sync.freeze(has_ended=True)
-        except OSError as error:
-            self._set_aside(_all_files(sync.folder, f"volumes/{volume.name}"), in_cache=True)
-            raise _volume_not_saved(volume, error) from None
-        if changes.left_out:
-            names = ", ".join(ascii(path[:100]) for path in changes.left_out[:5])
-            self._context.note(f"Not saved in {volume.name}, which holds only plain files: {names}")
-        try:
-            sync.send(changes, self._give_up, whole_folders=False, advance=self._advance)
-        except Exception as error:
-            changed = changes.changed.items()
-            unsaved = [(f"volumes/{volume.name}/{path}", link) for path, (link, _) in changed]
-            self._set_aside(unsaved, in_cache=True)
-            if not isinstance(error, ApiError | InputError | OSError):
-                raise
-            raise _volume_not_saved(volume, error) from None
-        if changes.changed or changes.removed:
-            counts = f"{len(changes.changed)} written, {len(changes.removed)} removed"
-            self._context.note(f"Saved the files of the volume {volume.name}: {counts}.")
+        is_on_mount = mirrors.is_on_mount(self._context, volume)
+        with closing(mirrors.of_volume(self._context, volume, self._give_up)) as mirror:
+            # Other jobs share a folder on the mount, and it is as a disk would have left it.
+            pusher = Pusher(mirror) if is_on_mount else self._pusher(mirror, volume.id)
+            error: Exception | None = Abandoned()
+            try:
+                error = self._flush(mirror, pusher)
+            finally:
+                if error and not is_on_mount:
+                    root, name = mirror.folder.root, f"volumes/{volume.name}"
+                    unsaved = [(f"{name}/{path}", root / path) for path in _unsaved(mirror)]
+                    self._set_aside(unsaved, in_cache=True)
+            if mirror.left_out:
+                names = outputs.first_names(mirror.left_out)
+                self._context.note(f"Not saved in {volume.name}, which cannot hold them: {names}")
+            if error:
+                raise volume_not_saved(volume, error)
+            mirror.report_writer(WriterState(is_done=True))
 
     def _collect_outputs(self) -> None:
-        found, unreadable = outputs.find(self._workspace, self._job.outputs, self._context.note)
-        waiting, left = iter(found), dict.fromkeys(found)
-        errors: list[Exception] = []
+        with closing(mirrors.of_outputs(self._context, self._give_up)) as mirror:
+            selection = mirror.selection = outputs.OutputSelection(
+                self._workspace, self._job.outputs
+            )
+            selection.tidy()
+            error: Exception | None = Abandoned()
+            try:
+                error = self._flush(mirror, self._pusher(mirror, OUTPUTS))
+            finally:
+                unsaved = _unsaved(mirror) if error else {}
+                root = mirror.folder.root
+                self._set_aside([(f"outputs/{selection.name_of(p)}", root / p) for p in unsaved])
+            for remark in selection.remarks(mirror.left_out):
+                self._context.note(remark)
+            if error:
+                raise _not_collected(unsaved or dict.fromkeys(mirror.problems, 0), error)
 
-        def work() -> None:
-            """Until the files run out, or the server refuses one for a cause that all share."""
-            while not any(map(_affects_every_file, errors)):
-                with self._lock:
-                    output = next(waiting, None)
-                if output is None:
-                    return
-                try:
-                    self._upload(output)
-                    del left[output]
-                except (ApiError, InputError, OSError) as error:
-                    errors.append(error)
+    def _pusher(self, mirror: Mirror, which: str) -> Pusher:
+        pusher = Pusher(mirror, killed_at=self._killed_at)
+        pusher.open_paths = dict(self._open_paths.get(which, {}))
+        return pusher
 
+    def _flush(self, mirror: Mirror, pusher: Pusher) -> Exception | None:
+        """Return why not everything is saved, if it is not."""
         try:
-            with ThreadPoolExecutor(_STREAMS) as pool:
-                for stream in [pool.submit(work) for _ in found[:_STREAMS]]:
-                    stream.result()
-        finally:
-            self._set_aside([(f"outputs/{output.name}", output.file) for output in left])
-        if errors:
-            raise _not_collected(list(left), errors[0])
-        if unreadable:
-            count, name = len(unreadable), unreadable[0][:200]
-            message = Message("agent.some_outputs_not_read", count=count, name=name)
-            raise AttemptError("collect_failed", message)
+            self._run_flush(Flush(mirror, pusher))
+        except (GarduError, OSError) as error:
+            return error
+        for path, copy in list(pusher.kept_beside.items())[:20]:
+            self._context.note(
+                f"{path!a} may be half-written, as the job was killed. "
+                f"Its last whole version stays, and this one is kept as {copy!a}."
+            )
+        return next(iter(mirror.problems.values()), None)
 
-    def _upload(self, output: outputs.Output) -> None:
-        if output.size_bytes > self._job.max_output_bytes:
-            raise InputError(Message("agent.outputs_over_limit", limit=self._job.max_output_bytes))
-        furthest_bytes = 0
+    def _run_flush(self, flush: Flush, removes: bool = True) -> None:
+        self._files += flush.files
+        self._size_bytes += flush.size_bytes
+        flush.mirror.on_moved = self._advance
+        flush.run(removes=removes, on_saved=self._count)
 
-        def pieces() -> Iterator[bytes]:
-            nonlocal furthest_bytes
-            with output.file.open("rb") as file:
-                while piece := file.read(_PIECE_BYTES):
-                    if self._give_up.is_set():
-                        raise Abandoned
-                    # Sending the same bytes again is no progress, or a retry would never time out.
-                    self._advance(max(0, file.tell() - furthest_bytes))
-                    furthest_bytes = max(furthest_bytes, file.tell())
-                    yield piece
-
-        route = f"/v1/agent/attempts/{self._job.attempt_id}/output"
-        params = {"path": output.name, "is_from_job_folder": output.is_from_job_folder}
-        timeout = _TIMEOUT_SECONDS + output.size_bytes / _SLOWEST_STORE_BYTES_PER_SECOND
-        put = partial(
-            self._node.server.read, "PUT", route, params=params, content=pieces, timeout=timeout
-        )
-        transfers.retry(put, self._give_up)
+    def _count(self, files: int) -> None:
+        self._done_files += files
         self._advance(1)  # So that empty files count too.
 
     def _advance(self, size_bytes: int) -> None:
@@ -163,29 +188,29 @@ class Delivery:
         kept.keep(attempt_id, files, in_cache=in_cache)
 
 
-def _all_files(folder: Path, name: str) -> list[undelivered.Named]:
-    """Its plain files, as if the folder were called `name`."""
-    return [(f"{name}/{path}", folder / path) for path in file_tree.plain_files(folder)]
+def _unsaved(mirror: Mirror) -> _Unsaved:
+    """Even after the delivery has been given up."""
+    found = {}
+    with closing(replace(mirror, give_up=threading.Event())) as patient:
+        for paths in patient.differences():
+            for path in paths:
+                status = patient.look(path)
+                if status and stat.S_ISREG(status.st_mode):
+                    found[path] = status.st_size
+    return found
 
 
-def _affects_every_file(error: Exception) -> bool:
-    return isinstance(error, InputError) or (isinstance(error, ApiError) and error.status != 422)
-
-
-def _volume_not_saved(volume: Attached, error: Exception) -> AttemptError:
-    cause = error.strerror if isinstance(error, OSError) else message_of(error)
-    message = Message("agent.volume_not_saved", name=volume.name, cause=cause)
-    return AttemptError("volume_not_saved", message)
-
-
-def _not_collected(left: Sequence[outputs.Output], error: Exception) -> AttemptError:
-    is_refused_as_large = isinstance(error, ApiError) and error.status == 413
-    is_too_large = is_refused_as_large or isinstance(error, InputError)
+def _not_collected(left: _Unsaved, error: Exception) -> AttemptError:
+    name = next(iter(left), "").partition("/")[2][:200]
+    if isinstance(error, OSError) and not any(left.values()):
+        message = Message("agent.some_outputs_not_read", count=len(left), name=name)
+        return AttemptError("collect_failed", message)
     message = Message(
         "agent.outputs_not_stored",
         count=len(left),
-        size=sum(output.size_bytes for output in left),
-        name=left[0].name[:200],
+        size=sum(left.values()),
+        name=name,
         cause=f"{error.strerror}." if isinstance(error, OSError) else message_of(error),
     )
+    is_too_large = isinstance(error, ApiError) and error.status == 413
     return AttemptError("outputs_too_large" if is_too_large else "collect_failed", message)

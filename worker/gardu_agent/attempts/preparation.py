@@ -113,8 +113,8 @@ def _fetch(context: AttemptContext) -> None:
         staging.stage_code(context)
     for volume in job.volumes:
         staging.stage_volume(context, volume)
-    with scratch.writing_to(context.workspace.disk):
-        staging.stage_checkpoints(context)
     if runtime.job_user:
         context.workspace.hand_over(runtime.job_user)
+    with scratch.writing_to(context.workspace.disk):
+        staging.stage_earlier_files(context)
     context.image = runtime.fetch_image(job, context.workspace.control, context.stopping)

@@ -3,21 +3,28 @@
 import os
 import time
 import unicodedata
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from pathlib import Path
 
 from gardu.errors import ApiError, InputError
 from gardu.files import archive
+from gardu.files.spool import Spool
 from gardu.files.stray_files import is_clutter
 from gardu.messages import Message, message_of
-from gardu.protocol.agent import CHECKPOINTS, RESUMED, Attached
+from gardu.models import Entry
+from gardu.protocol.agent import RESUMED, Attached, MirrorManifest
 from gardu.spec.fields import volume_variable
 from gardu.units import format_bytes
+from gardu_agent.attempts import mirrors
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.limits import scratch
 from gardu_agent.storage import file_tree, transfers
-from gardu_agent.storage.folder_sync import FolderSync
+from gardu_agent.storage.cache import Staging
+from gardu_agent.storage.mirror import pull
+from gardu_agent.storage.mirror.index import Saved
+from gardu_agent.storage.mirror.mirror import Mirror
 from gardu_agent.storage.workspace import make_own
 
 
@@ -67,67 +74,85 @@ def _write_input_shard(context: AttemptContext, pattern: str) -> None:
     context.workspace.inputs_file.write_bytes(b"".join(os.fsencode(path) + b"\n" for path in shard))
 
 
-def volume_sync(context: AttemptContext, volume: Attached) -> FolderSync:
-    """Of the folder that the job sees: the staged one, or else its overlay once that is made."""
-    staged = context.cache_view() / "volumes" / volume.name
-    overlay = context.workspace.disk.overlay(_layer_name(volume))
-    folder = overlay if overlay.parent.exists() else staged
-    server, attempt_id = context.node.server, context.assignment.attempt_id
-    return FolderSync(server, attempt_id, volume.id, folder, staged.with_suffix(".json"))
-
-
-def _layer_name(volume: Attached) -> str:
-    return f"volume-{volume.name}"
-
-
-def checkpoint_sync(context: AttemptContext) -> FolderSync:
-    attempt_id, folder = context.assignment.attempt_id, context.workspace.checkpoints
-    signatures_file = context.workspace.root / "checkpoints.json"
-    return FolderSync(context.node.server, attempt_id, CHECKPOINTS, folder, signatures_file)
-
-
 def stage_volume(context: AttemptContext, volume: Attached) -> None:
-    node, user, give_up = context.node, context.node.runtime.job_user, context.stopping
-    began, sync = time.monotonic(), volume_sync(context, volume)
-    make_own(sync.folder, user)
-    disk = context.workspace.disk
-    has_overlay = volume.is_writable and disk.exists()
-    writes_to_cache = volume.is_writable and not has_overlay
     try:
-        targets = sync.lay_out(user, give_up)
-        wanted = context.assignment.org_id, volume.id, targets
-        fetched_bytes = node.cache.provide(
-            *wanted, sync.mover(give_up), user, give_up, is_writable=writes_to_cache
-        )
+        if mirrors.is_on_mount(context, volume):
+            folder = _catch_up_on_mount(context, volume)
+        else:
+            folder = _stage_in_cache(context, volume)
     except ApiError as error:
         message = Message("agent.volume_not_fetched", name=volume.name, cause=message_of(error))
         raise NodeError(message) from None
-    sync.remember(targets)
-    size_bytes = sum(file.size_bytes for file, _ in targets)
+    name, variable = f"volumes/{volume.name}", volume_variable(volume.name)
+    context.add_mount(folder, name, variable, is_writable=volume.is_writable)
+
+
+def _catch_up_on_mount(context: AttemptContext, volume: Attached) -> Path:
+    """The folder lacks only what has been uploaded since a node last looked."""
+    with closing(mirrors.of_volume(context, volume, context.stopping)) as mirror:
+        pull.catch_up(mirror)
+    return mirror.folder.root
+
+
+def _stage_in_cache(context: AttemptContext, volume: Attached) -> Path:
+    node, user, disk = context.node, context.node.runtime.job_user, context.workspace.disk
+    began, staged = time.monotonic(), mirrors.staged_folder(context, volume)
+    make_own(staged / "files", user)
+    has_overlay = volume.is_writable and disk.exists()
+    with (
+        closing(mirrors.of_volume(context, volume, context.stopping)) as mirror,
+        closing(Spool[Entry]()) as listed,
+    ):
+        for page in mirror.mover.pages(MirrorManifest, path=volume.path):
+            for entry in page.entries:
+                listed.append(entry._replace(stamp=None, attempt=None))
+        place = context.assignment.org_id, volume.id, context.cache_view(), staged / "files"
+        writes_to_cache = volume.is_writable and not has_overlay
+        staging = Staging(*place, mirror.mover, user, context.stopping, writes_to_cache)
+        fetched_bytes = node.cache.provide(staging, listed)
+        if volume.is_writable:
+            _start_index(mirror, page, listed)
+        size_bytes = sum(entry.size_bytes for entry in listed)
     context.note(
         f"Staged the volume {volume.name} in {time.monotonic() - began:.3f} s: "
         f"{format_bytes(size_bytes)}, of which {format_bytes(fetched_bytes)} had to be fetched."
     )
-    name, variable = f"volumes/{volume.name}", volume_variable(volume.name)
-    folder = disk.add_overlay(_layer_name(volume), sync.folder) if has_overlay else sync.folder
-    context.add_mount(folder, name, variable, is_writable=volume.is_writable)
+    return (
+        disk.add_overlay(mirrors.layer_name(volume), staged) if has_overlay else staged
+    ) / "files"
 
 
-def stage_checkpoints(context: AttemptContext) -> None:
-    """Bring back the job's own, and those of the job that it resumes."""
-    node, job, user = context.node, context.assignment, context.node.runtime.job_user
+def _start_index(mirror: Mirror, listing: MirrorManifest, entries: Iterable[Entry]) -> None:
+    index = mirror.index
+    with index.transaction():
+        index.set_state(index.state()._replace(timeline=listing.timeline, version=listing.version))
+        for entry in entries:
+            if status := mirror.folder.status(entry.path):
+                index.record(Saved(entry, mirror.folder.signature(status)))
+
+
+def stage_earlier_files(context: AttemptContext) -> None:
+    """Bring back the job's own outputs and checkpoints, and those of the job that it resumes."""
+    node, job, give_up = context.node, context.assignment, context.stopping
     try:
-        if job.stores_checkpoints and job.attempt_number > 1:
-            checkpoint_sync(context).download(user, context.stopping)
+        if job.attempt_number > 1:
+            _fetch(mirrors.of_outputs(context, give_up))
+            if job.stores_checkpoints:
+                _fetch(mirrors.of_checkpoints(context, give_up))
         if job.resume_from is None:
             return
-        folder = context.workspace.files / RESUMED
-        make_own(folder, user)
-        resumed = FolderSync(node.server, job.attempt_id, RESUMED, folder)
-        if not resumed.download(user, context.stopping):
-            folder = node.shared_checkpoints(job.resume_from)
+        folder = node.shared_checkpoints(job.resume_from)
+        if not file_tree.names_in(folder):
+            folder = context.workspace.files / RESUMED
+            make_own(folder, node.runtime.job_user)
+            _fetch(mirrors.of_folder(context, RESUMED, folder, give_up))
     except ApiError as error:
         raise NodeError(Message("agent.checkpoints_not_fetched", cause=message_of(error))) from None
-    if not (folder.is_dir() and any(folder.iterdir())):
+    if not file_tree.names_in(folder):
         raise AttemptError("no_checkpoint", Message("agent.no_checkpoint", job=job.resume_from))
     context.add_mount(folder, RESUMED, "GARDU_RESUME_DIR", is_writable=False)
+
+
+def _fetch(mirror: Mirror) -> None:
+    with closing(mirror):
+        pull.catch_up(mirror)

@@ -25,7 +25,7 @@ from gardu_agent.health import cached_folders, housekeeping, pressure
 from gardu_agent.health.monitor import Monitor
 from gardu_agent.node import Node
 from gardu_agent.storage.erasure import Eraser
-from gardu_agent.storage.mounted_checkpoints import CheckpointTaskRunner
+from gardu_agent.storage.shared_mount import Caretaker
 from gardu_agent.storage.workspace import Workspace
 from gardu_agent.supervisor.client import fork_server
 
@@ -48,8 +48,9 @@ class Agent:
         checkpoints = [root / "checkpoints" for root in (node.shared_dir, node.data_dir) if root]
         by_org = [node.cache.root / "files", node.packages.root]
         by_org += {node.cache.folders.root, node.warm_cache.folders.root}
+        by_org += [node.shared_dir / "volumes"] if node.shared_dir else []
         self._eraser = Eraser(node.server, by_org + checkpoints)
-        self._checkpoint_tasks = CheckpointTaskRunner(node.server, node.shared_dir)
+        self._caretaker = Caretaker(node.mount) if node.mount else None
         self._changed = asyncio.Event()
         self._monitor = Monitor(node, self._attempts, self._changed.set)
         self._leaving = asyncio.Event()
@@ -78,6 +79,8 @@ class Agent:
         finally:
             for attempt in self._attempts.values():
                 attempt.stop_transfers()
+            if self._caretaker:
+                self._caretaker.give_up.set()
 
     async def _adopt_leftovers(self) -> None:
         ending.mount_disks(self._node)
@@ -203,7 +206,8 @@ class Agent:
                 log.exception("an attempt could not be updated", attempt_id=attempt_id)
         self._node.undelivered.follow(desired.undelivered, self._attempts)
         self._eraser.follow(desired.erasures)
-        self._checkpoint_tasks.follow(desired.checkpoint_tasks)
+        if self._caretaker:
+            self._caretaker.follow(desired.mount_requests)
         reporter.follow(desired.assignments)
         if not self._attempts:
             fork_server.stop_if_idle()

@@ -1,11 +1,11 @@
 """The node's cache of volumes' files and of models: bounded, and apart for each organisation.
 
-A file lies under a name made from its chunks' checksums, and a job gets a hard link to it. So the
-file system itself is the whole index, and several agents can share one cache:
+A file lies under a name made from its checksums, mode and time, and a job gets a hard link to it.
+So the file system itself is the whole index, and several agents can share one cache:
 
 - more than one link means that a job is using it,
 - its access time says when it was last used,
-- a modification time other than the one made from its name means that a job has written to it.
+- a modification time other than the file's own means that a job has written to it.
 """
 
 import fcntl
@@ -13,41 +13,56 @@ import hashlib
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from gardu.client.mover import Mover
+from gardu.client.mover import Mover, batches
+from gardu.files.archive import safe_relative_path
+from gardu.files.spool import Spool
+from gardu.files.tree import FOLDER, folders_above
 from gardu.messages import Message
-from gardu.models import VolumeFile
+from gardu.models import Entry
 from gardu.protocol.agent import MOST_CACHED_VOLUMES
-from gardu_agent.errors import Abandoned, AttemptError
-from gardu_agent.storage import file_tree
+from gardu_agent.errors import AttemptError
+from gardu_agent.storage import file_tree, transfers
 from gardu_agent.storage.folder_cache import FolderCache, evict_folders
+from gardu_agent.storage.mirror.safe_folder import User, apply_attributes, usable_mode
 from gardu_agent.storage.workspace import make_passable
 
-_FILES_AT_ONCE = 64
-_User = tuple[int, int] | None
+_FILES_AT_ONCE = 256  # Each is open while it is fetched.
+_SAMPLE_SIZE = 64  # Of a volume's files, by which it counts as still being here.
+_MOST_LINKS = 60_000  # To one file. ext4 allows 65,000.
 
 
 class _Wanted(NamedTuple):
-    file: VolumeFile
-    entry: Path
-    target: Path
+    file: Entry
+    cached: str
+    target: str
 
     @property
-    def draft(self) -> Path:
-        return self.entry.with_suffix(".part")
+    def draft(self) -> str:
+        return f"{self.cached}.part"
+
+
+class Staging(NamedTuple):
+    org_id: str
+    volume_id: str
+    view: Path
+    folder: Path  # In that view, and empty.
+    mover: Mover
+    user: User
+    give_up: threading.Event
+    is_writable: bool  # The job's writes would go straight to the cache's files.
 
 
 class Cache:
     def __init__(self, root: Path, limit_bytes: int) -> None:
         self.root, self.limit_bytes = root, limit_bytes
         self.folders = FolderCache(root / "folders")  # They share the bound.
-        self._only_read: set[Path] = set()  # Those that were last given to a job that cannot write.
         self._views: dict[Path, int] = {}  # Each with its lock.
-        self._entries_by_volume: dict[str, set[Path]] = {}  # Those that are here whole.
+        self._entries_by_volume: dict[str, set[Path]] = {}  # A sample of each that is whole.
 
     @property
     def volume_ids(self) -> list[str]:
@@ -66,42 +81,37 @@ class Cache:
             (view / "owner").symlink_to(owner)
         return view
 
-    def provide(
-        self,
-        org_id: str,
-        volume_id: str,
-        targets: Sequence[tuple[VolumeFile, Path]],
-        mover: Mover,
-        user: _User,
-        give_up: threading.Event,
-        *,
-        is_writable: bool,
-    ) -> int:
-        """Put each file in its place, and return how many bytes were not in the cache."""
-        folder = self.root / "files" / org_id
-        make_passable(folder)
-        wanted = [_Wanted(file, folder / _name_of(file), target) for file, target in targets]
-        sizes = {item.entry: item.file.size_bytes for item in wanted}
+    def provide(self, staging: Staging, entries: Iterable[Entry]) -> int:
+        """Put each in its place, and return how many bytes were not in the cache."""
+        make_passable(self.root / "files" / staging.org_id)
+        sample, total_bytes, absent_bytes = set[Path](), 0, 0
+        with (
+            closing(Spool[_Wanted](_FILES_AT_ONCE)) as drafts,
+            closing(Spool[_Wanted](_FILES_AT_ONCE)) as copies,
+            closing(Spool[Entry]()) as links,
+            closing(Spool[Entry]()) as folders,
+        ):
+            for batch in batches(entries, lambda entry: 1 / 2000):
+                wanted = self._lay_out(staging, batch, links, folders)
+                total_bytes += sum(item.file.size_bytes for item in wanted)
+                absent_bytes += self._link_all(staging, wanted, drafts, copies)
+                sample.update(Path(item.cached) for item in wanted[: _SAMPLE_SIZE - len(sample)])
+            if absent_bytes:
+                with self._locked():
+                    self._make_room(total_bytes)
+            for some in drafts.batches():
+                self._fetch(staging, some)
+            for some in copies.batches():
+                _copy(staging, some)
+            for link in links:  # After the files, so that none is written through one.
+                os.symlink(link.target or "", staging.folder / link.path)
+                apply_attributes(staging.folder / link.path, link, staging.user)
+            for folder in folders:
+                apply_attributes(staging.folder / folder.path, folder, staging.user)
         with self._locked():
-            absent = {item.entry for item in wanted if not _is_intact(item)}
-            drafts, copies = [], []
-            for item in wanted:
-                if not self._link(item, item.entry in absent, is_writable):
-                    copies.append(item)
-                elif item.entry in absent:
-                    drafts.append(item)
-            if absent:
-                self._make_room(sum(sizes.values()))
-        drafts.sort(key=lambda item: item.entry)  # Two jobs then take their locks in one order.
-        for start in range(0, len(drafts), _FILES_AT_ONCE):
-            self._fetch(drafts[start : start + _FILES_AT_ONCE], mover, user, give_up)
-        mover.fill((item.file, item.target, item.entry) for item in copies)
-        for item in copies:
-            _finish(item, user)
-        with self._locked():
-            self._entries_by_volume.pop(volume_id, None)
-            self._entries_by_volume[volume_id] = set(sizes)
-        return sum(sizes[entry] for entry in absent)
+            self._entries_by_volume.pop(staging.volume_id, None)
+            self._entries_by_volume[staging.volume_id] = sample
+        return absent_bytes
 
     def size_bytes(self) -> int:
         return sum(status.st_size for _, status in self._entries()) + self.folders.size_bytes()
@@ -111,48 +121,80 @@ class Cache:
         with self._locked():
             self._evict(self._entries(), wanted_bytes)
 
-    def _link(self, item: _Wanted, is_absent: bool, is_writable: bool) -> bool:
-        """False if it is in use, and a write through either link would show in the other."""
-        source = item.draft if is_absent else item.entry
-        if is_absent:
-            item.entry.unlink(missing_ok=True)
-            os.close(os.open(source, os.O_CREAT | os.O_WRONLY, 0o600))
-        status = source.stat()
-        if status.st_nlink > 1 and (is_writable or item.entry not in self._only_read):
-            return False
-        if status.st_size != item.file.size_bytes:
-            os.truncate(source, item.file.size_bytes)  # Which sets a draft's room aside.
-        elif not is_absent:
-            os.utime(source, ns=(time.time_ns(), status.st_mtime_ns))
-        os.link(source, item.target)
-        (self._only_read.discard if is_writable else self._only_read.add)(item.entry)
-        return True
+    def _lay_out(
+        self, staging: Staging, entries: Sequence[Entry], links: Spool[Entry], folders: Spool[Entry]
+    ) -> list[_Wanted]:
+        """Make the folders and the empty files, and return the other files."""
+        wanted, made, cache_folder = [], {""}, self.root / "files" / staging.org_id
+        for entry in entries:
+            entry = entry._replace(path=safe_relative_path(entry.path))
+            target = f"{staging.folder}/{entry.path}"
+            folder = entry.path if entry.kind == FOLDER else entry.path.rpartition("/")[0]
+            if folder not in made:
+                for step in [*folders_above(folder), folder]:
+                    with suppress(FileExistsError):
+                        os.mkdir(staging.folder / step)
+                        if staging.user:
+                            os.chown(staging.folder / step, *staging.user)
+                made.add(folder)
+            if entry.kind != "file":
+                (folders if entry.kind == FOLDER else links).append(entry)
+            elif entry.size_bytes:
+                wanted.append(_Wanted(entry, f"{cache_folder}/{_name_of(entry)}", target))
+            else:
+                open(target, "x").close()
+                apply_attributes(target, entry, staging.user)
+        return wanted
 
-    def _fetch(
-        self, drafts: Sequence[_Wanted], mover: Mover, user: _User, give_up: threading.Event
-    ) -> None:
+    def _link_all(
+        self,
+        staging: Staging,
+        wanted: Sequence[_Wanted],
+        drafts: Spool[_Wanted],
+        copies: Spool[_Wanted],
+    ) -> int:
+        """Return how many bytes are not in the cache."""
+        absent: dict[str, int] = {}
+        with self._locked():
+            mark = f"writes-{staging.org_id}"
+            if staging.is_writable:
+                (staging.view / mark).touch()
+            may_share = not any(self.root.glob(f"views/*/{mark}"))
+            for item in wanted:
+                is_absent = item.cached in absent or not _is_intact(item)
+                if is_absent:
+                    absent[item.cached] = item.file.size_bytes
+                if not _link(item, is_absent, may_share):
+                    copies.append(item)
+                elif is_absent:
+                    drafts.append(item)
+        return sum(absent.values())
+
+    def _fetch(self, staging: Staging, drafts: Sequence[_Wanted]) -> None:
+        by_name = {item.cached: item for item in drafts}
         with ExitStack() as locks:
-            for item in drafts:
-                _wait_for_lock(locks.enter_context(item.target.open("rb")).fileno(), give_up)
-            # Another job may have fetched it during the wait.
-            mine = [
-                item for item in drafts if item.draft.exists() and item.draft.samefile(item.target)
-            ]
-            mover.fill((item.file, item.target, None) for item in mine)
+            for _, item in sorted(by_name.items()):  # Two jobs then take their locks in one order.
+                descriptor = os.open(item.target, os.O_RDONLY)
+                locks.callback(os.close, descriptor)
+                transfers.wait_for_lock(descriptor, staging.give_up)
+            mine = list(filter(_is_still_draft, by_name.values()))
+            staging.mover.fill((item.file, item.target, None) for item in mine)
+            file_tree.make_durable(
+                self.root
+            )  # Or a power cut could leave a hole that looks intact.
             for item in mine:
-                with item.target.open("rb") as file:
-                    os.fsync(file.fileno())  # Or a power cut could leave a hole that looks intact.
-                _finish(item, user)
+                apply_attributes(item.target, item.file, staging.user)
             with self._locked():
                 for item in mine:
-                    item.draft.replace(item.entry)
+                    os.replace(item.draft, item.cached)
 
     def _make_room(self, own_bytes: int) -> None:
         for view in filter(_is_orphan, self.root.glob("views/*")):
             file_tree.remove(view)
-        found = self._entries()
-        excess_bytes = sum(status.st_size for _, status in found) - self.limit_bytes
-        excess_bytes += self.folders.size_bytes()
+        excess_bytes = self.size_bytes() - self.limit_bytes
+        if excess_bytes <= 0:
+            return
+        found = list(self._entries())
         unused_bytes = sum(status.st_size for _, status in found if status.st_nlink == 1)
         if excess_bytes > unused_bytes + sum(f.size_bytes() for f in self.folders.unused()):
             sizes = {"size": own_bytes, "limit": self.limit_bytes}
@@ -162,10 +204,12 @@ class Cache:
             raise AttemptError("cache_full", message, platform_fault=True)
         self._evict(found, excess_bytes)
 
-    def _entries(self) -> list[tuple[Path, os.stat_result]]:
-        return [(path, path.stat()) for path in self.root.glob("files/*/*") if path.is_file()]
+    def _entries(self) -> Iterator[tuple[Path, os.stat_result]]:
+        for folder in self.root.glob("files/*/"):
+            with suppress(FileNotFoundError), os.scandir(folder) as listing:
+                yield from ((folder / one.name, one.stat()) for one in listing if one.is_file())
 
-    def _evict(self, found: list[tuple[Path, os.stat_result]], excess_bytes: int) -> None:
+    def _evict(self, found: Iterable[tuple[Path, os.stat_result]], excess_bytes: int) -> None:
         unused = [(path, status) for path, status in found if status.st_nlink == 1]
         gone, folders = set(), self.folders.unused()
         for path, status in sorted(unused, key=_eviction_order):
@@ -174,7 +218,6 @@ class Cache:
                 break
             file_tree.remove(path.with_suffix(".model"))  # Where 0.1.0 kept a recipe's model.
             path.unlink()
-            self._only_read.discard(path.with_suffix(""))
             gone.add(path)
             excess_bytes -= status.st_size
         evict_folders(folders, excess_bytes)
@@ -188,13 +231,8 @@ class Cache:
             yield
 
 
-def _name_of(file: VolumeFile) -> str:
-    return hashlib.sha256(f"{file.is_executable}{file.chunks}".encode()).hexdigest()
-
-
-def _stamp_ns(entry: Path) -> int:
-    """The modification time of an untouched entry: a second of 2024, chosen by its name."""
-    return (1_704_067_200 + int(entry.name[:6], 16)) * 10**9
+def _name_of(file: Entry) -> str:
+    return hashlib.sha256(f"{file.mode} {file.modified_ns} {file.chunks}".encode()).hexdigest()
 
 
 def _eviction_order(found: tuple[Path, os.stat_result]) -> tuple[bool, int]:
@@ -213,32 +251,40 @@ def _is_orphan(view: Path) -> bool:
     return False
 
 
-def _mode_of(file: VolumeFile) -> int:
-    return 0o700 if file.is_executable else 0o600
-
-
 def _is_intact(item: _Wanted) -> bool:
     with suppress(FileNotFoundError):
-        status = item.entry.stat()
+        status, file = os.stat(item.cached), item.file
         found = status.st_size, status.st_mtime_ns, status.st_mode & 0o7777
-        return found == (item.file.size_bytes, _stamp_ns(item.entry), _mode_of(item.file))
+        return found == (file.size_bytes, file.modified_ns, usable_mode(file))
     return False
 
 
-def set_permissions(target: Path, file: VolumeFile, user: _User) -> None:
-    target.chmod(_mode_of(file))
-    if user:
-        os.chown(target, *user)
+def _link(item: _Wanted, is_absent: bool, may_share: bool) -> bool:
+    """False if it is in use, and a write through either link could show in the other."""
+    source = item.draft if is_absent else item.cached
+    if is_absent:
+        with suppress(FileNotFoundError):
+            os.unlink(item.cached)
+        os.close(os.open(source, os.O_CREAT | os.O_RDONLY, 0o600))
+    status = os.stat(source)
+    if status.st_nlink > (_MOST_LINKS if may_share else 1):
+        return False
+    if status.st_size != item.file.size_bytes:
+        os.truncate(source, item.file.size_bytes)  # Which sets a draft's room aside.
+    elif not is_absent:
+        os.utime(source, ns=(time.time_ns(), status.st_mtime_ns))
+    os.link(source, item.target)
+    return True
 
 
-def _finish(item: _Wanted, user: _User) -> None:
-    set_permissions(item.target, item.file, user)
-    os.utime(item.target, ns=(time.time_ns(), _stamp_ns(item.entry)))
+def _is_still_draft(item: _Wanted) -> bool:
+    """Another job may have fetched it during the wait."""
+    with suppress(FileNotFoundError):
+        return os.path.samefile(item.draft, item.target)
+    return False
 
 
-def _wait_for_lock(descriptor: int, give_up: threading.Event) -> None:
-    while not give_up.is_set():
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        give_up.wait(0.1)
-    raise Abandoned
+def _copy(staging: Staging, items: Sequence[_Wanted]) -> None:
+    staging.mover.fill((item.file, item.target, item.cached) for item in items)
+    for item in items:
+        apply_attributes(item.target, item.file, staging.user)

@@ -1,5 +1,6 @@
 """Walks, reads and removes what a job has made, however deep or tangled. No link is followed."""
 
+import ctypes
 import os
 import shutil
 import stat
@@ -9,6 +10,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import filterfalse
 from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def walk(
@@ -89,8 +92,14 @@ def copy(source: Path, target: Path) -> bool:
     return target.exists()
 
 
-def folders_above(path: str) -> list[str]:
-    return [path[:place] for place, letter in enumerate(path) if letter == "/"]
+def make_durable(place: Path) -> None:
+    """Flush its whole file system, which for many small files is far quicker than each in turn."""
+    descriptor = os.open(place, os.O_RDONLY)
+    try:
+        if _libc.syncfs(descriptor):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    finally:
+        os.close(descriptor)
 
 
 def matches(path: Sequence[str], pattern: Sequence[str]) -> bool:

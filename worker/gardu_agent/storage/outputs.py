@@ -1,13 +1,20 @@
-"""Finds an attempt's outputs: all in `GARDU_OUTPUT_DIR`, and what it made in its own folder."""
+"""Chooses an attempt's outputs: all in `GARDU_OUTPUT_DIR`, and what it made in its own folder."""
 
 import json
 import os
+import re
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import translate
+from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
+from gardu.files import output_layout, tree
+from gardu.files.output_layout import OUTPUT, WORK
 from gardu_agent.storage import file_tree
+from gardu_agent.storage.mirror.mirror import Selection
+from gardu_agent.storage.mirror.safe_folder import SafeFolder
 from gardu_agent.storage.workspace import INSIDE, Workspace
 
 _CACHES = (
@@ -15,105 +22,159 @@ _CACHES = (
     *(".git", ".hg", ".triton", ".nv", "torch_extensions", "models--*", "datasets--*", ".locks"),
 )
 _ENVIRONMENTS = "site-packages", "node_modules", ".tox", ".env", ".netrc", ".ssh", ".aws"
+_SKIPPED_NAME = re.compile("|".join(map(translate, (*_CACHES, *_ENVIRONMENTS))))
 # A folder that holds one of these is a cache or an environment, whatever its name.
 _MARKERS = "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta"
 _MOST_NAMED = 10
 
 
-class Output(NamedTuple):
-    is_from_job_folder: bool
-    size_bytes: int
-    name: str
-    file: Path
-
-
 def snapshot_job_folder(workspace: Workspace) -> None:
     """Note what the folder holds before the command starts."""
-    signatures = {entry.path: _signature(entry) for entry in _files(workspace.work, [])}
+    entries = file_tree.walk(workspace.work)
+    signatures = {entry.path: _signature(entry.stat(follow_symlinks=False)) for entry in entries}
     workspace.snapshot_file.write_text(json.dumps(signatures))
 
 
-def find(
-    workspace: Workspace, globs: Sequence[str] | None, note: Callable[[str], None]
-) -> tuple[list[Output], list[str]]:
-    """The outputs, in an order in which a limit leaves the fewest behind, and the unreadable."""
-    strays: list[str] = []
-    unreadable: list[str] = []
-    entries = _files(workspace.output, unreadable)
-    found = list(_resolved(workspace, workspace.output, entries, strays))
-    if globs != []:
-        collected = {output.file for output in found}
-        chosen = _in_job_folder(workspace, globs, note, unreadable)
-        made = _resolved(workspace, workspace.work, chosen, strays)
-        new = [output for output in made if output.file not in collected]
-        found += _without_clashes(found, new)
-    if strays:
-        note(f"Not collected, as it is not a file of the job's own: {_first_names(strays)}")
-    return sorted(found), unreadable
+class OutputSelection(Selection):
+    """Its paths begin with `output/` or `work/`."""
 
+    def __init__(self, workspace: Workspace, globs: Sequence[str] | None) -> None:
+        self._workspace, self._globs = workspace, globs
+        self._folder = SafeFolder(workspace.files)
+        chosen = [glob for glob in globs or () if not glob.startswith("!")]
+        self._named = {part for glob in chosen for part in glob.split("/")}
+        self._caches, self._unmatched, self._strays = set[str](), set[str](), set[str]()
 
-def _files(
-    folder: Path,
-    unreadable: list[str],
-    is_left_out: Callable[[os.DirEntry[str]], bool] = lambda entry: False,
-) -> Iterator[os.DirEntry[str]]:
-    """All but the folders, each with its status read. One that cannot be read costs no other."""
-    for entry in file_tree.walk(folder, is_left_out):
-        try:
-            status = entry.stat(follow_symlinks=False)
-            if _is_folder(entry) and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
-                os.chmod(entry, 0o700)  # An agent that is not root could not look inside.
-        except OSError:
-            unreadable.append(os.path.relpath(entry, folder))
-        else:
-            if not _is_folder(entry):
-                yield entry
+    @cached_property
+    def _at_start(self) -> dict[str, list[int]]:
+        file = self._workspace.snapshot_file
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
+    def enters(self, path: str) -> bool:
+        part, _, inner = path.partition("/")
+        if part != WORK or self._globs == []:
+            return part == OUTPUT
+        name = inner.rpartition("/")[2]
+        if not inner or name in self._named or not self._is_cache_or_environment(path, name):
+            return True
+        if name != "__pycache__":
+            self._caches.add(inner)
+        return False
 
-def _in_job_folder(
-    workspace: Workspace,
-    globs: Sequence[str] | None,
-    note: Callable[[str], None],
-    unreadable: list[str],
-) -> Iterator[os.DirEntry[str]]:
-    snapshot = workspace.snapshot_file
-    signatures = json.loads(snapshot.read_bytes()) if snapshot.exists() else {}
-    named = {part for glob in globs or () if not glob.startswith("!") for part in glob.split("/")}
-    caches, unmatched = [], []
+    def _is_cache_or_environment(self, path: str, name: str) -> bool:
+        if _SKIPPED_NAME.match(name):
+            return True
+        with suppress(OSError), self._folder.opened(path) as folder:
+            return any(
+                os.access(one, os.F_OK, dir_fd=folder, follow_symlinks=False) for one in _MARKERS
+            )
+        return False
 
-    def is_new(entry: os.DirEntry[str]) -> bool:
-        return signatures.get(entry.path) != _signature(entry)
-
-    def is_left_out(entry: os.DirEntry[str]) -> bool:
-        if entry.name in named or not _is_cache_or_environment(entry):
+    def keeps(self, path: str, status: os.stat_result) -> bool:
+        if not self._is_chosen(path, status):
             return False
-        if _is_folder(entry):
-            is_worth_a_remark = any(map(is_new, _files(Path(entry), [])))
-        else:
-            is_worth_a_remark = entry.path not in signatures
-        if is_worth_a_remark and entry.name != "__pycache__":
-            caches.append(os.path.relpath(entry, workspace.work))
+        if stat.S_ISLNK(status.st_mode):
+            with suppress(OSError):
+                if self._destination(path) is not None:
+                    return True
+            self._strays.add(path.partition("/")[2])
+            return False
         return True
 
-    for entry in _files(workspace.work, unreadable, is_left_out):
-        path = Path(entry).relative_to(workspace.work)
-        if _is_chosen(path.parts, globs or (), is_new(entry)):
-            yield entry
-        elif is_new(entry):
-            unmatched.append(str(path))
-    if caches:
-        note(f"Not collected, as a cache or an environment: {_first_names(caches)}")
-    if unmatched:
-        note(f"Not collected, as 'outputs' does not choose it: {_first_names(unmatched)}")
+    def _is_chosen(self, path: str, status: os.stat_result) -> bool:
+        part, _, inner = path.partition("/")
+        if part == OUTPUT or not inner:
+            return bool(inner)
+        is_new = self._is_new(f"{self._workspace.work}/{inner}", status)
+        is_chosen = _matches(inner.split("/"), self._globs or (), is_new)
+        if is_new and not is_chosen and not stat.S_ISDIR(status.st_mode):
+            self._unmatched.add(inner)
+        return is_chosen
+
+    def _is_new(self, file: str, status: os.stat_result) -> bool:
+        if stat.S_ISDIR(status.st_mode):
+            return file not in self._at_start
+        return self._at_start.get(file) != _signature(status)
+
+    def _destination(self, link: str) -> str | None:
+        """None unless it stays in its own one of the two folders."""
+        part, _, inner = link.partition("/")
+        destination = tree.link_destination(inner, self._folder.read_link(link))
+        return None if destination is None else tree.join(part, destination)
+
+    def tidy(self) -> None:
+        """Once no process of the job is left: turn what could not be stored into what can."""
+        root = self._workspace.files
+
+        def is_left_out(entry: os.DirEntry[str]) -> bool:
+            if not entry.is_dir(follow_symlinks=False):
+                return False
+            if os.geteuid() and not os.access(entry, os.R_OK | os.X_OK):
+                os.chmod(entry, 0o700)  # An agent that is not root could not look inside.
+            return not self.enters(os.path.relpath(entry, root))
+
+        odd = [
+            Path(entry)
+            for part in filter(self.enters, (OUTPUT, WORK))
+            for entry in file_tree.walk(root / part, is_left_out)
+            if entry.is_symlink() or not entry.name.isascii()
+        ]
+        for file in odd:
+            with suppress(OSError):
+                if file.is_symlink():
+                    self._replace_if_broken_elsewhere(file)
+        for file in reversed(odd):  # What a folder holds comes before the folder.
+            as_text = file.with_name(os.fsencode(file.name).decode(errors="backslashreplace"))
+            with suppress(OSError):
+                if as_text != file and not os.path.lexists(as_text):
+                    file.rename(as_text)
+
+    def _replace_if_broken_elsewhere(self, link: Path) -> None:
+        """A link to one of the job's own files, which a download could not follow, becomes it."""
+        root = self._workspace.files.resolve()
+        path, file = str(link.relative_to(self._workspace.files)), _target(link, root)
+        # Only inside the job's own folders: the agent can read more than the job.
+        is_own = file and any(file.is_relative_to(root / part) for part in (OUTPUT, WORK))
+        if not (file and is_own and file.is_file() and self._is_chosen(path, link.lstat())):
+            return
+        target = str(file.relative_to(root))
+        is_collected = all(map(self.enters, [*tree.folders_above(target), target]))
+        if self._destination(path) is None or not (
+            is_collected and self._is_chosen(target, file.stat())
+        ):
+            link.unlink()
+            os.link(file, link)
+
+    def name_of(self, path: str) -> str:
+        """As a download has it."""
+        part, _, inner = path.partition("/")
+        if part == WORK and os.path.lexists(self._workspace.output / inner):
+            folders = self._workspace.output, self._workspace.work
+            apart = output_layout.folder_apart(
+                lambda n: any(os.path.lexists(f / n) for f in folders)
+            )
+            return f"{apart}/{inner}"
+        return inner
+
+    def remarks(self, left_out: Collection[str]) -> Iterator[str]:
+        """On what was seen and not chosen. Only once no process of the job is left."""
+        caches = [inner for inner in self._caches if self._holds_new(self._workspace.work / inner)]
+        strays = self._strays | {path.partition("/")[2] for path in left_out}
+        if caches:
+            yield f"Not collected, as a cache or an environment: {first_names(caches)}"
+        if self._unmatched:
+            yield f"Not collected, as 'outputs' does not choose it: {first_names(self._unmatched)}"
+        if strays:
+            yield f"Not collected, as it is not a file of the job's own: {first_names(strays)}"
+
+    def _holds_new(self, place: Path) -> bool:
+        if place.is_symlink() or not place.is_dir():
+            return str(place) not in self._at_start
+        files = (one for one in file_tree.walk(place) if not one.is_dir(follow_symlinks=False))
+        return any(self._is_new(one.path, one.stat(follow_symlinks=False)) for one in files)
 
 
-def _is_cache_or_environment(entry: os.DirEntry[str]) -> bool:
-    if any(file_tree.matches([entry.name], [name]) for name in (*_CACHES, *_ENVIRONMENTS)):
-        return True
-    return _is_folder(entry) and any(os.path.lexists(Path(entry, name)) for name in _MARKERS)
-
-
-def _is_chosen(path: Sequence[str], globs: Sequence[str], is_new: bool) -> bool:
+def _matches(path: Sequence[str], globs: Sequence[str], is_new: bool) -> bool:
     """As in a .gitignore: a name matches at any depth, a folder brings its files, the last wins."""
     # With no globs, or only ones that take away, the default stands: all that is new.
     is_chosen = is_new and (not globs or globs[0].startswith("!"))
@@ -126,23 +187,7 @@ def _is_chosen(path: Sequence[str], globs: Sequence[str], is_new: bool) -> bool:
     return is_chosen
 
 
-def _resolved(
-    workspace: Workspace, folder: Path, entries: Iterator[os.DirEntry[str]], strays: list[str]
-) -> Iterator[Output]:
-    # A link is followed only inside the job's own folders: the agent can read more than the job.
-    root = workspace.files.resolve()
-    own = [root / workspace.output.name, root / workspace.work.name]
-    for entry in entries:
-        path = Path(entry).relative_to(folder)
-        name = os.fsencode(path).decode(errors="backslashreplace")
-        file = _target(entry, root) if entry.is_symlink() else root / folder.name / path
-        if file and any(map(file.is_relative_to, own)) and os.path.isfile(file):
-            yield Output(folder == workspace.work, file.stat().st_size, name, file)
-        else:
-            strays.append(name)
-
-
-def _target(link: os.DirEntry[str], root: Path) -> Path | None:
+def _target(link: Path, root: Path) -> Path | None:
     try:
         file = Path(os.path.realpath(link))
         if file.is_relative_to(INSIDE) and not file.is_relative_to(root):
@@ -152,32 +197,11 @@ def _target(link: os.DirEntry[str], root: Path) -> Path | None:
     return file
 
 
-def _without_clashes(found: Sequence[Output], made: Sequence[Output]) -> list[Output]:
-    """The job folder's files, in a folder `work` if they would take the place of another output."""
-    files = {output.name for output in found}
-    folders = {folder for name in files for folder in file_tree.folders_above(name)}
-    tops = {output.name.partition("/")[0] for output in (*found, *made)}
-    apart = "work"
-    while apart in tops:
-        apart += "_"
-    placed = []
-    for output in made:
-        is_taken = output.name in files or output.name in folders
-        if is_taken or not files.isdisjoint(file_tree.folders_above(output.name)):
-            output = output._replace(name=f"{apart}/{output.name}")
-        placed.append(output)
-    return placed
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return entry.is_dir(follow_symlinks=False)
-
-
-def _signature(entry: os.DirEntry[str]) -> list[int]:
-    status = entry.stat(follow_symlinks=False)
+def _signature(status: os.stat_result) -> list[int]:
     return [status.st_ino, status.st_size, status.st_mtime_ns]
 
 
-def _first_names(names: list[str]) -> str:
-    shown = ", ".join(name[:200].replace("\n", " ") for name in sorted(names)[:_MOST_NAMED])
+def first_names(names: Collection[str]) -> str:
+    texts = (os.fsencode(name[:200]).decode(errors="backslashreplace") for name in sorted(names))
+    shown = ", ".join(text.replace("\n", " ") for text in list(texts)[:_MOST_NAMED])
     return shown + (f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else "")

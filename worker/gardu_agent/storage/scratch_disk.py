@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from gardu.files.tree import folders_above
 from gardu_agent.storage import disk_image, file_tree
 
 _FULL_BYTES = 2 * 2**20  # The kernel may refuse a write as one large page, and leave that much.
@@ -99,7 +100,7 @@ class ScratchDisk:
         self.unmount()
 
     def _delete_all_but(self, kept: Collection[str]) -> None:
-        needed = {folder for path in kept for folder in file_tree.folders_above(path)}
+        needed = {folder for path in kept for folder in folders_above(path)}
         for folder in ["", *needed]:
             for name in file_tree.names_in(self.folder / folder):
                 path = os.path.join(folder, name)

@@ -1,8 +1,10 @@
 """Transfers to and from the server, which outlast its absence. They run in threads."""
 
+import fcntl
 import hashlib
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,6 +14,7 @@ from gardu_agent.errors import Abandoned
 
 _CHUNK_BYTES = 2**20
 _RETRY_SECONDS = 0.5
+_LOCK_POLL_SECONDS = 0.05
 _SERVER_ERROR_TRIES = 10
 _T = TypeVar("_T")
 
@@ -47,3 +50,11 @@ def download(
             raise ApiError(500, "checksum_mismatch", f"{target.name} arrived damaged")
 
     retry(try_once, give_up)
+
+
+def wait_for_lock(descriptor: int, give_up: threading.Event) -> None:
+    while not give_up.is_set():
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        give_up.wait(_LOCK_POLL_SECONDS)
+    raise Abandoned

@@ -49,8 +49,8 @@ class Eraser(Protocol):
         It does not wait, and is asked again until it is.
         """
 
-    def delete_checkpoints(self, org_id: str, job_id: str) -> bool:
-        """One job's, from the shared storage. It is asked in the same way."""
+    def delete_folder(self, org_id: str, subject_id: str) -> bool:
+        """A volume or a job's checkpoints, from the shared storage. Asked in the same way."""
 
 
 class PodProvider(Provider, Protocol):

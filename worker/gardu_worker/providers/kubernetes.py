@@ -143,9 +143,9 @@ class KubernetesProvider:
     def erase(self, org_id: str, job_ids: list[str], host: str) -> bool:
         return self._run_erasers(org_id, pod_manifest.erasers(self._spec, org_id, job_ids, host))
 
-    def delete_checkpoints(self, org_id: str, job_id: str) -> bool:
-        erasers = pod_manifest.claim_erasers(self._spec, org_id, [f"checkpoints/{job_id}"])
-        return self._run_erasers(org_id, erasers)
+    def delete_folder(self, org_id: str, subject_id: str) -> bool:
+        folders = [f"checkpoints/{subject_id}", f"{pod_manifest.VOLUMES}/{org_id}/{subject_id}"]
+        return self._run_erasers(org_id, pod_manifest.claim_erasers(self._spec, org_id, folders))
 
     def _run_erasers(self, org_id: str, erasers: list[dict[str, Any]]) -> bool:
         wanted = {manifest["metadata"]["name"]: manifest for manifest in erasers}

@@ -11,6 +11,8 @@ _Json = dict[str, Any]
 LABEL, ORG_LABEL, ERASER_LABEL = "gardu/machine", "gardu/org", "gardu/erases"
 # No machine has this image, so a container that names it waits until it is given another.
 HELD_IMAGE = "localhost/gardu-waits-for-its-gang:0"
+# On the claim. Not where a machine's agent would look, since a pod's may be a customer's own.
+VOLUMES = "pod-volumes"
 _SMALL = {"limits": {"cpu": "250m", "memory": "256Mi", "ephemeral-storage": "64Mi"}}
 _DATA_DIR, _SHARED_DIR = "/var/lib/gardu-agent", "/mnt/gardu"
 # The agent is root so that the job can be another user, who cannot read its credential.
@@ -42,6 +44,8 @@ def build(spec: _Json, request: ProviderRequest, rank: int, limits: _Json) -> _J
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": claim}})
         for own in f"checkpoints/{job.job_id}", f"packages/{job.org_id}":
             mounts.append({"name": "shared", "subPath": own, "mountPath": f"{_SHARED_DIR}/{own}"})
+        own = f"{_SHARED_DIR}/volumes/{job.org_id}"
+        mounts.append({"name": "shared", "subPath": f"{VOLUMES}/{job.org_id}", "mountPath": own})
         if job.resume_from:
             own = f"checkpoints/{job.resume_from}"
             place = {"subPath": own, "mountPath": f"{_SHARED_DIR}/{own}", "readOnly": True}
@@ -144,7 +148,8 @@ def erasers(spec: _Json, org_id: str, job_ids: list[str], host: str) -> list[_Js
         return [_eraser(spec, org_id, host, volume, [org_id])]
     if host:
         return []
-    folders = [f"packages/{org_id}", *(f"checkpoints/{job_id}" for job_id in job_ids)]
+    folders = [f"packages/{org_id}", f"{VOLUMES}/{org_id}"]
+    folders += [f"checkpoints/{job_id}" for job_id in job_ids]
     return claim_erasers(spec, org_id, folders)
 
 

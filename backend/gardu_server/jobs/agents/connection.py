@@ -19,7 +19,7 @@ from gardu_server.jobs.ending import undelivered
 from gardu_server.jobs.launching import assignments, launch
 from gardu_server.jobs.logs import LogGap
 from gardu_server.jobs.reporting import reports
-from gardu_server.storage import mounted_checkpoints
+from gardu_server.storage.volumes import mounts
 
 log = structlog.get_logger()
 
@@ -61,7 +61,7 @@ class AgentConnection:
                 self_test_id=current.self_test_id,
                 undelivered=undelivered.of_node(tx, self.node_id) if current.keeps_files else [],
                 erasures=accounts.count_erased(tx),
-                checkpoint_tasks=mounted_checkpoints.count_tasks(tx),
+                mount_requests=mounts.count_requests(tx),
             )
         for attempt_id in broken_ids:
             self._give_up(attempt_id)

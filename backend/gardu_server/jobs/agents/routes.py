@@ -13,10 +13,10 @@ from pydantic import TypeAdapter
 from gardu.protocol.agent import (
     UNKNOWN_NODE_CLOSE_CODE,
     AgentMessage,
-    CheckpointResults,
-    CheckpointTasks,
     Hello,
     Join,
+    MountResult,
+    MountTasks,
     OwnerIds,
 )
 from gardu.protocol.splicing import until_first_ends
@@ -30,7 +30,7 @@ from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity import accounts
 from gardu_server.jobs import volumes
 from gardu_server.jobs.agents.connection import AgentConnection
-from gardu_server.storage import mounted_checkpoints
+from gardu_server.storage.volumes import mounts as mirrors
 
 router = APIRouter(prefix="/v1/agent", include_in_schema=False, route_class=JsonRoute)
 
@@ -67,24 +67,19 @@ def name_erased(body: OwnerIds, platform: CurrentPlatform, node_id: NodeId) -> O
     return OwnerIds(ids=[id_ for id_ in body.ids if org_ids[id_] in erased_ids])
 
 
-@router.get("/checkpoints")
-def list_checkpoint_tasks(
-    platform: CurrentPlatform, node_id: NodeId, after: str = ""
-) -> CheckpointTasks:
-    """The folders on its shared mount that a node is to measure or delete, by job id."""
+@router.get("/mount/tasks")
+def list_mount_tasks(platform: CurrentPlatform, node_id: NodeId, after: str = "") -> MountTasks:
+    """The folders on its shared mount that a node is to look after, by their ids."""
     with platform.read() as tx:
         mount_id = mounts.in_care_of(tx, node_id)
-        tasks = mounted_checkpoints.tasks(tx, mount_id, after) if mount_id else []
-    return CheckpointTasks(tasks=tasks)
+        return MountTasks(tasks=mirrors.tasks(tx, mount_id, after) if mount_id else [])
 
 
-@router.put("/checkpoints", status_code=204)
-def record_checkpoint_results(
-    body: CheckpointResults, platform: CurrentPlatform, node_id: NodeId
-) -> None:
+@router.put("/mount/tasks", status_code=204)
+def record_mount_result(body: MountResult, platform: CurrentPlatform, node_id: NodeId) -> None:
     with platform.write() as tx:
         if mount_id := mounts.in_care_of(tx, node_id):
-            mounted_checkpoints.record_results(tx, mount_id, body.results)
+            mirrors.record_result(tx, mount_id, body)
 
 
 @router.get("/wheel")

@@ -13,8 +13,7 @@ from gardu_server.jobs import outcomes, states
 from gardu_server.jobs.ending import undelivered
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.outcomes import Blame
-from gardu_server.storage import mounted_checkpoints
-from gardu_server.storage.volumes import checkpoints
+from gardu_server.storage.volumes import checkpoints, mounts, writers
 
 _FIRST_BACKOFF_SECONDS = 10
 _LONGEST_BACKOFF_SECONDS = 300
@@ -32,8 +31,11 @@ def conclude(tx: Tx, attempt: Attempt) -> None:
     # A lost node may have saved without saying so.
     may_have_saved = job.mount_id is not None or any(node.is_cut_off for node in attempt.nodes)
     if may_have_saved and attempt.started_at and not attempt.stores_checkpoints:
-        size_bytes = attempt.checkpoints_bytes
-        mounted_checkpoints.note(tx, job.org_id, job.id, attempt.mount_id, size_bytes)
+        mounts.add(tx, job.org_id, job.id, attempt.mount_id)
+        if attempt.reason_code or not checkpoints.of_job(tx, job.id):
+            mounts.request_scan(tx, job.id, attempt.mount_id)
+    if job.volume_ids:
+        writers.end_attempt(tx, attempt.id)
     if all(node.finished_well for node in attempt.nodes):
         # It finished by itself before any stop reached it, and the work is paid for.
         attempt.reason_code = attempt.reason_message = attempt.blame = None

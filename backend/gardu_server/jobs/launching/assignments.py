@@ -9,13 +9,14 @@ import structlog
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.exc import OperationalError
 
-from gardu.protocol.agent import Assignment, GangNetwork, Peer, Phase
+from gardu.protocol.agent import Assignment, Attached, GangNetwork, Peer, Phase
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import outbound
 from gardu_server.identity import secrets
 from gardu_server.jobs import logs, outcomes, workloads
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, attached, devices_on_agent
 from gardu_server.jobs.outcomes import Blame
+from gardu_server.storage.volumes import writers
 
 log = structlog.get_logger()
 
@@ -95,7 +96,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         install_timeout_seconds=tx.settings.install_timeout_seconds,
         code_id=spec.code,
         inputs=spec.inputs,
-        volumes=attached(row.volume_ids, spec.volumes),
+        volumes=_with_numbers(tx, attached(row.volume_ids, spec.volumes)),
         resume_from=spec.resume_from,
         stores_checkpoints=row.stores_checkpoints,
         begun_round=row.begun_round,
@@ -115,6 +116,13 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         max_unpacked_bytes=tx.settings.max_unpacked_bytes,
         max_output_bytes=tx.settings.max_output_bytes,
     )
+
+
+def _with_numbers(tx: Tx, volumes: list[Attached]) -> list[Attached]:
+    if writable := {volume.id: volume for volume in volumes if volume.is_writable}:
+        for volume_id, numbers in writers.numbers(tx, writable).items():
+            writable[volume_id].version, writable[volume_id].flush_number = numbers
+    return volumes
 
 
 def _node_addresses(tx: Tx, row: Any) -> list[str]:

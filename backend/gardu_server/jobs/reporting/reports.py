@@ -67,8 +67,6 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
     node.finished_well = report.succeeded and has_begun and not report.failure
     node.has_checkpoints = node.has_checkpoints or report.has_checkpoints
     node.has_joined_gang = report.has_joined_gang
-    if report.checkpoints_bytes is not None:
-        attempt.checkpoints_bytes = report.checkpoints_bytes
     _record_delivery(tx, attempt, node, report)
     sent_too_much = _record_traffic(tx, attempt, node, report)
 

@@ -47,6 +47,7 @@ _waiting: dict[str, _Fetch] = {}
 def list_outputs(
     job_id: str, platform: CurrentPlatform, caller: CurrentCaller, paging: Paging
 ) -> Page[Output]:
+    """Those saved so far, also of a running job."""
     with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
         return page(outputs.list_outputs(tx, job.org_id, job.id, paging), Output)
@@ -58,8 +59,7 @@ def download_output(
 ) -> StreamingResponse:
     with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
-        blob, name = outputs.blob_of(tx, job.org_id, job.id, output_id)
-    return blob.download(platform.settings, name)
+    return send(*outputs.read(platform, job.org_id, job.id, output_id))
 
 
 @router.delete("/jobs/{job_id}/checkpoints")

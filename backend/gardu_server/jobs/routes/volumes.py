@@ -3,7 +3,7 @@
 from gardu.models import Volume
 from gardu.spec.fields import Input, Slug, VolumeName
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
+from gardu_server.fleet import inventory, mounts
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, customer_router
 from gardu_server.identity.permissions import Permission
@@ -23,8 +23,8 @@ def create_volume(body: VolumeIn, caller: CurrentCaller, idempotency: Idempotenc
     """`region` may be left out where the fleet has one."""
 
     def create(tx: Tx) -> Volume:
-        regions = inventory.regions(tx)
-        return storage.create(tx, caller, body.name, body.region, fleet_regions=regions)
+        mount_ids = dict.fromkeys(inventory.regions(tx)) | mounts.only_one_by_region(tx)
+        return storage.create(tx, caller, body.name, body.region, mount_ids)
 
     return idempotency.run(Volume, body, create, Permission.RUN_JOBS)
 

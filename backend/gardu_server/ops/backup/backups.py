@@ -31,8 +31,8 @@ from gardu_server.jobs import logs
 from gardu_server.ops import journal_store, key_rotation, org_data, reconciliation
 from gardu_server.ops.backup import recovery
 from gardu_server.ops.schema import locked_folder, metadata, open_platform, prepare_data_dir
-from gardu_server.storage import blobs, code, outputs, stores
-from gardu_server.storage.volumes import chunks
+from gardu_server.storage import blobs, code, stores
+from gardu_server.storage.volumes import chunks, expiry
 
 _FORMAT = 1
 _FILES = "files"  # The stores' objects, each named by its checksum.
@@ -227,7 +227,7 @@ def _save_files(settings: Settings, copy: Platform, folder: Path) -> set[str]:
                     _put(own, kept, blob.read(settings), sha256, blob.key)
                 names.add(sha256)
             except Unavailable:
-                if not chunks.drop_if_unused(tx, sha256):
+                if not expiry.drop_if_unused(tx, sha256):
                     raise GarduError(
                         f"{blob.key} cannot be copied. Check the store and the free space; if it "
                         "was deleted since the backup began, run this again"
@@ -248,7 +248,7 @@ def _files_in(folder: Path) -> Iterator[Path]:
 
 
 def _referenced_blobs(tx: Tx) -> Iterator[tuple[str, blobs.Blob]]:
-    for owner in (code, outputs, logs, chunks):
+    for owner in (code, logs, chunks):
         yield from owner.every_blob(tx)
 
 

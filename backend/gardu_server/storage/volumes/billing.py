@@ -108,6 +108,8 @@ def _announce_if_passed(tx: Tx, account: Account, allowance: Allowance) -> None:
 
 def limit_bytes(tx: Tx, space: Space, is_jobs: bool) -> int | None:
     """A job may go a little over the quota, so that results that were paid for are not lost."""
+    if space.holds_outputs:  # Their limit is on each job's.
+        return None
     if not space.is_billed:
         return tx.settings.max_checkpoint_bytes
     quota_gb = quotas.limits_of(tx, space.org_id).max_storage_gb

@@ -1,7 +1,7 @@
-"""A job's checkpoints where its nodes share no mount: a volume with no name.
+"""A job's checkpoints in the store: a volume with no name.
 
-The nodes write to it in rounds. A snapshot marks the last round that all of them finished, and
-only that is ever read.
+Nodes that share no mount write to it in rounds. A snapshot marks the last round that all of them
+finished, and only that is ever read. Otherwise it is a copy of the job's folder on the mount.
 """
 
 from datetime import datetime
@@ -11,7 +11,7 @@ from sqlalchemy.orm import InstrumentedAttribute
 
 from gardu_server.core.platform import Tx
 from gardu_server.storage.models import Snapshot, Space, Volume
-from gardu_server.storage.volumes import files
+from gardu_server.storage.volumes import mounts, versions
 
 _COMPLETE = "whole"  # The snapshot's name.
 
@@ -20,25 +20,34 @@ def of_job(tx: Tx, job_id: str) -> Volume | None:
     return tx.scalar(select(Volume).filter_by(job_id=job_id))
 
 
-def create(tx: Tx, org_id: str, job_id: str, region: str) -> Volume:
-    return files.new_volume(tx, org_id, region, is_billed=False, job_id=job_id, review_at=tx.now)
-
-
 def complete_version(tx: Tx, volume: Volume) -> int:
     snapshot = tx.get(Snapshot, (volume.id, _COMPLETE))
     return snapshot.version if snapshot else 0
 
 
+def readable_version(tx: Tx, volume: Volume) -> int:
+    """For its owner to list and download."""
+    is_on_mount = bool(mounts.of_subject(tx, str(volume.job_id)))
+    return complete_version(tx, volume) or (volume.version if is_on_mount else 0)
+
+
+def resumable_version(tx: Tx, volume: Volume) -> int:
+    """Not the copy of a folder whose last changes may be missing."""
+    if any(mirror.needs_scan for mirror in mounts.of_subject(tx, str(volume.job_id))):
+        return complete_version(tx, volume)
+    return readable_version(tx, volume)
+
+
 def region_of(tx: Tx, job_id: str) -> str | None:
-    """None if it has stored none, or they have been deleted."""
+    """None if it has stored none in rounds, or they have been deleted."""
     volume = of_job(tx, job_id)
     return volume.region if volume and complete_version(tx, volume) else None
 
 
 def mark_complete(tx: Tx, job_id: str) -> None:
     if volume := of_job(tx, job_id):
-        files.take_snapshot(tx, volume, _COMPLETE)
-        files.release(tx, volume)
+        versions.take_snapshot(tx, volume, _COMPLETE)
+        versions.release(tx, volume)
 
 
 def size_bytes_of(job_id: InstrumentedAttribute[str]) -> ColumnElement[int]:
@@ -49,7 +58,7 @@ def size_bytes_of(job_id: InstrumentedAttribute[str]) -> ColumnElement[int]:
 def delete(tx: Tx, job_id: str) -> None:
     if volume := of_job(tx, job_id):
         volume.review_at = None
-        files.clear(tx, volume)
+        versions.clear(tx, volume)
 
 
 def due_for_review(tx: Tx) -> dict[str, str]:

@@ -1,208 +1,211 @@
-"""A volume's files through its versions. Whoever changes them holds `billing.lock`."""
+"""Checks a set of changes to a volume's files, and makes a version of it. Hold `billing.lock`."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Annotated, Self
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
-from sqlalchemy import ColumnElement, Select, delete, func, or_, select, true, update
+from sqlalchemy import ColumnElement, bindparam, select, update
 
 from gardu import models as answers
 from gardu.errors import FieldError
 from gardu.files.chunks import CHUNK_BYTES, MAX_FILE_BYTES, spans
+from gardu.files.tree import FOLDER, PERMISSION_BITS, folders_above
 from gardu.messages import Message
-from gardu.spec.fields import Input, VolumePath
+from gardu.spec.fields import Input, Name, Text, VolumePath
 from gardu_server.core.errors import Conflict, Invalid, TooLarge
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.identity.permissions import scoped
-from gardu_server.storage import stores
-from gardu_server.storage.models import File, Snapshot, Space, Volume
-from gardu_server.storage.volumes import billing, chunks
+from gardu_server.storage.models import File, Space, Volume
+from gardu_server.storage.volumes import billing, chunks, versions
+from gardu_server.storage.volumes.versions import Totals
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 OVERWRITE = "If false, a path that holds other content is a 409 `file_exists`."
+_SPARE_FOLDERS = 1000  # So that a low limit on files is met by files first.
+_MOST_TARGET_BYTES = 4095  # As Linux has it.
+_RESTAMP = update(File).where(
+    File.volume_id == bindparam("volume"), File.path == bindparam("its_path"), File.died.is_(None)
+)
 
 
 class FileIn(Input):
     path: VolumePath
-    size_bytes: int = Field(ge=0, le=MAX_FILE_BYTES)
-    chunks: list[Sha256] = Field(description="The SHA-256 of each 16 MiB of it.")
-    is_executable: bool = False
+    size_bytes: int = Field(0, ge=0, le=MAX_FILE_BYTES)
+    chunks: list[Sha256] = Field([], description="The SHA-256 of each 16 MiB of it.")
+    is_executable: bool = Field(False, description="Counts only if there is no `mode`.")
+    kind: answers.EntryKind = "file"
+    mode: int | None = Field(None, ge=0, le=PERMISSION_BITS)
+    modified_ns: int | None = Field(None, ge=0, lt=2**63, description="By default, now.")
+    target: Text | None = Field(None, description="Of a link. Any text, as `ln -s` takes it.")
+    stamp: Name | None = Field(None, description="The manifest repeats it, for you to compare.")
 
     @model_validator(mode="after")
     def _check_path_and_chunks(self) -> Self:
         if not self.path:
             raise FieldError("path", Message("storage.needs_file_name"))
+        if self.kind != "file" and self.size_bytes:
+            raise FieldError("size_bytes", Message("storage.only_files_have_sizes"))
+        has_target = 0 < len((self.target or "").encode()) <= _MOST_TARGET_BYTES
+        if not (has_target if self.kind == "link" else self.target is None):
+            raise FieldError("target", Message("storage.only_links_have_targets"))
         expected = math.ceil(self.size_bytes / CHUNK_BYTES)
         if len(self.chunks) != expected:
             raise FieldError("chunks", Message("storage.wrong_chunk_count", expected=expected))
         return self
 
+    def columns(self, now: datetime) -> dict[str, Any]:
+        mode = self.mode
+        if mode is None:
+            mode = 0o755 if self.is_executable or self.kind != "file" else 0o644
+        time_ns = int(now.timestamp() * 1e9) if self.modified_ns is None else self.modified_ns
+        names = "path", "kind", "size_bytes", "chunks", "target", "stamp"
+        columns = {name: getattr(self, name) for name in names}
+        return columns | {"mode": mode, "modified_ns": time_ns, "updated_at": now, "sha256": None}
+
 
 class ChangesIn(Input):
     remove: list[VolumePath] = Field([], description="Files, or folders with all that they hold.")
-    put: list[FileIn] = Field([])
+    put: list[FileIn] = Field([], description="Any folders above them are made too.")
     overwrite: bool = Field(True, description=OVERWRITE)
 
 
-def new_volume(tx: Tx, org_id: str, region: str, *, is_billed: bool, **columns: object) -> Volume:
-    """Billed volumes of a region share a space. A job's checkpoints get their own."""
-    which = {
-        "region": region,
-        "store": stores.name_for(tx.settings, region),
-        "is_billed": is_billed,
-    }
-    space = tx.scalar(scoped(Space, org_id).filter_by(**which)) if is_billed else None
-    if space is None:
-        space = Space(id=new_id("spc"), org_id=org_id, **which)
-        tx.add(space)
-        tx.flush()
-    columns |= {"org_id": org_id, "space_id": space.id, "region": region, "created_at": tx.now}
-    volume = Volume(id=new_id("vol"), **columns)
-    tx.add(volume)
-    tx.flush()
-    return volume
+class Author(NamedTuple):
+    writer: str | None = None  # A mirror's id.
+    job_id: str | None = None
+    attempt: int | None = None
 
 
-def at(volume: Volume, version: int | None = None, path: str = "") -> Select[File]:
-    """The file at the path, or those below it."""
-    is_there = _is_in(version) if version is not None else File.died.is_(None)
-    return select(File).where(File.volume_id == volume.id, is_there, _at_or_below(path))
-
-
-def _is_in(version: int | ColumnElement[int]) -> ColumnElement[bool]:
-    return (File.born <= version) & or_(File.died.is_(None), File.died > version)
-
-
-def _at_or_below(path: str) -> ColumnElement[bool]:
-    # Not LIKE, which SQLite matches without regard to case.
-    is_below = func.substr(File.path, 1, len(path) + 1) == f"{path}/"
-    return (File.path == path) | is_below if path else true()
-
-
-def change(tx: Tx, volume: Volume, changes: ChangesIn, is_jobs: bool) -> answers.Changed:
+def change(
+    tx: Tx, volume: Volume, changes: ChangesIn, is_jobs: bool, author: Author | None = None
+) -> answers.Changed:
     """Apply all the changes. If any chunk is yet to be uploaded, apply none and list those."""
-    space = tx.get_one(Space, volume.space_id)
+    space, gone = tx.get_one(Space, volume.space_id), _outermost(changes.remove)
     wanted = {file.path: file for file in changes.put}
-    sizes = _chunk_sizes(wanted.values())
-    known = chunks.present(tx, space, sizes)
-    if any(chunk.size_bytes != sizes[sha256] for sha256, chunk in known.items()):
-        raise Invalid("put", Message("storage.wrong_size"))
-    existing = set(tx.scalars(at(volume).with_only_columns(File.path)))
-    gone = set(changes.remove)
-    removed = {p for p in existing if p in gone or gone & _folders_of(p)} if gone else set()
-    _check_names(tx, (existing - removed) | wanted.keys(), wanted.keys() - existing)
-    old = [
-        file
-        for part in chunks.batches(removed | (existing & wanted.keys()))
-        for file in tx.scalars(at(volume).where(File.path.in_(part)))
-    ]
-    same = {file.path for file in old if file.path in wanted and _same(file, wanted[file.path])}
-    old = [file for file in old if file.path not in same]
-    replaced = [file.path for file in old if file.path not in removed]
-    if replaced and not changes.overwrite:
-        raise Conflict(Message("storage.file_exists", path=replaced[0][:200]), code="file_exists")
+    missing = _missing_chunks(tx, space, wanted.values())
+    parents = {folder for path in wanted for folder in folders_above(path)}
+    found = versions.rows_at(tx, volume, wanted.keys() | parents)
+    found = {path: row for path, row in found.items() if not _is_removed(path, gone)}
+    _check_kinds(tx, volume, wanted, parents, found)
+    wanted |= {path: FileIn(path=path, kind="folder") for path in parents - {*wanted, *found}}
+    same = {path for path in wanted.keys() & found.keys() if _is_same(found[path], wanted[path])}
+    new = [file for path, file in wanted.items() if path not in same]
+    old = [found[file.path] for file in new if file.path in found]
+    if not changes.overwrite:
+        _refuse_to_replace(old, wanted)
+    removed = _conditions(tx, volume, gone)
+    lost = Totals.of(old)
+    for which in removed:
+        lost = lost.plus(versions.totals_where(tx, versions.is_in(volume), which))
+    totals = versions.totals_of(volume).plus(Totals.of(new)).plus(lost, -1)
+    _check_limits(tx, volume, totals)
     before_bytes = billing.used_bytes(tx, space)
-    if missing := [sha256 for sha256 in sizes if sha256 not in known]:
+    if missing:
         # A lower bound, so that what cannot fit is refused before it is sent.
-        more_bytes = sum(sizes[sha256] for sha256 in missing) - sum(f.size_bytes for f in old)
-        if more_bytes > 0:
+        if (more_bytes := sum(missing.values()) - lost.size_bytes) > 0:
             billing.require_allowed(tx, space, before_bytes + more_bytes, is_jobs)
-        return answers.Changed(missing=missing)
-    _replace(tx, volume, old, [file for path, file in wanted.items() if path not in same])
-    after_bytes = billing.used_bytes(tx, space)
-    if after_bytes > before_bytes:
+        return answers.Changed(missing=list(missing))
+    _restamp(tx, volume, [wanted[path] for path in same if wanted[path].stamp != found[path].stamp])
+    if new or any(lost):
+        removed += [File.path.in_(batch) for batch in chunks.batches([row.path for row in old])]
+        shared, now = (author or Author())._asdict(), tx.now
+        rows = [file.columns(now) | shared | {"output_id": _output_id(volume)} for file in new]
+        versions.add_version(tx, volume, removed, [rows], totals)
+    if (after_bytes := billing.used_bytes(tx, space)) > before_bytes:
         billing.require_allowed(tx, space, after_bytes, is_jobs)
     return answers.Changed(missing=[])
 
 
-def _chunk_sizes(files: Collection[FileIn]) -> dict[str, int]:
+def _outermost(paths: Collection[str]) -> set[str]:
+    named = set(paths)
+    return {path for path in named if not path or named.isdisjoint(["", *folders_above(path)])}
+
+
+def _is_removed(path: str, gone: set[str]) -> bool:
+    return bool(gone) and not gone.isdisjoint(["", path, *folders_above(path)])
+
+
+def _conditions(tx: Tx, volume: Volume, gone: set[str]) -> list[ColumnElement[bool]]:
+    """No row meets two of them."""
+    rows = versions.rows_at(tx, volume, gone).values()
+    folders = [row.path for row in rows if row.kind == FOLDER] + [""] * ("" in gone)
+    by_name = [File.path.in_(batch) for batch in chunks.batches([row.path for row in rows])]
+    return [*by_name, *map(versions.below, folders)]
+
+
+def _missing_chunks(tx: Tx, space: Space, files: Collection[FileIn]) -> dict[str, int]:
+    """With their sizes."""
     sizes: dict[str, int] = {}
     for file in files:
-        for sha256, _, size_bytes in spans(answers.VolumeFile.model_validate(file)):
+        for sha256, _, size_bytes in spans(file.size_bytes, file.chunks):
             if sizes.setdefault(sha256, size_bytes) != size_bytes:
                 raise Invalid("put", Message("storage.chunk_has_two_sizes"))
-    return sizes
+    known = chunks.present(tx, space, sizes)
+    if any(chunk.size_bytes != sizes[sha256] for sha256, chunk in known.items()):
+        raise Invalid("put", Message("storage.wrong_size"))
+    return {sha256: size_bytes for sha256, size_bytes in sizes.items() if sha256 not in known}
 
 
-def _same(file: File, other: File | FileIn) -> bool:
-    return (file.chunks, file.is_executable) == (other.chunks, other.is_executable)
+def _check_kinds(
+    tx: Tx,
+    volume: Volume,
+    wanted: Mapping[str, FileIn],
+    parents: set[str],
+    found: Mapping[str, Any],
+) -> None:
+    """A file can take the place of an empty folder. Nothing else changes kind unasked."""
+    folders = parents | {path for path, file in wanted.items() if file.kind == FOLDER}
+    for path in sorted(wanted.keys() | parents):
+        row = found.get(path)
+        if path in folders:
+            is_clash = any(one and one.kind != FOLDER for one in (wanted.get(path), row))
+        else:
+            is_clash = bool(row and row.kind == FOLDER and holds_anything(tx, volume, path))
+        if is_clash:
+            raise Conflict(Message("storage.file_and_folder", path=path[:200]))
 
 
-def _folders_of(path: str) -> set[str]:
-    """With the root, which is empty."""
-    return {"", *(path[:end] for end, letter in enumerate(path) if letter == "/")}
+def holds_anything(tx: Tx, volume: Volume, folder: str) -> bool:
+    return bool(tx.scalar(select(versions.at(volume).where(versions.below(folder)).exists())))
 
 
-def _check_names(tx: Tx, paths: set[str], new: set[str]) -> None:
-    if new and len(paths) > tx.settings.max_volume_files:
-        raise TooLarge(Message("storage.too_many_files", limit=tx.settings.max_volume_files))
-    parents = {path.rpartition("/")[0] for path in paths} if new else set()
-    if clashes := paths & parents.union(*map(_folders_of, parents)):
-        raise Conflict(Message("storage.file_and_folder", path=min(clashes)[:200]))
+def _is_same(row: Any, file: FileIn) -> bool:
+    """What the change leaves out does not count."""
+    has_mode = file.mode == row.mode
+    if file.mode is None:
+        has_mode = file.kind != "file" or file.is_executable == bool(row.mode & 0o100)
+    has_content = (file.kind, file.chunks, file.target) == (row.kind, row.chunks, row.target)
+    return has_content and has_mode and file.modified_ns in (None, row.modified_ns)
 
 
-def _replace(tx: Tx, volume: Volume, old: Sequence[File], new: Sequence[File | FileIn]) -> None:
-    if not (old or new):
-        return
-    volume.version += 1
-    volume.files += len(new) - len(old)
-    volume.size_bytes += sum(f.size_bytes for f in new) - sum(f.size_bytes for f in old)
-    for file in old:
-        file.died = volume.version
-    tx.add_all(
-        File(
-            volume_id=volume.id,
-            path=file.path,
-            born=volume.version,
-            size_bytes=file.size_bytes,
-            chunks=file.chunks,
-            is_executable=file.is_executable,
-            updated_at=file.updated_at if isinstance(file, File) else tx.now,
-        )
-        for file in new
-    )
-    release(tx, volume, Counter(sha256 for file in new for sha256 in file.chunks))
+def _refuse_to_replace(old: Collection[Any], wanted: Mapping[str, FileIn]) -> None:
+    for row in old:
+        file = wanted[row.path]
+        if row.kind != FOLDER and (file.chunks, file.target) != (row.chunks, row.target):
+            raise Conflict(Message("storage.file_exists", path=row.path[:200]), code="file_exists")
 
 
-def release(tx: Tx, volume: Volume, uses: Counter[str] | None = None) -> None:
-    """Stop counting the files that are neither in the volume nor in a snapshot."""
-    uses = Counter(uses)
-    is_held = select(Snapshot).filter_by(volume_id=volume.id).where(_is_in(Snapshot.version + 0))
-    free = File.volume_id == volume.id, File.died.is_not(None), File.expires_at.is_(None)
-    for checksums in tx.scalars(select(File.chunks).where(*free, ~is_held.exists())):
-        uses.subtract(checksums)
-    expires_at = tx.now + chunks.DELETE_DELAY
-    tx.change(update(File).where(*free, ~is_held.exists()).values(expires_at=expires_at))
-    chunks.count_uses(tx, tx.get_one(Space, volume.space_id), uses)
+def _check_limits(tx: Tx, volume: Volume, totals: Totals) -> None:
+    settings, before = tx.settings, versions.totals_of(volume)
+    most = settings.max_output_files if volume.outputs_job_id else settings.max_volume_files
+    if totals.files > max(most, before.files) or totals.folders > max(
+        most + _SPARE_FOLDERS, before.folders
+    ):
+        if volume.outputs_job_id:
+            raise TooLarge(Message("storage.too_many_outputs", limit=most))
+        raise TooLarge(Message("storage.too_many_files", limit=most))
+    most_bytes = settings.max_output_bytes
+    if volume.outputs_job_id and totals.size_bytes > max(most_bytes, before.size_bytes):
+        raise TooLarge(Message("storage.outputs_too_large", limit=most_bytes))
 
 
-def roll_back(tx: Tx, volume: Volume, version: int) -> None:
-    """To a snapshot's version, or to 0 for nothing."""
-    then = {file.path: file for file in tx.scalars(at(volume, version))}
-    now = {file.path: file for file in tx.scalars(at(volume))}
-    same = {path for path in then.keys() & now.keys() if _same(then[path], now[path])}
-    old, new = ([side[path] for path in side.keys() - same] for side in (now, then))
-    _replace(tx, volume, old, new)
+def _restamp(tx: Tx, volume: Volume, files: Collection[FileIn]) -> None:
+    stamped = [file for file in files if file.stamp]
+    if stamped:
+        rows = [{"volume": volume.id, "its_path": f.path, "stamp": f.stamp} for f in stamped]
+        tx.change(_RESTAMP, rows)
 
 
-def take_snapshot(tx: Tx, volume: Volume, name: str) -> Snapshot:
-    """It replaces one of the same name."""
-    totals = {"version": volume.version, "files": volume.files, "size_bytes": volume.size_bytes}
-    return tx.merge(Snapshot(volume_id=volume.id, name=name, created_at=tx.now, **totals))
-
-
-def clear(tx: Tx, volume: Volume) -> None:
-    tx.change(delete(Snapshot).filter_by(volume_id=volume.id))
-    roll_back(tx, volume, 0)
-    release(tx, volume)
-
-
-def would_be_lost(tx: Tx, volume: Volume, version: int) -> bool:
-    """Whether going back to the version would drop a file that is in no snapshot."""
-    newest = select(func.max(Snapshot.version)).filter_by(volume_id=volume.id).scalar_subquery()
-    then = {file.path: file for file in tx.scalars(at(volume, version))}
-    unsaved = tx.scalars(at(volume).where(File.born > newest)).all()
-    return any(file.path not in then or not _same(file, then[file.path]) for file in unsaved)
+def _output_id(volume: Volume) -> str | None:
+    return new_id("out") if volume.outputs_job_id else None

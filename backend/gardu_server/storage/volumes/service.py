@@ -1,12 +1,10 @@
-"""What a customer does with volumes, what a new job needs of them, and their expiry."""
+"""What a customer does with volumes, and what a new job needs of them."""
 
 import difflib
 from collections.abc import Mapping, Sequence
-from datetime import timedelta
 from typing import NamedTuple
 
 from sqlalchemy import Select, func, select
-from sqlalchemy import delete as delete_rows
 
 from gardu import models as answers
 from gardu.messages import Message
@@ -14,14 +12,14 @@ from gardu.spec.job import READ_ONLY, JobSpec
 from gardu.spec.recipes.base import Place
 from gardu_server.core.errors import Conflict, Invalid, Refusal, TooLarge
 from gardu_server.core.paging import PageRequest, Rows, paginate
-from gardu_server.core.platform import Platform, Tx
+from gardu_server.core.platform import Tx
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
-from gardu_server.storage.models import File, Pin, Snapshot, Space, Volume
-from gardu_server.storage.volumes import billing, chunks, files
+from gardu_server.storage import outputs
+from gardu_server.storage.models import File, Snapshot, Space, Volume
+from gardu_server.storage.volumes import billing, checkpoints, manifests, mounts, versions
 
 _MAX_VOLUMES = _MAX_SNAPSHOTS = 1000
-_PIN_LIFETIME = timedelta(days=7)
 
 
 def find(tx: Tx, caller: Caller, name: str) -> Volume:
@@ -33,13 +31,38 @@ def locked(tx: Tx, caller: Caller, name: str) -> Volume:
     return find(tx, caller, name)
 
 
-def space_of(tx: Tx, caller: Caller, name: str, needs: Permission) -> Space:
-    return tx.get_one(Space, _named(tx, caller.require(needs), name).space_id)
+def space_to_write(tx: Tx, caller: Caller, name: str) -> Space:
+    return tx.get_one(Space, _named(tx, caller.require(Permission.RUN_JOBS), name).space_id)
+
+
+class View(NamedTuple):
+    """One version of a volume, to be read."""
+
+    name: str
+    volume: Volume
+    version: int
+    space: Space
+
+
+def view(tx: Tx, caller: Caller, name: str, snapshot: str | None = None) -> View:
+    """`name` may also be JOB_ID.outputs or JOB_ID.checkpoints."""
+    org_id, name = caller.require(Permission.SEE_JOBS), name.strip().lower()
+    job_id, _, kind = name.partition(".")
+    if kind in ("outputs", "checkpoints"):
+        found = (outputs if kind == "outputs" else checkpoints).of_job(tx, job_id)
+        if found is None or found.org_id != org_id or snapshot is not None:
+            raise _Missing(Message(f"storage.no_{kind}", job_id=job_id[:70]))
+        version = checkpoints.readable_version(tx, found) if found.job_id else found.version
+    else:
+        found = _named(tx, org_id, name)
+        version = found.version if snapshot is None else _snapshot(tx, found, snapshot).version
+    return View(name, found, version, tx.get_one(Space, found.space_id))
 
 
 def create(
-    tx: Tx, caller: Caller, name: str, region: str | None, fleet_regions: list[str]
+    tx: Tx, caller: Caller, name: str, region: str | None, mount_ids: Mapping[str, str | None]
 ) -> answers.Volume:
+    """`mount_ids` has each of the fleet's regions, with the mount that its nodes share, if any."""
     org_id = caller.require(Permission.RUN_JOBS)
     billing.lock(tx, org_id)
     taken = tx.scalars(_undeleted(org_id).with_only_columns(Volume.name)).all()
@@ -47,8 +70,10 @@ def create(
         raise Conflict(Message("storage.volume_exists", name=name))
     if len(taken) >= _MAX_VOLUMES:
         raise TooLarge(Message("storage.too_many_volumes", limit=_MAX_VOLUMES))
-    region = _choose_region(tx, region, fleet_regions or [tx.settings.region])
-    volume = files.new_volume(tx, org_id, region, is_billed=True, name=name)
+    region = _choose_region(tx, region, list(mount_ids) or [tx.settings.region])
+    volume = versions.new_volume(tx, org_id, region, name=name)
+    if mount_id := mount_ids.get(region):  # It is filled as files arrive, so that no job waits.
+        mounts.add(tx, org_id, volume.id, mount_id)
     return answers.Volume.model_validate(volume)
 
 
@@ -71,7 +96,8 @@ def list_volumes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Volume]:
 def delete(tx: Tx, caller: Caller, volume: Volume) -> answers.Volume:
     """The caller has `locked` it, and sees to it that no job uses it."""
     deleted = answers.Volume.model_validate(volume)
-    files.clear(tx, volume)
+    versions.clear(tx, volume)
+    mounts.delete(tx, volume.id)
     lock_org(tx, volume.org_id)  # Only now, since the clearing may be slow.
     audit.record(tx, caller.actor, "volume.deleted", volume.org_id, volume.id, name=volume.name)
     volume.name = None
@@ -79,31 +105,32 @@ def delete(tx: Tx, caller: Caller, volume: Volume) -> answers.Volume:
 
 
 def clear_all(tx: Tx, org_id: str) -> None:
-    """Checkpoints too. The caller holds the lock of the organisation's storage."""
+    """Checkpoints and outputs too. The caller holds the lock of the organisation's storage."""
     for volume in tx.scalars(scoped(Volume, org_id)).all():
-        files.clear(tx, volume)
-
-
-def delete_expired(platform: Platform) -> bool:
-    """Return whether more is waiting."""
-    with platform.write() as tx:
-        tx.change(delete_rows(File).where(File.expires_at <= tx.now))
-        tx.change(delete_rows(Pin).where(Pin.at <= tx.now - _PIN_LIFETIME))
-    return chunks.delete_expired(platform)
+        versions.clear(tx, volume)
+        while volume.needs_release:
+            versions.release(tx, volume)
 
 
 def list_files(
-    tx: Tx, volume: Volume, path: str, snapshot: str | None, paging: PageRequest
+    tx: Tx, seen: View, path: str, paging: PageRequest, kinds: Sequence[answers.EntryKind]
 ) -> Rows[File]:
-    version = None if snapshot is None else _snapshot(tx, volume, snapshot).version
-    return paginate(tx, files.at(volume, version, path), File.path, paging)
+    query = versions.at(seen.volume, seen.version, path).where(File.kind.in_(kinds))
+    return paginate(tx, query, File.path, paging)
 
 
-def file_at(tx: Tx, volume: Volume, path: str, snapshot: str | None) -> File:
-    version = None if snapshot is None else _snapshot(tx, volume, snapshot).version
-    if file := tx.scalar(files.at(volume, version).filter_by(path=path)):
+def followed(tx: Tx, seen: View, path: str) -> str:
+    found = manifests.resolve(tx, seen.volume, seen.version, path)
+    if found is None:
+        raise _Missing(Message("storage.link_leaves_volume", path=path, volume=seen.name))
+    return found
+
+
+def file_at(tx: Tx, seen: View, path: str) -> File:
+    query = versions.at(seen.volume, seen.version).filter_by(path=followed(tx, seen, path))
+    if file := tx.scalar(query.filter_by(kind="file")):
         return file
-    raise _Missing(Message("storage.no_file", path=path, volume=volume.name))
+    raise _Missing(Message("storage.no_file", path=path, volume=seen.name))
 
 
 def take_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str | None) -> Snapshot:
@@ -113,7 +140,7 @@ def take_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str | None) -> Sn
     count = tx.scalars(select(func.count()).where(Snapshot.volume_id == volume.id)).one()
     if count >= _MAX_SNAPSHOTS:
         raise TooLarge(Message("storage.too_many_snapshots", limit=_MAX_SNAPSHOTS))
-    return files.take_snapshot(tx, volume, snapshot or _timestamp_name(tx, volume))
+    return versions.take_snapshot(tx, volume, snapshot or _timestamp_name(tx, volume))
 
 
 def _timestamp_name(tx: Tx, volume: Volume, prefix: str = "") -> str:
@@ -133,7 +160,7 @@ def delete_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str) -> Snapsho
     volume = locked(tx, caller, name)
     found = _snapshot(tx, volume, snapshot)
     tx.delete(found)
-    files.release(tx, volume)
+    versions.release(tx, volume)
     audit.record(tx, caller.actor, "snapshot.deleted", volume.org_id, volume.id, name=found.name)
     return found
 
@@ -141,10 +168,10 @@ def delete_snapshot(tx: Tx, caller: Caller, name: str, snapshot: str) -> Snapsho
 def restore(tx: Tx, caller: Caller, name: str, snapshot: str) -> answers.Restored:
     volume = locked(tx, caller, name)
     version, saved_as = _snapshot(tx, volume, snapshot).version, None
-    if files.would_be_lost(tx, volume, version):
+    if versions.would_be_lost(tx, volume, version):
         saved_as = _timestamp_name(tx, volume, "before-restore-")
-        files.take_snapshot(tx, volume, saved_as)
-    files.roll_back(tx, volume, version)
+        versions.take_snapshot(tx, volume, saved_as)
+    versions.roll_back(tx, volume, version)
     return answers.Restored(volume=answers.Volume.model_validate(volume), saved_as=saved_as)
 
 
@@ -216,7 +243,9 @@ def needs_of(tx: Tx, org_id: str, spec: JobSpec, places: Mapping[str, Place]) ->
 
 
 def _has_path(tx: Tx, volume: Volume, path: str) -> bool:
-    return bool(tx.scalar(select(files.at(volume, path=path).exists())))
+    """Or a link that leads out of the volume, which only the job can follow."""
+    found = manifests.resolve(tx, volume, None, path)
+    return found is None or bool(tx.scalar(select(versions.at(volume, path=found).exists())))
 
 
 def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
@@ -231,6 +260,7 @@ def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
 
 
 def total_bytes(tx: Tx, volume_ids: Sequence[str], job_ids: Sequence[str]) -> int:
-    """Of these volumes, and of these jobs' stored checkpoints."""
+    """Of these volumes, and of these jobs' stored checkpoints and outputs."""
     which = Volume.id.in_(volume_ids) | Volume.job_id.in_(job_ids)
+    which |= Volume.outputs_job_id.in_(job_ids)
     return int(tx.scalar(select(func.sum(Volume.size_bytes)).where(which)) or 0)

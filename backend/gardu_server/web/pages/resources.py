@@ -89,13 +89,14 @@ def stored(ctx: PageContext, tx: Tx) -> PageData:
 @page("/volumes/{name}", "customer/volume", Permission.SEE_JOBS)
 def volume(ctx: PageContext, tx: Tx, name: str) -> PageData:
     found, snapshot = volumes.find(tx, ctx.caller, name), ctx.query.get("snapshot") or None
+    seen = volumes.view(tx, ctx.caller, name, snapshot)
     folder = path_in_volume(ctx.query.get("path", ""))
     ctx.form = ctx.form or {"_form": "query", "path": folder}
     return {
         "volume": found,
         "folder": folder,
         "snapshot": snapshot,
-        "rows": volumes.list_files(tx, found, folder, snapshot, ctx.paging(limit=50)),
+        "rows": volumes.list_files(tx, seen, folder, ctx.paging(limit=50), ("file", "link")),
         "snapshots": volumes.list_snapshots(tx, found, ctx.paging("snapshots")),
     }
 

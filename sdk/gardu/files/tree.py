@@ -1,0 +1,49 @@
+"""Paths in a volume, and what stands at them."""
+
+import hashlib
+import posixpath
+from typing import Protocol
+
+FOLDER = "folder"
+PERMISSION_BITS = 0o777  # No set-user-ID or set-group-ID bit is kept.
+
+
+class Content(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def target(self) -> str | None: ...
+
+    @property
+    def chunks(self) -> list[str]: ...
+
+
+def content_id(entry: Content) -> str:
+    """The same for two entries that differ at most in their path, mode and time."""
+    if entry.kind == FOLDER:
+        return FOLDER
+    return hashlib.sha256(repr((entry.target, entry.chunks)).encode()).hexdigest()[:32]
+
+
+def folders_above(path: str) -> list[str]:
+    """Outermost first."""
+    names = path.split("/")
+    return ["/".join(names[:count]) for count in range(1, len(names))]
+
+
+def join(folder: str, name: str) -> str:
+    """The root is empty."""
+    return f"{folder}/{name}" if folder and name else folder or name
+
+
+def link_destination(path: str, target: str) -> str | None:
+    """Where a link at that path points, or None if that is outside the tree."""
+    destination = posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
+    if destination.startswith("/") or destination.partition("/")[0] == "..":
+        return None
+    return "" if destination == "." else destination
+
+
+def storable_time_ns(time_ns: int) -> int:
+    return max(0, min(time_ns, 2**63 - 1))
