@@ -34,7 +34,9 @@ def test_the_commands_as_a_customer_types_them(embedded, tmp_path):
     assert paths() == ["a.txt", "copy/b.txt", "set/b.txt"]
     volume("snapshot", "my-data", "before")
 
-    command = 'cd "$GARDU_VOLUME_MY_DATA"; cat set/b.txt; echo $NODE_RANK >>out$NODE_RANK; rm a.txt'
+    command = (
+        'cd "$GARDU_VOLUME_MY_DATA"; cat set/b.txt; echo $NODE_RANK >>out$NODE_RANK; rm -f a.txt'
+    )
     job, log = run(client, command, volumes=["my-data"], nodes=2)
     assert (job.state, log.count("set/b.txt")) == ("succeeded", 2)
     assert paths() == ["copy/b.txt", "out0", "out1", "set/b.txt"]

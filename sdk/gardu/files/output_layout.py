@@ -54,7 +54,8 @@ def arrange(entries: Iterable[Entry]) -> dict[str, Entry]:
 def _of_one_node(parts: dict[str, dict[str, Entry]]) -> dict[str, Entry]:
     outputs, work = parts[OUTPUT], parts[WORK]
     clashes = _disputed([*outputs.items(), *work.items()])
-    apart = folder_apart(lambda name: name in outputs or name in work)
+    tops = {name.partition("/")[0] for name in (*outputs, *work)}
+    apart = folder_apart(tops.__contains__)
     moved = {
         f"{apart}/{name}" if _is_within(name, clashes) else name: entry
         for name, entry in work.items()

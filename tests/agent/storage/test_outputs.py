@@ -1,14 +1,17 @@
 """Which files of a job's own folder are outputs."""
 
 import os
+from threading import Event
 
 import pytest
 
 from gardu import InputError
-from gardu.client.transfers import local_names
-from gardu.models import Output
+from gardu.files.output_layout import arrange
+from gardu.models import Entry
 from gardu.spec.loading import load_spec
 from gardu_agent.storage import outputs
+from gardu_agent.storage.mirror.mirror import Mirror
+from gardu_agent.storage.mirror.safe_folder import SafeFolder
 from gardu_agent.storage.workspace import Workspace
 
 UPLOADED = ["train.py", "config.json", "data/rows.csv"]
@@ -36,9 +39,18 @@ def workspace(tmp_path):
     made.remove()
 
 
+def arranged(files):
+    """Each is a stored path and a checksum."""
+    return sorted(arrange(Entry(path, "file", 1, 0, 0, None, [sha256]) for path, sha256 in files))
+
+
 def found(workspace, globs=None):
-    notes = []
-    return sorted(output.name for output in outputs.find(workspace, globs, notes.append)[0]), notes
+    selection, folder = outputs.OutputSelection(workspace, globs), SafeFolder(workspace.files)
+    selection.tidy()
+    mirror = Mirror(None, "", folder, workspace.root / "index", Event(), "", selection=selection)
+    paths = [path for some in mirror.differences() for path in some]
+    files = [(f"0/{path}", path) for path in paths if not (folder.root / path).is_dir()]
+    return arranged(files), list(selection.remarks(mirror.left_out))
 
 
 def test_what_the_job_made_or_changed_is_kept_bar_caches_and_environments(workspace):
@@ -98,9 +110,10 @@ def test_a_link_is_followed_only_to_the_jobs_own_files(workspace, tmp_path):
     os.symlink(tmp_path, workspace.work / "folder")
     os.symlink(workspace.work / "model.pt", workspace.output / "final.pt")
     assert found(workspace) == (
-        ["final.pt"],
+        ["final.pt", "model.pt"],
         ["Not collected, as it is not a file of the job's own: folder, stolen"],
     )
+    assert not (workspace.output / "final.pt").is_symlink()
 
 
 @pytest.mark.parametrize("glob", ["/out", "../out", "$GARDU_OUTPUT_DIR/*", "~/x", "*.{pt,bin}"])
@@ -111,12 +124,18 @@ def test_a_glob_that_could_match_nothing_is_refused(tmp_path, glob):
 
 
 def test_each_nodes_own_log_does_not_move_the_other_outputs():
-    def output(path, rank, sha256, is_from_job_folder):
-        facts = {"path": path, "node_rank": rank, "sha256": sha256, "size_bytes": 1}
-        return Output(id="out", **facts, is_from_job_folder=is_from_job_folder)
+    files = [("0/output/model.pt", "m"), ("1/work/out/shard-1", "s")]
+    files += [(f"{rank}/work/train.log", f"l{rank}") for rank in (0, 1)]
+    assert arranged(files) == ["model.pt", "node-0/train.log", "node-1/train.log", "out/shard-1"]
 
-    files = [output("model.pt", 0, "m", False), output("out/shard-1", 1, "s", True)]
-    files += [output("train.log", rank, f"l{rank}", True) for rank in (0, 1)]
-    assert sorted(local_names(files)) == [
-        *("model.pt", "node-0/train.log", "node-1/train.log", "out/shard-1")
-    ]
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ([(0, "a", "x"), (1, "b", "y"), (1, "a", "x")], ["a", "b"]),
+        ([(0, "a", "x"), (1, "a", "y")], ["node-0/a", "node-1/a"]),
+        ([(0, "a", "x"), (1, "a/b", "y")], ["node-0/a", "node-1/a/b"]),
+    ],
+)
+def test_no_nodes_output_overwrites_anothers(files, expected):
+    assert arranged((f"{rank}/output/{path}", sha256) for rank, path, sha256 in files) == expected

@@ -9,10 +9,8 @@ import zipfile
 import pytest
 
 from gardu import InputError
-from gardu.client.transfers import local_names
 from gardu.files import archive, archive_formats
 from gardu.files.code_folder import choose_files, describe_left_out
-from gardu.models import Output
 from tests.support.processes import program
 
 
@@ -285,21 +283,6 @@ def test_a_damaged_archive_is_refused(tmp_path, damage):
     (tmp_path / "a.tgz").write_bytes(DAMAGE[damage](packed(tmp_path / "code")))
     with pytest.raises(InputError, match="not a whole"):
         archive.check(tmp_path / "a.tgz", 10**9)
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ([(0, "a", "x"), (1, "b", "y"), (1, "a", "x")], ["a", "b"]),
-        ([(0, "a", "x"), (1, "a", "y")], ["node-0/a", "node-1/a"]),
-        ([(0, "a", "x"), (1, "a/b", "y")], ["node-0/a", "node-1/a/b"]),
-    ],
-)
-def test_no_nodes_output_overwrites_anothers(files, expected):
-    outputs = [
-        Output(id="", node_rank=r, path=p, sha256=digest, size_bytes=1) for r, p, digest in files
-    ]
-    assert sorted(local_names(outputs)) == expected
 
 
 @pytest.mark.parametrize("kind", [tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME])

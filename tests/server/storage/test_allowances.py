@@ -10,13 +10,13 @@ from sqlalchemy import text
 
 from gardu import ApiError, Client
 from gardu.client.transport import Transport
-from gardu_agent.storage import mounted_checkpoints
+from gardu_agent.storage.shared_mount import Caretaker, SharedMount
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.notifications import mail
 from gardu_server.notifications.models import Mail
 from gardu_server.ops import org_data, reconciliation
 from gardu_server.storage import stores
-from gardu_server.storage.volumes.billing import charge_due
+from gardu_server.storage.volumes.billing import add_bytes, charge_due
 from gardu_worker.service import clean_up
 from tests.server.storage.test_stored_checkpoints import AgentClient
 from tests.support.world import Node
@@ -72,8 +72,9 @@ def run(customer, outputs=None, mounted_bytes=None, **spec):
     world, job_id = customer.world, customer.start(**spec)
     for path, content in (outputs or {}).items():
         write_output(world, job_id, path, content)
-    report = world.nodes[0].process_of(job_id).report
-    report.has_checkpoints, report.checkpoints_bytes = mounted_bytes is not None, mounted_bytes
+    if mounted_bytes:
+        world.nodes[0].process_of(job_id).report.has_checkpoints = True
+        assert AgentClient(world, job_id, 0).write("step-1", bytes(mounted_bytes)) == 200
     world.finish(job_id)
     clean_up(world.platform)
     return job_id
@@ -139,7 +140,7 @@ def test_each_kind_is_billed_for_what_is_over_its_own_allowance(world):
 def test_the_default_settings_bill_a_large_job(make_world):
     world = make_world(terms={})
     customer = world.customer()
-    run(customer, mounted_bytes=650 * 10**9)
+    world.write(add_bytes, customer.org_id, 650 * 10**9, "checkpoints")
     wait(world, days=1)
     assert paid_idr(customer) == [30_000]  # 600 GB at Rp1.500 for 30 days.
     [(subject, body)] = notices(world)
@@ -230,7 +231,7 @@ def test_an_object_leaves_the_store_only_when_nothing_names_it(world):
     write_output(world, job_id, "a", b"replaced")
     write_output(world, job_id, "a", content)
     world.finish(job_id)
-    assert (stored(customer)["outputs"], len(objects(customer))) == (len(content), 2)
+    assert (stored(customer)["outputs"], len(objects(customer))) == (len(content), 3)
     storage.delete_code(code_id)
     wait(world, hours=2)
     assert (list(storage.code()), len(objects(customer))) == ([], 1)
@@ -302,11 +303,11 @@ def test_uploaded_checkpoints_count_and_can_be_deleted(make_world):
     world.assert_sound()
 
 
-def test_a_node_of_the_mount_measures_and_deletes(world, tmp_path):
+def test_a_node_of_the_mount_uploads_and_deletes(world, tmp_path):
     customer = world.customer()
     job_id = customer.start()
     [node] = world.nodes
-    node.checkpoint(job_id)  # And it ends without a size, as an older agent does.
+    node.checkpoint(job_id)  # And it ends without uploading it, as an older agent does.
     world.finish(job_id)
     folders = {name: tmp_path / name / "checkpoints" for name in ("lustre", "other")}
     for parent in folders.values():
@@ -320,12 +321,13 @@ def test_a_node_of_the_mount_measures_and_deletes(world, tmp_path):
 
     def run_tasks(mount):
         server = Transport(world.url, nodes[mount].credential, 30)
-        mounted_checkpoints.run_tasks(server, folders[mount])
+        Caretaker(SharedMount(folders[mount].parent, server, None)).run_tasks()
         server.close()
         wait(world, seconds=5)
-        return stored(customer)["checkpoints"], node.link.desired().checkpoint_tasks
+        return stored(customer)["checkpoints"], bool(node.link.desired().mount_requests)
 
     assert [run_tasks("other"), run_tasks("lustre")] == [(0, 1), (4000, 0)]
+    assert customer.contents(f"{job_id}.checkpoints").keys() == {"latest", "step-1"}
     customer.client.storage.delete_checkpoints(job_id)
     assert [run_tasks("other"), saved.exists()] == [(0, 1), True]
     assert [run_tasks("lustre"), saved.parent.exists()] == [(0, 0), False]

@@ -10,7 +10,7 @@ from gardu import ApiError, InputError
 from gardu.files.chunks import CHUNK_BYTES
 from gardu.protocol.agent import Condition
 from gardu_server.jobs import cleanup
-from gardu_server.storage.volumes import service
+from gardu_server.storage.volumes import expiry
 from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
@@ -30,7 +30,7 @@ def stored_chunks(world):
 
 def clean_up_after(world, **time):
     world.now += timedelta(**time)
-    service.delete_expired(world.platform)
+    expiry.delete_expired(world.platform)
 
 
 def refusal(customer, **spec):
@@ -283,7 +283,7 @@ def test_a_gang_sees_one_version_and_only_its_own_volumes(world, customer):
     refused = [
         first.post(f"{route}/changes", json={"remove": ["a"]}),
         first.put(f"{route}/chunks/{sha256}", content=b"old"),
-        *(first.get(f"{volumes}/{which}/files") for which in (other, "checkpoints", "resumed")),
+        *(first.get(f"{volumes}/{which}/files") for which in (other, "job_other", "resumed")),
     ]
     assert [answer.status_code for answer in refused] == [404] * 5
 

@@ -106,7 +106,7 @@ def test_every_route_that_changes_something_has_a_form(full):
     source = "".join(jinja.loader.get_source(jinja, name)[0] for name in jinja.list_templates())
     source += "".join(file.read_text() for file in templating.STATIC.glob("*.js"))
     # These only compute, or are another way to do what a form does.
-    others = "estimates", "plans", "buy-or-rent", "chunks", "price", "notifications"
+    others = "estimates", "plans", "buy-or-rent", "chunks", "download", "price", "notifications"
     for path, methods in paths.items():
         last = [step for step in path.split("/") if "{" not in step][-1]
         if set(methods) - {"get"} and not path.startswith("/v1/agent/") and last not in others:
