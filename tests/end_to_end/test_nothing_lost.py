@@ -54,15 +54,31 @@ def test_outputs_past_the_limits_stay_on_their_nodes_and_come_with_the_download(
     assert downloaded(client, job, tmp_path / "again") == everything
 
 
-def test_changes_that_a_volume_cannot_take_are_kept_even_if_the_job_failed(limited, tmp_path):
+def test_changes_that_a_volume_cannot_take_are_kept_even_if_the_job_failed(tmp_path):
+    with Embedded(tmp_path, nodes=0, **LIMITS) as stack:
+        stack.join("apart", **{"shared-dir": None})
+        client = stack.customer()
+        client.volumes.create("results")
+        write = (
+            r"cd $GARDU_VOLUME_RESULTS; for n in 1 22 333 $(printf '\377'); do echo $n > $n; done"
+        )
+        kept = {"volumes/results/333": b"333\n", "volumes/results/\udcff": b"\xff\n"}
+        for code, reason in ((0, "volume_not_saved"), (3, "job_failed")):
+            job, _ = run(client, f"{write}; exit {code}", volumes=["results"])
+            assert (job.reason.code, "gardu download" in job.reason.message) == (reason, True)
+            assert downloaded(client, job, tmp_path / reason) == kept
+        assert [file.path for file in client.volumes.files("results")] == ["1", "22"]
+
+
+def test_a_job_that_overfills_a_mounted_volume_is_stopped_and_the_next_can_make_room(limited):
     client = limited.customer()
     client.volumes.create("results")
-    write = "cd $GARDU_VOLUME_RESULTS; for n in 1 2 3; do echo $n > $n; done"
-    saved = {f"volumes/results/{n}": f"{n}\n".encode() for n in (1, 2, 3)}
-    for code, reason in ((0, "volume_not_saved"), (3, "job_failed")):
-        job, _ = run(client, f"{write}; exit {code}", volumes=["results"])
-        assert (job.reason.code, "gardu download" in job.reason.message) == (reason, True)
-        assert downloaded(client, job, tmp_path / reason) == saved
+    write = "cd $GARDU_VOLUME_RESULTS; for n in 1 22 333; do echo $n > $n; done; sleep 600"
+    job, _ = run(client, write, volumes=["results"])
+    assert (job.reason.code, "later jobs" in job.reason.message) == ("volume_not_saved", True)
+    job, log = run(client, "cd $GARDU_VOLUME_RESULTS; sleep 2; rm 1 22", volumes=["results"])
+    assert job.state == "succeeded", log
+    assert [file.path for file in client.volumes.files("results")] == ["333"]
 
 
 def test_a_name_that_the_server_refuses_costs_no_other_file(limited, tmp_path):
@@ -77,7 +93,7 @@ def test_a_path_too_long_to_read_costs_no_other_file(limited, tmp_path):
     nest = "import os\nfor _ in range(20): os.mkdir('d' * 250); os.chdir('d' * 250)"
     client = limited.customer()
     job, _ = run(client, f'echo w > $GARDU_OUTPUT_DIR/model.pt; python -c "{nest}"')
-    assert "could not be read" in job.reason.message
+    assert (job.reason.code, "too long" in job.reason.message) == ("collect_failed", True)
     assert downloaded(client, job, tmp_path) == {"model.pt": b"w\n"}
 
 

@@ -40,7 +40,8 @@ def test_the_commands_as_a_customer_types_them(embedded, tmp_path):
     job, log = run(client, command, volumes=["my-data"], nodes=2)
     assert (job.state, log.count("set/b.txt")) == ("succeeded", 2)
     assert paths() == ["copy/b.txt", "out0", "out1", "set/b.txt"]
-    assert "24 bytes, of which 4 bytes had" in run(client, "true", volumes=["my-data"])[1]
+    assert "Staged" not in log
+    assert "24 bytes, of which 24 bytes had" in run(client, "true", volumes=["my-data:ro"])[1]
 
     assert "add -r" in volume("rm", "my-data:/set", status=2)
     assert "before-restore-" in volume("restore", "my-data", "before")
@@ -63,7 +64,7 @@ def test_staging_is_not_on_the_meter(embedded, tmp_path):
     client.volumes.upload(tmp_path / "file", "data")
     [chunk] = embedded.data_dir.glob(f"blobs/{client.org_id}/chunks/*/*")
     chunk.rename(tmp_path / "away")  # The store now fails, and the node keeps trying.
-    job = client.submit({"command": "cat $GARDU_VOLUME_DATA/file", "volumes": ["data"]})
+    job = client.submit({"command": "cat $GARDU_VOLUME_DATA/file", "volumes": ["data:ro"]})
     up_log = embedded.services["up"].log_file
     eventually(lambda: up_log.read_text().count("a store has failed") >= 3, "the node's tries")
     waiting = client.job(job.id)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from gardu.errors import ApiError, GarduError
+from gardu.errors import ApiError, GarduError, InputError
 from gardu.messages import Message, message_of
 from gardu.protocol.agent import (
     LAST_ROUND,
@@ -106,42 +106,48 @@ class Delivery:
                 self._context.note(f"The checkpoints are only on the mount for now. {error}")
 
     def _save_volume(self, volume: Attached) -> None:
-        is_on_mount = mirrors.is_on_mount(self._context, volume)
         with closing(mirrors.of_volume(self._context, volume, self._give_up)) as mirror:
-            # Other jobs share a folder on the mount, and it is as a disk would have left it.
-            pusher = Pusher(mirror) if is_on_mount else self._pusher(mirror, volume.id)
-            error: Exception | None = Abandoned()
-            try:
-                error = self._flush(mirror, pusher)
-            finally:
-                if error and not is_on_mount:
-                    root, name = mirror.folder.root, f"volumes/{volume.name}"
-                    unsaved = [(f"{name}/{path}", root / path) for path in _unsaved(mirror)]
-                    self._set_aside(unsaved, in_cache=True)
+            if mirrors.is_on_mount(self._context, volume):
+                # Other jobs share the folder, so it stays as a disk would have left it.
+                error = self._flush(mirror, Pusher(mirror))
+            else:
+                name = f"volumes/{volume.name}/"
+                error, _ = self._flush_or_set_aside(mirror, volume.id, lambda path: name + path)
             if mirror.left_out:
                 names = outputs.first_names(mirror.left_out)
                 self._context.note(f"Not saved in {volume.name}, which cannot hold them: {names}")
             if error:
-                raise volume_not_saved(volume, error)
+                raise volume_not_saved(self._context, volume, error)
             mirror.report_writer(WriterState(is_done=True))
 
     def _collect_outputs(self) -> None:
+        selection = outputs.OutputSelection(self._workspace, self._job.outputs)
+        selection.tidy()
         with closing(mirrors.of_outputs(self._context, self._give_up)) as mirror:
-            selection = mirror.selection = outputs.OutputSelection(
-                self._workspace, self._job.outputs
+            mirror.selection = selection
+            error, unsaved = self._flush_or_set_aside(
+                mirror, OUTPUTS, lambda path: f"outputs/{selection.name_of(path)}"
             )
-            selection.tidy()
-            error: Exception | None = Abandoned()
-            try:
-                error = self._flush(mirror, self._pusher(mirror, OUTPUTS))
-            finally:
-                unsaved = _unsaved(mirror) if error else {}
-                root = mirror.folder.root
-                self._set_aside([(f"outputs/{selection.name_of(p)}", root / p) for p in unsaved])
-            for remark in selection.remarks(mirror.left_out):
-                self._context.note(remark)
-            if error:
-                raise _not_collected(unsaved or dict.fromkeys(mirror.problems, 0), error)
+            misnamed = _misnamed(mirror)
+        for remark in selection.remarks(mirror.left_out - {*misnamed}):
+            self._context.note(remark)
+        if error:
+            raise _not_collected(unsaved or dict.fromkeys(mirror.problems, 0), error)
+        if misnamed:
+            too_long = InputError(Message("files.name_too_long", name=misnamed[0][:200]))
+            raise _not_collected(unsaved or dict.fromkeys(misnamed, 0), too_long)
+
+    def _flush_or_set_aside(
+        self, mirror: Mirror, which: str, name_of: Callable[[str], str]
+    ) -> tuple[Exception | None, _Unsaved]:
+        error: Exception | None = Abandoned()
+        try:
+            error = self._flush(mirror, self._pusher(mirror, which))
+        finally:
+            unsaved = (_unsaved(mirror) if error else {}) | _files_at(mirror, _misnamed(mirror))
+            files = [(name_of(path), mirror.folder.root / path) for path in unsaved]
+            self._set_aside(files, in_cache=which != OUTPUTS)
+        return error, unsaved
 
     def _pusher(self, mirror: Mirror, which: str) -> Pusher:
         pusher = Pusher(mirror, killed_at=self._killed_at)
@@ -197,6 +203,23 @@ def _unsaved(mirror: Mirror) -> _Unsaved:
                 status = patient.look(path)
                 if status and stat.S_ISREG(status.st_mode):
                     found[path] = status.st_size
+    return found
+
+
+def _misnamed(mirror: Mirror) -> list[str]:
+    """The files and folders whose paths a volume cannot hold."""
+    statuses = ((path, mirror.folder.status(path)) for path in sorted(mirror.left_out))
+    kinds = stat.S_IFREG, stat.S_IFDIR
+    return [path for path, status in statuses if status and stat.S_IFMT(status.st_mode) in kinds]
+
+
+def _files_at(mirror: Mirror, tops: Sequence[str]) -> _Unsaved:
+    found, root = {}, mirror.folder.root
+    for top in tops:
+        for path in top, *(f"{top}/{inner}" for inner in file_tree.plain_files(root / top)):
+            status = mirror.folder.status(path)
+            if status and stat.S_ISREG(status.st_mode):
+                found[path] = status.st_size
     return found
 
 

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from gardu.errors import ApiError
-from gardu.messages import Message, message_of
+from gardu.messages import Message, message_of, sentences
 from gardu.protocol.agent import CHECKPOINTS, OUTPUTS, Attached, Failure, WriterState
 from gardu_agent.attempts import mirrors
 from gardu_agent.context import AttemptContext
@@ -108,10 +108,12 @@ class Saver:
             with suppress(OSError):
                 status = mirror.folder.status(path)
                 if status and status.st_ctime >= self._began:
-                    self._fail(volume_not_saved(volume, error).failure)
+                    self._fail(volume_not_saved(self._context, volume, error).failure)
 
 
-def volume_not_saved(volume: Attached, error: Exception) -> AttemptError:
+def volume_not_saved(context: AttemptContext, volume: Attached, error: Exception) -> AttemptError:
     cause = error.strerror if isinstance(error, OSError) else message_of(error)
     message = Message("agent.volume_not_saved", name=volume.name, cause=cause)
+    if mirrors.is_on_mount(context, volume):
+        message = sentences(message, Message("agent.changes_stay_on_mount"))
     return AttemptError("volume_not_saved", message)

@@ -44,6 +44,9 @@ class Flush:
         with closing(self._gone) as gone:  # Last, so that a renamed file is never in neither place.
             for paths in gone.batches() if removes else ():
                 self.pusher.remove(paths)
+        if self.pusher.removed and self.mirror.problems:  # There may be room for them now.
+            self.pusher.try_refused_again()
+            self.pusher.save(self.pusher.sort(list(self.mirror.problems))[0], is_urgent=True)
 
     def _save_the_unsettled(self) -> None:
         """A file that goes on changing is another job's, whose own node saves it."""
