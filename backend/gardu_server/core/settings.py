@@ -275,7 +275,7 @@ class Settings(BaseSettings):
     max_volume_files: _Size = 2_000_000
     """The most files in one volume. It can have as many folders."""
     max_checkpoint_bytes: _Size = 8 * 2**40
-    """The largest total size of one job's uploaded checkpoints."""
+    """The largest total size of one job's checkpoints in the store."""
 
     @field_validator("seller_nitku")
     @classmethod
