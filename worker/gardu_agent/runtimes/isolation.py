@@ -184,5 +184,6 @@ def _first_process(runtime: Runtime, spec: CommandSpec, process: subprocess.Pope
         if pid := first_process(spec.name):
             return pid
     process.kill()
-    output = process.communicate()[0].decode(errors="replace")
+    # Not `communicate`, which the caller needs and which works only once.
+    output = process.stdout.read().decode(errors="replace") if process.stdout else ""
     raise Unusable(cannot_run_a_job(runtime.name, output))
