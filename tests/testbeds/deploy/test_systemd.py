@@ -1,7 +1,7 @@
 """deploy/systemd under a real systemd, in a container that has Gardu in /opt/gardu."""
 
 import secrets
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -31,6 +31,32 @@ def show(unit, fact):
     return on_machine("systemctl", "show", "--value", f"--property={fact}", unit).stdout.strip()
 
 
+def has_joined(platform):
+    """Fails as soon as the agent has ended, since systemd would restart it for ever."""
+    assert (show("gardu-agent", "ActiveState"), show("gardu-agent", "NRestarts")) == ("active", "0")
+    return platform.node_states().get("gpu-1") == "ready"
+
+
+def journal():
+    return on_machine("journalctl", "--lines=200", check=False).stdout
+
+
+@contextmanager
+def journal_in_errors():
+    """What a module's fixture prints at its end is shown only with the last test's teardown."""
+    try:
+        yield
+    except (Exception, pytest.fail.Exception) as error:  # The latter is pytest's timeout.
+        error.add_note(journal())
+        raise
+
+
+@pytest.fixture(autouse=True)
+def journal_after_each_test(machine):
+    yield
+    print(journal())
+
+
 @pytest.fixture(scope="module")
 def machine():
     options = ["--name=machine", "--user=root", "--network=host", "--tmpfs=/run", "--tty"]
@@ -42,16 +68,17 @@ def machine():
         state = ["systemctl", "is-system-running"]
         eventually(lambda: on_machine(*state, check=False).returncode == 0, "systemd")
         yield
+    except AssertionError as error:
+        error.add_note(run("docker", "logs", "machine").stdout)
+        raise
     finally:
-        print(run("docker", "logs", "machine").stdout)
-        print(on_machine("journalctl", "--lines=200", check=False).stdout)
         run("docker", "rm", "--force", "machine")
 
 
 @pytest.fixture(scope="module")
 def platform(machine, postgres, tmp_path_factory):
     folder = tmp_path_factory.mktemp("platform")
-    with closing(Redis(folder)) as redis:
+    with closing(Redis(folder)) as redis, journal_in_errors():
         add_settings(
             "server",
             GARDU_DATABASE_URL=f"'{postgres.new_database()}?sslmode=disable&application_name=a'",
@@ -64,7 +91,7 @@ def platform(machine, postgres, tmp_path_factory):
             options = "--name gpu-1 --slots 2"
             add_settings("agent", GARDU_URL=URL, GARDU_JOIN_TOKEN=token, AGENT_OPTIONS=options)
             on_machine("systemctl", "enable", "--now", "gardu-agent")
-            platform.await_node("gpu-1")
+            eventually(lambda: has_joined(platform), "the node", timeout_seconds=90)
             yield platform
 
 
