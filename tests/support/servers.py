@@ -129,8 +129,9 @@ class Seaweed:
         command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
         self.service = Service(command, folder / "weed.log", cwd=folder)
         endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+        self.endpoint, self.login = endpoint, (key, secret)
         self.url = f"s3://{key}:{quote(secret, safe='')}@gardu/here?endpoint={endpoint}"
-        self._s3 = boto3.client(
+        self.s3 = boto3.client(
             "s3",
             "us-east-1",
             endpoint_url=endpoint,
@@ -142,13 +143,13 @@ class Seaweed:
         def takes_objects():
             with suppress(BotoCoreError, ClientError):
                 with suppress(ClientError):
-                    self._s3.create_bucket(Bucket="gardu")
-                return self._s3.put_object(Bucket="gardu", Key="probe", Body=b"x")
+                    self.s3.create_bucket(Bucket="gardu")
+                return self.s3.put_object(Bucket="gardu", Key="probe", Body=b"x")
 
         self.service.until(takes_objects, "SeaweedFS")
 
     def keys(self, prefix):
-        found = self._s3.list_objects_v2(Bucket="gardu", Prefix=f"here/{prefix}")
+        found = self.s3.list_objects_v2(Bucket="gardu", Prefix=f"here/{prefix}")
         return [item["Key"].removeprefix("here/") for item in found.get("Contents", ())]
 
     def close(self):

@@ -1,16 +1,17 @@
-"""The worker process: the Celery worker, the scheduler, the reconciler and the notifications."""
+"""The worker process: Celery, the scheduler, the reconciler, notifications and transfers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from gardu_agent.network import site
 from gardu_server.core import bus, outbox
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
 from gardu_server.core.recovery import timelines
 from gardu_server.finance import emails
 from gardu_server.finance.payments import checkout
-from gardu_server.fleet import scaling
+from gardu_server.fleet import outbound, scaling
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import idempotency
 from gardu_server.identity.login import sign_in
@@ -22,6 +23,8 @@ from gardu_server.ops import org_data
 from gardu_server.serving import traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.storage import blobs, unused_blobs
+from gardu_server.storage.transfers import runner
+from gardu_server.storage.transfers import service as transfers
 from gardu_server.storage.volumes import expiry
 from gardu_worker.celery_app import running_worker
 
@@ -42,6 +45,7 @@ def clean_up(platform: Platform) -> float | None:
     with platform.write() as tx:
         traffic.forget_old(tx)
         webhook_sender.forget_old(tx)
+        transfers.forget_old(tx)
         sign_in.delete_expired(tx)
     org_data.finish_erasures(platform)
     if not timelines.is_in_charge(platform):
@@ -73,6 +77,7 @@ def running(platform: Platform) -> Iterator[None]:
         running_loop(platform, "top-ups", poll_top_ups, period_seconds=5),
         running_loop(platform, bus.MAIL, send_mail, period_seconds=5),
         webhook_sender.Sender(platform).running(),
+        runner.Runner(platform, outbound.settings_of, site.interfaces).running(),
         scheduler.running(platform),
         Controller(platform).running(),
     ):

@@ -23,6 +23,7 @@ RECONCILER = "reconciler"
 ENDPOINTS = "endpoints"
 WEBHOOKS = "webhooks"
 MAIL = "mail"
+TRANSFERS = "transfers"
 GATEWAYS = "gateways"  # Their cached keys and endpoints are out of date.
 _REDIS_PAUSE_SECONDS = 0.5
 

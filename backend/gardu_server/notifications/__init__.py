@@ -1,3 +1,3 @@
 """Events, and their delivery by webhook and email."""
 
-PUBLIC_MODULES = ("events", "mail", "routes", "webhook_sender", "webhooks")
+PUBLIC_MODULES = ("address_guard", "events", "mail", "routes", "webhook_sender", "webhooks")

@@ -1,4 +1,4 @@
-"""Keeps webhooks away from the operator's own networks."""
+"""Keeps webhooks and transfers away from the operator's own networks."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -44,10 +44,16 @@ def _literal(host: str) -> Address | None:
     return None
 
 
+def unwrapped(address: Address) -> Address:
+    """The IPv4 address that an IPv6 one leads to, if it does."""
+    if isinstance(address, IPv4Address):
+        return address
+    translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+    return address.ipv4_mapped or address.sixtofour or translated or address
+
+
 def _is_allowed(address: Address, allowed: Sequence[Network]) -> bool:
-    if isinstance(address, IPv6Address):
-        translated = IPv4Address(address.packed[-4:]) if address in _NAT64 else None
-        address = address.ipv4_mapped or address.sixtofour or translated or address
+    address = unwrapped(address)
     if any(address in network for network in allowed):
         return True
     if isinstance(address, IPv6Address) and (address not in _PUBLIC_IPV6 or address.teredo):

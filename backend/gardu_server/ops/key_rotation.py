@@ -16,6 +16,7 @@ OWNERS = {
     "secrets.sealed": "{org_id}",
     "attempts.sealed_secrets": "{org_id}",  # After the secrets, which it is copied from.
     "webhooks.sealed_secrets": "{id}",
+    "volume_transfers.sealed_url": "{id}",
     "pools.sealed_credentials": "pool:{name}",
     "credentials.sealed_totp": "{user_id}",
 }

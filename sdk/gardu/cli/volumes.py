@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gardu.cli import volume_transfers
 from gardu.cli.common import connect
 from gardu.cli.output import AsJson, progress_bars, show, show_list
 from gardu.client.progress import Copied
@@ -20,6 +21,7 @@ from gardu.terminal import plain, tell
 from gardu.units import format_bytes
 
 app = typer.Typer(no_args_is_help=True, help="Files that outlive jobs, kept in one region.")
+app.add_typer(volume_transfers.app)
 VolumeName = Annotated[str, Argument(help="The volume's name.")]
 FromSnapshot = Annotated[str | None, Option(help="Read the volume as it was in this snapshot.")]
 _REMOTE = r"(?s)([\w-]+(?:\.checkpoints|\.outputs)?):(.*)"
@@ -96,13 +98,16 @@ def cp(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Copy files into or out of a volume. Only what differs is moved, so a repeat resumes.
+    """Copy files into, out of or between volumes. Only what differs is moved, so a repeat resumes.
 
     A folder arrives under its own name; write FOLDER/ to copy only what it holds.
     """
     into = _remote(target)
+    if into and all(map(_remote, sources)):
+        volume_transfers.copy_inside(sources, target, snapshot, as_json)
+        return
     if any(bool(_remote(source)) == bool(into) for source in sources):
-        raise InputError("one side must be a volume, as NAME:/path, and the other a local path")
+        raise InputError("one side must be a volume, as NAME:/path, or both must be")
     if into and snapshot:
         raise InputError("--snapshot: a snapshot cannot be written to")
     copied = Copied(sizes_by_path={} if as_json else None)

@@ -15,6 +15,7 @@ from gardu.client.billing import BillingClient
 from gardu.client.endpoints import EndpointClient
 from gardu.client.storage import StorageClient
 from gardu.client.transport import OnProgress, Transport, body_of, path, patiently
+from gardu.client.volume_transfers import TransferClient
 from gardu.client.webhooks import WebhookClient
 from gardu.errors import ServerUnreachable
 
@@ -41,6 +42,7 @@ class Client:
         self.webhooks = WebhookClient(self._http)
         self.endpoints = EndpointClient(self._http)
         self.storage = StorageClient(self._http)
+        self.transfers = TransferClient(self._http)
 
     @cached_property
     def volumes(self) -> "VolumeClient":

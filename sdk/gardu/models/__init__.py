@@ -126,6 +126,11 @@ from gardu.models._storage import (
     Volume as Volume,
     VolumeFile as VolumeFile,
 )
+from gardu.models._transfers import (
+    TransferKind as TransferKind,
+    TransferState as TransferState,
+    VolumeTransfer as VolumeTransfer,
+)
 from gardu.models._webhooks import (
     Delivery as Delivery,
     DeliveryState as DeliveryState,

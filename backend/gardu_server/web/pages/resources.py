@@ -15,6 +15,7 @@ from gardu_server.jobs.reservations import service as reservations
 from gardu_server.serving import metrics, shared_models, tokens
 from gardu_server.serving import service as endpoints
 from gardu_server.storage import code
+from gardu_server.storage.transfers import service as transfers
 from gardu_server.storage.volumes import billing as storage
 from gardu_server.storage.volumes import service as volumes
 from gardu_server.web import charts, formats
@@ -98,6 +99,10 @@ def volume(ctx: PageContext, tx: Tx, name: str) -> PageData:
         "snapshot": snapshot,
         "rows": volumes.list_files(tx, seen, folder, ctx.paging(limit=50), ("file", "link")),
         "snapshots": volumes.list_snapshots(tx, found, ctx.paging("snapshots")),
+        "transfers": transfers.list_transfers(tx, ctx.caller, name, ctx.paging("transfers", 5)),
+        "secret_names": [
+            one.name for one in secrets.list_own(tx, ctx.caller, PageRequest(200)).items
+        ],
     }
 
 
