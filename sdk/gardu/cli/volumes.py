@@ -162,9 +162,8 @@ def rm(
     if snapshot is not None:
         print(plain(f"Deleted the snapshot {volumes.delete_snapshot(name, snapshot).name}."))
         return
-    holds_more = any(
-        one.path != path_in_volume(path) for one in volumes.entries(name, path, limit=2)
-    )
+    files = (one for one in volumes.entries(name, path) if one.kind != "folder")
+    holds_more = any(file.path != path_in_volume(path) for file in files)
     if not recursive and (holds_more or (not remote and any(volumes.snapshots(name)))):
         raise InputError(f"{where} is not empty; add -r to delete all that it holds")
     if remote:

@@ -1,7 +1,9 @@
 """Endpoints, volumes, storage, secrets and reservations."""
 
 from datetime import timedelta
+from typing import get_args
 
+from gardu.models import EntryKind
 from gardu.spec.endpoint import EndpointSpec
 from gardu.spec.fields import path_in_volume
 from gardu_server.billing import prices
@@ -97,7 +99,7 @@ def volume(ctx: PageContext, tx: Tx, name: str) -> PageData:
         "volume": found,
         "folder": folder,
         "snapshot": snapshot,
-        "rows": volumes.list_files(tx, seen, folder, ctx.paging(limit=50), ("file", "link")),
+        "rows": volumes.list_files(tx, seen, folder, ctx.paging(limit=50), get_args(EntryKind)),
         "snapshots": volumes.list_snapshots(tx, found, ctx.paging("snapshots")),
         "transfers": transfers.list_transfers(tx, ctx.caller, name, ctx.paging("transfers", 5)),
         "secret_names": [
