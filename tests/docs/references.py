@@ -31,6 +31,8 @@ AGENT_VARIABLES = {
     "GARDU_RUNTIME": "The runtime of the agents that `gardu up` and `gardu worker` start, "
     "in place of `--runtime`.",
     "GARDU_ENGINE_HOST": "The machine's name in Kubernetes or Slurm. The provider sets it.",
+    "GARDU_POD_MEMORY_LIMIT": "A pod's limit, to name in a job's reason. The provider sets it.",
+    "GARDU_POD_NETWORK_IS_OPEN": "Its cluster ignores network policies. The provider sets it.",
 }
 _UNITS = {
     "_seconds": {"days": 86400, "hours": 3600, "minutes": 60},

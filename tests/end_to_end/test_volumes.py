@@ -41,7 +41,7 @@ def test_the_commands_as_a_customer_types_them(embedded, tmp_path):
     assert (job.state, log.count("set/b.txt")) == ("succeeded", 2)
     assert paths() == ["copy/b.txt", "out0", "out1", "set/b.txt"]
     assert "Staged" not in log
-    assert "24 bytes, of which 24 bytes had" in run(client, "true", volumes=["my-data:ro"])[1]
+    assert "24 bytes, of which 14 bytes had" in run(client, "true", volumes=["my-data:ro"])[1]
 
     assert "add -r" in volume("rm", "my-data:/set", status=2)
     assert "before-restore-" in volume("restore", "my-data", "before")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
+    ColumnExpressionArgument,
     bindparam,
     case,
     delete,
@@ -148,7 +149,7 @@ def end_delivery(tx: Tx, attempt_id: str) -> None:
     tx.wake(bus.SCHEDULER)  # Another organisation may be waiting for the machine.
 
 
-def in_use(tx: Tx, *which: ColumnElement[bool]) -> set[str]:
+def in_use(tx: Tx, *which: ColumnExpressionArgument[bool]) -> set[str]:
     """The ids of the nodes on which an attempt holds GPUs or delivers its files."""
     return set(tx.scalars(select(Node.id).where(Node.id.in_(select(_USES.c.node_id)), *which)))
 

@@ -78,9 +78,7 @@ def past_its_limit(tx: Tx, job: Job) -> Outcome | None:
     most_gb = outbound.settings_of(tx, job.org_id).max_gb_per_job
     if most_gb is None or _sent_bytes(tx, job.id) <= most_gb * _GB:
         return None
-    return Outcome(
-        "outbound_limit", Message("jobs.outbound_limit", gb=f"{most_gb:g}"), Blame.NOBODY
-    )
+    return Outcome("outbound_limit", Message("jobs.outbound_limit", gb=most_gb), Blame.NOBODY)
 
 
 def _change(tx: Tx, org_id: str, **changes: object) -> answers.NetworkSettings:

@@ -19,6 +19,7 @@ def region_for(tx: Tx, org_id: str, spec: JobSpec) -> str | None:
     earlier = tx.execute(query).first()
     if earlier is None:
         raise Invalid("resume_from", Message("jobs.resume_unknown", job_id=job_id))
+    region: str | None
     if earlier.finished_at is not None:
         region = _region_of_checkpoints(tx, job_id)
     elif job_id in spec.after or earlier.sweep_id in spec.after:

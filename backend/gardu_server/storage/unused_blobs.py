@@ -4,7 +4,7 @@ An object is named by its content, so several rows may share it, and it may be u
 just as it is being deleted. A row in `unused_blobs`, under `billing.lock`, settles that race.
 """
 
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 from sqlalchemy import delete, select
 
@@ -43,13 +43,9 @@ def _find(tx: Tx, org_id: str, upload: blobs.Upload) -> UnusedBlob | None:
     return unused
 
 
-def add(tx: Tx, org_id: str, store: str | None, sha256: str, expires_at: datetime) -> None:
-    key = {"org_id": org_id, "store": store or "", "sha256": sha256}
-    tx.insert_if_absent(UnusedBlob, **key, expires_at=expires_at)
-
-
 def delete_code(tx: Tx, code: Code) -> None:
-    add(tx, code.org_id, None, code.sha256, tx.now + blobs.DELETE_DELAY)
+    key = {"org_id": code.org_id, "store": "", "sha256": code.sha256}
+    tx.insert_if_absent(UnusedBlob, **key, expires_at=tx.now + blobs.DELETE_DELAY)
     tx.delete(code)
 
 

@@ -118,6 +118,10 @@ def test_another_organisations_object_is_a_404_on_every_route(operations, tenant
             sent = {"json": {"name": own["name"], "command": "y"}}
         if spec["operationId"] == "upload_chunk":  # Any checksum may be one's own.
             names, sent = ["volume"], {"content": own["org_id"]}
+        if spec["operationId"] == "download_chunks":
+            sent = {"json": {"chunks": [own["sha256"]]}}
+            others = {"chunks": [foreign["sha256"]]}
+            assert http.post(path.format_map(own), json=others).status_code == 404
         for swapped in (names, *([name] for name in names)):
             theirs, made_up = (
                 http.request(method, path.format_map(own | {n: ids(n) for n in swapped}), **sent)
@@ -131,6 +135,8 @@ def test_another_organisations_object_is_a_404_on_every_route(operations, tenant
             assert http.request(method, path.format_map(own), **sent).is_success, (method, path)
         walked += 1
     assert walked >= 9
+    statuses = [http.get(f"/v1/volumes/{ids['job_id']}.outputs/manifest") for ids in (own, foreign)]
+    assert [answer.status_code for answer in statuses] == [200, 404]
 
 
 def test_no_list_shows_anything_of_another_organisation(operations, tenants):

@@ -105,7 +105,7 @@ def test_a_jobs_checkpoints_and_outputs_stay_in_its_region(new_world, tmp_path):
     [output] = customer.http.get(f"/v1/jobs/{pinned}/outputs").json()["items"]
     assert customer.http.get(f"/v1/jobs/{pinned}/outputs/{output['id']}").content == b"private"
     roots = tmp_path, world.platform.settings.data_dir
-    assert [len(list(root.rglob(output["sha256"]))) for root in roots] == [1, 0]
+    assert [len(list(root.rglob(output["sha256"] + ".*"))) for root in roots] == [1, 0]
 
     roaming = customer.start()
     world.run_for(2)

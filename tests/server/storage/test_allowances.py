@@ -16,6 +16,8 @@ from gardu_server.notifications import mail
 from gardu_server.notifications.models import Mail
 from gardu_server.ops import org_data, reconciliation
 from gardu_server.storage import stores
+from gardu_server.storage.models import Chunk, Space
+from gardu_server.storage.volumes import checkpoints
 from gardu_server.storage.volumes.billing import add_bytes, charge_due
 from gardu_worker.service import clean_up
 from tests.server.storage.test_stored_checkpoints import AgentClient
@@ -68,13 +70,21 @@ def write_output(world, job_id, path, content):
     ).raise_for_status()
 
 
+def inflate(tx, job_id, size_bytes):
+    """As if the one byte of its checkpoints were that many."""
+    space = tx.get_one(Space, checkpoints.of_job(tx, job_id).space_id)
+    space.stored_bytes = tx.query(Chunk).filter_by(space_id=space.id).one().size_bytes = size_bytes
+    add_bytes(tx, space.org_id, size_bytes - 1, "checkpoints")
+
+
 def run(customer, outputs=None, mounted_bytes=None, **spec):
     world, job_id = customer.world, customer.start(**spec)
     for path, content in (outputs or {}).items():
         write_output(world, job_id, path, content)
     if mounted_bytes:
         world.nodes[0].process_of(job_id).report.has_checkpoints = True
-        assert AgentClient(world, job_id, 0).write("step-1", bytes(mounted_bytes)) == 200
+        assert AgentClient(world, job_id, 0).write("step-1") == 200
+        world.write(inflate, job_id, mounted_bytes)
     world.finish(job_id)
     clean_up(world.platform)
     return job_id
@@ -140,7 +150,7 @@ def test_each_kind_is_billed_for_what_is_over_its_own_allowance(world):
 def test_the_default_settings_bill_a_large_job(make_world):
     world = make_world(terms={})
     customer = world.customer()
-    world.write(add_bytes, customer.org_id, 650 * 10**9, "checkpoints")
+    run(customer, mounted_bytes=650 * 10**9)
     wait(world, days=1)
     assert paid_idr(customer) == [30_000]  # 600 GB at Rp1.500 for 30 days.
     [(subject, body)] = notices(world)

@@ -7,8 +7,8 @@ from sqlalchemy import delete, func, select, tuple_, update
 
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.storage import stores, unused_blobs
-from gardu_server.storage.models import Chunk, File, Pack, Pin, Space, Volume
+from gardu_server.storage import stores
+from gardu_server.storage.models import Chunk, File, Pack, Pin, Space, UnusedBlob, Volume
 from gardu_server.storage.volumes import billing, chunks, packs, versions
 from gardu_server.storage.volumes.chunks import State
 
@@ -91,7 +91,8 @@ def _delete_object(platform: Platform, space: Space, sha256: str) -> None:
         if chunk is None or chunk.pack_id or chunk.expires_at is None or chunk.expires_at > tx.now:
             return
         if not chunk.object_id:  # Uploaded code may be the same object.
-            unused_blobs.add(tx, space.org_id, space.store, sha256, tx.now)
+            key = {"org_id": space.org_id, "store": space.store or "", "sha256": sha256}
+            tx.insert_if_absent(UnusedBlob, **key, expires_at=tx.now)
             tx.delete(chunk)
             return
         _mark_deleting(tx, chunk)

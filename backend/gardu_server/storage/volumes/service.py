@@ -51,7 +51,8 @@ def view(tx: Tx, caller: Caller, name: str, snapshot: str | None = None) -> View
     if kind in ("outputs", "checkpoints"):
         found = (outputs if kind == "outputs" else checkpoints).of_job(tx, job_id)
         if found is None or found.org_id != org_id or snapshot is not None:
-            raise _Missing(Message(f"storage.no_{kind}", job_id=job_id[:70]))
+            noun = Message(f"storage.kind_{kind}")
+            raise _Missing(Message("storage.job_has_none", job_id=job_id[:70], kind=noun))
         version = checkpoints.readable_version(tx, found) if found.job_id else found.version
     else:
         found = _named(tx, org_id, name)
