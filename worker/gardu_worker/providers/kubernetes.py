@@ -156,7 +156,7 @@ class KubernetesProvider:
             for name, manifest in wanted.items():
                 if name not in statuses:
                     client.create(cast(Pod, Pod.from_dict(manifest)))
-                if statuses.get(name, {}).get("phase") == "Succeeded":
+                if pod_status.exit_code(statuses.get(name, {})) == 0:  # Its phase follows later.
                     continue
                 is_done = False
                 if problem := pod_status.problem(statuses.get(name, {})):
