@@ -13,7 +13,7 @@ from gardu.files.spool import Spool
 from gardu.files.stray_files import is_clutter
 from gardu.messages import Message, message_of
 from gardu.models import Entry
-from gardu.protocol.agent import RESUMED, Attached, MirrorManifest
+from gardu.protocol.agent import RESUMED, Attached, MirrorManifest, WriterState
 from gardu.spec.fields import volume_variable
 from gardu.units import format_bytes
 from gardu_agent.attempts import mirrors
@@ -90,6 +90,8 @@ def stage_volume(context: AttemptContext, volume: Attached) -> None:
 def _catch_up_on_mount(context: AttemptContext, volume: Attached) -> Path:
     """The folder lacks only what has been uploaded since a node last looked."""
     with closing(mirrors.of_volume(context, volume, context.stopping)) as mirror:
+        # The server must know of the folder to have it deleted, even if the job never starts.
+        mirror.report_writer(WriterState(is_done=True))
         pull.catch_up(mirror)
     return mirror.folder.root
 
