@@ -65,6 +65,8 @@ class Node:
         self.warm_cache = self._warm_cache()
         user = self.runtime.job_user
         self.mount = SharedMount(self.shared_dir, self.server, user) if self.shared_dir else None
+        if self.mount and self.runtime.is_single_use:
+            self.mount.protect_pods_folders()
         own = Path("undelivered", self.name)  # Agents may share a cache.
         self.undelivered = UndeliveredFiles(self.server, self.data_dir / own, self.cache.root / own)
 

@@ -32,6 +32,7 @@ class JobInfo(NamedTuple):
     millicpus: int | None = None  # For each node, as is the memory.
     memory_mib: int | None = None
     max_mbit_per_s: int | None = None
+    writable_volume_ids: Sequence[str] = ()
 
 
 class Agent(NamedTuple):

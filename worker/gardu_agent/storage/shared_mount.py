@@ -5,7 +5,7 @@ import os
 import subprocess
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,6 +37,12 @@ class SharedMount:
 
     def _own_folder(self, org_id: str, subject_id: str) -> Path:
         return self.root / "volumes" / org_id / subject_id
+
+    def protect_pods_folders(self) -> None:
+        """The kubelet gives them the mode of the claim's root, so a job might replace an index."""
+        for folder in self.root.glob("volumes/*/*"):
+            with suppress(PermissionError):  # NFS may take root's rights away.
+                folder.chmod(0o711)
 
     def volume(
         self, org_id: str, volume_id: str, route: str, label: str, give_up: threading.Event

@@ -44,8 +44,11 @@ def build(spec: _Json, request: ProviderRequest, rank: int, limits: _Json) -> _J
         volumes.append({"name": "shared", "persistentVolumeClaim": {"claimName": claim}})
         for own in f"checkpoints/{job.job_id}", f"packages/{job.org_id}":
             mounts.append({"name": "shared", "subPath": own, "mountPath": f"{_SHARED_DIR}/{own}"})
-        own = f"{_SHARED_DIR}/volumes/{job.org_id}"
-        mounts.append({"name": "shared", "subPath": f"{VOLUMES}/{job.org_id}", "mountPath": own})
+        # No other volume, since the job sees all that its agent does.
+        for subject_id in job.job_id, *job.writable_volume_ids:  # The first is for an index.
+            own = f"{job.org_id}/{subject_id}"
+            place = {"subPath": f"{VOLUMES}/{own}", "mountPath": f"{_SHARED_DIR}/volumes/{own}"}
+            mounts.append({"name": "shared", **place})
         if job.resume_from:
             own = f"checkpoints/{job.resume_from}"
             place = {"subPath": own, "mountPath": f"{_SHARED_DIR}/{own}", "readOnly": True}

@@ -19,7 +19,7 @@ from gardu_server.identity import secrets
 from gardu_server.jobs import attempts, logs, outcomes, states
 from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.launching import sharing
-from gardu_server.jobs.models import Attempt, AttemptNode, Job
+from gardu_server.jobs.models import Attempt, AttemptNode, Job, attached
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.storage.volumes import checkpoints
 from gardu_server.storage.volumes import service as volumes
@@ -94,6 +94,7 @@ def _new_attempt(
         job.spec.millicpus,
         job.spec.memory_mib,
         job.max_mbit_per_s,
+        [one.id for one in attached(job.volume_ids, job.spec.volumes) if one.is_writable],
     )
     node_ids = [share.node_id for share in gang]
     agents, boot_seconds = allocations.ensure_agents(tx, attempt_id, info, node_ids)
