@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from gardu_agent.supervisor.process_tree import first_process
+from tests.support import live_volume
 from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import eventually, free_port, is_alive
@@ -132,6 +133,18 @@ def test_a_job_writes_only_to_the_volumes_that_it_may(stack, tmp_path):
         ["fixed", "open", "first", "first", "second", "second"],
     )
     assert [volume.size_bytes for volume in client.volumes] == [6, 20, 6]
+
+
+def test_a_volume_on_the_mount_is_one_folder_for_both_nodes_until_it_is_deleted(stack, tmp_path):
+    client = stack.customer()
+    folders = stack.folder / "shared/volumes" / client.org_id
+
+    def is_the_jobs_own_folder(volume):
+        assert (folders / volume.id / "files/whole").read_text() == "half"
+
+    live_volume.check(client, tmp_path, live_volume.AS_TWO_NODES, meanwhile=is_the_jobs_own_folder)
+    folder = folders / client.volumes.delete("data").id
+    eventually(lambda: not folder.exists(), "the folder's removal")
 
 
 def test_a_stop_gives_the_grace_period_to_what_outlives_the_shell_and_then_kills(stack):

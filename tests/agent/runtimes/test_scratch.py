@@ -16,6 +16,7 @@ from gardu_agent.runtimes.engine import Engine, Pull
 from gardu_agent.runtimes.images import PulledImages
 from gardu_agent.storage import disk_image
 from tests.agent.runtimes.conftest import HERE
+from tests.support import live_volume
 from tests.support.jobs import await_log, run, wait_for_file
 from tests.support.processes import eventually, program
 from tests.support.stacks import Embedded
@@ -121,6 +122,10 @@ def test_code_or_checkpoints_that_do_not_fit_are_the_jobs_own_failure(stack, tmp
         job, _ = run(client, "true", **spec)
         assert (job.reason.code, job.cost_idr) == ("disk_full", 0)
         assert job.reason.message.count(f"limit of {LIMIT}") == 1
+
+
+def test_each_jobs_own_copy_of_a_volume_is_kept_in_step(stack, tmp_path):
+    live_volume.check(stack.customer(), tmp_path, live_volume.AS_TWO_JOBS)
 
 
 def test_a_volumes_changes_and_kept_files_outlast_a_reboot(stack, tmp_path):

@@ -176,9 +176,13 @@ class CommandRig(Rig):
 class SlurmRig(Rig):
     name = "slurm"
 
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.shared = folder / "shared"
+
     def own_keys(self, before):
         block = {"gardu": str(SCRIPTS / "gardu"), "setup": before, "options": ["--partition=gpu"]}
-        return {"slurm": block, "gpus_per_node": 8, "shared_dir": str(self.folder / "shared")}
+        return {"slurm": block, "gpus_per_node": 8, "shared_dir": str(self.shared)}
 
     def broken(self):
         return self.pool("echo no driver here; exit 1")

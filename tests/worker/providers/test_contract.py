@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import live_volume
 from tests.support.endpoints import chat, deploy_echo, openai_client
 from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import eventually, gardu
@@ -144,16 +145,45 @@ def test_a_job_cannot_reach_its_agent_or_the_engine_and_keeps_its_checkpoints(si
     assert site.query("SELECT 1 FROM nodes WHERE credential_hash IS NOT NULL") == []
 
 
+def folder_of(site, client, volume):
+    top = "pod-volumes" if site.rig.name == "kubernetes" else "volumes"
+    return site.rig.shared / top / client.org_id / volume.id
+
+
+def await_removal(site, folder):
+    eventually(lambda: not folder.exists(), "the folder's removal")
+    eventually(lambda: not site.rig.ask("get", "pods", "-lgardu/erases", "-oname"), "its pod's end")
+    assert site.admin.pool("p").last_error is None
+
+
 @pytest.mark.provider("slurm", "kubernetes")
-def test_a_job_gets_its_volume_and_an_earlier_jobs_checkpoints(site):
+def test_a_volume_is_a_shared_folder_and_a_later_job_gets_it_with_the_checkpoints(site, tmp_path):
     site.admin.apply_pool(site.rig.pool())
     client = site.customer()
-    client.volumes.create("data")
-    leave = "echo volume >$GARDU_VOLUME_DATA/x; echo checkpoint >$GARDU_CHECKPOINT_DIR/x"
-    first, _ = run(client, leave, volumes=["data"])
-    look = "cat $GARDU_VOLUME_DATA/x $GARDU_RESUME_DIR/x"
-    _, log = run(client, look, volumes=["data"], resume_from=first.id)
-    assert log.splitlines()[-2:] == ["volume", "checkpoint"]
+
+    def is_the_jobs_own_folder(volume):
+        folder = folder_of(site, client, volume)
+        assert (folder / "files/whole").read_text() == "half"
+        assert {own.stat().st_mode & 0o777 for own in folder.parent.iterdir()} == {0o711}
+
+    [first] = live_volume.check(
+        client,
+        tmp_path,
+        live_volume.AS_TWO_NODES,
+        then="echo checkpoint >$GARDU_CHECKPOINT_DIR/x",
+        meanwhile=is_the_jobs_own_folder,
+    )
+    folder = folder_of(site, client, client.volumes.get("data"))
+    other = folder_of(site, client, client.volumes.create("other"))
+    # The one that it may only read must not be in reach beside the one that it may write to.
+    look = f"test ! -e $GARDU_VOLUME_OTHER/../../{folder.name}; "
+    look += "cat $GARDU_VOLUME_DATA/from-1 $GARDU_RESUME_DIR/x"
+    _, log = run(client, look, volumes=["data:ro", "other"], resume_from=first.id)
+    assert log.splitlines()[-2:] == ["side 1", "checkpoint"]
+    if site.rig.name == "kubernetes":  # On Slurm, that waits for the pool's next job.
+        client.volumes.delete("data")
+        await_removal(site, folder)
+        assert other.exists()
 
 
 @pytest.mark.provider("kubernetes")
@@ -233,10 +263,14 @@ def test_a_customers_image_needs_the_operators_leave_and_its_failure_is_the_jobs
 def test_a_pod_installs_only_wheels_from_the_index_and_keeps_them_for_the_next(site):
     site.admin.apply_pool(site.rig.pool())
     client = site.customer()
-    refused, _ = run(client, "true", requirements=["./mine"])
+    folder = folder_of(site, client, client.volumes.create("data"))
+    refused, _ = run(client, "true", requirements=["./mine"], volumes=["data"])
     assert (refused.reason.code, refused.cost_idr) == ("requirements_failed", 0)
+    assert (folder / "files").exists()
+    client.volumes.delete("data")
     logs = [run(client, "python -c 'import rich'", requirements=["rich"])[1] for _ in range(2)]
     assert [log.split()[-1] for log in logs] == ["installed.", "cached."]
+    await_removal(site, folder)  # Though no job ever ran on it.
 
 
 @pytest.mark.provider("slurm")
