@@ -67,6 +67,8 @@ class Saver:
                 mirror = make(threading.Event())
                 on_problem = partial(self._on_problem, title, mirror, volume)
                 self._lives[which] = Live(mirror, on_problem, watches=which != CHECKPOINTS)
+                if self._is_over:  # `abandon` does not wait for its turn, and has missed this one.
+                    self.abandon()
 
     def follow(self) -> None:
         for volume in self._writable():

@@ -56,13 +56,14 @@ class SharedMount:
             subprocess.run(["chown", "-hR", owner, "--", files], env={"PATH": os.defpath})
         make_own(files, self.job_user)
         folder = SafeFolder(files, self.job_user)
-        return Mirror(self.server, route, folder, index, give_up, label, own / "drafts", True)
+        places = self.server, route, folder, index
+        return Mirror(*places, give_up, label, own / "drafts", is_two_way=True, is_shared=True)
 
     def checkpoints(self, org_id: str, job_id: str, route: str, give_up: threading.Event) -> Mirror:
         own = self._own_folder(org_id, job_id)
         make_passable(own)
         folder = SafeFolder(self.root / "checkpoints" / job_id)
-        return Mirror(self.server, route, folder, own / "index", give_up, job_id)
+        return Mirror(self.server, route, folder, own / "index", give_up, job_id, is_shared=True)
 
     def carry_out(self, task: MountTask, give_up: threading.Event) -> MountResult:
         is_jobs, route = task.subject_id.startswith("job_"), f"{_ROUTE}/volumes/{task.subject_id}"

@@ -51,7 +51,7 @@ class Flush:
     def _save_the_unsettled(self) -> None:
         """A file that goes on changing is another job's, whose own node saves it."""
         mirror, pusher = self.mirror, self.pusher
-        if pusher.again and not mirror.folder.is_local:
+        if pusher.again and mirror.folder.has_guessed:
             mirror.give_up.wait(QUIET_SECONDS + _PAUSE_SECONDS)
         for _ in range(_MOST_PASSES):
             paths, pusher.again = list(pusher.again), {}

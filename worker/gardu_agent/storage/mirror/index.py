@@ -192,7 +192,7 @@ class Index:
         while True:
             try:
                 return database.execute(statement, values).fetchall()
-            except sqlite3.OperationalError as error:
+            except sqlite3.DatabaseError as error:
                 if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                     raise OSError(0, f"the node's record of the files: {error}") from None
             if self._give_up.is_set():

@@ -3,15 +3,17 @@
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
+from typing import TypeVar
 
 from gardu.client.mover import Mover
 from gardu.client.transport import Transport
-from gardu.errors import InputError
+from gardu.errors import InputError, ServerUnreachable
 from gardu.files import tree
 from gardu.protocol.agent import MOST_CONFLICTS, Conflicts, WriterState
 from gardu.spec.fields import path_in_volume
@@ -23,6 +25,12 @@ from gardu_agent.storage.mirror.safe_folder import ABSENT, SafeFolder
 _STORABLE = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK
 _NAMES_AT_ONCE = 900
 _MOST_LEFT_OUT = 1000
+_HOLD_SECONDS = 5  # For this long, a node that cannot reach the server keeps a mount's locks.
+_T = TypeVar("_T")
+
+
+class _CutOff(Exception):
+    """Unwinds to `Mirror.persist`, which releases every lock on the way."""
 
 
 class Selection:
@@ -48,6 +56,7 @@ class Mirror:
     drafts: Path | None = None  # On the folder's own mount. Needed to fetch anything.
     # If not, the folder's files overwrite the volume's, and what is fetched overwrites them.
     is_two_way: bool = False
+    is_shared: bool = False  # Whether other nodes use the same folder and index.
     prefix: str = ""  # The folder's place in the volume.
     within: str = ""  # Only this part of the volume is fetched.
     reserved_bytes: int = 0  # Of its disk, which nothing that is fetched may take from the job.
@@ -66,8 +75,29 @@ class Mirror:
 
     @cached_property
     def mover(self) -> Mover:
-        retry = partial(transfers.retry, give_up=self.give_up)
-        return Mover(self.server, self.route, retry, self.advance)
+        """That of a shared folder may be used only inside `persist`."""
+        return Mover(self.server, self.route, self._retry, self.advance)
+
+    def _retry(self, request: Callable[[], _T]) -> _T:
+        began = time.monotonic()
+
+        def try_once() -> _T:
+            try:
+                return request()
+            except ServerUnreachable:
+                if self.is_shared and time.monotonic() - began > _HOLD_SECONDS:
+                    raise _CutOff from None
+                raise
+
+        return transfers.retry(try_once, self.give_up)
+
+    def persist(self, work: Callable[[], _T]) -> _T:
+        """For work that takes locks. A node that is cut off must not hold up the mount's others."""
+        while True:
+            try:
+                return work()
+            except _CutOff:
+                transfers.retry(partial(self.server.read, "GET", "/healthz"), self.give_up)
 
     def advance(self, size_bytes: int) -> None:
         if self.give_up.is_set():
@@ -99,7 +129,7 @@ class Mirror:
         return False
 
     def differences(
-        self, top: str = "", on_folder: Callable[[str, int], None] = lambda path, descriptor: None
+        self, top: str = "", on_folder: Callable[[str, int], object] = lambda path, descriptor: None
     ) -> Iterator[list[str]]:
         """The paths below `top` that differ from the index, in short steps, some of them empty."""
         folders = [top] if is_text(top) else []

@@ -5,8 +5,9 @@ import hashlib
 import os
 import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from gardu.client.mover import Place, batches
@@ -19,9 +20,10 @@ from gardu_agent.storage import file_tree
 from gardu_agent.storage.mirror import reading
 from gardu_agent.storage.mirror.index import LARGE, REMOVALS, SMALL, Saved
 from gardu_agent.storage.mirror.mirror import Mirror
-from gardu_agent.storage.mirror.safe_folder import ABSENT, apply_attributes
+from gardu_agent.storage.mirror.safe_folder import ABSENT, AS_FILE, apply_attributes
 
 _FILES_AT_ONCE, _BYTES_AT_ONCE = 2000, 256 * 2**20
+_PAUSE_SECONDS = 0.2
 _Incoming = tuple[str, Entry | None]
 
 
@@ -33,6 +35,10 @@ def catch_up(mirror: Mirror) -> None:
 
 def list_changes(mirror: Mirror) -> None:
     """A one-way mirror gets the version that its gang starts from."""
+    mirror.persist(partial(_list_changes, mirror))
+
+
+def _list_changes(mirror: Mirror) -> None:
     index = mirror.index
     with index.transaction():
         state = index.state()
@@ -51,7 +57,7 @@ def list_changes(mirror: Mirror) -> None:
         # The database has been restored, and may lack files that were saved. They are all new now.
         index.forget_everything()
     mirror.set_aside.append("")
-    list_changes(mirror)
+    _list_changes(mirror)
 
 
 def _note(mirror: Mirror, page: MirrorManifest) -> None:
@@ -76,6 +82,11 @@ def _note(mirror: Mirror, page: MirrorManifest) -> None:
 
 def apply(mirror: Mirror, lane: str) -> None:
     """Until nothing more is incoming in that lane."""
+    mirror.persist(partial(_apply, mirror, lane))
+    mirror.report_conflicts()
+
+
+def _apply(mirror: Mirror, lane: str) -> None:
     index, drafts = mirror.index, Path(mirror.drafts or "", lane)
     if not (index.incoming(REMOVALS, 1) or index.incoming(lane, 1)):
         return
@@ -87,7 +98,6 @@ def apply(mirror: Mirror, lane: str) -> None:
         ):
             _Batch(mirror, drafts, next(batches(incoming, _weight))).apply()
         file_tree.remove(drafts)
-    mirror.report_conflicts()
 
 
 def _weight(incoming: _Incoming) -> float:
@@ -110,6 +120,8 @@ class _Batch:
             if self._mirror.is_two_way:
                 file_tree.make_durable(self._folder.root)
             self._index.stop_expecting(path for path, _ in done)
+        if not done:  # NFS may go on hiding a new name for a while.
+            self._mirror.give_up.wait(_PAUSE_SECONDS)
         self._mirror.advance(0)
 
     def _draft_of(self, path: str, entry: Entry | None) -> str:
@@ -126,8 +138,10 @@ class _Batch:
             files = []
             for entry in entries:
                 draft = self._draft_of(entry.path, entry)
-                if entry.size_bytes <= SMALL_BYTES or os.path.islink(draft):
-                    with suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):
+                    left = os.lstat(draft)  # After a crash, it may be the job's file too.
+                    is_own = stat.S_ISREG(left.st_mode) and left.st_nlink == 1
+                    if entry.size_bytes <= SMALL_BYTES or not is_own:
                         os.unlink(draft)
                 if entry.kind == "link":
                     os.symlink(entry.target or "", draft)
@@ -206,7 +220,7 @@ class _Batch:
             self._folder.add(path, draft)
         elif status:
             self._folder.swap(path, draft)
-            if self._mirror.is_two_way and _has_changed(draft, status):
+            if self._mirror.is_two_way and self._has_changed(draft, status):
                 self._mirror.keep_both(path, draft)
             else:
                 os.unlink(draft)
@@ -238,11 +252,18 @@ class _Batch:
                 os.unlink(name, dir_fd=folder)
                 return True
             os.rename(name, draft, src_dir_fd=folder)
-        if not _has_changed(draft, status):
+        if not self._has_changed(draft, status):
             os.unlink(draft)
             return True
         self._mirror.keep_both(path, draft)
         return False
+
+    def _has_changed(self, draft: str, status: os.stat_result) -> bool:
+        """Whether the job wrote or opened it between the look at it and its becoming a draft."""
+        with suppress(OSError):  # It is no longer a file, which its mode shows.
+            if self._is_open(status, partial(os.open, draft, AS_FILE)):
+                return True
+        return _identity(os.lstat(draft)) != _identity(status)
 
     def _remove_if_empty(self, path: str) -> bool:
         with self._folder.parent_of(path) as (folder, name):
@@ -256,18 +277,21 @@ class _Batch:
 
     def _is_jobs(self, path: str, status: os.stat_result, saved: Saved | None) -> bool:
         """Whether it holds a write that is not saved, or is open for the next one."""
-        if saved is None:
+        if saved is None or self._is_open(status, partial(self._folder.open, path)):
             return True
-        if stat.S_ISREG(status.st_mode) and self._folder.is_local:
-            descriptor = self._folder.open(path)
-            try:
-                if self._folder.is_being_written(descriptor):
-                    return True
-            finally:
-                os.close(descriptor)
         if saved.signature == self._folder.signature(status):
             return False
         return self._content_id(path, status, saved.entry) != tree.content_id(saved.entry)
+
+    def _is_open(self, status: os.stat_result, open_it: Callable[[], int]) -> bool:
+        """False unless the kernel says so."""
+        if not stat.S_ISREG(status.st_mode):
+            return False
+        descriptor = open_it()
+        try:
+            return bool(self._folder.has_writer(descriptor))
+        finally:
+            os.close(descriptor)
 
     def _content_id(
         self, path: str, status: os.stat_result, like: Entry | None = None
@@ -328,8 +352,3 @@ class _Batch:
 def _identity(status: os.stat_result) -> tuple[int, ...]:
     """Without the inode's time, which a rename changes, or its number, which an overlay does."""
     return status.st_size, status.st_mtime_ns, status.st_mode
-
-
-def _has_changed(draft: str, status: os.stat_result) -> bool:
-    """Whether the job wrote to it between the look at it and the rename that made it a draft."""
-    return _identity(os.lstat(draft)) != _identity(status)

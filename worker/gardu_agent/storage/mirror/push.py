@@ -5,6 +5,7 @@ import stat
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 from gardu.client.mover import Upload, batches
@@ -29,6 +30,7 @@ _CLOCK_TICK_SECONDS = 0.02  # Two writes this close may leave a file with the sa
 _FIRST_SAVE_SECONDS, _SHORTEST_INTERVAL_SECONDS = 1, 5
 _READ_BYTES_PER_SECOND, _RESENT_BYTES_PER_SECOND = 20 * 10**6, 250_000
 _COMMIT_TRIES = 3
+_NOTICE_SECONDS = 1  # In which the agent learns that a job has been killed.
 
 
 class _Change(NamedTuple):
@@ -36,8 +38,13 @@ class _Change(NamedTuple):
     upload: Upload  # Its own path is another if it is kept beside the earlier version.
     status: os.stat_result
     earlier: Saved | None
-    is_partial: bool = False
+    is_open: bool = False
     sha256: str | None = None
+    may_be_cut_short: bool = False  # If it turns out that the job has just been killed.
+
+    @property
+    def is_partial(self) -> bool:
+        return self.is_open and (self.earlier is None or self.earlier.is_partial)
 
     @property
     def is_news(self) -> bool:
@@ -50,10 +57,14 @@ def _facts(entry: Entry) -> tuple[object, ...]:
 
 
 class Pusher:
-    def __init__(self, mirror: Mirror, *, killed_at: float | None = None) -> None:
+    def __init__(
+        self, mirror: Mirror, *, killed_at: float | None = None, is_live: bool = False
+    ) -> None:
         """`killed_at` is when the job was killed, if it was, or 0 if nobody knows when."""
         self._mirror, self._folder, self._index = mirror, mirror.folder, mirror.index
         self._killed_at = killed_at
+        # A shared folder stays as a kill leaves it, and is saved so.
+        self._fears_kill = is_live and not mirror.is_shared
         self.open_paths: dict[str, float] = {}  # When each is next to be saved.
         self.again: dict[str, float] = {}  # When each of these is to be looked at again.
         self.kept_beside: dict[str, str] = {}
@@ -81,12 +92,19 @@ class Pusher:
     def save(self, found: Iterable[Found], *, is_urgent: bool = False) -> None:
         """If it `is_urgent`, an open file is saved now, as far as it may be."""
         for batch in batches(sorted(found, key=lambda pair: (pair[1], pair[0])), _weight):
-            with self._index.lock(f"push-{lane_of(batch[-1][1])}"), ExitStack() as files:
-                folders = {folder for path, _ in batch for folder in tree.folders_above(path)}
-                paths = dict.fromkeys(sorted(folders), 0) | dict(batch)
-                changes = (self._try_to_read(*pair, files, is_urgent) for pair in paths.items())
-                self._commit_what_fits([change for change in changes if change])
+            self._mirror.persist(partial(self._save_batch, batch, is_urgent))
         self._mirror.report_conflicts()
+
+    def _save_batch(self, batch: Sequence[Found], is_urgent: bool) -> None:
+        with self._index.lock(f"push-{lane_of(batch[-1][1])}"), ExitStack() as files:
+            folders = {folder for path, _ in batch for folder in tree.folders_above(path)}
+            paths = dict.fromkeys(sorted(folders), 0) | dict(batch)
+            read = (self._try_to_read(*pair, files, is_urgent) for pair in paths.items())
+            changes = [change for change in read if change]
+            if any(change.may_be_cut_short for change in changes):
+                self._mirror.give_up.wait(_NOTICE_SECONDS)
+                self._mirror.advance(0)
+            self._commit_what_fits(changes)
 
     def _try_to_read(
         self, path: str, size_bytes: int, files: ExitStack, is_urgent: bool
@@ -139,10 +157,11 @@ class Pusher:
         if not stat.S_ISREG(status.st_mode):
             raise BlockingIOError
         is_open = self._folder.is_being_written(descriptor)
+        if not is_open and abs(time.time() - status.st_ctime) < _CLOCK_TICK_SECONDS:
+            time.sleep(_CLOCK_TICK_SECONDS)
+            is_open = self._folder.is_being_written(descriptor)
         if is_open and not self._is_due(path, status, earlier, is_urgent):
             return None
-        if abs(time.time() - status.st_ctime) < _CLOCK_TICK_SECONDS:
-            time.sleep(_CLOCK_TICK_SECONDS)
         upload = reading.read_file(path, descriptor, status, self._mirror.advance)
         sha256 = None
         if self._mirror.prefix and len(upload.entry.chunks) > 1:  # Only outputs list one.
@@ -150,16 +169,17 @@ class Pusher:
         if not is_open and signature(os.fstat(descriptor)) != signature(status):
             raise BlockingIOError
         has_whole = earlier is not None and not earlier.is_partial
-        change = _Change(path, upload, status, earlier, is_open and not has_whole, sha256)
-        may_be_torn = is_open or self._was_cut_short(path, status)
-        if not is_open:
-            self.open_paths.pop(path, None)
+        change = _Change(path, upload, status, earlier, is_open, sha256)
+        killed_at = time.time() if self._fears_kill else self._killed_at
+        may_be_torn = is_open or self._was_cut_short(path, status, killed_at)
         if not (may_be_torn and earlier and has_whole) or reading.only_appends(
             upload, earlier.entry
         ):
             return change
         if is_open:  # A half-written file never replaces a whole one.
             return None
+        if self._fears_kill:
+            return change._replace(may_be_cut_short=True)
         self.kept_beside[path] = self._mirror.free_name(path, "partial")
         beside = upload.entry._replace(path=self.kept_beside[path])
         return change._replace(upload=upload._replace(entry=beside))
@@ -182,13 +202,11 @@ class Pusher:
         )
         return True
 
-    def _was_cut_short(self, path: str, status: os.stat_result) -> bool:
+    def _was_cut_short(self, path: str, status: os.stat_result, killed_at: float | None) -> bool:
         """A kill closes a file too. One that was renamed after its last write is whole."""
-        if self._killed_at is None or status.st_ctime_ns != status.st_mtime_ns:
+        if killed_at is None or status.st_ctime_ns != status.st_mtime_ns:
             return False
-        return (
-            path in self.open_paths or status.st_mtime > self._killed_at - 2 * _LOOK_AGAIN_SECONDS
-        )
+        return path in self.open_paths or status.st_mtime > killed_at - 2 * _LOOK_AGAIN_SECONDS
 
     def _look_again(self, path: str) -> None:
         self.again[path] = time.monotonic() + _LOOK_AGAIN_SECONDS
@@ -265,6 +283,8 @@ class Pusher:
         for change in changes:
             entry, earlier = change.upload.entry, change.earlier
             signature = self._folder.signature(change.status)
+            if not change.is_open:
+                self.open_paths.pop(change.path, None)
             is_only_touched = earlier and tree.content_id(earlier.entry) == tree.content_id(entry)
             if entry.path == change.path and entry.path not in refused:
                 self._index.record(Saved(entry, signature, change.is_partial))
@@ -301,6 +321,9 @@ class Pusher:
 
     def _commit_removals(self, entries: Sequence[Entry]) -> bool:
         """Return whether all of them were still gone."""
+        return self._mirror.persist(partial(self._try_removals, entries))
+
+    def _try_removals(self, entries: Sequence[Entry]) -> bool:
         with self._index.transaction():
             rows = [self._index.get(one.path) for one in entries if not self._mirror.look(one.path)]
             gone = [saved.entry for saved in rows if saved]

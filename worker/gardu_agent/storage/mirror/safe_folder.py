@@ -18,8 +18,9 @@ from gardu.models import Entry
 
 User = tuple[int, int] | None
 ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
-QUIET_SECONDS = 2  # On a network file system, a file counts as closed after this long unchanged.
+QUIET_SECONDS = 2  # Where the kernel cannot say, a file that is unchanged for this long is closed.
 _LOCAL_TYPES = "ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay"
+AS_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # A pipe in its place makes nobody wait.
 _AS_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _RENAME_EXCHANGE, _AT_FDCWD = 2, -100
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -29,6 +30,7 @@ class SafeFolder:
     def __init__(self, root: Path, owner: User = None, *, trusts_mtime: bool = False) -> None:
         """`owner` gets what is made in it."""
         self.root, self.owner, self._trusts_mtime = root, owner, trusts_mtime
+        self.has_guessed = False  # That a file is being written, by its time alone.
 
     @cached_property
     def is_local(self) -> bool:
@@ -88,19 +90,25 @@ class SafeFolder:
             raise
 
     def open(self, path: str) -> int:
-        """To read. A pipe in its place does not make it wait."""
+        """To read."""
         with self.parent_of(path) as (folder, name):
-            return os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+            return os.open(name, AS_FILE, dir_fd=folder)
 
     def read_link(self, path: str) -> str:
         with self.parent_of(path) as (folder, name):
             return os.readlink(name, dir_fd=folder)
 
     def is_being_written(self, descriptor: int) -> bool:
-        """The kernel refuses a read lease on a file that any process has open for writing."""
-        status = os.fstat(descriptor)
+        if (is_open := self.has_writer(descriptor)) is None:
+            is_open = abs(time.time() - os.fstat(descriptor).st_ctime) < QUIET_SECONDS
+            self.has_guessed |= is_open
+        return is_open
+
+    def has_writer(self, descriptor: int) -> bool | None:
+        """None if the kernel cannot say. It refuses a read lease on a file open for writing."""
         if not self.is_local:
-            return abs(time.time() - status.st_ctime) < QUIET_SECONDS
+            return None
+        status = os.fstat(descriptor)
         # A writer that comes during the lease causes this signal, which does nothing by default.
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
         _libc.setfsuid(status.st_uid)  # For this thread only. In a pod, root may not take leases.
@@ -110,7 +118,7 @@ class SafeFolder:
         except BlockingIOError:
             return True
         except OSError:  # Another user's file, or a kernel with leases turned off.
-            return abs(time.time() - status.st_ctime) < QUIET_SECONDS
+            return None
         finally:
             _libc.setfsuid(os.geteuid())
         return False

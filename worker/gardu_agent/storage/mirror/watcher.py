@@ -23,7 +23,6 @@ class Watcher:
 
     def __init__(self) -> None:
         self._paths_by_watch: dict[int, str] = {}
-        self._paths: set[str] = set()
         self._inotify: INotify | None = None
         self.is_complete = True  # False once the kernel's limit on watches has been reached.
         try:
@@ -31,22 +30,20 @@ class Watcher:
         except OSError:
             self.is_complete = False
 
-    def add(self, path: str, descriptor: int) -> None:
+    def add(self, path: str, descriptor: int) -> bool:
+        """Return whether that folder was not yet watched by that name."""
         if self._inotify is None:
-            return
+            return False
         try:
             watch = self._inotify.add_watch(path_of(descriptor), _EVENTS | flags.EXCL_UNLINK)
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
             self.is_complete = False
-            return
-        self._paths.discard(self._paths_by_watch.get(watch, path))
+            return False
+        is_new = self._paths_by_watch.get(watch) != path
         self._paths_by_watch[watch] = path  # A folder that was renamed keeps its watch.
-        self._paths.add(path)
-
-    def has(self, path: str) -> bool:
-        return path in self._paths
+        return is_new
 
     def read(self) -> Touched:
         paths, new_folders, has_missed_some = set(), set(), False
@@ -56,7 +53,7 @@ class Watcher:
             if folder is None:
                 continue
             if mask & flags.IGNORED:
-                self._paths.discard(self._paths_by_watch.pop(watch))
+                del self._paths_by_watch[watch]
                 continue
             paths |= {folder, tree.join(folder, name)}
             if mask & flags.ISDIR and mask & _NEW:
