@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help install demo lint format docs test test-fast test-postgresql test-slow \
 	test-schema test-browser test-docs test-recipes testbeds test-providers test-deploy \
-	test-docker test-kubernetes test-slurm test-gpu simulate chaos bench
+	test-docker test-kubernetes test-slurm test-gpu simulate chaos chaos-volumes bench
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*##' Makefile | sed -E 's/:.*## /\t/' | expand -t 17
@@ -99,6 +99,9 @@ simulate: install ## Drive the services through 100,000 events of seeded disorde
 
 chaos: install ## Run jobs for ten minutes while the platform's processes are killed
 	$(BIN)/python -m tests.chaos
+
+chaos-volumes: install ## Change files for five minutes while processes are killed, and time the saves
+	$(BIN)/python -m tests.volume_chaos
 
 bench: install ## Measure the figures in docs/reference/benchmarks.md; the first needs root and Slurm
 	$(BIN)/python -m benchmarks.versus_slurm

@@ -43,8 +43,6 @@ class Copy:
 
     def check(self, held):
         """Return since when each path that differs has been behind."""
-        # A draft lives for a moment, in which the agent may or may not see it.
-        held = {path: content for path, content in held.items() if not path.endswith(".draft")}
         behind = {}
         for path in {*held, *self._versions}:
             versions, content = self._versions[path], held.get(path)
@@ -134,10 +132,10 @@ class Writer:
 
 
 class Model:
-    """The stack has two nodes of one slot each."""
+    """The stack is one of `two_nodes`."""
 
-    def __init__(self, stack, folder, seed, *, is_on_mount, sizes_bytes=SIZES_BYTES):
-        self.stack, self.folder, self.is_on_mount = stack, folder, is_on_mount
+    def __init__(self, stack, folder, seed, sizes_bytes=SIZES_BYTES):
+        self.stack, self.folder, self.is_on_mount = stack, folder, stack.mode != "apart"
         self.random, self._sizes_bytes = random.Random(seed), sizes_bytes
         self.client = stack.customer()
         self.client.volumes.create("data")
@@ -165,9 +163,9 @@ class Model:
         tree.do("write", path, self._next(), self.random.choice(self._sizes_bytes), how)
 
     def change(self, count, *, looks=True):
-        for _ in range(count):
+        for number in range(count):
             self._change_once(self.random.choice(self.trees))
-            if looks:
+            if looks and number % 3 == 0:
                 self.look()
 
     def _change_once(self, tree):
@@ -198,8 +196,9 @@ class Model:
         if tree.place == "outputs":
             name, prefix = f"{tree.writer.job.id}.outputs", "0/output/"
         try:
-            route, which = f"/v1/volumes/{name}/manifest", {"path": prefix + tree.top}
-            page = self._http.get(models.Manifest, route, snapshot=snapshot, **which)
+            route = f"/v1/volumes/{name}/manifest"
+            which = {"path": prefix + tree.top, "snapshot": snapshot}
+            page = self._http.call(models.Manifest, "GET", route, params=which)
         except ApiError as error:
             if error.status != 404 or tree.place != "outputs":  # None has been saved yet.
                 raise
@@ -208,7 +207,7 @@ class Model:
         return {
             entry.path.removeprefix(prefix): puppet.content(entry.size_bytes, entry.chunks)
             for entry in page.entries
-            if entry.kind == "file"
+            if entry.kind == "file" and not puppet.is_passing(entry.path)
         }
 
     def look(self):
@@ -252,19 +251,20 @@ class Model:
 
     def hold_files_open(self):
         """Every tree gets a saved file that is being written anew."""
-        for tree in self.trees:
-            if not tree.held:
-                self._write(tree, f"{tree.top}/model.pt", "in place")
+        # On a network file system, nothing tells a file that is open and quiet from a closed one.
+        places = ["outputs"] if self.stack.mode == "fuse" else ["outputs", "volume"]
+        trees = [tree for tree in self.trees if tree.place in places and not tree.held]
+        for tree in trees:
+            self._write(tree, f"{tree.top}/model.pt", "in place")
         self.settle()
-        for tree in self.trees:
-            if not tree.held:
-                path = f"{tree.top}/model.pt"
-                tree.held[path] = tree.stored.files[path]
-                self._write(tree, path, "held")
+        for tree in trees:
+            path = f"{tree.top}/model.pt"
+            tree.held[path] = tree.stored.files[path]
+            self._write(tree, path, "held")
 
-    def close_files(self):
+    def close_files(self, places=("volume", "outputs")):
         for tree in self.trees:
-            while tree.held:
+            while tree.held and tree.place in places:
                 tree.do("finish", tree.held.popitem()[0])
 
     def kill_agent(self):
@@ -324,6 +324,7 @@ class Model:
 
     def end(self):
         """The jobs are killed, with files open. Then all that is stored is read, byte by byte."""
+        self.settle()
         for writer in self.writers:
             self.client.cancel(writer.job.id)
         for writer in self.writers:

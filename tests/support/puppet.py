@@ -7,6 +7,7 @@ import random
 import shutil
 import time
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 CHUNK_BYTES = 16 * 2**20
@@ -53,7 +54,7 @@ class Folder:
         """Each file's content, as its size and the checksum of each chunk."""
         found = {}
         for folder, _, names in os.walk(self.root / top):
-            for name in names:
+            for name in filterfalse(is_passing, names):
                 with suppress(FileNotFoundError), open(f"{folder}/{name}", "rb") as file:
                     found[os.path.relpath(file.name, self.root)] = self._content_of(file)
         return found
@@ -70,6 +71,11 @@ class Folder:
     def close(self):
         for file, _ in self._open.values():
             file.close()
+
+
+def is_passing(name):
+    """It lives for a moment, in which it may or may not be seen."""
+    return name.endswith(".draft") or name.startswith(".fuse_hidden")
 
 
 def content(size_bytes, checksums):

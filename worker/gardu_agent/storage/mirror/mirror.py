@@ -1,6 +1,7 @@
 """A folder, the volume that it mirrors, and the index between them."""
 
 import os
+import re
 import stat
 import threading
 import time
@@ -23,6 +24,8 @@ from gardu_agent.storage.mirror.index import Index
 from gardu_agent.storage.mirror.safe_folder import ABSENT, SafeFolder
 
 _STORABLE = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK
+# NFS and FUSE keep a file under such a name while it is deleted but still open.
+_DELETED = re.compile(r"/\.(nfs|fuse_hidden)[0-9a-f]{16,24}\Z")
 _NAMES_AT_ONCE = 900
 _MOST_LEFT_OUT = 1000
 _HOLD_SECONDS = 5  # For this long, a node that cannot reach the server keeps a mount's locks.
@@ -118,6 +121,8 @@ class Mirror:
         return status if self.selection.keeps(path, status) or self.index.get(path) else None
 
     def _can_hold(self, path: str, status: os.stat_result) -> bool:
+        if not self.folder.is_local and _DELETED.search(f"/{path}"):
+            return False
         try:
             path_in_volume(tree.join(self.prefix, path))
             if stat.S_IFMT(status.st_mode) in _STORABLE:
