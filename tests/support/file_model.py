@@ -141,7 +141,7 @@ class Model:
         self.client.volumes.create("data")
         self._http = Transport(stack.url, self.client.key, 60)
         self._number, self._snapshots = 0, {}
-        self._whole_at = 0.0  # Since when every process has been up.
+        self._whole_at = 0.0  # When the last process that was killed was started again.
         self.done, self.worst_seconds = Counter(), defaultdict(float)
         self.writers = [Writer(self, name) for name in ("first", "second")]
         self.trees = [tree for one in self.writers for tree in (one.volume, one.outputs)]
