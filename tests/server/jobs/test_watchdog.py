@@ -19,6 +19,24 @@ def test_a_freeze_in_the_middle_of_a_check_loses_no_node(world, monkeypatch):
     assert customer.job(job_id).state == "running"
 
 
+def test_a_long_wait_for_the_writer_loses_no_node(world, monkeypatch):
+    customer = world.customer()
+    job_id = customer.start()
+    world.run_for(20, 5)
+    world.watchdog.look()
+    write, free_at = world.platform.write, world.now + timedelta(seconds=60)
+
+    def write_when_free():
+        world.now = max(world.now, free_at)
+        return write()
+
+    monkeypatch.setattr(world.platform, "write", write_when_free)
+    while world.now < free_at:
+        world.now += timedelta(seconds=1)
+        world.watchdog.look()
+    assert customer.job(job_id).state == "running"
+
+
 def test_silence_counts_only_while_the_event_loop_could_hear_a_node(world):
     customer = world.customer()
     job_id = customer.start()

@@ -73,8 +73,9 @@ class Watchdog:
         now = platform.clock()
         with self._lock:
             heard_at, self._heard_at = self._heard_at, {}
-        if heard_at:
-            with platform.write() as tx:
+        # Even with nothing to write: while SQLite's writer is taken, nodes wait for it unheard.
+        with platform.write() as tx:
+            if heard_at:
                 nodes.record_heard(tx, heard_at)
         with platform.read() as tx:
             silent = nodes.silent_since(tx, now - self._silence)
