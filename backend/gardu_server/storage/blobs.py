@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -19,6 +19,7 @@ from gardu_server.storage import stores
 
 DELETE_DELAY = timedelta(hours=1)  # For a node that is staging a file when it is removed.
 _STALE_DRAFT_SECONDS = 86400
+_WRITE_BYTES, _MOST_PENDING = 2 * 2**20, 1000
 
 
 class Blob(NamedTuple):
@@ -47,10 +48,14 @@ class Upload:
         return self._digest.hexdigest()
 
     def write(self, data: bytes) -> None:
-        self._digest.update(data)
-        self.size_bytes += len(data)
+        self.write_all([data])
+
+    def write_all(self, pieces: Iterable[bytes]) -> None:
         with stores.as_unavailable():
-            self._file.write(data)
+            for data in pieces:
+                self._digest.update(data)
+                self.size_bytes += len(data)
+                self._file.write(data)
             self._file.flush()
 
 
@@ -89,8 +94,15 @@ async def receive(
     """Stream a body to a draft, which is removed afterwards."""
     await to_thread.run_sync(stores.named, settings, store)  # The first use of a bucket is slow.
     with drafting(settings, store) as upload:
-        async for piece in in_pieces(body, stores.PIECE_BYTES):
-            await to_thread.run_sync(upload.write, piece)
+        pending: list[bytes] = []  # Several to each change of thread, and none of them copied.
+        pending_bytes = 0
+        async for data in body:
+            pending.append(data)
+            pending_bytes += len(data)
+            if pending_bytes >= _WRITE_BYTES or len(pending) == _MOST_PENDING:
+                await to_thread.run_sync(upload.write_all, pending)
+                pending, pending_bytes = [], 0
+        await to_thread.run_sync(upload.write_all, pending)
         yield upload
 
 

@@ -59,15 +59,21 @@ class Mover:
     advance: Callable[[int], None] = lambda size_bytes: None
 
     def pages(self, answer: type[_Page], **params: object) -> Iterator[_Page]:
-        """All of one version of the volume."""
-        route = f"{self.route}/manifest"
-        while True:
-            get = partial(self.http.read, "GET", route, params=params, timeout=_TIMEOUT_SECONDS)
-            page = answer.model_validate_json(self.persist(get))
+        """All of one version of the volume. The next page is fetched while one is used."""
+
+        def fetch(**more: object) -> bytes:
+            options = {"params": params | more, "timeout": _TIMEOUT_SECONDS}
+            return self.persist(partial(self.http.read, "GET", f"{self.route}/manifest", **options))
+
+        page, pool = answer.model_validate_json(fetch()), ThreadPoolExecutor(1)
+        try:
+            while page.next_cursor:
+                following = pool.submit(fetch, cursor=page.next_cursor)
+                yield page
+                page = answer.model_validate_json(following.result())
             yield page
-            if not page.next_cursor:
-                return
-            params["cursor"] = page.next_cursor
+        finally:
+            pool.shutdown(wait=False)
 
     def entries(self, **params: object) -> Iterator[Entry]:
         return (entry for page in self.pages(Manifest, **params) for entry in page.entries)
@@ -181,11 +187,11 @@ class Mover:
         size_bytes: int,
     ) -> None:
         def write(pieces: Iterable[bytes]) -> bool:
-            digest = hashlib.sha256()
+            digest, left_bytes = hashlib.sha256(), size_bytes
             file.seek(offset)
             for piece in pieces:
                 digest.update(piece)
-                file.write(piece[: max(0, offset + size_bytes - file.tell())])
+                left_bytes -= file.write(piece[:left_bytes])
             return digest.hexdigest() == sha256
 
         def copy(source: Place) -> bool:

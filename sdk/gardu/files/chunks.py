@@ -41,11 +41,14 @@ def checksums_of(file: BinaryIO, size_bytes: int, advance: Callable[[int], None]
     turn = threading.Lock()
 
     def of_chunk(offset: int) -> str:
-        with turn:
-            file.seek(offset)
-            data = file.read(min(CHUNK_BYTES, size_bytes - offset))
-        advance(len(data))
-        return hashlib.sha256(data).hexdigest()
+        digest, end = hashlib.sha256(), min(offset + CHUNK_BYTES, size_bytes)
+        for start in range(offset, end, _PIECE_BYTES):
+            with turn:
+                file.seek(start)
+                data = file.read(min(_PIECE_BYTES, end - start))
+            digest.update(data)
+        advance(end - offset)
+        return digest.hexdigest()
 
     with ThreadPoolExecutor(_HASHING_THREADS) as pool:
         return list(pool.map(of_chunk, range(0, size_bytes, CHUNK_BYTES)))

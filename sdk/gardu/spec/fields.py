@@ -293,10 +293,11 @@ class Input(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: object) -> object:
+        known = cls.model_fields
         for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
+            if key not in known:
                 shown = str(key)[:60].encode(errors="replace").decode()
-                raise FieldError(shown, _unknown_key(shown, list(cls.model_fields)))
+                raise FieldError(shown, _unknown_key(shown, list(known)))
         return given
 
 

@@ -11,6 +11,7 @@ So the file system itself is the whole index, and several agents can share one c
 import fcntl
 import hashlib
 import os
+import resource
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,7 +32,8 @@ from gardu_agent.storage.folder_cache import FolderCache, evict_folders
 from gardu_agent.storage.mirror.safe_folder import User, apply_attributes, usable_mode
 from gardu_agent.storage.workspace import make_passable
 
-_FILES_AT_ONCE = 256  # Each is open while it is fetched.
+# Each batch costs a flush of the disk, and each of its files is open while it is fetched.
+_FILES_AT_ONCE = max(256, min(2000, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16))
 _SAMPLE_SIZE = 64  # Of a volume's files, by which it counts as still being here.
 _MOST_LINKS = 60_000  # To one file. ext4 allows 65,000.
 
@@ -179,9 +181,10 @@ class Cache:
                 transfers.wait_for_lock(descriptor, staging.give_up)
             mine = list(filter(_is_still_draft, by_name.values()))
             staging.mover.fill((item.file, item.target, None) for item in mine)
-            file_tree.make_durable(
-                self.root
-            )  # Or a power cut could leave a hole that looks intact.
+            if not mine:
+                return
+            # Or a power cut could leave a hole that looks intact.
+            file_tree.make_durable(self.root)
             for item in mine:
                 apply_attributes(item.target, item.file, staging.user)
             with self._locked():

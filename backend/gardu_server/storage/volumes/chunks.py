@@ -1,7 +1,7 @@
 """Chunks of files: stored, read and reference-counted."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from enum import StrEnum
@@ -49,8 +49,8 @@ _FIND = (
     .where(Chunk.space_id == bindparam("space_id"))
     .where(Chunk.sha256.in_(bindparam("checksums", expanding=True)))
 )
-_COUNT = update(Chunk).where(
-    Chunk.space_id == bindparam("space"), Chunk.sha256 == bindparam("checksum")
+_UPDATE = update(Chunk).where(
+    Chunk.space_id == bindparam("space"), Chunk.sha256.in_(bindparam("checksums", expanding=True))
 )
 
 
@@ -66,6 +66,11 @@ def _rows(tx: Tx, space: Space, checksums: Collection[str]) -> dict[str, Any]:
         for batch in batches(checksums)
         for row in tx.rows(_FIND, {"space_id": space.id, "checksums": batch})
     }
+
+
+def _update(tx: Tx, space: Space, checksums: Collection[str], **columns: object) -> None:
+    for batch in batches(checksums):
+        tx.change(_UPDATE, {"space": space.id, "checksums": batch, **columns})
 
 
 def present(tx: Tx, space: Space, checksums: Collection[str]) -> dict[str, Any]:
@@ -202,10 +207,7 @@ def _store_together(
         tx.get_one(Space, space.id).unfinished_bytes += more_bytes
         packs.settle(tx, pack_id, is_all_used=not known)
         stored = [row for row in known.values() if row.state in _STORED]
-        if unused := [
-            {"space": space.id, "checksum": row.sha256} for row in stored if not row.uses
-        ]:
-            tx.change(_COUNT.values(expires_at=expires_at), unused)
+        _update(tx, space, [row.sha256 for row in stored if not row.uses], expires_at=expires_at)
     return [*(pieces.keys() - known.keys()), *(row.sha256 for row in stored)]
 
 
@@ -259,17 +261,18 @@ def _admit(tx: Tx, space: Space, upload: blobs.Upload, is_jobs: bool) -> Chunk:
 
 def count_uses(tx: Tx, space: Space, uses: Counter[str]) -> None:
     """A negative count gives uses back."""
-    more_bytes, counted, unused_until = 0, [], tx.now + blobs.DELETE_DELAY
-    changed = [sha256 for sha256, count in uses.items() if count]
-    for row in present(tx, space, changed).values():
+    more_bytes = finished_bytes = 0
+    by_total = defaultdict(list)  # Most have the same, and so share a statement.
+    for sha256, row in present(tx, space, [sha for sha, count in uses.items() if count]).items():
         if row.state == State.NEW:
-            space.unfinished_bytes -= row.size_bytes
-        total = row.uses + uses[row.sha256]
+            finished_bytes += row.size_bytes
+        total = row.uses + uses[sha256]
         more_bytes += row.size_bytes * ((total > 0) - (row.uses > 0))
-        columns = {"uses": total, "expires_at": None if total else unused_until}
-        counted.append({"space": space.id, "checksum": row.sha256, "state": State.KEPT, **columns})
-    if counted:
-        tx.change(_COUNT, counted)
+        by_total[total].append(sha256)
+    for total, checksums in by_total.items():
+        expires_at = None if total else tx.now + blobs.DELETE_DELAY
+        _update(tx, space, checksums, state=State.KEPT, uses=total, expires_at=expires_at)
+    space.unfinished_bytes -= finished_bytes
     space.stored_bytes += more_bytes
     if more_bytes and not space.holds_outputs:  # Those count by the size of each file.
         billing.add_bytes(tx, space.org_id, more_bytes, None if space.is_billed else "checkpoints")

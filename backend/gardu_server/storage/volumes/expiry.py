@@ -3,7 +3,7 @@
 from collections import defaultdict
 from datetime import timedelta
 
-from sqlalchemy import delete, func, select, tuple_, update
+from sqlalchemy import delete, func, literal, select, tuple_, update
 
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
@@ -80,7 +80,9 @@ def _take_from_packs(tx: Tx, space_id: str, checksums: list[str]) -> None:
     unfinished = select(func.sum(Chunk.size_bytes)).where(*gone, Chunk.state == State.NEW)
     tx.get_one(Space, space_id).unfinished_bytes -= int(tx.scalar(unfinished) or 0)
     holders = update(Pack).where(Pack.id.in_(select(Chunk.pack_id).where(*gone)))
-    tx.change(holders.where(Pack.review_at.is_(None)).values(review_at=tx.now))
+    # As a condition, it would lead SQLite through every pack that has no such time.
+    review_at = func.coalesce(Pack.review_at, literal(tx.now, Pack.review_at.type))
+    tx.change(holders.values(review_at=review_at))
     tx.change(delete(Chunk).where(*gone))
 
 

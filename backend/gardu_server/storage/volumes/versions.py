@@ -5,7 +5,7 @@ Every entry's folders have rows too, so a change never has to look at more than 
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from sqlalchemy import (
     ColumnElement,
@@ -17,6 +17,7 @@ from sqlalchemy import (
     or_,
     select,
     true,
+    tuple_,
     update,
 )
 
@@ -167,21 +168,28 @@ def release(tx: Tx, volume: Volume, died: int | None = None) -> None:
         volume.needs_release = len(rows) == _MOST_RELEASED
 
 
-def _pages(tx: Tx, *where: ColumnElement[bool]) -> Iterator[Sequence[Any]]:
-    query, last = select(*COLUMNS).where(*where).order_by(File.path).limit(_PAGE_ROWS), ""
-    while rows := tx.rows(query.where(File.path > last)).all():
+def _pages_after(
+    tx: Tx, version: int, event: Literal["born", "died"], *where: ColumnElement[bool]
+) -> Iterator[Sequence[Any]]:
+    """The rows that were born, or have died, after the version. An index leads to just those."""
+    order, last = (COLUMNS[event], COLUMNS.path), (version + 1, "")
+    query = select(*COLUMNS).where(*where).order_by(*order).limit(_PAGE_ROWS)
+    while rows := tx.rows(query.where(tuple_(*order) > last)).all():
         yield rows
-        last = rows[-1].path
+        last = getattr(rows[-1], event), rows[-1].path
 
 
 def roll_back(tx: Tx, volume: Volume, version: int) -> None:
     """To a snapshot's version, or to 0 for nothing."""
     if version == volume.version:
         return
-    then, has_gone = is_in(volume, version), File.died + 0 > version
+    then, is_newer = is_in(volume, version), File.born > version
+    totals = totals_of(volume).plus(totals_where(tx, then, File.died > version))
+    totals = totals.plus(totals_where(tx, is_in(volume, volume.version), is_newer), -1)
     anew = {"writer": None, "job_id": None, "output_id": None}
-    added = ([row._asdict() | anew for row in rows] for rows in _pages(tx, then, has_gone))
-    add_version(tx, volume, [File.born > version], added, totals_where(tx, then))
+    gone = _pages_after(tx, version, "died", then)
+    added = ([row._asdict() | anew for row in rows] for rows in gone)
+    add_version(tx, volume, [is_newer], added, totals)
 
 
 def take_snapshot(tx: Tx, volume: Volume, name: str) -> Snapshot:
@@ -198,8 +206,9 @@ def clear(tx: Tx, volume: Volume) -> None:
 
 def would_be_lost(tx: Tx, volume: Volume, version: int) -> bool:
     """Whether going back to the version would drop a file that is in no snapshot."""
-    newest = select(func.max(Snapshot.version)).filter_by(volume_id=volume.id).scalar_subquery()
-    for rows in _pages(tx, is_in(volume), File.born + 0 > newest, File.kind != FOLDER):
+    newest = tx.scalar(select(func.max(Snapshot.version)).filter_by(volume_id=volume.id)) or 0
+    is_there = is_in(volume, volume.version)
+    for rows in _pages_after(tx, newest, "born", is_there, File.kind != FOLDER):
         then = rows_at(tx, volume, [row.path for row in rows], version)
         if not all(row.path in then and is_same(row, then[row.path]) for row in rows):
             return True
