@@ -47,8 +47,8 @@ def build(spec: _Json, request: ProviderRequest, rank: int, limits: _Json) -> _J
         # No other volume, since the job sees all that its agent does.
         for subject_id in job.job_id, *job.writable_volume_ids:  # The first is for an index.
             own = f"{job.org_id}/{subject_id}"
-            place = {"subPath": f"{VOLUMES}/{own}", "mountPath": f"{_SHARED_DIR}/volumes/{own}"}
-            mounts.append({"name": "shared", **place})
+            in_pod = f"{_SHARED_DIR}/volumes/{own}"
+            mounts.append({"name": "shared", "subPath": f"{VOLUMES}/{own}", "mountPath": in_pod})
         if job.resume_from:
             own = f"checkpoints/{job.resume_from}"
             place = {"subPath": own, "mountPath": f"{_SHARED_DIR}/{own}", "readOnly": True}
