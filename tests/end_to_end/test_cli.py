@@ -80,7 +80,7 @@ def test_detach_show_cancel_wallet_and_usage(cli, embedded, login, tmp_path):
     submit = "run", "job.yaml", "--detach", "--idempotency-key", "k"
     job_id = answer(cli(*submit, "--json"))["id"]
     assert cli(*submit).stdout == f"{job_id}\n"
-    assert "outputs are collected when it ends" in cli("download", job_id).stderr
+    assert "has saved no outputs yet" in cli("download", job_id).stderr
     eventually(lambda: client.job(job_id).cost_idr, "a charge")
     job = answer(cli("cancel", job_id, "--wait", "--json"))
     assert job == answer(cli("show", job_id, "--json"))

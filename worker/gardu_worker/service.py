@@ -20,7 +20,7 @@ from gardu_server.jobs.reservations import service as reservations
 from gardu_server.jobs.scheduling import service as scheduler
 from gardu_server.notifications import webhook_sender
 from gardu_server.ops import org_data
-from gardu_server.serving import traffic
+from gardu_server.serving import stored_files, traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.storage import blobs, unused_blobs
 from gardu_server.storage.transfers import runner
@@ -50,7 +50,7 @@ def clean_up(platform: Platform) -> float | None:
     org_data.finish_erasures(platform)
     if not timelines.is_in_charge(platform):
         return None  # The original may share the store, and still need these files.
-    cleanup.expire_checkpoints(platform)
+    cleanup.expire_checkpoints(platform, stored_files.serves_checkpoints)
     steps = (
         expiry.delete_expired,
         unused_blobs.delete_expired,

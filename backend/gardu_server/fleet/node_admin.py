@@ -97,7 +97,7 @@ def views(tx: Tx, found: Sequence[Node]) -> list[answers.Node]:
         Claim.node_id.in_([node.id for node in found])
     )
     in_use = dict(tx.execute(counts.group_by(Claim.node_id)).all())
-    busy_ids = nodes.in_use(tx, Node.is_draining)
+    busy_ids = nodes.in_use(tx, Node.is_draining.is_(True))
     one_org = machines.for_one_org(tx)
     single_use = set(tx.scalars(select(Pool.name).where(Pool.is_single_use)))
     return [
@@ -121,7 +121,7 @@ def list_by_topology(tx: Tx, caller: Caller) -> list[NodeSummary]:
     flags = Node.self_test_id, Node.is_draining, Node.is_cordoned, Node.fault, Node.is_retired
     query = select(Node.id, Node.name, Node.state, Node.gpu_type, Node.gpus, *topology, *flags)
     query = query.where(_IS_PRESENT, Node.attempt_id.is_(None)).order_by(*topology, Node.name)
-    summaries, busy_ids = [], nodes.in_use(tx, Node.is_draining)
+    summaries, busy_ids = [], nodes.in_use(tx, Node.is_draining.is_(True))
     for node in tx.connection().execute(query):
         devices = busy[node.id]
         location = node.region, node.fabric, node.leaf, node.nvlink_domain

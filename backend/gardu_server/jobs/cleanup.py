@@ -1,15 +1,16 @@
 """Periodic work on what finished jobs leave behind: their logs and their checkpoints."""
 
+from collections.abc import Callable
 from datetime import timedelta
 
 from sqlalchemy import delete, select, update
 
 from gardu.messages import Message
 from gardu_server.core.loop import suppress_and_log
-from gardu_server.core.platform import Platform
+from gardu_server.core.platform import Platform, Tx
 from gardu_server.identity.permissions import get_locked
 from gardu_server.jobs import logs, states, volumes
-from gardu_server.jobs.models import JOB_RESUME_FROM, Job, LogChunk, LogHead
+from gardu_server.jobs.models import Job, LogChunk, LogHead
 from gardu_server.storage import blobs, stores
 from gardu_server.storage.volumes import billing, checkpoints
 
@@ -65,8 +66,11 @@ def delete_logs(platform: Platform) -> bool:
     return deleted == _BATCH
 
 
-def expire_checkpoints(platform: Platform) -> None:
-    """Unless the operator has set a term, they stay until their owner deletes them."""
+def expire_checkpoints(platform: Platform, is_served: Callable[[Tx, str, str], bool]) -> None:
+    """Unless the operator has set a term, they stay until their owner deletes them.
+
+    `is_served` says, of an organisation's id and a job's, whether an endpoint needs them.
+    """
     if platform.settings.checkpoints_kept_seconds is None:
         return
     kept = timedelta(seconds=platform.settings.checkpoints_kept_seconds)
@@ -75,7 +79,8 @@ def expire_checkpoints(platform: Platform) -> None:
     for job_id, org_id in due.items():
         with suppress_and_log("expiring checkpoints", job_id=job_id), platform.write() as tx:
             billing.lock(tx, org_id)
-            # They are of use until their job has ended, and every job that resumes from it.
-            is_resumed = volumes.unfinished_job(tx, org_id, JOB_RESUME_FROM.in_([job_id]))
-            needed_until = None if is_resumed else tx.get_one(Job, job_id).finished_at
+            # They are of use until their job has ended, and whatever resumes or serves them.
+            reader_id = volumes.reader_of(tx, org_id, job_id, "checkpoints")
+            is_needed = reader_id or is_served(tx, org_id, job_id)
+            needed_until = None if is_needed else tx.get_one(Job, job_id).finished_at
             checkpoints.delete_if_expired(tx, job_id, (needed_until or tx.now) + kept)

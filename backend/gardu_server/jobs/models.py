@@ -8,16 +8,16 @@ from sqlalchemy.orm import Mapped, mapped_column, relationship
 
 from gardu.messages import Message
 from gardu.protocol.agent import Attached, Milestones, Phase
-from gardu.spec.job import READ_ONLY, JobSpec
+from gardu.spec.job import JobSpec
 from gardu_server.billing.metering.rules import Terms
 from gardu_server.core.tables import Json, Key, Table
 from gardu_server.jobs import workloads
 
 
-def attached(volume_ids: str, names: list[str]) -> list[Attached]:
+def attached(volume_ids: str, spec: JobSpec) -> list[Attached]:
     return [
-        Attached(id=id_, name=name.removesuffix(READ_ONLY), is_writable=READ_ONLY not in name)
-        for id_, name in zip(volume_ids.split(), names, strict=True)
+        Attached(id=id_, name=entry.name, is_writable=entry.is_writable, path=entry.folder)
+        for id_, entry in zip(volume_ids.split(), spec.volume_entries, strict=True)
     ]
 
 
@@ -102,7 +102,7 @@ class Job(Table):
 # The fields of the spec that queries look at.
 JOB_PROJECT = Job.stored_spec["project"].as_string()
 JOB_CODE = Job.stored_spec["code"].as_string()
-JOB_RESUME_FROM = Job.stored_spec["resume_from"].as_string()
+JOB_REGION = Job.stored_spec["region"].as_string()
 
 
 class Dependency(Table):

@@ -12,7 +12,7 @@ from gardu.models import FINAL_STATES, JobState
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus, metrics
 from gardu_server.core.platform import Tx
-from gardu_server.jobs import dependencies, resuming
+from gardu_server.jobs import dependencies, earlier_jobs
 from gardu_server.jobs.models import Job, JobEvent
 from gardu_server.notifications import events
 
@@ -53,7 +53,9 @@ def move(
         earlier = ended.pop()
         for later in dependencies.resolve(tx, earlier):
             has_succeeded = earlier.state == "succeeded"
-            failure = resuming.settle(tx, later) if has_succeeded else dependencies.failure(earlier)
+            failure = (
+                earlier_jobs.settle(tx, later) if has_succeeded else dependencies.failure(earlier)
+            )
             if failure:
                 _move(tx, later, "failed", *failure, True)
                 ended.append(later)

@@ -1,6 +1,6 @@
 """Lists and deletes jobs' code, outputs and checkpoints, unless an unfinished job needs them."""
 
-from sqlalchemy import Select, Text, cast, select
+from sqlalchemy import select
 
 from gardu import models as answers
 from gardu.messages import Message
@@ -16,9 +16,10 @@ from gardu_server.identity.permissions import (
     scoped,
 )
 from gardu_server.jobs import service, volumes
-from gardu_server.jobs.models import JOB_CODE, JOB_RESUME_FROM, Attempt, Job
+from gardu_server.jobs.models import JOB_CODE, Attempt, Job
 from gardu_server.storage import code, outputs
 from gardu_server.storage.volumes import billing, checkpoints, mounts
+from gardu_server.storage.volumes import service as storage
 
 _OUTPUTS_BYTES = outputs.size_bytes_of(Job.id)
 _CHECKPOINTS_BYTES = checkpoints.size_bytes_of(Job.id)
@@ -44,6 +45,16 @@ def describe(tx: Tx, job: Job) -> answers.JobStorage:
     )
 
 
+def list_checkpoints(
+    tx: Tx, caller: Caller, job_id: str, paging: PageRequest
+) -> Rows[answers.VolumeFile]:
+    if checkpoints.of_job(tx, service.find(tx, caller, job_id).id) is None:
+        return Rows([], None)
+    seen = storage.view(tx, caller, f"{job_id}.checkpoints")
+    rows = storage.list_files(tx, seen, "", paging, ["file"])
+    return Rows([answers.VolumeFile.model_validate(row) for row in rows.items], rows.next_cursor)
+
+
 def delete_code(tx: Tx, caller: Caller, code_id: str) -> answers.Code:
     org_id = caller.require(Permission.RUN_JOBS)
     billing.lock(tx, org_id)
@@ -58,10 +69,7 @@ def delete_outputs(tx: Tx, caller: Caller, job_id: str) -> answers.Deleted:
     job = _lock_finished(tx, caller, job_id)
     size_bytes = outputs.delete_all(tx, job.id)
     lock_org(tx, job.org_id)  # Only now, since the deleting may be slow.
-    for reader in tx.scalars(_unfinished_that_mention(job)).all():
-        folders = reader.workload.input_job_folders()
-        if any(folder.partition("/")[0] == job.id for folder in folders):
-            _refuse_if_needed_by(reader.id)
+    _refuse_if_needed_by(volumes.reader_of(tx, job.org_id, job.id, "outputs"))
     audit.record(tx, caller.actor, "outputs.deleted", job.org_id, job.id, size_bytes=size_bytes)
     return answers.Deleted(size_bytes=size_bytes)
 
@@ -71,7 +79,7 @@ def delete_checkpoints(tx: Tx, caller: Caller, job_id: str) -> answers.Deleted:
     size_bytes = describe(tx, job).checkpoints_bytes
     checkpoints.delete(tx, job.id)
     lock_org(tx, job.org_id)
-    _refuse_if_needed_by(volumes.unfinished_job(tx, job.org_id, JOB_RESUME_FROM.in_([job.id])))
+    _refuse_if_needed_by(volumes.reader_of(tx, job.org_id, job.id, "checkpoints"))
     on_mount = select(Attempt.mount_id).filter_by(job_id=job.id, stores_checkpoints=False)
     on_mount = on_mount.where(Attempt.started_at.is_not(None)).order_by(Attempt.number.desc())
     if last := tx.execute(on_mount.limit(1)).first():
@@ -90,11 +98,6 @@ def _lock_finished(tx: Tx, caller: Caller, job_id: str) -> Job:
     if job.finished_at is None:
         _refuse_if_needed_by(job.id)
     return job
-
-
-def _unfinished_that_mention(job: Job) -> Select[Job]:
-    mentions = cast(Job.stored_spec, Text).contains(job.id, autoescape=True)
-    return scoped(Job, job.org_id).filter_by(finished_at=None).where(mentions)
 
 
 def _refuse_if_needed_by(job_id: str | None) -> None:

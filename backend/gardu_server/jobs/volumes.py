@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from functools import partial
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, Text, cast, func, select
 
 from gardu import models as answers
 from gardu.messages import Message
@@ -11,7 +11,7 @@ from gardu.protocol.agent import Attached, Conflicts, Round
 from gardu_server.core.errors import Conflict, NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import inventory, mounts
-from gardu_server.identity.permissions import Caller, lock_org
+from gardu_server.identity.permissions import Caller, lock_org, scoped
 from gardu_server.jobs import attempts, logs, states
 from gardu_server.jobs.models import Job, JobEvent, attached
 from gardu_server.storage.volumes import access, billing, checkpoints
@@ -30,7 +30,7 @@ def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
         node_id=node_id,
         region=inventory.region_of(tx, node.node_id),
         mount_id=mounts.of_node(tx, node_id),
-        volumes=attached(job.volume_ids, job.spec.volumes),
+        volumes=attached(job.volume_ids, job.spec),
         job_id=job.id,
         attempt_id=attempt_id,
         attempt_number=attempt.number,
@@ -38,6 +38,7 @@ def grant(tx: Tx, node_id: str, attempt_id: str) -> Grant:
         outputs_region=job.spec.region or "",
         stores_checkpoints=attempt.stores_checkpoints,
         resume_from=job.spec.resume_from,
+        job_folders=job.workload.job_folders(),
     )
 
 
@@ -93,6 +94,13 @@ def record_round(tx: Tx, node_id: str, attempt_id: str, round_: Round) -> None:
     checkpoints.mark_complete(tx, attempt.job_id)
 
 
+def staged_bytes(tx: Tx, job: Job) -> int:
+    """The most that each of its nodes has to fetch before it starts."""
+    job_ids = [job.id, job.spec.resume_from] if job.spec.resume_from else [job.id]
+    job_ids += [folder.job_id for folder in job.workload.job_folders()]
+    return storage.total_bytes(tx, attached(job.volume_ids, job.spec), job_ids)
+
+
 def org_ids_of(tx: Tx, job_ids: Collection[str]) -> dict[str, str]:
     return dict(tx.execute(select(Job.id, Job.org_id).where(Job.id.in_(job_ids))).all())
 
@@ -108,6 +116,16 @@ def delete(tx: Tx, caller: Caller, name: str) -> answers.Volume:
 def _require_unused(tx: Tx, org_id: str, volume_id: str) -> None:
     if job_id := unfinished_job(tx, org_id, Job.volume_ids.contains(volume_id, autoescape=True)):
         raise Conflict(Message("storage.volume_in_use", job_id=job_id))
+
+
+def reader_of(tx: Tx, org_id: str, job_id: str, kind: str) -> str | None:
+    """An unfinished job that needs those outputs or checkpoints."""
+    mentions = cast(Job.stored_spec, Text).contains(job_id, autoescape=True)
+    for job in tx.scalars(scoped(Job, org_id).filter_by(finished_at=None).where(mentions)).all():
+        resumes = kind == "checkpoints" and job.spec.resume_from == job_id
+        if resumes or any(folder.is_of(job_id, kind) for folder in job.workload.job_folders()):
+            return job.id
+    return None
 
 
 def unfinished_job(tx: Tx, org_id: str, where: ColumnElement[bool]) -> str | None:

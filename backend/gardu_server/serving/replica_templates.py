@@ -5,17 +5,22 @@ import re
 from pydantic import BaseModel
 
 from gardu.messages import Message
+from gardu.models import FINAL_STATES
 from gardu.protocol.agent import CPU_TYPE, Service
 from gardu.spec.endpoint import EndpointSpec
-from gardu.spec.job import READ_ONLY, CommonSpec, JobSpec
+from gardu.spec.job import CommonSpec, JobSpec
+from gardu.spec.job_folder import JobFolder
 from gardu.spec.recipes.finetune import Finetune
-from gardu.spec.recipes.serve import JOB_ID, Serve, Source
+from gardu.spec.recipes.serve import Serve, Source
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
 from gardu_server.jobs import replicas
 from gardu_server.jobs.replicas import ReplicaSpec
 from gardu_server.jobs.submission import admission
+from gardu_server.serving import checkpoint_models
+from gardu_server.serving.checkpoint_models import ADAPTER, MODEL
 from gardu_server.storage import outputs
+from gardu_server.storage.volumes import checkpoints
 
 _VLLM = "vllm==0.35.*"
 # For each replica: the requests in flight that scaling aims at, and the most.
@@ -30,7 +35,7 @@ class ReplicaTemplate(BaseModel):
 def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, ReplicaTemplate, int]:
     """The spec with what was left out filled in, its template, and today's price."""
     shared = spec.model_dump(include={*CommonSpec.model_fields}, exclude_unset=True)
-    shared["volumes"] = [name.removesuffix(READ_ONLY) + READ_ONLY for name in spec.volumes]
+    shared["volumes"] = [str(entry._replace(is_writable=False)) for entry in spec.volume_entries]
     job = ReplicaSpec.model_validate(shared | {"kind": "inference", "command": spec.command or ":"})
     weights = _Weights(tx, org_id, spec)
     job = job.model_copy(update=weights.inherited)
@@ -58,7 +63,7 @@ def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Replic
 
 
 class _Weights:
-    """The model and the adapters, with each job's id replaced by a folder of its outputs."""
+    """The model and the adapters, with each job's id replaced by a folder of that job's."""
 
     def __init__(self, tx: Tx, org_id: str, spec: EndpointSpec) -> None:
         self._tx, self._org_id, self._spec = tx, org_id, spec
@@ -68,20 +73,25 @@ class _Weights:
             f"{spec.name}:{name}": self._adapter(f"adapters.{name}", text)
             for name, text in spec.adapters.items()
         }
-        if JOB_ID.fullmatch(self.model):
-            self._use_trained_model(self.model)
+        if folder := JobFolder.find(self.model):
+            self._use_trained_model(folder)
 
     def recipe(self, spec: EndpointSpec) -> Serve:
         own: dict[str, object] = {"name": "serve", "endpoint": spec.name, "adapters": self.adapters}
         own |= {"model": self.model, "revision": self.revision}
         return Serve.model_validate(spec.model_dump(include={*Serve.model_fields}) | own)
 
-    def _use_trained_model(self, job_id: str) -> None:
-        trainer = self._trainer("model", job_id)
-        for folder in ("/model", ""):
-            if self._has(job_id, f"{folder}/config.json"):
-                self.model = job_id + folder
+    def _use_trained_model(self, folder: JobFolder) -> None:
+        if folder.kind == "checkpoints":
+            self.model = self._checkpoint("model", folder, MODEL)
+            return
+        job_id, trainer = folder.job_id, self._trainer("model", folder)
+        for candidate in [folder] if folder.path else [folder._replace(path="model"), folder]:
+            if self._has(candidate, MODEL):
+                self.model = str(candidate)
                 return
+        if folder.path:
+            raise Invalid("model", Message("serving.not_in_folder", name=MODEL, folder=str(folder)))
         recipe = trainer.recipe
         if not isinstance(recipe, Finetune) or self._spec.command:
             raise Invalid("model", Message("serving.no_config", job_id=job_id))
@@ -93,20 +103,46 @@ class _Weights:
             self._inherit("model", "code", trainer.code, conflict)
 
     def _adapter(self, field: str, text: str) -> str:
-        if not JOB_ID.fullmatch(text):
+        folder = JobFolder.find(text)
+        if folder is None:
             return text
-        self._trainer(field, text)
-        if not self._has(text, "adapter/adapter_config.json"):
-            raise Invalid(field, Message("serving.no_adapter", job_id=text))
-        return f"{text}/adapter"
+        if folder.kind == "checkpoints":
+            return self._checkpoint(field, folder, ADAPTER)
+        self._trainer(field, folder)
+        adapter = folder._replace(path=folder.path or "adapter")
+        if self._has(adapter, ADAPTER):
+            return str(adapter)
+        if folder.path:
+            raise Invalid(field, Message("serving.not_in_folder", name=ADAPTER, folder=str(folder)))
+        raise Invalid(field, Message("serving.no_adapter", job_id=folder.job_id))
 
-    def _trainer(self, field: str, job_id: str) -> JobSpec:
+    def _checkpoint(self, field: str, folder: JobFolder, settings_name: str) -> str:
+        self._trainer(field, folder)
+        volume = checkpoints.of_job(self._tx, folder.job_id)
+        found = checkpoint_models.find(self._tx, folder, settings_name)
+        if volume and found:
+            conflict = Message("serving.checkpoints_in_region", region=volume.region)
+            self._inherit(field, "region", volume.region, conflict)
+            return str(found)
+        if checkpoints.are_being_copied(self._tx, folder.job_id):
+            raise Invalid(field, Message("serving.checkpoints_not_copied", job_id=folder.job_id))
+        if volume is None or not volume.files:
+            raise Invalid(field, Message("jobs.resume_no_checkpoints", job_id=folder.job_id))
+        if adapter := checkpoint_models.find(self._tx, folder, ADAPTER):
+            raise Invalid(field, Message("serving.checkpoint_is_adapter", folder=str(adapter)))
+        facts = {"folder": str(folder), "name": settings_name, "job_id": folder.job_id}
+        raise Invalid(field, Message("serving.checkpoint_format", **facts))
+
+    def _trainer(self, field: str, folder: JobFolder) -> JobSpec:
+        job_id = folder.job_id
         found = replicas.trainer(self._tx, self._org_id, job_id)
         if found is None:
             raise Invalid(field, Message("serving.not_your_job", job_id=job_id))
         state, trainer = found
-        if state != "succeeded":
+        if folder.kind == "outputs" and state != "succeeded":
             raise Invalid(field, Message("serving.job_not_succeeded", job_id=job_id, state=state))
+        if state not in FINAL_STATES:
+            raise Invalid(field, Message("serving.checkpoints_in_use", job_id=job_id))
         if trainer.region:
             conflict = Message("serving.outputs_in_region", region=trainer.region)
             self._inherit(field, "region", trainer.region, conflict)
@@ -117,8 +153,8 @@ class _Weights:
             raise Invalid(field, conflict)
         self.inherited[name] = value
 
-    def _has(self, job_id: str, path: str) -> bool:
-        return bool(outputs.under(self._tx, self._org_id, f"{job_id}/{path.lstrip('/')}"))
+    def _has(self, folder: JobFolder, name: str) -> bool:
+        return bool(outputs.under(self._tx, self._org_id, f"{folder}/{name}"))
 
 
 def _with_defaults(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> EndpointSpec:
@@ -135,6 +171,8 @@ def _with_defaults(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> E
             include={"gpu_type", "region", "gpus_per_node", "project", "grace_period"}
         ),
     }
+    if (folder := JobFolder.find(weights.model)) and folder.kind == "checkpoints":
+        filled["model"] = weights.model  # So that its owner sees which one was chosen.
     if engine == "vllm":
         filled |= _parallelism(spec, job, weights)
     elif engine == "transformers":

@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -76,6 +77,18 @@ def under(tx: Tx, org_id: str, location: str) -> list[Output]:
     found = sorted(_described(tx, volume, rows), key=lambda output: -output.node_rank)
     inside = (one for one in found if not path or f"{one.path}/".startswith(f"{path}/"))
     return list({output.path: output for output in inside}.values())
+
+
+def may_hold(tx: Tx, job_id: str, nodes: int, path: str) -> bool:
+    """False if a download would surely have nothing there. Only a whole listing could tell more."""
+    volume = of_job(tx, job_id)
+    if volume is None or not volume.files:
+        return False
+    first = path.partition("/")[0]
+    if not path or re.fullmatch(f"node-[0-9]+|{WORK}_*", first):  # The layout may make these up.
+        return True
+    places = (f"{rank}/{part}/{first}" for rank in range(nodes) for part in (OUTPUT, WORK))
+    return any(tx.scalar(select(versions.at(volume, path=one).exists())) for one in places)
 
 
 def _described(tx: Tx, volume: Volume, rows: Sequence[File]) -> list[Output]:

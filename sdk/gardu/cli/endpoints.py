@@ -37,7 +37,11 @@ Name = Annotated[str, Argument(help="The endpoint's name.")]
 @top.command()
 def deploy(
     model: Annotated[
-        str, Argument(help="A Hugging Face id, a job's id, VOLUME:/FOLDER, ./FOLDER or a spec.")
+        str,
+        Argument(
+            help="A Hugging Face id, a job's id, JOB.checkpoints, VOLUME:/FOLDER, ./FOLDER or a "
+            "spec."
+        ),
     ],
     name: Annotated[str | None, Option(help="Its name. By default, the model's.")] = None,
     min_replicas: Annotated[int | None, Option(help="The fewest replicas; may be 0.")] = None,

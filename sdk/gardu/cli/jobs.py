@@ -87,6 +87,7 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         ("Reason", headline or None),
         ("Queue", views.describe_place(job)),
         ("After", " ".join(job.after) or None),
+        ("Outputs from", " ".join(job.outputs_from) or None),
         ("Sweep", job.sweep_id),
         ("Exit code", job.exit_code),
         ("GPUs", _shape(job)),
@@ -175,19 +176,24 @@ def download(
     folder: Annotated[
         Path | None, Argument(help="The folder to save to. By default, one named by the job's id.")
     ] = None,
+    checkpoints: Annotated[
+        bool, Option("--checkpoints", help="Save its checkpoints, and not its outputs.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Save the job's outputs, with any that its nodes could not deliver and still keep."""
+    """Save the job's outputs so far, with any that its nodes could not deliver and still keep."""
     _refuse_sweep(job_id)
     client = connect()
     job = client.job(job_id)
+    kind = "checkpoints" if checkpoints else "outputs"
+    save = client.download_checkpoints if checkpoints else client.download
     with progress_bars() as on_progress, warnings.catch_warnings(record=True) as remarks:
-        files = client.download(job.id, folder or job.id, on_progress=on_progress)
+        files = save(job.id, folder or job.id, on_progress=on_progress)
     for remark in remarks:
         tell(f"gardu: {remark.message}")
     if not files and job.state not in FINAL_STATES:
-        raise GarduError(f"{job.id} is {job.state}; outputs are collected when it ends")
+        raise GarduError(f"{job.id} is {job.state}, and has saved no {kind} yet")
     if as_json:
         print(json.dumps([str(file) for file in files], indent=2))
     else:
-        print_rows([(file,) for file in files] or [("The job wrote no outputs.",)])
+        print_rows([(file,) for file in files] or [(f"The job wrote no {kind}.",)])

@@ -62,6 +62,9 @@ def run(
     region: Annotated[str | None, Option(help="Run only in this region.")] = None,
     reservation: Annotated[str | None, Option(help="Run only inside this reservation.")] = None,
     after: Annotated[list[str] | None, Option(help="A job or sweep to succeed first.")] = None,
+    outputs_from: Annotated[
+        list[str] | None, Option(help="A job whose outputs it reads, once that has succeeded.")
+    ] = None,
     idempotency_key: Annotated[
         str | None, Option(help="Running again with this key gives the same job.")
     ] = None,
@@ -80,6 +83,7 @@ def run(
         "code": code and str(code.expanduser().resolve()),
         "env": variables_of(env),
         "after": after or None,
+        "outputs_from": outputs_from or None,
         "force": force or None,
     }
     spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})

@@ -154,6 +154,12 @@ class Client:
 
         return transfers.download_outputs(self._http, job_id, Path(folder), on_progress)
 
+    def download_checkpoints(
+        self, job_id: str, folder: str | PathLike[str], *, on_progress: OnProgress | None = None
+    ) -> list[Path]:
+        """Save the job's checkpoints so far, and return the files."""
+        return self.volumes.download(f"{job_id}.checkpoints", "", folder, on_progress=on_progress)
+
     def telemetry(self, job_id: str, *, limit: int | None = None) -> Iterator[models.Sample]:
         """The figures of each of the job's GPUs, newest first."""
         return self._http.items(models.Sample, path("/v1/jobs/{}/telemetry", job_id), limit)

@@ -35,12 +35,7 @@ def arrange(entries: Iterable[Entry]) -> dict[str, Entry]:
 
     Of the job's folder only the files in question move, since each node often has its own log.
     """
-    by_node: dict[int, dict[str, dict[str, Entry]]] = defaultdict(lambda: {OUTPUT: {}, WORK: {}})
-    for entry in entries:
-        rank, part, name = origin_of(entry.path)
-        if name:
-            by_node[rank][part][name] = entry
-    named = [pair for parts in by_node.values() for pair in _of_one_node(parts).items()]
+    named = [pair for own in _by_node(entries) for pair in own.items()]
     apart = {_in_node_folder(name, entry): entry for name, entry in named}
     if _disputed(pair for pair in named if origin_of(pair[1].path).part == OUTPUT):
         return apart
@@ -49,6 +44,24 @@ def arrange(entries: Iterable[Entry]) -> dict[str, Entry]:
         must_move = origin_of(entry.path).part == WORK and _is_within(name, disputed)
         merged.append((_in_node_folder(name, entry) if must_move else name, entry))
     return apart if _disputed(merged) else dict(merged)
+
+
+def merge(entries: Iterable[Entry]) -> dict[str, Entry]:
+    """Like `arrange`, but if two nodes disagree about a name, the first node's file stands."""
+    merged: dict[str, Entry] = {}
+    for own in _by_node(entries):
+        taken = _disputed([*merged.items(), *own.items()])
+        merged = {name: own[name] for name in own if not _is_within(name, taken)} | merged
+    return merged
+
+
+def _by_node(entries: Iterable[Entry]) -> list[dict[str, Entry]]:
+    by_rank: dict[int, dict[str, dict[str, Entry]]] = defaultdict(lambda: {OUTPUT: {}, WORK: {}})
+    for entry in entries:
+        rank, part, name = origin_of(entry.path)
+        if name:
+            by_rank[rank][part][name] = entry
+    return [_of_one_node(by_rank[rank]) for rank in sorted(by_rank)]
 
 
 def _of_one_node(parts: dict[str, dict[str, Entry]]) -> dict[str, Entry]:

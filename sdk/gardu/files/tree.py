@@ -5,6 +5,7 @@ import posixpath
 from typing import Protocol
 
 FOLDER = "folder"
+MOST_LINKS = 40  # In one path, as Linux has it.
 PERMISSION_BITS = 0o777  # No set-user-ID or set-group-ID bit is kept.
 
 

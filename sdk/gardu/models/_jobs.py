@@ -81,6 +81,7 @@ class Job(Answer):
     priority: int
     reservation: str | None
     after: list[str]
+    outputs_from: list[str] = Field([], description="It waits for these jobs too.")
     sweep_id: str | None
     endpoint_id: str | None = Field(description="Of a replica.")
     project: str

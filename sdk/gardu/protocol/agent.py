@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_valid
 from gardu.models import Changed, Manifest, Output, VolumeFile
 from gardu.protocol.message_field import AnyMessage, OneLineMessage
 from gardu.spec.fields import Name, Note, Slug, Text
+from gardu.spec.job_folder import JobFolder
 
 CPU_TYPE = "cpu"
 SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
@@ -29,7 +30,6 @@ OPTIONS_VARIABLE = "GARDU_RECIPE"
 # Where a recipe's preparation may keep tokenised data, and how much of it.
 TOKEN_CACHE_VARIABLE, TOKEN_CACHE_BYTES_VARIABLE = "GARDU_TOKEN_CACHE", "GARDU_TOKEN_CACHE_BYTES"
 SOCKET_NAME = "engine.sock"  # In TMPDIR. Where a replica's engine, or a notebook, listens.
-OUTPUTS_FOLDER = "outputs"  # In HOME. Other jobs' outputs that a recipe reads.
 FETCH_SECONDS = 30  # For a node to begin sending its undelivered files.
 MOST_OWNER_IDS = 5000
 MOST_MOUNT_TASKS = 100
@@ -310,6 +310,8 @@ class Service(BaseModel):
 
 
 class OutputsListing(BaseModel):
+    """For the agents of 0.1.0."""
+
     files: list[Output]  # Each path starts with its job's id.
 
 
@@ -349,7 +351,8 @@ class Assignment(BaseModel):
     prepare_command: list[str] | None
     prepare_timeout_seconds: int
     hub_model: str | None
-    reads_outputs: bool
+    reads_outputs: bool  # For the agents of 0.1.0, which know no `job_folders`.
+    job_folders: list[JobFolder] = []
     service: Service | None
     is_notebook: bool
     is_retiring: bool  # A replica is to finish its requests, and take no more.

@@ -10,8 +10,9 @@ from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.spec.fields import AnyCase, Count, Name, Note, Period, PositiveCount, Slug
 from gardu.spec.job import Argument, CommonSpec
+from gardu.spec.job_folder import JobFolder
 from gardu.spec.recipes.model_options import DEBUG, read_model
-from gardu.spec.recipes.serve import JOB_ID, Source
+from gardu.spec.recipes.serve import Source
 
 _OF_ENGINES = ("engine", "task", "max_model_len", "engine_args", "tp", "pp", "fp8", "adapters")
 _SET_BY_GARDU = (
@@ -23,12 +24,13 @@ _LOGGING_PROMPTS = ("--enable-log-requests", "--enable-log-outputs")
 
 
 def _model(text: str) -> str:
-    return text if JOB_ID.fullmatch(text) else read_model(text)
+    folder = JobFolder.find(text)
+    return str(folder) if folder else read_model(text)
 
 
 def _adapter(text: str) -> str:
     source = _model(f"./{text}" if re.fullmatch(r"(?!job_)[\w.-]+", text) else text)
-    if not (JOB_ID.fullmatch(source) or Source(source).place):
+    if not (Source(source).job_folder or Source(source).place):
         raise ValueError(Message("spec.adapter_source"))
     return source
 
@@ -59,8 +61,8 @@ class EndpointSpec(CommonSpec):
     name: Slug = Field(description="What requests give as their `model`.")
     model: Annotated[Note, AfterValidator(_model)] | None = Field(
         None,
-        description="A Hugging Face id, the id of the job that trained it, ./FOLDER in the code, "
-        "VOLUME:/FOLDER, or `debug`.",
+        description="A Hugging Face id, the id of the job that trained it, "
+        "JOB_ID.checkpoints/FOLDER, ./FOLDER in the code, VOLUME:/FOLDER, or `debug`.",
     )
     revision: Name | None = Field(None, description="A branch, tag or commit of a hub model.")
     engine: Annotated[Literal["vllm", "transformers"], AnyCase] | None = Field(

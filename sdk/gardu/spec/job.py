@@ -22,7 +22,6 @@ from gardu.spec import command as spec_command
 from gardu.spec import requirements
 from gardu.spec import sweep as grids
 from gardu.spec.fields import (
-    AnyCase,
     Count,
     Cpus,
     Image,
@@ -35,7 +34,6 @@ from gardu.spec.fields import (
     Seconds,
     Slug,
     Text,
-    VolumeName,
     Whole,
     assignments,
     comma_separated,
@@ -45,14 +43,15 @@ from gardu.spec.fields import (
     volume_variable,
     without_nulls,
 )
+from gardu.spec.job_folder import JobFolder
 from gardu.spec.recipes.base import Recipe
 from gardu.spec.recipes.catalogue import AnyRecipe
 from gardu.spec.sweep import Point, SweepSpec, as_text
+from gardu.spec.volume_entry import VolumeEntry
 
 # Linux refuses to start a program when one argument or variable passes 128 KiB.
 MAX_ARGUMENT_BYTES = 100_000
 _MOST_SWEEP_BYTES = 32 * 2**20  # Of all of a sweep's jobs together.
-READ_ONLY = ":ro"
 PLATFORM_VARIABLES = frozenset(
     {
         "CUDA_VISIBLE_DEVICES",
@@ -66,6 +65,8 @@ PLATFORM_VARIABLES = frozenset(
         "GARDU_MODEL_CACHE_DIR",
         "GARDU_MTBF_SECONDS",
         "GARDU_OUTPUT_DIR",
+        "GARDU_OUTPUTS_FROM",
+        "GARDU_OUTPUTS_FROM_ROOT",
         "GARDU_PROGRESS_FILE",
         "GARDU_RECIPE",
         "GARDU_RESUME_DIR",
@@ -93,13 +94,6 @@ def _variable_name(name: str) -> str:
     return name
 
 
-def _attached(text: str) -> str:
-    name, _, mode = (part.strip() for part in text.partition(":"))
-    if mode not in ("", "ro", "rw"):
-        raise ValueError(Message("spec.volume_mode", variable=volume_variable(name)))
-    return _VOLUME_NAME.validate_python(name) + READ_ONLY * (mode == "ro")
-
-
 def _output_glob(text: str) -> str:
     sign, glob = ("!", text[1:]) if text.startswith("!") else ("", text)
     glob = glob.strip().replace("\\", "/")
@@ -122,9 +116,9 @@ _Variable = Annotated[str, AfterValidator(_variable_name)]
 SecretName = Annotated[Name, AfterValidator(_variable_name)]
 _Requirement = Annotated[Note, AfterValidator(requirements.checked)]
 _Requirements = Annotated[list[_Requirement], BeforeValidator(requirements.entries)]
-_Attached = Annotated[Name, AnyCase, AfterValidator(_attached)]
+_Attached = Annotated[Note, AfterValidator(lambda text: str(VolumeEntry.parse(text)))]
+_Outputs = Annotated[Note, AfterValidator(lambda text: str(JobFolder.parse_outputs(text)))]
 _OutputGlob = Annotated[Name, AfterValidator(_output_glob)]
-_VOLUME_NAME = TypeAdapter[str](VolumeName)
 _SHELL_LINE = TypeAdapter[str](Argument)
 _ARGV = TypeAdapter[list[str]](list[Argument])
 _GRID_VARIABLES = TypeAdapter[object](dict[str, dict[_Variable, list[Argument]]])
@@ -188,8 +182,15 @@ class CommonSpec(Input):
         [], max_length=64, description="Secrets to set as variables of the same names."
     )
     volumes: Annotated[list[_Attached], BeforeValidator(comma_separated)] = Field(
-        [], max_length=64, description="Volumes to attach, as NAME, or NAME:ro for read-only."
+        [],
+        max_length=64,
+        description="Volumes to attach, as NAME, or NAME/FOLDER to fetch only that folder. "
+        "Add `:ro` for read-only.",
     )
+
+    @property
+    def volume_entries(self) -> list[VolumeEntry]:
+        return [VolumeEntry.parse(text) for text in self.volumes]
 
     @property
     def millicpus(self) -> int | None:
@@ -219,7 +220,7 @@ class CommonSpec(Input):
     @field_validator("volumes")
     @classmethod
     def _each_once(cls, volumes: list[str]) -> list[str]:
-        variables = [volume_variable(name.removesuffix(READ_ONLY)) for name in volumes]
+        variables = [volume_variable(VolumeEntry.parse(text).name) for text in volumes]
         if twice := next((name for name in variables if variables.count(name) > 1), None):
             raise ValueError(Message("spec.volume_twice", variable=twice))
         return volumes
@@ -286,11 +287,26 @@ class JobSpec(CommonSpec):
     after: Annotated[list[Name], BeforeValidator(comma_separated)] = Field(
         [], max_length=64, description="Ids of jobs or sweeps that must succeed first."
     )
+    outputs_from: Annotated[list[_Outputs], BeforeValidator(comma_separated)] = Field(
+        [],
+        max_length=64,
+        description="Jobs whose outputs it reads, each as JOB_ID or JOB_ID/FOLDER. It waits for "
+        "them, as for those in `after`.",
+    )
     sweep: SweepSpec | None = Field(
         None,
         description="A grid of variables or recipe options, with one job for each combination. "
         "Over REST, use `POST /v1/sweeps`.",
     )
+
+    @property
+    def output_folders(self) -> list[JobFolder]:
+        return [JobFolder.parse_outputs(text) for text in self.outputs_from]
+
+    @property
+    def waits_for(self) -> list[str]:
+        """The ids of the jobs and sweeps that must succeed first."""
+        return [*self.after, *(folder.job_id for folder in self.output_folders)]
 
     @model_validator(mode="before")
     @classmethod

@@ -6,7 +6,7 @@ from functools import partial
 
 from gardu.messages import Message
 from gardu.protocol.agent import Protection
-from gardu_agent.attempts import staging
+from gardu_agent.attempts import earlier_jobs, staging
 from gardu_agent.attempts.software import torch_check
 from gardu_agent.attempts.software.packages import Packages
 from gardu_agent.caches import lending
@@ -33,8 +33,8 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
     _add_folders(context)
     await workload.stage()
     # A thread costs a bare job a part of its start, and it has nothing to wait for.
-    resumes = job.resume_from or job.attempt_number > 1
-    is_bare = not (job.code_id or job.volumes or resumes or node.runtime.is_isolated)
+    has_earlier_files = job.resume_from or job.job_folders or job.attempt_number > 1
+    is_bare = not (job.code_id or job.volumes or has_earlier_files or node.runtime.is_isolated)
     if not is_bare:
         await asyncio.to_thread(_fetch, context)
     if job.requirements:
@@ -113,6 +113,8 @@ def _fetch(context: AttemptContext) -> None:
         staging.stage_code(context)
     for volume in job.volumes:
         staging.stage_volume(context, volume)
+    if job.job_folders:
+        earlier_jobs.stage(context)
     if runtime.job_user:
         context.workspace.hand_over(runtime.job_user)
     with scratch.writing_to(context.workspace.disk):

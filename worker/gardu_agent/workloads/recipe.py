@@ -2,21 +2,17 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from gardu.errors import ApiError
-from gardu.files.archive import safe_relative_path
-from gardu.messages import Message, message_of, verbatim
+from gardu.messages import Message, verbatim
 from gardu.protocol import agent as protocol
 from gardu.protocol.message_field import AnyMessage
 from gardu.spec.recipes import result_size
 from gardu_agent.caches import keeping, lending
 from gardu_agent.context import AttemptContext, operator_variables
-from gardu_agent.errors import AttemptError, NodeError
-from gardu_agent.storage import transfers
+from gardu_agent.errors import AttemptError
 from gardu_agent.storage.file_tree import read_from
 from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import variables
@@ -31,10 +27,6 @@ class Recipe(Workload):
     @classmethod
     def of(cls, context: AttemptContext) -> Workload | None:
         return cls(context) if context.assignment.recipe else None
-
-    async def stage(self) -> None:
-        if self._context.assignment.reads_outputs:
-            await asyncio.to_thread(self._download_outputs)
 
     async def prepare(self) -> Program:
         context, job = self._context, self._context.assignment
@@ -68,21 +60,6 @@ class Recipe(Workload):
         lending.give_back(context, lending.TOKENS)
         if context.assignment.hub_model:
             lending.confine(context, lending.MODEL)
-
-    def _download_outputs(self) -> None:
-        """Those of other jobs, such as the model that one has trained."""
-        context, server = self._context, self._context.node.server
-        route = f"/v1/agent/attempts/{context.assignment.attempt_id}/outputs"
-        folder = context.workspace.home / protocol.OUTPUTS_FOLDER
-        try:
-            ask = partial(server.call, protocol.OutputsListing, "GET", route)
-            for file in transfers.retry(ask, context.stopping).files:
-                target = folder / safe_relative_path(file.path)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                source = f"{route}/{file.id}"
-                transfers.download(server, source, target, context.stopping, file.sha256)
-        except ApiError as error:
-            raise NodeError(Message("agent.model_not_fetched", cause=message_of(error))) from None
 
     async def _run_preparation(self, command: list[str]) -> None:
         context, limit = self._context, self._context.assignment.prepare_timeout_seconds

@@ -44,7 +44,6 @@ class Replica(Workload):
 
     async def stage(self) -> None:
         await asyncio.to_thread(import_module, "gardu_agent.network.relay")  # Not on the meter.
-        await self._engine.stage()
 
     async def prepare(self) -> Program:
         context, service = self._context, self._service

@@ -66,9 +66,10 @@ def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[O
     """The organisation, and the other jobs' outputs that this one reads."""
     attempt, _ = attempts.require_active(tx, node_id, attempt_id)
     return attempt.org_id, [
-        output.model_copy(update={"path": f"{place.partition('/')[0]}/{output.path}"})
-        for place in attempt.job.workload.input_job_folders()
-        for output in outputs.under(tx, attempt.org_id, place)
+        output.model_copy(update={"path": f"{folder.job_id}/{output.path}"})
+        for folder in attempt.job.workload.job_folders()
+        if folder.kind == "outputs"
+        for output in outputs.under(tx, attempt.org_id, str(folder))
     ]
 
 
@@ -76,6 +77,7 @@ def _outputs_to_read(tx: Tx, node_id: str, attempt_id: str) -> tuple[str, list[O
 def list_outputs_to_read(
     attempt_id: str, platform: CurrentPlatform, node_id: NodeId
 ) -> OutputsListing:
+    """For the agents of 0.1.0, as is the next."""
     with platform.read() as tx:
         return OutputsListing(files=_outputs_to_read(tx, node_id, attempt_id)[1])
 

@@ -16,13 +16,12 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import allocations, inventory, nodes, outbound
 from gardu_server.fleet.topology import ANY_MOUNT, has_mount
 from gardu_server.identity import secrets
-from gardu_server.jobs import attempts, logs, outcomes, states
+from gardu_server.jobs import attempts, logs, outcomes, states, volumes
 from gardu_server.jobs.ending import stopping
 from gardu_server.jobs.launching import sharing
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, attached
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.storage.volumes import checkpoints
-from gardu_server.storage.volumes import service as volumes
 
 _SLOWEST_STAGING_BYTES_PER_SECOND = 25 * 10**6
 
@@ -215,11 +214,9 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
     if attempt.number > 1:
         logs.note(tx, job.id, f"Attempt {attempt.number}")
     states.move(tx, job, "starting", "launched", Message("jobs.launched"))
-    resume_from = job.spec.resume_from
-    if job.volume_ids or resume_from or attempt.stores_checkpoints:
-        job_ids = [job.id, resume_from] if resume_from else [job.id]
-        size_bytes = volumes.total_bytes(tx, job.volume_ids.split(), job_ids)
-        staging_seconds = size_bytes / _SLOWEST_STAGING_BYTES_PER_SECOND
+    reads_other_jobs = job.spec.resume_from or job.workload.job_folders()
+    if job.volume_ids or reads_other_jobs or attempt.stores_checkpoints:
+        staging_seconds = volumes.staged_bytes(tx, job) / _SLOWEST_STAGING_BYTES_PER_SECOND
         states.set_deadline(tx, job, tx.settings.start_timeout_seconds + staging_seconds)
     attempts.wake_agents(tx, attempt)
 

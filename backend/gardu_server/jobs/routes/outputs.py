@@ -12,7 +12,7 @@ from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 from fastapi.responses import StreamingResponse
 
 from gardu.messages import Message
-from gardu.models import Deleted, JobStorage, Output, Page, Undelivered
+from gardu.models import JobStorage, Output, Page, Undelivered
 from gardu.protocol.agent import FETCH_SECONDS
 from gardu_server.core.errors import Conflict
 from gardu_server.http.downloads import BYTES_OUT, route_options, send
@@ -60,13 +60,6 @@ def download_output(
     with platform.read() as tx:
         job = jobs.find(tx, caller, job_id)
     return send(*outputs.read(platform, job.org_id, job.id, output_id))
-
-
-@router.delete("/jobs/{job_id}/checkpoints")
-def delete_checkpoints(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Deleted:
-    """Uploaded or on a shared mount. A 409 `in_use` while an unfinished job needs them."""
-    with platform.write() as tx:
-        return stored_files.delete_checkpoints(tx, caller, job_id)
 
 
 @router.get("/storage/jobs")

@@ -12,7 +12,7 @@ from gardu_server.core.errors import BudgetExceeded, InsufficientFunds, Invalid,
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, Permission, lock_org, pin_org
-from gardu_server.jobs import dependencies, resuming, states, workloads
+from gardu_server.jobs import dependencies, earlier_jobs, states, workloads
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.scheduling import calendar, queue
 from gardu_server.jobs.submission.quotes import Quote, quote
@@ -44,11 +44,11 @@ def _quote_valid(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None) -> Q
 def admit(
     tx: Tx, caller: Caller, spec: JobSpec, price_idr: int | None = None, *, locks: bool = True
 ) -> tuple[Quote, list[Job]]:
-    """Check a job or a sweep, and lock its organisation. Also returns the jobs in its `after`."""
+    """Check a job or a sweep, and lock its organisation. Also returns the jobs it waits for."""
     org_id = caller.require(Permission.RUN_JOBS)
     offer = _quote_valid(tx, org_id, spec, price_idr)
     # Without these, a plain job needs no lock: placement checks its money and its GPUs again.
-    is_tied = spec.after or spec.resume_from or offer.volume_ids
+    is_tied = spec.waits_for or spec.resume_from or offer.volume_ids
     limits = quotas.limits_of(tx, org_id)
     if locks or is_tied or limits.max_queued_jobs is not None:
         lock_org(tx, org_id)
@@ -57,9 +57,8 @@ def admit(
         pin_org(tx, org_id)
     # Only now can nobody delete them before the job is written.
     _check_code(tx, org_id, spec)
-    if spec.resume_from:
-        resuming.region_for(tx, org_id, spec)
-    after = dependencies.named(tx, org_id, spec.after, offer.estimate.jobs)
+    earlier_jobs.region_for(tx, org_id, spec)
+    after = dependencies.named(tx, org_id, spec.waits_for, offer.estimate.jobs)
     _check_quota(tx, org_id, offer, limits)
     _check_money(tx, org_id, str(caller.member_id), offer)
     volumes.require_usable(tx, offer.spec, offer.volume_ids)
@@ -107,7 +106,7 @@ def enqueue(tx: Tx, caller: Caller, offer: Quote, after: Sequence[Job], **column
         states.move(tx, job, "failed", *dependencies.failure(failed[0]), is_reason=True)
     elif any(earlier.state != "succeeded" for earlier in after):
         dependencies.add(tx, job, after)
-    elif after and (failure := resuming.settle(tx, job)):  # One may have ended since the quote.
+    elif after and (failure := earlier_jobs.settle(tx, job)):  # One may have ended since the quote.
         states.move(tx, job, "failed", *failure, is_reason=True)
     return job
 

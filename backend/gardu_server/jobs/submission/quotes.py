@@ -13,7 +13,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
 from gardu_server.fleet.topology import Shape
 from gardu_server.identity import accounts, secrets
-from gardu_server.jobs import resuming, workloads
+from gardu_server.jobs import earlier_jobs, workloads
 from gardu_server.jobs.scheduling import calendar
 from gardu_server.storage.volumes import service as volumes
 
@@ -30,8 +30,8 @@ class Quote:
 
 def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Quote:
     """At today's price, unless one has been agreed."""
-    if spec.resume_from:
-        spec = spec.model_copy(update={"region": resuming.region_for(tx, org_id, spec)})
+    if spec.resume_from or spec.outputs_from:
+        spec = spec.model_copy(update={"region": earlier_jobs.region_for(tx, org_id, spec)})
     needs = volumes.needs_of(tx, org_id, spec, workloads.of(spec).input_places())
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
@@ -60,7 +60,7 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
     list_price_idr = max(price_idr, rate.list_price_idr)
-    mount_id = resuming.mount_for(tx, spec.resume_from, shape)
+    mount_id = earlier_jobs.mount_for(tx, spec.resume_from, shape)
     return Quote(spec, terms, estimate, needs.ids, list_price_idr, mount_id)
 
 
@@ -73,7 +73,7 @@ def _shape(tx: Tx, org_id: str, gpu_type: str | None, spec: JobSpec) -> Shape:
     try:
         shape = feasibility.check(tx, org_id, wanted)
     except Invalid as error:
-        if error.field != "region" or not (spec.volumes or spec.resume_from):
+        if error.field != "region" or not (spec.volumes or spec.resume_from or spec.outputs_from):
             raise
         problem = Message("jobs.data_stays_in_region", problem=error.problem, region=spec.region)
         raise Invalid("region", problem, code="wrong_region") from None

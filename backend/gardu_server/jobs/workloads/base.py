@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gardu.models import Job, RunFigures
 from gardu.protocol.agent import Milestones, Service
 from gardu.spec.job import JobSpec
+from gardu.spec.job_folder import JobFolder
 from gardu.spec.recipes.base import Place
 from gardu_server.core.platform import Tx
 
@@ -46,9 +47,9 @@ class Workload(ABC):
         """What it reads from its code or from volumes, by the field of the spec that names it."""
         return {}
 
-    def input_job_folders(self) -> list[str]:
-        """The folders of other jobs' outputs that it reads, each as `JOB_ID/folder`."""
-        return []
+    def job_folders(self) -> list[JobFolder]:
+        """What it reads of other jobs' outputs and checkpoints, apart from those it resumes."""
+        return self.spec.output_folders
 
     def program(self) -> Program:
         return Program(self.spec.command, self.spec.requirements, self.spec.outputs)

@@ -12,6 +12,7 @@ from gardu.planner import hardware, recipe_runs
 from gardu.planner.market import Market, Offer, offer_of
 from gardu.protocol.agent import CPU_TYPE
 from gardu.spec.job import JobSpec
+from gardu.spec.job_folder import JobFolder
 from gardu.spec.recipes import catalogue, result_size
 from gardu.spec.recipes.base import Place, Recipe
 from gardu.spec.recipes.shapes import Shape
@@ -56,8 +57,8 @@ class RecipeRun(Workload):
     def input_places(self) -> dict[str, Place]:
         return {f"recipe.{option}": place for option, place in self.recipe.places().items()}
 
-    def input_job_folders(self) -> list[str]:
-        return self.recipe.outputs()
+    def job_folders(self) -> list[JobFolder]:
+        return [*super().job_folders(), *self.recipe.job_folders()]
 
     def program(self) -> Program:
         return Program(
@@ -67,7 +68,7 @@ class RecipeRun(Workload):
             recipe=self.recipe.model_dump_json(),
             prepare_command=catalogue.PREPARE_COMMAND,
             hub_model=self.recipe.hub_model(),
-            reads_outputs=bool(self.input_job_folders()),
+            reads_outputs=bool(self.recipe.job_folders()),
         )
 
     def figures(self, job: Job) -> tuple[RunFigures | None, RunFigures | None]:

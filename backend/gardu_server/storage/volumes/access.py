@@ -1,5 +1,6 @@
 """What a node may read and write: for an attempt that it runs, or for its shared mount."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gardu import models as answers
@@ -14,6 +15,7 @@ from gardu.protocol.agent import (
     MirrorChanged,
     WriterState,
 )
+from gardu.spec.job_folder import JobFolder
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.storage import outputs
@@ -37,6 +39,7 @@ class Grant(NamedTuple):
     outputs_region: str = ""
     stores_checkpoints: bool = False
     resume_from: str | None = None
+    job_folders: Sequence[JobFolder] = ()
 
 
 def _granted(tx: Tx, grant: Grant, which: str, to_write: bool) -> Volume | None:
@@ -47,6 +50,10 @@ def _granted(tx: Tx, grant: Grant, which: str, to_write: bool) -> Volume | None:
         return outputs.of_job(tx, grant.job_id)
     if which == RESUMED and grant.resume_from and not to_write:
         return checkpoints.of_job(tx, grant.resume_from)
+    for folder in () if to_write else grant.job_folders:
+        if which == folder.volume_name:
+            of_job = outputs.of_job if folder.kind == "outputs" else checkpoints.of_job
+            return of_job(tx, folder.job_id)
     if any(v.id == which and (v.is_writable or not to_write) for v in grant.volumes):
         return tx.get_one(Volume, which)
     raise NotFound(Message("storage.noun_attempt_volume"))
@@ -77,6 +84,8 @@ def pin(tx: Tx, grant: Grant, which: str) -> tuple[Volume, int] | None:
         version = volume.version
     elif which == RESUMED:
         version = checkpoints.resumable_version(tx, volume)
+    elif volume.job_id not in (None, grant.job_id):  # An endpoint is serving them.
+        version = checkpoints.readable_version(tx, volume)
     tx.add(Pin(attempt_id=grant.attempt_id, volume_id=volume.id, version=version, at=tx.now))
     return volume, version
 

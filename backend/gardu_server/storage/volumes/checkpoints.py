@@ -4,13 +4,14 @@ Nodes that share no mount write to it in rounds. A snapshot marks the last round
 finished, and only that is ever read. Otherwise it is a copy of the job's folder on the mount.
 """
 
+from collections.abc import Collection
 from datetime import datetime
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, or_, select
 from sqlalchemy.orm import InstrumentedAttribute
 
 from gardu_server.core.platform import Tx
-from gardu_server.storage.models import Snapshot, Space, Volume
+from gardu_server.storage.models import File, Snapshot, Space, Volume
 from gardu_server.storage.volumes import mounts, versions
 
 _COMPLETE = "whole"  # The snapshot's name.
@@ -33,15 +34,29 @@ def readable_version(tx: Tx, volume: Volume) -> int:
 
 def resumable_version(tx: Tx, volume: Volume) -> int:
     """Not the copy of a folder whose last changes may be missing."""
-    if any(mirror.needs_scan for mirror in mounts.of_subject(tx, str(volume.job_id))):
+    if are_being_copied(tx, str(volume.job_id)):
         return complete_version(tx, volume)
     return readable_version(tx, volume)
+
+
+def are_being_copied(tx: Tx, job_id: str) -> bool:
+    return any(mirror.needs_scan for mirror in mounts.of_subject(tx, job_id))
 
 
 def region_of(tx: Tx, job_id: str) -> str | None:
     """None if it has stored none in rounds, or they have been deleted."""
     volume = of_job(tx, job_id)
     return volume.region if volume and complete_version(tx, volume) else None
+
+
+def paths_named(tx: Tx, job_id: str, folder: str, names: Collection[str]) -> list[str]:
+    """Below that folder, among those that their owner can list."""
+    volume = of_job(tx, job_id)
+    if volume is None:
+        return []
+    query = versions.at(volume, readable_version(tx, volume), folder).with_only_columns(File.path)
+    ends = [File.path.endswith(f"/{name}", autoescape=True) for name in names]
+    return list(tx.scalars(query.where(or_(File.path.in_(names), *ends))))
 
 
 def mark_complete(tx: Tx, job_id: str) -> None:

@@ -18,7 +18,6 @@ from gardu_server.storage.models import File, Snapshot, Volume
 from gardu_server.storage.volumes import versions
 
 _PAGE_ROWS = 5000
-_MOST_LINKS = 40  # In one path, as Linux has it.
 _ROWS = select(File.path, File.kind, File.size_bytes, File.mode, File.modified_ns, File.target)
 _ROWS = _ROWS.add_columns(File.chunks, File.stamp, File.attempt, File.born, File.writer)
 
@@ -152,7 +151,7 @@ def _written(tx: Tx, volume: Volume, path: str, at: _Cursor) -> tuple[Sequence[A
 
 def resolve(tx: Tx, volume: Volume, version: int | None, path: str) -> str | None:
     """The path with every link in it followed. None if one leaves the volume, or they loop."""
-    for _ in range(_MOST_LINKS):
+    for _ in range(tree.MOST_LINKS):
         steps = [*tree.folders_above(path), path]
         rows = versions.rows_at(tx, volume, steps, version)
         link = next((rows[step] for step in steps if step in rows and rows[step].target), None)

@@ -4,12 +4,15 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import ColumnElement, Select, func, select
 
 from gardu import models as answers
+from gardu.files import tree
 from gardu.messages import Message
-from gardu.spec.job import READ_ONLY, JobSpec
+from gardu.protocol.agent import Attached
+from gardu.spec.job import JobSpec
 from gardu.spec.recipes.base import Place
+from gardu.spec.volume_entry import VolumeEntry
 from gardu_server.core.errors import Conflict, Invalid, Refusal, TooLarge
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
@@ -215,11 +218,15 @@ def _hint(tx: Tx, org_id: str, name: str) -> Message:
 
 def needs_of(tx: Tx, org_id: str, spec: JobSpec, places: Mapping[str, Place]) -> Needs:
     """`places` are the job's inputs, by the field of the spec that names each."""
-    # For each volume's name: the field that names it, and its entry in the spec's form.
-    entries = {entry.removesuffix(READ_ONLY): ("volumes", entry) for entry in spec.volumes}
+    # For each volume's name: the field that names it, and its entry.
+    entries = {entry.name: ("volumes", entry) for entry in spec.volume_entries}
     for field, place in places.items():
         if place.volume:
-            entries.setdefault(place.volume, (field, place.volume + READ_ONLY))
+            whole = VolumeEntry(place.volume, is_writable=False)
+            _, entry = entries.setdefault(place.volume, (field, whole))
+            if not entry.holds(place.path):
+                problem = Message("storage.outside_folder", place=str(place), entry=str(entry))
+                raise Invalid(field, problem)
     found, region = {}, spec.region
     for name, (field, _) in entries.items():
         volume = tx.scalar(_undeleted(org_id).filter_by(name=name))
@@ -234,13 +241,26 @@ def needs_of(tx: Tx, org_id: str, spec: JobSpec, places: Mapping[str, Place]) ->
             )
             raise Invalid(field, problem, code="wrong_region")
         found[name] = volume
-    for field, place in places.items():
-        # With `after`, an earlier job may yet write it.
-        if place.volume and not spec.after and not _has_path(tx, found[place.volume], place.path):
+    read = list(places.items())
+    for entry in spec.volume_entries:
+        if entry.folder:
+            _require_no_file_at(tx, found[entry.name], entry)
+            read += [] if entry.is_writable else [("volumes", Place(entry.name, entry.folder))]
+    for field, place in () if spec.waits_for else read:  # An earlier job may yet write it.
+        if place.volume and not _has_path(tx, found[place.volume], place.path):
             problem = Message("storage.unknown_path", path=place.path, volume=place.volume)
             raise Invalid(field, problem)
-    listed = [entry for _, entry in entries.values()]
+    listed = [str(entry) for _, entry in entries.values()]
     return Needs(listed, [volume.id for volume in found.values()], region)
+
+
+def _require_no_file_at(tx: Tx, volume: Volume, entry: VolumeEntry) -> None:
+    """Nor a link, which would come without what it points to."""
+    steps = [*tree.folders_above(entry.folder), entry.folder]
+    for row in versions.rows_at(tx, volume, steps).values():
+        if row.kind != tree.FOLDER:
+            problem = Message("storage.not_a_folder", path=row.path, volume=entry.name)
+            raise Invalid("volumes", problem)
 
 
 def _has_path(tx: Tx, volume: Volume, path: str) -> bool:
@@ -251,17 +271,22 @@ def _has_path(tx: Tx, volume: Volume, path: str) -> bool:
 
 def require_usable(tx: Tx, spec: JobSpec, volume_ids: Sequence[str]) -> None:
     """Under the organisation's lock, which deleting a volume takes too."""
-    for entry, volume_id in zip(spec.volumes, volume_ids, strict=True):
+    for entry, volume_id in zip(spec.volume_entries, volume_ids, strict=True):
         volume = tx.get_one(Volume, volume_id, populate_existing=True)
         if volume.name is None:
-            raise Invalid("volumes", Message("storage.volume_just_deleted", name=entry))
-        if not entry.endswith(READ_ONLY):
+            raise Invalid("volumes", Message("storage.volume_just_deleted", name=entry.name))
+        if entry.is_writable:
             space = tx.get_one(Space, volume.space_id)
             billing.require_allowed(tx, space, billing.used_bytes(tx, space))
 
 
-def total_bytes(tx: Tx, volume_ids: Sequence[str], job_ids: Sequence[str]) -> int:
-    """Of these volumes, and of these jobs' stored checkpoints and outputs."""
-    which = Volume.id.in_(volume_ids) | Volume.job_id.in_(job_ids)
-    which |= Volume.outputs_job_id.in_(job_ids)
-    return int(tx.scalar(select(func.sum(Volume.size_bytes)).where(which)) or 0)
+def total_bytes(tx: Tx, volumes: Sequence[Attached], job_ids: Sequence[str]) -> int:
+    """Of these volumes' folders, and of these jobs' stored checkpoints and outputs."""
+    which: ColumnElement[bool] = Volume.id.in_([one.id for one in volumes if not one.path])
+    which |= Volume.job_id.in_(job_ids) | Volume.outputs_job_id.in_(job_ids)
+    size_bytes = int(tx.scalar(select(func.sum(Volume.size_bytes)).where(which)) or 0)
+    for attached in volumes:
+        if attached.path:
+            volume = tx.get_one(Volume, attached.id)
+            size_bytes += manifests.size_bytes(tx, volume, volume.version, attached.path)
+    return size_bytes

@@ -8,7 +8,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
-from gardu_server.jobs import logs, service, sweeps
+from gardu_server.jobs import logs, service, stored_files, sweeps
 from gardu_server.storage import outputs
 from gardu_server.web import charts, formats
 from gardu_server.web.context import PageContext
@@ -42,6 +42,9 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
         "submitter": accounts.member_names(tx, ctx.org_id).get(found.member_id),
         "events": service.list_events(tx, ctx.caller, job_id, ctx.paging("events", 50)),
         "outputs": outputs.list_outputs(tx, ctx.org_id, job_id, ctx.paging("outputs")),
+        "checkpoints": stored_files.list_checkpoints(
+            tx, ctx.caller, job_id, ctx.paging("checkpoints")
+        ),
         "undelivered": service.list_undelivered(tx, ctx.caller, job_id, ctx.paging("undelivered")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from gardu.messages import Message
 from gardu.spec.fields import Input, Note
+from gardu.spec.job_folder import JobFolder
 
 
 class Place(NamedTuple):
@@ -70,8 +71,8 @@ class Recipe(Input):
         """What its options alone say that it outputs. Its preparation may know of more."""
         return 0
 
-    def outputs(self) -> list[str]:
-        """The folders of other jobs' outputs that it reads, each as `JOB_ID/folder`."""
+    def job_folders(self) -> list[JobFolder]:
+        """What it reads of other jobs' outputs and checkpoints."""
         return []
 
     def places(self) -> dict[str, Place]:

@@ -1,31 +1,29 @@
 """What an endpoint's replica runs. The server writes this recipe; no job can ask for it."""
 
-import re
 from typing import Literal, NamedTuple
 
+from gardu.spec.job_folder import JobFolder
 from gardu.spec.recipes.base import Place, Recipe
 from gardu.spec.recipes.model_options import DEBUG
 
-JOB_ID = re.compile(r"job_[0-9a-f]{24}")
-
 
 class Source(NamedTuple):
-    """Where weights come from: the hub, a folder, or `JOB_ID/folder` among a job's outputs."""
+    """Where weights come from: the hub, a folder, or a job's outputs or checkpoints."""
 
     text: str
 
     @property
-    def is_output(self) -> bool:
-        return bool(JOB_ID.fullmatch(self.text.partition("/")[0]))
+    def job_folder(self) -> JobFolder | None:
+        return JobFolder.find(self.text)
 
     @property
     def place(self) -> Place | None:
         is_folder = self.text.startswith("./") or ":" in self.text
-        return Place.parse(self.text) if is_folder else None
+        return Place.parse(self.text) if is_folder and not self.job_folder else None
 
     @property
     def hub_id(self) -> str | None:
-        return None if self.text == DEBUG or self.is_output or self.place else self.text
+        return None if self.text == DEBUG or self.job_folder or self.place else self.text
 
 
 def media_domains(engine_args: list[str]) -> list[str]:
@@ -69,5 +67,5 @@ class Serve(Recipe):
     def hub_model(self) -> str | None:
         return Source(self.model).hub_id
 
-    def outputs(self) -> list[str]:
-        return sorted({found.text for found in self.sources().values() if found.is_output})
+    def job_folders(self) -> list[JobFolder]:
+        return sorted({found.job_folder for found in self.sources().values() if found.job_folder})

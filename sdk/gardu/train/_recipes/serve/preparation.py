@@ -1,11 +1,12 @@
 """Fetches and checks a replica's model, before the meter starts."""
 
 import json
+import os
 from pathlib import Path
 
 from gardu.errors import InputError
 from gardu.messages import Message
-from gardu.protocol.agent import OUTPUTS_FOLDER
+from gardu.spec.job_folder import ROOT_VARIABLE
 from gardu.spec.recipes.batch_infer import BatchInfer
 from gardu.spec.recipes.model_options import DEBUG
 from gardu.spec.recipes.serve import Serve, Source
@@ -93,8 +94,8 @@ def _folder(source: Source, option: str) -> Path:
             from gardu.train._recipes.debug_model import make_debug_model
 
         return make_debug_model()
-    if source.is_output:
-        return Path.home() / OUTPUTS_FOLDER / source.text
+    if source.job_folder:
+        return Path(os.environ[ROOT_VARIABLE], str(source.job_folder))
     return path_of(source.text, option)
 
 
