@@ -93,7 +93,7 @@ def _new_attempt(
         job.spec.millicpus,
         job.spec.memory_mib,
         job.max_mbit_per_s,
-        [one.id for one in attached(job.volume_ids, job.spec.volumes) if one.is_writable],
+        [one.id for one in attached(job.volume_ids, job.spec) if one.is_writable],
     )
     node_ids = [share.node_id for share in gang]
     agents, boot_seconds = allocations.ensure_agents(tx, attempt_id, info, node_ids)
