@@ -8,9 +8,11 @@ import shutil
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import pytest
 
+from gardu import ApiError
 from tests.support import warm
 from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import ROOT, eventually, is_alive
@@ -160,11 +162,12 @@ def test_with_no_shared_folder_a_job_goes_on_from_its_checkpoint(watched_fleet, 
     job = client.submit({"command": SAVES_THEN_WAITS, "nodes": nodes})
     await_log(client, job, "saved", nodes)
     victim = fleet.agents[client.job(job.id).attempts[0].nodes[-1]]
-    marks = f"attempts/{client.job(job.id).attempts[0].id}/checkpoints.json"
-    for name in client.job(job.id).attempts[0].nodes:
-        eventually((fleet.stack.folder / name / marks).exists, "the upload")
-    uploaded_seconds = client.job(job.id).gpu_seconds
-    eventually(lambda: client.job(job.id).gpu_seconds > uploaded_seconds + nodes, "the round's end")
+
+    def is_uploaded():
+        with suppress(ApiError):  # It is not there until its first file arrives.
+            return any(client.volumes.files(f"{job.id}.checkpoints"))
+
+    eventually(is_uploaded, "the round's end")
     victim.kill(with_descendants=True)
     job = client.wait(job.id)
     assert (job.state, job.attempts[0].reason.code) == ("succeeded", "node_lost")

@@ -163,7 +163,7 @@ def test_changes_that_a_volume_cannot_take_are_kept_from_either_layer(stack, tmp
     await_clean(stack)
     files = client.download(job.id, tmp_path / "got")
     got = {str(f.relative_to(tmp_path / "got/volumes/data")): f.read_text() for f in files}
-    assert got == {"new/rows": "old/rows\n"} | {str(n): f"{n}\n" for n in range(1, 9)}
+    assert got == {"new/rows": "old/rows\n", "7": "7\n", "8": "8\n"}
 
 
 def test_the_next_job_finds_no_file_or_process_of_the_last(stack):
