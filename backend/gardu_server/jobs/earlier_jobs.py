@@ -16,8 +16,7 @@ from gardu_server.core.platform import Tx
 from gardu_server.fleet import feasibility, inventory
 from gardu_server.fleet.topology import Shape
 from gardu_server.jobs.models import JOB_REGION, Attempt, Job, Reservation
-from gardu_server.storage import outputs
-from gardu_server.storage.volumes import checkpoints, mounts
+from gardu_server.storage.volumes import checkpoints, mounts, outputs
 
 _EARLIER = select(
     Job.state, Job.finished_at, Job.sweep_id, Job.nodes, Job.region, JOB_REGION.label("stored_in")

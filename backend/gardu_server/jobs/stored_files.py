@@ -17,8 +17,8 @@ from gardu_server.identity.permissions import (
 )
 from gardu_server.jobs import service, volumes
 from gardu_server.jobs.models import JOB_CODE, Attempt, Job
-from gardu_server.storage import code, outputs
-from gardu_server.storage.volumes import billing, checkpoints, mounts
+from gardu_server.storage import code
+from gardu_server.storage.volumes import billing, checkpoints, mounts, outputs
 from gardu_server.storage.volumes import service as storage
 
 _OUTPUTS_BYTES = outputs.size_bytes_of(Job.id)

@@ -19,8 +19,7 @@ from gardu_server.jobs.replicas import ReplicaSpec
 from gardu_server.jobs.submission import admission
 from gardu_server.serving import checkpoint_models
 from gardu_server.serving.checkpoint_models import ADAPTER, MODEL
-from gardu_server.storage import outputs
-from gardu_server.storage.volumes import checkpoints
+from gardu_server.storage.volumes import checkpoints, outputs
 
 _VLLM = "vllm==0.35.*"
 # For each replica: the requests in flight that scaling aims at, and the most.

@@ -3,7 +3,6 @@
 PUBLIC_MODULES = (
     "blobs",
     "code",
-    "outputs",
     "routes",
     "stores",
     "transfers.requests",
@@ -19,6 +18,7 @@ PUBLIC_MODULES = (
     "volumes.manifests",
     "volumes.mirroring",
     "volumes.mounts",
+    "volumes.outputs",
     "volumes.service",
     "volumes.writers",
 )

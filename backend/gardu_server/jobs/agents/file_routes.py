@@ -33,9 +33,9 @@ from gardu_server.http.downloads import send, send_model
 from gardu_server.http.routing import CurrentPlatform
 from gardu_server.jobs import attempts, volumes
 from gardu_server.jobs.agents.routes import NodeId
-from gardu_server.storage import code, outputs
+from gardu_server.storage import code
 from gardu_server.storage.routes import ChunksIn
-from gardu_server.storage.volumes import access, chunks, manifests
+from gardu_server.storage.volumes import access, chunks, manifests, outputs
 from gardu_server.storage.volumes.access import Grant
 from gardu_server.storage.volumes.files import Sha256
 from gardu_server.storage.volumes.mirroring import MirrorChanges, MirrorFile

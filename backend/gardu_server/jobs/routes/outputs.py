@@ -22,7 +22,7 @@ from gardu_server.jobs import service as jobs
 from gardu_server.jobs import stored_files
 from gardu_server.jobs.agents.routes import NodeId
 from gardu_server.jobs.ending import undelivered
-from gardu_server.storage import outputs
+from gardu_server.storage.volumes import outputs
 
 router = customer_router("jobs")
 agents = APIRouter(include_in_schema=False)

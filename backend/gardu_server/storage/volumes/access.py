@@ -18,9 +18,8 @@ from gardu.protocol.agent import (
 from gardu.spec.job_folder import JobFolder
 from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
-from gardu_server.storage import outputs
 from gardu_server.storage.models import Pin, Space, Volume, Writer
-from gardu_server.storage.volumes import checkpoints, mirroring, mounts, versions, writers
+from gardu_server.storage.volumes import checkpoints, mirroring, mounts, outputs, versions, writers
 from gardu_server.storage.volumes.files import Author
 from gardu_server.storage.volumes.mirroring import MirrorChanges
 

@@ -18,9 +18,8 @@ from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit
 from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
-from gardu_server.storage import outputs
 from gardu_server.storage.models import File, Snapshot, Space, Volume
-from gardu_server.storage.volumes import billing, checkpoints, manifests, mounts, versions
+from gardu_server.storage.volumes import billing, checkpoints, manifests, mounts, outputs, versions
 
 _MAX_VOLUMES = _MAX_SNAPSHOTS = 1000
 

@@ -9,7 +9,7 @@ from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import logs, service, stored_files, sweeps
-from gardu_server.storage import outputs
+from gardu_server.storage.volumes import outputs
 from gardu_server.web import charts, formats
 from gardu_server.web.context import PageContext
 from gardu_server.web.i18n import gettext
