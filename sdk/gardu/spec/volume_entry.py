@@ -9,7 +9,8 @@ from gardu.messages import Message
 from gardu.spec.fields import VolumeName, path_in_volume, volume_variable
 
 _VOLUME_NAME = TypeAdapter[str](VolumeName)
-_ENTRY = re.compile(r"(?P<name>[^:/\\]*)(?::?\s*[/\\](?P<folder>[^:]*))?(?::(?P<mode>.*))?")
+# Not Docker's NAME:/PATH, where the path is the place to mount it.
+_ENTRY = re.compile(r"(?P<name>[^:/\\]*)(?:[/\\](?P<folder>[^:]*))?(?::(?P<mode>.*))?")
 
 
 class VolumeEntry(NamedTuple):

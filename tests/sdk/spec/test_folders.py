@@ -12,10 +12,9 @@ JOB = "job_" + "0123abcd" * 3
     ("field", "typed", "understood"),
     [
         ("volumes", "Data : RW", "data"),
-        ("volumes", "data:/", "data"),
         ("volumes", "data/:ro", "data:ro"),
         ("volumes", "DATA/Train/2024/:RO", "data/Train/2024:ro"),
-        ("volumes", "data:/ro", "data/ro"),
+        ("volumes", "data/ro", "data/ro"),
         ("volumes", "data\\./my set\\ñ : ro", "data/my set/ñ:ro"),
         ("outputs_from", f" {JOB.upper()} ", JOB),
         ("outputs_from", f"{JOB}.outputs:/Model/", f"{JOB}/Model"),
@@ -31,6 +30,7 @@ def test_each_form_has_one_meaning(field, typed, understood):
     ("field", "typed", "cause"),
     [
         ("volumes", "data/train:readonly", "with :ro for read-only"),
+        ("volumes", "data:/mnt/data", "finds it at .GARDU_VOLUME_DATA"),
         ("volumes", "data:ro/train", "with :ro for read-only"),
         ("volumes", "data/../other", "outside"),
         ("volumes", "/data", "volumes"),

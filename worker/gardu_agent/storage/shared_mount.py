@@ -12,7 +12,7 @@ from pathlib import Path
 import structlog
 
 from gardu.client.transport import Transport
-from gardu.errors import GarduError
+from gardu.errors import ApiError, GarduError
 from gardu.protocol.agent import MountResult, MountTask, MountTasks
 from gardu_agent.errors import Abandoned
 from gardu_agent.storage import file_tree
@@ -26,7 +26,7 @@ from gardu_agent.storage.workspace import make_own, make_passable
 log = structlog.get_logger()
 
 _ROUTE = "/v1/agent/mount"
-_ASK_AGAIN_SECONDS = 300
+_RETRY_SECONDS, _ASK_AGAIN_SECONDS = 15, 300
 
 
 @dataclass(frozen=True)
@@ -97,14 +97,15 @@ class Caretaker:
         self._mount = mount
         self.give_up = threading.Event()
         self._seen_requests, self._asked_at = 0, 0.0
-        self._failed_at: dict[str, float] = {}  # By the task, which is not tried again at once.
+        self._retry_at: dict[str, float] = {}  # By the task that has failed.
         self._work: asyncio.Task[None] | None = None
 
     def follow(self, requests: int) -> None:
         """`requests` are those of every mount, so some may never be this node's to do."""
         if self._work and not self._work.done():
             return
-        is_new = requests != self._seen_requests
+        is_retry_due = any(at <= time.monotonic() for at in self._retry_at.values())
+        is_new = requests != self._seen_requests or is_retry_due
         self._seen_requests = requests
         if requests and (is_new or time.monotonic() > self._asked_at + _ASK_AGAIN_SECONDS):
             self._asked_at = time.monotonic()
@@ -112,9 +113,7 @@ class Caretaker:
 
     def run_tasks(self) -> None:
         server, after, now = self._mount.server, "", time.monotonic()
-        self._failed_at = {
-            k: at for k, at in self._failed_at.items() if now < at + _ASK_AGAIN_SECONDS
-        }
+        self._retry_at = {task: at for task, at in self._retry_at.items() if now < at}
         try:
             while True:
                 tasks = server.call(
@@ -132,12 +131,14 @@ class Caretaker:
             log.warning("could not look after the shared mount", error=str(error))
 
     def _run(self, task: MountTask) -> None:
-        if repr(task) in self._failed_at:
+        if repr(task) in self._retry_at:
             return
         try:
             result = self._mount.carry_out(task, self.give_up)
         except (GarduError, OSError) as error:
-            self._failed_at[repr(task)] = time.monotonic()
+            # Each try of what a limit has refused reads all of it again.
+            pause_seconds = _ASK_AGAIN_SECONDS if isinstance(error, ApiError) else _RETRY_SECONDS
+            self._retry_at[repr(task)] = time.monotonic() + pause_seconds
             log.warning("a folder is not in step", subject_id=task.subject_id, error=str(error))
             return
         self._mount.server.read("PUT", f"{_ROUTE}/tasks", json=result.model_dump())

@@ -32,7 +32,9 @@ def _release_rest(platform: Platform) -> bool:
     for volume_id, org_id in due:
         with platform.write() as tx:
             billing.lock(tx, org_id)
-            versions.release(tx, tx.get_one(Volume, volume_id))
+            volume = tx.get_one(Volume, volume_id)
+            is_deleted = not (volume.name or volume.job_id or volume.outputs_job_id)
+            (versions.dismantle if is_deleted else versions.release)(tx, volume)
     return bool(due)
 
 

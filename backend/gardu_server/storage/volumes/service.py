@@ -99,7 +99,7 @@ def list_volumes(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Volume]:
 def delete(tx: Tx, caller: Caller, volume: Volume) -> answers.Volume:
     """The caller has `locked` it, and sees to it that no job uses it."""
     deleted = answers.Volume.model_validate(volume)
-    versions.clear(tx, volume)
+    versions.dismantle(tx, volume)
     mounts.delete(tx, volume.id)
     lock_org(tx, volume.org_id)  # Only now, since the clearing may be slow.
     audit.record(tx, caller.actor, "volume.deleted", volume.org_id, volume.id, name=volume.name)

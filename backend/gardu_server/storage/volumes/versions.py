@@ -204,6 +204,20 @@ def clear(tx: Tx, volume: Volume) -> None:
     release(tx, volume)
 
 
+def dismantle(tx: Tx, volume: Volume) -> None:
+    """One step of clearing a deleted volume. The worker goes on while it `needs_release`."""
+    tx.change(delete(Snapshot).filter_by(volume_id=volume.id))
+    paths = select(File.path).where(is_in(volume)).order_by(File.path).limit(_MOST_RELEASED)
+    if first := tx.scalars(paths).all():
+        which = File.path <= first[-1]
+        totals = totals_of(volume).plus(totals_where(tx, is_in(volume), which), -1)
+        add_version(tx, volume, [which], [], totals)
+    if volume.files or volume.folders:
+        volume.needs_release = True
+    else:
+        release(tx, volume)
+
+
 def would_be_lost(tx: Tx, volume: Volume, version: int) -> bool:
     """Whether going back to the version would drop a file that is in no snapshot."""
     newest = tx.scalar(select(func.max(Snapshot.version)).filter_by(volume_id=volume.id)) or 0
