@@ -101,7 +101,7 @@ class _Walk:
     def _below(self, folder: str, path: str, inner: str, tops: tuple[str, ...]) -> Iterator[_Found]:
         """`inner` is the folder's path below the last of `tops`, to which links have led."""
         with os.scandir(folder) as listing:
-            names = [(one.name, one.is_dir()) for one in listing]
+            names = [(one.name, _may_be_folder(one)) for one in listing]
         # What a folder holds is sorted as "name/", which may come long after the folder itself.
         steps = [(name, name) for name, _ in names]
         steps += [(f"{name}/", name) for name, may_be_folder in names if may_be_folder]
@@ -124,6 +124,11 @@ class _Walk:
     def _is_followed(self, link: str, inner: str) -> bool:
         is_inside = tree.link_destination(inner, os.readlink(link)) is not None
         return not (is_inside or self._keep_links) and os.path.exists(link)
+
+
+def _may_be_folder(entry: os.DirEntry[str]) -> bool:
+    """`is_dir` raises for a link that loops, or that leads to where this user may not look."""
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 def _with_new_top(tops: tuple[str, ...], link: str) -> tuple[str, ...]:

@@ -61,6 +61,13 @@ def test_only_what_differs_is_read(customer, tmp_path, monkeypatch):
 
 
 @on_sqlite
+def test_a_link_that_loops_is_stored_as_it_is(customer, tmp_path):
+    make_tree(tmp_path / "in", {"loop": ("loop", None)})
+    customer.volumes.upload(tmp_path / "in", "data")
+    assert [one.target for one in customer.volumes.entries("data")] == ["loop"]
+
+
+@on_sqlite
 def test_a_link_that_leaves_the_folder_is_followed_unless_it_is_kept(customer, tmp_path):
     make_tree(tmp_path, {"blob": (b"weights", 0o644), "in": (None, 0o755), "in/m": ("../blob", 0)})
     customer.volumes.upload(tmp_path / "in", "data", "followed")
