@@ -52,7 +52,7 @@ def _entry(row: Sequence[Any]) -> Entry:
 
 def _page(tx: Tx, volume: Volume, path: str, at: _Cursor) -> tuple[Sequence[Any], str | None]:
     is_held = select(Snapshot).filter_by(volume_id=volume.id, version=at.version).exists()
-    if at.version < volume.forgotten_version and not tx.scalar(select(is_held)):
+    if 0 < at.version < volume.forgotten_version and not tx.scalar(select(is_held)):
         raise Conflict(Message("storage.listing_too_slow"))
     where = versions.is_in(volume, at.version), versions.at_or_below(path, after=at.path)
     rows = tx.rows(_ROWS.where(*where).order_by(File.path).limit(_PAGE_ROWS)).all()
