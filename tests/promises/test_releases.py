@@ -1,21 +1,28 @@
 """Programs, agents and data of every release keep working."""
 
 import copy
+import hashlib
 import io
 import json
+import random
+import sqlite3
 import subprocess
 import sys
 import tarfile
 from contextlib import closing
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import pytest
 
+from gardu import Client
+from gardu.files.chunks import CHUNK_BYTES
 from gardu_server.core.recovery import unconfirmed
 from gardu_server.core.settings import Settings
 from gardu_server.ops import key_rotation
 from gardu_server.ops.backup import access_holds, backups
 from gardu_server.ops.schema import open_platform
+from gardu_server.storage import unused_blobs
+from gardu_server.storage.volumes import expiry
 from tests.promises import breaks, surface
 from tests.promises.release import RELEASES, content_of, read
 from tests.support.dashboard import PATIENT, Browser
@@ -120,6 +127,37 @@ def test_its_data_opens_whole(release, way, tmp_path, request):
         used = customer.get("/v1/storage").json()["allowances"]
         jobs = customer.get("/v1/storage/jobs").json()["items"]
         assert used[1]["stored_bytes"] == sum(job["outputs_bytes"] for job in jobs) > 0
+
+
+def test_an_output_of_0_1_0_that_is_larger_than_a_chunk_is_read_backed_up_and_deleted(tmp_path):
+    release, data = RELEASES / "0.1.0", tmp_path / "data"
+    with tarfile.open(release / "data.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    content = random.Random(0).randbytes(CHUNK_BYTES + 1)
+    sha256 = hashlib.sha256(content).hexdigest()
+    with closing(sqlite3.connect(data / "gardu.db")) as database, database:
+        [(org_id, job_id)] = database.execute("SELECT org_id, job_id FROM outputs")
+        database.execute("UPDATE outputs SET sha256 = ?, size_bytes = ?", [sha256, len(content)])
+    stored = data / "blobs" / org_id / sha256
+    stored.write_bytes(content)
+    open_platform(Settings(data_dir=data), migrate=True).close()
+    recorded = read(release, "answers")
+    start = datetime.fromisoformat(recorded["now"])
+    with closing(World(0, start=start, price_idr=None, data_dir=data, **PATIENT)) as world:
+        key = recorded["keys"]["customer"]
+        client, http = world.keep(Client(world.url, key)), world.http(key)
+        [output], [file] = client.outputs(job_id), client.download(job_id, tmp_path / "out")
+        over_rest = http.get(f"/v1/jobs/{job_id}/outputs/{output.id}").content
+        backups.back_up(world.platform, tmp_path / "new", with_files=True)
+        [backed_up] = (tmp_path / "new").rglob(sha256)
+        for copied in file.read_bytes(), over_rest, backed_up.read_bytes():
+            assert hashlib.sha256(copied).hexdigest() == output.sha256 == sha256
+        assert http.delete(f"/v1/jobs/{job_id}/outputs").json() == {"size_bytes": len(content)}
+        world.now += timedelta(hours=2)
+        expiry.delete_expired(world.platform)
+        unused_blobs.delete_expired(world.platform)
+        assert not stored.exists()
+        world.assert_sound()
 
 
 @each_release
