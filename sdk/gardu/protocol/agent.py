@@ -176,6 +176,7 @@ class AttemptReport(BaseModel):
     is_serving: bool = False  # A replica takes requests, or is finishing its last ones.
     quiet_ms: _Milliseconds = 0  # For how long it has been seen to do nothing on this node.
     has_checkpoints: bool = False  # On the shared mount, whether or not it has reported one.
+    has_uncopied_checkpoints: bool = False  # The store's copy of those is not complete.
     has_undelivered: bool = False  # Files that the server does not have yet, or cannot take.
     delivered_bytes: _Offset = 0  # It grows while the delivery makes progress.
     delivery: DeliveryProgress | None = None
@@ -272,9 +273,9 @@ class MirrorManifest(Manifest):
 
 class MirrorChanged(Changed):
     conflicts: list[str] = Field([])  # Another writer has changed them, so they were not saved.
-    skipped: list[str] = Field(
-        []
-    )  # Nor were these: they lie below a conflict, or are no longer there.
+    # Nor were these: they lie below a conflict, or are no longer there.
+    skipped: list[str] = Field([])
+    timeline: str = ""  # As in `MirrorManifest`.
 
 
 class Conflicts(BaseModel):

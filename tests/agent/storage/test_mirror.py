@@ -2,8 +2,9 @@
 
 import os
 import random
+import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from datetime import timedelta
 
 import pytest
@@ -11,12 +12,14 @@ from sqlalchemy import text
 
 from gardu.files.chunks import CHUNK_BYTES
 from gardu.protocol.agent import WriterState
+from gardu_agent.attempts import mirrors
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.mirror import push
+from gardu_agent.storage.mirror.flush import Flush
 from gardu_agent.storage.mirror.safe_folder import SafeFolder
 from gardu_agent.storage.shared_mount import Caretaker
 from gardu_server.ops.backup import recovery
-from gardu_server.storage.volumes import expiry, manifests
+from gardu_server.storage.volumes import expiry, manifests, outputs
 from tests.support.trees import SAMPLE, make_tree, read_tree
 
 
@@ -236,6 +239,27 @@ def test_a_restored_database_takes_no_file_from_the_folder(machine):
     job.pull()
     job.push()
     assert customer.contents("data") == job.held() == {"old": b"1", "since-the-backup": b"2"}
+
+
+def test_outputs_that_a_restored_database_lacks_are_saved_again(machine):
+    recovery.begin(machine.world.platform)
+    customer = machine.customer(data={})
+    job = machine.attach(customer)
+
+    def deliver():
+        with closing(mirrors.of_outputs(job.context, threading.Event())) as mirror:
+            flush = Flush(mirror)
+            flush.run()
+        return flush.pusher.written
+
+    (job.context.workspace.output / "since-the-backup").write_bytes(b"1")
+    assert [deliver(), deliver()] == [1, 0]
+    machine.world.write(lambda tx: outputs.delete_all(tx, job.id))
+    machine.world.write(lambda tx: tx.execute(text("UPDATE timeline SET name = 'restored'")))
+    assert [deliver(), deliver()] == [1, 0]
+    assert [one.path for one in customer.volumes.files(f"{job.id}.outputs")] == [
+        "0/output/since-the-backup"
+    ]
 
 
 @pytest.mark.parametrize("seed", range(2))

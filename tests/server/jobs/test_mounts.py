@@ -3,6 +3,7 @@
 import pytest
 
 from gardu_server.core.errors import Invalid
+from gardu_server.storage.volumes import checkpoints
 from tests.support.world import Node
 
 
@@ -145,3 +146,16 @@ def test_a_region_that_is_known_already_is_checked_at_submission(world):
     with pytest.raises(Invalid, match="are in batam"):
         customer.submit(resume_from=earlier, after=earlier, region="jakarta")
     assert customer.job(customer.submit(resume_from=earlier, after=earlier)).region == "batam"
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_copy_of_the_checkpoints_that_broke_off_is_not_taken_for_complete(world, has_failed):
+    node = join(world, "a", "lustre")
+    job_id = world.customer().start()
+    node.checkpoint(job_id)
+    process = node.process_of(job_id)
+    route = f"/v1/agent/attempts/{process.assignment.attempt_id}/volumes/checkpoints/changes"
+    world.http(node.credential).post(route, json={"put": [{"path": "part"}]}).raise_for_status()
+    process.report.has_uncopied_checkpoints = has_failed
+    world.finish(job_id)
+    assert world.read(checkpoints.are_being_copied, job_id) == has_failed

@@ -300,6 +300,7 @@ class Attempt:
             quiet_ms=self.quiet_ms,
             is_serving=self.workload.is_serving and not has_ended,
             has_checkpoints=self._has_checkpoints,
+            has_uncopied_checkpoints=self._delivery.has_uncopied_checkpoints,
             has_undelivered=self._delivery.has_undelivered,
             delivered_bytes=self._delivery.delivered_bytes,
             delivery=self._delivery.progress,

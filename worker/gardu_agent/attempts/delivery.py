@@ -38,7 +38,7 @@ class Delivery:
         self._open_paths: Mapping[str, dict[str, float]] = {}
         self._killed_at: float | None = None
         self.delivered_bytes = 0  # Each byte counts when it is read, and again when it is sent.
-        self.has_undelivered = False
+        self.has_undelivered = self.has_uncopied_checkpoints = False
         self.failure: Failure | None = None
 
     @property
@@ -103,6 +103,7 @@ class Delivery:
             return
         with closing(mirrors.of_checkpoints(self._context, self._give_up)) as mirror:
             if error := self._flush(mirror, Pusher(mirror)):
+                self.has_uncopied_checkpoints = True
                 self._context.note(f"The checkpoints are only on the mount for now. {error}")
 
     def _save_volume(self, volume: Attached) -> None:

@@ -17,6 +17,7 @@ from gardu_server.jobs.ending import stopping, undelivered
 from gardu_server.jobs.models import Attempt, AttemptNode, devices_on_agent
 from gardu_server.jobs.outcomes import Blame, Outcome
 from gardu_server.jobs.reporting import curves
+from gardu_server.storage.volumes import mounts
 
 _TRAFFIC_STEP_BYTES = 10**6  # A trickle is not checked against its limit at each heartbeat.
 _ATTEMPTS = select(Attempt).where(Attempt.id.in_(bindparam("ids", expanding=True)))
@@ -111,6 +112,10 @@ def _record_delivery(tx: Tx, attempt: Attempt, node: AttemptNode, report: Attemp
     if report.delivery and report.phase >= Phase.EXITED:
         node.delivery = report.delivery.model_dump()
         delivered += report.delivery.done_bytes + report.delivery.done_files  # Empty ones count.
+    if report.phase == Phase.DONE and report.has_uncopied_checkpoints:
+        # Another try is made, and until then no job resumes from the part that was copied.
+        mounts.add(tx, attempt.org_id, attempt.job_id, attempt.mount_id)
+        mounts.request_scan(tx, attempt.job_id, attempt.mount_id)
     if report.phase == Phase.DONE and node.has_undelivered:
         undelivered.keep(tx, attempt, node)
     elif attempt.has_exited and delivered != (node.delivered_bytes or 0):

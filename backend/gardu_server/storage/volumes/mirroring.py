@@ -11,7 +11,7 @@ from gardu.protocol.agent import MirrorChanged
 from gardu.spec.fields import Name
 from gardu_server.core.platform import Tx
 from gardu_server.storage.models import File, Volume
-from gardu_server.storage.volumes import files, versions
+from gardu_server.storage.volumes import files, manifests, versions
 from gardu_server.storage.volumes.files import Author, ChangesIn, FileIn, Sha256
 
 
@@ -47,7 +47,12 @@ def commit(tx: Tx, volume: Volume, changes: MirrorChanges, author: Author) -> Mi
     accepted = ChangesIn.model_construct(remove=list(remove), put=list(put), overwrite=True)
     missing = files.change(tx, volume, accepted, is_jobs=True, author=author).missing
     skipped = wanted.keys() - {file.path for file in put} - conflicts
-    return MirrorChanged(missing=missing, conflicts=sorted(conflicts), skipped=sorted(skipped))
+    return MirrorChanged(
+        missing=missing,
+        conflicts=sorted(conflicts),
+        skipped=sorted(skipped),
+        timeline=manifests.timeline_of(tx),
+    )
 
 
 def _judge(

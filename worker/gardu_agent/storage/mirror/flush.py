@@ -23,6 +23,7 @@ class Flush:
         self._by_lane = {SMALL: Spool[Found](4000), LARGE: Spool[Found](4000)}
         self._gone = Spool[str](4000)
         self.files = self.size_bytes = 0
+        self.pusher.start_over_if_restored()
         for paths in mirror.differences():
             found, gone = self.pusher.sort(paths)
             for one in found:

@@ -87,6 +87,11 @@ class Index:
             return self.state()
         return State(*rows[0])
 
+    def timeline(self) -> str | None:
+        """Unlike `state`, it makes no index."""
+        rows = self._read("SELECT timeline FROM state")
+        return rows[0][0] if rows else None
+
     def set_state(self, state: State) -> None:
         self._run(
             "INSERT OR REPLACE INTO state (rowid, writer, timeline, version) VALUES (1, ?, ?, ?)",

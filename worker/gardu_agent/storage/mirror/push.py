@@ -270,13 +270,28 @@ class Pusher:
             path = tree.join(mirror.prefix, change.upload.entry.path)
             put.append(change.upload.as_json() | {"path": path, "sha256": change.sha256})
         known = [*removed, *(change.earlier.entry for change in changes if change.earlier)]
-        return mirror.mover.change(
+        state = self._index.state()
+        answer = mirror.mover.change(
             MirrorChanged,
             put=put,
             remove=[tree.join(mirror.prefix, entry.path) for entry in removed],
-            writer=self._index.state().writer,
+            writer=state.writer,
             expected={e.path: tree.content_id(e) for e in known} if mirror.is_two_way else None,
         )
+        if state.timeline is None:
+            self._index.set_state(state._replace(timeline=answer.timeline))
+        return answer
+
+    def start_over_if_restored(self) -> None:
+        """A restored database may lack files that were saved, so they all count as new again."""
+
+        def ask() -> None:
+            with self._index.transaction():
+                if self._send([], []).timeline != self._index.timeline():
+                    self._index.forget_everything()
+
+        if self._index.timeline():
+            self._mirror.persist(ask)
 
     def _record(self, changes: Sequence[_Change], answer: MirrorChanged) -> None:
         refused, conflicts = {*answer.conflicts, *answer.skipped}, set(answer.conflicts)
