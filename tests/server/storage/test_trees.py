@@ -43,6 +43,17 @@ def test_links_folders_modes_and_times_come_back(customer, tmp_path, monkeypatch
     assert customer.volumes.get("data").files == 7
 
 
+def test_a_file_replaces_a_folder_only_if_no_file_is_left_in_it(customer):
+    for path in "a/b/c", "a/d":
+        customer.put("data", path, b"x")
+    put = [{"path": "a", "size_bytes": 0, "chunks": []}]
+    for remove, status in (["a/d"], 409), (["a/d", "a/b/c"], 200):
+        answer = customer.http.post("/v1/volumes/data/changes", json={"remove": remove, "put": put})
+        assert answer.status_code == status
+    assert [(one.path, one.kind) for one in customer.volumes.entries("data")] == [("a", "file")]
+    assert customer.volumes.get("data").files == 1
+
+
 def test_only_what_differs_is_read(customer, tmp_path, monkeypatch):
     monkeypatch.setattr(manifests, "_PAGE_ROWS", 3)
     for name in "in", "twin":

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from datetime import datetime
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -86,8 +87,12 @@ def change(
     missing = _missing_chunks(tx, space, wanted.values())
     parents = {folder for path in wanted for folder in folders_above(path)}
     found = versions.rows_at(tx, volume, wanted.keys() | parents)
+    for path in wanted.keys() & found.keys():  # A file can replace a folder that holds no file.
+        is_in_the_way = found[path].kind == FOLDER and wanted[path].kind != FOLDER
+        if is_in_the_way and not _keeps_files(tx, volume, path, gone):
+            gone = _outermost({*gone, path})
     found = {path: row for path, row in found.items() if not _is_removed(path, gone)}
-    _check_kinds(tx, volume, wanted, parents, found)
+    _check_kinds(wanted, parents, found)
     wanted |= {path: FileIn(path=path, kind="folder") for path in parents - {*wanted, *found}}
     same = {path for path in wanted.keys() & found.keys() if _is_same(found[path], wanted[path])}
     new = [file for path, file in wanted.items() if path not in same]
@@ -147,27 +152,18 @@ def _missing_chunks(tx: Tx, space: Space, files: Collection[FileIn]) -> dict[str
     return {sha256: size_bytes for sha256, size_bytes in sizes.items() if sha256 not in known}
 
 
-def _check_kinds(
-    tx: Tx,
-    volume: Volume,
-    wanted: Mapping[str, FileIn],
-    parents: set[str],
-    found: Mapping[str, Any],
-) -> None:
-    """A file can take the place of an empty folder. Nothing else changes kind unasked."""
-    folders = parents | {path for path, file in wanted.items() if file.kind == FOLDER}
+def _keeps_files(tx: Tx, volume: Volume, folder: str, gone: set[str]) -> bool:
+    below = select(File.path).where(versions.is_in(volume), versions.below(folder))
+    query = below.where(File.kind != FOLDER).execution_options(yield_per=1000)
+    with closing(tx.scalars(query)) as paths:
+        return not all(_is_removed(path, gone) for path in paths)
+
+
+def _check_kinds(wanted: Mapping[str, FileIn], parents: set[str], found: Mapping[str, Any]) -> None:
     for path in sorted(wanted.keys() | parents):
-        row = found.get(path)
-        if path in folders:
-            is_clash = any(one and one.kind != FOLDER for one in (wanted.get(path), row))
-        else:
-            is_clash = bool(row and row.kind == FOLDER and holds_anything(tx, volume, path))
-        if is_clash:
+        are_folders = {one.kind == FOLDER for one in (wanted.get(path), found.get(path)) if one}
+        if len(are_folders | ({True} if path in parents else set())) > 1:
             raise Conflict(Message("storage.file_and_folder", path=path[:200]))
-
-
-def holds_anything(tx: Tx, volume: Volume, folder: str) -> bool:
-    return bool(tx.scalar(select(versions.at(volume).where(versions.below(folder)).exists())))
 
 
 def _is_same(row: Any, file: FileIn) -> bool:
