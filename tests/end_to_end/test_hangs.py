@@ -1,6 +1,7 @@
 """Real jobs that report no steps: a deadlock is stopped, and silent work goes on."""
 
 import re
+from itertools import product
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.support.jobs import await_log, log_of
 from tests.support.processes import FAST_START, eventually, program
 from tests.support.stacks import Embedded
 
+RUNTIMES = "process", "sandbox"
 DEADLOCK = """
 import torch
 from torch import distributed
@@ -41,11 +43,12 @@ while time.monotonic() < end:
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    """One node of each runtime that needs no engine."""
+    """A region of two nodes for each runtime that needs no engine."""
     program("bwrap", "bubblewrap")
     with Embedded(tmp_path_factory.mktemp("hangs"), nodes=0, node_dead_seconds=60) as made:
-        made.join("plain", slots=6)
-        made.join("boxed", slots=6, runtime="sandbox")
+        for runtime, number in product(RUNTIMES, (0, 1)):
+            token = made.admin.create_join_token(region=runtime).token
+            made.join(f"{runtime}-{number}", slots=6, runtime=runtime, token=token)
         yield made
         made.assert_sound()
 
@@ -61,16 +64,16 @@ def submit(client, folder, script, command, **spec):
 def test_a_deadlock_is_stopped_though_an_agent_restarts_and_silent_work_is_not(stack, tmp_path):
     client = stack.customer(10**9)
     silent = [
-        submit(client, tmp_path, SILENT, f"python job.py {work}", hang_timeout=3)
-        for work in ("download", "write", "compute")
+        submit(client, tmp_path, SILENT, f"python job.py {work}", hang_timeout=3, region=runtime)
+        for work, runtime in product(("download", "write", "compute"), RUNTIMES)
     ]
     # This rendezvous sends a heartbeat every 5 s, and polls its store between them.
     torchrun = "torchrun --rdzv-backend=c10d --rdzv-endpoint=$MASTER_ADDR:$MASTER_PORT job.py"
-    deadlock = submit(client, tmp_path, DEADLOCK, torchrun, hang_timeout=7)
+    deadlock = submit(client, tmp_path, DEADLOCK, torchrun, hang_timeout=7, region="sandbox")
     await_log(client, deadlock, "joined", 2)
-    assert [client.wait(job.id).state for job in silent] == ["succeeded"] * 3
+    assert [client.wait(job.id).state for job in silent] == ["succeeded"] * 6
 
-    agent = stack.services["boxed"]
+    agent = stack.services["sandbox-1"]
     agent.process.kill()
     agent.process.wait()
     agent.start()

@@ -27,7 +27,7 @@ nvidia.Nvidia.poll_seconds = 0.5
 gpu_probe.memory_problem = lambda *_: as_message(state.get("bad_memory"))
 gpu_probe.start_problem = lambda _, __, gpu: as_message(state.get("no_cuda", {}).get(gpu.uuid))
 torch_check.of_the_agent = lambda vendor: None
-infiniband.ports = lambda: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
+infiniband.ports = lambda *_: [Port("mlx5_0", 1, not state.get("port_is_down"), False, 400)]
 
 
 def as_message(text):

@@ -10,6 +10,7 @@ import json
 import os
 import runpy
 import select
+import signal
 import socket
 import sys
 import tempfile
@@ -74,6 +75,8 @@ def take_streams(descriptors):
 
 def forget_the_server():
     tempfile.tempdir = None
+    # Tests that a shell has started in the background pass on that they ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Or ranks would agree on their random weights without being made to.
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
