@@ -64,12 +64,10 @@ def _paired(
 
 
 def _read(path: str, local: str, status: os.stat_result, advance: Callable[[int], None]) -> Upload:
-    mode, time_ns = status.st_mode & tree.PERMISSION_BITS, tree.storable_time_ns(status.st_mtime_ns)
-    entry = Entry(path, "folder", 0, mode, time_ns, None, [], _stamp(status))
-    if stat.S_ISDIR(status.st_mode):
+    target = os.readlink(local) if stat.S_ISLNK(status.st_mode) else None
+    entry = tree.entry_of(path, status, target)._replace(stamp=_stamp(status))
+    if entry.kind != "file":
         return Upload(entry)
-    if stat.S_ISLNK(status.st_mode):
-        return Upload(entry._replace(kind="link", target=os.readlink(local)))
     with open(local, "rb") as file:
         source: Path | bytes
         if status.st_size <= chunks.SMALL_BYTES:
@@ -79,7 +77,7 @@ def _read(path: str, local: str, status: os.stat_result, advance: Callable[[int]
         else:
             source, size_bytes = Path(local), status.st_size
             checksums = chunks.checksums_of(file, size_bytes, advance)
-    return Upload(entry._replace(kind="file", size_bytes=size_bytes, chunks=checksums), source)
+    return Upload(entry._replace(size_bytes=size_bytes, chunks=checksums), source)
 
 
 class _Walk:

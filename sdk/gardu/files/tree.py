@@ -1,8 +1,12 @@
 """Paths in a volume, and what stands at them."""
 
 import hashlib
+import os
 import posixpath
+import stat
 from typing import Protocol
+
+from gardu.models import Entry, EntryKind
 
 FOLDER = "folder"
 MOST_LINKS = 40  # In one path, as Linux has it.
@@ -46,5 +50,9 @@ def link_destination(path: str, target: str) -> str | None:
     return "" if destination == "." else destination
 
 
-def storable_time_ns(time_ns: int) -> int:
-    return max(0, min(time_ns, 2**63 - 1))
+def entry_of(path: str, status: os.stat_result, target: str | None = None) -> Entry:
+    """All but a file's content."""
+    kinds: dict[int, EntryKind] = {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+    kind = kinds.get(stat.S_IFMT(status.st_mode), "file")
+    mode, time_ns = status.st_mode & PERMISSION_BITS, max(0, min(status.st_mtime_ns, 2**63 - 1))
+    return Entry(path, kind, 0, mode, time_ns, target, [])

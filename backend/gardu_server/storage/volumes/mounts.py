@@ -19,6 +19,11 @@ def add(tx: Tx, org_id: str, subject_id: str, mount_id: str | None) -> None:
     tx.insert_if_absent(Mirror, **key, org_id=org_id)
 
 
+def request_fetch(tx: Tx, volume_id: str) -> None:
+    """For a new version, on every mount."""
+    tx.change(update(Mirror).filter_by(subject_id=volume_id).values(_ASKED))
+
+
 def request_scan(tx: Tx, subject_id: str, mount_id: str | None) -> None:
     """For what a node has written there and may not have saved."""
     which = {"subject_id": subject_id, "mount_id": mount_id or _UNKNOWN_MOUNT}

@@ -26,8 +26,8 @@ from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import scoped
 from gardu_server.storage import blobs, stores
-from gardu_server.storage.models import File, Mirror, Snapshot, Space, Volume
-from gardu_server.storage.volumes import billing, chunks
+from gardu_server.storage.models import File, Snapshot, Space, Volume
+from gardu_server.storage.volumes import billing, chunks, mounts
 
 COLUMNS = File.__table__.c
 _PAGE_ROWS = 2000
@@ -147,8 +147,7 @@ def add_version(
     if gone:
         release(tx, volume, volume.version)
     if volume.name:
-        asked = {"request_number": Mirror.request_number + 1, "needs_node": True}
-        tx.change(update(Mirror).filter_by(subject_id=volume.id).values(asked))
+        mounts.request_fetch(tx, volume.id)
 
 
 def release(tx: Tx, volume: Volume, died: int | None = None) -> None:

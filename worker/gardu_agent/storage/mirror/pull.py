@@ -299,7 +299,7 @@ class _Batch:
         """None if it surely differs from that entry, which by default is the incoming one."""
         like = like or next(entry for its_path, entry in self._incoming if its_path == path)
         if stat.S_ISLNK(status.st_mode):
-            return tree.content_id(reading.entry_of(path, status, self._folder.read_link(path)))
+            return tree.content_id(tree.entry_of(path, status, self._folder.read_link(path)))
         if not (like and stat.S_ISREG(status.st_mode) and status.st_size == like.size_bytes):
             return None
         descriptor = self._folder.open(path)

@@ -141,7 +141,7 @@ class Pusher:
             if target and not is_text(target):
                 self._mirror.left_out.add(path)
                 return None
-            return _Change(path, Upload(reading.entry_of(path, status, target)), status, earlier)
+            return _Change(path, Upload(tree.entry_of(path, status, target)), status, earlier)
         with ExitStack() as opened:
             descriptor = self._folder.open(path)
             opened.callback(os.close, descriptor)

@@ -2,21 +2,12 @@
 
 import hashlib
 import os
-import stat
 from collections.abc import Callable
 from pathlib import Path
 
 from gardu.client.mover import Upload
 from gardu.files import chunks, tree
-from gardu.models import Entry, EntryKind
-
-
-def entry_of(path: str, status: os.stat_result, target: str | None = None) -> Entry:
-    """All but a file's content."""
-    kinds: dict[int, EntryKind] = {stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
-    kind = kinds.get(stat.S_IFMT(status.st_mode), "file")
-    mode, time_ns = status.st_mode & tree.PERMISSION_BITS, tree.storable_time_ns(status.st_mtime_ns)
-    return Entry(path, kind, 0, mode, time_ns, target, [])
+from gardu.models import Entry
 
 
 def path_of(descriptor: int) -> Path:
@@ -28,7 +19,7 @@ def read_file(
     path: str, descriptor: int, status: os.stat_result, advance: Callable[[int], None]
 ) -> Upload:
     """As far as it had grown at `status`. A large file's descriptor must stay open to be sent."""
-    entry = entry_of(path, status)
+    entry = tree.entry_of(path, status)
     if status.st_size <= chunks.SMALL_BYTES:
         data = os.pread(descriptor, status.st_size, 0)
         advance(len(data))
