@@ -53,7 +53,7 @@ def test_only_the_named_folder_is_given_and_counts_towards_the_time_to_start(
     monkeypatch.setattr(launch, "_SLOWEST_STAGING_BYTES_PER_SECOND", 1)
     for node in world.nodes:
         node.is_silent = True
-    job_id = customer.start(volumes="DATA:/Train/:RO")
+    job_id = customer.start(volumes="DATA/Train/:RO")
     waits = world.read(jobs.find, customer.caller, job_id).deadline_at - world.now
     assert waits.total_seconds() == world.platform.settings.start_timeout_seconds + 30
     assert customer.job(job_id).volumes == ["data/Train:ro"]
