@@ -2,6 +2,7 @@
 
 import re
 
+from gardu.models import FINAL_STATES
 from tests.support.processes import eventually
 
 
@@ -21,9 +22,29 @@ def wait_for_file(path):
     return f"until [ -e {path} ]; do sleep 0.05; done"
 
 
+def await_job(client, job, check, what):
+    """Like `eventually`, but gives up when the job has ended. A failure shows the job's log."""
+
+    def has_come():
+        if result := check():
+            return result
+        if client.job(job.id).state not in FINAL_STATES:
+            return None
+        result = check()  # It may have come just before the end.
+        assert result, f"the job ended before {what}"
+        return result
+
+    try:
+        return eventually(has_come, what)
+    except AssertionError as error:
+        job = client.job(job.id)
+        error.add_note(f"The job is {job.state} ({job.reason}):\n{log_of(client, job)[-4000:]}")
+        raise
+
+
 def await_log(client, job, pattern, count=1):
     def matches():
         found = re.findall(pattern, log_of(client, job))
         return found if len(found) >= count else None
 
-    return eventually(matches, f"{pattern!r} in the log")
+    return await_job(client, job, matches, f"{pattern!r} in the log")

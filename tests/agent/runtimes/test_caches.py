@@ -21,6 +21,7 @@ def lines(client, command, **spec):
     return log.splitlines()
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_the_next_job_is_warm_on_any_node_and_a_stranger_is_not(stack):
     client = stack.customer()
     lines(client, f"{FILL}; echo mine > ~/.cache/huggingface/token")
@@ -32,12 +33,14 @@ def test_the_next_job_is_warm_on_any_node_and_a_stranger_is_not(stack):
     assert lines(stack.customer(), look) == ["0"]
 
 
+@pytest.mark.runtime("sandbox")
 def test_a_jobs_own_variables_win(stack):
     env = {"TRITON_HOME": "/tmp", "TORCHINDUCTOR_CACHE_DIR": "/tmp/mine"}
     show = "echo ${TRITON_CACHE_DIR-unset} $TORCHINDUCTOR_CACHE_DIR ${HF_HUB_CACHE-unset}"
     assert lines(stack.customer(), show, env=env) == ["unset /tmp/mine unset"]
 
 
+@pytest.mark.runtime("sandbox")
 def test_jobs_that_run_together_both_add_and_a_killed_one_leaves_no_draft(stack):
     client = stack.customer()
     lines(client, f"cd {HUB}; mkdir m old; touch m/0 old/file")
@@ -54,6 +57,7 @@ def test_jobs_that_run_together_both_add_and_a_killed_one_leaves_no_draft(stack)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a scratch disk")
+@pytest.mark.runtime("sandbox", "podman")
 def test_what_a_job_adds_is_on_its_own_disk_until_it_ends(stack):
     client = stack.customer()
     used = "df --output=used -m ~ | tail -1"

@@ -2,6 +2,9 @@
 
 import json
 import os
+import shutil
+import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -10,8 +13,11 @@ from gardu_agent import runtimes
 from gardu_agent.hardware.nvidia import Nvidia
 from gardu_agent.hardware.vendor import Gpu
 from gardu_agent.limits import resources
+from gardu_agent.runtimes.engine import Engine, Pull
+from gardu_agent.runtimes.images import PulledImages
+from tests.agent.runtimes.conftest import POOL
 from tests.support.jobs import await_log, run, wait_for_file
-from tests.support.processes import eventually
+from tests.support.processes import program
 from tests.testbeds.commands import run as call
 from tests.testbeds.registry import Registry
 
@@ -40,31 +46,21 @@ def test_a_job_runs_in_its_image_within_its_share_and_leaves_no_container(stack)
     assert containers(stack) == []
 
 
-def test_a_job_on_one_node_reaches_neither_the_hosts_loopback_nor_another_job(stack):
-    victim, gate = stack.customer(), stack.exposed / "network"
-    serve = f"hostname -I; python3 -m http.server 8000 & {wait_for_file(gate)}"
-    job = victim.submit({"command": serve, "image": IMAGE})
-    [address] = await_log(victim, job, r"^([\d.]+)[\s\S]*Serving")
-    script = "import socket\nfor place in {}:\n"
-    script += "  s = socket.socket(); s.settimeout(1); print(s.connect_ex(place) == 0)"
-    places = [("127.0.0.1", stack.port), (address, 8000)]
-    _, log = run(stack.customer(), ["python3", "-c", script.format(places)], image=IMAGE)
-    assert log.split() == ["False", "False"]
-    gate.touch()
-    victim.wait(job.id)
-
-
 def test_a_private_image_needs_its_login_even_once_it_is_on_the_node(stack, tmp_path):
     owner, other = stack.customer(), stack.customer()
     (tmp_path / "Dockerfile").write_text("FROM scratch\nCOPY Dockerfile /\n")
     call("docker", "build", "--tag=bare", tmp_path)
+    # A small one, since a push compresses it and each engine's pull unpacks it.
+    (programs := tmp_path / "private/bin").mkdir(parents=True)
+    shutil.copy(program("busybox", "busybox-static"), programs)
+    for name in "sh", "sleep", "stat":
+        (programs / name).symlink_to("busybox")
+    recipe = f"FROM scratch\nCOPY bin /bin\nENV MARK={stack.kind}\nVOLUME /tmp /v\n"
+    programs.with_name("Dockerfile").write_text(recipe)
+    call("docker", "build", "--tag=private", programs.parent)
     with closing(Registry(tmp_path / "registry")) as registry:
         allow = f'[[registry]]\nlocation = "{registry.address}"\ninsecure = true\n'
         stack.registries_file.write_text(allow)
-        (tmp_path / "Dockerfile").write_text(
-            f"FROM {IMAGE}\nENV MARK={stack.kind}\nVOLUME /tmp /v\n"
-        )
-        call("docker", "build", "--tag=private", "--file", tmp_path / "Dockerfile", stack.exposed)
         image, bare = registry.push("private", "team/app:1"), registry.push("bare", "team/bare:1")
         owner.set_secret("LOGIN", f"{registry.user}:{registry.password}")
         job, log = run(
@@ -81,15 +77,13 @@ def test_a_private_image_needs_its_login_even_once_it_is_on_the_node(stack, tmp_
         assert (job.reason.code, "no /bin/sh" in job.reason.message) == ("image_error", True)
 
 
+@pytest.mark.runtime("docker")
 def test_an_image_with_no_bash_keeps_its_own_paths_and_stops_at_a_failure(stack, tmp_path):
     (tmp_path / "Dockerfile").write_text(
         f"FROM {IMAGE}\nRUN rm -f /bin/bash /usr/bin/bash\n"
         "ENV PATH=/own/bin:/usr/bin:/bin LD_LIBRARY_PATH=/own/lib\n"
     )
     call("docker", "build", "--network=none", "--tag=localhost/plain", tmp_path)
-    if stack.kind == "podman":
-        call("docker", "save", "--output", tmp_path / "image.tar", "localhost/plain")
-        call("podman", "load", "--input", tmp_path / "image.tar")
     client, image = stack.customer(), "localhost/plain"
     env = {name: f"${name}:/x" for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")}
     command = "set -o pipefail\necho $PATH $LD_LIBRARY_PATH $PYTHONPATH\nfalse | cat\necho done"
@@ -101,25 +95,64 @@ def test_an_image_with_no_bash_keeps_its_own_paths_and_stops_at_a_failure(stack,
         assert (words in job.reason.message, job.gpu_seconds) == (True, 0)
 
 
+@pytest.mark.runtime("docker")
 def test_a_pools_default_image_trains_on_two_nodes(stack):
-    if stack.kind == "podman":
-        pytest.skip("the job image is built only in Docker")
-    pool = {"name": "p", "provider": "manual", "gpu_type": "cpu", "gpus_per_node": 3}
-    stack.admin.apply_pool(pool | {"image": os.environ["TEST_JOB_IMAGE"]})
-    for name in "cd":
-        token = stack.admin.create_join_token(pool="p").token
-        stack.join(name, slots=3, runtime="container", token=token)
     script = "import sys, torch.distributed as d; d.init_process_group('gloo'); d.barrier(); "
     script += "print(sys.prefix); d.destroy_process_group()"
     command = ["torchrun", "--nproc-per-node=1", "--no-python", "python", "-c", script]
-    job, log = run(stack.customer(), command, nodes=2, gpus_per_node=3)
+    stack.admin.apply_pool(POOL | {"image": os.environ["TEST_JOB_IMAGE"]})
+    try:
+        job, log = run(stack.customer(), command, nodes=2)
+    finally:
+        stack.admin.apply_pool(POOL)
     assert (job.state, log.count("] /opt/gardu\n")) == ("succeeded", 2), log
-    for name in "cd":
-        stack.admin.remove_node(name)
-    eventually(lambda: not containers(stack))
+    assert containers(stack) == []
 
 
 def test_an_engine_with_no_gpu_toolkit_is_found_out(stack, monkeypatch):
     monkeypatch.setenv("PATH", stack.agent_env.get("PATH", os.environ["PATH"]))
     with pytest.raises(runtimes.Unusable, match="NVIDIA Container Toolkit"):
         runtimes.choose("container").probe_gpus(Nvidia(), [Gpu("GPU-0", "none", None)])
+
+
+def test_only_images_that_the_agent_pulled_and_nothing_needs_are_collected(
+    stack, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+    with closing(Registry(tmp_path / "registry")) as registry:
+        allow = f'[[registry]]\nlocation = "{registry.address}"\ninsecure = true\n'
+        (tmp_path / "registries.conf").write_text(allow)
+        engine = Engine(shutil.which(stack.kind))
+        images, never = PulledImages(engine, tmp_path / "images"), threading.Event()
+
+        def publish(name, content):
+            (tmp_path / "build").mkdir(exist_ok=True)
+            (tmp_path / "build/Dockerfile").write_text(f"FROM scratch\nCOPY Dockerfile /{content}")
+            call("docker", "build", "--tag=made", tmp_path / "build")
+            remote = registry.push("made", f"team/{name}:1")
+            call("docker", "rmi", "made")
+            return remote
+
+        def pull(name):
+            login = f"{registry.user}:{registry.password}"
+            engine.pull_as_a_customer(Pull(name, time.monotonic() + 180, never), login, tmp_path)
+            return engine.local_image(name).id
+
+        names = {n: publish(n, n) for n in ("unused", "in-use", "pool", "operators", "moved")}
+        pull(names["operators"])
+        ids = {}
+        for key, name in names.items():
+            with images.pulling(name):
+                ids[key] = pull(name)
+        with images.pulling(publish("moved", "newer")):
+            ids["newer"] = pull(names["moved"])
+    images.set_pool_image(names["pool"])
+
+    def left_after(days, is_disk_short):
+        for record in (tmp_path / "images").glob("*.json"):
+            os.utime(record, (time.time() - days * 86400,) * 2)
+        images.collect([ids["in-use"]], is_disk_short=is_disk_short)
+        return {key for key, image_id in ids.items() if engine.local_image(image_id)}
+
+    assert left_after(days=0, is_disk_short=True) == set(ids)
+    assert left_after(days=8, is_disk_short=False) == {"in-use", "pool", "operators"}

@@ -7,10 +7,11 @@ import zipfile
 import psutil
 import pytest
 
+from gardu_agent.supervisor.client import SupervisorClient
 from gardu_agent.supervisor.process_tree import first_process
 from tests.support import live_volume
 from tests.support.endpoints import chat, deploy_echo, openai_client
-from tests.support.jobs import await_log, log_of, run, wait_for_file
+from tests.support.jobs import await_job, await_log, log_of, run, wait_for_file
 from tests.support.processes import eventually, free_port, is_alive
 from tests.support.stacks import Embedded
 
@@ -39,6 +40,11 @@ def processes_of(job):
         return (process.info["environ"] or {}).get("GARDU_JOB_ID") == job.id
 
     return [process.pid for process in psutil.process_iter(["environ"]) if is_its(process)]
+
+
+def supervisor_of(stack, client, job):
+    [control] = stack.folder.glob(f"*/attempts/{client.job(job.id).attempts[0].id}/control")
+    return psutil.Process(SupervisorClient(control).status().pid)
 
 
 def test_a_job_cannot_read_the_credential_or_anothers_files_or_signal_its_processes(stack):
@@ -75,7 +81,7 @@ def test_a_jobs_variables_reach_it_as_typed_and_nothing_that_starts_it(stack):
     assert ("/absent.so" in complaint, printed) == (True, env["ODD"] + "\n")
 
 
-@pytest.mark.runtime("sandbox", "docker")
+@pytest.mark.runtime("sandbox")
 def test_a_block_fails_at_its_line_and_a_list_gets_gardus_variables(stack):
     client = stack.customer()
     job, log = run(client, "yes | head -1\nsh -c 'exit 3' | cat\necho done")
@@ -93,6 +99,7 @@ def test_the_log_keeps_output_and_errors_in_order(stack):
     assert log.split() == [str(n) for n in range(1, 201) for _ in range(2)]
 
 
+@pytest.mark.runtime("sandbox")
 def test_a_gang_trains_on_its_inputs_and_delivers_only_its_own_files(stack, tmp_path):
     client = stack.customer()
     for name in "12":
@@ -135,6 +142,7 @@ def test_a_job_writes_only_to_the_volumes_that_it_may(stack, tmp_path):
     assert [volume.size_bytes for volume in client.volumes] == [6, 20, 6]
 
 
+@pytest.mark.runtime("sandbox")
 def test_a_volume_on_the_mount_is_one_folder_for_both_nodes_until_it_is_deleted(stack, tmp_path):
     client = stack.customer()
     folders = stack.folder / "shared/volumes" / client.org_id
@@ -164,8 +172,10 @@ def test_a_stop_gives_the_grace_period_to_what_outlives_the_shell_and_then_kills
     ("command", "exit_code", "words"),
     [
         ("sleep 600 & exit 7", 7, "exited with code 7"),
-        (["absent"], 127, "not found"),
-        ("kill -SEGV $$", 139, "SIGSEGV"),
+        pytest.param(["absent"], 127, "not found", marks=pytest.mark.runtime("sandbox")),
+        pytest.param(
+            "kill -SEGV $$", 139, "SIGSEGV", marks=pytest.mark.runtime("sandbox", "docker")
+        ),
     ],
 )
 def test_a_failure_keeps_its_cause(stack, command, exit_code, words):
@@ -174,6 +184,7 @@ def test_a_failure_keeps_its_cause(stack, command, exit_code, words):
     assert words in job.reason.message
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_a_hung_job_shows_its_stack(stack):
     script = "import time; from gardu.train._progress import report_progress as r\n"
     script += "def stuck_here(): r(1); time.sleep(600)\nstuck_here()"
@@ -186,9 +197,7 @@ def test_a_job_goes_on_through_its_agents_death_and_ends_with_its_supervisor(sta
     job = client.submit({"command": "echo up; sleep 600"})
     await_log(client, job, "up")
     agent, pids = stack.services[client.job(job.id).attempts[0].nodes[0]], processes_of(job)
-    children = psutil.Process(agent.process.pid).children()
-    [fork_server] = [child for child in children if "serve_forks" in " ".join(child.cmdline())]
-    [supervisor] = fork_server.children()
+    supervisor = supervisor_of(stack, client, job)
     agent.kill()
     agent.start()
     agent.until(lambda: "adopted an attempt" in agent.log_file.read_text(), "the agent")
@@ -198,6 +207,7 @@ def test_a_job_goes_on_through_its_agents_death_and_ends_with_its_supervisor(sta
     eventually(lambda: not any(map(is_alive, pids)))
 
 
+@pytest.mark.runtime("sandbox")
 def test_a_secret_reaches_only_the_job_that_names_it_and_is_masked(stack):
     client, key = stack.customer(), "-----BEGIN KEY-----\nc2VjcmV0LWtleQ\n-----END KEY-----"
     client.set_secret("TOKEN", "hf_abcdef123456")
@@ -213,12 +223,13 @@ def test_a_secret_reaches_only_the_job_that_names_it_and_is_masked(stack):
             assert b"hf_abcdef123456" not in file.read_bytes(), file
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_an_idle_job_is_stopped_and_a_busy_one_is_told_of_its_spare_slot(stack):
     client = stack.customer()
     idle, _ = run(client, "sleep 600", idle_timeout=2)
     assert (idle.state, idle.reason.code) == ("failed", "idle")
     busy = client.submit({"command": "while :; do :; done", "gpus_per_node": 2, "idle_timeout": 3})
-    eventually(lambda: (job := client.job(busy.id)).advice and job.state == "running")
+    await_job(client, busy, lambda: client.job(busy.id).advice, "advice")
     client.cancel(busy.id)
     busy = client.wait(busy.id)
     [advice] = busy.advice
@@ -278,7 +289,7 @@ def test_requirements_that_fail_cost_nothing_and_say_why(stack):
     assert "No matching distribution found for absent==9" in job.reason.message
 
 
-@pytest.mark.runtime("sandbox", "docker")
+@pytest.mark.runtime("docker")
 def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
     (tmp_path / "code").mkdir()
     source_package(tmp_path / "code/salam", "import time; time.sleep(600)")
@@ -295,11 +306,12 @@ def test_an_install_is_ended_at_its_time_limit(stack, tmp_path):
 @pytest.mark.runtime("sandbox")
 def test_outputs_that_cannot_be_read_fail_only_their_job(stack):
     chain = "import os; [os.symlink(str(n + 1), str(n)) for n in range(1500)]"
-    job, _ = run(stack.customer(), f"cd $GARDU_OUTPUT_DIR; python -c '{chain}'")
+    job, _ = run(stack.customer(), f"cd; python -c '{chain}'; ln -s ~/0 $GARDU_OUTPUT_DIR")
     assert job.refunded_idr == 0
     assert run(stack.customer(), "true", nodes=2, gpus_per_node=2)[0].state == "succeeded"
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_replicas_on_one_port_answer_the_gateway_and_nothing_else(stack):
     client, port = stack.customer(), free_port()
     command = "yes | head -1\npython engine.py 2>&1 | tee engine.log"

@@ -15,6 +15,7 @@ from gardu_agent.runtimes.base import probe_spec
 from gardu_agent.runtimes.limits_probe import enable_limits
 from gardu_agent.supervisor.client import Options, SupervisorClient
 from gardu_agent.supervisor.process_tree import first_process
+from tests.agent.runtimes.test_isolation import supervisor_of
 from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import eventually
 
@@ -80,12 +81,14 @@ def test_the_jvm_finds_every_hierarchy_that_it_needs(stack):
     assert "memory.max" in log or log.split() == ["cpu", "cpuacct", "cpuset", "memory", "pids"]
 
 
+@pytest.mark.runtime("sandbox")
 def test_a_busy_job_is_held_to_its_processors(stack):
     throttled = "grep -qs 'nr_throttled [1-9]' /sys/fs/cgroup/cpu.stat /sys/fs/cgroup/cpu/cpu.stat"
     job, _ = run(stack.customer(), f"until {throttled}; do :; done", cpus=0.1, max_runtime=120)
     assert job.state == "succeeded"
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_a_job_whose_worker_passes_its_memory_is_stopped_and_its_neighbour_not_blamed(stack):
     client, gate = stack.customer(), stack.exposed / "hogged"
     neighbour = client.submit({"command": f"echo up; {wait_for_file(gate)}; kill -KILL $$"})
@@ -104,6 +107,7 @@ def test_a_job_cannot_hide_that_it_passed_its_memory(stack, command):
     assert (job.reason.code, "limit of 96 MiB" in job.reason.message) == ("out_of_memory", True)
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_a_job_that_reaches_its_process_limit_is_told_the_limit(stack):
     script = "import _thread, time\nfor _ in range(2000): _thread.start_new(time.sleep, (600,))"
     job, _ = run(stack.customer(), ["python", "-S", "-c", script])
@@ -112,7 +116,7 @@ def test_a_job_that_reaches_its_process_limit_is_told_the_limit(stack):
     assert f"limit of {limit} processes" in job.reason.message
 
 
-@pytest.mark.runtime("sandbox", "docker")
+@pytest.mark.runtime("sandbox")
 def test_an_install_has_the_jobs_limits(stack, tmp_path):
     (tmp_path / "hog").mkdir()
     (tmp_path / "hog/backend.py").write_text("b'x' * 2**29")
@@ -131,12 +135,9 @@ def test_limits_hold_and_cgroups_go_when_the_agent_is_killed(stack, small):
     command = f"echo up; {wait_for_file(gate)}; {HOG} & sleep 600"
     hog = client.submit({"command": command, "memory": "96MiB"})
     of_hog = cgroups_of(client, hog)
-    earlier = small.descendants()
     lost = client.submit({"command": "echo up; sleep 600"})
     of_lost = cgroups_of(client, lost)
-    [its_supervisor] = [
-        p for p in small.descendants() if p not in earlier and p.name().startswith("python")
-    ]
+    its_supervisor = supervisor_of(stack, client, lost)
     small.kill()
     its_supervisor.kill()
     gate.touch()

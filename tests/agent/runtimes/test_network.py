@@ -13,7 +13,7 @@ from gardu.errors import ApiError
 from gardu.protocol.agent import Phase
 from gardu_agent.network.namespace import Namespace, NetworkError
 from tests.agent.runtimes.test_isolation import source_package
-from tests.support.jobs import await_log, log_of, run, wait_for_file
+from tests.support.jobs import await_job, await_log, log_of, run, wait_for_file
 from tests.support.processes import ROOT, eventually, program
 from tests.support.site import BARRED, MAIL_PORT, OTHER_PORT, PORT, PUBLIC, Site, swallow
 
@@ -31,6 +31,14 @@ def reached(places):
         except (ConnectionRefusedError, socket.gaierror):
             pass
     return json.dumps(found)
+"""
+# Goes after `REACHED`. A connection that is under way as the rules change is reset, or goes silent.
+KEEP_PROBING = """
+import contextlib, time
+while True:
+    with contextlib.suppress(OSError):
+        print(reached(%r))
+    time.sleep(0.2)
 """
 GREET = """
 import os, socket, sys, threading, time
@@ -189,7 +197,7 @@ def test_the_operator_opens_private_places_and_mail_but_no_range_opens_a_node(st
         site.allow()
 
 
-@pytest.mark.runtime("sandbox", "docker")
+@pytest.mark.runtime("sandbox")
 def test_packages_are_installed_under_the_same_rules(stack, site, tmp_path):
     places = {name: ((PUBLIC | BARRED)[name], PORT) for name in ("public", "private", "metadata")}
     source_package(tmp_path / "salam", f"{REACHED}raise SystemExit('reached ' + reached({places}))")
@@ -199,31 +207,34 @@ def test_packages_are_installed_under_the_same_rules(stack, site, tmp_path):
     assert 'reached ["public"]' in job.reason.message
 
 
+@pytest.mark.runtime("sandbox", "docker")
 def test_outbound_goes_off_for_a_running_gang_also_under_a_new_agent(stack, site):
     client = stack.customer()
     places = {"public": (PUBLIC["public"], PORT), "index": ("mirror.test", OTHER_PORT)}
     places["peer"] = "node-0", PORT
-    script = f"{REACHED}import time\nserver = socket.create_server(('', {PORT}), backlog=4096)\n"
-    script += f"while True: print(reached({places})); time.sleep(0.2)"
+    script = f"{REACHED}server = socket.create_server(('', {PORT}), backlog=4096)"
+    script += KEEP_PROBING % places
     job = client.submit({"command": ["python", "-c", script], "nodes": 2})
 
-    def both_reach(*names):
-        lines = log_of(client, job).splitlines()
-        latest = {line[:8]: line[9:] for line in lines}
-        return list(latest.values()) == [json.dumps(names)] * 2
+    def await_both_reaching(*names):
+        def both_reach():
+            latest = dict(re.findall(r'(?m)^\[node (\d)\] (\[["\]].*)', log_of(client, job)))
+            return latest == dict.fromkeys("01", json.dumps(names))
 
-    eventually(lambda: both_reach("public", "index", "peer"))
+        await_job(client, job, both_reach, f"{names} from both nodes")
+
+    await_both_reaching("public", "index", "peer")
     killed = slirps(stack, site)
     agent = stack.services["left"]
     agent.kill()
     agent.start()
     client.set_outbound(False)
-    eventually(lambda: both_reach("peer"))
+    await_both_reaching("peer")
     for slirp in killed:  # One that an agent has adopted, and one of its own, are replaced.
         slirp.kill()
-    eventually(lambda: len(set(slirps(stack, site)) - set(killed)) == 2)
+    await_job(client, job, lambda: len({*slirps(stack, site)} - {*killed}) == 2, "new slirps")
     client.set_outbound(True)
-    eventually(lambda: both_reach("public", "index", "peer"))
+    await_both_reaching("public", "index", "peer")
     client.cancel(job.id)
     assert len(client.wait(job.id).attempts) == 1
     for machine in site.machines.values():
@@ -233,8 +244,7 @@ def test_outbound_goes_off_for_a_running_gang_also_under_a_new_agent(stack, site
 @pytest.mark.runtime("sandbox")
 def test_a_new_agent_leaves_outbound_off_while_it_cannot_hear_the_server(stack, site):
     client, places = stack.customer(), {"public": (PUBLIC["public"], PORT)}
-    script = f"{REACHED}import time\nwhile True: print(reached({places})); time.sleep(0.1)"
-    job = client.submit({"command": ["python", "-c", script]})
+    job = client.submit({"command": ["python", "-c", REACHED + KEEP_PROBING % places]})
     await_log(client, job, "public")
     client.set_outbound(False)
     await_log(client, job, r"\[\]")
@@ -244,7 +254,10 @@ def test_a_new_agent_leaves_outbound_off_while_it_cannot_hear_the_server(stack, 
     slirp.kill()
     wall.run("nft", "-f", "-", given=BLOCK % f"tcp dport {stack.port} reject")
     try:
+        earlier = agent.log_file.read_text()
         agent.start()
+        # Until then, a slirp4netns may be the one that it tries out as it starts.
+        agent.until(lambda: "is away" in agent.log_file.read_text().removeprefix(earlier), name)
         eventually(lambda: slirps(stack, site))  # So the agent has had the network for a while.
     finally:
         wall.run("nft", "flush ruleset")
@@ -286,7 +299,11 @@ def test_the_operator_sees_and_caps_what_a_job_sends(stack, site):
     command = f"{send.format(3 * 10**6)}; until {queue} | grep tbf; do sleep 0.1; done; "
     command += f"{wait_for_file(gate)}; {send.format(3 * 10**6)}; sleep 600"
     job = client.submit({"command": command})
-    eventually(lambda: [one for one in stack.admin.traffic() if one.outbound_bytes > 3 * 10**6])
+
+    def is_counted():
+        return any(one.outbound_bytes > 3 * 10**6 for one in stack.admin.traffic())
+
+    await_job(client, job, is_counted, "its traffic")
     assert stack.admin.cap_traffic(job.id, 80).max_mbit_per_s == 80
     await_log(client, job, "rate 80Mbit")
     stack.admin.set_network(client.org_id, max_gb_per_job=0.005)

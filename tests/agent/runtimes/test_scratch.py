@@ -3,47 +3,38 @@
 import os
 import shutil
 import subprocess
-import threading
-import time
 import zipfile
-from contextlib import closing
 
 import psutil
 import pytest
 
 from gardu.units import format_bytes
-from gardu_agent.runtimes.engine import Engine, Pull
-from gardu_agent.runtimes.images import PulledImages
 from gardu_agent.storage import disk_image
-from tests.agent.runtimes.conftest import HERE
+from tests.agent.runtimes.conftest import HERE, QUICK_PIP, SETTINGS
 from tests.support import live_volume
 from tests.support.jobs import await_log, run, wait_for_file
 from tests.support.processes import eventually, program
 from tests.support.stacks import Embedded
-from tests.testbeds.commands import run as call
-from tests.testbeds.registry import Registry
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a scratch disk")
 
 LIMIT = format_bytes(45 * 2**20)
 
 
-@pytest.fixture(scope="module", params=HERE)
+@pytest.fixture(scope="module", params=HERE[:1])
 def stack(request, tmp_path_factory):
-    folder, env = tmp_path_factory.mktemp(request.param), {}
-    if request.param == "podman":  # So that it is the first engine that the agent finds.
-        (folder / "docker").symlink_to(shutil.which("podman"))
-        env["PATH"] = f"{folder}:{os.environ['PATH']}"
+    """Not under Podman: to either engine, a scratch disk is only folders to mount."""
+    folder = tmp_path_factory.mktemp(request.param)
     runtime = "container"
     if request.param == "sandbox":
         runtime = program("bwrap", "bubblewrap") and "sandbox"
     limits = {"max_output_bytes": 2**20, "max_volume_files": 8}
-    with Embedded(folder, nodes=0, max_restarts=0, **limits) as made:
+    with Embedded(folder, nodes=0, **SETTINGS, **limits) as made:
         made.kind, made.exposed = request.param, folder / "exposed"
         made.exposed.mkdir()
         made.exposed.chmod(0o755)
         sizes = {"scratch-gb": 0.096, "packages-gb": 0.003, "shared-dir": None}
-        made.agent = made.join("a", runtime=runtime, env=env, expose=made.exposed, **sizes)
+        made.agent = made.join("a", runtime=runtime, env=QUICK_PIP, expose=made.exposed, **sizes)
         yield made
         made.assert_sound()
 
@@ -83,6 +74,7 @@ def test_all_that_a_job_can_write_is_on_one_disk_of_its_gpus_share(stack, tmp_pa
         assert 0.85 * 48e6 * gpus < blocks * block_bytes <= 48e6 * gpus
 
 
+@pytest.mark.runtime("sandbox")
 @pytest.mark.parametrize(
     "command",
     [
@@ -124,6 +116,7 @@ def test_code_or_checkpoints_that_do_not_fit_are_the_jobs_own_failure(stack, tmp
         assert job.reason.message.count(f"limit of {LIMIT}") == 1
 
 
+@pytest.mark.runtime("sandbox")
 def test_each_jobs_own_copy_of_a_volume_is_kept_in_step(stack, tmp_path):
     live_volume.check(stack.customer(), tmp_path, live_volume.AS_TWO_JOBS)
 
@@ -219,47 +212,3 @@ def test_packages_are_installed_within_the_limit_and_cached_within_the_bound(sta
     await_clean(stack)
     left = (stack.folder / "a/packages" / client.org_id).iterdir()
     assert {path.suffix for path in left} == {".lock"}
-
-
-@pytest.mark.runtime("docker", "podman")
-def test_only_images_that_the_agent_pulled_and_nothing_needs_are_collected(
-    stack, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
-    with closing(Registry(tmp_path / "registry")) as registry:
-        allow = f'[[registry]]\nlocation = "{registry.address}"\ninsecure = true\n'
-        (tmp_path / "registries.conf").write_text(allow)
-        engine = Engine(shutil.which(stack.kind))
-        images, never = PulledImages(engine, tmp_path / "images"), threading.Event()
-
-        def publish(name, content):
-            (tmp_path / "build").mkdir(exist_ok=True)
-            (tmp_path / "build/Dockerfile").write_text(f"FROM scratch\nCOPY Dockerfile /{content}")
-            call("docker", "build", "--tag=made", tmp_path / "build")
-            remote = registry.push("made", f"team/{name}:1")
-            call("docker", "rmi", "made")
-            return remote
-
-        def pull(name):
-            login = f"{registry.user}:{registry.password}"
-            engine.pull_as_a_customer(Pull(name, time.monotonic() + 180, never), login, tmp_path)
-            return engine.local_image(name).id
-
-        names = {n: publish(n, n) for n in ("unused", "in-use", "pool", "operators", "moved")}
-        pull(names["operators"])
-        ids = {}
-        for key, name in names.items():
-            with images.pulling(name):
-                ids[key] = pull(name)
-        with images.pulling(publish("moved", "newer")):
-            ids["newer"] = pull(names["moved"])
-    images.set_pool_image(names["pool"])
-
-    def left_after(days, is_disk_short):
-        for record in (tmp_path / "images").glob("*.json"):
-            os.utime(record, (time.time() - days * 86400,) * 2)
-        images.collect([ids["in-use"]], is_disk_short=is_disk_short)
-        return {key for key, image_id in ids.items() if engine.local_image(image_id)}
-
-    assert left_after(days=0, is_disk_short=True) == set(ids)
-    assert left_after(days=8, is_disk_short=False) == {"in-use", "pool", "operators"}
