@@ -24,6 +24,8 @@ class Testbed:
         self.folder.chmod(0o755)  # Unprivileged clients read their settings here.
         # What a client needs in order to find the daemons.
         self.variables = {"PATH": PATH}
+        # The engines and their clients are in Go, and collect garbage less often with this.
+        self.variables["GOGC"] = "400"
         self._daemons = {}
         self._holder = subprocess.Popen(
             [sys.executable, "-P", HERE / "namespaces.py", self.folder],
