@@ -1,8 +1,10 @@
 """What each document's PDF says, and where. It is read in a transaction, and drawn after it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from zoneinfo import ZoneInfo
 
 from gardu.messages import INDONESIAN_MARKS, Language, Message, sentences
@@ -13,7 +15,9 @@ from gardu_server.billing.chart import CHARGES, RETURNS, Kind
 from gardu_server.core import dates
 from gardu_server.core.platform import Tx
 from gardu_server.finance.invoicing import documents, number_words, profiles, statements
-from gardu_server.finance.invoicing.sheet import Row, Sheet
+
+if TYPE_CHECKING:
+    from gardu_server.finance.invoicing.sheet import Row, Sheet
 
 _STATEMENT_ORDER = (
     Kind.TOP_UP,
@@ -65,8 +69,16 @@ def of_statement(tx: Tx, org_id: str, month: str, language: Language | None) -> 
     return Pdf(f"statement-{content.month}.pdf", lambda: _draw_statement(content, language, now))
 
 
+def _new_sheet(title: Message, name: str, language: Language, made_at: datetime) -> Sheet:
+    # Here, since fpdf2 and its fonts would add a tenth to every start of a server.
+    from gardu_server.finance.invoicing.sheet import Sheet
+
+    return Sheet(title, name, language, made_at)
+
+
 def _draw_document(kind: str, content: documents.Content, language: Language) -> bytes:
-    sheet = Sheet(Message(f"finance.pdf_title_{kind}"), content.number, language, content.issued_at)
+    title = Message(f"finance.pdf_title_{kind}")
+    sheet = _new_sheet(title, content.number, language, content.issued_at)
     heading = Message("finance.pdf_received_from") if kind == "receipt" else _TO
     sheet.letterhead(content.seller, heading, content.buyer, _facts(kind, content, language))
     rows: list[Row] = [(describe(content, language), format_idr(content.price_idr))]
@@ -152,7 +164,7 @@ def _notices(kind: str, content: documents.Content) -> Iterator[Message]:
 def _draw_statement(content: statements.Content, language: Language, now: datetime) -> bytes:
     made_at = content.ends_at if content.is_final else now
     name, zone = dates.month(content.month, language), ZoneInfo(content.time_zone)
-    sheet = Sheet(Message("finance.pdf_title_statement"), name, language, made_at)
+    sheet = _new_sheet(Message("finance.pdf_title_statement"), name, language, made_at)
     first_minute = content.starts_at.astimezone(zone)
     last_minute = min(content.ends_at - timedelta(minutes=1), now).astimezone(zone)
     status = "final" if content.is_final else "provisional"
