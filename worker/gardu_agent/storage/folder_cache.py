@@ -155,14 +155,15 @@ def evict_folders(
 
 
 def _join(folder: CachedFolder, holder: str, is_exclusive: bool) -> bool:
-    if folder.is_retired:
+    is_taken = is_exclusive and folder.holders() not in ([], [holder])
+    if is_taken or folder.is_retired:
         return False
     lease = folder.leases / holder
     try:
         os.close(os.open(lease, os.O_CREAT | os.O_WRONLY, 0o600))
     except FileNotFoundError:  # It is being evicted.
         return False
-    if is_exclusive and folder.holders() != [holder]:
+    if is_exclusive and folder.holders() != [holder]:  # Another job came at the same moment.
         lease.unlink()
         return False
     return True
