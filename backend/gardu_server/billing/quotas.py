@@ -6,15 +6,15 @@ Submission, placement and metering each enforce their own.
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
-from typing import Literal, Self, cast
+from typing import Literal, NamedTuple, Self, cast
 
 from pydantic import Field, model_validator
-from sqlalchemy import bindparam, delete, select
+from sqlalchemy import Text, bindparam, delete, select
 
 from gardu.errors import FieldError
 from gardu.messages import Message
 from gardu.spec.fields import Count, Input, Slug
-from gardu_server.billing.models import Quota, Share
+from gardu_server.billing.models import Budget, Quota, Share
 from gardu_server.core import bus
 from gardu_server.core.errors import QuotaExceeded
 from gardu_server.core.platform import Tx
@@ -42,9 +42,29 @@ class Limits:
         return None if hours is None else round(hours * 3600)
 
 
-_LIMITS = select(Quota.org_id, *(getattr(Quota, field.name) for field in fields(Limits))).where(
+class Caps(NamedTuple):
+    """An organisation's limits, and which of the rarer caps it has for a check to read."""
+
+    limits: Limits
+    has_shares: bool
+    has_hard_stops: bool  # Among its budgets.
+
+
+_LIMIT_COLUMNS = [getattr(Quota, field.name) for field in fields(Limits)]
+_LIMITS = select(Quota.org_id, *_LIMIT_COLUMNS).where(
     Quota.org_id.in_(bindparam("org_ids", expanding=True))
 )
+_ORG = select(bindparam("org_id", type_=Text).label("id")).subquery()  # It may have no quota's row.
+_CAPS = select(
+    select(Share).filter_by(org_id=_ORG.c.id).exists(),
+    select(Budget).filter_by(org_id=_ORG.c.id, hard_stop=True).exists(),
+    *_LIMIT_COLUMNS,
+).outerjoin_from(_ORG, Quota, Quota.org_id == _ORG.c.id)
+
+
+def caps_of(tx: Tx, org_id: str) -> Caps:
+    has_shares, has_hard_stops, *limits = tx.rows(_CAPS, {"org_id": org_id}).one()
+    return Caps(Limits(*limits), has_shares, has_hard_stops)
 
 
 def limits_in(quota: Quota | None) -> Limits:
@@ -54,7 +74,7 @@ def limits_in(quota: Quota | None) -> Limits:
 
 
 def limits_of(tx: Tx, org_id: str) -> Limits:
-    return limits_by_org(tx, [org_id])[org_id]
+    return caps_of(tx, org_id).limits
 
 
 def limits_by_org(tx: Tx, org_ids: Collection[str]) -> dict[str, Limits]:

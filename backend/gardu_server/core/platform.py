@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, TypeVar, cast
 
 from anyio import to_thread
-from sqlalchemy import Connection, CursorResult, Engine, Executable
+from sqlalchemy import Connection, CursorResult, Engine, Executable, insert
 from sqlalchemy.orm import Session
 
 from gardu_server.core.bus import Bus, RedisBus
@@ -17,6 +18,7 @@ from gardu_server.core.tables import Table
 Clock = Callable[[], datetime]
 _Row = dict[str, Any]
 _Answer = TypeVar("_Answer")
+_insert_into = cache(insert)
 
 
 class Tx(Session):
@@ -31,6 +33,8 @@ class Tx(Session):
         self.tasks: list[tuple[str, str]] = []
         self.after_commit: list[Callable[[], object]] = []  # Log lines, counts and the journal.
         self._kept: list[Table] = []
+        self._appended: dict[type[Table], list[_Row]] = {}
+        self._answers: dict[object, object] = {}
 
     @property
     def now(self) -> datetime:
@@ -56,6 +60,31 @@ class Tx(Session):
         """The unique index settles a race; reading first would not."""
         statement = insert_if_absent(self.platform.engines.writer.name, table)
         return self.change(statement, values) == 1
+
+    def append(self, table: type[Table], **values: Any) -> None:
+        """Add a row that never changes, and so needs no object. The next flush writes it last."""
+        self._appended.setdefault(table, []).append(values)
+
+    def once(self, query: Callable[["Tx", str], _Answer], subject_id: str) -> _Answer:
+        """For what each job of a batch asks, and the transaction itself does not change."""
+        if (query, subject_id) not in self._answers:
+            self._answers[query, subject_id] = query(self, subject_id)
+        return cast(_Answer, self._answers[query, subject_id])
+
+    def flush(self, objects: Sequence[Any] | None = None) -> None:
+        super().flush(objects)
+        while self._appended:
+            table, rows = self._appended.popitem()
+            self.connection().execute(_insert_into(table), rows)
+
+    def commit(self) -> None:
+        self.flush()  # The session would not, if it has no object to write.
+        super().commit()
+
+    def rollback(self) -> None:
+        self._appended.clear()
+        self._answers.clear()
+        super().rollback()
 
     def _flushed_for(self, statement: Executable) -> Connection:
         if statement.get_execution_options().get("autoflush", True):

@@ -15,7 +15,7 @@ def record(
 ) -> None:
     """Write the entry in the transaction that makes the change, so neither exists alone."""
     facts = {"actor": actor, "action": action, "org_id": org_id, "subject": subject}
-    tx.add(AuditEntry(id=new_id("aud"), at=tx.now, **facts, details=details))
+    tx.append(AuditEntry, id=new_id("aud"), at=tx.now, **facts, details=details)
     journal.record_audited(tx, action, org_id, subject, details.get("after"))
 
 

@@ -73,7 +73,7 @@ class IdempotentRequest:
         with self.request.app.state.platform.write() as tx:
             if self.key is None:
                 return answer.model_validate(work(tx))
-            request_hash = _hash_of(self.request.url.path, body)
+            request_hash = _hash_of(self.request.scope["path"], body)
             # The IETF draft quotes the key; most clients do not.
             row_key = {"owner": owner, "key": self.key.strip('"')}
             claim = {"request_hash": request_hash, "answer": b"", "created_at": tx.now}

@@ -145,7 +145,6 @@ class JobEvent(Table):
     state: Mapped[str]
     code: Mapped[str]
     message: Mapped[Message]
-    job: Mapped[Job] = relationship()  # So that a new job is written before its events.
 
 
 class Attempt(Table):

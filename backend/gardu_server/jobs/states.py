@@ -122,4 +122,4 @@ def set_deadline(tx: Tx, job: Job, seconds: float | None) -> None:
 def record_event(tx: Tx, job: Job, code: str, message: Message) -> None:
     job.event_count += 1
     facts = {"at": tx.now, "state": job.state, "code": code, "message": message}
-    tx.add(JobEvent(job_id=job.id, number=job.event_count, **facts))
+    tx.append(JobEvent, job_id=job.id, number=job.event_count, **facts)

@@ -85,7 +85,7 @@ def emit(
     """
     webhook_ids = [
         webhook_id
-        for webhook_id, patterns in tx.rows(_LISTENERS, {"org_id": org_id})
+        for webhook_id, patterns in tx.once(_listeners, org_id).items()
         if any(fnmatchcase(event, pattern) for pattern in patterns)
     ]
     mails_left = _mails_left(tx, org_id, event) if by_mail and event in _CAPPED else None
@@ -102,6 +102,11 @@ def emit(
         mail = {"org_id": org_id, "member_id": member_id, "type": event, "data": data}
         tx.add(Mail(id=new_id("mail"), **mail, failures=0, next_try_at=tx.now, created_at=tx.now))
         tx.wake(bus.MAIL)
+
+
+def _listeners(tx: Tx, org_id: str) -> dict[str, list[str]]:
+    """Each webhook's patterns."""
+    return dict(tx.rows(_LISTENERS, {"org_id": org_id}).all())
 
 
 def queue_delivery(tx: Tx, org_id: str, webhook_id: str, event: Event, data: Facts) -> Delivery:

@@ -174,7 +174,9 @@ def _check_networks(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) ->
     name = lacking[0].node_name
     if len(lacking) < len(attempt.nodes):
         return outcomes.platform_fault("node_error", Message("jobs.mixed_networks", node=name))
-    if not outbound.settings_of(tx, attempt.org_id).outbound_enabled:
+    with tx.no_autoflush:  # Or each job of a batch would be written twice, and alone.
+        network = tx.once(outbound.settings_of, attempt.org_id)
+    if not network.outbound_enabled:
         return outcomes.platform_fault("node_error", Message("jobs.cannot_block", node=name))
     return None
 

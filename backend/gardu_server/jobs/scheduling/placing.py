@@ -7,7 +7,7 @@ from itertools import groupby
 from sqlalchemy.exc import OperationalError
 
 from gardu_server.billing import quotas
-from gardu_server.billing.metering import meters, spending
+from gardu_server.billing.metering import meters
 from gardu_server.core import bus
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
@@ -77,7 +77,8 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
         return 0
     # What a budget or a share has left is known only once the job before has its meter. So are
     # the hours that a job takes inside a reservation, where its max_cost_idr does not limit them.
-    is_capped = spending.with_hard_stops(tx, [org_id]) or quotas.shares_of(tx, org_id)
+    caps = quotas.caps_of(tx, org_id)
+    is_capped = caps.has_hard_stops or caps.has_shares
     if not (is_capped or any(place.reservation_id for place in places)):
         return _start_affordable(tx, org_id, jobs, gangs, places)
     placed = 0

@@ -49,18 +49,18 @@ def admit(
     offer = _quote_valid(tx, org_id, spec, price_idr)
     # Without these, a plain job needs no lock: placement checks its money and its GPUs again.
     is_tied = spec.waits_for or spec.resume_from or offer.volume_ids
-    limits = quotas.limits_of(tx, org_id)
-    if locks or is_tied or limits.max_queued_jobs is not None:
+    caps = quotas.caps_of(tx, org_id)
+    if locks or is_tied or caps.limits.max_queued_jobs is not None:
         lock_org(tx, org_id)
-        limits = quotas.limits_of(tx, org_id)
+        caps = quotas.caps_of(tx, org_id)
     else:
         pin_org(tx, org_id)
     # Only now can nobody delete them before the job is written.
     _check_code(tx, org_id, spec)
     earlier_jobs.region_for(tx, org_id, spec)
     after = dependencies.named(tx, org_id, spec.waits_for, offer.estimate.jobs)
-    _check_quota(tx, org_id, offer, limits)
-    _check_money(tx, org_id, str(caller.member_id), offer)
+    _check_quota(tx, org_id, offer, caps)
+    _check_money(tx, org_id, str(caller.member_id), offer, caps)
     volumes.require_usable(tx, offer.spec, offer.volume_ids)
     return offer, after
 
@@ -122,11 +122,12 @@ def _check_code(tx: Tx, org_id: str, spec: JobSpec) -> None:
             raise Invalid(field, Message("jobs.place_needs_code", place=str(place)))
 
 
-def _check_quota(tx: Tx, org_id: str, offer: Quote, limits: quotas.Limits) -> None:
-    gpus = offer.terms.gpus
+def _check_quota(tx: Tx, org_id: str, offer: Quote, caps: quotas.Caps) -> None:
+    gpus, limits = offer.terms.gpus, caps.limits
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(Message("jobs.over_max_gpus", gpus=gpus, most=limits.max_gpus))
-    quotas.require_share(tx, org_id, offer.estimate.gpu_type, offer.spec.project, gpus)
+    if caps.has_shares:
+        quotas.require_share(tx, org_id, offer.estimate.gpu_type, offer.spec.project, gpus)
     monthly = limits.max_gpu_seconds_per_month
     if monthly is not None and monthly < gpus * offer.terms.shortest_seconds:
         hours = limits.max_gpu_hours_per_month
@@ -138,10 +139,11 @@ def _check_quota(tx: Tx, org_id: str, offer: Quote, limits: quotas.Limits) -> No
         raise QuotaExceeded(Message("jobs.queue_too_full", most=most, jobs=jobs))
 
 
-def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote) -> None:
+def _check_money(tx: Tx, org_id: str, member_id: str, offer: Quote, caps: quotas.Caps) -> None:
     funds = wallets.funds_for_new(tx, org_id)
     hold_idr, available_idr = offer.estimate.hold_idr, funds.available_idr
-    budgets = spending.covering(tx, org_id, offer.spec.project, member_id)
+    project = offer.spec.project
+    budgets = spending.covering(tx, org_id, project, member_id) if caps.has_hard_stops else []
     left_idr = meters.budgets_left_idr(tx, org_id, budgets)
     can_pay = min([available_idr, *left_idr.values()]) >= hold_idr
     if can_pay or calendar.could_hold(tx, org_id, offer.spec):
