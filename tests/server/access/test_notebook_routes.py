@@ -6,6 +6,8 @@ import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from tests.support.recovery import on_sqlite
+
 
 def refusal(world, customer, job_id):
     url = f"{world.url.replace('http', 'ws')}/v1/jobs/{job_id}/notebook"
@@ -15,6 +17,7 @@ def refusal(world, customer, job_id):
     return refused.value.response.status_code, json.loads(refused.value.response.body)["detail"]
 
 
+@on_sqlite
 def test_only_ones_own_notebook_opens_and_only_while_it_runs(world):
     customer = world.customer()
     not_ready = 503, "The notebook is not ready. Try again shortly."
