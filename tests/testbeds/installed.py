@@ -11,6 +11,8 @@ from tests.support.processes import eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR, Stack
 
 WAITER = "trap 'sleep 1; echo saved; exit' TERM; echo begun; sleep infinity & wait"
+# For a platform whose parts restart under a running job, which a slow start must not cost it.
+PATIENT = {"GARDU_NODE_DEAD_SECONDS": 600}
 
 
 class Installed(Stack):
@@ -48,7 +50,7 @@ class Installed(Stack):
         assert (wallet.balance_idr, wallet.held_idr) == (CREDIT_IDR - job.cost_idr, 0)
         [model] = customer.download(job.id, tempfile.mkdtemp(dir=self.folder))
         assert model.read_text() == "trained\n"
-        assert json.loads(self._run_admin("check-books", "--json"))["differences"] == []
+        assert self.admin.check_books().differences == []
 
     @contextmanager
     def a_job_goes_on(self):

@@ -52,18 +52,21 @@ def archive():
     return cached("server-archive", store, partial(_save, store)) / "images.tar"
 
 
-def next_migration():
+def write_next_release(folder):
+    """Makes a build context for the server's image with one migration more."""
     head = ScriptDirectory(str(ROOT / "migrations/gardu_migrations")).get_current_head()
-    return f"revision, down_revision = {NEXT_REVISION!r}, {head!r}\ndef upgrade(): pass\n"
+    migration = f"revision, down_revision = {NEXT_REVISION!r}, {head!r}\ndef upgrade(): pass\n"
+    versions = "/opt/gardu/lib/python3.11/site-packages/gardu_migrations/versions/"
+    folder.mkdir()
+    (folder / "next.py").write_text(migration)
+    (folder / "Dockerfile").write_text(f"FROM {SERVER_IMAGE}\nCOPY next.py {versions}")
+    return folder
 
 
 def _save(store, folder):
     with Testbed() as testbed:
         engine = DockerEngine(testbed, store)
-        testbed.write("next/next.py", next_migration())
-        versions = "/opt/gardu/lib/python3.11/site-packages/gardu_migrations/versions/"
-        recipe = testbed.write("next/Dockerfile", f"FROM {SERVER_IMAGE}\nCOPY next.py {versions}")
-        engine.docker("build", "--tag", NEXT_IMAGE, recipe.parent)
+        engine.docker("build", "--tag", NEXT_IMAGE, write_next_release(testbed.folder / "next"))
         sandbox = 'FROM stand-in-base\nCMD ["sleep", "infinity"]'
         engine.docker("build", "--tag", SANDBOX_IMAGE, "-", input=sandbox)
         engine.docker("save", "--output", folder / "images.tar", *POD_IMAGES)

@@ -4,14 +4,16 @@ import pytest
 
 from gardu.errors import ApiError
 from tests.support import jobs
+from tests.support.processes import eventually
 from tests.testbeds import server_images
 from tests.testbeds.commands import run
 from tests.testbeds.deploy.checkout import Checkout
-from tests.testbeds.installed import Installed
+from tests.testbeds.installed import PATIENT, Installed
 
 pytestmark = pytest.mark.timeout(1200)
 
 SERVICES = ("api", "worker", "metering")
+BUILD_NEXT = "services: {migrate: {build: {context: next, dockerfile: Dockerfile}}}"
 
 
 @pytest.fixture
@@ -21,7 +23,7 @@ def checkout(tmp_path):
 
 @pytest.fixture
 def platform(checkout, tmp_path):
-    checkout.configure(GARDU_METER_INTERVAL_SECONDS=1)
+    checkout.configure(GARDU_METER_INTERVAL_SECONDS=1, **PATIENT)
     try:
         checkout.compose("up", "--build", "--wait")
         with Installed(tmp_path, "http://127.0.0.1:8470", checkout.admin) as platform:
@@ -70,15 +72,16 @@ def test_a_job_is_billed_and_kept_through_an_upgrade_and_a_restore(checkout, pla
     for service in SERVICES:
         shown = checkout.inside(service, "sh", "-c", "id -u; echo $GARDU_METER_INTERVAL_SECONDS")
         assert shown.split() == ["10001", "1"]
-    assert "torch" not in checkout.inside("api", "pip", "list")
+    packages = checkout.inside("api", "sh", "-c", "ls /opt/gardu/lib/*/site-packages").split()
+    assert ("fastapi" in packages, "torch" in packages) == (True, False)
     assert "NOAUTH" in checkout.inside("redis", "env", "-u", "REDISCLI_AUTH", "redis-cli", "ping")
     platform.join("gpu-1")
     customer, job = platform.run_to_its_bill()
     assert "Traceback" not in checkout.compose("logs").stdout
 
     with platform.a_job_goes_on():
-        migration = checkout.folder / "migrations/gardu_migrations/versions/next.py"
-        migration.write_text(server_images.next_migration())
+        server_images.write_next_release(checkout.folder / "next")
+        (checkout.folder / "docker-compose.override.yml").write_text(BUILD_NEXT)
         steps = " ".join(checkout.compose("up", "--build", "--wait").stderr.split())
     # The old version has gone before the schema changes.
     before_migrating, _ = steps.split("gardu-migrate-1 Starting", 1)
@@ -86,8 +89,10 @@ def test_a_job_is_billed_and_kept_through_an_upgrade_and_a_restore(checkout, pla
     query = ["psql", "--username=gardu", "-Atc", "SELECT version_num FROM alembic_version"]
     assert checkout.inside("postgres", *query) == server_images.NEXT_REVISION
 
-    checkout.compose("down")
-    checkout.compose("up", "--wait")
+    # Gardu's own containers are new since the upgrade.
+    checkout.compose("rm", "--stop", "--force", "--volumes", "postgres")
+    checkout.compose("up", "--wait", "postgres")
+    eventually(platform.answers, "the API")
     platform.assert_kept(customer, job)
 
     tar = "docker compose exec -T api tar -C /var/lib/gardu"

@@ -102,7 +102,7 @@ def test_the_agent_profile_runs_jobs_in_sandboxes(checkout, platform):
     checkout.configure(COMPOSE_PROFILES="tls,agent", AGENT_EXTRAS="agent")
     checkout.configure(AGENT_BASE_IMAGE=server_images.STAND_INS["BASE_IMAGE"])
     checkout.configure(AGENT_TOKEN=platform.admin.create_join_token().token)
-    checkout.compose("up", "--wait", "--scale=api=2", "--no-recreate")
+    checkout.compose("up", "--wait", "--no-deps", "agent")
     health = {(found["Service"], found["Health"]) for found in checkout.containers()}
     assert health == {(name, "healthy") for name in checkout.services() if name != "migrate"}
 

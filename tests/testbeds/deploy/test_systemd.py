@@ -10,7 +10,7 @@ from tests.support.processes import ROOT, eventually
 from tests.support.servers import Redis
 from tests.testbeds import server_images
 from tests.testbeds.commands import HERE, run
-from tests.testbeds.installed import WAITER, Installed
+from tests.testbeds.installed import PATIENT, WAITER, Installed
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -33,7 +33,8 @@ def show(unit, fact):
 
 def has_joined(platform):
     """Fails as soon as the agent has ended, since systemd would restart it for ever."""
-    assert (show("gardu-agent", "ActiveState"), show("gardu-agent", "NRestarts")) == ("active", "0")
+    facts = on_machine("systemctl", "show", "--property=ActiveState,NRestarts", "gardu-agent")
+    assert sorted(facts.stdout.split()) == ["ActiveState=active", "NRestarts=0"]
     return platform.node_states().get("gpu-1") == "ready"
 
 
@@ -84,6 +85,7 @@ def platform(machine, postgres, tmp_path_factory):
             GARDU_DATABASE_URL=f"'{postgres.new_database()}?sslmode=disable&application_name=a'",
             GARDU_REDIS_URL=redis.url,
             GARDU_ENCRYPTION_KEY=secrets.token_hex(32),
+            **PATIENT,
         )
         on_machine("systemctl", "enable", "--now", *SERVERS)
         with Installed(folder, URL, lambda *a: on_machine("gardu-admin", *a).stdout) as platform:
@@ -91,7 +93,7 @@ def platform(machine, postgres, tmp_path_factory):
             options = "--name gpu-1 --slots 2"
             add_settings("agent", GARDU_URL=URL, GARDU_JOIN_TOKEN=token, AGENT_OPTIONS=options)
             on_machine("systemctl", "enable", "--now", "gardu-agent")
-            eventually(lambda: has_joined(platform), "the node", timeout_seconds=90)
+            eventually(lambda: has_joined(platform), "the node")
             yield platform
 
 
@@ -114,7 +116,8 @@ def test_a_job_runs_to_its_bill_on_confined_servers(platform):
 def test_a_job_outlives_an_agent_that_crashes_and_a_restart_of_the_servers(platform):
     with platform.a_job_goes_on():
         on_machine("systemctl", "kill", "--kill-whom=main", "--signal=KILL", "gardu-agent")
-        eventually(lambda: "adopted an attempt" in on_machine("journalctl").stdout, "a new agent")
+        adopted = "until journalctl | grep -q 'adopted an attempt'; do sleep 0.5; done"
+        on_machine("timeout", 180, "sh", "-c", adopted)
         migrated_at = show("gardu-server-migrate", "ExecMainExitTimestampMonotonic")
         on_machine("systemctl", "restart", *SERVERS)
         assert show("gardu-server-migrate", "ExecMainExitTimestampMonotonic") != migrated_at

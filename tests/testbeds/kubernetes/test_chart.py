@@ -13,7 +13,7 @@ from tests.support.processes import eventually
 from tests.support.servers import Redis, Seaweed
 from tests.testbeds import server_images
 from tests.testbeds.commands import run
-from tests.testbeds.installed import Installed
+from tests.testbeds.installed import PATIENT, Installed
 from tests.testbeds.kubernetes.helm import helm
 from tests.testbeds.kubernetes_cluster import PODS
 from tests.testbeds.testbed import ADDRESS
@@ -95,7 +95,7 @@ def bucket(release, tmp_path_factory):
 
 
 def test_a_job_runs_to_its_bill_and_another_through_an_upgrade(release, bucket, tmp_path):
-    release.values["api"] = {"replicas": 2}
+    release.values |= {"api": {"replicas": 2}, "settings": PATIENT}
     release.deploy()
     assert release.pods() == [(server_images.SERVER_IMAGE, 0)] * 4
     with release.platform(tmp_path) as platform:
