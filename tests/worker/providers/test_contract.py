@@ -17,8 +17,9 @@ RENDEZVOUS = """
 import os, socket, time
 master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 if os.environ["NODE_RANK"] == "0":
-    peer, _ = socket.create_server(("", master[1])).accept()
-    open(os.environ["GARDU_OUTPUT_DIR"] + "/sum", "w").write(str(1 + int(peer.recv(1))))
+    server = socket.create_server(("", master[1]))
+    others = [int(server.accept()[0].recv(1)) for _ in range(1, int(os.environ["NNODES"]))]
+    open(os.environ["GARDU_OUTPUT_DIR"] + "/sum", "w").write(str(1 + sum(others)))
 else:
     while (link := socket.socket()).connect_ex(master):
         time.sleep(0.05)
@@ -26,16 +27,18 @@ else:
 """
 
 
-def test_a_two_node_job_outlives_the_workers_death_and_runs_to_its_bill(site, tmp_path):
+def test_a_job_outlives_the_workers_death_and_runs_to_its_bill(site, tmp_path):
     gate, client = tmp_path / "gate", site.customer()
+    # Like SSH, these two start each machine by itself, and know nothing of gangs.
+    nodes, total = (1, "1") if site.rig.name in ("ec2", "command") else (2, "3")
     (tmp_path / "code").mkdir()
     (tmp_path / "code/sum.py").write_text(RENDEZVOUS)
     spec = site.rig.held_up(gate)
     site.admin.apply_pool(spec)
     assert site.machine_ids() == []
     code = client.upload_code(tmp_path / "code").id
-    job = client.submit({"command": "python sum.py", "nodes": 2, "code": code})
-    wanted = 1 if site.rig.name in ("slurm", "kubernetes") else 2
+    job = client.submit({"command": "python sum.py", "nodes": nodes, "code": code})
+    wanted = 1 if site.rig.name in ("slurm", "kubernetes") else nodes
     made = eventually(lambda: len(ids := site.machine_ids()) == wanted and ids)
     site.services["up"].kill()
     site.start()
@@ -46,11 +49,11 @@ def test_a_two_node_job_outlives_the_workers_death_and_runs_to_its_bill(site, tm
     assert job.state == "succeeded", (job.reason, site.admin.pool("p"), log_of(client, job))
     [attempt] = job.attempts
     ran_seconds = (attempt.ended_at - attempt.started_at).total_seconds()
-    assert len(set(attempt.nodes)) == 2
-    assert 0 <= job.gpu_seconds / 2 - ran_seconds < 1
+    assert len(set(attempt.nodes)) == nodes
+    assert 0 <= job.gpu_seconds / nodes - ran_seconds < 1
     assert job.cost_idr == job.gpu_seconds * PRICE_IDR // 3600 > 0
     assert client.wallet().available_idr == CREDIT_IDR - job.cost_idr
-    assert [file.read_text() for file in client.download(job.id, tmp_path / "out")] == ["3"]
+    assert [file.read_text() for file in client.download(job.id, tmp_path / "out")] == [total]
     site.await_empty()
     for value in spec.get("credentials", {}).values():
         stored = b"".join(file.read_bytes() for file in site.data_dir.glob("gardu.db*"))
