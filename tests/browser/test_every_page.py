@@ -15,7 +15,17 @@ from tests.support.dashboard import HOSTILE, furnished, give_address, operators_
 from tests.support.world import World
 
 SCREENSHOTS = os.environ.get("GARDU_SCREENSHOTS")
-VIOLATIONS = "axe.run({resultTypes: ['violations']}).then(results => results.violations)"
+VIOLATIONS = "options => axe.run(options).then(results => results.violations)"
+# `region` is slow, and never finds anything serious. Only experimental rules need the preload.
+EVERY_RULE = {
+    "resultTypes": ["violations"],
+    "preload": False,
+    "rules": {"region": {"enabled": False}},
+}
+# For pages whose markup has been checked on another screen.
+RULES_OF_APPEARANCE = EVERY_RULE | {
+    "runOnly": ["color-contrast", "link-in-text-block", "scrollable-region-focusable"]
+}
 SCREENS = {
     "desktop": {"viewport": DESKTOP},
     "phone": {"viewport": PHONE, "locale": "id-ID", "color_scheme": "dark"},
@@ -43,9 +53,14 @@ def empty(tmp_path_factory):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("state", "screen"), [("full", "desktop"), ("full", "phone"), ("empty", "phone")]
+    ("state", "screen", "rules"),
+    [
+        pytest.param("full", "desktop", EVERY_RULE, id="full-desktop"),
+        pytest.param("full", "phone", RULES_OF_APPEARANCE, id="full-phone"),
+        pytest.param("empty", "phone", EVERY_RULE, id="empty-phone"),
+    ],
 )
-def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, state, screen):
+def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, state, screen, rules):
     world, customer, ids = request.getfixturevalue(state)
     stranger, tab = (new_tab(world.url, **SCREENS[screen]) for _ in range(2))
     tab.goto(operators_link(world, customer))
@@ -63,7 +78,7 @@ def test_it_fits_the_screen_and_axe_finds_nothing_serious(request, new_tab, stat
             faults.append((path, "wider than the screen"))
         faults += [
             (path, found["id"], found["nodes"][0]["html"][:200])
-            for found in page.evaluate(VIOLATIONS)
+            for found in page.evaluate(VIOLATIONS, rules)
             if found["impact"] in ("serious", "critical")
         ]
     assert faults == []
