@@ -114,6 +114,7 @@ bench: install ## Measure the figures in docs/reference/benchmarks.md; the first
 	$(BIN)/python -m benchmarks.scheduler_pass
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.scratch_disk
+	$(BIN)/python -m benchmarks.access
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.billing
 	$(BIN)/python -m benchmarks.planner

@@ -24,7 +24,7 @@ def start(stack, key, name, *arguments):
     return command, httpx.URL(found[0])
 
 
-def test_its_owner_alone_works_in_it_through_two_apis(tmp_path, postgres, browser):
+def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
     (tmp_path / "start").mkdir()
     (tmp_path / "start/data.txt").write_text("6")
     with Doubled(tmp_path, postgres, nodes=0) as stack:
@@ -36,7 +36,7 @@ def test_its_owner_alone_works_in_it_through_two_apis(tmp_path, postgres, browse
         assert httpx.get(url.join("/api/contents")).status_code == 403
         assert url.params["token"] not in log_of(client, job)
 
-        colleague = client.add_member("colleague", "owner")
+        colleague = client.add_member("colleague", "member")
         keys = client.create_key("k", member_id=colleague.id).api_key, stack.customer().key
         for key, exit_code in zip((*keys, stack.admin_key), (3, 4, 3), strict=True):
             refused = gardu("notebook", "--job", job.id, GARDU_URL=stack.url, GARDU_API_KEY=key)

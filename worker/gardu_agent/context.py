@@ -15,6 +15,7 @@ from gardu_agent.errors import Abandoned
 from gardu_agent.limits import failures
 from gardu_agent.network import addresses, ports
 from gardu_agent.network.attempt_network import AttemptNetwork
+from gardu_agent.network.job_ports import JobPorts
 from gardu_agent.node import Node
 from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode
 from gardu_agent.storage import file_tree
@@ -50,6 +51,7 @@ class AttemptContext:
         self.unwanted = threading.Event()  # Ends the delivery too.
         self.held_ports = ExitStack()
         self.network = AttemptNetwork(assignment.outbound)
+        self.ports = JobPorts(self.workspace, self.supervisor, is_alone=node.runtime.is_single_use)
         self.log_prefix = f"[node {assignment.node_rank}] " if assignment.nodes > 1 else ""
         # The preparation fills these in.
         self.image: str | None = None
@@ -88,7 +90,7 @@ class AttemptContext:
 
     def folder_variables(self) -> dict[str, str]:
         work, output = self.mounts["work"].target, self.mounts["output"].target
-        return {"PWD": str(work), "GARDU_OUTPUT_DIR": str(output)}
+        return {"PWD": str(work), "GARDU_WORK_DIR": str(work), "GARDU_OUTPUT_DIR": str(output)}
 
     def cache_view(self) -> Path:
         """The attempt's own folder in the cache. It waits for a lock, so call it in a thread."""

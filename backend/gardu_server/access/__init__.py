@@ -1,3 +1,3 @@
-"""The way into a running job: its owner's connection to a notebook."""
+"""The way into a running job: shells, ports, notebooks and replicas' engines."""
 
-PUBLIC_MODULES = ("routes",)
+PUBLIC_MODULES = ("links", "routes")

@@ -15,7 +15,8 @@ from starlette.middleware.errors import ServerErrorMiddleware
 from starlette.routing import BaseRoute
 
 from gardu.messages import Message
-from gardu_server.access import routes as notebooks
+from gardu_server.access import routes as access
+from gardu_server.access.links import Links
 from gardu_server.app import limits, openapi
 from gardu_server.billing import routes as billing
 from gardu_server.core.errors import Unavailable
@@ -34,7 +35,6 @@ from gardu_server.notifications import routes as notifications
 from gardu_server.ops import routes as ops
 from gardu_server.serving import routes as serving
 from gardu_server.serving import stored_files
-from gardu_server.serving.gateway import tunnels
 from gardu_server.serving.gateway.app import PREFIX, Gateway
 from gardu_server.storage import routes as storage
 from gardu_server.web import site
@@ -48,7 +48,7 @@ _ROUTERS = (
     *billing.ROUTERS,
     *finance.ROUTERS,
     *accounts.ROUTERS,
-    *(serving.keys_router, tunnels.router, notebooks.router, stored_files.router),
+    *(serving.keys_router, access.router, stored_files.router),
     *(fleet.admin, serving.admin, storage.admin, ops.admin),
 )
 
@@ -76,7 +76,8 @@ def _middleware(settings: Settings, address_limit: AddressLimit) -> list[Middlew
 
 
 def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
-    watchdog, gateway = Watchdog(platform), Gateway(platform)
+    links = Links()
+    watchdog, gateway = Watchdog(platform), Gateway(platform, links)
     address_limit = AddressLimit(
         platform.settings.rate_limit_per_second, partial(platform.read_async, limits.valid_hashes)
     )
@@ -100,7 +101,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         middleware=_middleware(platform.settings, address_limit),
     )
     app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
-    app.state.address_limit = address_limit
+    app.state.address_limit, app.state.links = address_limit, links
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
     problems.install(app)
     app.mount(PREFIX, gateway)  # First, so that a call to a model is matched against no other.

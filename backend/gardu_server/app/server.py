@@ -61,6 +61,6 @@ def http_server(app: FastAPI, listener: socket.socket) -> Iterator[None]:
             time.sleep(0.01)
         yield
     finally:
-        app.state.gateway.drain()  # First, since uvicorn closes the tunnels at once.
+        app.state.gateway.drain()  # First, since uvicorn closes the agents' links at once.
         server.should_exit = True
         thread.join(15)

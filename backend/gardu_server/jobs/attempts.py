@@ -38,5 +38,11 @@ def require_active(tx: Tx, node_id: str, attempt_id: str) -> tuple[Attempt, Atte
     return found
 
 
+def ask_for_links(tx: Tx, attempt_id: str, node_rank: int) -> None:
+    node = lock(tx, attempt_id).nodes[node_rank]
+    node.needs_links = True
+    tx.wake(bus.node_topic(node.agent_id))
+
+
 def wake_agents(tx: Tx, attempt: Attempt) -> None:
     tx.wake(*(bus.node_topic(node.agent_id) for node in attempt.nodes))

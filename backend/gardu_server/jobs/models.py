@@ -291,6 +291,8 @@ class AttemptNode(Table):
     delivered_bytes: Mapped[int | None]  # Changes whenever the delivery makes progress.
     delivery: Mapped[Json | None]  # A `DeliveryProgress`.
     crowds_disk: Mapped[bool] = mapped_column(default=False, server_default=false())
+    # Somebody has asked to get in, so its agent keeps a link to each API process.
+    needs_links: Mapped[bool] = mapped_column(default=False, server_default=false())
 
 
 def devices_on_agent(node: AttemptNode) -> list[int]:

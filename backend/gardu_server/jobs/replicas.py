@@ -9,7 +9,6 @@ from sqlalchemy import and_, select
 from gardu.messages import Message
 from gardu.protocol.agent import Phase, Service
 from gardu.spec.job import JobSpec
-from gardu_server.core.errors import NotFound
 from gardu_server.core.platform import Tx
 from gardu_server.identity.permissions import Caller, scoped
 from gardu_server.jobs import attempts
@@ -62,14 +61,6 @@ def retire(tx: Tx, job_id: str) -> None:
 
 def cancel(tx: Tx, job_id: str) -> None:
     stopping.cancel(tx, tx.get_one(Job, job_id))
-
-
-def endpoint_of(tx: Tx, node_id: str, attempt_id: str) -> str:
-    """The endpoint whose requests this node may be given."""
-    attempt, node = attempts.require_active(tx, node_id, attempt_id)
-    if node.node_rank or attempt.job.endpoint_id is None:
-        raise NotFound(Message("jobs.noun_replica_on_node"))
-    return attempt.job.endpoint_id
 
 
 def still_running(tx: Tx, attempt_ids: Collection[str]) -> set[str]:

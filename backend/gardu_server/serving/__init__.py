@@ -3,7 +3,6 @@
 PUBLIC_MODULES = (
     "controller",
     "gateway.app",
-    "gateway.tunnels",
     "metrics",
     "routes",
     "service",

@@ -2,24 +2,28 @@
 
 import socket
 import sys
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import quote, urlsplit
 
 import typer
 from typer import Argument, Option
 
+from gardu.cli.access import listen_locally
 from gardu.cli.common import Cpus, GpuType, MaxCost, MaxRuntime, Memory, Project, given_fields
 from gardu.cli.run import describe_price, report_waiting, with_code
 from gardu.cli.views import describe_charge
 from gardu.client.customer import Client
-from gardu.client.transport import Transport
-from gardu.errors import ApiError, InputError, ServerUnreachable
+from gardu.errors import GarduError, InputError
 from gardu.models import Job
 from gardu.terminal import tell
 
+if TYPE_CHECKING:
+    from gardu.client.job_link import JobLink
+
 app = typer.Typer()
+_POLL_SECONDS = 0.5
 _Names = list[str] | None
 
 
@@ -45,22 +49,18 @@ def notebook(
         _Names, Option("--volume", help="A volume, as NAME or NAME:ro. Repeatable.")
     ] = None,
     secrets: Annotated[_Names, Option("--secret", help="A secret to give it. Repeatable.")] = None,
-    job: Annotated[str | None, Option(help="Open this notebook of yours again.")] = None,
+    job: Annotated[str | None, Option(help="Open this notebook again.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="The local port; 0 picks a free one.")] = 0,
     browser: Annotated[bool, Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
-    """Start JupyterLab on a GPU, for you alone. It stops when it is idle."""
+    """Start JupyterLab on a GPU. It stops when it is idle."""
     from gardu.spec.job import JobSpec
     from gardu.spec.loading import build_spec
 
     given = given_fields(context, JobSpec) | ({"code": str(folder.absolute())} if folder else {})
     if job and given:
         raise InputError("--job opens a notebook as it is; leave the other options out")
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise InputError(f"--port: cannot listen on {port}: {error.strerror}") from None
-    with listener, Client() as client:
+    with listen_locally(port) as listener, Client() as client:
         if job is None:
             spec = build_spec({"name": "notebook", "kind": "notebook"} | given)
             price = client.estimate(spec)
@@ -84,7 +84,8 @@ def _forward_port(client: Client, job_id: str, listener: socket.socket, opens_br
     import asyncio
     import webbrowser
 
-    from gardu.client.notebook_port import NotebookPort
+    from gardu.protocol.access import SERVICE
+    from gardu.protocol.splicing import until_first_ends
 
     # Cookies ignore ports, so a notebook must not share even a host with a local dashboard.
     host = "127.0.0.1" if urlsplit(client.url).hostname == "localhost" else "localhost"
@@ -96,16 +97,25 @@ def _forward_port(client: Client, job_id: str, listener: socket.socket, opens_br
         if opens_browser:
             webbrowser.open(url)
 
-    def is_running() -> bool:
-        with suppress(ServerUnreachable):
-            return client.job(job_id).finished_at is None
-        return True
+    async def announce_each_start(link: "JobLink") -> None:
+        announced = None
+        while True:
+            with suppress(ConnectionError, GarduError):
+                connection = await link.connect()
+                stream, token = await link.open(SERVICE)
+                stream.close()
+                if token != announced:
+                    announce(token)
+                announced = token
+                await connection.closed.wait()
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def carry() -> None:
+        async with client.link_to(job_id) as link:
+            # JupyterLab's page says so itself when it has lost its server.
+            forwarding = link.forward(listener, SERVICE, on_refusal=lambda _: None)
+            await until_first_ends(link.until_job_ends(), announce_each_start(link), forwarding)
 
     report_waiting(client, client.job(job_id))
-    with closing(Transport(None, None, timeout_seconds=30)) as server:
-        try:
-            asyncio.run(NotebookPort(server, job_id).serve(listener, announce, is_running))
-        except ApiError:
-            if is_running():  # Or else it was refused only because it has ended.
-                raise
+    asyncio.run(carry())
     return client.job(job_id)

@@ -44,21 +44,18 @@ def build(command: str | None = None) -> typer.Typer:
         from gardu.cli import jobs
 
         app.add_typer(jobs.app)
-    elif command == "run":
-        from gardu.cli import run
+    elif command in ("exec", "ssh", "ssh-proxy"):
+        from gardu.cli import access
 
-        app.add_typer(run.app)
+        app.add_typer(access.app)
     else:
         _add_all(app)
-        # Typer reads the signature of every command that it is given, before it runs one.
-        groups = [group for group in app.registered_groups if command and group.name == command]
-        if groups:
-            app.registered_groups, app.registered_commands = groups, []
     return app
 
 
 def _add_all(app: typer.Typer) -> None:
     from gardu.cli import (
+        access,
         account,
         admin,
         billing,
@@ -94,7 +91,7 @@ def _add_all(app: typer.Typer) -> None:
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
     app.add_typer(storage.app, name="storage")
-    for commands in plan, run, notebook, jobs, recipes:
+    for commands in plan, run, notebook, jobs, access, recipes:
         app.add_typer(commands.app)
     app.add_typer(endpoints.top)
     app.add_typer(account.app)

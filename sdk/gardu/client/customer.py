@@ -20,6 +20,7 @@ from gardu.client.webhooks import WebhookClient
 from gardu.errors import ServerUnreachable
 
 if TYPE_CHECKING:
+    from gardu.client.job_link import JobLink
     from gardu.client.volumes import VolumeClient
     from gardu.spec.job import JobSpec
 
@@ -69,6 +70,12 @@ class Client:
         from gardu.client import transfers  # Slow to import, and most commands move no file.
 
         return transfers.upload_folder(self._http, Path(folder), on_progress)
+
+    def link_to(self, job_id: str, node: int = 0) -> "JobLink":
+        """The way into a running job, for `gardu exec` and its like."""
+        from gardu.client.job_link import JobLink  # Slow to import.
+
+        return JobLink(self._http, job_id, node)
 
     def estimate(self, spec: "JobSpec | Mapping[str, Any]") -> models.Estimate:
         return self._http.call(models.Estimate, "POST", "/v1/estimates", json=body_of(spec))

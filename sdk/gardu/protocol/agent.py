@@ -357,6 +357,7 @@ class Assignment(BaseModel):
     service: Service | None
     is_notebook: bool
     is_retiring: bool  # A replica is to finish its requests, and take no more.
+    needs_links: bool = False  # Somebody has asked to get in.
     # These two are sent only until the command has started, and are never saved on the node.
     secrets: dict[str, str] = Field({}, repr=False)
     registry_login: str | None = Field(None, repr=False)

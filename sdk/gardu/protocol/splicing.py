@@ -1,19 +1,12 @@
-"""Carries one TCP connection over one WebSocket, for a notebook's client and for its agent.
-
-The server's first message is text: to the client, JupyterLab's token; to the agent, that a
-client has connected.
-"""
+"""Joins two byte streams, so that each one's bytes and end reach the other."""
 
 import asyncio
+import socket
 from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
-from websockets.asyncio.client import ClientConnection
-from websockets.exceptions import WebSocketException
-
-TOKEN_HEADER = "Gardu-Notebook-Token"
-_PIECE_BYTES = 2**16
+PIECE_BYTES = 256 * 1024
 
 
 async def until_first_ends(*works: Coroutine[Any, Any, object]) -> None:
@@ -28,21 +21,69 @@ async def until_first_ends(*works: Coroutine[Any, Any, object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def splice(
-    socket: ClientConnection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-) -> None:
-    async def outward() -> None:
-        while data := await reader.read(_PIECE_BYTES):
-            await socket.send(data)
+class Channel(Protocol):
+    """Like a TCP connection. `read` and `write` raise `OSError` once it has broken."""
 
-    async def inward() -> None:
-        while True:
-            writer.write(await socket.recv(decode=False))
-            await writer.drain()
+    broken: asyncio.Event
+
+    async def read(self) -> bytes:
+        """Empty once the other side has nothing more to send."""
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the other side is behind."""
+
+    def write_eof(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class SocketChannel:
+    def __init__(self, connected: socket.socket) -> None:
+        self.broken = asyncio.Event()
+        self._socket, self._loop = connected, asyncio.get_running_loop()
+        connected.setblocking(False)
+        if connected.family in (socket.AF_INET, socket.AF_INET6):
+            with suppress(OSError):  # It may be gone already.
+                connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    async def read(self) -> bytes:
+        return await self._loop.sock_recv(self._socket, PIECE_BYTES)
+
+    async def write(self, data: bytes) -> None:
+        try:
+            await self._loop.sock_sendall(self._socket, data)
+        except OSError:
+            self.broken.set()
+            raise
+
+    def write_eof(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+async def splice(one: Channel, other: Channel) -> None:
+    """Until both have ended, or one has broken and its last bytes are passed on. Closes both."""
+    open_directions = 2
+
+    async def copy(source: Channel, sink: Channel) -> None:
+        nonlocal open_directions
+        while data := await source.read():
+            try:
+                await sink.write(data)
+            except OSError:  # What the sink has sent may still be on its way.
+                break
+        else:
+            sink.write_eof()
+        open_directions -= 1
+        if open_directions:
+            await source.broken.wait()
 
     try:
-        with suppress(OSError, WebSocketException):
-            await until_first_ends(outward(), inward())
+        with suppress(OSError):
+            await until_first_ends(copy(one, other), copy(other, one))
     finally:
-        writer.close()
-        await socket.close()
+        one.close()
+        other.close()

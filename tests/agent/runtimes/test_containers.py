@@ -16,6 +16,7 @@ from gardu_agent.limits import resources
 from gardu_agent.runtimes.engine import Engine, Pull
 from gardu_agent.runtimes.images import PulledImages
 from tests.agent.runtimes.conftest import POOL
+from tests.support.inside import Inside
 from tests.support.jobs import await_log, run, wait_for_file
 from tests.support.processes import program
 from tests.testbeds.commands import run as call
@@ -156,3 +157,22 @@ def test_only_images_that_the_agent_pulled_and_nothing_needs_are_collected(
 
     assert left_after(days=0, is_disk_short=True) == set(ids)
     assert left_after(days=8, is_disk_short=False) == {"in-use", "pool", "operators"}
+
+
+def test_a_session_needs_only_a_shell_in_the_image(stack, tmp_path):
+    """It has no Python, no SSH server, and not even a C library."""
+    (tmp_path / "bin").mkdir()
+    shutil.copy(program("busybox", "busybox-static"), tmp_path / "bin")
+    for name in "sh", "sleep", "cat", "tty":
+        (tmp_path / "bin" / name).symlink_to("busybox")
+    call("tar", "-C", tmp_path, "-cf", tmp_path / "image.tar", "bin")
+    call(stack.kind, "import", tmp_path / "image.tar", "localhost/busybox")
+    client = stack.customer()
+    job = client.submit({"command": "sleep 999", "image": "localhost/busybox", "env": {"A": "b"}})
+    inside = Inside(stack, client, job)
+    config = inside.write_ssh_config(tmp_path / "config")
+    inside.openssh("scp", "-F", config, config, f"{job.id}:")
+    assert inside.output("cat ~/config; echo $A") == config.read_text() + "b\n"
+    assert inside.exec("tty", options=["-t"]).stdout.startswith("/dev/pts/")
+    client.cancel(job.id)
+    client.wait(job.id)

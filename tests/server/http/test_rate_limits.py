@@ -28,7 +28,7 @@ ROUTES = [
     ("POST", "/v1/agent/join", JOIN),
     ("POST", "/v1/gateways/midtrans/notifications", {"signature_key": "wrong"}),
 ]
-SOCKETS = "agent/connect", "agent/attempts/a/tunnel", "agent/attempts/a/notebook", "jobs/j/notebook"
+SOCKETS = "agent/connect", "agent/attempts/a/streams", "jobs/j/streams"
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_key_over_its_rate_is_told_when_to_return_and_each_request_counts_once
     assert (answers[3].json()["code"], answers[3].headers["Retry-After"]) == ("rate_limited", "1")
     assert other.http.get("/v1/me").is_success
     with pytest.raises(InvalidStatus, match="429"):
-        open_socket(world, "jobs/j/notebook", customer.key)
+        open_socket(world, "jobs/j/streams", customer.key)
     clock.now += 1.001
     assert len(customer.http.get("/v1/jobs").json()["items"]) == 2
 

@@ -1,23 +1,23 @@
-"""The gateway over HTTP, with a fake clock and scripted tunnels."""
+"""The gateway over HTTP, with a fake clock and scripted replicas."""
 
 import json
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import timedelta
+from typing import NamedTuple
 
 import pytest
 from sqlalchemy import event, text
-from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
+from websockets.exceptions import InvalidStatus
 
-from gardu.protocol.tunnel import Frame, Kind, unpack
+from gardu.protocol.access import REPLICA, SERVICE, ReplicaState
+from gardu.protocol.streams import Stream
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import reconciliation
 from gardu_server.serving import tokens, traffic
 from gardu_server.serving.controller import Controller
 from gardu_server.serving.gateway import journal, state
+from tests.support.links import ScriptedLink
 from tests.support.processes import eventually
 from tests.support.recovery import on_sqlite
 
@@ -32,30 +32,46 @@ def world(new_world, monkeypatch):
     return new_world(node_dead_seconds=86400, max_prompt_bytes=2000)
 
 
-class Replica:
-    """It answers at once, unless the prompt is "wait"."""
+class Request(NamedTuple):
+    stream: Stream
+    data: bytes
+
+
+class Replica(ScriptedLink):
+    """Its engine answers at once, unless the prompt is "wait"."""
 
     def __init__(self, world, node, job):
-        url = f"{world.url.replace('http', 'ws')}/v1/agent/attempts/{job.attempt_id}/tunnel"
-        headers = {"Authorization": f"Bearer {node.credential}"}
-        self.socket = world.keep(connect(url, additional_headers=headers))
-        self.job_id, self.heard = job.job_id, []
-        self.socket.send(Frame(Kind.READY).pack())
-        threading.Thread(target=self._listen, daemon=True).start()
+        self.job_id, self.requests, self.abandoned = job.job_id, [], []
+        self._begun = set()
+        super().__init__(world, f"agent/attempts/{job.attempt_id}", node.credential, self._handle)
 
-    def of_kind(self, kind):
-        return [frame for frame in self.heard if frame.kind == kind]
+    def answer(self, request, data=None, is_last=True):
+        self.call(self._answer(request, data, is_last))
 
-    def answer(self, request, data=None, kind=Kind.LAST_PIECE):
-        data = json.dumps({"id": self.job_id, "usage": USAGE}) if data is None else data
-        self.socket.send(Frame(kind, request.number, 200, data.encode()).pack())
+    async def _answer(self, request, data=None, is_last=True):
+        body = (json.dumps({"id": self.job_id, "usage": USAGE}) if data is None else data).encode()
+        head = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+        chunk = b"%x\r\n%s\r\n" % (len(body), body) if body else b""
+        answer = head * (request.stream not in self._begun) + chunk + b"0\r\n\r\n" * is_last
+        (self._begun.discard if is_last else self._begun.add)(request.stream)
+        await request.stream.write(answer)
 
-    def _listen(self):
-        with suppress(ConnectionClosed):
-            for frame in map(unpack, self.socket):
-                self.heard.append(frame)
-                if frame.kind == Kind.REQUEST and json.loads(frame.data).get("prompt") != "wait":
-                    self.answer(frame)
+    async def _handle(self, stream):
+        stream.accept()
+        if stream.target == REPLICA:
+            await stream.write(ReplicaState.READY.value)
+        unread = b""
+        try:
+            while data := await stream.read():
+                unread += data
+                head, _, body = unread.partition(b"\r\n\r\n")
+                if stream.target == SERVICE and body and head.endswith(b": %d" % len(body)):
+                    unread, request = b"", Request(stream, body)
+                    self.requests.append(request)
+                    if json.loads(body).get("prompt") != "wait":
+                        await self._answer(request)
+        finally:
+            self.abandoned += [stream] * (stream in self._begun)
 
 
 def deploy(world, customer, **spec):
@@ -72,7 +88,7 @@ def ask(http, prompt="a", model="chat", **more):
 
 def held(replicas):
     """The requests that they have not answered."""
-    return [(r, f) for r in replicas for f in r.of_kind(Kind.REQUEST) if b"wait" in f.data]
+    return [(r, f) for r in replicas for f in r.requests if b"wait" in f.data]
 
 
 def code_of(answer):
@@ -154,12 +170,12 @@ def test_a_request_on_a_lost_node_goes_to_another_replica(world):
     _, replicas = deploy(world, customer, min_replicas=2, gpus_per_node=8)
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(ask, customer.http, "wait")
-        [lost] = eventually(lambda: [r for r in replicas if r.of_kind(Kind.REQUEST)])
+        [lost] = eventually(lambda: [r for r in replicas if r.requests])
         [other] = set(replicas) - {lost}
         node = next(node for node in world.nodes if node.process_of(lost.job_id))
         world.admin.post(f"/v1/admin/nodes/{node.name}/revoke").raise_for_status()
         world.run_for(1)
-        other.answer(eventually(lambda: other.of_kind(Kind.REQUEST))[0])
+        other.answer(eventually(lambda: other.requests)[0])
         assert answer.result().json()["id"] == other.job_id
 
 
@@ -178,8 +194,8 @@ def test_a_request_that_breaks_replicas_waits_for_only_one_replacement(world):
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(ask, customer.http, "wait")
         for _ in range(2):
-            eventually(lambda found=replica: found.of_kind(Kind.REQUEST), "the request")
-            replica.socket.close()
+            eventually(lambda found=replica: found.requests, "the request")
+            replica.close()
             node = next(node for node in world.nodes if node.processes)
             replica = Replica(world, node, node.process_of(replica.job_id).assignment)
     assert (answer.result().status_code, answer.result().headers["x-should-retry"]) == (
@@ -188,14 +204,16 @@ def test_a_request_that_breaks_replicas_waits_for_only_one_replacement(world):
     )
 
 
-def test_only_the_replicas_own_node_opens_its_tunnel(world):
-    deploy(world, customer := world.customer())
+@on_sqlite
+def test_only_the_replicas_own_node_gets_its_requests(world):
+    _, [real] = deploy(world, customer := world.customer())
     customer.start(gpus_per_node=8)
     [replica], [job] = ([p.assignment for p in n.processes.values()] for n in world.nodes)
     assert (bool(replica.service), job.service) == (True, None)
-    for attempt in (replica, job):
-        with pytest.raises(InvalidStatus):
-            Replica(world, world.nodes[1], attempt)
+    with pytest.raises(InvalidStatus):
+        Replica(world, world.nodes[1], replica)
+    Replica(world, world.nodes[1], job)
+    assert {ask(customer.http).json()["id"] for _ in range(4)} == {real.job_id}
 
 
 def test_a_limited_key_calls_only_its_model_at_its_rates(world):
@@ -265,7 +283,7 @@ def test_many_requests_at_once_cannot_overdraw_a_wallet(world, size):
     replica, buyer = publish(world), world.customer(500)
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(ask, buyer.http, "wait", "sold", **size)
-        [request] = eventually(lambda: replica.of_kind(Kind.REQUEST))
+        [request] = eventually(lambda: replica.requests)
         assert code_of(ask(buyer.http, model="sold")) == (429, "funds_in_use")
         replica.answer(request)
     assert [first.result().status_code, ask(buyer.http, model="sold").status_code] == [200, 200]
@@ -280,9 +298,9 @@ def test_an_abandoned_stream_pays_for_what_was_made_and_a_broken_one_nothing(wor
     asked = {"model": "sold", "prompt": "wait", "stream": True}
 
     def begin(number):
-        request = eventually(lambda: replica.of_kind(Kind.REQUEST)[number:])[0]
+        request = eventually(lambda: replica.requests[number:])[0]
         for piece in (events[:9], events[9:]):
-            replica.answer(request, piece, Kind.PIECE)
+            replica.answer(request, piece, is_last=False)
         return request
 
     with ThreadPoolExecutor(1) as pool:
@@ -292,7 +310,7 @@ def test_an_abandoned_stream_pays_for_what_was_made_and_a_broken_one_nothing(wor
         pool.submit(begin, 1)
         with buyer.http.stream("POST", "/openai/v1/completions", json=asked) as answer:
             assert "usage" not in next(answer.iter_lines())
-    eventually(lambda: replica.of_kind(Kind.CANCEL), "the cancel")
+    eventually(lambda: replica.abandoned, "the cancel")
     [row] = await_billed(buyer, 1)
     assert [row["input_tokens"], row["output_tokens"]] == billed
 
@@ -319,7 +337,7 @@ def test_refusals_are_400s_that_reach_no_engine_and_cost_nothing(world):
     assert [code_of(answer) for answer in refused] == [(400, "invalid_request")] * 3
     assert "check_embedding_ctx_length=False" in ids.text
     assert look_at("data:image/png;base64,AAAA").status_code == 200
-    assert len(replica.of_kind(Kind.REQUEST)) == 1
+    assert len(replica.requests) == 1
     assert await_billed(buyer, 1)[0]["input_tokens"] == 7
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import live_volume
 from tests.support.endpoints import chat, deploy_echo, openai_client
+from tests.support.inside import Inside
 from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import eventually, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
@@ -305,12 +306,17 @@ def test_the_engine_names_its_host_and_keeps_off_one_that_is_cordoned(site):
 
 
 @pytest.mark.provider("slurm", "kubernetes")
-def test_a_first_request_brings_up_a_node_and_a_replica(site):
+def test_a_first_request_brings_up_a_node_and_a_replica_that_its_owner_can_enter(site):
     site.admin.apply_pool(site.rig.pool())
     client = site.customer()
     deploy_echo(client, min_replicas=0)
     answer = chat(openai_client(site.url, client.key))
     assert answer.choices[0].message.content == "0 1 2 "
+    inside = Inside(site, client, client.job(answer.id))
+    # In a pod, the agent is root and has the node's credential.
+    user, job_id = inside.output("id -u; echo $GARDU_JOB_ID$GARDU_JOIN_TOKEN").split()
+    assert (job_id, user == "0" and site.rig.name == "kubernetes") == (answer.id, False)
+    assert inside.exec("tty", options=["-t"]).stdout.startswith("/dev/pts/")
     client.endpoints.delete("echo")
     assert client.wait(answer.id).cost_idr > 0
     site.await_empty()

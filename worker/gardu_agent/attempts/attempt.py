@@ -11,6 +11,7 @@ import structlog
 
 from gardu.protocol.agent import Assignment, AttemptReport, Failure, GangNetwork, Phase
 from gardu_agent import workloads
+from gardu_agent.access.streams import Streams
 from gardu_agent.attempts import checkpoints, ending, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
 from gardu_agent.attempts.failures import diagnosis
@@ -51,7 +52,7 @@ class Attempt:
         self._saver = Saver(context, self._stop_from_thread)
         self._delivery = Delivery(context)
         self._background: list[asyncio.Task[None]] = []
-        self._has_checkpoints = False
+        self._has_checkpoints = self._is_running = self._is_linked = False
         self._failure: Failure | None = None
         self._master_port: int | None = None
         self._updated = asyncio.Event()
@@ -94,6 +95,7 @@ class Attempt:
             self.stop(0)
             self._fail(agent_failure(error))
         await self._context.network.close()
+        self._context.ports.close()
         self._release()
         await self._deliver()
         keeping_caches = await keeping.start_keeping(self._context)
@@ -171,6 +173,8 @@ class Attempt:
             self._in_background(partial(self._uploader.upload_while_running, self._has_exited))
         elif self.workload.saves_checkpoints:
             helpers.append(self._in_background(self._watch_for_checkpoints))
+        self._is_running = True
+        self._link_if_needed()
         was_watched = self._context.supervisor.is_attached
         try:
             self._status = await self._context.supervisor.ended()
@@ -180,6 +184,13 @@ class Attempt:
         finally:
             for helper in helpers:
                 helper.cancel()
+
+    def _link_if_needed(self) -> None:
+        is_needed = self.assignment.needs_links or self.workload.needs_links
+        if is_needed and self._is_running and not self._is_linked:
+            self._is_linked = True
+            streams = Streams(self._context, self.workload)
+            self._in_background(partial(streams.serve, self.processes_gone))
 
     async def _watch(self) -> None:
         supervisor = self._context.supervisor
@@ -260,6 +271,7 @@ class Attempt:
         if assignment.requirements:
             packages.mark_as_used(self.workspace)
         self.workload.follow_assignment()
+        self._link_if_needed()
         self._saver.follow()
         self._stopper.follow_assignment()
         self._updated.set()

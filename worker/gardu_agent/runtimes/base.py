@@ -18,6 +18,7 @@ from gardu.protocol.agent import Assignment, Failure
 from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.limits import resources
 from gardu_agent.limits.resources import Limits
+from gardu_agent.runtimes import agent_python
 from gardu_agent.storage.workspace import INSIDE
 from gardu_agent.supervisor.client import Launch
 
@@ -80,7 +81,11 @@ class CommandSpec:
 
     @property
     def gpu_files(self) -> list[str]:
-        return sorted({f for gpu in self.gpus for f in gpu.device_files if os.path.exists(f)})
+        return files_of(self.gpus)
+
+
+def files_of(gpus: Sequence[Gpu]) -> list[str]:
+    return sorted({f for gpu in gpus for f in gpu.device_files if os.path.exists(f)})
 
 
 class Runtime:
@@ -132,6 +137,10 @@ class Runtime:
 
     def launch(self, spec: CommandSpec, env: Mapping[str, str], packages: Path | None) -> Launch:
         raise NotImplementedError
+
+    def module_argv(self, module: str, job: Assignment, gpus: Sequence[Gpu]) -> list[str]:
+        """How one of the agent's own modules starts beside the job's command."""
+        return agent_python.argv(module)
 
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
         """Make sure that nothing of the command is left. Say if the runtime itself failed it."""

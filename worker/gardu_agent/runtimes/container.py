@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import structlog
@@ -18,7 +18,7 @@ from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.vendor import Gpu, Vendor
 from gardu_agent.limits import failures, resources
-from gardu_agent.runtimes import isolation
+from gardu_agent.runtimes import agent_python, isolation
 from gardu_agent.runtimes.base import CommandSpec, Mount, NetworkMode, Unusable, device_groups
 from gardu_agent.runtimes.engine import Engine, EngineError, Pull
 from gardu_agent.runtimes.images import PulledImages
@@ -124,6 +124,11 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         argv = [program, "start", "--attach", spec.name]
         return Launch(argv, self._engine.env, spec.name, [program, "kill", spec.name])
 
+    def module_argv(self, module: str, job: Assignment, gpus: Sequence[Gpu]) -> list[str]:
+        if job.image or job.pool_image:
+            return agent_python.argv(module, agent_python.IN_IMAGE)
+        return super().module_argv(module, job, gpus)
+
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
         try:
             [container] = json.loads(self._engine.run("container", "inspect", name))
@@ -213,6 +218,11 @@ class ContainerRuntime(isolation.IsolatingRuntime):
     def _mounts(self, spec: CommandSpec) -> list[str]:
         shown = [*([] if spec.image else isolation.software_of_the_host()), *self._exposed]
         mounts = [*isolation.own_mounts(spec), *(Mount(path, path) for path in shown)]
+        covered = isolation.to_cover(self._hidden, shown)
+        if spec.image:
+            lent, inside = agent_python.paths(), partial(agent_python.below, agent_python.IN_IMAGE)
+            mounts += [Mount(path, inside(path)) for path in lent]
+            covered += map(inside, isolation.to_cover(self._hidden, lent))
         arguments = []
         for source, target, is_writable in mounts:
             access = [] if is_writable else ["readonly"]
@@ -223,7 +233,7 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         volumes -= {mount.target for mount in mounts}
         arguments += [_mount("tmpfs", f"target={volume}") for volume in sorted(volumes)]
         cover = "notmpcopyup" if self._engine.name == "podman" else "ro"
-        return arguments + [f"--tmpfs={p}:{cover}" for p in isolation.to_cover(self._hidden, shown)]
+        return arguments + [f"--tmpfs={p}:{cover}" for p in covered]
 
 
 def _mount(kind: str, *fields: str) -> str:

@@ -28,6 +28,7 @@ from gardu_agent.supervisor.process_tree import first_process
 _PROBE_SECONDS = 60
 
 # Process 1. It waits while the agent confines it, and until the gang is ready.
+# A listener then runs any further line from the supervisor, which is how an SSH server starts.
 # When it exits the kernel kills the rest, so it stays until they have had their time.
 # The supervisor signals them from outside, and sends it SIGTERM to say that a stop has begun.
 # An engine then removes its cgroup, so if a limit was passed, it gives the supervisor time to look.
@@ -35,6 +36,11 @@ _PROBE_SECONDS = 60
 _INIT = f"""[ $$ = 1 ] || exit 125
 exec 2>/dev/null
 read -r _ <{INSIDE}/start || exit 125
+(
+  trap '' TERM
+  while read -r line && [ -n "$line" ]; do eval "$line" </dev/null 2>&1 & done
+) <{INSIDE}/start &
+listener=$!
 trap 'stopping=1' TERM
 [ $# = 0 ] || set -- "$(command -v bash || echo /bin/sh)" -c "$1" command
 (
@@ -44,6 +50,7 @@ trap 'stopping=1' TERM
   exec "$@"
 )
 code=$? ticks=0
+kill -s KILL $listener && wait $listener
 while kill -s 0 -- -1 && [ $ticks -lt 40 ]; do
   [ -n "$stopping" ] || ticks=$((ticks + 1))
   [ $ticks != 5 ] || kill -s TERM -- -1

@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ipaddress import ip_address
 from pathlib import Path
 
 from gardu.messages import Message
 from gardu.protocol.agent import Assignment, Failure, MissingProtection, Protection
-from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Runtime, Unusable, as_user
+from gardu_agent.hardware.vendor import Gpu
+from gardu_agent.runtimes.base import SYSTEM_PATH, CommandSpec, Runtime, Unusable, as_user, files_of
 from gardu_agent.runtimes.process import argv_of
 from gardu_agent.supervisor.client import Launch
 
@@ -59,3 +60,7 @@ class PodRuntime(Runtime):
         become = as_user(self.job_user or (0, 0), spec.gpu_files)
         enter = ["/bin/sh", "-c", '. "$0"; exec "$@"', str(spec.env_file)]
         return Launch([*become, *enter, *argv_of(spec.command)], self.inherited(spec))
+
+    def module_argv(self, module: str, job: Assignment, gpus: Sequence[Gpu]) -> list[str]:
+        become = as_user(self.job_user or (0, 0), files_of(gpus))
+        return [*become, *super().module_argv(module, job, gpus)]

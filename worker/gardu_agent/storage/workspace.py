@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from gardu.protocol.agent import SOCKET_NAME
 from gardu_agent.storage import file_tree, package_cache
 from gardu_agent.storage.scratch_disk import ScratchDisk
 
@@ -75,9 +74,9 @@ class Workspace:
         for path in own:
             os.chown(path, *user, follow_symlinks=False)
 
-    def pin_socket(self) -> int:
+    def pin_socket(self, name: str) -> int:
         """A descriptor of the job's socket, since it could put a link to any other in its place."""
-        pin = os.open(self.tmp / SOCKET_NAME, os.O_PATH | os.O_NOFOLLOW)
+        pin = os.open(self.tmp / name, os.O_PATH | os.O_NOFOLLOW)
         if not stat.S_ISSOCK(os.fstat(pin).st_mode):
             os.close(pin)
             raise ConnectionError("it is not a socket")

@@ -163,6 +163,10 @@ class SupervisorClient:
         """Safe to repeat."""
         self._send("release")
 
+    def run_beside(self, shell_line: str) -> None:
+        """Have it run beside the command, confined as that is. Its output goes to the log."""
+        self._send(f"run {shell_line}")
+
     def stop(self, grace_seconds: float) -> None:
         """SIGTERM now, and SIGKILL after the grace period."""
         self._send(f"stop {grace_seconds}")

@@ -27,6 +27,7 @@ _LINGER_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 _LIMITS_POLL_SECONDS = 0.25
 _ENGINE_SECONDS = 30  # For a container engine to kill a container.
+_FIFO_FLAGS = os.O_RDWR | os.O_NONBLOCK  # The job may have killed what reads it.
 _FILTERS = b"awk cat cut gawk grep gzip mawk sed tee tr ts".split()
 _LIMIT_NOTES = {
     "memory": "A process was killed, because the job passed its memory limit.",
@@ -62,7 +63,7 @@ class Supervisor:
         self._status = os.open(f"{folder}/status", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._command_pid = 0
         # It stays open to the end: slirp4netns takes its closing as the sign to exit.
-        self._start_fifo = launch["start_fifo"] and os.open(launch["start_fifo"], os.O_RDWR)
+        self._start_fifo = launch["start_fifo"] and os.open(launch["start_fifo"], _FIFO_FLAGS)
         self._is_held = bool(self._start_fifo)
         self._root: int | None = None if launch["box"] else os.getpid()  # Who adopts orphans.
         self._unread = b""
@@ -85,11 +86,11 @@ class Supervisor:
         for number in (signal.SIGCHLD, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
         # The write end stays open here too, so the pipe never reads as ended.
-        output, output_sink = os.pipe()
+        output, self._output_sink = os.pipe()
         oom_kills_before = _oom_kills()
         started_ns = None if self._is_held else time.monotonic_ns()
         self._record(started_ns=started_ns, pid=os.getpid(), box=self._launch["box"])
-        self._spawn(output_sink)
+        self._start_command()
         while self._reap():
             if self._kill_at is None and time.monotonic() >= self._cut_off_at:
                 self._stop(self._launch["grace_seconds"], "cut_off")
@@ -142,30 +143,42 @@ class Supervisor:
     def _record(self, **fields: object) -> None:
         os.write(self._status, marshal.dumps(fields))
 
-    def _spawn(self, output: int) -> None:
-        argv, env = self._launch["argv"], self._launch["env"]
+    def _start_command(self) -> None:
+        argv = self._launch["argv"]
         os.chdir(self._launch["cwd"])
-        os.environ["PATH"] = env.get("PATH", os.defpath)
+        os.environ["PATH"] = self._launch["env"].get("PATH", os.defpath)
+        try:
+            self._command_pid = self._spawn(argv)
+        except OSError as error:
+            self._log.note(f"Cannot run {argv[0]!r}: {error.strerror}.")
+            self._exit_code = 127 if isinstance(error, FileNotFoundError) else 126
+
+    def _run_beside(self, shell_line: str) -> None:
+        with suppress(OSError):
+            if self._start_fifo:  # Process 1 starts it, so it is confined as the command is.
+                os.write(self._start_fifo, f"{shell_line}\n".encode())
+            else:
+                self._spawn(["/bin/sh", "-c", shell_line])
+
+    def _spawn(self, argv: list[str]) -> int:
         # The job inherits it, so that the kernel kills the job first when memory runs out.
         _set_oom_score(1000)
         try:
-            self._command_pid = os.posix_spawnp(
+            return os.posix_spawnp(
                 argv[0],
                 argv,
-                env,
+                self._launch["env"],
                 file_actions=[
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, output, 1),
-                    (os.POSIX_SPAWN_DUP2, output, 2),
+                    (os.POSIX_SPAWN_DUP2, self._output_sink, 1),
+                    (os.POSIX_SPAWN_DUP2, self._output_sink, 2),
                 ],
                 setpgroup=0,  # Not `setsid`, which conda's builds of Python lack.
                 setsigmask=(),
                 setsigdef=set(range(1, 32)) - {signal.SIGKILL, signal.SIGSTOP},
             )
-        except OSError as error:
-            self._log.note(f"Cannot run {argv[0]!r}: {error.strerror}.")
-            self._exit_code = 127 if isinstance(error, FileNotFoundError) else 126
-        _set_oom_score(0)
+        finally:
+            _set_oom_score(0)
 
     def _write(self, write: Callable[..., None], *content: bytes | str) -> None:
         try:
@@ -184,6 +197,8 @@ class Supervisor:
                 self._is_held = False
                 self._record(started_ns=time.monotonic_ns())
                 os.write(self._start_fifo, b"\n")
+            elif verb == "run" and not self._is_held and self._kill_at is None:
+                self._run_beside(argument)
             elif verb == "watch":
                 controller, _, folder = argument.partition(" ")
                 self._watched_cgroups[controller] = folder

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gardu.protocol.agent import Failure
+from gardu.protocol.streams import Refused, Stream
 from gardu_agent.context import AttemptContext
 
 
@@ -43,6 +44,15 @@ class Workload:
 
     async def run_beside(self, fail: Callable[[Failure], None]) -> None:
         """Runs in the agent until the command ends, also in an agent that has taken over."""
+
+    @property
+    def needs_links(self) -> bool:
+        """From its start. Otherwise the node dials only once somebody asks to get in."""
+        return False
+
+    async def serve_stream(self, stream: Stream) -> None:
+        """One that asks for neither a port nor a session."""
+        raise Refused("this job has no such way in")
 
     @property
     def is_serving(self) -> bool:

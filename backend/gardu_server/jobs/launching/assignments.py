@@ -32,7 +32,7 @@ _ASSIGNED = (
     .add_columns(Attempt.master_address, Attempt.master_port, Attempt.released_at)
     .add_columns(Attempt.stop_grace_seconds, Attempt.reason_code, Attempt.log_limit_bytes)
     .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
-    .add_columns(Job.volume_ids, Job.grace_seconds)
+    .add_columns(Job.volume_ids, Job.grace_seconds, AttemptNode.needs_links)
     .add_columns(Attempt.has_private_network, Attempt.network_key, Job.max_mbit_per_s)
     .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"))
     .join_from(AttemptNode, Attempt)
@@ -89,6 +89,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         env=spec.env,
         prepare_timeout_seconds=tx.settings.start_timeout_seconds,
         is_retiring=row.is_retiring,
+        needs_links=row.needs_links,
         secrets={name: value for name, value in values.items() if name in spec.secrets},
         registry_login=spec.registry_secret and values.get(spec.registry_secret),
         image=spec.image,

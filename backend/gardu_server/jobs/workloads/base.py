@@ -29,7 +29,7 @@ class Workload(ABC):
     emits_events = True  # To webhooks and mail.
     can_run_again = True  # Its spec may be submitted as a new job.
     serves_requests = False  # For an endpoint.
-    is_interactive = False  # The member who started it may connect to it.
+    open_command = "gardu ssh"  # With the job's id, how its people get in.
     is_hung_when_quiet = True  # Even if it has never reported a step.
 
     def __init__(self, spec: JobSpec) -> None:

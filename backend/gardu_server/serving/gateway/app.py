@@ -7,13 +7,14 @@ import structlog
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
-from gardu.protocol.tunnel import ROUTES
 from gardu.units import format_bytes
+from gardu_server.access.links import Links
 from gardu_server.core.platform import Platform
 from gardu_server.http import bearer
 from gardu_server.identity.keys import Holder
 from gardu_server.serving.gateway import errors, parameters
 from gardu_server.serving.gateway.admission import Admission
+from gardu_server.serving.gateway.engines import ROUTES
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError
 from gardu_server.serving.gateway.proxy import ProxiedRequest, respond
 from gardu_server.serving.gateway.routing_table import Target
@@ -27,8 +28,8 @@ _DRAIN_SECONDS = 25
 
 
 class Gateway:
-    def __init__(self, platform: Platform) -> None:
-        self.state = GatewayState(platform)
+    def __init__(self, platform: Platform, links: Links) -> None:
+        self.state = GatewayState(platform, links)
         self._admission = Admission(self.state, platform.clock)
         self._limit_bytes = platform.settings.max_prompt_bytes
         self._open_requests = 0
@@ -68,7 +69,7 @@ class Gateway:
         method, path = scope["method"], scope["path"].removeprefix(PREFIX).rstrip("/")
         if method == "POST" and path in ROUTES:
             body = await self._read(receive, int(headers.get(b"content-length", 0)))
-            await self._proxy(holder, ROUTES.index(path), body, receive, send)
+            await self._proxy(holder, path, body, receive, send)
         elif method == "GET" and path == _MODELS:
             found = sorted(self._admission.targets_of(holder).items())
             listing = {"object": "list", "data": [_model_entry(*pair) for pair in found]}
@@ -97,9 +98,9 @@ class Gateway:
         raise OpenAiError(413, "too_large", f"The body is over the limit of {limit}. Send less.")
 
     async def _proxy(
-        self, holder: Holder, route: int, body: bytes, receive: Receive, send: Send
+        self, holder: Holder, route: str, body: bytes, receive: Receive, send: Send
     ) -> None:
-        params = parameters.parse(body, ROUTES[route])
+        params = parameters.parse(body, route)
         target = await self._admission.target_of(holder, params["model"])
         request = ProxiedRequest(route, params, target, holder.org_id)
         entry = holder.caller.actor, request
@@ -109,7 +110,7 @@ class Gateway:
             await self._admission.admit(holder, target)
             with self._admission.reserving(holder, target, params, len(body)):
                 pool = self.state.pools[target.endpoint_id]
-                if not pool.tunnels:
+                if not pool.replicas:
                     self.state.sync_soon()  # So that the cold start begins now.
                 await request.run(pool, receive, send)
         except OpenAiError as error:

@@ -1,14 +1,17 @@
-"""Each endpoint's tunnels to its replicas, and the requests that wait for one."""
+"""Each endpoint's replicas, and the requests that wait for one."""
 
 import asyncio
 import itertools
 import time
 from collections import deque
 from collections.abc import Container
+from contextlib import suppress
 
-from gardu.protocol.tunnel import Frame, Kind
+from gardu.protocol.access import CHECK_HEALTH, REPLICA, ReplicaState
+from gardu.protocol.streams import Link
 from gardu.units import format_bytes, format_seconds
 from gardu_server.serving.gateway import errors
+from gardu_server.serving.gateway.engines import Engine, Piece
 from gardu_server.serving.gateway.errors import OpenAiError, ReplicaFailed
 from gardu_server.serving.gateway.routing_table import Target
 
@@ -20,17 +23,19 @@ _numbers = itertools.count(1)
 class Call:
     """One try of one request."""
 
-    def __init__(self, target: Target, route: int, body: bytes, tried: Container["Tunnel"]) -> None:
+    def __init__(
+        self, target: Target, route: str, body: bytes, tried: Container["Replica"]
+    ) -> None:
         self.target, self.tried = target, tried
-        self.request = Frame(Kind.REQUEST, next(_numbers), route, body)
-        self.tunnel: Tunnel | None = None
+        self.route, self.body = route, body
+        self.replica: Replica | None = None
         self.sent_at = 0.0
-        self._inbox: deque[Frame | Exception] = deque()
+        self._inbox: deque[Piece | Exception] = deque()
         self._unread_bytes = 0
         self._arrived = asyncio.Event()
 
-    def put(self, item: Frame | Exception) -> None:
-        if isinstance(item, Frame):
+    def put(self, item: Piece | Exception) -> None:
+        if isinstance(item, Piece):
             self._unread_bytes += len(item.data)
         if self._unread_bytes > MAX_ANSWER_BYTES:
             self._inbox.clear()
@@ -38,7 +43,7 @@ class Call:
         self._inbox.append(item)
         self._arrived.set()
 
-    async def next_piece(self) -> Frame:
+    async def next_piece(self) -> Piece:
         while not self._inbox:
             self._arrived.clear()
             await self._arrived.wait()
@@ -53,26 +58,30 @@ def too_large() -> OpenAiError:
     return OpenAiError(400, "answer_too_large", f"The answer passed {limit}. Ask for less at once.")
 
 
-class Tunnel:
-    def __init__(self, attempt_id: str) -> None:
+class Replica:
+    def __init__(self, attempt_id: str, link: Link) -> None:
         self.attempt_id = attempt_id
-        self.outbox = asyncio.Queue[Frame | None]()  # None closes it.
-        self.calls: dict[int, Call] = {}
-        self.is_open = False
+        self.engine, self.states = Engine(link), link.open(REPLICA)
+        self.calls: dict[Call, asyncio.Task[None]] = {}
+        self.state = ReplicaState.PAUSED
         self.last_number = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.state == ReplicaState.READY
 
 
 class Pool:
     def __init__(self) -> None:
-        self.tunnels: dict[str, Tunnel] = {}  # By attempt.
+        self.replicas: dict[str, Replica] = {}  # By attempt.
         self.waiting: dict[Call, asyncio.TimerHandle] = {}  # In order.
         self._open_calls = 0
         self._call_seconds = 0.0
         self._counted_at = self._measured_at = time.monotonic()
         self._active_at = -float("inf")
 
-    def has_other_than(self, tried: Container[Tunnel]) -> bool:
-        return any(tunnel.is_open and tunnel not in tried for tunnel in self.tunnels.values())
+    def has_other_than(self, tried: Container[Replica]) -> bool:
+        return any(replica.is_open and replica not in tried for replica in self.replicas.values())
 
     def begin(self, call: Call) -> None:
         """If this returns, `end` must follow."""
@@ -96,35 +105,32 @@ class Pool:
             call.put(cause)
         if timer := self.waiting.pop(call, None):
             timer.cancel()
-        elif call.tunnel and call.tunnel.calls.pop(call.request.number, None):
-            call.tunnel.outbox.put_nowait(Frame(Kind.CANCEL, call.request.number))
-            self._send_waiting()
+        elif call.replica and (sending := call.replica.calls.pop(call, None)):
+            sending.cancel()
+            self._on_change(call.replica)
 
-    def add(self, tunnel: Tunnel) -> None:
-        if stale := self.tunnels.get(tunnel.attempt_id):
+    async def follow(self, attempt_id: str, link: Link) -> None:
+        """Send requests through the link whenever its agent says that the replica is ready."""
+        if stale := self.replicas.get(attempt_id):
             self.remove(stale)
-        self.tunnels[tunnel.attempt_id] = tunnel
+        self.replicas[attempt_id] = replica = Replica(attempt_id, link)
+        try:
+            with suppress(ConnectionError, ValueError):
+                while states := await replica.states.read():
+                    replica.state = ReplicaState(states[-1:])
+                    self._on_change(replica)
+        finally:
+            self.remove(replica)
 
-    def remove(self, tunnel: Tunnel) -> None:
-        if self.tunnels.get(tunnel.attempt_id) is tunnel:
-            del self.tunnels[tunnel.attempt_id]
-        tunnel.outbox.put_nowait(None)
-        while tunnel.calls:
-            tunnel.calls.popitem()[1].put(ReplicaFailed())
-
-    def on_frame(self, tunnel: Tunnel, frame: Frame) -> None:
-        if frame.kind == Kind.PIECE:
-            if call := tunnel.calls.get(frame.number):
-                call.put(frame)
-            return
-        if frame.kind in (Kind.LAST_PIECE, Kind.BROKEN):
-            if call := tunnel.calls.pop(frame.number, None):
-                call.put(frame if frame.kind == Kind.LAST_PIECE else ReplicaFailed())
-        else:
-            tunnel.is_open = frame.kind == Kind.READY
-            if frame.kind == Kind.LEAVING:
-                tunnel.outbox.put_nowait(Frame(Kind.QUIET))
-        self._send_waiting()
+    def remove(self, replica: Replica) -> None:
+        if self.replicas.get(replica.attempt_id) is replica:
+            del self.replicas[replica.attempt_id]
+        while replica.calls:
+            call, sending = replica.calls.popitem()
+            sending.cancel()
+            call.put(ReplicaFailed())
+        replica.engine.close()
+        replica.states.close()
 
     def take_load(self) -> float | None:
         """The mean of open requests since the last time, or None if there were none lately."""
@@ -142,14 +148,30 @@ class Pool:
 
     def _send(self, call: Call) -> bool:
         most = call.target.spec.max_in_flight
-        free = [t for t in self.tunnels.values() if t.is_open and len(t.calls) < most]
+        free = [r for r in self.replicas.values() if r.is_open and len(r.calls) < most]
         if not free:
             return False
-        tunnel = min(free, key=lambda t: (t in call.tried, len(t.calls), t.last_number))
-        call.tunnel, call.sent_at, tunnel.last_number = tunnel, time.monotonic(), next(_numbers)
-        tunnel.calls[call.request.number] = call
-        tunnel.outbox.put_nowait(call.request)
+        replica = min(free, key=lambda r: (r in call.tried, len(r.calls), r.last_number))
+        call.replica, call.sent_at, replica.last_number = replica, time.monotonic(), next(_numbers)
+        replica.calls[call] = asyncio.create_task(self._post(replica, call))
         return True
+
+    async def _post(self, replica: Replica, call: Call) -> None:
+        try:
+            await replica.engine.post(call.route, call.body, call.put)
+        except ConnectionError:
+            if replica.is_open:  # Or its empty queue would draw every new request.
+                replica.state = ReplicaState.PAUSED
+                with suppress(ConnectionError):
+                    await replica.states.write(CHECK_HEALTH)
+            call.put(ReplicaFailed())
+        del replica.calls[call]
+        self._on_change(replica)
+
+    def _on_change(self, replica: Replica) -> None:
+        if replica.state == ReplicaState.LEAVING and not replica.calls:
+            self.remove(replica)
+        self._send_waiting()
 
     def _send_waiting(self) -> None:
         while self.waiting and self._send(call := next(iter(self.waiting))):

@@ -8,11 +8,10 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.types import Receive, Send
 
-from gardu.protocol.tunnel import ROUTES, Kind
 from gardu_server.serving import metrics
 from gardu_server.serving.gateway import parameters
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError, ReplicaFailed
-from gardu_server.serving.gateway.pools import Call, Pool, Tunnel
+from gardu_server.serving.gateway.pools import Call, Pool, Replica
 from gardu_server.serving.gateway.responses import EngineResponse, ErrorResponse, StreamResponse
 from gardu_server.serving.gateway.routing_table import Target
 
@@ -34,7 +33,7 @@ async def respond(send: Send, status: int, body: bytes, *more: tuple[bytes, byte
 class ProxiedRequest:
     """`counts` is what happened, for the metrics and the bill."""
 
-    def __init__(self, route: int, params: dict[str, Any], target: Target, org_id: str) -> None:
+    def __init__(self, route: str, params: dict[str, Any], target: Target, org_id: str) -> None:
         self.counts = Counter(requests=1)
         self._route, self._target, self._model = route, target, params["model"]
         self._is_stream = bool(params.get("stream"))
@@ -45,7 +44,7 @@ class ProxiedRequest:
 
     async def run(self, pool: Pool, receive: Receive, send: Send) -> None:
         """Raises an error only while it can still be the whole response."""
-        tried: list[Tunnel] = []
+        tried: list[Replica] = []
         disconnect = asyncio.ensure_future(receive())  # The body has been read, so it is the end.
         try:
             while not disconnect.done():
@@ -53,7 +52,7 @@ class ProxiedRequest:
                 try:
                     return await self._try(pool, call, disconnect, send)
                 except ReplicaFailed as error:
-                    tried += filter(None, [call.tunnel])
+                    tried += filter(None, [call.replica])
                     if len(tried) > 1:  # The request itself may be what breaks them.
                         error.headers.append((b"x-should-retry", b"false"))
                     # One that still takes requests has answered, and would only say the same.
@@ -84,9 +83,9 @@ class ProxiedRequest:
         disconnect.add_done_callback(cancel)
         try:
             piece = await call.next_piece()
-            if piece.detail != 200:
-                answer = ErrorResponse(piece.detail, ROUTES[self._route])
-            while piece.kind != Kind.LAST_PIECE:
+            if piece.status != 200:
+                answer = ErrorResponse(piece.status, self._route)
+            while not piece.is_last:
                 if data := answer.read(piece.data, is_last=False):
                     await self._stream(send, data, has_more=True)
                 piece = await call.next_piece()

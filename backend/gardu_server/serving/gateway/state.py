@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 
 from anyio import CapacityLimiter, to_thread
 
-from gardu.protocol.tunnel import Frame, Kind
+from gardu.protocol.streams import Link
+from gardu_server.access.links import Links
 from gardu_server.core import bus
-from gardu_server.core.ids import new_id
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
 from gardu_server.serving import traffic
@@ -27,8 +27,8 @@ _RECOVER_EVERY_SECONDS = 60
 
 
 class GatewayState:
-    def __init__(self, platform: Platform) -> None:
-        self.id = new_id("gw")
+    def __init__(self, platform: Platform, links: Links) -> None:
+        self.id = links.process_id
         self.table = RoutingTable()
         self.pools = defaultdict[str, Pool](Pool)  # By endpoint.
         self.batch = Batch(1)
@@ -37,7 +37,8 @@ class GatewayState:
         self.key_used_at: dict[str, float] = {}  # By hash.
         self.open_by_key: set[tuple[str, object]] = set()  # A key's id, and one of its requests.
         self.is_closing = False
-        self._platform = platform
+        self._platform, self._links = platform, links
+        links.on_replica = self._serve_through
         self._unconfirmed: Batch | None = None
         self._changes = self._changes_read = 0
         self._recover_at = 0.0
@@ -65,10 +66,6 @@ class GatewayState:
                 return await asyncio.shield(self._next_refresh)
         return False
 
-    def peers_frame(self) -> Frame:
-        others = sorted(self.table.gateway_ids - {self.id})
-        return Frame(Kind.PEERS, data=" ".join([self.id, *others]).encode())
-
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         loop, ending = asyncio.get_running_loop(), asyncio.Event()
@@ -86,6 +83,10 @@ class GatewayState:
                 ending.set()
                 self.sync_soon()
                 await syncing
+
+    async def _serve_through(self, endpoint_id: str, attempt_id: str, link: Link) -> None:
+        self.sync_soon()
+        await self.pools[endpoint_id].follow(attempt_id, link)
 
     async def _sync_loop(self, ending: asyncio.Event) -> None:
         while not ending.is_set():
@@ -114,7 +115,7 @@ class GatewayState:
         if self._unconfirmed is None:
             self._unconfirmed, self.batch = self.batch, Batch(self.batch.number + 1)
         batch, loads, used_at = self._unconfirmed, self._take_loads(), dict(self.key_used_at)
-        attempt_ids = [id_ for pool in self.pools.values() for id_ in pool.tunnels]
+        attempt_ids = [id_ for pool in self.pools.values() for id_ in pool.replicas]
 
         def report_and_read() -> RoutingTable | None:
             with suppress_and_log("gateway"):
@@ -141,18 +142,16 @@ class GatewayState:
             load = pool.take_load()
             if load is not None:
                 loads[endpoint_id] = round(load, 3)
-            elif not pool.tunnels:
+            elif not pool.replicas:
                 del self.pools[endpoint_id]
         return loads
 
     def _apply(self, found: RoutingTable) -> None:
-        before, self.table = self.table, found
+        self.table = found
+        self._links.set_peers(found.gateway_ids)
         for pool in self.pools.values():
-            for tunnel in list(pool.tunnels.values()):
-                if tunnel.attempt_id in found.ended_attempt_ids:  # A lost node closes nothing.
-                    pool.remove(tunnel)
-                elif found.gateway_ids != before.gateway_ids:
-                    tunnel.outbox.put_nowait(self.peers_frame())
+            for attempt_id in pool.replicas.keys() & found.ended_attempt_ids:
+                pool.remove(pool.replicas[attempt_id])  # A lost node closes nothing.
 
     def _forget_keys(self, used_at: dict[str, float], is_awaited: bool) -> None:
         """A request may have waited for this sync, however slow, to learn of its key."""

@@ -1,0 +1,76 @@
+"""One person's connection to one node of a job. Each of its streams is passed on to the agent."""
+
+import asyncio
+from collections import Counter
+from contextlib import closing, suppress
+
+from anyio import to_thread
+from sqlalchemy.exc import OperationalError
+
+from gardu.protocol.access import is_for_people
+from gardu.protocol.splicing import splice
+from gardu.protocol.streams import Link, Refused, Stream
+from gardu_server.access import service
+from gardu_server.access.links import NodeKey
+from gardu_server.core import bus
+from gardu_server.core.errors import Refusal
+from gardu_server.core.platform import Platform
+
+# Into one node of a job, through one API process. With the streams' windows, it bounds the memory.
+MOST_STREAMS = 128
+_MOST_TARGETS = 64  # Each is an entry in the audit log.
+_RECHECK_SECONDS = 5
+_open_streams = Counter[NodeKey]()
+
+
+class Visit:
+    def __init__(self, platform: Platform, secret: str, admitted: service.Admission, agent: Link):
+        self._platform, self._secret = platform, secret
+        self._admitted, self._agent = admitted, agent
+        self._recorded: set[str] = set()
+        self._recording = asyncio.Lock()
+
+    async def carry(self, stream: Stream) -> None:
+        node = self._admitted.node
+        if not is_for_people(stream.target):
+            raise Refused("a job has no such way in; upgrade the server or the client")
+        if _open_streams[node] >= MOST_STREAMS:
+            raise Refused(f"{MOST_STREAMS} connections to this node are open already")
+        _open_streams[node] += 1
+        try:
+            with closing(self._agent.open(stream.target)) as inward:
+                detail = await inward.accepted()
+                await self._record(stream.target)
+                stream.accept(detail)
+                await splice(stream, inward)
+        finally:
+            _open_streams[node] -= 1
+            if not _open_streams[node]:
+                del _open_streams[node]
+
+    async def until_revoked(self) -> None:
+        """A key that is revoked, or a member whose role is lowered, loses what is open too."""
+        job_id = self._admitted.job_id
+        with self._platform.bus.waiter(bus.GATEWAYS) as wait, suppress(Refusal):
+            while True:
+                with suppress(OperationalError):
+                    await self._platform.read_async(service.recheck, self._secret, job_id)
+                await wait(_RECHECK_SECONDS)
+
+    async def _record(self, target: str) -> None:
+        """Before any byte passes. A browser's many connections to one port are one entry."""
+
+        def write() -> None:
+            with self._platform.write() as tx:
+                service.record_entry(tx, self._admitted, target)
+
+        async with self._recording:
+            if target in self._recorded:
+                return
+            if len(self._recorded) >= _MOST_TARGETS:
+                raise Refused(f"one connection may lead to {_MOST_TARGETS} ports at most")
+            try:
+                await to_thread.run_sync(write)
+            except OperationalError:
+                raise Refused("the audit log cannot be written just now; try again") from None
+            self._recorded.add(target)

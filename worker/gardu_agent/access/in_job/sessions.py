@@ -1,0 +1,204 @@
+"""Runs an SSH session's shell or command, with the job's variables."""
+
+import asyncio
+import os
+import signal
+import termios
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import asyncssh
+
+_Session = asyncssh.SSHServerProcess[bytes]
+
+_PIECE_BYTES = 256 * 1024
+_HANG_UP_SECONDS = 1
+_QUIET_SECONDS = 0.1
+_SIGNAL_EXIT_CODES = 128  # A shell adds the signal's number to this.
+# Not a login shell, whose /etc/profile would replace the job's PATH. The file may set "$@".
+_ENTER = """load() { . "$1"; }
+load "$0"
+export SHELL="${SHELL:-$(command -v bash || echo /bin/sh)}"
+cd
+exec "$SHELL" "$@"
+"""
+
+
+class Sessions:
+    def __init__(self, env_file: str) -> None:
+        self._env_file = env_file
+        # Not `os.environ`, to which Python has added a locale.
+        entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+        self._env = dict(os.fsdecode(entry).partition("=")[::2] for entry in entries if entry)
+        self._running: dict[Process, _Session] = {}
+
+    async def run(self, session: _Session) -> None:
+        if session.subsystem:
+            session.stderr.write(b"A job has no such SSH subsystem.\n")
+            session.exit(1)
+            return
+        try:
+            code = await (self._on_terminal if session.term_type else self._on_pipes)(session)
+        except (OSError, ValueError) as error:
+            with suppress(OSError):
+                session.stderr.write(f"[gardu] The session cannot start: {error}\n".encode())
+            code = 126
+        session.exit(code if code >= 0 else _SIGNAL_EXIT_CODES - code)
+
+    async def hang_up(self) -> None:
+        """The job is ending. Each client still gets its command's status, if there is time."""
+        closings = [asyncio.create_task(one.wait_closed()) for one in self._running.values()]
+        for child in self._running:
+            _signal(child, signal.SIGHUP)
+        if closings:
+            await asyncio.wait(closings, timeout=_HANG_UP_SECONDS)
+
+    async def _on_pipes(self, session: _Session) -> int:
+        child = await asyncio.create_subprocess_exec(
+            *self._argv(session),
+            env=self._env_of(session),
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            limit=_PIECE_BYTES,
+            start_new_session=True,
+        )
+        stdin, stdout, stderr = child.stdin, child.stdout, child.stderr
+        if not (stdin and stdout and stderr):
+            raise OSError("the command has no pipes")
+
+        async def feed(data: bytes) -> None:
+            if data:
+                stdin.write(data)
+                await stdin.drain()
+            else:
+                stdin.close()
+
+        outputs = [
+            _copy(partial(stdout.read, _PIECE_BYTES), session.stdout),
+            _copy(partial(stderr.read, _PIECE_BYTES), session.stderr),
+        ]
+        return await self._attend(session, child, _take_input(session, child, feed), outputs)
+
+    async def _on_terminal(self, session: _Session) -> int:
+        master, slave = os.openpty()
+        try:
+            try:
+                _resize(master, *session.term_size[:2])
+                child = await asyncio.create_subprocess_exec(
+                    *self._argv(session),
+                    env=self._env_of(session),
+                    preexec_fn=partial(os.login_tty, slave),
+                )
+            finally:
+                os.close(slave)
+            os.set_blocking(master, False)
+            feeding = _take_input(session, child, partial(_type, master), partial(_resize, master))
+            output = _copy(partial(_read_terminal, master, child), session.stdout)
+            return await self._attend(session, child, feeding, [output])
+        finally:
+            os.close(master)
+
+    async def _attend(
+        self,
+        session: _Session,
+        child: Process,
+        feeding: Awaitable[None],
+        outputs: Sequence[Awaitable[None]],
+    ) -> int:
+        """Until the command and its output have ended. If the client leaves, so does it."""
+
+        async def hang_up_when_closed() -> None:
+            await session.wait_closed()
+            _signal(child, signal.SIGHUP)
+
+        self._running[child] = session
+        helpers = [asyncio.ensure_future(work) for work in (feeding, hang_up_when_closed())]
+        try:
+            await asyncio.gather(*outputs)
+            return await child.wait()
+        finally:
+            del self._running[child]
+            for helper in helpers:
+                helper.cancel()
+            await asyncio.wait(helpers)
+
+    def _argv(self, session: _Session) -> list[str]:
+        command = [] if session.command is None else ["-c", session.command]
+        return ["/bin/sh", "-c", _ENTER, self._env_file, *command]
+
+    def _env_of(self, session: _Session) -> dict[str, str]:
+        given = {"TERM": session.term_type, "SSH_AUTH_SOCK": session.channel.get_agent_path()}
+        return self._env | {name: value for name, value in given.items() if value}
+
+
+async def _take_input(
+    session: _Session,
+    child: Process,
+    feed: Callable[[bytes], Awaitable[None]],
+    resize: Callable[[int, int], None] | None = None,
+) -> None:
+    """`feed` gets no bytes at the input's end."""
+    with suppress(OSError, asyncssh.Error):
+        data = None
+        while data != b"":
+            try:
+                data = await session.stdin.read(_PIECE_BYTES)
+                await feed(data)
+            except asyncssh.TerminalSizeChanged as changed:
+                if resize:
+                    resize(changed.width, changed.height)
+            except asyncssh.SignalReceived as received:
+                _signal(child, getattr(signal, f"SIG{received.signal}", 0))
+            except asyncssh.BreakReceived:
+                _signal(child, signal.SIGINT)
+
+
+async def _copy(read: Callable[[], Awaitable[bytes]], writer: asyncssh.SSHWriter[bytes]) -> None:
+    """Once the client has left, what a command under `nohup` still writes is dropped."""
+    while data := await read():
+        with suppress(OSError, asyncssh.Error):
+            writer.write(data)
+            await writer.drain()
+
+
+async def _read_terminal(master: int, child: Process) -> bytes:
+    """A process in the background may hold the terminal, so the command's end is its end too."""
+    loop = asyncio.get_running_loop()
+    while True:
+        had_ended = child.returncode is not None
+        try:
+            return os.read(master, _PIECE_BYTES)
+        except BlockingIOError:
+            if had_ended:
+                return b""
+        except OSError:  # Nobody has it open any more.
+            return b""
+        readable = asyncio.Event()
+        loop.add_reader(master, readable.set)
+        timer = loop.call_later(_QUIET_SECONDS, readable.set)
+        try:
+            await readable.wait()
+        finally:
+            timer.cancel()
+            loop.remove_reader(master)
+
+
+async def _type(master: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(master, data) :]
+        except BlockingIOError:
+            await asyncio.sleep(0.005)
+
+
+def _resize(master: int, columns: int, rows: int) -> None:
+    termios.tcsetwinsize(master, (rows % 2**16, columns % 2**16))
+
+
+def _signal(child: Process, number: int) -> None:
+    with suppress(OSError):
+        os.killpg(child.pid, number)

@@ -1,0 +1,81 @@
+"""Keeps one link from an attempt's node to each API process, so that any of them can get in."""
+
+import asyncio
+from contextlib import suppress
+
+import structlog
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+
+from gardu.client.transport import Transport
+from gardu.protocol.access import CONNECTED_HEADER, PEERS, PROCESS_HEADER
+from gardu.protocol.streams import Link, Stream, StreamHandler
+
+log = structlog.get_logger()
+
+_LONGEST_REDIAL_SECONDS = 1
+_ALREADY_LINKED = 409
+
+
+class Links:
+    def __init__(self, server: Transport, attempt_id: str, handler: StreamHandler) -> None:
+        self._url = f"{server.websocket_url}/v1/agent/attempts/{attempt_id}/streams"
+        self._authorization = {"Authorization": f"Bearer {server.api_key}"}
+        self._handler = handler
+        self._linked_ids: set[str] = set()
+        self._peer_ids: set[str] = set()
+        self._changed = asyncio.Event()
+        self._has_warned = False
+
+    async def keep(self) -> None:
+        """They share one address, so it dials until the load balancer has shown it each."""
+        async with asyncio.TaskGroup() as tasks:
+            misses = 0
+            while True:
+                if self._linked_ids and self._peer_ids <= self._linked_ids:
+                    await self._changed.wait()
+                    self._changed.clear()
+                elif socket := await self._dial():
+                    misses = 0
+                    process_id = socket.response.headers[PROCESS_HEADER] if socket.response else ""
+                    self._linked_ids.add(process_id)
+                    tasks.create_task(self._serve(process_id, socket))
+                else:
+                    misses += 1
+                    await asyncio.sleep(min(misses * 0.05, _LONGEST_REDIAL_SECONDS))
+
+    async def _dial(self) -> ClientConnection | None:
+        headers = self._authorization | {CONNECTED_HEADER: " ".join(self._linked_ids)}
+        try:
+            socket = await connect(
+                self._url, additional_headers=headers, max_size=None, compression=None
+            )
+        except (OSError, WebSocketException) as error:
+            status = error.response.status_code if isinstance(error, InvalidStatus) else None
+            if status != _ALREADY_LINKED and not self._has_warned:
+                self._has_warned = True
+                log.warning("the way into a job is not open", url=self._url, error=repr(error))
+            return None
+        self._has_warned = False
+        return socket
+
+    async def _serve(self, process_id: str, socket: ClientConnection) -> None:
+        try:
+            with suppress(ConnectionError, WebSocketException):
+                await Link(socket.send, lambda: socket.recv(decode=False), self._handle).run()
+        finally:
+            socket.transport.close()
+            self._linked_ids.discard(process_id)
+            self._changed.set()
+
+    async def _handle(self, stream: Stream) -> None:
+        if stream.target != PEERS:
+            await self._handler(stream)
+            return
+        stream.accept()
+        unread = b""
+        while data := await stream.read():
+            *lines, unread = (unread + data).split(b"\n")
+            if lines:
+                self._peer_ids = set(lines[-1].decode().split())
+                self._changed.set()
