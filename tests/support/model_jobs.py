@@ -9,7 +9,7 @@ import pytest
 
 from gardu.models import Job
 from gardu.spec.loading import load_spec
-from tests.support.processes import FAST_START, ROOT
+from tests.support.processes import ROOT
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Finished:
 
 def finish(client, folder, recipe, *, code=None, state="succeeded", **spec):
     """Runs on two nodes, and downloads the outputs to `folder`."""
-    spec = {"recipe": recipe, "nodes": 2, "env": FAST_START} | spec
+    spec = {"recipe": recipe, "nodes": 2} | spec
     submitted = client.submit(spec | ({"code": client.upload_code(code).id} if code else {}))
     log = "".join(client.logs(submitted.id, follow=True))
     job = client.job(submitted.id)

@@ -45,10 +45,6 @@ class WarmPython:
         """For the `env` of a job on the process runtime."""
         return {"PYTHONPATH": str(_FORKING), "TEST_FORK_SERVER": self._started()}
 
-    def job_options(self):
-        """The same, for `gardu run`."""
-        return [f"--env={name}={value}" for name, value in self.job_env().items()]
-
     def _started(self):
         with self._lock:
             self._address = self._address or self._start()
@@ -93,13 +89,14 @@ import torch.distributed.run, safetensors.torch
 # As the agent sets them on a node without GPUs.
 CPU_JOB = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 TORCH = WarmPython(_TORCH, **CPU_JOB)
-# Not for a model from the hub, whose client reads the cache's place as it loads.
+# The hub's client reads the cache's place as it loads, so a fork uses the tests' own cache.
 TRANSFORMERS = WarmPython(
     f"""
 import sys
 sys.modules.update(kernels=None, torchao=None)  # As a recipe does.
 {_TORCH}
 import bitsandbytes, deepspeed, peft, transformers.models.llama.modeling_llama
+import sentence_transformers, transformers.cli.serve, transformers.cli.serving.server
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 # Each takes half a second or more the first time.

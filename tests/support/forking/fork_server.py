@@ -4,6 +4,7 @@ A fork becomes the `python` command that `forked_process.py` asks for. Python's 
 serves only the process that started it, and the ranks of a job are started by torchrun.
 """
 
+import atexit
 import gc
 import io
 import json
@@ -101,7 +102,17 @@ def run(arguments):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+def skip_teardown(exit_codes):
+    """Freeing torch's modules would copy every page that the forks share."""
+    if exit_codes and "torch" in sys.modules:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(exit_codes[0])
+
+
 def main(descriptor, code):
+    exit_codes = []
+    atexit.register(skip_teardown, exit_codes)  # The first to be registered runs last.
     gc.disable()
     exec(code, {})
     gc.freeze()  # A collection would copy every page that the forks share.
@@ -120,7 +131,13 @@ def main(descriptor, code):
     os.environ.update(request["env"])
     take_streams(streams)
     forget_the_server()
-    run(request["arguments"])
+    try:
+        run(request["arguments"])
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            exit_codes.append(stop.code)
+        raise
+    exit_codes.append(0)
 
 
 if __name__ == "__main__":

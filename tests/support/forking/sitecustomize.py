@@ -1,4 +1,4 @@
-"""On a job's `PYTHONPATH`, it has a fork server run the job's launcher, ranks or engine.
+"""On a job's `PYTHONPATH`, it has a fork server run the job's launcher, ranks or recipe.
 
 This process stays in their place. It passes signals on, and ends as they end.
 """
@@ -31,7 +31,7 @@ def _hand_over(arguments):
 _arguments = sys.orig_argv[1:]
 _is_rank = "LOCAL_RANK" in os.environ and "-c" not in _arguments
 _is_launcher = any(first.endswith(("/launch_in_job.py", "/torchrun")) for first in _arguments[:1])
-if _is_rank or _is_launcher or _arguments[-2:] == ["gardu.train._recipes", "run"]:
+if _is_rank or _is_launcher or _arguments[-2:-1] == ["gardu.train._recipes"]:
     try:
         _hand_over(_arguments)
     except Exception as error:  # Python would only warn, and run the command itself.

@@ -5,7 +5,6 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from gardu.train._recipes.batch_infer.results import Results
-from tests.support import warm
 from tests.support.forked_recipes import run_forked, signal_at_step
 from tests.support.model_jobs import (
     example_recipe,
@@ -89,7 +88,7 @@ def test_answers_are_those_of_each_prompt_alone(runs):
 
 def test_a_killed_job_writes_each_row_once_and_in_order(runs, no_shared_mount, tmp_path):
     write_json_lines(tmp_path / "rows.jsonl", ROWS)
-    env = warm.TRANSFORMERS.job_env() | signal_at_step("KILL", 5)
+    env = signal_at_step("KILL", 5)
     client = no_shared_mount.customer()
     client.volumes.create("sets")
     client.volumes.upload(tmp_path / "rows.jsonl", "sets")
@@ -137,7 +136,7 @@ def test_a_real_models_embeddings_are_its_mean_pooled_states(client, tmp_path):
     recipe = example_recipe("batch-infer")
     require_hub(name := recipe["model"])
     code = ROOT / "examples/batch-infer"
-    results = results_of(finish(client, tmp_path, recipe, code=code, env=warm.TORCH.job_env()))
+    results = results_of(finish(client, tmp_path, recipe, code=code))
     assert [result["input"]["id"] for result in results] == [f"r{n}" for n in range(1, 13)]
     model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
     for result in results:

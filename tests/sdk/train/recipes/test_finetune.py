@@ -4,7 +4,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import warm
 from tests.support.forked_recipes import run_forked, signal_at_step
 from tests.support.model_jobs import (
     finish,
@@ -67,7 +66,7 @@ def zero(stage, **more):
 
 
 def test_deepspeed_on_two_nodes_matches_one_process(client, code, one_process, tmp_path):
-    done = finish(client, tmp_path, RECIPE | zero(3), code=code, env=warm.TRANSFORMERS.job_env())
+    done = finish(client, tmp_path, RECIPE | zero(3), code=code)
     assert_same_training(done, one_process)
 
 
@@ -75,7 +74,7 @@ def test_a_killed_job_resumes_as_if_nothing_had_happened(
     no_shared_mount, code, one_process, tmp_path
 ):
     """With FSDP2, on the same rows as a messy table."""
-    env = warm.TRANSFORMERS.job_env() | signal_at_step("KILL", 6)
+    env = signal_at_step("KILL", 6)
     recipe = RECIPE | {"data": "messy.csv", "checkpoint_every_steps": 2}
     done = finish(no_shared_mount.customer(), tmp_path, recipe, code=code, env=env, retries=1)
     assert len(done.job.attempts) == 2

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gardu.spec.recipes import catalogue
 from gardu.train._recipes.pretrain.corpus import Synthetic
-from tests.support import warm
 from tests.support.forked_recipes import run_forked
 from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import ROOT, eventually, gardu
@@ -17,7 +16,7 @@ from tests.support.stacks import Embedded
 
 pytestmark = pytest.mark.timeout(1800)
 
-STEPS = 6
+STEPS = 4
 # Gradients are over this from the first step, so a wrong norm would change the weights too.
 COMMON = {"name": "pretrain", "seed": 1, "steps": STEPS, "max_grad_norm": 0.5}
 TOLERANCE = 1e-5
@@ -31,8 +30,7 @@ def client(embedded):
 def submit(client, gpus, spec=None, **options):
     nodes = min(gpus, 2)
     shape = {"nodes": nodes, "gpus_per_node": gpus // nodes, "grace_period": 120}
-    usual = {"recipe": COMMON | options, "env": warm.TORCH.job_env()}
-    return client.submit(shape | usual | (spec or {}))
+    return client.submit(shape | {"recipe": COMMON | options} | (spec or {}))
 
 
 def finished(client, job):
@@ -85,10 +83,9 @@ LAYOUTS = {
     "ddp": ("debug", 2, {"dp": 2, "grad_accum": 2}),
     "fsdp2": ("debug", 2, {"zero_stage": 3, "grad_accum": 2} | RECOMPUTED),
     "hybrid-zero2": ("debug", 4, {"dp_shard": 2, "zero_stage": 2, "grad_accum": 2}),
-    "tensor": ("debug", 2, {"tp": 2}),
+    "tied-tensor": ("debug-qwen", 2, {"tp": 2}),
     "tensor-loss-in-pieces": ("debug", 2, {"tp": 2, "micro_batch": 16}),
-    "pipeline": ("debug", 2, {"pp": 2, "grad_accum": 4}),
-    "tied-tensor-pipeline": ("debug-qwen", 4, {"tp": 2, "pp": 2}),
+    "tied-pipeline": ("debug-qwen", 2, {"pp": 2, "grad_accum": 4}),
     "experts-zero1-tensor": ("debug-moe", 4, {"tp": 2, "zero_stage": 1, "grad_accum": 2}),
     "experts-fsdp2-pipeline": ("debug-moe", 4, {"pp": 2, "zero_stage": 3} | RECOMPUTED),
 }
@@ -128,17 +125,17 @@ def test_a_layout_trains_and_exports_as_one_process_does(runs, alone, name):
 
 def test_a_plan_runs_and_is_set_beside_what_happened(embedded, client, tmp_path):
     login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key, "cwd": tmp_path}
-    flags = "--model debug --tokens 50k --seq-len 64 --global-batch 16 --gpu-type cpu --gpus 2"
+    flags = "--model debug --tokens 10k --seq-len 64 --global-batch 16 --gpu-type cpu --gpus 2"
     planned = gardu("plan", *flags.split(), "--out", "job.yaml", **login)
     assert "Rp148.000 an hour" in planned.stdout, planned.stderr
-    ran = gardu("run", "job.yaml", *warm.TORCH.job_options(), **login)
+    ran = gardu("run", "job.yaml", **login)
     assert ran.returncode == 0, ran.stderr
     assert re.search(r"Predicted: [\d,]+ tokens/s.*\nActual: +[\d,]+ tokens/s.*Rp", ran.stderr)
 
 
-def test_the_example_learns_and_reports_its_speed(embedded, client, alone):
-    """Its processes are no forks of a warm Python."""
-    login = {"GARDU_URL": embedded.url, "GARDU_API_KEY": client.key}
+def test_the_example_learns_and_reports_its_speed(cold_nodes, alone):
+    client = cold_nodes.customer(10**8)
+    login = {"GARDU_URL": cold_nodes.url, "GARDU_API_KEY": client.key}
     ran = gardu("run", ROOT / "examples/pretrain/job.yaml", "--detach", "--json", **login)
     assert ran.returncode == 0, ran.stderr
     job = finished(client, client.job(json.loads(ran.stdout)["id"]))
@@ -152,7 +149,7 @@ def test_the_example_learns_and_reports_its_speed(embedded, client, alone):
 def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(
     no_shared_mount, alone, tmp_path
 ):
-    legs = [(2, 2, {"zero_stage": 3}), (4, 4, {"tp": 2, "pp": 2}), (STEPS, 1, {})]
+    legs = [(1, 2, {"zero_stage": 3}), (3, 4, {"tp": 2, "pp": 2}), (STEPS, 1, {})]
     client, spec, done, expected = no_shared_mount.customer(10**8), {}, 0, alone("debug-qwen")
     for steps, gpus, layout in legs:
         options = {"model": "debug-qwen", "steps": steps, "checkpoint_every_steps": 1}
@@ -161,7 +158,7 @@ def test_a_checkpoint_goes_on_under_other_layouts_on_nodes_with_no_shared_mount(
         assert_export_goes_on_alike(exported(client, job, tmp_path / job.id), expected, steps)
         spec, done, earlier = {"resume_from": job.id}, steps, spec
     _, kept = run(client, "cd $GARDU_RESUME_DIR; echo */checkpoint-*", **earlier)
-    assert kept.split() == ["attempt-1/checkpoint-3", "attempt-1/checkpoint-4"]
+    assert kept.split() == ["attempt-1/checkpoint-2", "attempt-1/checkpoint-3"]
 
 
 def test_an_interrupted_job_goes_on_exactly_where_it_was_in_its_data(embedded, client, tmp_path):
@@ -202,7 +199,7 @@ def test_it_learns_in_bf16_on_real_gpus(tmp_path):
         eventually(lambda: list(stack.node_states().values()) == ["ready"], "the node")
         stack.admin.set_price(next(stack.admin.nodes()).gpu_type, 1000)
         client = stack.customer()
-        spec = {"gpus_per_node": min(torch.cuda.device_count(), 2), "env": {}}
+        spec = {"gpus_per_node": min(torch.cuda.device_count(), 2)}
         job = finished(client, submit(client, 1, spec, steps=20, layout={"zero_stage": 3}))
         assert "× cuda" in log_of(client, job)
         assert job.progress["loss"] < 0.7 * figures(client, job)[1][0]

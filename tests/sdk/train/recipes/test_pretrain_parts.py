@@ -33,12 +33,9 @@ DOCUMENTS = ["Kopi di café itu enak.", "Harga naik – lagi."]
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_rank():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     yield
     distributed.destroy_process_group()
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(autouse=True)

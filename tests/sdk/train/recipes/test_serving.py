@@ -11,7 +11,6 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import warm
 from tests.support.endpoints import await_replicas, openai_client, text_of
 from tests.support.model_jobs import finish, json_lines, require_hub
 from tests.support.processes import ROOT, clean_env, eventually, gardu
@@ -42,13 +41,15 @@ def greedy(folder, messages, tokens):
     return tokenizer.decode(made[0, read:], skip_special_tokens=True), read, made.shape[1] - read
 
 
-def test_a_hub_model_answers_and_its_tokens_are_billed(embedded, client):
+def test_a_hub_model_answers_and_its_tokens_are_billed(cold_nodes):
+    """Only here does a node fetch the model into its own cache, and load it offline."""
     require_hub(SMOL)
-    made = gardu("deploy", SMOL, GARDU_URL=embedded.url, GARDU_API_KEY=client.key)
+    client, buyer = cold_nodes.customer(), cold_nodes.customer()
+    made = gardu("deploy", SMOL, GARDU_URL=cold_nodes.url, GARDU_API_KEY=client.key)
     assert made.returncode == 0, made.stderr
-    endpoint, buyer = client.endpoints.get("smollm2-135m-instruct"), embedded.customer()
-    embedded.admin.publish_model("smol", endpoint.id, 1000, 4000)
-    api = openai_client(embedded.url, buyer.key)
+    endpoint = client.endpoints.get("smollm2-135m-instruct")
+    cold_nodes.admin.publish_model("smol", endpoint.id, 1000, 4000)
+    api = openai_client(cold_nodes.url, buyer.key)
     asked = {"model": "smol", "messages": CAPITAL, "max_tokens": 12, "temperature": 0}
     text, read, written = greedy(SMOL, CAPITAL, 12)
     answer = api.chat.completions.create(**asked)
@@ -122,7 +123,7 @@ def test_an_adapter_alone_is_served_on_its_base_in_a_sandbox(tmp_path):
     asked = [{"role": "user", "content": "3 + 4?"}]
     with Embedded(tmp_path, nodes=1, runtime="sandbox") as stack:
         client = stack.customer()
-        tuned = finish(client, tmp_path / "tuned", tuning, nodes=1, env={})
+        tuned = finish(client, tmp_path / "tuned", tuning, nodes=1)
         client.endpoints.create({"name": "sums", "model": tuned.job.id})
         await_replicas(client, "sums", 1)
         answer = openai_client(stack.url, client.key).chat.completions.create(
@@ -134,7 +135,7 @@ def test_an_adapter_alone_is_served_on_its_base_in_a_sandbox(tmp_path):
 
 def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
     spec = {"name": "tiny", "model": "debug", "max_model_len": 200}
-    endpoint = client.endpoints.create(spec | {"env": warm.TRANSFORMERS.job_env()})
+    endpoint = client.endpoints.create(spec)
     embedded.admin.publish_model("tiny", endpoint.id, 1000, 4000)
     buyer = embedded.customer()
     api = openai_client(embedded.url, buyer.key)
@@ -179,7 +180,7 @@ def test_the_cpu_engine_honours_or_refuses_each_parameter(embedded, client):
 def test_embeddings_are_the_models_own(embedded, client):
     require_hub(model := "sentence-transformers/all-MiniLM-L6-v2")
     spec = {"name": "mini", "model": model, "task": "embed", "min_replicas": 0}
-    client.endpoints.create(spec | {"env": warm.TORCH.job_env()})
+    client.endpoints.create(spec)
     api, texts = openai_client(embedded.url, client.key), ["Kopi susu", "A much longer text, this."]
     answer = api.embeddings.create(model="mini", input=texts)
     tokenizer, encoder = AutoTokenizer.from_pretrained(model), AutoModel.from_pretrained(model)
