@@ -16,7 +16,7 @@ FACTS = (
 def test_a_session_has_what_the_job_has_and_no_more(stack):
     client = stack.customer()
     (stack.exposed / "facts").write_text(FACTS)
-    line = f"sh {stack.exposed}/facts >facts; echo ready; exec python -m http.server -b 127.0.0.1 8000"
+    line = f"sh {stack.exposed}/facts >facts; exec python -m http.server -b 127.0.0.1 8000"
     job = client.submit({"command": line, "env": {"LD_PRELOAD": "", "KOTA": "Solo"}})
     inside = Inside(stack, client, job)
     await_log(client, job, "Serving HTTP")
