@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import termios
-from contextlib import closing
 
 import pytest
 
@@ -102,7 +101,9 @@ def test_a_shell_has_a_terminal_with_its_size_and_ctrl_c(inside):
         os.close(ours), os.close(theirs)
 
 
-def test_openssh_scp_and_rsync_work_as_they_are(inside, client, tmp_path):
+def test_openssh_scp_and_rsync_work_as_they_are(inside, client, tmp_path, monkeypatch):
+    (tmp_path / "typer.py").write_text("raise SystemExit(1)")  # It must not be imported.
+    monkeypatch.chdir(tmp_path)
     config, host = inside.write_ssh_config(tmp_path / "config"), inside.job.id
     assert client.key not in config.read_text()
     (tmp_path / "tree/deep").mkdir(parents=True)
@@ -130,8 +131,8 @@ def test_forward_leads_only_to_the_jobs_own_port_and_a_revoked_key_loses_everyth
     assert [reversed_through(local, data) for data in (DATA, b"")] == [DATA[::-1], b""]
     # These nodes share the machine's network, on which the API listens too.
     astray, local = own.forward("astray", embedded.port)
-    with closing(socket.create_connection(("127.0.0.1", local), timeout=180)) as connection:
-        assert connection.recv(1) == b""
+    with pytest.raises(OSError):  # noqa: PT011 - the reset may meet any of its calls
+        reversed_through(local, b"GET / HTTP/1.0\r\n\r\n")
     assert f"nothing in the job listens on port {embedded.port}" in astray.log_file.read_text()
 
     line = "echo pid $$; exec sleep 999"

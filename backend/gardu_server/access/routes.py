@@ -1,6 +1,7 @@
 """The two WebSockets that carry streams into a job. They are no part of the public API."""
 
 import asyncio
+import time
 from contextlib import suppress
 
 from anyio import to_thread
@@ -22,6 +23,7 @@ from gardu_server.jobs import attempts
 router = APIRouter(include_in_schema=False)
 
 _LINK_SECONDS = 30
+_RECHECK_SECONDS = 0.5
 _LAST_BYTES_SECONDS = 30  # For a client to read what a job wrote as it ended.
 # Starlette raises RuntimeError for a socket that has closed, and KeyError for a text message.
 _ENDED = WebSocketDisconnect, ConnectionError, RuntimeError, KeyError
@@ -44,10 +46,8 @@ async def link_node(
 async def enter_job(
     job_id: str, socket: WebSocket, platform: CurrentPlatform, secret: BearerToken, node: int = 0
 ) -> None:
-    admitted = await platform.read_async(service.admit, secret, job_id, node)
-    agent = await _link_to(platform, socket.app.state.links, admitted.node)
+    admitted, agent = await _await_agent(platform, socket.app.state.links, secret, job_id, node)
     visit = Visit(platform, secret, admitted, agent)
-    await socket.accept()
     client = Link(socket.send_bytes, socket.receive_bytes, visit.carry, 2 * MOST_STREAMS)
 
     async def until_agent_leaves() -> None:
@@ -57,18 +57,29 @@ async def enter_job(
                 while not client.is_idle:
                     await asyncio.sleep(0.05)
 
-    with suppress(*_ENDED):
+    with visit.counted(), suppress(*_ENDED):
+        await socket.accept()
         await until_first_ends(client.run(), visit.until_revoked(), until_agent_leaves())
 
 
-async def _link_to(platform: Platform, links: Links, node: NodeKey) -> Link:
-    def ask() -> None:
+async def _await_agent(
+    platform: Platform, links: Links, secret: str, job_id: str, node_rank: int
+) -> tuple[service.Admission, Link]:
+    """It asks the database again meanwhile, since the attempt may be just ending."""
+
+    def ask(node: NodeKey) -> None:
         with platform.write() as tx:
             attempts.ask_for_links(tx, *node)
 
-    if links.get(node) is None:
-        await to_thread.run_sync(ask)
-    try:
-        return await asyncio.wait_for(links.wait_for(node), _LINK_SECONDS)
-    except TimeoutError:
-        raise Unavailable(Message("access.node_silent", limit=_LINK_SECONDS)) from None
+    deadline, asked = time.monotonic() + _LINK_SECONDS, None
+    while True:
+        admitted = await platform.read_async(service.admit, secret, job_id, node_rank)
+        if link := links.get(admitted.node):
+            return admitted, link
+        if asked != admitted.node:
+            await to_thread.run_sync(ask, admitted.node)
+            asked = admitted.node
+        if time.monotonic() >= deadline:
+            raise Unavailable(Message("access.node_silent", limit=_LINK_SECONDS))
+        with suppress(TimeoutError):
+            return admitted, await asyncio.wait_for(links.wait_for(admitted.node), _RECHECK_SECONDS)

@@ -2,25 +2,40 @@
 
 import asyncio
 from collections import Counter
-from contextlib import closing, suppress
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from anyio import to_thread
 from sqlalchemy.exc import OperationalError
 
+from gardu.messages import Message
 from gardu.protocol.access import is_for_people
 from gardu.protocol.splicing import splice
 from gardu.protocol.streams import Link, Refused, Stream
 from gardu_server.access import service
-from gardu_server.access.links import NodeKey
 from gardu_server.core import bus
-from gardu_server.core.errors import Refusal
+from gardu_server.core.errors import Conflict, Refusal
 from gardu_server.core.platform import Platform
 
-# Into one node of a job, through one API process. With the streams' windows, it bounds the memory.
-MOST_STREAMS = 128
+# Through one API process. With the streams' windows, these bound its memory.
+MOST_STREAMS = 128  # Into one node of a job.
+_MOST_ORG_STREAMS, _MOST_ORG_VISITS = 512, 256
 _MOST_TARGETS = 64  # Each is an entry in the audit log.
 _RECHECK_SECONDS = 5
-_open_streams = Counter[NodeKey]()
+_open = Counter[Hashable]()
+
+
+@contextmanager
+def _counted(key: Hashable, most: int, refusal: Exception) -> Iterator[None]:
+    if _open[key] >= most:
+        raise refusal
+    _open[key] += 1
+    try:
+        yield
+    finally:
+        _open[key] -= 1
+        if not _open[key]:
+            del _open[key]
 
 
 class Visit:
@@ -30,23 +45,24 @@ class Visit:
         self._recorded: set[str] = set()
         self._recording = asyncio.Lock()
 
+    def counted(self) -> AbstractContextManager[None]:
+        refusal = Conflict(Message("access.too_many", limit=_MOST_ORG_VISITS))
+        return _counted(("visits", self._admitted.org_id), _MOST_ORG_VISITS, refusal)
+
     async def carry(self, stream: Stream) -> None:
-        node = self._admitted.node
         if not is_for_people(stream.target):
             raise Refused("a job has no such way in; upgrade the server or the client")
-        if _open_streams[node] >= MOST_STREAMS:
-            raise Refused(f"{MOST_STREAMS} connections to this node are open already")
-        _open_streams[node] += 1
-        try:
-            with closing(self._agent.open(stream.target)) as inward:
-                detail = await inward.accepted()
-                await self._record(stream.target)
-                stream.accept(detail)
-                await splice(stream, inward)
-        finally:
-            _open_streams[node] -= 1
-            if not _open_streams[node]:
-                del _open_streams[node]
+        of_node = Refused(f"{MOST_STREAMS} connections to this node are open already")
+        of_org = Refused(f"your organisation has {_MOST_ORG_STREAMS} connections open already")
+        with (
+            _counted(self._admitted.node, MOST_STREAMS, of_node),
+            _counted(("streams", self._admitted.org_id), _MOST_ORG_STREAMS, of_org),
+            closing(self._agent.open(stream.target)) as inward,
+        ):
+            detail = await inward.accepted()
+            await self._record(stream.target)
+            stream.accept(detail)
+            await splice(stream, inward)
 
     async def until_revoked(self) -> None:
         """A key that is revoked, or a member whose role is lowered, loses what is open too."""

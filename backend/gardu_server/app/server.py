@@ -11,6 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from gardu.errors import GarduError
+from gardu.protocol.streams import PING_TIMEOUT_SECONDS
 from gardu_server.app.api import create_app
 from gardu_server.core.loop import running_loop
 from gardu_server.core.platform import Platform
@@ -49,6 +50,7 @@ def http_server(app: FastAPI, listener: socket.socket) -> Iterator[None]:
         timeout_graceful_shutdown=2,  # A followed log would otherwise hold the server up.
         timeout_keep_alive=75,
         ws_max_size=4 * 2**20,
+        ws_ping_timeout=PING_TIMEOUT_SECONDS,
         ws_per_message_deflate=False,
     )
     server = uvicorn.Server(config)

@@ -87,7 +87,8 @@ def ssh_config(job_id: JobId) -> None:
     client = connect()
     job = client.job(job_id)
     for node in range(job.nodes):
-        proxy = [sys.executable, "-m", "gardu", "ssh-proxy", job.id, f"--node={node}"]
+        # Without -P, a file such as queue.py in the folder where `ssh` is run would be imported.
+        proxy = [sys.executable, "-P", "-m", "gardu", "ssh-proxy", job.id, f"--node={node}"]
         proxy.append(f"--url={client.url}")
         print(f"Host {job.id} {job.id}-0" if node == 0 else f"Host {job.id}-{node}")
         print(f"    ProxyCommand {shlex.join(proxy).replace('%', '%%')}")

@@ -14,7 +14,7 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from gardu.client.transport import Transport, path
 from gardu.errors import ApiError, GarduError, ServerUnreachable
 from gardu.protocol.splicing import SocketChannel, splice
-from gardu.protocol.streams import Link, Stream
+from gardu.protocol.streams import PING_TIMEOUT_SECONDS, Link, Stream
 from gardu.urls import tls_context
 
 _PATIENCE_SECONDS = 20
@@ -104,6 +104,7 @@ class JobLink:
                     additional_headers={"Authorization": f"Bearer {server.api_key}"},
                     ssl=tls_context(server.url) if self._url.lower().startswith("wss") else None,
                     open_timeout=_OPEN_SECONDS,
+                    ping_timeout=PING_TIMEOUT_SECONDS,
                     max_size=None,
                     compression=None,
                 )

@@ -22,6 +22,7 @@ _LOST = "the session was cut off: the job or its node has stopped, or the server
 
 async def run(link: JobLink, shell_line: str, *, has_terminal: bool) -> int:
     """Return its exit status."""
+    os.environ.setdefault("LOGNAME", "gardu")  # asyncssh fails for a user who has no name.
     stream, _ = await link.open(SSH)
     ours, theirs = socket.socketpair()
     splicing = asyncio.create_task(splice(SocketChannel(theirs), stream))

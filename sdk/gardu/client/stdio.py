@@ -5,6 +5,7 @@ They are read and written in threads. Making them non-blocking would change them
 
 import asyncio
 import os
+import select
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,8 +19,15 @@ _Result = TypeVar("_Result")
 
 
 async def read() -> bytes:
+    def read_some() -> bytes:
+        while True:
+            try:
+                return os.read(STDIN, PIECE_BYTES)
+            except BlockingIOError:  # Another program has left it non-blocking.
+                select.select([STDIN], [], [])
+
     with suppress(OSError):  # It is closed, or its terminal has gone.
-        return await _in_thread(lambda: os.read(STDIN, PIECE_BYTES))
+        return await _in_thread(read_some)
     return b""
 
 
@@ -27,7 +35,10 @@ async def write(descriptor: int, data: bytes) -> None:
     def write_all() -> None:
         unwritten = memoryview(data)
         while unwritten:
-            unwritten = unwritten[os.write(descriptor, unwritten) :]
+            try:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
+            except BlockingIOError:
+                select.select([], [descriptor], [])
 
     await _in_thread(write_all)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import socket
+import struct
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
 PIECE_BYTES = 256 * 1024
+_LAST_BYTES_SECONDS = 30  # For one side to take what the other wrote before it broke.
 
 
 async def until_first_ends(*works: Coroutine[Any, Any, object]) -> None:
@@ -34,13 +36,15 @@ class Channel(Protocol):
 
     def write_eof(self) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Without `write_eof` first, the other side gets an error and not an end."""
 
 
 class SocketChannel:
     def __init__(self, connected: socket.socket) -> None:
         self.broken = asyncio.Event()
         self._socket, self._loop = connected, asyncio.get_running_loop()
+        self._has_sent_eof = False
         connected.setblocking(False)
         if connected.family in (socket.AF_INET, socket.AF_INET6):
             with suppress(OSError):  # It may be gone already.
@@ -57,10 +61,16 @@ class SocketChannel:
             raise
 
     def write_eof(self) -> None:
+        self._has_sent_eof = True
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
+        if not self._has_sent_eof:  # A reset, or a cut transfer would pass for a whole one.
+            with suppress(OSError):
+                self._socket.setsockopt(
+                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+                )
         self._socket.close()
 
 
@@ -81,9 +91,14 @@ async def splice(one: Channel, other: Channel) -> None:
         if open_directions:
             await source.broken.wait()
 
+    async def give_up_on(channel: Channel) -> None:
+        await channel.broken.wait()
+        await asyncio.sleep(_LAST_BYTES_SECONDS)
+
     try:
         with suppress(OSError):
-            await until_first_ends(copy(one, other), copy(other, one))
+            copies = copy(one, other), copy(other, one)
+            await until_first_ends(*copies, give_up_on(one), give_up_on(other))
     finally:
         one.close()
         other.close()

@@ -18,6 +18,7 @@ from h2.settings import SettingCodes, Settings
 from gardu.protocol.splicing import PIECE_BYTES, until_first_ends
 
 WINDOW_BYTES = 2**20  # What a stream's writer may be ahead of its reader.
+PING_TIMEOUT_SECONDS = 120  # On a slow line, a WebSocket's ping waits behind the streams' bytes.
 _LINK_WINDOW_BYTES = 2**30  # So large that only the streams' own windows count.
 _MESSAGE_BYTES = 2**20
 _SLICE_BYTES = 64 * 1024
@@ -173,6 +174,11 @@ class Link:
     @property
     def is_idle(self) -> bool:
         return not (self.streams or self._unsent)
+
+    async def flush(self) -> None:
+        while self._unsent and not self.closed.is_set():
+            self._has_sent.clear()
+            await self._has_sent.wait()
 
     def close(self) -> None:
         self.closed.set()

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from gardu.protocol import splicing
 from gardu.protocol.splicing import SocketChannel, splice
 from gardu.protocol.streams import WINDOW_BYTES, Link, Refused
 
@@ -90,13 +91,13 @@ def test_a_spliced_socket_keeps_its_half_close_and_ends_with_the_link():
         async with linked(reverse) as (opener, _):
             ours, theirs = map(SocketChannel, socket.socketpair())
             idle, its_peer = map(SocketChannel, socket.socketpair())
-            splicing = asyncio.create_task(splice(theirs, opener.open("/")))
+            joined = asyncio.create_task(splice(theirs, opener.open("/")))
             await ours.write(b"abc" * 10**6)
             ours.write_eof()
             assert await read_all(ours) == b"cba" * 10**6
-            await splicing
-            splicing = asyncio.create_task(splice(its_peer, opener.open("/stall")))
-        await splicing
+            await joined
+            joined = asyncio.create_task(splice(its_peer, opener.open("/stall")))
+        await joined
         assert await idle.read() == b""
         ours.close(), idle.close()
 
@@ -117,3 +118,22 @@ def test_nonsense_ends_only_the_link(seed):
             await stream.read()
 
     asyncio.run(scenario())
+
+
+def test_a_cut_stream_resets_its_socket_even_if_nobody_reads_that(monkeypatch):
+    monkeypatch.setattr(splicing, "_LAST_BYTES_SECONDS", 0)
+
+    async def flood_and_break(stream):
+        stream.accept()
+        await stream.write(bytes(WINDOW_BYTES))
+
+    async def scenario(accepted):
+        async with linked(flood_and_break) as (opener, _):
+            await splice(SocketChannel(accepted), opener.open("/"))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with socket.create_connection(server.getsockname()) as ours, ours.makefile("rb") as file:
+            asyncio.run(scenario(server.accept()[0]))
+            with pytest.raises(ConnectionResetError):
+                file.read()

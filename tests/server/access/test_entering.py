@@ -135,5 +135,18 @@ def test_a_node_takes_only_so_many_connections(world, monkeypatch):
     with pytest.raises(Refused, match="2 connections to this node are open already"):
         second.open()
     first.close()
-    eventually(lambda: sum(visit._open_streams.values()) == 1)
+    eventually(lambda: visit._open["streams", customer.org_id] == 1)
     second.open()
+    monkeypatch.setattr(visit, "_MOST_ORG_VISITS", 1)
+    assert refusal(world, customer.key, job_id) == (409, "conflict")
+
+
+def test_whoever_waits_for_the_agent_is_told_when_the_job_ends(world):
+    customer = world.customer()
+    job_id = customer.start()
+    [process] = [node.process_of(job_id) for node in world.nodes if node.process_of(job_id)]
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(refusal, world, customer.key, job_id)
+        eventually(lambda: world.settle() or process.assignment.needs_links)
+        world.finish(job_id)
+        assert waiting.result() in [(409, code) for code in ("job_ended", "node_ended")]

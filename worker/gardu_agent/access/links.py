@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 import structlog
 from websockets.asyncio.client import ClientConnection, connect
@@ -22,7 +23,7 @@ class Links:
         self._url = f"{server.websocket_url}/v1/agent/attempts/{attempt_id}/streams"
         self._authorization = {"Authorization": f"Bearer {server.api_key}"}
         self._handler = handler
-        self._linked_ids: set[str] = set()
+        self._links: dict[str, Link] = {}  # By API process.
         self._peer_ids: set[str] = set()
         self._changed = asyncio.Event()
         self._has_warned = False
@@ -32,23 +33,32 @@ class Links:
         async with asyncio.TaskGroup() as tasks:
             misses = 0
             while True:
-                if self._linked_ids and self._peer_ids <= self._linked_ids:
+                if self._links and self._peer_ids <= self._links.keys():
                     await self._changed.wait()
                     self._changed.clear()
                 elif socket := await self._dial():
                     misses = 0
                     process_id = socket.response.headers[PROCESS_HEADER] if socket.response else ""
-                    self._linked_ids.add(process_id)
+                    receive = partial(socket.recv, decode=False)
+                    self._links[process_id] = Link(socket.send, receive, self._handle)
                     tasks.create_task(self._serve(process_id, socket))
                 else:
                     misses += 1
                     await asyncio.sleep(min(misses * 0.05, _LONGEST_REDIAL_SECONDS))
 
+    async def flush(self) -> None:
+        for link in list(self._links.values()):
+            await link.flush()
+
     async def _dial(self) -> ClientConnection | None:
-        headers = self._authorization | {CONNECTED_HEADER: " ".join(self._linked_ids)}
+        headers = self._authorization | {CONNECTED_HEADER: " ".join(self._links)}
         try:
             socket = await connect(
-                self._url, additional_headers=headers, max_size=None, compression=None
+                self._url,
+                additional_headers=headers,
+                max_size=None,
+                compression=None,
+                close_timeout=1,
             )
         except (OSError, WebSocketException) as error:
             status = error.response.status_code if isinstance(error, InvalidStatus) else None
@@ -62,11 +72,11 @@ class Links:
     async def _serve(self, process_id: str, socket: ClientConnection) -> None:
         try:
             with suppress(ConnectionError, WebSocketException):
-                await Link(socket.send, lambda: socket.recv(decode=False), self._handle).run()
+                await self._links[process_id].run()
         finally:
-            socket.transport.close()
-            self._linked_ids.discard(process_id)
+            del self._links[process_id]
             self._changed.set()
+            await socket.close()
 
     async def _handle(self, stream: Stream) -> None:
         if stream.target != PEERS:

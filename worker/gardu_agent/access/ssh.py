@@ -10,6 +10,8 @@ from gardu_agent.context import AttemptContext
 
 _SERVER_MODULE = "gardu_agent.access.in_job.server"
 _SOCKET_NAME = ".gardu-ssh"  # In TMPDIR.
+# What an image preloads may not suit the node's C library. Sessions get it back.
+_PRELOAD_ASIDE = 'export GARDU_PRELOAD="$LD_PRELOAD"; unset LD_PRELOAD'
 _START_SECONDS = 60  # The job may be using all of its processors.
 _POLL_SECONDS = 0.02
 
@@ -24,7 +26,7 @@ class Connector:
         async with self._turn:
             with suppress(OSError):
                 return await ports.connect_socket(_SOCKET_NAME)
-            supervisor.run_beside(f"exec {shlex.join(self._server_argv())}")
+            supervisor.run_beside(f"{_PRELOAD_ASIDE}; exec {shlex.join(self._server_argv())}")
             deadline = time.monotonic() + _START_SECONDS
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)

@@ -1,25 +1,26 @@
 """Leads each stream to what it asks for inside the attempt."""
 
 import asyncio
-import socket
 from contextlib import suppress
 
-from gardu.protocol.access import SSH, port_of
+from gardu.protocol.access import REPLICA, SSH, port_of
 from gardu.protocol.splicing import SocketChannel, splice
-from gardu.protocol.streams import Stream
+from gardu.protocol.streams import Refused, Stream
 from gardu_agent.access import ssh
 from gardu_agent.access.links import Links
 from gardu_agent.context import AttemptContext
 from gardu_agent.workloads.base import Workload
 
 _LAST_BYTES_SECONDS = 2
+# With those that the API has forgotten. It bounds the agent's memory, as `max_in_flight` does.
+_MOST_STREAMS = 256
 
 
 class Streams:
     def __init__(self, context: AttemptContext, workload: Workload) -> None:
         self._context, self._workload = context, workload
         self._ssh = ssh.Connector(context)
-        self._splices: set[asyncio.Task[object]] = set()
+        self._handling: set[asyncio.Task[None]] = set()
 
     async def serve(self, has_exited: asyncio.Event) -> None:
         """Until the job's processes are gone, and what they last wrote has been sent."""
@@ -28,8 +29,11 @@ class Streams:
         exiting = asyncio.create_task(has_exited.wait())
         try:
             await asyncio.wait([keeping, exiting], return_when=asyncio.FIRST_COMPLETED)
-            if self._splices:
-                await asyncio.wait(self._splices, timeout=_LAST_BYTES_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_BYTES_SECONDS):
+                    if self._handling:
+                        await asyncio.wait(self._handling)
+                    await links.flush()
         finally:
             exiting.cancel()
             keeping.cancel()
@@ -37,16 +41,21 @@ class Streams:
                 await keeping
 
     async def _handle(self, stream: Stream) -> None:
+        if len(self._handling) >= _MOST_STREAMS and not self._workload.is_service:
+            raise Refused("the job has left too many connections unread")
+        handling = asyncio.create_task(self._lead(stream))
+        if stream.target != REPLICA:  # That one ends only with the link.
+            self._handling.add(handling)
+            handling.add_done_callback(self._handling.discard)
+        await handling
+
+    async def _lead(self, stream: Stream) -> None:
         if port := port_of(stream.target):
-            await self._carry(stream, await self._context.ports.connect(port))
+            connected = await self._context.ports.connect(port)
         elif stream.target == SSH:
-            await self._carry(stream, await self._ssh.connect())
+            connected = await self._ssh.connect()
         else:
             await self._workload.serve_stream(stream)
-
-    async def _carry(self, stream: Stream, connected: socket.socket) -> None:
+            return
         stream.accept()
-        splicing = asyncio.create_task(splice(stream, SocketChannel(connected)))
-        self._splices.add(splicing)
-        splicing.add_done_callback(self._splices.discard)
-        await splicing
+        await splice(stream, SocketChannel(connected))

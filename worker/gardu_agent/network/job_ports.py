@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from gardu_agent.storage.workspace import Workspace
 from gardu_agent.supervisor.client import SupervisorClient
 
 _LOOPBACKS = ("127.0.0.1", "::1")
-_REACHED_AT = {"127.0.0.1": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1", "::1": "::1"}
+_SEARCH_KEPT_SECONDS = 1
 _CONNECT_SECONDS = 10
 
 
@@ -25,6 +26,8 @@ class JobPorts:
         """`is_alone`: nothing else listens on the agent's network, as in a pod."""
         self._workspace, self._supervisor, self._is_alone = workspace, supervisor, is_alone
         self._namespace: Namespace | None = None
+        self._hosts_by_port: dict[int, str] = {}
+        self._searched_at = 0.0
         self._lock = threading.Lock()
 
     async def connect(self, port: int) -> socket.socket:
@@ -46,9 +49,8 @@ class JobPorts:
             os.close(pin)
 
     def close(self) -> None:
-        with self._lock:
-            if self._namespace:
-                self._namespace.close()
+        if self._namespace:
+            self._namespace.close()
 
     def _way_to(self, port: int) -> tuple[Callable[[int], socket.socket], list[str]]:
         root = self._supervisor.root()
@@ -60,18 +62,19 @@ class JobPorts:
             return socket.socket, self._own_hosts(port)
         try:
             return self._enter(root.pid).new_socket, list(_LOOPBACKS)
-        except OSError:  # Root's engine made the network, and the agent is not root.
-            return socket.socket, [address_of(root.pid)]
+        except OSError:
+            if os.geteuid() == 0:
+                raise
+            return socket.socket, [address_of(root.pid)]  # Root's engine has made the network.
 
     def _own_hosts(self, port: int) -> list[str]:
         """On a shared network, the port could be another tenant's or the node's own."""
-        for process in self._supervisor.processes():
-            with suppress(psutil.Error):
-                for found in process.net_connections("tcp"):
-                    is_it = found.status == "LISTEN" and found.laddr.port == port
-                    if is_it and found.laddr.ip in _REACHED_AT:
-                        return [_REACHED_AT[found.laddr.ip]]
-        return []
+        with self._lock:  # One search serves a burst of connections.
+            is_old = time.monotonic() > self._searched_at + _SEARCH_KEPT_SECONDS
+            if is_old or port not in self._hosts_by_port:
+                self._hosts_by_port = _listening(self._supervisor.processes())
+                self._searched_at = time.monotonic()
+            return [self._hosts_by_port[port]] if port in self._hosts_by_port else []
 
     def _enter(self, pid: int) -> Namespace:
         with self._lock, ExitStack() as on_failure:
@@ -81,6 +84,20 @@ class JobPorts:
                 self._namespace = inside
                 on_failure.pop_all()
             return self._namespace
+
+
+def _listening(processes: list[psutil.Process]) -> dict[int, str]:
+    """Each port that they listen on, and the loopback address that leads to it."""
+    has_ipv6 = any(own.address == "::1" for own in psutil.net_if_addrs().get("lo", ()))
+    reached_at = {host: host for host in _LOOPBACKS} | {"0.0.0.0": "127.0.0.1"}
+    reached_at["::"] = "::1" if has_ipv6 else "127.0.0.1"
+    hosts = {}
+    for process in processes:
+        with suppress(psutil.Error):
+            for found in process.net_connections("tcp"):
+                if found.status == "LISTEN" and found.laddr.ip in reached_at:
+                    hosts[found.laddr.port] = reached_at[found.laddr.ip]
+    return hosts
 
 
 async def _connected(made: socket.socket, address: str | tuple[str, int]) -> socket.socket:

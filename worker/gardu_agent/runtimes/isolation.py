@@ -38,7 +38,7 @@ exec 2>/dev/null
 read -r _ <{INSIDE}/start || exit 125
 (
   trap '' TERM
-  while read -r line && [ -n "$line" ]; do eval "$line" </dev/null 2>&1 & done
+  while read -r line && [ -n "$line" ]; do (trap - TERM; eval "$line") </dev/null 2>&1 & done
 ) <{INSIDE}/start &
 listener=$!
 trap 'stopping=1' TERM

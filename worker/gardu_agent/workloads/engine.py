@@ -133,7 +133,9 @@ class Engine:
             async with asyncio.timeout(_PROBE_TIMEOUT_SECONDS):
                 with closing(SocketChannel(await self._connect())) as engine:
                     await engine.write(request + http.send(h11.EndOfMessage()))
-                    return await _status_of(http, engine) == 200
+                    status = await _status_of(http, engine)
+                    engine.write_eof()
+                    return status == 200
         return False
 
 

@@ -50,28 +50,33 @@ class Engine:
                 await stream.write(b"".join([http.send(part) for part in parts]))
             last = await _read_answer(stream, http, deliver)
         except BaseException:
-            stream.close()
+            _close(stream)
             raise
         if http.their_state is h11.DONE and http.our_state is h11.DONE:
             http.start_next_cycle()
             self._idle.append(_Idle(stream, http, time.monotonic()))
         else:
-            stream.close()
+            _close(stream)
         deliver(last)
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().stream.close()
+            _close(self._idle.pop().stream)
 
     def _connection(self) -> tuple[Stream, h11.Connection]:
         while self._idle and self._idle[0].since < time.monotonic() - _KEEP_ALIVE_SECONDS:
-            self._idle.popleft().stream.close()
+            _close(self._idle.popleft().stream)
         while self._idle:
             stream, http, _ = self._idle.pop()
             if not (stream.has_ended or stream.broken.is_set()):
                 return stream, http
-            stream.close()
+            _close(stream)
         return self._link.open(SERVICE), h11.Connection(h11.CLIENT)
+
+
+def _close(stream: Stream) -> None:
+    stream.write_eof()  # Or the engine would log a reset.
+    stream.close()
 
 
 async def _read_answer(

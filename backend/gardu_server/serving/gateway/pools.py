@@ -70,6 +70,15 @@ class Replica:
     def is_open(self) -> bool:
         return self.state == ReplicaState.READY
 
+    def pause_until_checked(self) -> None:
+        async def ask() -> None:
+            with suppress(ConnectionError):
+                await self.states.write(CHECK_HEALTH)
+
+        if self.is_open:
+            self.state = ReplicaState.PAUSED
+            self._asking = asyncio.create_task(ask())
+
 
 class Pool:
     def __init__(self) -> None:
@@ -160,10 +169,7 @@ class Pool:
         try:
             await replica.engine.post(call.route, call.body, call.put)
         except ConnectionError:
-            if replica.is_open:  # Or its empty queue would draw every new request.
-                replica.state = ReplicaState.PAUSED
-                with suppress(ConnectionError):
-                    await replica.states.write(CHECK_HEALTH)
+            replica.pause_until_checked()  # Or its empty queue would draw every new request.
             call.put(ReplicaFailed())
         del replica.calls[call]
         self._on_change(replica)

@@ -80,7 +80,11 @@ async def _serve(socket_path: str, env_file: str) -> None:
 
     async def accept(listener: socket.socket) -> None:
         while True:
-            client, _ = await loop.sock_accept(listener)
+            try:
+                client, _ = await loop.sock_accept(listener)
+            except OSError:  # Such as too many open files.
+                await asyncio.sleep(1)
+                continue
             task = asyncio.create_task(greet(client))
             greetings.add(task)
             task.add_done_callback(greetings.discard)

@@ -33,6 +33,8 @@ class Sessions:
         # Not `os.environ`, to which Python has added a locale.
         entries = Path("/proc/self/environ").read_bytes().split(b"\0")
         self._env = dict(os.fsdecode(entry).partition("=")[::2] for entry in entries if entry)
+        if preload := self._env.pop("GARDU_PRELOAD", ""):
+            self._env["LD_PRELOAD"] = preload
         self._running: dict[Process, _Session] = {}
 
     async def run(self, session: _Session) -> None:
@@ -41,7 +43,8 @@ class Sessions:
             session.exit(1)
             return
         try:
-            code = await (self._on_terminal if session.term_type else self._on_pipes)(session)
+            start = self._on_pipes if session.term_type is None else self._on_terminal
+            code = await start(session)
         except (OSError, ValueError) as error:
             with suppress(OSError):
                 session.stderr.write(f"[gardu] The session cannot start: {error}\n".encode())
