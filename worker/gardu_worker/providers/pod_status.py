@@ -36,7 +36,9 @@ def problem(status: _Json) -> Message | None:
     pulls = status.get("initContainerStatuses", [])
     for container in [*pulls, *status.get("containerStatuses", ())]:
         waiting, ended = (container["state"].get(kind, {}) for kind in ("waiting", "terminated"))
-        if container["image"] == HELD_IMAGE or (container in pulls and ended.get("exitCode") == 0):
+        # Once it has its real image, its state may for a moment still be about the other.
+        is_held = container["image"] == HELD_IMAGE or HELD_IMAGE in waiting.get("message", "")
+        if is_held or (container in pulls and ended.get("exitCode") == 0):
             continue
         if ended or waiting.get("reason") in _STUCK:
             state = ended or waiting
