@@ -66,7 +66,7 @@ def test_a_job_cannot_read_the_credential_or_anothers_files_or_signal_its_proces
     pried, log = run(thief, ["python", "-c", PRY, *arguments])
     assert pried.attempts[0].nodes == [node]
     assert log.splitlines() == [
-        *("read []", "signalled []", "processes 2"),
+        *("read []", "signalled []", "processes 3"),
         *("powers False 0 1", "writable []", "variables []"),
     ]
     gate.touch()

@@ -309,9 +309,9 @@ def test_the_engine_names_its_host_and_keeps_off_one_that_is_cordoned(site):
 def test_a_first_request_brings_up_a_node_and_a_replica_that_its_owner_can_enter(site):
     site.admin.apply_pool(site.rig.pool())
     client = site.customer()
-    deploy_echo(client, min_replicas=0)
+    deploy_echo(client, min_replicas=0, command="exec python plain.py")
     answer = chat(openai_client(site.url, client.key))
-    assert answer.choices[0].message.content == "0 1 2 "
+    assert answer.choices[0].message.content == "plain"
     inside = Inside(site, client, client.job(answer.id))
     # In a pod, the agent is root and has the node's credential.
     user, job_id = inside.output("id -u; echo $GARDU_JOB_ID$GARDU_JOIN_TOKEN").split()

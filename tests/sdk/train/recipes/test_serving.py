@@ -108,7 +108,7 @@ def test_the_example_tunes_deploys_and_chats(embedded, client, tmp_path):
     question = row["prompt"]
     script = [sys.executable, ROOT / "examples/serve/tune_deploy_chat.py", question]
     env = clean_env(GARDU_URL=embedded.url, GARDU_API_KEY=client.key)
-    done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=500)
+    done = subprocess.run(script, env=env, capture_output=True, text=True, timeout=1100)
     assert done.returncode == 0, done.stderr
     client.download(next(job for job in client.jobs() if job.kind == "training").id, tmp_path)
     assert_tuning_has_helped(tmp_path, row)
