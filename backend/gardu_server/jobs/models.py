@@ -100,6 +100,7 @@ class Job(Table):
 
 
 # The fields of the spec that queries look at.
+JOB_NAME = Job.stored_spec["name"].as_string()
 JOB_PROJECT = Job.stored_spec["project"].as_string()
 JOB_CODE = Job.stored_spec["code"].as_string()
 JOB_REGION = Job.stored_spec["region"].as_string()

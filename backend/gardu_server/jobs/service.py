@@ -14,7 +14,7 @@ from gardu_server.identity import audit, permissions
 from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
 from gardu_server.jobs import attempts, outcomes, sweeps, views
 from gardu_server.jobs.ending import stopping, undelivered
-from gardu_server.jobs.models import Job, JobEvent, Undelivered
+from gardu_server.jobs.models import JOB_NAME, Job, JobEvent, Undelivered
 from gardu_server.jobs.reporting import curves
 from gardu_server.jobs.submission import admission, quotes
 
@@ -45,11 +45,22 @@ def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
 
 
 def list_jobs(
-    tx: Tx, caller: Caller, state: str | None, paging: PageRequest, sweep_id: str | None = None
+    tx: Tx,
+    caller: Caller,
+    state: str | None,
+    paging: PageRequest,
+    sweep_id: str | None = None,
+    *,
+    name: str | None = None,
+    id_prefix: str | None = None,
+    unfinished: bool = False,
 ) -> Rows[answers.Job]:
     query = scoped(Job, caller.require(Permission.SEE_JOBS))
     query = query.filter_by(state=state) if state else query
     query = query.filter_by(sweep_id=sweep_id) if sweep_id else query
+    query = query.where(name == JOB_NAME) if name else query
+    query = query.where(Job.id.startswith(id_prefix, autoescape=True)) if id_prefix else query
+    query = query.where(Job.state.in_(["queued", *_PLACED])) if unfinished else query
     rows = paginate(tx, query, Job.id, paging, newest_first=True)
     return Rows(views.describe(tx, rows.items), rows.next_cursor)
 

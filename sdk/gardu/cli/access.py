@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gardu.cli.common import connect
+from gardu.cli.common import connect, resolve_job
 from gardu.cli.jobs import JobId
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
@@ -27,7 +27,8 @@ _IN_JOB_FOLDER = 'cd "$GARDU_WORK_DIR"'
 
 def running_job(client: Client, job_id: str) -> Job:
     """It waits for a job that is starting, but not for one that is in the queue."""
-    job, began, has_told = client.job(job_id), time.monotonic(), False
+    job = client.job(resolve_job(client, job_id))
+    began, has_told = time.monotonic(), False
     while job.state in ("queued", "provisioning", "starting"):
         if time.monotonic() - began > _PLACING_SECONDS:
             if job.state == "queued":
@@ -85,7 +86,7 @@ def _run_session(job_id: str, node: int, shell_line: str, *, has_terminal: bool)
 def ssh_config(job_id: JobId) -> None:
     """Print the OpenSSH configuration for `ssh`, `scp`, `rsync` and VS Code."""
     client = connect()
-    job = client.job(job_id)
+    job = client.job(resolve_job(client, job_id))
     for node in range(job.nodes):
         # Without -P, a file such as queue.py in the folder where `ssh` is run would be imported.
         proxy = [sys.executable, "-P", "-m", "gardu", "ssh-proxy", job.id, f"--node={node}"]

@@ -1,12 +1,16 @@
-"""The client, and the arguments and options that several commands take."""
+"""The client, the arguments and options that several commands take, and the job that is meant."""
 
 import atexit
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel
 from typer import Argument, Context, Option
 
 from gardu.client.customer import Client
+from gardu.errors import ApiError, InputError
+from gardu.models import FINAL_STATES, Job
+from gardu.terminal import local_time, tell
 
 Amount = Annotated[str, Argument(help="An amount of Rupiah, such as Rp1.500.000 or 1,5jt.")]
 Language = Annotated[str | None, Option(help="The language of documents: id or en.")]
@@ -37,6 +41,13 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print the spec as it was unde
 OnlyPrice = Annotated[bool, Option("--estimate", help="Print the price, and stop.")]
 Until = Annotated[str | None, Option("--to", help="The date or time to stop before.")]
 
+_ID_START = re.compile(r"job_[0-9a-f]+|[0-9a-f]{4,}")
+# An id begins with its time, and jobs up to 17 s apart share this much of it.
+_SHORTEST_SAFE_ID_START = len("job_") + 8
+_LONGEST_NAME = 100
+_MOST_LISTED = 10
+_Purpose = Literal["use", "cancel", "delete"]
+
 
 def connect(timeout_seconds: float = 30) -> Client:
     """A client that stays open until the command ends."""
@@ -52,3 +63,69 @@ def given_fields(context: Context, model: type[BaseModel]) -> dict[str, Any]:
         if name in model.model_fields and value not in (None, (), []):
             given[name] = list(value) if isinstance(value, tuple) else value
     return given
+
+
+def is_id(text: str, kind: Literal["job", "sweep"]) -> bool:
+    return re.fullmatch(kind + "_[0-9a-f]{24}", text.strip()) is not None
+
+
+def resolve_job(client: Client, text: str, purpose: _Purpose = "use") -> str:
+    """The id of the job that has this id, this start of an id, or this name."""
+    text = text.strip()
+    if is_id(text, "job"):
+        return text
+    if is_id(text, "sweep"):
+        raise InputError(f"that is a sweep; name one of the jobs in 'gardu show {text}'")
+    if not text:
+        raise InputError("the job's name or id is empty")
+    named, by_id = _jobs_named(client, text), _jobs_whose_id_starts(client, text, purpose)
+    if len(by_id) > 1 or (by_id and named):
+        raise _choose_one(f"{text!r} could be several jobs", [*by_id, *named])
+    if by_id:
+        return by_id[0].id
+    if not named:
+        raise ApiError(404, "not_found", f"no job has the name or the id {text!r}")
+    if purpose == "delete" and len(named) > 1:
+        raise _choose_one(f"several jobs are named {text!r}", named)
+    job = named[0] if len(named) == 1 else _likeliest(client, named[0])
+    # Names are anybody's, and an owner's key would act on a colleague's job of the same name.
+    if purpose != "use" and (job.endpoint_id or job.member_id != client.me().member_id):
+        raise _choose_one(f"you did not submit the job named {text!r}", [job])
+    if len(named) > 1:
+        which = "the newest" if job.state in FINAL_STATES else "the only unfinished one"
+        tell(f"Several jobs are named {text!r}. Using {job.id}, {which}.")
+    return job.id
+
+
+def _jobs_named(client: Client, name: str) -> list[Job]:
+    if len(name) > _LONGEST_NAME or not name.isprintable():
+        return []
+    # Checked again, since an older server ignores the filter.
+    return [job for job in client.jobs(name=name, limit=_MOST_LISTED + 1) if job.name == name]
+
+
+def _jobs_whose_id_starts(client: Client, text: str, purpose: _Purpose) -> list[Job]:
+    if len(text) > _LONGEST_NAME or not _ID_START.fullmatch(text):
+        return []
+    start = "job_" + text.removeprefix("job_")
+    listed = client.jobs(id_prefix=start, limit=_MOST_LISTED + 1)
+    found = [job for job in listed if job.id.startswith(start)]
+    if found and purpose != "use" and len(start) < _SHORTEST_SAFE_ID_START:
+        raise _choose_one(f"{text!r} is too little of an id to {purpose} by", found)
+    return found
+
+
+def _likeliest(client: Client, newest: Job) -> Job:
+    unfinished = list(client.jobs(name=newest.name, unfinished=True, limit=_MOST_LISTED + 1))
+    if len(unfinished) > 1:
+        raise _choose_one(f"several unfinished jobs are named {newest.name!r}", unfinished)
+    return unfinished[0] if unfinished else newest
+
+
+def _choose_one(problem: str, jobs: list[Job]) -> InputError:
+    rows = [
+        f"  {job.id}  {local_time(job.created_at)}  {job.state:12}  {job.name}"
+        for job in jobs[:_MOST_LISTED]
+    ]
+    more = ["  and older ones"] if len(jobs) > _MOST_LISTED else []
+    return InputError("\n".join([f"{problem}; give the id of the one you mean:", *rows, *more]))

@@ -12,22 +12,19 @@ import typer
 from typer import Argument, Option
 
 from gardu.cli import views
-from gardu.cli.common import Limit, connect
+from gardu.cli.common import Limit, connect, is_id, resolve_job
 from gardu.cli.output import AsJson, print_json, progress_bars, show, show_list
 from gardu.client.customer import Client
-from gardu.errors import GarduError, InputError
+from gardu.errors import GarduError
 from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr
 from gardu.terminal import local_time, plain, print_rows, tell
 
 app = typer.Typer()
-JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.")]
-JobOrSweepId = Annotated[str, Argument(metavar="JOB", help="A job's id, or a sweep's.")]
-
-
-def _refuse_sweep(job_id: str) -> None:
-    if job_id.startswith("sweep_"):
-        raise InputError(f"that is a sweep; name one of the jobs in 'gardu show {job_id}'")
+JobId = Annotated[str, Argument(metavar="JOB", help="The job's name, its id, or the id's start.")]
+JobOrSweepId = Annotated[
+    str, Argument(metavar="JOB", help="A job's name, its id or the id's start; or a sweep's id.")
+]
 
 
 def _goodput(job: Job) -> str:
@@ -73,10 +70,10 @@ def _shape(job: Job) -> str:
 def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
     """Show a job, its charge and what has happened to it; or a sweep and its jobs."""
     client = connect()
-    if job_id.startswith("sweep_"):
+    if is_id(job_id, "sweep"):
         _show_sweep(client, client.sweep(job_id), as_json)
         return
-    job = client.job(job_id)
+    job = client.job(resolve_job(client, job_id))
     if as_json:
         print_json(job)
         return
@@ -107,7 +104,7 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
     print(f"\n{plain(details)}\n" if details else "")
     print_rows(
         (local_time(event.at), event.state, event.reason.message.partition("\n")[0])
-        for event in client.events(job_id)
+        for event in client.events(job.id)
     )
 
 
@@ -134,8 +131,8 @@ def logs(
     as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """Print the log of all nodes and attempts."""
-    _refuse_sweep(job_id)
-    for text in connect().logs(job_id, follow=follow, offset=offset):
+    client = connect()
+    for text in client.logs(resolve_job(client, job_id), follow=follow, offset=offset):
         offset += len(text.encode())
         line = json.dumps({"text": text, "next_offset": offset}) + "\n" if as_json else text
         sys.stdout.write(line)
@@ -145,8 +142,8 @@ def logs(
 @app.command()
 def telemetry(job_id: JobId, limit: Limit = 32, as_json: AsJson = False) -> None:
     """Show the figures of a job's GPUs, newest first."""
-    _refuse_sweep(job_id)
-    views.show_samples(connect().telemetry(job_id, limit=limit), as_json)
+    client = connect()
+    views.show_samples(client.telemetry(resolve_job(client, job_id), limit=limit), as_json)
 
 
 @app.command()
@@ -158,14 +155,14 @@ def cancel(
     """Stop a job, or all of a sweep: SIGTERM, the grace period, then SIGKILL."""
     ended: Job | Sweep
     client = connect()
-    if job_id.startswith("sweep_"):
+    if is_id(job_id, "sweep"):
         ended = client.cancel_sweep(job_id)
         while wait and ended.state == "running":
             time.sleep(0.2)
             ended = client.sweep(job_id)
     else:
-        ended = client.cancel(job_id)
-        ended = client.wait(job_id) if wait else ended
+        ended = client.cancel(resolve_job(client, job_id, "cancel"))
+        ended = client.wait(ended.id) if wait else ended
     text = views.describe_sweep(ended) if isinstance(ended, Sweep) else f"{ended.id} {ended.state}"
     show(ended, as_json, text)
 
@@ -182,9 +179,8 @@ def download(
     as_json: AsJson = False,
 ) -> None:
     """Save the job's outputs so far, with any that its nodes could not deliver and still keep."""
-    _refuse_sweep(job_id)
     client = connect()
-    job = client.job(job_id)
+    job = client.job(resolve_job(client, job_id))
     kind = "checkpoints" if checkpoints else "outputs"
     save = client.download_checkpoints if checkpoints else client.download
     with progress_bars() as on_progress, warnings.catch_warnings(record=True) as remarks:

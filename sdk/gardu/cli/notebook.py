@@ -11,7 +11,16 @@ import typer
 from typer import Argument, Option
 
 from gardu.cli.access import listen_locally
-from gardu.cli.common import Cpus, GpuType, MaxCost, MaxRuntime, Memory, Project, given_fields
+from gardu.cli.common import (
+    Cpus,
+    GpuType,
+    MaxCost,
+    MaxRuntime,
+    Memory,
+    Project,
+    given_fields,
+    resolve_job,
+)
 from gardu.cli.run import describe_price, report_waiting, with_code
 from gardu.cli.views import describe_charge
 from gardu.client.customer import Client
@@ -49,7 +58,7 @@ def notebook(
         _Names, Option("--volume", help="A volume, as NAME or NAME:ro. Repeatable.")
     ] = None,
     secrets: Annotated[_Names, Option("--secret", help="A secret to give it. Repeatable.")] = None,
-    job: Annotated[str | None, Option(help="Open this notebook again.")] = None,
+    job: Annotated[str | None, Option(help="Open the notebook with this name or id again.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="The local port; 0 picks a free one.")] = 0,
     browser: Annotated[bool, Option(help="On a terminal, open it in a browser.")] = True,
 ) -> None:
@@ -66,8 +75,10 @@ def notebook(
             price = client.estimate(spec)
             job = client.submit(with_code(client, spec, Path()) if folder else spec).id
             tell(f"Submitted {job}: {describe_price(price)}")
-        elif client.job(job).kind != "notebook":
-            raise InputError(f"--job: {job} is not a notebook")
+        else:
+            job = resolve_job(client, job)
+            if client.job(job).kind != "notebook":
+                raise InputError(f"--job: {job} is not a notebook")
         try:
             ended = _forward_port(client, job, listener, browser and sys.stdout.isatty())
         except KeyboardInterrupt:

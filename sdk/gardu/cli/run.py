@@ -7,13 +7,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar, cast
 
 import typer
 from typer import Argument, Option
 
 from gardu.cli import common
-from gardu.cli.common import connect, given_fields
+from gardu.cli.common import connect, given_fields, is_id, resolve_job
 from gardu.cli.output import AsJson, print_json, progress_bars, show_rows
 from gardu.cli.views import (
     comparison_of,
@@ -82,8 +82,8 @@ def run(
     flags = given_fields(context, JobSpec) | {
         "code": code and str(code.expanduser().resolve()),
         "env": variables_of(env),
-        "after": after or None,
-        "outputs_from": outputs_from or None,
+        "after": _with_job_ids(after),
+        "outputs_from": _with_job_ids(outputs_from),
         "force": force or None,
     }
     spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
@@ -130,6 +130,20 @@ def variables_of(assignments: list[str] | None) -> dict[str, str] | None:
             raise InputError(f"--env: {assignment!r} has no value; write NAME=VALUE")
         variables[name] = value
     return variables or None
+
+
+def _with_job_ids(entries: list[str] | None) -> list[str] | None:
+    """An entry may go on with a folder, as in `prepare/shards`. Ids need no server."""
+    from gardu.spec.fields import comma_separated
+    from gardu.spec.job_folder import JOB_ID
+
+    resolved = []
+    for entry in cast(list[str], comma_separated(entries or [])):
+        if not (JOB_ID.match(entry.strip().lower()) or is_id(entry, "sweep")):
+            job, slash, folder = entry.partition("/")
+            entry = resolve_job(connect(), job) + slash + folder
+        resolved.append(entry)
+    return resolved or None
 
 
 def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpec":

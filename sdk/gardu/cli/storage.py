@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from gardu import models
-from gardu.cli.common import Limit, OrgId, connect, given_fields
+from gardu.cli.common import Limit, OrgId, connect, given_fields, resolve_job
 from gardu.cli.output import AsJson, show_list, show_rows
 from gardu.money import format_idr
 from gardu.terminal import plain, tell
@@ -65,10 +65,13 @@ def list_(
 @app.command()
 def rm(
     kind: Annotated[Kind, Argument(help="What to delete.")],
-    ids: Annotated[list[str], Argument(help="The ids of the code, or of the jobs.")],
+    ids: Annotated[list[str], Argument(help="The code's ids, or the jobs' names or ids.")],
 ) -> None:
     """Delete code, or all of a job's outputs or checkpoints. This cannot be undone."""
-    storage = connect().storage
+    client = connect()
+    storage = client.storage
+    if kind != Kind.CODE:
+        ids = [resolve_job(client, text, "delete") for text in ids]
     for id_ in ids:
         if kind == Kind.CODE:
             print(plain(f"Deleted {id_}: {format_bytes(storage.delete_code(id_).size_bytes)}."))

@@ -97,10 +97,20 @@ class Client:
         return self._http.get(models.Job, path("/v1/jobs/{}", job_id))
 
     def jobs(
-        self, *, state: str | None = None, sweep_id: str | None = None, limit: int | None = None
+        self,
+        *,
+        state: str | None = None,
+        sweep_id: str | None = None,
+        name: str | None = None,
+        id_prefix: str | None = None,
+        unfinished: bool = False,
+        limit: int | None = None,
     ) -> Iterator[models.Job]:
         """Newest first."""
-        return self._http.items(models.Job, "/v1/jobs", limit, state=state, sweep_id=sweep_id)
+        filters = {"state": state, "sweep_id": sweep_id, "name": name, "id_prefix": id_prefix}
+        return self._http.items(
+            models.Job, "/v1/jobs", limit, unfinished=unfinished or None, **filters
+        )
 
     def cancel(self, job_id: str) -> models.Job:
         return self._http.post(models.Job, path("/v1/jobs/{}/cancel", job_id))

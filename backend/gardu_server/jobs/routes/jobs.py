@@ -52,10 +52,23 @@ def list_jobs(
     paging: Paging,
     state: JobState | None = None,
     sweep_id: Name | None = None,
+    name: Name | None = None,
+    id_prefix: Name | None = None,
+    unfinished: Annotated[bool, Query(description="Only jobs that have not ended.")] = False,
 ) -> Page[Job]:
     """Newest first."""
     with platform.read() as tx:
-        return page(service.list_jobs(tx, caller, state, paging, sweep_id), Job)
+        found = service.list_jobs(
+            tx,
+            caller,
+            state,
+            paging,
+            sweep_id,
+            name=name,
+            id_prefix=id_prefix,
+            unfinished=unfinished,
+        )
+        return page(found, Job)
 
 
 @router.get("/jobs/{job_id}")
