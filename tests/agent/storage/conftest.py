@@ -76,7 +76,7 @@ class Machine:
             cache=self.cache,
             server=server,
             mount=self.mount,
-            runtime=SimpleNamespace(job_user=None, has_own_files=False),
+            runtime=SimpleNamespace(is_single_use=False, job_user=None, has_own_files=False),
             container_name=str,
         )
 
