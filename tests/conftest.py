@@ -73,9 +73,16 @@ def _skip_fsync(connection, *_):
         connection.execute("PRAGMA synchronous=OFF")
 
 
+def _needs_every_case(item):
+    """Also true of a test that names its databases, so may have cases that SQLite does not run."""
+    names_databases = any("new_database" in m.args[0] for m in item.iter_markers("parametrize"))
+    return names_databases or item.get_closest_marker("every_case_on_postgresql")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    kept = []
+    """PostgreSQL repeats a server test's first case: the others send the same statements."""
+    kept, repeated = [], set()
     for item in items:
         database = item.callspec.params.get("new_database") if hasattr(item, "callspec") else None
         if database == "postgresql":
@@ -84,6 +91,10 @@ def pytest_collection_modifyitems(items):
                 continue
             if not path.startswith(ALWAYS_ON_BOTH):
                 item.add_marker("repeat_on_postgresql")
+                is_later_case = path.startswith("server/") and item.function in repeated
+                if is_later_case and not _needs_every_case(item):
+                    continue
+                repeated.add(item.function)
         kept.append(item)
     items[:] = kept
 

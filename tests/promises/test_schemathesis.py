@@ -1,7 +1,8 @@
 """Schemathesis on every operation, with input that fits the schema and input that does not.
 
 Gardu takes more than its schema lists, such as `"2"` for 2, and refuses some that fits it, such as
-an unknown project. So what is checked is the answer. `FUZZ_EXAMPLES` makes the search longer.
+an unknown project. So what is checked is the answer. `FUZZ_EXAMPLES` makes the search longer,
+and repeats it on SQLite, which refuses less than PostgreSQL.
 """
 
 import os
@@ -18,7 +19,9 @@ from schemathesis.checks import CHECKS, load_all_checks
 
 from tests.promises import surface
 from tests.support.dashboard import furnished
+from tests.support.recovery import on_postgresql
 
+pytestmark = [] if "FUZZ_EXAMPLES" in os.environ else on_postgresql
 SCHEMA = schemathesis.openapi.from_dict(surface.openapi())
 # Last, those that take away what others need.
 OPERATIONS = sorted(

@@ -12,7 +12,7 @@ from gardu_server.ops.backup import recovery
 from gardu_server.ops.schema import metadata
 from tests.support.world import World
 
-# For what is about SQLite's file, or about the store alone.
+# For what is about SQLite's file, or sends only statements that other tests send to PostgreSQL.
 on_sqlite = pytest.mark.parametrize("new_database", ["sqlite"], indirect=True, scope="session")
 on_postgresql = pytest.mark.parametrize(
     "new_database", ["postgresql"], indirect=True, scope="session"

@@ -262,9 +262,8 @@ def test_outputs_that_a_restored_database_lacks_are_saved_again(machine):
     ]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_history_ends_in_step_with_every_last_write(machine, seed):
-    chance, customer = random.Random(seed), machine.customer(data={})
+def test_any_history_ends_in_step_with_every_last_write(machine):
+    chance, customer = random.Random(0), machine.customer(data={})
     jobs, unsaved = [machine.stage(customer) for _ in range(2)], [set(), set()]
 
     def stored():

@@ -6,6 +6,7 @@ from sqlalchemy import select
 from gardu_server.finance import emails
 from gardu_server.notifications.models import Mail
 from tests.support.money import run
+from tests.support.recovery import on_sqlite
 
 
 def alerted(world):
@@ -16,6 +17,7 @@ def alerted(world):
 @pytest.mark.parametrize(
     ("hard_stop", "command"), [(False, "x"), (True, "x"), (True, "polite")], ids=str
 )
+@on_sqlite
 def test_a_job_that_uses_a_budget_up_sends_each_alert_once(new_world, capsys, hard_stop, command):
     world = new_world(hold_seconds=20)
     customer = world.customer()

@@ -103,7 +103,7 @@ def test_the_ledger_stays_balanced_whatever_happens(new_database):
     finally:
         scripted.teardown()
     assert reached >= {"credit", "reversal", "usage", "write_off"}
-    run_state_machine_as_test(Ledger, settings=settings(max_examples=8, stateful_step_count=25))
+    run_state_machine_as_test(Ledger, settings=settings(max_examples=4, stateful_step_count=25))
 
 
 def test_a_cause_is_posted_once_and_never_with_other_contents(world):

@@ -8,6 +8,7 @@ from gardu_server.billing import prices
 from gardu_server.billing.metering import rules, usage
 from gardu_server.core.errors import InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.identity.permissions import SYSTEM
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR, START
 
 
@@ -23,6 +24,7 @@ def test_an_amount_buys_every_second_that_it_can_and_no_more(gpus, price_idr, am
 
 
 @pytest.mark.parametrize(("interval_seconds", "step_seconds"), [(1, 0.7), (60, 3), (600, 100)])
+@on_sqlite
 def test_the_charge_is_the_formula_however_it_is_metered(new_world, interval_seconds, step_seconds):
     world = new_world(meter_interval_seconds=interval_seconds)
     customer = world.customer(1_000_000)
@@ -68,6 +70,7 @@ def test_a_node_whose_clock_runs_fast_cannot_overcharge(world):
     assert customer.job(job_id).gpu_seconds == 4
 
 
+@on_sqlite
 def test_a_job_keeps_the_price_it_was_submitted_at(world):
     customer = world.customer()
     before = customer.submit()
@@ -160,6 +163,7 @@ def test_a_max_cost_that_cannot_pay_for_the_grace_period_is_refused(world):
         world.customer().submit(max_cost_idr=636)
 
 
+@on_sqlite
 def test_max_runtime_spans_all_attempts(world):
     customer = world.customer()
     job_id = customer.start(command="polite", max_runtime=10, retries=5)

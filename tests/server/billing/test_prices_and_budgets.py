@@ -3,6 +3,7 @@ import pytest
 from gardu import ApiError
 from gardu_server.serving.controller import Controller
 from tests.support.money import run, wib
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 
@@ -45,6 +46,7 @@ def test_a_cheaper_region_does_not_draw_a_job_away_from_its_reservation(world):
     assert world.customer().client.estimate({"command": "x"}).region == "batam"
 
 
+@on_sqlite
 def test_a_job_runs_in_the_region_whose_price_it_pays(world, customer):
     world.nodes.append(Node(world, "far", 4, region="batam"))
     world.finance.schedule_price("cpu", 50_000, region="batam")

@@ -3,6 +3,7 @@
 import pytest
 
 from gardu import ApiError
+from tests.support.recovery import on_sqlite
 
 
 @pytest.fixture
@@ -25,6 +26,7 @@ def decide(world, request, approve):
 @pytest.mark.parametrize(
     ("share", "others"), [({"project": "riset"}, "running"), ({"gpu_type": "cpu"}, "queued")]
 )
+@on_sqlite
 def test_a_share_binds_within_one_pass_and_a_request_lifts_it(world, customer, share, others):
     limit(customer, **share, max_gpus=4).raise_for_status()
     with pytest.raises(ApiError, match=r"needs 5 GPUs, and the quota for \w+ is 4"):

@@ -14,6 +14,7 @@ from gardu_server.finance import emails
 from gardu_server.identity import accounts
 from gardu_server.notifications import events
 from tests.support.money import SELLER, run, wib
+from tests.support.recovery import on_sqlite
 from tests.support.smtp import Inbox
 
 
@@ -125,6 +126,7 @@ def test_mail_goes_over_tls_with_its_password(scheme, tmp_path, monkeypatch):
     assert (logins, inbox.readers) == ([(b"me", b"p@ss")], ["owner@example.com"])
 
 
+@on_sqlite
 def test_with_no_smtp_mail_is_printed_and_a_flood_of_failures_is_capped(world, capsys):
     customer = world.customer()
     for _ in range(events.MAX_MAILS_PER_HOUR + 2):

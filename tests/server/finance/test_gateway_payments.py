@@ -12,6 +12,7 @@ from gardu_server.finance.payments import midtrans as client
 from tests.support.dashboard import add_person, signed_in
 from tests.support.midtrans import SERVER_KEY, Midtrans, serving
 from tests.support.money import SELLER, run
+from tests.support.recovery import on_sqlite
 
 NOTIFICATIONS = "/v1/gateways/midtrans/notifications"
 
@@ -102,6 +103,7 @@ def test_doubled_notifications_credit_once(world, customer, midtrans, notify, or
         world.finance.confirm_top_up(order)
 
 
+@on_sqlite
 def test_denials_and_a_success_credit_once_in_any_order(customer, midtrans, notify):
     for count, sequence in enumerate(permutations(range(3)), 1):
         order = customer.billing.create_top_up(1000).id
@@ -284,6 +286,7 @@ def test_a_try_that_fails_ends_the_wait_and_a_later_payment_is_credited(
     )
 
 
+@on_sqlite
 def test_a_top_up_follows_its_latest_try_until_the_customer_cancels_it(
     world, customer, midtrans, notify, order
 ):

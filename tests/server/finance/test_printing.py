@@ -5,6 +5,7 @@ import io
 from pypdf import PdfReader
 
 from tests.support.money import SELLER, pdf_text
+from tests.support.recovery import on_sqlite
 
 
 def test_other_scripts_are_printed_on_invoices_and_statements(world, customer):
@@ -37,6 +38,7 @@ def test_a_character_that_no_font_has_is_accepted_and_printed_as_its_code_point(
         assert printed in pdf_text(invoice)
 
 
+@on_sqlite
 def test_a_line_in_another_script_leaves_the_next_one_in_its_own_font(new_world):
     world = new_world(**SELLER | {"seller_address": "東京都千代田区"})
     customer = world.customer(0)

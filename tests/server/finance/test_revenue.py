@@ -5,6 +5,7 @@ import pytest
 from tests.server.finance.test_reports import excel
 from tests.support.dashboard import operators_link, signed_in
 from tests.support.money import wib
+from tests.support.recovery import on_sqlite
 
 MONTHS = "2027-01", "2027-02", "2027-03", "2027-04"
 # Rp10.000 a day: 10 days of February, and 20 of March.
@@ -27,6 +28,7 @@ def revenues(world):
     return found
 
 
+@on_sqlite
 def test_a_reservation_earns_nothing_until_it_begins_and_then_by_the_second(world, customer):
     customer.top_up(1_000_000)
     customer.reserve(**TERMS)
@@ -52,6 +54,7 @@ def test_a_reservation_earns_nothing_until_it_begins_and_then_by_the_second(worl
         pytest.param(300_000, (3, 6), 0, [0, 0, 0, 0], id="all-promotion"),
     ],
 )
+@on_sqlite
 def test_a_cancelled_reservation_earns_the_paid_money_that_is_kept(
     world, customer, promo_idr, when, refund_idr, expected
 ):

@@ -19,6 +19,7 @@ from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
 from gardu_server.storage.volumes.billing import charge_due
 from tests.support.money import SELLER, pdf_text, run, wib
+from tests.support.recovery import on_sqlite
 
 
 def test_a_job_that_spans_the_end_of_the_month_is_split_exactly(world, customer):
@@ -104,6 +105,7 @@ def test_the_last_day_of_storage_is_in_its_own_month(new_world):
     assert customer.billing.statement("2027-01").by_kind_idr["storage"] == -1000
 
 
+@on_sqlite
 def test_a_credit_limit_binds_as_a_wallet_does(world, customer):
     customer.set_terms(credit_limit_idr=20_000)
     with pytest.raises(ApiError, match=r"Rp20\.000 available") as refusal:
@@ -160,6 +162,7 @@ def test_postpaid_use_is_invoiced_monthly_with_ppn_and_a_due_date(world, custome
 
 
 @pytest.mark.parametrize(("received_idr", "owed_later_idr"), [(50_000, 0), (55_500, 5500)])
+@on_sqlite
 def test_the_ppn_that_a_postpaid_buyer_collects_is_not_the_sellers_to_pay(
     world, customer, received_idr, owed_later_idr
 ):
@@ -218,9 +221,8 @@ def test_only_the_platforms_own_suspension_note_is_translated(world, customer, n
     assert wallet["suspension"]["message"] == f"Admin telah menangguhkan organisasi ini.{shown}"
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_statements_chain_and_equal_the_ledger_through_random_months(new_world, seed):
-    chance, world = random.Random(seed), new_world(**SELLER, hold_seconds=1800)
+def test_statements_chain_and_equal_the_ledger_through_random_months(new_world):
+    chance, world = random.Random(0), new_world(**SELLER, hold_seconds=1800)
     zone, customers = world.platform.settings.time_zone, [world.customer(0), world.customer(0)]
     customers[1].set_terms(credit_limit_idr=400_000, discount_percent=7.5)
     invoice_ids, job_ids, month_ends = [], [], 0

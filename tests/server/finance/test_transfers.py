@@ -12,6 +12,7 @@ from gardu_server.finance.payments import top_ups
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import reconciliation
 from tests.support.money import SELLER, pdf_text, run, wib
+from tests.support.recovery import on_sqlite
 
 
 def numbers(customer, kind):
@@ -26,6 +27,7 @@ def closing(world):
     }
 
 
+@on_sqlite
 def test_a_transfer_is_credited_once_when_an_admin_confirms_it(world, customer):
     made = customer.http.post("/v1/top-ups", json={"amount_idr": "1jt"}).json()
     shown = [
@@ -216,6 +218,7 @@ def test_a_receipt_has_the_amount_in_words_and_the_meterai_notice(customer, lang
     assert "meterai" not in plain.lower()
 
 
+@on_sqlite
 def test_promotional_credit_goes_first_and_what_is_left_of_it_expires(world, customer):
     customer.top_up(1_000_000)
     credits = f"/v1/admin/orgs/{customer.org_id}/credits"

@@ -6,6 +6,7 @@ from gardu import ApiError
 from tests.server.finance.test_reports import excel
 from tests.support.dashboard import operators_link, signed_in
 from tests.support.money import run, wib
+from tests.support.recovery import on_sqlite
 
 
 def exported(world, month):
@@ -13,6 +14,7 @@ def exported(world, month):
     return [row["withholding_slip"] for row in rows if row["kind"] == "receipt"]
 
 
+@on_sqlite
 def test_a_slip_is_added_and_corrected_later_and_the_receipt_stays_as_it_was(world, customer):
     customer.top_up(1_000_000, received_idr=1_090_000)
     printed = customer.http.get("/v1/documents/KW-2027-1/pdf").content

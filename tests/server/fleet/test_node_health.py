@@ -6,6 +6,7 @@ from gardu.protocol.agent import Condition, SelfTest
 from gardu_server.billing import prices
 from gardu_server.fleet import node_admin, pools
 from gardu_server.identity.permissions import SYSTEM
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 
@@ -14,6 +15,7 @@ def shown(world, name="n0", language="en"):
     return node["state"], node["reason"]
 
 
+@on_sqlite
 def test_a_cordoned_node_keeps_its_jobs_and_gets_no_more(world):
     customer = world.customer()
     first = customer.start()
@@ -75,6 +77,7 @@ def test_faults_that_were_stored_in_english_still_show(new_cloud):
     assert shown(cloud.world, language="id") == ("cordoned", "Xid 79")
 
 
+@on_sqlite
 def test_a_rented_machine_that_is_not_what_its_pool_says_is_replaced(cloud):
     cloud.pool(max_nodes=1, idle_timeout=0)
     cloud.boots_at_once, customer = False, cloud.world.customer()
@@ -89,6 +92,7 @@ def test_a_rented_machine_that_is_not_what_its_pool_says_is_replaced(cloud):
     assert (first.cost_idr, second.reason, customer.job(job).state) == (0, None, "running")
 
 
+@on_sqlite
 def test_an_engine_is_kept_off_a_faulty_machine_until_it_is_resumed(cloud):
     cloud.pool("slurm")
     cloud.boots_at_once, customer, world = False, cloud.world.customer(), cloud.world
@@ -118,6 +122,7 @@ def test_a_pod_in_which_cuda_never_starts_blames_its_host_only_in_the_pools_imag
     assert customer.job(job).attempts[0].cost_idr == 0
 
 
+@on_sqlite
 def test_a_drained_host_may_have_its_agent_stopped(cloud):
     cloud.pool(min_nodes=1, max_nodes=None, command={"program": "x", "hosts": ["h"]})
     cloud.run_for(1)

@@ -6,6 +6,7 @@ from gardu_server.fleet.pool_networks import Verdict
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import network
 from gardu_worker.providers.base import StartFailed
+from tests.support.recovery import on_sqlite
 
 
 def pool_of(cloud):
@@ -16,6 +17,7 @@ def jobs_with_pods(cloud):
     return {order.job.job_id for order in cloud.orders.values()}
 
 
+@on_sqlite
 def test_no_pod_is_made_until_the_check_has_a_verdict_and_then_organisations_share(cloud):
     cloud.errors["check_network"] = StartFailed("no route")
     cloud.pool("kubernetes")
@@ -29,6 +31,7 @@ def test_no_pod_is_made_until_the_check_has_a_verdict_and_then_organisations_sha
     assert (jobs_with_pods(cloud), pool_of(cloud).network_problem) == (jobs, None)
 
 
+@on_sqlite
 def test_a_network_that_ignores_policies_serves_one_organisation_at_a_time(cloud):
     cloud.verdict = None  # So that both are placed before it is known.
     cloud.pool("kubernetes")

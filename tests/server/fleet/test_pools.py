@@ -28,6 +28,7 @@ def pool_of(cloud):
     return cloud.world.read(pools.get, SYSTEM, "p")
 
 
+@on_sqlite
 def test_a_pool_grows_for_a_job_bills_only_its_run_and_shrinks_to_its_minimum(cloud):
     cloud.pool(min_nodes=1, max_nodes=3)
     cloud.run_for(1)
@@ -50,6 +51,7 @@ def test_a_pool_grows_for_a_job_bills_only_its_run_and_shrinks_to_its_minimum(cl
     cloud.world.assert_sound()
 
 
+@on_sqlite
 def test_running_nodes_are_used_first_and_jobs_share_one_that_is_booting(new_cloud):
     cloud = new_cloud(nodes=1)
     cloud.boots_at_once, customer = False, cloud.world.customer()
@@ -87,6 +89,7 @@ def test_a_worker_that_dies_after_the_create_makes_no_second_machine(cloud):
     assert (customer.job(job).state, cloud.creates, len(cloud.orders)) == ("running", 2, 1)
 
 
+@on_sqlite
 def test_machines_that_never_come_up_are_free_and_the_tries_slow_down_and_end(new_cloud):
     cloud = new_cloud(max_restarts=1)
     cloud.boots_at_once, customer = False, cloud.world.customer()
@@ -155,6 +158,7 @@ def test_one_stray_that_cannot_be_ended_does_not_shield_the_next(cloud, monkeypa
     assert (ended, pool_of(cloud).last_error) == (strays[1:], "the sweep failed: it is protected")
 
 
+@on_sqlite
 def test_a_machine_that_cannot_be_ended_is_left_to_the_sweep(cloud):
     cloud.pool(min_nodes=1, credentials={"KEY": "open sesame\n"})
     cloud.run_for(1)
@@ -185,6 +189,7 @@ def test_a_lost_machine_is_asked_for_again_and_then_replaced(cloud):
     assert (cloud.states(), first in cloud.orders) == ({"p-1": "ready"}, False)
 
 
+@on_sqlite
 def test_each_attempt_on_an_engine_gets_nodes_and_credentials_of_its_own(cloud):
     cloud.pool("slurm", max_nodes=1)
     world, customers = cloud.world, [cloud.world.customer() for _ in range(2)]

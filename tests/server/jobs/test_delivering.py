@@ -9,6 +9,7 @@ from gardu_server.core.errors import Conflict
 from gardu_server.fleet import node_admin
 from gardu_server.identity.permissions import SYSTEM
 from tests.support.invariants import assert_nothing_leaks
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 
@@ -26,6 +27,7 @@ def finish_delivery(world, *reports):
     world.settle()
 
 
+@on_sqlite
 def test_the_next_job_has_the_gpus_quota_and_memory_and_the_bill_is_final(world):
     customer = world.customer()
     customer.set_quota(max_gpus=16)
@@ -96,6 +98,7 @@ def test_a_cancel_during_the_delivery_changes_the_reason_and_loses_nothing(world
     assert (customer.job(job_id).state, customer.reason(job_id)) == ("succeeded", None)
 
 
+@on_sqlite
 def test_a_node_that_is_lost_after_its_gpus_were_freed_is_noticed(world):
     customer, node = world.customer(), world.nodes[0]
     job_id = customer.start()
@@ -158,6 +161,7 @@ def test_the_gpus_wait_while_the_files_take_the_next_jobs_disk(new_world):
     assert customer.job(second).state == "running"
 
 
+@on_sqlite
 def test_progress_in_files_alone_keeps_a_delivery_from_timing_out(new_world):
     world = new_world(nodes=1, collect_timeout_seconds=30, max_grace_seconds=0)
     customer = world.customer()
@@ -174,6 +178,7 @@ def test_progress_in_files_alone_keeps_a_delivery_from_timing_out(new_world):
 
 
 @pytest.mark.parametrize(("provider", "gpus_in_use"), [("command", 0), ("slurm", 1)])
+@on_sqlite
 def test_a_machine_is_not_ended_while_it_delivers_and_an_allocation_keeps_its_gpus(
     new_cloud, provider, gpus_in_use
 ):

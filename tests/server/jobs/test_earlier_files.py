@@ -12,6 +12,7 @@ from gardu_worker.service import clean_up
 from tests.server.storage.test_allowances import refusal, write_output
 from tests.server.storage.test_stored_checkpoints import AgentClient
 from tests.support.dashboard import give_address, operators_link, signed_in
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 TRAINERS = "config.json", "model.safetensors", "trainer_state.json"
@@ -44,6 +45,7 @@ def deploy(customer, model, **more):
     return customer.client.endpoints.create({"name": "e", "model": model, "min_replicas": 0} | more)
 
 
+@on_sqlite
 def test_only_the_named_folder_is_given_and_counts_towards_the_time_to_start(
     world, customer, monkeypatch
 ):
@@ -78,6 +80,7 @@ def test_a_folder_must_exist_unless_it_may_yet_be_written(customer):
         customer.submit(command=None, recipe=recipe, volumes=["data/tra"])
 
 
+@on_sqlite
 def test_a_job_waits_for_the_outputs_that_it_reads_and_gets_no_others(world, customer):
     read, unread = customer.start(), customer.start()
     later = customer.start(outputs_from=f"{read}/model", after=unread)
@@ -161,6 +164,7 @@ def test_the_latest_whole_checkpoint_is_deployed_and_kept_for_as_long(world, cus
         (["a/adapter_config.json", "a/adapter_model.safetensors"], "checkpoints/a is a LoRA"),
     ],
 )
+@pytest.mark.every_case_on_postgresql
 def test_a_checkpoint_that_is_no_model_says_what_to_do(world, customer, paths, advice):
     job_id = start_and_save(customer, paths)
     world.finish(job_id)
@@ -178,6 +182,7 @@ def test_checkpoints_that_are_only_on_a_mount_so_far_are_not_taken_for_none(new_
         deploy(customer, f"{job_id}.checkpoints")
 
 
+@on_sqlite
 def test_a_running_jobs_page_lists_its_outputs_and_checkpoints(world, customer):
     browser = signed_in(give_address(world), operators_link(world, customer))
     job_id = start_and_save(customer, ["step 1/<b>&.pt"])

@@ -73,6 +73,7 @@ def failing_for(monkeypatch, module, name, is_cursed):
 
 
 @pytest.mark.parametrize("where", ["report", "log", "assignment"])
+@pytest.mark.every_case_on_postgresql
 def test_one_jobs_exception_stops_no_other_report_of_its_node(new_world, monkeypatch, where):
     world = new_world(nodes=1)
     [node], customer = world.nodes, world.customer()

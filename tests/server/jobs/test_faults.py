@@ -12,6 +12,7 @@ from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import service as jobs
 from gardu_server.jobs.agents.watchdog import Watchdog
 from gardu_server.jobs.launching import assignments
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR
 
 
@@ -49,6 +50,7 @@ def node_states(world):
     return [node.state for node in world.read(node_admin.list_nodes, SYSTEM, PageRequest()).items]
 
 
+@on_sqlite
 def test_a_lost_node_is_noticed_in_time_and_the_job_restarts_ahead_of_the_queue(world):
     customer = world.customer()
     whole = {"nodes": 2, "gpus_per_node": 8}
@@ -76,6 +78,7 @@ def test_a_lost_node_is_noticed_in_time_and_the_job_restarts_ahead_of_the_queue(
 @pytest.mark.parametrize(
     ("checkpoint_at", "age_seconds", "paid_seconds"), [(None, 0, 0), (30, 0, 30), (30, 4.5, 25)]
 )
+@on_sqlite
 def test_the_gangs_time_since_the_last_snapshot_is_refunded(
     world, checkpoint_at, age_seconds, paid_seconds
 ):
@@ -100,6 +103,7 @@ def test_the_gangs_time_since_the_last_snapshot_is_refunded(
     )
 
 
+@on_sqlite
 def test_a_refund_stops_at_the_operators_cap(new_world):
     world = new_world(refund_cap_seconds=10)
     customer = world.customer()
@@ -150,6 +154,7 @@ def test_past_the_daily_cap_an_admin_decides(new_world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_a_crash_that_a_dead_peer_caused_is_the_platforms_fault(world):
     customer = world.customer()
     job_id = customer.start(nodes=2)
@@ -176,6 +181,7 @@ def test_a_cancel_of_a_job_whose_node_had_died_still_earns_the_refund(world):
 
 
 @pytest.mark.parametrize("code", ["job_failed", "out_of_memory", "disk_full"])
+@on_sqlite
 def test_a_jobs_own_failure_earns_nothing_even_if_a_node_dies_afterwards(world, code):
     customer = world.customer()
     job_id = customer.start(nodes=2)
@@ -189,6 +195,7 @@ def test_a_jobs_own_failure_earns_nothing_even_if_a_node_dies_afterwards(world, 
 
 
 @on_both_kinds_of_fleet
+@pytest.mark.every_case_on_postgresql
 def test_a_node_lost_during_the_grace_period_is_refunded_and_the_limit_stands(world):
     customer = world.customer()
     job_id = customer.start(max_runtime=6)
@@ -246,6 +253,7 @@ def test_restarts_back_off_from_the_second_on_and_are_bounded(new_world):
 
 
 @on_both_kinds_of_fleet
+@on_sqlite
 def test_an_hour_of_saved_work_renews_the_budget_of_restarts(new_world):
     world = new_world(nodes=1, max_restarts=1)
     customer, states = world.customer(), []
@@ -268,6 +276,7 @@ def test_a_rank_that_crashes_during_a_stop_does_not_shorten_the_grace_period(wor
     assert world.nodes[1].process_of(job_id).assignment.stop_grace_seconds == 60
 
 
+@on_sqlite
 def test_a_node_that_comes_back_drops_its_replaced_attempt_and_changes_nothing(world):
     customer, node = world.customer(), world.nodes[0]
     job_id = customer.start()
@@ -284,6 +293,7 @@ def test_a_node_that_comes_back_drops_its_replaced_attempt_and_changes_nothing(w
 
 
 @pytest.mark.parametrize("outage", ["restart", "freeze"])
+@on_sqlite
 def test_the_servers_own_downtime_loses_no_node(world, outage):
     customer = world.customer()
     job_id = customer.start(nodes=3, hang_timeout=20)
@@ -306,6 +316,7 @@ def test_the_servers_own_downtime_loses_no_node(world, outage):
     assert [attempt.gpu_seconds for attempt in customer.job(job_id).attempts] == [3 * 340]
 
 
+@on_sqlite
 def test_a_job_is_hung_only_after_it_has_reported_progress_and_then_stopped(world):
     customer = world.customer()
     job_id = customer.start(nodes=2, hang_timeout=10, retries=1)
@@ -391,6 +402,7 @@ def test_a_crowded_server_writes_every_other_heartbeat_and_all_news(world):
 
 
 @on_both_kinds_of_fleet
+@on_sqlite
 def test_a_snapshot_after_the_lost_nodes_last_heartbeat_leaves_nothing_to_refund(world):
     customer = world.customer()
     job_id = customer.start(nodes=2)

@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 
 from gardu_server.jobs.agents.watchdog import Watchdog
+from tests.support.recovery import on_sqlite
 
 
 def be_quiet(world, job_id, nodes, seconds):
@@ -15,6 +16,7 @@ def be_quiet(world, job_id, nodes, seconds):
         world.run_for(5, 5)
 
 
+@on_sqlite
 def test_a_job_is_hung_once_every_node_has_been_quiet_for_the_timeout(world):
     customer = world.customer()
     job_id = customer.start(nodes=2, hang_timeout=20)

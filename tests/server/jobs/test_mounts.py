@@ -4,6 +4,7 @@ import pytest
 
 from gardu_server.core.errors import Invalid
 from gardu_server.storage.volumes import checkpoints
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 
@@ -28,6 +29,7 @@ def nodes_of(customer, job_id):
 
 
 @pytest.mark.parametrize("is_reported", [True, False])
+@on_sqlite
 def test_it_waits_for_a_node_with_its_mount_and_says_why(world, is_reported):
     first, customer = join(world, "a", "lustre"), world.customer()
     job_id = customer.start()
@@ -78,6 +80,7 @@ def test_a_gang_whose_shared_folders_differ_uploads_its_checkpoints(
     assert first.process_of(job_id).assignment.stores_checkpoints == is_uploaded
 
 
+@on_sqlite
 def test_a_machine_that_boots_without_the_mount_never_starts_the_job(cloud):
     world, customer = cloud.world, cloud.world.customer()
     cloud.pool(max_nodes=2, min_nodes=1)

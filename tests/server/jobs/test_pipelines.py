@@ -2,6 +2,7 @@ import pytest
 
 from gardu_server.core.errors import Invalid
 from tests.support.invariants import assert_nothing_leaks
+from tests.support.recovery import on_sqlite
 
 GRID = {"LR": ["1e-3", 0.5], "SEED": [1, 2, 3]}
 
@@ -44,6 +45,7 @@ def test_a_failure_is_passed_all_the_way_on_and_costs_nothing(world, ending):
     world.read(assert_nothing_leaks)
 
 
+@on_sqlite
 def test_a_retry_is_not_yet_a_failure_and_a_long_first_job_does_not_time_the_next_out(new_world):
     world = new_world(queue_timeout_seconds=5)
     customer = world.customer()
@@ -55,6 +57,7 @@ def test_a_retry_is_not_yet_a_failure_and_a_long_first_job_does_not_time_the_nex
     assert states(customer, [first, last]) == ["succeeded", "running"]
 
 
+@on_sqlite
 def test_a_sweep_runs_each_point_under_its_cap(world):
     customer = world.customer()
     made = sweep(customer, env={"LR": "0", "KEPT": "yes"}).json()
@@ -121,6 +124,7 @@ def test_a_bad_sweep_or_pipeline_queues_nothing(world):
     assert customer.http.get("/v1/jobs").json()["items"] == []
 
 
+@on_sqlite
 def test_time_behind_its_sweeps_cap_does_not_time_a_job_out(new_world):
     world = new_world(queue_timeout_seconds=3)
     customer = world.customer()

@@ -10,6 +10,7 @@ from gardu_server.fleet.provisioning import PodTimes
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs.ending import repairs
 from gardu_worker.providers.base import ProviderError
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR
 
 
@@ -51,6 +52,7 @@ class Run:
         pytest.fail("it never ended")
 
 
+@on_sqlite
 def test_an_honest_gang_pays_from_its_containers_start_and_not_for_the_pull(new_cloud):
     run = Run(new_cloud, nodes=2, gpus_per_node=4)
     run.join(20)
@@ -62,6 +64,7 @@ def test_an_honest_gang_pays_from_its_containers_start_and_not_for_the_pull(new_
 
 
 @pytest.mark.parametrize("clock_error_seconds", [0, -3600, 3600])
+@on_sqlite
 def test_a_container_whose_agent_never_joins_is_billed_for_its_run(new_cloud, clock_error_seconds):
     run = Run(new_cloud, clock_error_seconds)
     run.cloud.run_for(15)
@@ -121,6 +124,7 @@ def ignore_orders(node, job_id):
     return process
 
 
+@on_sqlite
 def test_a_pod_that_will_not_stop_is_deleted_when_its_limit_is_reached(new_cloud):
     run = Run(new_cloud, max_runtime=6, grace_period=4)
     ignore_orders(run.join(1), run.id)
@@ -130,6 +134,7 @@ def test_a_pod_that_will_not_stop_is_deleted_when_its_limit_is_reached(new_cloud
     assert job.cost_idr - job.refunded_idr == 10 * PRICE_IDR // 3600
 
 
+@on_sqlite
 def test_a_pod_that_delivers_for_ever_does_not_outlast_its_reservation(new_cloud):
     run = Run(new_cloud, reserved_seconds=45, grace_period=2)
     report = ignore_orders(run.join(1), run.id).report
@@ -141,6 +146,7 @@ def test_a_pod_that_delivers_for_ever_does_not_outlast_its_reservation(new_cloud
     assert 15 <= run.ended().attempts[0].gpu_seconds <= 19
 
 
+@on_sqlite
 def test_a_silence_is_refunded_once_kubernetes_has_lost_the_machine(new_cloud):
     run = Run(new_cloud)
     run.join(20).is_silent = True
@@ -163,6 +169,7 @@ def test_a_pod_that_someone_else_deletes_is_refunded(new_cloud):
     assert job.refunded_idr == job.cost_idr > 0
 
 
+@on_sqlite
 def test_a_job_ends_even_if_kubernetes_never_answers_again(new_cloud):
     run = Run(new_cloud)
     run.join(20)

@@ -10,6 +10,7 @@ from gardu_server.billing.metering import usage
 from gardu_server.core.errors import Invalid
 from gardu_server.jobs.scheduling import service as scheduler
 from tests.support.invariants import complaints
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR, Node
 
 WHOLE = {"gpus_per_node": 8}
@@ -56,6 +57,7 @@ def test_past_use_counts_against_an_organisation_and_fades(new_world):
     assert (before, after) == pytest.approx((8 * (1 - 0.5 ** (6000 / 86400)), before / 2), rel=0.01)
 
 
+@on_sqlite
 def test_a_gang_keeps_its_turn_between_passes_while_short_jobs_fill_in(world):
     customer, other = world.customer(), world.customer()
     first = customer.start(max_runtime=100, grace_period=0, **WHOLE)
@@ -151,6 +153,7 @@ def test_the_freshest_spot_job_gives_way_with_its_grace_period_and_comes_back(wo
     world.assert_sound()
 
 
+@on_sqlite
 def test_a_spot_job_may_be_preempted_any_number_of_times(new_world):
     world = new_world(nodes=1, max_restarts=0)
     customer = world.customer()
@@ -161,6 +164,7 @@ def test_a_spot_job_may_be_preempted_any_number_of_times(new_world):
 
 
 @pytest.mark.parametrize("change", ["cancel", "quota", "drain", "reserve", "other leader"])
+@pytest.mark.every_case_on_postgresql
 def test_a_stale_plan_places_nothing_wrongly(new_world, monkeypatch, change):
     world = new_world(nodes=1)
     customer, other = world.customer(), world.customer()

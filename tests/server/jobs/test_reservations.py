@@ -7,6 +7,7 @@ from sqlalchemy import text
 from gardu_server.core.errors import Conflict, InsufficientFunds, Invalid, QuotaExceeded
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.ops import reconciliation
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR
 
 WHOLE = {"gpus_per_node": 8}
@@ -16,6 +17,7 @@ def later(world, seconds):
     return world.now + timedelta(seconds=seconds)
 
 
+@on_sqlite
 def test_it_is_billed_once_and_jobs_inside_it_cost_nothing_more(world):
     customer = world.customer(5000)
     terms = {"price_idr": "Rp5.000", "duration": "1h", "starts_at": "2027-01-15 10:01", "nodes": 2}
@@ -45,6 +47,7 @@ def test_it_is_billed_once_and_jobs_inside_it_cost_nothing_more(world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_nobody_else_runs_on_it_even_while_it_is_idle(world):
     owner, other = world.customer(), world.customer()
     assert owner.reserve().is_dedicated
@@ -87,6 +90,7 @@ def test_it_takes_no_gpus_from_an_on_demand_job(world):
     assert owner.reserve(starts_at=later(world, 100)).node_names == ["n1"]
 
 
+@on_sqlite
 def test_before_its_window_short_jobs_and_spot_use_it_and_leave_in_time(new_world):
     world = new_world(nodes=1)
     owner, other = world.customer(), world.customer()
@@ -120,6 +124,7 @@ def test_a_job_that_starts_too_slowly_to_end_before_it_is_moved_at_no_cost(new_w
 
 
 @pytest.mark.parametrize("is_named", [False, True])
+@on_sqlite
 def test_it_is_not_left_idle_for_a_job_that_it_may_never_have_room_for(world, is_named):
     customer, other = world.customer(), world.customer()
     booked = customer.reserve(duration="5d")
@@ -163,6 +168,7 @@ def test_on_a_busy_fleet_a_node_is_cleared_to_replace_a_lost_one(world):
     assert (owner.job(mine).attempts[0].nodes, other.job(third).state) == (["n1"], "queued")
 
 
+@on_sqlite
 def test_at_its_end_a_job_goes_on_at_its_own_price_unless_it_named_it(world):
     customer = world.customer()
     booked = customer.reserve()
@@ -179,6 +185,7 @@ def test_at_its_end_a_job_goes_on_at_its_own_price_unless_it_named_it(world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_it_moves_off_a_lost_node_and_its_job_with_it(world):
     customer = world.customer()
     booked = customer.reserve()

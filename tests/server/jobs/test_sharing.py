@@ -126,6 +126,7 @@ def test_the_second_organisation_starts_once_the_firsts_processes_are_gone(new_w
     assert states(*jobs) == ["cancelled", "running", "queued"]
 
 
+@on_sqlite
 def test_a_lost_or_cordoned_agents_job_still_holds_its_machine(new_world):
     world = new_world(nodes=0, cut_off_seconds=60, max_grace_seconds=30, max_restarts=0)
     lost = add(world, "a", lacks=["cpu"])
@@ -155,6 +156,7 @@ def test_an_agent_that_returns_with_less_keeps_its_jobs_and_gets_no_more(new_wor
 
 
 @pytest.mark.parametrize("cause", ["organisation", "memory"])
+@pytest.mark.every_case_on_postgresql
 def test_of_two_leaders_placements_that_cannot_both_stand_one_does(new_world, cause):
     world = new_world(nodes=0)
     if cause == "memory":

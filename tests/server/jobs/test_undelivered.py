@@ -10,6 +10,7 @@ from gardu_server.core.errors import NotFound
 from gardu_server.jobs import service
 from gardu_server.jobs.ending import undelivered
 from tests.support.invariants import assert_nothing_leaks
+from tests.support.recovery import on_sqlite
 
 
 def exit_with_outputs(node, job_id):
@@ -68,6 +69,7 @@ def test_a_node_that_is_lost_while_it_delivers_keeps_the_files_when_it_is_back(w
     assert (len(customer.job(job_id).attempts), kept_by(node)) == (2, [report.attempt_id])
 
 
+@on_sqlite
 def test_a_dead_node_of_an_earlier_attempt_does_not_fail_a_successful_jobs_download(
     world, tmp_path
 ):
@@ -101,6 +103,7 @@ def test_asking_again_and_again_cannot_keep_the_files_for_ever(new_world):
     assert world.now - began == timedelta(hours=6, minutes=4)
 
 
+@on_sqlite
 def test_a_rented_machine_or_an_allocation_stays_for_the_stated_hour(new_cloud):
     for provider in ("command", "slurm"):
         cloud = new_cloud()
@@ -117,6 +120,7 @@ def test_a_rented_machine_or_an_allocation_stays_for_the_stated_hour(new_cloud):
         world.read(assert_nothing_leaks)
 
 
+@on_sqlite
 def test_a_file_that_is_sent_again_counts_once(new_world):
     world = new_world(max_output_files=2, max_output_bytes=10)
     customer = world.customer()

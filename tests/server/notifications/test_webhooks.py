@@ -16,6 +16,7 @@ from gardu_server.notifications.webhook_sender import Poster, Request
 from gardu_server.serving.controller import Controller
 from tests.support.midtrans import serving
 from tests.support.money import run
+from tests.support.recovery import on_sqlite
 
 URL = "https://hooks.example.com:8443/in?k=1"
 PUBLIC = "93.184.215.14"
@@ -182,6 +183,7 @@ def test_a_delivery_is_retried_logged_and_replayed(world, customer, receiver):
     assert list(hooks.deliveries(hook)) == []
 
 
+@on_sqlite
 def test_job_endpoint_and_wallet_events_reach_only_their_own_organisation(
     world, customer, receiver
 ):
@@ -220,6 +222,7 @@ def test_job_endpoint_and_wallet_events_reach_only_their_own_organisation(
     assert {request.headers["Host"] for request in receiver.requests} == {"hooks.example.com:8443"}
 
 
+@on_sqlite
 def test_budget_alerts_and_low_balance_warnings_come_once(world, customer, receiver):
     customer.client.webhooks.create(URL, events=["budget.alert", "wallet.low"])
     customer.billing.create_budget(100_000, alert_percents=[50, 80])

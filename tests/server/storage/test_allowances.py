@@ -21,6 +21,7 @@ from gardu_server.storage.volumes import checkpoints
 from gardu_server.storage.volumes.billing import add_bytes, charge_due
 from gardu_worker.service import clean_up
 from tests.server.storage.test_stored_checkpoints import AgentClient
+from tests.support.recovery import on_sqlite
 from tests.support.world import Node
 
 MIDNIGHT = datetime(2027, 1, 14, 17, tzinfo=UTC)  # In Jakarta.
@@ -159,6 +160,7 @@ def test_the_default_settings_bill_a_large_job(make_world):
     assert "Rp1.500" in notices(world, "id")[0][1]
 
 
+@on_sqlite
 def test_a_notice_comes_again_only_after_a_midnight_within_the_allowance(world):
     customer = world.customer()
     run(customer, {"a": bytes(2000)})
@@ -183,6 +185,7 @@ def test_an_admins_allowance_holds_from_that_second_for_one_organisation(world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_with_no_money_nothing_is_added_past_the_allowance_and_nothing_is_lost(world):
     customer = world.customer(credit_idr=20_000)
     code = archive(500)
@@ -233,6 +236,7 @@ def test_where_storage_has_no_price_an_allowance_is_a_limit(make_world):
     assert customer.client.submit({"command": "x"}).state == "queued"
 
 
+@on_sqlite
 def test_an_object_leaves_the_store_only_when_nothing_names_it(world):
     customer, content = world.customer(), archive(10)
     storage = customer.client.storage
@@ -296,6 +300,7 @@ def test_nothing_is_deleted_while_a_job_or_an_endpoint_needs_it(world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_uploaded_checkpoints_count_and_can_be_deleted(make_world):
     world = make_world(has_mount=False)
     customer = world.customer()

@@ -7,6 +7,7 @@ import pytest
 
 from gardu import ApiError
 from gardu_worker.service import clean_up
+from tests.support.recovery import on_sqlite
 from tests.support.world import PRICE_IDR, Node
 
 
@@ -50,6 +51,7 @@ def save(agents, number, snapshot_ms=None):
         agent.report_round(number, is_saved=True)
 
 
+@on_sqlite
 def test_only_a_round_that_every_node_saved_is_resumed_and_paid_for(world):
     customer = world.customer()
     job_id = customer.start(nodes=2)
@@ -71,6 +73,7 @@ def test_only_a_round_that_every_node_saved_is_resumed_and_paid_for(world):
     world.assert_sound()
 
 
+@on_sqlite
 def test_they_are_kept_for_ever_by_default(world):
     customer = world.customer()
     earlier = customer.start(nodes=2)
@@ -83,6 +86,7 @@ def test_they_are_kept_for_ever_by_default(world):
     assert AgentClient(world, later, 0).paths("resumed") == ["1/0", "1/1"]
 
 
+@on_sqlite
 def test_a_later_job_resumes_them_until_the_operators_term_ends(world):
     term = {"checkpoints_kept_seconds": 7 * 86400}
     world.platform.settings = world.platform.settings.model_copy(update=term)

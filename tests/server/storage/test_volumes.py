@@ -125,6 +125,7 @@ def test_a_bad_file_changes_nothing(customer):
         assert customer.contents("data") == {"a/file": b"kept"}
 
 
+@on_sqlite
 def test_a_restore_loses_nothing(world, customer):
     customer.put("data", "a", b"one")
     customer.put("data", "b", b"same")

@@ -4,8 +4,10 @@ import threading
 
 from gardu.cli import jobs, run
 from gardu.protocol.agent import DeliveryProgress, Phase
+from tests.support.recovery import on_sqlite
 
 
+@on_sqlite
 def test_the_page_and_the_commands_show_how_much_is_saved(
     world, customer, browser, monkeypatch, capsys
 ):

@@ -194,6 +194,7 @@ def test_only_a_limit_that_is_set_can_be_raised(browser, customer):
     assert "Pending" in browser.send("/quota", "ask", value="20").text
 
 
+@on_sqlite
 def test_the_months_spend_is_more_than_gpu_time(world, browser, customer):
     org = f"/admin/orgs/{customer.org_id}"
     browser.send(org, "offer", duration="1h", price_idr="1jt")

@@ -7,8 +7,10 @@ from gardu.protocol.agent import AttemptReport
 from gardu_agent.attempts.progress import ProgressFile
 from gardu_server.web import charts
 from tests.support.dashboard import operators_link, signed_in
+from tests.support.recovery import on_sqlite
 
 
+@on_sqlite
 def test_the_last_loss_is_shown_as_it_is(world, tmp_path):
     customer = world.customer()
     browser, job_id = signed_in(world, operators_link(world, customer)), customer.start()

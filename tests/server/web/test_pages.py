@@ -174,6 +174,7 @@ def test_a_stranger_gets_the_prices_and_the_way_in(full):
         "state=x&by=x",
     ],
 )
+@pytest.mark.every_case_on_postgresql
 def test_an_odd_query_never_breaks_a_page(full, query):
     world, customer, ids = full
     browser = signed_in(world, operators_link(world, customer))
@@ -191,6 +192,7 @@ def test_an_odd_query_never_breaks_a_page(full, query):
 
 
 @pytest.mark.parametrize("group_by", summaries.GROUPS)
+@pytest.mark.every_case_on_postgresql
 def test_the_usage_page_agrees_with_the_report(full, group_by):
     world, customer, _ = full
     month = world.read(months.this_month)

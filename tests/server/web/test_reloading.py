@@ -6,6 +6,7 @@ import pyotp
 from sqlalchemy import text
 
 from tests.support.dashboard import Browser, Page, operators_link, printed_links, signed_in
+from tests.support.recovery import on_sqlite
 
 SECRET = r"(?:gardu|join)_[0-9a-f]{48}|whsec_\S+"
 
@@ -14,6 +15,7 @@ def reloaded(browser, page):
     return Page(browser.http.send(page.answer.request))
 
 
+@on_sqlite
 def test_each_secret_is_shown_once(world):
     customer = world.customer()
     browser = signed_in(world, operators_link(world, customer))

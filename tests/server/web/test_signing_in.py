@@ -17,6 +17,7 @@ from tests.support.dashboard import (
     printed_links,
     signed_in,
 )
+from tests.support.recovery import on_sqlite
 
 EMAIL = "owner@example.com"
 
@@ -104,6 +105,7 @@ def test_an_invitation_works_once_and_a_removal_at_once(world, browser, customer
     assert "You belong to no organisation" in guest.sign_in("baru@example.com").text
 
 
+@on_sqlite
 def test_a_second_organisation_keeps_the_password_and_has_its_own_forms(world, browser, capfd):
     other = world.customer(777, "Lain")
     other.http.post("/v1/invitations", json={"email": EMAIL, "role": "owner"}).raise_for_status()
@@ -118,6 +120,7 @@ def test_a_second_organisation_keeps_the_password_and_has_its_own_forms(world, b
     assert Browser(world).sign_in(EMAIL).path == "/"
 
 
+@on_sqlite
 def test_a_reset_expires_and_signs_other_browsers_out(world, browser, capfd):
     stranger = Browser(world)
     stranger.http.headers["Host"] = "evil.example.com"
@@ -177,6 +180,7 @@ def test_the_second_factor(world, browser, capfd):
     assert other.send(f"/link/{other.http.cookies['gardu_second_factor']}", "accept").status == 409
 
 
+@on_sqlite
 def test_sign_up_is_closed_unless_opened(world, new_world, capfd):
     closed = Browser(world)
     assert "Sign-up is closed" in closed.get("/sign-up").text
@@ -207,6 +211,7 @@ def test_admins_are_invited_and_removed(world, capfd):
     assert second.sign_in("admin@example.com").status == 403
 
 
+@on_sqlite
 def test_an_admins_invitation_can_be_withdrawn_and_ends_with_a_removal(world, customer, capfd):
     operator = signed_in(world, operators_link(world))
     page = operator.send("/admin/access", "invite", email="typo@example.com")

@@ -10,6 +10,7 @@ import pytest
 from tests.support.dashboard import Browser, Page, give_address, printed_links
 from tests.support.identity_provider import CLIENT_ID, CLIENT_SECRET
 from tests.support.processes import ROOT, Service, free_port
+from tests.support.recovery import on_sqlite
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,7 @@ def callback_of(browser):
     return httpx.URL(url)
 
 
+@on_sqlite
 def test_an_invited_person_gets_in_and_nobody_else(new_site, provider, capfd):
     world = new_site()
     customer = world.customer(name="PT Contoh")
@@ -67,6 +69,7 @@ def test_an_invited_person_gets_in_and_nobody_else(new_site, provider, capfd):
     assert printed_links(capfd) == []
 
 
+@on_sqlite
 def test_an_answer_is_good_only_in_its_browser_once_and_in_time(new_site, provider):
     world = new_site(sign_up=True)
     first, second = (known_as(world, provider, name) for name in ("first", "second"))
@@ -85,6 +88,7 @@ def test_a_wrong_secret_or_issuer_lets_nobody_in(new_site, provider):
     assert known_as(new_site(oidc_issuer=provider), provider, "a").get("/sso").status == 503
 
 
+@on_sqlite
 def test_another_invitation_needs_its_link_and_the_provider(new_site, provider, capfd):
     world = new_site()
     own, other, third = (world.customer(name=f"PT {n}") for n in ("Sendiri", "Lain", "Ketiga"))
