@@ -30,6 +30,7 @@ from markdown_it import MarkdownIt
 
 from gardu.cli.tree import build
 from gardu.spec.loading import given_in, load_endpoint, load_pool, load_spec
+from tests.support import warm
 from tests.support.processes import ROOT, Service, clean_env, program
 from tests.support.stacks import Embedded
 
@@ -181,7 +182,9 @@ def test_the_page_runs(page, platform, programs, tmp_path):
     env = clean_env(PATH=programs, HOME=tmp_path, XDG_CONFIG_HOME=tmp_path, ORG_ID=customer.org_id)
     env |= {"CUSTOMER_KEY": customer.key, "ADMIN_KEY": platform.admin_key}
     env |= {"GARDU_URL": platform.url, "GARDU_API_KEY": customer.key}
-    if page.parent.name == "operators":
+    is_for_operators = page.parent.name == "operators"
+    env |= (warm.SERVER if is_for_operators else warm.CLI).job_env()
+    if is_for_operators:
         env |= {"GARDU_API_KEY": platform.admin_key, "GARDU_DATA_DIR": str(platform.data_dir)}
 
     logs = {block.line: tmp_path / f"line-{block.line}.log" for block in blocks}

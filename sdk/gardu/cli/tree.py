@@ -48,8 +48,16 @@ def build(command: str | None = None) -> typer.Typer:
         from gardu.cli import access
 
         app.add_typer(access.app)
+    elif command == "run":
+        from gardu.cli import run
+
+        app.add_typer(run.app)
     else:
         _add_all(app)
+        # Typer reads the signature of every command that it is given, before it runs one.
+        groups = [group for group in app.registered_groups if command and group.name == command]
+        if groups:
+            app.registered_groups, app.registered_commands = groups, []
     return app
 
 

@@ -21,12 +21,21 @@ def test_every_command_and_option_has_help():
     assert lacking == []
 
 
+def test_a_group_is_built_alone_and_a_mistyped_one_with_all_that_it_could_be():
+    every = get_command(build()).commands
+    alone = get_command(build("volume")).commands
+    assert list(alone) == ["volume"]
+    assert list(alone["volume"].commands) == list(every["volume"].commands)
+    assert list(get_command(build("volum")).commands) == list(every)
+
+
 @pytest.mark.parametrize(
     ("command", "unwanted"),
     [
         ("ps", {"gardu_server", "gardu_agent", "gardu.spec.fields", "gardu.client.transfers"}),
         ("ps", {"rich", "pygments", "click", "babel", "certifi", "gardu.cli.run"}),
         ("agent", {"gardu_server", "gardu_worker", "gardu.cli.jobs"}),
+        ("run", {"gardu_server", "gardu_worker", "gardu.cli.admin"}),
     ],
 )
 def test_a_command_loads_only_what_it_needs(command, unwanted):

@@ -1,5 +1,7 @@
 """On a job's `PYTHONPATH`, it has a fork server run the job's launcher, ranks or recipe.
 
+On a shell's, it does so for `python -m gardu`.
+
 This process stays in their place. It passes signals on, and ends as they end.
 """
 
@@ -31,7 +33,8 @@ def _hand_over(arguments):
 _arguments = sys.orig_argv[1:]
 _is_rank = "LOCAL_RANK" in os.environ and "-c" not in _arguments
 _is_launcher = any(first.endswith(("/launch_in_job.py", "/torchrun")) for first in _arguments[:1])
-if _is_rank or _is_launcher or _arguments[-2:-1] == ["gardu.train._recipes"]:
+_is_recipe = _arguments[-2:-1] == ["gardu.train._recipes"]
+if _is_rank or _is_launcher or _is_recipe or _arguments[:2] == ["-m", "gardu"]:
     try:
         _hand_over(_arguments)
     except Exception as error:  # Python would only warn, and run the command itself.
