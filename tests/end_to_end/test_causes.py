@@ -12,7 +12,12 @@ from tests.support.jobs import await_log, log_of, run
 from tests.support.processes import FAST_START, ROOT, eventually
 from tests.support.stacks import Embedded
 
-# A rank takes seconds to import torch, so only those that need it do.
+# One for the whole file: it has what the Trainer needs, and so all that the other jobs do.
+WARM = warm.WarmPython(
+    "import torch._dynamo, torch.distributed.run\n"
+    "from transformers import LlamaForCausalLM, Trainer",
+    **warm.CPU_JOB,
+)
 PRELUDE = """
 import os, signal, time
 rank = int(os.environ["RANK"])
@@ -40,10 +45,11 @@ def client(embedded):
 
 
 def submit_script(client, folder, script, **spec):
+    """Forks are outside the job's tree of processes. Where that matters, give `env=FAST_START`."""
     (folder / "train.py").write_text(PRELUDE + script)
     code_id = client.upload_code(folder).id
     return client.submit(
-        {"command": "torchrun train.py", "code": code_id, "env": FAST_START, **spec}
+        {"command": "torchrun train.py", "code": code_id, "env": WARM.job_env(), **spec}
     )
 
 
@@ -94,8 +100,8 @@ def test_a_rank_that_stays_busy_does_not_hide_its_neighbours_failure(client, tor
         "if rank == 1: time.sleep(600)\n"
         "group.barrier()\n"
     )
-    job = torchrun(script, nodes=nodes, gpus_per_node=2, grace_period=120, hang_timeout=60)
-    job = client.wait(job.id)
+    limits = {"grace_period": 120, "hang_timeout": 60}
+    job = client.wait(torchrun(script, nodes=nodes, gpus_per_node=2, env=FAST_START, **limits).id)
     assert (job.exit_code, "rank 0 exited with code 3" in job.reason.message) == (3, True), job
 
 
@@ -105,8 +111,8 @@ def test_a_signal_is_named_though_torchrun_exits_with_1(client, torchrun):
     assert (job.exit_code, "rank 1 was killed by SIGSEGV" in job.reason.message) == (139, True)
 
 
-def test_a_failed_allocation_is_out_of_memory_with_advice(client):
-    job, _ = run(client, ["python", "-c", "import torch; torch.empty(2**50)"], env=FAST_START)
+def test_a_failed_allocation_is_out_of_memory_with_advice(client, torchrun):
+    job = client.wait(torchrun("import torch; torch.empty(2**50)").id)
     assert (job.reason.code, "host memory. Use fewer" in job.reason.message) == (
         "out_of_memory",
         True,
@@ -140,11 +146,14 @@ def test_the_kernels_oom_killer_is_told_from_any_other_sigkill(client, small_mem
 def test_a_hang_is_stopped_with_each_ranks_stack_in_the_log(client, torchrun):
     script = (
         # The step comes only when both ranks are where they will stay.
-        "def load_next_shard(): process_group(); os.kill(os.getpid(), signal.SIGSTOP)\n"
-        "def wait_for_peers(): group = process_group(); report_step(); group.barrier()\n"
+        "flag = os.environ['GARDU_CHECKPOINT_DIR'] + '/loading'\n"
+        "def load_next_shard(): open(flag, 'w'); os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "def wait_for_peers():\n"
+        "    while not os.path.exists(flag): time.sleep(0.05)\n"
+        "    report_step(); time.sleep(600)\n"
         "load_next_shard() if rank else wait_for_peers()\n"
     )
-    job = client.wait(torchrun(script, nodes=2, hang_timeout=1).id)
+    job = client.wait(torchrun(script, nodes=2, hang_timeout=1, env=FAST_START).id)
     log = log_of(client, job)
     assert (job.state, job.reason.code, job.refunded_idr) == ("failed", "hung", 0)
     assert re.search(r"\[node 0\] .*wait_for_peers", log), log
@@ -170,7 +179,7 @@ def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(embedded, client
         "except SystemExit:\n"
         "    print('saved', saves.resume() == step)\n"
     )
-    job = torchrun(script, grace_period=120)
+    job = torchrun(script, grace_period=120, env=FAST_START)
     eventually(lambda: client.job(job.id).progress)
     embedded.admin.preempt(job.id)
     job = client.wait(client.cancel(job.id).id)
@@ -182,7 +191,7 @@ def test_a_loop_with_data_loader_workers_still_saves_on_sigterm(embedded, client
 def test_the_hugging_face_trainer_saves_on_sigterm_and_resumes(embedded, client):
     code_id = client.upload_code(ROOT / "examples/trainer").id
     spec = {"command": "torchrun train.py", "code": code_id, "nodes": 2, "grace_period": 120}
-    job = client.submit(spec | {"env": warm.TRANSFORMERS.job_env() | {"STEPS": 10**6}})
+    job = client.submit(spec | {"env": WARM.job_env() | {"STEPS": 10**6}})
     eventually(lambda: "loss" in (client.job(job.id).progress or {}), "a logged loss")
     embedded.admin.set_quota(client.org_id, max_gpus=0)  # It keeps the next attempt waiting.
     node = client.job(job.id).attempts[0].nodes[1]

@@ -76,7 +76,7 @@ def test_gardu_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
 
 
 def test_a_restart_keeps_the_keys_and_the_jobs_and_leaves_no_process_behind(tmp_path):
-    with Embedded(tmp_path) as stack:
+    with Embedded(tmp_path, nodes=1) as stack:
         credentials, file = stack.credentials, stack.data_dir / "credentials.json"
         assert list(credentials) == ["url", "admin_key", "demo_key", "demo_org_id"]
         assert file.stat().st_mode & 0o777 == 0o600

@@ -1,11 +1,11 @@
 import pytest
 
-from tests.simulation.simulation import MOUNTS, Simulation
+from tests.simulation.simulation import Simulation
 
 
 @pytest.mark.parametrize(
     ("new_database", "mounts"),
-    [*(("sqlite", mounts) for mounts in MOUNTS), ("postgresql", "mixed")],
+    [("sqlite", "shared"), ("sqlite", "apart"), ("postgresql", "mixed")],
     indirect=["new_database"],
 )
 def test_a_short_simulation_keeps_every_invariant(new_database, mounts):

@@ -42,13 +42,14 @@ def _start(command, streams, is_cold, **options):
     env = options.get("env") or dict(os.environ)
     usual = clean_env()
     sets_up_python = any(env[n] != usual.get(n) for n in env if n.startswith(("PYTHON", "LC_")))
-    # An agent is found and judged by its command line and its place among the processes.
-    can_fork = command[:3] == GARDU and command[3:4] != ["agent"] and not sets_up_python
+    can_fork = command[:3] == GARDU and not sets_up_python
     if is_cold or not can_fork or not warm.WarmPython.is_allowed():
         stdin, stdout, stderr = streams
         return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, **options)
-    is_server = not _SERVER_COMMANDS.isdisjoint(command[3:5])
-    python = warm.SERVER if is_server else warm.CLI
+    if command[3:4] == ["agent"]:
+        python = warm.AGENT
+    else:
+        python = warm.CLI if _SERVER_COMMANDS.isdisjoint(command[3:5]) else warm.SERVER
     return python.fork(command[1:], streams, env, options.get("cwd"))
 
 

@@ -26,6 +26,8 @@ CREDIT_IDR = 1_234_567
 class Stack:
     # Whether its processes import everything themselves, as they do for a user.
     is_cold = False
+    # A fork has neither an agent's command line nor its place among the processes.
+    forks_agents = False
 
     def __init__(self, folder, settings):
         self.folder = folder
@@ -59,7 +61,8 @@ class Stack:
     def spawn(self, name, *arguments, env=None, within=()):
         env = clean_env(**(self.env if env is None else env))
         command = [*within, *GARDU, *arguments]
-        self.services[name] = Service(command, self.folder / f"{name}.log", self.is_cold, env=env)
+        is_cold = self.is_cold or (arguments[0] == "agent" and not self.forks_agents)
+        self.services[name] = Service(command, self.folder / f"{name}.log", is_cold, env=env)
         return self.services[name]
 
     def client(self, key):

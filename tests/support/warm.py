@@ -67,6 +67,11 @@ class WarmPython:
 
 
 CLI = WarmPython("import gardu.cli.tree; gardu.cli.tree.build()")
+AGENT = WarmPython("""
+import gardu.cli.tree, gardu.service_log, gardu_agent.connection.agent, gardu_agent.protections
+
+gardu.cli.tree.build("agent")
+""")
 SERVER = WarmPython("""
 import gardu.cli.tree, gardu_worker.embedded
 from gardu_server.app import api

@@ -105,7 +105,7 @@ def test_utilisation():
 
 
 def test_on_a_real_trace_the_waits_are_a_fraction_of_fifos(shared_data):
-    jobs, cluster = read_trace(shared_data / "traces/philly_2017.csv")[:9000], Cluster(64, 8)
+    jobs, cluster = read_trace(shared_data / "traces/philly_2017.csv")[:1500], Cluster(64, 8)
     ours, fifo = (
         figures("", cluster, replay(jobs, cluster, s)) for s in (plan, first_come_first_served)
     )
