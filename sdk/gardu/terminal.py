@@ -20,11 +20,15 @@ def local_time(moment: datetime | None) -> str:
 
 
 def print_rows(rows: Iterable[Sequence[object]]) -> None:
-    """Print aligned columns that never wrap or cut a value, so ids survive a copy or a pipe."""
+    for line in format_rows(rows):
+        print(line)
+
+
+def format_rows(rows: Iterable[Sequence[object]]) -> list[str]:
+    """Aligned columns that never wrap or cut a value, so ids survive a copy or a pipe."""
     cells = [[_cell(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def _cell(value: object) -> str:

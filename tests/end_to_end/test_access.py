@@ -1,8 +1,10 @@
-"""`gardu exec`, `ssh`, `ssh-config` and `forward`. Each runtime has a test of its own."""
+"""`gardu exec`, `ssh`, `forward`, `stacks` and `top`. Each runtime has a test of its own."""
 
+import json
 import os
 import pty
 import random
+import re
 import select
 import signal
 import socket
@@ -25,6 +27,22 @@ print("port", server.getsockname()[1])
 while True:
     with server.accept()[0] as client:
         client.sendall(client.makefile("rb").read()[::-1])
+"""
+# Two ranks on each node, each with a child. Rank 2 waits elsewhere, in a function with a bad name.
+RANKS = """
+for n in 0 1; do RANK=$((NODE_RANK * 2 + n)) python -S ranks.py & done
+n=0; while [ $NODE_RANK = 0 ]; do
+  n=$((n + 1)); echo "{\\"step\\": $n}" >> $GARDU_PROGRESS_FILE; sleep 0.2
+done
+wait
+"""
+RANK = """
+import os, signal
+def all_reduce(): print(f"waits {os.getpid()};"); signal.pause()
+def load(): print(f"waits {os.getpid()};"); signal.pause()
+load.__code__ = load.__code__.replace(co_qualname="load\\x1b[2J\\nAll agree")
+os.fork() or signal.pause()
+load() if os.environ["RANK"] == "2" else all_reduce()
 """
 
 
@@ -157,6 +175,55 @@ def test_the_way_in_outlasts_the_agent_and_ends_with_the_job(embedded, client):
     assert not is_alive(int(pid))
     late = inside.exec("true")
     assert (late.returncode, "The job has ended" in late.stderr) == (1, True)
+
+
+def test_stacks_and_top_look_at_every_node_and_name_a_silent_one(embedded, client, tmp_path):
+    (tmp_path / "ranks.py").write_text(RANK)
+    spec = {"name": "ranks", "nodes": 2, "memory": "600MiB", "cpus": 0.25}
+    job = client.submit({"command": RANKS, "code": client.upload_code(tmp_path).id, **spec})
+    env = Inside(embedded, client, job).env
+    pids = await_log(client, job, r"waits (\d+);", 4)
+
+    shown = gardu("stacks", "ranks", **env)
+    assert shown.stdout.startswith("Ranks 0-1, 3 on nodes 0-1, innermost call first:\n"), shown
+    assert "    load\ufffd[2J\ufffdAll agree (ranks.py:4)\n" in shown.stdout
+    assert shown.stdout.endswith("\n\nThe odd one is rank 2 on node 1.\n")
+
+    def figures():
+        nodes = json.loads(gardu("top", "ranks", "--json", **env).stdout)["nodes"]
+        return (nodes[0]["progress"] or {}).get("steps_per_second") and nodes
+
+    first, second = eventually(figures, "a step rate")
+    assert (first["cpus"], first["memory_bytes"], first["gpus"]) == (0.25, 600 * 2**20, [])
+    assert (first["memory_used_bytes"] > 2**20, second["progress"]) == (True, None)
+
+    silent = embedded.services[client.job(job.id).attempts[0].nodes[1]].process
+    screen, terminal = pty.openpty()
+    seen, command = bytearray(), [*GARDU, "top", job.id]
+
+    def shows(pattern):
+        if select.select([screen], [], [], 0.5)[0]:
+            seen.extend(os.read(screen, 2**16))
+        return re.search(pattern, seen, re.DOTALL)
+
+    silent.send_signal(signal.SIGSTOP)
+    env_of_terminal = clean_env(**env, TERM="xterm", COLUMNS=120, LINES=24)
+    top = subprocess.Popen(command, stdout=terminal, stderr=terminal, env=env_of_terminal)
+    try:
+        try:
+            late = json.loads(gardu("stacks", job.id, "--timeout=1", "--json", **env).stdout)
+            assert late["unread"][-1]["problem"] == "it did not answer within 1 s"
+            eventually(lambda: shows(rb"(\n0 [^\n]*/ 600 MiB.*Node 1: .*){2}"), "two tables")
+        finally:
+            silent.send_signal(signal.SIGCONT)
+        eventually(lambda: shows(rb"\n1 [^\n]*/ 600 MiB"), "the node's return")
+        assert all(is_alive(int(pid)) for pid in pids)
+        client.cancel(job.id)
+        eventually(lambda: shows(b"has ended\\.") and top.poll() is not None, "its end")
+        assert top.returncode == 0
+    finally:
+        top.kill(), top.wait()
+        os.close(screen), os.close(terminal)
 
 
 @pytest.mark.parametrize("ports", ["80:0", "a", "1:2:3", "70000", "8080:"])

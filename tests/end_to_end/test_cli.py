@@ -177,3 +177,15 @@ def test_the_client_commands_load_nothing_of_the_extras():
         "websockets",
     }
     assert heavy.isdisjoint(loaded)
+
+
+def test_an_inline_command_runs_in_the_current_folder_with_its_volume_and_secret(
+    cli, embedded, login, tmp_path
+):
+    client = embedded.client(login["GARDU_API_KEY"])
+    client.volumes.create("data")
+    client.set_secret("TOKEN", "rahasia besar")
+    (tmp_path / "prep.sh").write_text('echo first; test -d "$GARDU_VOLUME_DATA" && echo ${#TOKEN}')
+    ran = cli("run", "--volume", "data", "--secret", "TOKEN", "--", "sh", "prep.sh")
+    assert (ran.returncode, ran.stdout.splitlines()[-2:]) == (0, ["first", "13"]), ran
+    assert cli("logs", "prep", "--tail", 1, "--node", 0, "--follow").stdout == "13\n"

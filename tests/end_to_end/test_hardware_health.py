@@ -63,6 +63,19 @@ def test_a_job_is_given_what_was_discovered_and_is_measured(stack):
     assert all(word in printed for word in ("NVLINK", "H100", "500W"))
 
 
+def test_top_shows_each_gpus_reading_beside_its_limits(stack):
+    stack.set_hardware(gpu={"utilisation_percent": 83, "power_watts": 512})
+    client = stack.customer(10**9)
+    job = started(client, gpus_per_node=2)
+    eventually(lambda: [s for s in client.telemetry(job.id) if s.utilisation_percent == 83])
+    table = gardu("top", job.id, GARDU_URL=stack.url, GARDU_API_KEY=client.key).stdout
+    _, first, second = table.splitlines()
+    assert all(text in first for text in (" 83% ", " / 79.6 GiB ", " 512 W / ")), table
+    assert second.split()[:2] == ["0", "1"]
+    client.cancel(job.id)
+    client.wait(job.id)
+
+
 def test_only_a_hardware_xid_cordons_the_node_and_ends_only_the_job_on_that_gpu(stack):
     client = stack.customer(10**9)
     struck, spared = started(client), started(client)

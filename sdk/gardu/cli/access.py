@@ -20,6 +20,9 @@ from gardu.terminal import tell
 
 app = typer.Typer()
 Node = Annotated[int, Option(min=0, help="Which of the job's nodes, counted from 0.")]
+NodeTimeout = Annotated[
+    int, Option("--timeout", min=1, max=3600, help="Seconds to wait for a node's answer.")
+]
 
 _PLACING_SECONDS = 3  # A job that has just been submitted is queued for a moment.
 _IN_JOB_FOLDER = 'cd "$GARDU_WORK_DIR"'

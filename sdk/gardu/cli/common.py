@@ -37,6 +37,10 @@ Memory = Annotated[
     str | None, Option(help="Memory on each node, such as 16GB. By default, the GPUs' share.")
 ]
 Env = Annotated[list[str] | None, Option("--env", "-e", help="A variable, NAME=VALUE. Repeatable.")]
+Volumes = Annotated[
+    list[str] | None, Option("--volume", help="A volume, as NAME or NAME:ro. Repeatable.")
+]
+Secrets = Annotated[list[str] | None, Option("--secret", help="A secret to give it. Repeatable.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the spec as it was understood, and stop.")]
 OnlyPrice = Annotated[bool, Option("--estimate", help="Print the price, and stop.")]
 Until = Annotated[str | None, Option("--to", help="The date or time to stop before.")]

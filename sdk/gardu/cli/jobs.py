@@ -15,7 +15,7 @@ from gardu.cli import views
 from gardu.cli.common import Limit, connect, is_id, resolve_job
 from gardu.cli.output import AsJson, print_json, progress_bars, show, show_list
 from gardu.client.customer import Client
-from gardu.errors import GarduError
+from gardu.errors import GarduError, InputError
 from gardu.models import FINAL_STATES, Job, Sweep
 from gardu.money import format_idr
 from gardu.terminal import local_time, plain, print_rows, tell
@@ -127,14 +127,24 @@ def _show_sweep(client: Client, sweep: Sweep, as_json: bool) -> None:
 def logs(
     job_id: JobId,
     follow: Annotated[bool, Option("--follow", "-f", help="Follow it until the job ends.")] = False,
+    tail: Annotated[
+        int | None, Option("--tail", "-n", min=0, help="Begin this many lines before its end.")
+    ] = None,
+    node: Annotated[
+        int | None, Option(min=0, help="Print only this node's lines, counting from 0.")
+    ] = None,
     offset: Annotated[int, Option(min=0, help="Skip this many bytes.")] = 0,
     as_json: Annotated[bool, Option("--json", help="Print JSON lines.")] = False,
 ) -> None:
     """Print the log of all nodes and attempts."""
+    if offset and tail is not None:
+        raise InputError("--offset counts from the log's start and --tail from its end; give one")
     client = connect()
-    for text in client.logs(resolve_job(client, job_id), follow=follow, offset=offset):
+    job_id = resolve_job(client, job_id)
+    for text in client.logs(job_id, follow=follow, offset=offset, tail=tail, node=node):
         offset += len(text.encode())
-        line = json.dumps({"text": text, "next_offset": offset}) + "\n" if as_json else text
+        entry = {"text": text, "next_offset": offset if tail is None else None}
+        line = json.dumps(entry) + "\n" if as_json else text
         sys.stdout.write(line)
         sys.stdout.flush()
 

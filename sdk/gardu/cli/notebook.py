@@ -18,6 +18,8 @@ from gardu.cli.common import (
     MaxRuntime,
     Memory,
     Project,
+    Secrets,
+    Volumes,
     given_fields,
     resolve_job,
 )
@@ -54,10 +56,8 @@ def notebook(
     requirements: Annotated[
         _Names, Option("--package", help="A package for pip to install. Repeatable.")
     ] = None,
-    volumes: Annotated[
-        _Names, Option("--volume", help="A volume, as NAME or NAME:ro. Repeatable.")
-    ] = None,
-    secrets: Annotated[_Names, Option("--secret", help="A secret to give it. Repeatable.")] = None,
+    volumes: Volumes = None,
+    secrets: Secrets = None,
     job: Annotated[str | None, Option(help="Open the notebook with this name or id again.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="The local port; 0 picks a free one.")] = 0,
     browser: Annotated[bool, Option(help="On a terminal, open it in a browser.")] = True,

@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from gardu.cli import common
 from gardu.cli.common import connect, given_fields, is_id, resolve_job
@@ -35,12 +36,23 @@ if TYPE_CHECKING:
 app = typer.Typer()
 _Spec = TypeVar("_Spec", bound="CommonSpec")
 _DELIVERY_POLL_SECONDS = 5
+_AFTER_DASHES = "gardu.after_dashes"
 
 
-@app.command()
+class _KeepsDashes(TyperCommand):
+    """The parser drops `--`, which is what tells a command from a mistyped file."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.meta[_AFTER_DASHES] = args[args.index("--") + 1 :] if "--" in args else []
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_KeepsDashes)
 def run(
     context: typer.Context,
-    file: Annotated[Path, Argument(help="A YAML or JSON spec, or a Python or shell script.")],
+    file: Annotated[
+        Path, Argument(help="A YAML or JSON spec, a Python or shell script, or `-- COMMAND`.")
+    ],
     arguments: Annotated[
         list[str] | None, Argument(help="The script's own arguments, after `--`.")
     ] = None,
@@ -55,6 +67,8 @@ def run(
         Path | None, Option(help="The folder to upload, if not the one that FILE is in.")
     ] = None,
     env: common.Env = None,
+    volumes: common.Volumes = None,
+    secrets: common.Secrets = None,
     max_runtime: common.MaxRuntime = None,
     max_cost_idr: common.MaxCost = None,
     tier: Annotated[str | None, Option(help="The tier: on_demand, or the cheaper spot.")] = None,
@@ -77,16 +91,27 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Submit a job with the folder it is in, follow its log, and exit with its status."""
+    from gardu.cli import script_jobs
     from gardu.spec.job import JobSpec
+    from gardu.spec.loading import Added, build_spec
 
     flags = given_fields(context, JobSpec) | {
         "code": code and str(code.expanduser().resolve()),
         "env": variables_of(env),
+        "volumes": Added(volumes) if volumes else None,
+        "secrets": Added(secrets) if secrets else None,
         "after": _with_job_ids(after),
         "outputs_from": _with_job_ids(outputs_from),
         "force": force or None,
     }
-    spec = _read(file, arguments or [], {k: v for k, v in flags.items() if v is not None})
+    flags = {field: value for field, value in flags.items() if value is not None}
+    words = context.meta.get(_AFTER_DASHES, [])
+    if len(words) > len(arguments or []) and script_jobs.starts_a_command(words[0]):
+        beside = Path()
+        spec = build_spec(script_jobs.inline(words, Path(str(flags.get("code", ".")))) | flags)
+    else:
+        beside = file.parent
+        spec = _read(file, arguments or [], flags)
     if dry_run:
         show_spec(spec, as_json)
         if spec.sweep and not as_json:
@@ -99,7 +124,7 @@ def run(
         print(price.model_dump_json(indent=2) if as_json else describe_price(price))
         return
     submit = client.submit_sweep if spec.sweep else client.submit
-    job = submit(with_code(client, spec, file.parent), idempotency_key=idempotency_key)
+    job = submit(with_code(client, spec, beside), idempotency_key=idempotency_key)
     if not (detach and as_json):
         tell(f"Submitted {job.id}: {describe_price(price)}")
     if not detach:

@@ -1,4 +1,4 @@
-"""The command of `gardu run SCRIPT`."""
+"""The command of `gardu run SCRIPT`, and of `gardu run -- COMMAND`."""
 
 import codecs
 import os
@@ -10,6 +10,7 @@ from gardu.errors import InputError
 from gardu.files.text import decode_text
 
 _SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
+_SPEC_SUFFIXES = {".yaml", ".yml", ".json"}
 _OF_WINDOWS = {".bat", ".cmd", ".ps1"}
 _SHELL_LINE = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
 # `env` and an argv list take the same ones, so an argument means the same for any script.
@@ -26,15 +27,42 @@ def require_a_file(file: Path, arguments: list[str]) -> None:
     script = next((name for name in arguments if is_script(Path(name))), None)
     if script and not file.suffix:
         raise InputError(f"{file}: no such file; give the script alone: gardu run {script}")
+    if arguments and not file.suffix:
+        whole = shlex.join([str(file), *arguments])
+        raise InputError(f"{file}: no such file; put a command after '--': gardu run -- {whole}")
     if is_script(file):
         raise InputError(f"{file}: no such file")
 
 
 def is_script(file: Path) -> bool:
     suffix = file.suffix.lower()
-    if suffix in (".yaml", ".yml", ".json"):
+    if suffix in _SPEC_SUFFIXES:
         return False
     return suffix in {".py", ".ipynb", *_SHELL_SUFFIXES, *_OF_WINDOWS} or bool(_first_line(file))
+
+
+def starts_a_command(word: str) -> bool:
+    """Whether the first word after `--` is a program or a shell line, not a spec or a script."""
+    file = Path(word)
+    if file.is_absolute() and not file.suffix and str(file.parent) in os.get_exec_path():
+        return True  # Such as /usr/bin/torchrun, which is a script too.
+    is_a_job = file.suffix.lower() in _SPEC_SUFFIXES or is_script(file)
+    if os.path.isfile(file):
+        return not is_a_job and os.access(file, os.X_OK)
+    return not is_a_job or len(word.split()) > 1
+
+
+def inline(words: list[str], folder: Path) -> dict[str, object]:
+    """The job's name and command. One word is a shell line, and several are an argv."""
+    if len(words) > 1 and re.match(r"\w+=", words[0]):
+        raise InputError(f"{words[0]}: set a variable with --env, before '--'")
+    if words[0].startswith("-"):
+        raise InputError(f"{words[0]}: Gardu's own options go before '--'")
+    _require_uploaded(words, folder)
+    pieces = " ".join(words).split()
+    script = next((piece for piece in pieces if piece.endswith((".py", ".sh"))), None)
+    name = Path(script).stem if script else Path(pieces[0] if pieces else "").name
+    return {"name": name[:100] or "job", "command": words[0] if len(words) == 1 else words}
 
 
 def command(file: Path, arguments: list[str], folder: Path) -> str | list[str]:

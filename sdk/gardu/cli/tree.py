@@ -78,7 +78,9 @@ def _add_all(app: typer.Typer) -> None:
         reservations,
         run,
         secrets,
+        stacks,
         storage,
+        top,
         volumes,
         webhooks,
     )
@@ -99,7 +101,7 @@ def _add_all(app: typer.Typer) -> None:
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
     app.add_typer(storage.app, name="storage")
-    for commands in plan, run, notebook, jobs, access, recipes:
+    for commands in plan, run, notebook, jobs, access, stacks, top, recipes:
         app.add_typer(commands.app)
     app.add_typer(endpoints.top)
     app.add_typer(account.app)

@@ -129,20 +129,32 @@ class Client:
             time.sleep(min(0.05 + waited_seconds / 20, 2))
         return job
 
-    def logs(self, job_id: str, *, follow: bool = False, offset: int = 0) -> Iterator[str]:
-        """Yield the log in pieces, from a byte offset.
+    def logs(
+        self,
+        job_id: str,
+        *,
+        follow: bool = False,
+        offset: int = 0,
+        tail: int | None = None,
+        node: int | None = None,
+    ) -> Iterator[str]:
+        """Yield the log in pieces: all of it, or one `node`'s lines, or the last `tail` of them.
 
-        With `follow`, go on until the job has ended, resuming if the connection drops.
+        `offset` skips that many bytes. With `follow`, go on until the job has ended, resuming if
+        the connection drops.
         """
         route = path("/v1/jobs/{}/logs", job_id)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         has_connected = False
         follow_next = follow
+        beginning: dict[str, object] = {"tail": tail}
         while True:
             try:
-                params = {"follow": follow_next, "offset": offset}
+                params = {"follow": follow_next, "offset": offset, "node": node, **beginning}
                 with self._http.stream("GET", route, params=params, timeout=60) as response:
                     has_connected = True
+                    # The log grows, so its last lines would be others at the next request.
+                    beginning = {"start": response.headers.get("Gardu-Log-Start")}
                     for piece in response.iter_bytes():
                         offset += len(piece)
                         yield decoder.decode(piece)

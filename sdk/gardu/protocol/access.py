@@ -5,6 +5,8 @@ from enum import Enum
 # For people.
 SSH = "/ssh"
 SERVICE = "/service"  # A replica's engine, or JupyterLab, which is accepted with its token.
+STACKS = "/stacks"  # The agent writes a `Stacks`, of inspection.py, and ends the stream.
+USAGE = "/usage"  # The same, with a `Usage`.
 _PORT = "/port/"
 
 # For the API alone.
@@ -33,4 +35,4 @@ def port_of(target: str) -> int | None:
 
 
 def is_for_people(target: str) -> bool:
-    return target in (SSH, SERVICE) or port_of(target) is not None
+    return target in (SSH, SERVICE, STACKS, USAGE) or port_of(target) is not None

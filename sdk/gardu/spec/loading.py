@@ -15,7 +15,7 @@ from gardu.messages import Message, lines, message_of
 from gardu.spec import command as spec_command
 from gardu.spec import requirements, requirements_file
 from gardu.spec.endpoint import EndpointSpec
-from gardu.spec.fields import Input, assignments, explain
+from gardu.spec.fields import Input, assignments, comma_separated, explain
 from gardu.spec.job import JobSpec
 from gardu.spec.pool import PoolSpec
 from gardu.spec.yaml_tree import Folded, Null, Tree, read_tree
@@ -24,6 +24,10 @@ MAX_SPEC_BYTES = 256 * 1024
 _MOST_PACKAGES, _LONGEST_LINE = 500, 500  # What a spec has room for.
 _KEPT_AS_TYPED = "env", "labels", "command", "engine_args"
 _Spec = TypeVar("_Spec", bound=Input)
+
+
+class Added(list[str]):
+    """As a keyword of `load_spec`: names to add to the file's list, which a plain list replaces."""
 
 
 def load_spec(path: str | PathLike[str], **overrides: object) -> JobSpec:
@@ -117,6 +121,11 @@ def _given(
     for key, value in overrides.items():
         if isinstance(value, dict) and isinstance(in_file := given.get(key), dict):
             given[key] = in_file | value
+        elif isinstance(value, Added) and given.get(key):
+            names = comma_separated(given[key])
+            if isinstance(names, list):  # Anything else is refused, with its line.
+                given[key] = names + [name for name in value if name not in names]
+                tree.lines.pop((key,), None)
         else:
             given[key] = value
             tree.lines.pop((key,), None)

@@ -127,7 +127,7 @@ def test_an_isolated_job_cannot_have_ended_its_supervisor(status):
 
 
 def test_without_py_spy_a_process_is_made_to_print_its_own_stack(monkeypatch, tmp_path):
-    monkeypatch.setattr(stacks, "_PY_SPY", tmp_path / "absent")
+    monkeypatch.setattr("gardu_agent.access.stacks._PY_SPY", tmp_path / "absent")
     script = "import time\ndef stuck_here(): print(flush=True); time.sleep(600)\nstuck_here()"
     env = {"PYTHONFAULTHANDLER": "1", "RANK": "2"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -23,3 +23,12 @@ def test_energy_comes_from_power_where_the_counter_is_absent_or_starts_again():
     for now, joules in (0, 900), (2, 5), (4, None):
         sampler.add(0, None, Reading(power_watts=300, energy_joules=joules), now)
     assert [sample.energy_joules for sample in sampler.take(4)] == [600, 600]
+
+
+def test_the_latest_reading_is_never_another_jobs():
+    sampler = Sampler()
+    sampler.period_seconds = 2
+    for now in range(4):
+        sampler.add(0, "a", Reading(now), now)
+        assert (sampler.latest("a", 0), sampler.latest("b", 0)) == (Reading(now), None)
+    assert sampler.latest("a", 1) is None

@@ -1,10 +1,13 @@
 """A session is confined exactly as the job's own command is."""
 
+import json
+
 import httpx
+import pytest
 
 from tests.support.inside import Inside
 from tests.support.jobs import await_log, log_of
-from tests.support.processes import NO_CERTIFICATES, eventually
+from tests.support.processes import NO_CERTIFICATES, eventually, gardu
 
 FACTS = (
     "id; pwd; cat /proc/self/cgroup /proc/self/oom_score_adj; ls /gardu; readlink /proc/self/ns/*; "
@@ -34,3 +37,21 @@ def test_a_session_has_what_the_job_has_and_no_more(stack):
     assert client.wait(job.id).gpu_seconds > 0
     assert (session.process.wait(180) != 0, forward.process.wait(180)) == (True, 0)
     assert "Traceback" not in log_of(client, job)
+
+
+@pytest.mark.runtime("sandbox")
+def test_stacks_and_top_see_into_a_confined_job(stack):
+    client = stack.customer()
+    script = "import os, signal\nheld = b'x' * 2**26\n"
+    script += "def hold(): os.fork() or signal.pause(); print('pid', os.getpid()); signal.pause()\n"
+    job = client.submit({"command": ["python", "-Sc", script + "hold()"], "memory": "512MiB"})
+    env = Inside(stack, client, job).env
+    [pid] = await_log(client, job, r"pid (\d+)")
+    [group] = json.loads(gardu("stacks", job.id, "--json", **env).stdout)["groups"]
+    assert group["members"][0] == {"node": 0, "rank": None, "pid": int(pid)}
+    assert (len(group["members"]), group["threads"][0]["frames"][0]["function"]) == (2, "hold")
+    table = gardu("top", job.id, **env)
+    heading, row = table.stdout.splitlines()
+    assert (table.returncode, "GPU" in heading, " / 512 MiB" in row) == (0, False, True)
+    client.cancel(job.id)
+    client.wait(job.id)

@@ -1,4 +1,4 @@
-"""`gardu run SCRIPT`."""
+"""`gardu run SCRIPT`, and `gardu run -- COMMAND`."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
 from gardu import InputError
@@ -28,9 +27,8 @@ def project(tmp_path, monkeypatch):
 
 
 def spec_of(*arguments):
-    app = typer.Typer()
-    app.command()(run.run)
-    result = CliRunner().invoke(app, ["--dry-run", "--json", *arguments], catch_exceptions=False)
+    arguments = ["--dry-run", "--json", *arguments]
+    result = CliRunner().invoke(run.app, arguments, catch_exceptions=False)
     return json.loads(result.stdout)
 
 
@@ -40,6 +38,7 @@ def spec_of(*arguments):
         (["t.py", "--", "--r", "16", "--", "-m"], ["t.py", "--r", "16", "--", "-m"]),
         (["my script.py"], ["my script.py"]),
         (["tool"], ["tool"]),
+        (["--", "t.py", "--r"], ["t.py", "--r"]),
         (["src/t.py"], ["t.py"]),
         (["src/t.py", "--code", ".", "--", "rows.csv"], ["src/t.py", "rows.csv"]),
     ],
@@ -63,6 +62,11 @@ def test_a_shell_script_knows_its_place_and_its_arguments(encoding):
         (["my", "script.py"], 'in quotes: "my script.py"'),
         (["python", "t.py"], "gardu run t.py"),
         (["absent.sh"], "no such file"),
+        (["echo", "a b"], "gardu run -- echo 'a b'"),
+        (["--", "absent.yaml"], "cannot be read"),
+        (["--", "A=1", "env"], "with --env"),
+        (["--", "--gpus", "2", "env"], "go before '--'"),
+        (["--code", "src", "--", "cat", "rows.csv"], "would not find rows.csv"),
         (["t.bat"], "jobs run on Linux"),
         (["t.ipynb"], "gardu notebook"),
         (["src/t.py", "--", "--data=rows.csv"], "would not find rows.csv"),
@@ -72,3 +76,30 @@ def test_a_shell_script_knows_its_place_and_its_arguments(encoding):
 def test_a_slip_is_named(arguments, words):
     with pytest.raises(InputError, match=words):
         spec_of(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "command"),
+    [
+        (["python", "src/t.py", "--gpus", "a b"], "t", ["python", "src/t.py", "--gpus", "a b"]),
+        (["./built//prep", "--", "x"], "prep", ["./built//prep", "--", "x"]),
+        (["/bin/ls", "-l"], "ls", ["/bin/ls", "-l"]),
+        (["nvidia-smi"], "nvidia-smi", "nvidia-smi"),
+        (["ls | wc && python t.py"], "t", "ls | wc && python t.py"),
+    ],
+)
+def test_a_command_follows_two_dashes(words, name, command):
+    spec = spec_of("--gpus", "2", "--volume", "data:ro", "--secret", "TOKEN", "--", *words)
+    assert (spec["name"], spec["command"], spec["gpus_per_node"]) == (name, command, 2)
+    assert (spec["volumes"], spec["secrets"]) == (["data:ro"], ["TOKEN"])
+
+
+def test_an_installed_script_is_a_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert spec_of("--", f"{tmp_path}/tool", "x")["command"] == [f"{tmp_path}/tool", "x"]
+
+
+def test_volumes_and_secrets_are_added_to_a_specs_own():
+    Path("job.yaml").write_text("command: x\nvolumes: data, models\nsecrets: [A]\n")
+    spec = spec_of("job.yaml", "--volume=more", "--secret=A", "--secret=B")
+    assert (spec["volumes"], spec["secrets"]) == (["data", "models", "more"], ["A", "B"])

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gardu_agent.context import AttemptContext
 
-_SERVER_MODULE = "gardu_agent.access.in_job.server"
+SERVER_MODULE = "gardu_agent.access.in_job.server"
 _SOCKET_NAME = ".gardu-ssh"  # In TMPDIR.
 # What an image preloads may not suit the node's C library. Sessions get it back.
 _PRELOAD_ASIDE = 'export GARDU_PRELOAD="$LD_PRELOAD"; unset LD_PRELOAD'
@@ -46,5 +46,5 @@ class Connector:
             context.mount_of(workspace.env_file, "env").target,
             context.mount_of(workspace.home, "home").target,
         ]
-        python = node.runtime.module_argv(_SERVER_MODULE, job, node.gpus_of(job))
+        python = node.runtime.module_argv(SERVER_MODULE, job, node.gpus_of(job))
         return [*python, *map(str, seen_by_job)]

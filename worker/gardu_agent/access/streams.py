@@ -1,13 +1,17 @@
 """Leads each stream to what it asks for inside the attempt."""
 
 import asyncio
+import socket
 from contextlib import suppress
 
-from gardu.protocol.access import REPLICA, SSH, port_of
+from pydantic import BaseModel
+
+from gardu.protocol.access import REPLICA, SSH, STACKS, USAGE, port_of
 from gardu.protocol.splicing import SocketChannel, splice
 from gardu.protocol.streams import Refused, Stream
-from gardu_agent.access import ssh
+from gardu_agent.access import ssh, stacks
 from gardu_agent.access.links import Links
+from gardu_agent.access.usage import UsageReader
 from gardu_agent.context import AttemptContext
 from gardu_agent.workloads.base import Workload
 
@@ -17,8 +21,9 @@ _MOST_STREAMS = 256
 
 
 class Streams:
-    def __init__(self, context: AttemptContext, workload: Workload) -> None:
-        self._context, self._workload = context, workload
+    def __init__(self, context: AttemptContext, workload: Workload, usage: UsageReader) -> None:
+        self._context, self._workload, self._usage = context, workload, usage
+        self._reading_stacks = asyncio.Lock()  # py-spy runs outside the job's limits.
         self._ssh = ssh.Connector(context)
         self._handling: set[asyncio.Task[None]] = set()
 
@@ -51,11 +56,32 @@ class Streams:
 
     async def _lead(self, stream: Stream) -> None:
         if port := port_of(stream.target):
-            connected = await self._context.ports.connect(port)
+            await _carry(stream, await self._context.ports.connect(port))
         elif stream.target == SSH:
-            connected = await self._ssh.connect()
+            await _carry(stream, await self._ssh.connect())
+        elif stream.target == STACKS:
+            await self._send_stacks(stream)
+        elif stream.target == USAGE:
+            await _answer(stream, await self._usage.read())
         else:
             await self._workload.serve_stream(stream)
-            return
-        stream.accept()
-        await splice(stream, SocketChannel(connected))
+
+    async def _send_stacks(self, stream: Stream) -> None:
+        context = self._context
+        async with self._reading_stacks:
+            if stream.broken.is_set():  # Whoever asked has given up.
+                return
+            processes = await asyncio.to_thread(context.supervisor.processes)
+            found = await stacks.of_job(processes, context.node.runtime.job_user)
+        await _answer(stream, found)
+
+
+async def _carry(stream: Stream, connected: socket.socket) -> None:
+    stream.accept()
+    await splice(stream, SocketChannel(connected))
+
+
+async def _answer(stream: Stream, answer: BaseModel) -> None:
+    stream.accept()
+    await stream.write(answer.model_dump_json().encode())
+    stream.write_eof()

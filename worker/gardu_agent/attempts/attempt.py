@@ -12,12 +12,14 @@ import structlog
 from gardu.protocol.agent import Assignment, AttemptReport, Failure, GangNetwork, Phase
 from gardu_agent import workloads
 from gardu_agent.access.streams import Streams
+from gardu_agent.access.usage import UsageReader
 from gardu_agent.attempts import checkpoints, ending, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.attempts.progress import ProgressFile
 from gardu_agent.attempts.saving import Saver
 from gardu_agent.attempts.software import packages
+from gardu_agent.attempts.step_rate import StepRate
 from gardu_agent.attempts.stopping import Stopper
 from gardu_agent.caches import keeping
 from gardu_agent.context import AttemptContext
@@ -61,6 +63,7 @@ class Attempt:
         is_alive, self._status = context.supervisor.attach(), context.supervisor.status()
         self.was_launched = is_alive or self._status.started_ns is not None
         self._progress.refresh(self._elapsed_ms() or 0, is_backlog=True)
+        self._step_rate = StepRate(self._progress.latest)
 
     @property
     def namespace(self) -> Namespace | None:
@@ -189,7 +192,12 @@ class Attempt:
         is_needed = self.assignment.needs_links or self.workload.needs_links
         if is_needed and self._is_running and not self._is_linked:
             self._is_linked = True
-            streams = Streams(self._context, self.workload)
+            usage = UsageReader(
+                self._context,
+                partial(self._hardware.latest_reading, self.id),
+                lambda: self._step_rate.at(self._elapsed_ms() or 0),
+            )
+            streams = Streams(self._context, self.workload, usage)
             self._in_background(partial(streams.serve, self.processes_gone))
 
     async def _watch(self) -> None:
@@ -205,6 +213,7 @@ class Attempt:
                 if self.phase < Phase.RUNNING:
                     self._enter(Phase.RUNNING)
                 self._progress.refresh(elapsed_ms)
+                self._step_rate.note(self._progress.latest, elapsed_ms)
             if not self._context.stopping.is_set():
                 self._stopper.kill_orphaned_ranks()
 

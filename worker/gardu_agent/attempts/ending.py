@@ -10,6 +10,7 @@ from gardu.errors import GarduError
 from gardu.protocol.agent import Failure
 from gardu_agent.attempts.failures import diagnosis
 from gardu_agent.context import AttemptContext
+from gardu_agent.hardware.vendor import Reading
 from gardu_agent.node import Node
 from gardu_agent.runtimes.pod import PodRuntime
 from gardu_agent.storage.file_tree import read_from
@@ -32,6 +33,9 @@ class HardwareChecks(Protocol):
 
     async def probe_gpus(self, devices: Sequence[int]) -> Failure | None:
         """Start CUDA on them. Raise `OSError` if that cannot be tried."""
+
+    def latest_reading(self, attempt_id: str, device: int) -> Reading | None:
+        """None until the GPU has been read while this attempt had it."""
 
 
 async def read_failure(

@@ -66,6 +66,12 @@ class Sampler:
         if now - interval.start >= self.period_seconds:
             self._renew(device, attempt_id)
 
+    def latest(self, attempt_id: str, device: int) -> Reading | None:
+        interval = self._open.get(device)
+        if interval is None or interval.attempt_id != attempt_id:
+            return None
+        return interval.readings[-1] if interval.readings else interval.before
+
     def close(self, attempt_id: str, *, keep_open: bool) -> None:
         """The attempt has ended. An idle GPU is still sampled, and an idle slot is not."""
         for device in [

@@ -4,9 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 
-import psutil
 import structlog
 
 from gardu.messages import Message
@@ -18,6 +16,7 @@ from gardu_agent.hardware.sampler import Sampler
 from gardu_agent.hardware.vendor import Fault, Reading, Vendor
 from gardu_agent.health import occupancy, pressure, self_test
 from gardu_agent.health.hangs import HangWatcher
+from gardu_agent.limits import resources
 from gardu_agent.node import Node
 
 log = structlog.get_logger()
@@ -62,6 +61,9 @@ class Monitor:
         for attempt_id in ended_attempt_ids:
             self.sampler.close(attempt_id, keep_open=self._node.inventory.vendor is not None)
         return self.sampler.take(time.monotonic())
+
+    def latest_reading(self, attempt_id: str, device: int) -> Reading | None:
+        return self.sampler.latest(attempt_id, device)
 
     async def check_at_start(self) -> None:
         """Before any GPU is offered. CUDA has started for any job that was adopted.
@@ -191,11 +193,8 @@ class Monitor:
         for attempt_id, attempt in self._attempts.items():
             if attempt.phase != Phase.RUNNING:
                 continue
-            now, seconds, resident_bytes = time.monotonic(), 0.0, 0
-            for process in attempt.processes():
-                with suppress(psutil.Error):
-                    seconds += sum(process.cpu_times()[:4])  # Its own, and its ended children's.
-                    resident_bytes += process.memory_info().rss
+            now = time.monotonic()
+            seconds, resident_bytes = resources.consumption_of(attempt.processes())
             self._processor_seconds[attempt_id] = seconds, now
             earlier_seconds, then = before.get(attempt_id, (seconds, now - 1))
             # Less than before means that a process has gone, which is no idleness.

@@ -79,6 +79,13 @@ def passed_limit(folders: dict[str, str]) -> tuple[str, int] | None:
     return None
 
 
+def working_set_bytes(folder: str) -> int:
+    """The memory in use, less the cached files that the kernel would drop first."""
+    used_bytes = int(read(folder, "memory.current") or read(folder, "memory.usage_in_bytes") or 0)
+    kinds = _counters(folder, "memory.stat")
+    return max(0, used_bytes - kinds.get("total_inactive_file", kinds.get("inactive_file", 0)))
+
+
 def _came_near(folder: str, limit_bytes: int) -> bool:
     peak_bytes = int(read(folder, "memory.max_usage_in_bytes") or limit_bytes)
     return peak_bytes >= limit_bytes * _NEAR_LIMIT_FRACTION

@@ -3,8 +3,10 @@
 import math
 import os
 import resource
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -33,6 +35,20 @@ class Limits:
     @property
     def memory_bytes(self) -> int:
         return self.memory_mib * 2**20
+
+
+class Consumption(NamedTuple):
+    cpu_seconds: float
+    resident_bytes: int
+
+
+def consumption_of(processes: list[psutil.Process]) -> Consumption:
+    cpu_seconds, resident_bytes = 0.0, 0
+    for process in processes:
+        with suppress(psutil.Error):
+            cpu_seconds += sum(process.cpu_times()[:4])  # Its own, and its ended children's.
+            resident_bytes += process.memory_info().rss
+    return Consumption(cpu_seconds, resident_bytes)
 
 
 def of_this_process() -> Limits:

@@ -16,7 +16,8 @@ from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.http.routing import CurrentPlatform, Paging, page
 from gardu_server.identity.auth import CurrentCaller, IdempotencyKey, admin_router, customer_router
 from gardu_server.identity.permissions import Permission
-from gardu_server.jobs import logs, service, sweeps
+from gardu_server.jobs import service, sweeps
+from gardu_server.jobs.log_reader import LogReader, Piece, Selection
 
 router = customer_router("jobs")
 admin = admin_router()
@@ -158,29 +159,38 @@ async def get_job_logs(
     platform: CurrentPlatform,
     caller: CurrentCaller,
     follow: Annotated[bool, Query(description="Stream until the job has ended.")] = False,
-    offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes to skip.")] = 0,
+    offset: Annotated[int, Query(ge=0, le=10**15, description="Bytes of the answer to skip.")] = 0,
+    tail: Annotated[
+        int | None, Query(ge=0, le=10**9, description="Begin this many lines before the end.")
+    ] = None,
+    node: Annotated[int | None, Query(ge=0, description="Only this node's lines.")] = None,
+    start: Annotated[
+        int, Query(ge=0, le=10**15, description="Without `tail`, begin at this byte of the log.")
+    ] = 0,
 ) -> _LogResponse:
-    """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`."""
-    read = partial(logs.read_next, platform, caller, job_id)
+    """UTF-8 text of all nodes and attempts. To resume, pass the bytes received as `offset`.
 
-    async def stream(data: bytes) -> AsyncIterator[bytes]:
-        position = offset
+    In place of `tail`, then pass the first answer's header `Gardu-Log-Start` as `start`.
+    """
+    wanted = Selection(start, tail, node, offset)
+    reader = await run_in_threadpool(LogReader, platform, caller, job_id, wanted)
+
+    async def stream(piece: Piece) -> AsyncIterator[bytes]:
         with platform.bus.waiter(bus.job_topic(job_id)) as wait:
             while True:
-                if data:
-                    position += len(data)
-                    yield data
+                if piece.data:
+                    yield piece.data
                 try:
-                    data, has_ended = await run_in_threadpool(read, position)
+                    piece = await run_in_threadpool(reader.read)
                 except OperationalError:
                     if not follow:
                         raise  # Breaks the response off, so that it cannot pass for the whole log.
-                    data, has_ended = b"", False
-                if not data:
-                    if has_ended or not follow or await request.is_disconnected():
+                    piece = Piece(b"", is_at_end=True, has_job_ended=False)
+                if piece.is_at_end:
+                    if piece.has_job_ended or not follow or await request.is_disconnected():
                         return
                     await wait(_FOLLOW_RECHECK_SECONDS)
 
     headers = {"X-Content-Type-Options": "nosniff", "X-Accel-Buffering": "no"}
-    first, _ = await run_in_threadpool(read, offset)
-    return _LogResponse(stream(first), headers=headers)
+    headers["Gardu-Log-Start"] = str(reader.start)
+    return _LogResponse(stream(await run_in_threadpool(reader.read)), headers=headers)

@@ -1,68 +1,32 @@
-"""Reads the Python stacks of a hung job."""
+"""Describes the Python stacks of a hung job, which is about to be stopped."""
 
 import asyncio
 import resource
 import signal
-import sysconfig
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 
+from gardu.protocol.inspection import describe_threads
+from gardu_agent.access import stacks
 from gardu_agent.supervisor.process_tree import reading_as
 
-_PY_SPY = Path(sysconfig.get_path("scripts"), "py-spy")
 _TIMEOUT_SECONDS = 10
-_MOST_PROCESSES = 16
 _MOST_LINES = 80
-
-
-def ranks_among(processes: list[psutil.Process]) -> dict[psutil.Process, str]:
-    """The Python processes worth reading, with their names: the ranks, or else all of them."""
-    ranks, others = {}, {}
-    for process in processes:
-        with suppress(psutil.Error):
-            if not Path(process.exe()).name.startswith("python"):
-                continue
-            rank, parent = process.environ().get("RANK"), process.parent()
-            if rank is None:
-                others[process] = f"process {process.pid}"
-            elif parent not in ranks:  # Or it is a rank's data loader.
-                ranks[process] = f"rank {rank[:10]}"
-    return dict(list((ranks or others).items())[:_MOST_PROCESSES])
 
 
 async def describe(processes: list[psutil.Process], user: tuple[int, int] | None = None) -> str:
     """`user` is the job's, where that is not the agent's."""
-    with reading_as(user):
-        found = ranks_among(processes)
-    stacks = await asyncio.gather(*map(_read, found))
+    found = list(stacks.ranks_among(processes, user).items())[: stacks.AT_ONCE]
+    reads = (stacks.read(process, rank, user, _TIMEOUT_SECONDS) for process, rank in found)
     parts = []
-    for (process, name), stack in zip(found.items(), stacks, strict=True):
-        if stack:
-            parts.append(f"The Python stack of {name}, innermost call first:\n{stack}")
+    for (process, _), stack in zip(found, await asyncio.gather(*reads), strict=True):
+        if stack.threads:
+            parts.append(f"The Python stack of {stack.name}, innermost call first:")
+            parts += describe_threads(stack.threads)[:_MOST_LINES]
         elif _make_it_print(process, user):
-            parts.append(f"Sent SIGABRT to {name}, which prints its Python stack as it ends.")
+            parts.append(f"Sent SIGABRT to {stack.name}, which prints its Python stack as it ends.")
     return "\n".join(parts) or "No Python stack could be had."
-
-
-async def _read(process: psutil.Process) -> str:
-    """Read from outside, which works even on a process that is stopped or holds the GIL."""
-    try:
-        spy = await asyncio.create_subprocess_exec(
-            *(_PY_SPY, "dump", "--nonblocking", "--pid", str(process.pid)),
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
-        )
-    except OSError:
-        return ""
-    try:
-        printed, _ = await asyncio.wait_for(spy.communicate(), _TIMEOUT_SECONDS)
-    except TimeoutError:
-        spy.kill()
-        return ""
-    _, thread, rest = printed.decode(errors="replace").partition("Thread ")
-    return "\n".join(f"  {line}" for line in (thread + rest).splitlines()[:_MOST_LINES])
 
 
 def _make_it_print(process: psutil.Process, user: tuple[int, int] | None) -> bool:
