@@ -105,7 +105,9 @@ def ssh_config(job_id: JobId) -> None:
 
 
 @app.command(hidden=True)
-def ssh_proxy(job_id: JobId, url: Annotated[str, Option()], node: Node = 0) -> None:
+def ssh_proxy(
+    job_id: JobId, url: Annotated[str, Option(help="The server's address.")], node: Node = 0
+) -> None:
     """Carry OpenSSH's connection, as the `ProxyCommand` that `ssh-config` prints."""
     import asyncio
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
 import structlog
 from websockets.asyncio.client import ClientConnection, connect
@@ -39,8 +38,7 @@ class Links:
                 elif socket := await self._dial():
                     misses = 0
                     process_id = socket.response.headers[PROCESS_HEADER] if socket.response else ""
-                    receive = partial(socket.recv, decode=False)
-                    self._links[process_id] = Link(socket.send, receive, self._handle)
+                    self._links[process_id] = self._link_over(socket)
                     tasks.create_task(self._serve(process_id, socket))
                 else:
                     misses += 1
@@ -49,6 +47,9 @@ class Links:
     async def flush(self) -> None:
         for link in list(self._links.values()):
             await link.flush()
+
+    def _link_over(self, socket: ClientConnection) -> Link:
+        return Link(socket.send, lambda: socket.recv(decode=False), self._handle)
 
     async def _dial(self) -> ClientConnection | None:
         headers = self._authorization | {CONNECTED_HEADER: " ".join(self._links)}
