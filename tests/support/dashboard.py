@@ -15,6 +15,7 @@ from gardu_server.identity import accounts, users
 from gardu_server.identity.login import links, passwords
 from gardu_server.identity.login import sign_in as signing_in
 from gardu_server.identity.permissions import SYSTEM
+from gardu_server.jobs.schedules import firing
 from gardu_server.serving import metrics
 from gardu_server.serving.controller import Controller
 from gardu_server.web import routing, site
@@ -176,6 +177,7 @@ def furnish(world, text="Laboratorium Contoh"):
     customer.put("data", f"{text}.jsonl", "{}")
     customer.volumes.snapshot("data", "v1")
     spec = {"gpu_type": "h200", "gpus_per_node": 8, "project": "riset", "labels": {"tim": text}}
+    schedule_id = _schedule(world, customer, text, spec)
     for day in range(13):
         done_id = customer.start(name=f"sft-{day}", nodes=1 + day * 7 % 3, **spec)
         world.run_for(1800 * (2 + day * 5 % 4), 1800)
@@ -227,10 +229,22 @@ def furnish(world, text="Laboratorium Contoh"):
     _read_gpus(world, job_id)
     ids = {"job_id": job_id, "done_id": done_id, "waiting_id": waiting_id, "sweep_id": sweep["id"]}
     return customer, ids | {
+        "schedule_id": schedule_id,
         "webhook_id": hook["id"],
         "top_up_id": top_up["id"],
         "org_id": customer.org_id,
     }
+
+
+def _schedule(world, customer, text, spec):
+    """With a run that was cancelled, and one that was skipped."""
+    schedule_id = customer.submit(name=text, schedule="* * * * *", **spec)
+    for _ in range(2):
+        world.now += timedelta(minutes=1)
+        firing.fire_due(world.platform)
+    customer.cancel(list(customer.client.schedules.runs(schedule_id))[-1].job_id)
+    customer.submit(name=text, schedule="0 2 1 JUL *", **spec)
+    return schedule_id
 
 
 def _train(world, customer, text, spec):

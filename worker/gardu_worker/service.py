@@ -17,6 +17,7 @@ from gardu_server.identity import idempotency
 from gardu_server.identity.login import sign_in
 from gardu_server.jobs import cleanup
 from gardu_server.jobs.reservations import service as reservations
+from gardu_server.jobs.schedules import firing
 from gardu_server.jobs.scheduling import service as scheduler
 from gardu_server.notifications import webhook_sender
 from gardu_server.ops import org_data
@@ -74,6 +75,7 @@ def running(platform: Platform) -> Iterator[None]:
         running_worker(platform),
         running_loop(platform, bus.RECONCILER, partial(reconcile, platform), period_seconds=1),
         running_loop(platform, "storage", partial(clean_up, platform), period_seconds=10),
+        running_loop(platform, "schedules", partial(firing.fire_due, platform), period_seconds=5),
         running_loop(platform, "top-ups", poll_top_ups, period_seconds=5),
         running_loop(platform, bus.MAIL, send_mail, period_seconds=5),
         webhook_sender.Sender(platform).running(),

@@ -142,7 +142,7 @@ class Settings(BaseSettings):
     rate_limit_per_second: int = Field(500, ge=0, le=10**6)
     """The requests that one API key may make in a second. 0 means no limit."""
     time_zone: ZoneInfo = ZoneInfo("Asia/Jakarta")
-    """The zone in which days and months begin."""
+    """The zone in which days and months begin, and an organisation's until it sets its own."""
     region: Slug = "default"
     """The region of the main store, and of a node whose join token names none."""
     store: _Store | None = Field(None, repr=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from datetime import timedelta
+from zoneinfo import ZoneInfo
 
 from sqlalchemy import Select, bindparam, func, select
 
@@ -143,6 +144,23 @@ def remove_member(tx: Tx, caller: Caller, member_id: str) -> Member:
 
 def is_removed(tx: Tx, member_id: str) -> bool:
     return tx.get_one(Member, member_id).removed_at is not None
+
+
+def role_of(tx: Tx, member_id: str) -> str | None:
+    """None once they have been removed."""
+    return tx.scalar(select(Member.role).filter_by(id=member_id, removed_at=None))
+
+
+def time_zone(tx: Tx, org_id: str) -> ZoneInfo:
+    name = tx.get_one(Org, org_id).time_zone
+    return ZoneInfo(name) if name else tx.settings.time_zone
+
+
+def set_time_zone(tx: Tx, caller: Caller, zone: ZoneInfo) -> None:
+    org = tx.get_one(Org, caller.require(Permission.MANAGE))
+    change = {"before": time_zone(tx, org.id).key, "after": zone.key}
+    audit.record(tx, caller.actor, "org.time_zone_set", org.id, org.id, **change)
+    org.time_zone = zone.key
 
 
 def list_projects(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[Project]:

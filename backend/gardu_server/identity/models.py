@@ -13,6 +13,7 @@ class Org(Table):
     name: Mapped[str]
     created_at: Mapped[datetime]
     erased_at: Mapped[datetime | None]
+    time_zone: Mapped[str | None]  # Of its schedules. None is the operator's.
 
 
 class Project(Table):

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from sqlalchemy import Text, bindparam, func, select
 
-from gardu.messages import Message
 from gardu.models import FINAL_STATES
 from gardu.protocol.agent import LOG_TAIL_BYTES, LogPiece
 from gardu_server.core import bus
 from gardu_server.core.platform import Platform, Tx
-from gardu_server.identity.permissions import Caller, Permission, get_scoped
+from gardu_server.identity.permissions import Caller
+from gardu_server.jobs import lookup
 from gardu_server.jobs.models import Attempt, AttemptNode, Job, LogChunk, LogHead
 from gardu_server.storage import blobs
 
@@ -88,13 +88,12 @@ def read_next(platform: Platform, caller: Caller, job_id: str, start: int) -> tu
     """The next bytes, and whether the job has ended."""
     # One snapshot, and a job ends only after its last line is stored: no line can be missed.
     with platform.read() as tx:
-        org_id = caller.require(Permission.SEE_JOBS)
-        job = get_scoped(tx, Job, org_id, Message("jobs.noun_job"), id=job_id)
+        job = lookup.job(tx, caller, job_id)
         has_ended = job.state in FINAL_STATES
         head = tx.get(LogHead, job_id) if has_ended else None
         if head is None or head.archived_at is None:
             return read(tx, job_id, start), has_ended
-    stored = in_store(org_id, head).read(platform.settings, start)
+    stored = in_store(job.org_id, head).read(platform.settings, start)
     return b"".join(islice(stored, _PIECES_PER_READ)), True
 
 

@@ -48,6 +48,7 @@ class Job(Table):
     tier: Mapped[str]
     priority: Mapped[int]
     sweep_id: Mapped[str | None] = mapped_column(ForeignKey("sweeps.id"), index=True)
+    schedule_id: Mapped[str | None]
     reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
     price_idr_per_gpu_hour: Mapped[int]
     list_price_idr_per_gpu_hour: Mapped[int]  # Before the organisation's discount.

@@ -11,11 +11,12 @@ from gardu_server.core.errors import Conflict, Invalid
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
 from gardu_server.identity import audit, permissions
-from gardu_server.identity.permissions import Caller, Permission, get_scoped, lock_org, scoped
-from gardu_server.jobs import attempts, outcomes, sweeps, views
+from gardu_server.identity.permissions import Caller, Permission, lock_org, scoped
+from gardu_server.jobs import attempts, lookup, outcomes, sweeps, views
 from gardu_server.jobs.ending import stopping, undelivered
 from gardu_server.jobs.models import JOB_NAME, Job, JobEvent, Undelivered
 from gardu_server.jobs.reporting import curves
+from gardu_server.jobs.schedules import service as schedules
 from gardu_server.jobs.submission import admission, quotes
 
 _PLACED = "provisioning", "starting", "running", "stopping"
@@ -31,16 +32,19 @@ def estimate(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Estimate:
 def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
     if spec.sweep:
         raise Invalid("sweep", Message("jobs.sweep_at_jobs_route"))
+    if spec.schedule:
+        return schedules.save(tx, caller, spec)
     offer, after = admission.admit(tx, caller, spec, locks=False)
     return views.describe(tx, [admission.enqueue(tx, caller, offer, after)])[0]
 
 
 def find(tx: Tx, caller: Caller, job_id: str) -> Job:
-    org_id = caller.require(Permission.SEE_JOBS)
-    return get_scoped(tx, Job, org_id, Message("jobs.noun_job"), id=job_id)
+    return lookup.job(tx, caller, job_id)
 
 
 def get(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
+    if job_id.startswith(answers.SCHEDULE_PREFIX):
+        return schedules.get_as_job(tx, caller, job_id)
     return views.describe(tx, [find(tx, caller, job_id)])[0]
 
 
@@ -82,6 +86,8 @@ def list_undelivered(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -
 
 
 def cancel(tx: Tx, caller: Caller, job_id: str) -> answers.Job:
+    if job_id.startswith(answers.SCHEDULE_PREFIX):
+        return get(tx, caller, schedules.delete(tx, caller, job_id).id)
     lock_org(tx, caller.require(Permission.RUN_JOBS))
     job = find(tx, caller, job_id)
     if job.member_id != caller.member_id:

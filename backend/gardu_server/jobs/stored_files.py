@@ -17,6 +17,7 @@ from gardu_server.identity.permissions import (
 )
 from gardu_server.jobs import service, volumes
 from gardu_server.jobs.models import JOB_CODE, Attempt, Job
+from gardu_server.jobs.schedules import service as schedules
 from gardu_server.storage import code
 from gardu_server.storage.volumes import billing, checkpoints, mounts, outputs
 from gardu_server.storage.volumes import service as storage
@@ -61,6 +62,7 @@ def delete_code(tx: Tx, caller: Caller, code_id: str) -> answers.Code:
     lock_out_submits(tx, org_id)
     deleted = code.delete(tx, org_id, code_id)
     _refuse_if_needed_by(volumes.unfinished_job(tx, org_id, JOB_CODE.in_([code_id])))
+    schedules.require_code_unused(tx, org_id, code_id)
     audit.record(tx, caller.actor, "code.deleted", org_id, code_id, size_bytes=deleted.size_bytes)
     return deleted
 

@@ -24,7 +24,7 @@ from gardu_server.jobs.scheduling import queue
 from gardu_server.storage.volumes import billing
 
 _SHOWN_COLUMNS = ["id", "state", "member_id", "sweep_id", "endpoint_id", "exit_code"]
-_SHOWN_COLUMNS += ["price_idr_per_gpu_hour", "created_at", "finished_at"]
+_SHOWN_COLUMNS += ["price_idr_per_gpu_hour", "created_at", "finished_at", "schedule_id"]
 
 
 def describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.Job]:

@@ -30,6 +30,8 @@ class Event(StrEnum):
     JOB_SUCCEEDED = "job.succeeded"
     JOB_FAILED = "job.failed"
     JOB_CANCELLED = "job.cancelled"
+    SCHEDULE_SKIPPED = "schedule.skipped"
+    SCHEDULE_REFUSED = "schedule.refused"
     ENDPOINT_CREATED = "endpoint.created"
     ENDPOINT_UPDATED = "endpoint.updated"
     ENDPOINT_READY = "endpoint.ready"
@@ -54,7 +56,7 @@ class Event(StrEnum):
     TEST = "webhook.test"
 
 
-FAILURES = {Event.JOB_FAILED, Event.ENDPOINT_FAILED}
+FAILURES = {Event.JOB_FAILED, Event.ENDPOINT_FAILED, Event.SCHEDULE_REFUSED}
 _CAPPED = {*FAILURES, Event.WALLET_REFUNDED}
 MAILED = _CAPPED | {
     Event.ENDPOINT_PRICE_NOTICE,

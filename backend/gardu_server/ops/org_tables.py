@@ -23,6 +23,7 @@ DELETED = {
     *("unused_blobs", "mirrors", "volume_writers", "packs"),
     *("code", "log_chunks", "log_heads", "job_events", "forecasts"),
     *("volume_transfers", "fetched_chunks"),
+    *("schedules", "schedule_runs"),
     *("volume_files", "snapshots", "pins", "chunks", "unconfirmed"),
 }
 # Accounting records refer to these rows, so they stay, with their text overwritten.

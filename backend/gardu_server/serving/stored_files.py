@@ -19,7 +19,7 @@ router = customer_router("jobs")
 
 @router.delete("/code/{code_id}")
 def delete_code(code_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Code:
-    """A 409 `in_use` while an unfinished job or an endpoint names it."""
+    """A 409 `in_use` while an unfinished job, a schedule or an endpoint names it."""
     with platform.write() as tx:
         deleted = stored_files.delete_code(tx, caller, code_id)
         for name, replica in _replica_specs(tx, caller.require(Permission.RUN_JOBS)):

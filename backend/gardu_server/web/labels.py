@@ -5,8 +5,9 @@ from gardu_server.core.translation import translate
 
 _GOOD = "succeeded ready paid approved delivered active booked current enabled on now healthy"
 _BUSY = "provisioning starting running stopping updating testing draining retiring"
-_WAITING = "queued pending waiting unpaid offered scheduled cordoned drained queue"
+_WAITING = "queued pending waiting unpaid offered scheduled cordoned drained queue paused skipped"
 _BAD = "failed lost overdue declined reversed stopped suspended disabled never over_quota faulty"
+_BAD += " refused"
 _TONES = {"good": _GOOD, "busy": _BUSY, "wait": _WAITING, "bad": _BAD}
 _TONE_OF = {code: tone for tone, codes in _TONES.items() for code in codes.split()}
 

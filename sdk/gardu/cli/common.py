@@ -69,14 +69,14 @@ def given_fields(context: Context, model: type[BaseModel]) -> dict[str, Any]:
     return given
 
 
-def is_id(text: str, kind: Literal["job", "sweep"]) -> bool:
+def is_id(text: str, kind: Literal["job", "sweep", "schedule"]) -> bool:
     return re.fullmatch(kind + "_[0-9a-f]{24}", text.strip()) is not None
 
 
 def resolve_job(client: Client, text: str, purpose: _Purpose = "use") -> str:
     """The id of the job that has this id, this start of an id, or this name."""
     text = text.strip()
-    if is_id(text, "job"):
+    if is_id(text, "job") or is_id(text, "schedule"):
         return text
     if is_id(text, "sweep"):
         raise InputError(f"that is a sweep; name one of the jobs in 'gardu show {text}'")

@@ -74,6 +74,11 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         _show_sweep(client, client.sweep(job_id), as_json)
         return
     job = client.job(resolve_job(client, job_id))
+    if job.schedule and not as_json:
+        from gardu.cli.schedules import show_schedule
+
+        show_schedule(job.id)
+        return
     if as_json:
         print_json(job)
         return
@@ -86,6 +91,7 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         ("After", " ".join(job.after) or None),
         ("Outputs from", " ".join(job.outputs_from) or None),
         ("Sweep", job.sweep_id),
+        ("Schedule", job.schedule_id),
         ("Exit code", job.exit_code),
         ("GPUs", _shape(job)),
         ("Progress", views.describe_progress(job)),

@@ -23,8 +23,8 @@ from gardu.cli.common import (
     given_fields,
     resolve_job,
 )
-from gardu.cli.run import describe_price, report_waiting, with_code
-from gardu.cli.views import describe_charge
+from gardu.cli.run import report_waiting, with_code
+from gardu.cli.views import describe_charge, describe_price
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.models import Job

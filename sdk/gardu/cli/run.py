@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
 
-from gardu.cli import common
+from gardu.cli import common, schedules
 from gardu.cli.common import connect, given_fields, is_id, resolve_job
 from gardu.cli.output import AsJson, print_json, progress_bars, show_rows
 from gardu.cli.views import (
@@ -21,12 +21,13 @@ from gardu.cli.views import (
     describe_charge,
     describe_delivery,
     describe_place,
+    describe_price,
     describe_sweep,
 )
 from gardu.client.customer import Client
 from gardu.errors import GarduError, InputError
 from gardu.files.code_folder import describe_left_out
-from gardu.models import Estimate, Job, Sweep
+from gardu.models import Job, Sweep
 from gardu.money import format_idr
 from gardu.terminal import print_rows, tell
 
@@ -79,6 +80,9 @@ def run(
     outputs_from: Annotated[
         list[str] | None, Option(help="A job whose outputs it reads, once that has succeeded.")
     ] = None,
+    schedule: Annotated[
+        str | None, Option(help="Run it at these times, and not now: a cron line, in quotes.")
+    ] = None,
     idempotency_key: Annotated[
         str | None, Option(help="Running again with this key gives the same job.")
     ] = None,
@@ -125,6 +129,9 @@ def run(
         return
     submit = client.submit_sweep if spec.sweep else client.submit
     job = submit(with_code(client, spec, beside), idempotency_key=idempotency_key)
+    if spec.schedule and isinstance(job, Job):
+        schedules.announce(client, job, as_json)
+        return
     if not (detach and as_json):
         tell(f"Submitted {job.id}: {describe_price(price)}")
     if not detach:
@@ -194,15 +201,6 @@ def with_code(client: Client, spec: _Spec, beside: Path) -> _Spec:
     if code.left_out:
         tell(describe_left_out(code.left_out))
     return spec.model_copy(update={"code": code.id})
-
-
-def describe_price(price: Estimate) -> str:
-    text = f"{price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an hour"
-    if price.jobs > 1:
-        text = f"{price.jobs} jobs, each {text}"
-    if price.max_cost_idr is None:
-        return f"{text}, with no limit but the wallet"
-    return f"{text}, at most {format_idr(price.max_cost_idr)}" + " in all" * (price.jobs > 1)
 
 
 def _follow(client: Client, job: Job, as_json: bool) -> Job:

@@ -77,6 +77,7 @@ def _add_all(app: typer.Typer) -> None:
         recipes,
         reservations,
         run,
+        schedules,
         secrets,
         stacks,
         storage,
@@ -94,6 +95,7 @@ def _add_all(app: typer.Typer) -> None:
     admin_app.add_typer(reservations.admin, name="reservation")
     admin_app.add_typer(endpoints.admin, name="model")
     app.add_typer(reservations.app, name="reservation")
+    app.add_typer(schedules.app, name="schedule")
     app.add_typer(billing.top_ups, name="top-up")
     app.add_typer(billing.app, name="billing")
     app.add_typer(billing.budgets, name="budget")

@@ -83,6 +83,15 @@ def describe_sweep(sweep: models.Sweep) -> str:
     return f"{sweep.id} {sweep.state}: {counts}"
 
 
+def describe_price(price: models.Estimate) -> str:
+    text = f"{price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an hour"
+    if price.jobs > 1:
+        text = f"{price.jobs} jobs, each {text}"
+    if price.max_cost_idr is None:
+        return f"{text}, with no limit but the wallet"
+    return f"{text}, at most {format_idr(price.max_cost_idr)}" + " in all" * (price.jobs > 1)
+
+
 def describe_charge(job: models.Job) -> str:
     reserved = sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id)
     text = (

@@ -13,6 +13,7 @@ from gardu import models
 from gardu.client.admin import AdminClient
 from gardu.client.billing import BillingClient
 from gardu.client.endpoints import EndpointClient
+from gardu.client.schedules import ScheduleClient
 from gardu.client.storage import StorageClient
 from gardu.client.transport import OnProgress, Transport, body_of, path, patiently
 from gardu.client.volume_transfers import TransferClient
@@ -42,6 +43,7 @@ class Client:
         self.billing = BillingClient(self._http)
         self.webhooks = WebhookClient(self._http)
         self.endpoints = EndpointClient(self._http)
+        self.schedules = ScheduleClient(self._http)
         self.storage = StorageClient(self._http)
         self.transfers = TransferClient(self._http)
 

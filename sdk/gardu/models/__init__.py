@@ -99,6 +99,12 @@ from gardu.models._plans import (
     RunFigures as RunFigures,
     ServingOutlook as ServingOutlook,
 )
+from gardu.models._schedules import (
+    SCHEDULE_PREFIX as SCHEDULE_PREFIX,
+    Schedule as Schedule,
+    ScheduledRun as ScheduledRun,
+    TimeZone as TimeZone,
+)
 from gardu.models._serving import (
     Endpoint as Endpoint,
     EndpointFigures as EndpointFigures,

@@ -83,6 +83,8 @@ class Job(Answer):
     after: list[str]
     outputs_from: list[str] = Field([], description="It waits for these jobs too.")
     sweep_id: str | None
+    schedule: str | None = Field(None, description="Set if this is a schedule, and not one run.")
+    schedule_id: str | None = Field(None, description="Of the schedule that submitted it.")
     endpoint_id: str | None = Field(description="Of a replica.")
     project: str
     code: str | None

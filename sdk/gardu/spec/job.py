@@ -21,6 +21,7 @@ from gardu.parsing import parse_memory_mib
 from gardu.spec import command as spec_command
 from gardu.spec import requirements
 from gardu.spec import sweep as grids
+from gardu.spec.cron import CronLine
 from gardu.spec.fields import (
     Count,
     Cpus,
@@ -298,6 +299,11 @@ class JobSpec(CommonSpec):
         description="A grid of variables or recipe options, with one job for each combination. "
         "Over REST, use `POST /v1/sweeps`.",
     )
+    schedule: CronLine | None = Field(
+        None,
+        description="A cron line, such as `0 2 * * *`, in the organisation's time zone. The job "
+        "runs at those times, and not now.",
+    )
 
     @property
     def output_folders(self) -> list[JobFolder]:
@@ -337,6 +343,8 @@ class JobSpec(CommonSpec):
             raise FieldError("command", Message("spec.command_required"))
         if self.command is not None and self.recipe is not None:
             raise FieldError("recipe", Message("spec.replaces", key="command"))
+        if self.sweep and self.schedule:
+            raise FieldError("schedule", Message("schedules.not_with_sweep"))
         if self.sweep:
             self._check_sweep(self.sweep)
         return self
@@ -354,7 +362,7 @@ class JobSpec(CommonSpec):
         trials(self)
 
     def _as_notebook(self) -> Self:
-        for field in ("command", "recipe", "sweep", "inputs"):
+        for field in ("command", "recipe", "sweep", "inputs", "schedule"):
             if getattr(self, field) is not None:
                 raise FieldError(field, Message("spec.not_for_notebook"))
         if self.nodes > 1:

@@ -25,6 +25,8 @@ _QUOTED = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^']|'')*+')"""
 # The rest of the line, and of any quoted value that starts on it.
 _REST = re.compile(rf"{_QUOTED}?(?:[\[{{,:] *+{_QUOTED}|[^\n])*+\n?", re.DOTALL)
 _BLOCK_HEADER = re.compile(r"(?:[&!]\S+ +)*[|>][+\-1-9]{0,2}[ \t]*(?:#.*)?\n")
+# To YAML, `*` starts an alias and `@` is reserved.
+_BARE_CRON_LINE = re.compile(r"\A(?:\*[/ \t]|@)(?:[ \t]*+[\w*/,-][\w*/,#-]*+)++")
 _LINE = re.compile(r"(?P<indent>[ \t\xa0]*)(?P<text>.*)\n?")
 
 _RUAMEL_PHRASES = {
@@ -223,7 +225,9 @@ def _mended(text: str) -> str:
     while position < len(text):
         layout = _match(_LAYOUT, text, position)
         rest = _match(_REST, text, layout.end())
-        pieces += [_spaced(layout[0], tab), rest[0]]
+        is_schedule = (layout["key"] or "").startswith("schedule:")
+        value = _BARE_CRON_LINE.sub(r'"\g<0>"', rest[0]) if is_schedule else rest[0]
+        pieces += [_spaced(layout[0], tab), value]
         position = rest.end()
         if _BLOCK_HEADER.fullmatch(rest[0]):
             parent = layout[0].removesuffix(layout["key"]) if layout["key"] else layout[0]

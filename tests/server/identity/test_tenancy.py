@@ -83,6 +83,7 @@ def one_of_everything(world, customer):
         "transfer_id": customer.client.transfers.start_import(volume, "copy", f"{volume}:/a").id,
         "secret_name": secret_name,
         "sweep_id": sweep_id,
+        "schedule_id": customer.submit(schedule="@daily"),
         "reservation_id": offered.json()["id"],
         "job_id": job_id,
         "output_id": http.get(f"/v1/jobs/{job_id}/outputs").json()["items"][0]["id"],

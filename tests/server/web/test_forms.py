@@ -56,6 +56,17 @@ def test_a_job_from_the_form_is_the_one_that_its_code_shows(world, browser, cust
 
 
 @on_sqlite
+def test_a_schedule_is_made_paused_resumed_and_deleted(browser, customer):
+    spec = {"spec:yaml": "name: nightly\ncommand: x\nschedule: 0 2 * * *"}
+    made = browser.send("/new-job?mode=yaml", "job", spec)
+    assert "16 Jan 2027, 02:00 WIB" in made.text
+    assert "16 Jan 2027, 01:00 WIB" in browser.send("/schedules", "zone", time_zone="wita").text
+    assert "It was paused" in browser.send(made.path, "/pause").text
+    assert "Active" in browser.send(made.path, "/resume").text
+    assert "There are no schedules yet" in browser.send(made.path, "DELETE").text
+
+
+@on_sqlite
 def test_recipes_sweeps_and_bad_yaml(browser, customer):
     for mode in ("pretrain", "finetune", "batch-infer"):
         job_id = browser.send(f"/new-job?mode={mode}", "job").path.split("/")[-1]

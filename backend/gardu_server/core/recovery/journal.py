@@ -25,6 +25,7 @@ REVOCATIONS = {
 _OTHER_AUDITED = {
     *("secret.set", "webhook.set", "webhook.rotated", "user.totp_on", "user.totp_off"),
     *("org.suspended", "org.resumed", "outbound.turned_on"),
+    *("schedule.replaced", "schedule.paused", "schedule.resumed", "schedule.deleted"),
 }
 
 

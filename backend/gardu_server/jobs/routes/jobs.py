@@ -40,7 +40,11 @@ def list_recipes() -> Page[Recipe]:
 
 @router.post("/jobs", status_code=201)
 async def submit_job(spec: JobSpec, caller: CurrentCaller, idempotency: IdempotencyKey) -> Job:
-    """A job that only has to wait is queued. One that could never run is refused."""
+    """A job that only has to wait is queued. One that could never run is refused.
+
+    A spec with a `schedule` makes a schedule, or replaces the one of its name. The answer then has
+    the schedule's id, and stays `queued`. Cancelling that id deletes the schedule.
+    """
     # A coroutine, or FastAPI would go to a thread once more to check the answer.
     submit = partial(service.submit, caller=caller, spec=spec)
     return await run_in_threadpool(idempotency.run, Job, spec, submit, Permission.RUN_JOBS)

@@ -66,7 +66,7 @@ def admit(
 
 
 def enqueue(tx: Tx, caller: Caller, offer: Quote, after: Sequence[Job], **columns: object) -> Job:
-    """`columns` are those that tie the job to a sweep or an endpoint."""
+    """`columns` are those that tie the job to a sweep, a schedule or an endpoint."""
     spec = offer.spec
     job = Job(
         id=new_id("job"),

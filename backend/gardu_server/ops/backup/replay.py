@@ -15,6 +15,7 @@ from gardu_server.core.recovery import journal
 from gardu_server.core.recovery.journal import Entry
 from gardu_server.fleet import node_admin, outbound
 from gardu_server.identity.permissions import SYSTEM, lock_org
+from gardu_server.jobs.schedules import service as schedules
 from gardu_server.ops import org_data
 from gardu_server.ops.schema import table
 
@@ -88,6 +89,8 @@ def _apply_one(tx: Tx, entry: Entry) -> None:
                 settings = outbound.settings_of(tx, lock_org(tx, subject))
                 is_on = {"outbound_enabled": entry.action == "outbound.turned_on"}
                 outbound.store(tx, subject, settings.model_copy(update=is_on))
+        case "schedule.replaced" | "schedule.paused" | "schedule.resumed" | "schedule.deleted":
+            schedules.replay(tx, entry.action, subject)
         case "org.erased":
             with suppress(NotFound):
                 org_data.erase_again(tx, subject)

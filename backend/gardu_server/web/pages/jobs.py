@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from itertools import islice
 
-from gardu.models import FINAL_STATES, CurvePoint, Job
+from gardu.models import FINAL_STATES, SCHEDULE_PREFIX, CurvePoint, Job
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
@@ -28,6 +28,8 @@ def job_list(ctx: PageContext, tx: Tx) -> PageData:
 def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     if job_id.startswith("sweep_"):
         return ctx.redirect(f"/sweeps/{job_id}")
+    if job_id.startswith(SCHEDULE_PREFIX):
+        return ctx.redirect(f"/schedules/{job_id}")
     found, size_bytes = service.get(tx, ctx.caller, job_id), logs.size_bytes(tx, job_id)
     # The script follows the log by itself, and asks for the rest of the page again.
     start = size_bytes if "X-Live" in ctx.request.headers else max(0, size_bytes - _TAIL_BYTES)

@@ -21,6 +21,8 @@ from gardu_server.identity import accounts, keys, secrets, users
 from gardu_server.identity.login import links, passwords, sign_in
 from gardu_server.identity.permissions import SYSTEM
 from gardu_server.jobs import network
+from gardu_server.jobs.schedules import firing
+from gardu_server.jobs.schedules import service as schedules
 from gardu_server.notifications import webhook_sender, webhooks
 from gardu_server.ops import journal_store, org_data
 from gardu_server.ops.backup import access_holds, backups, recovery
@@ -81,6 +83,33 @@ def copy_database(request, tmp_path):
 def copy_sqlite(source, target):
     with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
         old.backup(new)
+
+
+@on_sqlite
+def test_a_restore_runs_schedules_as_they_last_stood_once_it_has_taken_over(
+    world, back_up, restore
+):
+    customer = world.customer()
+    names = "kept", "paused", "resumed", "deleted", "replaced"
+    ids = {name: customer.submit(name=name, schedule="@hourly") for name in names}
+    world.write(schedules.pause, customer.caller, ids["resumed"])
+    back_up(world)
+
+    customer.submit(name="replaced", schedule="@yearly")
+    for name in ("paused", "replaced"):
+        world.write(schedules.pause, customer.caller, ids[name])
+    for name in ("resumed", "replaced"):
+        world.write(schedules.resume, customer.caller, ids[name])
+    world.write(schedules.delete, customer.caller, ids["deleted"])
+    new = restore(world)
+
+    new.now += timedelta(hours=1)
+    firing.fire_due(new.platform)
+    assert column(new, "jobs.id") == []
+    recovery.take_over(new.platform)
+    firing.fire_due(new.platform)
+    assert sorted(column(new, "jobs.schedule_id")) == [ids["kept"], ids["resumed"]]
+    assert column(new, "schedules.reason_code", id=ids["replaced"]) == ["out_of_date"]
 
 
 def test_a_restore_revokes_again_what_was_revoked_since_and_nothing_else(world, back_up, restore):
