@@ -149,6 +149,12 @@ def has_full_key(tx: Tx, member: Member) -> bool:
     return tx.scalar(query.limit(1)) is not None
 
 
+def was_revoked(tx: Tx, key_id: str) -> bool:
+    """A browser's session is a key too, but signing out of it revokes nothing that it made."""
+    key = tx.get(ApiKey, key_id)
+    return key is not None and key.revoked_at is not None and key.user_id is None
+
+
 def any_issued(tx: Tx) -> bool:
     return tx.scalar(select(ApiKey.id).limit(1)) is not None
 

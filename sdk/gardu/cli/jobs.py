@@ -179,6 +179,8 @@ def cancel(
     else:
         ended = client.cancel(resolve_job(client, job_id, "cancel"))
         ended = client.wait(ended.id) if wait else ended
+        if ended.schedule_id not in (None, ended.id):
+            tell(f"Its schedule goes on. Stop that with: gardu schedule pause {ended.schedule_id}")
     text = views.describe_sweep(ended) if isinstance(ended, Sweep) else f"{ended.id} {ended.state}"
     show(ended, as_json, text)
 

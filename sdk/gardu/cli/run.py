@@ -110,12 +110,21 @@ def run(
     }
     flags = {field: value for field, value in flags.items() if value is not None}
     words = context.meta.get(_AFTER_DASHES, [])
-    if len(words) > len(arguments or []) and script_jobs.starts_a_command(words[0]):
+    is_inline = len(words) > len(arguments or []) and script_jobs.starts_a_command(words[0])
+    if is_inline:
         beside = Path()
+        if "code" not in flags and Path.home().resolve().is_relative_to(Path.cwd()):
+            raise InputError(
+                f"this would upload {Path.cwd()}, with the keys in your home folder; "
+                "run it in your project's folder, or name a folder with --code"
+            )
         spec = build_spec(script_jobs.inline(words, Path(str(flags.get("code", ".")))) | flags)
     else:
         beside = file.parent
         spec = _read(file, arguments or [], flags)
+    # A name that was only guessed, such as `python`, could be another schedule's.
+    if spec.schedule and "name" not in flags and (is_inline or script_jobs.is_script(file)):
+        raise InputError("--schedule replaces the schedule of the same name, so give it a --name")
     if dry_run:
         show_spec(spec, as_json)
         if spec.sweep and not as_json:

@@ -47,3 +47,22 @@ def test_a_rank_that_cannot_be_read_is_left_alone(rank, monkeypatch, tmp_path):
     assert read(rank).problem == "py-spy cannot be started: No such file or directory"
     rank.terminate()
     assert rank.wait(180) == -signal.SIGTERM
+
+
+def test_stacks_that_are_too_large_are_not_read(rank, monkeypatch):
+    monkeypatch.setattr(stacks, "_MOST_OUTPUT_BYTES", 100)
+    assert read(rank).problem == "its stacks are too large to read"
+
+
+def test_a_launcher_that_has_a_rank_is_not_taken_for_its_worker():
+    worker = [sys.executable, "-Sc", SCRIPT]
+    env = {"RANK": "0", "LOCAL_RANK": "0"}
+    script = f"import subprocess; subprocess.run({worker}, env={env})"
+    argv = [sys.executable, "-Sc", script]
+    with subprocess.Popen(argv, env={"RANK": "0"}, stdout=subprocess.PIPE) as launcher:
+        launcher.stdout.readline()
+        parent = psutil.Process(launcher.pid)
+        [child] = parent.children()
+        found = stacks.ranks_among([parent, child], None)
+        child.kill()
+    assert found == {child: 0}

@@ -103,3 +103,17 @@ def test_volumes_and_secrets_are_added_to_a_specs_own():
     Path("job.yaml").write_text("command: x\nvolumes: data, models\nsecrets: [A]\n")
     spec = spec_of("job.yaml", "--volume=more", "--secret=A", "--secret=B")
     assert (spec["volumes"], spec["secrets"]) == (["data", "models", "more"], ["A", "B"])
+
+
+def test_an_inline_command_does_not_upload_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(InputError, match="with the keys in your home folder"):
+        spec_of("--", "nvidia-smi")
+    assert spec_of("--code", "src", "--", "nvidia-smi")["command"] == "nvidia-smi"
+
+
+@pytest.mark.parametrize("program", [["t.py"], ["--", "python", "-m", "etl"]])
+def test_a_schedule_is_not_given_a_guessed_name(program):
+    with pytest.raises(InputError, match="give it a --name"):
+        spec_of("--schedule", "@daily", *program)
+    assert spec_of("--schedule", "@daily", "--name", "etl", *program)["name"] == "etl"

@@ -343,6 +343,19 @@ def test_it_stops_with_its_members_right_to_run_jobs(world, customer, change):
 
 
 @on_sqlite
+def test_it_stops_when_the_key_that_saved_it_is_revoked(world, customer):
+    key = customer.client.create_key("leaked")
+    schedule_id = world.keep(Client(world.url, key.api_key)).submit(NIGHTLY).id
+    customer.client.revoke_key(key.id)
+    fire_at(world, night(16))
+    fire_at(world, night(17))
+    assert runs(customer, schedule_id) == [(night(16), "key_revoked")]
+    customer.client.schedules.resume(schedule_id)
+    fire_at(world, night(18))
+    assert len(list(customer.client.jobs())) == 1
+
+
+@on_sqlite
 def test_only_an_owner_changes_another_members_schedule(customer):
     schedule_id = customer.submit(**NIGHTLY)
     _, member = client_of(customer, "member")

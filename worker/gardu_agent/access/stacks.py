@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import resource
 import sysconfig
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +22,8 @@ AT_ONCE = 16
 _MOST_PROCESSES = 128
 _MOST_THREADS = 64
 _MOST_FRAMES = 200
+# The job decides how large its stacks are, and py-spy runs outside the job's limits.
+_MOST_OUTPUT_BYTES, _MOST_MEMORY_BYTES = 2 * 2**20, 256 * 2**20
 _NOT_ALLOWED = "the node's kernel does not let py-spy read it"
 _User = tuple[int, int] | None  # The job's, where that is not the agent's.
 
@@ -43,16 +46,24 @@ async def of_job(processes: list[psutil.Process], user: _User) -> Stacks:
 
 def ranks_among(processes: list[psutil.Process], user: _User) -> dict[psutil.Process, int | None]:
     """The Python processes worth reading: the ranks, or else all of them. Parents come first."""
-    everyone: dict[psutil.Process, int | None] = {}
+    environs: dict[psutil.Process, dict[str, str]] = {}
     ranks: dict[psutil.Process, int | None] = {}
     with reading_as(user):
         for process in processes:
             with suppress(psutil.Error):
                 if _is_python(process) and SERVER_MODULE not in process.cmdline():
-                    everyone[process] = rank = _rank_of(process)
-                    # A child with its parent's rank is a helper, such as a data loader.
-                    if rank is not None and rank not in map(everyone.get, process.parents()):
-                        ranks[process] = rank
+                    environs[process] = _environ_of(process)
+        # A launcher may have a RANK too, but only its workers have a LOCAL_RANK.
+        has_workers = any("LOCAL_RANK" in environ for environ in environs.values())
+        everyone = {
+            process: None if has_workers and "LOCAL_RANK" not in environ else _rank_in(environ)
+            for process, environ in environs.items()
+        }
+        for process, rank in everyone.items():
+            with suppress(psutil.Error):
+                # A child with its parent's rank is a helper, such as a data loader.
+                if rank is not None and rank not in map(everyone.get, process.parents()):
+                    ranks[process] = rank
     return ranks or everyone
 
 
@@ -63,11 +74,15 @@ def _is_python(process: psutil.Process) -> bool:
         return process.name().startswith("python")
 
 
-def _rank_of(process: psutil.Process) -> int | None:
+def _environ_of(process: psutil.Process) -> dict[str, str]:
     try:
-        rank = process.environ().get("RANK", "")
+        return process.environ()
     except psutil.AccessDenied:
-        return None
+        return {}
+
+
+def _rank_in(environ: dict[str, str]) -> int | None:
+    rank = environ.get("RANK", "")
     return int(rank) if rank.isdecimal() and len(rank) < 10 else None
 
 
@@ -111,12 +126,15 @@ async def _dump(argv: list[str]) -> list[Thread]:
     except OSError as error:
         raise _Unreadable(f"py-spy cannot be started: {error.strerror}") from None
     try:
-        printed, complaint = await spy.communicate()
-    except asyncio.CancelledError:
+        with suppress(OSError):  # It has ended, or in a pod is the job's user by now.
+            resource.prlimit(spy.pid, resource.RLIMIT_DATA, (_MOST_MEMORY_BYTES,) * 2)
+        printed, complaint = await _output(spy.stdout), await _output(spy.stderr)
+    except (asyncio.CancelledError, _Unreadable):
         with suppress(ProcessLookupError):
             spy.kill()
-        await spy.wait()
+        await spy.communicate()
         raise
+    await spy.wait()
     if b"permission denied" in complaint.lower():
         raise _Unreadable(_NOT_ALLOWED)
     try:
@@ -128,6 +146,15 @@ async def _dump(argv: list[str]) -> list[Thread]:
     if not any(thread.frames for thread in threads):
         raise _Unreadable("it is running no Python code")
     return threads
+
+
+async def _output(pipe: asyncio.StreamReader | None) -> bytes:
+    output = bytearray()
+    while pipe and (data := await pipe.read(_MOST_OUTPUT_BYTES)):
+        output += data
+        if len(output) > _MOST_OUTPUT_BYTES:
+            raise _Unreadable("its stacks are too large to read")
+    return bytes(output)
 
 
 def _thread(dumped: dict[str, Any]) -> Thread:

@@ -16,7 +16,7 @@ from gardu_server.core.errors import Invalid, Refusal
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.recovery import timelines, unconfirmed
-from gardu_server.identity import accounts, audit
+from gardu_server.identity import accounts, audit, keys
 from gardu_server.identity.permissions import SYSTEM, Caller, Permission, get_locked
 from gardu_server.jobs.models import Job
 from gardu_server.jobs.schedules import states
@@ -61,8 +61,7 @@ def fire(tx: Tx, schedule_id: str) -> None:
 def _run(tx: Tx, schedule: Schedule, due_at: datetime) -> None:
     role = accounts.role_of(tx, schedule.member_id)
     caller = Caller(schedule.key_id, role or "", schedule.org_id, schedule.member_id)
-    if not caller.may(Permission.RUN_JOBS):
-        reason = "member_not_allowed", Message("schedules.member_not_allowed")
+    if reason := _lost_right(tx, caller):
         _refuse(tx, schedule, due_at, *reason, tell_member_id=None)
         states.pause(schedule, *reason)
         audit.record(tx, SYSTEM.actor, "schedule.paused", schedule.org_id, schedule.id)
@@ -77,6 +76,14 @@ def _run(tx: Tx, schedule: Schedule, due_at: datetime) -> None:
     schedule.last_job_id = job.id
     states.note_quote(schedule, offer)
     _record(tx, schedule, due_at, outcome="submitted", job_id=job.id)
+
+
+def _lost_right(tx: Tx, caller: Caller) -> tuple[str, Message] | None:
+    if not caller.may(Permission.RUN_JOBS):
+        return "member_not_allowed", Message("schedules.member_not_allowed")
+    if keys.was_revoked(tx, caller.actor):  # Or a leaked key would go on spending.
+        return "key_revoked", Message("schedules.key_revoked")
+    return None
 
 
 def _spec_of_run(schedule: Schedule) -> JobSpec:
