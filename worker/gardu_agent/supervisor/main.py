@@ -73,6 +73,7 @@ class Supervisor:
         self._watched_cgroups: dict[str, str] = {}
         self._check_limits_at = 0.0
         self._passed_limit: tuple[str, int] | None = None
+        self._last_seen: tuple[int, int] | None = None  # The machine's kills, and the job's limit.
         self._kill_at: float | None = None
         self._asked_engine_at = 0.0
         self._terminated: set[int] = set()
@@ -127,7 +128,8 @@ class Supervisor:
     def _check_limits(self) -> None:
         """Or what is left of the job would wait for the lost process, on the meter."""
         self._check_limits_at = time.monotonic() + _LIMITS_POLL_SECONDS
-        passed = cgroup.passed_limit(self._watched_cgroups)
+        oom_kills = _oom_kills()
+        passed = cgroup.passed_limit(self._watched_cgroups) or self._killed_unseen(oom_kills)
         if passed and passed != self._passed_limit:
             self._passed_limit = passed
             self._write(self._log.note, _LIMIT_NOTES[passed[0]])
@@ -139,6 +141,16 @@ class Supervisor:
             self._record(passed_limit=self._passed_limit)
             self._interrupted = True  # Even if the command has ended with 0.
             self._stop(0)
+
+    def _killed_unseen(self, oom_kills: int) -> tuple[str, int] | None:
+        """If the kernel kills process 1, the engine may remove the cgroup before it is read."""
+        folder = self._watched_cgroups.get("memory")
+        if folder and (limit_bytes := cgroup.limit_of("memory", folder)):
+            self._last_seen = oom_kills, int(limit_bytes)
+        elif self._last_seen and not self._passed_limit and self._exit_code == 128 + signal.SIGKILL:
+            oom_kills_then, limit_then = self._last_seen
+            return ("memory", limit_then) if oom_kills > oom_kills_then else None
+        return None
 
     def _record(self, **fields: object) -> None:
         os.write(self._status, marshal.dumps(fields))
