@@ -38,7 +38,9 @@ def upload(client, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("line", ["python broken.py", "python broken.py --key hunter22 | tee log"])
+@pytest.mark.parametrize(
+    "line", ["python broken.py", "python broken.py --key hunter22 2>&1 | tee log"]
+)
 def test_a_block_fails_at_its_first_failing_line_and_names_it(client, upload, line):
     client.set_secret("KEY", "hunter22")
     command = f"#!/bin/bash\r\nyes | head -1\r\n{line}\r\necho done\r\n"

@@ -37,6 +37,11 @@ CASES = {
         ("out_of_memory", 1, False),
         "rank 5 failed with torch.OutOfMemoryError",
     ),
+    "output-inside-the-traceback": (
+        traceback("started\nValueError: no data"),
+        ("job_failed", 1, False),
+        "the command failed with ValueError: no data",
+    ),
     "torchrun-blames-the-victim": (
         traceback(LOST_PEER, "[rank0]: ") + summary((2, -15), (1, -9), (0, 1)),
         ("job_failed", 137, False),

@@ -22,6 +22,7 @@ _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|ncclRemoteError|DistNetworkError"
     r"|remote process exited|Failed to recv"
 )
+_EXCEPTION = re.compile(r"(\w+\.)*_?[A-Z]\w*(: |:?$)")
 _LAST_LINES = 10
 
 
@@ -80,7 +81,10 @@ def _last_exception(lines: list[str]) -> str | None:
     after = lines[starts[-1] + 1 :] if starts else []
     unindented = [line for line in after if not line[0].isspace()]
     # A traceback that much else follows was caught, and is not why the program ended.
-    return unindented[0][:500] if 0 < len(unindented) <= _LAST_LINES else None
+    if not 0 < len(unindented) <= _LAST_LINES:
+        return None
+    # Through a pipe, such as `| tee`, earlier output can arrive in the middle of it.
+    return next(filter(_EXCEPTION.match, unindented), unindented[0])[:500]
 
 
 def _split_off_torchrun(lines: list[str]) -> tuple[list[str], str]:
