@@ -304,9 +304,10 @@ def test_an_abandoned_stream_pays_for_what_was_made_and_a_broken_one_nothing(wor
         return request
 
     with ThreadPoolExecutor(1) as pool:
-        broken = pool.submit(lambda: buyer.http.post("/openai/v1/completions", json=asked))
-        replica.answer(begin(0), "")
-        assert "replica_failed" in broken.result().text.splitlines()[-2]
+        begun = pool.submit(begin, 0)
+        with buyer.http.stream("POST", "/openai/v1/completions", json=asked) as broken:
+            replica.answer(begun.result(), "")  # Only now, or it could be a plain 502.
+            assert "replica_failed" in broken.read().decode().splitlines()[-2]
         pool.submit(begin, 1)
         with buyer.http.stream("POST", "/openai/v1/completions", json=asked) as answer:
             assert "usage" not in next(answer.iter_lines())
