@@ -206,12 +206,10 @@ def furnish(world, text="Laboratorium Contoh"):
     world.run_for(1)
     prices_idr = {"input_price_idr_per_million": 2000, "output_price_idr_per_million": 8000}
     made(admin, "/v1/admin/shared-models/umum", "PUT", endpoint_id=endpoint["id"], **prices_idr)
+    sweep = _sweep(world, customer, text, spec)
     customer.set_quota(max_gpus=20, max_gpu_hours_per_month=2000)
     made(admin, f"{org}/quota/shares", "PUT", gpu_type="h200", max_gpus=24)
     waiting_id = customer.start(name="eval-1", **spec)
-    sweep = made(
-        http, "/v1/sweeps", name="lr-1", command="x", sweep={"grid": {"LR": [1, 2]}}, **spec
-    )
     made(http, "/v1/quota/requests", value=32, reason=text)
     made(admin, f"{org}/reservations", price_idr="9jt", duration="1d", gpu_type="h200", note=text)
     made(
@@ -227,7 +225,7 @@ def furnish(world, text="Laboratorium Contoh"):
     top_up = made(http, "/v1/top-ups", amount_idr="25jt")
     world.settle()
     _read_gpus(world, job_id)
-    ids = {"job_id": job_id, "done_id": done_id, "waiting_id": waiting_id, "sweep_id": sweep["id"]}
+    ids = {"job_id": job_id, "done_id": done_id, "waiting_id": waiting_id, "sweep_id": sweep.id}
     return customer, ids | {
         "schedule_id": schedule_id,
         "webhook_id": hook["id"],
@@ -247,6 +245,21 @@ def _schedule(world, customer, text, spec):
     return schedule_id
 
 
+def _sweep(world, customer, text, spec):
+    """One trial has ended, one runs, and one waits."""
+    grid = {"grid": {"LR": [1, 2, 3], "NOTE": [text]}, "max_concurrent": 1}
+    own = {"name": "lr-1", "command": "x", "gpus_per_node": 1, "sweep": grid}
+    sweep = customer.client.submit_sweep(spec | own)
+    world.settle()
+    for rate, job_id in enumerate(sweep.job_ids[:2], 1):
+        node = next(node for node in world.nodes if node.process_of(job_id))
+        losses = {step: 1 + math.exp(-rate * step / 30) for step in range(100)}
+        node.measure(job_id, {"loss": losses, text: {1: rate * 0.3}})
+        if rate == 1:
+            world.finish(job_id)
+    return sweep
+
+
 def _train(world, customer, text, spec):
     job_id = customer.start(
         name=text, nodes=2, command="torchrun train.py", hang_timeout="2h", **spec
@@ -256,8 +269,9 @@ def _train(world, customer, text, spec):
         (s, 0.9 + 2 * math.exp(-s / 250) + s * 7 % 5 / 90, 41000 + s * 13 % 900)
         for s in range(10, 1210, 10)
     ]
-    report = node.process_of(job_id).report
-    report.progress, report.curve = {"step": 1200}, curve
+    node.process_of(job_id).report.progress = {"step": 1200}
+    losses, speeds = {s: loss for s, loss, _ in curve}, {s: speed for s, _, speed in curve}
+    node.measure(job_id, {"loss": losses, "tokens_per_s": speeds, text: {10: 0.2, 1200: 0.7}})
     node.print(
         job_id, "".join(f"step {s}  loss {loss:.4f}\n" for s, loss, _ in curve) + f"{text}\n"
     )

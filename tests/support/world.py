@@ -7,6 +7,7 @@ from functools import cached_property
 import httpx
 
 from gardu import Client, JobSpec
+from gardu.curves import Curve
 from gardu.protocol.agent import (
     Allocatable,
     AttemptReport,
@@ -15,6 +16,7 @@ from gardu.protocol.agent import (
     Hello,
     Join,
     LogPiece,
+    Metrics,
     Milestones,
     MissingProtection,
     Phase,
@@ -382,6 +384,15 @@ class Node:
             report.elapsed_ms,
         )
         self.sync()
+
+    def measure(self, job_id, values_by_name):
+        """Each metric's values are by step."""
+        curves = {name: Curve() for name in values_by_name}
+        for name, values in values_by_name.items():
+            for step, value in values.items():
+                curves[name].add(step, float(value))
+        attempt_id = self.process_of(job_id).report.attempt_id
+        self.link.receive(Metrics(attempt_id=attempt_id, curves=curves))
 
     def fail(self, job_id, **failure):
         self.exit(job_id, 1)

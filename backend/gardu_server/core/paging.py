@@ -48,6 +48,15 @@ def paginate(
     return Rows(items, f"after.{getattr(items[-1], key.key)}" if len(rows) > len(items) else None)
 
 
+def slice_of(items: Sequence[_Row], paging: PageRequest) -> Rows[_Row]:
+    """For a list that is ranked in memory, and so has no key to page by."""
+    cursor = re.fullmatch(r"after\.([0-9]{1,18})", paging.cursor or "after.0")
+    if cursor is None:
+        raise Invalid("cursor", Message("core.bad_cursor"))
+    start, end = int(cursor[1]), int(cursor[1]) + paging.limit
+    return Rows(items[start:end], f"after.{end}" if end < len(items) else None)
+
+
 def in_batches(
     platform: Platform, query_after: Callable[[AnyRow | None, int], Select[*tuple[Any, ...]]]
 ) -> Iterator[AnyRow]:

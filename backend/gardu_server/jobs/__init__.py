@@ -7,6 +7,7 @@ PUBLIC_MODULES = (
     "agents.watchdog",
     "attempts",
     "cleanup",
+    "comparison.service",
     "ending.repairs",
     "launching.launch",
     "logs",

@@ -279,7 +279,11 @@ class AttemptNode(Table):
     finished_well: Mapped[bool] = mapped_column(default=False)
     hogs_memory: Mapped[bool] = mapped_column(default=False)
     progress: Mapped[Json | None]
+    # As 0.1.0 stored the loss and the speed. It is read only where there are no metrics.
     curve: Mapped[list[Any]] = mapped_column(JSON, default=list, deferred=True)
+    metric_curves: Mapped[Json | None] = mapped_column(deferred=True)  # A `Curve` by name.
+    # The same with only the last point of each, which is all that ranking a large sweep reads.
+    metric_summaries: Mapped[Json | None] = mapped_column(deferred=True)
     first_step_ms: Mapped[int | None]
     last_step_ms: Mapped[int | None]
     quiet_ms: Mapped[int | None]  # With no sign of life, up to `elapsed_ms`.

@@ -75,8 +75,13 @@ def list_events(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Row
     return Rows([views.describe_event(event) for event in rows.items], rows.next_cursor)
 
 
+def metrics(tx: Tx, caller: Caller, job_id: str) -> list[answers.Metric]:
+    job = find(tx, caller, job_id)
+    return curves.of_jobs(tx, [job.id], with_points=True)[job.id]
+
+
 def curve(tx: Tx, caller: Caller, job_id: str) -> list[answers.CurvePoint]:
-    return curves.of_job(tx, find(tx, caller, job_id).id)
+    return curves.loss_and_speed(metrics(tx, caller, job_id))
 
 
 def list_undelivered(tx: Tx, caller: Caller, job_id: str, paging: PageRequest) -> Rows[Undelivered]:

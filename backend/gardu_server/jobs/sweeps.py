@@ -56,8 +56,12 @@ def submit(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Sweep:
     return _view(tx, sweep)
 
 
+def find(tx: Tx, caller: Caller, sweep_id: str) -> Sweep:
+    return _find(tx, caller.require(Permission.SEE_JOBS), sweep_id)
+
+
 def get(tx: Tx, caller: Caller, sweep_id: str) -> answers.Sweep:
-    return _view(tx, _find(tx, caller.require(Permission.SEE_JOBS), sweep_id))
+    return _view(tx, find(tx, caller, sweep_id))
 
 
 def list_sweeps(tx: Tx, caller: Caller, paging: PageRequest) -> Rows[answers.Sweep]:

@@ -106,7 +106,7 @@ def _job(
     ]
     joules = [t.energy_joules for run in measured for t in run.tallies.values() if t.energy_joules]
     status = {name: getattr(job, name) for name in _SHOWN_COLUMNS} | {
-        "reason": _reason(job),
+        "reason": describe_reason(job),
         "queue": place,
         "progress": _latest_progress(attempts),
         "delivery": _delivery(attempts[-1]) if attempts else None,
@@ -130,7 +130,7 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
         nodes=[node.node_name for node in attempt.nodes],
         started_at=attempt.started_at,
         ended_at=attempt.ended_at,
-        reason=_reason(attempt),
+        reason=describe_reason(attempt),
         reservation_id=attempt.reservation_id,
         gpu_seconds=reading.gpu_seconds,
         price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour,
@@ -166,7 +166,7 @@ def _delivery(attempt: Attempt) -> answers.DeliveryProgress | None:
     return answers.DeliveryProgress(**{name: sum(one[name] for one in by_node) for name in names})
 
 
-def _reason(row: Job | Attempt) -> answers.Reason | None:
+def describe_reason(row: Job | Attempt) -> answers.Reason | None:
     if row.reason_code is None:
         return None
     text = translate(row.reason_message) if row.reason_message else ""

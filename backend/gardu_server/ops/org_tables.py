@@ -36,7 +36,7 @@ BLANKED: dict[str, dict[str, Any]] = {
         "reason_message": None,
     },
     "attempts": {"reason_message": None},
-    "seats": {"progress": None, "curve": []},
+    "seats": {"progress": None, "curve": [], "metric_curves": None, "metric_summaries": None},
     "meters": {"job_name": ERASED, "project": ERASED, "labels": "{}"},
     "sweeps": {"name": ERASED, "grid": {}},
     "endpoints": {"spec": {}, "blueprint": {}, "fallback": None, "failure": None},

@@ -47,7 +47,7 @@ def lines(
             height = HEIGHT * (top - y) / (top - bottom)
             if not _can_be_drawn(y):
                 pen = "M"
-            elif left == right:
+            elif left == right or len(points) == 1:
                 return f"M0 {height:.1f}H{WIDTH}"
             else:
                 strokes.append(f"{pen}{WIDTH * (x - left) / (right - left):.1f} {height:.1f}")
@@ -58,18 +58,13 @@ def lines(
     return Chart(
         [y_label(y) for y in (top, (top + bottom) / 2, bottom)],
         [x_label(x) for x in dict.fromkeys((left, right))],
-        y_label(latest) if _can_be_drawn(latest) else _in_short(latest),
+        y_label(latest) if _can_be_drawn(latest) else formats.figure(latest),
         {name: path(points) for name, points in known.items() if points},
     )
 
 
 def _can_be_drawn(value: float) -> bool:
     return abs(value) < _LARGEST_DRAWN
-
-
-def _in_short(value: float) -> str:
-    text = f"{value:.0e}"
-    return {"nan": "NaN", "inf": "∞", "-inf": "-∞"}.get(text, text)
 
 
 def bars(values: Sequence[tuple[str, float]], y_label: Labeller, exact: Labeller) -> Chart | None:

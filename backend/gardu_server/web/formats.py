@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
 from datetime import date, datetime
@@ -44,6 +45,18 @@ def significant(value: float | None) -> str:
     """Three digits or so, whatever its size."""
     size = abs(value or 0)
     return number(value, 0 if size >= 100 else 2 if size >= 1 else 4)
+
+
+def figure(value: float | str | None) -> str:
+    """A job's own metric, which may be of any size, or not finite. Four digits or so."""
+    if value is None:
+        return NOTHING
+    value = float(value)
+    if value == 0 or 1e-3 <= abs(value) < 1e12:
+        return number(value, max(0, 3 - math.floor(math.log10(abs(value) or 1))))
+    text = f"{value:.4g}"
+    text = text.translate(INDONESIAN_MARKS) if current_language.get() == "id" else text
+    return {"nan": "NaN", "inf": "∞", "-inf": "-∞"}.get(text, text)
 
 
 def rupiah(amount_idr: float | None) -> str:
@@ -131,5 +144,5 @@ def segment(value: object) -> str:
 
 FILTERS: tuple[Callable[..., Any], ...] = (
     *(number, significant, step, rupiah, approximate, size, duration, timestamp, day, month),
-    *(log_text, without_nulls, pairs, as_yaml, as_json, segment),
+    *(figure, log_text, without_nulls, pairs, as_yaml, as_json, segment),
 )

@@ -67,6 +67,7 @@ def _add_all(app: typer.Typer) -> None:
         account,
         admin,
         billing,
+        compare,
         endpoints,
         finance,
         fleet,
@@ -103,7 +104,7 @@ def _add_all(app: typer.Typer) -> None:
     app.add_typer(secrets.app, name="secret")
     app.add_typer(volumes.app, name="volume")
     app.add_typer(storage.app, name="storage")
-    for commands in plan, run, notebook, jobs, access, stacks, top, recipes:
+    for commands in plan, run, notebook, jobs, compare, access, stacks, top, recipes:
         app.add_typer(commands.app)
     app.add_typer(endpoints.top)
     app.add_typer(account.app)

@@ -2,7 +2,7 @@
 
 import codecs
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date
 from functools import cached_property
 from os import PathLike
@@ -194,6 +194,24 @@ class Client:
     def telemetry(self, job_id: str, *, limit: int | None = None) -> Iterator[models.Sample]:
         """The figures of each of the job's GPUs, newest first."""
         return self._http.items(models.Sample, path("/v1/jobs/{}/telemetry", job_id), limit)
+
+    def metrics(self, job_id: str) -> Iterator[models.Metric]:
+        """The numbers of its progress lines and of its TensorBoard event files, by name."""
+        return self._http.items(models.Metric, path("/v1/jobs/{}/metrics", job_id))
+
+    def compare(
+        self, job_ids: Iterable[str], *, metric: str | None = None, goal: models.Goal | None = None
+    ) -> models.Comparison:
+        """Up to 100 jobs side by side, the best first."""
+        params = {"job_id": list(job_ids), "metric": metric, "goal": goal}
+        return self._http.call(models.Comparison, "GET", "/v1/comparison", params=params)
+
+    def compare_sweep(
+        self, sweep_id: str, *, metric: str | None = None, goal: models.Goal | None = None
+    ) -> models.Comparison:
+        """Its trials side by side, the best first."""
+        route, params = path("/v1/sweeps/{}/comparison", sweep_id), {"metric": metric, "goal": goal}
+        return self._http.call(models.Comparison, "GET", route, params=params)
 
     def secrets(self) -> Iterator[models.Secret]:
         """Their names. A value is never returned."""

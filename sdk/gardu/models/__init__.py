@@ -88,6 +88,13 @@ from gardu.models._jobs import (
     Sweep as Sweep,
     Undelivered as Undelivered,
 )
+from gardu.models._metrics import (
+    ComparedJob as ComparedJob,
+    Comparison as Comparison,
+    Goal as Goal,
+    Metric as Metric,
+    MetricPoint as MetricPoint,
+)
 from gardu.models._plans import (
     Assumption as Assumption,
     BuyOrRent as BuyOrRent,

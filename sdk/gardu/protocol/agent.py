@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, field_validator, model_validator
 
+from gardu.curves import MOST_METRICS, MOST_POINTS, Curve, Value
 from gardu.models import Changed, Manifest, Output, VolumeFile
 from gardu.protocol.message_field import AnyMessage, OneLineMessage
 from gardu.spec.fields import Name, Note, Slug, Text
@@ -150,9 +151,7 @@ class Milestones(BaseModel):
     stalled_ms: _Milliseconds = 0  # In all, waiting for checkpoints.
 
 
-MAX_CURVE_POINTS = 128
-_Loss = FiniteFloat | Literal["NaN", "Infinity", "-Infinity"]
-CurvePoint = tuple[FiniteFloat, _Loss | None, FiniteFloat | None]  # Step, loss, tokens/s.
+CurvePoint = tuple[FiniteFloat, Value | None, FiniteFloat | None]  # Step, loss, tokens/s.
 
 
 class DeliveryProgress(BaseModel):
@@ -187,7 +186,7 @@ class AttemptReport(BaseModel):
     failure: Failure | None = None
     log_bytes: _Offset = 0
     progress: dict[str, Any] | None = None
-    curve: list[CurvePoint] = Field([], max_length=MAX_CURVE_POINTS)
+    curve: list[CurvePoint] = Field([], max_length=MOST_POINTS)  # From the agents of 0.1.0.
 
     @field_validator("progress")
     @classmethod
@@ -244,7 +243,24 @@ class LogPiece(BaseModel):
     text: str
 
 
-AgentMessage = Annotated[Hello | Report | LogPiece | Telemetry, Field(discriminator="type")]
+class Metrics(BaseModel):
+    """All of an attempt's on this node. They are apart from reports, which go more often."""
+
+    type: Literal["metrics"] = "metrics"
+    attempt_id: Name
+    curves: dict[Annotated[Text, Field(max_length=200)], Curve] = Field(max_length=MOST_METRICS)
+
+    @field_validator("curves")
+    @classmethod
+    def _are_thinned(cls, curves: dict[str, Curve]) -> dict[str, Curve]:
+        if not all(1 <= len(curve.points) <= MOST_POINTS for curve in curves.values()):
+            raise ValueError(f"a curve has from 1 to {MOST_POINTS} points")
+        return curves
+
+
+AgentMessage = Annotated[
+    Hello | Report | LogPiece | Telemetry | Metrics, Field(discriminator="type")
+]
 
 
 class Attached(BaseModel):

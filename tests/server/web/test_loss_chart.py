@@ -3,8 +3,10 @@
 import pytest
 
 from gardu.cli.views import describe_progress
-from gardu.protocol.agent import AttemptReport
+from gardu.protocol.agent import AttemptReport, Metrics
+from gardu_agent.attempts.metrics.collector import Collector
 from gardu_agent.attempts.progress import ProgressFile
+from gardu_agent.storage.workspace import Workspace
 from gardu_server.web import charts
 from tests.support.dashboard import operators_link, signed_in
 from tests.support.recovery import on_sqlite
@@ -15,13 +17,18 @@ def test_the_last_loss_is_shown_as_it_is(world, tmp_path):
     customer = world.customer()
     browser, job_id = signed_in(world, operators_link(world, customer)), customer.start()
     node = next(node for node in world.nodes if node.process_of(job_id))
-    process, progress = node.process_of(job_id), ProgressFile(path := tmp_path / "progress")
+    (tmp_path / "work").mkdir()
+    process, workspace = node.process_of(job_id), Workspace(tmp_path)
+    progress = ProgressFile(path := workspace.progress_file)
+    collector = Collector(process.report.attempt_id, workspace, None)
     captions = {"2.5": "2.5", "null": "–", "3e38": "3e+38", "Infinity": "∞", "NaN": "NaN"}
     for step, (loss, caption) in enumerate(captions.items(), 1):
         with path.open("a") as file:
             file.write(f'{{"step": {step}, "loss": {loss}}}\n')
         progress.refresh(0)
-        process.report.progress, process.report.curve = progress.latest, progress.curve
+        collector.read()
+        node.link.receive(Metrics.model_validate_json(collector.latest.model_dump_json()))
+        process.report.progress = progress.latest
         process.report = AttemptReport.model_validate_json(process.report.model_dump_json())
         node.sync()
         assert f"Loss {caption} " in browser.get(f"/jobs/{job_id}").text

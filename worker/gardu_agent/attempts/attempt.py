@@ -16,6 +16,7 @@ from gardu_agent.access.usage import UsageReader
 from gardu_agent.attempts import checkpoints, ending, launch, preparation
 from gardu_agent.attempts.delivery import Delivery
 from gardu_agent.attempts.failures import diagnosis
+from gardu_agent.attempts.metrics import collector
 from gardu_agent.attempts.progress import ProgressFile
 from gardu_agent.attempts.saving import Saver
 from gardu_agent.attempts.software import packages
@@ -49,6 +50,7 @@ class Attempt:
         self.hogs_memory = self.disk_is_full_of_others = False
         self.quiet_ms = 0
         self._progress = ProgressFile(self.workspace.progress_file)
+        self.metrics = collector.Collector(self.id, self.workspace, self.assignment.outputs)
         self._stopper = Stopper(context, self.stop)
         self._uploader = checkpoints.Uploader(context, self._progress.milestones)
         self._saver = Saver(context, self._stop_from_thread)
@@ -100,6 +102,7 @@ class Attempt:
         await self._context.network.close()
         self._context.ports.close()
         self._release()
+        await self._read_last_metrics()
         await self._deliver()
         keeping_caches = await keeping.start_keeping(self._context)
         self._enter(Phase.DONE)
@@ -169,6 +172,7 @@ class Attempt:
     async def _run_until_exit(self) -> None:
         helpers = [
             self._in_background(self._watch),
+            self._in_background(self.metrics.follow),
             self._in_background(self._start_saving),
             self._in_background(partial(self.workload.run_beside, partial(self.stop, 0))),
         ]
@@ -252,6 +256,16 @@ class Attempt:
         self._delivery.has_undelivered = self.was_launched and is_needed
         self._enter(Phase.EXITED)
 
+    async def _read_last_metrics(self) -> None:
+        if not self.was_launched or self.is_replaced:
+            return
+        try:
+            await self.metrics.finish()
+        except Exception:  # The outputs must still be delivered.
+            log.exception("an attempt's metrics were not read", attempt_id=self.id)
+        if self.metrics.has_left_out:
+            self._context.note(collector.LEFT_OUT)
+
     async def _deliver(self) -> None:
         if self._background:
             await asyncio.wait(self._background)
@@ -330,7 +344,6 @@ class Attempt:
             milestones=self._progress.milestones.model_copy(),
             failure=self._failure,
             progress=self._progress.latest,
-            curve=self._progress.curve,
         )
 
     def _elapsed_ms(self) -> int | None:

@@ -7,6 +7,7 @@ from functools import partial
 from gardu.messages import Message
 from gardu.protocol.agent import Protection
 from gardu_agent.attempts import earlier_jobs, staging
+from gardu_agent.attempts.metrics import collector
 from gardu_agent.attempts.software import torch_check
 from gardu_agent.attempts.software.packages import Packages
 from gardu_agent.caches import lending
@@ -119,4 +120,5 @@ def _fetch(context: AttemptContext) -> None:
         context.workspace.hand_over(runtime.job_user)
     with scratch.writing_to(context.workspace.disk):
         staging.stage_earlier_files(context)
+    collector.pass_over_earlier_files(context.workspace, job.outputs)
     context.image = runtime.fetch_image(job, context.workspace.control, context.stopping)

@@ -7,7 +7,15 @@ from pathlib import Path
 
 import structlog
 
-from gardu.protocol.agent import Assignment, AttemptReport, LogPiece, Phase, Report, Telemetry
+from gardu.protocol.agent import (
+    Assignment,
+    AttemptReport,
+    LogPiece,
+    Metrics,
+    Phase,
+    Report,
+    Telemetry,
+)
 from gardu_agent.attempts.attempt import Attempt
 from gardu_agent.errors import agent_failure
 from gardu_agent.health.monitor import Monitor
@@ -16,6 +24,8 @@ from gardu_agent.storage.file_tree import read_from
 log = structlog.get_logger()
 
 _PIECE_BYTES = 128 * 1024
+# The more points an attempt has, the less often they go, so the load on the server stays the same.
+_POINTS_A_HEARTBEAT, _LEAST_HEARTBEATS_APART = 256, 2
 
 
 def _urgent_part(report: AttemptReport) -> object:
@@ -35,6 +45,7 @@ class Reporter:
         self._sent_condition = monitor.condition
         self._log_offsets: dict[str, int] = {}
         self._sent: dict[str, object] = {}
+        self._sent_metrics: dict[str, tuple[Metrics, float]] = {}  # And when the next are due.
         self._heartbeat_at = 0.0
         self._sent_leaving = False
 
@@ -45,6 +56,8 @@ class Reporter:
             for found in assignments
         }
         self._sent = {id_: sent for id_, sent in self._sent.items() if id_ in self._log_offsets}
+        for attempt_id in self._sent_metrics.keys() - self._log_offsets.keys():
+            del self._sent_metrics[attempt_id]
 
     def seconds_to_heartbeat(self) -> float:
         return max(0, self._heartbeat_at - time.monotonic())
@@ -67,6 +80,8 @@ class Reporter:
             if await self._send_log(attempt, is_complete=report.phase >= Phase.EXITED):
                 has_more = True
                 report.phase = min(report.phase, Phase.EXITED)
+            if attempt.metrics.latest:
+                await self._send_metrics(attempt.metrics.latest, report.phase, heartbeat_seconds)
             report.log_bytes = self._log_offsets.get(attempt_id, 0)
             report.crowds_disk = report.phase == Phase.EXITED and self._monitor.is_disk_crowded()
             urgent = _urgent_part(report)
@@ -88,6 +103,16 @@ class Reporter:
         if is_heartbeat:
             self._heartbeat_at = time.monotonic() + heartbeat_seconds
         return has_more
+
+    async def _send_metrics(self, metrics: Metrics, phase: Phase, heartbeat_seconds: float) -> None:
+        """The last go at once, since the server takes none after the attempt is done."""
+        sent, due_at = self._sent_metrics.get(metrics.attempt_id, (None, 0.0))
+        if metrics is sent or (phase < Phase.EXITED and time.monotonic() < due_at):
+            return
+        await self._send(metrics.model_dump_json())
+        points = sum(len(curve.points) for curve in metrics.curves.values())
+        seconds = heartbeat_seconds * max(_LEAST_HEARTBEATS_APART, points / _POINTS_A_HEARTBEAT)
+        self._sent_metrics[metrics.attempt_id] = metrics, time.monotonic() + seconds
 
     async def _send_log(self, attempt: Attempt, *, is_complete: bool) -> bool:
         attempt_id = attempt.id

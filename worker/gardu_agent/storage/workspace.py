@@ -32,6 +32,7 @@ class Workspace:
         self.network_file = self.control / "private-network"
         self.assignment_file = self.control / "assignment.json"
         self.snapshot_file = self.control / "marks.json"  # What `work` held when the job began.
+        self.metrics_file = self.control / "metrics.json"  # The curves so far, and what is read.
         self.port_file = self.control / "port"  # A replica's.
         self.log_file = self.control / "log"
         # Of a set-up command's supervisor. An upgraded agent finds its predecessor's by this name.

@@ -8,7 +8,16 @@ import structlog
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
-from gardu.protocol.agent import Condition, Desired, Hello, LogPiece, Phase, Report, Telemetry
+from gardu.protocol.agent import (
+    Condition,
+    Desired,
+    Hello,
+    LogPiece,
+    Metrics,
+    Phase,
+    Report,
+    Telemetry,
+)
 from gardu_server.core import metrics
 from gardu_server.core.loop import suppress_and_log
 from gardu_server.core.platform import Platform
@@ -67,10 +76,12 @@ class AgentConnection:
             self._give_up(attempt_id)
         return desired
 
-    def receive(self, message: Report | LogPiece | Telemetry) -> None:
+    def receive(self, message: Report | LogPiece | Telemetry | Metrics) -> None:
         self._watchdog.hear(self.node_id)
         if isinstance(message, LogPiece):
             self._write_or_give_up(message.attempt_id, reports.apply_log, message)
+        elif isinstance(message, Metrics):
+            self._write(reports.apply_metrics, message)
         elif isinstance(message, Telemetry):
             with suppress_and_log("telemetry", node_id=self.node_id):
                 self._record_telemetry(message)

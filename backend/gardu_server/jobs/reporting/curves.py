@@ -1,46 +1,113 @@
-"""A job's loss and speed, step by step."""
+"""A job's metrics, step by step, over all of its attempts and nodes."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import select
 
 from gardu import models as answers
-from gardu.protocol.agent import MAX_CURVE_POINTS, CurvePoint
+from gardu.curves import LARGEST_STEP, MOST_METRICS, MOST_POINTS, Curve, Point
+from gardu.protocol.agent import CurvePoint
 from gardu_server.core.platform import Tx
 from gardu_server.jobs.models import Attempt, AttemptNode
 
-_MOST_POINTS = 4 * MAX_CURVE_POINTS
+_MOST_POINTS_OF_A_JOB = 4 * MOST_POINTS
+_OF_OLDER_AGENTS = "loss", "tokens_per_s"  # What follows the step in each of their points.
+Curves = dict[str, Curve]
 
 
-def take(node: AttemptNode, curve: Sequence[CurvePoint]) -> None:
-    if not curve:
-        return
-    # A restarted agent knows only the end.
-    earlier = [point for point in node.curve if point[0] < curve[0][0]]
-    node.curve = [*_thinned(earlier, MAX_CURVE_POINTS), *map(list, curve)]
+def take(node: AttemptNode, curves: Mapping[str, Curve]) -> None:
+    node.metric_curves = {name: curve.model_dump() for name, curve in curves.items()}
+    node.metric_summaries = {
+        name: stored | {"points": stored["points"][-1:]}
+        for name, stored in node.metric_curves.items()
+    }
 
 
-def of_job(tx: Tx, job_id: str) -> list[answers.CurvePoint]:
+def take_from_older_agent(node: AttemptNode, points: Sequence[CurvePoint]) -> None:
+    """After a restart, it knows only the end."""
+    if points:
+        curves = _load(node.metric_curves, node.curve)
+        _continue(curves, _named(points))
+        take(node, {name: curve.thinned(2 * MOST_POINTS) for name, curve in curves.items()})
+
+
+def of_jobs(
+    tx: Tx, job_ids: Collection[str], *, with_points: bool
+) -> dict[str, list[answers.Metric]]:
     """An attempt replaces the steps that it did again. Of its nodes, the lowest rank counts."""
-    query = select(Attempt.number, AttemptNode.curve).join_from(AttemptNode, Attempt)
-    query = query.where(Attempt.job_id == job_id)
-    rows = tx.execute(query.order_by(Attempt.number, AttemptNode.node_rank.desc()))
-    by_attempt = {number: curve for number, curve in rows if curve}
-    points: list[CurvePoint] = []
-    for curve in by_attempt.values():
-        points = [point for point in points if point[0] < curve[0][0]] + curve
-    return [_answer(*point) for point in _thinned(points, _MOST_POINTS)]
+    column = AttemptNode.metric_curves if with_points else AttemptNode.metric_summaries
+    query = select(Attempt.job_id, Attempt.number, column, AttemptNode.curve)
+    query = query.join_from(AttemptNode, Attempt).where(Attempt.job_id.in_(job_ids))
+    query = query.order_by(Attempt.number, AttemptNode.node_rank)
+    by_attempt: dict[tuple[str, int], Curves] = defaultdict(dict)
+    for job_id, number, stored, of_older_server in tx.execute(query):
+        curves = by_attempt[job_id, number]
+        for name, curve in _load(stored, of_older_server).items():
+            if len(curves) < MOST_METRICS:
+                curves.setdefault(name, curve)
+    by_job: dict[str, Curves] = {job_id: {} for job_id in job_ids}
+    for (job_id, _), curves in by_attempt.items():
+        _continue(by_job[job_id], curves)
+    return {
+        job_id: [_metric(name, curves[name], with_points) for name in sorted(curves)]
+        for job_id, curves in by_job.items()
+    }
 
 
-def _thinned(points: list[CurvePoint], most: int) -> list[CurvePoint]:
-    """Evenly, and with the last point, the last loss and the first that is not finite."""
-    with_loss = [at for at, point in enumerate(points) if point[1] is not None]
-    non_finite = [at for at in with_loss if isinstance(points[at][1], str)]
-    always = {len(points) - 1, *with_loss[-1:], *non_finite[:1]}
-    stride = 1 + len(points) // most
-    return [point for at, point in enumerate(points) if at % stride == 0 or at in always]
+def loss_and_speed(metrics: Sequence[answers.Metric]) -> list[answers.CurvePoint]:
+    values = {metric.name: {p.step: p.value for p in metric.points} for metric in metrics}
+    losses, rates = (values.get(name, {}) for name in _OF_OLDER_AGENTS)
+    points = []
+    for step in sorted(losses.keys() | rates.keys()):
+        loss, rate = losses.get(step), rates.get(step)
+        point = answers.CurvePoint(
+            step=step,
+            loss=None if isinstance(loss, str) else loss,
+            non_finite_loss=loss if isinstance(loss, str) else None,
+            tokens_per_s=None if isinstance(rate, str) else rate,
+        )
+        points.append(point)
+    return points
 
 
-def _answer(step: float, loss: float | str | None, rate: float | None) -> answers.CurvePoint:
-    losses = {"loss": None, "non_finite_loss": loss} if isinstance(loss, str) else {"loss": loss}
-    return answers.CurvePoint.model_validate({"step": step, "tokens_per_s": rate} | losses)
+def _load(stored: Mapping[str, Any] | None, of_older_server: Sequence[CurvePoint]) -> Curves:
+    if stored is None:
+        return _named(of_older_server)
+    return {name: Curve.model_validate(curve) for name, curve in stored.items()}
+
+
+def _named(points: Sequence[CurvePoint]) -> Curves:
+    curves: Curves = defaultdict(Curve)
+    for step, *values in points:
+        for name, value in zip(_OF_OLDER_AGENTS, values, strict=True):
+            if value is not None and abs(step) < LARGEST_STEP:
+                curves[name].add(step, float(value))
+    return dict(curves)
+
+
+def _continue(curves: Curves, later: Curves) -> None:
+    """Of too many names, those that were last reported longest ago are dropped."""
+    for name, curve in later.items():
+        earlier = curves.pop(name, None)
+        if earlier:
+            earlier.continue_with(curve)
+        curves[name] = earlier or curve
+    for name in list(curves)[:-MOST_METRICS]:
+        del curves[name]
+
+
+def _metric(name: str, curve: Curve, with_points: bool) -> answers.Metric:
+    points = curve.thinned(_MOST_POINTS_OF_A_JOB).points if with_points else []
+    return answers.Metric(
+        name=name,
+        last=_point(curve.points[-1]),
+        least=_point(curve.least) if curve.least else None,
+        greatest=_point(curve.greatest) if curve.greatest else None,
+        points=list(map(_point, points)),
+    )
+
+
+def _point(point: Point) -> answers.MetricPoint:
+    return answers.MetricPoint(step=point[0], value=point[1])

@@ -6,7 +6,7 @@ from datetime import timedelta
 from sqlalchemy import bindparam, select
 
 from gardu.messages import Message
-from gardu.protocol.agent import AttemptReport, LogPiece, Phase, Telemetry
+from gardu.protocol.agent import AttemptReport, LogPiece, Metrics, Phase, Telemetry
 from gardu_server.billing.metering import meters
 from gardu_server.core import bus
 from gardu_server.core.platform import Tx
@@ -143,7 +143,7 @@ def _record_traffic(
 def _record_progress(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> None:
     if report.progress and report.progress != node.progress:
         node.progress = report.progress
-        curves.take(node, report.curve)
+        curves.take_from_older_agent(node, report.curve)
     seen = report.milestones
     if attempt.stores_checkpoints:  # A checkpoint then counts only once it has been uploaded.
         seen = seen.model_copy(update={"snapshot_ms": None})
@@ -186,6 +186,12 @@ def _hang(attempt: Attempt) -> Outcome | None:
 def apply_log(tx: Tx, node_id: str, piece: LogPiece) -> None:
     if found := attempts.find_active(tx, node_id, piece.attempt_id):
         logs.append(tx, *found, piece)
+
+
+def apply_metrics(tx: Tx, node_id: str, message: Metrics) -> None:
+    if found := attempts.find_active(tx, node_id, message.attempt_id):
+        _, node = found
+        curves.take(node, message.curves)
 
 
 def apply_telemetry(tx: Tx, node_id: str, node_name: str, message: Telemetry) -> list[str]:

@@ -7,7 +7,18 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import OperationalError
 
-from gardu.models import CurvePoint, Estimate, Job, JobEvent, JobState, Page, Recipe, Sample, Sweep
+from gardu.models import (
+    CurvePoint,
+    Estimate,
+    Job,
+    JobEvent,
+    JobState,
+    Metric,
+    Page,
+    Recipe,
+    Sample,
+    Sweep,
+)
 from gardu.spec.fields import Name
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes import catalogue
@@ -105,6 +116,13 @@ def get_job_curve(
     """The `loss` and `tokens_per_s` of its progress lines, thinned to a few hundred steps."""
     with platform.read() as tx:
         return Page(items=service.curve(tx, caller, job_id))
+
+
+@router.get("/jobs/{job_id}/metrics")
+def list_job_metrics(job_id: str, platform: CurrentPlatform, caller: CurrentCaller) -> Page[Metric]:
+    """The numbers of its progress lines and of its TensorBoard event files, by name."""
+    with platform.read() as tx:
+        return Page(items=service.metrics(tx, caller, job_id))
 
 
 @admin.post("/jobs/{job_id}/preempt")

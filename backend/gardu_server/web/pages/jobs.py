@@ -3,12 +3,14 @@
 from datetime import UTC, datetime
 from itertools import islice
 
-from gardu.models import FINAL_STATES, SCHEDULE_PREFIX, CurvePoint, Job
+from gardu.models import FINAL_STATES, SCHEDULE_PREFIX, Goal, Job, MetricPoint
+from gardu_server.core.paging import slice_of
 from gardu_server.core.platform import Tx
 from gardu_server.fleet.telemetry import service as telemetry
 from gardu_server.identity import accounts
 from gardu_server.identity.permissions import Permission
 from gardu_server.jobs import logs, service, stored_files, sweeps
+from gardu_server.jobs.comparison import service as comparison
 from gardu_server.storage.volumes import outputs
 from gardu_server.web import charts, formats
 from gardu_server.web.context import PageContext
@@ -17,6 +19,8 @@ from gardu_server.web.routing import PageData, page
 
 _TAIL_BYTES, _PAGE_BYTES, _MOST_MATCHES = 48 * 1024, 128 * 1024, 200
 _CHART_POINTS = 120
+_MOST_OVERLAID = 6  # As many kinds of line as site.css has.
+_GOALS: dict[str | None, Goal] = {"min": "min", "max": "max"}
 
 
 @page("/jobs", "customer/jobs", Permission.SEE_JOBS)
@@ -35,8 +39,9 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
     start = size_bytes if "X-Live" in ctx.request.headers else max(0, size_bytes - _TAIL_BYTES)
     tx.close()  # The log may be in a store that is slow to answer.
     tail = logs.window(ctx.platform, ctx.caller, job_id, start, size_bytes - start)
-    curve = service.curve(tx, ctx.caller, job_id)
-    speeds = [(point.step, point.tokens_per_s) for point in curve]
+    metrics = service.metrics(tx, ctx.caller, job_id)
+    curves = {metric.name: metric.points for metric in metrics}
+    losses, speeds = curves.pop("loss", []), curves.pop("tokens_per_s", [])
     return {
         "job": found,
         "workload": service.find(tx, ctx.caller, job_id).workload,
@@ -50,8 +55,10 @@ def job(ctx: PageContext, tx: Tx, job_id: str) -> PageData:
         "undelivered": service.list_undelivered(tx, ctx.caller, job_id, ctx.paging("undelivered")),
         "log": tail.partition(b"\n")[2] or tail if start else tail,
         "log_bytes": size_bytes,
-        "loss": _loss_chart(found, curve),
-        "speed": charts.lines({"tokens_per_s": speeds}, _step, formats.significant),
+        "metrics": metrics,
+        "loss": _loss_chart(found, losses),
+        "speed": _by_step({"tokens_per_s": speeds}),
+        "curves": {name: _by_step({name: own}) for name, own in curves.items() if len(own) > 1},
         **gpu_charts(tx, job_id=job_id),
     }
 
@@ -81,13 +88,24 @@ def sweep_list(ctx: PageContext, tx: Tx) -> PageData:
 
 @page("/sweeps/{sweep_id}", "customer/sweep", Permission.SEE_JOBS)
 def sweep(ctx: PageContext, tx: Tx, sweep_id: str) -> PageData:
-    found = sweeps.get(tx, ctx.caller, sweep_id)
-    return {"sweep": found, "rows": service.list_jobs(tx, ctx.caller, None, ctx.paging(), sweep_id)}
+    metric, goal = ctx.query.get("metric") or None, _GOALS.get(ctx.query.get("goal"))
+    found = comparison.of_sweep(tx, ctx.caller, sweep_id, metric, goal)
+    return {
+        "sweep": sweeps.get(tx, ctx.caller, sweep_id),
+        "member_id": sweeps.find(tx, ctx.caller, sweep_id).member_id,
+        "found": found,
+        "rows": slice_of(found.jobs, ctx.paging()),
+        "overlay": _by_step({job.name: job.curve for job in found.jobs[:_MOST_OVERLAID]}),
+    }
 
 
-def _loss_chart(job: Job, curve: list[CurvePoint]) -> charts.Chart | None:
-    losses = [(p.step, float(p.non_finite_loss) if p.non_finite_loss else p.loss) for p in curve]
-    chart = charts.lines({"loss": losses}, _step, formats.significant)
+def _by_step(curves: dict[str, list[MetricPoint]]) -> charts.Chart | None:
+    series = {name: [(p.step, float(p.value)) for p in points] for name, points in curves.items()}
+    return charts.lines(series, _step, formats.figure)
+
+
+def _loss_chart(job: Job, losses: list[MetricPoint]) -> charts.Chart | None:
+    chart = _by_step({"loss": losses})
     progress = job.progress or {}
     # JavaScript and some JSON libraries write a NaN as null, and so does an older agent.
     if chart and progress.get("loss", 0) is None and "non_finite" not in progress:

@@ -1,0 +1,1 @@
+"""Jobs side by side: what differs between them, their metrics, and which is best."""

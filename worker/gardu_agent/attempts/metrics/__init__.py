@@ -1,0 +1,1 @@
+"""The numbers that a job reports, from its progress lines and its TensorBoard event files."""
