@@ -1,8 +1,9 @@
 """From an endpoint's spec to the job that each of its replicas is."""
 
 import re
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from gardu.messages import Message
 from gardu.models import FINAL_STATES
@@ -29,6 +30,15 @@ _IN_FLIGHT = {"vllm": (32, 256), "transformers": (4, 32), None: (16, 1024)}
 class ReplicaTemplate(BaseModel):
     job: ReplicaSpec
     service: Service
+
+
+def are_same(stored: dict[str, Any], other: dict[str, Any]) -> bool:
+    """A key that an older release did not store counts as its default, and so as no change."""
+    try:
+        templates = [ReplicaTemplate.model_validate(one).model_dump() for one in (stored, other)]
+    except ValidationError:  # Today's rules refuse the old one, so its owner is replacing it.
+        return False
+    return templates[0] == templates[1]
 
 
 def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, ReplicaTemplate, int]:

@@ -60,7 +60,7 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
     spec, template, price_idr = replica_templates.build(tx, endpoint.org_id, spec)
     _require_quota(tx, endpoint.org_id, spec)
     new_template = template.model_dump(mode="json")
-    if new_template != endpoint.template:
+    if not replica_templates.are_same(endpoint.template, new_template):
         has_served = endpoint.is_proven or views.describe(tx, [endpoint])[0].state == "ready"
         if has_served and not endpoint.is_stopped:
             endpoint.fallback = {

@@ -159,6 +159,25 @@ def test_an_update_that_serves_for_a_moment_is_undone_too_and_keeps_the_notice(n
     assert (undone.state, undone.spec["env"], undone.price_change) == ("ready", {}, change)
 
 
+@on_sqlite
+def test_a_key_that_an_older_release_did_not_store_is_no_change(serving):
+    def store_without_new_keys(tx):
+        endpoint = tx.get(Endpoint, serving.id)
+        job = dict(endpoint.template["job"])
+        del job["schedule"], job["labels"]
+        endpoint.template = endpoint.template | {"job": job}
+
+    serving.deploy(min_replicas=0)
+    serving.world.write(store_without_new_keys)
+    serving.update(min_replicas=1)
+    assert "schedule" not in serving.world.read(
+        lambda tx: tx.get(Endpoint, serving.id).template["job"]
+    )
+    [replica] = serving.run_for(1).replicas
+    assert serving.update(min_replicas=1, max_replicas=2).replicas == [replica]
+    assert serving.update(env={"A": "1"}).state == "updating"
+
+
 def test_replicas_that_serve_go_on_when_no_more_can_be_made(serving):
     http = serving.customer.http
     http.put("/v1/secrets/TOKEN", json={"value": "hunter2"})
