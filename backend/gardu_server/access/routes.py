@@ -4,7 +4,6 @@ import asyncio
 import time
 from contextlib import suppress
 
-from anyio import to_thread
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from gardu.messages import Message
@@ -66,18 +65,13 @@ async def _await_agent(
     platform: Platform, links: Links, secret: str, job_id: str, node_rank: int
 ) -> tuple[service.Admission, Link]:
     """It asks the database again meanwhile, since the attempt may be just ending."""
-
-    def ask(node: NodeKey) -> None:
-        with platform.write() as tx:
-            attempts.ask_for_links(tx, *node)
-
     deadline, asked = time.monotonic() + _LINK_SECONDS, None
     while True:
         admitted = await platform.read_async(service.admit, secret, job_id, node_rank)
         if link := links.get(admitted.node):
             return admitted, link
         if asked != admitted.node:
-            await to_thread.run_sync(ask, admitted.node)
+            await platform.write_async(attempts.ask_for_links, *admitted.node)
             asked = admitted.node
         if time.monotonic() >= deadline:
             raise Unavailable(Message("access.node_silent", limit=_LINK_SECONDS))

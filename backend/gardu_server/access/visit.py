@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
-from anyio import to_thread
 from sqlalchemy.exc import OperationalError
 
 from gardu.messages import Message
 from gardu.protocol.access import is_for_people
-from gardu.protocol.splicing import splice
+from gardu.protocol.splicing import carry
 from gardu.protocol.streams import Link, Refused, Stream
 from gardu_server.access import service
 from gardu_server.core import bus
@@ -61,8 +60,7 @@ class Visit:
         ):
             detail = await inward.accepted()
             await self._record(stream.target)
-            stream.accept(detail)
-            await splice(stream, inward)
+            await carry(stream, inward, detail)
 
     async def until_revoked(self) -> None:
         """A key that is revoked, or a member whose role is lowered, loses what is open too."""
@@ -75,18 +73,13 @@ class Visit:
 
     async def _record(self, target: str) -> None:
         """Before any byte passes. A browser's many connections to one port are one entry."""
-
-        def write() -> None:
-            with self._platform.write() as tx:
-                service.record_entry(tx, self._admitted, target)
-
         async with self._recording:
             if target in self._recorded:
                 return
             if len(self._recorded) >= _MOST_TARGETS:
                 raise Refused(f"one connection may lead to {_MOST_TARGETS} ports at most")
             try:
-                await to_thread.run_sync(write)
+                await self._platform.write_async(service.record_entry, self._admitted, target)
             except OperationalError:
                 raise Refused("the audit log cannot be written just now; try again") from None
             self._recorded.add(target)

@@ -141,6 +141,15 @@ class Platform:
 
         return await to_thread.run_sync(run)
 
+    async def write_async(self, change: Callable[..., _Answer], *arguments: object) -> _Answer:
+        """Write from a coroutine."""
+
+        def run() -> _Answer:
+            with self.write() as tx:
+                return change(tx, *arguments)
+
+        return await to_thread.run_sync(run)
+
     def close(self) -> None:
         self.bus.close()
         self.engines.writer.dispose()

@@ -40,6 +40,12 @@ class Channel(Protocol):
         """Without `write_eof` first, the other side gets an error and not an end."""
 
 
+class Offer(Channel, Protocol):
+    """A channel that the other side has opened, and that waits for an answer."""
+
+    def accept(self, detail: str = "") -> None: ...
+
+
 class SocketChannel:
     def __init__(self, connected: socket.socket) -> None:
         self.broken = asyncio.Event()
@@ -72,6 +78,12 @@ class SocketChannel:
                     socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
                 )
         self._socket.close()
+
+
+async def carry(stream: Offer, connected: Channel, detail: str = "") -> None:
+    """Accepts a stream, and joins it to what it asked for."""
+    stream.accept(detail)
+    await splice(stream, connected)
 
 
 async def splice(one: Channel, other: Channel) -> None:

@@ -1,13 +1,12 @@
 """Leads each stream to what it asks for inside the attempt."""
 
 import asyncio
-import socket
 from contextlib import suppress
 
 from pydantic import BaseModel
 
 from gardu.protocol.access import REPLICA, SSH, STACKS, USAGE, port_of
-from gardu.protocol.splicing import SocketChannel, splice
+from gardu.protocol.splicing import SocketChannel, carry
 from gardu.protocol.streams import Refused, Stream
 from gardu_agent.access import ssh, stacks
 from gardu_agent.access.links import Links
@@ -56,9 +55,9 @@ class Streams:
 
     async def _lead(self, stream: Stream) -> None:
         if port := port_of(stream.target):
-            await _carry(stream, await self._context.ports.connect(port))
+            await carry(stream, SocketChannel(await self._context.ports.connect(port)))
         elif stream.target == SSH:
-            await _carry(stream, await self._ssh.connect())
+            await carry(stream, SocketChannel(await self._ssh.connect()))
         elif stream.target == STACKS:
             await self._send_stacks(stream)
         elif stream.target == USAGE:
@@ -74,11 +73,6 @@ class Streams:
             processes = await asyncio.to_thread(context.supervisor.processes)
             found = await stacks.of_job(processes, context.node.runtime.job_user)
         await _answer(stream, found)
-
-
-async def _carry(stream: Stream, connected: socket.socket) -> None:
-    stream.accept()
-    await splice(stream, SocketChannel(connected))
 
 
 async def _answer(stream: Stream, answer: BaseModel) -> None:

@@ -10,7 +10,7 @@ import h11
 from gardu.messages import Message
 from gardu.protocol.access import ReplicaState
 from gardu.protocol.agent import SOCKET_NAME, Failure, Service
-from gardu.protocol.splicing import SocketChannel, splice, until_first_ends
+from gardu.protocol.splicing import SocketChannel, carry, until_first_ends
 from gardu.protocol.streams import Stream
 from gardu_agent.context import AttemptContext
 
@@ -57,9 +57,7 @@ class Engine:
             await asyncio.sleep(0.02)
 
     async def carry(self, stream: Stream) -> None:
-        connected = await self._connect()
-        stream.accept()
-        await splice(stream, _TimedChannel(connected, self))
+        await carry(stream, _TimedChannel(await self._connect(), self))
 
     async def report_to(self, stream: Stream) -> None:
         """Until the gateway closes the stream."""

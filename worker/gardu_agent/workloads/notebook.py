@@ -4,7 +4,7 @@ import hmac
 
 from gardu.protocol.access import SERVICE
 from gardu.protocol.agent import SOCKET_NAME
-from gardu.protocol.splicing import SocketChannel, splice
+from gardu.protocol.splicing import SocketChannel, carry
 from gardu.protocol.streams import Refused, Stream
 from gardu_agent.context import AttemptContext
 from gardu_agent.workloads.base import Program, Workload
@@ -25,8 +25,7 @@ class Notebook(Workload):
         if stream.target != SERVICE:
             raise Refused("a notebook has no such way in")
         connected = await self._context.ports.connect_socket(SOCKET_NAME)
-        stream.accept(self._token())
-        await splice(stream, SocketChannel(connected))
+        await carry(stream, SocketChannel(connected), self._token())
 
     def _token(self) -> str:
         """Derived, so that an agent which takes the attempt over knows it too."""
