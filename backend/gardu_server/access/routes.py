@@ -11,7 +11,7 @@ from gardu.protocol.access import CONNECTED_HEADER, PROCESS_HEADER
 from gardu.protocol.splicing import until_first_ends
 from gardu.protocol.streams import Link
 from gardu_server.access import service
-from gardu_server.access.links import Links, NodeKey
+from gardu_server.access.links import Links
 from gardu_server.access.visit import MOST_STREAMS, Visit
 from gardu_server.core.errors import Conflict, Unavailable
 from gardu_server.core.platform import Platform
