@@ -14,6 +14,7 @@ from gardu_server.core.settings import Settings
 from gardu_server.ops.schema import open_platform
 from tests.support.processes import ROOT
 from tests.support.servers import Postgres
+from tests.support.stacks import Stack
 from tests.support.warm import WarmPython
 from tests.support.world import World
 
@@ -97,6 +98,16 @@ def pytest_collection_modifyitems(items):
                 repeated.add(item.function)
         kept.append(item)
     items[:] = kept
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A failure shows how the logs of the test's platform end, since CI keeps no files."""
+    report = yield
+    if report.failed:
+        for stack in (value for value in item.funcargs.values() if isinstance(value, Stack)):
+            report.sections += [(str(f), f.read_text()[-1500:]) for f in stack.log_files()]
+    return report
 
 
 @pytest.fixture(autouse=True)

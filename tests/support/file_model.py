@@ -16,7 +16,7 @@ from gardu_agent.storage import file_tree
 from gardu_agent.storage.disk_image import unmount_below
 from gardu_agent.storage.workspace import Workspace
 from tests.support import puppet
-from tests.support.jobs import log_of
+from tests.support.jobs import await_job, log_of
 from tests.support.processes import eventually
 
 SIZES_BYTES = 10, 10, 4000, 4000, 300_000, 1_500_000
@@ -111,10 +111,10 @@ class Writer:
     def await_attempt(self, number):
         def is_running():
             job = self._model.client.job(self.job.id)
-            assert job.state not in models.FINAL_STATES, (job, log_of(self._model.client, job))
+            assert len(job.attempts) <= number
             return len(job.attempts) == number and job.state == "running" and job.attempts[-1]
 
-        attempt = eventually(is_running, f"attempt {number}")
+        attempt = await_job(self._model.client, self.job, is_running, f"attempt {number}")
         self.number, [self.node] = number, attempt.nodes
         self._home = Workspace(self._model.stack.folder / self.node / "attempts" / attempt.id).home
         eventually((self._home / "ready").exists, "the job's start")

@@ -38,6 +38,8 @@ def await_job(client, job, check, what):
         return eventually(has_come, what)
     except AssertionError as error:
         job = client.job(job.id)
+        for event in client.events(job.id):
+            error.add_note(f"{event.at:%X} {event.state}: {event.reason.message}")
         error.add_note(f"The job is {job.state} ({job.reason}):\n{log_of(client, job)[-4000:]}")
         raise
 

@@ -98,9 +98,12 @@ class Stack:
         with suppress(httpx.TransportError):
             return httpx.get(f"{url or self.url}/readyz", verify=NO_CERTIFICATES).is_success
 
+    def log_files(self):
+        return [*self.folder.glob("*.log"), *self.data_dir.glob("nodes/*/agent.log")]
+
     def assert_sound(self):
         assert self.admin.check_books().differences == []
-        for log_file in [*self.folder.glob("*.log"), *self.data_dir.glob("nodes/*/agent.log")]:
+        for log_file in self.log_files():
             assert "Traceback" not in log_file.read_text(), log_file.read_text()
 
 
