@@ -32,6 +32,11 @@ def next_after(line: str, moment: datetime, zone: tzinfo) -> datetime | None:
     return None
 
 
+def has_fixed_time(line: str) -> bool:
+    minute, hour, *_ = line.split()
+    return not (minute.startswith("*") or hour.startswith("*"))
+
+
 def in_words(line: str) -> str:
     from cronsim import CronSim
 

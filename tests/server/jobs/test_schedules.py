@@ -245,14 +245,15 @@ def test_a_pause_drops_its_times_and_every_change_is_audited(world, customer):
 def test_the_time_zone_is_the_operators_until_an_owner_sets_it(world, customer):
     schedule_id, schedules = customer.submit(**NIGHTLY), customer.client.schedules
     other = world.customer()
-    for typed, name, hour_utc in [
-        ("WITA", "Asia/Makassar", 18),
-        (" wit ", "Asia/Jayapura", 17),
-        ("WIB", "Asia/Jakarta", 19),
-        ("america/new york", "America/New_York", 7),
+    for typed, name, day_and_hour in [
+        ("WITA", "Asia/Makassar", (15, 18)),
+        (" wit ", "Asia/Jayapura", (15, 17)),
+        ("WIB", "Asia/Jakarta", (15, 19)),
+        ("america/new york", "America/New_York", (16, 7)),
     ]:
         assert schedules.set_time_zone(typed).time_zone == name
-        assert schedules.get(schedule_id).next_run_at == datetime(2027, 1, 15, hour_utc, tzinfo=UTC)
+        expected = datetime(2027, 1, *day_and_hour, tzinfo=UTC)
+        assert schedules.get(schedule_id).next_run_at == expected
     assert other.client.schedules.time_zone().time_zone == "Asia/Jakarta"
     for typed in ("Jakarta Raya", "GMT+7", "Etc/GMT+7", "Asia", "localtime"):
         with pytest.raises(ApiError, match="is not a time zone"):
@@ -322,6 +323,46 @@ def test_refusals_are_mailed_once_a_day_and_runs_go_on_when_they_can(new_world):
     customer.set_quota()
     fire_at(world, wib(2027, 1, 17, 3))
     assert [code for _, code in runs(customer, made.id)] == ["quota_exceeded"] * 3 + ["submitted"]
+
+
+@on_sqlite
+def test_a_new_time_zone_neither_drops_nor_doubles_a_days_run(world, customer):
+    nightly, schedules = customer.submit(**NIGHTLY), customer.client.schedules
+    hourly = customer.submit(name="hourly", schedule="30 * * * *")
+    fire_at(world, wib(2027, 1, 16, 1))
+    schedules.set_time_zone("WIT")  # It is 03:00 there.
+    firing.fire_due(world.platform)
+    assert runs(customer, nightly) == [(wib(2027, 1, 16, 1), "submitted")]
+    schedules.set_time_zone("WIB")
+    assert schedules.get(nightly).next_run_at == night(17)
+    assert schedules.get(hourly).next_run_at == world.now + timedelta(minutes=30)
+
+
+@on_sqlite
+def test_a_late_run_waits_only_until_the_next_time(world, customer):
+    schedule_id = customer.submit(**NIGHTLY)
+    for moment in night(16), wib(2027, 1, 17, 9), night(18):
+        fire_at(world, moment)
+    assert runs(customer, schedule_id)[1:] == [(night(17), "overlap"), (night(18), "merged")]
+
+
+def test_a_schedule_that_is_made_anew_does_not_overlap_the_deleted_ones_job(world, customer):
+    deleted = customer.submit(**NIGHTLY)
+    fire_at(world, night(16))
+    customer.client.schedules.delete(deleted)
+    schedule_id = customer.submit(**NIGHTLY)
+    fire_at(world, night(17))
+    assert runs(customer, schedule_id) == [(night(17), "overlap")]
+
+
+@on_sqlite
+def test_resuming_with_a_new_key_loses_no_run(world, customer):
+    key = customer.client.create_key("old")
+    schedule_id = world.keep(Client(world.url, key.api_key)).submit(NIGHTLY).id
+    customer.client.revoke_key(key.id)
+    customer.client.schedules.resume(schedule_id)
+    fire_at(world, night(16))
+    assert runs(customer, schedule_id) == [(night(16), "submitted")]
 
 
 @pytest.mark.parametrize("change", ["remove", "demote"])

@@ -48,7 +48,7 @@ def fire(tx: Tx, schedule_id: str) -> None:
         return  # Another worker, or a pause, came first.
     unfinished = select(Job.id).filter_by(id=schedule.last_job_id, finished_at=None)
     if job_id := tx.scalar(unfinished):
-        if tx.now - due_at > _LATE_AFTER:
+        if tx.now - due_at > _LATE_AFTER and not _is_due_again(tx, schedule):
             return  # The outage may have held up that job, or the news of its end.
         _skip(tx, schedule, due_at, "overlap", Message("schedules.overlap", job_id=job_id))
     else:
@@ -56,6 +56,12 @@ def fire(tx: Tx, schedule_id: str) -> None:
     if schedule.state == "active":
         states.plan_next_run(tx, schedule)
         _merge_missed(tx, schedule, due_at)
+
+
+def _is_due_again(tx: Tx, schedule: Schedule) -> bool:
+    zone = accounts.time_zone(tx, schedule.org_id)
+    due_at = cron.next_after(schedule.cron_line, tx.now - _LATE_AFTER, zone)
+    return due_at is not None and due_at <= tx.now
 
 
 def _run(tx: Tx, schedule: Schedule, due_at: datetime) -> None:

@@ -34,6 +34,7 @@ def save(tx: Tx, caller: Caller, spec: JobSpec) -> answers.Job:
             name=spec.name,
             created_at=tx.now,
             replaced_at=None,
+            last_job_id=_last_job_of_deleted(tx, org_id, spec.name),
         )
     elif "name" not in spec.model_fields_set:  # Two specs with no name need not be the same job.
         raise Conflict(Message("schedules.needs_name", name=spec.name))
@@ -81,7 +82,7 @@ def resume(tx: Tx, caller: Caller, schedule_id: str) -> answers.Schedule:
     schedule = _lock(tx, caller, schedule_id)
     if schedule.state == "deleted":
         raise Conflict(Message("schedules.is_deleted"))
-    if schedule.state == "paused":
+    if schedule.state == "paused" or schedule.key_id != caller.actor:
         _activate_for(tx, caller, schedule)
         _audit(tx, caller, "resumed", schedule)
     return views.describe(tx, schedule)
@@ -102,9 +103,10 @@ def time_zone(tx: Tx, caller: Caller) -> answers.TimeZone:
 
 def set_time_zone(tx: Tx, caller: Caller, zone: ZoneInfo) -> answers.TimeZone:
     org_id = lock_org(tx, caller.require(Permission.MANAGE))
+    old_zone = accounts.time_zone(tx, org_id)
     accounts.set_time_zone(tx, caller, zone)
     for schedule in tx.scalars(scoped(Schedule, org_id).filter_by(state="active")).all():
-        states.activate(tx, schedule)
+        states.follow_time_zone(tx, schedule, old_zone, zone)
     return time_zone(tx, caller)
 
 
@@ -131,6 +133,12 @@ def replay(tx: Tx, action: str, schedule_id: str) -> None:
 
 def _undeleted(org_id: str) -> Select[Schedule]:
     return scoped(Schedule, org_id).where(Schedule.state != "deleted")
+
+
+def _last_job_of_deleted(tx: Tx, org_id: str, name: str) -> str | None:
+    """It may still be running, and the new schedule's first run must not overlap it."""
+    deleted = select(Schedule.last_job_id).filter_by(org_id=org_id, name=name)
+    return tx.scalar(deleted.order_by(Schedule.id.desc()).limit(1))
 
 
 def _find(tx: Tx, caller: Caller, schedule_id: str) -> Schedule:

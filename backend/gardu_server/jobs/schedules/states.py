@@ -1,5 +1,8 @@
 """Moves a schedule between active, paused and deleted, and keeps its next time in step."""
 
+from datetime import UTC
+from zoneinfo import ZoneInfo
+
 from sqlalchemy import select
 
 from gardu.messages import Message
@@ -14,6 +17,18 @@ def activate(tx: Tx, schedule: Schedule) -> None:
     """A run that is due, and that no worker has come to yet, stays due."""
     schedule.state, schedule.reason_code, schedule.reason_message = "active", None, None
     if schedule.next_run_at is None or schedule.next_run_at > tx.now:
+        plan_next_run(tx, schedule)
+
+
+def follow_time_zone(tx: Tx, schedule: Schedule, old: ZoneInfo, new: ZoneInfo) -> None:
+    """As when clocks change: a run at a fixed time of day is neither doubled nor dropped."""
+    due_at, last = schedule.next_run_at, last_run(tx, schedule.id)
+    if due_at is None or due_at <= tx.now:
+        return
+    moved_to = max(due_at.astimezone(old).replace(tzinfo=new).astimezone(UTC), tx.now)
+    if cron.has_fixed_time(schedule.cron_line) and (last is None or moved_to > last.due_at):
+        schedule.next_run_at = moved_to
+    else:
         plan_next_run(tx, schedule)
 
 
