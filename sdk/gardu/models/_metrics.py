@@ -36,7 +36,7 @@ class ComparedJob(Answer):
     variables: dict[str, str | None] = Field(
         description="The variables and settings that differ between the jobs. Null is not set."
     )
-    metrics: list[Metric]
+    metrics: list[Metric] = Field(description="After the first 100 jobs, only the compared one.")
     curve: list[MetricPoint] = Field(
         [], description="Of the comparison's metric. Only the first 25 jobs have it."
     )

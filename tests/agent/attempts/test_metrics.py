@@ -106,7 +106,8 @@ def test_names_are_bounded_and_leave_room_for_a_result(workspace, collector):
     append(workspace, {"step": 1} | {f"norm{n}": 1 for n in range(100)})
     append(workspace, {"step": 2} | {f"eval_loss{n}": 1 for n in range(100)})
     names = ["<b>é", *(f"norm{n}" for n in range(47)), *(f"eval_loss{n}" for n in range(16))]
-    assert (list(points(collector)), collector.has_left_out) == (names, True)
+    assert list(points(collector)) == names
+    assert [remark[:26] for remark in collector.remarks()] == ["Some metrics were left out"]
 
 
 def test_the_next_agent_goes_on_where_the_last_one_was(workspace, collector):
@@ -189,6 +190,14 @@ def test_a_file_is_followed_byte_by_byte_and_past_a_broken_record(workspace, col
 def test_a_huge_event_file_is_read_only_in_part(workspace, collector):
     os.truncate(log_scalars(workspace.output, "loss", 1), 2**36)
     assert curves(collector, is_last=False)["loss"].points == [(0, 1)]
+    assert "last values are missing" in collector.remarks()[0]
+
+
+def test_writers_that_began_in_different_seconds_make_one_curve(workspace, collector):
+    log_scalars(workspace.work / "runs/Jan01_10-00-01_host", "loss", 3)
+    collector.read()
+    log_scalars(workspace.work / "runs/Jan01_10-00-02_host", "loss", 3, 2)
+    assert points(collector) == {"loss": [(0, 3), (1, 2)]}
 
 
 def test_no_link_is_followed_and_no_pipe_is_waited_for(workspace, collector, tmp_path):

@@ -5,9 +5,8 @@ import math
 import pytest
 from sqlalchemy import update
 
-from gardu.models import ComparedJob
 from gardu.protocol.agent import Metrics
-from gardu_server.jobs.comparison import ranking, variables
+from gardu_server.jobs.comparison import ranking, service, variables
 from gardu_server.jobs.models import AttemptNode
 from tests.support.dashboard import HOSTILE, operators_link, signed_in
 from tests.support.processes import gardu
@@ -72,12 +71,7 @@ def test_the_curves_of_0_1_0_are_metrics_whether_stored_or_reported(world):
 
 
 def job(id_, state="succeeded", **last):
-    unknown = {"least": None, "greatest": None, "points": []}
-    metrics = [{"name": n, "last": {"step": 1, "value": v}} | unknown for n, v in last.items()]
-    spent = {"seconds": 0, "cost_idr": 0, "refunded_idr": 0}
-    return ComparedJob(
-        id=id_, name=id_, state=state, reason=None, variables={}, metrics=metrics, **spent
-    )
+    return ranking.Trial(id_, state == "failed", last)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +81,8 @@ def job(id_, state="succeeded", **last):
         ("loss valAccuracy", "valAccuracy", "max"),
         ("train/loss loss acc", "loss", "min"),
         ("loss_scale F1", "F1", "max"),
+        ("loss val/mAP50", "val/mAP50", "max"),
+        ("lr mIoU", "mIoU", "max"),
         ("lr interval", "lr", None),
     ],
 )
@@ -118,6 +114,13 @@ def test_only_what_differs_is_shown_and_nothing_like_a_secret():
     assert variables.differing([spec("1"), spec("2", nodes="9")]) == [
         hidden | {"MAX_TOKENS": "1", "recipe.layout.tp": "1", "env.nodes": None},
         hidden | {"MAX_TOKENS": "2", "recipe.layout.tp": "2", "env.nodes": "9"},
+    ]
+
+
+def test_long_values_show_where_they_differ():
+    specs = [{"command": f"{'x' * 300} --lr {n}", "env": {"PAD_TOKEN": n}} for n in "12"]
+    assert variables.differing(specs) == [
+        {"PAD_TOKEN": n, "command": f"…{'x' * 34} --lr {n}"} for n in "12"
     ]
 
 
@@ -159,6 +162,15 @@ def test_the_command_marks_the_best_trial(world, swept):
     ]:
         done = compare(*arguments)
         assert (done.returncode, complaint in done.stderr) == (2, True)
+
+
+@on_sqlite
+def test_the_later_trials_of_a_large_sweep_have_only_the_compared_metric(swept, monkeypatch):
+    customer, sweep = swept
+    monkeypatch.setattr(service, "_MOST_WITH_ALL_METRICS", 1)
+    jobs = customer.http.get(f"/v1/sweeps/{sweep.id}/comparison").json()["jobs"]
+    names = [[metric["name"] for metric in job["metrics"]] for job in jobs]
+    assert names == [[HOSTILE, "loss"], ["loss"], ["loss"]]
 
 
 @on_sqlite

@@ -263,8 +263,8 @@ class Attempt:
             await self.metrics.finish()
         except Exception:  # The outputs must still be delivered.
             log.exception("an attempt's metrics were not read", attempt_id=self.id)
-        if self.metrics.has_left_out:
-            self._context.note(collector.LEFT_OUT)
+        for remark in self.metrics.remarks():
+            self._context.note(remark)
 
     async def _deliver(self) -> None:
         if self._background:

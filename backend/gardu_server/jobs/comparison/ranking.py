@@ -2,15 +2,23 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gardu.models import ComparedJob, Goal
+from gardu.curves import Value
+from gardu.models import Goal
 
 _LOSSES = {"loss", "error", "err", "perplexity", "ppl", "nll", "mse", "mae", "rmse", "wer", "cer"}
-_SCORES = {"accuracy", "acc", "f1", "auc", "bleu", "rouge", "map", "iou", "reward", "score"}
+_SCORES = {"accuracy", "acc", "f1", "auc", "bleu", "rouge", "map", "iou", "miou"}
+_SCORES |= {"reward", "score"}
 _COSTS = {"seconds", "ms", "time", "runtime", "latency", "cost", "memory"}
 _HELD_OUT = {"eval", "val", "valid", "validation", "test", "dev"}
+
+
+class Trial(NamedTuple):
+    job_id: str
+    has_failed: bool
+    last_values: Mapping[str, Value]  # By metric.
 
 
 class Ranking(NamedTuple):
@@ -19,10 +27,10 @@ class Ranking(NamedTuple):
     job_ids: list[str]  # Of those whose last value is finite, the best first.
 
 
-def rank(jobs: Sequence[ComparedJob], metric: str | None, goal: Goal | None) -> Ranking:
+def rank(trials: Sequence[Trial], metric: str | None, goal: Goal | None) -> Ranking:
     """By the last value. A job that failed comes after the others, and in a tie the first wins."""
     if metric is None:
-        counts = Counter(found.name for job in jobs for found in job.metrics)
+        counts = Counter(name for trial in trials for name in trial.last_values)
         if not counts:
             return Ranking(None, None, [])
         metric = min(counts, key=lambda name: (_standing(name), -counts[name], len(name), name))
@@ -32,11 +40,10 @@ def rank(jobs: Sequence[ComparedJob], metric: str | None, goal: Goal | None) -> 
     if goal is None and is_result:
         goal = "min" if _words(metric) & (_LOSSES | _COSTS) else "max"
     keys = {}
-    for job in jobs:
-        for found in job.metrics:
-            value = found.last.value
-            if found.name == metric and not isinstance(value, str):
-                keys[job.id] = job.state == "failed", -value if goal == "max" else value
+    for trial in trials:
+        value = trial.last_values.get(metric, "NaN")
+        if not isinstance(value, str):
+            keys[trial.job_id] = trial.has_failed, -value if goal == "max" else value
     return Ranking(metric, goal, sorted(keys, key=keys.__getitem__))
 
 
@@ -48,5 +55,6 @@ def _standing(name: str) -> tuple[bool, bool, bool]:
 
 
 def _words(name: str) -> set[str]:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    return set(re.findall("f1|[a-z]+", spaced))
+    """`valAccuracy` is two words, but `mAP` is one."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    return set(re.findall("f1|[a-z]+", f"{spaced} {name}".lower()))

@@ -1,7 +1,7 @@
 """Compares the jobs that a caller names, or a sweep's."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlalchemy import select
 
@@ -14,7 +14,8 @@ from gardu_server.jobs.comparison import ranking, variables
 from gardu_server.jobs.models import Attempt, Job
 from gardu_server.jobs.reporting import curves
 
-_MOST_CURVES = 25  # Of a thousand trials, only the summaries are light enough to read.
+# A sweep may have a thousand trials, and its page is read every few seconds.
+_MOST_CURVES, _MOST_WITH_ALL_METRICS = 25, 100
 
 
 def of_jobs(
@@ -34,24 +35,30 @@ def of_sweep(
 def _compare(
     tx: Tx, jobs: Sequence[Job], metric: str | None, goal: answers.Goal | None
 ) -> answers.Comparison:
-    by_id = {job.id: job for job in _describe(tx, jobs)}
-    names = sorted({found.name for job in by_id.values() for found in job.metrics})
-    ranked = ranking.rank(list(by_id.values()), metric, goal)
-    in_order = list(dict.fromkeys([*ranked.job_ids, *by_id]))
-    for job_id, metrics in curves.of_jobs(tx, in_order[:_MOST_CURVES], with_points=True).items():
-        by_id[job_id].curve = [p for m in metrics if m.name == ranked.metric for p in m.points]
+    last = curves.last_values(tx, [job.id for job in jobs])
+    trials = [ranking.Trial(job.id, job.state == "failed", last[job.id]) for job in jobs]
+    ranked = ranking.rank(trials, metric, goal)
+    in_order = list(dict.fromkeys([*ranked.job_ids, *last]))
+    best, others = in_order[:_MOST_WITH_ALL_METRICS], in_order[_MOST_WITH_ALL_METRICS:]
+    metrics = curves.of_jobs(tx, best, with_points=False)
+    metrics |= curves.of_jobs(tx, others, with_points=False, only=ranked.metric)
+    by_id = {job.id: job for job in _describe(tx, jobs, metrics)}
+    drawn = curves.of_jobs(tx, in_order[:_MOST_CURVES], with_points=True, only=ranked.metric)
+    for job_id, found in drawn.items():
+        by_id[job_id].curve = found[0].points if found else []
     return answers.Comparison(
         metric=ranked.metric,
         goal=ranked.goal,
         best_job_id=ranked.job_ids[0] if ranked.goal and ranked.job_ids else None,
-        metric_names=names,
+        metric_names=sorted({name for values in last.values() for name in values}),
         jobs=[by_id[job_id] for job_id in in_order],
     )
 
 
-def _describe(tx: Tx, jobs: Sequence[Job]) -> list[answers.ComparedJob]:
+def _describe(
+    tx: Tx, jobs: Sequence[Job], metrics: Mapping[str, list[answers.Metric]]
+) -> list[answers.ComparedJob]:
     job_ids = [job.id for job in jobs]
-    metrics = curves.of_jobs(tx, job_ids, with_points=False)
     by_attempt, readings = meters.readings(tx, job_ids), defaultdict(list)
     query = select(Attempt.id, Attempt.job_id).where(Attempt.job_id.in_(job_ids))
     for attempt_id, job_id in tx.execute(query):

@@ -15,10 +15,11 @@ from gardu_agent.attempts.metrics.recording import MOST_TAG_CHARACTERS, Recordin
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.workspace import Workspace
 
-LEFT_OUT = (
+_LEFT_OUT = (
     f"Some metrics were left out. A job has up to {MOST_METRICS}, and a name has up to "
     f"{MOST_TAG_CHARACTERS} printable characters."
 )
+_UNREAD = "The job wrote more metrics than could be read, so their last values are missing."
 _PAUSE_SECONDS = 1
 _ROUNDS_BETWEEN_SEARCHES = 5
 _MOST_LAST_ROUNDS = 64
@@ -50,12 +51,14 @@ class Collector:
         self._state: _State | None = None
         self._paths: list[str] = []
         self._rounds = 0
+        self._has_more = False
         self._turn = threading.Lock()
         self.latest: Metrics | None = None  # Replaced when it changes, and never changed.
 
-    @property
-    def has_left_out(self) -> bool:
-        return bool(self._state and self._state.recording.has_left_out)
+    def remarks(self) -> list[str]:
+        """For the job's log, about what is missing."""
+        has_left_out = self._state and self._state.recording.has_left_out
+        return [_LEFT_OUT] * bool(has_left_out) + [_UNREAD] * self._has_more
 
     async def follow(self) -> None:
         while True:
@@ -87,7 +90,8 @@ class Collector:
             for _ in range(_MOST_LAST_ROUNDS if is_last else 1):
                 has_lines = state.lines.read(workspace.progress_file, state.recording)
                 has_events = state.files.read(workspace, self._paths, state.recording)
-                if not (has_lines or has_events):
+                self._has_more = has_lines or has_events
+                if not self._has_more:
                     break
             has_read = before != state.model_dump(exclude={"recording"})
             if has_read:

@@ -1,6 +1,7 @@
 """Finds TensorBoard's event files among a job's outputs, and reads what is added to them."""
 
 import os
+import re
 import stat
 import struct
 from collections import deque
@@ -25,6 +26,9 @@ _LARGEST_RECORD_BYTES = 64 * 1024  # A larger one is a picture or a graph, and i
 # A record is its length, a checksum of that, the event, and a checksum of the event.
 _HEADER, _FOOTER_BYTES = struct.Struct("<QI"), 4
 _LEAST_COST_BYTES = 64
+_PICTURE_DISCOUNT = 16  # A record with no scalar is quick to pass over.
+# Writers name a run's folder for the second in which it begins, so one job's may differ by that.
+_TIME_IN_NAME = re.compile(r"[A-Z][a-z]{2}\d\d_\d\d-\d\d-\d\d|\d{8}-\d{6}")
 _HEAD_BYTES = _HEADER.size + 9  # Up to the end of the first event's time.
 
 
@@ -70,9 +74,11 @@ class EventFiles(BaseModel):
             from gardu_agent.attempts.metrics import events
 
             for record in _records(file, position, size_bytes):
-                for tag, step, value in events.scalars(record):
+                scalars = list(events.scalars(record))
+                for tag, step, value in scalars:
                     recording.add(position.folder, tag, step, value)
-                budget_bytes -= max(len(record), _LEAST_COST_BYTES)
+                cost_bytes = len(record) if scalars else len(record) // _PICTURE_DISCOUNT
+                budget_bytes -= max(cost_bytes, _LEAST_COST_BYTES)
                 if budget_bytes <= 0:
                     return True
         return False
@@ -95,7 +101,7 @@ class EventFiles(BaseModel):
         folder, _, name = printable.rpartition("/")
         key = f"{name}:{head.hex()}"
         if key not in self.positions and len(self.positions) < 2 * _MOST_FILES:
-            self.positions[key] = _Position(folder=folder)
+            self.positions[key] = _Position(folder=_TIME_IN_NAME.sub("run", folder))
         return self.positions.get(key)
 
 
