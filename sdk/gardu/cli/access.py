@@ -34,9 +34,9 @@ def running_job(client: Client, job_id: str) -> Job:
     began, has_told = time.monotonic(), False
     while job.state in ("queued", "provisioning", "starting"):
         if time.monotonic() - began > _PLACING_SECONDS:
-            if job.state == "queued":
-                why = f" {job.reason.message}" if job.reason else ""
-                raise GarduError(f"{job.id} is queued, so it is not running yet.{why}")
+            if job.state == "queued" and job.reason:  # Until then, the scheduler has not seen it.
+                why = job.reason.message
+                raise GarduError(f"{job.id} is queued, so it is not running yet. {why}")
             if not has_told:
                 tell(f"Waiting for {job.id} to start.")
             has_told = True
