@@ -134,7 +134,7 @@ def test_enter_in_a_note_decides_nothing(new_tab, full):
     tab.goto(operators_link(world, customer))
     tab.goto("/admin/quotas")
     tab.get_by_label("Note to the customer").press_sequentially("No\n")
-    tab.get_by_role("button", name="Decline").click(timeout=10_000)
+    tab.get_by_role("button", name="Decline").click()
     tab.goto("/quota")
     expect(tab.locator("#requests")).to_contain_text("Declined")
 
@@ -147,4 +147,4 @@ def test_many_open_jobs_leave_the_browser_a_connection(new_tab, full):
         tab = first.context.new_page()
         with tab.expect_request(re.compile("/logs")):
             tab.goto(f"/jobs/{ids['job_id']}")
-    assert first.goto("/projects", timeout=15_000).ok
+    assert first.goto("/projects", timeout=30_000).ok

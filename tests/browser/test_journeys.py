@@ -131,8 +131,11 @@ def test_uploads_and_the_live_estimate(stack, new_tab, tmp_path):
     tab.goto(printed_link(stack, 0))
     follow(tab, "Volumes")
     fill_in(tab, "New volume", "Create", name="data")
+    expect(tab.get_by_label("Upload files")).to_be_attached()
+    tab.wait_for_load_state()  # Its script comes after the page.
     tab.get_by_label("Upload files").set_input_files(tmp_path / "a.txt")
     expect(tab.get_by_role("row", name="a.txt")).to_contain_text("9 B")
+    tab.wait_for_load_state()
     tab.evaluate("window.confirm = () => false; null")
     tab.get_by_label("Upload files").set_input_files(tmp_path / "kode/a.txt")
     expect(tab.get_by_text("Not replaced: a.txt")).to_be_visible()

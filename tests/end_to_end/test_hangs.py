@@ -32,9 +32,14 @@ def write():
     return lambda: (file.write(b"x"), time.sleep(0.2))
 def compute():
     return lambda: (sum(range(10**6)), time.sleep(0.02))
-def wait():
-    return lambda: time.sleep(0.2)
-step = globals()[sys.argv[1] if os.environ["NODE_RANK"] == "1" else "wait"]()
+def greet(place):
+    while (link := socket.socket()).connect_ex(place):
+        time.sleep(0.1)
+    return link
+port = int(os.environ["MASTER_PORT"])
+if os.environ["NODE_RANK"] == "0":
+    sys.exit(len(socket.create_server(("", port)).accept()[0].recv(1)))
+peer, step = greet((os.environ["MASTER_ADDR"], port)), globals()[sys.argv[1]]()
 end = time.monotonic() + 11
 while time.monotonic() < end:
     step()

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.support.jobs import await_log, run, wait_for_file
+from tests.support.jobs import await_log, log_of, run, wait_for_file
 from tests.support.processes import ROOT, Service, clean_env, eventually, gardu
 from tests.support.stacks import Embedded
 
@@ -46,13 +46,15 @@ def after_a_self_test(stack):
     return eventually(lambda: (node := stack.admin.node("g")).state != "testing" and node)
 
 
-def test_a_job_is_given_what_was_discovered_and_is_measured(stack):
+def test_a_job_is_given_what_was_discovered_and_is_measured(stack, tmp_path):
     stack.set_hardware(gpu={"utilisation_percent": 80, "energy_joules": None, "power_watts": 500})
     client = stack.customer(10**9)
-    job, log = run(
-        client, "sleep 2; echo $CUDA_VISIBLE_DEVICES $NCCL_SOCKET_IFNAME", gpus_per_node=2
-    )
-    assert log == "GPU-0,GPU-1 =lo\n"
+    command = f"{wait_for_file(tmp_path / 'go')}; echo $CUDA_VISIBLE_DEVICES $NCCL_SOCKET_IFNAME"
+    job = client.submit({"command": command, "gpus_per_node": 2})
+    eventually(lambda: sum(s.power_watts == 500 for s in client.telemetry(job.id)) > 2)
+    (tmp_path / "go").touch()
+    job = client.wait(job.id)
+    assert log_of(client, job) == "GPU-0,GPU-1 =lo\n"
     hardware = stack.admin.node("g").hardware
     assert (hardware["links"][0], hardware["memory_mib"]) == (["X", "NVLINK"], 81_559)
     assert hardware["infiniband"] == ["mlx5_0:1 at 400 Gbit/s"]

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML
 
 from gardu_server.core.ids import hash_secret
 from tests.support.jobs import await_log, log_of, run, wait_for_file
-from tests.support.processes import NO_CERTIFICATES, ROOT, eventually, gardu, program
+from tests.support.processes import PLAIN_HTTP, ROOT, eventually, gardu, program
 from tests.support.stacks import CREDIT_IDR, Doubled, Embedded
 
 RULES = ROOT / "deploy/prometheus/alerts.yaml"
@@ -60,7 +60,7 @@ def test_jobs_run_once_and_the_metrics_agree_with_the_ledger(stack):
     assert total(stack, "gardu_http_requests_total", route="/v1/jobs", status="201") == 12
     assert total(stack, "gardu_gpus", gpu_type="cpu") == 2 * 4  # Each API gives the whole fleet.
     assert client.org_id not in stack.scrape("api")
-    assert httpx.get(f"{stack.url}/metrics", verify=NO_CERTIFICATES).status_code == 404
+    assert httpx.get(f"{stack.url}/metrics", **PLAIN_HTTP).status_code == 404
 
 
 def test_the_rules_and_the_dashboard_are_valid_and_ask_only_for_what_exists(stack, tmp_path):
@@ -130,7 +130,7 @@ def test_every_log_line_is_json_that_ties_a_request_to_its_job_and_holds_no_secr
     client.set_secret("TOKEN", "the-customers-secret")
     link = gardu("admin", "sign-in-link", "ops@example.com", "--admin", **stack.env).stdout.strip()
     headers = {"Authorization": f"Bearer {client.key}", "X-Request-Id": "from-the-proxy"}
-    with httpx.Client(base_url=stack.url, headers=headers, verify=NO_CERTIFICATES) as http:
+    with httpx.Client(base_url=stack.url, headers=headers, **PLAIN_HTTP) as http:
         answer = http.post("/v1/jobs", json={"command": "true", "secrets": ["TOKEN"]})
         assert http.get(link).status_code == 303
     assert answer.headers["X-Request-Id"] == "from-the-proxy"
@@ -155,7 +155,7 @@ def test_both_apis_count_against_one_rate_and_the_client_waits_it_out(stack):
         redis.set(counter, 50, ex=600)  # As if the second were long, so that no timing matters.
         for url in stack.api_urls:
             headers = {"Authorization": f"Bearer {client.key}"}
-            refused = httpx.get(f"{url}/v1/me", headers=headers, verify=NO_CERTIFICATES)
+            refused = httpx.get(f"{url}/v1/me", headers=headers, **PLAIN_HTTP)
             assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert stack.customer().me().role == "owner"
         with ThreadPoolExecutor() as pool:
@@ -207,4 +207,4 @@ def test_another_worker_leads_when_the_leader_dies_and_one_of_each_is_enough(sta
     assert (job.state, stack.leader() not in (None, leader)) == ("succeeded", True)
     assert client.wallet().balance_idr == CREDIT_IDR - job.cost_idr
     for url in stack.metrics_urls.values():
-        assert httpx.get(f"{url}/healthz", verify=NO_CERTIFICATES).text == "ok\n"
+        assert httpx.get(f"{url}/healthz", **PLAIN_HTTP).text == "ok\n"

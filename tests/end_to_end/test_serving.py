@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -164,13 +165,13 @@ def test_a_replica_on_two_nodes_finishes_its_requests_before_either_stops(client
     follow = f"trap 'touch {tmp_path}/stopped; exit 0' TERM; sleep 200 & wait"
     command = f'if [ "$NODE_RANK" = 0 ]; then exec python engine.py; else {follow}; fi'
     job_id = deploy_echo(client, nodes=2, command=command).newest_job_id
-    slow = chat(api, stream=True, max_tokens=10, pause=0.1, held=1, until=str(tmp_path / "go"))
+    slow = chat(api, stream=True, max_tokens=10, held=1, until=str(tmp_path / "go"))
     client.endpoints.delete("echo")
     eventually(lambda: client.job(job_id).state == "stopping", "the stop")
-    (tmp_path / "go").touch()
-    text_of(next(slow) for _ in range(7))
+    time.sleep(1)  # Long enough for a stop that did not wait.
     assert not (tmp_path / "stopped").exists()
-    assert text_of(slow) == "6 7 8 9 "
+    (tmp_path / "go").touch()
+    assert text_of(slow) == "0 1 2 3 4 5 6 7 8 9 "
     eventually(lambda: client.job(job_id).state == "cancelled", "the end")
     assert (tmp_path / "stopped").exists()
 

@@ -23,6 +23,7 @@ ROOT = Path(__file__).parents[2]
 GARDU = [sys.executable, "-m", "gardu"]
 # Loading the certificates takes longer than a request, and plain HTTP needs none.
 NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+PLAIN_HTTP = {"verify": NO_CERTIFICATES, "timeout": 60}  # httpx would wait for only 5 s.
 # Gardu's own processes always get this. It is also for the `env` of a job that imports torch.
 FAST_START = {"PYTHONPATH": str(ROOT / "tests/support/fast_start")}
 _HELD_PORTS = []

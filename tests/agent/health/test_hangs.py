@@ -153,14 +153,17 @@ def test_a_connection_that_is_soon_closed_is_seen(start, connects):
 
 
 def test_a_shell_loop_that_only_sleeps_moves_no_data():
-    with subprocess.Popen(["sh", "-c", "for n in 1 2 3 4 5 6; do sleep 0.1; done"]) as shell:
+    with subprocess.Popen(["sh", "-c", "while sleep 0.1; do :; done"]) as shell:
         process = psutil.Process(shell.pid)
         eventually(lambda: process.name() == "sh")
         seen = []
-        while shell.poll() is None:
-            with suppress(KeyError):
-                seen.append(activity.measure([process], None).processes[process].io_bytes)
-            time.sleep(0.05)
+        try:
+            while len(seen) < 10:
+                with suppress(KeyError):
+                    seen.append(activity.measure([process], None).processes[process].io_bytes)
+                time.sleep(0.05)
+        finally:
+            shell.kill()
     assert set(seen) == {0}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.inside import Inside
 from tests.support.jobs import await_log, log_of
-from tests.support.processes import NO_CERTIFICATES, eventually, gardu
+from tests.support.processes import PLAIN_HTTP, eventually, gardu
 
 FACTS = (
     "id; pwd; cat /proc/self/cgroup /proc/self/oom_score_adj; ls /gardu; readlink /proc/self/ns/*; "
@@ -26,7 +26,7 @@ def test_a_session_has_what_the_job_has_and_no_more(stack):
     of_session = inside.output(f"sh {stack.exposed}/facts")
     assert "KOTA=Solo" in of_session
     forward, port = inside.forward(f"forward-{job.id}", 8000)
-    assert httpx.get(f"http://127.0.0.1:{port}/facts", verify=NO_CERTIFICATES).text == of_session
+    assert httpx.get(f"http://127.0.0.1:{port}/facts", **PLAIN_HTTP).text == of_session
     on_terminal = inside.exec("sh", "-c", "tty; grep SigIgn /proc/self/status", options=["-t"])
     terminal, _, ignored = on_terminal.stdout.split()
     assert (terminal, int(ignored, 16) % 2**31) == ("/dev/pts/0", 0)  # The rest are libc's own.

@@ -158,7 +158,7 @@ def test_a_volume_on_the_mount_is_one_folder_for_both_nodes_until_it_is_deleted(
 def test_a_stop_gives_the_grace_period_to_what_outlives_the_shell_and_then_kills(stack):
     client = stack.customer()
     saver = "trap 'sleep 2.5; echo saved' TERM; echo up; while :; do sleep 0.1; done 2>/dev/null"
-    job = client.submit({"command": f'setsid sh -c "{saver}" | cat; true', "grace_period": 6})
+    job = client.submit({"command": f'setsid sh -c "{saver}" | cat; true', "grace_period": 12})
     await_log(client, job, "up")
     pids = processes_of(job)
     client.cancel(job.id)

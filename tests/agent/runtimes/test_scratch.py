@@ -1,6 +1,7 @@
 """Real jobs on scratch disks of 48 MB a slot, and what one job leaves for the next."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import zipfile
@@ -160,12 +161,13 @@ def test_changes_that_a_volume_cannot_take_are_kept_from_either_layer(stack, tmp
 
 
 def test_the_next_job_finds_no_file_or_process_of_the_last(stack):
-    leave = "echo x | tee left ~/left /tmp/left /dev/shm/left; (setsid sleep 612345 &)"
+    seconds = str(secrets.randbelow(10**6) + 600)  # Another suite may run this test too.
+    leave = f"echo x | tee left ~/left /tmp/left /dev/shm/left; (setsid sleep {seconds} &)"
     assert run(stack.customer(), leave, gpus_per_node=2)[0].state == "succeeded"
     _, log = run(stack.customer(), "find . ~ /tmp /dev/shm -name left; echo none", gpus_per_node=2)
     assert log == "none\n"
     commands = [process.info["cmdline"] for process in psutil.process_iter(["cmdline"])]
-    assert ["sleep", "612345"] not in commands
+    assert ["sleep", seconds] not in commands
     await_clean(stack)
 
 

@@ -29,6 +29,7 @@ COST_MICRO_IDR = 610_003
 @pytest.fixture
 def world(new_world, monkeypatch):
     monkeypatch.setattr(state, "_PERIOD_SECONDS", 0.1)
+    monkeypatch.setattr(state, "_REFRESH_TIMEOUT_SECONDS", 60)
     return new_world(node_dead_seconds=86400, max_prompt_bytes=2000)
 
 
@@ -151,7 +152,8 @@ def test_a_request_makes_no_query(world, monkeypatch):
 def test_it_picks_the_replica_with_the_fewest_in_flight_and_then_queues(world):
     customer = world.customer()
     _, replicas = deploy(world, customer, min_replicas=2, max_in_flight=2, queue_timeout=1)
-    eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
+    ids = {replica.job_id for replica in replicas}
+    eventually(lambda: {ask(customer.http).json().get("id") for _ in ids} == ids)
 
     with ThreadPoolExecutor(4) as pool:
         waiting = [pool.submit(ask, customer.http, "wait")]
@@ -346,7 +348,8 @@ def test_refusals_are_400s_that_reach_no_engine_and_cost_nothing(world):
 def test_a_refusal_inside_a_stream_is_a_400_and_is_not_retried(world):
     customer = world.customer()
     _, replicas = deploy(world, customer, min_replicas=2)
-    eventually(lambda: ask(customer.http).json()["id"] != ask(customer.http).json()["id"])
+    ids = {replica.job_id for replica in replicas}
+    eventually(lambda: {ask(customer.http).json().get("id") for _ in ids} == ids)
 
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(ask, customer.http, "wait", stream=True)

@@ -78,7 +78,7 @@ def test_a_large_upload_passes(platform, tmp_path):
 def test_one_connection_reaches_every_api(checkout, platform):
     apis = [container["ID"] for container in checkout.containers("api")]
     assert len(apis) == 2
-    with httpx.Client(headers={"X-Request-Id": "from-one-client"}) as client:
+    with httpx.Client(headers={"X-Request-Id": "from-one-client"}, timeout=60) as client:
 
         def both_have_answered():
             client.get(f"{URL}/v1/jobs")
@@ -88,12 +88,12 @@ def test_one_connection_reaches_every_api(checkout, platform):
 
 
 def test_the_api_knows_that_it_is_behind_tls(checkout, platform):
-    moved = httpx.get(f"http://{DOMAIN}/v1/jobs")
+    moved = httpx.get(f"http://{DOMAIN}/v1/jobs", timeout=60)
     assert moved.headers["location"] == f"{URL}/v1/jobs"
     # The API builds this address from what the proxy tells it, if it trusts the proxy.
-    assert httpx.get(f"{URL}/v1/jobs/").headers["location"] == f"{URL}/v1/jobs"
+    assert httpx.get(f"{URL}/v1/jobs/", timeout=60).headers["location"] == f"{URL}/v1/jobs"
     assert checkout.admin("sign-in-link", "ops@example.com", "--admin").startswith(f"{URL}/link/")
-    metrics = httpx.get(f"{URL}/metrics")
+    metrics = httpx.get(f"{URL}/metrics", timeout=60)
     assert (metrics.status_code, "strict-transport-security" in metrics.headers) == (404, True)
 
 

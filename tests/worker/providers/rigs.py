@@ -112,6 +112,9 @@ class SshRig(Rig):
         hosts = [server.host | {"name": server.home.name} for server in self.servers]
         return self.bare_metal(before, hosts=hosts) | {"credentials": self.credentials}
 
+    def broken(self):
+        return self.pool("echo no driver here; exit 1")
+
 
 class Ec2Rig(Rig):
     """moto stands in for AWS. Each instance's user data is run here, as cloud-init would."""
