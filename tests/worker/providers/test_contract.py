@@ -317,6 +317,7 @@ def test_a_first_request_brings_up_a_node_and_a_replica_that_its_owner_can_enter
     user, job_id = inside.output("id -u; echo $GARDU_JOB_ID$GARDU_JOIN_TOKEN").split()
     assert (job_id, user == "0" and site.rig.name == "kubernetes") == (answer.id, False)
     assert inside.exec("tty", options=["-t"]).stdout.startswith("/dev/pts/")
+    assert "(plain.py:" in gardu("stacks", answer.id, "--timeout=120", **inside.env).stdout
     client.endpoints.delete("echo")
     assert client.wait(answer.id).cost_idr > 0
     site.await_empty()
