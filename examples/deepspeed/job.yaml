@@ -1,5 +1,4 @@
 name: deepspeed
-# Not the `deepspeed` launcher, which wants ssh and replaces CUDA_VISIBLE_DEVICES.
 command: torchrun train.py --deepspeed_config zero.json --out "$GARDU_OUTPUT_DIR"
 nodes: 2
 gpus_per_node: 2

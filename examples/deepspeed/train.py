@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
 parser.add_argument("--out", default="out")
+parser.add_argument("--local_rank")  # The `deepspeed` launcher passes it.
 args = parser.parse_args()
 
 if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):

@@ -255,6 +255,7 @@ class Process:
             attempt_id=assignment.attempt_id,
             phase=Phase.READY,
             master_port=20000,
+            ssh_port=20001 + assignment.node_rank,
             milestones=Milestones(),
         )
         self.started_at = self.kill_at = None

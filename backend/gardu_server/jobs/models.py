@@ -164,6 +164,7 @@ class Attempt(Table):
     master_port: Mapped[int | None]
     has_private_network: Mapped[bool] = mapped_column(default=False, server_default=false())
     network_key: Mapped[str | None]  # Of a gang's private network.
+    ssh_key: Mapped[str | None]  # Of a gang, from its launch until it closes.
     log_limit_bytes: Mapped[int]  # For each node.
     sealed_secrets: Mapped[Json | None]  # From its launch until it closes.
 
@@ -269,6 +270,7 @@ class AttemptNode(Table):
     node_name: Mapped[str]
     pool_image: Mapped[str | None]
     address: Mapped[str | None]
+    ssh_port: Mapped[int | None]
     has_joined_gang: Mapped[bool] = mapped_column(default=False, server_default=false())
     outbound_bytes: Mapped[int | None]
     devices: Mapped[list[int]] = mapped_column(JSON)

@@ -58,6 +58,9 @@ def run(
         list[str] | None, Argument(help="The script's own arguments, after `--`.")
     ] = None,
     nodes: Annotated[int | None, Option(help="How many nodes.")] = None,
+    launch: Annotated[
+        str | None, Option(help="Where the command runs: on all nodes, or on the head alone.")
+    ] = None,
     gpus_per_node: common.GpusPerNode = None,
     gpu_type: common.GpuType = None,
     cpus: common.Cpus = None,

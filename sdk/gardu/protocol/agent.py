@@ -167,6 +167,7 @@ class AttemptReport(BaseModel):
     attempt_id: Name
     phase: Phase
     master_port: int | None = Field(None, ge=1, le=65535)
+    ssh_port: int | None = Field(None, ge=1, le=65535)  # For the gang's other nodes.
     elapsed_ms: _Milliseconds | None = None  # Since the command started, on a monotonic clock.
     ended_ago_ms: _Milliseconds = 0
     end_unknown: bool = False  # The processes vanished at some time after the last report.
@@ -345,6 +346,11 @@ class GangNetwork(BaseModel):
     peers: list[Peer]  # By rank, with this node among them.
 
 
+class SshPeer(BaseModel):
+    address: str  # Of the machine.
+    port: int | None  # None where its agent is too old to have one.
+
+
 class OutboundPolicy(BaseModel):
     """What a job may reach outside its private network. A change applies to a running job."""
 
@@ -408,6 +414,9 @@ class Assignment(BaseModel):
     # Sent until the command has started, to a gang whose nodes all have that protection.
     gang_network: GangNetwork | None = None
     node_addresses: list[str] = []  # By rank. Sent for as long, to pods, which name them.
+    launch: Literal["all", "head"] = "all"
+    ssh_key: str | None = Field(None, repr=False)  # Random. A gang's SSH keys are derived from it.
+    ssh_peers: list[SshPeer] = []  # By rank. Sent from `may_start` until the command has started.
     has_private_network: bool = False  # So a node that can no longer make one must refuse it.
     outbound: OutboundPolicy = OutboundPolicy()
     rdma_pkey: int | None = None  # The organisation's InfiniBand partition.

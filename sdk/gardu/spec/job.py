@@ -61,6 +61,7 @@ PLATFORM_VARIABLES = frozenset(
         "GARDU_CHECKPOINT_IS_LOCAL",
         "GARDU_DEVICES",
         "GARDU_ENDPOINT",
+        "GARDU_HOSTFILE",
         "GARDU_INPUTS_FILE",
         "GARDU_JOB_ID",
         "GARDU_MODEL_CACHE_DIR",
@@ -249,6 +250,11 @@ class JobSpec(CommonSpec):
         "training", description="What sort of work it is. All kinds are scheduled and billed alike."
     )
     recipe: AnyRecipe | None = Field(None, description="A recipe to run in place of `command`.")
+    launch: Annotated[Literal["all", "head"], BeforeValidator(_keyword)] = Field(
+        "all",
+        description="`head` runs the command on node 0 alone, as `mpirun` needs, and the job ends "
+        "with it.",
+    )
     force: bool = Field(False, description="Run a recipe that the planner says cannot fit.")
     priority: Annotated[Whole, Field(ge=-1000, le=1000)] = Field(
         0, description="Higher goes first, among your organisation's own jobs."
@@ -345,6 +351,8 @@ class JobSpec(CommonSpec):
             raise FieldError("recipe", Message("spec.replaces", key="command"))
         if self.sweep and self.schedule:
             raise FieldError("schedule", Message("schedules.not_with_sweep"))
+        if self.launch == "head" and self.recipe is not None:
+            raise FieldError("launch", Message("spec.head_needs_command"))
         if self.sweep:
             self._check_sweep(self.sweep)
         return self

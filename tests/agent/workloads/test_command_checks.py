@@ -50,12 +50,13 @@ def prepare(tmp_path):
 
         job = {"attempt_id": "att", "command": command, "env": {}, "secrets": {}, "devices": [0]}
         job |= {"nodes": 1, "node_rank": 0, "code_id": None, "inputs": None, "requirements": []}
-        job["outbound"] = None
+        job |= {"outbound": None, "launch": "all"}
         inventory = Inventory("any", 2, gpus)
         node = SimpleNamespace(runtime=ProcessRuntime(), inventory=inventory, data_dir=tmp_path)
         context = AttemptContext(node, SimpleNamespace(**job | fields), on_change=None)
         context.image, context.run_setup = image_path, run
         context.add_mount(workspace.tmp, "/tmp")
+        context.add_mount(workspace.gang, "gang", "GARDU_HOSTFILE")
         try:
             asyncio.run(Command(context).prepare())
         except AttemptError as error:
@@ -161,8 +162,8 @@ def test_what_may_work_is_let_through(prepare, command):
         ("accelerate launch --num_processes 1 train.py", "With --num_processes 1"),
         ("true\n/opt/env/bin/accelerate launch train.py", "Accelerate would train on each node"),
         ("uv run --frozen accelerate launch train.py", "Accelerate would train on each node"),
-        ("deepspeed --num_gpus 1 train.py", "deepspeed cannot reach"),
-        ("mpirun -np 2 python train.py", "mpirun cannot reach"),
+        ("deepspeed --num_gpus 1 train.py", "own deepspeed. Give the job 'launch: head'"),
+        ("mpirun -np 2 python train.py", "own mpirun. Give the job 'launch: head'"),
         ("NNODES=1\ntorchrun --nnodes $NNODES train.py\npython trainer.py", "Under plain python"),
         ("python -u trainer.py", "Under plain python"),
     ],
@@ -191,6 +192,21 @@ def test_two_nodes_may_span_the_job_or_share_out_its_work(prepare, command):
     assert prepare(command, nodes=2) is None
 
 
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("torchrun train.py", "Only node 0 would start torchrun"),
+        ("accelerate launch train.py --deepspeed zero.json", "Only node 0 would start accelerate"),
+        ("python trainer.py", "Under plain python"),
+        ("deepspeed train.py", "accepted"),
+        ("python train.py", "accepted"),
+        ("ssh node-1 torchrun train.py &\ntorchrun train.py\nwait", "accepted"),
+    ],
+)
+def test_a_head_may_not_leave_its_other_nodes_idle(prepare, command, words):
+    assert words in (prepare(command, nodes=2, launch="head") or "it was accepted")
+
+
 def test_the_deepspeed_launcher_may_not_renumber_gpus_that_other_jobs_have(prepare):
     assert "other jobs' GPUs" in prepare("deepspeed train.py", gpus=("mine", "theirs"))
 
@@ -210,6 +226,11 @@ def test_an_image_with_no_bash_refuses_what_its_shell_would_misread(
         pytest.skip("/bin/sh is not dash")
     assert words in prepare(command, image_path=str(tmp_path))
     assert prepare(command, image_path=host_environment()["PATH"]) is None
+
+
+def test_a_gang_has_ssh_in_an_image_with_none(prepare, tmp_path):
+    assert "Cannot run 'ssh'" in prepare("ssh node-1 true", image_path=str(tmp_path))
+    assert prepare("ssh node-1 true", image_path=str(tmp_path), nodes=2) is None
 
 
 def test_a_refusal_shows_no_secret(prepare):

@@ -33,6 +33,7 @@ def _hand_over(arguments):
 _arguments = sys.orig_argv[1:]
 _is_rank = "LOCAL_RANK" in os.environ and "-c" not in _arguments
 _is_launcher = any(first.endswith(("/launch_in_job.py", "/torchrun")) for first in _arguments[:1])
+_is_launcher |= "deepspeed.launcher.launch" in _arguments
 _is_recipe = _arguments[-2:-1] == ["gardu.train._recipes"]
 if _is_rank or _is_launcher or _is_recipe or _arguments[:2] == ["-m", "gardu"]:
     try:

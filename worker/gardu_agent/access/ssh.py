@@ -7,31 +7,30 @@ import time
 from contextlib import suppress
 
 from gardu_agent.context import AttemptContext
+from gardu_agent.runtimes.agent_python import PRELOAD_ASIDE
 
 SERVER_MODULE = "gardu_agent.access.in_job.server"
 _SOCKET_NAME = ".gardu-ssh"  # In TMPDIR.
-# What an image preloads may not suit the node's C library. Sessions get it back.
-_PRELOAD_ASIDE = 'export GARDU_PRELOAD="$LD_PRELOAD"; unset LD_PRELOAD'
 _START_SECONDS = 60  # The job may be using all of its processors.
 _POLL_SECONDS = 0.02
 
 
 class Connector:
-    def __init__(self, context: AttemptContext) -> None:
-        self._context = context
+    def __init__(self, context: AttemptContext, socket_name: str = _SOCKET_NAME) -> None:
+        self._context, self._socket_name = context, socket_name
         self._turn = asyncio.Lock()
 
     async def connect(self) -> socket.socket:
         ports, supervisor = self._context.ports, self._context.supervisor
         async with self._turn:
             with suppress(OSError):
-                return await ports.connect_socket(_SOCKET_NAME)
-            supervisor.run_beside(f"{_PRELOAD_ASIDE}; exec {shlex.join(self._server_argv())}")
+                return await ports.connect_socket(self._socket_name)
+            supervisor.run_beside(f"{PRELOAD_ASIDE}; exec {shlex.join(self._server_argv())}")
             deadline = time.monotonic() + _START_SECONDS
             while time.monotonic() < deadline:
                 await asyncio.sleep(_POLL_SECONDS)
                 with suppress(OSError):
-                    return await ports.connect_socket(_SOCKET_NAME)
+                    return await ports.connect_socket(self._socket_name)
                 if self._context.stopping.is_set() or not supervisor.is_attached:
                     raise ConnectionError("the job is ending")
         raise ConnectionError(
@@ -45,6 +44,7 @@ class Connector:
             context.mount_of(workspace.tmp, "/tmp").target / _SOCKET_NAME,
             context.mount_of(workspace.env_file, "env").target,
             context.mount_of(workspace.home, "home").target,
+            context.mount_of(workspace.gang, "gang").target,
         ]
         python = node.runtime.module_argv(SERVER_MODULE, job, node.gpus_of(job))
         return [*python, *map(str, seen_by_job)]

@@ -11,6 +11,7 @@ import structlog
 
 from gardu.protocol.agent import Assignment, AttemptReport, Failure, GangNetwork, Phase
 from gardu_agent import workloads
+from gardu_agent.access import gang
 from gardu_agent.access.streams import Streams
 from gardu_agent.access.usage import UsageReader
 from gardu_agent.attempts import checkpoints, ending, launch, preparation
@@ -55,6 +56,7 @@ class Attempt:
         self._uploader = checkpoints.Uploader(context, self._progress.milestones)
         self._saver = Saver(context, self._stop_from_thread)
         self._delivery = Delivery(context)
+        self._ssh_listener = gang.Listener(context)
         self._background: list[asyncio.Task[None]] = []
         self._has_checkpoints = self._is_running = self._is_linked = False
         self._failure: Failure | None = None
@@ -130,6 +132,7 @@ class Attempt:
                 return
             if self.assignment.node_rank == 0:
                 self._master_port = context.reserve_port()
+            self._ssh_listener.reserve(command.spec.network)
             if not self.assignment.may_start:  # A gang starts together.
                 self._enter(Phase.READY)
                 await self._wait_until(lambda: self.assignment.may_start or stopping.is_set())
@@ -174,6 +177,7 @@ class Attempt:
             self._in_background(self._watch),
             self._in_background(self.metrics.follow),
             self._in_background(self._start_saving),
+            self._in_background(self._ssh_listener.serve),
             self._in_background(partial(self.workload.run_beside, partial(self.stop, 0))),
         ]
         if self.assignment.stores_checkpoints:  # It ends by itself, between two transfers.
@@ -327,6 +331,7 @@ class Attempt:
             attempt_id=self.id,
             phase=self.phase,
             master_port=self._master_port,
+            ssh_port=self._ssh_listener.port,
             elapsed_ms=self._elapsed_ms(),
             ended_ago_ms=ended_ago_ns // 10**6,
             end_unknown=self.was_launched and has_ended and status.ended_ns is None,

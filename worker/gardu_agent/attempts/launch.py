@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
+from gardu_agent.access.gang import describe
 from gardu_agent.caches import lending
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
@@ -22,6 +23,7 @@ def start(
     job, runtime, spec = context.assignment, context.node.runtime, command.spec
     secrets = {**job.secrets, **program.secrets}
     defaults, fixed = _set_by_gardu(context, spec, master_port)
+    defaults |= program.defaults
     inherited = runtime.inherited(spec)
     defaults |= lending.variables(context, {*inherited, *job.env, *secrets})
     of_gardu = {"PATH": inherited.get("PATH", os.defpath)} | defaults | fixed
@@ -30,6 +32,7 @@ def start(
     if isinstance(spec.command, list) and program.expands_variables:
         known |= {name: env[name] for name in known.keys() & env.keys()}
         spec = replace(spec, command=variables.expand_argv(spec.command, known | fixed))
+    describe(context, spec.network, defaults | env | fixed)
     packages = context.mounts.get("packages")
     launch = runtime.launch(spec, defaults | env | secrets | fixed, packages and packages.target)
     # For the agent that takes over, if this one dies.

@@ -6,6 +6,7 @@ from functools import partial
 
 from gardu.messages import Message
 from gardu.protocol.agent import Protection
+from gardu_agent.access.gang import HOSTFILE
 from gardu_agent.attempts import earlier_jobs, staging
 from gardu_agent.attempts.metrics import collector
 from gardu_agent.attempts.software import torch_check
@@ -99,7 +100,9 @@ def _add_folders(context: AttemptContext) -> None:
     for file in (workspace.progress_file, workspace.inputs_file):
         context.add_mount(file, file.name)
     context.add_mount(checkpoints, "checkpoints", "GARDU_CHECKPOINT_DIR")
+    context.add_mount(workspace.gang, "gang", is_writable=False)
     context.variables |= {
+        "GARDU_HOSTFILE": str(context.mounts["gang"].target / HOSTFILE),
         "GARDU_JOB_ID": job.job_id,
         "GARDU_ATTEMPT": str(job.attempt_number),
         "GARDU_SHARD_INDEX": str(job.node_rank),

@@ -15,6 +15,8 @@ import psutil
 from gardu_agent.storage.workspace import INSIDE
 
 IN_IMAGE = INSIDE / "agent"
+# What an image preloads may not suit the node's C library. Sessions get it back.
+PRELOAD_ASIDE = 'export GARDU_PRELOAD="$LD_PRELOAD"; unset LD_PRELOAD'
 _PACKAGE = Path(__file__).parents[1]
 _RUN_MAIN = (
     "import importlib, os, sys; sys.path += sys.argv.pop(1).split(os.pathsep); "

@@ -140,6 +140,10 @@ class Runtime:
 
     def module_argv(self, module: str, job: Assignment, gpus: Sequence[Gpu]) -> list[str]:
         """How one of the agent's own modules starts beside the job's command."""
+        return self.python_argv(module, job)
+
+    def python_argv(self, module: str, job: Assignment) -> list[str]:
+        """How one of the job's own processes starts it."""
         return agent_python.argv(module)
 
     def clean(self, name: str, log_tail: str = "") -> Failure | None:

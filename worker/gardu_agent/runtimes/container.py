@@ -124,10 +124,10 @@ class ContainerRuntime(isolation.IsolatingRuntime):
         argv = [program, "start", "--attach", spec.name]
         return Launch(argv, self._engine.env, spec.name, [program, "kill", spec.name])
 
-    def module_argv(self, module: str, job: Assignment, gpus: Sequence[Gpu]) -> list[str]:
+    def python_argv(self, module: str, job: Assignment) -> list[str]:
         if job.image or job.pool_image:
             return agent_python.argv(module, agent_python.IN_IMAGE)
-        return super().module_argv(module, job, gpus)
+        return super().python_argv(module, job)
 
     def clean(self, name: str, log_tail: str = "") -> Failure | None:
         try:

@@ -27,6 +27,7 @@ class Workspace:
         self.progress_file = self.files / "progress.jsonl"
         self.inputs_file = self.files / "inputs.txt"
         self.env_file = root / "env"
+        self.gang = root / "gang"  # The hostfile, and what the job's `ssh` reads.
         self.start_fifo = root / "start"  # As `CommandSpec` has it.
         # Tells the next agent that the job has a private network. A gang's is described in it.
         self.network_file = self.control / "private-network"
@@ -34,6 +35,7 @@ class Workspace:
         self.snapshot_file = self.control / "marks.json"  # What `work` held when the job began.
         self.metrics_file = self.control / "metrics.json"  # The curves so far, and what is read.
         self.port_file = self.control / "port"  # A replica's.
+        self.ssh_port_file = self.control / "ssh-port"  # Where its other nodes call.
         self.log_file = self.control / "log"
         # Of a set-up command's supervisor. An upgraded agent finds its predecessor's by this name.
         self.setup = self.control / "chore"
@@ -57,6 +59,7 @@ class Workspace:
         if make_disk:
             make_disk(self.disk)
         make_passable(self.files)
+        make_passable(self.gang)
         for folder in (self.control, self.work, self.output, self.home):
             folder.mkdir(mode=0o700)
         for file in (self.progress_file, self.inputs_file, self.env_file, self.log_file):

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from gardu_agent.context import AttemptContext
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.file_tree import read_from
+from gardu_agent.workloads import gang_tools
 from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import checks, launchers, scripts
 from gardu_agent.workloads.shell.scripts import Code, Finding, Script
@@ -68,6 +69,11 @@ class _ProgramBuilder:
             self._context.note(f"Removed Windows line ends or a byte order mark from {names}.")
         gang = self._gang(found, code)
         shims = self._write_shims(found, gang)
+        defaults = {}
+        if gang.has_head:
+            defaults = gang_tools.for_mpirun(self._context.variables["GARDU_HOSTFILE"])
+        if gang.has_head and self._job.node_rank:
+            return Program(gang_tools.WAIT_FOR_HEAD, shims, defaults=defaults), []
         # An environment that a script activates comes first on PATH, but not before a function.
         exports = f". {shlex.quote(str(self._folder.target / 'functions.sh'))}; " if shims else ""
         if isinstance(command, str):
@@ -82,7 +88,7 @@ class _ProgramBuilder:
         results = checks.findings(self._context, found, code, gang, source)
         if any(source in (finding.unless or "") for finding in results):
             self._write("typed", own.text)
-        return Program(command, shims, expands_variables=True), results
+        return Program(command, shims, expands_variables=True, defaults=defaults), results
 
     def _as_typed(self) -> str | list[str]:
         if isinstance(self._job.command, list):
@@ -104,13 +110,20 @@ class _ProgramBuilder:
     def _gang(self, found: list[Script], code: Code) -> launchers.Gang:
         node, job = self._context.node, self._job
         has_all_gpus = len(job.devices) == node.inventory.count
-        may_work_apart = job.nodes > 1 and launchers.may_work_apart(found, job.env, code, job.nodes)
+        has_head = job.launch == "head"
+        if has_head:
+            may_work_apart = launchers.reaches_other_nodes(found)
+        else:
+            may_work_apart = job.nodes > 1 and launchers.may_work_apart(
+                found, job.env, code, job.nodes
+            )
         shares_gpus = bool(node.inventory.gpus) and not (node.runtime.is_isolated or has_all_gpus)
-        return launchers.Gang(job.nodes, may_work_apart, shares_gpus)
+        tools = {"ssh", "pdsh"} if has_head or job.nodes > 1 else set()
+        return launchers.Gang(job.nodes, may_work_apart, shares_gpus, has_head, tools)
 
     def _write_shims(self, found: list[Script], gang: launchers.Gang) -> Path | None:
         text = "\n".join(script.text for script in found)
-        if gang.nodes == 1 and not _NAMES_A_LAUNCHER.search(text):
+        if not gang.tools and not _NAMES_A_LAUNCHER.search(text):
             return None
         names = [*_LAUNCHERS]
         names += ["python", "python3"] if _NAMES_A_MODULE.search(text) else []
@@ -122,8 +135,12 @@ class _ProgramBuilder:
         definitions = shlex.quote("\n".join(functions))
         self._write("functions.sh", f'[ -z "${{BASH-}}" ] || eval {definitions}\n')
         self._write("launch_in_job.py", _own_file("launch_in_job.py"))
-        if gang.may_work_apart:
+        if gang.may_work_apart or gang.has_head:
             self._write("may-work-apart", "")
+        if gang.has_head:
+            self._write("has-head", "")
+        for tool in gang.tools:
+            self._write(f"bin/{tool}", gang_tools.shim(self._context, tool))
         return self._folder.target / "bin"
 
     def _strict_line(self, script: Script) -> str:

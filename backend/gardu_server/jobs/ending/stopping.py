@@ -127,7 +127,7 @@ def close(tx: Tx, attempt: Attempt) -> None:
             unconfirmed = Message("jobs.fault_unconfirmed")
             attempt.blame = Blame.JOB
             attempt.reason_message = sentences(attempt.reason_message, unconfirmed)
-    attempt.closed_at, attempt.sealed_secrets = tx.now, None
+    attempt.closed_at, attempt.sealed_secrets, attempt.ssh_key = tx.now, None, None
     if attempt.freed_at:
         nodes.end_delivery(tx, attempt.id)
     else:

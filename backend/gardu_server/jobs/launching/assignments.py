@@ -9,7 +9,7 @@ import structlog
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.exc import OperationalError
 
-from gardu.protocol.agent import Assignment, Attached, GangNetwork, Peer, Phase
+from gardu.protocol.agent import Assignment, Attached, GangNetwork, Peer, Phase, SshPeer
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import outbound
 from gardu_server.identity import secrets
@@ -20,6 +20,7 @@ from gardu_server.storage.volumes import writers
 
 log = structlog.get_logger()
 
+_LEFTOVER_SECONDS = 2  # As for what any command leaves running on its own node.
 _MTBF_WINDOW = timedelta(days=30)
 # A cautious first guess, of one fault in this much of a node's work, which the record outweighs.
 _MTBF_PRIOR = timedelta(days=30)
@@ -34,7 +35,7 @@ _ASSIGNED = (
     .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
     .add_columns(Job.volume_ids, Job.grace_seconds, AttemptNode.needs_links)
     .add_columns(Attempt.has_private_network, Attempt.network_key, Job.max_mbit_per_s)
-    .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"))
+    .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"), Attempt.ssh_key)
     .join_from(AttemptNode, Attempt)
     .join(Job)
     .where(AttemptNode.agent_id == bindparam("node_id"), AttemptNode.phase < Phase.DONE)
@@ -60,6 +61,7 @@ def of_node(tx: Tx, node_id: str) -> tuple[list[Assignment], list[str]]:
             if is_preparing_gang:
                 assignment.gang_network = _gang_network(tx, row)
                 assignment.node_addresses = _node_addresses(tx, row)
+                assignment.ssh_peers = _ssh_peers(tx, row)
                 assignment.rdma_pkey = network_of(row.org_id).rdma_pkey
             found.append(assignment)
         except OperationalError:
@@ -83,6 +85,8 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         attempt_number=row.number,
         node_rank=row.node_rank,
         nodes=spec.nodes,
+        launch=spec.launch,
+        ssh_key=row.ssh_key,
         devices=devices_on_agent(row),
         cpus=spec.cpus,
         memory_mib=spec.memory_mib,
@@ -134,6 +138,14 @@ def _node_addresses(tx: Tx, row: Any) -> list[str]:
     return [address or "" for address in tx.scalars(members.order_by(AttemptNode.node_rank))]
 
 
+def _ssh_peers(tx: Tx, row: Any) -> list[SshPeer]:
+    if row.released_at is None:
+        return []
+    members = select(AttemptNode.address, AttemptNode.ssh_port)
+    members = members.filter_by(attempt_id=row.attempt_id).order_by(AttemptNode.node_rank)
+    return [SshPeer(address=address or "", port=port) for address, port in tx.execute(members)]
+
+
 def _gang_network(tx: Tx, row: Any) -> GangNetwork | None:
     if row.network_key is None:
         return None
@@ -149,12 +161,22 @@ def _gang_network(tx: Tx, row: Any) -> GangNetwork | None:
 def _stop_grace_seconds(tx: Tx, row: Any, workload: workloads.Workload) -> int | None:
     """A server's other nodes go on until its first has finished the requests in flight."""
     seconds: int | None = row.stop_grace_seconds
+    if workload.spec.launch == "head" and row.node_rank and seconds != 0:
+        return _after_head(tx, row)
     if not (seconds and workload.serves_requests and row.node_rank):
         return seconds
     first = select(AttemptNode.is_serving).filter_by(attempt_id=row.attempt_id, node_rank=0)
     if tx.scalar(first.where(AttemptNode.phase < Phase.EXITED)):
         return None
     return math.ceil(seconds / 5)  # The requests may have had the other four fifths.
+
+
+def _after_head(tx: Tx, row: Any) -> int | None:
+    """The other nodes end with node 0, whose launcher passes a stop on to their ranks."""
+    head = select(AttemptNode.phase).filter_by(attempt_id=row.attempt_id, node_rank=0)
+    has_ended = tx.scalars(head).one() >= Phase.EXITED
+    is_stopped_early = row.stop_grace_seconds and row.phase < Phase.RUNNING
+    return min(_LEFTOVER_SECONDS, row.grace_seconds) if has_ended or is_stopped_early else None
 
 
 def node_mtbf_seconds(tx: Tx) -> float:

@@ -206,6 +206,8 @@ def _hand_over(tx: Tx, attempt: Attempt, up: dict[str, nodes.Reachable]) -> None
     attempt.has_private_network = _gives_network(attempt, first)
     if first.has_gang_network and len(attempt.nodes) > 1:
         attempt.network_key = token_hex()
+    if len(attempt.nodes) > 1:
+        attempt.ssh_key = token_hex()
     attempt.launched_at = tx.now
     job, mount_id = attempt.job, _mount_shared_by(up[node.agent_id] for node in attempt.nodes)
     has_stored = attempt.number > 1 and checkpoints.region_of(tx, job.id) is not None

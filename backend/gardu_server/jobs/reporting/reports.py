@@ -63,9 +63,16 @@ def _apply(tx: Tx, node_id: str, report: AttemptReport) -> None:
             attempts.wake_agents(tx, attempt)
     if node.node_rank == 0 and attempt.released_at is None:
         attempt.master_port = report.master_port
+    if attempt.released_at is None:
+        node.ssh_port = report.ssh_port
+    has_head, head = attempt.job.spec.launch == "head", attempt.nodes[0]
+    if has_head and node is head and node.phase < Phase.EXITED <= report.phase:
+        attempts.wake_agents(tx, attempt)  # The other nodes end with it.
     node.phase, node.hogs_memory = report.phase, report.hogs_memory
     has_begun = attempt.job.state != "starting"
-    node.finished_well = report.succeeded and has_begun and not report.failure
+    waited_for_head = has_head and head.finished_well and node is not head
+    has_succeeded = report.succeeded or (waited_for_head and report.phase >= Phase.EXITED)
+    node.finished_well = has_succeeded and has_begun and not report.failure
     node.has_checkpoints = node.has_checkpoints or report.has_checkpoints
     node.has_joined_gang = report.has_joined_gang
     _record_delivery(tx, attempt, node, report)
@@ -163,6 +170,10 @@ def _failure(attempt: Attempt, node: AttemptNode, report: AttemptReport) -> Outc
         return None
     if report.phase >= Phase.EXITED and not node.finished_well:
         message = Message("jobs.stopped_unasked", node=node.node_name)
+        return outcomes.platform_fault("node_error", message, node.node_id)
+    is_too_old = attempt.ssh_key and report.phase == Phase.READY and node.ssh_port is None
+    if is_too_old and attempt.job.spec.launch == "head":  # It would run the command too.
+        message = Message("jobs.agent_has_no_head", node=node.node_name)
         return outcomes.platform_fault("node_error", message, node.node_id)
     return _hang(attempt) if report.phase == Phase.RUNNING else None
 

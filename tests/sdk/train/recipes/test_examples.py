@@ -116,6 +116,11 @@ def test_deepspeed_zero_3_trains_the_model_of_one_process(run_example):
     assert gathered["0.weight"].shape == (64, 8)
     torch.testing.assert_close(gathered, whole, rtol=0, atol=1e-5)
 
+    spec_file = EXAMPLES / "deepspeed/launcher.yaml"
+    launched = run_example(spec_file, gpus=2, python=warm.TRANSFORMERS)
+    assert "node-1: rank 1 step 1 " in launched.log
+    torch.testing.assert_close(torch.load(launched.files["model.pt"]), whole, rtol=0, atol=1e-5)
+
 
 def test_accelerate_launch_trains_the_model_of_one_process(run_example, tmp_path):
     spread = run_example(EXAMPLES / "accelerate/job.yaml")

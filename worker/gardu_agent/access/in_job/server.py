@@ -1,6 +1,7 @@
-"""An SSH server on a socket that only the job and its agent can reach.
+"""The job's SSH server.
 
-It asks for no key: the API has checked who is calling, and the agent brings only those callers.
+On the socket that only the job and its agent can reach, it asks for no key: the API has checked who
+is calling. On a connection from the network, which the agent passes to it, it asks for the gang's.
 """
 
 import asyncio
@@ -9,14 +10,18 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import asyncssh
 
+from gardu_agent.access.in_job import gang
 from gardu_agent.access.in_job.sessions import Sessions
 
+_Greeting = Callable[[socket.socket], Awaitable[None]]
+
 # AES-GCM is done in one call, and so is many times faster here than OpenSSH's first choice.
-_CIPHERS = ["aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes256-ctr"]
+CIPHERS = ["aes128-gcm@openssh.com", "aes256-gcm@openssh.com", "aes128-ctr", "aes256-ctr"]
 
 
 class _Policy(asyncssh.SSHServer):
@@ -56,7 +61,25 @@ def _listen(path: str) -> socket.socket:
     return listener
 
 
-async def _serve(socket_path: str, env_file: str) -> None:
+def _with_keys(
+    options: asyncssh.SSHServerConnectionOptions, nodes: gang.Gang
+) -> asyncssh.SSHServerConnectionOptions:
+    user = asyncssh.import_private_key(gang.user_key(nodes.key)).export_public_key().decode()
+    return asyncssh.SSHServerConnectionOptions(
+        options,
+        config=None,
+        server_factory=asyncssh.SSHServer,
+        server_host_keys=[asyncssh.import_private_key(gang.host_key(nodes.key, nodes.rank))],
+        authorized_client_keys=asyncssh.import_authorized_keys(user),
+    )
+
+
+async def _quietly(greeting: Awaitable[None]) -> None:
+    with suppress(OSError, asyncssh.Error):
+        await greeting
+
+
+async def _serve(socket_path: str, env_file: str, gang_folder: str) -> None:
     loop, sessions, stopping = asyncio.get_running_loop(), Sessions(env_file), asyncio.Event()
     # A shell has it ignore the last two, and sessions would inherit that.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
@@ -66,7 +89,7 @@ async def _serve(socket_path: str, env_file: str) -> None:
         server_factory=_Policy,
         server_host_keys=[asyncssh.generate_private_key("ssh-ed25519")],
         gss_host=None,
-        encryption_algs=_CIPHERS,
+        encryption_algs=CIPHERS,
         process_factory=sessions.run,
         sftp_factory=_Sftp,
         encoding=None,
@@ -75,33 +98,46 @@ async def _serve(socket_path: str, env_file: str) -> None:
     greetings: set[asyncio.Task[None]] = set()
 
     async def greet(client: socket.socket) -> None:
-        with suppress(OSError, asyncssh.Error):
-            await asyncssh.run_server(client, config=None, options=options)
+        await asyncssh.run_server(client, config=None, options=options)
 
-    async def accept(listener: socket.socket) -> None:
+    async def greet_node(agent: socket.socket) -> None:
+        with agent:
+            agent.setblocking(True)
+            _, passed, *_ = await asyncio.to_thread(socket.recv_fds, agent, 1, 1)
+        for descriptor in passed:
+            os.set_inheritable(descriptor, False)
+            for_gang = _with_keys(options, gang.Gang.read(gang_folder))
+            await asyncssh.run_server(
+                socket.socket(fileno=descriptor), config=None, options=for_gang
+            )
+
+    async def accept(listener: socket.socket, greeting: _Greeting) -> None:
         while True:
             try:
                 client, _ = await loop.sock_accept(listener)
             except OSError:  # Such as too many open files.
                 await asyncio.sleep(1)
                 continue
-            task = asyncio.create_task(greet(client))
+            task = asyncio.create_task(_quietly(greeting(client)))
             greetings.add(task)
             task.add_done_callback(greetings.discard)
 
-    with _listen(socket_path) as listener:
-        accepting = asyncio.create_task(accept(listener))
+    gang_path = os.path.join(os.path.dirname(socket_path), gang.SOCKET_NAME)
+    with _listen(gang_path) as for_nodes, _listen(socket_path) as listener:
+        accepting = asyncio.gather(accept(listener, greet), accept(for_nodes, greet_node))
         await stopping.wait()
         accepting.cancel()
+        with suppress(asyncio.CancelledError):
+            await accepting
     await sessions.hang_up()
 
 
 def main() -> None:
-    socket_path, env_file, home = sys.argv[1:]
+    socket_path, env_file, home, gang_folder = sys.argv[1:]
     tempfile.tempdir = os.path.dirname(socket_path)  # For a forwarded SSH agent's socket.
     try:
         os.chdir(home)  # Where SFTP begins.
-        asyncio.run(_serve(socket_path, env_file))
+        asyncio.run(_serve(socket_path, env_file, gang_folder))
     except OSError as error:
         sys.exit(f"[gardu] No session can start in the job: {error}")
     os._exit(0)  # Whatever has outlived its session is the supervisor's to end.

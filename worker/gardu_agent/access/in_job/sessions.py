@@ -8,16 +8,16 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import asyncssh
 
+from gardu_agent.access.in_job.caller import PIECE_BYTES, SIGNAL_EXIT_CODES, environment
+
 _Session = asyncssh.SSHServerProcess[bytes]
 
-_PIECE_BYTES = 256 * 1024
+SCRIPT_VARIABLE = "GARDU_TASK_SCRIPT"  # The only one that a client may set.
 _HANG_UP_SECONDS = 1
 _QUIET_SECONDS = 0.1
-_SIGNAL_EXIT_CODES = 128  # A shell adds the signal's number to this.
 # Not a login shell, whose /etc/profile would replace the job's PATH. The file may set "$@".
 _ENTER = """load() { . "$1"; }
 load "$0"
@@ -30,11 +30,7 @@ exec "$SHELL" "$@"
 class Sessions:
     def __init__(self, env_file: str) -> None:
         self._env_file = env_file
-        # Not `os.environ`, to which Python has added a locale.
-        entries = Path("/proc/self/environ").read_bytes().split(b"\0")
-        self._env = dict(os.fsdecode(entry).partition("=")[::2] for entry in entries if entry)
-        if preload := self._env.pop("GARDU_PRELOAD", ""):
-            self._env["LD_PRELOAD"] = preload
+        self._env = environment()
         self._running: dict[Process, _Session] = {}
 
     async def run(self, session: _Session) -> None:
@@ -49,7 +45,7 @@ class Sessions:
             with suppress(OSError):
                 session.stderr.write(f"[gardu] The session cannot start: {error}\n".encode())
             code = 126
-        session.exit(code if code >= 0 else _SIGNAL_EXIT_CODES - code)
+        session.exit(code if code >= 0 else SIGNAL_EXIT_CODES - code)
 
     async def hang_up(self) -> None:
         """The job is ending. Each client still gets its command's status, if there is time."""
@@ -66,7 +62,7 @@ class Sessions:
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,
-            limit=_PIECE_BYTES,
+            limit=PIECE_BYTES,
             start_new_session=True,
         )
         stdin, stdout, stderr = child.stdin, child.stdout, child.stderr
@@ -81,8 +77,8 @@ class Sessions:
                 stdin.close()
 
         outputs = [
-            _copy(partial(stdout.read, _PIECE_BYTES), session.stdout),
-            _copy(partial(stderr.read, _PIECE_BYTES), session.stderr),
+            _copy(partial(stdout.read, PIECE_BYTES), session.stdout),
+            _copy(partial(stderr.read, PIECE_BYTES), session.stderr),
         ]
         return await self._attend(session, child, _take_input(session, child, feed), outputs)
 
@@ -119,6 +115,8 @@ class Sessions:
             _signal(child, signal.SIGHUP)
 
         self._running[child] = session
+        # asyncssh would put a signal in the input, which nobody reads after its end.
+        session.signal_received = partial(_signal_by_name, child)  # type: ignore[method-assign]
         helpers = [asyncio.ensure_future(work) for work in (feeding, hang_up_when_closed())]
         try:
             await asyncio.gather(*outputs)
@@ -135,6 +133,7 @@ class Sessions:
 
     def _env_of(self, session: _Session) -> dict[str, str]:
         given = {"TERM": session.term_type, "SSH_AUTH_SOCK": session.channel.get_agent_path()}
+        given[SCRIPT_VARIABLE] = session.env.get(SCRIPT_VARIABLE)
         return self._env | {name: value for name, value in given.items() if value}
 
 
@@ -149,13 +148,13 @@ async def _take_input(
         data = None
         while data != b"":
             try:
-                data = await session.stdin.read(_PIECE_BYTES)
+                data = await session.stdin.read(PIECE_BYTES)
                 await feed(data)
             except asyncssh.TerminalSizeChanged as changed:
                 if resize:
                     resize(changed.width, changed.height)
             except asyncssh.SignalReceived as received:
-                _signal(child, getattr(signal, f"SIG{received.signal}", 0))
+                _signal_by_name(child, received.signal)
             except asyncssh.BreakReceived:
                 _signal(child, signal.SIGINT)
 
@@ -174,7 +173,7 @@ async def _read_terminal(master: int, child: Process) -> bytes:
     while True:
         had_ended = child.returncode is not None
         try:
-            return os.read(master, _PIECE_BYTES)
+            return os.read(master, PIECE_BYTES)
         except BlockingIOError:
             if had_ended:
                 return b""
@@ -200,6 +199,10 @@ async def _type(master: int, data: bytes) -> None:
 
 def _resize(master: int, columns: int, rows: int) -> None:
     termios.tcsetwinsize(master, (rows % 2**16, columns % 2**16))
+
+
+def _signal_by_name(child: Process, name: str) -> None:
+    _signal(child, getattr(signal, f"SIG{name}", 0))
 
 
 def _signal(child: Process, number: int) -> None:

@@ -40,7 +40,7 @@ def findings(
     env = dependencies.JobEnvironment(
         code,
         runtime.is_isolated,
-        functions={command.words[0].text for command in commands if command.kind == "function"},
+        functions=gang.tools | {one.words[0].text for one in commands if one.kind == "function"},
         can_look_up=sees_packages and not given.keys() & {"PATH", "HOME", "BASH_ENV"},
         surely_has=lambda name: has_hosts_programs and bool(shutil.which(name, path=path)),
     )

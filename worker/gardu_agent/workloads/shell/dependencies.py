@@ -24,7 +24,7 @@ _WINDOWS_PYTHONS = {"py", "py.exe", "python.exe"}
 class JobEnvironment:
     code: Code
     is_isolated: bool
-    functions: set[str]  # That any of the scripts defines.
+    functions: set[str]  # That any of the scripts defines, and the tools that Gardu supplies.
     can_look_up: bool  # The job leaves PATH and HOME as they are.
     surely_has: Callable[[str], bool]  # A program. False means only that the job must be asked.
 

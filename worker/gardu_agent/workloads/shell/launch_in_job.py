@@ -14,6 +14,7 @@ from pathlib import Path
 # Not NNODES and NODE_RANK, which scripts that were written for one machine assign.
 _NODES, _NODE_RANK = int(os.environ["GARDU_SHARD_COUNT"]), os.environ["GARDU_SHARD_INDEX"]
 _MAY_WORK_APART = Path(__file__).with_name("may-work-apart").exists()
+_HAS_HEAD = Path(__file__).with_name("has-head").exists()
 
 
 def torchrun(arguments: list[str]) -> None:
@@ -66,7 +67,7 @@ def accelerate_launch(arguments: list[str]) -> None:
         f"--main_process_ip={os.environ['PET_MASTER_ADDR']}",
         f"--main_process_port={os.environ['PET_MASTER_PORT']}",
         *("--rdzv_backend=static", "--gpu_ids=all"),
-        "--deepspeed_multinode_launcher=standard",  # The others need ssh.
+        "--deepspeed_multinode_launcher=standard",  # The others start every node from one.
     ]
     spanning = parser.parse_args([*flags, *arguments])
     has_a_strategy = given.use_fsdp or given.use_deepspeed or given.use_megatron_lm
@@ -89,7 +90,14 @@ def _distributed_type(config_file: str | None) -> str:
 
 def deepspeed(arguments: list[str]) -> None:
     if _NODES > 1 and not _MAY_WORK_APART and "--no_ssh" not in arguments:
-        _refuse("deepspeed cannot reach the job's other nodes. Start the script with torchrun.")
+        _refuse("Every node would start deepspeed. Give the job 'launch: head'.")
+    if _HAS_HEAD:  # Of two flags, the later one counts.
+        arguments = [
+            f"--hostfile={os.environ['GARDU_HOSTFILE']}",
+            f"--master_addr={os.environ['MASTER_ADDR']}",
+            f"--master_port={os.environ['MASTER_PORT']}",
+            *arguments,
+        ]
     from deepspeed.launcher import runner
 
     runner.main(arguments)

@@ -24,6 +24,9 @@ _NAMES = {"torchrun", "accelerate", "deepspeed", "mpirun"}
 _RUNNERS = {"uv", "poetry", "pixi", "pdm", "pipenv", "conda"}  # Each has a `run`, and its own PATH.
 _FLAGS = {"standalone", "m", "module", "no_python", "run_path", "multi_gpu", "cpu", "no_ssh"}
 _READS_ITS_NODE = re.compile(r"GARDU_SHARD_|GARDU_INPUTS_FILE|NODE_RANK")
+_REACHES_OTHER_NODES = re.compile(
+    r"(?<![\w-])(ssh|pdsh|srun|mpirun|mpiexec|deepspeed|horovodrun)\b(?![-_])"
+)
 _MOST_FILES = 2000
 _IMPORTS_A_TRAINER = re.compile(r"(?m)^\s*(from|import) (transformers|accelerate|trl)\b")
 _MAKES_A_TRAINER = re.compile(r"(?m)^[^#\n]*=\s*[\w.]*(Trainer|Accelerator)\(")
@@ -47,6 +50,12 @@ class Gang:
     nodes: int
     may_work_apart: bool
     shares_gpus: bool  # Other jobs' GPUs are in its reach.
+    has_head: bool  # Only node 0 runs the command.
+    tools: set[str]  # The programs that Gardu supplies, such as `ssh`.
+
+
+def reaches_other_nodes(scripts: list[Script]) -> bool:
+    return any(_REACHES_OTHER_NODES.search(script.text) for script in scripts)
 
 
 def may_work_apart(scripts: list[Script], env: Mapping[str, str], code: Code, nodes: int) -> bool:
@@ -129,7 +138,9 @@ def problems(step: Step, script: Script, gang: Gang, code: Code) -> Iterator[Mes
         yield Message("agent.deepspeed_shares_gpus")
     if nodes == 1 or gang.may_work_apart:
         return
-    if launch.program in ("deepspeed", "mpirun") and "no_ssh" not in options:
+    if gang.has_head and launch.program in ("torchrun", "accelerate"):
+        yield Message("agent.head_alone", program=launch.program)
+    if launch.program in ("deepspeed", "mpirun") and not gang.has_head and "no_ssh" not in options:
         yield Message("agent.launcher_needs_ssh", program=launch.program)
     if option := _for_one_machine(options, nodes):
         yield Message("agent.single_node_option", option=option)
