@@ -16,8 +16,9 @@ import pytest
 from gardu.spec.loading import load_spec
 from gardu_agent.access.in_job import gang
 from gardu_agent.runtimes import agent_python
+from tests.support import warm
 from tests.support.jobs import await_log, log_of, run, wait_for_file
-from tests.support.processes import ROOT, program
+from tests.support.processes import ROOT, gardu, program
 from tests.support.stacks import PRICE_IDR, Embedded
 
 HEAD = {"nodes": 2, "launch": "head"}
@@ -192,3 +193,82 @@ def test_a_squatter_on_the_port_is_found_out_before_it_is_sent_anything(tmp_path
         heard, said, code = asyncio.run(call(listener))
     assert (users, code, b"is not this job" in said) == ([], 255, True)
     assert heard not in gang.user_key("k" * 64) + gang.host_key("k" * 64, 1)
+
+
+def sbatch(fleet, client, script, *options):
+    login = {"GARDU_URL": fleet.url, "GARDU_API_KEY": client.key}
+    return gardu("run", script, *options, **login)
+
+
+STEPS = """#!/bin/bash
+#SBATCH -N 2 --ntasks-per-node=2 --gpus-per-node=2 -J steps
+#SBATCH --output=%j.out
+hosts=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
+export GREETING="it's
+me"
+mkdir -p "$GARDU_CHECKPOINT_DIR/meet"
+cd data
+echo "$SLURM_JOB_NAME $SLURM_NTASKS ${#hosts[@]} $((SLURM_JOB_ID > 0))"
+srun -l bash -c 'echo $NODE_RANK $SLURM_NODEID $SLURM_LOCALID $GREETING $(cat rows)' | sort
+echo fed | srun -N1 -n1 -w "${hosts[1]}" --cpu-bind=cores show.sh --n 5 -K
+# Four steps that wait for each other must each have a GPU of its own.
+for step in 1 2 3 4; do
+  srun -n1 --gres=gpu:1 bash -c 'cd "$GARDU_CHECKPOINT_DIR/meet"; touch $NODE_RANK-$GARDU_DEVICES
+    until [ $(ls | wc -l) = 4 ]; do sleep 0.1; done' &
+done
+wait
+echo $(ls "$GARDU_CHECKPOINT_DIR/meet")
+srun --pty true || srun -N3 true || true
+srun sh -c '[ $SLURM_PROCID != 3 ] || exit 6; exec sleep 999'
+"""
+
+
+def test_a_slurm_script_runs_its_steps_and_ends_at_a_failed_task(fleet, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows").write_text("rows")
+    (tmp_path / "data/show.sh").write_text('echo $(cat) $NODE_RANK "$@"')
+    (tmp_path / "job.sbatch").write_text(STEPS)
+    done = sbatch(fleet, fleet.customer(), tmp_path / "job.sbatch")
+    assert done.stdout.replace("[node 0] ", "").splitlines() == [
+        "steps 4 2 1",
+        *(f"{task}: {task // 2} {task // 2} {task % 2} it's me rows" for task in range(4)),
+        "[gardu] srun: --cpu-bind is not honoured.",
+        "fed 1 --n 5 -K",
+        "0-0 0-1 1-0 1-1",
+        "[gardu] srun: --pty cannot be honoured; remove it",
+        "[gardu] srun: the step needs 3 nodes, and may use 2",
+    ], done.stderr
+    assert (done.returncode, "line 3: --output: not honoured" in done.stderr) == (6, True)
+
+
+@on_a_shared_network
+def test_a_stop_reaches_the_tasks_on_every_node_and_they_may_save(fleet):
+    task = 'trap "sleep 3; echo saved $NODE_RANK; exit" TERM; echo up; sleep 999 & wait'
+    client = fleet.customer()
+    job = client.submit({"command": f"srun sh -c '{task}'", "grace_period": 120, **HEAD})
+    await_log(client, job, "up", count=2)
+    assert client.wait(client.cancel(job.id).id).state == "cancelled"
+    assert sorted(re.findall(r"saved \d", log_of(client, job))) == ["saved 0", "saved 1"]
+
+
+@on_a_shared_network
+def test_an_array_runs_once_for_each_index(fleet, tmp_path):
+    script, client = tmp_path / "array.sbatch", fleet.customer()
+    script.write_text("#SBATCH -a 3,5\nsrun printenv SLURM_ARRAY_TASK_ID SLURM_NTASKS\n")
+    assert sbatch(fleet, client, script).returncode == 0
+    assert sorted(log_of(client, job) for job in client.jobs()) == ["3\n1\n", "5\n1\n"]
+
+
+@on_a_shared_network
+def test_the_slurm_example_trains_on_both_nodes(fleet):
+    env = (f"--env={name}={value}" for name, value in warm.TORCH.job_env().items())
+    done = sbatch(fleet, fleet.customer(), ROOT / "examples/slurm/train.sbatch", *env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sorted(re.findall(r"rank (\d) of 2 has the slope 3.000", done.stdout)) == ["0", "1"]
+
+
+def test_mpirun_does_not_take_a_slurm_script_for_slurm(fleets, tmp_path):
+    program("mpirun", "openmpi-bin")
+    script, fleet = tmp_path / "mpi.sbatch", fleets("process")
+    script.write_text("#SBATCH -N 2\nmpirun --allow-run-as-root printenv NODE_RANK | sort\n")
+    assert sbatch(fleet, fleet.customer(), script).stdout == "[node 0] 0\n[node 0] 1\n"

@@ -52,7 +52,8 @@ class _KeepsDashes(TyperCommand):
 def run(
     context: typer.Context,
     file: Annotated[
-        Path, Argument(help="A YAML or JSON spec, a Python or shell script, or `-- COMMAND`.")
+        Path,
+        Argument(help="A YAML or JSON spec, a Python, shell or Slurm script, or `-- COMMAND`."),
     ],
     arguments: Annotated[
         list[str] | None, Argument(help="The script's own arguments, after `--`.")
@@ -198,6 +199,8 @@ def _read(file: Path, arguments: list[str], flags: dict[str, object]) -> "JobSpe
     if script_jobs.is_script(file):
         folder = Path(str(flags.get("code", file.parent)))
         command = script_jobs.command(file, arguments, folder)
+        if isinstance(command, str) and script_jobs.is_for_slurm(file):
+            flags = script_jobs.with_directives(file, flags)
         return build_spec({"name": file.stem[:100], "command": command} | flags)
     if arguments:
         raise InputError(f"unexpected {arguments[0]!r}: only a script takes arguments")

@@ -8,8 +8,12 @@ from pathlib import Path
 
 from gardu.errors import InputError
 from gardu.files.text import decode_text
+from gardu.spec import sbatch_directives
+from gardu.spec.sbatch import BatchScript
+from gardu.terminal import tell
 
-_SHELL_SUFFIXES = {".sh", ".bash", ".sbatch", ".slurm"}
+_SLURM_SUFFIXES = {".sbatch", ".slurm"}
+_SHELL_SUFFIXES = {".sh", ".bash", *_SLURM_SUFFIXES}
 _SPEC_SUFFIXES = {".yaml", ".yml", ".json"}
 _OF_WINDOWS = {".bat", ".cmd", ".ps1"}
 _SHELL_LINE = re.compile(rb"#!.*\b(ba|da|k|z)?sh\b")
@@ -78,12 +82,35 @@ def command(file: Path, arguments: list[str], folder: Path) -> str | list[str]:
     _require_uploaded(arguments, folder)
     name = place.relative_to(folder.resolve()).as_posix()
     name = f"./{name}" if name.startswith(("-", "~")) else name
-    if suffix == ".py" or b"python" in first_line:
+    is_python = suffix == ".py" or b"python" in first_line
+    is_shell = not is_python and (not first_line or _SHELL_LINE.match(first_line))
+    if not is_shell and re.search(rb"(?m)^#SBATCH", file.read_bytes()):
+        raise InputError(f"{file}: #SBATCH lines are read only in a shell script; move them to one")
+    if is_python:
         # Without `--`, torchrun would read the script's options as abbreviations of its own.
         return ["torchrun", "--", name, *arguments]
-    if first_line and not _SHELL_LINE.match(first_line):
+    if not is_shell:
         return [f"./{name}", *arguments]
-    return _shell_script(decode_text(file.read_bytes()), name, arguments)
+    return _shell_script(_text_of(file), name, arguments)
+
+
+def is_for_slurm(file: Path) -> bool:
+    return file.suffix.lower() in _SLURM_SUFFIXES or sbatch_directives.has_any(_text_of(file))
+
+
+def with_directives(file: Path, flags: dict[str, object]) -> dict[str, object]:
+    """The job's fields, from its `#SBATCH` lines and then the flags. Tells what is left out."""
+    try:
+        script = BatchScript(_text_of(file), flags, name=file.stem[:100])
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    for note in script.notes:
+        tell(f"{file}: {note}")
+    return script.fields
+
+
+def _text_of(file: Path) -> str:
+    return decode_text(file.read_bytes()).replace("\r\n", "\n")
 
 
 def _first_line(file: Path) -> bytes:
@@ -108,7 +135,6 @@ def _require_uploaded(arguments: list[str], folder: Path) -> None:
 
 def _shell_script(text: str, name: str, arguments: list[str]) -> str:
     """The script becomes the command, so that it stops at its first failure and names the line."""
-    text = text.replace("\r\n", "\n")
     # A command has no file, so these are what tell a script where it is.
     text = re.sub(r"(\$\{?)BASH_SOURCE(\[0\]|\b(?!\[))", r"\g<1>0", text)
     start = f"BASH_ARGV0={shlex.quote(name)}; " * bool(re.search(r"\$\{?0", text))

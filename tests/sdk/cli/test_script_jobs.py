@@ -117,3 +117,17 @@ def test_a_schedule_is_not_given_a_guessed_name(program):
     with pytest.raises(InputError, match="give it a --name"):
         spec_of("--schedule", "@daily", *program)
     assert spec_of("--schedule", "@daily", "--name", "etl", *program)["name"] == "etl"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_slurm_script_gives_the_job_its_size(encoding):
+    Path("t.sh").write_text("#SBATCH -N 2\n#SBATCH -G 4\nsrun true\n", encoding, newline="\r\n")
+    spec = spec_of("t.sh", "--", "argument")
+    found = spec["launch"], spec["nodes"], spec["gpus_per_node"], spec["env"]["SLURM_JOB_NAME"]
+    assert found == ("head", 2, 2, "t")
+
+
+def test_directives_that_would_not_be_read_are_refused():
+    Path("t.py").write_text("#!/usr/bin/env python\n#SBATCH -N 2\n")
+    with pytest.raises(InputError, match="only in a shell script"):
+        spec_of("t.py")

@@ -4,6 +4,7 @@ import pytest
 
 from gardu import InputError
 from gardu.spec.loading import build_spec
+from tests.support.recovery import on_sqlite
 
 
 def start(world, **spec):
@@ -20,6 +21,7 @@ def test_the_job_ends_with_node_0_and_every_node_is_billed_until_then(world):
     assert (job.state, job.exit_code, job.gpu_seconds) == ("succeeded", 0, 10)
 
 
+@on_sqlite
 def test_the_job_fails_as_node_0_does(world):
     customer, job_id = start(world)
     world.nodes[0].exit(job_id, 7)
@@ -27,6 +29,7 @@ def test_the_job_fails_as_node_0_does(world):
     assert (customer.job(job_id).state, customer.job(job_id).exit_code) == ("failed", 7)
 
 
+@on_sqlite
 def test_the_other_nodes_go_on_while_node_0_uses_its_grace_period(world):
     customer = world.customer()
     job_id = customer.start(nodes=2, launch="head", grace_period=20)
@@ -34,20 +37,22 @@ def test_the_other_nodes_go_on_while_node_0_uses_its_grace_period(world):
     world.run_for(10, 5)
     graces = [node.process_of(job_id).assignment.stop_grace_seconds for node in world.nodes[:2]]
     assert graces == [20, None]
-    world.run_for(13)
+    world.run_for(16, 2)
     assert customer.job(job_id).state == "cancelled"
 
 
+@on_sqlite
 def test_a_lost_worker_is_a_lost_node(world):
     customer, job_id = start(world)
     world.run_for(4, 2)
     world.nodes[1].is_silent = True
-    world.run_for(18, 3)
+    world.run_for(24, 3)
     job = customer.job(job_id)
     assert (job.attempts[0].reason.code, len(job.attempts)) == ("node_lost", 2)
     assert job.refunded_idr > 0
 
 
+@on_sqlite
 def test_an_agent_that_would_run_the_command_too_is_not_let_start(world):
     customer = world.customer()
     world.nodes[1].is_silent = True
@@ -60,6 +65,7 @@ def test_an_agent_that_would_run_the_command_too_is_not_let_start(world):
     assert ("n1 is too old" in first.reason.message, first.started_at) == (True, None)
 
 
+@on_sqlite
 def test_each_gang_has_a_key_of_its_own_and_one_node_has_none(world):
     customer = world.customer()
     keys = []

@@ -23,10 +23,9 @@ _MOST_CALLERS = 64  # At once, so that strangers cannot use up the agent's descr
 _RETRY_SECONDS = 1
 
 
-def describe(context: AttemptContext, network: NetworkMode, variables: Mapping[str, str]) -> None:
+def describe(context: AttemptContext, members: list[Member], variables: Mapping[str, str]) -> None:
     """Write the hostfile, and what the job's `ssh` reads."""
     job, folder = context.assignment, context.workspace.gang
-    members = _members(context, network)
     lines = [f"{member.host} slots={len(job.devices)}\n" for member in members]
     (folder / HOSTFILE).write_text("".join(lines))
     (folder / HOSTFILE).chmod(0o644)
@@ -37,7 +36,7 @@ def describe(context: AttemptContext, network: NetworkMode, variables: Mapping[s
         os.chown(file, *user)
 
 
-def _members(context: AttemptContext, network: NetworkMode) -> list[Member]:
+def members_of(context: AttemptContext, network: NetworkMode) -> list[Member]:
     job = context.assignment
     names = [addresses.host_name(rank) for rank in range(job.nodes)]
     if network == NetworkMode.PRIVATE:

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 
 from gardu.protocol.agent import Assignment
-from gardu_agent.access.gang import describe
+from gardu_agent.access.gang import describe, members_of
 from gardu_agent.caches import lending
 from gardu_agent.command import RuntimeCommand
 from gardu_agent.context import AttemptContext
@@ -13,6 +13,7 @@ from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.network import addresses
 from gardu_agent.node import Node, interface_of
 from gardu_agent.runtimes.base import CommandSpec, NetworkMode
+from gardu_agent.workloads import slurm
 from gardu_agent.workloads.base import Program
 from gardu_agent.workloads.shell import variables
 
@@ -23,7 +24,11 @@ def start(
     job, runtime, spec = context.assignment, context.node.runtime, command.spec
     secrets = {**job.secrets, **program.secrets}
     defaults, fixed = _set_by_gardu(context, spec, master_port)
+    members = members_of(context, spec.network)
     defaults |= program.defaults
+    if program.has_slurm and members:
+        hosts = [member.host for member in members]
+        defaults |= slurm.variables(job, hosts, fixed["GARDU_WORK_DIR"], spec.limits.cpus)
     inherited = runtime.inherited(spec)
     defaults |= lending.variables(context, {*inherited, *job.env, *secrets})
     of_gardu = {"PATH": inherited.get("PATH", os.defpath)} | defaults | fixed
@@ -32,7 +37,7 @@ def start(
     if isinstance(spec.command, list) and program.expands_variables:
         known |= {name: env[name] for name in known.keys() & env.keys()}
         spec = replace(spec, command=variables.expand_argv(spec.command, known | fixed))
-    describe(context, spec.network, defaults | env | fixed)
+    describe(context, members, defaults | env | fixed)
     packages = context.mounts.get("packages")
     launch = runtime.launch(spec, defaults | env | secrets | fixed, packages and packages.target)
     # For the agent that takes over, if this one dies.

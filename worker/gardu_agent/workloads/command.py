@@ -4,13 +4,14 @@ import asyncio
 import re
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 
 from gardu_agent.context import AttemptContext
 from gardu_agent.storage import file_tree
 from gardu_agent.storage.file_tree import read_from
-from gardu_agent.workloads import gang_tools
+from gardu_agent.workloads import gang_tools, slurm
 from gardu_agent.workloads.base import Program, Workload
 from gardu_agent.workloads.shell import checks, launchers, scripts
 from gardu_agent.workloads.shell.scripts import Code, Finding, Script
@@ -72,8 +73,11 @@ class _ProgramBuilder:
         defaults = {}
         if gang.has_head:
             defaults = gang_tools.for_mpirun(self._context.variables["GARDU_HOSTFILE"])
+        waiting = Program(
+            gang_tools.WAIT_FOR_HEAD, shims, defaults=defaults, has_slurm=gang.has_slurm
+        )
         if gang.has_head and self._job.node_rank:
-            return Program(gang_tools.WAIT_FOR_HEAD, shims, defaults=defaults), []
+            return waiting, []
         # An environment that a script activates comes first on PATH, but not before a function.
         exports = f". {shlex.quote(str(self._folder.target / 'functions.sh'))}; " if shims else ""
         if isinstance(command, str):
@@ -88,7 +92,7 @@ class _ProgramBuilder:
         results = checks.findings(self._context, found, code, gang, source)
         if any(source in (finding.unless or "") for finding in results):
             self._write("typed", own.text)
-        return Program(command, shims, expands_variables=True, defaults=defaults), results
+        return replace(waiting, command=command, expands_variables=True), results
 
     def _as_typed(self) -> str | list[str]:
         if isinstance(self._job.command, list):
@@ -119,6 +123,8 @@ class _ProgramBuilder:
             )
         shares_gpus = bool(node.inventory.gpus) and not (node.runtime.is_isolated or has_all_gpus)
         tools = {"ssh", "pdsh"} if has_head or job.nodes > 1 else set()
+        if slurm.is_wanted(job, found):
+            tools |= slurm.TOOLS
         return launchers.Gang(job.nodes, may_work_apart, shares_gpus, has_head, tools)
 
     def _write_shims(self, found: list[Script], gang: launchers.Gang) -> Path | None:

@@ -76,7 +76,7 @@ class Tasks:
                 if isinstance(process, Process):
                     os.killpg(process.pid, number)
                 else:
-                    process.send_signal(number)
+                    process.send_signal(signal.Signals(number).name.removeprefix("SIG"))
 
 
 async def _start(task: Task, connection: asyncssh.SSHClientConnection | None) -> _Running:

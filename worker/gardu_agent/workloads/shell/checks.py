@@ -9,6 +9,7 @@ from itertools import islice
 
 from gardu.messages import Message, lines, verbatim
 from gardu.spec.job import PLATFORM_VARIABLES
+from gardu.spec.sbatch import CLUSTER_VARIABLE
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.runtimes.base import host_environment
@@ -33,6 +34,8 @@ def findings(
     job, runtime = context.assignment, context.node.runtime
     given = job.env | job.secrets
     names = {*given, *PLATFORM_VARIABLES, *_ALWAYS_SET}
+    if gang.has_slurm:  # One that is unset would be so under Slurm too.
+        names.update(name for script in found for name in re.findall(r"SLURM_\w+", script.text))
     has_hosts_programs = context.image is None and not runtime.is_single_use
     path = host_environment()["PATH"] if has_hosts_programs else ""
     commands = [command for script in found for command in all_commands(script.statements)]
@@ -47,7 +50,8 @@ def findings(
     own = found[0]
     results = [Finding(cause, own) for cause in mistakes.in_env(job.env, names)]
     if not own.is_argv:
-        results += mistakes.slurm_directives(own, job.nodes, len(job.devices))
+        if CLUSTER_VARIABLE not in job.env:  # Or `gardu run` has read them.
+            results += mistakes.slurm_directives(own, job.nodes, len(job.devices))
         results += mistakes.left_running(own)
         results += [] if env.surely_has("bash") else dependencies.of_bash(own)
     for script, knows_programs in _surely_run(found):

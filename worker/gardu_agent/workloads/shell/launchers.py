@@ -53,6 +53,10 @@ class Gang:
     has_head: bool  # Only node 0 runs the command.
     tools: set[str]  # The programs that Gardu supplies, such as `ssh`.
 
+    @property
+    def has_slurm(self) -> bool:
+        return "srun" in self.tools
+
 
 def reaches_other_nodes(scripts: list[Script]) -> bool:
     return any(_REACHES_OTHER_NODES.search(script.text) for script in scripts)
