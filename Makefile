@@ -16,7 +16,7 @@ NO_POSTGRESQL := tests/agent tests/sdk
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help install demo lint format docs test test-fast test-postgresql test-slow \
-	test-schema test-browser test-docs test-recipes test-ray testbeds test-providers test-deploy \
+	test-schema test-browser test-docs test-recipes testbeds test-providers test-deploy \
 	test-docker test-kubernetes test-slurm test-gpu simulate chaos chaos-volumes bench
 
 help: ## List the targets
@@ -73,9 +73,6 @@ test-docs: install ## Run the guides' commands, and check links and the generate
 
 test-recipes: install ## Train and serve with every recipe and example; downloads two small models
 	$(PYTEST) tests/sdk/train/recipes
-
-test-ray: install ## Run the Ray example, whose job installs Ray; not in CI
-	TEST_RAY=1 $(PYTEST) tests/end_to_end/test_gangs.py -k ray
 
 testbeds: test-providers test-deploy test-docker test-kubernetes test-slurm ## Run the next five; needs root
 

@@ -11,10 +11,12 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 parser = deepspeed.add_config_arguments(argparse.ArgumentParser())
 parser.add_argument("--out", default="out")
-parser.add_argument("--local_rank")  # The `deepspeed` launcher passes it.
+parser.add_argument("--local_rank", type=int, default=-1)  # The `deepspeed` launcher passes it.
 args = parser.parse_args()
 
-if os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES"):
+# The `deepspeed` launcher names devices even on `cpu` slots, where Gardu sets ACCELERATE_USE_CPU.
+devices = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+if devices and not os.environ.get("ACCELERATE_USE_CPU"):
     torch.cuda.init()  # With GPUs that cannot be used, fail rather than run on the CPU.
 if not torch.cuda.is_available():
     # Or it would first compile a shared-memory all-reduce, which training does not use.

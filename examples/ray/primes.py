@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 
 import ray
 
@@ -16,7 +17,10 @@ class Counter:
 
 
 ray.init()
-counters = [Counter.remote() for _ in range(int(ray.cluster_resources()["CPU"]))]
+while len(ray.nodes()) < int(os.environ["NNODES"]):
+    time.sleep(0.1)
+processors = int(sum(node["Resources"]["CPU"] for node in ray.nodes()))
+counters = [Counter.remote() for _ in range(processors)]
 shares = [range(2 + first, LIMIT, len(counters)) for first in range(len(counters))]
 results = ray.get([one.count.remote(share) for one, share in zip(counters, shares, strict=True)])
 nodes = sorted({node for node, _ in results})

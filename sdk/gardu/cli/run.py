@@ -71,6 +71,10 @@ def run(
     code: Annotated[
         Path | None, Option(help="The folder to upload, if not the one that FILE is in.")
     ] = None,
+    image: Annotated[str | None, Option(help="A container image to run in.")] = None,
+    requirements: Annotated[
+        list[str] | None, Option("--package", help="A package for pip to install. Repeatable.")
+    ] = None,
     env: common.Env = None,
     volumes: common.Volumes = None,
     secrets: common.Secrets = None,
@@ -106,6 +110,7 @@ def run(
     flags = given_fields(context, JobSpec) | {
         "code": code and str(code.expanduser().resolve()),
         "env": variables_of(env),
+        "requirements": Added(requirements) if requirements else None,
         "volumes": Added(volumes) if volumes else None,
         "secrets": Added(secrets) if secrets else None,
         "after": _with_job_ids(after),

@@ -415,6 +415,7 @@ class Assignment(BaseModel):
     gang_network: GangNetwork | None = None
     node_addresses: list[str] = []  # By rank. Sent for as long, to pods, which name them.
     launch: Literal["all", "head"] = "all"
+    sweep_id: str | None = None
     ssh_key: str | None = Field(None, repr=False)  # Random. A gang's SSH keys are derived from it.
     ssh_peers: list[SshPeer] = []  # By rank. Sent from `may_start` until the command has started.
     has_private_network: bool = False  # So a node that can no longer make one must refuse it.

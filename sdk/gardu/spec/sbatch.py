@@ -2,25 +2,22 @@
 
 import math
 import re
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from gardu.errors import InputError
 from gardu.spec import sbatch_directives
-from gardu.spec.sbatch_directives import Directive
+from gardu.spec.loading import build_spec
+from gardu.spec.sbatch_directives import CLUSTER_NAME, CLUSTER_VARIABLE, Directive
 from gardu.spec.sweep import MAX_SWEEP_JOBS
-
-# In a job's `env`, it has the node supply `srun` and the rest of Slurm's variables.
-CLUSTER_VARIABLE, CLUSTER_NAME = "SLURM_CLUSTER_NAME", "gardu"
 
 # Without these, something else would run, or it would run too soon.
 _REFUSED = {
     "begin": "submit the job when it is to start",
     "chdir": "the job starts in the folder that is uploaded; choose that with --code",
-    "container": "write a spec with an 'image'",
-    "container-image": "write a spec with an 'image'",
-    "container-mounts": "write a spec with 'volumes'",
+    "container": "give --image",
+    "container-image": "give --image",
+    "container-mounts": "give --volume",
     "dependency": "give --after JOB",
     "export-file": "give --env NAME=VALUE",
     "hold": "submit the job when it is to start",
@@ -58,7 +55,7 @@ class BatchScript:
         self.fields: dict[str, Any] = {"name": name, "launch": "head"}
         self._read_size(flags)
         self._read_time()
-        self._read_array(text)
+        self._read_array()
         self._read_the_rest()
         self._env["SLURM_JOB_NAME"] = flags.get("name", self.fields["name"])
         self.fields |= {**flags, "env": self._env | flags.get("env", {})}
@@ -85,6 +82,17 @@ class BatchScript:
         for name, times in ("mem", 1), ("mem-per-cpu", cpus or per_node), ("mem-per-gpu", gpus):
             if "memory" not in self.fields and name in self._left:
                 self._read_memory(self._left.pop(name), times)
+        self._follow(flags, per_node)
+
+    def _follow(self, flags: Mapping[str, Any], tasks_per_node: int) -> None:
+        """A script sizes its work by these variables, so an option changes them too."""
+        if "cpus" in flags and "SLURM_CPUS_PER_TASK" in self._env:
+            cpus = build_spec({"command": "true", "cpus": flags["cpus"]}).cpus or 1
+            self._env["SLURM_CPUS_PER_TASK"] = str(max(1, int(cpus / tasks_per_node)))
+        if "gpus_per_node" in flags and "SLURM_GPUS_PER_TASK" in self._env:
+            self._env["SLURM_GPUS_PER_TASK"] = str(flags["gpus_per_node"] // tasks_per_node)
+        if "memory" in flags:
+            self._env.pop("SLURM_MEM_PER_NODE", None)
 
     def _count(self, name: str, variable: str) -> int:
         """0 if it is not given."""
@@ -156,7 +164,7 @@ class BatchScript:
         if seconds:  # Slurm counts whole minutes.
             self.fields["max_runtime"] = math.ceil(seconds / 60) * 60
 
-    def _read_array(self, text: str) -> None:
+    def _read_array(self) -> None:
         given = self._left.pop("array", None)
         if given is None:
             return
@@ -174,7 +182,6 @@ class BatchScript:
         grid = {"SLURM_ARRAY_TASK_ID": list(map(str, sorted(indexes)))}
         self.fields["sweep"] = {"grid": grid, "max_concurrent": most and int(most)}
         self._env |= {
-            "SLURM_ARRAY_JOB_ID": str(job_number(text)),
             "SLURM_ARRAY_TASK_COUNT": str(len(indexes)),
             "SLURM_ARRAY_TASK_MIN": str(min(indexes)),
             "SLURM_ARRAY_TASK_MAX": str(max(indexes)),
@@ -207,11 +214,6 @@ class BatchScript:
 
     def _note(self, given: Directive, text: str) -> None:
         self._notes.append((given.line, given.remark(text)))
-
-
-def job_number(text: str) -> int:
-    """Scripts do arithmetic with a Slurm job's id."""
-    return 1_000_000 + zlib.crc32(text.encode()) % 9_000_000
 
 
 def _matched(given: Directive, pattern: str, expected: str) -> re.Match[str]:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from gardu.errors import InputError
 
+# In a job's `env`, it has the node supply `srun` and the rest of Slurm's variables.
+CLUSTER_VARIABLE, CLUSTER_NAME = "SLURM_CLUSTER_NAME", "gardu"
+
 # These take a value only after `=`, if at all.
 _FLAGS = """
     contiguous exclusive get-user-env hold ignore-pbs nice no-kill no-requeue overcommit

@@ -62,10 +62,11 @@ def test_an_array_is_a_sweep(text, indexes, at_once):
 
 
 def test_an_option_replaces_its_directive_and_each_node_keeps_its_tasks():
-    directives = "--job 'my run' -N2 -n8 -t 5", "--export=ALL,A=1,B=2"
-    spec = spec_of(*directives, nodes=3, max_runtime="1h", env={"B": "3"})
+    directives = "--job 'my run' -N2 -n8 -c24 -t 5", "--export=ALL,A=1,B=2"
+    spec = spec_of(*directives, nodes=3, cpus="8", max_runtime="1h", env={"B": "3"})
     assert (spec.name, spec.nodes, spec.max_runtime) == ("my run", 3, 3600)
     assert [spec.env[name] for name in ("SLURM_NTASKS", "A", "B")] == ["12", "1", "3"]
+    assert (spec.cpus, spec.env["SLURM_CPUS_PER_TASK"]) == (8, "2")
 
 
 def test_all_that_is_not_honoured_is_named():

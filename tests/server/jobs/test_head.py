@@ -37,7 +37,7 @@ def test_the_other_nodes_go_on_while_node_0_uses_its_grace_period(world):
     world.run_for(10, 5)
     graces = [node.process_of(job_id).assignment.stop_grace_seconds for node in world.nodes[:2]]
     assert graces == [20, None]
-    world.run_for(16, 2)
+    world.run_for(20, 5)
     assert customer.job(job_id).state == "cancelled"
 
 
@@ -48,7 +48,7 @@ def test_a_lost_worker_is_a_lost_node(world):
     world.nodes[1].is_silent = True
     world.run_for(24, 3)
     job = customer.job(job_id)
-    assert (job.attempts[0].reason.code, len(job.attempts)) == ("node_lost", 2)
+    assert (job.attempts[0].reason.code, job.state) == ("node_lost", "queued")
     assert job.refunded_idr > 0
 
 

@@ -16,7 +16,6 @@ from gardu_agent.network import addresses
 from gardu_agent.node import interface_of
 from gardu_agent.runtimes.base import NetworkMode
 
-HOSTFILE = "hostfile"
 _PRIVATE_PORT = 922  # Not 22, where a job may start an sshd of its own.
 _KNOCK_SECONDS = 30
 _MOST_CALLERS = 64  # At once, so that strangers cannot use up the agent's descriptors.
@@ -24,12 +23,8 @@ _RETRY_SECONDS = 1
 
 
 def describe(context: AttemptContext, members: list[Member], variables: Mapping[str, str]) -> None:
-    """Write the hostfile, and what the job's `ssh` reads."""
-    job, folder = context.assignment, context.workspace.gang
-    lines = [f"{member.host} slots={len(job.devices)}\n" for member in members]
-    (folder / HOSTFILE).write_text("".join(lines))
-    (folder / HOSTFILE).chmod(0o644)
-    file = folder / gang.FILE_NAME
+    """Write what the job's `ssh` reads."""
+    job, file = context.assignment, context.workspace.gang / gang.FILE_NAME
     file.touch(mode=0o600)
     file.write_text(json.dumps(Gang(job.ssh_key or "", job.node_rank, members, dict(variables))))
     if user := context.node.runtime.job_user:
@@ -40,7 +35,10 @@ def members_of(context: AttemptContext, network: NetworkMode) -> list[Member]:
     job = context.assignment
     names = [addresses.host_name(rank) for rank in range(job.nodes)]
     if network == NetworkMode.PRIVATE:
-        return [Member(name, name, _PRIVATE_PORT) for name in names]
+        return [
+            Member(name, str(addresses.address_v4(rank)), _PRIVATE_PORT)
+            for rank, name in enumerate(names)
+        ]
     if job.nodes == 1:
         return [Member("localhost", "localhost", 0)]
     members, seen = [], set[str]()

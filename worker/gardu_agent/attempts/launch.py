@@ -13,7 +13,7 @@ from gardu_agent.hardware import infiniband, nccl
 from gardu_agent.network import addresses
 from gardu_agent.node import Node, interface_of
 from gardu_agent.runtimes.base import CommandSpec, NetworkMode
-from gardu_agent.workloads import slurm
+from gardu_agent.workloads import gang_tools, slurm
 from gardu_agent.workloads.base import Program
 from gardu_agent.workloads.shell import variables
 
@@ -25,10 +25,7 @@ def start(
     secrets = {**job.secrets, **program.secrets}
     defaults, fixed = _set_by_gardu(context, spec, master_port)
     members = members_of(context, spec.network)
-    defaults |= program.defaults
-    if program.has_slurm and members:
-        hosts = [member.host for member in members]
-        defaults |= slurm.variables(job, hosts, fixed["GARDU_WORK_DIR"], spec.limits.cpus)
+    defaults |= _for_launchers(context, spec, program, [member.host for member in members])
     inherited = runtime.inherited(spec)
     defaults |= lending.variables(context, {*inherited, *job.env, *secrets})
     of_gardu = {"PATH": inherited.get("PATH", os.defpath)} | defaults | fixed
@@ -93,6 +90,22 @@ def _set_by_gardu(
     if assignment.inputs:
         fixed["GARDU_INPUTS_FILE"] = mounts["inputs.txt"].target
     return {n: str(v) for n, v in defaults.items()}, {n: str(v) for n, v in fixed.items()}
+
+
+def _for_launchers(
+    context: AttemptContext, spec: CommandSpec, program: Program, hosts: list[str]
+) -> dict[str, str]:
+    """Write the hostfile, and return the variables by which mpirun or a Slurm script spans it."""
+    job, cpus, found = context.assignment, spec.limits.cpus, {}
+    slots = len(job.devices) or max(1, int(cpus))
+    hostfile = gang_tools.write_hostfile(context, hosts, [slots] * job.nodes)
+    if program.has_slurm and hosts:
+        found = slurm.variables(job, hosts, str(context.mounts["work"].target), cpus)
+        if tasks := slurm.tasks_by_node(job):  # Under Slurm, mpirun starts a rank for each.
+            hostfile = gang_tools.write_hostfile(context, hosts, tasks, "hostfile-of-tasks")
+    if job.launch == "head" or program.has_slurm:
+        found |= gang_tools.for_mpirun(context, hostfile)
+    return found
 
 
 def _thread_counts(context: AttemptContext, spec: CommandSpec) -> dict[str, int]:

@@ -6,7 +6,6 @@ from functools import partial
 
 from gardu.messages import Message
 from gardu.protocol.agent import Protection
-from gardu_agent.access.gang import HOSTFILE
 from gardu_agent.attempts import earlier_jobs, staging
 from gardu_agent.attempts.metrics import collector
 from gardu_agent.attempts.software import torch_check
@@ -22,6 +21,7 @@ from gardu_agent.storage import outputs
 from gardu_agent.storage.workspace import make_own
 from gardu_agent.supervisor.client import Options, masks_of
 from gardu_agent.workloads.base import Program, Workload
+from gardu_agent.workloads.gang_tools import HOSTFILE
 
 
 async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeCommand, Program]:

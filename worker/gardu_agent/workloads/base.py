@@ -16,7 +16,6 @@ class Program:
     command: str | list[str]
     shims: Path | None = None  # The folder to put first on PATH.
     expands_variables: bool = False  # In an argv list, which no shell reads.
-    defaults: dict[str, str] = field(default_factory=dict)  # Variables that `env` may replace.
     has_slurm: bool = False  # It gets Slurm's variables.
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # Masked in the log.
 

@@ -4,7 +4,6 @@ import asyncio
 import re
 import shlex
 from contextlib import suppress
-from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path, PurePosixPath
 
@@ -70,14 +69,8 @@ class _ProgramBuilder:
             self._context.note(f"Removed Windows line ends or a byte order mark from {names}.")
         gang = self._gang(found, code)
         shims = self._write_shims(found, gang)
-        defaults = {}
-        if gang.has_head:
-            defaults = gang_tools.for_mpirun(self._context.variables["GARDU_HOSTFILE"])
-        waiting = Program(
-            gang_tools.WAIT_FOR_HEAD, shims, defaults=defaults, has_slurm=gang.has_slurm
-        )
         if gang.has_head and self._job.node_rank:
-            return waiting, []
+            return Program(gang_tools.WAIT_FOR_HEAD, shims, has_slurm=gang.has_slurm), []
         # An environment that a script activates comes first on PATH, but not before a function.
         exports = f". {shlex.quote(str(self._folder.target / 'functions.sh'))}; " if shims else ""
         if isinstance(command, str):
@@ -92,7 +85,7 @@ class _ProgramBuilder:
         results = checks.findings(self._context, found, code, gang, source)
         if any(source in (finding.unless or "") for finding in results):
             self._write("typed", own.text)
-        return replace(waiting, command=command, expands_variables=True), results
+        return Program(command, shims, expands_variables=True, has_slurm=gang.has_slurm), results
 
     def _as_typed(self) -> str | list[str]:
         if isinstance(self._job.command, list):

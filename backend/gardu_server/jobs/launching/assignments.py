@@ -35,7 +35,7 @@ _ASSIGNED = (
     .add_columns(Job.stored_spec.label("stored_spec"), Job.service, Job.is_retiring)
     .add_columns(Job.volume_ids, Job.grace_seconds, AttemptNode.needs_links)
     .add_columns(Attempt.has_private_network, Attempt.network_key, Job.max_mbit_per_s)
-    .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"), Attempt.ssh_key)
+    .add_columns(logs.RECEIVED_BYTES.label("log_received_bytes"), Attempt.ssh_key, Job.sweep_id)
     .join_from(AttemptNode, Attempt)
     .join(Job)
     .where(AttemptNode.agent_id == bindparam("node_id"), AttemptNode.phase < Phase.DONE)
@@ -86,6 +86,7 @@ def _assignment(tx: Tx, row: Any) -> Assignment:
         node_rank=row.node_rank,
         nodes=spec.nodes,
         launch=spec.launch,
+        sweep_id=row.sweep_id,
         ssh_key=row.ssh_key,
         devices=devices_on_agent(row),
         cpus=spec.cpus,

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import warm
-from tests.support.jobs import log_of
+from tests.support.jobs import await_log, log_of
 from tests.support.processes import ROOT, gardu
 from tests.support.stacks import CREDIT_IDR, PRICE_IDR
 
@@ -120,6 +120,34 @@ def test_deepspeed_zero_3_trains_the_model_of_one_process(run_example):
     launched = run_example(spec_file, gpus=2, python=warm.TRANSFORMERS)
     assert "node-1: rank 1 step 1 " in launched.log
     torch.testing.assert_close(torch.load(launched.files["model.pt"]), whole, rtol=0, atol=1e-5)
+
+
+def test_a_stop_lets_deepspeeds_ranks_save_and_reaches_no_other_job(embedded, tmp_path):
+    """Its launcher would run `pkill -f` on every node, which a stand-in would note."""
+    for name, text in {
+        "pkill": f"touch {tmp_path}/called",
+        "rank": "trap 'sleep 3; echo saved $RANK; exit' TERM; echo up; while :; do sleep 1; done",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    client = embedded.customer()
+    env = warm.TRANSFORMERS.job_env() | {"PATH": f"{tmp_path}:$PATH"}
+    command = f"""
+        echo "PYTHONPATH=$PYTHONPATH" >.deepspeed_env
+        unset PYTHONPATH  # Or it would be a fork, and its pdsh none of the job's processes.
+        deepspeed --no_python {tmp_path}/rank
+    """
+    spec = {"command": command, "nodes": 2, "launch": "head", "env": env, "grace_period": 120}
+    job = client.submit(spec)
+    await_log(client, job, r": up\n", count=2)
+    assert client.wait(client.cancel(job.id).id).state == "cancelled"
+    assert sorted(re.findall(r"saved \d", log_of(client, job))) == ["saved 0", "saved 1"]
+    assert not (tmp_path / "called").exists()
+
+
+def test_a_slurm_script_trains_on_both_nodes(run_example):
+    log = run_example(EXAMPLES / "slurm/train.sbatch", gpus=2).log
+    assert sorted(re.findall(r"rank (\d) of 2 has the slope 3.000", log)) == ["0", "1"]
 
 
 def test_accelerate_launch_trains_the_model_of_one_process(run_example, tmp_path):

@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import socket
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,9 +31,9 @@ class Gang(NamedTuple):
 
     def rank_of(self, host: str) -> int | None:
         for rank, member in enumerate(self.members):
-            if host in (member.host, f"node-{rank}"):
+            if host in (member.host, f"node-{rank}", member.address):
                 return rank
-        return None
+        return self.rank if host in ("localhost", socket.gethostname()) else None
 
 
 def knock(key: str, rank: int) -> bytes:

@@ -27,6 +27,10 @@ async def _run(gang: Gang, arguments: list[str]) -> int:
     hosts = [host for name, value in given if name == "-w" for host in value.split(",")]
     if not (hosts and words):
         _leave(arguments, _USAGE)
+    if words[0].startswith("pkill ") and "deepspeed.launcher" in words[-1]:
+        # It would match other jobs' launchers too, where jobs see each other's processes. The
+        # pdsh that started this job's has passed the signal on to them.
+        return 0
     tasks = []
     for number, host in enumerate(hosts):
         rank = gang.rank_of(host)

@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 from argparse import Namespace
-from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +13,10 @@ from gardu_agent.access.in_job import caller, scontrol, srun_options, step_claim
 from gardu_agent.access.in_job.caller import ToolError
 from gardu_agent.access.in_job.gang import Gang
 from gardu_agent.access.in_job.tasks import Task, Tasks
+from gardu_agent.task_counts import compressed, spread
 
 _OF_THE_SHELL = {"_", "BASHOPTS", "EUID", "OLDPWD", "PPID", "PWD", "SHELLOPTS", "SHLVL", "UID"}
 _DEVICE_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GARDU_DEVICES")
-_NODES_OWN_FOLDERS = ("GARDU_WORK_DIR", "GARDU_OUTPUT_DIR")  # Without isolation, the paths differ.
 
 
 class _Share(NamedTuple):
@@ -62,7 +61,7 @@ def _lay_out(gang: Gang, options: Namespace) -> list[_Share]:
     ranks = _ranks(gang, options.nodelist) or range(max(0, options.relative), len(gang.members))
     ranks = [rank for rank in ranks if rank not in excluded]
     counts = _task_counts(options, len(ranks), len(gang.members))
-    on_node = len(gang.variables["GARDU_DEVICES"].split(","))
+    on_node = len(re.findall("[0-9]+", gang.variables["GARDU_DEVICES"]))
     each = options.gpus_per_node or math.ceil((options.gpus or 0) / len(counts))
     wanted = [(options.gpus_per_task or 0) * tasks or each for tasks in counts]
     if wanted[0] > on_node:
@@ -88,8 +87,7 @@ def _task_counts(options: Namespace, usable_nodes: int, job_nodes: int) -> list[
         raise ToolError(f"{tasks} tasks do not fit on {nodes} nodes with --ntasks-per-node")
     if options.ntasks_per_node and not options.nodes:
         nodes = math.ceil(tasks / options.ntasks_per_node)
-    nodes = min(nodes, tasks)
-    return [tasks // nodes + (index < tasks % nodes) for index in range(nodes)]
+    return spread(tasks, min(nodes, tasks))
 
 
 def _tasks(gang: Gang, options: Namespace, shares: list[_Share]) -> list[Task]:
@@ -135,8 +133,7 @@ def _exported(gang: Gang, options: Namespace) -> dict[str, object]:
 
 
 def _of_step(options: Namespace, shares: list[_Share], hosts: list[str]) -> dict[str, object]:
-    runs = [(tasks, len(list(same))) for tasks, same in groupby(share.tasks for share in shares)]
-    per_node = ",".join(f"{tasks}(x{nodes})" if nodes > 1 else str(tasks) for tasks, nodes in runs)
+    per_node = compressed([share.tasks for share in shares])
     names_by_value: list[tuple[object, str]] = [
         (sum(share.tasks for share in shares), "SLURM_NTASKS SLURM_NPROCS SLURM_STEP_NUM_TASKS"),
         (len(shares), "SLURM_NNODES SLURM_STEP_NUM_NODES PET_NNODES"),
@@ -150,7 +147,7 @@ def _of_step(options: Namespace, shares: list[_Share], hosts: list[str]) -> dict
 
 
 def _export(gang: Gang, name: str, value: str) -> str:
-    # The node's own shims and packages may lie elsewhere than the caller's.
+    # The node's own packages may lie elsewhere than the caller's.
     own = f'"${{{name}:+:${name}}}"' if name in ("PATH", "PYTHONPATH") else ""
     return f"export {name}={_quoted(gang, value)}{own}"
 
@@ -163,6 +160,7 @@ def _showing_only(gpus: list[int]) -> list[str]:
 
 def _quoted(gang: Gang, text: str) -> str:
     text = text.replace("'", "'\\''")
-    for name in _NODES_OWN_FOLDERS:
-        text = text.replace(gang.variables[name], f"'\"${name}\"'")
+    # Without isolation, each node has the job's folders and shims below a path of its own.
+    workspace = Path(gang.variables["GARDU_HOSTFILE"]).parents[1]
+    text = text.replace(f"{workspace}/", "'\"${GARDU_HOSTFILE%/*/*}\"'/")
     return f"'{text}'"

@@ -2,6 +2,7 @@
 
 import getopt
 import os
+import re
 import shutil
 import sys
 from typing import NoReturn
@@ -25,7 +26,7 @@ def main() -> None:
         _leave_to_openssh(arguments)
     options = dict(before + after)
     rank = gang.rank_of(destination.rpartition("@")[2])
-    if rank is None or options.get("-p", "22") != "22":  # Such as an sshd that the job has started.
+    if rank is None or _port(before + after) != "22":  # Such as an sshd that the job has started.
         _leave_to_openssh(arguments)
     if unsupported := options.keys() & _UNSUPPORTED:
         _fail(f"{min(unsupported)} does not work between a job's nodes.")
@@ -41,6 +42,15 @@ def main() -> None:
     wants_terminal = "-t" in options or not (words or "-T" in options)
     work = attached.run(gang, rank, command, has_terminal=wants_terminal and os.isatty(0))
     caller.run("ssh", work, _FAILURE_CODE)
+
+
+def _port(options: list[tuple[str, str]]) -> str:
+    for name, value in options:
+        if name == "-p":
+            return value
+        if name == "-o" and (found := re.match(r"(?i)port[= ]+(.*)", value)):
+            return found[1]
+    return "22"
 
 
 def _leave_to_openssh(arguments: list[str]) -> NoReturn:

@@ -19,7 +19,7 @@ _Running = Process | asyncssh.SSHClientProcess[bytes]
 # In a variable, since any user of a machine can read a command line.
 _RUN_SCRIPT = f'set -- "${SCRIPT_VARIABLE}"; unset {SCRIPT_VARIABLE}; eval "$1"'
 _ENTER = 'exec "$(command -v bash || echo /bin/sh)" -c "$0"'
-_PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _KILL_SECONDS = 10  # From the SIGTERM that follows another task's failure.
 
 
@@ -33,7 +33,7 @@ class Tasks:
     def __init__(self, gang: Gang, tasks: Sequence[Task]) -> None:
         self._gang, self._tasks = gang, tasks
         self._running: list[_Running] = []
-        self._is_signalled = False
+        self._is_stopping = False
 
     async def run(self, *, sends_input: bool, stops_at_failure: bool) -> int:
         """The status of the failure that stopped the others, or else the highest."""
@@ -45,18 +45,20 @@ class Tasks:
         self._running, loop = list(processes), asyncio.get_running_loop()
         for number in _PASSED_ON:
             loop.add_signal_handler(number, self._signal, number)
+        for number in signal.SIGTERM, signal.SIGINT:
+            loop.add_signal_handler(number, self._stop)
         feeding = asyncio.create_task(_feed(processes, sends_input))
         codes, cause = [], None
         try:
             for ending in asyncio.as_completed(map(self._attend, self._tasks, processes)):
                 codes.append(await ending)
-                if codes[-1] and stops_at_failure and not self._is_signalled:
+                if codes[-1] and stops_at_failure and not self._is_stopping:
                     cause = codes[-1]
-                    self._signal(signal.SIGTERM)
+                    self._stop()
                     loop.call_later(_KILL_SECONDS, self._signal, signal.SIGKILL)
         finally:
             feeding.cancel()
-            self._signal(signal.SIGTERM)
+            self._stop()
         return cause or max(codes)
 
     async def _attend(self, task: Task, process: _Running) -> int:
@@ -69,8 +71,13 @@ class Tasks:
         self._running.remove(process)
         return code if code >= 0 else caller.SIGNAL_EXIT_CODES - code
 
+    def _stop(self) -> None:
+        """Once, since DeepSpeed sends SIGINT and SIGTERM, and a second would cut a save short."""
+        if not self._is_stopping:
+            self._is_stopping = True
+            self._signal(signal.SIGTERM)
+
     def _signal(self, number: int) -> None:
-        self._is_signalled |= number in (signal.SIGTERM, signal.SIGINT)
         for process in self._running:
             with suppress(OSError):
                 if isinstance(process, Process):

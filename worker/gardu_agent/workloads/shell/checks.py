@@ -9,7 +9,7 @@ from itertools import islice
 
 from gardu.messages import Message, lines, verbatim
 from gardu.spec.job import PLATFORM_VARIABLES
-from gardu.spec.sbatch import CLUSTER_VARIABLE
+from gardu.spec.sbatch_directives import CLUSTER_VARIABLE
 from gardu_agent.context import AttemptContext
 from gardu_agent.errors import AttemptError, NodeError
 from gardu_agent.runtimes.base import host_environment
