@@ -1,15 +1,14 @@
 """A new customer and an operator, on `gardu up` with real jobs."""
 
-import re
 import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from gardu import format_idr
-from tests.support.dashboard import PASSWORD
+from tests.support.dashboard import PASSWORD, printed_link
 from tests.support.money import SELLER
-from tests.support.processes import eventually, program
+from tests.support.processes import program
 from tests.support.stacks import Embedded
 
 pytestmark = pytest.mark.timeout(600)
@@ -20,11 +19,6 @@ def stack(tmp_path):
     with Embedded(tmp_path, nodes=1, **SELLER) as made:
         yield made
         made.assert_sound()
-
-
-def printed_link(stack, number):
-    console = stack.services["up"].log_file
-    return eventually(lambda: re.findall(r"http\S+/link/\w+", console.read_text())[number:])[0]
 
 
 def press(tab, name):

@@ -1,4 +1,4 @@
-"""`gardu notebook`, with the real JupyterLab."""
+"""Notebooks, with the real JupyterLab."""
 
 import json
 import re
@@ -9,11 +9,19 @@ import pytest
 from playwright.sync_api import expect
 from websockets.sync.client import connect
 
+from gardu.spec.loading import load_endpoint
+from tests.support.dashboard import printed_link
 from tests.support.jobs import log_of
-from tests.support.processes import NO_CERTIFICATES, eventually, gardu
+from tests.support.processes import NO_CERTIFICATES, ROOT, eventually, gardu
 from tests.support.stacks import Doubled, Embedded
 
 pytestmark = pytest.mark.timeout(600)
+EXAMPLE = ROOT / "examples/web-service"
+READS = "(url) => fetch(url, {credentials: 'include'}).then((r) => r.ok, () => false)"
+POSTS_BLINDLY = """(url) =>
+    fetch(url, {method: 'POST', mode: 'no-cors', credentials: 'include'}).catch(() => null)"""
+CONNECTS = """(url) => new Promise((done) => Object.assign(
+    new WebSocket(url), {onopen: () => done(true), onerror: () => done(false)}))"""
 
 
 def start(stack, key, name, *arguments):
@@ -66,6 +74,46 @@ def test_its_owner_works_in_it_through_two_apis(tmp_path, postgres, browser):
         client.download(job.id, tmp_path / "work")
         assert (tmp_path / "work/answer").read_text() == "42"
         stack.assert_sound()
+
+
+def test_it_opens_from_the_dashboard_on_an_origin_that_a_service_cannot_use(tmp_path, browser):
+    with Embedded(tmp_path, nodes=1) as stack:
+        client = stack.client(stack.credentials["demo_key"])
+        job = client.submit({"kind": "notebook"})
+        spec = load_endpoint(EXAMPLE / "endpoint.yaml").model_dump(exclude_unset=True)
+        spec |= {"code": client.upload_code(EXAMPLE).id, "requirements": []}
+        service = client.endpoints.create(spec)
+        context = browser.new_context(locale="en-GB")
+        context.set_default_timeout(120_000)
+        dashboard = context.new_page()
+        dashboard.goto(printed_link(stack, 0))
+
+        def open_from(path):
+            dashboard.goto(stack.url + path)
+            with context.expect_page() as opened:
+                dashboard.get_by_role("link", name="Open in the browser").click()
+            return opened.value
+
+        web = open_from("/endpoints/web")  # This starts its first replica.
+        web.get_by_label("Say something").fill("halo")
+        expect(web.locator("output")).to_have_text("HALO")
+        lab = open_from(f"/jobs/{job.id}")
+        lab.locator(".jp-LauncherCard[data-category=Notebook]").first.click()
+        expect(lab.get_by_text("(ipykernel) | Idle")).to_be_visible()
+        origins = [tab.evaluate("origin") for tab in (dashboard, web, lab)]
+        assert (origins[:2], len(set(origins))) == ([stack.url, service.url], 3)
+        assert web.evaluate("[document.cookie, document.referrer, opener]") == ["", "", None]
+
+        kernels, events = f"{origins[2]}/api/kernels", f"ws{origins[2][4:]}/api/events/subscribe"
+        wallet = f"{stack.url}/ui/v1/wallet"
+        assert [tab.evaluate(READS, kernels) for tab in (lab, web)] == [True, False]
+        assert [tab.evaluate(CONNECTS, events) for tab in (lab, web)] == [True, False]
+        assert [tab.evaluate(READS, wallet) for tab in (dashboard, web)] == [True, False]
+        web.evaluate(POSTS_BLINDLY, kernels)
+        assert len(lab.evaluate("fetch('/api/kernels').then((r) => r.json())")) == 1
+        web.evaluate("document.cookie = 'tossed=1; domain=localhost'")
+        assert "tossed" not in lab.evaluate("document.cookie")
+        context.close()
 
 
 def test_it_stops_when_idle_though_a_tab_polls_but_not_while_a_command_runs(tmp_path):

@@ -199,6 +199,7 @@ def test_a_port_that_is_not_the_jobs_own_gets_no_request(embedded, client, api):
     job_id = eventually(lambda: client.endpoints.get(endpoint.name).newest_job_id)
     reason = client.wait(job_id).reason
     assert (reason.code, "startup_timeout" in reason.message) == ("unhealthy", True)
+    assert f"nothing listened on port {embedded.port}" in reason.message
 
 
 def test_billed_tokens_are_the_engines_across_gateways_and_restarts(postgres, tmp_path):

@@ -12,7 +12,7 @@ DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 @contextmanager
 def chromium():
     expect.set_options(timeout=60_000)
-    no_names = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    no_names = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE *.localhost"
     with sync_playwright() as playwright:
         # The same engine without the browser's own windows, which cost as much as the pages do.
         path = program("chromium-headless-shell", "chromium-headless-shell")

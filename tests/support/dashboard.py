@@ -20,6 +20,7 @@ from gardu_server.serving import metrics
 from gardu_server.serving.controller import Controller
 from gardu_server.web import routing, site
 from tests.support.money import SELLER, wib
+from tests.support.processes import eventually
 from tests.support.world import Node, World
 
 PASSWORD = "kopi tubruk panas"
@@ -95,7 +96,8 @@ class Browser:
 
 
 def give_address(world):
-    world.platform.settings = world.platform.settings.model_copy(update={"public_url": world.url})
+    addresses = {"public_url": world.url, "app_domain": "localhost"}
+    world.platform.settings = world.platform.settings.model_copy(update=addresses)
     return world
 
 
@@ -122,6 +124,11 @@ def signed_in(world, link, language="en"):
     return browser
 
 
+def printed_link(stack, number):
+    console = stack.services["up"].log_file
+    return eventually(lambda: re.findall(r"http\S+/link/\w+", console.read_text())[number:])[0]
+
+
 def printed_links(capfd, site=r"http://\S+"):
     """Those of the emails that the console got since the last look."""
     for thread in threading.enumerate():
@@ -134,6 +141,7 @@ def paths_of(ids=None):
     """Every page that can simply be opened. Without `ids`, those that need no object."""
     site.load_pages()
     skipped = "/link/{token}", "/sso", "/sso/callback", "/preferences", "/sign-in/code"
+    skipped += ("/open/{site_id}",)
     paths = [page.path for page in routing.PAGES if page.path not in skipped]
     if ids is None:
         return [path for path in paths if "{" not in path]

@@ -48,7 +48,8 @@ def up(
     ):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         if platform.settings.public_url is None:
-            platform.settings = platform.settings.model_copy(update={"public_url": url})
+            local = {"public_url": url, "app_domain": "localhost"}
+            platform.settings = platform.settings.model_copy(update=local)
         file = data_dir / "credentials.json"
         credentials = {"url": url} | _credentials(platform, file, url, node_specs)
         local_pool.define(platform, url, node_specs, runtime, is_fallback)

@@ -1,8 +1,8 @@
 """The two WebSockets that carry streams into a job. They are no part of the public API."""
 
 import asyncio
-import time
 from contextlib import suppress
+from functools import partial
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
@@ -12,17 +12,13 @@ from gardu.protocol.splicing import until_first_ends
 from gardu.protocol.streams import Link
 from gardu_server.access import service
 from gardu_server.access.links import Links
-from gardu_server.access.visit import MOST_STREAMS, Visit
-from gardu_server.core.errors import Conflict, Unavailable
-from gardu_server.core.platform import Platform
+from gardu_server.access.visit import MOST_STREAMS, Visit, await_agent
+from gardu_server.core.errors import Conflict
 from gardu_server.http.bearer import BearerToken
 from gardu_server.http.routing import CurrentPlatform
-from gardu_server.jobs import attempts
 
 router = APIRouter(include_in_schema=False)
 
-_LINK_SECONDS = 30
-_RECHECK_SECONDS = 0.5
 _LAST_BYTES_SECONDS = 30  # For a client to read what a job wrote as it ended.
 # Starlette raises RuntimeError for a socket that has closed, and KeyError for a text message.
 _ENDED = WebSocketDisconnect, ConnectionError, RuntimeError, KeyError
@@ -45,7 +41,8 @@ async def link_node(
 async def enter_job(
     job_id: str, socket: WebSocket, platform: CurrentPlatform, secret: BearerToken, node: int = 0
 ) -> None:
-    admitted, agent = await _await_agent(platform, socket.app.state.links, secret, job_id, node)
+    admit = partial(platform.read_async, service.admit, secret, job_id, node)
+    admitted, agent = await await_agent(platform, socket.app.state.links, admit)
     visit = Visit(platform, secret, admitted, agent)
     client = Link(socket.send_bytes, socket.receive_bytes, visit.carry, 2 * MOST_STREAMS)
 
@@ -59,21 +56,3 @@ async def enter_job(
     with visit.counted(), suppress(*_ENDED):
         await socket.accept()
         await until_first_ends(client.run(), visit.until_revoked(), until_agent_leaves())
-
-
-async def _await_agent(
-    platform: Platform, links: Links, secret: str, job_id: str, node_rank: int
-) -> tuple[service.Admission, Link]:
-    """It asks the database again meanwhile, since the attempt may be just ending."""
-    deadline, asked = time.monotonic() + _LINK_SECONDS, None
-    while True:
-        admitted = await platform.read_async(service.admit, secret, job_id, node_rank)
-        if link := links.get(admitted.node):
-            return admitted, link
-        if asked != admitted.node:
-            await platform.write_async(attempts.ask_for_links, *admitted.node)
-            asked = admitted.node
-        if time.monotonic() >= deadline:
-            raise Unavailable(Message("access.node_silent", limit=_LINK_SECONDS))
-        with suppress(TimeoutError):
-            return admitted, await asyncio.wait_for(links.wait_for(admitted.node), _RECHECK_SECONDS)

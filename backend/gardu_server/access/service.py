@@ -24,7 +24,10 @@ class Admission(NamedTuple):
 
 
 def admit(tx: Tx, secret: str, job_id: str, node_rank: int) -> Admission:
-    caller = keys.authenticate(tx, secret)
+    return admit_caller(tx, keys.authenticate(tx, secret), job_id, node_rank)
+
+
+def admit_caller(tx: Tx, caller: Caller, job_id: str, node_rank: int) -> Admission:
     job = jobs.find(tx, caller, job_id.replace("\0", ""))
     _require_rights(caller, job.member_id)
     if not 0 <= node_rank < job.nodes:

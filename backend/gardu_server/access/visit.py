@@ -1,9 +1,11 @@
 """One person's connection to one node of a job. Each of its streams is passed on to the agent."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
 
 from sqlalchemy.exc import OperationalError
 
@@ -12,15 +14,18 @@ from gardu.protocol.access import is_for_people
 from gardu.protocol.splicing import carry
 from gardu.protocol.streams import Link, Refused, Stream
 from gardu_server.access import service
+from gardu_server.access.links import Links
 from gardu_server.core import bus
-from gardu_server.core.errors import Conflict, Refusal
+from gardu_server.core.errors import Conflict, Refusal, Unavailable
 from gardu_server.core.platform import Platform
+from gardu_server.jobs import attempts
 
 # Through one API process. With the streams' windows, these bound its memory.
 MOST_STREAMS = 128  # Into one node of a job.
 _MOST_ORG_STREAMS, _MOST_ORG_VISITS = 512, 256
 _MOST_TARGETS = 64  # Each is an entry in the audit log.
 _RECHECK_SECONDS = 5
+_LINK_SECONDS, _READMIT_SECONDS = 30, 0.5
 _open = Counter[Hashable]()
 
 
@@ -37,6 +42,46 @@ def _counted(key: Hashable, most: int, refusal: Exception) -> Iterator[None]:
             del _open[key]
 
 
+@contextmanager
+def counted_stream(
+    admitted: service.Admission, most_of_node: int, refusal: Callable[[Message], Exception]
+) -> Iterator[None]:
+    of_node = refusal(Message("access.node_is_full", limit=most_of_node))
+    of_org = refusal(Message("access.org_is_full", limit=_MOST_ORG_STREAMS))
+    with (
+        _counted(admitted.node, most_of_node, of_node),
+        _counted(("streams", admitted.org_id), _MOST_ORG_STREAMS, of_org),
+    ):
+        yield
+
+
+async def await_agent(
+    platform: Platform, links: Links, admit: Callable[[], Awaitable[service.Admission]]
+) -> tuple[service.Admission, Link]:
+    """It asks `admit` again meanwhile, since the attempt may be just ending."""
+    deadline, asked = time.monotonic() + _LINK_SECONDS, None
+    while True:
+        admitted = await admit()
+        if link := links.get(admitted.node):
+            return admitted, link
+        if asked != admitted.node:
+            await platform.write_async(attempts.ask_for_links, *admitted.node)
+            asked = admitted.node
+        if time.monotonic() >= deadline:
+            raise Unavailable(Message("access.node_silent", limit=_LINK_SECONDS))
+        with suppress(TimeoutError):
+            return admitted, await asyncio.wait_for(links.wait_for(admitted.node), _READMIT_SECONDS)
+
+
+async def keep_checking(platform: Platform, check: Callable[[], Awaitable[object]]) -> None:
+    """Until it raises: whenever a key or a role changes, and now and then for one that expires."""
+    with platform.bus.waiter(bus.GATEWAYS) as wait:
+        while True:
+            await wait(_RECHECK_SECONDS)
+            with suppress(OperationalError):
+                await check()
+
+
 class Visit:
     def __init__(self, platform: Platform, secret: str, admitted: service.Admission, agent: Link):
         self._platform, self._secret = platform, secret
@@ -51,11 +96,8 @@ class Visit:
     async def carry(self, stream: Stream) -> None:
         if not is_for_people(stream.target):
             raise Refused("a job has no such way in; upgrade the server or the client")
-        of_node = Refused(f"{MOST_STREAMS} connections to this node are open already")
-        of_org = Refused(f"your organisation has {_MOST_ORG_STREAMS} connections open already")
         with (
-            _counted(self._admitted.node, MOST_STREAMS, of_node),
-            _counted(("streams", self._admitted.org_id), _MOST_ORG_STREAMS, of_org),
+            counted_stream(self._admitted, MOST_STREAMS, lambda why: Refused(str(why))),
             closing(self._agent.open(stream.target)) as inward,
         ):
             detail = await inward.accepted()
@@ -65,11 +107,9 @@ class Visit:
     async def until_revoked(self) -> None:
         """A key that is revoked, or a member whose role is lowered, loses what is open too."""
         job_id = self._admitted.job_id
-        with self._platform.bus.waiter(bus.GATEWAYS) as wait, suppress(Refusal):
-            while True:
-                with suppress(OperationalError):
-                    await self._platform.read_async(service.recheck, self._secret, job_id)
-                await wait(_RECHECK_SECONDS)
+        check = partial(self._platform.read_async, service.recheck, self._secret, job_id)
+        with suppress(Refusal):
+            await keep_checking(self._platform, check)
 
     async def _record(self, target: str) -> None:
         """Before any byte passes. A browser's many connections to one port are one entry."""

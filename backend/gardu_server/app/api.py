@@ -17,11 +17,11 @@ from starlette.routing import BaseRoute
 from gardu.messages import Message
 from gardu_server.access import routes as access
 from gardu_server.access.links import Links
+from gardu_server.access.sites.front import SitesMiddleware
 from gardu_server.app import limits, openapi
 from gardu_server.billing import routes as billing
 from gardu_server.core.errors import Unavailable
 from gardu_server.core.platform import Platform
-from gardu_server.core.settings import Settings
 from gardu_server.finance import routes as finance
 from gardu_server.fleet import routes as fleet
 from gardu_server.http import problems
@@ -62,16 +62,22 @@ def _routes() -> list[BaseRoute]:
     return router.routes
 
 
-def _middleware(settings: Settings, address_limit: AddressLimit) -> list[Middleware]:
+def _middleware(
+    platform: Platform, links: Links, gateway: Gateway, address_limit: AddressLimit
+) -> list[Middleware]:
     """Outermost first."""
+    rate_limit = RateLimit(platform.settings) if platform.settings.rate_limit_per_second else None
     stack = [
         Middleware(TracingMiddleware),
+        Middleware(
+            SitesMiddleware, platform, links, gateway.serve_service, rate_limit, address_limit
+        ),
         Middleware(LanguageMiddleware),
         # FastAPI's own stands outside all of these, so its 500 would have no id or language.
         Middleware(ServerErrorMiddleware, handler=problems.of_unexpected),
     ]
-    if settings.rate_limit_per_second:
-        stack.append(Middleware(limits.LimitsMiddleware, RateLimit(settings), address_limit))
+    if rate_limit:
+        stack.append(Middleware(limits.LimitsMiddleware, rate_limit, address_limit))
     return stack
 
 
@@ -98,7 +104,7 @@ def create_app(platform: Platform, has_started: Callable[[], bool]) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         generate_unique_id_function=_operation_id,
-        middleware=_middleware(platform.settings, address_limit),
+        middleware=_middleware(platform, links, gateway, address_limit),
     )
     app.state.platform, app.state.watchdog, app.state.gateway = platform, watchdog, gateway
     app.state.address_limit, app.state.links = address_limit, links

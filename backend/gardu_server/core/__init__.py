@@ -10,6 +10,7 @@ PUBLIC_MODULES = (
     "loop",
     "metrics",
     "months",
+    "origins",
     "outbox",
     "paging",
     "platform",

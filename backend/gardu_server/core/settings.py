@@ -59,6 +59,14 @@ def _site(url: str) -> str:
     return url.rstrip("/")
 
 
+def _domain(text: str) -> str:
+    domain = text.strip().lower().removeprefix("*.").rstrip(".")
+    label = "[a-z0-9]([a-z0-9-]*[a-z0-9])?"
+    if not re.fullmatch(rf"({label}\.)*{label}", domain) or domain[-1].isdigit():
+        raise ValueError("must be a domain with no scheme or port, such as gardu-apps.example")
+    return domain
+
+
 def _database(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme not in ("sqlite", "postgres", "postgresql", "postgresql+psycopg"):
@@ -247,6 +255,9 @@ class Settings(BaseSettings):
 
     public_url: Annotated[_Address, AfterValidator(_site)] | None = None
     """The dashboard's address, used in links. With `https://`, cookies are `Secure`."""
+    app_domain: Annotated[str, AfterValidator(_domain)] | None = None
+    """The domain below which each HTTP service and notebook has a host name. Without it, they do
+    not open from the dashboard. Under `gardu up`, `localhost`."""
     sign_up: bool = False
     """Whether anyone may sign up and create an organisation."""
     session_seconds: _Period = 7 * 86400
@@ -281,6 +292,20 @@ class Settings(BaseSettings):
     @classmethod
     def _belongs_to_npwp(cls, nitku: str | None, given: ValidationInfo) -> str | None:
         return nitku and tax_ids.whole_nitku(given.data.get("seller_npwp"), nitku)
+
+    @field_validator("app_domain")
+    @classmethod
+    def _keeps_origins_apart(cls, domain: str | None, given: ValidationInfo) -> str | None:
+        if domain is None or "public_url" not in given.data:
+            return domain
+        public = urlsplit(given.data["public_url"] or "")
+        if not public.hostname:
+            raise ValueError("needs GARDU_PUBLIC_URL, whose scheme and port its hosts have too")
+        if public.hostname.endswith(f".{domain}"):
+            raise ValueError("must not have the dashboard's host below it; use another domain")
+        if public.scheme != "https" and domain != "localhost":
+            raise ValueError("needs an https:// GARDU_PUBLIC_URL, to keep its hosts' cookies apart")
+        return domain
 
     @field_validator(*_REQUIRED_WITH)
     @classmethod

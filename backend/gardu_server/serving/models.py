@@ -15,6 +15,8 @@ class ResolvedSpec(BaseModel):
     """What the server reads of a stored `EndpointSpec`, whose defaults have been filled in."""
 
     name: str
+    command: str | list[str] | None
+    health_path: str
     engine: str | None
     engine_args: list[str]
     adapters: dict[str, str]

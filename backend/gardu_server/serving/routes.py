@@ -22,7 +22,10 @@ keys_router = customer_router("accounts")
 def create_endpoint(
     spec: EndpointSpec, caller: CurrentCaller, idempotency: IdempotencyKey
 ) -> Endpoint:
-    """Its `name` is then a `model` of OpenAI's API, under `/openai/v1`."""
+    """Its `name` is then a `model` of OpenAI's API, under `/openai/v1`.
+
+    If it runs a `command`, any request to `/services/{name}/…` is passed on to that.
+    """
     return idempotency.run(
         Endpoint, spec, lambda tx: service.create(tx, caller, spec), Permission.RUN_JOBS
     )

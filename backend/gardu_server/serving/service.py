@@ -7,7 +7,7 @@ from gardu.messages import Message
 from gardu.spec.endpoint import EndpointSpec
 from gardu_server.billing import quotas
 from gardu_server.core import bus
-from gardu_server.core.errors import Conflict, Invalid, QuotaExceeded, Refusal
+from gardu_server.core.errors import Conflict, Invalid, NotFound, QuotaExceeded, Refusal
 from gardu_server.core.ids import new_id
 from gardu_server.core.paging import PageRequest, Rows, paginate
 from gardu_server.core.platform import Tx
@@ -100,6 +100,16 @@ def find(tx: Tx, caller: Caller, name: str) -> Endpoint:
     if found is None:
         raise _NoSuchEndpoint(Message("serving.no_endpoint", name=name[:70]))
     return found
+
+
+def service_name(tx: Tx, caller: Caller, endpoint_id: str) -> str:
+    """Of an endpoint that the caller may open in a browser."""
+    found = tx.scalar(_undeleted(caller.require(Permission.RUN_JOBS)).filter_by(id=endpoint_id))
+    if found is None:
+        raise NotFound(Message("serving.noun_endpoint"))
+    if not found.spec.command:
+        raise Conflict(Message("serving.not_a_service", name=found.name), code="not_a_service")
+    return found.spec.name
 
 
 def get(tx: Tx, caller: Caller, name: str) -> answers.Endpoint:

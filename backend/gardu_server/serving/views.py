@@ -9,6 +9,7 @@ from sqlalchemy import func, select
 from gardu import models as answers
 from gardu.models import FINAL_STATES
 from gardu_server.billing.metering import meters
+from gardu_server.core import origins
 from gardu_server.core.platform import Tx
 from gardu_server.core.translation import translate
 from gardu_server.jobs import replicas
@@ -70,6 +71,7 @@ def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[OpenReplica]) -> answers.En
     status = {
         "id": endpoint.id,
         "spec": endpoint.stored_spec,
+        "url": origins.origin_of(tx.settings, endpoint.id) if spec.command else None,
         "state": state,
         "reason": reason,
         "wanted_replicas": endpoint.wanted_replicas,

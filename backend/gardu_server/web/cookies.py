@@ -12,6 +12,8 @@ YEAR_SECONDS = 365 * 86400
 
 
 def read(request: HTTPConnection, name: str) -> str:
+    if name == SESSION and _is_part_of_foreign_page(request):
+        return ""
     value = request.cookies.get(_full_name(request, name), "")
     return value if value.isascii() and value.isprintable() else ""
 
@@ -33,6 +35,12 @@ def is_genuine(request: HTTPConnection, token: str) -> bool:
     is_own = request.headers.get("Sec-Fetch-Site", "same-origin") in ("same-origin", "none")
     matches = hmac.compare_digest(token.encode(), csrf_token(secret).encode())
     return is_own and bool(secret) and matches
+
+
+def _is_part_of_foreign_page(request: HTTPConnection) -> bool:
+    """Such as a script or a fetch of a service's page, which SameSite may take for this site."""
+    is_foreign = request.headers.get("Sec-Fetch-Site") in ("same-site", "cross-site")
+    return is_foreign and request.headers.get("Sec-Fetch-Dest", "document") != "document"
 
 
 def _is_secure(request: HTTPConnection) -> bool:

@@ -24,13 +24,14 @@ if TYPE_CHECKING:
     from gardu.spec.endpoint import EndpointSpec
 
 top = typer.Typer()
-app = typer.Typer(no_args_is_help=True, help="Models behind OpenAI's API.")
+app = typer.Typer(no_args_is_help=True, help="Models behind OpenAI's API, and HTTP services.")
 admin = typer.Typer(no_args_is_help=True, help="Models that every customer can use, by the token.")
 top.add_typer(app, name="endpoint")
 
 _SPEC_SUFFIXES = (".yaml", ".yml", ".json")
 _OF_THE_PRICE = {"nodes", "gpus_per_node", "gpu_type", "region", "tier", "exclusive", "image"}
 _OF_THE_PRICE |= {"cpus", "memory"}
+_NO_DOMAIN = "the operator has not set GARDU_APP_DOMAIN"
 Name = Annotated[str, Argument(help="The endpoint's name.")]
 
 
@@ -61,7 +62,7 @@ def deploy(
     estimate: OnlyPrice = False,
     as_json: AsJson = False,
 ) -> None:
-    """Serve a model. Again with the same name, it replaces the spec and drops no request."""
+    """Serve a model or an HTTP service. Again with the same name, it replaces the spec."""
     flags = {"name": name, "min_replicas": min_replicas, "max_replicas": max_replicas}
     flags |= {"nodes": nodes, "gpus_per_node": gpus, "gpu_type": gpu_type, "task": task}
     flags |= {"cpus": cpus, "memory": memory}
@@ -81,7 +82,19 @@ def deploy(
     if not detach:
         endpoint = _follow(client, endpoint)
     usage = f"Base URL  {client.endpoints.base_url}\nModel     {endpoint.name}"
+    if spec.command:
+        rows = _service_addresses(client, endpoint)
+        usage = "".join(f"{label:<10}{text}\n" for label, text in rows)
+        usage += f"If it implements OpenAI's API, it is the model {endpoint.name} at "
+        usage += client.endpoints.base_url
     show(endpoint, as_json, usage)
+
+
+def _service_addresses(client: Client, endpoint: Endpoint) -> list[tuple[str, str]]:
+    return [
+        ("Browser", endpoint.url or f"none: {_NO_DOMAIN}"),
+        ("Programs", f"{client.endpoints.service_url(endpoint.name)}/"),
+    ]
 
 
 def _terms(spec: "EndpointSpec", shape: Estimate, each_idr_per_hour: int) -> str:
@@ -153,7 +166,8 @@ def list_endpoints(as_json: AsJson = False) -> None:
 @app.command("show")
 def show_endpoint(name: Name, as_json: AsJson = False) -> None:
     """Show an endpoint's state, replicas and price."""
-    found = connect().endpoints.get(name)
+    client = connect()
+    found = client.endpoints.get(name)
     price = f"{format_idr(found.price_idr_per_hour)} an hour for each replica"
     if change := found.price_change:
         price += f"; {format_idr(change.price_idr_per_hour)} from {local_time(change.at)}"
@@ -162,12 +176,30 @@ def show_endpoint(name: Name, as_json: AsJson = False) -> None:
         ("Endpoint", f"{found.name} ({found.id})"),
         ("State", found.state + (f": {found.reason.message}" if found.reason else "")),
         ("Model", f"{found.model or '-'}, on {found.engine or 'its own command'}"),
+        *(_service_addresses(client, found) if found.engine is None else ()),
         ("Replicas", f"{counts}, between {found.min_replicas} and {found.max_replicas}"),
         *(("", f"{replica.job_id} {replica.state}") for replica in found.replicas),
         ("Price", price),
         ("Paid", format_idr(found.cost_idr - found.refunded_idr)),
     ]
     show_rows(found, as_json, rows)
+
+
+@app.command("open")
+def open_endpoint(name: Name) -> None:
+    """Print an HTTP service's address and, on a terminal, open it in a browser."""
+    import webbrowser
+
+    client = connect()
+    found = client.endpoints.get(name)
+    if found.engine:
+        raise GarduError(f"{found.name} runs a model, which has no pages")
+    if found.url is None:
+        address = client.endpoints.service_url(found.name)
+        raise GarduError(f"{_NO_DOMAIN}, so only a program with a key can call it, at {address}/")
+    print(found.url)
+    if sys.stdout.isatty():
+        webbrowser.open(found.url)
 
 
 @app.command()

@@ -37,6 +37,10 @@ class EndpointClient:
     def delete(self, name: str) -> models.Endpoint:
         return self._http.delete(models.Endpoint, _route(name))
 
+    def service_url(self, name: str) -> str:
+        """Where a program with a key reaches the paths of an endpoint that runs a command."""
+        return self._http.url + path("/services/{}", name)
+
     def wait(self, name: str, *, timeout_seconds: float | None = None) -> models.Endpoint:
         """Return it once it is ready, idle or stopped, or raise `TimeoutError`."""
         began = time.monotonic()

@@ -22,6 +22,11 @@ class Endpoint(Answer):
     name: str
     model: str | None
     engine: str | None = Field(description="Null for a command of your own.")
+    url: str | None = Field(
+        None,
+        description="Where a browser opens a command's pages. Null for a model, and if the "
+        "operator has set no domain for them.",
+    )
     gpu_type: str
     min_replicas: int
     max_replicas: int

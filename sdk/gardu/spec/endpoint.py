@@ -56,7 +56,7 @@ def _words(value: object) -> object:
 
 
 class EndpointSpec(CommonSpec):
-    """A model behind OpenAI's API. The fields that a job has too describe each replica."""
+    """A model or an HTTP service. The fields that a job has too describe each replica."""
 
     name: Slug = Field(description="What requests give as their `model`.")
     model: Annotated[Note, AfterValidator(_model)] | None = Field(

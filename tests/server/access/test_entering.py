@@ -8,7 +8,7 @@ from websockets.exceptions import InvalidStatus
 
 from gardu.protocol.access import PEERS, REPLICA, SSH, port_target
 from gardu.protocol.streams import Refused
-from gardu_server.access import routes, visit
+from gardu_server.access import visit
 from tests.support.links import ScriptedLink
 from tests.support.processes import eventually
 
@@ -96,7 +96,7 @@ def test_it_must_be_running_and_its_agent_is_asked_only_then(world, monkeypatch)
     assert refusal(world, customer.key, job_id, 1) == (422, "invalid")
     assert not process.assignment.needs_links
     with monkeypatch.context() as patch:
-        patch.setattr(routes, "_LINK_SECONDS", 0)
+        patch.setattr(visit, "_LINK_SECONDS", 0)
         assert refusal(world, customer.key, job_id) == (503, "unavailable")
     world.run_for(1)
     assert process.assignment.needs_links

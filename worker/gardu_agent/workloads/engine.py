@@ -90,7 +90,8 @@ class Engine:
         while True:
             self._probe_now.clear()
             asking, self._asking = self._asking, set()
-            is_healthy = await self._is_healthy(path)
+            status = await self._probe(path)
+            is_healthy = status == 200
             if is_healthy:
                 was_healthy, self.alive_at = True, time.monotonic()
             else:
@@ -103,13 +104,24 @@ class Engine:
                 is_due.set()
             limit_seconds = _UNHEALTHY_SECONDS if was_healthy else self._service.startup_seconds
             if time.monotonic() - self.alive_at > limit_seconds:
-                message = Message("agent.engine_not_started", path=path, limit=limit_seconds)
+                message = self._why_not_started(status)
                 if was_healthy:
                     message = Message("agent.engine_unhealthy", path=path, limit=limit_seconds)
                 return Failure(code="unhealthy", message=message)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PROBE_SECONDS if is_healthy else _EAGER_PROBE_SECONDS):
                     await self._probe_now.wait()
+
+    def _why_not_started(self, status: int | None) -> Message:
+        path, limit = self._service.health_path, self._service.startup_seconds
+        if self._service.has_port and status is None:
+            return Message("agent.never_listened", port=str(self._port()), limit=limit)
+        if self._service.has_port and status and status < 500:
+            return Message("agent.health_path_refused", path=path, status=status, limit=limit)
+        return Message("agent.engine_not_started", path=path, limit=limit)
+
+    def _port(self) -> int:
+        return int(self._context.workspace.port_file.read_text())
 
     def _enter(self, state: ReplicaState) -> None:
         if self._state not in (state, ReplicaState.LEAVING):
@@ -120,21 +132,22 @@ class Engine:
 
     async def _connect(self) -> socket.socket:
         if self._service.has_port:
-            port = int(self._context.workspace.port_file.read_text())
-            return await self._context.ports.connect(port)
+            return await self._context.ports.connect(self._port())
         return await self._context.ports.connect_socket(SOCKET_NAME)
 
-    async def _is_healthy(self, path: str) -> bool:
+    async def _probe(self, path: str) -> int | None:
+        """The status of its answer: 0 if it gave none, and None if nothing listens."""
+        status = None
         http, headers = h11.Connection(h11.CLIENT), [("Host", "127.0.0.1"), ("Connection", "close")]
         with suppress(OSError, h11.ProtocolError):
             request = http.send(h11.Request(method="GET", target=path, headers=headers))
             async with asyncio.timeout(_PROBE_TIMEOUT_SECONDS):
                 with closing(SocketChannel(await self._connect())) as engine:
+                    status = 0
                     await engine.write(request + http.send(h11.EndOfMessage()))
                     status = await _status_of(http, engine)
                     engine.write_eof()
-                    return status == 200
-        return False
+        return status
 
 
 async def _status_of(http: h11.Connection, engine: SocketChannel) -> int:

@@ -30,6 +30,7 @@ class Workload(ABC):
     can_run_again = True  # Its spec may be submitted as a new job.
     serves_requests = False  # For an endpoint.
     open_command = "gardu ssh"  # With the job's id, how its people get in.
+    has_site = False  # The dashboard opens it in a browser.
     is_hung_when_quiet = True  # Even if it has never reported a step.
 
     def __init__(self, spec: JobSpec) -> None:

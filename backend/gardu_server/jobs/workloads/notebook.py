@@ -14,6 +14,7 @@ _PROGRAM = Path(__file__).with_name("notebook_program.py").read_text()
 
 class Notebook(Workload):
     open_command = "gardu notebook --job"
+    has_site = True
     is_hung_when_quiet = False
     gpu_idle_seconds = None  # Its program watches the kernels, and stops by itself.
 

@@ -1,1 +1,1 @@
-"""OpenAI's API, in front of the replicas. A request never waits for the database."""
+"""In front of the replicas, for models and services. A request never waits for the database."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from gardu_server.core.errors import InsufficientFunds, Suspended
+from gardu.messages import Message
+from gardu_server.core.errors import InsufficientFunds, NotFound, Suspended
 from gardu_server.core.ids import hash_secret
 from gardu_server.core.platform import Clock
 from gardu_server.identity.keys import Holder
@@ -25,7 +26,10 @@ class Admission:
         self._state, self._clock = state, clock
 
     async def holder_of(self, secret: str) -> Holder:
-        state, key_hash = self._state, hash_secret(secret)
+        return await self.holder_with(hash_secret(secret))
+
+    async def holder_with(self, key_hash: str) -> Holder:
+        state = self._state
         state.key_used_at[key_hash] = time.monotonic()
         if state.is_stale:
             await state.refresh()
@@ -55,6 +59,23 @@ class Admission:
             return target
         message = f"There is no model {model[:100]!r}. Give an endpoint's name; /models lists them."
         raise OpenAiError(404, "model_not_found", message, param="model")
+
+    async def own_target_of(self, holder: Holder, endpoint: str, *, is_name: bool) -> Target:
+        """By its name or its id, and never a shared model."""
+
+        def find() -> Target | None:
+            own = self._state.table.own.get(holder.org_id, {})
+            if is_name:
+                return own.get(endpoint.lower())
+            return next((one for one in own.values() if one.endpoint_id == endpoint), None)
+
+        target = await self._find_or_refresh(find)
+        if target is None:
+            raise NotFound(Message("serving.noun_endpoint"))
+        if not holder.may_call(target.name):
+            message = f"This key may call only the endpoint '{holder.endpoint}'."
+            raise OpenAiError(403, "forbidden", message)
+        return target
 
     async def admit(self, holder: Holder, target: Target) -> None:
         """Raise, or count the request against the key's rate."""

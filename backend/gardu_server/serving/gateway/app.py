@@ -9,6 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gardu.units import format_bytes
 from gardu_server.access.links import Links
+from gardu_server.access.sites.proxy import Exchange
 from gardu_server.core.platform import Platform
 from gardu_server.http import bearer
 from gardu_server.identity.keys import Holder
@@ -18,6 +19,7 @@ from gardu_server.serving.gateway.engines import ROUTES
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError
 from gardu_server.serving.gateway.proxy import ProxiedRequest, respond
 from gardu_server.serving.gateway.routing_table import Target
+from gardu_server.serving.gateway.services import Services
 from gardu_server.serving.gateway.state import GatewayState
 
 log = structlog.get_logger()
@@ -31,6 +33,7 @@ class Gateway:
     def __init__(self, platform: Platform, links: Links) -> None:
         self.state = GatewayState(platform, links)
         self._admission = Admission(self.state, platform.clock)
+        self._services = Services(platform, self.state, self._admission)
         self._limit_bytes = platform.settings.max_prompt_bytes
         self._open_requests = 0
 
@@ -39,6 +42,14 @@ class Gateway:
         self.state.is_closing, deadline = True, time.monotonic() + _DRAIN_SECONDS
         while self._open_requests and time.monotonic() < deadline:
             time.sleep(0.02)
+
+    async def serve_service(self, key_hash: str, endpoint: str, exchange: Exchange) -> None:
+        is_awaited = not exchange.is_websocket  # By `drain`. A WebSocket would not end by itself.
+        self._open_requests += is_awaited
+        try:
+            await self._services.serve(key_hash, endpoint, exchange)
+        finally:
+            self._open_requests -= is_awaited
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":

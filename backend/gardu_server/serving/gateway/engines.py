@@ -59,6 +59,10 @@ class Engine:
             _close(stream)
         deliver(last)
 
+    def open(self) -> Stream:
+        """A connection that is not kept."""
+        return self._link.open(SERVICE)
+
     def close(self) -> None:
         while self._idle:
             _close(self._idle.pop().stream)
@@ -71,7 +75,7 @@ class Engine:
             if not (stream.has_ended or stream.broken.is_set()):
                 return stream, http
             _close(stream)
-        return self._link.open(SERVICE), h11.Connection(h11.CLIENT)
+        return self.open(), h11.Connection(h11.CLIENT)
 
 
 def _close(stream: Stream) -> None:

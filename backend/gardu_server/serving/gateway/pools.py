@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Container
 from contextlib import suppress
@@ -20,21 +21,40 @@ _RECENT_SECONDS = 3  # Long enough for the controller to see even the shortest r
 _numbers = itertools.count(1)
 
 
-class Call:
+class Call(ABC):
     """One try of one request."""
 
+    def __init__(self, target: Target, tried: Container["Replica"], pinned_to: str = "") -> None:
+        self.target, self.tried = target, tried
+        self.pinned_to = pinned_to  # The attempt that has its client's state.
+        self.replica: Replica | None = None
+        self.sent_at = 0.0
+
+    @abstractmethod
+    async def send_to(self, replica: "Replica") -> None:
+        """Raises only `ConnectionError`."""
+
+    @abstractmethod
+    def fail(self, error: Exception) -> None: ...
+
+
+class ModelCall(Call):
     def __init__(
         self, target: Target, route: str, body: bytes, tried: Container["Replica"]
     ) -> None:
-        self.target, self.tried = target, tried
-        self.route, self.body = route, body
-        self.replica: Replica | None = None
-        self.sent_at = 0.0
+        super().__init__(target, tried)
+        self._route, self._body = route, body
         self._inbox: deque[Piece | Exception] = deque()
         self._unread_bytes = 0
         self._arrived = asyncio.Event()
 
-    def put(self, item: Piece | Exception) -> None:
+    async def send_to(self, replica: "Replica") -> None:
+        await replica.engine.post(self._route, self._body, self._put)
+
+    def fail(self, error: Exception) -> None:
+        self._put(error)
+
+    def _put(self, item: Piece | Exception) -> None:
         if isinstance(item, Piece):
             self._unread_bytes += len(item.data)
         if self._unread_bytes > MAX_ANSWER_BYTES:
@@ -95,7 +115,7 @@ class Pool:
     def begin(self, call: Call) -> None:
         """If this returns, `end` must follow."""
         target = call.target
-        if self.waiting or not self._send(call):
+        if not self._send(call):  # Any that waits could not have taken this place.
             if not self.has_other_than(()) and (refusal := errors.no_replica_error(target)):
                 raise refusal
             if len(self.waiting) >= target.spec.max_queued and not call.tried:
@@ -111,7 +131,7 @@ class Pool:
 
     def cancel(self, call: Call, cause: Exception | None = None) -> None:
         if cause:
-            call.put(cause)
+            call.fail(cause)
         if timer := self.waiting.pop(call, None):
             timer.cancel()
         elif call.replica and (sending := call.replica.calls.pop(call, None)):
@@ -130,6 +150,7 @@ class Pool:
                     self._on_change(replica)
         finally:
             self.remove(replica)
+            self._send_waiting()  # Some may have waited for this one alone.
 
     def remove(self, replica: Replica) -> None:
         if self.replicas.get(replica.attempt_id) is replica:
@@ -137,7 +158,7 @@ class Pool:
         while replica.calls:
             call, sending = replica.calls.popitem()
             sending.cancel()
-            call.put(ReplicaFailed())
+            call.fail(ReplicaFailed())
         replica.engine.close()
         replica.states.close()
 
@@ -157,7 +178,7 @@ class Pool:
 
     def _send(self, call: Call) -> bool:
         most = call.target.spec.max_in_flight
-        free = [r for r in self.replicas.values() if r.is_open and len(r.calls) < most]
+        free = [r for r in self._choices(call) if len(r.calls) < most]
         if not free:
             return False
         replica = min(free, key=lambda r: (r in call.tried, len(r.calls), r.last_number))
@@ -165,12 +186,19 @@ class Pool:
         replica.calls[call] = asyncio.create_task(self._post(replica, call))
         return True
 
+    def _choices(self, call: Call) -> list[Replica]:
+        """A client stays with its replica while that is paused, and while it is leaving."""
+        pinned = self.replicas.get(call.pinned_to)
+        if pinned and pinned not in call.tried:
+            return [] if pinned.state == ReplicaState.PAUSED else [pinned]
+        return [replica for replica in self.replicas.values() if replica.is_open]
+
     async def _post(self, replica: Replica, call: Call) -> None:
         try:
-            await replica.engine.post(call.route, call.body, call.put)
+            await call.send_to(replica)
         except ConnectionError:
             replica.pause_until_checked()  # Or its empty queue would draw every new request.
-            call.put(ReplicaFailed())
+            call.fail(ReplicaFailed())
         del replica.calls[call]
         self._on_change(replica)
 
@@ -180,8 +208,14 @@ class Pool:
         self._send_waiting()
 
     def _send_waiting(self) -> None:
-        while self.waiting and self._send(call := next(iter(self.waiting))):
-            self.waiting.pop(call).cancel()
+        has_room = True  # For a call that any replica may take.
+        for call in list(self.waiting):
+            if not (has_room or call.pinned_to):
+                continue
+            if self._send(call):
+                self.waiting.pop(call).cancel()
+            elif not call.pinned_to:
+                has_room = False
 
     def _time_out(self, call: Call) -> None:
         target = call.target

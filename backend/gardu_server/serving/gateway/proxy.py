@@ -11,7 +11,7 @@ from starlette.types import Receive, Send
 from gardu_server.serving import metrics
 from gardu_server.serving.gateway import parameters
 from gardu_server.serving.gateway.errors import ClientLeft, OpenAiError, ReplicaFailed
-from gardu_server.serving.gateway.pools import Call, Pool, Replica
+from gardu_server.serving.gateway.pools import ModelCall, Pool, Replica
 from gardu_server.serving.gateway.responses import EngineResponse, ErrorResponse, StreamResponse
 from gardu_server.serving.gateway.routing_table import Target
 
@@ -48,7 +48,7 @@ class ProxiedRequest:
         disconnect = asyncio.ensure_future(receive())  # The body has been read, so it is the end.
         try:
             while not disconnect.done():
-                call = Call(self._target, self._route, self._body, tried)
+                call = ModelCall(self._target, self._route, self._body, tried)
                 try:
                     return await self._try(pool, call, disconnect, send)
                 except ReplicaFailed as error:
@@ -69,7 +69,7 @@ class ProxiedRequest:
             disconnect.cancel()
 
     async def _try(
-        self, pool: Pool, call: Call, disconnect: "asyncio.Future[Any]", send: Send
+        self, pool: Pool, call: ModelCall, disconnect: "asyncio.Future[Any]", send: Send
     ) -> None:
         def cancel(_: object) -> None:
             pool.cancel(call, ClientLeft())
@@ -106,7 +106,7 @@ class ProxiedRequest:
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": data, "more_body": has_more})
 
-    def _count_tokens(self, answer: EngineResponse, call: Call) -> None:
+    def _count_tokens(self, answer: EngineResponse, call: ModelCall) -> None:
         self.counts.update(input_tokens=answer.input_tokens, output_tokens=answer.output_tokens)
         if answer.output_tokens:
             self.counts["generating_us"] = round((time.monotonic() - call.sent_at) * 1e6)
