@@ -118,6 +118,9 @@ services:
     environment:
       DOMAIN: ${DOMAIN:-localhost}
       TLS: ${CERTIFICATE:+tls ${CERTIFICATE}}
+      APPS: ${GARDU_APP_DOMAIN:+import apps}
+      APP_DOMAIN: ${GARDU_APP_DOMAIN:-localhost}
+      APP_CERTIFICATE: ${APP_CERTIFICATE:-internal}
     ports: ["80:80", "443:443", "443:443/udp"]
     networks: [default, jobs]
     volumes:

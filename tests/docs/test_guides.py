@@ -12,7 +12,8 @@ operators' page uses `$ADMIN_KEY`, and has `GARDU_DATA_DIR`. All pages share one
     <!-- setup: COMMANDS -->     Runs unseen, such as the admin's part of a customer's task.
 
 Whether or not a block runs, its `gardu` commands and options must exist, its Python must compile,
-and its YAML must load: as a pool if it has `provider`, an endpoint if it has `model`, else a job.
+and its YAML must load: as a pool if it has `provider`, an endpoint if it has `model` or
+`health_path`, else a job.
 """
 
 import re
@@ -163,7 +164,7 @@ def test_commands_exist_and_specs_load(page, command_tree, tmp_path):
             compile(block.text, f"{page}:{block.line}", "exec")
         elif block.language == "yaml" and block.mark != "not a spec":
             keys = given_in(block.text)
-            load = load_endpoint if "model" in keys else load_spec
+            load = load_endpoint if keys.keys() & {"model", "health_path"} else load_spec
             file = tmp_path / (block.title or f"line-{block.line}.yaml")
             file.write_text(block.text)
             (load_pool if "provider" in keys else load)(file)

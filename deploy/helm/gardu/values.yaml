@@ -41,6 +41,10 @@ ingress:
   host: ""
   # Required with a host: the Secret that holds its certificate.
   tlsSecret: ""
+  # Services and notebooks open on host names below this domain. It sets GARDU_APP_DOMAIN.
+  appDomain: ""
+  # Required with it: the Secret that holds the certificate of *.appDomain.
+  appTlsSecret: ""
   className: ""
   # No buffer, no limit on size, and an hour of silence. Other controllers have their own.
   annotations:

@@ -39,7 +39,9 @@ def app(running):
 @pytest.fixture
 def world(new_world, monkeypatch):
     monkeypatch.setattr(state, "_PERIOD_SECONDS", 0.1)
-    return give_address(new_world(node_dead_seconds=86400))
+    world = give_address(new_world(node_dead_seconds=86400))
+    world.controller = Controller(world.platform)
+    return world
 
 
 @pytest.fixture
@@ -48,7 +50,7 @@ def customer(world):
 
 
 def start_replicas(customer, app, name="web", **options):
-    Controller(customer.world.platform).step()
+    customer.world.controller.step()
     customer.world.settle()
     replicas = customer.client.endpoints.get(name).replicas
     return [SiteAgent(customer.world, replica.job_id, app, **options) for replica in replicas]

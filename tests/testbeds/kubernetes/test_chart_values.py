@@ -23,6 +23,7 @@ def rendered(kind, **values):
         ({"store": {"bucket": "s3://key:secret@a"}}, "with no key"),
         ({"store": {"bucket": "/mnt/gardu"}}, "must be s3://"),
         ({"ingress": {"host": "gardu.example.com"}}, "ingress.tlsSecret is required"),
+        ({"ingress": {"appDomain": "apps.example"}}, "are required with ingress.appDomain"),
         ({"settings": {"GARDU_REDIS_URL": "redis://a"}}, "belongs in the Secret"),
         ({"settings": {"GARDU_STORE": "/tmp"}}, "is set by the chart"),
         ({"api": {"replica": 3}}, "'replica' not allowed"),
@@ -42,6 +43,17 @@ def test_settings_reach_every_pod_as_they_were_written():
         for item in rendered(kind, settings=settings, ingress=ingress):
             [container] = item["spec"]["template"]["spec"]["containers"]
             assert wanted.items() <= {v["name"]: v["value"] for v in container["env"]}.items()
+
+
+def test_a_domain_for_services_gets_a_wildcard_host_and_its_setting():
+    ingress = {"host": "gardu.example.com", "tlsSecret": "tls"}
+    ingress |= {"appDomain": "apps.example", "appTlsSecret": "apps"}
+    [made], [api, *_] = (rendered(kind, ingress=ingress) for kind in ("Ingress", "Deployment"))
+    hosts = [rule["host"] for rule in made["spec"]["rules"]]
+    assert hosts == ["gardu.example.com", "*.apps.example"]
+    assert made["spec"]["tls"][1] == {"hosts": ["*.apps.example"], "secretName": "apps"}
+    [container] = api["spec"]["template"]["spec"]["containers"]
+    assert {"name": "GARDU_APP_DOMAIN", "value": "apps.example"} in container["env"]
 
 
 def test_there_are_two_of_each_server_by_default():

@@ -51,6 +51,9 @@ env:
   {{- if and .Values.ingress.host (not (hasKey .Values.settings "GARDU_PUBLIC_URL")) }}
   - {name: GARDU_PUBLIC_URL, value: {{ print "https://" .Values.ingress.host | quote }}}
   {{- end }}
+  {{- with .Values.ingress.appDomain }}
+  - {name: GARDU_APP_DOMAIN, value: {{ quote . }}}
+  {{- end }}
   {{- range $name, $value := .Values.settings }}
   {{- /* Through JSON, or 5000000 would become 5e+06. */}}
   - {name: {{ quote $name }}, value: {{ ternary $value (toJson $value) (kindIs "string" $value) | quote }}}

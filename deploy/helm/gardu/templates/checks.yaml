@@ -16,6 +16,12 @@
 {{- if and .Values.ingress.host (not .Values.ingress.tlsSecret) }}
   {{- fail "ingress.tlsSecret is required with ingress.host: API keys must not travel in the clear" }}
 {{- end }}
+{{- if and .Values.ingress.appDomain (not (and .Values.ingress.host .Values.ingress.appTlsSecret)) }}
+  {{- fail "ingress.host and ingress.appTlsSecret are required with ingress.appDomain" }}
+{{- end }}
+{{- if and .Values.ingress.appDomain (hasKey .Values.settings "GARDU_APP_DOMAIN") }}
+  {{- fail "settings.GARDU_APP_DOMAIN is set by ingress.appDomain" }}
+{{- end }}
 {{- range $name, $_ := .Values.settings }}
   {{- if has $name $keys }}
     {{- fail (printf "settings.%s belongs in the Secret" $name) }}

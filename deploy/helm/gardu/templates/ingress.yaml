@@ -12,13 +12,20 @@ spec:
   {{- end }}
   tls:
     - {hosts: [{{ quote .host }}], secretName: {{ quote .tlsSecret }}}
+    {{- $hosts := list .host }}
+    {{- if .appDomain }}
+    {{- $hosts = append $hosts (print "*." .appDomain) }}
+    - {hosts: [{{ quote (last $hosts) }}], secretName: {{ quote .appTlsSecret }}}
+    {{- end }}
   rules:
-    - host: {{ quote .host }}
+    {{- range $hosts }}
+    - host: {{ quote . }}
       http:
         paths:
           - path: /
             pathType: Prefix
             backend:
               service: {name: {{ $.Release.Name }}-api, port: {name: http}}
+    {{- end }}
 {{- end }}
 {{- end }}
