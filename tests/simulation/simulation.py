@@ -12,7 +12,7 @@ import structlog
 from sqlalchemy import event, text
 
 from gardu.models import FINAL_STATES
-from gardu.protocol.agent import Phase
+from gardu.protocol.agent import Phase, Spare
 from gardu_server.billing.metering import refunds
 from gardu_server.core.errors import Refusal
 from gardu_server.core.paging import PageRequest
@@ -43,7 +43,12 @@ SETTINGS = {
 # Each node's shared folder.
 MOUNTS = {"shared": ["a"] * 4, "apart": [None] * 4, "mixed": ["a", "a", "a", None]}
 # The last two share a machine, which serves one organisation at a time.
-TRAITS = [{}, {}, {"address": "10.0.0.2"}, {"address": "10.0.0.2", "lacks": ["memory"]}]
+TRAITS = [
+    {"spare": Spare(cpus=4, memory_mib=4096)},
+    {},
+    {"address": "10.0.0.2"},
+    {"address": "10.0.0.2", "lacks": ["memory"]},
+]
 _ORGS_ON_THAT_MACHINE = text(
     "SELECT count(DISTINCT org_id) FROM seats JOIN attempts ON attempts.id = attempt_id "
     "WHERE node_name IN ('n2', 'n3') AND phase < 4"
@@ -63,7 +68,10 @@ class Simulation:
             for n, id_ in enumerate(MOUNTS[mounts])
         ]
         self.customers = [world.customer(credit_idr) for credit_idr in (8000, 40_000, 10**6)]
-        self.customers[2].set_quota(max_gpus=6, max_queued_jobs=4, max_gpu_hours_per_month=2)
+        self.customers[2].set_quota(
+            max_gpus=6, max_queued_jobs=4, max_gpu_hours_per_month=2, max_cpus=24
+        )
+        world.price_cpus(cpu_idr=9000, gib_idr=700)
         self.jobs, self.live, self.reservations = [], [], []
         self.seen = Counter()
         self._steps_to_crash = None
@@ -157,14 +165,15 @@ class Simulation:
             return
         own = [job_id for owner, job_id in self.live if owner is customer]
         booked = [found.id for owner, found in self.reservations[-2:] if owner is customer]
+        gpus = pick([0, 1, 1, 2, 2, 4, 4])
         job_id = customer.submit(
-            tier=pick(["on_demand", "on_demand", "spot"]),
+            tier=pick(["on_demand", "on_demand", "spot"]) if gpus else "on_demand",
             priority=pick([0, 0, 1]),
             after=pick([[], [], [], own[-1:]]),
-            reservation=pick([None] * 8 + booked),
+            reservation=pick([None] * 8 + booked) if gpus else None,
             command=pick(["polite", "stubborn"]),
             nodes=pick([1, 1, 2, 3]),
-            gpus_per_node=pick([1, 2, 4]),
+            gpus_per_node=gpus,
             cpus=pick([None, None, None, 2, 20]),
             memory=pick([None, None, None, "1GB", "40GB"]),
             retries=pick([0, 1]),
@@ -231,6 +240,8 @@ class Simulation:
                         assert {*devices}.isdisjoint(second.devices_by_node.get(node_id, ()))
             limited = text(f"{open_meters} AND org_id = :org_id")
             assert tx.scalar(limited, {"org_id": self.customers[2].org_id}) <= 6
+            limited = text(limited.text.replace("sum(gpus)", "sum(millicpus)"))
+            assert tx.scalar(limited, {"org_id": self.customers[2].org_id}) <= 24_000
 
     def _calm_down(self):
         """The faults stop and the programs finish. The platform alone must end every job."""
@@ -269,7 +280,14 @@ class Simulation:
             self.seen[f"{size} restarted"] += len(job.attempts) > 1
             self.seen["delivering"] += ("stopping", "delivering") in customer.events(job_id)
             self.seen["refunded"] += job.refunded_idr > 0
+            self.seen["ran with no GPU"] += not job.gpus_per_node and job.cost_idr > 0
             for attempt in job.attempts:
+                self.seen["gave way"] += bool(
+                    attempt.reason and "with GPUs" in attempt.reason.message
+                )
+                assert (
+                    attempt.cost_idr == attempt.billed_seconds * attempt.price_idr_per_hour // 3600
+                )
                 # However fast a node's clock, nothing is billed for longer than the job existed.
                 if attempt.ended_at:
                     assert attempt.ended_at - attempt.started_at <= job.finished_at - job.created_at

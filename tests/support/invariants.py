@@ -7,6 +7,7 @@ LEAKS = {
     "dependencies": "dependencies",
     "holds": "holds",
     "claimed GPUs": "claims",
+    "claimed processors": "cpu_claims",
     "deliveries": "delivering",
 }
 

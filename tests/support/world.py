@@ -22,11 +22,12 @@ from gardu.protocol.agent import (
     Phase,
     Report,
     Round,
+    Spare,
 )
 from gardu_server.app.accounting import keep_accounts
 from gardu_server.app.api import create_app
 from gardu_server.app.server import http_server, listen
-from gardu_server.billing import account_status, credits, ledger, prices, quotas
+from gardu_server.billing import account_status, cpu_prices, credits, ledger, prices, quotas
 from gardu_server.core.errors import Unauthenticated
 from gardu_server.core.ids import new_secret
 from gardu_server.core.paging import PageRequest
@@ -73,6 +74,12 @@ class World:
 
     def close(self):
         self._exits.close()
+
+    def price_cpus(self, cpu_idr=3600, gib_idr=360):
+        price = cpu_prices.CpuPriceIn(
+            price_idr_per_cpu_hour=cpu_idr, price_idr_per_gib_hour=gib_idr
+        )
+        self.write(cpu_prices.set_price, SYSTEM, price)
 
     def write(self, service, *arguments, **options):
         with self.platform.write() as tx:
@@ -289,6 +296,7 @@ class Node:
         self.hello.allocatable = location.pop(
             "allocatable", Allocatable(cpus=8 * gpus, memory_mib=16 * 1024 * gpus)
         )
+        self.hello.spare = location.pop("spare", Spare())
         self.lack(location.pop("lacks", []))
         self.condition = Condition()
         self.credential = new_secret("node")

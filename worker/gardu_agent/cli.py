@@ -49,6 +49,13 @@ def agent(
     memory: Annotated[
         str | None, typer.Option(help="For all its jobs, such as 480GiB. By default, 90%.")
     ] = None,
+    spare_cpus: Annotated[
+        float,
+        typer.Option(min=0, max=10**5, help="Cores beside those, for jobs with no GPU alone."),
+    ] = 0,
+    spare_memory: Annotated[
+        str | None, typer.Option(help="Memory beside that, for jobs with no GPU alone.")
+    ] = None,
     shared_dir: SharedDir = None,
     runtime: Annotated[
         str | None,
@@ -102,7 +109,7 @@ def agent(
     from gardu import service_log
     from gardu.client.transport import Transport
     from gardu.parsing import parse_memory_mib
-    from gardu.protocol.agent import CPU_TYPE, Protection
+    from gardu.protocol.agent import CPU_TYPE, Protection, Spare
     from gardu.units import format_bytes
     from gardu_agent import protections, runtimes
     from gardu_agent.attempts import ending
@@ -130,7 +137,12 @@ def agent(
         memory_mib = None if memory is None else parse_memory_mib(memory)
     except InputError as error:
         raise InputError(f"--memory: {error}") from None
-    limits = resources.of_node(resources.of_this_process(), cpus, memory_mib)
+    try:
+        spare_mib = 0 if spare_memory is None else parse_memory_mib(spare_memory)
+    except InputError as error:
+        raise InputError(f"--spare-memory: {error}") from None
+    spare = Spare.model_construct(cpus=spare_cpus, memory_mib=spare_mib)  # The next line checks.
+    limits = resources.beside(spare, resources.of_this_process(), cpus, memory_mib)
     hidden = [*filter(None, (data_dir, shared_dir, cache_dir, packages_dir))]
     chosen = runtimes.choose(runtime, exposed, hidden=hidden)
     inventory = discovery.Inventory(CPU_TYPE, slots or 0)
@@ -170,6 +182,7 @@ def agent(
         missing,
         limits,
         address,
+        spare=spare,
     )
     if node.has(Protection.SCRATCH):
         total_bytes = scratch.total_bytes(data_dir, cache, scratch_gb, disk_share)

@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from gardu.protocol.agent import (
     Hello,
     MissingProtection,
     Protection,
+    Spare,
 )
 from gardu_agent.hardware import infiniband
 from gardu_agent.hardware.discovery import Inventory, wiring_of
@@ -55,6 +56,7 @@ class Node:
     limits: Limits  # Of all its jobs together.
     address: str | None = None  # Where the other nodes reach this one.
     scratch: ScratchDisks | None = None
+    spare: Spare = field(default_factory=Spare)
 
     def __post_init__(self) -> None:
         vendor = self.inventory.vendor
@@ -84,8 +86,14 @@ class Node:
         is_missing = any(one.protection == protection for one in self.missing_protections)
         return self.runtime.has_own_files and not is_missing
 
+    def gpu_shares_of(self, assignment: Assignment) -> float:
+        """How many GPUs' shares of the disk and the processes it gets. With none, by its cpus."""
+        if assignment.devices:
+            return len(assignment.devices)
+        return self.inventory.count * (assignment.cpus or 0) / (self.limits.cpus + self.spare.cpus)
+
     def limits_of(self, assignment: Assignment) -> Limits:
-        gpu_fraction = len(assignment.devices) / self.inventory.count
+        gpu_fraction = self.gpu_shares_of(assignment) / self.inventory.count
         return resources.of_job(assignment, gpu_fraction, self.limits, self._most_cpus)
 
     def gpus_of(self, assignment: Assignment) -> list[Gpu]:
@@ -130,6 +138,7 @@ class Node:
             host=os.environ.get("GARDU_ENGINE_HOST") or None,
             missing_protections=self.missing_protections,
             allocatable=Allocatable(cpus=self.limits.cpus, memory_mib=self.limits.memory_mib),
+            spare=self.spare,
         )
 
 

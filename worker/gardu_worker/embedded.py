@@ -12,7 +12,8 @@ from gardu.protocol.agent import CPU_TYPE
 from gardu.terminal import tell
 from gardu_server.app import accounting
 from gardu_server.app.server import listen, running_api
-from gardu_server.billing import credits, prices
+from gardu_server.billing import cpu_prices, credits, prices
+from gardu_server.billing.cpu_prices import CpuPriceIn
 from gardu_server.core.errors import Conflict, NotFound, Unauthenticated
 from gardu_server.core.platform import Platform, Tx
 from gardu_server.core.process import idle_until, stop_requests
@@ -31,6 +32,7 @@ DEMO_CREDIT_IDR = 10_000_000
 # Examples, so that a first job can run. An admin's own prices replace them.
 EXAMPLE_CPU_PRICE_IDR = 10_000
 EXAMPLE_GPU_PRICE_IDR = 74_000
+EXAMPLE_NO_GPU_PRICE = CpuPriceIn(price_idr_per_cpu_hour=4_000, price_idr_per_gib_hour=500)
 _NODES_TIMEOUT_SECONDS = 60
 _PENDING_FILE = ".credentials.json"
 
@@ -89,6 +91,8 @@ def _credentials(
             if not prices.rates(tx, gpu_type):
                 price_idr = EXAMPLE_CPU_PRICE_IDR if gpu_type == CPU_TYPE else EXAMPLE_GPU_PRICE_IDR
                 prices.set_price(tx, SYSTEM, gpu_type, price_idr)
+        if not cpu_prices.was_ever_set(tx):
+            cpu_prices.set_price(tx, SYSTEM, EXAMPLE_NO_GPU_PRICE)
         if kept := _kept_credentials(tx, pending):
             if _is_on_hold(tx, kept["admin_key"]):
                 kept["admin_key"] = keys.bootstrap(tx, force=True).api_key

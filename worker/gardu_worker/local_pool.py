@@ -11,6 +11,7 @@ from gardu.protocol.agent import CPU_TYPE
 from gardu_agent.hardware import discovery
 from gardu_agent.hardware.discovery import Inventory
 from gardu_agent.limits import resources
+from gardu_agent.limits.resources import Limits
 from gardu_server.core.platform import Platform
 from gardu_server.core.recovery import timelines
 from gardu_server.fleet import pools
@@ -48,9 +49,18 @@ def divide(found: list[Inventory], nodes: int | None, slots: int | None) -> list
         part = resources.share_of(machine, gpus / all_gpus)
         options = [f"--cpus={part.cpus}", f"--memory={part.memory_mib}MiB"]
         options.append(f"--disk-share={gpus / all_gpus}")
+        if gpu_type == CPU_TYPE:
+            options += _spare_options(part, machine)
         details = {"gpu_type": gpu_type, "env": env, "options": options}
         specs.append(NodeSpec(f"local-{number}", gpu_type, gpus, details))
     return specs
+
+
+def _spare_options(part: Limits, machine: Limits) -> list[str]:
+    """Slots overbook the machine anyway, so a job with no GPU may share the other nodes' part."""
+    cpus = min(part.cpus, round(machine.cpus - part.cpus, 3))
+    memory_mib = min(part.memory_mib // 4, machine.memory_mib - part.memory_mib)
+    return [f"--spare-cpus={cpus}", f"--spare-memory={memory_mib}MiB"] if cpus > 0 else []
 
 
 def local_nodes(nodes: int | None, slots: int | None) -> list[NodeSpec]:

@@ -4,6 +4,7 @@ PUBLIC_MODULES = (
     "account_status",
     "budgets",
     "chart",
+    "cpu_prices",
     "credits",
     "ledger",
     "metering.meters",

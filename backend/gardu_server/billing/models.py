@@ -49,6 +49,7 @@ class Quota(Table):
     max_queued_jobs: Mapped[int | None]
     max_gpu_hours_per_month: Mapped[float | None]
     max_storage_gb: Mapped[float | None]
+    max_cpus: Mapped[int | None]  # None is the platform's default.
 
 
 class Share(Table):
@@ -191,6 +192,17 @@ class Price(Table):
     @property
     def is_set(self) -> bool:
         return self.price_idr_per_gpu_hour is not None
+
+
+class CpuPrice(Table):
+    """Of jobs with no GPU. It has at most one row."""
+
+    __tablename__ = "cpu_prices"
+
+    id: Mapped[Key]
+    price_idr_per_cpu_hour: Mapped[int]
+    price_idr_per_gib_hour: Mapped[int]
+    is_withdrawn: Mapped[bool]
 
 
 class TaxRules(Table):

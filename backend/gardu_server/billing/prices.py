@@ -77,7 +77,7 @@ def rates(
 
 def all_idr(tx: Tx, org_id: str | None) -> dict[tuple[str, str, str | None], int]:
     """By GPU type, tier and region."""
-    discount = _discount_basis_points(tx, org_id)
+    discount = discount_of(tx, org_id)
     return {
         (price.gpu_type, tier, price.region): _rate(tx, price, tier, discount).price_idr
         for price in tx.scalars(_IN_FORCE, {"at": tx.now})
@@ -93,7 +93,7 @@ def rate_in(by_region: dict[str | None, Rate], region: str | None) -> Rate | Non
 def list_gpu_types(tx: Tx, org_id: str | None, paging: PageRequest) -> Rows[answers.GpuType]:
     general = _IN_FORCE.where(Price.region.is_(None)).params(at=tx.now)
     rows = paginate(tx, general, Price.gpu_type, paging)
-    discount, regional = _discount_basis_points(tx, org_id), defaultdict(list)
+    discount, regional = discount_of(tx, org_id), defaultdict(list)
     for price in tx.scalars(_IN_FORCE.where(Price.region.is_not(None)), {"at": tx.now}):
         regional[price.gpu_type].append(price)
     views = [_gpu_type(tx, price, regional[price.gpu_type], discount) for price in rows.items]
@@ -166,7 +166,8 @@ def withdraw(tx: Tx, caller: Caller, price_id: str) -> answers.Price:
     return _view(tx, price, False)
 
 
-def _discount_basis_points(tx: Tx, org_id: str | None) -> int:
+def discount_of(tx: Tx, org_id: str | None) -> int:
+    """In basis points."""
     return (tx.scalar(_DISCOUNT, {"org_id": org_id}) or 0) if org_id else 0
 
 
@@ -177,8 +178,11 @@ def _rate(tx: Tx, price: Price | AnyRow, tier: str, discount_basis_points: int) 
     if tier == "spot":
         usual_idr = list_idr * (100 - tx.settings.spot_discount_percent) // 100
         list_idr = usual_idr if spot_idr is None else spot_idr
-    kept = _WHOLE_BASIS_POINTS - discount_basis_points
-    return Rate(list_idr * kept // _WHOLE_BASIS_POINTS, list_idr)
+    return Rate(discounted_idr(list_idr, discount_basis_points), list_idr)
+
+
+def discounted_idr(list_idr: int, basis_points: int) -> int:
+    return list_idr * (_WHOLE_BASIS_POINTS - basis_points) // _WHOLE_BASIS_POINTS
 
 
 def _gpu_type(tx: Tx, general: Price, regional: list[Price], discount: int) -> answers.GpuType:

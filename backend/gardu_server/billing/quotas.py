@@ -35,6 +35,11 @@ class Limits:
     max_queued_jobs: int | None = None
     max_gpu_hours_per_month: float | None = None
     max_storage_gb: float | None = None
+    max_cpus: int | None = None
+
+    def cpus_allowed(self, tx: Tx) -> int:
+        """For jobs with no GPU, which no other limit would bound. So it always has a value."""
+        return tx.settings.default_max_cpus if self.max_cpus is None else self.max_cpus
 
     @property
     def max_gpu_seconds_per_month(self) -> int | None:

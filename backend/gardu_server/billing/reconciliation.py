@@ -45,6 +45,7 @@ class AttemptFacts(NamedTuple):
     price_idr_per_gpu_hour: int
     duration: timedelta
     is_closed: bool
+    cpu_idr_per_hour: int
 
 
 @dataclass
@@ -145,7 +146,7 @@ def _compare_meter(
     """Take the attempt's share out of `totals`, and yield what does not match."""
     seconds = math.ceil(run.duration.total_seconds()) if run.is_closed else meter.seconds
     # Written out again on purpose: a fault in the meter's own arithmetic must show up here.
-    cost_idr = seconds * run.gpus * run.price_idr_per_gpu_hour // 3600
+    cost_idr = seconds * (run.gpus * run.price_idr_per_gpu_hour + run.cpu_idr_per_hour) // 3600
     checks = {
         "seconds on the meter": (meter.seconds, seconds),
         "GPUs on the meter": (meter.gpus, run.gpus),

@@ -7,6 +7,7 @@ from gardu.messages import verbatim
 from gardu.models import (
     BillingTerms,
     Budget,
+    CpuPrice,
     ExpiringCredit,
     GpuType,
     Page,
@@ -18,7 +19,15 @@ from gardu.models import (
     WalletEntry,
 )
 from gardu.spec.fields import Input, Moment, Note, Rupiah, Slug
-from gardu_server.billing import account_status, budgets, credits, ledger, prices, quota_requests
+from gardu_server.billing import (
+    account_status,
+    budgets,
+    cpu_prices,
+    credits,
+    ledger,
+    prices,
+    quota_requests,
+)
 from gardu_server.billing.metering import refunds
 from gardu_server.billing.prices import PriceIn
 from gardu_server.billing.quota_requests import DecisionIn
@@ -70,6 +79,13 @@ def list_gpu_types(
 ) -> Page[GpuType]:
     with platform.read() as tx:
         return page(prices.list_gpu_types(tx, caller.org_id, paging), GpuType)
+
+
+@router.get("/cpu-price")
+def get_cpu_price(platform: CurrentPlatform, caller: CurrentCaller) -> CpuPrice:
+    """Of a job with `gpus_per_node: 0`."""
+    with platform.read() as tx:
+        return cpu_prices.current(tx, caller.org_id)
 
 
 @router.get("/prices")
@@ -216,6 +232,22 @@ def set_price(
         return prices.set_price(
             tx, caller, name, body.price_idr_per_gpu_hour, body.spot_price_idr_per_gpu_hour
         )
+
+
+@admin.put("/cpu-price")
+def set_cpu_price(
+    body: cpu_prices.CpuPriceIn, platform: CurrentPlatform, caller: CurrentCaller
+) -> CpuPrice:
+    """Offer jobs with no GPU, at this price. Those already submitted keep theirs."""
+    with platform.write() as tx:
+        return cpu_prices.set_price(tx, caller, body)
+
+
+@admin.delete("/cpu-price")
+def withdraw_cpu_price(platform: CurrentPlatform, caller: CurrentCaller) -> CpuPrice:
+    """Take no more jobs with no GPU. Those already submitted go on."""
+    with platform.write() as tx:
+        return cpu_prices.set_price(tx, caller, None)
 
 
 @admin.post("/prices", status_code=201)

@@ -197,6 +197,8 @@ class Settings(BaseSettings):
     """The spot discount for a GPU type that has no spot price of its own."""
     max_share_multiple: float | None = Field(None, ge=1, le=1024)
     """A job's `cpus` and `memory` may be this many times its GPUs' share. By default, a node's."""
+    default_max_cpus: int = Field(64, ge=0, le=10**9)
+    """Processors at once in an organisation's jobs with no GPU, unless it has a `max_cpus`."""
     max_restarts: int = Field(5, ge=0, le=1000)
     """How many times a job restarts after faults of the platform."""
     max_replica_crashes: int = Field(5, ge=1, le=1000)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from sqlalchemy import func, select
 
 from gardu.messages import Message
+from gardu.protocol.agent import NO_GPU_TYPE
 from gardu.units import format_mib
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory
+from gardu_server.fleet import inventory, spare
 from gardu_server.fleet.models import Node, Pool
 from gardu_server.fleet.topology import ROUNDING, Fleet, Host, Shape, mask_of, numbers_in
 
@@ -73,6 +74,8 @@ class ShapeRequest(NamedTuple):
 
 def check(tx: Tx, org_id: str, wanted: ShapeRequest) -> Shape:
     """Fill in what is open, or raise with the field that can never be met."""
+    if wanted.gpus_per_node == 0:
+        return _check_without_gpus(inventory.present(tx), org_id, wanted)
     groups = [_Group._make(row) for row in tx.rows(_GROUPS)]
     gpu_type = _known_type(wanted.gpu_type, sorted({group.gpu_type for group in groups}))
     groups = [group for group in groups if group.gpu_type == gpu_type]
@@ -97,6 +100,8 @@ def check(tx: Tx, org_id: str, wanted: ShapeRequest) -> Shape:
 
 def could_hold(tx: Tx, shape: Shape) -> bool:
     fleet = inventory.present(tx)
+    if not shape.gpus:
+        return bool(spare.gang(fleet, shape, spare.area(fleet, shape)))
     return any(fleet.groups(shape, _candidates(fleet, shape)))
 
 
@@ -106,6 +111,36 @@ def check_inside(tx: Tx, shape: Shape, devices_by_node: Mapping[str, list[int]])
         hosts = inventory.by_id(tx, devices_by_node)
         parts = [(host, len(devices_by_node[host.id]) / host.gpus) for host in hosts]
         _require_resources(shape, parts, "in_reservation")
+
+
+def _check_without_gpus(fleet: Fleet, org_id: str, wanted: ShapeRequest) -> Shape:
+    gpu_type = wanted.gpu_type or NO_GPU_TYPE
+    if gpu_type != NO_GPU_TYPE or not fleet.hosts:
+        _known_type(gpu_type, sorted(fleet.gpus_by_type))
+    shape = Shape(**wanted._replace(gpu_type=gpu_type)._asdict())
+    # Each adds one demand to the last, so that the refusal names the one that cannot be met.
+    of_type = Shape(gpu_type, shape.nodes, 0)
+    in_region = of_type._replace(region=shape.region)
+    with_image = in_region._replace(needs_image=shape.needs_image)
+    for field, part in (
+        ("gpus_per_node", of_type._replace(gpu_type=NO_GPU_TYPE)),
+        ("gpu_type", of_type),
+        ("region", in_region),
+        ("image", with_image),
+    ):
+        if not spare.area(fleet, part):
+            raise _Unschedulable(field, Message(f"fleet.no_spare_{field}"))
+    rooms = [spare.whole(fleet.hosts[host]) for host in numbers_in(spare.area(fleet, with_image))]
+    if len(rooms) >= shape.nodes:
+        millicpus, memory_mib = (sorted(each)[-shape.nodes] for each in zip(*rooms, strict=True))
+        _require_at_most(shape, millicpus, memory_mib, "on_a_node")
+    hosts = spare.area(fleet, shape)
+    if not spare.gang(fleet, shape, hosts):
+        field = "nodes" if shape.topology == "fabric" else "topology"
+        raise _Unschedulable(field, Message("fleet.too_few_that_large", shape=str(shape)))
+    if not spare.gang(fleet, shape, hosts & ~fleet.closed_to(org_id)):
+        raise _Unschedulable("gpus_per_node", Message("fleet.first_org_only"), code="not_isolated")
+    return shape
 
 
 def _candidates(fleet: Fleet, shape: Shape) -> int:
@@ -142,6 +177,10 @@ def _require_resources(shape: Shape, parts: Sequence[tuple[Host, float]], where:
     if not (most_millicpus or most_mib):
         field = "memory" if shape.memory_mib else "cpus"
         raise _Unschedulable(field, Message("fleet.nodes_do_not_say"))
+    _require_at_most(shape, most_millicpus, most_mib, where)
+
+
+def _require_at_most(shape: Shape, most_millicpus: float, most_mib: float, where: str) -> None:
     if (shape.millicpus or 0) > most_millicpus:
         most = f"{most_millicpus // 10 / 100:g}"
         raise _Unschedulable("cpus", Message(f"fleet.most_{where}", most=most))

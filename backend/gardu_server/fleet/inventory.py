@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, bindparam, func, select
+from sqlalchemy import Executable, bindparam, case, func, select
 
 from gardu_server.core.platform import Tx
 from gardu_server.fleet import machines, nodes
@@ -29,8 +29,11 @@ _MAY_BOOT = (
     & (Pool.retry_at.is_(None) | (Pool.retry_at <= bindparam("now")))
 )
 TAKES_WORK = ~_IS_CORDONED & (_IS_READY | _IS_BOOTING | _MAY_BOOT)
+# A job with no GPU must not start a rented machine, nor keep one up, at a processor's price.
+_IS_RENTED = Node.machine.is_not(None) & Pool.has_fixed_hosts.is_(False)
 _HOSTS = (
-    select(Node.id, Node.gpu_type, Node.region, Node.gpus)
+    select(case((_IS_RENTED, None), else_=Node.spare_millicpus), Node.spare_memory_mib)
+    .add_columns(Node.id, Node.gpu_type, Node.region, Node.gpus)
     .add_columns(Node.fabric, Node.leaf, Node.nvlink_domain, Node.wiring, Node.state)
     .add_columns(Node.takes_images, Pool.is_exclusive, Pool.powered_gpus, Pool.is_single_use)
     .add_columns(Pool.name, nodes.MOUNT_ID, Node.runtime, Node.missing_protections.is_not(None))
@@ -118,7 +121,11 @@ def are_still_free(tx: Tx, wanted: Iterable[tuple[str, Share]]) -> bool:
     rows = tx.rows(_CHOSEN, {"node_ids": list(devices_by_node), "now": tx.now}).all()
     for node_id, its_type, gpus, pool, powered_gpus, claimed_device in rows:
         devices = devices_by_node[node_id]
-        if claimed_device in devices or max(devices) >= gpus or its_type != types[node_id]:
+        if (
+            claimed_device in devices
+            or max(devices, default=0) >= gpus
+            or its_type != types[node_id]
+        ):
             return False
         seen.add(node_id)
         if powered_gpus is not None:
@@ -176,7 +183,7 @@ def _hosts(
             said_by_pool[pool] = max(tuple(row[-4:]), said_by_pool.get(pool, ()))
     for row in rows:
         # Unpacked, since a row's attributes are slow and this runs in every scheduler pass.
-        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use = row[:-8]
+        *basics, wiring, state, takes_images, exclusive, powered_gpus, single_use = row[2:-8]
         (pool, mount, runtime, has_said), said = row[-8:-4], row[-4:]
         is_cold = state != NodeState.READY
         if single_use:
@@ -189,7 +196,7 @@ def _hosts(
             said = said_by_pool.get(pool) or (None, None, isolates, isolates)
         traits = _links(wiring), is_cold, takes_images, bool(exclusive), 0, mount
         sharing = (machine.node_ids, machine.first_org_id) if machine else (None, None)
-        host = Host._make((*basics, *traits, *said, *sharing))
+        host = Host._make((*basics, *traits, *said, *sharing, *row[:2]))
         hosts[host.id] = host
         if powered_gpus is not None:
             budgets[pool, powered_gpus].append(host.id)

@@ -33,6 +33,9 @@ class Node(_Located, Table):
     # What all its jobs may use together. None until an agent has said.
     allocatable_millicpus: Mapped[int | None]
     allocatable_memory_mib: Mapped[int | None]
+    # Beside that, for jobs with no GPU alone. None if its agent cannot run those.
+    spare_millicpus: Mapped[int | None]
+    spare_memory_mib: Mapped[int | None]
     # As in `Hello`: None from an agent that knows of no protections.
     missing_protections: Mapped[list[Any] | None] = mapped_column(JSON(none_as_null=True))
     is_protected: Mapped[bool] = mapped_column(default=False, server_default=false())  # Lacks none.
@@ -171,6 +174,15 @@ class Claim(Table):
     node_id: Mapped[Key] = mapped_column(ForeignKey("nodes.id"))
     device: Mapped[int] = mapped_column(primary_key=True)
     attempt_id: Mapped[str] = mapped_column(ForeignKey("attempts.id"), index=True)
+
+
+class CpuClaim(Table):
+    """A node that an attempt with no GPU is using."""
+
+    __tablename__ = "cpu_claims"
+
+    attempt_id: Mapped[Key] = mapped_column(ForeignKey("attempts.id"))
+    node_id: Mapped[Key] = mapped_column(ForeignKey("nodes.id"))
 
 
 class Delivering(Table):

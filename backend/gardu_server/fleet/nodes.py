@@ -23,7 +23,7 @@ from gardu.protocol.agent import CPU_TYPE, Condition, Hello, Protection
 from gardu_server.core import bus, outbox
 from gardu_server.core.ids import new_id
 from gardu_server.core.platform import Tx
-from gardu_server.fleet.models import Allocation, Claim, Delivering, JoinToken, Node, Pool
+from gardu_server.fleet.models import Allocation, Claim, CpuClaim, Delivering, JoinToken, Node, Pool
 from gardu_server.fleet.topology import ANY_MOUNT
 from gardu_server.identity import audit
 
@@ -83,7 +83,7 @@ _IS_GONE = Node.state.in_([NodeState.LOST, NodeState.STOPPING, NodeState.REMOVED
     (Node.state == NodeState.PROVISIONING) & Node.allocation_id.is_(None)
 )
 _USES = union_all(
-    select(Claim.attempt_id, Claim.node_id), select(Delivering.attempt_id, Delivering.node_id)
+    *(select(table.attempt_id, table.node_id) for table in (Claim, CpuClaim, Delivering))
 ).subquery()
 _UNFIT = [
     select(_USES.c.attempt_id, Node.id, _IS_GONE, Node.is_draining)
@@ -130,18 +130,26 @@ def lock_by_id(tx: Tx, node_ids: Collection[str]) -> None:
 def claim(tx: Tx, claims: Iterable[tuple[str, str, int]]) -> None:
     """Each is an attempt's id, a node's id and one of its GPUs."""
     names = "attempt_id", "node_id", "device"
-    tx.change(insert(Claim), [dict(zip(names, each, strict=True)) for each in claims])
+    if rows := [dict(zip(names, each, strict=True)) for each in claims]:
+        tx.change(insert(Claim), rows)
 
 
-def release(tx: Tx, attempt_id: str) -> None:
-    tx.change(_RELEASE, {"attempt_id": attempt_id})
+def claim_cpus(tx: Tx, attempt_id: str, node_ids: Iterable[str]) -> None:
+    """For an attempt with no GPU."""
+    tx.change(insert(CpuClaim), [{"attempt_id": attempt_id, "node_id": id_} for id_ in node_ids])
+
+
+def release(tx: Tx, attempt_id: str, *, has_gpus: bool) -> None:
+    if has_gpus:
+        tx.change(_RELEASE, {"attempt_id": attempt_id})
+    else:
+        tx.change(delete(CpuClaim).filter_by(attempt_id=attempt_id))
     tx.wake(bus.SCHEDULER)
 
 
 def begin_delivery(tx: Tx, attempt_id: str, node_ids: Iterable[str]) -> None:
-    """Its GPUs are free. These nodes still count as in use, so none is ended under its files."""
+    """These nodes count as in use after its release, so none is ended under its files."""
     tx.change(insert(Delivering), [{"attempt_id": attempt_id, "node_id": id_} for id_ in node_ids])
-    release(tx, attempt_id)
 
 
 def end_delivery(tx: Tx, attempt_id: str) -> None:
@@ -150,7 +158,7 @@ def end_delivery(tx: Tx, attempt_id: str) -> None:
 
 
 def in_use(tx: Tx, *which: ColumnExpressionArgument[bool]) -> set[str]:
-    """The ids of the nodes on which an attempt holds GPUs or delivers its files."""
+    """The ids of the nodes on which an attempt is placed, or delivers its files."""
     return set(tx.scalars(select(Node.id).where(Node.id.in_(select(_USES.c.node_id)), *which)))
 
 
@@ -174,6 +182,7 @@ def reset(node: Node, state: NodeState, pool: str | None) -> None:
 def forget_protections(node: Node) -> None:
     """And its processors and memory: its next machine may be of another kind."""
     node.missing_protections = node.allocatable_millicpus = node.allocatable_memory_mib = None
+    node.spare_millicpus = node.spare_memory_mib = None
     node.is_protected = node.has_network = node.has_gang_network = False
 
 
@@ -216,6 +225,8 @@ def _record_protections(node: Node, hello: Hello) -> None:
     node.has_gang_network = Protection.GANG_NETWORK in given
     node.allocatable_millicpus = round(allocatable.cpus * 1000) if allocatable else None
     node.allocatable_memory_mib = allocatable.memory_mib if allocatable else None
+    node.spare_millicpus = round(hello.spare.cpus * 1000) if hello.spare else None
+    node.spare_memory_mib = hello.spare.memory_mib if hello.spare else None
 
 
 def _mismatch(node: Node, hello: Hello) -> Message | None:

@@ -64,6 +64,9 @@ class Host(NamedTuple):
     # If its machine serves one organisation at a time: the ids of all the nodes on that.
     machine: frozenset[str] | None = None
     only_org_id: str | None = None  # It never serves another.
+    # Beside its GPUs' shares, for jobs with no GPU alone. None if it takes no such job.
+    spare_millicpus: int | None = None
+    spare_memory_mib: int | None = None
 
     @property
     def installed_gpus(self) -> int:
@@ -99,11 +102,18 @@ class Shape(NamedTuple):
     needs_network: bool = False  # A private one, which alone can turn its outbound traffic off.
 
     def __str__(self) -> str:
+        if not self.gpus_per_node:
+            return f"{self.nodes} × {(self.millicpus or 0) / 1000:g} vCPU"
         return f"{self.nodes} × {self.gpus_per_node} {self.gpu_type}"
 
     @property
     def gpus(self) -> int:
         return self.nodes * self.gpus_per_node
+
+    @property
+    def billed_millicpus(self) -> int:
+        """On all its nodes. A job with GPUs pays only for those."""
+        return 0 if self.gpus_per_node else self.nodes * (self.millicpus or 0)
 
     @property
     def has_asks(self) -> bool:

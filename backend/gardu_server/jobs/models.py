@@ -52,6 +52,9 @@ class Job(Table):
     reservation_id: Mapped[str | None] = mapped_column(ForeignKey("reservations.id"))
     price_idr_per_gpu_hour: Mapped[int]
     list_price_idr_per_gpu_hour: Mapped[int]  # Before the organisation's discount.
+    # The whole price of a job with no GPU, whose price for a GPU is 0.
+    cpu_idr_per_hour: Mapped[int] = mapped_column(default=0, server_default="0")
+    list_cpu_idr_per_hour: Mapped[int] = mapped_column(default=0, server_default="0")
     grace_seconds: Mapped[int]
     runtime_left_seconds: Mapped[int | None]
     cost_left_idr: Mapped[int | None]
@@ -96,8 +99,8 @@ class Job(Table):
     @property
     def terms(self) -> Terms:
         gpus = self.nodes * self.gpus_per_node
-        limits = self.runtime_left_seconds, self.cost_left_idr
-        return Terms(gpus, self.price_idr_per_gpu_hour, self.grace_seconds, *limits)
+        rest = self.runtime_left_seconds, self.cost_left_idr, self.cpu_idr_per_hour
+        return Terms(gpus, self.price_idr_per_gpu_hour, self.grace_seconds, *rest)
 
 
 # The fields of the spec that queries look at.

@@ -10,6 +10,8 @@ from gardu_server.jobs.models import AttemptNode
 
 # When one node has failed, its peers cannot finish a collective, so a long wait only costs money.
 PEER_GRACE_SECONDS = 5
+# Of a job with no GPU. The job that needs its room starts meanwhile, and will soon have loaded.
+GIVING_WAY_SECONDS = 5
 
 
 class Blame(StrEnum):
@@ -35,6 +37,9 @@ HUNG = "hung"
 COLLECT_TIMEOUT = "collect_timeout"
 PREEMPTED = Outcome("preempted", Message("jobs.preempted_by_operator"), Blame.OPERATOR)
 SPOT_PREEMPTED = Outcome("preempted", Message("jobs.spot_preempted"), Blame.TERMS)
+GAVE_WAY = Outcome(
+    "preempted", Message("jobs.gave_way"), Blame.OPERATOR, grace_seconds=GIVING_WAY_SECONDS
+)
 RESERVED = Outcome("reserved", Message("jobs.gpus_reserved"), Blame.OPERATOR)
 RESERVATION_ENDED = Outcome("reservation_ended", Message("jobs.reservation_ended"), Blame.TERMS)
 NO_ROOM_AFTER_ALL = Outcome("node_error", Message("jobs.no_room_after_all"), Blame.TERMS)

@@ -58,6 +58,8 @@ def quota(tx: Tx, org_id: str) -> answers.Quota:
         shares=shares,
         **asdict(quotas.limits_of(tx, org_id)),
         gpus_in_use=meters.gpus_in_use(tx, org_id),
+        default_max_cpus=tx.settings.default_max_cpus,
+        cpus_in_use=meters.millicpus_in_use(tx, org_id) / 1000,
         queued_jobs=queue.length(tx, org_id),
         gpu_hours_this_month=usage.gpu_seconds_this_month(tx, org_id) / 3600,
         storage_gb=billing.usage(tx, org_id).stored_bytes / billing.GB,
@@ -78,11 +80,12 @@ def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
     """Of every attempt, to check the meters against."""
     price_idr = case((Attempt.reservation_id.is_(None), Job.price_idr_per_gpu_hour), else_=0)
     times = Attempt.started_at, Attempt.ended_at, func.coalesce(Attempt.freed_at, Attempt.closed_at)
-    query = select(Attempt.id, Job.nodes * Job.gpus_per_node, price_idr, *times).join(Attempt.job)
+    query = select(Attempt.id, Job.nodes * Job.gpus_per_node, price_idr, *times)
+    query = query.add_columns(Job.cpu_idr_per_hour).join(Attempt.job)
     found = {}
-    for attempt_id, gpus, price, started_at, ended_at, billed_at in tx.execute(query):
+    for attempt_id, gpus, price, started_at, ended_at, billed_at, cpu_idr in tx.execute(query):
         length = ended_at - started_at if started_at and ended_at else timedelta()
-        found[attempt_id] = AttemptFacts(gpus, price, length, bool(billed_at))
+        found[attempt_id] = AttemptFacts(gpus, price, length, bool(billed_at), cpu_idr)
     return found
 
 
@@ -111,6 +114,8 @@ def _job(
         "progress": _latest_progress(attempts),
         "delivery": _delivery(attempts[-1]) if attempts else None,
         "gpu_seconds": sum(run.gpu_seconds for run in runs),
+        "billed_seconds": sum(run.billed_seconds for run in runs),
+        "price_idr_per_hour": job.terms.idr_per_hour,
         "cost_idr": sum(run.cost_idr for run in runs),
         "refunded_idr": sum(run.refunded_idr for run in runs),
         "goodput": _goodput(attempts, readings),
@@ -134,6 +139,8 @@ def _attempt(attempt: Attempt, reading: meters.Reading) -> answers.Attempt:
         reservation_id=attempt.reservation_id,
         gpu_seconds=reading.gpu_seconds,
         price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour,
+        billed_seconds=reading.seconds,
+        price_idr_per_hour=0 if attempt.reservation_id else attempt.job.terms.idr_per_hour,
         cost_idr=reading.cost_idr,
         refunded_idr=reading.refunded_idr,
         outbound_bytes=attempt.outbound_bytes,

@@ -14,7 +14,7 @@ KEPT = {
     *("sales", "payments", "top_ups", "wallets", "grants", "holds", "storage_accounts"),
     *("token_accounts", "quotas", "recent_use", "spaces", "replicas", "shared_models", "claims"),
     *("gpu_totals", "gpu_samples", "endpoint_minutes", "dependencies", "pool_leftovers"),
-    *("storage_allowances", "delivering"),
+    *("storage_allowances", "delivering", "cpu_claims"),
 }
 DELETED = {
     *("api_keys", "key_paces", "links", "billing_profiles", "idempotency_keys", "projects"),

@@ -8,6 +8,7 @@ from sqlalchemy import ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
 from gardu.messages import Message, verbatim
+from gardu.parsing import parse_memory_mib
 from gardu_server.core.tables import Json, Key, Table
 
 
@@ -26,6 +27,8 @@ class ResolvedSpec(BaseModel):
     region: str | None
     nodes: int
     gpus_per_node: int
+    cpus: float | None = None
+    memory: str | None = None
     min_replicas: int
     max_replicas: int
     target_in_flight: int
@@ -35,8 +38,15 @@ class ResolvedSpec(BaseModel):
     scale_down_delay: int
 
     @property
-    def price_key(self) -> tuple[str, str, str | None]:
-        return self.gpu_type, self.tier, self.region
+    def price_key(self) -> tuple[object, ...]:
+        """While this stays the same, an update keeps the price."""
+        return (self.gpu_type, self.tier, self.region) if self.gpus_per_node else self.size
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """A replica's thousandths of a processor and its MiB, if it has no GPU."""
+        memory_mib = parse_memory_mib(self.memory) if self.memory else 0
+        return self.nodes * round((self.cpus or 0) * 1000), self.nodes * memory_mib
 
 
 def stored_reason(code: str, message: Message) -> dict[str, Any]:
@@ -57,7 +67,7 @@ class Endpoint(Table):
     is_proven: Mapped[bool]  # A replica of this template has served.
     fallback: Mapped[Json | None]  # What to roll back to, until an update has run well for a while.
 
-    price_idr_per_gpu_hour: Mapped[int]
+    price_idr_per_gpu_hour: Mapped[int]  # With no GPU, for a whole replica. So is the next.
     next_price_idr_per_gpu_hour: Mapped[int | None]
     price_changes_at: Mapped[datetime | None]  # It stays once the change is made.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gardu.messages import Message
 from gardu.models import FINAL_STATES
-from gardu_server.billing import prices
+from gardu_server.billing import cpu_prices, prices
 from gardu_server.core import bus
 from gardu_server.core.errors import (
     BudgetExceeded,
@@ -199,11 +199,18 @@ def _announce_or_apply_price(tx: Tx, endpoint: Endpoint) -> None:
 
 
 def _new_price_idr(tx: Tx, endpoint: Endpoint) -> int | None:
-    gpu_type, tier, region = endpoint.spec.price_key
+    price_idr = _todays_price_idr(tx, endpoint)
+    return None if price_idr == endpoint.price_idr_per_gpu_hour else price_idr
+
+
+def _todays_price_idr(tx: Tx, endpoint: Endpoint) -> int | None:
+    spec = endpoint.spec
+    if not spec.gpus_per_node:
+        return cpu_prices.idr_per_hour(cpu_prices.current(tx, endpoint.org_id), *spec.size)
     # One pass looks at every endpoint, and most of them ask the same.
     known = tx.info.setdefault("rates", {})
-    key = gpu_type, tier, endpoint.org_id
+    key = spec.gpu_type, spec.tier, endpoint.org_id
     if key not in known:
         known[key] = prices.rates(tx, *key)
-    rate = prices.rate_in(known[key], region)
-    return rate.price_idr if rate and rate.price_idr != endpoint.price_idr_per_gpu_hour else None
+    rate = prices.rate_in(known[key], spec.region)
+    return rate.price_idr if rate else None

@@ -68,7 +68,7 @@ def build(tx: Tx, org_id: str, spec: EndpointSpec) -> tuple[EndpointSpec, Replic
         health_path=spec.health_path,
         startup_seconds=spec.startup_timeout,
     )
-    return spec, ReplicaTemplate(job=job, service=service), offer.terms.price_idr_per_gpu_hour
+    return spec, ReplicaTemplate(job=job, service=service), offer.price_idr
 
 
 class _Weights:
@@ -179,6 +179,7 @@ def _with_defaults(spec: EndpointSpec, job: ReplicaSpec, weights: _Weights) -> E
         **job.model_dump(
             include={"gpu_type", "region", "gpus_per_node", "project", "grace_period"}
         ),
+        **job.model_dump(include={"cpus", "memory"}),
     }
     if (folder := JobFolder.find(weights.model)) and folder.kind == "checkpoints":
         filled["model"] = weights.model  # So that its owner sees which one was chosen.

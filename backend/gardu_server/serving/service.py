@@ -18,7 +18,7 @@ from gardu_server.jobs.submission import admission
 from gardu_server.notifications import events
 from gardu_server.notifications.events import Event
 from gardu_server.serving import replica_templates, views
-from gardu_server.serving.models import Endpoint, Replica, SharedModel
+from gardu_server.serving.models import Endpoint, Replica, ResolvedSpec, SharedModel
 
 MOST_ENDPOINTS = 100  # Of one organisation.
 
@@ -69,7 +69,8 @@ def update(tx: Tx, caller: Caller, name: str, spec: EndpointSpec) -> answers.End
                 "price_idr_per_gpu_hour": endpoint.price_idr_per_gpu_hour,
             }
         endpoint.template, endpoint.is_proven = new_template, False
-    if endpoint.is_stopped or endpoint.spec.price_key != (spec.gpu_type, spec.tier, spec.region):
+    price_key = ResolvedSpec.model_validate(spec.model_dump(mode="json")).price_key
+    if endpoint.is_stopped or endpoint.spec.price_key != price_key:
         endpoint.price_idr_per_gpu_hour, endpoint.next_price_idr_per_gpu_hour = price_idr, None
     return _activate(tx, caller, endpoint, spec, Event.ENDPOINT_UPDATED)
 
@@ -147,7 +148,11 @@ def _require_quota(tx: Tx, org_id: str, spec: EndpointSpec) -> None:
     gpus = max(spec.min_replicas, 1) * spec.nodes * spec.gpus_per_node
     project = accounts.project_name(tx, org_id, spec.project)
     quotas.require_share(tx, org_id, spec.gpu_type or "", project, gpus)
-    most = quotas.limits_of(tx, org_id).max_gpus
+    limits = quotas.limits_of(tx, org_id)
+    cpus = 0 if gpus else round(max(spec.min_replicas, 1) * spec.nodes * (spec.cpus or 0), 2)
+    if cpus > limits.cpus_allowed(tx):
+        raise QuotaExceeded(Message("jobs.over_max_cpus", cpus=cpus, most=limits.cpus_allowed(tx)))
+    most = limits.max_gpus
     if most is not None and gpus > most:
         raise QuotaExceeded(Message("serving.over_gpu_quota", gpus=gpus, most=most))
 

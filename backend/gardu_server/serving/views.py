@@ -63,9 +63,10 @@ def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[OpenReplica]) -> answers.En
     if endpoint.reason:
         code, message = endpoint.reason
         reason = answers.Reason(code=code, message=translate(message))
-    gpus, next_idr = spec.nodes * spec.gpus_per_node, endpoint.next_price_idr_per_gpu_hour
+    units = spec.nodes * spec.gpus_per_node or 1  # With no GPU, the price is a replica's.
+    next_idr = endpoint.next_price_idr_per_gpu_hour
     if next_idr is not None:
-        change = {"at": endpoint.price_changes_at, "price_idr_per_hour": gpus * next_idr}
+        change = {"at": endpoint.price_changes_at, "price_idr_per_hour": units * next_idr}
     job_ids = select(Replica.job_id).filter_by(endpoint_id=endpoint.id)
     cost_idr, refunded_idr = meters.totals_idr(tx, job_ids)
     status = {
@@ -78,7 +79,7 @@ def _endpoint(tx: Tx, endpoint: Endpoint, seen: list[OpenReplica]) -> answers.En
         "ready_replicas": len(ready),
         "replicas": listed,
         "newest_job_id": tx.scalar(job_ids.with_only_columns(func.max(Replica.job_id))),
-        "price_idr_per_hour": gpus * endpoint.price_idr_per_gpu_hour,
+        "price_idr_per_hour": units * endpoint.price_idr_per_gpu_hour,
         "price_change": change,
         "cost_idr": cost_idr,
         "refunded_idr": refunded_idr,

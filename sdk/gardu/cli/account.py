@@ -128,6 +128,8 @@ def prices(
         for region, of in ((None, found), *found.regions.items())
     )
     show_rows(types, as_json, [("TYPE", "REGION", "PRICE/GPU-HOUR", "SPOT"), *rows])
+    if not as_json and (cpu_price := client.cpu_price()).price_idr_per_cpu_hour is not None:
+        print(views.describe_cpu_price(cpu_price))
 
 
 @app.command()

@@ -104,6 +104,10 @@ def quota(
     max_queued_jobs: QuotaLimit = None,
     max_gpu_hours_per_month: QuotaLimit = None,
     max_storage_gb: QuotaLimit = None,
+    max_cpus: Annotated[
+        str | None,
+        typer.Option(help="Processors at once, in jobs with no GPU. `none` is the default."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show an organisation's quota, or change the limits that are named."""

@@ -31,7 +31,7 @@ MaxRuntime = Annotated[str | None, Option(help="Stop after this long, such as 90
 MaxCost = Annotated[
     str | None, Option("--max-cost", help="Spend no more than this, such as Rp500.000.")
 ]
-GpusPerNode = Annotated[int | None, Option("--gpus", help="GPUs on each node.")]
+GpusPerNode = Annotated[int | None, Option("--gpus", help="GPUs on each node; may be 0.")]
 Cpus = Annotated[str | None, Option(help="Processors on each node. By default, the GPUs' share.")]
 Memory = Annotated[
     str | None, Option(help="Memory on each node, such as 16GB. By default, the GPUs' share.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from gardu.cli import common
+from gardu.cli import common, views
 from gardu.cli.common import DryRun, Env, GpuType, OnlyPrice, Until, connect
 from gardu.cli.output import AsJson, show, show_list, show_rows
 from gardu.cli.run import show_spec, variables_of, with_code
@@ -100,7 +100,7 @@ def _service_addresses(client: Client, endpoint: Endpoint) -> list[tuple[str, st
 def _terms(spec: "EndpointSpec", shape: Estimate, each_idr_per_hour: int) -> str:
     counts = spec.min_replicas, spec.max_replicas or max(spec.min_replicas, 1)
     bounds = " to ".join(dict.fromkeys(format_idr(count * each_idr_per_hour) for count in counts))
-    return f"{bounds} an hour, with {shape.gpus} × {shape.gpu_type} for each replica"
+    return f"{bounds} an hour, with {views.describe_size(shape)} for each replica"
 
 
 def _read(model: str, flags: dict[str, object]) -> "tuple[EndpointSpec, Path | None]":

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from gardu.cli import common
+from gardu.cli import common, views
 from gardu.cli.admin import orgs
 from gardu.cli.common import connect
 from gardu.cli.output import AsJson, print_json, show, show_rows
@@ -68,6 +68,26 @@ def price(
 
 
 @app.command()
+def cpu_price(
+    amount: Annotated[
+        str, Argument(help="For one processor for one hour. `none` takes no more such jobs.")
+    ],
+    memory: Annotated[str | None, Option(help="For one GiB for one hour. It may be 0.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Set the price of jobs with no GPU. Jobs already submitted keep theirs."""
+    if amount.lower() == "none":
+        if memory is not None:
+            raise InputError("--memory: leave it out with `none`")
+        priced = connect().admin.withdraw_cpu_price()
+    elif memory is None:
+        raise InputError("give the price of a GiB of memory too, such as --memory 50")
+    else:
+        priced = connect().admin.set_cpu_price(parse_idr(amount), parse_idr(memory))
+    show(priced, as_json, views.describe_cpu_price(priced))
+
+
+@app.command()
 def withdraw_price(
     price_id: Annotated[str, Argument(help="The price's id.")], as_json: AsJson = False
 ) -> None:
@@ -78,7 +98,9 @@ def withdraw_price(
 @app.command()
 def terms(
     org_id: common.OrgId,
-    discount: Annotated[str | None, Option(help="A percentage off every GPU price.")] = None,
+    discount: Annotated[
+        str | None, Option(help="A percentage off every GPU and processor price.")
+    ] = None,
     credit_limit: Annotated[
         str | None, Option(help="The credit limit, before PPN. 0 makes it prepaid.")
     ] = None,

@@ -62,6 +62,8 @@ def _reason(job: Job) -> str | None:
 
 
 def _shape(job: Job) -> str:
+    if not job.gpus_per_node:
+        return f"none ({job.nodes}×{job.cpus:g} vCPU, {job.memory})"
     tier = " spot" if job.tier == "spot" else ""
     return f"{job.nodes}×{job.gpus_per_node} {job.gpu_type}{tier}"
 
@@ -96,7 +98,7 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
         ("GPUs", _shape(job)),
         ("Progress", views.describe_progress(job)),
         ("Saved", views.describe_delivery(job)),
-        ("Goodput", _goodput(job) if job.gpu_seconds else None),
+        ("Goodput", _goodput(job) if job.billed_seconds else None),
         ("Charge", views.describe_charge(job)),
         *views.comparison_of(job),
         ("Energy", None if job.energy_kwh is None else f"{job.energy_kwh:.3f} kWh"),
@@ -104,7 +106,10 @@ def show_job(job_id: JobOrSweepId, as_json: AsJson = False) -> None:
     ]
     for attempt in job.attempts:
         span = f"{local_time(attempt.started_at)} to {local_time(attempt.ended_at)}"
-        bill = f"{attempt.gpu_seconds} GPU-seconds, {format_idr(attempt.cost_idr)}"
+        used = f"{attempt.gpu_seconds} GPU-seconds"
+        if not job.gpus_per_node:
+            used = f"{attempt.billed_seconds} seconds"
+        bill = f"{used}, {format_idr(attempt.cost_idr)}"
         facts.append((f"Attempt {attempt.number}", f"{' '.join(attempt.nodes)}, {span}, {bill}"))
     print_rows(fact for fact in facts if fact[1] is not None)
     print(f"\n{plain(details)}\n" if details else "")

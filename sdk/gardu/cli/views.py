@@ -7,7 +7,7 @@ from gardu import models
 from gardu.cli.output import show, show_list, show_rows
 from gardu.money import format_idr
 from gardu.terminal import local_time, tell
-from gardu.units import format_bytes, format_seconds
+from gardu.units import format_bytes, format_mib, format_seconds
 
 
 def show_quota(quota: models.Quota, as_json: bool) -> None:
@@ -17,6 +17,7 @@ def show_quota(quota: models.Quota, as_json: bool) -> None:
         ("Queued jobs", quota.queued_jobs, quota.max_queued_jobs),
         ("GPU-hours this month", hours, quota.max_gpu_hours_per_month),
         ("Storage, GB", round(quota.storage_gb, 3), quota.max_storage_gb),
+        ("Processors with no GPU", f"{quota.cpus_in_use:g}", quota.cpus_allowed),
     ]
     rows += [(f"GPUs of {s.name}", s.gpus_in_use, s.max_gpus) for s in quota.shares]
     shown = [(name, used, "none" if limit is None else limit) for name, used, limit in rows]
@@ -83,8 +84,24 @@ def describe_sweep(sweep: models.Sweep) -> str:
     return f"{sweep.id} {sweep.state}: {counts}"
 
 
+def describe_cpu_price(price: models.CpuPrice) -> str:
+    cpu_idr, gib_idr = price.price_idr_per_cpu_hour, price.price_idr_per_gib_hour
+    if cpu_idr is None or gib_idr is None:
+        return "Jobs with no GPU are not on offer."
+    return (
+        f"A job with no GPU costs {format_idr(cpu_idr)} a processor-hour, "
+        f"and {format_idr(gib_idr)} a GiB-hour of memory."
+    )
+
+
+def describe_size(price: models.Estimate) -> str:
+    if price.gpus:
+        return f"{price.gpus} × {price.gpu_type}"
+    return f"{price.cpus:g} vCPU and {format_mib(price.memory_mib or 0)}"
+
+
 def describe_price(price: models.Estimate) -> str:
-    text = f"{price.gpus} × {price.gpu_type} at {format_idr(price.price_idr_per_hour)} an hour"
+    text = f"{describe_size(price)} at {format_idr(price.price_idr_per_hour)} an hour"
     if price.jobs > 1:
         text = f"{price.jobs} jobs, each {text}"
     if price.max_cost_idr is None:
@@ -93,6 +110,14 @@ def describe_price(price: models.Estimate) -> str:
 
 
 def describe_charge(job: models.Job) -> str:
+    text = _gpu_charge(job)
+    if not job.gpus_per_node:
+        rate = f"{format_idr(job.price_idr_per_hour)} an hour"
+        text = f"{job.billed_seconds} seconds with no GPU at {rate}: {format_idr(job.cost_idr)}"
+    return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
+
+
+def _gpu_charge(job: models.Job) -> str:
     reserved = sum(attempt.gpu_seconds for attempt in job.attempts if attempt.reservation_id)
     text = (
         f"{job.gpu_seconds - reserved} GPU-seconds of {job.gpu_type} at "
@@ -101,7 +126,7 @@ def describe_charge(job: models.Job) -> str:
     if reserved:
         inside = f"{reserved} GPU-seconds of {job.gpu_type} inside a reservation"
         text = f"{inside}: Rp0" if reserved == job.gpu_seconds else f"{inside}, and {text}"
-    return f"{text}, less {format_idr(job.refunded_idr)} refunded" if job.refunded_idr else text
+    return text
 
 
 def describe_progress(job: models.Job) -> str | None:

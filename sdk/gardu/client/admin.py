@@ -111,8 +111,9 @@ class AdminClient:
         max_queued_jobs: int | None = None,
         max_gpu_hours_per_month: float | None = None,
         max_storage_gb: float | None = None,
+        max_cpus: int | None = None,
     ) -> models.Quota:
-        """Replace all the limits. One that is left out is lifted."""
+        """Replace all the limits. One that is left out is lifted, or for `max_cpus` reset."""
         return self._http.put(
             models.Quota,
             path("/v1/admin/orgs/{}/quota", org_id),
@@ -120,6 +121,7 @@ class AdminClient:
             max_queued_jobs=max_queued_jobs,
             max_gpu_hours_per_month=max_gpu_hours_per_month,
             max_storage_gb=max_storage_gb,
+            max_cpus=max_cpus,
         )
 
     def storage(self, org_id: str) -> models.Storage:
@@ -160,6 +162,21 @@ class AdminClient:
             price_idr_per_gpu_hour=price_idr_per_gpu_hour,
             spot_price_idr_per_gpu_hour=spot_price_idr_per_gpu_hour,
         )
+
+    def set_cpu_price(
+        self, price_idr_per_cpu_hour: int, price_idr_per_gib_hour: int
+    ) -> models.CpuPrice:
+        """For jobs with no GPU: of one processor, and of one GiB of memory."""
+        return self._http.put(
+            models.CpuPrice,
+            "/v1/admin/cpu-price",
+            price_idr_per_cpu_hour=price_idr_per_cpu_hour,
+            price_idr_per_gib_hour=price_idr_per_gib_hour,
+        )
+
+    def withdraw_cpu_price(self) -> models.CpuPrice:
+        """Take no more jobs with no GPU. Those already submitted go on."""
+        return self._http.delete(models.CpuPrice, "/v1/admin/cpu-price")
 
     def offer_reservation(
         self,

@@ -258,6 +258,9 @@ class Client:
     def gpu_types(self) -> Iterator[models.GpuType]:
         return self._http.items(models.GpuType, "/v1/gpu-types")
 
+    def cpu_price(self) -> models.CpuPrice:
+        return self._http.get(models.CpuPrice, "/v1/cpu-price")
+
     def wallet(self) -> models.Wallet:
         return self._http.get(models.Wallet, "/v1/wallet")
 

@@ -29,6 +29,7 @@ from gardu.models._billing import (
     BillingTerms as BillingTerms,
     BooksReport as BooksReport,
     Budget as Budget,
+    CpuPrice as CpuPrice,
     ExpiringCredit as ExpiringCredit,
     GpuType as GpuType,
     Price as Price,

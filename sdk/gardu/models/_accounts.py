@@ -8,7 +8,9 @@ from gardu.models._base import Answer
 Role = Literal["owner", "member", "billing", "viewer"]
 
 
-QuotaLimit = Literal["max_gpus", "max_queued_jobs", "max_gpu_hours_per_month", "max_storage_gb"]
+QuotaLimit = Literal[
+    "max_gpus", "max_queued_jobs", "max_gpu_hours_per_month", "max_storage_gb", "max_cpus"
+]
 
 
 class QuotaShare(Answer):
@@ -52,6 +54,13 @@ class Quota(Answer):
     gpu_hours_this_month: float
     storage_gb: float
     shares: list[QuotaShare]
+    max_cpus: int | None = Field(None, description="For jobs with no GPU. Null is the default.")
+    default_max_cpus: int = 0
+    cpus_in_use: float = 0
+
+    @property
+    def cpus_allowed(self) -> int:
+        return self.default_max_cpus if self.max_cpus is None else self.max_cpus
 
 
 class Org(Answer):

@@ -21,6 +21,13 @@ class GpuType(RegionalPrice):
     regions: dict[str, RegionalPrice] = Field(description="Those with a price of their own.")
 
 
+class CpuPrice(Answer):
+    """What the caller would pay now for a job with no GPU, after any discount and before PPN."""
+
+    price_idr_per_cpu_hour: int | None = Field(description="Null if such jobs are not on offer.")
+    price_idr_per_gib_hour: int | None = Field(description="Of memory.")
+
+
 class Price(Answer):
     """One line of the price list's history, before any discount."""
 

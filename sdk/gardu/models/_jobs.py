@@ -33,6 +33,8 @@ class Attempt(Answer):
     reservation_id: str | None = Field(description="Inside a reservation, the price is 0.")
     gpu_seconds: int
     price_idr_per_gpu_hour: int
+    billed_seconds: int = Field(0, description="Its length, rounded up.")
+    price_idr_per_hour: int = Field(0, description="Of all its nodes, with or without GPUs.")
     cost_idr: int
     refunded_idr: int
     outbound_bytes: int | None = Field(None, description="Null unless it has a private network.")
@@ -116,6 +118,8 @@ class Job(Answer):
     )
     price_idr_per_gpu_hour: int
     gpu_seconds: int
+    billed_seconds: int = Field(0, description="Of all its attempts.")
+    price_idr_per_hour: int = Field(0, description="Of all its nodes, with or without GPUs.")
     cost_idr: int
     refunded_idr: int
     goodput: Goodput
@@ -157,6 +161,8 @@ class Estimate(Answer):
     gpus: int = Field(description="Of each job.")
     price_idr_per_gpu_hour: int
     price_idr_per_hour: int = Field(description="Of each job.")
+    cpus: float | None = Field(None, description="Of each job on all its nodes, if it has no GPU.")
+    memory_mib: int | None = Field(None, description="Likewise.")
     max_cost_idr: int | None = Field(
         description="The most that the job or the whole sweep can cost, if it has a limit."
     )

@@ -17,6 +17,7 @@ from gardu.spec.fields import Name, Note, Slug, Text
 from gardu.spec.job_folder import JobFolder
 
 CPU_TYPE = "cpu"
+NO_GPU_TYPE = "none"  # Of a job with no GPU, which may then run on a node of any type.
 SLICE_MARK = "-mig-"  # In the name of a type that is a slice of a GPU.
 # Past its share of the log limit, a node keeps this much of its last output for the end.
 LOG_TAIL_BYTES = 64 * 1024
@@ -106,6 +107,13 @@ class Allocatable(BaseModel):
     memory_mib: int = Field(gt=0, lt=2**31)
 
 
+class Spare(BaseModel):
+    """What a node has beside its `Allocatable`, for jobs with no GPU alone."""
+
+    cpus: float = Field(0, ge=0, le=10**5)
+    memory_mib: int = Field(0, ge=0, lt=2**31)
+
+
 class Hello(BaseModel):
     type: Literal["hello"] = "hello"
     gpu_type: Slug
@@ -124,6 +132,7 @@ class Hello(BaseModel):
     # None from an agent that knows of no protections, and so has none.
     missing_protections: Annotated[list[MissingProtection], Field(max_length=16)] | None = None
     allocatable: Allocatable | None = None
+    spare: Spare | None = None  # None from an agent that cannot run a job with no GPU.
 
     @model_validator(mode="after")
     def _wiring_covers_the_gpus(self) -> Self:

@@ -136,16 +136,18 @@ class CommonSpec(Input):
         "or a `recipe`.",
     )
     nodes: Annotated[Count, Field(ge=1, le=4096)] = Field(1, description="How many machines.")
-    gpus_per_node: Annotated[Count, Field(ge=1, le=1024)] = Field(
-        1, description="GPUs on each node."
+    gpus_per_node: Annotated[Count, Field(le=1024)] = Field(
+        1, description="GPUs on each node. With 0, it pays for its `cpus` and `memory` alone."
     )
     cpus: Cpus | None = Field(
-        None, description="Processors on each node. By default, its GPUs' share of the node's."
+        None,
+        description="Processors on each node. By default, its GPUs' share of the node's, or 1 "
+        "with no GPU.",
     )
     memory: Memory | None = Field(
         None,
         description="Memory on each node, with a unit: `16GB` or `512MiB`. By default, its GPUs' "
-        "share of the node's.",
+        "share of the node's, or 1GiB for each processor with no GPU.",
     )
     exclusive: bool = Field(False, description="Whole nodes, with no other job on them.")
     gpu_type: Slug | None = Field(
@@ -232,6 +234,14 @@ class CommonSpec(Input):
         if self.registry_secret and not self.image:
             raise FieldError("registry_secret", Message("spec.registry_secret_needs_image"))
         self._require_no_secret_in(self.env)
+        return self
+
+    @model_validator(mode="after")
+    def _does_without_gpus(self) -> Self:
+        if self.gpus_per_node == 0 and self.exclusive:
+            raise FieldError("exclusive", Message("spec.needs_gpus"))
+        if self.gpus_per_node == 0 and self.tier == "spot":
+            raise FieldError("tier", Message("spec.spot_needs_gpus"))
         return self
 
     def _require_no_secret_in(self, variables: Container[str]) -> None:
@@ -329,6 +339,8 @@ class JobSpec(CommonSpec):
     @classmethod
     def _fits_the_gpus(cls, recipe: Recipe, given: ValidationInfo) -> Recipe:
         """Only a check: the server fills in what is left out, once it knows the GPUs."""
+        if given.data.get("gpus_per_node") == 0:
+            raise ValueError(Message("spec.needs_gpus"))
         if {"nodes", "gpus_per_node"} <= given.data.keys() and not given.data.get("exclusive"):
             recipe.fitted(given.data["nodes"], given.data["gpus_per_node"])
         return recipe
@@ -340,6 +352,12 @@ class JobSpec(CommonSpec):
         if not pattern or pattern.startswith("/") or ".." in pattern.split("/"):
             raise ValueError(Message("spec.inputs_glob"))
         return pattern
+
+    @model_validator(mode="after")
+    def _reservation_has_a_use(self) -> Self:
+        if self.gpus_per_node == 0 and self.reservation:
+            raise FieldError("reservation", Message("spec.needs_gpus"))
+        return self
 
     @model_validator(mode="after")
     def _one_thing_to_run(self) -> Self:

@@ -272,6 +272,28 @@ def test_a_new_price_is_announced_and_applies_a_day_later(new_world):
     world.assert_sound()
 
 
+@on_sqlite
+def test_a_replica_with_no_gpu_is_priced_by_its_size_and_gets_the_same_notice(new_world):
+    serving = Serving(world := new_world(node_dead_seconds=86400, hold_seconds=90_000), 10**9)
+    world.price_cpus(cpu_idr=1000, gib_idr=100)
+    assert serving.deploy(gpus_per_node=0).price_idr_per_hour == 1100
+    assert serving.update(gpus_per_node=0, cpus=2).price_idr_per_hour == 2200
+    world.price_cpus(cpu_idr=2000, gib_idr=100)
+    assert serving.run_for(1).price_change.price_idr_per_hour == 4200
+
+    def replica_prices():
+        return [serving.customer.job(r.job_id).price_idr_per_hour for r in serving.get().replicas]
+
+    serving.run_for(86390, 8639)
+    assert replica_prices() == [2200]
+    assert (serving.run_for(16).state, replica_prices()) == ("ready", [4200])
+    answer = serving.customer.http.post(
+        "/v1/endpoints", json={"name": "model", "model": "debug", "gpus_per_node": 0}
+    )
+    assert answer.json()["detail"].startswith("model: needs a GPU")
+    world.assert_sound()
+
+
 def test_an_empty_wallet_pauses_it_until_a_top_up(new_world):
     serving = Serving(world := new_world(hold_seconds=5), 300)
     serving.deploy(grace_period=1)

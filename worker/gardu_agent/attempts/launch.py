@@ -59,7 +59,7 @@ def _set_by_gardu(
         **context.default_variables(),
         "PYTHONFAULTHANDLER": 1,  # A crash prints its Python stack.
         **{f"PET_{name}": value for name, value in gang.items()},
-        "PET_NPROC_PER_NODE": len(assignment.devices),
+        "PET_NPROC_PER_NODE": len(assignment.devices) or 1,
         # Left to itself, torchrun would tell its workers a host name that peers may not resolve.
         "PET_LOCAL_ADDR": address,
         # torchrun would kill its workers after 30 s; the supervisor keeps the real deadline.
@@ -67,13 +67,14 @@ def _set_by_gardu(
     }
     if interface:
         defaults["GLOO_SOCKET_IFNAME"] = interface
-    if vendor := node.inventory.vendor:
+    vendor = node.inventory.vendor
+    if vendor and assignment.devices:
         defaults |= _for_nccl(node, assignment, interface)
         devices = vendor.environment(node.gpus_of(assignment))
     else:
         # Unless told so, Accelerate and a Trainer leave CPU processes to train each alone.
         defaults["ACCELERATE_USE_CPU"] = "true"
-        devices = {"CUDA_VISIBLE_DEVICES": ""}
+        devices = {"CUDA_VISIBLE_DEVICES": ""} | (vendor.environment([]) if vendor else {})
     defaults |= _thread_counts(context, spec)
     defaults |= {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
     fixed = (gang | devices) | {

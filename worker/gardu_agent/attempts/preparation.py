@@ -28,7 +28,7 @@ async def prepare(context: AttemptContext, workload: Workload) -> tuple[RuntimeC
     node, job, workspace = context.node, context.assignment, context.workspace
     _require_promised_network(context)
     if node.scratch:
-        make_disk = partial(node.scratch.create, gpus=len(job.devices))
+        make_disk = partial(node.scratch.create, gpus=node.gpu_shares_of(job))
         await asyncio.to_thread(workspace.create, make_disk)
     else:
         workspace.create()

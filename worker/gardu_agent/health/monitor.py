@@ -92,7 +92,7 @@ class Monitor:
     ) -> Failure | None:
         """Before a job starts on them. The driver may still be freeing what the last job held."""
         node, deadline = self._node, time.monotonic() + _FREEING_SECONDS
-        while node.inventory.vendor and not give_up.is_set():
+        while node.inventory.vendor and devices and not give_up.is_set():
             looking = asyncio.to_thread(occupancy.faults, node.runtime, node.inventory, devices)
             try:
                 found = await asyncio.wait_for(looking, _DRIVER_TIMEOUT_SECONDS)
@@ -191,7 +191,7 @@ class Monitor:
         """A slot stands for one processor, and a job's work fills its slots in order."""
         before, self._processor_seconds = self._processor_seconds, {}
         for attempt_id, attempt in self._attempts.items():
-            if attempt.phase != Phase.RUNNING:
+            if attempt.phase != Phase.RUNNING or not attempt.assignment.devices:
                 continue
             now = time.monotonic()
             seconds, resident_bytes = resources.consumption_of(attempt.processes())
@@ -221,7 +221,7 @@ class Monitor:
 
 def _affects(fault: Fault, attempt: Attempt) -> bool:
     job = attempt.assignment
-    if not fault.stops_jobs:
+    if not (fault.stops_jobs and job.devices):
         return False
     if not fault.is_link:
         return fault.device is None or fault.device in job.devices

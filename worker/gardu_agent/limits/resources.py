@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from gardu.errors import InputError
-from gardu.protocol.agent import Assignment
+from gardu.protocol.agent import Assignment, Spare
 from gardu.units import format_mib
 from gardu_agent.limits import cgroup
 
@@ -23,6 +23,8 @@ _MOST_CPUS_WITHOUT_RESERVE = 8
 _LEAST_DEFAULT_CPUS = 1
 _LEAST_DEFAULT_MEMORY_MIB = 512
 _MOST_PROCESSES = 32_768
+_LEAST_PROCESSES = 1024  # Of a job with no GPU, however few processors it has.
+_WEIGHT_WITHOUT_GPUS = 1 / 16
 _LEAST_CPUS = 0.01  # The kernel's least quota.
 
 
@@ -31,10 +33,16 @@ class Limits:
     cpus: float
     memory_mib: int
     processes: int  # Threads count too.
+    gives_way: bool = False  # To the other jobs, where they want the same processor.
 
     @property
     def memory_bytes(self) -> int:
         return self.memory_mib * 2**20
+
+    @property
+    def weight_cpus(self) -> float:
+        """What it counts for under contention."""
+        return self.cpus * _WEIGHT_WITHOUT_GPUS if self.gives_way else self.cpus
 
 
 class Consumption(NamedTuple):
@@ -84,6 +92,23 @@ def of_node(whole: Limits, cpus: float | None = None, memory_mib: int | None = N
     return Limits(cpus or whole.cpus - reserved_cpus, memory_mib, int(processes))
 
 
+def beside(
+    spare: Spare, whole: Limits, cpus: float | None = None, memory_mib: int | None = None
+) -> Limits:
+    """As `of_node`, with the spare taken out of the defaults."""
+    node = of_node(whole, cpus, memory_mib)
+    if math.isnan(spare.cpus):
+        raise InputError("--spare-cpus: give a number")
+    cpus = cpus or _rounded_down(node.cpus - spare.cpus)
+    memory_mib = memory_mib or node.memory_mib - spare.memory_mib
+    if cpus < _LEAST_CPUS or _rounded_down(cpus + spare.cpus) > whole.cpus:
+        raise InputError(f"--spare-cpus: leaves too few of the {whole.cpus:g} here for the GPUs")
+    if memory_mib <= 0 or memory_mib + spare.memory_mib > whole.memory_mib:
+        most = format_mib(whole.memory_mib)
+        raise InputError(f"--spare-memory: leaves too little of the {most} here for the GPUs")
+    return of_node(whole, cpus, memory_mib)
+
+
 def share_of(whole: Limits, fraction: float) -> Limits:
     return Limits(
         cpus=max(_rounded_down(whole.cpus * fraction), _LEAST_CPUS),
@@ -95,18 +120,20 @@ def share_of(whole: Limits, fraction: float) -> Limits:
 def of_job(job: Assignment, gpu_fraction: float, node: Limits, most_cpus: float) -> Limits:
     """What it asked for, or else its GPUs' share of the node."""
     share = share_of(node, gpu_fraction)
+    least_processes = 0 if job.devices else min(_LEAST_PROCESSES, node.processes)
     cpus = job.cpus or max(share.cpus, _LEAST_DEFAULT_CPUS)
     return Limits(
         # Docker, and version 1 of cgroups, refuse more than there is.
         cpus=min(max(cpus, _LEAST_CPUS), most_cpus),
         memory_mib=job.memory_mib or max(share.memory_mib, _LEAST_DEFAULT_MEMORY_MIB),
-        processes=min(share.processes, _MOST_PROCESSES),
+        processes=min(max(share.processes, least_processes), _MOST_PROCESSES),
+        gives_way=not job.devices,
     )
 
 
 def cpu_shares(limits: Limits) -> int:
     """The weight under contention, in the unit and range of version 1."""
-    return min(max(round(limits.cpus * 1024), 2), 262_144)
+    return min(max(round(limits.weight_cpus * 1024), 2), 262_144)
 
 
 def _processes_of_the_machine() -> int:

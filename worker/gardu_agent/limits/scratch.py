@@ -37,11 +37,11 @@ class ScratchDisks:
         file_tree.remove(self._folder)
         self._folder.mkdir(mode=0o700)
 
-    def limit_bytes(self, gpus: int) -> int:
-        share_bytes = self.total_bytes * gpus // self._gpus // 2**20 * 2**20
+    def limit_bytes(self, gpus: float) -> int:
+        share_bytes = int(self.total_bytes * gpus) // self._gpus // 2**20 * 2**20
         return min(max(share_bytes, _LEAST_BYTES), _MOST_BYTES)
 
-    def create(self, disk: ScratchDisk, gpus: int) -> None:
+    def create(self, disk: ScratchDisk, gpus: float) -> None:
         size_bytes = self.limit_bytes(gpus)
         with ExitStack() as held:
             if spare := self._spares.pop(size_bytes, None):
@@ -51,7 +51,8 @@ class ScratchDisks:
             else:
                 disk_image.make(disk.image, size_bytes)
             disk.mount()
-        self.missing_spares.add(size_bytes)
+        if gpus == int(gpus):  # Jobs with no GPU come in too many sizes to keep one of each.
+            self.missing_spares.add(size_bytes)
 
     def make_spares(self) -> None:
         while self.missing_spares:

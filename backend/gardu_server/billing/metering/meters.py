@@ -58,6 +58,8 @@ class Subject(NamedTuple):
     region: str
     tier: str
     list_price_idr_per_gpu_hour: int
+    millicpus: int  # Of a job with no GPU, as is the next.
+    list_cpu_idr_per_hour: int
 
 
 def open_meter(tx: Tx, attempt_id: str, terms: rules.Terms, subject: Subject) -> None:
@@ -195,6 +197,12 @@ def gpus_in_use(tx: Tx, org_id: str) -> int:
     return int(tx.rows(_GPUS_IN_USE, {"org_id": org_id}).scalar() or 0)
 
 
+def millicpus_in_use(tx: Tx, org_id: str) -> int:
+    """By its jobs with no GPU."""
+    query = select(func.sum(Meter.millicpus)).filter_by(org_id=org_id, closed_at=None)
+    return int(tx.scalar(query) or 0)
+
+
 def gpus_by_share(tx: Tx, org_id: str) -> Counter[quotas.ShareName]:
     query = select(Meter.gpu_type, Meter.project, func.sum(Meter.gpus))
     query = query.filter_by(org_id=org_id, closed_at=None).group_by(Meter.gpu_type, Meter.project)
@@ -271,7 +279,9 @@ def _funding(tx: Tx, meter: Meter, allowance: _Allowance, elapsed_seconds: int) 
     quota_seconds = quota_left_gpu_seconds(
         tx, meter.org_id, allowance.limits, for_attempt_id=meter.attempt_id
     )
-    if quota_seconds is not None:
+    if not meter.gpus:
+        quota_seconds = None
+    elif quota_seconds is not None:
         quota_seconds = max(meter.seconds + quota_seconds // meter.gpus, promised_seconds)
     left_idr = budgets_left_idr(
         tx, meter.org_id, allowance.budgets, for_attempt_id=meter.attempt_id
@@ -292,7 +302,7 @@ def _charge(
     tx: Tx, meter: Meter, allowance: _Allowance, started_at: datetime, through_seconds: int
 ) -> None:
     terms = meter.terms
-    if through_seconds > meter.seconds:
+    if meter.gpus and through_seconds > meter.seconds:
         usage.add_recent(tx, meter, (through_seconds - meter.seconds) * meter.gpus)
     for first, end, period in rules.spans(started_at, meter.seconds, through_seconds):
         # From the running total, so that how the time is cut never changes the sum.
@@ -317,6 +327,14 @@ def _charge(
         meter.refunded_idr += record.written_off_idr
 
 
+def _usage_note(meter: Meter, record: UsageRecord) -> Message:
+    if meter.gpus:
+        gpu_seconds = record.gpu_seconds
+        return Message("billing.note_usage", gpu_seconds=gpu_seconds, gpu_type=meter.gpu_type)
+    seconds = record.end_second - record.first_second
+    return Message("billing.note_usage_no_gpu", seconds=seconds, price_idr=meter.cpu_idr_per_hour)
+
+
 def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
     org_id, subject = meter.org_id, f"{meter.attempt_id}:{record.first_second}"
     details = ledger.Details(job_id=meter.job_id, attempt_id=meter.attempt_id, counts_at=at)
@@ -328,8 +346,7 @@ def _post(tx: Tx, meter: Meter, record: UsageRecord, at: datetime) -> None:
             tx, org_id, Kind.WRITE_OFF, overrun_idr, cause, promo_idr=overrun_idr, **details
         )
     if record.cost_idr:
-        seconds, gpu_type = record.gpu_seconds, meter.gpu_type
-        details["note"] = Message("billing.note_usage", gpu_seconds=seconds, gpu_type=gpu_type)
+        details["note"] = _usage_note(meter, record)
         meter.paid_idr += wallets.charge(
             tx, org_id, Kind.USAGE, record.cost_idr, f"usage:{subject}", **details
         )

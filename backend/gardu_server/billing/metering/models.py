@@ -27,6 +27,10 @@ class Meter(Table):
     gpus: Mapped[int]
     price_idr_per_gpu_hour: Mapped[int]
     list_price_idr_per_gpu_hour: Mapped[int]
+    # Of a job with no GPU, on all its nodes together.
+    millicpus: Mapped[int] = mapped_column(default=0, server_default="0")
+    cpu_idr_per_hour: Mapped[int] = mapped_column(default=0, server_default="0")
+    list_cpu_idr_per_hour: Mapped[int] = mapped_column(default=0, server_default="0")
     grace_seconds: Mapped[int]
     runtime_left_seconds: Mapped[int | None]
     cost_left_idr: Mapped[int | None]
@@ -51,6 +55,7 @@ class Meter(Table):
             self.grace_seconds,
             self.runtime_left_seconds,
             self.cost_left_idr,
+            self.cpu_idr_per_hour,
         )
 
 

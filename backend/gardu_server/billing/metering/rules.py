@@ -22,10 +22,11 @@ class Terms:
     grace_seconds: int
     runtime_left_seconds: int | None = None
     cost_left_idr: int | None = None
+    cpu_idr_per_hour: int = 0  # The whole price of a job with no GPU.
 
     @property
     def idr_per_hour(self) -> int:
-        return self.gpus * self.price_idr_per_gpu_hour
+        return self.gpus * self.price_idr_per_gpu_hour + self.cpu_idr_per_hour
 
     def cost_idr(self, seconds: int) -> int:
         return seconds * self.idr_per_hour // 3600

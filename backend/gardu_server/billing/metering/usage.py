@@ -112,7 +112,8 @@ def gpu_seconds_this_month(tx: Tx, org_id: str) -> int:
 def gpu_seconds_by_type(tx: Tx, month: Month) -> dict[str, int]:
     """Of every organisation."""
     query = select(Meter.gpu_type, func.sum(UsageRecord.gpu_seconds)).join_from(UsageRecord, Meter)
-    rows = tx.execute(query.where(*within(month.start, month.end)).group_by(Meter.gpu_type))
+    query = query.where(Meter.gpus > 0, *within(month.start, month.end))
+    rows = tx.execute(query.group_by(Meter.gpu_type))
     return {gpu_type: int(gpu_seconds) for gpu_type, gpu_seconds in rows}
 
 
@@ -138,7 +139,9 @@ def by_attempt(
 ) -> Iterator[AnyRow]:
     """A day's use: each attempt's meter, and its sums for that day."""
     attempt_id = UsageRecord.attempt_id
-    used = select(attempt_id, *_SUMS).where(UsageRecord.org_id == org_id, *within(start, end))
+    seconds = func.sum(UsageRecord.end_second - UsageRecord.first_second).label("seconds")
+    used = select(attempt_id, seconds, *_SUMS)
+    used = used.where(UsageRecord.org_id == org_id, *within(start, end))
 
     def after(last: AnyRow | None, limit: int) -> Select[*tuple[Any, ...]]:
         later = used.where(attempt_id > (last.attempt_id if last else ""))

@@ -20,6 +20,7 @@ def usage(platform: Platform, org_id: str, month: Month) -> Table:
         *("date", "job_id", "job_name", "attempt_id", "project", "member_id", "member_name"),
         *("labels", "gpu_type", "region", "tier", "gpus", "gpu_seconds", "gpu_hours"),
         *("price_idr_per_gpu_hour", "cost_idr", "written_off_idr", "energy_kwh"),
+        *("billed_seconds", "price_idr_per_hour"),
     )
     with platform.read() as tx:
         names = accounts.member_names(tx, org_id)
@@ -34,6 +35,7 @@ def usage(platform: Platform, org_id: str, month: Month) -> Table:
                 *(meter.gpus, gpu_seconds, gpu_seconds / 3600),
                 *(meter.price_idr_per_gpu_hour, int(used.cost_idr), int(used.written_off_idr)),
                 used.energy_kwh and float(used.energy_kwh),
+                *(int(used.seconds), meter.terms.idr_per_hour),
             )
 
 

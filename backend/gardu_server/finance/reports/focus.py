@@ -24,6 +24,7 @@ _COLUMNS = (
     *("SubAccountId", "SubAccountName", "Tags", "x_GpuType", "x_Tier", "x_MemberId", "x_EnergyKwh"),
 )
 _GPUS = "Compute", "GPU jobs"
+_NO_GPU = "Compute", "Jobs with no GPU"
 # The category, the sign, and the service.
 _OF_KIND: dict[str, tuple[str, int, tuple[str, str]]] = {
     Kind.RESERVATION: ("Purchase", 1, ("Compute", "Reservations")),
@@ -68,7 +69,7 @@ def _rows(platform: Platform, org_id: str, month: Month) -> Iterator[_Row]:
 
 
 def _day(platform: Platform, org_id: str, start: datetime, end: datetime) -> Iterator[_Row]:
-    yield from map(_gpu_time, usage.by_attempt(platform, org_id, start, end, telemetry.joules_of))
+    yield from map(_job_time, usage.by_attempt(platform, org_id, start, end, telemetry.joules_of))
     yield from map(_entry, ledger.lines(platform, org_id, start, end, list(_OF_KIND)))
     with platform.read() as tx:
         sums = ledger.sums(tx, org_id, start, end)
@@ -88,13 +89,20 @@ def _charge(category: str, cost_idr: int, service: tuple[str, str], description:
     }
 
 
-def _gpu_time(used: AnyRow) -> _Row:
-    meter, gpu_hours, cost_idr = used.Meter, int(used.gpu_seconds) / 3600, int(used.cost_idr)
-    discount_idr = (meter.list_price_idr_per_gpu_hour - meter.price_idr_per_gpu_hour) * gpu_hours
-    return _charge("Usage", cost_idr, _GPUS, f"{meter.gpu_type}, {meter.tier}") | {
+def _job_time(used: AnyRow) -> _Row:
+    meter, cost_idr = used.Meter, int(used.cost_idr)
+    if meter.gpus:
+        hours, unit = int(used.gpu_seconds) / 3600, "GPU-Hours"
+        discount_idr = (meter.list_price_idr_per_gpu_hour - meter.price_idr_per_gpu_hour) * hours
+        charge = _charge("Usage", cost_idr, _GPUS, f"{meter.gpu_type}, {meter.tier}")
+    else:
+        hours, unit = int(used.seconds) / 3600, "Hours"
+        discount_idr = (meter.list_cpu_idr_per_hour - meter.cpu_idr_per_hour) * hours
+        charge = _charge("Usage", cost_idr, _NO_GPU, f"{meter.millicpus / 1000:g} processors")
+    return charge | {
         "ListCost": cost_idr + round(discount_idr),
-        **dict.fromkeys(("PricingQuantity", "ConsumedQuantity"), gpu_hours),
-        **dict.fromkeys(("PricingUnit", "ConsumedUnit"), "GPU-Hours"),
+        **dict.fromkeys(("PricingQuantity", "ConsumedQuantity"), hours),
+        **dict.fromkeys(("PricingUnit", "ConsumedUnit"), unit),
         **dict.fromkeys(("RegionId", "RegionName"), meter.region),
         **dict.fromkeys(("SubAccountId", "SubAccountName"), meter.project),
         "ResourceId": meter.job_id,

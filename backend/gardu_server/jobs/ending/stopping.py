@@ -63,6 +63,17 @@ def stop(tx: Tx, attempt: Attempt, outcome: Outcome, *, heard_ms: int | None = N
     settle(tx, attempt)
 
 
+def give_way(tx: Tx, attempt: Attempt) -> None:
+    """For one with no GPU. If it is stopping already, it keeps its reason and loses its time."""
+    if attempt.has_exited:
+        return
+    if attempt.reason_code is None:
+        stop(tx, attempt, outcomes.GAVE_WAY)
+    elif (attempt.stop_grace_seconds or 0) > outcomes.GIVING_WAY_SECONDS:
+        attempt.stop_grace_seconds = outcomes.GIVING_WAY_SECONDS
+        attempts.wake_agents(tx, attempt)
+
+
 def _is_root_cause(attempt: Attempt, outcome: Outcome, heard_ms: int | None) -> bool:
     if attempt.is_secondary and outcome.blame == Blame.JOB:
         return not outcome.is_secondary
@@ -118,6 +129,7 @@ def _leave_to_deliver(tx: Tx, attempt: Attempt) -> None:
     attempt.freed_at = tx.now
     meters.close(tx, attempt.id, attempt.billed_ms)
     nodes.begin_delivery(tx, attempt.id, [node.node_id for node in delivering])
+    nodes.release(tx, attempt.id, has_gpus=job.gpus_per_node > 0)
 
 
 def close(tx: Tx, attempt: Attempt) -> None:
@@ -132,7 +144,7 @@ def close(tx: Tx, attempt: Attempt) -> None:
         nodes.end_delivery(tx, attempt.id)
     else:
         meters.close(tx, attempt.id, attempt.billed_ms)
-        nodes.release(tx, attempt.id)
+        nodes.release(tx, attempt.id, has_gpus=attempt.job.gpus_per_node > 0)
     if attempt.has_own_agents:
         if not any(node.has_undelivered for node in attempt.nodes):  # Or when those expire.
             allocations.end_gang(tx, attempt.id)

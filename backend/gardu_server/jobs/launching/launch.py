@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import select
 
 from gardu.messages import Message, sentences
-from gardu.protocol.agent import Phase
+from gardu.protocol.agent import NO_GPU_TYPE, Phase
 from gardu_server.billing.metering import meters
 from gardu_server.core import outbox
 from gardu_server.core.ids import new_id
@@ -47,6 +47,8 @@ def create_attempts(tx: Tx, placed: Sequence[PlacedJob]) -> None:
     claims = [(node.attempt_id, node.node_id, gpu) for node in members for gpu in node.devices]
     nodes.claim(tx, claims)
     for attempt in created:
+        if not attempt.job.gpus_per_node:
+            nodes.claim_cpus(tx, attempt.id, [node.node_id for node in attempt.nodes])
         _open_meter(tx, attempt)
         if attempt.launched_at is None:
             outbox.enqueue(tx, outbox.LAUNCH_ATTEMPT, attempt.id)
@@ -138,10 +140,12 @@ def _open_meter(tx: Tx, attempt: Attempt) -> None:
         project=job.spec.project,
         member_id=job.member_id,
         labels=job.spec.labels,
-        gpu_type=job.gpu_type,
+        gpu_type=job.gpu_type if job.gpus_per_node else NO_GPU_TYPE,
         region=job.region or inventory.region_of(tx, attempt.nodes[0].node_id),
         tier="reserved" if reservation_id else job.tier,
         list_price_idr_per_gpu_hour=0 if reservation_id else job.list_price_idr_per_gpu_hour,
+        millicpus=0 if job.gpus_per_node else job.nodes * (job.millicpus or 0),
+        list_cpu_idr_per_hour=job.list_cpu_idr_per_hour,
     )
     terms = replace(job.terms, price_idr_per_gpu_hour=attempt.price_idr_per_gpu_hour)
     meters.open_meter(tx, attempt.id, terms, subject)

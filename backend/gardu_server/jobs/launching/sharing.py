@@ -10,7 +10,7 @@ from sqlalchemy import bindparam, select
 from gardu.protocol.agent import Phase
 from gardu_server.core import leases
 from gardu_server.core.platform import Tx
-from gardu_server.fleet import inventory, machines
+from gardu_server.fleet import inventory, machines, spare
 from gardu_server.fleet.topology import ROUNDING
 from gardu_server.jobs.models import Attempt, AttemptNode, Job
 
@@ -123,10 +123,13 @@ def _may_join(
     for use in (*uses, *there):
         if use.node_id in node_ids:
             by_node[use.node_id].append(use)
-    return _have_room(tx, by_node)
+    return _have_room(tx, by_node, {use.node_id for use in uses if not use.gpus})
 
 
-def _have_room(tx: Tx, uses_by_node: Mapping[str, list[Use]]) -> bool:
+def _have_room(
+    tx: Tx, uses_by_node: Mapping[str, list[Use]], joined_without_gpus: Collection[str]
+) -> bool:
+    """A job with no GPU needs room beside all the others. One with GPUs has it give way."""
     asked_ids = [
         node_id
         for node_id, uses in uses_by_node.items()
@@ -134,7 +137,11 @@ def _have_room(tx: Tx, uses_by_node: Mapping[str, list[Use]]) -> bool:
     ]
     for host in inventory.by_id(tx, asked_ids) if asked_ids else ():
         uses = uses_by_node[host.id]
-        shares = [host.shares(use.gpus, use.millicpus, use.memory_mib) for use in uses]
-        if any(sum(taken) > host.gpus + ROUNDING for taken in zip(*shares, strict=True)):
+        if host.id in joined_without_gpus:
+            taken = [spare.taken_by(host, use.gpus, use.millicpus, use.memory_mib) for use in uses]
+            if not spare.whole(host).less(taken).is_enough:
+                return False
+        shares = [host.shares(use.gpus, use.millicpus, use.memory_mib) for use in uses if use.gpus]
+        if any(sum(each) > host.gpus + ROUNDING for each in zip(*shares, strict=True)):
             return False
     return True

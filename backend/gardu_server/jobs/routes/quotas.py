@@ -13,12 +13,13 @@ admin = admin_router()
 
 
 class QuotaIn(Input):
-    """Null or absent is no limit."""
+    """Null or absent is no limit, and for `max_cpus` the platform's default."""
 
     max_gpus: Count | None = None
     max_queued_jobs: Count | None = None
     max_gpu_hours_per_month: Hours | None = None
     max_storage_gb: Gigabytes | None = None
+    max_cpus: Count | None = None
 
 
 @router.get("/quota")

@@ -44,13 +44,17 @@ def as_job(tx: Tx, schedule: Schedule) -> answers.Job:
         local = schedule.next_run_at.astimezone(accounts.time_zone(tx, schedule.org_id))
         at = f"{local:%Y-%m-%d %H:%M %Z}"
         code, message = "scheduled", Message("schedules.next_run", at=at, id=schedule.id)
+    estimate = schedule.estimate
     unsaved = Job(
         id=schedule.id,
         org_id=schedule.org_id,
         member_id=schedule.member_id,
         schedule_id=schedule.id,
         stored_spec=schedule.filled_spec | {"schedule": schedule.cron_line},
-        price_idr_per_gpu_hour=schedule.estimate["price_idr_per_gpu_hour"],
+        nodes=schedule.filled_spec["nodes"],
+        gpus_per_node=schedule.filled_spec["gpus_per_node"],
+        price_idr_per_gpu_hour=estimate["price_idr_per_gpu_hour"],
+        cpu_idr_per_hour=0 if estimate["gpus"] else estimate["price_idr_per_hour"],
         state="cancelled" if schedule.state == "deleted" else "queued",
         reason_code=code,
         reason_message=message,

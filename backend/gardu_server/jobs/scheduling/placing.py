@@ -59,7 +59,9 @@ def _place(tx: Tx, snapshot: Snapshot, places: Sequence[Placement]) -> int:
     if calendar.on_fleet(calendar.live(tx), snapshot.fleet) != list(snapshot.reservations):
         return 0
     gangs = {place.job.job_id: _gang(snapshot, place) for place in places}
-    wanted = [(p.job.shape.gpu_type, share) for p in places for share in gangs[p.job.job_id]]
+    hosts, number_of = snapshot.fleet.hosts, snapshot.fleet.number_of
+    shares = [share for gang in gangs.values() for share in gang]
+    wanted = [(hosts[number_of[share.node_id]].gpu_type, share) for share in shares]
     if not inventory.are_still_free(tx, wanted):
         return 0
     # A pass of another leader may have placed a job, and its attempt ended, since the snapshot.
@@ -96,7 +98,10 @@ def _start_affordable(
     places: Sequence[Placement],
 ) -> int:
     """Start those that the wallet, the quota and their sweeps have room for, and count them."""
-    allowance = snapshot_reader.allowances(tx, {org_id: meters.gpus_in_use(tx, org_id)})[org_id]
+    has_cpu_jobs = any(not place.job.shape.gpus for place in places)
+    gpus = {org_id: meters.gpus_in_use(tx, org_id)}
+    millicpus = {org_id: meters.millicpus_in_use(tx, org_id)} if has_cpu_jobs else {}
+    allowance = snapshot_reader.allowances(tx, gpus, millicpus)[org_id]
     sweep_room = snapshot_reader.sweep_room(tx, [place.job for place in places])
     found = []
     for place in places:

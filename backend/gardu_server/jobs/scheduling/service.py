@@ -97,6 +97,9 @@ def _carry_out(platform: Platform, loaded: snapshot_reader.Loaded, decided: Plan
     for job_id, cause in decided.stops.items():
         with suppress_and_log("scheduler", job_id=job_id), platform.write() as tx:
             attempt = attempts.lock(tx, loaded.attempt_ids[job_id])
+            if cause is StopReason.GIVES_WAY:  # The plan names it until it has gone.
+                stopping.give_way(tx, attempt)
+                continue
             if attempt.reason_code is None and attempt.ended_at is None:
                 stopping.stop(tx, attempt, _OUTCOMES[cause])
             tx.wake(bus.SCHEDULER)
@@ -145,7 +148,7 @@ def _describe(reason: WaitReason, shape: Shape) -> tuple[str, Message]:
     if reason is WaitReason.TOPOLOGY:
         name += f"_{shape.topology}"
     message = Message(f"jobs.wait_{name}", shape=str(shape))
-    if reason in _FOR_A_PLACE and (needs := _needs_of(shape)):
+    if reason in (*_FOR_A_PLACE, WaitReason.SPARE) and (needs := _needs_of(shape)):
         message = sentences(message, *needs)
     return code, message
 
@@ -155,7 +158,7 @@ def _needs_of(shape: Shape) -> list[Message]:
     needs = []
     if shape.mount_id is not None:
         needs.append(Message("jobs.bound_to_mount"))
-    if shape.millicpus:
+    if shape.millicpus and shape.gpus:
         needs.append(Message("jobs.asks_cpus", cpus=shape.millicpus / 1000))
     if shape.memory_mib:
         needs.append(Message("jobs.asks_memory", size=shape.memory_mib * 2**20))

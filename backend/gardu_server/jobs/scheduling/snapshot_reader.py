@@ -37,16 +37,20 @@ _Queued = namedtuple(
     "id org_id sweep_id reservation_id tier priority waiting_since not_before is_restarting "
     "suspect_node_ids volume_ids reason_code reason_message promise_rank gpu_type nodes "
     "gpus_per_node region topology is_exclusive needs_image mount_id price_idr_per_gpu_hour "
-    "grace_seconds runtime_left_seconds cost_left_idr millicpus memory_mib",
+    "grace_seconds runtime_left_seconds cost_left_idr millicpus memory_mib cpu_idr_per_hour",
 )
 _Placed = namedtuple(
     "_Placed",
     "id org_id sweep_id tier gpu_type nodes gpus_per_node price_idr_per_gpu_hour grace_seconds "
-    "runtime_left_seconds cost_left_idr millicpus memory_mib",
+    "runtime_left_seconds cost_left_idr millicpus memory_mib cpu_idr_per_hour is_exclusive",
 )
 _shape_of = attrgetter(*(name for name in Shape._fields if name != "needs_network"))
 _terms_of = attrgetter(
-    "price_idr_per_gpu_hour", "grace_seconds", "runtime_left_seconds", "cost_left_idr"
+    "price_idr_per_gpu_hour",
+    "grace_seconds",
+    "runtime_left_seconds",
+    "cost_left_idr",
+    "cpu_idr_per_hour",
 )
 _WAITING = select(*attrgetter(*_Queued._fields)(Job)).where(Job.state == "queued").order_by(Job.id)
 _HOLDS_GPUS = Attempt.closed_at.is_(None) & Attempt.freed_at.is_(None)
@@ -67,6 +71,7 @@ _ALLOCATED = (
 _ANYTHING = select(
     select(Job.id).filter_by(state="queued").exists()
     | select(Attempt.id).where(_HOLDS_GPUS, Attempt.reservation_id.is_not(None)).exists()
+    | select(Attempt.id).join(Attempt.job).where(_HOLDS_GPUS, Job.gpus_per_node == 0).exists()
 )
 
 
@@ -86,7 +91,7 @@ class Loaded(NamedTuple):
 
 
 def has_work(tx: Tx) -> bool:
-    """Whether a job waits, or runs inside a reservation, whose end must be kept."""
+    """Whether a job waits, or may have to stop: inside a reservation, or with no GPU."""
     return bool(tx.rows(_ANYTHING).scalar())
 
 
@@ -95,8 +100,10 @@ def take(tx: Tx) -> Loaded:
     queue, statuses = _waiting(tx, fleet)
     running, attempt_ids = running_jobs(tx, fleet, reservations)
     free, in_use = dict(fleet.all_gpus), Counter[str]()
+    millicpus_in_use = Counter[str]()
     for run in running:
         in_use[run.org_id] += run.gpus
+        millicpus_in_use[run.org_id] += run.billed_millicpus
         for host, gpus in run.allocation:
             free[host] &= ~gpus
     snapshot = Snapshot(
@@ -104,7 +111,9 @@ def take(tx: Tx) -> Loaded:
         fleet=fleet,
         free=free,
         queue=against_shares(tx, against_budgets(tx, queue)),
-        allowances=allowances(tx, {job.org_id: in_use[job.org_id] for job in queue}),
+        allowances=allowances(
+            tx, {job.org_id: in_use[job.org_id] for job in queue}, millicpus_in_use
+        ),
         running=running,
         recent_gpus=usage.recent_gpus_by_account(tx) if len(queue) > 1 else {},
         reservations=reservations,
@@ -145,7 +154,7 @@ def against_shares(tx: Tx, queue: Sequence[Request]) -> list[Request]:
     for org_id, limits in quotas.shares_by_org(tx, {job.org_id for job in queue}).items():
         in_use, spenders = meters.gpus_by_share(tx, org_id), _spenders(tx, org_id)
         for job in queue:
-            if job.job_id in spenders:
+            if job.shape.gpus and job.job_id in spenders:
                 project, _ = spenders[job.job_id]
                 for share in quotas.shares_of_job(job.shape.gpu_type, project):
                     if in_use[share] + job.shape.gpus > limits.get(share, math.inf):
@@ -153,7 +162,9 @@ def against_shares(tx: Tx, queue: Sequence[Request]) -> list[Request]:
     return [job._replace(is_over_share=True) if job.job_id in over else job for job in queue]
 
 
-def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allowance]:
+def allowances(
+    tx: Tx, gpus_in_use_by_org: Mapping[str, int], millicpus_in_use_by_org: Mapping[str, int]
+) -> dict[str, Allowance]:
     funds = wallets.funds_by_org(tx, gpus_in_use_by_org)
     found = {}
     for org_id, limits in quotas.limits_by_org(tx, gpus_in_use_by_org).items():
@@ -165,6 +176,7 @@ def allowances(tx: Tx, gpus_in_use_by_org: Mapping[str, int]) -> dict[str, Allow
             gpu_seconds=math.inf if left_seconds is None else left_seconds,
             max_gpus=max_gpus,
             is_suspended=bool(funds[org_id].suspension),
+            millicpus=1000 * limits.cpus_allowed(tx) - millicpus_in_use_by_org.get(org_id, 0),
         )
     return found
 
@@ -263,6 +275,8 @@ def running_jobs(
                 millicpus=row.millicpus,
                 memory_mib=row.memory_mib,
                 also_on=tuple(also_on.get(attempt_id, ())),
+                is_exclusive=row.is_exclusive,
+                billed_millicpus=0 if gpus else row.nodes * row.millicpus,
             )
         )
     return runs, attempt_ids

@@ -90,7 +90,9 @@ def enqueue(tx: Tx, caller: Caller, offer: Quote, after: Sequence[Job], **column
         priority=spec.priority,
         reservation_id=spec.reservation,
         price_idr_per_gpu_hour=offer.terms.price_idr_per_gpu_hour,
-        list_price_idr_per_gpu_hour=offer.list_price_idr,
+        list_price_idr_per_gpu_hour=offer.list_price_idr if spec.gpus_per_node else 0,
+        cpu_idr_per_hour=offer.terms.cpu_idr_per_hour,
+        list_cpu_idr_per_hour=0 if spec.gpus_per_node else offer.list_price_idr,
         grace_seconds=offer.terms.grace_seconds,
         runtime_left_seconds=spec.max_runtime,
         cost_left_idr=spec.max_cost_idr,
@@ -126,6 +128,9 @@ def _check_quota(tx: Tx, org_id: str, offer: Quote, caps: quotas.Caps) -> None:
     gpus, limits = offer.terms.gpus, caps.limits
     if limits.max_gpus is not None and gpus > limits.max_gpus:
         raise QuotaExceeded(Message("jobs.over_max_gpus", gpus=gpus, most=limits.max_gpus))
+    cpus, most_cpus = offer.estimate.cpus or 0, limits.cpus_allowed(tx)
+    if cpus > most_cpus:
+        raise QuotaExceeded(Message("jobs.over_max_cpus", cpus=cpus, most=most_cpus))
     if caps.has_shares:
         quotas.require_share(tx, org_id, offer.estimate.gpu_type, offer.spec.project, gpus)
     monthly = limits.max_gpu_seconds_per_month

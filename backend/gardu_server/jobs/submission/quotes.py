@@ -1,12 +1,13 @@
 """Fills in what a spec leaves out, checks that the fleet could ever run it, and prices it."""
 
+import math
 from dataclasses import dataclass
 
 from gardu.messages import Message
 from gardu.models import Estimate
 from gardu.protocol.agent import SLICE_MARK
 from gardu.spec.job import JobSpec
-from gardu_server.billing import prices
+from gardu_server.billing import cpu_prices, prices
 from gardu_server.billing.metering import rules
 from gardu_server.core.errors import Invalid
 from gardu_server.core.platform import Tx
@@ -24,7 +25,8 @@ class Quote:
     terms: rules.Terms
     estimate: Estimate
     volume_ids: list[str]
-    list_price_idr: int
+    price_idr: int  # For an hour of one GPU, or of the whole job if it has none.
+    list_price_idr: int  # Likewise.
     mount_id: str | None
 
 
@@ -35,7 +37,11 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
     needs = volumes.needs_of(tx, org_id, spec, workloads.of(spec).input_places())
     if needs.ids:
         spec = spec.model_copy(update={"volumes": needs.volumes, "region": needs.region})
-    if spec.reservation:
+    if not spec.gpus_per_node:
+        spec = _sized_without_gpus(spec)
+        region, rate = spec.region, _priced_without_gpus(tx, org_id, spec, price_idr)
+        shape = _shape(tx, org_id, spec.gpu_type, spec)
+    elif spec.reservation:
         booked = calendar.named_by(tx, org_id, spec)
         shape = _shape(tx, org_id, booked.gpu_type, spec)
         feasibility.check_inside(tx, shape, booked.devices_by_node)
@@ -54,14 +60,34 @@ def quote(tx: Tx, org_id: str, spec: JobSpec, price_idr: int | None = None) -> Q
         region=region,
         jobs=jobs,
         gpus=terms.gpus,
-        price_idr_per_gpu_hour=price_idr,
-        price_idr_per_hour=terms.gpus * price_idr,
+        price_idr_per_gpu_hour=terms.price_idr_per_gpu_hour,
+        price_idr_per_hour=terms.idr_per_hour,
+        cpus=None if terms.gpus else shape.billed_millicpus / 1000,
+        memory_mib=None if terms.gpus else spec.nodes * (spec.memory_mib or 0),
         max_cost_idr=terms.max_cost_idr and jobs * terms.max_cost_idr,
         hold_idr=rules.first_hold_idr(terms, tx.settings.hold_seconds),
     )
     list_price_idr = max(price_idr, rate.list_price_idr)
     mount_id = earlier_jobs.mount_for(tx, spec.resume_from, shape)
-    return Quote(spec, terms, estimate, needs.ids, list_price_idr, mount_id)
+    return Quote(spec, terms, estimate, needs.ids, price_idr, list_price_idr, mount_id)
+
+
+def _sized_without_gpus(spec: JobSpec) -> JobSpec:
+    if workloads.of(spec).gpu_idle_seconds:
+        raise Invalid("idle_timeout", Message("spec.needs_gpus"))
+    if spec.recipe:  # An endpoint's model, which the spec itself does not check.
+        raise Invalid("recipe.model", Message("spec.needs_gpus"))
+    cpus = spec.cpus or 1.0
+    return spec.model_copy(update={"cpus": cpus, "memory": spec.memory or f"{math.ceil(cpus)}GiB"})
+
+
+def _priced_without_gpus(tx: Tx, org_id: str, spec: JobSpec, agreed_idr: int | None) -> prices.Rate:
+    size = spec.nodes * (spec.millicpus or 0), spec.nodes * (spec.memory_mib or 0)
+    own_idr = cpu_prices.idr_per_hour(cpu_prices.current(tx, org_id), *size)
+    price_idr = own_idr if agreed_idr is None else agreed_idr
+    if price_idr is None:
+        raise Invalid("gpus_per_node", Message("jobs.no_cpu_price"))
+    return prices.Rate(price_idr, cpu_prices.idr_per_hour(cpu_prices.current(tx), *size) or 0)
 
 
 def _shape(tx: Tx, org_id: str, gpu_type: str | None, spec: JobSpec) -> Shape:
@@ -137,7 +163,8 @@ def _require_secrets(tx: Tx, org_id: str, spec: JobSpec) -> None:
 
 def _terms(spec: JobSpec, price_idr: int) -> rules.Terms:
     gpus, grace_seconds = spec.nodes * spec.gpus_per_node, spec.grace_period
-    terms = rules.Terms(gpus, price_idr, grace_seconds, spec.max_runtime, spec.max_cost_idr)
+    gpu_idr, cpu_idr = (price_idr, 0) if gpus else (0, price_idr)
+    terms = rules.Terms(gpus, gpu_idr, grace_seconds, spec.max_runtime, spec.max_cost_idr, cpu_idr)
     if terms.spent_limit:
         least_idr = terms.cost_idr(terms.shortest_seconds)
         problem = Message("jobs.max_cost_too_low", least_idr=least_idr, seconds=grace_seconds)

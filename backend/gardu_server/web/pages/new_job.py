@@ -6,7 +6,7 @@ from typing import Any
 
 from gardu.spec.job import JobSpec
 from gardu.spec.recipes.shapes import KNOWN
-from gardu_server.billing import account_status, prices
+from gardu_server.billing import account_status, cpu_prices, prices
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
 from gardu_server.identity import accounts
@@ -39,6 +39,7 @@ def new_job(ctx: PageContext, tx: Tx) -> PageData:
         "mode": mode,
         "modes": MODES,
         "types": types,
+        "has_cpu_price": cpu_prices.current(tx).price_idr_per_cpu_hour is not None,
         "projects": accounts.project_names(tx, ctx.org_id),
         "models": list(KNOWN),
         "wallet": account_status.wallet_view(tx, ctx.org_id),

@@ -5,7 +5,14 @@ from typing import Any
 
 from starlette.responses import Response
 
-from gardu_server.billing import account_status, ledger, prices, quota_requests, tax_rates
+from gardu_server.billing import (
+    account_status,
+    cpu_prices,
+    ledger,
+    prices,
+    quota_requests,
+    tax_rates,
+)
 from gardu_server.billing.metering import refunds, summaries
 from gardu_server.core import months
 from gardu_server.core.paging import PageRequest, Rows
@@ -104,6 +111,7 @@ def price_list(ctx: PageContext, tx: Tx) -> PageData:
         "rows": prices.list_history(tx, None, ctx.paging()),
         "types": prices.list_gpu_types(tx, None, PageRequest(200)).items,
         "models": shared_models.list_models(tx, ctx.paging("models")),
+        "cpu_price": cpu_prices.current(tx),
         "rules": list(tax_rates.history(tx))[::-1],
     }
 

@@ -15,7 +15,7 @@ from gardu.planner.market import INDICATIVE_IDR, INDICATIVE_TYPE
 from gardu.planner.request import PlanRequest
 from gardu.spec.fields import Count, Hours, Slug
 from gardu.spec.recipes.shapes import KNOWN
-from gardu_server.billing import prices
+from gardu_server.billing import cpu_prices, prices
 from gardu_server.core.errors import Invalid, TooMany
 from gardu_server.core.paging import PageRequest
 from gardu_server.core.platform import Tx
@@ -60,7 +60,14 @@ def pricing(ctx: PageContext, tx: Tx) -> PageData:
         with _showing_errors_in_form(ctx):
             asked = ctx.parse_query(_Calculation, gpu_type=first.name, gpus="8", hours="24")
             total = _calculate(tx, _org_id(ctx), asked)
-    return {"types": types, "specs": GPUS, "models": models, "sum": total, "storage": storage}
+    return {
+        "types": types,
+        "specs": GPUS,
+        "models": models,
+        "sum": total,
+        "storage": storage,
+        "cpu_price": cpu_prices.current(tx, _org_id(ctx)),
+    }
 
 
 def _calculate(tx: Tx, org_id: str | None, asked: _Calculation) -> dict[str, Any]:

@@ -49,7 +49,7 @@ async def require_usable(context: AttemptContext) -> None:
     """Refuse the job if its image or its requirements bring such a torch."""
     job, runtime, vendor = context.assignment, context.node.runtime, context.node.inventory.vendor
     is_jobs_own = bool(job.image or job.requirements)
-    if vendor is None or job.env.get(_OPT_OUT_VARIABLE) == "1":
+    if vendor is None or not job.devices or job.env.get(_OPT_OUT_VARIABLE) == "1":
         return
     if not (is_jobs_own or context.image or runtime.is_single_use):
         return  # It gets the agent's, which has been checked.

@@ -7,11 +7,15 @@ from gardu_server.jobs.scheduling.policy.snapshot import UNKNOWN, Allowance, Req
 def obstacle(job: Request, allowance: Allowance, *, is_prepaid: bool) -> WaitReason | None:
     if allowance.is_suspended:
         return WaitReason.SUSPENDED
-    if job.shape.gpus > allowance.gpus:
+    # A limit that was lowered leaves less than nothing, which must stop only those that count.
+    gpus = job.shape.gpus
+    if not gpus and job.shape.billed_millicpus > allowance.millicpus:
+        return WaitReason.MAX_CPUS
+    if gpus and gpus > allowance.gpus:
         return WaitReason.MAX_GPUS
     if job.is_over_share:
         return WaitReason.SHARE
-    if job.least_gpu_seconds > allowance.gpu_seconds:
+    if gpus and job.least_gpu_seconds > allowance.gpu_seconds:
         return WaitReason.MONTHLY_HOURS
     if job.hold_idr > allowance.available_idr and not is_prepaid:
         return WaitReason.FUNDS
@@ -27,6 +31,7 @@ def after_start(allowance: Allowance, job: Request, is_prepaid: bool) -> Allowan
         max(0, allowance.gpu_seconds - job.hold_gpu_seconds),
         allowance.max_gpus,
         allowance.is_suspended,
+        allowance.millicpus - job.shape.billed_millicpus,
     )
 
 

@@ -15,12 +15,14 @@ class WaitReason(Enum):
     SET_ASIDE = "no_capacity", "set_aside"
     MAKING_ROOM = "no_capacity", "making_room"
     RESOURCES = "no_capacity", "resources"
+    SPARE = "no_capacity", "spare"
     OTHER_ORG = "isolation", "other_org"
     FIRST_ORG = "isolation", "first_org"
     NO_NETWORK = "isolation", "no_network"
     TOPOLOGY = "topology", "topology"
     MIXED_NETWORKS = "topology", "mixed_networks"
     MAX_GPUS = "quota_exceeded", "max_gpus"
+    MAX_CPUS = "quota_exceeded", "max_cpus"
     SHARE = "quota_exceeded", "share"
     MONTHLY_HOURS = "quota_exceeded", "monthly_hours"
     FUNDS = "insufficient_funds", "funds"
@@ -40,6 +42,7 @@ class StopReason(Enum):
     PREEMPTED = 1
     RESERVATION_BEGINS = 2
     RESERVATION_ENDS = 3
+    GIVES_WAY = 4  # It has no GPU, and a job that has needs its room.
 
 
 class Placement(NamedTuple):

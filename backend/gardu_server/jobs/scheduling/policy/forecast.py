@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from heapq import heapify, heappop, heappush
 
+from gardu.protocol.agent import NO_GPU_TYPE
 from gardu_server.fleet.topology import Shape, numbers_in
 from gardu_server.jobs.scheduling.policy.decisions import Plan, WaitReason
 from gardu_server.jobs.scheduling.policy.lookahead import guessed_end_s
@@ -77,6 +78,8 @@ class _Forecast:
         self._vacated_s: dict[tuple[str, int], float] = {}
 
     def start_s(self, job: Request, reason: WaitReason) -> float:
+        if not job.shape.gpus:  # It waits for what other jobs happen to leave.
+            return UNKNOWN
         length_s = _UNLIMITED_S if job.limit_s == UNKNOWN else job.limit_s
         kept_s = self._plan.starts_s.get(job.job_id)
         is_held = reason not in _FOR_GPUS
@@ -107,7 +110,7 @@ class _Forecast:
         return shape.gpus
 
     def _gpus_held(self, run: Running) -> int:
-        if not (run.millicpus or run.memory_mib):
+        if not (run.gpus and (run.millicpus or run.memory_mib)):
             return run.gpus
         asks = run.millicpus, run.memory_mib
         return sum(self._gpus_taken_on(h, gpus.bit_count(), *asks) for h, gpus in run.allocation)
@@ -207,6 +210,7 @@ def forecast(snapshot: Snapshot, plan: Plan) -> list[tuple[int, float]]:
     """For each of the plan's waits: its position among those for its GPU type, and its start."""
     simulated, ahead, found = _Forecast(snapshot, plan), Counter[str](), []
     for job, reason in plan.waits:
-        position = ahead[job.shape.gpu_type] = ahead[job.shape.gpu_type] + 1
+        gpu_type = job.shape.gpu_type if job.shape.gpus else NO_GPU_TYPE
+        position = ahead[gpu_type] = ahead[gpu_type] + 1
         found.append((position, simulated.start_s(job, reason)))
     return found

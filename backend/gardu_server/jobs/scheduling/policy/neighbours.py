@@ -80,8 +80,11 @@ class Neighbours:
 
     def closed_to(self, org_id: str) -> int:
         """The hosts that another organisation has to itself."""
-        others = self._held & ~self._held_by.get(org_id, 0)
-        return others | self._contested | self._fleet.closed_to(org_id)
+        return self.contested_for(org_id) | self._fleet.closed_to(org_id)
+
+    def contested_for(self, org_id: str) -> int:
+        """Those of them that it has only for as long as it is there."""
+        return self._held & ~self._held_by.get(org_id, 0) | self._contested
 
     def admitting(self, org_id: str, shape: Shape, hosts: int) -> int:
         """Those of the hosts where one node of the shape may join those who are there."""

@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from gardu_server.fleet.topology import Shape
+from gardu_server.jobs.scheduling.policy import no_gpu
 from gardu_server.jobs.scheduling.policy.allowances import Allowances
 from gardu_server.jobs.scheduling.policy.backfill import Backfill, Partition, PassState
 from gardu_server.jobs.scheduling.policy.decisions import Plan, StopReason, WaitReason
@@ -32,12 +34,31 @@ _Answer = WaitReason | None  # None is a job that has been placed.
 
 def plan(snapshot: Snapshot) -> Plan:
     """Give each waiting job its whole gang or the reason that it waits."""
+    allowances = Allowances(snapshot)
+    queue = [job for job in snapshot.queue if not job.shape.gpus_per_node]
+    running = [run for run in snapshot.running if not run.gpus]
+    if not (queue or running):
+        return _plan_gpus(snapshot, allowances)
+    # GPUs are given out as if the jobs with none did not exist, so those cannot hold any job up.
+    with_gpus = replace(
+        snapshot,
+        queue=[job for job in snapshot.queue if job.shape.gpus_per_node],
+        running=[run for run in snapshot.running if run.gpus],
+    )
+    ready, held = _ready_and_held(replace(snapshot, queue=queue), allowances, ())
+    result = _plan_gpus(with_gpus, allowances)
+    no_gpu.add_to_plan(with_gpus, result, allowances, running, ready)
+    result.waits += held
+    return result
+
+
+def _plan_gpus(snapshot: Snapshot, allowances: Allowances) -> Plan:
     counts_resources = any(job.shape.has_asks for job in snapshot.queue) or any(
         run.millicpus or run.memory_mib for run in snapshot.running
     )
     stops = dict(_stops_beside_reservations(snapshot, counts_resources))
     stops |= _reservation_stops(snapshot)
-    result, allowances = Plan(stops=stops), Allowances(snapshot)
+    result = Plan(stops=stops)
     begun = [found for found in snapshot.reservations if found.start_s <= snapshot.now_s]
     ready, held = _ready_and_held(snapshot, allowances, begun)
     queue = in_order(snapshot, ready)

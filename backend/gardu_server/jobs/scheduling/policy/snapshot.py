@@ -55,6 +55,9 @@ class Request(NamedTuple):
             reservation_id,
             self.shape.millicpus,
             self.shape.memory_mib,
+            (),
+            self.shape.is_exclusive,
+            self.shape.billed_millicpus,
         )
 
 
@@ -76,6 +79,8 @@ class Running(NamedTuple):
     memory_mib: int | None = None
     # GPUs of a host that are not on offer. A host with none shares a machine with the job's node.
     also_on: Allocation = ()
+    is_exclusive: bool = False
+    billed_millicpus: int = 0  # On all its nodes, if it has no GPU.
 
     @property
     def footprint(self) -> Allocation:
@@ -104,6 +109,7 @@ class Allowance(NamedTuple):
     gpu_seconds: float = math.inf
     max_gpus: float = math.inf  # What `gpus` would be with nothing running.
     is_suspended: bool = False
+    millicpus: float = math.inf  # For jobs with no GPU.
 
 
 @dataclass(frozen=True)
