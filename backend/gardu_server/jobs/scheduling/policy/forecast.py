@@ -68,6 +68,7 @@ class _Forecast:
             if run.ends_by_s == UNKNOWN:
                 at_least_s = run.started_s + _UNLIMITED_S
                 self._ends_s[run.job_id] = max(guessed_end_s(run, now_s), at_least_s)
+        self._running = [run for run in self._running if run.gpus]  # The others give way.
         self._reservations = {found.id: found for found in snapshot.reservations}
         self._waiting_by_sweep = defaultdict(list)
         for job, reason in plan.waits if snapshot.sweep_room else ():
@@ -110,7 +111,7 @@ class _Forecast:
         return shape.gpus
 
     def _gpus_held(self, run: Running) -> int:
-        if not (run.gpus and (run.millicpus or run.memory_mib)):
+        if not (run.millicpus or run.memory_mib):
             return run.gpus
         asks = run.millicpus, run.memory_mib
         return sum(self._gpus_taken_on(h, gpus.bit_count(), *asks) for h, gpus in run.allocation)
