@@ -20,7 +20,7 @@ from gardu_server.identity import accounts, audit
 from gardu_server.identity.permissions import Caller, Permission, get_locked, lock_org, scoped
 
 MAX_PENDING = 20
-_COUNTED = "max_gpus", "max_queued_jobs", "max_cpus"
+_COUNTED = "max_gpus", "max_queued_jobs"
 
 
 class RequestIn(quotas.Scope):
@@ -68,10 +68,7 @@ def current_limit(tx: Tx, request: QuotaRequest) -> float | None:
     scope = quotas.Scope(gpu_type=request.gpu_type, project=request.project)
     if share := scope.named(tx, request.org_id):
         return quotas.shares_of(tx, request.org_id).get(share)
-    limits = quotas.limits_of(tx, request.org_id)
-    if request.limit == "max_cpus":
-        return limits.cpus_allowed(tx)
-    limit: float | None = getattr(limits, request.limit)
+    limit: float | None = getattr(quotas.limits_of(tx, request.org_id), request.limit)
     return limit
 
 

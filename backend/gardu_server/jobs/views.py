@@ -80,10 +80,11 @@ def attempt_facts(tx: Tx) -> dict[str, AttemptFacts]:
     """Of every attempt, to check the meters against."""
     price_idr = case((Attempt.reservation_id.is_(None), Job.price_idr_per_gpu_hour), else_=0)
     times = Attempt.started_at, Attempt.ended_at, func.coalesce(Attempt.freed_at, Attempt.closed_at)
-    query = select(Attempt.id, Job.nodes * Job.gpus_per_node, price_idr, *times)
-    query = query.add_columns(Job.cpu_idr_per_hour).join(Attempt.job)
+    query = select(
+        Attempt.id, Job.nodes * Job.gpus_per_node, price_idr, Job.cpu_idr_per_hour, *times
+    ).join(Attempt.job)
     found = {}
-    for attempt_id, gpus, price, started_at, ended_at, billed_at, cpu_idr in tx.execute(query):
+    for attempt_id, gpus, price, cpu_idr, started_at, ended_at, billed_at in tx.execute(query):
         length = ended_at - started_at if started_at and ended_at else timedelta()
         found[attempt_id] = AttemptFacts(gpus, price, length, bool(billed_at), cpu_idr)
     return found

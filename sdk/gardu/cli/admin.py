@@ -117,7 +117,7 @@ def quota(
     client = connect()
     now = client.admin.quota(org_id)
     if changes:
-        limits = now.model_dump(include=set(get_args(models.QuotaLimit)))
+        limits = now.model_dump(include={*get_args(models.QuotaLimit), "max_cpus"})
         now = client.admin.set_quota(org_id, **limits | changes)
     views.show_quota(now, as_json)
 

@@ -8,9 +8,7 @@ from gardu.models._base import Answer
 Role = Literal["owner", "member", "billing", "viewer"]
 
 
-QuotaLimit = Literal[
-    "max_gpus", "max_queued_jobs", "max_gpu_hours_per_month", "max_storage_gb", "max_cpus"
-]
+QuotaLimit = Literal["max_gpus", "max_queued_jobs", "max_gpu_hours_per_month", "max_storage_gb"]
 
 
 class QuotaShare(Answer):

@@ -123,8 +123,7 @@ def test_an_organisation_with_no_quota_has_the_default(new_world):
     world.price_cpus()
     customer = world.customer()
     assert "max_cpus is 2" in refusal(customer, 403, cpus=3)
-    asked = customer.http.post("/v1/quota/requests", json={"limit": "max_cpus", "value": 3}).json()
-    world.admin.post(f"/v1/admin/quota/requests/{asked['id']}/decision", json={"approve": True})
+    world.admin.put(f"/v1/admin/orgs/{customer.org_id}/quota", json={"max_cpus": 3})
     assert customer.job(customer.start(**SPEC, cpus=3)).state == "running"
 
 

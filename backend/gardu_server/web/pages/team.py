@@ -43,9 +43,7 @@ def quota(ctx: PageContext, tx: Tx) -> PageData:
     limits = [
         key
         for key in get_args(QuotaLimit)
-        if getattr(found, key) is not None
-        or key == "max_cpus"
-        or (key == "max_gpus" and found.shares)
+        if getattr(found, key) is not None or (key == "max_gpus" and found.shares)
     ]
     rows = quota_requests.list_own(tx, ctx.caller, ctx.paging())
     return {"quota": found, "limits": limits, "rows": rows}
