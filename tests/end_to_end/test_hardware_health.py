@@ -46,6 +46,12 @@ def after_a_self_test(stack):
     return eventually(lambda: (node := stack.admin.node("g")).state != "testing" and node)
 
 
+def test_a_job_with_no_gpu_is_shown_none(stack):
+    command = 'echo "[$CUDA_VISIBLE_DEVICES]" $PET_NPROC_PER_NODE'
+    job, log = run(stack.customer(), command, gpus_per_node=0, cpus=0.5, memory="128MiB")
+    assert (job.state, log) == ("succeeded", "[] 1\n")
+
+
 def test_a_job_is_given_what_was_discovered_and_is_measured(stack, tmp_path):
     stack.set_hardware(gpu={"utilisation_percent": 80, "energy_joules": None, "power_watts": 500})
     client = stack.customer(10**9)

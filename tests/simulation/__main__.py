@@ -21,9 +21,8 @@ seen, began = Counter(), time.monotonic()
 for seed in range(options.seed, options.seed + options.runs):
     with tempfile.TemporaryDirectory() as folder:
         open_platform(Settings(data_dir=Path(folder)), migrate=True).close()
-        seen += Simulation(seed, [*MOUNTS][seed % len(MOUNTS)], data_dir=Path(folder)).run(
-            options.events
-        )
+        mounts, gpu_counts = [*MOUNTS][seed % len(MOUNTS)], (0, 1, 2, 4)
+        seen += Simulation(seed, mounts, gpu_counts, data_dir=Path(folder)).run(options.events)
     print(f"seed {seed}: sound", flush=True)
 print(*(f"{count:8} {name}" for name, count in sorted(seen.items())), sep="\n")
 print(f"{options.runs * options.events} events in {time.monotonic() - began:.0f} s")

@@ -52,8 +52,12 @@ class FaultyNode(Node):
         assert len(busy) == len(set(busy)), f"{self.name} was given a GPU twice"
         for field, whole in self.hello.allocatable:
             each = whole / self.hello.gpus
-            used = sum(getattr(job, field) or each * len(job.devices) for job in live)
+            used = sum(
+                getattr(job, field) or each * len(job.devices) for job in live if job.devices
+            )
             assert used <= whole, f"{self.name} was given more {field} than it has"
+            lent = sum(getattr(job, field) for job in live if not job.devices)
+            assert lent <= whole + getattr(self.hello.spare, field), f"{self.name} lent too much"
         if self.hello.missing_protections:
             here = [p.assignment for p in self.processes.values() if p.report.phase < Phase.DONE]
             assert len({job.org_id for job in here}) <= 1, f"{self.name} has two organisations"

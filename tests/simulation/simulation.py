@@ -60,7 +60,8 @@ class Crash(BaseException):
 
 
 class Simulation:
-    def __init__(self, seed, mounts="mixed", **database):
+    def __init__(self, seed, mounts="mixed", gpu_counts=(1, 2, 4), **database):
+        self.gpu_counts = gpu_counts
         self.seed, self.chance = seed, random.Random(seed)
         self.world = world = World(nodes=0, **database, **SETTINGS)
         world.nodes = [
@@ -165,23 +166,25 @@ class Simulation:
             return
         own = [job_id for owner, job_id in self.live if owner is customer]
         booked = [found.id for owner, found in self.reservations[-2:] if owner is customer]
-        gpus = pick([0, 1, 1, 2, 2, 4, 4])
-        job_id = customer.submit(
-            tier=pick(["on_demand", "on_demand", "spot"]) if gpus else "on_demand",
-            priority=pick([0, 0, 1]),
-            after=pick([[], [], [], own[-1:]]),
-            reservation=pick([None] * 8 + booked) if gpus else None,
-            command=pick(["polite", "stubborn"]),
-            nodes=pick([1, 1, 2, 3]),
-            gpus_per_node=gpus,
-            cpus=pick([None, None, None, 2, 20]),
-            memory=pick([None, None, None, "1GB", "40GB"]),
-            retries=pick([0, 1]),
-            grace_period=pick([0, 3, 10]),
-            hang_timeout=pick([3, 600]),
-            max_runtime=pick([None, None, 6]),
-            max_cost_idr=pick([None, None, 1000]),
-        )
+        spec = {
+            "tier": pick(["on_demand", "on_demand", "spot"]),
+            "priority": pick([0, 0, 1]),
+            "after": pick([[], [], [], own[-1:]]),
+            "reservation": pick([None] * 8 + booked),
+            "command": pick(["polite", "stubborn"]),
+            "nodes": pick([1, 1, 2, 3]),
+            "gpus_per_node": pick(self.gpu_counts),
+            "cpus": pick([None, None, None, 2, 20]),
+            "memory": pick([None, None, None, "1GB", "40GB"]),
+            "retries": pick([0, 1]),
+            "grace_period": pick([0, 3, 10]),
+            "hang_timeout": pick([3, 600]),
+            "max_runtime": pick([None, None, 6]),
+            "max_cost_idr": pick([None, None, 1000]),
+        }
+        if spec["gpus_per_node"] == 0:
+            del spec["tier"], spec["reservation"]
+        job_id = customer.submit(**spec)
         self.jobs.append((customer, job_id))
         self.live.append((customer, job_id))
 

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from gardu.errors import InputError
+from gardu.protocol.agent import Spare
 from gardu_agent.limits import cgroup, resources
 from gardu_agent.limits.resources import Limits
 
@@ -20,8 +21,25 @@ MACHINE = Limits(cpus=129, memory_mib=1_000_000, processes=100_000)
     ],
 )
 def test_a_job_gets_what_it_asks_for_or_its_gpus_share(cpus, memory_mib, gpu_fraction, expected):
-    job = SimpleNamespace(cpus=cpus, memory_mib=memory_mib)
+    job = SimpleNamespace(cpus=cpus, memory_mib=memory_mib, devices=[0])
     assert resources.of_job(job, gpu_fraction, resources.of_node(MACHINE), MACHINE.cpus) == expected
+
+
+def test_a_job_with_no_gpu_has_processes_enough_and_a_low_weight():
+    job = SimpleNamespace(cpus=2, memory_mib=100, devices=[])
+    limits = resources.of_job(job, 1 / 2000, resources.of_node(MACHINE), MACHINE.cpus)
+    assert (limits.cpus, limits.processes, resources.cpu_shares(limits)) == (2, 1024, 128)
+
+
+def test_the_spare_comes_out_of_the_gpus_shares_unless_those_are_given():
+    spare = Spare(cpus=8, memory_mib=100_000)
+    assert resources.beside(spare, MACHINE) == Limits(120, 800_000, 64_000)
+    assert resources.beside(spare, MACHINE, 4, 250_000) == Limits(4, 250_000, 20_000)
+    for given in ((122, None), (None, 950_000)):
+        with pytest.raises(InputError, match="--spare-"):
+            resources.beside(spare, MACHINE, *given)
+    with pytest.raises(InputError, match="--spare-cpus"):
+        resources.beside(Spare(cpus=128), MACHINE)
 
 
 def test_agents_that_divide_a_machines_memory_leave_it_pids():
