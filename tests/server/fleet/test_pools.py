@@ -52,6 +52,16 @@ def test_a_pool_grows_for_a_job_bills_only_its_run_and_shrinks_to_its_minimum(cl
 
 
 @on_sqlite
+@pytest.mark.parametrize("provider", ["command", "kubernetes", "slurm"])
+def test_a_pool_of_rented_machines_refuses_a_job_with_no_gpu(cloud, provider):
+    cloud.pool(provider, min_nodes=int(provider == "command"))
+    cloud.run_for(1)
+    cloud.world.price_cpus()
+    with pytest.raises(ApiError, match="Kubernetes, Slurm, cloud and exclusive pools take none"):
+        cloud.world.customer().client.submit({"command": "x", "gpus_per_node": 0})
+
+
+@on_sqlite
 def test_running_nodes_are_used_first_and_jobs_share_one_that_is_booting(new_cloud):
     cloud = new_cloud(nodes=1)
     cloud.boots_at_once, customer = False, cloud.world.customer()

@@ -109,11 +109,11 @@ class _Leftovers:
         self._misfits: dict[tuple[Shape, str, bool], WaitReason] = {}
 
     def in_the_way(self) -> Iterator[Running]:
-        """Those that must give way. Of those that share a host, the longest unsaved work stays."""
+        """Those that must give way. The earliest stay, so one that began on the spare keeps it."""
         booked = self._booked_within(_HANDOVER_S)
         others = Neighbours(self._fleet, [*self._with_gpus, *booked], counts_resources=False)
         dedicated, left = self._dedicated_to(booked), list(self._left)
-        for run in sorted(self._running, key=lambda run: (run.is_stopping, run.saved_s)):
+        for run in sorted(self._running, key=lambda run: (run.is_stopping, run.started_s)):
             hosts = [host for host, _ in run.allocation]
             closed = others.contested_for(run.org_id) | _of_others(dedicated, run.org_id)
             is_unwelcome = mask_of(host for host, _ in run.footprint) & closed
