@@ -52,7 +52,11 @@ def test_where_it_goes(fleet, runs, cpus, expected):
 
 
 def test_only_as_many_give_way_as_must_and_the_earliest_stay():
-    runs = [running("old", 6, age=900, unsaved=1), running("new", 6, age=10), running("small", 2, age=5)]
+    runs = [
+        running("old", 6, age=900, unsaved=1),
+        running("new", 6, age=10),
+        running("small", 2, age=5),
+    ]
     assert plan(snapshot(nodes(), [job("g", gpus=4)], runs)).stops.keys() == {"new"}
     assert plan(snapshot(nodes(1, 14), [job("g")], runs)).stops == {}
 
